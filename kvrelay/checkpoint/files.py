@@ -1,0 +1,69 @@
+"""Finds a model's folder, on disk or on the hub, and identifies what is in it."""
+
+import hashlib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+import xxhash
+
+from kvrelay.protocol.errors import StartupError
+
+T = TypeVar("T")
+
+_TEXT_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+_WEIGHT_FILES = ["model*.safetensors"]
+
+
+class _WeightIndex(msgspec.Struct):
+    weight_map: dict[str, str]
+
+
+def find_model(model: str, *, weights: bool) -> Path:
+    """The folder that `model` names. A hub name is downloaded, with or without its weights."""
+    folder = Path(model).expanduser()
+    if folder.is_dir():
+        return folder
+    if model.startswith((".", "/", "~")) or folder.exists():
+        raise StartupError(f"model {model!r} is not a folder")
+    from huggingface_hub import snapshot_download  # slow to import, and a folder does not need it
+
+    try:
+        return Path(snapshot_download(model, allow_patterns=_TEXT_FILES + (_WEIGHT_FILES if weights else [])))
+    except Exception as error:  # the hub client lets its HTTP library's own errors through
+        cause = str(error).strip().partition("\n")[0]
+        raise StartupError(f"model {model!r} is not a folder, and the hub did not supply it: {cause}") from error
+
+
+def read_json(path: Path, kind: type[T]) -> T:
+    try:
+        return msgspec.json.decode(path.read_text("utf-8-sig"), type=kind)
+    except (OSError, ValueError) as error:
+        raise StartupError(f"cannot read {path}: {error}") from error
+
+
+def weight_files(folder: Path) -> list[Path]:
+    index = folder / "model.safetensors.index.json"
+    names = set(read_json(index, _WeightIndex).weight_map.values()) if index.exists() else {"model.safetensors"}
+    for name in names:
+        if not (folder / name).is_file():
+            raise StartupError(f"{folder} has no {name}; for random weights use --load-format dummy")
+    return [folder / name for name in sorted(names)]
+
+
+def tokenizer_digest(folder: Path) -> str:
+    """Identifies the vocabulary. Chat templates and the like stay out of it, as nodes never see them."""
+    for name in ("tokenizer.json", "tokenizer.model", "vocab.json"):
+        if (folder / name).is_file():
+            return digest([folder / name])
+    raise StartupError(f"{folder} has no tokenizer.json")
+
+
+def digest(files: Iterable[Path], salt: bytes = b"") -> str:
+    """A hash of every byte, fast enough for weights. It tells models apart; it does not resist forgery."""
+    state = xxhash.xxh3_64(salt)
+    for path in files:
+        with path.open("rb") as file:
+            hashlib.file_digest(file, lambda: state)
+    return state.hexdigest()

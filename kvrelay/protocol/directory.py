@@ -1,0 +1,67 @@
+"""What a node registers with the bootstrap server, and what the server hands out."""
+
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+PROTOCOL_VERSION = 1
+
+RoleName = Literal["prefill", "decode"]
+
+# A random name for one start of one process. It also names that process on sockets.
+Incarnation = Annotated[str, Meta(pattern="^[0-9a-f]{16}$")]
+
+
+class Fingerprint(Struct, frozen=True):
+    """All that two nodes must share for one to continue from the other's KV."""
+
+    weights: str
+    tokenizer: str
+    kv_dtype: str
+    page_size: int
+    transfer: str  # the backend, and how far it reaches
+    protocol: int = PROTOCOL_VERSION
+
+    def differences(self, other: "Fingerprint") -> str:
+        ours, theirs = msgspec.structs.asdict(self), msgspec.structs.asdict(other)
+        return ", ".join(f"{name} is {ours[name]} and {theirs[name]}" for name in ours if ours[name] != theirs[name])
+
+
+class Region(Struct, frozen=True, array_like=True):
+    """Registered memory made of equal pages: page `i` starts at `address + i * page_bytes`."""
+
+    address: int
+    page_bytes: int
+    pages: int
+
+
+class RankAddress(Struct, frozen=True):
+    """Where a rank's memory is, and how a transfer backend reaches it."""
+
+    pid: int
+    endpoint: bytes  # opaque to all but the backend
+    kv: tuple[Region, ...]
+    slots: Region
+
+
+class NodeRecord(Struct, frozen=True):
+    """What stays the same for as long as a node's incarnation lives."""
+
+    id: Annotated[str, Meta(min_length=1, max_length=128)]
+    incarnation: Incarnation
+    role: RoleName
+    address: Annotated[str, Meta(pattern=r"^tcp://[\w.:\[\]-]+:\d{1,5}$")]  # of its ZeroMQ socket
+    url: str  # of its HTTP port
+    fingerprint: Fingerprint
+    max_tokens: int  # the longest sequence that fits, prompt and output together
+    ranks: Annotated[tuple[RankAddress, ...], Meta(min_length=1)]
+
+
+class Directory(Struct, frozen=True):
+    """The nodes whose leases are alive."""
+
+    version: str
+    nodes: tuple[NodeRecord, ...]
+    complete: bool  # false until a new server has been up for one lease: an absent node may yet renew
+    pid: int

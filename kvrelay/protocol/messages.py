@@ -1,0 +1,150 @@
+"""The messages between routers and nodes. They hold token ids, never text."""
+
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
+Room = Annotated[int, Meta(ge=1)]  # 0 marks an empty metadata slot
+Tokens = Annotated[list[Count], Meta(min_length=1)]
+FinishReason = Literal["stop", "length"]
+
+
+class Sampling(Struct, frozen=True):
+    """How a sequence picks its tokens and when it ends."""
+
+    max_new_tokens: Annotated[int, Meta(ge=1)]
+    temperature: Annotated[float, Meta(ge=0)] = 0.0  # 0 is greedy
+    top_p: Annotated[float, Meta(gt=0, le=1)] = 1.0
+    top_k: Count = 0  # 0 is off
+    seed: Annotated[int, Meta(ge=0)] = 0
+    stop_ids: frozenset[int] = frozenset()
+
+
+class _Message(Struct, frozen=True, tag=True, array_like=True):
+    pass
+
+
+# Router to decode node
+
+
+class Submit(_Message, frozen=True):
+    """Generate a sequence."""
+
+    room: Room
+    prompt: Tokens
+    sampling: Sampling
+    prefill: str | None  # the incarnation that should compute the prompt, if any
+
+
+class Abort(_Message, frozen=True):
+    """Nobody wants this sequence any more."""
+
+    room: Room
+
+
+# Decode node to router
+
+
+class Update(Struct, frozen=True, array_like=True):
+    """One sequence's news."""
+
+    room: Room
+    tokens: list[int]
+    cached_tokens: int
+    finish: FinishReason | None
+
+
+class Updates(_Message, frozen=True):
+    """One step's news for one router."""
+
+    updates: list[Update]
+
+
+class Refused(_Message, frozen=True):
+    """A sequence ended without its answer."""
+
+    room: Room
+    reason: str
+    status: int  # HTTP
+
+
+# Decode node to prefill node
+
+
+class Prefill(_Message, frozen=True):
+    """Compute `tokens`, write the pages from `first_page` on into `pages`, then fill the metadata slot."""
+
+    room: Room
+    tokens: Tokens
+    sampling: Sampling
+    first_page: Count
+    pages: list[Count]
+    slot: Count
+
+
+class Cancel(_Message, frozen=True):
+    """Stop writing. Always answered by `RoomClosed`, also for an unknown room, so it is safe to repeat."""
+
+    room: Room
+
+
+# Prefill node to decode node
+
+
+class RoomFailed(_Message, frozen=True):
+    """The hand-off will not complete. Writes may still be under way."""
+
+    room: Room
+    reason: str
+
+
+class RoomClosed(_Message, frozen=True):
+    """No more bytes will land for this room."""
+
+    room: Room
+    complete: bool
+
+
+# Router to any node, and back
+
+
+class Probe(_Message, frozen=True):
+    """Asks for a `Report`."""
+
+
+class PageCounts(Struct, frozen=True):
+    """A pool's pages by state. The four states add up to `total`."""
+
+    total: int
+    free: int
+    cached: int
+    held: int
+    quarantined: int
+
+
+class Counters(Struct):
+    """Totals since the process started. Warming up is not counted."""
+
+    prompt_tokens_computed: int = 0
+    kv_bytes_sent: int = 0
+    kv_bytes_received: int = 0
+    retractions: int = 0
+    fallbacks: int = 0  # prompts that were meant for a prefill node, but were computed on the decode node
+
+
+class Report(_Message, frozen=True):
+    """A node's load at this moment."""
+
+    draining: bool
+    sequences: int
+    queued_tokens: int  # waiting to be prefilled
+    pages: PageCounts
+    counters: Counters
+
+
+Message = Submit | Abort | Updates | Refused | Prefill | Cancel | RoomFailed | RoomClosed | Probe | Report
+
+encode = msgspec.msgpack.Encoder().encode
+decode = msgspec.msgpack.Decoder(Message).decode

@@ -1,0 +1,59 @@
+"""What an operator can set. Each field is a flag and a `KVRELAY_*` environment variable."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEFAULT_PORT = 8000
+DEFAULT_BOOTSTRAP_PORT = 8998
+DRAIN_SECONDS = 30.0  # that requests under way get to finish, once a part is told to stop
+GIB = 2**30
+GPU_MEMORY_SHARE = 0.94  # of what is free at the start
+
+
+def flag(default: Any, text: str, **bounds: float) -> Any:
+    return field(default=default, metadata={"help": text, **bounds})
+
+
+@dataclass(frozen=True)
+class NodeSettings:
+    """How a node serves its model."""
+
+    model: str = flag(DEFAULT_MODEL, "A name on the Hugging Face hub, or a folder.")
+    load_format: Literal["safetensors", "dummy"] = flag("safetensors", "dummy makes seeded random weights.")
+    device: str = flag("auto", "auto, cpu, cuda or cuda:N.")
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = flag(
+        "auto", "auto is float32 on a CPU, and the checkpoint's 16-bit type on a GPU."
+    )
+    transfer: Literal["local"] = flag("local", "How KV travels. local is shared memory or CUDA IPC, on one host.")
+    kv_tokens: int | None = flag(None, "Each node's KV pool. Default: what fits on a GPU, 8192 on a CPU.", min=1)
+    gpu_memory: float | None = flag(
+        None, "GiB that a node may use in all. Default: 94% of what is free, shared out among the nodes.", min=0
+    )
+    page_size: int = flag(16, "Tokens per KV page.", min=1, max=1024)
+    max_model_len: int | None = flag(None, "The most tokens in a sequence. Default: the model's.", min=2)
+    max_sequences: int = flag(256, "The most sequences that hold pages on one node.", min=1, max=4096)
+    step_tokens: int | None = flag(
+        None, "The most tokens in a step; longer prompts are chunked. Default: 8192 on a GPU, 512 on a CPU.", min=1
+    )
+    reserved_decode_tokens: int = flag(256, "Room to grow, taken with each preallocation.", min=0)
+    local_prefill_below: int = flag(
+        32, "Fewer uncached tokens than this are prefilled on the decode node. 0 always transfers.", min=0
+    )
+    threads: int | None = flag(None, "CPU threads per node. Default: the cores, shared out among the nodes.", min=1)
+
+
+@dataclass(frozen=True)
+class RouterSettings:
+    """What a router shows to whom."""
+
+    served_model_name: str | None = flag(None, "The name that clients use. Default: --model.")
+    admin_key: str | None = flag(None, "The bearer token for /cluster. Not needed on a loopback address.")
+
+
+@dataclass(frozen=True)
+class ClusterSettings:
+    """How many nodes run on this host."""
+
+    prefill: int = flag(1, "Prefill nodes. 0 is the colocated baseline.", min=0)
+    decode: int = flag(1, "Decode nodes.", min=1)
