@@ -1,0 +1,1 @@
+"""Who owns which KV page. No tensors here: a page is a number."""

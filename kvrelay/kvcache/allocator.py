@@ -1,0 +1,69 @@
+"""Hands out free pages in as few runs as it can, because every transferred run has a fixed cost."""
+
+from bisect import bisect_left, insort
+
+import numpy as np
+
+from kvrelay.protocol.events import Pages
+
+NO_PAGES: Pages = np.empty(0, np.int32)
+
+
+class PageAllocator:
+    def __init__(self, total: int) -> None:
+        self.total = total
+        self.free_count = 0
+        self._is_free = np.zeros(total, np.bool_)
+        # Each free run is listed three ways: to grow forwards, to grow backwards, and for the best fit.
+        self._end_by_start: dict[int, int] = {}
+        self._start_by_end: dict[int, int] = {}
+        self._by_length: list[tuple[int, int]] = []  # (length, start), sorted
+        self.free(np.arange(total, dtype=np.int32))
+
+    def allocate(self, count: int, after: int | None = None) -> Pages:
+        """Takes `count` pages, continuing the run that ends with page `after` where that is possible."""
+        assert count <= self.free_count, f"{count} pages wanted, {self.free_count} free"
+        runs = [NO_PAGES]
+        while count:
+            start = after + 1 if after is not None and after + 1 in self._end_by_start else self._best_fit(count)
+            end = self._remove_run(start)
+            stop = min(end, start + count)
+            if stop < end:
+                self._add_run(stop, end)
+            self._is_free[start:stop] = False
+            self.free_count -= stop - start
+            count -= stop - start
+            runs.append(np.arange(start, stop, dtype=np.int32))
+        return np.concatenate(runs)
+
+    def free(self, pages: Pages) -> None:
+        assert not self._is_free[pages].any(), "a page was freed twice"
+        if not len(pages):
+            return
+        self._is_free[pages] = True
+        self.free_count += len(pages)
+        pages = np.sort(pages)
+        for run in np.split(pages, np.flatnonzero(np.diff(pages) != 1) + 1):
+            start, end = int(run[0]), int(run[-1]) + 1
+            if start in self._start_by_end:
+                start = self._start_by_end[start]
+                self._remove_run(start)
+            if end in self._end_by_start:
+                end = self._remove_run(end)
+            self._add_run(start, end)
+
+    def _best_fit(self, count: int) -> int:
+        """The start of the shortest run that holds `count` pages, or else of the longest run."""
+        index = min(bisect_left(self._by_length, (count, 0)), len(self._by_length) - 1)
+        return self._by_length[index][1]
+
+    def _add_run(self, start: int, end: int) -> None:
+        self._end_by_start[start] = end
+        self._start_by_end[end] = start
+        insort(self._by_length, (end - start, start))
+
+    def _remove_run(self, start: int) -> int:
+        end = self._end_by_start.pop(start)
+        del self._start_by_end[end]
+        del self._by_length[bisect_left(self._by_length, (end - start, start))]
+        return end

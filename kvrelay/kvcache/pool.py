@@ -1,0 +1,113 @@
+"""A node's pages and metadata slots, and the one object through which a sequence holds them."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from kvrelay.kvcache.allocator import NO_PAGES, PageAllocator
+from kvrelay.kvcache.radix import Branch, Keys, RadixTree
+from kvrelay.protocol.events import Pages
+from kvrelay.protocol.messages import PageCounts
+
+
+@dataclass(eq=False, slots=True)
+class Holding:
+    """All that one sequence holds."""
+
+    pages: Pages  # in token order; replaced and never changed in place, as steps in flight refer to it
+    prefix: Branch  # the cached pages that it has locked
+    duplicates: Pages  # its own pages before the prefix's end, where another sequence cached the same tokens first
+    slot: int
+    quarantined: bool = False
+
+    @property
+    def own_pages(self) -> Pages:
+        return np.concatenate([self.duplicates, self.pages[self.prefix.depth :]])
+
+
+class PagePool:
+    def __init__(self, pages: int, page_size: int, slots: int) -> None:
+        self.page_size = page_size
+        self.capacity = pages * page_size  # tokens
+        self._allocator = PageAllocator(pages)
+        self._tree = RadixTree()
+        self._free_slots = list(range(slots))
+        self._holdings: set[Holding] = set()
+
+    def pages_for(self, tokens: int) -> int:
+        return -(-tokens // self.page_size)
+
+    def cached_tokens(self, tokens: list[int]) -> int:
+        """How many of `tokens` a reservation made now would find in the cache."""
+        return self._match(tokens).depth * self.page_size
+
+    def reserve(self, tokens: list[int], length: int) -> Holding | None:
+        """Takes a slot, the cached prefix of `tokens` and new pages up to `length` tokens: all, or nothing."""
+        if not self._free_slots:
+            return None
+        prefix = self._match(tokens)
+        self._tree.lock(prefix)
+        new_pages = self._allocate(self.pages_for(length) - prefix.depth)
+        if new_pages is None:
+            self._tree.unlock(prefix)
+            return None
+        holding = Holding(np.concatenate([prefix.prefix_pages(), new_pages]), prefix, NO_PAGES, self._free_slots.pop())
+        self._holdings.add(holding)
+        return holding
+
+    def grow(self, holding: Holding, length: int) -> bool:
+        new_pages = self._allocate(self.pages_for(length) - len(holding.pages), after=int(holding.pages[-1]))
+        if new_pages is not None:
+            holding.pages = np.concatenate([holding.pages, new_pages])
+        return new_pages is not None
+
+    def share(self, holding: Holding, tokens: list[int], landed: int) -> None:
+        """Puts the whole pages among the first `landed` tokens into the cache."""
+        old, end = holding.prefix, landed // self.page_size
+        if end <= old.depth:
+            return
+        keys = self._keys(tokens, old.depth, end)
+        prefix = self._tree.match(old, keys)
+        holding.duplicates = np.concatenate([holding.duplicates, holding.pages[old.depth : prefix.depth]])
+        if prefix.depth < end:
+            prefix = self._tree.attach(prefix, keys[prefix.depth - old.depth :], holding.pages[prefix.depth : end])
+        self._tree.lock(prefix)
+        self._tree.unlock(old)
+        holding.prefix = prefix
+
+    def release(self, holding: Holding) -> None:
+        if holding in self._holdings:
+            self._holdings.remove(holding)
+            self._allocator.free(holding.own_pages)
+            self._tree.unlock(holding.prefix)
+            self._free_slots.append(holding.slot)
+
+    def counts(self) -> PageCounts:
+        """Counts each state from its own books, so that a leaked page shows."""
+        held, quarantined = self._tree.locked_pages, 0
+        for holding in self._holdings:
+            own = len(holding.duplicates) + len(holding.pages) - holding.prefix.depth
+            if holding.quarantined:
+                quarantined += own
+            else:
+                held += own
+        total, free, cached = self._allocator.total, self._allocator.free_count, self._tree.evictable_pages
+        counts = PageCounts(total, free, cached, held, quarantined)
+        assert free + cached + held + quarantined == total, f"pages have leaked: {counts}"
+        return counts
+
+    def _match(self, tokens: list[int]) -> Branch:
+        # The last token is always computed, as its logits give the next one.
+        return self._tree.match(self._tree.root, self._keys(tokens, 0, (len(tokens) - 1) // self.page_size))
+
+    def _keys(self, tokens: list[int], first_page: int, end_page: int) -> Keys:
+        size = self.page_size
+        return np.array(tokens[first_page * size : end_page * size], np.int32).reshape(-1, size)
+
+    def _allocate(self, count: int, after: int | None = None) -> Pages | None:
+        lacking = count - self._allocator.free_count
+        if lacking > self._tree.evictable_pages:
+            return None
+        if lacking > 0:
+            self._allocator.free(self._tree.evict(lacking))
+        return self._allocator.allocate(count, after)

@@ -1,0 +1,110 @@
+"""The prefix cache: a radix tree from whole pages of tokens to the pages that hold their KV."""
+
+from collections import OrderedDict
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvrelay.kvcache.allocator import NO_PAGES
+from kvrelay.protocol.events import Pages
+
+Keys = NDArray[np.int32]  # [pages, page size] of token ids
+
+
+@dataclass(eq=False, slots=True)
+class Branch:
+    """Pages that follow those of `parent`."""
+
+    keys: Keys
+    pages: Pages
+    parent: "Branch | None"
+    depth: int  # pages from the root to the end of this branch
+    locks: int = 0  # holders of this branch or of one below it
+    children: dict[bytes, "Branch"] = field(default_factory=dict)  # by their first page of tokens
+
+    def path(self) -> list["Branch"]:
+        """This branch and those above it, upwards, without the root."""
+        branches, branch = [], self
+        while branch.parent is not None:
+            branches.append(branch)
+            branch = branch.parent
+        return branches
+
+    def prefix_pages(self) -> Pages:
+        return np.concatenate([NO_PAGES, *(branch.pages for branch in reversed(self.path()))])
+
+
+class RadixTree:
+    def __init__(self) -> None:
+        self.root = Branch(np.empty((0, 0), np.int32), NO_PAGES, None, 0)
+        self.locked_pages = 0
+        self.evictable_pages = 0
+        # Least recently used first. Unlocking goes upwards, so a branch comes before its parent and the
+        # first entry is always a leaf.
+        self._evictable: OrderedDict[Branch, None] = OrderedDict()
+
+    def match(self, start: Branch, keys: Keys) -> Branch:
+        """Follows `keys` down from `start` as far as they are cached. The branch returned ends just there."""
+        branch = start
+        while len(keys) and (child := branch.children.get(keys[0].tobytes())):
+            compared = min(len(keys), len(child.keys))
+            differing = np.flatnonzero((keys[:compared] != child.keys[:compared]).any(axis=1))
+            common = int(differing[0]) if len(differing) else compared
+            branch = child if common == len(child.keys) else self._split(child, common)
+            keys = keys[common:]
+        return branch
+
+    def attach(self, parent: Branch, keys: Keys, pages: Pages) -> Branch:
+        """Takes over `pages` as a new leaf. The caller locks it before anything is evicted."""
+        leaf = Branch(keys, pages.copy(), parent, parent.depth + len(pages))
+        parent.children[keys[0].tobytes()] = leaf
+        self._evictable[leaf] = None
+        self.evictable_pages += len(pages)
+        return leaf
+
+    def lock(self, end: Branch) -> None:
+        for branch in end.path():
+            if not branch.locks:
+                del self._evictable[branch]
+                self.evictable_pages -= len(branch.pages)
+                self.locked_pages += len(branch.pages)
+            branch.locks += 1
+
+    def unlock(self, end: Branch) -> None:
+        for branch in end.path():
+            branch.locks -= 1
+            if not branch.locks:
+                self._evictable[branch] = None
+                self.evictable_pages += len(branch.pages)
+                self.locked_pages -= len(branch.pages)
+
+    def evict(self, count: int) -> Pages:
+        """Gives up the `count` least recently used pages, from the ends of their prefixes."""
+        evicted = [NO_PAGES]
+        self.evictable_pages -= count
+        while count:
+            leaf = next(iter(self._evictable))
+            assert leaf.parent is not None and not leaf.children
+            taken = min(count, len(leaf.pages))
+            if taken == len(leaf.pages):
+                del self._evictable[leaf], leaf.parent.children[leaf.keys[0].tobytes()]
+            evicted.append(leaf.pages[-taken:])
+            leaf.keys, leaf.pages, leaf.depth = leaf.keys[:-taken], leaf.pages[:-taken], leaf.depth - taken
+            count -= taken
+        return np.concatenate(evicted)
+
+    def _split(self, lower: Branch, at: int) -> Branch:
+        """Moves a branch's first `at` pages to a new parent. Holders of `lower` keep all that they held."""
+        assert lower.parent is not None
+        upper = Branch(lower.keys[:at].copy(), lower.pages[:at], lower.parent, lower.parent.depth + at, lower.locks)
+        lower.parent.children[upper.keys[0].tobytes()] = upper
+        lower.keys, lower.pages, lower.parent = lower.keys[at:], lower.pages[at:], upper
+        upper.children[lower.keys[0].tobytes()] = lower
+        if not upper.locks:
+            # Keep it before its own ancestors. They have just been matched, so they count as used too.
+            self._evictable[upper] = None
+            for ancestor in upper.path():
+                if not ancestor.locks:
+                    self._evictable.move_to_end(ancestor)
+        return upper
