@@ -1,0 +1,87 @@
+"""A step's spans as flat arrays on the host, and as the tensors that a model takes."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import chain
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from kvrelay.scheduler.step import StepPlan
+
+Ints = NDArray[np.int32]
+
+# The columns of the sampling table. The first two hold float32 bits.
+TEMPERATURE, TOP_P, TOP_K, KEY_LOW, KEY_HIGH = range(5)
+SAMPLING_COLUMNS = 5
+_GREEDY_BELOW, _UNIFORM_ABOVE = 1e-5, 1e9  # temperatures past these would overflow float32, and change nothing
+
+
+@dataclass(slots=True)
+class Batch:
+    tokens: Tensor  # [rows]
+    positions: Tensor  # [rows]
+    kv_rows: Tensor  # [rows], where each token's KV is stored; -1 for padding
+    last_rows: Tensor | None  # [spans], the rows that are sampled from; None if all are
+    sampling: Tensor  # [spans, SAMPLING_COLUMNS]
+    attend: Callable[[Tensor, Tensor], Tensor]  # (qkv, a layer's cache) -> [rows, heads, head_dim]
+
+
+class Layout:
+    """One row per token, span after span."""
+
+    def __init__(self, plan: StepPlan, page_size: int) -> None:
+        self.page_size = page_size
+        # Per span
+        self.starts = np.array([span.start for span in plan], np.int32)
+        self.counts = np.array([len(span.tokens) for span in plan], np.int32)
+        self.ends = self.starts + self.counts
+        self.first_rows = _offsets(self.counts)
+        self.last_rows = self.first_rows + self.counts - 1
+        self.page_offsets = _offsets(np.array([len(span.pages) for span in plan], np.int32))  # into `pages`
+        self.pages = np.concatenate([span.pages for span in plan])
+        self.sampling = _sampling_table(plan, self.ends)
+        # Per row
+        self.tokens = np.fromiter(chain.from_iterable(span.tokens for span in plan), np.int32)
+        spans, index = expand(self.counts)
+        self.positions = self.starts[spans] + index
+        self.kv_rows = self.locate(spans, self.positions)
+
+    @property
+    def only_single_tokens(self) -> bool:
+        return len(self.tokens) == len(self.counts)
+
+    def locate(self, spans: Ints, positions: Ints) -> Ints:
+        """The rows of a layer's cache that hold these positions of these spans' sequences."""
+        pages: Ints = self.pages[self.page_offsets[spans] + positions // self.page_size]
+        return pages * self.page_size + positions % self.page_size
+
+
+def expand(counts: Ints) -> tuple[Ints, Ints]:
+    """For `counts[i]` items of each group `i`: each item's group, and its index within the group."""
+    groups = np.repeat(np.arange(len(counts), dtype=np.int32), counts)
+    return groups, np.arange(len(groups), dtype=np.int32) - _offsets(counts)[groups]
+
+
+def _offsets(counts: Ints) -> Ints:
+    return np.cumsum(counts, dtype=np.int32) - counts
+
+
+def _sampling_table(plan: StepPlan, positions: Ints) -> Ints:
+    floats = np.array([(min(s.sampling.temperature, _UNIFORM_ABOVE), s.sampling.top_p) for s in plan], np.float32)
+    floats[floats[:, TEMPERATURE] < _GREEDY_BELOW, TEMPERATURE] = 0
+    top_k = np.array([[span.sampling.top_k] for span in plan], np.int32)
+    # The noise depends on the seed and the position alone, so it does not matter which node or step samples.
+    keys = _scramble(
+        _scramble(np.array([span.sampling.seed for span in plan], np.uint64)) + positions.astype(np.uint64)
+    )
+    return np.hstack([floats.view(np.int32), top_k, keys.view(np.int32).reshape(-1, 2)])
+
+
+def _scramble(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """The SplitMix64 hash."""
+    x = x + np.uint64(0x9E3779B97F4A7C15)
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return x ^ (x >> np.uint64(31))

@@ -1,0 +1,52 @@
+"""CUDA graphs for the steps that are over sooner than the host could launch their kernels."""
+
+from collections.abc import Callable
+
+import torch
+
+from kvrelay.engine.batch import Batch
+from kvrelay.engine.gpu.staging import Shape, Staging, Work
+from kvrelay.engine.sizing import Sizes
+
+_DECODE_ROWS = (1, 2, 4, *range(8, 256, 8), *range(256, 513, 32))
+_MIXED_ROWS = (16, 32, *range(64, 513, 64))
+_MIXED_TILES = 8  # a step with more prompts than fit into these is launched kernel by kernel
+
+
+class Graphs:
+    def __init__(self, run: Callable[[Batch], object], staging: Staging, sizes: Sizes) -> None:
+        self._staging = staging
+        self._graphs: dict[Shape, torch.cuda.CUDAGraph] = {}
+        self._shapes = _shapes(sizes, staging.decode_attention.max_pieces)
+        memory, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            for shape in reversed(self._shapes):  # largest first, so that the others reuse its memory
+                staging.upload(shape, None)
+                batch = staging.batch(shape, [])
+                run(batch)  # compiles, and lets cuBLAS set itself up, neither of which can be captured
+                self._graphs[shape] = graph = torch.cuda.CUDAGraph()
+                graph.capture_begin(memory)
+                run(batch)
+                graph.capture_end()
+        stream.synchronize()
+
+    def replay(self, work: Work) -> bool:
+        """Runs the step in the smallest graph that holds it, if any does."""
+        shape = next((shape for shape in self._shapes if shape.holds(work.shape)), None)
+        if shape is None or work.dense:
+            return False
+        self._staging.upload(shape, work)
+        self._graphs[shape].replay()
+        return True
+
+
+def _shapes(sizes: Sizes, max_pieces: Callable[[int], int]) -> list[Shape]:
+    """In order of preference."""
+    decode = sorted({min(rows, sizes.max_spans) for rows in _DECODE_ROWS})
+    mixed = sorted({min(rows, sizes.step_tokens) for rows in _MIXED_ROWS})
+    shapes = [Shape(rows, rows, max_pieces(rows), 0) for rows in decode]
+    for rows in mixed:
+        spans = min(rows, sizes.max_spans)
+        shapes.append(Shape(rows, spans, max_pieces(spans), min(rows, _MIXED_TILES)))
+    return shapes

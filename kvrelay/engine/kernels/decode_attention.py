@@ -1,0 +1,140 @@
+"""Attention for spans of one token, split over the KV length so that any mix of contexts fills the card."""
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kvrelay.engine.batch import Ints, Layout, expand
+from kvrelay.engine.kernels.softmax import attend_block, score_scale
+
+PIECE_COLUMNS = tl.constexpr(6)
+BLOCK = 64  # tokens
+PROGRAMS = 512  # that are enough to keep the memory system busy
+SHORTEST_PIECE = 128  # tokens; below this, merging costs more than splitting gains
+LAUNCH = {"num_warps": 4, "num_stages": 3}
+
+
+class DecodeAttention:
+    """Cuts contexts into pieces of about equal length. The last piece of a context to finish merges them all."""
+
+    def __init__(self, max_spans: int, heads: int, kv_heads: int, head_dim: int, device: torch.device) -> None:
+        self._target_pieces = max(1, PROGRAMS // kv_heads)
+        pieces = self.max_pieces(max_spans)
+        self._partial = torch.empty(pieces, heads, head_dim, device=device)
+        self._log_totals = torch.empty(pieces, heads, device=device)
+        self._finished = torch.zeros(pieces, kv_heads, dtype=torch.int32, device=device)
+
+    def max_pieces(self, spans: int) -> int:
+        return spans + self._target_pieces
+
+    def pieces(self, layout: Layout) -> Ints:
+        """Rows of (query row, page offset, begin, end, the context's first piece, its number of pieces)."""
+        spans = np.flatnonzero(layout.counts == 1)
+        spans = spans[np.argsort(-layout.ends[spans], kind="stable")]  # long ones first, so that short ones fill in
+        ends = layout.ends[spans]
+        longest = max(SHORTEST_PIECE, int(ends.sum()) / self._target_pieces)
+        blocks = -(-ends // BLOCK)
+        blocks_each = -(-blocks // np.maximum(1, np.round(ends / longest)).astype(np.int32))
+        counts = -(-blocks // blocks_each)
+        context, index = expand(counts)
+        span, length = spans[context], blocks_each[context] * BLOCK
+        end = np.minimum((index + 1) * length, ends[context])
+        first_piece = np.arange(len(index)) - index
+        columns = layout.first_rows[span], layout.page_offsets[span], index * length, end, first_piece, counts[context]
+        return np.stack(columns, axis=1, dtype=np.int32)
+
+    def __call__(self, qkv: Tensor, cache: Tensor, out: Tensor, pieces: Tensor, pages: Tensor, page_size: int) -> None:
+        """A row of zeros in `pieces` is padding."""
+        _, heads, head_dim = out.shape
+        kv_heads = cache.shape[2]
+        group = triton.next_power_of_2(heads // kv_heads)
+        _decode[(kv_heads, len(pieces))](
+            *(qkv, cache, out, pieces, pages, self._partial, self._log_totals, self._finished),
+            *(score_scale(head_dim), heads, kv_heads, head_dim, page_size, group, max(16, group)),
+            BLOCK * 2 // qkv.itemsize,
+            **LAUNCH,
+        )
+
+
+@triton.jit
+def _decode(
+    qkv: tl.tensor,
+    cache: tl.tensor,
+    out: tl.tensor,
+    pieces: tl.tensor,
+    pages: tl.tensor,
+    partial: tl.tensor,
+    log_totals: tl.tensor,
+    finished: tl.tensor,
+    SCALE: tl.constexpr,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    PAGE: tl.constexpr,
+    GROUP: tl.constexpr,  # query heads per KV head, rounded up to a power of two
+    TILE: tl.constexpr,  # the same, but at least the 16 rows that a matrix product needs
+    BLOCK: tl.constexpr,
+) -> None:
+    kv_head, piece = tl.program_id(0), tl.program_id(1)
+    entry = pieces + piece * PIECE_COLUMNS
+    row, pages = tl.load(entry), pages + tl.load(entry + 1)
+    begin, end, first_piece, count = tl.load(entry + 2), tl.load(entry + 3), tl.load(entry + 4), tl.load(entry + 5)
+    if count == 0:
+        return
+
+    first_head = kv_head * (HEADS // KV_HEADS)
+    heads, real = first_head + tl.arange(0, TILE), tl.arange(0, TILE) < HEADS // KV_HEADS
+    dims = tl.arange(0, DIM)[None, :]
+    query = tl.load(qkv + (row * (HEADS + 2 * KV_HEADS) + heads[:, None]) * DIM + dims, real[:, None], 0.0)
+    peak = tl.full([TILE], -float("inf"), tl.float32)
+    total, result = tl.zeros([TILE], tl.float32), tl.zeros([TILE, DIM], tl.float32)
+    for start in range(begin, end, BLOCK):
+        peak, total, result = attend_block(
+            query, peak, total, result, cache + kv_head * DIM, pages, start + tl.arange(0, BLOCK), end, end - 1,
+            True, SCALE, KV_HEADS, DIM, PAGE,
+        )  # fmt: skip
+    result /= total[:, None]
+
+    out += row * HEADS * DIM
+    if count == 1:
+        tl.store(out + heads[:, None] * DIM + dims, result, real[:, None])
+    else:
+        tl.store(partial + (piece * HEADS + heads[:, None]) * DIM + dims, result, real[:, None])
+        tl.store(log_totals + piece * HEADS + heads, peak + tl.log2(total), real)
+        tl.debug_barrier()  # every thread's stores come before the one thread's atomic
+        counter = finished + first_piece * KV_HEADS + kv_head
+        if tl.atomic_add(counter, 1, sem="acq_rel") == count - 1:
+            tl.store(counter, 0)
+            _merge(out, partial, log_totals, first_piece, count, first_head, HEADS, KV_HEADS, DIM, GROUP)
+
+
+@triton.jit
+def _merge(
+    out: tl.tensor,
+    partial: tl.tensor,
+    log_totals: tl.tensor,
+    first_piece: tl.tensor,
+    count: tl.tensor,
+    first_head: tl.tensor,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    GROUP: tl.constexpr,
+) -> None:
+    """A softmax over the pieces, eight at a time. Other programs wrote them, so the loads bypass L1."""
+    members, dims = tl.arange(0, GROUP), tl.arange(0, DIM)
+    heads = first_head + tl.minimum(members, HEADS // KV_HEADS - 1)
+    peak = tl.full([GROUP], -float("inf"), tl.float32)
+    total, result = tl.zeros([GROUP], tl.float32), tl.zeros([GROUP, DIM], tl.float32)
+    for start in range(0, count, 8):
+        index = start + tl.arange(0, 8)[:, None]
+        at = (first_piece + index) * HEADS + heads[None, :]  # [8, GROUP]
+        logs = tl.load(log_totals + at, index < count, -float("inf"), cache_modifier=".cg")
+        values = tl.load(partial + at[:, :, None] * DIM + dims, index[:, :, None] < count, 0.0, cache_modifier=".cg")
+        new_peak = tl.maximum(peak, tl.max(logs, 0))
+        weights, decay = tl.exp2(logs - new_peak[None, :]), tl.exp2(peak - new_peak)
+        result = result * decay[:, None] + tl.sum(values * weights[:, :, None], 0)
+        peak, total = new_peak, total * decay + tl.sum(weights, 0)
+    tl.store(out + heads[:, None] * DIM + dims, result / total[:, None], members[:, None] < HEADS // KV_HEADS)

@@ -1,0 +1,111 @@
+"""The element-wise work between a layer's matrix products, one pass over memory each."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kvrelay.engine.layers.rope import HeadNorm
+
+
+def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
+    rows, width = x.shape
+    out = torch.empty_like(x)
+    block = triton.next_power_of_2(width)
+    _add_rms_norm[(rows,)](x, residual, weight, out, eps, width, block, num_warps=min(16, max(1, block // 512)))
+    return out
+
+
+@triton.jit
+def _add_rms_norm(
+    x: tl.tensor,
+    residual: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
+    EPS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    columns = tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    at = tl.program_id(0).to(tl.int64) * WIDTH + columns
+    scale = tl.load(weight + columns, inside).to(tl.float32)
+    total = tl.load(x + at, inside, 0.0) + tl.load(residual + at, inside, 0.0)
+    tl.store(residual + at, total, inside)
+    total = total.to(tl.float32)
+    tl.store(out + at, total * tl.rsqrt(tl.sum(total * total) / WIDTH + EPS) * scale, inside)
+
+
+def silu_mul(gate_and_up: Tensor) -> Tensor:
+    rows, width = gate_and_up.shape[0], gate_and_up.shape[1] // 2
+    out = gate_and_up.new_empty(rows, width)
+    blocks = triton.cdiv(width, 1024)
+    _silu_mul[(rows * blocks,)](gate_and_up, out, width, blocks, 1024)
+    return out
+
+
+@triton.jit
+def _silu_mul(
+    gate_and_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCKS: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    row = (tl.program_id(0) // BLOCKS).to(tl.int64)
+    columns = tl.program_id(0) % BLOCKS * BLOCK + tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    gate = tl.load(gate_and_up + row * 2 * WIDTH + columns, inside).to(tl.float32)
+    up = tl.load(gate_and_up + (row * 2 + 1) * WIDTH + columns, inside).to(tl.float32)
+    tl.store(out + row * WIDTH + columns, gate * tl.sigmoid(gate) * up, inside)
+
+
+def rope_and_store(
+    qkv: Tensor, rotations: Tensor, positions: Tensor, cache: Tensor, kv_rows: Tensor, norm: HeadNorm | None
+) -> None:
+    rows, all_heads, head_dim = qkv.shape
+    query_norm, key_norm, eps = norm or (None, None, 0.0)
+    _rope_and_store[(rows, triton.cdiv(all_heads, 16))](
+        qkv, rotations, positions, cache, kv_rows, query_norm, key_norm, eps, all_heads, cache.shape[2], head_dim, 16
+    )
+
+
+@triton.jit
+def _rope_and_store(
+    qkv: tl.tensor,
+    rotations: tl.tensor,
+    positions: tl.tensor,
+    cache: tl.tensor,
+    kv_rows: tl.tensor,
+    query_norm: tl.tensor,
+    key_norm: tl.tensor,
+    EPS: tl.constexpr,
+    ALL_HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """One program takes BLOCK heads of one row, be they queries, keys or values."""
+    row = tl.program_id(0).to(tl.int64)
+    heads = (tl.program_id(1) * BLOCK + tl.arange(0, BLOCK))[:, None]
+    half = tl.arange(0, DIM // 2)[None, :]
+    first_key = ALL_HEADS - 2 * KV_HEADS
+    inside, is_query, rotates = heads < ALL_HEADS, heads < first_key, heads < first_key + KV_HEADS
+
+    at = qkv + (row * ALL_HEADS + heads) * DIM + half
+    first = tl.load(at, inside, 0.0).to(tl.float32)
+    second = tl.load(at + DIM // 2, inside, 0.0).to(tl.float32)
+    angles = rotations + tl.load(positions + row) * DIM + half
+    cos, sin = tl.load(angles), tl.load(angles + DIM // 2)
+    kv_row = tl.load(kv_rows + row).to(tl.int64)
+
+    x, y = first, second
+    if query_norm is not None:
+        scale = tl.rsqrt(tl.sum(x * x + y * y, 1, keep_dims=True) / DIM + EPS)
+        x *= scale * tl.where(is_query, tl.load(query_norm + half), tl.load(key_norm + half))
+        y *= scale * tl.where(is_query, tl.load(query_norm + DIM // 2 + half), tl.load(key_norm + DIM // 2 + half))
+    first = tl.where(rotates, x * cos - y * sin, first)
+    second = tl.where(rotates, y * cos + x * sin, second)
+    tl.store(at, first, rotates)
+    tl.store(at + DIM // 2, second, rotates)
+
+    stored = inside & (heads >= first_key) & (kv_row >= 0)
+    at = cache + (kv_row * 2 * KV_HEADS + heads - first_key) * DIM + half
+    tl.store(at, first, stored)
+    tl.store(at + DIM // 2, second, stored)

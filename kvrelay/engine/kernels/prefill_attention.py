@@ -1,0 +1,78 @@
+"""Causal attention for spans of several tokens, over paged KV."""
+
+import numpy as np
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kvrelay.engine.batch import Ints, Layout, expand
+from kvrelay.engine.kernels.softmax import attend_block, score_scale
+
+TILE_COLUMNS = tl.constexpr(4)
+TILE = 128  # queries
+BLOCK = 64  # keys
+LAUNCH = {"num_warps": 8, "num_stages": 3}
+
+
+def prefill_tiles(layout: Layout, skipped: Ints) -> Ints:
+    """Rows of (first query row, queries, first position, page offset), without each span's `skipped` first tokens."""
+    counts = np.where(layout.counts > 1, layout.counts - skipped, 0)
+    span, index = expand(-(-counts // TILE))
+    offset = skipped[span] + index * TILE
+    queries = np.minimum(TILE, layout.counts[span] - offset)
+    columns = layout.first_rows[span] + offset, queries, layout.starts[span] + offset, layout.page_offsets[span]
+    tiles = np.stack(columns, axis=1, dtype=np.int32)
+    return tiles[np.argsort(-tiles[:, 2], kind="stable")]  # long contexts first, so that short ones fill in
+
+
+def prefill_attention(qkv: Tensor, cache: Tensor, out: Tensor, tiles: Tensor, pages: Tensor, page_size: int) -> None:
+    """A row of zeros in `tiles` is padding."""
+    _, heads, head_dim = out.shape
+    wide = head_dim * qkv.itemsize > 256  # then only smaller blocks fit into shared memory
+    _prefill[(heads, len(tiles))](
+        *(qkv, cache, out, tiles, pages),
+        *(score_scale(head_dim), heads, cache.shape[2], head_dim, page_size, TILE, 16 if wide else BLOCK),
+        **LAUNCH,
+    )
+
+
+@triton.jit
+def _prefill(
+    qkv: tl.tensor,
+    cache: tl.tensor,
+    out: tl.tensor,
+    tiles: tl.tensor,
+    pages: tl.tensor,
+    SCALE: tl.constexpr,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    PAGE: tl.constexpr,
+    TILE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    head, entry = tl.program_id(0), tiles + tl.program_id(1) * TILE_COLUMNS
+    first_row, count, first_position = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
+    if count == 0:
+        return
+    pages += tl.load(entry + 3)
+    keys = cache + head // (HEADS // KV_HEADS) * DIM
+
+    index, dims = tl.arange(0, TILE)[:, None], tl.arange(0, DIM)[None, :]
+    rows = (first_row + index).to(tl.int64)
+    query = tl.load(qkv + (rows * (HEADS + 2 * KV_HEADS) + head) * DIM + dims, index < count, 0.0)
+    peak = tl.full([TILE], -float("inf"), tl.float32)
+    total, result = tl.zeros([TILE], tl.float32), tl.zeros([TILE, DIM], tl.float32)
+
+    end, diagonal = first_position + count, first_position // BLOCK * BLOCK  # all queries see all before `diagonal`
+    for start in range(0, diagonal, BLOCK):
+        peak, total, result = attend_block(
+            query, peak, total, result, keys, pages, start + tl.arange(0, BLOCK), end, end,
+            False, SCALE, KV_HEADS, DIM, PAGE,
+        )  # fmt: skip
+    for start in range(diagonal, end, BLOCK):
+        peak, total, result = attend_block(
+            query, peak, total, result, keys, pages, start + tl.arange(0, BLOCK), end, first_position + index,
+            True, SCALE, KV_HEADS, DIM, PAGE,
+        )  # fmt: skip
+    tl.store(out + (rows * HEADS + head) * DIM + dims, result / total[:, None], index < count)

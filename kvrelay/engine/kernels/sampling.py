@@ -1,0 +1,127 @@
+"""Temperature, top-k and top-p in one kernel with no sort: one program searches one row's logits for its cut-off."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kvrelay.engine.batch import SAMPLING_COLUMNS
+
+# How many of a float32's leading bits a logit of each type can set.
+_SIGNIFICANT_BITS = {torch.bfloat16: 16, torch.float16: 19, torch.float32: 32}
+
+
+def sample(logits: Tensor, sampling: Tensor) -> Tensor:
+    rows, vocab = logits.shape
+    tokens = torch.empty(rows, dtype=torch.int32, device=logits.device)
+    block = min(8192, triton.next_power_of_2(vocab))
+    bits = _SIGNIFICANT_BITS[logits.dtype]
+    _sample[(rows,)](logits, sampling, tokens, SAMPLING_COLUMNS, bits, vocab, block, num_warps=16)
+    return tokens
+
+
+@triton.jit
+def _sample(
+    logits: tl.tensor,
+    sampling: tl.tensor,
+    tokens: tl.tensor,
+    COLUMNS: tl.constexpr,
+    BITS: tl.constexpr,
+    VOCAB: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row = tl.program_id(0)
+    logits += row.to(tl.int64) * VOCAB
+    entry = sampling + row * COLUMNS
+    temperature, top_p = tl.load(entry).to(tl.float32, bitcast=True), tl.load(entry + 1).to(tl.float32, bitcast=True)
+    top_k = tl.load(entry + 2)
+    key_low, key_high = tl.load(entry + 3).to(tl.uint32, bitcast=True), tl.load(entry + 4).to(tl.uint32, bitcast=True)
+
+    floor = tl.full([], -float("inf"), tl.float32)
+    peak, token = _argmax(logits, floor, 0.0, 1.0, key_low, key_high, False, VOCAB, BLOCK)
+    if temperature > 0:
+        scale = 1 / temperature
+        if (top_k > 0) & (top_k < VOCAB):
+            floor = _highest_floor(logits, top_k.to(tl.float32), peak, scale, False, BITS, VOCAB, BLOCK)
+        if top_p < 1:
+            # The likeliest token weighs 1, so no goal below that can keep less.
+            goal = tl.maximum(top_p * _amount(logits, floor, peak, scale, True, VOCAB, BLOCK), 0.5)
+            floor = _highest_floor(logits, goal, peak, scale, True, BITS, VOCAB, BLOCK)
+        _, token = _argmax(logits, floor, peak, scale, key_low, key_high, True, VOCAB, BLOCK)
+    tl.store(tokens + row, token)
+
+
+@triton.jit
+def _argmax(
+    logits: tl.tensor,
+    floor: tl.tensor,
+    peak: tl.tensor,
+    scale: tl.tensor,
+    key_low: tl.tensor,
+    key_high: tl.tensor,
+    NOISY: tl.constexpr,
+    VOCAB: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The best score and its lowest token. A row of NaN gives token 0, never one outside the vocabulary."""
+    best, best_tokens = tl.full([BLOCK], -float("inf"), tl.float32), tl.zeros([BLOCK], tl.int32)
+    for start in range(0, VOCAB, BLOCK):
+        tokens = start + tl.arange(0, BLOCK)
+        scores = tl.load(logits + tokens, tokens < VOCAB, -float("inf")).to(tl.float32)
+        if NOISY:
+            bits = _mix(_mix(tokens.to(tl.uint32) ^ key_low) + key_high)
+            uniform = ((bits >> 9).to(tl.float32) + 0.5) * 2.0**-23
+            scores = tl.where(scores >= floor, (scores - peak) * scale - tl.log(-tl.log(uniform)), -float("inf"))
+        best_tokens = tl.where(scores > best, tokens, best_tokens)
+        best = tl.where(scores > best, scores, best)
+    top = tl.max(best)
+    return top, tl.min(tl.where(best == top, best_tokens, VOCAB))
+
+
+@triton.jit
+def _highest_floor(
+    logits: tl.tensor,
+    goal: tl.tensor,
+    peak: tl.tensor,
+    scale: tl.tensor,
+    WEIGHTED: tl.constexpr,
+    BITS: tl.constexpr,
+    VOCAB: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tl.tensor:
+    """The highest floor at which `_amount` still reaches `goal`, found bit by bit among all floats in their order."""
+    rank, bit = tl.full([], 0, tl.int64), tl.full([], 1 << 31, tl.int64)
+    floor = tl.full([], -float("inf"), tl.float32)
+    for _ in range(BITS):
+        tried = rank | bit
+        candidate = tl.where(tried >> 31 == 1, tried - (1 << 31), ~tried).to(tl.int32).to(tl.float32, bitcast=True)
+        reached = _amount(logits, candidate, peak, scale, WEIGHTED, VOCAB, BLOCK) >= goal
+        rank, floor = tl.where(reached, tried, rank), tl.where(reached, candidate, floor)
+        bit >>= 1
+    return floor
+
+
+@triton.jit
+def _amount(
+    logits: tl.tensor,
+    floor: tl.tensor,
+    peak: tl.tensor,
+    scale: tl.tensor,
+    WEIGHTED: tl.constexpr,
+    VOCAB: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tl.tensor:
+    """The number, or the unnormalised probability, of the logits at or above `floor`."""
+    total = tl.zeros([BLOCK], tl.float32)
+    for start in range(0, VOCAB, BLOCK):
+        tokens = start + tl.arange(0, BLOCK)
+        scores = tl.load(logits + tokens, tokens < VOCAB, -float("inf")).to(tl.float32)
+        total += tl.where(scores >= floor, tl.exp((scores - peak) * scale) if WEIGHTED else 1.0, 0.0)
+    return tl.sum(total)
+
+
+@triton.jit
+def _mix(x: tl.tensor) -> tl.tensor:
+    x = (x ^ (x >> 16)) * 0x85EBCA6B
+    x = (x ^ (x >> 13)) * 0xC2B2AE35
+    return x ^ (x >> 16)

@@ -1,0 +1,45 @@
+"""Sampling as an argmax over logits plus seeded Gumbel noise, so that it needs no state."""
+
+import numpy as np
+from torch import Tensor
+
+from kvrelay.engine.batch import KEY_HIGH, KEY_LOW, TEMPERATURE, TOP_K, TOP_P
+
+
+def sample(logits: Tensor, sampling: Tensor) -> Tensor:
+    """One token for each row of `logits`, by the same row of the sampling table."""
+    tokens = logits.argmax(dim=-1).int()
+    table = sampling.cpu().numpy()
+    floats, keys = table.view(np.float32), table.view(np.uint32)
+    for row in np.flatnonzero(floats[:, TEMPERATURE]).tolist():
+        scores = logits[row].float().cpu().numpy()
+        scores = (scores - scores.max()) / floats[row, TEMPERATURE]
+        kept = np.flatnonzero(scores >= _lowest_kept(scores, table[row, TOP_K], floats[row, TOP_P]))
+        if len(kept):  # none are if the logits hold a NaN
+            noise = _gumbel(kept.astype(np.uint32), keys[row, KEY_LOW], keys[row, KEY_HIGH])
+            tokens[row] = int(kept[np.argmax(scores[kept] + noise)])
+    return tokens
+
+
+def _lowest_kept(scores: np.ndarray, top_k: int, top_p: float) -> float:
+    """Top-k first, then top-p of what is left, as in `transformers`. Ties are kept together."""
+    if 0 < top_k < len(scores):
+        scores = scores[~(scores < np.partition(scores, -top_k)[-top_k])]
+    if top_p >= 1:
+        return float(scores.min())
+    scores = np.sort(scores)[::-1]
+    mass = np.cumsum(np.exp(scores), dtype=np.float64)
+    return float(scores[np.searchsorted(mass, top_p * mass[-1])])
+
+
+def _gumbel(tokens: np.ndarray, key_low: np.uint32, key_high: np.uint32) -> np.ndarray:
+    bits = _mix(_mix(tokens ^ key_low) + key_high)
+    uniform = ((bits >> 9).astype(np.float32) + 0.5) * 2.0**-23  # exact in float32, and neither 0 nor 1
+    return np.asarray(-np.log(-np.log(uniform)))
+
+
+def _mix(x: np.ndarray) -> np.ndarray:
+    """MurmurHash3's 32-bit finaliser."""
+    x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
+    x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
+    return np.asarray(x ^ (x >> 16))

@@ -1,0 +1,42 @@
+import pytest
+import torch
+
+from kvrelay.checkpoint.config import Rope
+from kvrelay.engine.kernels import fused
+from kvrelay.engine.layers import ops, rope
+
+
+@pytest.mark.parametrize("width", [64, 576, 4096])
+def test_add_rms_norm_equals_torch(width, device, dtype, assert_close):
+    x, residual = torch.randn(2, 5, width, device=device, dtype=dtype)
+    weight = torch.randn(width, device=device, dtype=dtype)
+    expected_residual = residual.to(torch.float32, copy=True)
+    expected = ops.add_rms_norm(x.float(), expected_residual, weight.float(), 1e-5)
+
+    assert_close(fused.add_rms_norm(x, residual, weight, 1e-5), expected)
+    assert_close(residual, expected_residual)
+
+
+@pytest.mark.parametrize("width", [96, 1536, 2048])
+def test_silu_mul_equals_torch(width, device, dtype, assert_close):
+    x = 3 * torch.randn(3, 2 * width, device=device, dtype=dtype)
+    assert_close(fused.silu_mul(x), ops.silu_mul(x.float()))
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "dim", "normed"), [(9, 3, 64, False), (32, 8, 128, True)])
+def test_rope_and_store_equals_torch_and_stores_no_padding(heads, kv_heads, dim, normed, device, dtype, assert_close):
+    qkv = torch.randn(4, heads + 2 * kv_heads, dim, device=device, dtype=dtype)
+    pool = torch.randn(21, 2, kv_heads, dim, device=device, dtype=dtype)  # the cache, and one row before it
+    rotations = rope.rotation_table(Rope(), dim, 100).to(device)
+    positions = torch.tensor([0, 99, 7, 0], device=device, dtype=torch.int32)
+    kv_rows = torch.tensor([19, 0, 4, -1], device=device, dtype=torch.int32)
+    weights = torch.randn(2, dim, device=device, dtype=dtype)
+    expected_qkv, expected_pool = qkv[:3].to(torch.float32, copy=True), pool.to(torch.float32, copy=True)
+
+    norm = rope.HeadNorm(*weights.float(), 1e-6) if normed else None
+    rope.rope_and_store(expected_qkv, rotations, positions[:3], expected_pool[1:], kv_rows[:3].long(), norm)
+    norm = rope.HeadNorm(*weights, 1e-6) if normed else None
+    fused.rope_and_store(qkv, rotations, positions, pool[1:], kv_rows, norm)
+
+    assert_close(qkv[:3], expected_qkv)
+    assert_close(pool, expected_pool)

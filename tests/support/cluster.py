@@ -1,0 +1,128 @@
+"""Real `kvrelay` processes on loopback, driven over HTTP."""
+
+import json
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.error
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+KVRELAY = [sys.executable, "-m", "kvrelay"]
+_opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        return taken.getsockname()[1]
+
+
+def eventually(condition, seconds=60):
+    """Returns the first true value of `condition()`. The deadline only turns a hang into a failure."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.05)
+    return value
+
+
+def arguments(**flags):
+    return [f"--{name.replace('_', '-')}={value}" for name, value in flags.items()]
+
+
+class Part:
+    def __init__(self, command, **flags):
+        self._log = tempfile.TemporaryFile("a+")  # noqa: SIM115
+        self.process = subprocess.Popen([*KVRELAY, command, *arguments(**flags)], stdout=self._log, stderr=self._log)
+
+    def output(self):
+        self._log.seek(0)
+        return self._log.read()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.process.kill()
+        self.process.wait()
+        print(self.output())
+        self._log.close()
+
+
+class Client:
+    def __init__(self, port):
+        self.port, self.url = port, f"http://127.0.0.1:{port}"
+
+    def open(self, path, body=None, headers=None, method=None):
+        data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
+        try:
+            return _opener.open(
+                urllib.request.Request(self.url + path, data, headers or {}, method=method), timeout=200
+            )
+        except urllib.error.HTTPError as error:
+            return error
+
+    def call(self, path, body=None, **options):
+        with self.open(path, body, **options) as response:
+            return response.status, json.loads(response.read() or "null")
+
+    def status(self, path):
+        try:
+            return self.call(path)[0]
+        except OSError:
+            return None
+
+    def post(self, path, body):
+        status, reply = self.call(path, body)
+        assert status == 200, reply
+        return reply
+
+    def stream(self, path, body):
+        with self.open(path, body | {"stream": True}) as response:
+            assert (response.status, response.headers["Content-Type"]) == (200, "text/event-stream")
+            return events(response.read())
+
+    def generate(self, prompt, new_tokens, **params):
+        return self.post("/generate", generate_body(prompt, new_tokens, **params))
+
+    def generate_at_once(self, prompts, new_tokens, **params):
+        with ThreadPoolExecutor(len(prompts)) as threads:
+            return list(threads.map(lambda prompt: self.generate(prompt, new_tokens, **params)["output_ids"], prompts))
+
+    def nodes(self):
+        return {node["id"]: node for node in self.call("/cluster")[1]["nodes"]}
+
+    def total(self, counter):
+        return sum(node[counter] for node in self.nodes().values())
+
+    def assert_clean(self):
+        def is_clean(node):
+            pages = node["pages"]
+            return not node["sequences"] and pages["free"] + pages["cached"] == pages["total"]
+
+        eventually(lambda: all(map(is_clean, self.nodes().values())))
+
+
+def generate_body(prompt, new_tokens, **params):
+    sampling = {"max_new_tokens": new_tokens, "temperature": 0, "ignore_eos": True} | params
+    return {"text" if isinstance(prompt, str) else "input_ids": prompt, "sampling_params": sampling}
+
+
+def events(stream):
+    *bodies, done, rest = stream.split(b"\n\n")
+    assert (done, rest) == (b"data: [DONE]", b"")
+    return [json.loads(body.removeprefix(b"data: ")) for body in bodies]
+
+
+@contextmanager
+def cluster(model, **flags):
+    """`kvrelay up`, by default in float32 and with every prompt handed off."""
+    client = Client(free_port())
+    defaults = {"dtype": "float32", "local_prefill_below": 0, "kv_tokens": 4096, "max_sequences": 32, "threads": 1}
+    with Part("up", model=model, port=client.port, **defaults | flags) as client.up:
+        eventually(lambda: client.up.process.poll() is not None or client.status("/ready") == 200, seconds=300)
+        assert client.up.process.poll() is None, client.up.output()
+        yield client
