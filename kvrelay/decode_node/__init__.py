@@ -1,0 +1,1 @@
+"""The decode side of the hand-off. Events and the time go in, actions come out."""

@@ -1,0 +1,106 @@
+"""The rooms into which prefill nodes write, from preallocation until the writer has stopped."""
+
+from dataclasses import dataclass
+
+from kvrelay.protocol.events import Action, Send
+from kvrelay.protocol.messages import Cancel, Prefill
+from kvrelay.scheduler.scheduler import Scheduler
+from kvrelay.scheduler.sequence import Sequence
+from kvrelay.transfer.slot import SlotTable
+from kvrelay.transfer.status import Status
+
+CANCEL_INTERVAL = 1.0  # seconds; a cancel is repeated, in case it or its answer was lost with a connection
+
+
+@dataclass(slots=True)
+class Handoff:
+    sequence: Sequence
+    writer: str
+    slot: int
+    pages: int
+    status: Status = Status.TRANSFERRING
+    error: str = ""
+    writer_stopped: bool = False
+    next_cancel: float = 0.0
+
+
+class Handoffs:
+    """Each hand-off pins its sequence's pages until the writer has said, or shown by exiting, that it has stopped."""
+
+    def __init__(self, scheduler: Scheduler, slots: SlotTable, page_bytes: int, outbox: list[Action]) -> None:
+        self._scheduler = scheduler
+        self._slots = slots
+        self._page_bytes = page_bytes  # over all regions
+        self._outbox = outbox
+        self._rooms: dict[int, Handoff] = {}
+
+    def __contains__(self, room: int) -> bool:
+        return room in self._rooms
+
+    def __len__(self) -> int:
+        return len(self._rooms)
+
+    def open(self, sequence: Sequence, writer: str) -> bool:
+        """Preallocates and sends the job, or does nothing if the pool is too full."""
+        if not self._scheduler.reserve(sequence):
+            return False
+        assert sequence.holding is not None
+        first_page, slot = sequence.holding.prefix.depth, sequence.holding.slot
+        pages = sequence.holding.pages[first_page : self._scheduler.pool.pages_for(len(sequence.tokens))].tolist()
+        self._slots.clear(slot)
+        sequence.pins += 1
+        self._rooms[sequence.room] = Handoff(sequence, writer, slot, len(pages))
+        job = Prefill(sequence.room, list(sequence.tokens), sequence.sampling, first_page, pages, slot)
+        self._outbox.append(Send(writer, job))
+        return True
+
+    def fail(self, writer: str, room: int, reason: str) -> None:
+        handoff = self._rooms.get(room)
+        if handoff and handoff.writer == writer and handoff.status == Status.TRANSFERRING:
+            handoff.status, handoff.error = Status.FAILED, reason
+
+    def close(self, writer: str, room: int, complete: bool) -> None:
+        handoff = self._rooms.get(room)
+        if handoff is None or handoff.writer != writer:
+            return
+        handoff.writer_stopped = True
+        metadata = self._slots.read(handoff.slot)
+        if not complete:
+            self.fail(writer, room, "the prefill node stopped before the end")
+        elif (metadata.room, metadata.token_count) != (room, len(handoff.sequence.tokens)):
+            self.fail(writer, room, f"the metadata slot holds {metadata}")
+        elif handoff.status == Status.TRANSFERRING:
+            handoff.status = Status.SUCCESS
+
+    def lose(self, writer: str, reason: str, exited: bool) -> None:
+        for room, handoff in self._rooms.items():
+            if handoff.writer == writer:
+                self.fail(writer, room, reason)
+                handoff.writer_stopped |= exited
+
+    def poll(self, now: float) -> list[Handoff]:
+        """Acts on each room's status, and returns those that have just succeeded or failed."""
+        settled = []
+        for room, handoff in list(self._rooms.items()):
+            sequence = handoff.sequence
+            if not sequence.ended and handoff.status != Status.TRANSFERRING:
+                self._settle(handoff)
+                settled.append(handoff)
+            if handoff.writer_stopped:
+                del self._rooms[room]
+                self._scheduler.unpin(sequence)
+            elif sequence.ended and now >= handoff.next_cancel:
+                assert sequence.holding is not None
+                sequence.holding.quarantined = True
+                handoff.next_cancel = now + CANCEL_INTERVAL
+                self._outbox.append(Send(handoff.writer, Cancel(room)))
+        return settled
+
+    def _settle(self, handoff: Handoff) -> None:
+        if handoff.status == Status.FAILED:
+            self._scheduler.end(handoff.sequence)
+            return
+        metadata = self._slots.read(handoff.slot)
+        self._scheduler.counters.kv_bytes_received += handoff.pages * self._page_bytes
+        handoff.sequence.note_cached(metadata.cached_tokens)
+        self._scheduler.adopt(handoff.sequence, metadata.first_token)

@@ -1,0 +1,132 @@
+"""A decode node: takes sequences from routers, has their prompts computed, and streams their tokens."""
+
+from bisect import insort
+from collections import defaultdict
+from dataclasses import dataclass
+from itertools import count
+
+from kvrelay.decode_node.handoffs import Handoffs
+from kvrelay.protocol.directory import NodeRecord
+from kvrelay.protocol.events import Action, Disconnected, Event, PeerJoined, PeerLeft, Received, Send
+from kvrelay.protocol.messages import Abort, Refused, RoomClosed, RoomFailed, Submit, Update, Updates
+from kvrelay.scheduler.scheduler import Scheduler
+from kvrelay.scheduler.sequence import Sequence, by_age
+from kvrelay.transfer.slot import SlotTable
+from kvrelay.transfer.status import BOOTSTRAP_TIMEOUT, Status
+
+
+@dataclass(slots=True)
+class Job:
+    sequence: Sequence
+    prefill: str | None
+    deadline: float  # for the prefill node to show up in the directory
+    reported: int  # how many of the sequence's tokens the router has
+
+
+class DecodeRole:
+    def __init__(self, scheduler: Scheduler, slots: SlotTable, page_bytes: int, local_prefill_below: int) -> None:
+        self.outbox: list[Action] = []
+        self.draining = False
+        self._scheduler = scheduler
+        self._handoffs = Handoffs(scheduler, slots, page_bytes, self.outbox)
+        self._local_prefill_below = local_prefill_below
+        self._peers: dict[str, NodeRecord] = {}
+        self._jobs: dict[int, Job] = {}  # by room
+        self._queue: list[Sequence] = []  # oldest first; they hold nothing yet
+        self._ages = count()
+
+    @property
+    def sequences(self) -> int:
+        return len(self._jobs)
+
+    @property
+    def queued_tokens(self) -> int:
+        return sum(max(0, job.sequence.prompt_length - job.sequence.landed) for job in self._jobs.values())
+
+    @property
+    def idle(self) -> bool:
+        return not self._jobs and not self._handoffs
+
+    def handle(self, event: Event, now: float) -> None:
+        match event:
+            case Received(router, Submit() as submit):
+                self._submit(router, submit, now)
+            case Received(router, Abort(room)) if room in self._jobs and self._jobs[room].sequence.client == router:
+                self._drop(room)
+            case Received(writer, RoomFailed(room, reason)):
+                self._handoffs.fail(writer, room, reason)
+            case Received(writer, RoomClosed(room, complete)):
+                self._handoffs.close(writer, room, complete)
+            case PeerJoined(record):
+                self._peers[record.incarnation] = record
+            case PeerLeft(writer, exited):
+                self._peers.pop(writer, None)
+                self._handoffs.lose(writer, "the prefill node is gone", exited)
+            case Disconnected(peer):
+                self._handoffs.lose(peer, "the connection to the prefill node broke", exited=False)
+                for room in [room for room, job in self._jobs.items() if job.sequence.client == peer]:
+                    self._drop(room)
+
+    def advance(self, now: float) -> None:
+        settled = self._handoffs.poll(now)
+        self.publish([handoff.sequence for handoff in settled if handoff.status == Status.SUCCESS])
+        for handoff in settled:
+            if handoff.status == Status.FAILED:
+                sequence = self._jobs.pop(handoff.sequence.room).sequence
+                self._refuse(sequence.client, sequence.room, f"the hand-off failed: {handoff.error}", 503)
+        while self._scheduler.retracted:
+            insort(self._queue, self._scheduler.retracted.pop(), key=by_age)
+        while self._queue and self._start(self._jobs[self._queue[0].room], now):
+            del self._queue[0]
+
+    def publish(self, advanced: list[Sequence]) -> None:
+        """Sends each router one message with its sequences' new tokens."""
+        news: defaultdict[str, list[Update]] = defaultdict(list)
+        for sequence in advanced:
+            job = self._jobs[sequence.room]
+            if tokens := sequence.tokens[job.reported :]:
+                job.reported += len(tokens)
+                news[sequence.client].append(Update(sequence.room, tokens, sequence.cached_tokens, sequence.finish))
+            if sequence.finish:
+                del self._jobs[sequence.room]
+        self.outbox.extend(Send(router, Updates(updates)) for router, updates in news.items())
+
+    def _submit(self, router: str, submit: Submit, now: float) -> None:
+        room = submit.room
+        if self.draining:
+            self._refuse(router, room, "the decode node is draining", 503)
+        elif room in self._jobs or room in self._handoffs:
+            self._refuse(router, room, f"room {room} is in use", 503)
+        elif objection := self._scheduler.objection(submit.prompt, submit.sampling.max_new_tokens):
+            self._refuse(router, room, objection, 400)
+        else:
+            sequence = Sequence(room, router, list(submit.prompt), submit.sampling, next(self._ages))
+            self._jobs[room] = Job(sequence, submit.prefill, now + BOOTSTRAP_TIMEOUT, len(submit.prompt))
+            self._queue.append(sequence)
+
+    def _start(self, job: Job, now: float) -> bool:
+        """Sends a sequence to its prefill node or to our own scheduler. False if it has to wait."""
+        sequence, scheduler = job.sequence, self._scheduler
+        if job.prefill is not None and self._worth_a_handoff(sequence):
+            peer = self._peers.get(job.prefill)
+            if peer and len(sequence.tokens) < peer.max_tokens:
+                # Older sequences that wait for pages get them first.
+                return not scheduler.waiting and self._handoffs.open(sequence, job.prefill)
+            if peer is None and now < job.deadline:
+                return False
+            scheduler.counters.fallbacks += 1
+        insort(scheduler.waiting, sequence, key=by_age)
+        return True
+
+    def _worth_a_handoff(self, sequence: Sequence) -> bool:
+        uncached = len(sequence.tokens) - self._scheduler.pool.cached_tokens(sequence.tokens)
+        return uncached >= self._local_prefill_below
+
+    def _drop(self, room: int) -> None:
+        sequence = self._jobs.pop(room).sequence
+        if sequence in self._queue:
+            self._queue.remove(sequence)
+        self._scheduler.end(sequence)
+
+    def _refuse(self, router: str, room: int, reason: str, status: int) -> None:
+        self.outbox.append(Send(router, Refused(room, reason, status)))

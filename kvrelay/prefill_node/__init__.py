@@ -1,0 +1,1 @@
+"""The prefill side of the hand-off. Events and the time go in, actions come out."""

@@ -1,0 +1,108 @@
+"""The `local` backend: maps the peer's memory into this process and copies straight into it."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Protocol
+
+import msgspec
+import torch
+from torch import Tensor
+
+from kvrelay.transfer.backend import TransferError
+from kvrelay.transfer.backends import shared_memory
+from kvrelay.transfer.runs import Ranges
+
+
+class Mapping(Protocol):
+    """A peer's memory, seen in our address space."""
+
+    address: int
+
+    def copy(self, ranges: Ranges) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class _Segment(msgspec.Struct):
+    address: int  # in its owner's address space
+    size: int
+    on_gpu: bool
+    handle: bytes
+
+
+class _Endpoint(msgspec.Struct):
+    pid: int
+    started: int | None  # tells the process from a later one with the same pid
+    segments: list[_Segment]
+
+
+class LocalBackend:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._memory: list[Tensor] = []  # never freed, as a peer may write for as long as we live
+        self._endpoint = _Endpoint(os.getpid(), _start_time(os.getpid()), [])
+
+    @property
+    def reach(self) -> str:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text()[:8]
+        return f"local {self._device.type} (boot {boot}, {os.readlink('/proc/self/ns/pid')})"
+
+    def allocate(self, size: int, device: torch.device) -> Tensor:
+        on_gpu = device.type == "cuda"
+        export: Callable[[int, torch.device], tuple[Tensor, bytes]] = _kind(on_gpu).export
+        memory, handle = export(size, device)
+        self._memory.append(memory)
+        self._endpoint.segments.append(_Segment(memory.data_ptr(), size, on_gpu, handle))
+        return memory
+
+    def endpoint(self) -> bytes:
+        return msgspec.msgpack.encode(self._endpoint)
+
+    def connect(self, endpoint: bytes) -> "LocalConnection":
+        return LocalConnection(msgspec.msgpack.decode(endpoint, type=_Endpoint).segments, self._device)
+
+    def has_exited(self, endpoint: bytes) -> bool:
+        peer = msgspec.msgpack.decode(endpoint, type=_Endpoint)
+        return _start_time(peer.pid) != peer.started
+
+
+class LocalConnection:
+    def __init__(self, segments: list[_Segment], device: torch.device) -> None:
+        self._mappings: list[tuple[_Segment, Mapping]] = []
+        try:
+            for segment in segments:
+                self._mappings.append((segment, _kind(segment.on_gpu).Mapped(segment.handle, segment.size, device)))
+        except OSError as error:
+            self.close()
+            raise TransferError(f"cannot map the peer's memory: {error}") from error
+
+    def write(self, ranges: Ranges) -> None:
+        start, end = ranges[:, 1].min(), (ranges[:, 1] + ranges[:, 2]).max()
+        for segment, mapping in self._mappings:
+            if segment.address <= start and end <= segment.address + segment.size:
+                return mapping.copy(ranges + (0, mapping.address - segment.address, 0))  # noqa: RUF005
+        raise TransferError("the ranges are not inside one block of the peer's registered memory")
+
+    def close(self) -> None:
+        while self._mappings:
+            self._mappings.pop()[1].close()
+
+
+def _kind(on_gpu: bool) -> ModuleType:
+    if not on_gpu:
+        return shared_memory
+    from kvrelay.transfer.backends import cuda_ipc  # imports Triton, which is slow
+
+    return cuda_ipc
+
+
+def _start_time(pid: int) -> int | None:
+    """In clock ticks since boot; None once the process's last thread has gone."""
+    try:
+        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+    except (FileNotFoundError, ProcessLookupError):
+        return None
+    state, threads, started = fields[0], int(fields[17]), int(fields[19])
+    return None if state == b"Z" and threads <= 1 else started

@@ -1,0 +1,17 @@
+"""How far a hand-off has come."""
+
+from enum import IntEnum
+
+
+class Status(IntEnum):
+    """Ordered so that the status of a room that several ranks serve is the minimum of theirs."""
+
+    FAILED = 0
+    BOOTSTRAPPING = 1  # the peer is not in our copy of the directory yet
+    WAITING_FOR_INPUT = 2  # for pages to be reserved or computed
+    TRANSFERRING = 3
+    SUCCESS = 4
+
+
+# Seconds for which a peer that another part has named may be missing from our copy of the directory.
+BOOTSTRAP_TIMEOUT = 3.0
