@@ -1,0 +1,1 @@
+"""Sockets as every part uses them: ZeroMQ for messages, HTTP for the rest."""

@@ -1,0 +1,33 @@
+"""Runs a part's HTTP server."""
+
+import asyncio
+import signal
+import socket
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from aiohttp import web
+
+
+@asynccontextmanager
+async def serving(app: web.Application, listener: socket.socket, grace: float = 0.1) -> AsyncIterator[None]:
+    """On the way out, requests under way get `grace` seconds to finish. A client that leaves cancels its handler."""
+    runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=grace)
+    await runner.setup()
+    try:
+        await web.SockSite(runner, listener, backlog=4096).start()
+        yield
+    finally:
+        await runner.cleanup()
+
+
+def on_termination() -> asyncio.Event:
+    """An event that SIGINT or SIGTERM sets."""
+    event = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, event.set)
+    return event
+
+
+async def healthy(_request: web.Request) -> web.Response:
+    return web.Response()

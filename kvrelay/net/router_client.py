@@ -1,0 +1,19 @@
+"""Asks a router how its cluster is."""
+
+from typing import Any
+
+import aiohttp
+
+from kvrelay.protocol.errors import StartupError
+
+
+async def read_cluster(url: str, admin_key: str | None = None) -> dict[str, Any]:
+    headers = {"Authorization": f"Bearer {admin_key}"} if admin_key else {}
+    try:
+        async with aiohttp.request("GET", f"{url}/cluster", headers=headers, timeout=aiohttp.ClientTimeout(5)) as reply:
+            body: dict[str, Any] = await reply.json()
+    except (aiohttp.ClientError, TimeoutError) as error:
+        raise StartupError(f"no kvrelay router answers at {url}: {str(error) or 'timed out'}") from error
+    if not reply.ok:
+        raise StartupError(f"{url}/cluster answered {reply.status}: {body.get('error', body)}")
+    return body

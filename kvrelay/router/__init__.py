@@ -1,0 +1,1 @@
+"""The front door: it owns all text, and picks the nodes for each sequence."""

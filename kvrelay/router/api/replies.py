@@ -1,0 +1,51 @@
+"""Writes replies, whole or as server-sent events."""
+
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import aclosing, suppress
+
+import msgspec
+from aiohttp import web
+
+from kvrelay.protocol.errors import RequestError
+
+Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
+ErrorFormat = Callable[[RequestError], object]
+
+_encode = msgspec.json.Encoder().encode
+
+
+def json_reply(body: object, status: int = 200) -> web.Response:
+    return web.Response(body=_encode(body), status=status, content_type="application/json")
+
+
+def with_errors(handler: Handler, error_format: ErrorFormat) -> Handler:
+    async def handle(request: web.Request) -> web.StreamResponse:
+        try:
+            return await handler(request)
+        except RequestError as error:
+            return json_reply(error_format(error), error.status)
+
+    return handle
+
+
+async def event_stream(
+    request: web.Request, events: AsyncGenerator[object, None], error_format: ErrorFormat
+) -> web.StreamResponse:
+    """The headers wait for the first event, so that a failure before it still gets its HTTP status."""
+    response = web.StreamResponse(headers={"Content-Type": "text/event-stream", "Cache-Control": "no-cache"})
+    async with aclosing(events):
+        first = await anext(events)
+        with suppress(ConnectionError):  # the client has left
+            await response.prepare(request)
+            await response.write(_event(first))
+            try:
+                async for event in events:
+                    await response.write(_event(event))
+            except RequestError as error:
+                await response.write(_event(error_format(error)))
+            await response.write_eof(b"data: [DONE]\n\n")
+    return response
+
+
+def _event(body: object) -> bytes:
+    return b"data: %b\n\n" % _encode(body)

@@ -1,0 +1,50 @@
+"""One sequence as its client sees it: what was asked, and the text so far."""
+
+from dataclasses import dataclass
+
+from kvrelay.protocol.messages import FinishReason, Sampling, Update
+from kvrelay.router.options import Options
+from kvrelay.router.text.detokenizer import Detokenizer
+from kvrelay.router.text.stops import StopStrings
+from kvrelay.router.text.tokenizer import Tokenizer
+
+
+@dataclass(slots=True)
+class Ask:
+    prompt: list[int]
+    options: Options
+    max_new_tokens: int | None  # None is as many as fit
+    continues_prompt: bool = True  # false for a chat reply, which is a text of its own
+
+
+class Choice:
+    def __init__(self, index: int, ask: Ask, sampling: Sampling, tokenizer: Tokenizer) -> None:
+        self.index, self.prompt, self.sampling = index, ask.prompt, sampling
+        self.text = ""
+        self.tokens: list[int] = []
+        self.cached_tokens = 0
+        self.finish: FinishReason | None = None
+        self.matched: int | str | None = None  # the stop token or string
+        shown_ids = tokenizer.ordinary_ids if ask.options.skip_special_tokens else tokenizer.known_ids
+        self._detokenizer = Detokenizer(tokenizer.decode, shown_ids, ask.prompt if ask.continues_prompt else [])
+        self._stops = StopStrings(ask.options.stops)
+
+    def accept(self, update: Update) -> str:
+        """Returns the text that the update adds. A stop token counts as a token, but adds none."""
+        self.cached_tokens = update.cached_tokens
+        new = ""
+        for token in update.tokens:
+            self.tokens.append(token)
+            if token in self.sampling.stop_ids:
+                self.matched = token
+            else:
+                new += self._stops.push(self._detokenizer.push(token))
+            if self._stops.matched:
+                break
+        if update.finish and not self._stops.matched:
+            new += self._stops.push(self._detokenizer.flush()) + self._stops.held
+        self.finish = update.finish
+        if self._stops.matched:
+            self.finish, self.matched = "stop", self._stops.matched
+        self.text += new
+        return new

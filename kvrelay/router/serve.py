@@ -1,0 +1,44 @@
+"""Starts a router, and runs it until it is told to stop."""
+
+import asyncio
+import gc
+import socket
+
+from aiohttp import web
+
+from kvrelay.bootstrap.client import BootstrapClient
+from kvrelay.checkpoint.files import find_model
+from kvrelay.net.http import on_termination, serving
+from kvrelay.protocol.addresses import is_loopback
+from kvrelay.router.api.bodies import MAX_BODY_BYTES
+from kvrelay.router.api.cluster import ClusterRoutes
+from kvrelay.router.api.openai import OpenAiRoutes
+from kvrelay.router.api.sglang import SglangRoutes
+from kvrelay.router.dispatch import Dispatcher
+from kvrelay.router.generation import Service
+from kvrelay.router.pairing import Pairing
+from kvrelay.router.text.tokenizer import Tokenizer
+from kvrelay.settings import DRAIN_SECONDS, RouterSettings
+
+
+async def serve(
+    model: str, settings: RouterSettings, listener: socket.socket, bootstrap_url: str, wait_for_nodes: int
+) -> None:
+    tokenizer = Tokenizer(find_model(model, weights=False))
+    dispatcher, bootstrap = Dispatcher(Pairing(tokenizer.digest)), BootstrapClient(bootstrap_url)
+    service = Service(settings.served_model_name or model, tokenizer, dispatcher)
+    on_loopback = is_loopback(listener.getsockname()[0])
+
+    app = web.Application(client_max_size=MAX_BODY_BYTES)
+    app.add_routes(OpenAiRoutes(service).routes())
+    app.add_routes(SglangRoutes(service).routes())
+    app.add_routes(ClusterRoutes(dispatcher, bootstrap, wait_for_nodes, settings.admin_key, on_loopback).routes())
+    gc.freeze()  # a full collection over all that was imported would stall every stream
+
+    terminated = on_termination()
+    async with asyncio.TaskGroup() as group:
+        duties = [group.create_task(bootstrap.watch(dispatcher.follow)), group.create_task(dispatcher.probe())]
+        async with serving(app, listener, grace=DRAIN_SECONDS):
+            await terminated.wait()
+        for duty in duties:
+            duty.cancel()
