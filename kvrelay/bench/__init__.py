@@ -1,0 +1,1 @@
+"""Measures a cluster through its router, beside what the hardware allows."""

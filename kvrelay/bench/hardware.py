@@ -1,0 +1,78 @@
+"""Measures what the device could do if nothing but the unavoidable work took time."""
+
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch.nn.functional import linear, scaled_dot_product_attention
+
+from kvrelay.bench.workloads import Workload
+from kvrelay.checkpoint.config import ModelConfig
+from kvrelay.engine.devices import find_device
+from kvrelay.engine.sizing import choose_dtype
+from kvrelay.settings import NodeSettings
+
+
+@dataclass(frozen=True, slots=True)
+class Hardware:
+    name: str
+    dtype: str
+    value_bytes: int
+    memory: int | None  # of a GPU
+    copy_rate: float  # bytes read and written per second
+    limits: dict[str, float]  # by workload, in its unit
+
+
+@torch.inference_mode()
+def measure(settings: NodeSettings, config: ModelConfig, workloads: list[Workload]) -> Hardware:
+    device = find_device(settings.device)
+    dtype = choose_dtype(settings, config, device)
+    gpu = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
+    source = torch.randint(256, (2**31 if gpu else 2**28,), dtype=torch.uint8, device=device)
+    copy_rate = 2 * source.nbytes / _seconds(partial(torch.empty_like(source).copy_, source), device)
+
+    limits = {}
+    for workload in workloads:
+        prompt_tokens, new_tokens = workload.lengths[0]
+        if workload.unit == "ms a step":  # a step reads every matrix and all KV once
+            matrices = config.num_hidden_layers * config.layer_parameters + config.vocab_size * config.hidden_size
+            kv = len(workload.lengths) * (prompt_tokens + new_tokens / 2) * config.kv_values_per_token
+            limits[workload.name] = 1000 * (matrices + kv) * dtype.itemsize / copy_rate
+        elif workload.unit == "prompt tokens/s":
+            limits[workload.name] = prompt_tokens / _prefill_seconds(config, prompt_tokens, device, dtype)
+    name = gpu.name if gpu else f"CPU, {torch.get_num_threads()} threads"
+    dtype_name = str(dtype).removeprefix("torch.")
+    return Hardware(name, dtype_name, dtype.itemsize, gpu.total_memory if gpu else None, copy_rate, limits)
+
+
+def _prefill_seconds(config: ModelConfig, tokens: int, device: torch.device, dtype: torch.dtype) -> float:
+    """Every layer's matrix products and torch's best causal attention, and nothing else."""
+    random = partial(torch.randn, device=device, dtype=dtype)
+    hidden, inner, heads = config.hidden_size, config.intermediate_size, config.num_attention_heads
+    shapes = [(config.qkv_size, hidden), (hidden, heads * config.head_dim), (2 * inner, hidden), (hidden, inner)]
+    products = [(random(tokens, inputs), 0.02 * random(outputs, inputs)) for outputs, inputs in shapes]
+    query = random(1, heads, tokens, config.head_dim)
+    key, value = random(2, 1, config.num_key_value_heads, tokens, config.head_dim)
+
+    def forward() -> None:
+        for _ in range(config.num_hidden_layers):
+            for x, weight in products:
+                linear(x, weight)
+            scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)
+
+    return _seconds(forward, device)
+
+
+def _seconds(work: Callable[[], object], device: torch.device) -> float:
+    """The median over about a second and a half, which is long enough for a GPU's power limit to set in."""
+    times: list[float] = []
+    while len(times) < 2 or sum(times[1:]) < 1.5:
+        started = time.perf_counter()
+        work()
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        times.append(time.perf_counter() - started)
+    return statistics.median(times[1:])

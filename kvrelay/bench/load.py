@@ -1,0 +1,42 @@
+"""Sends sequences to a router as streamed completions, and times them."""
+
+import asyncio
+import time
+
+import aiohttp
+import msgspec
+import numpy as np
+import uvloop
+
+from kvrelay.bench.workloads import Lengths
+from kvrelay.protocol.errors import StartupError
+
+
+class RouterTimer:
+    def __init__(self, url: str, vocab_size: int) -> None:
+        self._url, self._vocab_size = f"{url}/v1/completions", vocab_size
+        self._random = np.random.default_rng(0)
+
+    def __call__(self, lengths: Lengths) -> float:
+        return uvloop.run(self._time([(self._body(*pair), pair[1]) for pair in lengths]))
+
+    def _body(self, prompt_tokens: int, new_tokens: int) -> bytes:
+        prompt = self._random.integers(self._vocab_size, size=prompt_tokens).tolist()
+        greedy = {"prompt": prompt, "max_tokens": new_tokens, "temperature": 0, "ignore_eos": True}
+        return msgspec.json.encode(greedy | {"stream": True, "stream_options": {"include_usage": True}})
+
+    async def _time(self, requests: list[tuple[bytes, int]]) -> float:
+        connector = aiohttp.TCPConnector(limit=0)
+        async with aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout(3600)) as session:
+            started = time.perf_counter()
+            await asyncio.gather(*(self._stream(session, body, new_tokens) for body, new_tokens in requests))
+            return time.perf_counter() - started
+
+    async def _stream(self, session: aiohttp.ClientSession, body: bytes, new_tokens: int) -> None:
+        """A run counts only if every token was generated and no prompt token came from a cache."""
+        async with session.post(self._url, data=body) as response:
+            events = await response.read()
+        last = events.rsplit(b"\n\n", 3)[-3].removeprefix(b"data: ") if response.ok else events
+        usage = msgspec.json.decode(last).get("usage")
+        if not usage or usage["completion_tokens"] != new_tokens or usage["prompt_tokens_details"]["cached_tokens"]:
+            raise StartupError(f"a request for {new_tokens} tokens ended with {last.decode()}")

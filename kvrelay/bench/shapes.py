@@ -1,0 +1,51 @@
+"""Writes a model folder with a well-known model's shape and a generated tokenizer, but no weights."""
+
+import itertools
+import json
+import string
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+SHAPES: dict[str, dict[str, Any]] = {
+    "llama-8b": {
+        "model_type": "llama",
+        "vocab_size": 128_256,
+        "hidden_size": 4096,
+        "intermediate_size": 14_336,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "max_position_embeddings": 131_072,
+        "rms_norm_eps": 1e-5,
+        "dtype": "bfloat16",
+        "rope_parameters": {
+            "rope_type": "llama3",
+            "rope_theta": 500_000.0,
+            "factor": 8.0,
+            "low_freq_factor": 1.0,
+            "high_freq_factor": 4.0,
+            "original_max_position_embeddings": 8192,
+        },
+    }
+}
+
+
+def write_shape(name: str, folder: Path) -> Path:
+    (folder / "config.json").write_text(json.dumps(SHAPES[name]))
+    write_tokenizer(SHAPES[name]["vocab_size"], folder)
+    return folder
+
+
+def write_tokenizer(vocab_size: int, folder: Path) -> None:
+    """Byte-level BPE, as real models have: all 256 bytes, then short words. Every id costs real detokenizing."""
+    space, letters = "\N{LATIN CAPITAL LETTER G WITH DOT ABOVE}", string.ascii_lowercase  # how the bytes are spelt
+    words = (space + "".join(word) for size in itertools.count(1) for word in itertools.product(letters, repeat=size))
+    tokens = list(itertools.islice(itertools.chain(sorted(pre_tokenizers.ByteLevel.alphabet()), words), vocab_size))
+    merges = [(word[:-1], word[-1]) for word in tokens[256:]]
+    tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, merges))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "PreTrainedTokenizerFast"}))

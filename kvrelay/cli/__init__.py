@@ -1,0 +1,38 @@
+"""The `kvrelay` command. Each command imports its part only when it runs, as torch alone takes seconds to load."""
+
+import sys
+
+import typer
+
+from kvrelay import __version__
+from kvrelay.cli import bench, bootstrap, node, router, status, up
+from kvrelay.cli.flags import with_flags
+from kvrelay.launch.child import follow_parent
+from kvrelay.protocol.errors import StartupError
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+for command in (up.up, router.router, bootstrap.bootstrap, status.status, bench.bench):
+    app.command()(with_flags(command))
+app.command("prefill", help="Run a prefill node.")(with_flags(node.command("prefill")))
+app.command("decode", help="Run a decode node.")(with_flags(node.command("decode")))
+
+
+@app.callback(invoke_without_command=True)
+def kvrelay(version: bool = typer.Option(False, "--version", help="Print the version.")) -> None:
+    """An LLM serving cluster that runs prefill and decode on different nodes."""
+    if version:
+        print(f"kvrelay {__version__}")
+        raise typer.Exit
+
+
+def main() -> None:
+    supervised = follow_parent()
+    try:
+        app(prog_name="kvrelay")
+    except StartupError as error:
+        line = " ".join(str(error).split())
+        if supervised:
+            print(line)
+        else:
+            print(f"kvrelay: error: {line}", file=sys.stderr)
+        sys.exit(1)

@@ -1,0 +1,50 @@
+"""Makes flags and `KVRELAY_*` variables out of a command's parameters and settings classes."""
+
+import dataclasses
+import inspect
+import logging
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import typer
+
+from kvrelay.settings import DEFAULT_BOOTSTRAP_PORT, DEFAULT_PORT, flag
+
+HOST = flag("127.0.0.1", "The address to listen on.")
+PORT = flag(DEFAULT_PORT, "The router's HTTP port.", min=0, max=65535)
+BOOTSTRAP = flag(f"http://127.0.0.1:{DEFAULT_BOOTSTRAP_PORT}", "The bootstrap server's URL.")
+
+
+def with_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Each parameter of `command` either defaults to a `flag(...)`, or is a dataclass whose fields do."""
+    options: list[inspect.Parameter] = []
+    classes: dict[str, Any] = {}
+    for name, parameter in inspect.signature(command).parameters.items():
+        if dataclasses.is_dataclass(parameter.annotation):
+            classes[name] = parameter.annotation
+            options += [_option(field.name, field.type, field) for field in dataclasses.fields(parameter.annotation)]
+        else:
+            options.append(_option(name, parameter.annotation, parameter.default))
+
+    def run(**values: Any) -> None:
+        for name, kind in classes.items():
+            values[name] = kind(**{field.name: values.pop(field.name) for field in dataclasses.fields(kind)})
+        command(**values)
+
+    run.__name__, run.__doc__ = command.__name__, command.__doc__
+    run.__signature__ = inspect.Signature(options)  # type: ignore[attr-defined]
+    run.__annotations__ = {option.name: option.annotation for option in options}
+    return run
+
+
+def _option(name: str, kind: Any, field: "dataclasses.Field[Any]") -> inspect.Parameter:
+    option = typer.Option(f"--{name.replace('_', '-')}", envvar=f"KVRELAY_{name.upper()}", **field.metadata)
+    annotation = Annotated[kind, option]
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=field.default, annotation=annotation)
+
+
+def log_as(part: str) -> None:
+    """Sends our own log to standard error, each line marked with the part's name."""
+    line = f"%(asctime)s {part.replace('%', '%%')}: %(message)s"
+    logging.basicConfig(format=line, datefmt="%H:%M:%S", level=logging.WARNING)
+    logging.getLogger("kvrelay").setLevel(logging.INFO)

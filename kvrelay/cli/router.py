@@ -1,0 +1,30 @@
+"""`kvrelay router`"""
+
+import os
+import sys
+
+from kvrelay.cli.flags import BOOTSTRAP, HOST, PORT, log_as
+from kvrelay.net.ports import bind
+from kvrelay.protocol.addresses import http_url
+from kvrelay.settings import DEFAULT_MODEL, RouterSettings, flag
+
+
+def router(
+    settings: RouterSettings,
+    model: str = flag(DEFAULT_MODEL, "The nodes' model, for its tokenizer: a hub name or a folder."),
+    bootstrap: str = BOOTSTRAP,
+    host: str = HOST,
+    port: int = PORT,
+    wait_for_nodes: int = flag(0, "/ready answers 503 until this many nodes have joined.", min=0),
+) -> None:
+    """Run a router."""
+    log_as("router")
+    listener = bind(host, port)
+    # `transformers` imports torch whenever it can, which would cost the router seconds and hundreds of megabytes.
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    import uvloop
+
+    from kvrelay.router.serve import serve
+
+    uvloop.run(serve(model, settings, listener, http_url(bootstrap), wait_for_nodes))

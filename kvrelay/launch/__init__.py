@@ -1,0 +1,1 @@
+"""A whole cluster on one host, as child processes."""

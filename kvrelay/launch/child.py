@@ -1,0 +1,76 @@
+"""A part as a child process: the parent's handle on it, and what the child does to hold up its end."""
+
+import ctypes
+import logging
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from typing import Any
+
+log = logging.getLogger(__name__)
+
+_PARENT = "KVRELAY_PARENT_PID"
+_PR_SET_PDEATHSIG = 1
+_MAX_BACKOFF_SECONDS = 30.0
+
+
+def follow_parent() -> bool:
+    """In a child, has the kernel kill it when the parent ends, however that happens. False in any other process."""
+    if _PARENT not in os.environ:
+        return False
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != int(os.environ[_PARENT]):  # it ended before we could ask
+        sys.exit(1)
+    return True
+
+
+class Child:
+    """A child tells why it cannot start on its standard output, so that the parent can say it once for all."""
+
+    def __init__(self, name: str, command: str, flags: dict[str, Any], secrets: dict[str, str] | None = None) -> None:
+        self.name = name
+        self._arguments = [sys.executable, "-P", "-m", "kvrelay", command]
+        self._arguments += [f"--{flag.replace('_', '-')}={value}" for flag, value in flags.items() if value is not None]
+        self._environment = os.environ | (secrets or {}) | {_PARENT: str(os.getpid())}
+        self._backoff = 0.0
+        self._restart_at: float | None = None
+        self._start()
+
+    def obituary(self) -> str:
+        self._output.seek(0)
+        said = self._output.read().decode(errors="replace").strip().rpartition("\n")[2]
+        code = self.process.returncode
+        return said or (f"{self.name} was killed by signal {-code}" if code < 0 else f"{self.name} exited with {code}")
+
+    def restart_when_due(self) -> None:
+        """For a child that has ended. One that keeps dying young waits longer each time."""
+        now = time.monotonic()
+        if self._restart_at is None:
+            died_young = now - self._started < 2 * _MAX_BACKOFF_SECONDS
+            self._backoff = min(2 * self._backoff or 0.5, _MAX_BACKOFF_SECONDS) if died_young else 0.0
+            self._restart_at = now + self._backoff
+            log.warning("restarting %s in %.1f s: %s", self.name, self._backoff, self.obituary())
+        if now >= self._restart_at:
+            self._restart_at = None
+            self._output.close()
+            self._start()
+
+    def kill(self) -> None:
+        self.process.kill()
+        self.process.wait()
+        self._output.close()
+
+    def _start(self) -> None:
+        self._started = time.monotonic()
+        self._output = tempfile.TemporaryFile()  # noqa: SIM115
+        # In a session of its own, so that Ctrl-C reaches only the parent, which stops the parts in order.
+        self.process = subprocess.Popen(
+            self._arguments,
+            env=self._environment,
+            stdin=subprocess.DEVNULL,
+            stdout=self._output,
+            start_new_session=True,
+        )

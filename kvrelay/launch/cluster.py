@@ -1,0 +1,108 @@
+"""Starts, watches and stops the parts of a cluster on this host."""
+
+import http.client
+import subprocess
+import time
+from contextlib import closing, suppress
+from dataclasses import asdict, replace
+
+from kvrelay.checkpoint.config import read_config
+from kvrelay.checkpoint.files import find_model
+from kvrelay.launch.child import Child
+from kvrelay.launch.shares import find_gpus, share_out
+from kvrelay.net.ports import bind
+from kvrelay.protocol.addresses import from_this_host, url
+from kvrelay.protocol.errors import StartupError
+from kvrelay.settings import DRAIN_SECONDS, ClusterSettings, NodeSettings, RouterSettings
+
+_STOP_SECONDS = 5.0  # for a part that has no requests left
+
+
+class LocalCluster:
+    """A context manager: inside it the cluster is ready, and after it no child is left."""
+
+    def __init__(
+        self, cluster: ClusterSettings, node: NodeSettings, router: RouterSettings, host: str, port: int
+    ) -> None:
+        self._cluster, self._node, self._router = cluster, node, router
+        with bind(host, port) as router_socket, bind(host, 0) as bootstrap_socket:
+            self._port, self._bootstrap_port = router_socket.getsockname()[1], bootstrap_socket.getsockname()[1]
+        self._host = host
+        self.url = url("http", from_this_host(host), self._port)
+        self._servers: list[Child] = []  # the router, then the bootstrap server
+        self._nodes: list[Child] = []
+
+    def __enter__(self) -> "LocalCluster":
+        try:
+            self._start()
+            self._wait_until_ready()
+        except BaseException:
+            self._kill()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """The router goes first: once its streams have ended, no node has anything left to do."""
+        router, bootstrap = self._servers
+        try:
+            _stop([router], DRAIN_SECONDS + _STOP_SECONDS)
+            _stop(self._nodes, _STOP_SECONDS)
+            _stop([bootstrap], _STOP_SECONDS)
+        finally:
+            self._kill()
+
+    def supervise(self) -> None:
+        """Restarts what dies, until it is interrupted. A node that has drained and exited with 0 stays out."""
+        while True:
+            time.sleep(0.25)
+            for child in self._servers + self._nodes:
+                code = child.process.poll()
+                if code or (code == 0 and child in self._servers):
+                    child.restart_when_due()
+
+    def _start(self) -> None:
+        # Downloaded and checked once, here, and not by every part at the same time.
+        folder = find_model(self._node.model, weights=self._node.load_format != "dummy")
+        read_config(folder)
+        names = [f"{role}-{n}" for role in ("prefill", "decode") for n in range(getattr(self._cluster, role))]
+        joining = {"host": self._host, "bootstrap": url("http", from_this_host(self._host), self._bootstrap_port)}
+
+        served_name = self._router.served_model_name or self._node.model
+        flags = {"port": self._port, "model": folder, "served_model_name": served_name, "wait_for_nodes": len(names)}
+        secrets = {"KVRELAY_ADMIN_KEY": self._router.admin_key or ""}  # a command line is for all to see
+        self._servers.append(Child("router", "router", joining | flags, secrets))
+        self._servers.append(Child("bootstrap", "bootstrap", {"host": self._host, "port": self._bootstrap_port}))
+
+        shares = share_out(replace(self._node, model=str(folder)), len(names), find_gpus(self._node.device))
+        for name, settings in zip(names, shares, strict=True):
+            flags = {"port": 0, "advertise_host": from_this_host(self._host), "node_id": name, **asdict(settings)}
+            self._nodes.append(Child(name, name.partition("-")[0], joining | flags))
+
+    def _wait_until_ready(self) -> None:
+        while not self._is_ready():
+            for child in self._servers + self._nodes:
+                if child.process.poll() is not None:
+                    raise StartupError(child.obituary())
+            time.sleep(0.1)
+
+    def _is_ready(self) -> bool:
+        with (
+            suppress(OSError),
+            closing(http.client.HTTPConnection(from_this_host(self._host), self._port, 1)) as router,
+        ):
+            router.request("GET", "/ready")
+            return router.getresponse().status == 200
+        return False
+
+    def _kill(self) -> None:
+        for child in self._servers + self._nodes:
+            child.kill()
+
+
+def _stop(children: list[Child], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    for child in children:
+        child.process.terminate()
+    for child in children:
+        with suppress(subprocess.TimeoutExpired):
+            child.process.wait(max(0, deadline - time.monotonic()))

@@ -1,0 +1,35 @@
+"""In bfloat16 on a GPU, a split cluster's answer is checked against `transformers` in float32."""
+
+import pytest
+import torch
+
+from tests.support.cluster import cluster
+from tests.support.models import fresh_prompt, random_model, save
+
+pytestmark = pytest.mark.gpu
+
+TOLERANCE = 0.1  # how far a chosen token's logit may lie below the best, in standard deviations of the logits
+
+
+def test_the_split_answer_is_the_references_within_the_tolerance(tmp_path):
+    shape = {"hidden_size": 1024, "intermediate_size": 2048, "num_attention_heads": 8, "max_position_embeddings": 8192}
+    model = random_model(num_hidden_layers=4, initializer_range=0.04, **shape).bfloat16()
+    save(model, tmp_path)
+    reference = model.float().cuda()
+    # Graphs and single launches, paged and cuDNN attention, one chunk and several.
+    prompts = [fresh_prompt(length) for length in (1, 16, 17, 100, 700, 1024, 1500, 5000)]
+
+    with cluster(tmp_path, dtype="bfloat16", kv_tokens=16384, step_tokens=2048) as split:
+        answers = split.generate_at_once(prompts, 48) + split.generate_at_once(prompts, 48)  # cold, then warm
+        split.assert_clean()
+        decode = split.nodes()["decode-0"]
+    assert (decode["prompt_tokens_computed"], decode["fallbacks"]) == (0, 0)
+    assert decode["kv_bytes_received"] >= sum(map(len, prompts)) * 4 * 2 * 2 * 128 * 2
+
+    shortfalls = []
+    for prompt, answer in zip(prompts * 2, answers, strict=True):
+        with torch.inference_mode():
+            logits = reference(torch.tensor([prompt + answer[:-1]]).cuda()).logits[0, len(prompt) - 1 :]
+        shortfalls += ((logits.max(1).values - logits[range(48), answer]) / logits.std(1)).tolist()
+    print(f"worst shortfall {max(shortfalls):.3f}; {shortfalls.count(0)} of {len(shortfalls)} tokens are the best")
+    assert max(shortfalls) <= TOLERANCE
