@@ -33,7 +33,8 @@ SHAPES: dict[str, dict[str, Any]] = {
 
 
 def write_shape(name: str, folder: Path) -> Path:
-    (folder / "config.json").write_text(json.dumps(SHAPES[name]))
+    version = {"transformers_version": "5.17.0"}  # without one, the tokenizer is suspected of an old Mistral fault
+    (folder / "config.json").write_text(json.dumps(SHAPES[name] | version))
     write_tokenizer(SHAPES[name]["vocab_size"], folder)
     return folder
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from kvrelay.engine.batch import Layout
 from kvrelay.engine.gpu.graphs import Graphs
 from kvrelay.engine.gpu.staging import Shape, Staging
-from kvrelay.engine.kernels import dense_attention
+from kvrelay.engine.kernels.dense_attention import SHORTEST, STRIDE
 from kvrelay.engine.models.llama import Llama
 from kvrelay.engine.runner import next_tokens
 from kvrelay.engine.sizing import Sizes
@@ -40,7 +40,7 @@ class GpuRunner:
 
     def _run_largest_step(self, rows: int) -> None:
         """Takes the memory that activations need, and has cuDNN plan each length, before any request waits for it."""
-        lengths = range(dense_attention.STRIDE, rows + 1, dense_attention.STRIDE) if self._staging.uses_cudnn else ()
+        lengths = range(SHORTEST, rows + 1, STRIDE) if self._staging.uses_cudnn else ()
         shape = Shape(rows, 1, 0, 1)
         self._staging.upload(shape, None)
         self._run(self._staging.batch(shape, [slice(0, length) for length in lengths]))

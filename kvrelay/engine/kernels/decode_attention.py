@@ -10,10 +10,10 @@ from kvrelay.engine.batch import Ints, Layout, expand
 from kvrelay.engine.kernels.softmax import attend_block, score_scale
 
 PIECE_COLUMNS = tl.constexpr(6)
-BLOCK = 64  # tokens
-PROGRAMS = 512  # that are enough to keep the memory system busy
-SHORTEST_PIECE = 128  # tokens; below this, merging costs more than splitting gains
-LAUNCH = {"num_warps": 4, "num_stages": 3}
+BLOCK = 32  # tokens
+PROGRAMS = 256  # that are enough to keep the memory system busy
+SHORTEST_PIECE = 64  # tokens; below this, merging costs more than splitting gains
+LAUNCH = {"num_warps": 2, "num_stages": 5}  # loads that go through a page table need five stages to be two deep
 
 
 class DecodeAttention:

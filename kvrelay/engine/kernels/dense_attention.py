@@ -8,11 +8,12 @@ from torch.nn.functional import scaled_dot_product_attention
 from kvrelay.engine.batch import Ints, Layout
 
 STRIDE = 1024  # cuDNN compiles a plan for each length, so it gets only multiples of this
+SHORTEST = 2048  # below this, the paged kernel is faster
 
 
 def dense_lengths(layout: Layout) -> Ints:
     """How many of each span's tokens to attend densely. The paged kernel does the rest."""
-    return np.where(layout.starts == 0, layout.counts // STRIDE * STRIDE, 0)
+    return np.where((layout.starts == 0) & (layout.counts >= SHORTEST), layout.counts // STRIDE * STRIDE, 0)
 
 
 def dense_attention(qkv: Tensor, out: Tensor) -> None:

@@ -11,7 +11,7 @@ from kvrelay.engine.kernels.softmax import attend_block, score_scale
 TILE_COLUMNS = tl.constexpr(4)
 TILE = 128  # queries
 BLOCK = 64  # keys
-LAUNCH = {"num_warps": 8, "num_stages": 3}
+LAUNCH = {"num_warps": 4, "num_stages": 3}
 
 
 def prefill_tiles(layout: Layout, skipped: Ints) -> Ints:
