@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 from tests.support.cluster import cluster
 from tests.support.models import fresh_prompt, random_model, save
@@ -13,13 +14,12 @@ TOLERANCE = 0.1  # how far a chosen token's logit may lie below the best, in sta
 
 def test_the_split_answer_is_the_references_within_the_tolerance(tmp_path):
     shape = {"hidden_size": 1024, "intermediate_size": 2048, "num_attention_heads": 8, "max_position_embeddings": 8192}
-    model = random_model(num_hidden_layers=4, initializer_range=0.04, **shape).bfloat16()
-    save(model, tmp_path)
-    reference = model.float().cuda()
+    save(random_model(num_hidden_layers=4, initializer_range=0.04, **shape).bfloat16(), tmp_path)
+    reference = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32).cuda()
     # Graphs and single launches, paged and cuDNN attention, one chunk and several.
-    prompts = [fresh_prompt(length) for length in (1, 16, 17, 100, 700, 1024, 1500, 5000)]
+    prompts = [fresh_prompt(length) for length in (1, 16, 17, 100, 700, 2048, 2500, 5000)]
 
-    with cluster(tmp_path, dtype="bfloat16", kv_tokens=16384, step_tokens=2048) as split:
+    with cluster(tmp_path, dtype="bfloat16", kv_tokens=16384, step_tokens=4096) as split:
         answers = split.generate_at_once(prompts, 48) + split.generate_at_once(prompts, 48)  # cold, then warm
         split.assert_clean()
         decode = split.nodes()["decode-0"]

@@ -9,7 +9,8 @@ import time
 import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from http.client import HTTPConnection
 
 KVRELAY = [sys.executable, "-m", "kvrelay"]
 _opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -84,6 +85,13 @@ class Client:
         with self.open(path, body | {"stream": True}) as response:
             assert (response.status, response.headers["Content-Type"]) == (200, "text/event-stream")
             return events(response.read())
+
+    @contextmanager
+    def abandon(self, path, body):
+        """Sends a request, and hangs up after the block without having read anything."""
+        with closing(HTTPConnection("127.0.0.1", self.port)) as connection:
+            connection.request("POST", path, json.dumps(body))
+            yield
 
     def generate(self, prompt, new_tokens, **params):
         return self.post("/generate", generate_body(prompt, new_tokens, **params))

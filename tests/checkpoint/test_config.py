@@ -1,0 +1,91 @@
+import json
+
+import pytest
+
+from kvrelay.checkpoint.config import Rope, read_config, read_eos_ids
+from kvrelay.checkpoint.files import digest, find_model, weight_files
+from kvrelay.protocol.errors import StartupError
+
+MINIMAL = {
+    "model_type": "llama",
+    "vocab_size": 100,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "max_position_embeddings": 8192,
+}
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(encoding="utf-8", **fields):
+        (tmp_path / "config.json").write_text(json.dumps(MINIMAL | fields, indent=2), encoding, newline="\r\n")
+        return read_config(tmp_path)
+
+    return read
+
+
+def test_old_and_new_spellings_mean_the_same(read):
+    old = read(torch_dtype="float16", rope_theta=5e5, rope_scaling={"type": "linear", "factor": 2}, head_dim=None)
+    new = read(dtype="float16", rope_parameters={"rope_type": "linear", "factor": 2.0, "rope_theta": 5e5})
+    assert old == new
+    assert (new.rope, new.head_dim, new.num_key_value_heads) == (Rope(5e5, "linear", 2.0), 16, 4)
+
+
+def test_a_byte_order_mark_changes_nothing(read):
+    assert read("utf-8-sig") == read()
+
+
+@pytest.mark.parametrize(
+    ("fields", "length"),
+    [
+        ({"model_type": "mistral"}, 4096),
+        ({"model_type": "mistral", "sliding_window": None}, 8192),
+        ({"model_type": "qwen2", "sliding_window": 512, "use_sliding_window": False}, 8192),
+        ({"model_type": "qwen2", "sliding_window": 512, "use_sliding_window": True}, 512),
+    ],
+)
+def test_the_context_ends_where_a_window_would_start_to_slide(read, fields, length):
+    assert read(**fields).context_length == length
+
+
+@pytest.mark.parametrize(
+    ("fields", "complaint"),
+    [
+        ({"model_type": "gpt2"}, "'gpt2' is not supported"),
+        ({"rope_scaling": {"rope_type": "yarn"}}, "yarn"),
+        ({"hidden_act": "gelu"}, "gelu"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
+        ({"hidden_size": None}, "hidden_size"),
+        ({"vocab_size": "many"}, "vocab_size"),
+    ],
+)
+def test_what_the_model_code_would_get_wrong_is_refused_by_name(read, fields, complaint):
+    with pytest.raises(StartupError, match=complaint):
+        read(**fields)
+
+
+def test_the_generation_config_has_the_last_word_on_eos(read, tmp_path):
+    read(eos_token_id=2)
+    assert read_eos_ids(tmp_path) == {2}
+    (tmp_path / "generation_config.json").write_text('{"eos_token_id": [5, 6]}')
+    assert read_eos_ids(tmp_path) == {5, 6}
+
+
+def test_missing_files_are_named(tmp_path):
+    for call, complaint in [
+        (lambda: find_model(str(tmp_path / "absent"), weights=True), "absent' is not a folder"),
+        (lambda: read_config(tmp_path), r"cannot read .*config\.json"),
+        (lambda: weight_files(tmp_path), r"no model\.safetensors"),
+    ]:
+        with pytest.raises(StartupError, match=complaint):
+            call()
+
+
+def test_one_changed_byte_changes_the_digest(tmp_path):
+    file = tmp_path / "weights"
+    file.write_bytes(bytes(10**6))
+    before = digest([file])
+    file.write_bytes(bytes(654_321) + b"\1" + bytes(10**6 - 654_322))
+    assert digest([file]) != before

@@ -1,0 +1,144 @@
+"""A bad request gets an error that names its cause, in its route's format, and disturbs nothing else."""
+
+import pytest
+
+from tests.support.cluster import events, generate_body
+from tests.support.models import VOCAB, fresh_prompt, greedy
+
+MALFORMED = [
+    (b"", "JSON"),
+    (b'{"a": ', "JSON"),
+    (b"{'a': 1}", "JSON"),
+    (b"[]", "object"),
+    (b'{"temperature": NaN}', "JSON"),
+    (b'{"text": "\\ud800"}', "JSON"),
+    ('{"text": "é"}'.encode("utf-16"), "UTF-8"),
+    (b'{"a":' + b"[" * 100_000, "nested"),
+]
+BAD_OPTIONS = [
+    ({"temperature": -1}, "temperature"),
+    ({"temperature": "hot"}, "temperature"),
+    ({"top_p": 0}, "top_p"),
+    ({"top_p": 1.5}, "top_p"),
+    ({"top_k": -2}, "top_k"),
+    ({"top_k": 1.5}, "top_k"),
+    ({"stop": [1]}, "stop"),
+    ({"stop": [""]}, "stop"),
+    ({"stop": ["x"] * 65}, "64"),
+    ({"stop_token_ids": [VOCAB]}, "stop_token_ids"),
+    ({"ignore_eos": "yes"}, "ignore_eos"),
+    ({"n": 2}, "`n`"),
+    ({"min_p": 0.1}, "min_p"),
+    ({"logit_bias": {"1": 5}}, "logit_bias"),
+]
+BAD_PROMPTS = [
+    ([], "empty"),
+    ([VOCAB], f"token id {VOCAB}"),
+    ([1, -1], "token id -1"),
+    ([2**70], "vocabulary"),
+    ([1, "a"], "int"),
+    ([1.5], "int"),
+    ([True], "int"),
+    ([[1], []], "empty"),
+    ([[1]] * 1025, "1024"),
+    ([1] * 2048, "2048"),
+]
+
+
+def short(value):
+    return repr(value)[:30]
+
+
+def openai_error(client, body, path="/v1/completions", status=400):
+    actual, reply = client.call(path, body)
+    assert (actual, reply["error"]["type"]) == (status, "invalid_request_error")
+    return reply["error"]["message"]
+
+
+def sglang_error(client, body):
+    status, reply = client.call("/generate", body)
+    assert (status, reply["object"], reply["code"]) == (400, "error", 400)
+    assert reply["message"] == (reply["error"] if isinstance(reply["error"], str) else reply["error"]["message"])
+    return reply["message"]
+
+
+@pytest.mark.parametrize(("body", "cause"), MALFORMED, ids=short)
+def test_malformed_json(split, body, cause):
+    assert cause in openai_error(split, body)
+    assert cause in openai_error(split, body, "/v1/chat/completions")
+    assert cause in sglang_error(split, body)
+
+
+@pytest.mark.parametrize(("options", "cause"), BAD_OPTIONS, ids=short)
+def test_bad_options(split, options, cause):
+    assert cause in openai_error(split, {"prompt": [1], "stream": True} | options)
+    assert cause in sglang_error(split, {"input_ids": [1], "sampling_params": options})
+
+
+@pytest.mark.parametrize(("prompt", "cause"), BAD_PROMPTS, ids=short)
+def test_bad_prompts(split, prompt, cause):
+    assert cause in openai_error(split, {"prompt": prompt})
+    assert cause in sglang_error(split, {"input_ids": prompt, "stream": True})
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        ({}, "prompt"),
+        ({"prompt": "a" * 10**6}, "1000000 characters"),
+        ({"prompt": "a", "max_tokens": -1}, "max_tokens"),
+        ({"prompt": "a", "max_tokens": 10**30}, "2048"),
+        ({"prompt": "a", "logprobs": 0}, "logprobs"),
+        ({"prompt": "a", "echo": True}, "echo"),
+    ],
+    ids=short,
+)
+def test_bad_completions(split, body, cause):
+    assert cause in openai_error(split, body)
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        ({"messages": []}, "messages"),
+        ({"messages": "hi"}, "messages"),
+        ({"messages": [{"role": "king", "content": "hi"}]}, "role"),
+        ({"messages": [{"role": "user"}]}, "content"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "image_url"),
+        ({"messages": [{"role": "user", "content": "hi"}], "tools": [{}]}, "tools"),
+        ({"messages": [{"role": "user", "content": "hi"}]}, "no chat template"),
+    ],
+    ids=short,
+)
+def test_bad_chats(split, body, cause):
+    assert cause in openai_error(split, body, "/v1/chat/completions")
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        ({}, "`text` and `input_ids`"),
+        ({"text": "a", "input_ids": [1]}, "`text` and `input_ids`"),
+        ({"input_ids": ["a"]}, "input_ids"),
+        ({"text": "a", "sampling_params": {"max_tokens": 5}}, "max_tokens"),
+        ({"text": ["a", "b"], "sampling_params": [{}]}, "1 entries for 2 prompts"),
+        ({"text": "a", "return_logprob": True}, "return_logprob"),
+    ],
+    ids=short,
+)
+def test_bad_generates(split, body, cause):
+    assert cause in sglang_error(split, body)
+
+
+def test_another_model_and_a_huge_body_have_their_own_statuses(split):
+    assert "'gpt-4'" in openai_error(split, {"prompt": "a", "model": "gpt-4"}, status=404)
+    assert "16 MiB" in openai_error(split, {"prompt": "a" * 2**24}, status=413)
+
+
+def test_extreme_but_valid_options_disturb_nothing(split, reference):
+    prompt = fresh_prompt(30)
+    with split.open("/generate", generate_body(prompt, 300) | {"stream": True}) as bystander:
+        for options in ({"temperature": 1e308}, {"temperature": 1e-308}, {"top_k": 10**30}, {"top_p": 1e-308}):
+            reply = split.generate([1], 3, **{"temperature": 1, "sampling_seed": -(10**30)} | options)
+            assert reply["meta_info"]["completion_tokens"] == 3
+        assert events(bystander.read())[-1]["output_ids"] == greedy(reference, prompt, 300)

@@ -1,0 +1,160 @@
+"""Starting, stopping and dying."""
+
+import os
+import signal
+import socket
+import subprocess
+from contextlib import ExitStack
+
+import psutil
+import pytest
+
+from tests.support import models
+from tests.support.cluster import (
+    KVRELAY,
+    Client,
+    Part,
+    arguments,
+    cluster,
+    events,
+    eventually,
+    free_port,
+    generate_body,
+)
+from tests.support.models import fresh_prompt, greedy
+
+
+def run(command, **flags):
+    return subprocess.run([*KVRELAY, command, *arguments(**flags)], capture_output=True, text=True, timeout=300)
+
+
+def assert_fails_with_one_line(result, cause):
+    assert (result.returncode, result.stdout) == (1, "")
+    [line] = result.stderr.splitlines()
+    assert line.startswith("kvrelay: error: ")
+    assert cause in line
+
+
+def have_ended(processes):
+    def is_alive(process):
+        try:
+            return process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    return not any(map(is_alive, processes))
+
+
+@pytest.mark.parametrize("command", ["up", "router", "bootstrap", "prefill", "decode"])
+def test_a_busy_port(command):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert_fails_with_one_line(run(command, port=port), f"port {port}: Address already in use")
+
+
+@pytest.mark.parametrize("command", ["up", "router", "decode"])
+def test_a_missing_model(command, tmp_path):
+    assert_fails_with_one_line(run(command, port=0, model=tmp_path / "absent"), "absent")
+
+
+def test_a_hub_name_that_is_not_to_be_had(monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("KVRELAY_MODEL", "nobody/nothing")
+    assert_fails_with_one_line(run("up", port=0), "'nobody/nothing'")
+
+
+def test_too_little_memory(tiny):
+    assert_fails_with_one_line(run("up", port=0, model=tiny, kv_tokens=10**12), "too little memory")
+
+
+def test_status_shows_each_node_or_says_that_no_router_answers(split):
+    rows = [line.split()[:2] for line in run("status", url=f"127.0.0.1:{split.port}/").stdout.splitlines()]
+    assert rows == [["node", "state"], ["decode-0", "ready"], ["prefill-0", "ready"]]
+    assert_fails_with_one_line(run("status", url=f"127.0.0.1:{free_port()}"), "no kvrelay router answers")
+
+
+def test_the_parts_are_separate_processes_and_only_nodes_load_torch(split):
+    children = psutil.Process(split.up.process.pid).children()
+    with_torch = {child.pid for child in children if any("libtorch" in area.path for area in child.memory_maps())}
+    assert len(children) == 4
+    assert with_torch == {pid for node in split.nodes().values() for pid in node["pids"]}
+    assert split.call("/cluster")[1]["bootstrap"]["pid"] in {child.pid for child in children} - with_torch
+
+
+def test_every_node_gets_work_and_sigterm_lets_streams_finish(tiny, reference):
+    with cluster(tiny, prefill=2, decode=2) as client:
+        prompts = [fresh_prompt(50) for _ in range(20)]
+        assert client.generate_at_once(prompts, 20) == [greedy(reference, prompt, 20) for prompt in prompts]
+        client.assert_clean()
+        assert [node["kv_bytes_sent"] + node["kv_bytes_received"] > 0 for node in client.nodes().values()] == [True] * 4
+
+        children = psutil.Process(client.up.process.pid).children()
+        with client.open("/generate", generate_body(prompts[0], 300) | {"stream": True}) as stream:
+            client.up.process.terminate()
+            assert events(stream.read())[-1]["output_ids"] == greedy(reference, prompts[0], 300)
+        assert client.up.process.wait(60) == 0
+        assert have_ended(children)
+        assert "Traceback" not in client.up.output()
+
+
+def test_parts_that_die_are_restarted_and_none_outlives_up(tiny, reference):
+    def kill(name):
+        [pid] = client.nodes()[name]["pids"]
+        os.kill(pid, signal.SIGKILL)
+        return lambda: (node := client.nodes().get(name)) and node["pids"] != [pid] and node["state"] == "ready"
+
+    def assert_served_by_a_handoff():
+        received = client.total("kv_bytes_received")
+        assert client.generate(prompt := fresh_prompt(40), 9)["output_ids"] == greedy(reference, prompt, 9)
+        assert client.total("kv_bytes_received") > received
+
+    with cluster(tiny) as client:
+        # A frozen writer keeps a cancelled room in quarantine, and its death ends that.
+        os.kill(client.nodes()["prefill-0"]["pids"][0], signal.SIGSTOP)
+        with client.abandon("/generate", generate_body(fresh_prompt(40), 1)):
+            eventually(lambda: client.nodes()["decode-0"]["sequences"])
+        eventually(lambda: client.nodes()["decode-0"]["pages"]["quarantined"] == 3)
+        eventually(kill("prefill-0"), seconds=200)
+        client.assert_clean()
+        assert_served_by_a_handoff()
+
+        with client.open("/generate", generate_body([[1], [2]], 2000) | {"stream": True}) as stream:
+            is_back = kill("decode-0")
+            assert events(stream.read())[-1]["error"]["code"] == 503
+        assert (client.status("/ready"), client.status("/health")) == (503, 200)
+        eventually(is_back, seconds=200)
+        assert_served_by_a_handoff()
+
+        os.kill(bootstrap := client.call("/cluster")[1]["bootstrap"]["pid"], signal.SIGKILL)
+        while client.call("/cluster")[1]["bootstrap"]["pid"] in (bootstrap, None):
+            assert_served_by_a_handoff()
+        assert_served_by_a_handoff()
+
+        children = psutil.Process(client.up.process.pid).children()
+        client.up.process.kill()
+        eventually(lambda: have_ended(children))
+
+
+def test_parts_join_in_any_order_and_only_equal_fingerprints_pair(tiny, reference, tmp_path):
+    other_weights = models.save(models.random_model(seed=1), tmp_path)
+    client, port = Client(free_port()), free_port()
+    node = {"bootstrap": f"127.0.0.1:{port}", "dtype": "float32", "kv_tokens": 512, "max_sequences": 8, "threads": 1}
+    key = {"headers": {"Authorization": "Bearer sesame"}}
+    with ExitStack() as parts:
+        decode = parts.enter_context(Part("decode", model=tiny, local_prefill_below=0, **node))
+        parts.enter_context(Part("prefill", model=other_weights, **node))
+        parts.enter_context(
+            Part("router", model=tiny, bootstrap=node["bootstrap"], port=client.port, admin_key="sesame")
+        )
+        eventually(lambda: client.status("/health") == 200)
+        assert (client.status("/ready"), client.call("/generate", {"text": "a"})[0]) == (503, 503)
+
+        parts.enter_context(Part("bootstrap", port=port))
+        eventually(lambda: [n["state"] for n in client.call("/cluster", **key)[1]["nodes"]] == ["ready"] * 2, 200)
+        assert client.status("/cluster") == 401
+        assert client.generate(prompt := fresh_prompt(40), 9)["output_ids"] == greedy(reference, prompt, 9)
+        eventually(lambda: "will not pair" in decode.output() and "weights is" in decode.output())
+
+        decode.process.terminate()
+        assert decode.process.wait(60) == 0
+        eventually(lambda: client.status("/ready") == 503)

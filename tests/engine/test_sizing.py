@@ -1,0 +1,41 @@
+import pytest
+
+from kvrelay.bench.shapes import write_shape
+from kvrelay.checkpoint.config import read_config
+from kvrelay.engine.sizing import choose_sizes
+from kvrelay.protocol.errors import StartupError
+from kvrelay.settings import NodeSettings
+from tests.support.models import random_model
+
+
+@pytest.fixture
+def config(tmp_path):
+    random_model().config.save_pretrained(tmp_path)
+    return read_config(tmp_path)
+
+
+def test_a_sequence_is_limited_by_the_model_the_flag_and_the_pool(config):
+    choices = [{}, {"max_model_len": 100}, {"kv_tokens": 70}]
+    assert [choose_sizes(NodeSettings(device="cpu", **each), config).max_tokens for each in choices] == [2048, 100, 64]
+
+
+@pytest.mark.parametrize(
+    ("flags", "complaint"),
+    [
+        ({"max_model_len": 2049}, "--max-model-len 2049 exceeds the model's 2048"),
+        ({"kv_tokens": 15}, "less than one page"),
+        ({"kv_tokens": 10**12}, "too little memory"),
+        ({"device": "tpu"}, "--device 'tpu'"),
+        ({"device": "cuda:99"}, "--device cuda:99"),
+        ({"device": "cpu", "gpu_memory": 4}, "--gpu-memory"),
+    ],
+)
+def test_what_cannot_work_is_refused_by_name(config, flags, complaint):
+    with pytest.raises(StartupError, match=complaint):
+        choose_sizes(NodeSettings(**flags), config)
+
+
+def test_the_benchmark_shape_is_that_of_llama_8b(tmp_path):
+    config = read_config(write_shape("llama-8b", tmp_path))
+    norms = (2 * 32 + 1) * 4096
+    assert (config.parameters + norms, 2 * config.kv_values_per_token) == (8_030_261_248, 128 * 1024)

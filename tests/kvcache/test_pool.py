@@ -1,0 +1,76 @@
+import random
+
+import pytest
+
+from kvrelay.kvcache.pool import PagePool
+from kvrelay.protocol.messages import PageCounts
+
+
+def cache(pool, tokens):
+    holding = pool.reserve(tokens, len(tokens))
+    pool.share(holding, tokens, len(tokens))
+    pool.release(holding)
+
+
+def test_a_match_is_whole_pages_and_ends_before_the_last_token():
+    pool = PagePool(8, 2, slots=2)
+    cache(pool, [1, 2, 3, 4, 5])
+    asked = [[1, 2, 3, 4, 5, 6, 7], [1, 2, 3, 4], [1, 2, 3, 9, 9], [1, 2], [3, 4, 5]]
+    assert [pool.cached_tokens(tokens) for tokens in asked] == [4, 2, 2, 0, 0]
+
+
+def test_the_least_recently_used_prefix_is_evicted_from_its_end():
+    pool, first, second = PagePool(6, 1, slots=2), [1, 2, 3], [4, 5, 6]
+    cache(pool, first)
+    cache(pool, second)
+    pool.release(pool.reserve([*first, 0], 3))
+    pool.reserve([7, 8], 2)
+    assert (pool.cached_tokens([*first, 0]), pool.cached_tokens([*second, 0])) == (3, 1)
+
+
+def test_a_reservation_is_all_or_nothing():
+    pool = PagePool(4, 1, slots=2)
+    cache(pool, [1, 2])
+    assert pool.reserve([1, 2, 3], 5) is None
+    assert pool.counts() == PageCounts(total=4, free=2, cached=2, held=0, quarantined=0)
+    assert [pool.reserve([9], 1) is None for _ in range(3)] == [False, False, True]  # pages are left, but no slot
+
+
+def test_release_is_idempotent():
+    pool = PagePool(4, 1, slots=1)
+    holding = pool.reserve([1, 2], 3)
+    pool.release(holding)
+    pool.release(holding)
+    assert pool.counts().free == 4
+
+
+def test_a_leaked_page_is_noticed():
+    pool = PagePool(4, 1, slots=1)
+    holding = pool.reserve([1, 2], 3)
+    holding.pages = holding.pages[:-1]
+    with pytest.raises(AssertionError, match="leaked"):
+        pool.counts()
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_a_page_always_holds_what_its_holders_expect(seed):
+    draw, pool, contents, live = random.Random(seed), PagePool(24, 2, slots=5), {}, []
+    for _ in range(300):
+        tokens = draw.choices([0, 1], weights=[5, 1], k=draw.randint(1, 20))
+        if draw.random() < 0.5 and (holding := pool.reserve(tokens, len(tokens))):
+            for index in range(holding.prefix.depth, len(holding.pages)):
+                contents[holding.pages[index]] = tokens[: 2 * index + 2]
+            live.append((holding, tokens))
+        elif live:
+            holding, tokens = live[index := draw.randrange(len(live))]
+            pool.share(holding, tokens, draw.randint(0, len(tokens)))
+            if draw.random() < 0.6:
+                pool.release(live.pop(index)[0])
+        pool.counts()
+        for holding, tokens in live:
+            assert [contents[page] for page in holding.pages] == [
+                tokens[: 2 * n + 2] for n in range(len(holding.pages))
+            ]
+    for holding, _ in live:
+        pool.release(holding)
+    assert sorted(pool.reserve([7], 48).pages) == list(range(24))

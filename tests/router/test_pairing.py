@@ -1,0 +1,75 @@
+from collections import Counter
+
+import pytest
+
+from kvrelay.protocol.errors import RequestError
+from kvrelay.protocol.messages import Counters, PageCounts, Report
+from kvrelay.router.pairing import NodeView, Pairing
+from tests.support.fakes import record
+
+
+def report(sequences=0, queued_tokens=0, draining=False):
+    return Report(draining, sequences, queued_tokens, PageCounts(1, 1, 0, 0, 0), Counters())
+
+
+def pairing_of(**nodes):
+    """Names that start with d are decode nodes."""
+    pairing = Pairing("t")
+    for name, options in nodes.items():
+        pairing.nodes[name] = NodeView(record(name, "decode" if name[0] == "d" else "prefill", **options), report())
+    return pairing
+
+
+def names(pair):
+    return pair.decode.record.id, pair.prefill and pair.prefill.record.id
+
+
+def test_a_burst_is_spread_over_all_nodes_and_the_load_returns_to_zero():
+    pairing = pairing_of(d1={}, d2={}, p1={}, p2={})
+    pairs = [pairing.pair(100, 10) for _ in range(20)]
+    assert Counter(name for pair in pairs for name in names(pair)) == {"d1": 10, "d2": 10, "p1": 10, "p2": 10}
+
+    pairs[0].prefilled()
+    for pair in pairs:
+        pair.ended()
+    assert [node.own_load for node in pairing.nodes.values()] == [0, 0, 0, 0]
+
+
+def test_prefill_load_is_tokens_and_decode_load_is_sequences():
+    pairing = pairing_of(d1={}, d2={}, p1={}, p2={})
+    picks = [names(pairing.pair(tokens, 1)) for tokens in (900, 10, 10, 10)]
+    assert picks == [("d1", "p1"), ("d2", "p2"), ("d1", "p2"), ("d2", "p2")]
+
+
+def test_other_routers_load_counts_and_our_own_is_not_counted_twice():
+    pairing = pairing_of(d1={}, d2={})
+    pairing.pair(1, 1)
+    pairing.nodes["d1"].note(report(sequences=1))
+    pairing.nodes["d2"].note(report(sequences=2))
+    assert [names(pairing.pair(1, 1))[0] for _ in range(2)] == ["d1", "d2"]
+
+
+@pytest.mark.parametrize("unlike", [{"weights": "x"}, {"kv_dtype": "float16"}, {"page_size": 8}, {"max_tokens": 100}])
+def test_a_prefill_node_that_is_unlike_or_too_small_is_not_paired(unlike):
+    assert names(pairing_of(d={}, p=unlike).pair(100, 1)) == ("d", None)
+
+
+def test_a_long_sequence_goes_where_it_fits():
+    pairing = pairing_of(d1={"max_tokens": 100}, d2={"max_tokens": 200})
+    assert (pairing.max_tokens(), {names(pairing.pair(90, 11))[0] for _ in range(3)}) == (200, {"d2"})
+
+
+@pytest.mark.parametrize("last_word", [None, report(draining=True)])
+def test_a_node_that_is_silent_or_draining_gets_nothing(last_word):
+    pairing = pairing_of(d={}, p={})
+    pairing.nodes["p"].report = last_word
+    assert names(pairing.pair(1, 1)) == ("d", None)
+    pairing.nodes["d"].report = last_word
+    with pytest.raises(RequestError, match="no decode node") as refusal:
+        pairing.pair(1, 1)
+    assert refusal.value.status == 503
+
+
+def test_nodes_with_another_tokenizer_are_named():
+    with pytest.raises(RequestError, match="tokenizer is t but the decode nodes' is u"):
+        pairing_of(d={"tokenizer": "u"}).pair(1, 1)

@@ -1,0 +1,73 @@
+import random
+
+import pytest
+from tokenizers import Tokenizer, decoders, models
+
+from kvrelay.bench.shapes import write_tokenizer
+from kvrelay.router.text.detokenizer import Detokenizer
+from kvrelay.router.text.stops import StopStrings
+
+
+@pytest.fixture(scope="module")
+def byte_level(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tokenizer")
+    write_tokenizer(400, folder)
+    return Tokenizer.from_file(str(folder / "tokenizer.json"))
+
+
+@pytest.fixture(scope="module")
+def sentencepiece():
+    """As in Llama 2 and Mistral: the text's first space is dropped, and rare characters are spelt in bytes."""
+    tokens = [f"<0x{byte:02X}>" for byte in range(256)] + ["▁", "▁Hello", "▁world"]
+    tokenizer = Tokenizer(models.BPE({token: n for n, token in enumerate(tokens)}, []))
+    steps = decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)
+    tokenizer.decoder = decoders.Sequence(list(steps))
+    return tokenizer
+
+
+def pieces(tokenizer, ids, context=(), decode=None):
+    detokenizer = Detokenizer(decode or tokenizer.decode, range(tokenizer.get_vocab_size()), list(context))
+    return [*map(detokenizer.push, ids), detokenizer.flush()]
+
+
+def test_a_character_is_held_until_it_is_whole(byte_level):
+    assert pieces(byte_level, byte_level.encode("é🙂").ids) == ["", "é", "", "", "", "🙂", ""]
+
+
+@pytest.mark.parametrize("seed", range(100))
+def test_the_pieces_of_any_tokens_add_up_to_their_text(byte_level, seed):
+    draw = random.Random(seed)
+    broken_bytes = byte_level.encode("🙂語").ids
+    ids = draw.choices(range(420), k=30) + draw.choices(broken_bytes, k=100) + draw.choices(range(420), k=seed % 3)
+    assert "".join(pieces(byte_level, ids)) == byte_level.decode(ids)
+
+
+def test_the_work_per_token_is_bounded_even_for_endless_broken_bytes(byte_level):
+    lengths, ids = [], byte_level.encode("🙂").ids[:1] * 500 + byte_level.encode("🙂").ids + [999] * 500
+    text = pieces(byte_level, ids, decode=lambda window: (lengths.append(len(window)), byte_level.decode(window))[1])
+    assert "".join(text) == "�" * 500 + "🙂"
+    assert max(lengths) < 40
+
+
+def test_spaces_and_bytes_come_out_right_with_sentencepiece(sentencepiece):
+    space, hello, world, smiles = 256, 257, 258, list("🙂🙂".encode())
+    assert (
+        "".join(pieces(sentencepiece, [hello, 999, world, space, space, *smiles, world])) == "Hello world  🙂🙂 world"
+    )
+    assert "".join(pieces(sentencepiece, [world], context=[hello])) == " world"
+    assert "".join(pieces(sentencepiece, [*smiles, world], context=smiles)) == "🙂🙂 world"
+
+
+@pytest.mark.parametrize(
+    ("stops", "chunks", "sent", "matched"),
+    [
+        (["ab"], ["ab", "c"], [""], "ab"),
+        (["ab"], ["xa", "bc"], ["x", ""], "ab"),
+        (["ab"], ["xa", "a", "c"], ["x", "a", "ac"], None),
+        (["aab"], ["a", "a", "a", "b"], ["", "", "a", ""], "aab"),
+        (["cd", "bcde"], ["abcdef"], ["a"], "bcde"),
+    ],
+)
+def test_no_fragment_of_a_stop_string_gets_through(stops, chunks, sent, matched):
+    cutter = StopStrings(stops)
+    assert ([cutter.push(chunk) for chunk in chunks if not cutter.matched], cutter.matched) == (sent, matched)

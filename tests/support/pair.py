@@ -1,0 +1,96 @@
+"""A real decode role and a real prefill role on fake devices. The test decides what happens when."""
+
+from collections import defaultdict, deque
+
+from kvrelay.decode_node.role import DecodeRole
+from kvrelay.prefill_node.role import PrefillRole
+from kvrelay.protocol import messages
+from kvrelay.protocol.events import PeerJoined, Received, Write, Written
+from kvrelay.protocol.messages import Abort, Refused, Sampling, Submit
+from kvrelay.transfer.slot import SLOT_BYTES, SlotTable
+from tests.support.fakes import PAGE, FakeDevice, make_scheduler, record
+
+SLOTS = 8
+
+
+class FakeNode:
+    def __init__(self, name, pages, make_role, **limits):
+        self.name, self.device = name, FakeDevice(pages)
+        self.scheduler = make_scheduler(pages, SLOTS, **limits)
+        self.slots = SlotTable(memoryview(bytearray(SLOTS * SLOT_BYTES)))
+        self.role = make_role(self.scheduler, self.slots)
+        self.record = record(name, name, pages * PAGE, SLOTS)
+        self.inbox = deque()
+
+    @property
+    def pages(self):
+        return self.scheduler.pool.counts()
+
+
+class Pair:
+    def __init__(self, decode_pages=32, prefill_pages=32, local_prefill_below=0, joined=True, **limits):
+        self.decode = FakeNode("decode", decode_pages, lambda *a: DecodeRole(*a, 1, local_prefill_below), **limits)
+        self.prefill = FakeNode("prefill", prefill_pages, PrefillRole, **limits)
+        self.now = 0.0
+        self.writes = deque()  # under way
+        self.tokens, self.finished, self.refused = defaultdict(list), {}, {}  # as the router sees them, by room
+        if joined:
+            self.join()
+
+    def join(self):
+        self.decode.inbox.append(PeerJoined(self.prefill.record))
+        self.prefill.inbox.append(PeerJoined(self.decode.record))
+
+    def submit(self, room, prompt, sampling=None):
+        self.decode.inbox.append(Received("router", Submit(room, list(prompt), sampling or Sampling(3), "prefill")))
+
+    def abort(self, room):
+        self.decode.inbox.append(Received("router", Abort(room)))
+
+    def step(self, node, finish=True):
+        """One turn of the step loop."""
+        while node.inbox:
+            node.role.handle(node.inbox.popleft(), self.now)
+        if finish and node.device.steps:
+            node.role.publish(node.scheduler.digest(node.device.finish_step()))
+        node.role.advance(self.now)
+        for action in node.role.outbox:
+            self._carry_out(node, action)
+        node.role.outbox.clear()
+        if len(node.device.steps) < 2 and (plan := node.scheduler.plan()):
+            node.device.steps.append(plan)
+        node.scheduler.pool.counts()
+
+    def land(self, error=None):
+        """Ends the oldest write. One that fails leaves rubbish behind."""
+        write = self.writes.popleft()
+        self.decode.device.kv[write.destination] = -7 if error else self.prefill.device.kv[write.source]
+        if write.slots and not error:
+            self.decode.slots.write(write.slots[1], self.prefill.slots.read(write.slots[0]))
+        self.prefill.inbox.append(Written(write.peer, write.room, 0 if error else len(write.source), error))
+
+    def run(self, turns=50, land=True):
+        for _ in range(turns):
+            self.step(self.decode)
+            self.step(self.prefill)
+            while land and self.writes:
+                self.land()
+
+    def assert_clean(self):
+        for node in (self.decode, self.prefill):
+            assert (node.role.idle, node.pages.held, node.pages.quarantined) == (True, 0, 0)
+
+    def _carry_out(self, sender, action):
+        if isinstance(action, Write):
+            self.writes.append(action)
+            return
+        message = messages.decode(messages.encode(action.message))
+        if action.peer != "router":
+            getattr(self, action.peer).inbox.append(Received(sender.name, message))
+        elif isinstance(message, Refused):
+            self.refused[message.room] = message
+        else:
+            for update in message.updates:
+                self.tokens[update.room] += update.tokens
+                if update.finish:
+                    self.finished[update.room] = update
