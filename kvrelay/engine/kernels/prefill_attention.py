@@ -11,7 +11,6 @@ from kvrelay.engine.kernels.softmax import attend_block, score_scale
 TILE_COLUMNS = tl.constexpr(4)
 TILE = 128  # queries
 BLOCK = 64  # keys
-LAUNCH = {"num_warps": 4, "num_stages": 3}
 
 
 def prefill_tiles(layout: Layout, skipped: Ints) -> Ints:
@@ -28,11 +27,12 @@ def prefill_tiles(layout: Layout, skipped: Ints) -> Ints:
 def prefill_attention(qkv: Tensor, cache: Tensor, out: Tensor, tiles: Tensor, pages: Tensor, page_size: int) -> None:
     """A row of zeros in `tiles` is padding."""
     _, heads, head_dim = out.shape
-    wide = head_dim * qkv.itemsize > 256  # then only smaller blocks fit into shared memory
+    wide = head_dim > 128 or qkv.itemsize > 2  # then a block has to be smaller to fit into the registers
     _prefill[(heads, len(tiles))](
         *(qkv, cache, out, tiles, pages),
         *(score_scale(head_dim), heads, cache.shape[2], head_dim, page_size, TILE, 16 if wide else BLOCK),
-        **LAUNCH,
+        num_warps=16 if wide else 4,
+        num_stages=3,
     )
 
 
