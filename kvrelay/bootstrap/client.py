@@ -9,6 +9,7 @@ import aiohttp
 import msgspec
 
 from kvrelay.bootstrap.server import LONG_POLL_SECONDS
+from kvrelay.protocol.addresses import http_url
 from kvrelay.protocol.directory import Directory, NodeRecord
 
 log = logging.getLogger(__name__)
@@ -20,7 +21,7 @@ _FAILURES = (aiohttp.ClientError, TimeoutError, msgspec.DecodeError)
 
 class BootstrapClient:
     def __init__(self, url: str) -> None:
-        self.url = url
+        self.url = http_url(url)
         self.server_pid: int | None = None  # None while the server is away
 
     async def hold_lease(self, record: NodeRecord) -> None:

@@ -4,7 +4,6 @@ from collections.abc import Callable
 
 from kvrelay.cli.flags import BOOTSTRAP, HOST, log_as
 from kvrelay.net.ports import bind
-from kvrelay.protocol.addresses import http_url
 from kvrelay.protocol.directory import RoleName
 from kvrelay.settings import NodeSettings, flag
 
@@ -22,6 +21,6 @@ def command(role: RoleName) -> Callable[..., None]:
         listener = bind(host, port)
         from kvrelay.node.serve import serve
 
-        serve(role, settings, listener, http_url(bootstrap), advertise_host, node_id)
+        serve(role, settings, listener, bootstrap, advertise_host, node_id)
 
     return node

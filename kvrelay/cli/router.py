@@ -5,7 +5,6 @@ import sys
 
 from kvrelay.cli.flags import BOOTSTRAP, HOST, PORT, log_as
 from kvrelay.net.ports import bind
-from kvrelay.protocol.addresses import http_url
 from kvrelay.settings import DEFAULT_MODEL, RouterSettings, flag
 
 
@@ -27,4 +26,4 @@ def router(
 
     from kvrelay.router.serve import serve
 
-    uvloop.run(serve(model, settings, listener, http_url(bootstrap), wait_for_nodes))
+    uvloop.run(serve(model, settings, listener, bootstrap, wait_for_nodes))

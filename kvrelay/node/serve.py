@@ -25,7 +25,8 @@ from kvrelay.protocol.addresses import is_wildcard, url
 from kvrelay.protocol.directory import Fingerprint, NodeRecord, RankAddress, Region, RoleName
 from kvrelay.scheduler.scheduler import Limits, Scheduler
 from kvrelay.settings import NodeSettings
-from kvrelay.transfer.backends import BACKENDS
+from kvrelay.transfer.backend import BackendOptions
+from kvrelay.transfer.backends import open_backend
 from kvrelay.transfer.slot import SLOT_BYTES, SlotTable
 
 log = logging.getLogger(__name__)
@@ -43,7 +44,7 @@ class Node:
         if sizes.device.type == "cuda":
             torch.cuda.set_device(sizes.device)
 
-        self.backend = backend = BACKENDS[settings.transfer](sizes.device)
+        self.backend = backend = open_backend(settings.transfer, BackendOptions(sizes.device))
         self.engine = engine = load_engine(folder, config, sizes, dummy, backend.allocate)
         limits = Limits(config.vocab_size, sizes.max_tokens, sizes.step_tokens, settings.reserved_decode_tokens)
         warm_up(engine.runner, sizes.pages, sizes.page_size, limits)

@@ -1,6 +1,7 @@
 """What a transfer backend provides. It moves bytes between registered memory, and knows nothing of pages or rooms."""
 
-from typing import Protocol
+from dataclasses import dataclass
+from typing import Literal, Protocol
 
 import torch
 from torch import Tensor
@@ -8,8 +9,22 @@ from torch import Tensor
 from kvrelay.transfer.runs import Ranges
 
 
+@dataclass(frozen=True, slots=True)
+class BackendOptions:
+    """What a backend is made from. It raises `StartupError` for whatever of this it cannot honour."""
+
+    device: torch.device  # of the KV pool
+    host: str = "127.0.0.1"  # where peers reach this process: an IPv4 or IPv6 address, or a name
+    protocol: Literal["rdma", "tcp", "ipc"] | None = None
+    ib_device: str | None = None  # as typed: adapters for all GPUs, or for each
+
+
 class TransferError(Exception):
-    """A connection or a write has failed, and no more of its bytes will land."""
+    """A connection or a write has failed."""
+
+    def __init__(self, message: str, *, may_still_land: bool = False) -> None:
+        super().__init__(message)
+        self.may_still_land = may_still_land  # then the destination stays in quarantine for as long as we live
 
 
 class Connection(Protocol):
@@ -18,8 +33,8 @@ class Connection(Protocol):
     def write(self, ranges: Ranges) -> None:
         """Returns once every byte is visible to the peer. Ranges may land in any order.
 
-        It must not return or raise while a byte may still land, however long that takes: the pages are reused after
-        it. Deadlines are the roles' job.
+        There may be any number of them, but all their sources lie in one allocation, and all their destinations in
+        one. It may block for as long as the peer is stalled: deadlines are the roles' job.
         """
         ...
 
@@ -45,5 +60,5 @@ class Backend(Protocol):
         ...
 
     def has_exited(self, endpoint: bytes) -> bool:
-        """True only with proof that the process behind `endpoint` will never write again."""
+        """True only with proof that the process behind `endpoint` will never write again. Does not block."""
         ...

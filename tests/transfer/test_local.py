@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from kvrelay.transfer.backend import TransferError
+from kvrelay.transfer.backend import BackendOptions, TransferError
 from kvrelay.transfer.backends.local import LocalBackend
 from tests.support.cluster import eventually
 
@@ -17,7 +17,7 @@ SIZE = 4 * 2**20
 
 
 def receive(device, pipe):
-    backend = LocalBackend(device)
+    backend = LocalBackend(BackendOptions(device))
     memory = backend.allocate(SIZE, device).zero_()
     assert not memory.any()  # which also waits for a GPU
     pipe.send((backend.endpoint(), memory.data_ptr()))
@@ -44,7 +44,7 @@ def peer(device):
 
 def test_ranges_land_exactly_where_they_should_and_nowhere_else(device, peer):
     _, pipe, endpoint, base = peer
-    backend = LocalBackend(device)
+    backend = LocalBackend(BackendOptions(device))
     source = backend.allocate(SIZE, device).random_(1, 256)
     sent, expected = source.cpu().numpy(), np.zeros(SIZE, np.uint8)
     ranges = np.array([(0, SIZE - 64, 64), (4096, 128, 2**20 + 64), (SIZE - 2**17, 2**21, 2**17)])
@@ -64,7 +64,7 @@ def test_ranges_land_exactly_where_they_should_and_nowhere_else(device, peer):
 
 def test_only_a_process_that_has_ended_counts_as_exited(device, peer):
     process, _, endpoint, _ = peer
-    backend = LocalBackend(device)
+    backend = LocalBackend(BackendOptions(device))
     os.kill(process.pid, signal.SIGSTOP)
     assert not backend.has_exited(endpoint)
 

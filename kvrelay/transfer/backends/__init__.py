@@ -1,10 +1,8 @@
 """The transfer backends, by the name that `--transfer` takes."""
 
-from collections.abc import Callable
-
-import torch
-
-from kvrelay.transfer.backend import Backend
+from kvrelay.transfer.backend import Backend, BackendOptions
 from kvrelay.transfer.backends.local import LocalBackend
 
-BACKENDS: dict[str, Callable[[torch.device], Backend]] = {"local": LocalBackend}
+
+def open_backend(name: str, options: BackendOptions) -> Backend:
+    return {"local": LocalBackend}[name](options)

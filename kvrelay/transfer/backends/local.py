@@ -10,7 +10,7 @@ import msgspec
 import torch
 from torch import Tensor
 
-from kvrelay.transfer.backend import TransferError
+from kvrelay.transfer.backend import BackendOptions, TransferError
 from kvrelay.transfer.backends import shared_memory
 from kvrelay.transfer.runs import Ranges
 
@@ -39,8 +39,8 @@ class _Endpoint(msgspec.Struct):
 
 
 class LocalBackend:
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    def __init__(self, options: BackendOptions) -> None:
+        self._device = options.device
         self._memory: list[Tensor] = []  # never freed, as a peer may write for as long as we live
         self._endpoint = _Endpoint(os.getpid(), _start_time(os.getpid()), [])
 
