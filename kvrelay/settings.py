@@ -8,7 +8,7 @@ DEFAULT_PORT = 8000
 DEFAULT_BOOTSTRAP_PORT = 8998
 DRAIN_SECONDS = 30.0  # that requests under way get to finish, once a part is told to stop
 GIB = 2**30
-GPU_MEMORY_SHARE = 0.94  # of what is free at the start
+MEMORY_SHARE = 0.94  # of what is free at the start
 
 
 def flag(default: Any, text: str, **bounds: float) -> Any:
@@ -21,14 +21,20 @@ class NodeSettings:
 
     model: str = flag(DEFAULT_MODEL, "A name on the Hugging Face hub, or a folder.")
     load_format: Literal["safetensors", "dummy"] = flag("safetensors", "dummy makes seeded random weights.")
-    device: str = flag("auto", "auto, cpu, cuda or cuda:N.")
+    device: str = flag("auto", "auto, cpu, cuda, or GPUs for the ranks to take in turn: cuda:0,cuda:1.")
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = flag(
         "auto", "auto is float32 on a CPU, and the checkpoint's 16-bit type on a GPU."
     )
-    transfer: Literal["local"] = flag("local", "How KV travels. local is shared memory or CUDA IPC, on one host.")
-    kv_tokens: int | None = flag(None, "Each node's KV pool. Default: what fits on a GPU, 8192 on a CPU.", min=1)
-    gpu_memory: float | None = flag(
-        None, "GiB that a node may use in all. Default: 94% of what is free, shared out among the nodes.", min=0
+    transfer: str = flag("local", "How KV travels: local (on one host), mooncake, nixl, or an installed plug-in.")
+    transfer_protocol: Literal["rdma", "tcp", "ipc"] | None = flag(
+        None, "For mooncake and nixl. Default: rdma with --ib-device, else tcp. ipc is nixl's, on one host."
+    )
+    ib_device: str | None = flag(None, "RDMA adapters: mlx5_0,mlx5_1 for all GPUs, or 0=mlx5_0,1=mlx5_1 for each.")
+    kv_checksum: bool = flag(False, "Verify transferred pages before they are decoded.")
+    tp_backend: Literal["auto", "nccl", "gloo"] = flag("auto", "auto is nccl on GPUs. gloo lets ranks share a GPU.")
+    kv_tokens: int | None = flag(None, "Each node's KV pool. Default: what fits on a GPU, 8192 on a CPU.", min=2)
+    memory: float | None = flag(
+        None, "GiB that each rank may use on its device. Default: 94% of what is free, shared out.", min=0
     )
     page_size: int = flag(16, "Tokens per KV page.", min=1, max=1024)
     max_model_len: int | None = flag(None, "The most tokens in a sequence. Default: the model's.", min=2)
@@ -40,7 +46,7 @@ class NodeSettings:
     local_prefill_below: int = flag(
         32, "Fewer uncached tokens than this are prefilled on the decode node. 0 always transfers.", min=0
     )
-    threads: int | None = flag(None, "CPU threads per node. Default: the cores, shared out among the nodes.", min=1)
+    threads: int | None = flag(None, "CPU threads per rank. Default: the cores, shared out.", min=1)
 
 
 @dataclass(frozen=True)
@@ -57,3 +63,20 @@ class ClusterSettings:
 
     prefill: int = flag(1, "Prefill nodes. 0 is the colocated baseline.", min=0)
     decode: int = flag(1, "Decode nodes.", min=1)
+    prefill_tp: int = flag(1, "Tensor-parallel ranks of each prefill node.", min=1)
+    decode_tp: int = flag(1, "Tensor-parallel ranks of each decode node.", min=1)
+
+
+@dataclass(frozen=True)
+class RankSettings:
+    """How one node is spread over processes and hosts."""
+
+    tp: int = flag(1, "Tensor-parallel ranks, over all the node's hosts.", min=1)
+    nnodes: int = flag(1, "Hosts that the ranks are spread over. Run the same command on each.", min=1)
+    node_rank: int = flag(0, "Which of those hosts this is.", min=0)
+    dist_init_addr: str | None = flag(None, "HOST:PORT on host 0 where the ranks meet. Needed with --nnodes.")
+    local_rank: int = flag(0, "Set for the processes that the command starts by itself.", hidden=True)
+
+    @property
+    def rank(self) -> int:
+        return self.node_rank * (self.tp // self.nnodes) + self.local_rank

@@ -1,13 +1,11 @@
 """The `kvrelay` command. Each command imports its part only when it runs, as torch alone takes seconds to load."""
 
-import sys
-
 import typer
 
 from kvrelay import __version__
 from kvrelay.cli import bench, bootstrap, node, router, status, up
 from kvrelay.cli.flags import with_flags
-from kvrelay.launch.child import follow_parent
+from kvrelay.launch.child import exit_now, follow_parent
 from kvrelay.protocol.errors import StartupError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -26,13 +24,8 @@ def kvrelay(version: bool = typer.Option(False, "--version", help="Print the ver
 
 
 def main() -> None:
-    supervised = follow_parent()
+    follow_parent()
     try:
         app(prog_name="kvrelay")
     except StartupError as error:
-        line = " ".join(str(error).split())
-        if supervised:
-            print(line)
-        else:
-            print(f"kvrelay: error: {line}", file=sys.stderr)
-        sys.exit(1)
+        exit_now(str(error))

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from kvrelay.protocol.events import Action, Send
+from kvrelay.protocol.events import Action, Check, Pages, Send
 from kvrelay.protocol.messages import Cancel, Prefill
 from kvrelay.scheduler.scheduler import Scheduler
 from kvrelay.scheduler.sequence import Sequence
@@ -17,20 +17,24 @@ class Handoff:
     sequence: Sequence
     writer: str
     slot: int
-    pages: int
+    pages: Pages  # that are written
     status: Status = Status.TRANSFERRING
     error: str = ""
     writer_stopped: bool = False
+    checking: bool = False  # the ranks are reading the slot and the pages
     next_cancel: float = 0.0
 
 
 class Handoffs:
     """Each hand-off pins its sequence's pages until the writer has said, or shown by exiting, that it has stopped."""
 
-    def __init__(self, scheduler: Scheduler, slots: SlotTable, page_bytes: int, outbox: list[Action]) -> None:
+    def __init__(
+        self, scheduler: Scheduler, slots: SlotTable, page_bytes: int, checksum: bool, outbox: list[Action]
+    ) -> None:
         self._scheduler = scheduler
         self._slots = slots
-        self._page_bytes = page_bytes  # over all regions
+        self._page_bytes = page_bytes  # over all ranks
+        self._checksum = checksum
         self._outbox = outbox
         self._rooms: dict[int, Handoff] = {}
 
@@ -46,37 +50,38 @@ class Handoffs:
             return False
         assert sequence.holding is not None
         first_page, slot = sequence.holding.prefix.depth, sequence.holding.slot
-        pages = sequence.holding.pages[first_page : self._scheduler.pool.pages_for(len(sequence.tokens))].tolist()
-        self._slots.clear(slot)
+        pages = sequence.holding.pages[first_page : self._scheduler.pool.pages_for(len(sequence.tokens))]
         sequence.pins += 1
-        self._rooms[sequence.room] = Handoff(sequence, writer, slot, len(pages))
-        job = Prefill(sequence.room, list(sequence.tokens), sequence.sampling, first_page, pages, slot)
+        self._rooms[sequence.room] = Handoff(sequence, writer, slot, pages)
+        job = Prefill(
+            sequence.room, list(sequence.tokens), sequence.sampling, first_page, pages.tolist(), slot, self._checksum
+        )
         self._outbox.append(Send(writer, job))
         return True
 
     def fail(self, writer: str, room: int, reason: str) -> None:
-        handoff = self._rooms.get(room)
-        if handoff and handoff.writer == writer and handoff.status == Status.TRANSFERRING:
+        if (handoff := self._open_room(writer, room)) and handoff.status == Status.TRANSFERRING:
             handoff.status, handoff.error = Status.FAILED, reason
 
     def close(self, writer: str, room: int, complete: bool) -> None:
-        handoff = self._rooms.get(room)
-        if handoff is None or handoff.writer != writer:
-            return
-        handoff.writer_stopped = True
-        metadata = self._slots.read(handoff.slot)
         if not complete:
             self.fail(writer, room, "the prefill node stopped before the end")
-        elif (metadata.room, metadata.token_count) != (room, len(handoff.sequence.tokens)):
-            self.fail(writer, room, f"the metadata slot holds {metadata}")
-        elif handoff.status == Status.TRANSFERRING:
-            handoff.status = Status.SUCCESS
+        if handoff := self._open_room(writer, room):
+            handoff.writer_stopped = True
+            if handoff.status == Status.TRANSFERRING and not handoff.sequence.ended:
+                handoff.checking, tokens = True, len(handoff.sequence.tokens)
+                self._outbox.append(Check(room, tokens, handoff.slot, handoff.pages, self._checksum))
+
+    def checked(self, room: int, error: str | None) -> None:
+        handoff = self._rooms[room]
+        handoff.checking = False
+        handoff.status, handoff.error = (Status.FAILED, error) if error else (Status.SUCCESS, "")
 
     def lose(self, writer: str, reason: str, exited: bool) -> None:
-        for room, handoff in self._rooms.items():
-            if handoff.writer == writer:
-                self.fail(writer, room, reason)
-                handoff.writer_stopped |= exited
+        for room in self._rooms:
+            self.fail(writer, room, reason)
+            if exited:
+                self.close(writer, room, complete=False)
 
     def poll(self, now: float) -> list[Handoff]:
         """Acts on each room's status, and returns those that have just succeeded or failed."""
@@ -86,21 +91,25 @@ class Handoffs:
             if not sequence.ended and handoff.status != Status.TRANSFERRING:
                 self._settle(handoff)
                 settled.append(handoff)
-            if handoff.writer_stopped:
+            if handoff.writer_stopped and not handoff.checking:
                 del self._rooms[room]
                 self._scheduler.unpin(sequence)
-            elif sequence.ended and now >= handoff.next_cancel:
+            elif sequence.ended and not handoff.writer_stopped and now >= handoff.next_cancel:
                 assert sequence.holding is not None
                 sequence.holding.quarantined = True
                 handoff.next_cancel = now + CANCEL_INTERVAL
                 self._outbox.append(Send(handoff.writer, Cancel(room)))
         return settled
 
+    def _open_room(self, writer: str, room: int) -> Handoff | None:
+        handoff = self._rooms.get(room)
+        return handoff if handoff and handoff.writer == writer and not handoff.writer_stopped else None
+
     def _settle(self, handoff: Handoff) -> None:
         if handoff.status == Status.FAILED:
             self._scheduler.end(handoff.sequence)
             return
-        metadata = self._slots.read(handoff.slot)
-        self._scheduler.counters.kv_bytes_received += handoff.pages * self._page_bytes
+        metadata = self._slots.read(handoff.slot, head=0)
+        self._scheduler.counters.kv_bytes_received += len(handoff.pages) * self._page_bytes
         handoff.sequence.note_cached(metadata.cached_tokens)
         self._scheduler.adopt(handoff.sequence, metadata.first_token)

@@ -7,7 +7,18 @@ from itertools import count
 
 from kvrelay.decode_node.handoffs import Handoffs
 from kvrelay.protocol.directory import NodeRecord
-from kvrelay.protocol.events import Action, Disconnected, Event, PeerJoined, PeerLeft, Received, Send
+from kvrelay.protocol.events import (
+    Action,
+    Check,
+    Disconnected,
+    Event,
+    Outcome,
+    PeerJoined,
+    PeerLeft,
+    Push,
+    Received,
+    Send,
+)
 from kvrelay.protocol.messages import Abort, Refused, RoomClosed, RoomFailed, Submit, Update, Updates
 from kvrelay.scheduler.scheduler import Scheduler
 from kvrelay.scheduler.sequence import Sequence, by_age
@@ -24,11 +35,13 @@ class Job:
 
 
 class DecodeRole:
-    def __init__(self, scheduler: Scheduler, slots: SlotTable, page_bytes: int, local_prefill_below: int) -> None:
+    def __init__(
+        self, scheduler: Scheduler, slots: SlotTable, page_bytes: int, local_prefill_below: int, checksum: bool = False
+    ) -> None:
         self.outbox: list[Action] = []
         self.draining = False
         self._scheduler = scheduler
-        self._handoffs = Handoffs(scheduler, slots, page_bytes, self.outbox)
+        self._handoffs = Handoffs(scheduler, slots, page_bytes, checksum, self.outbox)
         self._local_prefill_below = local_prefill_below
         self._peers: dict[str, NodeRecord] = {}
         self._jobs: dict[int, Job] = {}  # by room
@@ -57,11 +70,16 @@ class DecodeRole:
                 self._handoffs.fail(writer, room, reason)
             case Received(writer, RoomClosed(room, complete)):
                 self._handoffs.close(writer, room, complete)
+            case Outcome(Check(room), error, over=True):
+                self._handoffs.checked(room, error)
             case PeerJoined(record):
                 self._peers[record.incarnation] = record
             case PeerLeft(writer, exited):
                 self._peers.pop(writer, None)
                 self._handoffs.lose(writer, "the prefill node is gone", exited)
+                for job in self._jobs.values():
+                    if job.prefill == writer:
+                        job.deadline = now  # it is not late, so there is nothing to wait for
             case Disconnected(peer):
                 self._handoffs.lose(peer, "the connection to the prefill node broke", exited=False)
                 for room in [room for room, job in self._jobs.items() if job.sequence.client == peer]:
@@ -73,11 +91,14 @@ class DecodeRole:
         for handoff in settled:
             if handoff.status == Status.FAILED:
                 sequence = self._jobs.pop(handoff.sequence.room).sequence
-                self._refuse(sequence.client, sequence.room, f"the hand-off failed: {handoff.error}", 503)
+                self._refuse(sequence.client, sequence.room, f"the hand-off failed: {handoff.error}", 502)
         while self._scheduler.retracted:
             insort(self._queue, self._scheduler.retracted.pop(), key=by_age)
         while self._queue and self._start(self._jobs[self._queue[0].room], now):
             del self._queue[0]
+
+    def pushes(self) -> list[Push]:
+        return []
 
     def publish(self, advanced: list[Sequence]) -> None:
         """Sends each router one message with its sequences' new tokens."""

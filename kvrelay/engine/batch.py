@@ -31,8 +31,8 @@ class Batch:
 class Layout:
     """One row per token, span after span."""
 
-    def __init__(self, plan: StepPlan, page_size: int) -> None:
-        self.page_size = page_size
+    def __init__(self, plan: StepPlan, page_size: int, page_rows: int) -> None:
+        self._page_size, self._page_rows = page_size, page_rows
         # Per span
         self.starts = np.array([span.start for span in plan], np.int32)
         self.counts = np.array([len(span.tokens) for span in plan], np.int32)
@@ -54,8 +54,8 @@ class Layout:
 
     def locate(self, spans: Ints, positions: Ints) -> Ints:
         """The rows of a layer's cache that hold these positions of these spans' sequences."""
-        pages: Ints = self.pages[self.page_offsets[spans] + positions // self.page_size]
-        return pages * self.page_size + positions % self.page_size
+        pages: Ints = self.pages[self.page_offsets[spans] + positions // self._page_size]
+        return pages * self._page_rows + positions % self._page_size
 
 
 def expand(counts: Ints) -> tuple[Ints, Ints]:

@@ -1,6 +1,5 @@
 """Where a model's tensors come from: safetensors files, or a seed."""
 
-import math
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -15,7 +14,7 @@ from torch import Tensor
 
 from kvrelay.protocol.errors import StartupError
 
-Source = Callable[[str, tuple[int, ...]], Tensor]
+Source = Callable[[str, tuple[int, ...], tuple[slice, ...]], Tensor]  # (name, whole shape, part)
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,12 +24,12 @@ class Weights:
     dtype: torch.dtype
     on_progress: Callable[[int], None]
 
-    def take(self, name: str, *shape: int) -> Tensor:
-        tensor = self.source(name, shape)
-        if tensor.shape != shape:
-            raise StartupError(f"weight {name} has shape {tuple(tensor.shape)}, but the config implies {shape}")
-        self.on_progress(math.prod(shape))
-        return tensor.to(self.device, self.dtype, copy=True)  # a copy, so that the files can be unmapped
+    def take(self, name: str, shape: tuple[int, ...], *part: range) -> Tensor:
+        """Reads only `part` of the leading dimensions."""
+        tensor = self.source(name, shape, tuple(slice(each.start, each.stop) for each in part) or (slice(None),))
+        self.on_progress(tensor.numel())
+        # A copy, so that the files can be unmapped.
+        return tensor.to(self.device, self.dtype, copy=True, memory_format=torch.contiguous_format)
 
 
 @contextmanager
@@ -54,20 +53,24 @@ def _saved(files: list[Path], stack: ExitStack) -> Source:
             raise StartupError(f"cannot read {path}: {error}") from error
         by_name.update(dict.fromkeys(file.keys(), file))
 
-    def read(name: str, _shape: tuple[int, ...]) -> Tensor:
+    def read(name: str, shape: tuple[int, ...], part: tuple[slice, ...]) -> Tensor:
         if name not in by_name:
             raise StartupError(f"the weights in {files[0].parent} lack {name}")
-        tensor: Tensor = by_name[name].get_tensor(name)
+        saved = by_name[name].get_slice(name)
+        if tuple(saved.get_shape()) != shape:
+            raise StartupError(f"weight {name} has shape {tuple(saved.get_shape())}, but the config implies {shape}")
+        tensor: Tensor = saved[part]
         return tensor
 
     return read
 
 
 def _random(device: torch.device) -> Source:
-    def draw(name: str, shape: tuple[int, ...]) -> Tensor:
+    def draw(name: str, shape: tuple[int, ...], part: tuple[slice, ...]) -> Tensor:
+        """Each tensor is drawn whole, so that the model is the same however it is split."""
         if name.endswith("norm.weight"):
             return torch.ones(shape, device=device)
         generator = torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
-        return torch.empty(shape, device=device).normal_(0, 0.02, generator=generator)
+        return torch.empty(shape, device=device).normal_(0, 0.02, generator=generator)[part]
 
     return draw

@@ -8,23 +8,35 @@ import subprocess
 import sys
 import tempfile
 import time
-from typing import Any
+from typing import Any, NoReturn
 
 log = logging.getLogger(__name__)
 
 _PARENT = "KVRELAY_PARENT_PID"
+_LAST_WORDS = "kvrelay: "  # libraries print to the standard output too
 _PR_SET_PDEATHSIG = 1
 _MAX_BACKOFF_SECONDS = 30.0
 
 
-def follow_parent() -> bool:
-    """In a child, has the kernel kill it when the parent ends, however that happens. False in any other process."""
+def follow_parent() -> None:
+    """In a child, has the kernel kill it when the parent ends, however that happens."""
     if _PARENT not in os.environ:
-        return False
+        return
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != int(os.environ[_PARENT]):  # it ended before we could ask
         sys.exit(1)
-    return True
+
+
+def exit_now(error: str | None = None) -> NoReturn:
+    """From any thread. It waits for no other, as one may be stuck in a write or a collective."""
+    if error is not None:
+        line = " ".join(error.split())
+        if _PARENT in os.environ:
+            print(_LAST_WORDS + line)
+        else:
+            print(f"kvrelay: error: {line}", file=sys.stderr)
+    sys.stdout.flush()
+    os._exit(0 if error is None else 1)
 
 
 class Child:
@@ -33,7 +45,9 @@ class Child:
     def __init__(self, name: str, command: str, flags: dict[str, Any], secrets: dict[str, str] | None = None) -> None:
         self.name = name
         self._arguments = [sys.executable, "-P", "-m", "kvrelay", command]
-        self._arguments += [f"--{flag.replace('_', '-')}={value}" for flag, value in flags.items() if value is not None]
+        for flag, value in flags.items():
+            if value is not None and value is not False:
+                self._arguments.append(f"--{flag.replace('_', '-')}" + ("" if value is True else f"={value}"))
         self._environment = os.environ | (secrets or {}) | {_PARENT: str(os.getpid())}
         self._backoff = 0.0
         self._restart_at: float | None = None
@@ -41,7 +55,7 @@ class Child:
 
     def obituary(self) -> str:
         self._output.seek(0)
-        said = self._output.read().decode(errors="replace").strip().rpartition("\n")[2]
+        said = self._output.read().decode(errors="replace").partition(_LAST_WORDS)[2].partition("\n")[0]
         code = self.process.returncode
         return said or (f"{self.name} was killed by signal {-code}" if code < 0 else f"{self.name} exited with {code}")
 

@@ -5,11 +5,13 @@ import subprocess
 import time
 from contextlib import closing, suppress
 from dataclasses import asdict, replace
+from itertools import islice
 
 from kvrelay.checkpoint.config import read_config
 from kvrelay.checkpoint.files import find_model
+from kvrelay.checkpoint.shard import Shard
 from kvrelay.launch.child import Child
-from kvrelay.launch.shares import find_gpus, share_out
+from kvrelay.launch.shares import as_one_node, find_devices, share_out
 from kvrelay.net.ports import bind
 from kvrelay.protocol.addresses import from_this_host, url
 from kvrelay.protocol.errors import StartupError
@@ -36,6 +38,9 @@ class LocalCluster:
         try:
             self._start()
             self._wait_until_ready()
+        except KeyboardInterrupt:  # the router may be serving already
+            self.__exit__()
+            raise
         except BaseException:
             self._kill()
             raise
@@ -43,39 +48,42 @@ class LocalCluster:
 
     def __exit__(self, *_: object) -> None:
         """The router goes first: once its streams have ended, no node has anything left to do."""
-        router, bootstrap = self._servers
         try:
-            _stop([router], DRAIN_SECONDS + _STOP_SECONDS)
+            _stop(self._servers[:1], DRAIN_SECONDS + _STOP_SECONDS)
             _stop(self._nodes, _STOP_SECONDS)
-            _stop([bootstrap], _STOP_SECONDS)
+            _stop(self._servers[1:], _STOP_SECONDS)
         finally:
             self._kill()
 
     def supervise(self) -> None:
-        """Restarts what dies, until it is interrupted. A node that has drained and exited with 0 stays out."""
+        """Restarts whatever ends, until it is interrupted."""
         while True:
             time.sleep(0.25)
             for child in self._servers + self._nodes:
-                code = child.process.poll()
-                if code or (code == 0 and child in self._servers):
+                if child.process.poll() is not None:
                     child.restart_when_due()
 
     def _start(self) -> None:
         # Downloaded and checked once, here, and not by every part at the same time.
         folder = find_model(self._node.model, weights=self._node.load_format != "dummy")
-        read_config(folder)
-        names = [f"{role}-{n}" for role in ("prefill", "decode") for n in range(getattr(self._cluster, role))]
+        size = self._cluster
+        nodes = {f"prefill-{n}": size.prefill_tp for n in range(size.prefill)}
+        nodes |= {f"decode-{n}": size.decode_tp for n in range(size.decode)}
+        for ranks in set(nodes.values()):
+            Shard(0, ranks).of(read_config(folder))
         joining = {"host": self._host, "bootstrap": url("http", from_this_host(self._host), self._bootstrap_port)}
 
         served_name = self._router.served_model_name or self._node.model
-        flags = {"port": self._port, "model": folder, "served_model_name": served_name, "wait_for_nodes": len(names)}
+        flags = {"port": self._port, "model": folder, "served_model_name": served_name, "wait_for_nodes": len(nodes)}
         secrets = {"KVRELAY_ADMIN_KEY": self._router.admin_key or ""}  # a command line is for all to see
         self._servers.append(Child("router", "router", joining | flags, secrets))
         self._servers.append(Child("bootstrap", "bootstrap", {"host": self._host, "port": self._bootstrap_port}))
 
-        shares = share_out(replace(self._node, model=str(folder)), len(names), find_gpus(self._node.device))
-        for name, settings in zip(names, shares, strict=True):
-            flags = {"port": 0, "advertise_host": from_this_host(self._host), "node_id": name, **asdict(settings)}
+        devices = find_devices(self._node.device)
+        shares = iter(share_out(replace(self._node, model=str(folder)), sum(nodes.values()), devices))
+        for name, ranks in nodes.items():
+            flags = {"port": 0, "advertise_host": from_this_host(self._host), "node_id": name, "tp": ranks}
+            flags |= asdict(as_one_node(list(islice(shares, ranks))))
             self._nodes.append(Child(name, name.partition("-")[0], joining | flags))
 
     def _wait_until_ready(self) -> None:

@@ -1,30 +1,46 @@
-"""Shares a host's cores and GPU memory out among its nodes, before any of them can take it all."""
+"""Shares a host's cores and memory out among its ranks, before any of them can take it all."""
 
-import os
 import subprocess
 import sys
 from dataclasses import replace
 
+from kvrelay import host
 from kvrelay.protocol.errors import StartupError
-from kvrelay.settings import GIB, GPU_MEMORY_SHARE, NodeSettings
+from kvrelay.settings import GIB, MEMORY_SHARE, NodeSettings
 
 
-def find_gpus(device: str) -> dict[str, int]:
-    """The free bytes of each GPU that `--device` allows. A child asks, so that this process stays without torch."""
-    if device == "cpu":
-        return {}
+def find_devices(flag: str) -> dict[str, int]:
+    """The free bytes of each device that `--device` names."""
+    cpu = {"cpu": host.free_memory()}
+    if flag == "cpu":
+        return cpu
+    gpus = _find_gpus()
+    if flag == "auto":
+        return gpus or cpu
+    names = list(gpus) if flag == "cuda" else flag.replace(",", " ").split()
+    if not names or not set(names) <= gpus.keys():
+        raise StartupError(f"--device {flag!r} is not auto, cpu, or among the GPUs here: {', '.join(gpus) or 'none'}")
+    return {name: gpus[name] for name in names}
+
+
+def share_out(settings: NodeSettings, ranks: int, devices: dict[str, int]) -> list[NodeSettings]:
+    """Ranks take the devices in turn. What the operator has set stays."""
+    threads = settings.threads or max(1, host.cores() // ranks)
+    taken = [list(devices)[rank % len(devices)] for rank in range(ranks)]
+    shares = {device: round(devices[device] * MEMORY_SHARE / taken.count(device) / GIB, 2) for device in taken}
+    memory = shares if settings.memory is None else dict.fromkeys(taken, settings.memory)
+    return [replace(settings, device=device, memory=memory[device], threads=threads) for device in taken]
+
+
+def as_one_node(ranks: list[NodeSettings]) -> NodeSettings:
+    """Settings from which a node's own `share_out` gives each rank its device again."""
+    devices = ",".join(dict.fromkeys(rank.device for rank in ranks))
+    return replace(ranks[0], device=devices, memory=min(rank.memory or 0 for rank in ranks))
+
+
+def _find_gpus() -> dict[str, int]:
+    """A child asks, so that this process stays without torch."""
     probe = subprocess.run([sys.executable, "-P", "-m", "kvrelay.engine.devices"], capture_output=True, text=True)
     if probe.returncode:
-        raise StartupError(f"cannot list the GPUs: {probe.stderr.strip().splitlines()[-1:]}")
-    gpus = {f"cuda:{index}": int(free) for index, free in enumerate(probe.stdout.split())}
-    return {name: free for name, free in gpus.items() if device in ("auto", "cuda", name)}
-
-
-def share_out(settings: NodeSettings, nodes: int, gpus: dict[str, int]) -> list[NodeSettings]:
-    """Nodes take the GPUs in turn. What the operator has set stays."""
-    settings = replace(settings, threads=settings.threads or max(1, len(os.sched_getaffinity(0)) // nodes))
-    if not gpus:
-        return [settings] * nodes
-    devices = [list(gpus)[node % len(gpus)] for node in range(nodes)]
-    shares = {device: round(gpus[device] * GPU_MEMORY_SHARE / devices.count(device) / GIB, 2) for device in devices}
-    return [replace(settings, device=device, gpu_memory=settings.gpu_memory or shares[device]) for device in devices]
+        raise StartupError("cannot list the GPUs: " + probe.stderr.strip().rpartition("\n")[2])
+    return {f"cuda:{index}": int(free) for index, free in enumerate(probe.stdout.split())}

@@ -22,10 +22,15 @@ async def serving(app: web.Application, listener: socket.socket, grace: float = 
 
 
 def on_termination() -> asyncio.Event:
-    """An event that SIGINT or SIGTERM sets."""
+    """An event that SIGINT or SIGTERM sets. After that, Ctrl-C ends the process at once."""
     event = asyncio.Event()
+
+    def terminate() -> None:
+        event.set()
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+
     for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, event.set)
+        asyncio.get_running_loop().add_signal_handler(number, terminate)
     return event
 
 

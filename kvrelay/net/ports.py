@@ -1,9 +1,28 @@
 """Takes a TCP port."""
 
 import os
+import re
 import socket
+from dataclasses import dataclass
 
 from kvrelay.protocol.errors import StartupError
+
+
+@dataclass(frozen=True, slots=True)
+class Meeting:
+    """Where a node's ranks find each other."""
+
+    host: str
+    port: int
+    listener: socket.socket | None  # on the first rank
+
+
+def split_address(typed: str) -> tuple[str, int]:
+    """From HOST:PORT, with an IPv6 address in brackets."""
+    match = re.fullmatch(r"(?:tcp://)?(?:\[(.+)\]|([^:]+)):(\d{1,5})", typed.strip())
+    if not match or not 0 < int(match[3]) < 2**16:
+        raise StartupError(f"{typed!r} is not HOST:PORT")
+    return match[1] or match[2], int(match[3])
 
 
 def bind(host: str, port: int) -> socket.socket:

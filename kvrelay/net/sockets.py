@@ -62,7 +62,10 @@ class Link:
         self.socket.routing_id = self._name
         self.socket.linger = 0
         self.monitor = self.socket.get_monitor_socket(zmq.EVENT_DISCONNECTED, f"inproc://{secrets.token_hex(8)}")
-        self.socket.connect(address)
+        try:
+            self.socket.connect(address)
+        except zmq.ZMQError as error:  # then every send fails, as it would to any peer that cannot be reached
+            log.warning("cannot dial %r: %s", address, error)
 
     def send(self, message: Message) -> bool:
         return _send(self.socket, [self._peer.encode(), messages.encode(message)])

@@ -1,4 +1,4 @@
-"""The step loop's I/O: gathers events from sockets and threads, and carries out a role's actions."""
+"""The step loop's sockets, and the one place where it waits for them and for other threads."""
 
 import os
 from collections import deque
@@ -6,16 +6,13 @@ from collections import deque
 import zmq
 
 from kvrelay.net.sockets import Link, Listener
-from kvrelay.protocol.directory import RankAddress
-from kvrelay.protocol.events import Action, Disconnected, Event, PeerJoined, PeerLeft, Send
-from kvrelay.transfer.backend import Backend
-from kvrelay.transfer.writers import Writers
+from kvrelay.protocol.directory import NodeRecord
+from kvrelay.protocol.events import Disconnected, Event, PeerJoined, PeerLeft, Send
 
 
 class Mailbox:
-    def __init__(self, incarnation: str, listener: Listener, backend: Backend, rank: RankAddress) -> None:
+    def __init__(self, incarnation: str, listener: Listener) -> None:
         self._incarnation, self._listener = incarnation, listener
-        self._writers = Writers(backend, rank, self.post)  # to decode nodes
         self._links: dict[str, Link] = {}  # to prefill nodes
         self._posted: deque[Event] = deque()
         self._bell = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
@@ -44,38 +41,34 @@ class Mailbox:
             if link.socket in ready or link.monitor in ready:
                 events += link.receive()
         while self._posted:
-            events.append(self._posted.popleft())
-            self._follow_peers(events[-1])
+            match event := self._posted.popleft():
+                case PeerJoined(record) if record.role == "prefill":
+                    self._dial(record)
+                # A writer that has only lost its lease keeps its link, as it may yet say that it has stopped.
+                case PeerLeft(peer, exited=True) if peer in self._links:
+                    self._hang_up(peer)
+            events.append(event)
         return events
 
-    def carry_out(self, actions: list[Action]) -> None:
-        for action in actions:
-            if isinstance(action, Send):
-                link = self._links.get(action.peer)
-                if not (link.send(action.message) if link else self._listener.send(action.peer, action.message)):
-                    self.post(Disconnected(action.peer))
-            else:
-                self._writers.submit(action)
+    def send(self, action: Send) -> None:
+        link = self._links.get(action.peer)
+        if not (link.send(action.message) if link else self._listener.send(action.peer, action.message)):
+            self.post(Disconnected(action.peer))
 
     def close(self) -> None:
-        for link in self._links.values():
-            link.close()
+        for peer in list(self._links):
+            self._hang_up(peer)
         self._listener.close()
         zmq.Context.instance().term()  # waits for the last messages to leave
 
-    def _follow_peers(self, event: Event) -> None:
-        match event:
-            case PeerJoined(record) if record.role == "decode":
-                self._writers.open(record)
-            case PeerJoined(record) if record.incarnation not in self._links:
-                link = self._links[record.incarnation] = Link(self._incarnation, record.incarnation, record.address)
-                self._poller.register(link.socket, zmq.POLLIN)
-                self._poller.register(link.monitor, zmq.POLLIN)
-            case PeerLeft(peer, exited):
-                self._writers.close(peer)
-                # A writer that has only lost its lease keeps its link, as it may yet say that it has stopped.
-                if exited and peer in self._links:
-                    link = self._links.pop(peer)
-                    self._poller.unregister(link.socket)
-                    self._poller.unregister(link.monitor)
-                    link.close()
+    def _dial(self, peer: NodeRecord) -> None:
+        if peer.incarnation not in self._links:
+            link = self._links[peer.incarnation] = Link(self._incarnation, peer.incarnation, peer.address)
+            self._poller.register(link.socket, zmq.POLLIN)
+            self._poller.register(link.monitor, zmq.POLLIN)
+
+    def _hang_up(self, peer: str) -> None:
+        link = self._links.pop(peer)
+        self._poller.unregister(link.socket)
+        self._poller.unregister(link.monitor)
+        link.close()

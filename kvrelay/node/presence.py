@@ -21,10 +21,12 @@ _EXIT_CHECK_SECONDS = 0.5
 
 
 class Presence:
-    """`/health` answers from the start; `/ready` once the node has joined."""
+    """`/health` answers from the start; `/ready` from when the node is first in the directory until it drains."""
 
     def __init__(self, listener: socket.socket, bootstrap_url: str) -> None:
         self._listener, self._bootstrap = listener, BootstrapClient(bootstrap_url)
+        self.draining = False
+        self._in_touch = False
         self._joined: Future[tuple[NodeRecord, Peers]] = Future()
         self._left: Future[None] = Future()
         self._thread = threading.Thread(target=self._main, name="presence", daemon=True)
@@ -49,14 +51,19 @@ class Presence:
         app.add_routes([web.get("/health", healthy), web.get("/ready", self._ready)])
         async with serving(app, self._listener), asyncio.TaskGroup() as group:
             record, peers = await asyncio.wrap_future(self._joined)
-            duties = self._bootstrap.hold_lease(record), self._bootstrap.watch(peers.update), _check_exits(peers)
+
+            def on_directory(nodes: dict[str, NodeRecord]) -> None:
+                self._in_touch |= record.incarnation in nodes
+                peers.update(nodes)
+
+            duties = self._bootstrap.hold_lease(record), self._bootstrap.watch(on_directory), _check_exits(peers)
             tasks = [group.create_task(duty) for duty in duties]
             await asyncio.wrap_future(self._left)
             for task in tasks:
                 task.cancel()
 
     async def _ready(self, _request: web.Request) -> web.Response:
-        return web.Response(status=200 if self._joined.done() else 503)
+        return web.Response(status=200 if self._in_touch and not self.draining else 503)
 
 
 async def _check_exits(peers: Peers) -> None:

@@ -1,104 +1,96 @@
-"""Starts a node: loads the model, warms up, registers, and steps until it has drained."""
+"""Starts one rank of a node. The first registers and runs the step loop; the others follow its orders."""
 
 import gc
 import logging
-import os
 import signal
 import socket
+from collections.abc import Callable
+from dataclasses import dataclass
 
-import torch
+import msgspec
 
-from kvrelay.checkpoint.config import read_config
-from kvrelay.checkpoint.files import find_model, tokenizer_digest
+from kvrelay.checkpoint.shard import Shard
 from kvrelay.decode_node.role import DecodeRole
-from kvrelay.engine.load import load_engine
-from kvrelay.engine.sizing import choose_sizes
 from kvrelay.kvcache.pool import PagePool
+from kvrelay.net.ports import Meeting
 from kvrelay.net.sockets import Listener, new_incarnation
+from kvrelay.node.group import Group, ManyRanks
 from kvrelay.node.loop import Role, StepLoop
 from kvrelay.node.mailbox import Mailbox
+from kvrelay.node.orders import Stop
 from kvrelay.node.peers import Peers
 from kvrelay.node.presence import Presence
-from kvrelay.node.warm_up import warm_up
+from kvrelay.node.rank import Rank
 from kvrelay.prefill_node.role import PrefillRole
-from kvrelay.protocol.addresses import is_wildcard, url
-from kvrelay.protocol.directory import Fingerprint, NodeRecord, RankAddress, Region, RoleName
-from kvrelay.scheduler.scheduler import Limits, Scheduler
+from kvrelay.protocol.addresses import url
+from kvrelay.protocol.directory import NodeRecord, RoleName
+from kvrelay.protocol.errors import StartupError
+from kvrelay.scheduler.scheduler import Scheduler
 from kvrelay.settings import NodeSettings
-from kvrelay.transfer.backend import BackendOptions
-from kvrelay.transfer.backends import open_backend
-from kvrelay.transfer.slot import SLOT_BYTES, SlotTable
 
 log = logging.getLogger(__name__)
 
 
-class Node:
-    """All of a node that can be built without a socket."""
+@dataclass(frozen=True, slots=True)
+class Place:
+    """Where a rank stands among the others."""
 
-    def __init__(self, role: RoleName, settings: NodeSettings) -> None:
-        dummy = settings.load_format == "dummy"
-        folder = find_model(settings.model, weights=not dummy)
-        config, tokenizer = read_config(folder), tokenizer_digest(folder)
-        self.sizes = sizes = choose_sizes(settings, config)
-        torch.set_num_threads(settings.threads or len(os.sched_getaffinity(0)))
-        if sizes.device.type == "cuda":
-            torch.cuda.set_device(sizes.device)
-
-        self.backend = backend = open_backend(settings.transfer, BackendOptions(sizes.device))
-        self.engine = engine = load_engine(folder, config, sizes, dummy, backend.allocate)
-        limits = Limits(config.vocab_size, sizes.max_tokens, sizes.step_tokens, settings.reserved_decode_tokens)
-        warm_up(engine.runner, sizes.pages, sizes.page_size, limits)
-
-        slot_memory = backend.allocate(sizes.max_spans * SLOT_BYTES, torch.device("cpu"))
-        slot_region = Region(slot_memory.data_ptr(), SLOT_BYTES, sizes.max_spans)
-        self.rank = RankAddress(os.getpid(), backend.endpoint(), engine.regions, slot_region)
-        dtype = str(sizes.dtype).removeprefix("torch.")
-        self.fingerprint = Fingerprint(engine.weights_digest, tokenizer, dtype, sizes.page_size, backend.reach)
-
-        self.scheduler = Scheduler(PagePool(sizes.pages, sizes.page_size, sizes.max_spans), limits)
-        slots, page_bytes = SlotTable(slot_memory.numpy().data), sum(region.page_bytes for region in engine.regions)
-        self.role: Role = (
-            DecodeRole(self.scheduler, slots, page_bytes, settings.local_prefill_below)
-            if role == "decode"
-            else PrefillRole(self.scheduler, slots)
-        )
+    shard: Shard
+    meeting: Meeting | None  # None if it is the only one
+    advertised: str  # the host's address
+    on_death: Callable[[str], None]  # ends the process, from any thread, with this cause
 
 
-def serve(
-    role: RoleName,
-    settings: NodeSettings,
-    http: socket.socket,
-    bootstrap_url: str,
-    advertise_host: str | None,
-    node_id: str | None,
+def follow(settings: NodeSettings, place: Place) -> None:
+    assert place.meeting is not None
+    group = ManyRanks(place.shard, place.meeting, place.advertised, place.on_death)
+    rank = Rank(settings, group, place.advertised, wake=lambda: None)
+    gc.freeze()
+    for order in group.hear():
+        rank.follow(order, place.on_death)
+
+
+def lead(
+    role_name: RoleName, settings: NodeSettings, place: Place, http: socket.socket, bootstrap: str, node_id: str | None
 ) -> None:
-    presence = Presence(http, bootstrap_url)
-    node, incarnation = Node(role, settings), new_incarnation()
-    host, http_port = http.getsockname()[:2]
-    advertised = advertise_host or (socket.gethostname() if is_wildcard(host) else host)
-    listener = Listener(incarnation, host)
-    mailbox = Mailbox(incarnation, listener, node.backend, node.rank)
+    (host, http_port), incarnation = http.getsockname()[:2], new_incarnation()
+    presence, listener = Presence(http, bootstrap), Listener(incarnation, host)
+    mailbox = Mailbox(incarnation, listener)
+    group = ManyRanks(place.shard, place.meeting, place.advertised, place.on_death) if place.meeting else Group()
+    rank = Rank(settings, group, place.advertised, mailbox.wake)
     record = NodeRecord(
-        id=node_id or f"{role}-{incarnation[:6]}",
+        id=node_id or f"{role_name}-{incarnation[:6]}",
         incarnation=incarnation,
-        role=role,
-        address=url("tcp", advertised, listener.port),
-        url=url("http", advertised, http_port),
-        fingerprint=node.fingerprint,
-        max_tokens=node.sizes.max_tokens,
-        ranks=(node.rank,),
+        role=role_name,
+        address=url("tcp", place.advertised, listener.port),
+        url=url("http", place.advertised, http_port),
+        fingerprint=rank.fingerprint,
+        max_tokens=rank.sizes.max_tokens,
+        ranks=rank.addresses,
     )
+    try:
+        msgspec.msgpack.decode(msgspec.msgpack.encode(record), type=NodeRecord)
+    except msgspec.ValidationError as error:
+        raise StartupError(f"--node-id or --advertise-host cannot be registered: {error}") from error
+
+    scheduler = Scheduler(PagePool(rank.sizes.pages, rank.sizes.page_size, rank.sizes.max_spans), rank.limits)
+    role: Role = PrefillRole(scheduler, settings.kv_checksum)
+    if role_name == "decode":
+        role = DecodeRole(scheduler, rank.slots, record.page_bytes, settings.local_prefill_below, settings.kv_checksum)
+    loop = StepLoop(role, scheduler, rank, mailbox)
 
     def drain(*_: object) -> None:
-        node.role.draining = True
-        mailbox.wake()
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # so that a second Ctrl-C ends it
+        presence.draining = True
+        loop.drain()
 
     signal.signal(signal.SIGINT, drain)
     signal.signal(signal.SIGTERM, drain)
     gc.freeze()  # a full collection over all that torch has imported would stall every stream
-    presence.join(record, Peers(record, node.backend.has_exited, mailbox.post))
-    pool_tokens = node.scheduler.pool.capacity
-    log.info("ready on %s in %s, with KV for %d tokens", node.sizes.device, node.fingerprint.kv_dtype, pool_tokens)
-    StepLoop(node.role, node.scheduler, node.engine.runner, mailbox).run()
+    presence.join(record, Peers(record, rank.backend.has_exited, mailbox.post))
+    about = rank.sizes.device, place.shard.ranks, rank.fingerprint.kv_dtype, scheduler.pool.capacity, rank.backend.reach
+    log.info("ready on %s, TP %d, in %s, with KV for %d tokens; transfers by %s", *about)
+    loop.run()
     mailbox.close()
     presence.leave()
+    group.tell(Stop())

@@ -1,5 +1,6 @@
 """A prefill node: computes prompts for decode nodes, and pushes the pages as they fill."""
 
+from collections import defaultdict
 from dataclasses import dataclass
 from itertools import count
 
@@ -7,38 +8,47 @@ import msgspec
 import numpy as np
 
 from kvrelay.protocol.directory import NodeRecord
-from kvrelay.protocol.events import Action, Disconnected, Event, PeerJoined, PeerLeft, Received, Send, Write, Written
+from kvrelay.protocol.events import (
+    Action,
+    Disconnected,
+    Event,
+    Outcome,
+    Pages,
+    PeerJoined,
+    PeerLeft,
+    Push,
+    Received,
+    Seal,
+    Send,
+)
 from kvrelay.protocol.messages import Cancel, Prefill, RoomClosed, RoomFailed
 from kvrelay.scheduler.scheduler import Scheduler
 from kvrelay.scheduler.sequence import Sequence
-from kvrelay.transfer.slot import Metadata, SlotTable
 from kvrelay.transfer.status import BOOTSTRAP_TIMEOUT, Status
 
-WRITE_TIMEOUT = 60.0  # seconds in which a peer that we write to must take some write
+WRITE_TIMEOUT = 60.0  # seconds for which pages that are computed may wait with no write to their peer ending
 
 
 @dataclass(slots=True)
 class Handoff:
-    """It pins its sequence's pages until its last write is over."""
+    """It pins its sequence's pages until its last task is over."""
 
     job: Prefill
     sequence: Sequence
-    opened: float
     next_page: int  # the first that has not been pushed
+    last_progress: float
     status: Status = Status.BOOTSTRAPPING
-    writes: int = 0  # under way
-    writing_since: float = 0.0
+    tasks: int = 0  # under way
 
 
 class PrefillRole:
-    def __init__(self, scheduler: Scheduler, slots: SlotTable) -> None:
+    def __init__(self, scheduler: Scheduler, checksum: bool = False) -> None:
         self.outbox: list[Action] = []
         self.draining = False
-        self._scheduler = scheduler
-        self._slots = slots
+        self._scheduler, self._checksum = scheduler, checksum
         self._peers: dict[str, NodeRecord] = {}
-        self._last_written: dict[str, float] = {}  # by peer
         self._rooms: dict[tuple[str, int], Handoff] = {}  # by decode node and room
+        self._never_closed: set[tuple[str, int]] = set()  # rooms with a failed write that may still land
         self._ages = count()
 
     @property
@@ -60,61 +70,77 @@ class PrefillRole:
             case Received(peer, Cancel(room)) if (peer, room) in self._rooms:
                 self._fail(self._rooms[peer, room], "it was cancelled")
             case Received(peer, Cancel(room)):
-                self.outbox.append(Send(peer, RoomClosed(room, complete=False)))
-            case Written():
-                self._written(event, now)
+                self._close(peer, room, complete=False)
+            case Outcome(Push(peer, rooms, source)):
+                self._book(peer, rooms, event, now)
+                if not event.error and peer in self._peers:
+                    self._scheduler.counters.kv_bytes_sent += len(source) * self._peers[peer].page_bytes
+            case Outcome(Seal(peer, room)):
+                self._book(peer, [room], event, now)
+                if self._rooms[peer, room].status != Status.FAILED:
+                    self._rooms[peer, room].status = Status.SUCCESS
             case PeerJoined(record):
                 self._peers[record.incarnation] = record
-            case PeerLeft(peer):
+            case PeerLeft(peer, exited):
                 self._peers.pop(peer, None)
-                self._last_written.pop(peer, None)
                 self._fail_all(peer, "the decode node's lease ended")
+                if exited:
+                    self._never_closed = {key for key in self._never_closed if key[0] != peer}
             case Disconnected(peer):
                 self._fail_all(peer, "the connection to the decode node broke")
 
     def advance(self, now: float) -> None:
         for (peer, room), handoff in list(self._rooms.items()):
+            sequence = handoff.sequence
             if handoff.status == Status.BOOTSTRAPPING:
                 self._start(handoff, now)
-            if not handoff.writes:
-                handoff.writing_since = now
-            elif now > max(handoff.writing_since, self._last_written.get(peer, 0.0)) + WRITE_TIMEOUT:
+            elif not handoff.tasks or not sequence.ended:
+                handoff.last_progress = now  # it waits for our own device, if for anything
+            elif now > handoff.last_progress + WRITE_TIMEOUT:
                 self._fail(handoff, f"no write to the decode node ended in {WRITE_TIMEOUT:.0f} s")
-            if handoff.status in (Status.FAILED, Status.SUCCESS) and not handoff.writes:
+            if handoff.tasks:
+                continue
+            if handoff.status == Status.TRANSFERRING and sequence.finish:
+                self._seal(handoff)
+            elif handoff.status in (Status.FAILED, Status.SUCCESS):
                 del self._rooms[peer, room]
-                self._scheduler.unpin(handoff.sequence)
-                self.outbox.append(Send(peer, RoomClosed(room, complete=handoff.status == Status.SUCCESS)))
+                self._scheduler.unpin(sequence)
+                self._close(peer, room, complete=handoff.status == Status.SUCCESS)
+
+    def pushes(self) -> list[Push]:
+        """The pages that the step just planned will fill, for each peer. A partial page waits for the prompt's end."""
+        pool = self._scheduler.pool
+        parts: defaultdict[str, list[tuple[int, Pages, list[int]]]] = defaultdict(list)
+        for sequence in self._scheduler.running:
+            handoff = self._rooms[sequence.client, sequence.room]
+            job, start, is_last = handoff.job, handoff.next_page, sequence.planned == sequence.prompt_length
+            end = pool.pages_for(sequence.planned) if is_last else sequence.planned // pool.page_size
+            if sequence.holding and end > start:
+                destination = job.pages[start - job.first_page : end - job.first_page]
+                parts[sequence.client].append((job.room, sequence.holding.pages[start:end], destination))
+                handoff.status, handoff.next_page, handoff.tasks = Status.TRANSFERRING, end, handoff.tasks + 1
+        columns = {peer: zip(*each, strict=True) for peer, each in parts.items()}
+        return [
+            Push(peer, list(rooms), np.concatenate(sources), np.concatenate(destinations, dtype=np.int32))
+            for peer, (rooms, sources, destinations) in columns.items()
+        ]
 
     def publish(self, advanced: list[Sequence]) -> None:
-        """Pushes the pages that a step has filled. A partial page is held back until the prompt's end."""
-        pool = self._scheduler.pool
-        for sequence in advanced:
-            handoff, holding = self._rooms[sequence.client, sequence.room], sequence.holding
-            assert holding is not None
-            job, start = handoff.job, handoff.next_page
-            end, slots = sequence.landed // pool.page_size, None
-            if sequence.finish:
-                metadata = Metadata(job.room, sequence.landed, sequence.cached_tokens, sequence.tokens[-1])
-                self._slots.write(holding.slot, metadata)
-                end, slots = pool.pages_for(sequence.landed), (holding.slot, job.slot)
-            if end > start:
-                destination = np.array(job.pages[start - job.first_page : end - job.first_page], np.int32)
-                self.outbox.append(Write(sequence.client, job.room, holding.pages[start:end], destination, slots))
-                handoff.status, handoff.next_page, handoff.writes = Status.TRANSFERRING, end, handoff.writes + 1
+        """A step's pages left while it ran, and its token leaves in the slot."""
 
     def _open(self, peer: str, job: Prefill, now: float) -> None:
         if (peer, job.room) in self._rooms:
             return  # a repeat: an answer would be taken for the live job's
         sampling = msgspec.structs.replace(job.sampling, max_new_tokens=1)
         sequence = Sequence(job.room, peer, list(job.tokens), sampling, next(self._ages), pins=1)
-        handoff = self._rooms[peer, job.room] = Handoff(job, sequence, now, job.first_page)
+        handoff = self._rooms[peer, job.room] = Handoff(job, sequence, job.first_page, now)
         if self.draining:
             self._fail(handoff, "the prefill node is draining")
 
     def _start(self, handoff: Handoff, now: float) -> None:
         peer = self._peers.get(handoff.sequence.client)
         if peer is None:
-            if now > handoff.opened + BOOTSTRAP_TIMEOUT:
+            if now > handoff.last_progress + BOOTSTRAP_TIMEOUT:
                 self._fail(handoff, "the prefill node does not know the decode node")
         elif objection := self._scheduler.objection(handoff.job.tokens, 1) or self._bad_destination(handoff.job, peer):
             self._fail(handoff, objection)
@@ -126,20 +152,34 @@ class PrefillRole:
         wanted = self._scheduler.pool.pages_for(len(job.tokens)) - job.first_page
         if not job.pages or len(job.pages) != wanted:
             return f"the job names {len(job.pages)} pages where {wanted} are to be sent"
-        if any(max(job.pages) >= rank.kv[0].pages or job.slot >= rank.slots.pages for rank in peer.ranks):
+        if any(max(job.pages) >= rank.kv[0][0].pages or job.slot >= rank.slots[0].pages for rank in peer.ranks):
             return "the job names a page or a slot outside the decode node's pool"
         return None
 
-    def _written(self, written: Written, now: float) -> None:
-        handoff = self._rooms[written.peer, written.room]
-        handoff.writes -= 1
-        self._scheduler.counters.kv_bytes_sent += written.kv_bytes
-        if written.peer in self._peers:
-            self._last_written[written.peer] = now
-        if written.error:
-            self._fail(handoff, written.error)
-        elif handoff.status == Status.TRANSFERRING and handoff.sequence.finish and not handoff.writes:
-            handoff.status = Status.SUCCESS
+    def _seal(self, handoff: Handoff) -> None:
+        """Only once every page has landed, from every rank."""
+        job, sequence, holding = handoff.job, handoff.sequence, handoff.sequence.holding
+        assert holding is not None
+        summed = holding.pages[job.first_page : handoff.next_page] if job.checksum or self._checksum else None
+        metadata = sequence.landed, sequence.cached_tokens, sequence.tokens[-1]
+        self.outbox.append(Seal(sequence.client, job.room, *metadata, holding.slot, job.slot, summed))
+        handoff.tasks += 1
+
+    def _book(self, peer: str, rooms: list[int], outcome: Outcome, now: float) -> None:
+        for room in rooms:
+            handoff = self._rooms[peer, room]
+            handoff.tasks -= outcome.over
+            if outcome.error:
+                self._fail(handoff, outcome.error)
+            if outcome.may_still_land:
+                self._never_closed.add((peer, room))
+        for handoff in self._rooms.values():
+            if handoff.tasks and handoff.sequence.client == peer:
+                handoff.last_progress = now  # waiting behind other rooms' writes is not a stall
+
+    def _close(self, peer: str, room: int, complete: bool) -> None:
+        if (peer, room) not in self._never_closed:
+            self.outbox.append(Send(peer, RoomClosed(room, complete)))
 
     def _fail_all(self, peer: str, reason: str) -> None:
         for handoff in self._rooms.values():

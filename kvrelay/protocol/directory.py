@@ -41,8 +41,13 @@ class RankAddress(Struct, frozen=True):
 
     pid: int
     endpoint: bytes  # opaque to all but the backend
-    kv: tuple[Region, ...]
-    slots: Region
+    first_head: int  # of the model's KV heads
+    kv: tuple[tuple[Region, ...], ...]  # by band of layers, then by head
+    slots: tuple[Region, ...]  # by head
+
+    @property
+    def heads(self) -> range:
+        return range(self.first_head, self.first_head + len(self.slots))
 
 
 class NodeRecord(Struct, frozen=True):
@@ -51,11 +56,16 @@ class NodeRecord(Struct, frozen=True):
     id: Annotated[str, Meta(min_length=1, max_length=128)]
     incarnation: Incarnation
     role: RoleName
-    address: Annotated[str, Meta(pattern=r"^tcp://[\w.:\[\]-]+:\d{1,5}$")]  # of its ZeroMQ socket
+    address: Annotated[str, Meta(pattern=r"^tcp://[\[a-zA-Z0-9][\w.:\]-]*:\d{1,5}$")]  # of its ZeroMQ socket
     url: str  # of its HTTP port
     fingerprint: Fingerprint
     max_tokens: int  # the longest sequence that fits, prompt and output together
     ranks: Annotated[tuple[RankAddress, ...], Meta(min_length=1)]
+
+    @property
+    def page_bytes(self) -> int:
+        """Over all ranks and regions."""
+        return sum(region.page_bytes for rank in self.ranks for band in rank.kv for region in band)
 
 
 class Directory(Struct, frozen=True):

@@ -1,8 +1,9 @@
-"""What goes into a node's role and what comes out of it. Neither leaves the process."""
+"""What goes into a node's role and what comes out of it. None of it leaves the node."""
 
 from dataclasses import dataclass
 
 import numpy as np
+from msgspec import Struct
 from numpy.typing import NDArray
 
 from kvrelay.protocol.directory import NodeRecord
@@ -39,17 +40,55 @@ class PeerLeft:
     exited: bool
 
 
-@dataclass(frozen=True, slots=True)
-class Written:
-    """A `Write` is over: its bytes have landed, or it failed and no more will."""
+# A task is carried out by every rank of the node, each for its own heads.
+
+
+class Push(Struct, frozen=True, tag=True):
+    """Copy our `source` pages into the peer's `destination` pages, each band as soon as a step has stored it."""
+
+    peer: str
+    rooms: list[int]
+    source: Pages
+    destination: Pages
+
+
+class Seal(Struct, frozen=True, tag=True):
+    """Fill our metadata slot, and copy it into the peer's."""
 
     peer: str
     room: int
-    kv_bytes: int
+    token_count: int
+    cached_tokens: int
+    first_token: int
+    slot: int
+    peer_slot: int
+    summed: Pages | None  # the pages that were sent, if a checksum is wanted
+
+
+class Check(Struct, frozen=True, tag=True):
+    """See that the slot is this room's, and that the pages match its checksum if it has one."""
+
+    room: int
+    token_count: int
+    slot: int
+    pages: Pages
+    needs_checksum: bool
+
+
+Task = Push | Seal | Check
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    """What the ranks have agreed of a task. One that has failed on some rank is told before it is over on all."""
+
+    task: Task
     error: str | None = None
+    over: bool = True
+    may_still_land: bool = False
 
 
-Event = Received | Disconnected | PeerJoined | PeerLeft | Written
+Event = Received | Disconnected | PeerJoined | PeerLeft | Outcome
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,15 +97,4 @@ class Send:
     message: Message
 
 
-@dataclass(frozen=True, slots=True)
-class Write:
-    """Copy our `source` pages into the peer's `destination` pages; once they have landed, copy the slot."""
-
-    peer: str
-    room: int
-    source: Pages
-    destination: Pages
-    slots: tuple[int, int] | None  # (ours, the peer's), with a room's last pages
-
-
-Action = Send | Write
+Action = Send | Seal | Check

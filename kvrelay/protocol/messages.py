@@ -67,7 +67,7 @@ class Refused(_Message, frozen=True):
 
     room: Room
     reason: str
-    status: int  # HTTP
+    status: int  # HTTP: 400 if no attempt could do better, 502 if the hand-off failed, 503 if the node did
 
 
 # Decode node to prefill node
@@ -82,6 +82,7 @@ class Prefill(_Message, frozen=True):
     first_page: Count
     pages: list[Count]
     slot: Count
+    checksum: bool = False
 
 
 class Cancel(_Message, frozen=True):

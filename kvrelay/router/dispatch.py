@@ -9,10 +9,12 @@ from dataclasses import dataclass
 
 from kvrelay.net.sockets import new_incarnation
 from kvrelay.protocol.directory import NodeRecord
+from kvrelay.protocol.errors import RequestError
 from kvrelay.protocol.events import Disconnected, Received
-from kvrelay.protocol.messages import Abort, Probe, Refused, Report, Sampling, Submit, Update, Updates
+from kvrelay.protocol.messages import Abort, Probe, Refused, Report, Submit, Update, Updates
 from kvrelay.router.links import NodeLink
 from kvrelay.router.pairing import NodeView, Pair, Pairing
+from kvrelay.router.retries import Course
 
 log = logging.getLogger(__name__)
 
@@ -24,31 +26,40 @@ News = Update | Refused
 
 @dataclass(slots=True)
 class _Attempt:
+    course: Course
     pair: Pair
+    prefill: str | None
     on_news: Callable[[News], None]
 
 
 class Dispatcher:
     def __init__(self, pairing: Pairing) -> None:
         self.pairing = pairing
+        self.retries = 0
         self.lost: set[str] = set()  # nodes that have stopped answering, but whose leases have not run out
         self._incarnation = new_incarnation()
         self._listed: set[str] = set()
         self._links: dict[str, NodeLink] = {}
         self._attempts: dict[int, _Attempt] = {}  # by room
+        self._rooms: dict[Course, int] = {}
 
-    def submit(self, prompt: list[int], sampling: Sampling, on_news: Callable[[News], None]) -> int:
-        """Returns the room. `on_news` hears of it until it finishes, is refused or is aborted."""
-        pair, room = self.pairing.pair(len(prompt), sampling.max_new_tokens), secrets.randbits(63) + 1
-        self._attempts[room] = _Attempt(pair, on_news)
+    def submit(self, course: Course, on_news: Callable[[News], None]) -> None:
+        """`on_news` hears of the sequence until it finishes, is refused for good, or is aborted."""
+        prompt, sampling = course.rest()
+        pair = self.pairing.pair(len(prompt), sampling.max_new_tokens, course.avoided, course.is_last_attempt)
+        room = self._rooms[course] = secrets.randbits(63) + 1
         prefill = pair.prefill.record.incarnation if pair.prefill else None
+        self._attempts[room] = _Attempt(course, pair, prefill, on_news)
         self._links[pair.decode.record.incarnation].send(Submit(room, prompt, sampling, prefill))
-        return room
 
-    def abort(self, room: int) -> None:
-        if attempt := self._attempts.pop(room, None):
-            attempt.pair.ended()
-            self._links[attempt.pair.decode.record.incarnation].send(Abort(room))
+    def abort(self, course: Course) -> None:
+        if room := self._rooms.get(course):
+            self._links[self._end(room).pair.decode.record.incarnation].send(Abort(room))
+
+    def refuse_all(self, reason: str) -> None:
+        for room, attempt in list(self._attempts.items()):
+            self.abort(attempt.course)
+            attempt.on_news(Refused(room, reason, 503))
 
     def follow(self, nodes: dict[str, NodeRecord]) -> None:
         """Takes a new copy of the directory."""
@@ -90,8 +101,12 @@ class Dispatcher:
             case Received(_, Updates(updates)):
                 for update in updates:
                     self._deliver(update)
-            case Received(_, Refused() as refused):
-                self._deliver(refused)
+            case Received(node, Refused(room, reason, status)) if room in self._attempts:
+                attempt = self._end(room)
+                if status < 500:
+                    attempt.on_news(Refused(room, reason, status))
+                else:
+                    self._retry(attempt, room, attempt.prefill if status == 502 and attempt.prefill else node, reason)
             case Received(node, Report() as report):
                 self.pairing.nodes[node].note(report)
                 self.lost.discard(node)
@@ -100,22 +115,36 @@ class Dispatcher:
             case Disconnected(node) if node in self._links:
                 self._lose(node, "has closed its connection")
 
-    def _deliver(self, news: News) -> None:
-        if attempt := self._attempts.get(news.room):
+    def _deliver(self, update: Update) -> None:
+        if attempt := self._attempts.get(update.room):
             attempt.pair.prefilled()
-            if isinstance(news, Refused) or news.finish:
-                del self._attempts[news.room]
-                attempt.pair.ended()
-            attempt.on_news(news)
+            if update.finish:
+                self._end(update.room)
+            attempt.on_news(attempt.course.deliver(update))
+
+    def _end(self, room: int) -> _Attempt:
+        attempt = self._attempts.pop(room)
+        del self._rooms[attempt.course]
+        attempt.pair.ended()
+        return attempt
+
+    def _retry(self, attempt: _Attempt, room: int, culprit: str, reason: str) -> None:
+        with suppress(RequestError):  # no other node can take it, and the client is told what went wrong
+            if attempt.course.may_retry_without(culprit):
+                self.submit(attempt.course, attempt.on_news)
+                self.retries += 1
+                log.warning("trying a sequence again: %r", reason)
+                return
+        attempt.on_news(Refused(room, reason, 503))
 
     def _lose(self, incarnation: str, what: str) -> None:
-        """Ends the node's streams, as some of their tokens may be missing. Its next report brings it back."""
+        """Takes the node's sequences away, as some of their messages may be missing. A report brings it back."""
         node = self.pairing.nodes[incarnation]
         if node.available:
             log.warning("%r %s", node.record.id, what)
         node.report = None
         self.lost.add(incarnation)
         for room, attempt in list(self._attempts.items()):
-            if attempt.pair.decode is node:
-                self.abort(room)
-                attempt.on_news(Refused(room, f"the decode node {what}", 503))
+            if node in (attempt.pair.decode, attempt.pair.prefill):
+                self.abort(attempt.course)
+                self._retry(attempt, room, incarnation, f"the {node.record.role} node {what}")

@@ -11,6 +11,7 @@ from kvrelay.protocol.messages import Refused, Update
 from kvrelay.router.choice import Ask, Choice
 from kvrelay.router.dispatch import Dispatcher, News
 from kvrelay.router.options import check_ids
+from kvrelay.router.retries import Course
 from kvrelay.router.text.tokenizer import Tokenizer
 
 Delta = tuple[Choice, str]  # a choice, and the text that it has just gained
@@ -21,20 +22,19 @@ class Generation:
         self.choices = choices
         self._dispatcher = dispatcher
         self._unfinished = len(choices)
-        self._rooms: dict[int, int] = {}  # by choice
+        self._courses = [Course(choice.prompt, choice.sampling) for choice in choices]
         self._news: asyncio.Queue[tuple[Choice, News]] = asyncio.Queue()  # bounded by the tokens that were asked for
 
     def start(self) -> None:
         for choice in self.choices:
             if choice.sampling.max_new_tokens:
-                on_news = partial(self._note, choice)
-                self._rooms[choice.index] = self._dispatcher.submit(choice.prompt, choice.sampling, on_news)
+                self._dispatcher.submit(self._courses[choice.index], partial(self._note, choice))
             else:
                 self._note(choice, Update(0, [], 0, "length"))
 
     def cancel(self) -> None:
-        for room in self._rooms.values():
-            self._dispatcher.abort(room)
+        for course in self._courses:
+            self._dispatcher.abort(course)
 
     def __aiter__(self) -> "Generation":
         return self
@@ -49,7 +49,7 @@ class Generation:
             text = choice.accept(news)
             if choice.finish:
                 self._unfinished -= 1
-                self._dispatcher.abort(news.room)  # only a stop string leaves anything to abort
+                self._dispatcher.abort(self._courses[choice.index])  # only a stop string leaves anything to abort
             return choice, text
         raise StopAsyncIteration
 

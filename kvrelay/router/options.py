@@ -24,7 +24,8 @@ class Options(Struct, kw_only=True):
 
     @property
     def stops(self) -> list[str]:
-        return [self.stop] if isinstance(self.stop, str) else self.stop
+        """An empty string is what a blank form field sends, and means none."""
+        return list(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop))
 
     def check(self, tokenizer: Tokenizer) -> None:
         if self.temperature < 0:
@@ -35,8 +36,8 @@ class Options(Struct, kw_only=True):
             raise RequestError(f"`top_k` must be at least 1, or -1 for no limit, not {self.top_k}")
         if max(len(self.stops), len(self.stop_token_ids)) > MAX_STOPS:
             raise RequestError(f"`stop` and `stop_token_ids` may each have at most {MAX_STOPS} entries")
-        if not all(0 < len(stop) <= MAX_STOP_CHARACTERS for stop in self.stops):
-            raise RequestError(f"each `stop` string must have 1 to {MAX_STOP_CHARACTERS} characters")
+        if any(len(stop) > MAX_STOP_CHARACTERS for stop in self.stops):
+            raise RequestError(f"a `stop` string may have at most {MAX_STOP_CHARACTERS} characters")
         check_ids(self.stop_token_ids, "`stop_token_ids`", tokenizer)
 
     def for_nodes(self, max_new_tokens: int, tokenizer: Tokenizer) -> Sampling:

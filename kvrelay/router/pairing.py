@@ -1,6 +1,6 @@
 """Picks the decode node and the prefill node for a sequence, by load."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
 
 from kvrelay.protocol.directory import NodeRecord
@@ -66,17 +66,23 @@ class Pairing:
         """The longest sequence that some node could take now."""
         return max(node.record.max_tokens for node in self.decode_nodes())
 
-    def pair(self, prompt_tokens: int, new_tokens: int) -> Pair:
-        """Without a prefill node that fits, the decode node is on its own. The sequence is within `max_tokens`."""
-        decode = _least_loaded(n for n in self.decode_nodes() if n.record.max_tokens >= prompt_tokens + new_tokens)
-        assert decode is not None
+    def pair(self, prompt_tokens: int, new_tokens: int, avoided: Container[str] = (), alone: bool = False) -> Pair:
+        """Without a prefill node that fits, or if `alone`, the decode node computes the prompt."""
+        decode = _least_loaded(
+            node
+            for node in self.decode_nodes()
+            if node.record.max_tokens >= prompt_tokens + new_tokens and node.record.incarnation not in avoided
+        )
+        if decode is None:
+            raise RequestError("no decode node can take the sequence", 503)
         prefill = _least_loaded(
             node
-            for node in self.nodes.values()
+            for incarnation, node in self.nodes.items()
             if node.available
             and node.record.role == "prefill"
             and node.record.fingerprint == decode.record.fingerprint
             and node.record.max_tokens > prompt_tokens
+            and not (alone or incarnation in avoided)
         )
         self._turn += 1
         for node, load in ((decode, 1), (prefill, prompt_tokens)):

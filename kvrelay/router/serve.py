@@ -10,9 +10,11 @@ from kvrelay.bootstrap.client import BootstrapClient
 from kvrelay.checkpoint.files import find_model
 from kvrelay.net.http import on_termination, serving
 from kvrelay.protocol.addresses import is_loopback
+from kvrelay.protocol.errors import RequestError
 from kvrelay.router.api.bodies import MAX_BODY_BYTES
 from kvrelay.router.api.cluster import ClusterRoutes
-from kvrelay.router.api.openai import OpenAiRoutes
+from kvrelay.router.api.openai import OpenAiRoutes, error_body
+from kvrelay.router.api.replies import with_errors
 from kvrelay.router.api.sglang import SglangRoutes
 from kvrelay.router.dispatch import Dispatcher
 from kvrelay.router.generation import Service
@@ -33,12 +35,20 @@ async def serve(
     app.add_routes(OpenAiRoutes(service).routes())
     app.add_routes(SglangRoutes(service).routes())
     app.add_routes(ClusterRoutes(dispatcher, bootstrap, wait_for_nodes, settings.admin_key, on_loopback).routes())
+    app.router.add_route("*", "/{path:.*}", with_errors(_no_such_route, error_body))
     gc.freeze()  # a full collection over all that was imported would stall every stream
 
     terminated = on_termination()
     async with asyncio.TaskGroup() as group:
         duties = [group.create_task(bootstrap.watch(dispatcher.follow)), group.create_task(dispatcher.probe())]
-        async with serving(app, listener, grace=DRAIN_SECONDS):
+        async with serving(app, listener, grace=DRAIN_SECONDS + 1):
             await terminated.wait()
+            asyncio.get_running_loop().call_later(DRAIN_SECONDS, dispatcher.refuse_all, "the router is stopping")
         for duty in duties:
             duty.cancel()
+
+
+async def _no_such_route(request: web.Request) -> web.Response:
+    routes = sorted({f"{r.method} {r.resource.canonical}" for r in request.app.router.routes() if r.resource})
+    known = ", ".join(route for route in routes if not route.startswith(("*", "HEAD")))
+    raise RequestError(f"there is no {request.method} {request.path[:200]}; the routes are {known}", 404)

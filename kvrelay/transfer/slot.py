@@ -3,7 +3,10 @@
 import struct
 from typing import NamedTuple
 
-_LAYOUT = struct.Struct("<Qiii")
+import numpy as np
+from numpy.typing import NDArray
+
+_LAYOUT = struct.Struct("<QiiiQ")
 SLOT_BYTES = -(-_LAYOUT.size // 64) * 64  # whole cache lines, so that no two writers ever share one
 
 
@@ -12,19 +15,18 @@ class Metadata(NamedTuple):
     token_count: int  # whose KV the pages now hold
     cached_tokens: int  # of those, how many the prefill node did not compute
     first_token: int
+    checksum: int = 0  # of this head's pages; 0 is none
 
 
 class SlotTable:
-    """Slots side by side in host memory that a transfer backend has registered."""
+    """A slot has a copy for each KV head. So a rank hears from every rank that sends to it, without knowing them."""
 
-    def __init__(self, memory: memoryview) -> None:
-        self._memory = memory
+    def __init__(self, memory: NDArray[np.uint8]) -> None:
+        self._memory = memory  # [head, slot, SLOT_BYTES], registered with the transfer backend
+        self.heads = len(memory)
 
-    def read(self, slot: int) -> Metadata:
-        return Metadata(*_LAYOUT.unpack_from(self._memory, slot * SLOT_BYTES))
+    def read(self, slot: int, head: int) -> Metadata:
+        return Metadata(*_LAYOUT.unpack_from(self._memory[head, slot].data))
 
-    def write(self, slot: int, metadata: Metadata) -> None:
-        _LAYOUT.pack_into(self._memory, slot * SLOT_BYTES, *metadata)
-
-    def clear(self, slot: int) -> None:
-        self.write(slot, Metadata(0, 0, 0, 0))
+    def write(self, slot: int, head: int, metadata: Metadata) -> None:
+        _LAYOUT.pack_into(self._memory[head, slot].data, 0, *metadata)

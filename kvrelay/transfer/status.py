@@ -1,5 +1,6 @@
 """How far a hand-off has come."""
 
+from dataclasses import dataclass
 from enum import IntEnum
 
 
@@ -11,6 +12,15 @@ class Status(IntEnum):
     WAITING_FOR_INPUT = 2  # for pages to be reserved or computed
     TRANSFERRING = 3
     SUCCESS = 4
+
+
+@dataclass(slots=True)
+class Progress:
+    """One rank's part of a task. A worker thread writes it, `over` last, and the step loop polls it."""
+
+    error: str | None = None
+    may_still_land: bool = False
+    over: bool = False
 
 
 # Seconds for which a peer that another part has named may be missing from our copy of the directory.

@@ -1,65 +1,116 @@
-"""Carries out `Write` actions off the step loop, on one thread per peer so that a stalled peer delays no other."""
+"""One prefill rank's writes: off the step loop, on one thread per peer, so that a stalled peer delays no other."""
 
 import logging
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
+from torch import Tensor
 
 from kvrelay.protocol.directory import NodeRecord, RankAddress
-from kvrelay.protocol.events import Write, Written
+from kvrelay.protocol.events import Push, Seal
 from kvrelay.transfer.backend import Backend, Connection, TransferError
-from kvrelay.transfer.runs import byte_ranges, group_runs
+from kvrelay.transfer.checksum import head_checksums
+from kvrelay.transfer.heads import Route, route_heads
+from kvrelay.transfer.runs import Runs, byte_ranges, group_runs
+from kvrelay.transfer.slot import Metadata, SlotTable
+from kvrelay.transfer.status import Progress
 
 log = logging.getLogger(__name__)
 
 
 class Writers:
-    def __init__(self, backend: Backend, source: RankAddress, on_written: Callable[[Written], None]) -> None:
-        self._backend, self._source, self._on_written = backend, source, on_written
+    def __init__(
+        self,
+        backend: Backend,
+        ranks: tuple[RankAddress, ...],
+        rank: int,
+        memory: Tensor,
+        slots: SlotTable,
+        wake: Callable[[], None],
+    ) -> None:
+        self._backend, self._ranks, self._rank = backend, ranks, rank
+        self._memory, self._slots, self._wake = memory, slots, wake
         self._by_peer: dict[str, _Writer] = {}
 
     def open(self, peer: NodeRecord) -> None:
-        self._by_peer[peer.incarnation] = _Writer(self._backend, self._source, peer)
-
-    def submit(self, write: Write) -> None:
-        """Each write is answered by one `Written`, in order for each peer."""
-        writer = self._by_peer[write.peer]
-        writer.thread.submit(lambda: self._on_written(writer.write(write)))
+        routes = route_heads([rank.heads for rank in self._ranks], [rank.heads for rank in peer.ranks])
+        ours = [route for route in routes if route.sender == self._rank]
+        self._by_peer[peer.incarnation] = _Writer(self._backend, self._ranks[self._rank], peer, ours)
 
     def close(self, peer: str) -> None:
-        """Drops the connection behind the writes that are queued. Left open, it would keep a dead peer's pool alive."""
+        """Drops the connections behind the writes that are queued. Left open, they keep a dead peer's pool alive."""
         if writer := self._by_peer.pop(peer, None):
             writer.thread.submit(writer.disconnect)
-            writer.thread.shutdown(wait=False)
+
+    def push(self, task: Push) -> tuple[Progress, Callable[[range], None]]:
+        """Also returns what to call as bands are stored."""
+        writer, progress, runs = self._by_peer[task.peer], Progress(), group_runs(task.source, task.destination)
+
+        def on_bands(bands: range) -> None:
+            is_last = bands.stop == len(self._memory)
+            writer.thread.submit(self._attempt, partial(writer.write_pages, runs, bands), progress, is_last)
+
+        return progress, on_bands
+
+    def seal(self, task: Seal) -> Progress:
+        writer, progress = self._by_peer[task.peer], Progress()
+
+        def fill_and_write() -> None:
+            sums = [0] * self._slots.heads if task.summed is None else head_checksums(self._memory, task.summed)
+            for head, checksum in enumerate(sums):
+                metadata = Metadata(task.room, task.token_count, task.cached_tokens, task.first_token, checksum)
+                self._slots.write(task.slot, head, metadata)
+            writer.write_slot(task.slot, task.peer_slot)
+
+        writer.thread.submit(self._attempt, fill_and_write, progress, True)
+        return progress
+
+    def _attempt(self, write: Callable[[], None], progress: Progress, is_last: bool) -> None:
+        try:
+            if not progress.error:
+                write()
+        except Exception as error:  # whatever it was, the room must hear of it
+            log.warning("a write failed: %s", error, exc_info=not isinstance(error, TransferError))
+            progress.may_still_land = not isinstance(error, TransferError) or error.may_still_land
+            progress.error = f"a write failed: {error}"
+        progress.over = is_last
+        if is_last or progress.error:
+            self._wake()
 
 
 class _Writer:
-    def __init__(self, backend: Backend, source: RankAddress, peer: NodeRecord) -> None:
-        self._backend, self._source, self._peer_id = backend, source, peer.id
-        [self._destination] = peer.ranks
-        self._connection: Connection | None = None
-        self.thread = ThreadPoolExecutor(1, f"write-{peer.incarnation}")
-        self.thread.submit(self._connect)  # if this fails, the first write tries again and tells
+    """Writes to the ranks of one peer. Its thread ends once nothing refers to it."""
 
-    def write(self, write: Write) -> Written:
-        try:
-            connection = self._connect()
-            pages = byte_ranges(group_runs(write.source, write.destination), self._source.kv, self._destination.kv)
-            connection.write(pages)
-            if write.slots:  # a write of its own, as the ranges of one may land in any order
-                run = np.array([(*write.slots, 1)], np.int64)
-                connection.write(byte_ranges(run, [self._source.slots], [self._destination.slots]))
-        except Exception as error:  # whatever it was, the room must hear of it
-            log.warning("a write to %r failed: %s", self._peer_id, error, exc_info=not isinstance(error, TransferError))
-            return Written(write.peer, write.room, 0, f"a write failed: {error}")
-        return Written(write.peer, write.room, int(pages[:, 2].sum()))
+    def __init__(self, backend: Backend, source: RankAddress, peer: NodeRecord, routes: list[Route]) -> None:
+        self._backend, self._source, self._peer, self._routes = backend, source, peer, routes
+        self._connections: dict[int, Connection] = {}
+        self._closed = False
+        self.thread = ThreadPoolExecutor(1, f"write-{peer.incarnation}")
+        for route in routes:
+            self.thread.submit(self._connect, route.receiver)  # if this fails, the first write tries again and tells
+
+    def write_pages(self, runs: Runs, bands: range) -> None:
+        for _, receiver, source, destination in self._routes:
+            ours = [region for band in bands for region in self._source.kv[band][source]]
+            theirs = [region for band in bands for region in self._peer.ranks[receiver].kv[band][destination]]
+            self._connect(receiver).write(byte_ranges(runs, ours, theirs))
+
+    def write_slot(self, slot: int, peer_slot: int) -> None:
+        run = np.array([(slot, peer_slot, 1)], np.int64)
+        for _, receiver, source, destination in self._routes:
+            theirs = self._peer.ranks[receiver].slots[destination]
+            self._connect(receiver).write(byte_ranges(run, self._source.slots[source], theirs))
 
     def disconnect(self) -> None:
-        if self._connection is not None:
-            self._connection.close()
+        self._closed = True
+        while self._connections:
+            self._connections.popitem()[1].close()
 
-    def _connect(self) -> Connection:
-        if self._connection is None:
-            self._connection = self._backend.connect(self._destination.endpoint)
-        return self._connection
+    def _connect(self, rank: int) -> Connection:
+        if self._closed:
+            raise TransferError(f"{self._peer.id!r} has left")
+        if rank not in self._connections:
+            self._connections[rank] = self._backend.connect(self._peer.ranks[rank].endpoint)
+        return self._connections[rank]

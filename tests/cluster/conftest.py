@@ -32,8 +32,7 @@ def colocated_cluster(tiny):
 def split(split_cluster):
     yield split_cluster
     split_cluster.assert_clean()
-    decode = split_cluster.nodes()["decode-0"]
-    assert (decode["prompt_tokens_computed"], decode["fallbacks"]) == (0, 0)
+    split_cluster.assert_no_fallback()
 
 
 @pytest.fixture

@@ -55,7 +55,7 @@ def test_retracted_sequences_lose_and_repeat_nothing(tiny, reference, prefill):
         decode = small.nodes()["decode-0"]
         assert decode["retractions"] > 0
         if prefill:
-            assert (decode["prompt_tokens_computed"], decode["fallbacks"]) == (0, 0)
+            small.assert_no_fallback()
 
         filling_the_pool = fresh_prompt(500)
         assert small.generate(filling_the_pool, 12)["output_ids"] == greedy(reference, filling_the_pool, 12)

@@ -23,7 +23,7 @@ BAD_OPTIONS = [
     ({"top_k": -2}, "top_k"),
     ({"top_k": 1.5}, "top_k"),
     ({"stop": [1]}, "stop"),
-    ({"stop": [""]}, "stop"),
+    ({"stop": ["x" * 1025]}, "1024"),
     ({"stop": ["x"] * 65}, "64"),
     ({"stop_token_ids": [VOCAB]}, "stop_token_ids"),
     ({"ignore_eos": "yes"}, "ignore_eos"),
@@ -132,6 +132,7 @@ def test_bad_generates(split, body, cause):
 
 def test_another_model_and_a_huge_body_have_their_own_statuses(split):
     assert "'gpt-4'" in openai_error(split, {"prompt": "a", "model": "gpt-4"}, status=404)
+    assert "POST /v1/chat/completions" in openai_error(split, {}, "/chat/completions", status=404)
     assert "16 MiB" in openai_error(split, {"prompt": "a" * 2**24}, status=413)
 
 

@@ -22,8 +22,8 @@ def test_the_split_answer_is_the_references_within_the_tolerance(tmp_path):
     with cluster(tmp_path, dtype="bfloat16", kv_tokens=16384, step_tokens=4096) as split:
         answers = split.generate_at_once(prompts, 48) + split.generate_at_once(prompts, 48)  # cold, then warm
         split.assert_clean()
+        split.assert_no_fallback()
         decode = split.nodes()["decode-0"]
-    assert (decode["prompt_tokens_computed"], decode["fallbacks"]) == (0, 0)
     assert decode["kv_bytes_received"] >= sum(map(len, prompts)) * 4 * 2 * 2 * 128 * 2
 
     shortfalls = []

@@ -97,6 +97,17 @@ def test_every_node_gets_work_and_sigterm_lets_streams_finish(tiny, reference):
         assert "Traceback" not in client.up.output()
 
 
+def test_nodes_that_leave_or_die_in_mid_stream_cost_no_token(tiny, reference):
+    prompts = [fresh_prompt(150) for _ in range(12)]
+    with cluster(tiny, prefill=2, decode=2, step_tokens=16) as client:
+        with client.open("/generate", generate_body(prompts, 150) | {"stream": True}) as stream:
+            os.kill(client.pids["prefill-0"][0], signal.SIGTERM)
+            os.kill(client.pids["decode-1"][0], signal.SIGKILL)
+            answers = {event["index"]: event["output_ids"] for event in events(stream.read())}
+        assert answers == {index: greedy(reference, prompt, 150) for index, prompt in enumerate(prompts)}
+        assert client.call("/cluster")[1]["retries"] >= 6
+
+
 def test_parts_that_die_are_restarted_and_none_outlives_up(tiny, reference):
     def kill(name):
         [pid] = client.nodes()[name]["pids"]
@@ -115,6 +126,7 @@ def test_parts_that_die_are_restarted_and_none_outlives_up(tiny, reference):
             eventually(lambda: client.nodes()["decode-0"]["sequences"])
         eventually(lambda: client.nodes()["decode-0"]["pages"]["quarantined"] == 3)
         eventually(kill("prefill-0"), seconds=200)
+        client.note_pids()
         client.assert_clean()
         assert_served_by_a_handoff()
 

@@ -111,7 +111,9 @@ def test_no_limit_on_new_tokens_means_up_to_the_context_length(split):
 def test_a_body_as_people_send_it_reads_like_a_clean_one(split):
     clean = {"prompt": " ab é", "max_tokens": 5, "temperature": 0}
     nulls = dict.fromkeys(["model", "stop", "seed", "top_p", "logprobs", "stream", "stream_options", "n"])
-    padded = clean | nulls | {"user": "me", "frequency_penalty": 0.0, "echo": False, "bootstrap_room": 5}
+    padded = (
+        clean | nulls | {"user": "me", "frequency_penalty": 0.0, "logprobs": False, "stop": "", "bootstrap_room": 5}
+    )
     saved = b"\xef\xbb\xbf" + json.dumps(padded, indent=2, ensure_ascii=False).replace("\n", "\r\n").encode() + b"\r\n"
     assert split.post("/v1/completions", saved)["choices"] == split.post("/v1/completions", clean)["choices"]
 

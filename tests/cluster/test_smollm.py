@@ -27,8 +27,7 @@ def smollm():
     with cluster(SMOLLM, step_tokens=100) as client:
         yield client
         client.assert_clean()
-        decode = client.nodes()["decode-0"]
-        assert (decode["prompt_tokens_computed"], decode["fallbacks"]) == (0, 0)
+        client.assert_no_fallback()
 
 
 @pytest.fixture(scope="module")

@@ -9,7 +9,10 @@ import torch
 from kvrelay.bench.shapes import SHAPES
 from kvrelay.checkpoint.config import read_config
 from kvrelay.checkpoint.files import weight_files
-from kvrelay.engine.load import allocate_caches, load_model, make_runner
+from kvrelay.checkpoint.shard import Shard
+from kvrelay.engine.kv_memory import KvMemory
+from kvrelay.engine.layers.parallel import TensorGroup
+from kvrelay.engine.load import load_model, make_runner
 from kvrelay.engine.sizing import choose_sizes
 from kvrelay.protocol.errors import StartupError
 from kvrelay.protocol.messages import Sampling
@@ -28,7 +31,7 @@ FAMILIES = {
         "rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 10_000.0},
     },
     "mistral": {"family": "mistral", "sliding_window": 256},
-    "qwen2": {"family": "qwen2"},
+    "qwen2-in-bands-of-two": {"family": "qwen2", "num_hidden_layers": 12, "initializer_range": 0.1},
     "qwen3": {"family": "qwen3", "head_dim": 32},
 }
 
@@ -36,12 +39,12 @@ FAMILIES = {
 def logits_by_step(folder, dtype, sequences, steps):
     """Runs `steps`, each a list of (sequence, start, end), and returns the logits at the end of every span."""
     config = read_config(folder)
-    sizes = choose_sizes(NodeSettings(dtype=dtype, kv_tokens=8192, max_sequences=4, step_tokens=4096), config)
-    model = load_model(weight_files(folder), config, sizes)
+    sizes = choose_sizes(NodeSettings(dtype=dtype, kv_tokens=8192, max_sequences=4, step_tokens=4096), config, Shard())
+    model = load_model(weight_files(folder), config, sizes, TensorGroup())
     seen, sample = torch.zeros(sizes.max_spans, config.vocab_size, device=sizes.device), model.ops.sample
     model.ops = replace(model.ops, sample=lambda x, table: (seen[: len(x)].copy_(x), sample(x, table))[1])
-    caches = allocate_caches(config, sizes, lambda n, device: torch.full((n,), 255, dtype=torch.uint8, device=device))
-    runner = make_runner(model, caches, sizes)
+    memory = KvMemory.allocate(config, sizes, lambda n, device: torch.full((n,), 255, dtype=torch.uint8, device=device))
+    runner = make_runner(model, memory, sizes)
     pages = np.random.default_rng(0).permutation(sizes.pages).astype(np.int32).reshape(len(sequences), -1)
 
     logits = []

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from kvrelay.prefill_node.role import WRITE_TIMEOUT
-from kvrelay.protocol.events import Disconnected, PeerLeft, Received
+from kvrelay.protocol.events import Disconnected, PeerLeft, Received, Seal
 from kvrelay.protocol.messages import Prefill, RoomClosed, RoomFailed, Sampling
 from kvrelay.transfer.status import BOOTSTRAP_TIMEOUT
 from tests.support.fakes import VOCAB, answer
@@ -26,12 +26,14 @@ def writing():
 
 def test_pages_go_chunk_by_chunk_and_a_partial_one_only_at_the_end(writing):
     # Chunks end at tokens 10, 20 and 23; pages at 4, 8, 12, 16, 20 and 24.
-    assert [(len(write.source), bool(write.slots)) for write in writing.writes] == [(2, False), (3, False), (1, True)]
+    assert [len(write.source) for write in writing.writes] == [2, 3, 1]
 
 
 def test_nothing_is_decoded_or_cached_before_the_last_write_has_landed(writing):
-    writing.land(), writing.land()
+    for _ in range(3):
+        writing.land()
     writing.run(land=False)
+    assert [type(write) for write in writing.writes] == [Seal]
     assert (writing.tokens, writing.decode.scheduler.pool.cached_tokens(PROMPT)) == ({}, 0)
 
     writing.run()
@@ -58,7 +60,7 @@ def test_a_cancelled_room_stays_in_quarantine_until_the_writer_has_stopped(writi
 def test_a_lost_lease_fails_the_room_but_only_an_exit_frees_its_pages(writing):
     writing.decode.inbox.append(PeerLeft("prefill", exited=False))
     writing.step(writing.decode)
-    assert (writing.refused[1].status, writing.decode.pages.quarantined) == (503, 6)
+    assert (writing.refused[1].status, writing.decode.pages.quarantined) == (502, 6)
 
     writing.decode.inbox.append(PeerLeft("prefill", exited=True))
     writing.step(writing.decode)
@@ -80,12 +82,20 @@ def test_a_cancel_is_repeated_if_its_answer_was_lost(writing):
     writing.assert_clean()
 
 
-def test_one_failed_write_fails_the_room_though_the_slot_arrives(writing):
+def test_one_failed_write_fails_the_room_though_later_ones_land(writing):
     writing.land("the cable is out")
     writing.run()
     assert "the cable is out" in writing.refused[1].reason
     assert (writing.tokens, writing.decode.pages.cached) == ({}, 0)
     writing.assert_clean()
+
+
+def test_a_room_is_never_closed_after_a_failed_write_that_may_still_land(writing):
+    writing.land("timed out", may_still_land=True)
+    for writing.now in (0, 30, 3000):
+        writing.run()
+    assert ("timed out" in writing.refused[1].reason, writing.decode.pages.quarantined) == (True, 6)
+    assert (writing.prefill.role.idle, writing.prefill.pages.held) == (True, 0)
 
 
 def test_a_stalled_write_is_told_without_freeing_anything(writing):
@@ -97,7 +107,7 @@ def test_a_stalled_write_is_told_without_freeing_anything(writing):
 
 def test_success_is_not_believed_without_the_slot(writing):
     writing.decode.inbox.append(Received("prefill", RoomClosed(1, complete=True)))
-    writing.step(writing.decode)
+    writing.run(land=False)
     assert "metadata slot" in writing.refused[1].reason
 
 
@@ -160,6 +170,14 @@ def test_without_a_prefill_node_that_can_do_it_the_decode_node_does(options):
     pair.run()
     counters = pair.decode.scheduler.counters
     assert (pair.tokens[1], counters.prompt_tokens_computed, counters.fallbacks) == (ANSWER, 23, 1)
+
+
+def test_nobody_waits_for_a_prefill_node_that_has_left():
+    pair = Pair()
+    pair.submit(1, PROMPT)
+    pair.decode.inbox.append(PeerLeft("prefill", exited=True))
+    pair.run()
+    assert (pair.tokens[1], pair.decode.scheduler.counters.fallbacks) == (ANSWER, 1)
 
 
 def test_few_uncached_tokens_are_computed_where_they_are():

@@ -1,13 +1,22 @@
-from kvrelay.launch.shares import share_out
+from kvrelay.launch.shares import as_one_node, share_out
 from kvrelay.settings import GIB, NodeSettings
 
 
 def test_nodes_take_gpus_in_turn_and_share_a_card_equally():
     shares = share_out(NodeSettings(), 3, {"cuda:0": 100 * GIB, "cuda:1": 50 * GIB})
-    assert [(node.device, node.gpu_memory) for node in shares] == [("cuda:0", 47), ("cuda:1", 47), ("cuda:0", 47)]
+    assert [(node.device, node.memory) for node in shares] == [("cuda:0", 47), ("cuda:1", 47), ("cuda:0", 47)]
 
 
 def test_cores_are_shared_out_unless_the_operator_has_spoken(monkeypatch):
     monkeypatch.setattr("os.sched_getaffinity", lambda _: set(range(8)))
-    assert [share_out(NodeSettings(), nodes, {})[0].threads for nodes in (1, 3, 20)] == [8, 2, 1]
-    assert share_out(NodeSettings(threads=5), 2, {})[0].threads == 5
+    assert [share_out(NodeSettings(), nodes, {"cpu": GIB})[0].threads for nodes in (1, 3, 20)] == [8, 2, 1]
+    assert share_out(NodeSettings(threads=5), 2, {"cpu": GIB})[0].threads == 5
+
+
+def test_host_memory_is_shared_out_too():
+    assert [node.memory for node in share_out(NodeSettings(), 2, {"cpu": 100 * GIB})] == [47, 47]
+
+
+def test_a_node_is_given_its_ranks_gpus_and_the_least_of_their_shares():
+    shares = share_out(NodeSettings(), 3, {"cuda:0": 100 * GIB, "cuda:1": 100 * GIB})
+    assert (as_one_node(shares[1:]).device, as_one_node(shares[1:]).memory) == ("cuda:1,cuda:0", 47)

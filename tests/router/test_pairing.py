@@ -73,3 +73,11 @@ def test_a_node_that_is_silent_or_draining_gets_nothing(last_word):
 def test_nodes_with_another_tokenizer_are_named():
     with pytest.raises(RequestError, match="tokenizer is t but the decode nodes' is u"):
         pairing_of(d={"tokenizer": "u"}).pair(1, 1)
+
+
+def test_a_retry_avoids_the_nodes_that_failed():
+    pairing = pairing_of(d1={}, d2={}, p1={}, p2={})
+    assert {names(pairing.pair(1, 1, {"d1", "p2"})) for _ in range(3)} == {("d2", "p1")}
+    assert names(pairing.pair(1, 1, alone=True)) == ("d1", None)
+    with pytest.raises(RequestError, match="no decode node"):
+        pairing.pair(1, 1, {"d1", "d2"})

@@ -12,6 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from http.client import HTTPConnection
 
+from kvrelay.protocol.addresses import url
+
 KVRELAY = [sys.executable, "-m", "kvrelay"]
 _opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -31,7 +33,7 @@ def eventually(condition, seconds=60):
 
 
 def arguments(**flags):
-    return [f"--{name.replace('_', '-')}={value}" for name, value in flags.items()]
+    return [f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}") for name, value in flags.items()]
 
 
 class Part:
@@ -54,8 +56,9 @@ class Part:
 
 
 class Client:
-    def __init__(self, port):
-        self.port, self.url = port, f"http://127.0.0.1:{port}"
+    def __init__(self, port, host="127.0.0.1"):
+        self.port, self.url = port, url("http", host, port)
+        self.pids = None  # by node, once they are known
 
     def open(self, path, body=None, headers=None, method=None):
         data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
@@ -106,12 +109,24 @@ class Client:
     def total(self, counter):
         return sum(node[counter] for node in self.nodes().values())
 
+    def note_pids(self):
+        self.pids = {name: node["pids"] for name, node in self.nodes().items()}
+
+    def assert_no_fallback(self):
+        """Every prompt was handed off, at the first attempt."""
+        decodes = [node for node in self.nodes().values() if node["role"] == "decode"]
+        assert {(node["prompt_tokens_computed"], node["fallbacks"]) for node in decodes} == {(0, 0)}
+        assert self.call("/cluster")[1]["retries"] == 0
+
     def assert_clean(self):
+        """Nothing is held, and not because a node has died."""
+
         def is_clean(node):
             pages = node["pages"]
-            return not node["sequences"] and pages["free"] + pages["cached"] == pages["total"]
+            return not node["sequences"] and pages["free"] + pages["cached"] == pages["total"] > 0
 
         eventually(lambda: all(map(is_clean, self.nodes().values())))
+        assert {name: node["pids"] for name, node in self.nodes().items()} == self.pids
 
 
 def generate_body(prompt, new_tokens, **params):
@@ -133,4 +148,5 @@ def cluster(model, **flags):
     with Part("up", model=model, port=client.port, **defaults | flags) as client.up:
         eventually(lambda: client.up.process.poll() is not None or client.status("/ready") == 200, seconds=300)
         assert client.up.process.poll() is None, client.up.output()
+        client.note_pids()
         yield client

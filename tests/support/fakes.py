@@ -50,7 +50,7 @@ def make_scheduler(pages=32, slots=8, step_tokens=10, reserved_tokens=0):
 
 def record(name, role, max_tokens=1000, slots=8, **fingerprint):
     """The node's name is also its incarnation."""
-    rank = RankAddress(1, name.encode(), (Region(0, 1, max_tokens // PAGE),), Region(0, 64, slots))
+    rank = RankAddress(1, name.encode(), 0, ((Region(0, 1, max_tokens // PAGE),),), (Region(0, 64, slots),))
     fields = {"weights": "w", "tokenizer": "t", "kv_dtype": "float32", "page_size": PAGE, "transfer": "local"}
     return NodeRecord(
         name, name, role, "tcp://127.0.0.1:1", "", Fingerprint(**fields | fingerprint), max_tokens, (rank,)

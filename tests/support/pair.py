@@ -2,12 +2,15 @@
 
 from collections import defaultdict, deque
 
+import numpy as np
+
 from kvrelay.decode_node.role import DecodeRole
 from kvrelay.prefill_node.role import PrefillRole
 from kvrelay.protocol import messages
-from kvrelay.protocol.events import PeerJoined, Received, Write, Written
+from kvrelay.protocol.events import Check, Outcome, PeerJoined, Push, Received, Seal
 from kvrelay.protocol.messages import Abort, Refused, Sampling, Submit
-from kvrelay.transfer.slot import SLOT_BYTES, SlotTable
+from kvrelay.transfer.checker import Checker
+from kvrelay.transfer.slot import SLOT_BYTES, Metadata, SlotTable
 from tests.support.fakes import PAGE, FakeDevice, make_scheduler, record
 
 SLOTS = 8
@@ -17,10 +20,10 @@ class FakeNode:
     def __init__(self, name, pages, make_role, **limits):
         self.name, self.device = name, FakeDevice(pages)
         self.scheduler = make_scheduler(pages, SLOTS, **limits)
-        self.slots = SlotTable(memoryview(bytearray(SLOTS * SLOT_BYTES)))
+        self.slots = SlotTable(np.zeros((1, SLOTS, SLOT_BYTES), np.uint8))
         self.role = make_role(self.scheduler, self.slots)
         self.record = record(name, name, pages * PAGE, SLOTS)
-        self.inbox = deque()
+        self.inbox, self.pushes = deque(), deque()  # the pushes of each step in flight
 
     @property
     def pages(self):
@@ -30,7 +33,7 @@ class FakeNode:
 class Pair:
     def __init__(self, decode_pages=32, prefill_pages=32, local_prefill_below=0, joined=True, **limits):
         self.decode = FakeNode("decode", decode_pages, lambda *a: DecodeRole(*a, 1, local_prefill_below), **limits)
-        self.prefill = FakeNode("prefill", prefill_pages, PrefillRole, **limits)
+        self.prefill = FakeNode("prefill", prefill_pages, lambda scheduler, _: PrefillRole(scheduler), **limits)
         self.now = 0.0
         self.writes = deque()  # under way
         self.tokens, self.finished, self.refused = defaultdict(list), {}, {}  # as the router sees them, by room
@@ -53,21 +56,24 @@ class Pair:
             node.role.handle(node.inbox.popleft(), self.now)
         if finish and node.device.steps:
             node.role.publish(node.scheduler.digest(node.device.finish_step()))
+            self.writes += node.pushes.popleft()
         node.role.advance(self.now)
         for action in node.role.outbox:
             self._carry_out(node, action)
         node.role.outbox.clear()
         if len(node.device.steps) < 2 and (plan := node.scheduler.plan()):
             node.device.steps.append(plan)
+            node.pushes.append(node.role.pushes())
         node.scheduler.pool.counts()
 
-    def land(self, error=None):
+    def land(self, error=None, may_still_land=False):
         """Ends the oldest write. One that fails leaves rubbish behind."""
-        write = self.writes.popleft()
-        self.decode.device.kv[write.destination] = -7 if error else self.prefill.device.kv[write.source]
-        if write.slots and not error:
-            self.decode.slots.write(write.slots[1], self.prefill.slots.read(write.slots[0]))
-        self.prefill.inbox.append(Written(write.peer, write.room, 0 if error else len(write.source), error))
+        match task := self.writes.popleft():
+            case Push(_, _, source, destination):
+                self.decode.device.kv[destination] = -7 if error else self.prefill.device.kv[source]
+            case Seal(_, room, token_count, cached_tokens, first_token, _, slot) if not error:
+                self.decode.slots.write(slot, 0, Metadata(room, token_count, cached_tokens, first_token))
+        self.prefill.inbox.append(Outcome(task, error, may_still_land=may_still_land))
 
     def run(self, turns=50, land=True):
         for _ in range(turns):
@@ -81,9 +87,14 @@ class Pair:
             assert (node.role.idle, node.pages.held, node.pages.quarantined) == (True, 0, 0)
 
     def _carry_out(self, sender, action):
-        if isinstance(action, Write):
+        if isinstance(action, Seal):
             self.writes.append(action)
-            return
+        elif isinstance(action, Check):
+            sender.inbox.append(Outcome(action, Checker(None, sender.slots, None).check(action).error))
+        else:
+            self._deliver(sender, action)
+
+    def _deliver(self, sender, action):
         message = messages.decode(messages.encode(action.message))
         if action.peer != "router":
             getattr(self, action.peer).inbox.append(Received(sender.name, message))

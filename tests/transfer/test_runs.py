@@ -29,6 +29,6 @@ def test_ranges_are_in_bytes_of_each_region_also_past_four_gigabytes():
 
 def test_slots_are_whole_cache_lines_and_do_not_overlap():
     assert SLOT_BYTES % 64 == 0
-    table, metadata = SlotTable(memoryview(bytearray(3 * SLOT_BYTES))), Metadata(2**64 - 1, 9, 4, 128_255)
-    table.write(1, metadata)
-    assert [table.read(slot) for slot in range(3)] == [(0, 0, 0, 0), metadata, (0, 0, 0, 0)]
+    table, metadata = SlotTable(np.zeros((2, 2, SLOT_BYTES), np.uint8)), Metadata(2**64 - 1, 9, 4, 128_255, 2**64 - 1)
+    table.write(1, 0, metadata)
+    assert [table.read(slot, head) for head in (0, 1) for slot in (0, 1)] == [(0,) * 5, metadata, (0,) * 5, (0,) * 5]

@@ -1,65 +1,142 @@
-import queue
+"""Writers and checkers of several ranks, all in this process, on the real `local` backend."""
+
 import threading
 
+import msgspec
 import numpy as np
+import pytest
+import torch
 
-from kvrelay.protocol.events import Write
-from kvrelay.transfer.backend import TransferError
+from kvrelay.checkpoint.shard import Shard
+from kvrelay.engine.kv_memory import regions_of
+from kvrelay.protocol.directory import RankAddress
+from kvrelay.protocol.events import Check, Push, Seal
+from kvrelay.transfer.backend import BackendOptions, TransferError
+from kvrelay.transfer.backends.local import LocalBackend
+from kvrelay.transfer.checker import Checker
+from kvrelay.transfer.slot import SLOT_BYTES, SlotTable
 from kvrelay.transfer.writers import Writers
+from tests.support.cluster import eventually
 from tests.support.fakes import record
 
-
-class ScriptedBackend:
-    """Also serves as its own connection."""
-
-    def __init__(self, on_connect=lambda endpoint: None):
-        self.on_connect, self.writes = on_connect, []
-
-    def connect(self, endpoint):
-        self.on_connect(endpoint)
-        return self
-
-    def write(self, ranges):
-        self.writes.append(ranges.tolist())
+CPU = torch.device("cpu")
+KV = torch.randint(1, 256, (3, 2, 8, 64), dtype=torch.uint8)  # band, head, page, byte
+SOURCE, DESTINATION = np.array([1, 2, 5], np.int32), np.array([6, 7, 0], np.int32)
 
 
-def start(backend, *peers):
-    written = queue.Queue()
-    writers = Writers(backend, record("prefill", "prefill").ranks[0], written.put)
-    for peer in peers:
-        writers.open(record(peer, "decode"))
-    return writers, lambda: written.get(timeout=60)
+class Rank:
+    def __init__(self, shard):
+        self.backend, heads = LocalBackend(BackendOptions(CPU)), shard.kv_heads(2)
+        self.whole = KV[:, heads.start : heads.stop]
+        self.memory = self.backend.allocate(self.whole.numel(), CPU).view(self.whole.shape)
+        slots = self.backend.allocate(len(heads) * 4 * SLOT_BYTES, CPU).view(len(heads), 4, SLOT_BYTES)
+        self.slots, regions = SlotTable(slots.numpy()), tuple(map(regions_of, self.memory))
+        self.address = RankAddress(0, self.backend.endpoint(), heads.start, regions, regions_of(slots))
+
+    def check(self, needs_checksum=True):
+        return over(Checker(self.memory, self.slots, lambda: None).check(Check(9, 40, 3, DESTINATION, needs_checksum)))
 
 
-def write(peer, slots=None):
-    return Write(peer, 1, np.array([2, 3], np.int32), np.array([7, 8], np.int32), slots)
+def decode_node(name="decode", size=1):
+    ranks = [Rank(Shard(rank, size)) for rank in range(size)]
+    return ranks, msgspec.structs.replace(record(name, "decode"), ranks=tuple(rank.address for rank in ranks))
 
 
-def test_the_slot_follows_the_pages_in_a_write_of_its_own():
-    writers, written = start(backend := ScriptedBackend(), "decode")
-    writers.submit(write("decode", slots=(1, 2)))
-    assert written().kv_bytes == 2
-    assert backend.writes == [[[2, 7, 2]], [[64, 128, 64]]]
+def prefill_node(*peers, size=1, before_connect=lambda endpoint: None):
+    ranks = [Rank(Shard(rank, size)) for rank in range(size)]
+    addresses, writers = tuple(rank.address for rank in ranks), []
+    for index, rank in enumerate(ranks):
+        rank.memory.copy_(rank.whole)
+        rank.backend.connect = lambda to, connect=rank.backend.connect: (before_connect(to), connect(to))[1]
+        writers.append(Writers(rank.backend, addresses, index, rank.memory, rank.slots, lambda: None))
+        for peer in peers:
+            writers[-1].open(peer)
+    return writers
+
+
+def push(writers, peer="decode", bands=range(3)):
+    progress, on_bands = writers.push(Push(peer, [9], SOURCE, DESTINATION))
+    on_bands(bands)
+    return progress, on_bands
+
+
+def hand_off(senders, summed=SOURCE):
+    for writers in senders:
+        assert over(push(writers)[0]) is None
+        assert over(writers.seal(Seal("decode", 9, 40, 0, 5, 1, 3, summed))) is None
+
+
+def over(progress):
+    eventually(lambda: progress.over)
+    return progress.error
+
+
+@pytest.mark.parametrize("prefill_size", [1, 2, 4])
+@pytest.mark.parametrize("decode_size", [1, 2, 4])
+def test_each_rank_gets_its_own_heads_and_nothing_else(prefill_size, decode_size):
+    ranks, peer = decode_node(size=decode_size)
+    hand_off(prefill_node(peer, size=prefill_size))
+    for rank in ranks:
+        expected = torch.zeros_like(rank.whole)
+        expected[:, :, DESTINATION] = rank.whole[:, :, SOURCE]
+        assert (rank.memory.equal(expected), rank.check()) == (True, None)
+
+
+def test_a_band_lands_before_the_next_is_stored():
+    [rank], peer = decode_node()
+    progress, on_bands = push(*prefill_node(peer), bands=range(1))
+    eventually(lambda: rank.memory[0, :, DESTINATION].all())
+    assert not (rank.memory[1:].any() or progress.over)
+    on_bands(range(1, 3))
+    assert over(progress) is None
+
+
+def test_a_rank_waits_for_the_slot_of_every_sender():
+    [rank], peer = decode_node()
+    hand_off(prefill_node(peer, size=2)[:1])
+    assert "metadata slot" in rank.check()
+
+
+@pytest.mark.parametrize("asked_by_decode", [True, False])
+def test_one_flipped_bit_fails_the_checksum_on_the_rank_that_has_it(asked_by_decode):
+    ranks, peer = decode_node(size=2)
+    hand_off(prefill_node(peer))
+    ranks[1].memory[2, 0, 7, 63] ^= 1
+    assert [rank.check(asked_by_decode) for rank in ranks] == [None, "the pages do not match their checksum"]
+
+
+def test_a_checksum_that_was_asked_for_cannot_be_left_out():
+    [rank], peer = decode_node()
+    hand_off(prefill_node(peer), summed=None)
+    assert (rank.check(needs_checksum=False), bool(rank.check())) == (None, True)
 
 
 def test_a_stalled_peer_holds_up_no_other():
-    resumed = threading.Event()
-    writers, written = start(ScriptedBackend(lambda endpoint: endpoint == b"slow" and resumed.wait(60)), "slow", "fast")
-    writers.submit(write("slow"))
-    writers.submit(write("fast"))
-    assert written().peer == "fast"
+    nodes, resumed = [decode_node("slow"), decode_node("fast")], threading.Event()
+    slow, fast = (peer for _, peer in nodes)
+    [writers] = prefill_node(slow, fast, before_connect=lambda to: to == slow.ranks[0].endpoint and resumed.wait(60))
+    stalled, _ = push(writers, "slow")
+    assert (over(push(writers, "fast")[0]), stalled.over) == (None, False)
     resumed.set()
-    assert written().peer == "slow"
+    assert over(stalled) is None
 
 
 def test_a_failed_connection_is_told_and_tried_again():
     failures = [TransferError("no route")] * 2  # on joining, and for the first write
 
-    def connect(_endpoint):
+    def before_connect(_endpoint):
         if failures:
             raise failures.pop()
 
-    writers, written = start(ScriptedBackend(connect), "decode")
-    writers.submit(write("decode"))
-    writers.submit(write("decode"))
-    assert [written().error, written().error] == ["a write failed: no route", None]
+    _ranks, peer = decode_node()
+    [writers] = prefill_node(peer, before_connect=before_connect)
+    assert [over(push(writers)[0]) for _ in range(2)] == ["a write failed: no route", None]
+
+
+def test_a_push_whose_peer_leaves_in_mid_step_still_ends():
+    _ranks, peer = decode_node()
+    [writers] = prefill_node(peer)
+    progress, on_bands = push(writers, bands=range(1))
+    writers.close("decode")
+    on_bands(range(1, 3))
+    assert ("has left" in over(progress), progress.may_still_land) == (True, False)

@@ -11,7 +11,7 @@ from kvrelay.engine.gpu.graphs import Graphs
 from kvrelay.engine.gpu.staging import Shape, Staging
 from kvrelay.engine.kernels.dense_attention import SHORTEST, STRIDE
 from kvrelay.engine.models.llama import Llama
-from kvrelay.engine.runner import next_tokens
+from kvrelay.engine.runner import OnBands, next_tokens
 from kvrelay.engine.sizing import Sizes
 from kvrelay.scheduler.step import StepPlan, StepResult
 
@@ -19,32 +19,47 @@ from kvrelay.scheduler.step import StepPlan, StepResult
 class GpuRunner:
     @torch.inference_mode()
     def __init__(self, model: Llama, caches: list[Tensor], sizes: Sizes) -> None:
-        self._page_size = sizes.page_size
+        self._sizes, self._bands = sizes, range(len(caches) // sizes.band_layers)
         self._sampled = torch.zeros(sizes.max_spans, dtype=torch.int32, device=sizes.device)
-        self._run = partial(next_tokens, model, caches=caches, sampled=self._sampled)
-        self._staging = Staging(model.config, sizes)
-        self._graphs = Graphs(self._run, self._staging, sizes)
-        self._waiter = ThreadPoolExecutor(1, "step")
+        self._run = partial(next_tokens, model, caches, sizes.band_layers, self._sampled)
+        self._staging = Staging(model.ranks.shard.of(model.config), sizes)
+        self._graphs = Graphs(self._run, self._staging, sizes, capture=model.ranks.can_be_captured)
+        self._waiter = ThreadPoolExecutor(1, "step", torch.cuda.set_device, (sizes.device,))
         self._run_largest_step(sizes.step_tokens)
 
     @torch.inference_mode()
-    def launch(self, plan: StepPlan) -> Future[StepResult]:
-        work = self._staging.divide(Layout(plan, self._page_size))
-        if not self._graphs.replay(work):
+    def launch(self, plan: StepPlan, on_bands: OnBands | None = None) -> Future[StepResult]:
+        def report(bands: range) -> None:
+            if on_bands:
+                self._waiter.submit(_tell, _mark(), on_bands, bands)
+
+        work = self._staging.divide(Layout(plan, self._sizes.page_size, self._sizes.page_rows))
+        if self._graphs.replay(work):
+            report(self._bands)  # a step this small has little to send
+        else:
             self._staging.upload(work.shape, work)
-            self._run(self._staging.batch(work.shape, work.dense))
+            self._run(self._staging.batch(work.shape, work.dense), report)
         tokens = self._sampled[: len(plan)].to("cpu", non_blocking=True)
-        done = torch.cuda.Event(blocking=True)
-        done.record()
-        return self._waiter.submit(_wait, done, tokens)
+        return self._waiter.submit(_wait, _mark(), tokens)
 
     def _run_largest_step(self, rows: int) -> None:
         """Takes the memory that activations need, and has cuDNN plan each length, before any request waits for it."""
         lengths = range(SHORTEST, rows + 1, STRIDE) if self._staging.uses_cudnn else ()
-        shape = Shape(rows, 1, 0, 1)
+        shape = Shape(rows, 1, 1, 1)
         self._staging.upload(shape, None)
         self._run(self._staging.batch(shape, [slice(0, length) for length in lengths]))
         torch.cuda.synchronize()
+
+
+def _mark() -> torch.cuda.Event:
+    event = torch.cuda.Event(blocking=True)  # waiting for it sleeps, and does not spin
+    event.record()
+    return event
+
+
+def _tell(stored: torch.cuda.Event, on_bands: OnBands, bands: range) -> None:
+    stored.synchronize()
+    on_bands(bands)
 
 
 def _wait(done: torch.cuda.Event, tokens: Tensor) -> StepResult:

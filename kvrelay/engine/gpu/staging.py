@@ -57,7 +57,7 @@ class Work:
 
 class Staging:
     def __init__(self, config: ModelConfig, sizes: Sizes) -> None:
-        self._heads, self._page_size = config.num_attention_heads, sizes.page_size
+        self._heads, self._page = config.num_attention_heads, (sizes.page_size, sizes.page_rows)
         # cuDNN's attention is tuned for 16-bit types on Hopper and later.
         hopper = torch.cuda.get_device_capability(sizes.device) >= (9, 0)
         self.uses_cudnn = hopper and sizes.dtype.itemsize == 2 and config.head_dim <= 128
@@ -117,9 +117,9 @@ class Staging:
     ) -> Tensor:
         out = qkv.new_empty(len(qkv), self._heads, qkv.shape[2])
         if len(pieces):
-            self.decode_attention(qkv, cache, out, pieces, pages, self._page_size)
+            self.decode_attention(qkv, cache, out, pieces, pages, self._page)
         if len(tiles):
-            prefill_attention(qkv, cache, out, tiles, pages, self._page_size)
+            prefill_attention(qkv, cache, out, tiles, pages, self._page)
         for rows in dense:
             dense_attention(qkv[rows], out[rows])
         return out

@@ -45,14 +45,16 @@ class DecodeAttention:
         columns = layout.first_rows[span], layout.page_offsets[span], index * length, end, first_piece, counts[context]
         return np.stack(columns, axis=1, dtype=np.int32)
 
-    def __call__(self, qkv: Tensor, cache: Tensor, out: Tensor, pieces: Tensor, pages: Tensor, page_size: int) -> None:
-        """A row of zeros in `pieces` is padding."""
+    def __call__(
+        self, qkv: Tensor, cache: Tensor, out: Tensor, pieces: Tensor, pages: Tensor, page: tuple[int, int]
+    ) -> None:
+        """A row of zeros in `pieces` is padding. `page` is its tokens, and the rows from one page to the next."""
         _, heads, head_dim = out.shape
-        kv_heads = cache.shape[2]
+        kv_heads = len(cache)
         group = triton.next_power_of_2(heads // kv_heads)
         _decode[(kv_heads, len(pieces))](
-            *(qkv, cache, out, pieces, pages, self._partial, self._log_totals, self._finished),
-            *(score_scale(head_dim), heads, kv_heads, head_dim, page_size, group, max(16, group)),
+            *(qkv, cache, cache.stride(0), out, pieces, pages, self._partial, self._log_totals, self._finished),
+            *(score_scale(head_dim), heads, kv_heads, head_dim, *page, group, max(16, group)),
             BLOCK * 2 // qkv.itemsize,
             **LAUNCH,
         )
@@ -62,6 +64,7 @@ class DecodeAttention:
 def _decode(
     qkv: tl.tensor,
     cache: tl.tensor,
+    head_stride: tl.tensor,
     out: tl.tensor,
     pieces: tl.tensor,
     pages: tl.tensor,
@@ -73,6 +76,7 @@ def _decode(
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
     PAGE: tl.constexpr,
+    PAGE_ROWS: tl.constexpr,
     GROUP: tl.constexpr,  # query heads per KV head, rounded up to a power of two
     TILE: tl.constexpr,  # the same, but at least the 16 rows that a matrix product needs
     BLOCK: tl.constexpr,
@@ -84,7 +88,7 @@ def _decode(
     if count == 0:
         return
 
-    first_head = kv_head * (HEADS // KV_HEADS)
+    keys, first_head = cache + kv_head.to(tl.int64) * head_stride, kv_head * (HEADS // KV_HEADS)
     heads, real = first_head + tl.arange(0, TILE), tl.arange(0, TILE) < HEADS // KV_HEADS
     dims = tl.arange(0, DIM)[None, :]
     query = tl.load(qkv + (row * (HEADS + 2 * KV_HEADS) + heads[:, None]) * DIM + dims, real[:, None], 0.0)
@@ -92,8 +96,8 @@ def _decode(
     total, result = tl.zeros([TILE], tl.float32), tl.zeros([TILE, DIM], tl.float32)
     for start in range(begin, end, BLOCK):
         peak, total, result = attend_block(
-            query, peak, total, result, cache + kv_head * DIM, pages, start + tl.arange(0, BLOCK), end, end - 1,
-            True, SCALE, KV_HEADS, DIM, PAGE,
+            query, peak, total, result, keys, pages, start + tl.arange(0, BLOCK), end, end - 1,
+            True, SCALE, DIM, PAGE, PAGE_ROWS,
         )  # fmt: skip
     result /= total[:, None]
 

@@ -62,7 +62,8 @@ def rope_and_store(
     rows, all_heads, head_dim = qkv.shape
     query_norm, key_norm, eps = norm or (None, None, 0.0)
     _rope_and_store[(rows, triton.cdiv(all_heads, 16))](
-        qkv, rotations, positions, cache, kv_rows, query_norm, key_norm, eps, all_heads, cache.shape[2], head_dim, 16
+        *(qkv, rotations, positions, cache, cache.stride(0), kv_rows, query_norm, key_norm),
+        *(eps, all_heads, len(cache), head_dim, 16),
     )
 
 
@@ -72,6 +73,7 @@ def _rope_and_store(
     rotations: tl.tensor,
     positions: tl.tensor,
     cache: tl.tensor,
+    head_stride: tl.tensor,
     kv_rows: tl.tensor,
     query_norm: tl.tensor,
     key_norm: tl.tensor,
@@ -106,6 +108,7 @@ def _rope_and_store(
     tl.store(at + DIM // 2, second, rotates)
 
     stored = inside & (heads >= first_key) & (kv_row >= 0)
-    at = cache + (kv_row * 2 * KV_HEADS + heads - first_key) * DIM + half
+    kv_head = tl.where(rotates, heads - first_key, heads - first_key - KV_HEADS).to(tl.int64)
+    at = cache + kv_head * head_stride + (kv_row * 2 + tl.where(rotates, 0, 1)) * DIM + half
     tl.store(at, first, stored)
     tl.store(at + DIM // 2, second, stored)

@@ -24,13 +24,15 @@ def prefill_tiles(layout: Layout, skipped: Ints) -> Ints:
     return tiles[np.argsort(-tiles[:, 2], kind="stable")]  # long contexts first, so that short ones fill in
 
 
-def prefill_attention(qkv: Tensor, cache: Tensor, out: Tensor, tiles: Tensor, pages: Tensor, page_size: int) -> None:
-    """A row of zeros in `tiles` is padding."""
+def prefill_attention(
+    qkv: Tensor, cache: Tensor, out: Tensor, tiles: Tensor, pages: Tensor, page: tuple[int, int]
+) -> None:
+    """A row of zeros in `tiles` is padding. `page` is its tokens, and the rows from one page to the next."""
     _, heads, head_dim = out.shape
     wide = head_dim > 128 or qkv.itemsize > 2  # then a block has to be smaller to fit into the registers
     _prefill[(heads, len(tiles))](
-        *(qkv, cache, out, tiles, pages),
-        *(score_scale(head_dim), heads, cache.shape[2], head_dim, page_size, TILE, 16 if wide else BLOCK),
+        *(qkv, cache, cache.stride(0), out, tiles, pages),
+        *(score_scale(head_dim), heads, len(cache), head_dim, *page, TILE, 16 if wide else BLOCK),
         num_warps=16 if wide else 4,
         num_stages=3,
     )
@@ -40,6 +42,7 @@ def prefill_attention(qkv: Tensor, cache: Tensor, out: Tensor, tiles: Tensor, pa
 def _prefill(
     qkv: tl.tensor,
     cache: tl.tensor,
+    head_stride: tl.tensor,
     out: tl.tensor,
     tiles: tl.tensor,
     pages: tl.tensor,
@@ -48,6 +51,7 @@ def _prefill(
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
     PAGE: tl.constexpr,
+    PAGE_ROWS: tl.constexpr,
     TILE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -56,7 +60,7 @@ def _prefill(
     if count == 0:
         return
     pages += tl.load(entry + 3)
-    keys = cache + head // (HEADS // KV_HEADS) * DIM
+    keys = cache + (head // (HEADS // KV_HEADS)).to(tl.int64) * head_stride
 
     index, dims = tl.arange(0, TILE)[:, None], tl.arange(0, DIM)[None, :]
     rows = (first_row + index).to(tl.int64)
@@ -68,11 +72,11 @@ def _prefill(
     for start in range(0, diagonal, BLOCK):
         peak, total, result = attend_block(
             query, peak, total, result, keys, pages, start + tl.arange(0, BLOCK), end, end,
-            False, SCALE, KV_HEADS, DIM, PAGE,
+            False, SCALE, DIM, PAGE, PAGE_ROWS,
         )  # fmt: skip
     for start in range(diagonal, end, BLOCK):
         peak, total, result = attend_block(
             query, peak, total, result, keys, pages, start + tl.arange(0, BLOCK), end, first_position + index,
-            True, SCALE, KV_HEADS, DIM, PAGE,
+            True, SCALE, DIM, PAGE, PAGE_ROWS,
         )  # fmt: skip
     tl.store(out + (rows * HEADS + head) * DIM + dims, result / total[:, None], index < count)

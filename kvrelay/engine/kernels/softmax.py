@@ -24,20 +24,20 @@ def attend_block(
     last_visible: tl.tensor,  # if MASKED, [queries, 1] or a scalar
     MASKED: tl.constexpr,
     SCALE: tl.constexpr,
-    KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
     PAGE: tl.constexpr,
+    PAGE_ROWS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     # Past the end, the last row is read again: a stranger's could hold a NaN, which a weight of 0 does not remove.
     read = tl.minimum(positions, end - 1) if MASKED else positions
-    rows = tl.load(pages + read // PAGE) * PAGE + read % PAGE
-    at = keys + rows.to(tl.int64)[:, None] * (2 * KV_HEADS * DIM) + tl.arange(0, DIM)[None, :]
+    rows = tl.load(pages + read // PAGE) * PAGE_ROWS + read % PAGE
+    at = keys + rows.to(tl.int64)[:, None] * (2 * DIM) + tl.arange(0, DIM)[None, :]
     scores = tl.dot(query, tl.trans(tl.load(at)), input_precision="ieee")
     if MASKED:
         scores = tl.where(positions[None, :] <= last_visible, scores, -float("inf"))
     new_peak = tl.maximum(peak, tl.max(scores, 1) * SCALE)
     weights = tl.exp2(scores * SCALE - new_peak[:, None])
     decay = tl.exp2(peak - new_peak)
-    values = tl.load(at + KV_HEADS * DIM)
+    values = tl.load(at + DIM)
     out = tl.dot(weights.to(values.dtype), values, out * decay[:, None], input_precision="ieee")
     return new_peak, total * decay + tl.sum(weights, 1), out

@@ -7,41 +7,52 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from kvrelay.engine.batch import Ints, Layout
 
+_GATHERED_TOKENS = 8192  # at a time, about; a shared prefix is gathered once for each sequence
+
 
 class GatheredAttention:
-    """Works out one step's indices and masks once, for all its layers."""
+    """Works out one step's indices and masks once, for all its layers, whose caches are shaped like `cache`."""
 
-    def __init__(self, layout: Layout, device: torch.device) -> None:
+    def __init__(self, layout: Layout, cache: Tensor) -> None:
         # Single tokens are batched with those whose context is within a factor of two, which bounds the padding.
         single = layout.counts == 1
         size_class = np.log2(np.maximum(layout.ends, 128)).astype(np.int32)
-        groups = [np.flatnonzero(single & (size_class == size)) for size in np.unique(size_class[single])]
-        groups += [np.array([span]) for span in np.flatnonzero(~single)]
-        self._groups = [_Group(layout, spans.astype(np.int32), device) for spans in groups]
+        groups = [np.array([span]) for span in np.flatnonzero(~single)]
+        for size in np.unique(size_class[single]):
+            spans, at_once = np.flatnonzero(single & (size_class == size)), max(1, _GATHERED_TOKENS >> size)
+            groups += [spans[start : start + at_once] for start in range(0, len(spans), at_once)]
+        self._groups = [_Group(layout, spans.astype(np.int32), cache) for spans in groups]
 
     def __call__(self, qkv: Tensor, cache: Tensor) -> Tensor:
-        queries = qkv[:, : -2 * cache.shape[2]]
+        kv_heads, rows, _, head_dim = cache.shape
+        queries = qkv[:, : -2 * kv_heads]
+        # As one list of rows over all heads: torch gathers quickly only along the first dimension.
+        flat = cache.as_strided(((kv_heads - 1) * _head_rows(cache) + rows, 2, head_dim), cache.stride()[1:])
         out = torch.empty_like(queries, memory_format=torch.contiguous_format)
         for group in self._groups:
-            out.index_copy_(0, group.rows, group.attend(queries, cache))
+            out.index_copy_(0, group.rows, group.attend(queries, flat))
         return out
 
 
 class _Group:
     """Spans with equal numbers of tokens, padded to the longest context."""
 
-    def __init__(self, layout: Layout, spans: Ints, device: torch.device) -> None:
+    def __init__(self, layout: Layout, spans: Ints, cache: Tensor) -> None:
         rows = layout.first_rows[spans, None] + np.arange(layout.counts[spans[0]])  # [spans, tokens]
         context = np.arange(layout.ends[spans].max(), dtype=np.int32)
         # Padding repeats a sequence's own last row: a stranger's could hold a NaN, which no mask removes.
         kv_rows = layout.locate(spans[:, None], np.minimum(context, layout.ends[spans, None] - 1))
-        self.rows = torch.from_numpy(rows.ravel()).to(device)
-        self._kv_rows = torch.from_numpy(kv_rows.ravel()).to(device)
-        self._visible = torch.from_numpy(context <= layout.positions[rows][:, None, :, None]).to(device)
-        self._spans = len(spans)
+        kv_rows = kv_rows[:, None, :] + np.arange(len(cache))[:, None] * _head_rows(cache)  # [spans, heads, context]
+        self.rows = torch.from_numpy(rows.ravel()).to(cache.device)
+        self._kv_rows, self._kv_shape = torch.from_numpy(kv_rows.ravel()).to(cache.device), kv_rows.shape
+        self._visible = torch.from_numpy(context <= layout.positions[rows][:, None, :, None]).to(cache.device)
 
-    def attend(self, queries: Tensor, cache: Tensor) -> Tensor:
-        query = queries.index_select(0, self.rows).unflatten(0, (self._spans, -1)).transpose(1, 2)
-        key, value = cache.index_select(0, self._kv_rows).unflatten(0, (self._spans, -1)).permute(2, 0, 3, 1, 4)
+    def attend(self, queries: Tensor, flat_cache: Tensor) -> Tensor:
+        query = queries.index_select(0, self.rows).unflatten(0, (self._kv_shape[0], -1)).transpose(1, 2)
+        key, value = flat_cache.index_select(0, self._kv_rows).unflatten(0, self._kv_shape).unbind(3)
         out = scaled_dot_product_attention(query, key, value, self._visible, enable_gqa=True)
         return out.transpose(1, 2).flatten(0, 1)  # from [spans, heads, tokens, head_dim]
+
+
+def _head_rows(cache: Tensor) -> int:
+    return cache.stride(0) // cache.stride(1)

@@ -35,11 +35,11 @@ def rotation_table(rope: Rope, head_dim: int, positions: int) -> Tensor:
 def rope_and_store(
     qkv: Tensor, rotations: Tensor, positions: Tensor, cache: Tensor, kv_rows: Tensor, norm: HeadNorm | None
 ) -> None:
-    """Rotates the queries and keys of `qkv` in place, and writes its keys and values to `cache[kv_rows]`.
+    """Rotates the queries and keys of `qkv` in place, and writes its keys and values to `cache[:, kv_rows]`.
 
-    qkv: [rows, heads + 2 * kv_heads, head_dim]; cache: [pool tokens, 2, kv_heads, head_dim]
+    qkv: [rows, heads + 2 * kv_heads, head_dim]; cache: [kv_heads, pool rows, 2, head_dim]
     """
-    kv_heads = cache.shape[2]
+    kv_heads = len(cache)
     if norm:
         for heads, weight in ((qkv[:, : -2 * kv_heads], norm.query), (qkv[:, -2 * kv_heads : -kv_heads], norm.key)):
             heads.copy_(functional.rms_norm(heads, weight.shape, weight, norm.eps))
@@ -48,4 +48,4 @@ def rope_and_store(
     rotated_first = first * cos - second * sin
     second.copy_(second * cos + first * sin)
     first.copy_(rotated_first)
-    cache.index_copy_(0, kv_rows, qkv[:, -2 * kv_heads :].unflatten(1, (2, kv_heads)))
+    cache.index_copy_(1, kv_rows, qkv[:, -2 * kv_heads :].unflatten(1, (2, kv_heads)).permute(2, 0, 1, 3))

@@ -57,7 +57,8 @@ def parse(fields: dict[str, Any], kind: type[T], unsupported: Unsupported) -> T:
     """A null means that the field is not set."""
     given = {name: value for name, value in fields.items() if value is not None}
     for name in sorted(given.keys() & unsupported.keys()):
-        if given[name] not in unsupported[name]:
+        value = given[name]  # 0 is not false here: `logprobs: 0` asks for the chosen tokens' logprobs
+        if not any(value == each and isinstance(value, bool) == isinstance(each, bool) for each in unsupported[name]):
             raise RequestError(f"`{name}` is not supported")
     return convert(given, kind)
 

@@ -53,7 +53,8 @@ class ClusterRoutes:
         nodes = [node for name, node in self._dispatcher.pairing.nodes.items() if name not in self._dispatcher.lost]
         bootstrap = {"url": self._bootstrap.url, "pid": self._bootstrap.server_pid}
         nodes.sort(key=lambda node: node.record.id)
-        return json_reply({"bootstrap": bootstrap, "nodes": [_describe(node) for node in nodes]})
+        described = [_describe(node) for node in nodes]
+        return json_reply({"bootstrap": bootstrap, "retries": self._dispatcher.retries, "nodes": described})
 
     def _check_admin(self, request: web.Request) -> None:
         if self._admin_key:

@@ -26,6 +26,11 @@ _UNSUPPORTED: bodies.Unsupported = {
     **dict.fromkeys(["tools", "functions"], ([],)),
     **dict.fromkeys(["tool_choice", "function_call"], ("none", "auto")),
     **dict.fromkeys(["audio", "chat_template", "reasoning_effort", "prompt_logprobs", "web_search_options"], ()),
+    **dict.fromkeys(["guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs"], ()),
+    **dict.fromkeys(["bad_words", "allowed_token_ids"], ([],)),
+    **dict.fromkeys(["add_special_tokens", "truncate_prompt_tokens"], ()),
+    "use_beam_search": (False,),
+    "logprobs": (False,),
     "best_of": (1,),
     "min_tokens": (0,),
     "top_logprobs": (0,),
@@ -46,11 +51,18 @@ class Request(Options, kw_only=True):
     model: str | None = None
     stream: bool = False
     stream_options: StreamOptions | None = None
+    max_tokens: int | None = None
+    max_completion_tokens: int | None = None
+
+    def token_limit(self, default: int | None) -> int | None:
+        for name in ("max_completion_tokens", "max_tokens"):
+            if getattr(self, name) is not None:
+                return bodies.token_limit(getattr(self, name), name)
+        return default
 
 
 class CompletionRequest(Request, kw_only=True):
     prompt: str | list[Any]
-    max_tokens: int = 16
 
 
 class TextPart(Struct):
@@ -76,8 +88,6 @@ class ChatMessage(Struct):
 
 class ChatRequest(Request, kw_only=True):
     messages: Annotated[list[ChatMessage], Meta(min_length=1)]
-    max_tokens: int | None = None
-    max_completion_tokens: int | None = None
 
 
 class OpenAiRoutes:
@@ -97,10 +107,10 @@ class OpenAiRoutes:
         return json_reply({"object": "list", "data": [model]})
 
     async def _complete(self, request: web.Request) -> web.StreamResponse:
-        body = bodies.parse(await bodies.read_object(request), CompletionRequest, {**_UNSUPPORTED, "logprobs": ()})
+        body = bodies.parse(await bodies.read_object(request), CompletionRequest, _UNSUPPORTED)
         head = self._head(body, "cmpl", "text_completion")
         prompts, _ = bodies.as_batch(body.prompt, "prompt")
-        max_tokens = bodies.token_limit(body.max_tokens, "max_tokens")
+        max_tokens = body.token_limit(default=16)
         asks = [Ask(prompt, body, max_tokens) for prompt in await self._service.encode(prompts)]
         with self._service.generate(asks) as generation:
             if body.stream:
@@ -108,10 +118,9 @@ class OpenAiRoutes:
             return await _whole(generation, head, _text)
 
     async def _chat(self, request: web.Request) -> web.StreamResponse:
-        body = bodies.parse(await bodies.read_object(request), ChatRequest, {**_UNSUPPORTED, "logprobs": (False,)})
+        body = bodies.parse(await bodies.read_object(request), ChatRequest, _UNSUPPORTED)
         head = self._head(body, "chatcmpl", "chat.completion.chunk" if body.stream else "chat.completion")
-        limit_name = "max_tokens" if body.max_completion_tokens is None else "max_completion_tokens"
-        max_tokens = bodies.token_limit(getattr(body, limit_name), limit_name)
+        max_tokens = body.token_limit(default=None)
         messages = [message.for_template() for message in body.messages]
         prompt = await asyncio.to_thread(self._service.tokenizer.encode_chat, messages)
         with self._service.generate([Ask(prompt, body, max_tokens, continues_prompt=False)]) as generation:

@@ -16,6 +16,9 @@ class Detokenizer:
     def __init__(self, decode: Callable[[list[int]], str], shown_ids: Container[int], context: list[int]) -> None:
         """`context` is what the text continues. Tokens outside `shown_ids` decode to nothing."""
         self._decode, self._shown_ids = decode, shown_ids
+        self._window: list[int]
+        self._context: int  # how many of its tokens are only there for the others' sake
+        self._emitted: int  # how many characters of its text are out
         tail = [token for token in context[-2 * _CHARACTER_BYTES :] if token in shown_ids]
         whole = (tail[start:] for start in reversed(range(len(tail))) if _BROKEN not in decode(tail[start:]))
         self._restart(next(whole, []))
@@ -42,6 +45,4 @@ class Detokenizer:
         return self._decode(self._window)[self._emitted :]
 
     def _restart(self, context: list[int]) -> None:
-        self._window: list[int] = context
-        self._context: int = len(context)  # tokens
-        self._emitted: int = len(self._decode(context))  # characters of the window's text
+        self._window, self._context, self._emitted = context, len(context), len(self._decode(context))

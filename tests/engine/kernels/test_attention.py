@@ -18,13 +18,14 @@ def scattered_step(spans, heads, kv_heads, dim, page_size, device, dtype):
     pages = np.random.default_rng(0).permutation(sum(page_counts) + 3).astype(np.int32)
     tables = np.split(pages, np.cumsum(page_counts))
     plan = [Span([0] * count, start, table, Sampling(1)) for (start, count), table in zip(spans, tables, strict=False)]
-    layout = Layout(plan, page_size)
-    cache = torch.full((len(pages) * page_size, 2, kv_heads, dim), torch.nan, device=device, dtype=dtype)
+    layout = Layout(plan, page_size, 2 * page_size)  # the second layer of a band of two
+    cache = torch.full((kv_heads, len(pages) * 2 * page_size, 2, dim), torch.nan, device=device, dtype=dtype)
+    cache = cache[:, page_size:]
     for span, end in enumerate(layout.ends):
         rows = layout.locate(np.array(span), np.arange(end))
-        cache[rows] = torch.randn(end, 2, kv_heads, dim, device=device, dtype=dtype)
+        cache[:, rows] = torch.randn(kv_heads, end, 2, dim, device=device, dtype=dtype)
     qkv = torch.randn(len(layout.tokens), heads + 2 * kv_heads, dim, device=device, dtype=dtype)
-    expected = GatheredAttention(layout, device)(qkv.float(), cache.float())
+    expected = GatheredAttention(layout, cache.float())(qkv.float(), cache.float())
     return layout, qkv, cache, expected
 
 
@@ -42,7 +43,7 @@ def test_decode_attention_equals_torch(heads, kv_heads, dim, page_size, device, 
 
     for _layer in range(2):  # the second finds the counters as the first left them
         out = torch.full_like(expected, torch.nan, dtype=dtype)
-        attention(qkv, cache, out, padded(pieces, device), pages, page_size)
+        attention(qkv, cache, out, padded(pieces, device), pages, (page_size, 2 * page_size))
         assert_close(out, expected)
 
 
@@ -52,7 +53,7 @@ def test_pieces_cover_each_context_once_and_fit_their_buffers(device):
     for _ in range(200):
         ends = random.integers(1, 2 ** random.integers(1, 17), size=random.integers(1, 200), endpoint=True)
         plan = [Span([0], end - 1, np.zeros(-(-end // 256), np.int32), Sampling(1)) for end in ends]
-        rows, _, begin, end, _, _ = attention.pieces(Layout(plan, 256)).T
+        rows, _, begin, end, _, _ = attention.pieces(Layout(plan, 256, 256)).T
         assert len(rows) <= attention.max_pieces(len(plan))
         assert (begin < end).all()
         assert np.bincount(rows, end - begin).tolist() == ends.tolist()
@@ -65,5 +66,5 @@ def test_prefill_attention_equals_torch(heads, kv_heads, dim, page_size, device,
     tiles = padded(prefill_tiles(layout, np.zeros(len(spans), np.int32)), device)
 
     out = torch.full_like(expected, torch.nan, dtype=dtype)
-    prefill_attention(qkv, cache, out, tiles, torch.from_numpy(layout.pages).to(device), page_size)
+    prefill_attention(qkv, cache, out, tiles, torch.from_numpy(layout.pages).to(device), (page_size, 2 * page_size))
     assert_close(out, expected)

@@ -26,7 +26,7 @@ def test_silu_mul_equals_torch(width, device, dtype, assert_close):
 @pytest.mark.parametrize(("heads", "kv_heads", "dim", "normed"), [(9, 3, 64, False), (32, 8, 128, True)])
 def test_rope_and_store_equals_torch_and_stores_no_padding(heads, kv_heads, dim, normed, device, dtype, assert_close):
     qkv = torch.randn(4, heads + 2 * kv_heads, dim, device=device, dtype=dtype)
-    pool = torch.randn(21, 2, kv_heads, dim, device=device, dtype=dtype)  # the cache, and one row before it
+    pool = torch.randn(kv_heads, 21, 2, dim, device=device, dtype=dtype)  # the cache, and one row before it
     rotations = rope.rotation_table(Rope(), dim, 100).to(device)
     positions = torch.tensor([0, 99, 7, 0], device=device, dtype=torch.int32)
     kv_rows = torch.tensor([19, 0, 4, -1], device=device, dtype=torch.int32)
@@ -34,9 +34,9 @@ def test_rope_and_store_equals_torch_and_stores_no_padding(heads, kv_heads, dim,
     expected_qkv, expected_pool = qkv[:3].to(torch.float32, copy=True), pool.to(torch.float32, copy=True)
 
     norm = rope.HeadNorm(*weights.float(), 1e-6) if normed else None
-    rope.rope_and_store(expected_qkv, rotations, positions[:3], expected_pool[1:], kv_rows[:3].long(), norm)
+    rope.rope_and_store(expected_qkv, rotations, positions[:3], expected_pool[:, 1:], kv_rows[:3].long(), norm)
     norm = rope.HeadNorm(*weights, 1e-6) if normed else None
-    fused.rope_and_store(qkv, rotations, positions, pool[1:], kv_rows, norm)
+    fused.rope_and_store(qkv, rotations, positions, pool[:, 1:], kv_rows, norm)
 
     assert_close(qkv[:3], expected_qkv)
     assert_close(pool, expected_pool)

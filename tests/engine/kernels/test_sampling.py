@@ -13,7 +13,7 @@ from kvrelay.scheduler.step import Span
 
 def table(options, device):
     plan = [Span([0], 0, np.zeros(1, np.int32), Sampling(1, *option, seed=seed)) for seed, option in enumerate(options)]
-    return torch.from_numpy(Layout(plan, 16).sampling).to(device)
+    return torch.from_numpy(Layout(plan, 16, 16).sampling).to(device)
 
 
 @pytest.mark.parametrize("vocab", [300, 9000])

@@ -1,0 +1,54 @@
+"""Starts the other ranks that a node has on this host."""
+
+import threading
+from dataclasses import asdict, replace
+from typing import Any
+
+from kvrelay.checkpoint.config import read_config
+from kvrelay.checkpoint.files import find_model
+from kvrelay.checkpoint.shard import Shard
+from kvrelay.launch.child import Child, exit_now
+from kvrelay.launch.shares import find_devices, share_out
+from kvrelay.net.ports import Meeting, bind, split_address
+from kvrelay.protocol.addresses import url
+from kvrelay.protocol.errors import StartupError
+from kvrelay.settings import NodeSettings, RankSettings
+
+
+def start_ranks(
+    command: str, settings: NodeSettings, ranks: RankSettings, flags: dict[str, Any]
+) -> tuple[NodeSettings, Meeting | None]:
+    """Returns the settings of this process's own rank, and where it meets the others."""
+    _check(ranks)
+    if ranks.tp == 1:
+        return settings, None
+    host, port = split_address(ranks.dist_init_addr) if ranks.dist_init_addr else (flags["advertise_host"], 0)
+    listener = bind(host, port) if ranks.rank == 0 else None
+    meeting = Meeting(host, listener.getsockname()[1] if listener else port, listener)
+    if ranks.local_rank:
+        return settings, meeting
+
+    folder = find_model(settings.model, weights=settings.load_format != "dummy")
+    Shard(0, ranks.tp).of(read_config(folder))
+    own, *others = share_out(
+        replace(settings, model=str(folder)), ranks.tp // ranks.nnodes, find_devices(settings.device)
+    )
+    for local_rank, theirs in enumerate(others, 1):
+        place = replace(ranks, local_rank=local_rank, dist_init_addr=url("tcp", host, meeting.port))
+        child = Child(f"rank {place.rank}", command, flags | asdict(theirs) | asdict(place))
+        threading.Thread(target=_end_with, args=(child,), daemon=True).start()
+    return own, meeting
+
+
+def _check(ranks: RankSettings) -> None:
+    if ranks.tp % ranks.nnodes:
+        raise StartupError(f"--tp {ranks.tp} is not a multiple of --nnodes {ranks.nnodes}")
+    if ranks.node_rank >= ranks.nnodes:
+        raise StartupError(f"--node-rank {ranks.node_rank} is not below --nnodes {ranks.nnodes}")
+    if ranks.nnodes > 1 and not ranks.dist_init_addr:
+        raise StartupError("--nnodes needs --dist-init-addr HOST:PORT, the same on every host")
+
+
+def _end_with(child: Child) -> None:
+    if child.process.wait():
+        exit_now(child.obituary())

@@ -1,0 +1,45 @@
+"""Keeps the tasks under way, and has the ranks agree on each, so that all end a room in the same step."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from kvrelay.protocol.events import Outcome, Task
+from kvrelay.transfer.status import Progress, Status
+
+
+class Agreement:
+    """Every rank adds the same tasks in the same order, so their rows line up."""
+
+    def __init__(self, rank: int, minimum: Callable[[np.ndarray], np.ndarray]) -> None:
+        self._rank, self._minimum = rank, minimum
+        self._tasks: list[tuple[Task, Progress]] = []
+
+    def __bool__(self) -> bool:
+        return bool(self._tasks)
+
+    @property
+    def waits_for_others(self) -> bool:
+        """Our part of some task is over, and nothing here will ring when theirs is."""
+        return any(progress.over for _, progress in self._tasks)
+
+    def add(self, task: Task, progress: Progress) -> None:
+        self._tasks.append((task, progress))
+
+    def reach(self) -> list[Outcome]:
+        rows = self._minimum(np.array([self._row(progress) for _, progress in self._tasks], np.int32)).tolist()
+        outcomes = []
+        for (task, progress), (status, over, all_landed, failed_rank) in zip(self._tasks, rows, strict=True):
+            if status == Status.FAILED:
+                error = progress.error or f"it failed on rank {failed_rank}, whose log says why"
+                outcomes.append(Outcome(task, error, bool(over), may_still_land=not all_landed))
+            elif status == Status.SUCCESS:
+                outcomes.append(Outcome(task))
+        self._tasks = [entry for entry, (_, over, *_) in zip(self._tasks, rows, strict=True) if not over]
+        return outcomes
+
+    def _row(self, progress: Progress) -> tuple[int, int, int, int]:
+        over = progress.over  # read first, as it is written last
+        failed = progress.error is not None
+        status = Status.FAILED if failed else Status.SUCCESS if over else Status.TRANSFERRING
+        return status, over, not progress.may_still_land, self._rank if failed else 2**31 - 1

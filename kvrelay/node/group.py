@@ -1,0 +1,155 @@
+"""The ranks of one node: how they meet, talk, and end together."""
+
+import ipaddress
+import os
+import select
+import signal
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from datetime import timedelta
+from multiprocessing.connection import Connection
+from typing import TypeVar
+
+import msgspec
+import numpy as np
+import psutil
+import torch
+from torch import distributed
+
+from kvrelay.checkpoint.shard import Shard
+from kvrelay.engine.layers.parallel import TensorGroup
+from kvrelay.net.ports import Meeting, bind
+from kvrelay.node import orders
+from kvrelay.node.orders import Order, Stop
+from kvrelay.protocol.errors import StartupError
+
+T = TypeVar("T")
+
+_PATIENCE = timedelta(minutes=30)  # for the slowest rank to start, or to load its weights
+
+
+class Group:
+    """A node of one rank: nobody to tell, and nothing to agree on."""
+
+    shard = Shard()
+
+    def tensors(self, device: torch.device, backend: str) -> TensorGroup:
+        return TensorGroup()
+
+    def exchange(self, name: str, value: T) -> list[T]:
+        """Every rank's value, by rank. For the start only: it waits for all."""
+        return [value]
+
+    def minimum(self, table: np.ndarray) -> np.ndarray:
+        return table
+
+    def tell(self, order: Order) -> None:
+        pass
+
+
+class ManyRanks(Group):
+    """Orders go over plain sockets, so that a step costs no collective but the model's, and a death shows at once."""
+
+    def __init__(self, shard: Shard, meeting: Meeting, own_host: str, on_death: Callable[[str], None]) -> None:
+        self.shard, self._stopping = shard, False
+        for library in ("GLOO", "NCCL"):  # or they would pick an interface by themselves
+            os.environ.setdefault(f"{library}_SOCKET_IFNAME", _interface(own_host))
+        descriptor = meeting.listener.detach() if meeting.listener else None
+        try:
+            self._store = distributed.TCPStore(  # type: ignore[attr-defined]
+                meeting.host, meeting.port, None, shard.rank == 0, _PATIENCE, master_listen_fd=descriptor
+            )
+            self._lines = self._accept(meeting.host) if shard.rank == 0 else {0: self._dial(meeting.host)}
+        except (distributed.DistError, OSError) as error:
+            raise StartupError(f"the ranks did not meet at {meeting.host} port {meeting.port}: {error}") from error
+        threading.Thread(target=self._watch, args=(on_death,), name="lifeline", daemon=True).start()
+        distributed.init_process_group(
+            "gloo", timeout=_PATIENCE, store=self._store, rank=shard.rank, world_size=shard.ranks
+        )
+
+    def tensors(self, device: torch.device, backend: str) -> TensorGroup:
+        """A group of its own, as the model's collectives and the step loop's run on different threads."""
+        if backend == "auto":
+            backend = "nccl" if device.type == "cuda" else "gloo"
+        if backend == "nccl":
+            card = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else ""
+            if len(set(self.exchange("card", card))) < self.shard.ranks:
+                raise StartupError("NCCL needs a GPU for each rank; to share one, or for a CPU, use --tp-backend gloo")
+        return TensorGroup(self.shard, distributed.new_group(backend=backend))
+
+    def exchange(self, name: str, value: T) -> list[T]:
+        self._store.set(f"{name}/{self.shard.rank}", msgspec.msgpack.encode(value))  # type: ignore[arg-type]
+        everyone = (self._store.get(f"{name}/{rank}") for rank in range(self.shard.ranks))
+        return [msgspec.msgpack.decode(data, type=type(value)) for data in everyone]
+
+    def minimum(self, table: np.ndarray) -> np.ndarray:
+        distributed.all_reduce(torch.from_numpy(table), distributed.ReduceOp.MIN)
+        return table
+
+    def tell(self, order: Order) -> None:
+        self._stopping = isinstance(order, Stop)
+        data = orders.encode(order)
+        for line in self._lines.values():
+            line.send_bytes(data)
+        if self._stopping:
+            for line in self._lines.values():
+                line.poll(5)  # until it hangs up: if we went first, that would look like a death
+
+    def hear(self) -> Iterator[Order]:
+        """On the other ranks. A signal there asks the first rank to drain the whole node."""
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda *_: self._lines[0].send_bytes(b"drain"))
+        while not isinstance(order := orders.decode(self._lines[0].recv_bytes()), Stop):
+            yield order
+
+    def _accept(self, host: str) -> dict[int, Connection]:
+        with bind(host, 0) as listener:
+            self._store.set("orders", f"{listener.getsockname()[1]} {self.shard.ranks}")
+            lines = [_line(listener.accept()[0]) for _ in range(1, self.shard.ranks)]
+        by_rank = {int(line.recv_bytes(16)): line for line in lines}
+        if len(by_rank) < len(lines):
+            raise StartupError("two hosts have the same --node-rank")
+        return by_rank
+
+    def _dial(self, host: str) -> Connection:
+        port, ranks = map(int, self._store.get("orders").split())
+        if ranks != self.shard.ranks:
+            raise StartupError(f"--tp is {self.shard.ranks} here, but {ranks} on host 0")
+        line = _line(socket.create_connection((host, port)))
+        line.send_bytes(b"%d" % self.shard.rank)
+        return line
+
+    def _watch(self, on_death: Callable[[str], None]) -> None:
+        """On a thread, as the others may be stuck in a collective that a dead rank will never join."""
+        ranks, poller = {line.fileno(): rank for rank, line in self._lines.items()}, select.poll()
+        for descriptor in ranks:
+            poller.register(descriptor, select.POLLRDHUP | (select.POLLIN if self.shard.rank == 0 else 0))
+        while (event := poller.poll()[0])[1] == select.POLLIN:
+            self._lines[ranks[event[0]]].recv_bytes(16)
+            os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(0.3)  # a rank on this host has its cause told by the process that started it
+        if not self._stopping:
+            on_death(f"rank {ranks[event[0]]} has gone")
+
+
+def _line(connected: socket.socket) -> Connection:
+    """Only for its framing of bytes: nothing is pickled. A host that vanishes breaks it within five seconds."""
+    connected.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for option, value in [(socket.TCP_NODELAY, 1), (socket.TCP_KEEPIDLE, 1), (socket.TCP_KEEPINTVL, 1)]:
+        connected.setsockopt(socket.IPPROTO_TCP, option, value)
+    connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 5000)
+    return Connection(connected.detach())
+
+
+def _interface(host: str) -> str:
+    with suppress(OSError):
+        addresses = {str(info[4][0]) for info in socket.getaddrinfo(host, None)}
+        if all(ipaddress.ip_address(address).is_loopback for address in addresses):
+            return "lo"
+        for name, entries in psutil.net_if_addrs().items():
+            if any(entry.address in addresses for entry in entries):
+                return name
+    raise StartupError(f"no network interface has the address {host}; set --advertise-host to one that does")

@@ -1,0 +1,124 @@
+"""One process of a node: its shard of the model and of the KV pool, and the orders that it carries out on them."""
+
+import os
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import replace
+
+import msgspec
+import torch
+
+from kvrelay import host
+from kvrelay.checkpoint.config import read_config
+from kvrelay.checkpoint.files import digest, find_model, tokenizer_digest, weight_files
+from kvrelay.engine.kv_memory import regions_of
+from kvrelay.engine.load import load_engine
+from kvrelay.engine.sizing import choose_sizes
+from kvrelay.node.agreement import Agreement
+from kvrelay.node.group import Group
+from kvrelay.node.orders import Agree, Connect, Disconnect, Launch, Order
+from kvrelay.node.warm_up import warm_up
+from kvrelay.protocol.directory import Fingerprint, RankAddress
+from kvrelay.protocol.errors import StartupError
+from kvrelay.protocol.events import Check, Outcome, Push, Seal
+from kvrelay.scheduler.scheduler import Limits
+from kvrelay.scheduler.step import StepPlan, StepResult
+from kvrelay.settings import NodeSettings
+from kvrelay.transfer.backend import BackendOptions
+from kvrelay.transfer.backends import open_backend
+from kvrelay.transfer.checker import Checker
+from kvrelay.transfer.slot import SLOT_BYTES, SlotTable
+from kvrelay.transfer.writers import Writers
+
+
+class Rank:
+    """On the first rank, the methods also tell the others. There, `follow` calls the same methods."""
+
+    def __init__(self, settings: NodeSettings, group: Group, advertised: str, wake: Callable[[], None]) -> None:
+        self._tell = group.tell if group.shard.rank == 0 else lambda order: None
+        self._wake = wake
+        dummy = settings.load_format == "dummy"
+        folder = find_model(settings.model, weights=not dummy)
+        config, files = read_config(folder), None if dummy else weight_files(folder)
+        sizes = choose_sizes(settings, config, group.shard)
+        self.sizes = sizes = replace(sizes, pages=min(group.exchange("pages", sizes.pages)))
+        self.limits = Limits(config.vocab_size, sizes.max_tokens, sizes.step_tokens, settings.reserved_decode_tokens)
+        torch.set_num_threads(settings.threads or host.cores())
+        if sizes.device.type == "cuda":
+            torch.cuda.set_device(sizes.device)
+
+        options = BackendOptions(sizes.device, advertised, settings.transfer_protocol, settings.ib_device)
+        self.backend = backend = open_backend(settings.transfer, options)
+        # The config shapes the KV as much as the weights do, and each kind of device draws its own random weights.
+        weights = digest(files or [], msgspec.json.encode([config, dummy and sizes.device.type]))
+        dtype = str(sizes.dtype).removeprefix("torch.")
+        self.fingerprint = Fingerprint(weights, tokenizer_digest(folder), dtype, sizes.page_size, backend.reach)
+        self._check_all_ranks_are_alike(group)
+
+        tensors = group.tensors(sizes.device, settings.tp_backend)
+        self._runner, memory = load_engine(files, config, sizes, tensors, backend.allocate)
+        warm_up(self._runner, sizes.pages, sizes.page_size, self.limits)
+
+        heads = group.shard.kv_heads(config.num_key_value_heads)
+        slots = backend.allocate(len(heads) * sizes.max_spans * SLOT_BYTES, torch.device("cpu"))
+        slots = slots.zero_().view(len(heads), sizes.max_spans, SLOT_BYTES)
+        self.slots = SlotTable(slots.numpy())
+        address = RankAddress(os.getpid(), backend.endpoint(), heads.start, memory.regions, regions_of(slots))
+        self.addresses = tuple(group.exchange("address", address))
+        self._writers = Writers(backend, self.addresses, group.shard.rank, memory.pages, self.slots, wake)
+        self._checker = Checker(memory.pages, self.slots, wake)
+        self.agreement = Agreement(group.shard.rank, group.minimum)
+
+    def launch(self, plan: StepPlan, pushes: list[Push]) -> Future[StepResult]:
+        self._tell(Launch(plan, pushes))
+        listeners = []
+        for push in pushes:
+            progress, listener = self._writers.push(push)
+            self.agreement.add(push, progress)
+            listeners.append(listener)
+
+        def on_bands(bands: range) -> None:
+            for listener in listeners:
+                listener(bands)
+
+        step = self._runner.launch(plan, on_bands if pushes else None)
+        step.add_done_callback(lambda _: self._wake())
+        return step
+
+    def carry_out(self, order: Seal | Check | Connect | Disconnect) -> None:
+        self._tell(order)
+        match order:
+            case Seal():
+                self.agreement.add(order, self._writers.seal(order))
+            case Check():
+                self.agreement.add(order, self._checker.check(order))
+            case Connect(peer):
+                self._writers.open(peer)
+            case Disconnect(peer):
+                self._writers.close(peer)
+
+    def agree(self) -> list[Outcome]:
+        """With no task under way, there is no collective."""
+        if not self.agreement:
+            return []
+        self._tell(Agree())
+        return self.agreement.reach()
+
+    def follow(self, order: Order, on_death: Callable[[str], None]) -> None:
+        match order:
+            case Launch(plan, pushes):
+                self.launch(plan, pushes).add_done_callback(
+                    lambda step: on_death(f"a step failed: {step.exception()!r}") if step.exception() else None
+                )
+            case Agree():
+                self.agree()
+            case Seal() | Check() | Connect() | Disconnect():
+                self.carry_out(order)
+
+    def _check_all_ranks_are_alike(self, group: Group) -> None:
+        shape = f"{self.limits}, {self.sizes.max_spans} sequences"
+        for rank, theirs in enumerate(group.exchange("fingerprint", self.fingerprint)):
+            if differences := self.fingerprint.differences(theirs):
+                raise StartupError(f"ranks {group.shard.rank} and {rank} differ: {differences}")
+        if len(shapes := set(group.exchange("limits", shape))) > 1:
+            raise StartupError(f"the ranks were given different limits: {' and '.join(sorted(shapes))}")

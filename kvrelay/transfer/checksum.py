@@ -1,0 +1,24 @@
+"""Hashes pages where they lie."""
+
+import torch
+import xxhash
+from torch import Tensor
+
+from kvrelay.protocol.events import Pages
+
+_BYTES_AT_ONCE = 32 * 2**20
+
+
+def head_checksums(memory: Tensor, pages: Pages) -> list[int]:
+    """One for each head of `memory`, which is [band, head, page, byte]. None is 0. Blocks, so not for the step loop."""
+    states = [xxhash.xxh3_64() for _ in range(memory.shape[1])]
+    # On a stream of its own: the pages are complete, and the steps in flight need not be waited for.
+    with torch.cuda.stream(torch.cuda.Stream(memory.device) if memory.is_cuda else None):
+        parts = (
+            torch.from_numpy(pages.astype("int64")).to(memory.device).split(max(1, _BYTES_AT_ONCE // memory.shape[3]))
+        )
+        for band in memory:
+            for state, region in zip(states, band, strict=True):
+                for part in parts:
+                    state.update(region.index_select(0, part).cpu().numpy().data)
+    return [state.intdigest() | 1 for state in states]

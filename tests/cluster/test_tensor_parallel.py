@@ -1,0 +1,52 @@
+"""Nodes of several ranks, on a model with two KV heads."""
+
+import os
+import signal
+
+import psutil
+import pytest
+
+from tests.support import models
+from tests.support.cluster import cluster, eventually
+from tests.support.models import fresh_prompt, greedy
+
+HEAD_PAGE_BYTES = 16 * 12 * 2 * 16 * 4  # tokens, layers, key and value, head size, float32
+
+
+@pytest.fixture(scope="module")
+def uneven(tmp_path_factory):
+    """Its vocabulary and MLP do not divide by the ranks, its layers come in bands, and it has every bias."""
+    shape = {"vocab_size": 603, "intermediate_size": 98, "num_hidden_layers": 12, "initializer_range": 0.15}
+    model = models.random_model(attention_bias=True, mlp_bias=True, **shape)
+    return model, models.save(model, tmp_path_factory.mktemp("uneven"))
+
+
+@pytest.mark.parametrize(("prefill_tp", "decode_tp"), [(1, 2), (2, 1), (2, 4), (4, 2)])
+def test_answers_equal_transformers_at_any_two_sizes(uneven, prefill_tp, decode_tp):
+    model, folder = uneven
+    prompts = [fresh_prompt(length) for length in (1, 16, 17, 100)]
+    flags = {"prefill_tp": prefill_tp, "decode_tp": decode_tp, "tp_backend": "gloo", "kv_checksum": True}
+    with cluster(folder, step_tokens=40, **flags) as client:
+        expected = [greedy(model, prompt, 12) for prompt in prompts]
+        assert client.generate_at_once(prompts, 12) == expected
+        moved = (1 + 1 + 2 + 7) * max(2, decode_tp) * HEAD_PAGE_BYTES  # each copy of a head is sent
+        assert client.total("kv_bytes_sent") == client.total("kv_bytes_received") == moved
+        assert client.generate_at_once(prompts, 12) == expected  # from the caches
+
+        client.assert_clean()
+        client.assert_no_fallback()
+        assert [len(client.pids[node]) for node in ("prefill-0", "decode-0")] == [prefill_tp, decode_tp]
+        client.up.process.terminate()
+        assert client.up.process.wait(60) == 0
+        assert not any(word in client.up.output() for word in ("Traceback", "has gone"))
+
+
+def test_a_dead_rank_ends_its_whole_node_which_starts_again(uneven):
+    model, folder = uneven
+    with cluster(folder, prefill=0, decode_tp=2, tp_backend="gloo") as client:
+        first, second = client.pids["decode-0"]
+        os.kill(second, signal.SIGKILL)
+        eventually(lambda: not psutil.pid_exists(first))
+        eventually(lambda: "rank 1 was killed by signal 9" in client.up.output())
+        eventually(lambda: client.status("/ready") == 200, seconds=200)
+        assert client.generate(prompt := fresh_prompt(20), 5)["output_ids"] == greedy(model, prompt, 5)
