@@ -36,6 +36,9 @@ class PageAllocator:
             runs.append(np.arange(start, stop, dtype=np.int32))
         return np.concatenate(runs)
 
+    def in_longest_runs(self, runs: int) -> int:
+        return sum(length for length, _ in self._by_length[-runs:])
+
     def free(self, pages: Pages) -> None:
         assert not self._is_free[pages].any(), "a page was freed twice"
         if not len(pages):

@@ -9,6 +9,9 @@ from kvrelay.kvcache.radix import Branch, Keys, RadixTree
 from kvrelay.protocol.events import Pages
 from kvrelay.protocol.messages import PageCounts
 
+_RUN_TOKENS = 2048  # the mean length of run that an allocation aims for
+_SLACK = 1 / 16  # the share of the pool that the cache may have to give up for that
+
 
 @dataclass(eq=False, slots=True)
 class Holding:
@@ -29,6 +32,7 @@ class PagePool:
     def __init__(self, pages: int, page_size: int, slots: int) -> None:
         self.page_size = page_size
         self.capacity = pages * page_size  # tokens
+        self._run_pages = self.pages_for(_RUN_TOKENS)
         self._allocator = PageAllocator(pages)
         self._tree = RadixTree()
         self._free_slots = list(range(slots))
@@ -105,9 +109,12 @@ class PagePool:
         return np.array(tokens[first_page * size : end_page * size], np.int32).reshape(-1, size)
 
     def _allocate(self, count: int, after: int | None = None) -> Pages | None:
-        lacking = count - self._allocator.free_count
-        if lacking > self._tree.evictable_pages:
+        allocator, tree = self._allocator, self._tree
+        if count > allocator.free_count + tree.evictable_pages:
             return None
-        if lacking > 0:
-            self._allocator.free(self._tree.evict(lacking))
-        return self._allocator.allocate(count, after)
+        allocator.free(tree.evict(max(0, count - allocator.free_count)))
+        # Evicting no more than is lacking would hand the same slivers round for ever. Left free, they grow together.
+        runs, most_free = -(-count // self._run_pages), count + int(allocator.total * _SLACK)
+        while allocator.in_longest_runs(runs) < count and allocator.free_count < most_free and tree.evictable_pages:
+            allocator.free(tree.evict(min(tree.evictable_pages, self._run_pages, most_free - allocator.free_count)))
+        return allocator.allocate(count, after)

@@ -2,8 +2,10 @@ import random
 
 import pytest
 
+from kvrelay.bench.traffic import age
 from kvrelay.kvcache.pool import PagePool
 from kvrelay.protocol.messages import PageCounts
+from kvrelay.transfer.runs import group_runs
 
 
 def cache(pool, tokens):
@@ -74,3 +76,12 @@ def test_a_page_always_holds_what_its_holders_expect(seed):
     for holding, _ in live:
         pool.release(holding)
     assert sorted(pool.reserve([7], 48).pages) == list(range(24))
+
+
+@pytest.mark.parametrize("role", ["prefill", "decode"])
+def test_after_long_traffic_a_prompt_still_gets_long_runs(role):
+    pool = PagePool(4096, 16, slots=256)
+    age(pool, role, reserved_tokens=256)
+    counts, pages = pool.counts(), pool.reserve([10**6] * 4096, 4096).pages
+    assert len(group_runs(pages, pages)) <= 8
+    assert counts.cached > 3 * counts.free  # and the cache has paid little for it
