@@ -10,6 +10,7 @@ import msgspec
 import torch
 from torch import Tensor
 
+from kvrelay.protocol.errors import StartupError
 from kvrelay.transfer.backend import BackendOptions, TransferError
 from kvrelay.transfer.backends import shared_memory
 from kvrelay.transfer.runs import Ranges
@@ -40,14 +41,16 @@ class _Endpoint(msgspec.Struct):
 
 class LocalBackend:
     def __init__(self, options: BackendOptions) -> None:
+        if options.protocol not in (None, "ipc") or options.ib_device is not None:
+            flag = f"--transfer-protocol {options.protocol}" if options.ib_device is None else "--ib-device"
+            raise StartupError(f"--transfer local stays on one host: {flag} needs --transfer mooncake or nixl")
         self._device = options.device
         self._memory: list[Tensor] = []  # never freed, as a peer may write for as long as we live
         self._endpoint = _Endpoint(os.getpid(), _start_time(os.getpid()), [])
 
     @property
     def reach(self) -> str:
-        boot = Path("/proc/sys/kernel/random/boot_id").read_text()[:8]
-        return f"local {self._device.type} (boot {boot}, {os.readlink('/proc/self/ns/pid')})"
+        return f"local {self._device.type} ({this_host()})"
 
     def allocate(self, size: int, device: torch.device) -> Tensor:
         on_gpu = device.type == "cuda"
@@ -79,6 +82,8 @@ class LocalConnection:
             raise TransferError(f"cannot map the peer's memory: {error}") from error
 
     def write(self, ranges: Ranges) -> None:
+        if not len(ranges):
+            return None
         start, end = ranges[:, 1].min(), (ranges[:, 1] + ranges[:, 2]).max()
         for segment, mapping in self._mappings:
             if segment.address <= start and end <= segment.address + segment.size:
@@ -88,6 +93,12 @@ class LocalConnection:
     def close(self) -> None:
         while self._mappings:
             self._mappings.pop()[1].close()
+
+
+def this_host() -> str:
+    """Equal for processes that can see each other's pids."""
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text()[:8]
+    return f"boot {boot}, {os.readlink('/proc/self/ns/pid')}"
 
 
 def _kind(on_gpu: bool) -> ModuleType:

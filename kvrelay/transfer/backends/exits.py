@@ -1,0 +1,81 @@
+"""Gathers the evidence that a writer has exited, and that nothing it sent is left in our sockets."""
+
+import os
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from kvrelay.transfer.backends.beacon import GoneError, Identity, Line
+
+_LOOK_SECONDS = 0.4  # between two looks at the sockets: time for a library to store what it has read
+_FORGET_SECONDS = 60
+_LISTENING = "0A"
+
+
+class Exits:
+    """For one thread, which asks again and again. No call blocks."""
+
+    def __init__(self) -> None:
+        self._watches: dict[Identity, _Watch] = {}
+
+    def has_exited(self, peer: Identity) -> bool:
+        now = time.monotonic()
+        watch = self._watches.setdefault(peer, _Watch(peer))
+        watch.asked = now
+        for forgotten in [key for key, other in self._watches.items() if now - other.asked > _FORGET_SECONDS]:
+            self._watches.pop(forgotten).hang_up()
+        return watch.is_gone() and watch.is_drained(now)
+
+
+class _Watch:
+    def __init__(self, peer: Identity) -> None:
+        self._peer = peer
+        self._line: Line | None = None
+        self._gone = self._drained = False
+        self._suspects: dict[str, bool] | None = None  # connection -> whether it was empty at the last look
+        self._looked = self.asked = 0.0
+
+    def is_gone(self) -> bool:
+        if not self._gone:
+            try:
+                self._line = self._line or Line(self._peer)
+                self._line.check()
+            except OSError as error:  # a broken line proves nothing, but the answer to the next call may
+                self._gone = isinstance(error, GoneError | ConnectionRefusedError)
+                self.hang_up()
+        return self._gone
+
+    def is_drained(self, now: float) -> bool:
+        """We cannot tell which connections were the writer's, so each must close or be seen empty twice running."""
+        if self._suspects is None:
+            self._suspects, self._looked = _incoming(), now
+        elif not self._drained and now - self._looked >= _LOOK_SECONDS:
+            empty, self._looked = _incoming(), now
+            self._suspects = {
+                connection: empty[connection]
+                for connection, was_empty in self._suspects.items()
+                if connection in empty and not (was_empty and empty[connection])
+            }
+            self._drained = not self._suspects
+        return self._drained
+
+    def hang_up(self) -> None:
+        if self._line:
+            self._line.close()
+            self._line = None
+
+
+def _incoming() -> dict[str, bool]:
+    """Each TCP connection to a port on which this process listens, and whether all that came on it has been read."""
+    own = set()
+    for descriptor in os.listdir("/proc/self/fd"):
+        with suppress(OSError):
+            own.add(os.readlink(f"/proc/self/fd/{descriptor}"))
+    tables = [table for table in (Path("/proc/net/tcp"), Path("/proc/net/tcp6")) if table.exists()]
+    rows = [line.split() for table in tables for line in table.read_text().splitlines()[1:]]
+    ports = {row[1][-4:] for row in rows if row[3] == _LISTENING and f"socket:[{row[9]}]" in own}
+    return {
+        f"{local} {remote}": int(queues.partition(":")[2], 16) <= 1  # a FIN counts as one byte
+        for _, local, remote, state, queues, *_ in rows
+        if state != _LISTENING and local[-4:] in ports
+    }

@@ -1,0 +1,105 @@
+"""The `mooncake` backend: Mooncake's transfer engine, peer to peer, over RDMA or TCP."""
+
+import importlib
+import os
+import threading
+from typing import Any
+
+import torch
+
+from kvrelay.protocol.errors import StartupError
+from kvrelay.transfer.backend import BackendOptions
+from kvrelay.transfer.backends.adapters import choose_protocol
+from kvrelay.transfer.backends.beacon import Identity, Line
+from kvrelay.transfer.backends.network import NetworkBackend, Segment, own_address
+from kvrelay.transfer.runs import Ranges
+
+_APT_PACKAGES = {
+    "libibverbs": "libibverbs1",
+    "libnuma": "libnuma1",
+    "libcurl": "libcurl4",
+    "libmlx5": "ibverbs-providers",
+}
+# Each of these would change the transport behind our back; MC_TCP_PROTO=1 reports success before the bytes arrive.
+_OVERRIDES = ("MC_FORCE_TCP", "MC_FORCE_HCA", "MC_FORCE_SHM", "MC_FORCE_MNNVL", "MC_INTRANODE_NVLINK", "MC_TCP_PROTO")
+
+
+def open_mooncake(options: BackendOptions) -> NetworkBackend:
+    if options.protocol == "ipc":
+        raise StartupError("--transfer mooncake speaks rdma or tcp: for ipc, use --transfer local or nixl")
+    protocol, adapters = choose_protocol(options)
+    address = own_address(options.host)
+    return NetworkBackend(f"mooncake {protocol}", address, _Mooncake(options.device, address, protocol, adapters))
+
+
+class _Mooncake:
+    batch_ranges = 1024  # its TCP queue for one peer; what is beyond may wait only a second for a place
+
+    def __init__(self, device: torch.device, address: str, protocol: str, adapters: list[str]) -> None:
+        _configure(protocol, address)
+        self._engine = _load(device).TransferEngine()
+        self._address = f"[{address}]" if ":" in address else address
+        self._incarnations: dict[str, list[bytes]] = {}  # all that we have met at each address and port
+        self._lock = threading.Lock()
+        names = ",".join(adapters)
+        if self._engine.initialize(self._address, "P2PHANDSHAKE", protocol, names):
+            raise StartupError(f"Mooncake cannot start {protocol} on {names or address}: its log above has the cause")
+        if adapters:
+            usable = self._engine.get_local_topology(names)
+            if not any(f'"{adapter}"' in usable for adapter in adapters):
+                raise StartupError(f"Mooncake cannot use {names}: is the port up, and ibverbs-providers installed?")
+
+    def register(self, segment: Segment) -> None:
+        if self._engine.register_memory(segment.address, segment.size):
+            raise StartupError(f"Mooncake cannot register {segment.size} bytes: see `ulimit -l` and GPUDirect RDMA")
+
+    def describe(self) -> bytes:
+        return f"{self._address}:{self._engine.get_rpc_port()}".encode()
+
+    def link(self, peer: Identity, description: bytes, line: Line) -> "_Link":
+        with self._lock:
+            met = self._incarnations.setdefault(description.decode(), [])
+            if peer.token not in met:
+                met.append(peer.token)
+        # The engine remembers a session's data port for ever. Leading zeros make a new name for the same port.
+        host, _, port = description.decode().rpartition(":")
+        return _Link(self._engine, f"{host}:{'0' * met.index(peer.token)}{port}")
+
+
+class _Link:
+    def __init__(self, engine: Any, session: str) -> None:
+        self._engine, self._session = engine, session
+
+    def write(self, ranges: Ranges, source: Segment, destination: Segment) -> None:
+        if self._engine.batch_transfer_sync_write(self._session, *ranges.T.tolist()):
+            raise OSError("Mooncake reports a failure or a timeout")
+
+    def close(self) -> None:
+        """The engine has no way to drop a session."""
+
+
+def _configure(protocol: str, address: str) -> None:
+    for name in (*_OVERRIDES, "MC_USE_IPV6"):
+        os.environ.pop(name, None)
+    os.environ["MC_FORCE_TCP" if protocol == "tcp" else "MC_FORCE_HCA"] = "1"  # it ignores its protocol argument
+    if ":" in address:
+        os.environ["MC_USE_IPV6"] = "1"
+    os.environ.setdefault("MC_LOG_LEVEL", "ERROR")
+
+
+def _load(device: torch.device) -> Any:
+    on_gpu = device.type == "cuda"
+    install = f"pip install '.[{'mooncake-cuda13' if on_gpu else 'mooncake'}]'"
+    try:
+        module = importlib.import_module("mooncake.engine")
+    except ModuleNotFoundError as error:
+        raise StartupError(f"--transfer mooncake is not installed: {install}") from error
+    except ImportError as error:
+        packages = [package for library, package in _APT_PACKAGES.items() if library in str(error)]
+        cure = f"apt install --no-install-recommends {packages[0]}" if packages else f"uninstall it, then {install}"
+        raise StartupError(f"cannot load Mooncake ({error}): {cure}") from error
+    if on_gpu and not module.SUPPORT_CUDA:
+        raise StartupError(
+            f"this Mooncake cannot reach GPU memory: pip uninstall mooncake-transfer-engine-non-cuda, then {install}"
+        )
+    return module

@@ -1,0 +1,164 @@
+"""All of a backend that does not depend on its library: memory, identity, warming, batching and exits."""
+
+import socket
+from collections.abc import Iterator
+from typing import Protocol
+
+import msgspec
+import numpy as np
+import torch
+from torch import Tensor
+
+from kvrelay.protocol.addresses import is_wildcard
+from kvrelay.protocol.errors import StartupError
+from kvrelay.transfer.backend import TransferError
+from kvrelay.transfer.backends.beacon import Identity, Line, start_beacon
+from kvrelay.transfer.backends.exits import Exits
+from kvrelay.transfer.runs import Ranges
+
+_SCRATCH_BYTES = 64  # at the end of every allocation, as libraries map a peer's allocations one by one
+
+
+class Segment(msgspec.Struct, frozen=True):
+    """One allocation, in its owner's address space."""
+
+    address: int
+    size: int
+    gpu: int | None
+
+
+class Link(Protocol):
+    """A library's way to one peer."""
+
+    def write(self, ranges: Ranges, source: Segment, destination: Segment) -> None:
+        """Returns once the batch is visible to the peer, or raises `OSError`."""
+        ...
+
+    def close(self) -> None: ...
+
+
+class Library(Protocol):
+    batch_ranges: int  # the most that one `Link.write` takes
+
+    def register(self, segment: Segment) -> None: ...
+
+    def describe(self) -> bytes:
+        """What a peer's `link` needs."""
+        ...
+
+    def link(self, peer: Identity, description: bytes, line: Line) -> Link:
+        """The peer has just answered on `line`. Raises `OSError`."""
+        ...
+
+
+class _Endpoint(msgspec.Struct):
+    identity: Identity
+    segments: list[Segment]
+    description: bytes
+
+
+def own_address(host: str) -> str:
+    """Peers get a number, so that they never wait for DNS or follow a name that has moved to another process."""
+    try:
+        found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError) as error:
+        raise StartupError(f"cannot resolve the host name {host!r}: {error}") from error
+    address = str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0])
+    if is_wildcard(address):
+        raise StartupError(f"peers cannot send KV to {host}: give an address or a name of this host")
+    return address
+
+
+class NetworkBackend:
+    def __init__(self, reach: str, address: str, library: Library) -> None:
+        self.reach = f"{reach} on IPv6" if ":" in address else reach  # neither library crosses between the families
+        self._library = library
+        self._identity = start_beacon(address)
+        self._exits = Exits()
+        self._memory: list[Tensor] = []  # never freed, as a peer may write for as long as we live
+        self._segments: list[Segment] = []
+
+    def allocate(self, size: int, device: torch.device) -> Tensor:
+        memory = torch.empty(size + _SCRATCH_BYTES, dtype=torch.uint8, device=device)
+        gpu = memory.device.index if memory.is_cuda else None
+        self._library.register(Segment(memory.data_ptr(), len(memory), gpu))
+        self._memory.append(memory)
+        self._segments.append(Segment(memory.data_ptr(), size, gpu))
+        return memory[:size]
+
+    def endpoint(self) -> bytes:
+        return msgspec.msgpack.encode(_Endpoint(self._identity, self._segments, self._library.describe()))
+
+    def connect(self, endpoint: bytes) -> "NetworkConnection":
+        return NetworkConnection(self._library, self._segments, msgspec.msgpack.decode(endpoint, type=_Endpoint))
+
+    def has_exited(self, endpoint: bytes) -> bool:
+        return self._exits.has_exited(msgspec.msgpack.decode(endpoint, type=_Endpoint).identity)
+
+
+class NetworkConnection:
+    """After a failure, the next write connects again, and so checks again who is there."""
+
+    def __init__(self, library: Library, own: list[Segment], peer: _Endpoint) -> None:
+        self._library, self._own, self._peer = library, own, peer
+        self._name = f"the peer at {peer.identity.address}"
+        self._line: Line | None = None
+        self._link: Link | None = None
+        self._connected()
+
+    def write(self, ranges: Ranges) -> None:
+        if not len(ranges):
+            return
+        source = _holder(self._own, ranges[:, 0], ranges[:, 2], "our")
+        destination = _holder(self._peer.segments, ranges[:, 1], ranges[:, 2], "the peer's")
+        line, link = self._connected()
+        try:
+            for index, batch in enumerate(_batches(ranges, self._library.batch_ranges)):
+                if index:
+                    line.check()
+                link.write(batch, source, destination)
+        except OSError as error:
+            self.close()
+            raise TransferError(f"cannot write to {self._name}: {error}", may_still_land=True) from error
+
+    def close(self) -> None:
+        for part in (self._link, self._line):
+            if part:
+                part.close()
+        self._line = self._link = None
+
+    def _connected(self) -> tuple[Line, Link]:
+        if self._line and self._link:
+            try:
+                self._line.check()
+                return self._line, self._link
+            except OSError:
+                self.close()
+        try:
+            # Mooncake's first contact holds a lock that all writes need, so a frozen peer must stop us before it.
+            self._line = Line(self._peer.identity)
+            self._line.await_greeting()
+            self._link = self._library.link(self._peer.identity, self._peer.description, self._line)
+            self._warm(self._link)
+        except OSError as error:
+            self.close()
+            raise TransferError(f"cannot connect to {self._name}: {error}") from error
+        return self._line, self._link
+
+    def _warm(self, link: Link) -> None:
+        for theirs in self._peer.segments:
+            for ours in [own for own in self._own if (own.gpu is None) == (theirs.gpu is None)][:1]:
+                scratch = (ours.address + ours.size, theirs.address + theirs.size, _SCRATCH_BYTES)
+                link.write(np.array([scratch], np.int64), ours, theirs)
+
+
+def _holder(segments: list[Segment], starts: Ranges, sizes: Ranges, whose: str) -> Segment:
+    start, end = int(starts.min()), int((starts + sizes).max())
+    for segment in segments:
+        if segment.address <= start and end <= segment.address + segment.size:
+            return segment
+    raise TransferError(f"the ranges are not inside one block of {whose} registered memory")
+
+
+def _batches(ranges: Ranges, limit: int) -> Iterator[Ranges]:
+    return (ranges[first : first + limit] for first in range(0, len(ranges), limit))
