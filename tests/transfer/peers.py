@@ -1,0 +1,129 @@
+"""A backend in a process of its own, which a test drives. So no library is ever loaded into the test's process."""
+
+import multiprocessing
+import os
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
+
+import numpy as np
+import psutil
+import torch
+
+from kvrelay.transfer.backends import open_backend
+from tests.support.cluster import eventually
+
+SIZES = {"pool": 16 * 2**20, "slots": 4096}
+
+_context = multiprocessing.get_context("forkserver")  # imports torch once for all
+_context.set_forkserver_preload(["torch", "pytest", "psutil"])
+
+
+class Peer:
+    """Calling a method of `_Worker` on this runs it in the process."""
+
+    def __init__(self, network=None):
+        self._pipe, theirs = _context.Pipe()
+        self._process = _context.Process(target=_serve, args=(network, theirs), daemon=True)
+        self._process.start()
+        theirs.close()
+
+    def __getattr__(self, method):
+        def call(*arguments):
+            self._pipe.send((method, arguments))
+            assert self._pipe.poll(90), f"{method} hangs"
+            result = self._pipe.recv()
+            if isinstance(result, Exception):
+                raise result
+            return result
+
+        return call
+
+    def start(self, name, options):
+        self.endpoint, self.bases, self.reach = self.open(name, options)
+        return self
+
+    @contextmanager
+    def frozen(self):
+        self.freeze()
+        try:
+            yield
+        finally:
+            os.kill(self._process.pid, signal.SIGCONT)
+
+    def freeze(self):
+        os.kill(self._process.pid, signal.SIGSTOP)
+        eventually(lambda: psutil.Process(self._process.pid).status() == psutil.STATUS_STOPPED)
+
+    def kill(self):
+        self._process.kill()
+        self._process.join()
+
+
+class _Worker:
+    def open(self, name, options):
+        self._backend = open_backend(name, options)
+        devices = {"pool": options.device, "slots": torch.device("cpu")}
+        self._memory = {block: self._backend.allocate(size, devices[block]) for block, size in SIZES.items()}
+        self._threads, self._connections, self._pending = {}, {}, {}
+        self.fill(None)
+        bases = {block: memory.data_ptr() for block, memory in self._memory.items()}
+        return self._backend.endpoint(), bases, self._backend.reach
+
+    def fill(self, seed):
+        for block, memory in self._memory.items():
+            memory.copy_(torch.from_numpy(pattern(seed, block)))
+            memory[:1].cpu()  # waits for a GPU
+
+    def read(self, block, size=None):
+        return self._memory[block][:size].cpu().numpy()
+
+    def begin(self, endpoint, ranges=None):
+        """Connects if need be, and writes, on a thread for that peer which has never touched the device."""
+
+        def work():
+            if endpoint not in self._connections:
+                self._connections[endpoint] = self._backend.connect(endpoint)
+            if ranges is not None:
+                self._connections[endpoint].write(ranges)
+
+        self._pending[endpoint] = self._threads.setdefault(endpoint, ThreadPoolExecutor(1)).submit(work)
+
+    def finish(self, endpoint):
+        self._pending.pop(endpoint).result()
+
+    def write(self, endpoint, ranges=None):
+        self.begin(endpoint, ranges)
+        self.finish(endpoint)
+
+    def disconnect(self, endpoint):
+        self._threads.pop(endpoint).submit(self._connections.pop(endpoint).close).result()
+
+    def has_exited(self, endpoint):
+        return self._backend.has_exited(endpoint)
+
+    def cpu_seconds(self):
+        return time.process_time()
+
+    def run(self, function, *arguments):
+        return function(*arguments)
+
+
+def pattern(seed, block):
+    """What `fill` puts into a block: no zeros, or for no seed only zeros."""
+    if seed is None:
+        return np.zeros(SIZES[block], np.uint8)
+    return np.frombuffer(np.random.default_rng(seed).bytes(SIZES[block]), np.uint8) | 1
+
+
+def _serve(network, pipe):
+    torch.set_num_threads(1)
+    worker = _Worker()
+    with network.enter() if network else nullcontext():
+        while True:
+            method, arguments = pipe.recv()
+            try:
+                pipe.send(getattr(worker, method)(*arguments))
+            except Exception as error:
+                pipe.send(error)
