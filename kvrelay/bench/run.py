@@ -5,14 +5,15 @@ import logging
 import multiprocessing
 import time
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 
 from kvrelay.bench import hardware, report, workloads
 from kvrelay.bench.load import RouterTimer
 from kvrelay.bench.workloads import Timer, Workload
 from kvrelay.checkpoint.config import read_config
 from kvrelay.checkpoint.files import find_model
-from kvrelay.engine.devices import find_device
 from kvrelay.launch.cluster import LocalCluster
+from kvrelay.launch.shares import find_devices
 from kvrelay.net.router_client import read_cluster
 from kvrelay.protocol.errors import StartupError
 from kvrelay.settings import ClusterSettings, NodeSettings, RouterSettings
@@ -21,7 +22,8 @@ log = logging.getLogger(__name__)
 
 
 def run(cluster: ClusterSettings, node: NodeSettings, names: str | None, repeats: int, transformers: bool) -> None:
-    defaults = workloads.CPU_WORKLOADS if find_device(node.device).type == "cpu" else workloads.GPU_WORKLOADS
+    device = next(iter(find_devices(node.device)))  # the limits are those of one device
+    defaults = workloads.CPU_WORKLOADS if device == "cpu" else workloads.GPU_WORKLOADS
     chosen = workloads.named(names) if names else defaults
     if transformers and (node.load_format == "dummy" or not all(w in workloads.CPU_WORKLOADS for w in chosen)):
         raise StartupError("--transformers needs real weights, and no workloads but short1 and short16")
@@ -29,7 +31,7 @@ def run(cluster: ClusterSettings, node: NodeSettings, names: str | None, repeats
     config = read_config(folder)
     # In a process of its own, which gives all its GPU memory back before the nodes take theirs.
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
-        machine = child.submit(hardware.measure, node, config, chosen).result()
+        machine = child.submit(hardware.measure, replace(node, device=device), config, chosen).result()
 
     started = time.monotonic()
     with LocalCluster(cluster, node, RouterSettings(), "127.0.0.1", 0) as running:
@@ -40,7 +42,7 @@ def run(cluster: ClusterSettings, node: NodeSettings, names: str | None, repeats
         if transformers:
             from kvrelay.bench.reference import TransformersTimer  # slow to import
 
-            timers["transformers"] = TransformersTimer(folder, node.device, machine.dtype)
+            timers["transformers"] = TransformersTimer(folder, device, machine.dtype)
         for workload in chosen:
             _check_fits(workload, pool_tokens, cluster.decode * node.max_sequences)
         figures = [_measure(workload, timers, repeats) for workload in chosen]

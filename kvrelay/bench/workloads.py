@@ -50,4 +50,6 @@ def named(names: str) -> list[Workload]:
     try:
         return [known[name] for name in names.replace(",", " ").split()]
     except KeyError as error:
-        raise StartupError(f"there is no workload {error}; choose from {', '.join(known)}") from error
+        raise StartupError(
+            f"there is no workload {error}; choose from {', '.join(known)}, or transfer alone"
+        ) from error

@@ -15,6 +15,11 @@ PORT = flag(DEFAULT_PORT, "The router's HTTP port.", min=0, max=65535)
 BOOTSTRAP = flag(f"http://127.0.0.1:{DEFAULT_BOOTSTRAP_PORT}", "The bootstrap server's URL.")
 
 
+def same_as(settings: Any, name: str) -> Any:
+    """One flag of a settings class, for a command that has no use for the others."""
+    return next(field for field in dataclasses.fields(settings) if field.name == name)
+
+
 def with_flags(command: Callable[..., None]) -> Callable[..., None]:
     """Each parameter of `command` either defaults to a `flag(...)`, or is a dataclass whose fields do."""
     options: list[inspect.Parameter] = []

@@ -1,6 +1,5 @@
 """One process of a node: its shard of the model and of the KV pool, and the orders that it carries out on them."""
 
-import os
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import replace
@@ -11,14 +10,13 @@ import torch
 from kvrelay import host
 from kvrelay.checkpoint.config import read_config
 from kvrelay.checkpoint.files import digest, find_model, tokenizer_digest, weight_files
-from kvrelay.engine.kv_memory import regions_of
 from kvrelay.engine.load import load_engine
 from kvrelay.engine.sizing import choose_sizes
 from kvrelay.node.agreement import Agreement
 from kvrelay.node.group import Group
 from kvrelay.node.orders import Agree, Connect, Disconnect, Launch, Order
 from kvrelay.node.warm_up import warm_up
-from kvrelay.protocol.directory import Fingerprint, RankAddress
+from kvrelay.protocol.directory import Fingerprint
 from kvrelay.protocol.errors import StartupError
 from kvrelay.protocol.events import Check, Outcome, Push, Seal
 from kvrelay.scheduler.scheduler import Limits
@@ -27,7 +25,7 @@ from kvrelay.settings import NodeSettings
 from kvrelay.transfer.backend import BackendOptions
 from kvrelay.transfer.backends import open_backend
 from kvrelay.transfer.checker import Checker
-from kvrelay.transfer.slot import SLOT_BYTES, SlotTable
+from kvrelay.transfer.published import publish
 from kvrelay.transfer.writers import Writers
 
 
@@ -59,11 +57,9 @@ class Rank:
         self._runner, memory = load_engine(files, config, sizes, tensors, backend.allocate)
         warm_up(self._runner, sizes.pages, sizes.page_size, self.limits)
 
-        heads = group.shard.kv_heads(config.num_key_value_heads)
-        slots = backend.allocate(len(heads) * sizes.max_spans * SLOT_BYTES, torch.device("cpu"))
-        slots = slots.zero_().view(len(heads), sizes.max_spans, SLOT_BYTES)
-        self.slots = SlotTable(slots.numpy())
-        address = RankAddress(os.getpid(), backend.endpoint(), heads.start, memory.regions, regions_of(slots))
+        address, self.slots = publish(
+            backend, memory, group.shard.kv_heads(config.num_key_value_heads), sizes.max_spans
+        )
         self.addresses = tuple(group.exchange("address", address))
         self._writers = Writers(backend, self.addresses, group.shard.rank, memory.pages, self.slots, wake)
         self._checker = Checker(memory.pages, self.slots, wake)

@@ -46,7 +46,7 @@ class Dispatcher:
     def submit(self, course: Course, on_news: Callable[[News], None]) -> None:
         """`on_news` hears of the sequence until it finishes, is refused for good, or is aborted."""
         prompt, sampling = course.rest()
-        pair = self.pairing.pair(len(prompt), sampling.max_new_tokens, course.avoided, course.is_last_attempt)
+        pair = self.pairing.pair(course)
         room = self._rooms[course] = secrets.randbits(63) + 1
         prefill = pair.prefill.record.incarnation if pair.prefill else None
         self._attempts[room] = _Attempt(course, pair, prefill, on_news)
@@ -120,7 +120,7 @@ class Dispatcher:
             attempt.pair.prefilled()
             if update.finish:
                 self._end(update.room)
-            attempt.on_news(attempt.course.deliver(update))
+            attempt.on_news(attempt.course.deliver(update, attempt.pair.decode.record.fingerprint))
 
     def _end(self, room: int) -> _Attempt:
         attempt = self._attempts.pop(room)

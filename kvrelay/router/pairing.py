@@ -1,11 +1,12 @@
 """Picks the decode node and the prefill node for a sequence, by load."""
 
-from collections.abc import Container, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from kvrelay.protocol.directory import NodeRecord
 from kvrelay.protocol.errors import RequestError
 from kvrelay.protocol.messages import Report
+from kvrelay.router.retries import Course
 
 
 @dataclass(eq=False, slots=True)
@@ -66,12 +67,15 @@ class Pairing:
         """The longest sequence that some node could take now."""
         return max(node.record.max_tokens for node in self.decode_nodes())
 
-    def pair(self, prompt_tokens: int, new_tokens: int, avoided: Container[str] = (), alone: bool = False) -> Pair:
-        """Without a prefill node that fits, or if `alone`, the decode node computes the prompt."""
+    def pair(self, course: Course) -> Pair:
+        """Without a prefill node that fits, the decode node computes the prompt."""
+        prompt_tokens = len(course.prompt) + len(course.delivered)
         decode = _least_loaded(
             node
             for node in self.decode_nodes()
-            if node.record.max_tokens >= prompt_tokens + new_tokens and node.record.incarnation not in avoided
+            if node.record.max_tokens >= len(course.prompt) + course.sampling.max_new_tokens
+            and node.record.incarnation not in course.avoided
+            and course.fingerprint in (None, node.record.fingerprint)
         )
         if decode is None:
             raise RequestError("no decode node can take the sequence", 503)
@@ -82,7 +86,7 @@ class Pairing:
             and node.record.role == "prefill"
             and node.record.fingerprint == decode.record.fingerprint
             and node.record.max_tokens > prompt_tokens
-            and not (alone or incarnation in avoided)
+            and not (course.is_last_attempt or incarnation in course.avoided)
         )
         self._turn += 1
         for node, load in ((decode, 1), (prefill, prompt_tokens)):

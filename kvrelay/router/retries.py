@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 import msgspec
 
+from kvrelay.protocol.directory import Fingerprint
 from kvrelay.protocol.messages import Sampling, Update
 
 MAX_ATTEMPTS = 4
@@ -17,6 +18,7 @@ class Course:
     sampling: Sampling
     delivered: list[int] = field(default_factory=list)
     cached_tokens: int = 0
+    fingerprint: Fingerprint | None = None  # of the node that began the answer: no other model may go on with it
     avoided: set[str] = field(default_factory=set)  # the nodes that have failed it, one for each attempt
 
     def rest(self) -> tuple[list[int], Sampling]:
@@ -24,9 +26,9 @@ class Course:
         left = self.sampling.max_new_tokens - len(self.delivered)
         return self.prompt + self.delivered, msgspec.structs.replace(self.sampling, max_new_tokens=left)
 
-    def deliver(self, update: Update) -> Update:
+    def deliver(self, update: Update, fingerprint: Fingerprint) -> Update:
         if not self.delivered:
-            self.cached_tokens = update.cached_tokens
+            self.cached_tokens, self.fingerprint = update.cached_tokens, fingerprint
         self.delivered += update.tokens
         if update.cached_tokens == self.cached_tokens:
             return update

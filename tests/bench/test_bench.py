@@ -25,3 +25,12 @@ def test_a_run_prints_each_figure_beside_its_limit(tmp_path):
     assert run.returncode == 0, run.stderr
     assert re.search(r"single +ms a step +[\d.]+ \(.*\) +[\d.]+ +\d+%", run.stdout)
     assert re.search(r"decode-0: .*\n  computed 0 prompt tokens", run.stdout)
+
+
+def test_the_transfer_benchmark_verifies_and_reports_both_pools(tmp_path):
+    save(random_model(), tmp_path)
+    flags = arguments(model=tmp_path, workloads="transfer", transfer="nixl", decode_tp=2, repeats=1)
+    run = subprocess.run([*KVRELAY, "bench", *flags], capture_output=True, text=True)
+
+    assert run.returncode == 0, run.stderr
+    assert re.findall(r"1 to 2 +(\w+) +[\d.]+ +[\d.]+ +[\d.]+ +\d+%", run.stdout) == ["fresh", "aged"]

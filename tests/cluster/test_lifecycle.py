@@ -147,26 +147,35 @@ def test_parts_that_die_are_restarted_and_none_outlives_up(tiny, reference):
         eventually(lambda: have_ended(children))
 
 
-def test_parts_join_in_any_order_and_only_equal_fingerprints_pair(tiny, reference, tmp_path):
-    other_weights = models.save(models.random_model(seed=1), tmp_path)
-    client, port = Client(free_port()), free_port()
-    node = {"bootstrap": f"127.0.0.1:{port}", "dtype": "float32", "kv_tokens": 512, "max_sequences": 8, "threads": 1}
-    key = {"headers": {"Authorization": "Bearer sesame"}}
+def test_parts_join_in_any_order_and_pair_only_where_they_fit(tiny, reference, tmp_path):
+    other_model = models.random_model(seed=1)
+    client, port = Client(free_port(), admin_key="sesame"), free_port()
+    joining = {"model": tiny, "bootstrap": f"localhost:{port}"}
+    node = joining | {"dtype": "float32", "kv_tokens": 4096, "max_sequences": 8, "threads": 1, "local_prefill_below": 0}
+    other = node | {"model": models.save(other_model, tmp_path)}
     with ExitStack() as parts:
-        decode = parts.enter_context(Part("decode", model=tiny, local_prefill_below=0, **node))
-        parts.enter_context(Part("prefill", model=other_weights, **node))
-        parts.enter_context(
-            Part("router", model=tiny, bootstrap=node["bootstrap"], port=client.port, admin_key="sesame")
-        )
+        decode = parts.enter_context(Part("decode", node_id="d", **node))
+        parts.enter_context(Part("prefill", node_id="small", **node | {"kv_tokens": 512}))
+        parts.enter_context(Part("router", port=client.port, admin_key="sesame", **joining))
         eventually(lambda: client.status("/health") == 200)
         assert (client.status("/ready"), client.call("/generate", {"text": "a"})[0]) == (503, 503)
 
         parts.enter_context(Part("bootstrap", port=port))
-        eventually(lambda: [n["state"] for n in client.call("/cluster", **key)[1]["nodes"]] == ["ready"] * 2, 200)
-        assert client.status("/cluster") == 401
-        assert client.generate(prompt := fresh_prompt(40), 9)["output_ids"] == greedy(reference, prompt, 9)
-        eventually(lambda: "will not pair" in decode.output() and "weights is" in decode.output())
+        eventually(lambda: [node["state"] for node in client.nodes().values()] == ["ready"] * 2, seconds=200)
+        assert Client(client.port).status("/cluster") == 401
+        for length in (500, 600):  # the second is too long for the prefill node
+            assert client.generate(prompt := fresh_prompt(length), 9)["output_ids"] == greedy(reference, prompt, 9)
+        assert client.nodes()["d"]["prompt_tokens_computed"] == 600
+
+        parts.enter_context(Part("prefill", node_id="other-p", **other))
+        parts.enter_context(Part("decode", node_id="other-d", **other))
+        eventually(lambda: [node["state"] for node in client.nodes().values()] == ["ready"] * 4, seconds=200)
+        prompts = [fresh_prompt(40) for _ in range(8)]
+        for prompt, answer in zip(prompts, client.generate_at_once(prompts, 9), strict=True):
+            assert answer in (greedy(reference, prompt, 9), greedy(other_model, prompt, 9))
+        assert client.nodes()["other-d"]["kv_bytes_received"] == client.nodes()["other-p"]["kv_bytes_sent"] > 0
+        eventually(lambda: "will not pair with 'other-p': weights is" in decode.output())
 
         decode.process.terminate()
         assert decode.process.wait(60) == 0
-        eventually(lambda: client.status("/ready") == 503)
+        eventually(lambda: "d" not in client.nodes())

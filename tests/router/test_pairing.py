@@ -3,8 +3,9 @@ from collections import Counter
 import pytest
 
 from kvrelay.protocol.errors import RequestError
-from kvrelay.protocol.messages import Counters, PageCounts, Report
+from kvrelay.protocol.messages import Counters, PageCounts, Report, Sampling
 from kvrelay.router.pairing import NodeView, Pairing
+from kvrelay.router.retries import Course
 from tests.support.fakes import record
 
 
@@ -20,13 +21,17 @@ def pairing_of(**nodes):
     return pairing
 
 
+def course(prompt_tokens, new_tokens, **history):
+    return Course([0] * prompt_tokens, Sampling(new_tokens), **history)
+
+
 def names(pair):
     return pair.decode.record.id, pair.prefill and pair.prefill.record.id
 
 
 def test_a_burst_is_spread_over_all_nodes_and_the_load_returns_to_zero():
     pairing = pairing_of(d1={}, d2={}, p1={}, p2={})
-    pairs = [pairing.pair(100, 10) for _ in range(20)]
+    pairs = [pairing.pair(course(100, 10)) for _ in range(20)]
     assert Counter(name for pair in pairs for name in names(pair)) == {"d1": 10, "d2": 10, "p1": 10, "p2": 10}
 
     pairs[0].prefilled()
@@ -37,47 +42,53 @@ def test_a_burst_is_spread_over_all_nodes_and_the_load_returns_to_zero():
 
 def test_prefill_load_is_tokens_and_decode_load_is_sequences():
     pairing = pairing_of(d1={}, d2={}, p1={}, p2={})
-    picks = [names(pairing.pair(tokens, 1)) for tokens in (900, 10, 10, 10)]
+    picks = [names(pairing.pair(course(tokens, 1))) for tokens in (900, 10, 10, 10)]
     assert picks == [("d1", "p1"), ("d2", "p2"), ("d1", "p2"), ("d2", "p2")]
 
 
 def test_other_routers_load_counts_and_our_own_is_not_counted_twice():
     pairing = pairing_of(d1={}, d2={})
-    pairing.pair(1, 1)
+    pairing.pair(course(1, 1))
     pairing.nodes["d1"].note(report(sequences=1))
     pairing.nodes["d2"].note(report(sequences=2))
-    assert [names(pairing.pair(1, 1))[0] for _ in range(2)] == ["d1", "d2"]
+    assert [names(pairing.pair(course(1, 1)))[0] for _ in range(2)] == ["d1", "d2"]
 
 
 @pytest.mark.parametrize("unlike", [{"weights": "x"}, {"kv_dtype": "float16"}, {"page_size": 8}, {"max_tokens": 100}])
 def test_a_prefill_node_that_is_unlike_or_too_small_is_not_paired(unlike):
-    assert names(pairing_of(d={}, p=unlike).pair(100, 1)) == ("d", None)
+    assert names(pairing_of(d={}, p=unlike).pair(course(100, 1))) == ("d", None)
 
 
 def test_a_long_sequence_goes_where_it_fits():
     pairing = pairing_of(d1={"max_tokens": 100}, d2={"max_tokens": 200})
-    assert (pairing.max_tokens(), {names(pairing.pair(90, 11))[0] for _ in range(3)}) == (200, {"d2"})
+    assert (pairing.max_tokens(), {names(pairing.pair(course(90, 11)))[0] for _ in range(3)}) == (200, {"d2"})
 
 
 @pytest.mark.parametrize("last_word", [None, report(draining=True)])
 def test_a_node_that_is_silent_or_draining_gets_nothing(last_word):
     pairing = pairing_of(d={}, p={})
     pairing.nodes["p"].report = last_word
-    assert names(pairing.pair(1, 1)) == ("d", None)
+    assert names(pairing.pair(course(1, 1))) == ("d", None)
     pairing.nodes["d"].report = last_word
     with pytest.raises(RequestError, match="no decode node") as refusal:
-        pairing.pair(1, 1)
+        pairing.pair(course(1, 1))
     assert refusal.value.status == 503
 
 
 def test_nodes_with_another_tokenizer_are_named():
     with pytest.raises(RequestError, match="tokenizer is t but the decode nodes' is u"):
-        pairing_of(d={"tokenizer": "u"}).pair(1, 1)
+        pairing_of(d={"tokenizer": "u"}).pair(course(1, 1))
 
 
 def test_a_retry_avoids_the_nodes_that_failed():
     pairing = pairing_of(d1={}, d2={}, p1={}, p2={})
-    assert {names(pairing.pair(1, 1, {"d1", "p2"})) for _ in range(3)} == {("d2", "p1")}
-    assert names(pairing.pair(1, 1, alone=True)) == ("d1", None)
+    assert {names(pairing.pair(course(1, 1, avoided={"d1", "p2"}))) for _ in range(3)} == {("d2", "p1")}
+    assert names(pairing.pair(course(1, 1, avoided=set("abc")))) == ("d1", None)
     with pytest.raises(RequestError, match="no decode node"):
-        pairing.pair(1, 1, {"d1", "d2"})
+        pairing.pair(course(1, 1, avoided={"d1", "d2"}))
+
+
+def test_an_answer_that_has_begun_stays_with_its_model():
+    pairing = pairing_of(d1={"weights": "x"}, d2={}, p1={"weights": "x"}, p2={})
+    begun = course(1, 5, delivered=[7], fingerprint=pairing.nodes["d2"].record.fingerprint)
+    assert {names(pairing.pair(begun)) for _ in range(3)} == {("d2", "p2")}

@@ -56,16 +56,15 @@ class Part:
 
 
 class Client:
-    def __init__(self, port, host="127.0.0.1"):
+    def __init__(self, port, host="127.0.0.1", admin_key=None):
+        self.headers = {"Authorization": f"Bearer {admin_key}"} if admin_key else {}
         self.port, self.url = port, url("http", host, port)
         self.pids = None  # by node, once they are known
 
-    def open(self, path, body=None, headers=None, method=None):
+    def open(self, path, body=None, method=None):
         data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
         try:
-            return _opener.open(
-                urllib.request.Request(self.url + path, data, headers or {}, method=method), timeout=200
-            )
+            return _opener.open(urllib.request.Request(self.url + path, data, self.headers, method=method), timeout=200)
         except urllib.error.HTTPError as error:
             return error
 

@@ -37,24 +37,24 @@ class _Mooncake:
 
     def __init__(self, device: torch.device, address: str, protocol: str, adapters: list[str]) -> None:
         _configure(protocol, address)
-        self._engine = _load(device).TransferEngine()
+        self.engine = _load(device).TransferEngine()
         self._address = f"[{address}]" if ":" in address else address
         self._incarnations: dict[str, list[bytes]] = {}  # all that we have met at each address and port
         self._lock = threading.Lock()
         names = ",".join(adapters)
-        if self._engine.initialize(self._address, "P2PHANDSHAKE", protocol, names):
+        if self.engine.initialize(self._address, "P2PHANDSHAKE", protocol, names):
             raise StartupError(f"Mooncake cannot start {protocol} on {names or address}: its log above has the cause")
         if adapters:
-            usable = self._engine.get_local_topology(names)
+            usable = self.engine.get_local_topology(names)
             if not any(f'"{adapter}"' in usable for adapter in adapters):
                 raise StartupError(f"Mooncake cannot use {names}: is the port up, and ibverbs-providers installed?")
 
     def register(self, segment: Segment) -> None:
-        if self._engine.register_memory(segment.address, segment.size):
+        if self.engine.register_memory(segment.address, segment.size):
             raise StartupError(f"Mooncake cannot register {segment.size} bytes: see `ulimit -l` and GPUDirect RDMA")
 
     def describe(self) -> bytes:
-        return f"{self._address}:{self._engine.get_rpc_port()}".encode()
+        return f"{self._address}:{self.engine.get_rpc_port()}".encode()
 
     def link(self, peer: Identity, description: bytes, line: Line) -> "_Link":
         with self._lock:
@@ -63,7 +63,7 @@ class _Mooncake:
                 met.append(peer.token)
         # The engine remembers a session's data port for ever. Leading zeros make a new name for the same port.
         host, _, port = description.decode().rpartition(":")
-        return _Link(self._engine, f"{host}:{'0' * met.index(peer.token)}{port}")
+        return _Link(self.engine, f"{host}:{'0' * met.index(peer.token)}{port}")
 
 
 class _Link:

@@ -72,7 +72,7 @@ def own_address(host: str) -> str:
 class NetworkBackend:
     def __init__(self, reach: str, address: str, library: Library) -> None:
         self.reach = f"{reach} on IPv6" if ":" in address else reach  # neither library crosses between the families
-        self._library = library
+        self.library = library
         self._identity = start_beacon(address)
         self._exits = Exits()
         self._memory: list[Tensor] = []  # never freed, as a peer may write for as long as we live
@@ -81,16 +81,16 @@ class NetworkBackend:
     def allocate(self, size: int, device: torch.device) -> Tensor:
         memory = torch.empty(size + _SCRATCH_BYTES, dtype=torch.uint8, device=device)
         gpu = memory.device.index if memory.is_cuda else None
-        self._library.register(Segment(memory.data_ptr(), len(memory), gpu))
+        self.library.register(Segment(memory.data_ptr(), len(memory), gpu))
         self._memory.append(memory)
         self._segments.append(Segment(memory.data_ptr(), size, gpu))
         return memory[:size]
 
     def endpoint(self) -> bytes:
-        return msgspec.msgpack.encode(_Endpoint(self._identity, self._segments, self._library.describe()))
+        return msgspec.msgpack.encode(_Endpoint(self._identity, self._segments, self.library.describe()))
 
     def connect(self, endpoint: bytes) -> "NetworkConnection":
-        return NetworkConnection(self._library, self._segments, msgspec.msgpack.decode(endpoint, type=_Endpoint))
+        return NetworkConnection(self.library, self._segments, msgspec.msgpack.decode(endpoint, type=_Endpoint))
 
     def has_exited(self, endpoint: bytes) -> bool:
         return self._exits.has_exited(msgspec.msgpack.decode(endpoint, type=_Endpoint).identity)

@@ -1,0 +1,106 @@
+"""The transfer benchmark: hand-offs between real pools, in turn with the bare library on the same memory."""
+
+import timeit
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
+from functools import partial
+from statistics import median
+
+import numpy as np
+from rich.console import Console
+from rich.table import Table
+
+from kvrelay.bench.traffic import age
+from kvrelay.bench.transfer_rank import Ranks
+from kvrelay.checkpoint.config import ModelConfig
+from kvrelay.kvcache.pool import PagePool
+from kvrelay.launch.shares import find_devices, share_out
+from kvrelay.protocol.directory import Fingerprint, NodeRecord, RoleName
+from kvrelay.protocol.errors import StartupError
+from kvrelay.protocol.events import Check, Pages, Push, Seal
+from kvrelay.settings import ClusterSettings, NodeSettings
+from kvrelay.transfer.runs import group_runs
+
+PROMPT_TOKENS = 4096
+_POOL_TOKENS = 32_768
+_HANDOFFS = 5  # for each repeat
+
+
+def run(cluster: ClusterSettings, node: NodeSettings, config: ModelConfig, repeats: int) -> None:
+    node = replace(node, kv_tokens=node.kv_tokens or _POOL_TOKENS)
+    if node.kv_tokens and node.kv_tokens < 4 * PROMPT_TOKENS:
+        raise StartupError(f"the transfer workload needs --kv-tokens {4 * PROMPT_TOKENS}")
+    devices, sizes = find_devices(node.device), (cluster.prefill_tp, cluster.decode_tp)
+    table = Table("TP", "pool", "runs", "hand-off, GB/s", "bare library, GB/s", "share", box=None, padding=(0, 2))
+    with ExitStack() as stack:
+        single = stack.enter_context(_nodes(node, config, (1, 1), devices, sum(sizes) + 2))
+        pair = single if sizes == (1, 1) else stack.enter_context(_nodes(node, config, sizes, devices, sum(sizes) + 2))
+        [(address, description, reach)] = single[1]("introduce")
+        size = sum(r.page_bytes for band in address.kv for r in band) * -(-PROMPT_TOKENS // node.page_size)
+        single[0]("prepare_bare", address, description, size)
+        for aged in (False, True):
+            source, destination = _prompts(node, "prefill", aged), _prompts(node, "decode", aged)
+            ours, bare, runs = [], [], []
+            for room in range(1 + repeats * _HANDOFFS):  # the first warms up, and has its pages verified
+                pages = source(), destination()
+                runs.append(len(group_runs(*pages)))
+                ours.append(_hand_off(*pair, room + 1, *pages, verify=room == 0))
+                bare.append(_seconds(single[0]("bare")))
+            rates = [size / median(seconds[1:]) / 1e9 for seconds in (ours, bare)]
+            figures = f"{np.mean(runs):.1f}", f"{rates[0]:.2f}", f"{rates[1]:.2f}", f"{rates[0] / rates[1]:.0%}"
+            table.add_row(f"{sizes[0]} to {sizes[1]}", "aged" if aged else "fresh", *figures)
+
+    print(f"\n{reach} on {', '.join(devices)}: {PROMPT_TOKENS} tokens are {size / 2**20:.0f} MiB")
+    Console(width=160).print(table)
+    print("Grouping 100,000 pages: " + ", ".join(f"{_grouping_ms(run):.2f} ms in runs of {run}" for run in (64, 1)))
+
+
+@contextmanager
+def _nodes(
+    node: NodeSettings, config: ModelConfig, sizes: tuple[int, int], devices: dict[str, int], ranks: int
+) -> Iterator[tuple[Ranks, Ranks]]:
+    shares = share_out(node, ranks, devices)
+    with (
+        closing(Ranks(shares[: sizes[0]], config)) as prefill,
+        closing(Ranks(shares[sizes[0] : sum(sizes)], config)) as decode,
+    ):
+        own, theirs = (tuple(address for address, *_ in side("introduce")) for side in (prefill, decode))
+        prefill(
+            "connect", own, NodeRecord("decode", "decode", "decode", "", "", Fingerprint("", "", "", 0, ""), 0, theirs)
+        )
+        yield prefill, decode
+
+
+def _prompts(node: NodeSettings, role: RoleName, aged: bool) -> Callable[[], Pages]:
+    """Each call gives the pages that the pool would give one more new prompt."""
+    pool = PagePool((node.kv_tokens or 0) // node.page_size, node.page_size, node.max_sequences)
+    if aged:
+        age(pool, role, node.reserved_decode_tokens)
+    names = iter(range(2**30, 2**31))
+
+    def allocate() -> Pages:
+        prompt = [next(names)] * PROMPT_TOKENS
+        holding = pool.reserve(prompt, PROMPT_TOKENS)
+        assert holding is not None
+        pool.share(holding, prompt, PROMPT_TOKENS if aged else 0)
+        pool.release(holding)
+        return holding.pages
+
+    return allocate
+
+
+def _hand_off(prefill: Ranks, decode: Ranks, room: int, source: Pages, destination: Pages, verify: bool) -> float:
+    seal = Seal("decode", room, PROMPT_TOKENS, 0, 0, 0, 0, source if verify else None)
+    seconds = _seconds(prefill("hand_off", Push("decode", [room], source, destination), seal))
+    decode("check", Check(room, PROMPT_TOKENS, 0, destination, verify))
+    return seconds
+
+
+def _seconds(spans: list[tuple[float, float]]) -> float:
+    return max(ended for _, ended in spans) - min(began for began, _ in spans)
+
+
+def _grouping_ms(run_pages: int) -> float:
+    pages = np.arange(100_000, dtype=np.int32)
+    return 1000 * median(timeit.repeat(partial(group_runs, pages, pages + pages // run_pages), number=1, repeat=21))

@@ -1,0 +1,122 @@
+"""One rank for the transfer benchmark: a real pool, writers and checker, but no model, in a process of its own."""
+
+import multiprocessing
+import threading
+import time
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from typing import Any
+
+import torch
+
+from kvrelay.bench import bare
+from kvrelay.checkpoint.config import ModelConfig
+from kvrelay.checkpoint.shard import Shard
+from kvrelay.engine.kv_memory import KvMemory
+from kvrelay.engine.sizing import choose_sizes
+from kvrelay.protocol.directory import NodeRecord, RankAddress
+from kvrelay.protocol.errors import StartupError
+from kvrelay.protocol.events import Check, Push, Seal
+from kvrelay.settings import NodeSettings
+from kvrelay.transfer.backend import BackendOptions
+from kvrelay.transfer.backends import open_backend
+from kvrelay.transfer.checker import Checker
+from kvrelay.transfer.published import publish
+from kvrelay.transfer.status import Progress
+from kvrelay.transfer.writers import Writers
+
+
+class _Rank:
+    def __init__(self, settings: NodeSettings, config: ModelConfig, shard: Shard) -> None:
+        sizes, self._name, self._shard = choose_sizes(settings, config, shard), settings.transfer, shard
+        torch.set_num_threads(1)
+        self._gpu = sizes.device.index
+        options = BackendOptions(sizes.device, "127.0.0.1", settings.transfer_protocol, settings.ib_device)
+        self._backend = open_backend(settings.transfer, options)
+        memory = KvMemory.allocate(shard.of(config), sizes, self._backend.allocate)
+        heads = shard.kv_heads(config.num_key_value_heads)
+        self._memory, (self._address, self._slots) = memory.pages, publish(self._backend, memory, heads, 1)
+        for head, pages in zip(heads, self._memory.unbind(1), strict=True):  # no two pages alike, and all resident
+            noise = torch.randint(2**62, (pages.shape[2] // 8,), device=sizes.device) + head
+            numbers = torch.arange(len(pages) * sizes.pages, device=sizes.device).view(len(pages), -1, 1)
+            torch.add(noise, numbers, out=pages.view(torch.int64))
+        self._memory[0, 0, 0, 0].item()  # waits for a GPU
+        self._woken = threading.Event()
+
+    def introduce(self) -> tuple[RankAddress, bytes, str]:
+        return self._address, bare.describe(self._backend), self._backend.reach
+
+    def connect(self, own: tuple[RankAddress, ...], peer: NodeRecord) -> None:
+        self._writers = Writers(self._backend, own, self._shard.rank, self._memory, self._slots, self._woken.set)
+        self._writers.open(peer)
+
+    def hand_off(self, push: Push, seal: Seal) -> tuple[float, float]:
+        """As a prefill node does, band by band. Returns when it began and ended, on the host's monotonic clock."""
+        began = time.monotonic()
+        progress, on_bands = self._writers.push(push)
+        for band in range(len(self._memory)):
+            on_bands(range(band, band + 1))
+        self._await(progress)
+        self._await(self._writers.seal(seal))
+        return began, time.monotonic()
+
+    def check(self, check: Check) -> None:
+        self._await(Checker(self._memory, self._slots, self._woken.set).check(check))
+
+    def prepare_bare(self, peer: RankAddress, description: bytes, size: int) -> None:
+        ranges = bare.spaced_ranges(self._address.kv[0][0].address, peer.kv[0][0].address, size)
+        self._bare = bare.bare_writer(self._name, self._backend, description, ranges, self._gpu)
+
+    def bare(self) -> tuple[float, float]:
+        began = time.monotonic()
+        self._bare()
+        return began, time.monotonic()
+
+    def _await(self, progress: Progress) -> None:
+        while not progress.over:
+            self._woken.wait()
+            self._woken.clear()
+        if progress.error:
+            raise StartupError(progress.error)
+
+
+class Ranks:
+    """The ranks of one node. A call goes to all of them at once."""
+
+    def __init__(self, shares: list[NodeSettings], config: ModelConfig) -> None:
+        context = multiprocessing.get_context("spawn")
+        self._pipes, self._processes = [], []
+        for rank, settings in enumerate(shares):
+            ours, theirs = context.Pipe()
+            process = context.Process(target=_serve, args=(theirs, settings, config, Shard(rank, len(shares))))
+            process.start()
+            theirs.close()
+            self._pipes.append(ours)
+            self._processes.append(process)
+
+    def __call__(self, method: str, *arguments: object) -> list[Any]:
+        for pipe in self._pipes:
+            pipe.send((method, arguments))
+        results = [pipe.recv() for pipe in self._pipes]
+        for result in results:
+            if isinstance(result, StartupError):
+                raise result
+        return results
+
+    def close(self) -> None:
+        for process in self._processes:
+            process.kill()
+            process.join()
+
+
+def _serve(pipe: Connection, settings: NodeSettings, config: ModelConfig, shard: Shard) -> None:
+    with suppress(EOFError):
+        try:
+            rank = _Rank(settings, config, shard)
+            while True:
+                method, arguments = pipe.recv()
+                pipe.send(getattr(rank, method)(*arguments))
+        except StartupError as error:
+            pipe.send(error)
+            while True:
+                pipe.recv()

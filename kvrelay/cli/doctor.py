@@ -1,0 +1,49 @@
+"""`kvrelay doctor`"""
+
+import asyncio
+from typing import Any, Literal
+
+from kvrelay.cli.flags import log_as, same_as
+from kvrelay.launch.child import Child, exit_now
+from kvrelay.net.ports import bind, split_address
+from kvrelay.protocol.addresses import url
+from kvrelay.protocol.errors import StartupError
+from kvrelay.settings import NodeSettings, flag
+
+
+def doctor(
+    device: str = flag("auto", "auto, cpu, cuda or cuda:N."),
+    transfer: str = same_as(NodeSettings, "transfer"),
+    transfer_protocol: Literal["rdma", "tcp", "ipc"] | None = same_as(NodeSettings, "transfer_protocol"),
+    ib_device: str | None = same_as(NodeSettings, "ib_device"),
+    host: str = flag("127.0.0.1", "This host's address, as the other host reaches it."),
+    listen: int | None = flag(None, "Wait on this port for another host's --peer.", min=1, max=65535),
+    peer: str | None = flag(None, "HOST:PORT of another host's --listen. Default: a second process on this host."),
+) -> None:
+    """Check versions, GPUs, RDMA adapters and transfer backends, and measure the link between two nodes."""
+    log_as("doctor")
+    if listen and peer:
+        raise StartupError("give --listen on one host and --peer on the other, not both")
+    listener, other = bind(host, listen) if listen else None, split_address(peer) if peer else None
+    from kvrelay.doctor import inventory, link
+    from kvrelay.engine.devices import find_device
+    from kvrelay.transfer.backend import BackendOptions
+    from kvrelay.transfer.backends import open_backend
+
+    chosen = find_device(device)
+    if not listener:
+        for subject, finding in inventory.findings(chosen):
+            print(f"{subject:<10} {finding}", flush=True)
+    backend = open_backend(transfer, BackendOptions(chosen, host, transfer_protocol, ib_device))
+    if listener:
+        print(f"On the other host, add --peer {url('', host, listen or 0).removeprefix('://')}", flush=True)
+        asyncio.run(link.offer(backend, chosen, listener))
+        exit_now()
+    if other is None:
+        with bind(host, 0) as free:
+            other = host, free.getsockname()[1]
+        flags: dict[str, Any] = {"transfer": transfer, "transfer_protocol": transfer_protocol, "ib_device": ib_device}
+        Child("doctor", "doctor", flags | {"device": device, "host": host, "listen": other[1]})  # ends with us
+    rate = asyncio.run(link.measure(backend, chosen, url("http", *other)))
+    print(f"{'link':<10} {rate / 1e9:.2f} GB/s by {backend.reach} on {chosen}, to {peer or 'this host'}; verified")
+    exit_now()

@@ -1,0 +1,62 @@
+"""What is installed and attached."""
+
+import multiprocessing
+import platform
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from importlib import metadata
+
+import torch
+
+from kvrelay import __version__, host
+from kvrelay.protocol.errors import StartupError
+from kvrelay.settings import GIB
+from kvrelay.transfer.backend import BackendOptions
+from kvrelay.transfer.backends import backend_names, open_backend
+from kvrelay.transfer.backends.adapters import SYSFS, ports_of
+
+_PACKAGES = ("torch", "triton", "transformers", "pyzmq", "mooncake", "nixl")
+
+
+def findings(device: torch.device) -> Iterator[tuple[str, str]]:
+    """Each is a subject, and what there is to say of it."""
+    installed = {f"{each.name} {each.version}" for each in metadata.distributions()}
+    versions = sorted(each for each in installed if each.lower().startswith(_PACKAGES))
+    yield "versions", ", ".join([f"kvrelay {__version__}", f"Python {platform.python_version()}", *versions])
+    yield "host", f"{host.cores()} cores, {host.free_memory() / GIB:.1f} GiB free"
+    yield from _gpus()
+    yield from _adapters()
+    for name in backend_names():
+        # In a process of its own, as a library that is badly installed may crash, and none can be unloaded.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
+            try:
+                yield name, child.submit(_try_backend, name, device).result()
+            except BrokenProcessPool:
+                yield name, "crashed while it was loading: reinstall it"
+
+
+def _gpus() -> Iterator[tuple[str, str]]:
+    for index in range(torch.cuda.device_count()):
+        free, total = torch.cuda.mem_get_info(index)
+        yield f"cuda:{index}", f"{torch.cuda.get_device_name(index)}, {free / GIB:.1f} of {total / GIB:.1f} GiB free"
+    if not torch.cuda.device_count():
+        cause = "check nvidia-smi and CUDA_VISIBLE_DEVICES" if torch.version.cuda else "this torch has no CUDA support"
+        yield "GPUs", f"none; {cause}"
+
+
+def _adapters() -> Iterator[tuple[str, str]]:
+    adapters = sorted(adapter.name for adapter in SYSFS.glob("*"))
+    for name in adapters:
+        for port in ports_of(name):
+            facts = [(SYSFS / name / "ports" / port / fact).read_text().strip() for fact in ("state", "rate")]
+            yield f"{name}:{port}", ", ".join(facts)
+    if not adapters:
+        yield "RDMA", f"no adapter in {SYSFS}, so between hosts there is only TCP"
+
+
+def _try_backend(name: str, device: torch.device) -> str:
+    try:
+        return f"loads, as {open_backend(name, BackendOptions(device)).reach}"
+    except StartupError as error:
+        return f"does not load: {error}"
