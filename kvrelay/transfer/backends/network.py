@@ -1,7 +1,6 @@
 """All of a backend that does not depend on its library: memory, identity, warming, batching and exits."""
 
 import socket
-from collections.abc import Iterator
 from typing import Protocol
 
 import msgspec
@@ -17,6 +16,8 @@ from kvrelay.transfer.backends.exits import Exits
 from kvrelay.transfer.runs import Ranges
 
 _SCRATCH_BYTES = 64  # at the end of every allocation, as libraries map a peer's allocations one by one
+# Mooncake keeps four sockets to a peer's port. Each must be opened, or fail once if it led to the peer's predecessor.
+_WARMING_RANGES, _WARMING_TRIES = 16, 5
 
 
 class Segment(msgspec.Struct, frozen=True):
@@ -38,7 +39,7 @@ class Link(Protocol):
 
 
 class Library(Protocol):
-    batch_ranges: int  # the most that one `Link.write` takes
+    batch_ranges: int  # the most that one `Link.write` takes; at least 16
 
     def register(self, segment: Segment) -> None: ...
 
@@ -112,11 +113,12 @@ class NetworkConnection:
         source = _holder(self._own, ranges[:, 0], ranges[:, 2], "our")
         destination = _holder(self._peer.segments, ranges[:, 1], ranges[:, 2], "the peer's")
         line, link = self._connected()
+        limit = self._library.batch_ranges
         try:
-            for index, batch in enumerate(_batches(ranges, self._library.batch_ranges)):
-                if index:
+            for first in range(0, len(ranges), limit):
+                if first:
                     line.check()
-                link.write(batch, source, destination)
+                link.write(ranges[first : first + limit], source, destination)
         except OSError as error:
             self.close()
             raise TransferError(f"cannot write to {self._name}: {error}", may_still_land=True) from error
@@ -139,17 +141,26 @@ class NetworkConnection:
             self._line = Line(self._peer.identity)
             self._line.await_greeting()
             self._link = self._library.link(self._peer.identity, self._peer.description, self._line)
-            self._warm(self._link)
+            self._warm(self._line, self._link)
         except OSError as error:
             self.close()
             raise TransferError(f"cannot connect to {self._name}: {error}") from error
         return self._line, self._link
 
-    def _warm(self, link: Link) -> None:
+    def _warm(self, line: Line, link: Link) -> None:
         for theirs in self._peer.segments:
-            for ours in [own for own in self._own if (own.gpu is None) == (theirs.gpu is None)][:1]:
-                scratch = (ours.address + ours.size, theirs.address + theirs.size, _SCRATCH_BYTES)
-                link.write(np.array([scratch], np.int64), ours, theirs)
+            ours = next((own for own in self._own if (own.gpu is None) == (theirs.gpu is None)), None)
+            if ours is None:
+                continue
+            scratch = np.array([(ours.address + ours.size, theirs.address + theirs.size, _SCRATCH_BYTES)], np.int64)
+            for tries_left in reversed(range(_WARMING_TRIES)):
+                try:
+                    link.write(scratch.repeat(_WARMING_RANGES, axis=0), ours, theirs)
+                    break
+                except OSError:
+                    line.check()
+                    if not tries_left:
+                        raise
 
 
 def _holder(segments: list[Segment], starts: Ranges, sizes: Ranges, whose: str) -> Segment:
@@ -158,7 +169,3 @@ def _holder(segments: list[Segment], starts: Ranges, sizes: Ranges, whose: str) 
         if segment.address <= start and end <= segment.address + segment.size:
             return segment
     raise TransferError(f"the ranges are not inside one block of {whose} registered memory")
-
-
-def _batches(ranges: Ranges, limit: int) -> Iterator[Ranges]:
-    return (ranges[first : first + limit] for first in range(0, len(ranges), limit))
