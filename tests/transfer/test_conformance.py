@@ -1,6 +1,6 @@
 """What every backend must do, with every protocol that needs no adapter, between real processes.
 
-KVRELAY_TEST_BACKENDS=name:protocol,... runs it on others, such as mooncake:rdma or a third party's.
+KVRELAY_TEST_BACKENDS=name:protocol,... runs it on others, such as nixl:rdma or a third party's.
 """
 
 import os
