@@ -34,4 +34,5 @@ class Peers:
             self._post(PeerLeft(record.incarnation, exited=True))
 
     def _exited(self, record: NodeRecord) -> bool:
-        return all(self._has_exited(rank.endpoint) for rank in record.ranks)
+        answers = [self._has_exited(rank.endpoint) for rank in record.ranks]  # all are asked: proof takes some calls
+        return all(answers)

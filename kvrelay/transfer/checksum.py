@@ -13,7 +13,10 @@ def head_checksums(memory: Tensor, pages: Pages) -> list[int]:
     """One for each head of `memory`, which is [band, head, page, byte]. None is 0. Blocks, so not for the step loop."""
     states = [xxhash.xxh3_64() for _ in range(memory.shape[1])]
     # On a stream of its own: the pages are complete, and the steps in flight need not be waited for.
-    with torch.cuda.stream(torch.cuda.Stream(memory.device) if memory.is_cuda else None):
+    stream = torch.cuda.Stream(memory.device) if memory.is_cuda else None
+    if stream:
+        stream.wait_stream(torch.cuda.default_stream(memory.device))  # where a transfer library's last copy may be
+    with torch.cuda.stream(stream):
         parts = (
             torch.from_numpy(pages.astype("int64")).to(memory.device).split(max(1, _BYTES_AT_ONCE // memory.shape[3]))
         )

@@ -14,22 +14,21 @@ _MIXED_TILES = 8  # a step with more prompts than fit into these is launched ker
 
 
 class Graphs:
+    """Captures on the current stream, which must not be the default one."""
+
     def __init__(self, run: Callable[[Batch], object], staging: Staging, sizes: Sizes, capture: bool) -> None:
         self._staging = staging
         self._graphs: dict[Shape, torch.cuda.CUDAGraph] = {}
         self._shapes = _shapes(sizes, staging.decode_attention.max_pieces) if capture else []
-        memory, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            for shape in reversed(self._shapes):  # largest first, so that the others reuse its memory
-                staging.upload(shape, None)
-                batch = staging.batch(shape, [])
-                run(batch)  # compiles, and lets cuBLAS set itself up, neither of which can be captured
-                self._graphs[shape] = graph = torch.cuda.CUDAGraph()
-                graph.capture_begin(memory, "thread_local")  # NCCL has a thread that polls events
-                run(batch)
-                graph.capture_end()
-        stream.synchronize()
+        memory = torch.cuda.graph_pool_handle()
+        for shape in reversed(self._shapes):  # largest first, so that the others reuse its memory
+            staging.upload(shape, None)
+            batch = staging.batch(shape, [])
+            run(batch)  # compiles, and lets cuBLAS set itself up, neither of which can be captured
+            self._graphs[shape] = graph = torch.cuda.CUDAGraph()
+            graph.capture_begin(memory, "thread_local")  # NCCL and the transfer libraries have threads of their own
+            run(batch)
+            graph.capture_end()
 
     def replay(self, work: Work) -> bool:
         """Runs the step in the smallest graph that holds it, if any does."""

@@ -23,12 +23,21 @@ class GpuRunner:
         self._sampled = torch.zeros(sizes.max_spans, dtype=torch.int32, device=sizes.device)
         self._run = partial(next_tokens, model, caches, sizes.band_layers, self._sampled)
         self._staging = Staging(model.ranks.shard.of(model.config), sizes)
-        self._graphs = Graphs(self._run, self._staging, sizes, capture=model.ranks.can_be_captured)
         self._waiter = ThreadPoolExecutor(1, "step", torch.cuda.set_device, (sizes.device,))
-        self._run_largest_step(sizes.step_tokens)
+        # Transfer libraries copy on the default stream, where they would wait for whole steps.
+        self._stream, self._default_stream = torch.cuda.Stream(), torch.cuda.default_stream()
+        self._stream.wait_stream(self._default_stream)
+        with torch.cuda.stream(self._stream):
+            self._graphs = Graphs(self._run, self._staging, sizes, capture=model.ranks.can_be_captured)
+            self._run_largest_step(sizes.step_tokens)
 
     @torch.inference_mode()
     def launch(self, plan: StepPlan, on_bands: OnBands | None = None) -> Future[StepResult]:
+        self._stream.wait_stream(self._default_stream)  # a copy from the host can return just before it has landed
+        with torch.cuda.stream(self._stream):
+            return self._launch(plan, on_bands)
+
+    def _launch(self, plan: StepPlan, on_bands: OnBands | None) -> Future[StepResult]:
         def report(bands: range) -> None:
             if on_bands:
                 self._waiter.submit(_tell, _mark(), on_bands, bands)
