@@ -1,6 +1,14 @@
 """How hosts and ports are written down."""
 
 import ipaddress
+import re
+
+from kvrelay.protocol.errors import StartupError
+
+_LABEL = r"[\w-]{1,63}"
+_BASE_URL = re.compile(
+    rf"https?://(\[(?P<ipv6>[^\]]+)\]|{_LABEL}(\.{_LABEL})*\.?)(:(?P<port>\d{{1,5}}))?(/[^\s?#]*)?", re.ASCII
+)
 
 
 def url(scheme: str, host: str, port: int | str) -> str:
@@ -27,3 +35,24 @@ def http_url(typed: str) -> str:
     """A base URL from one as people type it: the scheme and a trailing slash are optional."""
     typed = typed.strip().rstrip("/")
     return typed if "://" in typed else f"http://{typed}"
+
+
+def http_urls(typed: str, flag: str) -> list[str]:
+    """The base URLs in the comma-separated value of `flag`, each once."""
+    if "@" in typed:  # not quoted, as it may hold a password
+        raise StartupError(f"{flag} takes URLs without a user or password")
+    entries = [entry.strip() for entry in typed.split(",") if entry.strip()]
+    for entry in entries or [typed]:
+        if not _is_base_url(http_url(entry)):
+            raise StartupError(f"{flag} takes URLs like http://host:port or http://[::1]:port, not {entry!r}")
+    return list(dict.fromkeys(map(http_url, entries)))
+
+
+def _is_base_url(text: str) -> bool:
+    if not (parts := _BASE_URL.fullmatch(text)):
+        return False
+    try:
+        ipaddress.IPv6Address(parts["ipv6"] or "::")
+    except ValueError:
+        return False
+    return 0 < int(parts["port"] or 80) < 2**16
