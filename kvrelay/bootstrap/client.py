@@ -1,59 +1,116 @@
-"""Holds a lease and keeps a copy of the directory. While the server is away, the copy stands."""
+"""Holds a lease and keeps a copy of the directory, through any replica. While all are away, the copy stands."""
 
 import asyncio
 import logging
+import time
+from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
 
 import aiohttp
 import msgspec
 
-from kvrelay.bootstrap.server import LONG_POLL_SECONDS
-from kvrelay.protocol.addresses import http_url
+from kvrelay.bootstrap.server import LONG_POLL_SECONDS, STALE_HEADER
+from kvrelay.bootstrap.store import LEASE_SECONDS
+from kvrelay.protocol.addresses import http_urls
 from kvrelay.protocol.directory import Directory, NodeRecord
 
 log = logging.getLogger(__name__)
 
 _RENEW_SECONDS = 1.0
+_ANSWER_SECONDS = 1.5  # a renewal can wait out two frozen replicas and still be in time
 _RETRY_SECONDS = 0.5
+_USUAL_FAILURES = 10  # as parts start in any order
 _FAILURES = (aiohttp.ClientError, TimeoutError, msgspec.DecodeError)
 
 
 class BootstrapClient:
-    def __init__(self, url: str) -> None:
-        self.url = http_url(url)
+    def __init__(self, typed: str) -> None:
+        self._urls = deque(http_urls(typed, "--bootstrap"))
         self.server_pid: int | None = None  # None while the server is away
+
+    @property
+    def url(self) -> str:
+        """The replica in use."""
+        return self._urls[0]
 
     async def hold_lease(self, record: NodeRecord) -> None:
         """Runs until it is cancelled, and then gives the lease up."""
-        async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(2 * _RENEW_SECONDS)) as session:
+        body, failures = msgspec.json.encode(record), 0
+        async with _session(aiohttp.ClientTimeout(_ANSWER_SECONDS)) as session:
             try:
                 while True:
-                    with suppress(*_FAILURES):  # `watch` tells of an outage
-                        async with session.post(f"{self.url}/nodes", data=msgspec.json.encode(record)) as response:
-                            if not response.ok:
-                                log.warning("the bootstrap server refused our lease: %r", await response.text())
-                    await asyncio.sleep(_RENEW_SECONDS)
+                    failure = await self._tell(session, "POST", "/nodes", body)
+                    failures = failures + 1 if failure else 0
+                    if failures == _USUAL_FAILURES:
+                        log.warning("cannot renew our lease; still trying: %s", failure)
+                    await asyncio.sleep(_RETRY_SECONDS if failure else _RENEW_SECONDS)
             finally:
-                with suppress(*_FAILURES):
-                    (await session.delete(f"{self.url}/nodes/{record.incarnation}")).release()
+                await self._tell(session, "DELETE", f"/nodes/{record.incarnation}")
 
     async def watch(self, on_change: Callable[[dict[str, NodeRecord]], None]) -> None:
-        """Runs until it is cancelled. `on_change` gets all live nodes, by incarnation."""
+        """Runs until it is cancelled. `on_change` gets all live nodes, by incarnation.
+
+        A node is dropped only on the word of a complete directory, from a replica that has answered for a whole
+        lease: what took us off the last one may have delayed that node's renewal too.
+        """
         nodes: dict[str, NodeRecord] = {}
-        version, failures = "", 0
-        async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(LONG_POLL_SECONDS + 5)) as session:
+        directory: Directory | None = None  # the last answer of `source`
+        source, trusted_at, failures = "", 0.0, 0
+        limits = aiohttp.ClientTimeout(30, connect=_ANSWER_SECONDS, sock_read=LONG_POLL_SECONDS + _ANSWER_SECONDS)
+        async with _session(limits) as session:
             while True:
+                url, asked_at = self.url, time.monotonic()
+                known = directory if url == source else None
                 try:
-                    async with session.get(f"{self.url}/nodes", params={"after": version}) as response:
-                        response.raise_for_status()
-                        directory = msgspec.json.decode(await response.read(), type=Directory)
+                    directory, stale = await _poll(session, url, known)
                 except _FAILURES as error:
-                    version, self.server_pid, failures = "", None, failures + 1
-                    if failures == 10:  # a few are usual, as parts start in any order
-                        log.warning("the bootstrap server at %s is away; still trying: %r", self.url, error)
-                    await asyncio.sleep(_RETRY_SECONDS)
+                    source, self.server_pid, failures = "", None, failures + 1
+                    if failures == _USUAL_FAILURES:
+                        log.warning("the bootstrap server at %s is away; still trying: %r", url, error)
+                    self._move_on(url)
+                    await asyncio.sleep(_RETRY_SECONDS / len(self._urls))
                     continue
-                version, self.server_pid, failures = directory.version, directory.pid, 0
-                nodes = ({} if directory.complete else nodes) | {node.incarnation: node for node in directory.nodes}
-                on_change(nodes)
+                if url != source and nodes:
+                    trusted_at = time.monotonic() + LEASE_SECONDS
+                source, self.server_pid, failures = url, directory.pid, 0
+                kept = {} if directory.complete and asked_at >= trusted_at else nodes
+                before, nodes = nodes, kept | {node.incarnation: node for node in directory.nodes}
+                if directory is not known or nodes.keys() != before.keys():
+                    on_change(nodes)
+                if stale:
+                    self._move_on(url)
+                    await asyncio.sleep(_RETRY_SECONDS)
+
+    async def _tell(self, session: aiohttp.ClientSession, method: str, path: str, body: bytes = b"") -> str | None:
+        """Tries the replicas in turn. Returns what went wrong, if none agreed."""
+        for _ in range(len(self._urls)):
+            url = self.url
+            try:
+                async with session.request(method, url + path, data=body) as response:
+                    if response.ok:
+                        return None
+                    failure = f"{url} answered {response.status}: {await response.text(errors='replace')!r:.200}"
+            except _FAILURES as error:
+                failure = f"{url} is away: {error!r}"
+            self._move_on(url)
+        return failure
+
+    def _move_on(self, failed: str) -> None:
+        """The lease and the watch may both see one failure, which must not cost two replicas."""
+        if self.url == failed:
+            self._urls.rotate(-1)
+
+
+def _session(limits: aiohttp.ClientTimeout) -> aiohttp.ClientSession:
+    # aiohttp would remember the old address of a server that has moved for longer than a lease.
+    return aiohttp.ClientSession(connector=aiohttp.TCPConnector(use_dns_cache=False), timeout=limits)
+
+
+async def _poll(session: aiohttp.ClientSession, url: str, known: Directory | None) -> tuple[Directory, bool]:
+    """The directory, which is `known` itself if nothing has changed, and whether the replica calls it stale."""
+    async with session.get(f"{url}/nodes", params={"after": known.version if known else ""}) as response:
+        response.raise_for_status()
+        stale = STALE_HEADER in response.headers
+        if known and response.status == 304:
+            return known, stale
+        return msgspec.json.decode(await response.read(), type=Directory), stale

@@ -7,67 +7,71 @@ from contextlib import suppress
 
 import msgspec
 from aiohttp import web
+from aiohttp.typedefs import Handler
 
-from kvrelay.bootstrap.store import MAX_NODES, MemoryStore
+from kvrelay.bootstrap.store import MAX_NODES, Store, StoreAway
 from kvrelay.net.http import healthy, on_termination, serving
 from kvrelay.protocol.directory import Directory, NodeRecord
 
-LONG_POLL_SECONDS = 10.0
-_TICK_SECONDS = 0.5
+LONG_POLL_SECONDS = 1.0  # short, as its end is how a client tells a quiet server from a frozen one
+STALE_HEADER = "Kvrelay-Stale"  # marks a directory from a replica that cannot reach its store
 
 
 class BootstrapServer:
-    def __init__(self) -> None:
-        self._ticks = 0.0
-        self._store = MemoryStore(self._ticks)
-        self._changed = asyncio.Condition()
-        self.app = web.Application()
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self.app = web.Application(middlewares=[_unavailable_without_store])
         self.app.router.add_get("/health", healthy)
+        self.app.router.add_get("/ready", self._ready)
         self.app.router.add_get("/nodes", self._list)
         self.app.router.add_post("/nodes", self._register)
         self.app.router.add_delete("/nodes/{incarnation}", self._remove)
 
-    async def expire_leases(self) -> None:
-        """Leases run on ticks, not on the clock, so that time in which this process was stopped ends none."""
-        while True:
-            await asyncio.sleep(_TICK_SECONDS)
-            self._ticks += _TICK_SECONDS
-            self._store.expire(self._ticks)
-            await self._notify()
+    async def _ready(self, _request: web.Request) -> web.Response:
+        return web.Response(status=200 if self._store.ready else 503)
 
     async def _list(self, request: web.Request) -> web.Response:
-        """With `?after=VERSION`, waits for another version."""
-        store = self._store
+        """With `?after=VERSION`, waits for another version, and answers 304 if none comes."""
+        store, after = self._store, request.query.get("after")
         with suppress(TimeoutError):
-            async with asyncio.timeout(LONG_POLL_SECONDS), self._changed:
-                await self._changed.wait_for(lambda: store.version != request.query.get("after"))
+            async with asyncio.timeout(LONG_POLL_SECONDS):
+                await store.wait_past(after)
+        headers = {} if store.ready else {STALE_HEADER: "1"}
+        if store.version == after:
+            return web.Response(status=304, headers=headers)
         directory = Directory(store.version, tuple(store.records.values()), store.complete, os.getpid())
-        return web.Response(body=msgspec.json.encode(directory), content_type="application/json")
+        return web.Response(body=msgspec.json.encode(directory), headers=headers, content_type="application/json")
 
     async def _register(self, request: web.Request) -> web.Response:
-        """Renewing is registering again, so a server that restarts is whole again within one renewal."""
+        """Renewing is registering again, so a store that was emptied is whole again within one renewal."""
         try:
             record = msgspec.json.decode(await request.read(), type=NodeRecord)
         except (ValueError, RecursionError) as error:
             raise web.HTTPBadRequest(text=f"not a node record: {error}") from error
-        if not self._store.put(record, self._ticks):
+        if len(self._store.records) >= MAX_NODES and record.incarnation not in self._store.records:
             raise web.HTTPTooManyRequests(text=f"the directory holds its limit of {MAX_NODES} nodes")
-        await self._notify()
+        await self._store.put(record)
         return web.Response(status=204)
 
     async def _remove(self, request: web.Request) -> web.Response:
-        self._store.remove(request.match_info["incarnation"])
-        await self._notify()
+        await self._store.remove(request.match_info["incarnation"])
         return web.Response(status=204)
 
-    async def _notify(self) -> None:
-        async with self._changed:
-            self._changed.notify_all()
+
+@web.middleware
+async def _unavailable_without_store(request: web.Request, handler: Handler) -> web.StreamResponse:
+    try:
+        return await handler(request)
+    except StoreAway as error:
+        raise web.HTTPServiceUnavailable(text=str(error)) from error
 
 
-async def serve(listener: socket.socket) -> None:
-    server, terminated = BootstrapServer(), on_termination()
-    async with serving(server.app, listener), asyncio.TaskGroup() as tasks:
-        expiry = tasks.create_task(server.expire_leases())
-        await terminated.wait()
-        expiry.cancel()
+async def serve(listener: socket.socket, store: Store) -> None:
+    terminated = on_termination()
+    async with serving(BootstrapServer(store).app, listener):
+        tasks = [asyncio.create_task(store.run()), asyncio.create_task(terminated.wait())]
+        done, pending = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        for task in pending:
+            task.cancel()
+        for task in done:
+            task.result()  # a task group would wrap the store's StartupError

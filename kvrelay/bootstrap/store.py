@@ -1,6 +1,8 @@
-"""Leases in memory."""
+"""What the bootstrap server asks of the place that keeps its leases."""
 
-import secrets
+import asyncio
+import hashlib
+from abc import ABC, abstractmethod
 
 from kvrelay.protocol.directory import NodeRecord
 
@@ -8,35 +10,48 @@ LEASE_SECONDS = 5.0
 MAX_NODES = 10_000
 
 
-class MemoryStore:
-    def __init__(self, now: float) -> None:
+class StoreAway(Exception):
+    """The store cannot be reached or cannot do what was asked. The message says why."""
+
+
+class Store(ABC):
+    def __init__(self) -> None:
         self.records: dict[str, NodeRecord] = {}  # by incarnation
-        self.complete = False
-        self._complete_at = now + LEASE_SECONDS
-        self._expiries: dict[str, float] = {}
+        self._changed = asyncio.Event()
         self._note_change()
 
-    def put(self, record: NodeRecord, now: float) -> bool:
-        """Starts or renews a lease. False if the directory is full."""
-        if record.incarnation not in self.records:
-            if len(self.records) >= MAX_NODES:
-                return False
-            self.records[record.incarnation] = record
-            self._note_change()
-        self._expiries[record.incarnation] = now + LEASE_SECONDS
-        return True
+    @property
+    @abstractmethod
+    def ready(self) -> bool:
+        """Whether `records` is current, and leases can be taken."""
 
-    def remove(self, incarnation: str) -> None:
-        if self.records.pop(incarnation, None):
-            del self._expiries[incarnation]
-            self._note_change()
+    @property
+    @abstractmethod
+    def complete(self) -> bool:
+        """Whether every live node has had a whole lease in which to renew."""
 
-    def expire(self, now: float) -> None:
-        for incarnation in [incarnation for incarnation, expiry in self._expiries.items() if expiry <= now]:
-            self.remove(incarnation)
-        if not self.complete and now >= self._complete_at:
-            self.complete = True
-            self._note_change()
+    @abstractmethod
+    async def run(self) -> None:
+        """Keeps `records` current until it is cancelled."""
+
+    @abstractmethod
+    async def put(self, record: NodeRecord) -> None:
+        """Starts or renews a lease."""
+
+    @abstractmethod
+    async def remove(self, incarnation: str) -> None:
+        """Ends a lease, if there is one."""
+
+    @property
+    def version(self) -> str:
+        """Depends on the contents alone, so that it means the same on every replica and after a restart."""
+        return f"{self._digest}{self.ready:d}{self.complete:d}"
+
+    async def wait_past(self, version: str | None) -> None:
+        while self.version == version:
+            await self._changed.wait()
 
     def _note_change(self) -> None:
-        self.version = secrets.token_hex(8)  # not a counter, which would start again with the server
+        self._digest = hashlib.blake2b("".join(sorted(self.records)).encode(), digest_size=8).hexdigest()
+        self._changed.set()
+        self._changed.clear()

@@ -1,16 +1,23 @@
 """`kvrelay bootstrap`"""
 
+from kvrelay.bootstrap.settings import EtcdSettings
 from kvrelay.cli.flags import HOST, log_as
 from kvrelay.net.ports import bind
 from kvrelay.settings import DEFAULT_BOOTSTRAP_PORT, flag
 
 
-def bootstrap(host: str = HOST, port: int = flag(DEFAULT_BOOTSTRAP_PORT, "The HTTP port.", min=0, max=65535)) -> None:
+def bootstrap(
+    settings: EtcdSettings,
+    host: str = HOST,
+    port: int = flag(DEFAULT_BOOTSTRAP_PORT, "The HTTP port.", min=0, max=65535),
+) -> None:
     """Run a bootstrap server: the directory of live nodes."""
     log_as("bootstrap")
     listener = bind(host, port)
     import uvloop
 
+    from kvrelay.bootstrap.etcd import EtcdStore
+    from kvrelay.bootstrap.memory import MemoryStore
     from kvrelay.bootstrap.server import serve
 
-    uvloop.run(serve(listener))
+    uvloop.run(serve(listener, MemoryStore() if settings.etcd is None else EtcdStore(settings)))

@@ -12,7 +12,7 @@ from kvrelay.settings import DEFAULT_BOOTSTRAP_PORT, DEFAULT_PORT, flag
 
 HOST = flag("127.0.0.1", "The address to listen on.")
 PORT = flag(DEFAULT_PORT, "The router's HTTP port.", min=0, max=65535)
-BOOTSTRAP = flag(f"http://127.0.0.1:{DEFAULT_BOOTSTRAP_PORT}", "The bootstrap server's URL.")
+BOOTSTRAP = flag(f"http://127.0.0.1:{DEFAULT_BOOTSTRAP_PORT}", "The bootstrap server's URL, or several with commas.")
 
 
 def same_as(settings: Any, name: str) -> Any:

@@ -1,0 +1,143 @@
+"""Leases in etcd, and a copy of their records that follows it."""
+
+import asyncio
+import hashlib
+import logging
+import time
+from base64 import b64decode
+
+import msgspec
+
+from kvrelay.bootstrap.gateway import FAILED_PRECONDITION, NOT_FOUND, Denied, EtcdError, Gateway, Json
+from kvrelay.bootstrap.settings import EtcdSettings
+from kvrelay.bootstrap.store import LEASE_SECONDS, Store, StoreAway
+from kvrelay.protocol.directory import NodeRecord
+from kvrelay.protocol.errors import StartupError
+
+log = logging.getLogger(__name__)
+
+_BEAT_SECONDS = 0.5
+_SILENCE_SECONDS = 2.0  # any longer without a beat, and a live node's lease may have run out
+_BEATS_PER_LISTING = 120  # bounds the harm of a watch that a firewall has dropped silently
+_RETRY_SECONDS = 0.25
+
+
+class EtcdStore(Store):
+    def __init__(self, settings: EtcdSettings) -> None:
+        super().__init__()
+        self._gateway = Gateway(settings)
+        self._prefix = f"{settings.etcd_prefix.rstrip('/')}/nodes/".encode()
+        self._range = {"key": self._prefix, "range_end": self._prefix[:-1] + b"0"}  # "0" follows "/"
+        self._last_beat: float | None = None  # None while etcd is away
+        self._steady_since = 0.0
+        self._ever_reached = False
+        self._complaints: set[str] = set()  # the members whose absence has been logged
+
+    @property
+    def ready(self) -> bool:
+        """Reads the clock, so that a process that was stopped knows it before it hands out what it missed."""
+        return self._last_beat is not None and time.monotonic() - self._last_beat < _SILENCE_SECONDS
+
+    @property
+    def complete(self) -> bool:
+        return self.ready and time.monotonic() - self._steady_since >= LEASE_SECONDS
+
+    async def run(self) -> None:
+        while True:
+            url = self._gateway.url
+            try:
+                async with self._gateway.connected():
+                    await self._follow()
+            except EtcdError as error:
+                if isinstance(error, Denied) and not self._ever_reached:
+                    raise StartupError(f"cannot use etcd at {url}: {error}") from error
+                if (complaint := f"{url} {type(error)}") not in self._complaints:
+                    self._complaints.add(complaint)
+                    log.warning("cannot use etcd at %s; still trying: %s", url, error)
+            await asyncio.sleep(_RETRY_SECONDS)
+
+    async def put(self, record: NodeRecord) -> None:
+        key, lease = self._names(record.incarnation)
+        try:
+            alive = "TTL" in await self._gateway.call("lease/keepalive", {"ID": lease})
+        except EtcdError:
+            self._steady_since = time.monotonic()  # the node is alive, whatever becomes of its lease
+            raise
+        if not alive:  # another replica may grant it first
+            await self._gateway.call("lease/grant", {"ID": lease, "TTL": int(LEASE_SECONDS)}, FAILED_PRECONDITION)
+        if not alive or record.incarnation not in self.records:
+            await self._gateway.call("kv/put", {"key": key, "value": msgspec.json.encode(record), "lease": lease})
+
+    async def remove(self, incarnation: str) -> None:
+        _, lease = self._names(incarnation)
+        await self._gateway.call("lease/revoke", {"ID": lease}, NOT_FOUND)
+
+    def _names(self, incarnation: str) -> tuple[bytes, str]:
+        """A node's key and lease ID. The ID follows from the key, so every replica knows it without asking."""
+        if not self.ready:
+            raise StoreAway("etcd is away")
+        key = self._prefix + incarnation.encode()
+        return key, str(int.from_bytes(hashlib.blake2b(key, digest_size=8).digest()) >> 1 | 1)
+
+    async def _follow(self) -> None:
+        """Ends only with an error. A watch says nothing when etcd hangs or loses its quorum, but a read does."""
+        try:
+            while True:
+                watch = asyncio.create_task(self._watch(await self._list()))
+                try:
+                    for _ in range(_BEATS_PER_LISTING):
+                        self._note_beat()
+                        if (await asyncio.wait([watch], timeout=_BEAT_SECONDS))[0]:
+                            watch.result()
+                        await self._gateway.call("kv/range", {"key": self._prefix})
+                finally:
+                    watch.cancel()
+                    await asyncio.gather(watch, return_exceptions=True)
+        finally:
+            self._last_beat = None
+            self._note_change()
+
+    async def _list(self) -> int:
+        """Returns the revision that was listed."""
+        listing = await self._gateway.call("kv/range", self._range)
+        if "header" not in listing:
+            raise Denied("it does not answer like etcd")
+        self.records = {}
+        self._apply([{"kv": entry} for entry in listing.get("kvs", ())])
+        return int(listing["header"]["revision"])
+
+    async def _watch(self, revision: int) -> None:
+        request = {"create_request": self._range | {"start_revision": revision + 1}}
+        async for answer in self._gateway.stream("watch", request):
+            if answer.get("canceled"):
+                break
+            self._apply(answer.get("events", ()))
+        raise EtcdError("it ended the watch")
+
+    def _apply(self, events: list[Json]) -> None:
+        for event in events:
+            key = b64decode(event["kv"]["key"])
+            incarnation = key.removeprefix(self._prefix).decode(errors="replace")
+            self.records.pop(incarnation, None)
+            if event.get("type") != "DELETE":
+                try:
+                    self.records[incarnation] = _record(incarnation, b64decode(event["kv"].get("value", "")))
+                except (ValueError, RecursionError) as error:
+                    log.warning("skipping the etcd key %r: %s", key.decode(errors="replace"), error)
+        self._note_change()
+
+    def _note_beat(self) -> None:
+        now, was_ready = time.monotonic(), self.ready
+        self._last_beat, self._ever_reached = now, True
+        if not was_ready:
+            log.info("following etcd at %s", self._gateway.url)
+            self._steady_since = now
+            self._complaints.clear()
+            self._note_change()
+
+
+def _record(incarnation: str, value: bytes) -> NodeRecord:
+    record = msgspec.json.decode(value, type=NodeRecord)
+    if record.incarnation != incarnation:
+        raise ValueError("it holds the record of another incarnation")
+    return record

@@ -1,0 +1,45 @@
+"""Leases in memory."""
+
+import asyncio
+
+from kvrelay.bootstrap.store import LEASE_SECONDS, Store
+from kvrelay.protocol.directory import NodeRecord
+
+_TICK_SECONDS = 0.5
+
+
+class MemoryStore(Store):
+    def __init__(self) -> None:
+        super().__init__()
+        self._now = 0.0
+        self._expiries: dict[str, float] = {}
+
+    @property
+    def ready(self) -> bool:
+        return True
+
+    @property
+    def complete(self) -> bool:
+        return self._now >= LEASE_SECONDS
+
+    async def run(self) -> None:
+        """Leases run on ticks, not on the clock, so that time in which this process was stopped ends none."""
+        while True:
+            await asyncio.sleep(_TICK_SECONDS)
+            await self.tick(_TICK_SECONDS)
+
+    async def tick(self, seconds: float) -> None:
+        self._now += seconds
+        for incarnation in [incarnation for incarnation, expiry in self._expiries.items() if expiry <= self._now]:
+            await self.remove(incarnation)
+
+    async def put(self, record: NodeRecord) -> None:
+        self._expiries[record.incarnation] = self._now + LEASE_SECONDS
+        if record.incarnation not in self.records:
+            self.records[record.incarnation] = record
+            self._note_change()
+
+    async def remove(self, incarnation: str) -> None:
+        if self.records.pop(incarnation, None):
+            del self._expiries[incarnation]
+            self._note_change()
