@@ -34,8 +34,8 @@ def run(cluster: ClusterSettings, node: NodeSettings, config: ModelConfig, repea
     devices, sizes = find_devices(node.device), (cluster.prefill_tp, cluster.decode_tp)
     table = Table("TP", "pool", "runs", "hand-off, GB/s", "bare library, GB/s", "share", box=None, padding=(0, 2))
     with ExitStack() as stack:
-        single = stack.enter_context(_nodes(node, config, (1, 1), devices, sum(sizes) + 2))
-        pair = single if sizes == (1, 1) else stack.enter_context(_nodes(node, config, sizes, devices, sum(sizes) + 2))
+        single = stack.enter_context(_nodes(node, config, (1, 1), devices))
+        pair = single if sizes == (1, 1) else stack.enter_context(_nodes(node, config, sizes, devices))
         [(address, description, reach)] = single[1]("introduce")
         size = sum(r.page_bytes for band in address.kv for r in band) * -(-PROMPT_TOKENS // node.page_size)
         single[0]("prepare_bare", address, description, size)
@@ -58,9 +58,9 @@ def run(cluster: ClusterSettings, node: NodeSettings, config: ModelConfig, repea
 
 @contextmanager
 def _nodes(
-    node: NodeSettings, config: ModelConfig, sizes: tuple[int, int], devices: dict[str, int], ranks: int
+    node: NodeSettings, config: ModelConfig, sizes: tuple[int, int], devices: dict[str, int]
 ) -> Iterator[tuple[Ranks, Ranks]]:
-    shares = share_out(node, ranks, devices)
+    shares = share_out(node, sum(sizes), devices)
     with (
         closing(Ranks(shares[: sizes[0]], config)) as prefill,
         closing(Ranks(shares[sizes[0] : sum(sizes)], config)) as decode,

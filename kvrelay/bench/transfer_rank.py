@@ -12,8 +12,9 @@ import torch
 from kvrelay.bench import bare
 from kvrelay.checkpoint.config import ModelConfig
 from kvrelay.checkpoint.shard import Shard
+from kvrelay.engine.devices import find_device
 from kvrelay.engine.kv_memory import KvMemory
-from kvrelay.engine.sizing import choose_sizes
+from kvrelay.engine.sizing import Sizes, band_layers, choose_dtype
 from kvrelay.protocol.directory import NodeRecord, RankAddress
 from kvrelay.protocol.errors import StartupError
 from kvrelay.protocol.events import Check, Push, Seal
@@ -28,18 +29,23 @@ from kvrelay.transfer.writers import Writers
 
 class _Rank:
     def __init__(self, settings: NodeSettings, config: ModelConfig, shard: Shard) -> None:
-        sizes, self._name, self._shard = choose_sizes(settings, config, shard), settings.transfer, shard
+        self._name, self._shard = settings.transfer, shard
+        device, layers = find_device(settings.device), band_layers(config.num_hidden_layers)
+        pages = (settings.kv_tokens or 0) // settings.page_size
+        sizes = Sizes(device, choose_dtype(settings, config, device), settings.page_size, layers, pages, 0, 0, 0)
         torch.set_num_threads(1)
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
         self._gpu = sizes.device.index
         options = BackendOptions(sizes.device, "127.0.0.1", settings.transfer_protocol, settings.ib_device)
         self._backend = open_backend(settings.transfer, options)
         memory = KvMemory.allocate(shard.of(config), sizes, self._backend.allocate)
         heads = shard.kv_heads(config.num_key_value_heads)
         self._memory, (self._address, self._slots) = memory.pages, publish(self._backend, memory, heads, 1)
-        for head, pages in zip(heads, self._memory.unbind(1), strict=True):  # no two pages alike, and all resident
-            noise = torch.randint(2**62, (pages.shape[2] // 8,), device=sizes.device) + head
-            numbers = torch.arange(len(pages) * sizes.pages, device=sizes.device).view(len(pages), -1, 1)
-            torch.add(noise, numbers, out=pages.view(torch.int64))
+        for head, region in zip(heads, self._memory.unbind(1), strict=True):  # no two pages alike, and all resident
+            noise = torch.randint(2**62, (region.shape[2] // 8,), device=sizes.device) + head
+            numbers = torch.arange(len(region) * pages, device=sizes.device).view(len(region), -1, 1)
+            torch.add(noise, numbers, out=region.view(torch.int64))
         self._memory[0, 0, 0, 0].item()  # waits for a GPU
         self._woken = threading.Event()
 

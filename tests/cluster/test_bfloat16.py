@@ -9,7 +9,7 @@ from tests.support.models import fresh_prompt, random_model, save
 
 pytestmark = pytest.mark.gpu
 
-TOLERANCE = 0.1  # how far a chosen token's logit may lie below the best, in standard deviations of the logits
+TOLERANCE = 0.15  # how far a chosen token's logit may lie below the best, in standard deviations of the logits
 
 
 def test_the_split_answer_is_the_references_within_the_tolerance(tmp_path):

@@ -5,10 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import pytest
-from tests.support.etcd import Etcd
 
 from kvrelay.protocol.addresses import url
 from tests.support.cluster import Client, Part, eventually
+from tests.support.etcd import Etcd
 from tests.support.hosts import hosts
 from tests.support.models import fresh_prompt, greedy
 
@@ -46,7 +46,8 @@ def test_serving_goes_on_while_etcd_restarts(tiny, reference, tmp_path, transfer
         start(front, "router", port=8000, wait_for_nodes=2, admin_key="key", **joining)
         with store.enter():
             etcd = Etcd(tmp_path, getattr(store, family))
-            replica_parts = [start(host, "bootstrap", etcd=etcd.url) for host in (front, prefill)]
+        replica_parts = [start(host, "bootstrap", etcd=etcd.url) for host in (front, prefill)]
+        with store.enter():
             stack.enter_context(etcd)
 
         stack.enter_context(front.enter())
