@@ -1,4 +1,7 @@
 import os
+import subprocess
+import sys
+from functools import cache
 
 import pytest
 import torch
@@ -14,6 +17,14 @@ def pytest_addoption(parser):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+    if "mooncake" in item.name.partition("[")[2] and (cause := why_mooncake_does_not_load()):
+        pytest.skip(f"needs Mooncake and its system libraries (see docs/transfer.md): {cause}")
+
+
+@cache
+def why_mooncake_does_not_load():
+    attempt = subprocess.run([sys.executable, "-c", "import mooncake.engine"], capture_output=True, text=True)
+    return attempt.stderr.strip().rpartition("\n")[2] if attempt.returncode else None
 
 
 @pytest.hookimpl(wrapper=True)

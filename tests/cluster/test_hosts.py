@@ -86,5 +86,10 @@ def test_doctor_measures_the_link_between_two_hosts():
         with here.enter():
             doctor = stack.enter_context(Part("doctor", transfer="nixl", host=here.ipv4, peer=f"{there.ipv4}:7000"))
         assert (doctor.process.wait(300), listening.process.wait(60)) == (0, 0)
-        for line in ("versions .*torch", "local +loads", "mooncake +loads", r"link +[\d.]+ GB/s by nixl tcp.*verified"):
+        for line in (
+            "versions .*torch",
+            "local +loads",
+            "mooncake +(loads|does not load: .*install)",
+            r"link +[\d.]+ GB/s by nixl tcp.*verified",
+        ):
             assert re.search(line, doctor.output())

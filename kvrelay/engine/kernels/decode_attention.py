@@ -7,10 +7,11 @@ import triton.language as tl
 from torch import Tensor
 
 from kvrelay.engine.batch import Ints, Layout, expand
+from kvrelay.engine.kernels.overlap import await_inputs, early_launch
 from kvrelay.engine.kernels.softmax import attend_block, score_scale
 
 PIECE_COLUMNS = tl.constexpr(6)
-BLOCK = 32  # tokens
+BLOCK = 64  # tokens, or fewer if their keys would take more than 16 KiB
 PROGRAMS = 256  # that are enough to keep the memory system busy
 SHORTEST_PIECE = 64  # tokens; below this, merging costs more than splitting gains
 LAUNCH = {"num_warps": 2, "num_stages": 5}  # loads that go through a page table need five stages to be two deep
@@ -55,8 +56,9 @@ class DecodeAttention:
         _decode[(kv_heads, len(pieces))](
             *(qkv, cache, cache.stride(0), out, pieces, pages, self._partial, self._log_totals, self._finished),
             *(score_scale(head_dim), heads, kv_heads, head_dim, *page, group, max(16, group)),
-            BLOCK * 2 // qkv.itemsize,
+            min(BLOCK, 16_384 // (head_dim * qkv.itemsize)),
             **LAUNCH,
+            **early_launch(qkv.device),
         )
 
 
@@ -80,11 +82,13 @@ def _decode(
     GROUP: tl.constexpr,  # query heads per KV head, rounded up to a power of two
     TILE: tl.constexpr,  # the same, but at least the 16 rows that a matrix product needs
     BLOCK: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
     kv_head, piece = tl.program_id(0), tl.program_id(1)
     entry = pieces + piece * PIECE_COLUMNS
     row, pages = tl.load(entry), pages + tl.load(entry + 1)
     begin, end, first_piece, count = tl.load(entry + 2), tl.load(entry + 3), tl.load(entry + 4), tl.load(entry + 5)
+    await_inputs(EARLY)
     if count == 0:
         return
 

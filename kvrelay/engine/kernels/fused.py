@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kvrelay.engine.kernels.overlap import await_inputs, early_launch
 from kvrelay.engine.layers.rope import HeadNorm
 
 
@@ -12,7 +13,8 @@ def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Ten
     rows, width = x.shape
     out = torch.empty_like(x)
     block = triton.next_power_of_2(width)
-    _add_rms_norm[(rows,)](x, residual, weight, out, eps, width, block, num_warps=min(16, max(1, block // 512)))
+    warps = min(16, max(1, block // 512))
+    _add_rms_norm[(rows,)](x, residual, weight, out, eps, width, block, num_warps=warps, **early_launch(x.device))
     return out
 
 
@@ -25,11 +27,13 @@ def _add_rms_norm(
     EPS: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
     columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
     at = tl.program_id(0).to(tl.int64) * WIDTH + columns
     scale = tl.load(weight + columns, inside).to(tl.float32)
+    await_inputs(EARLY)
     total = tl.load(x + at, inside, 0.0) + tl.load(residual + at, inside, 0.0)
     tl.store(residual + at, total, inside)
     total = total.to(tl.float32)
@@ -40,17 +44,23 @@ def silu_mul(gate_and_up: Tensor) -> Tensor:
     rows, width = gate_and_up.shape[0], gate_and_up.shape[1] // 2
     out = gate_and_up.new_empty(rows, width)
     blocks = triton.cdiv(width, 1024)
-    _silu_mul[(rows * blocks,)](gate_and_up, out, width, blocks, 1024)
+    _silu_mul[(rows * blocks,)](gate_and_up, out, width, blocks, 1024, **early_launch(out.device))
     return out
 
 
 @triton.jit
 def _silu_mul(
-    gate_and_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCKS: tl.constexpr, BLOCK: tl.constexpr
+    gate_and_up: tl.tensor,
+    out: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCKS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
     row = (tl.program_id(0) // BLOCKS).to(tl.int64)
     columns = tl.program_id(0) % BLOCKS * BLOCK + tl.arange(0, BLOCK)
     inside = columns < WIDTH
+    await_inputs(EARLY)
     gate = tl.load(gate_and_up + row * 2 * WIDTH + columns, inside).to(tl.float32)
     up = tl.load(gate_and_up + (row * 2 + 1) * WIDTH + columns, inside).to(tl.float32)
     tl.store(out + row * WIDTH + columns, gate * tl.sigmoid(gate) * up, inside)
@@ -64,6 +74,7 @@ def rope_and_store(
     _rope_and_store[(rows, triton.cdiv(all_heads, 16))](
         *(qkv, rotations, positions, cache, cache.stride(0), kv_rows, query_norm, key_norm),
         *(eps, all_heads, len(cache), head_dim, 16),
+        **early_launch(qkv.device),
     )
 
 
@@ -82,6 +93,7 @@ def _rope_and_store(
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
     BLOCK: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
     """One program takes BLOCK heads of one row, be they queries, keys or values."""
     row = tl.program_id(0).to(tl.int64)
@@ -91,11 +103,12 @@ def _rope_and_store(
     inside, is_query, rotates = heads < ALL_HEADS, heads < first_key, heads < first_key + KV_HEADS
 
     at = qkv + (row * ALL_HEADS + heads) * DIM + half
-    first = tl.load(at, inside, 0.0).to(tl.float32)
-    second = tl.load(at + DIM // 2, inside, 0.0).to(tl.float32)
     angles = rotations + tl.load(positions + row) * DIM + half
     cos, sin = tl.load(angles), tl.load(angles + DIM // 2)
     kv_row = tl.load(kv_rows + row).to(tl.int64)
+    await_inputs(EARLY)
+    first = tl.load(at, inside, 0.0).to(tl.float32)
+    second = tl.load(at + DIM // 2, inside, 0.0).to(tl.float32)
 
     x, y = first, second
     if query_norm is not None:
