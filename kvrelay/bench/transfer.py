@@ -91,7 +91,7 @@ def _prompts(node: NodeSettings, role: RoleName, aged: bool) -> Callable[[], Pag
 
 
 def _hand_off(prefill: Ranks, decode: Ranks, room: int, source: Pages, destination: Pages, verify: bool) -> float:
-    seal = Seal("decode", room, PROMPT_TOKENS, 0, 0, 0, 0, source if verify else None)
+    seal = Seal("decode", room, PROMPT_TOKENS, 0, 0, 0, source if verify else None)
     seconds = _seconds(prefill("hand_off", Push("decode", [room], source, destination), seal))
     decode("check", Check(room, PROMPT_TOKENS, 0, destination, verify))
     return seconds

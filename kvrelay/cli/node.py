@@ -1,15 +1,15 @@
 """`kvrelay prefill` and `kvrelay decode`"""
 
+import os
 import signal
-import socket
+import time
 from collections.abc import Callable
 
 from kvrelay.checkpoint.shard import Shard
 from kvrelay.cli.flags import BOOTSTRAP, HOST, log_as
 from kvrelay.launch.child import exit_now
 from kvrelay.launch.ranks import start_ranks
-from kvrelay.net.ports import bind
-from kvrelay.protocol.addresses import is_wildcard
+from kvrelay.net.ports import advertised_address, bind
 from kvrelay.protocol.directory import RoleName
 from kvrelay.settings import NodeSettings, RankSettings, flag
 
@@ -26,16 +26,22 @@ def command(role: RoleName) -> Callable[..., None]:
     ) -> None:
         log_as((node_id or role) + (f" rank {ranks.rank}" if ranks.rank else ""))
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # until there is something to drain; an import can swallow it
-        http = bind(host, port) if ranks.rank == 0 else None
-        advertised = advertise_host or (socket.gethostname() if is_wildcard(host) else host)
+        os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # or each rank warns of a host without a reverse name
+        http = None if ranks.local_rank else bind(host, port)
+        advertised = advertised_address(host, advertise_host)
         settings, meeting = start_ranks(role, settings, ranks, {"advertise_host": advertised, "node_id": node_id})
         from kvrelay.node.serve import Place, follow, lead
 
         place = Place(Shard(ranks.rank, ranks.tp), meeting, advertised, exit_now)
-        if http:
-            lead(role, settings, place, http, bootstrap, node_id)
-        else:
-            follow(settings, place)
+        try:
+            if http and ranks.rank == 0:
+                lead(role, settings, place, http, bootstrap, node_id)
+            else:
+                follow(settings, place, http, bootstrap)
+        except (RuntimeError, OSError, EOFError):
+            if meeting:
+                time.sleep(1)  # if another rank has died, its lifeline ends us first, with the real cause
+            raise
         exit_now()
 
     return node

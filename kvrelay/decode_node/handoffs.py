@@ -1,15 +1,17 @@
 """The rooms into which prefill nodes write, from preallocation until the writer has stopped."""
 
+from collections import Counter
 from dataclasses import dataclass
 
 from kvrelay.protocol.events import Action, Check, Pages, Send
-from kvrelay.protocol.messages import Cancel, Prefill
+from kvrelay.protocol.messages import Cancel, Prefill, Probe
 from kvrelay.scheduler.scheduler import Scheduler
 from kvrelay.scheduler.sequence import Sequence
 from kvrelay.transfer.slot import SlotTable
 from kvrelay.transfer.status import Status
 
 CANCEL_INTERVAL = 1.0  # seconds; a cancel is repeated, in case it or its answer was lost with a connection
+SILENT_PROBES = 5  # one a second to each writer, as a long queue there must not look like a cut in the network
 
 
 @dataclass(slots=True)
@@ -37,6 +39,8 @@ class Handoffs:
         self._checksum = checksum
         self._outbox = outbox
         self._rooms: dict[int, Handoff] = {}
+        self._unanswered: Counter[str] = Counter()  # probes, by writer
+        self._next_probe = 0.0
 
     def __contains__(self, room: int) -> bool:
         return room in self._rooms
@@ -83,8 +87,14 @@ class Handoffs:
             if exited:
                 self.close(writer, room, complete=False)
 
+    def heard(self, writer: str) -> None:
+        del self._unanswered[writer]
+
     def poll(self, now: float) -> list[Handoff]:
         """Acts on each room's status, and returns those that have just succeeded or failed."""
+        if now >= self._next_probe:
+            self._next_probe = now + 1
+            self._probe()
         settled = []
         for room, handoff in list(self._rooms.items()):
             sequence = handoff.sequence
@@ -100,6 +110,15 @@ class Handoffs:
                 handoff.next_cancel = now + CANCEL_INTERVAL
                 self._outbox.append(Send(handoff.writer, Cancel(room)))
         return settled
+
+    def _probe(self) -> None:
+        awaited = (h.writer for h in self._rooms.values() if h.status == Status.TRANSFERRING and not h.sequence.ended)
+        self._unanswered = Counter({writer: self._unanswered[writer] + 1 for writer in awaited})
+        for writer, probes in self._unanswered.items():
+            if probes > SILENT_PROBES:
+                self.lose(writer, "the prefill node does not answer the decode node", exited=False)
+            else:
+                self._outbox.append(Send(writer, Probe()))
 
     def _open_room(self, writer: str, room: int) -> Handoff | None:
         handoff = self._rooms.get(room)

@@ -19,7 +19,7 @@ from kvrelay.protocol.events import (
     Received,
     Send,
 )
-from kvrelay.protocol.messages import Abort, Refused, RoomClosed, RoomFailed, Submit, Update, Updates
+from kvrelay.protocol.messages import Abort, Refused, Report, RoomClosed, RoomFailed, Submit, Update, Updates
 from kvrelay.scheduler.scheduler import Scheduler
 from kvrelay.scheduler.sequence import Sequence, by_age
 from kvrelay.transfer.slot import SlotTable
@@ -70,6 +70,8 @@ class DecodeRole:
                 self._handoffs.fail(writer, room, reason)
             case Received(writer, RoomClosed(room, complete)):
                 self._handoffs.close(writer, room, complete)
+            case Received(writer, Report()):
+                self._handoffs.heard(writer)
             case Outcome(Check(room), error, over=True):
                 self._handoffs.checked(room, error)
             case PeerJoined(record):

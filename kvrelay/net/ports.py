@@ -1,10 +1,13 @@
-"""Takes a TCP port."""
+"""Finds this host's addresses, and takes its ports."""
 
 import os
 import re
 import socket
 from dataclasses import dataclass
 
+import psutil
+
+from kvrelay.protocol.addresses import is_loopback, is_wildcard
 from kvrelay.protocol.errors import StartupError
 
 
@@ -25,10 +28,38 @@ def split_address(typed: str) -> tuple[str, int]:
     return match[1] or match[2], int(match[3])
 
 
+def resolve(host: str, family: int = socket.AF_INET) -> str:
+    """The numeric address of a name, in `family` if it has one there."""
+    try:
+        found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError) as error:
+        raise StartupError(f"cannot resolve the host name {host!r}: {error}") from error
+    return str(min(found, key=lambda entry: entry[0] != family)[4][0])
+
+
+def advertised_address(host: str, advertise_host: str | None) -> str:
+    """Peers get a number, so that they never wait for DNS or follow a name that has moved to another process."""
+    bound = resolve(host)
+    name = advertise_host or (socket.gethostname() if is_wildcard(bound) else bound)
+    address = resolve(name, socket.AF_INET6 if ":" in bound else socket.AF_INET)
+    if is_wildcard(address) or (not advertise_host and is_wildcard(bound) and is_loopback(address)):
+        raise StartupError(f"other hosts cannot reach this one as {name!r}, which is {address}: set --advertise-host")
+    return address
+
+
+def interface_with(address: str) -> str:
+    if is_loopback(address):
+        return "lo"
+    for interface, entries in psutil.net_if_addrs().items():
+        if any(entry.address == address for entry in entries):
+            return interface.partition(":")[0]  # an alias is listed as eth0:1
+    raise StartupError(f"no network interface of this host has the address {address}")
+
+
 def bind(host: str, port: int) -> socket.socket:
     """Comes before anything slow, so that a busy port is reported at once. Port 0 picks a free one."""
+    address = resolve(host)
     try:
-        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        return socket.create_server((address, port), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
     except OSError as error:
-        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else "the host name is unknown"
-        raise StartupError(f"cannot listen on {host} port {port}: {cause}") from error
+        raise StartupError(f"cannot listen on {host} port {port}: {os.strerror(error.errno or 0)}") from error

@@ -1,6 +1,6 @@
 """The ranks of one node: how they meet, talk, and end together."""
 
-import ipaddress
+import logging
 import os
 import select
 import signal
@@ -8,23 +8,23 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from datetime import timedelta
 from multiprocessing.connection import Connection
 from typing import TypeVar
 
 import msgspec
 import numpy as np
-import psutil
 import torch
 from torch import distributed
 
 from kvrelay.checkpoint.shard import Shard
 from kvrelay.engine.layers.parallel import TensorGroup
-from kvrelay.net.ports import Meeting, bind
+from kvrelay.net.ports import Meeting, bind, interface_with
 from kvrelay.node import orders
 from kvrelay.node.orders import Order, Stop
 from kvrelay.protocol.errors import StartupError
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -56,19 +56,19 @@ class ManyRanks(Group):
     def __init__(self, shard: Shard, meeting: Meeting, own_host: str, on_death: Callable[[str], None]) -> None:
         self.shard, self._stopping = shard, False
         for library in ("GLOO", "NCCL"):  # or they would pick an interface by themselves
-            os.environ.setdefault(f"{library}_SOCKET_IFNAME", _interface(own_host))
+            os.environ.setdefault(f"{library}_SOCKET_IFNAME", interface_with(own_host))
+        if shard.rank == 0:
+            log.info("waiting for %d ranks to meet at %s port %d", shard.ranks, meeting.host, meeting.port)
         descriptor = meeting.listener.detach() if meeting.listener else None
         try:
             self._store = distributed.TCPStore(  # type: ignore[attr-defined]
                 meeting.host, meeting.port, None, shard.rank == 0, _PATIENCE, master_listen_fd=descriptor
             )
             self._lines = self._accept(meeting.host) if shard.rank == 0 else {0: self._dial(meeting.host)}
-        except (distributed.DistError, OSError) as error:
+            threading.Thread(target=self._watch, args=(on_death,), name="lifeline", daemon=True).start()
+            distributed.init_process_group("gloo", None, _PATIENCE, shard.ranks, shard.rank, self._store)
+        except (RuntimeError, OSError, EOFError) as error:
             raise StartupError(f"the ranks did not meet at {meeting.host} port {meeting.port}: {error}") from error
-        threading.Thread(target=self._watch, args=(on_death,), name="lifeline", daemon=True).start()
-        distributed.init_process_group(
-            "gloo", timeout=_PATIENCE, store=self._store, rank=shard.rank, world_size=shard.ranks
-        )
 
     def tensors(self, device: torch.device, backend: str) -> TensorGroup:
         """A group of its own, as the model's collectives and the step loop's run on different threads."""
@@ -107,6 +107,7 @@ class ManyRanks(Group):
 
     def _accept(self, host: str) -> dict[int, Connection]:
         with bind(host, 0) as listener:
+            listener.settimeout(_PATIENCE.total_seconds())
             self._store.set("orders", f"{listener.getsockname()[1]} {self.shard.ranks}")
             lines = [_line(listener.accept()[0]) for _ in range(1, self.shard.ranks)]
         by_rank = {int(line.recv_bytes(16)): line for line in lines}
@@ -142,14 +143,3 @@ def _line(connected: socket.socket) -> Connection:
         connected.setsockopt(socket.IPPROTO_TCP, option, value)
     connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 5000)
     return Connection(connected.detach())
-
-
-def _interface(host: str) -> str:
-    with suppress(OSError):
-        addresses = {str(info[4][0]) for info in socket.getaddrinfo(host, None)}
-        if all(ipaddress.ip_address(address).is_loopback for address in addresses):
-            return "lo"
-        for name, entries in psutil.net_if_addrs().items():
-            if any(entry.address in addresses for entry in entries):
-                return name
-    raise StartupError(f"no network interface has the address {host}; set --advertise-host to one that does")

@@ -79,9 +79,9 @@ class StepLoop:
     def _handle(self, event: Event, now: float) -> None:
         role, scheduler = self._role, self._scheduler
         match event:
-            case Received(router, Probe()):
+            case Received(asker, Probe()):
                 load = role.sequences, role.queued_tokens, scheduler.pool.counts(), scheduler.counters
-                role.outbox.append(Send(router, Report(role.draining, *load)))
+                role.outbox.append(Send(asker, Report(role.draining, *load)))
             case PeerJoined(record) if record.role == "decode":
                 self._rank.carry_out(Connect(record))
             case PeerLeft(peer):

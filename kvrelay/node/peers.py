@@ -30,6 +30,7 @@ class Peers:
 
     def check_exits(self) -> None:
         for record in list(filter(self._exited, self._watched.values())):
+            log.info("%r has exited, or its address is wrong: %s", record.id, record.address)
             del self._watched[record.incarnation]
             self._post(PeerLeft(record.incarnation, exited=True))
 

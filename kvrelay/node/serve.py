@@ -41,8 +41,10 @@ class Place:
     on_death: Callable[[str], None]  # ends the process, from any thread, with this cause
 
 
-def follow(settings: NodeSettings, place: Place) -> None:
+def follow(settings: NodeSettings, place: Place, http: socket.socket | None, bootstrap: str) -> None:
     assert place.meeting is not None
+    if http:
+        Presence(http, bootstrap)  # a further host answers /health, but never joins by itself
     group = ManyRanks(place.shard, place.meeting, place.advertised, place.on_death)
     rank = Rank(settings, group, place.advertised, wake=lambda: None)
     gc.freeze()

@@ -31,7 +31,7 @@ WRITE_TIMEOUT = 60.0  # seconds for which pages that are computed may wait with 
 
 @dataclass(slots=True)
 class Handoff:
-    """It pins its sequence's pages until its last task is over."""
+    """It pins its sequence's pages until it has succeeded or failed, and stays until its last task is over."""
 
     job: Prefill
     sequence: Sequence
@@ -57,7 +57,8 @@ class PrefillRole:
 
     @property
     def queued_tokens(self) -> int:
-        return sum(len(handoff.job.tokens) - handoff.sequence.landed for handoff in self._rooms.values())
+        sequences = (handoff.sequence for handoff in self._rooms.values())
+        return sum(sequence.prompt_length - sequence.landed for sequence in sequences if not sequence.ended)
 
     @property
     def idle(self) -> bool:
@@ -104,7 +105,8 @@ class PrefillRole:
                 self._seal(handoff)
             elif handoff.status in (Status.FAILED, Status.SUCCESS):
                 del self._rooms[peer, room]
-                self._scheduler.unpin(sequence)
+                if handoff.status == Status.SUCCESS:
+                    self._scheduler.unpin(sequence)
                 self._close(peer, room, complete=handoff.status == Status.SUCCESS)
 
     def pushes(self) -> list[Push]:
@@ -162,7 +164,7 @@ class PrefillRole:
         assert holding is not None
         summed = holding.pages[job.first_page : handoff.next_page] if job.checksum or self._checksum else None
         metadata = sequence.landed, sequence.cached_tokens, sequence.tokens[-1]
-        self.outbox.append(Seal(sequence.client, job.room, *metadata, holding.slot, job.slot, summed))
+        self.outbox.append(Seal(sequence.client, job.room, *metadata, job.slot, summed))
         handoff.tasks += 1
 
     def _book(self, peer: str, rooms: list[int], outcome: Outcome, now: float) -> None:
@@ -190,4 +192,6 @@ class PrefillRole:
         if handoff.status != Status.FAILED:
             handoff.status = Status.FAILED
             self._scheduler.end(handoff.sequence)
+            # A stalled write must not keep pages from other peers. Whatever it reads later lands in quarantine.
+            self._scheduler.unpin(handoff.sequence)
             self.outbox.append(Send(handoff.sequence.client, RoomFailed(handoff.job.room, reason)))

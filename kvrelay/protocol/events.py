@@ -53,7 +53,7 @@ class Push(Struct, frozen=True, tag=True):
 
 
 class Seal(Struct, frozen=True, tag=True):
-    """Fill our metadata slot, and copy it into the peer's."""
+    """Fill the peer's metadata slot."""
 
     peer: str
     room: int
@@ -61,7 +61,6 @@ class Seal(Struct, frozen=True, tag=True):
     cached_tokens: int
     first_token: int
     slot: int
-    peer_slot: int
     summed: Pages | None  # the pages that were sent, if a checksum is wanted
 
 

@@ -108,7 +108,7 @@ class RoomClosed(_Message, frozen=True):
     complete: bool
 
 
-# Router to any node, and back
+# To any node, and back
 
 
 class Probe(_Message, frozen=True):

@@ -13,7 +13,7 @@ def head_checksums(memory: Tensor, pages: Pages) -> list[int]:
     """One for each head of `memory`, which is [band, head, page, byte]. None is 0. Blocks, so not for the step loop."""
     states = [xxhash.xxh3_64() for _ in range(memory.shape[1])]
     # On a stream of its own: the pages are complete, and the steps in flight need not be waited for.
-    stream = torch.cuda.Stream(memory.device) if memory.is_cuda else None
+    stream = torch.cuda.Stream(memory.device, priority=-1) if memory.is_cuda else None
     if stream:
         stream.wait_stream(torch.cuda.default_stream(memory.device))  # where a transfer library's last copy may be
     with torch.cuda.stream(stream):

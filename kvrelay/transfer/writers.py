@@ -33,6 +33,7 @@ class Writers:
         self._backend, self._ranks, self._rank = backend, ranks, rank
         self._memory, self._slots, self._wake = memory, slots, wake
         self._by_peer: dict[str, _Writer] = {}
+        self._free_slots = list(range(ranks[rank].slots[0].pages))  # of our own, to write from
 
     def open(self, peer: NodeRecord) -> None:
         routes = route_heads([rank.heads for rank in self._ranks], [rank.heads for rank in peer.ranks])
@@ -59,10 +60,14 @@ class Writers:
 
         def fill_and_write() -> None:
             sums = [0] * self._slots.heads if task.summed is None else head_checksums(self._memory, task.summed)
-            for head, checksum in enumerate(sums):
-                metadata = Metadata(task.room, task.token_count, task.cached_tokens, task.first_token, checksum)
-                self._slots.write(task.slot, head, metadata)
-            writer.write_slot(task.slot, task.peer_slot)
+            ours = self._free_slots.pop()  # a peer's writes are serial, so one for each peer is enough
+            try:
+                for head, checksum in enumerate(sums):
+                    metadata = Metadata(task.room, task.token_count, task.cached_tokens, task.first_token, checksum)
+                    self._slots.write(ours, head, metadata)
+                writer.write_slot(ours, task.slot)
+            finally:
+                self._free_slots.append(ours)
 
         writer.thread.submit(self._attempt, fill_and_write, progress, True)
         return progress

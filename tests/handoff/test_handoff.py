@@ -6,7 +6,7 @@ import pytest
 
 from kvrelay.prefill_node.role import WRITE_TIMEOUT
 from kvrelay.protocol.events import Disconnected, PeerLeft, Received, Seal
-from kvrelay.protocol.messages import Prefill, RoomClosed, RoomFailed, Sampling
+from kvrelay.protocol.messages import Counters, Prefill, Report, RoomClosed, RoomFailed, Sampling
 from kvrelay.transfer.status import BOOTSTRAP_TIMEOUT
 from tests.support.fakes import VOCAB, answer
 from tests.support.pair import Pair
@@ -46,11 +46,7 @@ def test_a_cancelled_room_stays_in_quarantine_until_the_writer_has_stopped(writi
     writing.abort(1)
     for writing.now in (0, 30, 3000):
         writing.run(land=False)
-        assert (writing.decode.role.sequences, writing.decode.pages.quarantined, writing.prefill.pages.held) == (
-            0,
-            6,
-            6,
-        )
+        assert (writing.decode.role.sequences, writing.decode.pages.quarantined) == (0, 6)
 
     writing.run()
     assert (writing.tokens, writing.decode.pages.cached) == ({}, 0)
@@ -103,6 +99,27 @@ def test_a_stalled_write_is_told_without_freeing_anything(writing):
     writing.run(land=False)
     assert "no write" in writing.refused[1].reason
     assert writing.decode.pages.quarantined == 6
+
+
+def test_a_stalled_write_keeps_no_pages_from_others_once_its_peer_has_left(writing):
+    assert writing.prefill.pages.held == 6
+    writing.prefill.inbox.append(PeerLeft("decode", exited=False))
+    writing.run(land=False)
+    assert (writing.prefill.pages.held, writing.prefill.role.queued_tokens) == (0, 0)
+    assert writing.decode.pages.quarantined == 6
+
+
+@pytest.mark.parametrize("answers", [True, False])
+def test_a_writer_may_be_slow_but_not_silent(answers):
+    pair = Pair()
+    pair.submit(1, PROMPT)
+    for pair.now in range(100):
+        pair.step(pair.decode)
+        if answers:
+            pair.decode.inbox.append(Received("prefill", Report(False, 1, 23, pair.prefill.pages, Counters())))
+    assert ([refusal.status for refusal in pair.refused.values()], pair.decode.pages.quarantined) == (
+        ([], 0) if answers else ([502], 6)
+    )
 
 
 def test_success_is_not_believed_without_the_slot(writing):

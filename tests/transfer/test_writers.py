@@ -63,7 +63,7 @@ def push(writers, peer="decode", bands=range(3)):
 def hand_off(senders, summed=SOURCE):
     for writers in senders:
         assert over(push(writers)[0]) is None
-        assert over(writers.seal(Seal("decode", 9, 40, 0, 5, 1, 3, summed))) is None
+        assert over(writers.seal(Seal("decode", 9, 40, 0, 5, 3, summed))) is None
 
 
 def over(progress):

@@ -1,6 +1,5 @@
 """All of a backend that does not depend on its library: memory, identity, warming, batching and exits."""
 
-import socket
 from typing import Protocol
 
 import msgspec
@@ -8,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kvrelay.net.ports import resolve
 from kvrelay.protocol.addresses import is_wildcard
 from kvrelay.protocol.errors import StartupError
 from kvrelay.transfer.backend import TransferError
@@ -59,12 +59,7 @@ class _Endpoint(msgspec.Struct):
 
 
 def own_address(host: str) -> str:
-    """Peers get a number, so that they never wait for DNS or follow a name that has moved to another process."""
-    try:
-        found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
-    except (OSError, UnicodeError) as error:
-        raise StartupError(f"cannot resolve the host name {host!r}: {error}") from error
-    address = str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0])
+    address = resolve(host)
     if is_wildcard(address):
         raise StartupError(f"peers cannot send KV to {host}: give an address or a name of this host")
     return address

@@ -14,10 +14,9 @@ from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
-import psutil
 import torch
 
-from kvrelay.protocol.addresses import is_loopback
+from kvrelay.net.ports import interface_with
 from kvrelay.protocol.errors import StartupError
 from kvrelay.transfer.backend import BackendOptions
 from kvrelay.transfer.backends.adapters import choose_protocol, ports_of
@@ -152,19 +151,10 @@ def _configure(protocol: str, adapters: list[str], address: str, device: torch.d
     if protocol == "rdma":
         os.environ["UCX_NET_DEVICES"] = ",".join(f"{name}:{port}" for name in adapters for port in ports_of(name))
         return
-    os.environ["UCX_NET_DEVICES"] = _interface_with(address)
+    os.environ["UCX_NET_DEVICES"] = interface_with(address)
     os.environ["UCX_TCP_AF_PRIO"] = "inet6" if ":" in address else "inet"
     os.environ["UCX_TCP_BRIDGE_ENABLE"] = "y"
     os.environ.setdefault("UCX_MODULES", "^ib")  # beside Debian's ibverbs-providers, that module crashes at exit
-
-
-def _interface_with(address: str) -> str:
-    if is_loopback(address):
-        return "lo"
-    for interface, entries in psutil.net_if_addrs().items():
-        if any(entry.address == address for entry in entries):
-            return interface.partition(":")[0]  # an alias is listed as eth0:1
-    raise StartupError(f"no network interface of this host has the address {address}")
 
 
 def _load(on_gpu: bool) -> Any:
