@@ -10,6 +10,7 @@ from contextlib import ExitStack, closing
 
 import msgspec
 import pytest
+import zmq
 
 from kvrelay.net.sockets import Link
 from kvrelay.protocol.directory import Directory
@@ -62,6 +63,8 @@ def test_every_pair_of_sizes(tiny, reference, transfer):
         return len(nodes) == 6 and {(node.role, len(node.ranks)): node for node in nodes}
 
     with ExitStack() as stack:
+        zmq.Context.instance().term()  # its I/O thread stays in the network in which it was started
+        stack.callback(lambda: zmq.Context.instance().term())
         stack.enter_context(Part("bootstrap", port=bootstrap.port))
         for role, size in itertools.product(("prefill", "decode"), sizes):
             stack.enter_context(Part(role, tp=size, **flags))
