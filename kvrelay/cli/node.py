@@ -27,6 +27,7 @@ def command(role: RoleName) -> Callable[..., None]:
         log_as((node_id or role) + (f" rank {ranks.rank}" if ranks.rank else ""))
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # until there is something to drain; an import can swallow it
         os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # or each rank warns of a host without a reverse name
+        os.environ.setdefault("GOMP_SPINCOUNT", "3000")  # a waiting thread soon yields its core to another node
         http = None if ranks.local_rank else bind(host, port)
         advertised = advertised_address(host, advertise_host)
         settings, meeting = start_ranks(role, settings, ranks, {"advertise_host": advertised, "node_id": node_id})

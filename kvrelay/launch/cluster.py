@@ -11,7 +11,7 @@ from kvrelay.checkpoint.config import read_config
 from kvrelay.checkpoint.files import find_model
 from kvrelay.checkpoint.shard import Shard
 from kvrelay.launch.child import Child
-from kvrelay.launch.shares import as_one_node, find_devices, share_out
+from kvrelay.launch.shares import as_one_node, find_devices, share_out, threads_each
 from kvrelay.net.ports import bind
 from kvrelay.protocol.addresses import from_this_host, url
 from kvrelay.protocol.errors import StartupError
@@ -84,7 +84,10 @@ class LocalCluster:
         for name, ranks in nodes.items():
             flags = {"port": 0, "advertise_host": from_this_host(self._host), "node_id": name, "tp": ranks}
             flags |= asdict(as_one_node(list(islice(shares, ranks))))
-            self._nodes.append(Child(name, name.partition("-")[0], joining | flags))
+            # Each role has all the cores to share out: prefill comes in bursts, and would leave its half idle.
+            role = name.partition("-")[0]
+            flags["threads"] = threads_each(self._node, ranks * getattr(size, role))
+            self._nodes.append(Child(name, role, joining | flags))
 
     def _wait_until_ready(self) -> None:
         while not self._is_ready():

@@ -25,11 +25,15 @@ def find_devices(flag: str) -> dict[str, int]:
 
 def share_out(settings: NodeSettings, ranks: int, devices: dict[str, int]) -> list[NodeSettings]:
     """Ranks take the devices in turn. What the operator has set stays."""
-    threads = settings.threads or max(1, host.cores() // ranks)
+    threads = threads_each(settings, ranks)
     taken = [list(devices)[rank % len(devices)] for rank in range(ranks)]
     shares = {device: round(devices[device] * MEMORY_SHARE / taken.count(device) / GIB, 2) for device in taken}
     memory = shares if settings.memory is None else dict.fromkeys(taken, settings.memory)
     return [replace(settings, device=device, memory=memory[device], threads=threads) for device in taken]
+
+
+def threads_each(settings: NodeSettings, ranks: int) -> int:
+    return settings.threads or max(1, host.cores() // ranks)
 
 
 def as_one_node(ranks: list[NodeSettings]) -> NodeSettings:
