@@ -9,7 +9,6 @@ import msgspec
 
 from kvrelay.bootstrap.client import BootstrapClient
 from kvrelay.net.sockets import new_incarnation
-from kvrelay.protocol.addresses import url
 from tests.support.cluster import Client, Part, eventually, free_port
 from tests.support.fakes import record
 
@@ -29,9 +28,8 @@ def frozen(process):
 
 class Replica(Part, Client):
     def __init__(self, port=None, host="127.0.0.1", **flags):
-        self.port = port or free_port()
-        self.url = url("http", host, self.port)
-        super().__init__("bootstrap", host=host, port=self.port, **flags)
+        Client.__init__(self, port or free_port(), host)
+        Part.__init__(self, "bootstrap", host=host, port=self.port, **flags)
 
     def answers(self, path, status):
         assert self.process.poll() is None, self.output()
