@@ -16,7 +16,7 @@ from kvrelay.transfer.backend import BackendOptions
 from kvrelay.transfer.backends import backend_names, open_backend
 from kvrelay.transfer.backends.adapters import SYSFS, ports_of
 
-_PACKAGES = ("torch", "triton", "transformers", "pyzmq", "mooncake", "nixl")
+_PACKAGES = ("torch ", "triton ", "transformers ", "pyzmq ", "mooncake", "nixl")  # the last two have several builds
 
 
 def findings(device: torch.device) -> Iterator[tuple[str, str]]:
