@@ -3,16 +3,35 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from kvrelay.protocol.liveness import SILENCE_SECONDS
+
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_PORT = 8000
 DEFAULT_BOOTSTRAP_PORT = 8998
-DRAIN_SECONDS = 30.0  # that requests under way get to finish, once a part is told to stop
 GIB = 2**30
 MEMORY_SHARE = 0.94  # of what is free at the start
 
 
-def flag(default: Any, text: str, **bounds: float) -> Any:
-    return field(default=default, metadata={"help": text, **bounds})
+def flag(default: Any, text: str, **options: Any) -> Any:
+    return field(default=default, metadata={"help": text, **options})
+
+
+@dataclass(frozen=True)
+class TrustSettings:
+    """How the parts of one cluster know each other."""
+
+    cluster_secret: str | None = flag(
+        None, "Authenticates the parts and encrypts their messages. Others can read a flag: prefer the variable."
+    )
+    insecure: bool = flag(False, "Allow an address other than loopback without --cluster-secret.")
+
+
+@dataclass(frozen=True)
+class TimingSettings:
+    """How long routers and nodes wait."""
+
+    silence_seconds: float = flag(SILENCE_SECONDS, "A node that does not answer is given up within this time.", min=2)
+    drain_seconds: float = flag(30.0, "What is under way gets this long to finish once a part is told to stop.", min=0)
 
 
 @dataclass(frozen=True)
@@ -39,6 +58,7 @@ class NodeSettings:
     page_size: int = flag(16, "Tokens per KV page.", min=1, max=1024)
     max_model_len: int | None = flag(None, "The most tokens in a sequence. Default: the model's.", min=2)
     max_sequences: int = flag(256, "The most sequences that hold pages on one node.", min=1, max=4096)
+    max_queued: int = flag(1024, "How many more may wait on a decode node. Beyond that, the answer is 429.", min=0)
     step_tokens: int | None = flag(
         None, "The most tokens in a step; longer prompts are chunked. Default: 8192 on a GPU, 512 on a CPU.", min=1
     )
@@ -47,14 +67,33 @@ class NodeSettings:
         32, "Fewer uncached tokens than this are prefilled on the decode node. 0 always transfers.", min=0
     )
     threads: int | None = flag(None, "CPU threads per rank. Default: the cores, shared out.", min=1)
+    watchdog_seconds: int | None = flag(
+        None, "A node that is stuck for this long exits. Default: 30 on a GPU, 300 on a CPU.", min=1
+    )
+    quarantine_limit: float = flag(
+        0.25, "A decode node with more than this share of its pool stuck in quarantine drains and exits.", min=0, max=1
+    )
+    quarantine_seconds: float = flag(30.0, "Pages count as stuck after this long in quarantine.", min=0)
+    failure_prob: float = flag(
+        0.0,
+        "For tests: the share of hand-offs that are made to fail.",
+        min=0,
+        max=1,
+        envvar=["KVRELAY_FAILURE_PROB", "DISAGGREGATION_TEST_FAILURE_PROB"],
+    )
+    faults: str | None = flag(None, "For tests: faults to inject, as in write_delay=0.5,corrupt=0.1@1.")
+    fault_seed: int | None = flag(None, "Makes the injected faults repeatable.")
 
 
 @dataclass(frozen=True)
 class RouterSettings:
-    """What a router shows to whom."""
+    """What a router shows to whom, and how much it takes on."""
 
     served_model_name: str | None = flag(None, "The name that clients use. Default: --model.")
+    api_key: str | None = flag(None, "The bearer token that clients must send.")
     admin_key: str | None = flag(None, "The bearer token for /cluster. Not needed on a loopback address.")
+    max_requests: int = flag(8192, "The most requests under way at once. Beyond that, the answer is 429.", min=1)
+    max_attempts: int = flag(4, "How often in a row a sequence is tried. The last retry has no prefill node.", min=1)
 
 
 @dataclass(frozen=True)

@@ -66,9 +66,8 @@ def _nodes(
         closing(Ranks(shares[sizes[0] : sum(sizes)], config)) as decode,
     ):
         own, theirs = (tuple(address for address, *_ in side("introduce")) for side in (prefill, decode))
-        prefill(
-            "connect", own, NodeRecord("decode", "decode", "decode", "", "", Fingerprint("", "", "", 0, ""), 0, theirs)
-        )
+        peer = NodeRecord("decode", "decode", "decode", "", "", Fingerprint("", "", "", 0, ""), 0, theirs, capacity=0)
+        prefill("connect", own, peer)
         yield prefill, decode
 
 

@@ -11,6 +11,7 @@ import msgspec
 
 from kvrelay.bootstrap.server import LONG_POLL_SECONDS, STALE_HEADER
 from kvrelay.bootstrap.store import LEASE_SECONDS
+from kvrelay.net.trust import NO_TRUST, Trust
 from kvrelay.protocol.addresses import http_urls
 from kvrelay.protocol.directory import Directory, NodeRecord
 
@@ -24,8 +25,9 @@ _FAILURES = (aiohttp.ClientError, TimeoutError, msgspec.DecodeError)
 
 
 class BootstrapClient:
-    def __init__(self, typed: str) -> None:
+    def __init__(self, typed: str, trust: Trust = NO_TRUST) -> None:
         self._urls = deque(http_urls(typed, "--bootstrap"))
+        self._headers = {"Authorization": f"Bearer {trust.token}"} if trust.token else {}
         self.server_pid: int | None = None  # None while the server is away
 
     @property
@@ -36,7 +38,7 @@ class BootstrapClient:
     async def hold_lease(self, record: NodeRecord) -> None:
         """Runs until it is cancelled, and then gives the lease up."""
         body, failures = msgspec.json.encode(record), 0
-        async with _session(aiohttp.ClientTimeout(_ANSWER_SECONDS)) as session:
+        async with self._session(aiohttp.ClientTimeout(_ANSWER_SECONDS)) as session:
             try:
                 while True:
                     failure = await self._tell(session, "POST", "/nodes", body)
@@ -57,7 +59,7 @@ class BootstrapClient:
         directory: Directory | None = None  # the last answer of `source`
         source, trusted_at, failures = "", 0.0, 0
         limits = aiohttp.ClientTimeout(30, connect=_ANSWER_SECONDS, sock_read=LONG_POLL_SECONDS + _ANSWER_SECONDS)
-        async with _session(limits) as session:
+        async with self._session(limits) as session:
             while True:
                 url, asked_at = self.url, time.monotonic()
                 known = directory if url == source else None
@@ -65,7 +67,10 @@ class BootstrapClient:
                     directory, stale = await _poll(session, url, known)
                 except _FAILURES as error:
                     source, self.server_pid, failures = "", None, failures + 1
-                    if failures == _USUAL_FAILURES:
+                    if isinstance(error, aiohttp.ClientResponseError) and error.status == 401:
+                        if failures % (6 * _USUAL_FAILURES) == 1:
+                            log.error("the bootstrap server at %s does not share our --cluster-secret", url)
+                    elif failures == _USUAL_FAILURES:
                         log.warning("the bootstrap server at %s is away; still trying: %r", url, error)
                     self._move_on(url)
                     await asyncio.sleep(_RETRY_SECONDS / len(self._urls))
@@ -100,10 +105,10 @@ class BootstrapClient:
         if self.url == failed:
             self._urls.rotate(-1)
 
-
-def _session(limits: aiohttp.ClientTimeout) -> aiohttp.ClientSession:
-    # aiohttp would remember the old address of a server that has moved for longer than a lease.
-    return aiohttp.ClientSession(connector=aiohttp.TCPConnector(use_dns_cache=False), timeout=limits)
+    def _session(self, limits: aiohttp.ClientTimeout) -> aiohttp.ClientSession:
+        # aiohttp would remember the old address of a server that has moved for longer than a lease.
+        connector = aiohttp.TCPConnector(use_dns_cache=False)
+        return aiohttp.ClientSession(connector=connector, timeout=limits, headers=self._headers)
 
 
 async def _poll(session: aiohttp.ClientSession, url: str, known: Directory | None) -> tuple[Directory, bool]:

@@ -10,7 +10,8 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from kvrelay.bootstrap.store import MAX_NODES, Store, StoreAway
-from kvrelay.net.http import healthy, on_termination, serving
+from kvrelay.net.http import bears, healthy, on_termination, serving
+from kvrelay.net.trust import Trust
 from kvrelay.protocol.directory import Directory, NodeRecord
 
 LONG_POLL_SECONDS = 1.0  # short, as its end is how a client tells a quiet server from a frozen one
@@ -18,14 +19,21 @@ STALE_HEADER = "Kvrelay-Stale"  # marks a directory from a replica that cannot r
 
 
 class BootstrapServer:
-    def __init__(self, store: Store) -> None:
-        self._store = store
-        self.app = web.Application(middlewares=[_unavailable_without_store])
+    def __init__(self, store: Store, trust: Trust) -> None:
+        self._store, self._trust = store, trust
+        self.app = web.Application(middlewares=[self._only_for_members, _unavailable_without_store])
         self.app.router.add_get("/health", healthy)
         self.app.router.add_get("/ready", self._ready)
         self.app.router.add_get("/nodes", self._list)
         self.app.router.add_post("/nodes", self._register)
         self.app.router.add_delete("/nodes/{incarnation}", self._remove)
+
+    @web.middleware
+    async def _only_for_members(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        """A part with a secret is refused where we have none, as it could not talk to the others."""
+        if request.path not in ("/health", "/ready") and not bears(request, self._trust.token):
+            raise web.HTTPUnauthorized(text="the bootstrap server has another --cluster-secret")
+        return await handler(request)
 
     async def _ready(self, _request: web.Request) -> web.Response:
         return web.Response(status=200 if self._store.ready else 503)
@@ -66,9 +74,9 @@ async def _unavailable_without_store(request: web.Request, handler: Handler) -> 
         raise web.HTTPServiceUnavailable(text=str(error)) from error
 
 
-async def serve(listener: socket.socket, store: Store) -> None:
+async def serve(listener: socket.socket, store: Store, trust: Trust) -> None:
     terminated = on_termination()
-    async with serving(BootstrapServer(store).app, listener):
+    async with serving(BootstrapServer(store, trust).app, listener):
         tasks = [asyncio.create_task(store.run()), asyncio.create_task(terminated.wait())]
         done, pending = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         for task in pending:

@@ -2,17 +2,20 @@
 
 from kvrelay.bootstrap.settings import EtcdSettings
 from kvrelay.cli.flags import HOST, log_as
-from kvrelay.net.ports import bind
-from kvrelay.settings import DEFAULT_BOOTSTRAP_PORT, flag
+from kvrelay.net.ports import bind, resolve
+from kvrelay.net.trust import Trust
+from kvrelay.settings import DEFAULT_BOOTSTRAP_PORT, TrustSettings, flag
 
 
 def bootstrap(
     settings: EtcdSettings,
+    trusting: TrustSettings,
     host: str = HOST,
     port: int = flag(DEFAULT_BOOTSTRAP_PORT, "The HTTP port.", min=0, max=65535),
 ) -> None:
     """Run a bootstrap server: the directory of live nodes."""
     log_as("bootstrap")
+    trust = Trust.of(trusting, resolve(host))
     listener = bind(host, port)
     import uvloop
 
@@ -20,4 +23,4 @@ def bootstrap(
     from kvrelay.bootstrap.memory import MemoryStore
     from kvrelay.bootstrap.server import serve
 
-    uvloop.run(serve(listener, MemoryStore() if settings.etcd is None else EtcdStore(settings)))
+    uvloop.run(serve(listener, MemoryStore() if settings.etcd is None else EtcdStore(settings), trust))

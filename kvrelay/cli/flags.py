@@ -43,7 +43,7 @@ def with_flags(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def _option(name: str, kind: Any, field: "dataclasses.Field[Any]") -> inspect.Parameter:
-    option = typer.Option(f"--{name.replace('_', '-')}", envvar=f"KVRELAY_{name.upper()}", **field.metadata)
+    option = typer.Option(f"--{name.replace('_', '-')}", **{"envvar": f"KVRELAY_{name.upper()}", **field.metadata})
     annotation = Annotated[kind, option]
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=field.default, annotation=annotation)
 

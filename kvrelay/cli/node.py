@@ -5,19 +5,23 @@ import signal
 import time
 from collections.abc import Callable
 
+from kvrelay import faults
 from kvrelay.checkpoint.shard import Shard
 from kvrelay.cli.flags import BOOTSTRAP, HOST, log_as
 from kvrelay.launch.child import exit_now
 from kvrelay.launch.ranks import start_ranks
-from kvrelay.net.ports import advertised_address, bind
+from kvrelay.net.ports import advertised_address, bind, resolve
+from kvrelay.net.trust import NO_TRUST, Trust
 from kvrelay.protocol.directory import RoleName
-from kvrelay.settings import NodeSettings, RankSettings, flag
+from kvrelay.settings import NodeSettings, RankSettings, TimingSettings, TrustSettings, flag
 
 
 def command(role: RoleName) -> Callable[..., None]:
     def node(
         settings: NodeSettings,
         ranks: RankSettings,
+        timing: TimingSettings,
+        trusting: TrustSettings,
         bootstrap: str = BOOTSTRAP,
         host: str = HOST,
         port: int = flag(0, "The HTTP port, for /health and /ready. 0 picks a free one.", min=0, max=65535),
@@ -28,17 +32,21 @@ def command(role: RoleName) -> Callable[..., None]:
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # until there is something to drain; an import can swallow it
         os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # or each rank warns of a host without a reverse name
         os.environ.setdefault("GOMP_SPINCOUNT", "3000")  # a waiting thread soon yields its core to another node
+        faults.parse(settings.faults)  # a slip is told before anything slow
+        trust = NO_TRUST if ranks.local_rank else Trust.of(trusting, resolve(host))
         http = None if ranks.local_rank else bind(host, port)
         advertised = advertised_address(host, advertise_host)
         settings, meeting = start_ranks(role, settings, ranks, {"advertise_host": advertised, "node_id": node_id})
+        from kvrelay.bootstrap.client import BootstrapClient
         from kvrelay.node.serve import Place, follow, lead
 
-        place = Place(Shard(ranks.rank, ranks.tp), meeting, advertised, exit_now)
+        place = Place(role, node_id, Shard(ranks.rank, ranks.tp), meeting, advertised, exit_now)
+        directory = BootstrapClient(bootstrap, trust)
         try:
             if http and ranks.rank == 0:
-                lead(role, settings, place, http, bootstrap, node_id)
+                exit_now(lead(settings, timing, trust, place, http, directory))
             else:
-                follow(settings, place, http, bootstrap)
+                follow(settings, place, http, directory)
         except (RuntimeError, OSError, EOFError):
             if meeting:
                 time.sleep(1)  # if another rank has died, its lifeline ends us first, with the real cause

@@ -4,12 +4,15 @@ import os
 import sys
 
 from kvrelay.cli.flags import BOOTSTRAP, HOST, PORT, log_as
-from kvrelay.net.ports import bind
-from kvrelay.settings import DEFAULT_MODEL, RouterSettings, flag
+from kvrelay.net.ports import bind, resolve
+from kvrelay.net.trust import Trust
+from kvrelay.settings import DEFAULT_MODEL, RouterSettings, TimingSettings, TrustSettings, flag
 
 
 def router(
     settings: RouterSettings,
+    timing: TimingSettings,
+    trusting: TrustSettings,
     model: str = flag(DEFAULT_MODEL, "The nodes' model, for its tokenizer: a hub name or a folder."),
     bootstrap: str = BOOTSTRAP,
     host: str = HOST,
@@ -18,6 +21,7 @@ def router(
 ) -> None:
     """Run a router."""
     log_as("router")
+    trust = Trust.of(trusting, resolve(host))
     listener = bind(host, port)
     # `transformers` imports torch whenever it can, which would cost the router seconds and hundreds of megabytes.
     sys.modules["torch"] = None  # type: ignore[assignment]
@@ -26,4 +30,4 @@ def router(
 
     from kvrelay.router.serve import serve
 
-    uvloop.run(serve(model, settings, listener, bootstrap, wait_for_nodes))
+    uvloop.run(serve(model, settings, timing, trust, listener, bootstrap, wait_for_nodes))

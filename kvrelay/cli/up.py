@@ -6,14 +6,20 @@ from contextlib import suppress
 
 from kvrelay.cli.flags import HOST, PORT, log_as
 from kvrelay.launch.cluster import LocalCluster
-from kvrelay.settings import ClusterSettings, NodeSettings, RouterSettings
+from kvrelay.settings import ClusterSettings, NodeSettings, RouterSettings, TimingSettings, flag
 
 # Long enough to be handed from a prefill node to a decode node at the default --local-prefill-below.
 _EXAMPLE = "In two sentences, explain to a curious child why the sky is blue at noon but turns red in the evening."
 
 
 def up(
-    cluster: ClusterSettings, node: NodeSettings, router: RouterSettings, host: str = HOST, port: int = PORT
+    cluster: ClusterSettings,
+    node: NodeSettings,
+    router: RouterSettings,
+    timing: TimingSettings,
+    cluster_secret: str | None = flag(None, "Needed to join parts that you start yourself. Default: a random one."),
+    host: str = HOST,
+    port: int = PORT,
 ) -> None:
     """Run a whole cluster on this host.
 
@@ -22,8 +28,10 @@ def up(
     log_as("up")
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
-    with suppress(KeyboardInterrupt), LocalCluster(cluster, node, router, host, port) as running:
+    parts = LocalCluster(cluster, node, router, host, port, timing, cluster_secret)
+    with suppress(KeyboardInterrupt), parts as running:
         body = json.dumps({"messages": [{"role": "user", "content": _EXAMPLE}], "max_tokens": 64})
         print(f"\nkvrelay is ready at {running.url}. Try:\n")
-        print(f"curl {running.url}/v1/chat/completions -H 'Content-Type: application/json' -d '{body}'\n", flush=True)
+        headers = "-H 'Content-Type: application/json'" + (" -H 'Authorization: Bearer KEY'" if router.api_key else "")
+        print(f"curl {running.url}/v1/chat/completions {headers} -d '{body}'\n", flush=True)
         running.supervise()

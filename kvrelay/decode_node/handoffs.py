@@ -3,7 +3,10 @@
 from collections import Counter
 from dataclasses import dataclass
 
+from kvrelay.decode_node.policy import Policy
+from kvrelay.kvcache.pool import Holding
 from kvrelay.protocol.events import Action, Check, Pages, Send
+from kvrelay.protocol.liveness import PROBE_SECONDS, probes_in
 from kvrelay.protocol.messages import Cancel, Prefill, Probe
 from kvrelay.scheduler.scheduler import Scheduler
 from kvrelay.scheduler.sequence import Sequence
@@ -11,7 +14,6 @@ from kvrelay.transfer.slot import SlotTable
 from kvrelay.transfer.status import Status
 
 CANCEL_INTERVAL = 1.0  # seconds; a cancel is repeated, in case it or its answer was lost with a connection
-SILENT_PROBES = 5  # one a second to each writer, as a long queue there must not look like a cut in the network
 
 
 @dataclass(slots=True)
@@ -25,18 +27,19 @@ class Handoff:
     writer_stopped: bool = False
     checking: bool = False  # the ranks are reading the slot and the pages
     next_cancel: float = 0.0
+    quarantined_at: float = float("inf")
 
 
 class Handoffs:
     """Each hand-off pins its sequence's pages until the writer has said, or shown by exiting, that it has stopped."""
 
     def __init__(
-        self, scheduler: Scheduler, slots: SlotTable, page_bytes: int, checksum: bool, outbox: list[Action]
+        self, scheduler: Scheduler, slots: SlotTable, page_bytes: int, policy: Policy, outbox: list[Action]
     ) -> None:
         self._scheduler = scheduler
         self._slots = slots
         self._page_bytes = page_bytes  # over all ranks
-        self._checksum = checksum
+        self._checksum, self._patience = policy.checksum, probes_in(policy.silence_seconds)
         self._outbox = outbox
         self._rooms: dict[int, Handoff] = {}
         self._unanswered: Counter[str] = Counter()  # probes, by writer
@@ -45,8 +48,13 @@ class Handoffs:
     def __contains__(self, room: int) -> bool:
         return room in self._rooms
 
-    def __len__(self) -> int:
-        return len(self._rooms)
+    @property
+    def sequences(self) -> list[Sequence]:
+        return [handoff.sequence for handoff in self._rooms.values()]
+
+    def quarantined_before(self, time: float) -> list[Holding]:
+        old = (handoff for handoff in self._rooms.values() if handoff.quarantined_at <= time)
+        return [handoff.sequence.holding for handoff in old if handoff.sequence.holding]
 
     def open(self, sequence: Sequence, writer: str) -> bool:
         """Preallocates and sends the job, or does nothing if the pool is too full."""
@@ -57,9 +65,8 @@ class Handoffs:
         pages = sequence.holding.pages[first_page : self._scheduler.pool.pages_for(len(sequence.tokens))]
         sequence.pins += 1
         self._rooms[sequence.room] = Handoff(sequence, writer, slot, pages)
-        job = Prefill(
-            sequence.room, list(sequence.tokens), sequence.sampling, first_page, pages.tolist(), slot, self._checksum
-        )
+        work = sequence.room, list(sequence.tokens), sequence.sampling
+        job = Prefill(*work, first_page, pages.tolist(), slot, self._checksum, sequence.priority)
         self._outbox.append(Send(writer, job))
         return True
 
@@ -79,6 +86,7 @@ class Handoffs:
     def checked(self, room: int, error: str | None) -> None:
         handoff = self._rooms[room]
         handoff.checking = False
+        error = error or self._implausible(handoff)
         handoff.status, handoff.error = (Status.FAILED, error) if error else (Status.SUCCESS, "")
 
     def lose(self, writer: str, reason: str, exited: bool) -> None:
@@ -93,7 +101,7 @@ class Handoffs:
     def poll(self, now: float) -> list[Handoff]:
         """Acts on each room's status, and returns those that have just succeeded or failed."""
         if now >= self._next_probe:
-            self._next_probe = now + 1
+            self._next_probe = max(self._next_probe + PROBE_SECONDS, now + PROBE_SECONDS / 2)
             self._probe()
         settled = []
         for room, handoff in list(self._rooms.items()):
@@ -107,15 +115,16 @@ class Handoffs:
             elif sequence.ended and not handoff.writer_stopped and now >= handoff.next_cancel:
                 assert sequence.holding is not None
                 sequence.holding.quarantined = True
-                handoff.next_cancel = now + CANCEL_INTERVAL
+                handoff.next_cancel, handoff.quarantined_at = now + CANCEL_INTERVAL, min(handoff.quarantined_at, now)
                 self._outbox.append(Send(handoff.writer, Cancel(room)))
         return settled
 
     def _probe(self) -> None:
+        """Time in a writer's queue has no limit, so this is what tells a long queue from a cut in the network."""
         awaited = (h.writer for h in self._rooms.values() if h.status == Status.TRANSFERRING and not h.sequence.ended)
         self._unanswered = Counter({writer: self._unanswered[writer] + 1 for writer in awaited})
         for writer, probes in self._unanswered.items():
-            if probes > SILENT_PROBES:
+            if probes > self._patience:
                 self.lose(writer, "the prefill node does not answer the decode node", exited=False)
             else:
                 self._outbox.append(Send(writer, Probe()))
@@ -123,6 +132,12 @@ class Handoffs:
     def _open_room(self, writer: str, room: int) -> Handoff | None:
         handoff = self._rooms.get(room)
         return handoff if handoff and handoff.writer == writer and not handoff.writer_stopped else None
+
+    def _implausible(self, handoff: Handoff) -> str | None:
+        slot = self._slots.read(handoff.slot, head=0)
+        if 0 <= slot.first_token < self._scheduler.limits.vocab_size and 0 <= slot.cached_tokens < slot.token_count:
+            return None
+        return f"the metadata slot holds {slot}"
 
     def _settle(self, handoff: Handoff) -> None:
         if handoff.status == Status.FAILED:

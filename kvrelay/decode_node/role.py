@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from itertools import count
 
 from kvrelay.decode_node.handoffs import Handoffs
+from kvrelay.decode_node.policy import Policy
+from kvrelay.decode_node.quarantine import why_spent
 from kvrelay.protocol.directory import NodeRecord
 from kvrelay.protocol.events import (
     Action,
@@ -20,8 +22,9 @@ from kvrelay.protocol.events import (
     Send,
 )
 from kvrelay.protocol.messages import Abort, Refused, Report, RoomClosed, RoomFailed, Submit, Update, Updates
+from kvrelay.scheduler.audit import Books
 from kvrelay.scheduler.scheduler import Scheduler
-from kvrelay.scheduler.sequence import Sequence, by_age
+from kvrelay.scheduler.sequence import Sequence, precedence
 from kvrelay.transfer.slot import SlotTable
 from kvrelay.transfer.status import BOOTSTRAP_TIMEOUT, Status
 
@@ -35,18 +38,17 @@ class Job:
 
 
 class DecodeRole:
-    def __init__(
-        self, scheduler: Scheduler, slots: SlotTable, page_bytes: int, local_prefill_below: int, checksum: bool = False
-    ) -> None:
+    def __init__(self, scheduler: Scheduler, slots: SlotTable, page_bytes: int, policy: Policy) -> None:
         self.outbox: list[Action] = []
         self.draining = False
-        self._scheduler = scheduler
-        self._handoffs = Handoffs(scheduler, slots, page_bytes, checksum, self.outbox)
-        self._local_prefill_below = local_prefill_below
+        self.spent: str | None = None
+        self._scheduler, self._policy = scheduler, policy
+        self._handoffs = Handoffs(scheduler, slots, page_bytes, policy, self.outbox)
         self._peers: dict[str, NodeRecord] = {}
         self._jobs: dict[int, Job] = {}  # by room
-        self._queue: list[Sequence] = []  # oldest first; they hold nothing yet
+        self._queue: list[Sequence] = []  # by precedence; they hold nothing yet
         self._ages = count()
+        self._next_review = 0.0
 
     @property
     def sequences(self) -> int:
@@ -56,9 +58,10 @@ class DecodeRole:
     def queued_tokens(self) -> int:
         return sum(max(0, job.sequence.prompt_length - job.sequence.landed) for job in self._jobs.values())
 
-    @property
-    def idle(self) -> bool:
-        return not self._jobs and not self._handoffs
+    def books(self) -> Books:
+        pinned = self._handoffs.sequences
+        kept = self._queue + [sequence for sequence in pinned if not sequence.ended]
+        return Books([job.sequence for job in self._jobs.values()], kept, pinned)
 
     def handle(self, event: Event, now: float) -> None:
         match event:
@@ -92,10 +95,10 @@ class DecodeRole:
         self.publish([handoff.sequence for handoff in settled if handoff.status == Status.SUCCESS])
         for handoff in settled:
             if handoff.status == Status.FAILED:
-                sequence = self._jobs.pop(handoff.sequence.room).sequence
-                self._refuse(sequence.client, sequence.room, f"the hand-off failed: {handoff.error}", 502)
+                self._hand_back(handoff.sequence, f"the hand-off failed: {handoff.error}", 502)
         while self._scheduler.retracted:
-            insort(self._queue, self._scheduler.retracted.pop(), key=by_age)
+            insort(self._queue, self._scheduler.retracted.pop(), key=precedence)
+        self._review_quarantine(now)
         while self._queue and self._start(self._jobs[self._queue[0].room], now):
             del self._queue[0]
 
@@ -119,13 +122,31 @@ class DecodeRole:
         if self.draining:
             self._refuse(router, room, "the decode node is draining", 503)
         elif room in self._jobs or room in self._handoffs:
-            self._refuse(router, room, f"room {room} is in use", 503)
+            self._refuse(router, room, f"room {room} is in use", 502)
         elif objection := self._scheduler.objection(submit.prompt, submit.sampling.max_new_tokens):
             self._refuse(router, room, objection, 400)
         else:
-            sequence = Sequence(room, router, list(submit.prompt), submit.sampling, next(self._ages))
+            standing = next(self._ages), submit.priority, submit.admitted
+            sequence = Sequence(room, router, list(submit.prompt), submit.sampling, *standing)
             self._jobs[room] = Job(sequence, submit.prefill, now + BOOTSTRAP_TIMEOUT, len(submit.prompt))
-            self._queue.append(sequence)
+            insort(self._queue, sequence, key=precedence)
+            if len(self._jobs) > self._policy.capacity and not submit.admitted:
+                untouched = (s for s in self._waiting() if not s.admitted and len(s.tokens) == s.prompt_length)
+                self._hand_back(max(untouched, key=precedence), "the decode node's queue is full", 429)
+
+    def _waiting(self) -> list[Sequence]:
+        return [*self._scheduler.waiting, *self._queue]
+
+    def _review_quarantine(self, now: float) -> None:
+        """Only a new process gets stuck pages back. What runs may finish first, and what waits goes elsewhere."""
+        if not self.spent and now >= self._next_review:
+            self._next_review = now + 1
+            stuck = self._handoffs.quarantined_before(now - self._policy.quarantine_seconds)
+            self.spent = why_spent(stuck, self._waiting(), self._scheduler, self._policy.quarantine_limit)
+        if self.spent:
+            self.draining = True
+            for sequence in self._waiting():
+                self._hand_back(sequence, "the decode node is restarting", 503)
 
     def _start(self, job: Job, now: float) -> bool:
         """Sends a sequence to its prefill node or to our own scheduler. False if it has to wait."""
@@ -133,23 +154,27 @@ class DecodeRole:
         if job.prefill is not None and self._worth_a_handoff(sequence):
             peer = self._peers.get(job.prefill)
             if peer and len(sequence.tokens) < peer.max_tokens:
-                # Older sequences that wait for pages get them first.
-                return not scheduler.waiting and self._handoffs.open(sequence, job.prefill)
+                is_next = not scheduler.waiting or precedence(sequence) < precedence(scheduler.waiting[0])
+                return is_next and self._handoffs.open(sequence, job.prefill)
             if peer is None and now < job.deadline:
                 return False
             scheduler.counters.fallbacks += 1
-        insort(scheduler.waiting, sequence, key=by_age)
+        scheduler.enqueue(sequence)
         return True
 
     def _worth_a_handoff(self, sequence: Sequence) -> bool:
         uncached = len(sequence.tokens) - self._scheduler.pool.cached_tokens(sequence.tokens)
-        return uncached >= self._local_prefill_below
+        return uncached >= self._policy.local_prefill_below
 
     def _drop(self, room: int) -> None:
         sequence = self._jobs.pop(room).sequence
         if sequence in self._queue:
             self._queue.remove(sequence)
         self._scheduler.end(sequence)
+
+    def _hand_back(self, sequence: Sequence, reason: str, status: int) -> None:
+        self._drop(sequence.room)
+        self._refuse(sequence.client, sequence.room, reason, status)
 
     def _refuse(self, router: str, room: int, reason: str, status: int) -> None:
         self.outbox.append(Send(router, Refused(room, reason, status)))

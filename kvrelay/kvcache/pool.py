@@ -6,6 +6,7 @@ import numpy as np
 
 from kvrelay.kvcache.allocator import NO_PAGES, PageAllocator
 from kvrelay.kvcache.radix import Branch, Keys, RadixTree
+from kvrelay.protocol.errors import LeakError
 from kvrelay.protocol.events import Pages
 from kvrelay.protocol.messages import PageCounts
 
@@ -30,7 +31,7 @@ class Holding:
 
 class PagePool:
     def __init__(self, pages: int, page_size: int, slots: int) -> None:
-        self.page_size = page_size
+        self.pages, self.page_size, self.slots = pages, page_size, slots
         self.capacity = pages * page_size  # tokens
         self._run_pages = self.pages_for(_RUN_TOKENS)
         self._allocator = PageAllocator(pages)
@@ -97,8 +98,20 @@ class PagePool:
                 held += own
         total, free, cached = self._allocator.total, self._allocator.free_count, self._tree.evictable_pages
         counts = PageCounts(total, free, cached, held, quarantined)
-        assert free + cached + held + quarantined == total, f"pages have leaked: {counts}"
+        if free + cached + held + quarantined != total:
+            raise LeakError(f"pages have leaked: {counts}")
         return counts
+
+    def audit(self, owned: set[Holding]) -> None:
+        """`owned` is all that the node's sequences hold."""
+        if owned != self._holdings:
+            raise LeakError(f"holdings have leaked: the pool has {len(self._holdings)}, the sequences {len(owned)}")
+        if sorted(self._free_slots + [holding.slot for holding in owned]) != list(range(self.slots)):
+            raise LeakError(f"slots have leaked: {len(self._free_slots)} free and {len(owned)} held, of {self.slots}")
+        locked = sum(len(branch.pages) for branch in {branch for h in owned for branch in h.prefix.path()})
+        if locked != self._tree.locked_pages:
+            raise LeakError(f"cached pages have leaked: {self._tree.locked_pages} are locked, {locked} of them in use")
+        self.counts()
 
     def _match(self, tokens: list[int]) -> Branch:
         # The last token is always computed, as its logits give the next one.

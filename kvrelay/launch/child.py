@@ -42,13 +42,15 @@ def exit_now(error: str | None = None) -> NoReturn:
 class Child:
     """A child tells why it cannot start on its standard output, so that the parent can say it once for all."""
 
-    def __init__(self, name: str, command: str, flags: dict[str, Any], secrets: dict[str, str] | None = None) -> None:
+    def __init__(self, name: str, command: str, flags: dict[str, Any]) -> None:
         self.name = name
         self._arguments = [sys.executable, "-P", "-m", "kvrelay", command]
+        self._environment = os.environ | {_PARENT: str(os.getpid())}
         for flag, value in flags.items():
-            if value is not None and value is not False:
+            if flag.endswith(("_key", "_secret")):  # a command line is for all to see
+                self._environment[f"KVRELAY_{flag.upper()}"] = value or ""
+            elif value is not None and value is not False:
                 self._arguments.append(f"--{flag.replace('_', '-')}" + ("" if value is True else f"={value}"))
-        self._environment = os.environ | (secrets or {}) | {_PARENT: str(os.getpid())}
         self._backoff = 0.0
         self._restart_at: float | None = None
         self._start()

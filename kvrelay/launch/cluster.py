@@ -1,12 +1,14 @@
 """Starts, watches and stops the parts of a cluster on this host."""
 
 import http.client
+import secrets
 import subprocess
 import time
 from contextlib import closing, suppress
 from dataclasses import asdict, replace
 from itertools import islice
 
+from kvrelay import faults
 from kvrelay.checkpoint.config import read_config
 from kvrelay.checkpoint.files import find_model
 from kvrelay.checkpoint.shard import Shard
@@ -15,7 +17,7 @@ from kvrelay.launch.shares import as_one_node, find_devices, share_out, threads_
 from kvrelay.net.ports import bind
 from kvrelay.protocol.addresses import from_this_host, url
 from kvrelay.protocol.errors import StartupError
-from kvrelay.settings import DRAIN_SECONDS, ClusterSettings, NodeSettings, RouterSettings
+from kvrelay.settings import ClusterSettings, NodeSettings, RouterSettings, TimingSettings
 
 _STOP_SECONDS = 5.0  # for a part that has no requests left
 
@@ -24,9 +26,18 @@ class LocalCluster:
     """A context manager: inside it the cluster is ready, and after it no child is left."""
 
     def __init__(
-        self, cluster: ClusterSettings, node: NodeSettings, router: RouterSettings, host: str, port: int
+        self,
+        cluster: ClusterSettings,
+        node: NodeSettings,
+        router: RouterSettings,
+        host: str,
+        port: int,
+        timing: TimingSettings | None = None,
+        secret: str | None = None,
     ) -> None:
-        self._cluster, self._node, self._router = cluster, node, router
+        faults.parse(node.faults)  # a slip is told before anything slow
+        self._cluster, self._node, self._router, self._timing = cluster, node, router, timing or TimingSettings()
+        self._secret = (secret or "").strip() or secrets.token_hex(32)
         with bind(host, port) as router_socket, bind(host, 0) as bootstrap_socket:
             self._port, self._bootstrap_port = router_socket.getsockname()[1], bootstrap_socket.getsockname()[1]
         self._host = host
@@ -49,7 +60,7 @@ class LocalCluster:
     def __exit__(self, *_: object) -> None:
         """The router goes first: once its streams have ended, no node has anything left to do."""
         try:
-            _stop(self._servers[:1], DRAIN_SECONDS + _STOP_SECONDS)
+            _stop(self._servers[:1], self._timing.drain_seconds + _STOP_SECONDS)
             _stop(self._nodes, _STOP_SECONDS)
             _stop(self._servers[1:], _STOP_SECONDS)
         finally:
@@ -71,13 +82,14 @@ class LocalCluster:
         nodes |= {f"decode-{n}": size.decode_tp for n in range(size.decode)}
         for ranks in set(nodes.values()):
             Shard(0, ranks).of(read_config(folder))
-        joining = {"host": self._host, "bootstrap": url("http", from_this_host(self._host), self._bootstrap_port)}
+        common = {"host": self._host, "cluster_secret": self._secret}
+        bootstrap = url("http", from_this_host(self._host), self._bootstrap_port)
+        joining = common | asdict(self._timing) | {"bootstrap": bootstrap}
 
-        served_name = self._router.served_model_name or self._node.model
-        flags = {"port": self._port, "model": folder, "served_model_name": served_name, "wait_for_nodes": len(nodes)}
-        secrets = {"KVRELAY_ADMIN_KEY": self._router.admin_key or ""}  # a command line is for all to see
-        self._servers.append(Child("router", "router", joining | flags, secrets))
-        self._servers.append(Child("bootstrap", "bootstrap", {"host": self._host, "port": self._bootstrap_port}))
+        flags = asdict(replace(self._router, served_model_name=self._router.served_model_name or self._node.model))
+        flags |= {"port": self._port, "model": folder, "wait_for_nodes": len(nodes)}
+        self._servers.append(Child("router", "router", joining | flags))
+        self._servers.append(Child("bootstrap", "bootstrap", common | {"port": self._bootstrap_port}))
 
         devices = find_devices(self._node.device)
         shares = iter(share_out(replace(self._node, model=str(folder)), sum(nodes.values()), devices))

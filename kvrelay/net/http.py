@@ -1,6 +1,7 @@
 """Runs a part's HTTP server."""
 
 import asyncio
+import hmac
 import signal
 import socket
 from collections.abc import AsyncIterator
@@ -32,6 +33,13 @@ def on_termination() -> asyncio.Event:
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, terminate)
     return event
+
+
+def bears(request: web.Request, token: str) -> bool:
+    """Whether the request has this bearer token. No token at all counts as an empty one."""
+    scheme, _, given = request.headers.get("Authorization", "bearer").partition(" ")
+    ours, theirs = (text.strip().encode(errors="surrogateescape") for text in (token, given))
+    return hmac.compare_digest(ours, theirs) and scheme.lower() == "bearer"
 
 
 async def healthy(_request: web.Request) -> web.Response:

@@ -63,3 +63,11 @@ def bind(host: str, port: int) -> socket.socket:
         return socket.create_server((address, port), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
     except OSError as error:
         raise StartupError(f"cannot listen on {host} port {port}: {os.strerror(error.errno or 0)}") from error
+
+
+def keep_alive(line: socket.socket, seconds: int) -> None:
+    """Ends the line once the other host has been silent for so long. Its kernel answers for a frozen process."""
+    line.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for option in (socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL):
+        line.setsockopt(socket.IPPROTO_TCP, option, max(1, seconds // 7))
+    line.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, seconds * 1000)

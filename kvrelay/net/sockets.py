@@ -1,19 +1,15 @@
-"""Messages over ZeroMQ. A node listens; whoever wants something of it dials, and is answered on the same connection.
-
-Each message names the incarnation that it is for. ZeroMQ redials by itself, and without the name a process that
-took over a dead one's port would act on the dead one's messages.
-"""
+"""Messages over ZeroMQ. A node listens; whoever wants something of it dials, and is answered on the same connection."""
 
 import logging
 import secrets
 from collections.abc import Iterator
 from typing import cast
 
-import msgspec
 import zmq
 
-from kvrelay.protocol import messages
+from kvrelay.net.trust import Trust
 from kvrelay.protocol.addresses import url
+from kvrelay.protocol.envelopes import Envelopes
 from kvrelay.protocol.errors import StartupError
 from kvrelay.protocol.events import Disconnected, Received
 from kvrelay.protocol.messages import Message
@@ -29,9 +25,9 @@ def new_incarnation() -> str:
 
 
 class Listener:
-    def __init__(self, incarnation: str, host: str) -> None:
-        self._name = incarnation.encode()
-        self.socket = _socket(zmq.ROUTER, ipv6=":" in host)
+    def __init__(self, envelopes: Envelopes, trust: Trust, host: str) -> None:
+        self._envelopes = envelopes
+        self.socket = _socket(zmq.ROUTER, trust, ipv6=":" in host)
         self.socket.router_mandatory = 1  # tell us when a message cannot be delivered
         self.socket.router_handover = 1  # a peer that redials takes its name along
         self.socket.linger = 1000  # ms, for the last tokens of a node that has drained
@@ -42,12 +38,12 @@ class Listener:
         self.port = int(self.socket.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
 
     def send(self, peer: str, message: Message) -> bool:
-        return _send(self.socket, [peer.encode(), peer.encode(), messages.encode(message)])
+        return _send(self.socket, [peer.encode(), self._envelopes.wrap(peer, message)])
 
-    def receive(self) -> Iterator[Received]:
+    def receive(self) -> Iterator[Received | Disconnected]:
         for sender, *frames in _waiting(self.socket):
-            if sender.isalnum() and (message := _open(frames, self._name)):
-                yield Received(sender.decode(), message)
+            if sender.isalnum():
+                yield from self._envelopes.open(sender.decode(), frames[0])
 
     def close(self) -> None:
         self.socket.close()
@@ -56,10 +52,10 @@ class Listener:
 class Link:
     """A dialled connection to one incarnation."""
 
-    def __init__(self, incarnation: str, peer: str, address: str) -> None:
-        self._name, self._peer = incarnation.encode(), peer
-        self.socket = _socket(zmq.DEALER, ipv6="[" in address)
-        self.socket.routing_id = self._name
+    def __init__(self, envelopes: Envelopes, trust: Trust, peer: str, address: str) -> None:
+        self._envelopes, self._peer = envelopes, peer
+        self.socket = _socket(zmq.DEALER, trust, ipv6="[" in address)
+        self.socket.routing_id = envelopes.incarnation.encode()
         self.socket.linger = 0
         self.monitor = self.socket.get_monitor_socket(zmq.EVENT_DISCONNECTED, f"inproc://{secrets.token_hex(8)}")
         try:
@@ -68,13 +64,12 @@ class Link:
             log.warning("cannot dial %r: %s", address, error)
 
     def send(self, message: Message) -> bool:
-        return _send(self.socket, [self._peer.encode(), messages.encode(message)])
+        return _send(self.socket, [self._envelopes.wrap(self._peer, message)])
 
     def receive(self) -> Iterator[Received | Disconnected]:
         broke = bool(list(_waiting(self.monitor)))  # asked first and told last: what came before the break counts
         for frames in _waiting(self.socket):
-            if message := _open(frames, self._name):
-                yield Received(self._peer, message)
+            yield from self._envelopes.open(self._peer, frames[0])
         if broke:
             yield Disconnected(self._peer)
 
@@ -84,11 +79,15 @@ class Link:
         self.socket.close()
 
 
-def _socket(kind: int, ipv6: bool) -> "zmq.Socket[bytes]":
+def _socket(kind: int, trust: Trust, ipv6: bool) -> "zmq.Socket[bytes]":
     socket: zmq.Socket[bytes] = zmq.Context.instance().socket(kind)
     socket.ipv6 = ipv6
     socket.hwm = MAX_QUEUED_MESSAGES
     socket.maxmsgsize = MAX_MESSAGE_BYTES
+    # Left to itself, TCP would back off for minutes in a partition, and hold a vanished host's connection for ever.
+    socket.tcp_maxrt, socket.connect_timeout = 10_000, 2000  # ms
+    socket.tcp_keepalive, socket.tcp_keepalive_idle, socket.tcp_keepalive_intvl = 1, 5, 1  # on, and seconds
+    trust.secure(socket, listens=kind == zmq.ROUTER)
     return socket
 
 
@@ -106,14 +105,3 @@ def _send(socket: "zmq.Socket[bytes]", frames: list[bytes]) -> bool:
 def _waiting(socket: "zmq.Socket[bytes]") -> Iterator[list[bytes]]:
     while cast(int, socket.get(zmq.EVENTS)) & zmq.POLLIN:
         yield socket.recv_multipart()
-
-
-def _open(frames: list[bytes], name: bytes) -> Message | None:
-    if len(frames) != 2 or frames[0] != name:
-        return None
-    try:
-        message: Message = messages.decode(frames[1])
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        log.warning("dropped a malformed message: %r", str(error))
-        return None
-    return message

@@ -8,6 +8,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from datetime import timedelta
 from multiprocessing.connection import Connection
 from typing import TypeVar
@@ -19,16 +20,19 @@ from torch import distributed
 
 from kvrelay.checkpoint.shard import Shard
 from kvrelay.engine.layers.parallel import TensorGroup
-from kvrelay.net.ports import Meeting, bind, interface_with
+from kvrelay.net.ports import Meeting, bind, interface_with, keep_alive
 from kvrelay.node import orders
 from kvrelay.node.orders import Order, Stop
 from kvrelay.protocol.errors import StartupError
+from kvrelay.protocol.liveness import PROBE_SECONDS
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
 _PATIENCE = timedelta(minutes=30)  # for the slowest rank to start, or to load its weights
+_BEAT_SECONDS = 0.2
+_BEAT, _DRAIN = b"beat", b"drain"  # all that the other ranks ever say to the first
 
 
 class Group:
@@ -49,12 +53,16 @@ class Group:
     def tell(self, order: Order) -> None:
         pass
 
+    def all_answer(self) -> bool:
+        return True
+
 
 class ManyRanks(Group):
     """Orders go over plain sockets, so that a step costs no collective but the model's, and a death shows at once."""
 
     def __init__(self, shard: Shard, meeting: Meeting, own_host: str, on_death: Callable[[str], None]) -> None:
         self.shard, self._stopping = shard, False
+        self._last_beats = dict.fromkeys(range(1, shard.ranks), 0.0)
         for library in ("GLOO", "NCCL"):  # or they would pick an interface by themselves
             os.environ.setdefault(f"{library}_SOCKET_IFNAME", interface_with(own_host))
         if shard.rank == 0:
@@ -96,12 +104,19 @@ class ManyRanks(Group):
             line.send_bytes(data)
         if self._stopping:
             for line in self._lines.values():
-                line.poll(5)  # until it hangs up: if we went first, that would look like a death
+                hang_up = select.poll()
+                hang_up.register(line, select.POLLRDHUP)
+                hang_up.poll(5000)  # if we went first, that would look like a death
+
+    def all_answer(self) -> bool:
+        """On the first rank: whether none of the others is frozen or cut off."""
+        return time.monotonic() - min(self._last_beats.values()) < PROBE_SECONDS
 
     def hear(self) -> Iterator[Order]:
         """On the other ranks. A signal there asks the first rank to drain the whole node."""
         for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, lambda *_: self._lines[0].send_bytes(b"drain"))
+            signal.signal(number, lambda *_: self._lines[0].send_bytes(_DRAIN))
+        threading.Thread(target=self._beat, name="beat", daemon=True).start()
         while not isinstance(order := orders.decode(self._lines[0].recv_bytes()), Stop):
             yield order
 
@@ -123,14 +138,21 @@ class ManyRanks(Group):
         line.send_bytes(b"%d" % self.shard.rank)
         return line
 
+    def _beat(self) -> None:
+        with suppress(OSError):  # the lifeline tells of it
+            while True:
+                self._lines[0].send_bytes(_BEAT)
+                time.sleep(_BEAT_SECONDS)
+
     def _watch(self, on_death: Callable[[str], None]) -> None:
         """On a thread, as the others may be stuck in a collective that a dead rank will never join."""
         ranks, poller = {line.fileno(): rank for rank, line in self._lines.items()}, select.poll()
         for descriptor in ranks:
             poller.register(descriptor, select.POLLRDHUP | (select.POLLIN if self.shard.rank == 0 else 0))
         while (event := poller.poll()[0])[1] == select.POLLIN:
-            self._lines[ranks[event[0]]].recv_bytes(16)
-            os.kill(os.getpid(), signal.SIGTERM)
+            self._last_beats[ranks[event[0]]] = time.monotonic()
+            if self._lines[ranks[event[0]]].recv_bytes(16) == _DRAIN:
+                os.kill(os.getpid(), signal.SIGTERM)
         time.sleep(0.3)  # a rank on this host has its cause told by the process that started it
         if not self._stopping:
             on_death(f"rank {ranks[event[0]]} has gone")
@@ -138,8 +160,6 @@ class ManyRanks(Group):
 
 def _line(connected: socket.socket) -> Connection:
     """Only for its framing of bytes: nothing is pickled. A host that vanishes breaks it within five seconds."""
-    connected.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    for option, value in [(socket.TCP_NODELAY, 1), (socket.TCP_KEEPIDLE, 1), (socket.TCP_KEEPINTVL, 1)]:
-        connected.setsockopt(socket.IPPROTO_TCP, option, value)
-    connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 5000)
+    connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    keep_alive(connected, seconds=5)
     return Connection(connected.detach())

@@ -1,21 +1,32 @@
 """The one step loop, for both roles. It runs on a node's first rank."""
 
-import time
 from collections import deque
-from concurrent.futures import Future
+from collections.abc import Callable
 from typing import Protocol
 
-from kvrelay.node.mailbox import Mailbox
+from kvrelay.node.agreement import Agreement
 from kvrelay.node.orders import Connect, Disconnect
-from kvrelay.node.rank import Rank
-from kvrelay.protocol.events import Action, Event, PeerJoined, PeerLeft, Push, Received, Send
-from kvrelay.protocol.messages import Probe, Report
+from kvrelay.protocol.events import (
+    Action,
+    Check,
+    Event,
+    Outcome,
+    PeerJoined,
+    PeerLeft,
+    Push,
+    Received,
+    Seal,
+    Send,
+    Stopping,
+)
+from kvrelay.protocol.messages import Drain, Probe, Report
+from kvrelay.scheduler.audit import Books, audit
 from kvrelay.scheduler.scheduler import Scheduler
 from kvrelay.scheduler.sequence import Sequence
-from kvrelay.scheduler.step import StepResult
-from kvrelay.settings import DRAIN_SECONDS
+from kvrelay.scheduler.step import StepPlan, StepResult
 
 STEPS_IN_FLIGHT = 2  # one runs, and one waits behind it, so that the device never waits for the host
+AUDIT_SECONDS = 1.0
 _IDLE_SECONDS = 0.25  # how late a deadline may be noticed
 _AGREE_SECONDS = 0.001  # between polls of the other ranks, once our own part of a task is over
 
@@ -23,75 +34,97 @@ _AGREE_SECONDS = 0.001  # between polls of the other ranks, once our own part of
 class Role(Protocol):
     outbox: list[Action]
     draining: bool
+    spent: str | None  # why the node has to drain and start afresh
 
     @property
     def sequences(self) -> int: ...
     @property
     def queued_tokens(self) -> int: ...
-    @property
-    def idle(self) -> bool: ...
 
     def handle(self, event: Event, now: float) -> None: ...
     def publish(self, advanced: list[Sequence]) -> None: ...
     def advance(self, now: float) -> None: ...
     def pushes(self) -> list[Push]: ...
+    def books(self) -> Books: ...
+
+
+class Step(Protocol):
+    def done(self) -> bool: ...
+    def result(self) -> StepResult: ...
+
+
+class Ranks(Protocol):
+    agreement: Agreement
+
+    def all_answer(self) -> bool: ...
+    def launch(self, plan: StepPlan, pushes: list[Push]) -> Step: ...
+    def carry_out(self, order: Seal | Check | Connect | Disconnect) -> None: ...
+    def agree(self) -> list[Outcome]: ...
 
 
 class StepLoop:
     """It never waits for the device, only for news, so a long step delays no message."""
 
-    def __init__(self, role: Role, scheduler: Scheduler, rank: Rank, mailbox: Mailbox) -> None:
-        self._role, self._scheduler, self._rank, self._mailbox = role, scheduler, rank, mailbox
-        self._in_flight: deque[Future[StepResult]] = deque()
-        self._deadline = float("inf")
+    def __init__(
+        self, role: Role, scheduler: Scheduler, ranks: Ranks, send: Callable[[Send], None], drain_seconds: float
+    ) -> None:
+        self.pulse = 0  # goes up for as long as the loop, the device and the ranks all move
+        self._role, self._scheduler, self._ranks, self._send = role, scheduler, ranks, send
+        self._drain_seconds = drain_seconds
+        self._in_flight: deque[Step] = deque()
+        self._deadline, self._next_audit = float("inf"), 0.0
 
-    def drain(self) -> None:
-        """From a signal handler."""
-        self._role.draining = True
-        self._deadline = min(self._deadline, time.monotonic() + DRAIN_SECONDS)
-        self._mailbox.wake()
-
-    def run(self) -> None:
-        """Returns once the role has drained, or has had its time for that."""
-        patience, now = 0.0, 0.0
-        while now < self._deadline and not (self._role.draining and self._role.idle and not self._in_flight):
-            events, now = self._mailbox.receive(patience), time.monotonic()
-            busy = self._step(events, now)
-            patience = 0 if busy else _AGREE_SECONDS if self._rank.agreement.waits_for_others else _IDLE_SECONDS
-
-    def _step(self, events: list[Event], now: float) -> bool:
-        """True if there may be more to do at once."""
-        role, scheduler, rank = self._role, self._scheduler, self._rank
+    def turn(self, events: list[Event], now: float) -> float | None:
+        """Returns how long it may wait for news; None once the role has drained, or has had its time for that."""
+        role, scheduler, ranks = self._role, self._scheduler, self._ranks
         for event in events:
             self._handle(event, now)
         self._carry_out()
-        for outcome in rank.agree():
+        for outcome in ranks.agree():
             role.handle(outcome, now)
+        self.pulse += ranks.all_answer() and (not self._in_flight or self._in_flight[0].done())
         while self._in_flight and self._in_flight[0].done():
             role.publish(scheduler.digest(self._in_flight.popleft().result()))
         role.advance(now)
         self._carry_out()
-        if len(self._in_flight) < STEPS_IN_FLIGHT and (plan := scheduler.plan()):
-            self._in_flight.append(rank.launch(plan, role.pushes()))
-            return len(self._in_flight) < STEPS_IN_FLIGHT
-        return bool(scheduler.retracted)
+        plan = scheduler.plan() if len(self._in_flight) < STEPS_IN_FLIGHT else None
+        if plan:
+            self._in_flight.append(ranks.launch(plan, role.pushes()))
+        if now >= self._next_audit:
+            self._next_audit = now + AUDIT_SECONDS
+            audit(scheduler, role.books())
+        if self._has_drained(now):
+            return None
+        if scheduler.retracted or (plan and len(self._in_flight) < STEPS_IN_FLIGHT):
+            return 0
+        return _AGREE_SECONDS if ranks.agreement.waits_for_others else _IDLE_SECONDS
 
     def _handle(self, event: Event, now: float) -> None:
         role, scheduler = self._role, self._scheduler
         match event:
-            case Received(asker, Probe()):
-                load = role.sequences, role.queued_tokens, scheduler.pool.counts(), scheduler.counters
-                role.outbox.append(Send(asker, Report(role.draining, *load)))
+            case Received(asker, Probe() | Drain() as question):
+                role.draining |= isinstance(question, Drain)
+                if self._ranks.all_answer():  # a node with a frozen rank is as good as frozen
+                    load = role.sequences, role.queued_tokens, scheduler.pool.counts(), scheduler.counters
+                    role.outbox.append(Send(asker, Report(role.draining, *load)))
+            case Stopping():
+                role.draining = True
             case PeerJoined(record) if record.role == "decode":
-                self._rank.carry_out(Connect(record))
+                self._ranks.carry_out(Connect(record))
             case PeerLeft(peer):
-                self._rank.carry_out(Disconnect(peer))
+                self._ranks.carry_out(Disconnect(peer))
         role.handle(event, now)
 
     def _carry_out(self) -> None:
         for action in self._role.outbox:
             if isinstance(action, Send):
-                self._mailbox.send(action)
+                self._send(action)
             else:
-                self._rank.carry_out(action)
+                self._ranks.carry_out(action)
         self._role.outbox.clear()
+
+    def _has_drained(self, now: float) -> bool:
+        if not self._role.draining:
+            return False
+        self._deadline = min(self._deadline, now + self._drain_seconds)
+        return now >= self._deadline or not (self._role.sequences or self._in_flight)

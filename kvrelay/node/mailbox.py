@@ -5,14 +5,22 @@ from collections import deque
 
 import zmq
 
+from kvrelay.faults import Faults
 from kvrelay.net.sockets import Link, Listener
+from kvrelay.net.trust import Trust
 from kvrelay.protocol.directory import NodeRecord
-from kvrelay.protocol.events import Disconnected, Event, PeerJoined, PeerLeft, Send
+from kvrelay.protocol.envelopes import Envelopes
+from kvrelay.protocol.events import Disconnected, Event, PeerForgotten, PeerJoined, Send
+from kvrelay.protocol.messages import Cancel, Prefill, RoomClosed, RoomFailed
+
+_OF_A_HANDOFF = Prefill, Cancel, RoomFailed, RoomClosed
 
 
 class Mailbox:
-    def __init__(self, incarnation: str, listener: Listener) -> None:
-        self._incarnation, self._listener = incarnation, listener
+    def __init__(self, incarnation: str, trust: Trust, host: str, faults: Faults) -> None:
+        self._envelopes, self._trust, self._faults = Envelopes(incarnation), trust, faults
+        self._listener = listener = Listener(self._envelopes, trust, host)
+        self.port = listener.port
         self._links: dict[str, Link] = {}  # to prefill nodes
         self._posted: deque[Event] = deque()
         self._bell = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
@@ -45,14 +53,16 @@ class Mailbox:
                 case PeerJoined(record) if record.role == "prefill":
                     self._dial(record)
                 # A writer that has only lost its lease keeps its link, as it may yet say that it has stopped.
-                case PeerLeft(peer, exited=True) if peer in self._links:
+                case PeerForgotten(peer) if peer in self._links:
                     self._hang_up(peer)
             events.append(event)
         return events
 
     def send(self, action: Send) -> None:
         link = self._links.get(action.peer)
-        if not (link.send(action.message) if link else self._listener.send(action.peer, action.message)):
+        if isinstance(action.message, _OF_A_HANDOFF) and self._faults.strikes("lose_message"):
+            self._envelopes.wrap(action.peer, action.message)
+        elif not (link.send(action.message) if link else self._listener.send(action.peer, action.message)):
             self.post(Disconnected(action.peer))
 
     def close(self) -> None:
@@ -63,7 +73,7 @@ class Mailbox:
 
     def _dial(self, peer: NodeRecord) -> None:
         if peer.incarnation not in self._links:
-            link = self._links[peer.incarnation] = Link(self._incarnation, peer.incarnation, peer.address)
+            link = self._links[peer.incarnation] = Link(self._envelopes, self._trust, peer.incarnation, peer.address)
             self._poller.register(link.socket, zmq.POLLIN)
             self._poller.register(link.monitor, zmq.POLLIN)
 

@@ -1,12 +1,16 @@
 """Turns the directory, and the backend's proof of exits, into a role's `PeerJoined` and `PeerLeft` events."""
 
 import logging
+from collections import Counter
 from collections.abc import Callable
 
 from kvrelay.protocol.directory import NodeRecord
-from kvrelay.protocol.events import Event, PeerJoined, PeerLeft
+from kvrelay.protocol.events import Event, PeerForgotten, PeerJoined, PeerLeft
 
 log = logging.getLogger(__name__)
+
+EXIT_CHECK_SECONDS = 0.5
+FORGET_SECONDS = 600  # out of the directory: a host that has vanished never gives proof of an exit
 
 
 class Peers:
@@ -14,6 +18,7 @@ class Peers:
         self._own, self._has_exited, self._post = own, has_exited, post
         self._listed: dict[str, NodeRecord] = {}  # the directory as last seen
         self._watched: dict[str, NodeRecord] = {}  # peers that have not exited, whether listed or not
+        self._absent: Counter[str] = Counter()  # checks in a row at which each was not listed
 
     def update(self, nodes: dict[str, NodeRecord]) -> None:
         for incarnation in (self._listed.keys() - nodes.keys()) & self._watched.keys():
@@ -21,18 +26,26 @@ class Peers:
         for record in nodes.values():
             if record.incarnation in self._listed or record.role == self._own.role:
                 continue
-            if differences := self._own.fingerprint.differences(record.fingerprint):
-                log.warning("will not pair with %r: %s", record.id, differences)
-            elif not self._exited(record):
-                self._watched[record.incarnation] = record
-                self._post(PeerJoined(record))
+            try:
+                if misfit := self._own.misfit(record):
+                    log.warning("will not pair with %r: %s", record.id, misfit)
+                elif not self._exited(record):
+                    self._watched[record.incarnation] = record
+                    self._post(PeerJoined(record))
+            except Exception as error:  # whatever a backend makes of a malformed endpoint, it is that peer's trouble
+                log.warning("will not pair with %r: %r", record.id, error)
         self._listed = nodes
 
     def check_exits(self) -> None:
-        for record in list(filter(self._exited, self._watched.values())):
-            log.info("%r has exited, or its address is wrong: %s", record.id, record.address)
-            del self._watched[record.incarnation]
-            self._post(PeerLeft(record.incarnation, exited=True))
+        """Once in each `EXIT_CHECK_SECONDS`."""
+        self._absent = Counter({peer: self._absent[peer] + 1 for peer in self._watched if peer not in self._listed})
+        for peer, record in list(self._watched.items()):
+            if exited := self._exited(record):
+                log.info("%r has exited, or its address is wrong: %s", record.id, record.address)
+                self._post(PeerLeft(peer, exited=True))
+            if exited or self._absent[peer] * EXIT_CHECK_SECONDS >= FORGET_SECONDS:
+                del self._watched[peer]
+                self._post(PeerForgotten(peer))
 
     def _exited(self, record: NodeRecord) -> bool:
         answers = [self._has_exited(rank.endpoint) for rank in record.ranks]  # all are asked: proof takes some calls

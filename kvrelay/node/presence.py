@@ -12,19 +12,17 @@ from aiohttp import web
 
 from kvrelay.bootstrap.client import BootstrapClient
 from kvrelay.net.http import healthy, serving
-from kvrelay.node.peers import Peers
+from kvrelay.node.peers import EXIT_CHECK_SECONDS, Peers
 from kvrelay.protocol.directory import NodeRecord
 
 log = logging.getLogger(__name__)
-
-_EXIT_CHECK_SECONDS = 0.5
 
 
 class Presence:
     """`/health` answers from the start; `/ready` from when the node is first in the directory until it drains."""
 
-    def __init__(self, listener: socket.socket, bootstrap_url: str) -> None:
-        self._listener, self._bootstrap = listener, BootstrapClient(bootstrap_url)
+    def __init__(self, listener: socket.socket, bootstrap: BootstrapClient) -> None:
+        self._listener, self._bootstrap = listener, bootstrap
         self.draining = False
         self._in_touch = False
         self._joined: Future[tuple[NodeRecord, Peers]] = Future()
@@ -68,5 +66,5 @@ class Presence:
 
 async def _check_exits(peers: Peers) -> None:
     while True:
-        await asyncio.sleep(_EXIT_CHECK_SECONDS)
+        await asyncio.sleep(EXIT_CHECK_SECONDS)
         peers.check_exits()

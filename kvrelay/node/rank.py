@@ -1,7 +1,8 @@
 """One process of a node: its shard of the model and of the KV pool, and the orders that it carries out on them."""
 
+import time
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 
 import msgspec
@@ -12,6 +13,7 @@ from kvrelay.checkpoint.config import read_config
 from kvrelay.checkpoint.files import digest, find_model, tokenizer_digest, weight_files
 from kvrelay.engine.load import load_engine
 from kvrelay.engine.sizing import choose_sizes
+from kvrelay.faults import Faults
 from kvrelay.node.agreement import Agreement
 from kvrelay.node.group import Group
 from kvrelay.node.orders import Agree, Connect, Disconnect, Launch, Order
@@ -32,9 +34,12 @@ from kvrelay.transfer.writers import Writers
 class Rank:
     """On the first rank, the methods also tell the others. There, `follow` calls the same methods."""
 
-    def __init__(self, settings: NodeSettings, group: Group, advertised: str, wake: Callable[[], None]) -> None:
+    def __init__(
+        self, settings: NodeSettings, group: Group, advertised: str, faults: Faults, wake: Callable[[], None]
+    ) -> None:
         self._tell = group.tell if group.shard.rank == 0 else lambda order: None
-        self._wake = wake
+        self.all_answer, self._wake = group.all_answer, wake
+        self._step_delay, self._delayer = faults.seconds("step_delay"), ThreadPoolExecutor(1, "delay")
         dummy = settings.load_format == "dummy"
         folder = find_model(settings.model, weights=not dummy)
         config, files = read_config(folder), None if dummy else weight_files(folder)
@@ -61,8 +66,8 @@ class Rank:
             backend, memory, group.shard.kv_heads(config.num_key_value_heads), sizes.max_spans
         )
         self.addresses = tuple(group.exchange("address", address))
-        self._writers = Writers(backend, self.addresses, group.shard.rank, memory.pages, self.slots, wake)
-        self._checker = Checker(memory.pages, self.slots, wake)
+        self._writers = Writers(backend, self.addresses, group.shard.rank, memory.pages, self.slots, wake, faults)
+        self._checker = Checker(memory.pages, self.slots, wake, faults)
         self.agreement = Agreement(group.shard.rank, group.minimum)
 
     def launch(self, plan: StepPlan, pushes: list[Push]) -> Future[StepResult]:
@@ -78,6 +83,8 @@ class Rank:
                 listener(bands)
 
         step = self._runner.launch(plan, on_bands if pushes else None)
+        if self._step_delay:
+            step = self._delayer.submit(_late, step, self._step_delay)
         step.add_done_callback(lambda _: self._wake())
         return step
 
@@ -118,3 +125,9 @@ class Rank:
                 raise StartupError(f"ranks {group.shard.rank} and {rank} differ: {differences}")
         if len(shapes := set(group.exchange("limits", shape))) > 1:
             raise StartupError(f"the ranks were given different limits: {' and '.join(sorted(shapes))}")
+
+
+def _late(step: Future[StepResult], seconds: float) -> StepResult:
+    result = step.result()
+    time.sleep(seconds)
+    return result

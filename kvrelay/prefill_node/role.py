@@ -7,6 +7,7 @@ from itertools import count
 import msgspec
 import numpy as np
 
+from kvrelay.faults import NO_FAULTS, Faults
 from kvrelay.protocol.directory import NodeRecord
 from kvrelay.protocol.events import (
     Action,
@@ -22,6 +23,7 @@ from kvrelay.protocol.events import (
     Send,
 )
 from kvrelay.protocol.messages import Cancel, Prefill, RoomClosed, RoomFailed
+from kvrelay.scheduler.audit import Books
 from kvrelay.scheduler.scheduler import Scheduler
 from kvrelay.scheduler.sequence import Sequence
 from kvrelay.transfer.status import BOOTSTRAP_TIMEOUT, Status
@@ -42,10 +44,11 @@ class Handoff:
 
 
 class PrefillRole:
-    def __init__(self, scheduler: Scheduler, checksum: bool = False) -> None:
+    def __init__(self, scheduler: Scheduler, checksum: bool = False, faults: Faults = NO_FAULTS) -> None:
         self.outbox: list[Action] = []
         self.draining = False
-        self._scheduler, self._checksum = scheduler, checksum
+        self.spent: str | None = None
+        self._scheduler, self._checksum, self._faults = scheduler, checksum, faults
         self._peers: dict[str, NodeRecord] = {}
         self._rooms: dict[tuple[str, int], Handoff] = {}  # by decode node and room
         self._never_closed: set[tuple[str, int]] = set()  # rooms with a failed write that may still land
@@ -60,9 +63,10 @@ class PrefillRole:
         sequences = (handoff.sequence for handoff in self._rooms.values())
         return sum(sequence.prompt_length - sequence.landed for sequence in sequences if not sequence.ended)
 
-    @property
-    def idle(self) -> bool:
-        return not self._rooms
+    def books(self) -> Books:
+        pinned = [handoff.sequence for handoff in self._rooms.values() if handoff.status != Status.FAILED]
+        kept = [handoff.sequence for handoff in self._rooms.values() if handoff.status == Status.BOOTSTRAPPING]
+        return Books([sequence for sequence in pinned if not sequence.ended], kept, pinned)
 
     def handle(self, event: Event, now: float) -> None:
         match event:
@@ -134,10 +138,12 @@ class PrefillRole:
         if (peer, job.room) in self._rooms:
             return  # a repeat: an answer would be taken for the live job's
         sampling = msgspec.structs.replace(job.sampling, max_new_tokens=1)
-        sequence = Sequence(job.room, peer, list(job.tokens), sampling, next(self._ages), pins=1)
+        sequence = Sequence(job.room, peer, list(job.tokens), sampling, next(self._ages), job.priority, pins=1)
         handoff = self._rooms[peer, job.room] = Handoff(job, sequence, job.first_page, now)
         if self.draining:
             self._fail(handoff, "the prefill node is draining")
+        elif self._faults.strikes("fail_job"):
+            self._fail(handoff, "injected fault: fail_job")
 
     def _start(self, handoff: Handoff, now: float) -> None:
         peer = self._peers.get(handoff.sequence.client)
@@ -148,7 +154,7 @@ class PrefillRole:
             self._fail(handoff, objection)
         else:
             handoff.status = Status.WAITING_FOR_INPUT
-            self._scheduler.waiting.append(handoff.sequence)
+            self._scheduler.enqueue(handoff.sequence)
 
     def _bad_destination(self, job: Prefill, peer: NodeRecord) -> str | None:
         wanted = self._scheduler.pool.pages_for(len(job.tokens)) - job.first_page

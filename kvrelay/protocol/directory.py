@@ -31,9 +31,9 @@ class Fingerprint(Struct, frozen=True):
 class Region(Struct, frozen=True, array_like=True):
     """Registered memory made of equal pages: page `i` starts at `address + i * page_bytes`."""
 
-    address: int
-    page_bytes: int
-    pages: int
+    address: Annotated[int, Meta(ge=0, le=2**60)]
+    page_bytes: Annotated[int, Meta(ge=1, le=2**30)]
+    pages: Annotated[int, Meta(ge=1, le=2**31 - 1)]
 
 
 class RankAddress(Struct, frozen=True):
@@ -61,11 +61,29 @@ class NodeRecord(Struct, frozen=True):
     fingerprint: Fingerprint
     max_tokens: int  # the longest sequence that fits, prompt and output together
     ranks: Annotated[tuple[RankAddress, ...], Meta(min_length=1)]
+    capacity: int  # the most sequences that it takes from routers, running and waiting
+    faults: str = ""  # that it injects
 
     @property
     def page_bytes(self) -> int:
         """Over all ranks and regions."""
         return sum(region.page_bytes for rank in self.ranks for band in rank.kv for region in band)
+
+    def misfit(self, other: "NodeRecord") -> str | None:
+        """Why pages cannot go between the two nodes' pools."""
+        if differences := self.fingerprint.differences(other.fingerprint):
+            return differences
+        if self._layout() != other._layout():
+            return "its pool is laid out differently"
+        return None
+
+    def _layout(self) -> object:
+        heads = {head for rank in self.ranks for head in rank.heads}
+        bands = {(len(rank.kv), len(band) - len(rank.slots)) for rank in self.ranks for band in rank.kv or [()]}
+        kv = {(region.page_bytes, region.pages) for rank in self.ranks for band in rank.kv for region in band}
+        slots = {(region.page_bytes, region.pages) for rank in self.ranks for region in rank.slots}
+        has_heads = all(rank.slots for rank in self.ranks)
+        return heads, has_heads, bands, [size for size, _ in kv], [size for size, _ in slots]
 
 
 class Directory(Struct, frozen=True):

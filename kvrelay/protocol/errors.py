@@ -1,4 +1,4 @@
-"""The errors that reach a person: one for operators, one for clients."""
+"""The errors that reach a person: an operator or a client."""
 
 
 class StartupError(Exception):
@@ -11,3 +11,7 @@ class RequestError(Exception):
     def __init__(self, message: str, status: int = 400) -> None:
         super().__init__(message)
         self.status = status
+
+
+class LeakError(Exception):
+    """A node's books do not add up. It ends, as it can no longer vouch for whose a page is."""

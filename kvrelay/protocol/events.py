@@ -40,6 +40,18 @@ class PeerLeft:
     exited: bool
 
 
+@dataclass(frozen=True, slots=True)
+class PeerForgotten:
+    """A peer has exited, or has been gone for so long that nothing more is expected of it."""
+
+    peer: str
+
+
+@dataclass(frozen=True, slots=True)
+class Stopping:
+    """A signal asks the node to drain."""
+
+
 # A task is carried out by every rank of the node, each for its own heads.
 
 
@@ -87,7 +99,7 @@ class Outcome:
     may_still_land: bool = False
 
 
-Event = Received | Disconnected | PeerJoined | PeerLeft | Outcome
+Event = Received | Disconnected | PeerJoined | PeerLeft | PeerForgotten | Stopping | Outcome
 
 
 @dataclass(frozen=True, slots=True)

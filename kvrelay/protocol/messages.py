@@ -2,12 +2,12 @@
 
 from typing import Annotated, Literal
 
-import msgspec
 from msgspec import Meta, Struct
 
 Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 Room = Annotated[int, Meta(ge=1)]  # 0 marks an empty metadata slot
 Tokens = Annotated[list[Count], Meta(min_length=1)]
+Priority = Annotated[int, Meta(ge=-(2**31), le=2**31 - 1)]  # the higher is served first
 FinishReason = Literal["stop", "length"]
 
 
@@ -36,6 +36,8 @@ class Submit(_Message, frozen=True):
     prompt: Tokens
     sampling: Sampling
     prefill: str | None  # the incarnation that should compute the prompt, if any
+    priority: Priority = 0
+    admitted: bool = False  # by a node before: it goes ahead of its equals, and no full queue turns it away
 
 
 class Abort(_Message, frozen=True):
@@ -51,8 +53,8 @@ class Update(Struct, frozen=True, array_like=True):
     """One sequence's news."""
 
     room: Room
-    tokens: list[int]
-    cached_tokens: int
+    tokens: list[Count]
+    cached_tokens: Count
     finish: FinishReason | None
 
 
@@ -67,7 +69,8 @@ class Refused(_Message, frozen=True):
 
     room: Room
     reason: str
-    status: int  # HTTP: 400 if no attempt could do better, 502 if the hand-off failed, 503 if the node did
+    # HTTP: 400 if no attempt could do better, 429 if the node is full, 502 if the attempt failed, 503 if it is leaving
+    status: int
 
 
 # Decode node to prefill node
@@ -83,6 +86,7 @@ class Prefill(_Message, frozen=True):
     pages: list[Count]
     slot: Count
     checksum: bool = False
+    priority: Priority = 0
 
 
 class Cancel(_Message, frozen=True):
@@ -109,6 +113,10 @@ class RoomClosed(_Message, frozen=True):
 
 
 # To any node, and back
+
+
+class Drain(_Message, frozen=True):
+    """Finish what is under way, and exit. Answered like a `Probe`."""
 
 
 class Probe(_Message, frozen=True):
@@ -145,7 +153,4 @@ class Report(_Message, frozen=True):
     counters: Counters
 
 
-Message = Submit | Abort | Updates | Refused | Prefill | Cancel | RoomFailed | RoomClosed | Probe | Report
-
-encode = msgspec.msgpack.Encoder().encode
-decode = msgspec.msgpack.Decoder(Message).decode
+Message = Submit | Abort | Updates | Refused | Prefill | Cancel | RoomFailed | RoomClosed | Drain | Probe | Report

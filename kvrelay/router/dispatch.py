@@ -1,150 +1,156 @@
-"""Sends sequences to nodes and brings their news back, while following who is alive."""
+"""Sends sequences to nodes, brings their news back, and tries again where an attempt fails."""
 
-import asyncio
 import logging
-import secrets
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 
-from kvrelay.net.sockets import new_incarnation
-from kvrelay.protocol.directory import NodeRecord
 from kvrelay.protocol.errors import RequestError
 from kvrelay.protocol.events import Disconnected, Received
-from kvrelay.protocol.messages import Abort, Probe, Refused, Report, Submit, Update, Updates
-from kvrelay.router.links import NodeLink
-from kvrelay.router.pairing import NodeView, Pair, Pairing
-from kvrelay.router.retries import Course
+from kvrelay.protocol.messages import Abort, Refused, Report, Submit, Update, Updates
+from kvrelay.router.pairing import Pair, Pairing
+from kvrelay.router.retries import Course, Failure
+from kvrelay.router.roster import NodeView, Roster
 
 log = logging.getLogger(__name__)
-
-PROBE_SECONDS = 0.5
-_SILENT_PROBES = 10  # counted, not timed, so that a router that was itself stopped blames nobody
 
 News = Update | Refused
 
 
 @dataclass(slots=True)
+class RetryCounts:
+    retries: int = 0  # attempts after a failed one
+    moves: int = 0  # of those, the ones in the middle of an answer
+    local_retries: int = 0  # and the ones without a prefill node
+
+
+@dataclass(slots=True)
 class _Attempt:
     course: Course
-    pair: Pair
-    prefill: str | None
     on_news: Callable[[News], None]
+    after: str | None  # what went wrong with the attempt before
+    room: int = 0  # none while it waits for a node that is in doubt
 
 
 class Dispatcher:
-    def __init__(self, pairing: Pairing) -> None:
-        self.pairing = pairing
-        self.retries = 0
-        self.lost: set[str] = set()  # nodes that have stopped answering, but whose leases have not run out
-        self._incarnation = new_incarnation()
-        self._listed: set[str] = set()
-        self._links: dict[str, NodeLink] = {}
-        self._attempts: dict[int, _Attempt] = {}  # by room
-        self._rooms: dict[Course, int] = {}
+    def __init__(self, roster: Roster, tokenizer: str, max_attempts: int, mint_room: Callable[[], int]) -> None:
+        self.roster, self.pairing = roster, Pairing(roster.nodes, tokenizer)
+        self.counts = RetryCounts()
+        self._max_attempts, self._mint_room = max_attempts, mint_room
+        self._attempts: dict[Course, _Attempt] = {}
+        self._rooms: dict[int, tuple[_Attempt, Pair]] = {}
 
     def submit(self, course: Course, on_news: Callable[[News], None]) -> None:
         """`on_news` hears of the sequence until it finishes, is refused for good, or is aborted."""
-        prompt, sampling = course.rest()
-        pair = self.pairing.pair(course)
-        room = self._rooms[course] = secrets.randbits(63) + 1
-        prefill = pair.prefill.record.incarnation if pair.prefill else None
-        self._attempts[room] = _Attempt(course, pair, prefill, on_news)
-        self._links[pair.decode.record.incarnation].send(Submit(room, prompt, sampling, prefill))
+        self._start(_Attempt(course, on_news, None))
 
     def abort(self, course: Course) -> None:
-        if room := self._rooms.get(course):
-            self._links[self._end(room).pair.decode.record.incarnation].send(Abort(room))
+        if (attempt := self._attempts.get(course)) and (pair := self._end(attempt)):
+            self.roster.wire.send(pair.decode.name, Abort(attempt.room))
 
     def refuse_all(self, reason: str) -> None:
-        for room, attempt in list(self._attempts.items()):
-            self.abort(attempt.course)
-            attempt.on_news(Refused(room, reason, 503))
+        for course, attempt in list(self._attempts.items()):
+            self.abort(course)
+            attempt.on_news(Refused(attempt.room, reason, 503))
 
-    def follow(self, nodes: dict[str, NodeRecord]) -> None:
-        """Takes a new copy of the directory."""
-        for incarnation, record in nodes.items():
-            if incarnation not in self._links:
-                self.pairing.nodes[incarnation] = NodeView(record)
-                self._links[incarnation] = NodeLink(self._incarnation, record, self._on_event)
-                self._links[incarnation].send(Probe())
-        self._listed = set(nodes)
+    def tick(self) -> None:
+        """Once in each `PROBE_SECONDS`."""
+        self.pairing.rests.tick()
+        if silent := self.roster.probe():
+            self._move_from(silent, "has stopped answering")
+        self._start_waiting()
 
-    async def probe(self) -> None:
-        """Runs until it is cancelled. A node is forgotten once it is both silent and out of the directory."""
-        while True:
-            await asyncio.sleep(PROBE_SECONDS)
-            for incarnation, link in list(self._links.items()):
-                link.unanswered_probes += 1
-                if link.unanswered_probes > _SILENT_PROBES:
-                    self._lose(incarnation, "has stopped answering")
-                if incarnation in self.lost and incarnation not in self._listed:
-                    self._links.pop(incarnation).close()
-                    del self.pairing.nodes[incarnation]
-                    self.lost.remove(incarnation)
-                else:
-                    link.send(Probe())
-
-    async def refresh(self) -> None:
-        """Has every node report now, and waits briefly for those that answer."""
-        links = [link for incarnation, link in self._links.items() if incarnation not in self.lost]
-        for link in links:
-            link.reported.clear()
-            link.send(Probe())
-        with suppress(TimeoutError):
-            async with asyncio.timeout(PROBE_SECONDS):
-                for link in links:
-                    await link.reported.wait()
-
-    def _on_event(self, event: Received | Disconnected) -> None:
-        match event:
-            case Received(_, Updates(updates)):
+    def handle(self, event: Received | Disconnected) -> None:
+        node = self.roster.nodes.get(event.sender if isinstance(event, Received) else event.peer)
+        if node is None:
+            return
+        if isinstance(event, Disconnected):
+            self.roster.lose(node, "has lost its connection")
+            if node.record.role == "decode":  # whether a prefill node has finished, its decode nodes know better
+                self._move_from([node], "has lost its connection")
+            return
+        self.roster.heard(node)
+        match event.message:
+            case Updates(updates):
                 for update in updates:
-                    self._deliver(update)
-            case Received(node, Refused(room, reason, status)) if room in self._attempts:
-                attempt = self._end(room)
-                if status < 500:
-                    attempt.on_news(Refused(room, reason, status))
-                else:
-                    self._retry(attempt, room, attempt.prefill if status == 502 and attempt.prefill else node, reason)
-            case Received(node, Report() as report):
-                self.pairing.nodes[node].note(report)
-                self.lost.discard(node)
-                self._links[node].unanswered_probes = 0
-                self._links[node].reported.set()
-            case Disconnected(node) if node in self._links:
-                self._lose(node, "has closed its connection")
+                    if (entry := self._rooms.get(update.room)) and entry[1].decode is node:
+                        self._deliver(*entry, update)
+            case Refused(room) as refusal if (entry := self._rooms.get(room)) and entry[1].decode is node:
+                self._take_back(*entry, refusal)
+            case Report() as report:
+                node.note(report)
+        self._start_waiting()
 
-    def _deliver(self, update: Update) -> None:
-        if attempt := self._attempts.get(update.room):
-            attempt.pair.prefilled()
-            if update.finish:
-                self._end(update.room)
-            attempt.on_news(attempt.course.deliver(update, attempt.pair.decode.record.fingerprint))
+    def _start(self, attempt: _Attempt) -> None:
+        course = attempt.course
+        is_last = 0 < len(course.failures) == self._max_attempts - 1  # then a hand-off is one risk too many
+        try:
+            pair = self.pairing.pair(course, local=is_last)
+        except RequestError as error:
+            self._attempts.pop(course, None)
+            attempt.on_news(Refused(0, f"{attempt.after}, and {error}" if attempt.after else str(error), error.status))
+            return
+        self._attempts[course] = attempt
+        if pair is None:
+            return
+        attempt.room = self._mint_room()
+        self._rooms[attempt.room] = attempt, pair
+        prefill = pair.prefill.name if pair.prefill else None
+        submit = Submit(attempt.room, *course.rest(), prefill, course.priority, course.is_admitted)
+        self.roster.wire.send(pair.decode.name, submit)
+        if attempt.after:
+            log.warning("trying a sequence again: %r", attempt.after)
+            self.counts.retries += 1
+            self.counts.moves += bool(course.delivered)
+            self.counts.local_retries += prefill is None
 
-    def _end(self, room: int) -> _Attempt:
-        attempt = self._attempts.pop(room)
-        del self._rooms[attempt.course]
-        attempt.pair.ended()
-        return attempt
+    def _start_waiting(self) -> None:
+        if len(self._attempts) > len(self._rooms):
+            for attempt in [attempt for attempt in self._attempts.values() if not attempt.room]:
+                self._start(attempt)
 
-    def _retry(self, attempt: _Attempt, room: int, culprit: str, reason: str) -> None:
-        with suppress(RequestError):  # no other node can take it, and the client is told what went wrong
-            if attempt.course.may_retry_without(culprit):
-                self.submit(attempt.course, attempt.on_news)
-                self.retries += 1
-                log.warning("trying a sequence again: %r", reason)
-                return
-        attempt.on_news(Refused(room, reason, 503))
+    def _deliver(self, attempt: _Attempt, pair: Pair, update: Update) -> None:
+        if pair.prefill and pair.prompt_tokens:
+            self.pairing.rests.succeeded(pair.decode.name, pair.prefill.name)
+        pair.prefilled()
+        if update.finish:
+            self._end(attempt)
+        attempt.on_news(attempt.course.deliver(update, pair.decode.record.fingerprint))
 
-    def _lose(self, incarnation: str, what: str) -> None:
-        """Takes the node's sequences away, as some of their messages may be missing. A report brings it back."""
-        node = self.pairing.nodes[incarnation]
-        if node.available:
-            log.warning("%r %s", node.record.id, what)
-        node.report = None
-        self.lost.add(incarnation)
-        for room, attempt in list(self._attempts.items()):
-            if node in (attempt.pair.decode, attempt.pair.prefill):
-                self.abort(attempt.course)
-                self._retry(attempt, room, incarnation, f"the {node.record.role} node {what}")
+    def _take_back(self, attempt: _Attempt, pair: Pair, refusal: Refused) -> None:
+        self._end(attempt)
+        decode = pair.decode.name
+        if refusal.status == 400:
+            attempt.on_news(refusal)
+        elif refusal.status == 502:
+            if pair.prefill:
+                self.pairing.rests.failed(decode, pair.prefill.name)
+            self._retry(attempt, Failure(decode, pair.prefill.name if pair.prefill else None), refusal.reason)
+        else:  # nothing has failed, so this costs no attempt
+            attempt.course.declined[decode] = refusal.status
+            self._start(_Attempt(attempt.course, attempt.on_news, refusal.reason if refusal.status == 503 else None))
+
+    def _move_from(self, nodes: list[NodeView], what: str) -> None:
+        for attempt, pair in list(self._rooms.values()):
+            if pair.decode in nodes:
+                failure, role = Failure(pair.decode.name, None), "decode"
+            elif pair.prefill and pair.prefill in nodes and pair.prompt_tokens:
+                failure, role = Failure(pair.decode.name, pair.prefill.name), "prefill"
+            else:
+                continue
+            self.abort(attempt.course)
+            self._retry(attempt, failure, f"the {role} node {what}")
+
+    def _retry(self, attempt: _Attempt, failure: Failure, reason: str) -> None:
+        attempt.course.fail(failure)
+        if len(attempt.course.failures) < self._max_attempts:
+            self._start(_Attempt(attempt.course, attempt.on_news, reason))
+        else:
+            attempt.on_news(Refused(attempt.room, f"{reason}, in attempt {self._max_attempts}, the last", 503))
+
+    def _end(self, attempt: _Attempt) -> Pair | None:
+        del self._attempts[attempt.course]
+        if not attempt.room:
+            return None
+        _, pair = self._rooms.pop(attempt.room)
+        pair.ended()
+        return pair

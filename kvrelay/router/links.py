@@ -1,36 +1,58 @@
-"""The router's connection to one node, on the event loop."""
+"""The router's connections to its nodes, on the event loop."""
 
 import asyncio
+from collections import defaultdict
 from collections.abc import Callable
+from contextlib import suppress
 
-from kvrelay.net.sockets import Link
+from kvrelay.net.sockets import Link, new_incarnation
+from kvrelay.net.trust import Trust
 from kvrelay.protocol.directory import NodeRecord
+from kvrelay.protocol.envelopes import Envelopes
 from kvrelay.protocol.events import Disconnected, Received
-from kvrelay.protocol.messages import Message
+from kvrelay.protocol.liveness import PROBE_SECONDS
+from kvrelay.protocol.messages import Drain, Message, Probe, Report
 
 
-class NodeLink:
-    def __init__(self, incarnation: str, node: NodeRecord, on_event: Callable[[Received | Disconnected], None]) -> None:
-        self.unanswered_probes = 0
-        self.reported = asyncio.Event()
-        self._peer, self._on_event = node.incarnation, on_event
-        self._link = Link(incarnation, node.incarnation, node.address)
+class Links:
+    on_event: Callable[[Received | Disconnected], None]
+
+    def __init__(self, trust: Trust) -> None:
+        self._trust, self._envelopes = trust, Envelopes(new_incarnation())
+        self._links: dict[str, Link] = {}
+        self._reported: defaultdict[str, asyncio.Event] = defaultdict(asyncio.Event)
         self._loop = asyncio.get_running_loop()
-        self._descriptors = self._link.socket.fileno(), self._link.monitor.fileno()
-        for descriptor in self._descriptors:
-            self._loop.add_reader(descriptor, self._read)
 
-    def send(self, message: Message) -> None:
-        if not self._link.send(message):
-            self._loop.call_soon(self._on_event, Disconnected(self._peer))
-        self._loop.call_soon(self._read)  # ZeroMQ's descriptor signals edges, and sending may swallow one
+    def dial(self, node: NodeRecord) -> None:
+        link = self._links[node.incarnation] = Link(self._envelopes, self._trust, node.incarnation, node.address)
+        for socket in (link.socket, link.monitor):
+            self._loop.add_reader(socket.fileno(), self._read, node.incarnation)
 
-    def close(self) -> None:
-        for descriptor in self._descriptors:
-            self._loop.remove_reader(descriptor)
-        self._link.close()
+    def send(self, node: str, message: Message) -> None:
+        if not self._links[node].send(message):
+            self._loop.call_soon(self.on_event, Disconnected(node))
+        self._loop.call_soon(self._read, node)  # ZeroMQ's descriptor signals edges, and sending may swallow one
 
-    def _read(self) -> None:
-        if not self._link.socket.closed:
-            for event in list(self._link.receive()):
-                self._on_event(event)
+    def hang_up(self, node: str) -> None:
+        link = self._links.pop(node)
+        self._reported.pop(node, None)
+        for socket in (link.socket, link.monitor):
+            self._loop.remove_reader(socket.fileno())
+        link.close()
+
+    async def ask(self, nodes: list[str], question: Probe | Drain) -> None:
+        """Waits briefly for the reports of those that answer."""
+        answers = [self._reported[node] for node in nodes]
+        for node, answer in zip(nodes, answers, strict=True):
+            answer.clear()
+            self.send(node, question)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(PROBE_SECONDS):
+                for answer in answers:
+                    await answer.wait()
+
+    def _read(self, node: str) -> None:
+        for event in list(self._links[node].receive()) if node in self._links else ():
+            self.on_event(event)
+            if isinstance(event, Received) and isinstance(event.message, Report):
+                self._reported[node].set()

@@ -1,32 +1,11 @@
-"""Picks the decode node and the prefill node for a sequence, by load."""
+"""Picks the decode node and the prefill node for a sequence: away from what has failed it, then by load."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 
-from kvrelay.protocol.directory import NodeRecord
 from kvrelay.protocol.errors import RequestError
-from kvrelay.protocol.messages import Report
-from kvrelay.router.retries import Course
-
-
-@dataclass(eq=False, slots=True)
-class NodeView:
-    """What a router knows of a node. Load counts sequences on a decode node, and prompt tokens on a prefill node."""
-
-    record: NodeRecord
-    report: Report | None = None  # None while the node does not answer
-    own_load: int = 0  # exact, so that a burst between two reports is spread out too
-    other_load: int = 0  # other routers', as of the last report
-    last_turn: int = 0
-
-    @property
-    def available(self) -> bool:
-        return self.report is not None and not self.report.draining
-
-    def note(self, report: Report) -> None:
-        self.report = report
-        total = report.sequences if self.record.role == "decode" else report.queued_tokens
-        self.other_load = max(0, total - self.own_load)
+from kvrelay.router.rests import Rests
+from kvrelay.router.retries import Course, Failure
+from kvrelay.router.roster import NodeView
 
 
 @dataclass(slots=True)
@@ -35,12 +14,12 @@ class Pair:
 
     decode: NodeView
     prefill: NodeView | None
-    prompt_tokens: int
+    prompt_tokens: int  # 0 once they are computed
 
     def prefilled(self) -> None:
         if self.prefill is not None:
             self.prefill.own_load -= self.prompt_tokens
-            self.prefill = None
+        self.prompt_tokens = 0
 
     def ended(self) -> None:
         self.prefilled()
@@ -48,14 +27,14 @@ class Pair:
 
 
 class Pairing:
-    def __init__(self, tokenizer: str) -> None:
-        self.nodes: dict[str, NodeView] = {}  # by incarnation
-        self._tokenizer = tokenizer
+    def __init__(self, nodes: dict[str, NodeView], tokenizer: str) -> None:
+        self.rests = Rests()
+        self._nodes, self._tokenizer = nodes, tokenizer
         self._turn = 0
 
     def decode_nodes(self) -> list[NodeView]:
-        """Those that could take a sequence now. If there is none, the error says why."""
-        nodes = [node for node in self.nodes.values() if node.available and node.record.role == "decode"]
+        """Those that are expected to take a sequence. If there is none, the error says why."""
+        nodes = [node for node in self._nodes.values() if node.expected and node.record.role == "decode"]
         if not nodes:
             raise RequestError("no decode node is ready", 503)
         if matching := [node for node in nodes if node.record.fingerprint.tokenizer == self._tokenizer]:
@@ -67,35 +46,66 @@ class Pairing:
         """The longest sequence that some node could take now."""
         return max(node.record.max_tokens for node in self.decode_nodes())
 
-    def pair(self, course: Course) -> Pair:
-        """Without a prefill node that fits, the decode node computes the prompt."""
+    def capacity(self) -> int:
+        """How many sequences the decode nodes take between them, running and waiting."""
+        return sum(node.record.capacity for node in self.decode_nodes())
+
+    def pair(self, course: Course, local: bool = False) -> Pair | None:
+        """None if the only nodes for it are in doubt. With no prefill node, the decode node computes the prompt."""
+        decodes = [node for node in self._candidates(course) if node.available]
+        if not decodes:
+            return None
         prompt_tokens = len(course.prompt) + len(course.delivered)
-        decode = _least_loaded(
-            node
-            for node in self.decode_nodes()
-            if node.record.max_tokens >= len(course.prompt) + course.sampling.max_new_tokens
-            and node.record.incarnation not in course.avoided
-            and course.fingerprint in (None, node.record.fingerprint)
-        )
-        if decode is None:
-            raise RequestError("no decode node can take the sequence", 503)
-        prefill = _least_loaded(
-            node
-            for incarnation, node in self.nodes.items()
-            if node.available
-            and node.record.role == "prefill"
-            and node.record.fingerprint == decode.record.fingerprint
-            and node.record.max_tokens > prompt_tokens
-            and not (course.is_last_attempt or incarnation in course.avoided)
-        )
+        decodes.sort(key=lambda node: (course.failures.count(Failure(node.name, None)), _load(node)))
+        decode, prefill = (decodes[0], None) if local else self._with_partner(decodes, course, prompt_tokens)
         self._turn += 1
         for node, load in ((decode, 1), (prefill, prompt_tokens)):
             if node is not None:
                 node.own_load += load
                 node.last_turn = self._turn
+        if prefill is not None:
+            self.rests.tried(decode.name, prefill.name)
         return Pair(decode, prefill, prompt_tokens)
 
+    def _candidates(self, course: Course) -> list[NodeView]:
+        nodes = [
+            node
+            for node in self.decode_nodes()
+            if node.record.max_tokens >= len(course.prompt) + course.sampling.max_new_tokens
+            and node.name not in course.declined
+            and course.fingerprint in (None, node.record.fingerprint)
+        ]
+        if not nodes and 429 in course.declined.values():
+            raise RequestError("the queue of every decode node is full", 429)
+        if not nodes:
+            raise RequestError("no decode node can take the sequence", 503)
+        return nodes
 
-def _least_loaded(nodes: Iterable[NodeView]) -> NodeView | None:
+    def _with_partner(self, decodes: list[NodeView], course: Course, tokens: int) -> tuple[NodeView, NodeView | None]:
+        """The first decode node, unless all its partners are in disgrace and a later one has a partner that is not."""
+        suspects = {failure.prefill for failure in course.failures}
+        for decode in decodes:
+            partners = [
+                node
+                for node in self._nodes.values()
+                if node.available
+                and node.record.role == "prefill"
+                and node.record.fingerprint == decode.record.fingerprint
+                and node.record.max_tokens > tokens
+            ]
+            trusted = [
+                node
+                for node in partners
+                if Failure(decode.name, node.name) not in course.failures
+                and not self.rests.is_resting(decode.name, node.name)
+            ]
+            if trusted:
+                return decode, min(trusted, key=lambda node: (node.name in suspects, _load(node)))
+            if not partners:
+                return decode, None
+        return decodes[0], None
+
+
+def _load(node: NodeView) -> tuple[int, int]:
     """Equals take turns."""
-    return min(nodes, key=lambda node: (node.own_load + node.other_load, node.last_turn), default=None)
+    return node.own_load + node.other_load, node.last_turn

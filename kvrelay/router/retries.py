@@ -1,13 +1,19 @@
 """Decides whether a sequence that a node has failed is tried again, and from where it goes on."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import msgspec
 
 from kvrelay.protocol.directory import Fingerprint
 from kvrelay.protocol.messages import Sampling, Update
 
-MAX_ATTEMPTS = 4
+
+class Failure(NamedTuple):
+    """The incarnations of an attempt that failed. If it was not the hand-off's fault, it is the decode node alone."""
+
+    decode: str
+    prefill: str | None
 
 
 @dataclass(eq=False, slots=True)
@@ -16,10 +22,17 @@ class Course:
 
     prompt: list[int]
     sampling: Sampling
+    priority: int = 0
     delivered: list[int] = field(default_factory=list)
     cached_tokens: int = 0
     fingerprint: Fingerprint | None = None  # of the node that began the answer: no other model may go on with it
-    avoided: set[str] = field(default_factory=set)  # the nodes that have failed it, one for each attempt
+    failures: list[Failure] = field(default_factory=list)  # since its last token, so a long stream can move often
+    declined: dict[str, int] = field(default_factory=dict)  # HTTP status, by the node that would not take it
+
+    @property
+    def is_admitted(self) -> bool:
+        """A node has taken it before, so no full queue may turn it away."""
+        return bool(self.delivered or self.failures)
 
     def rest(self) -> tuple[list[int], Sampling]:
         """Delivered tokens become prompt. The noise depends on the position alone, so what follows is unchanged."""
@@ -30,15 +43,12 @@ class Course:
         if not self.delivered:
             self.cached_tokens, self.fingerprint = update.cached_tokens, fingerprint
         self.delivered += update.tokens
+        self.failures.clear()
+        self.declined.clear()
         if update.cached_tokens == self.cached_tokens:
             return update
         return msgspec.structs.replace(update, cached_tokens=self.cached_tokens)
 
-    def may_retry_without(self, node: str) -> bool:
-        self.avoided.add(node)
-        return len(self.avoided) < MAX_ATTEMPTS
-
-    @property
-    def is_last_attempt(self) -> bool:
-        """It goes without a prefill node, as there is then least to go wrong."""
-        return len(self.avoided) == MAX_ATTEMPTS - 1
+    def fail(self, failure: Failure) -> None:
+        self.failures.append(failure)
+        self.declined.clear()

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import secrets
 import socket
 
 from aiohttp import web
@@ -9,8 +10,10 @@ from aiohttp import web
 from kvrelay.bootstrap.client import BootstrapClient
 from kvrelay.checkpoint.files import find_model
 from kvrelay.net.http import on_termination, serving
+from kvrelay.net.trust import Trust
 from kvrelay.protocol.addresses import is_loopback
 from kvrelay.protocol.errors import RequestError
+from kvrelay.protocol.liveness import PROBE_SECONDS
 from kvrelay.router.api.bodies import MAX_BODY_BYTES
 from kvrelay.router.api.cluster import ClusterRoutes
 from kvrelay.router.api.openai import OpenAiRoutes, error_body
@@ -18,34 +21,52 @@ from kvrelay.router.api.replies import with_errors
 from kvrelay.router.api.sglang import SglangRoutes
 from kvrelay.router.dispatch import Dispatcher
 from kvrelay.router.generation import Service
-from kvrelay.router.pairing import Pairing
+from kvrelay.router.links import Links
+from kvrelay.router.roster import Roster
 from kvrelay.router.text.tokenizer import Tokenizer
-from kvrelay.settings import DRAIN_SECONDS, RouterSettings
+from kvrelay.settings import RouterSettings, TimingSettings
 
 
 async def serve(
-    model: str, settings: RouterSettings, listener: socket.socket, bootstrap_url: str, wait_for_nodes: int
+    model: str,
+    settings: RouterSettings,
+    timing: TimingSettings,
+    trust: Trust,
+    listener: socket.socket,
+    bootstrap_url: str,
+    wait_for_nodes: int,
 ) -> None:
     tokenizer = Tokenizer(find_model(model, weights=False))
-    dispatcher, bootstrap = Dispatcher(Pairing(tokenizer.digest)), BootstrapClient(bootstrap_url)
+    links, bootstrap = Links(trust), BootstrapClient(bootstrap_url, trust)
+    roster = Roster(links, timing.silence_seconds)
+    dispatcher = Dispatcher(roster, tokenizer.digest, settings.max_attempts, lambda: secrets.randbits(63) + 1)
+    links.on_event = dispatcher.handle
     service = Service(settings.served_model_name or model, tokenizer, dispatcher)
     on_loopback = is_loopback(listener.getsockname()[0])
 
     app = web.Application(client_max_size=MAX_BODY_BYTES)
     app.add_routes(OpenAiRoutes(service).routes())
     app.add_routes(SglangRoutes(service).routes())
-    app.add_routes(ClusterRoutes(dispatcher, bootstrap, wait_for_nodes, settings.admin_key, on_loopback).routes())
+    app.add_routes(
+        ClusterRoutes(dispatcher, links, bootstrap, wait_for_nodes, settings.admin_key, on_loopback).routes()
+    )
     app.router.add_route("*", "/{path:.*}", with_errors(_no_such_route, error_body))
     gc.freeze()  # a full collection over all that was imported would stall every stream
 
     terminated = on_termination()
     async with asyncio.TaskGroup() as group:
-        duties = [group.create_task(bootstrap.watch(dispatcher.follow)), group.create_task(dispatcher.probe())]
-        async with serving(app, listener, grace=DRAIN_SECONDS + 1):
+        duties = [group.create_task(bootstrap.watch(roster.follow)), group.create_task(_tick(dispatcher))]
+        async with serving(app, listener, grace=timing.drain_seconds + 1):
             await terminated.wait()
-            asyncio.get_running_loop().call_later(DRAIN_SECONDS, dispatcher.refuse_all, "the router is stopping")
+            asyncio.get_running_loop().call_later(timing.drain_seconds, dispatcher.refuse_all, "the router is stopping")
         for duty in duties:
             duty.cancel()
+
+
+async def _tick(dispatcher: Dispatcher) -> None:
+    while True:
+        await asyncio.sleep(PROBE_SECONDS)
+        dispatcher.tick()
 
 
 async def _no_such_route(request: web.Request) -> web.Response:

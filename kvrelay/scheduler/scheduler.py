@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from kvrelay.kvcache.pool import PagePool
 from kvrelay.protocol.messages import Counters
-from kvrelay.scheduler.sequence import Sequence, by_age
+from kvrelay.scheduler.sequence import Sequence, precedence
 from kvrelay.scheduler.step import Span, StepPlan, StepResult
 
 
@@ -24,9 +24,13 @@ class Scheduler:
         self.limits = limits
         self.counters = Counters()
         self.waiting: deque[Sequence] = deque()  # to be computed here; they hold nothing yet
-        self.running: list[Sequence] = []  # oldest first
+        self.running: list[Sequence] = []  # by precedence
         self.retracted: list[Sequence] = []  # for the role to take back and start again
         self._in_flight: deque[list[tuple[Sequence, int]]] = deque()  # per step: each sequence and its span's end
+
+    @property
+    def in_flight(self) -> list[Sequence]:
+        return [sequence for step in self._in_flight for sequence, _ in step]
 
     def objection(self, tokens: list[int], new_tokens: int) -> str | None:
         """Why a sequence could never run here."""
@@ -36,10 +40,16 @@ class Scheduler:
             return f"token id {max(tokens)} is outside the vocabulary of {self.limits.vocab_size}"
         return None
 
+    def enqueue(self, sequence: Sequence) -> None:
+        insort(self.waiting, sequence, key=precedence)
+
+    def reservation(self, sequence: Sequence) -> int:
+        """In tokens, with room to grow."""
+        return min(len(sequence.tokens) + self.limits.reserved_tokens, sequence.max_kv_length)
+
     def reserve(self, sequence: Sequence) -> bool:
         """Gives a sequence its cached prefix, pages for the rest and room to grow, or nothing."""
-        length = min(len(sequence.tokens) + self.limits.reserved_tokens, sequence.max_kv_length)
-        sequence.holding = self.pool.reserve(sequence.tokens, length)
+        sequence.holding = self.pool.reserve(sequence.tokens, self.reservation(sequence))
         if sequence.holding is None:
             return False
         sequence.landed = sequence.planned = sequence.holding.prefix.depth * self.pool.page_size
@@ -48,7 +58,7 @@ class Scheduler:
     def adopt(self, sequence: Sequence, token: int) -> None:
         """Runs a reserved sequence whose KV, and next token, were computed elsewhere."""
         sequence.planned = len(sequence.tokens)
-        insort(self.running, sequence, key=by_age)
+        insort(self.running, sequence, key=precedence)
         self._land(sequence, sequence.planned, token)
 
     def end(self, sequence: Sequence) -> None:
@@ -114,7 +124,7 @@ class Scheduler:
             return None
         sequence = self.waiting.popleft()
         sequence.note_cached(sequence.landed)
-        insort(self.running, sequence, key=by_age)
+        insort(self.running, sequence, key=precedence)
         return sequence
 
     def _span(self, sequence: Sequence, count: int, index: int) -> Span:

@@ -12,7 +12,9 @@ class Sequence:
     client: str  # who hears of its progress: a router, or a decode node
     tokens: list[int]  # the prompt, then the accepted output
     sampling: Sampling
-    age: int  # order of arrival; under pressure the lowest is served first
+    age: int  # order of arrival
+    priority: int = 0
+    admitted: bool = False  # by another node, so it is older than its age here says
     prompt_length: int = field(init=False)
     cached_tokens: int = 0  # of the prompt, that nobody had to compute
     finish: FinishReason | None = None
@@ -46,5 +48,6 @@ class Sequence:
             self.cached_tokens = tokens
 
 
-def by_age(sequence: Sequence) -> int:
-    return sequence.age
+def precedence(sequence: Sequence) -> tuple[int, bool, int]:
+    """Under pressure the lowest is served first, and retracted last."""
+    return -sequence.priority, not sequence.admitted, sequence.age

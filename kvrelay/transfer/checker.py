@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from torch import Tensor
 
+from kvrelay.faults import NO_FAULTS, Faults
 from kvrelay.protocol.events import Check
 from kvrelay.transfer.checksum import head_checksums
 from kvrelay.transfer.slot import SlotTable
@@ -15,19 +16,22 @@ log = logging.getLogger(__name__)
 
 
 class Checker:
-    def __init__(self, memory: Tensor, slots: SlotTable, wake: Callable[[], None]) -> None:
-        self._memory, self._slots, self._wake = memory, slots, wake
+    def __init__(self, memory: Tensor, slots: SlotTable, wake: Callable[[], None], faults: Faults = NO_FAULTS) -> None:
+        self._memory, self._slots, self._wake, self._faults = memory, slots, wake, faults
         self._thread = ThreadPoolExecutor(1, "checksum")
 
     def check(self, task: Check) -> Progress:
-        slots = [self._slots.read(task.slot, head) for head in range(self._slots.heads)]
-        for slot in slots:
-            if (slot.room, slot.token_count) != (task.room, task.token_count):
-                return _failed(Progress(), f"the metadata slot holds {slot}")
-        if not task.needs_checksum and not slots[0].checksum:
+        if self._faults.strikes("corrupt"):
+            self._memory[0, 0, int(task.pages[0]), 3] ^= 0xFF  # the sign and exponent of one key, in every type
+        if self._faults.strikes("fail_check", task.room):
+            return _failed(Progress(), "injected fault: fail_check")
+        if objection := self._slots.objection(task.slot, task.room, task.token_count):
+            return _failed(Progress(), objection)
+        sums = [self._slots.read(task.slot, head).checksum for head in range(self._slots.heads)]
+        if not task.needs_checksum and not sums[0]:
             return Progress(over=True)
         progress = Progress()
-        self._thread.submit(self._verify, task, [slot.checksum for slot in slots], progress)
+        self._thread.submit(self._verify, task, sums, progress)
         return progress
 
     def _verify(self, task: Check, expected: list[int], progress: Progress) -> None:

@@ -28,5 +28,11 @@ class SlotTable:
     def read(self, slot: int, head: int) -> Metadata:
         return Metadata(*_LAYOUT.unpack_from(self._memory[head, slot].data))
 
+    def objection(self, slot: int, room: int, token_count: int) -> str | None:
+        """Why the slot is not that of this room, from every sender."""
+        copies = (self.read(slot, head) for head in range(self.heads))
+        wrong = next((copy for copy in copies if (copy.room, copy.token_count) != (room, token_count)), None)
+        return wrong and f"the metadata slot holds {wrong}"
+
     def write(self, slot: int, head: int, metadata: Metadata) -> None:
         _LAYOUT.pack_into(self._memory[head, slot].data, 0, *metadata)

@@ -1,6 +1,7 @@
 """One prefill rank's writes: off the step loop, on one thread per peer, so that a stalled peer delays no other."""
 
 import logging
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -8,6 +9,7 @@ from functools import partial
 import numpy as np
 from torch import Tensor
 
+from kvrelay.faults import NO_FAULTS, Faults
 from kvrelay.protocol.directory import NodeRecord, RankAddress
 from kvrelay.protocol.events import Push, Seal
 from kvrelay.transfer.backend import Backend, Connection, TransferError
@@ -29,9 +31,10 @@ class Writers:
         memory: Tensor,
         slots: SlotTable,
         wake: Callable[[], None],
+        faults: Faults = NO_FAULTS,
     ) -> None:
         self._backend, self._ranks, self._rank = backend, ranks, rank
-        self._memory, self._slots, self._wake = memory, slots, wake
+        self._memory, self._slots, self._wake, self._faults = memory, slots, wake, faults
         self._by_peer: dict[str, _Writer] = {}
         self._free_slots = list(range(ranks[rank].slots[0].pages))  # of our own, to write from
 
@@ -48,17 +51,27 @@ class Writers:
     def push(self, task: Push) -> tuple[Progress, Callable[[range], None]]:
         """Also returns what to call as bands are stored."""
         writer, progress, runs = self._by_peer[task.peer], Progress(), group_runs(task.source, task.destination)
+        fails = self._faults.strikes("fail_write", task.rooms[0] if len(task.rooms) == 1 else None)
+
+        def write(bands: range) -> None:
+            writer.write_pages(runs, bands)
+            if fails:
+                raise TransferError("injected fault: fail_write")
 
         def on_bands(bands: range) -> None:
-            is_last = bands.stop == len(self._memory)
-            writer.thread.submit(self._attempt, partial(writer.write_pages, runs, bands), progress, is_last)
+            if delay := self._faults.seconds("write_delay"):
+                writer.thread.submit(_sleep_until, time.monotonic() + delay)
+            writer.thread.submit(self._attempt, partial(write, bands), progress, bands.stop == len(self._memory))
 
         return progress, on_bands
 
     def seal(self, task: Seal) -> Progress:
         writer, progress = self._by_peer[task.peer], Progress()
+        fails = self._faults.strikes("fail_slot", task.room)
 
         def fill_and_write() -> None:
+            if fails:
+                raise TransferError("injected fault: fail_slot")
             sums = [0] * self._slots.heads if task.summed is None else head_checksums(self._memory, task.summed)
             ours = self._free_slots.pop()  # a peer's writes are serial, so one for each peer is enough
             try:
@@ -83,6 +96,10 @@ class Writers:
         progress.over = is_last
         if is_last or progress.error:
             self._wake()
+
+
+def _sleep_until(due: float) -> None:
+    time.sleep(max(0, due - time.monotonic()))
 
 
 class _Writer:

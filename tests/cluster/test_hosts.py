@@ -19,7 +19,7 @@ def test_serving_goes_on_while_etcd_restarts(tiny, reference, tmp_path, transfer
 
         def start(host, command, **flags):
             with host.enter():
-                return stack.enter_context(Part(command, host=getattr(host, family), **flags))
+                return stack.enter_context(Part(command, host=getattr(host, family), cluster_secret="sesame", **flags))
 
         def ask(prompt):
             with front.enter():

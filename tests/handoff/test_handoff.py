@@ -91,7 +91,7 @@ def test_a_room_is_never_closed_after_a_failed_write_that_may_still_land(writing
     for writing.now in (0, 30, 3000):
         writing.run()
     assert ("timed out" in writing.refused[1].reason, writing.decode.pages.quarantined) == (True, 6)
-    assert (writing.prefill.role.idle, writing.prefill.pages.held) == (True, 0)
+    assert (writing.prefill.role.sequences, writing.prefill.pages.held) == (0, 0)
 
 
 def test_a_stalled_write_is_told_without_freeing_anything(writing):

@@ -4,6 +4,7 @@ import pytest
 
 from kvrelay.bench.traffic import age
 from kvrelay.kvcache.pool import PagePool
+from kvrelay.protocol.errors import LeakError
 from kvrelay.protocol.messages import PageCounts
 from kvrelay.transfer.runs import group_runs
 
@@ -50,7 +51,7 @@ def test_a_leaked_page_is_noticed():
     pool = PagePool(4, 1, slots=1)
     holding = pool.reserve([1, 2], 3)
     holding.pages = holding.pages[:-1]
-    with pytest.raises(AssertionError, match="leaked"):
+    with pytest.raises(LeakError, match="leaked"):
         pool.counts()
 
 

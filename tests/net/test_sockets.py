@@ -1,26 +1,36 @@
+import select
+import socket
 from contextlib import closing
 
 import pytest
+import zmq
 
 from kvrelay.net.sockets import Link, Listener
+from kvrelay.net.trust import NO_TRUST, Trust
+from kvrelay.protocol.envelopes import Envelopes
+from kvrelay.protocol.errors import StartupError
 from kvrelay.protocol.events import Disconnected, Received
-from kvrelay.protocol.messages import Abort, Probe
+from kvrelay.protocol.messages import Abort, Probe, Refused
+from kvrelay.settings import TrustSettings
 from tests.support.cluster import eventually
 
 
-@pytest.fixture
-def listener():
-    with closing(Listener("node", "127.0.0.1")) as listener:
-        yield listener
+def trust(secret):
+    return Trust.of(TrustSettings(secret), "127.0.0.1")
 
 
-def dial(listener, peer="node"):
-    return closing(Link("router", peer, f"tcp://127.0.0.1:{listener.port}"))
+def listen(trust=NO_TRUST):
+    return closing(Listener(Envelopes("node"), trust, "127.0.0.1"))
 
 
-def test_an_answer_goes_back_on_the_same_connection_and_a_break_is_told(listener):
-    assert not listener.send("router", Probe())
-    with dial(listener) as link:
+def dial(port, trust=NO_TRUST, peer="node", name="router"):
+    return closing(Link(Envelopes(name), trust, peer, f"tcp://127.0.0.1:{port}"))
+
+
+@pytest.mark.parametrize("secret", [None, "sesame"])
+def test_an_answer_goes_back_on_the_same_connection_and_a_break_is_told(secret):
+    with listen(trust(secret)) as listener, dial(listener.port, trust(secret)) as link:
+        assert not listener.send("stranger", Probe())
         link.send(Probe())
         assert eventually(lambda: list(listener.receive())) == [Received("router", Probe())]
         assert listener.send("router", Abort(1))
@@ -29,9 +39,46 @@ def test_an_answer_goes_back_on_the_same_connection_and_a_break_is_told(listener
         assert eventually(lambda: list(link.receive())) == [Disconnected("node")]
 
 
-def test_malformed_messages_and_those_for_an_earlier_incarnation_are_dropped(listener):
-    with dial(listener, peer="earlier") as link:
+def test_malformed_messages_and_those_for_an_earlier_incarnation_are_dropped():
+    with listen() as listener, dial(listener.port, peer="earlier") as link:
         link.send(Abort(1))
-        for frames in ([b"node"], [b"node", b"\xc1"], [b"node", b"\x92\xa5Abort\x00"], [b"node", b"\x92\xa5Abort\x02"]):
+        for frames in ([b""], [b"\xc1", b"more"], [Envelopes("router").wrap("node", Abort(2))]):
             link.socket.send_multipart(frames)
         assert eventually(lambda: list(listener.receive())) == [Received("router", Abort(2))]
+
+
+@pytest.mark.parametrize("secret", [None, "guess"])
+def test_nothing_gets_through_without_the_secret(secret):
+    with listen(trust("sesame")) as listener, dial(listener.port, trust(secret), name="stranger") as stranger:
+        stranger.send(Abort(1))
+        assert eventually(lambda: list(stranger.receive())) == [Disconnected("node")]
+        with dial(listener.port, trust("sesame\n")) as member:  # as read from a file
+            member.send(Abort(2))
+            assert eventually(lambda: list(listener.receive())) == [Received("router", Abort(2))]
+
+
+@pytest.mark.parametrize("secret", [None, "sesame"])
+def test_with_a_secret_the_wire_shows_neither_messages_nor_keys(secret):
+    ours = trust(secret)
+    with (
+        listen(ours) as listener,
+        socket.create_server(("127.0.0.1", 0)) as tap,
+        dial(tap.getsockname()[1], ours) as link,
+    ):
+        link.send(Refused(1, "a private matter", 400))
+        with tap.accept()[0] as near, socket.create_connection(("127.0.0.1", listener.port)) as far:
+            overheard = b""
+            while not list(listener.receive()):
+                for source in select.select([near, far], [], [], 0.05)[0]:
+                    overheard += (data := source.recv(4096))
+                    (far if source is near else near).sendall(data)
+    assert (b"a private matter" in overheard) == (secret is None)
+    assert not secret or zmq.utils.z85.decode(zmq.curve_public(ours.key)) not in overheard
+
+
+def test_an_address_that_other_hosts_reach_needs_a_secret_unless_told_otherwise():
+    for address in ("0.0.0.0", "::", "10.0.0.1"):
+        with pytest.raises(StartupError, match="--cluster-secret"):
+            Trust.of(TrustSettings(" "), address)
+        assert Trust.of(TrustSettings(insecure=True), address) == NO_TRUST
+        assert Trust.of(TrustSettings("sesame"), address).key

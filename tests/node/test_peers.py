@@ -1,5 +1,5 @@
 from kvrelay.node.peers import Peers
-from kvrelay.protocol.events import PeerJoined, PeerLeft
+from kvrelay.protocol.events import PeerForgotten, PeerJoined, PeerLeft
 from tests.support.fakes import record
 
 PREFILL = record("p", "prefill")
@@ -33,4 +33,4 @@ def test_an_exit_is_told_once_and_does_not_wait_for_the_lease():
     for nodes in ({"p": PREFILL}, {}):
         peers.check_exits()
         peers.update(nodes)
-    assert events == [PeerJoined(PREFILL), PeerLeft("p", exited=True)]
+    assert events == [PeerJoined(PREFILL), PeerLeft("p", exited=True), PeerForgotten("p")]

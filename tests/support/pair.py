@@ -4,12 +4,12 @@ from collections import defaultdict, deque
 
 import numpy as np
 
+from kvrelay.decode_node.policy import Policy
 from kvrelay.decode_node.role import DecodeRole
 from kvrelay.prefill_node.role import PrefillRole
-from kvrelay.protocol import messages
 from kvrelay.protocol.events import Check, Outcome, PeerJoined, Push, Received, Seal
 from kvrelay.protocol.messages import Abort, Refused, Sampling, Submit
-from kvrelay.transfer.checker import Checker
+from kvrelay.scheduler.audit import audit
 from kvrelay.transfer.slot import SLOT_BYTES, Metadata, SlotTable
 from tests.support.fakes import PAGE, FakeDevice, make_scheduler, record
 
@@ -31,8 +31,9 @@ class FakeNode:
 
 
 class Pair:
-    def __init__(self, decode_pages=32, prefill_pages=32, local_prefill_below=0, joined=True, **limits):
-        self.decode = FakeNode("decode", decode_pages, lambda *a: DecodeRole(*a, 1, local_prefill_below), **limits)
+    def __init__(self, decode_pages=32, prefill_pages=32, local_prefill_below=0, joined=True, capacity=99, **limits):
+        policy = Policy(capacity, local_prefill_below, False, 5, quarantine_seconds=10**6, quarantine_limit=0.25)
+        self.decode = FakeNode("decode", decode_pages, lambda *given: DecodeRole(*given, 1, policy), **limits)
         self.prefill = FakeNode("prefill", prefill_pages, lambda scheduler, _: PrefillRole(scheduler), **limits)
         self.now = 0.0
         self.writes = deque()  # under way
@@ -64,7 +65,7 @@ class Pair:
         if len(node.device.steps) < 2 and (plan := node.scheduler.plan()):
             node.device.steps.append(plan)
             node.pushes.append(node.role.pushes())
-        node.scheduler.pool.counts()
+        audit(node.scheduler, node.role.books())
 
     def land(self, error=None, may_still_land=False):
         """Ends the oldest write. One that fails leaves rubbish behind."""
@@ -84,18 +85,18 @@ class Pair:
 
     def assert_clean(self):
         for node in (self.decode, self.prefill):
-            assert (node.role.idle, node.pages.held, node.pages.quarantined) == (True, 0, 0)
+            assert (node.role.sequences, node.pages.held, node.pages.quarantined) == (0, 0, 0)
 
     def _carry_out(self, sender, action):
         if isinstance(action, Seal):
             self.writes.append(action)
         elif isinstance(action, Check):
-            sender.inbox.append(Outcome(action, Checker(None, sender.slots, None).check(action).error))
+            sender.inbox.append(Outcome(action, sender.slots.objection(action.slot, action.room, action.token_count)))
         else:
             self._deliver(sender, action)
 
     def _deliver(self, sender, action):
-        message = messages.decode(messages.encode(action.message))
+        message = action.message
         if action.peer != "router":
             getattr(self, action.peer).inbox.append(Received(sender.name, message))
         elif isinstance(message, Refused):

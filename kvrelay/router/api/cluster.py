@@ -1,19 +1,20 @@
-"""The routes that tell how the cluster is."""
+"""The routes that tell how the cluster is, and that act on its nodes."""
 
-import hmac
+import dataclasses
 from typing import Any
 
 import msgspec
 from aiohttp import web
 
 from kvrelay.bootstrap.client import BootstrapClient
-from kvrelay.net.http import healthy
+from kvrelay.net.http import bears, healthy
 from kvrelay.protocol.errors import RequestError
-from kvrelay.protocol.messages import Counters, PageCounts, Report
+from kvrelay.protocol.messages import Counters, Drain, PageCounts, Probe, Report
 from kvrelay.router.api.openai import error_body
 from kvrelay.router.api.replies import json_reply, with_errors
 from kvrelay.router.dispatch import Dispatcher
-from kvrelay.router.pairing import NodeView
+from kvrelay.router.links import Links
+from kvrelay.router.roster import NodeView
 
 _NO_REPORT = Report(False, 0, 0, PageCounts(0, 0, 0, 0, 0), Counters())
 
@@ -22,12 +23,13 @@ class ClusterRoutes:
     def __init__(
         self,
         dispatcher: Dispatcher,
+        links: Links,
         bootstrap: BootstrapClient,
         wait_for_nodes: int,
         admin_key: str | None,
         on_loopback: bool,
     ) -> None:
-        self._dispatcher, self._bootstrap = dispatcher, bootstrap
+        self._dispatcher, self._links, self._bootstrap = dispatcher, links, bootstrap
         self._awaited_nodes = wait_for_nodes
         self._admin_key, self._on_loopback = admin_key, on_loopback
 
@@ -36,30 +38,43 @@ class ClusterRoutes:
             web.get("/health", healthy),
             web.get("/ready", with_errors(self._ready, error_body)),
             web.get("/cluster", with_errors(self._cluster, error_body)),
+            web.post("/cluster/nodes/{id}/drain", with_errors(self._drain, error_body)),
         ]
 
     async def _ready(self, _request: web.Request) -> web.Response:
-        pairing = self._dispatcher.pairing
-        joined = sum(node.available for node in pairing.nodes.values())
+        joined = sum(node.available for node in self._answering())
         if joined < self._awaited_nodes:
             raise RequestError(f"{joined} of {self._awaited_nodes} nodes have joined", 503)
         self._awaited_nodes = 0  # from now on, one decode node is enough to serve
-        pairing.decode_nodes()
+        if not any(node.available for node in self._dispatcher.pairing.decode_nodes()):
+            raise RequestError("no decode node is connected", 503)
         return web.Response()
 
     async def _cluster(self, request: web.Request) -> web.Response:
         self._check_admin(request)
-        await self._dispatcher.refresh()
-        nodes = [node for name, node in self._dispatcher.pairing.nodes.items() if name not in self._dispatcher.lost]
+        await self._links.ask([node.name for node in self._answering()], Probe())
         bootstrap = {"url": self._bootstrap.url, "pid": self._bootstrap.server_pid}
-        nodes.sort(key=lambda node: node.record.id)
-        described = [_describe(node) for node in nodes]
-        return json_reply({"bootstrap": bootstrap, "retries": self._dispatcher.retries, "nodes": described})
+        nodes = [_describe(node) for node in sorted(self._answering(), key=lambda node: node.record.id)]
+        return json_reply({"bootstrap": bootstrap, **dataclasses.asdict(self._dispatcher.counts), "nodes": nodes})
+
+    async def _drain(self, request: web.Request) -> web.Response:
+        self._check_admin(request)
+        wanted = request.match_info["id"]
+        nodes = [node for node in self._answering() if node.record.id == wanted]
+        if not nodes:
+            raise RequestError(f"no node called {wanted[:200]!r} answers", 404)
+        if len(nodes) > 1:
+            raise RequestError(f"{len(nodes)} nodes are called {wanted!r}; send SIGTERM to the one you mean", 409)
+        await self._links.ask([nodes[0].name], Drain())
+        described = _describe(nodes[0])
+        return json_reply(described, 200 if described["state"] == "draining" else 202)
+
+    def _answering(self) -> list[NodeView]:
+        return [node for node in self._dispatcher.roster.nodes.values() if not node.lost]
 
     def _check_admin(self, request: web.Request) -> None:
         if self._admin_key:
-            given = request.headers.get("Authorization", "").encode(errors="surrogateescape")
-            if not hmac.compare_digest(given, f"Bearer {self._admin_key}".encode()):
+            if not bears(request, self._admin_key):
                 raise RequestError("this route needs the router's --admin-key as a bearer token", 401)
         elif not self._on_loopback:
             raise RequestError("a router that is not bound to loopback needs --admin-key to serve this route", 403)
@@ -77,4 +92,5 @@ def _describe(node: NodeView) -> dict[str, Any]:
         **msgspec.structs.asdict(report.counters),
         "url": record.url,
         "fingerprint": record.fingerprint,
+        "faults": record.faults,
     }

@@ -11,10 +11,11 @@ from contextlib import suppress
 
 import msgspec
 
-from kvrelay.net.ports import bind
+from kvrelay.net.ports import bind, keep_alive
 
 _TOKEN_BYTES = 16
 _GREETING_SECONDS = 60
+_SILENCE_SECONDS = 35
 
 
 class Identity(msgspec.Struct, frozen=True):
@@ -43,7 +44,7 @@ class Line:
     def __init__(self, peer: Identity) -> None:
         self._peer, self._heard = peer, b""
         self._socket = socket.socket(socket.AF_INET6 if ":" in peer.address else socket.AF_INET)
-        _keep_alive(self._socket)
+        keep_alive(self._socket, _SILENCE_SECONDS)
         self._socket.setblocking(False)
         try:
             self._socket.connect((peer.address, peer.port))
@@ -96,12 +97,5 @@ def _serve(listener: socket.socket, token: bytes) -> None:
                 continue
             selector.register(caller, selectors.EVENT_READ, caller)
             with suppress(OSError):
-                _keep_alive(caller)
+                keep_alive(caller, _SILENCE_SECONDS)
                 caller.sendall(token)
-
-
-def _keep_alive(line: socket.socket) -> None:
-    """Ends the line 35 s after the other host has fallen silent. The kernel answers for a frozen process."""
-    line.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    for option, value in ((socket.TCP_KEEPIDLE, 5), (socket.TCP_KEEPINTVL, 5), (socket.TCP_KEEPCNT, 6)):
-        line.setsockopt(socket.IPPROTO_TCP, option, value)

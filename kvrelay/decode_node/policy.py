@@ -1,0 +1,13 @@
+"""What an operator decides about a decode node."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Policy:
+    capacity: int  # sequences, running and waiting
+    local_prefill_below: int  # uncached tokens
+    checksum: bool
+    silence_seconds: float  # for a prefill node to answer
+    quarantine_seconds: float  # after which pages count as stuck
+    quarantine_limit: float  # the share of the pages, or of the slots, that may be stuck

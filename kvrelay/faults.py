@@ -1,0 +1,91 @@
+"""Fault injection. Each step of a hand-off asks this one object whether it is to go wrong."""
+
+import math
+import re
+from functools import lru_cache
+from random import Random
+from typing import Literal, NamedTuple
+
+from kvrelay.protocol.directory import RoleName
+from kvrelay.protocol.errors import StartupError
+
+Chance = Literal["fail_job", "fail_write", "fail_slot", "fail_check", "corrupt", "lose_message"]
+Delay = Literal["write_delay", "step_delay"]
+
+_ROLES: dict[Chance | Delay, tuple[RoleName, ...]] = {
+    "fail_job": ("prefill",),
+    "write_delay": ("prefill",),
+    "fail_write": ("prefill",),
+    "fail_slot": ("prefill",),
+    "corrupt": ("decode",),
+    "fail_check": ("decode",),
+    "lose_message": ("prefill", "decode"),
+    "step_delay": ("prefill", "decode"),
+}
+_ON_THE_FIRST_RANK = ("fail_job", "lose_message")
+_MAX_DELAY_SECONDS = 3600
+
+
+class Fault(NamedTuple):
+    value: float  # a probability, or seconds
+    rank: int | None  # None is a random rank for a probability, and all of them for a delay
+
+
+def parse(typed: str | None) -> dict[str, Fault]:
+    """From NAME=VALUE[@RANK], with commas."""
+    faults = {}
+    for entry in filter(None, re.sub(r"\s", "", typed or "").split(",")):
+        match = re.fullmatch(r"(\w+)=(\d*\.?\d+(?:e-?\d+)?)(?:@(\d{1,4}))?", entry)
+        if not match or match[1] not in _ROLES or match[1] in faults:
+            raise StartupError(f"--faults takes NAME=NUMBER[@RANK], not {entry!r}; each once of {', '.join(_ROLES)}")
+        name, value, rank = match[1], float(match[2]), None if match[3] is None else int(match[3])
+        if value > (most := _MAX_DELAY_SECONDS if name.endswith("_delay") else 1):
+            raise StartupError(f"--faults: {name} must be from 0 to {most}, not {match[2]}")
+        if name in _ON_THE_FIRST_RANK and rank:
+            raise StartupError(f"--faults: {name} can only happen on rank 0")
+        faults[name] = Fault(value, rank)
+    return faults
+
+
+class Faults:
+    """A node's ranks share the seed and ask the same questions in turn, so they agree on which of them is struck."""
+
+    def __init__(
+        self, typed: str | None, failure_prob: float, seed: str, role: RoleName, rank: int = 0, ranks: int = 1
+    ) -> None:
+        ours = {name for name, roles in _ROLES.items() if role in roles}
+        self._faults = {name: fault for name, fault in parse(typed).items() if name in ours and fault.value}
+        for name, fault in self._faults.items():
+            if (fault.rank or 0) >= ranks:
+                raise StartupError(f"--faults: {name} is for rank {fault.rank}, but the {role} node has {ranks}")
+        self._failure_prob, self._rank, self._ranks = failure_prob, rank, ranks
+        self._dice = {name: Random(f"{seed} {name}") for name in (*self._faults, "fate")}
+        self._fate = lru_cache(maxsize=8192)(self._draw_fate)  # a room is asked about at each of its steps
+
+    def __str__(self) -> str:
+        """Empty if none is on."""
+        named = [f"{name}={value:g}{'' if r is None else f'@{r}'}" for name, (value, r) in self._faults.items()]
+        return ",".join([f"failure_prob={self._failure_prob:g}"] * bool(self._failure_prob) + named)
+
+    def strikes(self, name: Chance, room: int | None = None) -> bool:
+        """Whether it goes wrong on this rank. A step that serves one hand-off alone gives its room."""
+        fate = self._fate(room) if self._failure_prob and room else None
+        doomed = fate == "early" or (fate == "late" and name != "fail_write")
+        if fault := self._faults.get(name):
+            dice = self._dice[name]
+            victim = dice.randrange(1 if name in _ON_THE_FIRST_RANK else self._ranks)
+            doomed |= dice.random() < fault.value and self._rank == (victim if fault.rank is None else fault.rank)
+        return doomed
+
+    def seconds(self, name: Delay) -> float:
+        fault = self._faults.get(name)
+        return fault.value if fault and fault.rank in (None, self._rank) else 0.0
+
+    def _draw_fate(self, _room: int) -> str | None:
+        """A hand-off must survive both sides, so each spares the square root of what is to be spared."""
+        dice = self._dice["fate"]
+        spared, victim, when = dice.random(), dice.randrange(self._ranks), dice.choice(["early", "late"])
+        return when if spared >= math.sqrt(1 - self._failure_prob) and victim == self._rank else None
+
+
+NO_FAULTS = Faults(None, 0, "", "decode")

@@ -1,0 +1,43 @@
+"""What `--cluster-secret` gives: a key pair for ZeroMQ's CURVE, and a token for the bootstrap server."""
+
+import hashlib
+import hmac
+from dataclasses import dataclass, field
+
+import zmq
+from zmq.utils import z85
+
+from kvrelay.protocol.addresses import is_loopback
+from kvrelay.protocol.errors import StartupError
+from kvrelay.settings import TrustSettings
+
+
+@dataclass(frozen=True, slots=True)
+class Trust:
+    """Without a secret, both are empty."""
+
+    token: str = field(default="", repr=False)  # travels in the clear, so the key must not follow from it
+    key: bytes = field(default=b"", repr=False)
+
+    @classmethod
+    def of(cls, settings: TrustSettings, address: str) -> "Trust":
+        """For a part that listens on `address`, which is numeric."""
+        if secret := (settings.cluster_secret or "").strip():  # one that was read from a file ends in a newline
+            seed = hashlib.scrypt(secret.encode(errors="surrogateescape"), salt=b"kvrelay", n=2**14, r=8, p=1)
+            return cls(hmac.digest(seed, b"token", "sha256").hex(), z85.encode(hmac.digest(seed, b"key", "sha256")))
+        if not is_loopback(address) and not settings.insecure:
+            raise StartupError(f"other hosts can reach {address}: give every part one --cluster-secret, or --insecure")
+        return cls()
+
+    def secure(self, socket: "zmq.Socket[bytes]", listens: bool) -> None:
+        """CURVE never sends a listener's public key, and nobody can begin a handshake without it."""
+        if self.key:
+            socket.curve_secretkey = self.key
+            socket.curve_publickey = public = zmq.curve_public(self.key)
+            if listens:
+                socket.curve_server = True
+            else:
+                socket.curve_serverkey = public
+
+
+NO_TRUST = Trust()

@@ -1,0 +1,28 @@
+"""The run-time leak check: every sequence is in one place, and every pin, slot and page has an owner."""
+
+from collections import Counter
+from typing import NamedTuple
+
+from kvrelay.protocol.errors import LeakError
+from kvrelay.scheduler.scheduler import Scheduler
+from kvrelay.scheduler.sequence import Sequence
+
+
+class Books(NamedTuple):
+    """A role's own account of its sequences."""
+
+    live: list[Sequence]  # that somebody waits for
+    kept: list[Sequence]  # of those, the ones that the scheduler does not have
+    pinned: list[Sequence]  # once for each hand-off that may touch their pages
+
+
+def audit(scheduler: Scheduler, books: Books) -> None:
+    """Holds between any two calls on the role and the scheduler, however busy they are."""
+    rows = Counter([*books.kept, *scheduler.waiting, *scheduler.running, *scheduler.retracted])
+    if astray := dict(rows.items() ^ Counter(books.live).items()):
+        raise LeakError(f"sequence rows have leaked: rooms {[s.room for s in astray]} are not in exactly one place")
+    pins = Counter([*books.pinned, *scheduler.in_flight])
+    everyone = rows.keys() | pins.keys()
+    if astray_pins := [sequence.room for sequence in everyone if sequence.pins != pins[sequence]]:
+        raise LeakError(f"pins have leaked in rooms {astray_pins}")
+    scheduler.pool.audit({sequence.holding for sequence in everyone if sequence.holding})
