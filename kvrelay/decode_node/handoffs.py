@@ -56,6 +56,17 @@ class Handoffs:
         old = (handoff for handoff in self._rooms.values() if handoff.quarantined_at <= time)
         return [handoff.sequence.holding for handoff in old if handoff.sequence.holding]
 
+    def may_entrust(self, writer: str, sequence: Sequence) -> bool:
+        """What a writer has is lost for as long as it is frozen, so beyond one room it gets only half the pool."""
+        pool = self._scheduler.pool
+        holdings = [h.sequence.holding for h in self._rooms.values() if h.writer == writer and h.sequence.holding]
+        pages = sum(len(holding.pages) for holding in holdings) + pool.pages_for(self._scheduler.reservation(sequence))
+        return not holdings or (2 * pages <= pool.pages and 2 * (len(holdings) + 1) <= pool.slots)
+
+    def is_stalled(self, writer: str, now: float) -> bool:
+        """It has left a cancel unanswered."""
+        return any(h.writer == writer and now - h.quarantined_at > CANCEL_INTERVAL for h in self._rooms.values())
+
     def open(self, sequence: Sequence, writer: str) -> bool:
         """Preallocates and sends the job, or does nothing if the pool is too full."""
         if not self._scheduler.reserve(sequence):

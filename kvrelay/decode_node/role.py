@@ -1,14 +1,12 @@
 """A decode node: takes sequences from routers, has their prompts computed, and streams their tokens."""
 
-from bisect import insort
 from collections import defaultdict
-from dataclasses import dataclass
 from itertools import count
 
 from kvrelay.decode_node.handoffs import Handoffs
 from kvrelay.decode_node.policy import Policy
 from kvrelay.decode_node.quarantine import why_spent
-from kvrelay.protocol.directory import NodeRecord
+from kvrelay.decode_node.queue import Job, Queue
 from kvrelay.protocol.events import (
     Action,
     Check,
@@ -29,14 +27,6 @@ from kvrelay.transfer.slot import SlotTable
 from kvrelay.transfer.status import BOOTSTRAP_TIMEOUT, Status
 
 
-@dataclass(slots=True)
-class Job:
-    sequence: Sequence
-    prefill: str | None
-    deadline: float  # for the prefill node to show up in the directory
-    reported: int  # how many of the sequence's tokens the router has
-
-
 class DecodeRole:
     def __init__(self, scheduler: Scheduler, slots: SlotTable, page_bytes: int, policy: Policy) -> None:
         self.outbox: list[Action] = []
@@ -44,9 +34,8 @@ class DecodeRole:
         self.spent: str | None = None
         self._scheduler, self._policy = scheduler, policy
         self._handoffs = Handoffs(scheduler, slots, page_bytes, policy, self.outbox)
-        self._peers: dict[str, NodeRecord] = {}
         self._jobs: dict[int, Job] = {}  # by room
-        self._queue: list[Sequence] = []  # by precedence; they hold nothing yet
+        self._queue = Queue(scheduler, self._handoffs, policy.local_prefill_below)
         self._ages = count()
         self._next_review = 0.0
 
@@ -60,7 +49,7 @@ class DecodeRole:
 
     def books(self) -> Books:
         pinned = self._handoffs.sequences
-        kept = self._queue + [sequence for sequence in pinned if not sequence.ended]
+        kept = [job.sequence for job in self._queue.jobs] + [sequence for sequence in pinned if not sequence.ended]
         return Books([job.sequence for job in self._jobs.values()], kept, pinned)
 
     def handle(self, event: Event, now: float) -> None:
@@ -78,9 +67,9 @@ class DecodeRole:
             case Outcome(Check(room), error, over=True):
                 self._handoffs.checked(room, error)
             case PeerJoined(record):
-                self._peers[record.incarnation] = record
+                self._queue.peers[record.incarnation] = record
             case PeerLeft(writer, exited):
-                self._peers.pop(writer, None)
+                self._queue.peers.pop(writer, None)
                 self._handoffs.lose(writer, "the prefill node is gone", exited)
                 for job in self._jobs.values():
                     if job.prefill == writer:
@@ -97,10 +86,9 @@ class DecodeRole:
             if handoff.status == Status.FAILED:
                 self._hand_back(handoff.sequence, f"the hand-off failed: {handoff.error}", 502)
         while self._scheduler.retracted:
-            insort(self._queue, self._scheduler.retracted.pop(), key=precedence)
+            self._queue.add(self._jobs[self._scheduler.retracted.pop().room])
         self._review_quarantine(now)
-        while self._queue and self._start(self._jobs[self._queue[0].room], now):
-            del self._queue[0]
+        self._queue.advance(now)
 
     def pushes(self) -> list[Push]:
         return []
@@ -129,13 +117,13 @@ class DecodeRole:
             standing = next(self._ages), submit.priority, submit.admitted
             sequence = Sequence(room, router, list(submit.prompt), submit.sampling, *standing)
             self._jobs[room] = Job(sequence, submit.prefill, now + BOOTSTRAP_TIMEOUT, len(submit.prompt))
-            insort(self._queue, sequence, key=precedence)
+            self._queue.add(self._jobs[room])
             if len(self._jobs) > self._policy.capacity and not submit.admitted:
                 untouched = (s for s in self._waiting() if not s.admitted and len(s.tokens) == s.prompt_length)
                 self._hand_back(max(untouched, key=precedence), "the decode node's queue is full", 429)
 
     def _waiting(self) -> list[Sequence]:
-        return [*self._scheduler.waiting, *self._queue]
+        return [*self._scheduler.waiting, *(job.sequence for job in self._queue.jobs)]
 
     def _review_quarantine(self, now: float) -> None:
         """Only a new process gets stuck pages back. What runs may finish first, and what waits goes elsewhere."""
@@ -148,29 +136,11 @@ class DecodeRole:
             for sequence in self._waiting():
                 self._hand_back(sequence, "the decode node is restarting", 503)
 
-    def _start(self, job: Job, now: float) -> bool:
-        """Sends a sequence to its prefill node or to our own scheduler. False if it has to wait."""
-        sequence, scheduler = job.sequence, self._scheduler
-        if job.prefill is not None and self._worth_a_handoff(sequence):
-            peer = self._peers.get(job.prefill)
-            if peer and len(sequence.tokens) < peer.max_tokens:
-                is_next = not scheduler.waiting or precedence(sequence) < precedence(scheduler.waiting[0])
-                return is_next and self._handoffs.open(sequence, job.prefill)
-            if peer is None and now < job.deadline:
-                return False
-            scheduler.counters.fallbacks += 1
-        scheduler.enqueue(sequence)
-        return True
-
-    def _worth_a_handoff(self, sequence: Sequence) -> bool:
-        uncached = len(sequence.tokens) - self._scheduler.pool.cached_tokens(sequence.tokens)
-        return uncached >= self._policy.local_prefill_below
-
     def _drop(self, room: int) -> None:
-        sequence = self._jobs.pop(room).sequence
-        if sequence in self._queue:
-            self._queue.remove(sequence)
-        self._scheduler.end(sequence)
+        job = self._jobs.pop(room)
+        if job in self._queue.jobs:
+            self._queue.jobs.remove(job)
+        self._scheduler.end(job.sequence)
 
     def _hand_back(self, sequence: Sequence, reason: str, status: int) -> None:
         self._drop(sequence.room)

@@ -26,8 +26,11 @@ class Agreement:
     def add(self, task: Task, progress: Progress) -> None:
         self._tasks.append((task, progress))
 
+    def rows(self) -> np.ndarray:
+        return np.array([self._row(progress) for _, progress in self._tasks], np.int32)
+
     def reach(self) -> list[Outcome]:
-        rows = self._minimum(np.array([self._row(progress) for _, progress in self._tasks], np.int32)).tolist()
+        rows = self._minimum(self.rows()).tolist()
         outcomes = []
         for (task, progress), (status, over, all_landed, failed_rank) in zip(self._tasks, rows, strict=True):
             if status == Status.FAILED:

@@ -21,8 +21,9 @@ class Peers:
         self._absent: Counter[str] = Counter()  # checks in a row at which each was not listed
 
     def update(self, nodes: dict[str, NodeRecord]) -> None:
-        for incarnation in (self._listed.keys() - nodes.keys()) & self._watched.keys():
-            self._post(PeerLeft(incarnation, exited=False))
+        for incarnation in self._watched:
+            if incarnation in self._listed and incarnation not in nodes:
+                self._post(PeerLeft(incarnation, exited=False))
         for record in nodes.values():
             if record.incarnation in self._listed or record.role == self._own.role:
                 continue

@@ -29,12 +29,12 @@ class Pair:
 class Pairing:
     def __init__(self, nodes: dict[str, NodeView], tokenizer: str) -> None:
         self.rests = Rests()
-        self._nodes, self._tokenizer = nodes, tokenizer
+        self.nodes, self._tokenizer = nodes, tokenizer
         self._turn = 0
 
     def decode_nodes(self) -> list[NodeView]:
         """Those that are expected to take a sequence. If there is none, the error says why."""
-        nodes = [node for node in self._nodes.values() if node.expected and node.record.role == "decode"]
+        nodes = [node for node in self.nodes.values() if node.expected and node.record.role == "decode"]
         if not nodes:
             raise RequestError("no decode node is ready", 503)
         if matching := [node for node in nodes if node.record.fingerprint.tokenizer == self._tokenizer]:
@@ -87,7 +87,7 @@ class Pairing:
         for decode in decodes:
             partners = [
                 node
-                for node in self._nodes.values()
+                for node in self.nodes.values()
                 if node.available
                 and node.record.role == "prefill"
                 and node.record.fingerprint == decode.record.fingerprint
@@ -106,6 +106,6 @@ class Pairing:
         return decodes[0], None
 
 
-def _load(node: NodeView) -> tuple[int, int]:
-    """Equals take turns."""
-    return node.own_load + node.other_load, node.last_turn
+def _load(node: NodeView) -> tuple[bool, int, int]:
+    """A node that has just missed a probe comes last, and equals take turns."""
+    return node.missed_probes > 1, node.own_load + node.other_load, node.last_turn

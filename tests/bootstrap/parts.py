@@ -2,8 +2,6 @@
 
 import asyncio
 import threading
-from contextlib import contextmanager
-from signal import SIGCONT, SIGSTOP
 
 import msgspec
 
@@ -15,15 +13,6 @@ from tests.support.fakes import record
 
 def node(name):
     return msgspec.structs.replace(record(name, "decode"), incarnation=new_incarnation())
-
-
-@contextmanager
-def frozen(process):
-    process.send_signal(SIGSTOP)
-    try:
-        yield
-    finally:
-        process.send_signal(SIGCONT)
 
 
 class Replica(Part, Client):

@@ -4,8 +4,8 @@ import msgspec
 import pytest
 
 from kvrelay.bootstrap.store import LEASE_SECONDS
-from tests.bootstrap.parts import Member, Replica, frozen, node
-from tests.support.cluster import eventually, free_port
+from tests.bootstrap.parts import Member, Replica, node
+from tests.support.cluster import eventually, frozen, free_port
 from tests.support.etcd import Etcd
 
 
@@ -60,7 +60,7 @@ def test_a_lease_lasts_while_it_is_renewed_through_any_replica(etcd, replicas):
 
 def test_clients_leave_a_frozen_replica(replicas, members):
     first, second = replicas
-    with frozen(first.process):
+    with frozen(first.process.pid):
         assert_only_the_dead_node_goes(members)
         assert {(each.client.url, each.client.server_pid) for each in members} == {(second.url, second.process.pid)}
 
@@ -89,7 +89,7 @@ def test_a_restart_of_etcd_drops_no_live_node(etcd, replicas, members, wiped):
 
 
 def test_leases_that_ran_out_in_a_frozen_etcd_drop_no_live_node(etcd, members):
-    with frozen(etcd.process):
+    with frozen(etcd.process.pid):
         time.sleep(LEASE_SECONDS + 1)
     assert_only_the_dead_node_goes(members)
 
@@ -98,7 +98,7 @@ def test_leases_that_ran_out_while_every_replica_was_away_drop_no_live_node(etcd
     first, second = replicas
     eventually(first.complete)
     second.process.kill()
-    with frozen(first.process):
+    with frozen(first.process.pid):
         eventually(lambda: not etcd.keys())
     assert not first.complete()
     eventually(first.complete)

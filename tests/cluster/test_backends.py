@@ -13,7 +13,9 @@ import pytest
 import zmq
 
 from kvrelay.net.sockets import Link
+from kvrelay.net.trust import NO_TRUST
 from kvrelay.protocol.directory import Directory
+from kvrelay.protocol.envelopes import Envelopes
 from kvrelay.protocol.messages import Sampling, Submit
 from kvrelay.transfer.backends.adapters import SYSFS
 from tests.support import models
@@ -74,7 +76,7 @@ def test_every_pair_of_sizes(tiny, reference, transfer):
 
         for room, (prefill_size, decode_size) in enumerate(itertools.product(sizes, repeat=2), 1):
             prefill, decode, prompt = nodes["prefill", prefill_size], nodes["decode", decode_size], fresh_prompt(100)
-            with closing(Link(f"test{room}", decode.incarnation, decode.address)) as link:
+            with closing(Link(Envelopes(f"test{room}"), NO_TRUST, decode.incarnation, decode.address)) as link:
                 link.send(Submit(room, prompt, Sampling(8), prefill.incarnation))
                 tokens = []
                 while len(tokens) < 8:

@@ -7,6 +7,8 @@ from contextlib import ExitStack
 import pytest
 
 from kvrelay.protocol.addresses import url
+from kvrelay.net.trust import Trust
+from kvrelay.settings import TrustSettings
 from tests.support.cluster import Client, Part, eventually
 from tests.support.etcd import Etcd
 from tests.support.hosts import hosts
@@ -52,7 +54,8 @@ def test_serving_goes_on_while_etcd_restarts(tiny, reference, tmp_path, transfer
 
         stack.enter_context(front.enter())
         client = Client(8000, getattr(front, family), admin_key="key")
-        replica, threads = Client(8998, getattr(prefill, family)), stack.enter_context(ThreadPoolExecutor(4))
+        replica = Client(8998, getattr(prefill, family), Trust.of(TrustSettings("sesame"), "::1").token)
+        threads = stack.enter_context(ThreadPoolExecutor(4))
         eventually(lambda: client.status("/ready") == 200, seconds=300)
         client.note_pids()
 

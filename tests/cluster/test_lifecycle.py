@@ -21,6 +21,7 @@ from tests.support.cluster import (
     free_port,
     generate_body,
 )
+from tests.support.hosts import private_network
 from tests.support.models import fresh_prompt, greedy
 
 
@@ -179,3 +180,15 @@ def test_parts_join_in_any_order_and_pair_only_where_they_fit(tiny, reference, t
         decode.process.terminate()
         assert decode.process.wait(60) == 0
         eventually(lambda: "d" not in client.nodes())
+
+
+@pytest.mark.parametrize("command", ["router", "bootstrap", "prefill", "decode"])
+def test_an_open_address_without_a_secret(command):
+    with private_network():
+        assert_fails_with_one_line(run(command, host="0.0.0.0", port=0), "--cluster-secret, or --insecure")
+
+
+@pytest.mark.parametrize("command", ["up", "decode"])
+def test_a_fault_that_does_not_exist(command, monkeypatch):
+    monkeypatch.setenv("KVRELAY_FAULTS", "write_delay=1,explode=1")
+    assert_fails_with_one_line(run(command, port=0), "not 'explode=1'")

@@ -1,4 +1,4 @@
-from kvrelay.node.peers import Peers
+from kvrelay.node.peers import EXIT_CHECK_SECONDS, FORGET_SECONDS, Peers
 from kvrelay.protocol.events import PeerForgotten, PeerJoined, PeerLeft
 from tests.support.fakes import record
 
@@ -34,3 +34,13 @@ def test_an_exit_is_told_once_and_does_not_wait_for_the_lease():
         peers.check_exits()
         peers.update(nodes)
     assert events == [PeerJoined(PREFILL), PeerLeft("p", exited=True), PeerForgotten("p")]
+
+
+def test_a_peer_that_vanishes_without_proof_is_forgotten_in_the_end():
+    peers, _, events = watch()
+    peers.update({"p": PREFILL})
+    peers.update({})
+    for _ in range(int(FORGET_SECONDS / EXIT_CHECK_SECONDS)):
+        assert events[-1] == PeerLeft("p", exited=False)
+        peers.check_exits()
+    assert events[2:] == [PeerForgotten("p")]

@@ -4,8 +4,9 @@ import pytest
 
 from kvrelay.protocol.errors import RequestError
 from kvrelay.protocol.messages import Counters, PageCounts, Report, Sampling
-from kvrelay.router.pairing import NodeView, Pairing
-from kvrelay.router.retries import Course
+from kvrelay.router.pairing import Pairing
+from kvrelay.router.retries import Course, Failure
+from kvrelay.router.roster import NodeView
 from tests.support.fakes import record
 
 
@@ -15,10 +16,8 @@ def report(sequences=0, queued_tokens=0, draining=False):
 
 def pairing_of(**nodes):
     """Names that start with d are decode nodes."""
-    pairing = Pairing("t")
-    for name, options in nodes.items():
-        pairing.nodes[name] = NodeView(record(name, "decode" if name[0] == "d" else "prefill", **options), report())
-    return pairing
+    records = [record(name, "decode" if name[0] == "d" else "prefill", **options) for name, options in nodes.items()]
+    return Pairing({each.id: NodeView(each, report()) for each in records}, "t")
 
 
 def course(prompt_tokens, new_tokens, **history):
@@ -80,12 +79,29 @@ def test_nodes_with_another_tokenizer_are_named():
         pairing_of(d={"tokenizer": "u"}).pair(course(1, 1))
 
 
-def test_a_retry_avoids_the_nodes_that_failed():
+@pytest.mark.parametrize(
+    ("failures", "picks"),
+    [
+        ([("d1", None), ("d2", "p2")], {("d2", "p1")}),
+        ([("d1", "p1")], {("d1", "p2"), ("d2", "p2")}),
+        ([("d1", "p1"), ("d1", "p2"), ("d2", "p2")], {("d2", "p1")}),
+        ([(d, p) for d in ("d1", "d2") for p in ("p1", "p2")], {("d1", None), ("d2", None)}),
+    ],
+)
+def test_a_retry_takes_another_pair_and_at_last_none(failures, picks):
     pairing = pairing_of(d1={}, d2={}, p1={}, p2={})
-    assert {names(pairing.pair(course(1, 1, avoided={"d1", "p2"}))) for _ in range(3)} == {("d2", "p1")}
-    assert names(pairing.pair(course(1, 1, avoided=set("abc")))) == ("d1", None)
-    with pytest.raises(RequestError, match="no decode node"):
-        pairing.pair(course(1, 1, avoided={"d1", "d2"}))
+    assert {
+        names(pairing.pair(course(1, 1, failures=[Failure(*each) for each in failures]))) for _ in range(4)
+    } == picks
+
+
+def test_the_only_decode_node_is_tried_again_unless_it_has_declined():
+    pairing = pairing_of(d={})
+    assert names(pairing.pair(course(1, 1, failures=[Failure("d", None)]))) == ("d", None)
+    for status in (429, 503):
+        with pytest.raises(RequestError) as refusal:
+            pairing.pair(course(1, 1, declined={"d": status}))
+        assert refusal.value.status == status
 
 
 def test_an_answer_that_has_begun_stays_with_its_model():

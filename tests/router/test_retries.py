@@ -1,5 +1,5 @@
 from kvrelay.protocol.messages import Sampling, Update
-from kvrelay.router.retries import Course
+from kvrelay.router.retries import Course, Failure
 
 
 def test_a_sequence_goes_on_from_its_last_delivered_token():
@@ -10,7 +10,10 @@ def test_a_sequence_goes_on_from_its_last_delivered_token():
     assert course.fingerprint == "first"
 
 
-def test_the_fourth_attempt_is_the_last():
-    course = Course([1], Sampling(1))
-    verdicts = [(course.may_retry_without(node), course.is_last_attempt) for node in "abcd"]
-    assert verdicts == [(True, False), (True, False), (True, True), (False, False)]
+def test_a_token_renews_the_budget_of_attempts():
+    course = Course([1], Sampling(5))
+    assert not course.is_admitted
+    course.fail(Failure("d", "p"))
+    assert (len(course.failures), course.is_admitted) == (1, True)
+    course.deliver(Update(1, [7], 0, None), "first")
+    assert (len(course.failures), course.is_admitted) == (0, True)

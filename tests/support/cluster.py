@@ -1,6 +1,8 @@
 """Real `kvrelay` processes on loopback, driven over HTTP."""
 
 import json
+import os
+import signal
 import socket
 import subprocess
 import sys
@@ -9,7 +11,7 @@ import time
 import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from http.client import HTTPConnection
 
 from kvrelay.protocol.addresses import url
@@ -30,6 +32,16 @@ def eventually(condition, seconds=60):
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.05)
     return value
+
+
+@contextmanager
+def frozen(pid):
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        with suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGCONT)
 
 
 def arguments(**flags):
@@ -110,6 +122,12 @@ class Client:
 
     def note_pids(self):
         self.pids = {name: node["pids"] for name, node in self.nodes().items()}
+
+    def await_successor(self, name):
+        """`up` restarts a node that has ended."""
+        old = self.pids[name]
+        eventually(lambda: (node := self.nodes().get(name)) and node["pids"] != old and node["state"] == "ready", 200)
+        self.pids[name] = self.nodes()[name]["pids"]
 
     def assert_no_fallback(self):
         """Every prompt was handed off, at the first attempt."""

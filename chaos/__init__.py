@@ -1,0 +1,1 @@
+"""Proof that clients do not see failures: `sim` on virtual time, and `live` on real processes."""

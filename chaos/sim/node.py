@@ -1,0 +1,170 @@
+"""One incarnation of a node: the real step loop and role, with a check of the invariants around each turn."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from chaos.sim.clock import Violation
+from chaos.sim.memory import HEADS, PAGE, VOCAB, Memory
+from chaos.sim.network import Endpoint
+from chaos.sim.ranks import Ranks
+from kvrelay.decode_node.policy import Policy
+from kvrelay.decode_node.role import DecodeRole
+from kvrelay.faults import Faults
+from kvrelay.node.loop import Role, StepLoop
+from kvrelay.node.peers import EXIT_CHECK_SECONDS, Peers
+from kvrelay.prefill_node.role import PrefillRole
+from kvrelay.protocol.directory import Fingerprint, NodeRecord, RankAddress, Region, RoleName
+from kvrelay.protocol.errors import LeakError
+from kvrelay.protocol.events import Disconnected, Event, PeerForgotten, PeerJoined, Send
+from kvrelay.protocol.messages import Prefill
+from kvrelay.scheduler.audit import audit
+from kvrelay.scheduler.scheduler import Limits, Scheduler
+from kvrelay.scheduler.sequence import Sequence, precedence
+from kvrelay.transfer.slot import SLOT_BYTES, SlotTable
+
+if TYPE_CHECKING:
+    from chaos.sim.world import World
+
+
+@dataclass(frozen=True, slots=True)
+class Spec:
+    """What a node is started with."""
+
+    role: RoleName
+    weights: int = 0
+    tp: int = 1
+    pages: int = 32
+    slots: int = 8
+    queued: int = 100
+    step_tokens: int = 16
+    reserved_tokens: int = 0
+    local_prefill_below: int = 0
+    quarantine_seconds: float = 30
+    drain_seconds: float = 30
+    step_seconds: float = 0.02
+    faults: str = ""
+    failure_prob: float = 0
+    timeouts: float = 0  # the share of writes that fail and land later
+
+
+class WatchedScheduler(Scheduler):
+    pool: Memory
+
+    def adopt(self, sequence: Sequence, token: int) -> None:
+        assert sequence.holding is not None
+        self.pool.verify(sequence.holding.pages, sequence.tokens, "is decoded")
+        super().adopt(sequence, token)
+
+
+class Node:
+    def __init__(self, world: "World", name: str, host: str, spec: Spec) -> None:
+        self.world, self.name, self.host, self.spec = world, name, host, spec
+        self.started, self.vanished = world.clock.now, False
+        width = max(1, HEADS // spec.tp)
+        self.heads = [range(first := rank * HEADS // spec.tp, first + width) for rank in range(spec.tp)]
+        self.memory = Memory(spec.pages, spec.slots, spec.weights, self.heads)
+        self.slots = [SlotTable(np.zeros((width, spec.slots, SLOT_BYTES), np.uint8)) for _ in self.heads]
+        seed = str(world.dice.random())
+        self.faults = [Faults(spec.faults, spec.failure_prob, seed, spec.role, r, spec.tp) for r in range(spec.tp)]
+        self.record = self._record()
+        limits = Limits(VOCAB, self.memory.capacity, spec.step_tokens, spec.reserved_tokens)
+        self.scheduler = WatchedScheduler(self.memory, limits)
+        self.role = self._role()
+        self.ranks, self.endpoint = Ranks(self), Endpoint(name, host, self.post)
+        self.peers = Peers(self.record, self._has_exited, self.post)
+        self.loop = StepLoop(self.role, self.scheduler, self.ranks, self._send, spec.drain_seconds)
+        self._events: list[Event] = []
+        self._due = float("inf")  # of the next turn
+        self._promised: dict[int, tuple[Prefill, list[int]]] = {}  # by room, with the tenancy of what it names
+        world.network.plug(self.endpoint)
+        world.clock.every(EXIT_CHECK_SECONDS, self.peers.check_exits, self.endpoint.process)
+
+    @property
+    def alive(self) -> bool:
+        return self.endpoint.process.alive
+
+    def kill(self, vanish: bool = False) -> None:
+        """If its host vanishes too, nobody ever gets proof that it has exited."""
+        self.ranks.process.alive, self.vanished = False, vanish
+        self.world.network.unplug(self.endpoint, silently=vanish)
+        self.world.ended(self)
+
+    def freeze(self, seconds: float, but_the_loop: bool = False) -> None:
+        for process in [self.ranks.process] + ([] if but_the_loop else [self.endpoint.process]):
+            process.frozen_until = self.world.clock.now + seconds
+        self.world.network.trouble(seconds, self.host)
+
+    def post(self, event: Event) -> None:
+        match event:
+            case PeerJoined(record) if record.role == "prefill":
+                self.endpoint.dialled.add(record.incarnation)
+            case PeerForgotten(peer):
+                self.endpoint.dialled.discard(peer)
+        self._events.append(event)
+        self.wake()
+
+    def wake(self, seconds: float = 0.0002) -> None:
+        def turn_if_due() -> None:
+            if self._due <= self.world.clock.now:
+                self._turn()
+
+        if self.world.clock.now + seconds < self._due:
+            self._due = self.world.clock.now + seconds
+            self.world.clock.after(seconds, turn_if_due, self.endpoint.process)
+
+    def still_holds(self, room: int) -> bool:
+        job, tenancy = self._promised[room]
+        return self._tenancy(job) == tenancy
+
+    def _turn(self) -> None:
+        events, self._events, self._due = self._events, [], float("inf")
+        scheduler = self.scheduler
+        try:
+            wait = self.loop.turn(events, self.world.clock.now)
+            if events:
+                audit(scheduler, self.role.books())
+        except LeakError as error:
+            raise Violation(2, f"on {self.name}, {error}") from error
+        if any(precedence(out) < precedence(kept) for out in scheduler.retracted for kept in scheduler.running):
+            raise Violation(5, f"{self.name} retracted a sequence for one that came after it")
+        if self.spec.role == "decode" and sum(not s.admitted for s in self.role.books().live) > self.record.capacity:
+            raise Violation(5, f"{self.name} has more sequences than its queue holds")
+        if wait is None:
+            self.world.clock.note(self.name, "exits", self.role.spent)
+            self.kill()
+        else:
+            self.wake(0.25 if wait else 0.0002)  # here the other ranks ring, so there is no need to poll them
+
+    def _send(self, action: Send) -> None:
+        if isinstance(job := action.message, Prefill):
+            self._promised[job.room] = job, self._tenancy(job)
+            self.world.jobs_offered += 1
+        if not self.world.network.send(self.endpoint, action.peer, action.message):
+            self.post(Disconnected(action.peer))
+
+    def _tenancy(self, job: Prefill) -> list[int]:
+        return [self.memory.slot_tenancy[job.slot], *self.memory.page_tenancy[job.pages].tolist()]
+
+    def _has_exited(self, endpoint: bytes) -> bool:
+        peer = self.world.incarnations[endpoint.decode()]
+        return not (
+            peer.alive or peer.vanished or peer.ranks.on_the_wire or self.world.network.is_cut(self.host, peer.host)
+        )
+
+    def _record(self) -> NodeRecord:
+        spec, name = self.spec, self.name
+        kv, slots = (Region(0, 1, spec.pages),), (Region(0, SLOT_BYTES, spec.slots),)
+        ranks = tuple(RankAddress(0, name.encode(), h.start, (kv * len(h),), slots * len(h)) for h in self.heads)
+        fingerprint = Fingerprint(str(spec.weights), "", "float32", PAGE, "model")
+        capacity = spec.slots + spec.queued
+        return NodeRecord(self.host, name, spec.role, "", "", fingerprint, self.memory.capacity, ranks, capacity)
+
+    def _role(self) -> Role:
+        spec = self.spec
+        if spec.role == "prefill":
+            return PrefillRole(self.scheduler, faults=self.faults[0])
+        timing = self.world.silence_seconds, spec.quarantine_seconds
+        policy = Policy(self.record.capacity, spec.local_prefill_below, False, *timing, quarantine_limit=0.25)
+        return DecodeRole(self.scheduler, self.slots[0], self.record.page_bytes, policy)

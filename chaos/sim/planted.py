@@ -1,0 +1,62 @@
+"""Bugs to plant in the real code, each of which the simulator must find."""
+
+import inspect
+import sys
+import textwrap
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+from unittest.mock import patch
+
+from kvrelay.decode_node.handoffs import Handoffs
+from kvrelay.decode_node.role import DecodeRole
+from kvrelay.kvcache.pool import PagePool
+from kvrelay.prefill_node.role import PrefillRole
+from kvrelay.protocol.envelopes import Envelopes
+from kvrelay.router.pairing import Pairing
+from kvrelay.router.rests import Rests
+from kvrelay.router.retries import Course
+from kvrelay.router.roster import Roster
+from kvrelay.scheduler.scheduler import Scheduler
+
+
+class Bug(NamedTuple):
+    invariant: int
+    method: Callable[..., Any]
+    right: str  # in the method's source
+    wrong: str
+
+
+BUGS = {
+    "repeated-token": Bug(1, Course.rest, "self.prompt + self.delivered", "self.prompt + self.delivered[:-1]"),
+    "kept-slot": Bug(2, PagePool.release, "self._free_slots.append(holding.slot)", "pass"),
+    "kept-pin": Bug(2, PrefillRole._fail, "self._scheduler.unpin(handoff.sequence)", "pass"),
+    "lease-as-proof": Bug(3, Handoffs.lose, "if exited:", "if True:"),
+    "timeout-as-proof": Bug(3, PrefillRole._book, "if outcome.may_still_land:", "if False:"),
+    "freed-under-a-step": Bug(
+        3, Scheduler.end, "if not sequence.pins:", "if sequence.pins == self.in_flight.count(sequence):"
+    ),
+    "short-push": Bug(4, PrefillRole.pushes, "pool.pages_for(sequence.planned) if is_last else ", ""),
+    "cached-early": Bug(
+        4, Scheduler._release, "sequence.tokens, sequence.landed", "sequence.tokens, len(sequence.tokens)"
+    ),
+    "oldest-retracted": Bug(5, Scheduler._make_room, "self.running.pop()", "self.running.pop(0)"),
+    "endless-queue": Bug(5, DecodeRole._submit, "len(self._jobs) > self._policy.capacity", "False"),
+    "untold-failure": Bug(6, DecodeRole._hand_back, "self._refuse(", "("),
+    "no-deadline": Bug(6, Roster.probe, "node.missed_probes > self._patience", "False"),
+    "nameless-messages": Bug(7, Envelopes.open, "envelope.to != self.incarnation or ", ""),
+    "ban-for-ever": Bug(7, Rests.tick, "streak.idle += PROBE_SECONDS", "pass"),
+    "any-model": Bug(1, Pairing._candidates, "course.fingerprint in (None, node.record.fingerprint)", "True"),
+}
+
+
+@contextmanager
+def planted(name: str) -> Iterator[None]:
+    _, method, right, wrong = BUGS[name]
+    source, module = textwrap.dedent(inspect.getsource(method)), sys.modules[method.__module__]
+    if source.count(right) != 1:
+        raise ValueError(f"{method.__qualname__} no longer has one {right!r}")
+    defined: dict[str, Any] = {}
+    exec(source.replace(right, wrong), vars(module), defined)
+    with patch(f"{method.__module__}.{method.__qualname__}", defined[method.__name__]):
+        yield

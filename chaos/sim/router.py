@@ -1,0 +1,114 @@
+"""A router: the real dispatcher, and clients that hold every token and every refusal against what was promised."""
+
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TYPE_CHECKING
+
+from chaos.sim.clock import Violation
+from chaos.sim.memory import VOCAB, reference
+from chaos.sim.network import Endpoint
+from kvrelay.protocol.directory import NodeRecord
+from kvrelay.protocol.events import Disconnected
+from kvrelay.protocol.liveness import PROBE_SECONDS
+from kvrelay.protocol.messages import Message, Refused, Sampling, Submit
+from kvrelay.router.dispatch import Dispatcher, News
+from kvrelay.router.retries import Course
+from kvrelay.router.roster import Roster
+
+if TYPE_CHECKING:
+    from chaos.sim.world import World
+
+MAX_ATTEMPTS = 4
+_SETTLING_SECONDS = 3.0  # for a router to learn that a node has started, or is well again
+
+
+@dataclass(eq=False, slots=True)
+class Request:
+    course: Course
+    asked_at: float
+    tokens: list[int] = field(default_factory=list)
+    answer: list[int] | None = None  # of the model that began it
+    refusal: Refused | None = None
+    ended_at: float | None = None
+
+    @property
+    def is_answered(self) -> bool:
+        return self.tokens == self.answer
+
+
+class Router:
+    def __init__(self, world: "World", name: str) -> None:
+        self.requests: list[Request] = []
+        self._world, self._clock = world, world.clock
+        self.roster = Roster(self, world.silence_seconds)
+        self.dispatcher = Dispatcher(self.roster, "", MAX_ATTEMPTS, lambda: next(world.rooms))
+        self.endpoint = Endpoint(name, name, self.dispatcher.handle)
+        world.network.plug(self.endpoint)
+        world.clock.every(PROBE_SECONDS, self.dispatcher.tick, self.endpoint.process)
+
+    @property
+    def waiting(self) -> list[Request]:
+        return [request for request in self.requests if request.ended_at is None]
+
+    def ask(self, prompt: list[int], sampling: Sampling, priority: int = 0) -> Request:
+        self.requests.append(request := Request(Course(prompt, sampling, priority), self._clock.now))
+        self._clock.note(self.endpoint.name, "is asked", request.course)
+        self.dispatcher.submit(request.course, partial(self._hear, request))
+        return request
+
+    def leave(self, request: Request) -> None:
+        request.ended_at = request.ended_at or self._clock.now
+        self.dispatcher.abort(request.course)
+
+    def dial(self, node: NodeRecord) -> None:
+        self.endpoint.dialled.add(node.incarnation)
+
+    def hang_up(self, node: str) -> None:
+        self.endpoint.dialled.remove(node)
+
+    def send(self, node: str, message: Message) -> None:
+        if isinstance(message, Submit):
+            for name in filter(None, (node, message.prefill)):
+                self._check_not_long_dead(name)
+        if not self._world.network.send(self.endpoint, node, message):
+            self._clock.after(0, partial(self.dispatcher.handle, Disconnected(node)), self.endpoint.process)
+
+    def _hear(self, request: Request, news: News) -> None:
+        course = request.course
+        if request.ended_at is not None:
+            raise Violation(1, f"a request that had ended heard {news}")
+        if isinstance(news, Refused):
+            self._clock.note(self.endpoint.name, "answers", news)
+            request.refusal, request.ended_at = news, self._clock.now
+            self._check_refusal(course, news)
+            return
+        assert course.fingerprint is not None
+        request.answer = request.answer or reference(int(course.fingerprint.weights), course.prompt, course.sampling)
+        request.tokens += news.tokens
+        if request.tokens != request.answer[: len(request.tokens)] or bool(news.finish) != request.is_answered:
+            raise Violation(1, f"the answer is {request.tokens} ({news.finish}) and should be {request.answer}")
+        if news.finish:
+            request.ended_at = self._clock.now
+
+    def _check_refusal(self, course: Course, refusal: Refused) -> None:
+        if refusal.status == 400 and max(course.prompt) < VOCAB:
+            raise Violation(5, f"a request that fits got {refusal}")
+        if refusal.status == 429 and course.is_admitted:
+            raise Violation(5, f"a request that had been admitted got {refusal}")
+        if refusal.status != 503 or len(course.failures) == MAX_ATTEMPTS:
+            return
+        troubled, settled = self._world.network.troubled, self._clock.now - _SETTLING_SECONDS
+        for node in self._world.nodes("decode"):
+            since = max(node.started, troubled[node.host], troubled[self.endpoint.host])
+            known = node.name in self.roster.nodes or troubled["bootstrap"] < settled
+            fits = len(course.prompt) + course.sampling.max_new_tokens <= node.record.max_tokens
+            same_model = course.fingerprint in (None, node.record.fingerprint)
+            if since < settled and known and fits and same_model and not node.role.draining:
+                raise Violation(10, f"{node.name} could have served a request that got {refusal}")
+
+    def _check_not_long_dead(self, name: str) -> None:
+        world = self._world
+        died, troubled = world.deaths.get(name, self._clock.now), world.network.troubled
+        last_word = max(died, troubled[self.endpoint.host], troubled[world.incarnations[name].host])
+        if self._clock.now - last_word > world.silence_seconds:
+            raise Violation(6, f"{name} was given work {self._clock.now - died:.1f} s after its death")

@@ -1,0 +1,148 @@
+"""What one seed does: it builds a cluster, loads it, strikes it at random, and then lets it recover."""
+
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from itertools import starmap
+from random import Random
+
+from chaos.sim.clock import Violation
+from chaos.sim.memory import VOCAB
+from chaos.sim.node import Spec
+from chaos.sim.world import World
+from kvrelay.protocol.directory import RoleName
+from kvrelay.protocol.events import Stopping
+from kvrelay.protocol.messages import Sampling
+from kvrelay.router.rests import REST_SECONDS
+
+_STORM_SECONDS = 6.0
+_LONGEST_BLOW_SECONDS = 9.0
+_RECOVERY_SECONDS = 300.0  # a node with one slot may have to restart for each write that fails
+_BLOWS = ("kill", "vanish", "freeze", "freeze a rank", "drain", "cut", "isolate", "directory", "router")
+
+
+def run_seed(seed: int, on_note: Callable[[str], None] | None = None) -> Counter[str]:
+    """Raises `Violation`, or returns how often each thing happened."""
+    dice, tally = Random(f"storm {seed}"), Counter[str]()
+    world = World(seed, dice.choice([2, 2, 5]), on_note)
+    world.restart_seconds = dice.choice([0.1, 1, 4])
+    models = dice.choice([1, 1, 1, 2])
+    for role in ("decode", "prefill"):
+        for _ in range(dice.choice([1, 2, 2])):
+            world.start(_spec(dice, role, dice.randrange(models)))
+    for _ in range(dice.choice([1, 1, 2])):
+        world.start_router()
+    world.clock.run(1)
+
+    world.network.mishaps = dice.choice([0, 0, 0.003, 0.03])
+    for _ in range(dice.randint(2, 8)):
+        moment = dice.random() * _STORM_SECONDS
+        for _ in range(dice.randint(1, 8)):
+            world.clock.after(moment + dice.expovariate(20), partial(_ask, world, dice))
+        if dice.random() < 0.6:  # while those are under way
+            world.clock.after(moment + dice.expovariate(5), partial(_strike, world, dice, tally))
+    world.clock.run(_STORM_SECONDS + 2)
+    world.network.mishaps = 0
+    world.clock.run(max(0, max(world.network.troubled.values(), default=0) - world.clock.now))
+    world.settle(_RECOVERY_SECONDS)
+    _check_handoffs_resume(world, dice)
+    return tally + _count(world)
+
+
+def _spec(dice: Random, role: RoleName, weights: int) -> Spec:
+    tp = dice.choice([1, 1, 2, 4])
+    delays = ["write_delay=0.3", "write_delay=1.5", f"write_delay=0.2@{tp - 1}", "fail_job=0.2"]
+    return Spec(
+        role,
+        weights,
+        tp,
+        pages=dice.randint(6 if role == "prefill" else 12, 40),
+        slots=dice.randint(1, 8),
+        queued=dice.choice([0, 3, 100, 100]),
+        step_tokens=dice.randint(3, 30),
+        reserved_tokens=dice.choice([0, 0, 8]),
+        local_prefill_below=dice.choice([0, 0, 6]),
+        quarantine_seconds=dice.choice([2, 30]),
+        drain_seconds=dice.choice([0.1, 30]),
+        step_seconds=dice.choice([0.01, 0.05]),
+        faults=dice.choice(["", "", "", *delays]),
+        failure_prob=dice.choice([0, 0, 0.3]),
+        timeouts=dice.choice([0, 0, 0, 0.05]) * (role == "prefill"),
+    )
+
+
+def _ask(world: World, dice: Random) -> None:
+    router = dice.choice(world.routers)
+    prompt = dice.choices([0, 1, VOCAB], [900, 100, 1], k=dice.randint(1, 26))  # many share a prefix, and a few are bad
+    sampling = Sampling(dice.randint(1, 22), seed=dice.randrange(2), stop_ids=frozenset([3]))
+    priority, patience = dice.choice([0, 0, 0, 1]), dice.expovariate(5) if dice.random() < 0.2 else None
+
+    def ask() -> None:
+        request = router.ask(prompt, sampling, priority)
+        if patience is not None:
+            world.clock.after(patience, partial(router.leave, request), router.endpoint.process)
+
+    world.clock.after(0, ask, router.endpoint.process)
+
+
+def _strike(world: World, dice: Random, tally: Counter[str]) -> None:
+    if not world.nodes():
+        return
+    blow, node, seconds = dice.choice(_BLOWS), dice.choice(world.nodes()), dice.random() * _LONGEST_BLOW_SECONDS
+    router = dice.choice(world.routers)
+    others = ["bootstrap", *(r.endpoint.host for r in world.routers), *(n.host for n in world.nodes() if n is not node)]
+    world.clock.note("BLOW:", blow, node.name, f"{seconds:.1f} s")
+    tally[f"blows: {blow}"] += 1
+    match blow:
+        case "kill" | "vanish":
+            node.kill(vanish=blow == "vanish")
+        case "freeze" | "freeze a rank":
+            node.freeze(seconds, but_the_loop=blow == "freeze a rank")
+        case "drain":
+            world.clock.after(0, partial(node.post, Stopping()), node.endpoint.process)
+        case "cut" | "isolate":
+            for other in others if blow == "isolate" else [dice.choice(others)]:
+                world.network.cut(node.host, other, seconds, lossy=dice.random() < 0.5)
+        case "directory":
+            world.stop_directory(seconds)
+        case "router" if router is not world.routers[0] and dice.random() < 0.5:
+            world.network.unplug(router.endpoint, silently=False)
+        case "router":
+            router.endpoint.process.frozen_until = world.clock.now + seconds
+            world.network.trouble(seconds, router.endpoint.host)
+
+
+def _check_handoffs_resume(world: World, dice: Random) -> None:
+    """No ban lasts: no pair rests for long, and while there is one that fits, some new request is sent through one."""
+    router = world.routers[0]
+    pairs = [(decode.name, prefill.name) for decode in world.nodes("decode") for prefill in world.nodes("prefill")]
+    if not world.run_until(
+        lambda: not any(starmap(router.dispatcher.pairing.rests.is_resting, pairs)), REST_SECONDS + 1
+    ):
+        raise Violation(7, "a pair rests for ever")
+    for _ in range(8):
+        decodes, prefills = ({node.spec.weights for node in world.nodes(role)} for role in ("decode", "prefill"))
+        offered = world.jobs_offered
+        for _ in range(2):
+            router.ask(dice.choices(range(VOCAB), k=12), Sampling(2))
+        world.settle(_RECOVERY_SECONDS)
+        if world.jobs_offered > offered or (decodes and prefills and not decodes & prefills):
+            return
+        world.clock.run(REST_SECONDS)
+    raise Violation(7, "hand-offs never resumed")
+
+
+def _count(world: World) -> Counter[str]:
+    tally = Counter[str]()
+    for router in world.routers:
+        counts = router.dispatcher.counts
+        tally.update({"retries": counts.retries, "moves": counts.moves, "local retries": counts.local_retries})
+        for request in router.requests:
+            outcome = "answered" if request.is_answered else request.refusal.status if request.refusal else "left"
+            tally[f"requests: {outcome}"] += 1
+    for node in world.incarnations.values():
+        tally["retractions"] += node.scheduler.counters.retractions
+        tally["restarts for quarantine"] += bool(node.role.spent)
+    return tally + Counter(
+        {"hand-offs": world.jobs_offered, "messages lost, late or repeated": world.network.mishapped}
+    )

@@ -1,0 +1,107 @@
+"""A cluster on virtual time: its parts, the directory that they share, and a supervisor that restarts nodes."""
+
+from collections.abc import Callable
+from functools import partial
+from itertools import count
+from random import Random
+
+from chaos.sim.clock import Clock, Violation
+from chaos.sim.network import Endpoint, Network
+from chaos.sim.node import Node, Spec
+from chaos.sim.router import Router
+from kvrelay.bootstrap.store import LEASE_SECONDS
+from kvrelay.protocol.directory import NodeRecord, RoleName
+from kvrelay.protocol.liveness import SILENCE_SECONDS
+
+
+class World:
+    def __init__(
+        self, seed: int, silence_seconds: float = SILENCE_SECONDS, on_note: Callable[[str], None] | None = None
+    ) -> None:
+        self.clock, self.dice = Clock(on_note), Random(seed)
+        self.network = Network(self.clock, self.dice)
+        self.silence_seconds = silence_seconds
+        self.restart_seconds: float | None = None  # None leaves a node dead
+        self.incarnations: dict[str, Node] = {}
+        self.deaths: dict[str, float] = {}
+        self.routers: list[Router] = []
+        self.rooms = count(1)
+        self.jobs_offered = 0  # to prefill nodes
+        self._leases: dict[str, float] = {}
+        self._seen: dict[str, list[str]] = {}  # the directory as each part has it
+        self._directory_back_at = 0.0
+        self.clock.every(0.5, self._keep_directory)
+
+    def nodes(self, role: RoleName | None = None) -> list[Node]:
+        return [node for node in self.incarnations.values() if node.alive and role in (None, node.spec.role)]
+
+    def start(self, spec: Spec, host: str | None = None) -> Node:
+        host = host or f"{spec.role[0]}{len(self.incarnations)}"
+        node = Node(self, f"{host}.{len(self.incarnations)}", host, spec)
+        self.incarnations[node.name] = node
+        self.clock.note("start", node.name, spec)
+        return node
+
+    def start_router(self) -> Router:
+        self.routers.append(Router(self, f"r{len(self.routers)}"))
+        return self.routers[-1]
+
+    def ended(self, node: Node) -> None:
+        self.deaths[node.name] = self.clock.now
+        if self.restart_seconds is not None:
+            self.clock.after(self.restart_seconds, partial(self.start, node.spec, node.host))
+
+    def stop_directory(self, seconds: float) -> None:
+        self._directory_back_at = self.clock.now + seconds
+        self.network.trouble(seconds, "bootstrap")
+
+    def run_until(self, condition: Callable[[], object], seconds: float) -> bool:
+        deadline = self.clock.now + seconds
+        while not condition() and self.clock.now < deadline:
+            self.clock.run(0.05)
+        return bool(condition())
+
+    def settle(self, seconds: float) -> None:
+        """Every request must end, and then all that it held must come back."""
+        routers = [router for router in self.routers if router.endpoint.process.alive]
+        if not self.run_until(lambda: not any(router.waiting for router in routers), seconds):
+            raise Violation(6, f"{sum(len(router.waiting) for router in routers)} requests wait for ever")
+        if not self.run_until(lambda: not any(map(self._leak, self.nodes())), seconds):
+            raise Violation(2, ", ".join(filter(None, map(self._leak, self.nodes()))))
+        if any(view.own_load for router in routers for view in router.roster.nodes.values()):
+            raise Violation(2, "a router counts load on a node that has none")
+
+    def _leak(self, node: Node) -> str | None:
+        """Only a write that has failed, or a writer that has vanished, may keep pages in quarantine."""
+        pages, books = node.memory.counts(), node.role.books()
+        excused = any(peer.vanished or peer.spec.timeouts for peer in self.incarnations.values())
+        if node.role.sequences or (
+            (books.pinned or pages.held or pages.quarantined) and not (excused and books.pinned)
+        ):
+            return f"{node.name} is left with {node.role.sequences} sequences and {pages}"
+        return None
+
+    def _keep_directory(self) -> None:
+        now = self.clock.now
+        if now < self._directory_back_at:
+            self._leases = dict.fromkeys(self._leases, now + LEASE_SECONDS)
+            return
+        for node in self.nodes():
+            if self._in_touch(node.endpoint):
+                self._leases[node.name] = now + LEASE_SECONDS
+        self._leases = {name: expiry for name, expiry in self._leases.items() if expiry > now}
+        records = {name: self.incarnations[name].record for name in self._leases}
+        for node in self.nodes():
+            self._tell(node.endpoint, node.peers.update, records)
+        for router in self.routers:
+            self._tell(router.endpoint, router.roster.follow, records)
+
+    def _tell(
+        self, part: Endpoint, follow: Callable[[dict[str, NodeRecord]], None], records: dict[str, NodeRecord]
+    ) -> None:
+        if self._in_touch(part) and self._seen.get(part.name) != list(records):
+            self._seen[part.name] = list(records)
+            self.clock.after(self.dice.random() * 0.4, partial(follow, records), part.process)
+
+    def _in_touch(self, part: Endpoint) -> bool:
+        return part.process.frozen_until <= self.clock.now and not self.network.is_cut(part.host, "bootstrap")

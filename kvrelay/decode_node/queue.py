@@ -1,0 +1,60 @@
+"""The sequences that hold nothing yet, and where each one's prompt is computed when its turn comes."""
+
+from bisect import insort
+from dataclasses import dataclass
+
+from kvrelay.decode_node.handoffs import Handoffs
+from kvrelay.protocol.directory import NodeRecord
+from kvrelay.scheduler.scheduler import Scheduler
+from kvrelay.scheduler.sequence import Sequence, precedence
+
+
+@dataclass(eq=False, slots=True)
+class Job:
+    sequence: Sequence
+    prefill: str | None
+    deadline: float  # for the prefill node to show up in the directory
+    reported: int  # how many of the sequence's tokens the router has
+
+
+class Queue:
+    def __init__(self, scheduler: Scheduler, handoffs: Handoffs, local_prefill_below: int) -> None:
+        self.jobs: list[Job] = []  # by precedence
+        self.peers: dict[str, NodeRecord] = {}
+        self._scheduler, self._handoffs, self._local_prefill_below = scheduler, handoffs, local_prefill_below
+
+    def add(self, job: Job) -> None:
+        insort(self.jobs, job, key=lambda job: precedence(job.sequence))
+
+    def advance(self, now: float) -> None:
+        """Nothing passes a job that waits for pages. One that waits for its prefill node holds up only that node's."""
+        scheduler, awaited = self._scheduler, set[str | None]()
+        for job in list(self.jobs):
+            sequence, writer = job.sequence, job.prefill
+            if writer in awaited:
+                continue
+            if writer is None or not self._worth_a_handoff(sequence):
+                scheduler.enqueue(sequence)
+            elif self._is_of_no_use(writer, job, now):
+                scheduler.counters.fallbacks += 1
+                scheduler.enqueue(sequence)
+            elif writer not in self.peers or not self._handoffs.may_entrust(writer, sequence):
+                awaited.add(writer)
+                continue
+            elif not (self._is_next(sequence) and self._handoffs.open(sequence, writer)):
+                return
+            self.jobs.remove(job)
+
+    def _worth_a_handoff(self, sequence: Sequence) -> bool:
+        uncached = len(sequence.tokens) - self._scheduler.pool.cached_tokens(sequence.tokens)
+        return uncached >= self._local_prefill_below
+
+    def _is_of_no_use(self, writer: str, job: Job, now: float) -> bool:
+        if writer not in self.peers:
+            return now >= job.deadline
+        if len(job.sequence.tokens) >= self.peers[writer].max_tokens:
+            return True
+        return self._handoffs.is_stalled(writer, now) and not self._handoffs.may_entrust(writer, job.sequence)
+
+    def _is_next(self, sequence: Sequence) -> bool:
+        return not self._scheduler.waiting or precedence(sequence) < precedence(self._scheduler.waiting[0])

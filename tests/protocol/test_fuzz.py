@@ -1,0 +1,148 @@
+"""Whatever a peer sends, it is dropped or it is handled: no part crashes, and none leaks."""
+
+import logging
+import random
+from collections import Counter
+from itertools import count
+from types import SimpleNamespace
+
+import msgspec
+import numpy as np
+import pytest
+
+from kvrelay.node.peers import Peers
+from kvrelay.protocol.directory import NodeRecord
+from kvrelay.protocol.envelopes import Envelopes
+from kvrelay.protocol.events import Disconnected, PeerJoined, PeerLeft, Received
+from kvrelay.protocol.messages import (
+    Abort,
+    Cancel,
+    Counters,
+    PageCounts,
+    Prefill,
+    Refused,
+    Report,
+    RoomClosed,
+    RoomFailed,
+    Sampling,
+    Submit,
+    Update,
+    Updates,
+)
+from kvrelay.router.dispatch import Dispatcher
+from kvrelay.router.retries import Course
+from kvrelay.router.roster import Roster
+from kvrelay.transfer.heads import route_heads
+from kvrelay.transfer.runs import byte_ranges
+from kvrelay.transfer.slot import Metadata
+from tests.protocol.fuzz import damaged, scrambled
+from tests.support.fakes import VOCAB, record
+from tests.support.pair import SLOTS, Pair
+
+REPORT = Report(False, 1, 1, PageCounts(4, 1, 1, 1, 1), Counters())
+
+pytestmark = pytest.mark.parametrize("seeds", [25, pytest.param(2500, marks=pytest.mark.long)])
+
+
+@pytest.fixture(autouse=True)
+def quiet(caplog):
+    caplog.set_level(logging.ERROR)
+
+
+def through_the_wire(message, draw, tally):
+    """The message as it is decoded after some damage, if it still is one."""
+    fields = msgspec.msgpack.decode(Envelopes("peer").wrap("us", message))
+    for _ in range(draw.choice([0, 1, 1, 2])):
+        fields[3] = damaged(fields[3], draw)
+    data = msgspec.msgpack.encode(fields)
+    events = Envelopes("us").open("peer", scrambled(data, draw) if draw.random() < 0.2 else data)
+    tally["dropped" if not events else "whole" if events[-1].message == message else "changed"] += 1
+    return [event.message for event in events[-1:]]
+
+
+def test_nodes(seeds):
+    tally = Counter()
+    for seed in range(seeds):
+        draw, pair = random.Random(seed), Pair(capacity=6, reserved_tokens=seed % 9)
+        for _ in range(200):
+            room, tokens = draw.randint(1, 8), draw.choices(range(VOCAB), k=6)
+            sampling = Sampling(3, 0.5, 0.5, 2, 1, frozenset([3]))
+            node, sender, message = draw.choice(
+                [
+                    (pair.decode, "router", Submit(room, tokens, sampling, "prefill")),
+                    (pair.decode, "router", Abort(room)),
+                    (pair.decode, "prefill", RoomFailed(room, "why")),
+                    (pair.decode, "prefill", RoomClosed(room, True)),
+                    (pair.prefill, "decode", Prefill(room, tokens, sampling, 0, [3, 4], 1)),
+                    (pair.prefill, "decode", Cancel(room)),
+                ]
+            )
+            node = draw.choice([node] * 9 + [pair.decode, pair.prefill])
+            node.inbox += [Received(sender, each) for each in through_the_wire(message, draw, tally)]
+            pair.run(draw.choice([0, 1]), land=draw.random() < 0.5)
+            if draw.random() < 0.3:
+                odd = [draw.choice([0, 5, -1, VOCAB, 2**31 - 1]) for _ in range(2)]
+                pair.decode.slots.write(draw.randrange(SLOTS), 0, Metadata(room, 6, *odd))
+            pair.now += 0.01
+        pair.decode.inbox += [Disconnected("router"), PeerLeft("prefill", exited=False)]
+        pair.now += 2
+        pair.run()
+        pair.assert_clean()
+        assert all(0 <= token < VOCAB for tokens in pair.tokens.values() for token in tokens)
+    assert min(tally["dropped"], tally["changed"]) > 20 * seeds, tally
+
+
+def test_the_router(seeds):
+    tally = Counter()
+    for seed in range(seeds):
+        draw, rooms, heard = random.Random(seed), count(1), Counter()
+        wire = SimpleNamespace(dial=id, hang_up=id, send=lambda node, message: sendable(message))
+        dispatcher = Dispatcher(Roster(wire), "t", 4, rooms.__next__)
+        dispatcher.roster.follow({"d": record("d", "decode"), "e": record("e", "decode"), "p": record("p", "prefill")})
+        courses = []
+        for _ in range(200):
+            if draw.random() < 0.2:
+                courses.append(course := Course([1, 2], Sampling(4)))
+                dispatcher.submit(course, lambda news, heard=heard: heard.update([type(news)]))
+            room = max(1, next(rooms) - draw.randint(1, 6))
+            message = draw.choice([REPORT, Refused(room, "why", 502), *[Updates([Update(room, [5], 0, None)])] * 3])
+            for each in through_the_wire(message, draw, tally):
+                dispatcher.handle(Received(draw.choice("ddep?"), each))
+            if draw.random() < 0.1:
+                dispatcher.tick()
+        dispatcher.refuse_all("the end")
+        assert heard[Refused] and all(len(course.delivered) <= 4 for course in courses)
+        assert [node.own_load for node in dispatcher.roster.nodes.values()] == [0, 0, 0]
+    assert min(tally["dropped"], tally["changed"]) > 20 * seeds, tally
+
+
+def sendable(message):
+    assert Envelopes("us").open("peer", Envelopes("peer").wrap("us", message)) == [Received("peer", message)]
+
+
+def test_directory_records(seeds):
+    own, joined, draw = record("p", "prefill"), 0, random.Random(0)
+    fields = msgspec.to_builtins(msgspec.structs.replace(record("d", "decode"), incarnation="0" * 16))
+    for _ in range(seeds * 200):
+        data = msgspec.json.encode(
+            damaged(fields, draw) if draw.random() < 0.5 else fields | damaged_ranks(fields, draw)
+        )
+        try:
+            peer = msgspec.json.decode(scrambled(data, draw) if draw.random() < 0.2 else data, type=NodeRecord)
+        except (ValueError, RecursionError):  # what the bootstrap server answers with 400
+            continue
+        events = []
+        Peers(own, lambda endpoint: {b"d": False}[endpoint], events.append).update({peer.incarnation: peer})
+        if events:
+            joined += 1
+            assert events == [PeerJoined(peer)]
+            last_page = np.array([(0, peer.ranks[0].kv[0][0].pages - 1, 1)])
+            for _, rank, _, heads in route_heads([own.ranks[0].heads], [rank.heads for rank in peer.ranks]):
+                [region] = peer.ranks[rank].kv[0][heads]
+                [(_, start, size)] = byte_ranges(last_page, own.ranks[0].kv[0], [region]).tolist()
+                assert start + size == region.address + region.pages * region.page_bytes
+    assert joined > 10 * seeds
+
+
+def damaged_ranks(fields, draw):
+    return {"ranks": damaged(fields["ranks"], draw)}

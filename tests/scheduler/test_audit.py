@@ -1,0 +1,36 @@
+import pytest
+
+from kvrelay.protocol.errors import LeakError
+from kvrelay.protocol.messages import Sampling
+from kvrelay.scheduler.audit import Books, audit
+from kvrelay.scheduler.sequence import Sequence
+from tests.support.fakes import make_scheduler
+
+LEAKS = {
+    "rows": lambda scheduler, sequence: scheduler.running.remove(sequence),
+    "rows have": lambda scheduler, sequence: scheduler.waiting.append(sequence),
+    "pins": lambda scheduler, sequence: scheduler.unpin(sequence),
+    "holdings": lambda scheduler, sequence: scheduler.pool.reserve([9], 1),
+    "slots": lambda scheduler, sequence: setattr(sequence.holding, "slot", 0),
+    "cached pages": lambda scheduler, sequence: setattr(sequence.holding, "prefix", sequence.holding.prefix.parent),
+    "^pages": lambda scheduler, sequence: setattr(sequence.holding, "pages", sequence.holding.pages[:-1]),
+}
+
+
+@pytest.mark.parametrize("what", LEAKS)
+def test_a_leak_is_found_while_a_step_is_in_flight(what):
+    scheduler, sequence = make_scheduler(), Sequence(1, "", list(range(9)), Sampling(5), age=0)
+    scheduler.enqueue(sequence)
+    scheduler.plan(), scheduler.digest([1]), scheduler.plan()
+    audit(scheduler, books := Books([sequence], [], []))
+
+    LEAKS[what](scheduler, sequence)
+    with pytest.raises(LeakError, match=what):
+        audit(scheduler, books)
+
+
+def test_a_leak_is_found_when_idle():
+    scheduler = make_scheduler()
+    scheduler.pool.reserve([1], 1)
+    with pytest.raises(LeakError, match="the pool has 1, the sequences 0"):
+        audit(scheduler, Books([], [], []))
