@@ -109,6 +109,10 @@ class Dispatcher:
                 self._start(attempt)
 
     def _deliver(self, attempt: _Attempt, pair: Pair, update: Update) -> None:
+        if not attempt.course.could_be(update):
+            self.abort(attempt.course)
+            self._retry(attempt, Failure(pair.decode.name, None), "the decode node sent the wrong number of tokens")
+            return
         if pair.prefill and pair.prompt_tokens:
             self.pairing.rests.succeeded(pair.decode.name, pair.prefill.name)
         pair.prefilled()

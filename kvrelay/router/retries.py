@@ -39,6 +39,11 @@ class Course:
         left = self.sampling.max_new_tokens - len(self.delivered)
         return self.prompt + self.delivered, msgspec.structs.replace(self.sampling, max_new_tokens=left)
 
+    def could_be(self, update: Update) -> bool:
+        """A node sends at least one token, and says that it has finished when it reaches the limit."""
+        left = self.sampling.max_new_tokens - len(self.delivered)
+        return 0 < len(update.tokens) <= (left if update.finish else left - 1)
+
     def deliver(self, update: Update, fingerprint: Fingerprint) -> Update:
         if not self.delivered:
             self.cached_tokens, self.fingerprint = update.cached_tokens, fingerprint

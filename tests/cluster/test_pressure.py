@@ -5,6 +5,7 @@ import random
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
+from threading import Barrier
 
 import msgspec
 import psutil
@@ -69,16 +70,18 @@ def test_aborting_retracted_sequences_again_and_again_costs_no_memory(small):
 
 def test_of_64_at_once_each_gets_its_answer_or_a_429(small, reference):
     def ask(prompt):
+        everyone.wait()
         with small.open("/generate", generate_body(prompt, 30)) as reply:
             return reply.status, reply.headers["Retry-After"], json.load(reply).get("output_ids")
 
-    prompts = [fresh_prompt(20) for _ in range(64)]
+    prompts, everyone = [fresh_prompt(20) for _ in range(64)], Barrier(64)
     with ThreadPoolExecutor(64) as threads:
         replies = list(threads.map(ask, prompts))
     for prompt, (status, retry_after, tokens) in zip(prompts, replies, strict=True):
-        assert (
-            tokens == greedy(reference, prompt, 30) if status == 200 else (status, int(retry_after) > 0) == (429, True)
-        )
+        if status == 200:
+            assert tokens == greedy(reference, prompt, 30)
+        else:
+            assert (status, int(retry_after) > 0) == (429, True)
     assert 24 <= [status for status, *_ in replies].count(200) < 64
 
 

@@ -92,17 +92,15 @@ def test_a_write_that_times_out_keeps_its_pages_until_its_writer_has_exited(tiny
         client.assert_clean()
 
 
-@pytest.mark.parametrize(
-    ("transfer", "requests"),
-    [("nixl", 400), *(pytest.param(each, 5000, marks=pytest.mark.long) for each in BACKENDS[1:])],
-)
-def test_open_sockets_stay_bounded(tiny, transfer, requests):
+@pytest.mark.long
+@pytest.mark.parametrize("transfer", ["mooncake", "nixl"])
+def test_open_sockets_stay_bounded_over_5000_requests(tiny, transfer):
     def sockets():
         return sum(len(child.net_connections()) for child in psutil.Process(client.up.process.pid).children())
 
     with cluster(tiny, transfer=transfer) as client:
         counts = []
-        for _ in range(requests // 20):
+        for _ in range(250):
             client.generate_at_once([fresh_prompt(8) for _ in range(20)], 1)
             counts.append(sockets())
         print("open sockets:", counts[0], "to", max(counts))

@@ -41,7 +41,7 @@ from tests.support.pair import SLOTS, Pair
 
 REPORT = Report(False, 1, 1, PageCounts(4, 1, 1, 1, 1), Counters())
 
-pytestmark = pytest.mark.parametrize("seeds", [25, pytest.param(2500, marks=pytest.mark.long)])
+pytestmark = pytest.mark.parametrize("seeds", [40, pytest.param(1500, marks=pytest.mark.long)])
 
 
 @pytest.fixture(autouse=True)

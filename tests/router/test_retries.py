@@ -17,3 +17,9 @@ def test_a_token_renews_the_budget_of_attempts():
     assert (len(course.failures), course.is_admitted) == (1, True)
     course.deliver(Update(1, [7], 0, None), "first")
     assert (len(course.failures), course.is_admitted) == (0, True)
+
+
+def test_no_more_tokens_are_believed_than_were_asked_for():
+    course = Course([1], Sampling(3), delivered=[7])
+    updates = [([], "stop"), ([1], None), ([1, 2], None), ([1, 2], "length"), ([1, 2, 3], "length")]
+    assert [course.could_be(Update(1, tokens, 0, finish)) for tokens, finish in updates] == [0, 1, 0, 1, 0]
