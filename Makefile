@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup run test test-long lint
+.PHONY: setup run test test-long chaos lint
 
 setup: .venv/installed
 
@@ -19,6 +19,10 @@ test: setup
 
 test-long: setup
 	$(BIN)/pytest -m long $(ARGS)
+
+chaos: setup
+	$(BIN)/python -m chaos.sim
+	$(BIN)/python -m chaos.live
 
 lint: setup
 	$(BIN)/ruff check .

@@ -54,7 +54,9 @@ class Faults:
         self, typed: str | None, failure_prob: float, seed: str, role: RoleName, rank: int = 0, ranks: int = 1
     ) -> None:
         ours = {name for name, roles in _ROLES.items() if role in roles}
-        self._faults = {name: fault for name, fault in parse(typed).items() if name in ours and fault.value}
+        asked = {name: fault for name, fault in parse(typed).items() if fault.value}
+        self._faults = {name: fault for name, fault in asked.items() if name in ours}
+        self.for_the_other_role = [name for name in asked if name not in ours]
         for name, fault in self._faults.items():
             if (fault.rank or 0) >= ranks:
                 raise StartupError(f"--faults: {name} is for rank {fault.rank}, but the {role} node has {ranks}")

@@ -41,6 +41,7 @@ def test_a_node_says_which_faults_are_its_own():
     typed = " write_delay = 0.5@1, corrupt=1e-1,step_delay=0,"
     assert [faults.seconds("write_delay") for faults in ranks(typed, size=2)] == [0, 0.5]
     assert str(ranks(typed, 0.25, size=2)[0]) == "failure_prob=0.25,write_delay=0.5@1"
+    assert ranks(typed, role="decode")[0].for_the_other_role == ["write_delay"]
     assert (str(ranks(typed, role="decode")[0]), str(NO_FAULTS)) == ("corrupt=0.1", "")
 
 

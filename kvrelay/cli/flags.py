@@ -3,11 +3,13 @@
 import dataclasses
 import inspect
 import logging
+import math
 from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
 
+from kvrelay.protocol.errors import StartupError
 from kvrelay.settings import DEFAULT_BOOTSTRAP_PORT, DEFAULT_PORT, flag
 
 HOST = flag("127.0.0.1", "The address to listen on.")
@@ -32,6 +34,9 @@ def with_flags(command: Callable[..., None]) -> Callable[..., None]:
             options.append(_option(name, parameter.annotation, parameter.default))
 
     def run(**values: Any) -> None:
+        for name, value in values.items():
+            if isinstance(value, float) and not math.isfinite(value):  # `nan` passes any bounds
+                raise StartupError(f"--{name.replace('_', '-')} must be a finite number, not {value}")
         for name, kind in classes.items():
             values[name] = kind(**{field.name: values.pop(field.name) for field in dataclasses.fields(kind)})
         command(**values)

@@ -131,6 +131,8 @@ def _faults(settings: NodeSettings, place: Place, group: Group) -> Faults:
     faults = Faults(settings.faults, settings.failure_prob, seed, place.role, place.shard.rank, place.shard.ranks)
     if str(faults):
         log.warning("*** FAULT INJECTION IS ON: %s ***", faults)
+    if faults.for_the_other_role:
+        log.info("these faults act only on the other role: %s", ", ".join(faults.for_the_other_role))
     return faults
 
 

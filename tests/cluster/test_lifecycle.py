@@ -192,3 +192,8 @@ def test_an_open_address_without_a_secret(command):
 def test_a_fault_that_does_not_exist(command, monkeypatch):
     monkeypatch.setenv("KVRELAY_FAULTS", "write_delay=1,explode=1")
     assert_fails_with_one_line(run(command, port=0), "not 'explode=1'")
+
+
+def test_a_share_that_is_not_a_number(monkeypatch):
+    monkeypatch.setenv("DISAGGREGATION_TEST_FAILURE_PROB", "nan")
+    assert_fails_with_one_line(run("up", port=0), "--failure-prob must be a finite number")
