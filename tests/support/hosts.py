@@ -1,145 +1,27 @@
 """Network namespaces that stand in for hosts. A test that needs one is skipped where it may not make one."""
 
-import ctypes
-import fcntl
-import os
-import shutil
-import socket
-import struct
-import subprocess
-import tempfile
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager
 
 import pytest
 
-_CLONE_FS, _CLONE_NEWNS, _CLONE_NEWNET = 0x200, 0x20000, 0x40000000
-_MS_BIND, _MS_REC, _MS_PRIVATE = 0x1000, 0x4000, 0x40000
-_SIOCGIFFLAGS, _SIOCSIFFLAGS, _IFF_UP = 0x8913, 0x8914, 1
-_libc = ctypes.CDLL(None, use_errno=True)
+from chaos.live import hosts as namespaces
+
+
+@contextmanager
+def skipped_without_namespaces():
+    try:
+        yield
+    except namespaces.NoNamespaces as error:
+        pytest.skip(str(error))
 
 
 @contextmanager
 def private_network():
-    """Moves this thread, and so all that it starts, to a network that has only loopback, and back afterwards."""
-    with _new_network() as network, network.enter():
+    with skipped_without_namespaces(), namespaces.private_network() as network:
         yield network
 
 
 @contextmanager
 def hosts(count):
-    """Hosts that reach each other, over one bridge, and nothing else."""
-    if not shutil.which("ip"):
-        pytest.skip("needs the ip command of iproute2")
-    with ExitStack() as stack:
-        switch = stack.enter_context(_new_network())
-        switch.ip("link add bridge0 up type bridge mcast_snooping 0")
-        made = []
-        for number in range(1, count + 1):
-            host = Host(stack.enter_context(_new_network()).path, f"10.77.0.{number}", f"fd77::{number}")
-            switch.ip(
-                f"link add port{number} type veth peer name eth0 netns {host.path}",
-                f"link set port{number} master bridge0 up",
-            )
-            host.ip(
-                f"address add {host.ipv4}/24 dev eth0", f"address add {host.ipv6}/64 dev eth0 nodad", "link set eth0 up"
-            )
-            made.append(host)
+    with skipped_without_namespaces(), namespaces.hosts(count) as made:
         yield made
-
-
-@dataclass(frozen=True)
-class Network:
-    path: str  # of the namespace; it is also valid in other processes
-
-    @contextmanager
-    def enter(self):
-        """Moves this thread, and so all that it starts, here, and back afterwards."""
-        with _returning("net"), _opened(self.path) as namespace:
-            _call("setns", namespace, _CLONE_NEWNET)
-            yield self
-
-    def ip(self, *commands):
-        with Network.enter(self):
-            subprocess.run(["ip", "-batch", "-"], input="\n".join(commands), text=True, check=True)
-
-
-@dataclass(frozen=True)
-class Host(Network):
-    """Its interface is `eth0`: `host.ip("link set eth0 down")` pulls the cable."""
-
-    ipv4: str
-    ipv6: str
-
-    @contextmanager
-    def enter(self):
-        with Network.enter(self), _own_interfaces_in_sysfs():
-            yield self
-
-
-@contextmanager
-def _new_network():
-    """The kernel removes it, with its interfaces, once the last process in it has gone."""
-    with ExitStack() as stack:
-        with _returning("net"):
-            try:
-                _call("unshare", _CLONE_NEWNET)
-                _raise_loopback()
-            except OSError as error:
-                pytest.skip(f"needs a network namespace: {error}")
-            namespace = stack.enter_context(_opened("/proc/thread-self/ns/net"))
-        yield Network(f"/proc/{os.getpid()}/fd/{namespace}")
-
-
-def _raise_loopback():
-    with socket.socket(type=socket.SOCK_DGRAM) as control:
-        name, flags = struct.unpack("16sH22x", fcntl.ioctl(control, _SIOCGIFFLAGS, struct.pack("16s24x", b"lo")))
-        if not flags & _IFF_UP:
-            fcntl.ioctl(control, _SIOCSIFFLAGS, struct.pack("16sH22x", name, flags | _IFF_UP))
-
-
-@contextmanager
-def _own_interfaces_in_sysfs():
-    """UCX finds interfaces in /sys, which shows those of the network from which it was mounted."""
-    directory = os.getcwd()
-    try:
-        with _returning("mnt"), tempfile.TemporaryDirectory() as fresh:
-            _call("unshare", _CLONE_NEWNS)
-            _call("mount", b"none", b"/", None, _MS_REC | _MS_PRIVATE, None)  # or the machine would see what follows
-            _call("mount", b"sysfs", fresh.encode(), b"sysfs", 0, None)
-            try:
-                for part in ("class/net", "devices/virtual/net"):
-                    _call("mount", f"{fresh}/{part}".encode(), f"/sys/{part}".encode(), None, _MS_BIND, None)
-            finally:
-                _call("umount", fresh.encode())
-            yield
-    finally:
-        os.chdir(directory)  # a change of mount namespace resets it
-
-
-@contextmanager
-def _returning(kind):
-    path = f"/proc/thread-self/ns/{kind}"
-    with _opened(path) as original:
-        try:
-            yield
-        finally:
-            if os.stat(path).st_ino != os.fstat(original).st_ino:
-                if kind == "mnt":
-                    _call("unshare", _CLONE_FS)  # a thread that shares its root with others may not move
-                _call("setns", original, 0)
-
-
-@contextmanager
-def _opened(path):
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        yield descriptor
-    finally:
-        os.close(descriptor)
-
-
-def _call(function, *arguments):
-    if getattr(_libc, function)(*arguments):
-        number = ctypes.get_errno()
-        raise OSError(number, f"{function}: {os.strerror(number)}")
