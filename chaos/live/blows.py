@@ -1,0 +1,118 @@
+"""What is done to a cluster while it serves: kills, freezes and cuts in the network."""
+
+import asyncio
+import math
+import random
+import time
+from collections.abc import AsyncIterator, Iterator
+from contextlib import AbstractContextManager, asynccontextmanager, contextmanager
+from dataclasses import dataclass
+
+import psutil
+
+from chaos.live.cluster import Cluster
+from chaos.live.hosts import cut
+
+_FREEZE_SECONDS = 1, 12
+_CUT_SECONDS = (6, 12), (1, 4)  # rounds take turns: too long to be waited out, then too short to be noticed
+
+
+@dataclass(frozen=True, slots=True)
+class Blow:
+    kind: str
+    start: float
+    end: float
+
+
+class Striker:
+    """Strikes every `every` seconds, but never before the last blow is over."""
+
+    def __init__(self, cluster: Cluster, seed: int, minutes: float, every: float) -> None:
+        self.blows: list[Blow] = []
+        self.killed: set[psutil.Process] = set()
+        self.spared = 0  # blows that went to another part than the last ready decode node
+        self._cluster, self._chance, self._every = cluster, random.Random(seed), every
+        self._count = math.ceil(minutes * 60 / every)
+
+    async def kill_and_freeze(self) -> None:
+        for _ in range(self._count):
+            async with self._turn():
+                await self._strike()
+
+    async def partition(self) -> None:
+        """Whole rounds, each of which has every kind of cut."""
+        for number in range(math.ceil(self._count / len(self._cuts()))):
+            for kind, (these, those) in self._cuts().items():
+                sides = ([self._cluster.hosts[part] for part in side] for side in (these, those))
+                seconds = self._chance.uniform(*_CUT_SECONDS[number % 2])
+                async with self._turn():
+                    await self._hold(f"cut {kind}", f"{these} from {those}", cut(*sides), seconds)
+
+    async def _strike(self) -> None:
+        state = await self._cluster.read()
+        ours = {process.pid: process for process in self._cluster.processes()}  # no other is ever signalled
+        ready = [node for node in state["nodes"] if node["state"] == "ready" and ours.keys() >= set(node["pids"])]
+        parts = {node["id"]: node["pids"] for node in ready}
+        if state["bootstrap"]["pid"] in ours:
+            parts["bootstrap"] = [state["bootstrap"]["pid"]]
+        decodes = [node["id"] for node in ready if node["role"] == "decode"]
+        for part in self._chance.sample(list(parts), len(parts)):
+            if [part] != decodes:
+                break
+            self.spared += 1
+        else:
+            return
+        ranks, role = [ours[pid] for pid in parts[part]], part.partition("-")[0]
+        victim = self._chance.choice(ranks)
+        target = f"{part} rank {ranks.index(victim)}"
+        if self._chance.random() < 0.5:
+            self.killed.update(ranks)  # no rank outlives another
+            await self._hold(f"kill {role}", target, _killed(victim), 0)
+        else:
+            await self._hold(f"freeze {role}", target, _frozen(victim), self._chance.uniform(*_FREEZE_SECONDS))
+
+    def _cuts(self) -> dict[str, tuple[list[str], list[str]]]:
+        parts = list(self._cluster.hosts)
+        prefills, decodes = ([part for part in parts if part.startswith(role)] for role in ("prefill", "decode"))
+
+        def isolate(part: str) -> tuple[list[str], list[str]]:
+            return [part], [other for other in parts if other != part]
+
+        return {
+            "a prefill from all": isolate(self._chance.choice(prefills)),
+            "a decode from all": isolate(self._chance.choice(decodes)),
+            "prefills from decodes": (prefills, decodes),
+            "router from a decode": (["router"], [self._chance.choice(decodes)]),
+            "bootstrap from all": isolate("bootstrap"),
+        }
+
+    @asynccontextmanager
+    async def _turn(self) -> AsyncIterator[None]:
+        """The blow comes early in its turn, so that the load is there both to meet it and to see the recovery."""
+        end = time.monotonic() + self._every
+        await asyncio.sleep(self._every / 10)
+        yield
+        await asyncio.sleep(end - time.monotonic())
+
+    async def _hold(self, kind: str, target: str, harm: AbstractContextManager[None], seconds: float) -> None:
+        with self._cluster.log.open("a") as log:
+            print(f"{time.strftime('%H:%M:%S')} chaos: {kind}: {target}, for {seconds:.1f} s", file=log)
+        start = time.monotonic()
+        with harm:
+            await asyncio.sleep(seconds)
+        self.blows.append(Blow(kind, start, time.monotonic()))
+
+
+@contextmanager
+def _killed(process: psutil.Process) -> Iterator[None]:
+    process.kill()
+    yield
+
+
+@contextmanager
+def _frozen(process: psutil.Process) -> Iterator[None]:
+    process.suspend()
+    try:
+        yield
+    finally:
+        process.resume()

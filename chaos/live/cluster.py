@@ -1,0 +1,129 @@
+"""Starts the cluster under test, on this host or with each part on a host of its own."""
+
+import os
+import secrets
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from chaos.live.hosts import Host, hosts, private_network
+from kvrelay.launch.child import Child
+from kvrelay.net.ports import bind
+from kvrelay.net.router_client import read_cluster
+from kvrelay.protocol.addresses import url
+from kvrelay.settings import DEFAULT_BOOTSTRAP_PORT, DEFAULT_PORT
+
+_NODE_FLAGS = {"device": "cpu", "dtype": "float32", "threads": 1, "kv_tokens": 2048, "local_prefill_below": 0}
+_NODE_FLAGS |= {"max_sequences": 16, "step_tokens": 96}  # so that the longer prompts leave in chunks
+
+
+@dataclass(frozen=True, slots=True)
+class Layout:
+    model: Path
+    prefill: int
+    decode: int
+    tp: int
+    transfer: str
+    checksum: bool
+    environment: dict[str, str]
+
+    @property
+    def nodes(self) -> list[str]:
+        return [f"prefill-{n}" for n in range(self.prefill)] + [f"decode-{n}" for n in range(self.decode)]
+
+    @property
+    def node_flags(self) -> dict[str, Any]:
+        return _NODE_FLAGS | {"model": self.model, "transfer": self.transfer, "kv_checksum": self.checksum}
+
+
+@dataclass(slots=True)
+class Cluster:
+    layout: Layout
+    url: str
+    log: Path  # of all its parts
+    hosts: dict[str, Host] = field(default_factory=dict)  # by part, if it is spread out
+    children: list[Child] = field(default_factory=list)
+    _secret: str = field(default_factory=secrets.token_hex)
+
+    async def read(self) -> dict[str, Any]:
+        return await read_cluster(self.url, self._secret)
+
+    def processes(self) -> dict[psutil.Process, str]:
+        """All that run now, with their names."""
+        found = {}
+        for child in self.children:
+            if child.process.poll() is None:
+                root = psutil.Process(child.process.pid)
+                for process in (root, *root.children(recursive=True)):
+                    with suppress(psutil.NoSuchProcess):
+                        found[process] = _name(process.cmdline())
+        return {process: name for process, name in found.items() if name}
+
+    def start(self, command: str, **flags: Any) -> None:
+        keys = dict.fromkeys(["KVRELAY_ADMIN_KEY", "KVRELAY_CLUSTER_SECRET"], self._secret)
+        with _standard_error_to(self.log):
+            self.children.append(Child(flags.get("node_id", command), command, flags, self.layout.environment | keys))
+
+    def close(self) -> None:
+        """The kernel kills what these have started."""
+        for child in self.children:
+            child.kill()
+
+
+@contextmanager
+def on_one_host(layout: Layout, log: Path) -> Iterator[Cluster]:
+    """`kvrelay up`, which restarts what dies."""
+    with ExitStack() as stack:
+        if layout.transfer == "mooncake":  # it listens on every interface
+            stack.enter_context(private_network())
+        with bind("127.0.0.1", 0) as free:
+            port = free.getsockname()[1]
+        cluster = Cluster(layout, url("http", "127.0.0.1", port), log)
+        stack.callback(cluster.close)
+        sizes = {"prefill": layout.prefill, "decode": layout.decode, "prefill_tp": layout.tp, "decode_tp": layout.tp}
+        cluster.start("up", port=port, **sizes, **layout.node_flags)
+        yield cluster
+
+
+@contextmanager
+def spread_out(layout: Layout, log: Path) -> Iterator[Cluster]:
+    """Within the block this thread is on the router's host, so that no cut parts the clients from it."""
+    parts = ["router", "bootstrap", *layout.nodes]
+    with hosts(len(parts)) as made, ExitStack() as stack:
+        front, directory, *_ = made
+        cluster = Cluster(layout, url("http", front.ipv4, DEFAULT_PORT), log, dict(zip(parts, made, strict=True)))
+        stack.callback(cluster.close)
+        joining = {"bootstrap": url("http", directory.ipv4, DEFAULT_BOOTSTRAP_PORT), "model": layout.model}
+        flags = {node: joining | layout.node_flags | {"node_id": node, "tp": layout.tp} for node in layout.nodes}
+        flags |= {"router": joining | {"port": DEFAULT_PORT}, "bootstrap": {"port": DEFAULT_BOOTSTRAP_PORT}}
+        for part, host in cluster.hosts.items():
+            with host.enter():
+                cluster.start(part.partition("-")[0], host=host.ipv4, **flags[part])
+        with front.enter():
+            yield cluster
+
+
+def _name(arguments: list[str]) -> str:
+    """Empty for a process that is not a part, or has ended."""
+    if "kvrelay" not in arguments:
+        return ""
+    command, *flags = arguments[arguments.index("kvrelay") + 1 :]
+    values = dict(flag.partition("=")[::2] for flag in flags)
+    return values.get("--node-id", command) + (f" rank {values['--local-rank']}" if "--local-rank" in values else "")
+
+
+@contextmanager
+def _standard_error_to(path: Path) -> Iterator[None]:
+    """A `Child` logs to the standard error that it inherits."""
+    sys.stderr.flush()
+    with path.open("ab") as log, open(os.dup(2), "wb") as ours:
+        os.dup2(log.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(ours.fileno(), 2)

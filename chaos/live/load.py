@@ -1,0 +1,72 @@
+"""Concurrent clients, which judge every answer and time every stream."""
+
+import asyncio
+import json
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, Literal
+
+import aiohttp
+
+from chaos.live.reference import Case
+
+_CLIENTS = 8
+_UNSTREAMED_ONE_IN = 4
+_HUNG_SECONDS = 120
+
+Verdict = Literal["right", "wrong", "failed"]
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    verdict: Verdict
+    detail: str
+    start: float
+    end: float
+    pause: float | None  # of a stream: its longest wait for an event, the first included
+
+
+async def send_all(url: str, cases: Iterator[Case]) -> list[Answer]:
+    """No client ever tries again, so whatever the cluster lets through is seen."""
+    numbered = enumerate(cases)
+
+    async def client(session: aiohttp.ClientSession) -> list[Answer]:
+        return [await _ask(session, case, stream=number % _UNSTREAMED_ONE_IN > 0) for number, case in numbered]
+
+    async with aiohttp.ClientSession(url, timeout=aiohttp.ClientTimeout(_HUNG_SECONDS)) as session:
+        each = await asyncio.gather(*(client(session) for _ in range(_CLIENTS)))
+    return [answer for answers in each for answer in answers]
+
+
+def judge(events: list[dict[str, Any]], expected: list[int]) -> tuple[Verdict, str]:
+    """Each event holds all tokens so far, so a token that is lost, repeated or changed shows in the first after it."""
+    seen: list[int] = []
+    for event in events:
+        if "error" in event:
+            return "failed", f"after {len(seen)} tokens: {event['error']}"
+        tokens = event["output_ids"]
+        if len(tokens) < len(seen) or tokens != expected[: len(tokens)]:
+            return "wrong", f"{tokens} came after {len(seen)} tokens of {expected}"
+        seen = tokens
+    if seen != expected:
+        return "wrong", f"it ended without an error after {len(seen)} of {len(expected)} tokens"
+    return "right", ""
+
+
+async def _ask(session: aiohttp.ClientSession, case: Case, stream: bool) -> Answer:
+    sampling = {"max_new_tokens": len(case.answer), "temperature": 0, "ignore_eos": True}
+    body = {"input_ids": case.prompt, "sampling_params": sampling, "stream": stream}
+    events, times = [], [time.monotonic()]
+    try:
+        async with session.post("/generate", json=body) as response:
+            async for line in response.content:  # an unstreamed reply is one line, and has the form of an event
+                if (event := line.removeprefix(b"data: ").strip()) not in (b"", b"[DONE]"):
+                    events.append(json.loads(event))
+                    times.append(time.monotonic())
+    except (aiohttp.ClientError, TimeoutError, ValueError) as error:
+        events.append({"error": repr(error)})
+    times.append(time.monotonic())
+    pause = max(later - earlier for earlier, later in pairwise(times)) if stream else None
+    return Answer(*judge(events, case.answer), times[0], times[-1], pause)

@@ -1,0 +1,106 @@
+"""The scenarios, and how one is run."""
+
+import asyncio
+import tempfile
+from collections.abc import Callable, Coroutine
+from contextlib import ExitStack
+from dataclasses import dataclass
+from itertools import cycle, islice, takewhile
+from pathlib import Path
+
+from chaos.live.blows import Striker
+from chaos.live.cluster import Cluster, Layout, on_one_host, spread_out
+from chaos.live.load import send_all
+from chaos.live.models import random_model, save
+from chaos.live.outcome import Outcome
+from chaos.live.reference import Reference, compute_reference
+from chaos.live.watch import Watch
+from kvrelay.checkpoint.files import find_model
+from kvrelay.protocol.errors import StartupError
+
+_MAX_CASES = 256  # about 20,000 prompt tokens: ten pools, so a prompt is in no cache when its turn comes again
+_DELAYS = {"KVRELAY_FAULTS": "write_delay=0.05,step_delay=0.02"}  # blows then land in mid-transfer and mid-stream
+
+
+@dataclass(frozen=True)
+class Options:
+    model: str | None = None
+    transfer: str = "local"
+    tp: int = 1
+    requests: int = 100
+    minutes: float = 1.0
+    every: float = 20.0
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class Scenario:
+    name: str
+    faults: dict[str, str]  # the parts' environment
+    prefill: int = 2
+    decode: int = 2
+    new_tokens: int = 48
+    checksum: bool = False
+    crosses_hosts: bool = False
+    needs_retries: bool = True  # without one, the faults cannot have struck
+    strikes: Callable[[Striker], Coroutine[None, None, None]] | None = None  # the load lasts as long as they do
+
+
+FAILURES = Scenario("failures", {"DISAGGREGATION_TEST_FAILURE_PROB": "0.3"}, decode=1, new_tokens=8)
+CORRUPTION = Scenario("corruption", {"KVRELAY_FAULTS": "corrupt=0.3"}, prefill=1, decode=1, new_tokens=8, checksum=True)
+BLOWS = Scenario("blows", _DELAYS, needs_retries=False, strikes=Striker.kill_and_freeze)
+PARTITIONS = Scenario("partitions", _DELAYS, crosses_hosts=True, strikes=Striker.partition)
+SCENARIOS = {scenario.name: scenario for scenario in (FAILURES, CORRUPTION, BLOWS, PARTITIONS)}
+
+
+def run(scenario: Scenario, options: Options, logs: Path) -> Outcome:
+    with ExitStack() as stack:
+        if options.model:
+            model = find_model(options.model, weights=True)
+        else:
+            model = save(random_model(), Path(stack.enter_context(tempfile.TemporaryDirectory())))
+        cases = _MAX_CASES if scenario.strikes else min(options.requests, _MAX_CASES)
+        reference = compute_reference(model, cases, scenario.new_tokens, options.seed)
+
+        transfer = "nixl" if scenario.crosses_hosts and options.transfer == "local" else options.transfer
+        environment = scenario.faults | {"KVRELAY_FAULT_SEED": str(options.seed)}
+        layout = Layout(model, scenario.prefill, scenario.decode, options.tp, transfer, scenario.checksum, environment)
+        start = spread_out if scenario.crosses_hosts else on_one_host
+        cluster = stack.enter_context(start(layout, logs / f"{scenario.name}.log"))
+        return asyncio.run(_play(scenario, options, cluster, reference))
+
+
+async def _play(scenario: Scenario, options: Options, cluster: Cluster, reference: Reference) -> Outcome:
+    watch, striker = Watch(cluster), Striker(cluster, options.seed, options.minutes, options.every)
+    if absent := await watch.await_nodes():
+        raise StartupError(f"{', '.join(absent)} did not become ready; see {cluster.log}")
+
+    async with asyncio.TaskGroup() as group:
+        following = group.create_task(watch.follow())
+        if scenario.strikes:
+            strikes = group.create_task(scenario.strikes(striker))
+            answers = await send_all(cluster.url, takewhile(lambda _: not strikes.done(), cycle(reference.cases)))
+        else:
+            answers = await send_all(cluster.url, islice(cycle(reference.cases), options.requests))
+        following.cancel()
+
+    leaks = await watch.await_clean()
+    accounted_for = cluster.processes().keys() | striker.killed
+    layout = cluster.layout
+    return Outcome(
+        title=f"{scenario.name}: {layout.prefill} prefill + {layout.decode} decode, TP {layout.tp}, {layout.transfer}",
+        answers=answers,
+        near_ties=reference.near_ties,
+        needs_retries=scenario.needs_retries,
+        retries=watch.state["retries"],
+        moves=watch.state["moves"],
+        local_retries=watch.state["local_retries"],
+        node_fallbacks=watch.total("fallbacks"),
+        kv_bytes=watch.total("kv_bytes_received"),
+        blows=striker.blows,
+        spared=striker.spared,
+        leaks=leaks,
+        lives=[life for life in watch.lives.values() if life.is_long],
+        deaths=[life.name for process, life in watch.lives.items() if process not in accounted_for],
+        tracebacks=cluster.log.read_text(errors="replace").count("Traceback (most recent call last)"),
+    )

@@ -1,0 +1,109 @@
+"""Follows a cluster's counters and processes through a run, and looks for leaks after it."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from statistics import median_low
+from typing import Any
+
+import psutil
+
+from chaos.live.cluster import Cluster
+from kvrelay.protocol.errors import StartupError
+
+CLEAN_SECONDS = 5
+LONG_LIVED_SECONDS = 60
+FLAT_GROWTH = 0.03
+_START_SECONDS = 180
+_POLLS_A_SECOND = 4
+
+Json = dict[str, Any]
+
+
+@dataclass(slots=True)
+class Life:
+    """One process, sampled once a second under load."""
+
+    name: str
+    resident: list[int] = field(default_factory=list)  # bytes
+    descriptors: list[int] = field(default_factory=list)
+
+    @property
+    def is_long(self) -> bool:
+        return len(self.resident) >= LONG_LIVED_SECONDS
+
+    @property
+    def is_flat(self) -> bool:
+        early, late = early_and_late(self.resident)
+        return late <= early * (1 + FLAT_GROWTH)
+
+
+def early_and_late(samples: list[int]) -> tuple[int, int]:
+    """The medians of the second and the last third. In the first a process starts, and touches its pool."""
+    third = len(samples) // 3
+    return median_low(samples[third:-third]), median_low(samples[-third:])
+
+
+def leaks(nodes: list[Json]) -> list[str]:
+    """What keeps the nodes from being CLEAN."""
+    return [
+        f"{node['id']} has {node['sequences']} sequences and the pages {pages}"
+        for node in nodes
+        if (pages := node["pages"])["free"] + pages["cached"] != pages["total"] or node["sequences"]
+    ]
+
+
+class Watch:
+    def __init__(self, cluster: Cluster) -> None:
+        self.lives: dict[psutil.Process, Life] = {}
+        self.state: Json = {"nodes": []}  # as the router last told it
+        self._cluster = cluster
+        self._incarnations: dict[tuple[int, ...], Json] = {}  # by pids, as a restart resets a node's counters
+
+    def total(self, counter: str) -> int:
+        return sum(node[counter] for node in self._incarnations.values())
+
+    async def follow(self) -> None:
+        """Runs until it is cancelled."""
+        while True:
+            for process, name in self._cluster.processes().items():
+                with suppress(psutil.NoSuchProcess):
+                    life = self.lives.setdefault(process, Life(name))
+                    life.name = name  # between its fork and its exec, a process goes by its parent's
+                    life.resident.append(process.memory_info().rss)
+                    life.descriptors.append(process.num_fds())
+            await asyncio.gather(self._read(), asyncio.sleep(1))
+
+    async def await_nodes(self) -> list[str]:
+        """Returns the nodes that have not become ready."""
+
+        def absent() -> list[str]:
+            for child in self._cluster.children:
+                if child.process.poll() is not None:
+                    raise StartupError(f"{child.obituary()}; see {self._cluster.log}")
+            ready = {node["id"] for node in self.state["nodes"] if node["state"] == "ready"}
+            return [node for node in self._cluster.layout.nodes if node not in ready]
+
+        return await self._await_none(absent, _START_SECONDS)
+
+    async def await_clean(self) -> list[str]:
+        """Returns what has leaked. A node that does not report is not taken to be clean."""
+        absent = [f"{node} has not come back" for node in await self.await_nodes()]
+        return absent + await self._await_none(lambda: leaks(self.state["nodes"]), CLEAN_SECONDS)
+
+    async def _await_none(self, find: Callable[[], list[str]], seconds: int) -> list[str]:
+        for _ in range(seconds * _POLLS_A_SECOND):  # counted, so that a machine that stalls shortens nobody's time
+            await self._read()
+            if not find():
+                break
+            await asyncio.sleep(1 / _POLLS_A_SECOND)
+        return find()
+
+    async def _read(self) -> None:
+        try:
+            self.state = await self._cluster.read()
+        except StartupError:
+            self.state = self.state | {"nodes": []}
+        reported = (node for node in self.state["nodes"] if node["state"] != "starting")
+        self._incarnations |= {tuple(node["pids"]): node for node in reported}
