@@ -44,12 +44,14 @@ def _totals(outcome: Outcome) -> Table:
 
 
 def _pauses(outcome: Outcome) -> Table:
-    table = _table("longest pause of a stream, s", "blows", "streams", "median", "p99", "max")
+    """A blow's row has every stream that was open while it lasted, on whichever node."""
+    table = _table("longest pause, s", "blows", "streams", "over 1 s", "median", "p99", "max")
 
     def add(name: str, blows: list[Blow], answers: Iterable[Answer]) -> None:
         pauses = [answer.pause for answer in answers if answer.pause is not None]
         figures = np.percentile(pauses, [50, 99, 100]).tolist() if pauses else []
-        table.add_row(name, str(len(blows)), f"{len(pauses):,}", *(f"{figure:.2f}" for figure in figures))
+        counts = len(blows), len(pauses), sum(pause > 1 for pause in pauses)
+        table.add_row(name, *(f"{count:,}" for count in counts), *(f"{figure:.2f}" for figure in figures))
 
     add("all", outcome.blows, outcome.answers)
     for kind in sorted({blow.kind for blow in outcome.blows}):
