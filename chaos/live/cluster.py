@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import psutil
 
@@ -65,9 +66,9 @@ class Cluster:
         return {process: name for process, name in found.items() if name}
 
     def start(self, command: str, **flags: Any) -> None:
-        keys = dict.fromkeys(["KVRELAY_ADMIN_KEY", "KVRELAY_CLUSTER_SECRET"], self._secret)
-        with _standard_error_to(self.log):
-            self.children.append(Child(flags.get("node_id", command), command, flags, self.layout.environment | keys))
+        flags |= {"admin_key": self._secret, "cluster_secret": self._secret}
+        with patch.dict(os.environ, self.layout.environment), _standard_error_to(self.log):
+            self.children.append(Child(flags.get("node_id", command), command, flags))
 
     def close(self) -> None:
         """The kernel kills what these have started."""

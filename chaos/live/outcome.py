@@ -17,6 +17,8 @@ class Outcome:
     moves: int
     local_retries: int
     node_fallbacks: int
+    prefill_tokens: int
+    local_tokens: int  # of prompts; not all were retries, as the router rests a pair that keeps failing
     kv_bytes: int
     blows: list[Blow]
     spared: int

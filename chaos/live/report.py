@@ -33,6 +33,7 @@ def _totals(outcome: Outcome) -> Table:
     table = Table(show_header=False, box=None)
     table.add_row("requests", f"{len(outcome.answers):,}: {right:,} right, {wrong:,} wrong, {failed:,} failed")
     table.add_row("near-ties", f"{outcome.near_ties} prompts dropped before the run, for a margin under {MIN_MARGIN}")
+    table.add_row("prompt tokens", f"{outcome.prefill_tokens:,} on prefill nodes, {outcome.local_tokens:,} locally")
     table.add_row("KV received", decimal(outcome.kv_bytes))
     table.add_row("retries", f"{outcome.retries:,}, of which {outcome.moves:,} in mid-answer")
     table.add_row("local fallbacks", f"{outcome.local_retries:,} by the router, {outcome.node_fallbacks:,} by nodes")

@@ -10,6 +10,7 @@ from typing import Any
 import psutil
 
 from chaos.live.cluster import Cluster
+from kvrelay.protocol.directory import RoleName
 from kvrelay.protocol.errors import StartupError
 
 CLEAN_SECONDS = 5
@@ -61,8 +62,8 @@ class Watch:
         self._cluster = cluster
         self._incarnations: dict[tuple[int, ...], Json] = {}  # by pids, as a restart resets a node's counters
 
-    def total(self, counter: str) -> int:
-        return sum(node[counter] for node in self._incarnations.values())
+    def total(self, role: RoleName, counter: str) -> int:
+        return sum(node[counter] for node in self._incarnations.values() if node["role"] == role)
 
     async def follow(self) -> None:
         """Runs until it is cancelled."""
