@@ -41,6 +41,11 @@ def test_corruption_without_the_checksum_fails_the_run(play):
     assert "nothing was retried" in idle
 
 
+def test_two_blows_reach_no_client(play):
+    outcome = play(BLOWS, minutes=0.1, every=3)
+    assert (outcome.problems(), len(outcome.blows)) == ([], 2)
+
+
 @pytest.mark.long
 @pytest.mark.parametrize(("transfer", "tp"), [("local", 1), ("mooncake", 1), ("nixl", 1), ("local", 2)])
 def test_a_thousand_requests_with_failing_handoffs(play, capsys, transfer, tp):
