@@ -17,6 +17,7 @@ from kvrelay.launch.child import Child
 from kvrelay.net.ports import bind
 from kvrelay.net.router_client import read_cluster
 from kvrelay.protocol.addresses import url
+from kvrelay.protocol.errors import StartupError
 from kvrelay.settings import DEFAULT_BOOTSTRAP_PORT, DEFAULT_PORT
 
 _NODE_FLAGS = {"device": "cpu", "dtype": "float32", "threads": 1, "kv_tokens": 2048, "local_prefill_below": 0}
@@ -52,7 +53,15 @@ class Cluster:
     _secret: str = field(default_factory=secrets.token_hex)
 
     async def read(self) -> dict[str, Any]:
-        return await read_cluster(self.url, self._secret)
+        """The router's `/cluster`. While it does not answer, no part is known."""
+        try:
+            return await read_cluster(self.url, self._secret)
+        except StartupError:
+            return {"nodes": [], "bootstrap": {"pid": None}}
+
+    def obituaries(self) -> list[str]:
+        """Of the parts that nothing will restart."""
+        return [child.obituary() for child in self.children if child.process.poll() is not None]
 
     def processes(self) -> dict[psutil.Process, str]:
         """All that run now, with their names."""

@@ -74,8 +74,8 @@ def run(scenario: Scenario, options: Options, logs: Path) -> Outcome:
 
 async def _play(scenario: Scenario, options: Options, cluster: Cluster, reference: Reference) -> Outcome:
     watch, striker = Watch(cluster), Striker(cluster, options.seed, options.minutes, options.every)
-    if absent := await watch.await_nodes():
-        raise StartupError(f"{', '.join(absent)} did not become ready; see {cluster.log}")
+    if missing := await watch.await_nodes():
+        raise StartupError(f"{'; '.join(missing)}; see {cluster.log}")
 
     async with asyncio.TaskGroup() as group:
         following = group.create_task(watch.follow())

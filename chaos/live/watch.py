@@ -11,7 +11,6 @@ import psutil
 
 from chaos.live.cluster import Cluster
 from kvrelay.protocol.directory import RoleName
-from kvrelay.protocol.errors import StartupError
 
 CLEAN_SECONDS = 5
 LONG_LIVED_SECONDS = 60
@@ -41,7 +40,7 @@ class Life:
 
 
 def early_and_late(samples: list[int]) -> tuple[int, int]:
-    """The medians of the second and the last third. In the first a process starts, and touches its pool."""
+    """The medians of the second and the last third. In the first a process warms up, and touches its pool."""
     third = len(samples) // 3
     return median_low(samples[third:-third]), median_low(samples[-third:])
 
@@ -58,7 +57,7 @@ def leaks(nodes: list[Json]) -> list[str]:
 class Watch:
     def __init__(self, cluster: Cluster) -> None:
         self.lives: dict[psutil.Process, Life] = {}
-        self.state: Json = {"nodes": []}  # as the router last told it
+        self.state: Json = {}  # as the router last told it
         self._cluster = cluster
         self._incarnations: dict[tuple[int, ...], Json] = {}  # by pids, as a restart resets a node's counters
 
@@ -66,45 +65,45 @@ class Watch:
         return sum(node[counter] for node in self._incarnations.values() if node["role"] == role)
 
     async def follow(self) -> None:
-        """Runs until it is cancelled."""
+        """Runs until it is cancelled. A rank is sampled from its node's first report on, as loading is no growth."""
         while True:
+            ranks = {pid for pids in self._incarnations for pid in pids}
             for process, name in self._cluster.processes().items():
-                with suppress(psutil.NoSuchProcess):
-                    life = self.lives.setdefault(process, Life(name))
-                    life.name = name  # between its fork and its exec, a process goes by its parent's
-                    life.resident.append(process.memory_info().rss)
-                    life.descriptors.append(process.num_fds())
+                if process.pid in ranks or not name.startswith(("prefill", "decode")):
+                    self._sample(process, name)
             await asyncio.gather(self._read(), asyncio.sleep(1))
 
     async def await_nodes(self) -> list[str]:
-        """Returns the nodes that have not become ready."""
-
-        def absent() -> list[str]:
-            for child in self._cluster.children:
-                if child.process.poll() is not None:
-                    raise StartupError(f"{child.obituary()}; see {self._cluster.log}")
-            ready = {node["id"] for node in self.state["nodes"] if node["state"] == "ready"}
-            return [node for node in self._cluster.layout.nodes if node not in ready]
-
-        return await self._await_none(absent, _START_SECONDS)
+        """Returns what keeps the cluster from being whole."""
+        await self._poll_until(lambda: bool(self._cluster.obituaries()) or not self._absent(), _START_SECONDS)
+        return self._cluster.obituaries() or [f"{node} is not ready" for node in self._absent()]
 
     async def await_clean(self) -> list[str]:
         """Returns what has leaked. A node that does not report is not taken to be clean."""
-        absent = [f"{node} has not come back" for node in await self.await_nodes()]
-        return absent + await self._await_none(lambda: leaks(self.state["nodes"]), CLEAN_SECONDS)
+        missing = await self.await_nodes()
+        await self._poll_until(lambda: not self._absent() and not leaks(self.state["nodes"]), CLEAN_SECONDS)
+        return (missing or [f"{node} has gone silent" for node in self._absent()]) + leaks(self.state["nodes"])
 
-    async def _await_none(self, find: Callable[[], list[str]], seconds: int) -> list[str]:
+    def _absent(self) -> list[str]:
+        ready = {node["id"] for node in self.state["nodes"] if node["state"] == "ready"}
+        return [node for node in self._cluster.layout.nodes if node not in ready]
+
+    def _sample(self, process: psutil.Process, name: str) -> None:
+        with suppress(psutil.NoSuchProcess, psutil.AccessDenied):  # it is ending
+            resident, descriptors = process.memory_info().rss, process.num_fds()
+            life = self.lives.setdefault(process, Life(name))
+            life.name = name  # between its fork and its exec, a process goes by its parent's
+            life.resident.append(resident)
+            life.descriptors.append(descriptors)
+
+    async def _poll_until(self, done: Callable[[], bool], seconds: int) -> None:
         for _ in range(seconds * _POLLS_A_SECOND):  # counted, so that a machine that stalls shortens nobody's time
             await self._read()
-            if not find():
-                break
+            if done():
+                return
             await asyncio.sleep(1 / _POLLS_A_SECOND)
-        return find()
 
     async def _read(self) -> None:
-        try:
-            self.state = await self._cluster.read()
-        except StartupError:
-            self.state = self.state | {"nodes": []}
+        self.state |= await self._cluster.read()
         reported = (node for node in self.state["nodes"] if node["state"] != "starting")
         self._incarnations |= {tuple(node["pids"]): node for node in reported}

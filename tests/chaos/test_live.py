@@ -64,6 +64,17 @@ def test_kills_and_freezes_reach_no_client(play, capsys):
 
 
 @pytest.mark.long
+def test_a_death_that_no_blow_explains_fails_the_run(play):
+    async def strike_off_the_record(striker):
+        await striker.kill_and_freeze()
+        assert striker.killed
+        striker.killed.clear()
+
+    [problem] = play(replace(BLOWS, strikes=strike_off_the_record), minutes=0.05, every=3, seed=1).problems()
+    assert "ended by itself" in problem
+
+
+@pytest.mark.long
 @pytest.mark.parametrize("transfer", ["mooncake", "nixl"])
 def test_partitions_reach_no_client(play, capsys, transfer):
     with capsys.disabled():
