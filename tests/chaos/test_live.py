@@ -41,9 +41,10 @@ def test_corruption_without_the_checksum_fails_the_run(play):
     assert "nothing was retried" in idle
 
 
-def test_two_blows_reach_no_client(play):
-    outcome = play(BLOWS, minutes=0.1, every=3)
-    assert (outcome.problems(), len(outcome.blows)) == ([], 2)
+def test_a_killed_decode_node_reaches_no_client_and_comes_back(play):
+    outcome = play(replace(BLOWS, prefill=1), minutes=0.05, every=3, seed=1)
+    assert (outcome.problems(), [blow.kind for blow in outcome.blows]) == ([], ["kill decode"])
+    assert outcome.retries > 0
 
 
 @pytest.mark.long
