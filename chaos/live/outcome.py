@@ -16,9 +16,10 @@ class Outcome:
     retries: int
     moves: int
     local_retries: int
+    rested: int
     node_fallbacks: int
     prefill_tokens: int
-    local_tokens: int  # of prompts; not all were retries, as the router rests a pair that keeps failing
+    local_tokens: int  # of prompts
     kv_bytes: int
     blows: list[Blow]
     spared: int

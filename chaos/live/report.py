@@ -36,7 +36,8 @@ def _totals(outcome: Outcome) -> Table:
     table.add_row("prompt tokens", f"{outcome.prefill_tokens:,} on prefill nodes, {outcome.local_tokens:,} locally")
     table.add_row("KV received", decimal(outcome.kv_bytes))
     table.add_row("retries", f"{outcome.retries:,}, of which {outcome.moves:,} in mid-answer")
-    table.add_row("local fallbacks", f"{outcome.local_retries:,} by the router, {outcome.node_fallbacks:,} by nodes")
+    fallbacks = outcome.local_retries, outcome.rested, outcome.node_fallbacks
+    table.add_row("local fallbacks", "{:,} on a retry, {:,} while a pair rested, {:,} by nodes".format(*fallbacks))
     if outcome.blows:
         table.add_row("blows", f"{len(outcome.blows)}; the last ready decode node was spared {outcome.spared} times")
     table.add_row("leaks", "NOT CLEAN" if outcome.leaks else "CLEAN")

@@ -20,8 +20,6 @@ from kvrelay.protocol.errors import StartupError
 
 _MAX_CASES = 256  # about 20,000 prompt tokens: ten pools, so a prompt is in no cache when its turn comes again
 _DELAYS = {"KVRELAY_FAULTS": "write_delay=0.05,step_delay=0.02"}  # blows then land in mid-transfer and mid-stream
-# oneDNN and torch keep 1,024 compiled products, some for each size of step. So many fill as slowly as a leak grows.
-_SMALL_KERNEL_CACHES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "16", "LRU_CACHE_CAPACITY": "16"}
 
 
 @dataclass(frozen=True)
@@ -65,7 +63,7 @@ def run(scenario: Scenario, options: Options, logs: Path) -> Outcome:
         reference = compute_reference(model, cases, scenario.new_tokens, options.seed)
 
         transfer = "nixl" if scenario.crosses_hosts and options.transfer == "local" else options.transfer
-        environment = scenario.faults | _SMALL_KERNEL_CACHES | {"KVRELAY_FAULT_SEED": str(options.seed)}
+        environment = scenario.faults | {"KVRELAY_FAULT_SEED": str(options.seed)}
         layout = Layout(model, scenario.prefill, scenario.decode, options.tp, transfer, scenario.checksum, environment)
         start = spread_out if scenario.crosses_hosts else on_one_host
         cluster = stack.enter_context(start(layout, logs / f"{scenario.name}.log"))
@@ -97,6 +95,7 @@ async def _play(scenario: Scenario, options: Options, cluster: Cluster, referenc
         retries=watch.state["retries"],
         moves=watch.state["moves"],
         local_retries=watch.state["local_retries"],
+        rested=watch.state["rested"],
         node_fallbacks=watch.total("decode", "fallbacks"),
         prefill_tokens=watch.total("prefill", "prompt_tokens_computed"),
         local_tokens=watch.total("decode", "prompt_tokens_computed"),

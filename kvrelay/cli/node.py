@@ -32,6 +32,8 @@ def command(role: RoleName) -> Callable[..., None]:
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # until there is something to drain; an import can swallow it
         os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # or each rank warns of a host without a reverse name
         os.environ.setdefault("GOMP_SPINCOUNT", "3000")  # a waiting thread soon yields its core to another node
+        for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):  # compiled products on a CPU
+            os.environ.setdefault(cache, "32")  # each size of step adds some, and 1,024 take hundreds of megabytes
         faults.parse(settings.faults)  # a slip is told before anything slow
         trust = NO_TRUST if ranks.local_rank else Trust.of(trusting, resolve(host))
         http = None if ranks.local_rank else bind(host, port)

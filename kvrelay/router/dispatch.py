@@ -21,6 +21,7 @@ class RetryCounts:
     retries: int = 0  # attempts after a failed one
     moves: int = 0  # of those, the ones in the middle of an answer
     local_retries: int = 0  # and the ones without a prefill node
+    rested: int = 0  # first attempts that went without one, as their pairs were resting
 
 
 @dataclass(slots=True)
@@ -102,6 +103,8 @@ class Dispatcher:
             self.counts.retries += 1
             self.counts.moves += bool(course.delivered)
             self.counts.local_retries += prefill is None
+        else:
+            self.counts.rested += pair.shuns
 
     def _start_waiting(self) -> None:
         if len(self._attempts) > len(self._rooms):

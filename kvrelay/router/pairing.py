@@ -15,6 +15,7 @@ class Pair:
     decode: NodeView
     prefill: NodeView | None
     prompt_tokens: int  # 0 once they are computed
+    shuns: bool  # it could have had a prefill node, but for failures
 
     def prefilled(self) -> None:
         if self.prefill is not None:
@@ -57,7 +58,8 @@ class Pairing:
             return None
         prompt_tokens = len(course.prompt) + len(course.delivered)
         decodes.sort(key=lambda node: (course.failures.count(Failure(node.name, None)), _load(node)))
-        decode, prefill = (decodes[0], None) if local else self._with_partner(decodes, course, prompt_tokens)
+        found = None if local else self._with_partner(decodes, course, prompt_tokens)
+        decode, prefill = found or (decodes[0], None)
         self._turn += 1
         for node, load in ((decode, 1), (prefill, prompt_tokens)):
             if node is not None:
@@ -65,7 +67,7 @@ class Pairing:
                 node.last_turn = self._turn
         if prefill is not None:
             self.rests.tried(decode.name, prefill.name)
-        return Pair(decode, prefill, prompt_tokens)
+        return Pair(decode, prefill, prompt_tokens, shuns=not found)
 
     def _candidates(self, course: Course) -> list[NodeView]:
         nodes = [
@@ -81,8 +83,10 @@ class Pairing:
             raise RequestError("no decode node can take the sequence", 503)
         return nodes
 
-    def _with_partner(self, decodes: list[NodeView], course: Course, tokens: int) -> tuple[NodeView, NodeView | None]:
-        """The first decode node, unless all its partners are in disgrace and a later one has a partner that is not."""
+    def _with_partner(
+        self, decodes: list[NodeView], course: Course, tokens: int
+    ) -> tuple[NodeView, NodeView | None] | None:
+        """The first decode node that has a partner which can be trusted, or that has no partner at all."""
         suspects = {failure.prefill for failure in course.failures}
         for decode in decodes:
             partners = [
@@ -103,7 +107,7 @@ class Pairing:
                 return decode, min(trusted, key=lambda node: (node.name in suspects, _load(node)))
             if not partners:
                 return decode, None
-        return decodes[0], None
+        return None
 
 
 def _load(node: NodeView) -> tuple[bool, int, int]:

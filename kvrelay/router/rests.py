@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from kvrelay.protocol.liveness import PROBE_SECONDS
 
-FAILURES_IN_A_ROW = 3
+FAILURES_IN_A_ROW = 6  # failures are told sooner than successes, so short streaks come by chance
 REST_SECONDS = 4.0  # after which one sequence tries the pair again
 _FORGET_SECONDS = 60.0
 
