@@ -39,7 +39,8 @@ def open_weights(
     """The tensors in `files`, or random ones if there are none. A progress bar shows while they are taken."""
     with ExitStack() as stack:
         source = _saved(files, stack) if files else _random(device)
-        progress = stack.enter_context(Progress(console=Console(stderr=True)))
+        console = Console(stderr=True)
+        progress = stack.enter_context(Progress(console=console, disable=not console.is_terminal))
         task = progress.add_task("Loading weights", total=parameters)
         yield Weights(source, device, dtype, lambda count: progress.advance(task, count))
 

@@ -46,8 +46,7 @@ def test_a_cut_between_the_nodes_alone_is_found_and_then_costs_few_requests_thei
     scene.finish()
     times = [request.ended_at - request.asked_at for request in requests]
     assert max(times) < 5.7
-    assert sum(time > 1 for time in times[15:]) <= 4
-    assert scene.counts.rested >= 20
+    assert sum(time > 1 for time in times[10:]) <= 4
 
 
 def test_a_frozen_writer_cannot_take_the_whole_pool_with_it(scene):

@@ -63,6 +63,15 @@ def test_a_pair_that_has_failed_is_in_use_again_within_5_s(scene, failures, paus
         assert (scene.jobs_offered, scene.counts.retries) == (offered + 1, before)
 
 
+def test_a_pair_that_keeps_failing_is_tried_by_one_sequence_in_4_s(scene):
+    scene.add("decode"), scene.add("prefill", faults="fail_job=1")
+    for _ in range(40):
+        scene.ask()
+        scene.clock.run(0.25)
+    scene.finish()
+    assert (scene.counts.retries, scene.counts.rested) == (6 + 2, 32)
+
+
 def test_cancels_and_bad_requests_count_against_nobody(scene):
     scene.add("decode", pages=200, slots=40), scene.add("prefill", faults="write_delay=0.2")
     for _ in range(10):
