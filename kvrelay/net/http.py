@@ -2,18 +2,42 @@
 
 import asyncio
 import hmac
+import logging
 import signal
 import socket
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
+
+IDLE_SECONDS = 75  # for a request's whole head, since the connection's start or last reply; proxies reuse one for 60
+STALL_SECONDS = 60  # for a client to take more of its reply
+
+
+def _is_our_fault(record: logging.LogRecord) -> bool:
+    """Broken HTTP is the client's, and its error quotes the broken line, which may hold a key."""
+    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError | web.RequestPayloadError))
+
+
+log = logging.getLogger(__name__)
+log.addFilter(_is_our_fault)
 
 
 @asynccontextmanager
 async def serving(app: web.Application, listener: socket.socket, grace: float = 0.1) -> AsyncIterator[None]:
     """On the way out, requests under way get `grace` seconds to finish. A client that leaves cancels its handler."""
-    runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=grace)
+    # Connections inherit this. The kernel then ends one whose client has stopped reading, at no cost to any write.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(STALL_SECONDS * 1000))
+    runner = web.AppRunner(
+        app,
+        access_log=None,
+        logger=log,
+        handler_cancellation=True,
+        shutdown_timeout=grace,
+        keepalive_timeout=IDLE_SECONDS,
+        auto_decompress=False,  # aiohttp would inflate even the body of a refused request, to its end
+    )
     await runner.setup()
     try:
         await web.SockSite(runner, listener, backlog=4096).start()
