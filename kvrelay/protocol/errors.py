@@ -13,5 +13,9 @@ class RequestError(Exception):
         self.status = status
 
 
+class MalformedRequest(RequestError):
+    """The body is not JSON, or not of the route's shape."""
+
+
 class LeakError(Exception):
     """A node's books do not add up. It ends, as it can no longer vouch for whose a page is."""

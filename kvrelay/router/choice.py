@@ -6,27 +6,27 @@ from kvrelay.protocol.messages import FinishReason, Sampling, Update
 from kvrelay.router.options import Options
 from kvrelay.router.text.detokenizer import Detokenizer
 from kvrelay.router.text.stops import StopStrings
-from kvrelay.router.text.tokenizer import Tokenizer
+from kvrelay.router.text.tokenizer import Chat, Prompt, Tokenizer
 
 
 @dataclass(slots=True)
 class Ask:
-    prompt: list[int]
+    prompt: Prompt
     options: Options
     max_new_tokens: int | None  # None is as many as fit
-    continues_prompt: bool = True  # false for a chat reply, which is a text of its own
 
 
 class Choice:
-    def __init__(self, index: int, ask: Ask, sampling: Sampling, tokenizer: Tokenizer) -> None:
-        self.index, self.prompt, self.sampling = index, ask.prompt, sampling
+    def __init__(self, index: int, ask: Ask, prompt: list[int], sampling: Sampling, tokenizer: Tokenizer) -> None:
+        self.index, self.prompt, self.sampling = index, prompt, sampling
         self.text = ""
         self.tokens: list[int] = []
         self.cached_tokens = 0
         self.finish: FinishReason | None = None
         self.matched: int | str | None = None  # the stop token or string
         shown_ids = tokenizer.ordinary_ids if ask.options.skip_special_tokens else tokenizer.known_ids
-        self._detokenizer = Detokenizer(tokenizer.decode, shown_ids, ask.prompt if ask.continues_prompt else [])
+        context = [] if isinstance(ask.prompt, Chat) else prompt  # a chat reply is a text of its own
+        self._detokenizer = Detokenizer(tokenizer.decode, shown_ids, context)
         self._stops = StopStrings(ask.options.stops)
 
     def accept(self, update: Update) -> str:

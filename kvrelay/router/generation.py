@@ -1,38 +1,40 @@
-"""Runs one request's sequences, from the checks that they can fit to their last token."""
+"""Runs one request's sequences, from their start to their last token."""
 
 import asyncio
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections import deque
 from functools import partial
 
 from kvrelay.protocol.errors import RequestError
 from kvrelay.protocol.messages import Refused, Update
-from kvrelay.router.choice import Ask, Choice
+from kvrelay.router.choice import Choice
 from kvrelay.router.dispatch import Dispatcher, News
-from kvrelay.router.options import check_ids
 from kvrelay.router.retries import Course
-from kvrelay.router.text.tokenizer import Tokenizer
 
 Delta = tuple[Choice, str]  # a choice, and the text that it has just gained
 
+_TOKENS_BETWEEN_PAUSES = 2**16  # of a batch's prompts, which take some milliseconds to send
+
 
 class Generation:
-    def __init__(self, choices: list[Choice], dispatcher: Dispatcher) -> None:
+    """The sequences run within `async with`, and nothing goes on after the block, however that ends."""
+
+    def __init__(self, choices: list[Choice], priority: int, dispatcher: Dispatcher) -> None:
         self.choices = choices
         self._dispatcher = dispatcher
         self._unfinished = len(choices)
-        self._courses = [Course(choice.prompt, choice.sampling) for choice in choices]
-        self._news: asyncio.Queue[tuple[Choice, News]] = asyncio.Queue()  # bounded by the tokens that were asked for
+        self._courses = [Course(choice.prompt, choice.sampling, priority) for choice in choices]
+        self._news: deque[tuple[Choice, News]] = deque()
+        self._backlogs: dict[Choice, Update] = {}  # those of `_news` that later tokens are added to
+        self._waiter: asyncio.Future[None] | None = None  # set while the reader keeps up
 
-    def start(self) -> None:
-        for choice in self.choices:
-            if choice.sampling.max_new_tokens:
-                self._dispatcher.submit(self._courses[choice.index], partial(self._note, choice))
-            else:
-                self._note(choice, Update(0, [], 0, "length"))
+    async def __aenter__(self) -> None:
+        try:
+            await self._start()
+        except BaseException:
+            await self.__aexit__()
+            raise
 
-    def cancel(self) -> None:
+    async def __aexit__(self, *_: object) -> None:
         for course in self._courses:
             self._dispatcher.abort(course)
 
@@ -41,7 +43,14 @@ class Generation:
 
     async def __anext__(self) -> Delta:
         while self._unfinished:
-            choice, news = await self._news.get()
+            if not self._news:
+                self._waiter = asyncio.get_running_loop().create_future()
+                await self._waiter
+                self._waiter = None
+            choice, news = self._news.popleft()
+            if self._backlogs and self._backlogs.get(choice) is news:
+                del self._backlogs[choice]
+                await asyncio.sleep(0)  # a batch's backlogs, detokenized in one go, would stall other streams
             if choice.finish:
                 continue  # tokens that were on their way when a stop string ended it
             if isinstance(news, Refused):
@@ -57,45 +66,27 @@ class Generation:
         async for _ in self:
             pass
 
+    async def _start(self) -> None:
+        sent = 0
+        for choice, course in zip(self.choices, self._courses, strict=True):
+            if sent > _TOKENS_BETWEEN_PAUSES:
+                sent = 0
+                await asyncio.sleep(0)
+            if choice.sampling.max_new_tokens:
+                self._dispatcher.submit(course, partial(self._note, choice))
+                sent += len(choice.prompt)
+            else:
+                self._note(choice, Update(0, [], 0, "length"))
+
     def _note(self, choice: Choice, news: News) -> None:
-        self._news.put_nowait((choice, news))
-
-
-@dataclass(frozen=True, slots=True)
-class Service:
-    """What the routes generate with."""
-
-    model: str
-    tokenizer: Tokenizer
-    dispatcher: Dispatcher
-
-    @contextmanager
-    def generate(self, asks: list[Ask]) -> Iterator[Generation]:
-        """Nothing starts unless every ask is valid, and nothing goes on after the block, however that ends."""
-        generation = Generation([self._choice(index, ask) for index, ask in enumerate(asks)], self.dispatcher)
-        try:
-            generation.start()
-            yield generation
-        finally:
-            generation.cancel()
-
-    async def encode(self, prompts: list[str] | list[list[int]]) -> list[list[int]]:
-        """On a thread, as a long text would stall every stream."""
-        return await asyncio.to_thread(lambda: [self.tokenizer.encode(p) if isinstance(p, str) else p for p in prompts])
-
-    def _choice(self, index: int, ask: Ask) -> Choice:
-        ask.options.check(self.tokenizer)
-        if not ask.prompt:
-            raise RequestError("the prompt is empty")
-        check_ids(ask.prompt, "the prompt", self.tokenizer)
-        _room_after(ask, self.tokenizer.context_length, "the model's context length")
-        room = _room_after(ask, self.dispatcher.pairing.max_tokens(), "what a decode node can hold")
-        new_tokens = room if ask.max_new_tokens is None else ask.max_new_tokens
-        return Choice(index, ask, ask.options.for_nodes(new_tokens, self.tokenizer), self.tokenizer)
-
-
-def _room_after(ask: Ask, limit: int, what: str) -> int:
-    wanted = 1 if ask.max_new_tokens is None else ask.max_new_tokens
-    if len(ask.prompt) + wanted > limit:
-        raise RequestError(f"{len(ask.prompt)} prompt tokens and {wanted} new ones exceed {what}, {limit} tokens")
-    return limit - len(ask.prompt)
+        if isinstance(news, Refused) and not self._courses[choice.index].delivered:
+            self._news.appendleft((choice, news))  # ahead of its siblings' tokens, it can still set the HTTP status
+        elif self._waiter or isinstance(news, Refused) or news.finish:
+            self._news.append((choice, news))
+        elif backlog := self._backlogs.get(choice):
+            backlog.tokens.extend(news.tokens)
+        else:
+            self._backlogs[choice] = Update(news.room, [*news.tokens], news.cached_tokens, None)
+            self._news.append((choice, self._backlogs[choice]))
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)

@@ -34,7 +34,7 @@ class Options(Struct, kw_only=True):
             raise RequestError(f"`top_p` must be above 0 and at most 1, not {self.top_p}")
         if self.top_k < -1:
             raise RequestError(f"`top_k` must be at least 1, or -1 for no limit, not {self.top_k}")
-        if max(len(self.stops), len(self.stop_token_ids)) > MAX_STOPS:
+        if any(isinstance(each, list) and len(each) > MAX_STOPS for each in (self.stop, self.stop_token_ids)):
             raise RequestError(f"`stop` and `stop_token_ids` may each have at most {MAX_STOPS} entries")
         if any(len(stop) > MAX_STOP_CHARACTERS for stop in self.stops):
             raise RequestError(f"a `stop` string may have at most {MAX_STOP_CHARACTERS} characters")

@@ -5,24 +5,19 @@ import gc
 import secrets
 import socket
 
-from aiohttp import web
-
 from kvrelay.bootstrap.client import BootstrapClient
 from kvrelay.checkpoint.files import find_model
 from kvrelay.net.http import on_termination, serving
 from kvrelay.net.trust import Trust
 from kvrelay.protocol.addresses import is_loopback
-from kvrelay.protocol.errors import RequestError
 from kvrelay.protocol.liveness import PROBE_SECONDS
-from kvrelay.router.api.bodies import MAX_BODY_BYTES
+from kvrelay.router.api.app import build_app
 from kvrelay.router.api.cluster import ClusterRoutes
-from kvrelay.router.api.openai import OpenAiRoutes, error_body
-from kvrelay.router.api.replies import with_errors
-from kvrelay.router.api.sglang import SglangRoutes
+from kvrelay.router.api.intake import Intake
 from kvrelay.router.dispatch import Dispatcher
-from kvrelay.router.generation import Service
 from kvrelay.router.links import Links
 from kvrelay.router.roster import Roster
+from kvrelay.router.service import Service
 from kvrelay.router.text.tokenizer import Tokenizer
 from kvrelay.settings import RouterSettings, TimingSettings
 
@@ -44,13 +39,8 @@ async def serve(
     service = Service(settings.served_model_name or model, tokenizer, dispatcher)
     on_loopback = is_loopback(listener.getsockname()[0])
 
-    app = web.Application(client_max_size=MAX_BODY_BYTES)
-    app.add_routes(OpenAiRoutes(service).routes())
-    app.add_routes(SglangRoutes(service).routes())
-    app.add_routes(
-        ClusterRoutes(dispatcher, links, bootstrap, wait_for_nodes, settings.admin_key, on_loopback).routes()
-    )
-    app.router.add_route("*", "/{path:.*}", with_errors(_no_such_route, error_body))
+    cluster = ClusterRoutes(dispatcher, links, bootstrap, wait_for_nodes, settings.admin_key, on_loopback)
+    app = build_app(service, Intake(settings.max_requests), cluster.routes(), settings.api_key)
     gc.freeze()  # a full collection over all that was imported would stall every stream
 
     terminated = on_termination()
@@ -67,9 +57,3 @@ async def _tick(dispatcher: Dispatcher) -> None:
     while True:
         await asyncio.sleep(PROBE_SECONDS)
         dispatcher.tick()
-
-
-async def _no_such_route(request: web.Request) -> web.Response:
-    routes = sorted({f"{r.method} {r.resource.canonical}" for r in request.app.router.routes() if r.resource})
-    known = ", ".join(route for route in routes if not route.startswith(("*", "HEAD")))
-    raise RequestError(f"there is no {request.method} {request.path[:200]}; the routes are {known}", 404)

@@ -1,17 +1,22 @@
-"""Reads request bodies."""
+"""Decodes and checks the fields of a request's body."""
 
-from collections.abc import Mapping
+import codecs
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 import msgspec
-from aiohttp import web
+from msgspec import Raw
 
-from kvrelay.protocol.errors import RequestError
+from kvrelay.protocol.errors import MalformedRequest, RequestError
+from kvrelay.router.text.ids import Ids
 
 T = TypeVar("T")
 
-MAX_BODY_BYTES = 16 * 2**20
 MAX_PROMPTS = 1024  # in one request
+_MAY_HOLD_IDS = ("prompt", "input_ids")
+_LIST_OF_LISTS = re.compile(rb"\[\s*+\[")
+_LIST_OF_NO_TEXTS = re.compile(rb'\[\s*+[^"]')
 
 # Options that would change the answer but are not built, each with the values at which it changes nothing.
 Unsupported = Mapping[str, tuple[object, ...]]
@@ -32,25 +37,21 @@ UNSUPPORTED_SAMPLING: Unsupported = {
 }
 UNSUPPORTED_ON_EVERY_ROUTE: Unsupported = {
     "return_hidden_states": (False,),
-    "priority": (0,),
     **dict.fromkeys(["lora_path", "session_params", "custom_logit_processor", "cache_salt", "extra_key"], ()),
 }
 
 
-class MalformedRequest(RequestError):
-    """The body is not JSON, or not of the route's shape."""
-
-
-async def read_object(request: web.Request) -> dict[str, Any]:
-    """The body as JSON, whatever its content type says: `curl -d` calls it a form."""
+def decode_fields(body: bytearray) -> dict[str, Any]:
+    """A list that may hold token ids is left as JSON, to be decoded a prompt at a time."""
     try:
-        return msgspec.json.decode((await request.read()).decode("utf-8-sig"), type=dict[str, Any])
-    except web.HTTPRequestEntityTooLarge as error:
-        raise RequestError(f"the body is over the limit of {MAX_BODY_BYTES // 2**20} MiB", 413) from error
-    except RecursionError as error:
-        raise MalformedRequest("the body's JSON is nested too deeply") from error
-    except (ValueError, web.RequestPayloadError) as error:
-        raise MalformedRequest(f"the body is not a JSON object in UTF-8: {error}") from error
+        fields = msgspec.json.decode(memoryview(body)[3 * body.startswith(codecs.BOM_UTF8) :], type=dict[str, Raw])
+        return {name: raw if _holds_ids(name, raw) else msgspec.json.decode(raw) for name, raw in fields.items()}
+    except ValueError as error:
+        raise MalformedRequest(f"the body is not a JSON object in UTF-8: {error}") from None
+
+
+def _holds_ids(name: str, raw: Raw) -> bool:
+    return name in _MAY_HOLD_IDS and bool(_LIST_OF_NO_TEXTS.match(raw))
 
 
 def parse(fields: dict[str, Any], kind: type[T], unsupported: Unsupported) -> T:
@@ -67,20 +68,29 @@ def convert(value: object, kind: type[T], name: str | None = None) -> T:
     try:
         return msgspec.convert(value, kind)
     except msgspec.ValidationError as error:
-        raise MalformedRequest(f"`{name}`: {error}" if name else str(error)) from error
+        cause = str(error)
+        if len(cause) > 400:  # it can quote a value of any length, and ends with the place
+            cause = f"{cause[:200]}...{cause[-200:]}"
+        raise MalformedRequest(f"`{name}`: {cause}" if name else cause) from error
 
 
-def as_batch(prompt: str | list[Any], name: str) -> tuple[list[str] | list[list[int]], bool]:
+def as_batch(prompt: object, name: str) -> tuple[Sequence[str | Ids], bool]:
     """The prompts in a text, a list of ids, or a list of either; and whether it was such a list."""
     if isinstance(prompt, str):
         return [prompt], False
-    if not prompt or not isinstance(prompt[0], str | list):
-        return [convert(prompt, list[int], name)], False
-    if len(prompt) > MAX_PROMPTS:
-        raise RequestError(f"`{name}` has {len(prompt)} prompts; the limit is {MAX_PROMPTS}")
-    if isinstance(prompt[0], str):
-        return convert(prompt, list[str], name), True
-    return convert(prompt, list[list[int]], name), True
+    if isinstance(prompt, list):
+        return convert(_within_limit(prompt, name), list[str], name), True
+    if not isinstance(prompt, Raw):
+        raise MalformedRequest(f"`{name}` is a text, a list of token ids, or a list of either")
+    if _LIST_OF_LISTS.match(prompt):
+        return [Ids(each, name) for each in _within_limit(msgspec.json.decode(prompt, type=list[Raw]), name)], True
+    return [Ids(prompt, name)], False
+
+
+def _within_limit(prompts: list[T], name: str) -> list[T]:
+    if len(prompts) > MAX_PROMPTS:
+        raise RequestError(f"`{name}` has {len(prompts)} prompts; the limit is {MAX_PROMPTS}")
+    return prompts
 
 
 def token_limit(value: int | None, name: str) -> int | None:

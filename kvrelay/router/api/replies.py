@@ -11,6 +11,8 @@ from kvrelay.protocol.errors import RequestError
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 ErrorFormat = Callable[[RequestError], object]
 
+_ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+
 _encode = msgspec.json.Encoder().encode
 
 
@@ -18,14 +20,29 @@ def json_reply(body: object, status: int = 200) -> web.Response:
     return web.Response(body=_encode(body), status=status, content_type="application/json")
 
 
+def error_reply(error: RequestError, error_format: ErrorFormat) -> web.Response:
+    response = json_reply(error_format(error), error.status)
+    response.headers.update(_ERROR_HEADERS.get(error.status, {}))
+    return response
+
+
 def with_errors(handler: Handler, error_format: ErrorFormat) -> Handler:
     async def handle(request: web.Request) -> web.StreamResponse:
         try:
             return await handler(request)
         except RequestError as error:
-            return json_reply(error_format(error), error.status)
+            return error_reply(error, error_format)
 
     return handle
+
+
+async def whole_reply(request: web.Request, body: object) -> web.Response:
+    """Returns once it is written, so that a slow reader's request still counts as under way."""
+    response = json_reply(body)
+    with suppress(ConnectionError):  # the client has left
+        await response.prepare(request)
+        await response.write_eof()
+    return response
 
 
 async def event_stream(

@@ -4,21 +4,25 @@ import time
 import uuid
 from collections.abc import AsyncGenerator, Callable
 from http import HTTPStatus
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 from aiohttp import web
-from msgspec import Struct
+from msgspec import Meta, Raw, Struct
 
-from kvrelay.protocol.errors import RequestError
+from kvrelay.protocol.errors import MalformedRequest, RequestError
+from kvrelay.protocol.messages import Priority
 from kvrelay.router.api import bodies
-from kvrelay.router.api.replies import event_stream, json_reply, with_errors
+from kvrelay.router.api.intake import Intake, Job
 from kvrelay.router.choice import Ask, Choice
-from kvrelay.router.generation import Generation, Service
+from kvrelay.router.generation import Generation
 from kvrelay.router.options import Options
+from kvrelay.router.service import Service
 
 T = TypeVar("T")
 Json = dict[str, Any]
+Rid = Annotated[str, Meta(max_length=256)]  # every event repeats it
 
+PATH = "/generate"
 _DEFAULT_NEW_TOKENS = 128
 _UNSUPPORTED: bodies.Unsupported = {
     **bodies.UNSUPPORTED_ON_EVERY_ROUTE,
@@ -35,10 +39,11 @@ class SamplingParams(Options, kw_only=True):
 
 
 class GenerateRequest(Struct):
-    text: str | list[str] | None = None
-    input_ids: list[Any] | None = None
+    text: str | Annotated[list[str], Meta(min_length=1)] | None = None
+    input_ids: Any = None  # see `bodies.as_batch`
     sampling_params: Json | list[Json] | None = None
-    rid: str | list[str] | None = None
+    rid: Rid | list[Rid] | None = None
+    priority: Priority = 0
     stream: bool = False
 
 
@@ -46,39 +51,42 @@ class SglangRoutes:
     def __init__(self, service: Service) -> None:
         self._service = service
 
-    def routes(self) -> list[web.RouteDef]:
-        generate = with_errors(self._generate, error_body)
-        return [web.post("/generate", generate), web.put("/generate", generate)]
+    def routes(self, intake: Intake) -> list[web.RouteDef]:
+        generate = intake.handler(self._generate, error_body)
+        return [web.post(PATH, generate), web.put(PATH, generate)]
 
-    async def _generate(self, request: web.Request) -> web.StreamResponse:
+    async def _generate(self, fields: Json) -> Job:
         started = time.monotonic()
-        body = bodies.parse(await bodies.read_object(request), GenerateRequest, _UNSUPPORTED)
+        body = bodies.parse(fields, GenerateRequest, _UNSUPPORTED)
         if body.text is not None and body.input_ids is None:
             prompts, is_batch = bodies.as_batch(body.text, "text")
         elif body.input_ids is not None and body.text is None:
-            if any(isinstance(item, str) for item in body.input_ids[:1]):
-                raise bodies.MalformedRequest("`input_ids` holds a string; text goes in `text`")
+            if not isinstance(body.input_ids, Raw):
+                raise MalformedRequest("`input_ids` is a list of ids, or a list of those; text goes in `text`")
             prompts, is_batch = bodies.as_batch(body.input_ids, "input_ids")
         else:
             raise RequestError("exactly one of `text` and `input_ids` is needed")
-        params = [
-            _params(fields) for fields in _per_prompt(body.sampling_params or {}, len(prompts), "sampling_params")
-        ]
-        ids = _per_prompt(body.rid or uuid.uuid4().hex, len(prompts), "rid")
-        if is_batch and not isinstance(body.rid, list):
-            ids = [f"{rid}_{index}" for index, rid in enumerate(ids)]
-        encoded = await self._service.encode(prompts)
-        asks = [Ask(prompt, each, each.max_new_tokens) for prompt, each in zip(encoded, params, strict=True)]
+        given = body.sampling_params or {}
+        if isinstance(given, list):
+            params = [_params(each) for each in _one_each(given, len(prompts), "sampling_params")]
+        else:
+            params = [_params(given)] * len(prompts)
+        rid = body.rid or uuid.uuid4().hex
+        if isinstance(rid, list):
+            ids = _one_each(rid, len(prompts), "rid")
+        else:
+            ids = [f"{rid}_{index}" for index in range(len(prompts))] if is_batch else [rid]
+        asks = [Ask(prompt, each, each.max_new_tokens) for prompt, each in zip(prompts, params, strict=True)]
+        generation = await self._service.prepare(asks, body.priority)
 
         def describe(choice: Choice) -> Json:
             return _result(choice, ids[choice.index], started)
 
-        with self._service.generate(asks) as generation:
-            if body.stream:
-                return await event_stream(request, _events(generation, describe, is_batch), error_body)
-            await generation.finish()
-        results = [describe(choice) for choice in generation.choices]
-        return json_reply(results if is_batch else results[0])
+        def whole() -> Json | list[Json]:
+            results = [describe(choice) for choice in generation.choices]
+            return results if is_batch else results[0]
+
+        return Job(generation, _events(generation, describe, is_batch) if body.stream else None, whole)
 
 
 def _params(fields: Json) -> SamplingParams:
@@ -92,9 +100,7 @@ def _params(fields: Json) -> SamplingParams:
     return params
 
 
-def _per_prompt(value: T | list[T], prompts: int, name: str) -> list[T]:
-    if not isinstance(value, list):
-        return [value] * prompts
+def _one_each(value: list[T], prompts: int, name: str) -> list[T]:
     if len(value) != prompts:
         raise RequestError(f"`{name}` has {len(value)} entries for {prompts} prompts")
     return value
@@ -126,5 +132,6 @@ def _result(choice: Choice, rid: str, started: float) -> Json:
 def error_body(error: RequestError) -> Json:
     """SGLang 1.0 puts a malformed body's cause straight under `error`; 0.5 has the flat fields. All are given."""
     fields = {"message": str(error), "type": HTTPStatus(error.status).phrase.replace(" ", ""), "code": error.status}
-    nested = str(error) if isinstance(error, bodies.MalformedRequest) else fields | {"retryable": error.status == 503}
+    retryable = error.status in (408, 429, 503)
+    nested = str(error) if isinstance(error, MalformedRequest) else fields | {"retryable": retryable}
     return {"error": nested, "object": "error", **fields}

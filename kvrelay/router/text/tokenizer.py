@@ -1,5 +1,6 @@
 """The model's tokenizer and chat template."""
 
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,22 @@ from transformers import AutoTokenizer
 from kvrelay.checkpoint.config import read_config, read_eos_ids
 from kvrelay.checkpoint.files import tokenizer_digest
 from kvrelay.protocol.errors import RequestError, StartupError
+from kvrelay.router.text.ids import Ids
+
+_CHARACTERS_PER_TOKEN = 6  # more than ordinary text has, so that it is tokenized only once
+_CUT_TOKENS = 256  # far more than cutting a text in the middle of a word can add to its start
+
+
+@dataclass(frozen=True, slots=True)
+class Chat:
+    messages: list[dict[str, str]]
+
+    def __len__(self) -> int:
+        """In characters."""
+        return sum(len(value) for message in self.messages for value in message.values())
+
+
+Prompt = str | Chat | Ids
 
 
 class Tokenizer:
@@ -25,30 +42,47 @@ class Tokenizer:
         self._backend.no_truncation()  # a tokenizer.json can have these saved in it
         self._backend.no_padding()
         vocabulary: dict[str, int] = self._backend.get_vocab()
-        self._max_characters = self.context_length * max(map(len, vocabulary))
+        self._longest_token = max(map(len, vocabulary))
         self.known_ids = frozenset(vocabulary.values())
         added = self._backend.get_added_tokens_decoder()
         self.ordinary_ids = self.known_ids - {token_id for token_id, token in added.items() if token.special}
         self.eos_ids = read_eos_ids(folder) | ({self._pretrained.eos_token_id} - {None})
 
-    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        if len(text) > self._max_characters:
-            raise RequestError(
-                f"a prompt of {len(text)} characters cannot fit the limit of {self.context_length} tokens"
-            )
-        # Unlike `encode`, this releases the GIL.
-        ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+    def encode(self, prompt: Prompt, limit: int) -> list[int]:
+        """Refuses a text far over `limit` tokens without tokenizing all of it."""
+        if isinstance(prompt, Ids):
+            return prompt.decode(limit)
+        text = prompt if isinstance(prompt, str) else self._render(prompt, limit)
+        self._check_length(text, limit)
+        ids: list[int] = self._tokens(text, add_special_tokens=isinstance(prompt, str)).ids  # a template has its own
         return ids
-
-    def encode_chat(self, messages: list[dict[str, str]]) -> list[int]:
-        if not self._pretrained.chat_template:
-            raise RequestError("this model has no chat template; use /v1/completions")
-        try:
-            text = self._pretrained.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-        except jinja2.TemplateError as error:
-            raise RequestError(f"the model's chat template refuses `messages`: {error}") from error
-        return self.encode(text, add_special_tokens=False)  # the template has put them in
 
     def decode(self, ids: list[int]) -> str:
         text: str = self._backend.decode(ids, skip_special_tokens=False)
         return text
+
+    def _render(self, chat: Chat, limit: int) -> str:
+        if not self._pretrained.chat_template:
+            raise RequestError("this model has no chat template; use /v1/completions")
+        # Templates trim messages, and drop the reasoning in the assistant's.
+        kept = (message["content"].strip() for message in chat.messages if message["role"] != "assistant")
+        self._check_length("\n".join(kept), limit)
+        try:
+            text: str = self._pretrained.apply_chat_template(chat.messages, add_generation_prompt=True, tokenize=False)
+        except jinja2.TemplateError as error:
+            raise RequestError(f"the model's chat template refuses `messages`: {error}") from error
+        return text
+
+    def _check_length(self, text: str, limit: int) -> None:
+        """Tokenizes ever longer starts of a long text, until one is too long by itself."""
+        too_long = len(text) > limit * self._longest_token
+        cut = (limit + _CUT_TOKENS) * _CHARACTERS_PER_TOKEN
+        while not too_long and cut < len(text):
+            too_long = len(self._tokens(text[:cut], add_special_tokens=False)) > limit + _CUT_TOKENS
+            cut *= 2
+        if too_long:
+            raise RequestError(f"a prompt of {len(text)} characters cannot fit the limit of {limit} tokens")
+
+    def _tokens(self, text: str, *, add_special_tokens: bool) -> Any:
+        """Unlike the backend's `encode`, this releases the GIL."""
+        return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0]

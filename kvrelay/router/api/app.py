@@ -1,0 +1,40 @@
+"""Puts the routes together, behind the API key."""
+
+from aiohttp import web
+
+from kvrelay.net.http import bears
+from kvrelay.protocol.errors import RequestError
+from kvrelay.router.api import openai, sglang
+from kvrelay.router.api.intake import Intake
+from kvrelay.router.api.replies import Handler, error_reply
+from kvrelay.router.service import Service
+
+# Every other route needs the API key. Those of the cluster check the admin key themselves.
+_WITHOUT_API_KEY = frozenset({"/health", "/ready", "/cluster", "/cluster/nodes/{id}/drain"})
+
+
+def build_app(
+    service: Service, intake: Intake, cluster_routes: list[web.RouteDef], api_key: str | None
+) -> web.Application:
+    @web.middleware
+    async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
+        resource = request.match_info.route.resource
+        try:
+            if api_key and not (resource and resource.canonical in _WITHOUT_API_KEY) and not bears(request, api_key):
+                raise RequestError("this route needs the router's --api-key as a bearer token", 401)
+            if resource is None:
+                raise _no_such_route(request)
+            return await handler(request)
+        except RequestError as error:
+            return error_reply(error, sglang.error_body if request.path == sglang.PATH else openai.error_body)
+
+    app = web.Application(middlewares=[guard])
+    app.add_routes([*openai.OpenAiRoutes(service).routes(intake), *sglang.SglangRoutes(service).routes(intake)])
+    app.add_routes(cluster_routes)
+    return app
+
+
+def _no_such_route(request: web.Request) -> RequestError:
+    routes = sorted({f"{r.method} {r.resource.canonical}" for r in request.app.router.routes() if r.resource})
+    known = ", ".join(route for route in routes if not route.startswith("HEAD"))
+    return RequestError(f"there is no {request.method} {request.path[:200]!r}; the routes are {known}", 404)

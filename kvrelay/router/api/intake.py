@@ -1,0 +1,51 @@
+"""Takes a generation request in, if there is room for it, and sees it through to the last byte of its reply."""
+
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any
+
+from aiohttp import web
+
+from kvrelay.protocol.errors import RequestError
+from kvrelay.router.api.replies import ErrorFormat, Handler, event_stream, whole_reply
+from kvrelay.router.api.uploads import Uploads
+from kvrelay.router.generation import Generation
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    """A valid request, ready to start. It keeps nothing of the body, which may be far larger than what it asks."""
+
+    generation: Generation
+    events: AsyncGenerator[object, None] | None  # if it is streamed
+    whole: Callable[[], object]  # if it is not, the reply once all is generated
+
+
+Plan = Callable[[dict[str, Any]], Awaitable[Job]]  # a route's way of reading a body
+
+
+class Intake:
+    def __init__(self, max_requests: int) -> None:
+        self.requests, self.uploads = 0, Uploads()
+        self._max_requests = max_requests
+
+    def handler(self, plan: Plan, error_format: ErrorFormat) -> Handler:
+        async def handle(request: web.Request) -> web.StreamResponse:
+            if self.requests >= self._max_requests:
+                raise RequestError(f"the router has its limit of {self._max_requests} requests under way", 429)
+            self.requests += 1
+            try:
+                job = await self._read(request, plan)
+                async with job.generation:
+                    if job.events:
+                        return await event_stream(request, job.events, error_format)
+                    await job.generation.finish()
+                return await whole_reply(request, job.whole())
+            finally:
+                self.requests -= 1
+
+        return handle
+
+    async def _read(self, request: web.Request, plan: Plan) -> Job:
+        async with self.uploads.read(request) as fields:
+            return await plan(fields)

@@ -1,0 +1,83 @@
+"""The bodies that OpenAI's routes take."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from kvrelay.protocol.errors import RequestError
+from kvrelay.protocol.messages import Priority
+from kvrelay.router.api import bodies
+from kvrelay.router.options import Options
+
+MAX_MESSAGES = 4096
+
+UNSUPPORTED: bodies.Unsupported = {
+    **bodies.UNSUPPORTED_SAMPLING,
+    **bodies.UNSUPPORTED_ON_EVERY_ROUTE,
+    **dict.fromkeys(["echo", "continue_final_message", "include_stop_str_in_output"], (False,)),
+    **dict.fromkeys(["tools", "functions"], ([],)),
+    **dict.fromkeys(["tool_choice", "function_call"], ("none", "auto")),
+    **dict.fromkeys(["audio", "chat_template", "reasoning_effort", "prompt_logprobs", "web_search_options"], ()),
+    **dict.fromkeys(["guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs"], ()),
+    **dict.fromkeys(["bad_words", "allowed_token_ids"], ([],)),
+    **dict.fromkeys(["add_special_tokens", "truncate_prompt_tokens"], ()),
+    "use_beam_search": (False,),
+    "logprobs": (False,),
+    "best_of": (1,),
+    "min_tokens": (0,),
+    "top_logprobs": (0,),
+    "suffix": ("",),
+    "response_format": ({"type": "text"},),
+    "modalities": (["text"],),
+    "chat_template_kwargs": ({},),
+    "add_generation_prompt": (True,),
+}
+
+
+class StreamOptions(Struct):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class Request(Options, kw_only=True):
+    model: str | None = None
+    priority: Priority = 0
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+    max_tokens: int | None = None
+    max_completion_tokens: int | None = None
+
+    def token_limit(self, default: int | None) -> int | None:
+        for name in ("max_completion_tokens", "max_tokens"):
+            if getattr(self, name) is not None:
+                return bodies.token_limit(getattr(self, name), name)
+        return default
+
+
+class CompletionRequest(Request, kw_only=True):
+    prompt: Any  # see `bodies.as_batch`
+
+
+class TextPart(Struct):
+    type: Literal["text"]
+    text: str
+
+
+class ChatMessage(Struct):
+    role: Literal["system", "developer", "user", "assistant"]
+    content: str | list[TextPart] | None = None
+    name: str | None = None
+    tool_calls: list[Any] | None = None
+
+    def for_template(self) -> dict[str, str]:
+        if self.tool_calls:
+            raise RequestError("`tool_calls` is not supported")
+        if self.content is None and self.role != "assistant":
+            raise RequestError(f"a {self.role} message needs `content`")
+        text = "\n".join(part.text for part in self.content) if isinstance(self.content, list) else self.content
+        message = {"role": "system" if self.role == "developer" else self.role, "content": text or ""}
+        return message | ({"name": self.name} if self.name else {})
+
+
+class ChatRequest(Request, kw_only=True):
+    messages: Annotated[list[ChatMessage], Meta(min_length=1, max_length=MAX_MESSAGES)]

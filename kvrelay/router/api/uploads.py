@@ -1,0 +1,87 @@
+"""Reads request bodies, within limits on their size, their time, and the memory that they hold together."""
+
+import asyncio
+import zlib
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+
+from kvrelay.protocol.errors import MalformedRequest, RequestError
+from kvrelay.router.api.bodies import decode_fields
+from kvrelay.router.api.outline import Outline
+
+MAX_BODY_BYTES = 16 * 2**20  # once inflated
+MAX_HELD_BYTES = 256 * 2**20
+BODY_SECONDS = 60
+_PIECE_BYTES = 2**16  # a body of up to one piece is never turned away for the others' sake
+
+
+class Uploads:
+    def __init__(self) -> None:
+        self.held_bytes = 0
+
+    @asynccontextmanager
+    async def read(self, request: web.Request) -> AsyncIterator[dict[str, Any]]:
+        """The body as JSON, whatever its content type says: `curl -d` calls it a form. It counts as held in the block.
+
+        What counts is what has come, so that a length that is only announced takes nothing from anybody.
+        """
+        _check_size(request.content_length or 0)
+        body, outline, size = bytearray(), Outline(), 0
+        try:
+            async for piece in _inflated(request) if _is_compressed(request) else _pieces(request):
+                size += len(piece)
+                self.held_bytes += len(piece)
+                _check_size(size)
+                outline.add(piece)
+                body += piece
+                if size > _PIECE_BYTES:
+                    if self.held_bytes > MAX_HELD_BYTES:
+                        raise RequestError(f"the router holds its limit of {MAX_HELD_BYTES >> 20} MiB of bodies", 429)
+                    await asyncio.sleep(0)  # pieces that are at hand, or are inflated, come without a pause
+            yield decode_fields(body)
+        finally:
+            self.held_bytes -= size
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_BODY_BYTES:
+        raise RequestError(f"the body is over the limit of {MAX_BODY_BYTES >> 20} MiB", 413)
+
+
+def _is_compressed(request: web.Request) -> bool:
+    encoding = request.headers.get("Content-Encoding", "").lower()
+    if encoding not in ("", "identity", "gzip", "deflate"):
+        raise RequestError(f"the content encoding {encoding[:200]!r} is not gzip or deflate", 415)
+    return encoding in ("gzip", "deflate")
+
+
+async def _pieces(request: web.Request) -> AsyncIterator[bytes]:
+    deadline = asyncio.get_running_loop().time() + BODY_SECONDS
+    while not request.content.at_eof():
+        try:
+            async with asyncio.timeout_at(deadline):
+                piece = await request.content.read(_PIECE_BYTES)
+        except TimeoutError:
+            raise RequestError(f"the body did not arrive within {BODY_SECONDS} seconds", 408) from None
+        except (web.RequestPayloadError, HttpProcessingError):
+            raise MalformedRequest("the body's chunked encoding is broken") from None
+        yield piece
+
+
+async def _inflated(request: web.Request) -> AsyncIterator[bytes]:
+    inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)  # tells gzip from deflate by the header
+    try:
+        async for piece in _pieces(request):
+            yield inflater.decompress(piece, _PIECE_BYTES)
+            while inflater.unconsumed_tail and not inflater.eof:
+                yield inflater.decompress(inflater.unconsumed_tail, _PIECE_BYTES)
+            if inflater.unused_data:
+                raise MalformedRequest("the compressed body goes on after its end")
+    except zlib.error as error:
+        raise MalformedRequest(f"the compressed body is broken: {error}") from None
+    if not inflater.eof:
+        raise MalformedRequest("the compressed body is cut short")

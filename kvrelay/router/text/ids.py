@@ -1,0 +1,25 @@
+"""A prompt of token ids that is still JSON: decoded all at once, a large batch would stall every stream."""
+
+from dataclasses import dataclass
+
+import msgspec
+
+from kvrelay.protocol.errors import MalformedRequest, RequestError
+
+
+@dataclass(frozen=True, slots=True)
+class Ids:
+    json: msgspec.Raw
+    field: str  # of the body
+
+    def __len__(self) -> int:
+        """In characters."""
+        return len(self.json)
+
+    def decode(self, limit: int) -> list[int]:
+        if (count := bytes(self.json).count(b",") + 1) > limit:
+            raise RequestError(f"a prompt of {count} ids cannot fit the limit of {limit} tokens")
+        try:
+            return msgspec.json.decode(self.json, type=list[int])
+        except ValueError as error:
+            raise MalformedRequest(f"`{self.field}`: {error}") from None
