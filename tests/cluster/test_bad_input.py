@@ -2,8 +2,9 @@
 
 import pytest
 
-from tests.support.cluster import events, generate_body
-from tests.support.models import VOCAB, fresh_prompt, greedy
+from tests.router.api.fuzz import fuzz
+from tests.support.cluster import cluster, events, generate_body
+from tests.support.models import VOCAB, fresh_prompt, greedy, save
 
 MALFORMED = [
     (b"", "JSON"),
@@ -42,6 +43,13 @@ BAD_PROMPTS = [
     ([[1], []], "empty"),
     ([[1]] * 1025, "1024"),
     ([1] * 2048, "2048"),
+]
+EXTREME_OPTIONS = [
+    *({"temperature": value} for value in (1e308, 1e-308, 1e-320, -0.0, 10**99)),
+    *({"top_p": value} for value in (1e-308, 5e-324, 1 - 1e-16)),
+    {"top_k": 10**30},
+    {"sampling_seed": 2**64 - 1},
+    {"stop": ["\0" * 9, "\ufeff\U0010ffff"]},
 ]
 
 
@@ -139,7 +147,17 @@ def test_another_model_and_a_huge_body_have_their_own_statuses(split):
 def test_extreme_but_valid_options_disturb_nothing(split, reference):
     prompt = fresh_prompt(30)
     with split.open("/generate", generate_body(prompt, 300) | {"stream": True}) as bystander:
-        for options in ({"temperature": 1e308}, {"temperature": 1e-308}, {"top_k": 10**30}, {"top_p": 1e-308}):
-            reply = split.generate([1], 3, **{"temperature": 1, "sampling_seed": -(10**30)} | options)
+        for options in EXTREME_OPTIONS:
+            reply = split.generate("\ufeff\0\U0010ffff", 3, **{"temperature": 1, "sampling_seed": -(10**30)} | options)
             assert reply["meta_info"]["completion_tokens"] == 3
         assert events(bystander.read())[-1]["output_ids"] == greedy(reference, prompt, 300)
+
+
+@pytest.mark.long
+def test_no_fuzzed_request_disturbs_a_real_node(reference, tmp_path):
+    (save(reference, tmp_path) / "chat_template.jinja").write_text("{% for m in messages %}{{ m.content }}{% endfor %}")
+    with cluster(tmp_path, max_model_len=96) as client:
+        fuzz(client.port, range(10_000))
+        client.assert_clean()
+        client.assert_no_fallback()
+        assert "Traceback" not in client.up.output()

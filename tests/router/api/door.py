@@ -1,0 +1,126 @@
+"""A router's real HTTP server and dispatcher on a thread of the test's process, with a stand-in decode node."""
+
+import asyncio
+import socket
+import threading
+from contextlib import AsyncExitStack, closing, contextmanager
+from http.client import HTTPConnection, HTTPResponse
+from itertools import count
+from types import SimpleNamespace
+
+import msgspec
+import uvloop
+
+from kvrelay.net.http import serving
+from kvrelay.protocol.envelopes import Envelopes
+from kvrelay.protocol.events import Received
+from kvrelay.protocol.messages import Abort, Counters, PageCounts, Probe, Refused, Report, Submit, Update, Updates
+from kvrelay.router.api.app import build_app
+from kvrelay.router.api.cluster import ClusterRoutes
+from kvrelay.router.api.intake import Intake
+from kvrelay.router.dispatch import Dispatcher
+from kvrelay.router.roster import Roster
+from kvrelay.router.service import Service
+from tests.support.cluster import Client, eventually
+from tests.support.fakes import record
+
+WORD = 300  # a token whose text is whole
+BODIES = {
+    "/v1/completions": {"prompt": "a"},
+    "/v1/chat/completions": {"messages": [{"role": "user", "content": "a"}]},
+    "/generate": {"text": "a"},
+}
+
+
+class Node:
+    """The router's `Wire`. It decodes each message as a node would, and answers as `mode` says."""
+
+    def __init__(self):
+        self.mode = "answer"  # with a token or two; or "hold", or "full"
+        self.submits, self.aborted, self.undecodable = [], [], []
+        self._ours, self._theirs = Envelopes("d"), Envelopes("router")
+
+    def dial(self, node):
+        pass
+
+    async def ask(self, nodes, question):
+        pass
+
+    def send(self, node, message):
+        match self._ours.open("router", self._theirs.wrap(node, message)):
+            case [Received(message=Submit(room) as submit)] if submit == message:
+                self.submits.append(submit)
+                if self.mode == "answer":
+                    self.tell(Updates([Update(room, [WORD, 200][: submit.sampling.max_new_tokens], 0, "length")]))
+                elif self.mode == "full":
+                    self.tell(Refused(room, "the queue is full", 429))
+            case [Received(message=Abort(room))]:
+                self.aborted.append(room)
+            case [Received(message=Probe())]:
+                self.tell(Report(False, 0, 0, PageCounts(1, 1, 0, 0, 0), Counters()))
+            case _:
+                self.undecodable.append(message)
+
+    def tell(self, *messages):
+        """From any thread. The router handles them all before it does anything else."""
+        self.loop.call_soon_threadsafe(lambda: [self.dispatcher.handle(Received("d", each)) for each in messages])
+
+    def rooms(self, count):
+        eventually(lambda: len(self.submits) >= count)
+        return [submit.room for submit in self.submits]
+
+
+class Door(Client):
+    def __init__(self, tokenizer, api_key=None, admin_key=None, max_requests=100, capacity=2000, max_tokens=2048):
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        super().__init__(self._listener.getsockname()[1])
+        self.node, self.intake = Node(), Intake(max_requests)
+        self.dispatcher = Dispatcher(Roster(self.node), tokenizer.digest, 4, count(1).__next__)
+        self._record = msgspec.structs.replace(
+            record("d", "decode", max_tokens, tokenizer=tokenizer.digest), capacity=capacity
+        )
+        bootstrap = SimpleNamespace(url="", server_pid=None)
+        cluster = ClusterRoutes(self.dispatcher, self.node, bootstrap, 0, admin_key, True)
+        self.app = build_app(Service("tiny", tokenizer, self.dispatcher), self.intake, cluster.routes(), api_key)
+
+    @contextmanager
+    def running(self):
+        loop, stack = uvloop.new_event_loop(), AsyncExitStack()
+        self.node.loop, self.node.dispatcher = loop, self.dispatcher
+        self.dispatcher.roster.follow({"d": self._record})
+        loop.run_until_complete(stack.enter_async_context(serving(self.app, self._listener)))
+        (thread := threading.Thread(target=loop.run_forever)).start()
+        try:
+            yield self
+        finally:
+            asyncio.run_coroutine_threadsafe(stack.aclose(), loop).result()
+            loop.call_soon_threadsafe(loop.stop)
+            thread.join()
+            loop.close()
+
+    @contextmanager
+    def sent(self, path, body):
+        """A connection whose reply is still to be read."""
+        with closing(HTTPConnection("127.0.0.1", self.port, timeout=60)) as connection:
+            connection.request("POST", path, msgspec.json.encode(body), self.headers)
+            yield connection
+
+    def raw(self, data):
+        line = socket.create_connection(("127.0.0.1", self.port), timeout=60)
+        line.sendall(data)
+        return line
+
+    def assert_idle(self):
+        eventually(lambda: self.intake.requests == self.intake.uploads.held_bytes == 0)
+        assert [node.own_load for node in self.dispatcher.roster.nodes.values()] == [0]
+        assert not self.node.undecodable
+
+
+def head(path, length):
+    return f"POST {path} HTTP/1.1\r\nHost: a\r\nContent-Length: {length}\r\n\r\n".encode()
+
+
+def reply_on(line):
+    response = HTTPResponse(line)
+    response.begin()
+    return response

@@ -1,0 +1,86 @@
+import logging
+import socket
+
+import openai
+import pytest
+
+from kvrelay.net.http import healthy
+from tests.router.api.door import BODIES, Door, head, reply_on
+from tests.support.cluster import Client, Part, eventually, free_port
+
+API_KEY, ADMIN_KEY = "sk-for-clients", "sk-for-admins"
+
+
+@pytest.fixture
+def door(open_door):
+    return open_door(api_key=API_KEY, admin_key=ADMIN_KEY)
+
+
+def call(door, key, path, body=None):
+    door.headers = {"Authorization": f"Bearer {key}"} if key else {}
+    return door.call(path, body)
+
+
+@pytest.mark.parametrize("path", [*BODIES, "/v1/models"])
+def test_a_client_route_takes_the_api_key_alone(door, path):
+    for key in (None, ADMIN_KEY, API_KEY[:-1], API_KEY + "é"):
+        status, reply = call(door, key, path, BODIES.get(path))
+        assert (status, "sk-" in str(reply)) == (401, False)
+        assert reply["error"]["type"] == ("Unauthorized" if path == "/generate" else "authentication_error")
+    assert not door.node.submits
+    assert call(door, API_KEY, path, BODIES.get(path))[0] == 200
+
+
+def test_the_key_is_checked_before_the_body_comes(door):
+    with door.raw(head("/generate", 100)) as line:
+        reply = reply_on(line)
+        assert (reply.status, reply.headers["WWW-Authenticate"]) == (401, "Bearer")
+
+
+def test_probes_are_open_and_admin_routes_take_the_admin_key_alone(door):
+    assert [call(door, None, path)[0] for path in ("/health", "/ready")] == [200, 200]
+    for path, body, served in [("/cluster", None, 200), ("/cluster/nodes/d/drain", {}, 202)]:
+        assert [call(door, key, path, body)[0] for key in (None, API_KEY, ADMIN_KEY)] == [401, 401, served]
+
+
+def test_a_new_or_unknown_route_is_closed(open_door, chat_tokenizer):
+    door = Door(chat_tokenizer, api_key=API_KEY)
+    door.app.router.add_get("/cluster/new", healthy)
+    open_door(door)
+    assert [call(door, key, "/cluster/new")[0] for key in (None, API_KEY)] == [401, 200]
+    assert [call(door, key, "/health/more")[0] for key in (None, API_KEY)] == [401, 404]
+
+
+def test_the_openai_client_knows_each_refusal(door):
+    def chat(key):
+        http = openai.DefaultHttpxClient(trust_env=False)
+        with openai.OpenAI(base_url=f"{door.url}/v1", api_key=key, max_retries=0, http_client=http) as client:
+            return client.chat.completions.create(model="default", **BODIES["/v1/chat/completions"])
+
+    assert chat(API_KEY).usage.completion_tokens == 2
+    with pytest.raises(openai.AuthenticationError):
+        chat("wrong")
+    door.node.mode = "full"
+    with pytest.raises(openai.RateLimitError):
+        chat(API_KEY)
+
+
+def test_a_key_in_a_broken_header_is_not_logged(door, caplog):
+    caplog.set_level(logging.DEBUG)
+    with door.raw(f"GET /v1/models HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer {API_KEY}\0\r\n\r\n".encode()) as line:
+        assert reply_on(line).status == 400
+    assert API_KEY not in caplog.text
+
+
+def test_the_command_heeds_its_flags(chat_model):
+    client, flags = Client(free_port()), {"model": chat_model, "api_key": API_KEY, "max_requests": 1}
+    with (
+        socket.create_server(("127.0.0.1", 0)) as silent,
+        Part("router", port=client.port, bootstrap=f"http://127.0.0.1:{silent.getsockname()[1]}", **flags) as router,
+    ):
+        eventually(lambda: client.status("/health") == 200)
+        assert [call(client, key, "/generate", {"text": "a"})[0] for key in (None, API_KEY)] == [401, 503]
+        with socket.create_connection(("127.0.0.1", client.port)) as line:
+            line.sendall(head("/generate", 100).replace(b"Host", f"Authorization: Bearer {API_KEY}\r\nHost".encode()))
+            eventually(lambda: call(client, API_KEY, "/generate", {})[0] == 429)
+        assert API_KEY not in router.output()
