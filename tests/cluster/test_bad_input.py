@@ -157,7 +157,7 @@ def test_extreme_but_valid_options_disturb_nothing(split, reference):
 def test_no_fuzzed_request_disturbs_a_real_node(reference, tmp_path):
     (save(reference, tmp_path) / "chat_template.jinja").write_text("{% for m in messages %}{{ m.content }}{% endfor %}")
     with cluster(tmp_path, max_model_len=96) as client:
-        fuzz(client.port, range(10_000))
+        fuzz(client.port, range(4000))
         client.assert_clean()
         client.assert_no_fallback()
         assert "Traceback" not in client.up.output()

@@ -60,6 +60,7 @@ class Node:
                 self.tell(Report(False, 0, 0, PageCounts(1, 1, 0, 0, 0), Counters()))
             case _:
                 self.undecodable.append(message)
+                self.tell(Refused(message.room, "the node cannot decode the message", 503))
 
     def tell(self, *messages):
         """From any thread. The router handles them all before it does anything else."""

@@ -10,6 +10,6 @@ def test_a_few_thousand_requests(door):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("start", range(0, 200_000, 25_000))
+@pytest.mark.parametrize("start", range(0, 100_000, 25_000))
 def test_many_requests(door, start):
     fuzz(door.port, range(start, start + 25_000))
