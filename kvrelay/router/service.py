@@ -45,9 +45,9 @@ class Service:
         ids = self._tokenizer.encode(prompt, limit)
         if not ids:
             raise RequestError("the prompt is empty")
-        if len(ids) + new_tokens > limit:
-            is_models = limit == self._tokenizer.context_length
-            what = "the model's context length" if is_models else "what a decode node can hold"
-            raise RequestError(f"{len(ids)} prompt tokens and {new_tokens} new ones exceed {what}, {limit} tokens")
+        context = self._tokenizer.context_length
+        for most, what in ((context, "the model's context length"), (limit, "what a decode node can hold")):
+            if len(ids) + new_tokens > most:
+                raise RequestError(f"{len(ids)} prompt tokens and {new_tokens} new ones exceed {what}, {most} tokens")
         check_ids(ids, "the prompt", self._tokenizer)
         return ids

@@ -58,11 +58,12 @@ def test_a_backlog_is_merged_and_loses_nothing(holding, chat_tokenizer, fails):
     with door.sent("/generate", STREAM) as connection:
         [room] = door.node.rooms(1)
         run_steps(door, room)
-        door.node.tell(Refused(room, "broken", 400) if fails else step(room, 0, "length"))
+        door.node.tell(Refused(room, "broken", 400) if fails else step(room, finish="length"))
         seen = events(connection.getresponse().read())
     if fails:
         assert seen.pop()["message"] == "broken"
-    assert (seen[-1]["output_ids"], seen[-1]["text"]) == ([WORD] * STEPS, chat_tokenizer.decode([WORD] * STEPS))
+    tokens = [WORD] * (STEPS if fails else STEPS + 1)
+    assert (seen[-1]["output_ids"], seen[-1]["text"]) == (tokens, chat_tokenizer.decode(tokens))
     assert len(seen) < STEPS / 2
 
 
