@@ -5,7 +5,7 @@ import pytest
 
 from kvrelay.bootstrap.store import LEASE_SECONDS
 from tests.bootstrap.parts import Member, Replica, node
-from tests.support.cluster import eventually, frozen, free_port
+from tests.support.cluster import eventually, free_port, frozen
 from tests.support.etcd import Etcd
 
 

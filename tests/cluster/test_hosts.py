@@ -6,8 +6,8 @@ from contextlib import ExitStack
 
 import pytest
 
-from kvrelay.protocol.addresses import url
 from kvrelay.net.trust import Trust
+from kvrelay.protocol.addresses import url
 from kvrelay.settings import TrustSettings
 from tests.support.cluster import Client, Part, eventually
 from tests.support.etcd import Etcd

@@ -54,8 +54,8 @@ def test_a_writer_that_is_frozen_and_resumes_and_one_that_is_killed(tiny, refere
         while pages(client)["quarantined"]:
             assert liveness.status("/health") == 200
         client.await_successor("prefill-0")
-        before = client.total("kv_bytes_received")
-        assert client.generate(prompt := fresh_prompt(40), 9)["output_ids"] == greedy(reference, prompt, 9)
+        before, prompt = client.total("kv_bytes_received"), fresh_prompt(40)
+        assert client.generate(prompt, 9)["output_ids"] == greedy(reference, prompt, 9)
         assert client.total("kv_bytes_received") > before
         client.assert_clean()
 
