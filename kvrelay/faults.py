@@ -12,7 +12,7 @@ from kvrelay.protocol.errors import StartupError
 Chance = Literal["fail_job", "fail_write", "fail_slot", "fail_check", "corrupt", "lose_message"]
 Delay = Literal["write_delay", "step_delay"]
 
-_ROLES: dict[Chance | Delay, tuple[RoleName, ...]] = {
+_ROLES: dict[str, tuple[RoleName, ...]] = {
     "fail_job": ("prefill",),
     "write_delay": ("prefill",),
     "fail_write": ("prefill",),
@@ -53,20 +53,21 @@ class Faults:
     def __init__(
         self, typed: str | None, failure_prob: float, seed: str, role: RoleName, rank: int = 0, ranks: int = 1
     ) -> None:
-        ours = {name for name, roles in _ROLES.items() if role in roles}
-        asked = {name: fault for name, fault in parse(typed).items() if fault.value}
-        self._faults = {name: fault for name, fault in asked.items() if name in ours}
-        self.for_the_other_role = [name for name in asked if name not in ours]
+        self._faults = {name: fault for name, fault in parse(typed).items() if fault.value}
         for name, fault in self._faults.items():
-            if (fault.rank or 0) >= ranks:
+            if role in _ROLES[name] and (fault.rank or 0) >= ranks:
                 raise StartupError(f"--faults: {name} is for rank {fault.rank}, but the {role} node has {ranks}")
         self._failure_prob, self._rank, self._ranks = failure_prob, rank, ranks
         self._dice = {name: Random(f"{seed} {name}") for name in (*self._faults, "fate")}
         self._fate = lru_cache(maxsize=8192)(self._draw_fate)  # a room is asked about at each of its steps
 
-    def __str__(self) -> str:
-        """Empty if none is on."""
-        named = [f"{name}={value:g}{'' if r is None else f'@{r}'}" for name, (value, r) in self._faults.items()]
+    def idle_on(self, role: RoleName) -> list[str]:
+        return [name for name in self._faults if role not in _ROLES[name]]
+
+    def active_on(self, role: RoleName) -> str:
+        """Empty if none is."""
+        ours = {name: fault for name, fault in self._faults.items() if role in _ROLES[name]}
+        named = [f"{name}={value:g}{'' if rank is None else f'@{rank}'}" for name, (value, rank) in ours.items()]
         return ",".join([f"failure_prob={self._failure_prob:g}"] * bool(self._failure_prob) + named)
 
     def strikes(self, name: Chance, room: int | None = None) -> bool:

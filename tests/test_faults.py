@@ -40,9 +40,9 @@ def test_a_named_fault_strikes_its_share_on_its_rank_and_repeats_with_its_seed()
 def test_a_node_says_which_faults_are_its_own():
     typed = " write_delay = 0.5@1, corrupt=1e-1,step_delay=0,"
     assert [faults.seconds("write_delay") for faults in ranks(typed, size=2)] == [0, 0.5]
-    assert str(ranks(typed, 0.25, size=2)[0]) == "failure_prob=0.25,write_delay=0.5@1"
-    assert ranks(typed, role="decode")[0].for_the_other_role == ["write_delay"]
-    assert (str(ranks(typed, role="decode")[0]), str(NO_FAULTS)) == ("corrupt=0.1", "")
+    assert ranks(typed, 0.25, size=2)[0].active_on("prefill") == "failure_prob=0.25,write_delay=0.5@1"
+    assert ranks(typed, role="decode")[0].idle_on("decode") == ["write_delay"]
+    assert (ranks(typed, role="decode")[0].active_on("decode"), NO_FAULTS.active_on("decode")) == ("corrupt=0.1", "")
 
 
 @pytest.mark.parametrize(

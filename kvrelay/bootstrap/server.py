@@ -8,8 +8,10 @@ from contextlib import suppress
 import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
+from prometheus_client.core import GaugeMetricFamily
 
 from kvrelay.bootstrap.store import MAX_NODES, Store, StoreAway
+from kvrelay.metrics import Collected, metrics_reply
 from kvrelay.net.http import bears, healthy, on_termination, serving
 from kvrelay.net.trust import Trust
 from kvrelay.protocol.directory import Directory, NodeRecord
@@ -24,6 +26,7 @@ class BootstrapServer:
         self.app = web.Application(middlewares=[self._only_for_members, _unavailable_without_store])
         self.app.router.add_get("/health", healthy)
         self.app.router.add_get("/ready", self._ready)
+        self.app.router.add_get("/metrics", self._metrics)
         self.app.router.add_get("/nodes", self._list)
         self.app.router.add_post("/nodes", self._register)
         self.app.router.add_delete("/nodes/{incarnation}", self._remove)
@@ -31,12 +34,19 @@ class BootstrapServer:
     @web.middleware
     async def _only_for_members(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         """A part with a secret is refused where we have none, as it could not talk to the others."""
-        if request.path not in ("/health", "/ready") and not bears(request, self._trust.token):
+        if request.path not in ("/health", "/ready", "/metrics") and not bears(request, self._trust.token):
             raise web.HTTPUnauthorized(text="the bootstrap server has another --cluster-secret")
         return await handler(request)
 
     async def _ready(self, _request: web.Request) -> web.Response:
         return web.Response(status=200 if self._store.ready else 503)
+
+    async def _metrics(self, _request: web.Request) -> web.Response:
+        nodes = GaugeMetricFamily("kvrelay_directory_nodes", "Nodes that hold a lease.", labels=["role"])
+        for role in ("prefill", "decode"):
+            nodes.add_metric([role], sum(record.role == role for record in self._store.records.values()))
+        ready = GaugeMetricFamily("kvrelay_directory_ready", "0 while etcd is away.", self._store.ready)
+        return metrics_reply(Collected(lambda: [nodes, ready]))
 
     async def _list(self, request: web.Request) -> web.Response:
         """With `?after=VERSION`, waits for another version, and answers 304 if none comes."""

@@ -7,7 +7,7 @@ from kvrelay.decode_node.policy import Policy
 from kvrelay.kvcache.pool import Holding
 from kvrelay.protocol.events import Action, Check, Pages, Send
 from kvrelay.protocol.liveness import PROBE_SECONDS, probes_in
-from kvrelay.protocol.messages import Cancel, Prefill, Probe
+from kvrelay.protocol.messages import Cancel, Prefill, Probe, RoomClosed
 from kvrelay.scheduler.scheduler import Scheduler
 from kvrelay.scheduler.sequence import Sequence
 from kvrelay.transfer.slot import SlotTable
@@ -24,7 +24,7 @@ class Handoff:
     pages: Pages  # that are written
     status: Status = Status.TRANSFERRING
     error: str = ""
-    writer_stopped: bool = False
+    closed: RoomClosed | None = None  # once the writer has stopped
     checking: bool = False  # the ranks are reading the slot and the pages
     next_cancel: float = 0.0
     quarantined_at: float = float("inf")
@@ -67,9 +67,9 @@ class Handoffs:
         """It has left a cancel unanswered."""
         return any(h.writer == writer and now - h.quarantined_at > CANCEL_INTERVAL for h in self._rooms.values())
 
-    def open(self, sequence: Sequence, writer: str) -> bool:
+    def open(self, sequence: Sequence, writer: str, now: float) -> bool:
         """Preallocates and sends the job, or does nothing if the pool is too full."""
-        if not self._scheduler.reserve(sequence):
+        if not self._scheduler.reserve(sequence, now):
             return False
         assert sequence.holding is not None
         first_page, slot = sequence.holding.prefix.depth, sequence.holding.slot
@@ -85,11 +85,12 @@ class Handoffs:
         if (handoff := self._open_room(writer, room)) and handoff.status == Status.TRANSFERRING:
             handoff.status, handoff.error = Status.FAILED, reason
 
-    def close(self, writer: str, room: int, complete: bool) -> None:
-        if not complete:
+    def close(self, writer: str, closed: RoomClosed) -> None:
+        room = closed.room
+        if not closed.complete:
             self.fail(writer, room, "the prefill node stopped before the end")
         if handoff := self._open_room(writer, room):
-            handoff.writer_stopped = True
+            handoff.closed = closed
             if handoff.status == Status.TRANSFERRING and not handoff.sequence.ended:
                 handoff.checking, tokens = True, len(handoff.sequence.tokens)
                 self._outbox.append(Check(room, tokens, handoff.slot, handoff.pages, self._checksum))
@@ -104,7 +105,7 @@ class Handoffs:
         for room in self._rooms:
             self.fail(writer, room, reason)
             if exited:
-                self.close(writer, room, complete=False)
+                self.close(writer, RoomClosed(room, complete=False))
 
     def heard(self, writer: str) -> None:
         del self._unanswered[writer]
@@ -120,10 +121,10 @@ class Handoffs:
             if not sequence.ended and handoff.status != Status.TRANSFERRING:
                 self._settle(handoff)
                 settled.append(handoff)
-            if handoff.writer_stopped and not handoff.checking:
+            if handoff.closed and not handoff.checking:
                 del self._rooms[room]
                 self._scheduler.unpin(sequence)
-            elif sequence.ended and not handoff.writer_stopped and now >= handoff.next_cancel:
+            elif sequence.ended and not handoff.closed and now >= handoff.next_cancel:
                 assert sequence.holding is not None
                 sequence.holding.quarantined = True
                 handoff.next_cancel, handoff.quarantined_at = now + CANCEL_INTERVAL, min(handoff.quarantined_at, now)
@@ -142,7 +143,7 @@ class Handoffs:
 
     def _open_room(self, writer: str, room: int) -> Handoff | None:
         handoff = self._rooms.get(room)
-        return handoff if handoff and handoff.writer == writer and not handoff.writer_stopped else None
+        return handoff if handoff and handoff.writer == writer and not handoff.closed else None
 
     def _implausible(self, handoff: Handoff) -> str | None:
         slot = self._slots.read(handoff.slot, head=0)
@@ -152,6 +153,7 @@ class Handoffs:
 
     def _settle(self, handoff: Handoff) -> None:
         if handoff.status == Status.FAILED:
+            self._scheduler.counters.failed_handoffs += 1
             self._scheduler.end(handoff.sequence)
             return
         metadata = self._slots.read(handoff.slot, head=0)

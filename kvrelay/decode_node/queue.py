@@ -13,6 +13,7 @@ from kvrelay.scheduler.sequence import Sequence, precedence
 class Job:
     sequence: Sequence
     prefill: str | None
+    arrived: float
     deadline: float  # for the prefill node to show up in the directory
     reported: int  # how many of the sequence's tokens the router has
 
@@ -41,7 +42,7 @@ class Queue:
             elif writer not in self.peers or not self._handoffs.may_entrust(writer, sequence):
                 awaited.add(writer)
                 continue
-            elif not (self._is_next(sequence) and self._handoffs.open(sequence, writer)):
+            elif not (self._is_next(sequence) and self._handoffs.open(sequence, writer, now)):
                 return
             self.jobs.remove(job)
 

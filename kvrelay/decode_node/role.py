@@ -3,7 +3,7 @@
 from collections import defaultdict
 from itertools import count
 
-from kvrelay.decode_node.handoffs import Handoffs
+from kvrelay.decode_node.handoffs import Handoff, Handoffs
 from kvrelay.decode_node.policy import Policy
 from kvrelay.decode_node.quarantine import why_spent
 from kvrelay.decode_node.queue import Job, Queue
@@ -19,7 +19,18 @@ from kvrelay.protocol.events import (
     Received,
     Send,
 )
-from kvrelay.protocol.messages import Abort, Refused, Report, RoomClosed, RoomFailed, Submit, Update, Updates
+from kvrelay.protocol.messages import (
+    Abort,
+    Queues,
+    Refused,
+    Report,
+    RoomClosed,
+    RoomFailed,
+    Submit,
+    Timing,
+    Update,
+    Updates,
+)
 from kvrelay.scheduler.audit import Books
 from kvrelay.scheduler.scheduler import Scheduler
 from kvrelay.scheduler.sequence import Sequence, precedence
@@ -47,6 +58,14 @@ class DecodeRole:
     def queued_tokens(self) -> int:
         return sum(max(0, job.sequence.prompt_length - job.sequence.landed) for job in self._jobs.values())
 
+    @property
+    def partners(self) -> int:
+        return len(self._queue.peers)
+
+    def queues(self) -> Queues:
+        in_transfer = sum(not sequence.ended for sequence in self._handoffs.sequences)
+        return Queues(len(self._queue.jobs), len(self._scheduler.waiting), len(self._scheduler.running), in_transfer)
+
     def books(self) -> Books:
         pinned = self._handoffs.sequences
         kept = [job.sequence for job in self._queue.jobs] + [sequence for sequence in pinned if not sequence.ended]
@@ -60,8 +79,8 @@ class DecodeRole:
                 self._drop(room)
             case Received(writer, RoomFailed(room, reason)):
                 self._handoffs.fail(writer, room, reason)
-            case Received(writer, RoomClosed(room, complete)):
-                self._handoffs.close(writer, room, complete)
+            case Received(writer, RoomClosed() as closed):
+                self._handoffs.close(writer, closed)
             case Received(writer, Report()):
                 self._handoffs.heard(writer)
             case Outcome(Check(room), error, over=True):
@@ -81,7 +100,10 @@ class DecodeRole:
 
     def advance(self, now: float) -> None:
         settled = self._handoffs.poll(now)
-        self.publish([handoff.sequence for handoff in settled if handoff.status == Status.SUCCESS])
+        timings = {
+            handoff.sequence: self._time(handoff, now) for handoff in settled if handoff.status == Status.SUCCESS
+        }
+        self._publish(list(timings), now, timings)
         for handoff in settled:
             if handoff.status == Status.FAILED:
                 self._hand_back(handoff.sequence, f"the hand-off failed: {handoff.error}", 502)
@@ -93,17 +115,40 @@ class DecodeRole:
     def pushes(self) -> list[Push]:
         return []
 
-    def publish(self, advanced: list[Sequence]) -> None:
+    def publish(self, advanced: list[Sequence], now: float) -> None:
+        self._publish(advanced, now, {})
+
+    def give_up(self) -> None:
+        for job in list(self._jobs.values()):
+            self._hand_back(job.sequence, "the decode node is changing its role", 503)
+
+    def _publish(self, advanced: list[Sequence], now: float, handed_off: dict[Sequence, Timing]) -> None:
         """Sends each router one message with its sequences' new tokens."""
         news: defaultdict[str, list[Update]] = defaultdict(list)
         for sequence in advanced:
             job = self._jobs[sequence.room]
             if tokens := sequence.tokens[job.reported :]:
+                timing = None
+                if job.reported == sequence.prompt_length:
+                    start = sequence.reserved_at
+                    timing = handed_off.get(sequence) or Timing(
+                        start - job.arrived, 0, now - start, 0, handed_off=False
+                    )
                 job.reported += len(tokens)
-                news[sequence.client].append(Update(sequence.room, tokens, sequence.cached_tokens, sequence.finish))
+                self._scheduler.counters.tokens_generated += len(tokens)
+                update = Update(sequence.room, tokens, sequence.cached_tokens, sequence.finish, timing)
+                news[sequence.client].append(update)
             if sequence.finish:
                 del self._jobs[sequence.room]
         self.outbox.extend(Send(router, Updates(updates)) for router, updates in news.items())
+
+    def _time(self, handoff: Handoff, now: float) -> Timing:
+        sequence, closed = handoff.sequence, handoff.closed
+        assert closed is not None
+        transfer = max(0, now - sequence.reserved_at - closed.queued - closed.computing)
+        self._scheduler.transfers.add(transfer)
+        queue = sequence.reserved_at - self._jobs[sequence.room].arrived
+        return Timing(queue, closed.queued, closed.computing, transfer, handed_off=True)
 
     def _submit(self, router: str, submit: Submit, now: float) -> None:
         room = submit.room
@@ -116,7 +161,7 @@ class DecodeRole:
         else:
             standing = next(self._ages), submit.priority, submit.admitted
             sequence = Sequence(room, router, list(submit.prompt), submit.sampling, *standing)
-            self._jobs[room] = Job(sequence, submit.prefill, now + BOOTSTRAP_TIMEOUT, len(submit.prompt))
+            self._jobs[room] = Job(sequence, submit.prefill, now, now + BOOTSTRAP_TIMEOUT, len(submit.prompt))
             self._queue.add(self._jobs[room])
             if len(self._jobs) > self._policy.capacity and not submit.admitted:
                 untouched = (s for s in self._waiting() if not s.admitted and len(s.tokens) == s.prompt_length)

@@ -2,10 +2,12 @@
 
 from collections import deque
 from collections.abc import Callable
+from copy import deepcopy
 from typing import Protocol
 
 from kvrelay.node.agreement import Agreement
 from kvrelay.node.orders import Connect, Disconnect
+from kvrelay.protocol.directory import RoleName
 from kvrelay.protocol.events import (
     Action,
     Check,
@@ -19,14 +21,14 @@ from kvrelay.protocol.events import (
     Send,
     Stopping,
 )
-from kvrelay.protocol.messages import Drain, Probe, Report
+from kvrelay.protocol.messages import ChangeRole, Drain, Question, Queues, Report
 from kvrelay.scheduler.audit import Books, audit
 from kvrelay.scheduler.scheduler import Scheduler
 from kvrelay.scheduler.sequence import Sequence
 from kvrelay.scheduler.step import StepPlan, StepResult
 
 STEPS_IN_FLIGHT = 2  # one runs, and one waits behind it, so that the device never waits for the host
-AUDIT_SECONDS = 1.0
+REVIEW_SECONDS = 1.0
 _IDLE_SECONDS = 0.25  # how late a deadline may be noticed
 _AGREE_SECONDS = 0.001  # between polls of the other ranks, once our own part of a task is over
 
@@ -40,12 +42,16 @@ class Role(Protocol):
     def sequences(self) -> int: ...
     @property
     def queued_tokens(self) -> int: ...
+    @property
+    def partners(self) -> int: ...
 
     def handle(self, event: Event, now: float) -> None: ...
-    def publish(self, advanced: list[Sequence]) -> None: ...
+    def publish(self, advanced: list[Sequence], now: float) -> None: ...
     def advance(self, now: float) -> None: ...
     def pushes(self) -> list[Push]: ...
+    def queues(self) -> Queues: ...
     def books(self) -> Books: ...
+    def give_up(self) -> None: ...
 
 
 class Step(Protocol):
@@ -72,7 +78,15 @@ class StepLoop:
         self._role, self._scheduler, self._ranks, self._send = role, scheduler, ranks, send
         self._drain_seconds = drain_seconds
         self._in_flight: deque[Step] = deque()
-        self._deadline, self._next_audit = float("inf"), 0.0
+        self._deadline = float("inf")
+        self._reviewed_at, self._generated, self._tokens_per_second = 0.0, 0, 0.0
+        self.next_role: RoleName | None = None  # to take once this one has drained
+        self.report = self._report()  # for other threads; at most `REVIEW_SECONDS` old
+
+    @property
+    def is_empty(self) -> bool:
+        """Nothing can touch the pool any more."""
+        return not (self._role.sequences or self._role.books().pinned or self._in_flight or self._ranks.agreement)
 
     def turn(self, events: list[Event], now: float) -> float | None:
         """Returns how long it may wait for news; None once the role has drained, or has had its time for that."""
@@ -84,15 +98,14 @@ class StepLoop:
             role.handle(outcome, now)
         self.pulse += ranks.all_answer() and (not self._in_flight or self._in_flight[0].done())
         while self._in_flight and self._in_flight[0].done():
-            role.publish(scheduler.digest(self._in_flight.popleft().result()))
+            role.publish(scheduler.digest(self._in_flight.popleft().result()), now)
         role.advance(now)
         self._carry_out()
-        plan = scheduler.plan() if len(self._in_flight) < STEPS_IN_FLIGHT else None
+        plan = scheduler.plan(now) if len(self._in_flight) < STEPS_IN_FLIGHT else None
         if plan:
             self._in_flight.append(ranks.launch(plan, role.pushes()))
-        if now >= self._next_audit:
-            self._next_audit = now + AUDIT_SECONDS
-            audit(scheduler, role.books())
+        if now >= self._reviewed_at + REVIEW_SECONDS or role.draining != self.report.draining:
+            self._review(now)
         if self._has_drained(now):
             return None
         if scheduler.retracted or (plan and len(self._in_flight) < STEPS_IN_FLIGHT):
@@ -100,20 +113,32 @@ class StepLoop:
         return _AGREE_SECONDS if ranks.agreement.waits_for_others else _IDLE_SECONDS
 
     def _handle(self, event: Event, now: float) -> None:
-        role, scheduler = self._role, self._scheduler
+        role = self._role
         match event:
-            case Received(asker, Probe() | Drain() as question):
-                role.draining |= isinstance(question, Drain)
-                if self._ranks.all_answer():  # a node with a frozen rank is as good as frozen
-                    load = role.sequences, role.queued_tokens, scheduler.pool.counts(), scheduler.counters
-                    role.outbox.append(Send(asker, Report(role.draining, *load)))
-            case Stopping():
-                role.draining = True
+            case Stopping() | Received(_, Drain()):
+                role.draining, self.next_role = True, None
+            case Received(_, ChangeRole(next_role)) if not role.draining:
+                role.draining, self.next_role = True, next_role
             case PeerJoined(record) if record.role == "decode":
                 self._ranks.carry_out(Connect(record))
             case PeerLeft(peer):
                 self._ranks.carry_out(Disconnect(peer))
         role.handle(event, now)
+        # A node with a frozen rank is as good as frozen, so it does not answer.
+        if isinstance(event, Received) and isinstance(event.message, Question) and self._ranks.all_answer():
+            role.outbox.append(Send(event.sender, self._report()))
+
+    def _review(self, now: float) -> None:
+        audit(self._scheduler, self._role.books())
+        generated = self._scheduler.counters.tokens_generated
+        self._tokens_per_second = (generated - self._generated) / max(now - self._reviewed_at, REVIEW_SECONDS)
+        self._reviewed_at, self._generated = now, generated
+        self.report = deepcopy(self._report())
+
+    def _report(self) -> Report:
+        role, scheduler = self._role, self._scheduler
+        load = role.sequences, role.queued_tokens, scheduler.pool.counts(), scheduler.counters, role.queues()
+        return Report(role.draining, *load, scheduler.transfers, role.partners, self._tokens_per_second)
 
     def _carry_out(self) -> None:
         for action in self._role.outbox:

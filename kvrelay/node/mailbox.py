@@ -17,16 +17,20 @@ _OF_A_HANDOFF = Prefill, Cancel, RoomFailed, RoomClosed
 
 
 class Mailbox:
-    def __init__(self, incarnation: str, trust: Trust, host: str, faults: Faults) -> None:
-        self._envelopes, self._trust, self._faults = Envelopes(incarnation), trust, faults
-        self._listener = listener = Listener(self._envelopes, trust, host)
-        self.port = listener.port
+    def __init__(self, trust: Trust, host: str, faults: Faults) -> None:
+        self._trust, self._host, self._faults = trust, host, faults
         self._links: dict[str, Link] = {}  # to prefill nodes
         self._posted: deque[Event] = deque()
         self._bell = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         self._poller = zmq.Poller()
         self._poller.register(self._bell, zmq.POLLIN)
-        self._poller.register(listener.socket, zmq.POLLIN)
+
+    def open(self, incarnation: str) -> int:
+        """Returns the port."""
+        self._envelopes = Envelopes(incarnation)
+        self._listener = Listener(self._envelopes, self._trust, self._host)
+        self._poller.register(self._listener.socket, zmq.POLLIN)
+        return self._listener.port
 
     def post(self, event: Event) -> None:
         """From any thread."""
@@ -68,6 +72,7 @@ class Mailbox:
     def close(self) -> None:
         for peer in list(self._links):
             self._hang_up(peer)
+        self._poller.unregister(self._listener.socket)
         self._listener.close()
         zmq.Context.instance().term()  # waits for the last messages to leave
 

@@ -1,21 +1,43 @@
-"""What a node does beside its step loop, on one thread: its HTTP port, its lease and its watch on peers."""
+"""What a node does beside its step loop, on one thread: its HTTP port, its lease, its watch on peers and its log."""
 
 import asyncio
 import logging
 import os
 import socket
 import threading
+from collections.abc import Callable
 from concurrent.futures import Future
+from dataclasses import dataclass, field
+from queue import SimpleQueue
 
 import uvloop
 from aiohttp import web
 
 from kvrelay.bootstrap.client import BootstrapClient
+from kvrelay.metrics import Collected, metrics_reply, node_series
 from kvrelay.net.http import healthy, serving
+from kvrelay.node.glance import log_glances
 from kvrelay.node.peers import EXIT_CHECK_SECONDS, Peers
 from kvrelay.protocol.directory import NodeRecord
+from kvrelay.protocol.messages import Report
 
 log = logging.getLogger(__name__)
+
+
+@dataclass(slots=True)
+class Membership:
+    """One incarnation's stay in the directory."""
+
+    record: NodeRecord
+    peers: Peers
+    report: Callable[[], Report]  # the step loop's latest
+    is_listed: bool = False
+    ending: Future[None] = field(default_factory=Future)
+    ended: Future[None] = field(default_factory=Future)
+
+    def leave(self) -> None:
+        self.ending.set_result(None)
+        self.ended.result()
 
 
 class Presence:
@@ -23,19 +45,12 @@ class Presence:
 
     def __init__(self, listener: socket.socket, bootstrap: BootstrapClient) -> None:
         self._listener, self._bootstrap = listener, bootstrap
-        self.draining = False
-        self._in_touch = False
-        self._joined: Future[tuple[NodeRecord, Peers]] = Future()
-        self._left: Future[None] = Future()
-        self._thread = threading.Thread(target=self._main, name="presence", daemon=True)
-        self._thread.start()
+        self._member: Membership | None = None
+        self._joining = SimpleQueue[Membership]()
+        threading.Thread(target=self._main, name="presence", daemon=True).start()
 
-    def join(self, record: NodeRecord, peers: Peers) -> None:
-        self._joined.set_result((record, peers))
-
-    def leave(self) -> None:
-        self._left.set_result(None)
-        self._thread.join()
+    def join(self, member: Membership) -> None:
+        self._joining.put(member)
 
     def _main(self) -> None:
         try:
@@ -46,22 +61,35 @@ class Presence:
 
     async def _run(self) -> None:
         app = web.Application()
-        app.add_routes([web.get("/health", healthy), web.get("/ready", self._ready)])
-        async with serving(app, self._listener), asyncio.TaskGroup() as group:
-            record, peers = await asyncio.wrap_future(self._joined)
+        app.add_routes(
+            [web.get("/health", healthy), web.get("/ready", self._ready), web.get("/metrics", self._metrics)]
+        )
+        async with serving(app, self._listener):
+            while True:
+                self._member = await asyncio.to_thread(self._joining.get)
+                await self._stay(self._member)
+                self._member.ended.set_result(None)
 
-            def on_directory(nodes: dict[str, NodeRecord]) -> None:
-                self._in_touch |= record.incarnation in nodes
-                peers.update(nodes)
+    async def _stay(self, member: Membership) -> None:
+        def on_directory(nodes: dict[str, NodeRecord]) -> None:
+            member.is_listed |= member.record.incarnation in nodes
+            member.peers.update(nodes)
 
-            duties = self._bootstrap.hold_lease(record), self._bootstrap.watch(on_directory), _check_exits(peers)
+        async with asyncio.TaskGroup() as group:
+            lease, watch = self._bootstrap.hold_lease(member.record), self._bootstrap.watch(on_directory)
+            duties = lease, watch, _check_exits(member.peers), log_glances(member.record.role, member.report)
             tasks = [group.create_task(duty) for duty in duties]
-            await asyncio.wrap_future(self._left)
+            await asyncio.wrap_future(member.ending)
             for task in tasks:
                 task.cancel()
 
     async def _ready(self, _request: web.Request) -> web.Response:
-        return web.Response(status=200 if self._in_touch and not self.draining else 503)
+        member = self._member
+        return web.Response(status=200 if member and member.is_listed and not member.report().draining else 503)
+
+    async def _metrics(self, _request: web.Request) -> web.Response:
+        readings = [(self._member.record, self._member.report())] if self._member else []
+        return metrics_reply(Collected(lambda: node_series(readings)))
 
 
 async def _check_exits(peers: Peers) -> None:

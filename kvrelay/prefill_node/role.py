@@ -22,7 +22,7 @@ from kvrelay.protocol.events import (
     Seal,
     Send,
 )
-from kvrelay.protocol.messages import Cancel, Prefill, RoomClosed, RoomFailed
+from kvrelay.protocol.messages import Cancel, Prefill, Queues, RoomClosed, RoomFailed
 from kvrelay.scheduler.audit import Books
 from kvrelay.scheduler.scheduler import Scheduler
 from kvrelay.scheduler.sequence import Sequence
@@ -38,7 +38,9 @@ class Handoff:
     job: Prefill
     sequence: Sequence
     next_page: int  # the first that has not been pushed
+    arrived: float
     last_progress: float
+    computed_at: float = 0.0
     status: Status = Status.BOOTSTRAPPING
     tasks: int = 0  # under way
 
@@ -63,6 +65,15 @@ class PrefillRole:
         sequences = (handoff.sequence for handoff in self._rooms.values())
         return sum(sequence.prompt_length - sequence.landed for sequence in sequences if not sequence.ended)
 
+    @property
+    def partners(self) -> int:
+        return len(self._peers)
+
+    def queues(self) -> Queues:
+        unknown = sum(handoff.status == Status.BOOTSTRAPPING for handoff in self._rooms.values())
+        writing = sum(handoff.sequence.ended for handoff in self._rooms.values())
+        return Queues(unknown, len(self._scheduler.waiting), len(self._scheduler.running), writing)
+
     def books(self) -> Books:
         pinned = [handoff.sequence for handoff in self._rooms.values() if handoff.status != Status.FAILED]
         kept = [handoff.sequence for handoff in self._rooms.values() if handoff.status == Status.BOOTSTRAPPING]
@@ -75,7 +86,7 @@ class PrefillRole:
             case Received(peer, Cancel(room)) if (peer, room) in self._rooms:
                 self._fail(self._rooms[peer, room], "it was cancelled")
             case Received(peer, Cancel(room)):
-                self._close(peer, room, complete=False)
+                self._close(peer, RoomClosed(room, complete=False))
             case Outcome(Push(peer, rooms, source)):
                 self._book(peer, rooms, event, now)
                 if not event.error and peer in self._peers:
@@ -107,11 +118,14 @@ class PrefillRole:
                 continue
             if handoff.status == Status.TRANSFERRING and sequence.finish:
                 self._seal(handoff)
-            elif handoff.status in (Status.FAILED, Status.SUCCESS):
+            elif handoff.status == Status.FAILED:
                 del self._rooms[peer, room]
-                if handoff.status == Status.SUCCESS:
-                    self._scheduler.unpin(sequence)
-                self._close(peer, room, complete=handoff.status == Status.SUCCESS)
+                self._close(peer, RoomClosed(room, complete=False))
+            elif handoff.status == Status.SUCCESS:
+                del self._rooms[peer, room]
+                self._scheduler.unpin(sequence)
+                start = sequence.reserved_at
+                self._close(peer, RoomClosed(room, True, start - handoff.arrived, handoff.computed_at - start))
 
     def pushes(self) -> list[Push]:
         """The pages that the step just planned will fill, for each peer. A partial page waits for the prompt's end."""
@@ -131,15 +145,21 @@ class PrefillRole:
             for peer, (rooms, sources, destinations) in columns.items()
         ]
 
-    def publish(self, advanced: list[Sequence]) -> None:
+    def publish(self, advanced: list[Sequence], now: float) -> None:
         """A step's pages left while it ran, and its token leaves in the slot."""
+        for sequence in advanced:
+            self._rooms[sequence.client, sequence.room].computed_at = now
+
+    def give_up(self) -> None:
+        for handoff in self._rooms.values():
+            self._fail(handoff, "the prefill node is changing its role")
 
     def _open(self, peer: str, job: Prefill, now: float) -> None:
         if (peer, job.room) in self._rooms:
             return  # a repeat: an answer would be taken for the live job's
         sampling = msgspec.structs.replace(job.sampling, max_new_tokens=1)
         sequence = Sequence(job.room, peer, list(job.tokens), sampling, next(self._ages), job.priority, pins=1)
-        handoff = self._rooms[peer, job.room] = Handoff(job, sequence, job.first_page, now)
+        handoff = self._rooms[peer, job.room] = Handoff(job, sequence, job.first_page, now, now)
         if self.draining:
             self._fail(handoff, "the prefill node is draining")
         elif self._faults.strikes("fail_job"):
@@ -185,9 +205,9 @@ class PrefillRole:
             if handoff.tasks and handoff.sequence.client == peer:
                 handoff.last_progress = now  # waiting behind other rooms' writes is not a stall
 
-    def _close(self, peer: str, room: int, complete: bool) -> None:
-        if (peer, room) not in self._never_closed:
-            self.outbox.append(Send(peer, RoomClosed(room, complete)))
+    def _close(self, peer: str, closed: RoomClosed) -> None:
+        if (peer, closed.room) not in self._never_closed:
+            self.outbox.append(Send(peer, closed))
 
     def _fail_all(self, peer: str, reason: str) -> None:
         for handoff in self._rooms.values():

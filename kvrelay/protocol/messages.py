@@ -1,14 +1,20 @@
 """The messages between routers and nodes. They hold token ids, never text."""
 
+from bisect import bisect_left
 from typing import Annotated, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
+
+from kvrelay.protocol.directory import RoleName
 
 Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 Room = Annotated[int, Meta(ge=1)]  # 0 marks an empty metadata slot
 Tokens = Annotated[list[Count], Meta(min_length=1)]
 Priority = Annotated[int, Meta(ge=-(2**31), le=2**31 - 1)]  # the higher is served first
+Seconds = Annotated[float, Meta(ge=0, le=1e9)]
 FinishReason = Literal["stop", "length"]
+
+TRANSFER_BOUNDS = 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10  # seconds
 
 
 class Sampling(Struct, frozen=True):
@@ -49,13 +55,27 @@ class Abort(_Message, frozen=True):
 # Decode node to router
 
 
-class Update(Struct, frozen=True, array_like=True):
+class Timing(Struct, frozen=True, array_like=True):
+    """What an attempt did, in this order, from its arrival on the decode node to its first token.
+
+    Each part is measured on one node's clock, so the nodes' clocks need not agree.
+    """
+
+    queue: Seconds  # for pages on the decode node
+    prefill_queue: Seconds  # for its turn on the prefill node
+    prefill: Seconds
+    transfer: Seconds  # the rest of the hand-off: what computing did not hide
+    handed_off: bool  # or the decode node computed the prompt
+
+
+class Update(Struct, frozen=True, array_like=True, omit_defaults=True):
     """One sequence's news."""
 
     room: Room
     tokens: list[Count]
     cached_tokens: Count
     finish: FinishReason | None
+    timing: Timing | None = None  # with an attempt's first tokens
 
 
 class Updates(_Message, frozen=True):
@@ -110,6 +130,8 @@ class RoomClosed(_Message, frozen=True):
 
     room: Room
     complete: bool
+    queued: Seconds = 0.0
+    computing: Seconds = 0.0
 
 
 # To any node, and back
@@ -117,6 +139,12 @@ class RoomClosed(_Message, frozen=True):
 
 class Drain(_Message, frozen=True):
     """Finish what is under way, and exit. Answered like a `Probe`."""
+
+
+class ChangeRole(_Message, frozen=True):
+    """Drain, and join again as a new incarnation in this role. Answered like a `Probe`."""
+
+    role: RoleName
 
 
 class Probe(_Message, frozen=True):
@@ -132,15 +160,45 @@ class PageCounts(Struct, frozen=True):
     held: int
     quarantined: int
 
+    @property
+    def usage(self) -> float:
+        return (self.held + self.quarantined) / max(1, self.total)
+
 
 class Counters(Struct):
-    """Totals since the process started. Warming up is not counted."""
+    """Totals since the incarnation started. Warming up is not counted."""
 
     prompt_tokens_computed: int = 0
     kv_bytes_sent: int = 0
     kv_bytes_received: int = 0
     retractions: int = 0
     fallbacks: int = 0  # prompts that were meant for a prefill node, but were computed on the decode node
+    failed_handoffs: int = 0
+    tokens_generated: int = 0
+    cache_query_tokens: int = 0
+    cache_hit_tokens: int = 0
+
+
+class Queues(Struct, frozen=True):
+    """A node's sequences by what they wait for."""
+
+    arrival: int = 0  # pages, on a decode node; on a prefill node, their decode node's entry in the directory
+    prefill: int = 0  # their turn to be computed here
+    running: int = 0
+    transfer: int = 0  # writes
+
+
+class Transfers(Struct):
+    """A histogram of `Timing.transfer`, with a count up to each of `TRANSFER_BOUNDS` and one beyond."""
+
+    counts: Annotated[list[int], Meta(min_length=len(TRANSFER_BOUNDS) + 1, max_length=len(TRANSFER_BOUNDS) + 1)] = (
+        field(default_factory=lambda: [0] * (len(TRANSFER_BOUNDS) + 1))
+    )
+    seconds: float = 0.0
+
+    def add(self, seconds: float) -> None:
+        self.counts[bisect_left(TRANSFER_BOUNDS, seconds)] += 1
+        self.seconds += seconds
 
 
 class Report(_Message, frozen=True):
@@ -151,6 +209,11 @@ class Report(_Message, frozen=True):
     queued_tokens: int  # waiting to be prefilled
     pages: PageCounts
     counters: Counters
+    queues: Queues = Queues()
+    transfers: Transfers = field(default_factory=Transfers)
+    partners: int = 0
+    tokens_per_second: float = 0.0
 
 
-Message = Submit | Abort | Updates | Refused | Prefill | Cancel | RoomFailed | RoomClosed | Drain | Probe | Report
+Question = Probe | Drain | ChangeRole
+Message = Submit | Abort | Updates | Refused | Prefill | Cancel | RoomFailed | RoomClosed | Question | Report

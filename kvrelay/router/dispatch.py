@@ -8,7 +8,7 @@ from kvrelay.protocol.errors import RequestError
 from kvrelay.protocol.events import Disconnected, Received
 from kvrelay.protocol.messages import Abort, Refused, Report, Submit, Update, Updates
 from kvrelay.router.pairing import Pair, Pairing
-from kvrelay.router.retries import Course, Failure
+from kvrelay.router.retries import Course, Failure, Leg
 from kvrelay.router.roster import NodeView, Roster
 
 log = logging.getLogger(__name__)
@@ -33,10 +33,17 @@ class _Attempt:
 
 
 class Dispatcher:
-    def __init__(self, roster: Roster, tokenizer: str, max_attempts: int, mint_room: Callable[[], int]) -> None:
+    def __init__(
+        self,
+        roster: Roster,
+        tokenizer: str,
+        max_attempts: int,
+        mint_room: Callable[[], int],
+        clock: Callable[[], float] = lambda: 0.0,
+    ) -> None:
         self.roster, self.pairing = roster, Pairing(roster.nodes, tokenizer)
         self.counts = RetryCounts()
-        self._max_attempts, self._mint_room = max_attempts, mint_room
+        self._max_attempts, self._mint_room, self._clock = max_attempts, mint_room, clock
         self._attempts: dict[Course, _Attempt] = {}
         self._rooms: dict[int, tuple[_Attempt, Pair]] = {}
 
@@ -95,7 +102,8 @@ class Dispatcher:
             return
         attempt.room = self._mint_room()
         self._rooms[attempt.room] = attempt, pair
-        prefill = pair.prefill.name if pair.prefill else None
+        prefill, prefill_id = (pair.prefill.name, pair.prefill.record.id) if pair.prefill else (None, None)
+        course.legs.append(Leg(attempt.room, pair.decode.record.id, prefill_id, self._clock()))
         submit = Submit(attempt.room, *course.rest(), prefill, course.priority, course.is_admitted)
         self.roster.wire.send(pair.decode.name, submit)
         if attempt.after:
@@ -116,8 +124,10 @@ class Dispatcher:
             self.abort(attempt.course)
             self._retry(attempt, Failure(pair.decode.name, None), "the decode node sent the wrong number of tokens")
             return
-        if pair.prefill and pair.prompt_tokens:
-            self.pairing.rests.succeeded(pair.decode.name, pair.prefill.name)
+        if update.timing:
+            attempt.course.legs[-1].timing, attempt.course.legs[-1].first_token = update.timing, self._clock()
+            if pair.prefill and update.timing.handed_off:
+                self.pairing.rests.succeeded(pair.decode.name, pair.prefill.name)
         pair.prefilled()
         if update.finish:
             self._end(attempt)
@@ -125,7 +135,7 @@ class Dispatcher:
 
     def _take_back(self, attempt: _Attempt, pair: Pair, refusal: Refused) -> None:
         self._end(attempt)
-        decode = pair.decode.name
+        decode, attempt.course.legs[-1].failure = pair.decode.name, refusal.reason
         if refusal.status == 400:
             attempt.on_news(refusal)
         elif refusal.status == 502:
@@ -149,6 +159,7 @@ class Dispatcher:
 
     def _retry(self, attempt: _Attempt, failure: Failure, reason: str) -> None:
         attempt.course.fail(failure)
+        attempt.course.legs[-1].failure = reason
         if len(attempt.course.failures) < self._max_attempts:
             self._start(_Attempt(attempt.course, attempt.on_news, reason))
         else:
@@ -160,4 +171,5 @@ class Dispatcher:
             return None
         _, pair = self._rooms.pop(attempt.room)
         pair.ended()
+        attempt.course.legs[-1].ended = self._clock()
         return pair

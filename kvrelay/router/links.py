@@ -11,7 +11,7 @@ from kvrelay.protocol.directory import NodeRecord
 from kvrelay.protocol.envelopes import Envelopes
 from kvrelay.protocol.events import Disconnected, Received
 from kvrelay.protocol.liveness import PROBE_SECONDS
-from kvrelay.protocol.messages import Drain, Message, Probe, Report
+from kvrelay.protocol.messages import Message, Question, Report
 
 
 class Links:
@@ -40,7 +40,7 @@ class Links:
             self._loop.remove_reader(socket.fileno())
         link.close()
 
-    async def ask(self, nodes: list[str], question: Probe | Drain) -> None:
+    async def ask(self, nodes: list[str], question: Question) -> None:
         """Waits briefly for the reports of those that answer."""
         answers = [self._reported[node] for node in nodes]
         for node, answer in zip(nodes, answers, strict=True):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import msgspec
 
 from kvrelay.protocol.directory import Fingerprint
-from kvrelay.protocol.messages import Sampling, Update
+from kvrelay.protocol.messages import Sampling, Timing, Update
 
 
 class Failure(NamedTuple):
@@ -14,6 +14,20 @@ class Failure(NamedTuple):
 
     decode: str
     prefill: str | None
+
+
+@dataclass(slots=True)
+class Leg:
+    """One attempt, for logs and traces. Its times are on the dispatcher's clock."""
+
+    room: int
+    decode: str  # the nodes' ids
+    prefill: str | None
+    started: float
+    timing: Timing | None = None  # once it has brought a token
+    first_token: float | None = None
+    ended: float | None = None
+    failure: str | None = None  # why it failed, or was declined
 
 
 @dataclass(eq=False, slots=True)
@@ -28,6 +42,7 @@ class Course:
     fingerprint: Fingerprint | None = None  # of the node that began the answer: no other model may go on with it
     failures: list[Failure] = field(default_factory=list)  # since its last token, so a long stream can move often
     declined: dict[str, int] = field(default_factory=dict)  # HTTP status, by the node that would not take it
+    legs: list[Leg] = field(default_factory=list)
 
     @property
     def is_admitted(self) -> bool:

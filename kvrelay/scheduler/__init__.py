@@ -1,1 +1,1 @@
-"""Decides what each step computes. It knows nothing of roles, tensors or time."""
+"""Decides what each step computes. It knows nothing of roles or tensors."""

@@ -5,7 +5,7 @@ from collections import deque
 from dataclasses import dataclass
 
 from kvrelay.kvcache.pool import PagePool
-from kvrelay.protocol.messages import Counters
+from kvrelay.protocol.messages import Counters, Transfers
 from kvrelay.scheduler.sequence import Sequence, precedence
 from kvrelay.scheduler.step import Span, StepPlan, StepResult
 
@@ -22,7 +22,7 @@ class Scheduler:
     def __init__(self, pool: PagePool, limits: Limits) -> None:
         self.pool = pool
         self.limits = limits
-        self.counters = Counters()
+        self.counters, self.transfers = Counters(), Transfers()
         self.waiting: deque[Sequence] = deque()  # to be computed here; they hold nothing yet
         self.running: list[Sequence] = []  # by precedence
         self.retracted: list[Sequence] = []  # for the role to take back and start again
@@ -47,12 +47,16 @@ class Scheduler:
         """In tokens, with room to grow."""
         return min(len(sequence.tokens) + self.limits.reserved_tokens, sequence.max_kv_length)
 
-    def reserve(self, sequence: Sequence) -> bool:
+    def reserve(self, sequence: Sequence, now: float = 0.0) -> bool:
         """Gives a sequence its cached prefix, pages for the rest and room to grow, or nothing."""
         sequence.holding = self.pool.reserve(sequence.tokens, self.reservation(sequence))
         if sequence.holding is None:
             return False
         sequence.landed = sequence.planned = sequence.holding.prefix.depth * self.pool.page_size
+        sequence.reserved_at = now
+        if len(sequence.tokens) == sequence.prompt_length:  # after a retraction it would find its own work
+            self.counters.cache_query_tokens += sequence.prompt_length
+            self.counters.cache_hit_tokens += sequence.landed
         return True
 
     def adopt(self, sequence: Sequence, token: int) -> None:
@@ -76,7 +80,7 @@ class Scheduler:
         if sequence.ended and not sequence.pins:
             self._release(sequence)
 
-    def plan(self) -> StepPlan:
+    def plan(self, now: float = 0.0) -> StepPlan:
         """The next step, which may be empty. The step before it may still be in flight."""
         if not self._make_room():
             return []
@@ -85,7 +89,7 @@ class Scheduler:
         prefilling = deque(s for s in self.running if s.planned < len(s.tokens) - 1)
         work = [(sequence, 1) for sequence in decoding[: self.limits.step_tokens]]
         budget = self.limits.step_tokens - len(work)
-        while budget and (sequence := prefilling.popleft() if prefilling else self._admit()):
+        while budget and (sequence := prefilling.popleft() if prefilling else self._admit(now)):
             work.append((sequence, min(budget, len(sequence.tokens) - sequence.planned)))
             budget -= work[-1][1]
         plan = [self._span(sequence, count, index) for index, (sequence, count) in enumerate(work)]
@@ -119,8 +123,8 @@ class Scheduler:
                 self.counters.retractions += 1
         return True
 
-    def _admit(self) -> Sequence | None:
-        if self.retracted or not self.waiting or not self.reserve(self.waiting[0]):
+    def _admit(self, now: float) -> Sequence | None:
+        if self.retracted or not self.waiting or not self.reserve(self.waiting[0], now):
             return None
         sequence = self.waiting.popleft()
         sequence.note_cached(sequence.landed)

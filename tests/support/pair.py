@@ -56,13 +56,13 @@ class Pair:
         while node.inbox:
             node.role.handle(node.inbox.popleft(), self.now)
         if finish and node.device.steps:
-            node.role.publish(node.scheduler.digest(node.device.finish_step()))
+            node.role.publish(node.scheduler.digest(node.device.finish_step()), self.now)
             self.writes += node.pushes.popleft()
         node.role.advance(self.now)
         for action in node.role.outbox:
             self._carry_out(node, action)
         node.role.outbox.clear()
-        if len(node.device.steps) < 2 and (plan := node.scheduler.plan()):
+        if len(node.device.steps) < 2 and (plan := node.scheduler.plan(self.now)):
             node.device.steps.append(plan)
             node.pushes.append(node.role.pushes())
         audit(node.scheduler, node.role.books())

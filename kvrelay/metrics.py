@@ -1,0 +1,84 @@
+"""Prometheus series. A node's come from its `Report`, so that the node and any router show the same."""
+
+from collections.abc import Callable, Iterable, Iterator
+from itertools import accumulate
+
+from aiohttp import web
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+
+from kvrelay.protocol.directory import NodeRecord, RoleName
+from kvrelay.protocol.messages import TRANSFER_BOUNDS, Report
+
+Reading = tuple[NodeRecord, Report]
+Series = tuple[str, RoleName | None, Callable[[Report], float], str]  # with the one role that has it, if not both
+
+_GAUGES: list[Series] = [
+    ("num_running_reqs", None, lambda r: r.queues.running, "Sequences that are being computed."),
+    ("num_queue_reqs", None, lambda r: r.queues.prefill, "Sequences that wait for this node to compute their prompt."),
+    ("num_decode_prealloc_queue_reqs", "decode", lambda r: r.queues.arrival, "Sequences that wait for pages."),
+    ("num_decode_transfer_queue_reqs", "decode", lambda r: r.queues.transfer, "Sequences that wait for their KV."),
+    ("num_prefill_bootstrap_queue_reqs", "prefill", lambda r: r.queues.arrival, "Jobs of unknown decode nodes."),
+    ("num_prefill_inflight_queue_reqs", "prefill", lambda r: r.queues.transfer, "Jobs with only writes left."),
+    ("queued_tokens", None, lambda r: r.queued_tokens, "Prompt tokens whose KV is not here yet."),
+    ("token_usage", None, lambda r: r.pages.usage, "The share of the pool that is held or in quarantine."),
+    ("gen_throughput", "decode", lambda r: r.tokens_per_second, "Tokens generated in the last second."),
+    ("partners", None, lambda r: r.partners, "Nodes of the other role that this one pairs with."),
+    ("draining", None, lambda r: r.draining, "1 once the node takes no new work."),
+]
+_COUNTERS: list[Series] = [
+    ("prefill_tokens", None, lambda r: r.counters.prompt_tokens_computed, "Prompt tokens computed."),
+    ("cache_hit_tokens", None, lambda r: r.counters.cache_hit_tokens, "Prompt tokens found in this node's cache."),
+    ("cache_query_tokens", None, lambda r: r.counters.cache_query_tokens, "Prompt tokens looked up in it."),
+    ("decode_tokens", "decode", lambda r: r.counters.tokens_generated, "Tokens sent to routers."),
+    ("retractions", "decode", lambda r: r.counters.retractions, "Sequences that gave up their pages to others."),
+    ("fallbacks", "decode", lambda r: r.counters.fallbacks, "Prompts computed here, as their prefill node could not."),
+    ("kv_sent_bytes", "prefill", lambda r: r.counters.kv_bytes_sent, "KV written, also for hand-offs that failed."),
+    ("kv_transfer_bytes", "decode", lambda r: r.counters.kv_bytes_received, "KV of the hand-offs that succeeded."),
+    ("num_transfer_failed_reqs", "decode", lambda r: r.counters.failed_handoffs, "Hand-offs that failed."),
+]
+_LABELS = ["node", "role"]
+
+
+class Collected:
+    """Series that are read when they are asked for, as a collector to register."""
+
+    def __init__(self, collect: Callable[[], Iterable[Metric]]) -> None:
+        self._collect = collect
+
+    def collect(self) -> Iterable[Metric]:
+        return self._collect()
+
+
+def metrics_reply(*collectors: Collected | CollectorRegistry) -> web.Response:
+    return web.Response(body=b"".join(map(generate_latest, collectors)), headers={"Content-Type": CONTENT_TYPE_LATEST})
+
+
+def node_series(readings: list[Reading]) -> Iterator[Metric]:
+    for kind, table in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
+        for name, role, read, text in table:
+            family = kind(f"kvrelay_{name}", text, labels=_LABELS)
+            for record, report in readings:
+                if role in (None, record.role):
+                    family.add_metric([record.id, record.role], read(report))
+            yield family
+
+    pages = GaugeMetricFamily("kvrelay_pages", "The pool's pages by state.", labels=[*_LABELS, "state"])
+    used = GaugeMetricFamily("kvrelay_num_used_tokens", "Tokens' room that is held or in quarantine.", labels=_LABELS)
+    size = GaugeMetricFamily("kvrelay_max_total_num_tokens", "Tokens that the pool holds.", labels=_LABELS)
+    faults = GaugeMetricFamily("kvrelay_fault_injection", "1 if faults are on.", labels=[*_LABELS, "faults"])
+    latency = HistogramMetricFamily(
+        "kvrelay_kv_transfer_latency_ms", "What a hand-off took beyond its prefill node's work.", labels=_LABELS
+    )
+    for record, report in readings:
+        labels, page_size = [record.id, record.role], record.fingerprint.page_size
+        for state in ("free", "cached", "held", "quarantined"):
+            pages.add_metric([*labels, state], getattr(report.pages, state))
+        used.add_metric(labels, (report.pages.held + report.pages.quarantined) * page_size)
+        size.add_metric(labels, report.pages.total * page_size)
+        faults.add_metric([*labels, record.faults], bool(record.faults))
+        if record.role == "decode":
+            bounds = [*(f"{bound * 1000:.1f}" for bound in TRANSFER_BOUNDS), "+Inf"]
+            buckets = list(zip(bounds, accumulate(report.transfers.counts), strict=True))
+            latency.add_metric(labels, buckets, report.transfers.seconds * 1000)
+    yield from (pages, used, size, faults, latency)

@@ -1,0 +1,121 @@
+"""A node's life in one role: it registers, serves and drains. The weights and the pool's memory outlast it."""
+
+import logging
+import time
+from dataclasses import dataclass
+
+import msgspec
+
+from kvrelay.decode_node.policy import Policy
+from kvrelay.decode_node.role import DecodeRole
+from kvrelay.faults import Faults
+from kvrelay.kvcache.pool import PagePool
+from kvrelay.net.sockets import new_incarnation
+from kvrelay.node.loop import Role, StepLoop
+from kvrelay.node.mailbox import Mailbox
+from kvrelay.node.peers import Peers
+from kvrelay.node.presence import Membership, Presence
+from kvrelay.node.rank import Rank
+from kvrelay.prefill_node.role import PrefillRole
+from kvrelay.protocol.addresses import url
+from kvrelay.protocol.directory import NodeRecord, RoleName
+from kvrelay.protocol.errors import StartupError
+from kvrelay.scheduler.scheduler import Scheduler
+from kvrelay.settings import NodeSettings, TimingSettings
+
+log = logging.getLogger(__name__)
+
+_LINGER_SECONDS = 1.0  # a job sent to the old role must be refused: no exit will prove that nothing came of it
+
+
+@dataclass(frozen=True, slots=True)
+class Body:
+    """What a node's incarnations have in common."""
+
+    id: str
+    host: str
+    url: str
+    settings: NodeSettings
+    timing: TimingSettings
+    faults: Faults
+    rank: Rank
+    mailbox: Mailbox
+    presence: Presence
+
+
+class Incarnation:
+    def __init__(self, body: Body, role: RoleName) -> None:
+        self.cause: str | None = None  # of an end that nobody asked for
+        self._body, sizes = body, body.rank.sizes
+        self._record = _record(body, role)
+        scheduler = Scheduler(PagePool(sizes.pages, sizes.page_size, sizes.max_spans), body.rank.limits)
+        self._role = _role(body, self._record, scheduler)
+        self.loop = StepLoop(self._role, scheduler, body.rank, body.mailbox.send, body.timing.drain_seconds)
+
+    def run(self) -> RoleName | None:
+        """Returns the role to go on in, if there is one."""
+        body, loop = self._body, self.loop
+        peers = Peers(self._record, body.rank.backend.has_exited, body.mailbox.post)
+        body.presence.join(member := Membership(self._record, peers, lambda: loop.report))
+        self._announce()
+        wait: float | None = 0
+        while wait is not None:
+            wait = loop.turn(body.mailbox.receive(wait), time.monotonic())
+        self.cause = self._role.spent and f"{self._role.spent}; only a new process gets them back"
+        if loop.next_role and not self.cause:
+            self._role.give_up()
+            member.leave()
+            peers.update({})
+            self._empty_the_pool()
+            body.mailbox.close()
+        else:
+            body.mailbox.close()  # first, so that the streams that are left move without waiting for the directory
+            member.leave()
+        return None if self.cause else loop.next_role
+
+    def _empty_the_pool(self) -> None:
+        body, start = self._body, time.monotonic()
+        while (now := time.monotonic()) < start + _LINGER_SECONDS or not self.loop.is_empty:
+            if now > start + _LINGER_SECONDS + body.settings.quarantine_seconds:
+                self.cause = "the role cannot change, as a write to or from the pool may still be under way"
+                return
+            self.loop.turn(body.mailbox.receive(0.01), time.monotonic())
+
+    def _announce(self) -> None:
+        record, sizes = self._record, self._body.rank.sizes
+        if record.faults:
+            log.warning("*** FAULT INJECTION IS ON: %s ***", record.faults)
+        if idle := self._body.faults.idle_on(record.role):
+            log.info("these faults act only on the other role: %s", ", ".join(idle))
+        about = sizes.device, len(record.ranks), record.fingerprint.kv_dtype, sizes.pages * sizes.page_size
+        text = "ready to %s on %s, TP %d, in %s, with KV for %d tokens; transfers by %s"
+        log.info(text, record.role, *about, record.fingerprint.transfer)
+
+
+def _record(body: Body, role: RoleName) -> NodeRecord:
+    incarnation, rank = new_incarnation(), body.rank
+    record = NodeRecord(
+        id=body.id,
+        incarnation=incarnation,
+        role=role,
+        address=url("tcp", body.host, body.mailbox.open(incarnation)),
+        url=body.url,
+        fingerprint=rank.fingerprint,
+        max_tokens=rank.sizes.max_tokens,
+        ranks=rank.addresses,
+        capacity=rank.sizes.max_spans + body.settings.max_queued,
+        faults=body.faults.active_on(role),
+    )
+    try:
+        return msgspec.msgpack.decode(msgspec.msgpack.encode(record), type=NodeRecord)
+    except msgspec.ValidationError as error:
+        raise StartupError(f"--node-id or --advertise-host cannot be registered: {error}") from error
+
+
+def _role(body: Body, record: NodeRecord, scheduler: Scheduler) -> Role:
+    settings = body.settings
+    if record.role == "prefill":
+        return PrefillRole(scheduler, settings.kv_checksum, body.faults)
+    limits = body.timing.silence_seconds, settings.quarantine_seconds, settings.quarantine_limit
+    policy = Policy(record.capacity, settings.local_prefill_below, settings.kv_checksum, *limits)
+    return DecodeRole(scheduler, body.rank.slots, record.page_bytes, policy)
