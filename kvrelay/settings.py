@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from kvrelay.protocol.errors import StartupError
 from kvrelay.protocol.liveness import SILENCE_SECONDS
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -71,7 +72,7 @@ class NodeSettings:
         None, "A node that is stuck for this long exits. Default: 30 on a GPU, 300 on a CPU.", min=1
     )
     quarantine_limit: float = flag(
-        0.25, "A decode node with more than this share of its pool stuck in quarantine drains and exits.", min=0, max=1
+        0.25, "A decode node with more than this share of its pool stuck in quarantine is restarted.", min=0, max=1
     )
     quarantine_seconds: float = flag(30.0, "Pages count as stuck after this long in quarantine.", min=0)
     failure_prob: float = flag(
@@ -94,6 +95,11 @@ class RouterSettings:
     admin_key: str | None = flag(None, "The bearer token for /cluster. Not needed on a loopback address.")
     max_requests: int = flag(8192, "The most requests under way at once. Beyond that, the answer is 429.", min=1)
     max_attempts: int = flag(4, "How often in a row a sequence is tried. The last retry has no prefill node.", min=1)
+
+    def __post_init__(self) -> None:
+        for name, key in (("--api-key", self.api_key), ("--admin-key", self.admin_key)):
+            if key and key.isspace():  # it would match a request that has none
+                raise StartupError(f"{name} is blank")
 
 
 @dataclass(frozen=True)

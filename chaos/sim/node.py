@@ -1,14 +1,14 @@
-"""One incarnation of a node: the real step loop and role, with a check of the invariants around each turn."""
+"""One incarnation of a node: the real step loop and role, on a modelled device."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from chaos.sim.clock import Violation
 from chaos.sim.memory import HEADS, PAGE, VOCAB, Memory
 from chaos.sim.network import Endpoint
 from chaos.sim.ranks import Ranks
+from chaos.sim.watch import Watch
 from kvrelay.decode_node.policy import Policy
 from kvrelay.decode_node.role import DecodeRole
 from kvrelay.faults import Faults
@@ -16,12 +16,9 @@ from kvrelay.node.loop import Role, StepLoop
 from kvrelay.node.peers import EXIT_CHECK_SECONDS, Peers
 from kvrelay.prefill_node.role import PrefillRole
 from kvrelay.protocol.directory import Fingerprint, NodeRecord, RankAddress, Region, RoleName
-from kvrelay.protocol.errors import LeakError
 from kvrelay.protocol.events import Disconnected, Event, PeerForgotten, PeerJoined, Send
-from kvrelay.protocol.messages import Prefill
-from kvrelay.scheduler.audit import audit
 from kvrelay.scheduler.scheduler import Limits, Scheduler
-from kvrelay.scheduler.sequence import Sequence, precedence
+from kvrelay.scheduler.sequence import Sequence
 from kvrelay.transfer.slot import SLOT_BYTES, SlotTable
 
 if TYPE_CHECKING:
@@ -77,7 +74,7 @@ class Node:
         self.loop = StepLoop(self.role, self.scheduler, self.ranks, self._send, spec.drain_seconds)
         self._events: list[Event] = []
         self._due = float("inf")  # of the next turn
-        self._promised: dict[int, tuple[Prefill, list[int]]] = {}  # by room, with the tenancy of what it names
+        self.watch = Watch(self)
         world.network.plug(self.endpoint)
         world.clock.every(EXIT_CHECK_SECONDS, self.peers.check_exits, self.endpoint.process)
 
@@ -114,38 +111,20 @@ class Node:
             self._due = self.world.clock.now + seconds
             self.world.clock.after(seconds, turn_if_due, self.endpoint.process)
 
-    def still_holds(self, room: int) -> bool:
-        job, tenancy = self._promised[room]
-        return self._tenancy(job) == tenancy
-
     def _turn(self) -> None:
         events, self._events, self._due = self._events, [], float("inf")
-        scheduler = self.scheduler
-        try:
+        with self.watch.turn(events):
             wait = self.loop.turn(events, self.world.clock.now)
-            if events:
-                audit(scheduler, self.role.books())
-        except LeakError as error:
-            raise Violation(2, f"on {self.name}, {error}") from error
-        if any(precedence(out) < precedence(kept) for out in scheduler.retracted for kept in scheduler.running):
-            raise Violation(5, f"{self.name} retracted a sequence for one that came after it")
-        if self.spec.role == "decode" and sum(not s.admitted for s in self.role.books().live) > self.record.capacity:
-            raise Violation(5, f"{self.name} has more sequences than its queue holds")
         if wait is None:
-            self.world.clock.note(self.name, "exits", self.role.spent)
+            self.world.clock.note(self.name, "exits", self.loop.cause)
             self.kill()
         else:
             self.wake(0.25 if wait else 0.0002)  # here the other ranks ring, so there is no need to poll them
 
     def _send(self, action: Send) -> None:
-        if isinstance(job := action.message, Prefill):
-            self._promised[job.room] = job, self._tenancy(job)
-            self.world.jobs_offered += 1
+        self.watch.sent(action)
         if not self.world.network.send(self.endpoint, action.peer, action.message):
             self.post(Disconnected(action.peer))
-
-    def _tenancy(self, job: Prefill) -> list[int]:
-        return [self.memory.slot_tenancy[job.slot], *self.memory.page_tenancy[job.pages].tolist()]
 
     def _has_exited(self, endpoint: bytes) -> bool:
         peer = self.world.incarnations[endpoint.decode()]
@@ -164,7 +143,7 @@ class Node:
     def _role(self) -> Role:
         spec = self.spec
         if spec.role == "prefill":
-            return PrefillRole(self.scheduler, faults=self.faults[0])
+            return PrefillRole(self.scheduler, False, self.faults[0], self.world.silence_seconds)
         timing = self.world.silence_seconds, spec.quarantine_seconds
         policy = Policy(self.record.capacity, spec.local_prefill_below, False, *timing, quarantine_limit=0.25)
         return DecodeRole(self.scheduler, self.slots[0], self.record.page_bytes, policy)

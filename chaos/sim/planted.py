@@ -42,10 +42,16 @@ BUGS = {
     ),
     "oldest-retracted": Bug(5, Scheduler._make_room, "self.running.pop()", "self.running.pop(0)"),
     "endless-queue": Bug(5, DecodeRole._submit, "len(self._jobs) > self._policy.capacity", "False"),
-    "untold-failure": Bug(6, DecodeRole._hand_back, "self._refuse(", "("),
+    "untold-failure": Bug(6, DecodeRole._hand_back, "self.outbox.append(", "("),
     "no-deadline": Bug(6, Roster.probe, "node.missed_probes > self._patience", "False"),
     "nameless-messages": Bug(7, Envelopes.open, "envelope.to != self.incarnation or ", ""),
     "ban-for-ever": Bug(7, Rests.tick, "streak.idle += PROBE_SECONDS", "pass"),
+    "no-handoff-works": Bug(7, PrefillRole._seal, "= sequence.landed,", "= sequence.landed + 1,"),
+    "abort-ignored": Bug(2, DecodeRole.handle, "self._drop(room)", "pass"),
+    "early-429": Bug(5, DecodeRole._submit, "> self._policy.capacity", "> 1"),
+    "writer-not-probed": Bug(6, Handoffs._probe, "if is_silent:", "if False:"),
+    "early-restart": Bug(10, DecodeRole._review_quarantine, "now - patience", "now"),
+    "all-to-one-writer": Bug(11, Handoffs.may_entrust, "not holdings or", "True or"),
     "any-model": Bug(1, Pairing._candidates, "course.fingerprint in (None, node.record.fingerprint)", "True"),
 }
 

@@ -42,6 +42,7 @@ class Ranks:
     def __init__(self, node: "Node") -> None:
         self.process = Process()  # apart from the loop's, as a rank can freeze alone
         self.on_the_wire = 0  # writes that will land even if this node dies
+        self.timed_out: set[int] = set()  # rooms
         self._node, self._clock, self._dice = node, node.world.clock, node.world.dice
         self._minimum = np.empty(0)
         self._agreements = [Agreement(rank, lambda _: self._minimum) for rank in range(node.spec.tp)]
@@ -145,6 +146,7 @@ class Ranks:
             self.on_the_wire += 1
             self._clock.after(self._dice.expovariate(1 if times_out else 500), land)
             if times_out:
+                self.timed_out.update(_rooms(task))
                 end("timed out")
 
         self._clock.after(node.faults[rank].seconds("write_delay") * isinstance(task, Push), commit, self.process)
@@ -154,8 +156,8 @@ class Ranks:
         self._clock.note(node.name, "rank", rank, "lands", task)
         if node.memory.weights != peer.memory.weights:
             raise Violation(8, f"{node.name} wrote to {peer.name}, which has other weights")
-        for room in task.rooms if isinstance(task, Push) else [task.room]:
-            if not peer.still_holds(room):
+        for room in _rooms(task):
+            if not peer.watch.still_holds(room):
                 raise Violation(3, f"{node.name} wrote for room {room} to memory that {peer.name} had given up")
         for sender, receiver, source, destination in route_heads(node.heads, peer.heads):
             for index, head in enumerate(node.heads[sender][source] if sender == rank else (), destination.start):
@@ -165,3 +167,7 @@ class Ranks:
                 else:
                     metadata = Metadata(task.room, task.token_count, task.cached_tokens, task.first_token)
                     peer.slots[receiver].write(task.slot, index, metadata)
+
+
+def _rooms(task: Push | Seal) -> list[int]:
+    return task.rooms if isinstance(task, Push) else [task.room]

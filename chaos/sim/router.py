@@ -95,6 +95,8 @@ class Router:
             raise Violation(5, f"a request that fits got {refusal}")
         if refusal.status == 429 and course.is_admitted:
             raise Violation(5, f"a request that had been admitted got {refusal}")
+        if len(course.failures) == MAX_ATTEMPTS and course.failures[-1].prefill:
+            raise Violation(10, f"a request got {refusal} without a try at a local prefill")
         if refusal.status != 503 or len(course.failures) == MAX_ATTEMPTS:
             return
         troubled, settled = self._world.network.troubled, self._clock.now - _SETTLING_SECONDS
@@ -103,7 +105,7 @@ class Router:
             known = node.name in self.roster.nodes or troubled["bootstrap"] < settled
             fits = len(course.prompt) + course.sampling.max_new_tokens <= node.record.max_tokens
             same_model = course.fingerprint in (None, node.record.fingerprint)
-            if since < settled and known and fits and same_model and not node.role.draining:
+            if since < settled and known and fits and same_model and not (node.role.draining or node.role.spent):
                 raise Violation(10, f"{node.name} could have served a request that got {refusal}")
 
     def _check_not_long_dead(self, name: str) -> None:

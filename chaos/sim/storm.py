@@ -16,8 +16,8 @@ from kvrelay.protocol.messages import Sampling
 from kvrelay.router.rests import REST_SECONDS
 
 _STORM_SECONDS = 6.0
-_LONGEST_BLOW_SECONDS = 9.0
-_RECOVERY_SECONDS = 300.0  # a node with one slot may have to restart for each write that fails
+_BLOW_SECONDS = 9, 9, 9, 9, 9, 9, 9, 45  # at the most
+_RECOVERY_SECONDS = 120.0
 _BLOWS = ("kill", "vanish", "freeze", "freeze a rank", "drain", "cut", "isolate", "directory", "router")
 
 
@@ -88,7 +88,7 @@ def _ask(world: World, dice: Random) -> None:
 def _strike(world: World, dice: Random, tally: Counter[str]) -> None:
     if not world.nodes():
         return
-    blow, node, seconds = dice.choice(_BLOWS), dice.choice(world.nodes()), dice.random() * _LONGEST_BLOW_SECONDS
+    blow, node, seconds = dice.choice(_BLOWS), dice.choice(world.nodes()), dice.random() * dice.choice(_BLOW_SECONDS)
     router = dice.choice(world.routers)
     others = ["bootstrap", *(r.endpoint.host for r in world.routers), *(n.host for n in world.nodes() if n is not node)]
     world.clock.note("BLOW:", blow, node.name, f"{seconds:.1f} s")
@@ -113,23 +113,29 @@ def _strike(world: World, dice: Random, tally: Counter[str]) -> None:
 
 
 def _check_handoffs_resume(world: World, dice: Random) -> None:
-    """No ban lasts: no pair rests for long, and while there is one that fits, some new request is sent through one."""
+    """No ban lasts: no pair rests for long, and while there is one that fits, some new request gets KV through one."""
     router = world.routers[0]
     pairs = [(decode.name, prefill.name) for decode in world.nodes("decode") for prefill in world.nodes("prefill")]
     if not world.run_until(
         lambda: not any(starmap(router.dispatcher.pairing.rests.is_resting, pairs)), REST_SECONDS + 1
     ):
         raise Violation(7, "a pair rests for ever")
-    for _ in range(8):
+    for _ in range(16):
+        if any(node.role.books().pinned for node in world.nodes()):
+            return  # a writer with pages stuck in quarantine may be passed over
         decodes, prefills = ({node.spec.weights for node in world.nodes(role)} for role in ("decode", "prefill"))
-        offered = world.jobs_offered
+        before = _bytes_received(world)
         for _ in range(2):
             router.ask(dice.choices(range(VOCAB), k=12), Sampling(2))
         world.settle(_RECOVERY_SECONDS)
-        if world.jobs_offered > offered or (decodes and prefills and not decodes & prefills):
+        if _bytes_received(world) > before or (decodes and prefills and not decodes & prefills):
             return
         world.clock.run(REST_SECONDS)
     raise Violation(7, "hand-offs never resumed")
+
+
+def _bytes_received(world: World) -> int:
+    return sum(node.scheduler.counters.kv_bytes_received for node in world.incarnations.values())
 
 
 def _count(world: World) -> Counter[str]:
@@ -142,7 +148,7 @@ def _count(world: World) -> Counter[str]:
             tally[f"requests: {outcome}"] += 1
     for node in world.incarnations.values():
         tally["retractions"] += node.scheduler.counters.retractions
-        tally["restarts for quarantine"] += bool(node.role.spent)
+        tally["restarts for quarantine"] += bool(node.loop.cause)
     return tally + Counter(
         {"hand-offs": world.jobs_offered, "messages lost, late or repeated": world.network.mishapped}
     )

@@ -74,10 +74,9 @@ class World:
     def _leak(self, node: Node) -> str | None:
         """Only a write that has failed, or a writer that has vanished, may keep pages in quarantine."""
         pages, books = node.memory.counts(), node.role.books()
-        excused = any(peer.vanished or peer.spec.timeouts for peer in self.incarnations.values())
-        if node.role.sequences or (
-            (books.pinned or pages.held or pages.quarantined) and not (excused and books.pinned)
-        ):
+        writers = [(s.room, node.watch.writer_of(s.room)) for s in books.pinned if node.spec.role == "decode"]
+        excused = [writer.vanished or (writer.alive and room in writer.ranks.timed_out) for room, writer in writers]
+        if node.role.sequences or not all(excused) or (not excused and pages.held + pages.quarantined):
             return f"{node.name} is left with {node.role.sequences} sequences and {pages}"
         return None
 

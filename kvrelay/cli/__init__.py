@@ -1,5 +1,7 @@
 """The `kvrelay` command. Each command imports its part only when it runs, as torch alone takes seconds to load."""
 
+import resource
+
 import typer
 
 from kvrelay import __version__
@@ -25,6 +27,8 @@ def kvrelay(version: bool = typer.Option(False, "--version", help="Print the ver
 
 def main() -> None:
     follow_parent()
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # the usual 1,024 are too few for clients and nodes
     try:
         app(prog_name="kvrelay")
     except StartupError as error:

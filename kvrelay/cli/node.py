@@ -10,7 +10,7 @@ from kvrelay.checkpoint.shard import Shard
 from kvrelay.cli.flags import BOOTSTRAP, HOST, log_as
 from kvrelay.launch.child import exit_now
 from kvrelay.launch.ranks import start_ranks
-from kvrelay.net.ports import advertised_address, bind, resolve
+from kvrelay.net.ports import advertised_address, bind, resolve, split_address
 from kvrelay.net.trust import NO_TRUST, Trust
 from kvrelay.protocol.directory import RoleName
 from kvrelay.settings import NodeSettings, RankSettings, TimingSettings, TrustSettings, flag
@@ -35,7 +35,8 @@ def command(role: RoleName) -> Callable[..., None]:
         for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):  # compiled products on a CPU
             os.environ.setdefault(cache, "32")  # each size of step adds some, and 1,024 take hundreds of megabytes
         faults.parse(settings.faults)  # a slip is told before anything slow
-        trust = NO_TRUST if ranks.local_rank else Trust.of(trusting, resolve(host))
+        hosts = host, advertise_host, ranks.dist_init_addr and split_address(ranks.dist_init_addr)[0]
+        trust = NO_TRUST if ranks.local_rank else Trust.of(trusting, *(resolve(each) for each in hosts if each))
         http = None if ranks.local_rank else bind(host, port)
         advertised = advertised_address(host, advertise_host)
         settings, meeting = start_ranks(role, settings, ranks, {"advertise_host": advertised, "node_id": node_id})

@@ -1,12 +1,11 @@
 """The rooms into which prefill nodes write, from preallocation until the writer has stopped."""
 
-from collections import Counter
 from dataclasses import dataclass
 
 from kvrelay.decode_node.policy import Policy
 from kvrelay.kvcache.pool import Holding
 from kvrelay.protocol.events import Action, Check, Pages, Send
-from kvrelay.protocol.liveness import PROBE_SECONDS, probes_in
+from kvrelay.protocol.liveness import Silences
 from kvrelay.protocol.messages import Cancel, Prefill, Probe
 from kvrelay.scheduler.scheduler import Scheduler
 from kvrelay.scheduler.sequence import Sequence
@@ -24,6 +23,7 @@ class Handoff:
     pages: Pages  # that are written
     status: Status = Status.TRANSFERRING
     error: str = ""
+    declined: bool = False
     writer_stopped: bool = False
     checking: bool = False  # the ranks are reading the slot and the pages
     next_cancel: float = 0.0
@@ -39,11 +39,9 @@ class Handoffs:
         self._scheduler = scheduler
         self._slots = slots
         self._page_bytes = page_bytes  # over all ranks
-        self._checksum, self._patience = policy.checksum, probes_in(policy.silence_seconds)
+        self._checksum, self._silences = policy.checksum, Silences(policy.silence_seconds)
         self._outbox = outbox
         self._rooms: dict[int, Handoff] = {}
-        self._unanswered: Counter[str] = Counter()  # probes, by writer
-        self._next_probe = 0.0
 
     def __contains__(self, room: int) -> bool:
         return room in self._rooms
@@ -81,9 +79,9 @@ class Handoffs:
         self._outbox.append(Send(writer, job))
         return True
 
-    def fail(self, writer: str, room: int, reason: str) -> None:
+    def fail(self, writer: str, room: int, reason: str, declined: bool = False) -> None:
         if (handoff := self._open_room(writer, room)) and handoff.status == Status.TRANSFERRING:
-            handoff.status, handoff.error = Status.FAILED, reason
+            handoff.status, handoff.error, handoff.declined = Status.FAILED, reason, declined
 
     def close(self, writer: str, room: int, complete: bool) -> None:
         if not complete:
@@ -107,13 +105,11 @@ class Handoffs:
                 self.close(writer, room, complete=False)
 
     def heard(self, writer: str) -> None:
-        del self._unanswered[writer]
+        self._silences.heard(writer)
 
     def poll(self, now: float) -> list[Handoff]:
         """Acts on each room's status, and returns those that have just succeeded or failed."""
-        if now >= self._next_probe:
-            self._next_probe = max(self._next_probe + PROBE_SECONDS, now + PROBE_SECONDS / 2)
-            self._probe()
+        self._probe(now)
         settled = []
         for room, handoff in list(self._rooms.items()):
             sequence = handoff.sequence
@@ -130,15 +126,13 @@ class Handoffs:
                 self._outbox.append(Send(handoff.writer, Cancel(room)))
         return settled
 
-    def _probe(self) -> None:
+    def _probe(self, now: float) -> None:
         """Time in a writer's queue has no limit, so this is what tells a long queue from a cut in the network."""
         awaited = (h.writer for h in self._rooms.values() if h.status == Status.TRANSFERRING and not h.sequence.ended)
-        self._unanswered = Counter({writer: self._unanswered[writer] + 1 for writer in awaited})
-        for writer, probes in self._unanswered.items():
-            if probes > self._patience:
+        for writer, is_silent in self._silences.poll(now, awaited).items():
+            self._outbox.append(Send(writer, Probe()))
+            if is_silent:
                 self.lose(writer, "the prefill node does not answer the decode node", exited=False)
-            else:
-                self._outbox.append(Send(writer, Probe()))
 
     def _open_room(self, writer: str, room: int) -> Handoff | None:
         handoff = self._rooms.get(room)

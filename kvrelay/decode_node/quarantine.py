@@ -1,21 +1,27 @@
-"""Decides when a node has lost too much to quarantine to go on."""
+"""What pages that stay in quarantine cost a node."""
 
 import numpy as np
 
+from kvrelay.kvcache.allocator import NO_PAGES
 from kvrelay.kvcache.pool import Holding
 from kvrelay.scheduler.scheduler import Scheduler
 from kvrelay.scheduler.sequence import Sequence
 
 
-def why_spent(stuck: list[Holding], waiting: list[Sequence], scheduler: Scheduler, limit: float) -> str | None:
-    if not stuck:
-        return None
-    pool = scheduler.pool
-    pages = len(np.unique(np.concatenate([holding.pages for holding in stuck])))
-    loss = f"{pages} of {pool.pages} pages and {len(stuck)} of {pool.slots} slots are stuck in quarantine"
-    if max(pages / pool.pages, len(stuck) / pool.slots) > limit:
-        return f"{loss}, which is over --quarantine-limit"
-    left = pool.pages - pages if len(stuck) < pool.slots else 0
-    if any(pool.pages_for(scheduler.reservation(sequence)) > left for sequence in waiting):
-        return f"{loss}, and a sequence waits for them"
-    return None
+class Loss:
+    def __init__(self, holdings: list[Holding], scheduler: Scheduler) -> None:
+        self._scheduler, self._pool = scheduler, scheduler.pool
+        self._slots = len(holdings)
+        self._pages = len(np.unique(np.concatenate([NO_PAGES, *(holding.pages for holding in holdings)])))
+
+    def __str__(self) -> str:
+        return f"{self._pages} of {self._pool.pages} pages and {self._slots} of {self._pool.slots} slots"
+
+    @property
+    def share(self) -> float:
+        return max(self._pages / self._pool.pages, self._slots / self._pool.slots)
+
+    def blocks(self, sequence: Sequence) -> bool:
+        """Whether it would not fit even if all other sequences ended."""
+        left = self._pool.pages - self._pages if self._slots < self._pool.slots else 0
+        return self._pool.pages_for(self._scheduler.reservation(sequence)) > left

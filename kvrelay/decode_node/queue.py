@@ -15,16 +15,38 @@ class Job:
     prefill: str | None
     deadline: float  # for the prefill node to show up in the directory
     reported: int  # how many of the sequence's tokens the router has
+    has_choice: bool
+    judged_at: int = -1  # the pool's version when it was last found worth a hand-off
 
 
 class Queue:
     def __init__(self, scheduler: Scheduler, handoffs: Handoffs, local_prefill_below: int) -> None:
         self.jobs: list[Job] = []  # by precedence
+        self.parked: list[Job] = []  # they wait for a quarantine to end, and hold nobody up
         self.peers: dict[str, NodeRecord] = {}
         self._scheduler, self._handoffs, self._local_prefill_below = scheduler, handoffs, local_prefill_below
 
+    @property
+    def sequences(self) -> list[Sequence]:
+        return [job.sequence for job in self.jobs + self.parked]
+
     def add(self, job: Job) -> None:
         insort(self.jobs, job, key=lambda job: precedence(job.sequence))
+
+    def remove(self, job: Job) -> None:
+        for jobs in (self.jobs, self.parked):
+            if job in jobs:
+                jobs.remove(job)
+
+    def park(self, job: Job) -> None:
+        self.remove(job)
+        if job.sequence in self._scheduler.waiting:
+            self._scheduler.waiting.remove(job.sequence)
+        self.parked.append(job)
+
+    def unpark(self) -> None:
+        while self.parked:
+            self.add(self.parked.pop())
 
     def advance(self, now: float) -> None:
         """Nothing passes a job that waits for pages. One that waits for its prefill node holds up only that node's."""
@@ -33,10 +55,11 @@ class Queue:
             sequence, writer = job.sequence, job.prefill
             if writer in awaited:
                 continue
-            if writer is None or not self._worth_a_handoff(sequence):
+            if writer is None or not self._worth_a_handoff(job):
                 scheduler.enqueue(sequence)
             elif self._is_of_no_use(writer, job, now):
                 scheduler.counters.fallbacks += 1
+                job.prefill = None
                 scheduler.enqueue(sequence)
             elif writer not in self.peers or not self._handoffs.may_entrust(writer, sequence):
                 awaited.add(writer)
@@ -45,9 +68,13 @@ class Queue:
                 return
             self.jobs.remove(job)
 
-    def _worth_a_handoff(self, sequence: Sequence) -> bool:
-        uncached = len(sequence.tokens) - self._scheduler.pool.cached_tokens(sequence.tokens)
-        return uncached >= self._local_prefill_below
+    def _worth_a_handoff(self, job: Job) -> bool:
+        pool, tokens = self._scheduler.pool, job.sequence.tokens
+        if self._local_prefill_below and job.judged_at != pool.version:
+            if len(tokens) - pool.cached_tokens(tokens) < self._local_prefill_below:
+                return False
+            job.judged_at = pool.version
+        return True
 
     def _is_of_no_use(self, writer: str, job: Job, now: float) -> bool:
         if writer not in self.peers:

@@ -3,9 +3,9 @@
 from collections import defaultdict
 from itertools import count
 
-from kvrelay.decode_node.handoffs import Handoffs
+from kvrelay.decode_node.handoffs import CANCEL_INTERVAL, Handoffs
 from kvrelay.decode_node.policy import Policy
-from kvrelay.decode_node.quarantine import why_spent
+from kvrelay.decode_node.quarantine import Loss
 from kvrelay.decode_node.queue import Job, Queue
 from kvrelay.protocol.events import (
     Action,
@@ -49,7 +49,7 @@ class DecodeRole:
 
     def books(self) -> Books:
         pinned = self._handoffs.sequences
-        kept = [job.sequence for job in self._queue.jobs] + [sequence for sequence in pinned if not sequence.ended]
+        kept = self._queue.sequences + [sequence for sequence in pinned if not sequence.ended]
         return Books([job.sequence for job in self._jobs.values()], kept, pinned)
 
     def handle(self, event: Event, now: float) -> None:
@@ -58,8 +58,8 @@ class DecodeRole:
                 self._submit(router, submit, now)
             case Received(router, Abort(room)) if room in self._jobs and self._jobs[room].sequence.client == router:
                 self._drop(room)
-            case Received(writer, RoomFailed(room, reason)):
-                self._handoffs.fail(writer, room, reason)
+            case Received(writer, RoomFailed(room, reason, declined)):
+                self._handoffs.fail(writer, room, reason, declined)
             case Received(writer, RoomClosed(room, complete)):
                 self._handoffs.close(writer, room, complete)
             case Received(writer, Report()):
@@ -76,18 +76,23 @@ class DecodeRole:
                         job.deadline = now  # it is not late, so there is nothing to wait for
             case Disconnected(peer):
                 self._handoffs.lose(peer, "the connection to the prefill node broke", exited=False)
-                for room in [room for room, job in self._jobs.items() if job.sequence.client == peer]:
-                    self._drop(room)
+                # A router that has redialled already may not know that these are lost, so it is told.
+                for job in [job for job in self._jobs.values() if job.sequence.client == peer]:
+                    self._hand_back(job.sequence, "the connection to the decode node broke", 502)
 
     def advance(self, now: float) -> None:
         settled = self._handoffs.poll(now)
         self.publish([handoff.sequence for handoff in settled if handoff.status == Status.SUCCESS])
         for handoff in settled:
-            if handoff.status == Status.FAILED:
+            if handoff.declined:
+                self._hand_back(handoff.sequence, handoff.error, 503, by_prefill=True)
+            elif handoff.status == Status.FAILED:
                 self._hand_back(handoff.sequence, f"the hand-off failed: {handoff.error}", 502)
         while self._scheduler.retracted:
             self._queue.add(self._jobs[self._scheduler.retracted.pop().room])
-        self._review_quarantine(now)
+        if now >= self._next_review:
+            self._next_review = now + CANCEL_INTERVAL / 2
+            self._review_quarantine(now)
         self._queue.advance(now)
 
     def pushes(self) -> list[Push]:
@@ -116,35 +121,47 @@ class DecodeRole:
         else:
             standing = next(self._ages), submit.priority, submit.admitted
             sequence = Sequence(room, router, list(submit.prompt), submit.sampling, *standing)
-            self._jobs[room] = Job(sequence, submit.prefill, now + BOOTSTRAP_TIMEOUT, len(submit.prompt))
+            self._jobs[room] = Job(
+                sequence, submit.prefill, now + BOOTSTRAP_TIMEOUT, len(submit.prompt), submit.has_choice
+            )
             self._queue.add(self._jobs[room])
             if len(self._jobs) > self._policy.capacity and not submit.admitted:
                 untouched = (s for s in self._waiting() if not s.admitted and len(s.tokens) == s.prompt_length)
                 self._hand_back(max(untouched, key=precedence), "the decode node's queue is full", 429)
 
     def _waiting(self) -> list[Sequence]:
-        return [*self._scheduler.waiting, *(job.sequence for job in self._queue.jobs)]
+        return [*self._scheduler.waiting, *self._queue.sequences]
 
     def _review_quarantine(self, now: float) -> None:
-        """Only a new process gets stuck pages back. What runs may finish first, and what waits goes elsewhere."""
-        if not self.spent and now >= self._next_review:
-            self._next_review = now + 1
-            stuck = self._handoffs.quarantined_before(now - self._policy.quarantine_seconds)
-            self.spent = why_spent(stuck, self._waiting(), self._scheduler, self._policy.quarantine_limit)
-        if self.spent:
-            self.draining = True
-            for sequence in self._waiting():
-                self._hand_back(sequence, "the decode node is restarting", 503)
+        """A sequence that needs those pages goes elsewhere if it can, and else waits aside until they are stuck."""
+        patience = self._policy.quarantine_seconds
+        slow = self._handoffs.quarantined_before(now - min(CANCEL_INTERVAL, patience))
+        self._queue.unpark()
+        if not slow:
+            self.spent = None
+            return
+        stalled, stuck = (
+            Loss(each, self._scheduler) for each in (slow, self._handoffs.quarantined_before(now - patience))
+        )
+        if stuck.share > self._policy.quarantine_limit:
+            self.spent = f"{stuck} are stuck in quarantine, which is over --quarantine-limit"
+        for sequence in filter(stalled.blocks, self._waiting()):
+            if stuck.blocks(sequence):
+                self.spent = f"{stuck} are stuck in quarantine, and a sequence needed them"
+                self._hand_back(sequence, "the pages that it needs are stuck in quarantine", 503)
+            elif self._jobs[sequence.room].has_choice:
+                self._hand_back(sequence, "the pages that it needs are in quarantine", 507)
+            else:
+                self._queue.park(self._jobs[sequence.room])
+
+    def _hand_back(self, sequence: Sequence, reason: str, status: int, by_prefill: bool = False) -> None:
+        self._drop(sequence.room)
+        self.outbox.append(Send(sequence.client, Refused(sequence.room, reason, status, by_prefill)))
 
     def _drop(self, room: int) -> None:
         job = self._jobs.pop(room)
-        if job in self._queue.jobs:
-            self._queue.jobs.remove(job)
+        self._queue.remove(job)
         self._scheduler.end(job.sequence)
-
-    def _hand_back(self, sequence: Sequence, reason: str, status: int) -> None:
-        self._drop(sequence.room)
-        self._refuse(sequence.client, sequence.room, reason, status)
 
     def _refuse(self, router: str, room: int, reason: str, status: int) -> None:
         self.outbox.append(Send(router, Refused(room, reason, status)))

@@ -32,6 +32,7 @@ class Holding:
 class PagePool:
     def __init__(self, pages: int, page_size: int, slots: int) -> None:
         self.pages, self.page_size, self.slots = pages, page_size, slots
+        self.version = 0  # goes up whenever a reservation that failed might now succeed
         self.capacity = pages * page_size  # tokens
         self._run_pages = self.pages_for(_RUN_TOKENS)
         self._allocator = PageAllocator(pages)
@@ -71,6 +72,7 @@ class PagePool:
         old, end = holding.prefix, landed // self.page_size
         if end <= old.depth:
             return
+        self.version += 1
         keys = self._keys(tokens, old.depth, end)
         prefix = self._tree.match(old, keys)
         holding.duplicates = np.concatenate([holding.duplicates, holding.pages[old.depth : prefix.depth]])
@@ -82,6 +84,7 @@ class PagePool:
 
     def release(self, holding: Holding) -> None:
         if holding in self._holdings:
+            self.version += 1
             self._holdings.remove(holding)
             self._allocator.free(holding.own_pages)
             self._tree.unlock(holding.prefix)

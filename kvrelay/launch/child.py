@@ -65,7 +65,7 @@ class Child:
         """For a child that has ended. One that keeps dying young waits longer each time."""
         now = time.monotonic()
         if self._restart_at is None:
-            died_young = now - self._started < 2 * _MAX_BACKOFF_SECONDS
+            died_young = self.process.returncode != 0 and now - self._started < 2 * _MAX_BACKOFF_SECONDS
             self._backoff = min(2 * self._backoff or 0.5, _MAX_BACKOFF_SECONDS) if died_young else 0.0
             self._restart_at = now + self._backoff
             log.warning("restarting %s in %.1f s: %s", self.name, self._backoff, self.obituary())

@@ -80,7 +80,9 @@ class Link:
 
 
 def _socket(kind: int, trust: Trust, ipv6: bool) -> "zmq.Socket[bytes]":
-    socket: zmq.Socket[bytes] = zmq.Context.instance().socket(kind)
+    context: zmq.Context[zmq.Socket[bytes]] = zmq.Context.instance()
+    context.max_sockets = 2**15  # a link takes three; this counts only before the first is made
+    socket = context.socket(kind)
     socket.ipv6 = ipv6
     socket.hwm = MAX_QUEUED_MESSAGES
     socket.maxmsgsize = MAX_MESSAGE_BYTES

@@ -3,6 +3,7 @@
 import hashlib
 import hmac
 from dataclasses import dataclass, field
+from itertools import filterfalse
 
 import zmq
 from zmq.utils import z85
@@ -20,12 +21,12 @@ class Trust:
     key: bytes = field(default=b"", repr=False)
 
     @classmethod
-    def of(cls, settings: TrustSettings, address: str) -> "Trust":
-        """For a part that listens on `address`, which is numeric."""
+    def of(cls, settings: TrustSettings, *addresses: str) -> "Trust":
+        """For a part that listens on these addresses, which are numeric."""
         if secret := (settings.cluster_secret or "").strip():  # one that was read from a file ends in a newline
             seed = hashlib.scrypt(secret.encode(errors="surrogateescape"), salt=b"kvrelay", n=2**14, r=8, p=1)
             return cls(hmac.digest(seed, b"token", "sha256").hex(), z85.encode(hmac.digest(seed, b"key", "sha256")))
-        if not is_loopback(address) and not settings.insecure:
+        if not settings.insecure and (address := next(filterfalse(is_loopback, addresses), None)):
             raise StartupError(f"other hosts can reach {address}: give every part one --cluster-secret, or --insecure")
         return cls()
 

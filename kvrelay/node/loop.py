@@ -34,7 +34,7 @@ _AGREE_SECONDS = 0.001  # between polls of the other ranks, once our own part of
 class Role(Protocol):
     outbox: list[Action]
     draining: bool
-    spent: str | None  # why the node has to drain and start afresh
+    spent: str | None  # why the node should start afresh
 
     @property
     def sequences(self) -> int: ...
@@ -68,6 +68,7 @@ class StepLoop:
     def __init__(
         self, role: Role, scheduler: Scheduler, ranks: Ranks, send: Callable[[Send], None], drain_seconds: float
     ) -> None:
+        self.cause: str | None = None  # of a drain that is to end in a fresh start
         self.pulse = 0  # goes up for as long as the loop, the device and the ranks all move
         self._role, self._scheduler, self._ranks, self._send = role, scheduler, ranks, send
         self._drain_seconds = drain_seconds
@@ -103,10 +104,11 @@ class StepLoop:
         role, scheduler = self._role, self._scheduler
         match event:
             case Received(asker, Probe() | Drain() as question):
-                role.draining |= isinstance(question, Drain)
+                if isinstance(question, Drain) and (role.spent or not question.if_spent):
+                    role.draining, self.cause = True, role.spent if question.if_spent else None
                 if self._ranks.all_answer():  # a node with a frozen rank is as good as frozen
                     load = role.sequences, role.queued_tokens, scheduler.pool.counts(), scheduler.counters
-                    role.outbox.append(Send(asker, Report(role.draining, *load)))
+                    role.outbox.append(Send(asker, Report(role.draining, *load, bool(role.spent))))
             case Stopping():
                 role.draining = True
             case PeerJoined(record) if record.role == "decode":

@@ -98,7 +98,7 @@ def lead(
     role: Role = (
         DecodeRole(scheduler, rank.slots, record.page_bytes, _policy(settings, timing, record.capacity))
         if place.role == "decode"
-        else PrefillRole(scheduler, settings.kv_checksum, faults)
+        else PrefillRole(scheduler, settings.kv_checksum, faults, timing.silence_seconds)
     )
     loop = StepLoop(role, scheduler, rank, mailbox.send, timing.drain_seconds)
 
@@ -122,7 +122,7 @@ def lead(
     mailbox.close()
     presence.leave()
     group.tell(Stop())
-    return role.spent and f"{role.spent}; only a new process gets them back"
+    return loop.cause and f"{loop.cause}; only a new process gets them back"
 
 
 def _faults(settings: NodeSettings, place: Place, group: Group) -> Faults:

@@ -22,6 +22,7 @@ from kvrelay.protocol.events import (
     Seal,
     Send,
 )
+from kvrelay.protocol.liveness import SILENCE_SECONDS, Silences
 from kvrelay.protocol.messages import Cancel, Prefill, RoomClosed, RoomFailed
 from kvrelay.scheduler.audit import Books
 from kvrelay.scheduler.scheduler import Scheduler
@@ -44,7 +45,13 @@ class Handoff:
 
 
 class PrefillRole:
-    def __init__(self, scheduler: Scheduler, checksum: bool = False, faults: Faults = NO_FAULTS) -> None:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        checksum: bool = False,
+        faults: Faults = NO_FAULTS,
+        silence_seconds: float = SILENCE_SECONDS,
+    ) -> None:
         self.outbox: list[Action] = []
         self.draining = False
         self.spent: str | None = None
@@ -52,6 +59,7 @@ class PrefillRole:
         self._peers: dict[str, NodeRecord] = {}
         self._rooms: dict[tuple[str, int], Handoff] = {}  # by decode node and room
         self._never_closed: set[tuple[str, int]] = set()  # rooms with a failed write that may still land
+        self._silences = Silences(silence_seconds)
         self._ages = count()
 
     @property
@@ -69,6 +77,8 @@ class PrefillRole:
         return Books([sequence for sequence in pinned if not sequence.ended], kept, pinned)
 
     def handle(self, event: Event, now: float) -> None:
+        if isinstance(event, Received):
+            self._silences.heard(event.sender)
         match event:
             case Received(peer, Prefill() as job):
                 self._open(peer, job, now)
@@ -95,6 +105,10 @@ class PrefillRole:
                 self._fail_all(peer, "the connection to the decode node broke")
 
     def advance(self, now: float) -> None:
+        waiting = (peer for (peer, _), handoff in self._rooms.items() if handoff.status != Status.FAILED)
+        for peer, is_silent in self._silences.poll(now, waiting).items():
+            if is_silent:  # it probes us for as long as it waits, and its rooms keep pages from other peers
+                self._fail_all(peer, "the prefill node does not hear from the decode node")
         for (peer, room), handoff in list(self._rooms.items()):
             sequence = handoff.sequence
             if handoff.status == Status.BOOTSTRAPPING:
@@ -141,7 +155,7 @@ class PrefillRole:
         sequence = Sequence(job.room, peer, list(job.tokens), sampling, next(self._ages), job.priority, pins=1)
         handoff = self._rooms[peer, job.room] = Handoff(job, sequence, job.first_page, now)
         if self.draining:
-            self._fail(handoff, "the prefill node is draining")
+            self._fail(handoff, "the prefill node is draining", declined=True)
         elif self._faults.strikes("fail_job"):
             self._fail(handoff, "injected fault: fail_job")
 
@@ -194,10 +208,10 @@ class PrefillRole:
             if handoff.sequence.client == peer:
                 self._fail(handoff, reason)
 
-    def _fail(self, handoff: Handoff, reason: str) -> None:
+    def _fail(self, handoff: Handoff, reason: str, declined: bool = False) -> None:
         if handoff.status != Status.FAILED:
             handoff.status = Status.FAILED
             self._scheduler.end(handoff.sequence)
             # A stalled write must not keep pages from other peers. Whatever it reads later lands in quarantine.
             self._scheduler.unpin(handoff.sequence)
-            self.outbox.append(Send(handoff.sequence.client, RoomFailed(handoff.job.room, reason)))
+            self.outbox.append(Send(handoff.sequence.client, RoomFailed(handoff.job.room, reason, declined)))

@@ -38,6 +38,7 @@ class Submit(_Message, frozen=True):
     prefill: str | None  # the incarnation that should compute the prompt, if any
     priority: Priority = 0
     admitted: bool = False  # by a node before: it goes ahead of its equals, and no full queue turns it away
+    has_choice: bool = False  # of another decode node, so it need not wait here for pages that are in quarantine
 
 
 class Abort(_Message, frozen=True):
@@ -69,8 +70,10 @@ class Refused(_Message, frozen=True):
 
     room: Room
     reason: str
-    # HTTP: 400 if no attempt could do better, 429 if the node is full, 502 if the attempt failed, 503 if it is leaving
+    # HTTP. 400: no attempt could do better. 502: this one has failed. The others cost no attempt, and say that the
+    # node is full (429), is leaving or spent (503), or would rather not make it wait for pages in quarantine (507).
     status: int
+    by_prefill: bool = False  # it is the prefill node that is leaving
 
 
 # Decode node to prefill node
@@ -103,6 +106,7 @@ class RoomFailed(_Message, frozen=True):
 
     room: Room
     reason: str
+    declined: bool = False  # nothing has gone wrong: the node is leaving
 
 
 class RoomClosed(_Message, frozen=True):
@@ -117,6 +121,8 @@ class RoomClosed(_Message, frozen=True):
 
 class Drain(_Message, frozen=True):
     """Finish what is under way, and exit. Answered like a `Probe`."""
+
+    if_spent: bool = False
 
 
 class Probe(_Message, frozen=True):
@@ -151,6 +157,7 @@ class Report(_Message, frozen=True):
     queued_tokens: int  # waiting to be prefilled
     pages: PageCounts
     counters: Counters
+    spent: bool = False  # it has lost so much to quarantine that it should start afresh
 
 
 Message = Submit | Abort | Updates | Refused | Prefill | Cancel | RoomFailed | RoomClosed | Drain | Probe | Report

@@ -8,6 +8,7 @@ from kvrelay.protocol.errors import RequestError
 from kvrelay.protocol.events import Disconnected, Received
 from kvrelay.protocol.messages import Abort, Refused, Report, Submit, Update, Updates
 from kvrelay.router.pairing import Pair, Pairing
+from kvrelay.router.restarts import Restarts
 from kvrelay.router.retries import Course, Failure
 from kvrelay.router.roster import NodeView, Roster
 
@@ -35,7 +36,7 @@ class _Attempt:
 class Dispatcher:
     def __init__(self, roster: Roster, tokenizer: str, max_attempts: int, mint_room: Callable[[], int]) -> None:
         self.roster, self.pairing = roster, Pairing(roster.nodes, tokenizer)
-        self.counts = RetryCounts()
+        self.counts, self._restarts = RetryCounts(), Restarts(roster)
         self._max_attempts, self._mint_room = max_attempts, mint_room
         self._attempts: dict[Course, _Attempt] = {}
         self._rooms: dict[int, tuple[_Attempt, Pair]] = {}
@@ -56,6 +57,7 @@ class Dispatcher:
     def tick(self) -> None:
         """Once in each `PROBE_SECONDS`."""
         self.pairing.rests.tick()
+        self._restarts.tick()
         if silent := self.roster.probe():
             self._move_from(silent, "has stopped answering")
         self._start_waiting()
@@ -69,7 +71,8 @@ class Dispatcher:
             if node.record.role == "decode":  # whether a prefill node has finished, its decode nodes know better
                 self._move_from([node], "has lost its connection")
             return
-        self.roster.heard(node)
+        if not isinstance(event.message, Refused):  # a node can refuse work though one of its ranks is frozen
+            self.roster.heard(node)
         match event.message:
             case Updates(updates):
                 for update in updates:
@@ -96,7 +99,7 @@ class Dispatcher:
         attempt.room = self._mint_room()
         self._rooms[attempt.room] = attempt, pair
         prefill = pair.prefill.name if pair.prefill else None
-        submit = Submit(attempt.room, *course.rest(), prefill, course.priority, course.is_admitted)
+        submit = Submit(attempt.room, *course.rest(), prefill, course.priority, course.is_admitted, pair.has_choice)
         self.roster.wire.send(pair.decode.name, submit)
         if attempt.after:
             log.warning("trying a sequence again: %r", attempt.after)
@@ -133,8 +136,10 @@ class Dispatcher:
                 self.pairing.rests.failed(decode, pair.prefill.name)
             self._retry(attempt, Failure(decode, pair.prefill.name if pair.prefill else None), refusal.reason)
         else:  # nothing has failed, so this costs no attempt
-            attempt.course.declined[decode] = refusal.status
-            self._start(_Attempt(attempt.course, attempt.on_news, refusal.reason if refusal.status == 503 else None))
+            attempt.course.declined[pair.prefill.name if refusal.by_prefill and pair.prefill else decode] = (
+                refusal.status
+            )
+            self._start(_Attempt(attempt.course, attempt.on_news, None if refusal.status == 429 else refusal.reason))
 
     def _move_from(self, nodes: list[NodeView], what: str) -> None:
         for attempt, pair in list(self._rooms.values()):

@@ -7,6 +7,8 @@ from kvrelay.router.rests import Rests
 from kvrelay.router.retries import Course, Failure
 from kvrelay.router.roster import NodeView
 
+_MAX_FULL_NODES = 3  # that are asked for one sequence: the least loaded come first, so the others are full too
+
 
 @dataclass(slots=True)
 class Pair:
@@ -16,6 +18,7 @@ class Pair:
     prefill: NodeView | None
     prompt_tokens: int  # 0 once they are computed
     shuns: bool  # it could have had a prefill node, but for failures
+    has_choice: bool  # of another decode node
 
     def prefilled(self) -> None:
         if self.prefill is not None:
@@ -57,7 +60,7 @@ class Pairing:
         if not decodes:
             return None
         prompt_tokens = len(course.prompt) + len(course.delivered)
-        decodes.sort(key=lambda node: (course.failures.count(Failure(node.name, None)), _load(node)))
+        decodes.sort(key=lambda node: (course.failures.count(Failure(node.name, None)), _is_full(node), _load(node)))
         found = None if local else self._with_partner(decodes, course, prompt_tokens)
         decode, prefill = found or (decodes[0], None)
         self._turn += 1
@@ -67,17 +70,25 @@ class Pairing:
                 node.last_turn = self._turn
         if prefill is not None:
             self.rests.tried(decode.name, prefill.name)
-        return Pair(decode, prefill, prompt_tokens, shuns=not found)
+        return Pair(
+            decode,
+            prefill,
+            prompt_tokens,
+            not found,
+            has_choice=len(decodes) > 1 and decode.name not in course.declined,
+        )
 
     def _candidates(self, course: Course) -> list[NodeView]:
-        nodes = [
+        fitting = [
             node
             for node in self.decode_nodes()
             if node.record.max_tokens >= len(course.prompt) + course.sampling.max_new_tokens
-            and node.name not in course.declined
             and course.fingerprint in (None, node.record.fingerprint)
         ]
-        if not nodes and 429 in course.declined.values():
+        nodes = [node for node in fitting if node.name not in course.declined]
+        nodes = nodes or [node for node in fitting if course.declined[node.name] == 507]  # there it can still wait
+        full = list(course.declined.values()).count(429)
+        if full >= _MAX_FULL_NODES or (full and not nodes):
             raise RequestError("the queue of every decode node is full", 429)
         if not nodes:
             raise RequestError("no decode node can take the sequence", 503)
@@ -93,6 +104,8 @@ class Pairing:
                 node
                 for node in self.nodes.values()
                 if node.available
+                and node.listed
+                and node.name not in course.declined
                 and node.record.role == "prefill"
                 and node.record.fingerprint == decode.record.fingerprint
                 and node.record.max_tokens > tokens
@@ -108,6 +121,10 @@ class Pairing:
             if not partners:
                 return decode, None
         return None
+
+
+def _is_full(node: NodeView) -> bool:
+    return node.own_load + node.other_load >= node.record.capacity
 
 
 def _load(node: NodeView) -> tuple[bool, int, int]:

@@ -28,6 +28,7 @@ class NodeView:
     record: NodeRecord
     report: Report | None = None  # its last
     lost: bool = False  # until we hear from it again
+    listed: bool = True  # in the directory, without which no decode node will know it
     missed_probes: int = 0
     own_load: int = 0  # exact, so that a burst between two reports is spread out too
     other_load: int = 0  # other routers', as of the last report
@@ -59,7 +60,6 @@ class Roster:
         self.wire = wire
         self.nodes: dict[str, NodeView] = {}  # by incarnation
         self._patience = probes_in(silence_seconds)
-        self._listed: set[str] = set()
 
     def follow(self, directory: dict[str, NodeRecord]) -> None:
         for name, record in directory.items():
@@ -67,7 +67,8 @@ class Roster:
                 self.nodes[name] = NodeView(record)
                 self.wire.dial(record)
                 self.wire.send(name, Probe())
-        self._listed = set(directory)
+        for name, node in self.nodes.items():
+            node.listed = name in directory
 
     def heard(self, node: NodeView) -> None:
         node.lost, node.missed_probes = False, 0
@@ -84,7 +85,7 @@ class Roster:
         silent = []
         for name, node in list(self.nodes.items()):
             node.missed_probes += 1
-            if node.lost and not node.expected and name not in self._listed:
+            if node.lost and not node.expected and not node.listed:
                 del self.nodes[name]
                 self.wire.hang_up(name)
                 continue

@@ -49,8 +49,10 @@ class Scheduler:
 
     def reserve(self, sequence: Sequence) -> bool:
         """Gives a sequence its cached prefix, pages for the rest and room to grow, or nothing."""
-        sequence.holding = self.pool.reserve(sequence.tokens, self.reservation(sequence))
+        if sequence.denied_at != self.pool.version:  # matching a long prompt at every step would cost milliseconds
+            sequence.holding = self.pool.reserve(sequence.tokens, self.reservation(sequence))
         if sequence.holding is None:
+            sequence.denied_at = self.pool.version
             return False
         sequence.landed = sequence.planned = sequence.holding.prefix.depth * self.pool.page_size
         return True

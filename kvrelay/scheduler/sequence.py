@@ -20,6 +20,7 @@ class Sequence:
     finish: FinishReason | None = None
 
     holding: Holding | None = None
+    denied_at: int = -1  # the pool's version when it last had no room for it
     landed: int = 0  # tokens whose KV is in its pages
     planned: int = 0  # the same, once the steps in flight are over
     span_index: int = 0  # in the last step that it was part of

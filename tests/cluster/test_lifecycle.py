@@ -188,12 +188,25 @@ def test_an_open_address_without_a_secret(command):
         assert_fails_with_one_line(run(command, host="0.0.0.0", port=0), "--cluster-secret, or --insecure")
 
 
+@pytest.mark.parametrize("flags", [{"advertise_host": "10.77.0.1"}, {"tp": 2, "dist_init_addr": "0.0.0.0:29500"}])
+def test_a_node_s_other_addresses_need_the_secret_too(flags):
+    with private_network():
+        assert_fails_with_one_line(run("decode", **flags), "--cluster-secret, or --insecure")
+
+
 @pytest.mark.parametrize("command", ["up", "decode"])
 def test_a_fault_that_does_not_exist(command, monkeypatch):
     monkeypatch.setenv("KVRELAY_FAULTS", "write_delay=1,explode=1")
     assert_fails_with_one_line(run(command, port=0), "not 'explode=1'")
 
 
-def test_a_share_that_is_not_a_number(monkeypatch):
-    monkeypatch.setenv("DISAGGREGATION_TEST_FAILURE_PROB", "nan")
-    assert_fails_with_one_line(run("up", port=0), "--failure-prob must be a finite number")
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ({"silence_seconds": "inf"}, "--silence-seconds must be a finite number"),
+        ({"admin_key": "\n"}, "--admin-key is blank"),
+        ({"api_key": " "}, "--api-key is blank"),
+    ],
+)
+def test_a_value_that_would_switch_a_guard_off(flags, cause):
+    assert_fails_with_one_line(run("up", port=0, **flags), cause)

@@ -14,6 +14,14 @@ def test_what_is_beyond_every_queue_gets_429_at_once(scene):
     assert (sum(request.is_answered for request in requests), scene.counts.retries) == (30, 0)
 
 
+def test_only_a_few_nodes_are_asked_before_a_429(scene):
+    for _ in range(10):
+        scene.add("decode", slots=1, queued=0)
+    *_, refused = [scene.ask(50) for _ in range(11)]
+    scene.clock.run(0.1)
+    assert (refused.refusal.status, len(refused.course.declined)) == (429, 3)
+
+
 def test_a_higher_priority_goes_first_and_takes_the_last_place_of_a_full_queue(scene):
     scene.add("decode", slots=1, queued=3), scene.add("prefill")
     running = scene.ask(20)

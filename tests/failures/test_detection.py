@@ -59,6 +59,38 @@ def test_a_frozen_writer_cannot_take_the_whole_pool_with_it(scene):
     scene.finish(within=1)
 
 
+def test_a_node_with_a_frozen_rank_is_given_up_though_it_still_refuses_work(scene):
+    stuck, _ = scene.add("decode", slots=1, queued=0), scene.add("decode", slots=1, queued=0)
+    scene.ask(100), scene.ask(100)
+    scene.clock.run(0.2)
+    stuck.freeze(60, but_the_loop=True)
+    for _ in range(25):
+        scene.ask(100)
+        scene.clock.run(0.2)
+    assert scene.counts.moves == 1
+
+
+def test_a_decode_node_that_is_cut_off_does_not_keep_a_prefill_node_from_the_others(scene):
+    cut_off, prefill = scene.add("decode"), scene.add("prefill", pages=8, faults="write_delay=0.5")
+    scene.ask(length=28)
+    scene.clock.run(0.2)
+    scene.network.cut(cut_off.host, prefill.host, 60)
+    scene.add("decode")
+    scene.ask(length=28)
+    scene.finish(within=6)
+    assert scene.nodes("decode")[1].scheduler.counters.kv_bytes_received
+
+
+def test_a_prefill_node_that_is_out_of_the_directory_gets_no_work(scene):
+    scene.add("decode")
+    unlisted, _ = scene.add("prefill"), scene.add("prefill")
+    scene.network.cut(unlisted.host, "bootstrap", 60)
+    scene.clock.run(7)
+    for _ in range(4):
+        scene.ask()
+    scene.finish(within=1)
+
+
 def test_a_step_of_a_minute_is_not_taken_for_death(scene):
     scene.add("decode"), scene.add("prefill", step_seconds=60)
     for _ in range(3):

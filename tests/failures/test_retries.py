@@ -3,7 +3,7 @@
 import pytest
 
 from kvrelay.faults import NO_FAULTS
-from kvrelay.protocol.events import Disconnected
+from kvrelay.protocol.events import Disconnected, Stopping
 from kvrelay.protocol.messages import Sampling
 
 
@@ -95,22 +95,23 @@ def test_the_first_request_after_a_restart_at_the_same_address_goes_through_the_
     assert (sent(new), scene.counts.retries) == (3 * new.record.page_bytes, 0)
 
 
-@pytest.mark.parametrize(
-    ("prompts", "then", "restarts"),
-    [([8], 90, False), ([40], 8, True), ([8], 124, True)],
-    ids=["under the limit", "over the limit", "under the limit, but in the way"],
-)
-def test_pages_that_a_vanished_writer_keeps_in_quarantine(scene, prompts, then, restarts):
-    decode, prefill = scene.add("decode"), scene.add("prefill", faults="write_delay=1")
-    for length in prompts:
-        scene.ask(length=length)
-    scene.clock.run(0.2)
-    prefill.kill(vanish=True)
-    scene.clock.run(6)
-    scene.ask(length=then)
+def test_a_prefill_node_that_is_leaving_costs_no_attempt(scene):
     scene.add("decode")
-    scene.clock.run(25)
-    assert decode.alive and decode.memory.counts().quarantined
-    scene.clock.run(5)
+    leaving, _ = scene.add("prefill", step_seconds=0.5), scene.add("prefill")
+    scene.ask(), scene.ask()
+    scene.clock.run(0.01)
+    leaving.post(Stopping())
+    requests = [scene.ask() for _ in range(4)]
+    scene.clock.run(0.015)
+    assert {status for request in requests for status in request.course.declined.values()} == {503}
+    assert not any(request.course.failures for request in requests)
     scene.finish()
-    assert (decode.alive, bool(decode.role.spent)) == (not restarts, restarts)
+
+
+def test_a_node_that_has_lost_a_router_s_connection_says_which_sequences_went_with_it(scene):
+    decode = scene.add("decode")
+    scene.ask(100)
+    scene.clock.run(0.1)
+    decode.post(Disconnected("r0"))
+    scene.finish()
+    assert scene.counts.moves == 1

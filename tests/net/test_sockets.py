@@ -1,6 +1,7 @@
+import resource
 import select
 import socket
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import pytest
 import zmq
@@ -82,3 +83,13 @@ def test_an_address_that_other_hosts_reach_needs_a_secret_unless_told_otherwise(
             Trust.of(TrustSettings(" "), address)
         assert Trust.of(TrustSettings(insecure=True), address) == NO_TRUST
         assert Trust.of(TrustSettings("sesame"), address).key
+
+
+def test_a_router_can_dial_more_nodes_than_zeromq_allows_by_default():
+    if resource.getrlimit(resource.RLIMIT_NOFILE)[0] < 4096:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (4096, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+    with listen() as listener, ExitStack() as links:
+        for number in range(400):
+            links.enter_context(dial(listener.port, name=f"r{number}")).send(Probe())
+        heard = []
+        eventually(lambda: heard.extend(listener.receive()) or len(heard) == 400)

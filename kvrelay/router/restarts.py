@@ -1,0 +1,29 @@
+"""Has decode nodes that are spent start afresh, one at a time: one frozen writer wears them all out at once."""
+
+from kvrelay.protocol.liveness import PROBE_SECONDS
+from kvrelay.protocol.messages import Drain
+from kvrelay.router.roster import NodeView, Roster
+
+_COMEBACK_SECONDS = 300.0  # for a decode node that has gone to be replaced
+_AGREEMENT_SECONDS = 1.5  # for all routers to see the same nodes, and so pick the same one
+
+
+class Restarts:
+    def __init__(self, roster: Roster) -> None:
+        self._roster = roster
+        self._usual, self._short_for = 0, 0.0  # how many decode nodes there were lately, and since when there are fewer
+        self._spent: list[NodeView] = []
+        self._spent_for = 0.0
+
+    def tick(self) -> None:
+        decodes = [node for node in self._roster.nodes.values() if node.available and node.record.role == "decode"]
+        self._short_for += PROBE_SECONDS
+        if len(decodes) >= self._usual or self._short_for > _COMEBACK_SECONDS:
+            self._usual, self._short_for = len(decodes), 0
+        spent = [node for node in decodes if node.report and node.report.spent]
+        self._spent, self._spent_for = spent, self._spent_for + PROBE_SECONDS if spent == self._spent else 0
+        if spent and self._spent_for >= _AGREEMENT_SECONDS and not self._short_for:
+            node = min(spent, key=lambda node: node.name)
+            is_alone = sum(other.record.fingerprint == node.record.fingerprint for other in decodes) == 1
+            if not (is_alone and node.report and node.report.sequences):
+                self._roster.wire.send(node.name, Drain(if_spent=True))
