@@ -61,8 +61,8 @@ class Incarnation:
         wait: float | None = 0
         while wait is not None:
             wait = loop.turn(body.mailbox.receive(wait), time.monotonic())
-        self.cause = self._role.spent and f"{self._role.spent}; only a new process gets them back"
-        if loop.next_role and not self.cause:
+        self.cause = loop.cause and f"{loop.cause}; only a new process gets them back"
+        if loop.next_role:
             self._role.give_up()
             member.leave()
             peers.update({})
@@ -115,7 +115,7 @@ def _record(body: Body, role: RoleName) -> NodeRecord:
 def _role(body: Body, record: NodeRecord, scheduler: Scheduler) -> Role:
     settings = body.settings
     if record.role == "prefill":
-        return PrefillRole(scheduler, settings.kv_checksum, body.faults)
+        return PrefillRole(scheduler, settings.kv_checksum, body.faults, body.timing.silence_seconds)
     limits = body.timing.silence_seconds, settings.quarantine_seconds, settings.quarantine_limit
     policy = Policy(record.capacity, settings.local_prefill_below, settings.kv_checksum, *limits)
     return DecodeRole(scheduler, body.rank.slots, record.page_bytes, policy)

@@ -36,7 +36,7 @@ _AGREE_SECONDS = 0.001  # between polls of the other ranks, once our own part of
 class Role(Protocol):
     outbox: list[Action]
     draining: bool
-    spent: str | None  # why the node has to drain and start afresh
+    spent: str | None  # why the node should start afresh
 
     @property
     def sequences(self) -> int: ...
@@ -74,6 +74,7 @@ class StepLoop:
     def __init__(
         self, role: Role, scheduler: Scheduler, ranks: Ranks, send: Callable[[Send], None], drain_seconds: float
     ) -> None:
+        self.cause: str | None = None  # of a drain that is to end in a fresh start
         self.pulse = 0  # goes up for as long as the loop, the device and the ranks all move
         self._role, self._scheduler, self._ranks, self._send = role, scheduler, ranks, send
         self._drain_seconds = drain_seconds
@@ -115,8 +116,10 @@ class StepLoop:
     def _handle(self, event: Event, now: float) -> None:
         role = self._role
         match event:
-            case Stopping() | Received(_, Drain()):
+            case Stopping() | Received(_, Drain(if_spent=False)):
                 role.draining, self.next_role = True, None
+            case Received(_, Drain()) if role.spent:
+                role.draining, self.next_role, self.cause = True, None, role.spent
             case Received(_, ChangeRole(next_role)) if not role.draining:
                 role.draining, self.next_role = True, next_role
             case PeerJoined(record) if record.role == "decode":
@@ -137,8 +140,8 @@ class StepLoop:
 
     def _report(self) -> Report:
         role, scheduler = self._role, self._scheduler
-        load = role.sequences, role.queued_tokens, scheduler.pool.counts(), scheduler.counters, role.queues()
-        return Report(role.draining, *load, scheduler.transfers, role.partners, self._tokens_per_second)
+        load = role.sequences, role.queued_tokens, scheduler.pool.counts(), scheduler.counters, bool(role.spent)
+        return Report(role.draining, *load, role.queues(), scheduler.transfers, role.partners, self._tokens_per_second)
 
     def _carry_out(self) -> None:
         for action in self._role.outbox:
