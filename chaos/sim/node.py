@@ -63,8 +63,7 @@ class Node:
         self.heads = [range(first := rank * HEADS // spec.tp, first + width) for rank in range(spec.tp)]
         self.memory = Memory(spec.pages, spec.slots, spec.weights, self.heads)
         self.slots = [SlotTable(np.zeros((width, spec.slots, SLOT_BYTES), np.uint8)) for _ in self.heads]
-        seed = str(world.dice.random())
-        self.faults = [Faults(spec.faults, spec.failure_prob, seed, spec.role, r, spec.tp) for r in range(spec.tp)]
+        self._set_faults(spec.failure_prob)
         self.record = self._record()
         limits = Limits(VOCAB, self.memory.capacity, spec.step_tokens, spec.reserved_tokens)
         self.scheduler = WatchedScheduler(self.memory, limits)
@@ -91,6 +90,12 @@ class Node:
     def freeze(self, seconds: float, but_the_loop: bool = False) -> None:
         for process in [self.ranks.process] + ([] if but_the_loop else [self.endpoint.process]):
             process.frozen_until = self.world.clock.now + seconds
+        self.world.network.trouble(seconds, self.host)
+
+    def sicken(self, seconds: float) -> None:
+        """It answers probes, but fails every hand-off."""
+        self._set_faults(failure_prob=1)
+        self.world.clock.after(seconds, lambda: self._set_faults(self.spec.failure_prob))
         self.world.network.trouble(seconds, self.host)
 
     def post(self, event: Event) -> None:
@@ -125,6 +130,10 @@ class Node:
         self.watch.sent(action)
         if not self.world.network.send(self.endpoint, action.peer, action.message):
             self.post(Disconnected(action.peer))
+
+    def _set_faults(self, failure_prob: float) -> None:
+        spec, seed = self.spec, str(self.world.dice.random())
+        self.faults = [Faults(spec.faults, failure_prob, seed, spec.role, rank, spec.tp) for rank in range(spec.tp)]
 
     def _has_exited(self, endpoint: bytes) -> bool:
         peer = self.world.incarnations[endpoint.decode()]

@@ -18,7 +18,7 @@ from kvrelay.router.rests import REST_SECONDS
 _STORM_SECONDS = 6.0
 _BLOW_SECONDS = 9, 9, 9, 9, 9, 9, 9, 45  # at the most
 _RECOVERY_SECONDS = 120.0
-_BLOWS = ("kill", "vanish", "freeze", "freeze a rank", "drain", "cut", "isolate", "directory", "router")
+_BLOWS = ("kill", "vanish", "freeze", "freeze a rank", "sicken", "drain", "cut", "isolate", "directory", "router")
 
 
 def run_seed(seed: int, on_note: Callable[[str], None] | None = None) -> Counter[str]:
@@ -98,6 +98,8 @@ def _strike(world: World, dice: Random, tally: Counter[str]) -> None:
             node.kill(vanish=blow == "vanish")
         case "freeze" | "freeze a rank":
             node.freeze(seconds, but_the_loop=blow == "freeze a rank")
+        case "sicken":
+            node.sicken(seconds)
         case "drain":
             world.clock.after(0, partial(node.post, Stopping()), node.endpoint.process)
         case "cut" | "isolate":
