@@ -24,6 +24,7 @@ _GAUGES: list[Series] = [
     ("token_usage", None, lambda r: r.pages.usage, "The share of the pool that is held or in quarantine."),
     ("gen_throughput", "decode", lambda r: r.tokens_per_second, "Tokens generated in the last second."),
     ("partners", None, lambda r: r.partners, "Nodes of the other role that this one pairs with."),
+    ("spent", "decode", lambda r: r.spent, "1 while it waits for its turn to restart, for pages stuck in quarantine."),
     ("draining", None, lambda r: r.draining, "1 once the node takes no new work."),
 ]
 _COUNTERS: list[Series] = [

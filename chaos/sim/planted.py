@@ -11,7 +11,7 @@ from unittest.mock import patch
 from kvrelay.decode_node.handoffs import Handoffs
 from kvrelay.decode_node.role import DecodeRole
 from kvrelay.kvcache.pool import PagePool
-from kvrelay.prefill_node.role import PrefillRole
+from kvrelay.prefill_node.handoffs import Handoffs as Writes
 from kvrelay.protocol.envelopes import Envelopes
 from kvrelay.router.pairing import Pairing
 from kvrelay.router.rests import Rests
@@ -30,13 +30,13 @@ class Bug(NamedTuple):
 BUGS = {
     "repeated-token": Bug(1, Course.rest, "self.prompt + self.delivered", "self.prompt + self.delivered[:-1]"),
     "kept-slot": Bug(2, PagePool.release, "self._free_slots.append(holding.slot)", "pass"),
-    "kept-pin": Bug(2, PrefillRole._fail, "self._scheduler.unpin(handoff.sequence)", "pass"),
+    "kept-pin": Bug(2, Writes.fail, "self._scheduler.unpin(handoff.sequence)", "pass"),
     "lease-as-proof": Bug(3, Handoffs.lose, "if exited:", "if True:"),
-    "timeout-as-proof": Bug(3, PrefillRole._book, "if outcome.may_still_land:", "if False:"),
+    "timeout-as-proof": Bug(3, Writes.book, "if outcome.may_still_land:", "if False:"),
     "freed-under-a-step": Bug(
         3, Scheduler.end, "if not sequence.pins:", "if sequence.pins == self.in_flight.count(sequence):"
     ),
-    "short-push": Bug(4, PrefillRole.pushes, "pool.pages_for(sequence.planned) if is_last else ", ""),
+    "short-push": Bug(4, Writes.pushes, "pool.pages_for(sequence.planned) if is_last else ", ""),
     "cached-early": Bug(
         4, Scheduler._release, "sequence.tokens, sequence.landed", "sequence.tokens, len(sequence.tokens)"
     ),
@@ -46,7 +46,7 @@ BUGS = {
     "no-deadline": Bug(6, Roster.probe, "node.missed_probes > self._patience", "False"),
     "nameless-messages": Bug(7, Envelopes.open, "envelope.to != self.incarnation or ", ""),
     "ban-for-ever": Bug(7, Rests.tick, "streak.idle += PROBE_SECONDS", "pass"),
-    "no-handoff-works": Bug(7, PrefillRole._seal, "= sequence.landed,", "= sequence.landed + 1,"),
+    "no-handoff-works": Bug(7, Writes._seal, "= sequence.landed,", "= sequence.landed + 1,"),
     "abort-ignored": Bug(2, DecodeRole.handle, "self._drop(room)", "pass"),
     "early-429": Bug(5, DecodeRole._submit, "> self._policy.capacity", "> 1"),
     "writer-not-probed": Bug(6, Handoffs._probe, "if is_silent:", "if False:"),

@@ -1,49 +1,19 @@
-"""A prefill node: computes prompts for decode nodes, and pushes the pages as they fill."""
+"""A prefill node: takes jobs from decode nodes, and has their prompts computed and pushed."""
 
-from collections import defaultdict
-from dataclasses import dataclass
 from itertools import count
 
 import msgspec
-import numpy as np
 
 from kvrelay.faults import NO_FAULTS, Faults
+from kvrelay.prefill_node.handoffs import Handoff, Handoffs
 from kvrelay.protocol.directory import NodeRecord
-from kvrelay.protocol.events import (
-    Action,
-    Disconnected,
-    Event,
-    Outcome,
-    Pages,
-    PeerJoined,
-    PeerLeft,
-    Push,
-    Received,
-    Seal,
-    Send,
-)
+from kvrelay.protocol.events import Action, Disconnected, Event, Outcome, PeerJoined, PeerLeft, Push, Received, Seal
 from kvrelay.protocol.liveness import SILENCE_SECONDS, Silences
-from kvrelay.protocol.messages import Cancel, Prefill, Queues, RoomClosed, RoomFailed
+from kvrelay.protocol.messages import Cancel, Prefill, Queues
 from kvrelay.scheduler.audit import Books
 from kvrelay.scheduler.scheduler import Scheduler
 from kvrelay.scheduler.sequence import Sequence
 from kvrelay.transfer.status import BOOTSTRAP_TIMEOUT, Status
-
-WRITE_TIMEOUT = 60.0  # seconds for which pages that are computed may wait with no write to their peer ending
-
-
-@dataclass(slots=True)
-class Handoff:
-    """It pins its sequence's pages until it has succeeded or failed, and stays until its last task is over."""
-
-    job: Prefill
-    sequence: Sequence
-    next_page: int  # the first that has not been pushed
-    arrived: float
-    last_progress: float
-    computed_at: float = 0.0
-    status: Status = Status.BOOTSTRAPPING
-    tasks: int = 0  # under way
 
 
 class PrefillRole:
@@ -57,11 +27,10 @@ class PrefillRole:
         self.outbox: list[Action] = []
         self.draining = False
         self.spent: str | None = None
-        self._scheduler, self._checksum, self._faults = scheduler, checksum, faults
+        self._scheduler, self._faults, self._silences = scheduler, faults, Silences(silence_seconds)
+        self._handoffs = Handoffs(scheduler, checksum, self.outbox)
+        self._rooms = self._handoffs.rooms
         self._peers: dict[str, NodeRecord] = {}
-        self._rooms: dict[tuple[str, int], Handoff] = {}  # by decode node and room
-        self._never_closed: set[tuple[str, int]] = set()  # rooms with a failed write that may still land
-        self._silences = Silences(silence_seconds)
         self._ages = count()
 
     @property
@@ -78,13 +47,12 @@ class PrefillRole:
         return len(self._peers)
 
     def queues(self) -> Queues:
-        unknown = sum(handoff.status == Status.BOOTSTRAPPING for handoff in self._rooms.values())
         writing = sum(handoff.sequence.ended for handoff in self._rooms.values())
-        return Queues(unknown, len(self._scheduler.waiting), len(self._scheduler.running), writing)
+        return Queues(len(self._unstarted()), len(self._scheduler.waiting), len(self._scheduler.running), writing)
 
     def books(self) -> Books:
         pinned = [handoff.sequence for handoff in self._rooms.values() if handoff.status != Status.FAILED]
-        kept = [handoff.sequence for handoff in self._rooms.values() if handoff.status == Status.BOOTSTRAPPING]
+        kept = [handoff.sequence for handoff in self._unstarted()]
         return Books([sequence for sequence in pinned if not sequence.ended], kept, pinned)
 
     def handle(self, event: Event, now: float) -> None:
@@ -93,71 +61,31 @@ class PrefillRole:
         match event:
             case Received(peer, Prefill() as job):
                 self._open(peer, job, now)
-            case Received(peer, Cancel(room)) if (peer, room) in self._rooms:
-                self._fail(self._rooms[peer, room], "it was cancelled")
             case Received(peer, Cancel(room)):
-                self._close(peer, RoomClosed(room, complete=False))
-            case Outcome(Push(peer, rooms, source)):
-                self._book(peer, rooms, event, now)
-                if not event.error and peer in self._peers:
-                    self._scheduler.counters.kv_bytes_sent += len(source) * self._peers[peer].page_bytes
-            case Outcome(Seal(peer, room)):
-                self._book(peer, [room], event, now)
-                if self._rooms[peer, room].status != Status.FAILED:
-                    self._rooms[peer, room].status = Status.SUCCESS
+                self._handoffs.cancel(peer, room)
+            case Outcome(Push() | Seal() as task):
+                self._handoffs.book(task, event, now)
+                if isinstance(task, Push) and not event.error and task.peer in self._peers:
+                    self._scheduler.counters.kv_bytes_sent += len(task.source) * self._peers[task.peer].page_bytes
             case PeerJoined(record):
                 self._peers[record.incarnation] = record
             case PeerLeft(peer, exited):
                 self._peers.pop(peer, None)
-                self._fail_all(peer, "the decode node's lease ended")
-                if exited:
-                    self._never_closed = {key for key in self._never_closed if key[0] != peer}
+                self._handoffs.lose(peer, "the decode node's lease ended", exited)
             case Disconnected(peer):
-                self._fail_all(peer, "the connection to the decode node broke")
+                self._handoffs.lose(peer, "the connection to the decode node broke")
 
     def advance(self, now: float) -> None:
         waiting = (peer for (peer, _), handoff in self._rooms.items() if handoff.status != Status.FAILED)
         for peer, is_silent in self._silences.poll(now, waiting).items():
             if is_silent:  # it probes us for as long as it waits, and its rooms keep pages from other peers
-                self._fail_all(peer, "the prefill node does not hear from the decode node")
-        for (peer, room), handoff in list(self._rooms.items()):
-            sequence = handoff.sequence
-            if handoff.status == Status.BOOTSTRAPPING:
-                self._start(handoff, now)
-            elif not handoff.tasks or not sequence.ended:
-                handoff.last_progress = now  # it waits for our own device, if for anything
-            elif now > handoff.last_progress + WRITE_TIMEOUT:
-                self._fail(handoff, f"no write to the decode node ended in {WRITE_TIMEOUT:.0f} s")
-            if handoff.tasks:
-                continue
-            if handoff.status == Status.TRANSFERRING and sequence.finish:
-                self._seal(handoff)
-            elif handoff.status == Status.FAILED:
-                del self._rooms[peer, room]
-                self._close(peer, RoomClosed(room, complete=False))
-            elif handoff.status == Status.SUCCESS:
-                del self._rooms[peer, room]
-                self._scheduler.unpin(sequence)
-                start = sequence.reserved_at
-                self._close(peer, RoomClosed(room, True, start - handoff.arrived, handoff.computed_at - start))
+                self._handoffs.lose(peer, "the prefill node does not hear from the decode node")
+        for handoff in self._unstarted():
+            self._start(handoff, now)
+        self._handoffs.poll(now)
 
     def pushes(self) -> list[Push]:
-        """The pages that the step just planned will fill, for each peer. A partial page waits for the prompt's end."""
-        pool = self._scheduler.pool
-        parts: defaultdict[str, list[tuple[int, Pages, list[int]]]] = defaultdict(list)
-        for sequence in self._scheduler.running:
-            handoff = self._rooms[sequence.client, sequence.room]
-            job, start, is_last = handoff.job, handoff.next_page, sequence.planned == sequence.prompt_length
-            end = pool.pages_for(sequence.planned) if is_last else sequence.planned // pool.page_size
-            if sequence.holding and end > start:
-                destination = job.pages[start - job.first_page : end - job.first_page]
-                parts[sequence.client].append((job.room, sequence.holding.pages[start:end], destination))
-                handoff.status, handoff.next_page, handoff.tasks = Status.TRANSFERRING, end, handoff.tasks + 1
-        columns = {peer: zip(*each, strict=True) for peer, each in parts.items()}
-        return [
-            Push(peer, list(rooms), np.concatenate(sources), np.concatenate(destinations, dtype=np.int32))
-            for peer, (rooms, sources, destinations) in columns.items()
-        ]
+        return self._handoffs.pushes()
 
     def publish(self, advanced: list[Sequence], now: float) -> None:
         """A step's pages left while it ran, and its token leaves in the slot."""
@@ -166,7 +94,10 @@ class PrefillRole:
 
     def give_up(self) -> None:
         for handoff in self._rooms.values():
-            self._fail(handoff, "the prefill node is changing its role")
+            self._handoffs.fail(handoff, "the prefill node is changing its role", declined=True)
+
+    def _unstarted(self) -> list[Handoff]:
+        return [handoff for handoff in self._rooms.values() if handoff.status == Status.BOOTSTRAPPING]
 
     def _open(self, peer: str, job: Prefill, now: float) -> None:
         if (peer, job.room) in self._rooms:
@@ -175,17 +106,17 @@ class PrefillRole:
         sequence = Sequence(job.room, peer, list(job.tokens), sampling, next(self._ages), job.priority, pins=1)
         handoff = self._rooms[peer, job.room] = Handoff(job, sequence, job.first_page, now, now)
         if self.draining:
-            self._fail(handoff, "the prefill node is draining", declined=True)
+            self._handoffs.fail(handoff, "the prefill node is draining", declined=True)
         elif self._faults.strikes("fail_job"):
-            self._fail(handoff, "injected fault: fail_job")
+            self._handoffs.fail(handoff, "injected fault: fail_job")
 
     def _start(self, handoff: Handoff, now: float) -> None:
         peer = self._peers.get(handoff.sequence.client)
         if peer is None:
-            if now > handoff.last_progress + BOOTSTRAP_TIMEOUT:
-                self._fail(handoff, "the prefill node does not know the decode node")
+            if now > handoff.arrived + BOOTSTRAP_TIMEOUT:
+                self._handoffs.fail(handoff, "the prefill node does not know the decode node")
         elif objection := self._scheduler.objection(handoff.job.tokens, 1) or self._bad_destination(handoff.job, peer):
-            self._fail(handoff, objection)
+            self._handoffs.fail(handoff, objection)
         else:
             handoff.status = Status.WAITING_FOR_INPUT
             self._scheduler.enqueue(handoff.sequence)
@@ -197,41 +128,3 @@ class PrefillRole:
         if any(max(job.pages) >= rank.kv[0][0].pages or job.slot >= rank.slots[0].pages for rank in peer.ranks):
             return "the job names a page or a slot outside the decode node's pool"
         return None
-
-    def _seal(self, handoff: Handoff) -> None:
-        """Only once every page has landed, from every rank."""
-        job, sequence, holding = handoff.job, handoff.sequence, handoff.sequence.holding
-        assert holding is not None
-        summed = holding.pages[job.first_page : handoff.next_page] if job.checksum or self._checksum else None
-        metadata = sequence.landed, sequence.cached_tokens, sequence.tokens[-1]
-        self.outbox.append(Seal(sequence.client, job.room, *metadata, job.slot, summed))
-        handoff.tasks += 1
-
-    def _book(self, peer: str, rooms: list[int], outcome: Outcome, now: float) -> None:
-        for room in rooms:
-            handoff = self._rooms[peer, room]
-            handoff.tasks -= outcome.over
-            if outcome.error:
-                self._fail(handoff, outcome.error)
-            if outcome.may_still_land:
-                self._never_closed.add((peer, room))
-        for handoff in self._rooms.values():
-            if handoff.tasks and handoff.sequence.client == peer:
-                handoff.last_progress = now  # waiting behind other rooms' writes is not a stall
-
-    def _close(self, peer: str, closed: RoomClosed) -> None:
-        if (peer, closed.room) not in self._never_closed:
-            self.outbox.append(Send(peer, closed))
-
-    def _fail_all(self, peer: str, reason: str) -> None:
-        for handoff in self._rooms.values():
-            if handoff.sequence.client == peer:
-                self._fail(handoff, reason)
-
-    def _fail(self, handoff: Handoff, reason: str, declined: bool = False) -> None:
-        if handoff.status != Status.FAILED:
-            handoff.status = Status.FAILED
-            self._scheduler.end(handoff.sequence)
-            # A stalled write must not keep pages from other peers. Whatever it reads later lands in quarantine.
-            self._scheduler.unpin(handoff.sequence)
-            self.outbox.append(Send(handoff.sequence.client, RoomFailed(handoff.job.room, reason, declined)))

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from kvrelay.prefill_node.role import WRITE_TIMEOUT
+from kvrelay.prefill_node.handoffs import WRITE_TIMEOUT
 from kvrelay.protocol.events import Disconnected, PeerLeft, Received, Seal
 from kvrelay.protocol.messages import Counters, Prefill, Report, RoomClosed, RoomFailed, Sampling
 from kvrelay.transfer.status import BOOTSTRAP_TIMEOUT
