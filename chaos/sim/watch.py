@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from chaos.sim.clock import Violation
 from kvrelay.protocol.errors import LeakError
 from kvrelay.protocol.events import Event, Received, Send
-from kvrelay.protocol.messages import Abort, Prefill, Refused, Submit
+from kvrelay.protocol.messages import Abort, Prefill, Probe, Refused, Report, Submit
 from kvrelay.scheduler.audit import Books, audit
 from kvrelay.scheduler.sequence import Sequence, precedence
 
@@ -47,7 +47,7 @@ class Watch:
         try:
             yield
             books = node.role.books()
-            if events:
+            if not all(isinstance(message, Probe | Report) for message in messages) or scheduler.running:
                 audit(scheduler, books)
         except LeakError as error:
             raise Violation(2, f"on {node.name}, {error}") from error

@@ -16,7 +16,6 @@ class Job:
     arrived: float
     deadline: float  # for the prefill node to show up in the directory
     reported: int  # how many of the sequence's tokens the router has
-    has_choice: bool
     judged_at: int = -1  # the pool's version when it was last found worth a hand-off
 
 

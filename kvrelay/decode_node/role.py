@@ -37,6 +37,8 @@ from kvrelay.scheduler.sequence import Sequence, precedence
 from kvrelay.transfer.slot import SlotTable
 from kvrelay.transfer.status import BOOTSTRAP_TIMEOUT, Status
 
+_PARKING_SECONDS = 1.0
+
 
 class DecodeRole:
     def __init__(self, scheduler: Scheduler, slots: SlotTable, page_bytes: int, policy: Policy) -> None:
@@ -169,7 +171,7 @@ class DecodeRole:
             standing = next(self._ages), submit.priority, submit.admitted
             sequence = Sequence(room, router, list(submit.prompt), submit.sampling, *standing)
             times = now, now + BOOTSTRAP_TIMEOUT
-            self._jobs[room] = Job(sequence, submit.prefill, *times, len(submit.prompt), submit.has_choice)
+            self._jobs[room] = Job(sequence, submit.prefill, *times, len(submit.prompt))
             self._queue.add(self._jobs[room])
             if len(self._jobs) > self._policy.capacity and not submit.admitted:
                 untouched = (s for s in self._waiting() if not s.admitted and len(s.tokens) == s.prompt_length)
@@ -179,7 +181,7 @@ class DecodeRole:
         return [*self._scheduler.waiting, *self._queue.sequences]
 
     def _review_quarantine(self, now: float) -> None:
-        """A sequence that needs those pages goes elsewhere if it can, and else waits aside until they are stuck."""
+        """A sequence that needs those pages waits aside, and is then handed back, in case another node is free."""
         patience = self._policy.quarantine_seconds
         slow = self._handoffs.quarantined_before(now - min(CANCEL_INTERVAL, patience))
         self._queue.unpark()
@@ -195,7 +197,7 @@ class DecodeRole:
             if stuck.blocks(sequence):
                 self.spent = f"{stuck} are stuck in quarantine, and a sequence needed them"
                 self._hand_back(sequence, "the pages that it needs are stuck in quarantine", 503)
-            elif self._jobs[sequence.room].has_choice:
+            elif now > self._jobs[sequence.room].arrived + _PARKING_SECONDS:
                 self._hand_back(sequence, "the pages that it needs are in quarantine", 507)
             else:
                 self._queue.park(self._jobs[sequence.room])

@@ -44,7 +44,6 @@ class Submit(_Message, frozen=True):
     prefill: str | None  # the incarnation that should compute the prompt, if any
     priority: Priority = 0
     admitted: bool = False  # by a node before: it goes ahead of its equals, and no full queue turns it away
-    has_choice: bool = False  # of another decode node, so it need not wait here for pages that are in quarantine
 
 
 class Abort(_Message, frozen=True):
@@ -91,7 +90,7 @@ class Refused(_Message, frozen=True):
     room: Room
     reason: str
     # HTTP. 400: no attempt could do better. 502: this one has failed. The others cost no attempt, and say that the
-    # node is full (429), is leaving or spent (503), or would rather not make it wait for pages in quarantine (507).
+    # node is full (429), is leaving or spent (503), or has the pages that it needs in quarantine (507).
     status: int
     by_prefill: bool = False  # it is the prefill node that is leaving
 

@@ -107,7 +107,7 @@ class Dispatcher:
         self._rooms[attempt.room] = attempt, pair
         prefill, prefill_id = (pair.prefill.name, pair.prefill.record.id) if pair.prefill else (None, None)
         course.legs.append(Leg(attempt.room, pair.decode.record.id, prefill_id, self._clock()))
-        submit = Submit(attempt.room, *course.rest(), prefill, course.priority, course.is_admitted, pair.has_choice)
+        submit = Submit(attempt.room, *course.rest(), prefill, course.priority, course.is_admitted)
         self.roster.wire.send(pair.decode.name, submit)
         if attempt.after:
             log.warning("trying a sequence again: %r", attempt.after)
@@ -149,7 +149,7 @@ class Dispatcher:
             attempt.course.declined[pair.prefill.name if refusal.by_prefill and pair.prefill else decode] = (
                 refusal.status
             )
-            self._start(_Attempt(attempt.course, attempt.on_news, None if refusal.status == 429 else refusal.reason))
+            self._start(_Attempt(attempt.course, attempt.on_news, refusal.reason if refusal.status == 503 else None))
 
     def _move_from(self, nodes: list[NodeView], what: str) -> None:
         for attempt, pair in list(self._rooms.values()):

@@ -18,7 +18,6 @@ class Pair:
     prefill: NodeView | None
     prompt_tokens: int  # 0 once they are computed
     shuns: bool  # it could have had a prefill node, but for failures
-    has_choice: bool  # of another decode node
 
     def prefilled(self) -> None:
         if self.prefill is not None:
@@ -70,13 +69,7 @@ class Pairing:
                 node.last_turn = self._turn
         if prefill is not None:
             self.rests.tried(decode.name, prefill.name)
-        return Pair(
-            decode,
-            prefill,
-            prompt_tokens,
-            not found,
-            has_choice=len(decodes) > 1 and decode.name not in course.declined,
-        )
+        return Pair(decode, prefill, prompt_tokens, shuns=not found)
 
     def _candidates(self, course: Course) -> list[NodeView]:
         fitting = [

@@ -39,11 +39,12 @@ def test_a_sequence_that_needs_those_pages_holds_nobody_up_and_gets_them_when_th
     assert decode.alive
 
 
-def test_it_goes_elsewhere_if_it_can(scene):
+def test_it_goes_elsewhere_as_soon_as_it_can(scene):
     scene.add("decode")
     lose_to_quarantine(scene, [24])
+    scene.ask(length=120)
+    scene.clock.run(5)
     scene.add("decode")
-    scene.ask(length=120), scene.ask(length=120)
     scene.finish(within=2)
 
 
