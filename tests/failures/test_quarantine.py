@@ -12,11 +12,7 @@ def lose_to_quarantine(scene, prompts, blow=lambda writer: writer.kill(vanish=Tr
     scene.clock.run(7)
 
 
-@pytest.mark.parametrize(
-    ("lost", "then", "restarts"),
-    [(8, 90, False), (40, 8, True), (8, 124, True)],
-    ids=["under the limit", "over the limit", "under the limit, but in the way"],
-)
+@pytest.mark.parametrize(("lost", "then", "restarts"), [(8, 90, False), (40, 8, True)], ids=["under", "over"])
 def test_a_node_restarts_once_too_much_is_stuck(scene, lost, then, restarts):
     decode = scene.add("decode")
     lose_to_quarantine(scene, [lost])
@@ -27,6 +23,14 @@ def test_a_node_restarts_once_too_much_is_stuck(scene, lost, then, restarts):
     scene.clock.run(6)
     scene.finish()
     assert (decode.alive, bool(decode.loop.cause)) == (not restarts, restarts)
+
+
+def test_and_also_under_the_limit_if_that_costs_a_request(scene):
+    decode = scene.add("decode")
+    lose_to_quarantine(scene, [8])
+    request = scene.ask(length=124)
+    scene.clock.run(35)
+    assert (request.refusal.status, "a sequence needed them" in decode.loop.cause) == (503, True)
 
 
 def test_a_sequence_that_needs_those_pages_holds_nobody_up_and_gets_them_when_the_writer_resumes(scene):
