@@ -4,10 +4,10 @@ from contextlib import ExitStack
 
 import pytest
 
+from chaos.live.models import TINY, VOCAB
 from kvrelay.bench.shapes import write_tokenizer
 from kvrelay.router.text.tokenizer import Tokenizer
 from tests.router.api.door import Door
-from tests.support.models import TINY, VOCAB
 
 
 @pytest.fixture(scope="session")
