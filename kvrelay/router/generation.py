@@ -8,6 +8,7 @@ from kvrelay.protocol.errors import RequestError
 from kvrelay.protocol.messages import Refused, Update
 from kvrelay.router.choice import Choice
 from kvrelay.router.dispatch import Dispatcher, News
+from kvrelay.router.observe.timeline import Timeline
 from kvrelay.router.retries import Course
 
 Delta = tuple[Choice, str]  # a choice, and the text that it has just gained
@@ -18,11 +19,13 @@ _TOKENS_BETWEEN_PAUSES = 2**16  # of a batch's prompts, which take some millisec
 class Generation:
     """The sequences run within `async with`, and nothing goes on after the block, however that ends."""
 
+    timelines: list[Timeline]  # one for each choice, set before the block
+
     def __init__(self, choices: list[Choice], priority: int, dispatcher: Dispatcher) -> None:
         self.choices = choices
         self._dispatcher = dispatcher
         self._unfinished = len(choices)
-        self._courses = [Course(choice.prompt, choice.sampling, priority) for choice in choices]
+        self.courses = [Course(choice.prompt, choice.sampling, priority) for choice in choices]
         self._news: deque[tuple[Choice, News]] = deque()
         self._backlogs: dict[Choice, Update] = {}  # those of `_news` that later tokens are added to
         self._waiter: asyncio.Future[None] | None = None  # set while the reader keeps up
@@ -35,7 +38,7 @@ class Generation:
             raise
 
     async def __aexit__(self, *_: object) -> None:
-        for course in self._courses:
+        for course in self.courses:
             self._dispatcher.abort(course)
 
     def __aiter__(self) -> "Generation":
@@ -58,7 +61,7 @@ class Generation:
             text = choice.accept(news)
             if choice.finish:
                 self._unfinished -= 1
-                self._dispatcher.abort(self._courses[choice.index])  # only a stop string leaves anything to abort
+                self._dispatcher.abort(self.courses[choice.index])  # only a stop string leaves anything to abort
             return choice, text
         raise StopAsyncIteration
 
@@ -68,25 +71,32 @@ class Generation:
 
     async def _start(self) -> None:
         sent = 0
-        for choice, course in zip(self.choices, self._courses, strict=True):
+        for choice, course, timeline in zip(self.choices, self.courses, self.timelines, strict=True):
             if sent > _TOKENS_BETWEEN_PAUSES:
                 sent = 0
                 await asyncio.sleep(0)
             if choice.sampling.max_new_tokens:
-                self._dispatcher.submit(course, partial(self._note, choice))
+                self._dispatcher.submit(course, partial(self._note, choice, timeline))
                 sent += len(choice.prompt)
             else:
-                self._note(choice, Update(0, [], 0, "length"))
+                self._news.append((choice, Update(0, [], 0, "length")))
 
-    def _note(self, choice: Choice, news: News) -> None:
-        if isinstance(news, Refused) and not self._courses[choice.index].delivered:
+    def _note(self, choice: Choice, timeline: Timeline, news: News) -> None:
+        if isinstance(news, Update):
+            timeline.note(news)
+            self._queue(choice, news)
+        elif self.courses[choice.index].delivered:
+            self._news.append((choice, news))
+        else:
             self._news.appendleft((choice, news))  # ahead of its siblings' tokens, it can still set the HTTP status
-        elif self._waiter or isinstance(news, Refused) or news.finish:
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
+
+    def _queue(self, choice: Choice, news: Update) -> None:
+        if self._waiter or news.finish:
             self._news.append((choice, news))
         elif backlog := self._backlogs.get(choice):
             backlog.tokens.extend(news.tokens)
         else:
             self._backlogs[choice] = Update(news.room, [*news.tokens], news.cached_tokens, None)
             self._news.append((choice, self._backlogs[choice]))
-        if self._waiter and not self._waiter.done():
-            self._waiter.set_result(None)

@@ -4,6 +4,7 @@ import asyncio
 import gc
 import secrets
 import socket
+import time
 
 from kvrelay.bootstrap.client import BootstrapClient
 from kvrelay.checkpoint.files import find_model
@@ -14,8 +15,10 @@ from kvrelay.protocol.liveness import PROBE_SECONDS
 from kvrelay.router.api.app import build_app
 from kvrelay.router.api.cluster import ClusterRoutes
 from kvrelay.router.api.intake import Intake
+from kvrelay.router.api.visits import Visits
 from kvrelay.router.dispatch import Dispatcher
 from kvrelay.router.links import Links
+from kvrelay.router.observe.metrics import RouterMetrics
 from kvrelay.router.roster import Roster
 from kvrelay.router.service import Service
 from kvrelay.router.text.tokenizer import Tokenizer
@@ -34,13 +37,14 @@ async def serve(
     tokenizer = Tokenizer(find_model(model, weights=False))
     links, bootstrap = Links(trust), BootstrapClient(bootstrap_url, trust)
     roster = Roster(links, timing.silence_seconds)
-    dispatcher = Dispatcher(roster, tokenizer.digest, settings.max_attempts, lambda: secrets.randbits(63) + 1)
+    dispatcher = Dispatcher(roster, tokenizer.digest, settings.max_attempts, _mint_room, time.monotonic)
     links.on_event = dispatcher.handle
     service = Service(settings.served_model_name or model, tokenizer, dispatcher)
     on_loopback = is_loopback(listener.getsockname()[0])
 
-    cluster = ClusterRoutes(dispatcher, links, bootstrap, wait_for_nodes, settings.admin_key, on_loopback)
-    app = build_app(service, Intake(settings.max_requests), cluster.routes(), settings.api_key)
+    metrics = RouterMetrics(dispatcher)
+    cluster = ClusterRoutes(dispatcher, links, bootstrap, metrics, wait_for_nodes, settings.admin_key, on_loopback)
+    app = build_app(service, Intake(settings.max_requests, Visits(metrics)), cluster.routes(), settings.api_key)
     gc.freeze()  # a full collection over all that was imported would stall every stream
 
     terminated = on_termination()
@@ -51,6 +55,10 @@ async def serve(
             asyncio.get_running_loop().call_later(timing.drain_seconds, dispatcher.refuse_all, "the router is stopping")
         for duty in duties:
             duty.cancel()
+
+
+def _mint_room() -> int:
+    return secrets.randbits(63) + 1
 
 
 async def _tick(dispatcher: Dispatcher) -> None:

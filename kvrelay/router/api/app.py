@@ -1,5 +1,7 @@
 """Puts the routes together, behind the API key."""
 
+from contextlib import nullcontext
+
 from aiohttp import web
 
 from kvrelay.net.http import bears
@@ -10,28 +12,35 @@ from kvrelay.router.api.replies import Handler, error_reply
 from kvrelay.router.service import Service
 
 # Every other route needs the API key. Those of the cluster check the admin key themselves.
-_WITHOUT_API_KEY = frozenset({"/health", "/ready", "/cluster", "/cluster/nodes/{id}/drain"})
+_WITHOUT_API_KEY = frozenset({"/health", "/ready", "/metrics", "/cluster", "/cluster/nodes/{id}/drain"})
 
 
 def build_app(
     service: Service, intake: Intake, cluster_routes: list[web.RouteDef], api_key: str | None
 ) -> web.Application:
+    routes = [*openai.OpenAiRoutes(service).routes(intake), *sglang.SglangRoutes(service).routes(intake)]
+    generating = {route.handler for route in routes if route.method != "GET"}
+
     @web.middleware
     async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
-        resource = request.match_info.route.resource
         try:
-            if api_key and not (resource and resource.canonical in _WITHOUT_API_KEY) and not bears(request, api_key):
-                raise RequestError("this route needs the router's --api-key as a bearer token", 401)
-            if resource is None:
-                raise _no_such_route(request)
-            return await handler(request)
+            with intake.visits.of(request) if request.match_info.handler in generating else nullcontext():
+                _check(request, api_key)
+                return await handler(request)
         except RequestError as error:
             return error_reply(error, sglang.error_body if request.path == sglang.PATH else openai.error_body)
 
     app = web.Application(middlewares=[guard])
-    app.add_routes([*openai.OpenAiRoutes(service).routes(intake), *sglang.SglangRoutes(service).routes(intake)])
-    app.add_routes(cluster_routes)
+    app.add_routes([*routes, *cluster_routes])
     return app
+
+
+def _check(request: web.Request, api_key: str | None) -> None:
+    resource = request.match_info.route.resource
+    if api_key and not (resource and resource.canonical in _WITHOUT_API_KEY) and not bears(request, api_key):
+        raise RequestError("this route needs the router's --api-key as a bearer token", 401)
+    if resource is None:
+        raise _no_such_route(request)
 
 
 def _no_such_route(request: web.Request) -> RequestError:

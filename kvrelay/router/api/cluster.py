@@ -7,6 +7,7 @@ import msgspec
 from aiohttp import web
 
 from kvrelay.bootstrap.client import BootstrapClient
+from kvrelay.metrics import Collected, metrics_reply, node_series
 from kvrelay.net.http import bears, healthy
 from kvrelay.protocol.errors import RequestError
 from kvrelay.protocol.messages import Counters, Drain, PageCounts, Probe, Report
@@ -14,6 +15,7 @@ from kvrelay.router.api.openai import error_body
 from kvrelay.router.api.replies import json_reply, with_errors
 from kvrelay.router.dispatch import Dispatcher
 from kvrelay.router.links import Links
+from kvrelay.router.observe.metrics import RouterMetrics, state_of
 from kvrelay.router.roster import NodeView
 
 _NO_REPORT = Report(False, 0, 0, PageCounts(0, 0, 0, 0, 0), Counters())
@@ -25,18 +27,20 @@ class ClusterRoutes:
         dispatcher: Dispatcher,
         links: Links,
         bootstrap: BootstrapClient,
+        metrics: RouterMetrics,
         wait_for_nodes: int,
         admin_key: str | None,
         on_loopback: bool,
     ) -> None:
         self._dispatcher, self._links, self._bootstrap = dispatcher, links, bootstrap
-        self._awaited_nodes = wait_for_nodes
+        self._metrics, self._awaited_nodes = metrics, wait_for_nodes
         self._admin_key, self._on_loopback = admin_key, on_loopback
 
     def routes(self) -> list[web.RouteDef]:
         return [
             web.get("/health", healthy),
             web.get("/ready", with_errors(self._ready, error_body)),
+            web.get("/metrics", self._scrape),
             web.get("/cluster", with_errors(self._cluster, error_body)),
             web.post("/cluster/nodes/{id}/drain", with_errors(self._drain, error_body)),
         ]
@@ -49,6 +53,15 @@ class ClusterRoutes:
         if not any(node.available for node in self._dispatcher.pairing.decode_nodes()):
             raise RequestError("no decode node is connected", 503)
         return web.Response()
+
+    async def _scrape(self, request: web.Request) -> web.Response:
+        own = Collected(self._metrics.collect)
+        if request.query.get("nodes") == "0":
+            return metrics_reply(own)
+        await self._links.ask([node.name for node in self._answering()], Probe())
+        # Prometheus refuses a series that comes twice, so of two incarnations the later one stands for its id.
+        readings = {node.record.id: (node.record, node.report) for node in self._answering() if node.report}
+        return metrics_reply(own, Collected(lambda: node_series(list(readings.values()))))
 
     async def _cluster(self, request: web.Request) -> web.Response:
         self._check_admin(request)
@@ -85,7 +98,7 @@ def _describe(node: NodeView) -> dict[str, Any]:
     return {
         "id": record.id,
         "role": record.role,
-        "state": "starting" if node.report is None else "draining" if report.draining else "ready",
+        "state": state_of(node),
         "pids": [rank.pid for rank in record.ranks],
         "sequences": report.sequences,
         "pages": report.pages,

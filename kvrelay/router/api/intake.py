@@ -9,6 +9,7 @@ from aiohttp import web
 from kvrelay.protocol.errors import RequestError
 from kvrelay.router.api.replies import ErrorFormat, Handler, event_stream, whole_reply
 from kvrelay.router.api.uploads import Uploads
+from kvrelay.router.api.visits import VISIT, Visits
 from kvrelay.router.generation import Generation
 
 
@@ -25,8 +26,8 @@ Plan = Callable[[dict[str, Any]], Awaitable[Job]]  # a route's way of reading a 
 
 
 class Intake:
-    def __init__(self, max_requests: int) -> None:
-        self.requests, self.uploads = 0, Uploads()
+    def __init__(self, max_requests: int, visits: Visits) -> None:
+        self.requests, self.uploads, self.visits = 0, Uploads(), visits
         self._max_requests = max_requests
 
     def handler(self, plan: Plan, error_format: ErrorFormat) -> Handler:
@@ -36,9 +37,10 @@ class Intake:
             self.requests += 1
             try:
                 job = await self._read(request, plan)
+                self.visits.follow(request[VISIT], job.generation)
                 async with job.generation:
                     if job.events:
-                        return await event_stream(request, job.events, error_format)
+                        return await event_stream(request, job.events, error_format, request[VISIT].fail)
                     await job.generation.finish()
                 return await whole_reply(request, job.whole())
             finally:

@@ -46,7 +46,10 @@ async def whole_reply(request: web.Request, body: object) -> web.Response:
 
 
 async def event_stream(
-    request: web.Request, events: AsyncGenerator[object, None], error_format: ErrorFormat
+    request: web.Request,
+    events: AsyncGenerator[object, None],
+    error_format: ErrorFormat,
+    on_error_event: Callable[[RequestError], None],
 ) -> web.StreamResponse:
     """The headers wait for the first event, so that a failure before it still gets its HTTP status."""
     response = web.StreamResponse(headers={"Content-Type": "text/event-stream", "Cache-Control": "no-cache"})
@@ -59,6 +62,7 @@ async def event_stream(
                 async for event in events:
                     await response.write(_event(event))
             except RequestError as error:
+                on_error_event(error)
                 await response.write(_event(error_format(error)))
             await response.write_eof(b"data: [DONE]\n\n")
     return response

@@ -3,6 +3,7 @@
 import asyncio
 import socket
 import threading
+import time
 from contextlib import AsyncExitStack, closing, contextmanager
 from http.client import HTTPConnection, HTTPResponse
 from itertools import count
@@ -10,6 +11,7 @@ from types import SimpleNamespace
 
 import msgspec
 import uvloop
+from prometheus_client.parser import text_string_to_metric_families
 
 from kvrelay.net.http import serving
 from kvrelay.protocol.envelopes import Envelopes
@@ -18,7 +20,9 @@ from kvrelay.protocol.messages import Abort, Counters, PageCounts, Probe, Refuse
 from kvrelay.router.api.app import build_app
 from kvrelay.router.api.cluster import ClusterRoutes
 from kvrelay.router.api.intake import Intake
+from kvrelay.router.api.visits import Visits
 from kvrelay.router.dispatch import Dispatcher
+from kvrelay.router.observe.metrics import RouterMetrics
 from kvrelay.router.roster import Roster
 from kvrelay.router.service import Service
 from tests.support.cluster import Client, eventually
@@ -75,13 +79,15 @@ class Door(Client):
     def __init__(self, tokenizer, api_key=None, admin_key=None, max_requests=100, capacity=2000, max_tokens=2048):
         self._listener = socket.create_server(("127.0.0.1", 0))
         super().__init__(self._listener.getsockname()[1])
-        self.node, self.intake = Node(), Intake(max_requests)
-        self.dispatcher = Dispatcher(Roster(self.node), tokenizer.digest, 4, count(1).__next__)
+        self.node = Node()
+        self.dispatcher = Dispatcher(Roster(self.node), tokenizer.digest, 4, count(1).__next__, time.monotonic)
+        self.metrics = RouterMetrics(self.dispatcher)
+        self.intake = Intake(max_requests, Visits(self.metrics))
         self._record = msgspec.structs.replace(
             record("d", "decode", max_tokens, tokenizer=tokenizer.digest), capacity=capacity
         )
         bootstrap = SimpleNamespace(url="", server_pid=None)
-        cluster = ClusterRoutes(self.dispatcher, self.node, bootstrap, 0, admin_key, True)
+        cluster = ClusterRoutes(self.dispatcher, self.node, bootstrap, self.metrics, 0, admin_key, True)
         self.app = build_app(Service("tiny", tokenizer, self.dispatcher), self.intake, cluster.routes(), api_key)
 
     @contextmanager
@@ -112,9 +118,18 @@ class Door(Client):
         return line
 
     def assert_idle(self):
-        eventually(lambda: self.intake.requests == self.intake.uploads.held_bytes == 0)
+        eventually(lambda: self.intake.requests == self.intake.uploads.held_bytes == self.metrics.in_flight == 0)
         assert [node.own_load for node in self.dispatcher.roster.nodes.values()] == [0]
         assert not self.node.undecodable
+
+
+def scrape(client, query=""):
+    """Values by `name{label values}`, less the prefix."""
+    with client.open(f"/metrics{query}") as reply:
+        samples = [each for family in text_string_to_metric_families(reply.read().decode()) for each in family.samples]
+    names = [each.name + ("{" + ",".join(each.labels.values()) + "}" if each.labels else "") for each in samples]
+    assert len(set(names)) == len(names)
+    return {name.removeprefix("kvrelay_"): each.value for name, each in zip(names, samples, strict=True)}
 
 
 def head(path, length):

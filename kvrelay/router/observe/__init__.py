@@ -1,0 +1,1 @@
+"""What a router tells of its requests: timings, metrics, logs, dumps and traces."""
