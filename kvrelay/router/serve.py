@@ -12,6 +12,7 @@ from kvrelay.net.http import on_termination, serving
 from kvrelay.net.trust import Trust
 from kvrelay.protocol.addresses import is_loopback
 from kvrelay.protocol.liveness import PROBE_SECONDS
+from kvrelay.router.api.admin import Admin
 from kvrelay.router.api.app import build_app
 from kvrelay.router.api.cluster import ClusterRoutes
 from kvrelay.router.api.intake import Intake
@@ -40,10 +41,10 @@ async def serve(
     dispatcher = Dispatcher(roster, tokenizer.digest, settings.max_attempts, _mint_room, time.monotonic)
     links.on_event = dispatcher.handle
     service = Service(settings.served_model_name or model, tokenizer, dispatcher)
-    on_loopback = is_loopback(listener.getsockname()[0])
+    admin = Admin(settings.admin_key, is_loopback(listener.getsockname()[0]))
 
     metrics = RouterMetrics(dispatcher)
-    cluster = ClusterRoutes(dispatcher, links, bootstrap, metrics, wait_for_nodes, settings.admin_key, on_loopback)
+    cluster = ClusterRoutes(dispatcher, links, bootstrap, metrics, wait_for_nodes, admin)
     app = build_app(service, Intake(settings.max_requests, Visits(metrics)), cluster.routes(), settings.api_key)
     gc.freeze()  # a full collection over all that was imported would stall every stream
 

@@ -11,8 +11,10 @@ from kvrelay.router.api.intake import Intake
 from kvrelay.router.api.replies import Handler, error_reply
 from kvrelay.router.service import Service
 
-# Every other route needs the API key. Those of the cluster check the admin key themselves.
-_WITHOUT_API_KEY = frozenset({"/health", "/ready", "/metrics", "/cluster", "/cluster/nodes/{id}/drain"})
+# Every other route needs the API key.
+_OPEN = {"/health", "/ready", "/metrics"}
+_BEHIND_ADMIN_KEY = {"/cluster", "/cluster/nodes/{id}/drain", "/cluster/nodes/{id}/role"}
+_WITHOUT_API_KEY = _OPEN | _BEHIND_ADMIN_KEY
 
 
 def build_app(

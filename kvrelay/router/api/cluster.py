@@ -1,6 +1,8 @@
 """The routes that tell how the cluster is, and that act on its nodes."""
 
+import asyncio
 import dataclasses
+from time import monotonic
 from typing import Any
 
 import msgspec
@@ -8,17 +10,25 @@ from aiohttp import web
 
 from kvrelay.bootstrap.client import BootstrapClient
 from kvrelay.metrics import Collected, metrics_reply, node_series
-from kvrelay.net.http import bears, healthy
+from kvrelay.net.http import healthy
+from kvrelay.protocol.directory import RoleName
 from kvrelay.protocol.errors import RequestError
-from kvrelay.protocol.messages import Counters, Drain, PageCounts, Probe, Report
-from kvrelay.router.api.openai import error_body
-from kvrelay.router.api.replies import json_reply, with_errors
+from kvrelay.protocol.messages import ChangeRole, Counters, Drain, PageCounts, Probe, Report
+from kvrelay.router.api import bodies
+from kvrelay.router.api.admin import Admin
+from kvrelay.router.api.replies import json_reply
+from kvrelay.router.api.uploads import Uploads
 from kvrelay.router.dispatch import Dispatcher
 from kvrelay.router.links import Links
 from kvrelay.router.observe.metrics import RouterMetrics, state_of
 from kvrelay.router.roster import NodeView
 
+ROLE_SECONDS = 10.0  # for a node to serve in its new role, before the answer is 202
 _NO_REPORT = Report(False, 0, 0, PageCounts(0, 0, 0, 0, 0), Counters())
+
+
+class _Role(msgspec.Struct, forbid_unknown_fields=True):
+    role: RoleName
 
 
 class ClusterRoutes:
@@ -29,20 +39,21 @@ class ClusterRoutes:
         bootstrap: BootstrapClient,
         metrics: RouterMetrics,
         wait_for_nodes: int,
-        admin_key: str | None,
-        on_loopback: bool,
+        admin: Admin,
     ) -> None:
         self._dispatcher, self._links, self._bootstrap = dispatcher, links, bootstrap
         self._metrics, self._awaited_nodes = metrics, wait_for_nodes
-        self._admin_key, self._on_loopback = admin_key, on_loopback
+        self._admin = admin
+        self._changing: set[NodeView] = set()  # told to, but their reports may not show it yet
 
     def routes(self) -> list[web.RouteDef]:
         return [
             web.get("/health", healthy),
-            web.get("/ready", with_errors(self._ready, error_body)),
+            web.get("/ready", self._ready),
             web.get("/metrics", self._scrape),
-            web.get("/cluster", with_errors(self._cluster, error_body)),
-            web.post("/cluster/nodes/{id}/drain", with_errors(self._drain, error_body)),
+            web.get("/cluster", self._admin.only(self._cluster)),
+            web.post("/cluster/nodes/{id}/drain", self._admin.only(self._drain)),
+            web.post("/cluster/nodes/{id}/role", self._admin.only(self._change_role)),
         ]
 
     async def _ready(self, _request: web.Request) -> web.Response:
@@ -63,34 +74,54 @@ class ClusterRoutes:
         readings = {node.record.id: (node.record, node.report) for node in self._answering() if node.report}
         return metrics_reply(own, Collected(lambda: node_series(list(readings.values()))))
 
-    async def _cluster(self, request: web.Request) -> web.Response:
-        self._check_admin(request)
+    async def _cluster(self, _request: web.Request) -> web.Response:
         await self._links.ask([node.name for node in self._answering()], Probe())
         bootstrap = {"url": self._bootstrap.url, "pid": self._bootstrap.server_pid}
         nodes = [_describe(node) for node in sorted(self._answering(), key=lambda node: node.record.id)]
         return json_reply({"bootstrap": bootstrap, **dataclasses.asdict(self._dispatcher.counts), "nodes": nodes})
 
     async def _drain(self, request: web.Request) -> web.Response:
-        self._check_admin(request)
-        wanted = request.match_info["id"]
+        node = self._named(request.match_info["id"])
+        await self._links.ask([node.name], Drain())
+        return json_reply(_describe(node), 200 if state_of(node) == "draining" else 202)
+
+    async def _change_role(self, request: web.Request) -> web.Response:
+        async with Uploads().read(request) as fields:
+            role = bodies.convert(fields, _Role).role
+        node = self._named(request.match_info["id"])
+        if state_of(node) == "draining" or node in self._changing:
+            raise RequestError(f"{node.record.id!r} is draining", 409)
+        if node.record.role == role:
+            return await self._once_serving(node, role)
+        decodes = {each for each in self._answering() if each.available and each.record.role == "decode"}
+        if decodes - self._changing == {node}:
+            raise RequestError(f"{node.record.id!r} is the last decode node that is ready", 409)
+        self._changing.add(node)
+        try:
+            await self._links.ask([node.name], ChangeRole(role))
+            return await self._once_serving(node, role)
+        finally:
+            self._changing.remove(node)
+
+    async def _once_serving(self, node: NodeView, role: RoleName) -> web.Response:
+        deadline = monotonic() + ROLE_SECONDS
+        while monotonic() < deadline:
+            for each in self._answering():
+                if each.available and (each.record.id, each.record.role) == (node.record.id, role):
+                    return json_reply(_describe(each))
+            await asyncio.sleep(0.05)
+        return json_reply(_describe(node), 202)
+
+    def _named(self, wanted: str) -> NodeView:
         nodes = [node for node in self._answering() if node.record.id == wanted]
         if not nodes:
             raise RequestError(f"no node called {wanted[:200]!r} answers", 404)
         if len(nodes) > 1:
             raise RequestError(f"{len(nodes)} nodes are called {wanted!r}; send SIGTERM to the one you mean", 409)
-        await self._links.ask([nodes[0].name], Drain())
-        described = _describe(nodes[0])
-        return json_reply(described, 200 if described["state"] == "draining" else 202)
+        return nodes[0]
 
     def _answering(self) -> list[NodeView]:
         return [node for node in self._dispatcher.roster.nodes.values() if not node.lost]
-
-    def _check_admin(self, request: web.Request) -> None:
-        if self._admin_key:
-            if not bears(request, self._admin_key):
-                raise RequestError("this route needs the router's --admin-key as a bearer token", 401)
-        elif not self._on_loopback:
-            raise RequestError("a router that is not bound to loopback needs --admin-key to serve this route", 403)
 
 
 def _describe(node: NodeView) -> dict[str, Any]:

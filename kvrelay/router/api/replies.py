@@ -26,16 +26,6 @@ def error_reply(error: RequestError, error_format: ErrorFormat) -> web.Response:
     return response
 
 
-def with_errors(handler: Handler, error_format: ErrorFormat) -> Handler:
-    async def handle(request: web.Request) -> web.StreamResponse:
-        try:
-            return await handler(request)
-        except RequestError as error:
-            return error_reply(error, error_format)
-
-    return handle
-
-
 async def whole_reply(request: web.Request, body: object) -> web.Response:
     """Returns once it is written, so that a slow reader's request still counts as under way."""
     response = json_reply(body)

@@ -17,6 +17,7 @@ from kvrelay.net.http import serving
 from kvrelay.protocol.envelopes import Envelopes
 from kvrelay.protocol.events import Received
 from kvrelay.protocol.messages import Abort, Counters, PageCounts, Probe, Refused, Report, Submit, Update, Updates
+from kvrelay.router.api.admin import Admin
 from kvrelay.router.api.app import build_app
 from kvrelay.router.api.cluster import ClusterRoutes
 from kvrelay.router.api.intake import Intake
@@ -41,14 +42,14 @@ class Node:
 
     def __init__(self):
         self.mode = "answer"  # with a token or two; or "hold", or "full"
-        self.submits, self.aborted, self.undecodable = [], [], []
+        self.submits, self.aborted, self.undecodable, self.asked = [], [], [], []
         self._ours, self._theirs = Envelopes("d"), Envelopes("router")
 
     def dial(self, node):
         pass
 
     async def ask(self, nodes, question):
-        pass
+        self.asked += [(node, question) for node in nodes]
 
     def send(self, node, message):
         match self._ours.open("router", self._theirs.wrap(node, message)):
@@ -87,7 +88,7 @@ class Door(Client):
             record("d", "decode", max_tokens, tokenizer=tokenizer.digest), capacity=capacity
         )
         bootstrap = SimpleNamespace(url="", server_pid=None)
-        cluster = ClusterRoutes(self.dispatcher, self.node, bootstrap, self.metrics, 0, admin_key, True)
+        cluster = ClusterRoutes(self.dispatcher, self.node, bootstrap, self.metrics, 0, Admin(admin_key, True))
         self.app = build_app(Service("tiny", tokenizer, self.dispatcher), self.intake, cluster.routes(), api_key)
 
     @contextmanager

@@ -39,7 +39,11 @@ def test_the_key_is_checked_before_the_body_comes(door):
 
 def test_probes_are_open_and_admin_routes_take_the_admin_key_alone(door):
     assert [call(door, None, path)[0] for path in ("/health", "/ready")] == [200, 200]
-    for path, body, served in [("/cluster", None, 200), ("/cluster/nodes/d/drain", {}, 202)]:
+    for path, body, served in [
+        ("/cluster", None, 200),
+        ("/cluster/nodes/d/drain", {}, 202),
+        ("/cluster/nodes/d/role", {"role": "decode"}, 200),
+    ]:
         assert [call(door, key, path, body)[0] for key in (None, API_KEY, ADMIN_KEY)] == [401, 401, served]
 
 
