@@ -12,6 +12,8 @@ DEFAULT_BOOTSTRAP_PORT = 8998
 GIB = 2**30
 MEMORY_SHARE = 0.94  # of what is free at the start
 
+LogFormat = Literal["text", "json"]
+
 
 def flag(default: Any, text: str, **options: Any) -> Any:
     return field(default=default, metadata={"help": text, **options})
@@ -95,6 +97,17 @@ class RouterSettings:
     admin_key: str | None = flag(None, "The bearer token for /cluster. Not needed on a loopback address.")
     max_requests: int = flag(8192, "The most requests under way at once. Beyond that, the answer is 429.", min=1)
     max_attempts: int = flag(4, "How often in a row a sequence is tried. The last retry has no prefill node.", min=1)
+    log_requests: bool = flag(False, "Log a line for each generation request as it ends.")
+    log_requests_level: int = flag(
+        0, "0: metadata. 1: and sampling parameters. 2: and prompts and answers, shortened. 3: in full.", min=0, max=3
+    )
+    dump_requests_folder: str | None = flag(None, "Write whole requests there, prompts included, as JSON lines.")
+    dump_requests_threshold: int = flag(1000, "Requests in each file of the dump.", min=1)
+    dump_requests_gib: float = flag(10.0, "Beyond this size, a router deletes the oldest files that it wrote.", min=0)
+    dump_requests_root: str | None = flag(
+        None, "/configure_logging may start dumps only within this folder. Default: --dump-requests-folder."
+    )
+    otlp_endpoint: str | None = flag(None, "Send traces to this OTLP/HTTP collector, as in http://collector:4318.")
 
     def __post_init__(self) -> None:
         for name, key in (("--api-key", self.api_key), ("--admin-key", self.admin_key)):

@@ -1,10 +1,10 @@
 """`kvrelay bootstrap`"""
 
 from kvrelay.bootstrap.settings import EtcdSettings
-from kvrelay.cli.flags import HOST, log_as
+from kvrelay.cli.flags import HOST, LOG_FORMAT, log_as
 from kvrelay.net.ports import bind, resolve
 from kvrelay.net.trust import Trust
-from kvrelay.settings import DEFAULT_BOOTSTRAP_PORT, TrustSettings, flag
+from kvrelay.settings import DEFAULT_BOOTSTRAP_PORT, LogFormat, TrustSettings, flag
 
 
 def bootstrap(
@@ -12,9 +12,10 @@ def bootstrap(
     trusting: TrustSettings,
     host: str = HOST,
     port: int = flag(DEFAULT_BOOTSTRAP_PORT, "The HTTP port.", min=0, max=65535),
+    log_format: LogFormat = LOG_FORMAT,
 ) -> None:
     """Run a bootstrap server: the directory of live nodes."""
-    log_as("bootstrap")
+    log_as("bootstrap", log_format)
     trust = Trust.of(trusting, resolve(host))
     listener = bind(host, port)
     import uvloop

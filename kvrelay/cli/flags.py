@@ -9,12 +9,14 @@ from typing import Annotated, Any
 
 import typer
 
+from kvrelay.cli.logs import JsonLines, TextLines
 from kvrelay.protocol.errors import StartupError
-from kvrelay.settings import DEFAULT_BOOTSTRAP_PORT, DEFAULT_PORT, flag
+from kvrelay.settings import DEFAULT_BOOTSTRAP_PORT, DEFAULT_PORT, LogFormat, flag
 
 HOST = flag("127.0.0.1", "The address to listen on.")
 PORT = flag(DEFAULT_PORT, "The router's HTTP port.", min=0, max=65535)
 BOOTSTRAP = flag(f"http://127.0.0.1:{DEFAULT_BOOTSTRAP_PORT}", "The bootstrap server's URL, or several with commas.")
+LOG_FORMAT = flag("text", "json makes each log line an object.")
 
 
 def same_as(settings: Any, name: str) -> Any:
@@ -53,8 +55,10 @@ def _option(name: str, kind: Any, field: "dataclasses.Field[Any]") -> inspect.Pa
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=field.default, annotation=annotation)
 
 
-def log_as(part: str) -> None:
+def log_as(part: str, log_format: LogFormat = "text") -> None:
     """Sends our own log to standard error, each line marked with the part's name."""
-    line = f"%(asctime)s {part.replace('%', '%%')}: %(message)s"
-    logging.basicConfig(format=line, datefmt="%H:%M:%S", level=logging.WARNING)
+    handler = logging.StreamHandler()
+    handler.setFormatter(JsonLines(part) if log_format == "json" else TextLines(part))
+    logging.basicConfig(handlers=[handler], level=logging.WARNING)
+    logging.captureWarnings(log_format == "json")
     logging.getLogger("kvrelay").setLevel(logging.INFO)

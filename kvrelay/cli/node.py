@@ -7,13 +7,13 @@ from collections.abc import Callable
 
 from kvrelay import faults
 from kvrelay.checkpoint.shard import Shard
-from kvrelay.cli.flags import BOOTSTRAP, HOST, log_as
+from kvrelay.cli.flags import BOOTSTRAP, HOST, LOG_FORMAT, log_as
 from kvrelay.launch.child import exit_now
 from kvrelay.launch.ranks import start_ranks
 from kvrelay.net.ports import advertised_address, bind, resolve, split_address
 from kvrelay.net.trust import NO_TRUST, Trust
 from kvrelay.protocol.directory import RoleName
-from kvrelay.settings import NodeSettings, RankSettings, TimingSettings, TrustSettings, flag
+from kvrelay.settings import LogFormat, NodeSettings, RankSettings, TimingSettings, TrustSettings, flag
 
 
 def command(role: RoleName) -> Callable[..., None]:
@@ -27,8 +27,9 @@ def command(role: RoleName) -> Callable[..., None]:
         port: int = flag(0, "The HTTP port, for /health and /ready. 0 picks a free one.", min=0, max=65535),
         advertise_host: str | None = flag(None, "The address that others dial. Default: --host, or the host's name."),
         node_id: str | None = flag(None, "The node's name in /cluster. Default: its role and a random suffix."),
+        log_format: LogFormat = LOG_FORMAT,
     ) -> None:
-        log_as((node_id or role) + (f" rank {ranks.rank}" if ranks.rank else ""))
+        log_as((node_id or role) + (f" rank {ranks.rank}" if ranks.rank else ""), log_format)
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # until there is something to drain; an import can swallow it
         os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # or each rank warns of a host without a reverse name
         os.environ.setdefault("GOMP_SPINCOUNT", "3000")  # a waiting thread soon yields its core to another node
@@ -39,7 +40,8 @@ def command(role: RoleName) -> Callable[..., None]:
         trust = NO_TRUST if ranks.local_rank else Trust.of(trusting, *(resolve(each) for each in hosts if each))
         http = None if ranks.local_rank else bind(host, port)
         advertised = advertised_address(host, advertise_host)
-        settings, meeting = start_ranks(role, settings, ranks, {"advertise_host": advertised, "node_id": node_id})
+        inherited = {"advertise_host": advertised, "node_id": node_id, "log_format": log_format}
+        settings, meeting = start_ranks(role, settings, ranks, inherited)
         from kvrelay.bootstrap.client import BootstrapClient
         from kvrelay.node.serve import Place, follow, lead
 

@@ -3,10 +3,10 @@
 import os
 import sys
 
-from kvrelay.cli.flags import BOOTSTRAP, HOST, PORT, log_as
+from kvrelay.cli.flags import BOOTSTRAP, HOST, LOG_FORMAT, PORT, log_as
 from kvrelay.net.ports import bind, resolve
 from kvrelay.net.trust import Trust
-from kvrelay.settings import DEFAULT_MODEL, RouterSettings, TimingSettings, TrustSettings, flag
+from kvrelay.settings import DEFAULT_MODEL, LogFormat, RouterSettings, TimingSettings, TrustSettings, flag
 
 
 def router(
@@ -18,9 +18,10 @@ def router(
     host: str = HOST,
     port: int = PORT,
     wait_for_nodes: int = flag(0, "/ready answers 503 until this many nodes have joined.", min=0),
+    log_format: LogFormat = LOG_FORMAT,
 ) -> None:
     """Run a router."""
-    log_as("router")
+    log_as("router", log_format)
     trust = Trust.of(trusting, resolve(host))
     listener = bind(host, port)
     # `transformers` imports torch whenever it can, which would cost the router seconds and hundreds of megabytes.

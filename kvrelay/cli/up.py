@@ -1,12 +1,15 @@
 """`kvrelay up`"""
 
 import json
+import logging
 import signal
 from contextlib import suppress
 
-from kvrelay.cli.flags import HOST, PORT, log_as
+from kvrelay.cli.flags import HOST, LOG_FORMAT, PORT, log_as
 from kvrelay.launch.cluster import LocalCluster
-from kvrelay.settings import ClusterSettings, NodeSettings, RouterSettings, TimingSettings, flag
+from kvrelay.settings import ClusterSettings, LogFormat, NodeSettings, RouterSettings, TimingSettings, flag
+
+log = logging.getLogger(__name__)
 
 # Long enough to be handed from a prefill node to a decode node at the default --local-prefill-below.
 _EXAMPLE = "In two sentences, explain to a curious child why the sky is blue at noon but turns red in the evening."
@@ -20,18 +23,26 @@ def up(
     cluster_secret: str | None = flag(None, "Needed to join parts that you start yourself. Default: a random one."),
     host: str = HOST,
     port: int = PORT,
+    log_format: LogFormat = LOG_FORMAT,
 ) -> None:
     """Run a whole cluster on this host.
 
     Parts that die are restarted. On SIGINT or SIGTERM, requests under way finish first; a second signal ends them.
     """
-    log_as("up")
+    log_as("up", log_format)
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
-    parts = LocalCluster(cluster, node, router, host, port, timing, cluster_secret)
+    parts = LocalCluster(cluster, node, router, host, port, timing, cluster_secret, log_format)
     with suppress(KeyboardInterrupt), parts as running:
-        body = json.dumps({"messages": [{"role": "user", "content": _EXAMPLE}], "max_tokens": 64})
-        print(f"\nkvrelay is ready at {running.url}. Try:\n")
-        headers = "-H 'Content-Type: application/json'" + (" -H 'Authorization: Bearer KEY'" if router.api_key else "")
-        print(f"curl {running.url}/v1/chat/completions {headers} -d '{body}'\n", flush=True)
+        if log_format == "json":
+            log.info("kvrelay is ready", extra={"fields": {"url": running.url}})
+        else:
+            _invite(running.url, needs_key=bool(router.api_key))
         running.supervise()
+
+
+def _invite(url: str, needs_key: bool) -> None:
+    body = json.dumps({"messages": [{"role": "user", "content": _EXAMPLE}], "max_tokens": 64})
+    print(f"\nkvrelay is ready at {url}. Try:\n")
+    headers = "-H 'Content-Type: application/json'" + (" -H 'Authorization: Bearer KEY'" if needs_key else "")
+    print(f"curl {url}/v1/chat/completions {headers} -d '{body}'\n", flush=True)

@@ -17,7 +17,7 @@ from kvrelay.launch.shares import as_one_node, find_devices, share_out, threads_
 from kvrelay.net.ports import bind
 from kvrelay.protocol.addresses import from_this_host, url
 from kvrelay.protocol.errors import StartupError
-from kvrelay.settings import ClusterSettings, NodeSettings, RouterSettings, TimingSettings
+from kvrelay.settings import ClusterSettings, LogFormat, NodeSettings, RouterSettings, TimingSettings
 
 _STOP_SECONDS = 5.0  # for a part that has no requests left
 
@@ -34,13 +34,14 @@ class LocalCluster:
         port: int,
         timing: TimingSettings | None = None,
         secret: str | None = None,
+        log_format: LogFormat = "text",
     ) -> None:
         faults.parse(node.faults)  # a slip is told before anything slow
         self._cluster, self._node, self._router, self._timing = cluster, node, router, timing or TimingSettings()
         self._secret = (secret or "").strip() or secrets.token_hex(32)
         with bind(host, port) as router_socket, bind(host, 0) as bootstrap_socket:
             self._port, self._bootstrap_port = router_socket.getsockname()[1], bootstrap_socket.getsockname()[1]
-        self._host = host
+        self._host, self._log_format = host, log_format
         self.url = url("http", from_this_host(host), self._port)
         self._servers: list[Child] = []  # the router, then the bootstrap server
         self._nodes: list[Child] = []
@@ -82,7 +83,7 @@ class LocalCluster:
         nodes |= {f"decode-{n}": size.decode_tp for n in range(size.decode)}
         for ranks in set(nodes.values()):
             Shard(0, ranks).of(read_config(folder))
-        common = {"host": self._host, "cluster_secret": self._secret}
+        common = {"host": self._host, "cluster_secret": self._secret, "log_format": self._log_format}
         bootstrap = url("http", from_this_host(self._host), self._bootstrap_port)
         joining = common | asdict(self._timing) | {"bootstrap": bootstrap}
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from kvrelay.protocol.messages import FinishReason, Sampling, Update
+from kvrelay.router.observe.timeline import Timeline
 from kvrelay.router.options import Options
 from kvrelay.router.text.detokenizer import Detokenizer
 from kvrelay.router.text.stops import StopStrings
@@ -17,8 +18,10 @@ class Ask:
 
 
 class Choice:
+    timeline: Timeline  # set before the sequence starts
+
     def __init__(self, index: int, ask: Ask, prompt: list[int], sampling: Sampling, tokenizer: Tokenizer) -> None:
-        self.index, self.prompt, self.sampling = index, prompt, sampling
+        self.index, self.prompt, self.sampling, self.stops = index, prompt, sampling, ask.options.stops
         self.text = ""
         self.tokens: list[int] = []
         self.cached_tokens = 0
@@ -27,7 +30,7 @@ class Choice:
         shown_ids = tokenizer.ordinary_ids if ask.options.skip_special_tokens else tokenizer.known_ids
         context = [] if isinstance(ask.prompt, Chat) else prompt  # a chat reply is a text of its own
         self._detokenizer = Detokenizer(tokenizer.decode, shown_ids, context)
-        self._stops = StopStrings(ask.options.stops)
+        self._stops = StopStrings(self.stops)
 
     def accept(self, update: Update) -> str:
         """Returns the text that the update adds. A stop token counts as a token, but adds none."""

@@ -8,7 +8,6 @@ from kvrelay.protocol.errors import RequestError
 from kvrelay.protocol.messages import Refused, Update
 from kvrelay.router.choice import Choice
 from kvrelay.router.dispatch import Dispatcher, News
-from kvrelay.router.observe.timeline import Timeline
 from kvrelay.router.retries import Course
 
 Delta = tuple[Choice, str]  # a choice, and the text that it has just gained
@@ -18,8 +17,6 @@ _TOKENS_BETWEEN_PAUSES = 2**16  # of a batch's prompts, which take some millisec
 
 class Generation:
     """The sequences run within `async with`, and nothing goes on after the block, however that ends."""
-
-    timelines: list[Timeline]  # one for each choice, set before the block
 
     def __init__(self, choices: list[Choice], priority: int, dispatcher: Dispatcher) -> None:
         self.choices = choices
@@ -60,6 +57,7 @@ class Generation:
                 raise RequestError(news.reason, news.status)
             text = choice.accept(news)
             if choice.finish:
+                choice.timeline.end()
                 self._unfinished -= 1
                 self._dispatcher.abort(self.courses[choice.index])  # only a stop string leaves anything to abort
             return choice, text
@@ -71,20 +69,23 @@ class Generation:
 
     async def _start(self) -> None:
         sent = 0
-        for choice, course, timeline in zip(self.choices, self.courses, self.timelines, strict=True):
+        for choice, course in zip(self.choices, self.courses, strict=True):
             if sent > _TOKENS_BETWEEN_PAUSES:
                 sent = 0
                 await asyncio.sleep(0)
             if choice.sampling.max_new_tokens:
-                self._dispatcher.submit(course, partial(self._note, choice, timeline))
+                self._dispatcher.submit(course, partial(self._note, choice))
                 sent += len(choice.prompt)
             else:
                 self._news.append((choice, Update(0, [], 0, "length")))
 
-    def _note(self, choice: Choice, timeline: Timeline, news: News) -> None:
+    def _note(self, choice: Choice, news: News) -> None:
         if isinstance(news, Update):
-            timeline.note(news)
-            self._queue(choice, news)
+            choice.timeline.note(news)
+            if self._waiter or news.finish:
+                self._news.append((choice, news))
+            else:
+                self._add_to_backlog(choice, news)
         elif self.courses[choice.index].delivered:
             self._news.append((choice, news))
         else:
@@ -92,10 +93,8 @@ class Generation:
         if self._waiter and not self._waiter.done():
             self._waiter.set_result(None)
 
-    def _queue(self, choice: Choice, news: Update) -> None:
-        if self._waiter or news.finish:
-            self._news.append((choice, news))
-        elif backlog := self._backlogs.get(choice):
+    def _add_to_backlog(self, choice: Choice, news: Update) -> None:
+        if backlog := self._backlogs.get(choice):
             backlog.tokens.extend(news.tokens)
         else:
             self._backlogs[choice] = Update(news.room, [*news.tokens], news.cached_tokens, None)

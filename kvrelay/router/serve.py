@@ -5,6 +5,7 @@ import gc
 import secrets
 import socket
 import time
+from contextlib import closing
 
 from kvrelay.bootstrap.client import BootstrapClient
 from kvrelay.checkpoint.files import find_model
@@ -16,10 +17,12 @@ from kvrelay.router.api.admin import Admin
 from kvrelay.router.api.app import build_app
 from kvrelay.router.api.cluster import ClusterRoutes
 from kvrelay.router.api.intake import Intake
+from kvrelay.router.api.logging_route import LoggingRoute
 from kvrelay.router.api.visits import Visits
 from kvrelay.router.dispatch import Dispatcher
 from kvrelay.router.links import Links
 from kvrelay.router.observe.metrics import RouterMetrics
+from kvrelay.router.observe.observers import Observers
 from kvrelay.router.roster import Roster
 from kvrelay.router.service import Service
 from kvrelay.router.text.tokenizer import Tokenizer
@@ -43,17 +46,20 @@ async def serve(
     service = Service(settings.served_model_name or model, tokenizer, dispatcher)
     admin = Admin(settings.admin_key, is_loopback(listener.getsockname()[0]))
 
-    metrics = RouterMetrics(dispatcher)
+    metrics, observers = RouterMetrics(dispatcher), Observers(settings, tokenizer.decode)
     cluster = ClusterRoutes(dispatcher, links, bootstrap, metrics, wait_for_nodes, admin)
-    app = build_app(service, Intake(settings.max_requests, Visits(metrics)), cluster.routes(), settings.api_key)
+    intake = Intake(settings.max_requests, Visits(metrics, observers.all))
+    app = build_app(service, intake, [*cluster.routes(), *LoggingRoute(observers, admin).routes()], settings.api_key)
     gc.freeze()  # a full collection over all that was imported would stall every stream
 
     terminated = on_termination()
     async with asyncio.TaskGroup() as group:
         duties = [group.create_task(bootstrap.watch(roster.follow)), group.create_task(_tick(dispatcher))]
-        async with serving(app, listener, grace=timing.drain_seconds + 1):
-            await terminated.wait()
-            asyncio.get_running_loop().call_later(timing.drain_seconds, dispatcher.refuse_all, "the router is stopping")
+        with closing(observers):
+            async with serving(app, listener, grace=timing.drain_seconds + 1):
+                await terminated.wait()
+                loop = asyncio.get_running_loop()
+                loop.call_later(timing.drain_seconds, dispatcher.refuse_all, "the router is stopping")
         for duty in duties:
             duty.cancel()
 

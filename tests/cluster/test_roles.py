@@ -1,12 +1,15 @@
 """Nodes change their role under load, and keep their processes."""
 
+import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pytest
 
+from tests.router.api.door import scrape
 from tests.support.cluster import cluster, eventually
+from tests.support.collector import collector
 from tests.support.models import fresh_prompt, greedy
 
 
@@ -51,8 +54,9 @@ def await_kv(client, sender, receiver):
     ],
     ids=["local", "tp2", "mooncake", "nixl"],
 )
-def test_two_nodes_swap_their_roles_and_swap_back(tiny, reference, flags):
-    with cluster(tiny, **flags) as client:
+def test_two_nodes_swap_their_roles_and_swap_back(tiny, reference, flags, tmp_path):
+    observed = {"log_format": "json", "log_requests": True, "dump_requests_folder": tmp_path}
+    with collector() as traces, cluster(tiny, otlp_endpoint=traces.url, **observed, **flags) as client:
         with under_load(client, reference):
             await_kv(client, "prefill-0", "decode-0")
             for decode, prefill in (("prefill-0", "decode-0"), ("decode-0", "prefill-0")):
@@ -62,3 +66,17 @@ def test_two_nodes_swap_their_roles_and_swap_back(tiny, reference, flags):
                 await_kv(client, prefill, decode)
         client.assert_clean()
         assert "Traceback" not in client.up.output()
+        assert_all_was_observed(client, traces, tmp_path)
+
+
+def assert_all_was_observed(client, traces, dumps):
+    """Here, as a cluster of its own would cost the suite as much again."""
+    served = scrape(client)["num_requests_total{200}"]
+    client.up.process.terminate()
+    assert client.up.process.wait() == 0
+    lines = [json.loads(line) for line in client.up.output().splitlines() if line.startswith("{")]
+    assert {line["part"] for line in lines} >= {"up", "router", "prefill-0", "decode-0"}
+    logged = sorted(line["request_id"] for line in lines if line["message"] == "a request ended")
+    dumped = [json.loads(line)["request_id"] for file in dumps.iterdir() for line in file.read_bytes().splitlines()]
+    traced = [span.attributes["kvrelay.request_id"] for span in traces.spans if span.service == "kvrelay-router"]
+    assert (len(logged), sorted(dumped), sorted(traced)) == (served, logged, logged)

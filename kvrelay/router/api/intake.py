@@ -22,7 +22,7 @@ class Job:
     whole: Callable[[], object]  # if it is not, the reply once all is generated
 
 
-Plan = Callable[[dict[str, Any]], Awaitable[Job]]  # a route's way of reading a body
+Plan = Callable[[dict[str, Any], str], Awaitable[Job]]  # a route's way of reading a body, given the request's id
 
 
 class Intake:
@@ -50,4 +50,5 @@ class Intake:
 
     async def _read(self, request: web.Request, plan: Plan) -> Job:
         async with self.uploads.read(request) as fields:
-            return await plan(fields)
+            request[VISIT].name(fields.get("rid"))
+            return await plan(fields, request[VISIT].id)

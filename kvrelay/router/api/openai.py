@@ -1,7 +1,6 @@
 """OpenAI's routes."""
 
 import time
-import uuid
 from collections.abc import AsyncGenerator, Callable
 from functools import partial
 from pathlib import PurePosixPath
@@ -40,26 +39,26 @@ class OpenAiRoutes:
         model = {"id": self._service.model, "object": "model", "created": self._started, "owned_by": "kvrelay"}
         return json_reply({"object": "list", "data": [model]})
 
-    async def _complete(self, fields: Json) -> Job:
+    async def _complete(self, fields: Json, request_id: str) -> Job:
         body = bodies.parse(fields, CompletionRequest, UNSUPPORTED)
-        head = self._head(body, "cmpl", "text_completion")
+        head = self._head(body, f"cmpl-{request_id}", "text_completion")
         prompts, _ = bodies.as_batch(body.prompt, "prompt")
         max_tokens = body.token_limit(default=16)
         generation = await self._service.prepare([Ask(prompt, body, max_tokens) for prompt in prompts], body.priority)
         return _job(generation, body, head, _text)
 
-    async def _chat(self, fields: Json) -> Job:
+    async def _chat(self, fields: Json, request_id: str) -> Job:
         body = bodies.parse(fields, ChatRequest, UNSUPPORTED)
-        head = self._head(body, "chatcmpl", "chat.completion.chunk" if body.stream else "chat.completion")
+        head = self._head(body, f"chatcmpl-{request_id}", "chat.completion.chunk" if body.stream else "chat.completion")
         chat = Chat([message.for_template() for message in body.messages])
         generation = await self._service.prepare([Ask(chat, body, body.token_limit(default=None))], body.priority)
         return _job(generation, body, head, _delta if body.stream else _message)
 
-    def _head(self, body: Request, id_prefix: str, kind: str) -> Json:
+    def _head(self, body: Request, reply_id: str, kind: str) -> Json:
         model = self._service.model
         if body.model and body.model not in (model, PurePosixPath(model).name, "default"):  # SGLang's clients say so
             raise RequestError(f"`model` {body.model[:200]!r} is not served here; {model!r} is", 404)
-        return {"id": f"{id_prefix}-{uuid.uuid4().hex}", "object": kind, "created": int(time.time()), "model": model}
+        return {"id": reply_id, "object": kind, "created": int(time.time()), "model": model}
 
 
 Content = Callable[[Choice, str], Json]  # a route's way of putting text into a choice
@@ -79,7 +78,8 @@ def _delta(choice: Choice, text: str) -> Json:
 
 
 def _choice(choice: Choice, content: Json) -> Json:
-    return {"index": choice.index, **content, "logprobs": None, "finish_reason": choice.finish}
+    fields = {"index": choice.index, **content, "logprobs": None, "finish_reason": choice.finish}
+    return fields | {"timings": choice.timeline.breakdown()} if choice.finish else fields
 
 
 def _job(generation: Generation, body: Request, head: Json, content: Content) -> Job:

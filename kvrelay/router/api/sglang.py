@@ -1,7 +1,5 @@
 """SGLang's native route, `/generate`."""
 
-import time
-import uuid
 from collections.abc import AsyncGenerator, Callable
 from http import HTTPStatus
 from typing import Annotated, Any, TypeVar
@@ -55,8 +53,7 @@ class SglangRoutes:
         generate = intake.handler(self._generate, error_body)
         return [web.post(PATH, generate), web.put(PATH, generate)]
 
-    async def _generate(self, fields: Json) -> Job:
-        started = time.monotonic()
+    async def _generate(self, fields: Json, request_id: str) -> Job:
         body = bodies.parse(fields, GenerateRequest, _UNSUPPORTED)
         if body.text is not None and body.input_ids is None:
             prompts, is_batch = bodies.as_batch(body.text, "text")
@@ -71,7 +68,7 @@ class SglangRoutes:
             params = [_params(each) for each in _one_each(given, len(prompts), "sampling_params")]
         else:
             params = [_params(given)] * len(prompts)
-        rid = body.rid or uuid.uuid4().hex
+        rid = body.rid or request_id
         if isinstance(rid, list):
             ids = _one_each(rid, len(prompts), "rid")
         else:
@@ -80,7 +77,7 @@ class SglangRoutes:
         generation = await self._service.prepare(asks, body.priority)
 
         def describe(choice: Choice) -> Json:
-            return _result(choice, ids[choice.index], started)
+            return _result(choice, ids[choice.index])
 
         def whole() -> Json | list[Json]:
             results = [describe(choice) for choice in generation.choices]
@@ -114,7 +111,7 @@ async def _events(
         yield describe(choice) | ({"index": choice.index} if is_batch else {})
 
 
-def _result(choice: Choice, rid: str, started: float) -> Json:
+def _result(choice: Choice, rid: str) -> Json:
     meta: Json = {
         "id": rid,
         "finish_reason": None,
@@ -125,7 +122,8 @@ def _result(choice: Choice, rid: str, started: float) -> Json:
     }
     if choice.finish:
         detail = {"matched": choice.matched} if choice.finish == "stop" else {"length": len(choice.tokens)}
-        meta |= {"finish_reason": {"type": choice.finish, **detail}, "e2e_latency": time.monotonic() - started}
+        timings = choice.timeline.breakdown()
+        meta |= {"finish_reason": {"type": choice.finish, **detail}, "e2e_latency": timings.total, "timings": timings}
     return {"text": choice.text, "output_ids": choice.tokens, "meta_info": meta}
 
 

@@ -1,9 +1,9 @@
 """The one place at which a generation request begins and ends, for all that observe it."""
 
+import logging
 from asyncio import CancelledError
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from time import monotonic
 
 from aiohttp import web
 
@@ -11,9 +11,12 @@ from kvrelay.protocol.errors import RequestError
 from kvrelay.router.generation import Generation
 from kvrelay.router.observe.metrics import RouterMetrics
 from kvrelay.router.observe.timeline import Timeline
-from kvrelay.router.observe.visit import CLIENT_LEFT, Visit
+from kvrelay.router.observe.visit import CLIENT_LEFT, ID_HEADER, Visit
+
+log = logging.getLogger(__name__)
 
 VISIT = web.RequestKey("visit", Visit)
+_ID = web.RequestKey("id", str)  # outlasts the visit, as an error's reply does
 
 Observer = Callable[[Visit], None]  # hears of each request as it ends
 
@@ -26,7 +29,8 @@ class Visits:
 
     @contextmanager
     def of(self, request: web.Request) -> Iterator[None]:
-        visit = request[VISIT] = Visit()
+        visit = request[VISIT] = Visit(request.method, request.path, request.headers)
+        visit.name()
         self._metrics.in_flight += 1
         try:
             yield
@@ -40,16 +44,29 @@ class Visits:
             raise
         except Exception as error:
             visit.fail(RequestError(type(error).__name__, 500))
+            log.exception("a request broke", extra={"fields": {"request_id": visit.id}})
             raise
         finally:
-            del request[VISIT]  # an idle connection keeps its last request
-            visit.ended = monotonic()
-            self._metrics.in_flight -= 1
-            for observe in self._observers:
-                observe(visit)
+            request[_ID] = request.pop(VISIT).id  # an idle connection keeps its last request
+            self._end(visit)
 
     def follow(self, visit: Visit, generation: Generation) -> None:
         tallies = self._metrics.to_first_token, self._metrics.between_tokens
         visit.choices = generation.choices
-        visit.timelines = [Timeline(visit.began, course.legs, *tallies) for course in generation.courses]
-        generation.timelines = visit.timelines
+        for choice, course in zip(generation.choices, generation.courses, strict=True):
+            choice.timeline = Timeline(visit.began, course.legs, *tallies)
+
+    def _end(self, visit: Visit) -> None:
+        visit.end()
+        for observe in self._observers:
+            try:
+                observe(visit)
+            except Exception:  # neither the client nor the other observers should suffer
+                log.exception("a request could not be recorded", extra={"fields": {"request_id": visit.id}})
+        visit.headers = {}  # a dump keeps the visit for a while, and these hold a key
+        self._metrics.in_flight -= 1
+
+
+async def add_id_header(request: web.Request, response: web.StreamResponse) -> None:
+    if request_id := request[VISIT].id if VISIT in request else request.get(_ID):
+        response.headers[ID_HEADER] = request_id

@@ -46,13 +46,13 @@ class RouterMetrics:
         self._statuses[visit.status] += 1
         if visit.status == 200:
             self._end_to_end.add(visit.ended - visit.began)
-        for choice, timeline in zip(visit.choices, visit.timelines, strict=True):
+        for choice in visit.choices:
             if not choice.tokens:
                 continue
             self._tokens["prompt_tokens"] += len(choice.prompt)
             self._tokens["generation_tokens"] += len(choice.tokens)
             self._tokens["cached_tokens"] += choice.cached_tokens
-            breakdown = timeline.breakdown(visit.ended)
+            breakdown = choice.timeline.breakdown()
             for stage, tally in self._stages.items():
                 if breakdown.prefill_node or stage != "transfer":
                     tally.add(getattr(breakdown, stage))
@@ -90,9 +90,7 @@ class RouterMetrics:
         hit_rate = self._tokens["cached_tokens"] / max(1, self._tokens["prompt_tokens"])
         yield GaugeMetricFamily("kvrelay_cache_hit_rate", "The cached share of all prompt tokens so far.", hit_rate)
         nodes = GaugeMetricFamily("kvrelay_nodes", "The nodes that this router knows of.", labels=["role", "state"])
-        known: Counter[tuple[str, str]] = Counter(
-            (node.record.role, state_of(node)) for node in self._dispatcher.roster.nodes.values()
-        )
+        known: list[object] = [(node.record.role, state_of(node)) for node in self._dispatcher.roster.nodes.values()]
         for labels in product(("prefill", "decode"), _STATES):
-            nodes.add_metric(labels, known[labels])
+            nodes.add_metric(labels, known.count(labels))
         yield nodes

@@ -40,6 +40,7 @@ class Timeline:
     first_token: float = 0.0
     last_token: float = 0.0
     stalled: float = 0.0  # by moves
+    ended: float = 0.0
 
     def note(self, update: Update) -> None:
         """Runs for every token."""
@@ -53,28 +54,28 @@ class Timeline:
             self.first_token = now
         self.last_token = now
 
-    def breakdown(self, ended: float) -> Breakdown:
-        """The stages up to `decode` are those of the attempt that brought the first token."""
-        opening = next((leg for leg in self.legs if leg.timing), None)
-        timing = opening.timing if opening and opening.timing else _UNTOLD
-        decode = self.last_token - self.first_token - self.stalled
-        parts = [timing.queue, timing.prefill_queue, timing.prefill, timing.transfer, decode, self._lost(opening)]
-        total = ended - self.began
-        queue, prefill_queue, prefill, transfer, decode, lost = (round(part, 6) for part in parts)
+    def end(self) -> None:
+        self.ended = self.ended or monotonic()
+
+    def breakdown(self) -> Breakdown:
+        """Once it has ended. The stages before `decode` are those of the attempt that brought the first token."""
+        timing, decode, lost, prefill_node = _UNTOLD, 0.0, 0.0, None
+        if opening := next((leg for leg in self.legs if leg.timing), None):
+            timing, last = opening.timing or timing, self.legs[-1]
+            prefill_node = opening.prefill if timing.handed_off else None
+            decode = self.last_token - self.first_token - self.stalled
+            lost = opening.started - self.legs[0].started + self.stalled
+            in_vain = max(0.0, (last.ended or self.ended) - self.last_token)  # waited for a token that never came
+            if last.failure or not last.timing:
+                lost += in_vain
+            else:
+                decode += in_vain
+        total = self.ended - self.began
+        parts = timing.queue, timing.prefill_queue, timing.prefill, timing.transfer, decode, lost
+        seconds = zip(Breakdown.__struct_fields__, [*parts, total - sum(parts), total], strict=False)
         return Breakdown(
-            *(queue, prefill_queue, prefill, transfer, decode, lost),
-            router=round(max(0.0, total - sum(parts)), 6),
-            total=round(total, 6),
+            **{name: round(max(0.0, value), 6) for name, value in seconds},
             attempts=len(self.legs),
-            prefill_node=opening.prefill if opening and timing.handed_off else None,
+            prefill_node=prefill_node,
             decode_node=self.legs[-1].decode if self.legs else None,
         )
-
-    def _lost(self, opening: Leg | None) -> float:
-        if not self.legs:
-            return 0.0
-        last = self.legs[-1]
-        given_up = last.ended if last.failure and last.ended else last.started
-        if opening is None:
-            return given_up - self.legs[0].started
-        return opening.started - self.legs[0].started + self.stalled + max(0.0, given_up - self.last_token)

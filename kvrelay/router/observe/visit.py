@@ -1,25 +1,43 @@
 """All that is known of one generation request, from its head to the last byte of its reply."""
 
+import re
+import secrets
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from time import monotonic
+from time import monotonic, time
 
 from kvrelay.protocol.errors import RequestError
 from kvrelay.router.choice import Choice
-from kvrelay.router.observe.timeline import Timeline
 
 CLIENT_LEFT = 499  # nginx's status for it
+ID_HEADER = "X-Request-Id"
+_SANE_ID = re.compile(r"[\w.:/+=@;-]{1,128}", re.ASCII)  # it goes into headers and logs
 
 
 @dataclass(eq=False, slots=True)
 class Visit:
+    method: str
+    route: str
+    headers: Mapping[str, str]
+    id: str = field(default_factory=lambda: secrets.token_hex(16))
     began: float = field(default_factory=monotonic)
+    unix_time: float = field(default_factory=time)  # of `began`
     choices: list[Choice] = field(default_factory=list)  # once the request is found valid
-    timelines: list[Timeline] = field(default_factory=list)  # one for each choice
     ended: float = 0.0
     status: int = 200  # of a stream that ends in an error, the error's
     error: str | None = None
+
+    def name(self, rid: object = None) -> None:
+        """The header goes before the body's `rid`, as it is what proxies on the way have logged."""
+        given = self.headers.get(ID_HEADER), rid
+        self.id = next((each for each in given if isinstance(each, str) and _SANE_ID.fullmatch(each)), self.id)
 
     def fail(self, error: RequestError) -> None:
         """The first cause stands: a client may well hang up on hearing it."""
         if self.error is None:
             self.status, self.error = error.status, str(error)
+
+    def end(self) -> None:
+        for choice in self.choices:
+            choice.timeline.end()
+        self.ended = monotonic()

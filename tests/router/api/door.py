@@ -21,11 +21,14 @@ from kvrelay.router.api.admin import Admin
 from kvrelay.router.api.app import build_app
 from kvrelay.router.api.cluster import ClusterRoutes
 from kvrelay.router.api.intake import Intake
+from kvrelay.router.api.logging_route import LoggingRoute
 from kvrelay.router.api.visits import Visits
 from kvrelay.router.dispatch import Dispatcher
 from kvrelay.router.observe.metrics import RouterMetrics
+from kvrelay.router.observe.observers import Observers
 from kvrelay.router.roster import Roster
 from kvrelay.router.service import Service
+from kvrelay.settings import RouterSettings
 from tests.support.cluster import Client, eventually
 from tests.support.fakes import record
 
@@ -77,19 +80,23 @@ class Node:
 
 
 class Door(Client):
-    def __init__(self, tokenizer, api_key=None, admin_key=None, max_requests=100, capacity=2000, max_tokens=2048):
+    def __init__(
+        self, tokenizer, api_key=None, admin_key=None, max_requests=100, capacity=2000, max_tokens=2048, **flags
+    ):
         self._listener = socket.create_server(("127.0.0.1", 0))
         super().__init__(self._listener.getsockname()[1])
         self.node = Node()
         self.dispatcher = Dispatcher(Roster(self.node), tokenizer.digest, 4, count(1).__next__, time.monotonic)
         self.metrics = RouterMetrics(self.dispatcher)
-        self.intake = Intake(max_requests, Visits(self.metrics))
+        self.observers = Observers(RouterSettings(**flags), tokenizer.decode)
+        self.intake = Intake(max_requests, Visits(self.metrics, self.observers.all))
         self._record = msgspec.structs.replace(
             record("d", "decode", max_tokens, tokenizer=tokenizer.digest), capacity=capacity
         )
-        bootstrap = SimpleNamespace(url="", server_pid=None)
-        cluster = ClusterRoutes(self.dispatcher, self.node, bootstrap, self.metrics, 0, Admin(admin_key, True))
-        self.app = build_app(Service("tiny", tokenizer, self.dispatcher), self.intake, cluster.routes(), api_key)
+        bootstrap, admin = SimpleNamespace(url="", server_pid=None), Admin(admin_key, True)
+        cluster = ClusterRoutes(self.dispatcher, self.node, bootstrap, self.metrics, 0, admin)
+        routes = [*cluster.routes(), *LoggingRoute(self.observers, admin).routes()]
+        self.app = build_app(Service("tiny", tokenizer, self.dispatcher), self.intake, routes, api_key)
 
     @contextmanager
     def running(self):
@@ -105,6 +112,7 @@ class Door(Client):
             loop.call_soon_threadsafe(loop.stop)
             thread.join()
             loop.close()
+            self.observers.close()
 
     @contextmanager
     def sent(self, path, body):
@@ -117,6 +125,10 @@ class Door(Client):
         line = socket.create_connection(("127.0.0.1", self.port), timeout=60)
         line.sendall(data)
         return line
+
+    def settle(self):
+        """Observers hear of a request only after its client has."""
+        eventually(lambda: not self.metrics.in_flight)
 
     def assert_idle(self):
         eventually(lambda: self.intake.requests == self.intake.uploads.held_bytes == self.metrics.in_flight == 0)

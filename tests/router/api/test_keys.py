@@ -43,6 +43,8 @@ def test_probes_are_open_and_admin_routes_take_the_admin_key_alone(door):
         ("/cluster", None, 200),
         ("/cluster/nodes/d/drain", {}, 202),
         ("/cluster/nodes/d/role", {"role": "decode"}, 200),
+        ("/configure_logging", None, 200),
+        ("/configure_logging", {}, 200),
     ]:
         assert [call(door, key, path, body)[0] for key in (None, API_KEY, ADMIN_KEY)] == [401, 401, served]
 

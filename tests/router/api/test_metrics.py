@@ -10,7 +10,7 @@ TIMING = Timing(queue=0.25, prefill_queue=0.5, prefill=1, transfer=2, handed_off
 
 
 def statuses(door):
-    eventually(lambda: not door.metrics.in_flight)
+    door.settle()
     counts = scrape(door).items()
     return {int(name[-4:-1]): count for name, count in counts if name.startswith("num_requests_total") and count}
 

@@ -1,0 +1,32 @@
+"""Formats log lines. A record may have `fields`, whose values can be anybody's text and so are always quoted."""
+
+import json
+import logging
+from datetime import UTC, datetime
+
+
+class TextLines(logging.Formatter):
+    def __init__(self, part: str) -> None:
+        super().__init__(f"%(asctime)s {part.replace('%', '%%')}: %(message)s", "%H:%M:%S")
+
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        fields = getattr(record, "fields", {})
+        return super().formatMessage(record) + "".join(f" {name}={value!r}" for name, value in fields.items())
+
+
+class JsonLines(logging.Formatter):
+    def __init__(self, part: str) -> None:
+        super().__init__()
+        self._part = part
+
+    def format(self, record: logging.LogRecord) -> str:
+        line = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "part": self._part,
+            "message": record.getMessage(),
+            **getattr(record, "fields", {}),
+        }
+        if record.exc_info:
+            line["exception"] = self.formatException(record.exc_info)
+        return json.dumps(line, default=str)

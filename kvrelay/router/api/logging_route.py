@@ -1,0 +1,86 @@
+"""SGLang's `/configure_logging`, which changes what this router logs and dumps."""
+
+import asyncio
+import logging
+from pathlib import Path
+from typing import Annotated
+
+from aiohttp import web
+from msgspec import Meta, Struct
+
+from kvrelay.protocol.errors import RequestError
+from kvrelay.router.api import bodies
+from kvrelay.router.api.admin import Admin
+from kvrelay.router.api.replies import json_reply
+from kvrelay.router.api.uploads import Uploads
+from kvrelay.router.observe.dumps import writable
+from kvrelay.router.observe.observers import Observers
+
+PATH = "/configure_logging"
+_UNSUPPORTED: bodies.Unsupported = {"crash_dump_folder": ()}
+_LEVELS = "debug", "info", "warning", "error", "critical"
+_log = logging.getLogger("kvrelay")
+
+
+class Change(Struct, forbid_unknown_fields=True):
+    log_requests: bool | None = None
+    log_requests_level: Annotated[int, Meta(ge=0, le=3)] | None = None
+    dump_requests_folder: Annotated[str, Meta(max_length=1024)] | None = None  # empty for none
+    dump_requests_threshold: Annotated[int, Meta(ge=1)] | None = None
+    log_level: str | None = None
+
+
+class LoggingRoute:
+    def __init__(self, observers: Observers, admin: Admin) -> None:
+        self._log, self._dumps, self._root = observers.log, observers.dumps, observers.dump_root
+        self._admin = admin
+
+    def routes(self) -> list[web.RouteDef]:
+        configure = self._admin.only(self._configure)
+        return [web.get(PATH, configure, allow_head=False), web.post(PATH, configure)]
+
+    async def _configure(self, request: web.Request) -> web.Response:
+        if request.query:
+            raise RequestError(f"{next(iter(request.query))[:200]!r} goes in a JSON body, not in the query")
+        if request.body_exists:
+            async with Uploads().read(request) as fields:
+                await self._change(bodies.parse(fields, Change, _UNSUPPORTED))
+        return json_reply(
+            Change(
+                log_requests=self._log.is_on,
+                log_requests_level=self._log.level,
+                dump_requests_folder=str(self._dumps.folder or ""),
+                dump_requests_threshold=self._dumps.threshold,
+                log_level=logging.getLevelName(_log.getEffectiveLevel()).lower(),
+            )
+        )
+
+    async def _change(self, change: Change) -> None:
+        """What can be refused comes first, so that a change is made whole or not at all."""
+        if change.log_level is not None and change.log_level.lower() not in _LEVELS:
+            raise RequestError(f"`log_level` is one of {', '.join(_LEVELS)}")
+        if (name := change.dump_requests_folder) is not None:
+            folder = await asyncio.to_thread(self._within_root, name) if name else None
+            self._dumps.flush()
+            self._dumps.folder = folder
+        if change.dump_requests_threshold is not None:
+            self._dumps.flush()
+            self._dumps.threshold = change.dump_requests_threshold
+        if change.log_requests is not None:
+            self._log.is_on = change.log_requests
+        if change.log_requests_level is not None:
+            self._log.level = change.log_requests_level
+        if change.log_level is not None:
+            _log.setLevel(change.log_level.upper())
+
+    def _within_root(self, name: str) -> Path:
+        """Whoever can call this route must not be able to put clients' text wherever the router can write."""
+        if self._root is None:
+            raise RequestError("`dump_requests_folder` needs a router that was started with --dump-requests-root")
+        try:
+            folder = (self._root / name).resolve()
+            if not folder.is_relative_to(self._root):
+                raise RequestError(f"`dump_requests_folder` must be within {self._root}")
+            return writable(folder)
+        except (OSError, ValueError, RuntimeError) as error:  # the last two: a NUL, and a loop of links
+            raise RequestError(f"`dump_requests_folder` cannot be written: {error}") from error

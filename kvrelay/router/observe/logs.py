@@ -1,0 +1,83 @@
+"""Says what became of a request, in as much detail as is wanted."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from kvrelay.router.choice import Choice
+from kvrelay.router.observe.visit import Visit
+from kvrelay.router.retries import Leg
+
+log = logging.getLogger(__name__)
+
+Json = dict[str, Any]
+Decode = Callable[[list[int]], str]
+
+EVERYTHING = 3
+_SHORT = 2048  # characters
+
+
+@dataclass(slots=True)
+class RequestLog:
+    decode: Decode
+    is_on: bool
+    level: int
+
+    def observe(self, visit: Visit) -> None:
+        for choice in visit.choices:
+            for attempt, leg in enumerate(choice.timeline.legs, 1):
+                if leg.failure and visit.status != 429:  # an overloaded cluster needs no flood of lines as well
+                    fields = {"request_id": visit.id, "sequence": choice.index, "attempt": attempt, **_leg(leg)}
+                    log.warning("an attempt failed", extra={"fields": fields})
+        if self.is_on:
+            log.info("a request ended", extra={"fields": describe(visit, self.level, self.decode)})
+
+
+def describe(visit: Visit, level: int, decode: Decode) -> Json:
+    """Levels are SGLang's: 0 is metadata, 1 adds sampling parameters, 2 shortened texts, and 3 all of them."""
+    return {
+        "request_id": visit.id,
+        "route": visit.route,
+        "status": visit.status,
+        "error": visit.error,
+        "began": round(visit.unix_time, 6),
+        "seconds": round(visit.ended - visit.began, 6),
+        "sequences": [_sequence(choice, level, decode) for choice in visit.choices],
+    }
+
+
+def _sequence(choice: Choice, level: int, decode: Decode) -> Json:
+    fields = {
+        "prompt_tokens": len(choice.prompt),
+        "cached_tokens": choice.cached_tokens,
+        "completion_tokens": len(choice.tokens),
+        "finish_reason": choice.finish,
+        "timings": msgspec.to_builtins(choice.timeline.breakdown()) if choice.tokens else None,
+        "attempts": [_leg(leg) for leg in choice.timeline.legs],
+    }
+    if level >= 1:
+        fields["sampling"] = msgspec.to_builtins(choice.sampling) | {"stop": choice.stops}
+    if level == 2:
+        ids = choice.prompt if len(choice.prompt) <= 2 * _SHORT else choice.prompt[:_SHORT] + choice.prompt[-_SHORT:]
+        fields |= {"prompt": _shorten(decode(ids)), "text": _shorten(choice.text)}
+    if level == EVERYTHING:
+        fields |= {"prompt": decode(choice.prompt), "text": choice.text}
+        fields |= {"input_ids": choice.prompt, "output_ids": choice.tokens}
+    return fields
+
+
+def _leg(leg: Leg) -> Json:
+    return {
+        "room": str(leg.room),  # most readers of JSON would round it
+        "decode_node": leg.decode,
+        "prefill_node": leg.prefill,
+        "seconds": leg.ended and round(leg.ended - leg.started, 6),
+        "failure": leg.failure,
+    }
+
+
+def _shorten(text: str) -> str:
+    return text if len(text) <= _SHORT else f"{text[: _SHORT // 2]} ... {text[-_SHORT // 2 :]}"

@@ -1,0 +1,52 @@
+"""Sets up those that hear of each request as it ends."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from kvrelay.protocol.errors import StartupError
+from kvrelay.router.observe.dumps import Dumps, writable
+from kvrelay.router.observe.logs import Decode, RequestLog
+from kvrelay.router.observe.visit import Visit
+from kvrelay.settings import GIB, RouterSettings
+
+
+class Observers:
+    def __init__(self, settings: RouterSettings, decode: Decode) -> None:
+        folder = _folder("--dump-requests-folder", settings.dump_requests_folder)
+        self.dump_root = _folder("--dump-requests-root", settings.dump_requests_root) or folder
+        self.log = RequestLog(decode, settings.log_requests, settings.log_requests_level)
+        self.dumps = Dumps(decode, folder, settings.dump_requests_threshold, settings.dump_requests_gib * GIB)
+        self.all: list[Callable[[Visit], None]] = [self.log.observe, self.dumps.observe]
+        self._closers = [self.dumps.close]
+        if settings.otlp_endpoint:
+            self._trace(_traces_url(settings.otlp_endpoint))
+
+    def close(self) -> None:
+        for close in self._closers:
+            close()
+
+    def _trace(self, url: str) -> None:
+        try:
+            from kvrelay.router.observe.traces import Traces
+        except ImportError as error:
+            raise StartupError(f"--otlp-endpoint needs `pip install 'kvrelay[otel]'`: {error}") from error
+        traces = Traces(url)
+        self.all.append(traces.observe)
+        self._closers.append(traces.close)
+
+
+def _folder(flag: str, path: str | None) -> Path | None:
+    try:
+        return writable(Path(path)) if path else None
+    except OSError as error:
+        raise StartupError(f"{flag} cannot be written: {error}") from error
+
+
+def _traces_url(endpoint: str) -> str:
+    with suppress(ValueError):
+        url = urlsplit(endpoint)
+        if url.scheme in ("http", "https") and url.hostname and url.port != 0:
+            return url.geturl() if url.path.strip("/") else url._replace(path="/v1/traces").geturl()
+    raise StartupError("--otlp-endpoint must be the URL of an OTLP/HTTP collector, such as http://collector:4318")

@@ -1,0 +1,106 @@
+"""Sends a trace of each request to an OpenTelemetry collector.
+
+The router makes the nodes' spans too, from the durations that they report, so nodes need no exporter and clocks need
+not agree.
+"""
+
+import threading
+from functools import lru_cache
+from typing import Any
+
+from opentelemetry.context import Context
+from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+from opentelemetry.sdk.resources import Resource
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor
+from opentelemetry.sdk.trace.sampling import ALWAYS_ON, Sampler
+from opentelemetry.trace import Span, SpanKind, StatusCode, Tracer, set_span_in_context
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+from kvrelay import __version__
+from kvrelay.router.observe.visit import Visit
+from kvrelay.router.retries import Leg
+
+MAX_SEQUENCES = 8  # of a batch, that get spans: making them for a thousand would stall every stream
+_EXIT_SECONDS = 2.0  # for the last spans to leave
+
+
+class Traces:
+    def __init__(self, url: str) -> None:
+        self._processor = BatchSpanProcessor(OTLPSpanExporter(url))
+        self._resource = Resource.create({"service.version": __version__})
+        self._router = self._new_tracer({"service.name": "kvrelay-router"}, None)  # sampled as the environment says
+        self._node = lru_cache(1024)(self._new_node)
+
+    def observe(self, visit: Visit) -> None:
+        parent = TraceContextTextMapPropagator().extract(visit.headers, Context())
+        name = f"{visit.method} {visit.route}"
+        span = self._router.start_span(name, parent, SpanKind.SERVER, start_time=_nanoseconds(visit, visit.began))
+        if not span.is_recording():
+            return
+        span.set_attributes(
+            {
+                "http.request.method": visit.method,
+                "http.route": visit.route,
+                "http.response.status_code": visit.status,
+                "gen_ai.usage.input_tokens": sum(len(choice.prompt) for choice in visit.choices),
+                "gen_ai.usage.output_tokens": sum(len(choice.tokens) for choice in visit.choices),
+                "kvrelay.request_id": visit.id,
+                "kvrelay.sequences": len(visit.choices),
+            }
+        )
+        if visit.status >= 500:
+            span.set_status(StatusCode.ERROR, visit.error)
+        for choice in visit.choices[:MAX_SEQUENCES]:
+            for number, leg in enumerate(choice.timeline.legs, 1):
+                self._attempt(visit, span, leg, {"kvrelay.sequence": choice.index, "kvrelay.attempt": number})
+        span.end(_nanoseconds(visit, visit.ended))
+
+    def close(self) -> None:
+        """The SDK would wait half a minute for a collector that is away."""
+        closing = threading.Thread(target=self._processor.shutdown, daemon=True)
+        closing.start()
+        closing.join(_EXIT_SECONDS)
+
+    def _attempt(self, visit: Visit, request: Span, leg: Leg, attributes: dict[str, Any]) -> None:
+        ended = leg.ended or visit.ended
+
+        def add(tracer: Tracer, name: str, parent: Span, start: float, end: float, failure: str | None = None) -> Span:
+            start, end = (_nanoseconds(visit, min(moment, ended)) for moment in (start, end))
+            span = tracer.start_span(name, set_span_in_context(parent), attributes=attributes, start_time=start)
+            if failure:
+                span.set_status(StatusCode.ERROR, failure)
+            span.end(end)
+            return span
+
+        attributes["kvrelay.room"] = str(leg.room)
+        decode, timing = self._node("decode", leg.decode), leg.timing
+        attempt = add(decode, "attempt", request, leg.started, ended, leg.failure)
+        if timing is None or leg.first_token is None:
+            if leg.prefill:  # how far it got is not known
+                add(self._node("prefill", leg.prefill), "handoff", attempt, leg.started, ended)
+            return
+        stages = {"prefill_queue": timing.prefill_queue, "prefill": timing.prefill, "transfer": timing.transfer}
+        on_the_wire = max(0.0, leg.first_token - leg.started - timing.queue - sum(stages.values()))
+        arrived = leg.started + on_the_wire / 2
+        add(decode, "queue", attempt, arrived, at := arrived + timing.queue)
+        if leg.prefill and timing.handed_off:
+            prefill = self._node("prefill", leg.prefill)
+            handoff = add(prefill, "handoff", attempt, at, at + sum(stages.values()))
+            for name, seconds in stages.items():
+                add(prefill, name, handoff, at, at := at + seconds)
+        else:
+            add(decode, "prefill", attempt, at, at + timing.prefill)
+        add(decode, "decode", attempt, leg.first_token, ended)
+
+    def _new_node(self, role: str, node: str) -> Tracer:
+        return self._new_tracer({"service.name": f"kvrelay-{role}", "service.instance.id": node}, ALWAYS_ON)
+
+    def _new_tracer(self, identity: dict[str, str], sampler: Sampler | None) -> Tracer:
+        provider = TracerProvider(sampler, self._resource.merge(Resource(identity)), shutdown_on_exit=False)
+        provider.add_span_processor(self._processor)
+        return provider.get_tracer("kvrelay")
+
+
+def _nanoseconds(visit: Visit, moment: float) -> int:
+    return round(visit.unix_time * 1e9) + round((moment - visit.began) * 1e9)

@@ -1,0 +1,106 @@
+import socket
+import subprocess
+import sys
+import threading
+import time
+
+import pytest
+
+from kvrelay.protocol.errors import StartupError
+from kvrelay.protocol.messages import Refused, Timing, Update, Updates
+from kvrelay.router.observe import traces
+from kvrelay.router.observe.observers import Observers
+from kvrelay.settings import RouterSettings
+from tests.router.api.door import WORD
+from tests.support.cluster import eventually
+from tests.support.collector import collector
+
+TRACE, PARENT = "ab" * 16, "cd" * 8
+
+
+@pytest.fixture
+def traced(open_door):
+    with collector() as receiver:
+        door = open_door(otlp_endpoint=receiver.url)
+
+        def spans():
+            door.settle()
+            door.observers.close()
+            return receiver.spans
+
+        door.spans = spans
+        yield door
+
+
+def test_a_request_is_traced_across_its_attempts_and_nodes(traced):
+    door, began = traced, time.time_ns()
+    door.node.mode, door.headers = "hold", {"Traceparent": f"00-{TRACE}-{PARENT}-01", "X-Request-Id": "mine"}
+    with door.sent("/generate", {"text": "private"}) as connection:
+        door.node.tell(Refused(door.node.rooms(1)[0], "it broke", 502))
+        room = door.node.rooms(2)[1]
+        [course] = door.dispatcher._attempts
+        course.legs[1].prefill = "p"
+        time.sleep(0.02)  # what the node says it took
+        door.node.tell(Updates([Update(room, [WORD], 0, "stop", Timing(0.001, 0.002, 0.004, 0.008, handed_off=True))]))
+        connection.getresponse().read()
+    spans = {span.id: span for span in door.spans()}
+    [root] = [span for span in spans.values() if span.parent == PARENT]
+    assert (root.name, root.service, root.attributes["kvrelay.request_id"]) == (
+        "POST /generate",
+        "kvrelay-router",
+        "mine",
+    )
+    assert began - 10**6 < root.start < root.end < time.time_ns() + 10**6
+    assert ({span.trace for span in spans.values()}, "private" in str(spans)) == ({TRACE}, False)
+    others = [span for span in spans.values() if span is not root]
+    assert sorted((spans[span.parent].name, span.name, span.service, span.node, span.error) for span in others) == [
+        ("POST /generate", "attempt", "kvrelay-decode", "d", ""),
+        ("POST /generate", "attempt", "kvrelay-decode", "d", "it broke"),
+        ("attempt", "decode", "kvrelay-decode", "d", ""),
+        ("attempt", "handoff", "kvrelay-prefill", "p", ""),
+        ("attempt", "queue", "kvrelay-decode", "d", ""),
+        *(("handoff", name, "kvrelay-prefill", "p", "") for name in ("prefill", "prefill_queue", "transfer")),
+    ]
+    assert all(spans[span.parent].start <= span.start <= span.end <= spans[span.parent].end + 1000 for span in others)
+    lasted = {span.name: round((span.end - span.start) / 1e6) for span in others}
+    assert lasted.items() >= {"queue": 1, "prefill_queue": 2, "prefill": 4, "transfer": 8, "handoff": 14}.items()
+
+
+@pytest.mark.parametrize(("header", "parents"), [(f"00-{TRACE}-{PARENT}-00", []), ("nonsense", [""])])
+def test_an_unsampled_request_leaves_nothing_and_a_bad_header_starts_a_trace(traced, header, parents):
+    traced.headers = {"traceparent": header}
+    traced.post("/generate", {"text": ["a"] * 20})
+    assert [span.parent for span in traced.spans() if span.name != "attempt"] == parents
+    assert len(traced.spans()) == len(parents) * (1 + traces.MAX_SEQUENCES)
+
+
+def test_a_collector_that_never_answers_holds_up_nothing(open_door, monkeypatch, caplog):
+    monkeypatch.setenv("OTEL_BSP_SCHEDULE_DELAY", "1")
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_TIMEOUT", "600")
+    monkeypatch.setattr(traces, "_EXIT_SECONDS", 0.01)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        door = open_door(otlp_endpoint=f"http://127.0.0.1:{silent.getsockname()[1]}")
+        door.post("/generate", {"text": "a"})
+        with silent.accept()[0]:
+            door.post("/generate", {"text": "a"})
+            (closing := threading.Thread(target=door.observers.close)).start()
+            eventually(lambda: not closing.is_alive(), seconds=20)
+            caplog.set_level("CRITICAL", "opentelemetry")  # the exporter is about to find its connection broken
+
+
+@pytest.mark.parametrize("endpoint", ["collector:4318", "grpc://collector", "http://", "http://[", "http://a:b"])
+def test_an_endpoint_that_is_no_url_is_refused(endpoint):
+    with pytest.raises(StartupError, match="--otlp-endpoint must be"):
+        Observers(RouterSettings(otlp_endpoint=endpoint), str)
+
+
+def test_the_extra_is_needed_only_for_traces():
+    script = """
+import sys
+sys.modules["opentelemetry"] = sys.modules["torch"] = None
+from kvrelay.router.observe.observers import Observers, RouterSettings
+Observers(RouterSettings(), str)
+print("off is fine")
+Observers(RouterSettings(otlp_endpoint="http://127.0.0.1:1"), str)"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert ("off is fine" in result.stdout, "pip install 'kvrelay[otel]'" in result.stderr) == (True, True)
