@@ -43,6 +43,7 @@ class RouterMetrics:
         self._tokens = Counter[str]()
 
     def count(self, visit: Visit) -> None:
+        self.between_tokens.sort(at_least=4096)
         self._statuses[visit.status] += 1
         if visit.status == 200:
             self._end_to_end.add(visit.ended - visit.began)
@@ -68,12 +69,12 @@ class RouterMetrics:
             ("inter_token_latency", self.between_tokens, "Between a sequence's tokens, as they reach the router."),
             ("e2e_request_latency", self._end_to_end, "From head to last byte, of the requests that succeeded."),
         ):
-            yield HistogramMetricFamily(f"kvrelay_{name}_seconds", text, tally.buckets(), tally.seconds)
+            yield HistogramMetricFamily(f"kvrelay_{name}_seconds", text, *tally.read())
         stages = HistogramMetricFamily(
             "kvrelay_per_stage_req_latency_seconds", "A sequence's time in each stage.", labels=["stage"]
         )
         for stage, tally in self._stages.items():
-            stages.add_metric([stage], tally.buckets(), tally.seconds)
+            stages.add_metric([stage], *tally.read())
         yield stages
 
     def _counters(self) -> Iterator[Metric]:

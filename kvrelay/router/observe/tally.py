@@ -3,20 +3,33 @@
 from bisect import bisect_left
 from itertools import accumulate
 
+import numpy as np
+
 _DECADES = [float(f"{step}e{power}") for power in range(-3, 3) for step in (1, 1.5, 2, 3, 5, 7)]
 BOUNDS = tuple(seconds for seconds in _DECADES if seconds <= 300)
 
 
 class Tally:
-    __slots__ = ("counts", "seconds")
+    __slots__ = ("_counts", "_seconds", "unsorted")
 
     def __init__(self) -> None:
-        self.counts, self.seconds = [0] * (len(BOUNDS) + 1), 0.0
+        self._counts, self._seconds = [0] * (len(BOUNDS) + 1), 0.0
+        self.unsorted: list[float] = []  # appending is cheaper still than `add`; somebody must call `sort` in time
 
     def add(self, seconds: float, events: int = 1) -> None:
         """The events share the time."""
-        self.counts[bisect_left(BOUNDS, seconds / events)] += events
-        self.seconds += seconds
+        self._counts[bisect_left(BOUNDS, seconds / events)] += events
+        self._seconds += seconds
 
-    def buckets(self) -> list[tuple[str, float]]:
-        return list(zip([*map(str, BOUNDS), "+Inf"], accumulate(self.counts), strict=True))
+    def sort(self, at_least: int = 1) -> None:
+        if len(self.unsorted) >= at_least:
+            seconds = np.array(self.unsorted)
+            self.unsorted.clear()
+            counts = np.bincount(np.searchsorted(BOUNDS, seconds), minlength=len(self._counts))
+            self._counts = (counts + self._counts).tolist()
+            self._seconds += float(seconds.sum())
+
+    def read(self) -> tuple[list[tuple[str, float]], float]:
+        """The cumulative buckets, and the sum."""
+        self.sort()
+        return list(zip([*map(str, BOUNDS), "+Inf"], accumulate(self._counts), strict=True)), self._seconds

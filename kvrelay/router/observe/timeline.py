@@ -45,13 +45,15 @@ class Timeline:
     def note(self, update: Update) -> None:
         """Runs for every token."""
         now = monotonic()
-        if self.last_token:
+        if not self.last_token:
+            self.to_first_token.add(now - self.began)
+            self.first_token = now
+        elif update.timing is None and len(update.tokens) == 1:
+            self.between_tokens.unsorted.append(now - self.last_token)
+        else:
             self.between_tokens.add(now - self.last_token, len(update.tokens))
             if update.timing:
                 self.stalled += now - self.last_token
-        else:
-            self.to_first_token.add(now - self.began)
-            self.first_token = now
         self.last_token = now
 
     def end(self) -> None:

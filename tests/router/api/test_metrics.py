@@ -2,6 +2,7 @@ import msgspec
 import pytest
 
 from kvrelay.protocol.messages import Refused, Timing, Update, Updates
+from kvrelay.router.observe.tally import Tally
 from tests.router.api.door import BODIES, WORD, scrape
 from tests.support.cluster import events, eventually, generate_body
 from tests.support.fakes import record
@@ -92,3 +93,11 @@ def test_a_node_that_is_there_twice_is_shown_once_and_a_lost_one_is_only_counted
     del roster.nodes["again"]
     roster.nodes["d"].lost = True
     assert (scrape(door)["nodes{decode,lost}"], "pages{d,decode,free}" in scrape(door)) == (1, False)
+
+
+def test_what_is_sorted_later_falls_into_the_same_buckets():
+    at_once, later = Tally(), Tally()
+    for seconds in (0, 0.5, 0.75, 1, 1, 4096):
+        at_once.add(seconds)
+        later.unsorted.append(seconds)
+    assert later.read() == later.read() == at_once.read()
