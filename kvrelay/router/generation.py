@@ -21,6 +21,7 @@ class Generation:
     def __init__(self, choices: list[Choice], priority: int, dispatcher: Dispatcher) -> None:
         self.choices = choices
         self._dispatcher = dispatcher
+        self._new_future = asyncio.get_running_loop().create_future  # finding the loop is a system call
         self._unfinished = len(choices)
         self.courses = [Course(choice.prompt, choice.sampling, priority) for choice in choices]
         self._news: deque[tuple[Choice, News]] = deque()
@@ -44,7 +45,7 @@ class Generation:
     async def __anext__(self) -> Delta:
         while self._unfinished:
             if not self._news:
-                self._waiter = asyncio.get_running_loop().create_future()
+                self._waiter = self._new_future()
                 await self._waiter
                 self._waiter = None
             choice, news = self._news.popleft()
