@@ -78,8 +78,12 @@ def _delta(choice: Choice, text: str) -> Json:
 
 
 def _choice(choice: Choice, content: Json) -> Json:
-    fields = {"index": choice.index, **content, "logprobs": None, "finish_reason": choice.finish}
-    return fields | {"timings": choice.timeline.breakdown()} if choice.finish else fields
+    return {"index": choice.index, **content, "logprobs": None, "finish_reason": choice.finish}
+
+
+def _timings(choices: list[Choice]) -> Json:
+    """Beside `choices`, so that equal answers still have equal choices."""
+    return {"choice_timings": [choice.timeline.breakdown() for choice in choices]}
 
 
 def _job(generation: Generation, body: Request, head: Json, content: Content) -> Job:
@@ -88,7 +92,8 @@ def _job(generation: Generation, body: Request, head: Json, content: Content) ->
 
 
 def _whole(choices: list[Choice], head: Json, content: Content) -> Json:
-    return {**head, "choices": [_choice(each, content(each, each.text)) for each in choices], "usage": _usage(choices)}
+    answers = [_choice(each, content(each, each.text)) for each in choices]
+    return {**head, "choices": answers, "usage": _usage(choices), **_timings(choices)}
 
 
 async def _chunks(
@@ -97,7 +102,8 @@ async def _chunks(
     async for choice, text in generation:
         if text or choice.finish:
             usage = _usage([choice]) if options.continuous_usage_stats else None
-            yield {**head, "choices": [_choice(choice, content(choice, text))], "usage": usage}
+            chunk = {**head, "choices": [_choice(choice, content(choice, text))], "usage": usage}
+            yield chunk | _timings([choice]) if choice.finish else chunk
     if options.include_usage:
         yield {**head, "choices": [], "usage": _usage(generation.choices)}
 

@@ -44,7 +44,7 @@ def test_the_openai_client_passes_timings_and_the_id_on(door):
         with client.chat.completions.stream(**body) as stream:
             assert list(stream)
         text = client.completions.create(model="default", prompt="a")
-    assert [reply.choices[0].timings["decode_node"] for reply in (whole, last, text)] == ["d"] * 3
+    assert [reply.choice_timings[0]["decode_node"] for reply in (whole, last, text)] == ["d"] * 3
     assert whole.id == f"chatcmpl-{whole._request_id}"
 
 
