@@ -1,0 +1,154 @@
+"""`kvrelay chat`"""
+
+import json
+import re
+import sys
+from collections.abc import Generator, Iterator
+from contextlib import closing, contextmanager, nullcontext, suppress
+from dataclasses import asdict, dataclass
+from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
+from typing import Any
+from urllib.parse import urlsplit
+
+from kvrelay.protocol.addresses import http_urls
+from kvrelay.protocol.errors import StartupError
+from kvrelay.settings import DEFAULT_PORT, flag
+
+Message = dict[str, str]
+
+_CONNECT_SECONDS = 10
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # every escape sequence starts with one; tab and newline pass
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """What is unset is left to the router."""
+
+    temperature: float | None = flag(None, "0 is greedy. Default: 1.", min=0)
+    top_p: float | None = flag(None, "Sample from the likeliest tokens that add up to this share.", min=0, max=1)
+    top_k: int | None = flag(None, "Sample from this many of the likeliest tokens.", min=1)
+    seed: int | None = flag(None, "Makes the replies repeatable.")
+    max_tokens: int | None = flag(None, "The most tokens in a reply. Default: as many as fit.", min=1)
+
+
+def chat(
+    sampling: Sampling,
+    url: str = flag(f"http://127.0.0.1:{DEFAULT_PORT}", "The router's URL."),
+    api_key: str | None = flag(None, "The router's --api-key, if it has one."),
+    system: str | None = flag(None, "A system prompt."),
+) -> None:
+    """Chat with the served model. Each line is a message, also when it comes from a pipe."""
+    router, at_terminal = _Router(url, api_key, sampling), sys.stdin.isatty()
+    for stream in (sys.stdin, sys.stdout):
+        stream.reconfigure(errors="replace")  # type: ignore[union-attr]
+    if at_terminal:
+        _note(f"{router.model()}. Ctrl-C stops a reply, /clear forgets the chat, and Ctrl-D leaves.")
+    opening = [{"role": "system", "content": system}] if system else []
+    history = opening
+    for line in filter(None, map(str.strip, _typed_lines() if at_terminal else sys.stdin)):
+        if line == "/clear":
+            history = opening
+            continue
+        asked = [*history, {"role": "user", "content": line}]
+        try:
+            if reply := _show(router.reply(asked), stoppable=at_terminal):
+                history = [*asked, {"role": "assistant", "content": reply}]
+        except StartupError as error:
+            if not at_terminal:
+                raise
+            _note(f"error: {error}")
+
+
+def _typed_lines() -> Iterator[str]:
+    with suppress(ImportError):
+        import readline  # noqa: F401  # gives `input` line editing and the arrow keys
+    while True:
+        try:
+            if not sys.stdout.isatty():  # where replies go to a file, the prompt must not
+                print("> ", end="", file=sys.stderr, flush=True)
+            yield input("> " if sys.stdout.isatty() else "")
+        except KeyboardInterrupt:
+            _note("")
+        except EOFError:
+            _note("")
+            return
+
+
+def _show(pieces: Generator[str, None, None], stoppable: bool) -> str:
+    """Returns as much as was shown."""
+    reply = ""
+    try:
+        with closing(pieces), suppress(KeyboardInterrupt) if stoppable else nullcontext():
+            for piece in pieces:
+                reply += piece
+                print(_CONTROLS.sub("", piece), end="", flush=True)
+    except StartupError:
+        print(end="\n" if reply else "", flush=True)
+        raise
+    print(flush=True)
+    return reply
+
+
+def _note(text: str) -> None:
+    print(_one_line(text), file=sys.stderr, flush=True)
+
+
+def _one_line(text: str) -> str:
+    return _CONTROLS.sub("", " ".join(text.split()))
+
+
+class _Router:
+    def __init__(self, url: str, api_key: str | None, sampling: Sampling) -> None:
+        self._url, *others = http_urls(url, "--url")
+        if others:
+            raise StartupError("--url takes one URL")
+        key = (api_key or "").strip()
+        if not key.isprintable():
+            raise StartupError("--api-key has a character that cannot be sent")
+        self._headers = {"Content-Type": b"application/json", "Authorization": f"Bearer {key}".encode()}
+        self._options = {name: value for name, value in asdict(sampling).items() if value is not None}
+
+    def model(self) -> str:
+        with self._open("GET", "/v1/models") as response:
+            return str(json.load(response)["data"][0]["id"])
+
+    def reply(self, messages: list[Message]) -> Generator[str, None, None]:
+        """Closing it hangs up, which cancels the work."""
+        body = json.dumps({"messages": messages, "stream": True, **self._options})
+        with self._open("POST", "/v1/chat/completions", body) as response:
+            for data in (line[6:].strip() for line in response if line.startswith(b"data: ")):
+                if data == b"[DONE]":
+                    return
+                if "error" in (event := json.loads(data)):
+                    raise StartupError(f"the reply failed: {_cause(event)}")
+                yield event["choices"][0]["delta"]["content"]
+        raise StartupError("the connection ended before the reply did")
+
+    @contextmanager
+    def _open(self, method: str, path: str, body: str | None = None) -> Iterator[HTTPResponse]:
+        parts = urlsplit(self._url)
+        kind = HTTPSConnection if parts.scheme == "https" else HTTPConnection
+        try:
+            with closing(kind(parts.netloc, timeout=_CONNECT_SECONDS)) as connection:
+                connection.request(method, parts.path + path, body, self._headers)
+                if body:
+                    connection.sock.settimeout(None)  # a reply may wait in a queue for any time
+                with connection.getresponse() as response:
+                    if response.status != 200:
+                        raise StartupError(f"the router answered {response.status}: {_refusal(response)}")
+                    yield response
+        except (OSError, HTTPException) as error:
+            raise StartupError(_one_line(f"no kvrelay router answers at {self._url}: {error}")) from error
+        except (ValueError, LookupError, TypeError) as error:
+            raise StartupError(f"what answers at {self._url} is not a kvrelay router") from error
+
+
+def _refusal(response: HTTPResponse) -> str:
+    try:
+        return _cause(json.load(response))
+    except (ValueError, LookupError, TypeError):  # a proxy's page
+        return _one_line(response.reason)
+
+
+def _cause(body: dict[str, Any]) -> str:
+    return _one_line(str(body["error"]["message"]))
