@@ -1,0 +1,79 @@
+// Asks the router for its metrics once a second, and redraws the page.
+
+import { byId, count, element, stageFigure } from "./draw.js";
+import { History, SPAN } from "./metrics.js";
+import { drawNodes } from "./nodes.js";
+import { drawGap, drawPlots } from "./plots.js";
+import "./prompt.js";
+
+const SMOOTHING = 10; // seconds behind each rate and percentile
+
+const history = new History();
+const clock = () => performance.now() / 1000;
+
+function drawSummary(now) {
+  const nodes = (labels) => now.sum("nodes", labels);
+  const ready = ["prefill", "decode"].map((role) => `${nodes({ role, state: "ready" })} ${role}`);
+  const states = ["starting", "draining", "lost"].filter((state) => nodes({ state }));
+  const others = states.map((state) => `${nodes({ state })} ${state}`);
+  const inFlight = `${now.sum("requests_in_flight")} in flight`;
+  byId("summary").textContent = [...ready, ...others, inFlight].join(" · ");
+  if (!nodes()) notify("No node has joined. Start one, or check that it has this router's --bootstrap.");
+  else if (!nodes({ role: "decode", state: "ready" })) notify("No decode node is ready, so no request can be served.");
+  else notify("");
+}
+
+function notify(text) {
+  if (byId("notice").textContent !== text) byId("notice").textContent = text; // or a screen reader repeats it
+}
+
+function drawTotals(grown) {
+  const stages = "per_stage_req_latency_seconds";
+  const mean = (stage) => grown.sum(`${stages}_sum`, { stage }) / grown.sum(`${stages}_count`, { stage: "queue" });
+  byId("stages").replaceChildren(...stageFigure(mean));
+
+  const answered = (status) => grown.sum("num_requests_total", { status });
+  const events = [
+    ["Served", answered("200"), false],
+    ["Client left", grown.sum("num_aborted_requests_total"), false],
+    ["Prompt tokens", grown.sum("prompt_tokens_total"), false],
+    ["Found cached", grown.sum("cached_tokens_total"), false],
+    ["Too busy (429)", answered("429"), true],
+    ["Failed (503)", answered("503"), true],
+    ["Retries", grown.sum("retries_total"), true],
+    ["Failed hand-offs", grown.sum("num_transfer_failed_reqs_total"), true],
+    ["Fallbacks", grown.sum("fallbacks_total") + grown.sum("local_retries_total") + grown.sum("rested_total"), true],
+    ["Retractions", grown.sum("retractions_total"), true],
+  ];
+  const entries = events.map(([name, times, isBad]) => {
+    const number = element("dd", { className: isBad && times ? "trouble" : "" }, count(times));
+    return element("div", {}, element("dt", {}, name), number);
+  });
+  byId("events").replaceChildren(...entries);
+}
+
+async function scrape() {
+  const reply = await fetch("metrics", { cache: "no-store", signal: AbortSignal.timeout(4000) });
+  return reply.ok ? reply.text() : null;
+}
+
+async function refresh() {
+  const text = await scrape().catch(() => null);
+  setTimeout(refresh, 1000);
+  document.body.classList.toggle("away", text === null);
+  if (text === null) {
+    history.interrupt();
+    drawGap(clock());
+    byId("summary").textContent = "";
+    notify("The router does not answer. This page keeps trying.");
+    return;
+  }
+  history.add(text, clock());
+  const recent = history.last(SMOOTHING);
+  drawSummary(history.now);
+  drawPlots(clock(), recent, history.now);
+  drawNodes(recent, history.now);
+  drawTotals(history.last(SPAN));
+}
+
+refresh();
