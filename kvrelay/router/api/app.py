@@ -6,14 +6,14 @@ from aiohttp import web
 
 from kvrelay.net.http import bears
 from kvrelay.protocol.errors import RequestError
-from kvrelay.router.api import logging_route, openai, sglang
+from kvrelay.router.api import dashboard, logging_route, openai, sglang
 from kvrelay.router.api.intake import Intake
 from kvrelay.router.api.replies import Handler, error_reply
 from kvrelay.router.api.visits import add_id_header
 from kvrelay.router.service import Service
 
 # Every other route needs the API key.
-_OPEN = {"/health", "/ready", "/metrics"}
+_OPEN = {"/health", "/ready", "/metrics", "/dashboard", "/dashboard/{file}"}
 _BEHIND_ADMIN_KEY = {"/cluster", "/cluster/nodes/{id}/drain", "/cluster/nodes/{id}/role", logging_route.PATH}
 _WITHOUT_API_KEY = _OPEN | _BEHIND_ADMIN_KEY
 
@@ -35,7 +35,7 @@ def build_app(
 
     app = web.Application(middlewares=[guard])
     app.on_response_prepare.append(add_id_header)
-    app.add_routes([*routes, *cluster_routes])
+    app.add_routes([*routes, *cluster_routes, *dashboard.routes()])
     return app
 
 
