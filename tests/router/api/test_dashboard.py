@@ -1,0 +1,127 @@
+"""The live page in a real browser, against a router with stand-in nodes."""
+
+import json
+
+import msgspec
+import pytest
+from tokenizers import Tokenizer
+
+from kvrelay.protocol.events import Received
+from kvrelay.protocol.messages import Counters, PageCounts, Queues, Refused, Report, Update, Updates
+from tests.router.api.door import Door
+from tests.support.browser import browser
+from tests.support.cluster import eventually
+from tests.support.fakes import record
+
+MARKUP = '<img src=x onerror="throw 1">\\n"} 1'
+
+
+@pytest.fixture(scope="module")
+def page(tmp_path_factory):
+    with browser(tmp_path_factory.mktemp("profile")) as tab:
+        yield tab
+
+
+def join(door, nodes):
+    """Makes these the cluster's nodes, given as records with their reports."""
+
+    def follow():
+        door.dispatcher.roster.nodes.clear()
+        door.dispatcher.roster.follow({node.incarnation: node for node, _ in nodes})
+        for node, report in nodes:
+            door.dispatcher.handle(Received(node.incarnation, report))
+
+    door.node.send = lambda *_: None  # it would answer probes with a report of its own
+    door.node.loop.call_soon_threadsafe(follow)
+
+
+def test_the_files_are_open_and_allow_nothing_from_elsewhere(open_door):
+    door = open_door(api_key="key")
+    for path in ("/dashboard", "/dashboard/", "/dashboard/main.js"):
+        with door.open(path) as reply:
+            assert (reply.status, reply.url) == (200, door.url + path.rstrip("/"))
+            assert reply.headers["Content-Security-Policy"].startswith("default-src 'none'; script-src 'self';")
+    assert [door.status(f"/dashboard/{name}") for name in ("more.js", "..%2Fapp.py")] == [404, 404]
+
+
+def test_a_prompt_asks_for_the_key_streams_as_text_stops_and_fails_in_words(page, open_door, chat_model):
+    door = open_door(api_key="kéy")
+    door.node.mode = "hold"
+    markup = Tokenizer.from_file(str(chat_model / "tokenizer.json")).encode(MARKUP).ids
+    page.visit(f"{door.url}/dashboard")
+    assert not page.run("document.getElementById('key').checkVisibility()")
+    page.click("#send")
+    page.shows("#problem", "needs its API key")
+    page.type("#key", "wrong")
+    page.click("#send")
+    page.shows("#problem", "not this router's API key")
+
+    page.type("#key", "kéy")
+    page.click("#send")
+    [stopped] = door.node.rooms(1)
+    door.node.tell(Updates([Update(stopped, markup, 0, None)]))
+    page.shows("#answer", MARKUP)
+    page.click("#send")
+    eventually(lambda: door.node.aborted == [stopped] and page.texts("#send, #problem") == ["Send", ""])
+
+    page.click("#send")
+    failed = door.node.rooms(2)[1]
+    door.node.tell(Updates([Update(failed, markup, 0, None)]), Refused(failed, "out of luck", 400))
+    page.shows("#problem", "out of luck")
+    assert page.texts("#answer") == [MARKUP]
+
+
+def test_it_shows_a_hundred_nodes_then_none_then_that_the_router_is_away(page, chat_tokenizer):
+    usual = Report(False, 0, 0, PageCounts(10, 4, 3, 2, 1), Counters(), Queues(1, 2, 4, 5), partners=1)
+    nodes = [(record(f"decode-{number}", "decode"), usual) for number in reversed(range(99))]
+    odd = msgspec.structs.replace(record(MARKUP * 3, "prefill"), faults="fail_job=1")
+    nodes.append((odd, msgspec.structs.replace(usual, draining=True, partners=0)))
+    with Door(chat_tokenizer).running() as door:
+        join(door, nodes)
+        page.visit(f"{door.url}/dashboard")
+        page.shows("#summary", "0 prefill · 99 decode · 1 draining")
+        names = [f"{odd.id} draining, unpaired, injects faults", *(f"decode-{number}" for number in range(99))]
+        assert page.texts("#nodes td:first-child") == names
+        page.shows("#nodes tr", "decode-7 decode 3 5 4 0 0 kB/s 30%")
+        page.shows(".plot", "396 running 495 in hand-off 297 waiting")
+        pool = "held 2 pages, quarantined 1 pages, cached 3 pages, free 4 pages"
+        assert page.run("document.querySelector('#nodes .bar').title") == pool
+
+        ink, light = "getComputedStyle(document.body).color", page.run("getComputedStyle(document.body).color")
+        page.visit(f"{door.url}/dashboard", width=360, scheme="dark")
+        page.shows("#summary", "99 decode")
+        assert page.run(ink) != light
+        assert page.run("[...document.querySelectorAll('html, .scroll')].every((e) => e.scrollWidth <= e.clientWidth)")
+
+        join(door, [])
+        page.shows("#notice", "No node has joined")
+    page.shows("#notice", "The router does not answer")
+
+
+def readings(page, door, texts, question):
+    """Gives the page's arithmetic one scrape every 2 s."""
+    page.visit(f"{door.url}/dashboard")
+    return page.run(f"""import("./dashboard/metrics.js").then(({{ History }}) => {{
+        const history = new History();
+        return {json.dumps(texts)}.map((text, at) => {{
+            history.add(text, 2 * at);
+            const grown = history.last(3);
+            return String({question});
+        }});
+    }})""")
+
+
+def test_a_counter_that_starts_again_or_comes_back_makes_no_spike(page, door):
+    steps = [{"a": 100}, {"a": 110}, {"a": 4}, {"a": 8, "b": 900}, {"b": 904}, {"a": 500, "b": 904}]
+    line = 'kvrelay_x_total{{node="{}",role="decode"}} {}\n'.format
+    texts = ["".join(line(*each) for each in step.items()) for step in steps]
+    assert readings(page, door, texts, "grown.rate('x_total')") == ["NaN", "5", "2.5", "1", "2", "1"]
+
+
+def test_a_percentile_is_of_recent_requests_alone(page, door):
+    def histogram(*counts):
+        buckets = [f'kvrelay_x_bucket{{le="{le}"}} {n}\n' for le, n in zip((2, 10, "+Inf"), counts, strict=True)]
+        return "".join([*buckets, f"kvrelay_x_count {counts[-1]}\n"])
+
+    texts = [histogram(50, 50, 50), *[histogram(50, 54, 54)] * 3, histogram(50, 54, 55)]
+    assert readings(page, door, texts, "grown.quantile('x', 0.5)") == ["NaN", "6", "6", "NaN", "10"]
