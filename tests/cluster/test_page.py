@@ -4,6 +4,7 @@ import re
 
 from tests.support.browser import browser
 from tests.support.cluster import eventually
+from tests.support.models import fresh_prompt
 
 
 def test_a_prompt_from_the_page_crosses_the_cluster_and_moves_every_plot(split, tmp_path):
@@ -20,7 +21,8 @@ def test_a_prompt_from_the_page_crosses_the_cluster_and_moves_every_plot(split, 
         for figure in ("#timings", "#stages"):
             [stages] = page.texts(f"{figure} .legend")
             assert re.sub(r"[\d.]+ m?s ", "", stages) == "queue prefill queue prefill transfer decode"
-        eventually(lambda: all(scale for scale in page.texts(".plot:not(:nth-child(4)) .scale")))  # but the gauges'
+        split.generate(fresh_prompt(20), 4)  # the page's own answer may have ended at its first token
+        eventually(lambda: all(page.texts(".plot:not(:nth-child(4)) .scale")))  # the fourth has gauges
         assert page.texts("#notice, #problem") == ["", ""]
         asked = {each["request"]["url"] for each in page.heard("Network.requestWillBeSent")}
         assert {url for url in asked if not url.startswith(f"{split.url}/")} == set()

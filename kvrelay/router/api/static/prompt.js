@@ -43,7 +43,7 @@ async function* events(reply) {
   }
 }
 
-function show({ error, choices, usage, timings }) {
+function show({ error, choices, usage }) {
   if (error) throw new Error(error.message);
   byId("answer").append(...choices.map((choice) => choice.text ?? choice.delta.content));
   byId("answer").scrollTop = byId("answer").scrollHeight;
@@ -51,6 +51,7 @@ function show({ error, choices, usage, timings }) {
     const cached = usage.prompt_tokens_details.cached_tokens;
     byId("usage").textContent = `${usage.prompt_tokens} tokens in, ${cached} cached, ${usage.completion_tokens} out`;
   }
+  const timings = choices[0]?.timings;
   if (timings) {
     const route = [timings.prefill_node, timings.decode_node].filter(Boolean).join(" → ");
     const retried = timings.attempts > 1 ? `, of which failed attempts took ${duration(timings.failed_attempts)}` : "";
