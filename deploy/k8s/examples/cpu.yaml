@@ -1,0 +1,13 @@
+# A trial without a GPU: SmolLM2-135M-Instruct on about three cores and 5 GiB.
+router:
+  replicas: 1
+
+prefill: &pool
+  gpus: 0
+  flags:
+    threads: 1 # a node counts its host's cores, not its pod's
+  pod:
+    resources:
+      requests: {cpu: 1, memory: 2Gi}
+
+decode: *pool

@@ -1,0 +1,120 @@
+{{/* What the parts' pods have in common. */}}
+
+{{/* Without the chart's version, which would restart every pod at every upgrade. */}}
+{{- define "kvrelay.podMetadata" -}}
+labels:
+  {{- include "kvrelay.selector" . | nindent 2 }}
+{{- with (get .Values .part).pod.annotations }}
+annotations: {{ toJson . }}
+{{- end }}
+{{- end }}
+
+{{- define "kvrelay.podSpec" -}}
+{{- /* A Service called kvrelay would set KVRELAY_PORT. */ -}}
+enableServiceLinks: false
+{{- /* As process 1, a part that is still starting would not hear SIGTERM. */}}
+shareProcessNamespace: true
+automountServiceAccountToken: false
+securityContext:
+  runAsNonRoot: true
+  runAsUser: 10001
+  runAsGroup: 10001
+  fsGroup: 10001
+  fsGroupChangePolicy: OnRootMismatch
+  seccompProfile: {type: RuntimeDefault}
+{{- with .Values.images.pullSecrets }}
+imagePullSecrets:
+  {{- range . }}
+  - name: {{ quote . }}
+  {{- end }}
+{{- end }}
+{{- range $field, $value := pick (get .Values .part).pod "nodeSelector" "tolerations" "affinity" "priorityClassName" }}
+{{ $field }}: {{ toJson $value }}
+{{- end }}
+{{- end }}
+
+{{- define "kvrelay.spread" -}}
+topologySpreadConstraints:
+  - topologyKey: kubernetes.io/hostname
+    maxSkew: 1
+    whenUnsatisfiable: ScheduleAnyway
+    labelSelector:
+      matchLabels:
+        {{- include "kvrelay.selector" . | nindent 8 }}
+{{- end }}
+
+{{- define "kvrelay.container" -}}
+{{- $image := has .part (list "prefill" "decode") | ternary "node" "router" -}}
+image: {{ get .Values.images $image | default (printf "kvrelay-%s:%s" $image .Chart.AppVersion) | quote }}
+imagePullPolicy: {{ .Values.images.pullPolicy }}
+terminationMessagePolicy: FallbackToLogsOnError
+securityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities:
+    drop: [ALL]
+    {{- if and (eq $image "node") .Values.transfer.rdma.ipcLock }}
+    add: [IPC_LOCK]
+    {{- end }}
+{{- end }}
+
+{{/* Takes the path that says that the part has started, and the seconds that it has for that. */}}
+{{- define "kvrelay.probes" -}}
+startupProbe:
+  httpGet: {path: {{ first . }}, port: http}
+  periodSeconds: 2
+  timeoutSeconds: 2
+  failureThreshold: {{ div (last .) 2 }}
+readinessProbe:
+  httpGet: {path: /ready, port: http}
+  periodSeconds: 2
+  timeoutSeconds: 2
+  failureThreshold: 3
+livenessProbe:
+  httpGet: {path: /health, port: http}
+  periodSeconds: 10
+  timeoutSeconds: 5
+  failureThreshold: 3
+{{- end }}
+
+{{/* Takes a dict of flags. JSON keeps a million from becoming 1e+06. */}}
+{{- define "kvrelay.flags" -}}
+{{- range $flag, $value := . }}
+  {{- if kindIs "bool" $value }}
+    {{- if $value }}
+- --{{ $flag }}
+    {{- end }}
+  {{- else if not (has $value (list "" nil)) }}
+- {{ printf "--%s=%s" $flag (kindIs "string" $value | ternary $value (toJson $value)) | quote }}
+  {{- end }}
+{{- end }}
+{{- end }}
+
+{{/* Takes a variable, a Secret and a key in it. */}}
+{{- define "kvrelay.fromSecret" -}}
+- name: {{ index . 0 }}
+  valueFrom: {secretKeyRef: {name: {{ index . 1 | quote }}, key: {{ index . 2 }}}}
+{{- end }}
+
+{{- define "kvrelay.env" -}}
+- {name: HOME, value: /tmp}
+- {name: KVRELAY_LOG_FORMAT, value: {{ .Values.logFormat }}}
+{{ include "kvrelay.fromSecret" (list "KVRELAY_CLUSTER_SECRET" (include "kvrelay.keysSecret" .) "cluster-secret") }}
+{{- range (get .Values .part).pod.env }}
+- {{ toJson . }}
+{{- end }}
+{{- end }}
+
+{{- define "kvrelay.hubEnv" -}}
+- {name: HF_HOME, value: /models/huggingface}
+{{- with .Values.model.tokenSecret }}
+{{ include "kvrelay.fromSecret" (list "HF_TOKEN" . "token") }}
+{{- end }}
+{{- end }}
+
+{{- define "kvrelay.keysEnv" -}}
+{{ include "kvrelay.fromSecret" (list "KVRELAY_ADMIN_KEY" (include "kvrelay.keysSecret" .) "admin-key") }}
+{{- if .Values.keys.requireApiKey }}
+{{ include "kvrelay.fromSecret" (list "KVRELAY_API_KEY" (include "kvrelay.keysSecret" .) "api-key") }}
+{{- end }}
+{{- end }}

@@ -1,0 +1,85 @@
+{{- with merge (dict "part" "bootstrap") . }}
+{{- $etcd := .Values.bootstrap.etcd }}
+apiVersion: v1
+kind: Service
+metadata:
+  {{- /* A Service cannot become headless, so the replicas' has another name. */}}
+  {{- include "kvrelay.metadata" (merge (dict "part" (empty $etcd.urls | ternary "bootstrap" "bootstraps")) $) | nindent 2 }}
+spec:
+  {{- if $etcd.urls }}
+  clusterIP: None
+  publishNotReadyAddresses: true
+  {{- end }}
+  selector:
+    {{- include "kvrelay.selector" . | nindent 4 }}
+  ports:
+    - {name: http, port: 8998, targetPort: http}
+---
+apiVersion: apps/v1
+kind: {{ if $etcd.urls }}StatefulSet{{ else }}Deployment{{ end }}
+metadata:
+  {{- include "kvrelay.metadata" . | nindent 2 }}
+spec:
+  replicas: {{ .Values.bootstrap.replicas }}
+  {{- if $etcd.urls }}
+  serviceName: {{ .Release.Name }}-bootstraps
+  podManagementPolicy: Parallel
+  minReadySeconds: {{ .Values.minReadySeconds }}
+  {{- else }}
+  {{- /* Two directories in memory would split the cluster, while it serves on without any. */}}
+  strategy: {type: Recreate}
+  {{- end }}
+  selector:
+    matchLabels:
+      {{- include "kvrelay.selector" . | nindent 6 }}
+  template:
+    metadata:
+      {{- include "kvrelay.podMetadata" . | nindent 6 }}
+    spec:
+      {{- include "kvrelay.podSpec" . | nindent 6 }}
+      {{- include "kvrelay.spread" . | nindent 6 }}
+      containers:
+        - name: bootstrap
+          {{- include "kvrelay.container" . | nindent 10 }}
+          command: [kvrelay, bootstrap]
+          args:
+            - --port=8998
+            {{- if $etcd.urls }}
+            - {{ join "," $etcd.urls | printf "--etcd=%s" | quote }}
+            - --etcd-prefix={{ $etcd.prefix | default (printf "/kvrelay/%s/%s" .Release.Namespace .Release.Name) }}
+            {{- end }}
+            {{- if $etcd.caSecret }}
+            - --etcd-ca=/etcd/ca/ca.crt
+            {{- end }}
+            {{- if $etcd.clientSecret }}
+            - --etcd-cert=/etcd/client/tls.crt
+            - --etcd-key=/etcd/client/tls.key
+            {{- end }}
+          env:
+            - {name: KVRELAY_HOST, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
+            {{- with $etcd.loginSecret }}
+            {{- include "kvrelay.fromSecret" (list "KVRELAY_ETCD_USER" . "username") | nindent 12 }}
+            {{- include "kvrelay.fromSecret" (list "KVRELAY_ETCD_PASSWORD" . "password") | nindent 12 }}
+            {{- end }}
+            {{- include "kvrelay.env" . | nindent 12 }}
+          ports:
+            - {name: http, containerPort: 8998}
+          {{- include "kvrelay.probes" (list "/health" 120) | nindent 10 }}
+          resources: {{ toJson .Values.bootstrap.pod.resources }}
+          volumeMounts:
+            - {name: tmp, mountPath: /tmp}
+            {{- if $etcd.caSecret }}
+            - {name: etcd-ca, mountPath: /etcd/ca}
+            {{- end }}
+            {{- if $etcd.clientSecret }}
+            - {name: etcd-client, mountPath: /etcd/client}
+            {{- end }}
+      volumes:
+        - {name: tmp, emptyDir: {}}
+        {{- with $etcd.caSecret }}
+        - {name: etcd-ca, secret: {secretName: {{ quote . }}, items: [{key: ca.crt, path: ca.crt}]}}
+        {{- end }}
+        {{- with $etcd.clientSecret }}
+        - {name: etcd-client, secret: {secretName: {{ quote . }}}}
+        {{- end }}
+{{- end }}

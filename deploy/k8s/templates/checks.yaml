@@ -1,0 +1,65 @@
+{{- /* Refuses values that pass the schema one by one, but cannot work together. */}}
+
+{{- if not (regexMatch "^[a-z][-a-z0-9]{0,39}$" .Release.Name) }}
+  {{- fail "the release's name goes into DNS names: begin it with a letter, use no dots, and at most 40 characters" }}
+{{- end }}
+
+{{- with .Values.model }}
+  {{- if and (regexMatch "^[./~]" .name) (not (and .volume (regexMatch "^/models(/|$)" .name))) }}
+    {{- fail "model.name is a folder, so it must be under /models, with model.volume to supply it" }}
+  {{- end }}
+{{- end }}
+
+{{- with .Values.transfer }}
+  {{- if and (eq .backend "local") (or $.Values.prefill.replicas (eq .protocol "rdma")) }}
+    {{- fail "transfer.backend local cannot cross pods: use nixl or mooncake, or set prefill.replicas to 0" }}
+  {{- end }}
+  {{- if and (eq .protocol "rdma") (not .rdma.resources) }}
+    {{- fail "transfer.protocol rdma needs transfer.rdma.resources, or the pods get no adapter" }}
+  {{- end }}
+  {{- if and (ne .protocol "rdma") (or .rdma.resources .rdma.devices .rdma.ipcLock) }}
+    {{- fail "transfer.rdma is set, but KV would go over TCP: set transfer.protocol to rdma" }}
+  {{- end }}
+  {{- if and .hostNetwork $.Values.networkPolicy.enabled }}
+    {{- fail "no policy can close ports under transfer.hostNetwork: turn networkPolicy off, and firewall the hosts" }}
+  {{- end }}
+{{- end }}
+
+{{- range $role := list "prefill" "decode" }}
+  {{- with get $.Values $role }}
+    {{- $shared := and (lt (int .gpus) (int .tp)) (eq (get .flags "tp-backend") "gloo") }}
+    {{- if and .gpus (ne (int .gpus) (int .tp)) (not $shared) }}
+      {{- fail (printf "%s.gpus is %v but %s.tp is %v: each rank takes one GPU" $role .gpus $role .tp) }}
+    {{- end }}
+    {{- if and (not .gpus) (eq (get .flags "tp-backend") "nccl") }}
+      {{- fail (printf "tp-backend nccl needs %s.gpus" $role) }}
+    {{- end }}
+    {{- if and .autoscaling.enabled (or (not .replicas) (gt (int .replicas) (int .autoscaling.maxReplicas))) }}
+      {{- fail (printf "%s.replicas is the least that autoscaling keeps: set it between 1 and maxReplicas" $role) }}
+    {{- end }}
+  {{- end }}
+{{- end }}
+
+{{- with .Values }}
+  {{- if and .prefill.replicas (eq .model.dtype "auto") (ne (empty .prefill.gpus) (empty .decode.gpus)) }}
+    {{- fail "a pool on CPUs and a pool on GPUs would choose different types and never pair: set model.dtype" }}
+  {{- end }}
+  {{- if and .monitoring.serviceMonitor .networkPolicy.enabled (not .networkPolicy.metricsFrom) }}
+    {{- fail "the network policy would keep Prometheus out: name it in networkPolicy.metricsFrom" }}
+  {{- end }}
+  {{- if and .ingress.enabled (not .ingress.host) }}
+    {{- fail "ingress.enabled needs ingress.host" }}
+  {{- end }}
+{{- end }}
+
+{{- with .Values.bootstrap.etcd }}
+  {{- if and (not .urls) (gt (int $.Values.bootstrap.replicas) 1) }}
+    {{- fail "bootstrap.replicas above 1 would each keep a directory of their own: set bootstrap.etcd.urls" }}
+  {{- end }}
+  {{- if and (not .urls) (or .prefix .caSecret .clientSecret .loginSecret) }}
+    {{- fail "bootstrap.etcd is set, but has no urls" }}
+  {{- end }}
+  {{- if and (or .caSecret .clientSecret) (contains "http://" (join "," .urls)) }}
+    {{- fail "certificates for etcd need https:// in bootstrap.etcd.urls" }}
+  {{- end }}
+{{- end }}

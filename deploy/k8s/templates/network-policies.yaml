@@ -1,0 +1,29 @@
+{{- if .Values.networkPolicy.enabled }}
+{{- range $part := include "kvrelay.pools" . | splitList " " | concat (list "bootstrap") }}
+{{- with merge (dict "part" $part) $ }}
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  {{- include "kvrelay.metadata" . | nindent 2 }}
+spec:
+  podSelector:
+    matchLabels:
+      {{- include "kvrelay.selector" . | nindent 6 }}
+  policyTypes: [Ingress]
+  ingress:
+    {{- /* On any port, as a node picks those for messages and transfers when it starts. */}}
+    - from:
+        - podSelector:
+            matchLabels:
+              {{- include "kvrelay.release" . | nindent 14 }}
+            matchExpressions:
+              - {key: app.kubernetes.io/component, operator: In, values: [router, prefill, decode]}
+    {{- with .Values.networkPolicy.metricsFrom }}
+    - from: {{ toJson . }}
+      ports:
+        - port: http
+    {{- end }}
+{{- end }}
+{{- end }}
+{{- end }}

@@ -1,0 +1,84 @@
+{{- range $role := include "kvrelay.pools" . | splitList " " }}
+{{- with merge (dict "part" $role) $ }}
+{{- $pool := get .Values $role }}
+{{- $transfer := .Values.transfer }}
+{{- $devices := deepCopy $transfer.rdma.resources }}
+{{- if $pool.gpus }}
+  {{- $_ := set $devices $pool.gpuResource $pool.gpus }}
+{{- end }}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  {{- include "kvrelay.metadata" . | nindent 2 }}
+spec:
+  {{- if not $pool.autoscaling.enabled }}
+  replicas: {{ $pool.replicas }}
+  {{- end }}
+  minReadySeconds: {{ .Values.minReadySeconds }}
+  {{- /* A new pod may wait for a draining one's GPUs, and then for its image. */}}
+  progressDeadlineSeconds: {{ add .Values.drainSeconds 600 $pool.startupSeconds .Values.minReadySeconds }}
+  strategy:
+    {{- if $pool.surge }}
+    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
+    {{- else }}
+    rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
+    {{- end }}
+  selector:
+    matchLabels:
+      {{- include "kvrelay.selector" . | nindent 6 }}
+  template:
+    metadata:
+      {{- include "kvrelay.podMetadata" . | nindent 6 }}
+    spec:
+      {{- include "kvrelay.podSpec" . | nindent 6 }}
+      terminationGracePeriodSeconds: {{ add .Values.drainSeconds 15 }}
+      {{- if $transfer.hostNetwork }}
+      hostNetwork: true
+      dnsPolicy: ClusterFirstWithHostNet
+      {{- end }}
+      containers:
+        - name: {{ $role }}
+          {{- include "kvrelay.container" . | nindent 10 }}
+          {{- if $transfer.rdma.ipcLock }}
+          {{- /* Kubernetes only permits a capability to a user other than root; this takes it up. */}}
+          command: [setpriv-ipc-lock, --inh-caps=+ipc_lock, --ambient-caps=+ipc_lock, kvrelay, {{ $role }}]
+          {{- else }}
+          command: [kvrelay, {{ $role }}]
+          {{- end }}
+          args:
+            {{- include "kvrelay.flags" (dict
+              "port" $pool.port
+              "bootstrap" (include "kvrelay.bootstrapUrls" .)
+              "model" .Values.model.name
+              "dtype" .Values.model.dtype
+              "page-size" .Values.model.pageSize
+              "load-format" .Values.model.loadFormat
+              "device" (empty $pool.gpus | ternary "cpu" "cuda")
+              "tp" $pool.tp
+              "transfer" $transfer.backend
+              "transfer-protocol" (eq $transfer.backend "local" | ternary "" $transfer.protocol)
+              "ib-device" $transfer.rdma.devices
+              "kv-checksum" $transfer.checksum
+              "drain-seconds" .Values.drainSeconds
+              | merge (deepCopy $pool.flags)) | trim | nindent 12 }}
+          env:
+            - {name: KVRELAY_HOST, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
+            - {name: KVRELAY_NODE_ID, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
+            {{- include "kvrelay.hubEnv" . | nindent 12 }}
+            {{- include "kvrelay.env" . | nindent 12 }}
+          ports:
+            - {name: http, containerPort: {{ $pool.port }}}
+          {{- include "kvrelay.probes" (list "/ready" $pool.startupSeconds) | nindent 10 }}
+          resources: {{ $pool.pod.resources | default dict | deepCopy | merge (dict "limits" $devices) | toJson }}
+          volumeMounts:
+            - {name: tmp, mountPath: /tmp}
+            - {name: shm, mountPath: /dev/shm}
+            - {name: models, mountPath: /models}
+      volumes:
+        - {name: tmp, emptyDir: {}}
+        - {name: shm, emptyDir: {medium: Memory, sizeLimit: {{ $pool.sharedMemory }}}}
+        - name: models
+          {{- .Values.model.volume | default (dict "emptyDir" dict) | toYaml | nindent 10 }}
+{{- end }}
+{{- end }}

@@ -1,0 +1,73 @@
+{{- with merge (dict "part" "router") . }}
+{{- $router := .Values.router }}
+apiVersion: v1
+kind: Service
+metadata:
+  {{- include "kvrelay.metadata" . | nindent 2 }}
+  annotations: {{ toJson $router.service.annotations }}
+spec:
+  type: {{ $router.service.type }}
+  selector:
+    {{- include "kvrelay.selector" . | nindent 4 }}
+  ports:
+    - {name: http, port: {{ $router.service.port }}, targetPort: http}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  {{- include "kvrelay.metadata" . | nindent 2 }}
+spec:
+  replicas: {{ $router.replicas }}
+  minReadySeconds: {{ .Values.minReadySeconds }}
+  {{- /* A router is ready only once a decode node is. */}}
+  progressDeadlineSeconds: {{ add .Values.decode.startupSeconds .Values.minReadySeconds 600 }}
+  strategy:
+    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
+  selector:
+    matchLabels:
+      {{- include "kvrelay.selector" . | nindent 6 }}
+  template:
+    metadata:
+      {{- include "kvrelay.podMetadata" . | nindent 6 }}
+    spec:
+      {{- include "kvrelay.podSpec" . | nindent 6 }}
+      {{- include "kvrelay.spread" . | nindent 6 }}
+      terminationGracePeriodSeconds: {{ add $router.pauseSeconds .Values.drainSeconds 10 }}
+      containers:
+        - name: router
+          {{- include "kvrelay.container" . | nindent 10 }}
+          command: [kvrelay, router]
+          args:
+            {{- include "kvrelay.flags" (dict
+              "host" $router.host
+              "port" 8000
+              "bootstrap" (include "kvrelay.bootstrapUrls" .)
+              "model" .Values.model.name
+              "served-model-name" .Values.model.servedName
+              "drain-seconds" .Values.drainSeconds
+              "otlp-endpoint" $router.otlpEndpoint
+              | merge (deepCopy $router.flags)) | trim | nindent 12 }}
+          env:
+            {{- include "kvrelay.keysEnv" . | nindent 12 }}
+            {{- include "kvrelay.hubEnv" . | nindent 12 }}
+            {{- include "kvrelay.env" . | nindent 12 }}
+          ports:
+            - {name: http, containerPort: 8000}
+          {{- include "kvrelay.probes" (list "/health" 300) | nindent 10 }}
+          lifecycle:
+            preStop:
+              sleep: {seconds: {{ $router.pauseSeconds }}}
+          resources: {{ toJson $router.pod.resources }}
+          volumeMounts:
+            - {name: tmp, mountPath: /tmp}
+            - {name: models, mountPath: /models}
+      volumes:
+        - {name: tmp, emptyDir: {}}
+        - name: models
+          {{- /* A tokenizer from the hub is too small to tie the routers to the nodes' volume. */}}
+          {{- if hasPrefix "/" .Values.model.name }}
+          {{- toYaml .Values.model.volume | nindent 10 }}
+          {{- else }}
+          emptyDir: {}
+          {{- end }}
+{{- end }}

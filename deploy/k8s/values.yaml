@@ -1,0 +1,119 @@
+# docs/deploying.md is the guide, and examples/ has three whole deployments.
+
+images:
+  router: "" # also for bootstrap servers. Default: kvrelay-router:VERSION
+  node: "" # Default: kvrelay-node:VERSION
+  pullPolicy: IfNotPresent
+  pullSecrets: [] # names
+
+model:
+  name: HuggingFaceTB/SmolLM2-135M-Instruct # on the hub, or a folder under /models
+  servedName: "" # what clients call it, which should outlast a change of weights. Default: `name`
+  volume: {} # any volume source, mounted at /models. Without one, each new pod downloads the model
+  tokenSecret: "" # a Secret whose `token` opens the hub
+  dtype: auto
+  pageSize: 16
+  loadFormat: safetensors
+
+transfer:
+  backend: nixl # or mooncake
+  protocol: tcp # or rdma
+  checksum: false
+  hostNetwork: false # for the nodes. A host then holds at most one pod of each pool
+  rdma:
+    resources: {} # what gives a pod its adapters, as in {rdma/hca: 1}
+    devices: "" # as --ib-device. Default: all
+    ipcLock: false # lets a node pin more memory than the container runtime's limit
+
+keys:
+  existingSecret: "" # with cluster-secret, admin-key and api-key. Default: random ones, made once
+  requireApiKey: true
+
+# What is under way gets this long once its pod is told to stop. An idle pod stops at once.
+# Keep it above your longest answer: after a change of weights, a stream has nowhere to move.
+drainSeconds: 300
+# A new pod is ready for this long before an old one goes, so that every router and Service has found it.
+minReadySeconds: 10
+
+router:
+  replicas: 2
+  host: 0.0.0.0 # "::" in an IPv6 cluster
+  pauseSeconds: 10 # it listens for this long after its deletion, while Services and ingresses forget it
+  otlpEndpoint: "" # where traces go
+  service:
+    type: ClusterIP
+    port: 8000
+    annotations: {}
+  flags: {} # of `kvrelay router`, as in {max-requests: 1024}
+  pod: # every part takes resources, env, annotations, nodeSelector, tolerations, affinity and priorityClassName
+    resources:
+      requests: {cpu: 500m, memory: 512Mi}
+
+bootstrap:
+  replicas: 1 # more need etcd
+  etcd:
+    urls: [] # Default: the directory is in memory
+    prefix: "" # Default: /kvrelay/NAMESPACE/RELEASE
+    caSecret: "" # a Secret with ca.crt
+    clientSecret: "" # a Secret with tls.crt and tls.key
+    loginSecret: "" # a Secret with username and password
+  pod:
+    resources:
+      requests: {cpu: 100m, memory: 128Mi}
+
+prefill:
+  replicas: 1 # 0 is the colocated baseline
+  tp: 1
+  gpus: 1 # for each pod. 0 runs on the CPU
+  gpuResource: nvidia.com/gpu
+  port: 8001 # for probes and metrics
+  sharedMemory: 1Gi # /dev/shm, for NCCL and UCX
+  startupSeconds: 1800 # to download and load the model
+  surge: true # start a new pod before an old one stops, which takes spare GPUs
+  autoscaling: # from `replicas` upward
+    enabled: false
+    maxReplicas: 4
+    target: 8192 # prompt tokens that wait on each node
+  flags: {} # of `kvrelay prefill`, as in {step-tokens: 16384}
+  pod: {}
+
+decode:
+  replicas: 1
+  tp: 1
+  gpus: 1
+  gpuResource: nvidia.com/gpu
+  port: 8002
+  sharedMemory: 1Gi
+  startupSeconds: 1800
+  surge: true
+  autoscaling:
+    enabled: false
+    maxReplicas: 4
+    target: 0.7 # the share of each node's KV pool that is in use
+  flags: {}
+  pod: {}
+
+disruptionBudgets:
+  enabled: true
+  maxUnavailable: 1 # of each part
+
+networkPolicy:
+  enabled: true
+  metricsFrom: [] # NetworkPolicy peers that may reach the HTTP ports of nodes and bootstrap servers
+
+ingress:
+  enabled: false
+  className: ""
+  host: ""
+  tlsSecret: ""
+  paths: [/v1, /generate] # not /, as /metrics takes no key
+  annotations: {}
+
+logFormat: text # or json
+
+monitoring:
+  serviceMonitor: false
+  alerts: false # a PrometheusRule
+  dashboard: false # a ConfigMap for Grafana's sidecar
+  interval: 15s
+  labels: {} # by which your Prometheus selects these
