@@ -1,0 +1,58 @@
+"""The chart, its examples, and the real Helm."""
+
+import json
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import yaml
+
+ROOT = Path(__file__).parents[2]
+CHART = ROOT / "deploy/k8s"
+EXAMPLES = sorted(path.stem for path in CHART.glob("examples/*.yaml"))
+
+
+class HelmError(Exception):
+    pass
+
+
+def need(*programs):
+    for program in programs:
+        if not shutil.which(program):
+            pytest.skip(f"needs the program {program} (see docs/deploying.md)")
+
+
+def helm(*arguments, example=None, values=None):
+    """`values` are by dotted path, and go on top of the example's."""
+    need("helm")
+    command = ["helm", *arguments, *([f"--values={CHART}/examples/{example}.yaml"] if example else [])]
+    command += [f"--set-json={path}={json.dumps(value)}" for path, value in (values or {}).items()]
+    done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode:
+        raise HelmError(done.stderr)
+    return done.stdout
+
+
+def render(values=None, example=None, release="llm", chart=CHART):
+    """The objects by kind and name, as in `Deployment/llm-decode`."""
+    objects = yaml.safe_load_all(helm("template", release, chart, example=example, values=values))
+    return {f"{each['kind']}/{each['metadata']['name']}": each for each in objects if each}
+
+
+def pod_of(objects, part):
+    workload = objects.get(f"Deployment/llm-{part}") or objects[f"StatefulSet/llm-{part}"]
+    return workload["spec"]["template"]
+
+
+def container_of(objects, part):
+    return pod_of(objects, part)["spec"]["containers"][0]
+
+
+def selects(selector, labels):
+    """Whether a Kubernetes label selector matches."""
+    wanted = {key: [value] for key, value in selector.get("matchLabels", {}).items()}
+    for expression in selector.get("matchExpressions", ()):
+        assert expression["operator"] == "In"
+        wanted[expression["key"]] = expression["values"]
+    return all(labels.get(key) in values for key, values in wanted.items())
