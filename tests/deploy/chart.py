@@ -34,9 +34,9 @@ def helm(*arguments, example=None, values=None):
     return done.stdout
 
 
-def render(values=None, example=None, release="llm", chart=CHART):
+def render(values=None, example=None, release="llm"):
     """The objects by kind and name, as in `Deployment/llm-decode`."""
-    objects = yaml.safe_load_all(helm("template", release, chart, example=example, values=values))
+    objects = yaml.safe_load_all(helm("template", release, CHART, example=example, values=values))
     return {f"{each['kind']}/{each['metadata']['name']}": each for each in objects if each}
 
 

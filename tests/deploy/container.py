@@ -1,4 +1,4 @@
-"""Runs a pod's command with its environment, in network, mount and pid namespaces of its own."""
+"""Runs a pod's command with its environment, as its user, on a read-only root, in namespaces of its own."""
 
 import re
 import subprocess
@@ -13,7 +13,17 @@ from tests.deploy.chart import ROOT
 FULL_INSTALL = {"PATH": f"{Path(sys.executable).parent}:/usr/bin:/bin", "PYTHONPATH": str(ROOT)}
 
 _UNSHARE = ["unshare", "--mount-proc", "--pid", "--kill-child"]
-_INIT = 'mount --bind "$0" /etc/hosts && "$@"; exit $?'  # stays as process 1, like a pod's pause container
+# The shell stays as process 1, like a pod's pause container.
+_INIT = """
+set -e
+mount --bind {hosts_file} /etc/hosts
+mount --bind {folder} {folder}
+mount -o remount,bind,ro /
+"$@"
+exit
+"""
+# The interpreter and the checkout may lie in root's home.
+_MAY_READ = ["--inh-caps=+dac_read_search", "--ambient-caps=+dac_read_search", "--securebits=+no_setuid_fixup"]
 
 
 class Container:
@@ -23,11 +33,14 @@ class Container:
         volumes = {volume["name"]: volume for volume in pod.spec.get("volumes", ())}
         self._mounts = {m["mountPath"]: self._provide(volumes[m["name"]]) for m in spec.get("volumeMounts", ())}
         command = [self._localize(word) for word in spec["command"] + spec.get("args", [])]
-        environment = image | {variable["name"]: self._value(variable) for variable in spec["env"]}
+        environment = image | {"USER": "kvrelay", "TMPDIR": self._localize("/tmp")}
+        environment |= {variable["name"]: self._value(variable) for variable in spec["env"]}
+        user = pod.spec["securityContext"]
+        ids = [f"--reuid={user['runAsUser']}", f"--regid={user['runAsGroup']}", "--clear-groups"]
+        init = ["sh", "-c", _INIT.format(hosts_file=hosts_file, folder=folder), "init"]
         with (folder / "log").open("w") as log, pod.host.enter():
-            self.process = subprocess.Popen(
-                [*_UNSHARE, "sh", "-c", _INIT, hosts_file, *command], env=environment, cwd="/", stdout=log, stderr=log
-            )
+            words = [*_UNSHARE, *init, "setpriv", *ids, *_MAY_READ, *command]
+            self.process = subprocess.Popen(words, env=environment, cwd="/", stdout=log, stderr=log)
 
     def terminate(self):
         (init,) = psutil.Process(self.process.pid).children()
@@ -39,6 +52,7 @@ class Container:
             return volume["hostPath"]["path"]
         folder = self._folder / volume["name"]
         folder.mkdir()
+        folder.chmod(0o777)
         if "secret" in volume:
             for key, text in self._release.secret(volume["secret"]["secretName"]).items():
                 (folder / key).write_text(text)

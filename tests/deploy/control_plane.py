@@ -68,7 +68,9 @@ class Release:
         return {each["metadata"]["name"]: each for each in self.call("GET", kind)["items"]}
 
     def secret(self, name):
-        return {key: base64.b64decode(data).decode() for key, data in self.call("GET", f"secrets/{name}")["data"].items()}
+        return {
+            key: base64.b64decode(data).decode() for key, data in self.call("GET", f"secrets/{name}")["data"].items()
+        }
 
     def add_secret(self, name, data):
         self.call("POST", "secrets", {"metadata": {"name": name}, "stringData": data})

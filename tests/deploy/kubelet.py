@@ -21,7 +21,11 @@ _ADDRESSES = 24
 
 class Pod:
     def __init__(self, manifest, host):
-        self.name, self.labels, self.spec = manifest["metadata"]["name"], manifest["metadata"]["labels"], manifest["spec"]
+        self.name, self.labels, self.spec = (
+            manifest["metadata"]["name"],
+            manifest["metadata"]["labels"],
+            manifest["spec"],
+        )
         self.part, self.host = self.labels["app.kubernetes.io/component"], host
         self.ports = {port["name"]: port["containerPort"] for port in self.spec["containers"][0].get("ports", ())}
         self.ready, self.deleted_at, self.exit_code = False, math.inf, None
@@ -100,7 +104,9 @@ class Kubelet:
                 terminated = True
             if not pod.is_deleted and "startupProbe" in spec:
                 started = started or self._passes(pod, spec["startupProbe"])
-                ready = started and self._passes(pod, spec["livenessProbe"]) and self._passes(pod, spec["readinessProbe"])
+                ready = (
+                    started and self._passes(pod, spec["livenessProbe"]) and self._passes(pod, spec["readinessProbe"])
+                )
                 if ready != pod.ready:
                     pod.ready = ready
                     self._report(pod, "Running", ready)
@@ -117,7 +123,7 @@ class Kubelet:
 
 @contextmanager
 def kubelet(release, folder, router_image=FULL_INSTALL):
-    need("unshare")
+    need("unshare", "setpriv", "mount")
     with hosts(1 + _ADDRESSES) as (machine, *free_hosts), ThreadPoolExecutor(1) as thread:
         running = Kubelet(release, folder, router_image, machine, free_hosts)
         loop = thread.submit(running.run)

@@ -1,0 +1,209 @@
+"""What the chart renders, and what it refuses to."""
+
+import json
+
+import pytest
+import typer.main
+import yaml
+
+from kvrelay import __version__
+from kvrelay.cli import app
+from kvrelay.settings import NodeSettings
+from tests.deploy.chart import CHART, EXAMPLES, HelmError, container_of, pod_of, render, selects
+
+PARTS = "router", "bootstrap", "prefill", "decode"
+SCHEMA = json.loads((CHART / "values.schema.json").read_text())
+PROMETHEUS = {"namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": "monitoring"}}}
+ETCD = {"urls": ["https://a:2379", "https://b:2379"], "caSecret": "ca", "clientSecret": "tls", "loginSecret": "login"}
+
+
+def parsed(objects, part):
+    """The settings that the real command line makes of a container's arguments. It must know the variables too."""
+    container = container_of(objects, part)
+    assert container["command"][-2:] == ["kvrelay", part]
+    command = typer.main.get_command(app).commands[part]
+    variables = {variable["name"] for variable in container["env"] if variable["name"].startswith("KVRELAY_")}
+    assert variables <= {f"KVRELAY_{option.name.upper()}" for option in command.params}
+    return command.make_context(part, list(container["args"])).params
+
+
+@pytest.mark.parametrize("example", EXAMPLES)
+def test_the_commands_take_what_the_examples_give_them(example):
+    objects = render(example=example)
+    router, _, prefill, decode = (parsed(objects, part) for part in PARTS)
+    assert router["model"] == prefill["model"] == decode["model"]
+    assert container_of(objects, "decode")["image"] == f"kvrelay-node:{__version__}"
+
+
+def test_every_flag_in_the_schema_reaches_its_command():
+    def least(schema):
+        rules = schema["properties"]
+        return {flag: rule.get("enum", [max(rule.get("minimum", 0), 1)])[0] for flag, rule in rules.items()}
+
+    decode = least(SCHEMA["definitions"]["pool"]["properties"]["flags"]) | {"kv-tokens": 2_000_000, "max-queued": 0}
+    flags = {
+        "router": least(SCHEMA["properties"]["router"]["properties"]["flags"]),
+        "prefill": {
+            f: decode[f] for f in SCHEMA["properties"]["prefill"]["properties"]["flags"]["propertyNames"]["enum"]
+        },
+        "decode": decode,
+    }
+    objects = render({f"{part}.flags": given for part, given in flags.items()})
+    for part, given in flags.items():
+        settings = parsed(objects, part)
+        assert {flag: settings[flag.replace("-", "_")] for flag in given} == given
+
+
+def test_what_must_be_equal_reaches_both_pools():
+    model = {"dtype": "float16", "pageSize": 64, "loadFormat": "dummy"}
+    transfer = {"backend": "mooncake", "protocol": "rdma", "checksum": True}
+    transfer["rdma"] = {"resources": {"rdma/hca": 1}, "devices": "0=mlx5_0,1=mlx5_1"}
+    objects = render({"model": model, "transfer": transfer, "drainSeconds": 0, "decode": {"tp": 2, "gpus": 2}})
+    wanted = {"dtype": "float16", "page_size": 64, "load_format": "dummy", "drain_seconds": 0, "kv_checksum": True}
+    wanted |= {"transfer": "mooncake", "transfer_protocol": "rdma", "ib_device": "0=mlx5_0,1=mlx5_1", "device": "cuda"}
+    for part, ranks in (("prefill", 1), ("decode", 2)):
+        assert parsed(objects, part).items() >= (wanted | {"tp": ranks}).items()
+        assert container_of(objects, part)["resources"]["limits"] == {"nvidia.com/gpu": ranks, "rdma/hca": 1}
+
+
+def test_logs_and_traces_are_set_up():
+    objects = render({"logFormat": "json", "router.otlpEndpoint": "http://collector:4318"})
+    assert parsed(objects, "router")["otlp_endpoint"] == "http://collector:4318"
+    for part in PARTS:
+        assert {"name": "KVRELAY_LOG_FORMAT", "value": "json"} in container_of(objects, part)["env"]
+
+
+def test_a_colocated_cluster_has_nothing_of_prefill():
+    objects = render({"prefill.replicas": 0, "transfer.backend": "local"})
+    assert not [name for name in objects if "prefill" in name]
+    assert parsed(objects, "decode")["transfer_protocol"] is None
+
+
+def test_parts_get_every_bootstrap_replica_and_replicas_get_their_files():
+    objects = render({"bootstrap": {"replicas": 2, "etcd": ETCD}})
+    assert objects["Service/llm-bootstraps"]["spec"]["clusterIP"] == "None"
+    for part in ("router", "prefill", "decode"):
+        replicas = parsed(objects, part)["bootstrap"].split(",")
+        assert replicas == [f"http://llm-bootstrap-{index}.llm-bootstraps:8998" for index in (0, 1)]
+    volumes = {volume["name"]: volume.get("secret") for volume in pod_of(objects, "bootstrap")["spec"]["volumes"]}
+    secrets = {
+        mount["mountPath"]: volumes[mount["name"]] for mount in container_of(objects, "bootstrap")["volumeMounts"]
+    }
+    settings = parsed(objects, "bootstrap")
+    for flag, secret, key in (("ca", "ca", "ca.crt"), ("cert", "tls", "tls.crt"), ("key", "tls", "tls.key")):
+        folder, _, name = settings[f"etcd_{flag}"].rpartition("/")
+        assert (secrets[folder]["secretName"], name) == (secret, key)
+
+
+def test_the_grace_period_outlasts_the_pause_and_the_drain():
+    objects = render({"drainSeconds": 900, "router.pauseSeconds": 60})
+    for part, pause in (("router", 60), ("prefill", 0), ("decode", 0)):
+        assert parsed(objects, part)["drain_seconds"] == 900
+        assert pod_of(objects, part)["spec"]["terminationGracePeriodSeconds"] > pause + 900
+
+
+def test_no_service_link_can_set_a_flag():
+    objects = render()
+    assert {pod_of(objects, part)["spec"]["enableServiceLinks"] for part in PARTS} == {False}
+
+
+def test_policies_admit_only_the_cluster_itself_and_prometheus():
+    objects = render({"networkPolicy.metricsFrom": [PROMETHEUS]})
+    labels = {part: pod_of(objects, part)["metadata"]["labels"] for part in PARTS}
+    labels["another release"] = labels["decode"] | {"app.kubernetes.io/instance": "other"}
+    policies = [each["spec"] for each in objects.values() if each["kind"] == "NetworkPolicy"]
+    for part in ("bootstrap", "prefill", "decode"):
+        (policy,) = [each for each in policies if selects(each["podSelector"], labels[part])]
+        members, metrics = policy["ingress"]
+        (peer,) = members["from"]
+        assert {name for name in labels if selects(peer["podSelector"], labels[name])} == {
+            "router",
+            "prefill",
+            "decode",
+        }
+        assert metrics == {"from": [PROMETHEUS], "ports": [{"port": "http"}]}
+
+
+def test_each_part_is_scraped_once():
+    objects = render({"monitoring.serviceMonitor": True, "networkPolicy.metricsFrom": [PROMETHEUS]})
+    monitor = objects["ServiceMonitor/llm-metrics"]["spec"]
+    (endpoint,) = monitor["endpoints"]
+    assert endpoint["params"] == {"nodes": ["0"]}
+    scraped = [
+        part
+        for service in objects.values()
+        if service["kind"] == "Service" and selects(monitor["selector"], service["metadata"]["labels"])
+        if endpoint["port"] in [port["name"] for port in service["spec"]["ports"]]
+        for part in PARTS
+        if selects({"matchLabels": service["spec"]["selector"]}, pod_of(objects, part)["metadata"]["labels"])
+    ]
+    assert sorted(scraped) == sorted(PARTS)
+
+
+def test_the_alerts_and_the_dashboard_arrive_unchanged():
+    objects = render({"monitoring": {"alerts": True, "dashboard": True, "labels": {"release": "prometheus"}}})
+    rules, dashboard = objects["PrometheusRule/llm-alerts"], objects["ConfigMap/llm-dashboard"]
+    assert rules["spec"] == yaml.safe_load((CHART / "files/alerts.yaml").read_text())
+    assert dashboard["data"] == {"kvrelay.json": (CHART / "files/grafana.json").read_text()}
+    assert dashboard["metadata"]["labels"].items() >= {"release": "prometheus", "grafana_dashboard": "1"}.items()
+
+
+def test_an_autoscaler_alone_sets_its_pools_size():
+    objects = render({"decode": {"replicas": 2, "autoscaling": {"enabled": True}}})
+    assert "replicas" not in objects["Deployment/llm-decode"]["spec"]
+    assert objects["Deployment/llm-prefill"]["spec"]["replicas"] == 1
+    (scaler,) = [each["spec"] for each in objects.values() if each["kind"] == "HorizontalPodAutoscaler"]
+    assert (scaler["scaleTargetRef"]["name"], scaler["minReplicas"]) == ("llm-decode", 2)
+    assert scaler["metrics"][0]["pods"]["metric"] == {"name": "kvrelay_token_usage"}
+
+
+def test_your_own_keys_replace_the_charts():
+    objects = render({"keys": {"existingSecret": "mine", "requireApiKey": False}})
+    assert "llm-keys" not in json.dumps(objects)
+    sources = {each["name"]: each.get("valueFrom") for each in container_of(objects, "router")["env"]}
+    assert sources["KVRELAY_ADMIN_KEY"] == {"secretKeyRef": {"name": "mine", "key": "admin-key"}}
+    assert "KVRELAY_API_KEY" not in sources
+
+
+def test_helm_test_knows_the_default_length_that_is_handed_off():
+    (container,) = render()["Pod/llm-test"]["spec"]["containers"]
+    assert {"name": "HANDED_OFF_FROM", "value": str(NodeSettings().local_prefill_below)} in container["env"]
+
+
+@pytest.mark.parametrize(
+    ("values", "cause"),
+    [
+        ({"transfer.backend": "local"}, "cannot cross pods"),
+        ({"transfer.protocol": "ipc"}, "transfer.protocol"),
+        ({"transfer.protocol": "rdma"}, "needs transfer.rdma.resources"),
+        ({"transfer.rdma.ipcLock": True}, "KV would go over TCP"),
+        ({"transfer.hostNetwork": True}, "no policy can close"),
+        ({"model.name": "/models/mine"}, "with model.volume"),
+        ({"model.name": "/data/mine", "model.volume.hostPath.path": "/data"}, "under /models"),
+        ({"decode.tp": 2}, "decode.gpus is 1 but decode.tp is 2"),
+        ({"prefill.gpus": 2}, "prefill.gpus is 2 but prefill.tp is 1"),
+        ({"decode.gpus": 0, "decode.flags.tp-backend": "nccl"}, "nccl needs decode.gpus"),
+        ({"prefill.gpus": 0}, "set model.dtype"),
+        ({"prefill.replicas": 0, "prefill.autoscaling.enabled": True}, "between 1 and maxReplicas"),
+        ({"decode.replicas": 5, "decode.autoscaling.enabled": True}, "between 1 and maxReplicas"),
+        ({"decode.autoscaling.target": 70}, "decode.autoscaling.target"),
+        ({"decode.replicas": 0}, "decode.replicas"),
+        ({"bootstrap.replicas": 2}, "set bootstrap.etcd.urls"),
+        ({"bootstrap.etcd.loginSecret": "login"}, "has no urls"),
+        ({"bootstrap.etcd": ETCD | {"urls": ["http://a:2379"]}}, "need https://"),
+        ({"monitoring.serviceMonitor": True}, "keep Prometheus out"),
+        ({"ingress.enabled": True}, "needs ingress.host"),
+        ({"decode.replica": 2}, "'replica' not allowed"),
+        ({"decode.flags.page-size": 32}, "'page-size' not allowed"),
+        ({"prefill.flags.local-prefill-below": 0}, "local-prefill-below"),
+    ],
+    ids=lambda each: each if isinstance(each, str) else "",
+)
+def test_what_cannot_work_is_refused(values, cause):
+    with pytest.raises(HelmError, match=cause):
+        render(values)
+
+
+def test_a_release_name_that_no_service_can_have_is_refused():
+    with pytest.raises(HelmError, match="begin it with a letter"):
+        render(release="8b")
