@@ -3,6 +3,7 @@
 import json
 import shutil
 import subprocess
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -23,15 +24,22 @@ def need(*programs):
             pytest.skip(f"needs the program {program} (see docs/deploying.md)")
 
 
-def helm(*arguments, example=None, values=None):
+def helm(*arguments, example=None, values=None, is_hopeless=lambda: False):
     """`values` are by dotted path, and go on top of the example's."""
     need("helm")
     command = ["helm", *arguments, *([f"--values={CHART}/examples/{example}.yaml"] if example else [])]
     command += [f"--set-json={path}={json.dumps(value)}" for path, value in (values or {}).items()]
-    done = subprocess.run(command, capture_output=True, text=True)
-    if done.returncode:
-        raise HelmError(done.stderr)
-    return done.stdout
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            while not is_hopeless():
+                with suppress(subprocess.TimeoutExpired):
+                    output, errors = process.communicate(timeout=1)
+                    if process.returncode:
+                        raise HelmError(errors)
+                    return output
+        finally:
+            process.kill()
+    pytest.fail("a pod has crashed")
 
 
 def render(values=None, example=None, release="llm"):

@@ -50,11 +50,12 @@ class Release:
         self._plane, self.namespace = plane, f"test-{secrets.token_hex(4)}"
         metadata = {"name": self.namespace, "labels": {"pod-security.kubernetes.io/enforce": security}}
         plane.call("POST", "/api/v1/namespaces", {"metadata": metadata})
+        self.has_crashed = False  # then Helm would wait in vain
         self._where = [f"--kubeconfig={plane.kubeconfig}", f"--namespace={self.namespace}"]
 
     def helm(self, command, *options, **values):
         chart = [CHART] if command in ("install", "upgrade") else []
-        return helm(command, "llm", *chart, *self._where, *options, **values)
+        return helm(command, "llm", *chart, *self._where, *options, **values, is_hopeless=lambda: self.has_crashed)
 
     def kubectl(self, *words):
         cache = f"--cache-dir={self._plane.kubeconfig.parent}/cache"

@@ -87,6 +87,9 @@ class Kubelet:
         pod.host.ip("link set eth0 down")  # a pod's address vanishes with it
         self._free_hosts.append(pod.host)
         pod.exit_code = code
+        if pod.spec["restartPolicy"] == "Always" and not pod.is_deleted:
+            self._release.has_crashed = True
+            return
         self._report(pod, "Failed" if code else "Succeeded", ready=False)
         if pod.is_deleted:
             self._release.call("DELETE", f"pods/{pod.name}?gracePeriodSeconds=0")
