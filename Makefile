@@ -14,8 +14,9 @@ setup: .venv/installed
 run: setup
 	@exec $(BIN)/kvrelay up $(ARGS)
 
+# Two workers, as many tests mostly wait for a lease or a probe to run out.
 test: setup
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 test-long: setup
 	$(BIN)/pytest -m long $(ARGS)

@@ -82,7 +82,7 @@ class StepLoop:
         self._deadline = float("inf")
         self._reviewed_at, self._generated, self._tokens_per_second = 0.0, 0, 0.0
         self.next_role: RoleName | None = None  # to take once this one has drained
-        self.report = self._report()  # for other threads; at most `REVIEW_SECONDS` old
+        self.report = deepcopy(self._report())  # for other threads; at most `REVIEW_SECONDS` old
 
     @property
     def is_empty(self) -> bool:
