@@ -1,6 +1,5 @@
 """Sends sequences to nodes, brings their news back, and tries again where an attempt fails."""
 
-import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -11,8 +10,6 @@ from kvrelay.router.pairing import Pair, Pairing
 from kvrelay.router.restarts import Restarts
 from kvrelay.router.retries import Course, Failure, Leg
 from kvrelay.router.roster import NodeView, Roster
-
-log = logging.getLogger(__name__)
 
 News = Update | Refused
 
@@ -110,7 +107,6 @@ class Dispatcher:
         submit = Submit(attempt.room, *course.rest(), prefill, course.priority, course.is_admitted)
         self.roster.wire.send(pair.decode.name, submit)
         if attempt.after:
-            log.warning("trying a sequence again: %r", attempt.after)
             self.counts.retries += 1
             self.counts.moves += bool(course.delivered)
             self.counts.local_retries += prefill is None

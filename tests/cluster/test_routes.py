@@ -85,6 +85,7 @@ def test_generate_streams_cumulative_events_that_end_as_the_whole_reply(split, r
     assert all(whole["text"].startswith(event["text"]) for event in events)
     assert events[0]["meta_info"]["finish_reason"] is None
     assert min(reply["meta_info"].pop("e2e_latency") for reply in (whole, events[-1])) > 0
+    assert all(reply["meta_info"].pop("timings") for reply in (whole, events[-1]))
     counts = {"prompt_tokens": 5, "completion_tokens": 12, "cached_tokens": 0}
     meta = {"id": "mine", "finish_reason": {"type": "length", "length": 12}, "weight_version": "default", **counts}
     assert (status, whole) == (200, events[-1])
