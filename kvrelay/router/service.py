@@ -1,9 +1,9 @@
 """Turns what a request asks into sequences that can fit, with the cheap checks before the costly work."""
 
 import asyncio
-import os
 from concurrent.futures import ThreadPoolExecutor
 
+from kvrelay import host
 from kvrelay.protocol.errors import RequestError
 from kvrelay.router.choice import Ask, Choice
 from kvrelay.router.dispatch import Dispatcher
@@ -20,7 +20,7 @@ class Service:
     def __init__(self, model: str, tokenizer: Tokenizer, dispatcher: Dispatcher) -> None:
         self.model, self._tokenizer, self._dispatcher = model, tokenizer, dispatcher
         # On the event loop a prompt would stall every stream, and on shared threads long ones would starve the short.
-        threads = min(4, max(1, len(os.sched_getaffinity(0)) // 2))
+        threads = min(4, max(1, host.cores() // 2))
         self._for_short, self._for_long = ThreadPoolExecutor(threads), ThreadPoolExecutor(threads)
 
     async def prepare(self, asks: list[Ask], priority: int) -> Generation:

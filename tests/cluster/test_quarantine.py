@@ -84,7 +84,7 @@ def test_a_write_that_times_out_keeps_its_pages_until_its_writer_has_exited(tiny
             await_computed(client, 96)
             with frozen(client.pids["decode-0"][0]):
                 eventually(lambda: "a write failed" in client.up.output())
-        eventually(lambda: "decode-0" in client.nodes())
+        eventually(lambda: client.status("/ready") == 200)
         assert client.generate(prompt := fresh_prompt(200), 9)["output_ids"] == greedy(reference, prompt, 9)
         assert pages(client)["quarantined"] == 6
         os.kill(client.pids["prefill-0"][0], signal.SIGTERM)

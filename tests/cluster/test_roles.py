@@ -3,13 +3,14 @@
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import pytest
 
 from tests.router.api.door import scrape
 from tests.support.cluster import cluster, eventually
 from tests.support.collector import collector
+from tests.support.hosts import private_network
 from tests.support.models import fresh_prompt, greedy
 
 
@@ -56,7 +57,8 @@ def await_kv(client, sender, receiver):
 )
 def test_two_nodes_swap_their_roles_and_swap_back(tiny, reference, flags, tmp_path):
     observed = {"log_format": "json", "log_requests": True, "dump_requests_folder": tmp_path}
-    with collector() as traces, cluster(tiny, otlp_endpoint=traces.url, **observed, **flags) as client:
+    network = private_network() if "transfer" in flags else nullcontext()  # Mooncake listens on every interface
+    with network, collector() as traces, cluster(tiny, otlp_endpoint=traces.url, **observed, **flags) as client:
         with under_load(client, reference):
             await_kv(client, "prefill-0", "decode-0")
             for decode, prefill in (("prefill-0", "decode-0"), ("decode-0", "prefill-0")):
