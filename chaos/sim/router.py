@@ -41,7 +41,7 @@ class Router:
         self.requests: list[Request] = []
         self._world, self._clock = world, world.clock
         self.roster = Roster(self, world.silence_seconds)
-        self.dispatcher = Dispatcher(self.roster, "", MAX_ATTEMPTS, lambda: next(world.rooms))
+        self.dispatcher = Dispatcher(self.roster, "", MAX_ATTEMPTS, lambda: next(world.rooms), lambda: world.clock.now)
         self.endpoint = Endpoint(name, name, self.dispatcher.handle)
         world.network.plug(self.endpoint)
         world.clock.every(PROBE_SECONDS, self.dispatcher.tick, self.endpoint.process)

@@ -142,9 +142,8 @@ class Dispatcher:
                 self.pairing.rests.failed(decode, pair.prefill.name)
             self._retry(attempt, Failure(decode, pair.prefill.name if pair.prefill else None), refusal.reason)
         else:  # nothing has failed, so this costs no attempt
-            attempt.course.declined[pair.prefill.name if refusal.by_prefill and pair.prefill else decode] = (
-                refusal.status
-            )
+            node = pair.prefill.name if refusal.by_prefill and pair.prefill else decode
+            attempt.course.decline(node, refusal.status, waited=self._clock() - attempt.course.legs[-1].started)
             self._start(_Attempt(attempt.course, attempt.on_news, refusal.reason if refusal.status == 503 else None))
 
     def _move_from(self, nodes: list[NodeView], what: str) -> None:

@@ -8,6 +8,8 @@ import msgspec
 from kvrelay.protocol.directory import Fingerprint
 from kvrelay.protocol.messages import Sampling, Timing, Update
 
+_STALE_SECONDS = 1.0
+
 
 class Failure(NamedTuple):
     """The incarnations of an attempt that failed. If it was not the hand-off's fault, it is the decode node alone."""
@@ -68,6 +70,12 @@ class Course:
         if update.cached_tokens == self.cached_tokens:
             return update
         return msgspec.structs.replace(update, cached_tokens=self.cached_tokens)
+
+    def decline(self, node: str, status: int, waited: float) -> None:
+        """After a wait, the nodes that were full or spent before it may be so no longer."""
+        if waited > _STALE_SECONDS:
+            self.declined = {other: 507 for other, before in self.declined.items() if before == 507}
+        self.declined[node] = status
 
     def fail(self, failure: Failure) -> None:
         self.failures.append(failure)

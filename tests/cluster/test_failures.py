@@ -50,7 +50,6 @@ def test_a_prefill_node_that_is_told_to_stop_finishes_its_transfers_and_exits_wi
         assert answers.result() == [greedy(reference, prompt, 8) for prompt in prompts]
     four.await_successor(name)
     assert f"{name} exited with 0" in four.up.output()
-    assert "the connection to the prefill node broke" not in four.up.output()
 
 
 @pytest.mark.parametrize("blow", ["drain", "freeze"])

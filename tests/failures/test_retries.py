@@ -108,6 +108,16 @@ def test_a_prefill_node_that_is_leaving_costs_no_attempt(scene):
     scene.finish()
 
 
+def test_a_prefill_node_that_is_told_to_stop_exits_only_after_its_last_transfer(scene):
+    decode, prefill = scene.add("decode"), scene.add("prefill", faults="write_delay=2")
+    scene.ask(), scene.ask()
+    scene.clock.run(0.1)
+    prefill.post(Stopping())
+    scene.finish()
+    received = decode.scheduler.counters.kv_bytes_received
+    assert (prefill.alive, scene.counts.retries, received) == (False, 0, 6 * prefill.record.page_bytes)
+
+
 def test_a_node_that_has_lost_a_router_s_connection_says_which_sequences_went_with_it(scene):
     decode = scene.add("decode")
     scene.ask(100)

@@ -18,7 +18,7 @@ def test_the_line_gives_depths_as_they_are_and_counters_as_they_have_grown():
     grown = {"prompt_tokens_computed": 25_000, "kv_bytes_received": 15_000_000, "tokens_generated": 420}
     grown |= {"cache_query_tokens": 400, "cache_hit_tokens": 100, "failed_handoffs": 3, "fallbacks": 2}
     after = Counters(**{name: 1000 + grown.get(name, 0) for name in Counters.__struct_fields__})
-    now = Report(False, 15, 0, PageCounts(100, 40, 20, 35, 5), after, Queues(1, 2, 8, 4))
+    now = Report(False, 15, 0, PageCounts(100, 40, 20, 35, 5), after, queues=Queues(1, 2, 8, 4))
     shared = (
         "running 8, queued 3, in transfer 4; KV 40% used, 5 pages in quarantine; cache hits 25%; "
         "prefill 2,500 tokens/s; transfer 1.5 MB/s"

@@ -23,3 +23,12 @@ def test_no_more_tokens_are_believed_than_were_asked_for():
     course = Course([1], Sampling(3), delivered=[7])
     updates = [([], "stop"), ([1], None), ([1, 2], None), ([1, 2], "length"), ([1, 2, 3], "length")]
     assert [course.could_be(Update(1, tokens, 0, finish)) for tokens, finish in updates] == [0, 1, 0, 1, 0]
+
+
+def test_a_node_that_declined_is_asked_again_after_a_wait_elsewhere():
+    course = Course([1], Sampling(1))
+    for node, status in (("spent", 503), ("full", 429), ("blocked", 507)):
+        course.decline(node, status, waited=0.5)
+    assert list(course.declined) == ["spent", "full", "blocked"]
+    course.decline("slow", 503, waited=2)
+    assert course.declined == {"blocked": 507, "slow": 503}

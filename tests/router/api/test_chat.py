@@ -20,7 +20,9 @@ def words(chat_model):
 
 
 def start(url, stdin=subprocess.PIPE, out=subprocess.PIPE, **flags):
-    return subprocess.Popen([*KVRELAY, "chat", *arguments(url=url, **flags)], stdin=stdin, stdout=out, stderr=out)
+    # A suite that runs in the background would pass on that Ctrl-C is ignored.
+    command = ["env", "--default-signal=INT", *KVRELAY, "chat", *arguments(url=url, **flags)]
+    return subprocess.Popen(command, stdin=stdin, stdout=out, stderr=out)
 
 
 def piped(url, text, **flags):

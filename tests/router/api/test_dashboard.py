@@ -72,7 +72,7 @@ def test_a_prompt_asks_for_the_key_streams_as_text_stops_and_fails_in_words(page
 
 
 def test_it_shows_a_hundred_nodes_then_none_then_that_the_router_is_away(page, chat_tokenizer):
-    usual = Report(False, 0, 0, PageCounts(10, 4, 3, 2, 1), Counters(), Queues(1, 2, 4, 5), partners=1)
+    usual = Report(False, 0, 0, PageCounts(10, 4, 3, 2, 1), Counters(), queues=Queues(1, 2, 4, 5), partners=1)
     nodes = [(record(f"decode-{number}", "decode"), usual) for number in reversed(range(99))]
     odd = msgspec.structs.replace(record(MARKUP * 3, "prefill"), faults="fail_job=1")
     nodes.append((odd, msgspec.structs.replace(usual, draining=True, partners=0)))

@@ -43,7 +43,7 @@ async function* events(reply) {
   }
 }
 
-function show({ error, choices, usage }) {
+function show({ error, choices, choice_timings, usage }) {
   if (error) throw new Error(error.message);
   byId("answer").append(...choices.map((choice) => choice.text ?? choice.delta.content));
   byId("answer").scrollTop = byId("answer").scrollHeight;
@@ -51,7 +51,7 @@ function show({ error, choices, usage }) {
     const cached = usage.prompt_tokens_details.cached_tokens;
     byId("usage").textContent = `${usage.prompt_tokens} tokens in, ${cached} cached, ${usage.completion_tokens} out`;
   }
-  const timings = choices[0]?.timings;
+  const timings = choice_timings?.[0];
   if (timings) {
     const route = [timings.prefill_node, timings.decode_node].filter(Boolean).join(" → ");
     const retried = timings.attempts > 1 ? `, of which failed attempts took ${duration(timings.failed_attempts)}` : "";
