@@ -1,1 +1,1 @@
-"""Measures a cluster through its router, beside what the hardware allows."""
+"""Measures a server under load, and a cluster beside what the hardware allows."""

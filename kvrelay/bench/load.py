@@ -8,6 +8,7 @@ import msgspec
 import numpy as np
 import uvloop
 
+from kvrelay.bench.bodies import GREEDY_STREAM
 from kvrelay.bench.workloads import Lengths
 from kvrelay.protocol.errors import StartupError
 
@@ -17,13 +18,12 @@ class RouterTimer:
         self._url, self._vocab_size = f"{url}/v1/completions", vocab_size
         self._random = np.random.default_rng(0)
 
-    def __call__(self, lengths: Lengths) -> float:
-        return uvloop.run(self._time([(self._body(*pair), pair[1]) for pair in lengths]))
+    def __call__(self, lengths: Lengths, **sampling: float) -> float:
+        return uvloop.run(self._time([(self._body(*pair, sampling), pair[1]) for pair in lengths]))
 
-    def _body(self, prompt_tokens: int, new_tokens: int) -> bytes:
+    def _body(self, prompt_tokens: int, new_tokens: int, sampling: dict[str, float]) -> bytes:
         prompt = self._random.integers(self._vocab_size, size=prompt_tokens).tolist()
-        greedy = {"prompt": prompt, "max_tokens": new_tokens, "temperature": 0, "ignore_eos": True}
-        return msgspec.json.encode(greedy | {"stream": True, "stream_options": {"include_usage": True}})
+        return msgspec.json.encode({"prompt": prompt, "max_tokens": new_tokens} | GREEDY_STREAM | sampling)
 
     async def _time(self, requests: list[tuple[bytes, int]]) -> float:
         connector = aiohttp.TCPConnector(limit=0)

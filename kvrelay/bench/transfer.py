@@ -11,6 +11,7 @@ import numpy as np
 from rich.console import Console
 from rich.table import Table
 
+from kvrelay.bench.results import Figure
 from kvrelay.bench.traffic import age
 from kvrelay.bench.transfer_rank import Ranks
 from kvrelay.checkpoint.config import ModelConfig
@@ -27,12 +28,13 @@ _POOL_TOKENS = 32_768
 _HANDOFFS = 5  # for each repeat
 
 
-def run(cluster: ClusterSettings, node: NodeSettings, config: ModelConfig, repeats: int) -> None:
+def run(cluster: ClusterSettings, node: NodeSettings, config: ModelConfig, repeats: int) -> list[Figure]:
     node = replace(node, kv_tokens=node.kv_tokens or _POOL_TOKENS)
     if node.kv_tokens and node.kv_tokens < 4 * PROMPT_TOKENS:
         raise StartupError(f"the transfer workload needs --kv-tokens {4 * PROMPT_TOKENS}")
     devices, sizes = find_devices(node.device), (cluster.prefill_tp, cluster.decode_tp)
     table = Table("TP", "pool", "runs", "hand-off, GB/s", "bare library, GB/s", "share", box=None, padding=(0, 2))
+    results = []
     with ExitStack() as stack:
         single = stack.enter_context(_nodes(node, config, (1, 1), devices))
         pair = single if sizes == (1, 1) else stack.enter_context(_nodes(node, config, sizes, devices))
@@ -49,11 +51,15 @@ def run(cluster: ClusterSettings, node: NodeSettings, config: ModelConfig, repea
                 bare.append(_seconds(single[0]("bare")))
             rates = [size / median(seconds[1:]) / 1e9 for seconds in (ours, bare)]
             figures = f"{np.mean(runs):.1f}", f"{rates[0]:.2f}", f"{rates[1]:.2f}", f"{rates[0] / rates[1]:.0%}"
-            table.add_row(f"{sizes[0]} to {sizes[1]}", "aged" if aged else "fresh", *figures)
+            pool = "aged" if aged else "fresh"
+            table.add_row(f"{sizes[0]} to {sizes[1]}", pool, *figures)
+            each = {"kvrelay": [size / s / 1e9 for s in ours[1:]], "bare library": [size / s / 1e9 for s in bare[1:]]}
+            results.append(Figure(f"transfer, {pool} pool", "GB/s", each))
 
     print(f"\n{reach} on {', '.join(devices)}: {PROMPT_TOKENS} tokens are {size / 2**20:.0f} MiB")
     Console(width=160).print(table)
     print("Grouping 100,000 pages: " + ", ".join(f"{_grouping_ms(run):.2f} ms in runs of {run}" for run in (64, 1)))
+    return results
 
 
 @contextmanager

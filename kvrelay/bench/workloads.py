@@ -2,7 +2,8 @@
 
 import random
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from statistics import median
 from typing import Literal
 
 from kvrelay.protocol.errors import StartupError
@@ -10,12 +11,15 @@ from kvrelay.protocol.errors import StartupError
 Lengths = list[tuple[int, int]]  # each sequence's prompt tokens and new tokens
 Timer = Callable[[Lengths], float]  # seconds for all those sequences, sent at once on fresh random prompts
 
+_PROMPTS_A_RUN = 9  # where the figure is one request's time
+
 
 @dataclass(frozen=True, slots=True)
 class Workload:
     name: str
-    unit: Literal["ms a step", "prompt tokens/s", "output tokens/s"]
+    unit: Literal["ms a step", "prompt tokens/s", "output tokens/s", "ms", "goodput"]
     lengths: Lengths
+    sampling: dict[str, float] = field(default_factory=dict)  # greedy if empty
 
     def measure(self, seconds: Timer) -> float:
         prompt_tokens, new_tokens = map(sum, zip(*self.lengths, strict=True))
@@ -23,6 +27,8 @@ class Workload:
             return prompt_tokens / seconds(self.lengths)
         if self.unit == "output tokens/s":
             return new_tokens / seconds(self.lengths)
+        if self.unit == "ms":
+            return 1000 * median(seconds(self.lengths) for _ in range(_PROMPTS_A_RUN))
         prefill_alone = seconds([(prompt, 1) for prompt, _ in self.lengths])
         return 1000 * (seconds(self.lengths) - prefill_alone) / (self.lengths[0][1] - 1)
 
@@ -43,10 +49,16 @@ CPU_WORKLOADS = [
     Workload("short1", "output tokens/s", [(32, 64)]),
     Workload("short16", "output tokens/s", [(32, 64)] * 16),
 ]
+OTHER_WORKLOADS = [
+    Workload("sampled128", "ms a step", [(1024, 257)] * 128, {"temperature": 0.8, "top_p": 0.9, "top_k": 50}),
+    Workload("long1", "ms a step", [(32_000, 257)]),
+    Workload("second", "ms", [(4096, 2)]),
+    Workload("interference", "goodput", [(8192, 16)] + [(512, 768)] * 32),  # see interference.py
+]
 
 
 def named(names: str) -> list[Workload]:
-    known = {workload.name: workload for workload in GPU_WORKLOADS + CPU_WORKLOADS}
+    known = {workload.name: workload for workload in GPU_WORKLOADS + CPU_WORKLOADS + OTHER_WORKLOADS}
     try:
         return [known[name] for name in names.replace(",", " ").split()]
     except KeyError as error:

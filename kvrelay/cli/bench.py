@@ -1,10 +1,13 @@
 """`kvrelay bench`"""
 
+import os
 import tempfile
-from dataclasses import replace
+from collections.abc import Iterable
+from dataclasses import asdict, fields, replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
+from kvrelay.bench.settings import LoadSettings, OutputSettings, ServerSettings, Targets, WorkloadSettings
 from kvrelay.checkpoint.config import read_config
 from kvrelay.checkpoint.files import find_model
 from kvrelay.cli.flags import log_as
@@ -13,28 +16,86 @@ from kvrelay.settings import DEFAULT_MODEL, ClusterSettings, NodeSettings, flag
 
 
 def bench(
+    server: ServerSettings,
+    load: LoadSettings,
+    targets: Targets,
+    output: OutputSettings,
+    named: WorkloadSettings,
     cluster: ClusterSettings,
     node: NodeSettings,
-    workloads: str | None = flag(
-        None,
-        "Comma-separated. Default: single,batch32,batch128,prefill,mixed on a GPU, and short1,short16 on a CPU. "
-        "transfer, given alone, measures hand-offs beside the bare transfer library.",
-    ),
     shape: Literal["llama-8b"] | None = flag(None, "Serve random weights of this shape, in place of --model."),
-    repeats: int = flag(3, "Runs of each workload; the median is reported.", min=1),
-    transformers: bool = flag(False, "Also time transformers' generate on short1 and short16, run for run."),
+    compare: str | None = flag(None, "Measure nothing, but put these --json files side by side: a.json,b.json."),
 ) -> None:
-    """Start a cluster, measure it through its router, and print each figure beside the hardware's limit."""
+    """Measure a server under load, or a cluster beside the hardware's limits.
+
+    With --url, or a flag that describes a load, it reports latencies and goodput. Otherwise it runs named workloads.
+    Without --url it starts a cluster with the flags of `kvrelay up`.
+    """
     log_as("bench")
-    from kvrelay.bench import run, transfer
-    from kvrelay.bench.shapes import write_shape
+    from kvrelay.bench.output import check, show
+    from kvrelay.bench.results import Results, side_by_side
+
+    check(output)
+    of_cluster = _given(cluster, node) | ({"shape": shape} if shape else {})
+    if compare:
+        _refuse([*_given(server, load, named), *of_cluster, *_given(output).keys() - {"plot"}], "with --compare")
+        paths = [Path(name.strip()).expanduser() for name in compare.split(",")]
+        show(side_by_side(paths, targets if _given(targets) else None), output.plot)
+        return
+
+    loading = server.url or _given(load)
+    if server.url:
+        _refuse([name for name in of_cluster if name != "model"], "with --url")
+    else:
+        _refuse(_given(server), "without --url")
+    if loading:
+        _refuse(_given(named), f"with {_spelt(next(iter(_given(server, load))))}")
+    elif "interference" not in (named.workloads or ""):
+        _refuse(_given(targets), "to these workloads")
 
     with tempfile.TemporaryDirectory(prefix="kvrelay-bench-") as scratch:
-        if shape:
-            if node.model != DEFAULT_MODEL:
-                raise StartupError("give --shape or --model, not both")
-            node = replace(node, model=str(write_shape(shape, Path(scratch))), load_format="dummy")
-        if workloads == "transfer" and not transformers:
-            transfer.run(cluster, node, read_config(find_model(node.model, weights=False)), repeats)
+        served = _shaped(node, shape, Path(scratch)) if shape else node
+        if loading:
+            from kvrelay.bench import sweep
+
+            results = sweep.run(cluster, served, server, load, targets)
+        elif named.workloads == "transfer" and not named.transformers:
+            from kvrelay.bench import transfer
+
+            config = read_config(find_model(served.model, weights=False))
+            results = Results(targets, figures=transfer.run(cluster, served, config, named.repeats))
         else:
-            run.run(cluster, node, workloads, repeats, transformers)
+            from kvrelay.bench import run
+
+            results = run.run(cluster, served, named, targets)
+    where = {"url": server.url} if server.url else asdict(cluster) | asdict(node) | {"shape": shape}
+    results.setup["flags"] = where | asdict(load if loading else named)
+    if output.json:
+        results.write(output.json)
+    show({"": results}, output.plot)
+    if failed := sum(sum(each.failures.values()) for each in results.loads):
+        raise StartupError(f"{failed:,} of {sum(len(each.outcomes) for each in results.loads):,} requests failed")
+
+
+def _shaped(node: NodeSettings, shape: str, folder: Path) -> NodeSettings:
+    from kvrelay.bench.shapes import write_shape
+
+    if node.model != DEFAULT_MODEL:
+        raise StartupError("give --shape or --model, not both")
+    return replace(node, model=str(write_shape(shape, folder)), load_format="dummy")
+
+
+def _given(*groups: Any) -> dict[str, Any]:
+    """The settings that are not at their defaults."""
+    values = ((field, getattr(group, field.name)) for group in groups for field in fields(group))
+    return {field.name: value for field, value in values if value != field.default}
+
+
+def _refuse(names: Iterable[str], when: str) -> None:
+    for name in names:
+        if f"KVRELAY_{name.upper()}" not in os.environ:  # a variable may be there for another command
+            raise StartupError(f"{_spelt(name)} does not apply {when}")
+
+
+def _spelt(name: str) -> str:
+    return f"--{name.replace('_', '-')}"

@@ -1,0 +1,95 @@
+"""Where requests come from: a trace in Mooncake's format, a ShareGPT file, or ranges of lengths."""
+
+import json
+import random
+import re
+from collections.abc import Iterator
+from itertools import pairwise
+from pathlib import Path
+from typing import Annotated, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct, field
+
+from kvrelay.protocol.errors import StartupError
+
+T = TypeVar("T")
+
+BLOCK_TOKENS = 512  # what one of a trace's hash ids stands for
+_CHARACTERS_PER_TOKEN = 4
+_ASKERS = ("human", "user")
+_RECORD_START = re.compile(r"[^\s,\[\]]")
+
+
+class Request(Struct, frozen=True):
+    prompt_tokens: int
+    output_tokens: int
+    at: float = 0.0  # seconds after the first request
+    blocks: tuple[int, ...] = ()  # name the start of the prompt: equal numbers are equal tokens
+    text: str | None = None  # the prompt, if it is not to be made up
+
+
+class _TraceLine(Struct):
+    timestamp: Annotated[float, Meta(ge=0, le=1e15)]  # ms
+    input_length: Annotated[int, Meta(ge=1)]
+    output_length: Annotated[int, Meta(ge=0)]
+    hash_ids: tuple[int, ...] = ()
+
+
+class _Turn(Struct):
+    speaker: str = field(name="from")
+    value: str | None
+
+
+class _Conversation(Struct):
+    conversations: list[_Turn]
+
+
+def read_trace(path: Path) -> list[Request]:
+    """In order of arrival."""
+    lines = sorted(_records(path, _TraceLine), key=lambda line: line.timestamp)
+    if not lines:
+        raise StartupError(f"{path} has no requests")
+    start = lines[0].timestamp
+    return [
+        Request(line.input_length, max(1, line.output_length), (line.timestamp - start) / 1000, line.hash_ids)
+        for line in lines
+    ]
+
+
+def read_sharegpt(path: Path) -> list[Request]:
+    """The first answered question of each conversation. Lengths are estimates, as the file has only text."""
+    requests = []
+    for record in _records(path, _Conversation):
+        for question, answer in pairwise(record.conversations):
+            if question.speaker in _ASKERS and answer.speaker not in _ASKERS and question.value and answer.value:
+                requests.append(Request(_tokens(question.value), _tokens(answer.value), text=question.value))
+                break
+    if not requests:
+        raise StartupError(f"{path} has no conversation with a question and an answer")
+    return requests
+
+
+def synthetic(count: int, prompt_tokens: range, output_tokens: range, seed: int) -> list[Request]:
+    draw = random.Random(seed)
+    return [Request(draw.choice(prompt_tokens), draw.choice(output_tokens)) for _ in range(count)]
+
+
+def _tokens(text: str) -> int:
+    return -(-len(text) // _CHARACTERS_PER_TOKEN)
+
+
+def _records(path: Path, kind: type[T]) -> Iterator[T]:
+    """Object by object, so that a JSON array and JSON lines read alike, and a bad record has a line."""
+    try:
+        text = path.read_text("utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise StartupError(f"cannot read {path}: {error}") from error
+    decoder, position = json.JSONDecoder(), 0
+    while start := _RECORD_START.search(text, position):
+        try:
+            record, position = decoder.raw_decode(text, start.start())
+            yield msgspec.convert(record, kind)
+        except (ValueError, msgspec.ValidationError) as error:
+            line = text.count("\n", 0, start.start()) + 1
+            raise StartupError(f"{path}, line {line}: {error}") from error

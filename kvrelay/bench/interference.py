@@ -1,0 +1,52 @@
+"""Long prompts that arrive while other sequences decode: the load that the split exists for."""
+
+import asyncio
+
+from kvrelay.bench.bodies import Bodies
+from kvrelay.bench.client import Client, Server, connect
+from kvrelay.bench.datasets import Request
+from kvrelay.bench.settings import Targets
+from kvrelay.bench.stream import Stream
+from kvrelay.bench.summary import Summary
+from kvrelay.bench.workloads import Lengths
+
+_PERIOD_MS = 600
+_MOST_LONG_PROMPTS = 40  # in a run, so that a device that cannot keep up still finishes
+# A token that is part of a character comes with the next one. Uncounted, the two would look like a stall.
+_COUNTED = {"stream_options": {"include_usage": True, "continuous_usage_stats": True}}
+
+
+async def measure(server: Server, lengths: Lengths, repeats: int, targets: Targets, seed: int) -> list[Summary]:
+    """`lengths` has the long prompt's, then each decoder's. The runs are summarized together."""
+    long, *decoders = (Request(*pair) for pair in lengths)
+    bodies = Bodies("ids", server.vocab_size, _COUNTED, (seed,))
+    groups: dict[str, list[Stream]] = {"decoders": [], "long prompts": []}
+    async with connect(server, bodies.route) as client:
+        for _ in range(repeats):
+            for group, streams in zip(groups.values(), await _run(client, bodies, decoders, long), strict=True):
+                group += streams
+        return client.summarize(targets, None, groups)
+
+
+async def _run(
+    client: Client, bodies: Bodies, decoders: list[Request], long: Request
+) -> tuple[list[Stream], list[Stream]]:
+    """Long prompts come for as long as the decoders all decode, so that fast and slow clusters are disturbed alike."""
+    steady = [Stream(request.output_tokens) for request in decoders]
+    arriving: list[Stream] = []
+    async with asyncio.TaskGroup() as tasks:
+        for request, stream in zip(decoders, steady, strict=True):
+            tasks.create_task(client.send(bodies(request), stream))
+        for stream in steady:
+            await stream.begun.wait()
+        for stream in steady:
+            stream.forget_gaps()  # those came of the decoders' own prompts
+        start = client.now()
+        for number in range(_MOST_LONG_PROMPTS):
+            body = bodies(long)
+            await client.wait_until(start + number * _PERIOD_MS)
+            if any(stream.ended for stream in steady):
+                break
+            arriving.append(Stream(long.output_tokens))
+            tasks.create_task(client.send(body, arriving[-1]))
+    return steady, arriving

@@ -1,0 +1,90 @@
+"""Reads the load flags into the points of a sweep: which requests each sends, and when."""
+
+import math
+import random
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import accumulate, cycle, islice
+
+from msgspec.structs import replace
+
+from kvrelay.bench.datasets import Request, read_sharegpt, read_trace, synthetic
+from kvrelay.bench.settings import LoadSettings
+from kvrelay.protocol.errors import StartupError
+
+_DEFAULT_REQUESTS = 100
+_CONFLICTS = {
+    "trace": ("sharegpt", "prompt_tokens", "output_tokens"),
+    "sharegpt": ("prompt_tokens", "output_tokens"),
+    "rate": ("concurrency", "speedup"),
+    "concurrency": ("speedup",),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Point:
+    name: str
+    level: float
+    requests: list[Request]
+    concurrency: int | None = None  # None sends each request at its time, however many are under way
+
+
+def points(load: LoadSettings) -> list[Point]:
+    _check(load)
+    draw, seed = _source(load), load.seed or 0
+    if load.rate is not None:
+        return [Point("rate", rate, _poisson(draw(), rate, seed)) for rate in _levels(load.rate, "--rate", float)]
+    if load.trace and load.concurrency is None:
+        speedups = _levels(load.speedup or "1", "--speedup", float)
+        return [Point("speedup", times, [replace(r, at=r.at / times) for r in draw()]) for times in speedups]
+    return [Point("concurrency", n, draw(), int(n)) for n in _levels(load.concurrency or "8", "--concurrency", int)]
+
+
+def _check(load: LoadSettings) -> None:
+    for name, others in _CONFLICTS.items():
+        for other in others:
+            if getattr(load, name) is not None and getattr(load, other) is not None:
+                raise StartupError(f"--{other.replace('_', '-')} does not apply with --{name}")
+    if load.speedup is not None and not load.trace:
+        raise StartupError("--speedup needs --trace")
+    if load.sharegpt and load.prompt_format == "ids":
+        raise StartupError("--prompt-format ids does not apply with --sharegpt, which is text")
+
+
+def _source(load: LoadSettings) -> Callable[[], list[Request]]:
+    """Each call gives one point's requests."""
+    count, seed = load.requests or _DEFAULT_REQUESTS, load.seed or 0
+    if load.trace:
+        return read_trace(load.trace)[: load.requests].copy
+    if load.sharegpt:
+        questions = read_sharegpt(load.sharegpt)
+        random.Random(seed).shuffle(questions)
+        unasked = cycle(questions)  # a question that was asked at the last point would be in the server's cache
+        return lambda: list(islice(unasked, count))
+    prompts = _lengths(load.prompt_tokens or "512", "--prompt-tokens")
+    return synthetic(count, prompts, _lengths(load.output_tokens or "128", "--output-tokens"), seed).copy
+
+
+def _poisson(requests: list[Request], rate: float, seed: int) -> list[Request]:
+    """Given their number, Poisson arrivals have exponential gaps scaled to the period. So the rate is exact."""
+    draw = random.Random(f"arrivals {seed}")
+    *times, period = accumulate((draw.expovariate(1) for _ in requests), initial=0.0)
+    return [replace(r, at=time / period * len(requests) / rate) for r, time in zip(requests, times, strict=True)]
+
+
+def _levels(typed: str, flag: str, kind: Callable[[str], float]) -> list[float]:
+    try:
+        levels = [kind(level) for level in typed.split(",")]
+    except ValueError:
+        levels = []
+    if not levels or not all(0 < level < math.inf for level in levels):
+        raise StartupError(f"{flag} takes numbers above 0, as in 4 or 1,2,4, not {typed!r}")
+    return levels
+
+
+def _lengths(typed: str, flag: str) -> range:
+    ends = re.fullmatch(r"([1-9]\d{0,7})(?:-(\d{1,8}))?", typed)
+    if not ends or not (lengths := range(int(ends[1]), int(ends[2] or ends[1]) + 1)):
+        raise StartupError(f"{flag} takes a number above 0 or a range, as in 512 or 100-1024, not {typed!r}")
+    return lengths

@@ -1,0 +1,65 @@
+"""What a run found, and its JSON file."""
+
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from kvrelay import __version__
+from kvrelay.bench.settings import Targets
+from kvrelay.bench.summary import Summary, goodput
+from kvrelay.checkpoint.files import read_json
+from kvrelay.protocol.errors import StartupError
+
+FORMAT_VERSION = 1  # goes up when a field is removed or changes its meaning
+
+
+class Figure(Struct):
+    """Of a named workload."""
+
+    name: str
+    unit: str
+    runs: dict[str, list[float]]  # by engine: kvrelay, then what it is compared with
+    limit: float | None = None
+
+
+class Results(Struct):
+    targets: Targets
+    format_version: int = FORMAT_VERSION
+    kvrelay_version: str = __version__
+    setup: dict[str, Any] = {}  # the flags, and what is known of the machine and the cluster
+    figures: list[Figure] = []
+    loads: list[Summary] = []
+
+    def judge(self, targets: Targets) -> None:
+        """Counts goodput again."""
+        self.targets = targets
+        for load in self.loads:
+            load.goodput = goodput(load.outcomes, load.seconds, targets)
+
+    def write(self, path: Path) -> None:
+        try:
+            path.write_bytes(msgspec.json.format(msgspec.json.encode(self, enc_hook=str), indent=1) + b"\n")
+        except OSError as error:
+            raise StartupError(f"cannot write {path}: {error}") from error
+
+
+class _Versioned(Struct):
+    format_version: int
+
+
+def read_results(path: Path) -> Results:
+    if (version := read_json(path, _Versioned).format_version) != FORMAT_VERSION:
+        raise StartupError(f"{path} has format version {version}; this kvrelay reads {FORMAT_VERSION}")
+    return read_json(path, Results)
+
+
+def side_by_side(paths: list[Path], targets: Targets | None) -> dict[str, Results]:
+    """By name, and all judged by the same targets: those given, or else the first file's."""
+    distinct = len({path.stem for path in paths}) == len(paths)
+    runs = {path.stem if distinct else str(path): read_results(path) for path in paths}
+    targets = targets or next(iter(runs.values())).targets
+    for results in runs.values():
+        results.judge(targets)
+    return runs

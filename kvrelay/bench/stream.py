@@ -1,0 +1,119 @@
+"""Follows one streamed reply, and notes when its tokens arrive."""
+
+import asyncio
+from typing import Any
+
+import msgspec
+import numpy as np
+from msgspec import Struct
+
+from kvrelay.bench.summary import Outcome
+
+
+class _Delta(Struct):
+    content: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+
+
+class _Choice(Struct):
+    text: str | None = None
+    delta: _Delta | None = None
+    finish_reason: str | None = None
+
+    @property
+    def said(self) -> str | None:
+        return self.delta.content or self.delta.reasoning or self.delta.reasoning_content if self.delta else self.text
+
+
+class _PromptDetails(Struct):
+    cached_tokens: int | None = None
+
+
+class _Usage(Struct):
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    prompt_tokens_details: _PromptDetails | None = None
+
+
+class _Chunk(Struct):
+    choices: list[_Choice] | None = None
+    usage: _Usage | None = None
+    error: Any = None
+
+
+_decode = msgspec.json.Decoder(_Chunk).decode
+
+
+class Stream:
+    """Times are in ms, on the clock of the run."""
+
+    def __init__(self, wanted_tokens: int) -> None:
+        self.sent = self.ended = 0.0
+        self.error: str | None = None
+        self.begun = asyncio.Event()  # by its first token, or its end
+        self._wanted_tokens, self._usage, self._finished = wanted_tokens, _Usage(), False
+        self._rest = b""  # of a line
+        self._times: list[float] = []  # of each chunk with text
+        self._counts: list[int] = []  # tokens so far, from servers that put usage in every chunk
+        self._first_steady = 0  # the chunk from which gaps count
+
+    def feed(self, data: bytes, now: float) -> None:
+        *lines, self._rest = (self._rest + data).split(b"\n")
+        for line in lines:
+            if line.startswith(b"data:") and (event := line[5:].strip()):
+                self._note(event, now)
+
+    def end(self, now: float, error: str | None = None) -> None:
+        whole = self._finished and self._times
+        self.error = self.error or error or (None if whole else "the reply was not a whole stream of tokens")
+        self.ended = now
+        self.begun.set()
+
+    def forget_gaps(self) -> None:
+        """Those so far."""
+        self._first_steady = max(0, len(self._times) - 1)
+
+    def gaps(self) -> np.ndarray:
+        """Between chunks. Where a chunk's tokens were counted, they share its gap."""
+        gaps = np.diff(self._times[self._first_steady :])
+        if len(self._counts) < len(self._times) or not len(gaps):
+            return gaps
+        tokens = np.diff(self._counts[self._first_steady :]).clip(1)
+        return np.repeat(gaps / tokens, tokens)
+
+    def outcome(self) -> Outcome:
+        if self.error:
+            return Outcome(self.sent, self.ended - self.sent, self._wanted_tokens, error=self.error)
+        usage, gaps = self._usage, self.gaps()
+        tokens = usage.completion_tokens or len(self._times)
+        intervals = len(gaps) if len(self._counts) == len(self._times) else tokens - 1
+        return Outcome(
+            self.sent,
+            self.ended - self.sent,
+            self._wanted_tokens,
+            ttft_ms=self._times[0] - self.sent,
+            tpot_ms=float(gaps.sum()) / intervals if intervals else None,
+            longest_gap_ms=float(gaps.max()) if len(gaps) else None,
+            prompt_tokens=usage.prompt_tokens,
+            cached_tokens=usage.prompt_tokens_details.cached_tokens if usage.prompt_tokens_details else None,
+            output_tokens=tokens,
+            chunks=len(self._times),
+        )
+
+    def _note(self, event: bytes, now: float) -> None:
+        if event == b"[DONE]":
+            return
+        chunk = _decode(event)
+        self._usage = chunk.usage or self._usage
+        if chunk.error:
+            self.error = f"in the stream: {chunk.error}"
+        for choice in chunk.choices or ():
+            if choice.finish_reason in ("abort", "error"):
+                self.error = f"the server ended it with {choice.finish_reason!r}"
+            self._finished |= bool(choice.finish_reason)
+            if choice.said or (choice.finish_reason and not self._times):  # tokens can decode to nothing
+                self._times.append(now)
+                self.begun.set()
+                if chunk.usage and chunk.usage.completion_tokens:
+                    self._counts.append(chunk.usage.completion_tokens)

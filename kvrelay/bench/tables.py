@@ -1,0 +1,107 @@
+"""Prints the results of one run, or of several side by side."""
+
+from collections.abc import Iterator
+from statistics import median
+
+from rich.console import Console
+from rich.table import Table
+
+from kvrelay.bench.results import Figure, Results
+from kvrelay.bench.settings import Targets
+from kvrelay.bench.summary import Spread, Summary
+
+_LATE_MS = 10  # beyond this, the client's own delays show in the percentiles
+_BUSY = 0.9
+_CAUSES_SHOWN = 10
+
+
+def show(runs: dict[str, Results]) -> None:
+    """Rows of the same workload stand together. A single run needs no name."""
+    figures = [(run, figure) for run, results in runs.items() for figure in results.figures]
+    loads = [(run, load) for run, results in runs.items() for load in results.loads]
+    if figures:
+        engines = list(dict.fromkeys(engine for _, figure in figures for engine in figure.runs))
+        _print("workload", [(figure.name, run, _figure(figure, engines)) for run, figure in figures])
+    if loads:
+        for cells in (_throughput, _latencies):
+            _print("load", [(load.title, run, cells(load)) for run, load in loads])
+        print(f"\nGood is {describe(next(iter(runs.values())).targets)}.")
+        for run, load in loads:
+            for note in _notes(load):
+                print(f"{', '.join(filter(None, (load.title, run)))}: {note}")
+
+
+def describe(targets: Targets) -> str:
+    gap = "" if targets.target_gap is None else f", no gap over {targets.target_gap:g} ms"
+    return f"a first token within {targets.target_ttft:g} ms, then at most {targets.target_tpot:g} ms a token{gap}"
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 1000 else f"{value:.2f}"
+
+
+def _figure(figure: Figure, engines: list[str]) -> dict[str, str]:
+    cells = {"unit": figure.unit} | dict.fromkeys([*engines, "limit", "of the limit"], "")
+    for engine, runs in figure.runs.items():
+        cells[engine] = f"{number(median(runs))} ({number(min(runs))} to {number(max(runs))})"
+    if figure.limit:
+        share = median(figure.runs["kvrelay"]) / figure.limit
+        cells["limit"] = number(figure.limit)
+        cells["of the limit"] = f"{1 / share if figure.unit == 'ms a step' else share:.0%}"
+    return cells
+
+
+def _throughput(load: Summary) -> dict[str, str]:
+    prompts = sum(outcome.prompt_tokens or 0 for outcome in load.outcomes)
+    cached = [outcome.cached_tokens for outcome in load.outcomes if outcome.cached_tokens is not None]
+    return {
+        "sent": f"{len(load.outcomes):,}",
+        "failed": f"{sum(load.failures.values()):,}",
+        "requests/s": number(load.requests_per_s),
+        "goodput/s": number(load.goodput.requests_per_s),
+        "good": f"{load.goodput.share:.0%}",
+        "prompt tokens/s": number(prompts / load.seconds) if prompts else "",
+        "cached": f"{sum(cached) / prompts:.0%}" if cached and prompts else "",
+        "output tokens/s": number(load.output_tokens_per_s),
+    }
+
+
+def _latencies(load: Summary) -> dict[str, str]:
+    def columns(title: str, spread: Spread, *keys: str) -> dict[str, str]:
+        return {f"{title}\n{key}": f"{spread[key]:,.1f}" if spread else "" for key in keys}
+
+    return (
+        columns("TTFT, ms", load.ttft_ms, "p50", "p90", "p99")
+        | columns("gap", load.gap_ms, "p50", "p99", "max")
+        | columns("TPOT", load.tpot_ms, "p50", "p99")
+        | columns("end to end", load.e2e_ms, "p50", "p99")
+        | columns("client late", load.client_late_ms, "p99")
+    )
+
+
+def _notes(load: Summary) -> Iterator[str]:
+    """Whatever makes the figures mean less than they seem to."""
+    for cause, count in list(load.failures.items())[:_CAUSES_SHOWN]:
+        yield f"{count:,} failed: {cause}"
+    if len(load.failures) > _CAUSES_SHOWN:
+        yield f"--json has {len(load.failures) - _CAUSES_SHOWN:,} more causes of failure"
+    done = [outcome for outcome in load.outcomes if not outcome.error]
+    if any(outcome.prompt_tokens is None for outcome in done):
+        yield "the server reports no usage, so each chunk counts as one token"
+    elif short := sum(outcome.output_tokens < outcome.wanted_tokens for outcome in done):
+        yield f"{short:,} answers were shorter than asked for"
+    if done and (per_chunk := sum(o.output_tokens for o in done) / sum(o.chunks for o in done)) > 1.05:
+        yield f"a chunk held {per_chunk:.2f} tokens on average"
+    if (late := load.client_late_ms.get("p99", 0)) > _LATE_MS or load.client_cpu > _BUSY:
+        yield f"the client may be the bottleneck: {late:.0f} ms late at p99, using {load.client_cpu:.0%} of a core"
+
+
+def _print(heading: str, rows: list[tuple[str, str, dict[str, str]]]) -> None:
+    names = [name for name, _, _ in rows]
+    table = Table(heading, "run" if rows[0][1] else "", box=None, pad_edge=False)
+    for column in rows[0][2]:
+        table.add_column(column, justify="left" if heading == "workload" else "right")
+    for name, run, cells in sorted(rows, key=lambda row: names.index(row[0])):
+        table.add_row(name, run, *cells.values())
+    print()
+    Console(width=240, markup=False).print(table)
