@@ -93,7 +93,7 @@ class Stream:
             self.ended - self.sent,
             self._wanted_tokens,
             ttft_ms=self._times[0] - self.sent,
-            tpot_ms=float(gaps.sum()) / intervals if intervals else None,
+            tpot_ms=float(gaps.sum()) / intervals if len(gaps) and intervals else None,
             longest_gap_ms=float(gaps.max()) if len(gaps) else None,
             prompt_tokens=usage.prompt_tokens,
             cached_tokens=usage.prompt_tokens_details.cached_tokens if usage.prompt_tokens_details else None,
