@@ -1,8 +1,8 @@
 """Turns a request's lengths into the JSON that an OpenAI-compatible server takes."""
 
-import json
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from kvrelay.bench.datasets import BLOCK_TOKENS, Request
@@ -31,11 +31,11 @@ class Bodies:
         prompt = request.text or self._made_up(request)
         body = {"messages": [{"role": "user", "content": prompt}]} if self._form == "chat" else {"prompt": prompt}
         fields = body | {"max_tokens": request.output_tokens} | GREEDY_STREAM | self._fields
-        return json.dumps({name: value for name, value in fields.items() if value is not None}).encode()
+        return msgspec.json.encode({name: value for name, value in fields.items() if value is not None})
 
     def _made_up(self, request: Request) -> Any:
         sources = [np.random.default_rng([*self._seed, 2, block % 2**64]) for block in request.blocks]
         shared = [source.integers(self._choices, size=BLOCK_TOKENS) for source in sources]
         own = self._fresh.integers(self._choices, size=max(0, request.prompt_tokens - BLOCK_TOKENS * len(shared)))
         tokens = np.concatenate([*shared, own])[: request.prompt_tokens]
-        return tokens.tolist() if self._form == "ids" else " ".join(_WORDS[tokens])
+        return tokens.tolist() if self._form == "ids" else " ".join(_WORDS[tokens].tolist())

@@ -63,7 +63,8 @@ def read_sharegpt(path: Path) -> list[Request]:
     for record in _records(path, _Conversation):
         for question, answer in pairwise(record.conversations):
             if question.speaker in _ASKERS and answer.speaker not in _ASKERS and question.value and answer.value:
-                requests.append(Request(_tokens(question.value), _tokens(answer.value), text=question.value))
+                text = question.value.encode(errors="replace").decode()  # JSON can hold half an emoji, and UTF-8 cannot
+                requests.append(Request(_tokens(text), _tokens(answer.value), text=text))
                 break
     if not requests:
         raise StartupError(f"{path} has no conversation with a question and an answer")

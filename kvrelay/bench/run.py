@@ -15,6 +15,7 @@ from kvrelay.bench.client import Server
 from kvrelay.bench.load import RouterTimer
 from kvrelay.bench.results import Figure, Results
 from kvrelay.bench.settings import Targets, WorkloadSettings
+from kvrelay.bench.summary import Spread
 from kvrelay.bench.workloads import Timer, Workload
 from kvrelay.checkpoint.config import read_config
 from kvrelay.checkpoint.files import find_model
@@ -62,7 +63,9 @@ def run(cluster: ClusterSettings, node: NodeSettings, named: WorkloadSettings, t
                 timer([(prompt, min(new, 2)) for prompt, new in workload.lengths[:16]])  # to warm up
             if workload.name == "interference":
                 measuring = interference.measure(server, workload.lengths, named.repeats, targets, number)
-                results.loads += uvloop.run(measuring)
+                decoders, long = uvloop.run(measuring)
+                results.loads += [decoders, long]
+                log.info("interference, ms: gaps %s; long TTFT %s", _brief(decoders.gap_ms), _brief(long.ttft_ms))
             else:
                 runs = _measure(workload, timers, named.repeats)
                 results.figures.append(Figure(workload.name, workload.unit, runs, machine.limits.get(workload.name)))
@@ -70,6 +73,10 @@ def run(cluster: ClusterSettings, node: NodeSettings, named: WorkloadSettings, t
     report.show(machine, config, nodes, ready_seconds)
     results.setup = {"hardware": asdict(machine), "ready_seconds": ready_seconds, "nodes": nodes}
     return results
+
+
+def _brief(spread: Spread) -> str:
+    return ", ".join(f"{key} {value:.1f}" for key, value in spread.items())
 
 
 def _check_fits(workload: Workload, pool_tokens: int, max_sequences: int) -> None:

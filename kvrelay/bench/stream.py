@@ -10,13 +10,13 @@ from msgspec import Struct
 from kvrelay.bench.summary import Outcome
 
 
-class _Delta(Struct):
+class _Delta(Struct, gc=False):
     content: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
 
 
-class _Choice(Struct):
+class _Choice(Struct, gc=False):
     text: str | None = None
     delta: _Delta | None = None
     finish_reason: str | None = None
@@ -26,17 +26,17 @@ class _Choice(Struct):
         return self.delta.content or self.delta.reasoning or self.delta.reasoning_content if self.delta else self.text
 
 
-class _PromptDetails(Struct):
+class _PromptDetails(Struct, gc=False):
     cached_tokens: int | None = None
 
 
-class _Usage(Struct):
+class _Usage(Struct, gc=False):
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
     prompt_tokens_details: _PromptDetails | None = None
 
 
-class _Chunk(Struct):
+class _Chunk(Struct, gc=False):
     choices: list[_Choice] | None = None
     usage: _Usage | None = None
     error: Any = None
@@ -52,7 +52,7 @@ class Stream:
         self.sent = self.ended = 0.0
         self.error: str | None = None
         self.begun = asyncio.Event()  # by its first token, or its end
-        self._wanted_tokens, self._usage, self._finished = wanted_tokens, _Usage(), False
+        self._wanted_tokens, self._usage, self._finish = wanted_tokens, _Usage(), ""
         self._rest = b""  # of a line
         self._times: list[float] = []  # of each chunk with text
         self._counts: list[int] = []  # tokens so far, from servers that put usage in every chunk
@@ -61,11 +61,11 @@ class Stream:
     def feed(self, data: bytes, now: float) -> None:
         *lines, self._rest = (self._rest + data).split(b"\n")
         for line in lines:
-            if line.startswith(b"data:") and (event := line[5:].strip()):
-                self._note(event, now)
+            if line.startswith(b"data:") and (event := line[5:].strip()) not in (b"", b"[DONE]"):
+                self._note(_decode(event), now)
 
     def end(self, now: float, error: str | None = None) -> None:
-        whole = self._finished and self._times
+        whole = self._finish not in ("", "abort", "error")
         self.error = self.error or error or (None if whole else "the reply was not a whole stream of tokens")
         self.ended = now
         self.begun.set()
@@ -101,17 +101,12 @@ class Stream:
             chunks=len(self._times),
         )
 
-    def _note(self, event: bytes, now: float) -> None:
-        if event == b"[DONE]":
-            return
-        chunk = _decode(event)
+    def _note(self, chunk: _Chunk, now: float) -> None:
         self._usage = chunk.usage or self._usage
         if chunk.error:
             self.error = f"in the stream: {chunk.error}"
         for choice in chunk.choices or ():
-            if choice.finish_reason in ("abort", "error"):
-                self.error = f"the server ended it with {choice.finish_reason!r}"
-            self._finished |= bool(choice.finish_reason)
+            self._finish = choice.finish_reason or self._finish
             if choice.said or (choice.finish_reason and not self._times):  # tokens can decode to nothing
                 self._times.append(now)
                 self.begun.set()
