@@ -18,7 +18,7 @@ class RouterTimer:
         self._url, self._vocab_size = f"{url}/v1/completions", vocab_size
         self._random = np.random.default_rng(0)
 
-    def __call__(self, lengths: Lengths, **sampling: float) -> float:
+    def __call__(self, lengths: Lengths, /, **sampling: float) -> float:
         return uvloop.run(self._time([(self._body(*pair, sampling), pair[1]) for pair in lengths]))
 
     def _body(self, prompt_tokens: int, new_tokens: int, sampling: dict[str, float]) -> bytes:
