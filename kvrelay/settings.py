@@ -47,6 +47,10 @@ class NodeSettings:
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = flag(
         "auto", "auto is float32 on a CPU, and the checkpoint's 16-bit type on a GPU."
     )
+    quantization: Literal["auto", "fp8", "none"] = flag(
+        "auto", "fp8 rounds the layers' weights and their inputs to 8 bits. auto does so if the checkpoint is in FP8."
+    )
+    kv_dtype: Literal["auto", "fp8"] = flag("auto", "auto is --dtype. fp8 halves a 16-bit pool, and every transfer.")
     transfer: str = flag("local", "How KV travels: local (on one host), mooncake, nixl, or an installed plug-in.")
     transfer_protocol: Literal["rdma", "tcp", "ipc"] | None = flag(
         None, "For mooncake and nixl. Default: rdma with --ib-device, else tcp. ipc is nixl's, on one host."

@@ -12,7 +12,8 @@ from torch.nn.functional import linear, scaled_dot_product_attention
 from kvrelay.bench.workloads import Workload
 from kvrelay.checkpoint.config import ModelConfig
 from kvrelay.engine.devices import find_device
-from kvrelay.engine.sizing import choose_dtype
+from kvrelay.engine.layers.fp8 import quantize
+from kvrelay.engine.precision import Precision, choose_precision
 from kvrelay.settings import NodeSettings
 
 
@@ -20,7 +21,8 @@ from kvrelay.settings import NodeSettings
 class Hardware:
     name: str
     dtype: str
-    value_bytes: int
+    weight_bytes: int
+    kv_token_bytes: int
     memory: int | None  # of a GPU
     copy_rate: float  # bytes read and written per second
     limits: dict[str, float]  # by workload, in its unit
@@ -29,7 +31,10 @@ class Hardware:
 @torch.inference_mode()
 def measure(settings: NodeSettings, config: ModelConfig, workloads: list[Workload]) -> Hardware:
     device = find_device(settings.device)
-    dtype = choose_dtype(settings, config, device)
+    precision = choose_precision(settings, config, device)
+    weight_bytes = precision.weight_bytes(config, device)
+    kv_token_bytes = config.kv_values_per_token * precision.kv_dtype.itemsize
+    looked_up = 0 if config.tie_word_embeddings else config.vocab_size * config.hidden_size * precision.dtype.itemsize
     gpu = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
     source = torch.randint(256, (2**31 if gpu else 2**28,), dtype=torch.uint8, device=device)
     copy_rate = 2 * source.nbytes / _seconds(partial(torch.empty_like(source).copy_, source), device)
@@ -38,32 +43,40 @@ def measure(settings: NodeSettings, config: ModelConfig, workloads: list[Workloa
     for workload in workloads:
         prompt_tokens, new_tokens = workload.lengths[0]
         if workload.unit == "ms a step":  # a step reads every matrix and all KV once
-            matrices = config.num_hidden_layers * config.layer_parameters + config.vocab_size * config.hidden_size
-            kv = len(workload.lengths) * (prompt_tokens + new_tokens / 2) * config.kv_values_per_token
-            limits[workload.name] = 1000 * (matrices + kv) * dtype.itemsize / copy_rate
+            kv = len(workload.lengths) * (prompt_tokens + new_tokens / 2) * kv_token_bytes
+            limits[workload.name] = 1000 * (weight_bytes - looked_up + kv) / copy_rate
         elif workload.unit == "prompt tokens/s":
-            limits[workload.name] = prompt_tokens / _prefill_seconds(config, prompt_tokens, device, dtype)
+            limits[workload.name] = prompt_tokens / _prefill_seconds(config, prompt_tokens, device, precision)
     name = gpu.name if gpu else f"CPU, {torch.get_num_threads()} threads"
-    dtype_name = str(dtype).removeprefix("torch.")
-    return Hardware(name, dtype_name, dtype.itemsize, gpu.total_memory if gpu else None, copy_rate, limits)
+    memory = gpu.total_memory if gpu else None
+    return Hardware(name, str(precision), weight_bytes, kv_token_bytes, memory, copy_rate, limits)
 
 
-def _prefill_seconds(config: ModelConfig, tokens: int, device: torch.device, dtype: torch.dtype) -> float:
+def _prefill_seconds(config: ModelConfig, tokens: int, device: torch.device, precision: Precision) -> float:
     """Every layer's matrix products and torch's best causal attention, and nothing else."""
-    random = partial(torch.randn, device=device, dtype=dtype)
+    random = partial(torch.randn, device=device, dtype=precision.dtype)
     hidden, inner, heads = config.hidden_size, config.intermediate_size, config.num_attention_heads
     shapes = [(config.qkv_size, hidden), (hidden, heads * config.head_dim), (2 * inner, hidden), (hidden, inner)]
-    products = [(random(tokens, inputs), 0.02 * random(outputs, inputs)) for outputs, inputs in shapes]
+    fp8 = precision.fp8_weights and device.type == "cuda"
+    products = [_product(random(tokens, inputs), 0.02 * random(outputs, inputs), fp8) for outputs, inputs in shapes]
     query = random(1, heads, tokens, config.head_dim)
     key, value = random(2, 1, config.num_key_value_heads, tokens, config.head_dim)
 
     def forward() -> None:
         for _ in range(config.num_hidden_layers):
-            for x, weight in products:
-                linear(x, weight)
+            for product in products:
+                product()
             scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)
 
     return _seconds(forward, device)
+
+
+def _product(x: torch.Tensor, weight: torch.Tensor, fp8: bool) -> Callable[[], torch.Tensor]:
+    if not fp8:
+        return partial(linear, x, weight)
+    (x8, x_scales, dtype), (weight8, weight_scales, _) = quantize(x), quantize(weight)
+    scales = x_scales[:, None], weight_scales[None]
+    return partial(torch._scaled_mm, x8, weight8.T, *scales, out_dtype=dtype, use_fast_accum=True)
 
 
 def _seconds(work: Callable[[], object], device: torch.device) -> float:

@@ -22,12 +22,12 @@ class Figures:
 def show(
     machine: Hardware, config: ModelConfig, nodes: list[dict[str, Any]], ready_seconds: float, figures: list[Figures]
 ) -> None:
-    weights = config.parameters * machine.value_bytes
+    weights = machine.weight_bytes
     print(f"\n{machine.name}; copies at {machine.copy_rate / 1e9:,.0f} GB/s")
     print(f"{weights / GIB:.1f} GiB of weights in {machine.dtype}; ready in {ready_seconds:.0f} s")
     for node in nodes:
         tokens = node["pages"]["total"] * node["fingerprint"]["page_size"]
-        pool = tokens * config.kv_values_per_token * machine.value_bytes
+        pool = tokens * machine.kv_token_bytes
         share = (
             f", {pool / (machine.memory - weights):.0%} of what one copy of the weights leaves"
             if machine.memory

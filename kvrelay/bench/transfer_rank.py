@@ -14,7 +14,8 @@ from kvrelay.checkpoint.config import ModelConfig
 from kvrelay.checkpoint.shard import Shard
 from kvrelay.engine.devices import find_device
 from kvrelay.engine.kv_memory import KvMemory
-from kvrelay.engine.sizing import Sizes, band_layers, choose_dtype
+from kvrelay.engine.precision import choose_precision
+from kvrelay.engine.sizing import Sizes, band_layers
 from kvrelay.protocol.directory import NodeRecord, RankAddress
 from kvrelay.protocol.errors import StartupError
 from kvrelay.protocol.events import Check, Push, Seal
@@ -32,7 +33,7 @@ class _Rank:
         self._name, self._shard = settings.transfer, shard
         device, layers = find_device(settings.device), band_layers(config.num_hidden_layers)
         pages = (settings.kv_tokens or 0) // settings.page_size
-        sizes = Sizes(device, choose_dtype(settings, config, device), settings.page_size, layers, pages, 0, 0, 0)
+        sizes = Sizes(device, choose_precision(settings, config, device), settings.page_size, layers, pages, 0, 0, 0)
         torch.set_num_threads(1)
         if device.type == "cuda":
             torch.cuda.set_device(device)

@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from kvrelay.checkpoint.files import read_json
+from kvrelay.checkpoint.quantization import SavedFp8, read_fp8
 from kvrelay.protocol.errors import StartupError
 
 Size = Annotated[int, Meta(gt=0)]
@@ -49,6 +50,7 @@ class ModelConfig(Struct, frozen=True):
     mlp_bias: bool = False
     sliding_window: Size | None = None
     dtype: str = "bfloat16"
+    fp8: SavedFp8 | None = None  # from `quantization_config`
 
     @property
     def context_length(self) -> int:
@@ -81,13 +83,11 @@ def read_config(folder: Path) -> ModelConfig:
     family = str(saved.get("model_type"))
     if family not in _FAMILIES:
         raise StartupError(f"{path}: model_type {family!r} is not supported; use one of {', '.join(_FAMILIES)}")
-    if saved.get("quantization_config"):
-        raise StartupError(f"{path}: quantization_config is not supported")
     fields = {name: value for name, value in (_FAMILIES[family] | saved).items() if value is not None}
     if family != "mistral" and not fields.get("use_sliding_window"):
         fields.pop("sliding_window", None)
     try:
-        return msgspec.convert(_implied(fields) | fields, ModelConfig)
+        return msgspec.convert(_implied(fields) | fields | {"fp8": read_fp8(fields, path)}, ModelConfig)
     except KeyError as error:
         raise StartupError(f"{path} has no {error}") from error
     except (msgspec.ValidationError, TypeError, ZeroDivisionError) as error:

@@ -26,8 +26,8 @@ class KvMemory:
     def allocate(cls, config: ModelConfig, sizes: Sizes, allocate: Allocate) -> "KvMemory":
         """`config` is the shape of this rank's shard."""
         heads, tokens = config.num_key_value_heads, sizes.pages * sizes.page_size
-        memory = allocate(tokens * config.kv_values_per_token * sizes.dtype.itemsize, sizes.device)
-        bands = memory.view(sizes.dtype).view(-1, heads, sizes.pages * sizes.page_rows, 2, config.head_dim)
+        memory = allocate(tokens * config.kv_values_per_token * sizes.precision.kv_dtype.itemsize, sizes.device)
+        bands = memory.view(sizes.precision.kv_dtype).view(-1, heads, sizes.pages * sizes.page_rows, 2, config.head_dim)
         layers = [band[:, layer * sizes.page_size :] for band in bands for layer in range(sizes.band_layers)]
         return cls(memory.view(len(bands), heads, sizes.pages, -1), layers)
 

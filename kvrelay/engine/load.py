@@ -28,7 +28,7 @@ def load_engine(
 
 
 def load_model(files: list[Path] | None, config: ModelConfig, sizes: Sizes, ranks: TensorGroup) -> Llama:
-    with open_weights(files, ranks.shard.of(config).parameters, sizes.device, sizes.dtype) as weights:
+    with open_weights(files, ranks.shard.of(config), sizes) as weights:
         model = Llama(config, weights, _ops(sizes.device), ranks, sizes.max_tokens)
     torch.cuda.empty_cache()  # what the fused matrices were built from
     return model

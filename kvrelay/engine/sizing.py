@@ -8,6 +8,7 @@ from kvrelay import host
 from kvrelay.checkpoint.config import ModelConfig
 from kvrelay.checkpoint.shard import Shard
 from kvrelay.engine.devices import find_device
+from kvrelay.engine.precision import Precision, choose_precision
 from kvrelay.protocol.errors import StartupError
 from kvrelay.settings import GIB, MEMORY_SHARE, NodeSettings
 
@@ -19,7 +20,7 @@ _FEWEST_BANDS = 6  # thicker bands make longer ranges, but leave more to send wh
 @dataclass(frozen=True, slots=True)
 class Sizes:
     device: torch.device
-    dtype: torch.dtype
+    precision: Precision
     page_size: int
     band_layers: int
     pages: int
@@ -44,17 +45,17 @@ def choose_sizes(settings: NodeSettings, config: ModelConfig, shard: Shard) -> S
         raise StartupError(f"on a GPU, head_dim must be a power of two from 16 to 256, not {config.head_dim}")
     if (settings.max_model_len or 0) > config.context_length:
         raise StartupError(f"--max-model-len {settings.max_model_len} exceeds the model's {config.context_length}")
-    dtype = choose_dtype(settings, config, device)
+    precision = choose_precision(settings, ours, device)
     step_tokens = settings.step_tokens or (8192 if on_gpu else 512)
 
     free = torch.cuda.mem_get_info(device)[0] if on_gpu else host.free_memory()
     budget = int(free * MEMORY_SHARE if settings.memory is None else min(free, settings.memory * GIB))
-    weights = ours.parameters * dtype.itemsize
+    weights = precision.weight_bytes(ours, device)
     # Twice a layer's widest moment, as the allocator keeps blocks of sizes that it has seen.
     widest = 3 * ours.intermediate_size + 4 * ours.hidden_size + ours.qkv_size
-    working = (2 * step_tokens * widest + 2 * settings.max_sequences * config.vocab_size) * dtype.itemsize
+    working = (2 * step_tokens * widest + 2 * settings.max_sequences * config.vocab_size) * precision.dtype.itemsize
     working += int(_CUDA_OVERHEAD) if on_gpu else 0
-    token_bytes = ours.kv_values_per_token * dtype.itemsize
+    token_bytes = ours.kv_values_per_token * precision.kv_dtype.itemsize
     fitting = (budget - weights - working) // token_bytes
     kv_tokens = settings.kv_tokens or (max(fitting, 2 * settings.page_size) if on_gpu else _CPU_KV_TOKENS)
     if kv_tokens > fitting:
@@ -67,7 +68,7 @@ def choose_sizes(settings: NodeSettings, config: ModelConfig, shard: Shard) -> S
         raise StartupError(f"--kv-tokens {kv_tokens} is less than one page of {settings.page_size}")
     return Sizes(
         device=device,
-        dtype=dtype,
+        precision=precision,
         page_size=settings.page_size,
         band_layers=band_layers(config.num_hidden_layers),
         pages=kv_tokens // settings.page_size,
@@ -79,11 +80,3 @@ def choose_sizes(settings: NodeSettings, config: ModelConfig, shard: Shard) -> S
 
 def band_layers(layers: int) -> int:
     return max(size for size in range(1, max(1, layers // _FEWEST_BANDS) + 1) if layers % size == 0)
-
-
-def choose_dtype(settings: NodeSettings, config: ModelConfig, device: torch.device) -> torch.dtype:
-    if settings.dtype != "auto":
-        return {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}[settings.dtype]
-    if device.type == "cpu":
-        return torch.float32  # 16-bit products are several times slower on most CPUs
-    return torch.float16 if config.dtype == "float16" else torch.bfloat16

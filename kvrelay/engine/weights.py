@@ -4,6 +4,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -12,9 +13,15 @@ from rich.progress import Progress
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from kvrelay.checkpoint.config import ModelConfig
+from kvrelay.checkpoint.quantization import Block
+from kvrelay.engine.layers.fp8 import FP8, Matrix, Scaled, quantize
+from kvrelay.engine.sizing import Sizes
 from kvrelay.protocol.errors import StartupError
 
-Source = Callable[[str, tuple[int, ...], tuple[slice, ...]], Tensor]  # (name, whole shape, part)
+Part = tuple[slice, ...]
+# (name, whole shape, part) -> values, and for 8-bit ones their scales, as [rows, 1] or one for each value
+Source = Callable[[str, tuple[int, ...], Part], tuple[Tensor, Tensor | None]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,56 +29,85 @@ class Weights:
     source: Source
     device: torch.device
     dtype: torch.dtype
+    fp8: bool
     on_progress: Callable[[int], None]
 
     def take(self, name: str, shape: tuple[int, ...], *part: range) -> Tensor:
         """Reads only `part` of the leading dimensions."""
-        tensor = self.source(name, shape, tuple(slice(each.start, each.stop) for each in part) or (slice(None),))
-        self.on_progress(tensor.numel())
+        return self._widened(*self._read(name, shape, part))
+
+    def matrix(self, name: str, shape: tuple[int, int], *part: range) -> Matrix:
+        """The same for a layer's product. Saved FP8 stays as it is, unless its scales change along a row."""
+        values, scales = self._read(name, shape, part)
+        if self.fp8 and values.dtype == FP8 and scales is not None and scales.shape[1] == 1:
+            return Scaled(values, scales[:, 0].contiguous(), self.dtype)
+        return quantize(self._widened(values, scales)) if self.fp8 else self._widened(values, scales)
+
+    def _read(self, name: str, shape: tuple[int, ...], part: tuple[range, ...]) -> tuple[Tensor, Tensor | None]:
+        values, scales = self.source(name, shape, tuple(slice(each.start, each.stop) for each in part))
+        self.on_progress(values.numel())
         # A copy, so that the files can be unmapped.
-        return tensor.to(self.device, self.dtype, copy=True, memory_format=torch.contiguous_format)
+        values = values.to(self.device, copy=True, memory_format=torch.contiguous_format)
+        return values, None if scales is None else scales.to(self.device, torch.float32, copy=True)
+
+    def _widened(self, values: Tensor, scales: Tensor | None) -> Tensor:
+        return (values if scales is None else values.float() * scales).to(self.dtype)
 
 
 @contextmanager
-def open_weights(
-    files: list[Path] | None, parameters: int, device: torch.device, dtype: torch.dtype
-) -> Iterator[Weights]:
+def open_weights(files: list[Path] | None, config: ModelConfig, sizes: Sizes) -> Iterator[Weights]:
     """The tensors in `files`, or random ones if there are none. A progress bar shows while they are taken."""
     with ExitStack() as stack:
-        source = _saved(files, stack) if files else _random(device)
+        block = config.fp8.block if config.fp8 else None
+        source: Source = _Saved(files, block, stack).read if files else partial(_draw, sizes.device)
         console = Console(stderr=True)
         progress = stack.enter_context(Progress(console=console, disable=not console.is_terminal))
-        task = progress.add_task("Loading weights", total=parameters)
-        yield Weights(source, device, dtype, lambda count: progress.advance(task, count))
+        advance = partial(progress.advance, progress.add_task("Loading weights", total=config.parameters))
+        yield Weights(source, sizes.device, sizes.precision.dtype, sizes.precision.fp8_weights, advance)
 
 
-def _saved(files: list[Path], stack: ExitStack) -> Source:
-    by_name = {}
-    for path in files:
-        try:
-            file = stack.enter_context(safe_open(path, framework="pt"))
-        except (SafetensorError, OSError) as error:
-            raise StartupError(f"cannot read {path}: {error}") from error
-        by_name.update(dict.fromkeys(file.keys(), file))
+class _Saved:
+    def __init__(self, files: list[Path], block: Block | None, stack: ExitStack) -> None:
+        self._folder, self._block, self._by_name = files[0].parent, block, {}
+        for path in files:
+            try:
+                file = stack.enter_context(safe_open(path, framework="pt"))
+            except (SafetensorError, OSError) as error:
+                raise StartupError(f"cannot read {path}: {error}") from error
+            self._by_name.update(dict.fromkeys(file.keys(), file))
 
-    def read(name: str, shape: tuple[int, ...], part: tuple[slice, ...]) -> Tensor:
-        if name not in by_name:
-            raise StartupError(f"the weights in {files[0].parent} lack {name}")
-        saved = by_name[name].get_slice(name)
+    def read(self, name: str, shape: tuple[int, ...], part: Part) -> tuple[Tensor, Tensor | None]:
+        if name not in self._by_name:
+            raise StartupError(f"the weights in {self._folder} lack {name}")
+        saved = self._by_name[name].get_slice(name)
         if tuple(saved.get_shape()) != shape:
             raise StartupError(f"weight {name} has shape {tuple(saved.get_shape())}, but the config implies {shape}")
-        tensor: Tensor = saved[part]
-        return tensor
+        values: Tensor = saved[part or slice(None)]
+        if not values.is_floating_point():
+            raise StartupError(f"weight {name} is {values.dtype}; integer weights are not supported")
+        return values, self._scales(name, shape, part) if values.itemsize == 1 else None
 
-    return read
+    def _scales(self, weight: str, shape: tuple[int, ...], part: Part) -> Tensor:
+        # In spite of its name, the second is a multiplier too.
+        name = next((name for name in (f"{weight}_scale", f"{weight}_scale_inv") if name in self._by_name), None)
+        if name is None:
+            raise StartupError(f"the weights in {self._folder} lack {weight}_scale")
+        scales: Tensor = self._by_name[name].get_tensor(name)
+        if self._block and scales.shape == tuple(
+            -(-size // step) for size, step in zip(shape, self._block, strict=True)
+        ):
+            rows, columns = (torch.arange(size) // step for size, step in zip(shape, self._block, strict=True))
+            return scales[rows][:, columns][part]
+        if scales.shape not in ((), (1,), (1, 1), shape[:1], (shape[0], 1)):
+            raise StartupError(
+                f"{name} has shape {tuple(scales.shape)}, which fits neither rows nor the config's blocks"
+            )
+        return scales.reshape(-1, 1).expand(shape[0], 1)[part[:1]]
 
 
-def _random(device: torch.device) -> Source:
-    def draw(name: str, shape: tuple[int, ...], part: tuple[slice, ...]) -> Tensor:
-        """Each tensor is drawn whole, so that the model is the same however it is split."""
-        if name.endswith("norm.weight"):
-            return torch.ones(shape, device=device)
-        generator = torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
-        return torch.empty(shape, device=device).normal_(0, 0.02, generator=generator)[part]
-
-    return draw
+def _draw(device: torch.device, name: str, shape: tuple[int, ...], part: Part) -> tuple[Tensor, None]:
+    """Each tensor is drawn whole, so that the model is the same however it is split."""
+    if name.endswith("norm.weight"):
+        return torch.ones(shape, device=device), None
+    generator = torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
+    return torch.empty(shape, device=device).normal_(0, 0.02, generator=generator)[part], None

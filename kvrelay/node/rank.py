@@ -54,7 +54,7 @@ class Rank:
         self.backend = backend = open_backend(settings.transfer, options)
         # The config shapes the KV as much as the weights do, and each kind of device draws its own random weights.
         weights = digest(files or [], msgspec.json.encode([config, dummy and sizes.device.type]))
-        dtype = str(sizes.dtype).removeprefix("torch.")
+        dtype = str(sizes.precision)
         self.fingerprint = Fingerprint(weights, tokenizer_digest(folder), dtype, sizes.page_size, backend.reach)
         self._check_all_ranks_are_alike(group)
 

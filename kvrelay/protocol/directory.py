@@ -18,7 +18,7 @@ class Fingerprint(Struct, frozen=True):
 
     weights: str
     tokenizer: str
-    kv_dtype: str
+    kv_dtype: str  # and every other type that the KV was computed with
     page_size: int
     transfer: str  # the backend, and how far it reaches
     protocol: int = PROTOCOL_VERSION

@@ -1,23 +1,11 @@
 """Our logits against those of `transformers`, through the runner that a node uses."""
 
-from dataclasses import replace
-
-import numpy as np
 import pytest
 import torch
 
 from kvrelay.bench.shapes import SHAPES
-from kvrelay.checkpoint.config import read_config
-from kvrelay.checkpoint.files import weight_files
-from kvrelay.checkpoint.shard import Shard
-from kvrelay.engine.kv_memory import KvMemory
-from kvrelay.engine.layers.parallel import TensorGroup
-from kvrelay.engine.load import load_model, make_runner
-from kvrelay.engine.sizing import choose_sizes
 from kvrelay.protocol.errors import StartupError
-from kvrelay.protocol.messages import Sampling
-from kvrelay.scheduler.step import Span
-from kvrelay.settings import NodeSettings
+from tests.support.engine import errors, four_layers_of_the_8b, logits_by_step, reference_logits, steps_of_every_kind
 from tests.support.models import fresh_prompt, random_model
 
 LLAMA3_ROPE = SHAPES["llama-8b"]["rope_parameters"] | {"original_max_position_embeddings": 64}
@@ -36,32 +24,6 @@ FAMILIES = {
 }
 
 
-def logits_by_step(folder, dtype, sequences, steps):
-    """Runs `steps`, each a list of (sequence, start, end), and returns the logits at the end of every span."""
-    config = read_config(folder)
-    sizes = choose_sizes(NodeSettings(dtype=dtype, kv_tokens=8192, max_sequences=4, step_tokens=4096), config, Shard())
-    model = load_model(weight_files(folder), config, sizes, TensorGroup())
-    seen, sample = torch.zeros(sizes.max_spans, config.vocab_size, device=sizes.device), model.ops.sample
-    model.ops = replace(model.ops, sample=lambda x, table: (seen[: len(x)].copy_(x), sample(x, table))[1])
-    memory = KvMemory.allocate(config, sizes, lambda n, device: torch.full((n,), 255, dtype=torch.uint8, device=device))
-    runner = make_runner(model, memory, sizes)
-    pages = np.random.default_rng(0).permutation(sizes.pages).astype(np.int32).reshape(len(sequences), -1)
-
-    logits = []
-    for step in steps:
-        plan = [Span(sequences[n][start:end], start, pages[n], Sampling(1)) for n, start, end in step]
-        tokens = runner.launch(plan).result()
-        logits.append(seen[: len(plan)].clone())
-        assert tokens == logits[-1].argmax(1).tolist()
-    return torch.cat(logits).cpu()
-
-
-@torch.inference_mode()
-def reference_logits(model, sequences, steps):
-    whole = [model(torch.tensor([tokens], device=model.device)).logits[0] for tokens in sequences]
-    return torch.stack([whole[n][end - 1] for step in steps for n, _, end in step]).float().cpu()
-
-
 @pytest.mark.parametrize("options", FAMILIES.values(), ids=FAMILIES)
 def test_float32_logits_equal_transformers(options, tmp_path):
     model = random_model(**options)
@@ -76,20 +38,10 @@ def test_float32_logits_equal_transformers(options, tmp_path):
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", ["llama", "qwen3"])
 def test_bfloat16_logits_are_as_close_to_float32_as_those_of_transformers(family, tmp_path):
-    """Four layers of the 8B shape. Errors are relative, in the L2 norm of each row of logits."""
-    shape = {name: value for name, value in SHAPES["llama-8b"].items() if name not in ("model_type", "dtype")}
-    with torch.device("cuda"):
-        model = random_model(family, **shape | {"num_hidden_layers": 4, "initializer_range": 0.02})
-    for parameter in model.parameters():  # the rotary frequencies stay in float32, as they do in a loaded model
-        parameter.data = parameter.data.bfloat16()
-    model.save_pretrained(tmp_path)
-    sequences = [fresh_prompt(3002), fresh_prompt(302)]
-    steps = [[(0, 0, 2100), (1, 0, 1)], [(0, 2100, 3000)], [(0, 3000, 3001), (1, 1, 300)]]
-    steps += [[(0, 3001, 3002), (1, 300, 301)], [(1, 301, 302)]]
-
+    model, (sequences, steps) = four_layers_of_the_8b(family, tmp_path), steps_of_every_kind()
     ours, theirs = logits_by_step(tmp_path, "bfloat16", sequences, steps), reference_logits(model, sequences, steps)
     exact = reference_logits(model.float(), sequences, steps)
-    our_error, their_error = (((x - exact).norm(dim=1) / exact.norm(dim=1)) for x in (ours, theirs))
+    our_error, their_error = errors(ours, exact), errors(theirs, exact)
     print(f"worst errors: ours {our_error.max():.4f}, transformers' {their_error.max():.4f}")
     assert our_error.max() <= 0.04
     assert our_error.mean() <= 1.1 * their_error.mean()

@@ -10,6 +10,7 @@ from kvrelay.engine.batch import Layout
 from kvrelay.engine.gpu.graphs import Graphs
 from kvrelay.engine.gpu.staging import Shape, Staging
 from kvrelay.engine.kernels.dense_attention import SHORTEST, STRIDE
+from kvrelay.engine.kernels.product import TILE_ROWS
 from kvrelay.engine.models.llama import Llama
 from kvrelay.engine.runner import OnBands, next_tokens
 from kvrelay.engine.sizing import Sizes
@@ -29,7 +30,7 @@ class GpuRunner:
         self._stream.wait_stream(self._default_stream)
         with torch.cuda.stream(self._stream):
             self._graphs = Graphs(self._run, self._staging, sizes, capture=model.ranks.can_be_captured)
-            self._run_largest_step(sizes.step_tokens)
+            self._warm_up(sizes.step_tokens)
 
     @torch.inference_mode()
     def launch(self, plan: StepPlan, on_bands: OnBands | None = None) -> Future[StepResult]:
@@ -51,12 +52,13 @@ class GpuRunner:
         tokens = self._sampled[: len(plan)].to("cpu", non_blocking=True)
         return self._waiter.submit(_wait, _mark(), tokens)
 
-    def _run_largest_step(self, rows: int) -> None:
-        """Takes the memory that activations need, and has cuDNN plan each length, before any request waits for it."""
-        lengths = range(SHORTEST, rows + 1, STRIDE) if self._staging.uses_cudnn else ()
-        shape = Shape(rows, 1, 1, 1)
-        self._staging.upload(shape, None)
-        self._run(self._staging.batch(shape, [slice(0, length) for length in lengths]))
+    def _warm_up(self, step_tokens: int) -> None:
+        """Takes the memory that activations need, and compiles and plans for each size, before any request waits."""
+        for rows in sorted({min(size, step_tokens) for size in (*TILE_ROWS, step_tokens)}):
+            lengths = range(SHORTEST, rows + 1, STRIDE) if self._staging.uses_cudnn else ()
+            shape = Shape(rows, min(rows, self._sizes.max_spans), 1, 1)
+            self._staging.upload(shape, None)
+            self._run(self._staging.batch(shape, [slice(0, length) for length in lengths]))
         torch.cuda.synchronize()
 
 

@@ -60,9 +60,14 @@ class Staging:
         self._heads, self._page = config.num_attention_heads, (sizes.page_size, sizes.page_rows)
         # cuDNN's attention is tuned for 16-bit types on Hopper and later.
         hopper = torch.cuda.get_device_capability(sizes.device) >= (9, 0)
-        self.uses_cudnn = hopper and sizes.dtype.itemsize == 2 and config.head_dim <= 128
+        self.uses_cudnn = hopper and sizes.precision.dtype.itemsize == 2 and config.head_dim <= 128
         self.decode_attention = DecodeAttention(
-            sizes.max_spans, self._heads, config.num_key_value_heads, config.head_dim, sizes.device
+            sizes.max_spans,
+            self._heads,
+            config.num_key_value_heads,
+            config.head_dim,
+            sizes.precision.kv_dtype,
+            sizes.device,
         )
         rows = max(sizes.step_tokens, sizes.max_spans)
         _, tables = Shape(rows, sizes.max_spans, self.decode_attention.max_pieces(sizes.max_spans), rows).places()

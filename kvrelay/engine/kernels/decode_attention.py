@@ -8,20 +8,23 @@ from torch import Tensor
 
 from kvrelay.engine.batch import Ints, Layout, expand
 from kvrelay.engine.kernels.overlap import await_inputs, early_launch
-from kvrelay.engine.kernels.softmax import attend_block, score_scale
+from kvrelay.engine.kernels.softmax import attend_block, score_scale, to_suit
+from kvrelay.engine.layers.fp8 import FP8
 
 PIECE_COLUMNS = tl.constexpr(6)
-BLOCK = 64  # tokens, or fewer if their keys would take more than 16 KiB
-PROGRAMS = 256  # that are enough to keep the memory system busy
+BLOCK = 32  # tokens, or fewer if their keys would take more than 8 KiB
+PROGRAMS = 256  # that are enough to keep the memory system busy; twice as many, if each reads half the bytes
 SHORTEST_PIECE = 64  # tokens; below this, merging costs more than splitting gains
-LAUNCH = {"num_warps": 2, "num_stages": 5}  # loads that go through a page table need five stages to be two deep
+LAUNCH = {"num_warps": 1, "num_stages": 5}  # loads that go through a page table need five stages to be two deep
 
 
 class DecodeAttention:
     """Cuts contexts into pieces of about equal length. The last piece of a context to finish merges them all."""
 
-    def __init__(self, max_spans: int, heads: int, kv_heads: int, head_dim: int, device: torch.device) -> None:
-        self._target_pieces = max(1, PROGRAMS // kv_heads)
+    def __init__(
+        self, max_spans: int, heads: int, kv_heads: int, head_dim: int, kv_dtype: torch.dtype, device: torch.device
+    ) -> None:
+        self._target_pieces = max(1, PROGRAMS * (2 if kv_dtype == FP8 else 1) // kv_heads)
         pieces = self.max_pieces(max_spans)
         self._partial = torch.empty(pieces, heads, head_dim, device=device)
         self._log_totals = torch.empty(pieces, heads, device=device)
@@ -56,7 +59,7 @@ class DecodeAttention:
         _decode[(kv_heads, len(pieces))](
             *(qkv, cache, cache.stride(0), out, pieces, pages, self._partial, self._log_totals, self._finished),
             *(score_scale(head_dim), heads, kv_heads, head_dim, *page, group, max(16, group)),
-            min(BLOCK, 16_384 // (head_dim * qkv.itemsize)),
+            max(16, min(BLOCK, 8192 // (head_dim * qkv.itemsize))),
             **LAUNCH,
             **early_launch(qkv.device),
         )
@@ -96,6 +99,7 @@ def _decode(
     heads, real = first_head + tl.arange(0, TILE), tl.arange(0, TILE) < HEADS // KV_HEADS
     dims = tl.arange(0, DIM)[None, :]
     query = tl.load(qkv + (row * (HEADS + 2 * KV_HEADS) + heads[:, None]) * DIM + dims, real[:, None], 0.0)
+    query = to_suit(query, cache)
     peak = tl.full([TILE], -float("inf"), tl.float32)
     total, result = tl.zeros([TILE], tl.float32), tl.zeros([TILE, DIM], tl.float32)
     for start in range(begin, end, BLOCK):

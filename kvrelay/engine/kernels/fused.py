@@ -5,26 +5,31 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kvrelay.engine.kernels.fp8 import LARGEST, empty_scaled, one_row_each, scale_down
 from kvrelay.engine.kernels.overlap import await_inputs, early_launch
+from kvrelay.engine.layers.fp8 import Matrix, Scaled
+from kvrelay.engine.layers.ops import Norm
 from kvrelay.engine.layers.rope import HeadNorm
 
 
-def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
-    rows, width = x.shape
-    out = torch.empty_like(x)
-    block = triton.next_power_of_2(width)
-    warps = min(16, max(1, block // 512))
-    _add_rms_norm[(rows,)](x, residual, weight, out, eps, width, block, num_warps=warps, **early_launch(x.device))
+def add_rms_norm(parts: Tensor, residual: Tensor, norm: Norm) -> Matrix:
+    out = empty_scaled(residual) if norm.before_fp8 else torch.empty_like(residual)
+    values, scales = out[:2] if isinstance(out, Scaled) else (out, None)
+    _add_rms_norm[(len(residual),)](
+        parts, residual, norm.weight, values, scales, norm.eps, len(parts), **one_row_each(residual)
+    )
     return out
 
 
 @triton.jit
 def _add_rms_norm(
-    x: tl.tensor,
+    parts: tl.tensor,
     residual: tl.tensor,
     weight: tl.tensor,
     out: tl.tensor,
+    scales: tl.tensor,
     EPS: tl.constexpr,
+    PARTS: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     EARLY: tl.constexpr,
@@ -32,12 +37,16 @@ def _add_rms_norm(
     columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
     at = tl.program_id(0).to(tl.int64) * WIDTH + columns
-    scale = tl.load(weight + columns, inside).to(tl.float32)
-    await_inputs(EARLY)
-    total = tl.load(x + at, inside, 0.0) + tl.load(residual + at, inside, 0.0)
+    gain = tl.load(weight + columns, inside, 0.0).to(tl.float32)
+    await_inputs(EARLY, BRIEF=True)
+    total = tl.load(residual + at, inside, 0.0).to(tl.float32)
+    for part in tl.static_range(PARTS):
+        total += tl.load(parts + part * tl.num_programs(0) * WIDTH + at, inside, 0.0)
     tl.store(residual + at, total, inside)
-    total = total.to(tl.float32)
-    tl.store(out + at, total * tl.rsqrt(tl.sum(total * total) / WIDTH + EPS) * scale, inside)
+    row = total * tl.rsqrt(tl.sum(total * total) / WIDTH + EPS) * gain
+    if scales is not None:
+        row = scale_down(row, scales + tl.program_id(0))
+    tl.store(out + at, row, inside)
 
 
 def silu_mul(gate_and_up: Tensor) -> Tensor:
@@ -117,11 +126,20 @@ def _rope_and_store(
         y *= scale * tl.where(is_query, tl.load(query_norm + DIM // 2 + half), tl.load(key_norm + DIM // 2 + half))
     first = tl.where(rotates, x * cos - y * sin, first)
     second = tl.where(rotates, y * cos + x * sin, second)
-    tl.store(at, first, rotates)
-    tl.store(at + DIM // 2, second, rotates)
+    changed = rotates
+    if cache.dtype.element_ty == tl.float8e4nv:  # attention that does not go through the pages must see the same
+        first, second = tl.where(is_query, first, _rounded(first)), tl.where(is_query, second, _rounded(second))
+        changed = inside
+    tl.store(at, first, changed)
+    tl.store(at + DIM // 2, second, changed)
 
     stored = inside & (heads >= first_key) & (kv_row >= 0)
     kv_head = tl.where(rotates, heads - first_key, heads - first_key - KV_HEADS).to(tl.int64)
     at = cache + kv_head * head_stride + (kv_row * 2 + tl.where(rotates, 0, 1)) * DIM + half
     tl.store(at, first, stored)
     tl.store(at + DIM // 2, second, stored)
+
+
+@triton.jit
+def _rounded(x: tl.tensor) -> tl.tensor:
+    return tl.clamp(x, -LARGEST, LARGEST).to(tl.float8e4nv).to(tl.float32)

@@ -1,59 +1,69 @@
-"""Matrix products for a few rows, where all the time goes into reading the weight."""
+"""Chooses between our matrix product, where it has been measured to be faster, and cuBLAS."""
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 from torch.nn import functional
 
-from kvrelay.engine.kernels.overlap import await_inputs, early_launch
-from kvrelay.engine.layers import ops
+from kvrelay.engine.kernels.fp8 import quantize
+from kvrelay.engine.kernels.fused import silu_mul
+from kvrelay.engine.kernels.product import TILE_ROWS, interleaved, product
+from kvrelay.engine.layers.fp8 import Matrix, Scaled, values_of
+from kvrelay.engine.layers.ops import Linear
 
-FEW_ROWS = 16  # at 32, cuBLAS is as fast
-_OUTPUTS = 64  # per program
-_FEWEST_PROGRAMS = 64  # that keep the memory system busy; for a smaller weight, cuBLAS also splits the inputs
-
-
-def linear(weight: Tensor, bias: Tensor | None) -> ops.Linear:
-    """Our kernel where it has been measured to be faster, which is on Hopper in 16 bits, and else cuBLAS."""
-    programs, left_over = divmod(len(weight), _OUTPUTS)
-    suits = programs >= _FEWEST_PROGRAMS and not left_over and weight.shape[1] % 256 == 0 and weight.itemsize == 2
-    if bias is not None or not suits or torch.cuda.get_device_capability(weight.device)[0] != 9:
-        return ops.linear(weight, bias)
-    return lambda x: few_rows(x, weight) if len(x) <= FEW_ROWS else functional.linear(x, weight)
+_FEWEST_PROGRAMS = 64  # that keep the memory system busy
 
 
-def few_rows(x: Tensor, weight: Tensor) -> Tensor:
-    outputs, inputs = weight.shape
-    out, programs = x.new_empty(len(x), outputs), outputs // _OUTPUTS
-    block, stages = (256, 4) if programs == _FEWEST_PROGRAMS else (128, 5)  # fewer programs need more in flight each
-    _few_rows[(programs,)](
-        x, weight, out, len(x), outputs, inputs, FEW_ROWS, _OUTPUTS, block, num_stages=stages, **early_launch(x.device)
-    )
-    return out
+def linear(weight: Matrix, bias: Tensor | None) -> Linear:
+    whole = _fastest(weight, bias, most_parts=1)
+    return lambda x: whole(x)[0]
 
 
-@triton.jit(do_not_specialize=["rows"])
-def _few_rows(
-    x: tl.tensor,
-    weight: tl.tensor,
-    out: tl.tensor,
-    rows: tl.tensor,
-    OUTPUTS: tl.constexpr,
-    INPUTS: tl.constexpr,
-    ROWS: tl.constexpr,
-    TILE: tl.constexpr,
-    BLOCK: tl.constexpr,
-    EARLY: tl.constexpr,
-) -> None:
-    """The weight is the left operand, as that one has to be 64 rows tall."""
-    outputs = (tl.program_id(0) * TILE + tl.arange(0, TILE))[:, None]
-    row, columns = tl.arange(0, ROWS), tl.arange(0, BLOCK)[None, :]
-    weight += outputs.to(tl.int64) * INPUTS + columns
-    x += row[:, None] * INPUTS + columns
-    total = tl.zeros([TILE, ROWS], tl.float32)
-    await_inputs(EARLY)
-    for start in range(0, INPUTS, BLOCK):
-        part = tl.load(weight + start, eviction_policy="evict_first")
-        total = tl.dot(part, tl.trans(tl.load(x + start, row[:, None] < rows, 0.0)), total, input_precision="ieee")
-    tl.store(out + row[None, :] * OUTPUTS + outputs, total, row[None, :] < rows)
+def in_parts(weight: Matrix, bias: Tensor | None) -> Linear:
+    return _fastest(weight, bias, most_parts=4)
+
+
+def gated(weight: Matrix, bias: Tensor | None) -> Linear:
+    """Ours at any number of rows, as it saves a pass over the widest tensor of the model."""
+    if not (tiling := _tiling(weight, most_parts=1)):
+        return lambda x: silu_mul(library_product(x, weight, bias))
+    if isinstance(weight, Scaled):
+        paired: Matrix = Scaled(interleaved(weight.values), interleaved(weight.scales), weight.dtype)
+    else:
+        paired = interleaved(weight)
+    bias = None if bias is None else interleaved(bias)
+    return lambda x: product(_to_suit(x, paired), paired, bias, *tiling, gated=True)[0]
+
+
+def library_product(x: Matrix, weight: Matrix, bias: Tensor | None) -> Tensor:
+    if not isinstance(weight, Scaled):
+        return functional.linear(values_of(x), weight, bias)
+    x = quantize(x)
+    scales = x.scales[:, None], weight.scales[None]
+    out = torch._scaled_mm(x.values, weight.values.T, *scales, out_dtype=x.dtype, use_fast_accum=True)
+    return out if bias is None else out.add_(bias)
+
+
+def _fastest(weight: Matrix, bias: Tensor | None, most_parts: int) -> Linear:
+    tiling = _tiling(weight, most_parts)
+
+    def run(x: Matrix) -> Tensor:
+        if tiling and len(values_of(x)) <= TILE_ROWS[-1]:
+            return product(_to_suit(x, weight), weight, bias, *tiling)
+        return library_product(x, weight, bias)[None]
+
+    return run
+
+
+def _tiling(weight: Matrix, most_parts: int) -> tuple[int, int] | None:
+    """The outputs of a program and the parts of the input that give each multiprocessor work, if our kernel suits."""
+    values = values_of(weight)
+    (outputs, inputs), gpu = values.shape, torch.cuda.get_device_properties(values.device)
+    tile, parts = 64 if outputs // 64 <= gpu.multi_processor_count else 128, most_parts
+    while parts > 1 and (parts * outputs // tile > gpu.multi_processor_count or inputs % (256 * parts)):
+        parts //= 2
+    fits = not outputs % tile and not inputs % 16 and parts * outputs // tile >= _FEWEST_PROGRAMS
+    return (tile, parts) if fits and gpu.major == 9 and weight.dtype.itemsize == 2 else None
+
+
+def _to_suit(x: Matrix, weight: Matrix) -> Matrix:
+    return quantize(x) if isinstance(weight, Scaled) else x

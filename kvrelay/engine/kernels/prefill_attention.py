@@ -6,11 +6,12 @@ import triton.language as tl
 from torch import Tensor
 
 from kvrelay.engine.batch import Ints, Layout, expand
-from kvrelay.engine.kernels.softmax import attend_block, score_scale
+from kvrelay.engine.kernels.softmax import attend_block, score_scale, to_suit
 
 TILE_COLUMNS = tl.constexpr(4)
 TILE = 128  # queries
 BLOCK = 64  # keys
+LAUNCH = {"num_warps": 4, "num_stages": 3}
 
 
 def prefill_tiles(layout: Layout, skipped: Ints) -> Ints:
@@ -33,8 +34,7 @@ def prefill_attention(
     _prefill[(heads, len(tiles))](
         *(qkv, cache, cache.stride(0), out, tiles, pages),
         *(score_scale(head_dim), heads, len(cache), head_dim, *page, TILE, 16 if wide else BLOCK),
-        num_warps=16 if wide else 4,
-        num_stages=3,
+        **LAUNCH | ({"num_warps": 16} if wide else {}),
     )
 
 
@@ -55,20 +55,25 @@ def _prefill(
     TILE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    head, entry = tl.program_id(0), tiles + tl.program_id(1) * TILE_COLUMNS
+    """A program takes a few of a tile's tokens with all the heads that share a key, so that little of it is masked."""
+    GROUP: tl.constexpr = HEADS // KV_HEADS
+    kv_head, first_query = tl.program_id(0) // GROUP, tl.program_id(0) % GROUP * TILE
+    entry = tiles + tl.program_id(1) * TILE_COLUMNS
     first_row, count, first_position = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
-    if count == 0:
+    if first_query // GROUP >= count:
         return
     pages += tl.load(entry + 3)
-    keys = cache + (head // (HEADS // KV_HEADS)).to(tl.int64) * head_stride
+    keys = cache + kv_head.to(tl.int64) * head_stride
 
-    index, dims = tl.arange(0, TILE)[:, None], tl.arange(0, DIM)[None, :]
+    queries, dims = first_query + tl.arange(0, TILE)[:, None], tl.arange(0, DIM)[None, :]
+    index, head = queries // GROUP, kv_head * GROUP + queries % GROUP
     rows = (first_row + index).to(tl.int64)
-    query = tl.load(qkv + (rows * (HEADS + 2 * KV_HEADS) + head) * DIM + dims, index < count, 0.0)
+    query = to_suit(tl.load(qkv + (rows * (HEADS + 2 * KV_HEADS) + head) * DIM + dims, index < count, 0.0), cache)
     peak = tl.full([TILE], -float("inf"), tl.float32)
     total, result = tl.zeros([TILE], tl.float32), tl.zeros([TILE, DIM], tl.float32)
 
-    end, diagonal = first_position + count, first_position // BLOCK * BLOCK  # all queries see all before `diagonal`
+    end = first_position + tl.minimum(count, tl.cdiv(first_query + TILE, GROUP))
+    diagonal = (first_position + first_query // GROUP) // BLOCK * BLOCK  # all queries see all before this
     for start in range(0, diagonal, BLOCK):
         peak, total, result = attend_block(
             query, peak, total, result, keys, pages, start + tl.arange(0, BLOCK), end, end,

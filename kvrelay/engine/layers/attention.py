@@ -49,7 +49,7 @@ class _Group:
 
     def attend(self, queries: Tensor, flat_cache: Tensor) -> Tensor:
         query = queries.index_select(0, self.rows).unflatten(0, (self._kv_shape[0], -1)).transpose(1, 2)
-        key, value = flat_cache.index_select(0, self._kv_rows).unflatten(0, self._kv_shape).unbind(3)
+        key, value = flat_cache.index_select(0, self._kv_rows).to(query.dtype).unflatten(0, self._kv_shape).unbind(3)
         out = scaled_dot_product_attention(query, key, value, self._visible, enable_gqa=True)
         return out.transpose(1, 2).flatten(0, 1)  # from [spans, heads, tokens, head_dim]
 

@@ -2,41 +2,63 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from kvrelay.engine.layers.fp8 import Matrix, Scaled, quantize, values_of
 from kvrelay.engine.layers.rope import HeadNorm, rope_and_store
 from kvrelay.engine.layers.sampling import sample
 
-Linear = Callable[[Tensor], Tensor]
+Linear = Callable[[Matrix], Tensor]  # with a weight in FP8, it rounds its input too, unless that has been done
+MakeLinear = Callable[[Matrix, Tensor | None], Linear]  # from a weight and a bias
+
+
+class Norm(NamedTuple):
+    weight: Tensor
+    eps: float
+    before_fp8: bool = False  # then it may do the rounding for the product that follows
 
 
 @dataclass(frozen=True, slots=True)
 class Ops:
-    linear: Callable[[Tensor, Tensor | None], Linear]
-    add_rms_norm: Callable[[Tensor, Tensor, Tensor, float], Tensor]
+    linear: MakeLinear
+    gated: MakeLinear  # silu(gate) * up, of a weight that is the gate's rows and then as many more
+    in_parts: MakeLinear  # gives [parts, rows, outputs], and leaves their sum to `add_rms_norm`
+    add_rms_norm: Callable[[Tensor, Tensor, Norm], Matrix]
     rope_and_store: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, HeadNorm | None], None]
-    silu_mul: Callable[[Tensor], Tensor]
     sample: Callable[[Tensor, Tensor], Tensor]
 
 
-def linear(weight: Tensor, bias: Tensor | None) -> Linear:
-    return lambda x: functional.linear(x, weight, bias)
+def linear(weight: Matrix, bias: Tensor | None) -> Linear:
+    """FP8 is emulated: it rounds as a GPU does, and saves nothing."""
+    if isinstance(weight, Scaled):
+        product = linear(weight.widened(), bias)
+        return lambda x: product(quantize(values_of(x)).widened())
+    if weight.dtype != torch.float32 or not weight.is_cpu or not torch.backends.mkldnn.is_available():
+        return lambda x: functional.linear(values_of(x), weight, bias)
+    # Laid out for oneDNN once. Plain BLAS does so on every call, which is most of a small batch's time.
+    packed, packed_product = torch.ops.mkldnn._reorder_linear_weight(weight), torch.ops.mkldnn._linear_pointwise.default
+    return lambda x: packed_product(x, packed, bias, "none", [], "")
 
 
-def packed_linear(weight: Tensor, bias: Tensor | None) -> Linear:
-    """Lays the weight out for oneDNN once. Plain BLAS does so on every call, which is most of a small batch's time."""
-    if weight.dtype != torch.float32 or not torch.backends.mkldnn.is_available():
-        return linear(weight, bias)
-    packed, product = torch.ops.mkldnn._reorder_linear_weight(weight), torch.ops.mkldnn._linear_pointwise.default
-    return lambda x: product(x, packed, bias, "none", [], "")
+def gated(weight: Matrix, bias: Tensor | None) -> Linear:
+    product = linear(weight, bias)
+    return lambda x: silu_mul(product(x))
 
 
-def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """Adds `x` to `residual` in place, and returns the sum normalised."""
-    return functional.rms_norm(residual.add_(x), weight.shape, weight, eps)
+def in_parts(weight: Matrix, bias: Tensor | None) -> Linear:
+    product = linear(weight, bias)
+    return lambda x: product(x)[None]
+
+
+def add_rms_norm(parts: Tensor, residual: Tensor, norm: Norm) -> Tensor:
+    """Adds `parts` to `residual` in place, and returns the sum normalised."""
+    for part in parts.unbind():
+        residual.add_(part)
+    return functional.rms_norm(residual, norm.weight.shape, norm.weight, norm.eps)
 
 
 def silu_mul(gate_and_up: Tensor) -> Tensor:
@@ -44,4 +66,4 @@ def silu_mul(gate_and_up: Tensor) -> Tensor:
     return functional.silu(gate).mul_(up)
 
 
-TORCH_OPS = Ops(packed_linear, add_rms_norm, rope_and_store, silu_mul, sample)
+TORCH_OPS = Ops(linear, gated, in_parts, add_rms_norm, rope_and_store, sample)

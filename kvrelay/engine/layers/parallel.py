@@ -24,6 +24,10 @@ class TensorGroup:
             distributed.all_reduce(x, group=self.group)
         return x
 
+    def sum_parts(self, parts: Tensor) -> Tensor:
+        """A rank adds up its own parts first, so that fewer bytes travel."""
+        return self.sum(parts.sum(0, keepdim=True) if self.group is not None and len(parts) > 1 else parts)
+
     def embed(self, tokens: Tensor, table: Tensor, vocab_size: int) -> Tensor:
         """`table` is this rank's part of the vocabulary."""
         if self.group is None:

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from kvrelay.checkpoint.config import Rope
+from kvrelay.engine.layers.fp8 import narrowed
 
 
 class HeadNorm(NamedTuple):
@@ -48,4 +49,5 @@ def rope_and_store(
     rotated_first = first * cos - second * sin
     second.copy_(second * cos + first * sin)
     first.copy_(rotated_first)
-    cache.index_copy_(1, kv_rows, qkv[:, -2 * kv_heads :].unflatten(1, (2, kv_heads)).permute(2, 0, 1, 3))
+    stored = narrowed(qkv[:, -2 * kv_heads :], cache.dtype).unflatten(1, (2, kv_heads)).permute(2, 0, 1, 3)
+    cache[:, kv_rows] = stored

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from kvrelay.checkpoint.config import ModelConfig
 from kvrelay.engine.batch import Batch
-from kvrelay.engine.layers.ops import Linear, Ops
+from kvrelay.engine.layers.fp8 import stacked
+from kvrelay.engine.layers.ops import Linear, MakeLinear, Norm, Ops
 from kvrelay.engine.layers.parallel import TensorGroup
 from kvrelay.engine.layers.rope import HeadNorm, rotation_table
 from kvrelay.engine.weights import Weights
@@ -19,7 +20,7 @@ class Llama:
         shape, ours = (config.vocab_size, config.hidden_size), ranks.shard.part(config.vocab_size)
         self.embedding = weights.take("model.embed_tokens.weight", shape, ours)
         self.layers = [Layer(config, weights, ops, ranks, f"model.layers.{n}") for n in range(config.num_hidden_layers)]
-        self.norm = weights.take("model.norm.weight", (config.hidden_size,))
+        self.norm = Norm(weights.take("model.norm.weight", (config.hidden_size,)), config.rms_norm_eps)
         head = self.embedding if config.tie_word_embeddings else weights.take("lm_head.weight", shape, ours)
         self.head = ops.linear(head, None)
         self.rotations = rotation_table(config.rope, config.head_dim, max_positions).to(self.embedding.device)
@@ -27,7 +28,7 @@ class Llama:
     def logits(self, tokens: Tensor, batch: Batch, caches: list[Tensor], on_stored: Callable[[int], None]) -> Tensor:
         """[spans, vocabulary], for each span's last token. `on_stored` hears how many layers have stored their KV."""
         residual = self.ranks.embed(tokens, self.embedding, self.config.vocab_size)
-        x = torch.zeros_like(residual)  # what the last block adds to the residual; the next norm does the adding
+        x = residual[None][:0]  # the parts that the last block adds to the residual; the next norm does the adding
         for count, (layer, cache) in enumerate(zip(self.layers, caches, strict=True), 1):
             qkv = layer.project_and_store(x, residual, batch, self.rotations, cache)
             on_stored(count)
@@ -35,8 +36,9 @@ class Llama:
             if count == len(self.layers) and batch.last_rows is not None:  # nothing reads the other rows any more
                 x, residual = x.index_select(0, batch.last_rows), residual.index_select(0, batch.last_rows)
             x = layer.feed_forward(layer.output(x), residual)
-        x = self.ops.add_rms_norm(x, residual, self.norm, self.config.rms_norm_eps)
-        return self.ranks.gather_logits(self.head(x), self.config.vocab_size)
+        return self.ranks.gather_logits(
+            self.head(self.ops.add_rms_norm(x, residual, self.norm)), self.config.vocab_size
+        )
 
 
 Split = tuple[int, range]  # a dimension's size, and this rank's part of it
@@ -44,45 +46,46 @@ Split = tuple[int, range]  # a dimension's size, and this rank's part of it
 
 class Layer:
     def __init__(self, config: ModelConfig, weights: Weights, ops: Ops, ranks: TensorGroup, name: str) -> None:
-        self.ops, self.eps, self.head_dim = ops, config.rms_norm_eps, config.head_dim
+        self.ops, self.head_dim = ops, config.head_dim
         hidden, dim, shard = config.hidden_size, config.head_dim, ranks.shard
         kv_heads = shard.kv_heads(config.num_key_value_heads)
         queries = config.num_attention_heads * dim, shard.part(config.num_attention_heads * dim)
         keys = config.num_key_value_heads * dim, range(kv_heads.start * dim, kv_heads.stop * dim)
         inner = config.intermediate_size, shard.part(config.intermediate_size)
 
-        def widening(block: str, bias: bool, **outputs: Split) -> Linear:
+        def norm(part: str) -> Norm:
+            return Norm(weights.take(f"{name}.{part}.weight", (hidden,)), config.rms_norm_eps, weights.fp8)
+
+        def widening(make: MakeLinear, block: str, bias: bool, **outputs: Split) -> Linear:
             """One product for several projections of the same input. Each rank computes its part of each."""
             parts = [(f"{name}.{block}.{part}", *split) for part, split in outputs.items()]
-            weight = torch.cat([weights.take(f"{part}.weight", (size, hidden), ours) for part, size, ours in parts])
+            weight = stacked([weights.matrix(f"{part}.weight", (size, hidden), ours) for part, size, ours in parts])
             biases = [weights.take(f"{part}.bias", (size,), ours) for part, size, ours in parts if bias]
-            return ops.linear(weight, torch.cat(biases) if bias else None)
+            return make(weight, torch.cat(biases) if bias else None)
 
         def narrowing(part: str, bias: bool, inputs: Split) -> Linear:
             """Each rank takes its part of the input, and the results are summed, so only one adds the bias."""
-            weight = weights.take(f"{name}.{part}.weight", (hidden, inputs[0]), range(hidden), inputs[1])
+            weight = weights.matrix(f"{name}.{part}.weight", (hidden, inputs[0]), range(hidden), inputs[1])
             adds_bias = bias and shard.rank == 0
-            product = ops.linear(weight, weights.take(f"{name}.{part}.bias", (hidden,)) if adds_bias else None)
-            return lambda x: ranks.sum(product(x))
+            product = ops.in_parts(weight, weights.take(f"{name}.{part}.bias", (hidden,)) if adds_bias else None)
+            return lambda x: ranks.sum_parts(product(x))
 
         qkv_bias = config.attention_bias or config.model_type == "qwen2"
-        self.attention_norm = weights.take(f"{name}.input_layernorm.weight", (hidden,))
-        self.qkv = widening("self_attn", qkv_bias, q_proj=queries, k_proj=keys, v_proj=keys)
+        self.attention_norm = norm("input_layernorm")
+        self.qkv = widening(ops.linear, "self_attn", qkv_bias, q_proj=queries, k_proj=keys, v_proj=keys)
         self.output = narrowing("self_attn.o_proj", config.attention_bias, queries)
-        self.mlp_norm = weights.take(f"{name}.post_attention_layernorm.weight", (hidden,))
-        self.gate_and_up = widening("mlp", config.mlp_bias, gate_proj=inner, up_proj=inner)
+        self.mlp_norm = norm("post_attention_layernorm")
+        self.gated = widening(ops.gated, "mlp", config.mlp_bias, gate_proj=inner, up_proj=inner)
         self.down = narrowing("mlp.down_proj", config.mlp_bias, inner)
         self.head_norm = None
         if config.model_type == "qwen3":
             query, key = (weights.take(f"{name}.self_attn.{x}_norm.weight", (dim,)) for x in "qk")
-            self.head_norm = HeadNorm(query, key, self.eps)
+            self.head_norm = HeadNorm(query, key, config.rms_norm_eps)
 
     def project_and_store(self, x: Tensor, residual: Tensor, batch: Batch, rotations: Tensor, cache: Tensor) -> Tensor:
-        x = self.ops.add_rms_norm(x, residual, self.attention_norm, self.eps)
-        qkv = self.qkv(x).view(len(x), -1, self.head_dim)
+        qkv = self.qkv(self.ops.add_rms_norm(x, residual, self.attention_norm)).view(len(residual), -1, self.head_dim)
         self.ops.rope_and_store(qkv, rotations, batch.positions, cache, batch.kv_rows, self.head_norm)
         return qkv
 
     def feed_forward(self, x: Tensor, residual: Tensor) -> Tensor:
-        x = self.ops.add_rms_norm(x, residual, self.mlp_norm, self.eps)
-        return self.down(self.ops.silu_mul(self.gate_and_up(x)))
+        return self.down(self.gated(self.ops.add_rms_norm(x, residual, self.mlp_norm)))

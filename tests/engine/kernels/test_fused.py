@@ -6,14 +6,14 @@ from kvrelay.engine.kernels import fused
 from kvrelay.engine.layers import ops, rope
 
 
-@pytest.mark.parametrize("width", [64, 576, 4096])
-def test_add_rms_norm_equals_torch(width, device, dtype, assert_close):
-    x, residual = torch.randn(2, 5, width, device=device, dtype=dtype)
+@pytest.mark.parametrize(("width", "parts"), [(64, 0), (576, 1), (4096, 2)])
+def test_add_rms_norm_equals_torch(width, parts, device, dtype, assert_close):
+    x, residual = (torch.randn(*shape, 5, width, device=device, dtype=dtype) for shape in ([parts], []))
     weight = torch.randn(width, device=device, dtype=dtype)
     expected_residual = residual.to(torch.float32, copy=True)
-    expected = ops.add_rms_norm(x.float(), expected_residual, weight.float(), 1e-5)
+    expected = ops.add_rms_norm(x.float(), expected_residual, ops.Norm(weight.float(), 1e-5))
 
-    assert_close(fused.add_rms_norm(x, residual, weight, 1e-5), expected)
+    assert_close(fused.add_rms_norm(x, residual, ops.Norm(weight, 1e-5)), expected)
     assert_close(residual, expected_residual)
 
 

@@ -1,0 +1,47 @@
+"""Reads a config's `quantization_config`. All FP8 formats store each weight beside the scales to multiply it by."""
+
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from kvrelay.protocol.errors import StartupError
+
+Block = tuple[int, int]  # outputs and inputs
+
+
+class SavedFp8(Struct, frozen=True):
+    block: Block | None = None  # that shares a scale; None if a whole weight or a whole row does
+
+
+class _Scheme(Struct):
+    type: str = "int"
+    num_bits: int = 8
+    block_structure: Block | None = None
+
+
+class _Group(Struct):
+    weights: _Scheme | None = None
+
+
+class _Quantization(Struct):
+    quant_method: str
+    quant_algo: str | None = None
+    weight_block_size: Block | None = None
+    config_groups: dict[str, _Group] = {}
+    transform_config: dict[str, Any] | None = None  # rotations, which the model code would have to undo
+
+
+def read_fp8(config: dict[str, Any], path: Path) -> SavedFp8 | None:
+    if not (saved := config.get("quantization_config")):
+        return None
+    schemes = []
+    match quantization := msgspec.convert(saved, _Quantization):
+        case _Quantization("fp8" | "fbgemm_fp8") | _Quantization("modelopt", "FP8"):
+            return SavedFp8(quantization.weight_block_size)
+        case _Quantization("compressed-tensors") if not quantization.transform_config:
+            schemes = [group.weights for group in quantization.config_groups.values() if group.weights]
+    if schemes and all((scheme.type, scheme.num_bits) == ("float", 8) for scheme in schemes):
+        return SavedFp8(next((scheme.block_structure for scheme in schemes if scheme.block_structure), None))
+    raise StartupError(f"{path}: this {quantization.quant_method} quantization_config is not supported; only FP8 is")

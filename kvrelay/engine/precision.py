@@ -1,0 +1,49 @@
+"""The number types of an engine."""
+
+from dataclasses import dataclass
+
+import torch
+
+from kvrelay.checkpoint.config import ModelConfig
+from kvrelay.engine.layers.fp8 import FP8
+from kvrelay.protocol.errors import StartupError
+from kvrelay.settings import NodeSettings
+
+
+@dataclass(frozen=True, slots=True)
+class Precision:
+    dtype: torch.dtype
+    kv_dtype: torch.dtype
+    fp8_weights: bool  # of the layers; the embedding and the head stay in `dtype`
+
+    def __str__(self) -> str:
+        narrow = ["weights"] * self.fp8_weights + ["KV"] * (self.kv_dtype == FP8)
+        return str(self.dtype).removeprefix("torch.") + (f" with fp8 {' and '.join(narrow)}" if narrow else "")
+
+    def weight_bytes(self, config: ModelConfig, device: torch.device) -> int:
+        """A CPU keeps the rounded weights in `dtype`."""
+        narrow = config.num_hidden_layers * config.layer_parameters if self.fp8_weights and device.type != "cpu" else 0
+        return narrow + (config.parameters - narrow) * self.dtype.itemsize
+
+
+def choose_precision(settings: NodeSettings, config: ModelConfig, device: torch.device) -> Precision:
+    """`config` is the shape of one rank's shard."""
+    dtype = _dtype(settings, config, device)
+    fp8_weights = config.fp8 is not None if settings.quantization == "auto" else settings.quantization == "fp8"
+    precision = Precision(dtype, FP8 if settings.kv_dtype == "fp8" else dtype, fp8_weights)
+    if device.type == "cuda":
+        if (fp8_weights or settings.kv_dtype == "fp8") and torch.cuda.get_device_capability(device) < (8, 9):
+            name = torch.cuda.get_device_name(device)
+            raise StartupError(f"the {name} has no FP8; use --quantization none and --kv-dtype auto")
+        if fp8_weights and (config.hidden_size % 16 or config.intermediate_size % 16):
+            sizes = f"{config.hidden_size} and {config.intermediate_size}"
+            raise StartupError(f"--quantization fp8 needs hidden and MLP sizes that are multiples of 16, not {sizes}")
+    return precision
+
+
+def _dtype(settings: NodeSettings, config: ModelConfig, device: torch.device) -> torch.dtype:
+    if settings.dtype != "auto":
+        return {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}[settings.dtype]
+    if device.type == "cpu":
+        return torch.float32  # 16-bit products are several times slower on most CPUs
+    return torch.float16 if config.dtype == "float16" else torch.bfloat16

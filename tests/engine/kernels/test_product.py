@@ -1,0 +1,64 @@
+import pytest
+import torch
+
+from kvrelay.engine.kernels import linear
+from kvrelay.engine.kernels.product import TILE_ROWS, interleaved, product
+from kvrelay.engine.layers import ops
+from kvrelay.engine.layers.fp8 import Scaled, quantize, values_of
+
+SIXTEEN_BITS = ["float16", pytest.param("bfloat16", marks=pytest.mark.gpu)]
+
+
+def operands(rows, outputs, inputs, fp8, device, dtype):
+    """An input, a weight and a bias, and the exact result."""
+    x, weight = torch.randn(rows, inputs, device=device), torch.randn(outputs, inputs, device=device) / inputs**0.5
+    x, weight = (quantize(each.to(dtype)) if fp8 else each.to(dtype) for each in (x, weight))
+    bias = torch.randn(outputs, device=device, dtype=dtype)
+    exact = [each._replace(dtype=torch.float32).widened() if fp8 else each.float() for each in (x, weight)]
+    return x, weight, bias, exact[0] @ exact[1].T + bias
+
+
+def assert_near(actual, expected):
+    """A few roundings to 16 bits. Tensor cores add up FP8 products with about as many."""
+    assert actual.shape == expected.shape
+    assert ((actual - expected).norm(dim=1) / expected.norm(dim=1)).max() < 0.008
+
+
+@pytest.mark.parametrize("dtype", SIXTEEN_BITS, indirect=True)
+@pytest.mark.parametrize("fp8", [False, True])
+@pytest.mark.parametrize(("rows", "inputs", "parts"), [(1, 528, 1), (64, 512, 2), (150, 1024, 4), (2100, 16, 1)])
+def test_the_parts_add_up_to_the_product(rows, inputs, parts, fp8, device, dtype):
+    x, weight, bias, expected = operands(rows, 128, inputs, fp8, device, dtype)
+    out = product(x, weight, bias, 64, parts)
+    assert (len(out), out.dtype) == (parts, dtype)
+    assert_near(out.float().sum(0), expected)
+
+
+@pytest.mark.parametrize("dtype", SIXTEEN_BITS, indirect=True)
+@pytest.mark.parametrize(("rows", "fp8"), [(5, False), (300, True)])
+def test_the_gated_product_equals_torch(rows, fp8, device, dtype):
+    x, weight, bias, expected = operands(rows, 256, 256, fp8, device, dtype)
+    paired = Scaled(*map(interleaved, weight[:2]), dtype) if fp8 else interleaved(weight)
+    assert_near(product(x, paired, interleaved(bias), 128, gated=True)[0], ops.silu_mul(expected))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("dtype", "fp8"), [("bfloat16", False), ("bfloat16", True)], indirect=["dtype"])
+@pytest.mark.parametrize(
+    ("kind", "outputs", "inputs"), [("linear", 6144, 4096), ("in_parts", 4096, 14336), ("gated", 28672, 4096)]
+)
+def test_each_tiling_of_the_8b_shape_equals_torch(kind, outputs, inputs, fp8, device, dtype):
+    x, weight, bias, expected = operands(2500, outputs, inputs, fp8, device, dtype)
+    run = getattr(linear, kind)(weight, bias)
+    for rows in [size - 3 for size in TILE_ROWS] + [300, 2500]:
+        out = run(Scaled(x.values[:rows], x.scales[:rows], dtype) if fp8 else x[:rows]).float()
+        wanted = ops.silu_mul(expected[:rows]) if kind == "gated" else expected[:rows]
+        assert_near(out.sum(0) if kind == "in_parts" else out, wanted)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [1, 300])
+def test_the_library_multiplies_fp8_into_any_type(rows, device, dtype):
+    x, weight, bias, expected = operands(rows, 96, 64, True, device, dtype)
+    assert values_of(x).itemsize == 1
+    assert_near(linear.library_product(x, weight, bias), expected)

@@ -1,0 +1,29 @@
+"""A runner that is ready has nothing left to compile."""
+
+import numpy as np
+import pytest
+
+from kvrelay.engine.layers.parallel import TensorGroup
+from kvrelay.engine.load import make_runner
+from kvrelay.protocol.messages import Sampling
+from kvrelay.scheduler.step import Span
+from tests.support.engine import four_layers_of_the_8b, load
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("fp8", "graphs"), [("auto", True), ("fp8", False)])
+def test_no_step_compiles_a_kernel(fp8, graphs, tmp_path, monkeypatch):
+    from triton import knobs
+
+    four_layers_of_the_8b("llama", tmp_path)
+    monkeypatch.setattr(TensorGroup, "can_be_captured", graphs)
+    model, memory, sizes = load(tmp_path, quantization=fp8, kv_dtype=fp8, max_sequences=256)
+    runner, compiled = make_runner(model, memory, sizes), []
+    monkeypatch.setattr(knobs.runtime, "jit_cache_hook", lambda **about: compiled.append(about["repr"]))
+
+    random, pages = np.random.default_rng(0), np.arange(sizes.pages, dtype=np.int32)
+    for _ in range(300):
+        counts = [1] * random.integers(2 ** random.integers(9)) + [int(2 ** random.uniform(0, 11.9))]
+        plan = [Span([5] * count, int(random.choice([0, 77])), pages, Sampling(1, 1.0, 0.9, 5)) for count in counts]
+        runner.launch(plan).result()
+    assert not compiled

@@ -1,0 +1,71 @@
+"""Logits through the runner that a node uses, and from `transformers`."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from kvrelay.bench.shapes import SHAPES
+from kvrelay.checkpoint.config import read_config
+from kvrelay.checkpoint.files import weight_files
+from kvrelay.checkpoint.shard import Shard
+from kvrelay.engine.kv_memory import KvMemory
+from kvrelay.engine.layers.parallel import TensorGroup
+from kvrelay.engine.load import load_model, make_runner
+from kvrelay.engine.sizing import choose_sizes
+from kvrelay.protocol.messages import Sampling
+from kvrelay.scheduler.step import Span
+from kvrelay.settings import NodeSettings
+from tests.support.models import fresh_prompt, random_model
+
+
+def load(folder, **settings):
+    """A model, a pool that holds NaN, and their sizes."""
+    config, defaults = read_config(folder), {"kv_tokens": 8192, "max_sequences": 4, "step_tokens": 4096}
+    sizes = choose_sizes(NodeSettings(**defaults | settings), config, Shard())
+    memory = KvMemory.allocate(config, sizes, lambda n, device: torch.full((n,), 255, dtype=torch.uint8, device=device))
+    return load_model(weight_files(folder), config, sizes, TensorGroup()), memory, sizes
+
+
+def logits_by_step(folder, dtype, sequences, steps, **settings):
+    """Runs `steps`, each a list of (sequence, start, end), and returns the logits at the end of every span."""
+    model, memory, sizes = load(folder, dtype=dtype, **settings)
+    seen, sample = torch.zeros(sizes.max_spans, model.config.vocab_size, device=sizes.device), model.ops.sample
+    model.ops = replace(model.ops, sample=lambda x, table: (seen[: len(x)].copy_(x), sample(x, table))[1])
+    runner = make_runner(model, memory, sizes)
+    pages = np.random.default_rng(0).permutation(sizes.pages).astype(np.int32).reshape(len(sequences), -1)
+
+    logits = []
+    for step in steps:
+        plan = [Span(sequences[n][start:end], start, pages[n], Sampling(1)) for n, start, end in step]
+        tokens = runner.launch(plan).result()
+        logits.append(seen[: len(plan)].clone())
+        assert tokens == logits[-1].argmax(1).tolist()
+    return torch.cat(logits).cpu()
+
+
+@torch.inference_mode()
+def reference_logits(model, sequences, steps):
+    whole = [model(torch.tensor([tokens], device=model.device)).logits[0] for tokens in sequences]
+    return torch.stack([whole[n][end - 1] for step in steps for n, _, end in step]).float().cpu()
+
+
+def errors(logits, exact):
+    """Relative, in the L2 norm of each row."""
+    return (logits - exact).norm(dim=1) / exact.norm(dim=1)
+
+
+def four_layers_of_the_8b(family, folder):
+    shape = {name: value for name, value in SHAPES["llama-8b"].items() if name not in ("model_type", "dtype")}
+    with torch.device("cuda"):
+        model = random_model(family, **shape | {"num_hidden_layers": 4, "initializer_range": 0.02})
+    for parameter in model.parameters():  # the rotary frequencies stay in float32, as they do in a loaded model
+        parameter.data = parameter.data.bfloat16()
+    model.save_pretrained(folder)
+    return model
+
+
+def steps_of_every_kind():
+    """Two sequences, and steps that take them through graphs and single launches, paged and cuDNN attention."""
+    steps = [[(0, 0, 2100), (1, 0, 1)], [(0, 2100, 3000)], [(0, 3000, 3001), (1, 1, 150)], [(1, 150, 500)]]
+    return [fresh_prompt(3002), fresh_prompt(502)], [*steps, [(0, 3001, 3002), (1, 500, 501)], [(1, 501, 502)]]
