@@ -36,6 +36,8 @@ def run(cluster: ClusterSettings, node: NodeSettings, named: WorkloadSettings, t
         raise StartupError("--transformers needs real weights, and no workloads but short1 and short16")
     folder = find_model(node.model, weights=node.load_format != "dummy")
     config = read_config(folder)
+    if named.transformers and (config.fp8 or "fp8" in (node.quantization, node.kv_dtype)):
+        raise StartupError("--transformers cannot be compared in FP8")
     for workload in chosen:
         if (longest := max(map(sum, workload.lengths))) > (node.max_model_len or config.context_length):
             raise StartupError(f"{workload.name} needs a model, and a --max-model-len, of {longest} tokens")

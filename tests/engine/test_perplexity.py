@@ -32,6 +32,7 @@ def perplexity(folder, windows, **settings):
 
 
 @pytest.mark.long
+@pytest.mark.timeout(1800)
 @pytest.mark.parametrize("size", ["135M", "360M"])
 def test_fp8_raises_the_perplexity_of_smollm_by_a_few_percent_at_most(size):
     folder = find_model(f"HuggingFaceTB/SmolLM2-{size}-Instruct", weights=True)

@@ -52,9 +52,9 @@ class GpuRunner:
         tokens = self._sampled[: len(plan)].to("cpu", non_blocking=True)
         return self._waiter.submit(_wait, _mark(), tokens)
 
-    def _warm_up(self, step_tokens: int) -> None:
+    def _warm_up(self, most_rows: int) -> None:
         """Takes the memory that activations need, and compiles and plans for each size, before any request waits."""
-        for rows in sorted({min(size, step_tokens) for size in (*TILE_ROWS, step_tokens)}):
+        for rows in sorted({min(size, most_rows) for size in (*TILE_ROWS, most_rows)}):
             lengths = range(SHORTEST, rows + 1, STRIDE) if self._staging.uses_cudnn else ()
             shape = Shape(rows, min(rows, self._sizes.max_spans), 1, 1)
             self._staging.upload(shape, None)

@@ -12,7 +12,7 @@ from kvrelay.engine.kernels.softmax import attend_block, score_scale, to_suit
 from kvrelay.engine.layers.fp8 import FP8
 
 PIECE_COLUMNS = tl.constexpr(6)
-BLOCK = 32  # tokens, or fewer if their keys would take more than 8 KiB
+BLOCK = 32  # tokens, or 16 if their keys would take more than 8 KiB
 PROGRAMS = 256  # that are enough to keep the memory system busy; twice as many, if each reads half the bytes
 SHORTEST_PIECE = 64  # tokens; below this, merging costs more than splitting gains
 LAUNCH = {"num_warps": 1, "num_stages": 5}  # loads that go through a page table need five stages to be two deep

@@ -1,5 +1,7 @@
 """Rounds the input of an FP8 product, with a scale for each token."""
 
+from typing import cast
+
 import torch
 import triton
 import triton.language as tl
@@ -12,8 +14,11 @@ from kvrelay.engine.layers.fp8 import FP8, Matrix, Scaled
 LARGEST, TINY = tl.constexpr(fp8.LARGEST), tl.constexpr(fp8.TINY)
 
 
-def empty_scaled(like: Tensor) -> Scaled:
-    return Scaled(torch.empty_like(like, dtype=FP8), like.new_empty(len(like), dtype=torch.float32), like.dtype)
+def empty_rows(x: Tensor, width: int, fp8: bool) -> tuple[Matrix, Tensor, Tensor | None]:
+    """A result for each row of `x`, and its values and scales for `store_row`."""
+    values = x.new_empty(x.shape[0], width, dtype=FP8 if fp8 else None)
+    scales = x.new_empty(x.shape[0], dtype=torch.float32) if fp8 else None
+    return values if scales is None else Scaled(values, scales, x.dtype), values, scales
 
 
 def one_row_each(x: Tensor) -> dict[str, int]:
@@ -25,9 +30,9 @@ def one_row_each(x: Tensor) -> dict[str, int]:
 def quantize(x: Matrix) -> Scaled:
     if isinstance(x, Scaled):
         return x
-    out = empty_scaled(x)
-    _quantize[(len(x),)](x, out.values, out.scales, **one_row_each(x))
-    return out
+    out, values, scales = empty_rows(x, x.shape[1], fp8=True)
+    _quantize[(len(x),)](x, values, scales, **one_row_each(x))
+    return cast(Scaled, out)
 
 
 @triton.jit
@@ -37,12 +42,13 @@ def _quantize(
     columns = tl.arange(0, BLOCK)
     at = tl.program_id(0).to(tl.int64) * WIDTH + columns
     await_inputs(EARLY, BRIEF=True)
-    row = tl.load(x + at, columns < WIDTH, 0.0).to(tl.float32)
-    tl.store(out + at, scale_down(row, scales + tl.program_id(0)), columns < WIDTH)
+    store_row(out + at, tl.load(x + at, columns < WIDTH, 0.0).to(tl.float32), columns < WIDTH, scales)
 
 
 @triton.jit
-def scale_down(row: tl.tensor, scale_out: tl.tensor) -> tl.tensor:
-    scale = tl.maximum(tl.max(tl.abs(row)), TINY) / LARGEST
-    tl.store(scale_out, scale)
-    return row * (1 / scale)
+def store_row(at: tl.tensor, row: tl.tensor, inside: tl.tensor, scales: tl.tensor) -> None:
+    if scales is not None:
+        scale = tl.maximum(tl.max(tl.abs(row)), TINY) / LARGEST
+        tl.store(scales + tl.program_id(0), scale)
+        row *= 1 / scale
+    tl.store(at, row, inside)

@@ -1,20 +1,18 @@
 """The element-wise work between a layer's matrix products, one pass over memory each."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvrelay.engine.kernels.fp8 import LARGEST, empty_scaled, one_row_each, scale_down
+from kvrelay.engine.kernels.fp8 import LARGEST, empty_rows, one_row_each, store_row
 from kvrelay.engine.kernels.overlap import await_inputs, early_launch
-from kvrelay.engine.layers.fp8 import Matrix, Scaled
+from kvrelay.engine.layers.fp8 import Matrix
 from kvrelay.engine.layers.ops import Norm
 from kvrelay.engine.layers.rope import HeadNorm
 
 
 def add_rms_norm(parts: Tensor, residual: Tensor, norm: Norm) -> Matrix:
-    out = empty_scaled(residual) if norm.before_fp8 else torch.empty_like(residual)
-    values, scales = out[:2] if isinstance(out, Scaled) else (out, None)
+    out, values, scales = empty_rows(residual, residual.shape[1], norm.before_fp8)
     _add_rms_norm[(len(residual),)](
         parts, residual, norm.weight, values, scales, norm.eps, len(parts), **one_row_each(residual)
     )
@@ -42,18 +40,16 @@ def _add_rms_norm(
     total = tl.load(residual + at, inside, 0.0).to(tl.float32)
     for part in tl.static_range(PARTS):
         total += tl.load(parts + part * tl.num_programs(0) * WIDTH + at, inside, 0.0)
-    tl.store(residual + at, total, inside)
-    row = total * tl.rsqrt(tl.sum(total * total) / WIDTH + EPS) * gain
-    if scales is not None:
-        row = scale_down(row, scales + tl.program_id(0))
-    tl.store(out + at, row, inside)
+    if PARTS:
+        tl.store(residual + at, total, inside)
+    store_row(out + at, total * tl.rsqrt(tl.sum(total * total) / WIDTH + EPS) * gain, inside, scales)
 
 
-def silu_mul(gate_and_up: Tensor) -> Tensor:
+def silu_mul(gate_and_up: Tensor, run: int | None, before_fp8: bool) -> Matrix:
+    """The two alternate in runs of this length, or else come one after the other."""
     rows, width = gate_and_up.shape[0], gate_and_up.shape[1] // 2
-    out = gate_and_up.new_empty(rows, width)
-    blocks = triton.cdiv(width, 1024)
-    _silu_mul[(rows * blocks,)](gate_and_up, out, width, blocks, 1024, **early_launch(out.device))
+    out, values, scales = empty_rows(gate_and_up, width, before_fp8)
+    _silu_mul[(rows,)](gate_and_up, values, scales, run or width, **one_row_each(values))
     return out
 
 
@@ -61,18 +57,17 @@ def silu_mul(gate_and_up: Tensor) -> Tensor:
 def _silu_mul(
     gate_and_up: tl.tensor,
     out: tl.tensor,
+    scales: tl.tensor,
+    RUN: tl.constexpr,
     WIDTH: tl.constexpr,
-    BLOCKS: tl.constexpr,
     BLOCK: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    row = (tl.program_id(0) // BLOCKS).to(tl.int64)
-    columns = tl.program_id(0) % BLOCKS * BLOCK + tl.arange(0, BLOCK)
-    inside = columns < WIDTH
+    start, columns = tl.program_id(0).to(tl.int64) * WIDTH, tl.arange(0, BLOCK)
+    at = gate_and_up + 2 * start + columns + columns // RUN * RUN
     await_inputs(EARLY)
-    gate = tl.load(gate_and_up + row * 2 * WIDTH + columns, inside).to(tl.float32)
-    up = tl.load(gate_and_up + (row * 2 + 1) * WIDTH + columns, inside).to(tl.float32)
-    tl.store(out + row * WIDTH + columns, gate * tl.sigmoid(gate) * up, inside)
+    gate, up = tl.load(at, columns < WIDTH, 0.0).to(tl.float32), tl.load(at + RUN, columns < WIDTH, 0.0)
+    store_row(out + start + columns, gate * tl.sigmoid(gate) * up, columns < WIDTH, scales)
 
 
 def rope_and_store(

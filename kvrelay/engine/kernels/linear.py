@@ -6,32 +6,49 @@ from torch.nn import functional
 
 from kvrelay.engine.kernels.fp8 import quantize
 from kvrelay.engine.kernels.fused import silu_mul
-from kvrelay.engine.kernels.product import TILE_ROWS, interleaved, product
+from kvrelay.engine.kernels.product import GATE_RUN, TILE_ROWS, interleaved, product
 from kvrelay.engine.layers.fp8 import Matrix, Scaled, values_of
-from kvrelay.engine.layers.ops import Linear
+from kvrelay.engine.layers.ops import Adding, Gated, Linear
 
 _FEWEST_PROGRAMS = 64  # that keep the memory system busy
 
 
 def linear(weight: Matrix, bias: Tensor | None) -> Linear:
-    whole = _fastest(weight, bias, most_parts=1)
-    return lambda x: whole(x)[0]
+    tiling = _tiling(weight, most_parts=1)
+
+    def run(x: Matrix) -> Tensor:
+        if tiling and _is_few(x):
+            return product(_to_suit(x, weight), weight, bias, *tiling)[0]
+        return library_product(x, weight, bias)
+
+    return run
 
 
-def in_parts(weight: Matrix, bias: Tensor | None) -> Linear:
-    return _fastest(weight, bias, most_parts=4)
+def adding(weight: Matrix, bias: Tensor | None) -> Adding:
+    tiling = _tiling(weight, most_parts=4)
+
+    def run(x: Matrix, residual: Tensor | None) -> Tensor:
+        if tiling and _is_few(x):
+            return product(_to_suit(x, weight), weight, bias, *tiling)
+        if residual is not None and bias is None and not isinstance(weight, Scaled):
+            return residual.addmm_(values_of(x), weight.T)[None][:0]
+        return library_product(x, weight, bias)[None]
+
+    return run
 
 
-def gated(weight: Matrix, bias: Tensor | None) -> Linear:
-    """Ours at any number of rows, as it saves a pass over the widest tensor of the model."""
-    if not (tiling := _tiling(weight, most_parts=1)):
-        return lambda x: silu_mul(library_product(x, weight, bias))
-    if isinstance(weight, Scaled):
-        paired: Matrix = Scaled(interleaved(weight.values), interleaved(weight.scales), weight.dtype)
-    else:
-        paired = interleaved(weight)
-    bias = None if bias is None else interleaved(bias)
-    return lambda x: product(_to_suit(x, paired), paired, bias, *tiling, gated=True)[0]
+def gated(weight: Matrix, bias: Tensor | None) -> Gated:
+    fp8, tiling = isinstance(weight, Scaled), _tiling(weight, most_parts=1)
+    if tiling:
+        weight = _paired(weight)
+        bias = None if bias is None else interleaved(bias)
+
+    def run(x: Matrix) -> Matrix:
+        if tiling and _is_few(x):
+            return product(_to_suit(x, weight), weight, bias, *tiling, gated=True)[0]
+        return silu_mul(library_product(x, weight, bias), GATE_RUN.value if tiling else None, fp8)
+
+    return run
 
 
 def library_product(x: Matrix, weight: Matrix, bias: Tensor | None) -> Tensor:
@@ -43,15 +60,8 @@ def library_product(x: Matrix, weight: Matrix, bias: Tensor | None) -> Tensor:
     return out if bias is None else out.add_(bias)
 
 
-def _fastest(weight: Matrix, bias: Tensor | None, most_parts: int) -> Linear:
-    tiling = _tiling(weight, most_parts)
-
-    def run(x: Matrix) -> Tensor:
-        if tiling and len(values_of(x)) <= TILE_ROWS[-1]:
-            return product(_to_suit(x, weight), weight, bias, *tiling)
-        return library_product(x, weight, bias)[None]
-
-    return run
+def _is_few(x: Matrix) -> bool:
+    return len(values_of(x)) <= TILE_ROWS[-1]
 
 
 def _tiling(weight: Matrix, most_parts: int) -> tuple[int, int] | None:
@@ -67,3 +77,9 @@ def _tiling(weight: Matrix, most_parts: int) -> tuple[int, int] | None:
 
 def _to_suit(x: Matrix, weight: Matrix) -> Matrix:
     return quantize(x) if isinstance(weight, Scaled) else x
+
+
+def _paired(weight: Matrix) -> Matrix:
+    if isinstance(weight, Scaled):
+        return Scaled(interleaved(weight.values), interleaved(weight.scales), weight.dtype)
+    return interleaved(weight)

@@ -13,7 +13,10 @@ from kvrelay.engine.layers.rope import HeadNorm, rope_and_store
 from kvrelay.engine.layers.sampling import sample
 
 Linear = Callable[[Matrix], Tensor]  # with a weight in FP8, it rounds its input too, unless that has been done
-MakeLinear = Callable[[Matrix, Tensor | None], Linear]  # from a weight and a bias
+Gated = Callable[[Matrix], Matrix]
+# A product that belongs in the residual. It adds what it can by itself, if it is given the residual, and returns the
+# rest as [parts, rows, outputs] for `add_rms_norm`.
+Adding = Callable[[Matrix, Tensor | None], Tensor]
 
 
 class Norm(NamedTuple):
@@ -24,9 +27,9 @@ class Norm(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Ops:
-    linear: MakeLinear
-    gated: MakeLinear  # silu(gate) * up, of a weight that is the gate's rows and then as many more
-    in_parts: MakeLinear  # gives [parts, rows, outputs], and leaves their sum to `add_rms_norm`
+    linear: Callable[[Matrix, Tensor | None], Linear]  # from a weight and a bias
+    gated: Callable[[Matrix, Tensor | None], Gated]  # silu(gate) * up; the weight's first half is the gate's
+    adding: Callable[[Matrix, Tensor | None], Adding]
     add_rms_norm: Callable[[Tensor, Tensor, Norm], Matrix]
     rope_and_store: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, HeadNorm | None], None]
     sample: Callable[[Tensor, Tensor], Tensor]
@@ -44,14 +47,14 @@ def linear(weight: Matrix, bias: Tensor | None) -> Linear:
     return lambda x: packed_product(x, packed, bias, "none", [], "")
 
 
-def gated(weight: Matrix, bias: Tensor | None) -> Linear:
+def gated(weight: Matrix, bias: Tensor | None) -> Gated:
     product = linear(weight, bias)
     return lambda x: silu_mul(product(x))
 
 
-def in_parts(weight: Matrix, bias: Tensor | None) -> Linear:
+def adding(weight: Matrix, bias: Tensor | None) -> Adding:
     product = linear(weight, bias)
-    return lambda x: product(x)[None]
+    return lambda x, _: product(x)[None]
 
 
 def add_rms_norm(parts: Tensor, residual: Tensor, norm: Norm) -> Tensor:
@@ -66,4 +69,4 @@ def silu_mul(gate_and_up: Tensor) -> Tensor:
     return functional.silu(gate).mul_(up)
 
 
-TORCH_OPS = Ops(linear, gated, in_parts, add_rms_norm, rope_and_store, sample)
+TORCH_OPS = Ops(linear, gated, adding, add_rms_norm, rope_and_store, sample)

@@ -7,6 +7,8 @@ from torch import Tensor, distributed
 from torch.nn import functional
 
 from kvrelay.checkpoint.shard import Shard
+from kvrelay.engine.layers.fp8 import Matrix
+from kvrelay.engine.layers.ops import Adding
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,9 +26,14 @@ class TensorGroup:
             distributed.all_reduce(x, group=self.group)
         return x
 
-    def sum_parts(self, parts: Tensor) -> Tensor:
+    def summed(self, product: Adding) -> Adding:
         """A rank adds up its own parts first, so that fewer bytes travel."""
-        return self.sum(parts.sum(0, keepdim=True) if self.group is not None and len(parts) > 1 else parts)
+
+        def run(x: Matrix, _: Tensor | None) -> Tensor:
+            parts = product(x, None)
+            return self.sum(parts.sum(0, keepdim=True) if len(parts) > 1 else parts)
+
+        return product if self.group is None else run
 
     def embed(self, tokens: Tensor, table: Tensor, vocab_size: int) -> Tensor:
         """`table` is this rank's part of the vocabulary."""

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from kvrelay.checkpoint.config import ModelConfig
 from kvrelay.engine.batch import Batch
-from kvrelay.engine.layers.fp8 import stacked
-from kvrelay.engine.layers.ops import Linear, MakeLinear, Norm, Ops
+from kvrelay.engine.layers.fp8 import Matrix, stacked
+from kvrelay.engine.layers.ops import Adding, Norm, Ops
 from kvrelay.engine.layers.parallel import TensorGroup
 from kvrelay.engine.layers.rope import HeadNorm, rotation_table
 from kvrelay.engine.weights import Weights
@@ -35,7 +35,7 @@ class Llama:
             x = batch.attend(qkv, cache).flatten(1)
             if count == len(self.layers) and batch.last_rows is not None:  # nothing reads the other rows any more
                 x, residual = x.index_select(0, batch.last_rows), residual.index_select(0, batch.last_rows)
-            x = layer.feed_forward(layer.output(x), residual)
+            x = layer.feed_forward(layer.output(x, residual), residual)
         return self.ranks.gather_logits(
             self.head(self.ops.add_rms_norm(x, residual, self.norm)), self.config.vocab_size
         )
@@ -56,26 +56,25 @@ class Layer:
         def norm(part: str) -> Norm:
             return Norm(weights.take(f"{name}.{part}.weight", (hidden,)), config.rms_norm_eps, weights.fp8)
 
-        def widening(make: MakeLinear, block: str, bias: bool, **outputs: Split) -> Linear:
-            """One product for several projections of the same input. Each rank computes its part of each."""
+        def widening(block: str, bias: bool, **outputs: Split) -> tuple[Matrix, Tensor | None]:
+            """One weight for several projections of the same input. Each rank computes its part of each."""
             parts = [(f"{name}.{block}.{part}", *split) for part, split in outputs.items()]
             weight = stacked([weights.matrix(f"{part}.weight", (size, hidden), ours) for part, size, ours in parts])
             biases = [weights.take(f"{part}.bias", (size,), ours) for part, size, ours in parts if bias]
-            return make(weight, torch.cat(biases) if bias else None)
+            return weight, torch.cat(biases) if bias else None
 
-        def narrowing(part: str, bias: bool, inputs: Split) -> Linear:
+        def narrowing(part: str, bias: bool, inputs: Split) -> Adding:
             """Each rank takes its part of the input, and the results are summed, so only one adds the bias."""
             weight = weights.matrix(f"{name}.{part}.weight", (hidden, inputs[0]), range(hidden), inputs[1])
-            adds_bias = bias and shard.rank == 0
-            product = ops.in_parts(weight, weights.take(f"{name}.{part}.bias", (hidden,)) if adds_bias else None)
-            return lambda x: ranks.sum_parts(product(x))
+            our_bias = weights.take(f"{name}.{part}.bias", (hidden,)) if bias and shard.rank == 0 else None
+            return ranks.summed(ops.adding(weight, our_bias))
 
         qkv_bias = config.attention_bias or config.model_type == "qwen2"
         self.attention_norm = norm("input_layernorm")
-        self.qkv = widening(ops.linear, "self_attn", qkv_bias, q_proj=queries, k_proj=keys, v_proj=keys)
+        self.qkv = ops.linear(*widening("self_attn", qkv_bias, q_proj=queries, k_proj=keys, v_proj=keys))
         self.output = narrowing("self_attn.o_proj", config.attention_bias, queries)
         self.mlp_norm = norm("post_attention_layernorm")
-        self.gated = widening(ops.gated, "mlp", config.mlp_bias, gate_proj=inner, up_proj=inner)
+        self.gated = ops.gated(*widening("mlp", config.mlp_bias, gate_proj=inner, up_proj=inner))
         self.down = narrowing("mlp.down_proj", config.mlp_bias, inner)
         self.head_norm = None
         if config.model_type == "qwen3":
@@ -88,4 +87,4 @@ class Layer:
         return qkv
 
     def feed_forward(self, x: Tensor, residual: Tensor) -> Tensor:
-        return self.down(self.gated(self.ops.add_rms_norm(x, residual, self.mlp_norm)))
+        return self.down(self.gated(self.ops.add_rms_norm(x, residual, self.mlp_norm)), residual)

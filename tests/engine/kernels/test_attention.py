@@ -37,7 +37,7 @@ def padded(table, device):
 
 @pytest.mark.parametrize(("heads", "kv_heads", "dim", "page_size", "fp8"), SHAPES)
 def test_decode_attention_equals_torch(heads, kv_heads, dim, page_size, fp8, device, dtype, assert_close):
-    spans = [(start, 1) for start in (0, 15, 16, 63, 64, 600, 150)]
+    spans = [(start, 1) for start in (0, 15, 16, 63, 64, 900, 150)]
     layout, qkv, cache, expected = scattered_step(spans, heads, kv_heads, dim, page_size, fp8, device, dtype)
     attention = DecodeAttention(len(spans), heads, kv_heads, dim, cache.dtype, device)
     pieces, pages = attention.pieces(layout), torch.from_numpy(layout.pages).to(device)

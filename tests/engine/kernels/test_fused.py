@@ -3,6 +3,7 @@ import torch
 
 from kvrelay.checkpoint.config import Rope
 from kvrelay.engine.kernels import fused
+from kvrelay.engine.kernels.product import interleaved
 from kvrelay.engine.layers import ops, rope
 
 
@@ -20,7 +21,8 @@ def test_add_rms_norm_equals_torch(width, parts, device, dtype, assert_close):
 @pytest.mark.parametrize("width", [96, 1536, 2048])
 def test_silu_mul_equals_torch(width, device, dtype, assert_close):
     x = 3 * torch.randn(3, 2 * width, device=device, dtype=dtype)
-    assert_close(fused.silu_mul(x), ops.silu_mul(x.float()))
+    assert_close(fused.silu_mul(x, None, False), ops.silu_mul(x.float()))
+    assert_close(fused.silu_mul(interleaved(x.T).T.contiguous(), 8, False), ops.silu_mul(x.float()))
 
 
 @pytest.mark.parametrize(("heads", "kv_heads", "dim", "normed"), [(9, 3, 64, False), (32, 8, 128, True)])

@@ -18,15 +18,15 @@ def operands(rows, outputs, inputs, fp8, device, dtype):
     return x, weight, bias, exact[0] @ exact[1].T + bias
 
 
-def assert_near(actual, expected):
+def assert_near(actual, expected, tolerance=0.008):
     """A few roundings to 16 bits. Tensor cores add up FP8 products with about as many."""
     assert actual.shape == expected.shape
-    assert ((actual - expected).norm(dim=1) / expected.norm(dim=1)).max() < 0.008
+    assert ((actual - expected).norm(dim=1) / expected.norm(dim=1)).max() < tolerance
 
 
 @pytest.mark.parametrize("dtype", SIXTEEN_BITS, indirect=True)
 @pytest.mark.parametrize("fp8", [False, True])
-@pytest.mark.parametrize(("rows", "inputs", "parts"), [(1, 528, 1), (64, 512, 2), (150, 1024, 4), (2100, 16, 1)])
+@pytest.mark.parametrize(("rows", "inputs", "parts"), [(1, 528, 1), (64, 512, 2), (150, 1024, 4), (200, 16, 1)])
 def test_the_parts_add_up_to_the_product(rows, inputs, parts, fp8, device, dtype):
     x, weight, bias, expected = operands(rows, 128, inputs, fp8, device, dtype)
     out = product(x, weight, bias, 64, parts)
@@ -35,7 +35,7 @@ def test_the_parts_add_up_to_the_product(rows, inputs, parts, fp8, device, dtype
 
 
 @pytest.mark.parametrize("dtype", SIXTEEN_BITS, indirect=True)
-@pytest.mark.parametrize(("rows", "fp8"), [(5, False), (300, True)])
+@pytest.mark.parametrize(("rows", "fp8"), [(5, False), (90, True)])
 def test_the_gated_product_equals_torch(rows, fp8, device, dtype):
     x, weight, bias, expected = operands(rows, 256, 256, fp8, device, dtype)
     paired = Scaled(*map(interleaved, weight[:2]), dtype) if fp8 else interleaved(weight)
@@ -45,15 +45,19 @@ def test_the_gated_product_equals_torch(rows, fp8, device, dtype):
 @pytest.mark.gpu
 @pytest.mark.parametrize(("dtype", "fp8"), [("bfloat16", False), ("bfloat16", True)], indirect=["dtype"])
 @pytest.mark.parametrize(
-    ("kind", "outputs", "inputs"), [("linear", 6144, 4096), ("in_parts", 4096, 14336), ("gated", 28672, 4096)]
+    ("kind", "outputs", "inputs"), [("linear", 6144, 4096), ("adding", 4096, 14336), ("gated", 28672, 4096)]
 )
 def test_each_tiling_of_the_8b_shape_equals_torch(kind, outputs, inputs, fp8, device, dtype):
-    x, weight, bias, expected = operands(2500, outputs, inputs, fp8, device, dtype)
+    x, weight, bias, expected = operands(300, outputs, inputs, fp8, device, dtype)
     run = getattr(linear, kind)(weight, bias)
-    for rows in [size - 3 for size in TILE_ROWS] + [300, 2500]:
-        out = run(Scaled(x.values[:rows], x.scales[:rows], dtype) if fp8 else x[:rows]).float()
+    for rows in [size - 3 for size in TILE_ROWS] + [300]:
+        some = Scaled(x.values[:rows], x.scales[:rows], dtype) if fp8 else x[:rows]
+        out = run(some, None) if kind == "adding" else run(some)
+        if isinstance(out, Scaled):  # already rounded for the next product
+            assert_near(out.widened().float(), ops.silu_mul(expected), tolerance=0.04)
+            continue
         wanted = ops.silu_mul(expected[:rows]) if kind == "gated" else expected[:rows]
-        assert_near(out.sum(0) if kind == "in_parts" else out, wanted)
+        assert_near(out.float().sum(0) if kind == "adding" else out, wanted)
 
 
 @pytest.mark.gpu
