@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from unittest.mock import patch
 
 from kvrelay.decode_node.handoffs import Handoffs
+from kvrelay.decode_node.quarantine import Quarantine
 from kvrelay.decode_node.role import DecodeRole
 from kvrelay.kvcache.pool import PagePool
 from kvrelay.prefill_node.handoffs import Handoffs as Writes
@@ -42,7 +43,7 @@ BUGS = {
     ),
     "oldest-retracted": Bug(5, Scheduler._make_room, "self.running.pop()", "self.running.pop(0)"),
     "endless-queue": Bug(5, DecodeRole._submit, "len(self._jobs) > self._policy.capacity", "False"),
-    "untold-failure": Bug(6, DecodeRole._hand_back, "self.outbox.append(", "("),
+    "untold-failure": Bug(6, DecodeRole._hand_back, "self._refuse(", "("),
     "no-deadline": Bug(6, Roster.probe, "node.missed_probes > self._patience", "False"),
     "nameless-messages": Bug(7, Envelopes.open, "envelope.to != self.incarnation or ", ""),
     "ban-for-ever": Bug(7, Rests.tick, "streak.idle += PROBE_SECONDS", "pass"),
@@ -50,7 +51,7 @@ BUGS = {
     "abort-ignored": Bug(2, DecodeRole.handle, "self._drop(room)", "pass"),
     "early-429": Bug(5, DecodeRole._submit, "> self._policy.capacity", "> 1"),
     "writer-not-probed": Bug(6, Handoffs._probe, "if is_silent:", "if False:"),
-    "early-restart": Bug(10, DecodeRole._review_quarantine, "now - patience", "now"),
+    "early-restart": Bug(10, Quarantine.review, "now - patience", "now"),
     "all-to-one-writer": Bug(11, Handoffs.may_entrust, "not holdings or", "True or"),
     "any-model": Bug(1, Pairing._candidates, "course.fingerprint in (None, node.record.fingerprint)", "True"),
 }

@@ -1,11 +1,18 @@
-"""What pages that stay in quarantine cost a node."""
+"""What pages that stay in quarantine cost a node, and what it does about the sequences that need them."""
 
 import numpy as np
 
+from kvrelay.decode_node.handoffs import CANCEL_INTERVAL, Handoffs
+from kvrelay.decode_node.policy import Policy
+from kvrelay.decode_node.queue import Job, Queue
 from kvrelay.kvcache.allocator import NO_PAGES
 from kvrelay.kvcache.pool import Holding
 from kvrelay.scheduler.scheduler import Scheduler
 from kvrelay.scheduler.sequence import Sequence
+
+Refusal = tuple[Sequence, str, int]  # with the reason and the status
+
+_PARKING_SECONDS = 1.0
 
 
 class Loss:
@@ -25,3 +32,34 @@ class Loss:
         """Whether it would not fit even if all other sequences ended."""
         left = self._pool.pages - self._pages if self._slots < self._pool.slots else 0
         return self._pool.pages_for(self._scheduler.reservation(sequence)) > left
+
+
+class Quarantine:
+    def __init__(self, scheduler: Scheduler, handoffs: Handoffs, queue: Queue, policy: Policy) -> None:
+        self.spent: str | None = None  # why the node should start afresh
+        self._scheduler, self._handoffs, self._queue, self._policy = scheduler, handoffs, queue, policy
+        self._next_review = 0.0
+
+    def review(self, jobs: dict[int, Job], now: float) -> list[Refusal]:
+        """A sequence that needs those pages waits aside, and is then to be handed back, in case a node is free."""
+        if now < self._next_review:
+            return []
+        self._next_review, patience = now + CANCEL_INTERVAL / 2, self._policy.quarantine_seconds
+        self._queue.unpark()
+        if not (slow := self._handoffs.quarantined_before(now - min(CANCEL_INTERVAL, patience))):
+            self.spent = None
+            return []
+        stalled = Loss(slow, self._scheduler)
+        stuck = Loss(self._handoffs.quarantined_before(now - patience), self._scheduler)
+        if stuck.share > self._policy.quarantine_limit:
+            self.spent = f"{stuck} are stuck in quarantine, which is over --quarantine-limit"
+        refusals = []
+        for sequence in filter(stalled.blocks, self._queue.waiting):
+            if stuck.blocks(sequence):
+                self.spent = f"{stuck} are stuck in quarantine, and a sequence needed them"
+                refusals.append((sequence, "the pages that it needs are stuck in quarantine", 503))
+            elif now > jobs[sequence.room].arrived + _PARKING_SECONDS:
+                refusals.append((sequence, "the pages that it needs are in quarantine", 507))
+            else:
+                self._queue.park(jobs[sequence.room])
+        return refusals

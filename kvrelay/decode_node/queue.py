@@ -30,6 +30,11 @@ class Queue:
     def sequences(self) -> list[Sequence]:
         return [job.sequence for job in self.jobs + self.parked]
 
+    @property
+    def waiting(self) -> list[Sequence]:
+        """These, and those that have left to be computed here but hold nothing either."""
+        return [*self._scheduler.waiting, *self.sequences]
+
     def add(self, job: Job) -> None:
         insort(self.jobs, job, key=lambda job: precedence(job.sequence))
 
@@ -50,8 +55,8 @@ class Queue:
 
     def advance(self, now: float) -> None:
         """Nothing passes a job that waits for pages. One that waits for its prefill node holds up only that node's."""
-        scheduler, awaited = self._scheduler, set[str | None]()
-        for job in list(self.jobs):
+        scheduler, awaited, started = self._scheduler, set[str | None](), []
+        for job in self.jobs:
             sequence, writer = job.sequence, job.prefill
             if writer in awaited:
                 continue
@@ -65,7 +70,9 @@ class Queue:
                 awaited.add(writer)
                 continue
             elif not (self._is_next(sequence) and self._handoffs.open(sequence, writer, now)):
-                return
+                break
+            started.append(job)
+        for job in started:
             self.jobs.remove(job)
 
     def _worth_a_handoff(self, job: Job) -> bool:

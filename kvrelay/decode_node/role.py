@@ -3,9 +3,9 @@
 from collections import defaultdict
 from itertools import count
 
-from kvrelay.decode_node.handoffs import CANCEL_INTERVAL, Handoff, Handoffs
+from kvrelay.decode_node.handoffs import Handoff, Handoffs
 from kvrelay.decode_node.policy import Policy
-from kvrelay.decode_node.quarantine import Loss
+from kvrelay.decode_node.quarantine import Quarantine
 from kvrelay.decode_node.queue import Job, Queue
 from kvrelay.protocol.events import (
     Action,
@@ -37,8 +37,6 @@ from kvrelay.scheduler.sequence import Sequence, precedence
 from kvrelay.transfer.slot import SlotTable
 from kvrelay.transfer.status import BOOTSTRAP_TIMEOUT, Status
 
-_PARKING_SECONDS = 1.0
-
 
 class DecodeRole:
     def __init__(self, scheduler: Scheduler, slots: SlotTable, page_bytes: int, policy: Policy) -> None:
@@ -49,8 +47,8 @@ class DecodeRole:
         self._handoffs = Handoffs(scheduler, slots, page_bytes, policy, self.outbox)
         self._jobs: dict[int, Job] = {}  # by room
         self._queue = Queue(scheduler, self._handoffs, policy.local_prefill_below)
+        self._quarantine = Quarantine(scheduler, self._handoffs, self._queue, policy)
         self._ages = count()
-        self._next_review = 0.0
 
     @property
     def sequences(self) -> int:
@@ -116,9 +114,9 @@ class DecodeRole:
                 self._hand_back(handoff.sequence, f"the hand-off failed: {handoff.error}", 502)
         while self._scheduler.retracted:
             self._queue.add(self._jobs[self._scheduler.retracted.pop().room])
-        if now >= self._next_review:
-            self._next_review = now + CANCEL_INTERVAL / 2
-            self._review_quarantine(now)
+        for refusal in self._quarantine.review(self._jobs, now):
+            self._hand_back(*refusal)
+        self.spent = self._quarantine.spent
         self._queue.advance(now)
 
     def pushes(self) -> list[Push]:
@@ -174,42 +172,17 @@ class DecodeRole:
             self._jobs[room] = Job(sequence, submit.prefill, *times, len(submit.prompt))
             self._queue.add(self._jobs[room])
             if len(self._jobs) > self._policy.capacity and not submit.admitted:
-                untouched = (s for s in self._waiting() if not s.admitted and len(s.tokens) == s.prompt_length)
+                untouched = (s for s in self._queue.waiting if not s.admitted and len(s.tokens) == s.prompt_length)
                 self._hand_back(max(untouched, key=precedence), "the decode node's queue is full", 429)
-
-    def _waiting(self) -> list[Sequence]:
-        return [*self._scheduler.waiting, *self._queue.sequences]
-
-    def _review_quarantine(self, now: float) -> None:
-        """A sequence that needs those pages waits aside, and is then handed back, in case another node is free."""
-        patience = self._policy.quarantine_seconds
-        slow = self._handoffs.quarantined_before(now - min(CANCEL_INTERVAL, patience))
-        self._queue.unpark()
-        if not slow:
-            self.spent = None
-            return
-        stalled, stuck = (
-            Loss(each, self._scheduler) for each in (slow, self._handoffs.quarantined_before(now - patience))
-        )
-        if stuck.share > self._policy.quarantine_limit:
-            self.spent = f"{stuck} are stuck in quarantine, which is over --quarantine-limit"
-        for sequence in filter(stalled.blocks, self._waiting()):
-            if stuck.blocks(sequence):
-                self.spent = f"{stuck} are stuck in quarantine, and a sequence needed them"
-                self._hand_back(sequence, "the pages that it needs are stuck in quarantine", 503)
-            elif now > self._jobs[sequence.room].arrived + _PARKING_SECONDS:
-                self._hand_back(sequence, "the pages that it needs are in quarantine", 507)
-            else:
-                self._queue.park(self._jobs[sequence.room])
 
     def _hand_back(self, sequence: Sequence, reason: str, status: int, by_prefill: bool = False) -> None:
         self._drop(sequence.room)
-        self.outbox.append(Send(sequence.client, Refused(sequence.room, reason, status, by_prefill)))
+        self._refuse(sequence.client, sequence.room, reason, status, by_prefill)
 
     def _drop(self, room: int) -> None:
         job = self._jobs.pop(room)
         self._queue.remove(job)
         self._scheduler.end(job.sequence)
 
-    def _refuse(self, router: str, room: int, reason: str, status: int) -> None:
-        self.outbox.append(Send(router, Refused(room, reason, status)))
+    def _refuse(self, router: str, room: int, reason: str, status: int, by_prefill: bool = False) -> None:
+        self.outbox.append(Send(router, Refused(room, reason, status, by_prefill)))
