@@ -8,7 +8,6 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from queue import SimpleQueue
 
 import uvloop
 from aiohttp import web
@@ -46,11 +45,12 @@ class Presence:
     def __init__(self, listener: socket.socket, bootstrap: BootstrapClient) -> None:
         self._listener, self._bootstrap = listener, bootstrap
         self._member: Membership | None = None
-        self._joining = SimpleQueue[Membership]()
+        self._joining = Future[Membership]()  # a thread that waited for it would keep a crashed node from exiting
         threading.Thread(target=self._main, name="presence", daemon=True).start()
 
     def join(self, member: Membership) -> None:
-        self._joining.put(member)
+        """After the last member has left."""
+        self._joining.set_result(member)
 
     def _main(self) -> None:
         try:
@@ -66,7 +66,8 @@ class Presence:
         )
         async with serving(app, self._listener):
             while True:
-                self._member = await asyncio.to_thread(self._joining.get)
+                self._member = await asyncio.wrap_future(self._joining)
+                self._joining = Future()
                 await self._stay(self._member)
                 self._member.ended.set_result(None)
 
