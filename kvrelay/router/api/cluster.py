@@ -93,8 +93,7 @@ class ClusterRoutes:
             raise RequestError(f"{node.record.id!r} is draining", 409)
         if node.record.role == role:
             return await self._once_serving(node, role)
-        decodes = {each for each in self._answering() if each.available and each.record.role == "decode"}
-        if decodes - self._changing == {node}:
+        if self._serving() - self._changing == {node}:
             raise RequestError(f"{node.record.id!r} is the last decode node that is ready", 409)
         self._changing.add(node)
         try:
@@ -111,6 +110,13 @@ class ClusterRoutes:
                     return json_reply(_describe(each))
             await asyncio.sleep(0.05)
         return json_reply(_describe(node), 202)
+
+    def _serving(self) -> set[NodeView]:
+        """A decode node with another tokenizer is ready too, but of no use to this router."""
+        try:
+            return {node for node in self._dispatcher.pairing.decode_nodes() if node.available}
+        except RequestError:
+            return set()
 
     def _named(self, wanted: str) -> NodeView:
         nodes = [node for node in self._answering() if node.record.id == wanted]

@@ -14,9 +14,10 @@ from tests.support.fakes import record
 def join(door):
     nodes = door.dispatcher.roster.nodes
 
-    def join(name, role, incarnation=None, draining=False):
+    def join(name, role, incarnation=None, draining=False, tokenizer=None):
         report = replace(eventually(lambda: nodes["d"].report), draining=draining)
-        nodes[incarnation or name] = NodeView(replace(record(incarnation or name, role), id=name), report)
+        entry = record(incarnation or name, role, tokenizer=tokenizer or nodes["d"].record.fingerprint.tokenizer)
+        nodes[incarnation or name] = NodeView(replace(entry, id=name), report)
 
     yield join
     for name in nodes.keys() - {"d"}:
@@ -34,6 +35,7 @@ def test_a_bad_body_is_refused(door, body):
 
 def test_no_node_is_told_unless_it_can_and_must_change(door, join):
     join("leaving", "decode", draining=True)
+    join("foreign", "decode", tokenizer="another")
     join("twin", "prefill")
     join("twin", "prefill", "other twin")
     for name, role, status, word in [
