@@ -45,6 +45,7 @@ CASES = {  # the series, and the one alert that fires after 20 minutes
     "a burst": (SPLIT | dict.fromkeys([FAILED, "rested_total{}", 'num_requests_total{status="503"}'], BURST), None),
     "a short quarantine": (SPLIT | {QUARANTINED: "0x17 1x4 0x100"}, None),
     "no decode node": (SPLIT | {'nodes{role="decode",state="ready"}': ENDS}, "NoDecodeNode"),
+    "no router": (SPLIT | {each: "0x10 stale" for each in SPLIT if each.startswith("nodes")}, "NoRouter"),
     "503s": (SPLIT | {'num_requests_total{status="503"}': SOME}, "RequestsFailing"),
     "429s": (SPLIT | {'num_requests_total{status="429"}': SOME}, "Overloaded"),
     "another fingerprint": (SPLIT | {f"partners{{{PREFILL}}}": OFF}, "NodeUnpaired"),

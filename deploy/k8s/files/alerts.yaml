@@ -10,6 +10,14 @@ groups:
         annotations:
           summary: "Router {{ $labels.instance }} has no ready decode node, so it answers 503."
 
+      # Without a router, most other rules have no series to fire on.
+      - alert: KvrelayNoRouter
+        expr: group by (namespace) (kvrelay_directory_ready) unless group by (namespace) (kvrelay_nodes)
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: A bootstrap server is up, but no router can be scraped.
+
       - alert: KvrelayRequestsFailing
         expr: |
           sum by (namespace) (rate(kvrelay_num_requests_total{status=~"5.."}[5m]))
