@@ -38,7 +38,11 @@ def test_the_commands_take_what_the_examples_give_them(example):
 def test_every_flag_in_the_schema_reaches_its_command():
     def least(schema):
         rules = schema["properties"]
-        return {flag: rule.get("enum", [max(rule.get("minimum", 0), 1)])[0] for flag, rule in rules.items()}
+        some = {"string": "/tmp/dumps", "boolean": True}
+        return {
+            flag: some.get(rule.get("type")) or rule.get("enum", [max(rule.get("minimum", 0), 1)])[0]
+            for flag, rule in rules.items()
+        }
 
     decode = least(SCHEMA["definitions"]["pool"]["properties"]["flags"]) | {"kv-tokens": 2_000_000, "max-queued": 0}
     flags = {
@@ -100,6 +104,17 @@ def test_the_grace_period_outlasts_the_pause_and_the_drain():
     for part, pause in (("router", 60), ("prefill", 0), ("decode", 0)):
         assert parsed(objects, part)["drain_seconds"] == 900
         assert pod_of(objects, part)["spec"]["terminationGracePeriodSeconds"] > pause + 900
+
+
+def test_a_variable_replaces_the_charts_and_the_library_path_outlives_ipc_lock():
+    given = [{"name": "HF_HOME", "value": "/models/hub"}, {"name": "HOME", "value": "/tmp/home"}]
+    objects = render({f"{part}.pod.env": given for part in PARTS}, example="rdma")
+    for part in PARTS:
+        assert [each for each in container_of(objects, part)["env"] if "HOME" in each["name"]] == given
+    node = container_of(objects, "decode")
+    assert node["command"][3:5] == ["env", "LD_LIBRARY_PATH=$(LD_LIBRARY_PATH)"]
+    (path,) = [each["value"] for each in node["env"] if each["name"] == "LD_LIBRARY_PATH"]
+    assert f" LD_LIBRARY_PATH={path} " in (CHART.parent / "docker/node.Dockerfile").read_text()
 
 
 def test_no_service_link_can_set_a_flag():

@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from tests.deploy.chart import EXAMPLES
+from tests.deploy.chart import EXAMPLES, HelmError
 from tests.deploy.control_plane import Release
 from tests.support.cluster import eventually
 
@@ -49,6 +49,17 @@ def test_an_example_is_installed_upgraded_and_removed(plane, example):
 
     release.helm("uninstall")
     eventually(lambda: not release.kubectl("get", f"{KINDS},secrets,pods", "--output=name"))
+
+
+def test_taking_over_the_charts_keys_does_not_delete_them(plane):
+    release, values = Release(plane), {"keys.existingSecret": "llm-keys"}
+    release.helm("install")
+    keys = release.secret("llm-keys")
+    with pytest.raises(HelmError, match="Helm would delete"):
+        release.helm("upgrade", values=values)
+    release.call("PATCH", "secrets/llm-keys", {"metadata": {"annotations": {"helm.sh/resource-policy": "keep"}}})
+    release.helm("upgrade", values=values)
+    assert release.secret("llm-keys") == keys
 
 
 def test_an_upgrade_turns_every_option_on_and_a_rollback_off(plane):

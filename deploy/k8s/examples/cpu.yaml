@@ -5,7 +5,7 @@ router:
 prefill: &pool
   gpus: 0
   flags:
-    threads: 1 # a node counts its host's cores, not its pod's
+    threads: 1 # without a CPU limit, a node counts its host's cores
   pod:
     resources:
       requests: {cpu: 1, memory: 2Gi}

@@ -89,32 +89,3 @@ livenessProbe:
   {{- end }}
 {{- end }}
 {{- end }}
-
-{{/* Takes a variable, a Secret and a key in it. */}}
-{{- define "kvrelay.fromSecret" -}}
-- name: {{ index . 0 }}
-  valueFrom: {secretKeyRef: {name: {{ index . 1 | quote }}, key: {{ index . 2 }}}}
-{{- end }}
-
-{{- define "kvrelay.env" -}}
-- {name: HOME, value: /tmp}
-- {name: KVRELAY_LOG_FORMAT, value: {{ .Values.logFormat }}}
-{{ include "kvrelay.fromSecret" (list "KVRELAY_CLUSTER_SECRET" (include "kvrelay.keysSecret" .) "cluster-secret") }}
-{{- range (get .Values .part).pod.env }}
-- {{ toJson . }}
-{{- end }}
-{{- end }}
-
-{{- define "kvrelay.hubEnv" -}}
-- {name: HF_HOME, value: /models/huggingface}
-{{- with .Values.model.tokenSecret }}
-{{ include "kvrelay.fromSecret" (list "HF_TOKEN" . "token") }}
-{{- end }}
-{{- end }}
-
-{{- define "kvrelay.keysEnv" -}}
-{{ include "kvrelay.fromSecret" (list "KVRELAY_ADMIN_KEY" (include "kvrelay.keysSecret" .) "admin-key") }}
-{{- if .Values.keys.requireApiKey }}
-{{ include "kvrelay.fromSecret" (list "KVRELAY_API_KEY" (include "kvrelay.keysSecret" .) "api-key") }}
-{{- end }}
-{{- end }}

@@ -56,12 +56,7 @@ spec:
             - --etcd-key=/etcd/client/tls.key
             {{- end }}
           env:
-            - {name: KVRELAY_HOST, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
-            {{- with $etcd.loginSecret }}
-            {{- include "kvrelay.fromSecret" (list "KVRELAY_ETCD_USER" . "username") | nindent 12 }}
-            {{- include "kvrelay.fromSecret" (list "KVRELAY_ETCD_PASSWORD" . "password") | nindent 12 }}
-            {{- end }}
-            {{- include "kvrelay.env" . | nindent 12 }}
+            {{- include "kvrelay.env" . | trim | nindent 12 }}
           ports:
             - {name: http, containerPort: 8998}
           {{- include "kvrelay.probes" (list "/health" 120) | nindent 10 }}

@@ -4,6 +4,13 @@
   {{- fail "the release's name goes into DNS names: begin it with a letter, use no dots, and at most 40 characters" }}
 {{- end }}
 
+{{- if eq (.Values.keys.existingSecret | default "") (printf "%s-keys" .Release.Name) }}
+  {{- $notes := lookup "v1" "Secret" .Release.Namespace .Values.keys.existingSecret | dig "metadata" "annotations" dict }}
+  {{- if and (eq (get $notes "meta.helm.sh/release-name") .Release.Name) (ne (get $notes "helm.sh/resource-policy") "keep") }}
+    {{- fail "keys.existingSecret is the chart's own, which Helm would delete: annotate it helm.sh/resource-policy=keep" }}
+  {{- end }}
+{{- end }}
+
 {{- with .Values.model }}
   {{- if and (regexMatch "^[./~]" .name) (not (and .volume (regexMatch "^/models(/|$)" .name))) }}
     {{- fail "model.name is a folder, so it must be under /models, with model.volume to supply it" }}

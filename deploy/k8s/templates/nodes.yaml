@@ -42,7 +42,10 @@ spec:
           {{- include "kvrelay.container" . | nindent 10 }}
           {{- if $transfer.rdma.ipcLock }}
           {{- /* Kubernetes only permits a capability to a user other than root; this takes it up. */}}
-          command: [setpriv-ipc-lock, --inh-caps=+ipc_lock, --ambient-caps=+ipc_lock, kvrelay, {{ $role }}]
+          {{- /* The loader removes LD_LIBRARY_PATH for such a program, and the GPU's driver may lie there. */}}
+          command: [
+            setpriv-ipc-lock, --inh-caps=+ipc_lock, --ambient-caps=+ipc_lock,
+            env, LD_LIBRARY_PATH=$(LD_LIBRARY_PATH), kvrelay, {{ $role }}]
           {{- else }}
           command: [kvrelay, {{ $role }}]
           {{- end }}
@@ -63,10 +66,7 @@ spec:
               "drain-seconds" .Values.drainSeconds
               | merge (deepCopy $pool.flags)) | trim | nindent 12 }}
           env:
-            - {name: KVRELAY_HOST, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
-            - {name: KVRELAY_NODE_ID, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
-            {{- include "kvrelay.hubEnv" . | nindent 12 }}
-            {{- include "kvrelay.env" . | nindent 12 }}
+            {{- include "kvrelay.env" . | trim | nindent 12 }}
           ports:
             - {name: http, containerPort: {{ $pool.port }}}
           {{- include "kvrelay.probes" (list "/ready" $pool.startupSeconds) | nindent 10 }}

@@ -48,9 +48,7 @@ spec:
               "otlp-endpoint" $router.otlpEndpoint
               | merge (deepCopy $router.flags)) | trim | nindent 12 }}
           env:
-            {{- include "kvrelay.keysEnv" . | nindent 12 }}
-            {{- include "kvrelay.hubEnv" . | nindent 12 }}
-            {{- include "kvrelay.env" . | nindent 12 }}
+            {{- include "kvrelay.env" . | trim | nindent 12 }}
           ports:
             - {name: http, containerPort: 8000}
           {{- include "kvrelay.probes" (list "/health" 300) | nindent 10 }}

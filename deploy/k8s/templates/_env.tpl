@@ -1,0 +1,60 @@
+{{/* The parts' environment variables. */}}
+
+{{/* One in `pod.env` replaces the chart's, as the API server refuses a name that comes twice. */}}
+{{- define "kvrelay.env" -}}
+{{- $given := (get .Values .part).pod.env | default list }}
+{{- $names := list }}
+{{- range $given }}
+  {{- $names = append $names .name }}
+{{- end }}
+{{- range include "kvrelay.ownEnv" . | fromYamlArray }}
+{{- if not (has .name $names) }}
+- {{ toJson . }}
+{{- end }}
+{{- end }}
+{{- range $given }}
+- {{ toJson . }}
+{{- end }}
+{{- end }}
+
+{{- define "kvrelay.ownEnv" -}}
+- {name: HOME, value: /tmp}
+- {name: KVRELAY_LOG_FORMAT, value: {{ .Values.logFormat }}}
+{{ include "kvrelay.fromSecret" (list "KVRELAY_CLUSTER_SECRET" (include "kvrelay.keysSecret" .) "cluster-secret") }}
+{{- if eq .part "router" }}
+{{ include "kvrelay.keysEnv" . }}
+{{- else }}
+- {name: KVRELAY_HOST, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
+{{- end }}
+{{- if eq .part "bootstrap" }}
+{{- with .Values.bootstrap.etcd.loginSecret }}
+{{ include "kvrelay.fromSecret" (list "KVRELAY_ETCD_USER" . "username") }}
+{{ include "kvrelay.fromSecret" (list "KVRELAY_ETCD_PASSWORD" . "password") }}
+{{- end }}
+{{- else }}
+- {name: HF_HOME, value: /models/huggingface}
+{{- with .Values.model.tokenSecret }}
+{{ include "kvrelay.fromSecret" (list "HF_TOKEN" . "token") }}
+{{- end }}
+{{- end }}
+{{- if has .part (list "prefill" "decode") }}
+- {name: KVRELAY_NODE_ID, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
+{{- if .Values.transfer.rdma.ipcLock }}
+{{- /* As in the image, whose variables a command cannot refer to. */}}
+- {name: LD_LIBRARY_PATH, value: /usr/local/nvidia/lib64}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{- define "kvrelay.keysEnv" -}}
+{{ include "kvrelay.fromSecret" (list "KVRELAY_ADMIN_KEY" (include "kvrelay.keysSecret" .) "admin-key") }}
+{{- if .Values.keys.requireApiKey }}
+{{ include "kvrelay.fromSecret" (list "KVRELAY_API_KEY" (include "kvrelay.keysSecret" .) "api-key") }}
+{{- end }}
+{{- end }}
+
+{{/* Takes a variable, a Secret and a key in it. */}}
+{{- define "kvrelay.fromSecret" -}}
+- name: {{ index . 0 }}
+  valueFrom: {secretKeyRef: {name: {{ index . 1 | quote }}, key: {{ index . 2 }}}}
+{{- end }}
