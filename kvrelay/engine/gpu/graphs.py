@@ -9,7 +9,7 @@ from kvrelay.engine.gpu.staging import Shape, Staging, Work
 from kvrelay.engine.kernels.product import TILE_ROWS
 from kvrelay.engine.sizing import Sizes
 
-_DECODE_ROWS = (1, 2, 4, *range(8, 256, 8), *range(256, 513, 32))
+_DECODE_ROWS = (1, 2, 4, 8, *TILE_ROWS, *range(288, 513, 32))
 _MIXED_ROWS = (*TILE_ROWS, *range(320, 513, 64))
 _MIXED_TILES = 8  # a step with more prompts than fit into these is launched kernel by kernel
 

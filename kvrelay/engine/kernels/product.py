@@ -13,8 +13,9 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from kvrelay.engine.kernels.overlap import await_inputs, early_launch, prefetch
 from kvrelay.engine.layers.fp8 import Matrix, Scaled, values_of
 
-# Rows are padded to one of these. Each is one or two powers of two, and is compiled by itself.
-TILE_ROWS = (16, 32, 64, 96, 128, 160, 192, 256)
+# The rows that a program takes. Each is a sum of at most three powers of two, and is compiled by itself. Fewer rows
+# work, but a step is faster padded to one of these, as the copy engine is slow to make up the rest.
+TILE_ROWS = (16, 32, 64, 96, 128, 160, 192, 224, 256)
 GATE_RUN = tl.constexpr(8)  # gate and up alternate in runs of this many outputs, so that each pair meets in one thread
 _SHARED_BYTES = 226_000
 
@@ -38,9 +39,9 @@ def product(x: Matrix, weight: Matrix, bias: Tensor | None, tile: int, parts: in
 
 @cache
 def _tiling(rows: int, tile: int, value_bytes: int) -> tuple[list[int], int, dict[str, int]]:
-    """Two groups of rows, the inputs to take at a time, and enough stages to fill the shared memory."""
+    """Three groups of rows, the inputs to take at a time, and enough stages to fill the shared memory."""
     rows = next(size for size in TILE_ROWS if size >= rows)
-    groups = [*(size for size in (256, 128, 64, 32, 16) if rows & size), 0][:2]
+    groups = [*(size for size in (256, 128, 64, 32, 16) if rows & size), 0, 0][:3]
     block_bytes = 256 if tile + rows <= 192 else 128
     stages = min(10, _SHARED_BYTES // ((tile + rows) * block_bytes))
     warps = 8 if tile * groups[0] >= 128 * 128 else 4
@@ -57,6 +58,7 @@ def _product(
     weight_tiles: tl.tensor_descriptor,  # the copy engine reads these, and zeros beyond their edges
     a_tiles: tl.tensor_descriptor,
     b_tiles: tl.tensor_descriptor,
+    c_tiles: tl.tensor_descriptor,
     weight: tl.tensor,
     row_scales: tl.tensor,
     output_scales: tl.tensor,
@@ -68,6 +70,7 @@ def _product(
     TILE: tl.constexpr,
     A: tl.constexpr,  # the rows of each group
     B: tl.constexpr,
+    C: tl.constexpr,
     BLOCK: tl.constexpr,
     LINE: tl.constexpr,  # values in a cache line
     GATED: tl.constexpr,
@@ -81,15 +84,20 @@ def _product(
         prefetch(weight + (output + tl.arange(0, TILE))[:, None].to(tl.int64) * inputs + lines[None, :])
     await_inputs(EARLY)
 
-    a, b = tl.zeros([TILE, A], tl.float32), tl.zeros([TILE, B or 1], tl.float32)
+    a = tl.zeros([TILE, A], tl.float32)
+    b, c = tl.zeros([TILE, B or 1], tl.float32), tl.zeros([TILE, C or 1], tl.float32)
     for start in range(begin, begin + share, BLOCK):
         block = weight_tiles.load([output, start])
         a = tl.dot(block, tl.trans(a_tiles.load([0, start])), a)
         if B:
             b = tl.dot(block, tl.trans(b_tiles.load([A, start])), b)
+        if C:
+            c = tl.dot(block, tl.trans(c_tiles.load([A + B, start])), c)
     _finish(a, 0, row_scales, output_scales, bias, out, rows, outputs, GATED)
     if B:
         _finish(b, A, row_scales, output_scales, bias, out, rows, outputs, GATED)
+    if C:
+        _finish(c, A + B, row_scales, output_scales, bias, out, rows, outputs, GATED)
 
 
 @triton.jit
