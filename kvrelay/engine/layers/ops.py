@@ -4,11 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 from torch.nn import functional
 
 from kvrelay.engine.layers.fp8 import Matrix, Scaled, quantize, values_of
+from kvrelay.engine.layers.packed import packed_linear
 from kvrelay.engine.layers.rope import HeadNorm, rope_and_store
 from kvrelay.engine.layers.sampling import sample
 
@@ -38,13 +38,10 @@ class Ops:
 def linear(weight: Matrix, bias: Tensor | None) -> Linear:
     """FP8 is emulated: it rounds as a GPU does, and saves nothing."""
     if isinstance(weight, Scaled):
-        product = linear(weight.widened(), bias)
+        product = packed_linear(weight.widened(), bias)
         return lambda x: product(quantize(values_of(x)).widened())
-    if weight.dtype != torch.float32 or not weight.is_cpu or not torch.backends.mkldnn.is_available():
-        return lambda x: functional.linear(values_of(x), weight, bias)
-    # Laid out for oneDNN once. Plain BLAS does so on every call, which is most of a small batch's time.
-    packed, packed_product = torch.ops.mkldnn._reorder_linear_weight(weight), torch.ops.mkldnn._linear_pointwise.default
-    return lambda x: packed_product(x, packed, bias, "none", [], "")
+    product = packed_linear(weight, bias)
+    return lambda x: product(values_of(x))
 
 
 def gated(weight: Matrix, bias: Tensor | None) -> Gated:
