@@ -8,6 +8,7 @@ from collections.abc import Callable
 from kvrelay import faults
 from kvrelay.checkpoint.shard import Shard
 from kvrelay.cli.flags import BOOTSTRAP, HOST, LOG_FORMAT, log_as
+from kvrelay.cli.imports import lasting
 from kvrelay.launch.child import exit_now
 from kvrelay.launch.ranks import start_ranks
 from kvrelay.net.ports import advertised_address, bind, resolve, split_address
@@ -42,8 +43,9 @@ def command(role: RoleName) -> Callable[..., None]:
         advertised = advertised_address(host, advertise_host)
         inherited = {"advertise_host": advertised, "node_id": node_id, "log_format": log_format}
         settings, meeting = start_ranks(role, settings, ranks, inherited)
-        from kvrelay.bootstrap.client import BootstrapClient
-        from kvrelay.node.serve import Place, follow, lead
+        with lasting():
+            from kvrelay.bootstrap.client import BootstrapClient
+            from kvrelay.node.serve import Place, follow, lead
 
         place = Place(role, node_id, Shard(ranks.rank, ranks.tp), meeting, advertised, exit_now)
         directory = BootstrapClient(bootstrap, trust)

@@ -1,5 +1,6 @@
 """Shares a host's cores and memory out among its ranks, before any of them can take it all."""
 
+import ctypes
 import subprocess
 import sys
 from dataclasses import replace
@@ -44,6 +45,10 @@ def as_one_node(ranks: list[NodeSettings]) -> NodeSettings:
 
 def _find_gpus() -> dict[str, int]:
     """A child asks, so that this process stays without torch."""
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:  # without the driver, torch would take seconds to say the same
+        return {}
     probe = subprocess.run([sys.executable, "-P", "-m", "kvrelay.engine.devices"], capture_output=True, text=True)
     if probe.returncode:
         raise StartupError("cannot list the GPUs: " + probe.stderr.strip().rpartition("\n")[2])
