@@ -1,5 +1,7 @@
 """Temperature, top-k and top-p in one kernel with no sort: one program searches one row's logits for its cut-off."""
 
+import math
+
 import torch
 import triton
 import triton.language as tl
@@ -9,6 +11,7 @@ from kvrelay.engine.batch import SAMPLING_COLUMNS
 
 # How many of a float32's leading bits a logit of each type can set.
 _SIGNIFICANT_BITS = {torch.bfloat16: 16, torch.float16: 19, torch.float32: 32}
+_LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 def sample(logits: Tensor, sampling: Tensor) -> Tensor:
@@ -113,10 +116,10 @@ def _amount(
 ) -> tl.tensor:
     """The number, or the unnormalised probability, of the logits at or above `floor`."""
     total = tl.zeros([BLOCK], tl.float32)
-    for start in range(0, VOCAB, BLOCK):
+    for start in tl.range(0, VOCAB, BLOCK, loop_unroll_factor=4):  # or each load would wait for the one before
         tokens = start + tl.arange(0, BLOCK)
         scores = tl.load(logits + tokens, tokens < VOCAB, -float("inf")).to(tl.float32)
-        total += tl.where(scores >= floor, tl.exp((scores - peak) * scale) if WEIGHTED else 1.0, 0.0)
+        total += tl.where(scores >= floor, tl.exp2((scores - peak) * (scale * _LOG2_E)) if WEIGHTED else 1.0, 0.0)
     return tl.sum(total)
 
 
