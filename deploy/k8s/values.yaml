@@ -12,6 +12,8 @@ model:
   volume: {} # any volume source, mounted at /models. Without one, each new pod downloads the model
   tokenSecret: "" # a Secret whose `token` opens the hub
   dtype: auto
+  quantization: auto # FP8 if the checkpoint is. Or fp8, or none
+  kvDtype: auto # or fp8
   pageSize: 16
   loadFormat: safetensors
 

@@ -59,15 +59,23 @@ def test_every_flag_in_the_schema_reaches_its_command():
 
 
 def test_what_must_be_equal_reaches_both_pools():
-    model = {"dtype": "float16", "pageSize": 64, "loadFormat": "dummy"}
+    model = {"dtype": "float16", "pageSize": 64, "loadFormat": "dummy", "quantization": "none", "kvDtype": "fp8"}
     transfer = {"backend": "mooncake", "protocol": "rdma", "checksum": True}
     transfer["rdma"] = {"resources": {"rdma/hca": 1}, "devices": "0=mlx5_0,1=mlx5_1"}
     objects = render({"model": model, "transfer": transfer, "drainSeconds": 0, "decode": {"tp": 2, "gpus": 2}})
     wanted = {"dtype": "float16", "page_size": 64, "load_format": "dummy", "drain_seconds": 0, "kv_checksum": True}
     wanted |= {"transfer": "mooncake", "transfer_protocol": "rdma", "ib_device": "0=mlx5_0,1=mlx5_1", "device": "cuda"}
+    wanted |= {"quantization": "none", "kv_dtype": "fp8"}
     for part, ranks in (("prefill", 1), ("decode", 2)):
         assert parsed(objects, part).items() >= (wanted | {"tp": ranks}).items()
         assert container_of(objects, part)["resources"]["limits"] == {"nvidia.com/gpu": ranks, "rdma/hca": 1}
+
+
+def test_null_empties_what_may_be_empty():
+    names = [f"{part}.pod" for part in PARTS] + [f"{part}.flags" for part in ("router", "prefill", "decode")]
+    objects = render(dict.fromkeys([*names, "transfer.rdma.resources"]))
+    assert not container_of(objects, "router")["resources"]
+    assert container_of(objects, "decode")["resources"] == {"limits": {"nvidia.com/gpu": 1}}
 
 
 def test_logs_and_traces_are_set_up():
@@ -208,6 +216,8 @@ def test_helm_test_knows_the_default_length_that_is_handed_off():
         ({"bootstrap.etcd": ETCD | {"urls": ["http://a:2379"]}}, "need https://"),
         ({"monitoring.serviceMonitor": True}, "keep Prometheus out"),
         ({"ingress.enabled": True}, "needs ingress.host"),
+        ({"prefill": None}, "missing property 'prefill'"),
+        ({"decode.autoscaling": None}, "missing property 'autoscaling'"),
         ({"decode.replica": 2}, "'replica' not allowed"),
         ({"decode.flags.page-size": 32}, "'page-size' not allowed"),
         ({"prefill.flags.local-prefill-below": 0}, "local-prefill-below"),

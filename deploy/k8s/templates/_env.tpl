@@ -2,7 +2,7 @@
 
 {{/* One in `pod.env` replaces the chart's, as the API server refuses a name that comes twice. */}}
 {{- define "kvrelay.env" -}}
-{{- $given := (get .Values .part).pod.env | default list }}
+{{- $given := ((get .Values .part).pod).env | default list }}
 {{- $names := list }}
 {{- range $given }}
   {{- $names = append $names .name }}

@@ -4,7 +4,7 @@
 {{- define "kvrelay.podMetadata" -}}
 labels:
   {{- include "kvrelay.selector" . | nindent 2 }}
-{{- with (get .Values .part).pod.annotations }}
+{{- with ((get .Values .part).pod).annotations }}
 annotations: {{ toJson . }}
 {{- end }}
 {{- end }}
@@ -28,7 +28,8 @@ imagePullSecrets:
   - name: {{ quote . }}
   {{- end }}
 {{- end }}
-{{- range $field, $value := pick (get .Values .part).pod "nodeSelector" "tolerations" "affinity" "priorityClassName" }}
+{{- $pod := (get .Values .part).pod | default dict }}
+{{- range $field, $value := pick $pod "nodeSelector" "tolerations" "affinity" "priorityClassName" }}
 {{ $field }}: {{ toJson $value }}
 {{- end }}
 {{- end }}

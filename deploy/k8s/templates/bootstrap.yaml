@@ -60,7 +60,7 @@ spec:
           ports:
             - {name: http, containerPort: 8998}
           {{- include "kvrelay.probes" (list "/health" 120) | nindent 10 }}
-          resources: {{ toJson .Values.bootstrap.pod.resources }}
+          resources: {{ toJson (.Values.bootstrap.pod).resources }}
           volumeMounts:
             - {name: tmp, mountPath: /tmp}
             {{- if $etcd.caSecret }}

@@ -34,11 +34,12 @@
 
 {{- range $role := list "prefill" "decode" }}
   {{- with get $.Values $role }}
-    {{- $shared := and (lt (int .gpus) (int .tp)) (eq (get .flags "tp-backend") "gloo") }}
+    {{- $backend := dig "flags" "tp-backend" "" . }}
+    {{- $shared := and (lt (int .gpus) (int .tp)) (eq $backend "gloo") }}
     {{- if and .gpus (ne (int .gpus) (int .tp)) (not $shared) }}
       {{- fail (printf "%s.gpus is %v but %s.tp is %v: each rank takes one GPU" $role .gpus $role .tp) }}
     {{- end }}
-    {{- if and (not .gpus) (eq (get .flags "tp-backend") "nccl") }}
+    {{- if and (not .gpus) (eq $backend "nccl") }}
       {{- fail (printf "tp-backend nccl needs %s.gpus" $role) }}
     {{- end }}
     {{- if and .autoscaling.enabled (or (not .replicas) (gt (int .replicas) (int .autoscaling.maxReplicas))) }}

@@ -2,7 +2,7 @@
 {{- with merge (dict "part" $role) $ }}
 {{- $pool := get .Values $role }}
 {{- $transfer := .Values.transfer }}
-{{- $devices := deepCopy $transfer.rdma.resources }}
+{{- $devices := $transfer.rdma.resources | default dict | deepCopy }}
 {{- if $pool.gpus }}
   {{- $_ := set $devices $pool.gpuResource $pool.gpus }}
 {{- end }}
@@ -55,6 +55,8 @@ spec:
               "bootstrap" (include "kvrelay.bootstrapUrls" .)
               "model" .Values.model.name
               "dtype" .Values.model.dtype
+              "quantization" .Values.model.quantization
+              "kv-dtype" .Values.model.kvDtype
               "page-size" .Values.model.pageSize
               "load-format" .Values.model.loadFormat
               "device" (empty $pool.gpus | ternary "cpu" "cuda")
@@ -64,13 +66,13 @@ spec:
               "ib-device" $transfer.rdma.devices
               "kv-checksum" $transfer.checksum
               "drain-seconds" .Values.drainSeconds
-              | merge (deepCopy $pool.flags)) | trim | nindent 12 }}
+              | merge ($pool.flags | default dict | deepCopy)) | trim | nindent 12 }}
           env:
             {{- include "kvrelay.env" . | trim | nindent 12 }}
           ports:
             - {name: http, containerPort: {{ $pool.port }}}
           {{- include "kvrelay.probes" (list "/ready" $pool.startupSeconds) | nindent 10 }}
-          resources: {{ $pool.pod.resources | default dict | deepCopy | merge (dict "limits" $devices) | toJson }}
+          resources: {{ ($pool.pod).resources | default dict | deepCopy | merge (dict "limits" $devices) | toJson }}
           volumeMounts:
             - {name: tmp, mountPath: /tmp}
             - {name: shm, mountPath: /dev/shm}

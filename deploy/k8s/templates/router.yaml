@@ -46,7 +46,7 @@ spec:
               "served-model-name" .Values.model.servedName
               "drain-seconds" .Values.drainSeconds
               "otlp-endpoint" $router.otlpEndpoint
-              | merge (deepCopy $router.flags)) | trim | nindent 12 }}
+              | merge ($router.flags | default dict | deepCopy)) | trim | nindent 12 }}
           env:
             {{- include "kvrelay.env" . | trim | nindent 12 }}
           ports:
@@ -55,7 +55,7 @@ spec:
           lifecycle:
             preStop:
               sleep: {seconds: {{ $router.pauseSeconds }}}
-          resources: {{ toJson $router.pod.resources }}
+          resources: {{ toJson ($router.pod).resources }}
           volumeMounts:
             - {name: tmp, mountPath: /tmp}
             - {name: models, mountPath: /models}

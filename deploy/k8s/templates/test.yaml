@@ -20,8 +20,8 @@ spec:
       env:
         - {name: ROUTER, value: "http://{{ .Release.Name }}-router:{{ .Values.router.service.port }}"}
         {{- if .Values.prefill.replicas }}
-        - {name: HANDED_OFF_FROM, value: {{ dig "local-prefill-below" 32 .Values.decode.flags | int | quote }}}
+        - {name: HANDED_OFF_FROM, value: {{ dig "flags" "local-prefill-below" 32 .Values.decode | int | quote }}}
         {{- end }}
         {{- include "kvrelay.keysEnv" . | nindent 8 }}
-      resources: {{ toJson .Values.router.pod.resources }}
+      resources: {{ toJson (.Values.router.pod).resources }}
 {{- end }}
