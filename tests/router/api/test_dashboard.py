@@ -98,6 +98,15 @@ def test_it_shows_a_hundred_nodes_then_none_then_that_the_router_is_away(page, c
     page.shows("#notice", "The router does not answer")
 
 
+def test_every_server_error_counts_as_failed(page, door):
+    page.visit(f"{door.url}/dashboard")
+    page.shows("#events div", "Failed (5xx) 0")
+    door.node.mode = "hold"
+    page.click("#send")
+    door.node.tell(Refused(door.node.rooms(1)[0], "out of luck", 500))
+    page.shows("#events div", "Failed (5xx) 1")
+
+
 def readings(page, door, texts, question):
     """Gives the page's arithmetic one scrape every 2 s."""
     page.visit(f"{door.url}/dashboard")

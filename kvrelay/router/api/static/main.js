@@ -33,13 +33,14 @@ function drawTotals(grown) {
   byId("stages").replaceChildren(...stageFigure(mean));
 
   const answered = (status) => grown.sum("num_requests_total", { status });
+  const failed = grown.pick("num_requests_total").filter((sample) => sample.labels.status >= 500);
   const events = [
     ["Served", answered("200"), false],
     ["Client left", grown.sum("num_aborted_requests_total"), false],
     ["Prompt tokens", grown.sum("prompt_tokens_total"), false],
     ["Found cached", grown.sum("cached_tokens_total"), false],
     ["Too busy (429)", answered("429"), true],
-    ["Failed (503)", answered("503"), true],
+    ["Failed (5xx)", failed.reduce((sum, sample) => sum + sample.value, 0), true],
     ["Retries", grown.sum("retries_total"), true],
     ["Failed hand-offs", grown.sum("num_transfer_failed_reqs_total"), true],
     ["Fallbacks", grown.sum("fallbacks_total") + grown.sum("local_retries_total") + grown.sum("rested_total"), true],
