@@ -1,5 +1,6 @@
 """What a run found, and its JSON file."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,7 @@ class Results(Struct):
     setup: dict[str, Any] = {}  # the flags, and what is known of the machine and the cluster
     figures: list[Figure] = []
     loads: list[Summary] = []
+    interrupted: bool = False  # a sweep lacks its last points
 
     def judge(self, targets: Targets) -> None:
         """Counts goodput again."""
@@ -55,11 +57,11 @@ def read_results(path: Path) -> Results:
     return read_json(path, Results)
 
 
-def side_by_side(paths: list[Path], targets: Targets | None) -> dict[str, Results]:
-    """By name, and all judged by the same targets: those given, or else the first file's."""
+def side_by_side(paths: list[Path], changes: dict[str, float]) -> dict[str, Results]:
+    """By name, and all judged by the same targets: the first file's, with `changes`."""
     distinct = len({path.stem for path in paths}) == len(paths)
     runs = {path.stem if distinct else str(path): read_results(path) for path in paths}
-    targets = targets or next(iter(runs.values())).targets
+    targets = replace(next(iter(runs.values())).targets, **changes)
     for results in runs.values():
         results.judge(targets)
     return runs

@@ -57,9 +57,18 @@ class LoadSettings:
 class Targets:
     """A request counts as goodput if it meets all of these."""
 
-    target_ttft: float = flag(1000.0, "Goodput's limit on the time to the first token, in ms.", min=0)
-    target_tpot: float = flag(50.0, "Its limit on a request's mean time between tokens, in ms.", min=0)
-    target_gap: float | None = flag(None, "Its limit on a request's longest gap between tokens, in ms.", min=0)
+    target_ttft: float = 1000.0  # ms
+    target_tpot: float = 50.0
+    target_gap: float | None = None
+
+
+@dataclass(frozen=True)
+class TargetSettings:
+    """Each replaces a default of `Targets`, or with --compare a saved target."""
+
+    target_ttft: float | None = flag(None, "Goodput's limit on the first token's time, in ms. Default: 1000.", min=0)
+    target_tpot: float | None = flag(None, "On a request's mean time between tokens, in ms. Default: 50.", min=0)
+    target_gap: float | None = flag(None, "On a request's longest gap between tokens, in ms.", min=0)
 
 
 @dataclass(frozen=True)

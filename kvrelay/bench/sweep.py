@@ -44,11 +44,16 @@ def run(
                 f"a trial request to {server.base} failed: {tried.error} "
                 "(--prompt-format and --extra-body change what is sent)"
             )
-        summaries = []
-        for number, point in enumerate(sweep, 1):
-            log.info("%s %g: sending %d requests", point.name, point.level, len(point.requests))
-            summaries.append(uvloop.run(_measure(server, bodies((seed, number)), point, targets)))
-    return Results(targets, loads=summaries, setup={"served_model": model})
+        results = Results(targets, setup={"served_model": model})
+        try:
+            for number, point in enumerate(sweep, 1):
+                log.info("%s %g: sending %d requests", point.name, point.level, len(point.requests))
+                results.loads.append(uvloop.run(_measure(server, bodies((seed, number)), point, targets)))
+        except KeyboardInterrupt:
+            if not results.loads:
+                raise
+            results.interrupted = True
+    return results
 
 
 @contextmanager
@@ -57,7 +62,10 @@ def _serving(cluster: ClusterSettings, node: NodeSettings, remote: ServerSetting
         url, *others = http_urls(remote.url, "--url")
         if others:
             raise StartupError("--url takes one URL")
-        yield Server(re.sub(r"(/v1)?((/chat)?/completions)?$", "", url) + "/v1", remote.api_key, timeout)
+        key = (remote.api_key or "").strip()  # one that comes from a file may end in a line break
+        if not key.isprintable():
+            raise StartupError("--api-key takes one line of text")
+        yield Server(re.sub(r"(/v1)?((/chat)?/completions)?$", "", url) + "/v1", key, timeout)
     else:
         config = read_config(find_model(node.model, weights=node.load_format != "dummy"))
         with LocalCluster(cluster, node, RouterSettings(), "127.0.0.1", 0) as running:

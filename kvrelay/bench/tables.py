@@ -1,5 +1,6 @@
 """Prints the results of one run, or of several side by side."""
 
+import math
 from collections.abc import Iterator
 from statistics import median
 
@@ -40,6 +41,11 @@ def number(value: float) -> str:
     return f"{value:,.0f}" if value >= 1000 else f"{value:.2f}"
 
 
+def _share(share: float) -> str:
+    """Rounded down, so that 100% is all and 99% meets a target of 99%."""
+    return f"{math.floor(round(1000 * share, 6)) / 10:g}%"
+
+
 def _figure(figure: Figure, engines: list[str]) -> dict[str, str]:
     cells = {"unit": figure.unit} | dict.fromkeys([*engines, "limit", "of the limit"], "")
     for engine, runs in figure.runs.items():
@@ -59,7 +65,7 @@ def _throughput(load: Summary) -> dict[str, str]:
         "failed": f"{sum(load.failures.values()):,}",
         "requests/s": number(load.requests_per_s),
         "goodput/s": number(load.goodput.requests_per_s),
-        "good": f"{load.goodput.share:.0%}",
+        "good": _share(load.goodput.share),
         "prompt tokens/s": number(prompts / load.seconds) if prompts else "",
         "cached": f"{sum(cached) / prompts:.0%}" if cached and prompts else "",
         "output tokens/s": number(load.output_tokens_per_s),

@@ -60,7 +60,7 @@ OTHER_WORKLOADS = [
 def named(names: str) -> list[Workload]:
     known = {workload.name: workload for workload in GPU_WORKLOADS + CPU_WORKLOADS + OTHER_WORKLOADS}
     try:
-        return [known[name] for name in names.replace(",", " ").split()]
+        return [known[name] for name in names.replace(",", " ").split() or [names]]
     except KeyError as error:
         raise StartupError(
             f"there is no workload {error}; choose from {', '.join(known)}, or transfer alone"

@@ -5,20 +5,29 @@ import tempfile
 from collections.abc import Iterable
 from dataclasses import asdict, fields, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
-from kvrelay.bench.settings import LoadSettings, OutputSettings, ServerSettings, Targets, WorkloadSettings
+from kvrelay.bench.settings import (
+    LoadSettings,
+    OutputSettings,
+    ServerSettings,
+    Targets,
+    TargetSettings,
+    WorkloadSettings,
+)
 from kvrelay.checkpoint.config import read_config
 from kvrelay.checkpoint.files import find_model
 from kvrelay.cli.flags import log_as
 from kvrelay.protocol.errors import StartupError
 from kvrelay.settings import DEFAULT_MODEL, ClusterSettings, NodeSettings, flag
 
+T = TypeVar("T", LoadSettings, OutputSettings)
+
 
 def bench(
     server: ServerSettings,
     load: LoadSettings,
-    targets: Targets,
+    wanted: TargetSettings,
     output: OutputSettings,
     named: WorkloadSettings,
     cluster: ClusterSettings,
@@ -35,12 +44,13 @@ def bench(
     from kvrelay.bench.output import check, show
     from kvrelay.bench.results import Results, side_by_side
 
+    load, output, targets = _at_home(load), _at_home(output), Targets(**_given(wanted))
     check(output)
     of_cluster = _given(cluster, node) | ({"shape": shape} if shape else {})
     if compare:
         _refuse([*_given(server, load, named), *of_cluster, *_given(output).keys() - {"plot"}], "with --compare")
         paths = [Path(name.strip()).expanduser() for name in compare.split(",")]
-        show(side_by_side(paths, targets if _given(targets) else None), output.plot)
+        show(side_by_side(paths, _given(wanted)), output.plot)
         return
 
     loading = server.url or _given(load)
@@ -51,7 +61,7 @@ def bench(
     if loading:
         _refuse(_given(named), f"with {_spelt(next(iter(_given(server, load))))}")
     elif "interference" not in (named.workloads or ""):
-        _refuse(_given(targets), "to these workloads")
+        _refuse(_given(wanted), "to these workloads")
 
     with tempfile.TemporaryDirectory(prefix="kvrelay-bench-") as scratch:
         served = _shaped(node, shape, Path(scratch)) if shape else node
@@ -73,6 +83,8 @@ def bench(
     if output.json:
         results.write(output.json)
     show({"": results}, output.plot)
+    if results.interrupted:
+        raise StartupError(f"interrupted after {results.loads[-1].title}")
     if failed := sum(sum(each.failures.values()) for each in results.loads):
         raise StartupError(f"{failed:,} of {sum(len(each.outcomes) for each in results.loads):,} requests failed")
 
@@ -83,6 +95,12 @@ def _shaped(node: NodeSettings, shape: str, folder: Path) -> NodeSettings:
     if node.model != DEFAULT_MODEL:
         raise StartupError("give --shape or --model, not both")
     return replace(node, model=str(write_shape(shape, folder)), load_format="dummy")
+
+
+def _at_home(group: T) -> T:
+    """A shell leaves the tilde in --json=~/run.json."""
+    paths: dict[str, Any] = {name: each.expanduser() for name, each in vars(group).items() if isinstance(each, Path)}
+    return replace(group, **paths)
 
 
 def _given(*groups: Any) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import json
 import re
+import signal
 import subprocess
 import sys
 
@@ -11,7 +12,7 @@ from typer.testing import CliRunner
 from kvrelay.cli import app
 from kvrelay.protocol.errors import StartupError
 from tests.bench.mock_server import MockServer
-from tests.support.cluster import arguments, free_port
+from tests.support.cluster import arguments, eventually, free_port
 
 SMALL = {"requests": 6, "prompt_tokens": 20, "output_tokens": 8}
 LENIENT = {"target_ttft": 1e9, "target_tpot": 1e9}
@@ -37,7 +38,7 @@ def saved(name="run.json"):
 @pytest.mark.parametrize("suffix", ["", "/v1/", "/v1/chat/completions"])
 def test_the_model_is_found_however_the_url_is_written(suffix):
     with MockServer(api_key="secret").running() as server:
-        bench(url=server.url + suffix, api_key="secret", json="run.json", **SMALL)
+        bench(url=server.url + suffix, api_key="secret\r\n", json="run.json", **SMALL)
     assert [body["model"] for body in server.bodies] == ["mock"] * 7
     assert "secret" not in json.dumps(saved())
 
@@ -140,6 +141,8 @@ def test_a_server_that_cannot_be_used_gives_one_line():
         ({"url": "127.0.0.1:1", "step_tokens": 8}, "--step-tokens does not apply with --url"),
         ({"url": "127.0.0.1:1", "workloads": "single"}, "--workloads does not apply with --url"),
         ({"api_key": "k"}, "--api-key does not apply without --url"),
+        ({"url": "127.0.0.1:1", "api_key": "a\nb"}, "--api-key takes one line"),
+        ({"workloads": ",", "device": "cpu"}, "there is no workload"),
         ({"rate": 1, "repeats": 2}, "--repeats does not apply with --rate"),
         ({"rate": 1, "concurrency": 2}, "--concurrency does not apply with --rate"),
         ({"trace": "t", "prompt_tokens": 2}, "--prompt-tokens does not apply with --trace"),
@@ -171,11 +174,43 @@ def test_runs_are_compared_under_one_set_of_targets(tmp_path):
 
     assert shares(plot="both.svg") == [("1", "a", "100"), ("1", "b", "100"), ("2", "a", "100"), ("2", "b", "100")]
     assert {share for *_, share in shares(target_ttft=0)} == {"0"}
+    assert "within 1e+09 ms, then at most 1e+09 ms a token, no gap over 5" in bench(compare="a.json", target_gap=5)
+    assert "within 1000 ms, then at most 1e+09 ms" in bench(compare="a.json", target_ttft=1000)
     assert "requests under way" in (tmp_path / "both.svg").read_text()
 
     (tmp_path / "b.json").write_text('{"format_version": 2}')
     with pytest.raises(StartupError, match="format version 2"):
         shares()
+
+
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "trace.jsonl").write_text('{"timestamp": 0, "input_length": 5, "output_length": 2}')
+    with MockServer().running() as server:
+        bench(url=server.url, trace="~/trace.jsonl", json="~/run.json")
+    assert len(saved()["loads"]) == 1
+
+
+def test_a_share_just_short_of_all_is_not_shown_as_all():
+    with MockServer().running() as server:
+        bench(url=server.url, requests=1, output_tokens=1, json="run.json", **LENIENT)
+    results = saved()
+    [good] = results["loads"][0]["outcomes"]
+    results["loads"][0]["outcomes"] = [good] * 2999 + [good | {"error": "HTTP 429"}]
+    with open("run.json", "w") as file:
+        json.dump(results, file)
+    assert " 99.9% " in bench(compare="run.json")
+
+
+def test_an_interrupted_sweep_keeps_the_points_that_finished():
+    interruptible = "import signal; signal.signal(2, signal.default_int_handler); from kvrelay.cli import main; main()"
+    with MockServer().running() as server:
+        flags = arguments(url=server.url, rate="1000,0.001", requests=2, output_tokens=2, json="run.json")
+        with subprocess.Popen([sys.executable, "-c", interruptible, "bench", *flags], stderr=subprocess.PIPE) as run:
+            eventually(lambda: len(server.bodies) == 4 or run.poll() is not None)
+            run.send_signal(signal.SIGINT)
+            assert run.communicate()[1].endswith(b"interrupted after rate 1000\n")
+    assert ([load["level"] for load in saved()["loads"]], saved()["interrupted"], run.returncode) == ([1000], True, 1)
 
 
 def test_a_url_needs_no_torch_and_only_a_plot_needs_matplotlib():
