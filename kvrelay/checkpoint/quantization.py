@@ -38,10 +38,10 @@ def read_fp8(config: dict[str, Any], path: Path) -> SavedFp8 | None:
         return None
     schemes = []
     match quantization := msgspec.convert(saved, _Quantization):
-        case _Quantization("fp8" | "fbgemm_fp8") | _Quantization("modelopt", "FP8"):
+        case _Quantization("fp8" | "fbgemm_fp8") | _Quantization("modelopt", "FP8" | "FP8_PER_CHANNEL_PER_TOKEN"):
             return SavedFp8(quantization.weight_block_size)
         case _Quantization("compressed-tensors") if not quantization.transform_config:
             schemes = [group.weights for group in quantization.config_groups.values() if group.weights]
     if schemes and all((scheme.type, scheme.num_bits) == ("float", 8) for scheme in schemes):
         return SavedFp8(next((scheme.block_structure for scheme in schemes if scheme.block_structure), None))
-    raise StartupError(f"{path}: this {quantization.quant_method} quantization_config is not supported; only FP8 is")
+    raise StartupError(f"{path}: this {quantization.quant_method} quantization_config is not one of the FP8 formats")

@@ -31,10 +31,14 @@ def choose_precision(settings: NodeSettings, config: ModelConfig, device: torch.
     dtype = _dtype(settings, config, device)
     fp8_weights = config.fp8 is not None if settings.quantization == "auto" else settings.quantization == "fp8"
     precision = Precision(dtype, FP8 if settings.kv_dtype == "fp8" else dtype, fp8_weights)
+    if settings.kv_dtype == "fp8" and config.model_type == "qwen2":
+        raise StartupError("--kv-dtype fp8 is not for qwen2, whose keys have a bias so large that it drowns the rest")
     if device.type == "cuda":
-        if (fp8_weights or settings.kv_dtype == "fp8") and torch.cuda.get_device_capability(device) < (8, 9):
-            name = torch.cuda.get_device_name(device)
+        name, capability = torch.cuda.get_device_name(device), torch.cuda.get_device_capability(device)
+        if (fp8_weights or settings.kv_dtype == "fp8") and capability < (8, 9):
             raise StartupError(f"the {name} has no FP8; use --quantization none and --kv-dtype auto")
+        if fp8_weights and dtype == torch.float32 and capability[0] != 9:
+            raise StartupError(f"on the {name}, --quantization fp8 needs a --dtype of 16 bits")
         if fp8_weights and (config.hidden_size % 16 or config.intermediate_size % 16):
             sizes = f"{config.hidden_size} and {config.intermediate_size}"
             raise StartupError(f"--quantization fp8 needs hidden and MLP sizes that are multiples of 16, not {sizes}")

@@ -93,16 +93,13 @@ class _Saved:
         if name is None:
             raise StartupError(f"the weights in {self._folder} lack {weight}_scale")
         scales: Tensor = self._by_name[name].get_tensor(name)
-        if self._block and scales.shape == tuple(
-            -(-size // step) for size, step in zip(shape, self._block, strict=True)
-        ):
-            rows, columns = (torch.arange(size) // step for size, step in zip(shape, self._block, strict=True))
-            return scales[rows][:, columns][part]
-        if scales.shape not in ((), (1,), (1, 1), shape[:1], (shape[0], 1)):
-            raise StartupError(
-                f"{name} has shape {tuple(scales.shape)}, which fits neither rows nor the config's blocks"
-            )
-        return scales.reshape(-1, 1).expand(shape[0], 1)[part[:1]]
+        if scales.shape in ((), (1,), (1, 1), shape[:1], (shape[0], 1)):
+            return scales.reshape(-1, 1).expand(shape[0], 1)[part[:1]]
+        if self._block:
+            rows, columns = torch.arange(shape[0]) // self._block[0], torch.arange(shape[1]) // self._block[1]
+            if scales.shape == (rows[-1] + 1, columns[-1] + 1):
+                return scales[rows[part[:1]]][:, columns[part[1:]]]
+        raise StartupError(f"{name} has shape {tuple(scales.shape)}, which fits neither rows nor the config's blocks")
 
 
 def _draw(device: torch.device, name: str, shape: tuple[int, ...], part: Part) -> tuple[Tensor, None]:

@@ -8,7 +8,13 @@ from safetensors.torch import load_file, save_file
 from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
+from kvrelay.checkpoint.config import read_config
+from kvrelay.checkpoint.files import weight_files
+from kvrelay.checkpoint.shard import Shard
+from kvrelay.engine.sizing import choose_sizes
+from kvrelay.engine.weights import open_weights
 from kvrelay.protocol.errors import StartupError
+from kvrelay.settings import NodeSettings
 from tests.support.engine import errors, four_layers_of_the_8b, logits_by_step, reference_logits, steps_of_every_kind
 from tests.support.models import fresh_prompt, random_model
 
@@ -49,7 +55,7 @@ def assert_rounds_like(ours, theirs, exact):
 
 @pytest.mark.parametrize(("quantization", "kv_dtype"), [("fp8", "auto"), ("auto", "fp8"), ("fp8", "fp8")])
 def test_logits_are_those_of_transformers_with_the_same_rounding(quantization, kv_dtype, tmp_path):
-    model = random_model("qwen2")
+    model = random_model(attention_bias=True, mlp_bias=True)
     model.save_pretrained(tmp_path)
     exact = reference_logits(model, SEQUENCES, STEPS)
     model = with_fp8(model, quantization == "fp8", quantization == "fp8", kv_dtype == "fp8")
@@ -57,6 +63,13 @@ def test_logits_are_those_of_transformers_with_the_same_rounding(quantization, k
     options = {"quantization": quantization, "kv_dtype": kv_dtype, "device": "cpu"}
     ours = logits_by_step(tmp_path, "float32", SEQUENCES, STEPS, **options)
     assert_rounds_like(ours, reference_logits(model, SEQUENCES, STEPS), exact)
+
+
+def test_qwen2_may_have_its_weights_in_fp8_but_not_its_keys(tmp_path):
+    random_model("qwen2").save_pretrained(tmp_path)
+    assert logits_by_step(tmp_path, "float32", SEQUENCES, STEPS, quantization="fp8", device="cpu").isfinite().all()
+    with pytest.raises(StartupError, match="--kv-dtype fp8 is not for qwen2"):
+        logits_by_step(tmp_path, "float32", [], [], kv_dtype="fp8", device="cpu")
 
 
 @pytest.mark.gpu
@@ -115,6 +128,18 @@ def test_an_fp8_checkpoint_is_served_in_fp8_or_widened(saved, tmp_path):
     model = with_fp8(model, weights=saved[1] == BLOCKS, inputs=True)  # only blocks have to be rounded again
     ours = logits_by_step(tmp_path, "float32", SEQUENCES, STEPS, device="cpu")
     assert_rounds_like(ours, reference_logits(model, SEQUENCES, STEPS), exact)
+
+
+@pytest.mark.parametrize("name", ["channels", "deepseek"])
+def test_a_rank_reads_its_part_of_a_weight_with_the_right_scales(name, tmp_path):
+    model = random_model()
+    save_in_fp8(model, tmp_path, *FORMATS[name])
+    config = read_config(tmp_path)
+    with open_weights(
+        weight_files(tmp_path), config, choose_sizes(NodeSettings(device="cpu"), config, Shard())
+    ) as saved:
+        part = saved.take("model.layers.0.mlp.up_proj.weight", (96, 64), range(60, 70), range(40, 64))
+    assert part.equal(model.model.layers[0].mlp.up_proj.weight[60:70, 40:])
 
 
 @pytest.mark.parametrize(

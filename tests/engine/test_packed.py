@@ -9,6 +9,6 @@ from kvrelay.engine.layers.packed import packed_linear
 def test_a_packed_product_is_as_exact_as_float32_whatever_the_weight_holds(saved, size):
     torch.manual_seed(0)
     x, weight = torch.randn(5, 200), size * torch.randn(70, 200)
-    weight, bias = weight.clamp(torch.finfo(saved).min, torch.finfo(saved).max).to(saved).float(), size * torch.randn(70)
+    weight, bias = weight.to(saved).nan_to_num().float(), size * torch.randn(70)
     exact = x.double() @ weight.double().T + bias
     assert (packed_linear(weight, bias)(x) - exact).norm() < 1e-6 * exact.norm()

@@ -135,14 +135,15 @@ def _merge(
     DIM: tl.constexpr,
     GROUP: tl.constexpr,
 ) -> None:
-    """A softmax over the pieces, eight at a time. Other programs wrote them, so the loads bypass L1."""
+    """A softmax over the pieces, a few at a time. Other programs wrote them, so the loads bypass L1."""
+    AT_ONCE: tl.constexpr = max(1, min(8, 4096 // (GROUP * DIM)))  # more would not fit into the registers
     members, dims = tl.arange(0, GROUP), tl.arange(0, DIM)
     heads = first_head + tl.minimum(members, HEADS // KV_HEADS - 1)
     peak = tl.full([GROUP], -float("inf"), tl.float32)
     total, result = tl.zeros([GROUP], tl.float32), tl.zeros([GROUP, DIM], tl.float32)
-    for start in range(0, count, 8):
-        index = start + tl.arange(0, 8)[:, None]
-        at = (first_piece + index) * HEADS + heads[None, :]  # [8, GROUP]
+    for start in range(0, count, AT_ONCE):
+        index = start + tl.arange(0, AT_ONCE)[:, None]
+        at = (first_piece + index) * HEADS + heads[None, :]  # [AT_ONCE, GROUP]
         logs = tl.load(log_totals + at, index < count, -float("inf"), cache_modifier=".cg")
         values = tl.load(partial + at[:, :, None] * DIM + dims, index[:, :, None] < count, 0.0, cache_modifier=".cg")
         new_peak = tl.maximum(peak, tl.max(logs, 0))

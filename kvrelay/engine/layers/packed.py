@@ -21,9 +21,10 @@ def packed_linear(weight: Tensor, bias: Tensor | None) -> Product:
 
 def _in_16_bits(weight: Tensor) -> Product | None:
     """For a weight that was saved in 16 bits. Reading it is most of a small batch's time; the sums stay in float32."""
-    scales = torch.exp2(torch.frexp(weight.abs().amax(dim=1)).exponent - 14.0)  # to the top of float16's range
+    scales = torch.exp2(torch.frexp(weight.norm(torch.inf, dim=1)).exponent - 14.0)  # to the top of float16's range
     scaled = weight / scales[:, None]
-    if not (scaled.half() - scaled).abs().max() <= 2**-25:  # less than a 10^11th of its row's largest value
+    # Only values that are far below their row's largest may lose anything, and then less than a 10^11th of that.
+    if not all((rows.half() - rows).abs().max() <= 2**-25 for rows in scaled.split(1024)):
         return None
     packed = torch.ops.quantized.linear_prepack_fp16(scaled, None)
     return lambda x: torch.ops.quantized.linear_dynamic_fp16.default(x, packed).mul_(scales)
