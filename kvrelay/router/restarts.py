@@ -11,15 +11,17 @@ _AGREEMENT_SECONDS = 1.5  # for all routers to see the same nodes, and so pick t
 class Restarts:
     def __init__(self, roster: Roster) -> None:
         self._roster = roster
-        self._usual, self._short_for = 0, 0.0  # how many decode nodes there were lately, and since when there are fewer
+        self._usual: set[str] = set()  # the decode nodes that there were lately
+        self._short_for = 0.0  # since when there are fewer
         self._spent: list[NodeView] = []
         self._spent_for = 0.0
 
     def tick(self) -> None:
         decodes = [node for node in self._roster.nodes.values() if node.available and node.record.role == "decode"]
+        self._usual -= {node.record.id for node in self._roster.nodes.values() if node.record.role == "prefill"}
         self._short_for += PROBE_SECONDS
-        if len(decodes) >= self._usual or self._short_for > _COMEBACK_SECONDS:
-            self._usual, self._short_for = len(decodes), 0
+        if len(decodes) >= len(self._usual) or self._short_for > _COMEBACK_SECONDS:
+            self._usual, self._short_for = {node.record.id for node in decodes}, 0
         spent = [node for node in decodes if node.report and node.report.spent]
         self._spent, self._spent_for = spent, self._spent_for + PROBE_SECONDS if spent == self._spent else 0
         if spent and self._spent_for >= _AGREEMENT_SECONDS and not self._short_for:
