@@ -6,6 +6,7 @@ from functools import cache
 import pytest
 import torch
 
+torch.set_num_threads(1)  # the reference shares its cores with clusters, and threads that wait for each other spin
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
 
