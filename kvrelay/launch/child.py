@@ -19,11 +19,14 @@ _MAX_BACKOFF_SECONDS = 30.0
 
 
 def follow_parent() -> None:
+    if _PARENT in os.environ:
+        die_with(int(os.environ[_PARENT]))
+
+
+def die_with(parent: int) -> None:
     """In a child, has the kernel kill it when the parent ends, however that happens."""
-    if _PARENT not in os.environ:
-        return
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    if os.getppid() != int(os.environ[_PARENT]):  # it ended before we could ask
+    if os.getppid() != parent:  # it ended before we could ask
         sys.exit(1)
 
 

@@ -1,0 +1,123 @@
+"""Measures the CPU time that a router spends on a token and on a request, with mock nodes behind it."""
+
+import asyncio
+import logging
+from collections import defaultdict
+from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack
+from functools import partial
+from pathlib import Path
+from statistics import median
+
+import uvloop
+from rich.console import Console
+from rich.table import Table
+
+from kvrelay.bench.router_clients import crowd
+from kvrelay.bench.router_mocks import Script
+from kvrelay.bench.router_rigs import Rig, ours, peer
+from kvrelay.protocol.errors import StartupError
+
+log = logging.getLogger(__name__)
+
+OURS, PEER = "kvrelay", "sglang-router"
+_CONNECTIONS = 64
+_TOKENS_A_SECOND = 10_000  # over all open streams, which two cores carry beside the clients and the mocks
+_TRIAL_SECONDS = 120
+
+Trial = Callable[[], Awaitable[float]]
+Trials = dict[tuple[str, str], Trial]  # by row and column
+Figures = dict[tuple[str, str], list[float]]
+
+
+def run(folder: Path, repeats: int, peer_python: str | None = None) -> None:
+    """`folder` has a tokenizer with a chat template. `peer_python` is an interpreter that has `sglang_router`."""
+    show(uvloop.run(_measure(Script(folder), repeats, peer_python)))
+
+
+async def _measure(script: Script, repeats: int, peer_python: str | None) -> Figures:
+    async with AsyncExitStack() as stack:
+        rigs = {OURS: await stack.enter_async_context(ours(script, 4))}
+        if peer_python:
+            rigs[PEER] = await stack.enter_async_context(peer(script, 4, peer_python))
+        trials: Trials = {("µs a token, 64 whole streams", name): partial(whole_streams, rigs[name]) for name in rigs}
+        for streams in (100, 1000, 5000):
+            trials[f"µs a token, {streams:,} open streams", OURS] = partial(open_streams, rigs[OURS], streams)
+        figures = await take_turns(trials, repeats)
+
+        trials = {("µs a request, 4 nodes", name): partial(short_requests, rigs[name]) for name in rigs}
+        for nodes in (40, 400):
+            rig = await stack.enter_async_context(ours(script, nodes))
+            trials[f"µs a request, {nodes} nodes", OURS] = partial(short_requests, rig)
+        return figures | await take_turns(trials, repeats)
+
+
+async def whole_streams(rig: Rig, streams: int = _CONNECTIONS, tokens: int = 256) -> float:
+    """From request to end, with a step every 10 ms. Tokens that shared an event count as one."""
+    async with crowd(rig.port, streams, range(streams), tokens) as clients:
+        began = rig.cpu_seconds()
+        clients.ask()
+        await rig.hold(clients)
+        await rig.step(tokens - 1, pace=0.01)
+        await clients.finish()
+        seconds = rig.cpu_seconds() - began
+    rig.check(clients.replies, tokens)
+    return 1e6 * seconds / clients.events()
+
+
+async def open_streams(rig: Rig, streams: int, tokens_in_all: int = 25_000) -> float:
+    """Without the streams' starts and ends. The more there are the slower they go, so the router is equally busy."""
+    steps = tokens_in_all // streams
+    async with crowd(rig.port, streams, range(streams), steps + 2) as clients:
+        clients.ask()
+        await rig.hold(clients)
+        await _quiet(rig)
+        began, earlier = rig.cpu_seconds(), clients.events()
+        await rig.step(steps, pace=streams / _TOKENS_A_SECOND)
+        await _quiet(rig)
+        seconds, events = rig.cpu_seconds() - began, clients.events() - earlier
+        rig.mocks.step()
+        await clients.finish()
+    rig.check(clients.replies, steps + 2)
+    return 1e6 * seconds / events
+
+
+async def short_requests(rig: Rig, requests: int = 3200) -> float:
+    """Streamed answers of one token, back to back on connections that stay open."""
+    async with crowd(rig.port, _CONNECTIONS, range(requests), 1) as clients:
+        began = rig.cpu_seconds()
+        clients.ask()
+        await clients.finish()
+        seconds = rig.cpu_seconds() - began
+    rig.check(clients.replies, 1)
+    return 1e6 * seconds / requests
+
+
+async def _quiet(rig: Rig) -> None:
+    """Until the router has done what it was given."""
+    before = 0.0
+    while (now := rig.cpu_seconds()) - before > 0.001:
+        before = now
+        await asyncio.sleep(0.05)
+
+
+async def take_turns(trials: Trials, repeats: int) -> Figures:
+    """So that a noisy machine disturbs them alike."""
+    figures: Figures = defaultdict(list)
+    for _ in range(repeats):
+        for (row, column), trial in trials.items():
+            try:
+                figures[row, column].append(await asyncio.wait_for(trial(), _TRIAL_SECONDS))
+            except TimeoutError:
+                raise StartupError(f"{column} has not answered within {_TRIAL_SECONDS} s: {row}") from None
+            log.info("%s, %s: %.1f", row, column, figures[row, column][-1])
+    return figures
+
+
+def show(figures: Figures) -> None:
+    rows, columns = (dict.fromkeys(names) for names in zip(*figures, strict=True))
+    table = Table("", *columns, box=None, padding=(0, 2))
+    for row in rows:
+        cells = (figures.get((row, column)) for column in columns)
+        table.add_row(row, *(f"{median(c):,.1f} ({min(c):,.1f} to {max(c):,.1f})" if c else "" for c in cells))
+    Console(width=160).print(table)

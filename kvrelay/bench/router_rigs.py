@@ -1,0 +1,112 @@
+"""A real router process with mocks behind it: ours, or `sglang-router`."""
+
+import asyncio
+import os
+import secrets
+import subprocess
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+
+import aiohttp
+import psutil
+
+from kvrelay.bench.router_clients import Crowd, read
+from kvrelay.bench.router_mocks import HOST, MockNodes, MockWorkers, Script
+from kvrelay.launch.child import Child, die_with
+from kvrelay.net.ports import bind
+from kvrelay.net.trust import Trust
+from kvrelay.protocol.errors import StartupError
+from kvrelay.settings import TrustSettings
+
+_START_SECONDS = 60
+
+
+@dataclass(frozen=True, slots=True)
+class Rig:
+    port: int
+    pids: list[int]
+    mocks: MockNodes | MockWorkers
+    script: Script
+
+    def cpu_seconds(self) -> float:
+        """Of all threads, in the kernel too. These are the ids of `clock_getcpuclockid`; /proc counts only in ticks."""
+        return sum(time.clock_gettime(~pid << 3 | 2) for pid in self.pids)
+
+    async def hold(self, clients: Crowd) -> None:
+        """Until every client's sequence has begun."""
+        while self.mocks.sequences < len(clients):
+            clients.check_open()
+            await asyncio.sleep(0.01)
+
+    async def step(self, steps: int, pace: float) -> None:
+        began = time.monotonic()
+        for step in range(1, steps + 1):
+            self.mocks.step()
+            await asyncio.sleep(max(pace / 2, began + step * pace - time.monotonic()))
+
+    def check(self, replies: dict[int, bytearray], tokens: int) -> None:
+        for seed, reply in replies.items():
+            if (text := read(reply)) != (expected := self.mocks.text(self.script.tokens(seed, tokens))):
+                raise StartupError(f"an answer is {text!r:.200} and should be {expected!r:.200}")
+
+
+@asynccontextmanager
+async def ours(script: Script, nodes: int, **settings: object) -> AsyncIterator[Rig]:
+    """Its links are encrypted, as those of `kvrelay up` are."""
+    secret = secrets.token_hex(16)
+    mocks = MockNodes(nodes, script, Trust.of(TrustSettings(secret)))
+    async with mocks.running() as bootstrap:
+        flags = {"model": script.folder, "bootstrap": bootstrap, "cluster_secret": secret, "wait_for_nodes": nodes}
+        port = _free_port()
+        router = Child("the router", "router", flags | {"host": HOST, "port": port, "api_key": None, **settings})
+        try:
+            yield Rig(port, await _once_ready(router.process, port, "/ready", router.obituary), mocks, script)
+        finally:
+            router.kill()
+
+
+@asynccontextmanager
+async def peer(script: Script, nodes: int, python: str) -> AsyncIterator[Rig]:
+    """With its cheapest policy, and no log line for a request."""
+    mocks = MockWorkers(script)
+    command = [python, "-m", "sglang_router.launch_router", "--pd-disaggregation", "--policy=round_robin"]
+    command += [f"--host={HOST}", f"--prometheus-host={HOST}", "--log-level=error"]
+    async with AsyncExitStack() as stack:
+        for _ in range(nodes // 2):
+            command += ["--prefill", await stack.enter_async_context(mocks.running("prefill"))]
+            command += ["--decode", await stack.enter_async_context(mocks.running("decode"))]
+        port = _free_port()
+        process = stack.enter_context(_spawn([*command, f"--port={port}", f"--prometheus-port={_free_port()}"]))
+        stack.callback(process.kill)
+        obituary = f"{python} cannot run sglang_router"
+        yield Rig(port, await _once_ready(process, port, "/readiness", lambda: obituary), mocks, script)
+
+
+def _spawn(command: list[str]) -> "subprocess.Popen[bytes]":
+    try:
+        offline = os.environ | {"HF_HUB_OFFLINE": "1"}
+        return subprocess.Popen(command, env=offline, preexec_fn=partial(die_with, os.getpid()))
+    except OSError as error:
+        raise StartupError(f"cannot run {command[0]}: {error.strerror}") from error
+
+
+async def _once_ready(process: "subprocess.Popen[bytes]", port: int, path: str, why: Callable[[], str]) -> list[int]:
+    """The ids of all its processes."""
+    deadline = time.monotonic() + _START_SECONDS
+    while process.poll() is None:
+        if time.monotonic() > deadline:
+            raise StartupError(f"a router was not ready within {_START_SECONDS} s")
+        with suppress(aiohttp.ClientError, TimeoutError):
+            async with aiohttp.request("GET", f"http://{HOST}:{port}{path}", timeout=aiohttp.ClientTimeout(5)) as reply:
+                if reply.ok:
+                    return [process.pid, *(child.pid for child in psutil.Process(process.pid).children())]
+        await asyncio.sleep(0.1)
+    raise StartupError(why())
+
+
+def _free_port() -> int:
+    with bind(HOST, 0) as taken:
+        return int(taken.getsockname()[1])
