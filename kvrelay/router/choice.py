@@ -22,15 +22,21 @@ class Choice:
 
     def __init__(self, index: int, ask: Ask, prompt: list[int], sampling: Sampling, tokenizer: Tokenizer) -> None:
         self.index, self.prompt, self.sampling, self.stops = index, prompt, sampling, ask.options.stops
-        self.text = ""
+        self.characters = 0  # of `text`
+        self._pieces: list[str] = []  # adding to one string would copy all of it for each token
         self.tokens: list[int] = []
         self.cached_tokens = 0
         self.finish: FinishReason | None = None
         self.matched: int | str | None = None  # the stop token or string
         shown_ids = tokenizer.ordinary_ids if ask.options.skip_special_tokens else tokenizer.known_ids
         context = [] if isinstance(ask.prompt, Chat) else prompt  # a chat reply is a text of its own
-        self._detokenizer = Detokenizer(tokenizer.decode, shown_ids, context)
+        self._detokenizer = Detokenizer(tokenizer.decode, tokenizer.pieces, shown_ids, context)
         self._stops = StopStrings(self.stops)
+
+    @property
+    def text(self) -> str:
+        self._pieces = ["".join(self._pieces)]
+        return self._pieces[0]
 
     def accept(self, update: Update) -> str:
         """Returns the text that the update adds. A stop token counts as a token, but adds none."""
@@ -49,5 +55,6 @@ class Choice:
         self.finish = update.finish
         if self._stops.matched:
             self.finish, self.matched = "stop", self._stops.matched
-        self.text += new
+        self._pieces.append(new)
+        self.characters += len(new)
         return new

@@ -10,13 +10,29 @@ from kvrelay.router.choice import Choice
 from kvrelay.router.dispatch import Dispatcher, News
 from kvrelay.router.retries import Course
 
-Delta = tuple[Choice, str]  # a choice, and the text that it has just gained
-
 _TOKENS_BETWEEN_PAUSES = 2**16  # of a batch's prompts, which take some milliseconds to send
 
 
+class Reader:
+    """Hears of each step. This one lets them pass, for a reply that is written once it is whole."""
+
+    is_ready = True  # to take another step without catching up first
+
+    def take(self, choice: Choice, text: str) -> None:
+        """The choice has just gained this text, which may be empty."""
+
+    async def catch_up(self) -> None:
+        """Called before the next step whenever it is not ready."""
+
+
 class Generation:
-    """The sequences run within `async with`, and nothing goes on after the block, however that ends."""
+    """The sequences run within `async with`, and nothing goes on after the block, however that ends.
+
+    Waking a task would cost more than all else that a token needs. So while the reader is ready and nothing is queued,
+    the task sleeps, and the dispatcher's callback hands each step to the reader itself.
+    """
+
+    _reader: Reader
 
     def __init__(self, choices: list[Choice], priority: int, dispatcher: Dispatcher) -> None:
         self.choices = choices
@@ -27,6 +43,7 @@ class Generation:
         self._news: deque[tuple[Choice, News]] = deque()
         self._backlogs: dict[Choice, Update] = {}  # those of `_news` that later tokens are added to
         self._waiter: asyncio.Future[None] | None = None  # set while the reader keeps up
+        self._is_direct = False
 
     async def __aenter__(self) -> None:
         try:
@@ -39,34 +56,18 @@ class Generation:
         for course in self.courses:
             self._dispatcher.abort(course)
 
-    def __aiter__(self) -> "Generation":
-        return self
-
-    async def __anext__(self) -> Delta:
+    async def run(self, reader: Reader) -> None:
+        """Until every sequence has finished, or one is refused."""
+        self._reader = reader
         while self._unfinished:
-            if not self._news:
-                self._waiter = self._new_future()
+            if self._news:
+                await self._take_queued()
+            else:
+                self._waiter, self._is_direct = self._new_future(), reader.is_ready
                 await self._waiter
                 self._waiter = None
-            choice, news = self._news.popleft()
-            if self._backlogs and self._backlogs.get(choice) is news:
-                del self._backlogs[choice]
-                await asyncio.sleep(0)  # a batch's backlogs, detokenized in one go, would stall other streams
-            if choice.finish:
-                continue  # tokens that were on their way when a stop string ended it
-            if isinstance(news, Refused):
-                raise RequestError(news.reason, news.status)
-            text = choice.accept(news)
-            if choice.finish:
-                choice.timeline.end()
-                self._unfinished -= 1
-                self._dispatcher.abort(self.courses[choice.index])  # only a stop string leaves anything to abort
-            return choice, text
-        raise StopAsyncIteration
-
-    async def finish(self) -> None:
-        async for _ in self:
-            pass
+            if not reader.is_ready:
+                await reader.catch_up()
 
     async def _start(self) -> None:
         sent = 0
@@ -80,10 +81,36 @@ class Generation:
             else:
                 self._news.append((choice, Update(0, [], 0, "length")))
 
+    async def _take_queued(self) -> None:
+        choice, news = self._news.popleft()
+        if self._backlogs.get(choice) is news:
+            del self._backlogs[choice]
+            await asyncio.sleep(0)  # a batch's backlogs, detokenized in one go, would stall other streams
+        if choice.finish:
+            return  # tokens that were on their way when a stop string ended it
+        if isinstance(news, Refused):
+            raise RequestError(news.reason, news.status)
+        self._take(choice, news)
+
+    def _take(self, choice: Choice, update: Update) -> None:
+        text = choice.accept(update)
+        if choice.finish:
+            choice.timeline.end()
+            self._unfinished -= 1
+            self._dispatcher.abort(self.courses[choice.index])  # only a stop string leaves anything to abort
+        self._reader.take(choice, text)
+
     def _note(self, choice: Choice, news: News) -> None:
         if isinstance(news, Update):
             choice.timeline.note(news)
-            if self._waiter or news.finish:
+            if self._is_direct:
+                try:
+                    self._take(choice, news)
+                except Exception as error:  # this request's alone, and not the dispatcher's
+                    self._wake(error)
+                if self._unfinished and self._reader.is_ready:
+                    return
+            elif self._waiter or news.finish:
                 self._news.append((choice, news))
             else:
                 self._add_to_backlog(choice, news)
@@ -91,8 +118,15 @@ class Generation:
             self._news.append((choice, news))
         else:
             self._news.appendleft((choice, news))  # ahead of its siblings' tokens, it can still set the HTTP status
+        self._wake()
+
+    def _wake(self, error: Exception | None = None) -> None:
+        self._is_direct = False
         if self._waiter and not self._waiter.done():
-            self._waiter.set_result(None)
+            if error:
+                self._waiter.set_exception(error)
+            else:
+                self._waiter.set_result(None)
 
     def _add_to_backlog(self, choice: Choice, news: Update) -> None:
         if backlog := self._backlogs.get(choice):

@@ -5,6 +5,7 @@ from tokenizers import Tokenizer, decoders, models
 
 from kvrelay.bench.shapes import write_tokenizer
 from kvrelay.router.text.detokenizer import Detokenizer
+from kvrelay.router.text.pieces import find_pieces
 from kvrelay.router.text.stops import StopStrings
 
 
@@ -18,15 +19,24 @@ def byte_level(tmp_path_factory):
 @pytest.fixture(scope="module")
 def sentencepiece():
     """As in Llama 2 and Mistral: the text's first space is dropped, and rare characters are spelt in bytes."""
-    tokens = [f"<0x{byte:02X}>" for byte in range(256)] + ["▁", "▁Hello", "▁world"]
+    tokens = [f"<0x{byte:02X}>" for byte in range(256)] + ["▁", "▁Hello", "▁world", "a"]
     tokenizer = Tokenizer(models.BPE({token: n for n, token in enumerate(tokens)}, []))
     steps = decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)
     tokenizer.decoder = decoders.Sequence(list(steps))
     return tokenizer
 
 
-def pieces(tokenizer, ids, context=(), decode=None):
-    detokenizer = Detokenizer(decode or tokenizer.decode, range(tokenizer.get_vocab_size()), list(context))
+@pytest.fixture(scope="module")
+def metaspace(sentencepiece):
+    tokenizer = Tokenizer(sentencepiece.model)
+    tokenizer.decoder = decoders.Metaspace()
+    return tokenizer
+
+
+def pieces(tokenizer, ids, context=(), decode=None, table=True):
+    known = range(tokenizer.get_vocab_size())
+    table = find_pieces(tokenizer, known) if table else {}
+    detokenizer = Detokenizer(decode or tokenizer.decode, table, known, list(context))
     return [*map(detokenizer.push, ids), detokenizer.flush()]
 
 
@@ -56,6 +66,26 @@ def test_spaces_and_bytes_come_out_right_with_sentencepiece(sentencepiece):
     )
     assert "".join(pieces(sentencepiece, [world], context=[hello])) == " world"
     assert "".join(pieces(sentencepiece, [*smiles, world], context=smiles)) == "🙂🙂 world"
+
+
+@pytest.mark.parametrize("kind", ["byte_level", "sentencepiece", "metaspace"])
+def test_the_table_of_pieces_spares_the_decoder_and_changes_nothing(request, kind):
+    tokenizer, draw, windows = request.getfixturevalue(kind), random.Random(0), []
+    size = tokenizer.get_vocab_size()
+    for _ in range(100):
+        context, ids = (
+            draw.choices([*range(size + 2), *list(range(256, 260)) * 60], k=k) for k in (draw.randrange(3), 40)
+        )
+        assert pieces(tokenizer, ids, context) == pieces(tokenizer, ids, context, table=False)
+    pieces(tokenizer, [257] * 100, decode=lambda window: (windows.append(window), tokenizer.decode(window))[1])
+    assert len(windows) < 5
+
+
+def test_a_decoder_that_looks_at_neighbours_gets_no_table():
+    tokenizer = Tokenizer(models.BPE({"a": 0, "b</w>": 1}, []))
+    tokenizer.decoder = decoders.BPEDecoder()
+    assert find_pieces(tokenizer, [0, 1]) == {}
+    assert "".join(pieces(tokenizer, [0, 1, 0])) == "ab a"
 
 
 @pytest.mark.parametrize(

@@ -1,16 +1,17 @@
 """Takes a generation request in, if there is room for it, and sees it through to the last byte of its reply."""
 
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
 from aiohttp import web
 
 from kvrelay.protocol.errors import RequestError
-from kvrelay.router.api.replies import ErrorFormat, Handler, event_stream, whole_reply
+from kvrelay.router.api.replies import ErrorFormat, Handler, whole_reply
+from kvrelay.router.api.streams import Events, EventStream
 from kvrelay.router.api.uploads import Uploads
 from kvrelay.router.api.visits import VISIT, Visits
-from kvrelay.router.generation import Generation
+from kvrelay.router.generation import Generation, Reader
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,7 +19,7 @@ class Job:
     """A valid request, ready to start. It keeps nothing of the body, which may be far larger than what it asks."""
 
     generation: Generation
-    events: AsyncGenerator[object, None] | None  # if it is streamed
+    events: Events | None  # if it is streamed
     whole: Callable[[], object]  # if it is not, the reply once all is generated
 
 
@@ -40,8 +41,9 @@ class Intake:
                 self.visits.follow(request[VISIT], job.generation)
                 async with job.generation:
                     if job.events:
-                        return await event_stream(request, job.events, error_format, request[VISIT].fail)
-                    await job.generation.finish()
+                        stream = EventStream(request, job.events)
+                        return await stream.send(job.generation, error_format, request[VISIT].fail)
+                    await job.generation.run(Reader())
                 return await whole_reply(request, job.whole())
             finally:
                 self.requests -= 1

@@ -1,7 +1,7 @@
 """OpenAI's routes."""
 
 import time
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import Callable
 from functools import partial
 from pathlib import PurePosixPath
 from typing import Any
@@ -13,6 +13,7 @@ from kvrelay.router.api import bodies
 from kvrelay.router.api.intake import Intake, Job
 from kvrelay.router.api.openai_requests import UNSUPPORTED, ChatRequest, CompletionRequest, Request, StreamOptions
 from kvrelay.router.api.replies import json_reply
+from kvrelay.router.api.streams import Events
 from kvrelay.router.choice import Ask, Choice
 from kvrelay.router.generation import Generation
 from kvrelay.router.service import Service
@@ -73,7 +74,7 @@ def _message(_choice: Choice, text: str) -> Json:
 
 
 def _delta(choice: Choice, text: str) -> Json:
-    is_first = len(text) == len(choice.text)
+    is_first = len(text) == choice.characters
     return {"delta": {"role": "assistant", "content": text} if is_first else {"content": text}}
 
 
@@ -87,7 +88,8 @@ def _timings(choices: list[Choice]) -> Json:
 
 
 def _job(generation: Generation, body: Request, head: Json, content: Content) -> Job:
-    chunks = _chunks(generation, body.stream_options or StreamOptions(), head, content) if body.stream else None
+    options = body.stream_options or StreamOptions()
+    chunks = _chunks(generation.choices, options, head, content) if body.stream else None
     return Job(generation, chunks, partial(_whole, generation.choices, head, content))
 
 
@@ -96,16 +98,18 @@ def _whole(choices: list[Choice], head: Json, content: Content) -> Json:
     return {**head, "choices": answers, "usage": _usage(choices), **_timings(choices)}
 
 
-async def _chunks(
-    generation: Generation, options: StreamOptions, head: Json, content: Content
-) -> AsyncGenerator[Json, None]:
-    async for choice, text in generation:
-        if text or choice.finish:
-            usage = _usage([choice]) if options.continuous_usage_stats else None
-            chunk = {**head, "choices": [_choice(choice, content(choice, text))], "usage": usage}
-            yield chunk | _timings([choice]) if choice.finish else chunk
-    if options.include_usage:
-        yield {**head, "choices": [], "usage": _usage(generation.choices)}
+def _chunks(choices: list[Choice], options: StreamOptions, head: Json, content: Content) -> Events:
+    def of_step(choice: Choice, text: str) -> Json | None:
+        if not (text or choice.finish):
+            return None
+        usage = _usage([choice]) if options.continuous_usage_stats else None
+        chunk = {**head, "choices": [_choice(choice, content(choice, text))], "usage": usage}
+        return chunk | _timings([choice]) if choice.finish else chunk
+
+    def at_end() -> list[Json]:
+        return [{**head, "choices": [], "usage": _usage(choices)}] if options.include_usage else []
+
+    return Events(of_step, at_end)
 
 
 def _usage(choices: list[Choice]) -> Json:

@@ -1,7 +1,7 @@
-"""Writes replies, whole or as server-sent events."""
+"""Writes whole replies."""
 
-from collections.abc import AsyncGenerator, Awaitable, Callable
-from contextlib import aclosing, suppress
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 
 import msgspec
 from aiohttp import web
@@ -33,30 +33,3 @@ async def whole_reply(request: web.Request, body: object) -> web.Response:
         await response.prepare(request)
         await response.write_eof()
     return response
-
-
-async def event_stream(
-    request: web.Request,
-    events: AsyncGenerator[object, None],
-    error_format: ErrorFormat,
-    on_error_event: Callable[[RequestError], None],
-) -> web.StreamResponse:
-    """The headers wait for the first event, so that a failure before it still gets its HTTP status."""
-    response = web.StreamResponse(headers={"Content-Type": "text/event-stream", "Cache-Control": "no-cache"})
-    async with aclosing(events):
-        first = await anext(events)
-        with suppress(ConnectionError):  # the client has left
-            await response.prepare(request)
-            await response.write(_event(first))
-            try:
-                async for event in events:
-                    await response.write(_event(event))
-            except RequestError as error:
-                on_error_event(error)
-                await response.write(_event(error_format(error)))
-            await response.write_eof(b"data: [DONE]\n\n")
-    return response
-
-
-def _event(body: object) -> bytes:
-    return b"data: %b\n\n" % _encode(body)

@@ -1,6 +1,5 @@
 """SGLang's native route, `/generate`."""
 
-from collections.abc import AsyncGenerator, Callable
 from http import HTTPStatus
 from typing import Annotated, Any, TypeVar
 
@@ -11,8 +10,8 @@ from kvrelay.protocol.errors import MalformedRequest, RequestError
 from kvrelay.protocol.messages import Priority
 from kvrelay.router.api import bodies
 from kvrelay.router.api.intake import Intake, Job
+from kvrelay.router.api.streams import Events
 from kvrelay.router.choice import Ask, Choice
-from kvrelay.router.generation import Generation
 from kvrelay.router.options import Options
 from kvrelay.router.service import Service
 
@@ -79,11 +78,15 @@ class SglangRoutes:
         def describe(choice: Choice) -> Json:
             return _result(choice, ids[choice.index])
 
+        def event(choice: Choice, _text: str) -> Json:
+            """It holds all of its choice so far."""
+            return describe(choice) | ({"index": choice.index} if is_batch else {})
+
         def whole() -> Json | list[Json]:
             results = [describe(choice) for choice in generation.choices]
             return results if is_batch else results[0]
 
-        return Job(generation, _events(generation, describe, is_batch) if body.stream else None, whole)
+        return Job(generation, Events(event) if body.stream else None, whole)
 
 
 def _params(fields: Json) -> SamplingParams:
@@ -101,14 +104,6 @@ def _one_each(value: list[T], prompts: int, name: str) -> list[T]:
     if len(value) != prompts:
         raise RequestError(f"`{name}` has {len(value)} entries for {prompts} prompts")
     return value
-
-
-async def _events(
-    generation: Generation, describe: Callable[[Choice], Json], is_batch: bool
-) -> AsyncGenerator[Json, None]:
-    """Each event holds all of its choice so far."""
-    async for choice, _ in generation:
-        yield describe(choice) | ({"index": choice.index} if is_batch else {})
 
 
 def _result(choice: Choice, rid: str) -> Json:

@@ -12,6 +12,7 @@ from kvrelay.checkpoint.config import read_config, read_eos_ids
 from kvrelay.checkpoint.files import tokenizer_digest
 from kvrelay.protocol.errors import RequestError, StartupError
 from kvrelay.router.text.ids import Ids
+from kvrelay.router.text.pieces import find_pieces
 
 _CHARACTERS_PER_TOKEN = 6  # more than ordinary text has, so that it is tokenized only once
 _CUT_TOKENS = 256  # far more than cutting a text in the middle of a word can add to its start
@@ -46,6 +47,7 @@ class Tokenizer:
         self.known_ids = frozenset(vocabulary.values())
         added = self._backend.get_added_tokens_decoder()
         self.ordinary_ids = self.known_ids - {token_id for token_id, token in added.items() if token.special}
+        self.pieces = find_pieces(self._backend, self.ordinary_ids)
         self.eos_ids = read_eos_ids(folder) | ({self._pretrained.eos_token_id} - {None})
 
     def encode(self, prompt: Prompt, limit: int) -> list[int]:

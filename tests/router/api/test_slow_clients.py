@@ -80,6 +80,7 @@ def test_a_stream_that_nobody_reads_is_cut_off_and_aborted(holding, monkeypatch)
 @pytest.mark.parametrize("patience", [0.5, 60])
 def test_a_whole_reply_counts_until_it_is_read_or_cut_off(holding, chat_tokenizer, monkeypatch, patience):
     monkeypatch.setattr(http, "STALL_SECONDS", patience)
+    monkeypatch.setattr(chat_tokenizer, "pieces", {})
     monkeypatch.setattr(chat_tokenizer, "decode", lambda ids: "a" * 2**20 * len(ids))
     door = holding()
     with door.sent("/generate", STREAM | {"stream": False}) as connection:
@@ -105,6 +106,7 @@ def test_waiting_for_tokens_is_neither_idle_nor_stalled(holding, monkeypatch):
 
 @pytest.mark.parametrize("path", ["/generate", "/v1/completions"])
 def test_an_event_of_2_mb_is_delivered_whole(holding, chat_tokenizer, monkeypatch, path):
+    monkeypatch.setattr(chat_tokenizer, "pieces", {})
     monkeypatch.setattr(chat_tokenizer, "decode", lambda ids: "é\n" * 500 * len(ids))
     door = holding()
     with door.sent(path, STREAM | {"prompt": "a", "max_tokens": 2000}) as connection:
