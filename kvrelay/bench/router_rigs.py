@@ -88,7 +88,9 @@ async def peer(script: Script, nodes: int, python: str) -> AsyncIterator[Rig]:
 def _spawn(command: list[str]) -> "subprocess.Popen[bytes]":
     try:
         offline = os.environ | {"HF_HUB_OFFLINE": "1"}
-        return subprocess.Popen(command, env=offline, preexec_fn=partial(die_with, os.getpid()))
+        return subprocess.Popen(
+            command, env=offline, stdout=subprocess.DEVNULL, preexec_fn=partial(die_with, os.getpid())
+        )
     except OSError as error:
         raise StartupError(f"cannot run {command[0]}: {error.strerror}") from error
 

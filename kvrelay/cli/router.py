@@ -27,6 +27,7 @@ def router(
     # `transformers` imports torch whenever it can, which would cost the router seconds and hundreds of megabytes.
     sys.modules["torch"] = None  # type: ignore[assignment]
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # it is given one text at a time; its threads only spin
     import uvloop
 
     from kvrelay.router.serve import serve

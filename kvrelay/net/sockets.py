@@ -3,7 +3,7 @@
 import logging
 import secrets
 from collections.abc import Iterator
-from typing import cast
+from typing import Any
 
 import zmq
 
@@ -18,6 +18,10 @@ log = logging.getLogger(__name__)
 
 MAX_QUEUED_MESSAGES = 100_000  # per connection
 MAX_MESSAGE_BYTES = 64 * 2**20
+
+# pyzmq's enums, and its helpers for multipart messages, cost several times what the calls themselves do.
+_EVENTS, _POLLIN, _NOBLOCK, _SNDMORE = map(int, (zmq.EVENTS, zmq.POLLIN, zmq.NOBLOCK, zmq.SNDMORE))
+_option: Any = zmq.Socket.get
 
 
 def new_incarnation() -> str:
@@ -66,10 +70,14 @@ class Link:
     def send(self, message: Message) -> bool:
         return _send(self.socket, [self._envelopes.wrap(self._peer, message)])
 
-    def receive(self) -> Iterator[Received | Disconnected]:
-        broke = bool(list(_waiting(self.monitor)))  # asked first and told last: what came before the break counts
+    def messages(self) -> Iterator[Received | Disconnected]:
+        """For when only `socket` has signalled."""
         for frames in _waiting(self.socket):
             yield from self._envelopes.open(self._peer, frames[0])
+
+    def receive(self) -> Iterator[Received | Disconnected]:
+        broke = bool(list(_waiting(self.monitor)))  # asked first and told last: what came before the break counts
+        yield from self.messages()
         if broke:
             yield Disconnected(self._peer)
 
@@ -96,7 +104,9 @@ def _socket(kind: int, trust: Trust, ipv6: bool) -> "zmq.Socket[bytes]":
 def _send(socket: "zmq.Socket[bytes]", frames: list[bytes]) -> bool:
     """False if the peer is not connected, or has stopped reading."""
     try:
-        socket.send_multipart(frames, zmq.NOBLOCK)
+        for frame in frames[:-1]:
+            socket.send(frame, _NOBLOCK | _SNDMORE)
+        socket.send(frames[-1], _NOBLOCK)
     except zmq.ZMQError as error:
         if error.errno not in (zmq.EHOSTUNREACH, zmq.EAGAIN):
             raise
@@ -105,5 +115,9 @@ def _send(socket: "zmq.Socket[bytes]", frames: list[bytes]) -> bool:
 
 
 def _waiting(socket: "zmq.Socket[bytes]") -> Iterator[list[bytes]]:
-    while cast(int, socket.get(zmq.EVENTS)) & zmq.POLLIN:
-        yield socket.recv_multipart()
+    while _option(socket, _EVENTS) & _POLLIN:
+        frame = socket.recv(copy=False)
+        frames = [frame.bytes]
+        while frame.more:
+            frames.append((frame := socket.recv(copy=False)).bytes)
+        yield frames

@@ -10,7 +10,7 @@ class RequestError(Exception):
 
     def __init__(self, message: str, status: int = 400) -> None:
         super().__init__(message)
-        self.status = status
+        self.status = int(status)  # an `HTTPStatus` would show its name in logs
 
 
 class MalformedRequest(RequestError):

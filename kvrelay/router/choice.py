@@ -46,10 +46,12 @@ class Choice:
             self.tokens.append(token)
             if token in self.sampling.stop_ids:
                 self.matched = token
+            elif not self.stops:
+                new += self._detokenizer.push(token)
             else:
                 new += self._stops.push(self._detokenizer.push(token))
-            if self._stops.matched:
-                break
+                if self._stops.matched:
+                    break
         if update.finish and not self._stops.matched:
             new += self._stops.push(self._detokenizer.flush()) + self._stops.held
         self.finish = update.finish

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from http import HTTPStatus
 
 from kvrelay.protocol.errors import RequestError
 from kvrelay.protocol.events import Disconnected, Received
 from kvrelay.protocol.messages import Abort, Refused, Report, Submit, Update, Updates
 from kvrelay.router.pairing import Pair, Pairing
 from kvrelay.router.restarts import Restarts
-from kvrelay.router.retries import Course, Failure, Leg
+from kvrelay.router.retries import FAILED, HOPELESS, LEAVING, Course, Failure, Leg
 from kvrelay.router.roster import NodeView, Roster
 
 News = Update | Refused
@@ -27,7 +28,11 @@ class _Attempt:
     course: Course
     on_news: Callable[[News], None]
     after: str | None  # what went wrong with the attempt before
-    room: int = 0  # none while it waits for a node that is in doubt
+
+    @property
+    def leg(self) -> Leg:
+        """Unless it still waits for a node that is in doubt."""
+        return self.course.legs[-1]
 
 
 class Dispatcher:
@@ -39,11 +44,12 @@ class Dispatcher:
         mint_room: Callable[[], int],
         clock: Callable[[], float] = lambda: 0.0,
     ) -> None:
-        self.roster, self.pairing = roster, Pairing(roster.nodes, tokenizer)
+        self.roster, self.pairing = roster, Pairing(roster, tokenizer)
         self.counts, self._restarts = RetryCounts(), Restarts(roster)
         self._max_attempts, self._mint_room, self._clock = max_attempts, mint_room, clock
         self._attempts: dict[Course, _Attempt] = {}
         self._rooms: dict[int, tuple[_Attempt, Pair]] = {}
+        self._waiting: dict[Course, _Attempt] = {}  # those without a room
 
     def submit(self, course: Course, on_news: Callable[[News], None]) -> None:
         """`on_news` hears of the sequence until it finishes, is refused for good, or is aborted."""
@@ -51,12 +57,12 @@ class Dispatcher:
 
     def abort(self, course: Course) -> None:
         if (attempt := self._attempts.get(course)) and (pair := self._end(attempt)):
-            self.roster.wire.send(pair.decode.name, Abort(attempt.room))
+            self.roster.wire.send(pair.decode.name, Abort(attempt.leg.room))
 
     def refuse_all(self, reason: str) -> None:
         for course, attempt in list(self._attempts.items()):
             self.abort(course)
-            attempt.on_news(Refused(attempt.room, reason, 503))
+            attempt.on_news(Refused(0, reason, HTTPStatus.SERVICE_UNAVAILABLE))
 
     def tick(self) -> None:
         """Once in each `PROBE_SECONDS`."""
@@ -81,7 +87,7 @@ class Dispatcher:
             case Updates(updates):
                 for update in updates:
                     if (entry := self._rooms.get(update.room)) and entry[1].decode is node:
-                        self._deliver(*entry, update)
+                        self._deliver(entry[0], entry[1], update)
             case Refused(room) as refusal if (entry := self._rooms.get(room)) and entry[1].decode is node:
                 self._take_back(*entry, refusal)
             case Report() as report:
@@ -90,6 +96,7 @@ class Dispatcher:
 
     def _start(self, attempt: _Attempt) -> None:
         course = attempt.course
+        self._waiting.pop(course, None)
         is_last = 0 < len(course.failures) == self._max_attempts - 1  # then a hand-off is one risk too many
         try:
             pair = self.pairing.pair(course, local=is_last)
@@ -99,12 +106,13 @@ class Dispatcher:
             return
         self._attempts[course] = attempt
         if pair is None:
+            self._waiting[course] = attempt
             return
-        attempt.room = self._mint_room()
-        self._rooms[attempt.room] = attempt, pair
+        room = self._mint_room()
+        self._rooms[room] = attempt, pair
         prefill, prefill_id = (pair.prefill.name, pair.prefill.record.id) if pair.prefill else (None, None)
-        course.legs.append(Leg(attempt.room, pair.decode.record.id, prefill_id, self._clock()))
-        submit = Submit(attempt.room, *course.rest(), prefill, course.priority, course.is_admitted)
+        course.legs.append(Leg(room, pair.decode.record.id, prefill_id, self._clock()))
+        submit = Submit(room, *course.rest(), prefill, course.priority, course.is_admitted)
         self.roster.wire.send(pair.decode.name, submit)
         if attempt.after:
             self.counts.retries += 1
@@ -114,9 +122,8 @@ class Dispatcher:
             self.counts.rested += pair.shuns
 
     def _start_waiting(self) -> None:
-        if len(self._attempts) > len(self._rooms):
-            for attempt in [attempt for attempt in self._attempts.values() if not attempt.room]:
-                self._start(attempt)
+        for attempt in list(self._waiting.values()):
+            self._start(attempt)
 
     def _deliver(self, attempt: _Attempt, pair: Pair, update: Update) -> None:
         if not attempt.course.could_be(update):
@@ -124,33 +131,35 @@ class Dispatcher:
             self._retry(attempt, Failure(pair.decode.name, None), "the decode node sent the wrong number of tokens")
             return
         if update.timing:
-            attempt.course.legs[-1].timing, attempt.course.legs[-1].first_token = update.timing, self._clock()
+            attempt.leg.timing, attempt.leg.first_token = update.timing, self._clock()
             if pair.prefill and update.timing.handed_off:
                 self.pairing.rests.succeeded(pair.decode.name, pair.prefill.name)
-        pair.prefilled()
+        if not pair.is_prefilled:
+            pair.prefilled()
         if update.finish:
             self._end(attempt)
         attempt.on_news(attempt.course.deliver(update, pair.decode.record.fingerprint))
 
     def _take_back(self, attempt: _Attempt, pair: Pair, refusal: Refused) -> None:
         self._end(attempt)
-        decode, attempt.course.legs[-1].failure = pair.decode.name, refusal.reason
-        if refusal.status == 400:
+        decode, attempt.leg.failure = pair.decode.name, refusal.reason
+        if refusal.status == HOPELESS:
             attempt.on_news(refusal)
-        elif refusal.status == 502:
+        elif refusal.status == FAILED:
             if pair.prefill:
                 self.pairing.rests.failed(decode, pair.prefill.name)
             self._retry(attempt, Failure(decode, pair.prefill.name if pair.prefill else None), refusal.reason)
         else:  # nothing has failed, so this costs no attempt
             node = pair.prefill.name if refusal.by_prefill and pair.prefill else decode
-            attempt.course.decline(node, refusal.status, waited=self._clock() - attempt.course.legs[-1].started)
-            self._start(_Attempt(attempt.course, attempt.on_news, refusal.reason if refusal.status == 503 else None))
+            attempt.course.decline(node, refusal.status, waited=self._clock() - attempt.leg.started)
+            after = refusal.reason if refusal.status == LEAVING else None
+            self._start(_Attempt(attempt.course, attempt.on_news, after))
 
     def _move_from(self, nodes: list[NodeView], what: str) -> None:
         for attempt, pair in list(self._rooms.values()):
             if pair.decode in nodes:
                 failure, role = Failure(pair.decode.name, None), "decode"
-            elif pair.prefill and pair.prefill in nodes and pair.prompt_tokens:
+            elif pair.prefill and pair.prefill in nodes and not pair.is_prefilled:
                 failure, role = Failure(pair.decode.name, pair.prefill.name), "prefill"
             else:
                 continue
@@ -159,17 +168,18 @@ class Dispatcher:
 
     def _retry(self, attempt: _Attempt, failure: Failure, reason: str) -> None:
         attempt.course.fail(failure)
-        attempt.course.legs[-1].failure = reason
+        attempt.leg.failure = reason
         if len(attempt.course.failures) < self._max_attempts:
             self._start(_Attempt(attempt.course, attempt.on_news, reason))
         else:
-            attempt.on_news(Refused(attempt.room, f"{reason}, in attempt {self._max_attempts}, the last", 503))
+            reason = f"{reason}, in attempt {self._max_attempts}, the last"
+            attempt.on_news(Refused(attempt.leg.room, reason, HTTPStatus.SERVICE_UNAVAILABLE))
 
     def _end(self, attempt: _Attempt) -> Pair | None:
         del self._attempts[attempt.course]
-        if not attempt.room:
+        if self._waiting.pop(attempt.course, None):
             return None
-        _, pair = self._rooms.pop(attempt.room)
+        _, pair = self._rooms.pop(attempt.leg.room)
         pair.ended()
-        attempt.course.legs[-1].ended = self._clock()
+        attempt.leg.ended = self._clock()
         return pair

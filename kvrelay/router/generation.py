@@ -60,14 +60,14 @@ class Generation:
         """Until every sequence has finished, or one is refused."""
         self._reader = reader
         while self._unfinished:
+            if not reader.is_ready:
+                await reader.catch_up()
             if self._news:
                 await self._take_queued()
             else:
                 self._waiter, self._is_direct = self._new_future(), reader.is_ready
                 await self._waiter
                 self._waiter = None
-            if not reader.is_ready:
-                await reader.catch_up()
 
     async def _start(self) -> None:
         sent = 0

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 from kvrelay.net.sockets import Link, new_incarnation
@@ -25,13 +25,14 @@ class Links:
 
     def dial(self, node: NodeRecord) -> None:
         link = self._links[node.incarnation] = Link(self._envelopes, self._trust, node.incarnation, node.address)
-        for socket in (link.socket, link.monitor):
-            self._loop.add_reader(socket.fileno(), self._read, node.incarnation)
+        self._loop.add_reader(link.socket.fileno(), self._read, node.incarnation, Link.messages)
+        self._loop.add_reader(link.monitor.fileno(), self._read, node.incarnation, Link.receive)
+        self._loop.call_soon(self._read, node.incarnation, Link.receive)  # until found empty, a socket signals nothing
 
     def send(self, node: str, message: Message) -> None:
         if not self._links[node].send(message):
             self._loop.call_soon(self.on_event, Disconnected(node))
-        self._loop.call_soon(self._read, node)  # ZeroMQ's descriptor signals edges, and sending may swallow one
+        self._loop.call_soon(self._read, node, Link.messages)  # its descriptor signals edges; sending may swallow one
 
     def hang_up(self, node: str) -> None:
         link = self._links.pop(node)
@@ -51,8 +52,8 @@ class Links:
                 for answer in answers:
                     await answer.wait()
 
-    def _read(self, node: str) -> None:
-        for event in list(self._links[node].receive()) if node in self._links else ():
+    def _read(self, node: str, events: Callable[[Link], Iterator[Received | Disconnected]]) -> None:
+        for event in list(events(self._links[node])) if node in self._links else ():
             self.on_event(event)
             if isinstance(event, Received) and isinstance(event.message, Report):
                 self._reported[node].set()

@@ -1,6 +1,7 @@
 """Decides whether a sequence that a node has failed is tried again, and from where it goes on."""
 
 from dataclasses import dataclass, field
+from http import HTTPStatus
 from typing import NamedTuple
 
 import msgspec
@@ -9,6 +10,13 @@ from kvrelay.protocol.directory import Fingerprint
 from kvrelay.protocol.messages import Sampling, Timing, Update
 
 _STALE_SECONDS = 1.0
+
+# What the status of a node's refusal says.
+HOPELESS = HTTPStatus.BAD_REQUEST  # no attempt could do better
+FAILED = HTTPStatus.BAD_GATEWAY
+FULL = HTTPStatus.TOO_MANY_REQUESTS
+LEAVING = HTTPStatus.SERVICE_UNAVAILABLE  # or spent
+QUARANTINED = HTTPStatus.INSUFFICIENT_STORAGE  # the pages that the sequence needs are
 
 
 class Failure(NamedTuple):
@@ -74,7 +82,7 @@ class Course:
     def decline(self, node: str, status: int, waited: float) -> None:
         """After a wait, the nodes that were full or spent before it may be so no longer."""
         if waited > _STALE_SECONDS:
-            self.declined = {other: 507 for other, before in self.declined.items() if before == 507}
+            self.declined = {other: before for other, before in self.declined.items() if before == QUARANTINED}
         self.declined[node] = status
 
     def fail(self, failure: Failure) -> None:

@@ -28,6 +28,8 @@ from kvrelay.router.service import Service
 from kvrelay.router.text.tokenizer import Tokenizer
 from kvrelay.settings import RouterSettings, TimingSettings
 
+_GC_THRESHOLD = 50_000  # objects; at the default of 700, one large step has its updates examined several times
+
 
 async def serve(
     model: str,
@@ -51,6 +53,7 @@ async def serve(
     intake = Intake(settings.max_requests, Visits(metrics, observers.all))
     app = build_app(service, intake, [*cluster.routes(), *LoggingRoute(observers, admin).routes()], settings.api_key)
     gc.freeze()  # a full collection over all that was imported would stall every stream
+    gc.set_threshold(_GC_THRESHOLD)
 
     terminated = on_termination()
     async with asyncio.TaskGroup() as group:

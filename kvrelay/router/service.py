@@ -11,6 +11,7 @@ from kvrelay.router.generation import Generation
 from kvrelay.router.options import check_ids
 from kvrelay.router.text.tokenizer import Prompt, Tokenizer
 
+_TINY_PROMPT = 2**9  # characters, which take about as long as the way to a thread and back
 _LONG_PROMPT = 2**14  # characters, which take some milliseconds
 
 
@@ -27,17 +28,20 @@ class Service:
         """Prompts are tokenized one by one, so a batch takes turns with other requests and ends at a bad prompt."""
         for ask in asks:
             ask.options.check(self._tokenizer)
-        pairing = self._dispatcher.pairing
-        if len(asks) > (capacity := pairing.capacity()):
+        nodes = self._dispatcher.pairing.decode_nodes()
+        if len(asks) > (capacity := nodes.capacity):
             raise RequestError(f"the batch has {len(asks)} prompts; the decode nodes take {capacity} between them")
-        limit = min(self._tokenizer.context_length, pairing.max_tokens())
+        limit = min(self._tokenizer.context_length, nodes.max_tokens)
         choices = [await self._choice(index, ask, limit) for index, ask in enumerate(asks)]
         return Generation(choices, priority, self._dispatcher)
 
     async def _choice(self, index: int, ask: Ask, limit: int) -> Choice:
-        threads = self._for_long if len(ask.prompt) > _LONG_PROMPT else self._for_short
-        wanted = 1 if ask.max_new_tokens is None else ask.max_new_tokens
-        ids = await asyncio.get_running_loop().run_in_executor(threads, self._encode, ask.prompt, wanted, limit)
+        size, wanted = len(ask.prompt), 1 if ask.max_new_tokens is None else ask.max_new_tokens
+        if index == 0 and size <= _TINY_PROMPT:
+            ids = self._encode(ask.prompt, wanted, limit)
+        else:
+            threads = self._for_long if size > _LONG_PROMPT else self._for_short
+            ids = await asyncio.get_running_loop().run_in_executor(threads, self._encode, ask.prompt, wanted, limit)
         new_tokens = limit - len(ids) if ask.max_new_tokens is None else wanted
         return Choice(index, ask, ids, ask.options.for_nodes(new_tokens, self._tokenizer), self._tokenizer)
 

@@ -1,4 +1,6 @@
+import random
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 
@@ -6,7 +8,7 @@ from kvrelay.protocol.errors import RequestError
 from kvrelay.protocol.messages import Counters, PageCounts, Report, Sampling
 from kvrelay.router.pairing import Pairing
 from kvrelay.router.retries import Course, Failure
-from kvrelay.router.roster import NodeView
+from kvrelay.router.roster import NodeView, Roster
 from tests.support.fakes import record
 
 
@@ -17,7 +19,13 @@ def report(sequences=0, queued_tokens=0, draining=False):
 def pairing_of(**nodes):
     """Names that start with d are decode nodes."""
     records = [record(name, "decode" if name[0] == "d" else "prefill", **options) for name, options in nodes.items()]
-    return Pairing({each.id: NodeView(each, report()) for each in records}, "t")
+    roster = Roster(SimpleNamespace(dial=id, hang_up=id, send=lambda *_: None))
+    roster.follow({each.id: each for each in records})
+    for node in roster.nodes.values():
+        node.note(report())
+    pairing = Pairing(roster, "t")
+    pairing.roster, pairing.nodes = roster, roster.nodes
+    return pairing
 
 
 def course(prompt_tokens, new_tokens, **history):
@@ -60,15 +68,25 @@ def test_a_prefill_node_that_is_unlike_or_too_small_is_not_paired(unlike):
 
 def test_a_long_sequence_goes_where_it_fits():
     pairing = pairing_of(d1={"max_tokens": 100}, d2={"max_tokens": 200})
-    assert (pairing.max_tokens(), {names(pairing.pair(course(90, 11)))[0] for _ in range(3)}) == (200, {"d2"})
+    assert (pairing.decode_nodes().max_tokens, {names(pairing.pair(course(90, 11)))[0] for _ in range(3)}) == (
+        200,
+        {"d2"},
+    )
 
 
-@pytest.mark.parametrize("last_word", [None, report(draining=True)])
-def test_a_node_that_is_silent_or_draining_gets_nothing(last_word):
+def fall_silent(roster, name):
+    while not roster.nodes[name].lost:
+        for other in roster.nodes.keys() - {name}:
+            roster.heard(roster.nodes[other])
+        roster.probe()
+
+
+@pytest.mark.parametrize("leave", [fall_silent, lambda roster, name: roster.nodes[name].note(report(draining=True))])
+def test_a_node_that_is_silent_or_draining_gets_nothing(leave):
     pairing = pairing_of(d={}, p={})
-    pairing.nodes["p"].report = last_word
+    leave(pairing.roster, "p")
     assert names(pairing.pair(course(1, 1))) == ("d", None)
-    pairing.nodes["d"].report = last_word
+    leave(pairing.roster, "d")
     with pytest.raises(RequestError, match="no decode node") as refusal:
         pairing.pair(course(1, 1))
     assert refusal.value.status == 503
@@ -108,3 +126,39 @@ def test_an_answer_that_has_begun_stays_with_its_model():
     pairing = pairing_of(d1={"weights": "x"}, d2={}, p1={"weights": "x"}, p2={})
     begun = course(1, 5, delivered=[7], fingerprint=pairing.nodes["d2"].record.fingerprint)
     assert {names(pairing.pair(begun)) for _ in range(3)} == {("d2", "p2")}
+
+
+def test_whatever_happens_to_nodes_they_stay_ranked_as_if_sorted_afresh():
+    draw, pairs = random.Random(0), []
+    pairing = pairing_of(d={}, **{f"d{n}": {"max_tokens": 1000 + n} for n in range(12)})
+    roster = pairing.roster
+    for _ in range(3000):
+        node = draw.choice(list(roster.nodes.values()))
+        match draw.randrange(8):
+            case 0:
+                roster.probe()
+            case 1:
+                roster.lose(node, "is lost")
+            case 2:
+                node.note(report(sequences=draw.randrange(5), draining=node.name != "d" and draw.random() < 0.2))
+            case 3 if pairs:
+                pairs.pop(draw.randrange(len(pairs))).ended()
+            case 4:
+                pairs.append(pairing.pair(course(1, 1)))
+            case _:
+                roster.heard(node)
+        roster.heard(roster.nodes["d"])
+        nodes = [node for node in roster.nodes.values() if node.expected]
+        nodes.sort(key=lambda node: (node.is_late, node.own_load + node.other_load, node.last_turn, node.name))
+        ranking = pairing.decode_nodes()
+        assert (list(ranking), ranking.capacity) == (nodes, 1000 * len(nodes))
+        assert ranking.max_tokens == max(node.record.max_tokens for node in nodes)
+
+
+def test_pairing_looks_at_no_more_nodes_when_there_are_many(monkeypatch):
+    pairings = [pairing_of(**{f"{role}{n}": {} for role in "dp" for n in range(each)}) for each in (2, 200)]
+    looks, expected = Counter(), NodeView.expected.fget
+    for pairing in pairings:
+        monkeypatch.setattr(NodeView, "expected", property(lambda node, p=pairing: looks.update([p]) or expected(node)))
+        pairing.pair(course(10, 1)).ended()
+    assert looks[pairings[0]] == looks[pairings[1]] > 0

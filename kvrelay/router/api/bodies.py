@@ -17,6 +17,7 @@ MAX_PROMPTS = 1024  # in one request
 _MAY_HOLD_IDS = ("prompt", "input_ids")
 _LIST_OF_LISTS = re.compile(rb"\[\s*+\[")
 _LIST_OF_NO_TEXTS = re.compile(rb'\[\s*+[^"]')
+_decode_object = msgspec.json.Decoder(dict[str, Raw]).decode
 
 # Options that would change the answer but are not built, each with the values at which it changes nothing.
 Unsupported = Mapping[str, tuple[object, ...]]
@@ -44,7 +45,7 @@ UNSUPPORTED_ON_EVERY_ROUTE: Unsupported = {
 def decode_fields(body: bytearray) -> dict[str, Any]:
     """A list that may hold token ids is left as JSON, to be decoded a prompt at a time."""
     try:
-        fields = msgspec.json.decode(memoryview(body)[3 * body.startswith(codecs.BOM_UTF8) :], type=dict[str, Raw])
+        fields = _decode_object(memoryview(body)[3 * body.startswith(codecs.BOM_UTF8) :])
         return {name: raw if _holds_ids(name, raw) else msgspec.json.decode(raw) for name, raw in fields.items()}
     except ValueError as error:
         raise MalformedRequest(f"the body is not a JSON object in UTF-8: {error}") from None

@@ -8,7 +8,7 @@ from aiohttp import web
 
 from kvrelay.protocol.errors import RequestError
 from kvrelay.router.api.replies import ErrorFormat, Handler, whole_reply
-from kvrelay.router.api.streams import Events, EventStream
+from kvrelay.router.api.streams import Events, EventStream, Outbox
 from kvrelay.router.api.uploads import Uploads
 from kvrelay.router.api.visits import VISIT, Visits
 from kvrelay.router.generation import Generation, Reader
@@ -29,7 +29,7 @@ Plan = Callable[[dict[str, Any], str], Awaitable[Job]]  # a route's way of readi
 class Intake:
     def __init__(self, max_requests: int, visits: Visits) -> None:
         self.requests, self.uploads, self.visits = 0, Uploads(), visits
-        self._max_requests = max_requests
+        self._max_requests, self._outbox = max_requests, Outbox()
 
     def handler(self, plan: Plan, error_format: ErrorFormat) -> Handler:
         async def handle(request: web.Request) -> web.StreamResponse:
@@ -41,7 +41,7 @@ class Intake:
                 self.visits.follow(request[VISIT], job.generation)
                 async with job.generation:
                     if job.events:
-                        stream = EventStream(request, job.events)
+                        stream = EventStream(request, job.events, self._outbox)
                         return await stream.send(job.generation, error_format, request[VISIT].fail)
                     await job.generation.run(Reader())
                 return await whole_reply(request, job.whole())

@@ -12,7 +12,7 @@ from kvrelay.protocol.errors import RequestError
 from kvrelay.router.api import bodies
 from kvrelay.router.api.intake import Intake, Job
 from kvrelay.router.api.openai_requests import UNSUPPORTED, ChatRequest, CompletionRequest, Request, StreamOptions
-from kvrelay.router.api.replies import json_reply
+from kvrelay.router.api.replies import encode, json_reply
 from kvrelay.router.api.streams import Events
 from kvrelay.router.choice import Ask, Choice
 from kvrelay.router.generation import Generation
@@ -21,6 +21,7 @@ from kvrelay.router.text.tokenizer import Chat
 
 Json = dict[str, Any]
 
+_GAP = "\0"
 _ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 
 
@@ -99,15 +100,25 @@ def _whole(choices: list[Choice], head: Json, content: Content) -> Json:
 
 
 def _chunks(choices: list[Choice], options: StreamOptions, head: Json, content: Content) -> Events:
-    def of_step(choice: Choice, text: str) -> Json | None:
+    moulds: dict[Choice, tuple[bytes, bytes]] = {}  # most of a choice's chunks differ only in their text
+
+    def chunk(choice: Choice, text: str) -> bytes:
+        usage = _usage([choice]) if options.continuous_usage_stats else None
+        fields = {**head, "choices": [_choice(choice, content(choice, text))], "usage": usage}
+        return encode(fields | _timings([choice]) if choice.finish else fields)
+
+    def of_step(choice: Choice, text: str) -> bytes | None:
         if not (text or choice.finish):
             return None
-        usage = _usage([choice]) if options.continuous_usage_stats else None
-        chunk = {**head, "choices": [_choice(choice, content(choice, text))], "usage": usage}
-        return chunk | _timings([choice]) if choice.finish else chunk
+        if choice.finish or options.continuous_usage_stats or len(text) == choice.characters:
+            return chunk(choice, text)
+        if choice not in moulds:
+            before, _, after = chunk(choice, _GAP).rpartition(encode(_GAP))
+            moulds[choice] = before, after
+        return encode(text).join(moulds[choice])
 
-    def at_end() -> list[Json]:
-        return [{**head, "choices": [], "usage": _usage(choices)}] if options.include_usage else []
+    def at_end() -> list[bytes]:
+        return [encode({**head, "choices": [], "usage": _usage(choices)})] if options.include_usage else []
 
     return Events(of_step, at_end)
 

@@ -10,6 +10,7 @@ from kvrelay.protocol.errors import MalformedRequest, RequestError
 from kvrelay.protocol.messages import Priority
 from kvrelay.router.api import bodies
 from kvrelay.router.api.intake import Intake, Job
+from kvrelay.router.api.replies import encode
 from kvrelay.router.api.streams import Events
 from kvrelay.router.choice import Ask, Choice
 from kvrelay.router.options import Options
@@ -78,9 +79,9 @@ class SglangRoutes:
         def describe(choice: Choice) -> Json:
             return _result(choice, ids[choice.index])
 
-        def event(choice: Choice, _text: str) -> Json:
+        def event(choice: Choice, _text: str) -> bytes:
             """It holds all of its choice so far."""
-            return describe(choice) | ({"index": choice.index} if is_batch else {})
+            return encode(describe(choice) | ({"index": choice.index} if is_batch else {}))
 
         def whole() -> Json | list[Json]:
             results = [describe(choice) for choice in generation.choices]

@@ -1,39 +1,62 @@
 """Writes a reply as server-sent events."""
 
+import asyncio
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 
-import msgspec
 from aiohttp import hdrs, web
 
 from kvrelay.protocol.errors import RequestError
-from kvrelay.router.api.replies import ErrorFormat
+from kvrelay.router.api.replies import ErrorFormat, encode
 from kvrelay.router.choice import Choice
 from kvrelay.router.generation import Generation, Reader
 
 _HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache"}
 _FRAMING = len(b"data: \n\n")
 
-_encode = msgspec.json.Encoder().encode
-
 
 @dataclass(frozen=True, slots=True)
 class Events:
-    """A route's way of streaming."""
+    """A route's way of streaming. An event is JSON."""
 
-    of_step: Callable[[Choice, str], object | None]  # given the text that the choice has gained; None sends nothing
-    at_end: Callable[[], Iterable[object]] = tuple
+    of_step: Callable[[Choice, str], bytes | None]  # given the text that the choice has gained
+    at_end: Callable[[], Iterable[bytes]] = tuple
+
+
+class Outbox:
+    """Makes the writes of one turn of the event loop back to back.
+
+    If the interpreter and the kernel's network code take turns for each token, both run from cold caches.
+    """
+
+    def __init__(self) -> None:
+        self._writes: list[tuple[asyncio.Transport, bytes]] = []
+
+    def put(self, transport: asyncio.Transport, data: bytes) -> None:
+        if not self._writes:
+            asyncio.get_running_loop().call_soon(self.flush)
+        self._writes.append((transport, data))
+
+    def flush(self) -> None:
+        writes, self._writes = self._writes, []
+        for transport, data in writes:
+            if not transport.is_closing():
+                transport.write(data)
+
+
+class _Response(web.StreamResponse):
+    _send_headers_immediately = False  # they leave in one write with the first event
 
 
 class EventStream(Reader):
     """The headers wait for the first event, so that a failure before it still gets its HTTP status."""
 
-    def __init__(self, request: web.Request, events: Events) -> None:
+    def __init__(self, request: web.Request, events: Events, outbox: Outbox) -> None:
         self.is_ready = False
-        self._request, self._response = request, web.StreamResponse(headers=_HEADERS)
+        self._request, self._response, self._outbox = request, _Response(headers=_HEADERS), outbox
         self._protocol, self._of_step, self._at_end = request.protocol, events.of_step, events.at_end
-        self._held: bytes | None = None  # an event that came while it was not ready
+        self._held: list[bytes] = []  # events for the task to write
 
     async def send(
         self, generation: Generation, error_format: ErrorFormat, on_error_event: Callable[[RequestError], None]
@@ -41,35 +64,36 @@ class EventStream(Reader):
         with suppress(ConnectionError):  # the client has left
             try:
                 await generation.run(self)
-                last = self._at_end()
+                self._held += self._at_end()
             except RequestError as error:
                 if not self._response.prepared:
                     raise
                 on_error_event(error)
-                last = [error_format(error)]
-            await self._response.write_eof(b"".join(map(_event, [*map(_encode, last), b"[DONE]"])))
+                self._held.append(encode(error_format(error)))
+            self._held.append(b"[DONE]")
+            await self._response.write_eof(await self._release())
         return self._response
 
     def take(self, choice: Choice, text: str) -> None:
         if (event := self._of_step(choice, text)) is None:
             return
-        data, transport = _encode(event), self._protocol.transport
-        if self.is_ready and transport and not transport.is_closing():
+        protocol = self._protocol
+        if self.is_ready and not choice.finish and protocol.transport and not protocol.writing_paused:
             # One HTTP chunk. aiohttp can write it only from a task.
-            transport.write(b"%x\r\ndata: %b\n\n\r\n" % (len(data) + _FRAMING, data))
-            self.is_ready = not self._protocol.writing_paused
+            self._outbox.put(protocol.transport, b"%x\r\ndata: %b\n\n\r\n" % (len(event) + _FRAMING, event))
         else:
-            self._held, self.is_ready = data, False
+            self._held.append(event)
+            self.is_ready = False
 
     async def catch_up(self) -> None:
         if self._held:
-            await self._response.prepare(self._request)
-            await self._response.write(_event(self._held))
-            self._held = None
-        if self._response.prepared:
+            await self._response.write(await self._release())
             await self._request.writer.drain()
             self.is_ready = hdrs.TRANSFER_ENCODING in self._response.headers  # HTTP/1.0 has no chunks
 
-
-def _event(data: bytes) -> bytes:
-    return b"data: %b\n\n" % data
+    async def _release(self) -> bytes:
+        """The held events, once all that must go before them has."""
+        await self._response.prepare(self._request)
+        self._outbox.flush()
+        held, self._held = self._held, []
+        return b"".join([b"data: %b\n\n" % event for event in held])

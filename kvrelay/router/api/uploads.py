@@ -3,7 +3,7 @@
 import asyncio
 import zlib
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 from typing import Any
 
 from aiohttp import web
@@ -63,7 +63,7 @@ async def _pieces(request: web.Request) -> AsyncIterator[bytes]:
     deadline = asyncio.get_running_loop().time() + BODY_SECONDS
     while not request.content.at_eof():
         try:
-            async with asyncio.timeout_at(deadline):
+            async with nullcontext() if request.content.is_eof() else asyncio.timeout_at(deadline):  # timers are dear
                 piece = await request.content.read(_PIECE_BYTES)
         except TimeoutError:
             raise RequestError(f"the body did not arrive within {BODY_SECONDS} seconds", 408) from None

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from time import monotonic
+from typing import Any
 
 from msgspec import Struct
 
@@ -74,10 +75,8 @@ class Timeline:
                 decode += in_vain
         total = self.ended - self.began
         parts = timing.queue, timing.prefill_queue, timing.prefill, timing.transfer, decode, lost
-        seconds = zip(Breakdown.__struct_fields__, [*parts, total - sum(parts), total], strict=False)
-        return Breakdown(
-            **{name: round(max(0.0, value), 6) for name, value in seconds},
-            attempts=len(self.legs),
-            prefill_node=prefill_node,
-            decode_node=self.legs[-1].decode if self.legs else None,
-        )
+        # Rounding to a number of digits goes through text, and is ten times as slow.
+        seconds: list[Any] = [
+            round(part * 1e6) / 1e6 if part > 0 else 0.0 for part in (*parts, total - sum(parts), total)
+        ]
+        return Breakdown(*[*seconds, len(self.legs), prefill_node, self.legs[-1].decode if self.legs else None])

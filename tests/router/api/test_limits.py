@@ -6,6 +6,7 @@ import tracemalloc
 import zlib
 
 import pytest
+from msgspec.structs import replace
 
 from kvrelay.checkpoint.files import find_model
 from kvrelay.protocol.errors import RequestError
@@ -112,7 +113,7 @@ def test_an_error_quotes_little(door):
 def test_options_and_nodes_are_checked_before_anything_is_tokenized(door, tokenized):
     assert "top_p" in refusal(door, {"text": ["a", "b"], "sampling_params": [{}, {"top_p": 0}]})
     assert "top_p" in refusal(door, BODIES["/v1/chat/completions"] | {"top_p": 0}, "/v1/chat/completions")
-    door.dispatcher.roster.nodes["d"].report = None
+    door.node.tell(replace(door.dispatcher.roster.nodes["d"].report, draining=True))
     for path, body in BODIES.items():
         assert "no decode node" in refusal(door, body, path, 503)
     assert tokenized == []
