@@ -99,6 +99,7 @@ class RouterSettings:
     served_model_name: str | None = flag(None, "The name that clients use. Default: --model.")
     api_key: str | None = flag(None, "The bearer token that clients must send.")
     admin_key: str | None = flag(None, "The bearer token for /cluster. Not needed on a loopback address.")
+    workers: int = flag(1, "Router processes on the one port. Each can use a core.", min=1, max=256)
     max_requests: int = flag(8192, "The most requests under way at once. Beyond that, the answer is 429.", min=1)
     max_attempts: int = flag(4, "How often in a row a sequence is tried. The last retry has no prefill node.", min=1)
     log_requests: bool = flag(False, "Log a line for each generation request as it ends.")

@@ -2,9 +2,11 @@
 
 import os
 import sys
+from functools import partial
 
+from kvrelay.checkpoint.files import find_model
 from kvrelay.cli.flags import BOOTSTRAP, HOST, LOG_FORMAT, PORT, log_as
-from kvrelay.net.ports import bind, resolve
+from kvrelay.net.ports import bind_several, resolve
 from kvrelay.net.trust import Trust
 from kvrelay.settings import DEFAULT_MODEL, LogFormat, RouterSettings, TimingSettings, TrustSettings, flag
 
@@ -23,13 +25,22 @@ def router(
     """Run a router."""
     log_as("router", log_format)
     trust = Trust.of(trusting, resolve(host))
-    listener = bind(host, port)
+    listeners = bind_several(host, port, settings.workers)
     # `transformers` imports torch whenever it can, which would cost the router seconds and hundreds of megabytes.
     sys.modules["torch"] = None  # type: ignore[assignment]
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # it is given one text at a time; its threads only spin
     import uvloop
 
+    from kvrelay.launch.workers import run_workers
+    from kvrelay.router.seats import Seats
     from kvrelay.router.serve import serve
+    from kvrelay.router.text.tokenizer import Tokenizer
 
-    uvloop.run(serve(model, settings, timing, trust, listener, bootstrap, wait_for_nodes))
+    tokenizer = Tokenizer(find_model(model, weights=False))  # once, for all workers
+    serve_on = partial(serve, model, tokenizer, settings, timing, trust, bootstrap, wait_for_nodes)
+    if settings.workers == 1:
+        uvloop.run(serve_on(listeners[0]))
+    else:
+        seats = Seats(listeners, settings.max_requests)
+        run_workers(settings.workers, lambda index: uvloop.run(serve_on(*seats.take(index))), seats.close)

@@ -27,8 +27,9 @@ log.addFilter(_is_our_fault)
 @asynccontextmanager
 async def serving(app: web.Application, listener: socket.socket, grace: float = 0.1) -> AsyncIterator[None]:
     """On the way out, requests under way get `grace` seconds to finish. A client that leaves cancels its handler."""
-    # Connections inherit this. The kernel then ends one whose client has stopped reading, at no cost to any write.
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(STALL_SECONDS * 1000))
+    if listener.family != socket.AF_UNIX:
+        # Connections inherit this. The kernel then ends one whose client has stopped reading, at no cost to any write.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(STALL_SECONDS * 1000))
     runner = web.AppRunner(
         app,
         access_log=None,

@@ -56,13 +56,23 @@ def interface_with(address: str) -> str:
     raise StartupError(f"no network interface of this host has the address {address}")
 
 
-def bind(host: str, port: int) -> socket.socket:
+def bind(host: str, port: int, shared: bool = False) -> socket.socket:
     """Comes before anything slow, so that a busy port is reported at once. Port 0 picks a free one."""
     address = resolve(host)
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
     try:
-        return socket.create_server((address, port), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
+        return socket.create_server((address, port), family=family, reuse_port=shared)
     except OSError as error:
         raise StartupError(f"cannot listen on {host} port {port}: {os.strerror(error.errno or 0)}") from error
+
+
+def bind_several(host: str, port: int, count: int) -> list[socket.socket]:
+    """Listeners on one port, among which the kernel shares connections out."""
+    if count == 1:
+        return [bind(host, port)]
+    with bind(host, port) as alone:  # or we might join another program's listeners
+        port = alone.getsockname()[1]
+    return [bind(host, port, shared=True) for _ in range(count)]
 
 
 def keep_alive(line: socket.socket, seconds: int) -> None:

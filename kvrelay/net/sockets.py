@@ -20,7 +20,7 @@ MAX_QUEUED_MESSAGES = 100_000  # per connection
 MAX_MESSAGE_BYTES = 64 * 2**20
 
 # pyzmq's enums, and its helpers for multipart messages, cost several times what the calls themselves do.
-_EVENTS, _POLLIN, _NOBLOCK, _SNDMORE = map(int, (zmq.EVENTS, zmq.POLLIN, zmq.NOBLOCK, zmq.SNDMORE))
+_EVENTS, _POLLIN, _NOBLOCK, _SNDMORE = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.NOBLOCK), int(zmq.SNDMORE)
 _option: Any = zmq.Socket.get
 
 

@@ -5,10 +5,9 @@ import gc
 import secrets
 import socket
 import time
-from contextlib import closing
+from contextlib import closing, nullcontext
 
 from kvrelay.bootstrap.client import BootstrapClient
-from kvrelay.checkpoint.files import find_model
 from kvrelay.net.http import on_termination, serving
 from kvrelay.net.trust import Trust
 from kvrelay.protocol.addresses import is_loopback
@@ -16,6 +15,7 @@ from kvrelay.protocol.liveness import PROBE_SECONDS
 from kvrelay.router.api.admin import Admin
 from kvrelay.router.api.app import build_app
 from kvrelay.router.api.cluster import ClusterRoutes
+from kvrelay.router.api.crew import Crew
 from kvrelay.router.api.intake import Intake
 from kvrelay.router.api.logging_route import LoggingRoute
 from kvrelay.router.api.visits import Visits
@@ -24,6 +24,7 @@ from kvrelay.router.links import Links
 from kvrelay.router.observe.metrics import RouterMetrics
 from kvrelay.router.observe.observers import Observers
 from kvrelay.router.roster import Roster
+from kvrelay.router.seats import Seat
 from kvrelay.router.service import Service
 from kvrelay.router.text.tokenizer import Tokenizer
 from kvrelay.settings import RouterSettings, TimingSettings
@@ -33,14 +34,16 @@ _GC_THRESHOLD = 50_000  # objects; at the default of 700, one large step has its
 
 async def serve(
     model: str,
+    tokenizer: Tokenizer,
     settings: RouterSettings,
     timing: TimingSettings,
     trust: Trust,
-    listener: socket.socket,
     bootstrap_url: str,
     wait_for_nodes: int,
+    listener: socket.socket,
+    seat: Seat | None = None,
 ) -> None:
-    tokenizer = Tokenizer(find_model(model, weights=False))
+    """With a seat, as one of several workers."""
     links, bootstrap = Links(trust), BootstrapClient(bootstrap_url, trust)
     roster = Roster(links, timing.silence_seconds)
     dispatcher = Dispatcher(roster, tokenizer.digest, settings.max_attempts, _mint_room, time.monotonic)
@@ -49,17 +52,23 @@ async def serve(
     admin = Admin(settings.admin_key, is_loopback(listener.getsockname()[0]))
 
     metrics, observers = RouterMetrics(dispatcher), Observers(settings, tokenizer.decode)
-    cluster = ClusterRoutes(dispatcher, links, bootstrap, metrics, wait_for_nodes, admin)
-    intake = Intake(settings.max_requests, Visits(metrics, observers.all))
-    app = build_app(service, intake, [*cluster.routes(), *LoggingRoute(observers, admin).routes()], settings.api_key)
+    crew = Crew(seat, metrics, admin) if seat else None
+    totals, places = crew.totals if crew else None, seat.places if seat else None
+    cluster = ClusterRoutes(dispatcher, links, bootstrap, metrics, wait_for_nodes, admin, totals)
+    routes = [*cluster.routes(), *LoggingRoute(observers, admin).routes()]
+    intake = Intake(settings.max_requests, Visits(metrics, observers.all), places)
+    app = build_app(service, intake, [*map(crew.share, routes)] if crew else routes, settings.api_key)
     gc.freeze()  # a full collection over all that was imported would stall every stream
     gc.set_threshold(_GC_THRESHOLD)
 
-    terminated = on_termination()
+    terminated, grace = on_termination(), timing.drain_seconds + 1
     async with asyncio.TaskGroup() as group:
         duties = [group.create_task(bootstrap.watch(roster.follow)), group.create_task(_tick(dispatcher))]
         with closing(observers):
-            async with serving(app, listener, grace=timing.drain_seconds + 1):
+            async with (
+                crew.serving() if crew else nullcontext(),
+                serving(app, listener, grace),
+            ):
                 await terminated.wait()
                 loop = asyncio.get_running_loop()
                 loop.call_later(timing.drain_seconds, dispatcher.refuse_all, "the router is stopping")

@@ -2,6 +2,8 @@
 
 import asyncio
 import dataclasses
+from collections.abc import Awaitable, Callable
+from functools import partial
 from time import monotonic
 from typing import Any
 
@@ -20,7 +22,7 @@ from kvrelay.router.api.replies import json_reply
 from kvrelay.router.api.uploads import Uploads
 from kvrelay.router.dispatch import Dispatcher
 from kvrelay.router.links import Links
-from kvrelay.router.observe.metrics import RouterMetrics, state_of
+from kvrelay.router.observe.metrics import RouterMetrics, Totals, state_of
 from kvrelay.router.roster import NodeView
 
 ROLE_SECONDS = 10.0  # for a node to serve in its new role, before the answer is 202
@@ -40,10 +42,12 @@ class ClusterRoutes:
         metrics: RouterMetrics,
         wait_for_nodes: int,
         admin: Admin,
+        totals: Callable[[], Awaitable[Totals]] | None = None,
     ) -> None:
+        """`totals` are those of all workers, if there are several."""
         self._dispatcher, self._links, self._bootstrap = dispatcher, links, bootstrap
         self._metrics, self._awaited_nodes = metrics, wait_for_nodes
-        self._admin = admin
+        self._admin, self._totals = admin, totals or metrics.totals
         self._changing: set[NodeView] = set()  # told to, but their reports may not show it yet
 
     def routes(self) -> list[web.RouteDef]:
@@ -66,7 +70,7 @@ class ClusterRoutes:
         return web.Response()
 
     async def _scrape(self, request: web.Request) -> web.Response:
-        own = Collected(self._metrics.collect)
+        own = Collected(partial(self._metrics.collect, await self._totals()))
         if request.query.get("nodes") == "0":
             return metrics_reply(own)
         await self._links.ask([node.name for node in self._answering()], Probe())
@@ -78,7 +82,9 @@ class ClusterRoutes:
         await self._links.ask([node.name for node in self._answering()], Probe())
         bootstrap = {"url": self._bootstrap.url, "pid": self._bootstrap.server_pid}
         nodes = [_describe(node) for node in sorted(self._answering(), key=lambda node: node.record.id)]
-        return json_reply({"bootstrap": bootstrap, **dataclasses.asdict(self._dispatcher.counts), "nodes": nodes})
+        counts = (await self._totals()).counts
+        retries = {name: counts[name] for name in dataclasses.asdict(self._dispatcher.counts)}
+        return json_reply({"bootstrap": bootstrap, **retries, "nodes": nodes})
 
     async def _drain(self, request: web.Request) -> web.Response:
         node = self._named(request.match_info["id"])

@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from multiprocessing.synchronize import Semaphore
 from typing import Any
 
 from aiohttp import web
@@ -27,13 +28,15 @@ Plan = Callable[[dict[str, Any], str], Awaitable[Job]]  # a route's way of readi
 
 
 class Intake:
-    def __init__(self, max_requests: int, visits: Visits) -> None:
+    def __init__(self, max_requests: int, visits: Visits, places: Semaphore | None = None) -> None:
+        """`places` counts the requests that several workers may still take between them."""
         self.requests, self.uploads, self.visits = 0, Uploads(), visits
         self._max_requests, self._outbox = max_requests, Outbox()
+        self._places = places
 
     def handler(self, plan: Plan, error_format: ErrorFormat) -> Handler:
         async def handle(request: web.Request) -> web.StreamResponse:
-            if self.requests >= self._max_requests:
+            if self.requests >= self._max_requests or (self._places and not self._places.acquire(block=False)):
                 raise RequestError(f"the router has its limit of {self._max_requests} requests under way", 429)
             self.requests += 1
             try:
@@ -47,6 +50,8 @@ class Intake:
                 return await whole_reply(request, job.whole())
             finally:
                 self.requests -= 1
+                if self._places:
+                    self._places.release()
 
         return handle
 

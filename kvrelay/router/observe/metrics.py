@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from itertools import product
 
+from msgspec import Struct
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
 from kvrelay.router.dispatch import Dispatcher
-from kvrelay.router.observe.tally import Tally
+from kvrelay.router.observe.tally import Histogram, Tally
 from kvrelay.router.observe.timeline import STAGES
 from kvrelay.router.observe.visit import CLIENT_LEFT, Visit
 from kvrelay.router.roster import NodeView
@@ -23,6 +24,11 @@ _COUNTERS = {
     "local_retries": "Retries without a prefill node.",
     "rested": "First attempts without a prefill node, as their pairs were resting.",
 }
+_LATENCIES = {
+    "time_to_first_token": "From a request's head to a sequence's first token.",
+    "inter_token_latency": "Between a sequence's tokens, as they reach the router.",
+    "e2e_request_latency": "From head to last byte, of the requests that succeeded.",
+}
 _STATUSES = 200, 400, 429, CLIENT_LEFT, 500, 503  # shown from 0 on, or `rate` would miss the first of each
 _STATES = "starting", "ready", "draining", "lost"
 
@@ -31,6 +37,21 @@ def state_of(node: NodeView) -> str:
     if node.report is None:
         return "starting"
     return "lost" if node.lost else "draining" if node.report.draining else "ready"
+
+
+class Totals(Struct, frozen=True):
+    """All that adds up over a router's workers."""
+
+    counts: dict[str, int]
+    statuses: dict[int, int]
+    histograms: dict[str, Histogram]
+
+    def __add__(self, other: "Totals") -> "Totals":
+        return Totals(
+            {name: count + other.counts[name] for name, count in self.counts.items()},
+            {each: self.statuses.get(each, 0) + other.statuses.get(each, 0) for each in self.statuses | other.statuses},
+            {name: histogram + other.histograms[name] for name, histogram in self.histograms.items()},
+        )
 
 
 class RouterMetrics:
@@ -58,40 +79,45 @@ class RouterMetrics:
                 if breakdown.prefill_node or stage != "transfer":
                     tally.add(getattr(breakdown, stage))
 
-    def collect(self) -> Iterator[Metric]:
-        yield from self._histograms()
-        yield from self._counters()
-        yield from self._gauges()
+    async def totals(self) -> Totals:
+        """Of this worker."""
+        counts = {name: self._tokens[name] for name in _COUNTERS} | asdict(self._dispatcher.counts)
+        counts |= {"num_aborted_requests": self._statuses[CLIENT_LEFT], "in_flight": self.in_flight}
+        latencies = zip(_LATENCIES, (self.to_first_token, self.between_tokens, self._end_to_end), strict=True)
+        histograms = {name: tally.read() for name, tally in (*latencies, *self._stages.items())}
+        return Totals(counts, dict(self._statuses), histograms)
 
-    def _histograms(self) -> Iterator[Metric]:
-        for name, tally, text in (
-            ("time_to_first_token", self.to_first_token, "From a request's head to a sequence's first token."),
-            ("inter_token_latency", self.between_tokens, "Between a sequence's tokens, as they reach the router."),
-            ("e2e_request_latency", self._end_to_end, "From head to last byte, of the requests that succeeded."),
-        ):
-            yield HistogramMetricFamily(f"kvrelay_{name}_seconds", text, *tally.read())
-        stages = HistogramMetricFamily(
-            "kvrelay_per_stage_req_latency_seconds", "A sequence's time in each stage.", labels=["stage"]
-        )
-        for stage, tally in self._stages.items():
-            stages.add_metric([stage], *tally.read())
-        yield stages
+    def collect(self, totals: Totals) -> Iterator[Metric]:
+        yield from _histograms(totals.histograms)
+        yield from _counters(totals)
+        yield from self._gauges(totals.counts)
 
-    def _counters(self) -> Iterator[Metric]:
-        requests = CounterMetricFamily("kvrelay_num_requests", "Generation requests that ended.", labels=["status"])
-        for status, count in sorted(self._statuses.items()):
-            requests.add_metric([str(status)], count)
-        yield requests
-        values = dict(self._tokens, **asdict(self._dispatcher.counts), num_aborted_requests=self._statuses[CLIENT_LEFT])
-        for name, text in _COUNTERS.items():
-            yield CounterMetricFamily(f"kvrelay_{name}", text, values.get(name, 0))
-
-    def _gauges(self) -> Iterator[Metric]:
-        yield GaugeMetricFamily("kvrelay_requests_in_flight", "Generation requests under way.", self.in_flight)
-        hit_rate = self._tokens["cached_tokens"] / max(1, self._tokens["prompt_tokens"])
+    def _gauges(self, counts: dict[str, int]) -> Iterator[Metric]:
+        yield GaugeMetricFamily("kvrelay_requests_in_flight", "Generation requests under way.", counts["in_flight"])
+        hit_rate = counts["cached_tokens"] / max(1, counts["prompt_tokens"])
         yield GaugeMetricFamily("kvrelay_cache_hit_rate", "The cached share of all prompt tokens so far.", hit_rate)
         nodes = GaugeMetricFamily("kvrelay_nodes", "The nodes that this router knows of.", labels=["role", "state"])
         known: list[object] = [(node.record.role, state_of(node)) for node in self._dispatcher.roster.nodes.values()]
         for labels in product(("prefill", "decode"), _STATES):
             nodes.add_metric(labels, known.count(labels))
         yield nodes
+
+
+def _histograms(histograms: dict[str, Histogram]) -> Iterator[Metric]:
+    for name, text in _LATENCIES.items():
+        yield HistogramMetricFamily(f"kvrelay_{name}_seconds", text, histograms[name].buckets, histograms[name].seconds)
+    stages = HistogramMetricFamily(
+        "kvrelay_per_stage_req_latency_seconds", "A sequence's time in each stage.", labels=["stage"]
+    )
+    for stage in STAGES:
+        stages.add_metric([stage], histograms[stage].buckets, histograms[stage].seconds)
+    yield stages
+
+
+def _counters(totals: Totals) -> Iterator[Metric]:
+    requests = CounterMetricFamily("kvrelay_num_requests", "Generation requests that ended.", labels=["status"])
+    for status, count in sorted(totals.statuses.items()):
+        requests.add_metric([str(status)], count)
+    yield requests
+    for name, text in _COUNTERS.items():
+        yield CounterMetricFamily(f"kvrelay_{name}", text, totals.counts[name])

@@ -17,7 +17,8 @@ class Observers:
         folder = _folder("--dump-requests-folder", settings.dump_requests_folder)
         self.dump_root = _folder("--dump-requests-root", settings.dump_requests_root) or folder
         self.log = RequestLog(decode, settings.log_requests, settings.log_requests_level)
-        self.dumps = Dumps(decode, folder, settings.dump_requests_threshold, settings.dump_requests_gib * GIB)
+        most_bytes = settings.dump_requests_gib * GIB / settings.workers
+        self.dumps = Dumps(decode, folder, settings.dump_requests_threshold, most_bytes)
         self.all: list[Callable[[Visit], None]] = [self.log.observe, self.dumps.observe]
         self._closers = [self.dumps.close]
         if settings.otlp_endpoint:

@@ -2,8 +2,10 @@
 
 from bisect import bisect_left
 from itertools import accumulate
+from operator import add
 
 import numpy as np
+from msgspec import Struct
 
 _DECADES = [float(f"{step}e{power}") for power in range(-3, 3) for step in (1, 1.5, 2, 3, 5, 7)]
 BOUNDS = tuple(seconds for seconds in _DECADES if seconds <= 300)
@@ -29,7 +31,19 @@ class Tally:
             self._counts = (counts + self._counts).tolist()
             self._seconds += float(seconds.sum())
 
-    def read(self) -> tuple[list[tuple[str, float]], float]:
-        """The cumulative buckets, and the sum."""
+    def read(self) -> "Histogram":
         self.sort()
-        return list(zip([*map(str, BOUNDS), "+Inf"], accumulate(self._counts), strict=True)), self._seconds
+        return Histogram(tuple(self._counts), self._seconds)
+
+
+class Histogram(Struct, frozen=True):
+    counts: tuple[int, ...]  # up to each of `BOUNDS`, and beyond
+    seconds: float
+
+    def __add__(self, other: "Histogram") -> "Histogram":
+        return Histogram(tuple(map(add, self.counts, other.counts)), self.seconds + other.seconds)
+
+    @property
+    def buckets(self) -> list[tuple[str, float]]:
+        """Cumulative."""
+        return list(zip([*map(str, BOUNDS), "+Inf"], accumulate(self.counts), strict=True))

@@ -76,7 +76,6 @@ class Timeline:
         total = self.ended - self.began
         parts = timing.queue, timing.prefill_queue, timing.prefill, timing.transfer, decode, lost
         # Rounding to a number of digits goes through text, and is ten times as slow.
-        seconds: list[Any] = [
-            round(part * 1e6) / 1e6 if part > 0 else 0.0 for part in (*parts, total - sum(parts), total)
-        ]
-        return Breakdown(*[*seconds, len(self.legs), prefill_node, self.legs[-1].decode if self.legs else None])
+        fields: list[Any] = [round(max(0.0, part) * 1e6) / 1e6 for part in (*parts, total - sum(parts), total)]
+        fields += len(self.legs), prefill_node, self.legs[-1].decode if self.legs else None
+        return Breakdown(*fields)

@@ -1,0 +1,57 @@
+"""Runs one part as several forked processes, which start, stop and fail together."""
+
+import multiprocessing
+import os
+import signal
+import sys
+from collections.abc import Callable
+from multiprocessing.connection import wait
+from multiprocessing.process import BaseProcess
+
+from kvrelay.launch.child import die_with
+from kvrelay.protocol.errors import StartupError
+
+_SIGNALS = signal.SIGINT, signal.SIGTERM
+
+
+def run_workers(count: int, work: Callable[[int], None], once_forked: Callable[[], None]) -> None:
+    """Calls `work` with each index. SIGINT or SIGTERM becomes a SIGTERM to all; after that, Ctrl-C kills them."""
+    forking, parent = multiprocessing.get_context("fork"), os.getpid()
+    last_words = forking.SimpleQueue()
+
+    def main(index: int) -> None:
+        die_with(parent)
+        os.setsid()  # so that Ctrl-C reaches only the parent
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
+        try:
+            work(index)
+        except StartupError as error:
+            last_words.put(str(error))
+            sys.exit(1)
+
+    def stop(*_: object) -> None:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        for worker in running:
+            worker.terminate()
+
+    running: list[BaseProcess] = [forking.Process(target=main, args=[n], name=f"worker {n}") for n in range(count)]
+    signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
+    for worker in running:
+        worker.start()
+    once_forked()
+    for number in _SIGNALS:
+        signal.signal(number, stop)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
+
+    while running:
+        ready = wait([worker.sentinel for worker in running])
+        ended = next(worker for worker in running if worker.sentinel in ready)
+        ended.join()
+        running.remove(ended)
+        if (code := ended.exitcode or 0) not in (0, -signal.SIGTERM):  # that signal ends one that is still starting
+            for worker in running:
+                worker.kill()
+                worker.join()
+            fate = f"was killed by signal {-code}" if code < 0 else f"exited with {code}"
+            raise StartupError(f"{ended.name} {fate}" if last_words.empty() else last_words.get())
+        stop()

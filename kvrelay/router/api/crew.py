@@ -1,0 +1,95 @@
+"""Makes a router's workers answer as one. To the nodes, each is a router of its own."""
+
+import asyncio
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
+from functools import partial
+from http import HTTPStatus
+
+import aiohttp
+import msgspec
+from aiohttp import web
+
+from kvrelay.net.http import serving
+from kvrelay.protocol.errors import RequestError
+from kvrelay.router.api import logging_route, openai
+from kvrelay.router.api.admin import Admin
+from kvrelay.router.api.replies import Handler, encode, error_reply, json_reply
+from kvrelay.router.api.uploads import Uploads
+from kvrelay.router.observe.metrics import RouterMetrics, Totals
+from kvrelay.router.seats import Seat
+
+ANSWER_SECONDS = 15.0  # more than any route waits by itself
+
+_ALL, _FIRST = slice(None), slice(1)
+# Which workers answer a route, and whether it is the operator's. Any other is answered by the worker that gets it.
+_SHARED = {
+    "/health": (_ALL, False),
+    "/ready": (_ALL, False),
+    logging_route.PATH: (_ALL, True),
+    "/cluster/nodes/{id}/role": (_FIRST, True),  # one must know of all changes, to keep the last decode node
+}
+
+
+class Crew:
+    def __init__(self, seat: Seat, metrics: RouterMetrics, admin: Admin) -> None:
+        self._local, self._addresses, self._metrics, self._admin = seat.local, seat.addresses, metrics, admin
+        self._app = web.Application(middlewares=[_telling_errors])
+        self._app.router.add_get("/totals", self._own_totals)
+
+    def serving(self) -> AbstractAsyncContextManager[None]:
+        """The other workers, once all routes are shared."""
+        return serving(self._app, self._local)
+
+    def share(self, route: web.RouteDef) -> web.RouteDef:
+        """The route as the router's port should have it."""
+        if route.path not in _SHARED:
+            return route
+        self._app.add_routes([route])
+        workers, is_admin = _SHARED[route.path]
+        relay: Handler = partial(_relay, self._addresses[workers])
+        return web.route(route.method, route.path, self._admin.only(relay) if is_admin else relay, **route.kwargs)
+
+    async def totals(self) -> Totals:
+        replies = await asyncio.gather(*(_ask(address, "GET", "/totals") for address in self._addresses))
+        first, *others = (msgspec.json.decode(body, type=Totals) for _, body in replies)
+        return sum(others, first)
+
+    async def _own_totals(self, _request: web.Request) -> web.Response:
+        return json_reply(await self._metrics.totals())
+
+
+async def _relay(addresses: Sequence[str], request: web.Request) -> web.Response:
+    """To each worker in turn, until one refuses."""
+    body = None
+    if request.body_exists:
+        async with Uploads().read(request) as fields:
+            body = encode(fields)
+    headers = {name: request.headers[name] for name in ["Authorization"] if name in request.headers}
+    for address in addresses:
+        status, answer = await _ask(address, request.method, request.rel_url.raw_path_qs, body, headers)
+        if status >= HTTPStatus.BAD_REQUEST:
+            break
+    return web.Response(status=status, body=answer, content_type="application/json")
+
+
+async def _ask(
+    address: str, method: str, path: str, body: bytes | None = None, headers: Mapping[str, str] | None = None
+) -> tuple[int, bytes]:
+    connector, limit = aiohttp.UnixConnector(address), aiohttp.ClientTimeout(ANSWER_SECONDS)
+    try:
+        async with (
+            aiohttp.ClientSession(connector=connector, timeout=limit) as session,
+            session.request(method, f"http://worker{path}", data=body, headers=headers) as reply,
+        ):
+            return reply.status, await reply.read()
+    except (aiohttp.ClientError, TimeoutError) as error:
+        raise RequestError("one of the router's workers does not answer", HTTPStatus.SERVICE_UNAVAILABLE) from error
+
+
+@web.middleware
+async def _telling_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
+    try:
+        return await handler(request)
+    except RequestError as error:
+        return error_reply(error, openai.error_body)

@@ -1,0 +1,151 @@
+"""Real routers with several workers, in front of mock nodes."""
+
+import asyncio
+import json
+import os
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AsyncExitStack, ExitStack, closing, contextmanager
+from http.client import HTTPConnection
+
+import psutil
+import pytest
+import uvloop
+
+from kvrelay.bench.router_mocks import MockNodes, Script
+from kvrelay.net.ports import bind_several
+from kvrelay.net.trust import NO_TRUST
+from kvrelay.protocol.errors import StartupError
+from tests.router.api.door import scrape
+from tests.support.cluster import Client, Part, events, eventually, frozen, generate_body
+
+WORKERS, MAX_REQUESTS = 3, 40  # so many connections all but certainly reach every worker
+
+
+@pytest.fixture(scope="module")
+def nodes(chat_model):
+    mocks, loop, stack = MockNodes(2, Script(chat_model), NO_TRUST), uvloop.new_event_loop(), AsyncExitStack()
+    mocks.bootstrap = loop.run_until_complete(stack.enter_async_context(mocks.running()))
+    mocks.step_soon = lambda: loop.call_soon_threadsafe(mocks.step)
+    (thread := threading.Thread(target=loop.run_forever)).start()
+    yield mocks
+    asyncio.run_coroutine_threadsafe(stack.aclose(), loop).result()
+    loop.call_soon_threadsafe(loop.stop)
+    thread.join()
+    loop.close()
+
+
+@contextmanager
+def started(model, nodes):
+    flags = {"workers": WORKERS, "max_requests": MAX_REQUESTS, "admin_key": "key", "wait_for_nodes": 2}
+    with Part("router", model=model, bootstrap=nodes.bootstrap, port=0, **flags) as part:
+        parent = psutil.Process(part.process.pid)
+        eventually(lambda: len(parent.children()) == WORKERS)
+        workers = parent.children()
+        [port] = {line.laddr.port for each in workers for line in each.net_connections() if line.status == "LISTEN"}
+        client = Client(port, admin_key="key")
+        client.part, client.workers = part, workers
+        eventually(lambda: client.status("/ready") == 200)
+        yield client
+    eventually(lambda: not any(map(is_alive, workers)))  # the parent has been killed
+
+
+def is_alive(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+@pytest.fixture(scope="module")
+def router(chat_model, nodes):
+    with started(chat_model, nodes) as client:
+        yield client
+
+
+@contextmanager
+def full(router):
+    """Streams that have had the first of their two tokens."""
+    with ExitStack() as stack:
+        lines = [stack.enter_context(closing(HTTPConnection("127.0.0.1", router.port))) for _ in range(MAX_REQUESTS)]
+        for line in lines:
+            line.request("POST", "/generate", json.dumps(generate_body("a", 2) | {"stream": True}))
+        replies = [line.getresponse() for line in lines]
+        for worker in router.workers:
+            assert any(line.raddr and line.laddr.port == router.port for line in worker.net_connections())
+        yield replies
+
+
+def assert_whole(replies):
+    assert [len(events(reply.read())[-1]["output_ids"]) for reply in replies] == [2] * MAX_REQUESTS
+
+
+def test_the_limit_on_requests_and_the_metrics_cover_all_workers(router, nodes):
+    before = scrape(router)
+    for _ in range(2):
+        with full(router) as replies:
+            assert {router.call("/generate", generate_body("a", 1))[0] for _ in range(5)} == {429}
+            assert scrape(router)["requests_in_flight"] == MAX_REQUESTS
+            assert len({reply.headers["X-Request-Id"] for reply in replies}) == MAX_REQUESTS
+            nodes.step_soon()
+            assert_whole(replies)
+        eventually(lambda: not scrape(router)["requests_in_flight"])
+    gained = {"num_requests_total{200}": 80, "num_requests_total{429}": 10, "generation_tokens_total": 160}
+    gained |= {"inter_token_latency_seconds_bucket{+Inf}": 80, "nodes{decode,ready}": 0}
+    after = scrape(router)
+    assert {name: after[name] - before[name] for name in gained} == gained
+    assert (router.call("/cluster")[1]["retries"], len(router.nodes())) == (0, 2)
+
+
+def test_a_change_of_logging_reaches_all_workers(router):
+    assert Client(router.port).call("/configure_logging", {"log_requests": True})[0] == 401
+    assert router.call("/configure_logging", {"log_requests": True, "log_level": "loud"})[0] == 400
+    assert router.post("/configure_logging", {"log_requests": True})["log_requests"]
+    for _ in range(MAX_REQUESTS):
+        router.generate("a", 1)
+    eventually(lambda: router.part.output().count("a request ended") == MAX_REQUESTS)
+
+
+def test_a_change_of_role_is_judged_as_by_one_router(router):
+    decode = next(name for name in router.nodes() if name.startswith("decode"))
+    assert router.call(f"/cluster/nodes/{decode}/role", {"role": "decode"})[1]["id"] == decode
+    assert router.call(f"/cluster/nodes/{decode}/role", {"role": "prefill"})[0] == 409
+
+
+def test_it_is_neither_ready_nor_healthy_while_a_worker_is_frozen(router):
+    with ThreadPoolExecutor(10) as threads:
+        with frozen(router.workers[-1].pid):
+            asked = [threads.submit(router.status, path) for path in ["/ready", "/health"] * 5]
+            with pytest.raises(TimeoutError):
+                asked[0].result(0.5)
+            assert not any(each.done() for each in asked)
+        assert {each.result() for each in asked} == {200}
+
+
+def test_a_port_that_workers_share_is_busy_for_others(router):
+    with pytest.raises(StartupError, match="in use"):
+        bind_several("127.0.0.1", router.port, 2)
+
+
+def test_sigterm_closes_the_port_and_drains_all_workers(chat_model, nodes):
+    with started(chat_model, nodes) as router, full(router) as replies:
+        router.part.process.terminate()
+        eventually(lambda: all(router.status("/v1/models") is None for _ in range(MAX_REQUESTS)))
+        nodes.step_soon()
+        assert_whole(replies)
+        assert (router.part.process.wait(), router.part.output()) == (0, "")
+
+
+def test_a_worker_that_dies_takes_the_router_with_it(chat_model, nodes):
+    with started(chat_model, nodes) as router:
+        os.kill(router.workers[1].pid, signal.SIGKILL)
+        assert router.part.process.wait() == 1
+        assert "was killed by signal 9" in router.part.output()
+
+
+def test_why_workers_cannot_start_is_said_once(chat_model):
+    with Part("router", model=chat_model, port=0, workers=WORKERS, bootstrap="no such thing") as part:
+        assert part.process.wait() == 1
+        [line] = part.output().splitlines()
+        assert "--bootstrap" in line
