@@ -1,12 +1,12 @@
 """Makes a router's workers answer as one. To the nodes, each is a router of its own."""
 
 import asyncio
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractAsyncContextManager
+import socket
+from collections.abc import Sequence
+from contextlib import AbstractAsyncContextManager, suppress
 from functools import partial
 from http import HTTPStatus
 
-import aiohttp
 import msgspec
 from aiohttp import web
 
@@ -61,30 +61,31 @@ class Crew:
 
 async def _relay(addresses: Sequence[str], request: web.Request) -> web.Response:
     """To each worker in turn, until one refuses."""
-    body = None
+    body, credentials = b"", request.headers.get("Authorization", "")
     if request.body_exists:
         async with Uploads().read(request) as fields:
             body = encode(fields)
-    headers = {name: request.headers[name] for name in ["Authorization"] if name in request.headers}
     for address in addresses:
-        status, answer = await _ask(address, request.method, request.rel_url.raw_path_qs, body, headers)
+        status, answer = await _ask(address, request.method, request.rel_url.raw_path_qs, body, credentials)
         if status >= HTTPStatus.BAD_REQUEST:
             break
     return web.Response(status=status, body=answer, content_type="application/json")
 
 
-async def _ask(
-    address: str, method: str, path: str, body: bytes | None = None, headers: Mapping[str, str] | None = None
-) -> tuple[int, bytes]:
-    connector, limit = aiohttp.UnixConnector(address), aiohttp.ClientTimeout(ANSWER_SECONDS)
-    try:
-        async with (
-            aiohttp.ClientSession(connector=connector, timeout=limit) as session,
-            session.request(method, f"http://worker{path}", data=body, headers=headers) as reply,
-        ):
-            return reply.status, await reply.read()
-    except (aiohttp.ClientError, TimeoutError) as error:
-        raise RequestError("one of the router's workers does not answer", HTTPStatus.SERVICE_UNAVAILABLE) from error
+async def _ask(address: str, method: str, path: str, body: bytes = b"", credentials: str = "") -> tuple[int, bytes]:
+    """The status and the body. Under uvloop, aiohttp's client cannot dial an abstract socket."""
+    head = f"{method} {path} HTTP/1.0\r\nAuthorization: {credentials}\r\nContent-Length: {len(body)}\r\n\r\n"
+    loop, reply = asyncio.get_running_loop(), b""
+    with suppress(OSError), socket.socket(socket.AF_UNIX) as line:
+        line.setblocking(False)
+        line.connect(address)  # a local one is made or refused at once
+        async with asyncio.timeout(ANSWER_SECONDS):
+            await loop.sock_sendall(line, head.encode(errors="surrogateescape") + body)
+            while piece := await loop.sock_recv(line, 2**16):
+                reply += piece
+        if reply:
+            return int(reply.split(maxsplit=2)[1]), reply.partition(b"\r\n\r\n")[2]
+    raise RequestError("one of the router's workers does not answer", HTTPStatus.SERVICE_UNAVAILABLE)
 
 
 @web.middleware
