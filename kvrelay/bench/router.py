@@ -2,17 +2,14 @@
 
 import asyncio
 import logging
-from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
 from functools import partial
 from pathlib import Path
-from statistics import median
 
 import uvloop
-from rich.console import Console
-from rich.table import Table
 
+from kvrelay.bench.results import Figure
 from kvrelay.bench.router_clients import crowd
 from kvrelay.bench.router_mocks import Script
 from kvrelay.bench.router_rigs import Rig, ours, peer
@@ -26,30 +23,29 @@ _TOKENS_A_SECOND = 10_000  # over all open streams, which two cores carry beside
 _TRIAL_SECONDS = 120
 
 Trial = Callable[[], Awaitable[float]]
-Trials = dict[tuple[str, str], Trial]  # by row and column
-Figures = dict[tuple[str, str], list[float]]
+Trials = dict[str, dict[str, Trial]]  # by name, then by router
 
 
-def run(folder: Path, repeats: int, peer_python: str | None = None) -> None:
+def run(folder: Path, repeats: int, peer_python: str | None = None) -> list[Figure]:
     """`folder` has a tokenizer with a chat template. `peer_python` is an interpreter that has `sglang_router`."""
-    show(uvloop.run(_measure(Script(folder), repeats, peer_python)))
+    return uvloop.run(_measure(Script(folder), repeats, peer_python))
 
 
-async def _measure(script: Script, repeats: int, peer_python: str | None) -> Figures:
+async def _measure(script: Script, repeats: int, peer_python: str | None) -> list[Figure]:
     async with AsyncExitStack() as stack:
         rigs = {OURS: await stack.enter_async_context(ours(script, 4))}
         if peer_python:
             rigs[PEER] = await stack.enter_async_context(peer(script, 4, peer_python))
-        trials: Trials = {("µs a token, 64 whole streams", name): partial(whole_streams, rigs[name]) for name in rigs}
+        trials: Trials = {"64 whole streams": {name: partial(whole_streams, rig) for name, rig in rigs.items()}}
         for streams in (100, 1000, 5000):
-            trials[f"µs a token, {streams:,} open streams", OURS] = partial(open_streams, rigs[OURS], streams)
-        figures = await take_turns(trials, repeats)
+            trials[f"{streams:,} open streams"] = {OURS: partial(open_streams, rigs[OURS], streams)}
+        figures = await _take_turns(trials, "µs a token", repeats)
 
-        trials = {("µs a request, 4 nodes", name): partial(short_requests, rigs[name]) for name in rigs}
+        trials = {"4 nodes": {name: partial(short_requests, rig) for name, rig in rigs.items()}}
         for nodes in (40, 400):
             rig = await stack.enter_async_context(ours(script, nodes))
-            trials[f"µs a request, {nodes} nodes", OURS] = partial(short_requests, rig)
-        return figures | await take_turns(trials, repeats)
+            trials[f"{nodes} nodes"] = {OURS: partial(short_requests, rig)}
+        return figures + await _take_turns(trials, "µs a request", repeats)
 
 
 async def whole_streams(rig: Rig, streams: int = _CONNECTIONS, tokens: int = 256) -> float:
@@ -101,23 +97,14 @@ async def _quiet(rig: Rig) -> None:
         await asyncio.sleep(0.05)
 
 
-async def take_turns(trials: Trials, repeats: int) -> Figures:
+async def _take_turns(trials: Trials, unit: str, repeats: int) -> list[Figure]:
     """So that a noisy machine disturbs them alike."""
-    figures: Figures = defaultdict(list)
-    for _ in range(repeats):
-        for (row, column), trial in trials.items():
+    figures = [Figure(name, unit, {router: [] for router in each}) for name, each in trials.items()]
+    for figure in figures * repeats:
+        for router, runs in figure.runs.items():
             try:
-                figures[row, column].append(await asyncio.wait_for(trial(), _TRIAL_SECONDS))
+                runs.append(await asyncio.wait_for(trials[figure.name][router](), _TRIAL_SECONDS))
             except TimeoutError:
-                raise StartupError(f"{column} has not answered within {_TRIAL_SECONDS} s: {row}") from None
-            log.info("%s, %s: %.1f", row, column, figures[row, column][-1])
+                raise StartupError(f"{router} has not answered within {_TRIAL_SECONDS} s: {figure.name}") from None
+            log.info("%s, %s: %.1f %s", figure.name, router, runs[-1], unit)
     return figures
-
-
-def show(figures: Figures) -> None:
-    rows, columns = (dict.fromkeys(names) for names in zip(*figures, strict=True))
-    table = Table("", *columns, box=None, padding=(0, 2))
-    for row in rows:
-        cells = (figures.get((row, column)) for column in columns)
-        table.add_row(row, *(f"{median(c):,.1f} ({min(c):,.1f} to {max(c):,.1f})" if c else "" for c in cells))
-    Console(width=160).print(table)

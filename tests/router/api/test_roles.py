@@ -5,6 +5,7 @@ from msgspec.structs import replace
 
 from kvrelay.protocol.messages import ChangeRole
 from kvrelay.router.api import cluster
+from kvrelay.router.ranking import Ranking
 from kvrelay.router.roster import NodeView
 from tests.support.cluster import eventually
 from tests.support.fakes import record
@@ -17,7 +18,9 @@ def join(door):
     def join(name, role, incarnation=None, draining=False, tokenizer=None):
         report = replace(eventually(lambda: nodes["d"].report), draining=draining)
         entry = record(incarnation or name, role, tokenizer=tokenizer or nodes["d"].record.fingerprint.tokenizer)
-        nodes[incarnation or name] = NodeView(replace(entry, id=name), report)
+        ranking = door.dispatcher.roster.rankings.get(entry.fingerprint.tokenizer) if role == "decode" else None
+        node = nodes[incarnation or name] = NodeView(replace(entry, id=name), ranking=ranking or Ranking())
+        node.note(report)
 
     yield join
     for name in nodes.keys() - {"d"}:
