@@ -19,10 +19,12 @@ class WorkloadSettings:
         None,
         "Comma-separated. Default: single,batch32,batch128,prefill,mixed on a GPU, and short1,short16 on a CPU. "
         "Also sampled128, long1, second and interference. "
-        "transfer, given alone, measures hand-offs beside the bare transfer library.",
+        "transfer, given alone, measures hand-offs beside the bare transfer library. "
+        "router and router-workers, each given alone, measure a router against mock nodes.",
     )
     repeats: int = flag(3, "Runs of each workload; the median is reported.", min=1)
     transformers: bool = flag(False, "Also time transformers' generate on short1 and short16, run for run.")
+    peer_python: str | None = flag(None, "For the router workload: a Python that has sglang-router, to measure beside.")
 
 
 @dataclass(frozen=True)

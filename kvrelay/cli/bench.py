@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Iterable
 from dataclasses import asdict, fields, replace
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from kvrelay.bench.settings import (
     LoadSettings,
@@ -20,6 +20,9 @@ from kvrelay.checkpoint.files import find_model
 from kvrelay.cli.flags import log_as
 from kvrelay.protocol.errors import StartupError
 from kvrelay.settings import DEFAULT_MODEL, ClusterSettings, NodeSettings, flag
+
+if TYPE_CHECKING:
+    from kvrelay.bench.results import Figure
 
 T = TypeVar("T", LoadSettings, OutputSettings)
 
@@ -62,6 +65,8 @@ def bench(
         _refuse(_given(named), f"with {_spelt(next(iter(_given(server, load))))}")
     elif "interference" not in (named.workloads or ""):
         _refuse(_given(wanted), "to these workloads")
+    if named.workloads != "router":
+        _refuse(_given(named).keys() & {"peer_python"}, "without --workloads router")
 
     with tempfile.TemporaryDirectory(prefix="kvrelay-bench-") as scratch:
         served = _shaped(node, shape, Path(scratch)) if shape else node
@@ -74,6 +79,9 @@ def bench(
 
             config = read_config(find_model(served.model, weights=False))
             results = Results(targets, figures=transfer.run(cluster, served, config, named.repeats))
+        elif named.workloads in ("router", "router-workers"):
+            _refuse([*of_cluster.keys() - {"model"}, *_given(named).keys() & {"transformers"}], "to mock nodes")
+            results = Results(targets, figures=_of_router(find_model(node.model, weights=False), named))
         else:
             from kvrelay.bench import run
 
@@ -87,6 +95,14 @@ def bench(
         raise StartupError(f"interrupted after {results.loads[-1].title}")
     if failed := sum(sum(each.failures.values()) for each in results.loads):
         raise StartupError(f"{failed:,} of {sum(len(each.outcomes) for each in results.loads):,} requests failed")
+
+
+def _of_router(folder: Path, named: WorkloadSettings) -> "list[Figure]":
+    from kvrelay.bench import router, router_workers
+
+    if named.workloads == "router":
+        return router.run(folder, named.repeats, named.peer_python)
+    return router_workers.run(folder, named.repeats)
 
 
 def _shaped(node: NodeSettings, shape: str, folder: Path) -> NodeSettings:
