@@ -113,7 +113,7 @@ def test_a_change_of_role_is_judged_as_by_one_router(router):
     assert router.call(f"/cluster/nodes/{decode}/role", {"role": "prefill"})[0] == 409
 
 
-def test_it_is_neither_ready_nor_healthy_while_a_worker_is_frozen(router):
+def test_it_says_that_it_is_ready_or_healthy_only_once_every_worker_has(router):
     with ThreadPoolExecutor(10) as threads:
         with frozen(router.workers[-1].pid):
             asked = [threads.submit(router.status, path) for path in ["/ready", "/health"] * 5]
@@ -144,6 +144,7 @@ def test_a_worker_that_dies_takes_the_router_with_it(chat_model, nodes):
         assert "was killed by signal 9" in router.part.output()
 
 
+@pytest.mark.long
 def test_why_workers_cannot_start_is_said_once(chat_model):
     with Part("router", model=chat_model, port=0, workers=WORKERS, bootstrap="no such thing") as part:
         assert part.process.wait() == 1

@@ -1,0 +1,71 @@
+"""Steps that come one by one, and so are written without waking their request's task."""
+
+import json
+import logging
+from contextlib import contextmanager
+
+import pytest
+
+from kvrelay.protocol.messages import Update, Updates
+from kvrelay.router.api import openai
+from tests.router.api.door import BODIES, WORD, head, reply_on
+from tests.support.cluster import eventually
+
+CHAT = "/v1/chat/completions"
+
+
+@contextmanager
+def stream(door, path, version=b"1.1", **body):
+    """Gives a function that sends one token, and returns the next event."""
+    door.node.mode, earlier = "hold", len(door.node.submits)
+    data = json.dumps(BODIES[path] | {"stream": True} | body).encode()
+    with door.raw(head(path, len(data)).replace(b"1.1", version) + data) as line:
+        room, replies = door.node.rooms(earlier + 1)[earlier], []
+
+        def step(token, finish=None):
+            door.node.tell(Updates([Update(room, [token], 0, finish)]))
+            replies[:] = replies or [reply_on(line)]
+            event, blank = replies[0].readline(), replies[0].readline()
+            assert (event[:6], blank) == (b"data: ", b"\n")
+            return json.loads(event[6:])
+
+        step.room, step.rest = room, lambda: replies[0].read()
+        try:
+            yield step
+        finally:
+            for reply in replies:
+                reply.close()
+
+
+@pytest.mark.parametrize("version", [b"1.0", b"1.1"])
+@pytest.mark.parametrize("path", [CHAT, "/v1/completions"])
+def test_chunks_differ_only_in_their_text_whatever_it_is(door, chat_tokenizer, path, version):
+    tokens = chat_tokenizer.encode('a"\0\\\n\0 word', 100)
+    with stream(door, path, version) as step:
+        step(WORD)
+        chunks, last = [step(token) for token in tokens], step(WORD, "length")
+        assert step.rest() == b"data: [DONE]\n\n"
+    for chunk, token in zip(chunks, tokens, strict=True):
+        text = chat_tokenizer.decode([token])
+        content = {"delta": {"content": text}} if path == CHAT else {"text": text}
+        assert chunk.pop("choices") == [{"index": 0, **content, "logprobs": None, "finish_reason": None}]
+        assert chunk == {name: last[name] for name in ("id", "object", "created", "model", "usage")}
+
+
+def test_a_stop_string_ends_the_stream_and_its_sequence(door, chat_tokenizer):
+    with stream(door, CHAT, stop="!") as step:
+        step(WORD), step(WORD)
+        assert step(*chat_tokenizer.encode("!", 1))["choices"][0]["finish_reason"] == "stop"
+        assert (step.rest(), door.node.aborted) == (b"data: [DONE]\n\n", [step.room])
+
+
+def test_a_stream_whose_event_cannot_be_made_fails_alone(door, monkeypatch, caplog):
+    with stream(door, CHAT) as broken, stream(door, "/generate") as sound:
+        broken(WORD), sound(WORD)
+        monkeypatch.setattr(openai, "_choice", None)
+        door.node.tell(Updates([Update(each.room, [WORD], 0, None) for each in (broken, sound)]))
+        eventually(lambda: door.node.aborted == [broken.room])
+        assert sound(WORD)["output_ids"] == [WORD] * 2
+    eventually(lambda: sum(record.levelno == logging.ERROR for record in caplog.records) == 2)  # ours, and aiohttp's
+    assert "a request broke" in caplog.text
+    caplog.clear()
