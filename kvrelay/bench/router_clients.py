@@ -16,6 +16,7 @@ from kvrelay.bench.router_mocks import HOST
 from kvrelay.protocol.errors import StartupError
 
 _PROMPT = "In two sentences, explain to a curious child why the sky is blue at noon but turns red in the evening."
+_DIALLING = 64  # connections at a time
 _HEAD = b"POST /v1/chat/completions HTTP/1.1\r\nHost: bench\r\nContent-Type: application/json\r\n"
 
 
@@ -81,12 +82,17 @@ class Crowd:
 @asynccontextmanager
 async def crowd(port: int, connections: int, seeds: range, tokens: int) -> AsyncIterator[Crowd]:
     """Connections that share the seeds out."""
-    clients, connect = [], asyncio.get_running_loop().create_connection
-    try:
-        for n in range(connections):
-            transport, client = await connect(partial(Client, seeds[n::connections], tokens), HOST, port)
+    clients: list[Client] = []
+
+    async def connect(numbers: range) -> None:
+        for n in numbers:
+            make = partial(Client, seeds[n::connections], tokens)
+            transport, client = await asyncio.get_running_loop().create_connection(make, HOST, port)
             client.transport = transport
             clients.append(client)
+
+    try:
+        await asyncio.gather(*(connect(range(n, connections, _DIALLING)) for n in range(_DIALLING)))
         yield Crowd(clients)
     finally:
         for client in clients:
