@@ -50,6 +50,7 @@ async def _measure(script: Script, repeats: int, peer_python: str | None) -> lis
 
 async def whole_streams(rig: Rig, streams: int = _CONNECTIONS, tokens: int = 256) -> float:
     """From request to end, with a step every 10 ms. Tokens that shared an event count as one."""
+    await _quiet(rig)
     async with crowd(rig.port, streams, range(streams), tokens) as clients:
         began = rig.cpu_seconds()
         clients.ask()
@@ -57,7 +58,7 @@ async def whole_streams(rig: Rig, streams: int = _CONNECTIONS, tokens: int = 256
         await rig.step(tokens - 1, pace=0.01)
         await clients.finish()
         seconds = rig.cpu_seconds() - began
-    rig.check(clients.replies, tokens)
+    rig.check(clients.answers(), tokens)
     return 1e6 * seconds / clients.events()
 
 
@@ -74,23 +75,24 @@ async def open_streams(rig: Rig, streams: int, tokens_in_all: int = 25_000) -> f
         seconds, events = rig.cpu_seconds() - began, clients.events() - earlier
         rig.mocks.step()
         await clients.finish()
-    rig.check(clients.replies, steps + 2)
+    rig.check(clients.answers(), steps + 2)
     return 1e6 * seconds / events
 
 
 async def short_requests(rig: Rig, requests: int = 3200) -> float:
     """Streamed answers of one token, back to back on connections that stay open."""
+    await _quiet(rig)
     async with crowd(rig.port, _CONNECTIONS, range(requests), 1) as clients:
         began = rig.cpu_seconds()
         clients.ask()
         await clients.finish()
         seconds = rig.cpu_seconds() - began
-    rig.check(clients.replies, 1)
+    rig.check(clients.answers(), 1)
     return 1e6 * seconds / requests
 
 
 async def _quiet(rig: Rig) -> None:
-    """Until the router has done what it was given."""
+    """Until the router has done what it was given, such as closing the connections of the trial before."""
     before = 0.0
     while (now := rig.cpu_seconds()) - before > 0.001:
         before = now

@@ -48,7 +48,7 @@ class Client(asyncio.Protocol):
 
     def connection_lost(self, _error: Exception | None) -> None:
         if not self.done.done():
-            self.done.set_result(None)  # `read` will say what is wrong with the reply
+            self.done.set_result(None)  # `_read` will say what is wrong with the reply
 
 
 class Crowd:
@@ -58,25 +58,28 @@ class Crowd:
     def __len__(self) -> int:
         return len(self._clients)
 
-    @property
-    def replies(self) -> dict[int, bytearray]:
-        return {seed: reply for client in self._clients for seed, reply in client.replies.items()}
-
     def ask(self) -> None:
         for client in self._clients:
             client.ask()
 
+    def answers(self) -> dict[int, str]:
+        """By seed."""
+        return {seed: _read(reply) for seed, reply in self._replies().items()}
+
     def check_open(self) -> None:
         for client in self._clients:
             if client.done.done():
-                raise StartupError(f"a stream ended early, in {[*map(read, client.replies.values())]}")
+                raise StartupError(f"a stream ended early, in {[*map(_read, client.replies.values())]}")
 
     def events(self) -> int:
         """So far."""
-        return sum(reply.count(b"data: {") for reply in self.replies.values())
+        return sum(reply.count(b"data: {") for reply in self._replies().values())
 
     async def finish(self) -> None:
         await asyncio.wait([client.done for client in self._clients])
+
+    def _replies(self) -> dict[int, bytearray]:
+        return {seed: reply for client in self._clients for seed, reply in client.replies.items()}
 
 
 @asynccontextmanager
@@ -99,7 +102,7 @@ async def crowd(port: int, connections: int, seeds: range, tokens: int) -> Async
             client.transport.close()
 
 
-def read(reply: bytes | bytearray) -> str:
+def _read(reply: bytes | bytearray) -> str:
     """The text of a stream that is whole."""
     socket: Any = SimpleNamespace(makefile=lambda _mode: io.BytesIO(reply))
     try:

@@ -13,7 +13,7 @@ from functools import partial
 import aiohttp
 import psutil
 
-from kvrelay.bench.router_clients import Crowd, read
+from kvrelay.bench.router_clients import Crowd
 from kvrelay.bench.router_mocks import HOST, MockNodes, MockWorkers, Script
 from kvrelay.launch.child import Child, die_with
 from kvrelay.net.ports import bind
@@ -47,9 +47,9 @@ class Rig:
             self.mocks.step()
             await asyncio.sleep(max(pace / 2, began + step * pace - time.monotonic()))
 
-    def check(self, replies: dict[int, bytearray], tokens: int) -> None:
-        for seed, reply in replies.items():
-            if (text := read(reply)) != (expected := self.mocks.text(self.script.tokens(seed, tokens))):
+    def check(self, answers: dict[int, str], tokens: int) -> None:
+        for seed, text in answers.items():
+            if text != (expected := self.mocks.text(self.script.tokens(seed, tokens))):
                 raise StartupError(f"an answer is {text!r:.200} and should be {expected!r:.200}")
 
 

@@ -25,7 +25,7 @@ class _Share(NamedTuple):
 
     began: float
     ended: float
-    replies: dict[int, bytearray]
+    answers: dict[int, str]
 
 
 def run(folder: Path, repeats: int) -> list[Figure]:
@@ -75,7 +75,7 @@ async def _requests(rig: Rig, clients: _Clients, requests: int) -> float:
 
 def _ended(rig: Rig, shares: list[_Share], tokens: int) -> float:
     for share in shares:
-        rig.check(share.replies, tokens)
+        rig.check(share.answers, tokens)
     return max(share.ended for share in shares)
 
 
@@ -85,6 +85,6 @@ def _ask(port: int, connections: int, seeds: range, tokens: int) -> _Share:
             began = time.monotonic()
             clients.ask()
             await asyncio.wait_for(clients.finish(), 120)
-            return _Share(began, time.monotonic(), clients.replies)
+            return _Share(began, time.monotonic(), clients.answers())
 
     return uvloop.run(ask())

@@ -83,13 +83,13 @@ def test_the_parts_are_separate_processes_and_only_nodes_load_torch(split):
 
 
 def test_every_node_gets_work_and_sigterm_lets_streams_finish(tiny, reference):
-    with cluster(tiny, prefill=2, decode=2) as client:
+    with cluster(tiny, prefill=2, decode=2, workers=2) as client:
         prompts = [fresh_prompt(50) for _ in range(20)]
         assert client.generate_at_once(prompts, 20) == [greedy(reference, prompt, 20) for prompt in prompts]
         client.assert_clean()
         assert [node["kv_bytes_sent"] + node["kv_bytes_received"] > 0 for node in client.nodes().values()] == [True] * 4
 
-        children = psutil.Process(client.up.process.pid).children()
+        children = psutil.Process(client.up.process.pid).children(recursive=True)
         with client.open("/generate", generate_body(prompts[0], 300) | {"stream": True}) as stream:
             client.up.process.terminate()
             assert events(stream.read())[-1]["output_ids"] == greedy(reference, prompts[0], 300)
