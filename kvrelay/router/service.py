@@ -11,7 +11,7 @@ from kvrelay.router.generation import Generation
 from kvrelay.router.options import check_ids
 from kvrelay.router.text.tokenizer import Prompt, Tokenizer
 
-_TINY_PROMPT = 2**9  # characters, which take about as long as the way to a thread and back
+_TINY_PROMPT = 2**9  # characters, which hold the event loop up for less than the rest of their request does
 _LONG_PROMPT = 2**14  # characters, which take some milliseconds
 
 
