@@ -1,16 +1,18 @@
 """Takes a generation request in, if there is room for it, and sees it through to the last byte of its reply."""
 
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from multiprocessing.synchronize import Semaphore
 from typing import Any
 
 from aiohttp import web
 
 from kvrelay.protocol.errors import RequestError
-from kvrelay.router.api.replies import ErrorFormat, Handler, event_stream, whole_reply
+from kvrelay.router.api.replies import ErrorFormat, Handler, whole_reply
+from kvrelay.router.api.streams import Events, EventStream, Outbox
 from kvrelay.router.api.uploads import Uploads
 from kvrelay.router.api.visits import VISIT, Visits
-from kvrelay.router.generation import Generation
+from kvrelay.router.generation import Generation, Reader
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,7 +20,7 @@ class Job:
     """A valid request, ready to start. It keeps nothing of the body, which may be far larger than what it asks."""
 
     generation: Generation
-    events: AsyncGenerator[object, None] | None  # if it is streamed
+    events: Events | None  # if it is streamed
     whole: Callable[[], object]  # if it is not, the reply once all is generated
 
 
@@ -26,13 +28,15 @@ Plan = Callable[[dict[str, Any], str], Awaitable[Job]]  # a route's way of readi
 
 
 class Intake:
-    def __init__(self, max_requests: int, visits: Visits) -> None:
+    def __init__(self, max_requests: int, visits: Visits, places: Semaphore | None = None) -> None:
+        """`places` counts the requests that several workers may still take between them."""
         self.requests, self.uploads, self.visits = 0, Uploads(), visits
-        self._max_requests = max_requests
+        self._max_requests, self._outbox = max_requests, Outbox()
+        self._places = places
 
     def handler(self, plan: Plan, error_format: ErrorFormat) -> Handler:
         async def handle(request: web.Request) -> web.StreamResponse:
-            if self.requests >= self._max_requests:
+            if self.requests >= self._max_requests or (self._places and not self._places.acquire(block=False)):
                 raise RequestError(f"the router has its limit of {self._max_requests} requests under way", 429)
             self.requests += 1
             try:
@@ -40,11 +44,14 @@ class Intake:
                 self.visits.follow(request[VISIT], job.generation)
                 async with job.generation:
                     if job.events:
-                        return await event_stream(request, job.events, error_format, request[VISIT].fail)
-                    await job.generation.finish()
+                        stream = EventStream(request, job.events, self._outbox)
+                        return await stream.send(job.generation, error_format, request[VISIT].fail)
+                    await job.generation.run(Reader())
                 return await whole_reply(request, job.whole())
             finally:
                 self.requests -= 1
+                if self._places:
+                    self._places.release()
 
         return handle
 
