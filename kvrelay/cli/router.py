@@ -6,6 +6,7 @@ from functools import partial
 
 from kvrelay.checkpoint.files import find_model
 from kvrelay.cli.flags import BOOTSTRAP, HOST, LOG_FORMAT, PORT, log_as
+from kvrelay.cli.imports import lasting
 from kvrelay.net.ports import bind_several, resolve
 from kvrelay.net.trust import Trust
 from kvrelay.settings import DEFAULT_MODEL, LogFormat, RouterSettings, TimingSettings, TrustSettings, flag
@@ -30,12 +31,13 @@ def router(
     sys.modules["torch"] = None  # type: ignore[assignment]
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # it is given one text at a time; its threads only spin
-    import uvloop
+    with lasting():
+        import uvloop
 
-    from kvrelay.launch.workers import run_workers
-    from kvrelay.router.seats import Seats
-    from kvrelay.router.serve import serve
-    from kvrelay.router.text.tokenizer import Tokenizer
+        from kvrelay.launch.workers import run_workers
+        from kvrelay.router.seats import Seats
+        from kvrelay.router.serve import serve
+        from kvrelay.router.text.tokenizer import Tokenizer
 
     tokenizer = Tokenizer(find_model(model, weights=False))  # once, for all workers
     serve_on = partial(serve, model, tokenizer, settings, timing, trust, bootstrap, wait_for_nodes)

@@ -97,7 +97,7 @@ class _Saved:
             return scales.reshape(-1, 1).expand(shape[0], 1)[part[:1]]
         if self._block:
             rows, columns = torch.arange(shape[0]) // self._block[0], torch.arange(shape[1]) // self._block[1]
-            if scales.shape == (rows[-1] + 1, columns[-1] + 1):
+            if scales.shape == (int(rows[-1]) + 1, int(columns[-1]) + 1):
                 return scales[rows[part[:1]]][:, columns[part[1:]]]
         raise StartupError(f"{name} has shape {tuple(scales.shape)}, which fits neither rows nor the config's blocks")
 
