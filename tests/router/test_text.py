@@ -68,6 +68,12 @@ def test_spaces_and_bytes_come_out_right_with_sentencepiece(sentencepiece):
     assert "".join(pieces(sentencepiece, [*smiles, world], context=smiles)) == "🙂🙂 world"
 
 
+@pytest.mark.parametrize("ending", ["\N{REPLACEMENT CHARACTER}".encode(), b"\xf0\x9f"])
+def test_the_first_space_is_kept_after_a_prompt_that_ends_in_a_broken_character(sentencepiece, ending):
+    hello, world = 257, 258
+    assert "".join(pieces(sentencepiece, [world], context=[hello, *ending])) == " world"
+
+
 @pytest.mark.parametrize("kind", ["byte_level", "sentencepiece", "metaspace"])
 def test_the_table_of_pieces_spares_the_decoder_and_changes_nothing(request, kind):
     tokenizer, draw, windows = request.getfixturevalue(kind), random.Random(0), []

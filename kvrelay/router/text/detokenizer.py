@@ -1,6 +1,7 @@
 """Turns a stream of tokens into a stream of text, at a constant cost per token."""
 
 from collections.abc import Callable, Container, Mapping
+from itertools import chain
 
 _BROKEN = "\N{REPLACEMENT CHARACTER}"  # what the bytes of an unfinished character decode to
 _CHARACTER_BYTES = 4
@@ -25,7 +26,9 @@ class Detokenizer:
         self._context = 0  # how many of its tokens are only there for the others' sake
         self._emitted = 0  # how many characters of its text are out
         tail = [token for token in context[-2 * _CHARACTER_BYTES :] if token in shown_ids]
-        whole = (tail[start:] for start in reversed(range(len(tail))) if _BROKEN not in decode(tail[start:]))
+        ends = (tail[start:] for start in reversed(range(len(tail))))
+        earlier = ([token] for token in reversed(tail))  # if the end is broken: any text keeps the next one's space
+        whole = (tokens for tokens in chain(ends, earlier) if _BROKEN not in decode(tokens))
         self._settled = next(whole, [])  # the tokens that the next window starts with; none while one is open
 
     def push(self, token: int) -> str:
