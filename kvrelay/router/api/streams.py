@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 
-from aiohttp import hdrs, web
+from aiohttp import HttpVersion11, hdrs, web
 
 from kvrelay.protocol.errors import RequestError
 from kvrelay.router.api.replies import ErrorFormat, encode
@@ -57,6 +57,8 @@ class EventStream(Reader):
         self._request, self._response, self._outbox = request, _Response(headers=_HEADERS), outbox
         self._protocol, self._of_step, self._at_end = request.protocol, events.of_step, events.at_end
         self._held: list[bytes] = []  # events for the task to write
+        if request.version < HttpVersion11:  # without chunks, only the connection's end marks the reply's
+            self._response.force_close()
 
     async def send(
         self, generation: Generation, error_format: ErrorFormat, on_error_event: Callable[[RequestError], None]

@@ -6,10 +6,10 @@ from contextlib import contextmanager
 
 import pytest
 
-from kvrelay.protocol.messages import Update, Updates
+from kvrelay.protocol.messages import Refused, Update, Updates
 from kvrelay.router.api import openai
 from tests.router.api.door import BODIES, WORD, head, reply_on
-from tests.support.cluster import eventually
+from tests.support.cluster import events, eventually
 
 CHAT = "/v1/chat/completions"
 
@@ -50,6 +50,23 @@ def test_chunks_differ_only_in_their_text_whatever_it_is(door, chat_tokenizer, p
         content = {"delta": {"content": text}} if path == CHAT else {"text": text}
         assert chunk.pop("choices") == [{"index": 0, **content, "logprobs": None, "finish_reason": None}]
         assert chunk == {name: last[name] for name in ("id", "object", "created", "model", "usage")}
+
+
+def test_a_stream_without_chunks_ends_with_its_connection_though_the_client_would_keep_it(door):
+    data = json.dumps(BODIES[CHAT] | {"stream": True}).encode()
+    with door.raw(head(CHAT, len(data)).replace(b"1.1", b"1.0\r\nConnection: keep-alive") + data) as line:
+        line.settimeout(10)
+        assert reply_on(line).read().endswith(b"data: [DONE]\n\n")
+
+
+def test_a_move_and_an_error_keep_their_place_among_tokens_of_the_same_moment(door):
+    with stream(door, "/generate") as step:
+        step(WORD), step(WORD)
+        door.node.tell(Updates([Update(step.room, [WORD], 0, None)]), Refused(step.room, "it has failed", 502))
+        moved = door.node.rooms(2)[1]
+        door.node.tell(Updates([Update(moved, [WORD], 0, None)]), Refused(moved, "it is hopeless", 400))
+        *steps, error = events(step.rest())
+    assert ([len(each["output_ids"]) for each in steps], error["message"]) == ([3, 4], "it is hopeless")
 
 
 def test_a_stop_string_ends_the_stream_and_its_sequence(door, chat_tokenizer):
