@@ -1,5 +1,7 @@
 """Runs one part as several forked processes, which start, stop and fail together."""
 
+import fcntl
+import logging
 import multiprocessing
 import os
 import signal
@@ -7,6 +9,7 @@ import sys
 from collections.abc import Callable
 from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
+from typing import TextIO
 
 from kvrelay.launch.child import die_with
 from kvrelay.protocol.errors import StartupError
@@ -14,10 +17,29 @@ from kvrelay.protocol.errors import StartupError
 _SIGNALS = signal.SIGINT, signal.SIGTERM
 
 
+class _InTurns:
+    """A stream that the workers share. A pipe would mix their writes of over 4 KiB."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+        self._lock = os.memfd_create("log-lock")  # unlike a semaphore, a lock on a file ends with its process
+
+    def write(self, text: str) -> None:
+        fcntl.lockf(self._lock, fcntl.LOCK_EX)
+        try:
+            self._stream.write(text)
+            self._stream.flush()
+        finally:
+            fcntl.lockf(self._lock, fcntl.LOCK_UN)
+
+
 def run_workers(count: int, work: Callable[[int], None], once_forked: Callable[[], None]) -> None:
     """Calls `work` with each index. SIGINT or SIGTERM becomes a SIGTERM to all; after that, Ctrl-C kills them."""
     forking, parent = multiprocessing.get_context("fork"), os.getpid()
     last_words = forking.SimpleQueue()
+    for handler in logging.root.handlers:
+        if isinstance(handler, logging.StreamHandler):
+            handler.setStream(_InTurns(handler.stream))
 
     def main(index: int) -> None:
         die_with(parent)
