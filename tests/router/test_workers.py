@@ -7,6 +7,7 @@ import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, ExitStack, closing, contextmanager
+from functools import partial
 from http.client import HTTPConnection
 
 import psutil
@@ -17,28 +18,37 @@ from kvrelay.bench.router_mocks import MockNodes, Script
 from kvrelay.net.ports import bind_several
 from kvrelay.net.trust import NO_TRUST
 from kvrelay.protocol.errors import StartupError
+from kvrelay.protocol.messages import Counters, Drain, PageCounts, Report
 from tests.router.api.door import scrape
 from tests.support.cluster import Client, Part, events, eventually, frozen, generate_body
 
 WORKERS, MAX_REQUESTS = 3, 40  # so many connections all but certainly reach every worker
 
 
-@pytest.fixture(scope="module")
-def nodes(chat_model):
-    mocks, loop, stack = MockNodes(2, Script(chat_model), NO_TRUST), uvloop.new_event_loop(), AsyncExitStack()
+@contextmanager
+def running(mocks):
+    loop, stack = uvloop.new_event_loop(), AsyncExitStack()
     mocks.bootstrap = loop.run_until_complete(stack.enter_async_context(mocks.running()))
     mocks.step_soon = lambda: loop.call_soon_threadsafe(mocks.step)
     (thread := threading.Thread(target=loop.run_forever)).start()
-    yield mocks
-    asyncio.run_coroutine_threadsafe(stack.aclose(), loop).result()
-    loop.call_soon_threadsafe(loop.stop)
-    thread.join()
-    loop.close()
+    try:
+        yield mocks
+    finally:
+        asyncio.run_coroutine_threadsafe(stack.aclose(), loop).result()
+        loop.call_soon_threadsafe(loop.stop)
+        thread.join()
+        loop.close()
+
+
+@pytest.fixture(scope="module")
+def nodes(chat_model):
+    with running(MockNodes(2, Script(chat_model), NO_TRUST)) as mocks:
+        yield mocks
 
 
 @contextmanager
-def started(model, nodes):
-    flags = {"workers": WORKERS, "max_requests": MAX_REQUESTS, "admin_key": "key", "wait_for_nodes": 2}
+def started(model, nodes, wait_for_nodes=2):
+    flags = {"workers": WORKERS, "max_requests": MAX_REQUESTS, "admin_key": "key", "wait_for_nodes": wait_for_nodes}
     with Part("router", model=model, bootstrap=nodes.bootstrap, port=0, **flags) as part:
         parent = psutil.Process(part.process.pid)
         eventually(lambda: len(parent.children()) == WORKERS)
@@ -111,6 +121,30 @@ def test_a_change_of_role_is_judged_as_by_one_router(router):
     decode = next(name for name in router.nodes() if name.startswith("decode"))
     assert router.call(f"/cluster/nodes/{decode}/role", {"role": "decode"})[1]["id"] == decode
     assert router.call(f"/cluster/nodes/{decode}/role", {"role": "prefill"})[0] == 409
+
+
+def test_the_last_decode_node_keeps_its_role_whichever_worker_drained_the_others(chat_model):
+    mocks, draining = MockNodes(7, Script(chat_model), NO_TRUST), set()
+
+    def answer(node):
+        for event in node.listener.receive():
+            if isinstance(event.message, Drain):
+                draining.add(node)
+            node.listener.send(event.sender, Report(node in draining, 0, 0, PageCounts(1, 1, 0, 0, 0), Counters()))
+
+    for node in mocks._nodes:
+        node.read = partial(answer, node)
+    last, *others = (node.record.id for node in mocks._nodes if node.record.role == "decode")
+    with running(mocks), started(chat_model, mocks, wait_for_nodes=7) as router:
+        assert {router.post(f"/cluster/nodes/{name}/drain", b"")["state"] for name in others} == {"draining"}
+        assert router.call(f"/cluster/nodes/{last}/role", {"role": "prefill"})[0] == 409
+
+
+@pytest.mark.parametrize("path", ["/health", "/ready"])
+def test_a_route_that_needs_no_key_reads_no_body(router, path):
+    with closing(HTTPConnection("127.0.0.1", router.port, timeout=10)) as line:
+        line.request("GET", path, headers={"Content-Length": "1000"})
+        assert line.getresponse().status == 200
 
 
 def test_it_says_that_it_is_ready_or_healthy_only_once_every_worker_has(router):

@@ -2,10 +2,10 @@
 
 import asyncio
 import socket
-from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager, suppress
 from functools import partial
 from http import HTTPStatus
+from typing import NamedTuple
 
 import msgspec
 from aiohttp import web
@@ -21,13 +21,22 @@ from kvrelay.router.seats import Seat
 
 ANSWER_SECONDS = 15.0  # more than any route waits by itself
 
+
+class _Sharing(NamedTuple):
+    workers: slice  # that answer the route
+    is_admin: bool = False
+    has_body: bool = False
+
+
 _ALL, _FIRST = slice(None), slice(1)
-# Which workers answer a route, and whether it is the operator's. Any other is answered by the worker that gets it.
+# Any other route is answered by the worker that gets it.
 _SHARED = {
-    "/health": (_ALL, False),
-    "/ready": (_ALL, False),
-    logging_route.PATH: (_ALL, True),
-    "/cluster/nodes/{id}/role": (_FIRST, True),  # one must know of all changes, to keep the last decode node
+    "/health": _Sharing(_ALL),
+    "/ready": _Sharing(_ALL),
+    logging_route.PATH: _Sharing(_ALL, is_admin=True, has_body=True),
+    # One worker must know of all these changes at once, to keep the last decode node.
+    "/cluster/nodes/{id}/drain": _Sharing(_FIRST, is_admin=True),
+    "/cluster/nodes/{id}/role": _Sharing(_FIRST, is_admin=True, has_body=True),
 }
 
 
@@ -46,8 +55,8 @@ class Crew:
         if route.path not in _SHARED:
             return route
         self._app.add_routes([route])
-        workers, is_admin = _SHARED[route.path]
-        relay: Handler = partial(_relay, self._addresses[workers])
+        workers, is_admin, has_body = _SHARED[route.path]
+        relay: Handler = partial(_relay, self._addresses[workers], has_body)
         return web.route(route.method, route.path, self._admin.only(relay) if is_admin else relay, **route.kwargs)
 
     async def totals(self) -> Totals:
@@ -59,10 +68,10 @@ class Crew:
         return json_reply(await self._metrics.totals())
 
 
-async def _relay(addresses: Sequence[str], request: web.Request) -> web.Response:
+async def _relay(addresses: list[str], has_body: bool, request: web.Request) -> web.Response:
     """To each worker in turn, until one refuses."""
     body, credentials = b"", request.headers.get("Authorization", "")
-    if request.body_exists:
+    if has_body and request.body_exists:
         async with Uploads().read(request) as fields:
             body = encode(fields)
     for address in addresses:
