@@ -12,14 +12,18 @@ pytestmark = pytest.mark.gpu
 TOLERANCE = 0.15  # how far a chosen token's logit may lie below the best, in standard deviations of the logits
 
 
-def test_the_split_answer_is_the_references_within_the_tolerance(tmp_path):
-    shape = {"hidden_size": 1024, "intermediate_size": 2048, "num_attention_heads": 8, "max_position_embeddings": 8192}
-    save(random_model(num_hidden_layers=4, initializer_range=0.04, **shape).bfloat16(), tmp_path)
+@pytest.mark.parametrize(("width", "decode_tp"), [(1, 1), (4, 2)], ids=["narrow", "wide-enough-for-our-products"])
+def test_the_split_answer_is_the_references_within_the_tolerance(width, decode_tp, tmp_path):
+    shape = {"hidden_size": 1024 * width, "intermediate_size": 2048 * width, "num_attention_heads": 8 * width}
+    shape |= {"num_hidden_layers": 4, "max_position_embeddings": 8192, "initializer_range": 0.04 / width**0.5}
+    with torch.device("cuda"):
+        save(random_model(**shape).bfloat16(), tmp_path)
     reference = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32).cuda()
     # Graphs and single launches, paged and cuDNN attention, one chunk and several.
     prompts = [fresh_prompt(length) for length in (1, 16, 17, 100, 700, 2048, 2500, 5000)]
 
-    with cluster(tmp_path, dtype="bfloat16", kv_tokens=16384, step_tokens=4096) as split:
+    ranks = {"decode_tp": decode_tp, "tp_backend": "gloo"}
+    with cluster(tmp_path, dtype="bfloat16", kv_tokens=16384, step_tokens=4096, **ranks) as split:
         answers = split.generate_at_once(prompts, 48) + split.generate_at_once(prompts, 48)  # cold, then warm
         split.assert_clean()
         split.assert_no_fallback()
