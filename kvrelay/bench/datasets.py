@@ -90,7 +90,7 @@ def _records(path: Path, kind: type[T]) -> Iterator[T]:
     while start := _RECORD_START.search(text, position):
         try:
             record, position = decoder.raw_decode(text, start.start())
-            yield msgspec.convert(record, kind)
+            yield msgspec.convert(record, kind, strict=False)  # data frames write 6758.0
         except (ValueError, msgspec.ValidationError) as error:
             line = text.count("\n", 0, start.start()) + 1
             raise StartupError(f"{path}, line {line}: {error}") from error

@@ -87,3 +87,9 @@ def test_arrivals_are_poisson_and_lengths_cover_their_range():
     gaps = np.diff([request.at for request in point.requests])
     assert (gaps.mean(), gaps.std()) == pytest.approx((1 / 50, 1 / 50), rel=0.05)
     assert {request.prompt_tokens for request in point.requests} == {3, 4, 5}
+
+
+def test_whole_numbers_may_have_a_point_or_quotes(tmp_path):
+    (path := tmp_path / "trace.jsonl").write_text('{"timestamp": "5", "input_length": 700.0, "output_length": "9"}')
+    [request] = read_trace(path)
+    assert (request.prompt_tokens, request.output_tokens) == (700, 9)

@@ -36,9 +36,8 @@ class Llama:
             if count == len(self.layers) and batch.last_rows is not None:  # nothing reads the other rows any more
                 x, residual = x.index_select(0, batch.last_rows), residual.index_select(0, batch.last_rows)
             x = layer.feed_forward(layer.output(x, residual), residual)
-        return self.ranks.gather_logits(
-            self.head(self.ops.add_rms_norm(x, residual, self.norm)), self.config.vocab_size
-        )
+        logits = self.head(self.ops.add_rms_norm(x, residual, self.norm))
+        return self.ranks.gather_logits(logits, self.config.vocab_size)
 
 
 Split = tuple[int, range]  # a dimension's size, and this rank's part of it
