@@ -3,11 +3,10 @@
 from typing import Any
 
 from kvrelay.bench.hardware import Hardware
-from kvrelay.checkpoint.config import ModelConfig
 from kvrelay.settings import GIB
 
 
-def show(machine: Hardware, config: ModelConfig, nodes: list[dict[str, Any]], ready_seconds: float) -> None:
+def show(machine: Hardware, nodes: list[dict[str, Any]], ready_seconds: float) -> None:
     weights = machine.weight_bytes
     print(f"\n{machine.name}; copies at {machine.copy_rate / 1e9:,.0f} GB/s")
     print(f"{weights / GIB:.1f} GiB of weights in {machine.dtype}; ready in {ready_seconds:.0f} s")

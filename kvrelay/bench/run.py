@@ -72,7 +72,7 @@ def run(cluster: ClusterSettings, node: NodeSettings, named: WorkloadSettings, t
                 runs = _measure(workload, timers, named.repeats)
                 results.figures.append(Figure(workload.name, workload.unit, runs, machine.limits.get(workload.name)))
         nodes = asyncio.run(read_cluster(running.url))["nodes"]
-    report.show(machine, config, nodes, ready_seconds)
+    report.show(machine, nodes, ready_seconds)
     results.setup = {"hardware": asdict(machine), "ready_seconds": ready_seconds, "nodes": nodes}
     return results
 

@@ -22,7 +22,7 @@ from kvrelay.bench.summary import Summary
 from kvrelay.checkpoint.config import read_config
 from kvrelay.checkpoint.files import find_model
 from kvrelay.launch.cluster import LocalCluster
-from kvrelay.protocol.addresses import http_urls
+from kvrelay.protocol.addresses import one_http_url
 from kvrelay.protocol.errors import StartupError
 from kvrelay.settings import DEFAULT_MODEL, ClusterSettings, NodeSettings, RouterSettings
 
@@ -59,9 +59,7 @@ def run(
 @contextmanager
 def _serving(cluster: ClusterSettings, node: NodeSettings, remote: ServerSettings, timeout: float) -> Iterator[Server]:
     if remote.url:
-        url, *others = http_urls(remote.url, "--url")
-        if others:
-            raise StartupError("--url takes one URL")
+        url = one_http_url(remote.url, "--url")
         key = (remote.api_key or "").strip()  # one that comes from a file may end in a line break
         if not key.isprintable():
             raise StartupError("--api-key takes one line of text")

@@ -10,7 +10,7 @@ from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnec
 from typing import Any
 from urllib.parse import urlsplit
 
-from kvrelay.protocol.addresses import http_urls
+from kvrelay.protocol.addresses import one_http_url
 from kvrelay.protocol.errors import StartupError
 from kvrelay.settings import DEFAULT_PORT, flag
 
@@ -99,9 +99,7 @@ def _one_line(text: str) -> str:
 
 class _Router:
     def __init__(self, url: str, api_key: str | None, sampling: Sampling) -> None:
-        self._url, *others = http_urls(url, "--url")
-        if others:
-            raise StartupError("--url takes one URL")
+        self._url = one_http_url(url, "--url")
         key = (api_key or "").strip()
         if not key.isprintable():
             raise StartupError("--api-key has a character that cannot be sent")

@@ -48,6 +48,13 @@ def http_urls(typed: str, flag: str) -> list[str]:
     return list(dict.fromkeys(map(http_url, entries)))
 
 
+def one_http_url(typed: str, flag: str) -> str:
+    base, *others = http_urls(typed, flag)
+    if others:
+        raise StartupError(f"{flag} takes one URL")
+    return base
+
+
 def _is_base_url(text: str) -> bool:
     if not (parts := _BASE_URL.fullmatch(text)):
         return False

@@ -3,11 +3,13 @@
 import asyncio
 import json
 import socket
-import threading
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from aiohttp import web
+
+from kvrelay.net.http import serving
+from tests.support.loops import in_background
 
 
 @dataclass
@@ -29,19 +31,10 @@ class MockServer:
         app = web.Application()
         app.router.add_get("/v1/models", self._models)
         app.router.add_post("/v1/{route:(chat/)?completions}", self._complete)
-        loop, runner = asyncio.new_event_loop(), web.AppRunner(app, handler_cancellation=True)
         listener = socket.create_server(("127.0.0.1", 0))
         self.url, self._gathered = f"http://127.0.0.1:{listener.getsockname()[1]}", asyncio.Event()
-        loop.run_until_complete(runner.setup())
-        loop.run_until_complete(web.SockSite(runner, listener).start())
-        (thread := threading.Thread(target=loop.run_forever)).start()
-        try:
+        with in_background(serving(app, listener)):
             yield self
-        finally:
-            asyncio.run_coroutine_threadsafe(runner.cleanup(), loop).result()
-            loop.call_soon_threadsafe(loop.stop)
-            thread.join()
-            loop.close()
 
     def _admit(self, request):
         if self.api_key and request.headers.get("Authorization") != f"Bearer {self.api_key}":

@@ -1,18 +1,15 @@
 """Real routers with several workers, in front of mock nodes."""
 
-import asyncio
 import json
 import os
 import signal
-import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AsyncExitStack, ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from http.client import HTTPConnection
 
 import psutil
 import pytest
-import uvloop
 
 from kvrelay.bench.router_mocks import MockNodes, Script
 from kvrelay.net.ports import bind_several
@@ -21,23 +18,16 @@ from kvrelay.protocol.errors import StartupError
 from kvrelay.protocol.messages import Counters, Drain, PageCounts, Report
 from tests.router.api.door import scrape
 from tests.support.cluster import Client, Part, events, eventually, frozen, generate_body
+from tests.support.loops import in_background
 
 WORKERS, MAX_REQUESTS = 3, 40  # so many connections all but certainly reach every worker
 
 
 @contextmanager
 def running(mocks):
-    loop, stack = uvloop.new_event_loop(), AsyncExitStack()
-    mocks.bootstrap = loop.run_until_complete(stack.enter_async_context(mocks.running()))
-    mocks.step_soon = lambda: loop.call_soon_threadsafe(mocks.step)
-    (thread := threading.Thread(target=loop.run_forever)).start()
-    try:
+    with in_background(mocks.running()) as (loop, mocks.bootstrap):
+        mocks.step_soon = lambda: loop.call_soon_threadsafe(mocks.step)
         yield mocks
-    finally:
-        asyncio.run_coroutine_threadsafe(stack.aclose(), loop).result()
-        loop.call_soon_threadsafe(loop.stop)
-        thread.join()
-        loop.close()
 
 
 @pytest.fixture(scope="module")

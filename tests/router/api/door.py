@@ -2,15 +2,13 @@
 
 import asyncio
 import socket
-import threading
 import time
-from contextlib import AsyncExitStack, closing, contextmanager
+from contextlib import asynccontextmanager, closing, contextmanager
 from http.client import HTTPConnection, HTTPResponse
 from itertools import count
 from types import SimpleNamespace
 
 import msgspec
-import uvloop
 from prometheus_client.parser import text_string_to_metric_families
 
 from kvrelay.net.http import serving
@@ -31,6 +29,7 @@ from kvrelay.router.service import Service
 from kvrelay.settings import RouterSettings
 from tests.support.cluster import Client, eventually
 from tests.support.fakes import record
+from tests.support.loops import in_background
 
 WORD = 300  # a token whose text is whole
 BODIES = {
@@ -100,19 +99,15 @@ class Door(Client):
 
     @contextmanager
     def running(self):
-        loop, stack = uvloop.new_event_loop(), AsyncExitStack()
-        self.node.loop, self.node.dispatcher = loop, self.dispatcher
-        self.dispatcher.roster.follow({"d": self._record})
-        loop.run_until_complete(stack.enter_async_context(serving(self.app, self._listener)))
-        (thread := threading.Thread(target=loop.run_forever)).start()
-        try:
+        with closing(self.observers), in_background(self._serving()):
             yield self
-        finally:
-            asyncio.run_coroutine_threadsafe(stack.aclose(), loop).result()
-            loop.call_soon_threadsafe(loop.stop)
-            thread.join()
-            loop.close()
-            self.observers.close()
+
+    @asynccontextmanager
+    async def _serving(self):
+        self.node.loop, self.node.dispatcher = asyncio.get_running_loop(), self.dispatcher
+        self.dispatcher.roster.follow({"d": self._record})
+        async with serving(self.app, self._listener):
+            yield
 
     @contextmanager
     def sent(self, path, body):
