@@ -164,6 +164,8 @@ def cluster(model, **flags):
     defaults = {"dtype": "float32", "local_prefill_below": 0, "kv_tokens": 4096, "max_sequences": 32, "threads": 1}
     with Part("up", model=model, port=client.port, **defaults | flags) as client.up:
         eventually(lambda: client.up.process.poll() is not None or client.status("/ready") == 200, seconds=300)
+        # Until `up` has seen that too, it takes a death for a failure to start.
+        eventually(lambda: client.up.process.poll() is not None or "kvrelay is ready" in client.up.output())
         assert client.up.process.poll() is None, client.up.output()
         client.note_pids()
         yield client
