@@ -99,6 +99,21 @@ class RouterSettings:
     served_model_name: str | None = flag(None, "The name that clients use. Default: --model.")
     api_key: str | None = flag(None, "The bearer token that clients must send.")
     admin_key: str | None = flag(None, "The bearer token for /cluster. Not needed on a loopback address.")
+    chat_template: str | None = flag(None, "A Jinja file to use in place of the model's chat template.")
+    completion_template: Literal["auto", "qwen_coder", "star_coder", "deepseek_coder"] = flag(
+        "auto", "How a `suffix` is put into the prompt. auto goes by the tokens in the vocabulary."
+    )
+    tool_call_parser: Literal["auto", "none", "qwen25", "llama3", "mistral"] = flag(
+        "auto", "How the model writes tool calls. auto goes by the chat template."
+    )
+    reasoning_parser: Literal["auto", "none", "qwen3", "deepseek-r1"] = flag(
+        "auto", "How the model marks its reasoning. auto goes by the chat template."
+    )
+    sampling_defaults: Literal["model", "openai"] = flag(
+        "model", "model takes what a request leaves out from generation_config.json."
+    )
+    skip_tokenizer_init: bool = flag(False, "Load no tokenizer: prompts and answers are token ids.")
+    incremental_streaming_output: bool = flag(False, "/generate streams what is new, and not all so far.")
     workers: int = flag(1, "Router processes on the one port. Each can use a core.", min=1, max=256)
     max_requests: int = flag(8192, "The most requests under way at once. Beyond that, the answer is 429.", min=1)
     max_attempts: int = flag(4, "How often in a row a sequence is tried. The last retry has no prefill node.", min=1)

@@ -51,6 +51,8 @@ class ModelConfig(Struct, frozen=True):
     sliding_window: Size | None = None
     dtype: str = "bfloat16"
     fp8: SavedFp8 | None = None  # from `quantization_config`
+    head: Literal["tokens", "classes", "none"] = "tokens"  # from `architectures`
+    labels: tuple[str, ...] = ()  # of the classes
 
     @property
     def context_length(self) -> int:
@@ -87,7 +89,7 @@ def read_config(folder: Path) -> ModelConfig:
     if family != "mistral" and not fields.get("use_sliding_window"):
         fields.pop("sliding_window", None)
     try:
-        return msgspec.convert(_implied(fields) | fields | {"fp8": read_fp8(fields, path)}, ModelConfig)
+        return msgspec.convert(_implied(fields) | fields | _head(fields) | {"fp8": read_fp8(fields, path)}, ModelConfig)
     except KeyError as error:
         raise StartupError(f"{path} has no {error}") from error
     except (msgspec.ValidationError, TypeError, ZeroDivisionError) as error:
@@ -104,6 +106,15 @@ def _implied(fields: dict[str, Any]) -> dict[str, Any]:
         "dtype": fields.get("torch_dtype", "bfloat16"),
         "rope": old_rope | rope,
     }
+
+
+def _head(fields: dict[str, Any]) -> dict[str, Any]:
+    architecture = str(next(iter(fields.get("architectures", ())), ""))
+    if not architecture.endswith("ForSequenceClassification"):
+        return {"head": "none" if architecture.endswith("Model") else "tokens", "labels": ()}
+    names = dict(fields.get("id2label", {}))
+    count = len(names) or fields.get("num_labels", 2)
+    return {"head": "classes", "labels": [names.get(str(index), f"LABEL_{index}") for index in range(count)]}
 
 
 def read_eos_ids(folder: Path) -> frozenset[int]:

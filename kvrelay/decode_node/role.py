@@ -3,6 +3,7 @@
 from collections import defaultdict
 from itertools import count
 
+from kvrelay.decode_node.desk import Desk
 from kvrelay.decode_node.handoffs import Handoff, Handoffs
 from kvrelay.decode_node.policy import Policy
 from kvrelay.decode_node.quarantine import Quarantine
@@ -48,7 +49,7 @@ class DecodeRole:
         self._jobs: dict[int, Job] = {}  # by room
         self._queue = Queue(scheduler, self._handoffs, policy.local_prefill_below)
         self._quarantine = Quarantine(scheduler, self._handoffs, self._queue, policy)
-        self._ages = count()
+        self._ages, self._desk = count(), Desk()
 
     @property
     def sequences(self) -> int:
@@ -85,6 +86,8 @@ class DecodeRole:
                 self._handoffs.close(writer, closed)
             case Received(writer, Report()):
                 self._handoffs.heard(writer)
+            case Received():
+                self.outbox += self._desk.serve(event, (job.sequence.client for job in self._jobs.values()), now)
             case Outcome(Check(room), error, over=True):
                 self._handoffs.checked(room, error)
             case PeerJoined(record):
@@ -118,6 +121,7 @@ class DecodeRole:
             self._hand_back(*refusal)
         self.spent = self._quarantine.spent
         self._queue.advance(now)
+        self._desk.advance(now)
 
     def pushes(self) -> list[Push]:
         return []

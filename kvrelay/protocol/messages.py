@@ -6,8 +6,9 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct, field
 
 from kvrelay.protocol.directory import RoleName
+from kvrelay.protocol.extras import MAX_CHOICES, Count, Details, Extras
 
-Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
+Seed = Annotated[int, Meta(ge=0)]
 Room = Annotated[int, Meta(ge=1)]  # 0 marks an empty metadata slot
 Tokens = Annotated[list[Count], Meta(min_length=1)]
 Priority = Annotated[int, Meta(ge=-(2**31), le=2**31 - 1)]  # the higher is served first
@@ -20,12 +21,20 @@ TRANSFER_BOUNDS = 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.
 class Sampling(Struct, frozen=True):
     """How a sequence picks its tokens and when it ends."""
 
-    max_new_tokens: Annotated[int, Meta(ge=1)]
+    max_new_tokens: Count  # with 0, only the prompt is computed, for what is wanted of it
     temperature: Annotated[float, Meta(ge=0)] = 0.0  # 0 is greedy
     top_p: Annotated[float, Meta(gt=0, le=1)] = 1.0
     top_k: Count = 0  # 0 is off
-    seed: Annotated[int, Meta(ge=0)] = 0
+    seed: Seed = 0
     stop_ids: frozenset[int] = frozenset()
+    min_p: Annotated[float, Meta(ge=0, le=1)] = 0.0
+
+
+class Sibling(Struct, frozen=True, array_like=True):
+    """Another choice from the same prompt. From its first token on, it is a sequence of its own."""
+
+    room: Room
+    seed: Seed
 
 
 class _Message(Struct, frozen=True, tag=True, array_like=True):
@@ -44,6 +53,8 @@ class Submit(_Message, frozen=True):
     prefill: str | None  # the incarnation that should compute the prompt, if any
     priority: Priority = 0
     admitted: bool = False  # by a node before: it goes ahead of its equals, and no full queue turns it away
+    extras: Extras | None = None
+    siblings: Annotated[list[Sibling], Meta(max_length=MAX_CHOICES - 1)] = []
 
 
 class Abort(_Message, frozen=True):
@@ -76,6 +87,7 @@ class Update(Struct, frozen=True, array_like=True, omit_defaults=True):
     cached_tokens: Count
     finish: FinishReason | None
     timing: Timing | None = None  # with an attempt's first tokens
+    details: Details | None = None  # if any are wanted
 
 
 class Updates(_Message, frozen=True):
@@ -109,6 +121,9 @@ class Prefill(_Message, frozen=True):
     slot: Count
     checksum: bool = False
     priority: Priority = 0
+    extras: Extras | None = None
+    siblings: Annotated[list[Sibling], Meta(max_length=MAX_CHOICES - 1)] = []
+    mask: bytes | None = None  # a bit for each token that the grammar allows next
 
 
 class Cancel(_Message, frozen=True):
@@ -118,6 +133,13 @@ class Cancel(_Message, frozen=True):
 
 
 # Prefill node to decode node
+
+
+class Read(_Message, frozen=True):
+    """What was wanted of one chunk of the prompt."""
+
+    room: Room
+    details: Details
 
 
 class RoomFailed(_Message, frozen=True):
@@ -222,4 +244,4 @@ class Report(_Message, frozen=True):
 
 
 Question = Probe | Drain | ChangeRole
-Message = Submit | Abort | Updates | Refused | Prefill | Cancel | RoomFailed | RoomClosed | Question | Report
+Message = Submit | Abort | Updates | Refused | Prefill | Cancel | Read | RoomFailed | RoomClosed | Question | Report

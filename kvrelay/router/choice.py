@@ -1,13 +1,17 @@
 """One sequence as its client sees it: what was asked, and the text so far."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Literal
 
+from kvrelay.protocol.extras import Extras, Grammar, Wanted
 from kvrelay.protocol.messages import FinishReason, Sampling, Update
 from kvrelay.router.observe.timeline import Timeline
 from kvrelay.router.options import Options
+from kvrelay.router.readings import Readings
+from kvrelay.router.text.chat import Chat
 from kvrelay.router.text.detokenizer import Detokenizer
 from kvrelay.router.text.stops import StopStrings
-from kvrelay.router.text.tokenizer import Chat, Prompt, Tokenizer
+from kvrelay.router.text.tokenizer import Prompt, Tokenizer
 
 
 @dataclass(slots=True)
@@ -15,18 +19,26 @@ class Ask:
     prompt: Prompt
     options: Options
     max_new_tokens: int | None  # None is as many as fit
+    grammar: Grammar | None = None
+    wanted: Wanted | None = None  # a `states_from` of -1 stands for the prompt's last token
+    context: list[int] = field(default_factory=list)  # that the prompt continues, in a session
 
 
 class Choice:
     timeline: Timeline  # set before the sequence starts
 
-    def __init__(self, index: int, ask: Ask, prompt: list[int], sampling: Sampling, tokenizer: Tokenizer) -> None:
+    def __init__(
+        self, index: int, ask: Ask, prompt: list[int], sampling: Sampling, extras: Extras | None, tokenizer: Tokenizer
+    ) -> None:
+        """Choices are numbered by prompt, and then by sample."""
+        self.samples, self.sample, self.extras = ask.options.n, index % ask.options.n, extras
+        self.readings = Readings(extras.wanted) if extras and extras.wanted else None
         self.index, self.prompt, self.sampling, self.stops = index, prompt, sampling, ask.options.stops
         self.characters = 0  # of `text`
         self._pieces: list[str] = []  # adding to one string would copy all of it for each token
         self.tokens: list[int] = []
         self.cached_tokens = 0
-        self.finish: FinishReason | None = None
+        self.finish: FinishReason | Literal["abort"] | None = None
         self.matched: int | str | None = None  # the stop token or string
         shown_ids = tokenizer.ordinary_ids if ask.options.skip_special_tokens else tokenizer.known_ids
         context = [] if isinstance(ask.prompt, Chat) else prompt  # a chat reply is a text of its own
@@ -41,6 +53,8 @@ class Choice:
     def accept(self, update: Update) -> str:
         """Returns the text that the update adds. A stop token counts as a token, but adds none."""
         self.cached_tokens = update.cached_tokens
+        if update.details and self.readings:
+            self.readings.add(update.details)
         new = ""
         for token in update.tokens:
             self.tokens.append(token)

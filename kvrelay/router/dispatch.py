@@ -1,6 +1,6 @@
 """Sends sequences to nodes, brings their news back, and tries again where an attempt fails."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from http import HTTPStatus
 
@@ -13,6 +13,7 @@ from kvrelay.router.retries import FAILED, HOPELESS, LEAVING, Course, Failure, L
 from kvrelay.router.roster import NodeView, Roster
 
 News = Update | Refused
+Follower = tuple[Course, Callable[[News], None]]
 
 
 @dataclass(slots=True)
@@ -51,8 +52,12 @@ class Dispatcher:
         self._rooms: dict[int, tuple[_Attempt, Pair]] = {}
         self._waiting: dict[Course, _Attempt] = {}  # those without a room
 
-    def submit(self, course: Course, on_news: Callable[[News], None]) -> None:
-        """`on_news` hears of the sequence until it finishes, is refused for good, or is aborted."""
+    def submit(self, course: Course, on_news: Callable[[News], None], siblings: Sequence[Follower] = ()) -> None:
+        """`on_news` hears of the sequence until it finishes, is refused for good, or is aborted.
+
+        `siblings` differ from it only in their seeds, and share its prefill. Until the first token they share its
+        fate too, of which only `on_news` hears.
+        """
         self._start(_Attempt(course, on_news, None))
 
     def abort(self, course: Course) -> None:
@@ -112,7 +117,7 @@ class Dispatcher:
         self._rooms[room] = attempt, pair
         prefill, prefill_id = (pair.prefill.name, pair.prefill.record.id) if pair.prefill else (None, None)
         course.legs.append(Leg(room, pair.decode.record.id, prefill_id, self._clock()))
-        submit = Submit(room, *course.rest(), prefill, course.priority, course.is_admitted)
+        submit = Submit(room, *course.rest(), prefill, course.priority, course.is_admitted, course.extras)
         self.roster.wire.send(pair.decode.name, submit)
         if attempt.after:
             self.counts.retries += 1

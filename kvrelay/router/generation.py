@@ -39,7 +39,7 @@ class Generation:
         self._dispatcher = dispatcher
         self._new_future = asyncio.get_running_loop().create_future  # finding the loop is a system call
         self._unfinished = len(choices)
-        self.courses = [Course(choice.prompt, choice.sampling, priority) for choice in choices]
+        self.courses = [Course(choice.prompt, choice.sampling, priority, choice.extras) for choice in choices]
         self._news: deque[tuple[Choice, News]] = deque()
         self._backlogs: dict[Choice, Update] = {}  # those of `_news` that later tokens are added to
         self._waiter: asyncio.Future[None] | None = None  # set while the reader keeps up
@@ -72,11 +72,16 @@ class Generation:
     async def _start(self) -> None:
         sent = 0
         for choice, course in zip(self.choices, self.courses, strict=True):
+            runs = choice.sampling.max_new_tokens or choice.readings
+            if runs and choice.sample:
+                continue  # it goes with the first choice of its prompt
             if sent > _TOKENS_BETWEEN_PAUSES:
                 sent = 0
                 await asyncio.sleep(0)
-            if choice.sampling.max_new_tokens:
-                self._dispatcher.submit(course, partial(self._note, choice))
+            if runs:
+                others = self.choices[choice.index + 1 : choice.index + choice.samples]
+                siblings = [(self.courses[other.index], partial(self._note, other)) for other in others]
+                self._dispatcher.submit(course, partial(self._note, choice), siblings)
                 sent += len(choice.prompt)
             else:
                 self._news.append((choice, Update(0, [], 0, "length")))
@@ -131,6 +136,8 @@ class Generation:
     def _add_to_backlog(self, choice: Choice, news: Update) -> None:
         if backlog := self._backlogs.get(choice):
             backlog.tokens.extend(news.tokens)
+            if backlog.details and news.details:
+                backlog.details.extend(news.details)
         else:
-            self._backlogs[choice] = Update(news.room, [*news.tokens], news.cached_tokens, None)
+            self._backlogs[choice] = Update(news.room, [*news.tokens], news.cached_tokens, None, None, news.details)
             self._news.append((choice, self._backlogs[choice]))

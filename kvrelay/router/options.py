@@ -2,17 +2,17 @@
 
 import secrets
 
-from msgspec import Struct
-
 from kvrelay.protocol.errors import RequestError
 from kvrelay.protocol.messages import Sampling
+from kvrelay.router.grammars import Constraints
 from kvrelay.router.text.tokenizer import Tokenizer
 
 MAX_STOPS = 64
 MAX_STOP_CHARACTERS = 1024
 
 
-class Options(Struct, kw_only=True):
+class Options(Constraints, kw_only=True):
+    n: int = 1
     temperature: float = 1.0
     top_p: float = 1.0
     top_k: int = -1
@@ -21,6 +21,7 @@ class Options(Struct, kw_only=True):
     stop_token_ids: list[int] = []
     ignore_eos: bool = False
     skip_special_tokens: bool = True
+    custom_logit_processor: str | None = None
 
     @property
     def stops(self) -> list[str]:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import msgspec
 
 from kvrelay.protocol.directory import Fingerprint
+from kvrelay.protocol.extras import Extras
 from kvrelay.protocol.messages import Sampling, Timing, Update
 
 _STALE_SECONDS = 1.0
@@ -47,6 +48,7 @@ class Course:
     prompt: list[int]
     sampling: Sampling
     priority: int = 0
+    extras: Extras | None = None
     delivered: list[int] = field(default_factory=list)
     cached_tokens: int = 0
     fingerprint: Fingerprint | None = None  # of the node that began the answer: no other model may go on with it

@@ -48,7 +48,7 @@ async def serve(
     roster = Roster(links, timing.silence_seconds)
     dispatcher = Dispatcher(roster, tokenizer.digest, settings.max_attempts, _mint_room, time.monotonic)
     links.on_event = dispatcher.handle
-    service = Service(settings.served_model_name or model, tokenizer, dispatcher)
+    service = Service(settings.served_model_name or model, tokenizer, dispatcher, settings)
     admin = Admin(settings.admin_key, is_loopback(listener.getsockname()[0]))
 
     metrics, observers = RouterMetrics(dispatcher), Observers(settings, tokenizer.decode)

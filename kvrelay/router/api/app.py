@@ -6,7 +6,7 @@ from aiohttp import web
 
 from kvrelay.net.http import bears
 from kvrelay.protocol.errors import RequestError
-from kvrelay.router.api import dashboard, logging_route, openai, sglang
+from kvrelay.router.api import chat, completions, dashboard, info, logging_route, openai, sglang
 from kvrelay.router.api.intake import Intake
 from kvrelay.router.api.replies import Handler, error_reply
 from kvrelay.router.api.visits import add_id_header
@@ -21,7 +21,12 @@ _WITHOUT_API_KEY = _OPEN | _BEHIND_ADMIN_KEY
 def build_app(
     service: Service, intake: Intake, cluster_routes: list[web.RouteDef], api_key: str | None
 ) -> web.Application:
-    routes = [*openai.OpenAiRoutes(service).routes(intake), *sglang.SglangRoutes(service).routes(intake)]
+    routes = [
+        *chat.routes(service, intake),
+        *completions.routes(service, intake),
+        *info.routes(service),
+        *sglang.SglangRoutes(service).routes(intake),
+    ]
     generating = {route.handler for route in routes if route.method != "GET"}
 
     @web.middleware

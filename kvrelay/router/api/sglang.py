@@ -73,7 +73,7 @@ class SglangRoutes:
             ids = _one_each(rid, len(prompts), "rid")
         else:
             ids = [f"{rid}_{index}" for index in range(len(prompts))] if is_batch else [rid]
-        asks = [Ask(prompt, each, each.max_new_tokens) for prompt, each in zip(prompts, params, strict=True)]
+        asks = [Ask(p, each, each.max_new_tokens, each.grammar()) for p, each in zip(prompts, params, strict=True)]
         generation = await self._service.prepare(asks, body.priority)
 
         def describe(choice: Choice) -> Json:

@@ -1,16 +1,15 @@
 """The model's tokenizer and chat template."""
 
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import jinja2
 from tokenizers import Tokenizer as Backend
 from transformers import AutoTokenizer
 
 from kvrelay.checkpoint.config import read_config, read_eos_ids
 from kvrelay.checkpoint.files import tokenizer_digest
 from kvrelay.protocol.errors import RequestError, StartupError
+from kvrelay.router.text.chat import Chat, Template
 from kvrelay.router.text.ids import Ids
 from kvrelay.router.text.pieces import find_pieces
 
@@ -18,21 +17,12 @@ _CHARACTERS_PER_TOKEN = 6  # more than ordinary text has, so that it is tokenize
 _CUT_TOKENS = 256  # far more than cutting a text in the middle of a word can add to its start
 
 
-@dataclass(frozen=True, slots=True)
-class Chat:
-    messages: list[dict[str, str]]
-
-    def __len__(self) -> int:
-        """In characters."""
-        return sum(len(value) for message in self.messages for value in message.values())
-
-
 Prompt = str | Chat | Ids
 
 
 class Tokenizer:
-    def __init__(self, folder: Path) -> None:
-        config = read_config(folder)
+    def __init__(self, folder: Path, chat_template: str | None = None) -> None:
+        self.folder, self.config = folder, (config := read_config(folder))
         self.digest = tokenizer_digest(folder)
         self.vocab_size, self.context_length = config.vocab_size, config.context_length
         try:
@@ -40,10 +30,11 @@ class Tokenizer:
             self._backend: Backend = self._pretrained.backend_tokenizer
         except Exception as error:  # the tokenizers library raises plain exceptions
             raise StartupError(f"cannot load the tokenizer in {folder}: {error}") from error
+        self.template = Template(self._pretrained, chat_template)
         self._backend.no_truncation()  # a tokenizer.json can have these saved in it
         self._backend.no_padding()
         vocabulary: dict[str, int] = self._backend.get_vocab()
-        self._longest_token = max(map(len, vocabulary))
+        self.vocabulary, self._longest_token = vocabulary, max(map(len, vocabulary))
         self.known_ids = frozenset(vocabulary.values())
         added = self._backend.get_added_tokens_decoder()
         self.ordinary_ids = self.known_ids - {token_id for token_id, token in added.items() if token.special}
@@ -64,16 +55,8 @@ class Tokenizer:
         return text
 
     def _render(self, chat: Chat, limit: int) -> str:
-        if not self._pretrained.chat_template:
-            raise RequestError("this model has no chat template; use /v1/completions")
-        # Templates trim messages, and drop the reasoning in the assistant's.
-        kept = (message["content"].strip() for message in chat.messages if message["role"] != "assistant")
-        self._check_length("\n".join(kept), limit)
-        try:
-            text: str = self._pretrained.apply_chat_template(chat.messages, add_generation_prompt=True, tokenize=False)
-        except jinja2.TemplateError as error:
-            raise RequestError(f"the model's chat template refuses `messages`: {error}") from error
-        return text
+        self._check_length(chat.surely_shown(), limit)
+        return self.template.render(chat)
 
     def _check_length(self, text: str, limit: int) -> None:
         """Tokenizes ever longer starts of a long text, until one is too long by itself."""

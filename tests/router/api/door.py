@@ -95,7 +95,9 @@ class Door(Client):
         bootstrap, admin = SimpleNamespace(url="", server_pid=None), Admin(admin_key, True)
         cluster = ClusterRoutes(self.dispatcher, self.node, bootstrap, self.metrics, 0, admin)
         routes = [*cluster.routes(), *LoggingRoute(self.observers, admin).routes()]
-        self.app = build_app(Service("tiny", tokenizer, self.dispatcher), self.intake, routes, api_key)
+        self.app = build_app(
+            Service("tiny", tokenizer, self.dispatcher, RouterSettings(**flags)), self.intake, routes, api_key
+        )
 
     @contextmanager
     def running(self):

@@ -12,7 +12,8 @@ from kvrelay.checkpoint.files import find_model
 from kvrelay.protocol.errors import RequestError
 from kvrelay.router.api.outline import MAX_DEPTH, MAX_DIGITS, MAX_STRUCTURES, MAX_VALUES, Outline
 from kvrelay.router.api.uploads import MAX_BODY_BYTES
-from kvrelay.router.text.tokenizer import Chat, Tokenizer
+from kvrelay.router.text.chat import Chat
+from kvrelay.router.text.tokenizer import Tokenizer
 from tests.router.api.door import BODIES, head, reply_on
 from tests.support.cluster import eventually
 from tests.support.models import SMOLLM

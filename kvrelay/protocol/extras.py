@@ -1,0 +1,75 @@
+"""What a sequence can ask for beyond plain sampling, and what it gets beside its tokens.
+
+Positions count from the start of the prompt, so nothing here changes when a sequence moves to another node.
+"""
+
+from typing import Annotated, Literal
+
+import numpy as np
+from msgspec import Meta, Struct
+
+MAX_CHOICES = 128  # from one prefill
+MAX_TOP_LOGPROBS = 128
+MAX_CHOSEN_IDS = 128
+MAX_GRAMMAR_CHARACTERS = 2**18
+
+Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
+Name = Annotated[str, Meta(max_length=256)]
+
+
+class Shaping(Struct, frozen=True, omit_defaults=True):
+    """Changes the logits before a token is sampled, in this order."""
+
+    bias: dict[Count, Annotated[float, Meta(ge=-100, le=100)]] = {}
+    repetition_penalty: Annotated[float, Meta(gt=0, le=2)] = 1.0  # on the prompt's tokens too
+    frequency_penalty: Penalty = 0.0
+    presence_penalty: Penalty = 0.0
+    processor: Name | None = None  # an installed plug-in
+    processor_params: bytes = b"{}"  # a JSON object
+    min_new_tokens: Count = 0  # until then, no stop id is sampled
+
+
+class Grammar(Struct, frozen=True):
+    text: Annotated[str, Meta(max_length=MAX_GRAMMAR_CHARACTERS)]  # as llguidance takes it
+    field: Name  # of the request, for errors
+
+
+class Wanted(Struct, frozen=True, omit_defaults=True):
+    """What is to be reported. Logprobs are the model's own, before shaping and temperature."""
+
+    logprobs: bool = False  # of the output
+    prompt_from: Annotated[int, Meta(ge=1)] | None = None  # the first token of the prompt that is scored
+    top: Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)] = 0
+    ids: Annotated[list[Count], Meta(max_length=MAX_CHOSEN_IDS)] = []  # scored at every position
+    states_from: Count | None = None  # the first position whose hidden state is read
+    # A row for each position; or rows that add up to the sum of those; or each through the classification head.
+    states: Literal["each", "summed", "classified"] = "each"
+
+    @property
+    def row(self) -> np.dtype[np.void]:
+        """One position's logprobs: its own token's, the likeliest tokens' in falling order, and those of `ids`."""
+        top, ids = (self.top,), (len(self.ids),)
+        return np.dtype([("own", "<f4"), ("top", "<f4", top), ("chosen", "<f4", ids), ("top_ids", "<i4", top)])
+
+
+class Extras(Struct, frozen=True, omit_defaults=True):
+    output_start: Annotated[int, Meta(ge=1)]  # the length of the client's prompt; a move adds tokens behind it
+    shaping: Shaping | None = None
+    grammar: Grammar | None = None
+    wanted: Wanted | None = None
+    # float32 rows that stand for the first tokens. Those are then ids beyond the vocabulary, as keys for the cache.
+    embeds: bytes = b""
+
+
+class Details(Struct, array_like=True):
+    """What was wanted, since the last news."""
+
+    output: bytes = b""  # a `Wanted.row` for each new token
+    prompt: bytes = b""  # and for each scored token of the prompt
+    states: bytes = b""  # float32 rows
+
+    def extend(self, later: "Details") -> None:
+        self.output += later.output
+        self.prompt += later.prompt
+        self.states += later.states

@@ -1,0 +1,31 @@
+"""The logprobs and hidden states that have come for one choice."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvrelay.protocol.extras import Details, Wanted
+
+Rows = NDArray[np.void]  # of `Wanted.row`
+
+
+class Readings:
+    def __init__(self, wanted: Wanted) -> None:
+        self.wanted, self._row = wanted, wanted.row
+        self._output, self._prompt, self._states = bytearray(), bytearray(), bytearray()
+
+    def add(self, details: Details) -> None:
+        self._output += details.output
+        self._prompt += details.prompt
+        self._states += details.states
+
+    def output(self, start: int, end: int) -> Rows:
+        """For the choice's `tokens[start:end]`."""
+        return np.frombuffer(self._output[start * self._row.itemsize : end * self._row.itemsize], self._row)
+
+    def prompt(self) -> Rows:
+        """For `prompt[wanted.prompt_from:]`. They are all there with the first update."""
+        return np.frombuffer(bytes(self._prompt), self._row)
+
+    def states(self, width: int) -> NDArray[np.float32]:
+        """From `wanted.states_from` on. The last token of the output is never computed, so it has none."""
+        return np.frombuffer(bytes(self._states), np.float32).reshape(-1, width)
