@@ -1,0 +1,120 @@
+"""Writes the parts of a grammar in llguidance's dialect of Lark. What is wrong with a part is a `ValueError`."""
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from json import JSONDecoder
+from typing import Any
+
+import msgspec
+from llguidance import regex_to_lark
+
+from kvrelay.protocol.errors import RequestError
+from kvrelay.protocol.extras import MAX_GRAMMAR_CHARACTERS
+
+Schema = str | dict[str, Any]
+Markers = Mapping[str, int]  # the tokens that llguidance never takes for their text, so that a grammar must name them
+
+MAX_LINKS = 1024  # llguidance follows a chain of them by recursion, and some thousands overflow a node's stack
+
+NO_MARKERS: Markers = {}
+TEXT = "TEXT: /(?s:.*)/"
+
+# One line. Given the choice, a small model fills its whole answer with whitespace.
+_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+_LEXEME = re.compile(
+    r"""(?:\#|//).* | "(?:\\.|[^"\\\n])*+"? | /(?:\\.|[^/\\])*+/? | <[^<>\s]*+>
+    | (?P<link>[:(\[]) | (?P<json>%json\s*)
+    | (?P<refused>%llguidance(?!\s*\{\s*\}) | \b(?:temperature|max_tokens|stop)(?=\s*=))""",
+    re.VERBOSE,
+)
+
+
+@contextmanager
+def blaming(field: str) -> Iterator[None]:
+    try:
+        yield
+    except RecursionError:
+        raise RequestError(f"`{field}` is nested too deeply") from None
+    except ValueError as error:
+        raise RequestError(f"`{field}`: {str(error)[:400]}") from None
+
+
+def within_limit(text: str) -> str:
+    if len(text) > MAX_GRAMMAR_CHARACTERS:
+        raise ValueError(f"the grammar has {len(text)} characters; the limit is {MAX_GRAMMAR_CHARACTERS}")
+    return text
+
+
+def as_object(value: Schema) -> dict[str, Any]:
+    return msgspec.json.decode(within_limit(value), type=dict[str, Any]) if isinstance(value, str) else value
+
+
+def quoted(value: object) -> str:
+    """JSON, whose strings are Lark's too, once DEL is escaped."""
+    return msgspec.json.encode(value).decode().replace("\x7f", r"\u007f")
+
+
+def json(schema: Schema) -> str:
+    schema = as_object(schema)
+    if "x-guidance" in schema:  # it could have keywords dropped in silence
+        raise ValueError("`x-guidance` is not supported")
+    undated = {key: value for key, value in schema.items() if key != "$schema"}  # so would an old draft
+    text = within_limit(quoted(undated | {"x-guidance": _LAYOUT}))
+    depths: dict[str, int] = {}
+    for target, depth in _references(schema, 1):
+        depths[target] = max(depth, depths.get(target, 0))
+    check_links(sum(depths.values()), "levels that lead to a `$ref`")
+    return f"%json {text}"
+
+
+def _references(value: object, depth: int) -> Iterator[tuple[str, int]]:
+    if isinstance(value, dict) and isinstance(target := value.get("$ref"), str):
+        yield target, depth
+    for inner in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        yield from _references(inner, depth + 1)
+
+
+def check_links(count: int, what: str) -> None:
+    if count > MAX_LINKS:
+        raise ValueError(f"there are over {MAX_LINKS} {what}")
+
+
+def regex(pattern: str) -> str:
+    if (len(pattern) - len(pattern.rstrip("\\"))) % 2:  # llguidance would drop it
+        raise ValueError("it ends in a lone backslash")
+    return f"/{regex_to_lark(pattern, 'dw')}/"
+
+
+def literal(text: str, markers: Markers) -> str:
+    """With the markers in it as tokens."""
+    inside = sorted((marker for marker in markers if marker in text), key=len, reverse=True)
+    parts = re.split(f"({'|'.join(map(re.escape, inside))})", text) if inside else [text]
+    return " ".join(f"<[{markers[part]}]>" if part in markers else quoted(part) for part in parts if part)
+
+
+def text_until(name: str, end: str, markers: Markers) -> str:
+    """The rule `name`: free text up to the first `end`, be that a token or spelled out. It needs `TEXT`."""
+    as_token = f" | TEXT <[{markers[end]}]>" if end in markers else ""
+    return f"{name}: {name}_spelled{as_token}\n{name}_spelled[lazy]: TEXT {quoted(end)}"
+
+
+def nested(name: str, grammar: str) -> str:
+    """The rule `name`: a whole grammar, whose own names stay apart."""
+    return f"{name}: %lark {{\n{grammar}\n}}"
+
+
+def from_client(grammar: str) -> str:
+    """Its schemas are treated like any other, and what would steer llguidance or the sampler is refused."""
+    parts = ["%llguidance {}\n"]  # without this start, a brace would make it a list of grammars
+    copied = at = links = 0
+    while found := _LEXEME.search(grammar, at):
+        at, links = found.end(), links + bool(found["link"])
+        check_links(links, "rules and groups")
+        if found["refused"]:
+            raise ValueError(f"`{found['refused']}` options are not supported")
+        if found["json"]:
+            start, (_, at) = at, JSONDecoder().raw_decode(grammar, at)
+            parts += [grammar[copied : found.start()], json(grammar[start:at])]
+            copied = at
+    return "".join(parts) + grammar[copied:]
