@@ -12,7 +12,9 @@ from kvrelay.protocol.errors import StartupError
 
 T = TypeVar("T")
 
-_TEXT_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+NO_TOKENIZER = "none"  # the digest of a folder without one
+
+_TEXT_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]  # in subfolders too, as 1_Pooling/config.json is
 _WEIGHT_FILES = ["model*.safetensors"]
 
 
@@ -57,7 +59,7 @@ def tokenizer_digest(folder: Path) -> str:
     for name in ("tokenizer.json", "tokenizer.model", "vocab.json"):
         if (folder / name).is_file():
             return digest([folder / name])
-    raise StartupError(f"{folder} has no tokenizer.json")
+    return NO_TOKENIZER
 
 
 def digest(files: Iterable[Path], salt: bytes = b"") -> str:

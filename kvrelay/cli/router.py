@@ -39,7 +39,8 @@ def router(
         from kvrelay.router.serve import serve
         from kvrelay.router.text.tokenizer import Tokenizer
 
-    tokenizer = Tokenizer(find_model(model, weights=False), settings.chat_template)  # once, for all workers
+    folder = find_model(model, weights=False)
+    tokenizer = Tokenizer(folder, settings.chat_template, not settings.skip_tokenizer_init)  # once, for all workers
     serve_on = partial(serve, model, tokenizer, settings, timing, trust, bootstrap, wait_for_nodes)
     if settings.workers == 1:
         uvloop.run(serve_on(listeners[0]))

@@ -10,13 +10,15 @@ from kvrelay.router.options import Options
 from kvrelay.router.readings import Readings
 from kvrelay.router.text.chat import Chat
 from kvrelay.router.text.detokenizer import Detokenizer
+from kvrelay.router.text.embeds import Embeds
+from kvrelay.router.text.patterns import Patterns
 from kvrelay.router.text.stops import StopStrings
 from kvrelay.router.text.tokenizer import Prompt, Tokenizer
 
 
 @dataclass(slots=True)
 class Ask:
-    prompt: Prompt
+    prompt: Prompt | Embeds
     options: Options
     max_new_tokens: int | None  # None is as many as fit
     grammar: Grammar | None = None
@@ -28,7 +30,14 @@ class Choice:
     timeline: Timeline  # set before the sequence starts
 
     def __init__(
-        self, index: int, ask: Ask, prompt: list[int], sampling: Sampling, extras: Extras | None, tokenizer: Tokenizer
+        self,
+        index: int,
+        ask: Ask,
+        prompt: list[int],
+        sampling: Sampling,
+        extras: Extras | None,
+        tokenizer: Tokenizer,
+        patterns: Patterns | None = None,
     ) -> None:
         """Choices are numbered by prompt, and then by sample."""
         self.samples, self.sample, self.extras = ask.options.n, index % ask.options.n, extras
@@ -43,7 +52,9 @@ class Choice:
         shown_ids = tokenizer.ordinary_ids if ask.options.skip_special_tokens else tokenizer.known_ids
         context = [] if isinstance(ask.prompt, Chat) else prompt  # a chat reply is a text of its own
         self._detokenizer = Detokenizer(tokenizer.decode, tokenizer.pieces, shown_ids, context)
-        self._stops = StopStrings(self.stops)
+        self._keeps_stop = ask.options.no_stop_trim or ask.options.include_stop_str_in_output
+        self._stops = StopStrings(self.stops, patterns, self._keeps_stop)
+        self._has_stops, self._hidden_size = bool(self.stops or patterns), tokenizer.config.hidden_size
 
     @property
     def text(self) -> str:
@@ -51,7 +62,7 @@ class Choice:
         return self._pieces[0]
 
     def accept(self, update: Update) -> str:
-        """Returns the text that the update adds. A stop token counts as a token, but adds none."""
+        """Returns the text that the update adds. A stop token counts as a token, but adds none unless it is kept."""
         self.cached_tokens = update.cached_tokens
         if update.details and self.readings:
             self.readings.add(update.details)
@@ -60,7 +71,9 @@ class Choice:
             self.tokens.append(token)
             if token in self.sampling.stop_ids:
                 self.matched = token
-            elif not self.stops:
+                if not self._keeps_stop:
+                    continue
+            if not self._has_stops:
                 new += self._detokenizer.push(token)
             else:
                 new += self._stops.push(self._detokenizer.push(token))
@@ -71,6 +84,8 @@ class Choice:
         self.finish = update.finish
         if self._stops.matched:
             self.finish, self.matched = "stop", self._stops.matched
+            if self.readings:
+                self.readings.cut(len(self.prompt), len(self.tokens), self._hidden_size)
         self._pieces.append(new)
         self.characters += len(new)
         return new

@@ -1,56 +1,118 @@
 """The sampling options that every route takes, and their limits."""
 
+import re
 import secrets
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta
 
 from kvrelay.protocol.errors import RequestError
+from kvrelay.protocol.extras import MAX_CHOICES, Count, Penalty, Shaping
 from kvrelay.protocol.messages import Sampling
+from kvrelay.router.defaults import Defaults, MinP, RepetitionPenalty, Temperature, TopK, TopP
 from kvrelay.router.grammars import Constraints
 from kvrelay.router.text.tokenizer import Tokenizer
 
 MAX_STOPS = 64
 MAX_STOP_CHARACTERS = 1024
+MAX_STOP_PATTERNS = 16
+MAX_PATTERN_CHARACTERS = 256
+MAX_BIASES = 1024
+MAX_CUSTOM_PARAMS_BYTES = 2**14
+
+Stop = Annotated[str, Meta(max_length=MAX_STOP_CHARACTERS)]
+Pattern = Annotated[str, Meta(max_length=MAX_PATTERN_CHARACTERS)]
+
+_PLUG_IN_NAME = re.compile(r"[\w.-]{1,256}")
+_NO_SHAPING = Shaping()
 
 
 class Options(Constraints, kw_only=True):
-    n: int = 1
-    temperature: float = 1.0
-    top_p: float = 1.0
-    top_k: int = -1
+    """Where the default is None, the model's own holds."""
+
+    n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] = 1
+    temperature: Temperature | None = None
+    top_p: TopP | None = None
+    top_k: TopK | None = None
+    min_p: MinP | None = None
     seed: int | None = None
-    stop: str | list[str] = []
-    stop_token_ids: list[int] = []
-    ignore_eos: bool = False
-    skip_special_tokens: bool = True
+    repetition_penalty: RepetitionPenalty | None = None
+    frequency_penalty: Penalty = 0.0
+    presence_penalty: Penalty = 0.0
+    logit_bias: Annotated[dict[int, Annotated[float, Meta(ge=-100, le=100)]], Meta(max_length=MAX_BIASES)] = {}
     custom_logit_processor: str | None = None
+    custom_params: dict[str, Any] = {}
+    min_new_tokens: Count = 0
+    min_tokens: Count = 0  # vLLM's name for the same
+    stop: Stop | Annotated[list[Stop], Meta(max_length=MAX_STOPS)] = []
+    stop_regex: Pattern | Annotated[list[Pattern], Meta(max_length=MAX_STOP_PATTERNS)] = []
+    stop_token_ids: Annotated[list[int], Meta(max_length=MAX_STOPS)] = []
+    ignore_eos: bool = False
+    no_stop_trim: bool = False
+    include_stop_str_in_output: bool = False  # vLLM's name for the same
+    skip_special_tokens: bool = True
+    spaces_between_special_tokens: bool = True  # either way, a `tokenizers` tokenizer adds none
+    stream_interval: Annotated[int, Meta(ge=1)] = 1
 
     @property
     def stops(self) -> list[str]:
-        """An empty string is what a blank form field sends, and means none."""
-        return list(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop))
+        return _listed(self.stop)
+
+    @property
+    def stop_patterns(self) -> list[str]:
+        return _listed(self.stop_regex)
+
+    @property
+    def fewest_tokens(self) -> int:
+        return self.min_new_tokens or self.min_tokens
 
     def check(self, tokenizer: Tokenizer) -> None:
-        if self.temperature < 0:
-            raise RequestError(f"`temperature` must be at least 0, not {self.temperature}")
-        if not 0 < self.top_p <= 1:
-            raise RequestError(f"`top_p` must be above 0 and at most 1, not {self.top_p}")
-        if self.top_k < -1:
-            raise RequestError(f"`top_k` must be at least 1, or -1 for no limit, not {self.top_k}")
-        if any(isinstance(each, list) and len(each) > MAX_STOPS for each in (self.stop, self.stop_token_ids)):
-            raise RequestError(f"`stop` and `stop_token_ids` may each have at most {MAX_STOPS} entries")
-        if any(len(stop) > MAX_STOP_CHARACTERS for stop in self.stops):
-            raise RequestError(f"a `stop` string may have at most {MAX_STOP_CHARACTERS} characters")
-        check_ids(self.stop_token_ids, "`stop_token_ids`", tokenizer)
+        """What the fields' types cannot say."""
+        if self.stop_token_ids:
+            check_ids(self.stop_token_ids, "`stop_token_ids`", tokenizer)
+        if self.logit_bias:
+            check_ids(list(self.logit_bias), "`logit_bias`", tokenizer)
+        if self.min_tokens and self.min_tokens != self.fewest_tokens:
+            raise RequestError("`min_tokens` and `min_new_tokens` are one option, and they differ")
+        if self.stops or self.stop_patterns:
+            tokenizer.require_text("`stop`" if self.stops else "`stop_regex`")
+        if self.custom_logit_processor and not _PLUG_IN_NAME.fullmatch(self.custom_logit_processor):
+            raise RequestError("`custom_logit_processor` is the name of an installed plug-in; code is never run")
+        if self.custom_params and not self.custom_logit_processor:
+            raise RequestError("`custom_params` needs a `custom_logit_processor` to read it")
+        if self.custom_params and len(msgspec.json.encode(self.custom_params)) > MAX_CUSTOM_PARAMS_BYTES:
+            raise RequestError(f"`custom_params` may take at most {MAX_CUSTOM_PARAMS_BYTES} bytes as JSON")
 
-    def for_nodes(self, max_new_tokens: int, tokenizer: Tokenizer) -> Sampling:
+    def sampling(self, max_new_tokens: int, defaults: Defaults, tokenizer: Tokenizer) -> Sampling:
         """A missing seed is minted here, so that every node samples alike."""
+        top_k = defaults.top_k if self.top_k is None else self.top_k
         return Sampling(
             max_new_tokens=max_new_tokens,
-            temperature=self.temperature,
-            top_p=self.top_p,
-            top_k=self.top_k if 0 < self.top_k < tokenizer.vocab_size else 0,
+            temperature=defaults.temperature if self.temperature is None else self.temperature,
+            top_p=self.top_p or defaults.top_p,
+            top_k=top_k if 0 < top_k < tokenizer.vocab_size else 0,
+            min_p=defaults.min_p if self.min_p is None else self.min_p,
             seed=secrets.randbits(64) if self.seed is None else self.seed % 2**64,
             stop_ids=frozenset(self.stop_token_ids).union(() if self.ignore_eos else tokenizer.eos_ids),
         )
+
+    def shaping(self, defaults: Defaults) -> Shaping | None:
+        shaping = Shaping(
+            bias=self.logit_bias,
+            repetition_penalty=self.repetition_penalty or defaults.repetition_penalty,
+            frequency_penalty=self.frequency_penalty,
+            presence_penalty=self.presence_penalty,
+            processor=self.custom_logit_processor or None,
+            processor_params=msgspec.json.encode(self.custom_params),
+            min_new_tokens=self.fewest_tokens,
+        )
+        return None if shaping == _NO_SHAPING else shaping
+
+
+def _listed(value: str | list[str]) -> list[str]:
+    """An empty string is what a blank form field sends, and means none."""
+    return list(filter(None, [value] if isinstance(value, str) else value)) if value else []
 
 
 def check_ids(ids: list[int], where: str, tokenizer: Tokenizer) -> None:

@@ -18,6 +18,12 @@ class Readings:
         self._prompt += details.prompt
         self._states += details.states
 
+    def cut(self, prompt_tokens: int, tokens: int, width: int) -> None:
+        """Drops what came for later tokens, in the same update as the one that ended the choice."""
+        del self._output[tokens * self._row.itemsize :]
+        if self.wanted.states_from is not None:
+            del self._states[(prompt_tokens + tokens - 1 - self.wanted.states_from) * width * 4 :]
+
     def output(self, start: int, end: int) -> Rows:
         """For the choice's `tokens[start:end]`."""
         return np.frombuffer(self._output[start * self._row.itemsize : end * self._row.itemsize], self._row)

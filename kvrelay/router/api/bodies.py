@@ -9,41 +9,28 @@ import msgspec
 from msgspec import Raw
 
 from kvrelay.protocol.errors import MalformedRequest, RequestError
+from kvrelay.router.api.numbers import with_whole_numbers
+from kvrelay.router.text.embeds import Embeds
 from kvrelay.router.text.ids import Ids
 
 T = TypeVar("T")
 
 MAX_PROMPTS = 1024  # in one request
-_MAY_HOLD_IDS = ("prompt", "input_ids")
+_MAY_HOLD_IDS = ("prompt", "input_ids", "input_embeds", "input", "tokens")
 _LIST_OF_LISTS = re.compile(rb"\[\s*+\[")
+_LIST_OF_TABLES = re.compile(rb"\[\s*+\[\s*+\[")
 _LIST_OF_NO_TEXTS = re.compile(rb'\[\s*+[^"]')
 _decode_object = msgspec.json.Decoder(dict[str, Raw]).decode
 
 # Options that would change the answer but are not built, each with the values at which it changes nothing.
 Unsupported = Mapping[str, tuple[object, ...]]
 
-UNSUPPORTED_SAMPLING: Unsupported = {
-    "n": (1,),
-    "min_p": (0,),
-    "frequency_penalty": (0,),
-    "presence_penalty": (0,),
-    "repetition_penalty": (1,),
-    "logit_bias": ({},),
-    "min_new_tokens": (0,),
-    "no_stop_trim": (False,),
-    "spaces_between_special_tokens": (True,),
-    "stream_interval": (1,),
-    "stop_regex": ([],),
-    **dict.fromkeys(["json_schema", "regex", "ebnf", "structural_tag", "custom_params"], ()),
-}
-UNSUPPORTED_ON_EVERY_ROUTE: Unsupported = {
-    "return_hidden_states": (False,),
-    **dict.fromkeys(["lora_path", "session_params", "custom_logit_processor", "cache_salt", "extra_key"], ()),
-}
+UNSUPPORTED_SAMPLING: Unsupported = {}
+UNSUPPORTED_ON_EVERY_ROUTE: Unsupported = dict.fromkeys(["lora_path", "cache_salt", "extra_key"], ())
 
 
 def decode_fields(body: bytearray) -> dict[str, Any]:
-    """A list that may hold token ids is left as JSON, to be decoded a prompt at a time."""
+    """A list that may hold token ids or embeddings is left as JSON, to be decoded a prompt at a time."""
     try:
         fields = _decode_object(memoryview(body)[3 * body.startswith(codecs.BOM_UTF8) :])
         return {name: raw if _holds_ids(name, raw) else msgspec.json.decode(raw) for name, raw in fields.items()}
@@ -67,7 +54,12 @@ def parse(fields: dict[str, Any], kind: type[T], unsupported: Unsupported) -> T:
 
 def convert(value: object, kind: type[T], name: str | None = None) -> T:
     try:
-        return msgspec.convert(value, kind)
+        try:
+            return msgspec.convert(value, kind, str_keys=True)
+        except msgspec.ValidationError as error:
+            if "got `float`" not in str(error):
+                raise
+            return msgspec.convert(with_whole_numbers(value, kind), kind, str_keys=True)
     except msgspec.ValidationError as error:
         cause = str(error)
         if len(cause) > 400:  # it can quote a value of any length, and ends with the place
@@ -86,6 +78,15 @@ def as_batch(prompt: object, name: str) -> tuple[Sequence[str | Ids], bool]:
     if _LIST_OF_LISTS.match(prompt):
         return [Ids(each, name) for each in _within_limit(msgspec.json.decode(prompt, type=list[Raw]), name)], True
     return [Ids(prompt, name)], False
+
+
+def as_embeds(value: object, name: str) -> tuple[Sequence[Embeds], bool]:
+    """The prompts in a list of rows, or in a list of those; and whether it was the latter."""
+    if not isinstance(value, Raw):
+        raise MalformedRequest(f"`{name}` is a list of rows of numbers, or a list of those")
+    if _LIST_OF_TABLES.match(value):
+        return [Embeds(each, name) for each in _within_limit(msgspec.json.decode(value, type=list[Raw]), name)], True
+    return [Embeds(value, name)], False
 
 
 def _within_limit(prompts: list[T], name: str) -> list[T]:

@@ -90,12 +90,14 @@ def _chunks(choices: list[Choice], options: StreamOptions, head: Json, form: For
 
 
 def _usage(choices: list[Choice]) -> Json:
-    prompt, completion = sum(len(c.prompt) for c in choices), sum(len(c.tokens) for c in choices)
+    """A prompt counts once, however many choices it has."""
+    firsts = choices[:: choices[0].samples]
+    prompt, completion = sum(len(c.prompt) for c in firsts), sum(len(c.tokens) for c in choices)
     return {
         "prompt_tokens": prompt,
         "completion_tokens": completion,
         "total_tokens": prompt + completion,
-        "prompt_tokens_details": {"cached_tokens": sum(choice.cached_tokens for choice in choices)},
+        "prompt_tokens_details": {"cached_tokens": sum(choice.cached_tokens for choice in firsts)},
     }
 
 

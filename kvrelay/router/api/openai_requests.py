@@ -9,23 +9,12 @@ from kvrelay.router.options import Options
 UNSUPPORTED: bodies.Unsupported = {
     **bodies.UNSUPPORTED_SAMPLING,
     **bodies.UNSUPPORTED_ON_EVERY_ROUTE,
-    **dict.fromkeys(["echo", "continue_final_message", "include_stop_str_in_output"], (False,)),
-    **dict.fromkeys(["tools", "functions"], ([],)),
-    **dict.fromkeys(["tool_choice", "function_call"], ("none", "auto")),
-    **dict.fromkeys(["audio", "chat_template", "reasoning_effort", "prompt_logprobs", "web_search_options"], ()),
+    **dict.fromkeys(["audio", "prompt_logprobs", "web_search_options"], ()),
     **dict.fromkeys(["guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs"], ()),
     **dict.fromkeys(["bad_words", "allowed_token_ids"], ([],)),
     **dict.fromkeys(["add_special_tokens", "truncate_prompt_tokens"], ()),
     "use_beam_search": (False,),
-    "logprobs": (False,),
-    "best_of": (1,),
-    "min_tokens": (0,),
-    "top_logprobs": (0,),
-    "suffix": ("",),
-    "response_format": ({"type": "text"},),
     "modalities": (["text"],),
-    "chat_template_kwargs": ({},),
-    "add_generation_prompt": (True,),
 }
 
 

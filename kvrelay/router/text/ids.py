@@ -17,9 +17,10 @@ class Ids:
         return len(self.json)
 
     def decode(self, limit: int) -> list[int]:
-        if (count := bytes(self.json).count(b",") + 1) > limit:
+        text = bytes(self.json)
+        if (count := text.count(b",") + 1) > limit:
             raise RequestError(f"a prompt of {count} ids cannot fit the limit of {limit} tokens")
         try:
-            return msgspec.json.decode(self.json, type=list[int])
+            return msgspec.json.decode(text, type=list[int], strict=b'"' in text)  # takes 2.0, but not "2"
         except ValueError as error:
             raise MalformedRequest(f"`{self.field}`: {error}") from None

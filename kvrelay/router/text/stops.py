@@ -1,22 +1,40 @@
-"""Cuts a stream of text at the first stop string, and never lets a fragment of one through."""
+"""Cuts a stream of text at the first stop string or pattern, and never lets a fragment of one through."""
+
+from kvrelay.router.text.patterns import Patterns
+
+LOOKBEHIND = 256  # characters already sent that a pattern can still see
 
 
 class StopStrings:
-    def __init__(self, stops: list[str]) -> None:
+    def __init__(self, stops: list[str], patterns: Patterns | None = None, keep: bool = False) -> None:
+        """With `keep`, the cut is behind the match."""
         self.matched: str | None = None
-        self.held = ""  # the end of the text, while it could be the start of a stop string
-        self._stops = stops
+        self.held = ""  # the end of the text, while it could be the start of a match
+        self._stops, self._patterns, self._keep = stops, patterns, keep
+        self._sent = ""
 
     def push(self, text: str) -> str:
         """The text that is now safe to send."""
-        if not self._stops:
+        if not (text and (self._stops or self._patterns)):
             return text
         text = self.held + text
-        if found := [(at, len(stop), stop) for stop in self._stops if (at := text.find(stop)) >= 0]:
-            end, _, self.matched = min(found)
+        found = [(at, at + len(stop), stop) for stop in self._stops if (at := text.find(stop)) >= 0]
+        end = len(text)
+        if self._patterns:
+            behind = len(self._sent)
+            matches, undecided = self._patterns.search(self._sent + text, behind)
+            found += [(start - behind, after - behind, pattern) for start, after, pattern in matches]
+            end = undecided - behind
+        if found:
+            start, after, self.matched = min(found)
             self.held = ""
-        else:
-            starts = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stops))
-            end = next(starts, len(text))
-            self.held = text[end:]
+            return text[: after if self._keep else start]
+        for stop in self._stops:
+            at = text.find(stop[0], max(0, len(text) - len(stop)), end)
+            while at >= 0 and not stop.startswith(text[at:]):
+                at = text.find(stop[0], at + 1, end)
+            end = end if at < 0 else at
+        if self._patterns:
+            self._sent = (self._sent + text[:end])[-LOOKBEHIND:]
+        self.held = text[end:]
         return text[:end]

@@ -4,14 +4,16 @@ from pathlib import Path
 from typing import Any
 
 from tokenizers import Tokenizer as Backend
-from transformers import AutoTokenizer
+from tokenizers.models import BPE
+from transformers import AutoTokenizer, TokenizersBackend
 
 from kvrelay.checkpoint.config import read_config, read_eos_ids
-from kvrelay.checkpoint.files import tokenizer_digest
+from kvrelay.checkpoint.files import NO_TOKENIZER, tokenizer_digest
 from kvrelay.protocol.errors import RequestError, StartupError
 from kvrelay.router.text.chat import Chat, Template
 from kvrelay.router.text.ids import Ids
 from kvrelay.router.text.pieces import find_pieces
+from kvrelay.router.text.spelling import Spelling
 
 _CHARACTERS_PER_TOKEN = 6  # more than ordinary text has, so that it is tokenized only once
 _CUT_TOKENS = 256  # far more than cutting a text in the middle of a word can add to its start
@@ -21,12 +23,19 @@ Prompt = str | Chat | Ids
 
 
 class Tokenizer:
-    def __init__(self, folder: Path, chat_template: str | None = None) -> None:
+    def __init__(self, folder: Path, chat_template: str | None = None, has_text: bool = True) -> None:
+        """Without `has_text` the vocabulary is empty: prompts are ids, and every id decodes to nothing."""
         self.folder, self.config = folder, (config := read_config(folder))
-        self.digest = tokenizer_digest(folder)
+        self.digest, self.has_text = tokenizer_digest(folder), has_text
+        if has_text and self.digest == NO_TOKENIZER:
+            raise StartupError(f"{folder} has no tokenizer.json; to serve token ids alone, use --skip-tokenizer-init")
         self.vocab_size, self.context_length = config.vocab_size, config.context_length
         try:
-            self._pretrained: Any = AutoTokenizer.from_pretrained(folder)
+            self._pretrained: Any = (
+                AutoTokenizer.from_pretrained(folder)
+                if has_text
+                else TokenizersBackend(tokenizer_object=Backend(BPE()))
+            )
             self._backend: Backend = self._pretrained.backend_tokenizer
         except Exception as error:  # the tokenizers library raises plain exceptions
             raise StartupError(f"cannot load the tokenizer in {folder}: {error}") from error
@@ -34,25 +43,39 @@ class Tokenizer:
         self._backend.no_truncation()  # a tokenizer.json can have these saved in it
         self._backend.no_padding()
         vocabulary: dict[str, int] = self._backend.get_vocab()
-        self.vocabulary, self._longest_token = vocabulary, max(map(len, vocabulary))
+        self.vocabulary, self._longest_token = vocabulary, max(map(len, vocabulary), default=0)
         self.known_ids = frozenset(vocabulary.values())
         added = self._backend.get_added_tokens_decoder()
         self.ordinary_ids = self.known_ids - {token_id for token_id, token in added.items() if token.special}
         self.pieces = find_pieces(self._backend, self.ordinary_ids)
+        self._spelling = Spelling(self._backend, self.pieces)
         self.eos_ids = read_eos_ids(folder) | ({self._pretrained.eos_token_id} - {None})
 
-    def encode(self, prompt: Prompt, limit: int) -> list[int]:
+    def encode(self, prompt: Prompt, limit: int, add_special_tokens: bool = True) -> list[int]:
         """Refuses a text far over `limit` tokens without tokenizing all of it."""
         if isinstance(prompt, Ids):
             return prompt.decode(limit)
+        self.require_text("a prompt of text" if isinstance(prompt, str) else "`messages`")
         text = prompt if isinstance(prompt, str) else self._render(prompt, limit)
         self._check_length(text, limit)
-        ids: list[int] = self._tokens(text, add_special_tokens=isinstance(prompt, str)).ids  # a template has its own
+        add_special_tokens &= isinstance(prompt, str)  # a template has its own
+        ids: list[int] = self._tokens(text, add_special_tokens=add_special_tokens).ids
         return ids
 
     def decode(self, ids: list[int]) -> str:
         text: str = self._backend.decode(ids, skip_special_tokens=False)
         return text
+
+    def token_bytes(self, token: int) -> bytes:
+        """As the token stands inside a text, with any leading space."""
+        return self._spelling[token]
+
+    def token_text(self, token: int) -> str:
+        return self._spelling[token].decode(errors="replace")
+
+    def require_text(self, what: str) -> None:
+        if not self.has_text:
+            raise RequestError(f"{what} needs a tokenizer, and this router runs with --skip-tokenizer-init")
 
     def _render(self, chat: Chat, limit: int) -> str:
         self._check_length(chat.surely_shown(), limit)

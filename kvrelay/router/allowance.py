@@ -1,0 +1,65 @@
+"""Bounds the logprobs and hidden states that one request may ask for, as the router holds them all."""
+
+import msgspec
+
+from kvrelay.protocol.errors import RequestError
+from kvrelay.protocol.extras import MAX_CHOSEN_IDS, MAX_TOP_LOGPROBS, Wanted
+from kvrelay.router.options import check_ids
+from kvrelay.router.text.tokenizer import Tokenizer
+
+MAX_LOGPROBS = 2**20
+MAX_STATE_VALUES = 2**22
+
+_TOP = "`top_logprobs` (`logprobs` in a completion, `top_logprobs_num` on /generate)"
+
+
+def check_wanted(wanted: Wanted, tokenizer: Tokenizer) -> None:
+    """All that does not depend on the prompt."""
+    if not 0 <= wanted.top <= (most := min(MAX_TOP_LOGPROBS, tokenizer.vocab_size)):
+        raise RequestError(f"{_TOP} must be from 0 to {most}, not {wanted.top}")
+    if len(wanted.ids) > MAX_CHOSEN_IDS:
+        raise RequestError(f"`token_ids_logprob` has {len(wanted.ids)} ids; the limit is {MAX_CHOSEN_IDS}")
+    check_ids(wanted.ids, "`token_ids_logprob`", tokenizer)
+
+
+def placed(wanted: Wanted, prompt_tokens: int) -> Wanted:
+    """With positions that lie in the prompt."""
+    if wanted.prompt_from is not None and not 1 <= wanted.prompt_from <= prompt_tokens:
+        raise RequestError(f"`logprob_start_len` {wanted.prompt_from} is outside the prompt's {prompt_tokens} tokens")
+    return msgspec.structs.replace(wanted, states_from=prompt_tokens - 1) if wanted.states_from == -1 else wanted
+
+
+class Allowance:
+    """What is left of one request's."""
+
+    def __init__(self, hidden_size: int) -> None:
+        self._logprobs, self._states, self._hidden_size = MAX_LOGPROBS, MAX_STATE_VALUES, hidden_size
+
+    def most_new_tokens(self, wanted: Wanted, prompt_tokens: int, choices: int, limit: int) -> int:
+        """For a request that sets no limit of its own, if what is left is shared by so many choices."""
+        for left, (fixed, each) in zip((self._logprobs, self._states), self._costs(wanted, prompt_tokens), strict=True):
+            if each:
+                limit = min(limit, max(1, (left // choices - fixed) // each))
+        return limit
+
+    def spend(self, wanted: Wanted, prompt_tokens: int, new_tokens: int, choices: int) -> None:
+        logprobs, states = (choices * (fixed + each * new_tokens) for fixed, each in self._costs(wanted, prompt_tokens))
+        self._logprobs -= logprobs
+        self._states -= states
+        if self._logprobs < 0:
+            raise RequestError(
+                f"the request may need over {MAX_LOGPROBS} logprobs; ask for fewer tokens or choices, or lower {_TOP}"
+            )
+        if self._states < 0:
+            raise RequestError(
+                f"the request may need over {MAX_STATE_VALUES} values of embeddings or `return_hidden_states`; "
+                "ask for fewer prompts, tokens or choices"
+            )
+
+    def _costs(self, wanted: Wanted, prompt_tokens: int) -> tuple[tuple[int, int], tuple[int, int]]:
+        """Of one choice's logprobs and of its states: the values for the prompt, and for each new token."""
+        row, width = 1 + wanted.top + len(wanted.ids), self._hidden_size
+        logprobs = row * (prompt_tokens - (wanted.prompt_from or prompt_tokens)), row * wanted.logprobs
+        if wanted.states_from is None:
+            return logprobs, (0, 0)
+        return logprobs, (width * (prompt_tokens - wanted.states_from if wanted.states == "each" else 1), width)

@@ -1,0 +1,60 @@
+"""Logprobs in OpenAI's two shapes."""
+
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from kvrelay.router.choice import Choice
+from kvrelay.router.readings import Rows
+from kvrelay.router.text.tokenizer import Tokenizer
+
+Json = dict[str, Any]
+
+_LEAST = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
+
+
+def chat_logprobs(choice: Choice, start: int, end: int, tokenizer: Tokenizer) -> Json:
+    """For `choice.tokens[start:end]`."""
+    assert choice.readings
+
+    def entry(token: int, logprob: float) -> Json:
+        return {"token": tokenizer.token_text(token), "logprob": logprob, "bytes": tuple(tokenizer.token_bytes(token))}
+
+    tokens = choice.tokens[start:end]
+    rows = zip(tokens, _unpacked(choice.readings.output(start, start + len(tokens))), strict=True)
+    content = [entry(token, own) | {"top_logprobs": [entry(*each) for each in top]} for token, (own, top) in rows]
+    return {"content": content, "refusal": None}
+
+
+def completion_logprobs(tokens: list[int], rows: Rows, offsets: list[int], tokenizer: Tokenizer) -> Json:
+    """The rows are those of the last tokens: a prompt's first has none. A token is always among its own top ones."""
+    names = [_name(token, tokenizer) for token in tokens]
+    unscored = len(tokens) - len(rows)
+    logprobs: list[float | None] = [None] * unscored
+    tops: list[dict[str, float] | None] = [None] * unscored
+    for name, (own, top) in zip(names[unscored:], _unpacked(rows), strict=True):
+        likeliest: dict[str, float] = {}
+        for token, logprob in top:
+            likeliest.setdefault(_name(token, tokenizer), logprob)  # two tokens can be spelt alike
+        likeliest.setdefault(name, own)
+        logprobs.append(own)
+        tops.append(likeliest)
+    return {"tokens": names, "token_logprobs": logprobs, "top_logprobs": tops, "text_offset": offsets}
+
+
+def _unpacked(rows: Rows) -> Iterator[tuple[float, Iterator[tuple[int, float]]]]:
+    owns, tops = np.fmax(rows["own"], _LEAST), np.fmax(rows["top"], _LEAST)
+    for own, ids, logprobs in zip(owns.tolist(), rows["top_ids"], tops, strict=True):
+        yield own, zip(ids.tolist(), logprobs.tolist(), strict=True)
+
+
+@lru_cache(2**16)
+def _name(token: int, tokenizer: Tokenizer) -> str:
+    """Names are keys here, so tokens that have no text of their own must not all get the same."""
+    spelling = tokenizer.token_bytes(token)
+    try:
+        return spelling.decode() or f"token_id:{token}"
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)
