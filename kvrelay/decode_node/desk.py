@@ -2,13 +2,26 @@
 
 from collections.abc import Iterable
 
+from kvrelay.decode_node.shelf import Shelf
+from kvrelay.protocol.errands import Census, Held, Recall, Share, Shared
 from kvrelay.protocol.events import Received, Send
 
 
 class Desk:
+    def __init__(self) -> None:
+        self._shelf = Shelf()
+
     def serve(self, event: Received, routers: Iterable[str], now: float) -> list[Send]:
         """`routers` has the router of each sequence on this node."""
+        match event.message:
+            case Recall() as recall:
+                return [Send(router, recall) for router in dict.fromkeys(routers) if router != event.sender]
+            case Share(call, name, session, seconds):
+                is_full = session is not None and not self._shelf.put(name, session, seconds, now)
+                return [Send(event.sender, Shared(call, *self._shelf.get(name, now), is_full))]
+            case Census(call):
+                return [Send(event.sender, Held(call, self._shelf.ids))]
         return []
 
     def advance(self, now: float) -> None:
-        pass
+        self._shelf.sweep(now)

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct, field
 
 from kvrelay.protocol.directory import RoleName
+from kvrelay.protocol.errands import Errand
 from kvrelay.protocol.extras import MAX_CHOICES, Count, Details, Extras
 
 Seed = Annotated[int, Meta(ge=0)]
@@ -244,4 +245,4 @@ class Report(_Message, frozen=True):
 
 
 Question = Probe | Drain | ChangeRole
-Message = Submit | Abort | Updates | Refused | Prefill | Cancel | Read | RoomFailed | RoomClosed | Question | Report
+Message = Submit | Abort | Updates | Refused | Prefill | Cancel | Read | RoomFailed | RoomClosed | Question | Report | Errand

@@ -3,14 +3,21 @@
 import asyncio
 from collections import deque
 from functools import partial
+from http import HTTPStatus
 
 from kvrelay.protocol.errors import RequestError
 from kvrelay.protocol.messages import Refused, Update
 from kvrelay.router.choice import Choice
 from kvrelay.router.dispatch import Dispatcher, News
+from kvrelay.router.observe.tally import Tally
+from kvrelay.router.observe.timeline import Timeline
 from kvrelay.router.retries import Course
 
 _TOKENS_BETWEEN_PAUSES = 2**16  # of a batch's prompts, which take some milliseconds to send
+
+
+class _Aborted(Update, frozen=True):
+    """Ends a choice as its limit would, so that the text which it holds back comes out."""
 
 
 class Reader:
@@ -45,6 +52,11 @@ class Generation:
         self._waiter: asyncio.Future[None] | None = None  # set while the reader keeps up
         self._is_direct = False
 
+    def time(self, began: float, to_first_token: Tally, between_tokens: Tally) -> None:
+        """Before it starts."""
+        for choice, course in zip(self.choices, self.courses, strict=True):
+            choice.timeline = Timeline(began, course.legs, to_first_token, between_tokens)
+
     async def __aenter__(self) -> None:
         try:
             await self._start()
@@ -68,6 +80,18 @@ class Generation:
                 self._waiter, self._is_direct = self._new_future(), reader.is_ready
                 await self._waiter
                 self._waiter = None
+
+    def abort(self, choices: list[Choice]) -> None:
+        """They end behind the news that has already come. The choices of one prompt can only be aborted together."""
+        for choice in choices:
+            course, wanted = self.courses[choice.index], choice.readings and choice.readings.wanted
+            self._dispatcher.abort(course)
+            if wanted and (wanted.prompt_from or wanted.states_from is not None) and not course.delivered:
+                news: News = Refused(0, "the request was aborted before its prompt was computed", HTTPStatus.CONFLICT)
+            else:
+                news = _Aborted(0, [], course.cached_tokens, "length")
+            self._news.append((choice, news))
+        self._wake()
 
     async def _start(self) -> None:
         sent = 0
@@ -100,6 +124,8 @@ class Generation:
     def _take(self, choice: Choice, update: Update) -> None:
         text = choice.accept(update)
         if choice.finish:
+            if isinstance(update, _Aborted) and choice.finish == "length":
+                choice.finish = "abort"
             choice.timeline.end()
             self._unfinished -= 1
             self._dispatcher.abort(self.courses[choice.index])  # only a stop string leaves anything to abort

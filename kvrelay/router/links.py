@@ -15,9 +15,8 @@ from kvrelay.protocol.messages import Message, Question, Report
 
 
 class Links:
-    on_event: Callable[[Received | Disconnected], None]
-
     def __init__(self, trust: Trust) -> None:
+        self.listeners: list[Callable[[Received | Disconnected], None]] = []
         self._trust, self._envelopes = trust, Envelopes(new_incarnation())
         self._links: dict[str, Link] = {}
         self._reported: defaultdict[str, asyncio.Event] = defaultdict(asyncio.Event)
@@ -31,7 +30,7 @@ class Links:
 
     def send(self, node: str, message: Message) -> None:
         if not self._links[node].send(message):
-            self._loop.call_soon(self.on_event, Disconnected(node))
+            self._loop.call_soon(self._tell, Disconnected(node))
         self._loop.call_soon(self._read, node, Link.messages)  # its descriptor signals edges; sending may swallow one
 
     def hang_up(self, node: str) -> None:
@@ -54,6 +53,10 @@ class Links:
 
     def _read(self, node: str, events: Callable[[Link], Iterator[Received | Disconnected]]) -> None:
         for event in list(events(self._links[node])) if node in self._links else ():
-            self.on_event(event)
+            self._tell(event)
             if isinstance(event, Received) and isinstance(event.message, Report):
                 self._reported[node].set()
+
+    def _tell(self, event: Received | Disconnected) -> None:
+        for listener in self.listeners:
+            listener(event)

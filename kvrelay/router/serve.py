@@ -19,6 +19,8 @@ from kvrelay.router.api.crew import Crew
 from kvrelay.router.api.intake import Intake
 from kvrelay.router.api.logging_route import LoggingRoute
 from kvrelay.router.api.visits import Visits
+from kvrelay.router.copies import Copies
+from kvrelay.router.desks import Desks
 from kvrelay.router.dispatch import Dispatcher
 from kvrelay.router.links import Links
 from kvrelay.router.observe.metrics import RouterMetrics
@@ -47,7 +49,6 @@ async def serve(
     links, bootstrap = Links(trust), BootstrapClient(bootstrap_url, trust)
     roster = Roster(links, timing.silence_seconds)
     dispatcher = Dispatcher(roster, tokenizer.digest, settings.max_attempts, _mint_room, time.monotonic)
-    links.on_event = dispatcher.handle
     service = Service(settings.served_model_name or model, tokenizer, dispatcher, settings)
     admin = Admin(settings.admin_key, is_loopback(listener.getsockname()[0]))
 
@@ -57,13 +58,15 @@ async def serve(
     cluster = ClusterRoutes(dispatcher, links, bootstrap, metrics, wait_for_nodes, admin, totals)
     routes = [*cluster.routes(), *LoggingRoute(observers, admin).routes()]
     intake = Intake(settings.max_requests, Visits(metrics, observers.all), places)
-    app = build_app(service, intake, [*map(crew.share, routes)] if crew else routes, settings.api_key)
+    desks = Desks(roster, tokenizer.digest, intake.abort)
+    links.listeners += dispatcher.handle, desks.handle
+    app = build_app(service, intake, desks, [*map(crew.share, routes)] if crew else routes, settings.api_key, admin)
     gc.freeze()  # a full collection over all that was imported would stall every stream
     gc.set_threshold(_GC_THRESHOLD)
 
     terminated, grace = on_termination(), timing.drain_seconds + 1
     async with asyncio.TaskGroup() as group:
-        duties = [group.create_task(bootstrap.watch(roster.follow)), group.create_task(_tick(dispatcher))]
+        duties = [*map(group.create_task, (bootstrap.watch(roster.follow), _tick(dispatcher), Copies(desks).mend()))]
         with closing(observers):
             async with (
                 crew.serving() if crew else nullcontext(),

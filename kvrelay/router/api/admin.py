@@ -1,4 +1,4 @@
-"""Guards the routes that are the operator's."""
+"""Guards the routes that are the operator's, and those that are the clients'."""
 
 from dataclasses import dataclass, field
 
@@ -16,10 +16,18 @@ class Admin:
 
     def only(self, handler: Handler) -> Handler:
         async def handle(request: web.Request) -> web.StreamResponse:
-            if self.key and not bears(request, self.key):
-                raise RequestError("this route needs the router's --admin-key as a bearer token", 401)
-            if not self.key and not self.on_loopback:
-                raise RequestError("a router that is not bound to loopback needs --admin-key to serve this route", 403)
+            self.check(request, "this route")
             return await handler(request)
 
         return handle
+
+    def check(self, request: web.Request, what: str) -> None:
+        if self.key and not bears(request, self.key):
+            raise RequestError(f"{what} needs the router's --admin-key as a bearer token", 401)
+        if not self.key and not self.on_loopback:
+            raise RequestError(f"a router that is not bound to loopback needs --admin-key to serve {what}", 403)
+
+
+def check_api_key(request: web.Request, key: str | None) -> None:
+    if key and not bears(request, key):
+        raise RequestError("this route needs the router's --api-key as a bearer token", 401)

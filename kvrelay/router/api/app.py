@@ -4,39 +4,65 @@ from contextlib import nullcontext
 
 from aiohttp import web
 
-from kvrelay.net.http import bears
 from kvrelay.protocol.errors import RequestError
-from kvrelay.router.api import chat, completions, dashboard, info, logging_route, openai, sglang
+from kvrelay.router.api import (
+    aborts,
+    chat,
+    completions,
+    dashboard,
+    generate,
+    health,
+    info,
+    loads,
+    logging_route,
+    openai,
+    session_routes,
+    sglang,
+)
+from kvrelay.router.api.admin import Admin, check_api_key
 from kvrelay.router.api.intake import Intake
 from kvrelay.router.api.replies import Handler, error_reply
 from kvrelay.router.api.visits import add_id_header
+from kvrelay.router.copies import Copies
+from kvrelay.router.desks import Desks
 from kvrelay.router.service import Service
+from kvrelay.router.sessions import Sessions
 
 # Every other route needs the API key.
-_OPEN = {"/health", "/ready", "/metrics", "/dashboard", "/dashboard/{file}"}
+_OPEN = {"/health", health.PATH, "/ready", "/metrics", "/dashboard", "/dashboard/{file}"}
 _BEHIND_ADMIN_KEY = {"/cluster", "/cluster/nodes/{id}/drain", "/cluster/nodes/{id}/role", logging_route.PATH}
-_WITHOUT_API_KEY = _OPEN | _BEHIND_ADMIN_KEY
+_WITHOUT_API_KEY = _OPEN | _BEHIND_ADMIN_KEY | {aborts.PATH}
 
 
 def build_app(
-    service: Service, intake: Intake, cluster_routes: list[web.RouteDef], api_key: str | None
+    service: Service,
+    intake: Intake,
+    desks: Desks,
+    cluster_routes: list[web.RouteDef],
+    api_key: str | None,
+    admin: Admin,
 ) -> web.Application:
+    sessions = Sessions(Copies(desks))
     routes = [
         *chat.routes(service, intake),
         *completions.routes(service, intake),
+        *generate.routes(service, intake, sessions),
+        *session_routes.routes(sessions, intake.uploads),
+        *aborts.routes(desks, intake.uploads, api_key, admin),
+        *health.routes(service),
         *info.routes(service),
-        *sglang.SglangRoutes(service).routes(intake),
+        *loads.routes(service),
     ]
-    generating = {route.handler for route in routes if route.method != "GET"}
+    sglang_paths = {route.path for route in routes if not route.path.startswith("/v1/")}
 
     @web.middleware
     async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
         try:
-            with intake.visits.of(request) if request.match_info.handler in generating else nullcontext():
+            with intake.visits.of(request) if request.match_info.handler in intake.handlers else nullcontext():
                 _check(request, api_key)
                 return await handler(request)
         except RequestError as error:
-            return error_reply(error, sglang.error_body if request.path == sglang.PATH else openai.error_body)
+            return error_reply(error, sglang.error_body if request.path in sglang_paths else openai.error_body)
 
     app = web.Application(middlewares=[guard])
     app.on_response_prepare.append(add_id_header)
@@ -46,13 +72,12 @@ def build_app(
 
 def _check(request: web.Request, api_key: str | None) -> None:
     resource = request.match_info.route.resource
-    if api_key and not (resource and resource.canonical in _WITHOUT_API_KEY) and not bears(request, api_key):
-        raise RequestError("this route needs the router's --api-key as a bearer token", 401)
+    if not (resource and resource.canonical in _WITHOUT_API_KEY):
+        check_api_key(request, api_key)
     if resource is None:
-        raise _no_such_route(request)
+        cause = f"there is no {request.method} {request.path[:200]!r}"
+        raise RequestError(f"{cause}; the routes are {', '.join(sorted(_routes(request.app)))}", 404)
 
 
-def _no_such_route(request: web.Request) -> RequestError:
-    routes = sorted({f"{r.method} {r.resource.canonical}" for r in request.app.router.routes() if r.resource})
-    known = ", ".join(route for route in routes if not route.startswith("HEAD"))
-    return RequestError(f"there is no {request.method} {request.path[:200]!r}; the routes are {known}", 404)
+def _routes(app: web.Application) -> set[str]:
+    return {f"{r.method} {r.resource.canonical}" for r in app.router.routes() if r.resource and r.method != "HEAD"}

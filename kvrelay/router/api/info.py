@@ -1,18 +1,83 @@
 """The routes that describe the model and the server."""
 
 import time
+from collections.abc import Callable
 
 from aiohttp import web
 
-from kvrelay.router.api.replies import json_reply
+from kvrelay import __version__
+from kvrelay.router.api.loads import loads_of
+from kvrelay.router.api.openai import check_model
+from kvrelay.router.api.replies import Handler, json_reply
+from kvrelay.router.api.sglang import Json
 from kvrelay.router.service import Service
+
+# By name, so that a new setting is not shown to clients unless it is meant to be.
+_PUBLIC_SETTINGS = (
+    *("completion_template", "tool_call_parser", "reasoning_parser", "sampling_defaults", "skip_tokenizer_init"),
+    *("incremental_streaming_output", "workers", "max_requests", "max_attempts"),
+)
 
 
 def routes(service: Service) -> list[web.RouteDef]:
     started = int(time.time())
 
-    async def models(_request: web.Request) -> web.Response:
-        model = {"id": service.model, "object": "model", "created": started, "owned_by": "kvrelay"}
-        return json_reply({"object": "list", "data": [model]})
+    def card() -> Json:
+        identity = {"id": service.model, "object": "model", "created": started, "owned_by": "kvrelay"}
+        return {**identity, "root": service.model, "parent": None, "max_model_len": _max_model_len(service)}
 
-    return [web.get("/v1/models", models)]
+    async def one_model(request: web.Request) -> web.Response:
+        check_model(request.match_info["id"], service.model)
+        return json_reply(card())
+
+    model, server = _showing(lambda: _model_info(service)), _showing(lambda: _server_info(service))
+    return [
+        web.get("/v1/models", _showing(lambda: {"object": "list", "data": [card()]})),
+        web.get("/v1/models/{id:.+}", one_model),
+        *(web.get(path, model) for path in ("/model_info", "/get_model_info")),
+        *(web.get(path, server) for path in ("/server_info", "/get_server_info")),
+    ]
+
+
+def _showing(describe: Callable[[], Json]) -> Handler:
+    async def show(_request: web.Request) -> web.Response:
+        return json_reply(describe())
+
+    return show
+
+
+def _max_model_len(service: Service) -> int:
+    """The model's own while no decode node is ready."""
+    tokenizer = service.tokenizer
+    nodes = service.dispatcher.roster.rankings.get(tokenizer.digest)
+    return min(tokenizer.context_length, nodes.max_tokens) if nodes else tokenizer.context_length
+
+
+def _model_info(service: Service) -> Json:
+    config = service.tokenizer.config
+    return {
+        **dict.fromkeys(["model_path", "tokenizer_path", "served_model_name"], service.model),
+        "is_generation": config.head == "tokens",
+        "model_type": config.model_type,
+        "has_image_understanding": False,
+        "has_audio_understanding": False,
+        "preferred_sampling_params": None,
+        "weight_version": "default",
+        "disaggregation_mode": "null",  # SGLang's word for a server that answers whole requests, as a router does
+    }
+
+
+def _server_info(service: Service) -> Json:
+    loads, longest = loads_of(service), _max_model_len(service)
+    return {
+        **_model_info(service),
+        **{name: getattr(service.settings, name) for name in _PUBLIC_SETTINGS},
+        "version": __version__,
+        "context_length": longest,
+        "max_req_input_len": longest - 1,
+        "max_total_num_tokens": sum(load.max_total_num_tokens for load in loads),
+        "internal_states": [
+            {"last_gen_throughput": load.gen_throughput, "memory_usage": {"token_capacity": load.max_total_num_tokens}}
+            for load in loads
+        ],
+    }

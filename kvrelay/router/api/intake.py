@@ -1,6 +1,7 @@
 """Takes a generation request in, if there is room for it, and sees it through to the last byte of its reply."""
 
-from collections.abc import Awaitable, Callable
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from multiprocessing.synchronize import Semaphore
 from typing import Any
@@ -8,20 +9,37 @@ from typing import Any
 from aiohttp import web
 
 from kvrelay.protocol.errors import RequestError
+from kvrelay.router.api.forms import read_file
 from kvrelay.router.api.replies import ErrorFormat, Handler, whole_reply
 from kvrelay.router.api.streams import Events, EventStream, Outbox
 from kvrelay.router.api.uploads import Uploads
 from kvrelay.router.api.visits import VISIT, Visits
+from kvrelay.router.choice import Choice
 from kvrelay.router.generation import Generation, Reader
 
+_LONGEST_RID = 512
 
-@dataclass(frozen=True, slots=True)
+
+@dataclass(frozen=True, slots=True, eq=False)
 class Job:
     """A valid request, ready to start. It keeps nothing of the body, which may be far larger than what it asks."""
 
     generation: Generation
     events: Events | None  # if it is streamed
     whole: Callable[[], object]  # if it is not, the reply once all is generated
+    rids: Sequence[str] = ()  # of the choices, if they have their own
+    keep: Callable[[], Awaitable[None]] | None = None  # once all is generated, and before the reply ends
+
+    async def run(self, reader: Reader) -> None:
+        await self.generation.run(reader)
+        if self.keep:
+            await self.keep()
+
+    def prompt_of(self, rid: str) -> list[Choice]:
+        """The choices of the prompts that have a choice of this name."""
+        choices = self.generation.choices
+        starts = {at - choices[at].sample for at, name in enumerate(self.rids) if name == rid}
+        return [choice for start in starts for choice in choices[start : start + choices[start].samples]]
 
 
 Plan = Callable[[dict[str, Any], str], Awaitable[Job]]  # a route's way of reading a body, given the request's id
@@ -33,29 +51,53 @@ class Intake:
         self.requests, self.uploads, self.visits = 0, Uploads(), visits
         self._max_requests, self._outbox = max_requests, Outbox()
         self._places = places
+        self.handlers: set[Handler] = set()  # of the routes whose requests are visits
+        self._running: dict[Job, tuple[str, ...]] = {}  # with the names of each one's request
 
-    def handler(self, plan: Plan, error_format: ErrorFormat) -> Handler:
+    def handler(self, plan: Plan, error_format: ErrorFormat, file_as: str | None = None) -> Handler:
+        """With `file_as`, the body is a form, and the JSON in its part `file` is that field."""
+
         async def handle(request: web.Request) -> web.StreamResponse:
             if self.requests >= self._max_requests or (self._places and not self._places.acquire(block=False)):
                 raise RequestError(f"the router has its limit of {self._max_requests} requests under way", 429)
             self.requests += 1
             try:
-                job = await self._read(request, plan)
-                self.visits.follow(request[VISIT], job.generation)
-                async with job.generation:
-                    if job.events:
-                        stream = EventStream(request, job.events, self._outbox)
-                        return await stream.send(job.generation, error_format, request[VISIT].fail)
-                    await job.generation.run(Reader())
-                return await whole_reply(request, job.whole())
+                return await self._serve(request, *await self._read(request, plan, file_as), error_format)
             finally:
                 self.requests -= 1
                 if self._places:
                     self._places.release()
 
+        self.handlers.add(handle)
         return handle
 
-    async def _read(self, request: web.Request, plan: Plan) -> Job:
-        async with self.uploads.read(request) as fields:
-            request[VISIT].name(fields.get("rid"))
-            return await plan(fields, request[VISIT].id)
+    def abort(self, rid: str | None) -> None:
+        """With None, all. Only whole names count: by a short prefix, a client could end the requests of others."""
+        for job, names in self._running.items():
+            if rid is None or rid in names or rid.removeprefix("chat").removeprefix("cmpl-") == names[0]:
+                job.generation.abort(job.generation.choices)
+            elif rid in job.rids:
+                job.generation.abort(job.prompt_of(rid))
+
+    async def _read(self, request: web.Request, plan: Plan, file_as: str | None) -> tuple[Job, tuple[str, ...]]:
+        visit = request[VISIT]
+        async with read_file(self.uploads, request, file_as) if file_as else self.uploads.read(request) as fields:
+            visit.name(rid := fields.get("rid"))
+            names = (visit.id, rid[:_LONGEST_RID]) if isinstance(rid, str) else (visit.id,)
+            return await plan(fields, visit.id), names
+
+    async def _serve(
+        self, request: web.Request, job: Job, names: tuple[str, ...], error_format: ErrorFormat
+    ) -> web.StreamResponse:
+        self.visits.follow(request[VISIT], job.generation)
+        self._running[job] = names
+        try:
+            async with job.generation:
+                if job.events:
+                    stream = EventStream(request, job.events, self._outbox)
+                    return await stream.send(job.run, error_format, request[VISIT].fail)
+                await job.run(Reader())
+        finally:
+            del self._running[job]
+        may_be_large = any(choice.readings for choice in job.generation.choices)
+        return await whole_reply(request, await asyncio.to_thread(job.whole) if may_be_large else job.whole())

@@ -1,7 +1,7 @@
 """Writes a reply as server-sent events."""
 
 import asyncio
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -10,10 +10,11 @@ from aiohttp import HttpVersion11, hdrs, web
 from kvrelay.protocol.errors import RequestError
 from kvrelay.router.api.replies import ErrorFormat, encode
 from kvrelay.router.choice import Choice
-from kvrelay.router.generation import Generation, Reader
+from kvrelay.router.generation import Reader
 
 _HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache"}
 _FRAMING = len(b"data: \n\n")
+_FEW_TOKENS = 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,15 +58,18 @@ class EventStream(Reader):
         self._request, self._response, self._outbox = request, _Response(headers=_HEADERS), outbox
         self._protocol, self._of_step, self._at_end = request.protocol, events.of_step, events.at_end
         self._held: list[bytes] = []  # events for the task to write
+        self._large: tuple[Choice, str] | None = None  # a step for the task to encode on a thread
+        self._shown: dict[Choice, int] = {}  # tokens, of the choices with readings
         if request.version < HttpVersion11:  # without chunks, only the connection's end marks the reply's
             self._response.force_close()
 
     async def send(
-        self, generation: Generation, error_format: ErrorFormat, on_error_event: Callable[[RequestError], None]
+        self, run: Callable[[Reader], Awaitable[None]], error_format: ErrorFormat, on_error_event: Callable[[RequestError], None]
     ) -> web.StreamResponse:
         with suppress(ConnectionError):  # the client has left
             try:
-                await generation.run(self)
+                await run(self)
+                await self._encode_large()
                 self._held += self._at_end()
             except RequestError as error:
                 if not self._response.prepared:
@@ -77,6 +81,9 @@ class EventStream(Reader):
         return self._response
 
     def take(self, choice: Choice, text: str) -> None:
+        if choice.readings and self._may_be_large(choice):
+            self._large, self.is_ready = (choice, text), False
+            return
         if (event := self._of_step(choice, text)) is None:
             return
         protocol = self._protocol
@@ -88,10 +95,22 @@ class EventStream(Reader):
             self.is_ready = False
 
     async def catch_up(self) -> None:
+        await self._encode_large()
         if self._held:
             await self._response.write(await self._release())
             await self._request.writer.drain()
             self.is_ready = hdrs.TRANSFER_ENCODING in self._response.headers  # HTTP/1.0 has no chunks
+
+    def _may_be_large(self, choice: Choice) -> bool:
+        """The first event has the prompt's logprobs, the last the hidden states, and a slow reader's many steps."""
+        before, self._shown[choice] = self._shown.get(choice), len(choice.tokens)
+        return before is None or bool(choice.finish) or len(choice.tokens) - before > _FEW_TOKENS
+
+    async def _encode_large(self) -> None:
+        """No choice changes meanwhile, as the stream is not ready."""
+        step, self._large = self._large, None
+        if step and (event := await asyncio.to_thread(self._of_step, *step)) is not None:
+            self._held.append(event)
 
     async def _release(self) -> bytes:
         """The held events, once all that must go before them has."""

@@ -10,7 +10,6 @@ from aiohttp import web
 from kvrelay.protocol.errors import RequestError
 from kvrelay.router.generation import Generation
 from kvrelay.router.observe.metrics import RouterMetrics
-from kvrelay.router.observe.timeline import Timeline
 from kvrelay.router.observe.visit import CLIENT_LEFT, ID_HEADER, Visit
 
 log = logging.getLogger(__name__)
@@ -51,10 +50,8 @@ class Visits:
             self._end(visit)
 
     def follow(self, visit: Visit, generation: Generation) -> None:
-        tallies = self._metrics.to_first_token, self._metrics.between_tokens
         visit.choices = generation.choices
-        for choice, course in zip(generation.choices, generation.courses, strict=True):
-            choice.timeline = Timeline(visit.began, course.legs, *tallies)
+        generation.time(visit.began, self._metrics.to_first_token, self._metrics.between_tokens)
 
     def _end(self, visit: Visit) -> None:
         visit.end()

@@ -11,8 +11,10 @@ from types import SimpleNamespace
 import msgspec
 from prometheus_client.parser import text_string_to_metric_families
 
+from kvrelay.decode_node.desk import Desk
 from kvrelay.net.http import serving
 from kvrelay.protocol.envelopes import Envelopes
+from kvrelay.protocol.errands import Errand
 from kvrelay.protocol.events import Received
 from kvrelay.protocol.messages import Abort, Counters, PageCounts, Probe, Refused, Report, Submit, Update, Updates
 from kvrelay.router.api.admin import Admin
@@ -21,6 +23,7 @@ from kvrelay.router.api.cluster import ClusterRoutes
 from kvrelay.router.api.intake import Intake
 from kvrelay.router.api.logging_route import LoggingRoute
 from kvrelay.router.api.visits import Visits
+from kvrelay.router.desks import Desks
 from kvrelay.router.dispatch import Dispatcher
 from kvrelay.router.observe.metrics import RouterMetrics
 from kvrelay.router.observe.observers import Observers
@@ -46,6 +49,7 @@ class Node:
         self.mode = "answer"  # with a token or two; or "hold", or "full"
         self.submits, self.aborted, self.undecodable, self.asked = [], [], [], []
         self._ours, self._theirs = Envelopes("d"), Envelopes("router")
+        self._desk = Desk()
 
     def dial(self, node):
         pass
@@ -65,13 +69,16 @@ class Node:
                 self.aborted.append(room)
             case [Received(message=Probe())]:
                 self.tell(Report(False, 0, 0, PageCounts(1, 1, 0, 0, 0), Counters()))
+            case [event] if isinstance(event.message, Errand):
+                self.tell(*(answer.message for answer in self._desk.serve(event, [], time.monotonic())))
             case _:
                 self.undecodable.append(message)
                 self.tell(Refused(message.room, "the node cannot decode the message", 503))
 
     def tell(self, *messages):
         """From any thread. The router handles them all before it does anything else."""
-        self.loop.call_soon_threadsafe(lambda: [self.dispatcher.handle(Received("d", each)) for each in messages])
+        events, parts = [Received("d", each) for each in messages], (self.dispatcher, self.desks)
+        self.loop.call_soon_threadsafe(lambda: [part.handle(event) for event in events for part in parts])
 
     def rooms(self, count):
         eventually(lambda: len(self.submits) >= count)
@@ -95,9 +102,9 @@ class Door(Client):
         bootstrap, admin = SimpleNamespace(url="", server_pid=None), Admin(admin_key, True)
         cluster = ClusterRoutes(self.dispatcher, self.node, bootstrap, self.metrics, 0, admin)
         routes = [*cluster.routes(), *LoggingRoute(self.observers, admin).routes()]
-        self.app = build_app(
-            Service("tiny", tokenizer, self.dispatcher, RouterSettings(**flags)), self.intake, routes, api_key
-        )
+        self.desks = Desks(self.dispatcher.roster, tokenizer.digest, self.intake.abort)
+        service = Service("tiny", tokenizer, self.dispatcher, RouterSettings(**flags))
+        self.app = build_app(service, self.intake, self.desks, routes, api_key, admin)
 
     @contextmanager
     def running(self):
@@ -106,7 +113,7 @@ class Door(Client):
 
     @asynccontextmanager
     async def _serving(self):
-        self.node.loop, self.node.dispatcher = asyncio.get_running_loop(), self.dispatcher
+        self.node.loop, self.node.dispatcher, self.node.desks = asyncio.get_running_loop(), self.dispatcher, self.desks
         self.dispatcher.roster.follow({"d": self._record})
         async with serving(self.app, self._listener):
             yield

@@ -1,0 +1,36 @@
+"""`/abort_request`. It checks keys by itself: a client may abort what it can name, but only the operator everything."""
+
+from typing import Annotated
+
+from aiohttp import web
+from msgspec import Meta, Struct
+
+from kvrelay.net.http import bears
+from kvrelay.protocol.errors import RequestError
+from kvrelay.router.api import bodies
+from kvrelay.router.api.admin import Admin, check_api_key
+from kvrelay.router.api.uploads import Uploads
+from kvrelay.router.desks import Desks
+
+PATH = "/abort_request"
+
+
+class AbortRequest(Struct):
+    rid: Annotated[str, Meta(max_length=512)] = ""
+    abort_all: bool = False
+
+
+def routes(desks: Desks, uploads: Uploads, api_key: str | None, admin: Admin) -> list[web.RouteDef]:
+    async def abort(request: web.Request) -> web.Response:
+        if not (admin.key and bears(request, admin.key)):
+            check_api_key(request, api_key)
+        async with uploads.read(request) as fields:
+            body = bodies.parse(fields, AbortRequest, {})
+        if body.abort_all:
+            admin.check(request, "`abort_all`")
+        elif not body.rid:
+            raise RequestError("`rid` or `abort_all` is needed")
+        desks.recall(None if body.abort_all else body.rid)
+        return web.Response()
+
+    return [web.post(PATH, abort)]

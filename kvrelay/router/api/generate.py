@@ -1,0 +1,59 @@
+"""SGLang's native routes, `/generate` and `/generate_from_file`."""
+
+from functools import partial
+
+from aiohttp import web
+
+from kvrelay.protocol.errors import RequestError
+from kvrelay.router.api import bodies
+from kvrelay.router.api.generate_requests import UNSUPPORTED, GenerateRequest
+from kvrelay.router.api.generate_results import Results
+from kvrelay.router.api.intake import Intake, Job
+from kvrelay.router.api.sglang import Json, error_body
+from kvrelay.router.api.streams import Events
+from kvrelay.router.choice import Ask
+from kvrelay.router.options import check_ids
+from kvrelay.router.service import Service
+from kvrelay.router.sessions import Sessions
+
+_FILE_PARAMS = {"temperature": 0, "max_new_tokens": 512}  # as SGLang fixes them
+
+
+def routes(service: Service, intake: Intake, sessions: Sessions) -> list[web.RouteDef]:
+    async def from_file(fields: Json, request_id: str) -> Job:
+        return await _generate(service, sessions, fields | {"sampling_params": _FILE_PARAMS}, request_id)
+
+    generate = intake.handler(partial(_generate, service, sessions), error_body)
+    return [
+        web.post("/generate", generate),
+        web.put("/generate", generate),
+        web.post("/generate_from_file", intake.handler(from_file, error_body, file_as="input_embeds")),
+    ]
+
+
+async def _generate(service: Service, sessions: Sessions, fields: Json, request_id: str) -> Job:
+    body, tokenizer = bodies.parse(fields, GenerateRequest, UNSUPPORTED), service.tokenizer
+    prompts, is_batch = body.prompts()
+    params, shown = body.params(len(prompts)), body.shown(len(prompts))
+    if body.return_text_in_logprobs and not tokenizer.has_text:
+        raise RequestError("`return_text_in_logprobs` needs a router with a tokenizer")
+    if body.token_ids_logprob:
+        for each in shown:
+            check_ids(each.ids, "`token_ids_logprob`", tokenizer)
+    branch = await sessions.branch(body.session_params) if body.session_params else None
+    context = branch.context if branch else []
+    asks = [
+        Ask(prompt, options, options.max_new_tokens, options.grammar(), each.wanted(), context)
+        for prompt, options, each in zip(prompts, params, shown, strict=True)
+    ]
+    generation = await service.prepare(asks, body.priority)
+
+    choices, is_list = generation.choices, is_batch or params[0].n > 1
+    rids = body.rids(request_id, len(prompts), params[0].n, is_list)
+    results = Results(
+        tokenizer, choices, rids, shown, is_list, body.return_text_in_logprobs, body.return_prompt_token_ids
+    )
+    in_deltas = service.settings.incremental_streaming_output
+    results.check(is_cumulative=body.stream and not in_deltas)
+    events = Events(results.delta if in_deltas else results.so_far) if body.stream else None
+    return Job(generation, events, results.whole, rids, sessions.keeper(branch, choices, rids) if branch else None)

@@ -1,0 +1,81 @@
+"""Logprobs and hidden states in SGLang's shapes. Each position is turned into JSON once, however often it is sent."""
+
+from collections.abc import Callable, Iterable, Iterator
+
+import numpy as np
+from msgspec import Raw
+from numpy.typing import NDArray
+
+from kvrelay.router.api.generate_requests import Shown
+from kvrelay.router.api.replies import encode
+from kvrelay.router.choice import Choice
+from kvrelay.router.readings import Readings, Rows
+
+TextOf = Callable[[int], str | None]
+
+_NAMES = "token_logprobs", "top_logprobs", "token_ids_logprobs"
+_RUN = 16  # positions that are encoded in one call, during which no other thread runs
+
+
+class Logprobs:
+    """Lists by position, whose unit is the triple of a logprob, a token's id, and its text or null."""
+
+    def __init__(self, shown: Shown, text_of: TextOf) -> None:
+        self._shown, self._text_of = shown, text_of
+        names = [name for name, is_on in zip(_NAMES, (True, shown.top, shown.ids), strict=True) if is_on]
+        self._input: dict[str, bytearray] = {name: bytearray() for name in names}  # elements, each after a comma
+        self._output: dict[str, bytearray] = {name: bytearray() for name in names}
+        self._has_prompt, self._tokens = False, 0
+
+    def read(self, choice: Choice, readings: Readings) -> dict[str, object]:
+        """All since the last `clear`."""
+        if not self._has_prompt and 0 <= (start := self._shown.start) < len(choice.prompt):
+            first = choice.prompt[start]
+            for name, column in self._input.items():
+                column += b"," + encode((None, first, self._text_of(first)) if name == "token_logprobs" else None)
+            self._add(self._input, choice.prompt[start + 1 :], readings.prompt())
+        self._add(self._output, choice.tokens[self._tokens :], readings.output(self._tokens, len(choice.tokens)))
+        self._has_prompt, self._tokens = True, len(choice.tokens)
+        sides = ("input", self._input), ("output", self._output)
+        lists = {f"{side}_{name}": _list([column]) for side, columns in sides for name, column in columns.items()}
+        return {**lists, "output_token_logprobs_length": self._tokens}
+
+    def clear(self) -> None:
+        for column in (*self._input.values(), *self._output.values()):
+            column.clear()
+
+    def _add(self, columns: dict[str, bytearray], tokens: list[int], rows: Rows) -> None:
+        for at in range(0, len(rows), _RUN):
+            for name, column in columns.items():
+                column += _elements(self._entries(name, tokens[at : at + _RUN], rows[at : at + _RUN]))
+
+    def _entries(self, name: str, tokens: list[int], rows: Rows) -> object:
+        if name == "token_logprobs":
+            return self._triples(rows["own"].tolist(), tokens)
+        if name == "top_logprobs":
+            return [*map(self._triples, rows["top"].tolist(), rows["top_ids"].tolist())]
+        return [self._triples(logprobs, self._shown.ids) for logprobs in rows["chosen"].tolist()]
+
+    def _triples(self, logprobs: list[float], ids: list[int]) -> list[tuple[float, int, str | None]]:
+        return list(zip(logprobs, ids, map(self._text_of, ids), strict=True))
+
+
+def hidden_states(choice: Choice, states: NDArray[np.float32], only_last: bool) -> object:
+    """The prompt's rows as one entry, then a row for each further token. A stop string may leave rows over."""
+    steps = max(0, len(choice.tokens) - 1)
+    if only_last:
+        return states[steps].tolist()
+    prompt = len(choice.prompt)
+    return _list([b",", _list(_rows(states[:prompt])), *_rows(states[prompt : prompt + steps])])
+
+
+def _rows(states: NDArray[np.float32]) -> Iterator[bytes]:
+    return (_elements(states[at : at + _RUN].tolist()) for at in range(0, len(states), _RUN))
+
+
+def _elements(values: object) -> bytes:
+    return b"," + encode(values)[1:-1]
+
+
+def _list(elements: Iterable[bytes | bytearray | Raw]) -> Raw:
+    return Raw(b"[%b]" % memoryview(b"".join(elements))[1:])

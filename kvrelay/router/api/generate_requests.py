@@ -1,0 +1,151 @@
+"""The body of `/generate`, most of whose fields hold one value for all prompts or a list with one for each."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+from msgspec import Meta, Raw, Struct
+
+from kvrelay.protocol.errors import MalformedRequest, RequestError
+from kvrelay.protocol.extras import MAX_CHOSEN_IDS, MAX_TOP_LOGPROBS, Count, Name, Wanted
+from kvrelay.protocol.messages import Priority
+from kvrelay.router.api import bodies
+from kvrelay.router.api.sglang import Json
+from kvrelay.router.options import Options
+from kvrelay.router.sessions import SessionParams
+from kvrelay.router.text.tokenizer import Prompt
+
+T = TypeVar("T")
+Rid = Annotated[str, Meta(max_length=256)]  # every event repeats it
+Start = Annotated[int, Meta(ge=-1, lt=2**31 - 1)]
+Top = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
+ChosenIds = Annotated[list[Count], Meta(max_length=MAX_CHOSEN_IDS)]
+States = bool | Literal["last"]
+
+_DEFAULT_NEW_TOKENS = 128
+UNSUPPORTED: bodies.Unsupported = {
+    **bodies.UNSUPPORTED_ON_EVERY_ROUTE,
+    **dict.fromkeys(["image_data", "video_data", "audio_data"], ([],)),
+    **dict.fromkeys(["data_parallel_rank", "routed_dp_rank", "disagg_prefill_dp_rank", "session_id"], ()),
+    "background": (False,),
+}
+
+
+class SamplingParams(Options, kw_only=True):
+    max_new_tokens: int | None = _DEFAULT_NEW_TOKENS
+    sampling_seed: int | None = None
+
+
+class Shown(Struct, frozen=True):
+    """What a prompt's results hold beside their text."""
+
+    logprobs: bool = False
+    start: int = -1  # the first position of the prompt that is listed, if any
+    top: int = 0
+    ids: list[int] = []
+    states: States = False
+
+    def wanted(self) -> Wanted | None:
+        """SGLang lists the token at `start` without a logprob, so scoring begins behind it."""
+        states_from = -1 if self.states == "last" else 0 if self.states else None
+        if not self.logprobs:
+            return Wanted(states_from=states_from) if self.states else None
+        return Wanted(True, self.start + 1 if self.start >= 0 else None, self.top, self.ids, states_from)
+
+
+class GenerateRequest(Struct):
+    text: str | Annotated[list[str], Meta(min_length=1)] | None = None
+    input_ids: Any = None  # see `bodies.as_batch`
+    input_embeds: Any = None  # see `bodies.as_embeds`
+    sampling_params: Json | list[Json] = {}
+    rid: Rid | list[Rid] | None = None
+    priority: Priority = 0
+    stream: bool = False
+    return_logprob: bool | list[bool] = False
+    logprob_start_len: Start | list[Start] = -1
+    top_logprobs_num: Top | list[Top] = 0
+    token_ids_logprob: list[Count | ChosenIds | None] = []
+    return_text_in_logprobs: bool = False
+    return_hidden_states: States | list[States] = False
+    return_prompt_token_ids: bool = False
+    custom_logit_processor: Name | list[Name | None] | None = None
+    session_params: SessionParams | None = None
+
+    def prompts(self) -> tuple[Sequence[Prompt], bool]:
+        """And whether they are a batch."""
+        if (self.text is not None) + (self.input_ids is not None) + (self.input_embeds is not None) != 1:
+            raise RequestError("exactly one of `text`, `input_ids` and `input_embeds` is needed")
+        if self.text is not None:
+            return bodies.as_batch(self.text, "text")
+        if self.input_embeds is not None:
+            if self.return_prompt_token_ids or self.session_params:
+                raise RequestError("`input_embeds` have no token ids for `return_prompt_token_ids` or `session_params`")
+            return bodies.as_embeds(self.input_embeds, "input_embeds")
+        if not isinstance(self.input_ids, Raw):
+            raise MalformedRequest("`input_ids` is a list of ids, or a list of those; text goes in `text`")
+        return bodies.as_batch(self.input_ids, "input_ids")
+
+    def params(self, prompts: int) -> list[SamplingParams]:
+        given = self.sampling_params or {}
+        params = _each([*map(_params, given)] if isinstance(given, list) else _params(given), prompts, "sampling_params")
+        if any(each.n != params[0].n for each in params):
+            raise RequestError("`n` must be the same for all prompts of a batch")
+        if not self.custom_logit_processor:
+            return params
+        names: list[str | None] = _each(self.custom_logit_processor, prompts, "custom_logit_processor")
+        return [
+            msgspec.structs.replace(each, custom_logit_processor=name) if name else each
+            for each, name in zip(params, names, strict=True)
+        ]
+
+    def shown(self, prompts: int) -> list[Shown]:
+        ids: list[Any] = self.token_ids_logprob
+        if not (self.return_logprob or self.return_hidden_states or self.top_logprobs_num or ids):
+            return [Shown()] * prompts
+        lists = ids if ids and not isinstance(ids[0], int) else [ids] * prompts
+        columns = (
+            _each(self.return_logprob, prompts, "return_logprob"),
+            _each(self.logprob_start_len, prompts, "logprob_start_len"),
+            _each(self.top_logprobs_num, prompts, "top_logprobs_num"),
+            [_chosen(each) for each in _each(lists, prompts, "token_ids_logprob")],
+            _each(self.return_hidden_states, prompts, "return_hidden_states"),
+        )
+        shown = [Shown(*values) for values in zip(*columns, strict=True)]
+        if self.input_embeds is not None and any(each.logprobs and each.start >= 0 for each in shown):
+            raise RequestError("`input_embeds` have no tokens to score from `logprob_start_len` on")
+        return shown
+
+    def rids(self, request_id: str, prompts: int, samples: int, is_list: bool) -> list[str]:
+        """One for each choice."""
+        if not isinstance(self.rid, list) or not self.rid:
+            rid = self.rid or request_id
+            return [f"{rid}_{index}" for index in range(prompts * samples)] if is_list else [str(rid)]
+        rids = _each(self.rid, prompts, "rid")
+        return rids if samples == 1 else [f"{rid}_{sample}" for rid in rids for sample in range(samples)]
+
+
+def _params(fields: Json) -> SamplingParams:
+    if unknown := fields.keys() - SamplingParams.__struct_fields__ - bodies.UNSUPPORTED_SAMPLING.keys():
+        raise RequestError(f"`sampling_params` has no field {min(unknown)[:200]!r}")
+    params = bodies.parse(fields, SamplingParams, bodies.UNSUPPORTED_SAMPLING)
+    bodies.token_limit(params.max_new_tokens, "max_new_tokens")
+    if fields.get("max_new_tokens", 0) is None:  # here alone, null differs from absent: it means as many as fit
+        params.max_new_tokens = None
+    if params.sampling_seed is not None:
+        params.seed = params.sampling_seed
+    return params
+
+
+def _chosen(ids: object) -> list[int]:
+    chosen: list[int] = bodies.convert([] if ids is None else ids, list[int], "token_ids_logprob")
+    if len(chosen) > MAX_CHOSEN_IDS:
+        raise RequestError(f"`token_ids_logprob` has {len(chosen)} ids; the limit is {MAX_CHOSEN_IDS}")
+    return chosen
+
+
+def _each(value: T | list[T], prompts: int, name: str) -> list[T]:
+    if not isinstance(value, list):
+        return [value] * prompts
+    if len(value) != prompts:
+        raise RequestError(f"`{name}` has {len(value)} entries for {prompts} prompts")
+    return value

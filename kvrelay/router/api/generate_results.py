@@ -1,0 +1,107 @@
+"""What `/generate` answers: a result for each choice, whole, or as events that hold all so far or only what is new."""
+
+from dataclasses import dataclass, field
+
+from kvrelay.protocol.errors import RequestError
+from kvrelay.router.api.generate_logprobs import Logprobs, hidden_states
+from kvrelay.router.api.generate_requests import Shown
+from kvrelay.router.api.replies import encode
+from kvrelay.router.api.sglang import Json
+from kvrelay.router.choice import Choice
+from kvrelay.router.text.tokenizer import Tokenizer
+
+MAX_NUMBERS = 2**23  # logprobs and elements of hidden states, in one reply
+MAX_REPEATED_LOGPROBS = 2**18  # of a prompt, in each event of a cumulative stream
+
+_ABORTED = {"message": "aborted by /abort_request", "status_code": None, "err_type": None}
+
+
+@dataclass(slots=True)
+class Results:
+    tokenizer: Tokenizer
+    choices: list[Choice]
+    rids: list[str]  # by choice
+    shown: list[Shown]  # by prompt
+    is_list: bool
+    with_token_texts: bool
+    with_prompt_ids: bool
+    _logprobs: dict[Choice, Logprobs] = field(default_factory=dict)
+    _sent: dict[Choice, int] = field(default_factory=dict)  # tokens, in a stream of deltas
+
+    def check(self, is_cumulative: bool) -> None:
+        """For what shows only once the prompts are tokenized."""
+        numbers = 0
+        for choice in (choice for choice in self.choices if choice.readings):
+            shown, prompt, new = self._shown(choice), len(choice.prompt), choice.sampling.max_new_tokens
+            if shown.logprobs:
+                if shown.start > prompt:
+                    raise RequestError(f"`logprob_start_len` is {shown.start}, but the prompt has {prompt} tokens")
+                width, scored = 1 + shown.top + len(shown.ids), prompt - shown.start if shown.start >= 0 else 0
+                if is_cumulative and scored * width > MAX_REPEATED_LOGPROBS:
+                    raise RequestError(f"with `stream`, a prompt may have at most {MAX_REPEATED_LOGPROBS} logprobs")
+                numbers += (scored + new) * width
+            if shown.states is True:
+                numbers += (prompt + new) * self.tokenizer.config.hidden_size
+        if numbers > MAX_NUMBERS:
+            cause = f"`return_logprob` and `return_hidden_states` ask for up to {numbers} numbers"
+            raise RequestError(f"{cause}; the limit is {MAX_NUMBERS}")
+
+    def whole(self) -> Json | list[Json]:
+        results = [self._result(choice, choice.text, choice.tokens) for choice in self.choices]
+        return results if self.is_list else results[0]
+
+    def so_far(self, choice: Choice, _text: str) -> bytes:
+        return self._event(choice, self._result(choice, choice.text, choice.tokens))
+
+    def delta(self, choice: Choice, text: str) -> bytes:
+        result = self._result(choice, text, choice.tokens[self._sent.get(choice, 0) :])
+        if choice in self._sent:
+            result.pop("prompt_token_ids", None)
+        self._sent[choice] = len(choice.tokens)
+        if logprobs := self._logprobs.get(choice):
+            logprobs.clear()
+        return self._event(choice, result)
+
+    def _event(self, choice: Choice, result: Json) -> bytes:
+        return encode(result | {"index": choice.index} if self.is_list else result)
+
+    def _result(self, choice: Choice, text: str, tokens: list[int]) -> Json:
+        meta: Json = {
+            "id": self.rids[choice.index],
+            "finish_reason": None,
+            "prompt_tokens": len(choice.prompt),
+            "completion_tokens": len(choice.tokens),
+            "cached_tokens": choice.cached_tokens,
+            "weight_version": "default",
+        }
+        if choice.finish:
+            timings = choice.timeline.breakdown()
+            meta |= {"finish_reason": _finish_reason(choice), "e2e_latency": timings.total, "timings": timings}
+        if readings := choice.readings:
+            shown = self._shown(choice)
+            if shown.logprobs:
+                meta |= self._logprobs_of(choice, shown).read(choice, readings)
+            if shown.states and choice.finish:
+                states = readings.states(self.tokenizer.config.hidden_size)
+                meta["hidden_states"] = hidden_states(choice, states, only_last=shown.states == "last")
+        result: Json = {"text": text, "output_ids": tokens, "meta_info": meta}
+        if not self.tokenizer.has_text:
+            del result["text"]
+        if self.with_prompt_ids:
+            result["prompt_token_ids"] = choice.prompt
+        return result
+
+    def _shown(self, choice: Choice) -> Shown:
+        return self.shown[choice.index // choice.samples]
+
+    def _logprobs_of(self, choice: Choice, shown: Shown) -> Logprobs:
+        if choice not in self._logprobs:
+            text_of = self.tokenizer.token_text if self.with_token_texts else lambda _token: None
+            self._logprobs[choice] = Logprobs(shown, text_of)
+        return self._logprobs[choice]
+
+
+def _finish_reason(choice: Choice) -> Json:
+    if choice.finish == "stop":
+        return {"type": "stop", "matched": choice.matched}
+    return {"type": "length", "length": len(choice.tokens)} if choice.finish == "length" else {"type": "abort", **_ABORTED}

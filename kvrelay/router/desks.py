@@ -1,0 +1,59 @@
+"""Runs errands to the decode nodes, which are all that routers and their workers have in common."""
+
+import asyncio
+from collections.abc import Callable, Iterable
+from itertools import count
+from typing import TypeVar
+
+from kvrelay.protocol.errands import Errand, Held, Recall, Shared
+from kvrelay.protocol.events import Disconnected, Received
+from kvrelay.router.roster import NodeView, Roster
+
+Answer = TypeVar("Answer", Shared, Held)
+
+ANSWER_SECONDS = 5.0
+
+
+class Desks:
+    def __init__(self, roster: Roster, tokenizer: str, on_recall: Callable[[str | None], None]) -> None:
+        self._roster, self._tokenizer, self._on_recall = roster, tokenizer, on_recall
+        self._numbers = count()
+        self._calls: dict[tuple[str, int], asyncio.Future[Shared | Held | None]] = {}  # by node and number
+
+    @property
+    def nodes(self) -> list[NodeView]:
+        """The lost and the draining too."""
+        nodes = (node for node in self._roster.nodes.values() if node.record.role == "decode")
+        return [node for node in nodes if node.record.fingerprint.tokenizer == self._tokenizer]
+
+    def recall(self, rid: str | None) -> None:
+        self._on_recall(rid)
+        for node in self.nodes:
+            if not node.lost:
+                self._roster.wire.send(node.name, Recall(rid))
+
+    async def ask(
+        self, nodes: Iterable[NodeView], question: Callable[[int], Errand], kind: type[Answer]
+    ) -> dict[NodeView, Answer]:
+        """Those that are lost, or do not answer in time, are left out. `question` is given the call's number."""
+        number, loop = next(self._numbers), asyncio.get_running_loop()
+        calls = {node: loop.create_future() for node in nodes if not node.lost}
+        try:
+            for node, call in calls.items():
+                self._calls[node.name, number] = call
+                self._roster.wire.send(node.name, question(number))
+            if calls:
+                await asyncio.wait(calls.values(), timeout=ANSWER_SECONDS)
+        finally:
+            for node in calls:
+                self._calls.pop((node.name, number), None)
+        return {node: call.result() for node, call in calls.items() if call.done() and isinstance(call.result(), kind)}
+
+    def handle(self, event: Received | Disconnected) -> None:
+        if isinstance(event, Disconnected):
+            for key in [key for key in self._calls if key[0] == event.peer]:
+                self._calls.pop(key).set_result(None)
+        elif isinstance(message := event.message, Recall):
+            self._on_recall(message.rid)
+        elif isinstance(message, (Shared, Held)) and (call := self._calls.pop((event.sender, message.call), None)):
+            call.set_result(message)
