@@ -119,7 +119,7 @@ class _Router:
                     return
                 if "error" in (event := json.loads(data)):
                     raise StartupError(f"the reply failed: {_cause(event)}")
-                yield event["choices"][0]["delta"]["content"]
+                yield event["choices"][0]["delta"].get("content", "")
         raise StartupError("the connection ended before the reply did")
 
     @contextmanager

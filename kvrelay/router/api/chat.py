@@ -1,32 +1,60 @@
 """`/v1/chat/completions`"""
 
+from dataclasses import replace
+
 from aiohttp import web
 
-from kvrelay.router.api import bodies
+from kvrelay.router.api import bodies, markup_routes
+from kvrelay.router.api.chat_asks import chat_of, grammar_of
+from kvrelay.router.api.chat_forms import Markup, PlainMessage, RichMessage
 from kvrelay.router.api.chat_requests import UNSUPPORTED, ChatRequest
 from kvrelay.router.api.intake import Intake, Job
-from kvrelay.router.api.openai import Form, Json, error_body, head_of, job_of
-from kvrelay.router.choice import Ask, Choice
+from kvrelay.router.api.openai import Json, error_body, head_of, job_of
+from kvrelay.router.api.replies import encode
+from kvrelay.router.choice import Ask
+from kvrelay.router.markup import reasoning
+from kvrelay.router.markup.habits import Habits
+from kvrelay.router.markup.tools import Offer, offer_of
 from kvrelay.router.service import Service
 from kvrelay.router.text.chat import Chat
 
+_END_TOKENS = 16  # of a prompt: enough for a reasoning tag that is spelled out, and whitespace
+
 
 def routes(service: Service, intake: Intake) -> list[web.RouteDef]:
+    tokenizer, template = service.tokenizer, service.tokenizer.template
+    habits = Habits(tokenizer, service.settings)
+
+    def ask_of(body: ChatRequest, offer: Offer | None) -> tuple[Chat, Ask]:
+        prompt = chat_of(body, offer, template, habits)
+        grammar = grammar_of(body, offer, prompt, template, habits)
+        ask = Ask(prompt, body, body.token_limit(default=None), grammar, body.wanted())
+        if body.skip_special_tokens and (offer or habits.reasoning):
+            ask.shown_ids = habits.shown_ids
+        return prompt, ask
+
     async def chat(fields: Json, request_id: str) -> Job:
         body = bodies.parse(fields, ChatRequest, UNSUPPORTED)
         kind = "chat.completion.chunk" if body.stream else "chat.completion"
         head = head_of(body, service.model, f"chatcmpl-{request_id}", kind)
-        prompt = Chat([message.for_template() for message in body.messages])
-        ask = Ask(prompt, body, body.token_limit(default=None), body.grammar())
-        return job_of(await service.prepare([ask], body.priority), body, head, _Message())
+        offer = offer_of(body.tools, body.tool_choice, body.parallel_tool_calls)
+        if body.calls() or offer or body.constraint():
+            prompt, ask = await service.off_loop(len(encode(body)), ask_of, body, offer)
+        else:
+            prompt, ask = ask_of(body, offer)
+        generation = await service.prepare([ask], body.priority)
 
-    return [web.post("/v1/chat/completions", intake.handler(chat, error_body))]
+        start: reasoning.Start = "after"
+        if habits.reasoning and body.separate_reasoning:
+            end = tokenizer.decode(generation.choices[0].prompt[-_END_TOKENS:])
+            start = reasoning.start_of(prompt, end, habits.reasoning)
+        if not (offer or ask.wanted) and start == "after" and body.n == 1:
+            return job_of(generation, body, head, PlainMessage())
+        functions = frozenset(function.name for function in offer.functions) if offer else frozenset()
+        form = habits.call_format
+        if offer and ask.grammar and not offer.is_required and body.constraint() == "response_format":
+            form = replace(form, may_be_bare=False)  # an object at the start is the answer
+        return job_of(generation, body, head, RichMessage(Markup(form, functions, start, body.stream_reasoning), tokenizer))
 
-
-class _Message(Form):
-    def whole(self, choice: Choice) -> Json:
-        return {"message": {"role": "assistant", "content": choice.text}}
-
-    def step(self, choice: Choice, text: str) -> Json:
-        is_first = len(text) == choice.characters
-        return {"delta": {"role": "assistant", "content": text} if is_first else {"content": text}}
+    chat_route = web.post("/v1/chat/completions", intake.handler(chat, error_body))
+    return [chat_route, *markup_routes.routes(service, intake, habits)]

@@ -1,37 +1,123 @@
 """The body of a chat request."""
 
+from contextlib import suppress
 from typing import Annotated, Any, Literal
 
+import msgspec
 from msgspec import Meta, Struct
 
 from kvrelay.protocol.errors import RequestError
+from kvrelay.protocol.extras import MAX_TOP_LOGPROBS, Wanted
 from kvrelay.router.api import bodies, openai_requests
+from kvrelay.router.markup.formats import CallFormat
+from kvrelay.router.markup.tools import ToolChoice, Tools
+
+Json = dict[str, Any]
 
 MAX_MESSAGES = 4096
+MAX_ARGUMENT_CHARACTERS = 2**21  # of all calls. They are JSON within strings, which the body's limits do not see.
 
-UNSUPPORTED: bodies.Unsupported = openai_requests.UNSUPPORTED
+UNSUPPORTED: bodies.Unsupported = {
+    **openai_requests.UNSUPPORTED,
+    "chat_template": (),  # it is code
+    "functions": ([],),
+    "function_call": ("none",),
+    "echo": (False,),
+    "best_of": (1,),
+    "suffix": ("",),
+    "verbosity": ("medium",),
+    "session_params": (),
+}
 
 
-class TextPart(Struct):
-    type: Literal["text"]
-    text: str
+class Part(Struct):
+    type: Literal["text", "refusal"]
+    text: str | None = None
+    refusal: str | None = None
+
+
+class CalledFunction(Struct):
+    name: str
+    arguments: str | Json | None = None
+
+    def for_template(self) -> Json:
+        """Templates want an object. The arguments of a call that was cut short stay a string."""
+        arguments = self.arguments or {}
+        if isinstance(arguments, str):
+            with suppress(ValueError, RecursionError):
+                arguments = msgspec.json.decode(arguments, type=Json)
+        return {"name": self.name, "arguments": arguments}
+
+
+class ToolCall(Struct):
+    function: CalledFunction
+    id: str | None = None
+    type: Literal["function"] | None = None
+
+    def for_template(self, form: CallFormat) -> Json:
+        named = {"id": form.accepted_id(self.id)} if self.id else {}
+        return named | {"type": "function", "function": self.function.for_template()}
 
 
 class ChatMessage(Struct):
-    role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[TextPart] | None = None
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[Part] | None = None
     name: str | None = None
-    tool_calls: list[Any] | None = None
+    refusal: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[ToolCall] | None = None
+    tool_call_id: str | None = None
+    function_call: None = None  # these two may be echoed, but not set
+    audio: None = None
 
-    def for_template(self) -> dict[str, str]:
+    def for_template(self, form: CallFormat) -> Json:
+        """What is not set is left out, as templates ask whether a key is there."""
+        message: Json = {"role": "system" if self.role == "developer" else self.role, "content": self._text()}
+        if self.name:
+            message["name"] = self.name
+        if self.reasoning_content:
+            message["reasoning_content"] = self.reasoning_content
+        if self.tool_call_id:
+            message["tool_call_id"] = form.accepted_id(self.tool_call_id)
         if self.tool_calls:
-            raise RequestError("`tool_calls` is not supported")
-        if self.content is None and self.role != "assistant":
-            raise RequestError(f"a {self.role} message needs `content`")
-        text = "\n".join(part.text for part in self.content) if isinstance(self.content, list) else self.content
-        message = {"role": "system" if self.role == "developer" else self.role, "content": text or ""}
-        return message | ({"name": self.name} if self.name else {})
+            message["tool_calls"] = [call.for_template(form) for call in self.tool_calls]
+        return message
+
+    def _text(self) -> str:
+        if self.role != "assistant" and (self.content is None or self.tool_calls):
+            raise RequestError(f"in `messages`, a {self.role} message needs `content`, and can have no `tool_calls`")
+        if not isinstance(self.content, list):
+            return self.content or self.refusal or ""
+        if any(getattr(part, part.type) is None for part in self.content):
+            raise RequestError("in `messages`, a part of `content` lacks its `text` or `refusal`")
+        return "\n".join(getattr(part, part.type) for part in self.content)
 
 
 class ChatRequest(openai_requests.Request, kw_only=True):
     messages: Annotated[list[ChatMessage], Meta(min_length=1, max_length=MAX_MESSAGES)]
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    chat_template_kwargs: Json = {}
+    tools: Tools = []
+    tool_choice: ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    separate_reasoning: bool = True
+    stream_reasoning: bool = True
+    logprobs: bool = False
+    top_logprobs: Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)] = 0
+    return_hidden_states: bool = False
+
+    def wanted(self) -> Wanted | None:
+        if self.top_logprobs and not self.logprobs:
+            raise RequestError("`top_logprobs` needs `logprobs` to be true")
+        if not (self.logprobs or self.return_hidden_states):
+            return None
+        return Wanted(self.logprobs, top=self.top_logprobs, states_from=-1 if self.return_hidden_states else None)
+
+    def calls(self) -> list[ToolCall]:
+        """Of earlier turns."""
+        calls = [call for message in self.messages for call in message.tool_calls or ()]
+        if sum(len(call.function.arguments or "") for call in calls) > MAX_ARGUMENT_CHARACTERS:
+            raise RequestError(f"the `arguments` in `messages` have over {MAX_ARGUMENT_CHARACTERS} characters")
+        return calls

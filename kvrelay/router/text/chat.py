@@ -1,20 +1,30 @@
 """Turns a conversation into the text of a prompt."""
 
-from dataclasses import dataclass
+import inspect
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import jinja2
+import msgspec
 
-from kvrelay.protocol.errors import RequestError
+from kvrelay.protocol.errors import RequestError, StartupError
+
+_TAGS = re.compile(r"(?s)\{[{%].*?[}%]\}")
 
 
 @dataclass(frozen=True, slots=True)
 class Chat:
-    messages: list[dict[str, str]]
+    messages: list[dict[str, Any]]
+    tools: list[dict[str, Any]] | None = None
+    variables: dict[str, Any] = field(default_factory=dict)  # of the template
+    opens_reply: bool = True
+    continues: bool = False  # its last message
 
     def __len__(self) -> int:
-        """In characters."""
-        return sum(len(value) for message in self.messages for value in message.values())
+        """In characters, roughly."""
+        return len(msgspec.json.encode((self.messages, self.tools, self.variables)))
 
     def surely_shown(self) -> str:
         """Templates trim messages, and drop the reasoning in the assistant's."""
@@ -23,14 +33,58 @@ class Chat:
 
 class Template:
     def __init__(self, pretrained: Any, custom: str | None = None) -> None:
-        """`pretrained` is a tokenizer of `transformers`."""
+        """`pretrained` is a tokenizer of `transformers`, and `custom` the path of a template to use instead."""
         self._pretrained = pretrained
+        if custom:
+            self._load(Path(custom))
+        own = pretrained.chat_template or ""
+        self.source: str = "\n".join(own.values()) if isinstance(own, dict) else own  # there may be one just for tools
+        self._words = set(re.findall(r"\w+", " ".join(_TAGS.findall(self.source))))
+        parameters = inspect.signature(pretrained.apply_chat_template).parameters
+        self._reserved = {*parameters, "self", "messages", "conversations"} - {"documents"}
+        added = pretrained.added_tokens_decoder.items()
+        self.markers: dict[str, int] = {  # see `lark.Markers`
+            token.content: at for at, token in added if token.special or re.fullmatch("(?s)<.*>", token.content)
+        }
+
+    def knows(self, name: str) -> bool:
+        """Whether its code mentions this variable or key."""
+        return name in self._words
 
     def render(self, chat: Chat) -> str:
-        if not self._pretrained.chat_template:
-            raise RequestError("this model has no chat template; use /v1/completions")
+        if not self.source:
+            raise RequestError("this model has no chat template; use /v1/completions, or start with --chat-template")
+        if reserved := self._reserved.intersection(chat.variables):
+            raise RequestError(f"`chat_template_kwargs` may not set {min(reserved)!r}")
         try:
-            text: str = self._pretrained.apply_chat_template(chat.messages, add_generation_prompt=True, tokenize=False)
-        except jinja2.TemplateError as error:
-            raise RequestError(f"the model's chat template refuses `messages`: {error}") from error
+            return self._apply(chat)
+        except Exception as error:  # a template can raise whatever Python can
+            given = {"`messages`": True, "`tools`": chat.tools, "`chat_template_kwargs`": chat.variables}
+            names = [name for name, value in (given | {"`continue_final_message`": chat.continues}).items() if value]
+            raise RequestError(f"the chat template refuses {' or '.join(names)}: {str(error)[:400]}") from error
+
+    def _apply(self, chat: Chat) -> str:
+        text: str = self._pretrained.apply_chat_template(
+            chat.messages,
+            tools=chat.tools,
+            add_generation_prompt=chat.opens_reply,
+            continue_final_message=chat.continues,
+            tokenize=False,
+            **chat.variables,
+        )
         return text
+
+    def _load(self, path: Path) -> None:
+        """Whether it compiles shows only when `transformers` renders it, as that adds tags of its own."""
+        try:
+            self._pretrained.chat_template = source = path.read_text("utf-8-sig")
+        except (OSError, UnicodeError) as error:
+            raise StartupError(f"cannot read --chat-template {path}: {error}") from error
+        if "messages" not in source:
+            raise StartupError(f"--chat-template {path} never uses `messages`")
+        try:
+            self._apply(Chat([{"role": "user", "content": "Hello"}]))
+        except jinja2.TemplateSyntaxError as error:
+            raise StartupError(f"--chat-template {path}, line {error.lineno}: {error.message}") from error
+        except Exception:  # it may want other messages, or variables
+            return

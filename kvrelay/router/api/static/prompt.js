@@ -45,7 +45,7 @@ async function* events(reply) {
 
 function show({ error, choices, choice_timings, usage }) {
   if (error) throw new Error(error.message);
-  byId("answer").append(...choices.map((choice) => choice.text ?? choice.delta.content));
+  byId("answer").append(...choices.map((choice) => choice.text ?? choice.delta.content ?? ""));
   byId("answer").scrollTop = byId("answer").scrollHeight;
   if (usage) {
     const cached = usage.prompt_tokens_details.cached_tokens;

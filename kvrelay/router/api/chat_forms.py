@@ -1,0 +1,98 @@
+"""Shows a choice as the assistant's message, whole or in deltas."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from kvrelay.router.api.openai import Form, Json
+from kvrelay.router.api.openai_logprobs import chat_logprobs
+from kvrelay.router.choice import Choice
+from kvrelay.router.markup.calls import CallParser, CallPart
+from kvrelay.router.markup.formats import CallFormat
+from kvrelay.router.markup.reasoning import ReasoningParser, Start
+from kvrelay.router.text.tokenizer import Tokenizer
+
+
+class PlainMessage(Form):
+    def whole(self, choice: Choice) -> Json:
+        return {"message": {"role": "assistant", "content": choice.text}}
+
+    def step(self, choice: Choice, text: str) -> Json:
+        is_first = len(text) == choice.characters
+        return {"delta": {"role": "assistant", "content": text} if is_first else {"content": text}}
+
+
+@dataclass(frozen=True, slots=True)
+class Markup:
+    """What is looked for in one request's replies."""
+
+    call_format: CallFormat
+    functions: frozenset[str]
+    reasoning: Start
+    streams_reasoning: bool
+
+
+class _Reply:
+    def __init__(self, markup: Markup) -> None:
+        self.has_begun, self.unread, self.tokens_shown = False, "", 0
+        self._format, start = markup.call_format, markup.reasoning
+        self._reasoning = ReasoningParser(start, markup.streams_reasoning) if start != "after" else None
+        self._calls = CallParser(markup.call_format, markup.functions) if markup.functions else None
+
+    @property
+    def has_calls(self) -> bool:
+        return bool(self._calls and self._calls.count)
+
+    def read(self, text: str, is_last: bool) -> Json:
+        """The fields of the message that gain something."""
+        text, self.unread = self.unread + text, ""
+        thought, text = self._reasoning.feed(text, is_last) if self._reasoning else ("", text)
+        text, parts = self._calls.feed(text, is_last) if self._calls else (text, [])
+        fields = {"reasoning_content": thought, "content": text, "tool_calls": [self._shown(part) for part in parts]}
+        return {name: value for name, value in fields.items() if value}
+
+    def _shown(self, part: CallPart) -> Json:
+        if part.name is None:
+            return {"index": part.index, "function": {"arguments": part.arguments}}
+        function = {"name": part.name, "arguments": part.arguments}
+        return {"index": part.index, "id": self._format.new_id(), "type": "function", "function": function}
+
+
+class RichMessage(Form):
+    is_plain = False
+
+    def __init__(self, markup: Markup, tokenizer: Tokenizer) -> None:
+        self._tokenizer, self._has_tools = tokenizer, bool(markup.functions)
+        self._replies: dict[int, _Reply] = defaultdict(lambda: _Reply(markup))
+
+    def whole(self, choice: Choice) -> Json:
+        reply = self._replies[choice.index]
+        gained = reply.read(choice.text, is_last=True)
+        message = {"role": "assistant", "content": None if reply.has_calls else ""} | gained
+        return {"message": message, **self._beside(choice, reply), **self._states(choice)}
+
+    def step(self, choice: Choice, text: str) -> Json | None:
+        """A choice's first step is always sent, as OpenAI's client numbers choices in the order that it meets them."""
+        reply = self._replies[choice.index]
+        role, reply.has_begun = {} if reply.has_begun else {"role": "assistant"}, True
+        if role and choice.sample and choice.readings and not choice.finish:
+            reply.unread = text  # that client would count the logprobs in a later choice's first chunk twice
+            return {"delta": role}
+        delta, beside = reply.read(text, is_last=bool(choice.finish)), self._beside(choice, reply)
+        if not (delta or beside or role or choice.finish):
+            return None
+        if not (delta or reply.has_calls or (self._has_tools and not choice.finish)):
+            delta = {"content": ""}
+        return {"delta": role | delta | self._states(choice), **beside}
+
+    def _beside(self, choice: Choice, reply: _Reply) -> Json:
+        fields: Json = {"finish_reason": "tool_calls"} if choice.finish == "stop" and reply.has_calls else {}
+        if choice.readings and choice.readings.wanted.logprobs:
+            start, reply.tokens_shown = reply.tokens_shown, len(choice.tokens)
+            fields["logprobs"] = chat_logprobs(choice, start, reply.tokens_shown, self._tokenizer)
+        return fields
+
+    def _states(self, choice: Choice) -> Json:
+        """The one that the last token was sampled from."""
+        if not (choice.finish and choice.readings and choice.readings.wanted.states_from is not None):
+            return {}
+        return {"hidden_states": choice.readings.states(self._tokenizer.config.hidden_size)[-1:].ravel().tolist()}

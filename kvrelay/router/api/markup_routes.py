@@ -1,0 +1,65 @@
+"""SGLang's `/parse_function_call` and `/separate_reasoning`, for text that came from `/generate`."""
+
+from collections.abc import Callable
+from typing import Annotated, Literal, TypeVar
+
+from aiohttp import web
+from msgspec import Meta, Struct
+
+from kvrelay.protocol.errors import RequestError
+from kvrelay.router.api import bodies
+from kvrelay.router.api.intake import Intake
+from kvrelay.router.api.openai import Json
+from kvrelay.router.api.replies import Handler, json_reply
+from kvrelay.router.markup.calls import CallParser
+from kvrelay.router.markup.formats import FORMATS
+from kvrelay.router.markup.habits import Habits
+from kvrelay.router.markup.reasoning import STARTS, ReasoningParser
+from kvrelay.router.markup.tools import Tools
+from kvrelay.router.service import Service
+
+MAX_TEXT_CHARACTERS = 2**20
+
+
+class _Text(Struct):
+    text: Annotated[str, Meta(max_length=MAX_TEXT_CHARACTERS)]
+
+
+class ParseFunctionCall(_Text):
+    tools: Tools = []
+    tool_call_parser: Literal["qwen25", "qwen", "llama3", "mistral"] | None = None
+
+
+class SeparateReasoning(_Text):
+    reasoning_parser: Literal["qwen3", "qwen3-thinking", "deepseek-r1"]
+
+
+T = TypeVar("T", bound=_Text)
+
+
+def routes(service: Service, intake: Intake, habits: Habits) -> list[web.RouteDef]:
+    def parse_calls(body: ParseFunctionCall) -> Json:
+        if not (body.tool_call_parser or habits.calls_freely):
+            raise RequestError("`tool_call_parser` is needed, as this router has none of its own")
+        form = FORMATS[body.tool_call_parser] if body.tool_call_parser else habits.call_format
+        places: dict[str | None, int] = {tool.function.name: at for at, tool in enumerate(body.tools)}
+        text, parts = CallParser(form, places, only_whole=True).feed(body.text, is_last=True)
+        calls = [{"tool_index": places[each.name], "name": each.name, "parameters": each.arguments} for each in parts]
+        return {"normal_text": text, "calls": calls}
+
+    def separate(body: SeparateReasoning) -> Json:
+        thought, text = ReasoningParser(STARTS[body.reasoning_parser]).feed(body.text, is_last=True)
+        return {"reasoning_text": thought, "text": text}
+
+    def handler(kind: type[T], work: Callable[[T], Json]) -> Handler:
+        async def handle(request: web.Request) -> web.Response:
+            async with intake.uploads.read(request) as fields:
+                body = bodies.parse(fields, kind, {})
+                return json_reply(await service.off_loop(len(body.text), work, body))
+
+        return handle
+
+    return [
+        web.post("/parse_function_call", handler(ParseFunctionCall, parse_calls)),
+        web.post("/separate_reasoning", handler(SeparateReasoning, separate)),
+    ]

@@ -1,0 +1,1 @@
+"""What a model writes beside its answer: tool calls and reasoning."""

@@ -1,0 +1,69 @@
+"""The tools that a request declares, and which of them the model may or must call."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from kvrelay.protocol.errors import RequestError
+
+MAX_TOOLS = 512
+
+
+class Function(Struct, omit_defaults=True):
+    name: Annotated[str, Meta(min_length=1, max_length=256)]
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class Tool(Struct):
+    function: Function
+    type: Literal["function"] | None = None
+
+
+Tools = Annotated[list[Tool], Meta(max_length=MAX_TOOLS)]
+
+
+class AllowedTools(Struct):
+    mode: Literal["auto", "required"]
+    tools: Tools
+
+
+class ChosenTools(Struct):
+    type: Literal["function", "allowed_tools"] | None = None
+    function: Function | None = None
+    allowed_tools: AllowedTools | None = None
+
+
+ToolChoice = Literal["none", "auto", "required"] | ChosenTools
+
+
+@dataclass(frozen=True, slots=True)
+class Offer:
+    functions: list[Function]  # that may be called
+    is_required: bool
+    is_single: bool
+
+    @property
+    def needs_grammar(self) -> bool:
+        return self.is_required or self.is_single or any(function.strict for function in self.functions)
+
+
+def offer_of(tools: list[Tool], choice: ToolChoice, parallel: bool) -> Offer | None:
+    declared = {tool.function.name: tool.function for tool in tools}
+    if len(declared) < len(tools):
+        raise RequestError("two of `tools` have the same name")
+    if choice == "none" or (choice == "auto" and not tools):
+        return None
+    if isinstance(choice, str):
+        names, mode = list(declared), choice
+    elif choice.allowed_tools:
+        names, mode = [tool.function.name for tool in choice.allowed_tools.tools], choice.allowed_tools.mode
+    else:
+        names, mode, parallel = [choice.function.name] if choice.function else [], "required", False
+    if not names:
+        raise RequestError("`tool_choice` leaves no function of `tools` to call")
+    if unknown := set(names) - declared.keys():
+        raise RequestError(f"`tool_choice` names {min(unknown)!r}, which is not in `tools`")
+    return Offer([declared[name] for name in dict.fromkeys(names)], mode == "required", not parallel)
