@@ -9,7 +9,6 @@ from kvrelay.router.observe.timeline import Timeline
 from kvrelay.router.options import Options
 from kvrelay.router.readings import Readings
 from kvrelay.router.text.chat import Chat
-from kvrelay.router.text.detokenizer import Detokenizer
 from kvrelay.router.text.embeds import Embeds
 from kvrelay.router.text.patterns import Patterns
 from kvrelay.router.text.stops import StopStrings
@@ -49,9 +48,9 @@ class Choice:
         self.cached_tokens = 0
         self.finish: FinishReason | Literal["abort"] | None = None
         self.matched: int | str | None = None  # the stop token or string
-        shown_ids = tokenizer.ordinary_ids if ask.options.skip_special_tokens else tokenizer.known_ids
+        self.stream_interval = ask.options.stream_interval
         context = [] if isinstance(ask.prompt, Chat) else prompt  # a chat reply is a text of its own
-        self._detokenizer = Detokenizer(tokenizer.decode, tokenizer.pieces, shown_ids, context)
+        self._detokenizer = tokenizer.detokenizer(context, ask.options.skip_special_tokens)
         self._keeps_stop = ask.options.no_stop_trim or ask.options.include_stop_str_in_output
         self._stops = StopStrings(self.stops, patterns, self._keeps_stop)
         self._has_stops, self._hidden_size = bool(self.stops or patterns), tokenizer.config.hidden_size

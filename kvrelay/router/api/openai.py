@@ -9,6 +9,7 @@ from typing import Any
 from kvrelay.protocol.errors import RequestError
 from kvrelay.router.api.intake import Job
 from kvrelay.router.api.openai_requests import Request, StreamOptions
+from kvrelay.router.api.pacing import paced
 from kvrelay.router.api.replies import encode
 from kvrelay.router.api.streams import Events
 from kvrelay.router.choice import Choice
@@ -86,7 +87,7 @@ def _chunks(choices: list[Choice], options: StreamOptions, head: Json, form: For
     def at_end() -> list[bytes]:
         return [encode({**head, "choices": [], "usage": _usage(choices)})] if options.include_usage else []
 
-    return Events(of_plain_step if form.is_plain else chunk, at_end)
+    return Events(paced(of_plain_step if form.is_plain else chunk, choices), at_end)
 
 
 def _usage(choices: list[Choice]) -> Json:

@@ -14,6 +14,7 @@ SECONDS_PER_TOKEN = 0.00025
 
 _REPEAT = re.compile(r"([)}]?)(?:\+|\{(\d+))")
 _FLAGS = re.compile(r"(?<!\\)(?:\\\\)*\(\?([a-zA-Z0-9-]+)[:)]")
+_ESCAPE_OR_SET = re.compile(r"\\.|\[\^?\]?(?:\\.|\[:\w+:\]|[^\]\\])*+\]", re.DOTALL)
 
 Match = tuple[int, int, str]  # its start, its end, and the pattern
 
@@ -26,27 +27,32 @@ class TimeBudget:
 
 class Patterns:
     def __init__(self, patterns: list[str], budget: TimeBudget) -> None:
-        self._compiled, self._budget = [_compile(pattern) for pattern in patterns], budget
+        self._compiled, self._budget = {pattern: _compile(pattern) for pattern in patterns}, budget
 
     def search(self, text: str, start: int) -> tuple[list[Match], int]:
         """Each pattern's first match from `start` on, and the first place where more text could still make one."""
-        budget, matches, undecided = self._budget, [], len(text)
-        budget.seconds = min(BURST_SECONDS, budget.seconds + SECONDS_PER_TOKEN)
+        matches, undecided = [], len(text)
+        self._budget.seconds = min(BURST_SECONDS, self._budget.seconds + SECONDS_PER_TOKEN)
         for pattern in self._compiled:
-            began = time.thread_time()
-            try:
-                # The library's clock counts the other threads too, so it only cuts off what would not end.
-                found = pattern.search(text, start, partial=True, concurrent=False, timeout=BURST_SECONDS)
-                budget.seconds -= time.thread_time() - began
-            except (TimeoutError, MemoryError):
-                budget.seconds = -BURST_SECONDS
-            if budget.seconds < 0:
-                raise RequestError(f"`stop_regex` {pattern.pattern!r} takes too long to match")
-            if found and found.partial:
+            if (found := self._find(pattern, text, start)) and found.partial:
                 undecided = min(undecided, found.start())
             elif found:
-                matches.append((max(start, found.start()), max(start, found.end()), pattern.pattern))
+                matches.append((max(start, found.start()), max(start, found.end()), pattern))
         return matches, max(start, undecided)
+
+    def _find(self, pattern: str, text: str, start: int) -> regex.Match[str] | None:
+        """The library's timeout counts other threads' time too, so it is not what decides."""
+        while self._budget.seconds > 0:
+            began = time.thread_time()
+            try:
+                return self._compiled[pattern].search(
+                    text, start, partial=True, concurrent=False, timeout=BURST_SECONDS
+                )
+            except (TimeoutError, MemoryError):
+                continue
+            finally:
+                self._budget.seconds -= time.thread_time() - began
+        raise RequestError(f"`stop_regex` {pattern!r} takes too long to match")
 
 
 @lru_cache(64)
@@ -56,13 +62,19 @@ def _compile(pattern: str) -> regex.Pattern[str]:
     if _unrolled(pattern) > MAX_UNROLLED:
         raise RequestError(f"`stop_regex` {pattern!r} repeats too much: unrolled, it may be over {MAX_UNROLLED} long")
     try:
-        compiled = regex.compile(pattern, cache_pattern=False)
+        regex.compile(pattern, cache_pattern=False)  # so that an error gives a position in the client's text
+        compiled = regex.compile(_ESCAPE_OR_SET.sub(_patient, pattern), cache_pattern=False)
         matches_nothing = compiled.search("", timeout=BURST_SECONDS)
     except Exception as error:  # its parser lets several kinds through
         raise RequestError(f"`stop_regex` {pattern!r} is not a regular expression: {error}") from None
     if matches_nothing:
         raise RequestError(f"`stop_regex` {pattern!r} matches the empty text, so it would stop every answer at once")
     return compiled
+
+
+def _patient(part: re.Match[str]) -> str:
+    """The library gives up on a word boundary that fails at the text's end, though more text could make it hold."""
+    return rf"(?:{part[0]}|\Z[\s\S])" if part[0] in (r"\b", r"\B") else part[0]
 
 
 def _unrolled(pattern: str) -> int:

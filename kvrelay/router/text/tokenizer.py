@@ -11,6 +11,7 @@ from kvrelay.checkpoint.config import read_config, read_eos_ids
 from kvrelay.checkpoint.files import NO_TOKENIZER, tokenizer_digest
 from kvrelay.protocol.errors import RequestError, StartupError
 from kvrelay.router.text.chat import Chat, Template
+from kvrelay.router.text.detokenizer import Detokenizer
 from kvrelay.router.text.ids import Ids
 from kvrelay.router.text.pieces import find_pieces
 from kvrelay.router.text.spelling import Spelling
@@ -65,6 +66,16 @@ class Tokenizer:
     def decode(self, ids: list[int]) -> str:
         text: str = self._backend.decode(ids, skip_special_tokens=False)
         return text
+
+    def decode_all(self, batch: list[list[int]], skip_special_tokens: bool) -> list[str]:
+        """Unlike `decode`, this releases the GIL."""
+        texts: list[str] = self._backend.decode_batch(batch, skip_special_tokens=skip_special_tokens)
+        return texts
+
+    def detokenizer(self, context: list[int], skip_special_tokens: bool) -> Detokenizer:
+        return Detokenizer(
+            self.decode, self.pieces, self.ordinary_ids if skip_special_tokens else self.known_ids, context
+        )
 
     def token_bytes(self, token: int) -> bytes:
         """As the token stands inside a text, with any leading space."""

@@ -1,0 +1,159 @@
+"""The routes that give a vector for each prompt: OpenAI's `/v1/embeddings`, and SGLang's `/encode` and `/classify`."""
+
+from base64 import b64encode
+from collections.abc import Sequence
+from functools import partial
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from aiohttp import web
+from msgspec import Meta, Raw, Struct
+from numpy.typing import NDArray
+
+from kvrelay.checkpoint.pooling import read_pooling
+from kvrelay.protocol.errors import MalformedRequest, RequestError
+from kvrelay.protocol.extras import Wanted
+from kvrelay.protocol.messages import Priority
+from kvrelay.router.api import bodies, openai, sglang
+from kvrelay.router.api.intake import Intake, Job
+from kvrelay.router.api.openai import Json
+from kvrelay.router.api.replies import encode
+from kvrelay.router.choice import Ask, Choice
+from kvrelay.router.generation import Generation
+from kvrelay.router.options import Options
+from kvrelay.router.service import Service
+from kvrelay.router.text.ids import Ids
+
+Rid = Annotated[str, Meta(max_length=256)]
+Dimensions = Annotated[int, Meta(ge=1)]
+Vector = NDArray[np.float32]
+
+_POOLINGS = {"lasttoken": Wanted(states_from=-1), "mean": Wanted(states_from=0, states="summed")}
+_CLASSIFIED = Wanted(states_from=-1, states="classified")
+_UNSUPPORTED: bodies.Unsupported = {
+    **bodies.UNSUPPORTED_ON_EVERY_ROUTE,
+    **dict.fromkeys(["image_data", "video_data", "audio_data", "input_embeds"], ([],)),
+    **dict.fromkeys(["truncate_prompt_tokens", "messages"], ()),
+    **dict.fromkeys(["add_special_tokens", "normalize"], (True,)),
+    **dict.fromkeys(["is_cross_encoder_request", "stream"], (False,)),
+}
+
+
+class EmbeddingRequest(Struct):
+    input: Any  # see `bodies.as_batch`
+    model: str | None = None
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: Dimensions | None = None
+    priority: Priority = 0
+
+
+class EncodeRequest(Struct):
+    text: str | Annotated[list[str], Meta(min_length=1)] | None = None
+    input_ids: Any = None  # see `bodies.as_batch`
+    rid: Rid | list[Rid] | None = None
+    dimensions: Dimensions | None = None
+    priority: Priority = 0
+
+    def prompts(self) -> tuple[Sequence[str | Ids], bool]:
+        if (self.text is None) == (self.input_ids is None):
+            raise RequestError("exactly one of `text` and `input_ids` is needed")
+        if self.text is not None:
+            return bodies.as_batch(self.text, "text")
+        if not isinstance(self.input_ids, Raw):
+            raise MalformedRequest("`input_ids` is a list of ids, or a list of those; text goes in `text`")
+        return bodies.as_batch(self.input_ids, "input_ids")
+
+
+def routes(service: Service, intake: Intake) -> list[web.RouteDef]:
+    vectors = _Vectors(service)
+    encoding = intake.handler(vectors.encode, sglang.error_body)
+    classifying = intake.handler(vectors.classify, sglang.error_body)
+    return [
+        web.post("/v1/embeddings", intake.handler(vectors.embed, openai.error_body)),
+        *(route("/encode", encoding) for route in (web.post, web.put)),
+        *(route("/classify", classifying) for route in (web.post, web.put)),
+    ]
+
+
+class _Vectors:
+    def __init__(self, service: Service) -> None:
+        self._service, self._config = service, service.tokenizer.config
+        self._pooling = read_pooling(service.tokenizer.folder)
+
+    async def embed(self, fields: Json, _request_id: str) -> Job:
+        body = bodies.parse(fields, EmbeddingRequest, _UNSUPPORTED)
+        openai.check_model(body.model, self._service.model)
+        prompts, _ = bodies.as_batch(body.input, "input")
+        generation = await self._prepare(prompts, self._pooled(body.dimensions), body.priority)
+        return Job(generation, None, partial(self._listed, generation.choices, body.dimensions, body.encoding_format))
+
+    async def encode(self, fields: Json, request_id: str) -> Job:
+        """As in SGLang, a model with a classification head gives its logits."""
+        body = bodies.parse(fields, EncodeRequest, _UNSUPPORTED)
+        prompts, is_batch = body.prompts()
+        rids, dimensions = body.rid or request_id, body.dimensions
+        if isinstance(rids, str):
+            rids = [f"{rids}_{index}" for index in range(len(prompts))] if is_batch else [rids]
+        if len(rids) != len(prompts):
+            raise RequestError(f"`rid` has {len(rids)} entries for {len(prompts)} prompts")
+        if dimensions and self._config.labels:
+            raise RequestError("`dimensions` cannot shorten a classifier's logits")
+        wanted = _CLASSIFIED if self._config.labels else self._pooled(dimensions)
+        generation = await self._prepare(prompts, wanted, body.priority)
+
+        def whole() -> Json | list[Json]:
+            results = [self._result(choice, rids[choice.index], dimensions) for choice in generation.choices]
+            return results if is_batch else results[0]
+
+        return Job(generation, None, whole)
+
+    async def classify(self, fields: Json, request_id: str) -> Job:
+        if not self._config.labels:
+            raise RequestError(f"{self._service.model!r} has no classification head; /encode gives its embeddings")
+        return await self.encode(fields, request_id)
+
+    def _pooled(self, dimensions: int | None) -> Wanted:
+        if self._pooling not in _POOLINGS:
+            raise RequestError(f"this model pools by {self._pooling}; only lasttoken and mean are supported")
+        if dimensions and dimensions > self._config.hidden_size:
+            raise RequestError(f"`dimensions` can be at most {self._config.hidden_size}, not {dimensions}")
+        return _POOLINGS[self._pooling]
+
+    async def _prepare(self, prompts: Sequence[str | Ids], wanted: Wanted, priority: int) -> Generation:
+        options = Options(seed=0)
+        return await self._service.prepare([Ask(each, options, 0, wanted=wanted) for each in prompts], priority)
+
+    def _vector(self, choice: Choice, dimensions: int | None) -> Vector:
+        """An embedding has length 1, so a sum gives the same as a mean."""
+        assert choice.readings
+        if choice.finish == "abort":
+            raise RequestError("the request was aborted")
+        if choice.readings.wanted.states == "classified":
+            return choice.readings.states(len(self._config.labels)).ravel()
+        pooled: Vector = choice.readings.states(self._config.hidden_size).sum(0)[:dimensions]
+        return pooled / np.float32(np.linalg.norm(pooled) or 1)
+
+    def _listed(self, choices: list[Choice], dimensions: int | None, encoding: str) -> Json:
+        def entry(choice: Choice) -> Json:
+            vector = self._vector(choice, dimensions)
+            shown = b64encode(vector.astype("<f4").tobytes()).decode() if encoding == "base64" else _numbers(vector)
+            return {"object": "embedding", "index": choice.index, "embedding": shown}
+
+        usage = dict.fromkeys(["prompt_tokens", "total_tokens"], sum(len(choice.prompt) for choice in choices))
+        return {"object": "list", "model": self._service.model, "data": [*map(entry, choices)], "usage": usage}
+
+    def _result(self, choice: Choice, rid: str, dimensions: int | None) -> Json:
+        meta = {
+            "id": rid,
+            "finish_reason": {"type": "length", "length": 0},
+            "prompt_tokens": len(choice.prompt),
+            "cached_tokens": choice.cached_tokens,
+            "weight_version": "default",
+            "e2e_latency": choice.timeline.breakdown().total,
+        }
+        return {"embedding": _numbers(self._vector(choice, dimensions)), "meta_info": meta}
+
+
+def _numbers(vector: Vector) -> Raw:
+    """Written one vector at a time, as the encoder holds the GIL."""
+    return Raw(encode(vector.tolist()))

@@ -1,0 +1,84 @@
+"""`/tokenize` and `/detokenize`, which need no node."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Annotated, Any
+
+from aiohttp import web
+from msgspec import Meta, Raw, Struct
+
+from kvrelay.protocol.errors import MalformedRequest, RequestError
+from kvrelay.router.api import bodies
+from kvrelay.router.api.openai import Json, check_model
+from kvrelay.router.api.replies import Handler, json_reply
+from kvrelay.router.api.uploads import Uploads
+from kvrelay.router.options import check_ids
+from kvrelay.router.service import Service
+from kvrelay.router.text.ids import Ids
+from kvrelay.router.text.tokenizer import Tokenizer
+
+MAX_CHARACTERS = 2**21  # of a request's texts, or of its ids as JSON
+
+_UNSUPPORTED: bodies.Unsupported = {"messages": ()}
+
+
+class TokenizeRequest(Struct):
+    prompt: str | Annotated[list[str], Meta(max_length=bodies.MAX_PROMPTS)]
+    model: str | None = None
+    add_special_tokens: bool = True
+
+
+class DetokenizeRequest(Struct):
+    tokens: Any  # see `bodies.as_batch`
+    model: str | None = None
+    skip_special_tokens: bool = True
+
+
+def routes(service: Service, uploads: Uploads) -> list[web.RouteDef]:
+    tokenizer = service.tokenizer
+
+    async def tokenize(fields: Json) -> Json:
+        body = bodies.parse(fields, TokenizeRequest, _UNSUPPORTED)
+        check_model(body.model, service.model)
+        texts = [body.prompt] if isinstance(body.prompt, str) else body.prompt
+        ids = await service.off_loop(_size(texts, "prompt"), _encoded, texts, tokenizer, body.add_special_tokens)
+        each: Json = {"tokens": ids, "count": [*map(len, ids)]}
+        reply = {name: values[0] for name, values in each.items()} if isinstance(body.prompt, str) else each
+        return reply | {"max_model_len": tokenizer.context_length}
+
+    async def detokenize(fields: Json) -> Json:
+        body = bodies.parse(fields, DetokenizeRequest, {})
+        check_model(body.model, service.model)
+        if not isinstance(body.tokens, Raw):
+            raise MalformedRequest("`tokens` is a list of ids, or a list of those")
+        lists, is_batch = bodies.as_batch(body.tokens, "tokens")
+        texts = await service.off_loop(_size(lists, "tokens"), _decoded, lists, tokenizer, body.skip_special_tokens)
+        return {"text": texts if is_batch else texts[0]}
+
+    def handler(answer: Callable[[Json], Awaitable[Json]]) -> Handler:
+        async def handle(request: web.Request) -> web.Response:
+            tokenizer.require_text(request.path)
+            async with uploads.read(request) as fields:
+                return json_reply(await answer(fields))
+
+        return handle
+
+    answers = {"tokenize": tokenize, "detokenize": detokenize}
+    return [web.post(f"{root}/{name}", handler(answer)) for root in ("", "/v1") for name, answer in answers.items()]
+
+
+def _size(prompts: Sequence[str | Ids], name: str) -> int:
+    if (size := sum(map(len, prompts))) > MAX_CHARACTERS:
+        raise RequestError(f"`{name}` has {size} characters; the limit is {MAX_CHARACTERS}")
+    return size
+
+
+def _encoded(texts: list[str], tokenizer: Tokenizer, add_special_tokens: bool) -> list[list[int]]:
+    """A text may be longer than the context: finding that out is what the route is for."""
+    return [tokenizer.encode(text, MAX_CHARACTERS, add_special_tokens) for text in texts]
+
+
+def _decoded(lists: list[Ids], tokenizer: Tokenizer, skip_special_tokens: bool) -> list[str]:
+    batch = [each.decode(MAX_CHARACTERS) for each in lists]
+    for ids in batch:
+        check_ids(ids, "`tokens`", tokenizer)
+    return tokenizer.decode_all(batch, skip_special_tokens)

@@ -1,0 +1,45 @@
+"""Finds where in a text each of its tokens starts."""
+
+from typing import NamedTuple
+
+from kvrelay.router.text.tokenizer import Tokenizer
+
+
+class Echo(NamedTuple):
+    """A prompt, as it is shown before its completion."""
+
+    text: str
+    offsets: list[int]
+
+
+def echo_of(ids: list[int], text: str | None, tokenizer: Tokenizer, skip_special_tokens: bool) -> Echo:
+    """A prompt that came as `text` is shown as it came, without the tokens that the tokenizer put around it."""
+    detokenizer = tokenizer.detokenizer([], skip_special_tokens and text is None)
+    pieces = [detokenizer.push(token) for token in ids]
+    shown = "".join(pieces) + detokenizer.flush() if text is None else text
+    offsets, at = [], 0
+    for token, piece in zip(ids, pieces, strict=True):
+        offsets.append(min(at, len(shown)))
+        if shown.startswith(piece, at):
+            at += len(piece)
+        elif token in tokenizer.ordinary_ids:  # it has the space that SentencePiece adds, or the text was normalized
+            at += len(piece.removeprefix(" "))
+    return Echo(shown, offsets)
+
+
+class Offsets:
+    """For the tokens of an answer, a few at a time. The tokens of one character all start where it does."""
+
+    def __init__(self, tokenizer: Tokenizer, skip_special_tokens: bool, prompt: list[int], start: int) -> None:
+        self.count = 0  # of the tokens so far
+        self._detokenizer = tokenizer.detokenizer(prompt, skip_special_tokens)
+        self._start, self._characters = start, 0
+
+    def of(self, tokens: list[int], length: int | None) -> list[int]:
+        """`length` is the answer's, once it is known: a stop may have cut some tokens' text off."""
+        offsets = []
+        for token in tokens:
+            offsets.append(self._start + (self._characters if length is None else min(self._characters, length)))
+            self._characters += len(self._detokenizer.push(token))
+        self.count += len(tokens)
+        return offsets
