@@ -1,5 +1,6 @@
 """What every page holds, and a model so small that one wrong cell in any rank changes its answer."""
 
+import struct
 from collections.abc import Iterable
 
 import numpy as np
@@ -7,8 +8,9 @@ import numpy as np
 from chaos.sim.clock import Violation
 from kvrelay.kvcache.pool import Holding, PagePool
 from kvrelay.protocol.events import Pages
+from kvrelay.protocol.extras import Details, Extras
 from kvrelay.protocol.messages import Sampling
-from kvrelay.scheduler.step import Span
+from kvrelay.scheduler.step import Draw, Span, StepResult
 
 VOCAB, HEADS, PAGE = 50, 2, 4
 
@@ -18,18 +20,38 @@ def cells_of(weights: int, head: int, tokens: Iterable[int], before: int = 0) ->
     return [before := hash((weights, head, before, token)) for token in tokens]
 
 
-def _sample(heads: Iterable[list[int]], sampling: Sampling) -> int:
-    return hash((frozenset(hash(tuple(cells)) for cells in heads), sampling.seed)) % VOCAB
+def mask_after(output: list[int]) -> bytes:
+    return struct.pack("q", hash(tuple(output)))
 
 
-def reference(weights: int, prompt: list[int], sampling: Sampling) -> list[int]:
+def _logits(heads: Iterable[list[int]]) -> int:
+    return hash(frozenset(hash(tuple(cells)) for cells in heads))
+
+
+def _sample(logits: int, sampling: Sampling, mask: bytes | None = None, history: Iterable[int] = ()) -> int:
+    return hash((logits, sampling.seed, int.from_bytes(mask or b""), *history)) % VOCAB
+
+
+def _values(numbers: Iterable[int]) -> bytes:
+    """They stand for float32 values."""
+    return b"".join(struct.pack("I", number % 2**32) for number in numbers)
+
+
+def reference(weights: int, prompt: list[int], sampling: Sampling, extras: Extras | None) -> tuple[list[int], Details]:
     """The answer of one engine."""
-    heads, answer = [cells_of(weights, head, prompt) for head in range(HEADS)], list[int]()
+    extras = extras or Extras(len(prompt))
+    heads, answer, details = [cells_of(weights, head, prompt) for head in range(HEADS)], list[int](), Details()
     while len(answer) < sampling.max_new_tokens and not sampling.stop_ids.intersection(answer[-1:]):
-        answer.append(_sample(heads, sampling))
         for head, cells in enumerate(heads):
             cells += cells_of(weights, head, answer[-1:], cells[-1])
-    return answer
+        mask, history = mask_after(answer) if extras.grammar else None, prompt + answer if extras.shaping else []
+        answer.append(_sample(_logits(heads), sampling, mask, history))
+        details.output += _values([_logits(heads) + answer[-1]] if extras.wanted and extras.wanted.logprobs else [])
+    if extras.wanted and (start := extras.wanted.prompt_from):
+        details.prompt = _values(map(sum, zip(heads[0][start - 1 :], prompt[start:], strict=False)))
+    if extras.wanted and extras.wanted.states_from is not None:
+        details.states = _values(heads[0][extras.wanted.states_from :])
+    return answer, details
 
 
 class Memory(PagePool):
@@ -44,6 +66,7 @@ class Memory(PagePool):
             for head in heads
         }
         self.page_tenancy, self.slot_tenancy = np.zeros(pages, np.int64), [0] * slots
+        self._kept, self._histories = [0] * slots, [list[int]()] * slots
 
     def share(self, holding: Holding, tokens: list[int], landed: int) -> None:
         self.verify(holding.pages, tokens[: landed // PAGE * PAGE], "enters the cache")
@@ -61,7 +84,7 @@ class Memory(PagePool):
             if copy[pages].ravel()[: len(tokens)].tolist() != expected[head]:
                 raise Violation(4, f"KV {doing} before its bytes have landed in rank {rank}, head {head}")
 
-    def compute(self, span: Span, tokens: list[int]) -> int:
+    def compute(self, span: Span, tokens: list[int], result: StepResult) -> None:
         heads = []
         for (_, head), copy in self.copies.items():
             cells: list[int] = copy[span.pages].ravel()[: span.start].tolist()
@@ -69,4 +92,20 @@ class Memory(PagePool):
             for position, cell in enumerate(new, span.start):
                 copy[span.pages[position // PAGE], position % PAGE] = cell
             heads.append(cells + new)
-        return _sample(heads, span.sampling)
+        if reading := span.reading:
+            rows = heads[0][span.start :]
+            scores = map(sum, zip(rows[reading.first_scored :], reading.targets, strict=False))
+            result.details[len(result.tokens)] = Details(b"", _values(scores), _values(rows[reading.first_state :]))
+        if span.keep is not None:
+            self._kept[span.keep] = _logits(heads)
+        result.tokens.append(_sample(_logits(heads), span.sampling) if span.keep is None else 0)
+
+    def draw(self, draw: Draw, result: StepResult) -> None:
+        logits, history = self._kept[draw.slot], list[int]()
+        if draw.history:
+            history = ([] if draw.history.shaping else self._histories[draw.slot]) + draw.history.tokens
+            self._histories[draw.slot] = history
+        for sampling in draw.samplings:
+            result.tokens.append(_sample(logits, sampling, draw.mask, history))
+            if draw.wanted:
+                result.details[len(result.tokens) - 1] = Details(_values([logits + result.tokens[-1]]))

@@ -5,20 +5,22 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from chaos.sim.memory import HEADS, PAGE, VOCAB, Memory
+from chaos.sim.memory import HEADS, PAGE, VOCAB, Memory, mask_after
 from chaos.sim.network import Endpoint
 from chaos.sim.ranks import Ranks
 from chaos.sim.watch import Watch
 from kvrelay.decode_node.policy import Policy
 from kvrelay.decode_node.role import DecodeRole
 from kvrelay.faults import Faults
-from kvrelay.node.loop import Role, StepLoop
+from kvrelay.node.loop import AGREE_SECONDS, Role, StepLoop
 from kvrelay.node.peers import EXIT_CHECK_SECONDS, Peers
 from kvrelay.prefill_node.role import PrefillRole
 from kvrelay.protocol.directory import Fingerprint, NodeRecord, RankAddress, Region, RoleName
-from kvrelay.protocol.events import Disconnected, Event, PeerForgotten, PeerJoined, Send
-from kvrelay.scheduler.scheduler import Limits, Scheduler
+from kvrelay.protocol.events import Disconnected, Event, FindMask, MaskFound, PeerForgotten, PeerJoined, Send
+from kvrelay.scheduler.limits import Limits
+from kvrelay.scheduler.scheduler import Scheduler
 from kvrelay.scheduler.sequence import Sequence
+from kvrelay.scheduler.step import StepResult
 from kvrelay.transfer.slot import SLOT_BYTES, SlotTable
 
 if TYPE_CHECKING:
@@ -49,10 +51,10 @@ class Spec:
 class WatchedScheduler(Scheduler):
     pool: Memory
 
-    def adopt(self, sequence: Sequence, token: int) -> None:
+    def adopt(self, sequence: Sequence, firsts: StepResult) -> None:
         assert sequence.holding is not None
         self.pool.verify(sequence.holding.pages, sequence.tokens, "is decoded")
-        super().adopt(sequence, token)
+        super().adopt(sequence, firsts)
 
 
 class Node:
@@ -70,7 +72,7 @@ class Node:
         self.role = self._role()
         self.ranks, self.endpoint = Ranks(self), Endpoint(name, host, self.post)
         self.peers = Peers(self.record, self._has_exited, self.post)
-        self.loop = StepLoop(self.role, self.scheduler, self.ranks, self._send, spec.drain_seconds)
+        self.loop = StepLoop(self.role, self.scheduler, self.ranks, self._send, self._find_mask, spec.drain_seconds)
         self._events: list[Event] = []
         self._due = float("inf")  # of the next turn
         self.watch = Watch(self)
@@ -124,12 +126,18 @@ class Node:
             self.world.clock.note(self.name, "exits", self.loop.cause)
             self.kill()
         else:
-            self.wake(0.25 if wait else 0.0002)  # here the other ranks ring, so there is no need to poll them
+            self.wake(0.25 if wait == AGREE_SECONDS else max(wait, 0.0002))  # here the other ranks ring
 
     def _send(self, action: Send) -> None:
         self.watch.sent(action)
         if not self.world.network.send(self.endpoint, action.peer, action.message):
             self.post(Disconnected(action.peer))
+
+    def _find_mask(self, order: FindMask) -> None:
+        """Most come within a step, and some do not."""
+        order.guide.matcher = (order.guide.matcher or []) + order.tokens
+        found = MaskFound(order.room, order.guide, mask_after(order.guide.matcher))
+        self.world.clock.after(self.world.dice.expovariate(200), lambda: self.post(found), self.endpoint.process)
 
     def _set_faults(self, failure_prob: float) -> None:
         spec, seed = self.spec, str(self.world.dice.random())

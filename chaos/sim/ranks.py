@@ -13,7 +13,7 @@ from chaos.sim.memory import PAGE
 from kvrelay.node.agreement import Agreement
 from kvrelay.node.orders import Connect, Disconnect
 from kvrelay.protocol.events import Check, Outcome, Pages, Push, Seal, Task
-from kvrelay.scheduler.step import StepPlan, StepResult
+from kvrelay.scheduler.step import Chores, StepPlan, StepResult
 from kvrelay.transfer.heads import route_heads
 from kvrelay.transfer.slot import Metadata
 from kvrelay.transfer.status import Progress
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 @dataclass(slots=True)
 class Step:
-    plan: StepPlan
+    plan: StepPlan | Chores
     written: Pages
     tenancy: list[int]  # of those, at the launch
     writes: list[Callable[[], None]]
@@ -48,7 +48,7 @@ class Ranks:
         self._agreements = [Agreement(rank, lambda _: self._minimum) for rank in range(node.spec.tp)]
         self.agreement = self._agreements[0]
         self._steps: deque[Step] = deque()
-        self._sampled: StepResult = []
+        self._sampled = [0] * 2 * node.spec.slots
         self._writes: defaultdict[tuple[int, str], deque[tuple[Push | Seal, Progress, bool]]] = defaultdict(deque)
 
     def all_answer(self) -> bool:
@@ -57,6 +57,12 @@ class Ranks:
     def launch(self, plan: StepPlan, pushes: list[Push]) -> Step:
         written = np.concatenate([s.pages[s.start // PAGE : (s.start + len(s.tokens) - 1) // PAGE + 1] for s in plan])
         writes = [write for push in pushes for write in self._writes_of(push)]
+        return self._start(plan, written, writes)
+
+    def do(self, chores: Chores) -> Step:
+        return self._start(chores, np.array(chores.copies, np.int32).reshape(-1, 2)[:, 1], [])
+
+    def _start(self, plan: StepPlan | Chores, written: Pages, writes: list[Callable[[], None]]) -> Step:
         self._steps.append(step := Step(plan, written, self._node.memory.page_tenancy[written].tolist(), writes))
         if len(self._steps) == 1:
             self._start_step()
@@ -90,19 +96,37 @@ class Ranks:
         self._node.wake()
 
     def _start_step(self) -> None:
-        self._clock.after(self._node.spec.step_seconds * (0.5 + self._dice.random()), self._end_step, self.process)
+        seconds = self._node.spec.step_seconds / (20 if isinstance(self._steps[0].plan, Chores) else 1)
+        self._clock.after(seconds * (0.5 + self._dice.random()), self._end_step, self.process)
 
     def _end_step(self) -> None:
         step, memory = self._steps.popleft(), self._node.memory
         if memory.page_tenancy[step.written].tolist() != step.tenancy:
             raise Violation(3, f"a step of {self._node.name} wrote to a page that had been given up")
-        filled = ([token if token >= 0 else self._sampled[~token] for token in span.tokens] for span in step.plan)
-        step.tokens = self._sampled = [memory.compute(*each) for each in zip(step.plan, filled, strict=True)]
+        step.tokens = self._do(step.plan) if isinstance(step.plan, Chores) else self._compute(step.plan)
         for write in step.writes:
             write()
         if self._steps:
             self._start_step()
         self._node.wake()
+
+    def _compute(self, plan: StepPlan) -> StepResult:
+        result = StepResult([])
+        for span in plan:
+            tokens = [token if token >= 0 else self._sampled[~token] for token in span.tokens]
+            self._node.memory.compute(span, tokens, result)
+        self._sampled[: len(plan)] = result.tokens
+        return result
+
+    def _do(self, chores: Chores) -> StepResult:
+        result, memory = StepResult([]), self._node.memory
+        for source, destination in chores.copies:
+            for copy in memory.copies.values():
+                copy[destination] = copy[source]
+        for draw in chores.draws:
+            memory.draw(draw, result)
+            self._sampled[memory.slots + draw.slot] = result.tokens[-len(draw.samplings)]
+        return result
 
     def _writes_of(self, task: Push | Seal) -> list[Callable[[], None]]:
         """One for each rank, to call once its pages are computed."""
@@ -165,8 +189,8 @@ class Ranks:
                     pages = node.memory.copies[rank, head][task.source]
                     peer.memory.copies[receiver, head][task.destination] = pages
                 else:
-                    metadata = Metadata(task.room, task.token_count, task.cached_tokens, task.first_token)
-                    peer.slots[receiver].write(task.slot, index, metadata)
+                    metadata = Metadata(task.room, task.token_count, task.cached_tokens)
+                    peer.slots[receiver].write(task.slot, index, metadata, task.firsts)
 
 
 def _rooms(task: Push | Seal) -> list[int]:

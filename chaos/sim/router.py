@@ -4,11 +4,14 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING
 
+import msgspec
+
 from chaos.sim.clock import Violation
 from chaos.sim.memory import VOCAB, reference
 from chaos.sim.network import Endpoint
 from kvrelay.protocol.directory import NodeRecord
 from kvrelay.protocol.events import Disconnected
+from kvrelay.protocol.extras import Details, Extras
 from kvrelay.protocol.liveness import PROBE_SECONDS
 from kvrelay.protocol.messages import Message, Refused, Sampling, Submit
 from kvrelay.router.dispatch import Dispatcher, News
@@ -27,13 +30,15 @@ class Request:
     course: Course
     asked_at: float
     tokens: list[int] = field(default_factory=list)
-    answer: list[int] | None = None  # of the model that began it
+    details: Details = field(default_factory=Details)
+    answer: tuple[list[int], Details] | None = None  # of the model that began it
+    siblings: list["Request"] = field(default_factory=list)
     refusal: Refused | None = None
     ended_at: float | None = None
 
     @property
     def is_answered(self) -> bool:
-        return self.tokens == self.answer
+        return (self.tokens, self.details) == self.answer
 
 
 class Router:
@@ -50,15 +55,21 @@ class Router:
     def waiting(self) -> list[Request]:
         return [request for request in self.requests if request.ended_at is None]
 
-    def ask(self, prompt: list[int], sampling: Sampling, priority: int = 0) -> Request:
-        self.requests.append(request := Request(Course(prompt, sampling, priority), self._clock.now))
-        self._clock.note(self.endpoint.name, "is asked", request.course)
-        self.dispatcher.submit(request.course, partial(self._hear, request))
+    def ask(
+        self, prompt: list[int], sampling: Sampling, priority: int = 0, extras: Extras | None = None, choices: int = 1
+    ) -> Request:
+        samplings = (msgspec.structs.replace(sampling, seed=sampling.seed + choice) for choice in range(choices))
+        request, *request.siblings = (Request(Course(prompt, s, priority, extras), self._clock.now) for s in samplings)
+        self.requests += request, *request.siblings
+        self._clock.note(self.endpoint.name, "is asked", request.course, choices)
+        siblings = [(each.course, partial(self._hear, each)) for each in request.siblings]
+        self.dispatcher.submit(request.course, partial(self._hear, request), siblings)
         return request
 
     def leave(self, request: Request) -> None:
-        request.ended_at = request.ended_at or self._clock.now
-        self.dispatcher.abort(request.course)
+        for each in (request, *request.siblings):
+            each.ended_at = each.ended_at or self._clock.now
+            self.dispatcher.abort(each.course)
 
     def dial(self, node: NodeRecord) -> None:
         self.endpoint.dialled.add(node.incarnation)
@@ -79,14 +90,18 @@ class Router:
             raise Violation(1, f"a request that had ended heard {news}")
         if isinstance(news, Refused):
             self._clock.note(self.endpoint.name, "answers", news)
-            request.refusal, request.ended_at = news, self._clock.now
+            for each in (request, *(() if request.answer else request.siblings)):
+                each.refusal, each.ended_at = news, self._clock.now
             self._check_refusal(course, news)
             return
         assert course.fingerprint is not None
-        request.answer = request.answer or reference(int(course.fingerprint.weights), course.prompt, course.sampling)
+        weights = int(course.fingerprint.weights)
+        request.answer = request.answer or reference(weights, course.prompt, course.sampling, course.extras)
         request.tokens += news.tokens
-        if request.tokens != request.answer[: len(request.tokens)] or bool(news.finish) != request.is_answered:
-            raise Violation(1, f"the answer is {request.tokens} ({news.finish}) and should be {request.answer}")
+        request.details.extend(news.details or Details())
+        if request.tokens != request.answer[0][: len(request.tokens)] or bool(news.finish) != request.is_answered:
+            given = request.tokens, request.details
+            raise Violation(1, f"the answer is {given} ({news.finish}) and should be {request.answer}")
         if news.finish:
             request.ended_at = self._clock.now
 

@@ -12,6 +12,7 @@ from chaos.sim.node import Spec
 from chaos.sim.world import World
 from kvrelay.protocol.directory import RoleName
 from kvrelay.protocol.events import Stopping
+from kvrelay.protocol.extras import Extras, Grammar, Shaping, Wanted
 from kvrelay.protocol.messages import Sampling
 from kvrelay.router.rests import REST_SECONDS
 
@@ -74,15 +75,22 @@ def _spec(dice: Random, role: RoleName, weights: int) -> Spec:
 def _ask(world: World, dice: Random) -> None:
     router = dice.choice(world.routers)
     prompt = dice.choices([0, 1, VOCAB], [900, 100, 1], k=dice.randint(1, 26))  # many share a prefix, and a few are bad
-    sampling = Sampling(dice.randint(1, 22), seed=dice.randrange(2), stop_ids=frozenset([3]))
+    extras, choices = _extras(dice, len(prompt)) if dice.random() < 0.4 else None, dice.choice([1] * 8 + [2, 4])
+    sampling = Sampling(dice.randint(0 if extras else 1, 22), seed=dice.randrange(2), stop_ids=frozenset([3]))
     priority, patience = dice.choice([0, 0, 0, 1]), dice.expovariate(5) if dice.random() < 0.2 else None
 
     def ask() -> None:
-        request = router.ask(prompt, sampling, priority)
+        request = router.ask(prompt, sampling, priority, extras, choices)
         if patience is not None:
             world.clock.after(patience, partial(router.leave, request), router.endpoint.process)
 
     world.clock.after(0, ask, router.endpoint.process)
+
+
+def _extras(dice: Random, length: int) -> Extras:
+    prompt_from, states_from = (dice.choice([None, dice.randint(first, length)]) for first in (1, 0))
+    wanted = dice.choice([None, Wanted(dice.random() < 0.5, prompt_from, states_from=states_from)])
+    return Extras(length, dice.choice([None, Shaping()]), dice.choice([None, Grammar("", "")]), wanted)
 
 
 def _strike(world: World, dice: Random, tally: Counter[str]) -> None:

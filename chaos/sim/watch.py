@@ -22,7 +22,7 @@ class Watch:
         self._promised: dict[int, tuple[Prefill, list[int], str]] = {}  # by room: the job, its tenancy, its writer
         self._unanswered = Counter[Sequence]()  # seconds
         self._quarantined_at: dict[Sequence, float] = {}
-        self._next_look, self._offered = 0.0, 0
+        self._next_look, self._offered, self._forks = 0.0, 0, set[int]()
 
     def writer_of(self, room: int) -> "Node":
         return self._world.incarnations[self._promised[room][2]]
@@ -43,7 +43,9 @@ class Watch:
     def turn(self, events: list[Event]) -> Iterator[None]:
         node, messages = self._node, [event.message for event in events if isinstance(event, Received)]
         scheduler, was_spent = node.scheduler, node.role.spent
-        self._offered = node.role.sequences + sum(isinstance(message, Submit) for message in messages)
+        submits = [message for message in messages if isinstance(message, Submit)]
+        self._offered = node.role.sequences + len(submits)
+        self._forks |= {sibling.room for submit in submits for sibling in submit.siblings}
         try:
             yield
             books = node.role.books()
@@ -56,7 +58,7 @@ class Watch:
         if node.spec.role == "decode":
             if any(Abort(sequence.room) in messages for sequence in books.live):
                 raise Violation(2, f"{node.name} goes on with a sequence that was aborted")
-            if sum(not sequence.admitted for sequence in books.live) > node.record.capacity:
+            if sum(not (each.admitted or each.room in self._forks) for each in books.live) > node.record.capacity:
                 raise Violation(5, f"{node.name} has more sequences than its queue holds")
             self._check_quarantine(books, was_spent)
             self._check_writers(books)

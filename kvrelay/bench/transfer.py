@@ -19,7 +19,7 @@ from kvrelay.kvcache.pool import PagePool
 from kvrelay.launch.shares import find_devices, share_out
 from kvrelay.protocol.directory import Fingerprint, NodeRecord, RoleName
 from kvrelay.protocol.errors import StartupError
-from kvrelay.protocol.events import Check, Pages, Push, Seal
+from kvrelay.protocol.events import Check, Firsts, Pages, Push, Seal
 from kvrelay.settings import ClusterSettings, NodeSettings
 from kvrelay.transfer.runs import group_runs
 
@@ -96,7 +96,7 @@ def _prompts(node: NodeSettings, role: RoleName, aged: bool) -> Callable[[], Pag
 
 
 def _hand_off(prefill: Ranks, decode: Ranks, room: int, source: Pages, destination: Pages, verify: bool) -> float:
-    seal = Seal("decode", room, PROMPT_TOKENS, 0, 0, 0, source if verify else None)
+    seal = Seal("decode", room, PROMPT_TOKENS, 0, Firsts([0]), 0, source if verify else None)
     seconds = _seconds(prefill("hand_off", Push("decode", [room], source, destination), seal))
     decode("check", Check(room, PROMPT_TOKENS, 0, destination, verify))
     return seconds

@@ -2,13 +2,18 @@
 
 from dataclasses import dataclass
 
+import msgspec
+
 from kvrelay.decode_node.policy import Policy
 from kvrelay.kvcache.pool import Holding
 from kvrelay.protocol.events import Action, Check, Pages, Send
+from kvrelay.protocol.extras import Details
 from kvrelay.protocol.liveness import Silences
-from kvrelay.protocol.messages import Cancel, Prefill, Probe, RoomClosed
+from kvrelay.protocol.messages import Cancel, Prefill, Probe, Read, RoomClosed
+from kvrelay.scheduler.readings import scored_tokens
 from kvrelay.scheduler.scheduler import Scheduler
 from kvrelay.scheduler.sequence import Sequence
+from kvrelay.scheduler.step import StepResult
 from kvrelay.transfer.slot import SlotTable
 from kvrelay.transfer.status import Status
 
@@ -67,21 +72,26 @@ class Handoffs:
 
     def open(self, sequence: Sequence, writer: str, now: float) -> bool:
         """Preallocates and sends the job, or does nothing if the pool is too full."""
-        if not self._scheduler.reserve(sequence, now):
+        if not self._scheduler.reserve(sequence, now, computed_here=False):
             return False
         assert sequence.holding is not None
         first_page, slot = sequence.holding.prefix.depth, sequence.holding.slot
         pages = sequence.holding.pages[first_page : self._scheduler.pool.pages_for(len(sequence.tokens))]
         sequence.pins += 1
         self._rooms[sequence.room] = Handoff(sequence, writer, slot, pages)
-        work = sequence.room, list(sequence.tokens), sequence.sampling
-        job = Prefill(*work, first_page, pages.tolist(), slot, self._checksum, sequence.priority)
+        extras = sequence.extras and msgspec.structs.replace(sequence.extras, grammar=None)  # its mask will do
+        work = sequence.room, list(sequence.tokens), sequence.sampling, first_page, pages.tolist(), slot
+        job = Prefill(*work, self._checksum, sequence.priority, extras, sequence.siblings, sequence.mask)
         self._outbox.append(Send(writer, job))
         return True
 
     def fail(self, writer: str, room: int, reason: str, declined: bool = False) -> None:
         if (handoff := self._open_room(writer, room)) and handoff.status == Status.TRANSFERRING:
             handoff.status, handoff.error, handoff.declined = Status.FAILED, reason, declined
+
+    def read(self, writer: str, read: Read) -> None:
+        if handoff := self._open_room(writer, read.room):
+            handoff.sequence.details.extend(read.details)
 
     def close(self, writer: str, closed: RoomClosed) -> None:
         room = closed.room
@@ -140,17 +150,26 @@ class Handoffs:
         return handoff if handoff and handoff.writer == writer and not handoff.closed else None
 
     def _implausible(self, handoff: Handoff) -> str | None:
-        slot = self._slots.read(handoff.slot, head=0)
-        if 0 <= slot.first_token < self._scheduler.limits.vocab_size and 0 <= slot.cached_tokens < slot.token_count:
-            return None
-        return f"the metadata slot holds {slot}"
+        sequence, slot, firsts = handoff.sequence, self._slots.read(handoff.slot, 0), self._slots.firsts(handoff.slot)
+        choices, wanted = 1 + len(sequence.siblings), sequence.extras and sequence.extras.wanted
+        row_bytes = wanted.row.itemsize if wanted else 0
+        if (
+            len(firsts.tokens) != choices
+            or not all(0 <= token < self._scheduler.limits.vocab_size for token in firsts.tokens)
+            or [*map(len, firsts.rows)] != [row_bytes] * (choices if wanted and wanted.logprobs else 0)
+            or not 0 <= slot.cached_tokens < slot.token_count
+        ):
+            return f"the metadata slot holds {slot} and the tokens {firsts.tokens}"
+        if len(sequence.details.prompt) != scored_tokens(sequence) * row_bytes:
+            return "the prompt's logprobs are not all there"
+        return None
 
     def _settle(self, handoff: Handoff) -> None:
         if handoff.status == Status.FAILED:
             self._scheduler.counters.failed_handoffs += not handoff.declined
             self._scheduler.end(handoff.sequence)
             return
-        metadata = self._slots.read(handoff.slot, head=0)
+        metadata, firsts = self._slots.read(handoff.slot, head=0), self._slots.firsts(handoff.slot)
         self._scheduler.counters.kv_bytes_received += len(handoff.pages) * self._page_bytes
         handoff.sequence.note_cached(metadata.cached_tokens)
-        self._scheduler.adopt(handoff.sequence, metadata.first_token)
+        self._scheduler.adopt(handoff.sequence, StepResult(firsts.tokens, dict(enumerate(map(Details, firsts.rows)))))

@@ -5,6 +5,9 @@ from dataclasses import dataclass
 
 from kvrelay.decode_node.handoffs import Handoffs
 from kvrelay.protocol.directory import NodeRecord
+from kvrelay.protocol.events import Guide
+from kvrelay.scheduler.draws import lacks_mask
+from kvrelay.scheduler.readings import matchable
 from kvrelay.scheduler.scheduler import Scheduler
 from kvrelay.scheduler.sequence import Sequence, precedence
 
@@ -17,6 +20,8 @@ class Job:
     deadline: float  # for the prefill node to show up in the directory
     reported: int  # how many of the sequence's tokens the router has
     judged_at: int = -1  # the pool's version when it was last found worth a hand-off
+    guide: Guide | None = None
+    guided: int = 0  # how many of the sequence's tokens its guide has
 
 
 class Queue:
@@ -54,11 +59,13 @@ class Queue:
             self.add(self.parked.pop())
 
     def advance(self, now: float) -> None:
-        """Nothing passes a job that waits for pages. One that waits for its prefill node holds up only that node's."""
+        """Nothing passes a job that waits for pages. One that waits for its prefill node holds up only that node's, and
+        one that waits for its grammar holds up none.
+        """
         scheduler, awaited, started = self._scheduler, set[str | None](), []
         for job in self.jobs:
             sequence, writer = job.sequence, job.prefill
-            if writer in awaited:
+            if writer in awaited or lacks_mask(sequence):
                 continue
             if writer is None or not self._worth_a_handoff(job):
                 scheduler.enqueue(sequence)
@@ -78,7 +85,7 @@ class Queue:
     def _worth_a_handoff(self, job: Job) -> bool:
         pool, tokens = self._scheduler.pool, job.sequence.tokens
         if self._local_prefill_below and job.judged_at != pool.version:
-            if len(tokens) - pool.cached_tokens(tokens) < self._local_prefill_below:
+            if len(tokens) - pool.cached_tokens(matchable(job.sequence)) < self._local_prefill_below:
                 return False
             job.judged_at = pool.version
         return True

@@ -1,10 +1,10 @@
 """A decode node: takes sequences from routers, has their prompts computed, and streams their tokens."""
 
-from collections import defaultdict
 from itertools import count
 
 from kvrelay.decode_node.desk import Desk
 from kvrelay.decode_node.handoffs import Handoff, Handoffs
+from kvrelay.decode_node.news import News
 from kvrelay.decode_node.policy import Policy
 from kvrelay.decode_node.quarantine import Quarantine
 from kvrelay.decode_node.queue import Job, Queue
@@ -13,6 +13,9 @@ from kvrelay.protocol.events import (
     Check,
     Disconnected,
     Event,
+    FindMask,
+    Guide,
+    MaskFound,
     Outcome,
     PeerJoined,
     PeerLeft,
@@ -23,14 +26,13 @@ from kvrelay.protocol.events import (
 from kvrelay.protocol.messages import (
     Abort,
     Queues,
+    Read,
     Refused,
     Report,
     RoomClosed,
     RoomFailed,
     Submit,
     Timing,
-    Update,
-    Updates,
 )
 from kvrelay.scheduler.audit import Books
 from kvrelay.scheduler.scheduler import Scheduler
@@ -82,6 +84,8 @@ class DecodeRole:
                 self._drop(room)
             case Received(writer, RoomFailed(room, reason, declined)):
                 self._handoffs.fail(writer, room, reason, declined)
+            case Received(writer, Read() as read):
+                self._handoffs.read(writer, read)
             case Received(writer, RoomClosed() as closed):
                 self._handoffs.close(writer, closed)
             case Received(writer, Report()):
@@ -90,6 +94,10 @@ class DecodeRole:
                 self.outbox += self._desk.serve(event, (job.sequence.client for job in self._jobs.values()), now)
             case Outcome(Check(room), error, over=True):
                 self._handoffs.checked(room, error)
+            case MaskFound(room, guide, mask, error) if (job := self._jobs.get(room)) and job.guide is guide:
+                job.sequence.mask = mask
+                if error:
+                    self._hand_back(job.sequence, error, 400)
             case PeerJoined(record):
                 self._queue.peers[record.incarnation] = record
             case PeerLeft(writer, exited):
@@ -134,24 +142,42 @@ class DecodeRole:
             self._hand_back(job.sequence, "the decode node is changing its role", 503)
 
     def _publish(self, advanced: list[Sequence], now: float, handed_off: dict[Sequence, Timing]) -> None:
-        """Sends each router one message with its sequences' new tokens."""
-        news: defaultdict[str, list[Update]] = defaultdict(list)
+        news = News()
         for sequence in advanced:
-            job = self._jobs[sequence.room]
-            if tokens := sequence.tokens[job.reported :]:
-                timing = None
-                if job.reported == sequence.prompt_length:
-                    start = sequence.reserved_at
-                    timing = handed_off.get(sequence) or Timing(
-                        start - job.arrived, 0, now - start, 0, handed_off=False
-                    )
-                job.reported += len(tokens)
-                self._scheduler.counters.tokens_generated += len(tokens)
-                update = Update(sequence.room, tokens, sequence.cached_tokens, sequence.finish, timing)
-                news[sequence.client].append(update)
-            if sequence.finish:
-                del self._jobs[sequence.room]
-        self.outbox.extend(Send(router, Updates(updates)) for router, updates in news.items())
+            job, timing = self._jobs[sequence.room], handed_off.get(sequence)
+            self._tell(job, news, timing, now)
+            if sequence.forks:
+                for fork in self._take_forks(job):
+                    self._tell(fork, news, timing, now)
+        self._scheduler.counters.tokens_generated += news.tokens
+        self.outbox += news.sends()
+        for sequence in news.failed:  # after its lead's token, with which the router learns of a fork
+            self._hand_back(sequence, str(sequence.error), 400)
+
+    def _tell(self, job: Job, news: News, handed_off: Timing | None, now: float) -> None:
+        if news.add(job, handed_off, now):
+            if job.sequence.finish:
+                del self._jobs[job.sequence.room]
+            elif job.sequence.extras:
+                self._ask_for_mask(job, now)
+
+    def _take_forks(self, lead: Job) -> list[Job]:
+        forks, lead.sequence.forks, jobs = lead.sequence.forks, [], []
+        for fork in forks:
+            if fork.room in self._jobs or fork.room in self._handoffs:  # only a broken router would use it twice
+                self._scheduler.end(fork)
+            else:
+                self._jobs[fork.room] = Job(fork, lead.prefill, lead.arrived, lead.deadline, fork.prompt_length)
+                jobs.append(self._jobs[fork.room])
+        return jobs
+
+    def _ask_for_mask(self, job: Job, now: float) -> None:
+        """A new guide first goes through the output so far, so a grammar holds across a move."""
+        sequence, extras = job.sequence, job.sequence.extras
+        if extras and extras.grammar:
+            job.guide, seen = job.guide or Guide(extras.grammar), max(job.guided, extras.output_start)
+            job.guided, sequence.mask_asked_at = len(sequence.tokens), now
+            self.outbox.append(FindMask(sequence.room, job.guide, sequence.tokens[seen:]))
 
     def _time(self, handoff: Handoff, now: float) -> Timing:
         sequence, closed = handoff.sequence, handoff.closed
@@ -162,19 +188,22 @@ class DecodeRole:
         return Timing(queue, closed.queued, closed.computing, transfer, handed_off=True)
 
     def _submit(self, router: str, submit: Submit, now: float) -> None:
-        room = submit.room
+        room, new_tokens = submit.room, submit.sampling.max_new_tokens
         if self.draining:
             self._refuse(router, room, "the decode node is draining", 503)
         elif room in self._jobs or room in self._handoffs:
             self._refuse(router, room, f"room {room} is in use", 502)
-        elif objection := self._scheduler.objection(submit.prompt, submit.sampling.max_new_tokens):
+        elif objection := self._scheduler.limits.objection(submit.prompt, new_tokens, submit.extras):
             self._refuse(router, room, objection, 400)
         else:
             standing = next(self._ages), submit.priority, submit.admitted
-            sequence = Sequence(room, router, list(submit.prompt), submit.sampling, *standing)
+            sequence = Sequence(
+                room, router, list(submit.prompt), submit.sampling, *standing, submit.extras, submit.siblings
+            )
             times = now, now + BOOTSTRAP_TIMEOUT
-            self._jobs[room] = Job(sequence, submit.prefill, *times, len(submit.prompt))
-            self._queue.add(self._jobs[room])
+            self._jobs[room] = job = Job(sequence, submit.prefill if new_tokens else None, *times, len(submit.prompt))
+            self._queue.add(job)
+            self._ask_for_mask(job, now)
             if len(self._jobs) > self._policy.capacity and not submit.admitted:
                 untouched = (s for s in self._queue.waiting if not s.admitted and len(s.tokens) == s.prompt_length)
                 self._hand_back(max(untouched, key=precedence), "the decode node's queue is full", 429)
@@ -186,6 +215,8 @@ class DecodeRole:
     def _drop(self, room: int) -> None:
         job = self._jobs.pop(room)
         self._queue.remove(job)
+        if job.guide:
+            job.guide.dropped = True
         self._scheduler.end(job.sequence)
 
     def _refuse(self, router: str, room: int, reason: str, status: int, by_prefill: bool = False) -> None:

@@ -8,13 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from kvrelay.protocol.messages import Sampling
 from kvrelay.scheduler.step import StepPlan
 
 Ints = NDArray[np.int32]
 
-# The columns of the sampling table. The first two hold float32 bits.
-TEMPERATURE, TOP_P, TOP_K, KEY_LOW, KEY_HIGH = range(5)
-SAMPLING_COLUMNS = 5
+# The columns of the sampling table. The first three hold float32 bits. The last is 0, or 1 + `Span.keep`.
+TEMPERATURE, TOP_P, LOG_MIN_P, TOP_K, KEY_LOW, KEY_HIGH, KEEP = range(7)
+SAMPLING_COLUMNS = 7
 _GREEDY_BELOW, _UNIFORM_ABOVE = 1e-5, 1e9  # temperatures past these would overflow float32, and change nothing
 
 
@@ -26,6 +27,8 @@ class Batch:
     last_rows: Tensor | None  # [spans], the rows that are sampled from; None if all are
     sampling: Tensor  # [spans, SAMPLING_COLUMNS]
     attend: Callable[[Tensor, Tensor], Tensor]  # (qkv, a layer's cache) -> [rows, heads, head_dim]
+    all_rows: bool = False  # have their final states computed, and not only `last_rows`
+    embeds: tuple[Tensor, Tensor] | None = None  # rows, and the values that stand in for their tokens
 
 
 class Layout:
@@ -41,7 +44,11 @@ class Layout:
         self.last_rows = self.first_rows + self.counts - 1
         self.page_offsets = _offsets(np.array([len(span.pages) for span in plan], np.int32))  # into `pages`
         self.pages = np.concatenate([span.pages for span in plan])
-        self.sampling = _sampling_table(plan, self.ends)
+        self.sampling = sampling_table([span.sampling for span in plan], self.ends)
+        self.sampling[:, KEEP] = [0 if span.keep is None else 1 + span.keep for span in plan]
+        self.readings = {index: span.reading for index, span in enumerate(plan) if span.reading}
+        self.reads_all_rows = any(self.counts[index] > 1 for index in self.readings)
+        self.embeds = {int(self.first_rows[index]): span.embeds for index, span in enumerate(plan) if span.embeds}
         # Per row
         self.tokens = np.fromiter(chain.from_iterable(span.tokens for span in plan), np.int32)
         spans, index = expand(self.counts)
@@ -68,15 +75,17 @@ def _offsets(counts: Ints) -> Ints:
     return np.cumsum(counts, dtype=np.int32) - counts
 
 
-def _sampling_table(plan: StepPlan, positions: Ints) -> Ints:
-    floats = np.array([(min(s.sampling.temperature, _UNIFORM_ABOVE), s.sampling.top_p) for s in plan], np.float32)
+def sampling_table(samplings: list[Sampling], positions: Ints) -> Ints:
+    floats = np.array([(min(s.temperature, _UNIFORM_ABOVE), s.top_p, s.min_p) for s in samplings], np.float32)
     floats[floats[:, TEMPERATURE] < _GREEDY_BELOW, TEMPERATURE] = 0
-    top_k = np.array([[span.sampling.top_k] for span in plan], np.int32)
+    with np.errstate(divide="ignore"):
+        floats[:, LOG_MIN_P] = np.log(floats[:, LOG_MIN_P])
+    table = np.zeros((len(samplings), SAMPLING_COLUMNS), np.int32)
+    table[:, :TOP_K], table[:, TOP_K] = floats.view(np.int32), [s.top_k for s in samplings]
     # The noise depends on the seed and the position alone, so it does not matter which node or step samples.
-    keys = _scramble(
-        _scramble(np.array([span.sampling.seed for span in plan], np.uint64)) + positions.astype(np.uint64)
-    )
-    return np.hstack([floats.view(np.int32), top_k, keys.view(np.int32).reshape(-1, 2)])
+    keys = _scramble(_scramble(np.array([s.seed for s in samplings], np.uint64)) + positions.astype(np.uint64))
+    table[:, KEY_LOW:KEEP] = keys.view(np.int32).reshape(-1, 2)
+    return table
 
 
 def _scramble(x: NDArray[np.uint64]) -> NDArray[np.uint64]:

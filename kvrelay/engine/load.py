@@ -5,6 +5,7 @@ from pathlib import Path
 import torch
 
 from kvrelay.checkpoint.config import ModelConfig
+from kvrelay.engine.device_work import DeviceWork
 from kvrelay.engine.kv_memory import Allocate, KvMemory
 from kvrelay.engine.layers.ops import TORCH_OPS, Ops
 from kvrelay.engine.layers.parallel import TensorGroup
@@ -47,7 +48,7 @@ def _ops(device: torch.device) -> Ops:
 
 def make_runner(model: Llama, memory: KvMemory, sizes: Sizes) -> Runner:
     if sizes.device.type == "cpu":
-        return CpuRunner(model, memory.layers, sizes)
+        return CpuRunner(DeviceWork(model, memory, sizes))
     from kvrelay.engine.gpu.runner import GpuRunner
 
-    return GpuRunner(model, memory.layers, sizes)
+    return GpuRunner(DeviceWork(model, memory, sizes))

@@ -14,6 +14,7 @@ from kvrelay.settings import GIB, MEMORY_SHARE, NodeSettings
 
 _CPU_KV_TOKENS = 8192
 _CUDA_OVERHEAD = 1.5 * GIB  # the context, library workspaces and graphs
+_SCORING_ROWS = 1024  # of logits, which is what a block of them takes with its logprobs in float32
 _FEWEST_BANDS = 6  # thicker bands make longer ranges, but leave more to send when a prefill ends
 
 
@@ -53,7 +54,8 @@ def choose_sizes(settings: NodeSettings, config: ModelConfig, shard: Shard) -> S
     weights = precision.weight_bytes(ours, device)
     # Twice a layer's widest moment, as the allocator keeps blocks of sizes that it has seen.
     widest = 3 * ours.intermediate_size + 4 * ours.hidden_size + ours.qkv_size
-    working = (2 * step_tokens * widest + 2 * settings.max_sequences * config.vocab_size) * precision.dtype.itemsize
+    logit_rows = 3 * settings.max_sequences + _SCORING_ROWS  # a step's, gathered and not, and those that are kept
+    working = (2 * step_tokens * widest + logit_rows * config.vocab_size) * precision.dtype.itemsize
     working += int(_CUDA_OVERHEAD) if on_gpu else 0
     token_bytes = ours.kv_values_per_token * precision.kv_dtype.itemsize
     fitting = (budget - weights - working) // token_bytes

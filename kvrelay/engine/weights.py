@@ -75,8 +75,10 @@ class _Saved:
             except (SafetensorError, OSError) as error:
                 raise StartupError(f"cannot read {path}: {error}") from error
             self._by_name.update(dict.fromkeys(file.keys(), file))
+        self._is_bare = "embed_tokens.weight" in self._by_name  # saved without a head, and so without its prefix
 
     def read(self, name: str, shape: tuple[int, ...], part: Part) -> tuple[Tensor, Tensor | None]:
+        name = name.removeprefix("model.") if self._is_bare else name
         if name not in self._by_name:
             raise StartupError(f"the weights in {self._folder} lack {name}")
         saved = self._by_name[name].get_slice(name)

@@ -11,6 +11,7 @@ from kvrelay.decode_node.role import DecodeRole
 from kvrelay.faults import Faults
 from kvrelay.kvcache.pool import PagePool
 from kvrelay.net.sockets import new_incarnation
+from kvrelay.node.guides import Guides
 from kvrelay.node.loop import Role, StepLoop
 from kvrelay.node.mailbox import Mailbox
 from kvrelay.node.peers import Peers
@@ -39,6 +40,7 @@ class Body:
     timing: TimingSettings
     faults: Faults
     rank: Rank
+    guides: Guides
     mailbox: Mailbox
     presence: Presence
 
@@ -50,7 +52,8 @@ class Incarnation:
         self._record = _record(body, role)
         scheduler = Scheduler(PagePool(sizes.pages, sizes.page_size, sizes.max_spans), body.rank.limits)
         self._role = _role(body, self._record, scheduler)
-        self.loop = StepLoop(self._role, scheduler, body.rank, body.mailbox.send, body.timing.drain_seconds)
+        hands = body.rank, body.mailbox.send, body.guides.find
+        self.loop = StepLoop(self._role, scheduler, *hands, body.timing.drain_seconds)
 
     def run(self) -> RoleName | None:
         """Returns the role to go on in, if there is one."""

@@ -12,6 +12,7 @@ from kvrelay.protocol.events import (
     Action,
     Check,
     Event,
+    FindMask,
     Outcome,
     PeerJoined,
     PeerLeft,
@@ -25,12 +26,12 @@ from kvrelay.protocol.messages import ChangeRole, Drain, Question, Queues, Repor
 from kvrelay.scheduler.audit import Books, audit
 from kvrelay.scheduler.scheduler import Scheduler
 from kvrelay.scheduler.sequence import Sequence
-from kvrelay.scheduler.step import StepPlan, StepResult
+from kvrelay.scheduler.step import Chores, StepPlan, StepResult
 
 STEPS_IN_FLIGHT = 2  # one runs, and one waits behind it, so that the device never waits for the host
 REVIEW_SECONDS = 1.0
 _IDLE_SECONDS = 0.25  # how late a deadline may be noticed
-_AGREE_SECONDS = 0.001  # between polls of the other ranks, once our own part of a task is over
+AGREE_SECONDS = 0.001  # between polls of the other ranks, once our own part of a task is over
 
 
 class Role(Protocol):
@@ -64,6 +65,7 @@ class Ranks(Protocol):
 
     def all_answer(self) -> bool: ...
     def launch(self, plan: StepPlan, pushes: list[Push]) -> Step: ...
+    def do(self, chores: Chores) -> Step: ...
     def carry_out(self, order: Seal | Check | Connect | Disconnect) -> None: ...
     def agree(self) -> list[Outcome]: ...
 
@@ -72,13 +74,20 @@ class StepLoop:
     """It never waits for the device, only for news, so a long step delays no message."""
 
     def __init__(
-        self, role: Role, scheduler: Scheduler, ranks: Ranks, send: Callable[[Send], None], drain_seconds: float
+        self,
+        role: Role,
+        scheduler: Scheduler,
+        ranks: Ranks,
+        send: Callable[[Send], None],
+        find_mask: Callable[[FindMask], None],
+        drain_seconds: float,
     ) -> None:
         self.cause: str | None = None  # of a drain that is to end in a fresh start
         self.pulse = 0  # goes up for as long as the loop, the device and the ranks all move
         self._role, self._scheduler, self._ranks, self._send = role, scheduler, ranks, send
-        self._drain_seconds = drain_seconds
-        self._in_flight: deque[Step] = deque()
+        self._find_mask, self._drain_seconds = find_mask, drain_seconds
+        self._in_flight: deque[tuple[Step, float | None]] = deque()  # a step with its time of launch, or chores
+        self._last_step, self._step_seconds = 0.0, 0.0
         self._deadline = float("inf")
         self._reviewed_at, self._generated, self._tokens_per_second = 0.0, 0, 0.0
         self.next_role: RoleName | None = None  # to take once this one has drained
@@ -91,27 +100,43 @@ class StepLoop:
 
     def turn(self, events: list[Event], now: float) -> float | None:
         """Returns how long it may wait for news; None once the role has drained, or has had its time for that."""
-        role, scheduler, ranks = self._role, self._scheduler, self._ranks
+        role, ranks = self._role, self._ranks
         for event in events:
             self._handle(event, now)
         self._carry_out()
         for outcome in ranks.agree():
             role.handle(outcome, now)
-        self.pulse += ranks.all_answer() and (not self._in_flight or self._in_flight[0].done())
-        while self._in_flight and self._in_flight[0].done():
-            role.publish(scheduler.digest(self._in_flight.popleft().result()), now)
+        self.pulse += ranks.all_answer() and (not self._in_flight or self._in_flight[0][0].done())
+        while self._in_flight and self._in_flight[0][0].done():
+            self._digest(now)
         role.advance(now)
         self._carry_out()
-        plan = scheduler.plan(now) if len(self._in_flight) < STEPS_IN_FLIGHT else None
-        if plan:
-            self._in_flight.append(ranks.launch(plan, role.pushes()))
+        wait = self._launch(now)
         if now >= self._reviewed_at + REVIEW_SECONDS or role.draining != self.report.draining:
             self._review(now)
         if self._has_drained(now):
             return None
-        if scheduler.retracted or (plan and len(self._in_flight) < STEPS_IN_FLIGHT):
-            return 0
-        return _AGREE_SECONDS if ranks.agreement.waits_for_others else _IDLE_SECONDS
+        return min(wait, AGREE_SECONDS) if ranks.agreement.waits_for_others else wait
+
+    def _launch(self, now: float) -> float:
+        """Returns how long it may be until the next launch."""
+        scheduler, in_flight = self._scheduler, self._in_flight
+        if len(in_flight) >= STEPS_IN_FLIGHT:
+            return _IDLE_SECONDS
+        # While a step runs, the next one loses nothing by waiting for masks, for up to half of a step's time.
+        if in_flight and (wait := scheduler.last_mask_asked_at() + self._step_seconds / 2 - now) > 0:
+            return min(wait, _IDLE_SECONDS)
+        if chores := scheduler.chores():
+            in_flight.append((self._ranks.do(chores), None))
+        if plan := scheduler.plan(now):
+            in_flight.append((self._ranks.launch(plan, self._role.pushes()), now))
+        return 0 if scheduler.retracted or (plan and len(in_flight) < STEPS_IN_FLIGHT) else _IDLE_SECONDS
+
+    def _digest(self, now: float) -> None:
+        step, launched = self._in_flight.popleft()
+        self._role.publish(self._scheduler.digest(step.result()), now)
+        if launched is not None:
+            self._step_seconds, self._last_step = now - max(launched, self._last_step), now
 
     def _handle(self, event: Event, now: float) -> None:
         role = self._role
@@ -147,6 +172,8 @@ class StepLoop:
         for action in self._role.outbox:
             if isinstance(action, Send):
                 self._send(action)
+            elif isinstance(action, FindMask):
+                self._find_mask(action)
             else:
                 self._ranks.carry_out(action)
         self._role.outbox.clear()

@@ -1,5 +1,6 @@
 """The step loop's sockets, and the one place where it waits for them and for other threads."""
 
+import math
 import os
 from collections import deque
 
@@ -11,9 +12,9 @@ from kvrelay.net.trust import Trust
 from kvrelay.protocol.directory import NodeRecord
 from kvrelay.protocol.envelopes import Envelopes
 from kvrelay.protocol.events import Disconnected, Event, PeerForgotten, PeerJoined, Send
-from kvrelay.protocol.messages import Cancel, Prefill, RoomClosed, RoomFailed
+from kvrelay.protocol.messages import Cancel, Prefill, Read, RoomClosed, RoomFailed
 
-_OF_A_HANDOFF = Prefill, Cancel, RoomFailed, RoomClosed
+_OF_A_HANDOFF = Prefill, Cancel, Read, RoomFailed, RoomClosed
 
 
 class Mailbox:
@@ -43,7 +44,7 @@ class Mailbox:
 
     def receive(self, timeout: float) -> list[Event]:
         """All that has happened, after waiting up to `timeout` seconds for anything to."""
-        ready = dict(self._poller.poll(int(timeout * 1000)))
+        ready = dict(self._poller.poll(math.ceil(timeout * 1000)))
         if self._bell in ready:
             os.eventfd_read(self._bell)
         events: list[Event] = []

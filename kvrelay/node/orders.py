@@ -6,12 +6,16 @@ from msgspec import Struct
 
 from kvrelay.protocol.directory import NodeRecord
 from kvrelay.protocol.events import Check, Push, Seal
-from kvrelay.scheduler.step import StepPlan
+from kvrelay.scheduler.step import Chores, StepPlan
 
 
 class Launch(Struct, tag=True):
     plan: StepPlan
     pushes: list[Push]
+
+
+class Do(Struct, tag=True):
+    chores: Chores
 
 
 class Connect(Struct, tag=True):
@@ -30,7 +34,7 @@ class Stop(Struct, tag=True):
     pass
 
 
-Order = Launch | Seal | Check | Connect | Disconnect | Agree | Stop
+Order = Launch | Do | Seal | Check | Connect | Disconnect | Agree | Stop
 
 # The only values that msgspec does not know are arrays of pages.
 encode = msgspec.msgpack.Encoder(enc_hook=np.ndarray.tobytes).encode

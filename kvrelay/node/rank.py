@@ -12,17 +12,18 @@ from kvrelay import host
 from kvrelay.checkpoint.config import read_config
 from kvrelay.checkpoint.files import digest, find_model, tokenizer_digest, weight_files
 from kvrelay.engine.load import load_engine
+from kvrelay.engine.processors import processors
 from kvrelay.engine.sizing import choose_sizes
 from kvrelay.faults import Faults
 from kvrelay.node.agreement import Agreement
 from kvrelay.node.group import Group
-from kvrelay.node.orders import Agree, Connect, Disconnect, Launch, Order
+from kvrelay.node.orders import Agree, Connect, Disconnect, Do, Launch, Order
 from kvrelay.node.warm_up import warm_up
 from kvrelay.protocol.directory import Fingerprint
 from kvrelay.protocol.errors import StartupError
 from kvrelay.protocol.events import Check, Outcome, Push, Seal
-from kvrelay.scheduler.scheduler import Limits
-from kvrelay.scheduler.step import StepPlan, StepResult
+from kvrelay.scheduler.limits import Limits
+from kvrelay.scheduler.step import Chores, StepPlan, StepResult
 from kvrelay.settings import NodeSettings
 from kvrelay.transfer.backend import BackendOptions
 from kvrelay.transfer.backends import open_backend
@@ -41,11 +42,12 @@ class Rank:
         self.all_answer, self._wake = group.all_answer, wake
         self._step_delay, self._delayer = faults.seconds("step_delay"), ThreadPoolExecutor(1, "delay")
         dummy = settings.load_format == "dummy"
-        folder = find_model(settings.model, weights=not dummy)
+        self.folder = folder = find_model(settings.model, weights=not dummy)
         config, files = read_config(folder), None if dummy else weight_files(folder)
         sizes = choose_sizes(settings, config, group.shard)
         self.sizes = sizes = replace(sizes, pages=min(group.exchange("pages", sizes.pages)))
-        self.limits = Limits(config.vocab_size, sizes.max_tokens, sizes.step_tokens, settings.reserved_decode_tokens)
+        lengths = sizes.max_tokens, sizes.step_tokens, settings.reserved_decode_tokens
+        self.limits = Limits(config.vocab_size, *lengths, config.hidden_size, config.head, tuple(sorted(processors())))
         torch.set_num_threads(settings.threads or host.cores())
         if sizes.device.type == "cuda":
             torch.cuda.set_device(sizes.device)
@@ -88,6 +90,12 @@ class Rank:
         step.add_done_callback(lambda _: self._wake())
         return step
 
+    def do(self, chores: Chores) -> Future[StepResult]:
+        self._tell(Do(chores))
+        done = self._runner.do(chores)
+        done.add_done_callback(lambda _: self._wake())
+        return done
+
     def carry_out(self, order: Seal | Check | Connect | Disconnect) -> None:
         self._tell(order)
         match order:
@@ -108,11 +116,15 @@ class Rank:
         return self.agreement.reach()
 
     def follow(self, order: Order, on_death: Callable[[str], None]) -> None:
+        def check(step: Future[StepResult]) -> None:
+            if step.exception():
+                on_death(f"a step failed: {step.exception()!r}")
+
         match order:
             case Launch(plan, pushes):
-                self.launch(plan, pushes).add_done_callback(
-                    lambda step: on_death(f"a step failed: {step.exception()!r}") if step.exception() else None
-                )
+                self.launch(plan, pushes).add_done_callback(check)
+            case Do(chores):
+                self.do(chores).add_done_callback(check)
             case Agree():
                 self.agree()
             case Seal() | Check() | Connect() | Disconnect():

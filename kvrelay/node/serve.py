@@ -13,6 +13,7 @@ from kvrelay.faults import Faults
 from kvrelay.net.ports import Meeting
 from kvrelay.net.trust import Trust
 from kvrelay.node.group import Group, ManyRanks
+from kvrelay.node.guides import Guides
 from kvrelay.node.incarnation import Body, Incarnation
 from kvrelay.node.mailbox import Mailbox
 from kvrelay.node.orders import Stop
@@ -64,7 +65,8 @@ def lead(
     mailbox = Mailbox(trust, host, faults)
     rank = Rank(settings, group, place.advertised, faults, mailbox.wake)
     name, http_url = place.node_id or f"{place.role}-{secrets.token_hex(3)}", url("http", place.advertised, http_port)
-    body = Body(name, place.advertised, http_url, settings, timing, faults, rank, mailbox, presence)
+    guides = Guides(rank.folder, rank.limits.vocab_size, mailbox.post)
+    body = Body(name, place.advertised, http_url, settings, timing, faults, rank, guides, mailbox, presence)
     current = Incarnation(body, place.role)
 
     def drain(*_: object) -> None:

@@ -1,16 +1,27 @@
-"""A generation that needs no peer, so that a node which registers is known to work."""
+"""Generations that need no peer, so that a node which registers is known to work, and has loaded its kernels."""
 
 from kvrelay.engine.runner import Runner
 from kvrelay.kvcache.pool import PagePool
+from kvrelay.protocol.extras import Extras, Shaping, Wanted
 from kvrelay.protocol.messages import Sampling
-from kvrelay.scheduler.scheduler import Limits, Scheduler
+from kvrelay.scheduler.limits import Limits
+from kvrelay.scheduler.scheduler import Scheduler
 from kvrelay.scheduler.sequence import Sequence
 
 
 def warm_up(runner: Runner, pages: int, page_size: int, limits: Limits) -> None:
     """It has a scheduler of its own, so it leaves no cached page and moves no counter."""
     scheduler = Scheduler(PagePool(pages, page_size, slots=1), limits)
-    length = min(4, limits.max_tokens // 2)
-    scheduler.waiting.append(Sequence(1, "", [0] * length, Sampling(length, temperature=1.0, top_p=0.9), age=0))
-    while plan := scheduler.plan():
-        scheduler.digest(runner.launch(plan).result())
+    length, generates = min(4, limits.max_tokens // 2), limits.head == "tokens"
+    sampling = Sampling(length * generates, temperature=1.0, top_p=0.9, stop_ids=frozenset([0]))
+    shaping = Shaping(repetition_penalty=1.1, min_new_tokens=length)
+    wanted = Wanted(logprobs=True, prompt_from=1 if generates else None, top=1, ids=[0], states_from=0)
+    for extras in (None, Extras(length, shaping, wanted=wanted)):
+        scheduler.waiting.append(Sequence(1, "", [0] * length, sampling, age=0, extras=extras))
+    while True:
+        if chores := scheduler.chores():
+            scheduler.digest(runner.do(chores).result())
+        elif plan := scheduler.plan():
+            scheduler.digest(runner.launch(plan).result())
+        else:
+            return

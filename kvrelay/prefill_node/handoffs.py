@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kvrelay.protocol.events import Action, Outcome, Pages, Push, Seal, Send
+from kvrelay.protocol.events import Action, Firsts, Outcome, Pages, Push, Seal, Send
 from kvrelay.protocol.messages import Prefill, RoomClosed, RoomFailed
 from kvrelay.scheduler.scheduler import Scheduler
 from kvrelay.scheduler.sequence import Sequence
@@ -112,7 +112,9 @@ class Handoffs:
         job, sequence, holding = handoff.job, handoff.sequence, handoff.sequence.holding
         assert holding is not None
         summed = holding.pages[job.first_page : handoff.next_page] if job.checksum or self._checksum else None
-        metadata = sequence.landed, sequence.cached_tokens, sequence.tokens[-1]
+        choices = [sequence, *sequence.forks]
+        rows = [choice.details.output for choice in choices if choice.details.output]
+        metadata = sequence.landed, sequence.cached_tokens, Firsts([choice.tokens[-1] for choice in choices], rows)
         self._outbox.append(Seal(sequence.client, job.room, *metadata, job.slot, summed))
         handoff.tasks += 1
 

@@ -7,9 +7,21 @@ import msgspec
 from kvrelay.faults import NO_FAULTS, Faults
 from kvrelay.prefill_node.handoffs import Handoff, Handoffs
 from kvrelay.protocol.directory import NodeRecord
-from kvrelay.protocol.events import Action, Disconnected, Event, Outcome, PeerJoined, PeerLeft, Push, Received, Seal
+from kvrelay.protocol.events import (
+    Action,
+    Disconnected,
+    Event,
+    Outcome,
+    PeerJoined,
+    PeerLeft,
+    Push,
+    Received,
+    Seal,
+    Send,
+)
+from kvrelay.protocol.extras import Details
 from kvrelay.protocol.liveness import SILENCE_SECONDS, Silences
-from kvrelay.protocol.messages import Cancel, Prefill, Queues
+from kvrelay.protocol.messages import Cancel, Prefill, Queues, Read
 from kvrelay.scheduler.audit import Books
 from kvrelay.scheduler.scheduler import Scheduler
 from kvrelay.scheduler.sequence import Sequence
@@ -88,9 +100,17 @@ class PrefillRole:
         return self._handoffs.pushes()
 
     def publish(self, advanced: list[Sequence], now: float) -> None:
-        """A step's pages left while it ran, and its token leaves in the slot."""
+        """A step's pages left while it ran, and its token leaves in the slot. What has no fixed size leaves now."""
         for sequence in advanced:
-            self._rooms[sequence.client, sequence.room].computed_at = now
+            handoff, details = self._rooms[sequence.client, sequence.room], sequence.details
+            handoff.computed_at = now
+            if error := next((each.error for each in (sequence, *sequence.forks) if each.error), None):
+                self._handoffs.fail(handoff, error)
+            elif details.prompt or details.states:
+                self.outbox.append(
+                    Send(sequence.client, Read(sequence.room, Details(b"", details.prompt, details.states)))
+                )
+                sequence.details = Details(details.output)
 
     def give_up(self) -> None:
         for handoff in self._rooms.values():
@@ -104,6 +124,7 @@ class PrefillRole:
             return  # a repeat: an answer would be taken for the live job's
         sampling = msgspec.structs.replace(job.sampling, max_new_tokens=1)
         sequence = Sequence(job.room, peer, list(job.tokens), sampling, next(self._ages), job.priority, pins=1)
+        sequence.extras, sequence.siblings, sequence.mask = job.extras, job.siblings, job.mask
         handoff = self._rooms[peer, job.room] = Handoff(job, sequence, job.first_page, now, now)
         if self.draining:
             self._handoffs.fail(handoff, "the prefill node is draining", declined=True)
@@ -115,11 +136,17 @@ class PrefillRole:
         if peer is None:
             if now > handoff.arrived + BOOTSTRAP_TIMEOUT:
                 self._handoffs.fail(handoff, "the prefill node does not know the decode node")
-        elif objection := self._scheduler.objection(handoff.job.tokens, 1) or self._bad_destination(handoff.job, peer):
+        elif objection := self._objection(handoff.job) or self._bad_destination(handoff.job, peer):
             self._handoffs.fail(handoff, objection)
         else:
             handoff.status = Status.WAITING_FOR_INPUT
             self._scheduler.enqueue(handoff.sequence)
+
+    def _objection(self, job: Prefill) -> str | None:
+        limits = self._scheduler.limits
+        if (job.extras and job.extras.grammar) or (job.mask is not None and len(job.mask) != limits.mask_bytes):
+            return "the job has a grammar, or a mask of the wrong size"
+        return limits.objection(job.tokens, 1, job.extras)
 
     def _bad_destination(self, job: Prefill, peer: NodeRecord) -> str | None:
         wanted = self._scheduler.pool.pages_for(len(job.tokens)) - job.first_page

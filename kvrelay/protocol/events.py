@@ -1,12 +1,14 @@
 """What goes into a node's role and what comes out of it. None of it leaves the node."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
 from kvrelay.protocol.directory import NodeRecord
+from kvrelay.protocol.extras import Grammar
 from kvrelay.protocol.messages import Message
 
 Pages = NDArray[np.int32]
@@ -52,6 +54,30 @@ class Stopping:
     """A signal asks the node to drain."""
 
 
+@dataclass(eq=False, slots=True)
+class Guide:
+    """One sequence's place in its grammar."""
+
+    grammar: Grammar
+    matcher: Any = None  # opaque to all but whoever finds masks
+    dropped: bool = False  # nobody waits for a mask any more
+
+
+@dataclass(frozen=True, slots=True)
+class FindMask:
+    room: int
+    guide: Guide
+    tokens: list[int]  # of the output, since its last mask
+
+
+@dataclass(frozen=True, slots=True)
+class MaskFound:
+    room: int
+    guide: Guide
+    mask: bytes | None
+    error: str = ""
+
+
 # A task is carried out by every rank of the node, each for its own heads.
 
 
@@ -64,6 +90,13 @@ class Push(Struct, frozen=True, tag=True):
     destination: Pages
 
 
+class Firsts(Struct, frozen=True):
+    """The first token of each choice."""
+
+    tokens: list[int]
+    rows: list[bytes] = []  # of logprobs, if they are wanted
+
+
 class Seal(Struct, frozen=True, tag=True):
     """Fill the peer's metadata slot."""
 
@@ -71,7 +104,7 @@ class Seal(Struct, frozen=True, tag=True):
     room: int
     token_count: int
     cached_tokens: int
-    first_token: int
+    firsts: Firsts
     slot: int
     summed: Pages | None  # the pages that were sent, if a checksum is wanted
 
@@ -99,7 +132,7 @@ class Outcome:
     may_still_land: bool = False
 
 
-Event = Received | Disconnected | PeerJoined | PeerLeft | PeerForgotten | Stopping | Outcome
+Event = Received | Disconnected | PeerJoined | PeerLeft | PeerForgotten | Stopping | Outcome | MaskFound
 
 
 @dataclass(frozen=True, slots=True)
@@ -108,4 +141,4 @@ class Send:
     message: Message
 
 
-Action = Send | Seal | Check
+Action = Send | Seal | Check | FindMask

@@ -1,12 +1,12 @@
 """Sends sequences to nodes, brings their news back, and tries again where an attempt fails."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from http import HTTPStatus
 
 from kvrelay.protocol.errors import RequestError
 from kvrelay.protocol.events import Disconnected, Received
-from kvrelay.protocol.messages import Abort, Refused, Report, Submit, Update, Updates
+from kvrelay.protocol.messages import Abort, Refused, Report, Sibling, Submit, Update, Updates
 from kvrelay.router.pairing import Pair, Pairing
 from kvrelay.router.restarts import Restarts
 from kvrelay.router.retries import FAILED, HOPELESS, LEAVING, Course, Failure, Leg
@@ -29,6 +29,8 @@ class _Attempt:
     course: Course
     on_news: Callable[[News], None]
     after: str | None  # what went wrong with the attempt before
+    siblings: Sequence[Follower] = ()  # until the first token
+    sibling_rooms: list[int] = field(default_factory=list)
 
     @property
     def leg(self) -> Leg:
@@ -58,11 +60,12 @@ class Dispatcher:
         `siblings` differ from it only in their seeds, and share its prefill. Until the first token they share its
         fate too, of which only `on_news` hears.
         """
-        self._start(_Attempt(course, on_news, None))
+        self._start(_Attempt(course, on_news, None, siblings))
 
     def abort(self, course: Course) -> None:
         if (attempt := self._attempts.get(course)) and (pair := self._end(attempt)):
-            self.roster.wire.send(pair.decode.name, Abort(attempt.leg.room))
+            for room in (attempt.leg.room, *attempt.sibling_rooms):  # the node may have forked already
+                self.roster.wire.send(pair.decode.name, Abort(room))
 
     def refuse_all(self, reason: str) -> None:
         for course, attempt in list(self._attempts.items()):
@@ -104,7 +107,7 @@ class Dispatcher:
         self._waiting.pop(course, None)
         is_last = 0 < len(course.failures) == self._max_attempts - 1  # then a hand-off is one risk too many
         try:
-            pair = self.pairing.pair(course, local=is_last)
+            pair = self.pairing.pair(course, local=is_last or not course.sampling.max_new_tokens)
         except RequestError as error:
             self._attempts.pop(course, None)
             attempt.on_news(Refused(0, f"{attempt.after}, and {error}" if attempt.after else str(error), error.status))
@@ -117,14 +120,18 @@ class Dispatcher:
         self._rooms[room] = attempt, pair
         prefill, prefill_id = (pair.prefill.name, pair.prefill.record.id) if pair.prefill else (None, None)
         course.legs.append(Leg(room, pair.decode.record.id, prefill_id, self._clock()))
-        submit = Submit(room, *course.rest(), prefill, course.priority, course.is_admitted, course.extras)
+        attempt.sibling_rooms, siblings = [], []
+        for sibling, _ in attempt.siblings:
+            attempt.sibling_rooms.append(self._mint_room())
+            siblings.append(Sibling(attempt.sibling_rooms[-1], sibling.sampling.seed))
+        submit = Submit(room, *course.rest(), prefill, course.priority, course.is_admitted, course.extras, siblings)
         self.roster.wire.send(pair.decode.name, submit)
         if attempt.after:
             self.counts.retries += 1
             self.counts.moves += bool(course.delivered)
             self.counts.local_retries += prefill is None
         else:
-            self.counts.rested += pair.shuns
+            self.counts.rested += pair.shuns and bool(course.sampling.max_new_tokens)
 
     def _start_waiting(self) -> None:
         for attempt in list(self._waiting.values()):
@@ -141,9 +148,19 @@ class Dispatcher:
                 self.pairing.rests.succeeded(pair.decode.name, pair.prefill.name)
         if not pair.is_prefilled:
             pair.prefilled()
+            self._part_with_siblings(attempt, pair)
         if update.finish:
             self._end(attempt)
         attempt.on_news(attempt.course.deliver(update, pair.decode.record.fingerprint))
+
+    def _part_with_siblings(self, lead: _Attempt, pair: Pair) -> None:
+        """With the first token they have become sequences of their own, on the same node."""
+        for (course, on_news), room in zip(lead.siblings, lead.sibling_rooms, strict=True):
+            course.legs.append(replace(lead.leg, room=room, timing=None, first_token=None))
+            self._attempts[course] = attempt = _Attempt(course, on_news, None)
+            self._rooms[room] = attempt, replace(pair)
+            pair.decode.add_load(1)
+        lead.siblings, lead.sibling_rooms = (), []
 
     def _take_back(self, attempt: _Attempt, pair: Pair, refusal: Refused) -> None:
         self._end(attempt)
@@ -158,7 +175,7 @@ class Dispatcher:
             node = pair.prefill.name if refusal.by_prefill and pair.prefill else decode
             attempt.course.decline(node, refusal.status, waited=self._clock() - attempt.leg.started)
             after = refusal.reason if refusal.status == LEAVING else None
-            self._start(_Attempt(attempt.course, attempt.on_news, after))
+            self._start(replace(attempt, after=after))
 
     def _move_from(self, nodes: list[NodeView], what: str) -> None:
         for attempt, pair in list(self._rooms.values()):
@@ -175,7 +192,7 @@ class Dispatcher:
         attempt.course.fail(failure)
         attempt.leg.failure = reason
         if len(attempt.course.failures) < self._max_attempts:
-            self._start(_Attempt(attempt.course, attempt.on_news, reason))
+            self._start(replace(attempt, after=reason))
         else:
             reason = f"{reason}, in attempt {self._max_attempts}, the last"
             attempt.on_news(Refused(attempt.leg.room, reason, HTTPStatus.SERVICE_UNAVAILABLE))

@@ -69,6 +69,8 @@ class Course:
     def could_be(self, update: Update) -> bool:
         """A node sends at least one token, and says that it has finished when it reaches the limit."""
         left = self.sampling.max_new_tokens - len(self.delivered)
+        if not left:
+            return bool(update.finish) and not update.tokens
         return 0 < len(update.tokens) <= (left if update.finish else left - 1)
 
     def deliver(self, update: Update, fingerprint: Fingerprint) -> Update:

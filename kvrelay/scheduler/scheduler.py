@@ -2,20 +2,19 @@
 
 from bisect import insort
 from collections import deque
-from dataclasses import dataclass
 
 from kvrelay.kvcache.pool import PagePool
+from kvrelay.protocol.extras import Details
 from kvrelay.protocol.messages import Counters, Transfers
+from kvrelay.scheduler.draws import draw_for, is_drawn, lacks_mask
+from kvrelay.scheduler.limits import Limits
+from kvrelay.scheduler.readings import matchable, reading
 from kvrelay.scheduler.sequence import Sequence, precedence
-from kvrelay.scheduler.step import Span, StepPlan, StepResult
+from kvrelay.scheduler.step import Chores, Span, StepPlan, StepResult
 
-
-@dataclass(frozen=True, slots=True)
-class Limits:
-    vocab_size: int
-    max_tokens: int  # of one sequence, prompt and output together
-    step_tokens: int
-    reserved_tokens: int  # room to grow, taken with each reservation
+# A sequence's part in a launch: how far its KV then reaches, how many tokens of the result are its, and whether they
+# are to be accepted.
+_Part = tuple[Sequence, int, int, bool]
 
 
 class Scheduler:
@@ -26,19 +25,14 @@ class Scheduler:
         self.waiting: deque[Sequence] = deque()  # to be computed here; they hold nothing yet
         self.running: list[Sequence] = []  # by precedence
         self.retracted: list[Sequence] = []  # for the role to take back and start again
-        self._in_flight: deque[list[tuple[Sequence, int]]] = deque()  # per step: each sequence and its span's end
+        self._undrawn: dict[Sequence, None] = {}  # of the running, those whose logits are kept
+        self._copies: list[tuple[int, int]] = []  # for the next chores
+        self._copying: list[Sequence] = []  # whose pages those are
+        self._in_flight: deque[list[_Part]] = deque()
 
     @property
     def in_flight(self) -> list[Sequence]:
-        return [sequence for step in self._in_flight for sequence, _ in step]
-
-    def objection(self, tokens: list[int], new_tokens: int) -> str | None:
-        """Why a sequence could never run here."""
-        if len(tokens) + new_tokens > self.limits.max_tokens:
-            return f"{len(tokens)} + {new_tokens} tokens exceed the node's limit of {self.limits.max_tokens}"
-        if max(tokens) >= self.limits.vocab_size:
-            return f"token id {max(tokens)} is outside the vocabulary of {self.limits.vocab_size}"
-        return None
+        return [part[0] for launch in self._in_flight for part in launch] + self._copying
 
     def enqueue(self, sequence: Sequence) -> None:
         insort(self.waiting, sequence, key=precedence)
@@ -47,10 +41,11 @@ class Scheduler:
         """In tokens, with room to grow."""
         return min(len(sequence.tokens) + self.limits.reserved_tokens, sequence.max_kv_length)
 
-    def reserve(self, sequence: Sequence, now: float = 0.0) -> bool:
+    def reserve(self, sequence: Sequence, now: float = 0.0, computed_here: bool = True) -> bool:
         """Gives a sequence its cached prefix, pages for the rest and room to grow, or nothing."""
         if sequence.denied_at != self.pool.version:  # matching a long prompt at every step would cost milliseconds
-            sequence.holding = self.pool.reserve(sequence.tokens, self.reservation(sequence))
+            tokens = matchable(sequence) if computed_here else sequence.tokens
+            sequence.holding = self.pool.reserve(tokens, self.reservation(sequence))
         if sequence.holding is None:
             sequence.denied_at = self.pool.version
             return False
@@ -61,15 +56,17 @@ class Scheduler:
             self.counters.cache_hit_tokens += sequence.landed
         return True
 
-    def adopt(self, sequence: Sequence, token: int) -> None:
+    def adopt(self, sequence: Sequence, firsts: StepResult) -> None:
         """Runs a reserved sequence whose KV, and next token, were computed elsewhere."""
         sequence.planned = len(sequence.tokens)
         insort(self.running, sequence, key=precedence)
-        self._land(sequence, sequence.planned, token)
+        self._land(sequence, sequence.planned)
+        self._accept(sequence, firsts, 0)
 
     def end(self, sequence: Sequence) -> None:
         """Stops a sequence wherever it is. Its pages come back once nothing pins them."""
         sequence.ended = True
+        self._undrawn.pop(sequence, None)
         for queue in (self.running, self.waiting, self.retracted):
             if sequence in queue:
                 queue.remove(sequence)
@@ -82,13 +79,34 @@ class Scheduler:
         if sequence.ended and not sequence.pins:
             self._release(sequence)
 
+    def last_mask_asked_at(self) -> float:
+        """Of the masks that a draw is waiting for."""
+        return max((s.mask_asked_at for s in self._undrawn if lacks_mask(s)), default=-float("inf"))
+
+    def chores(self) -> Chores | None:
+        """What is to be done before the next step. A sequence whose mask is not there yet sits that step out."""
+        ready = [s for s in self._undrawn if s.planned == len(s.tokens) and not lacks_mask(s)]
+        if not (ready or self._copies):
+            return None
+        chores = Chores([draw_for(sequence) for sequence in ready], self._copies)
+        parts: list[_Part] = [(sequence, 0, 0, False) for sequence in self._copying]
+        for sequence, draw in zip(ready, chores.draws, strict=True):
+            del self._undrawn[sequence]
+            sequence.pending = self.pool.slots + draw.slot
+            sequence.pins += 1
+            parts.append((sequence, draw.position, len(draw.samplings), True))
+        self._in_flight.append(parts)
+        self._copies, self._copying = [], []
+        return chores
+
     def plan(self, now: float = 0.0) -> StepPlan:
-        """The next step, which may be empty. The step before it may still be in flight."""
+        """The next step, which may be empty. The step before it may still be in flight. `chores` come first."""
         if not self._make_room():
             return []
         # Single tokens go first, so that no prompt can crowd a stream out of the step.
-        decoding = [s for s in self.running if len(s.tokens) - 1 <= s.planned < s.max_kv_length]
-        prefilling = deque(s for s in self.running if s.planned < len(s.tokens) - 1)
+        running = [s for s in self.running if s not in self._undrawn] if self._undrawn else self.running
+        decoding = [s for s in running if len(s.tokens) - 1 <= s.planned < s.max_kv_length]
+        prefilling = deque(s for s in running if s.planned < len(s.tokens) - 1)
         work = [(sequence, 1) for sequence in decoding[: self.limits.step_tokens]]
         budget = self.limits.step_tokens - len(work)
         while budget and (sequence := prefilling.popleft() if prefilling else self._admit(now)):
@@ -96,17 +114,22 @@ class Scheduler:
             budget -= work[-1][1]
         plan = [self._span(sequence, count, index) for index, (sequence, count) in enumerate(work)]
         if plan:
-            self._in_flight.append([(sequence, sequence.planned) for sequence, _ in work])
+            self._in_flight.append([(s, s.planned, 1, s not in self._undrawn) for s, _ in work])
         return plan
 
     def digest(self, result: StepResult) -> list[Sequence]:
-        """Books the oldest step in flight, and returns the sequences that it advanced."""
-        advanced = []
-        for (sequence, end), token in zip(self._in_flight.popleft(), result, strict=True):
-            if not sequence.ended:
+        """Books the oldest launch in flight, and returns the sequences that it advanced."""
+        advanced, index = [], 0
+        for sequence, end, tokens, is_sampled in self._in_flight.popleft():
+            if tokens and not sequence.ended:
                 self.counters.prompt_tokens_computed += max(0, min(end, sequence.prompt_length) - sequence.landed)
-                self._land(sequence, end, token)
+                self._land(sequence, end)
+                if is_sampled and end == len(sequence.tokens):
+                    self._accept(sequence, result, index)
+                elif index in result.details:
+                    sequence.details.extend(result.details[index])
                 advanced.append(sequence)
+            index += tokens
             self.unpin(sequence)
         return advanced
 
@@ -119,11 +142,15 @@ class Scheduler:
                     break
                 if self._in_flight:
                     return False  # those steps pin every candidate, and may free pages by themselves
-                youngest = self.running.pop()
-                self._release(youngest)
-                self.retracted.append(youngest)
-                self.counters.retractions += 1
+                self._retract(self.running.pop())
         return True
+
+    def _retract(self, sequence: Sequence) -> None:
+        self._release(sequence)
+        self._undrawn.pop(sequence, None)
+        sequence.details, sequence.shaped = Details(), 0
+        self.retracted.append(sequence)
+        self.counters.retractions += 1
 
     def _admit(self, now: float) -> Sequence | None:
         if self.retracted or not self.waiting or not self.reserve(self.waiting[0], now):
@@ -135,22 +162,57 @@ class Scheduler:
 
     def _span(self, sequence: Sequence, count: int, index: int) -> Span:
         assert sequence.holding is not None
-        start = sequence.planned
-        tokens = sequence.tokens[start : start + count] or [~sequence.span_index]
-        sequence.planned += count
-        sequence.span_index = index
+        start, end = sequence.planned, sequence.planned + count
+        span = Span(sequence.tokens[start:end] or [~sequence.pending], start, sequence.holding.pages, sequence.sampling)
+        sequence.planned, sequence.pending = end, index
         sequence.pins += 1
-        return Span(tokens, start, sequence.holding.pages, sequence.sampling)
+        if sequence.extras:
+            row_bytes = 4 * self.limits.hidden_size
+            span.reading = reading(sequence, start, end)
+            span.embeds = sequence.extras.embeds[start * row_bytes : end * row_bytes]
+        if (sequence.extras or sequence.siblings) and is_drawn(sequence, end):
+            span.keep, self._undrawn[sequence] = sequence.holding.slot, None
+        return span
 
-    def _land(self, sequence: Sequence, end: int, token: int) -> None:
+    def _land(self, sequence: Sequence, end: int) -> None:
         assert sequence.holding is not None
         if end - sequence.landed > 1:  # a decoded token's page is shared later, with all the others
             self.pool.share(sequence.holding, sequence.tokens, end)
         sequence.landed = end
-        if end == len(sequence.tokens):
-            sequence.accept(token)
-            if sequence.finish:
-                self.end(sequence)
+
+    def _accept(self, sequence: Sequence, result: StepResult, index: int) -> None:
+        if index in result.errors:
+            sequence.error = result.errors[index]
+            self.end(sequence)
+            return
+        if sequence.siblings:
+            self._fork(sequence, result, index)
+        if index in result.details:
+            sequence.details.extend(result.details[index])
+        sequence.accept(result.tokens[index])
+        if sequence.finish:
+            self.end(sequence)
+
+    def _fork(self, lead: Sequence, result: StepResult, index: int) -> None:
+        """Each sibling shares the prompt's whole pages through the cache, and gets a copy of the last, partial one."""
+        assert lead.holding is not None
+        self.pool.share(lead.holding, lead.tokens, lead.landed)
+        lead.forks, lead.siblings = [lead.fork(sibling) for sibling in lead.siblings], []
+        for number, fork in enumerate(lead.forks, 1):
+            self._accept(fork, result, index + number if lead.sampling.max_new_tokens else index)
+            if fork.ended:
+                continue
+            if not self.reserve(fork, lead.reserved_at):
+                self.retracted.append(fork)
+                continue
+            assert fork.holding is not None
+            insort(self.running, fork, key=precedence)
+            if fork.landed < lead.landed:
+                page = fork.holding.prefix.depth
+                self._copies.append((int(lead.holding.pages[page]), int(fork.holding.pages[page])))
+                self._copying += lead, fork
+                lead.pins, fork.pins = lead.pins + 1, fork.pins + 1
+                fork.landed = fork.planned = lead.landed
 
     def _release(self, sequence: Sequence) -> None:
         if sequence.holding is not None:

@@ -2,8 +2,11 @@
 
 from dataclasses import dataclass, field
 
+import msgspec
+
 from kvrelay.kvcache.pool import Holding
-from kvrelay.protocol.messages import FinishReason, Sampling
+from kvrelay.protocol.extras import Details, Extras
+from kvrelay.protocol.messages import FinishReason, Sampling, Sibling
 
 
 @dataclass(eq=False, slots=True)
@@ -15,39 +18,64 @@ class Sequence:
     age: int  # order of arrival
     priority: int = 0
     admitted: bool = False  # by another node, so it is older than its age here says
+    extras: Extras | None = None
+    siblings: list[Sibling] = field(default_factory=list)  # until its first token
     prompt_length: int = field(init=False)
+    max_kv_length: int = field(init=False)  # the last token is sampled but never computed
     cached_tokens: int = 0  # of the prompt, that nobody had to compute
     finish: FinishReason | None = None
+    error: str | None = None  # that has ended it, and that no other attempt would escape
+    details: Details = field(default_factory=Details)  # that have not been told yet
+    forks: list["Sequence"] = field(default_factory=list)  # what its siblings have become, for the role to take
+
+    mask: bytes | None = None  # of the tokens that its grammar allows next
+    mask_asked_at: float = 0.0
+    shaped: int = 0  # tokens that its slot's shaping has seen
 
     holding: Holding | None = None
     reserved_at: float = 0.0
     denied_at: int = -1  # the pool's version when it last had no room for it
     landed: int = 0  # tokens whose KV is in its pages
     planned: int = 0  # the same, once the steps in flight are over
-    span_index: int = 0  # in the last step that it was part of
+    pending: int = 0  # where the device has the token that it last sampled; see `Span`
     pins: int = 0  # steps and transfers that may still touch its pages
     ended: bool = False
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)
-
-    @property
-    def max_kv_length(self) -> int:
-        """The last token is sampled but never computed."""
-        return self.prompt_length + self.sampling.max_new_tokens - 1
+        self.max_kv_length = self.prompt_length + max(1, self.sampling.max_new_tokens) - 1
 
     def accept(self, token: int) -> None:
         """Every output token passes through here, whichever node sampled it."""
-        self.tokens.append(token)
-        if token in self.sampling.stop_ids:
-            self.finish = "stop"
-        elif len(self.tokens) > self.max_kv_length:
+        if self.sampling.max_new_tokens:
+            self.tokens.append(token)
+            self.mask = None
+            if token in self.sampling.stop_ids:
+                self.finish = "stop"
+            elif len(self.tokens) > self.max_kv_length:
+                self.finish = "length"
+        else:
             self.finish = "length"
+
+    def fork(self, sibling: Sibling) -> "Sequence":
+        """Before the first token. It holds nothing yet."""
+        sampling = msgspec.structs.replace(self.sampling, seed=sibling.seed)
+        standing = self.age, self.priority, self.admitted
+        fork = Sequence(sibling.room, self.client, list(self.tokens), sampling, *standing, self.extras)
+        fork.cached_tokens, fork.reserved_at = self.cached_tokens, self.reserved_at
+        fork.details.extend(self.details)
+        return fork
 
     def note_cached(self, tokens: int) -> None:
         """Only the first prefill counts. One after a retraction finds the sequence's own work."""
         if len(self.tokens) == self.prompt_length:
             self.cached_tokens = tokens
+
+    def take_details(self) -> Details | None:
+        if not (self.extras and self.extras.wanted):
+            return None
+        details, self.details = self.details, Details()
+        return details
 
 
 def precedence(sequence: Sequence) -> tuple[int, bool, int]:

@@ -1,24 +1,73 @@
 """All that the scheduler and the engine share."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from kvrelay.protocol.events import Pages
+from kvrelay.protocol.extras import Details, Shaping, Wanted
 from kvrelay.protocol.messages import Sampling
+
+
+@dataclass(slots=True)
+class Reading:
+    """What is wanted of a span's rows, which are counted from its first."""
+
+    wanted: Wanted
+    first_scored: int
+    targets: list[int]  # the tokens that follow the scored rows
+    first_state: int  # the span's length, if none is read
 
 
 @dataclass(slots=True)
 class Span:
     """The consecutive tokens of one sequence that a step computes.
 
-    A token that the step before is still sampling stands as `~i`, where `i` is the index of that step's span.
-    The device fills it in, so the host can plan one step ahead.
+    A token that is still being sampled stands as `~i`, and the device fills it in, so the host can plan one step
+    ahead. `i` is the index of its span in the step before or, for a drawn token, its slot plus the number of slots.
     """
 
     tokens: list[int]
     start: int  # the position of tokens[0]
     pages: Pages
     sampling: Sampling
+    keep: int | None = None  # a slot, in which the last logits wait for a `Draw`
+    reading: Reading | None = None
+    embeds: bytes = b""  # float32 rows, in place of the first tokens'
 
 
 StepPlan = list[Span]
-StepResult = list[int]  # the token sampled after each span
+
+
+@dataclass(slots=True)
+class History:
+    """The tokens that a slot's shaping has not seen yet. With `shaping`, the slot starts afresh."""
+
+    tokens: list[int]
+    output_start: int
+    shaping: Shaping | None
+
+
+@dataclass(slots=True)
+class Draw:
+    """Samples from a slot's kept logits: one token for each of `samplings`."""
+
+    slot: int
+    position: int
+    samplings: list[Sampling]
+    history: History | None  # if the logits are shaped
+    mask: bytes | None
+    wanted: Wanted | None  # if logprobs are
+
+
+@dataclass(slots=True)
+class Chores:
+    """What the device does between two steps, for the sequences that need more than plain sampling."""
+
+    draws: list[Draw]
+    copies: list[tuple[int, int]]  # of one page to another
+
+
+@dataclass(slots=True)
+class StepResult:
+    tokens: list[int]  # one for each span, or for each sampling of each draw
+    details: dict[int, Details] = field(default_factory=dict)  # by index in `tokens`
+    errors: dict[int, str] = field(default_factory=dict)

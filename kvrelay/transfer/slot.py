@@ -6,15 +6,20 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-_LAYOUT = struct.Struct("<QiiiQ")
-SLOT_BYTES = -(-_LAYOUT.size // 64) * 64  # whole cache lines, so that no two writers ever share one
+from kvrelay.protocol.events import Firsts
+from kvrelay.protocol.extras import MAX_CHOICES, MAX_CHOSEN_IDS, MAX_TOP_LOGPROBS
+
+# Behind the header: each choice's first token, each one's logprob, and then the rest of a row of logprobs, which is
+# the same for all.
+_HEADER = struct.Struct("<QiiQHH")
+_BODY_BYTES = 4 * (2 * MAX_CHOICES + 2 * MAX_TOP_LOGPROBS + MAX_CHOSEN_IDS)
+SLOT_BYTES = -(-(_HEADER.size + _BODY_BYTES) // 64) * 64  # whole cache lines, so that no two writers ever share one
 
 
 class Metadata(NamedTuple):
     room: int
     token_count: int  # whose KV the pages now hold
     cached_tokens: int  # of those, how many the prefill node did not compute
-    first_token: int
     checksum: int = 0  # of this head's pages; 0 is none
 
 
@@ -26,7 +31,14 @@ class SlotTable:
         self.heads = len(memory)
 
     def read(self, slot: int, head: int) -> Metadata:
-        return Metadata(*_LAYOUT.unpack_from(self._memory[head, slot].data))
+        return Metadata(*_HEADER.unpack_from(self._memory[head, slot].data)[:4])
+
+    def firsts(self, slot: int) -> Firsts:
+        memory = self._memory[0, slot]
+        choices, row_bytes = _HEADER.unpack_from(memory.data)[4:]
+        tokens, own, shared = np.split(memory[_HEADER.size :], [4 * choices, 8 * choices])
+        rows = [each.tobytes() + shared[: row_bytes - 4].tobytes() for each in own.reshape(-1, 4)] if row_bytes else []
+        return Firsts(tokens.view(np.int32).tolist(), rows)
 
     def objection(self, slot: int, room: int, token_count: int) -> str | None:
         """Why the slot is not that of this room, from every sender."""
@@ -34,5 +46,9 @@ class SlotTable:
         wrong = next((copy for copy in copies if (copy.room, copy.token_count) != (room, token_count)), None)
         return wrong and f"the metadata slot holds {wrong}"
 
-    def write(self, slot: int, head: int, metadata: Metadata) -> None:
-        _LAYOUT.pack_into(self._memory[head, slot].data, 0, *metadata)
+    def write(self, slot: int, head: int, metadata: Metadata, firsts: Firsts) -> None:
+        tokens, rows = firsts.tokens, firsts.rows
+        row = rows[0] if rows else b""
+        header = _HEADER.pack(*metadata, len(tokens), len(row))
+        data = b"".join([header, struct.pack(f"<{len(tokens)}i", *tokens), *(each[:4] for each in rows), row[4:]])
+        self._memory[head, slot].data[: len(data)] = data

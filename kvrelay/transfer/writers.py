@@ -76,8 +76,8 @@ class Writers:
             ours = self._free_slots.pop()  # a peer's writes are serial, so one for each peer is enough
             try:
                 for head, checksum in enumerate(sums):
-                    metadata = Metadata(task.room, task.token_count, task.cached_tokens, task.first_token, checksum)
-                    self._slots.write(ours, head, metadata)
+                    metadata = Metadata(task.room, task.token_count, task.cached_tokens, checksum)
+                    self._slots.write(ours, head, metadata, task.firsts)
                 writer.write_slot(ours, task.slot)
             finally:
                 self._free_slots.append(ours)

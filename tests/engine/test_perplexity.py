@@ -26,7 +26,7 @@ def perplexity(folder, windows, **settings):
         layout = Layout([span], sizes.page_size, sizes.page_rows)
         positions, kv_rows = torch.from_numpy(layout.positions), torch.from_numpy(layout.kv_rows).long()
         batch = Batch(tokens[:-1], positions, kv_rows, None, None, GatheredAttention(layout, memory.layers[0]))
-        logits = model.logits(batch.tokens, batch, memory.layers, lambda _: None)
+        logits = model.logits(model.states(batch.tokens, batch, memory.layers, lambda _: None))
         losses.append(torch.nn.functional.cross_entropy(logits, tokens[1:]))
     return torch.stack(losses).mean().exp().item()
 

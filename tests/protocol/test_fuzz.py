@@ -13,7 +13,7 @@ import pytest
 from kvrelay.node.peers import Peers
 from kvrelay.protocol.directory import NodeRecord
 from kvrelay.protocol.envelopes import Envelopes
-from kvrelay.protocol.events import Disconnected, PeerJoined, PeerLeft, Received
+from kvrelay.protocol.events import Disconnected, Firsts, PeerJoined, PeerLeft, Received
 from kvrelay.protocol.messages import (
     Abort,
     Cancel,
@@ -82,7 +82,7 @@ def test_nodes(seeds):
             pair.run(draw.choice([0, 1]), land=draw.random() < 0.5)
             if draw.random() < 0.3:
                 odd = [draw.choice([0, 5, -1, VOCAB, 2**31 - 1]) for _ in range(2)]
-                pair.decode.slots.write(draw.randrange(SLOTS), 0, Metadata(room, 6, *odd))
+                pair.decode.slots.write(draw.randrange(SLOTS), 0, Metadata(room, 6, odd[0]), Firsts(odd[1:]))
             pair.now += 0.01
         pair.decode.inbox += [Disconnected("router"), PeerLeft("prefill", exited=False)]
         pair.now += 2

@@ -4,6 +4,7 @@ from kvrelay.protocol.errors import LeakError
 from kvrelay.protocol.messages import Sampling
 from kvrelay.scheduler.audit import Books, audit
 from kvrelay.scheduler.sequence import Sequence
+from kvrelay.scheduler.step import StepResult
 from tests.support.fakes import make_scheduler
 
 LEAKS = {
@@ -21,7 +22,7 @@ LEAKS = {
 def test_a_leak_is_found_while_a_step_is_in_flight(what):
     scheduler, sequence = make_scheduler(), Sequence(1, "", list(range(9)), Sampling(5), age=0)
     scheduler.enqueue(sequence)
-    scheduler.plan(), scheduler.digest([1]), scheduler.plan()
+    scheduler.plan(), scheduler.digest(StepResult([1])), scheduler.plan()
     audit(scheduler, books := Books([sequence], [], []))
 
     LEAKS[what](scheduler, sequence)

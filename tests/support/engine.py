@@ -31,14 +31,14 @@ def logits_by_step(folder, dtype, sequences, steps, **settings):
     """Runs `steps`, each a list of (sequence, start, end), and returns the logits at the end of every span."""
     model, memory, sizes = load(folder, dtype=dtype, **settings)
     seen, sample = torch.zeros(sizes.max_spans, model.config.vocab_size, device=sizes.device), model.ops.sample
-    model.ops = replace(model.ops, sample=lambda x, table: (seen[: len(x)].copy_(x), sample(x, table))[1])
+    model.ops = replace(model.ops, sample=lambda x, *rest: (seen[: len(x)].copy_(x), sample(x, *rest))[1])
     runner = make_runner(model, memory, sizes)
     pages = np.random.default_rng(0).permutation(sizes.pages).astype(np.int32).reshape(len(sequences), -1)
 
     logits = []
     for step in steps:
         plan = [Span(sequences[n][start:end], start, pages[n], Sampling(1)) for n, start, end in step]
-        tokens = runner.launch(plan).result()
+        tokens = runner.launch(plan).result().tokens
         logits.append(seen[: len(plan)].clone())
         assert tokens == logits[-1].argmax(1).tolist()
     return torch.cat(logits).cpu()

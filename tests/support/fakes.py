@@ -7,7 +7,9 @@ import numpy as np
 
 from kvrelay.kvcache.pool import PagePool
 from kvrelay.protocol.directory import Fingerprint, NodeRecord, RankAddress, Region
-from kvrelay.scheduler.scheduler import Limits, Scheduler
+from kvrelay.scheduler.limits import Limits
+from kvrelay.scheduler.scheduler import Scheduler
+from kvrelay.scheduler.step import StepResult
 
 VOCAB = 50
 PAGE = 4
@@ -41,7 +43,7 @@ class FakeDevice:
                 self.kv[span.pages[position // PAGE], position % PAGE] = token if token >= 0 else self._sampled[~token]
             sampled.append(next_token(self.kv[span.pages].ravel()[: span.start + len(span.tokens)]))
         self._sampled = sampled
-        return sampled
+        return StepResult(sampled)
 
 
 def make_scheduler(pages=32, slots=8, step_tokens=10, reserved_tokens=0):

@@ -72,8 +72,8 @@ class Pair:
         match task := self.writes.popleft():
             case Push(_, _, source, destination):
                 self.decode.device.kv[destination] = -7 if error else self.prefill.device.kv[source]
-            case Seal(_, room, token_count, cached_tokens, first_token, slot) if not error:
-                self.decode.slots.write(slot, 0, Metadata(room, token_count, cached_tokens, first_token))
+            case Seal(_, room, token_count, cached_tokens, firsts, slot) if not error:
+                self.decode.slots.write(slot, 0, Metadata(room, token_count, cached_tokens), firsts)
         self.prefill.inbox.append(Outcome(task, error, may_still_land=may_still_land))
 
     def run(self, turns=50, land=True):

@@ -2,6 +2,8 @@ import numpy as np
 import pytest
 
 from kvrelay.protocol.directory import Region
+from kvrelay.protocol.events import Firsts
+from kvrelay.protocol.extras import MAX_CHOICES, Wanted
 from kvrelay.transfer.runs import byte_ranges, group_runs
 from kvrelay.transfer.slot import SLOT_BYTES, Metadata, SlotTable
 
@@ -29,6 +31,10 @@ def test_ranges_are_in_bytes_of_each_region_also_past_four_gigabytes():
 
 def test_slots_are_whole_cache_lines_and_do_not_overlap():
     assert SLOT_BYTES % 64 == 0
-    table, metadata = SlotTable(np.zeros((2, 2, SLOT_BYTES), np.uint8)), Metadata(2**64 - 1, 9, 4, 128_255, 2**64 - 1)
-    table.write(1, 0, metadata)
-    assert [table.read(slot, head) for head in (0, 1) for slot in (0, 1)] == [(0,) * 5, metadata, (0,) * 5, (0,) * 5]
+    table, metadata = SlotTable(np.zeros((2, 2, SLOT_BYTES), np.uint8)), Metadata(2**64 - 1, 9, 4, 2**64 - 1)
+    shared = np.random.default_rng(0).bytes(Wanted(top=128, ids=[0] * 128).row.itemsize - 4)
+    fullest = Firsts([128_255 - n for n in range(MAX_CHOICES)], [bytes([n] * 4) + shared for n in range(MAX_CHOICES)])
+    for firsts in (fullest, Firsts([7])):
+        table.write(1, 0, metadata, firsts)
+        assert table.firsts(1) == firsts
+    assert [table.read(slot, head) for head in (0, 1) for slot in (0, 1)] == [(0,) * 4, metadata, (0,) * 4, (0,) * 4]

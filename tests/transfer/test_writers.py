@@ -10,7 +10,7 @@ import torch
 from kvrelay.checkpoint.shard import Shard
 from kvrelay.engine.kv_memory import regions_of
 from kvrelay.protocol.directory import RankAddress
-from kvrelay.protocol.events import Check, Push, Seal
+from kvrelay.protocol.events import Check, Firsts, Push, Seal
 from kvrelay.transfer.backend import BackendOptions, TransferError
 from kvrelay.transfer.backends.local import LocalBackend
 from kvrelay.transfer.checker import Checker
@@ -63,7 +63,7 @@ def push(writers, peer="decode", bands=range(3)):
 def hand_off(senders, summed=SOURCE):
     for writers in senders:
         assert over(push(writers)[0]) is None
-        assert over(writers.seal(Seal("decode", 9, 40, 0, 5, 3, summed))) is None
+        assert over(writers.seal(Seal("decode", 9, 40, 0, Firsts([5]), 3, summed))) is None
 
 
 def over(progress):

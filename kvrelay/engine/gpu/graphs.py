@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import torch
+from torch import Tensor
 
 from kvrelay.engine.batch import Batch
 from kvrelay.engine.gpu.staging import Shape, Staging, Work
@@ -17,28 +18,29 @@ _MIXED_TILES = 8  # a step with more prompts than fit into these is launched ker
 class Graphs:
     """Captures on the current stream, which must not be the default one."""
 
-    def __init__(self, run: Callable[[Batch], object], staging: Staging, sizes: Sizes, capture: bool) -> None:
+    def __init__(self, run: Callable[[Batch], Tensor], staging: Staging, sizes: Sizes, capture: bool) -> None:
         self._staging = staging
-        self._graphs: dict[Shape, torch.cuda.CUDAGraph] = {}
+        self._graphs: dict[Shape, tuple[torch.cuda.CUDAGraph, Tensor]] = {}  # with what each returns
         self._shapes = _shapes(sizes, staging.decode_attention.max_pieces) if capture else []
         memory = torch.cuda.graph_pool_handle()
         for shape in reversed(self._shapes):  # largest first, so that the others reuse its memory
             staging.upload(shape, None)
             batch = staging.batch(shape, [])
             run(batch)  # compiles, and lets cuBLAS set itself up, neither of which can be captured
-            self._graphs[shape] = graph = torch.cuda.CUDAGraph()
+            graph = torch.cuda.CUDAGraph()
             graph.capture_begin(memory, "thread_local")  # NCCL and the transfer libraries have threads of their own
-            run(batch)
+            self._graphs[shape] = graph, run(batch)
             graph.capture_end()
 
-    def replay(self, work: Work) -> bool:
-        """Runs the step in the smallest graph that holds it, if any does."""
+    def replay(self, work: Work) -> Tensor | None:
+        """Runs the step in the smallest graph that holds it, if any does. What it returns lasts until the next."""
         shape = next((shape for shape in self._shapes if shape.holds(work.shape)), None)
         if shape is None or work.dense:
-            return False
+            return None
         self._staging.upload(shape, work)
-        self._graphs[shape].replay()
-        return True
+        graph, states = self._graphs[shape]
+        graph.replay()
+        return states
 
 
 def _shapes(sizes: Sizes, max_pieces: Callable[[int], int]) -> list[Shape]:

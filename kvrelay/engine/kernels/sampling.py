@@ -1,4 +1,4 @@
-"""Temperature, top-k and top-p in one kernel with no sort: one program searches one row's logits for its cut-off."""
+"""Temperature, top-k, top-p and min-p in one kernel with no sort: each program searches one row for its cut-off."""
 
 import math
 
@@ -14,12 +14,12 @@ _SIGNIFICANT_BITS = {torch.bfloat16: 16, torch.float16: 19, torch.float32: 32}
 _LOG2_E = tl.constexpr(math.log2(math.e))
 
 
-def sample(logits: Tensor, sampling: Tensor) -> Tensor:
+def sample(logits: Tensor, sampling: Tensor, kept: Tensor) -> Tensor:
     rows, vocab = logits.shape
     tokens = torch.empty(rows, dtype=torch.int32, device=logits.device)
     block = min(8192, triton.next_power_of_2(vocab))
     bits = _SIGNIFICANT_BITS[logits.dtype]
-    _sample[(rows,)](logits, sampling, tokens, SAMPLING_COLUMNS, bits, vocab, block, num_warps=16)
+    _sample[(rows,)](logits, sampling, kept, tokens, SAMPLING_COLUMNS, bits, vocab, block, num_warps=16)
     return tokens
 
 
@@ -27,6 +27,7 @@ def sample(logits: Tensor, sampling: Tensor) -> Tensor:
 def _sample(
     logits: tl.tensor,
     sampling: tl.tensor,
+    kept: tl.tensor,
     tokens: tl.tensor,
     COLUMNS: tl.constexpr,
     BITS: tl.constexpr,
@@ -37,8 +38,12 @@ def _sample(
     logits += row.to(tl.int64) * VOCAB
     entry = sampling + row * COLUMNS
     temperature, top_p = tl.load(entry).to(tl.float32, bitcast=True), tl.load(entry + 1).to(tl.float32, bitcast=True)
-    top_k = tl.load(entry + 2)
-    key_low, key_high = tl.load(entry + 3).to(tl.uint32, bitcast=True), tl.load(entry + 4).to(tl.uint32, bitcast=True)
+    log_min_p, top_k, keep = tl.load(entry + 2).to(tl.float32, bitcast=True), tl.load(entry + 3), tl.load(entry + 6)
+    key_low, key_high = tl.load(entry + 4).to(tl.uint32, bitcast=True), tl.load(entry + 5).to(tl.uint32, bitcast=True)
+    if keep > 0:
+        _copy(logits, kept + (keep - 1).to(tl.int64) * VOCAB, VOCAB, BLOCK)
+        tl.store(tokens + row, 0)
+        return
 
     floor = tl.full([], -float("inf"), tl.float32)
     peak, token = _argmax(logits, floor, 0.0, 1.0, key_low, key_high, False, VOCAB, BLOCK)
@@ -50,8 +55,17 @@ def _sample(
             # The likeliest token weighs 1, so no goal below that can keep less.
             goal = tl.maximum(top_p * _amount(logits, floor, peak, scale, True, VOCAB, BLOCK), 0.5)
             floor = _highest_floor(logits, goal, peak, scale, True, BITS, VOCAB, BLOCK)
+        floor = tl.maximum(floor, peak + temperature * log_min_p)
         _, token = _argmax(logits, floor, peak, scale, key_low, key_high, True, VOCAB, BLOCK)
     tl.store(tokens + row, token)
+
+
+@triton.jit
+def _copy(logits: tl.tensor, to: tl.tensor, VOCAB: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    for start in tl.range(0, VOCAB, BLOCK, loop_unroll_factor=4):
+        tokens = start + tl.arange(0, BLOCK)
+        scores = tl.load(logits + tokens, tokens < VOCAB).to(tl.float32)
+        tl.store(to + tokens, scores.to(to.dtype.element_ty), tokens < VOCAB)
 
 
 @triton.jit

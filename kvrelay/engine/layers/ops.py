@@ -32,7 +32,7 @@ class Ops:
     adding: Callable[[Matrix, Tensor | None], Adding]
     add_rms_norm: Callable[[Tensor, Tensor, Norm], Matrix]
     rope_and_store: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, HeadNorm | None], None]
-    sample: Callable[[Tensor, Tensor], Tensor]
+    sample: Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 def linear(weight: Matrix, bias: Tensor | None) -> Linear:

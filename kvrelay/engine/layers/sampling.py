@@ -3,25 +3,27 @@
 import numpy as np
 from torch import Tensor
 
-from kvrelay.engine.batch import KEY_HIGH, KEY_LOW, TEMPERATURE, TOP_K, TOP_P
+from kvrelay.engine.batch import KEEP, KEY_HIGH, KEY_LOW, LOG_MIN_P, TEMPERATURE, TOP_K, TOP_P
 
 
-def sample(logits: Tensor, sampling: Tensor) -> Tensor:
-    """One token for each row of `logits`, by the same row of the sampling table."""
+def sample(logits: Tensor, sampling: Tensor, kept: Tensor) -> Tensor:
+    """One token for each row of `logits`, by the same row of the sampling table; unless that has it go to `kept`."""
     tokens = logits.argmax(dim=-1).int()
     table = sampling.cpu().numpy()
     floats, keys = table.view(np.float32), table.view(np.uint32)
-    for row in np.flatnonzero(floats[:, TEMPERATURE]).tolist():
+    for row in np.flatnonzero(table[:, KEEP]).tolist():
+        kept[table[row, KEEP] - 1] = logits[row]
+    for row in np.flatnonzero((floats[:, TEMPERATURE] > 0) & (table[:, KEEP] == 0)).tolist():
         scores = logits[row].float().cpu().numpy()
         scores = (scores - scores.max()) / floats[row, TEMPERATURE]
-        kept = np.flatnonzero(scores >= _lowest_kept(scores, table[row, TOP_K], floats[row, TOP_P]))
-        if len(kept):  # none are if the logits hold a NaN
-            noise = _gumbel(kept.astype(np.uint32), keys[row, KEY_LOW], keys[row, KEY_HIGH])
-            tokens[row] = int(kept[np.argmax(scores[kept] + noise)])
+        floor = max(_lowest_left(scores, table[row, TOP_K], floats[row, TOP_P]), floats[row, LOG_MIN_P])
+        if len(left := np.flatnonzero(scores >= floor)):  # none are if the logits hold a NaN
+            noise = _gumbel(left.astype(np.uint32), keys[row, KEY_LOW], keys[row, KEY_HIGH])
+            tokens[row] = int(left[np.argmax(scores[left] + noise)])
     return tokens
 
 
-def _lowest_kept(scores: np.ndarray, top_k: int, top_p: float) -> float:
+def _lowest_left(scores: np.ndarray, top_k: int, top_p: float) -> float:
     """Top-k first, then top-p of what is left, as in `transformers`. Ties are kept together."""
     if 0 < top_k < len(scores):
         scores = scores[~(scores < np.partition(scores, -top_k)[-top_k])]

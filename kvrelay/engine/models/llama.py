@@ -7,7 +7,7 @@ from torch import Tensor
 
 from kvrelay.checkpoint.config import ModelConfig
 from kvrelay.engine.batch import Batch
-from kvrelay.engine.layers.fp8 import Matrix, stacked
+from kvrelay.engine.layers.fp8 import Matrix, stacked, values_of
 from kvrelay.engine.layers.ops import Adding, Norm, Ops
 from kvrelay.engine.layers.parallel import TensorGroup
 from kvrelay.engine.layers.rope import HeadNorm, rotation_table
@@ -21,23 +21,30 @@ class Llama:
         self.embedding = weights.take("model.embed_tokens.weight", shape, ours)
         self.layers = [Layer(config, weights, ops, ranks, f"model.layers.{n}") for n in range(config.num_hidden_layers)]
         self.norm = Norm(weights.take("model.norm.weight", (config.hidden_size,)), config.rms_norm_eps)
-        head = self.embedding if config.tie_word_embeddings else weights.take("lm_head.weight", shape, ours)
-        self.head = ops.linear(head, None)
+        if config.head == "tokens":
+            head = self.embedding if config.tie_word_embeddings else weights.take("lm_head.weight", shape, ours)
+            self.head = ops.linear(head, None)
+        elif config.head == "classes":
+            self.classes = weights.take("score.weight", (len(config.labels), config.hidden_size)).float()
         self.rotations = rotation_table(config.rope, config.head_dim, max_positions).to(self.embedding.device)
 
-    def logits(self, tokens: Tensor, batch: Batch, caches: list[Tensor], on_stored: Callable[[int], None]) -> Tensor:
-        """[spans, vocabulary], for each span's last token. `on_stored` hears how many layers have stored their KV."""
+    def states(self, tokens: Tensor, batch: Batch, caches: list[Tensor], on_stored: Callable[[int], None]) -> Tensor:
+        """Of each span's last token, or of all rows. `on_stored` hears how many layers have stored their KV."""
         residual = self.ranks.embed(tokens, self.embedding, self.config.vocab_size)
+        if batch.embeds:
+            residual.index_copy_(0, batch.embeds[0], batch.embeds[1].to(residual.dtype))
         x = residual[None][:0]  # the parts that the last block adds to the residual; the next norm does the adding
         for count, (layer, cache) in enumerate(zip(self.layers, caches, strict=True), 1):
             qkv = layer.project_and_store(x, residual, batch, self.rotations, cache)
             on_stored(count)
             x = batch.attend(qkv, cache).flatten(1)
-            if count == len(self.layers) and batch.last_rows is not None:  # nothing reads the other rows any more
+            if count == len(self.layers) and batch.last_rows is not None and not batch.all_rows:
                 x, residual = x.index_select(0, batch.last_rows), residual.index_select(0, batch.last_rows)
             x = layer.feed_forward(layer.output(x, residual), residual)
-        logits = self.head(self.ops.add_rms_norm(x, residual, self.norm))
-        return self.ranks.gather_logits(logits, self.config.vocab_size)
+        return values_of(self.ops.add_rms_norm(x, residual, self.norm))
+
+    def logits(self, states: Tensor) -> Tensor:
+        return self.ranks.gather_logits(self.head(states), self.config.vocab_size)
 
 
 Split = tuple[int, range]  # a dimension's size, and this rank's part of it

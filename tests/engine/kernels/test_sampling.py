@@ -11,8 +11,9 @@ from kvrelay.protocol.messages import Sampling
 from kvrelay.scheduler.step import Span
 
 
-def table(options, device):
-    plan = [Span([0], 0, np.zeros(1, np.int32), Sampling(1, *option, seed=seed)) for seed, option in enumerate(options)]
+def table(options, device, keeps=()):
+    samplings = [Sampling(1, *each[:3], seed, frozenset(), *each[3:]) for seed, each in enumerate(options)]
+    plan = [Span([0], 0, np.zeros(1, np.int32), *each) for each in itertools.zip_longest(samplings, keeps)]
     return torch.from_numpy(Layout(plan, 16, 16).sampling).to(device)
 
 
@@ -20,19 +21,30 @@ def table(options, device):
 def test_the_kernel_picks_the_tokens_that_torch_picks(vocab, device, dtype):
     options = list(itertools.product([0.0, 0.7, 3.0], [1.0, 0.6], [0, 7]))
     options += [(1e-30, 1.0, 0), (1e300, 1.0, 2), (1.0, 1e-60, 0), (1.0, 1.0, 1), (1.0, 0.9, 10**9)]
+    options += [(5.0, 1.0, 0, 0.5), (5.0, 1.0, 0, 1.0), (3.0, 0.9, 50, 0.3)]
     logits = 3 * torch.randn(len(options), vocab, device=device, dtype=dtype)
     logits[::2] -= 20  # so that some cut-offs are negative
-    assert sample(logits, table(options, device)).tolist() == plain.sample(logits, table(options, device)).tolist()
+    given = logits, table(options, device), logits
+    assert sample(*given).tolist() == plain.sample(*given).tolist()
+
+
+@pytest.mark.parametrize("sampler", [sample, plain.sample])
+def test_kept_logits_go_to_their_slots_exactly(sampler, device, dtype):
+    logits = (4 + torch.rand(3, 9000, device=device)).to(dtype)
+    kept = torch.zeros(4, 9000, device=device, dtype=torch.float16 if dtype.itemsize == 2 else dtype)
+    tokens = sampler(logits, table([(0.0, 1.0, 0)] * 3, device, [3, None, 0]), kept)
+    assert tokens[1] == logits[1].argmax()
+    assert torch.equal(kept[[3, 0]].to(dtype), logits[[0, 2]]) and not kept[1:3].any()
 
 
 def test_greedy_takes_the_first_of_equal_logits(device, dtype):
     logits = torch.zeros(1, 9000, device=device, dtype=dtype)
     logits[0, [8195, 77, 8999]] = 1
-    assert sample(logits, table([(0.0, 1.0, 0)], device)).tolist() == [77]
+    assert sample(logits, table([(0.0, 1.0, 0)], device), logits).tolist() == [77]
 
 
 @pytest.mark.parametrize("sampler", [sample, plain.sample])
 def test_logits_of_nan_still_give_a_token_of_the_vocabulary(sampler, device):
     logits = torch.full((3, 300), torch.nan, device=device)
-    tokens = sampler(logits, table([(0.0, 1.0, 0), (1.0, 1.0, 0), (1.0, 0.5, 5)], device))
+    tokens = sampler(logits, table([(0.0, 1.0, 0), (1.0, 1.0, 0), (1.0, 0.5, 5)], device), logits)
     assert all(0 <= token < 300 for token in tokens.tolist())

@@ -1,0 +1,45 @@
+"""Tells routers what their sequences have gained."""
+
+from collections import Counter, defaultdict
+
+from kvrelay.decode_node.queue import Job
+from kvrelay.protocol.events import Send
+from kvrelay.protocol.messages import Timing, Update, Updates
+from kvrelay.scheduler.sequence import Sequence
+
+_DETAIL_BYTES = 2**22  # in a message, beyond which the next update starts another
+
+
+class News:
+    """One step's: as a rule, one message for each router."""
+
+    def __init__(self) -> None:
+        self.tokens = 0
+        self.failed: list[Sequence] = []
+        self._messages: defaultdict[str, list[list[Update]]] = defaultdict(lambda: [[]])
+        self._bytes = Counter[str]()
+
+    def add(self, job: Job, handed_off: Timing | None, now: float) -> bool:
+        """Whether there was anything to tell."""
+        sequence, timing, details = job.sequence, None, None
+        if sequence.error:
+            self.failed.append(sequence)
+            return False
+        if not ((tokens := sequence.tokens[job.reported :]) or sequence.finish):
+            return False
+        if job.reported == sequence.prompt_length:
+            start = sequence.reserved_at
+            timing = handed_off or Timing(start - job.arrived, 0, now - start, 0, handed_off=False)
+        job.reported += len(tokens)
+        self.tokens += len(tokens)
+        messages = self._messages[sequence.client]
+        if sequence.extras and (details := sequence.take_details()):
+            if self._bytes[sequence.client] > _DETAIL_BYTES:
+                messages.append([])
+                del self._bytes[sequence.client]
+            self._bytes[sequence.client] += len(details.prompt) + len(details.states)
+        messages[-1].append(Update(sequence.room, tokens, sequence.cached_tokens, sequence.finish, timing, details))
+        return True
+
+    def sends(self) -> list[Send]:
+        return [Send(router, Updates(each)) for router, messages in self._messages.items() for each in messages]

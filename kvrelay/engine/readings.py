@@ -1,0 +1,36 @@
+"""Reads what is wanted of a step's hidden states: the prompt's logprobs, the states, or what they pool to."""
+
+import numpy as np
+from torch import Tensor
+
+from kvrelay.engine.models.llama import Llama
+from kvrelay.engine.scores import Scores
+from kvrelay.engine.transit import download, upload
+from kvrelay.protocol.extras import Details
+from kvrelay.scheduler.step import Reading
+
+SCORED_ROWS = 256  # at a time: the logits of a whole chunk could take more memory than the weights
+
+
+class Read:
+    def __init__(self, model: Llama, states: Tensor, reading: Reading) -> None:
+        """`states` are those of one span."""
+        self._wanted = reading.wanted
+        self._scores: list[Scores] = []
+        scored = states[reading.first_scored :][: len(reading.targets)]
+        targets = upload(np.array(reading.targets, np.int64), states.device)
+        for start in range(0, len(scored), SCORED_ROWS):
+            block = slice(start, start + SCORED_ROWS)
+            self._scores.append(Scores(model.logits(scored[block]), [reading.wanted]))
+            self._scores[-1].take(targets[block])
+        states = states[reading.first_state :].float()
+        if reading.wanted.states == "summed":
+            states = states.sum(0, keepdim=True)[: len(states)]
+        elif reading.wanted.states == "classified":
+            states = states @ model.classes.T
+        self._states = download(states)
+
+    def details(self) -> Details:
+        """Once the device is done."""
+        prompt = b"".join(scores.rows(slice(None), self._wanted) for scores in self._scores)
+        return Details(prompt=prompt, states=self._states.numpy().tobytes())

@@ -1,0 +1,55 @@
+"""What a node can run."""
+
+from dataclasses import dataclass
+
+from kvrelay.protocol.extras import Extras
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    vocab_size: int
+    max_tokens: int  # of one sequence, prompt and output together
+    step_tokens: int
+    reserved_tokens: int  # room to grow, taken with each reservation
+    hidden_size: int = 1
+    head: str = "tokens"  # as in `ModelConfig`
+    processors: tuple[str, ...] = ()  # the logit processors that are installed
+
+    @property
+    def mask_bytes(self) -> int:
+        return -(-self.vocab_size // 32) * 4
+
+    def embedded_tokens(self, extras: Extras | None) -> int:
+        return len(extras.embeds) // (4 * self.hidden_size) if extras else 0
+
+    def objection(self, tokens: list[int], new_tokens: int, extras: Extras | None) -> str | None:
+        """Why a sequence could never run here. A device that is given an id beyond the vocabulary breaks for all."""
+        if len(tokens) + new_tokens > self.max_tokens:
+            return f"{len(tokens)} + {new_tokens} tokens exceed the node's limit of {self.max_tokens}"
+        if new_tokens and self.head != "tokens":
+            return "this model does not generate"
+        highest = max(tokens[self.embedded_tokens(extras) :] if extras else tokens, default=0)
+        if extras:
+            named = *(extras.shaping.bias if extras.shaping else ()), *(extras.wanted.ids if extras.wanted else ())
+            highest = max([highest, *named])
+        if highest >= self.vocab_size:
+            return f"token id {highest} is outside the vocabulary of {self.vocab_size}"
+        return self._objection_to(extras, tokens) if extras else None
+
+    def _objection_to(self, extras: Extras, tokens: list[int]) -> str | None:
+        embedded, wanted = self.embedded_tokens(extras), extras.wanted
+        if extras.output_start > len(tokens):
+            return "the output starts after the end of the tokens"
+        if len(extras.embeds) % (4 * self.hidden_size) or embedded > extras.output_start:
+            return f"`input_embeds` must have a row of {self.hidden_size} values for each token"
+        if embedded and (min(tokens[:embedded]) < self.vocab_size or (wanted and wanted.prompt_from)):
+            return "`input_embeds` cannot be scored, or be cached as tokens"
+        if wanted and wanted.prompt_from and self.head != "tokens":
+            return "this model does not score tokens"
+        if wanted and wanted.states == "classified" and self.head != "classes":
+            return "this model has no classification head"
+        if wanted and wanted.top > self.vocab_size:
+            return f"the vocabulary has fewer tokens than the {wanted.top} likeliest that are asked for"
+        if extras.shaping and (name := extras.shaping.processor) is not None and name not in self.processors:
+            return f"`custom_logit_processor` is the name of a plug-in, one of {', '.join(self.processors)}"
+        return None

@@ -1,0 +1,40 @@
+"""Which rows of a sequence are read, for the prompt's logprobs or for hidden states. Row `p` scores token `p + 1`."""
+
+from kvrelay.scheduler.sequence import Sequence
+from kvrelay.scheduler.step import Reading
+
+_NEVER = 2**62
+
+
+def matchable(sequence: Sequence) -> list[int]:
+    """The tokens to look for in the cache: the last one is computed in any case, and no row before it is read."""
+    if not (sequence.extras and sequence.extras.wanted):
+        return sequence.tokens
+    scored, first_state = _unread(sequence)
+    return sequence.tokens[: min(scored.start if scored else _NEVER, first_state) + 1]
+
+
+def reading(sequence: Sequence, start: int, end: int) -> Reading | None:
+    if not (sequence.extras and sequence.extras.wanted):
+        return None
+    scored, first_state = _unread(sequence)
+    first_scored, first_state = max(start, scored.start), min(max(start, first_state), end)
+    targets = sequence.tokens[first_scored + 1 : min(end, scored.stop) + 1]
+    if not targets and first_state == end:
+        return None
+    return Reading(sequence.extras.wanted, first_scored - start, targets, first_state - start)
+
+
+def scored_tokens(sequence: Sequence) -> int:
+    """How many the next prefill must bring."""
+    return len(_unread(sequence)[0]) if sequence.extras and sequence.extras.wanted else 0
+
+
+def _unread(sequence: Sequence) -> tuple[range, int]:
+    """The rows to score, and the first state. What comes before a token that was told has been told with it."""
+    assert sequence.extras and sequence.extras.wanted
+    wanted, output_start = sequence.extras.wanted, sequence.extras.output_start
+    first_state = _NEVER if wanted.states_from is None else wanted.states_from
+    if len(sequence.tokens) > output_start:
+        return range(0), max(first_state, len(sequence.tokens) - 1)
+    return range((wanted.prompt_from or output_start) - 1, output_start - 1), first_state
