@@ -10,13 +10,13 @@ import msgspec
 
 from kvrelay import host
 from kvrelay.protocol.errors import RequestError
-from kvrelay.protocol.extras import Extras
+from kvrelay.protocol.extras import Extras, Grammar
 from kvrelay.router.allowance import Allowance, check_wanted, placed
 from kvrelay.router.choice import Ask, Choice
 from kvrelay.router.defaults import Defaults, read_defaults
 from kvrelay.router.dispatch import Dispatcher
 from kvrelay.router.generation import Generation
-from kvrelay.router.options import check_ids
+from kvrelay.router.options import Options, check_ids
 from kvrelay.router.text.embeds import Embeds
 from kvrelay.router.text.patterns import Patterns, TimeBudget
 from kvrelay.router.text.tokenizer import Tokenizer
@@ -75,6 +75,9 @@ class Service:
             else:
                 await self.off_loop(len(ask.prompt), self._add, ask, batch)
         return Generation(batch.choices, priority, self.dispatcher)
+
+    async def grammar_of(self, options: Options) -> Grammar | None:
+        return await self.off_loop(0, options.grammar) if options.constraint() else None
 
     async def off_loop(self, characters: int, work: Callable[..., T], *arguments: object) -> T:
         """Does work on a text of this size."""

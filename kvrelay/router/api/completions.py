@@ -20,8 +20,6 @@ from kvrelay.router.text.infill import Infill
 from kvrelay.router.text.offsets import Echo, Offsets, echo_of
 from kvrelay.router.text.tokenizer import Tokenizer
 
-MAX_STREAMED_PROMPT_LOGPROBS = 2**15  # they go in one event, which is written on the event loop
-
 UNSUPPORTED: bodies.Unsupported = {
     **openai_requests.UNSUPPORTED,
     **dict.fromkeys(["tools", "functions"], ([],)),
@@ -61,7 +59,7 @@ def routes(service: Service, intake: Intake) -> list[web.RouteDef]:
             raise RequestError("`echo` cannot go with `suffix`")
         if body.suffix:
             prompts = await service.off_loop(len(body.suffix), infill.around, prompts, body.suffix)
-        limit, grammar, wanted = body.token_limit(default=16), body.grammar(), body.wanted()
+        limit, grammar, wanted = body.token_limit(default=16), await service.grammar_of(body), body.wanted()
         generation = await service.prepare([Ask(each, body, limit, grammar, wanted) for each in prompts], body.priority)
         if not (body.echo or wanted):
             return job_of(generation, body, head, _Text())
@@ -70,9 +68,6 @@ def routes(service: Service, intake: Intake) -> list[web.RouteDef]:
         return job_of(generation, body, head, _Detailed(tokenizer, echoes, body.skip_special_tokens))
 
     async def echo(prompt: str | Ids, choice: Choice, body: CompletionRequest) -> Echo:
-        values = len(choice.prompt) * (1 + body.logprobs) * (body.logprobs is not False)
-        if body.stream and values > MAX_STREAMED_PROMPT_LOGPROBS:
-            raise RequestError(f"with `stream`, `echo` gives at most {MAX_STREAMED_PROMPT_LOGPROBS} `logprobs`")
         text = prompt if isinstance(prompt, str) else None
         return await service.off_loop(len(prompt), echo_of, choice.prompt, text, tokenizer, body.skip_special_tokens)
 

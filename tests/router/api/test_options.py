@@ -1,0 +1,224 @@
+"""What the router makes of each option. What nodes make of it is tested on real clusters."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+from kvrelay.protocol.errors import StartupError
+from kvrelay.protocol.extras import Shaping
+from kvrelay.protocol.messages import Update, Updates
+from kvrelay.router.text.tokenizer import Tokenizer
+from tests.router.api.door import Door
+from tests.support.cluster import events
+from tests.support.models import EOS, VOCAB
+
+PATH = "/v1/completions"
+FIM = ["<fim_prefix>", "<fim_suffix>", "<fim_middle>"]
+
+
+def submitted(door, body, path=PATH):
+    """The message that the request becomes."""
+    door.node.mode, before = "hold", len(door.node.submits)
+    with door.sent(path, {"prompt": "a"} | body):
+        door.node.rooms(before + 1)
+    return door.node.submits[before]
+
+
+def refusal(door, body, path=PATH):
+    status, reply = door.call(path, {"prompt": "a"} | body)
+    assert status == 400, reply
+    return reply.get("message") or reply["error"]["message"]
+
+
+def streamed(door, body, groups):
+    """The choices of the chunks, if the node sends these groups of tokens."""
+    door.node.mode, before = "hold", len(door.node.submits)
+    with door.sent(PATH, {"prompt": "a", "stream": True, "max_tokens": 99} | body) as connection:
+        room = door.node.rooms(before + 1)[-1]
+        door.node.tell(*(Updates([Update(room, each, 0, None)]) for each in groups[:-1]))
+        door.node.tell(Updates([Update(room, groups[-1], 0, "stop" if EOS in groups[-1] else "length")]))
+        return [chunk["choices"][0] for chunk in events(connection.getresponse().read())]
+
+
+@pytest.fixture
+def folder(chat_model, tmp_path):
+    return shutil.copytree(chat_model, tmp_path / "model")
+
+
+def test_a_request_that_changes_nothing_has_no_extras(door):
+    neutral = {"n": 1, "frequency_penalty": 0, "repetition_penalty": 1, "logit_bias": {}, "custom_params": {}}
+    neutral |= {"logprobs": None, "suffix": "", "best_of": 1, "min_tokens": 0, "stop_regex": "", "min_p": 0.1}
+    assert submitted(door, neutral).extras is None
+
+
+def test_shaping_reaches_the_node(door):
+    body = {"logit_bias": {"7": -100}, "repetition_penalty": 1.5, "frequency_penalty": -2, "presence_penalty": 0.5}
+    body |= {"min_tokens": 3, "custom_logit_processor": "mine", "custom_params": {"x": 2.0}, "top_k": 2.0}
+    assert submitted(door, body).extras.shaping == Shaping({7: -100}, 1.5, -2, 0.5, "mine", b'{"x":2.0}', 3)
+
+
+def test_whole_numbers_may_have_a_point(door):
+    body = {"prompt": [1, 2], "max_tokens": 5, "top_k": 3, "seed": 7, "stop_token_ids": [9], "logprobs": 2, "n": 2}
+    one, other = submitted(door, body), submitted(door, json.loads(json.dumps(body), parse_int=float))
+    assert (one.prompt, one.sampling, one.extras) == (other.prompt, other.sampling, other.extras)
+    for name, value in (("max_tokens", 2.5), ("max_tokens", "2"), ("temperature", "nan"), ("prompt", [1, "2"])):
+        assert name in refusal(door, {name: value})
+
+
+def test_choices_share_one_message_and_differ_in_their_seeds(door):
+    submit = submitted(door, {"n": 128, "seed": 5})
+    assert len({submit.sampling.seed, *(sibling.seed for sibling in submit.siblings)}) == 128
+    assert (submit.sampling.seed, len(door.node.submits)) == (5, 1)
+
+
+@pytest.mark.parametrize(
+    ("saved", "flags", "body", "expected"),
+    [
+        ({}, {}, {}, (0.6, 0.9, 20, 0.05, 1.1)),
+        ({}, {}, {"temperature": 0, "top_p": 1, "top_k": -1, "min_p": 0, "repetition_penalty": 1}, (0, 1, 0, 0, None)),
+        ({}, {"sampling_defaults": "openai"}, {}, (1, 1, 0, 0, None)),
+        ({"do_sample": False, "top_k": None}, {}, {}, (0, 0.9, 0, 0.05, 1.1)),
+        ({"do_sample": False}, {}, {"temperature": 2}, (2, 0.9, 20, 0.05, 1.1)),
+    ],
+)
+def test_the_models_defaults_fill_in_what_a_request_leaves_out(open_door, folder, saved, flags, body, expected):
+    config = {"temperature": 0.6, "top_p": 0.9, "top_k": 20, "min_p": 0.05, "repetition_penalty": 1.1}
+    (folder / "generation_config.json").write_text(json.dumps(config | saved))
+    submit = submitted(open_door(Door(Tokenizer(folder), **flags)), body)
+    sampling, penalty = submit.sampling, submit.extras and submit.extras.shaping.repetition_penalty
+    assert (sampling.temperature, sampling.top_p, sampling.top_k, sampling.min_p, penalty) == expected
+
+
+def test_defaults_that_cannot_be_followed_are_told_at_the_start(open_door, folder, caplog):
+    (folder / "generation_config.json").write_text(json.dumps({"num_beams": 4, "typical_p": 1.0}))
+    open_door(Door(Tokenizer(folder)))
+    assert "sets num_beams, which" in caplog.text
+    (folder / "generation_config.json").write_text(json.dumps({"top_p": 0}))
+    with pytest.raises(StartupError, match=r"top_p.*--sampling-defaults"):
+        Door(Tokenizer(folder))
+
+
+@pytest.mark.parametrize(
+    ("body", "text"),
+    [
+        ({"stop_regex": r"\d+\."}, "go 1 on "),
+        ({"stop_regex": [r"\d+\."], "no_stop_trim": True}, "go 1 on 23."),
+        ({"stop_regex": r"\d\d", "stop": "n 2"}, "go 1 o"),
+        ({"stop": "1 o", "include_stop_str_in_output": True}, "go 1 o"),
+        ({"stop_regex": r"end.*!"}, "go 1 on 23. end"),
+    ],
+)
+def test_a_stop_does_not_depend_on_how_tokens_are_grouped(door, chat_tokenizer, body, text):
+    tokens = [*chat_tokenizer.encode("go 1 on 23. end", 99), EOS]
+    for size in (1, 3, 99):
+        chunks = streamed(door, body, [tokens[at : at + size] for at in range(0, len(tokens), size)])
+        assert ("".join(chunk["text"] for chunk in chunks), chunks[-1]["finish_reason"]) == (text, "stop")
+
+
+def test_a_stop_token_is_kept_with_no_stop_trim(door, chat_tokenizer):
+    assert streamed(door, {"no_stop_trim": True}, [[300, EOS]])[0]["text"] == chat_tokenizer.decode([300, EOS])
+
+
+def test_a_pattern_that_takes_too_long_fails_its_request_alone(door, chat_tokenizer):
+    door.node.mode = "hold"
+    with door.sent(PATH, {"prompt": "a", "max_tokens": 99, "stop_regex": r"(a|aa)+\1b\d"}) as connection:
+        [room] = door.node.rooms(1)
+        door.node.tell(Updates([Update(room, chat_tokenizer.encode("a" * 60 + "b!", 99), 0, None)]))
+        reply = connection.getresponse()
+        assert (reply.status, b"`stop_regex`" in reply.read()) == (400, True)
+    assert door.node.aborted == [room]
+
+
+def test_a_stream_interval_merges_all_but_the_first_token(door, chat_tokenizer):
+    chunks = streamed(door, {"stream_interval": 3}, [[300]] * 9)
+    assert [chunk["text"] for chunk in chunks] == [chat_tokenizer.decode([300] * count) for count in (1, 3, 3, 2)]
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        ({"prompt": ["a"] * 33, "n": 128}, "4096"),
+        ({"prompt": ["a"] * 16, "n": 128}, "2048 choices"),
+        ({"best_of": 3, "n": 2}, "best_of"),
+        ({"logprobs": 129}, "logprobs"),
+        ({"logprobs": 128, "n": 5, "max_tokens": 2000}, "1048576 logprobs"),
+        ({"logprobs": 128, "echo": True, "prompt": [[1] * 2000] * 5}, "1048576 logprobs"),
+        ({"return_hidden_states": True, "n": 40, "max_tokens": 2000}, "return_hidden_states"),
+        ({"min_tokens": 17}, "min_tokens"),
+        ({"min_tokens": 1, "min_new_tokens": 2}, "differ"),
+        ({"regex": "a", "ignore_eos": True}, "`ignore_eos` cannot go with `regex`"),
+        ({"regex": "a", "min_tokens": 2}, "`min_tokens` cannot go with `regex`"),
+        ({"custom_logit_processor": '{"callable": "80049500"}'}, "code is never run"),
+        ({"custom_params": {"a": 1}}, "custom_logit_processor"),
+        ({"custom_logit_processor": "a", "custom_params": {"a": "a" * 2**14}}, "custom_params"),
+        ({"suffix": "b"}, "--completion-template"),
+        ({"suffix": "b", "echo": True}, "echo"),
+    ],
+    ids=lambda value: repr(value)[:30],
+)
+def test_what_cannot_be_done_is_refused_by_name(door, body, cause):
+    assert cause in refusal(door, body)
+    assert not door.node.submits
+
+
+def test_an_answer_without_a_limit_ends_where_its_logprobs_would_pass_theirs(door):
+    body = {"text": "a", "sampling_params": {"max_new_tokens": None, "n": 8}, "return_logprob": True}
+    assert submitted(door, body | {"top_logprobs_num": 127}, "/generate").sampling.max_new_tokens == 1024
+
+
+def test_a_suffix_goes_between_the_models_markers(open_door, folder):
+    saved = json.loads((folder / "tokenizer.json").read_text())
+    saved["model"] |= {"vocab": dict(list(saved["model"]["vocab"].items())[:256]), "merges": []}
+    (folder / "tokenizer.json").write_text(json.dumps(saved))
+    (folder / "tokenizer_config.json").write_text(
+        json.dumps({"tokenizer_class": "PreTrainedTokenizerFast", "additional_special_tokens": FIM})
+    )
+    tokenizer = Tokenizer(folder)
+    door, expected = open_door(Door(tokenizer)), (FIM[0], "a", FIM[1], "b", FIM[2])
+    assert submitted(door, {"suffix": "b"}).prompt == [tokenizer.vocabulary[token] for token in expected]
+    assert FIM[2] in refusal(door, {"suffix": f"b{FIM[2]}"})
+    assert "not of ids" in refusal(door, {"prompt": [1], "suffix": "b"})
+    assert "qwen_coder" in refusal(open_door(Door(tokenizer, completion_template="qwen_coder")), {"suffix": "b"})
+
+
+def test_the_ids_of_embeddings_are_equal_as_far_as_the_rows_are(door):
+    rows = np.random.default_rng(0).normal(size=(5, 64)).astype("<f4")
+    changed = rows.copy()
+    changed[2, 63] += 1e-6
+    one, other = (submitted(door, {"input_embeds": each.tolist()}, "/generate") for each in (rows, changed))
+    assert [a == b for a, b in zip(one.prompt, other.prompt, strict=True)] == [True, True, False, False, False]
+    assert (one.extras.embeds, min(one.prompt) >= VOCAB) == (rows.tobytes(), True)
+    for bad in ([[0] * 63], [[1e39] * 64], [[None] * 64], [0] * 64, [[0] * 64] * 2049, "a"):
+        assert "input_embeds" in refusal(door, {"input_embeds": bad}, "/generate")
+
+
+@pytest.mark.parametrize("root", ["", "/v1"])
+def test_text_goes_to_tokens_and_back(door, chat_tokenizer, root):
+    texts = ["a cab é🙂", "", "b" * 3000]
+    ids = [chat_tokenizer.encode(text, 9999) for text in texts]
+    for prompt, tokens, count in ((texts, ids, [*map(len, ids)]), (texts[0], ids[0], len(ids[0])), ("", [], 0)):
+        reply = door.post(f"{root}/tokenize", {"prompt": prompt, "model": None})
+        assert reply == {"tokens": tokens, "count": count, "max_model_len": 2048}
+        assert door.post(f"{root}/detokenize", {"tokens": tokens}) == {"text": prompt}
+    assert "2097152" in refusal(door, {"prompt": ["a" * 2**20] * 3}, f"{root}/tokenize")
+    for bad in ([VOCAB], [-1], ["a"], "a", [[1], 2]):
+        assert "`tokens`" in refusal(door, {"tokens": bad}, f"{root}/detokenize")
+
+
+def test_without_a_tokenizer_all_that_needs_text_is_refused(open_door, folder):
+    for path in folder.glob("tokenizer*"):
+        path.unlink()
+    with pytest.raises(StartupError, match="--skip-tokenizer-init"):
+        Tokenizer(folder)
+    door = open_door(Door(Tokenizer(folder, has_text=False)))
+    needs = [{"stop": "a"}, {"stop_regex": "a"}, {"regex": "a"}]
+    for path, body in [
+        *(("/generate", {"input_ids": [1], "sampling_params": each}) for each in needs),
+        ("/generate", {"text": "a"}),
+        ("/v1/chat/completions", {"messages": [{"role": "user", "content": "a"}]}),
+        ("/v1/embeddings", {"input": "a"}),
+        *((path, {"prompt": [1]}) for path in (PATH, "/tokenize", "/detokenize")),
+    ]:
+        assert "--skip-tokenizer-init" in refusal(door, body, path)
