@@ -23,6 +23,7 @@ class Ask:
     grammar: Grammar | None = None
     wanted: Wanted | None = None  # a `states_from` of -1 stands for the prompt's last token
     context: list[int] = field(default_factory=list)  # that the prompt continues, in a session
+    shown_ids: frozenset[int] | None = None  # the tokens that have text, if not as `skip_special_tokens` says
 
 
 class Choice:
@@ -50,7 +51,7 @@ class Choice:
         self.matched: int | str | None = None  # the stop token or string
         self.stream_interval = ask.options.stream_interval
         context = [] if isinstance(ask.prompt, Chat) else prompt  # a chat reply is a text of its own
-        self._detokenizer = tokenizer.detokenizer(context, ask.options.skip_special_tokens)
+        self._detokenizer = tokenizer.detokenizer(context, ask.options.skip_special_tokens, ask.shown_ids)
         self._keeps_stop = ask.options.no_stop_trim or ask.options.include_stop_str_in_output
         self._stops = StopStrings(self.stops, patterns, self._keeps_stop)
         self._has_stops, self._hidden_size = bool(self.stops or patterns), tokenizer.config.hidden_size

@@ -70,14 +70,16 @@ class Service:
         limit = min(self.tokenizer.context_length, nodes.max_tokens)
         batch = _Batch(size, limit, Allowance(self.tokenizer.config.hidden_size))
         for ask in asks:
-            if not batch.choices and len(ask.prompt) <= _TINY_PROMPT and not (ask.options.stop_regex or ask.context):
+            characters = len(ask.prompt)
+            if not batch.choices and characters <= _TINY_PROMPT and not (ask.options.stop_regex or ask.context):
                 self._add(ask, batch)
             else:
-                await self.off_loop(len(ask.prompt), self._add, ask, batch)
+                await self.off_loop(characters, self._add, ask, batch)
         return Generation(batch.choices, priority, self.dispatcher)
 
     async def grammar_of(self, options: Options) -> Grammar | None:
-        return await self.off_loop(0, options.grammar) if options.constraint() else None
+        markers = self.tokenizer.template.markers
+        return await self.off_loop(0, options.grammar, markers) if options.constraint() else None
 
     async def off_loop(self, characters: int, work: Callable[..., T], *arguments: object) -> T:
         """Does work on a text of this size."""

@@ -28,9 +28,19 @@ BAD_OPTIONS = [
     ({"stop": ["x"] * 65}, "64"),
     ({"stop_token_ids": [VOCAB]}, "stop_token_ids"),
     ({"ignore_eos": "yes"}, "ignore_eos"),
-    ({"n": 2}, "`n`"),
-    ({"min_p": 0.1}, "min_p"),
-    ({"logit_bias": {"1": 5}}, "logit_bias"),
+    ({"n": 0}, "$.n"),
+    ({"n": 129}, "128"),
+    ({"min_p": 1.1}, "min_p"),
+    ({"repetition_penalty": 0}, "repetition_penalty"),
+    ({"frequency_penalty": 2.1}, "frequency_penalty"),
+    ({"presence_penalty": -2.1}, "presence_penalty"),
+    ({"logit_bias": {str(VOCAB): 5}}, "logit_bias"),
+    ({"logit_bias": {"one": 5}}, "logit_bias"),
+    ({"logit_bias": {"1": 101}}, "logit_bias"),
+    ({"min_new_tokens": 129}, "min_new_tokens"),
+    ({"stop_regex": "("}, "stop_regex"),
+    ({"stream_interval": 0}, "stream_interval"),
+    ({"custom_logit_processor": "absent"}, "custom_logit_processor"),
 ]
 BAD_PROMPTS = [
     ([], "empty"),
@@ -47,6 +57,8 @@ BAD_PROMPTS = [
 EXTREME_OPTIONS = [
     *({"temperature": value} for value in (1e308, 1e-308, 1e-320, -0.0, 10**99)),
     *({"top_p": value} for value in (1e-308, 5e-324, 1 - 1e-16)),
+    *({"repetition_penalty": value} for value in (5e-324, 2)),
+    {"min_p": 1, "logit_bias": dict.fromkeys(map(str, range(VOCAB)), -100)},
     {"top_k": 10**30},
     {"sampling_seed": 2**64 - 1},
     {"stop": ["\0" * 9, "\ufeff\U0010ffff"]},
@@ -96,8 +108,8 @@ def test_bad_prompts(split, prompt, cause):
         ({"prompt": "a" * 10**6}, "1000000 characters"),
         ({"prompt": "a", "max_tokens": -1}, "max_tokens"),
         ({"prompt": "a", "max_tokens": 10**30}, "2048"),
-        ({"prompt": "a", "logprobs": 0}, "logprobs"),
-        ({"prompt": "a", "echo": True}, "echo"),
+        ({"prompt": "a", "logprobs": -1}, "logprobs"),
+        ({"prompt": "a", "echo": "yes"}, "echo"),
     ],
     ids=short,
 )
@@ -125,12 +137,12 @@ def test_bad_chats(split, body, cause):
 @pytest.mark.parametrize(
     ("body", "cause"),
     [
-        ({}, "`text` and `input_ids`"),
-        ({"text": "a", "input_ids": [1]}, "`text` and `input_ids`"),
+        ({}, "exactly one of `text`"),
+        ({"text": "a", "input_ids": [1]}, "exactly one of `text`"),
         ({"input_ids": ["a"]}, "input_ids"),
         ({"text": "a", "sampling_params": {"max_tokens": 5}}, "max_tokens"),
         ({"text": ["a", "b"], "sampling_params": [{}]}, "1 entries for 2 prompts"),
-        ({"text": "a", "return_logprob": True}, "return_logprob"),
+        ({"text": "a", "return_logprob": True, "logprob_start_len": 2}, "logprob_start_len"),
     ],
     ids=short,
 )
@@ -159,5 +171,5 @@ def test_no_fuzzed_request_disturbs_a_real_node(reference, tmp_path):
     with cluster(tmp_path, max_model_len=96) as client:
         fuzz(client.port, range(4000))
         client.assert_clean()
-        client.assert_no_fallback()
+        assert (client.total("fallbacks"), client.call("/cluster")[1]["retries"]) == (0, 0)
         assert "Traceback" not in client.up.output()

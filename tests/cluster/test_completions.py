@@ -8,15 +8,22 @@ from tests.support.models import fresh_prompt, greedy
 
 openai = pytest.importorskip("openai")
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # as the client calls this route
+
 FIELDS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
 
 
 @pytest.fixture
-def complete(split):
-    with openai.OpenAI(base_url=f"{split.url}/v1", api_key="unused", max_retries=0) as client:
-        yield lambda prompt, **options: client.completions.create(
-            model="default", prompt=prompt, **{"temperature": 0, "extra_body": {"ignore_eos": True}} | options
-        )
+def complete(split, colocated):
+    """What generates nothing is not handed off, which the split cluster would take for a fallback."""
+    with openai.OpenAI(api_key="unused", max_retries=0) as client:
+
+        def create(prompt, **options):
+            url = (colocated if options.get("max_tokens") == 0 else split).url
+            options = {"temperature": 0, "extra_body": {"ignore_eos": True}} | options
+            return client.copy(base_url=f"{url}/v1").completions.create(model="default", prompt=prompt, **options)
+
+        yield create
 
 
 @pytest.fixture(scope="module")

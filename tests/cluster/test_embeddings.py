@@ -27,27 +27,26 @@ def refusal(client, path, body):
 @pytest.mark.parametrize(
     "options", [{}, {"encoding_format": "float"}, {"dimensions": 16}]
 )  # the client asks for base64
-def test_a_generation_model_embeds_every_form_of_input(split, tiny, reference, options):
+def test_a_generation_model_embeds_every_form_of_input(colocated, tiny, reference, options):
     texts, tokenizer = ["a cab", "é🙂 " * 20], AutoTokenizer.from_pretrained(tiny)
-    ids, received = [tokenizer.encode(text) for text in texts], split.total("kv_bytes_received")
-    with openai.OpenAI(base_url=f"{split.url}/v1", api_key="unused", max_retries=0) as client:
+    ids = [tokenizer.encode(text) for text in texts]
+    with openai.OpenAI(base_url=f"{colocated.url}/v1", api_key="unused", max_retries=0) as client:
         for given, prompts in ((texts, ids), (ids, ids), (texts[0], ids[:1]), (ids[0], ids[:1])):
             reply = client.embeddings.create(model="default", input=given, **options)
             expected = [embedding(reference.model, each, dimensions=options.get("dimensions")) for each in prompts]
             assert [(each.index, each.embedding) for each in reply.data] == list(enumerate(expected))
             assert reply.usage.prompt_tokens == reply.usage.total_tokens == sum(map(len, prompts))
-    assert split.total("kv_bytes_received") == received
 
 
-def test_encode_has_sglangs_shapes(either, reference):
+def test_encode_has_sglangs_shapes(colocated, reference):
     prompts = [fresh_prompt(50), fresh_prompt(1)]
-    batch = either.post("/encode", {"input_ids": prompts, "rid": "r"})
+    batch = colocated.post("/encode", {"input_ids": prompts, "rid": "r"})
     assert [each["embedding"] for each in batch] == [embedding(reference.model, each) for each in prompts]
     assert [(each["meta_info"]["id"], each["meta_info"]["prompt_tokens"]) for each in batch] == [
         ("r_0", 50),
         ("r_1", 1),
     ]
-    _, again = either.call("/encode", {"input_ids": prompts[0]}, method="PUT")
+    _, again = colocated.call("/encode", {"input_ids": prompts[0]}, method="PUT")
     assert (again["embedding"], again["meta_info"]["cached_tokens"]) == (embedding(reference.model, prompts[0]), 48)
 
 
@@ -99,9 +98,12 @@ def test_a_classifier_gives_the_logits_of_transformers(tmp_path):
 
 
 @pytest.mark.long
-def test_a_split_cluster_generates_from_a_folder_without_a_tokenizer(reference, tmp_path):
+def test_a_split_cluster_generates_and_embeds_from_a_folder_without_a_tokenizer(reference, tmp_path):
     reference.save_pretrained(tmp_path)
     with cluster(tmp_path, skip_tokenizer_init=True) as client:
         reply = client.generate(prompt := fresh_prompt(40), 10)
         assert (reply["output_ids"], "text" in reply) == (greedy(reference, prompt, 10), False)
         client.assert_no_fallback()
+        received, reply = client.total("kv_bytes_received"), client.post("/encode", {"input_ids": prompt[::-1]})
+        assert reply["embedding"] == embedding(reference.model, prompt[::-1])
+        assert client.total("kv_bytes_received") == received

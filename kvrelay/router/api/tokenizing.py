@@ -1,24 +1,26 @@
 """`/tokenize` and `/detokenize`, which need no node."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence, Sized
 from typing import Annotated, Any
 
 from aiohttp import web
 from msgspec import Meta, Raw, Struct
 
 from kvrelay.protocol.errors import MalformedRequest, RequestError
-from kvrelay.router.api import bodies
+from kvrelay.router.api import bodies, chat_requests
+from kvrelay.router.api.chat_asks import chat_of
+from kvrelay.router.api.chat_requests import ChatRequest
 from kvrelay.router.api.openai import Json, check_model
-from kvrelay.router.api.replies import Handler, json_reply
+from kvrelay.router.api.replies import Handler, encode, json_reply
 from kvrelay.router.api.uploads import Uploads
+from kvrelay.router.markup.habits import Habits
+from kvrelay.router.markup.tools import offer_of
 from kvrelay.router.options import check_ids
 from kvrelay.router.service import Service
 from kvrelay.router.text.ids import Ids
 from kvrelay.router.text.tokenizer import Tokenizer
 
 MAX_CHARACTERS = 2**21  # of a request's texts, or of its ids as JSON
-
-_UNSUPPORTED: bodies.Unsupported = {"messages": ()}
 
 
 class TokenizeRequest(Struct):
@@ -34,10 +36,24 @@ class DetokenizeRequest(Struct):
 
 
 def routes(service: Service, uploads: Uploads) -> list[web.RouteDef]:
-    tokenizer = service.tokenizer
+    tokenizer, habits = service.tokenizer, Habits(service.tokenizer, service.settings)
+
+    def count_chat(body: ChatRequest) -> Json:
+        offer = offer_of(body.tools, body.tool_choice, body.parallel_tool_calls)
+        chat = chat_of(body, offer, tokenizer.template, habits)
+        _size([chat], "messages")
+        ids = tokenizer.encode(chat, MAX_CHARACTERS)
+        return {"tokens": ids, "count": len(ids), "max_model_len": tokenizer.context_length}
 
     async def tokenize(fields: Json) -> Json:
-        body = bodies.parse(fields, TokenizeRequest, _UNSUPPORTED)
+        if fields.get("messages") is not None:
+            if fields.get("prompt") is not None:
+                raise RequestError("only one of `prompt` and `messages` may be set")
+            chat = bodies.parse(fields, ChatRequest, chat_requests.UNSUPPORTED)
+            check_model(chat.model, service.model)
+            chat.calls()  # checks their size
+            return await service.off_loop(len(encode(chat)), count_chat, chat)
+        body = bodies.parse(fields, TokenizeRequest, {})
         check_model(body.model, service.model)
         texts = [body.prompt] if isinstance(body.prompt, str) else body.prompt
         ids = await service.off_loop(_size(texts, "prompt"), _encoded, texts, tokenizer, body.add_special_tokens)
@@ -66,7 +82,7 @@ def routes(service: Service, uploads: Uploads) -> list[web.RouteDef]:
     return [web.post(f"{root}/{name}", handler(answer)) for root in ("", "/v1") for name, answer in answers.items()]
 
 
-def _size(prompts: Sequence[str | Ids], name: str) -> int:
+def _size(prompts: Sequence[Sized], name: str) -> int:
     if (size := sum(map(len, prompts))) > MAX_CHARACTERS:
         raise RequestError(f"`{name}` has {size} characters; the limit is {MAX_CHARACTERS}")
     return size

@@ -72,10 +72,11 @@ class Tokenizer:
         texts: list[str] = self._backend.decode_batch(batch, skip_special_tokens=skip_special_tokens)
         return texts
 
-    def detokenizer(self, context: list[int], skip_special_tokens: bool) -> Detokenizer:
-        return Detokenizer(
-            self.decode, self.pieces, self.ordinary_ids if skip_special_tokens else self.known_ids, context
-        )
+    def detokenizer(
+        self, context: list[int], skip_special_tokens: bool, shown_ids: frozenset[int] | None = None
+    ) -> Detokenizer:
+        shown_ids = shown_ids or (self.ordinary_ids if skip_special_tokens else self.known_ids)
+        return Detokenizer(self.decode, self.pieces, shown_ids, context)
 
     def token_bytes(self, token: int) -> bytes:
         """As the token stands inside a text, with any leading space."""

@@ -8,11 +8,20 @@ from collections import Counter
 from contextlib import closing
 from http.client import HTTPConnection
 
-from kvrelay.router.api import bodies, openai_requests
+from kvrelay.router.api import openai_requests
 from tests.support.cluster import events
 
 OPTIONS = {"temperature": 0.7, "top_p": 0.9, "top_k": 5, "seed": 1, "stop": ["b", "é"], "stop_token_ids": [5]}
 OPTIONS |= {"ignore_eos": True, "skip_special_tokens": False}
+OPTIONS |= {"n": 2, "min_p": 0.1, "repetition_penalty": 1.1, "frequency_penalty": 0.5, "presence_penalty": -0.5}
+OPTIONS |= {"logit_bias": {"7": 1.5}, "min_new_tokens": 1, "stop_regex": [r"\d+\b"], "no_stop_trim": True}
+OPTIONS |= {"custom_logit_processor": "disallowed_tokens", "custom_params": {"token_ids": [3]}, "stream_interval": 2}
+SCORED = {"echo": True, "logprobs": 2, "return_hidden_states": True, "best_of": 1, "suffix": ""}
+READ = {"return_logprob": True, "logprob_start_len": 0, "top_logprobs_num": 2, "token_ids_logprob": [1, 2]}
+READ |= {"return_text_in_logprobs": True, "return_hidden_states": True}
+SCHEMA = {"type": "object", "properties": {"a": {"enum": [1, "b"]}}, "required": ["a"]}
+TOOLS = {"tools": [{"type": "function", "function": {"name": "f", "parameters": SCHEMA}}], "tool_choice": "required"}
+FORMAT = {"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": SCHEMA}}}
 OPENAI = OPTIONS | {"model": "default", "priority": 1, "stream": True, "stream_options": {"include_usage": True}}
 PARAMS = OPTIONS | {"max_new_tokens": 3, "sampling_seed": 2}
 MESSAGES = [
@@ -28,14 +37,26 @@ VALID = [
     ("/generate", {"text": ["a", "b"], "sampling_params": PARAMS, "rid": "r"}),
     ("/generate", {"input_ids": [1, 2], "sampling_params": PARAMS}),
     ("/generate", {"input_ids": [[1], [2]], "sampling_params": [PARAMS, PARAMS], "rid": ["r", "s"], "stream": True}),
+    ("/v1/completions", OPENAI | SCORED | {"prompt": ["a é", "b"], "max_tokens": 3}),
+    ("/v1/completions", SCORED | {"prompt": [1, 2], "max_tokens": 0}),
+    ("/v1/completions", {"prompt": "a", "regex": "[ab]+", "max_tokens": 3}),
+    ("/v1/chat/completions", FORMAT | {"messages": MESSAGES, "max_tokens": 3, "logprobs": True, "top_logprobs": 2}),
+    ("/v1/chat/completions", TOOLS | {"messages": MESSAGES, "max_tokens": 3, "stream": True}),
+    ("/generate", READ | {"text": ["a b", "c"], "sampling_params": PARAMS, "stream": True}),
+    ("/generate", {"input_embeds": [[0.5] * 64] * 2, "sampling_params": PARAMS, "return_logprob": True}),
+    ("/v1/embeddings", {"input": ["a", "b"], "dimensions": 2, "encoding_format": "base64", "model": "default"}),
+    ("/encode", {"input_ids": [[1], [2, 3]], "rid": ["r", "s"]}),
+    ("/tokenize", {"prompt": ["a", "b"], "add_special_tokens": False}),
+    ("/v1/detokenize", {"tokens": [[1], [2, 3]], "skip_special_tokens": False}),
 ]
-NAMES = sorted({*OPENAI, *PARAMS, *openai_requests.UNSUPPORTED, *bodies.UNSUPPORTED_SAMPLING, *MESSAGES[0]})
+NAMES = sorted({*openai_requests.UNSUPPORTED, *MESSAGES[0], *PARAMS, *(name for _, body in VALID for name in body)})
 NAMES += ["", "\ud800", *["prompt", "text", "input_ids", "messages", "rid", "sampling_params"] * 5]
 EDGES = [0, 1, 2, 599, 600, 2047, 2048, 2**31, 2**32, 2**63, 2**64, 10**30, 10**99, 10**400]
 INTEGERS = [sign * edge + off for edge in EDGES for sign in (1, -1) for off in (0, -1)]
 FLOATS = [0.0, -0.0, 1.0, 5e-324, 1e-320, 1e-46, 1e-38, 1e-5, 1 - 1e-16, 3.5e38, 1e308, -1.5]
 FLOATS += [float("inf"), float("nan")]
 TEXTS = ["", " ", "\0", "\ufeff", "\ud800", "\udc00a", "\ufffd", "\U0010ffff", "🙂é語", "\r\n\r\ndata: [DONE]\n\n"]
+TEXTS += ["(", "a{99999999}", "(a*)*b", r"\K", r"(?<=a\K)b", "[^"]
 TEXTS += ['"\\', "{{ 1 }}", "%s{0}", "user", "assistant", "text", "a" * 257, "a" * 1025, " ab" * 3000]
 VALUES = {int: INTEGERS, float: FLOATS + INTEGERS[:8], str: TEXTS, bool: [True, False]}
 SPLICES = [b"\xef\xbb\xbf", b"\xff", b"\xed\xa0\x80", b"\xc0\x80", b"\\u", b"\\ud83d", b"1e999", b"null", b"[" * 70]
@@ -99,7 +120,7 @@ def judge(path, reply):
     body = json.loads(data)
     if reply.status == 200:
         assert body and "error" not in body
-    elif path == "/generate":
+    elif not path.startswith("/v1/"):
         assert (body["object"], body["code"]) == ("error", reply.status)
         assert 0 < len(body["message"]) < 2000
     else:

@@ -207,6 +207,11 @@ def test_text_goes_to_tokens_and_back(door, chat_tokenizer, root):
         assert "`tokens`" in refusal(door, {"tokens": bad}, f"{root}/detokenize")
 
 
+def test_a_chat_is_tokenized_as_it_would_be_sent(door):
+    body = {"prompt": None, "messages": [{"role": "user", "content": [{"type": "text", "text": "hi"}]}]}
+    assert door.post("/tokenize", body)["tokens"] == submitted(door, body, "/v1/chat/completions").prompt
+
+
 def test_without_a_tokenizer_all_that_needs_text_is_refused(open_door, folder):
     for path in folder.glob("tokenizer*"):
         path.unlink()
