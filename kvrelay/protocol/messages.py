@@ -245,4 +245,6 @@ class Report(_Message, frozen=True):
 
 
 Question = Probe | Drain | ChangeRole
-Message = Submit | Abort | Updates | Refused | Prefill | Cancel | Read | RoomFailed | RoomClosed | Question | Report | Errand
+Message = (
+    Submit | Abort | Updates | Refused | Prefill | Cancel | Read | RoomFailed | RoomClosed | Question | Report | Errand
+)

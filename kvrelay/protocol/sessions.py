@@ -33,7 +33,7 @@ class Turn(Struct, frozen=True, array_like=True):
 
 
 class Session(Struct, frozen=True, array_like=True):
-    opened: Annotated[int, Meta(ge=0, lt=2**63)]  # Unix nanoseconds; of two sessions with one id, the later counts
+    opened: Annotated[int, Meta(ge=0, le=2**62)]  # Unix nanoseconds; of two sessions with one id, the later counts
     idle_seconds: Idle
     is_closed: bool = False
     turns: dict[str, Turn] = {}  # by rid; a parent comes before its children
@@ -59,7 +59,11 @@ class Session(Struct, frozen=True, array_like=True):
             return self.closed()
         removed, turns = self.removed | other.removed, dict[str, Turn]()
         for rid, turn in (self.turns | other.turns).items():
-            if rid not in removed and self.turns.get(rid, turn) == turn and (turn.parent is None or turn.parent in turns):
+            if (
+                rid not in removed
+                and self.turns.get(rid, turn) == turn
+                and (turn.parent is None or turn.parent in turns)
+            ):
                 turns[rid] = turn
         return replace(self, turns=turns, removed=(self.names | other.names).difference(turns))
 

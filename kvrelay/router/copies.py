@@ -61,7 +61,9 @@ class Copies:
     async def close(self, name: str, session: Session) -> bool:
         """Whether every node has heard of it. All are told, as a turn that ends late may go to any."""
         nodes = self._desks.nodes
-        return len(await self._desks.ask(nodes, partial(Share, id=name, session=session.closed()), Shared)) == len(nodes)
+        return len(await self._desks.ask(nodes, partial(Share, id=name, session=session.closed()), Shared)) == len(
+            nodes
+        )
 
     async def mend(self) -> None:
         """For ever: whenever nodes have come or gone, copies the sessions that are down to one."""

@@ -61,7 +61,9 @@ class Sessions:
         if (session := found.session) is None and not found.is_sure:
             raise _in_doubt(f"whether {params.id!r} is open")
         if session is None or session.is_closed:
-            raise RequestError(f"`session_params.id` {params.id!r} is not open, has expired, or was lost with its nodes")
+            raise RequestError(
+                f"`session_params.id` {params.id!r} is not open, has expired, or was lost with its nodes"
+            )
         if params.rid is None:
             return Branch(params, session, found, [])
         if params.rid not in session.turns:

@@ -4,7 +4,6 @@ from functools import partial
 
 from aiohttp import web
 
-from kvrelay.protocol.errors import RequestError
 from kvrelay.router.api import bodies
 from kvrelay.router.api.generate_requests import UNSUPPORTED, GenerateRequest
 from kvrelay.router.api.generate_results import Results
@@ -12,7 +11,6 @@ from kvrelay.router.api.intake import Intake, Job
 from kvrelay.router.api.sglang import Json, error_body
 from kvrelay.router.api.streams import Events
 from kvrelay.router.choice import Ask
-from kvrelay.router.options import check_ids
 from kvrelay.router.service import Service
 from kvrelay.router.sessions import Sessions
 
@@ -35,11 +33,8 @@ async def _generate(service: Service, sessions: Sessions, fields: Json, request_
     body, tokenizer = bodies.parse(fields, GenerateRequest, UNSUPPORTED), service.tokenizer
     prompts, is_batch = body.prompts()
     params, shown = body.params(len(prompts)), body.shown(len(prompts))
-    if body.return_text_in_logprobs and not tokenizer.has_text:
-        raise RequestError("`return_text_in_logprobs` needs a router with a tokenizer")
-    if body.token_ids_logprob:
-        for each in shown:
-            check_ids(each.ids, "`token_ids_logprob`", tokenizer)
+    if body.return_text_in_logprobs:
+        tokenizer.require_text("`return_text_in_logprobs`")
     branch = await sessions.branch(body.session_params) if body.session_params else None
     context = branch.context if branch else []
     asks = [
@@ -54,6 +49,7 @@ async def _generate(service: Service, sessions: Sessions, fields: Json, request_
         tokenizer, choices, rids, shown, is_list, body.return_text_in_logprobs, body.return_prompt_token_ids
     )
     in_deltas = service.settings.incremental_streaming_output
-    results.check(is_cumulative=body.stream and not in_deltas)
+    if body.stream and not in_deltas:
+        results.check_repeated()
     events = Events(results.delta if in_deltas else results.so_far) if body.stream else None
     return Job(generation, events, results.whole, rids, sessions.keeper(branch, choices, rids) if branch else None)

@@ -78,4 +78,4 @@ def _elements(values: object) -> bytes:
 
 
 def _list(elements: Iterable[bytes | bytearray | Raw]) -> Raw:
-    return Raw(b"[%b]" % memoryview(b"".join(elements))[1:])
+    return Raw(b"".join([b"[", memoryview(b"".join(elements))[1:], b"]"]))

@@ -1,21 +1,21 @@
 """The body of `/generate`, most of whose fields hold one value for all prompts or a list with one for each."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Raw, Struct
 
 from kvrelay.protocol.errors import MalformedRequest, RequestError
-from kvrelay.protocol.extras import MAX_CHOSEN_IDS, MAX_TOP_LOGPROBS, Count, Name, Wanted
+from kvrelay.protocol.extras import MAX_CHOSEN_IDS, MAX_TOP_LOGPROBS, Count, Wanted
 from kvrelay.protocol.messages import Priority
 from kvrelay.router.api import bodies
 from kvrelay.router.api.sglang import Json
 from kvrelay.router.options import Options
 from kvrelay.router.sessions import SessionParams
+from kvrelay.router.text.embeds import Embeds
 from kvrelay.router.text.tokenizer import Prompt
 
-T = TypeVar("T")
 Rid = Annotated[str, Meta(max_length=256)]  # every event repeats it
 Start = Annotated[int, Meta(ge=-1, lt=2**31 - 1)]
 Top = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
@@ -57,21 +57,21 @@ class GenerateRequest(Struct):
     text: str | Annotated[list[str], Meta(min_length=1)] | None = None
     input_ids: Any = None  # see `bodies.as_batch`
     input_embeds: Any = None  # see `bodies.as_embeds`
-    sampling_params: Json | list[Json] = {}
+    sampling_params: Json | list[Json] = {}  # see `SamplingParams`
     rid: Rid | list[Rid] | None = None
     priority: Priority = 0
     stream: bool = False
     return_logprob: bool | list[bool] = False
     logprob_start_len: Start | list[Start] = -1
     top_logprobs_num: Top | list[Top] = 0
-    token_ids_logprob: list[Count | ChosenIds | None] = []
+    token_ids_logprob: Annotated[list[Count | ChosenIds | None], Meta(max_length=bodies.MAX_PROMPTS)] = []
     return_text_in_logprobs: bool = False
     return_hidden_states: States | list[States] = False
     return_prompt_token_ids: bool = False
-    custom_logit_processor: Name | list[Name | None] | None = None
+    custom_logit_processor: str | list[str | None] | None = None
     session_params: SessionParams | None = None
 
-    def prompts(self) -> tuple[Sequence[Prompt], bool]:
+    def prompts(self) -> tuple[Sequence[Prompt | Embeds], bool]:
         """And whether they are a batch."""
         if (self.text is not None) + (self.input_ids is not None) + (self.input_embeds is not None) != 1:
             raise RequestError("exactly one of `text`, `input_ids` and `input_embeds` is needed")
@@ -87,9 +87,10 @@ class GenerateRequest(Struct):
 
     def params(self, prompts: int) -> list[SamplingParams]:
         given = self.sampling_params or {}
-        params = _each([*map(_params, given)] if isinstance(given, list) else _params(given), prompts, "sampling_params")
-        if any(each.n != params[0].n for each in params):
-            raise RequestError("`n` must be the same for all prompts of a batch")
+        if isinstance(given, list):
+            params = [*map(_params, _each(given, prompts, "sampling_params"))]
+        else:
+            params = [_params(given)] * prompts
         if not self.custom_logit_processor:
             return params
         names: list[str | None] = _each(self.custom_logit_processor, prompts, "custom_logit_processor")
@@ -110,10 +111,7 @@ class GenerateRequest(Struct):
             [_chosen(each) for each in _each(lists, prompts, "token_ids_logprob")],
             _each(self.return_hidden_states, prompts, "return_hidden_states"),
         )
-        shown = [Shown(*values) for values in zip(*columns, strict=True)]
-        if self.input_embeds is not None and any(each.logprobs and each.start >= 0 for each in shown):
-            raise RequestError("`input_embeds` have no tokens to score from `logprob_start_len` on")
-        return shown
+        return [Shown(*values) for values in zip(*columns, strict=True)]
 
     def rids(self, request_id: str, prompts: int, samples: int, is_list: bool) -> list[str]:
         """One for each choice."""
@@ -137,13 +135,10 @@ def _params(fields: Json) -> SamplingParams:
 
 
 def _chosen(ids: object) -> list[int]:
-    chosen: list[int] = bodies.convert([] if ids is None else ids, list[int], "token_ids_logprob")
-    if len(chosen) > MAX_CHOSEN_IDS:
-        raise RequestError(f"`token_ids_logprob` has {len(chosen)} ids; the limit is {MAX_CHOSEN_IDS}")
-    return chosen
+    return bodies.convert([] if ids is None else ids, list[int], "token_ids_logprob")
 
 
-def _each(value: T | list[T], prompts: int, name: str) -> list[T]:
+def _each(value: object, prompts: int, name: str) -> list[Any]:
     if not isinstance(value, list):
         return [value] * prompts
     if len(value) != prompts:

@@ -10,8 +10,7 @@ from kvrelay.router.api.sglang import Json
 from kvrelay.router.choice import Choice
 from kvrelay.router.text.tokenizer import Tokenizer
 
-MAX_NUMBERS = 2**23  # logprobs and elements of hidden states, in one reply
-MAX_REPEATED_LOGPROBS = 2**18  # of a prompt, in each event of a cumulative stream
+MAX_REPEATED_LOGPROBS = 2**17  # some megabytes, which are copied on the event loop
 
 _ABORTED = {"message": "aborted by /abort_request", "status_code": None, "err_type": None}
 
@@ -28,23 +27,14 @@ class Results:
     _logprobs: dict[Choice, Logprobs] = field(default_factory=dict)
     _sent: dict[Choice, int] = field(default_factory=dict)  # tokens, in a stream of deltas
 
-    def check(self, is_cumulative: bool) -> None:
-        """For what shows only once the prompts are tokenized."""
-        numbers = 0
-        for choice in (choice for choice in self.choices if choice.readings):
-            shown, prompt, new = self._shown(choice), len(choice.prompt), choice.sampling.max_new_tokens
-            if shown.logprobs:
-                if shown.start > prompt:
-                    raise RequestError(f"`logprob_start_len` is {shown.start}, but the prompt has {prompt} tokens")
-                width, scored = 1 + shown.top + len(shown.ids), prompt - shown.start if shown.start >= 0 else 0
-                if is_cumulative and scored * width > MAX_REPEATED_LOGPROBS:
-                    raise RequestError(f"with `stream`, a prompt may have at most {MAX_REPEATED_LOGPROBS} logprobs")
-                numbers += (scored + new) * width
-            if shown.states is True:
-                numbers += (prompt + new) * self.tokenizer.config.hidden_size
-        if numbers > MAX_NUMBERS:
-            cause = f"`return_logprob` and `return_hidden_states` ask for up to {numbers} numbers"
-            raise RequestError(f"{cause}; the limit is {MAX_NUMBERS}")
+    def check_repeated(self) -> None:
+        """For a cumulative stream."""
+        for choice in self.choices:
+            if choice.readings and (wanted := choice.readings.wanted).prompt_from:
+                count = (len(choice.prompt) - wanted.prompt_from) * (1 + wanted.top + len(wanted.ids))
+                if count > MAX_REPEATED_LOGPROBS:
+                    cause = f"with `stream`, every event would repeat {count} logprobs of the prompt"
+                    raise RequestError(f"{cause}; the limit is {MAX_REPEATED_LOGPROBS}")
 
     def whole(self) -> Json | list[Json]:
         results = [self._result(choice, choice.text, choice.tokens) for choice in self.choices]
@@ -104,4 +94,6 @@ class Results:
 def _finish_reason(choice: Choice) -> Json:
     if choice.finish == "stop":
         return {"type": "stop", "matched": choice.matched}
-    return {"type": "length", "length": len(choice.tokens)} if choice.finish == "length" else {"type": "abort", **_ABORTED}
+    return (
+        {"type": "length", "length": len(choice.tokens)} if choice.finish == "length" else {"type": "abort", **_ABORTED}
+    )

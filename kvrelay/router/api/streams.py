@@ -64,7 +64,10 @@ class EventStream(Reader):
             self._response.force_close()
 
     async def send(
-        self, run: Callable[[Reader], Awaitable[None]], error_format: ErrorFormat, on_error_event: Callable[[RequestError], None]
+        self,
+        run: Callable[[Reader], Awaitable[None]],
+        error_format: ErrorFormat,
+        on_error_event: Callable[[RequestError], None],
     ) -> web.StreamResponse:
         with suppress(ConnectionError):  # the client has left
             try:

@@ -11,13 +11,15 @@ from pathlib import Path
 
 import msgspec
 
+from kvrelay.protocol.extras import Extras
 from kvrelay.router.observe.logs import EVERYTHING, Decode, describe
 from kvrelay.router.observe.visit import Visit
 
 log = logging.getLogger(__name__)
 
-FILE_TOKENS = 2**20  # a file is due at this size whatever the threshold, as each takes some 50 bytes until then
+FILE_TOKENS = 2**20  # a file is due at this size whatever the threshold
 MAX_WAITING_TOKENS = 2 * FILE_TOKENS  # for the disk
+_TOKEN_BYTES = 50  # of memory
 _SEQUENCE_TOKENS = 100  # that take as much memory as the rest of a sequence
 
 
@@ -38,6 +40,9 @@ class Dumps:
         self._gathered.append(visit)
         for choice in visit.choices:
             self._tokens += _SEQUENCE_TOKENS + len(choice.prompt) + len(choice.tokens) + sum(map(len, choice.stops))
+            if extras := choice.extras:
+                choice.readings = None  # the reply is written, and a dump has no use for them
+                self._tokens += _bytes_of(extras) // _TOKEN_BYTES
         if len(self._gathered) >= self.threshold or self._tokens >= FILE_TOKENS:
             self.flush()
 
@@ -76,6 +81,11 @@ class Dumps:
             oldest, size = self._files.popleft()
             self._bytes -= size
             oldest.unlink(missing_ok=True)
+
+
+def _bytes_of(extras: Extras) -> int:
+    shaping = len(extras.shaping.bias) * _TOKEN_BYTES + len(extras.shaping.processor_params) if extras.shaping else 0
+    return len(extras.embeds) + shaping + (len(extras.grammar.text) if extras.grammar else 0)
 
 
 def writable(folder: Path) -> Path:

@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from kvrelay.protocol.extras import Extras
 from kvrelay.router.choice import Choice
 from kvrelay.router.observe.visit import Visit
 from kvrelay.router.retries import Leg
@@ -50,22 +51,41 @@ def describe(visit: Visit, level: int, decode: Decode) -> Json:
 
 
 def _sequence(choice: Choice, level: int, decode: Decode) -> Json:
-    fields = {
+    fields: Json = {
         "prompt_tokens": len(choice.prompt),
         "cached_tokens": choice.cached_tokens,
         "completion_tokens": len(choice.tokens),
         "finish_reason": choice.finish,
-        "timings": msgspec.to_builtins(choice.timeline.breakdown()) if choice.tokens else None,
+        "timings": msgspec.to_builtins(choice.timeline.breakdown()) if choice.timeline.last_token else None,
         "attempts": [_leg(leg) for leg in choice.timeline.legs],
     }
     if level >= 1:
-        fields["sampling"] = msgspec.to_builtins(choice.sampling) | {"stop": choice.stops}
+        fields["sampling"] = msgspec.to_builtins(choice.sampling) | {"stop": choice.stops, "n": choice.samples}
+        if choice.extras:
+            fields["sampling"] |= _extras(choice.extras, level)
+    prompt = [] if choice.extras and choice.extras.embeds else choice.prompt  # their ids stand for no text
     if level == 2:
-        ids = choice.prompt if len(choice.prompt) <= 2 * _SHORT else choice.prompt[:_SHORT] + choice.prompt[-_SHORT:]
+        ids = prompt if len(prompt) <= 2 * _SHORT else prompt[:_SHORT] + prompt[-_SHORT:]
         fields |= {"prompt": _shorten(decode(ids)), "text": _shorten(choice.text)}
     if level == EVERYTHING:
-        fields |= {"prompt": decode(choice.prompt), "text": choice.text}
-        fields |= {"input_ids": choice.prompt, "output_ids": choice.tokens}
+        fields |= {"prompt": decode(prompt), "text": choice.text}
+        fields |= {"input_ids": prompt, "output_ids": choice.tokens}
+    return fields
+
+
+def _extras(extras: Extras, level: int) -> Json:
+    """A grammar and a plug-in's parameters are a client's own text, so they come only with its prompt."""
+    fields: Json = {"input_embeds": True} if extras.embeds else {}
+    if extras.shaping:
+        fields |= msgspec.to_builtins(extras.shaping, str_keys=True)
+        if fields.pop("processor_params", None) and level == EVERYTHING:
+            fields["processor_params"] = extras.shaping.processor_params.decode()
+    if extras.grammar:
+        fields["grammar"] = (
+            msgspec.to_builtins(extras.grammar) if level == EVERYTHING else {"field": extras.grammar.field}
+        )
+    if extras.wanted:
+        fields["wanted"] = msgspec.to_builtins(extras.wanted)
     return fields
 
 

@@ -16,7 +16,7 @@ from kvrelay.router.roster import NodeView
 
 _COUNTERS = {
     "num_aborted_requests": "Requests whose client left.",
-    "prompt_tokens": "Prompt tokens of the sequences that got a token.",
+    "prompt_tokens": "Tokens of the prompts that were computed, once for all their choices.",
     "generation_tokens": "Tokens generated for clients.",
     "cached_tokens": "Prompt tokens that no node had to compute.",
     "retries": "Attempts after a failed one.",
@@ -69,11 +69,12 @@ class RouterMetrics:
         if visit.status == 200:
             self._end_to_end.add(visit.ended - visit.began)
         for choice in visit.choices:
-            if not choice.tokens:
+            if not (choice.tokens or choice.timeline.last_token):
                 continue
-            self._tokens["prompt_tokens"] += len(choice.prompt)
             self._tokens["generation_tokens"] += len(choice.tokens)
-            self._tokens["cached_tokens"] += choice.cached_tokens
+            if not choice.sample:  # the others share its prefill
+                self._tokens["prompt_tokens"] += len(choice.prompt)
+                self._tokens["cached_tokens"] += choice.cached_tokens
             breakdown = choice.timeline.breakdown()
             for stage, tally in self._stages.items():
                 if breakdown.prefill_node or stage != "transfer":

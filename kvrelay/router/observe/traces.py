@@ -43,7 +43,7 @@ class Traces:
                 "http.request.method": visit.method,
                 "http.route": visit.route,
                 "http.response.status_code": visit.status,
-                "gen_ai.usage.input_tokens": sum(len(choice.prompt) for choice in visit.choices),
+                "gen_ai.usage.input_tokens": sum(len(c.prompt) for c in visit.choices if not c.sample),
                 "gen_ai.usage.output_tokens": sum(len(choice.tokens) for choice in visit.choices),
                 "kvrelay.request_id": visit.id,
                 "kvrelay.sequences": len(visit.choices),
