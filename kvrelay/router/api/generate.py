@@ -3,16 +3,22 @@
 from functools import partial
 
 from aiohttp import web
+from msgspec import Raw
 
 from kvrelay.router.api import bodies
 from kvrelay.router.api.generate_requests import UNSUPPORTED, GenerateRequest
 from kvrelay.router.api.generate_results import Results
 from kvrelay.router.api.intake import Intake, Job
+from kvrelay.router.api.pacing import paced
+from kvrelay.router.api.replies import encode
 from kvrelay.router.api.sglang import Json, error_body
 from kvrelay.router.api.streams import Events
 from kvrelay.router.choice import Ask
 from kvrelay.router.service import Service
 from kvrelay.router.sessions import Sessions
+from kvrelay.router.text.embeds import Embeds
+from kvrelay.router.text.ids import Ids
+from kvrelay.router.text.tokenizer import Prompt, Tokenizer
 
 _FILE_PARAMS = {"temperature": 0, "max_new_tokens": 512}  # as SGLang fixes them
 
@@ -37,6 +43,8 @@ async def _generate(service: Service, sessions: Sessions, fields: Json, request_
         tokenizer.require_text("`return_text_in_logprobs`")
     branch = await sessions.branch(body.session_params) if body.session_params else None
     context = branch.context if branch else []
+    if context:
+        prompts = [await service.off_loop(len(each), _continuation, each, tokenizer) for each in prompts]
     asks = [
         Ask(prompt, options, options.max_new_tokens, options.grammar(), each.wanted(), context)
         for prompt, options, each in zip(prompts, params, shown, strict=True)
@@ -51,5 +59,17 @@ async def _generate(service: Service, sessions: Sessions, fields: Json, request_
     in_deltas = service.settings.incremental_streaming_output
     if body.stream and not in_deltas:
         results.check_repeated()
-    events = Events(results.delta if in_deltas else results.so_far) if body.stream else None
+    events = Events(paced(results.delta if in_deltas else results.so_far, choices)) if body.stream else None
     return Job(generation, events, results.whole, rids, sessions.keeper(branch, choices, rids) if branch else None)
+
+
+def _continuation(prompt: Prompt | Embeds, tokenizer: Tokenizer) -> Ids:
+    """Without the token that begins a text, of which the history has one already."""
+    assert not isinstance(prompt, Embeds)
+    limit = tokenizer.context_length
+    ids = tokenizer.encode(prompt, limit, add_special_tokens=False)
+    if tokenizer.has_text:
+        marked, bare = (tokenizer.encode("a", limit, add_special_tokens=adds)[:1] for adds in (True, False))
+        if ids[:1] == marked != bare:
+            del ids[0]
+    return Ids(Raw(encode(ids)), "input_ids")
