@@ -112,7 +112,7 @@ class _Router:
 
     def reply(self, messages: list[Message]) -> Generator[str, None, None]:
         """Closing it hangs up, which cancels the work."""
-        body = json.dumps({"messages": messages, "stream": True, **self._options})
+        body = json.dumps({"messages": messages, "stream": True, "separate_reasoning": False, **self._options})
         with self._open("POST", "/v1/chat/completions", body) as response:
             for data in (line[6:].strip() for line in response if line.startswith(b"data: ")):
                 if data == b"[DONE]":

@@ -3,8 +3,11 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
+from msgspec import Raw
+
 from kvrelay.router.api.openai import Form, Json
 from kvrelay.router.api.openai_logprobs import chat_logprobs
+from kvrelay.router.api.replies import encode
 from kvrelay.router.choice import Choice
 from kvrelay.router.markup.calls import CallParser, CallPart
 from kvrelay.router.markup.formats import CallFormat
@@ -88,7 +91,7 @@ class RichMessage(Form):
         fields: Json = {"finish_reason": "tool_calls"} if choice.finish == "stop" and reply.has_calls else {}
         if choice.readings and choice.readings.wanted.logprobs:
             start, reply.tokens_shown = reply.tokens_shown, len(choice.tokens)
-            fields["logprobs"] = chat_logprobs(choice, start, reply.tokens_shown, self._tokenizer)
+            fields["logprobs"] = Raw(encode(chat_logprobs(choice, start, reply.tokens_shown, self._tokenizer)))
         return fields
 
     def _states(self, choice: Choice) -> Json:

@@ -42,9 +42,11 @@ def routes(service: Service, intake: Intake, habits: Habits) -> list[web.RouteDe
         if not (body.tool_call_parser or habits.calls_freely):
             raise RequestError("`tool_call_parser` is needed, as this router has none of its own")
         form = FORMATS[body.tool_call_parser] if body.tool_call_parser else habits.call_format
-        places: dict[str | None, int] = {tool.function.name: at for at, tool in enumerate(body.tools)}
+        places = {tool.function.name: at for at, tool in enumerate(body.tools)}
         text, parts = CallParser(form, places, only_whole=True).feed(body.text, is_last=True)
-        calls = [{"tool_index": places[each.name], "name": each.name, "parameters": each.arguments} for each in parts]
+        calls = [
+            {"tool_index": places[str(each.name)], "name": each.name, "parameters": each.arguments} for each in parts
+        ]
         return {"normal_text": text, "calls": calls}
 
     def separate(body: SeparateReasoning) -> Json:

@@ -7,7 +7,7 @@ let underWay = null; // its AbortController
 function send(signal) {
   const [prompt, key] = [byId("prompt").value, byId("key").value.trim()];
   const [path, input] = byId("as-chat").checked
-    ? ["v1/chat/completions", { messages: [{ role: "user", content: prompt }] }]
+    ? ["v1/chat/completions", { messages: [{ role: "user", content: prompt }], separate_reasoning: false }]
     : ["v1/completions", { prompt }];
   const options = {
     max_tokens: byId("max-tokens").valueAsNumber,

@@ -1,0 +1,240 @@
+"""The chat route, with OpenAI's client and a stand-in node that says what it is told to."""
+
+import json
+import re
+import shutil
+
+import openai
+import pytest
+from llguidance import LLMatcher, LLTokenizer
+
+from chaos.live.models import EOS
+from kvrelay.protocol.errors import StartupError
+from kvrelay.protocol.messages import Submit, Update, Updates
+from kvrelay.router.markup.formats import FORMATS
+from kvrelay.router.text.chat import Chat
+from kvrelay.router.text.tokenizer import Tokenizer
+from tests.router.api.door import Door
+from tests.router.markup import CITY, STRICT_TOOLS, TOOLS, write_marked_tokenizer
+
+PATH = "/v1/chat/completions"
+HELLO = [{"role": "user", "content": "hi"}]
+AS_CITY = {"type": "json_schema", "json_schema": {"name": "city", "schema": CITY}}
+PARSERS = ["qwen25", "llama3", "mistral"]
+
+
+@pytest.fixture(scope="module")
+def marked(chat_model, tmp_path_factory):
+    folder = shutil.copytree(chat_model, tmp_path_factory.mktemp("marked"), dirs_exist_ok=True)
+    write_marked_tokenizer(folder)
+    return Tokenizer(folder)
+
+
+class Actor(Door):
+    """Its node says `line`, a token at a time."""
+
+    def __init__(self, tokenizer, **flags):
+        super().__init__(tokenizer, **flags)
+        self.tokenizer, self.line, self.node.mode = tokenizer, "", "hold"
+        self.chat = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0).chat.completions
+        send = self.node.send
+
+        def send_and_answer(node, message):
+            send(node, message)
+            if isinstance(message, Submit):
+                steps = [Update(message.room, [token], 0, None) for token in tokenizer.encode(self.line, 2048)]
+                self.node.tell(*(Updates([step]) for step in [*steps, Update(message.room, [EOS], 0, "stop")]))
+
+        self.node.send = send_and_answer
+
+    def prompt(self, messages=HELLO, **fields):
+        self.post(PATH, {"messages": messages, **fields})
+        return self.tokenizer.decode(self.node.submits[-1].prompt)
+
+    def replies(self, line, **fields):
+        """Whole, and as the client puts a stream together."""
+        self.line = line
+        whole = self.chat.create(model="tiny", messages=HELLO, **fields)
+        with self.chat.stream(model="tiny", messages=HELLO, **fields) as stream:
+            return whole.choices[0], stream.get_final_completion().choices[0]
+
+    def allowed(self, lines, **fields):
+        self.prompt(**fields)
+        words = LLTokenizer(str(self.tokenizer.folder / "tokenizer.json"), eos_token=EOS)
+        start = LLMatcher(words, self.node.submits[-1].extras.grammar.text, log_level=0)
+        assert not start.is_error(), start.get_error()
+        return [line for line in lines if self._follows(start.deep_copy(), line)]
+
+    def _follows(self, matcher, line):
+        """A `~` splits a marker, so that it is spelled out."""
+        tokens = [token for part in line.split("~") for token in self.tokenizer.encode(part, 2048)]
+        return all(matcher.compute_logit_bias()[token] and matcher.consume_token(token) for token in [*tokens, EOS])
+
+
+@pytest.fixture
+def stage(open_door, marked):
+    return lambda tokenizer=marked, **flags: open_door(Actor(tokenizer, **flags))
+
+
+def written(parser, *calls):
+    form = FORMATS[parser]
+    return form.written([json.dumps({"name": name, form.arguments_key: arguments}) for name, arguments in calls])
+
+
+OSLO, ROME, TIME = ("weather", {"city": "Oslo"}), ("weather", {"city": "Rome"}), ("time", {})
+
+
+@pytest.mark.parametrize("parser", PARSERS)
+def test_calls_reach_the_client_whole_and_streamed_and_can_be_sent_back(stage, parser):
+    actor = stage(tool_call_parser=parser)
+    for choice in actor.replies(f"<think>Hm.</think>Wait.<pad>\n{written(parser, OSLO, TIME)}", tools=STRICT_TOOLS):
+        message, ids = choice.message, [call.id for call in choice.message.tool_calls]
+        assert (choice.finish_reason, message.reasoning_content, message.content) == ("tool_calls", "Hm.", "Wait.")
+        assert [(each.function.name, json.loads(each.function.arguments)) for each in message.tool_calls] == [
+            OSLO,
+            TIME,
+        ]
+        assert len(set(ids)) == 2
+        assert all(re.fullmatch("[a-zA-Z0-9]{9}" if parser == "mistral" else r"call_\w+", each) for each in ids)
+        result = {"role": "tool", "tool_call_id": ids[0], "content": [{"type": "text", "text": "cold"}]}
+        prompt = actor.prompt([*HELLO, message.model_dump() | {"content": None}, result], tools=TOOLS)
+        assert prompt.startswith(json.dumps(TOOLS))
+        assert '"arguments": {"city": "Oslo"}' in prompt
+        assert prompt.endswith(f"tool{ids[0]}: cold;assistant:")
+    assert [choice.message.content for choice in actor.replies(written(parser, TIME), tools=STRICT_TOOLS)] == [None] * 2
+
+
+@pytest.mark.parametrize("parser", PARSERS)
+def test_grammars_enforce_the_choice_of_tools(stage, parser):
+    actor = stage(tool_call_parser=parser, reasoning_parser="none")
+    oslo, rome, time, both = (written(parser, *calls) for calls in ([OSLO], [ROME], [TIME], [OSLO, TIME]))
+    extra, other = written(parser, ("time", {"a": 1})), written(parser, ("other", {}))
+    city, spelled = '{"city": "Oslo"}', f"a{rome[:3]}~{rome[3:]}"
+    lines = [oslo, time, both, f"So {oslo}", "text", "", rome, spelled, extra, other, f"{oslo}; {rome}", city]
+    named = {"type": "function", "function": {"name": "time"}}
+    subset = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [named]}}
+    assert actor.allowed(lines, tools=TOOLS, tool_choice="required") == [oslo, time, both]
+    assert actor.allowed(lines, tools=TOOLS, tool_choice="required", parallel_tool_calls=False) == [oslo, time]
+    assert actor.allowed(lines, tools=TOOLS, tool_choice=named) == [time]
+    assert actor.allowed(lines, tools=TOOLS, tool_choice=subset) == [time]
+    assert actor.allowed(lines[:-1], tools=STRICT_TOOLS) == lines[:6]
+    assert actor.allowed([both, rome, "text"], tools=TOOLS, parallel_tool_calls=False) == [rome, "text"]
+    assert actor.allowed(lines, tools=STRICT_TOOLS, response_format=AS_CITY) == [oslo, time, both, city]
+
+
+def test_a_structural_tag_can_use_markers(stage):
+    tag = {"structures": [{"begin": "<tool_call>\n", "schema": {"const": 1}, "end": "\n</tool_call>"}]}
+    good = ["a<tool_call>\n1\n</tool_call>b", "<tool~_call>\n1\n</tool_call>"]
+    lines = [*good, "<tool_call>\n2\n</tool_call>", "<tool~_call>a"]
+    assert stage().allowed(lines, structural_tag=tag | {"triggers": ["<tool_call>"]}) == good
+
+
+def test_a_grammar_applies_after_the_reasoning(stage):
+    actor, lines = stage(), ["12", "<think>a</think>\n\n12", "a</th~ink>12", "<think>a</think>b", "<think>a"]
+    assert actor.allowed(lines, regex=r"\d+") == lines[:2]
+    assert actor.allowed(lines, regex=r"\d+", chat_template_kwargs={"cue": "<think>\n"}) == lines[1:3]
+    assert actor.allowed(lines, regex=r"\d+", reasoning_effort="none") == lines[:1]
+    call = f"<think>a</think>\n\n{written('qwen25', OSLO)}"
+    assert actor.allowed([call, *lines], tools=TOOLS, tool_choice="required") == [call]
+
+
+def test_reasoning_is_separated_as_asked(stage):
+    actor = stage()
+
+    def parts(line, **fields):
+        messages = [choice.message for choice in actor.replies(line, extra_body=fields)]
+        [result] = {(getattr(message, "reasoning_content", None), message.content) for message in messages}
+        return result
+
+    assert parts("a b</think>c", chat_template_kwargs={"cue": "<think>\n"}) == ("a b", "c")
+    assert parts("<think>a</think>c", separate_reasoning=False) == (None, "<think>a</think>c")
+    assert parts("c") == (None, "c")
+    actor.line = "<think>a b c</think>d"
+    for streams, pieces in ((True, ["a", " b", " c"]), (False, ["a b c"])):
+        deltas = [
+            each["choices"][0]["delta"] for each in actor.stream(PATH, {"messages": HELLO, "stream_reasoning": streams})
+        ]
+        assert [delta["reasoning_content"] for delta in deltas if "reasoning_content" in delta] == pieces
+
+
+def test_a_template_without_tools_is_told_of_them_in_plain_messages(stage, chat_tokenizer):
+    actor = stage(chat_tokenizer)
+    call = {"id": "a", "type": "function", "function": {"name": "weather", "arguments": '{"city": "Oslo"}'}}
+    history = [*HELLO, {"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "cold"}]
+    prompt = actor.prompt(history, tools=TOOLS)
+    assert all(text in prompt for text in (json.dumps(TOOLS[0]["function"]), written("qwen25", OSLO), "cold"))
+    assert actor.prompt(tools=TOOLS, tool_choice="none") == "user: hi\n"
+    for choice in actor.replies(written("qwen25", TIME), tools=STRICT_TOOLS):
+        assert choice.message.tool_calls[0].function.name == "time"
+
+
+def test_without_a_parser_only_a_forced_call_is_possible(stage):
+    actor = stage(tool_call_parser="none")
+    status, reply = actor.call(PATH, {"messages": HELLO, "tools": TOOLS})
+    assert (status, "--tool-call-parser" in reply["error"]["message"]) == (400, True)
+    for choice in actor.replies(written("qwen25", TIME), tools=STRICT_TOOLS, tool_choice="required"):
+        assert choice.finish_reason == "tool_calls"
+
+
+def test_messages_and_template_arguments_shape_the_prompt(stage):
+    actor, parts = stage(), [{"type": "text", "text": text} for text in "ab"]
+    assert actor.prompt([{"role": "developer", "content": parts, "name": None}]) == "system: a\nb;assistant:"
+    assert actor.prompt(add_generation_prompt=False, tools=None, tool_choice=None, logprobs=None) == "user: hi;"
+    assert actor.prompt(chat_template_kwargs={"cue": " so"}) == "user: hi;assistant: so"
+    begun = [*HELLO, {"role": "assistant", "content": "One,"}]
+    assert actor.prompt(begun, continue_final_message=True) == "user: hi;assistant: One,"
+
+
+def test_bad_requests_are_refused_by_name(stage, chat_tokenizer):
+    actor, called = stage(), {"function": {"name": "f", "arguments": " " * 2**21 + "{}"}}
+    for name, fields in [
+        ("chat_template", {"chat_template": "{{ 1 }}"}),
+        ("functions", {"functions": [{"name": "f"}]}),
+        ("function_call", {"function_call": "auto"}),
+        ("function_call", {"messages": [{"role": "assistant", "function_call": {"name": "f"}}]}),
+        ("content", {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}),
+        ("content", {"messages": [{"role": "user", "content": [{"type": "text"}]}]}),
+        ("content", {"messages": [{"role": "tool"}]}),
+        ("arguments", {"messages": [{"role": "assistant", "tool_calls": [called]}]}),
+        *(
+            ("chat_template_kwargs", {"chat_template_kwargs": {key: 1}})
+            for key in ("tokenize", "chat_template", "self")
+        ),
+        ("continue_final_message", {"continue_final_message": True}),
+        ("top_logprobs", {"top_logprobs": 2}),
+        ("top_logprobs", {"top_logprobs": 129, "logprobs": True}),
+        ("tool_choice", {"tool_choice": "required"}),
+        ("tool_choice", {"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "other"}}}),
+        ("tools", {"tools": TOOLS * 2}),
+        ("tools", {"tools": [{"type": "custom"}]}),
+        ("tools", {"tools": [{"function": {"name": "f", "strict": True, "parameters": {"type": "string"}}}]}),
+        ("regex", {"tools": TOOLS, "tool_choice": "required", "regex": "a"}),
+    ]:
+        status, reply = actor.call(PATH, {"messages": HELLO} | fields)
+        assert (status, name in reply["error"]["message"]) == (400, True), reply
+    status, reply = stage(chat_tokenizer).call(PATH, {"messages": HELLO, "reasoning_effort": "low"})
+    assert (status, "reasoning_effort" in reply["error"]["message"]) == (400, True)
+
+
+def test_a_template_from_a_file_replaces_the_models_and_its_errors_are_400s(stage, chat_model, tmp_path):
+    path = tmp_path / "own.jinja"
+    path.write_bytes(b"\xef\xbb\xbf{{ messages[0].content }}\r\n{{ 6 // by }}\r\n")
+    tokenizer = Tokenizer(chat_model, str(path))
+    assert tokenizer.template.render(Chat(HELLO, variables={"by": 2})) == "hi\n3"
+    status, reply = stage(tokenizer).call(PATH, {"messages": HELLO, "chat_template_kwargs": {"by": 0}})
+    assert (status, "`chat_template_kwargs`" in reply["error"]["message"]) == (400, True)
+    for content, cause in [(b"\n{% for m in messages %}", "line 2"), (b"", "never uses"), (b"\xff", "cannot read")]:
+        path.write_bytes(content)
+        with pytest.raises(StartupError, match=cause):
+            Tokenizer(chat_model, str(path))
+
+
+def test_sglangs_parsing_routes(stage):
+    actor, call = stage(), {"tool_index": 1, "name": "time", "parameters": "{}"}
+    for parser in [*PARSERS, None]:
+        body = {"text": f"So {written(parser or 'qwen25', TIME)}", "tools": TOOLS, "tool_call_parser": parser}
+        assert actor.post("/parse_function_call", body) == {"normal_text": "So", "calls": [call]}
+    body = {"text": "a</think>b", "reasoning_parser": "deepseek-r1"}
+    assert actor.post("/separate_reasoning", body) == {"reasoning_text": "a", "text": "b"}
+    status, reply = actor.call("/separate_reasoning", body | {"reasoning_parser": "other"})
+    assert (status, "reasoning_parser" in reply["message"]) == (400, True)
