@@ -94,3 +94,16 @@ def test_logprobs_and_the_hidden_state_are_those_of_transformers(talker, referen
             assert {len(each.top_logprobs) for each in choice.logprobs.content} == {2}
         for state in (one.hidden_states, other.message.hidden_states):
             assert state == pytest.approx(result.hidden_states[-1][0, -1].tolist(), abs=1e-3)
+
+
+@pytest.mark.long
+def test_the_default_model_whose_template_has_no_tools_calls_one_and_reads_its_result():
+    with cluster(models.SMOLLM) as client:
+        chat = openai.OpenAI(base_url=f"{client.url}/v1", api_key="none", max_retries=0).chat.completions
+        asked = [{"role": "user", "content": "What is the weather in Oslo?"}]
+        fields = {"model": "default", "tools": TOOLS[:1], "temperature": 0, "max_tokens": 60}
+        [choice] = chat.create(messages=asked, tool_choice="required", **fields).choices
+        [call] = choice.message.tool_calls
+        assert (choice.finish_reason, json.loads(call.function.arguments)) == ("tool_calls", {"city": "Oslo"})
+        result = {"role": "tool", "tool_call_id": call.id, "content": "It is snowing."}
+        assert "snow" in chat.create(messages=[*asked, choice.message, result], **fields).choices[0].message.content

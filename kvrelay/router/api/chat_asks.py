@@ -25,8 +25,8 @@ def chat_of(body: ChatRequest, offer: Offer | None, template: Template, habits: 
             "or ask for `required` or a named function"
         )
     messages, tools = [message.for_template(form) for message in body.messages], None
-    with lark.blaming("messages"):
-        if not template.knows("tool_calls") and any(each.tool_calls or each.role == "tool" for each in body.messages):
+    if not template.knows("tool_calls") and any(each.tool_calls or each.role == "tool" for each in body.messages):
+        with lark.blaming("messages"):
             messages = telling.with_calls_told(messages, form)
     if offer:
         tools = [{"type": "function", "function": msgspec.to_builtins(tool.function)} for tool in body.tools]

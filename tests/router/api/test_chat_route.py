@@ -98,7 +98,7 @@ def test_calls_reach_the_client_whole_and_streamed_and_can_be_sent_back(stage, p
         assert all(re.fullmatch("[a-zA-Z0-9]{9}" if parser == "mistral" else r"call_\w+", each) for each in ids)
         result = {"role": "tool", "tool_call_id": ids[0], "content": [{"type": "text", "text": "cold"}]}
         prompt = actor.prompt([*HELLO, message.model_dump() | {"content": None}, result], tools=TOOLS)
-        assert prompt.startswith(json.dumps(TOOLS))
+        assert prompt.startswith(json.dumps(TOOLS, ensure_ascii=False))
         assert '"arguments": {"city": "Oslo"}' in prompt
         assert prompt.endswith(f"tool{ids[0]}: cold;assistant:")
     assert [choice.message.content for choice in actor.replies(written(parser, TIME), tools=STRICT_TOOLS)] == [None] * 2
@@ -162,7 +162,7 @@ def test_a_template_without_tools_is_told_of_them_in_plain_messages(stage, chat_
     call = {"id": "a", "type": "function", "function": {"name": "weather", "arguments": '{"city": "Oslo"}'}}
     history = [*HELLO, {"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "cold"}]
     prompt = actor.prompt(history, tools=TOOLS)
-    assert all(text in prompt for text in (json.dumps(TOOLS[0]["function"]), written("qwen25", OSLO), "cold"))
+    assert all(text in prompt for text in (json.dumps(TOOLS[1]["function"]), written("qwen25", OSLO), "cold"))
     assert actor.prompt(tools=TOOLS, tool_choice="none") == "user: hi\n"
     for choice in actor.replies(written("qwen25", TIME), tools=STRICT_TOOLS):
         assert choice.message.tool_calls[0].function.name == "time"
