@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from typing import Any
 
 import aiohttp
 import msgspec
@@ -9,7 +10,7 @@ import numpy as np
 import uvloop
 
 from kvrelay.bench.bodies import GREEDY_STREAM
-from kvrelay.bench.workloads import Lengths
+from kvrelay.bench.workloads import Lengths, Workload
 from kvrelay.protocol.errors import StartupError
 
 
@@ -18,12 +19,14 @@ class RouterTimer:
         self._url, self._vocab_size = f"{url}/v1/completions", vocab_size
         self._random = np.random.default_rng(0)
 
-    def __call__(self, lengths: Lengths, /, **sampling: float) -> float:
-        return uvloop.run(self._time([(self._body(*pair, sampling), pair[1]) for pair in lengths]))
+    def __call__(self, workload: Workload, lengths: Lengths) -> float:
+        options = [workload.options if n < (workload.with_options or len(lengths)) else {} for n in range(len(lengths))]
+        requests = [(self._body(*pair, each), pair[1]) for pair, each in zip(lengths, options, strict=True)]
+        return uvloop.run(self._time(requests))
 
-    def _body(self, prompt_tokens: int, new_tokens: int, sampling: dict[str, float]) -> bytes:
+    def _body(self, prompt_tokens: int, new_tokens: int, options: dict[str, Any]) -> bytes:
         prompt = self._random.integers(self._vocab_size, size=prompt_tokens).tolist()
-        return msgspec.json.encode({"prompt": prompt, "max_tokens": new_tokens} | GREEDY_STREAM | sampling)
+        return msgspec.json.encode({"prompt": prompt, "max_tokens": new_tokens} | GREEDY_STREAM | options)
 
     async def _time(self, requests: list[tuple[bytes, int]]) -> float:
         connector = aiohttp.TCPConnector(limit=0)

@@ -60,7 +60,7 @@ def run(cluster: ClusterSettings, node: NodeSettings, named: WorkloadSettings, t
             _check_fits(workload, pool_tokens, cluster.decode * node.max_sequences)
         results, server = Results(targets), Server(f"{running.url}/v1", vocab_size=config.vocab_size)
         for number, workload in enumerate(chosen):
-            timers: dict[str, Timer] = {"kvrelay": partial(ours, **workload.sampling), **others}
+            timers: dict[str, Timer] = {"kvrelay": partial(ours, workload), **others}
             for timer in timers.values():
                 timer([(prompt, min(new, 2)) for prompt, new in workload.lengths[:16]])  # to warm up
             if workload.name == "interference":

@@ -4,7 +4,7 @@ import random
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from statistics import median
-from typing import Literal
+from typing import Any, Literal
 
 from kvrelay.protocol.errors import StartupError
 
@@ -19,7 +19,8 @@ class Workload:
     name: str
     unit: Literal["ms a step", "prompt tokens/s", "output tokens/s", "ms", "goodput"]
     lengths: Lengths
-    sampling: dict[str, float] = field(default_factory=dict)  # greedy if empty
+    options: dict[str, Any] = field(default_factory=dict)  # greedy if empty
+    with_options: int | None = None  # how many of the sequences have them, if not all
 
     def measure(self, seconds: Timer) -> float:
         prompt_tokens, new_tokens = map(sum, zip(*self.lengths, strict=True))
@@ -38,6 +39,18 @@ def _uniform(sequences: int, low: int, high: int) -> Lengths:
     return [(draw.randint(low, high), draw.randint(low, high)) for _ in range(sequences)]
 
 
+_SAMPLED = {"temperature": 0.8, "top_p": 0.9, "top_k": 50}
+_RECORD = {
+    "properties": {
+        "name": {"type": "string", "maxLength": 24},
+        "size": {"type": "integer", "maximum": 999, "minimum": 0},
+    },
+    "required": ["name", "size"],
+    "additionalProperties": False,
+    "type": "object",
+}
+_ENDLESS_JSON = {"json_schema": {"type": "array", "items": _RECORD, "minItems": 1000}, "ignore_eos": False}
+
 GPU_WORKLOADS = [
     Workload("single", "ms a step", [(128, 257)]),
     Workload("batch32", "ms a step", [(1024, 257)] * 32),
@@ -50,7 +63,12 @@ CPU_WORKLOADS = [
     Workload("short16", "output tokens/s", [(32, 64)] * 16),
 ]
 OTHER_WORKLOADS = [
-    Workload("sampled128", "ms a step", [(1024, 257)] * 128, {"temperature": 0.8, "top_p": 0.9, "top_k": 50}),
+    Workload("sampled128", "ms a step", [(1024, 257)] * 128, _SAMPLED),
+    Workload("penalized128", "ms a step", [(1024, 257)] * 128, _SAMPLED | {"repetition_penalty": 1.05}),
+    Workload("logprobs128", "ms a step", [(1024, 257)] * 128, {"logprobs": 5}),
+    Workload("json1of2", "ms a step", [(128, 257)] * 2, _ENDLESS_JSON, with_options=1),
+    Workload("json1of32", "ms a step", [(1024, 257)] * 32, _ENDLESS_JSON, with_options=1),
+    Workload("json128", "ms a step", [(1024, 257)] * 128, _ENDLESS_JSON),
     Workload("long1", "ms a step", [(32_000, 257)]),
     Workload("second", "ms", [(4096, 2)]),
     Workload("interference", "goodput", [(8192, 16)] + [(512, 768)] * 32),  # see interference.py

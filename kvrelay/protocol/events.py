@@ -54,7 +54,7 @@ class Stopping:
     """A signal asks the node to drain."""
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class Guide:
     """One sequence's place in its grammar."""
 

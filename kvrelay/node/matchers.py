@@ -1,0 +1,83 @@
+"""A process that runs llguidance for a node, one order at a time.
+
+The library's own limits do not bound everything: a long chain of rules overflows its stack, and some grammars take
+minutes. Here such a grammar ends a process that is cheap to start again, and not the node.
+"""
+
+import resource
+import signal
+import sys
+from contextlib import suppress
+from functools import lru_cache
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from kvrelay.checkpoint.config import read_eos_ids
+
+ORDER_SECONDS = 3  # of a core: to compile a grammar, to go through 1,024 tokens, or to find a mask
+MEMORY_GIB = 4
+_KEPT_GRAMMARS = 64
+
+
+class Order(Struct, array_like=True):
+    key: int
+    grammar: str | None  # for a new matcher
+    tokens: list[int]
+    forget: list[int]  # other matchers' keys
+
+
+class Answer(Struct, array_like=True):
+    mask: bytes | None
+    error: str = ""
+
+
+class _Matchers:
+    def __init__(self, folder: Path, vocab_size: int) -> None:
+        from llguidance import LLMatcher, LLParserLimits, LLTokenizer  # a node itself has no use for it
+
+        eos_ids = sorted(read_eos_ids(folder)) or None
+        tokenizer = LLTokenizer((folder / "tokenizer.json").read_text("utf-8-sig"), vocab_size, eos_ids)
+        limits = LLParserLimits(max_lexer_states=50_000, verbose_errors=False)  # a state takes up to 2 KB
+        self._compile = lru_cache(_KEPT_GRAMMARS)(lambda text: LLMatcher(tokenizer, text, log_level=0, limits=limits))
+        self._by_key: dict[int, LLMatcher] = {}
+
+    def answer(self, order: Order) -> Answer:
+        for key in order.forget:
+            self._by_key.pop(key, None)
+        if order.grammar is not None:
+            _allow_time()
+            self._by_key[order.key] = self._compile(order.grammar).deep_copy()
+        matcher = self._by_key[order.key]
+        for start in range(0, len(order.tokens), 1024):
+            _allow_time()
+            matcher.consume_tokens(order.tokens[start : start + 1024])
+        _allow_time()
+        mask = matcher.compute_bitmask()
+        return Answer(None, matcher.get_error()) if matcher.is_error() else Answer(mask)
+
+
+def _allow_time() -> None:
+    signal.setitimer(signal.ITIMER_PROF, ORDER_SECONDS)  # with no handler, its signal ends the process
+
+
+def _serve(line: Connection, folder: Path, vocab_size: int) -> None:
+    """Until the node hangs up."""
+    try:
+        answer = _Matchers(folder, vocab_size).answer
+    except (OSError, ValueError) as error:
+        refusal = Answer(None, f"llguidance cannot use the model's tokenizer.json: {getattr(error, 'strerror', error)}")
+        answer = lambda order: refusal  # noqa: E731
+    while True:
+        line.send_bytes(msgspec.msgpack.encode(answer(msgspec.msgpack.decode(line.recv_bytes(), type=Order))))
+
+
+if __name__ == "__main__":
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)  # sent to a whole group, they must leave the node time to drain
+    resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_GIB << 30,) * 2)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    with suppress(EOFError, ConnectionError):
+        _serve(Connection(0), Path(sys.argv[1]), int(sys.argv[2]))
