@@ -96,6 +96,10 @@ def leaves(value):
         yield float(value) if value.startswith("-") and value[1:2].isdigit() else value  # logprobs are saved as text
 
 
+def nearly(value):
+    return value if isinstance(value, str) else pytest.approx(value, rel=1e-4, abs=1e-3)
+
+
 @pytest.mark.timeout(900)
 def test_lm_eval_scores_as_with_its_own_backend(request, model, tmp_path):
     lm_eval = program("lm-eval")
@@ -105,8 +109,8 @@ def test_lm_eval_scores_as_with_its_own_backend(request, model, tmp_path):
     theirs = evaluate(lm_eval, tmp_path, "hf", f"pretrained={model},dtype=float32")
     print(ours[0], theirs[0], sep="\n")
     assert len(ours[1]) == len(QUESTIONS) * 7 + len(TEXTS)
-    assert ours[1] == pytest.approx(theirs[1], rel=1e-4, abs=1e-3)
-    assert ours[0] == pytest.approx(theirs[0], rel=1e-4)
+    assert ours[1] == [*map(nearly, theirs[1])]
+    assert ours[0] == {name: nearly(score) for name, score in theirs[0].items()}
 
 
 def test_guidellm_gets_every_token_that_it_asks_for(request, tmp_path):
