@@ -16,6 +16,7 @@ from kvrelay.router.api import (
     loads,
     logging_route,
     openai,
+    openapi,
     session_routes,
     sglang,
 )
@@ -66,7 +67,7 @@ def build_app(
 
     app = web.Application(middlewares=[guard])
     app.on_response_prepare.append(add_id_header)
-    app.add_routes([*routes, *cluster_routes, *dashboard.routes()])
+    app.add_routes([*routes, *cluster_routes, *dashboard.routes(), *openapi.routes(_keys_of)])
     return app
 
 
@@ -75,9 +76,11 @@ def _check(request: web.Request, api_key: str | None) -> None:
     if not (resource and resource.canonical in _WITHOUT_API_KEY):
         check_api_key(request, api_key)
     if resource is None:
-        cause = f"there is no {request.method} {request.path[:200]!r}"
-        raise RequestError(f"{cause}; the routes are {', '.join(sorted(_routes(request.app)))}", 404)
+        known = ", ".join(f"{method} {path}" for path, method in openapi.served(request.app.router))
+        raise RequestError(f"there is no {request.method} {request.path[:200]!r}; the routes are {known}", 404)
 
 
-def _routes(app: web.Application) -> set[str]:
-    return {f"{r.method} {r.resource.canonical}" for r in app.router.routes() if r.resource and r.method != "HEAD"}
+def _keys_of(path: str) -> list[str]:
+    if path == aborts.PATH:
+        return ["api-key", "admin-key"]
+    return [] if path in _OPEN else ["admin-key" if path in _BEHIND_ADMIN_KEY else "api-key"]

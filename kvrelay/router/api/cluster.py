@@ -29,7 +29,7 @@ ROLE_SECONDS = 10.0  # for a node to serve in its new role, before the answer is
 _NO_REPORT = Report(False, 0, 0, PageCounts(0, 0, 0, 0, 0), Counters())
 
 
-class _Role(msgspec.Struct, forbid_unknown_fields=True):
+class RoleChange(msgspec.Struct, forbid_unknown_fields=True):
     role: RoleName
 
 
@@ -93,7 +93,7 @@ class ClusterRoutes:
 
     async def _change_role(self, request: web.Request) -> web.Response:
         async with Uploads().read(request) as fields:
-            role = bodies.convert(fields, _Role).role
+            role = bodies.convert(fields, RoleChange).role
         node = self._named(request.match_info["id"])
         if state_of(node) == "draining" or node in self._changing:
             raise RequestError(f"{node.record.id!r} is draining", 409)

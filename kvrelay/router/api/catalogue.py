@@ -1,0 +1,79 @@
+"""What each route is for, and the struct that validates its body."""
+
+from typing import Any, NamedTuple
+
+from kvrelay.router.api.aborts import AbortRequest
+from kvrelay.router.api.chat_requests import ChatRequest
+from kvrelay.router.api.cluster import RoleChange
+from kvrelay.router.api.completions import CompletionRequest
+from kvrelay.router.api.embeddings import EmbeddingRequest, EncodeRequest
+from kvrelay.router.api.generate_requests import GenerateRequest, SamplingParams
+from kvrelay.router.api.loads import Load
+from kvrelay.router.api.logging_route import Change
+from kvrelay.router.api.markup_routes import ParseFunctionCall, SeparateReasoning
+from kvrelay.router.api.session_routes import CloseSession, OpenSession
+from kvrelay.router.api.tokenizing import DetokenizeRequest, TokenizeRequest
+
+Object = dict[str, Any]
+_Results = Object | list[Object]
+
+
+class Entry(NamedTuple):
+    summary: str
+    bodies: tuple[type, ...] = ()  # any one of these
+    reply: Any = Object  # its type; None is an empty reply
+    media: str = "application/json"  # of the reply
+    query: tuple[str, ...] = ()
+    takes_file: bool = False
+
+
+def _for_each(paths: str, entry: Entry) -> dict[str, Entry]:
+    return dict.fromkeys(paths.split(), entry)
+
+
+CATALOGUE = {
+    "/v1/chat/completions": Entry("Answer a chat", (ChatRequest,)),
+    "/v1/completions": Entry("Continue, fill in or score texts", (CompletionRequest,)),
+    "/v1/embeddings": Entry("Embed texts", (EmbeddingRequest,)),
+    "/v1/models": Entry("List the one model"),
+    "/v1/models/{id}": Entry("Describe the model"),
+    "/generate": Entry("Continue or score texts, token ids or embeddings", (GenerateRequest,), _Results),
+    "/generate_from_file": Entry("Continue the embeddings in a JSON file", reply=_Results, takes_file=True),
+    "/encode": Entry("Embed texts, or give a classifier's logits", (EncodeRequest,), _Results),
+    "/classify": Entry("Give a classifier's logits", (EncodeRequest,), _Results),
+    **_for_each("/tokenize /v1/tokenize", Entry("Turn texts or a chat into token ids", (TokenizeRequest, ChatRequest))),
+    **_for_each("/detokenize /v1/detokenize", Entry("Turn token ids into text", (DetokenizeRequest,))),
+    "/parse_function_call": Entry("Find the tool calls in a text", (ParseFunctionCall,)),
+    "/separate_reasoning": Entry("Part a text's reasoning from its answer", (SeparateReasoning,)),
+    "/open_session": Entry("Open a session, and give its id", (OpenSession,), str),
+    "/close_session": Entry("Close a session", (CloseSession,), None),
+    "/abort_request": Entry("End a request, or with the admin key all of them", (AbortRequest,), None),
+    **_for_each("/model_info /get_model_info", Entry("Describe the model, in SGLang's fields")),
+    **_for_each("/server_info /get_server_info", Entry("Give the router's settings and limits")),
+    "/get_load": Entry("Give each decode node's load", reply=list[Load]),
+    "/v1/loads": Entry("Give each decode node's load, and the time", query=("dp_rank",)),
+    "/health": Entry("Succeed while the router runs", reply=None),
+    "/health_generate": Entry("Succeed if a node computes a token in time", reply=None),
+    "/ready": Entry("Succeed while a request could be served", reply=None),
+    "/metrics": Entry("Give Prometheus series", reply=str, media="text/plain", query=("nodes",)),
+    "/dashboard": Entry("Serve the live page", reply=str, media="text/html"),
+    "/dashboard/{file}": Entry("Serve a file of the live page", reply=str, media="*/*"),
+    "/openapi.json": Entry("Give this description"),
+    "/cluster": Entry("Give each node's state, pages and counters"),
+    "/cluster/nodes/{id}/drain": Entry("Have a node finish its work and exit"),
+    "/cluster/nodes/{id}/role": Entry("Give a node the other role", (RoleChange,)),
+    "/configure_logging": Entry("Change what is logged and dumped", (Change,), Change),
+}
+
+# The true types of the fields that are decoded later than the rest of their body. msgspec has no union of lists.
+_IDS = list[int], list[list[int]]
+_PROMPTS = str, list[str], *_IDS
+DECODED_LATER: dict[tuple[type, str], tuple[Any, ...]] = {
+    (CompletionRequest, "prompt"): _PROMPTS,
+    (EmbeddingRequest, "input"): _PROMPTS,
+    (EncodeRequest, "input_ids"): _IDS,
+    (DetokenizeRequest, "tokens"): _IDS,
+    (GenerateRequest, "input_ids"): _IDS,
+    (GenerateRequest, "input_embeds"): (list[list[float]], list[list[list[float]]]),
+    (GenerateRequest, "sampling_params"): (SamplingParams, list[SamplingParams]),
+}

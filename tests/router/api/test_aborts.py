@@ -1,0 +1,66 @@
+import json
+
+import pytest
+
+from kvrelay.protocol.errands import Recall
+from kvrelay.protocol.messages import Update, Updates
+from tests.router.api.door import BODIES, WORD
+from tests.support.cluster import events
+
+
+@pytest.fixture
+def door(door):
+    door.node.mode = "hold"
+    return door
+
+
+def test_text_that_was_held_back_comes_out(door, chat_tokenizer):
+    word = chat_tokenizer.token_text(WORD)
+    with door.sent("/generate", {"text": "a", "rid": "r", "sampling_params": {"stop": word + "!"}}) as connection:
+        [room] = door.node.rooms(1)
+        door.node.tell(Updates([Update(room, [WORD], 0, None)]), Recall("r"))
+        result = json.load(connection.getresponse())
+    assert (result["text"], result["meta_info"]["finish_reason"]["type"]) == (word, "abort")
+    assert door.node.aborted == [room]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(("path", "rid"), [("/v1/completions", "cmpl-r"), ("/v1/chat/completions", "chatcmpl-r")])
+def test_an_openai_request_is_named_by_its_replys_id(door, path, rid, stream):
+    with door.sent(path, BODIES[path] | {"rid": "r", "stream": stream, "logprobs": True}) as connection:
+        door.node.rooms(1)
+        door.post("/abort_request", {"rid": rid})
+        data = connection.getresponse().read()
+    reply = events(data)[-1] if stream else json.loads(data)
+    assert (reply["id"], reply["choices"][0]["finish_reason"]) == (rid, "abort")
+
+
+def test_a_batch_is_aborted_by_prompt_or_whole_but_not_by_any_prefix(door):
+    with door.sent("/generate", {"text": ["a", "b"], "rid": "batch", "sampling_params": {"n": 2}}) as connection:
+        first, second = door.node.rooms(2)
+        for rid, aborted in [("b", []), ("batch_", []), ("batch_3", [second]), ("batch", [second, first])]:
+            door.post("/abort_request", {"rid": rid})
+            assert door.node.aborted == aborted
+        results = json.load(connection.getresponse())
+    assert [result["meta_info"]["finish_reason"]["type"] for result in results] == ["abort"] * 4
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [("/encode", {"text": "a"}), ("/generate", {"text": "a b", "return_logprob": True, "logprob_start_len": 0})],
+)
+def test_a_request_for_what_was_not_yet_computed_ends_in_an_error(door, path, body):
+    with door.sent(path, body) as connection:
+        door.node.rooms(1)
+        door.post("/abort_request", {"abort_all": True})
+        assert connection.getresponse().status == 409
+
+
+def test_only_the_operator_aborts_everything(open_door):
+    door = open_door(api_key="client", admin_key="operator")
+
+    def statuses(key):
+        door.headers = {"Authorization": f"Bearer {key}"}
+        return [door.call("/abort_request", body)[0] for body in ({"rid": "unknown"}, {"abort_all": True}, {})]
+
+    assert [*map(statuses, ["other", "client", "operator"])] == [[401] * 3, [200, 401, 400], [200, 200, 400]]

@@ -1,0 +1,45 @@
+import json
+
+import openai
+import pytest
+
+from kvrelay.router.api import health
+from tests.router.api.door import scrape
+
+
+def test_the_model_has_the_length_that_nodes_can_hold(open_door):
+    door = open_door(max_tokens=300)
+    with openai.OpenAI(base_url=f"{door.url}/v1", api_key="none", max_retries=0) as client:
+        [listed] = client.models.list().data
+        assert (listed.max_model_len, client.models.retrieve("tiny")) == (300, listed)
+        with pytest.raises(openai.NotFoundError):
+            client.models.retrieve("some/other")
+
+
+@pytest.mark.parametrize("name", ["model_info", "server_info"])
+def test_info_has_both_names_and_no_secret(open_door, name):
+    door = open_door(api_key="secret-a", admin_key="secret-b", chat_template="/secret/path")
+    door.headers = {"Authorization": "Bearer secret-a"}
+    status, info = door.call(f"/{name}")
+    assert (status, info) == door.call(f"/get_{name}")
+    assert (info["model_path"], info["is_generation"], "secret" in json.dumps(info)) == ("tiny", True, False)
+
+
+def test_loads_are_chosen_by_rank(door):
+    assert door.call("/v1/loads?dp_rank=0")[1]["loads"] == door.call("/get_load")[1] != []
+    assert [door.call(f"/v1/loads?{query}")[0] for query in ("dp_rank=1", "dp_rank=x", "format=xml")] == [400] * 3
+
+
+def test_the_probe_computes_a_token_and_is_no_clients_request(door):
+    assert door.status("/health_generate") == 200
+    assert [submit.sampling.max_new_tokens for submit in door.node.submits] == [1]
+    door.post("/tokenize", {"prompt": "a"})
+    series = scrape(door, "?nodes=0")
+    assert series["num_requests_total{200}"] == series["time_to_first_token_seconds_count"] == 0
+
+
+@pytest.mark.parametrize("mode", ["hold", "full"])
+def test_the_probe_fails_if_no_token_comes(door, monkeypatch, mode):
+    monkeypatch.setattr(health, "DEADLINE_SECONDS", 0.05)
+    door.node.mode = mode
+    assert door.status("/health_generate") == 503

@@ -1,0 +1,89 @@
+"""Where the copies of sessions are, as nodes come and go. The nodes' desks are real."""
+
+import asyncio
+
+import pytest
+
+from kvrelay.decode_node.desk import Desk
+from kvrelay.protocol.errands import Census
+from kvrelay.protocol.errors import RequestError
+from kvrelay.protocol.events import Disconnected, Received
+from kvrelay.protocol.messages import Counters, PageCounts, Report
+from kvrelay.router import copies
+from kvrelay.router.desks import Desks
+from kvrelay.router.roster import Roster
+from kvrelay.router.sessions import SessionParams, Sessions
+from tests.support.fakes import record
+
+
+class Nodes:
+    def __init__(self, names):
+        self.roster, self.alive = Roster(self), {}
+        self.desks = Desks(self.roster, "t", print)
+        self.copies = copies.Copies(self.desks)
+        self.sessions = Sessions(self.copies)
+        self.join(names)
+
+    def dial(self, node):
+        pass
+
+    def send(self, node, message):
+        answers = self.alive[node].serve(Received("router", message), [], 0) if node in self.alive else None
+        for event in [Disconnected(node)] if answers is None else [Received(node, each.message) for each in answers]:
+            asyncio.get_running_loop().call_soon(self.desks.handle, event)
+
+    def join(self, names):
+        for name in names:
+            self.alive[name] = Desk()
+            self.roster.follow({name: record(name, "decode")})
+            self.roster.nodes[name].note(Report(False, 0, 0, PageCounts(1, 1, 0, 0, 0), Counters()))
+
+    def holders(self, session):
+        held = {name: desk.serve(Received("", Census(0)), [], 0)[0].message.ids for name, desk in self.alive.items()}
+        return [name for name, ids in held.items() if session in ids]
+
+
+def test_sessions_are_spread_and_stay_where_they_are_when_nodes_join():
+    async def run():
+        nodes = Nodes("abc")
+        names = [await nodes.sessions.open(str(number), 60) for number in range(20)]
+        before = [nodes.holders(name) for name in names]
+        assert {"".join(holders) for holders in before} == {"ab", "ac", "bc"}
+        nodes.join("defg")
+        for name in names:
+            await nodes.sessions.keeper(await nodes.sessions.branch(SessionParams(name)), [], [])()
+        assert [nodes.holders(name) for name in names] == before
+
+    asyncio.run(run())
+
+
+def test_an_idle_session_is_copied_again_each_time_that_a_holder_goes(monkeypatch):
+    monkeypatch.setattr(copies, "PROBE_SECONDS", 0)
+
+    async def run():
+        nodes = Nodes("abcde")
+        name, mending = await nodes.sessions.open(None, 60), asyncio.create_task(nodes.copies.mend())
+        for _ in range(3):
+            gone = nodes.holders(name)[0]
+            del nodes.alive[gone], nodes.roster.nodes[gone]
+            for _ in range(50):
+                await asyncio.sleep(0)
+            assert len(nodes.holders(name)) == 2
+        mending.cancel()
+
+    asyncio.run(run())
+
+
+def test_a_session_on_silent_nodes_is_in_doubt_and_not_gone():
+    async def run():
+        nodes = Nodes("abc")
+        sessions, name = nodes.sessions, await nodes.sessions.open("s", 60)
+        away = {holder: nodes.alive.pop(holder) for holder in nodes.holders(name)}
+        for call in (sessions.branch(SessionParams(name)), sessions.open(name, 60), sessions.close(name)):
+            with pytest.raises(RequestError) as refusal:
+                await call
+            assert refusal.value.status == 503
+        nodes.alive |= away
+        assert (await sessions.branch(SessionParams(name))).context == []
+
+    asyncio.run(run())
