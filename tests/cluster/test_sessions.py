@@ -1,14 +1,12 @@
 """Sessions and aborts through two routers, on two decode nodes."""
 
-import json
 import os
 import signal
 import time
-from contextlib import ExitStack
 
 import pytest
 
-from tests.support.cluster import Client, Part, cluster, eventually, events, free_port, generate_body
+from tests.support.cluster import Client, Part, cluster, events, eventually, free_port, generate_body
 from tests.support.models import fresh_prompt, greedy
 
 SECRET = "shared by the routers of this test"
@@ -25,7 +23,9 @@ def routers(tiny):
 
 
 def turn(router, session, prompt, parent=None, **params):
-    return router.post("/generate", generate_body(prompt, 4, **params) | {"session_params": {"id": session, "rid": parent}})
+    return router.post(
+        "/generate", generate_body(prompt, 4, **params) | {"session_params": {"id": session, "rid": parent}}
+    )
 
 
 def test_turns_branch_through_either_router(routers, reference):

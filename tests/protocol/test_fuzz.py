@@ -10,9 +10,11 @@ import msgspec
 import numpy as np
 import pytest
 
+from kvrelay.decode_node.desk import Desk
 from kvrelay.node.peers import Peers
 from kvrelay.protocol.directory import NodeRecord
 from kvrelay.protocol.envelopes import Envelopes
+from kvrelay.protocol.errands import Census, Recall, Share, Shared
 from kvrelay.protocol.events import Disconnected, Firsts, PeerJoined, PeerLeft, Received
 from kvrelay.protocol.messages import (
     Abort,
@@ -29,6 +31,7 @@ from kvrelay.protocol.messages import (
     Update,
     Updates,
 )
+from kvrelay.protocol.sessions import Session, Turn
 from kvrelay.router.dispatch import Dispatcher
 from kvrelay.router.retries import Course
 from kvrelay.router.roster import Roster
@@ -40,6 +43,7 @@ from tests.support.fakes import VOCAB, record
 from tests.support.pair import SLOTS, Pair
 
 REPORT = Report(False, 1, 1, PageCounts(4, 1, 1, 1, 1), Counters())
+SESSION = Session(1, 1.0, turns={"a": Turn(None, 0, bytes(8), bytes(4)), "b": Turn("a", 3, bytes(4), b"")})
 
 pytestmark = pytest.mark.parametrize("seeds", [40, pytest.param(1500, marks=pytest.mark.long)])
 
@@ -114,6 +118,21 @@ def test_the_router(seeds):
         assert heard[Refused] and all(len(course.delivered) <= 4 for course in courses)
         assert [node.own_load for node in dispatcher.roster.nodes.values()] == [0, 0, 0]
     assert min(tally["dropped"], tally["changed"]) > 20 * seeds, tally
+
+
+def test_desks(seeds):
+    tally = Counter()
+    for seed in range(seeds):
+        draw, desk = random.Random(seed), Desk()
+        for now in range(200):
+            message = draw.choice([*[Share(1, "s", SESSION, 1.0)] * 4, Share(1, "s"), Recall("r"), Census(1)])
+            for each in through_the_wire(message, draw, tally):
+                for answer in desk.serve(Received("router", each), ["router", "other"], now / 3):
+                    sendable(answer.message)
+                    if isinstance(answer.message, Shared) and (session := answer.message.session):
+                        tally["histories"] += len([session.history(rid, now % 2) for rid in session.turns])
+            desk.advance(now / 3)
+    assert min(tally["dropped"], tally["changed"], tally["histories"]) > 10 * seeds, tally
 
 
 def sendable(message):

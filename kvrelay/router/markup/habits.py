@@ -5,7 +5,6 @@ from kvrelay.router.markup.formats import FORMATS, QWEN, format_of
 from kvrelay.router.text.tokenizer import Tokenizer
 from kvrelay.settings import RouterSettings
 
-
 _REASONING = (reasoning.OPENER, reasoning.CLOSER)
 
 

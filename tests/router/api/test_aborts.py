@@ -37,8 +37,9 @@ def test_an_openai_request_is_named_by_its_replys_id(door, path, rid, stream):
 
 def test_a_batch_is_aborted_by_prompt_or_whole_but_not_by_any_prefix(door):
     with door.sent("/generate", {"text": ["a", "b"], "rid": "batch", "sampling_params": {"n": 2}}) as connection:
-        first, second = door.node.rooms(2)
-        for rid, aborted in [("b", []), ("batch_", []), ("batch_3", [second]), ("batch", [second, first])]:
+        door.node.rooms(2)
+        first, second = ([each.room, each.siblings[0].room] for each in door.node.submits)
+        for rid, aborted in [("b", []), ("batch_", []), ("batch_3", second), ("batch", second + first)]:
             door.post("/abort_request", {"rid": rid})
             assert door.node.aborted == aborted
         results = json.load(connection.getresponse())
