@@ -41,7 +41,7 @@ def both_ways(talker, **fields):
 
 
 def test_a_schema_holds_from_the_first_token(talker):
-    body = {"text": "hi", "sampling_params": {"json_schema": json.dumps(CITY | {"additionalProperties": False})}}
+    body = {"text": "hi", "sampling_params": {"json_schema": json.dumps(CITY)}}
     short, long = (
         talker.post("/generate", body | {"sampling_params": body["sampling_params"] | {"max_new_tokens": tokens}})
         for tokens in (1, 200)
@@ -101,7 +101,7 @@ def test_the_default_model_whose_template_has_no_tools_calls_one_and_reads_its_r
     with cluster(models.SMOLLM) as client:
         chat = openai.OpenAI(base_url=f"{client.url}/v1", api_key="none", max_retries=0).chat.completions
         asked = [{"role": "user", "content": "What is the weather in Oslo?"}]
-        fields = {"model": "default", "tools": TOOLS[:1], "temperature": 0, "max_tokens": 60}
+        fields = {"model": "default", "tools": TOOLS, "temperature": 0, "max_tokens": 60}
         [choice] = chat.create(messages=asked, tool_choice="required", **fields).choices
         [call] = choice.message.tool_calls
         assert (choice.finish_reason, json.loads(call.function.arguments)) == ("tool_calls", {"city": "Oslo"})

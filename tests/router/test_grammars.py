@@ -23,6 +23,7 @@ PET = {
     "additionalProperties": False,
     "$defs": {"a": {"enum": [1, "é\x7f", None]}},
 }
+LISTED = {"properties": {"a": {}}}
 TAG = {"structures": [{"begin": "<f=a>", "schema": {"type": "integer"}, "end": "</f>"}], "triggers": ["<f="]}
 
 
@@ -73,6 +74,10 @@ def test_every_walk_through_a_schema_is_valid_json_on_one_line(fields):
     ("fields", "good", "bad"),
     [
         ({"response_format": {"type": "json_object"}}, ['{"a": [1,2]}', "{}"], ["[]", "{ }", '{"a":  1}', "{} "]),
+        ({"json_schema": {"items": LISTED}}, ['[{"a": 1}]'], ['[{"a": 1, "b": 2}]']),
+        ({"json_schema": LISTED | {"additionalProperties": True}}, ['{"a": 1, "b": 2}'], []),
+        ({"json_schema": LISTED | {"required": ["b"]}}, ['{"a": 1, "b": 2}'], ['{"a": 1}']),
+        ({"json_schema": {"$defs": {"x": LISTED}, "$ref": "#/$defs/x", "required": ["b"]}}, ['{"b": 2}'], ["{}"]),
         ({"json_schema": {}}, ["1", "[]"], ["a"]),
         ({"json_schema": {"$schema": "http://json-schema.org/draft-04/schema#", "const": 1}}, ["1"], ["2"]),
         ({"regex": "^a/\\d+\n$"}, ["a/12\n"], ["a/\n", "a/٣\n"]),

@@ -1,5 +1,7 @@
 """Turns a chat request into a conversation for the template, and a grammar for the reply."""
 
+from dataclasses import replace
+
 import msgspec
 
 from kvrelay.protocol.errors import RequestError
@@ -54,6 +56,8 @@ def grammar_of(
     if offer and (offer.needs_grammar or is_format):
         if grammar and not is_format:
             raise RequestError(f"`{grammar.field}` cannot go with `tools` that are required, strict or not parallel")
+        if offer.is_required and not template.knows("tools"):  # such a model does not know when to stop calling
+            offer = replace(offer, is_single=True)
         with lark.blaming("tools"):
             text = calls_grammar(offer, habits.call_format, grammar.text if grammar else None, markers)
         grammar = Grammar(text, "tools` or `response_format" if grammar else "tools")

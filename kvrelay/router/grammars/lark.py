@@ -11,6 +11,7 @@ from llguidance import regex_to_lark
 
 from kvrelay.protocol.errors import RequestError
 from kvrelay.protocol.extras import MAX_GRAMMAR_CHARACTERS
+from kvrelay.router.grammars.schemas import close_objects, reference_depths
 
 Schema = str | dict[str, Any]
 Markers = Mapping[str, int]  # the tokens that llguidance never takes for their text, so that a grammar must name them
@@ -55,24 +56,15 @@ def quoted(value: object) -> str:
     return msgspec.json.encode(value).decode().replace("\x7f", r"\u007f")
 
 
-def json(schema: Schema) -> str:
-    schema = as_object(schema)
+def json(given: Schema) -> str:
+    schema = as_object(given if isinstance(given, str) else quoted(given))  # a copy, and within the limit
     if "x-guidance" in schema:  # it could have keywords dropped in silence
         raise ValueError("`x-guidance` is not supported")
-    undated = {key: value for key, value in schema.items() if key != "$schema"}  # so would an old draft
-    text = within_limit(quoted(undated | {"x-guidance": _LAYOUT}))
-    depths: dict[str, int] = {}
-    for target, depth in _references(schema, 1):
-        depths[target] = max(depth, depths.get(target, 0))
-    check_links(sum(depths.values()), "levels that lead to a `$ref`")
-    return f"%json {text}"
-
-
-def _references(value: object, depth: int) -> Iterator[tuple[str, int]]:
-    if isinstance(value, dict) and isinstance(target := value.get("$ref"), str):
-        yield target, depth
-    for inner in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
-        yield from _references(inner, depth + 1)
+    schema.pop("$schema", None)  # and so would an old draft
+    deepest = dict(sorted(reference_depths(schema)))
+    check_links(sum(deepest.values()), "levels that lead to a `$ref`")
+    close_objects(schema)
+    return f"%json {quoted(schema | {'x-guidance': _LAYOUT})}"
 
 
 def check_links(count: int, what: str) -> None:

@@ -26,6 +26,7 @@ class Tag(Struct):
 def from_tag(fields: dict[str, Any], markers: lark.Markers) -> str:
     if fields.get("format") is not None:
         raise ValueError("`format` is not supported; give `structures` and `triggers`")
+    lark.within_limit(lark.quoted(fields))
     tag = msgspec.convert(fields, Tag)
     triggers = list(dict.fromkeys(tag.triggers))
     for trigger in triggers:

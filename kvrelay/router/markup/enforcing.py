@@ -7,7 +7,7 @@ from kvrelay.router.markup.formats import CallFormat
 from kvrelay.router.markup.tools import Function, Offer
 
 _TEXT_THAT_IS_NO_OBJECT = r"TEXT: /\s*([^{\s](?s:.*))?/"
-_FURTHER_KEYS = {"additionalProperties", "patternProperties", "minProperties", "allOf", "anyOf", "oneOf", "$ref"}
+_NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
 
 
 def calls_grammar(offer: Offer, form: CallFormat, answer: str | None, markers: lark.Markers) -> str:
@@ -15,6 +15,7 @@ def calls_grammar(offer: Offer, form: CallFormat, answer: str | None, markers: l
 
     A required call comes at once: a model that may talk first, but may not end, talks until its tokens run out.
     """
+    lark.within_limit(lark.quoted([each.parameters for each in offer.functions if each.strict or offer.is_required]))
     opener, closing = lark.literal(form.opener, markers), lark.literal(form.trail + form.closer, markers)
     lead = '" "? "["' if form.lead == "[" else lark.literal(form.lead, markers)  # Mistral's tokenizers differ in this
     more = f"({lark.quoted(form.separator)} call)*" if form.separator and not offer.is_single else ""
@@ -41,11 +42,8 @@ def _call(function: Function, offer: Offer, form: CallFormat) -> str:
 
 
 def _arguments(function: Function) -> dict[str, Any]:
-    """A function takes the parameters that it lists and no others, unless its schema speaks of others."""
-    schema = {"type": "object"} | (function.parameters or {"properties": {}})
+    schema = {"type": "object"} | (function.parameters or {})
     if schema["type"] != "object":
         raise ValueError(f"the `parameters` of {function.name!r} are not of the type object")
-    listed, required = schema.get("properties"), schema.get("required", [])
-    if isinstance(listed, dict) and isinstance(required, list) and not schema.keys() & _FURTHER_KEYS:
-        return schema | {"additionalProperties": not all(str(name) in listed for name in required)}
-    return schema
+    is_empty = not any(value for key, value in schema.items() if key not in ("type", "title", "description"))
+    return _NO_ARGUMENTS if is_empty and schema.get("additionalProperties") != {} else schema
