@@ -11,15 +11,18 @@ from dataclasses import dataclass
 from itertools import count
 from multiprocessing import Pipe
 from pathlib import Path
+from typing import TypeVar
 
-import msgspec
+from msgspec.msgpack import decode, encode
 
 from kvrelay import host
 from kvrelay.node import matchers
-from kvrelay.node.matchers import MEMORY_GIB, ORDER_SECONDS, Answer, Order
+from kvrelay.node.matchers import MEMORY_GIB, ORDER_SECONDS, Answer, Order, Orders
 from kvrelay.protocol.events import FindMask, MaskFound
 
-_MOST_WORKERS = 4
+T = TypeVar("T")
+
+_MOST_WORKERS = 8
 _REASON_CHARACTERS = 500
 _DEATHS = {
     -signal.SIGPROF: f"it takes over {ORDER_SECONDS} s to compile or to follow",
@@ -41,9 +44,10 @@ class _Place:
 class Guides:
     """The processes start with the first grammar."""
 
-    def __init__(self, folder: Path, vocab_size: int, post: Callable[[MaskFound], None]) -> None:
+    def __init__(self, folder: Path, vocab_size: int, post: Callable[..., None]) -> None:
+        """`post` takes any number of `MaskFound`, from any thread."""
         command = [sys.executable, "-P", "-m", matchers.__name__, str(folder), str(vocab_size)]
-        self._workers = [_Worker(command, post) for _ in range(min(_MOST_WORKERS, host.cores()))]
+        self._workers = [_Worker(command, post) for _ in range(min(_MOST_WORKERS, -(-host.cores() // 2)))]
         self._keys = count()
 
     def find(self, order: FindMask) -> None:
@@ -58,48 +62,74 @@ class Guides:
 
 
 class _Worker:
-    def __init__(self, command: list[str], post: Callable[[MaskFound], None]) -> None:
+    """All the orders of one step go in one message: for each by itself, the threads would cost more than the masks."""
+
+    def __init__(self, command: list[str], post: Callable[..., None]) -> None:
         self.keys: set[int] = set()
         self._command, self._post, self._thread = command, post, ThreadPoolExecutor(1, "guide")
         self._process: subprocess.Popen[bytes] | None = None
+        self._orders: deque[FindMask] = deque()
         self._forgotten: deque[int] = deque()
 
     def prepare(self) -> None:
         self._thread.submit(self._start)
 
     def take(self, order: FindMask) -> None:
-        self._thread.submit(self._find, order)
+        self._orders.append(order)
+        if len(self._orders) == 1:
+            self._thread.submit(self._work)
 
     def forget(self, key: int) -> None:
         self.keys.discard(key)
         self._forgotten.append(key)
 
-    def _find(self, order: FindMask) -> None:
-        if order.guide.dropped:
-            return
-        order.guide.matcher.tokens += order.tokens
-        try:
-            answer = self._ask(order) or self._ask(order) or Answer(None, "the process that follows it has died")
-        except OSError as error:
-            answer = Answer(None, f"no process can be started to follow it: {error}")
-        reason = f"`{order.guide.grammar.field}` cannot be enforced: {answer.error.strip()[:_REASON_CHARACTERS]}"
-        self._post(MaskFound(order.room, order.guide, answer.mask, "" if answer.mask else reason))
+    def _work(self) -> None:
+        while self._orders:
+            orders = [order for order in _take_all(self._orders) if not order.guide.dropped]
+            for order in orders:
+                order.guide.matcher.tokens += order.tokens
+            self._post(*map(_found, orders, self._answers(orders)))
 
-    def _ask(self, order: FindMask) -> Answer | None:
-        """None if the process has ended through no fault of this grammar. The next one is told all again."""
-        process, place = self._process or self._start(), order.guide.matcher
-        text, tokens = (None, order.tokens) if place.process is process else (order.guide.grammar.text, place.tokens)
-        forget, place.process = [self._forgotten.popleft() for _ in range(len(self._forgotten))], process
+    def _answers(self, orders: list[FindMask], may_retry: bool = True) -> list[Answer]:
+        """If the process ends, the next one is told all again, an order at a time, so that a culprit shows."""
         try:
-            self._line.send_bytes(msgspec.msgpack.encode(Order(place.key, text, tokens, forget)))
-            return msgspec.msgpack.decode(self._line.recv_bytes(), type=Answer)
+            process = self._process or self._start()
+        except OSError as error:
+            return [Answer(None, f"no process can be started to follow it: {error}")] * len(orders)
+        try:
+            self._line.send_bytes(
+                encode(Orders([_order(each, process) for each in orders], _take_all(self._forgotten)))
+            )
+            return decode(self._line.recv_bytes(), type=list[Answer])
         except (EOFError, ConnectionError):
             self._line.close()
             self._process, cause = None, _DEATHS.get(process.wait())
-            return Answer(None, cause) if cause else None
+        if len(orders) == 1 and (cause or not may_retry):
+            return [Answer(None, cause or "the process that follows it keeps dying")]
+        return [self._answers([order], may_retry=False)[0] for order in orders]
 
     def _start(self) -> "subprocess.Popen[bytes]":
         self._line, theirs = Pipe()
         with theirs:
             self._process = subprocess.Popen(self._command, stdin=theirs.fileno())
         return self._process
+
+
+def _order(order: FindMask, process: object) -> Order:
+    place = order.guide.matcher
+    is_known, place.process = place.process is process, process
+    return (
+        Order(place.key, None, order.tokens) if is_known else Order(place.key, order.guide.grammar.text, place.tokens)
+    )
+
+
+def _found(order: FindMask, answer: Answer) -> MaskFound:
+    if answer.mask:
+        return MaskFound(order.room, order.guide, answer.mask)
+    reason = f"`{order.guide.grammar.field}` cannot be enforced: {answer.error.strip()[:_REASON_CHARACTERS]}"
+    return MaskFound(order.room, order.guide, None, reason)
+
+
+def _take_all(queue: deque[T]) -> list[T]:
+    """While another thread may add more."""
+    return [queue.popleft() for _ in range(len(queue))]

@@ -33,9 +33,9 @@ class Mailbox:
         self._poller.register(self._listener.socket, zmq.POLLIN)
         return self._listener.port
 
-    def post(self, event: Event) -> None:
+    def post(self, *events: Event) -> None:
         """From any thread."""
-        self._posted.append(event)
+        self._posted.extend(events)
         self.wake()
 
     def wake(self) -> None:

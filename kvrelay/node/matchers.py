@@ -1,4 +1,4 @@
-"""A process that runs llguidance for a node, one order at a time.
+"""A process that runs llguidance for a node.
 
 The library's own limits do not bound everything: a long chain of rules overflows its stack, and some grammars take
 minutes. Here such a grammar ends a process that is cheap to start again, and not the node.
@@ -26,7 +26,11 @@ class Order(Struct, array_like=True):
     key: int
     grammar: str | None  # for a new matcher
     tokens: list[int]
-    forget: list[int]  # other matchers' keys
+
+
+class Orders(Struct, array_like=True):
+    orders: list[Order]
+    forget: list[int]  # keys
 
 
 class Answer(Struct, array_like=True):
@@ -44,9 +48,12 @@ class _Matchers:
         self._compile = lru_cache(_KEPT_GRAMMARS)(lambda text: LLMatcher(tokenizer, text, log_level=0, limits=limits))
         self._by_key: dict[int, LLMatcher] = {}
 
-    def answer(self, order: Order) -> Answer:
-        for key in order.forget:
+    def answers(self, given: Orders) -> list[Answer]:
+        for key in given.forget:
             self._by_key.pop(key, None)
+        return [self._answer(order) for order in given.orders]
+
+    def _answer(self, order: Order) -> Answer:
         if order.grammar is not None:
             _allow_time()
             self._by_key[order.key] = self._compile(order.grammar).deep_copy()
@@ -66,12 +73,12 @@ def _allow_time() -> None:
 def _serve(line: Connection, folder: Path, vocab_size: int) -> None:
     """Until the node hangs up."""
     try:
-        answer = _Matchers(folder, vocab_size).answer
+        answers = _Matchers(folder, vocab_size).answers
     except (OSError, ValueError) as error:
         refusal = Answer(None, f"llguidance cannot use the model's tokenizer.json: {getattr(error, 'strerror', error)}")
-        answer = lambda order: refusal  # noqa: E731
+        answers = lambda given: [refusal] * len(given.orders)  # noqa: E731
     while True:
-        line.send_bytes(msgspec.msgpack.encode(answer(msgspec.msgpack.decode(line.recv_bytes(), type=Order))))
+        line.send_bytes(msgspec.msgpack.encode(answers(msgspec.msgpack.decode(line.recv_bytes(), type=Orders))))
 
 
 if __name__ == "__main__":

@@ -12,16 +12,23 @@ from kvrelay.protocol.extras import Grammar
 from tests.support.models import EOS, VOCAB
 
 A, B, C = 64, 65, 66  # in the generated tokenizer
+CRASHING = "start: r0\n" + "".join(f"r{n}: r{n + 1}\n" for n in range(15_000)) + 'r15000: "a"'
 
 
 class Finder:
     def __init__(self, folder):
         self._found = queue.Queue()
-        self._guides = Guides(folder, VOCAB, self._found.put)
+        self._guides = Guides(folder, VOCAB, lambda *found: [*map(self._found.put, found)])
 
     def __call__(self, guide, *tokens):
         """The tokens that may come next, or the error."""
+        self.ask(guide, *tokens)
+        return self.hear()
+
+    def ask(self, guide, *tokens):
         self._guides.find(FindMask(1, guide, list(tokens)))
+
+    def hear(self):
         found = self._found.get(timeout=100)
         return (
             found.error or np.unpackbits(np.frombuffer(found.mask, np.uint8), bitorder="little").nonzero()[0].tolist()
@@ -44,7 +51,7 @@ def guide(text):
     ("text", "cause"),
     [
         ("start: (", "Expected"),
-        ("start: r0\n" + "".join(f"r{n}: r{n + 1}\n" for n in range(15_000)) + 'r15000: "a"', "nested too deeply"),
+        (CRASHING, "nested too deeply"),
         ("start: /" + "a?" * 100_000 + "/", "over 3 s"),
     ],
     ids=["malformed", "crashing", "slow"],
@@ -55,6 +62,12 @@ def test_a_bad_grammar_fails_alone_and_by_name(find, text, cause):
     error = find(guide(text))
     assert error.startswith("`ebnf` cannot be enforced") and cause in error
     assert (find(other, B), find(other, C)) == ([C], [EOS])
+
+
+def test_a_crash_among_several_orders_is_laid_at_the_right_door(find):
+    for text in ('start: "a"', 'start: "b"', CRASHING, 'start: "c"'):
+        find.ask(guide(text))
+    assert [find.hear() for _ in range(4)] == [[A], [B], "`ebnf` cannot be enforced: it is nested too deeply", [C]]
 
 
 def test_an_answer_goes_on_when_its_process_is_killed(find):

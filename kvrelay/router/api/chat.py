@@ -54,7 +54,9 @@ def routes(service: Service, intake: Intake) -> list[web.RouteDef]:
         form = habits.call_format
         if offer and ask.grammar and not offer.is_required and body.constraint() == "response_format":
             form = replace(form, may_be_bare=False)  # an object at the start is the answer
-        return job_of(generation, body, head, RichMessage(Markup(form, functions, start, body.stream_reasoning), tokenizer))
+        return job_of(
+            generation, body, head, RichMessage(Markup(form, functions, start, body.stream_reasoning), tokenizer)
+        )
 
     chat_route = web.post("/v1/chat/completions", intake.handler(chat, error_body))
     return [chat_route, *markup_routes.routes(service, intake, habits)]

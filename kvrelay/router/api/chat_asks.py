@@ -16,7 +16,9 @@ from kvrelay.router.text.chat import Chat, Template
 def chat_of(body: ChatRequest, offer: Offer | None, template: Template, habits: Habits) -> Chat:
     continues, form = body.continue_final_message, habits.call_format
     if continues and (body.add_generation_prompt or body.messages[-1].role != "assistant"):
-        raise RequestError("`continue_final_message` needs the assistant's message last, and no `add_generation_prompt`")
+        raise RequestError(
+            "`continue_final_message` needs the assistant's message last, and no `add_generation_prompt`"
+        )
     if offer and not (offer.is_required or habits.calls_freely):
         raise RequestError(
             "`tool_choice` auto needs to know how this model writes calls: start with --tool-call-parser, "
@@ -44,7 +46,9 @@ def _effort(effort: str | None, template: Template, habits: Habits) -> Json:
     return known
 
 
-def grammar_of(body: ChatRequest, offer: Offer | None, chat: Chat, template: Template, habits: Habits) -> Grammar | None:
+def grammar_of(
+    body: ChatRequest, offer: Offer | None, chat: Chat, template: Template, habits: Habits
+) -> Grammar | None:
     grammar, markers = body.grammar(template.markers), template.markers
     is_format = body.response_format is not None and body.response_format.type.startswith("json")
     if offer and (offer.needs_grammar or is_format):
