@@ -25,7 +25,7 @@ def check_wanted(wanted: Wanted, tokenizer: Tokenizer) -> None:
 def placed(wanted: Wanted, prompt_tokens: int) -> Wanted:
     """With positions that lie in the prompt."""
     if wanted.prompt_from is not None and not 1 <= wanted.prompt_from <= prompt_tokens:
-        raise RequestError(f"`logprob_start_len` {wanted.prompt_from} is outside the prompt's {prompt_tokens} tokens")
+        raise RequestError(f"`logprob_start_len` is outside the prompt's {prompt_tokens} tokens")
     return msgspec.structs.replace(wanted, states_from=prompt_tokens - 1) if wanted.states_from == -1 else wanted
 
 
