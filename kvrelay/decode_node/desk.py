@@ -16,7 +16,9 @@ class Desk:
         match event.message:
             case Recall() as recall:
                 return [Send(router, recall) for router in dict.fromkeys(routers) if router != event.sender]
-            case Share(call, name, session, seconds):
+            case Share(call, name, session, seconds, is_use):
+                if is_use:
+                    self._shelf.renew(name, now)
                 is_full = session is not None and not self._shelf.put(name, session, seconds, now)
                 return [Send(event.sender, Shared(call, *self._shelf.get(name, now), is_full))]
             case Census(call):

@@ -35,6 +35,10 @@ class Shelf:
         self._drop(name)
         return self._closed.get(name), 0.0
 
+    def renew(self, name: str, now: float) -> None:
+        if (copy := self._open.get(name)) and copy.expires > now:
+            self._open[name] = copy._replace(expires=now + copy.session.idle_seconds)
+
     def put(self, name: str, theirs: Session, seconds: float, now: float) -> bool:
         """False if there is no room. No open session is ever dropped to make some."""
         ours, left = self.get(name, now)

@@ -26,6 +26,7 @@ class Share(_Errand, frozen=True):
     id: Id
     session: Session | None = None
     seconds: SecondsLeft = 0.0  # for which it is kept at least
+    is_use: bool = False  # the session's idle time starts again
 
 
 class Shared(_Errand, frozen=True):

@@ -33,9 +33,9 @@ class Copies:
     def __init__(self, desks: Desks) -> None:
         self._desks = desks
 
-    async def find(self, name: str) -> Found:
+    async def find(self, name: str, is_use: bool = False) -> Found:
         nodes = self._desks.nodes
-        answers = await self._desks.ask(nodes, partial(Share, id=name), Shared)
+        answers = await self._desks.ask(nodes, partial(Share, id=name, is_use=is_use), Shared)
         copies = [answer.session for answer in answers.values() if answer.session]
         session = reduce(Session.merged, copies, copies[0]) if copies else None
         holders = {node: answer.seconds for node, answer in answers.items() if answer.seconds}

@@ -12,12 +12,13 @@ from kvrelay.router.roster import NodeView, Roster
 Answer = TypeVar("Answer", Shared, Held)
 
 ANSWER_SECONDS = 5.0
+MAX_QUESTIONS = 32  # under way at once, as an answer may hold megabytes
 
 
 class Desks:
     def __init__(self, roster: Roster, tokenizer: str, on_recall: Callable[[str | None], None]) -> None:
         self._roster, self._tokenizer, self._on_recall = roster, tokenizer, on_recall
-        self._numbers = count()
+        self._numbers, self._places = count(), asyncio.Semaphore(MAX_QUESTIONS)
         self._calls: dict[tuple[str, int], asyncio.Future[Shared | Held | None]] = {}  # by node and number
 
     @property
@@ -36,8 +37,14 @@ class Desks:
         self, nodes: Iterable[NodeView], question: Callable[[int], Errand], kind: type[Answer]
     ) -> dict[NodeView, Answer]:
         """Those that are lost, or do not answer in time, are left out. `question` is given the call's number."""
+        async with self._places:
+            known = self._roster.nodes
+            answers = await self._ask([node for node in nodes if not node.lost and node.name in known], question)
+        return {node: answer for node, answer in answers.items() if isinstance(answer, kind)}
+
+    async def _ask(self, nodes: list[NodeView], question: Callable[[int], Errand]) -> dict[NodeView, object]:
         number, loop = next(self._numbers), asyncio.get_running_loop()
-        calls = {node: loop.create_future() for node in nodes if not node.lost}
+        calls = {node: loop.create_future() for node in nodes}
         try:
             for node, call in calls.items():
                 self._calls[node.name, number] = call
@@ -47,7 +54,7 @@ class Desks:
         finally:
             for node in calls:
                 self._calls.pop((node.name, number), None)
-        return {node: call.result() for node, call in calls.items() if call.done() and isinstance(call.result(), kind)}
+        return {node: call.result() for node, call in calls.items() if call.done()}
 
     def handle(self, event: Received | Disconnected) -> None:
         if isinstance(event, Disconnected):

@@ -4,6 +4,7 @@ import secrets
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from functools import partial
 from http import HTTPStatus
 
 import numpy as np
@@ -13,7 +14,7 @@ from msgspec.structs import replace
 from kvrelay.protocol.errors import RequestError
 from kvrelay.protocol.sessions import MAX_TOKENS, MAX_TURNS, TOKEN, Id, Session, Turn
 from kvrelay.router.choice import Choice
-from kvrelay.router.copies import Copies, Found
+from kvrelay.router.copies import Copies
 
 
 class SessionParams(Struct, frozen=True, forbid_unknown_fields=True):
@@ -26,12 +27,14 @@ class SessionParams(Struct, frozen=True, forbid_unknown_fields=True):
 
 @dataclass(frozen=True, slots=True)
 class Branch:
-    """Where a request's turns will hang."""
+    """Where a request's turns will hang. It lasts as long as the request, so it holds no other turn's tokens."""
 
     params: SessionParams
-    session: Session
-    found: Found
     context: list[int]
+    opened: int
+    names: frozenset[str]
+    tokens: int  # in the session, less those of the replaced turns
+    replaced: frozenset[str]
 
 
 class Sessions:
@@ -57,44 +60,45 @@ class Sessions:
             raise _in_doubt(f"whether {name!r} is closed everywhere")
 
     async def branch(self, params: SessionParams) -> Branch:
-        found = await self._copies.find(params.id)
+        found = await self._copies.find(params.id, is_use=True)
         if (session := found.session) is None and not found.is_sure:
             raise _in_doubt(f"whether {params.id!r} is open")
         if session is None or session.is_closed:
             raise RequestError(
                 f"`session_params.id` {params.id!r} is not open, has expired, or was lost with its nodes"
             )
-        if params.rid is None:
-            return Branch(params, session, found, [])
-        if params.rid not in session.turns:
+        if params.rid is not None and params.rid not in session.turns:
             if not found.is_sure and params.rid not in session.removed:
                 raise _in_doubt(f"whether the session has a turn {params.rid[:200]!r}")
             raise RequestError(f"`session_params.rid` {params.rid[:200]!r} is not a finished turn of the session")
-        history = session.history(params.rid, with_output=not params.drop_previous_output)
-        return Branch(params, session, found, history[: params.offset or None])
+        history = [] if params.rid is None else session.history(params.rid, not params.drop_previous_output)
+        replaced = frozenset(rid for rid, turn in session.turns.items() if params.replace and turn.parent == params.rid)
+        tokens = session.merged(replace(session, removed=replaced)).tokens
+        return Branch(params, history[: params.offset or None], session.opened, session.names, tokens, replaced)
 
     def keeper(self, branch: Branch, choices: list[Choice], rids: list[str]) -> Callable[[], Awaitable[None]]:
         """What stores the choices as turns once they have ended. Those that might not fit are refused now."""
-        params, session, kept = branch.params, branch.session, len(branch.context)
-        if params.replace:
-            children = (rid for rid, turn in session.turns.items() if turn.parent == params.rid)
-            session = session.merged(replace(session, removed=session.removed.union(children)))
-        if len(session.names) + len(rids) > MAX_TURNS:
+        turns, kept = len(branch.names) + len(rids), len(branch.context)
+        if turns > MAX_TURNS:
             raise RequestError(f"the session of `session_params` would have over {MAX_TURNS} turns")
-        if len(session.names.union(rids)) < len(session.names) + len(rids):
+        if len(branch.names.union(rids)) < turns:
             raise RequestError("`rid` must be new to the session: each name stands for one turn")
-        if session.tokens + sum(len(c.prompt) - kept + c.sampling.max_new_tokens for c in choices) > MAX_TOKENS:
+        if branch.tokens + sum(len(c.prompt) - kept + c.sampling.max_new_tokens for c in choices) > MAX_TOKENS:
             raise RequestError(f"the session of `session_params` could grow to over {MAX_TOKENS} tokens")
+        return partial(self._keep, branch, dict(zip(rids, choices, strict=True)))
 
-        async def keep() -> None:
+    async def _keep(self, branch: Branch, choices: dict[str, Choice]) -> None:
+        """If the session has gone meanwhile, the answer is still right, and it is the next turn that is refused."""
+        params, kept = branch.params, len(branch.context)
+        found = await self._copies.find(params.id)
+        if (session := found.session) is None and not found.is_sure:
+            raise _in_doubt(f"whether {params.id!r} is open")
+        if session and session.opened == branch.opened and not session.is_closed:
             turns = {
-                rid: Turn(params.rid, kept, _packed(choice.prompt[kept:]), _packed(choice.tokens))
-                for rid, choice in zip(rids, choices, strict=True)
+                rid: Turn(params.rid, kept, _packed(c.prompt[kept:]), _packed(c.tokens)) for rid, c in choices.items()
             }
-            grown = replace(session, turns=session.turns | turns)
-            await self._copies.store(params.id, grown, session.idle_seconds, branch.found.holders)
-
-        return keep
+            grown = session.merged(replace(session, turns=turns, removed=branch.replaced))
+            await self._copies.store(params.id, grown, session.idle_seconds, found.holders)
 
 
 def _packed(tokens: list[int]) -> bytes:

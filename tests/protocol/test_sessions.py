@@ -46,7 +46,8 @@ def test_a_late_copy_brings_back_neither_a_closed_session_nor_an_earlier_one():
 
 def test_a_session_expires_unless_it_is_used():
     shelf, session = Shelf(), Session(1, 60)
-    for name, now in [("idle", 0), ("used", 0), ("used", 50)]:
-        shelf.put(name, session, 60, now)
+    for name, used in [("idle", 60), ("used", 50)]:
+        shelf.put(name, session, 60, now=0)
+        shelf.renew(name, used)
     shelf.sweep(61)
     assert (shelf.ids, shelf.get("used", 61), shelf.get("used", 110)) == (["used"], (session, 49), (None, 0))

@@ -7,6 +7,7 @@ from tokenizers import Tokenizer as Backend
 from tokenizers.processors import TemplateProcessing
 
 from kvrelay.decode_node import shelf
+from kvrelay.protocol.messages import Update, Updates
 from kvrelay.router import sessions
 from kvrelay.router.text.tokenizer import Tokenizer
 from tests.router.api.door import WORD, Door
@@ -71,6 +72,17 @@ def test_a_session_that_is_opened_again_is_empty(door):
     assert turn(door, "b", [3]) == 400
     door.post("/open_session", {"session_id": "s"})
     assert (turn(door, "b", [3], rid="a"), turn(door, "a", [3])) == (400, [3])
+
+
+def test_a_turn_that_outlasts_its_session_is_answered_but_joins_no_later_one(door):
+    door.node.mode = "hold"
+    with door.sent("/generate", {"input_ids": [3], "rid": "b", "session_params": {"id": "s"}}) as connection:
+        room = door.node.rooms(2)[1]
+        for path in ("/close_session", "/open_session"):
+            door.post(path, {"session_id": "s"})
+        door.node.tell(Updates([Update(room, [WORD], 0, "length")]))
+        assert connection.getresponse().status == 200
+    assert turn(door, "c", [4], rid="b") == 400
 
 
 @pytest.mark.parametrize(("module", "status"), [(sessions, 400), (shelf, 429)])
