@@ -19,15 +19,16 @@ _ROLES: dict[str, tuple[RoleName, ...]] = {
     "fail_slot": ("prefill",),
     "corrupt": ("decode",),
     "fail_check": ("decode",),
+    "move_after": ("decode",),
     "lose_message": ("prefill", "decode"),
     "step_delay": ("prefill", "decode"),
 }
-_ON_THE_FIRST_RANK = ("fail_job", "lose_message")
-_MAX_DELAY_SECONDS = 3600
+_ON_THE_FIRST_RANK = ("fail_job", "move_after", "lose_message")
+_MOST = {"write_delay": 3600, "step_delay": 3600, "move_after": 10**6}  # the others are probabilities
 
 
 class Fault(NamedTuple):
-    value: float  # a probability, or seconds
+    value: float  # a probability, seconds, or tokens
     rank: int | None  # None is a random rank for a probability, and all of them for a delay
 
 
@@ -39,7 +40,7 @@ def parse(typed: str | None) -> dict[str, Fault]:
         if not match or match[1] not in _ROLES or match[1] in faults:
             raise StartupError(f"--faults takes NAME=NUMBER[@RANK], not {entry!r}; each once of {', '.join(_ROLES)}")
         name, value, rank = match[1], float(match[2]), None if match[3] is None else int(match[3])
-        if value > (most := _MAX_DELAY_SECONDS if name.endswith("_delay") else 1):
+        if value > (most := _MOST.get(name, 1)):
             raise StartupError(f"--faults: {name} must be from 0 to {most}, not {match[2]}")
         if name in _ON_THE_FIRST_RANK and rank:
             raise StartupError(f"--faults: {name} can only happen on rank 0")
@@ -83,6 +84,9 @@ class Faults:
     def seconds(self, name: Delay) -> float:
         fault = self._faults.get(name)
         return fault.value if fault and fault.rank in (None, self._rank) else 0.0
+
+    def tokens_before_a_move(self) -> float:
+        return self._faults["move_after"].value if "move_after" in self._faults else math.inf
 
     def _draw_fate(self, _room: int) -> str | None:
         """A hand-off must survive both sides, so each spares the square root of what is to be spared."""

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from unittest.mock import patch
 
 from kvrelay.decode_node.handoffs import Handoffs
+from kvrelay.decode_node.job import Job
 from kvrelay.decode_node.quarantine import Quarantine
 from kvrelay.decode_node.role import DecodeRole
 from kvrelay.kvcache.pool import PagePool
@@ -53,8 +54,8 @@ BUGS = {
     "writer-not-probed": Bug(6, Handoffs._probe, "if is_silent:", "if False:"),
     "early-restart": Bug(10, Quarantine.review, "now - patience", "now"),
     "all-to-one-writer": Bug(11, Handoffs.may_entrust, "not holdings or", "True or"),
-    "uncopied-page": Bug(1, Scheduler._fork, "self._copies.append(", "("),
-    "unguided-move": Bug(1, DecodeRole._ask_for_mask, "extras.output_start", "sequence.prompt_length"),
+    "uncopied-page": Bug(1, Scheduler._fork, "self.todo.copy_page(", "("),
+    "unguided-move": Bug(1, Job.mask_order, "extras.output_start", "sequence.prompt_length"),
     "stale-history": Bug(1, Scheduler._retract, "Details(), 0", "Details(), sequence.shaped"),
     "any-model": Bug(1, Pairing._candidates, "course.fingerprint in (None, node.record.fingerprint)", "True"),
 }

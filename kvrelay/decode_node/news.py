@@ -2,10 +2,10 @@
 
 from collections import Counter, defaultdict
 
-from kvrelay.decode_node.queue import Job
+from kvrelay.decode_node.job import Job
+from kvrelay.decode_node.quarantine import Refusal
 from kvrelay.protocol.events import Send
 from kvrelay.protocol.messages import Timing, Update, Updates
-from kvrelay.scheduler.sequence import Sequence
 
 _DETAIL_BYTES = 2**22  # in a message, beyond which the next update starts another
 
@@ -15,7 +15,7 @@ class News:
 
     def __init__(self) -> None:
         self.tokens = 0
-        self.failed: list[Sequence] = []
+        self.refusals: list[Refusal] = []
         self._messages: defaultdict[str, list[list[Update]]] = defaultdict(lambda: [[]])
         self._bytes = Counter[str]()
 
@@ -23,7 +23,7 @@ class News:
         """Whether there was anything to tell."""
         sequence, timing, details = job.sequence, None, None
         if sequence.error:
-            self.failed.append(sequence)
+            self.refusals.append((sequence, sequence.error, 400))
             return False
         if not ((tokens := sequence.tokens[job.reported :]) or sequence.finish):
             return False

@@ -11,3 +11,4 @@ class Policy:
     silence_seconds: float  # for a prefill node to answer
     quarantine_seconds: float  # after which pages count as stuck
     quarantine_limit: float  # the share of the pages, or of the slots, that may be stuck
+    move_after: float = float("inf")  # for tests: tokens after which a sequence is handed back

@@ -3,8 +3,9 @@
 import numpy as np
 
 from kvrelay.decode_node.handoffs import CANCEL_INTERVAL, Handoffs
+from kvrelay.decode_node.job import Job
 from kvrelay.decode_node.policy import Policy
-from kvrelay.decode_node.queue import Job, Queue
+from kvrelay.decode_node.queue import Queue
 from kvrelay.kvcache.allocator import NO_PAGES
 from kvrelay.kvcache.pool import Holding
 from kvrelay.scheduler.scheduler import Scheduler

@@ -1,27 +1,14 @@
 """The sequences that hold nothing yet, and where each one's prompt is computed when its turn comes."""
 
 from bisect import insort
-from dataclasses import dataclass
 
 from kvrelay.decode_node.handoffs import Handoffs
+from kvrelay.decode_node.job import Job
 from kvrelay.protocol.directory import NodeRecord
-from kvrelay.protocol.events import Guide
-from kvrelay.scheduler.draws import lacks_mask
+from kvrelay.scheduler.chores import lacks_mask
 from kvrelay.scheduler.readings import matchable
 from kvrelay.scheduler.scheduler import Scheduler
 from kvrelay.scheduler.sequence import Sequence, precedence
-
-
-@dataclass(eq=False, slots=True)
-class Job:
-    sequence: Sequence
-    prefill: str | None
-    arrived: float
-    deadline: float  # for the prefill node to show up in the directory
-    reported: int  # how many of the sequence's tokens the router has
-    judged_at: int = -1  # the pool's version when it was last found worth a hand-off
-    guide: Guide | None = None
-    guided: int = 0  # how many of the sequence's tokens its guide has
 
 
 class Queue:

@@ -4,17 +4,16 @@ from itertools import count
 
 from kvrelay.decode_node.desk import Desk
 from kvrelay.decode_node.handoffs import Handoff, Handoffs
+from kvrelay.decode_node.job import Job
 from kvrelay.decode_node.news import News
 from kvrelay.decode_node.policy import Policy
 from kvrelay.decode_node.quarantine import Quarantine
-from kvrelay.decode_node.queue import Job, Queue
+from kvrelay.decode_node.queue import Queue
 from kvrelay.protocol.events import (
     Action,
     Check,
     Disconnected,
     Event,
-    FindMask,
-    Guide,
     MaskFound,
     Outcome,
     PeerJoined,
@@ -146,38 +145,26 @@ class DecodeRole:
         for sequence in advanced:
             job, timing = self._jobs[sequence.room], handed_off.get(sequence)
             self._tell(job, news, timing, now)
-            if sequence.forks:
-                for fork in self._take_forks(job):
-                    self._tell(fork, news, timing, now)
+            while sequence.forks:
+                fork = sequence.forks.pop(0)
+                if self._is_in_use(fork.room):  # only a broken router would use it twice
+                    self._scheduler.end(fork)
+                else:
+                    self._jobs[fork.room] = job.forked(fork)
+                    self._tell(self._jobs[fork.room], news, timing, now)
         self._scheduler.counters.tokens_generated += news.tokens
         self.outbox += news.sends()
-        for sequence in news.failed:  # after its lead's token, with which the router learns of a fork
-            self._hand_back(sequence, str(sequence.error), 400)
+        for refusal in news.refusals:  # after the tokens, with which a router learns of forks
+            self._hand_back(*refusal)
 
     def _tell(self, job: Job, news: News, handed_off: Timing | None, now: float) -> None:
         if news.add(job, handed_off, now):
             if job.sequence.finish:
                 del self._jobs[job.sequence.room]
-            elif job.sequence.extras:
-                self._ask_for_mask(job, now)
-
-    def _take_forks(self, lead: Job) -> list[Job]:
-        forks, lead.sequence.forks, jobs = lead.sequence.forks, [], []
-        for fork in forks:
-            if fork.room in self._jobs or fork.room in self._handoffs:  # only a broken router would use it twice
-                self._scheduler.end(fork)
-            else:
-                self._jobs[fork.room] = Job(fork, lead.prefill, lead.arrived, lead.deadline, fork.prompt_length)
-                jobs.append(self._jobs[fork.room])
-        return jobs
-
-    def _ask_for_mask(self, job: Job, now: float) -> None:
-        """A new guide first goes through the output so far, so a grammar holds across a move."""
-        sequence, extras = job.sequence, job.sequence.extras
-        if extras and extras.grammar:
-            job.guide, seen = job.guide or Guide(extras.grammar), max(job.guided, extras.output_start)
-            job.guided, sequence.mask_asked_at = len(sequence.tokens), now
-            self.outbox.append(FindMask(sequence.room, job.guide, sequence.tokens[seen:]))
+            elif job.reported - job.sequence.prompt_length >= self._policy.move_after:
+                news.refusals.append((job.sequence, "injected fault: move_after", 503))
+            elif job.sequence.extras and (order := job.mask_order(now)):
+                self.outbox.append(order)
 
     def _time(self, handoff: Handoff, now: float) -> Timing:
         sequence, closed = handoff.sequence, handoff.closed
@@ -191,7 +178,7 @@ class DecodeRole:
         room, new_tokens = submit.room, submit.sampling.max_new_tokens
         if self.draining:
             self._refuse(router, room, "the decode node is draining", 503)
-        elif room in self._jobs or room in self._handoffs:
+        elif self._is_in_use(room):
             self._refuse(router, room, f"room {room} is in use", 502)
         elif objection := self._scheduler.limits.objection(submit.prompt, new_tokens, submit.extras):
             self._refuse(router, room, objection, 400)
@@ -203,10 +190,13 @@ class DecodeRole:
             times = now, now + BOOTSTRAP_TIMEOUT
             self._jobs[room] = job = Job(sequence, submit.prefill if new_tokens else None, *times, len(submit.prompt))
             self._queue.add(job)
-            self._ask_for_mask(job, now)
+            self.outbox += filter(None, [job.mask_order(now)])
             if len(self._jobs) > self._policy.capacity and not submit.admitted:
                 untouched = (s for s in self._queue.waiting if not s.admitted and len(s.tokens) == s.prompt_length)
                 self._hand_back(max(untouched, key=precedence), "the decode node's queue is full", 429)
+
+    def _is_in_use(self, room: int) -> bool:
+        return room in self._jobs or room in self._handoffs
 
     def _hand_back(self, sequence: Sequence, reason: str, status: int, by_prefill: bool = False) -> None:
         self._drop(sequence.room)

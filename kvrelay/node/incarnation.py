@@ -120,5 +120,6 @@ def _role(body: Body, record: NodeRecord, scheduler: Scheduler) -> Role:
     if record.role == "prefill":
         return PrefillRole(scheduler, settings.kv_checksum, body.faults, body.timing.silence_seconds)
     limits = body.timing.silence_seconds, settings.quarantine_seconds, settings.quarantine_limit
-    policy = Policy(record.capacity, settings.local_prefill_below, settings.kv_checksum, *limits)
+    move_after = body.faults.tokens_before_a_move()
+    policy = Policy(record.capacity, settings.local_prefill_below, settings.kv_checksum, *limits, move_after)
     return DecodeRole(scheduler, body.rank.slots, record.page_bytes, policy)

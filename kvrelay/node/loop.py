@@ -124,7 +124,7 @@ class StepLoop:
         if len(in_flight) >= STEPS_IN_FLIGHT:
             return _IDLE_SECONDS
         # While a step runs, the next one loses nothing by waiting for masks, for up to half of a step's time.
-        if in_flight and (wait := scheduler.last_mask_asked_at() + self._step_seconds / 2 - now) > 0:
+        if in_flight and (wait := scheduler.todo.last_mask_asked_at() + self._step_seconds / 2 - now) > 0:
             return min(wait, _IDLE_SECONDS)
         if chores := scheduler.chores():
             in_flight.append((self._ranks.do(chores), None))

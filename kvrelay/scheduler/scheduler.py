@@ -6,15 +6,11 @@ from collections import deque
 from kvrelay.kvcache.pool import PagePool
 from kvrelay.protocol.extras import Details
 from kvrelay.protocol.messages import Counters, Transfers
-from kvrelay.scheduler.draws import draw_for, is_drawn, lacks_mask
+from kvrelay.scheduler.chores import Part, Todo, is_drawn
 from kvrelay.scheduler.limits import Limits
 from kvrelay.scheduler.readings import matchable, reading
 from kvrelay.scheduler.sequence import Sequence, precedence
 from kvrelay.scheduler.step import Chores, Span, StepPlan, StepResult
-
-# A sequence's part in a launch: how far its KV then reaches, how many tokens of the result are its, and whether they
-# are to be accepted.
-_Part = tuple[Sequence, int, int, bool]
 
 
 class Scheduler:
@@ -25,14 +21,12 @@ class Scheduler:
         self.waiting: deque[Sequence] = deque()  # to be computed here; they hold nothing yet
         self.running: list[Sequence] = []  # by precedence
         self.retracted: list[Sequence] = []  # for the role to take back and start again
-        self._undrawn: dict[Sequence, None] = {}  # of the running, those whose logits are kept
-        self._copies: list[tuple[int, int]] = []  # for the next chores
-        self._copying: list[Sequence] = []  # whose pages those are
-        self._in_flight: deque[list[_Part]] = deque()
+        self.todo = Todo(pool.slots)
+        self._in_flight: deque[list[Part]] = deque()
 
     @property
     def in_flight(self) -> list[Sequence]:
-        return [part[0] for launch in self._in_flight for part in launch] + self._copying
+        return [part[0] for launch in self._in_flight for part in launch] + self.todo.copying
 
     def enqueue(self, sequence: Sequence) -> None:
         insort(self.waiting, sequence, key=precedence)
@@ -66,7 +60,7 @@ class Scheduler:
     def end(self, sequence: Sequence) -> None:
         """Stops a sequence wherever it is. Its pages come back once nothing pins them."""
         sequence.ended = True
-        self._undrawn.pop(sequence, None)
+        self.todo.undrawn.pop(sequence, None)
         for queue in (self.running, self.waiting, self.retracted):
             if sequence in queue:
                 queue.remove(sequence)
@@ -79,32 +73,19 @@ class Scheduler:
         if sequence.ended and not sequence.pins:
             self._release(sequence)
 
-    def last_mask_asked_at(self) -> float:
-        """Of the masks that a draw is waiting for."""
-        return max((s.mask_asked_at for s in self._undrawn if lacks_mask(s)), default=-float("inf"))
-
     def chores(self) -> Chores | None:
-        """What is to be done before the next step. A sequence whose mask is not there yet sits that step out."""
-        ready = [s for s in self._undrawn if s.planned == len(s.tokens) and not lacks_mask(s)]
-        if not (ready or self._copies):
+        """What is to be done before the next step."""
+        if not (taken := self.todo.take()):
             return None
-        chores = Chores([draw_for(sequence) for sequence in ready], self._copies)
-        parts: list[_Part] = [(sequence, 0, 0, False) for sequence in self._copying]
-        for sequence, draw in zip(ready, chores.draws, strict=True):
-            del self._undrawn[sequence]
-            sequence.pending = self.pool.slots + draw.slot
-            sequence.pins += 1
-            parts.append((sequence, draw.position, len(draw.samplings), True))
-        self._in_flight.append(parts)
-        self._copies, self._copying = [], []
-        return chores
+        self._in_flight.append(taken[1])
+        return taken[0]
 
     def plan(self, now: float = 0.0) -> StepPlan:
         """The next step, which may be empty. The step before it may still be in flight. `chores` come first."""
         if not self._make_room():
             return []
         # Single tokens go first, so that no prompt can crowd a stream out of the step.
-        running = [s for s in self.running if s not in self._undrawn] if self._undrawn else self.running
+        running = [s for s in self.running if s not in self.todo.undrawn] if self.todo.undrawn else self.running
         decoding = [s for s in running if len(s.tokens) - 1 <= s.planned < s.max_kv_length]
         prefilling = deque(s for s in running if s.planned < len(s.tokens) - 1)
         work = [(sequence, 1) for sequence in decoding[: self.limits.step_tokens]]
@@ -114,7 +95,7 @@ class Scheduler:
             budget -= work[-1][1]
         plan = [self._span(sequence, count, index) for index, (sequence, count) in enumerate(work)]
         if plan:
-            self._in_flight.append([(s, s.planned, 1, s not in self._undrawn) for s, _ in work])
+            self._in_flight.append([(s, s.planned, 1, s not in self.todo.undrawn) for s, _ in work])
         return plan
 
     def digest(self, result: StepResult) -> list[Sequence]:
@@ -147,7 +128,7 @@ class Scheduler:
 
     def _retract(self, sequence: Sequence) -> None:
         self._release(sequence)
-        self._undrawn.pop(sequence, None)
+        self.todo.undrawn.pop(sequence, None)
         sequence.details, sequence.shaped = Details(), 0
         self.retracted.append(sequence)
         self.counters.retractions += 1
@@ -171,7 +152,7 @@ class Scheduler:
             span.reading = reading(sequence, start, end)
             span.embeds = sequence.extras.embeds[start * row_bytes : end * row_bytes]
         if (sequence.extras or sequence.siblings) and is_drawn(sequence, end):
-            span.keep, self._undrawn[sequence] = sequence.holding.slot, None
+            span.keep, self.todo.undrawn[sequence] = sequence.holding.slot, None
         return span
 
     def _land(self, sequence: Sequence, end: int) -> None:
@@ -208,10 +189,7 @@ class Scheduler:
             assert fork.holding is not None
             insort(self.running, fork, key=precedence)
             if fork.landed < lead.landed:
-                page = fork.holding.prefix.depth
-                self._copies.append((int(lead.holding.pages[page]), int(fork.holding.pages[page])))
-                self._copying += lead, fork
-                lead.pins, fork.pins = lead.pins + 1, fork.pins + 1
+                self.todo.copy_page(fork.holding.prefix.depth, lead, fork)
                 fork.landed = fork.planned = lead.landed
 
     def _release(self, sequence: Sequence) -> None:

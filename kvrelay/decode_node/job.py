@@ -1,0 +1,30 @@
+"""What a decode node knows of a sequence that the scheduler does not."""
+
+from dataclasses import dataclass
+
+from kvrelay.protocol.events import FindMask, Guide
+from kvrelay.scheduler.sequence import Sequence
+
+
+@dataclass(eq=False, slots=True)
+class Job:
+    sequence: Sequence
+    prefill: str | None
+    arrived: float
+    deadline: float  # for the prefill node to show up in the directory
+    reported: int  # how many of the sequence's tokens the router has
+    judged_at: int = -1  # the pool's version when it was last found worth a hand-off
+    guide: Guide | None = None
+    guided: int = 0  # how many of the sequence's tokens its guide has
+
+    def forked(self, fork: Sequence) -> "Job":
+        return Job(fork, self.prefill, self.arrived, self.deadline, fork.prompt_length)
+
+    def mask_order(self, now: float) -> FindMask | None:
+        """A new guide first goes through the output so far, so a grammar holds across a move."""
+        sequence, extras = self.sequence, self.sequence.extras
+        if not (extras and extras.grammar):
+            return None
+        self.guide, seen = self.guide or Guide(extras.grammar), max(self.guided, extras.output_start)
+        self.guided, sequence.mask_asked_at = len(sequence.tokens), now
+        return FindMask(sequence.room, self.guide, sequence.tokens[seen:])
