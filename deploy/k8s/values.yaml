@@ -108,7 +108,22 @@ ingress:
   className: ""
   host: ""
   tlsSecret: ""
-  paths: [/v1, /generate] # not /, as /metrics takes no key
+  paths: # not /, as /metrics takes no key
+    - /v1
+    - /generate
+    - /generate_from_file
+    - /encode
+    - /classify
+    - /open_session
+    - /close_session
+    - /abort_request
+    - /tokenize
+    - /detokenize
+    - /parse_function_call
+    - /separate_reasoning
+    - /model_info
+    - /get_model_info
+    - /openapi.json
   annotations: {}
 
 logFormat: text # or json
