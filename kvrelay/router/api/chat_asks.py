@@ -1,5 +1,7 @@
 """Turns a chat request into a conversation for the template, and a grammar for the reply."""
 
+from dataclasses import replace
+
 import msgspec
 
 from kvrelay.protocol.errors import RequestError
@@ -25,8 +27,8 @@ def chat_of(body: ChatRequest, offer: Offer | None, template: Template, habits: 
             "or ask for `required` or a named function"
         )
     messages, tools = [message.for_template(form) for message in body.messages], None
-    with lark.blaming("messages"):
-        if not template.knows("tool_calls") and any(each.tool_calls or each.role == "tool" for each in body.messages):
+    if not template.knows("tool_calls") and any(each.tool_calls or each.role == "tool" for each in body.messages):
+        with lark.blaming("messages"):
             messages = telling.with_calls_told(messages, form)
     if offer:
         tools = [{"type": "function", "function": msgspec.to_builtins(tool.function)} for tool in body.tools]
@@ -54,6 +56,8 @@ def grammar_of(
     if offer and (offer.needs_grammar or is_format):
         if grammar and not is_format:
             raise RequestError(f"`{grammar.field}` cannot go with `tools` that are required, strict or not parallel")
+        if offer.is_required and not template.knows("tools"):  # such a model does not know when to stop calling
+            offer = replace(offer, is_single=True)
         with lark.blaming("tools"):
             text = calls_grammar(offer, habits.call_format, grammar.text if grammar else None, markers)
         grammar = Grammar(text, "tools` or `response_format" if grammar else "tools")
