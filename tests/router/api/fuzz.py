@@ -114,8 +114,9 @@ def request(seed):
 def judge(path, reply):
     data = reply.read()
     if reply.headers["Content-Type"] == "text/event-stream":
-        assert (seen := events(data)) and not any("error" in event for event in seen[:-1])
-        if error := seen[-1].get("error"):  # a node has refused one prompt of a batch, after another's first token
+        *earlier, last = events(data)
+        assert not any("error" in event for event in earlier)
+        if error := last.get("error"):  # a node has refused one prompt of a batch, after another's first token
             assert error["code"] == 400 or error["type"] == "invalid_request_error"
         return
     assert reply.status in (200, 400, 404)
