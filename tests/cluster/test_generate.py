@@ -1,6 +1,5 @@
 """What `/generate` reports beside the text is, position by position, what `transformers` computes."""
 
-
 import torch
 
 from tests.support.cluster import generate_body
