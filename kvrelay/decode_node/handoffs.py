@@ -28,7 +28,7 @@ class Handoff:
     pages: Pages  # that are written
     status: Status = Status.TRANSFERRING
     error: str = ""
-    declined: bool = False
+    refusal: int = 502  # the status that the router gets, if it has failed
     closed: RoomClosed | None = None  # once the writer has stopped
     checking: bool = False  # the ranks are reading the slot and the pages
     next_cancel: float = 0.0
@@ -85,9 +85,9 @@ class Handoffs:
         self._outbox.append(Send(writer, job))
         return True
 
-    def fail(self, writer: str, room: int, reason: str, declined: bool = False) -> None:
+    def fail(self, writer: str, room: int, reason: str, refusal: int = 502) -> None:
         if (handoff := self._open_room(writer, room)) and handoff.status == Status.TRANSFERRING:
-            handoff.status, handoff.error, handoff.declined = Status.FAILED, reason, declined
+            handoff.status, handoff.error, handoff.refusal = Status.FAILED, reason, refusal
 
     def read(self, writer: str, read: Read) -> None:
         if handoff := self._open_room(writer, read.room):
@@ -166,7 +166,7 @@ class Handoffs:
 
     def _settle(self, handoff: Handoff) -> None:
         if handoff.status == Status.FAILED:
-            self._scheduler.counters.failed_handoffs += not handoff.declined
+            self._scheduler.counters.failed_handoffs += handoff.refusal == 502
             self._scheduler.end(handoff.sequence)
             return
         metadata, firsts = self._slots.read(handoff.slot, head=0), self._slots.firsts(handoff.slot)

@@ -81,8 +81,8 @@ class DecodeRole:
                 self._submit(router, submit, now)
             case Received(router, Abort(room)) if room in self._jobs and self._jobs[room].sequence.client == router:
                 self._drop(room)
-            case Received(writer, RoomFailed(room, reason, declined)):
-                self._handoffs.fail(writer, room, reason, declined)
+            case Received(writer, RoomFailed(room, reason, declined, hopeless)):
+                self._handoffs.fail(writer, room, reason, 503 if declined else 400 if hopeless else 502)
             case Received(writer, Read() as read):
                 self._handoffs.read(writer, read)
             case Received(writer, RoomClosed() as closed):
@@ -118,10 +118,9 @@ class DecodeRole:
         }
         self._publish(list(timings), now, timings)
         for handoff in settled:
-            if handoff.declined:
-                self._hand_back(handoff.sequence, handoff.error, 503, by_prefill=True)
-            elif handoff.status == Status.FAILED:
-                self._hand_back(handoff.sequence, f"the hand-off failed: {handoff.error}", 502)
+            if handoff.status == Status.FAILED:
+                reason = f"the hand-off failed: {handoff.error}" if handoff.refusal == 502 else handoff.error
+                self._hand_back(handoff.sequence, reason, handoff.refusal, by_prefill=handoff.refusal == 503)
         while self._scheduler.retracted:
             self._queue.add(self._jobs[self._scheduler.retracted.pop().room])
         for refusal in self._quarantine.review(self._jobs, now):

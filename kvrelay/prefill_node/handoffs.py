@@ -92,13 +92,13 @@ class Handoffs:
         else:
             self._close(peer, RoomClosed(room, complete=False))
 
-    def fail(self, handoff: Handoff, reason: str, declined: bool = False) -> None:
+    def fail(self, handoff: Handoff, reason: str, declined: bool = False, hopeless: bool = False) -> None:
         if handoff.status != Status.FAILED:
             handoff.status = Status.FAILED
             self._scheduler.end(handoff.sequence)
             # A stalled write must not keep pages from other peers. Whatever it reads later lands in quarantine.
             self._scheduler.unpin(handoff.sequence)
-            self._outbox.append(Send(handoff.sequence.client, RoomFailed(handoff.job.room, reason, declined)))
+            self._outbox.append(Send(handoff.sequence.client, RoomFailed(handoff.job.room, reason, declined, hopeless)))
 
     def lose(self, peer: str, reason: str, exited: bool = False) -> None:
         for handoff in self.rooms.values():

@@ -105,7 +105,7 @@ class PrefillRole:
             handoff, details = self._rooms[sequence.client, sequence.room], sequence.details
             handoff.computed_at = now
             if error := next((each.error for each in (sequence, *sequence.forks) if each.error), None):
-                self._handoffs.fail(handoff, error)
+                self._handoffs.fail(handoff, error, hopeless=True)
             elif details.prompt or details.states:
                 self.outbox.append(
                     Send(sequence.client, Read(sequence.room, Details(b"", details.prompt, details.states)))

@@ -149,6 +149,7 @@ class RoomFailed(_Message, frozen=True):
     room: Room
     reason: str
     declined: bool = False  # nothing has gone wrong: the node is leaving
+    hopeless: bool = False  # it is the request's own fault
 
 
 class RoomClosed(_Message, frozen=True):

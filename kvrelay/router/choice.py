@@ -50,7 +50,7 @@ class Choice:
         self.finish: FinishReason | Literal["abort"] | None = None
         self.matched: int | str | None = None  # the stop token or string
         self.stream_interval = ask.options.stream_interval
-        context = [] if isinstance(ask.prompt, Chat) else prompt  # a chat reply is a text of its own
+        context = [] if isinstance(ask.prompt, Chat) and not ask.prompt.continues else prompt  # a text of its own
         self._detokenizer = tokenizer.detokenizer(context, ask.options.skip_special_tokens, ask.shown_ids)
         self._keeps_stop = ask.options.no_stop_trim or ask.options.include_stop_str_in_output
         self._stops = StopStrings(self.stops, patterns, self._keeps_stop)

@@ -41,6 +41,7 @@ BAD_OPTIONS = [
     ({"stop_regex": "("}, "stop_regex"),
     ({"stream_interval": 0}, "stream_interval"),
     ({"custom_logit_processor": "absent"}, "custom_logit_processor"),
+    ({"custom_logit_processor": "disallowed_tokens", "custom_params": {"token_ids": [-1]}}, "token_ids"),
 ]
 BAD_PROMPTS = [
     ([], "empty"),
@@ -171,7 +172,5 @@ def test_no_fuzzed_request_disturbs_a_real_node(reference, tmp_path):
     with cluster(tmp_path, max_model_len=96) as client:
         fuzz(client.port, range(4000))
         client.assert_clean()
-        failures = [line for line in client.up.output().splitlines() if "the hand-off failed" in line]
-        assert [line for line in failures if "`custom_logit_processor`" not in line] == []
-        assert client.total("fallbacks") == 0
+        assert client.total("fallbacks") == client.call("/cluster")[1]["retries"] == 0
         assert "Traceback" not in client.up.output()

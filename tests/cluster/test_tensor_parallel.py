@@ -7,7 +7,8 @@ import psutil
 import pytest
 
 from tests.support import models
-from tests.support.cluster import cluster, eventually
+from tests.support.answers import assert_same
+from tests.support.cluster import cluster, eventually, generate_body
 from tests.support.models import fresh_prompt, greedy
 
 HEAD_PAGE_BYTES = 16 * 12 * 2 * 16 * 4  # tokens, layers, key and value, head size, float32
@@ -39,6 +40,23 @@ def test_answers_equal_transformers_at_any_two_sizes(uneven, prefill_tp, decode_
         client.up.process.terminate()
         assert client.up.process.wait(60) == 0
         assert not any(word in client.up.output() for word in ("Traceback", "has gone"))
+
+
+def test_options_that_are_drawn_or_read_give_the_same_answer_on_several_ranks(uneven):
+    options = {
+        "n": 3,
+        "temperature": 1.0,
+        "seed": 1,
+        "repetition_penalty": 1.5,
+        "regex": "[a-z ]+",
+        "ignore_eos": False,
+    }
+    body = generate_body(fresh_prompt(50), 10, **options)
+    body |= {"return_logprob": True, "logprob_start_len": 0, "top_logprobs_num": 2, "return_hidden_states": True}
+    with cluster(uneven[1], prefill=0) as one, cluster(uneven[1], prefill_tp=2, decode_tp=2, tp_backend="gloo") as many:
+        assert_same(many.post("/generate", body), one.post("/generate", body))
+        many.assert_clean()
+        many.assert_no_fallback()
 
 
 def test_a_dead_rank_ends_its_whole_node_which_starts_again(uneven):

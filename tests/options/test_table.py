@@ -17,6 +17,7 @@ from tests.options import reference
 from tests.options.table import CHAT, ELSEWHERE, NEW_TOKENS, PROMPT_TOKENS, TABLE
 from tests.router.markup import write_marked_tokenizer
 from tests.support import models
+from tests.support.answers import assert_same
 from tests.support.cluster import cluster
 
 PLUG_IN = """
@@ -30,7 +31,6 @@ WAYS = {
     "split": {"kv_checksum": True},
     "moved": {"decode": 2, "faults": "move_after=3"},
 }
-VARYING = {"id", "created", "timings", "choice_timings", "e2e_latency", "cached_tokens"}
 NAMES = "token_logprobs", "top_logprobs", "token_ids_logprobs"
 FILL_TOKENS = ["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"]
 
@@ -74,22 +74,6 @@ def request(world, name):
         return {"input_ids": prompt, "sampling_params": params} | fields, prompt, plain.ids
     given = {"messages": [{"role": "user", "content": name}]} if TABLE[name].route == CHAT else {"prompt": prompt}
     return given | {"max_tokens": NEW_TOKENS} | params | fields, prompt, plain.ids
-
-
-def assert_same(ours, theirs, place=""):
-    """Sums come out a little differently in other batches. So two tokens that all but tie may swap their ranks."""
-    if isinstance(ours, dict):
-        assert ours.keys() == theirs.keys(), place
-        for key in ours.keys() - VARYING:
-            assert_same(ours[key], theirs[key], f"{place}.{key}")
-    elif isinstance(ours, list):
-        assert len(ours) == len(theirs), place
-        if re.search(r"put_top_logprobs\[\d+\]$", place):
-            ours, theirs = ([logprob for logprob, *_ in each] for each in (ours, theirs))
-        for index, pair in enumerate(zip(ours, theirs, strict=True)):
-            assert_same(*pair, f"{place}[{index}]")
-    else:
-        assert ours == (pytest.approx(theirs, abs=3e-4) if isinstance(theirs, float) else theirs), place
 
 
 def expected_answer(world, prompt, body, choice):

@@ -45,8 +45,9 @@ async def _generate(service: Service, sessions: Sessions, fields: Json, request_
     context = branch.context if branch else []
     if context:
         prompts = [await service.off_loop(len(each), _continuation, each, tokenizer) for each in prompts]
+    grammars = {key: await service.grammar_of(each) for key, each in {id(each): each for each in params}.items()}
     asks = [
-        Ask(prompt, options, options.max_new_tokens, options.grammar(), each.wanted(), context)
+        Ask(prompt, options, options.max_new_tokens, grammars[id(options)], each.wanted(), context)
         for prompt, options, each in zip(prompts, params, shown, strict=True)
     ]
     generation = await service.prepare(asks, body.priority)

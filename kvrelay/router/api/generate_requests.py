@@ -123,9 +123,9 @@ class GenerateRequest(Struct):
 
 
 def _params(fields: Json) -> SamplingParams:
-    if unknown := fields.keys() - SamplingParams.__struct_fields__ - bodies.UNSUPPORTED_SAMPLING.keys():
+    if unknown := fields.keys() - SamplingParams.__struct_fields__:
         raise RequestError(f"`sampling_params` has no field {min(unknown)[:200]!r}")
-    params = bodies.parse(fields, SamplingParams, bodies.UNSUPPORTED_SAMPLING)
+    params = bodies.parse(fields, SamplingParams, {})
     bodies.token_limit(params.max_new_tokens, "max_new_tokens")
     if fields.get("max_new_tokens", 0) is None:  # here alone, null differs from absent: it means as many as fit
         params.max_new_tokens = None

@@ -7,7 +7,6 @@ from kvrelay.router.api import bodies
 from kvrelay.router.options import Options
 
 UNSUPPORTED: bodies.Unsupported = {
-    **bodies.UNSUPPORTED_SAMPLING,
     **bodies.UNSUPPORTED_ON_EVERY_ROUTE,
     **dict.fromkeys(["audio", "prompt_logprobs", "web_search_options"], ()),
     **dict.fromkeys(["guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs"], ()),
