@@ -59,6 +59,15 @@ class NodeSettings:
     kv_checksum: bool = flag(False, "Verify transferred pages before they are decoded.")
     tp_backend: Literal["auto", "nccl", "gloo"] = flag("auto", "auto is nccl on GPUs. gloo lets ranks share a GPU.")
     kv_tokens: int | None = flag(None, "Each node's KV pool. Default: what fits on a GPU, 8192 on a CPU.", min=2)
+    host_cache_tokens: int = flag(0, "A cache of KV in each node's host memory, under its pool.", min=0)
+    host_cache_ratio: float = flag(0.0, "The same, as a multiple of the pool.", min=0)
+    cache_write_policy: Literal["write_through", "selective", "write_back"] = flag(
+        "write_through", "Which pages go to the lower tiers: all, those that are used again, or those near eviction."
+    )
+    disk_cache: str | None = flag(None, "A folder for a cache of KV under the host's. Nodes may share it.")
+    disk_cache_gib: float = flag(32.0, "The most that the folder holds.", min=0)
+    mooncake_store: str | None = flag(None, "HOST:PORT of a Mooncake Store's master, to use in place of a folder.")
+    mooncake_store_gib: float = flag(4.0, "Host memory that each rank gives to that store.", min=0)
     memory: float | None = flag(
         None, "GiB that each rank may use on its device. Default: 94% of what is free, shared out.", min=0
     )

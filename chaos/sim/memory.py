@@ -68,10 +68,10 @@ class Memory(PagePool):
         self.page_tenancy, self.slot_tenancy = np.zeros(pages, np.int64), [0] * slots
         self._kept, self._histories = [0] * slots, [list[int]()] * slots
 
-    def share(self, holding: Holding, tokens: list[int], landed: int) -> None:
-        self.verify(holding.pages, tokens[: landed // PAGE * PAGE], "enters the cache")
+    def share(self, holding: Holding, landed: int) -> None:
+        self.verify(holding.pages, holding.chain.tokens[: landed // PAGE * PAGE], "enters the cache")
         self.page_tenancy[holding.pages[holding.prefix.depth : landed // PAGE]] += 1
-        super().share(holding, tokens, landed)
+        super().share(holding, landed)
 
     def release(self, holding: Holding) -> None:
         self.page_tenancy[holding.own_pages] += 1

@@ -12,7 +12,7 @@ from chaos.sim.watch import Watch
 from kvrelay.decode_node.policy import Policy
 from kvrelay.decode_node.role import DecodeRole
 from kvrelay.faults import Faults
-from kvrelay.node.loop import AGREE_SECONDS, Role, StepLoop
+from kvrelay.node.loop import AGREE_SECONDS, Outlets, Role, StepLoop
 from kvrelay.node.peers import EXIT_CHECK_SECONDS, Peers
 from kvrelay.prefill_node.role import PrefillRole
 from kvrelay.protocol.directory import Fingerprint, NodeRecord, RankAddress, Region, RoleName
@@ -72,7 +72,13 @@ class Node:
         self.role = self._role()
         self.ranks, self.endpoint = Ranks(self), Endpoint(name, host, self.post)
         self.peers = Peers(self.record, self._has_exited, self.post)
-        self.loop = StepLoop(self.role, self.scheduler, self.ranks, self._send, self._find_mask, spec.drain_seconds)
+        self.loop = StepLoop(
+            self.role,
+            self.scheduler,
+            self.ranks,
+            Outlets(self._send, self._find_mask, lambda _: None),
+            spec.drain_seconds,
+        )
         self._events: list[Event] = []
         self._due = float("inf")  # of the next turn
         self.watch = Watch(self)

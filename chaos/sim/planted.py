@@ -39,9 +39,7 @@ BUGS = {
         3, Scheduler.end, "if not sequence.pins:", "if sequence.pins == self.in_flight.count(sequence):"
     ),
     "short-push": Bug(4, Writes.pushes, "pool.pages_for(sequence.planned) if is_last else ", ""),
-    "cached-early": Bug(
-        4, Scheduler._release, "sequence.tokens, sequence.landed", "sequence.tokens, len(sequence.tokens)"
-    ),
+    "cached-early": Bug(4, Scheduler._release, "holding, sequence.landed", "holding, len(sequence.tokens)"),
     "oldest-retracted": Bug(5, Scheduler._make_room, "self.running.pop()", "self.running.pop(0)"),
     "endless-queue": Bug(5, DecodeRole._submit, "len(self._jobs) > self._policy.capacity", "False"),
     "untold-failure": Bug(6, DecodeRole._hand_back, "self._refuse(", "("),

@@ -5,6 +5,7 @@ import random
 
 from kvrelay.kvcache.pool import Holding, PagePool
 from kvrelay.protocol.directory import RoleName
+from kvrelay.protocol.keys import Chain
 
 _BUSY_SHARE = {"prefill": 0.15, "decode": 0.6}  # of the pool, held by sequences that are under way
 
@@ -28,8 +29,10 @@ def age(pool: PagePool, role: RoleName, reserved_tokens: int, seed: int = 0) -> 
         while running and sum(len(entry[3]) for entry in running) + len(prompt) + decoded > busy:
             now, _, finished, tokens = heapq.heappop(running)
             grew = pool.grow(finished, len(tokens))
-            pool.share(finished, tokens, len(tokens) if grew else 0)
+            pool.share(finished, len(tokens) if grew else 0)
             pool.release(finished)
-        if holding := pool.reserve(prompt, len(prompt) + min(decoded, reserved_tokens)):
-            pool.share(holding, prompt, len(prompt))
+        if holding := pool.reserve(
+            Chain(conversations[-1], pool.page_size), len(prompt), len(prompt) + min(decoded, reserved_tokens)
+        ):
+            pool.share(holding, len(prompt))
             heapq.heappush(running, (now + decoded, name, holding, prompt + [name] * decoded))

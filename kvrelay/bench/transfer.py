@@ -20,6 +20,7 @@ from kvrelay.launch.shares import find_devices, share_out
 from kvrelay.protocol.directory import Fingerprint, NodeRecord, RoleName
 from kvrelay.protocol.errors import StartupError
 from kvrelay.protocol.events import Check, Firsts, Pages, Push, Seal
+from kvrelay.protocol.keys import Chain
 from kvrelay.settings import ClusterSettings, NodeSettings
 from kvrelay.transfer.runs import group_runs
 
@@ -86,9 +87,9 @@ def _prompts(node: NodeSettings, role: RoleName, aged: bool) -> Callable[[], Pag
 
     def allocate() -> Pages:
         prompt = [next(names)] * PROMPT_TOKENS
-        holding = pool.reserve(prompt, PROMPT_TOKENS)
+        holding = pool.reserve(Chain(prompt, pool.page_size), len(prompt), PROMPT_TOKENS)
         assert holding is not None
-        pool.share(holding, prompt, PROMPT_TOKENS if aged else 0)
+        pool.share(holding, PROMPT_TOKENS if aged else 0)
         pool.release(holding)
         return holding.pages
 

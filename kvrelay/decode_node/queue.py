@@ -72,7 +72,10 @@ class Queue:
     def _worth_a_handoff(self, job: Job) -> bool:
         pool, tokens = self._scheduler.pool, job.sequence.tokens
         if self._local_prefill_below and job.judged_at != pool.version:
-            if len(tokens) - pool.cached_tokens(matchable(job.sequence)) < self._local_prefill_below:
+            if (
+                len(tokens) - pool.cached_tokens(job.sequence.chain(pool.page_size), matchable(job.sequence))
+                < self._local_prefill_below
+            ):
                 return False
             job.judged_at = pool.version
         return True

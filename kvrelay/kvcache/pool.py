@@ -5,9 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from kvrelay.kvcache.allocator import NO_PAGES, PageAllocator
-from kvrelay.kvcache.radix import Branch, Keys, RadixTree
+from kvrelay.kvcache.radix import Branch, RadixTree
 from kvrelay.protocol.errors import LeakError
-from kvrelay.protocol.events import Pages
+from kvrelay.protocol.events import CacheChange, Pages
+from kvrelay.protocol.keys import Chain
 from kvrelay.protocol.messages import PageCounts
 
 _RUN_TOKENS = 2048  # the mean length of run that an allocation aims for
@@ -22,6 +23,8 @@ class Holding:
     prefix: Branch  # the cached pages that it has locked
     duplicates: Pages  # its own pages before the prefix's end, where another sequence cached the same tokens first
     slot: int
+    chain: Chain
+    tree: RadixTree  # of `prefix`; after a flush, one that nobody can find any more
     quarantined: bool = False
 
     @property
@@ -39,25 +42,27 @@ class PagePool:
         self._tree = RadixTree()
         self._free_slots = list(range(slots))
         self._holdings: set[Holding] = set()
+        self.changes: list[CacheChange] = []  # for the step loop to take
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
 
-    def cached_tokens(self, tokens: list[int]) -> int:
-        """How many of `tokens` a reservation made now would find in the cache."""
-        return self._match(tokens).depth * self.page_size
+    def cached_tokens(self, chain: Chain, matched: int) -> int:
+        """How many a reservation made now would find in the cache."""
+        return self._match(chain, matched).depth * self.page_size
 
-    def reserve(self, tokens: list[int], length: int) -> Holding | None:
-        """Takes a slot, the cached prefix of `tokens` and new pages up to `length` tokens: all, or nothing."""
+    def reserve(self, chain: Chain, matched: int, length: int) -> Holding | None:
+        """Takes a slot, what is cached of the first `matched` tokens, and new pages up to `length`: all, or nothing."""
         if not self._free_slots:
             return None
-        prefix = self._match(tokens)
+        prefix = self._match(chain, matched)
         self._tree.lock(prefix)
         new_pages = self._allocate(self.pages_for(length) - prefix.depth)
         if new_pages is None:
             self._tree.unlock(prefix)
             return None
-        holding = Holding(np.concatenate([prefix.prefix_pages(), new_pages]), prefix, NO_PAGES, self._free_slots.pop())
+        pages = np.concatenate([prefix.prefix_pages(), new_pages])
+        holding = Holding(pages, prefix, NO_PAGES, self._free_slots.pop(), chain, self._tree)
         self._holdings.add(holding)
         return holding
 
@@ -67,17 +72,18 @@ class PagePool:
             holding.pages = np.concatenate([holding.pages, new_pages])
         return new_pages is not None
 
-    def share(self, holding: Holding, tokens: list[int], landed: int) -> None:
+    def share(self, holding: Holding, landed: int) -> None:
         """Puts the whole pages among the first `landed` tokens into the cache."""
         old, end = holding.prefix, landed // self.page_size
-        if end <= old.depth:
+        if end <= old.depth or holding.tree is not self._tree:
             return
         self.version += 1
-        keys = self._keys(tokens, old.depth, end)
+        keys = holding.chain.keys(end)[old.depth :]
         prefix = self._tree.match(old, keys)
         holding.duplicates = np.concatenate([holding.duplicates, holding.pages[old.depth : prefix.depth]])
         if prefix.depth < end:
             prefix = self._tree.attach(prefix, keys[prefix.depth - old.depth :], holding.pages[prefix.depth : end])
+            self.changes.append(CacheChange("stored", "GPU", prefix.keys))
         self._tree.lock(prefix)
         self._tree.unlock(old)
         holding.prefix = prefix
@@ -87,12 +93,21 @@ class PagePool:
             self.version += 1
             self._holdings.remove(holding)
             self._allocator.free(holding.own_pages)
-            self._tree.unlock(holding.prefix)
+            holding.tree.unlock(holding.prefix)
+            if holding.tree is not self._tree:
+                self._evict(holding.tree, holding.tree.evictable_pages)
             self._free_slots.append(holding.slot)
+
+    def flush(self) -> None:
+        """Pages that sequences have locked stay theirs, and are then freed."""
+        old, self._tree = self._tree, RadixTree()
+        self._evict(old, old.evictable_pages)
+        self.version += 1
+        self.changes.append(CacheChange("cleared", "GPU", old.root.keys))
 
     def counts(self) -> PageCounts:
         """Counts each state from its own books, so that a leaked page shows."""
-        held, quarantined = self._tree.locked_pages, 0
+        held, quarantined = self._locked_pages(), 0
         for holding in self._holdings:
             own = len(holding.duplicates) + len(holding.pages) - holding.prefix.depth
             if holding.quarantined:
@@ -112,25 +127,31 @@ class PagePool:
         if sorted(self._free_slots + [holding.slot for holding in owned]) != list(range(self.slots)):
             raise LeakError(f"slots have leaked: {len(self._free_slots)} free and {len(owned)} held, of {self.slots}")
         locked = sum(len(branch.pages) for branch in {branch for h in owned for branch in h.prefix.path()})
-        if locked != self._tree.locked_pages:
-            raise LeakError(f"cached pages have leaked: {self._tree.locked_pages} are locked, {locked} of them in use")
+        if locked != self._locked_pages():
+            raise LeakError(f"cached pages have leaked: {self._locked_pages()} are locked, {locked} of them in use")
         self.counts()
 
-    def _match(self, tokens: list[int]) -> Branch:
-        # The last token is always computed, as its logits give the next one.
-        return self._tree.match(self._tree.root, self._keys(tokens, 0, (len(tokens) - 1) // self.page_size))
+    def _locked_pages(self) -> int:
+        return sum(tree.locked_pages for tree in {self._tree, *(holding.tree for holding in self._holdings)})
 
-    def _keys(self, tokens: list[int], first_page: int, end_page: int) -> Keys:
-        size = self.page_size
-        return np.array(tokens[first_page * size : end_page * size], np.int32).reshape(-1, size)
+    def _match(self, chain: Chain, length: int) -> Branch:
+        # The last token is always computed, as its logits give the next one.
+        return self._tree.match(self._tree.root, chain.keys((length - 1) // self.page_size))
+
+    def _evict(self, tree: RadixTree, count: int) -> None:
+        if evicted := tree.evict(count):
+            keys, pages = map(np.concatenate, zip(*evicted, strict=True))
+            self._allocator.free(pages)
+            if tree is self._tree:
+                self.changes.append(CacheChange("removed", "GPU", keys))
 
     def _allocate(self, count: int, after: int | None = None) -> Pages | None:
         allocator, tree = self._allocator, self._tree
         if count > allocator.free_count + tree.evictable_pages:
             return None
-        allocator.free(tree.evict(max(0, count - allocator.free_count)))
+        self._evict(tree, max(0, count - allocator.free_count))
         # Evicting no more than is lacking would hand the same slivers round for ever. Left free, they grow together.
         runs, most_free = -(-count // self._run_pages), count + int(allocator.total * _SLACK)
         while allocator.in_longest_runs(runs) < count and allocator.free_count < most_free and tree.evictable_pages:
-            allocator.free(tree.evict(min(tree.evictable_pages, self._run_pages, most_free - allocator.free_count)))
+            self._evict(tree, min(tree.evictable_pages, self._run_pages, most_free - allocator.free_count))
         return allocator.allocate(count, after)

@@ -1,15 +1,14 @@
 """The prefix cache: a radix tree from whole pages of tokens to the pages that hold their KV."""
 
 from collections import OrderedDict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
-from numpy.typing import NDArray
 
 from kvrelay.kvcache.allocator import NO_PAGES
 from kvrelay.protocol.events import Pages
-
-Keys = NDArray[np.int32]  # [pages, page size] of token ids
+from kvrelay.protocol.keys import Keys
 
 
 @dataclass(eq=False, slots=True)
@@ -21,7 +20,7 @@ class Branch:
     parent: "Branch | None"
     depth: int  # pages from the root to the end of this branch
     locks: int = 0  # holders of this branch or of one below it
-    children: dict[bytes, "Branch"] = field(default_factory=dict)  # by their first page of tokens
+    children: dict[bytes, "Branch"] = field(default_factory=dict)  # by their first key
 
     def path(self) -> list["Branch"]:
         """This branch and those above it, upwards, without the root."""
@@ -57,7 +56,7 @@ class RadixTree:
 
     def attach(self, parent: Branch, keys: Keys, pages: Pages) -> Branch:
         """Takes over `pages` as a new leaf. The caller locks it before anything is evicted."""
-        leaf = Branch(keys, pages.copy(), parent, parent.depth + len(pages))
+        leaf = Branch(keys.copy(), pages.copy(), parent, parent.depth + len(pages))
         parent.children[keys[0].tobytes()] = leaf
         self._evictable[leaf] = None
         self.evictable_pages += len(pages)
@@ -79,9 +78,12 @@ class RadixTree:
                 self.evictable_pages += len(branch.pages)
                 self.locked_pages -= len(branch.pages)
 
-    def evict(self, count: int) -> Pages:
+    def coldest(self) -> Iterator[Branch]:
+        return iter(self._evictable)
+
+    def evict(self, count: int) -> list[tuple[Keys, Pages]]:
         """Gives up the `count` least recently used pages, from the ends of their prefixes."""
-        evicted = [NO_PAGES]
+        evicted = []
         self.evictable_pages -= count
         while count:
             leaf = next(iter(self._evictable))
@@ -89,10 +91,10 @@ class RadixTree:
             taken = min(count, len(leaf.pages))
             if taken == len(leaf.pages):
                 del self._evictable[leaf], leaf.parent.children[leaf.keys[0].tobytes()]
-            evicted.append(leaf.pages[-taken:])
+            evicted.append((leaf.keys[-taken:], leaf.pages[-taken:]))
             leaf.keys, leaf.pages, leaf.depth = leaf.keys[:-taken], leaf.pages[:-taken], leaf.depth - taken
             count -= taken
-        return np.concatenate(evicted)
+        return evicted
 
     def _split(self, lower: Branch, at: int) -> Branch:
         """Moves a branch's first `at` pages to a new parent. Holders of `lower` keep all that they held."""

@@ -9,10 +9,10 @@ import msgspec
 from kvrelay.decode_node.policy import Policy
 from kvrelay.decode_node.role import DecodeRole
 from kvrelay.faults import Faults
-from kvrelay.kvcache.pool import PagePool
 from kvrelay.net.sockets import new_incarnation
 from kvrelay.node.guides import Guides
-from kvrelay.node.loop import Role, StepLoop
+from kvrelay.node.kv_events import KvEvents
+from kvrelay.node.loop import Outlets, Role, StepLoop
 from kvrelay.node.mailbox import Mailbox
 from kvrelay.node.peers import Peers
 from kvrelay.node.presence import Membership, Presence
@@ -48,12 +48,12 @@ class Body:
 class Incarnation:
     def __init__(self, body: Body, role: RoleName) -> None:
         self.cause: str | None = None  # of an end that nobody asked for
-        self._body, sizes = body, body.rank.sizes
+        self._body = body
         self._record = _record(body, role)
-        scheduler = Scheduler(PagePool(sizes.pages, sizes.page_size, sizes.max_spans), body.rank.limits)
+        scheduler = body.rank.new_scheduler()
         self._role = _role(body, self._record, scheduler)
-        hands = body.rank, body.mailbox.send, body.guides.find
-        self.loop = StepLoop(self._role, scheduler, *hands, body.timing.drain_seconds)
+        outlets = Outlets(body.mailbox.send, body.guides.find, KvEvents().publish)
+        self.loop = StepLoop(self._role, scheduler, body.rank, outlets, body.timing.drain_seconds)
 
     def run(self) -> RoleName | None:
         """Returns the role to go on in, if there is one."""

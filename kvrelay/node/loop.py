@@ -3,13 +3,14 @@
 from collections import deque
 from collections.abc import Callable
 from copy import deepcopy
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from kvrelay.node.agreement import Agreement
 from kvrelay.node.orders import Connect, Disconnect
 from kvrelay.protocol.directory import RoleName
 from kvrelay.protocol.events import (
     Action,
+    CacheChange,
     Check,
     Event,
     FindMask,
@@ -22,7 +23,7 @@ from kvrelay.protocol.events import (
     Send,
     Stopping,
 )
-from kvrelay.protocol.messages import ChangeRole, Drain, Question, Queues, Report
+from kvrelay.protocol.messages import ChangeRole, Drain, Flush, Question, Queues, Report
 from kvrelay.scheduler.audit import Books, audit
 from kvrelay.scheduler.scheduler import Scheduler
 from kvrelay.scheduler.sequence import Sequence
@@ -70,6 +71,18 @@ class Ranks(Protocol):
     def agree(self) -> list[Outcome]: ...
 
 
+class Outlets(NamedTuple):
+    send: Callable[[Send], None]
+    find_mask: Callable[[FindMask], None]
+    publish: Callable[[list[CacheChange]], None]
+
+
+class _Launch(NamedTuple):
+    step: Step
+    plan: StepPlan  # empty for chores
+    time: float
+
+
 class StepLoop:
     """It never waits for the device, only for news, so a long step delays no message."""
 
@@ -78,15 +91,14 @@ class StepLoop:
         role: Role,
         scheduler: Scheduler,
         ranks: Ranks,
-        send: Callable[[Send], None],
-        find_mask: Callable[[FindMask], None],
+        outlets: Outlets,
         drain_seconds: float,
     ) -> None:
         self.cause: str | None = None  # of a drain that is to end in a fresh start
         self.pulse = 0  # goes up for as long as the loop, the device and the ranks all move
-        self._role, self._scheduler, self._ranks, self._send = role, scheduler, ranks, send
-        self._find_mask, self._drain_seconds = find_mask, drain_seconds
-        self._in_flight: deque[tuple[Step, float | None]] = deque()  # a step with its time of launch, or chores
+        self._role, self._scheduler, self._ranks, self._outlets = role, scheduler, ranks, outlets
+        self._drain_seconds = drain_seconds
+        self._in_flight: deque[_Launch] = deque()
         self._last_step, self._step_seconds = 0.0, 0.0
         self._deadline = float("inf")
         self._reviewed_at, self._generated, self._tokens_per_second = 0.0, 0, 0.0
@@ -106,12 +118,15 @@ class StepLoop:
         self._carry_out()
         for outcome in ranks.agree():
             role.handle(outcome, now)
-        self.pulse += ranks.all_answer() and (not self._in_flight or self._in_flight[0][0].done())
-        while self._in_flight and self._in_flight[0][0].done():
+        self.pulse += ranks.all_answer() and (not self._in_flight or self._in_flight[0].step.done())
+        while self._in_flight and self._in_flight[0].step.done():
             self._digest(now)
         role.advance(now)
         self._carry_out()
         wait = self._launch(now)
+        if changes := self._scheduler.pool.changes:
+            self._scheduler.pool.changes = []
+            self._outlets.publish(changes)
         if now >= self._reviewed_at + REVIEW_SECONDS or role.draining != self.report.draining:
             self._review(now)
         if self._has_drained(now):
@@ -127,16 +142,17 @@ class StepLoop:
         if in_flight and (wait := scheduler.todo.last_mask_asked_at() + self._step_seconds / 2 - now) > 0:
             return min(wait, _IDLE_SECONDS)
         if chores := scheduler.chores():
-            in_flight.append((self._ranks.do(chores), None))
+            in_flight.append(_Launch(self._ranks.do(chores), [], now))
         if plan := scheduler.plan(now):
-            in_flight.append((self._ranks.launch(plan, self._role.pushes()), now))
+            in_flight.append(_Launch(self._ranks.launch(plan, self._role.pushes()), plan, now))
         return 0 if scheduler.retracted or (plan and len(in_flight) < STEPS_IN_FLIGHT) else _IDLE_SECONDS
 
     def _digest(self, now: float) -> None:
-        step, launched = self._in_flight.popleft()
+        step, plan, launched = self._in_flight.popleft()
         self._role.publish(self._scheduler.digest(step.result()), now)
-        if launched is not None:
+        if plan:
             self._step_seconds, self._last_step = now - max(launched, self._last_step), now
+            self._scheduler.pace.note_step(sum(len(span.tokens) for span in plan), len(plan), self._step_seconds)
 
     def _handle(self, event: Event, now: float) -> None:
         role = self._role
@@ -147,6 +163,8 @@ class StepLoop:
                 role.draining, self.next_role, self.cause = True, None, role.spent
             case Received(_, ChangeRole(next_role)) if not role.draining:
                 role.draining, self.next_role = True, next_role
+            case Received(_, Flush()):
+                self._scheduler.pool.flush()
             case PeerJoined(record) if record.role == "decode":
                 self._ranks.carry_out(Connect(record))
             case PeerLeft(peer):
@@ -166,14 +184,15 @@ class StepLoop:
     def _report(self) -> Report:
         role, scheduler = self._role, self._scheduler
         load = role.sequences, role.queued_tokens, scheduler.pool.counts(), scheduler.counters, bool(role.spent)
-        return Report(role.draining, *load, role.queues(), scheduler.transfers, role.partners, self._tokens_per_second)
+        speeds = self._tokens_per_second, scheduler.pace.speeds()
+        return Report(role.draining, *load, role.queues(), scheduler.transfers, role.partners, *speeds)
 
     def _carry_out(self) -> None:
         for action in self._role.outbox:
             if isinstance(action, Send):
-                self._send(action)
+                self._outlets.send(action)
             elif isinstance(action, FindMask):
-                self._find_mask(action)
+                self._outlets.find_mask(action)
             else:
                 self._ranks.carry_out(action)
         self._role.outbox.clear()

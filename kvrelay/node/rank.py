@@ -15,6 +15,7 @@ from kvrelay.engine.load import load_engine
 from kvrelay.engine.processors import processors
 from kvrelay.engine.sizing import choose_sizes
 from kvrelay.faults import Faults
+from kvrelay.kvcache.pool import PagePool
 from kvrelay.node.agreement import Agreement
 from kvrelay.node.group import Group
 from kvrelay.node.orders import Agree, Connect, Disconnect, Do, Launch, Order
@@ -23,6 +24,7 @@ from kvrelay.protocol.directory import Fingerprint
 from kvrelay.protocol.errors import StartupError
 from kvrelay.protocol.events import Check, Outcome, Push, Seal
 from kvrelay.scheduler.limits import Limits
+from kvrelay.scheduler.scheduler import Scheduler
 from kvrelay.scheduler.step import Chores, StepPlan, StepResult
 from kvrelay.settings import NodeSettings
 from kvrelay.transfer.backend import BackendOptions
@@ -71,6 +73,10 @@ class Rank:
         self._writers = Writers(backend, self.addresses, group.shard.rank, memory.pages, self.slots, wake, faults)
         self._checker = Checker(memory.pages, self.slots, wake, faults)
         self.agreement = Agreement(group.shard.rank, group.minimum)
+
+    def new_scheduler(self) -> Scheduler:
+        """With empty caches."""
+        return Scheduler(PagePool(self.sizes.pages, self.sizes.page_size, self.sizes.max_spans), self.limits)
 
     def launch(self, plan: StepPlan, pushes: list[Push]) -> Future[StepResult]:
         self._tell(Launch(plan, pushes))

@@ -1,7 +1,7 @@
 """What goes into a node's role and what comes out of it. None of it leaves the node."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from msgspec import Struct
@@ -9,9 +9,11 @@ from numpy.typing import NDArray
 
 from kvrelay.protocol.directory import NodeRecord
 from kvrelay.protocol.extras import Grammar
+from kvrelay.protocol.keys import Keys
 from kvrelay.protocol.messages import Message
 
 Pages = NDArray[np.int32]
+Tier = Literal["GPU", "CPU_PINNED", "DISK", "EXTERNAL"]  # SGLang's names. The first is a node's pool, on a CPU too.
 
 
 @dataclass(frozen=True, slots=True)
@@ -139,6 +141,15 @@ Event = Received | Disconnected | PeerJoined | PeerLeft | PeerForgotten | Stoppi
 class Send:
     peer: str
     message: Message
+
+
+@dataclass(frozen=True, slots=True)
+class CacheChange:
+    """Of a removed page only the digest need be set. `cleared` is for all tiers, and has no keys."""
+
+    kind: Literal["stored", "removed", "cleared"]
+    tier: Tier
+    keys: Keys
 
 
 Action = Send | Seal | Check | FindMask

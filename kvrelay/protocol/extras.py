@@ -60,6 +60,7 @@ class Extras(Struct, frozen=True, omit_defaults=True):
     wanted: Wanted | None = None
     # float32 rows that stand for the first tokens. Those are then ids beyond the vocabulary, as keys for the cache.
     embeds: bytes = b""
+    salt: Annotated[str, Meta(max_length=1024)] = ""  # only sequences with the same one share cached pages
 
 
 class Details(Struct, array_like=True):

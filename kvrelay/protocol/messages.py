@@ -176,6 +176,10 @@ class ChangeRole(_Message, frozen=True):
     role: RoleName
 
 
+class Flush(_Message, frozen=True):
+    """Forget all that is cached, in every tier. What is under way goes on. Answered like a `Probe`."""
+
+
 class Probe(_Message, frozen=True):
     """Asks for a `Report`."""
 
@@ -206,6 +210,8 @@ class Counters(Struct):
     tokens_generated: int = 0
     cache_query_tokens: int = 0
     cache_hit_tokens: int = 0
+    host_hit_tokens: int = 0  # of those, the ones that were loaded from host memory
+    storage_hit_tokens: int = 0  # tokens that were fetched from storage into host memory
 
 
 class Queues(Struct, frozen=True):
@@ -230,6 +236,15 @@ class Transfers(Struct):
         self.seconds += seconds
 
 
+class Speeds(Struct, frozen=True):
+    """Seconds, as measured of late. 0 is not known yet."""
+
+    decode_step: Seconds = 0.0
+    prefill_token: Seconds = 0.0
+    host_token: Seconds = 0.0  # to load one from host memory
+    storage_token: Seconds = 0.0  # and from storage into that
+
+
 class Report(_Message, frozen=True):
     """A node's load at this moment."""
 
@@ -243,9 +258,10 @@ class Report(_Message, frozen=True):
     transfers: Transfers = field(default_factory=Transfers)
     partners: int = 0
     tokens_per_second: float = 0.0
+    speeds: Speeds = Speeds()
 
 
-Question = Probe | Drain | ChangeRole
+Question = Probe | Drain | ChangeRole | Flush
 Message = (
     Submit | Abort | Updates | Refused | Prefill | Cancel | Read | RoomFailed | RoomClosed | Question | Report | Errand
 )

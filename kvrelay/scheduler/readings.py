@@ -6,12 +6,12 @@ from kvrelay.scheduler.step import Reading
 _NEVER = 2**62
 
 
-def matchable(sequence: Sequence) -> list[int]:
-    """The tokens to look for in the cache: the last one is computed in any case, and no row before it is read."""
+def matchable(sequence: Sequence) -> int:
+    """How many tokens to look for in the cache: the last one is computed in any case, and no row before it is read."""
     if not (sequence.extras and sequence.extras.wanted):
-        return sequence.tokens
+        return len(sequence.tokens)
     scored, first_state = _unread(sequence)
-    return sequence.tokens[: min(scored.start if scored else _NEVER, first_state) + 1]
+    return min(len(sequence.tokens), (scored.start if scored else _NEVER) + 1, first_state + 1)
 
 
 def reading(sequence: Sequence, start: int, end: int) -> Reading | None:

@@ -8,6 +8,7 @@ from kvrelay.protocol.extras import Details
 from kvrelay.protocol.messages import Counters, Transfers
 from kvrelay.scheduler.chores import Part, Todo, is_drawn
 from kvrelay.scheduler.limits import Limits
+from kvrelay.scheduler.pace import Pace
 from kvrelay.scheduler.readings import matchable, reading
 from kvrelay.scheduler.sequence import Sequence, precedence
 from kvrelay.scheduler.step import Chores, Span, StepPlan, StepResult
@@ -17,7 +18,7 @@ class Scheduler:
     def __init__(self, pool: PagePool, limits: Limits) -> None:
         self.pool = pool
         self.limits = limits
-        self.counters, self.transfers = Counters(), Transfers()
+        self.counters, self.transfers, self.pace = Counters(), Transfers(), Pace()
         self.waiting: deque[Sequence] = deque()  # to be computed here; they hold nothing yet
         self.running: list[Sequence] = []  # by precedence
         self.retracted: list[Sequence] = []  # for the role to take back and start again
@@ -38,8 +39,10 @@ class Scheduler:
     def reserve(self, sequence: Sequence, now: float = 0.0, computed_here: bool = True) -> bool:
         """Gives a sequence its cached prefix, pages for the rest and room to grow, or nothing."""
         if sequence.denied_at != self.pool.version:  # matching a long prompt at every step would cost milliseconds
-            tokens = matchable(sequence) if computed_here else sequence.tokens
-            sequence.holding = self.pool.reserve(tokens, self.reservation(sequence))
+            matched = matchable(sequence) if computed_here else len(sequence.tokens)
+            sequence.holding = self.pool.reserve(
+                sequence.chain(self.pool.page_size), matched, self.reservation(sequence)
+            )
         if sequence.holding is None:
             sequence.denied_at = self.pool.version
             return False
@@ -158,7 +161,7 @@ class Scheduler:
     def _land(self, sequence: Sequence, end: int) -> None:
         assert sequence.holding is not None
         if end - sequence.landed > 1:  # a decoded token's page is shared later, with all the others
-            self.pool.share(sequence.holding, sequence.tokens, end)
+            self.pool.share(sequence.holding, end)
         sequence.landed = end
 
     def _accept(self, sequence: Sequence, result: StepResult, index: int) -> None:
@@ -177,7 +180,7 @@ class Scheduler:
     def _fork(self, lead: Sequence, result: StepResult, index: int) -> None:
         """Each sibling shares the prompt's whole pages through the cache, and gets a copy of the last, partial one."""
         assert lead.holding is not None
-        self.pool.share(lead.holding, lead.tokens, lead.landed)
+        self.pool.share(lead.holding, lead.landed)
         lead.forks, lead.siblings = [lead.fork(sibling) for sibling in lead.siblings], []
         for number, fork in enumerate(lead.forks, 1):
             self._accept(fork, result, index + number if lead.sampling.max_new_tokens else index)
@@ -188,13 +191,13 @@ class Scheduler:
                 continue
             assert fork.holding is not None
             insort(self.running, fork, key=precedence)
-            if fork.landed < lead.landed:
+            if 0 < lead.landed - fork.landed < self.pool.page_size:  # after a flush, it may have found less
                 self.todo.copy_page(fork.holding.prefix.depth, lead, fork)
                 fork.landed = fork.planned = lead.landed
 
     def _release(self, sequence: Sequence) -> None:
         if sequence.holding is not None:
-            self.pool.share(sequence.holding, sequence.tokens, sequence.landed)
+            self.pool.share(sequence.holding, sequence.landed)
             self.pool.release(sequence.holding)
             sequence.holding = None
             sequence.landed = sequence.planned = 0

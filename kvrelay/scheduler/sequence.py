@@ -6,6 +6,7 @@ import msgspec
 
 from kvrelay.kvcache.pool import Holding
 from kvrelay.protocol.extras import Details, Extras
+from kvrelay.protocol.keys import Chain
 from kvrelay.protocol.messages import FinishReason, Sampling, Sibling
 
 
@@ -40,10 +41,15 @@ class Sequence:
     pending: int = 0  # where the device has the token that it last sampled; see `Span`
     pins: int = 0  # steps and transfers that may still touch its pages
     ended: bool = False
+    _chain: Chain | None = None
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)
         self.max_kv_length = self.prompt_length + max(1, self.sampling.max_new_tokens) - 1
+
+    def chain(self, page_size: int) -> Chain:
+        self._chain = self._chain or Chain(self.tokens, page_size, self.extras.salt if self.extras else "")
+        return self._chain
 
     def accept(self, token: int) -> None:
         """Every output token passes through here, whichever node sampled it."""
@@ -63,6 +69,7 @@ class Sequence:
         standing = self.age, self.priority, self.admitted
         fork = Sequence(sibling.room, self.client, list(self.tokens), sampling, *standing, self.extras)
         fork.cached_tokens, fork.reserved_at = self.cached_tokens, self.reserved_at
+        fork._chain = self._chain and self._chain.branched(fork.tokens)
         fork.details.extend(self.details)
         return fork
 

@@ -8,7 +8,7 @@ from kvrelay.prefill_node.handoffs import WRITE_TIMEOUT
 from kvrelay.protocol.events import Disconnected, PeerLeft, Received, Seal
 from kvrelay.protocol.messages import Counters, Prefill, Report, RoomClosed, RoomFailed, Sampling
 from kvrelay.transfer.status import BOOTSTRAP_TIMEOUT
-from tests.support.fakes import VOCAB, answer
+from tests.support.fakes import VOCAB, answer, cached
 from tests.support.pair import Pair
 
 PROMPT = list(range(23))
@@ -34,7 +34,7 @@ def test_nothing_is_decoded_or_cached_before_the_last_write_has_landed(writing):
         writing.land()
     writing.run(land=False)
     assert [type(write) for write in writing.writes] == [Seal]
-    assert (writing.tokens, writing.decode.scheduler.pool.cached_tokens(PROMPT)) == ({}, 0)
+    assert (writing.tokens, cached(writing.decode.scheduler.pool, PROMPT)) == ({}, 0)
 
     writing.run()
     assert writing.tokens[1] == ANSWER

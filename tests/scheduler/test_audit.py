@@ -5,13 +5,13 @@ from kvrelay.protocol.messages import Sampling
 from kvrelay.scheduler.audit import Books, audit
 from kvrelay.scheduler.sequence import Sequence
 from kvrelay.scheduler.step import StepResult
-from tests.support.fakes import make_scheduler
+from tests.support.fakes import make_scheduler, reserve
 
 LEAKS = {
     "rows": lambda scheduler, sequence: scheduler.running.remove(sequence),
     "rows have": lambda scheduler, sequence: scheduler.waiting.append(sequence),
     "pins": lambda scheduler, sequence: scheduler.unpin(sequence),
-    "holdings": lambda scheduler, sequence: scheduler.pool.reserve([9], 1),
+    "holdings": lambda scheduler, sequence: reserve(scheduler.pool, [9], 1),
     "slots": lambda scheduler, sequence: setattr(sequence.holding, "slot", 0),
     "cached pages": lambda scheduler, sequence: setattr(sequence.holding, "prefix", sequence.holding.prefix.parent),
     "^pages": lambda scheduler, sequence: setattr(sequence.holding, "pages", sequence.holding.pages[:-1]),
@@ -32,6 +32,6 @@ def test_a_leak_is_found_while_a_step_is_in_flight(what):
 
 def test_a_leak_is_found_when_idle():
     scheduler = make_scheduler()
-    scheduler.pool.reserve([1], 1)
+    reserve(scheduler.pool, [1], 1)
     with pytest.raises(LeakError, match="the pool has 1, the sequences 0"):
         audit(scheduler, Books([], [], []))

@@ -7,6 +7,7 @@ import numpy as np
 
 from kvrelay.kvcache.pool import PagePool
 from kvrelay.protocol.directory import Fingerprint, NodeRecord, RankAddress, Region
+from kvrelay.protocol.keys import Chain
 from kvrelay.scheduler.limits import Limits
 from kvrelay.scheduler.scheduler import Scheduler
 from kvrelay.scheduler.step import StepResult
@@ -48,6 +49,14 @@ class FakeDevice:
 
 def make_scheduler(pages=32, slots=8, step_tokens=10, reserved_tokens=0):
     return Scheduler(PagePool(pages, PAGE, slots), Limits(VOCAB, pages * PAGE, step_tokens, reserved_tokens))
+
+
+def reserve(pool, tokens, length):
+    return pool.reserve(Chain(tokens, pool.page_size), len(tokens), length)
+
+
+def cached(pool, tokens):
+    return pool.cached_tokens(Chain(tokens, pool.page_size), len(tokens))
 
 
 def record(name, role, max_tokens=1000, slots=8, **fingerprint):

@@ -1,0 +1,65 @@
+"""What names a page of KV in every cache, on every node, and in a router's index.
+
+A key is a row of int32: a SHA-256 digest, the first 8 bytes of the digest before it, and the page's tokens. Each digest
+covers the one before, so it stands for the whole prefix. A tenant's salt comes before the first.
+"""
+
+from copy import copy
+from hashlib import sha256
+
+import numpy as np
+from numpy.typing import NDArray
+
+Keys = NDArray[np.int32]  # [pages, 10 + page size]
+
+_DIGEST, _PARENT, _TOKENS = slice(0, 8), slice(8, 10), slice(10, None)
+
+
+class Chain:
+    """The keys of a list of tokens that may still grow. Each is worked out once."""
+
+    def __init__(self, tokens: list[int], page_size: int, salt: str = "") -> None:
+        self.tokens, self._page_size, self._known = tokens, page_size, 0
+        self._last = sha256(salt.encode()).digest() if salt else b""
+        self._keys: Keys = np.zeros((0, _TOKENS.start + page_size), np.int32)
+
+    def keys(self, pages: int) -> Keys:
+        if pages > self._known:
+            self._extend(pages)
+        return self._keys[:pages]
+
+    def branched(self, tokens: list[int]) -> "Chain":
+        """For tokens that start with all of ours."""
+        chain = copy(self)
+        chain.tokens = tokens
+        return chain
+
+    def _extend(self, pages: int) -> None:
+        start, size, found = self._known, self._page_size, []
+        tokens = np.array(self.tokens[start * size : pages * size], "<i4")
+        data, last = tokens.tobytes(), self._last
+        for offset in range(0, len(data), 4 * size):
+            found.append(last := sha256(last + data[offset : offset + 4 * size]).digest())
+        self._keys = keys = np.concatenate([self._keys, np.zeros((pages - start, self._keys.shape[1]), np.int32)])
+        keys[start:, _DIGEST] = np.frombuffer(b"".join(found), np.int32).reshape(-1, 8)
+        keys[start:, _TOKENS] = tokens.reshape(-1, size)
+        keys[max(1, start) :, _PARENT] = keys[max(1, start) - 1 : -1, :2]
+        self._known, self._last = pages, last
+
+
+def digests(keys: Keys) -> list[bytes]:
+    return list(np.ascontiguousarray(keys[:, _DIGEST]).view("V32").ravel().tolist())
+
+
+def hashes(keys: Keys) -> NDArray[np.int64]:
+    """The signed first 64 bits of each digest, as SGLang's events have them."""
+    return np.ascontiguousarray(keys[:, :2]).view(">i8").ravel().astype(np.int64)
+
+
+def parents(keys: Keys) -> NDArray[np.int64]:
+    """The hash of the page before each; 0 for a first page."""
+    return hashes(keys[:, _PARENT])
+
+
+def tokens_of(keys: Keys) -> NDArray[np.int32]:
+    return keys[:, _TOKENS]

@@ -1,0 +1,37 @@
+"""What a rank asks of its storage."""
+
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvrelay.protocol.events import Tier
+
+Page = NDArray[np.uint8]  # one rank's bytes of one page, contiguous
+
+
+class Storage(Protocol):
+    """A page is named by its key's digest. Calls block, and raise nothing: whatever fails is a page that is not there.
+
+    `count` and `get` come from one thread, and at the same time `put` and `clear` from another.
+    """
+
+    tier: Tier
+
+    def count(self, digests: list[bytes]) -> int:
+        """How many of the first seem to be there."""
+        ...
+
+    def get(self, digests: list[bytes], into: list[Page]) -> int:
+        """How many of the first have been read, whole and checked. The other pages may hold anything."""
+        ...
+
+    def put(self, digests: list[bytes], pages: list[Page]) -> int:
+        """How many of the first are there now. They are consecutive pages of a prefix, as a rule."""
+        ...
+
+    def clear(self) -> None: ...
+
+    def take_evicted(self) -> list[bytes]:
+        """The pages that it has dropped, or found broken, since the last call, as far as it knows. Any thread."""
+        ...
