@@ -9,10 +9,12 @@ from kvrelay.protocol.liveness import SILENCE_SECONDS
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_PORT = 8000
 DEFAULT_BOOTSTRAP_PORT = 8998
+DEFAULT_INDEX_PAGES = 1_000_000
 GIB = 2**30
 MEMORY_SHARE = 0.94  # of what is free at the start
 
 LogFormat = Literal["text", "json"]
+PairingPolicy = Literal["cost", "round_robin", "random", "power_of_two"]
 
 
 def flag(default: Any, text: str, **options: Any) -> Any:
@@ -79,8 +81,10 @@ class NodeSettings:
         None, "The most tokens in a step; longer prompts are chunked. Default: 8192 on a GPU, 512 on a CPU.", min=1
     )
     reserved_decode_tokens: int = flag(256, "Room to grow, taken with each preallocation.", min=0)
-    local_prefill_below: int = flag(
-        32, "Fewer uncached tokens than this are prefilled on the decode node. 0 always transfers.", min=0
+    local_prefill_below: int | None = flag(
+        None,
+        "Fewer uncached tokens than this are prefilled on the decode node. 0 always transfers. Default: measured.",
+        min=0,
     )
     threads: int | None = flag(None, "CPU threads per rank. Default: the cores, shared out.", min=1)
     watchdog_seconds: int | None = flag(
@@ -123,6 +127,12 @@ class RouterSettings:
     )
     skip_tokenizer_init: bool = flag(False, "Load no tokenizer: prompts and answers are token ids.")
     incremental_streaming_output: bool = flag(False, "/generate streams what is new, and not all so far.")
+    pairing: Literal["cost", "round_robin", "random", "power_of_two"] = flag(
+        "cost", "How nodes are picked. cost is the lowest expected time to the first token."
+    )
+    prefix_index_pages: int = flag(
+        DEFAULT_INDEX_PAGES, "The most cached pages that a router lists. Beyond that, it lists a sample.", min=1000
+    )
     workers: int = flag(1, "Router processes on the one port. Each can use a core.", min=1, max=256)
     max_requests: int = flag(8192, "The most requests under way at once. Beyond that, the answer is 429.", min=1)
     max_attempts: int = flag(4, "How often in a row a sequence is tried. The last retry has no prefill node.", min=1)

@@ -13,6 +13,7 @@ class Job:
     arrived: float
     deadline: float  # for the prefill node to show up in the directory
     reported: int  # how many of the sequence's tokens the router has
+    local_below: int = 0  # uncached tokens, by the router's costs
     judged_at: int = -1  # the pool's version when it was last found worth a hand-off
     guide: Guide | None = None
     guided: int = 0  # how many of the sequence's tokens its guide has

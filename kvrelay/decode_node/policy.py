@@ -6,7 +6,7 @@ from dataclasses import dataclass
 @dataclass(frozen=True, slots=True)
 class Policy:
     capacity: int  # sequences, running and waiting
-    local_prefill_below: int  # uncached tokens
+    local_prefill_below: int | None  # uncached tokens; None leaves it to the costs that the router has worked out
     checksum: bool
     silence_seconds: float  # for a prefill node to answer
     quarantine_seconds: float  # after which pages count as stuck

@@ -12,7 +12,7 @@ from kvrelay.scheduler.sequence import Sequence, precedence
 
 
 class Queue:
-    def __init__(self, scheduler: Scheduler, handoffs: Handoffs, local_prefill_below: int) -> None:
+    def __init__(self, scheduler: Scheduler, handoffs: Handoffs, local_prefill_below: int | None) -> None:
         self.jobs: list[Job] = []  # by precedence
         self.parked: list[Job] = []  # they wait for a quarantine to end, and hold nobody up
         self.peers: dict[str, NodeRecord] = {}
@@ -71,11 +71,10 @@ class Queue:
 
     def _worth_a_handoff(self, job: Job) -> bool:
         pool, tokens = self._scheduler.pool, job.sequence.tokens
-        if self._local_prefill_below and job.judged_at != pool.version:
-            if (
-                len(tokens) - pool.cached_tokens(job.sequence.chain(pool.page_size), matchable(job.sequence))
-                < self._local_prefill_below
-            ):
+        below = job.local_below if self._local_prefill_below is None else self._local_prefill_below
+        if below and job.judged_at != pool.version:
+            cached = pool.cached_tokens(job.sequence.chain(pool.page_size), matchable(job.sequence))
+            if len(tokens) - cached < below:
                 return False
             job.judged_at = pool.version
         return True

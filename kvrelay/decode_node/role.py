@@ -188,6 +188,7 @@ class DecodeRole:
             )
             times = now, now + BOOTSTRAP_TIMEOUT
             self._jobs[room] = job = Job(sequence, submit.prefill if new_tokens else None, *times, len(submit.prompt))
+            job.local_below = submit.local_below
             self._queue.add(job)
             self.outbox += filter(None, [job.mask_order(now)])
             if len(self._jobs) > self._policy.capacity and not submit.admitted:

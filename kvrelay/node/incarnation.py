@@ -108,6 +108,7 @@ def _record(body: Body, role: RoleName) -> NodeRecord:
         ranks=rank.addresses,
         capacity=rank.sizes.max_spans + body.settings.max_queued,
         faults=body.faults.active_on(role),
+        local_prefill_below=body.settings.local_prefill_below,
     )
     try:
         return msgspec.msgpack.decode(msgspec.msgpack.encode(record), type=NodeRecord)

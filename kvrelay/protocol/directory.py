@@ -63,6 +63,7 @@ class NodeRecord(Struct, frozen=True):
     ranks: Annotated[tuple[RankAddress, ...], Meta(min_length=1)]
     capacity: int  # the most sequences that it takes from routers, running and waiting
     faults: str = ""  # that it injects
+    local_prefill_below: int | None = 0  # a decode node's fixed rule, or None if it goes by `Submit.local_below`
 
     @property
     def page_bytes(self) -> int:

@@ -56,6 +56,7 @@ class Submit(_Message, frozen=True):
     admitted: bool = False  # by a node before: it goes ahead of its equals, and no full queue turns it away
     extras: Extras | None = None
     siblings: Annotated[list[Sibling], Meta(max_length=MAX_CHOICES - 1)] = []
+    local_below: Count = 0  # with fewer uncached tokens, the router expects a hand-off to cost more than it saves
 
 
 class Abort(_Message, frozen=True):

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from http import HTTPStatus
+from random import Random
 
 from kvrelay.protocol.errors import RequestError
 from kvrelay.protocol.events import Disconnected, Received
@@ -11,6 +12,7 @@ from kvrelay.router.pairing import Pair, Pairing
 from kvrelay.router.restarts import Restarts
 from kvrelay.router.retries import FAILED, HOPELESS, LEAVING, Course, Failure, Leg
 from kvrelay.router.roster import NodeView, Roster
+from kvrelay.settings import PairingPolicy
 
 News = Update | Refused
 Follower = tuple[Course, Callable[[News], None]]
@@ -46,8 +48,10 @@ class Dispatcher:
         max_attempts: int,
         mint_room: Callable[[], int],
         clock: Callable[[], float] = lambda: 0.0,
+        policy: PairingPolicy = "cost",
+        dice: Random | None = None,
     ) -> None:
-        self.roster, self.pairing = roster, Pairing(roster, tokenizer)
+        self.roster, self.pairing = roster, Pairing(roster, tokenizer, policy, dice)
         self.counts, self._restarts = RetryCounts(), Restarts(roster)
         self._max_attempts, self._mint_room, self._clock = max_attempts, mint_room, clock
         self._attempts: dict[Course, _Attempt] = {}
@@ -74,7 +78,7 @@ class Dispatcher:
 
     def tick(self) -> None:
         """Once in each `PROBE_SECONDS`."""
-        self.pairing.rests.tick()
+        self.pairing.tick()
         self._restarts.tick()
         if silent := self.roster.probe():
             self._move_from(silent, "has stopped answering")
@@ -124,8 +128,8 @@ class Dispatcher:
         for sibling, _ in attempt.siblings:
             attempt.sibling_rooms.append(self._mint_room())
             siblings.append(Sibling(attempt.sibling_rooms[-1], sibling.sampling.seed))
-        submit = Submit(room, *course.rest(), prefill, course.priority, course.is_admitted, course.extras, siblings)
-        self.roster.wire.send(pair.decode.name, submit)
+        terms = prefill, course.priority, course.is_admitted, course.extras, siblings, pair.local_below
+        self.roster.wire.send(pair.decode.name, Submit(room, *course.rest(), *terms))
         if attempt.after:
             self.counts.retries += 1
             self.counts.moves += bool(course.delivered)

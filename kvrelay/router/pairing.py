@@ -1,15 +1,20 @@
-"""Picks the decode node and the prefill node for a sequence: away from what has failed it, then by load."""
+"""Picks the decode node and the prefill node for a sequence: away from what has failed it, then by the policy."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 from http import HTTPStatus
 from itertools import chain
+from random import Random
 
 from kvrelay.protocol.errors import RequestError
+from kvrelay.router.bookings import Booking
+from kvrelay.router.costs import Costs
+from kvrelay.router.draws import draw
 from kvrelay.router.ranking import Ranking
 from kvrelay.router.rests import Rests
 from kvrelay.router.retries import FULL, QUARANTINED, Course, Failure
 from kvrelay.router.roster import NodeView, Roster
+from kvrelay.settings import PairingPolicy
 
 _MAX_FULL_NODES = 3  # that are asked for one sequence: the least loaded come first, so the others are full too
 
@@ -22,13 +27,14 @@ class Pair:
 
     decode: NodeView
     prefill: NodeView | None
-    prompt_tokens: int
     shuns: bool  # it could have had a prefill node, but for failures
+    local_below: int  # for the decode node, which knows best what it has cached
+    booking: Booking
     is_prefilled: bool = False
 
     def prefilled(self) -> None:
-        if self.prefill and not self.is_prefilled:
-            self.prefill.add_load(-self.prompt_tokens)
+        if not self.is_prefilled:
+            self.booking.settle()
         self.is_prefilled = True
 
     def ended(self) -> None:
@@ -37,10 +43,23 @@ class Pair:
 
 
 class Pairing:
-    def __init__(self, roster: Roster, tokenizer: str) -> None:
+    def __init__(
+        self, roster: Roster, tokenizer: str, policy: PairingPolicy = "cost", dice: Random | None = None
+    ) -> None:
         self.rests = Rests()
-        self._roster, self._tokenizer = roster, tokenizer
+        self._roster, self._tokenizer, self._policy, self._dice = roster, tokenizer, policy, dice or Random(0)
         self._turn = 0
+
+    @property
+    def looks_up(self) -> bool:
+        """Whether what the nodes have cached can change which of them are picked."""
+        return self._policy == "cost" and any(len(ranking) > 1 for ranking in self._roster.rankings.values())
+
+    def tick(self) -> None:
+        self.rests.tick()
+        self._roster.index.tick()
+        for ranking in self._roster.rankings.values():
+            ranking.measure()
 
     def decode_nodes(self) -> Ranking:
         """Those that are expected to take a sequence. If there is none, the error says why."""
@@ -54,30 +73,34 @@ class Pairing:
 
     def pair(self, course: Course, local: bool = False) -> Pair | None:
         """None if the only nodes for it are in doubt. With no prefill node, the decode node computes the prompt."""
-        decodes: Nodes = (node for node in self._candidates(course) if node.available)
+        costs = Costs(self._roster, course, local, self.looks_up)
+        decodes: Nodes = (node for node in self._candidates(course, costs) if node.available)
         if course.failures:
             decodes = iter(sorted(decodes, key=lambda node: course.failures.count(Failure(node.name, None))))
         if (best := next(decodes, None)) is None:
             return None
-        prompt_tokens = len(course.prompt) + len(course.delivered)
-        found = None if local else self._with_partner(chain([best], decodes), course, prompt_tokens)
+        found = None if local else self._with_partner(chain([best], decodes), course, costs)
         decode, prefill = found or (best, None)
         self._turn += 1
-        for node, load in ((decode, 1), (prefill, prompt_tokens)):
-            if node is not None:
-                node.last_turn = self._turn
-                node.add_load(load)
+        decode.last_turn, local_below = self._turn, 0
         if prefill is not None:
             self.rests.tried(decode.name, prefill.name)
-        return Pair(decode, prefill, prompt_tokens, shuns=not found)
+            prefill.last_turn, local_below = self._turn, costs.local_below(decode, prefill)
+        booking = Booking(self._roster.index, costs, decode, prefill)
+        decode.add_load(1)
+        return Pair(decode, prefill, not found, local_below, booking)
 
-    def _candidates(self, course: Course) -> Nodes:
+    def _candidates(self, course: Course, costs: Costs) -> Nodes:
         def fits(node: NodeView) -> bool:
             has_room = node.record.max_tokens >= len(course.prompt) + course.sampling.max_new_tokens
             return has_room and course.fingerprint in (None, node.record.fingerprint)
 
         ranking, declined = self.decode_nodes(), course.declined
-        nodes = _if_any(node for node in ranking if node.name not in declined and fits(node))
+        if self._policy == "cost":
+            best = costs.best_decodes(ranking, lambda node: node.available and node.name not in declined and fits(node))
+        else:
+            best = draw(self._policy, ranking, self._dice)
+        nodes = _if_any(node for node in _led_by(best, ranking) if node.name not in declined and fits(node))
         # Where its pages are in quarantine, it can still wait.
         nodes = nodes or _if_any(node for node in ranking if declined.get(node.name) == QUARANTINED and fits(node))
         full = list(declined.values()).count(FULL)
@@ -87,18 +110,15 @@ class Pairing:
             raise RequestError("no decode node can take the sequence", HTTPStatus.SERVICE_UNAVAILABLE)
         return nodes
 
-    def _with_partner(self, decodes: Nodes, course: Course, tokens: int) -> tuple[NodeView, NodeView | None] | None:
+    def _with_partner(self, decodes: Nodes, course: Course, costs: Costs) -> tuple[NodeView, NodeView | None] | None:
         """The first decode node that has a partner which can be trusted, or that has no partner at all."""
         for decode in decodes:
-            partners = _if_any(
-                node
-                for node in self._roster.rankings.get(decode.record.fingerprint, ())
-                if node.available
-                and node.listed
-                and node.name not in course.declined
-                and node.record.max_tokens > tokens
-            )
-            if not partners:
+            fingerprint = decode.record.fingerprint
+            if not (ranking := self._roster.rankings.get(fingerprint)):
+                return decode, None
+            by_cost = self._policy == "cost"
+            best = costs.best_prefills(fingerprint) if by_cost else draw(self._policy, ranking, self._dice)
+            if not (partners := _if_any(filter(costs.can_prefill, _led_by(best, ranking)))):
                 return decode, None
             if prefill := self._trusted(decode, partners, course):
                 return decode, prefill
@@ -110,6 +130,11 @@ class Pairing:
             untried = (node for node in partners if Failure(decode.name, node.name) not in course.failures)
             partners = iter(sorted(untried, key=lambda node: node.name in suspects))
         return next((node for node in partners if not self.rests.is_resting(decode.name, node.name)), None)
+
+
+def _led_by(best: list[NodeView], ranking: Ranking) -> Nodes:
+    """If the policy's choices will not do, the others follow by load."""
+    return chain(best, (node for node in ranking if node not in best))
 
 
 def _if_any(nodes: Nodes) -> Nodes | None:

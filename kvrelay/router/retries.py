@@ -9,6 +9,7 @@ import msgspec
 from kvrelay.protocol.directory import Fingerprint
 from kvrelay.protocol.extras import Extras
 from kvrelay.protocol.messages import Sampling, Timing, Update
+from kvrelay.router.prefixes import Prefixes
 
 _STALE_SECONDS = 1.0
 
@@ -55,6 +56,10 @@ class Course:
     failures: list[Failure] = field(default_factory=list)  # since its last token, so a long stream can move often
     declined: dict[str, int] = field(default_factory=dict)  # HTTP status, by the node that would not take it
     legs: list[Leg] = field(default_factory=list)
+    prefixes: Prefixes = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        self.prefixes = Prefixes(self.prompt, self.extras)
 
     @property
     def is_admitted(self) -> bool:

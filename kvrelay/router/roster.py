@@ -7,7 +7,9 @@ from typing import Protocol
 from kvrelay.protocol.directory import Fingerprint, NodeRecord
 from kvrelay.protocol.liveness import SILENCE_SECONDS, probes_in
 from kvrelay.protocol.messages import Message, Probe, Report
+from kvrelay.router.index import Cache, PrefixIndex
 from kvrelay.router.ranking import Ranking
+from kvrelay.settings import DEFAULT_INDEX_PAGES
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +26,7 @@ class Wire(Protocol):
 
 @dataclass(eq=False, slots=True)
 class NodeView:
-    """What a router knows of a node. Load counts sequences on a decode node, and prompt tokens on a prefill node."""
+    """What a router knows of a node. Load is sequences on a decode node, and tokens to compute on a prefill node."""
 
     record: NodeRecord
     report: Report | None = None  # its last
@@ -33,12 +35,22 @@ class NodeView:
     missed_probes: int = 0
     own_load: int = 0  # exact, so that a burst between two reports is spread out too
     other_load: int = 0  # other routers', as of the last report
+    own_cached: int = 0  # the rest of our prompts on a prefill node, which its report counts until their turn comes
+    local_tokens: int = 0  # that a decode node has yet to compute of our prompts
+    free_tokens: int = 0  # in a decode node's pool: as of the last report, less what we have sent since
+    pool_tokens: int = 1
+    token_bytes: float = 0.0
     last_turn: int = 0
+    cache: Cache = field(default_factory=Cache)
     ranking: Ranking = field(default_factory=Ranking)  # which must hear of every change to its health or load
 
     @property
     def name(self) -> str:
         return self.record.incarnation
+
+    @property
+    def load(self) -> int:
+        return self.own_load + self.other_load
 
     @property
     def available(self) -> bool:
@@ -62,13 +74,20 @@ class NodeView:
     def note(self, report: Report) -> None:
         self.report = report
         total = report.sequences if self.record.role == "decode" else report.queued_tokens
-        self.other_load = max(0, total - self.own_load)
+        self.other_load = max(0, total - self.own_load - self.own_cached)
+        pages, size = report.pages, self.record.fingerprint.page_size
+        unplaced = (
+            report.queued_tokens * report.queues.arrival // max(1, report.queues.arrival + report.queues.transfer)
+        )
+        self.free_tokens, self.pool_tokens = (pages.free + pages.cached) * size - unplaced, max(1, pages.total * size)
         self.ranking.update(self)
 
 
 class Roster:
-    def __init__(self, wire: Wire, silence_seconds: float = SILENCE_SECONDS) -> None:
-        self.wire = wire
+    def __init__(
+        self, wire: Wire, silence_seconds: float = SILENCE_SECONDS, index_pages: int = DEFAULT_INDEX_PAGES
+    ) -> None:
+        self.wire, self.index = wire, PrefixIndex(index_pages)
         self.nodes: dict[str, NodeView] = {}  # by incarnation
         self.rankings: dict[str | Fingerprint, Ranking] = {}  # decode nodes by tokenizer, prefill nodes by fingerprint
         self._patience = probes_in(silence_seconds)
@@ -76,7 +95,11 @@ class Roster:
     def follow(self, directory: dict[str, NodeRecord]) -> None:
         for name, record in directory.items():
             if name not in self.nodes:
-                self.nodes[name] = NodeView(record, ranking=self.rankings.setdefault(_kind(record), Ranking()))
+                ranking = self.rankings.setdefault(_kind(record), Ranking())
+                token_bytes = record.page_bytes / max(1, record.fingerprint.page_size)
+                self.nodes[name] = NodeView(
+                    record, token_bytes=token_bytes, cache=self.index.open(name), ranking=ranking
+                )
                 self.wire.dial(record)
                 self.wire.send(name, Probe())
         for name, node in self.nodes.items():
@@ -106,6 +129,7 @@ class Roster:
             if node.lost and not node.expected and not node.listed:
                 del self.nodes[name]
                 self.wire.hang_up(name)
+                self.index.forget(name)
                 continue
             if node.missed_probes > self._patience and not node.lost:
                 self.lose(node, "has stopped answering")

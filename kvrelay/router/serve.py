@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import random
 import secrets
 import socket
 import time
@@ -47,8 +48,9 @@ async def serve(
 ) -> None:
     """With a seat, as one of several workers."""
     links, bootstrap = Links(trust), BootstrapClient(bootstrap_url, trust)
-    roster = Roster(links, timing.silence_seconds)
-    dispatcher = Dispatcher(roster, tokenizer.digest, settings.max_attempts, _mint_room, time.monotonic)
+    roster = Roster(links, timing.silence_seconds, settings.prefix_index_pages)
+    policy = settings.pairing, random.Random()
+    dispatcher = Dispatcher(roster, tokenizer.digest, settings.max_attempts, _mint_room, time.monotonic, *policy)
     service = Service(settings.served_model_name or model, tokenizer, dispatcher, settings)
     admin = Admin(settings.admin_key, is_loopback(listener.getsockname()[0]))
 

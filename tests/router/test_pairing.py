@@ -1,5 +1,6 @@
 import random
 from collections import Counter
+from itertools import count
 from types import SimpleNamespace
 
 import pytest
@@ -11,9 +12,11 @@ from kvrelay.router.retries import Course, Failure
 from kvrelay.router.roster import NodeView, Roster
 from tests.support.fakes import record
 
+FRESH = count()
+
 
 def report(sequences=0, queued_tokens=0, draining=False):
-    return Report(draining, sequences, queued_tokens, PageCounts(1, 1, 0, 0, 0), Counters())
+    return Report(draining, sequences, queued_tokens, PageCounts(10**6, 10**6, 0, 0, 0), Counters())
 
 
 def pairing_of(**nodes):
@@ -29,7 +32,7 @@ def pairing_of(**nodes):
 
 
 def course(prompt_tokens, new_tokens, **history):
-    return Course([0] * prompt_tokens, Sampling(new_tokens), **history)
+    return Course([next(FRESH)] * prompt_tokens, Sampling(new_tokens), **history)
 
 
 def names(pair):
@@ -156,7 +159,7 @@ def test_whatever_happens_to_nodes_they_stay_ranked_as_if_sorted_afresh():
 
 
 def test_pairing_looks_at_no_more_nodes_when_there_are_many(monkeypatch):
-    pairings = [pairing_of(**{f"{role}{n}": {} for role in "dp" for n in range(each)}) for each in (2, 200)]
+    pairings = [pairing_of(**{f"{role}{n}": {} for role in "dp" for n in range(each)}) for each in (10, 200)]
     looks, expected = Counter(), NodeView.expected.fget
     for pairing in pairings:
         monkeypatch.setattr(NodeView, "expected", property(lambda node, p=pairing: looks.update([p]) or expected(node)))

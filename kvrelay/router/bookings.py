@@ -1,0 +1,34 @@
+"""Counts a prompt against its nodes from the moment it is sent, as reports and events come too late for a burst."""
+
+from kvrelay.router.costs import Costs
+from kvrelay.router.index import PrefixIndex
+from kvrelay.router.roster import NodeView
+
+
+class Booking:
+    __slots__ = ("_cached", "_index", "_node", "_promises", "_tokens")
+
+    def __init__(self, index: PrefixIndex, costs: Costs, decode: NodeView, prefill: NodeView | None) -> None:
+        self._index = index
+        self._node = node = prefill if prefill and not costs.stays_local(decode, prefill) else decode  # that computes
+        self._tokens = costs.work(node).tokens
+        self._cached = costs.tokens - self._tokens
+        marks = costs.marks(decode)
+        self._promises = (
+            [index.promise(each.cache, marks) for each in dict.fromkeys((decode, node))] if marks.hashes else []
+        )
+        decode.free_tokens -= costs.tokens
+        self._count(1)
+
+    def settle(self) -> None:
+        """The prompt has been computed, or never will be."""
+        self._count(-1)
+        for promise in self._promises:
+            self._index.settle(promise)
+
+    def _count(self, sign: int) -> None:
+        if self._node.record.role == "decode":
+            self._node.local_tokens += sign * self._tokens
+        else:
+            self._node.own_cached += sign * self._cached
+            self._node.add_load(sign * self._tokens)

@@ -1,0 +1,139 @@
+"""What one sequence would cost on each node, in seconds: its time to the first token, and what it costs others."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from kvrelay.protocol.directory import Fingerprint
+from kvrelay.router.index import Overlap
+from kvrelay.router.prefixes import NO_MARKS, Marks
+from kvrelay.router.ranking import Ranking
+from kvrelay.router.rates import Rates
+from kvrelay.router.retries import Course
+from kvrelay.router.roster import NodeView, Roster
+
+Fits = Callable[[NodeView], bool]
+
+# Until they are measured: seconds for a step and for a computed token, and the rest as shares of the latter.
+_STEP, _TOKEN, _HOST, _STORAGE, _SENT = 0.01, 1e-4, 0.1, 0.3, 0.05
+
+WORK_WEIGHT = 4.0  # a prefill also holds up those that come behind it, and its pages push others out of the cache
+_STEPS_TO_TURN_OVER = 256  # in which a decode node's sequences are taken to give all their pages back
+_LEAST_LOADED = 8  # decode nodes that are priced whatever they have cached, as the first may lack pages
+
+
+class Work(NamedTuple):
+    """What a node has left to do for a prompt."""
+
+    tokens: int  # that it has in no tier
+    loading: float  # seconds, for those in its lower tiers
+
+
+class Costs:
+    """Without `looks_up`, the prompt is not hashed, and no node is taken to have any of it."""
+
+    def __init__(self, roster: Roster, course: Course, local: bool, looks_up: bool) -> None:
+        self.tokens = len(course.prompt) + len(course.delivered)
+        self._roster, self._course, self._local, self._looks_up = roster, course, local, looks_up
+        self._marks: dict[int, Marks] = {}  # by page size
+        self._overlaps: dict[NodeView, Overlap] = {}
+        self._prefills: dict[Fingerprint, list[NodeView]] = {}
+
+    def can_prefill(self, node: NodeView) -> bool:
+        is_there = node.available and node.listed and node.name not in self._course.declined
+        return is_there and node.record.max_tokens > self.tokens
+
+    def marks(self, node: NodeView) -> Marks:
+        size = node.record.fingerprint.page_size
+        if self._looks_up and size not in self._marks:
+            self._marks[size] = self._course.prefixes.marks(size, self._roster.index.stride)
+        return self._marks.get(size, NO_MARKS)
+
+    def best_prefills(self, fingerprint: Fingerprint) -> list[NodeView]:
+        if fingerprint not in self._prefills:
+            ranking = self._roster.rankings.get(fingerprint)
+            nodes = list(self._contenders(ranking, self.can_prefill, 1)) if ranking else []
+            self._prefills[fingerprint] = sorted(nodes, key=self._of_prefill) if len(nodes) > 1 else nodes
+        return self._prefills[fingerprint]
+
+    def best_decodes(self, ranking: Ranking, fits: Fits) -> list[NodeView]:
+        nodes = list(self._contenders(ranking, fits, _LEAST_LOADED))
+        return sorted(nodes, key=self._of_decode) if len(nodes) > 1 else nodes
+
+    def work(self, node: NodeView) -> Work:
+        marks, rates = self.marks(node), node.ranking.rates
+        if not marks.hashes or not (overlap := self._overlap(node, marks)).storage:
+            return Work(self.tokens, 0.0)
+        pool, host, storage = (marks.tokens[count] for count in overlap)
+        token = rates.prefill_token or _TOKEN
+        from_host = rates.host_token or _HOST * token
+        from_storage = from_host + (rates.storage_token or _STORAGE * token)
+        loading = (host - pool) * min(token, from_host) + (storage - host) * min(token, from_storage)
+        return Work(self.tokens - storage, loading)
+
+    def local_below(self, decode: NodeView, prefill: NodeView) -> int:
+        """With fewer uncached tokens than this, the decode node had better compute them. 0 until that is measured."""
+        here, there = decode.ranking.rates, prefill.ranking.rates
+        if not (there.prefill_token and here.handoff):
+            return 0
+        token = here.prefill_token or there.prefill_token
+        # A stream may start at any moment, so even an idle node counts as having one.
+        for_each = token * (1 + max(1, decode.load)) - here.sent_token
+        saved = here.handoff + prefill.load * there.prefill_token - decode.local_tokens * token
+        if self._looks_up:
+            work = self.work(prefill)
+            saved += work.tokens * there.prefill_token + work.loading
+        else:  # the decode node alone knows what is cached, and the prefill node will have about the same
+            for_each -= there.prefill_token
+        if saved <= 0:
+            return 0
+        return self.tokens + 1 if saved > for_each * self.tokens else int(saved / for_each)
+
+    def stays_local(self, decode: NodeView, prefill: NodeView) -> bool:
+        """What the decode node is expected to decide."""
+        fixed = decode.record.local_prefill_below
+        return self.work(decode).tokens < (self.local_below(decode, prefill) if fixed is None else fixed)
+
+    def _of_prefill(self, node: NodeView) -> float:
+        work, token = self.work(node), node.ranking.rates.prefill_token or _TOKEN
+        return (node.load + WORK_WEIGHT * work.tokens) * token + work.loading
+
+    def _of_decode(self, node: NodeView) -> float:
+        work, rates = self.work(node), node.ranking.rates
+        partners = [] if self._local else self.best_prefills(node.record.fingerprint)
+        there = partners[0].ranking.rates if partners else Rates()
+        token = rates.prefill_token or there.prefill_token or _TOKEN
+        if not partners or self.stays_local(node, partners[0]):
+            prompt = (node.local_tokens + work.tokens * (1 + max(1, node.load))) * token
+        else:
+            theirs = self.work(partners[0])
+            prompt = (partners[0].load + theirs.tokens) * (there.prefill_token or token) + theirs.loading
+            prompt += rates.handoff + work.tokens * (rates.sent_token or _SENT * token) + node.local_tokens * token
+        lacking = max(0, self.tokens - node.free_tokens) / node.pool_tokens
+        return prompt + work.loading + (node.load + lacking * _STEPS_TO_TURN_OVER) * (rates.decode_step or _STEP)
+
+    def _overlap(self, node: NodeView, marks: Marks) -> Overlap:
+        if node not in self._overlaps:
+            self._overlaps[node] = node.cache.overlap(marks.hashes)
+        return self._overlaps[node]
+
+    def _contenders(self, ranking: Ranking, fits: Fits, few: int) -> Iterator[NodeView]:
+        """The least loaded `few`, and each other node that has more of the prompt than all with less load.
+
+        To rule a node out takes one look in each tier, for the first page that all those lack.
+        """
+        in_pool, in_any, near, far = 0, 0, None, None
+        for node in ranking.at_ease():
+            if few <= 0:
+                cache = node.cache
+                if not (near in cache.pool or near in cache.sent or far in cache.host or far in cache.storage):
+                    continue
+            if not fits(node):
+                continue
+            yield node
+            few -= 1
+            if (marks := self.marks(node)).hashes:
+                overlap = self._overlap(node, marks)
+                in_pool, in_any = max(in_pool, overlap.pool), max(in_any, overlap.storage)
+            near, far = (marks.hashes[at] if at < len(marks.hashes) else None for at in (in_pool, in_any))
+            if few <= 0 and near is None:
+                return

@@ -1,0 +1,149 @@
+"""Which pages each node has cached, by tier, as its events have told.
+
+A page's hash stands for its whole prefix, so an overlap is found by bisection, and any sample of the pages will do: an
+index that reaches its bound lists only the hashes that are multiples of a stride. It grows coarse, but never blind.
+"""
+
+from bisect import bisect_left
+from typing import NamedTuple
+
+from kvrelay.protocol.events import CacheChange, Tier
+from kvrelay.protocol.keys import hashes
+from kvrelay.router.prefixes import Marks
+from kvrelay.settings import DEFAULT_INDEX_PAGES
+
+Shelf = dict[int, int]  # by hash. Unlike a set, a dict of numbers is never gone through by the garbage collector.
+
+
+class Overlap(NamedTuple):
+    """How many of a prompt's marks a node has, down to each tier. A tier counts only where it continues those above."""
+
+    pool: int
+    host: int
+    storage: int
+
+
+class Cache:
+    """One node's."""
+
+    __slots__ = ("host", "pool", "sent", "storage", "stride")
+
+    def __init__(self) -> None:
+        self.pool: Shelf = {}
+        self.host: Shelf = {}
+        self.storage: Shelf = {}
+        self.sent: Shelf = {}  # what is about to be in its pool, with the number of the last prompt that brings it
+        self.stride = 1  # to which it has been thinned out
+
+    def __len__(self) -> int:
+        return len(self.pool) + len(self.host) + len(self.storage) + len(self.sent)
+
+    def shelf(self, tier: Tier) -> Shelf:
+        return self.pool if tier == "GPU" else self.host if tier == "CPU_PINNED" else self.storage
+
+    def overlap(self, marks: list[int]) -> Overlap:
+        pool = _reach(self.sent, marks, _reach(self.pool, marks, 0))
+        host = _reach(self.host, marks, pool)
+        return Overlap(pool, host, _reach(self.storage, marks, host))
+
+
+class Promise(NamedTuple):
+    cache: Cache
+    number: int
+    hashes: list[int]
+
+
+class PrefixIndex:
+    def __init__(self, most_pages: int = DEFAULT_INDEX_PAGES) -> None:
+        self.pages, self.stride = 0, 1
+        self.caches: dict[str, Cache] = {}  # by incarnation
+        self._most_pages, self._promises = most_pages, 0
+        self._kept: list[Promise] = []  # since the last tick
+        self._told: list[Promise] = []  # before it, so that their events have come
+
+    def open(self, node: str) -> Cache:
+        return self.caches.setdefault(node, Cache())
+
+    def forget(self, node: str) -> None:
+        self.clear(node)
+        del self.caches[node]
+
+    def note(self, node: str, changes: list[CacheChange]) -> None:
+        """For whoever has a node's changes at first hand."""
+        for change in changes if node in self.caches else ():
+            if change.kind == "cleared":
+                self.clear(node)
+            else:
+                (self.store if change.kind == "stored" else self.remove)(
+                    node, change.tier, hashes(change.keys).tolist()
+                )
+
+    def store(self, node: str, tier: Tier, pages: list[int]) -> None:
+        self._add(self.caches[node].shelf(tier), self._sample(pages), 0)
+
+    def remove(self, node: str, tier: Tier, pages: list[int]) -> None:
+        shelf = self.caches[node].shelf(tier)
+        self.pages -= len(shelf)
+        for page in pages:
+            shelf.pop(page, None)
+        self.pages += len(shelf)
+
+    def clear(self, node: str) -> None:
+        cache = self.caches[node]
+        self.pages -= len(cache)
+        cache.pool, cache.host, cache.storage, cache.sent, cache.stride = {}, {}, {}, {}, 1
+        if not self.pages:
+            self.stride = 1
+            for cache in self.caches.values():
+                cache.stride = 1
+
+    def promise(self, cache: Cache, marks: Marks) -> Promise:
+        """A prompt has just been sent there. Without this, a burst would scatter before its first event came."""
+        self._promises += 1
+        pages = marks.hashes[_reach(cache.pool, marks.hashes, 0) :]
+        self._add(cache.sent, pages, self._promises)
+        return Promise(cache, self._promises, pages)
+
+    def settle(self, promise: Promise) -> None:
+        """The prompt has been computed, or never will be."""
+        self._kept.append(promise)
+
+    def tick(self) -> None:
+        for cache, number, pages in self._told:
+            sent = cache.sent
+            self.pages -= len(sent)
+            for page in pages:
+                if sent.get(page) == number:
+                    del sent[page]
+            self.pages += len(sent)
+        self._told, self._kept = self._kept, []
+
+    def _sample(self, pages: list[int]) -> list[int]:
+        return pages if self.stride == 1 else [page for page in pages if not page % self.stride]
+
+    def _add(self, shelf: Shelf, pages: list[int], value: int) -> None:
+        self.pages -= len(shelf)
+        shelf.update(dict.fromkeys(pages, value))
+        self.pages += len(shelf)
+        while self.pages > self._most_pages:
+            self._thin_out()
+
+    def _thin_out(self) -> None:
+        """One node at a time, as all together would hold up the event loop."""
+        cache = next((cache for cache in self.caches.values() if cache.stride < self.stride), None)
+        if cache is None:
+            self.stride *= 2
+            return
+        self.pages -= len(cache)
+        cache.stride = stride = self.stride
+        cache.pool, cache.host, cache.storage, cache.sent = (
+            {page: value for page, value in shelf.items() if not page % stride}
+            for shelf in (cache.pool, cache.host, cache.storage, cache.sent)
+        )
+        self.pages += len(cache)
+
+
+def _reach(shelf: Shelf, marks: list[int], start: int) -> int:
+    if start == len(marks) or marks[start] not in shelf:
+        return start
+    return bisect_left(marks, True, start + 1, key=lambda mark: mark not in shelf)
