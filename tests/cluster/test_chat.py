@@ -68,7 +68,7 @@ def test_a_forced_call_fits_its_schema(talker, choice):
 
 def test_what_a_node_cannot_enforce_is_a_400_that_names_the_field(talker):
     unique = {"type": "object", "properties": {"a": {"type": "array", "uniqueItems": True}}}
-    tools = [*TOOLS, {"type": "function", "function": {"name": "f", "parameters": unique}}]
+    tools = [*TOOLS, {"type": "function", "function": {"name": "f", "parameters": unique, "strict": True}}]
     for name, value in {"json_schema": unique, "regex": "(", "ebnf": "start: a", "tools": tools}.items():
         with pytest.raises(openai.BadRequestError, match=f"`{name}`"):
             extra = {name: value, "tool_choice": "required" if name == "tools" else None}

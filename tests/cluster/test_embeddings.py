@@ -77,6 +77,7 @@ def test_a_bare_model_pools_as_its_folder_says_and_needs_no_tokenizer(reference,
         for _ in range(2):  # the second time, the prompts are in the cache
             assert [each["embedding"] for each in client.post("/v1/embeddings", {"input": prompts})["data"]] == expected
         assert "cannot generate" in refusal(client, "/generate", {"input_ids": [1]})
+        assert client.status("/health_generate") == 200
         client.assert_clean()
 
 

@@ -26,14 +26,17 @@ def chat_of(body: ChatRequest, offer: Offer | None, template: Template, habits: 
             "`tool_choice` auto needs to know how this model writes calls: start with --tool-call-parser, "
             "or ask for `required` or a named function"
         )
-    messages, tools = [message.for_template(form) for message in body.messages], None
-    if not template.knows("tool_calls") and any(each.tool_calls or each.role == "tool" for each in body.messages):
-        with lark.blaming("messages"):
-            messages = telling.with_calls_told(messages, form)
+    messages, tools = body.conversation(form), None
+    if any(each.tool_calls or each.role == "tool" for each in body.messages):
+        if not (template.knows("tools") and template.knows("tool_calls")):
+            with lark.blaming("messages"):
+                messages = telling.with_calls_told(messages, form)
+        elif not habits.takes_several_calls:
+            messages = telling.with_calls_apart(messages)
     if offer:
         tools = [{"type": "function", "function": msgspec.to_builtins(tool.function)} for tool in body.tools]
         if not template.knows("tools"):
-            messages, tools = telling.with_tools_told(messages, tools, form), None
+            messages, tools = telling.with_tools_told(messages, tools, form, habits.takes_system), None
     variables = _effort(body.reasoning_effort, template, habits) | body.chat_template_kwargs
     return Chat(messages, tools, variables, not continues and body.add_generation_prompt is not False, continues)
 

@@ -1,6 +1,7 @@
 """The body of a chat request."""
 
 from contextlib import suppress
+from itertools import takewhile
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -26,7 +27,7 @@ UNSUPPORTED: bodies.Unsupported = {
     "best_of": (1,),
     "suffix": ("",),
     "verbosity": ("medium",),
-    "session_params": (),
+    **dict.fromkeys(["session_params", "input_ids", "reasoning"], ()),
 }
 
 
@@ -106,7 +107,15 @@ class ChatRequest(openai_requests.Request, kw_only=True):
     stream_reasoning: bool = True
     logprobs: bool = False
     top_logprobs: Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)] = 0
-    return_hidden_states: bool = False
+
+    def conversation(self, form: CallFormat) -> list[Json]:
+        """Templates know one system message, so a developer's joins those beside it at the start."""
+        messages = [message.for_template(form) for message in self.messages]
+        roles = [*takewhile(("system", "developer").__contains__, (message.role for message in self.messages))]
+        if "developer" in roles:
+            content = "\n\n".join(message["content"] for message in messages[: len(roles)])
+            messages[: len(roles)] = [messages[0] | {"content": content}]
+        return messages
 
     def wanted(self) -> Wanted | None:
         if self.top_logprobs and not self.logprobs:

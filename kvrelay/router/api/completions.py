@@ -34,7 +34,6 @@ class CompletionRequest(openai_requests.Request, kw_only=True):
     echo: bool = False
     logprobs: Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)] | bool = False  # true is as 0
     best_of: int | None = None
-    return_hidden_states: bool = False
 
     def wanted(self) -> Wanted | None:
         states_from = -1 if self.return_hidden_states else None

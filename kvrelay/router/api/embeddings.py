@@ -15,6 +15,7 @@ from kvrelay.protocol.errors import MalformedRequest, RequestError
 from kvrelay.protocol.extras import Wanted
 from kvrelay.protocol.messages import Priority
 from kvrelay.router.api import bodies, openai, sglang
+from kvrelay.router.api.generate_requests import Rid
 from kvrelay.router.api.intake import Intake, Job
 from kvrelay.router.api.openai import Json
 from kvrelay.router.api.replies import encode
@@ -24,7 +25,6 @@ from kvrelay.router.options import Options
 from kvrelay.router.service import Service
 from kvrelay.router.text.ids import Ids
 
-Rid = Annotated[str, Meta(max_length=256)]
 Dimensions = Annotated[int, Meta(ge=1)]
 Vector = NDArray[np.float32]
 
@@ -105,7 +105,7 @@ class _Vectors:
             results = [self._result(choice, rids[choice.index], dimensions) for choice in generation.choices]
             return results if is_batch else results[0]
 
-        return Job(generation, None, whole)
+        return Job(generation, None, whole, rids)
 
     async def classify(self, fields: Json, request_id: str) -> Job:
         if not self._config.labels:
@@ -126,8 +126,6 @@ class _Vectors:
     def _vector(self, choice: Choice, dimensions: int | None) -> Vector:
         """An embedding has length 1, so a sum gives the same as a mean."""
         assert choice.readings
-        if choice.finish == "abort":
-            raise RequestError("the request was aborted")
         if choice.readings.wanted.states == "classified":
             return choice.readings.states(len(self._config.labels)).ravel()
         pooled: Vector = choice.readings.states(self._config.hidden_size).sum(0)[:dimensions]

@@ -18,6 +18,7 @@ from kvrelay.router.choice import Choice
 from kvrelay.router.generation import Generation, Reader
 
 _LONGEST_RID = 512
+_QUICKLY_PARSED = 2**12  # characters, in which finding tool calls takes some milliseconds at most
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -29,6 +30,15 @@ class Job:
     whole: Callable[[], object]  # if it is not, the reply once all is generated
     rids: Sequence[str] = ()  # of the choices, if they have their own
     keep: Callable[[], Awaitable[None]] | None = None  # once all is generated, and before the reply ends
+    is_plain: bool = True  # `whole` does not go through the text
+
+    @property
+    def may_be_slow(self) -> bool:
+        """Whether `whole` may be."""
+        choices = self.generation.choices
+        if not self.is_plain and sum(choice.characters for choice in choices) > _QUICKLY_PARSED:
+            return True
+        return any(choice.readings for choice in choices)
 
     async def run(self, reader: Reader) -> None:
         await self.generation.run(reader)
@@ -99,5 +109,4 @@ class Intake:
                 await job.run(Reader())
         finally:
             del self._running[job]
-        may_be_large = any(choice.readings for choice in job.generation.choices)
-        return await whole_reply(request, await asyncio.to_thread(job.whole) if may_be_large else job.whole())
+        return await whole_reply(request, await asyncio.to_thread(job.whole) if job.may_be_slow else job.whole())

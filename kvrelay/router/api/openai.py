@@ -47,11 +47,12 @@ def head_of(body: Request, model: str, reply_id: str, kind: str) -> Json:
 def job_of(generation: Generation, body: Request, head: Json, form: Form) -> Job:
     options = body.stream_options or StreamOptions()
     chunks = _chunks(generation.choices, options, head, form) if body.stream else None
-    return Job(generation, chunks, partial(_whole, generation.choices, head, form))
+    return Job(generation, chunks, partial(_whole, generation.choices, head, form), is_plain=form.is_plain)
 
 
 def _choice(choice: Choice, content: Json) -> Json:
-    return {"index": choice.index, "logprobs": None, "finish_reason": choice.finish, **content}
+    fields = {"index": choice.index, "logprobs": None, "finish_reason": choice.finish, **content}
+    return fields | {"matched_stop": choice.matched} if choice.finish else fields
 
 
 def _timings(choices: list[Choice]) -> Json:

@@ -1,5 +1,7 @@
 """What the bodies of OpenAI's generating routes share."""
 
+from typing import Literal
+
 from msgspec import Struct
 
 from kvrelay.protocol.messages import Priority
@@ -12,7 +14,7 @@ UNSUPPORTED: bodies.Unsupported = {
     **dict.fromkeys(["guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs"], ()),
     **dict.fromkeys(["bad_words", "allowed_token_ids"], ([],)),
     **dict.fromkeys(["add_special_tokens", "truncate_prompt_tokens"], ()),
-    "use_beam_search": (False,),
+    **dict.fromkeys(["return_token_ids", "return_prompt_token_ids", "return_meta_info", "use_beam_search"], (False,)),
     "modalities": (["text"],),
 }
 
@@ -29,6 +31,7 @@ class Request(Options, kw_only=True):
     stream_options: StreamOptions | None = None
     max_tokens: int | None = None
     max_completion_tokens: int | None = None
+    return_hidden_states: bool | Literal["last"] = False  # the last either way
 
     def token_limit(self, default: int | None) -> int | None:
         for name in ("max_completion_tokens", "max_tokens"):

@@ -12,6 +12,7 @@ from kvrelay.router.grammars.lark import Markers, Schema
 from kvrelay.router.grammars.tags import from_tag
 
 _FIELDS = ("json_schema", "regex", "ebnf", "structural_tag", "response_format")
+_TAG_FIELDS = ("structures", "triggers", "format", "at_least_one")
 
 
 class NamedSchema(Struct):
@@ -27,10 +28,11 @@ class ResponseFormat(Struct):
     structures: list[Any] | None = None
     triggers: list[Any] | None = None
     format: Any = None
+    at_least_one: bool | None = None
 
     def to_lark(self, markers: Markers) -> str:
         if self.type == "structural_tag":
-            return from_tag({"structures": self.structures, "triggers": self.triggers, "format": self.format}, markers)
+            return from_tag({name: getattr(self, name) for name in _TAG_FIELDS}, markers)
         schema = self.json_schema.schema if self.json_schema else self.schema
         if schema is None and self.type == "json_schema":
             raise ValueError("the type json_schema needs `json_schema.schema`")

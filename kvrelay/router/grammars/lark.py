@@ -11,7 +11,7 @@ from llguidance import regex_to_lark
 
 from kvrelay.protocol.errors import RequestError
 from kvrelay.protocol.extras import MAX_GRAMMAR_CHARACTERS
-from kvrelay.router.grammars.schemas import close_objects, reference_depths
+from kvrelay.router.grammars.schemas import close_objects, drop_idle_keywords, reference_depths
 
 Schema = str | dict[str, Any]
 Markers = Mapping[str, int]  # the tokens that llguidance never takes for their text, so that a grammar must name them
@@ -56,15 +56,17 @@ def quoted(value: object) -> str:
     return msgspec.json.encode(value).decode().replace("\x7f", r"\u007f")
 
 
-def json(given: Schema) -> str:
+def json(given: Schema, is_strict: bool = True) -> str:
+    """Unless it `is_strict`, keywords that cannot be enforced are passed over."""
     schema = as_object(given if isinstance(given, str) else quoted(given))  # a copy, and within the limit
     if "x-guidance" in schema:  # it could have keywords dropped in silence
         raise ValueError("`x-guidance` is not supported")
     schema.pop("$schema", None)  # and so would an old draft
     deepest = dict(sorted(reference_depths(schema)))
     check_links(sum(deepest.values()), "levels that lead to a `$ref`")
+    drop_idle_keywords(schema)
     close_objects(schema)
-    return f"%json {quoted(schema | {'x-guidance': _LAYOUT})}"
+    return f"%json {quoted(schema | {'x-guidance': _LAYOUT | {'lenient': not is_strict}})}"
 
 
 def check_links(count: int, what: str) -> None:

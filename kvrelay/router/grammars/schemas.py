@@ -7,6 +7,19 @@ _HOLD_MAPS = ("properties", "patternProperties", "$defs", "definitions")
 _HOLD_SCHEMAS = ("items", "prefixItems", "anyOf", "additionalProperties")
 _SHAPES = {"properties", "required", "additionalProperties", "items", "prefixItems", "minProperties", "const", "enum"}
 _FURTHER_KEYS = {"additionalProperties", "patternProperties", "minProperties", "const", "enum"}
+_IDLE: dict[str, list[object]] = {
+    "uniqueItems": [False],
+    "propertyNames": [{"type": "string"}],
+    "format": ["binary", "password", "path"],
+}
+
+
+def drop_idle_keywords(schema: dict[str, Any]) -> None:
+    """Pydantic and Zod write these. They rule nothing out, but llguidance would refuse them."""
+    for part in _parts(schema):
+        for keyword, values in _IDLE.items():
+            if part.get(keyword) in values:
+                del part[keyword]
 
 
 def close_objects(schema: dict[str, Any]) -> None:

@@ -26,6 +26,8 @@ class Tag(Struct):
 def from_tag(fields: dict[str, Any], markers: lark.Markers) -> str:
     if fields.get("format") is not None:
         raise ValueError("`format` is not supported; give `structures` and `triggers`")
+    if fields.get("at_least_one"):
+        raise ValueError("`at_least_one` is not supported")
     lark.within_limit(lark.quoted(fields))
     tag = msgspec.convert(fields, Tag)
     triggers = list(dict.fromkeys(tag.triggers))

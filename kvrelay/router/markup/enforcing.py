@@ -38,7 +38,7 @@ def calls_grammar(offer: Offer, form: CallFormat, answer: str | None, markers: l
 def _call(function: Function, offer: Offer, form: CallFormat) -> str:
     head = f'{{"name": {lark.quoted(function.name)}, "{form.arguments_key}": '
     schema = _arguments(function) if function.strict or offer.is_required else {"type": "object"}
-    return f'{lark.quoted(head)} {lark.json(schema)} "}}"'
+    return f'{lark.quoted(head)} {lark.json(schema, bool(function.strict))} "}}"'
 
 
 def _arguments(function: Function) -> dict[str, Any]:

@@ -2,10 +2,14 @@
 
 from kvrelay.router.markup import reasoning
 from kvrelay.router.markup.formats import FORMATS, QWEN, format_of
+from kvrelay.router.markup.telling import Json
+from kvrelay.router.text.chat import CLOSER, OPENER
 from kvrelay.router.text.tokenizer import Tokenizer
 from kvrelay.settings import RouterSettings
 
-_REASONING = (reasoning.OPENER, reasoning.CLOSER)
+_REASONING = (OPENER, CLOSER)
+_USER: Json = {"role": "user", "content": "a"}
+_CALL = {"id": "a" * 9, "type": "function", "function": {"name": "a", "arguments": {}}}
 
 
 class Habits:
@@ -16,6 +20,10 @@ class Habits:
             own = format_of(template.source) or (None if template.knows("tools") else QWEN)
         self.calls_freely = own is not None  # if not, only a grammar can make it write calls that are understood
         self.call_format = own or QWEN
+
+        one, two = ([_USER, {"role": "assistant", "content": "", "tool_calls": [_CALL] * count}] for count in (1, 2))
+        self.takes_several_calls = template.refuses(one) or not template.refuses(two)  # in one message
+        self.takes_system = template.refuses([_USER]) or not template.refuses([_USER | {"role": "system"}, _USER])
 
         self.reasoning = reasoning.STARTS.get(settings.reasoning_parser)
         if settings.reasoning_parser == "auto" and any(tag in template.source for tag in _REASONING):

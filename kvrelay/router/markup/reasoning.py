@@ -4,9 +4,7 @@ from typing import Literal
 
 from kvrelay.router.grammars import lark
 from kvrelay.router.markup.tape import Tape, Trimmer, Waits
-from kvrelay.router.text.chat import Chat
-
-OPENER, CLOSER = "<think>", "</think>"
+from kvrelay.router.text.chat import CLOSER, OPENER, Chat
 
 Start = Literal["inside", "before", "after"]  # where a reply starts. From "before", the model may skip its reasoning.
 

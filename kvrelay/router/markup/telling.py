@@ -1,4 +1,4 @@
-"""Puts tools, calls and results into plain messages, for a chat template that would drop them."""
+"""Rewrites tools, calls and results, for a chat template that would drop or refuse them."""
 
 import json
 from itertools import groupby
@@ -9,12 +9,14 @@ from kvrelay.router.markup.formats import CallFormat
 Json = dict[str, Any]
 
 
-def with_tools_told(messages: list[Json], tools: list[Json], form: CallFormat) -> list[Json]:
+def with_tools_told(messages: list[Json], tools: list[Json], form: CallFormat, takes_system: bool) -> list[Json]:
     example = form.written([f'{{"name": <its name>, "{form.arguments_key}": <an object that fits its parameters>}}'])
     listing = "\n".join(_json(tool["function"]) for tool in tools)
     told = f"These functions are at your disposal:\n{listing}\n\nTo call one, write:\n{example}"
     if messages[0]["role"] == "system":
         return [messages[0] | {"content": f"{messages[0]['content']}\n\n{told}"}, *messages[1:]]
+    if not takes_system:
+        return [messages[0] | {"content": f"{told}\n\n{messages[0]['content']}"}, *messages[1:]]
     return [{"role": "system", "content": told}, *messages]
 
 
@@ -28,6 +30,28 @@ def with_calls_told(messages: list[Json], form: CallFormat) -> list[Json]:
         else:
             told += (_with_calls(message, form) for message in run)
     return told
+
+
+def with_calls_apart(messages: list[Json]) -> list[Json]:
+    """Each call becomes a message of its own. A result follows the call with its id, or else that in its place."""
+    turns: list[list[Json]] = []  # a message, and the results behind it
+    for message in messages:
+        if message["role"] == "tool" and turns:
+            turns[-1].append(message)
+        else:
+            turns.append([message])
+    return [message for first, *results in turns for message in _apart(first, results)]
+
+
+def _apart(message: Json, results: list[Json]) -> list[Json]:
+    if len(calls := message.get("tool_calls", [])) < 2:
+        return [message, *results]
+    rest = {"role": "assistant", "content": ""}
+    turns = [[(rest if at else message) | {"tool_calls": [call]}] for at, call in enumerate(calls)]
+    places = {call["id"]: at for at, call in enumerate(calls) if "id" in call}
+    for at, result in enumerate(results):
+        turns[places.get(result.get("tool_call_id"), min(at, len(calls) - 1))].append(result)
+    return [each for turn in turns for each in turn]
 
 
 def _with_calls(message: Json, form: CallFormat) -> Json:

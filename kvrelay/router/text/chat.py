@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,10 @@ import msgspec
 
 from kvrelay.protocol.errors import RequestError, StartupError
 
+OPENER, CLOSER = "<think>", "</think>"  # of reasoning
+
 _TAGS = re.compile(r"(?s)\{[{%].*?[}%]\}")
+_EMPTY_REASONING = re.compile(rf"{OPENER}\s*+(?:{CLOSER}\s*+)?\Z")
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +54,13 @@ class Template:
         """Whether its code mentions this variable or key."""
         return name in self._words
 
+    def refuses(self, messages: list[dict[str, Any]]) -> bool:
+        try:
+            self.render(Chat(messages))
+        except RequestError:
+            return True
+        return False
+
     def render(self, chat: Chat) -> str:
         if not self.source:
             raise RequestError("this model has no chat template; use /v1/completions, or start with --chat-template")
@@ -64,6 +74,10 @@ class Template:
             raise RequestError(f"the chat template refuses {' or '.join(names)}: {str(error)[:400]}") from error
 
     def _apply(self, chat: Chat) -> str:
+        begun = chat.messages[-1]["content"] if chat.continues else ""
+        if OPENER in begun or CLOSER in begun:  # a template would rewrite or drop it, as that of a finished turn
+            opened = self._apply(replace(chat, messages=chat.messages[:-1], opens_reply=True, continues=False))
+            return (_EMPTY_REASONING.sub("", opened) if OPENER in begun else opened) + begun
         text: str = self._pretrained.apply_chat_template(
             chat.messages,
             tools=chat.tools,

@@ -57,6 +57,13 @@ def test_a_request_for_what_was_not_yet_computed_ends_in_an_error(door, path, bo
         assert connection.getresponse().status == 409
 
 
+def test_an_embedding_is_aborted_by_its_own_name(door):
+    with door.sent("/encode", {"text": ["a", "b"], "rid": ["first", "second"]}) as connection:
+        door.node.rooms(2)
+        door.post("/abort_request", {"rid": "second"})
+        assert connection.getresponse().status == 409
+
+
 def test_only_the_operator_aborts_everything(open_door):
     door = open_door(api_key="client", admin_key="operator")
 

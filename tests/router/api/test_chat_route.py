@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import threading
 
 import openai
 import pytest
@@ -11,6 +12,7 @@ from llguidance import LLMatcher, LLTokenizer
 from chaos.live.models import EOS
 from kvrelay.protocol.errors import StartupError
 from kvrelay.protocol.messages import Submit, Update, Updates
+from kvrelay.router.markup.calls import CallParser
 from kvrelay.router.markup.formats import FORMATS
 from kvrelay.router.text.chat import Chat
 from kvrelay.router.text.tokenizer import Tokenizer
@@ -168,6 +170,69 @@ def test_a_template_without_tools_is_told_of_them_in_plain_messages(stage, chat_
         assert choice.message.tool_calls[0].function.name == "time"
 
 
+def test_a_long_whole_reply_is_parsed_off_the_event_loop(stage, monkeypatch):
+    actor, feed, threads = stage(), CallParser.feed, []
+    monkeypatch.setattr(CallParser, "feed", lambda *given: threads.append(threading.get_ident()) or feed(*given))
+    monkeypatch.setattr("kvrelay.router.api.intake._QUICKLY_PARSED", 5)
+    for line in ("short", "longer"):
+        actor.line = line
+        assert actor.post(PATH, {"messages": HELLO, "tools": TOOLS})["choices"][0]["message"]["content"] == line
+    assert len(set(threads)) == 2
+
+
+@pytest.fixture
+def stage_with(stage, chat_model, tmp_path):
+    def start(template):
+        (tmp_path / "own.jinja").write_text(template)
+        return stage(Tokenizer(chat_model, str(tmp_path / "own.jinja")))
+
+    return start
+
+
+def called(*names):
+    calls = [{"id": name, "function": {"name": name, "arguments": "{}"}} for name in names]
+    return {"role": "assistant", "content": "so", "tool_calls": calls}
+
+
+def test_several_calls_can_be_sent_back_to_a_template_that_takes_one_at_a_time(stage_with):
+    actor = stage_with(
+        "{{ tools or '' }}{% for m in messages %}{{ m.content }}{% for call in m.tool_calls %}"
+        "{{ raise_exception('one') if loop.index > 1 }}({{ call.function.name }}){% endfor %};{% endfor %}"
+    )
+    results = [{"role": "tool", "tool_call_id": name, "content": name.upper()} for name in "gf"]
+    assert actor.prompt([*HELLO, called("f", "g"), *results, *HELLO]) == "hi;so(f);F;(g);G;hi;"
+    unnamed = [result | {"tool_call_id": None} for result in results]
+    assert actor.prompt([*HELLO, called("g", "f"), *unnamed]) == "hi;so(g);G;(f);F;"
+
+
+def test_a_template_with_no_tools_and_no_system_message_is_still_told_of_calls(stage_with):
+    actor = stage_with(
+        "{% for m in messages %}{{ raise_exception('no') if m.role == 'system' }}"
+        "{{ m.tool_calls if m.content is none else m.content }};{% endfor %}"
+    )
+    prompt = actor.prompt([*HELLO, called("time"), {"role": "tool", "content": "noon"}], tools=TOOLS)
+    assert re.fullmatch(rf"(?s).*weather.*\n\nhi;so\n{re.escape(written('qwen25', TIME))};.*noon.*", prompt)
+
+
+def test_reasoning_that_is_continued_stays_as_it_is_written(stage_with):
+    actor = stage_with(
+        "{% for m in messages %}{{ m.content.split('</think>')[-1] }};{% endfor %}"
+        "{{ '<think>\n' if add_generation_prompt }}"
+    )
+    for begun, shown in [("<think>a</think>b", "<think>a</think>b"), ("a</think>", "<think>\na</think>")]:
+        messages = [*HELLO, {"role": "assistant", "content": begun}]
+        assert actor.prompt(messages, continue_final_message=True) == f"hi;{shown}"
+
+
+def test_only_a_strict_function_is_refused_for_a_keyword_that_cannot_be_enforced(stage):
+    actor, ids = stage(), {"type": "array", "items": {"type": "integer"}, "uniqueItems": True}
+    function = {"name": "f", "parameters": {"properties": {"ids": ids}}}
+    good, bad = (written("qwen25", ("f", {"ids": [value]})) for value in (1, "a"))
+    assert actor.allowed([good, bad], tools=[{"function": function}], tool_choice="required") == [good]
+    with pytest.raises(AssertionError, match="uniqueItems"):
+        actor.allowed([], tools=[{"function": function | {"strict": True}}], tool_choice="required")
+
+
 def test_without_a_parser_only_a_forced_call_is_possible(stage):
     actor = stage(tool_call_parser="none")
     status, reply = actor.call(PATH, {"messages": HELLO, "tools": TOOLS})
@@ -179,6 +244,8 @@ def test_without_a_parser_only_a_forced_call_is_possible(stage):
 def test_messages_and_template_arguments_shape_the_prompt(stage):
     actor, parts = stage(), [{"type": "text", "text": text} for text in "ab"]
     assert actor.prompt([{"role": "developer", "content": parts, "name": None}]) == "system: a\nb;assistant:"
+    both = [{"role": "system", "content": "a"}, {"role": "developer", "content": "b"}, *HELLO]
+    assert actor.prompt(both) == "system: a\n\nb;user: hi;assistant:"
     assert actor.prompt(add_generation_prompt=False, tools=None, tool_choice=None, logprobs=None) == "user: hi;"
     assert actor.prompt(chat_template_kwargs={"cue": " so"}) == "user: hi;assistant: so"
     begun = [*HELLO, {"role": "assistant", "content": "One,"}]
@@ -186,16 +253,19 @@ def test_messages_and_template_arguments_shape_the_prompt(stage):
 
 
 def test_bad_requests_are_refused_by_name(stage, chat_tokenizer):
-    actor, called = stage(), {"function": {"name": "f", "arguments": " " * 2**21 + "{}"}}
+    actor, long = stage(), {"function": {"name": "f", "arguments": " " * 2**21 + "{}"}}
     for name, fields in [
         ("chat_template", {"chat_template": "{{ 1 }}"}),
         ("functions", {"functions": [{"name": "f"}]}),
         ("function_call", {"function_call": "auto"}),
+        ("input_ids", {"input_ids": [1, 2]}),
+        ("reasoning", {"reasoning": {"effort": "none"}}),
+        ("return_token_ids", {"return_token_ids": True}),
         ("function_call", {"messages": [{"role": "assistant", "function_call": {"name": "f"}}]}),
         ("content", {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}),
         ("content", {"messages": [{"role": "user", "content": [{"type": "text"}]}]}),
         ("content", {"messages": [{"role": "tool"}]}),
-        ("arguments", {"messages": [{"role": "assistant", "tool_calls": [called]}]}),
+        ("arguments", {"messages": [{"role": "assistant", "tool_calls": [long]}]}),
         *(
             ("chat_template_kwargs", {"chat_template_kwargs": {key: 1}})
             for key in ("tokenize", "chat_template", "self")

@@ -10,7 +10,7 @@ from kvrelay.protocol.errors import StartupError
 from kvrelay.protocol.extras import Shaping
 from kvrelay.protocol.messages import Update, Updates
 from kvrelay.router.text.tokenizer import Tokenizer
-from tests.router.api.door import Door
+from tests.router.api.door import WORD, Door
 from tests.support.cluster import events
 from tests.support.models import EOS, VOCAB
 
@@ -51,6 +51,16 @@ def test_a_request_that_changes_nothing_has_no_extras(door):
     neutral = {"n": 1, "frequency_penalty": 0, "repetition_penalty": 1, "logit_bias": {}, "custom_params": {}}
     neutral |= {"logprobs": None, "suffix": "", "best_of": 1, "min_tokens": 0, "stop_regex": "", "min_p": 0.1}
     assert submitted(door, neutral).extras is None
+
+
+def test_a_choices_last_chunk_names_what_stopped_it(door, chat_tokenizer):
+    word = chat_tokenizer.token_text(WORD)
+    for body, tokens, matched in [({}, [WORD, EOS], EOS), ({"stop": word}, [WORD], word), ({}, [WORD], None)]:
+        assert streamed(door, body, [tokens])[-1]["matched_stop"] == matched
+
+
+def test_the_last_hidden_state_can_be_asked_for_by_name(door):
+    assert submitted(door, {"return_hidden_states": "last"}).extras.wanted.states_from == 0
 
 
 def test_shaping_reaches_the_node(door):
