@@ -30,7 +30,9 @@ _GAUGES: list[Series] = [
 _COUNTERS: list[Series] = [
     ("prefill_tokens", None, lambda r: r.counters.prompt_tokens_computed, "Prompt tokens computed."),
     ("cache_hit_tokens", None, lambda r: r.counters.cache_hit_tokens, "Prompt tokens found in this node's cache."),
-    ("cache_query_tokens", None, lambda r: r.counters.cache_query_tokens, "Prompt tokens looked up in it."),
+    ("host_hit_tokens", None, lambda r: r.counters.host_hit_tokens, "Of those, the ones loaded from host memory."),
+    ("storage_hit_tokens", None, lambda r: r.counters.storage_hit_tokens, "Tokens fetched from storage."),
+    ("cache_query_tokens", None, lambda r: r.counters.cache_query_tokens, "Prompt tokens looked up in the cache."),
     ("decode_tokens", "decode", lambda r: r.counters.tokens_generated, "Tokens sent to routers."),
     ("retractions", "decode", lambda r: r.counters.retractions, "Sequences that gave up their pages to others."),
     ("fallbacks", "decode", lambda r: r.counters.fallbacks, "Prompts computed here, as their prefill node could not."),

@@ -70,6 +70,9 @@ class NodeSettings:
     disk_cache_gib: float = flag(32.0, "The most that the folder holds.", min=0)
     mooncake_store: str | None = flag(None, "HOST:PORT of a Mooncake Store's master, to use in place of a folder.")
     mooncake_store_gib: float = flag(4.0, "Host memory that each rank gives to that store.", min=0)
+    kv_events_config: str | None = flag(
+        None, 'Also publish KV events for others, as in {"publisher": "zmq", "endpoint": "tcp://*:5557"}.'
+    )
     memory: float | None = flag(
         None, "GiB that each rank may use on its device. Default: 94% of what is free, shared out.", min=0
     )

@@ -11,6 +11,7 @@ from kvrelay.cli.flags import BOOTSTRAP, HOST, LOG_FORMAT, log_as
 from kvrelay.cli.imports import lasting
 from kvrelay.launch.child import exit_now
 from kvrelay.launch.ranks import start_ranks
+from kvrelay.net.events_config import EventsConfig
 from kvrelay.net.ports import advertised_address, bind, resolve, split_address
 from kvrelay.net.trust import NO_TRUST, Trust
 from kvrelay.protocol.directory import RoleName
@@ -37,6 +38,8 @@ def command(role: RoleName) -> Callable[..., None]:
         for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):  # compiled products on a CPU
             os.environ.setdefault(cache, "32")  # each size of step adds some, and 1,024 take hundreds of megabytes
         faults.parse(settings.faults)  # a slip is told before anything slow
+        if ranks.rank == 0:
+            EventsConfig.parse(settings.kv_events_config).on(host)
         hosts = host, advertise_host, ranks.dist_init_addr and split_address(ranks.dist_init_addr)[0]
         trust = NO_TRUST if ranks.local_rank else Trust.of(trusting, *(resolve(each) for each in hosts if each))
         http = None if ranks.local_rank else bind(host, port)

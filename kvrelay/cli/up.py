@@ -11,7 +11,6 @@ from kvrelay.settings import ClusterSettings, LogFormat, NodeSettings, RouterSet
 
 log = logging.getLogger(__name__)
 
-# Long enough to be handed from a prefill node to a decode node at the default --local-prefill-below.
 _EXAMPLE = "In two sentences, explain to a curious child why the sky is blue at noon but turns red in the evening."
 
 

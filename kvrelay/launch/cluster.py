@@ -14,6 +14,7 @@ from kvrelay.checkpoint.files import find_model
 from kvrelay.checkpoint.shard import Shard
 from kvrelay.launch.child import Child
 from kvrelay.launch.shares import as_one_node, find_devices, share_out, threads_each
+from kvrelay.net.events_config import EventsConfig
 from kvrelay.net.ports import bind
 from kvrelay.protocol.addresses import from_this_host, url
 from kvrelay.protocol.errors import StartupError
@@ -37,6 +38,9 @@ class LocalCluster:
         log_format: LogFormat = "text",
     ) -> None:
         faults.parse(node.faults)  # a slip is told before anything slow
+        events = EventsConfig.parse(node.kv_events_config)
+        events.on(host)
+        self._events = events.for_nodes(cluster.prefill + cluster.decode)
         self._cluster, self._node, self._router, self._timing = cluster, node, router, timing or TimingSettings()
         self._secret = (secret or "").strip() or secrets.token_hex(32)
         with bind(host, port) as router_socket, bind(host, 0) as bootstrap_socket:
@@ -94,9 +98,10 @@ class LocalCluster:
 
         devices = find_devices(self._node.device)
         shares = iter(share_out(replace(self._node, model=str(folder)), sum(nodes.values()), devices))
-        for name, ranks in nodes.items():
+        for (name, ranks), events in zip(nodes.items(), self._events, strict=True):
             flags = {"port": 0, "advertise_host": from_this_host(self._host), "node_id": name, "tp": ranks}
             flags |= asdict(as_one_node(list(islice(shares, ranks))))
+            flags["kv_events_config"] = self._node.kv_events_config and events
             # Each role has all the cores to share out: prefill comes in bursts, and would leave its half idle.
             role = name.partition("-")[0]
             flags["threads"] = threads_each(self._node, ranks * getattr(size, role))

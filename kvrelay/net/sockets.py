@@ -31,7 +31,7 @@ def new_incarnation() -> str:
 class Listener:
     def __init__(self, envelopes: Envelopes, trust: Trust, host: str) -> None:
         self._envelopes = envelopes
-        self.socket = _socket(zmq.ROUTER, trust, ipv6=":" in host)
+        self.socket = new_socket(zmq.ROUTER, trust, ipv6=":" in host)
         self.socket.router_mandatory = 1  # tell us when a message cannot be delivered
         self.socket.router_handover = 1  # a peer that redials takes its name along
         self.socket.linger = 1000  # ms, for the last tokens of a node that has drained
@@ -39,13 +39,13 @@ class Listener:
             self.socket.bind(url("tcp", host, "*"))
         except zmq.ZMQError as error:
             raise StartupError(f"cannot listen on {host}: {error.strerror}") from error
-        self.port = int(self.socket.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
+        self.port = port_of(self.socket)
 
     def send(self, peer: str, message: Message) -> bool:
         return _send(self.socket, [peer.encode(), self._envelopes.wrap(peer, message)])
 
     def receive(self) -> Iterator[Received | Disconnected]:
-        for sender, *frames in _waiting(self.socket):
+        for sender, *frames in waiting(self.socket):
             if sender.isalnum():
                 yield from self._envelopes.open(sender.decode(), frames[0])
 
@@ -58,7 +58,7 @@ class Link:
 
     def __init__(self, envelopes: Envelopes, trust: Trust, peer: str, address: str) -> None:
         self._envelopes, self._peer = envelopes, peer
-        self.socket = _socket(zmq.DEALER, trust, ipv6="[" in address)
+        self.socket = new_socket(zmq.DEALER, trust, ipv6="[" in address)
         self.socket.routing_id = envelopes.incarnation.encode()
         self.socket.linger = 0
         self.monitor = self.socket.get_monitor_socket(zmq.EVENT_DISCONNECTED, f"inproc://{secrets.token_hex(8)}")
@@ -72,11 +72,11 @@ class Link:
 
     def messages(self) -> Iterator[Received | Disconnected]:
         """For when only `socket` has signalled."""
-        for frames in _waiting(self.socket):
+        for frames in waiting(self.socket):
             yield from self._envelopes.open(self._peer, frames[0])
 
     def receive(self) -> Iterator[Received | Disconnected]:
-        broke = bool(list(_waiting(self.monitor)))  # asked first and told last: what came before the break counts
+        broke = bool(list(waiting(self.monitor)))  # asked first and told last: what came before the break counts
         yield from self.messages()
         if broke:
             yield Disconnected(self._peer)
@@ -87,9 +87,11 @@ class Link:
         self.socket.close()
 
 
-def _socket(kind: int, trust: Trust, ipv6: bool) -> "zmq.Socket[bytes]":
-    context: zmq.Context[zmq.Socket[bytes]] = zmq.Context.instance()
-    context.max_sockets = 2**15  # a link takes three; this counts only before the first is made
+def new_socket(
+    kind: int, trust: Trust, ipv6: bool, context: "zmq.Context[zmq.Socket[bytes]] | None" = None
+) -> "zmq.Socket[bytes]":
+    context = context or zmq.Context.instance()
+    context.max_sockets = 2**15  # a node takes up to five; this counts only before the first is made
     socket = context.socket(kind)
     socket.ipv6 = ipv6
     socket.hwm = MAX_QUEUED_MESSAGES
@@ -97,8 +99,16 @@ def _socket(kind: int, trust: Trust, ipv6: bool) -> "zmq.Socket[bytes]":
     # Left to itself, TCP would back off for minutes in a partition, and hold a vanished host's connection for ever.
     socket.tcp_maxrt, socket.connect_timeout = 10_000, 2000  # ms
     socket.tcp_keepalive, socket.tcp_keepalive_idle, socket.tcp_keepalive_intvl = 1, 5, 1  # on, and seconds
-    trust.secure(socket, listens=kind == zmq.ROUTER)
+    trust.secure(socket, listens=kind in (zmq.ROUTER, zmq.PUB))
     return socket
+
+
+def port_of(socket: "zmq.Socket[bytes]") -> int:
+    return int(socket.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
+
+
+def has_message(socket: "zmq.Socket[bytes]") -> bool:
+    return bool(_option(socket, _EVENTS) & _POLLIN)
 
 
 def _send(socket: "zmq.Socket[bytes]", frames: list[bytes]) -> bool:
@@ -114,7 +124,7 @@ def _send(socket: "zmq.Socket[bytes]", frames: list[bytes]) -> bool:
     return True
 
 
-def _waiting(socket: "zmq.Socket[bytes]") -> Iterator[list[bytes]]:
+def waiting(socket: "zmq.Socket[bytes]") -> Iterator[list[bytes]]:
     while _option(socket, _EVENTS) & _POLLIN:
         frame = socket.recv(copy=False)
         frames = [frame.bytes]

@@ -19,8 +19,9 @@ from kvrelay.node.presence import Membership, Presence
 from kvrelay.node.rank import Rank
 from kvrelay.prefill_node.role import PrefillRole
 from kvrelay.protocol.addresses import url
-from kvrelay.protocol.directory import NodeRecord, RoleName
+from kvrelay.protocol.directory import EventsAddress, NodeRecord, RoleName
 from kvrelay.protocol.errors import StartupError
+from kvrelay.protocol.events import CacheChange
 from kvrelay.scheduler.scheduler import Scheduler
 from kvrelay.settings import NodeSettings, TimingSettings
 
@@ -43,6 +44,7 @@ class Body:
     guides: Guides
     mailbox: Mailbox
     presence: Presence
+    events: KvEvents
 
 
 class Incarnation:
@@ -52,7 +54,9 @@ class Incarnation:
         self._record = _record(body, role)
         scheduler = body.rank.new_scheduler()
         self._role = _role(body, self._record, scheduler)
-        outlets = Outlets(body.mailbox.send, body.guides.find, KvEvents().publish)
+        self._counters = scheduler.counters
+        body.events.start_afresh()
+        outlets = Outlets(body.mailbox.send, body.guides.find, self._publish)
         self.loop = StepLoop(self._role, scheduler, body.rank, outlets, body.timing.drain_seconds)
 
     def run(self) -> RoleName | None:
@@ -75,6 +79,10 @@ class Incarnation:
             body.mailbox.close()  # first, so that the streams that are left move without waiting for the directory
             member.leave()
         return None if self.cause else loop.next_role
+
+    def _publish(self, changes: list[CacheChange]) -> None:
+        self._counters.flushes += sum(change.kind == "cleared" for change in changes)
+        self._body.events.publish(changes)
 
     def _empty_the_pool(self) -> None:
         body, start = self._body, time.monotonic()
@@ -109,6 +117,7 @@ def _record(body: Body, role: RoleName) -> NodeRecord:
         capacity=rank.sizes.max_spans + body.settings.max_queued,
         faults=body.faults.active_on(role),
         local_prefill_below=body.settings.local_prefill_below,
+        events=EventsAddress(*(url("tcp", body.host, port) for port in body.events.ports)),
     )
     try:
         return msgspec.msgpack.decode(msgspec.msgpack.encode(record), type=NodeRecord)

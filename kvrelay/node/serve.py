@@ -10,11 +10,13 @@ from dataclasses import dataclass
 from kvrelay.bootstrap.client import BootstrapClient
 from kvrelay.checkpoint.shard import Shard
 from kvrelay.faults import Faults
+from kvrelay.net.events_config import EventsConfig
 from kvrelay.net.ports import Meeting
 from kvrelay.net.trust import Trust
 from kvrelay.node.group import Group, ManyRanks
 from kvrelay.node.guides import Guides
 from kvrelay.node.incarnation import Body, Incarnation
+from kvrelay.node.kv_events import KvEvents
 from kvrelay.node.mailbox import Mailbox
 from kvrelay.node.orders import Stop
 from kvrelay.node.presence import Presence
@@ -60,13 +62,14 @@ def lead(
     """Returns once the node has drained: with the cause, unless it was told to."""
     host, http_port = http.getsockname()[:2]
     presence = Presence(http, bootstrap)
+    events = KvEvents(trust, host, EventsConfig.parse(settings.kv_events_config))
     group = ManyRanks(place.shard, place.meeting, place.advertised, place.on_death) if place.meeting else Group()
     faults = _faults(settings, place, group)
     mailbox = Mailbox(trust, host, faults)
     rank = Rank(settings, group, place.advertised, faults, mailbox.wake)
     name, http_url = place.node_id or f"{place.role}-{secrets.token_hex(3)}", url("http", place.advertised, http_port)
     guides = Guides(rank.folder, rank.limits.vocab_size, mailbox.post)
-    body = Body(name, place.advertised, http_url, settings, timing, faults, rank, guides, mailbox, presence)
+    body = Body(name, place.advertised, http_url, settings, timing, faults, rank, guides, mailbox, presence, events)
     current = Incarnation(body, place.role)
 
     def drain(*_: object) -> None:
@@ -81,6 +84,7 @@ def lead(
     while next_role := current.run():
         current = Incarnation(body, next_role)
     group.tell(Stop())
+    events.close()
     return current.cause
 
 

@@ -11,6 +11,7 @@ RoleName = Literal["prefill", "decode"]
 
 # A random name for one start of one process. It also names that process on sockets.
 Incarnation = Annotated[str, Meta(pattern="^[0-9a-f]{16}$")]
+SocketAddress = Annotated[str, Meta(pattern=r"^tcp://[\[a-zA-Z0-9][\w.:\]-]*:\d{1,5}$")]
 
 
 class Fingerprint(Struct, frozen=True):
@@ -50,13 +51,20 @@ class RankAddress(Struct, frozen=True):
         return range(self.first_head, self.first_head + len(self.slots))
 
 
+class EventsAddress(Struct, frozen=True):
+    """Where routers get a node's KV events."""
+
+    live: SocketAddress
+    replay: SocketAddress
+
+
 class NodeRecord(Struct, frozen=True):
     """What stays the same for as long as a node's incarnation lives."""
 
     id: Annotated[str, Meta(min_length=1, max_length=128)]
     incarnation: Incarnation
     role: RoleName
-    address: Annotated[str, Meta(pattern=r"^tcp://[\[a-zA-Z0-9][\w.:\]-]*:\d{1,5}$")]  # of its ZeroMQ socket
+    address: SocketAddress  # of its ZeroMQ socket
     url: str  # of its HTTP port
     fingerprint: Fingerprint
     max_tokens: int  # the longest sequence that fits, prompt and output together
@@ -64,6 +72,7 @@ class NodeRecord(Struct, frozen=True):
     capacity: int  # the most sequences that it takes from routers, running and waiting
     faults: str = ""  # that it injects
     local_prefill_below: int | None = 0  # a decode node's fixed rule, or None if it goes by `Submit.local_below`
+    events: EventsAddress | None = None
 
     @property
     def page_bytes(self) -> int:

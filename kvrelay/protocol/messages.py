@@ -213,6 +213,7 @@ class Counters(Struct):
     cache_hit_tokens: int = 0
     host_hit_tokens: int = 0  # of those, the ones that were loaded from host memory
     storage_hit_tokens: int = 0  # tokens that were fetched from storage into host memory
+    flushes: int = 0
 
 
 class Queues(Struct, frozen=True):

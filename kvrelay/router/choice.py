@@ -24,6 +24,7 @@ class Ask:
     wanted: Wanted | None = None  # a `states_from` of -1 stands for the prompt's last token
     context: list[int] = field(default_factory=list)  # that the prompt continues, in a session
     shown_ids: frozenset[int] | None = None  # the tokens that have text, if not as `skip_special_tokens` says
+    salt: str = ""
 
 
 class Choice:

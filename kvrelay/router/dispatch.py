@@ -129,7 +129,8 @@ class Dispatcher:
             attempt.sibling_rooms.append(self._mint_room())
             siblings.append(Sibling(attempt.sibling_rooms[-1], sibling.sampling.seed))
         terms = prefill, course.priority, course.is_admitted, course.extras, siblings, pair.local_below
-        self.roster.wire.send(pair.decode.name, Submit(room, *course.rest(), *terms))
+        prompt, sampling = course.rest()
+        self.roster.wire.send(pair.decode.name, Submit(room, prompt, sampling, *terms))
         if attempt.after:
             self.counts.retries += 1
             self.counts.moves += bool(course.delivered)

@@ -13,7 +13,8 @@ from kvrelay.router.observe.tally import Tally
 from kvrelay.router.observe.timeline import Timeline
 from kvrelay.router.retries import Course
 
-_TOKENS_BETWEEN_PAUSES = 2**16  # of a batch's prompts, which take some milliseconds to send
+_TOKENS_BETWEEN_PAUSES = 2**15  # of a batch's prompts, which take some milliseconds to hash and send
+_QUICKLY_HASHED = 2**13  # tokens, in about half a millisecond
 
 
 class _Aborted(Update, frozen=True):
@@ -103,6 +104,9 @@ class Generation:
                 sent = 0
                 await asyncio.sleep(0)
             if runs:
+                if len(choice.prompt) > _QUICKLY_HASHED:
+                    for page_size in self._dispatcher.pairing.page_sizes():
+                        await asyncio.to_thread(course.prefixes.hashed, page_size)
                 others = self.choices[choice.index + 1 : choice.index + choice.samples]
                 siblings = [(self.courses[other.index], partial(self._note, other)) for other in others]
                 self._dispatcher.submit(course, partial(self._note, choice), siblings)

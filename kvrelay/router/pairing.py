@@ -55,6 +55,11 @@ class Pairing:
         """Whether what the nodes have cached can change which of them are picked."""
         return self._policy == "cost" and any(len(ranking) > 1 for ranking in self._roster.rankings.values())
 
+    def page_sizes(self) -> set[int]:
+        """For which a prompt would be hashed."""
+        rankings = self._roster.rankings.values() if self.looks_up else ()
+        return {ranking.members[0].record.fingerprint.page_size for ranking in rankings if ranking}
+
     def tick(self) -> None:
         self.rests.tick()
         self._roster.index.tick()

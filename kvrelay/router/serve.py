@@ -12,7 +12,9 @@ from kvrelay.bootstrap.client import BootstrapClient
 from kvrelay.net.http import on_termination, serving
 from kvrelay.net.trust import Trust
 from kvrelay.protocol.addresses import is_loopback
+from kvrelay.protocol.directory import NodeRecord
 from kvrelay.protocol.liveness import PROBE_SECONDS
+from kvrelay.router.api import flushing
 from kvrelay.router.api.admin import Admin
 from kvrelay.router.api.app import build_app
 from kvrelay.router.api.cluster import ClusterRoutes
@@ -23,6 +25,7 @@ from kvrelay.router.api.visits import Visits
 from kvrelay.router.copies import Copies
 from kvrelay.router.desks import Desks
 from kvrelay.router.dispatch import Dispatcher
+from kvrelay.router.feeds import Feeds
 from kvrelay.router.links import Links
 from kvrelay.router.observe.metrics import RouterMetrics
 from kvrelay.router.observe.observers import Observers
@@ -58,7 +61,7 @@ async def serve(
     crew = Crew(seat, metrics, admin) if seat else None
     totals, places = crew.totals if crew else None, seat.places if seat else None
     cluster = ClusterRoutes(dispatcher, links, bootstrap, metrics, wait_for_nodes, admin, totals)
-    routes = [*cluster.routes(), *LoggingRoute(observers, admin).routes()]
+    routes = [*cluster.routes(), *LoggingRoute(observers, admin).routes(), *flushing.routes(roster, links, admin)]
     intake = Intake(settings.max_requests, Visits(metrics, observers.all), places)
     desks = Desks(roster, tokenizer.digest, intake.abort)
     links.listeners += dispatcher.handle, desks.handle
@@ -66,9 +69,16 @@ async def serve(
     gc.freeze()  # a full collection over all that was imported would stall every stream
     gc.set_threshold(_GC_THRESHOLD)
 
+    feeds = Feeds(roster, trust)
+
+    def follow(directory: dict[str, NodeRecord]) -> None:
+        roster.follow(directory)
+        if settings.pairing == "cost":  # no other policy looks at the index
+            feeds.follow()
+
     terminated, grace = on_termination(), timing.drain_seconds + 1
     async with asyncio.TaskGroup() as group:
-        duties = [*map(group.create_task, (bootstrap.watch(roster.follow), _tick(dispatcher), Copies(desks).mend()))]
+        duties = [*map(group.create_task, (bootstrap.watch(follow), _tick(dispatcher, feeds), Copies(desks).mend()))]
         with closing(observers):
             async with (
                 crew.serving() if crew else nullcontext(),
@@ -85,7 +95,8 @@ def _mint_room() -> int:
     return secrets.randbits(63) + 1
 
 
-async def _tick(dispatcher: Dispatcher) -> None:
+async def _tick(dispatcher: Dispatcher, feeds: Feeds) -> None:
     while True:
         await asyncio.sleep(PROBE_SECONDS)
         dispatcher.tick()
+        feeds.tick()

@@ -114,7 +114,8 @@ class Service:
         if options.fewest_tokens > new_tokens:
             raise RequestError(f"`min_new_tokens` or `min_tokens` is above the limit of {new_tokens} new tokens")
         shaping, grammar = (options.shaping(self.defaults), ask.grammar) if new_tokens else (None, None)
-        extras = Extras(len(ids), shaping, grammar, wanted, embeds) if shaping or grammar or wanted or embeds else None
+        asked = shaping, grammar, wanted, embeds, ask.salt
+        extras = Extras(len(ids), *asked) if any(asked) else None
         sampling = options.sampling(new_tokens, self.defaults, self.tokenizer)
         for index in range(first, first + options.n):
             if index > first:

@@ -10,6 +10,7 @@ from kvrelay.router.api import (
     chat,
     completions,
     dashboard,
+    flushing,
     generate,
     health,
     info,
@@ -31,7 +32,13 @@ from kvrelay.router.sessions import Sessions
 
 # Every other route needs the API key.
 _OPEN = {"/health", health.PATH, "/ready", "/metrics", "/dashboard", "/dashboard/{file}"}
-_BEHIND_ADMIN_KEY = {"/cluster", "/cluster/nodes/{id}/drain", "/cluster/nodes/{id}/role", logging_route.PATH}
+_BEHIND_ADMIN_KEY = {
+    "/cluster",
+    "/cluster/nodes/{id}/drain",
+    "/cluster/nodes/{id}/role",
+    logging_route.PATH,
+    flushing.PATH,
+}
 _WITHOUT_API_KEY = _OPEN | _BEHIND_ADMIN_KEY | {aborts.PATH}
 
 

@@ -25,7 +25,7 @@ _decode_object = msgspec.json.Decoder(dict[str, Raw]).decode
 # Options that would change the answer but are not built, each with the values at which it changes nothing.
 Unsupported = Mapping[str, tuple[object, ...]]
 
-UNSUPPORTED_ON_EVERY_ROUTE: Unsupported = dict.fromkeys(["lora_path", "cache_salt", "extra_key"], ())
+UNSUPPORTED_ON_EVERY_ROUTE: Unsupported = {"lora_path": ()}
 
 
 def decode_fields(body: bytearray) -> dict[str, Any]:

@@ -62,6 +62,7 @@ CATALOGUE = {
     "/cluster": Entry("Give each node's state, pages and counters"),
     "/cluster/nodes/{id}/drain": Entry("Have a node finish its work and exit"),
     "/cluster/nodes/{id}/role": Entry("Give a node the other role", (RoleChange,)),
+    "/flush_cache": Entry("Empty every node's caches", reply=str, media="text/plain"),
     "/configure_logging": Entry("Change what is logged and dumped", (Change,), Change),
 }
 

@@ -11,6 +11,7 @@ from kvrelay.router.api.chat_requests import UNSUPPORTED, ChatRequest
 from kvrelay.router.api.intake import Intake, Job
 from kvrelay.router.api.openai import Json, error_body, head_of, job_of
 from kvrelay.router.api.replies import encode
+from kvrelay.router.api.salts import salts_of
 from kvrelay.router.choice import Ask
 from kvrelay.router.markup import reasoning
 from kvrelay.router.markup.habits import Habits
@@ -28,7 +29,7 @@ def routes(service: Service, intake: Intake) -> list[web.RouteDef]:
     def ask_of(body: ChatRequest, offer: Offer | None) -> tuple[Chat, Ask]:
         prompt = chat_of(body, offer, template, habits)
         grammar = grammar_of(body, offer, prompt, template, habits)
-        ask = Ask(prompt, body, body.token_limit(default=None), grammar, body.wanted())
+        ask = Ask(prompt, body, body.token_limit(default=None), grammar, body.wanted(), salt=salts_of(body, 1)[0])
         if body.skip_special_tokens and (offer or habits.reasoning):
             ask.shown_ids = habits.shown_ids
         return prompt, ask

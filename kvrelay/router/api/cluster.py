@@ -146,6 +146,7 @@ def _describe(node: NodeView) -> dict[str, Any]:
         "sequences": report.sequences,
         "pages": report.pages,
         **msgspec.structs.asdict(report.counters),
+        "indexed_pages": len(node.cache),
         "url": record.url,
         "fingerprint": record.fingerprint,
         "faults": record.faults,

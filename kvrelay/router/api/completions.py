@@ -13,6 +13,7 @@ from kvrelay.router.api.intake import Intake, Job
 from kvrelay.router.api.openai import Form, Json, error_body, head_of, job_of
 from kvrelay.router.api.openai_logprobs import completion_logprobs
 from kvrelay.router.api.replies import encode
+from kvrelay.router.api.salts import salts_of
 from kvrelay.router.choice import Ask, Choice
 from kvrelay.router.service import Service
 from kvrelay.router.text.ids import Ids
@@ -59,7 +60,9 @@ def routes(service: Service, intake: Intake) -> list[web.RouteDef]:
         if body.suffix:
             prompts = await service.off_loop(len(body.suffix), infill.around, prompts, body.suffix)
         limit, grammar, wanted = body.token_limit(default=16), await service.grammar_of(body), body.wanted()
-        generation = await service.prepare([Ask(each, body, limit, grammar, wanted) for each in prompts], body.priority)
+        salted = zip(prompts, salts_of(body, len(prompts)), strict=True)
+        asks = [Ask(each, body, limit, grammar, wanted, salt=salt) for each, salt in salted]
+        generation = await service.prepare(asks, body.priority)
         if not (body.echo or wanted):
             return job_of(generation, body, head, _Text())
         firsts = zip(prompts, generation.choices[:: body.n], strict=True)

@@ -19,6 +19,7 @@ from kvrelay.router.api.generate_requests import Rid
 from kvrelay.router.api.intake import Intake, Job
 from kvrelay.router.api.openai import Json
 from kvrelay.router.api.replies import encode
+from kvrelay.router.api.salts import Salt, salts_of
 from kvrelay.router.choice import Ask, Choice
 from kvrelay.router.generation import Generation
 from kvrelay.router.options import Options
@@ -45,6 +46,8 @@ class EmbeddingRequest(Struct):
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: Dimensions | None = None
     priority: Priority = 0
+    cache_salt: Salt = ""
+    extra_key: Salt = ""
 
 
 class EncodeRequest(Struct):
@@ -53,6 +56,8 @@ class EncodeRequest(Struct):
     rid: Rid | list[Rid] | None = None
     dimensions: Dimensions | None = None
     priority: Priority = 0
+    cache_salt: Salt = ""
+    extra_key: Salt = ""
 
     def prompts(self) -> tuple[Sequence[str | Ids], bool]:
         if (self.text is None) == (self.input_ids is None):
@@ -84,7 +89,7 @@ class _Vectors:
         body = bodies.parse(fields, EmbeddingRequest, _UNSUPPORTED)
         openai.check_model(body.model, self._service.model)
         prompts, _ = bodies.as_batch(body.input, "input")
-        generation = await self._prepare(prompts, self._pooled(body.dimensions), body.priority)
+        generation = await self._prepare(prompts, self._pooled(body.dimensions), body)
         return Job(generation, None, partial(self._listed, generation.choices, body.dimensions, body.encoding_format))
 
     async def encode(self, fields: Json, request_id: str) -> Job:
@@ -99,7 +104,7 @@ class _Vectors:
         if dimensions and self._config.labels:
             raise RequestError("`dimensions` cannot shorten a classifier's logits")
         wanted = _CLASSIFIED if self._config.labels else self._pooled(dimensions)
-        generation = await self._prepare(prompts, wanted, body.priority)
+        generation = await self._prepare(prompts, wanted, body)
 
         def whole() -> Json | list[Json]:
             results = [self._result(choice, rids[choice.index], dimensions) for choice in generation.choices]
@@ -119,9 +124,12 @@ class _Vectors:
             raise RequestError(f"`dimensions` can be at most {self._config.hidden_size}, not {dimensions}")
         return _POOLINGS[self._pooling]
 
-    async def _prepare(self, prompts: Sequence[str | Ids], wanted: Wanted, priority: int) -> Generation:
-        options = Options(seed=0)
-        return await self._service.prepare([Ask(each, options, 0, wanted=wanted) for each in prompts], priority)
+    async def _prepare(
+        self, prompts: Sequence[str | Ids], wanted: Wanted, body: EmbeddingRequest | EncodeRequest
+    ) -> Generation:
+        options, salted = Options(seed=0), zip(prompts, salts_of(body, len(prompts)), strict=True)
+        asks = [Ask(each, options, 0, wanted=wanted, salt=salt) for each, salt in salted]
+        return await self._service.prepare(asks, body.priority)
 
     def _vector(self, choice: Choice, dimensions: int | None) -> Vector:
         """An embedding has length 1, so a sum gives the same as a mean."""

@@ -11,6 +11,7 @@ from kvrelay.router.api.generate_results import Results
 from kvrelay.router.api.intake import Intake, Job
 from kvrelay.router.api.pacing import paced
 from kvrelay.router.api.replies import encode
+from kvrelay.router.api.salts import salts_of
 from kvrelay.router.api.sglang import Json, error_body
 from kvrelay.router.api.streams import Events
 from kvrelay.router.choice import Ask
@@ -47,8 +48,8 @@ async def _generate(service: Service, sessions: Sessions, fields: Json, request_
         prompts = [await service.off_loop(len(each), _continuation, each, tokenizer) for each in prompts]
     grammars = {key: await service.grammar_of(each) for key, each in {id(each): each for each in params}.items()}
     asks = [
-        Ask(prompt, options, options.max_new_tokens, grammars[id(options)], each.wanted(), context)
-        for prompt, options, each in zip(prompts, params, shown, strict=True)
+        Ask(prompt, options, options.max_new_tokens, grammars[id(options)], each.wanted(), context, salt=salt)
+        for prompt, options, each, salt in zip(prompts, params, shown, salts_of(body, len(prompts)), strict=True)
     ]
     generation = await service.prepare(asks, body.priority)
 

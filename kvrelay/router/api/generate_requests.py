@@ -10,6 +10,7 @@ from kvrelay.protocol.errors import MalformedRequest, RequestError
 from kvrelay.protocol.extras import MAX_CHOSEN_IDS, MAX_TOP_LOGPROBS, Count, Wanted
 from kvrelay.protocol.messages import Priority
 from kvrelay.router.api import bodies
+from kvrelay.router.api.salts import Salt
 from kvrelay.router.api.sglang import Json
 from kvrelay.router.options import Options
 from kvrelay.router.sessions import SessionParams
@@ -60,6 +61,8 @@ class GenerateRequest(Struct):
     sampling_params: Json | list[Json] = {}  # see `SamplingParams`
     rid: Rid | list[Rid] | None = None
     priority: Priority = 0
+    cache_salt: Salt = ""
+    extra_key: Salt = ""
     stream: bool = False
     return_logprob: bool | list[bool] = False
     logprob_start_len: Start | list[Start] = -1

@@ -15,7 +15,7 @@ from kvrelay.router.service import Service
 # By name, so that a new setting is not shown to clients unless it is meant to be.
 _PUBLIC_SETTINGS = (
     *("completion_template", "tool_call_parser", "reasoning_parser", "sampling_defaults", "skip_tokenizer_init"),
-    *("incremental_streaming_output", "workers", "max_requests", "max_attempts"),
+    *("incremental_streaming_output", "workers", "max_requests", "max_attempts", "pairing"),
 )
 
 

@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from kvrelay.protocol.messages import Priority
 from kvrelay.router.api import bodies
+from kvrelay.router.api.salts import Salt
 from kvrelay.router.options import Options
 
 UNSUPPORTED: bodies.Unsupported = {
@@ -27,6 +28,8 @@ class StreamOptions(Struct):
 class Request(Options, kw_only=True):
     model: str | None = None
     priority: Priority = 0
+    cache_salt: Salt = ""
+    extra_key: Salt = ""
     stream: bool = False
     stream_options: StreamOptions | None = None
     max_tokens: int | None = None
