@@ -54,9 +54,10 @@ class Drawer:
     def _shaper(self, draw: Draw) -> Shaper | None:
         if (history := draw.history) is None:
             return None
+        start = history.output_start if history.shaping else 0
         if history.shaping:
-            self._shapers[draw.slot] = Shaper(history.shaping, history.output_start, self._vocab_size)
-        self._shapers[draw.slot].see(history.tokens)
+            self._shapers[draw.slot] = Shaper(history.shaping, history.tokens[:start], self._vocab_size)
+        self._shapers[draw.slot].see(history.tokens[start:])
         return self._shapers[draw.slot]
 
     def _block(self, rows: list[_Row], offset: int, result: StepResult) -> Callable[[], None]:
@@ -68,6 +69,8 @@ class Drawer:
         self._edit(logits, rows)
         result.errors |= {offset + number: error for number, error in self._process(logits, rows).items()}
         self._mask(logits, rows)
+        is_processed = any(row.shaper and row.shaper.shaping.processor is not None for row in rows)
+        peaks = download(logits.amax(1)) if is_processed else torch.zeros(0)
         table = sampling_table([row.sampling for row in rows], np.array([row.draw.position for row in rows], np.int32))
         tokens = self._sample(logits, upload(table, self._device), self._kept)
         # A sibling's token goes on through the host, as it has no slot yet.
@@ -80,6 +83,8 @@ class Drawer:
 
         def finish() -> None:
             result.tokens += on_host.tolist()
+            for number in (~peaks.isfinite()).nonzero().flatten().tolist():
+                result.errors.setdefault(offset + number, "`custom_logit_processor` has left no token to sample")
             for place, (number, each) in enumerate(wanted.items()):
                 result.details[offset + number] = Details(output=scores.rows(slice(place, place + 1), each))
 

@@ -23,6 +23,7 @@ from kvrelay.protocol.events import FindMask, MaskFound
 T = TypeVar("T")
 
 _MOST_WORKERS = 8
+_SILENCE_SECONDS = 60  # of a process that is stopped or stuck, and so uses up none of its time
 _REASON_CHARACTERS = 500
 _DEATHS = {
     -signal.SIGPROF: f"it takes over {ORDER_SECONDS} s to compile or to follow",
@@ -88,7 +89,10 @@ class _Worker:
             orders = [order for order in _take_all(self._orders) if not order.guide.dropped]
             for order in orders:
                 order.guide.matcher.tokens += order.tokens
-            self._post(*map(_found, orders, self._answers(orders)))
+            # Those that have to compile go last, and each by itself.
+            under_way = [order for order in orders if order.guide.matcher.process]
+            for batch in filter(None, [under_way, *([each] for each in orders if not each.guide.matcher.process)]):
+                self._post(*map(_found, batch, self._answers(batch)))
 
     def _answers(self, orders: list[FindMask], may_retry: bool = True) -> list[Answer]:
         """If the process ends, the next one is told all again, an order at a time, so that a culprit shows."""
@@ -100,12 +104,15 @@ class _Worker:
             self._line.send_bytes(
                 encode(Orders([_order(each, process) for each in orders], _take_all(self._forgotten)))
             )
+            if not self._line.poll(_SILENCE_SECONDS):
+                process.kill()
             return decode(self._line.recv_bytes(), type=list[Answer])
-        except (EOFError, ConnectionError):
+        except (EOFError, OSError):
             self._line.close()
-            self._process, cause = None, _DEATHS.get(process.wait())
-        if len(orders) == 1 and (cause or not may_retry):
-            return [Answer(None, cause or "the process that follows it keeps dying")]
+            self._process, death = None, process.wait()
+        # Time is charged to one order, but memory to all.
+        if len(orders) == 1 and (death == -signal.SIGPROF or not may_retry):
+            return [Answer(None, _DEATHS.get(death, "the process that follows it keeps dying"))]
         return [self._answers([order], may_retry=False)[0] for order in orders]
 
     def _start(self) -> "subprocess.Popen[bytes]":

@@ -47,6 +47,7 @@ class _Matchers:
         limits = LLParserLimits(max_lexer_states=50_000, verbose_errors=False)  # a state takes up to 2 KB
         self._compile = lru_cache(_KEPT_GRAMMARS)(lambda text: LLMatcher(tokenizer, text, log_level=0, limits=limits))
         self._by_key: dict[int, LLMatcher] = {}
+        self._mask_bytes = -(-vocab_size // 32) * 4
 
     def answers(self, given: Orders) -> list[Answer]:
         for key in given.forget:
@@ -62,7 +63,7 @@ class _Matchers:
             _allow_time()
             matcher.consume_tokens(order.tokens[start : start + 1024])
         _allow_time()
-        mask = matcher.compute_bitmask()
+        mask = matcher.compute_bitmask()[: self._mask_bytes]  # it has room for one token more
         return Answer(None, matcher.get_error()) if matcher.is_error() else Answer(mask)
 
 

@@ -163,6 +163,13 @@ def test_a_processor_that_fails_ends_only_its_own_sequence(engine, reference):
     assert "outside the vocabulary" in broken.error
 
 
+def test_a_processor_that_bans_all_that_a_mask_allows_is_an_error(engine):
+    shaping = Shaping(processor="disallowed_tokens", processor_params=b'{"token_ids": [0, 4]}')
+    sequence = engine.add([1, 2], Sampling(1), shaping=shaping, mask=b"\x10" + bytes(75))
+    engine.run()
+    assert (sequence.tokens, sequence.error) == ([1, 2], "`custom_logit_processor` has left no token to sample")
+
+
 def test_in_bfloat16_a_drawn_token_is_the_one_that_a_step_samples(folder):
     engine, prompt, sampling = Engine(folder, "bfloat16"), fresh_prompt(10), Sampling(40, 0.9, 0.9, 50, min_p=0.02)
     assert engine.answer(prompt, sampling, wanted=Wanted(logprobs=True)) == engine.answer(prompt, sampling)

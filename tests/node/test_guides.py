@@ -1,5 +1,7 @@
 import json
 import queue
+import signal
+from multiprocessing.connection import Connection
 
 import numpy as np
 import psutil
@@ -9,6 +11,7 @@ from kvrelay.bench.shapes import write_tokenizer
 from kvrelay.node.guides import Guides
 from kvrelay.protocol.events import FindMask, Guide
 from kvrelay.protocol.extras import Grammar
+from kvrelay.scheduler.limits import Limits
 from tests.support.models import EOS, VOCAB
 
 A, B, C = 64, 65, 66  # in the generated tokenizer
@@ -16,9 +19,9 @@ CRASHING = "start: r0\n" + "".join(f"r{n}: r{n + 1}\n" for n in range(15_000)) +
 
 
 class Finder:
-    def __init__(self, folder):
-        self._found = queue.Queue()
-        self._guides = Guides(folder, VOCAB, lambda *found: [*map(self._found.put, found)])
+    def __init__(self, folder, vocab_size=VOCAB):
+        self._found, self._mask_bytes = queue.Queue(), Limits(vocab_size, 1, 1, 0).mask_bytes
+        self._guides = Guides(folder, vocab_size, lambda *found: [*map(self._found.put, found)])
 
     def __call__(self, guide, *tokens):
         """The tokens that may come next, or the error."""
@@ -30,6 +33,7 @@ class Finder:
 
     def hear(self):
         found = self._found.get(timeout=100)
+        assert found.error or len(found.mask) == self._mask_bytes
         return (
             found.error or np.unpackbits(np.frombuffer(found.mask, np.uint8), bitorder="little").nonzero()[0].tolist()
         )
@@ -70,12 +74,19 @@ def test_a_crash_among_several_orders_is_laid_at_the_right_door(find):
     assert [find.hear() for _ in range(4)] == [[A], [B], "`ebnf` cannot be enforced: it is nested too deeply", [C]]
 
 
-def test_an_answer_goes_on_when_its_process_is_killed(find):
+@pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGABRT, signal.SIGSTOP])
+def test_an_answer_goes_on_when_its_process_dies_or_freezes(find, blow, monkeypatch):
     before, ours = set(psutil.Process().children()), guide('start: "abc"')
     assert find(ours, A) == [B]
     (process,) = set(psutil.Process().children()) - before
-    process.kill()
+    process.send_signal(blow)
+    patience = iter([0.1, 100])
+    monkeypatch.setattr(Connection, "poll", lambda line, _, poll=Connection.poll: poll(line, next(patience)))
     assert find(ours, B) == [C]
+
+
+def test_a_vocabulary_of_whole_words_gets_a_mask_of_its_own_size(find, tmp_path):
+    assert Finder(tmp_path, 640)(guide('start: "a"')) == [A]
 
 
 def test_a_token_outside_the_grammar_is_an_error(find):
