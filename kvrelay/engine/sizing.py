@@ -1,5 +1,6 @@
 """Settles every size that the settings leave to the device and the model, before anything is loaded."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -12,7 +13,10 @@ from kvrelay.engine.precision import Precision, choose_precision
 from kvrelay.protocol.errors import StartupError
 from kvrelay.settings import GIB, MEMORY_SHARE, NodeSettings
 
+STAGING_BYTES = 2**26  # on the device, for each direction of the copies to and from host memory
+
 _CPU_KV_TOKENS = 8192
+_PASSAGE_TOKENS = 32_768  # of host memory, if storage is given without any
 _CUDA_OVERHEAD = 1.5 * GIB  # the context, library workspaces and graphs
 _SCORING_ROWS = 1024  # of logits, which is what a block of them takes with its logprobs in float32
 _FEWEST_BANDS = 6  # thicker bands make longer ranges, but leave more to send when a prefill ends
@@ -57,6 +61,7 @@ def choose_sizes(settings: NodeSettings, config: ModelConfig, shard: Shard) -> S
     logit_rows = 3 * settings.max_sequences + _SCORING_ROWS  # a step's, gathered and not, and those that are kept
     working = (2 * step_tokens * widest + logit_rows * config.vocab_size) * precision.dtype.itemsize
     working += int(_CUDA_OVERHEAD) if on_gpu else 0
+    working += 3 * STAGING_BYTES if host_pages(settings, pages=2**20) else 0
     token_bytes = ours.kv_values_per_token * precision.kv_dtype.itemsize
     fitting = (budget - weights - working) // token_bytes
     kv_tokens = settings.kv_tokens or (max(fitting, 2 * settings.page_size) if on_gpu else _CPU_KV_TOKENS)
@@ -78,6 +83,16 @@ def choose_sizes(settings: NodeSettings, config: ModelConfig, shard: Shard) -> S
         max_spans=settings.max_sequences,
         step_tokens=step_tokens,
     )
+
+
+def host_pages(settings: NodeSettings, pages: int) -> int:
+    """Under a pool of that many."""
+    if settings.host_cache_tokens and settings.host_cache_ratio:
+        raise StartupError("give --host-cache-tokens or --host-cache-ratio, not both")
+    tokens = settings.host_cache_tokens or settings.host_cache_ratio * pages * settings.page_size
+    if not tokens and (settings.disk_cache or settings.mooncake_store):
+        tokens = min(_PASSAGE_TOKENS, pages * settings.page_size)
+    return math.ceil(tokens / settings.page_size)
 
 
 def band_layers(layers: int) -> int:

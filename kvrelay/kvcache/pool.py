@@ -1,5 +1,6 @@
 """A node's pages and metadata slots, and the one object through which a sequence holds them."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -23,6 +24,7 @@ class Holding:
     prefix: Branch  # the cached pages that it has locked
     duplicates: Pages  # its own pages before the prefix's end, where another sequence cached the same tokens first
     slot: int
+    found: int  # pages that were in the cache at first
     chain: Chain
     tree: RadixTree  # of `prefix`; after a flush, one that nobody can find any more
     quarantined: bool = False
@@ -43,6 +45,7 @@ class PagePool:
         self._free_slots = list(range(slots))
         self._holdings: set[Holding] = set()
         self.changes: list[CacheChange] = []  # for the step loop to take
+        self.tenancy = np.zeros(pages, np.int64)  # how often each page has been evicted
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
@@ -62,7 +65,7 @@ class PagePool:
             self._tree.unlock(prefix)
             return None
         pages = np.concatenate([prefix.prefix_pages(), new_pages])
-        holding = Holding(pages, prefix, NO_PAGES, self._free_slots.pop(), chain, self._tree)
+        holding = Holding(pages, prefix, NO_PAGES, self._free_slots.pop(), prefix.depth, chain, self._tree)
         self._holdings.add(holding)
         return holding
 
@@ -75,7 +78,7 @@ class PagePool:
     def share(self, holding: Holding, landed: int) -> None:
         """Puts the whole pages among the first `landed` tokens into the cache."""
         old, end = holding.prefix, landed // self.page_size
-        if end <= old.depth or holding.tree is not self._tree:
+        if end <= old.depth or not self.is_findable(holding):
             return
         self.version += 1
         keys = holding.chain.keys(end)[old.depth :]
@@ -94,9 +97,21 @@ class PagePool:
             self._holdings.remove(holding)
             self._allocator.free(holding.own_pages)
             holding.tree.unlock(holding.prefix)
-            if holding.tree is not self._tree:
+            if not self.is_findable(holding):
                 self._evict(holding.tree, holding.tree.evictable_pages)
             self._free_slots.append(holding.slot)
+
+    def is_findable(self, holding: Holding) -> bool:
+        return holding.tree is self._tree
+
+    def next_to_go(self, pages: int) -> Iterator[Branch]:
+        """Those from which an allocation of this many pages may evict."""
+        pages += int(self.pages * _SLACK) - self._allocator.free_count
+        for branch in self._tree.coldest():
+            if pages <= 0:
+                return
+            pages -= len(branch.pages)
+            yield branch
 
     def flush(self) -> None:
         """Pages that sequences have locked stay theirs, and are then freed."""
@@ -142,6 +157,7 @@ class PagePool:
         if evicted := tree.evict(count):
             keys, pages = map(np.concatenate, zip(*evicted, strict=True))
             self._allocator.free(pages)
+            self.tenancy[pages] += 1
             if tree is self._tree:
                 self.changes.append(CacheChange("removed", "GPU", keys))
 

@@ -20,6 +20,7 @@ class Branch:
     parent: "Branch | None"
     depth: int  # pages from the root to the end of this branch
     locks: int = 0  # holders of this branch or of one below it
+    is_offered: bool = False  # to a lower tier, since it was last used
     children: dict[bytes, "Branch"] = field(default_factory=dict)  # by their first key
 
     def path(self) -> list["Branch"]:
@@ -68,7 +69,7 @@ class RadixTree:
                 del self._evictable[branch]
                 self.evictable_pages -= len(branch.pages)
                 self.locked_pages += len(branch.pages)
-            branch.locks += 1
+            branch.locks, branch.is_offered = branch.locks + 1, False
 
     def unlock(self, end: Branch) -> None:
         for branch in end.path():

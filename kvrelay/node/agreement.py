@@ -32,17 +32,17 @@ class Agreement:
     def reach(self) -> list[Outcome]:
         rows = self._minimum(self.rows()).tolist()
         outcomes = []
-        for (task, progress), (status, over, all_landed, failed_rank) in zip(self._tasks, rows, strict=True):
+        for (task, progress), (status, over, all_landed, failed_rank, pages) in zip(self._tasks, rows, strict=True):
             if status == Status.FAILED:
                 error = progress.error or f"it failed on rank {failed_rank}, whose log says why"
                 outcomes.append(Outcome(task, error, bool(over), may_still_land=not all_landed))
             elif status == Status.SUCCESS:
-                outcomes.append(Outcome(task))
+                outcomes.append(Outcome(task, pages=pages, dropped=progress.dropped))
         self._tasks = [entry for entry, (_, over, *_) in zip(self._tasks, rows, strict=True) if not over]
         return outcomes
 
-    def _row(self, progress: Progress) -> tuple[int, int, int, int]:
+    def _row(self, progress: Progress) -> tuple[int, ...]:
         over = progress.over  # read first, as it is written last
         failed = progress.error is not None
         status = Status.FAILED if failed else Status.SUCCESS if over else Status.TRANSFERRING
-        return status, over, not progress.may_still_land, self._rank if failed else 2**31 - 1
+        return status, over, not progress.may_still_land, self._rank if failed else 2**31 - 1, progress.pages

@@ -12,6 +12,7 @@ from kvrelay.protocol.events import (
     Action,
     CacheChange,
     Check,
+    Copy,
     Event,
     FindMask,
     Outcome,
@@ -67,7 +68,7 @@ class Ranks(Protocol):
     def all_answer(self) -> bool: ...
     def launch(self, plan: StepPlan, pushes: list[Push]) -> Step: ...
     def do(self, chores: Chores) -> Step: ...
-    def carry_out(self, order: Seal | Check | Connect | Disconnect) -> None: ...
+    def carry_out(self, order: Seal | Check | Copy | Connect | Disconnect) -> None: ...
     def agree(self) -> list[Outcome]: ...
 
 
@@ -117,16 +118,14 @@ class StepLoop:
             self._handle(event, now)
         self._carry_out()
         for outcome in ranks.agree():
-            role.handle(outcome, now)
+            (self._scheduler.copied if isinstance(outcome.task, Copy) else role.handle)(outcome, now)
         self.pulse += ranks.all_answer() and (not self._in_flight or self._in_flight[0].step.done())
         while self._in_flight and self._in_flight[0].step.done():
             self._digest(now)
         role.advance(now)
         self._carry_out()
         wait = self._launch(now)
-        if changes := self._scheduler.pool.changes:
-            self._scheduler.pool.changes = []
-            self._outlets.publish(changes)
+        self._tend_caches(now)
         if now >= self._reviewed_at + REVIEW_SECONDS or role.draining != self.report.draining:
             self._review(now)
         if self._has_drained(now):
@@ -147,6 +146,16 @@ class StepLoop:
             in_flight.append(_Launch(self._ranks.launch(plan, self._role.pushes()), plan, now))
         return 0 if scheduler.retracted or (plan and len(in_flight) < STEPS_IN_FLIGHT) else _IDLE_SECONDS
 
+    def _tend_caches(self, now: float) -> None:
+        pool, tiers = self._scheduler.pool, self._scheduler.tiers
+        if tiers:
+            tiers.advance(self._scheduler.waiting, now)
+            while tiers.outbox:
+                self._ranks.carry_out(tiers.outbox.pop(0))
+        if changes := pool.changes:
+            pool.changes = []
+            self._outlets.publish(changes)
+
     def _digest(self, now: float) -> None:
         step, plan, launched = self._in_flight.popleft()
         self._role.publish(self._scheduler.digest(step.result()), now)
@@ -164,7 +173,7 @@ class StepLoop:
             case Received(_, ChangeRole(next_role)) if not role.draining:
                 role.draining, self.next_role = True, next_role
             case Received(_, Flush()):
-                self._scheduler.pool.flush()
+                self._scheduler.flush()
             case PeerJoined(record) if record.role == "decode":
                 self._ranks.carry_out(Connect(record))
             case PeerLeft(peer):
@@ -201,4 +210,5 @@ class StepLoop:
         if not self._role.draining:
             return False
         self._deadline = min(self._deadline, now + self._drain_seconds)
-        return now >= self._deadline or not (self._role.sequences or self._in_flight)
+        is_copying = self._scheduler.tiers and self._scheduler.tiers.is_busy
+        return now >= self._deadline or not (self._role.sequences or self._in_flight or is_copying)

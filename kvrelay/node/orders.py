@@ -5,7 +5,7 @@ import numpy as np
 from msgspec import Struct
 
 from kvrelay.protocol.directory import NodeRecord
-from kvrelay.protocol.events import Check, Push, Seal
+from kvrelay.protocol.events import Check, Copy, Push, Seal
 from kvrelay.scheduler.step import Chores, StepPlan
 
 
@@ -34,7 +34,7 @@ class Stop(Struct, tag=True):
     pass
 
 
-Order = Launch | Do | Seal | Check | Connect | Disconnect | Agree | Stop
+Order = Launch | Do | Seal | Check | Copy | Connect | Disconnect | Agree | Stop
 
 # The only values that msgspec does not know are arrays of pages.
 encode = msgspec.msgpack.Encoder(enc_hook=np.ndarray.tobytes).encode

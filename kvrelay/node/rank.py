@@ -7,26 +7,30 @@ from dataclasses import replace
 
 import msgspec
 import torch
+from torch import Tensor
 
 from kvrelay import host
 from kvrelay.checkpoint.config import read_config
 from kvrelay.checkpoint.files import digest, find_model, tokenizer_digest, weight_files
 from kvrelay.engine.load import load_engine
 from kvrelay.engine.processors import processors
-from kvrelay.engine.sizing import choose_sizes
+from kvrelay.engine.sizing import choose_sizes, host_pages
 from kvrelay.faults import Faults
 from kvrelay.kvcache.pool import PagePool
 from kvrelay.node.agreement import Agreement
+from kvrelay.node.copier import Copier
 from kvrelay.node.group import Group
 from kvrelay.node.orders import Agree, Connect, Disconnect, Do, Launch, Order
 from kvrelay.node.warm_up import warm_up
 from kvrelay.protocol.directory import Fingerprint
 from kvrelay.protocol.errors import StartupError
-from kvrelay.protocol.events import Check, Outcome, Push, Seal
+from kvrelay.protocol.events import Check, Copy, Outcome, Push, Seal
 from kvrelay.scheduler.limits import Limits
 from kvrelay.scheduler.scheduler import Scheduler
 from kvrelay.scheduler.step import Chores, StepPlan, StepResult
+from kvrelay.scheduler.tiers import TierPlan
 from kvrelay.settings import NodeSettings
+from kvrelay.storage.opening import open_storage
 from kvrelay.transfer.backend import BackendOptions
 from kvrelay.transfer.backends import open_backend
 from kvrelay.transfer.checker import Checker
@@ -66,9 +70,11 @@ class Rank:
         self._runner, memory = load_engine(files, config, sizes, tensors, backend.allocate)
         warm_up(self._runner, sizes.pages, sizes.page_size, self.limits)
 
-        address, self.slots = publish(
-            backend, memory, group.shard.kv_heads(config.num_key_value_heads), sizes.max_spans
-        )
+        heads = group.shard.kv_heads(config.num_key_value_heads)
+        self._tiers = self._open_tiers(settings, memory.pages, heads, advertised)
+        if len(set(group.exchange("tiers", str(self._tiers)))) > 1:
+            raise StartupError("the ranks were given different cache tiers")
+        address, self.slots = publish(backend, memory, heads, sizes.max_spans)
         self.addresses = tuple(group.exchange("address", address))
         self._writers = Writers(backend, self.addresses, group.shard.rank, memory.pages, self.slots, wake, faults)
         self._checker = Checker(memory.pages, self.slots, wake, faults)
@@ -76,7 +82,9 @@ class Rank:
 
     def new_scheduler(self) -> Scheduler:
         """With empty caches."""
-        return Scheduler(PagePool(self.sizes.pages, self.sizes.page_size, self.sizes.max_spans), self.limits)
+        return Scheduler(
+            PagePool(self.sizes.pages, self.sizes.page_size, self.sizes.max_spans), self.limits, self._tiers
+        )
 
     def launch(self, plan: StepPlan, pushes: list[Push]) -> Future[StepResult]:
         self._tell(Launch(plan, pushes))
@@ -102,13 +110,15 @@ class Rank:
         done.add_done_callback(lambda _: self._wake())
         return done
 
-    def carry_out(self, order: Seal | Check | Connect | Disconnect) -> None:
+    def carry_out(self, order: Seal | Check | Copy | Connect | Disconnect) -> None:
         self._tell(order)
         match order:
             case Seal():
                 self.agreement.add(order, self._writers.seal(order))
             case Check():
                 self.agreement.add(order, self._checker.check(order))
+            case Copy():
+                self.agreement.add(order, self._copier.start(order))
             case Connect(peer):
                 self._writers.open(peer)
             case Disconnect(peer):
@@ -133,8 +143,18 @@ class Rank:
                 self.do(chores).add_done_callback(check)
             case Agree():
                 self.agree()
-            case Seal() | Check() | Connect() | Disconnect():
+            case Seal() | Check() | Copy() | Connect() | Disconnect():
                 self.carry_out(order)
+
+    def _open_tiers(self, settings: NodeSettings, pool: Tensor, heads: range, advertised: str) -> TierPlan | None:
+        if not (pages := host_pages(settings, self.sizes.pages)):
+            return None
+        # How pages travel, and what nodes say to each other, has no bearing on what a page holds.
+        ours = self.fingerprint
+        identity = ours.weights, ours.tokenizer, ours.kv_dtype, ours.page_size, self.sizes.band_layers, [*heads]
+        storage = open_storage(settings, msgspec.json.encode(identity), pool[:, :, 0].numel(), advertised)
+        self._copier = Copier(pool, pages, storage, self._wake)
+        return TierPlan(pages, settings.cache_write_policy, storage.tier if storage else None)
 
     def _check_all_ranks_are_alike(self, group: Group) -> None:
         shape = f"{self.limits}, {self.sizes.max_spans} sequences"

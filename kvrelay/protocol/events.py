@@ -1,5 +1,6 @@
 """What goes into a node's role and what comes out of it. None of it leaves the node."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -121,7 +122,16 @@ class Check(Struct, frozen=True, tag=True):
     needs_checksum: bool
 
 
-Task = Push | Seal | Check
+class Copy(Struct, frozen=True, tag=True):
+    """Between cache tiers: `load` and `save` are between host memory and the pool, and the others ask storage."""
+
+    kind: Literal["load", "save", "count", "get", "put", "clear"]
+    host: Pages
+    pages: Pages
+    digests: list[bytes] = []
+
+
+Task = Push | Seal | Check | Copy
 
 
 @dataclass(frozen=True, slots=True)
@@ -132,6 +142,8 @@ class Outcome:
     error: str | None = None
     over: bool = True
     may_still_land: bool = False
+    pages: int = 0  # of a copy: how many of its first pages all ranks have done
+    dropped: Sequence[bytes] = ()  # digests that this rank's storage has lost meanwhile
 
 
 Event = Received | Disconnected | PeerJoined | PeerLeft | PeerForgotten | Stopping | Outcome | MaskFound

@@ -4,6 +4,7 @@ A key is a row of int32: a SHA-256 digest, the first 8 bytes of the digest befor
 covers the one before, so it stands for the whole prefix. A tenant's salt comes before the first.
 """
 
+from collections.abc import Iterable
 from copy import copy
 from hashlib import sha256
 
@@ -21,7 +22,7 @@ class Chain:
     def __init__(self, tokens: list[int], page_size: int, salt: str = "") -> None:
         self.tokens, self._page_size, self._known = tokens, page_size, 0
         self._last = sha256(salt.encode()).digest() if salt else b""
-        self._keys: Keys = np.zeros((0, _TOKENS.start + page_size), np.int32)
+        self._keys = blank_keys(0, page_size)
 
     def keys(self, pages: int) -> Keys:
         if pages > self._known:
@@ -40,11 +41,22 @@ class Chain:
         data, last = tokens.tobytes(), self._last
         for offset in range(0, len(data), 4 * size):
             found.append(last := sha256(last + data[offset : offset + 4 * size]).digest())
-        self._keys = keys = np.concatenate([self._keys, np.zeros((pages - start, self._keys.shape[1]), np.int32)])
-        keys[start:, _DIGEST] = np.frombuffer(b"".join(found), np.int32).reshape(-1, 8)
+        self._keys = keys = np.concatenate([self._keys, keys_named(found, size)])
         keys[start:, _TOKENS] = tokens.reshape(-1, size)
         keys[max(1, start) :, _PARENT] = keys[max(1, start) - 1 : -1, :2]
         self._known, self._last = pages, last
+
+
+def blank_keys(pages: int, page_size: int) -> Keys:
+    return np.zeros((pages, _TOKENS.start + page_size), np.int32)
+
+
+def keys_named(names: Iterable[bytes], page_size: int) -> Keys:
+    """With nothing but their digests."""
+    words = np.frombuffer(b"".join(names), np.int32).reshape(-1, 8)
+    keys = blank_keys(len(words), page_size)
+    keys[:, _DIGEST] = words
+    return keys
 
 
 def digests(keys: Keys) -> list[bytes]:

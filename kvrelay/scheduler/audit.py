@@ -25,4 +25,6 @@ def audit(scheduler: Scheduler, books: Books) -> None:
     everyone = rows.keys() | pins.keys()
     if astray_pins := [sequence.room for sequence in everyone if sequence.pins != pins[sequence]]:
         raise LeakError(f"pins have leaked in rooms {astray_pins}")
+    if scheduler.tiers:
+        scheduler.tiers.audit()
     scheduler.pool.audit({sequence.holding for sequence in everyone if sequence.holding})

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from kvrelay.protocol.messages import Speeds
 
 _KEPT = 0.9  # of the earlier measurements' weight, with each new one
+_FEWEST_TOKENS = 256  # of a load that is measured; a smaller one is mostly the wait for a thread
+_RETRY_EVERY = 16  # of the loads that seem too slow, one is made all the same, in case that has changed
 
 
 @dataclass(slots=True)
@@ -26,9 +28,21 @@ class Pace:
         self.prefill = Rate()  # tokens, in the others
         self.host = Rate()  # tokens that are loaded from host memory
         self.storage = Rate()  # and from storage into that
+        self._skipped = 0
 
     def speeds(self) -> Speeds:
         return Speeds(*(rate.time_for(1) for rate in (self.decode, self.prefill, self.host, self.storage)))
+
+    def beats_prefill(self, *rates: Rate) -> bool:
+        """Whether to load pages through these, or to compute them."""
+        if not self.prefill.amount or sum(rate.time_for(1) for rate in rates) <= self.prefill.time_for(1):
+            return True
+        self._skipped += 1
+        return not self._skipped % _RETRY_EVERY
+
+    def note_load(self, rate: Rate, tokens: int, seconds: float) -> None:
+        if tokens >= _FEWEST_TOKENS:
+            rate.add(tokens, seconds)
 
     def note_step(self, tokens: int, spans: int, seconds: float) -> None:
         if tokens == spans:

@@ -4,6 +4,7 @@ from bisect import insort
 from collections import deque
 
 from kvrelay.kvcache.pool import PagePool
+from kvrelay.protocol.events import Outcome
 from kvrelay.protocol.extras import Details
 from kvrelay.protocol.messages import Counters, Transfers
 from kvrelay.scheduler.chores import Part, Todo, is_drawn
@@ -12,13 +13,15 @@ from kvrelay.scheduler.pace import Pace
 from kvrelay.scheduler.readings import matchable, reading
 from kvrelay.scheduler.sequence import Sequence, precedence
 from kvrelay.scheduler.step import Chores, Span, StepPlan, StepResult
+from kvrelay.scheduler.tiers import TierPlan, Tiers
 
 
 class Scheduler:
-    def __init__(self, pool: PagePool, limits: Limits) -> None:
+    def __init__(self, pool: PagePool, limits: Limits, tiers: TierPlan | None = None) -> None:
         self.pool = pool
         self.limits = limits
         self.counters, self.transfers, self.pace = Counters(), Transfers(), Pace()
+        self.tiers = Tiers(tiers, pool, self.pace, self.counters) if tiers else None
         self.waiting: deque[Sequence] = deque()  # to be computed here; they hold nothing yet
         self.running: list[Sequence] = []  # by precedence
         self.retracted: list[Sequence] = []  # for the role to take back and start again
@@ -27,7 +30,33 @@ class Scheduler:
 
     @property
     def in_flight(self) -> list[Sequence]:
-        return [part[0] for launch in self._in_flight for part in launch] + self.todo.copying
+        return [part[0] for launch in self._in_flight for part in launch] + self.todo.copying + self._loading
+
+    @property
+    def _loading(self) -> list[Sequence]:
+        return [sequence for sequence, _ in self.tiers.loading.values()] if self.tiers else []
+
+    def cached_tokens(self, sequence: Sequence) -> int:
+        """Of those that it needs, in the pool or in host memory."""
+        size = self.pool.page_size
+        tokens = self.pool.cached_tokens(sequence.chain(size), matchable(sequence))
+        return tokens + len(self.tiers.host_pages(sequence, tokens // size)) * size if self.tiers else tokens
+
+    def flush(self) -> None:
+        self.pool.flush()
+        if self.tiers:
+            self.tiers.flush()
+
+    def copied(self, outcome: Outcome, now: float) -> None:
+        assert self.tiers is not None
+        if loaded := self.tiers.finish(outcome, now):
+            sequence, tokens = loaded
+            self.counters.host_hit_tokens += tokens
+            self.counters.cache_hit_tokens += tokens * (len(sequence.tokens) == sequence.prompt_length)
+            sequence.planned += tokens
+            self._land(sequence, sequence.planned)
+            sequence.note_cached(sequence.landed)
+            self.unpin(sequence)
 
     def enqueue(self, sequence: Sequence) -> None:
         insort(self.waiting, sequence, key=precedence)
@@ -40,9 +69,10 @@ class Scheduler:
         """Gives a sequence its cached prefix, pages for the rest and room to grow, or nothing."""
         if sequence.denied_at != self.pool.version:  # matching a long prompt at every step would cost milliseconds
             matched = matchable(sequence) if computed_here else len(sequence.tokens)
-            sequence.holding = self.pool.reserve(
-                sequence.chain(self.pool.page_size), matched, self.reservation(sequence)
-            )
+            pool, chain, length = self.pool, sequence.chain(self.pool.page_size), self.reservation(sequence)
+            if self.tiers and not self.tiers.may_evict(pool.pages_for(length - pool.cached_tokens(chain, matched))):
+                return False
+            sequence.holding = pool.reserve(chain, matched, length)
         if sequence.holding is None:
             sequence.denied_at = self.pool.version
             return False
@@ -88,7 +118,8 @@ class Scheduler:
         if not self._make_room():
             return []
         # Single tokens go first, so that no prompt can crowd a stream out of the step.
-        running = [s for s in self.running if s not in self.todo.undrawn] if self.todo.undrawn else self.running
+        absent = {*self.todo.undrawn, *self._loading}
+        running = [s for s in self.running if s not in absent] if absent else self.running
         decoding = [s for s in running if len(s.tokens) - 1 <= s.planned < s.max_kv_length]
         prefilling = deque(s for s in running if s.planned < len(s.tokens) - 1)
         work = [(sequence, 1) for sequence in decoding[: self.limits.step_tokens]]
@@ -124,25 +155,33 @@ class Scheduler:
             while (holding := sequence.holding) and length > len(holding.pages) * self.pool.page_size:
                 if self.pool.grow(holding, length):
                     break
-                if self._in_flight:
-                    return False  # those steps pin every candidate, and may free pages by themselves
+                if self._in_flight or self._loading:
+                    return False  # those pin every candidate, and may free pages by themselves
                 self._retract(self.running.pop())
         return True
 
     def _retract(self, sequence: Sequence) -> None:
         self._release(sequence)
+        sequence.fetch_deadline = None
         self.todo.undrawn.pop(sequence, None)
         sequence.details, sequence.shaped = Details(), 0
         self.retracted.append(sequence)
         self.counters.retractions += 1
 
     def _admit(self, now: float) -> Sequence | None:
-        if self.retracted or not self.waiting or not self.reserve(self.waiting[0], now):
-            return None
-        sequence = self.waiting.popleft()
-        sequence.note_cached(sequence.landed)
-        insort(self.running, sequence, key=precedence)
-        return sequence
+        """The next sequence that can be computed at once. Others pass one whose pages are on their way."""
+        tiers = self.tiers
+        while not self.retracted:
+            sequence = next((s for s in self.waiting if not (tiers and tiers.is_fetching(s, now))), None)
+            if sequence is None or not self.reserve(sequence, now):
+                break
+            self.waiting.remove(sequence)
+            sequence.note_cached(sequence.landed)
+            insort(self.running, sequence, key=precedence)
+            if not (tiers and tiers.load(sequence, now)):
+                return sequence
+            sequence.pins += 1
+        return None
 
     def _span(self, sequence: Sequence, count: int, index: int) -> Span:
         assert sequence.holding is not None
@@ -198,6 +237,8 @@ class Scheduler:
     def _release(self, sequence: Sequence) -> None:
         if sequence.holding is not None:
             self.pool.share(sequence.holding, sequence.landed)
+            if self.tiers:
+                self.tiers.released(sequence.holding, is_retracted=not sequence.ended)
             self.pool.release(sequence.holding)
             sequence.holding = None
             sequence.landed = sequence.planned = 0

@@ -1,5 +1,6 @@
 """How far a hand-off has come."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 
@@ -19,6 +20,8 @@ class Progress:
     """One rank's part of a task. A worker thread writes it, `over` last, and the step loop polls it."""
 
     error: str | None = None
+    pages: int = 0  # as in `Outcome`
+    dropped: Sequence[bytes] = ()
     may_still_land: bool = False
     over: bool = False
 

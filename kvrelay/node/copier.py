@@ -1,0 +1,54 @@
+"""One rank's copies between its pool, host memory and storage. Reads and writes have threads of their own."""
+
+import logging
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+from torch import Tensor
+
+from kvrelay.protocol.events import Copy
+from kvrelay.storage.base import Storage
+from kvrelay.transfer.host_pool import Lane, allocate_host
+from kvrelay.transfer.status import Progress
+
+log = logging.getLogger(__name__)
+
+_THREADS = {"load": "load", "save": "save", "count": "get", "get": "get", "put": "put", "clear": "put"}
+
+
+class Copier:
+    def __init__(self, pool: Tensor, host_pages: int, storage: Storage | None, wake: Callable[[], None]) -> None:
+        memory = allocate_host(pool, host_pages)
+        self._pages, self._storage, self._wake = memory.flatten(1).numpy(), storage, wake
+        self._loads, self._saves = Lane(pool, memory), Lane(pool, memory)
+        self._threads = {name: ThreadPoolExecutor(1, name) for name in _THREADS.values()}
+        for copy in (self._saves.save, self._loads.load):  # a kernel that is used for the first time stalls the GPU
+            copy(np.zeros(1, np.int32), np.zeros(1, np.int32))
+
+    def start(self, copy: Copy) -> Progress:
+        progress = Progress()
+        self._threads[_THREADS[copy.kind]].submit(self._attempt, copy, progress)
+        return progress
+
+    def _attempt(self, copy: Copy, progress: Progress) -> None:
+        try:
+            progress.pages = self._do(copy)
+            progress.dropped = self._storage.take_evicted() if self._storage else []
+        except Exception:  # whatever it was, it costs only a recompute
+            log.exception("a copy between cache tiers failed")
+        progress.over = True
+        self._wake()
+
+    def _do(self, copy: Copy) -> int:
+        if copy.kind in ("load", "save"):
+            (self._loads.load if copy.kind == "load" else self._saves.save)(copy.host, copy.pages)
+            return len(copy.host)
+        assert self._storage is not None
+        if copy.kind == "clear":
+            self._storage.clear()
+            return 0
+        if copy.kind == "count":
+            return self._storage.count(copy.digests)
+        pages = [self._pages[page] for page in copy.host]
+        return (self._storage.get if copy.kind == "get" else self._storage.put)(copy.digests, pages)
