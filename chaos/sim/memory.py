@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from chaos.sim.clock import Violation
+from chaos.sim.violation import Violation
 from kvrelay.kvcache.pool import Holding, PagePool
 from kvrelay.protocol.events import Pages
 from kvrelay.protocol.extras import Details, Extras

@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from chaos.sim.clock import Process, Violation
 from chaos.sim.memory import PAGE
+from chaos.sim.violation import Violation
 from kvrelay.node.agreement import Agreement
 from kvrelay.node.orders import Connect, Disconnect
 from kvrelay.protocol.events import Check, Outcome, Pages, Push, Seal, Task
 from kvrelay.scheduler.step import Chores, StepPlan, StepResult
+from kvrelay.sim.clock import Process
 from kvrelay.transfer.heads import route_heads
 from kvrelay.transfer.slot import Metadata
 from kvrelay.transfer.status import Progress

@@ -1,4 +1,4 @@
-"""A router: the real dispatcher, and clients that hold every token and every refusal against what was promised."""
+"""A router with clients that hold every token and every refusal against what was promised."""
 
 from dataclasses import dataclass, field
 from functools import partial
@@ -6,22 +6,17 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from chaos.sim.clock import Violation
 from chaos.sim.memory import VOCAB, reference
-from chaos.sim.network import Endpoint
-from kvrelay.protocol.directory import NodeRecord
-from kvrelay.protocol.events import Disconnected
+from chaos.sim.violation import Violation
 from kvrelay.protocol.extras import Details, Extras
-from kvrelay.protocol.liveness import PROBE_SECONDS
 from kvrelay.protocol.messages import Message, Refused, Sampling, Submit
-from kvrelay.router.dispatch import Dispatcher, News
+from kvrelay.router.dispatch import News
 from kvrelay.router.retries import Course
-from kvrelay.router.roster import Roster
+from kvrelay.sim.router import MAX_ATTEMPTS, SimulatedRouter
 
 if TYPE_CHECKING:
     from chaos.sim.world import World
 
-MAX_ATTEMPTS = 4
 _SETTLING_SECONDS = 3.0  # for a router to learn that a node has started, or is well again
 
 
@@ -41,15 +36,11 @@ class Request:
         return (self.tokens, self.details) == self.answer
 
 
-class Router:
+class Router(SimulatedRouter):
     def __init__(self, world: "World", name: str) -> None:
+        super().__init__(world.network, name, world.rooms, world.silence_seconds)
         self.requests: list[Request] = []
-        self._world, self._clock = world, world.clock
-        self.roster = Roster(self, world.silence_seconds)
-        self.dispatcher = Dispatcher(self.roster, "", MAX_ATTEMPTS, lambda: next(world.rooms), lambda: world.clock.now)
-        self.endpoint = Endpoint(name, name, self.dispatcher.handle)
-        world.network.plug(self.endpoint)
-        world.clock.every(PROBE_SECONDS, self.dispatcher.tick, self.endpoint.process)
+        self._world = world
 
     @property
     def waiting(self) -> list[Request]:
@@ -71,18 +62,11 @@ class Router:
             each.ended_at = each.ended_at or self._clock.now
             self.dispatcher.abort(each.course)
 
-    def dial(self, node: NodeRecord) -> None:
-        self.endpoint.dialled.add(node.incarnation)
-
-    def hang_up(self, node: str) -> None:
-        self.endpoint.dialled.remove(node)
-
     def send(self, node: str, message: Message) -> None:
         if isinstance(message, Submit):
             for name in filter(None, (node, message.prefill)):
                 self._check_not_long_dead(name)
-        if not self._world.network.send(self.endpoint, node, message):
-            self._clock.after(0, partial(self.dispatcher.handle, Disconnected(node)), self.endpoint.process)
+        super().send(node, message)
 
     def _hear(self, request: Request, news: News) -> None:
         course = request.course

@@ -6,9 +6,9 @@ from functools import partial
 from itertools import starmap
 from random import Random
 
-from chaos.sim.clock import Violation
 from chaos.sim.memory import VOCAB
 from chaos.sim.node import Spec
+from chaos.sim.violation import Violation
 from chaos.sim.world import World
 from kvrelay.protocol.directory import RoleName
 from kvrelay.protocol.events import Stopping

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from chaos.sim.clock import Violation
+from chaos.sim.violation import Violation
 from kvrelay.protocol.errors import LeakError
 from kvrelay.protocol.events import Event, Received, Send
 from kvrelay.protocol.messages import Abort, Prefill, Probe, Refused, Report, Submit

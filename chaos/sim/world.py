@@ -5,13 +5,15 @@ from functools import partial
 from itertools import count
 from random import Random
 
-from chaos.sim.clock import Clock, Violation
-from chaos.sim.network import Endpoint, Network
+from chaos.sim.network import FaultyNetwork
 from chaos.sim.node import Node, Spec
 from chaos.sim.router import Router
+from chaos.sim.violation import Violation
 from kvrelay.bootstrap.store import LEASE_SECONDS
 from kvrelay.protocol.directory import NodeRecord, RoleName
 from kvrelay.protocol.liveness import SILENCE_SECONDS
+from kvrelay.sim.clock import Clock
+from kvrelay.sim.network import Endpoint
 
 
 class World:
@@ -19,7 +21,7 @@ class World:
         self, seed: int, silence_seconds: float = SILENCE_SECONDS, on_note: Callable[[str], None] | None = None
     ) -> None:
         self.clock, self.dice = Clock(on_note), Random(seed)
-        self.network = Network(self.clock, self.dice)
+        self.network = FaultyNetwork(self.clock, self.dice)
         self.silence_seconds = silence_seconds
         self.restart_seconds: float | None = None  # None leaves a node dead
         self.incarnations: dict[str, Node] = {}

@@ -5,8 +5,8 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from kvrelay.bench.datasets import BLOCK_TOKENS, Request
 from kvrelay.bench.settings import PromptFormat
+from kvrelay.sim.trace import BLOCK_TOKENS, Request
 
 GREEDY_STREAM = {"temperature": 0, "ignore_eos": True, "stream": True, "stream_options": {"include_usage": True}}
 

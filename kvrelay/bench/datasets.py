@@ -12,21 +12,13 @@ import msgspec
 from msgspec import Meta, Struct, field
 
 from kvrelay.protocol.errors import StartupError
+from kvrelay.sim.trace import Request
 
 T = TypeVar("T")
 
-BLOCK_TOKENS = 512  # what one of a trace's hash ids stands for
 _CHARACTERS_PER_TOKEN = 4
 _ASKERS = ("human", "user")
 _RECORD_START = re.compile(r"[^\s,\[\]]")
-
-
-class Request(Struct, frozen=True):
-    prompt_tokens: int
-    output_tokens: int
-    at: float = 0.0  # seconds after the first request
-    blocks: tuple[int, ...] = ()  # name the start of the prompt: equal numbers are equal tokens
-    text: str | None = None  # the prompt, if it is not to be made up
 
 
 class _TraceLine(Struct):

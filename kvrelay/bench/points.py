@@ -9,9 +9,10 @@ from itertools import accumulate, cycle, islice
 
 from msgspec.structs import replace
 
-from kvrelay.bench.datasets import Request, read_sharegpt, read_trace, synthetic
+from kvrelay.bench.datasets import read_sharegpt, read_trace, synthetic
 from kvrelay.bench.settings import LoadSettings
 from kvrelay.protocol.errors import StartupError
+from kvrelay.sim.trace import Request
 
 _DEFAULT_REQUESTS = 100
 _CONFLICTS = {

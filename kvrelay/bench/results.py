@@ -12,6 +12,8 @@ from kvrelay.bench.settings import Targets
 from kvrelay.bench.summary import Summary, goodput
 from kvrelay.checkpoint.files import read_json
 from kvrelay.protocol.errors import StartupError
+from kvrelay.sim.profile import Profile
+from kvrelay.sim.trace import Request
 
 FORMAT_VERSION = 1  # goes up when a field is removed or changes its meaning
 
@@ -32,6 +34,8 @@ class Results(Struct):
     setup: dict[str, Any] = {}  # the flags, and what is known of the machine and the cluster
     figures: list[Figure] = []
     loads: list[Summary] = []
+    profile: Profile | None = None  # from the `steps` workload
+    trace: list[Request] = []  # that the `simulator` workload sent, as the last of `loads`
     interrupted: bool = False  # a sweep lacks its last points
 
     def judge(self, targets: Targets) -> None:

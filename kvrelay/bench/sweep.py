@@ -13,7 +13,6 @@ import uvloop
 
 from kvrelay.bench.bodies import Bodies
 from kvrelay.bench.client import Client, Server, connect
-from kvrelay.bench.datasets import Request
 from kvrelay.bench.points import Point, points
 from kvrelay.bench.results import Results
 from kvrelay.bench.settings import LoadSettings, ServerSettings, Targets
@@ -25,6 +24,7 @@ from kvrelay.launch.cluster import LocalCluster
 from kvrelay.protocol.addresses import one_http_url
 from kvrelay.protocol.errors import StartupError
 from kvrelay.settings import DEFAULT_MODEL, ClusterSettings, NodeSettings, RouterSettings
+from kvrelay.sim.trace import Request
 
 log = logging.getLogger(__name__)
 

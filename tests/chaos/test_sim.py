@@ -7,9 +7,9 @@ import sys
 
 import pytest
 
-from chaos.sim.clock import Violation
 from chaos.sim.planted import BUGS, planted
 from chaos.sim.storm import run_seed
+from chaos.sim.violation import Violation
 
 
 @pytest.fixture(autouse=True)

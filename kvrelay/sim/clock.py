@@ -6,14 +6,6 @@ from heapq import heappop, heappush
 from itertools import count
 
 
-class Violation(Exception):
-    """One of the invariants in docs/architecture.md does not hold."""
-
-    def __init__(self, invariant: int, what: str) -> None:
-        super().__init__(f"invariant {invariant}: {what}")
-        self.invariant = invariant
-
-
 @dataclass(eq=False, slots=True)
 class Process:
     alive: bool = True

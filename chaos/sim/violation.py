@@ -1,0 +1,9 @@
+"""What a storm is looking for."""
+
+
+class Violation(Exception):
+    """One of the invariants in docs/architecture.md does not hold."""
+
+    def __init__(self, invariant: int, what: str) -> None:
+        super().__init__(f"invariant {invariant}: {what}")
+        self.invariant = invariant

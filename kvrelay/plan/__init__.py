@@ -1,0 +1,1 @@
+"""Finds how to split a cluster for a trace, by simulating it."""

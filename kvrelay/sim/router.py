@@ -1,0 +1,37 @@
+"""A router without its HTTP side: the real dispatcher, on the simulated network."""
+
+from collections.abc import Iterator
+from functools import partial
+
+from kvrelay.protocol.directory import NodeRecord
+from kvrelay.protocol.events import Disconnected
+from kvrelay.protocol.liveness import PROBE_SECONDS, SILENCE_SECONDS
+from kvrelay.protocol.messages import Message
+from kvrelay.router.dispatch import Dispatcher
+from kvrelay.router.roster import Roster
+from kvrelay.settings import RouterSettings
+from kvrelay.sim.network import Endpoint, Network
+
+MAX_ATTEMPTS = RouterSettings.max_attempts
+
+
+class SimulatedRouter:
+    def __init__(
+        self, network: Network, name: str, rooms: Iterator[int], silence_seconds: float = SILENCE_SECONDS
+    ) -> None:
+        self._network, self._clock = network, network.clock
+        self.roster = Roster(self, silence_seconds)
+        self.dispatcher = Dispatcher(self.roster, "", MAX_ATTEMPTS, rooms.__next__, lambda: self._clock.now)
+        self.endpoint = Endpoint(name, name, self.dispatcher.handle)
+        network.plug(self.endpoint)
+        self._clock.every(PROBE_SECONDS, self.dispatcher.tick, self.endpoint.process)
+
+    def dial(self, node: NodeRecord) -> None:
+        self.endpoint.dialled.add(node.incarnation)
+
+    def hang_up(self, node: str) -> None:
+        self.endpoint.dialled.remove(node)
+
+    def send(self, node: str, message: Message) -> None:
+        if not self._network.send(self.endpoint, node, message):
+            self._clock.after(0, partial(self.dispatcher.handle, Disconnected(node)), self.endpoint.process)

@@ -1,0 +1,87 @@
+"""The requests that are replayed, and how a trace is made to load a larger cluster."""
+
+from bisect import bisect_left
+from collections import Counter, OrderedDict
+from itertools import takewhile
+from math import ceil
+from random import Random
+
+from msgspec import Struct
+
+BLOCK_TOKENS = 512  # what one of a trace's hash ids stands for
+
+
+class Request(Struct, frozen=True):
+    prompt_tokens: int
+    output_tokens: int
+    at: float = 0.0  # seconds after the first request
+    blocks: tuple[int, ...] = ()  # name the start of the prompt: equal numbers are equal tokens
+    text: str | None = None  # the prompt, if it is not to be made up
+
+
+class Prompts:
+    """Makes up tokens that are equal just where blocks are."""
+
+    VOCAB = 128  # a byte each in a message
+
+    def __init__(self) -> None:
+        self._numbers: dict[object, int] = {}
+
+    def __call__(self, request: Request) -> list[int]:
+        tokens = [0] * request.prompt_tokens
+        for start, block in zip(range(0, len(tokens), BLOCK_TOKENS), [*request.blocks, object()], strict=False):
+            number = self._numbers.setdefault(block, len(self._numbers) + 1)
+            tokens[start : start + 5] = [number >> shift & 127 for shift in range(0, 35, 7)]
+        del tokens[request.prompt_tokens :]
+        return tokens
+
+
+def period(trace: list[Request]) -> float:
+    """Its seconds, with a mean gap after the last arrival. It needs arrivals at two times."""
+    return trace[-1].at * (1 + 1 / (len({request.at for request in trace}) - 1))
+
+
+def scaled(trace: list[Request], rate: float, seconds: float) -> list[Request]:
+    """That many seconds of about `rate` requests a second: more users of the same kind, and none who types faster.
+
+    Copies of the trace play at once, each at its own speed and from another place in it. A copy shares within itself
+    all that the trace does, as long after as the trace does. Copies share with each other only the blocks that most of
+    the trace's requests have, such as a system prompt. A part of a copy is a part of its conversations.
+    """
+    whole, times = period(trace), [request.at for request in trace]
+    copies, common = rate * whole / len(trace), _common_blocks(trace)
+    numbers, requests = dict[object, int](), []
+    for copy in range(ceil(copies)):
+        dice, kept = Random(copy), dict[int, bool]()
+        start = copy * 0.618034 % 1 * whole  # spreads any number of copies evenly
+        for lap in range(ceil((start + seconds) / whole)):  # another lap is other users again
+            offset = start - lap * whole
+            for index in range(bisect_left(times, offset), bisect_left(times, offset + seconds)):
+                request = trace[index]
+                conversation = next((2 * block for block in request.blocks if block not in common), 2 * index + 1)
+                if kept.setdefault(conversation, dice.random() < copies - copy):
+                    names = (block if block in common else (copy, lap, block) for block in request.blocks)
+                    blocks = tuple(numbers.setdefault(name, len(numbers)) for name in names)
+                    requests.append(Request(request.prompt_tokens, request.output_tokens, request.at - offset, blocks))
+    return sorted(requests, key=lambda request: request.at)
+
+
+def _common_blocks(trace: list[Request]) -> set[int]:
+    counts = Counter(block for request in trace for block in request.blocks)
+    return {block for block, count in counts.items() if 2 * count > len(trace)}
+
+
+def lru_hit_rate(trace: list[Request], tokens: int) -> float:
+    """The share of prompt tokens that one cache of this size would supply, if each prompt entered it on arrival."""
+    cache, hits = OrderedDict[int, int](), 0  # tokens by block
+    held = 0
+    for request in trace:
+        blocks = request.blocks[: ceil(request.prompt_tokens / BLOCK_TOKENS)]
+        hits += min(BLOCK_TOKENS * len([*takewhile(cache.__contains__, blocks)]), request.prompt_tokens - 1)
+        for index, block in reversed([*enumerate(blocks)]):  # a prefix outlasts what follows it
+            held -= cache.pop(block, 0)
+            cache[block] = min(BLOCK_TOKENS, request.prompt_tokens - index * BLOCK_TOKENS)
+            held += cache[block]
+        while held > tokens:
+            held -= cache.popitem(last=False)[1]
+    return hits / sum(request.prompt_tokens for request in trace)
