@@ -9,6 +9,8 @@ from kvrelay.bench.settings import PromptFormat
 from kvrelay.sim.trace import BLOCK_TOKENS, Request
 
 GREEDY_STREAM = {"temperature": 0, "ignore_eos": True, "stream": True, "stream_options": {"include_usage": True}}
+# A token that is part of a character comes with the next one. Uncounted, the two would look like a stall.
+COUNTED = {"stream_options": {"include_usage": True, "continuous_usage_stats": True}}
 
 # Short and common, so that each is one token after a space, whatever the tokenizer.
 _WORDS = np.array(

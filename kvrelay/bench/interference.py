@@ -2,24 +2,22 @@
 
 import asyncio
 
-from kvrelay.bench.bodies import Bodies
+from kvrelay.bench.bodies import COUNTED, Bodies
 from kvrelay.bench.client import Client, Server, connect
-from kvrelay.bench.datasets import Request
 from kvrelay.bench.settings import Targets
 from kvrelay.bench.stream import Stream
 from kvrelay.bench.summary import Summary
 from kvrelay.bench.workloads import Lengths
+from kvrelay.sim.trace import Request
 
 _PERIOD_MS = 600
 _MOST_LONG_PROMPTS = 40  # in a run, so that a device that cannot keep up still finishes
-# A token that is part of a character comes with the next one. Uncounted, the two would look like a stall.
-_COUNTED = {"stream_options": {"include_usage": True, "continuous_usage_stats": True}}
 
 
 async def measure(server: Server, lengths: Lengths, repeats: int, targets: Targets, seed: int) -> list[Summary]:
     """`lengths` has the long prompt's, then each decoder's. The runs are summarized together."""
     long, *decoders = (Request(*pair) for pair in lengths)
-    bodies = Bodies("ids", server.vocab_size, _COUNTED, (seed,))
+    bodies = Bodies("ids", server.vocab_size, COUNTED, (seed,))
     groups: dict[str, list[Stream]] = {"decoders": [], "long prompts": []}
     async with connect(server, bodies.route) as client:
         for _ in range(repeats):

@@ -1,6 +1,7 @@
 """Follows one streamed reply, and notes when its tokens arrive."""
 
 import asyncio
+from bisect import bisect_left, bisect_right
 from typing import Any
 
 import msgspec
@@ -54,7 +55,7 @@ class Stream:
         self.begun = asyncio.Event()  # by its first token, or its end
         self._wanted_tokens, self._usage, self._finish = wanted_tokens, _Usage(), ""
         self._rest = b""  # of a line
-        self._times: list[float] = []  # of each chunk with text
+        self.times: list[float] = []  # of each chunk with text
         self._counts: list[int] = []  # tokens so far, from servers that put usage in every chunk
         self._first_steady = 0  # the chunk from which gaps count
 
@@ -72,33 +73,41 @@ class Stream:
 
     def forget_gaps(self) -> None:
         """Those so far."""
-        self._first_steady = max(0, len(self._times) - 1)
+        self._first_steady = max(0, len(self.times) - 1)
 
     def gaps(self) -> np.ndarray:
         """Between chunks. Where a chunk's tokens were counted, they share its gap."""
-        gaps = np.diff(self._times[self._first_steady :])
-        if len(self._counts) < len(self._times) or not len(gaps):
+        gaps = np.diff(self.times[self._first_steady :])
+        if len(self._counts) < len(self.times) or not len(gaps):
             return gaps
         tokens = np.diff(self._counts[self._first_steady :]).clip(1)
         return np.repeat(gaps / tokens, tokens)
+
+    def progress(self, start: float, end: float) -> tuple[float, int]:
+        """The time and the counted tokens from the first chunk to the last, of those between two times."""
+        first, last = bisect_left(self.times, start), bisect_right(self.times, end) - 1
+        if last <= first:
+            return 0.0, 0
+        first = bisect_right(self.times, self.times[first]) - 1  # some may have been read at once
+        return self.times[last] - self.times[first], self._counts[last] - self._counts[first]
 
     def outcome(self) -> Outcome:
         if self.error:
             return Outcome(self.sent, self.ended - self.sent, self._wanted_tokens, error=self.error)
         usage, gaps = self._usage, self.gaps()
-        tokens = usage.completion_tokens or len(self._times)
-        intervals = len(gaps) if len(self._counts) == len(self._times) else tokens - 1
+        tokens = usage.completion_tokens or len(self.times)
+        intervals = len(gaps) if len(self._counts) == len(self.times) else tokens - 1
         return Outcome(
             self.sent,
             self.ended - self.sent,
             self._wanted_tokens,
-            ttft_ms=self._times[0] - self.sent,
+            ttft_ms=self.times[0] - self.sent,
             tpot_ms=float(gaps.sum()) / intervals if len(gaps) and intervals else None,
             longest_gap_ms=float(gaps.max()) if len(gaps) else None,
             prompt_tokens=usage.prompt_tokens,
             cached_tokens=usage.prompt_tokens_details.cached_tokens if usage.prompt_tokens_details else None,
             output_tokens=tokens,
-            chunks=len(self._times),
+            chunks=len(self.times),
         )
 
     def _note(self, chunk: _Chunk, now: float) -> None:
@@ -107,8 +116,8 @@ class Stream:
             self.error = f"in the stream: {chunk.error}"
         for choice in chunk.choices or ():
             self._finish = choice.finish_reason or self._finish
-            if choice.said or (choice.finish_reason and not self._times):  # tokens can decode to nothing
-                self._times.append(now)
+            if choice.said or (choice.finish_reason and not self.times):  # tokens can decode to nothing
+                self.times.append(now)
                 self.begun.set()
                 if chunk.usage and chunk.usage.completion_tokens:
                     self._counts.append(chunk.usage.completion_tokens)

@@ -38,7 +38,7 @@ def run(
         model = _model(server, node.model)
         bodies = partial(Bodies, form, server.vocab_size, {"model": model} | extra)
         trial = Point("trial", 1, [Request(16, 2)])
-        [tried] = uvloop.run(_measure(server, bodies((seed, 0)), trial, targets)).outcomes
+        [tried] = uvloop.run(measure(server, bodies((seed, 0)), trial, targets)).outcomes
         if tried.error:
             raise StartupError(
                 f"a trial request to {server.base} failed: {tried.error} "
@@ -48,7 +48,7 @@ def run(
         try:
             for number, point in enumerate(sweep, 1):
                 log.info("%s %g: sending %d requests", point.name, point.level, len(point.requests))
-                results.loads.append(uvloop.run(_measure(server, bodies((seed, number)), point, targets)))
+                results.loads.append(uvloop.run(measure(server, bodies((seed, number)), point, targets)))
         except KeyboardInterrupt:
             if not results.loads:
                 raise
@@ -86,7 +86,7 @@ def _extra_body(typed: str) -> dict[str, Any]:
         raise StartupError(f"--extra-body takes a JSON object: {error}") from error
 
 
-async def _measure(server: Server, bodies: Bodies, point: Point, targets: Targets) -> Summary:
+async def measure(server: Server, bodies: Bodies, point: Point, targets: Targets) -> Summary:
     streams = [Stream(request.output_tokens) for request in point.requests]
     # Each body is made when its turn comes, as those of a long trace would fill the memory.
     work = ((request, bodies(request), stream) for request, stream in zip(point.requests, streams, strict=True))

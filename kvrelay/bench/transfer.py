@@ -22,6 +22,7 @@ from kvrelay.protocol.errors import StartupError
 from kvrelay.protocol.events import Check, Firsts, Pages, Push, Seal
 from kvrelay.protocol.keys import Chain
 from kvrelay.settings import ClusterSettings, NodeSettings
+from kvrelay.sim.profile import Link
 from kvrelay.transfer.runs import group_runs
 
 PROMPT_TOKENS = 4096
@@ -61,6 +62,19 @@ def run(cluster: ClusterSettings, node: NodeSettings, config: ModelConfig, repea
     Console(width=160).print(table)
     print("Grouping 100,000 pages: " + ", ".join(f"{_grouping_ms(run):.2f} ms in runs of {run}" for run in (64, 1)))
     return results
+
+
+def link(node: NodeSettings, config: ModelConfig) -> Link:
+    """For a profile. A hand-off of one page is two writes of next to nothing: the page, and the slot."""
+    node, pages = replace(node, kv_tokens=4 * PROMPT_TOKENS), np.arange(PROMPT_TOKENS // node.page_size, dtype=np.int32)
+    with _nodes(node, config, (1, 1), find_devices(node.device)) as pair:
+        [(address, *_)] = pair[1]("introduce")
+        whole, least = (
+            median(_hand_off(*pair, room, sent, sent, verify=False) for room in range(1, 2 * _HANDOFFS))
+            for sent in (pages, pages[:1])
+        )
+    size = len(pages) * sum(region.page_bytes for band in address.kv for region in band)
+    return Link(size / max(whole - least, whole / 2), least / 2, len(address.kv))
 
 
 @contextmanager

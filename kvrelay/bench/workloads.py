@@ -81,5 +81,5 @@ def named(names: str) -> list[Workload]:
         return [known[name] for name in names.replace(",", " ").split() or [names]]
     except KeyError as error:
         raise StartupError(
-            f"there is no workload {error}; choose from {', '.join(known)}, or transfer alone"
+            f"there is no workload {error}; choose from {', '.join(known)}, or, alone, transfer, steps or simulator"
         ) from error

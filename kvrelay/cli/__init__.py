@@ -5,13 +5,14 @@ import resource
 import typer
 
 from kvrelay import __version__
-from kvrelay.cli import bench, bootstrap, chat, doctor, node, router, status, up
+from kvrelay.cli import bench, bootstrap, chat, doctor, node, plan, router, status, up
 from kvrelay.cli.flags import with_flags
 from kvrelay.launch.child import exit_now, follow_parent
 from kvrelay.protocol.errors import StartupError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (up.up, router.router, bootstrap.bootstrap, status.status, chat.chat, doctor.doctor, bench.bench):
+_COMMANDS = up.up, router.router, bootstrap.bootstrap, status.status, chat.chat, doctor.doctor, bench.bench, plan.plan
+for command in _COMMANDS:
     app.command()(with_flags(command))
 app.command("prefill", help="Run a prefill node.")(with_flags(node.command("prefill")))
 app.command("decode", help="Run a decode node.")(with_flags(node.command("decode")))

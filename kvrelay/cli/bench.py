@@ -65,6 +65,8 @@ def bench(
         _refuse(_given(named), f"with {_spelt(next(iter(_given(server, load))))}")
     elif "interference" not in (named.workloads or ""):
         _refuse(_given(wanted), "to these workloads")
+    if named.workloads in ("steps", "simulator") and (output.plot or not output.json):
+        raise StartupError(f"--workloads {named.workloads} needs --json, for `kvrelay plan` to read, and has no --plot")
     if named.workloads != "router":
         _refuse(_given(named).keys() & {"peer_python"}, "without --workloads router")
 
@@ -79,6 +81,12 @@ def bench(
 
             config = read_config(find_model(served.model, weights=False))
             results = Results(targets, figures=transfer.run(cluster, served, config, named.repeats))
+        elif named.workloads in ("steps", "simulator"):
+            from kvrelay.bench import profiling
+
+            others = {"decode", "prefill_tp", "decode_tp", "transformers"} | ({"prefill"} if cluster.prefill else set())
+            _refuse(_given(cluster, named).keys() & others, "to a profile, which is of one device")
+            results = profiling.run(cluster.prefill > 0, served, named, targets, shape or node.model)
         elif named.workloads in ("router", "router-workers"):
             _refuse([*of_cluster.keys() - {"model"}, *_given(named).keys() & {"transformers"}], "to mock nodes")
             results = Results(targets, figures=_of_router(find_model(node.model, weights=False), named))
