@@ -1,5 +1,6 @@
 """What a rank asks of its storage."""
 
+from collections.abc import Sequence
 from typing import Protocol
 
 import numpy as np
@@ -26,8 +27,11 @@ class Storage(Protocol):
         """How many of the first have been read, whole and checked. The other pages may hold anything."""
         ...
 
-    def put(self, digests: list[bytes], pages: list[Page]) -> int:
-        """How many of the first are there now. They are consecutive pages of a prefix, as a rule."""
+    def put(self, digests: list[bytes], pages: list[Page], earlier: Sequence[bytes] = ()) -> int:
+        """How many of the first are there now. They are consecutive pages of a prefix, as a rule.
+
+        `earlier` names the pages before them, from the first. Those that are there will outlast these.
+        """
         ...
 
     def clear(self) -> None: ...

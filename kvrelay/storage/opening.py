@@ -1,9 +1,15 @@
 """Opens the storage that the settings name."""
 
-from kvrelay.settings import NodeSettings
+from kvrelay.protocol.errors import StartupError
+from kvrelay.settings import GIB, NodeSettings
 from kvrelay.storage.base import Storage
+from kvrelay.storage.folder import Folder
 
 
 def open_storage(settings: NodeSettings, identity: bytes, page_bytes: int, host: str) -> Storage | None:
     """`identity` is all that shapes a page's bytes but its key: the fingerprint, and this rank's heads."""
+    if settings.disk_cache and settings.mooncake_store:
+        raise StartupError("give --disk-cache or --mooncake-store, not both")
+    if settings.disk_cache:
+        return Folder(settings.disk_cache, int(settings.disk_cache_gib * GIB), identity, page_bytes)
     return None

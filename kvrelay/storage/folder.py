@@ -1,0 +1,189 @@
+"""Storage in a folder: a file for each page, which appears under its name only once it is written."""
+
+import errno
+import os
+import secrets
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from itertools import count, takewhile
+from pathlib import Path
+
+from kvrelay.protocol.errors import StartupError
+from kvrelay.protocol.events import Tier
+from kvrelay.storage.base import Page
+from kvrelay.storage.labels import LABEL_BYTES, Labels
+from kvrelay.storage.quota import OURS, Quota, on_disk, our_files, private
+from kvrelay.storage.troubles import Troubles
+
+_READERS, _WRITERS = 8, 2
+_THREAD_BYTES = 2**20  # less is not worth another thread
+_BATCH_PAGES = 64  # given room at once
+
+
+class Folder:
+    tier: Tier = "DISK"
+
+    def __init__(self, folder: str, limit: int, identity: bytes, page_bytes: int) -> None:
+        self.path = Path(os.path.expanduser(folder)).absolute() / "kvrelay-pages"
+        self._labels, self._file_bytes = Labels(identity, page_bytes), LABEL_BYTES + page_bytes
+        if limit < on_disk(self._file_bytes):
+            raise StartupError(f"--disk-cache-gib has no room for one page of {on_disk(self._file_bytes)} bytes")
+        self._quota, self._troubles = Quota(self.path, limit, self._note_evicted), Troubles(f"--disk-cache {folder}")
+        self._threads = ThreadPoolExecutor(_READERS + _WRITERS, "disk-cache")
+        try:
+            self._prepare()
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT) or not self.path.is_dir():  # our own pages may fill it
+                raise StartupError(f"cannot write to --disk-cache {folder}: {error.strerror}") from error
+
+    def count(self, digests: list[bytes]) -> int:
+        return sum(1 for _ in takewhile(os.path.isfile, map(self._file, digests)))
+
+    def get(self, digests: list[bytes], into: list[Page]) -> int:
+        now = time.time_ns()
+        return self._leading(len(digests), _READERS, lambda at: self._read(digests[at], into[at], now - at))
+
+    def put(self, digests: list[bytes], pages: list[Page], earlier: Sequence[bytes] = ()) -> int:
+        now = time.time_ns()  # each page counts as used a nanosecond before the one that it follows
+        spared = {self._name(digest) for digest in (*earlier, *digests)}
+        for at, digest in enumerate(earlier):
+            self._touch(digest, now - at)
+        wanted = zip(digests, pages, count(now - len(earlier), -1), strict=False)
+        missing = [(digest, page, used) for digest, page, used in wanted if not self._touch(digest, used)]
+        try:
+            for start in range(0, len(missing), _BATCH_PAGES):
+                if not self._store_or_shed(missing[start : start + _BATCH_PAGES], spared):
+                    break
+        except OSError as error:
+            self._troubles.warn("cannot be written", error)
+        return self.count(digests)
+
+    def clear(self) -> None:
+        try:
+            for entry in our_files(self.path):
+                if entry.name.startswith(self._labels.family):
+                    Path(entry).unlink(missing_ok=True)
+            with self._quota.locked():
+                self._quota.survey()
+        except OSError as error:
+            self._troubles.warn("cannot be cleared", error)
+
+    def take_evicted(self) -> list[bytes]:
+        return self._troubles.take_lost()
+
+    def _prepare(self) -> None:
+        self.path.parent.mkdir(0o700, parents=True, exist_ok=True)
+        self.path.mkdir(0o700, exist_ok=True)
+        with tempfile.TemporaryFile(dir=self.path) as probe:
+            if os.fstat(probe.fileno()).st_uid != self.path.lstat().st_uid:
+                raise PermissionError(errno.EACCES, f"{self.path.name} in it belongs to another user")
+        self.path.chmod(0o700)
+
+    def _read(self, digest: bytes, page: Page, used: int) -> bool:
+        label, path = bytearray(LABEL_BYTES), self._file(digest)
+        try:
+            descriptor = private(path, os.O_RDONLY)
+            try:
+                size = os.readv(descriptor, [label, page.data, bytearray(1)])  # a byte more shows one that is too long
+            finally:
+                os.close(descriptor)
+            if size == self._file_bytes and label == self._labels.of(digest, page):
+                self._touch(digest, used)
+                return True
+            self._troubles.warn("has a damaged or foreign page", path)
+        except FileNotFoundError:
+            pass
+        except OSError as error:
+            self._troubles.warn("cannot be read", error)
+            if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):  # no fault of the file's
+                return False
+        self._troubles.lose(digest)
+        with suppress(OSError):
+            os.unlink(path)  # so that it is written again
+        return False
+
+    def _store_or_shed(self, batch: list[tuple[bytes, Page, int]], spared: set[str]) -> bool:
+        try:
+            return self._store(batch, spared)
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            self._troubles.warn("is on a full disk", error)
+        batch = [(digest, page, used) for digest, page, used in batch if not self._touch(digest, used)]
+        with self._quota.locked():
+            self._quota.shed(len(batch) * on_disk(self._file_bytes), spared)
+        return self._store(batch, spared)
+
+    def _store(self, batch: list[tuple[bytes, Page, int]], spared: set[str]) -> bool:
+        if not self.path.is_dir():
+            self._troubles.warn("has vanished", "it is made again")
+            self._prepare()
+        parts: list[str] = []
+        errors: list[OSError] = []
+
+        def write(at: int) -> bool:
+            try:
+                self._write(parts[at], *batch[at])
+            except OSError as error:
+                errors.append(error)
+                return False
+            return True
+
+        try:
+            with self._quota.locked():
+                for digest, _, _ in batch[: self._quota.grant(len(batch), self._file_bytes, spared)]:
+                    parts.append(f"{self._file(digest)}.{secrets.token_hex(8)}.part")
+                    with open(parts[-1], "xb", buffering=0, opener=private) as part:
+                        part.truncate(self._file_bytes)
+            written = self._leading(len(parts), _WRITERS, write)
+            with self._quota.locked():  # a survey could miss a file that is renamed under it
+                for digest, _, _ in batch[:written]:
+                    os.rename(parts[0], self._file(digest))
+                    del parts[0]
+        finally:
+            for path in parts:
+                Path(path).unlink(missing_ok=True)
+        if errors:
+            raise errors[0]
+        return written == len(batch)
+
+    def _write(self, part: str, digest: bytes, page: Page, used: int) -> None:
+        with open(part, "r+b", opener=private) as file:  # not synced: after a loss of power, the checksum decides
+            file.write(self._labels.of(digest, page))
+            file.write(page.data)
+        os.utime(part, ns=(used, used))
+
+    def _leading(self, pages: int, most_threads: int, work: Callable[[int], bool]) -> int:
+        """For how many of the first pages `work` succeeds. Threads take them in order, and stop at a failure."""
+        numbers, failed = count(), [pages]
+
+        def take_turns() -> None:
+            while (number := next(numbers)) < min(failed):
+                if not work(number):
+                    failed.append(number)
+
+        threads = min(most_threads, pages, pages * self._file_bytes // _THREAD_BYTES)
+        helpers = [self._threads.submit(take_turns) for _ in range(threads - 1)]
+        take_turns()
+        for helper in helpers:
+            helper.result()
+        return min(failed)
+
+    def _touch(self, digest: bytes, used: int) -> bool:
+        with suppress(OSError):
+            os.utime(self._file(digest), ns=(used, used), follow_symlinks=False)
+            return True
+        return False
+
+    def _note_evicted(self, name: str) -> None:
+        if name.startswith(self._labels.family) and name.endswith(".kvpage") and (parts := OURS.fullmatch(name)):
+            self._troubles.lose(bytes.fromhex(parts["digest"]))
+
+    def _name(self, digest: bytes) -> str:
+        return f"{self._labels.family}-{digest.hex()}.kvpage"
+
+    def _file(self, digest: bytes) -> str:
+        return f"{self.path}/{self._name(digest)}"
