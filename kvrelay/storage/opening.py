@@ -4,6 +4,7 @@ from kvrelay.protocol.errors import StartupError
 from kvrelay.settings import GIB, NodeSettings
 from kvrelay.storage.base import Storage
 from kvrelay.storage.folder import Folder
+from kvrelay.storage.mooncake_store import MooncakeStore
 
 
 def open_storage(settings: NodeSettings, identity: bytes, page_bytes: int, host: str) -> Storage | None:
@@ -12,4 +13,6 @@ def open_storage(settings: NodeSettings, identity: bytes, page_bytes: int, host:
         raise StartupError("give --disk-cache or --mooncake-store, not both")
     if settings.disk_cache:
         return Folder(settings.disk_cache, int(settings.disk_cache_gib * GIB), identity, page_bytes)
+    if settings.mooncake_store:
+        return MooncakeStore(settings, identity, page_bytes, host)
     return None

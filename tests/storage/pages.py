@@ -12,7 +12,7 @@ def prefix(name, pages):
 
 
 def page_of(digest, size=PAGE_BYTES):
-    return np.resize(np.frombuffer(digest + b"odd", np.uint8), size)
+    return np.frombuffer(bytearray(digest + b"odd") * (size // 35 + 1), np.uint8)[:size]
 
 
 def put(storage, digests, earlier=(), size=PAGE_BYTES):

@@ -1,0 +1,99 @@
+"""The process that is a rank's client of Mooncake Store, and holds the rank's share of the store's memory.
+
+The library holds the GIL while it connects, can cancel nothing, and calls its master at exit. In a process of its own,
+none of that can stall a node. This one ends when its standard input does.
+"""
+
+import ctypes
+import importlib
+import mmap
+import os
+import signal
+import sys
+import threading
+import time
+from multiprocessing.connection import Connection
+from typing import Any, Literal
+
+from msgspec import Struct, json
+
+UNREACHABLE = -900  # the library's code for a failed call to the master
+
+_RETRY_SECONDS, _GOODBYE_SECONDS = 1, 2
+_KEYS_PER_USE = 64
+
+
+class Setup(Struct, frozen=True):
+    master: str
+    host: str
+    protocol: str
+    adapters: str
+    share_bytes: int
+    value_bytes: int
+    slots: int  # values that each lane's buffer holds
+
+
+class Call(Struct, frozen=True):
+    """Answered by a code for each key, negative for a failure. Values lie in the lane's buffer, in the keys' order."""
+
+    verb: Literal["use", "get", "put", "remove", "remove_matching"]
+    keys: list[str]
+
+
+def main(setup: Setup, lanes: list[tuple[int, int]]) -> None:
+    """A lane is a socket and a buffer. The first line of output is empty, or tells why the library does not load."""
+    for number in (signal.SIGINT, signal.SIGTERM):  # sent to the node's whole group, while it still drains
+        signal.signal(number, signal.SIG_IGN)
+    try:
+        store = importlib.import_module("mooncake.store").MooncakeDistributedStore()
+    except ImportError as error:
+        print(error, flush=True)
+        return
+    print(flush=True)
+    os.dup2(2, 1)
+    threading.Thread(target=_connect, args=(store, setup, lanes), daemon=True).start()
+    sys.stdin.read()
+    signal.alarm(_GOODBYE_SECONDS)
+    store.close()  # or other clients would be sent to our memory until the master misses us
+    os._exit(0)
+
+
+def _connect(store: Any, setup: Setup, lanes: list[tuple[int, int]]) -> None:
+    while store.setup(setup.host, "P2PHANDSHAKE", setup.share_bytes, 0, setup.protocol, setup.adapters, setup.master):
+        time.sleep(_RETRY_SECONDS)
+    for line, buffer in lanes:
+        threading.Thread(target=_serve, args=(store, setup, Connection(line), buffer), daemon=True).start()
+
+
+def _serve(store: Any, setup: Setup, line: Connection, buffer: int) -> None:
+    memory = mmap.mmap(buffer, 0)
+    start = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+    if store.register_buffer(start, len(memory)):
+        os._exit(1)
+    slots = [start + slot * setup.value_bytes for slot in range(setup.slots)]
+    line.send_bytes(b"[]")  # ready
+    while True:
+        call = json.decode(line.recv_bytes(), type=Call)
+        line.send_bytes(json.encode(_answer(store, call, slots[: len(call.keys)], setup.value_bytes)))
+
+
+def _answer(store: Any, call: Call, slots: list[int], size: int) -> Any:
+    if store.health_check():  # it reconnects by itself
+        return [UNREACHABLE] * len(call.keys)
+    match call.verb:
+        case "use":  # the master evicts what was asked for longest ago, so the start of a prefix comes last
+            starts = range(0, len(call.keys), _KEYS_PER_USE)
+            found = [store.batch_is_exist(call.keys[start : start + _KEYS_PER_USE]) for start in reversed(starts)]
+            return [code for codes in reversed(found) for code in codes]
+        case "get":
+            return store.batch_get_into(call.keys, slots, [size] * len(slots))
+        case "put":
+            return store.batch_put_from(call.keys, slots, [size] * len(slots))
+        case "remove":
+            return store.batch_remove(call.keys, force=True)
+        case "remove_matching":
+            return [store.remove_by_regex(pattern, force=True) for pattern in call.keys]
+
+
+if __name__ == "__main__":
+    main(*json.decode(sys.argv[1], type=tuple[Setup, list[tuple[int, int]]]))

@@ -1,0 +1,113 @@
+"""Keeps a client process of Mooncake Store running, and calls it without ever waiting long."""
+
+import mmap
+import os
+import subprocess
+import sys
+import threading
+import time
+from contextlib import suppress
+from multiprocessing.connection import Connection, Pipe
+
+import numpy as np
+from msgspec import json
+
+from kvrelay.protocol.errors import StartupError
+from kvrelay.storage import mooncake_client
+from kvrelay.storage.mooncake_client import Call, Setup
+
+_CALL_SECONDS = 2.0
+_STUCK_SECONDS = 120.0  # longer than the library's own timeouts: a new client starts with its share of the store empty
+_RESTART_SECONDS = 2.0
+_ENVIRONMENT = {
+    "MC_RPC_TIMEOUT_MS": "3000",
+    "MC_RPC_CONNECT_TIMEOUT_MS": "1000",
+    "MC_TCP_PROGRESS_TIMEOUT_SEC": "3",
+    "MC_TCP_STATUS_TIMEOUT_SEC": "3",
+    "MC_STORE_CLIENT_SETUP_RETRIES": "1",
+    "MC_STORE_CLIENT_METRIC": "0",
+    "MC_STORE_RPC_CLIENT_IO_THREADS": "2",
+}
+_TRANSPORT_CHOICES = ("MC_FORCE_", "MC_USE_IPV6", "MC_TCP_PROTO", "MC_MS_AUTO_DISC")  # made for the node's transfers
+
+
+class Lane:
+    """One thread's way to the client: a call at a time, and shared memory for its values."""
+
+    def __init__(self, setup: Setup) -> None:
+        self.buffer = os.memfd_create("kvrelay-store")
+        os.ftruncate(self.buffer, setup.slots * setup.value_bytes)
+        self.slots = np.frombuffer(mmap.mmap(self.buffer, 0), np.uint8).reshape(setup.slots, -1)
+        self._lock = threading.Lock()
+
+    def attach(self, line: Connection, process: subprocess.Popen[str]) -> None:
+        with self._lock:
+            self._line, self._process = line, process
+            self._owed, self._asked = True, float("inf")  # its first word says that it has connected
+
+    def await_turn(self, seconds: float = 0.0) -> None:
+        """Raises OSError while an earlier call is unanswered. Until then the slots are the client's."""
+        with self._lock:
+            self._collect(seconds)
+
+    def call(self, call: Call) -> list[int]:
+        with self._lock:
+            self._collect(0.0)
+            self._owed, self._asked = True, time.monotonic()
+            self._line.send_bytes(json.encode(call))
+            return self._collect(_CALL_SECONDS)
+
+    def _collect(self, seconds: float) -> list[int]:
+        if not self._owed:
+            return []
+        if not self._line.poll(seconds):
+            if time.monotonic() - self._asked > _STUCK_SECONDS:
+                self._process.kill()
+            raise TimeoutError("no answer")
+        try:
+            answer = self._line.recv_bytes()
+        except EOFError as error:
+            raise ConnectionError("its client has ended") from error
+        self._owed = False
+        return json.decode(answer, type=list[int])
+
+
+def open_lanes(setup: Setup, count: int) -> list[Lane]:
+    lanes = [Lane(setup) for _ in range(count)]
+    process = _start(setup, lanes)
+    assert process.stdout
+    if (failure := process.stdout.readline()) != "\n":
+        process.communicate()
+        raise StartupError(
+            f"--mooncake-store cannot load Mooncake ({failure.strip() or 'it crashed'}): pip install '.[mooncake]', "
+            "and apt install --no-install-recommends libibverbs1 libnuma1 libcurl4"
+        )
+    threading.Thread(target=_keep_running, args=(process, setup, lanes), name="store-client", daemon=True).start()
+    return lanes
+
+
+def _keep_running(process: subprocess.Popen[str], setup: Setup, lanes: list[Lane]) -> None:
+    while True:
+        process.wait()
+        time.sleep(_RESTART_SECONDS)
+        with suppress(OSError):
+            process = _start(setup, lanes)
+
+
+def _start(setup: Setup, lanes: list[Lane]) -> subprocess.Popen[str]:
+    pipes = [Pipe() for _ in lanes]
+    handed = [(theirs.fileno(), lane.buffer) for lane, (_, theirs) in zip(lanes, pipes, strict=True)]
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith(_TRANSPORT_CHOICES)}
+    process = subprocess.Popen(
+        [sys.executable, "-P", "-m", mooncake_client.__name__, json.encode([setup, handed])],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=None if os.environ.get("KVRELAY_MOONCAKE_STORE_LOG") else subprocess.DEVNULL,  # many lines a second
+        text=True,
+        pass_fds=[descriptor for pair in handed for descriptor in pair],
+        env=_ENVIRONMENT | inherited | ({"MC_USE_IPV6": "1"} if ":" in setup.host else {}),
+    )
+    for lane, (ours, theirs) in zip(lanes, pipes, strict=True):
+        theirs.close()
+        lane.attach(ours, process)
+    return process

@@ -1,0 +1,175 @@
+import json
+import subprocess
+import sys
+from contextlib import ExitStack
+
+import psutil
+import pytest
+
+from kvrelay.protocol.errors import StartupError
+from kvrelay.settings import NodeSettings
+from kvrelay.storage.labels import LABEL_BYTES, Labels
+from kvrelay.storage.opening import open_storage
+from tests.storage.master import Master, mooncake_master
+from tests.storage.pages import PAGE_BYTES, prefix
+from tests.support.cluster import eventually, frozen
+
+RANK = """
+import json, sys
+from kvrelay.settings import NodeSettings
+from kvrelay.storage import mooncake_lanes
+from kvrelay.storage.opening import open_storage
+from tests.storage.pages import get, prefix, put
+
+master, gib, identity, size = json.loads(sys.argv[1])
+store = open_storage(NodeSettings(mooncake_store=master, mooncake_store_gib=gib), identity.encode(), size, "127.0.0.1")
+for line in sys.stdin:
+    print(json.dumps(eval(line)), flush=True)
+"""
+
+
+class Rank:
+    """A process with the store open."""
+
+    def __init__(self, stack, gib=1 / 16, identity="model", size=PAGE_BYTES):
+        command = [sys.executable, "-c", RANK, json.dumps([Master.address, gib, identity, size])]
+        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        self.process = stack.enter_context(subprocess.Popen(command, text=True, **pipes))
+        stack.callback(self.process.kill)
+        assert self("store.tier") == "EXTERNAL"
+
+    def __call__(self, expression):
+        print(expression, file=self.process.stdin, flush=True)
+        return json.loads(self.process.stdout.readline() or pytest.fail(self.process.stderr.read()))
+
+    def put(self, name, pages=6):
+        return self(f"put(store, prefix({name!r}, {pages}), size=size)")
+
+    def get(self, name, pages=6):
+        return self(f"get(store, prefix({name!r}, {pages}), size)")
+
+    def count(self, name, pages=6):
+        return self(f"store.count(prefix({name!r}, {pages}))")
+
+    def client(self):
+        (client,) = psutil.Process(self.process.pid).children()
+        return client
+
+    def end(self):
+        """Its log. It must exit cleanly, and take its client with it."""
+        client = self.client()
+        _, log = self.process.communicate(timeout=20)
+        assert self.process.returncode == 0, log
+        eventually(lambda: has_ended(client), 20)
+        return log
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def plant(values):
+    code = (
+        "import json, sys; from mooncake.store import MooncakeDistributedStore as Store; store = Store();"
+        f"assert not store.setup('127.0.0.1', 'P2PHANDSHAKE', 0, 2**24, 'tcp', '', {Master.address!r});"
+        "assert not any(store.put(key, b'x' * size) for key, size in json.loads(sys.argv[1]).items())"
+    )
+    subprocess.run([sys.executable, "-c", code, json.dumps(values)], check=True, capture_output=True)
+
+
+def test_ranks_share_right_pages_and_clear_only_their_own():
+    with mooncake_master(), ExitStack() as stack:
+        giver, taker, other = Rank(stack), Rank(stack, gib=0), Rank(stack, gib=0, identity="other", size=2**21)
+        assert giver.put("a", 1100) == taker.count("a", 1200) == taker.get("a", 1200) == 1100
+        assert taker.put("a", 1200) == giver.get("a", 1200) == 1200
+        assert other.count("a") == other.get("a") == 0
+        assert other.put("a", 20) == other.get("a", 20) == 20
+
+        family, whole = Labels(b"model", PAGE_BYTES).family, LABEL_BYTES + PAGE_BYTES
+        sizes = {"foreign": whole, "short": 10, "long": whole + 1}
+        plant({f"kvrelay/{family}/{prefix(name, 6)[3].hex()}": size for name, size in sizes.items()})
+        taker("len(store.take_evicted())")
+        for name in sizes:
+            giver.put(name)
+            assert taker.get(name) == 3
+            assert taker("[digest.hex() for digest in store.take_evicted()]") == [prefix(name, 6)[3].hex()]
+            assert giver.put(name) == taker.get(name) == 6
+
+        taker("store.clear()")
+        assert (giver.count("a"), giver.get("a"), other.get("a", 20)) == (0, 0, 20)
+        assert taker.end().count("\n") == 1
+
+
+def test_a_store_that_is_late_and_then_restarts_is_used_whenever_it_is_there():
+    with mooncake_master(started=False) as master, ExitStack() as stack:
+        rank = Rank(stack)
+        for _ in range(2):
+            assert rank.put("a") == rank.count("a") == rank.get("a") == 0
+            master.start()
+            eventually(lambda: rank.put("a") == rank.get("a") == 6)
+            master.kill()
+        assert rank.end().count("is not available") == 1
+
+
+@pytest.mark.long
+def test_a_frozen_master_costs_misses_and_a_clear_is_made_up_for():
+    with mooncake_master() as master, ExitStack() as stack:
+        rank = Rank(stack)
+        assert rank.put("a") == 6
+        with frozen(master.process.pid):
+            assert rank.get("a") == rank.count("a") == rank.put("b") == 0
+            rank("store.clear()")
+        assert rank.get("a") == 0
+        eventually(lambda: rank.put("b") == rank.get("b") == 6)
+        assert rank.get("a") == 0
+        with frozen(master.process.pid):
+            assert rank.get("b") == 0
+            rank.end()
+
+
+@pytest.mark.long
+def test_a_client_that_freezes_or_dies_costs_misses_and_is_replaced():
+    with mooncake_master("--client_ttl=3"), ExitStack() as stack:
+        giver, taker = Rank(stack), Rank(stack, gib=0)
+        assert giver.put("a") == taker.get("a") == 6
+        with frozen(giver.client().pid):
+            assert taker.get("a") == giver.count("a", 5000) == giver.put("b") == 0
+        eventually(lambda: giver.put("a") == taker.get("a") == 6)
+
+        giver.client().kill()
+        assert giver.get("a") == taker.get("a") == 0
+        eventually(lambda: giver.put("a") == taker.get("a") == 6)
+
+        giver("setattr(mooncake_lanes, '_STUCK_SECONDS', 0)")
+        giver.client().suspend()
+        assert giver.get("a") == 0
+        eventually(lambda: giver.put("b") == giver.get("b") == 6)
+
+
+@pytest.mark.long
+def test_a_full_store_evicts_old_pages_for_new():
+    with mooncake_master("--default_kv_lease_ttl=200"), ExitStack() as stack:
+        rank = Rank(stack, size=2**21)
+        for name in range(12):  # 144 MiB, in a store of 64
+            eventually(lambda name=name: rank.put(name) == rank.get(name) == 6)
+        assert rank.count(0) < 6
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"mooncake_store": "master"}, "--mooncake-store 'master' is not HOST:PORT"),
+        ({"mooncake_store_gib": 0.001}, "--mooncake-store-gib must be"),
+        ({"ib_device": "absent_0"}, "--ib-device"),
+        ({}, r"No module named.*pip install '\.\[mooncake\]'"),
+    ],
+    ids=["address", "size", "adapter", "package"],
+)
+def test_what_cannot_work_is_refused_at_the_start(tmp_path, monkeypatch, flags, message):
+    (tmp_path / "mooncake.py").touch()  # hides the package
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+    with pytest.raises(StartupError, match=message):
+        open_storage(NodeSettings(**{"mooncake_store": Master.address} | flags), b"", PAGE_BYTES, "127.0.0.1")
