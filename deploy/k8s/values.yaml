@@ -27,6 +27,15 @@ transfer:
     devices: "" # as --ib-device. Default: all
     ipcLock: false # lets a node pin more memory than the container runtime's limit
 
+# The storage under each node's cache: a disk or a Mooncake Store. The tier in host memory is in each pool's `flags`.
+storage:
+  disk:
+    gib: 0 # the most that the volume holds. 0 is no disk cache
+    volume: {} # any volume source, which pods may share. Default: an emptyDir, which goes with its pod
+  mooncake:
+    master: "" # HOST:PORT of a master that you run
+    gib: 4 # of its pod's memory, which each rank gives to the store
+
 keys:
   existingSecret: "" # with cluster-secret, admin-key and api-key. Default: random ones, made once
   requireApiKey: true
@@ -108,7 +117,7 @@ ingress:
   className: ""
   host: ""
   tlsSecret: ""
-  paths: # not /, as /metrics takes no key
+  paths: # not /, which would expose /metrics and /flush_cache
     - /v1
     - /generate
     - /generate_from_file

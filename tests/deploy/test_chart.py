@@ -15,6 +15,8 @@ PARTS = "router", "bootstrap", "prefill", "decode"
 SCHEMA = json.loads((CHART / "values.schema.json").read_text())
 PROMETHEUS = {"namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": "monitoring"}}}
 ETCD = {"urls": ["https://a:2379", "https://b:2379"], "caSecret": "ca", "clientSecret": "tls", "loginSecret": "login"}
+STORE = {"storage.mooncake.master": "master:50051"}
+INGRESS = {"ingress.enabled": True, "ingress.host": "llm.example"}
 
 
 def parsed(objects, part):
@@ -69,6 +71,32 @@ def test_what_must_be_equal_reaches_both_pools():
     for part, ranks in (("prefill", 1), ("decode", 2)):
         assert parsed(objects, part).items() >= (wanted | {"tp": ranks}).items()
         assert container_of(objects, part)["resources"]["limits"] == {"nvidia.com/gpu": ranks, "rdma/hca": 1}
+
+
+@pytest.mark.parametrize("volume", [{}, {"persistentVolumeClaim": {"claimName": "pages"}}])
+def test_the_disk_cache_lies_on_a_volume_with_room_for_it(volume):
+    objects = render({"storage.disk": {"gib": 99.5, "volume": volume}})
+    for part in ("prefill", "decode"):
+        settings, mounts = parsed(objects, part), container_of(objects, part)["volumeMounts"]
+        assert (settings["disk_cache_gib"], settings["mooncake_store"]) == (99.5, None)
+        (name,) = [mount["name"] for mount in mounts if mount["mountPath"] == settings["disk_cache"]]
+        source = volume or {"emptyDir": {"sizeLimit": "101Gi"}}
+        assert {"name": name} | source in pod_of(objects, part)["spec"]["volumes"]
+
+
+@pytest.mark.parametrize("limit", ["8193Mi", "9G", 9_000_000_000])
+def test_both_pools_join_a_mooncake_store_that_fits_their_memory(limit):
+    objects = render(STORE | {"storage.mooncake.gib": 8, "decode.pod.resources.limits.memory": limit})
+    wanted = {"mooncake_store": "master:50051", "mooncake_store_gib": 8, "disk_cache": None}
+    for part in ("prefill", "decode"):
+        assert parsed(objects, part).items() >= wanted.items()
+
+
+def test_the_ingress_does_not_pass_a_flush():
+    (rule,) = render(INGRESS)["Ingress/llm-router"]["spec"]["rules"]
+    paths = [each["path"] for each in rule["http"]["paths"]]
+    assert "/v1" in paths
+    assert not [path for path in paths if "/flush_cache".startswith(path)]
 
 
 def test_null_empties_what_may_be_empty():
@@ -216,6 +244,12 @@ def test_helm_test_knows_the_default_length_that_is_handed_off():
         ({"bootstrap.etcd": ETCD | {"urls": ["http://a:2379"]}}, "need https://"),
         ({"monitoring.serviceMonitor": True}, "keep Prometheus out"),
         ({"ingress.enabled": True}, "needs ingress.host"),
+        (INGRESS | {"ingress.paths": ["/v1", "/"]}, "would expose /flush_cache"),
+        (INGRESS | {"ingress.paths": ["/flush_cache"]}, "would expose /flush_cache"),
+        (STORE | {"storage.disk.gib": 1}, "not both"),
+        (STORE | {"decode": {"tp": 2, "gpus": 2, "pod": {"resources": {"limits": {"memory": "8Gi"}}}}}, "the 8 GiB"),
+        ({"storage.mooncake.master": "master"}, "storage.mooncake.master"),
+        ({"storage.disk.volume.hostPath.path": "/nvme"}, "needs storage.disk.gib"),
         ({"prefill": None}, "missing property 'prefill'"),
         ({"decode.autoscaling": None}, "missing property 'autoscaling'"),
         ({"decode.replica": 2}, "'replica' not allowed"),

@@ -90,3 +90,10 @@ livenessProbe:
   {{- end }}
 {{- end }}
 {{- end }}
+
+{{/* Takes a quantity of memory, as Kubernetes writes one. */}}
+{{- define "kvrelay.gib" -}}
+{{- $unit := regexFind "[kKMGT]i?$" (toString .) }}
+{{- $units := dict "" 1 "k" 1e3 "M" 1e6 "G" 1e9 "T" 1e12 "Ki" 1024 "Mi" 1048576 "Gi" 1073741824 "Ti" 1099511627776 }}
+{{- divf (mulf (trimSuffix $unit (toString .)) (get $units $unit)) 1073741824 }}
+{{- end }}

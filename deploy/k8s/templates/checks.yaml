@@ -32,6 +32,15 @@
   {{- end }}
 {{- end }}
 
+{{- with .Values.storage }}
+  {{- if and .disk.gib .mooncake.master }}
+    {{- fail "a node has one storage: set storage.disk.gib or storage.mooncake.master, not both" }}
+  {{- end }}
+  {{- if and .disk.volume (not .disk.gib) }}
+    {{- fail "storage.disk.volume needs storage.disk.gib, the most that it may hold" }}
+  {{- end }}
+{{- end }}
+
 {{- range $role := list "prefill" "decode" }}
   {{- with get $.Values $role }}
     {{- $backend := dig "flags" "tp-backend" "" . }}
@@ -41,6 +50,13 @@
     {{- end }}
     {{- if and (not .gpus) (eq $backend "nccl") }}
       {{- fail (printf "tp-backend nccl needs %s.gpus" $role) }}
+    {{- end }}
+    {{- $limit := (((.pod).resources).limits).memory }}
+    {{- if and $limit .replicas $.Values.storage.mooncake.master }}
+      {{- $given := mulf .tp $.Values.storage.mooncake.gib }}
+      {{- if le (include "kvrelay.gib" $limit | float64) $given }}
+        {{- fail (printf "%s's memory limit is no more than the %v GiB that it gives to storage.mooncake" $role $given) }}
+      {{- end }}
     {{- end }}
     {{- if and .autoscaling.enabled (or (not .replicas) (gt (int .replicas) (int .autoscaling.maxReplicas))) }}
       {{- fail (printf "%s.replicas is the least that autoscaling keeps: set it between 1 and maxReplicas" $role) }}
@@ -57,6 +73,11 @@
   {{- end }}
   {{- if and .ingress.enabled (not .ingress.host) }}
     {{- fail "ingress.enabled needs ingress.host" }}
+  {{- end }}
+  {{- range .ingress.paths }}
+    {{- if and $.Values.ingress.enabled (regexMatch "^/*(flush_cache/*)?$" .) }}
+      {{- fail (printf "ingress.paths has %s, which would expose /flush_cache: call that from inside the cluster" .) }}
+    {{- end }}
   {{- end }}
 {{- end }}
 

@@ -2,6 +2,8 @@
 {{- with merge (dict "part" $role) $ }}
 {{- $pool := get .Values $role }}
 {{- $transfer := .Values.transfer }}
+{{- $disk := .Values.storage.disk }}
+{{- $store := .Values.storage.mooncake }}
 {{- $devices := $transfer.rdma.resources | default dict | deepCopy }}
 {{- if $pool.gpus }}
   {{- $_ := set $devices $pool.gpuResource $pool.gpus }}
@@ -65,6 +67,10 @@ spec:
               "transfer-protocol" (eq $transfer.backend "local" | ternary "" $transfer.protocol)
               "ib-device" $transfer.rdma.devices
               "kv-checksum" $transfer.checksum
+              "disk-cache" (empty $disk.gib | ternary "" "/cache")
+              "disk-cache-gib" ($disk.gib | default "")
+              "mooncake-store" $store.master
+              "mooncake-store-gib" (empty $store.master | ternary "" $store.gib)
               "drain-seconds" .Values.drainSeconds
               | merge ($pool.flags | default dict | deepCopy)) | trim | nindent 12 }}
           env:
@@ -77,10 +83,19 @@ spec:
             - {name: tmp, mountPath: /tmp}
             - {name: shm, mountPath: /dev/shm}
             - {name: models, mountPath: /models}
+            {{- if $disk.gib }}
+            - {name: cache, mountPath: /cache}
+            {{- end }}
       volumes:
         - {name: tmp, emptyDir: {}}
         - {name: shm, emptyDir: {medium: Memory, sizeLimit: {{ $pool.sharedMemory }}}}
         - name: models
           {{- .Values.model.volume | default (dict "emptyDir" dict) | toYaml | nindent 10 }}
+        {{- if $disk.gib }}
+        {{- /* A pod that outgrows its emptyDir is evicted, and the folder's own list of files takes room too. */}}
+        {{- $room := dict "sizeLimit" (printf "%dGi" (add1 (int (ceil $disk.gib)))) }}
+        - name: cache
+          {{- $disk.volume | default (dict "emptyDir" $room) | toYaml | nindent 10 }}
+        {{- end }}
 {{- end }}
 {{- end }}
