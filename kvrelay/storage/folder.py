@@ -95,7 +95,8 @@ class Folder:
                 return True
             self._troubles.warn("has a damaged or foreign page", path)
         except FileNotFoundError:
-            pass
+            self._troubles.lose(digest)
+            return False
         except OSError as error:
             self._troubles.warn("cannot be read", error)
             if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):  # no fault of the file's

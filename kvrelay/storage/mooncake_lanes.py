@@ -99,7 +99,7 @@ def _start(setup: Setup, lanes: list[Lane]) -> subprocess.Popen[str]:
     handed = [(theirs.fileno(), lane.buffer) for lane, (_, theirs) in zip(lanes, pipes, strict=True)]
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(_TRANSPORT_CHOICES)}
     process = subprocess.Popen(
-        [sys.executable, "-P", "-m", mooncake_client.__name__, json.encode([setup, handed])],
+        [sys.executable, "-m", mooncake_client.__name__, json.encode([setup, handed])],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=None if os.environ.get("KVRELAY_MOONCAKE_STORE_LOG") else subprocess.DEVNULL,  # many lines a second

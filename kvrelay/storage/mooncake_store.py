@@ -21,7 +21,7 @@ _BATCH_BYTES, _BATCH_PAGES = 2**25, 256  # of a call with values. The library qu
 _BATCH_KEYS = 1024  # of a call without: it fits a socket's buffer, so a frozen client cannot block the sender
 _SLAB_BYTES = 2**24  # the least that a client can give
 _CONNECT_SECONDS = 3.0
-_FULL, _TOO_LARGE, _NOT_FOUND = -200, -600, -704
+_FULL, _TOO_LARGE, _ABSENT = -200, -600, (-703, -704)  # the library's codes. One that is being written is absent.
 _ADAPTERS = Path("/sys/class/infiniband")
 
 
@@ -74,7 +74,7 @@ class MooncakeStore:
                     self._troubles.warn("is full", "of pages that were used in the last seconds")
                     break
                 _check(codes)
-            self._use(lane, [*earlier, *digests])
+            there = self._use(lane, [*earlier, *digests])[len(earlier) :]
         return _leading(there)
 
     def clear(self) -> None:
@@ -103,10 +103,10 @@ class MooncakeStore:
             page.reshape(-1)[:] = slot[LABEL_BYTES:]  # the copy is checked: a read that failed may still land in a slot
             if slot[:LABEL_BYTES].tobytes() == self._labels.of(digest, page):
                 return True
-        if code not in (_NOT_FOUND, _TOO_LARGE):
+        if code not in (*_ABSENT, _TOO_LARGE):
             _check([code])
         self._troubles.lose(digest)
-        if code != _NOT_FOUND:
+        if code not in _ABSENT:
             self._troubles.warn("has a damaged or foreign page", digest.hex())
             self._reading.call(Call("remove", self._keys([digest])))  # so that it is written again
         return False

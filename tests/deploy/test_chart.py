@@ -40,7 +40,7 @@ def test_the_commands_take_what_the_examples_give_them(example):
 def test_every_flag_in_the_schema_reaches_its_command():
     def least(schema):
         rules = schema["properties"]
-        some = {"string": "/tmp/dumps", "boolean": True}
+        some = {"string": "/models/dumps", "boolean": True}
         return {
             flag: some.get(rule.get("type")) or rule.get("enum", [max(rule.get("minimum", 0), 1)])[0]
             for flag, rule in rules.items()

@@ -14,6 +14,12 @@ transfer:
     resources: {rdma/rdma_shared_device_a: 1} # as your RDMA device plugin names it
     ipcLock: true
 
+storage:
+  disk:
+    gib: 1000
+    volume:
+      hostPath: {path: /mnt/nvme/kvrelay, type: Directory} # user 10001 must be able to write it
+
 networkPolicy:
   enabled: false # none applies on the host's network: firewall the hosts
 
@@ -33,6 +39,8 @@ prefill:
   gpus: 4
   sharedMemory: 8Gi
   autoscaling: {enabled: true, maxReplicas: 4}
+  flags:
+    host-cache-tokens: 200000 # 61 GiB of the pod's memory, with this model
   pod: &pod
     resources:
       requests: {cpu: 16, memory: 128Gi}
