@@ -1,6 +1,7 @@
 """What one sequence would cost on each node, in seconds: its time to the first token, and what it costs others."""
 
 from collections.abc import Callable, Iterator
+from math import ceil
 from typing import NamedTuple
 
 from kvrelay.protocol.directory import Fingerprint
@@ -75,18 +76,18 @@ class Costs:
         here, there = decode.ranking.rates, prefill.ranking.rates
         if not (there.prefill_token and here.handoff):
             return 0
-        token = here.prefill_token or there.prefill_token
+        # Short prompts make a node look slow. That must not be what sends a long one to stall the streams.
+        token = max(here.prefill_token, there.prefill_token)
         # A stream may start at any moment, so even an idle node counts as having one.
-        for_each = token * (1 + max(1, decode.load)) - here.sent_token
+        for_each = token * (1 + max(1, decode.load))
+        for_each -= min(here.sent_token, token / 2)  # or a link that once was slow would never be measured again
         saved = here.handoff + prefill.load * there.prefill_token - decode.local_tokens * token
         if self._looks_up:
             work = self.work(prefill)
             saved += work.tokens * there.prefill_token + work.loading
         else:  # the decode node alone knows what is cached, and the prefill node will have about the same
             for_each -= there.prefill_token
-        if saved <= 0:
-            return 0
-        return self.tokens + 1 if saved > for_each * self.tokens else int(saved / for_each)
+        return max(0, ceil(min(saved / for_each, self.tokens + 1)))
 
     def stays_local(self, decode: NodeView, prefill: NodeView) -> bool:
         """What the decode node is expected to decide."""
@@ -101,7 +102,7 @@ class Costs:
         work, rates = self.work(node), node.ranking.rates
         partners = [] if self._local else self.best_prefills(node.record.fingerprint)
         there = partners[0].ranking.rates if partners else Rates()
-        token = rates.prefill_token or there.prefill_token or _TOKEN
+        token = max(rates.prefill_token, there.prefill_token) or _TOKEN
         if not partners or self.stays_local(node, partners[0]):
             prompt = (node.local_tokens + work.tokens * (1 + max(1, node.load))) * token
         else:

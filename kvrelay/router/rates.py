@@ -8,6 +8,7 @@ from statistics import median
 from kvrelay.protocol.messages import TRANSFER_BOUNDS, Report
 
 _QUICKEST = 0.1  # the share of hand-offs that show what one takes with next to nothing to send
+FEWEST_HANDOFFS = 10  # that count as a measurement: the first ones open connections
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,7 +43,7 @@ def _typical(values: Iterable[float]) -> float:
 
 def _transfers(report: Report, token_bytes: float) -> tuple[float, float]:
     counts, seconds, received = report.transfers.counts, report.transfers.seconds, report.counters.kv_bytes_received
-    if min(count := sum(counts), seconds, received) <= 0:
+    if (count := sum(counts)) < FEWEST_HANDOFFS or min(seconds, received) <= 0:
         return 0.0, 0.0
     bounds = (
         bound for bound, up_to in zip(TRANSFER_BOUNDS, accumulate(counts), strict=False) if up_to >= _QUICKEST * count

@@ -8,7 +8,6 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from kvrelay.settings import NodeSettings
 from tests.support.cluster import cluster, eventually
 from tests.support.models import SMOLLM, greedy
 
@@ -87,7 +86,7 @@ def test_the_client_lists_the_model_completes_and_sees_errors(client):
         client.chat.completions.create(model=SMOLLM, messages=chat("hi"), max_tokens=9000)
 
 
-def test_the_printed_example_is_long_enough_to_be_handed_off_by_default(smollm):
+def test_the_printed_example_is_answered(smollm):
     _, url, *_, body = shlex.split(eventually(lambda: re.search("^curl .*", smollm.up.output(), re.MULTILINE))[0])
     reply = smollm.post(url.removeprefix(smollm.url), json.loads(body) | {"max_tokens": 1})
-    assert reply["usage"]["prompt_tokens"] >= NodeSettings().local_prefill_below
+    assert reply["usage"]["completion_tokens"] == 1

@@ -17,6 +17,7 @@ from kvrelay.protocol.envelopes import Envelopes
 from kvrelay.protocol.errands import Errand
 from kvrelay.protocol.events import Received
 from kvrelay.protocol.messages import Abort, Counters, PageCounts, Probe, Refused, Report, Submit, Update, Updates
+from kvrelay.router.api import flushing
 from kvrelay.router.api.admin import Admin
 from kvrelay.router.api.app import build_app
 from kvrelay.router.api.cluster import ClusterRoutes
@@ -102,6 +103,7 @@ class Door(Client):
         bootstrap, admin = SimpleNamespace(url="", server_pid=None), Admin(admin_key, True)
         cluster = ClusterRoutes(self.dispatcher, self.node, bootstrap, self.metrics, 0, admin)
         routes = [*cluster.routes(), *LoggingRoute(self.observers, admin).routes()]
+        routes += flushing.routes(self.dispatcher.roster, self.node, admin)
         self.desks = Desks(self.dispatcher.roster, tokenizer.digest, self.intake.abort)
         service = Service("tiny", tokenizer, self.dispatcher, RouterSettings(**flags))
         self.app = build_app(service, self.intake, self.desks, routes, api_key, admin)

@@ -47,6 +47,7 @@ def test_probes_are_open_and_admin_routes_take_the_admin_key_alone(door):
         ("/configure_logging", {}, 200),
     ]:
         assert [call(door, key, path, body)[0] for key in (None, API_KEY, ADMIN_KEY)] == [401, 401, served]
+    assert [call(door, key, "/flush_cache", body)[0] for key in (None, API_KEY) for body in (None, {})] == [401] * 4
 
 
 def test_a_new_or_unknown_route_is_closed(open_door, chat_tokenizer):
