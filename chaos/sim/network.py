@@ -1,4 +1,4 @@
-"""A network that can be told to lose, delay or repeat some messages, and can be cut."""
+"""A network of real envelopes, which can be told to lose, delay or repeat some, and can be cut."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -6,6 +6,7 @@ from functools import partial
 from random import Random
 
 from chaos.sim.violation import Violation
+from kvrelay.protocol.envelopes import Envelopes
 from kvrelay.protocol.events import Disconnected
 from kvrelay.protocol.messages import Message
 from kvrelay.sim.clock import Clock
@@ -24,6 +25,16 @@ class FaultyNetwork(Network):
         self._dice = dice
         self._cuts: dict[frozenset[str], tuple[float, bool]] = {}  # until when, and whether it loses what is sent
         self._last_arrival: defaultdict[tuple[str, str], float] = defaultdict(float)
+        self._envelopes: dict[str, Envelopes] = {}
+
+    def plug(self, endpoint: Endpoint) -> None:
+        super().plug(endpoint)
+        self._envelopes[endpoint.name] = Envelopes(endpoint.name)
+
+    def send(self, sender: Endpoint, peer: str, message: Message) -> bool:
+        if not (sent := super().send(sender, peer, message)):
+            self._envelopes[sender.name].wrap(peer, message)  # it has had its number all the same
+        return sent
 
     def unplug(self, endpoint: Endpoint, silently: bool) -> None:
         """A process's connections are closed as it ends, unless its host goes with it."""
@@ -43,7 +54,16 @@ class FaultyNetwork(Network):
         for host in hosts:
             self.troubled[host] = max(self.troubled[host], self.clock.now + seconds)
 
-    def _carry(self, sender: Endpoint, target: Endpoint, message: Message, arrive: Callable[[], object]) -> None:
+    def _carry(self, sender: Endpoint, peer: str, target: Endpoint, message: Message) -> None:
+        data = self._envelopes[sender.name].wrap(peer, message)
+
+        def arrive() -> None:
+            for event in self._envelopes[target.name].open(sender.name, data):
+                if target.name != peer:
+                    raise Violation(7, f"{target.name} took a message that was meant for {peer}")
+                self.clock.note(target.name, "gets", event)
+                target.on_event(event)
+
         mishap = self._dice.choice(["lost", "late", "repeated"]) if self._dice.random() < self.mishaps else None
         if mishap:
             self.clock.note(mishap, message)
@@ -53,12 +73,6 @@ class FaultyNetwork(Network):
             self._in_order(sender, target, arrive)
         if mishap in ("late", "repeated"):
             self.clock.after(self._dice.random() * _LATENESS, arrive, target.process)
-
-    def _arrive(self, sender: Endpoint, peer: str, target: Endpoint, data: bytes) -> bool:
-        taken = super()._arrive(sender, peer, target, data)
-        if taken and target.name != peer:
-            raise Violation(7, f"{target.name} took a message that was meant for {peer}")
-        return taken
 
     def _in_order(self, sender: Endpoint, target: Endpoint, arrive: Callable[[], object]) -> None:
         now, channel = self.clock.now, (sender.name, target.name)

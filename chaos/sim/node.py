@@ -13,7 +13,7 @@ from kvrelay.faults import Faults
 from kvrelay.node.loop import AGREE_SECONDS
 from kvrelay.node.peers import EXIT_CHECK_SECONDS, Peers
 from kvrelay.protocol.directory import Fingerprint, NodeRecord, RankAddress, Region, RoleName
-from kvrelay.protocol.events import Event, FindMask, MaskFound, Send
+from kvrelay.protocol.events import CacheChange, Event, FindMask, MaskFound, Send
 from kvrelay.scheduler.limits import Limits
 from kvrelay.scheduler.scheduler import Scheduler
 from kvrelay.scheduler.sequence import Sequence
@@ -37,7 +37,7 @@ class Spec:
     queued: int = 100
     step_tokens: int = 16
     reserved_tokens: int = 0
-    local_prefill_below: int = 0
+    local_prefill_below: int | None = 0
     quarantine_seconds: float = 30
     drain_seconds: float = 30
     step_seconds: float = 0.02
@@ -71,7 +71,7 @@ class Node(SimulatedNode):
         timing = world.silence_seconds, spec.quarantine_seconds
         policy = Policy(record.capacity, spec.local_prefill_below, False, *timing, quarantine_limit=0.25)
         parts = record, self.scheduler, self.slots[0], self.ranks, policy
-        super().__init__(world.network, *parts, lambda _: None, spec.drain_seconds, self.faults[0])
+        super().__init__(world.network, *parts, self._publish, spec.drain_seconds, self.faults[0])
         self.peers, self.watch = Peers(record, self._has_exited, self.post), Watch(self)
         world.clock.every(EXIT_CHECK_SECONDS, self.peers.check_exits, self.endpoint.process)
 
@@ -109,6 +109,10 @@ class Node(SimulatedNode):
         self.watch.sent(action)
         super()._send(action)
 
+    def _publish(self, changes: list[CacheChange]) -> None:
+        for router in self.world.routers:
+            router.hear_of(self.name, changes)
+
     def _find_mask(self, order: FindMask) -> None:
         """Most come within a step, and some do not."""
         order.guide.matcher = (order.guide.matcher or []) + order.tokens
@@ -131,4 +135,5 @@ class Node(SimulatedNode):
         ranks = tuple(RankAddress(0, name.encode(), h.start, (kv * len(h),), slots * len(h)) for h in self.heads)
         fingerprint = Fingerprint(str(spec.weights), "", "float32", PAGE, "model")
         capacity = spec.slots + spec.queued
-        return NodeRecord(self.host, name, spec.role, "", "", fingerprint, self.memory.capacity, ranks, capacity)
+        sizes = self.memory.capacity, ranks, capacity
+        return NodeRecord(self.host, name, spec.role, "", "", fingerprint, *sizes, "", spec.local_prefill_below)

@@ -35,11 +35,11 @@ def points(load: LoadSettings) -> list[Point]:
     _check(load)
     draw, seed = _source(load), load.seed or 0
     if load.rate is not None:
-        return [Point("rate", rate, _poisson(draw(), rate, seed)) for rate in _levels(load.rate, "--rate", float)]
+        return [Point("rate", rate, _poisson(draw(), rate, seed)) for rate in levels(load.rate, "--rate", float)]
     if load.trace and load.concurrency is None:
-        speedups = _levels(load.speedup or "1", "--speedup", float)
+        speedups = levels(load.speedup or "1", "--speedup", float)
         return [Point("speedup", times, [replace(r, at=r.at / times) for r in draw()]) for times in speedups]
-    return [Point("concurrency", n, draw(), int(n)) for n in _levels(load.concurrency or "8", "--concurrency", int)]
+    return [Point("concurrency", n, draw(), int(n)) for n in levels(load.concurrency or "8", "--concurrency", int)]
 
 
 def _check(load: LoadSettings) -> None:
@@ -74,14 +74,14 @@ def _poisson(requests: list[Request], rate: float, seed: int) -> list[Request]:
     return [replace(r, at=time / period * len(requests) / rate) for r, time in zip(requests, times, strict=True)]
 
 
-def _levels(typed: str, flag: str, kind: Callable[[str], float]) -> list[float]:
+def levels(typed: str, flag: str, kind: Callable[[str], float]) -> list[float]:
     try:
-        levels = [kind(level) for level in typed.split(",")]
+        found = [kind(level) for level in typed.split(",")]
     except ValueError:
-        levels = []
-    if not levels or not all(0 < level < math.inf for level in levels):
+        found = []
+    if not found or not all(0 < level < math.inf for level in found):
         raise StartupError(f"{flag} takes numbers above 0, as in 4 or 1,2,4, not {typed!r}")
-    return levels
+    return found
 
 
 def _lengths(typed: str, flag: str) -> range:

@@ -37,13 +37,14 @@ _LONGEST_PROMPT = 16_000
 
 
 def run(with_link: bool, node: NodeSettings, named: WorkloadSettings, targets: Targets, model: str) -> Results:
-    device = torch.device(next(iter(find_devices(node.device))))
+    devices = find_devices(node.device)
+    device = torch.device(next(iter(devices)))
     config = read_config(find_model(node.model, weights=node.load_format != "dummy"))
     precision = choose_precision(node, config, device)
     source = f"{torch.cuda.get_device_name(device) if device.type == 'cuda' else 'a CPU'}, {model} in {precision}"
     step_tokens = node.step_tokens or (8192 if device.type == "cuda" else 512)
     node = replace(node, step_tokens=step_tokens)  # a node does not tell which it has chosen
-    link = transfer.link(node, config) if with_link else None
+    link = transfer.link(node, config, devices) if with_link else None
     with LocalCluster(ClusterSettings(prefill=0), node, RouterSettings(), "127.0.0.1", 0) as running:
         [described] = asyncio.run(read_cluster(running.url))["nodes"]
         pool_tokens = described["pages"]["total"] * node.page_size

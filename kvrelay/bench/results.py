@@ -44,11 +44,12 @@ class Results(Struct):
         for load in self.loads:
             load.goodput = goodput(load.outcomes, load.seconds, targets)
 
-    def write(self, path: Path) -> None:
-        try:
-            path.write_bytes(msgspec.json.format(msgspec.json.encode(self, enc_hook=str), indent=1) + b"\n")
-        except OSError as error:
-            raise StartupError(f"cannot write {path}: {error}") from error
+
+def write_json(found: object, path: Path) -> None:
+    try:
+        path.write_bytes(msgspec.json.format(msgspec.json.encode(found, enc_hook=str), indent=1) + b"\n")
+    except OSError as error:
+        raise StartupError(f"cannot write {path}: {error}") from error
 
 
 class _Versioned(Struct):

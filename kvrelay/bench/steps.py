@@ -52,7 +52,7 @@ async def measure(server: Server, room: Room, probes: int) -> tuple[list[Sample]
         for prefix in sorted({max(1, longest // BLOCK_TOKENS // part) * BLOCK_TOKENS for part in (6, 2, 1)}):
             firsts.append(await timer.first_token(prefix))
             for rows in sorted({min(rows, most) for rows in _ROWS_AFTER_A_PREFIX}):
-                steps.append(await timer.prompt(rows - 2, prefix, alone))
+                steps.append(await timer.prompt(rows - 1, prefix, alone))
     return steps, firsts
 
 
@@ -62,9 +62,8 @@ def _batches(room: Room) -> list[list[int]]:
     batches = [[32] * rows for rows in sorted({min(rows, most) for rows in _DECODE_ROWS})]
     for rows, tokens in {min(rows, most): tokens for rows, tokens in _LONG_CONTEXTS.items()}.items():
         mean = min(tokens // rows, room.pool_tokens // rows // 2, room.max_tokens // 3)
-        batches.append(
-            np.random.default_rng(rows).permutation(np.linspace(0.25, 1.75, rows) * mean).astype(int).tolist()
-        )
+        lengths = np.linspace(0.25 * mean, 1.75 * mean, rows, dtype=int)
+        batches.append(np.random.default_rng(rows).permutation(lengths).tolist())
     return batches
 
 
@@ -112,9 +111,8 @@ class _Timer:
     async def first_token(self, prefix: int) -> Sample:
         """Leaves the prefix in the cache."""
         streams = [await self._send(self._plain(_after(prefix, 1)), Stream(1)) for _ in range(1 + self._probes)]
-        return _noted(
-            Work(1, prefix), median(stream.times[0] - stream.sent for stream in streams[1:]) / 1000, "request"
-        )
+        ms = median(stream.times[0] - stream.sent for stream in streams[1:])
+        return _noted(Work(1, prefix), ms / 1000, "request")
 
     async def _send(self, body: bytes, stream: Stream) -> Stream:
         await self._client.send(body, stream)

@@ -64,10 +64,10 @@ def run(cluster: ClusterSettings, node: NodeSettings, config: ModelConfig, repea
     return results
 
 
-def link(node: NodeSettings, config: ModelConfig) -> Link:
+def link(node: NodeSettings, config: ModelConfig, devices: dict[str, int]) -> Link:
     """For a profile. A hand-off of one page is two writes of next to nothing: the page, and the slot."""
     node, pages = replace(node, kv_tokens=4 * PROMPT_TOKENS), np.arange(PROMPT_TOKENS // node.page_size, dtype=np.int32)
-    with _nodes(node, config, (1, 1), find_devices(node.device)) as pair:
+    with _nodes(node, config, (1, 1), devices) as pair:
         [(address, *_)] = pair[1]("introduce")
         whole, least = (
             median(_hand_off(*pair, room, sent, sent, verify=False) for room in range(1, 2 * _HANDOFFS))

@@ -1,11 +1,9 @@
 """`kvrelay bench`"""
 
-import os
 import tempfile
-from collections.abc import Iterable
-from dataclasses import asdict, fields, replace
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Literal
 
 from kvrelay.bench.settings import (
     LoadSettings,
@@ -18,13 +16,12 @@ from kvrelay.bench.settings import (
 from kvrelay.checkpoint.config import read_config
 from kvrelay.checkpoint.files import find_model
 from kvrelay.cli.flags import log_as
+from kvrelay.cli.given import at_home, given, refuse, spelt
 from kvrelay.protocol.errors import StartupError
 from kvrelay.settings import DEFAULT_MODEL, ClusterSettings, NodeSettings, flag
 
 if TYPE_CHECKING:
     from kvrelay.bench.results import Figure
-
-T = TypeVar("T", LoadSettings, OutputSettings)
 
 
 def bench(
@@ -45,30 +42,30 @@ def bench(
     """
     log_as("bench")
     from kvrelay.bench.output import check, show
-    from kvrelay.bench.results import Results, side_by_side
+    from kvrelay.bench.results import Results, side_by_side, write_json
 
-    load, output, targets = _at_home(load), _at_home(output), Targets(**_given(wanted))
+    load, output, targets = at_home(load), at_home(output), Targets(**given(wanted))
     check(output)
-    of_cluster = _given(cluster, node) | ({"shape": shape} if shape else {})
+    of_cluster = given(cluster, node) | ({"shape": shape} if shape else {})
     if compare:
-        _refuse([*_given(server, load, named), *of_cluster, *_given(output).keys() - {"plot"}], "with --compare")
+        refuse([*given(server, load, named), *of_cluster, *given(output).keys() - {"plot"}], "with --compare")
         paths = [Path(name.strip()).expanduser() for name in compare.split(",")]
-        show(side_by_side(paths, _given(wanted)), output.plot)
+        show(side_by_side(paths, given(wanted)), output.plot)
         return
 
-    loading = server.url or _given(load)
+    loading = server.url or given(load)
     if server.url:
-        _refuse([name for name in of_cluster if name != "model"], "with --url")
+        refuse([name for name in of_cluster if name != "model"], "with --url")
     else:
-        _refuse(_given(server), "without --url")
+        refuse(given(server), "without --url")
     if loading:
-        _refuse(_given(named), f"with {_spelt(next(iter(_given(server, load))))}")
+        refuse(given(named), f"with {spelt(next(iter(given(server, load))))}")
     elif "interference" not in (named.workloads or ""):
-        _refuse(_given(wanted), "to these workloads")
+        refuse(given(wanted), "to these workloads")
     if named.workloads in ("steps", "simulator") and (output.plot or not output.json):
         raise StartupError(f"--workloads {named.workloads} needs --json, for `kvrelay plan` to read, and has no --plot")
     if named.workloads != "router":
-        _refuse(_given(named).keys() & {"peer_python"}, "without --workloads router")
+        refuse(given(named).keys() & {"peer_python"}, "without --workloads router")
 
     with tempfile.TemporaryDirectory(prefix="kvrelay-bench-") as scratch:
         served = _shaped(node, shape, Path(scratch)) if shape else node
@@ -85,10 +82,10 @@ def bench(
             from kvrelay.bench import profiling
 
             others = {"decode", "prefill_tp", "decode_tp", "transformers"} | ({"prefill"} if cluster.prefill else set())
-            _refuse(_given(cluster, named).keys() & others, "to a profile, which is of one device")
+            refuse(given(cluster, named).keys() & others, "to a profile, which is of one device")
             results = profiling.run(cluster.prefill > 0, served, named, targets, shape or node.model)
         elif named.workloads in ("router", "router-workers"):
-            _refuse([*of_cluster.keys() - {"model"}, *_given(named).keys() & {"transformers"}], "to mock nodes")
+            refuse([*of_cluster.keys() - {"model"}, *given(named).keys() & {"transformers"}], "to mock nodes")
             results = Results(targets, figures=_of_router(find_model(node.model, weights=False), named))
         else:
             from kvrelay.bench import run
@@ -97,7 +94,7 @@ def bench(
     where = {"url": server.url} if server.url else asdict(cluster) | asdict(node) | {"shape": shape}
     results.setup["flags"] = where | asdict(load if loading else named)
     if output.json:
-        results.write(output.json)
+        write_json(results, output.json)
     show({"": results}, output.plot)
     if results.interrupted:
         raise StartupError(f"interrupted after {results.loads[-1].title}")
@@ -119,25 +116,3 @@ def _shaped(node: NodeSettings, shape: str, folder: Path) -> NodeSettings:
     if node.model != DEFAULT_MODEL:
         raise StartupError("give --shape or --model, not both")
     return replace(node, model=str(write_shape(shape, folder)), load_format="dummy")
-
-
-def _at_home(group: T) -> T:
-    """A shell leaves the tilde in --json=~/run.json."""
-    paths: dict[str, Any] = {name: each.expanduser() for name, each in vars(group).items() if isinstance(each, Path)}
-    return replace(group, **paths)
-
-
-def _given(*groups: Any) -> dict[str, Any]:
-    """The settings that are not at their defaults."""
-    values = ((field, getattr(group, field.name)) for group in groups for field in fields(group))
-    return {field.name: value for field, value in values if value != field.default}
-
-
-def _refuse(names: Iterable[str], when: str) -> None:
-    for name in names:
-        if f"KVRELAY_{name.upper()}" not in os.environ:  # a variable may be there for another command
-            raise StartupError(f"{_spelt(name)} does not apply {when}")
-
-
-def _spelt(name: str) -> str:
-    return f"--{name.replace('_', '-')}"

@@ -1,12 +1,88 @@
 """`kvrelay plan`"""
 
-from pathlib import Path
+from concurrent.futures import ProcessPoolExecutor
+from typing import get_args
 
-from kvrelay.settings import flag
+from kvrelay import host
+from kvrelay.bench.settings import OutputSettings, Targets
+from kvrelay.cli.flags import log_as
+from kvrelay.cli.given import at_home, given, refuse
+from kvrelay.plan.settings import CheckSettings, PlanSettings, ScalingSettings
+from kvrelay.protocol.errors import StartupError
+from kvrelay.settings import PairingPolicy
+
+_HIGHEST_LOAD = 4
 
 
-def plan(check: Path = flag(None, "x")) -> None:
-    """Simulate."""
-    from kvrelay.plan import check as checking
+def plan(wanted: PlanSettings, scaling: ScalingSettings, output: OutputSettings, real: CheckSettings) -> None:
+    """Find how to split GPUs between prefill and decode for a trace, by simulation.
 
-    checking.show(checking.differences(check))
+    The real routing and scheduling run on virtual time, with step times that `kvrelay bench` has measured.
+    """
+    log_as("plan")
+    from kvrelay.bench.output import check as check_files
+    from kvrelay.bench.results import write_json
+    from kvrelay.plan import check, inputs, report, search
+    from kvrelay.plan.runs import Study
+    from kvrelay.sim.replay import Layout
+
+    wanted, output, real = at_home(wanted), at_home(output), at_home(real)
+    check_files(output)
+    if real.check:
+        refuse([*given(wanted, scaling), *given(output).keys() & {"plot"}], "with --check")
+        check.show(differences := check.differences(real.check))
+        if output.json:
+            write_json(differences, output.json)
+        return
+    if not (wanted.trace and wanted.gpus):
+        raise StartupError("give --trace and --gpus, or --check")
+    if wanted.as_recorded:
+        refuse([*given(scaling), *given(output).keys() & {"plot"}], "with --as-recorded")
+        refuse(given(wanted).keys() & {"step_tokens"} if wanted.prefill else (), "with --as-recorded and prefill nodes")
+    _check_split(wanted.gpus, wanted.prefill, wanted.as_recorded)
+    policies, loads = _policies(wanted.pairing, wanted.as_recorded), _loads(scaling.loads)
+    profile = inputs.profile_in(wanted.profile, wanted.link_speed, is_split=wanted.prefill != 0)
+    study = Study(inputs.trace_in(wanted.trace), profile, Targets(wanted.target_ttft, wanted.target_tpot))
+
+    processes = ProcessPoolExecutor(wanted.processes or host.cores())
+    try:
+        if wanted.as_recorded:
+            sizes = wanted.prefill or 0, wanted.gpus - (wanted.prefill or 0), wanted.step_tokens
+            found = search.replay(study, [Layout(*sizes, policy) for policy in policies], processes)
+        else:
+            searching = search.Search(study, wanted.gpus, scaling.seconds, processes)
+            found = searching.plan(loads, wanted.prefill, wanted.step_tokens, policies[0])
+    finally:
+        processes.shutdown(cancel_futures=True)
+    report.show(found)
+    if output.json:
+        write_json(found, output.json)
+    if output.plot:
+        report.draw(found, output.plot)
+
+
+def _check_split(gpus: int, prefill: int | None, as_recorded: bool) -> None:
+    if as_recorded and prefill is None:
+        raise StartupError("--as-recorded needs --prefill; 0 is colocated")
+    if not as_recorded and (gpus < 2 or prefill == 0):
+        raise StartupError("a split needs --gpus 2 and --prefill 1 at the least; --as-recorded plays any one cluster")
+    if (prefill or 0) >= gpus:
+        raise StartupError(f"--prefill {prefill} leaves none of --gpus {gpus} to decode")
+
+
+def _policies(typed: str, several: bool) -> list[PairingPolicy]:
+    known: dict[str, PairingPolicy] = {name: name for name in get_args(PairingPolicy)}
+    names = typed.replace(",", " ").split()
+    if not names or not known.keys() >= set(names):
+        raise StartupError(f"--pairing takes {', '.join(known)}, not {typed!r}")
+    if len(names) > 1 and not several:
+        raise StartupError("several --pairing policies need --as-recorded")
+    return [known[name] for name in names]
+
+
+def _loads(typed: str) -> list[float]:
+    from kvrelay.bench.points import levels
+
+    if (loads := sorted(set(levels(typed, "--loads", float))))[-1] > _HIGHEST_LOAD:
+        raise StartupError(f"--loads are shares, as in 0.5,0.8, and at most {_HIGHEST_LOAD}")
+    return loads

@@ -9,7 +9,7 @@ from rich.table import Table
 from kvrelay.bench.results import read_results
 from kvrelay.bench.summary import Summary
 from kvrelay.bench.tables import number
-from kvrelay.plan.runs import summary
+from kvrelay.plan.runs import hit_rate, summary
 from kvrelay.protocol.errors import StartupError
 from kvrelay.sim.replay import Layout, Replay
 
@@ -43,9 +43,8 @@ def show(found: list[Difference]) -> None:
 
 def _figures(run: Summary) -> dict[str, float]:
     latencies = {"first token": run.ttft_ms, "time a token": run.tpot_ms, "end to end": run.e2e_ms}
-    cached = sum(each.cached_tokens or 0 for each in run.outcomes)
     return {
         "output tokens/s": run.output_tokens_per_s,
         **{f"{name}, {key}, ms": spread[key] for key in ("p50", "p90") for name, spread in latencies.items()},
-        "cached, %": 100 * cached / sum(each.prompt_tokens or 0 for each in run.outcomes),
+        "cached, %": 100 * hit_rate(run),
     }

@@ -30,6 +30,7 @@ class SimulatedNode(ABC):
         publish: Callable[[list[CacheChange]], None],
         drain_seconds: float = inf,
         faults: Faults = NO_FAULTS,
+        loop: type[StepLoop] = StepLoop,
     ) -> None:
         self.record, self.name, self.clock, self._network = record, record.incarnation, network.clock, network
         self.role: Role = (
@@ -37,7 +38,7 @@ class SimulatedNode(ABC):
             if record.role == "prefill"
             else DecodeRole(scheduler, slots, record.page_bytes, policy)
         )
-        self.loop = StepLoop(self.role, scheduler, ranks, Outlets(self._send, self._find_mask, publish), drain_seconds)
+        self.loop = loop(self.role, scheduler, ranks, Outlets(self._send, self._find_mask, publish), drain_seconds)
         self.endpoint = Endpoint(self.name, record.id, self.post)
         self._events: list[Event] = []
         self._due = inf  # of the next turn

@@ -4,27 +4,36 @@ from collections.abc import Iterator
 from functools import partial
 
 from kvrelay.protocol.directory import NodeRecord
-from kvrelay.protocol.events import Disconnected
+from kvrelay.protocol.events import CacheChange, Disconnected
 from kvrelay.protocol.liveness import PROBE_SECONDS, SILENCE_SECONDS
 from kvrelay.protocol.messages import Message
 from kvrelay.router.dispatch import Dispatcher
 from kvrelay.router.roster import Roster
-from kvrelay.settings import RouterSettings
-from kvrelay.sim.network import Endpoint, Network
+from kvrelay.settings import PairingPolicy, RouterSettings
+from kvrelay.sim.network import LATENCY, Endpoint, Network
 
 MAX_ATTEMPTS = RouterSettings.max_attempts
 
 
 class SimulatedRouter:
     def __init__(
-        self, network: Network, name: str, rooms: Iterator[int], silence_seconds: float = SILENCE_SECONDS
+        self,
+        network: Network,
+        name: str,
+        rooms: Iterator[int],
+        silence_seconds: float = SILENCE_SECONDS,
+        policy: PairingPolicy = RouterSettings.pairing,
     ) -> None:
         self._network, self._clock = network, network.clock
         self.roster = Roster(self, silence_seconds)
-        self.dispatcher = Dispatcher(self.roster, "", MAX_ATTEMPTS, rooms.__next__, lambda: self._clock.now)
+        self.dispatcher = Dispatcher(self.roster, "", MAX_ATTEMPTS, rooms.__next__, lambda: self._clock.now, policy)
         self.endpoint = Endpoint(name, name, self.dispatcher.handle)
         network.plug(self.endpoint)
         self._clock.every(PROBE_SECONDS, self.dispatcher.tick, self.endpoint.process)
+
+    def hear_of(self, node: str, changes: list[CacheChange]) -> None:
+        """Stands in for a node's stream of KV events."""
+        self._clock.after(LATENCY, partial(self.roster.index.note, node, changes), self.endpoint.process)
 
     def dial(self, node: NodeRecord) -> None:
         self.endpoint.dialled.add(node.incarnation)

@@ -44,7 +44,7 @@ def period(trace: list[Request]) -> float:
 def scaled(trace: list[Request], rate: float, seconds: float) -> list[Request]:
     """That many seconds of about `rate` requests a second: more users of the same kind, and none who types faster.
 
-    Copies of the trace play at once, each at its own speed and from another place in it. A copy shares within itself
+    Copies of the trace play at once, each from another place in it. A copy shares within itself
     all that the trace does, as long after as the trace does. Copies share with each other only the blocks that most of
     the trace's requests have, such as a system prompt. A part of a copy is a part of its conversations.
     """

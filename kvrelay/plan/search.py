@@ -1,0 +1,103 @@
+"""Finds the best split and the best colocated cluster, and puts both under rising load."""
+
+import logging
+from concurrent.futures import Executor, Future
+from math import inf
+from typing import Literal
+
+from msgspec import Struct
+
+from kvrelay.bench.settings import Targets
+from kvrelay.plan.estimate import demand
+from kvrelay.plan.runs import Run, Study
+from kvrelay.settings import PairingPolicy
+from kvrelay.sim.profile import Profile
+from kvrelay.sim.replay import Layout
+from kvrelay.sim.trace import lru_hit_rate
+
+log = logging.getLogger(__name__)
+
+_SEARCH_GPUS = 16  # a larger cluster takes the proportions that are best for this one
+_SEARCH_LOAD = 0.8
+_STEP_TOKENS = 128, 256, 512, 1024, 2048, 4096, 8192, 16_384
+_REQUESTS, _FEWEST_SECONDS = 1000, 30  # in a run at full load
+
+
+class Plan(Struct, kw_only=True):
+    simulated: Literal[True] = True
+    format_version: int = 1
+    gpus: int
+    targets: Targets
+    profile: Profile
+    searched: list[Run] = []
+    split: list[Run] = []  # by load
+    colocated: list[Run] = []
+    recommended: Layout | None = None  # the one with the highest goodput, if either has any
+    replayed: list[Run] = []  # by pairing policy
+    lru_hit_rate: float | None = None  # of one cache as large as the pools of the nodes that compute prompts
+
+
+class Search:
+    def __init__(self, study: Study, gpus: int, seconds: float | None, processes: Executor) -> None:
+        self._study, self._gpus, self._seconds, self._processes = study, gpus, seconds, processes
+        self._demand = demand(study.trace, study.profile, study.targets.target_tpot)
+        self._runs: dict[tuple[Layout, float], Future[Run]] = {}
+
+    def plan(self, loads: list[float], prefill: int | None, step_tokens: int | None, pairing: PairingPolicy) -> Plan:
+        """What is given is not searched for."""
+        gpus, small, most = self._gpus, min(self._gpus, _SEARCH_GPUS), self._study.profile.step_tokens
+        ladders = []
+        if prefill is None:
+            splits = [Layout(count, small - count, None, pairing) for count in range(1, small)]
+            ladders.append((splits, round(small * self._demand.prefill * self._demand.rate) - 1))
+        if step_tokens is None:
+            sizes = sorted({min(size, most) for size in _STEP_TOKENS})
+            ladders.append(([Layout(0, small, size, pairing) for size in sizes], _STEP_TOKENS.index(1024)))
+        for best in self._climb(ladders):
+            prefill, step_tokens = prefill or round(best.prefill * gpus / small), step_tokens or best.step_tokens
+        searched = [run.result() for run in self._runs.values()]
+
+        assert prefill
+        layouts = Layout(prefill, gpus - prefill, None, pairing), Layout(0, gpus, step_tokens, pairing)
+        curves = [[self._start(layout, load) for load in loads] for layout in layouts]
+        split, colocated = ([run.result() for run in curve] for curve in curves)
+        peak = max(colocated + split, key=lambda run: run.goodput_per_s)  # of equals, the simpler cluster
+        plan = Plan(gpus=gpus, targets=self._study.targets, profile=self._study.profile, searched=searched)
+        plan.split, plan.colocated, plan.recommended = split, colocated, peak.layout if peak.goodput_per_s else None
+        return plan
+
+    def _climb(self, ladders: list[tuple[list[Layout], int]]) -> list[Layout]:
+        """From a place on each ladder, to a layout that is better than both its neighbours."""
+        places = [min(max(0, start), len(layouts) - 1) for layouts, start in ladders]
+        while True:
+            rounds = [self._around(layouts, at) for (layouts, _), at in zip(ladders, places, strict=True)]
+            best = [max(runs, key=lambda near: _merit(runs[near].result())) for runs in rounds]
+            if best == places:
+                return [layouts[at] for (layouts, _), at in zip(ladders, places, strict=True)]
+            places = best
+
+    def _around(self, layouts: list[Layout], at: int) -> dict[int, Future[Run]]:
+        nearby = (near for near in (at, at - 1, at + 1) if 0 <= near < len(layouts))
+        return {near: self._start(layouts[near], _SEARCH_LOAD) for near in nearby}
+
+    def _start(self, layout: Layout, load: float) -> Future[Run]:
+        if (layout, load) not in self._runs:
+            rate = (layout.prefill + layout.decode) * self._demand.rate
+            seconds = self._seconds or max(_FEWEST_SECONDS, _REQUESTS / rate)
+            log.info("simulating %s: %.0f s of %.1f requests/s", layout, seconds, load * rate)
+            self._runs[layout, load] = self._processes.submit(self._study.at_rate, layout, load * rate, seconds)
+        return self._runs[layout, load]
+
+
+def replay(study: Study, layouts: list[Layout], processes: Executor) -> Plan:
+    """The layouts differ only in their pairing."""
+    prefill, decode = layouts[0].prefill, layouts[0].decode
+    runs = processes.map(study.as_recorded, layouts)
+    ideal = lru_hit_rate(study.trace, (prefill or decode) * study.profile.pool_tokens)
+    return Plan(
+        gpus=prefill + decode, targets=study.targets, profile=study.profile, replayed=[*runs], lru_hit_rate=ideal
+    )
+
+
+def _merit(run: Run) -> tuple[float, float]:
+    return run.goodput_per_s, -run.ttft_ms.get("p90", inf)
