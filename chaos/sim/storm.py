@@ -62,7 +62,7 @@ def _spec(dice: Random, role: RoleName, weights: int) -> Spec:
         queued=dice.choice([0, 3, 100, 100]),
         step_tokens=dice.randint(3, 30),
         reserved_tokens=dice.choice([0, 0, 8]),
-        local_prefill_below=dice.choice([0, 0, 6]),
+        local_prefill_below=dice.choice([0, None, 6]),
         quarantine_seconds=dice.choice([2, 30]),
         drain_seconds=dice.choice([0.1, 30]),
         step_seconds=dice.choice([0.01, 0.05]),

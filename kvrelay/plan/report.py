@@ -63,14 +63,15 @@ def _table(title: str, runs: list[Run]) -> None:
     if not runs:
         return
     table = Table(title, "pairing", box=None, pad_edge=False)
-    for column in ("requests", "offered/s", "goodput/s", "good", "refused", "cached"):
+    for column in ("requests", "offered/s", "goodput/s", "good", "refused", "cached", "handed off"):
         table.add_column(column, justify="right")
     for column in ("TTFT, ms\np50", "\np90", "TPOT\np50", "\np90"):
         table.add_column(column, justify="right")
     for run in runs:
         rates = f"{run.offered_per_s:.1f}", f"{run.goodput_per_s:.1f}", f"{run.goodput_per_s / run.offered_per_s:.1%}"
         spreads = (each.get(key) for each in (run.ttft_ms, run.tpot_ms) for key in ("p50", "p90"))
-        cells = f"{run.refused:,}", f"{run.hit_rate:.1%}", *("" if ms is None else f"{ms:,.1f}" for ms in spreads)
-        table.add_row(str(run.layout), run.layout.pairing, f"{run.requests:,}", *rates, *cells)
+        counts = f"{run.refused:,}", f"{run.hit_rate:.1%}", f"{run.handed_off:.0%}"
+        latencies = ("" if ms is None else f"{ms:,.1f}" for ms in spreads)
+        table.add_row(str(run.layout), run.layout.pairing, f"{run.requests:,}", *rates, *counts, *latencies)
     print()
     Console(width=200, markup=False).print(table)

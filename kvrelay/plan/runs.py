@@ -22,6 +22,7 @@ class Run(Struct):
     goodput_per_s: float
     refused: int
     hit_rate: float  # the share of prompt tokens that nobody computed
+    handed_off: float  # the share of requests whose prompts a prefill node computed
     ttft_ms: Spread
     tpot_ms: Spread
     e2e_ms: Spread
@@ -52,8 +53,9 @@ class Study:
             gc.enable()
         found, offered = summary(answers, self.targets), len(answers) / (end - start)
         rates = offered, offered * found.goodput.share
+        shares = hit_rate(found), sum(each.handed_off for each in answers) / len(answers)
         latencies = found.ttft_ms, found.tpot_ms, found.e2e_ms
-        return Run(layout, len(answers), *rates, sum(found.failures.values()), hit_rate(found), *latencies)
+        return Run(layout, len(answers), *rates, sum(found.failures.values()), *shares, *latencies)
 
 
 def summary(answers: list[Answer], targets: Targets) -> Summary:

@@ -18,7 +18,7 @@ from kvrelay.sim.trace import lru_hit_rate
 log = logging.getLogger(__name__)
 
 _SEARCH_GPUS = 16  # a larger cluster takes the proportions that are best for this one
-_SEARCH_LOAD = 0.8
+_SEARCH_LOAD = 0.95
 _STEP_TOKENS = 128, 256, 512, 1024, 2048, 4096, 8192, 16_384
 _REQUESTS, _FEWEST_SECONDS = 1000, 30  # in a run at full load
 
@@ -94,9 +94,9 @@ def replay(study: Study, layouts: list[Layout], processes: Executor) -> Plan:
     prefill, decode = layouts[0].prefill, layouts[0].decode
     runs = processes.map(study.as_recorded, layouts)
     ideal = lru_hit_rate(study.trace, (prefill or decode) * study.profile.pool_tokens)
-    return Plan(
-        gpus=prefill + decode, targets=study.targets, profile=study.profile, replayed=[*runs], lru_hit_rate=ideal
-    )
+    plan = Plan(gpus=prefill + decode, targets=study.targets, profile=study.profile)
+    plan.replayed, plan.lru_hit_rate = list(runs), ideal
+    return plan
 
 
 def _merit(run: Run) -> tuple[float, float]:

@@ -29,10 +29,8 @@ class PlanSettings:
 class ScalingSettings:
     """How the trace is scaled."""
 
-    loads: str = flag("0.5,0.65,0.8,0.95", "Offered rates, as shares of what arithmetic says the GPUs could do.")
-    seconds: float | None = flag(
-        None, "Of traffic in a run. Default: 30, or more for 1,000 requests.", min=1, max=86400
-    )
+    loads: str = flag("0.6,0.8,0.95,1.1", "Offered rates, as shares of what arithmetic says the GPUs could do.")
+    seconds: float | None = flag(None, "Of a run. Default: 30, or more for 1,000 requests.", min=1, max=86400)
 
 
 @dataclass(frozen=True)

@@ -45,6 +45,7 @@ class Answer:
     first_token: float = inf
     ended: float = inf
     cached_tokens: int = 0  # of the prompt, that nobody computed
+    handed_off: bool = False  # or its decode node computed the prompt
     refusal: Refused | None = None
 
 
@@ -90,6 +91,7 @@ class Replay:
             answer.refusal = news
         elif answer.first_token == inf:
             answer.first_token, answer.cached_tokens = self.clock.now, news.cached_tokens
+            answer.handed_off = bool(news.timing and news.timing.handed_off)
         if isinstance(news, Refused) or news.finish:
             answer.ended = self.clock.now
             self._unanswered -= 1

@@ -1,0 +1,19 @@
+"""A small profile with round figures, and traffic for it."""
+
+import random
+
+from kvrelay.sim.profile import Link, Profile, StepTimes
+from kvrelay.sim.trace import Request
+
+TIMES = StepTimes([(1, 0.01), (64, 0.02)], [(16, 0.012), (1024, 0.1)], context=1e-7, prefix=2e-7, pair=1e-8)
+PROFILE = Profile("a test", TIMES, 0.002, 1e-6, Link(1e9, 0.001, 4), 10_000, 16_384, 8192, 16, 1024, 64)
+
+
+def chats(count, gap, seed=0):
+    """Half of the prompts go on from an earlier one. All start with block 0."""
+    dice, made = random.Random(seed), []
+    for number in range(count):
+        before = dice.choice(made).blocks[:-1][:4] if made and dice.random() < 0.5 else ()
+        blocks = (*(before or [0]), *(100 * (number + 1) + more for more in range(dice.randint(1, 3))))
+        made.append(Request(512 * len(blocks) - dice.randrange(500), dice.randint(1, 120), number * gap, blocks))
+    return made
