@@ -122,7 +122,10 @@ class DecodeRole:
                 reason = f"the hand-off failed: {handoff.error}" if handoff.refusal == 502 else handoff.error
                 self._hand_back(handoff.sequence, reason, handoff.refusal, by_prefill=handoff.refusal == 503)
         while self._scheduler.retracted:
-            self._queue.add(self._jobs[self._scheduler.retracted.pop().room])
+            job, tiers = self._jobs[self._scheduler.retracted.pop().room], self._scheduler.tiers
+            if tiers and tiers.can_hold(job.sequence):
+                job.prefill = None  # its pages are being saved, and it resumes from there
+            self._queue.add(job)
         for refusal in self._quarantine.review(self._jobs, now):
             self._hand_back(*refusal)
         self.spent = self._quarantine.spent

@@ -59,6 +59,9 @@ class Tiers:
     def is_busy(self) -> bool:
         return bool(self._pending)
 
+    def can_hold(self, sequence: Sequence) -> bool:
+        return len(sequence.tokens) <= self._host.pages * self._pool.page_size
+
     def host_pages(self, sequence: Sequence, depth: int) -> Pages:
         """That continue the first `depth` pages of its prompt."""
         return self._host.match(digests(self._wanted(sequence)[depth:]))

@@ -47,8 +47,8 @@ class FakeDevice:
         return StepResult(sampled)
 
 
-def make_scheduler(pages=32, slots=8, step_tokens=10, reserved_tokens=0):
-    return Scheduler(PagePool(pages, PAGE, slots), Limits(VOCAB, pages * PAGE, step_tokens, reserved_tokens))
+def make_scheduler(pages=32, slots=8, step_tokens=10, reserved_tokens=0, tiers=None):
+    return Scheduler(PagePool(pages, PAGE, slots), Limits(VOCAB, pages * PAGE, step_tokens, reserved_tokens), tiers)
 
 
 def reserve(pool, tokens, length):
