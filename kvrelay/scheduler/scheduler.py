@@ -7,12 +7,13 @@ from kvrelay.kvcache.pool import PagePool
 from kvrelay.protocol.events import Outcome
 from kvrelay.protocol.extras import Details
 from kvrelay.protocol.messages import Counters, Transfers
-from kvrelay.scheduler.chores import Part, Todo, is_drawn
+from kvrelay.scheduler.chores import Part, Todo
 from kvrelay.scheduler.limits import Limits
 from kvrelay.scheduler.pace import Pace
-from kvrelay.scheduler.readings import matchable, reading
+from kvrelay.scheduler.readings import matchable
 from kvrelay.scheduler.sequence import Sequence, precedence
-from kvrelay.scheduler.step import Chores, Span, StepPlan, StepResult
+from kvrelay.scheduler.spans import next_span
+from kvrelay.scheduler.step import Chores, StepPlan, StepResult
 from kvrelay.scheduler.tiers import TierPlan, Tiers
 
 
@@ -127,7 +128,9 @@ class Scheduler:
         while budget and (sequence := prefilling.popleft() if prefilling else self._admit(now)):
             work.append((sequence, min(budget, len(sequence.tokens) - sequence.planned)))
             budget -= work[-1][1]
-        plan = [self._span(sequence, count, index) for index, (sequence, count) in enumerate(work)]
+        plan = [
+            next_span(sequence, count, index, self.limits, self.todo) for index, (sequence, count) in enumerate(work)
+        ]
         if plan:
             self._in_flight.append([(s, s.planned, 1, s not in self.todo.undrawn) for s, _ in work])
         return plan
@@ -182,20 +185,6 @@ class Scheduler:
                 return sequence
             sequence.pins += 1
         return None
-
-    def _span(self, sequence: Sequence, count: int, index: int) -> Span:
-        assert sequence.holding is not None
-        start, end = sequence.planned, sequence.planned + count
-        span = Span(sequence.tokens[start:end] or [~sequence.pending], start, sequence.holding.pages, sequence.sampling)
-        sequence.planned, sequence.pending = end, index
-        sequence.pins += 1
-        if sequence.extras:
-            row_bytes = 4 * self.limits.hidden_size
-            span.reading = reading(sequence, start, end)
-            span.embeds = sequence.extras.embeds[start * row_bytes : end * row_bytes]
-        if (sequence.extras or sequence.siblings) and is_drawn(sequence, end):
-            span.keep, self.todo.undrawn[sequence] = sequence.holding.slot, None
-        return span
 
     def _land(self, sequence: Sequence, end: int) -> None:
         assert sequence.holding is not None

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
-from math import inf
 from typing import Literal
 
 import numpy as np
@@ -41,8 +40,11 @@ class TierPlan:
 class _Pending:
     copy: Copy
     then: Callable[[int, float], None]  # hears how many pages it did, and the time; unless there has been a flush
-    deadline: float = inf  # of a sequence that waits for it
+    waiter: Sequence | None  # for storage
     is_void: bool = False
+
+    def holds_storage_up(self, now: float) -> bool:
+        return self.copy.kind == "clear" or bool(self.waiter and now > (self.waiter.fetch_deadline or 0))
 
 
 class Tiers:
@@ -113,6 +115,8 @@ class Tiers:
         pending, tokens = self._pending.pop(id(outcome.task)), outcome.pages * self._pool.page_size
         if not pending.is_void:
             pending.then(outcome.pages, now)
+        if pending.waiter and not any(other.waiter is pending.waiter for other in self._pending.values()):
+            pending.waiter.fetch_deadline = 0.0
         self._host.unpin(pending.copy.host)
         if outcome.dropped and self._plan.storage:
             dropped = keys_named(outcome.dropped, self._pool.page_size)
@@ -138,9 +142,9 @@ class Tiers:
         size = self._pool.page_size
         return sequence.chain(size).keys((matchable(sequence) - 1) // size)
 
-    def _start(self, copy: Copy, then: Callable[[int, float], None], deadline: float = inf) -> Copy:
+    def _start(self, copy: Copy, then: Callable[[int, float], None], waiter: Sequence | None = None) -> Copy:
         """It takes over a pin on its host pages."""
-        self._pending[id(copy)] = _Pending(copy, then, deadline)
+        self._pending[id(copy)] = _Pending(copy, then, waiter)
         self.outbox.append(copy)
         return copy
 
@@ -187,7 +191,7 @@ class Tiers:
         if sequence.fetch_deadline is not None or not self._plan.storage:
             return
         sequence.fetch_deadline, size = 0.0, self._pool.page_size
-        if any(now > pending.deadline or pending.copy.kind == "clear" for pending in self._pending.values()):
+        if any(pending.holds_storage_up(now) for pending in self._pending.values()):
             return
         depth = self._pool.cached_tokens(sequence.chain(size), matchable(sequence)) // size
         in_host = self._wanted(sequence)[depth : depth + len(self.host_pages(sequence, depth))]
@@ -196,12 +200,11 @@ class Tiers:
             self._host.touch(digests(in_host))
             sequence.fetch_deadline = now + max(_LEAST_PATIENCE, self._pace.prefill.time_for(len(keys) * size))
             then = partial(self._fetch, sequence, keys)
-            self._start(Copy("count", NO_PAGES, NO_PAGES, digests(keys)), then, sequence.fetch_deadline)
+            self._start(Copy("count", NO_PAGES, NO_PAGES, digests(keys)), then, sequence)
 
     def _fetch(self, sequence: Sequence, keys: Keys, found: int, began: float) -> None:
-        deadline = sequence.fetch_deadline or 0
-        if not len(host := self._host.allocate(0 if sequence.ended or began > deadline else found)):
-            sequence.fetch_deadline = 0.0
+        is_awaited = not sequence.ended and began < (sequence.fetch_deadline or 0)
+        if not len(host := self._host.allocate(found if is_awaited else 0)):
             return
 
         def then(done: int, now: float) -> None:
@@ -209,6 +212,5 @@ class Tiers:
             self._host.touch(digests(self._wanted(sequence)))
             self._counters.storage_hit_tokens += done * self._pool.page_size
             self._pace.note_load(self._pace.storage, done * self._pool.page_size, now - began)
-            sequence.fetch_deadline = 0.0
 
-        self._start(Copy("get", host, NO_PAGES, digests(keys[: len(host)])), then, deadline)
+        self._start(Copy("get", host, NO_PAGES, digests(keys[: len(host)])), then, sequence)

@@ -1,0 +1,46 @@
+"""Times a prompt's first token when it is computed, and again when its pages have to come from host memory."""
+
+import asyncio
+import time
+from statistics import median
+
+import aiohttp
+import msgspec
+import numpy as np
+
+from kvrelay.net.router_client import read_cluster
+from kvrelay.protocol.errors import StartupError
+
+_PROMPTS_A_RUN = 3
+
+
+async def measure(url: str, vocab_size: int, tokens: int, repeats: int) -> dict[str, list[float]]:
+    """In ms. The prompts of a run push each other out of the pool."""
+    random, runs = np.random.default_rng(1), {"kvrelay": list[float](), "recomputed": list[float]()}
+    async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(3600)) as session:
+
+        async def first_token(prompt: np.ndarray) -> float:
+            body = msgspec.json.encode({"prompt": prompt.tolist(), "max_tokens": 1, "temperature": 0})
+            await asyncio.sleep(0.1)  # for the prompt before to be saved
+            started = time.perf_counter()
+            async with session.post(f"{url}/v1/completions", data=body) as reply:
+                if reply.status != 200:
+                    raise StartupError(f"a request ended with {await reply.text()}")
+                await reply.read()
+            return 1000 * (time.perf_counter() - started)
+
+        for _ in range(repeats):
+            prompts = random.integers(vocab_size, size=(_PROMPTS_A_RUN, tokens + 1))  # the last is always computed
+            runs["recomputed"].append(median([await first_token(prompt) for prompt in prompts]))
+            before = await _loaded_tokens(url)
+            runs["kvrelay"].append(median([await first_token(prompt) for prompt in prompts]))
+            if await _loaded_tokens(url) - before != _PROMPTS_A_RUN * tokens:
+                flags = f"--kv-tokens {2 * tokens} --host-cache-tokens {4 * tokens}"
+                raise StartupError(
+                    f"the prompts did not come whole from host memory; use one prefill node, and {flags}"
+                )
+    return runs
+
+
+async def _loaded_tokens(url: str) -> int:
+    return sum(node["host_hit_tokens"] for node in (await read_cluster(url))["nodes"])

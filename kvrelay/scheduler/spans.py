@@ -1,0 +1,23 @@
+"""Puts a sequence's next tokens into a step."""
+
+from kvrelay.scheduler.chores import Todo, is_drawn
+from kvrelay.scheduler.limits import Limits
+from kvrelay.scheduler.readings import reading
+from kvrelay.scheduler.sequence import Sequence
+from kvrelay.scheduler.step import Span
+
+
+def next_span(sequence: Sequence, count: int, index: int, limits: Limits, todo: Todo) -> Span:
+    """It pins the sequence."""
+    assert sequence.holding is not None
+    start, end = sequence.planned, sequence.planned + count
+    span = Span(sequence.tokens[start:end] or [~sequence.pending], start, sequence.holding.pages, sequence.sampling)
+    sequence.planned, sequence.pending = end, index
+    sequence.pins += 1
+    if sequence.extras:
+        row_bytes = 4 * limits.hidden_size
+        span.reading = reading(sequence, start, end)
+        span.embeds = sequence.extras.embeds[start * row_bytes : end * row_bytes]
+    if (sequence.extras or sequence.siblings) and is_drawn(sequence, end):
+        span.keep, todo.undrawn[sequence] = sequence.holding.slot, None
+    return span
