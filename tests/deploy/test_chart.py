@@ -8,7 +8,6 @@ import yaml
 
 from kvrelay import __version__
 from kvrelay.cli import app
-from kvrelay.settings import NodeSettings
 from tests.deploy.chart import CHART, EXAMPLES, HelmError, container_of, pod_of, render, selects
 
 PARTS = "router", "bootstrap", "prefill", "decode"
@@ -216,9 +215,12 @@ def test_your_own_keys_replace_the_charts():
     assert "KVRELAY_API_KEY" not in sources
 
 
-def test_helm_test_knows_the_default_length_that_is_handed_off():
-    (container,) = render()["Pod/llm-test"]["spec"]["containers"]
-    assert {"name": "HANDED_OFF_FROM", "value": str(NodeSettings().local_prefill_below)} in container["env"]
+@pytest.mark.parametrize("flags", [{}, {"local-prefill-below": 0}, {"local-prefill-below": 2_000_000}])
+def test_helm_test_knows_the_length_that_is_handed_off(flags):
+    objects = render({"decode.flags": flags})
+    (container,) = objects["Pod/llm-test"]["spec"]["containers"]
+    length = parsed(objects, "decode")["local_prefill_below"]
+    assert {"name": "HANDED_OFF_FROM", "value": "measured" if length is None else str(length)} in container["env"]
 
 
 @pytest.mark.parametrize(

@@ -1,18 +1,20 @@
 """A real master of Mooncake Store. Its clients listen on every interface, so it runs only in a private network."""
 
+import re
 import socket
 import subprocess
 import sys
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import psutil
 import pytest
 
 from tests.conftest import why_mooncake_does_not_load
-from tests.support.cluster import eventually
+from tests.support.cluster import Client, eventually
 from tests.support.hosts import private_network
 
-PORT = 50051
+PORT, METRICS_PORT = 50051, 9003
 
 
 class Master:
@@ -31,10 +33,21 @@ class Master:
         with suppress(ConnectionError), socket.create_connection(("127.0.0.1", PORT)):
             return True
 
+    def pages(self):
+        with Client(METRICS_PORT).open("/metrics") as metrics:
+            return int(re.search(rb"^master_key_count (\d+)", metrics.read(), re.MULTILINE)[1])
+
     def kill(self):
         if self.process:
             self.process.kill()
             self.process.wait()
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 import json
 import subprocess
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 
 import psutil
 import pytest
@@ -10,7 +10,7 @@ from kvrelay.protocol.errors import StartupError
 from kvrelay.settings import NodeSettings
 from kvrelay.storage.labels import LABEL_BYTES, Labels
 from kvrelay.storage.opening import open_storage
-from tests.storage.master import Master, mooncake_master
+from tests.storage.master import Master, has_ended, mooncake_master
 from tests.storage.pages import PAGE_BYTES, prefix
 from tests.support.cluster import eventually, frozen
 
@@ -64,11 +64,13 @@ class Rank:
         return log
 
 
-def has_ended(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
+@contextmanager
+def stopped(pid):
+    """A signal takes a moment to reach every thread."""
+    with frozen(pid):
+        threads = [psutil.Process(thread.id) for thread in psutil.Process(pid).threads()]
+        eventually(lambda: all(thread.status() == psutil.STATUS_STOPPED for thread in threads))
+        yield
 
 
 def plant(values):
@@ -81,7 +83,7 @@ def plant(values):
 
 
 def test_ranks_share_right_pages_and_clear_only_their_own():
-    with mooncake_master(), ExitStack() as stack:
+    with mooncake_master() as master, ExitStack() as stack:
         giver, taker, other = Rank(stack), Rank(stack, gib=0), Rank(stack, gib=0, identity="other", size=2**21)
         assert giver.put("a", 1100) == taker.count("a", 1200) == taker.get("a", 1200) == 1100
         assert taker.put("a", 1200) == giver.get("a", 1200) == 1200
@@ -100,6 +102,7 @@ def test_ranks_share_right_pages_and_clear_only_their_own():
 
         taker("store.clear()")
         assert (giver.count("a"), giver.get("a"), other.get("a", 20)) == (0, 0, 20)
+        assert master.pages() == 20
         assert taker.end().count("\n") == 1
 
 
@@ -119,13 +122,13 @@ def test_a_frozen_master_costs_misses_and_a_clear_is_made_up_for():
     with mooncake_master() as master, ExitStack() as stack:
         rank = Rank(stack)
         assert rank.put("a") == 6
-        with frozen(master.process.pid):
+        with stopped(master.process.pid):
             assert rank.get("a") == rank.count("a") == rank.put("b") == 0
             rank("store.clear()")
         assert rank.get("a") == 0
         eventually(lambda: rank.put("b") == rank.get("b") == 6)
         assert rank.get("a") == 0
-        with frozen(master.process.pid):
+        with stopped(master.process.pid):
             assert rank.get("b") == 0
             rank.end()
 
@@ -135,18 +138,19 @@ def test_a_client_that_freezes_or_dies_costs_misses_and_is_replaced():
     with mooncake_master("--client_ttl=3"), ExitStack() as stack:
         giver, taker = Rank(stack), Rank(stack, gib=0)
         assert giver.put("a") == taker.get("a") == 6
-        with frozen(giver.client().pid):
+        with stopped(giver.client().pid):
             assert taker.get("a") == giver.count("a", 5000) == giver.put("b") == 0
         eventually(lambda: giver.put("a") == taker.get("a") == 6)
 
-        giver.client().kill()
+        (client := giver.client()).kill()
+        eventually(lambda: has_ended(client))
         assert giver.get("a") == taker.get("a") == 0
         eventually(lambda: giver.put("a") == taker.get("a") == 6)
 
         giver("setattr(mooncake_lanes, '_STUCK_SECONDS', 0)")
-        giver.client().suspend()
-        assert giver.get("a") == 0
-        eventually(lambda: giver.put("b") == giver.get("b") == 6)
+        with stopped(giver.client().pid):
+            assert giver.get("a") == 0
+            eventually(lambda: giver.put("b") == giver.get("b") == 6)
 
 
 @pytest.mark.long

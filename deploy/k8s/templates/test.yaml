@@ -20,7 +20,7 @@ spec:
       env:
         - {name: ROUTER, value: "http://{{ .Release.Name }}-router:{{ .Values.router.service.port }}"}
         {{- if .Values.prefill.replicas }}
-        - {name: HANDED_OFF_FROM, value: {{ dig "flags" "local-prefill-below" 32 .Values.decode | int | quote }}}
+        - {name: HANDED_OFF_FROM, value: {{ dig "flags" "local-prefill-below" "measured" .Values.decode | toJson | trimAll "\"" | quote }}}
         {{- end }}
         {{- include "kvrelay.keysEnv" . | nindent 8 }}
       resources: {{ toJson (.Values.router.pod).resources }}
