@@ -106,6 +106,7 @@ def test_ranks_share_right_pages_and_clear_only_their_own():
         assert taker.end().count("\n") == 1
 
 
+@pytest.mark.long
 def test_a_store_that_is_late_and_then_restarts_is_used_whenever_it_is_there():
     with mooncake_master(started=False) as master, ExitStack() as stack:
         rank = Rank(stack)
