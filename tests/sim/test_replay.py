@@ -32,8 +32,6 @@ def test_skipping_steps_changes_no_time(layout):
     for moment in ("first_token", "ended"):
         ours, theirs = ([getattr(each, moment) for each in answers] for answers in (quick, exact))
         assert ours == pytest.approx(theirs, abs=0.002)
-            [getattr(e, moment) for e in exact], abs=0.002
-        )
 
 
 def test_a_pool_that_overflows_retracts_and_leaks_nothing():
