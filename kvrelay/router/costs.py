@@ -1,6 +1,6 @@
 """What one sequence would cost on each node, in seconds: its time to the first token, and what it costs others."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from math import ceil
 from typing import NamedTuple
 
@@ -19,7 +19,7 @@ _STEP, _TOKEN, _HOST, _STORAGE, _SENT = 0.01, 1e-4, 0.1, 0.3, 0.05
 
 WORK_WEIGHT = 4.0  # a prefill also holds up those that come behind it, and its pages push others out of the cache
 _STEPS_TO_TURN_OVER = 256  # in which a decode node's sequences are taken to give all their pages back
-_LEAST_LOADED = 8  # decode nodes that are priced whatever they have cached, as the first may lack pages
+_LEAST_LOADED = 8  # decode nodes that are priced at most, in search of one that has the pages
 
 
 class Work(NamedTuple):
@@ -52,12 +52,12 @@ class Costs:
     def best_prefills(self, fingerprint: Fingerprint) -> list[NodeView]:
         if fingerprint not in self._prefills:
             ranking = self._roster.rankings.get(fingerprint)
-            nodes = list(self._contenders(ranking, self.can_prefill, 1)) if ranking else []
+            nodes = self._contenders(ranking, self.can_prefill) if ranking else []
             self._prefills[fingerprint] = sorted(nodes, key=self._of_prefill) if len(nodes) > 1 else nodes
         return self._prefills[fingerprint]
 
     def best_decodes(self, ranking: Ranking, fits: Fits) -> list[NodeView]:
-        nodes = list(self._contenders(ranking, fits, _LEAST_LOADED))
+        nodes = self._contenders(ranking, fits)
         return sorted(nodes, key=self._of_decode) if len(nodes) > 1 else nodes
 
     def work(self, node: NodeView) -> Work:
@@ -92,7 +92,8 @@ class Costs:
     def stays_local(self, decode: NodeView, prefill: NodeView) -> bool:
         """What the decode node is expected to decide."""
         fixed = decode.record.local_prefill_below
-        return self.work(decode).tokens < (self.local_below(decode, prefill) if fixed is None else fixed)
+        below = self.local_below(decode, prefill) if fixed is None else fixed
+        return below > 0 and self.work(decode).tokens < below
 
     def _of_prefill(self, node: NodeView) -> float:
         work, token = self.work(node), node.ranking.rates.prefill_token or _TOKEN
@@ -117,24 +118,27 @@ class Costs:
             self._overlaps[node] = node.cache.overlap(marks.hashes)
         return self._overlaps[node]
 
-    def _contenders(self, ranking: Ranking, fits: Fits, few: int) -> Iterator[NodeView]:
-        """The least loaded `few`, and each other node that has more of the prompt than all with less load.
+    def _contenders(self, ranking: Ranking, fits: Fits) -> list[NodeView]:
+        """The least loaded, up to one that could start at once, and each that has more of the prompt than all before.
 
         To rule a node out takes one look in each tier, for the first page that all those lack.
         """
+        found, tries = list[NodeView](), _LEAST_LOADED
         in_pool, in_any, near, far = 0, 0, None, None
         for node in ranking.at_ease():
-            if few <= 0:
+            if not tries:
                 cache = node.cache
                 if not (near in cache.pool or near in cache.sent or far in cache.host or far in cache.storage):
                     continue
             if not fits(node):
                 continue
-            yield node
-            few -= 1
+            found.append(node)
+            is_free = node.record.role == "prefill" or (node.free_tokens >= self.tokens and not node.local_tokens)
+            tries = 0 if is_free else max(0, tries - 1)
             if (marks := self.marks(node)).hashes:
                 overlap = self._overlap(node, marks)
                 in_pool, in_any = max(in_pool, overlap.pool), max(in_any, overlap.storage)
-            near, far = (marks.hashes[at] if at < len(marks.hashes) else None for at in (in_pool, in_any))
-            if few <= 0 and near is None:
-                return
+                near, far = (marks.hashes[at] if at < len(marks.hashes) else None for at in (in_pool, in_any))
+            if not tries and near is None:
+                break
+        return found

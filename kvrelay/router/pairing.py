@@ -17,6 +17,7 @@ from kvrelay.router.roster import NodeView, Roster
 from kvrelay.settings import PairingPolicy
 
 _MAX_FULL_NODES = 3  # that are asked for one sequence: the least loaded come first, so the others are full too
+_WORTH_A_LOOK = 48  # tokens; fewer add next to nothing to a step, cached or not
 
 Nodes = Iterator[NodeView]  # the best first, and found only as they are needed: as a rule, the first will do
 
@@ -78,7 +79,7 @@ class Pairing:
 
     def pair(self, course: Course, local: bool = False) -> Pair | None:
         """None if the only nodes for it are in doubt. With no prefill node, the decode node computes the prompt."""
-        costs = Costs(self._roster, course, local, self.looks_up)
+        costs = Costs(self._roster, course, local, len(course.prompt) >= _WORTH_A_LOOK and self.looks_up)
         decodes: Nodes = (node for node in self._candidates(course, costs) if node.available)
         if course.failures:
             decodes = iter(sorted(decodes, key=lambda node: course.failures.count(Failure(node.name, None))))
