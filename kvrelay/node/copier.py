@@ -51,4 +51,6 @@ class Copier:
         if copy.kind == "count":
             return self._storage.count(copy.digests)
         pages = [self._pages[page] for page in copy.host]
-        return (self._storage.get if copy.kind == "get" else self._storage.put)(copy.digests, pages)
+        if copy.kind == "get":
+            return self._storage.get(copy.digests, pages)
+        return self._storage.put(copy.digests, pages, copy.earlier)

@@ -129,6 +129,7 @@ class Copy(Struct, frozen=True, tag=True):
     host: Pages
     pages: Pages
     digests: list[bytes] = []
+    earlier: list[bytes] = []  # for `put`: those of the pages before, which storage should keep for longer
 
 
 Task = Push | Seal | Check | Copy

@@ -172,11 +172,11 @@ class Tiers:
             good = np.flatnonzero(self._pool.tenancy[pages] == tenancy) if done else NO_PAGES
             self._host.insert(keys[good], host[good])
             self._host.touch(names)
-            self._put(keys[good], host[good])
+            self._put(keys[good], host[good], names[: lacking[0]])
 
         self._start(Copy("save", host, pages), then)
 
-    def _put(self, keys: Keys, host: Pages) -> None:
+    def _put(self, keys: Keys, host: Pages, earlier: list[bytes]) -> None:
         behind = sum(len(pending.copy.host) for pending in self._pending.values() if pending.copy.kind == "put")
         if (tier := self._plan.storage) and len(keys) and behind <= self._host.pages * _PUT_SHARE:
 
@@ -184,7 +184,7 @@ class Tiers:
                 self._pool.changes += [CacheChange("stored", tier, keys[:done])] if done else []
 
             self._host.pin(host)
-            self._start(Copy("put", host, NO_PAGES, digests(keys)), then)
+            self._start(Copy("put", host, NO_PAGES, digests(keys), earlier), then)
 
     def _look_up(self, sequence: Sequence, now: float) -> None:
         """Once. Storage is first asked what it has, so that no host page is given up for nothing."""

@@ -71,6 +71,7 @@ TABLE = {
     "token_ids_logprob": Row({}, LOGPROBS | {"logprob_start_len": 40, "token_ids_logprob": [5, 0, EOS]}),
     "return_hidden_states": Row({}, {"return_hidden_states": True}),
     "input_embeds": Row({"repetition_penalty": 0.6}, {"input_embeds": lambda plain: plain.embeds, "input_ids": None}),
+    "cache_salt": Row(SEEDED, {"cache_salt": "ours", "extra_key": "too"}),
     "priority": Row(SEEDED, {"priority": 3, "rid": "named"}),
     "all at once": Row(
         {"n": 3, "top_k": 40, "top_p": 0.9, "min_p": 0.01, "repetition_penalty": 1.3, "frequency_penalty": 0.5}

@@ -136,6 +136,17 @@ def test_storage_outlasts_a_node_but_not_a_flush():
     assert node.run(FIRST) == 0
 
 
+def test_storage_hears_which_pages_come_before_new_ones():
+    node = Node(pages=16, storage={})
+    node.run(FIRST)
+    node.add(FIRST + [3] * 8)
+    for _ in range(9):
+        node.step()
+        while node.copies and node.copies[0].kind != "put":
+            node.copy()
+    assert [(len(copy.digests), copy.earlier) for copy in node.copies] == [(2, list(node.storage))]
+
+
 def test_storage_that_does_not_answer_costs_one_wait():
     node = Node(storage={})
     first = node.add(FIRST)
