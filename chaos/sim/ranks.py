@@ -12,7 +12,7 @@ from chaos.sim.memory import PAGE
 from chaos.sim.violation import Violation
 from kvrelay.node.agreement import Agreement
 from kvrelay.node.orders import Connect, Disconnect
-from kvrelay.protocol.events import Check, Outcome, Pages, Push, Seal, Task
+from kvrelay.protocol.events import Check, Copy, Outcome, Pages, Push, Seal, Task
 from kvrelay.scheduler.step import Chores, StepPlan, StepResult
 from kvrelay.sim.clock import Process
 from kvrelay.transfer.heads import route_heads
@@ -69,7 +69,7 @@ class Ranks:
             self._start_step()
         return step
 
-    def carry_out(self, order: Seal | Check | Connect | Disconnect) -> None:
+    def carry_out(self, order: Seal | Check | Copy | Connect | Disconnect) -> None:
         if isinstance(order, Seal):
             for write in self._writes_of(order):
                 write()

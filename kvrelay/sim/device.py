@@ -7,7 +7,7 @@ from math import inf
 
 from kvrelay.node.agreement import Agreement
 from kvrelay.node.orders import Connect, Disconnect
-from kvrelay.protocol.events import Check, Outcome, Push, Seal, Task
+from kvrelay.protocol.events import Check, Copy, Outcome, Push, Seal, Task
 from kvrelay.scheduler.step import Chores, StepPlan, StepResult
 from kvrelay.sim.clock import Clock
 from kvrelay.sim.profile import Profile, Work
@@ -109,7 +109,7 @@ class Device:
     def do(self, chores: Chores) -> Step:
         raise NotImplementedError("a profile has no times for draws and copies")
 
-    def carry_out(self, order: Seal | Check | Connect | Disconnect) -> None:
+    def carry_out(self, order: Seal | Check | Copy | Connect | Disconnect) -> None:
         if isinstance(order, Seal):
             metadata = Metadata(order.room, order.token_count, order.cached_tokens)
             self._links.slots[order.peer].write(order.slot, 0, metadata, order.firsts)
