@@ -6,7 +6,6 @@ from kvrelay.decode_node.handoffs import Handoffs
 from kvrelay.decode_node.job import Job
 from kvrelay.protocol.directory import NodeRecord
 from kvrelay.scheduler.chores import lacks_mask
-from kvrelay.scheduler.readings import matchable
 from kvrelay.scheduler.scheduler import Scheduler
 from kvrelay.scheduler.sequence import Sequence, precedence
 
@@ -73,7 +72,7 @@ class Queue:
         pool, tokens = self._scheduler.pool, job.sequence.tokens
         below = job.local_below if self._local_prefill_below is None else self._local_prefill_below
         if below and job.judged_at != pool.version:
-            cached = pool.cached_tokens(job.sequence.chain(pool.page_size), matchable(job.sequence))
+            cached = self._scheduler.cached_tokens(job.sequence)
             if len(tokens) - cached < below:
                 return False
             job.judged_at = pool.version
@@ -87,4 +86,5 @@ class Queue:
         return self._handoffs.is_stalled(writer, now) and not self._handoffs.may_entrust(writer, job.sequence)
 
     def _is_next(self, sequence: Sequence) -> bool:
-        return not self._scheduler.waiting or precedence(sequence) < precedence(self._scheduler.waiting[0])
+        first = next((other for other in self._scheduler.waiting if not other.is_fetching), None)
+        return first is None or precedence(sequence) < precedence(first)

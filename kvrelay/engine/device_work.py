@@ -66,4 +66,6 @@ class DeviceWork:
     def do(self, chores: Chores) -> Later:
         for source, destination in chores.copies:
             self._pages[:, :, destination] = self._pages[:, :, source]
+        if chores.copies:  # the first rank lets those pages go once it is done, so all must be
+            self.model.ranks.sum(torch.zeros(1, device=self.sizes.device))
         return self._drawer.draw(chores.draws)

@@ -31,6 +31,9 @@ class Branch:
             branch = branch.parent
         return branches
 
+    def prefix_keys(self) -> Keys:
+        return np.concatenate([branch.keys for branch in reversed(self.path())])
+
     def prefix_pages(self) -> Pages:
         return np.concatenate([NO_PAGES, *(branch.pages for branch in reversed(self.path()))])
 

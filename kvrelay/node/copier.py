@@ -51,6 +51,4 @@ class Copier:
         if copy.kind == "count":
             return self._storage.count(copy.digests)
         pages = [self._pages[page] for page in copy.host]
-        if copy.kind == "get":
-            return self._storage.get(copy.digests, pages)
-        return self._storage.put(copy.digests, pages, copy.earlier)
+        return (self._storage.get if copy.kind == "get" else self._storage.put)(copy.digests, pages)

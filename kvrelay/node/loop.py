@@ -150,8 +150,8 @@ class StepLoop:
         pool, tiers = self._scheduler.pool, self._scheduler.tiers
         if tiers:
             tiers.advance(self._scheduler.waiting, now)
-            while tiers.outbox:
-                self._ranks.carry_out(tiers.outbox.pop(0))
+            while tiers.copies.outbox:
+                self._ranks.carry_out(tiers.copies.outbox.pop(0))
         if changes := pool.changes:
             pool.changes = []
             self._outlets.publish(changes)
@@ -210,5 +210,5 @@ class StepLoop:
         if not self._role.draining:
             return False
         self._deadline = min(self._deadline, now + self._drain_seconds)
-        is_copying = self._scheduler.tiers and self._scheduler.tiers.is_busy
+        is_copying = self._scheduler.tiers and self._scheduler.tiers.copies
         return now >= self._deadline or not (self._role.sequences or self._in_flight or is_copying)

@@ -129,7 +129,6 @@ class Copy(Struct, frozen=True, tag=True):
     host: Pages
     pages: Pages
     digests: list[bytes] = []
-    earlier: list[bytes] = []  # for `put`: those of the pages before, which storage should keep for longer
 
 
 Task = Push | Seal | Check | Copy

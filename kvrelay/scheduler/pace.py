@@ -13,9 +13,16 @@ _RETRY_EVERY = 16  # of the loads that seem too slow, one is made all the same, 
 class Rate:
     amount: float = 0.0
     seconds: float = 0.0
+    _last_end: float = 0.0
 
     def add(self, amount: float, seconds: float) -> None:
         self.amount, self.seconds = _KEPT * self.amount + amount, _KEPT * self.seconds + seconds
+
+    def add_load(self, tokens: int, began: float, ended: float) -> None:
+        """Loads take turns, and the wait for one's turn is not counted."""
+        if tokens >= _FEWEST_TOKENS:
+            self.add(tokens, ended - max(began, self._last_end))
+        self._last_end = ended
 
     def time_for(self, amount: float) -> float:
         """0 until something has been measured."""
@@ -39,10 +46,6 @@ class Pace:
             return True
         self._skipped += 1
         return not self._skipped % _RETRY_EVERY
-
-    def note_load(self, rate: Rate, tokens: int, seconds: float) -> None:
-        if tokens >= _FEWEST_TOKENS:
-            rate.add(tokens, seconds)
 
     def note_step(self, tokens: int, spans: int, seconds: float) -> None:
         if tokens == spans:

@@ -1,5 +1,6 @@
 """Which rows of a sequence are read, for the prompt's logprobs or for hidden states. Row `p` scores token `p + 1`."""
 
+from kvrelay.protocol.keys import Keys
 from kvrelay.scheduler.sequence import Sequence
 from kvrelay.scheduler.step import Reading
 
@@ -12,6 +13,10 @@ def matchable(sequence: Sequence) -> int:
         return len(sequence.tokens)
     scored, first_state = _unread(sequence)
     return min(len(sequence.tokens), (scored.start if scored else _NEVER) + 1, first_state + 1)
+
+
+def wanted_keys(sequence: Sequence, page_size: int) -> Keys:
+    return sequence.chain(page_size).keys((matchable(sequence) - 1) // page_size)
 
 
 def reading(sequence: Sequence, start: int, end: int) -> Reading | None:

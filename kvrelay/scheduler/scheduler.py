@@ -35,7 +35,7 @@ class Scheduler:
 
     @property
     def _loading(self) -> list[Sequence]:
-        return [sequence for sequence, _ in self.tiers.loading.values()] if self.tiers else []
+        return list(self.tiers.loading.values()) if self.tiers else []
 
     def cached_tokens(self, sequence: Sequence) -> int:
         """Of those that it needs, in the pool or in host memory."""
@@ -165,7 +165,7 @@ class Scheduler:
 
     def _retract(self, sequence: Sequence) -> None:
         self._release(sequence)
-        sequence.fetch_deadline = None
+        sequence.is_looked_up = False
         self.todo.undrawn.pop(sequence, None)
         sequence.details, sequence.shaped = Details(), 0
         self.retracted.append(sequence)
@@ -175,7 +175,7 @@ class Scheduler:
         """The next sequence that can be computed at once. Others pass one whose pages are on their way."""
         tiers = self.tiers
         while not self.retracted:
-            sequence = next((s for s in self.waiting if not (tiers and tiers.is_fetching(s, now))), None)
+            sequence = tiers.first_ready(self.waiting, now) if tiers else next(iter(self.waiting), None)
             if sequence is None or not self.reserve(sequence, now):
                 break
             self.waiting.remove(sequence)

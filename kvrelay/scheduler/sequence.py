@@ -33,7 +33,8 @@ class Sequence:
     mask_asked_at: float = 0.0
     shaped: int = 0  # tokens that its slot's shaping has seen
 
-    fetch_deadline: float | None = None  # until which it waits for storage, once that has been asked
+    is_looked_up: bool = False  # in storage
+    is_fetching: bool = False  # from there, so it holds nobody up
     holding: Holding | None = None
     reserved_at: float = 0.0
     denied_at: int = -1  # the pool's version when it last had no room for it

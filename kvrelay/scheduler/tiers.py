@@ -3,10 +3,8 @@
 The ranks make each copy as a task, beside the steps. Whatever goes wrong with one, its pages are just not there.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import partial
-from itertools import islice
 from typing import Literal
 
 import numpy as np
@@ -17,16 +15,16 @@ from kvrelay.kvcache.pool import Holding, PagePool
 from kvrelay.protocol.events import CacheChange, Copy, Outcome, Pages, Tier
 from kvrelay.protocol.keys import Keys, digests, keys_named
 from kvrelay.protocol.messages import Counters
+from kvrelay.scheduler.copies import Copies
+from kvrelay.scheduler.fetches import Fetches
 from kvrelay.scheduler.pace import Pace
-from kvrelay.scheduler.readings import matchable
+from kvrelay.scheduler.readings import wanted_keys
 from kvrelay.scheduler.sequence import Sequence
 
 WritePolicy = Literal["write_through", "selective", "write_back"]
 
 _WRITE_BACK_SHARE = 1 / 8  # of the pool, that is kept free or saved, so that few evictions wait for a copy
 _PUT_SHARE = 1 / 2  # of the host's pages, that may wait for storage. Beyond that, pages are not stored.
-_LOOK_AHEAD = 16  # waiting sequences, whose pages are fetched while others are computed
-_LEAST_PATIENCE = 1.0  # seconds that a sequence waits for storage, if its prompt takes less
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,57 +34,40 @@ class TierPlan:
     storage: Tier | None = None
 
 
-@dataclass(slots=True)
-class _Pending:
-    copy: Copy
-    then: Callable[[int, float], None]  # hears how many pages it did, and the time; unless there has been a flush
-    waiter: Sequence | None  # for storage
-    is_void: bool = False
-
-    def holds_storage_up(self, now: float) -> bool:
-        return self.copy.kind == "clear" or bool(self.waiter and now > (self.waiter.fetch_deadline or 0))
-
-
 class Tiers:
     def __init__(self, plan: TierPlan, pool: PagePool, pace: Pace, counters: Counters) -> None:
-        self.outbox: list[Copy] = []
-        self.loading: dict[int, tuple[Sequence, float]] = {}  # by its copy's id, with the time at which that began
-        self._plan, self._pool, self._pace, self._counters = plan, pool, pace, counters
+        self.loading: dict[int, Sequence] = {}  # by its copy's id
+        self._plan, self._pool, self._pace = plan, pool, pace
         self._host = HostCache(plan.host_pages, pool)
-        self._pending: dict[int, _Pending] = {}
+        self.copies = Copies(self._host)
+        self._fetches = Fetches(pool, self._host, self.copies, pace, counters) if plan.storage else None
         self._saving: set[bytes] = set()
         self._scanned_at = -1
-
-    @property
-    def is_busy(self) -> bool:
-        return bool(self._pending)
 
     def can_hold(self, sequence: Sequence) -> bool:
         return len(sequence.tokens) <= self._host.pages * self._pool.page_size
 
     def host_pages(self, sequence: Sequence, depth: int) -> Pages:
         """That continue the first `depth` pages of its prompt."""
-        return self._host.match(digests(self._wanted(sequence)[depth:]))
+        return self._host.match(digests(wanted_keys(sequence, self._pool.page_size)[depth:]))
 
     def advance(self, waiting: Iterable[Sequence], now: float) -> None:
-        if self._plan.storage:
-            for sequence in islice(waiting, _LOOK_AHEAD):
-                self._look_up(sequence, now)
+        self.first_ready(waiting, now)
         if self._plan.policy == "write_back" and self._scanned_at != self._pool.version:
             self._scanned_at = self._pool.version
             self._write_back(int(self._pool.pages * _WRITE_BACK_SHARE))
+
+    def first_ready(self, waiting: Iterable[Sequence], now: float) -> Sequence | None:
+        """Others pass a sequence whose pages are on their way from storage."""
+        return next(iter(self._fetches.ready(waiting, now) if self._fetches else waiting), None)
 
     def may_evict(self, pages: int) -> bool:
         """For an allocation of that many. It waits for pages that are being saved, which takes milliseconds."""
         if self._plan.policy == "write_back":
             self._write_back(pages)
-        saves = [pending.copy.pages for pending in self._pending.values() if pending.copy.kind == "save"]
+        saves = [copy.pages for copy in self.copies.of_kind("save")]
         going = [branch.pages for branch in self._pool.next_to_go(pages)] if saves else []
         return not (going and np.isin(np.concatenate(saves), np.concatenate(going)).any())
-
-    def is_fetching(self, sequence: Sequence, now: float) -> bool:
-        self._look_up(sequence, now)
-        return now < (sequence.fetch_deadline or 0)
 
     def load(self, sequence: Sequence, now: float) -> bool:
         """Starts to fill the pages that it has just reserved, if that is sooner done than computing them."""
@@ -95,10 +76,11 @@ class Tiers:
         host = self.host_pages(sequence, depth)
         if not len(host) or not self._pace.beats_prefill(self._pace.host):
             return False
-        self._host.touch(digests(self._wanted(sequence)))
+        self._host.touch(digests(wanted_keys(sequence, self._pool.page_size)))
         self._host.pin(host)
-        copy = self._start(Copy("load", host, sequence.holding.pages[depth : depth + len(host)]), lambda *_: None)
-        self.loading[id(copy)] = sequence, now
+        copy, size = Copy("load", host, sequence.holding.pages[depth : depth + len(host)]), self._pool.page_size
+        self.copies.start(copy, lambda done, ended: self._pace.host.add_load(done * size, now, ended))
+        self.loading[id(copy)] = sequence
         return True
 
     def released(self, holding: Holding, is_retracted: bool) -> None:
@@ -112,47 +94,28 @@ class Tiers:
 
     def finish(self, outcome: Outcome, now: float) -> tuple[Sequence, int] | None:
         """For a load, returns its sequence and the tokens that it has gained."""
-        pending, tokens = self._pending.pop(id(outcome.task)), outcome.pages * self._pool.page_size
-        if not pending.is_void:
-            pending.then(outcome.pages, now)
-        if pending.waiter and not any(other.waiter is pending.waiter for other in self._pending.values()):
-            pending.waiter.fetch_deadline = 0.0
-        self._host.unpin(pending.copy.host)
+        self.copies.finish(outcome, now)
         if outcome.dropped and self._plan.storage:
             dropped = keys_named(outcome.dropped, self._pool.page_size)
             self._pool.changes.append(CacheChange("removed", self._plan.storage, dropped))
-        if id(outcome.task) not in self.loading:
-            return None
-        sequence, began = self.loading.pop(id(outcome.task))
-        self._pace.note_load(self._pace.host, tokens, now - began)
-        return sequence, tokens
+        sequence = self.loading.pop(id(outcome.task), None)
+        return (sequence, outcome.pages * self._pool.page_size) if sequence else None
 
     def flush(self) -> None:
-        for pending in self._pending.values():
-            pending.is_void = True
+        self.copies.void()
         self._saving.clear()
         self._host.clear()
         if self._plan.storage:
-            self._start(Copy("clear", NO_PAGES, NO_PAGES), lambda *_: None)
+            self.copies.start(Copy("clear", NO_PAGES, NO_PAGES), lambda *_: None)
 
     def audit(self) -> None:
-        self._host.audit(sum(len(pending.copy.host) for pending in self._pending.values()))
-
-    def _wanted(self, sequence: Sequence) -> Keys:
-        size = self._pool.page_size
-        return sequence.chain(size).keys((matchable(sequence) - 1) // size)
-
-    def _start(self, copy: Copy, then: Callable[[int, float], None], waiter: Sequence | None = None) -> Copy:
-        """It takes over a pin on its host pages."""
-        self._pending[id(copy)] = _Pending(copy, then, waiter)
-        self.outbox.append(copy)
-        return copy
+        self._host.audit(self.copies.pinned_pages)
 
     def _write_back(self, pages: int) -> None:
         for branch in self._pool.next_to_go(pages):
             if not branch.is_offered:
                 branch.is_offered = True
-                self._save(branch.keys, branch.pages)
+                self._save(branch.prefix_keys(), branch.prefix_pages())
 
     def _save(self, keys: Keys, pages: Pages) -> None:
         """Saves the first keys' `pages`. They are not pinned: those that are evicted meanwhile are not believed."""
@@ -162,55 +125,32 @@ class Tiers:
             at for at, name in enumerate(names[: len(pages)]) if not (name in self._host or name in self._saving)
         ]
         if not len(host := self._host.allocate(len(lacking))):
+            self._put(keys, names)
             return
         lacking = lacking[: len(host)]
-        keys, pages, tenancy = keys[lacking], pages[lacking], self._pool.tenancy[pages[lacking]]
-        self._saving.update(digests(keys))
+        new, pages, tenancy = keys[lacking], pages[lacking], self._pool.tenancy[pages[lacking]]
+        self._saving.update(digests(new))
 
         def then(done: int, _now: float) -> None:
-            self._saving.difference_update(digests(keys))
+            self._saving.difference_update(digests(new))
             good = np.flatnonzero(self._pool.tenancy[pages] == tenancy) if done else NO_PAGES
-            self._host.insert(keys[good], host[good])
+            self._host.insert(new[good], host[good])
             self._host.touch(names)
-            self._put(keys[good], host[good], names[: lacking[0]])
+            self._put(keys, names)
 
-        self._start(Copy("save", host, pages), then)
+        self.copies.start(Copy("save", host, pages), then)
 
-    def _put(self, keys: Keys, host: Pages, earlier: list[bytes]) -> None:
-        behind = sum(len(pending.copy.host) for pending in self._pending.values() if pending.copy.kind == "put")
-        if (tier := self._plan.storage) and len(keys) and behind <= self._host.pages * _PUT_SHARE:
+    def _put(self, keys: Keys, names: list[bytes]) -> None:
+        """All of a prefix, as storage may have lost its start. What it has, it only marks as used."""
+        behind = sum(len(copy.host) for copy in self.copies.of_kind("put"))
+        if (
+            (tier := self._plan.storage)
+            and behind <= self._host.pages * _PUT_SHARE
+            and len(host := self._host.match(names))
+        ):
 
             def then(done: int, _now: float) -> None:
                 self._pool.changes += [CacheChange("stored", tier, keys[:done])] if done else []
 
             self._host.pin(host)
-            self._start(Copy("put", host, NO_PAGES, digests(keys), earlier), then)
-
-    def _look_up(self, sequence: Sequence, now: float) -> None:
-        """Once. Storage is first asked what it has, so that no host page is given up for nothing."""
-        if sequence.fetch_deadline is not None or not self._plan.storage:
-            return
-        sequence.fetch_deadline, size = 0.0, self._pool.page_size
-        if any(pending.holds_storage_up(now) for pending in self._pending.values()):
-            return
-        depth = self._pool.cached_tokens(sequence.chain(size), matchable(sequence)) // size
-        in_host = self._wanted(sequence)[depth : depth + len(self.host_pages(sequence, depth))]
-        keys = self._wanted(sequence)[depth + len(in_host) : depth + self._host.pages]
-        if len(keys) and self._pace.beats_prefill(self._pace.storage, self._pace.host):
-            self._host.touch(digests(in_host))
-            sequence.fetch_deadline = now + max(_LEAST_PATIENCE, self._pace.prefill.time_for(len(keys) * size))
-            then = partial(self._fetch, sequence, keys)
-            self._start(Copy("count", NO_PAGES, NO_PAGES, digests(keys)), then, sequence)
-
-    def _fetch(self, sequence: Sequence, keys: Keys, found: int, began: float) -> None:
-        is_awaited = not sequence.ended and began < (sequence.fetch_deadline or 0)
-        if not len(host := self._host.allocate(found if is_awaited else 0)):
-            return
-
-        def then(done: int, now: float) -> None:
-            self._host.insert(keys[:done], host[:done])
-            self._host.touch(digests(self._wanted(sequence)))
-            self._counters.storage_hit_tokens += done * self._pool.page_size
-            self._pace.note_load(self._pace.storage, done * self._pool.page_size, now - began)
-
-        self._start(Copy("get", host, NO_PAGES, digests(keys[: len(host)])), then, sequence)
+            self.copies.start(Copy("put", host, NO_PAGES, names[: len(host)]), then)

@@ -49,7 +49,7 @@ def test_the_disk_outlasts_a_restart_and_damage_costs_only_a_recompute(tiny, ref
     whole, damaged = fresh_prompt(150), fresh_prompt(150)
 
     def files():
-        return {path for path in tmp_path.rglob("*.kvpage")}
+        return set(tmp_path.rglob("*.kvpage"))
 
     with cluster(tiny, disk_cache=tmp_path, prefill=0) as client:
         ask(client, reference, whole)

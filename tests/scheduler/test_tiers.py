@@ -9,6 +9,7 @@ from kvrelay.protocol.events import Outcome
 from kvrelay.protocol.keys import digests
 from kvrelay.protocol.messages import Sampling
 from kvrelay.scheduler.audit import Books, audit
+from kvrelay.scheduler.pace import Rate
 from kvrelay.scheduler.sequence import Sequence
 from kvrelay.scheduler.tiers import TierPlan
 from tests.support.fakes import PAGE, FakeDevice, answer, make_scheduler
@@ -22,7 +23,7 @@ class Node:
         plan = TierPlan(host_pages, policy, None if storage is None else "DISK")
         self.scheduler, self.device = make_scheduler(pages, tiers=plan, **limits), FakeDevice(pages)
         self.host, self.storage = np.full((host_pages, PAGE), -1, np.int32), storage
-        self.copies, self.sequences, self.now = self.scheduler.tiers.outbox, [], 0.0
+        self.copies, self.sequences, self.now = self.scheduler.tiers.copies.outbox, [], 0.0
         self.told = {"GPU": set(), "CPU_PINNED": set(), "DISK": set()}
 
     def add(self, prompt, new_tokens=1):
@@ -136,15 +137,34 @@ def test_storage_outlasts_a_node_but_not_a_flush():
     assert node.run(FIRST) == 0
 
 
-def test_storage_hears_which_pages_come_before_new_ones():
-    node = Node(pages=16, storage={})
-    node.run(FIRST)
-    node.add(FIRST + [3] * 8)
-    for _ in range(9):
-        node.step()
-        while node.copies and node.copies[0].kind != "put":
-            node.copy()
-    assert [(len(copy.digests), copy.earlier) for copy in node.copies] == [(2, list(node.storage))]
+@pytest.mark.parametrize("policy", ["write_through", "write_back"])
+def test_storage_that_has_lost_a_prefix_gets_all_of_it_again(policy):
+    storage = {}
+    node = Node(policy, storage=storage)
+    node.run(FIRST), node.run(SECOND)
+    storage.clear()
+    node.run(FIRST + [3] * 4), node.run(SECOND)
+    assert Node(storage=storage).run(FIRST + [3] * 4) == 28
+
+
+def test_a_burst_is_fetched_bit_by_bit_and_each_page_once():
+    storage, prompts = {}, [[number] * 25 for number in range(20)]
+    for prompt in prompts:
+        Node(storage=storage).run(prompt)
+    node = Node(host_pages=32, storage=storage)
+    sequences = [node.add(prompt) for prompt in prompts for _ in range(2)]
+    node.step()
+    assert [copy.kind for copy in node.copies] == ["count"]
+    node.run()
+    assert {sequence.cached_tokens for sequence in sequences} == {24}
+    assert node.scheduler.counters.storage_hit_tokens == 20 * 24
+
+
+def test_a_load_is_not_charged_for_its_wait_behind_another():
+    rate = Rate()
+    for ended in (1.0, 2.0, 3.0):
+        rate.add_load(1000, 0.0, ended)
+    assert rate.time_for(1000) == pytest.approx(1.0)
 
 
 def test_storage_that_does_not_answer_costs_one_wait():

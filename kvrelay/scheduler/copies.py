@@ -1,0 +1,51 @@
+"""The copies between cache tiers that are under way."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from kvrelay.kvcache.host import HostCache
+from kvrelay.protocol.events import Copy, Outcome
+
+Then = Callable[[int, float], None]  # hears how many pages were done, and the time
+
+
+@dataclass(slots=True)
+class _Pending:
+    copy: Copy
+    then: Then | None
+
+
+class Copies:
+    def __init__(self, host: HostCache) -> None:
+        self.outbox: list[Copy] = []
+        self._host = host
+        self._pending: dict[int, _Pending] = {}  # by the copy's id
+
+    def __bool__(self) -> bool:
+        return bool(self._pending)
+
+    def __contains__(self, copy: Copy) -> bool:
+        return id(copy) in self._pending
+
+    @property
+    def pinned_pages(self) -> int:
+        return sum(len(pending.copy.host) for pending in self._pending.values())
+
+    def of_kind(self, kind: str) -> list[Copy]:
+        return [pending.copy for pending in self._pending.values() if pending.copy.kind == kind]
+
+    def start(self, copy: Copy, then: Then | None = None) -> None:
+        """It takes over a pin on its host pages."""
+        self._pending[id(copy)] = _Pending(copy, then)
+        self.outbox.append(copy)
+
+    def finish(self, outcome: Outcome, now: float) -> None:
+        pending = self._pending.pop(id(outcome.task))
+        if pending.then:
+            pending.then(outcome.pages, now)
+        self._host.unpin(pending.copy.host)
+
+    def void(self) -> None:
+        """Nothing is to come of them."""
+        for pending in self._pending.values():
+            pending.then = None
