@@ -76,6 +76,9 @@ class NodeSettings:
     memory: float | None = flag(
         None, "GiB that each rank may use on its device. Default: 94% of what is free, shared out.", min=0
     )
+    host_memory: float | None = flag(
+        None, "GiB that each rank's host cache and share of a store may take. Default: what is free, shared out.", min=0
+    )
     page_size: int = flag(16, "Tokens per KV page.", min=1, max=1024)
     max_model_len: int | None = flag(None, "The most tokens in a sequence. Default: the model's.", min=2)
     max_sequences: int = flag(256, "The most sequences that hold pages on one node.", min=1, max=4096)

@@ -24,6 +24,7 @@ from kvrelay.protocol.events import Received
 from kvrelay.protocol.messages import Counters, PageCounts, Probe, Report, Submit, Timing, Update, Updates
 
 HOST = "127.0.0.1"
+_PAGES = PageCounts(30_000, 30_000, 0, 0, 0)  # about an H100's
 _TIMING = Timing(0.0, 0.0, 0.0, 0.0, handed_off=True)
 
 
@@ -56,7 +57,7 @@ class _Node:
             match event:
                 case Received(router, Probe()):
                     sequences = sum(map(len, self.rooms.values()))
-                    self.listener.send(router, Report(False, sequences, 0, PageCounts(1, 1, 0, 0, 0), Counters()))
+                    self.listener.send(router, Report(False, sequences, 0, _PAGES, Counters()))
                 case Received(router, Submit(room, _, sampling)):
                     self.rooms[router][room] = deque(self._script.tokens(sampling.seed, sampling.max_new_tokens))
                     self.listener.send(router, Updates([self._update(self.rooms[router], room, _TIMING)]))

@@ -10,7 +10,7 @@ from functools import partial
 
 import uvloop
 
-from kvrelay.bench import hardware, interference, report, workloads
+from kvrelay.bench import hardware, interference, reload, report, workloads
 from kvrelay.bench.client import Server
 from kvrelay.bench.load import RouterTimer
 from kvrelay.bench.results import Figure, Results
@@ -68,6 +68,9 @@ def run(cluster: ClusterSettings, node: NodeSettings, named: WorkloadSettings, t
                 decoders, long = uvloop.run(measuring)
                 results.loads += [decoders, long]
                 log.info("interference, ms: gaps %s; long TTFT %s", _brief(decoders.gap_ms), _brief(long.ttft_ms))
+            elif workload.name == "reload":
+                runs = uvloop.run(reload.measure(running.url, config.vocab_size, workload.lengths[0][0], named.repeats))
+                results.figures.append(Figure(workload.name, workload.unit, runs, None))
             else:
                 runs = _measure(workload, timers, named.repeats)
                 results.figures.append(Figure(workload.name, workload.unit, runs, machine.limits.get(workload.name)))

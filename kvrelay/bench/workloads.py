@@ -71,6 +71,7 @@ OTHER_WORKLOADS = [
     Workload("json128", "ms a step", [(1024, 257)] * 128, _ENDLESS_JSON),
     Workload("long1", "ms a step", [(32_000, 257)]),
     Workload("second", "ms", [(4096, 2)]),
+    Workload("reload", "ms", [(8192, 2)]),  # see reload.py
     Workload("interference", "goodput", [(8192, 16)] + [(512, 768)] * 32),  # see interference.py
 ]
 

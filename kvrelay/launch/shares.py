@@ -30,6 +30,9 @@ def share_out(settings: NodeSettings, ranks: int, devices: dict[str, int]) -> li
     taken = [list(devices)[rank % len(devices)] for rank in range(ranks)]
     shares = {device: round(devices[device] * MEMORY_SHARE / taken.count(device) / GIB, 2) for device in taken}
     memory = shares if settings.memory is None else dict.fromkeys(taken, settings.memory)
+    tiers = settings.host_cache_tokens, settings.host_cache_ratio, settings.disk_cache, settings.mooncake_store
+    if any(tiers) and settings.host_memory is None:
+        settings = replace(settings, host_memory=round(host.free_memory() * MEMORY_SHARE / ranks / GIB, 2))
     return [replace(settings, device=device, memory=memory[device], threads=threads) for device in taken]
 
 

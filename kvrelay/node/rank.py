@@ -1,5 +1,6 @@
 """One process of a node: its shard of the model and of the KV pool, and the orders that it carries out on them."""
 
+import math
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -29,7 +30,7 @@ from kvrelay.scheduler.limits import Limits
 from kvrelay.scheduler.scheduler import Scheduler
 from kvrelay.scheduler.step import Chores, StepPlan, StepResult
 from kvrelay.scheduler.tiers import TierPlan
-from kvrelay.settings import NodeSettings
+from kvrelay.settings import GIB, NodeSettings
 from kvrelay.storage.opening import open_storage
 from kvrelay.transfer.backend import BackendOptions
 from kvrelay.transfer.backends import open_backend
@@ -149,6 +150,10 @@ class Rank:
     def _open_tiers(self, settings: NodeSettings, pool: Tensor, heads: range, advertised: str) -> TierPlan | None:
         if not (pages := host_pages(settings, self.sizes.pages)):
             return None
+        needed = pages * pool[:, :, 0].numel() / GIB + settings.mooncake_store_gib * bool(settings.mooncake_store)
+        if needed > (available := min(host.free_memory() / GIB, settings.host_memory or math.inf)):
+            cause = f"the host cache and any share of a store take {needed:.1f} GiB, but this rank has {available:.1f}"
+            raise StartupError(f"{cause}; lower --host-cache-tokens, --host-cache-ratio or --mooncake-store-gib")
         # How pages travel, and what nodes say to each other, has no bearing on what a page holds.
         ours = self.fingerprint
         identity = ours.weights, ours.tokenizer, ours.kv_dtype, ours.page_size, self.sizes.band_layers, [*heads]

@@ -1,6 +1,5 @@
 """What a rank asks of its storage."""
 
-from collections.abc import Sequence
 from typing import Protocol
 
 import numpy as np
@@ -27,11 +26,8 @@ class Storage(Protocol):
         """How many of the first have been read, whole and checked. The other pages may hold anything."""
         ...
 
-    def put(self, digests: list[bytes], pages: list[Page], earlier: Sequence[bytes] = ()) -> int:
-        """How many of the first are there now. They are consecutive pages of a prefix, as a rule.
-
-        `earlier` names the pages before them, from the first. Those that are there will outlast these.
-        """
+    def put(self, digests: list[bytes], pages: list[Page]) -> int:
+        """How many of the first are there now. They are a prefix's pages, and its start will outlast its end."""
         ...
 
     def clear(self) -> None: ...

@@ -5,7 +5,7 @@ import os
 import secrets
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import count, takewhile
@@ -46,12 +46,10 @@ class Folder:
         now = time.time_ns()
         return self._leading(len(digests), _READERS, lambda at: self._read(digests[at], into[at], now - at))
 
-    def put(self, digests: list[bytes], pages: list[Page], earlier: Sequence[bytes] = ()) -> int:
+    def put(self, digests: list[bytes], pages: list[Page]) -> int:
         now = time.time_ns()  # each page counts as used a nanosecond before the one that it follows
-        spared = {self._name(digest) for digest in (*earlier, *digests)}
-        for at, digest in enumerate(earlier):
-            self._touch(digest, now - at)
-        wanted = zip(digests, pages, count(now - len(earlier), -1), strict=False)
+        spared = {self._name(digest) for digest in digests}
+        wanted = zip(digests, pages, count(now, -1), strict=False)
         missing = [(digest, page, used) for digest, page, used in wanted if not self._touch(digest, used)]
         try:
             for start in range(0, len(missing), _BATCH_PAGES):

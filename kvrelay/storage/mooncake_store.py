@@ -1,6 +1,6 @@
 """Storage in Mooncake Store: memory that the ranks of a cluster pool, and a master that knows where each page is."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import takewhile
 from pathlib import Path
@@ -56,7 +56,7 @@ class MooncakeStore:
             self._use(self._reading, digests[:found])
         return found
 
-    def put(self, digests: list[bytes], pages: list[Page], earlier: Sequence[bytes] = ()) -> int:
+    def put(self, digests: list[bytes], pages: list[Page]) -> int:
         lane, there = self._writing, []
         with self._forgiving():
             self._clear_if_owed()
@@ -74,7 +74,7 @@ class MooncakeStore:
                     self._troubles.warn("is full", "of pages that were used in the last seconds")
                     break
                 _check(codes)
-            there = self._use(lane, [*earlier, *digests])[len(earlier) :]
+            there = self._use(lane, digests)
         return _leading(there)
 
     def clear(self) -> None:

@@ -6,7 +6,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvrelay import host
 from kvrelay.engine.sizing import STAGING_BYTES
 from kvrelay.engine.transit import upload
 from kvrelay.protocol.errors import StartupError
@@ -17,9 +16,7 @@ from kvrelay.transfer.runs import group_runs
 
 def allocate_host(pool: Tensor, pages: int) -> Tensor:
     """[page, band, head, byte]. A page is contiguous here, so it crosses the bus, or goes to a file, in one piece."""
-    size, free = pages * pool[:, :, 0].numel(), host.free_memory()
-    if size > free:
-        raise StartupError(f"the host cache takes {size / GIB:.1f} GiB, but {free / GIB:.1f} are free; lower its size")
+    size = pages * pool[:, :, 0].numel()
     memory = torch.empty(pages, *pool[:, :, 0].shape, dtype=torch.uint8)
     # Torch's own pinned allocator would round the size up to a power of two.
     if pool.is_cuda and (error := int(torch.cuda.cudart().cudaHostRegister(memory.data_ptr(), size, 0))):

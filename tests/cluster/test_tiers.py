@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.cluster import cluster, eventually
+from tests.support.cluster import Part, cluster, eventually, free_port
 from tests.support.models import fresh_prompt, greedy
 
 SMALL = {"kv_tokens": 160, "reserved_decode_tokens": 0}  # it holds one prompt
@@ -63,3 +63,9 @@ def test_the_disk_outlasts_a_restart_and_damage_costs_only_a_recompute(tiny, ref
         assert client.nodes()["prefill-0"]["storage_hit_tokens"] == 144
         client.assert_clean()
         client.assert_no_fallback()
+
+
+def test_a_host_cache_beyond_a_ranks_share_is_refused(tiny):
+    with Part("up", model=tiny, port=free_port(), prefill=0, host_cache_tokens=2**22, host_memory=1) as up:
+        assert up.process.wait(200) == 1
+        assert "take 2.0 GiB, but this rank has 1.0" in up.output()

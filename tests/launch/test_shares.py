@@ -20,3 +20,8 @@ def test_host_memory_is_shared_out_too():
 def test_a_node_is_given_its_ranks_gpus_and_the_least_of_their_shares():
     shares = share_out(NodeSettings(), 3, {"cuda:0": 100 * GIB, "cuda:1": 100 * GIB})
     assert (as_one_node(shares[1:]).device, as_one_node(shares[1:]).memory) == ("cuda:1,cuda:0", 47)
+
+
+def test_host_caches_share_the_free_memory(monkeypatch):
+    monkeypatch.setattr("kvrelay.host.free_memory", lambda: 100 * 2**30)
+    assert {each.host_memory for each in share_out(NodeSettings(host_cache_ratio=2), 4, {"cuda:0": 1})} == {23.5}

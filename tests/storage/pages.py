@@ -15,8 +15,8 @@ def page_of(digest, size=PAGE_BYTES):
     return np.frombuffer(bytearray(digest + b"odd") * (size // 35 + 1), np.uint8)[:size]
 
 
-def put(storage, digests, earlier=(), size=PAGE_BYTES):
-    return storage.put(digests, [page_of(digest, size) for digest in digests], earlier)
+def put(storage, digests, size=PAGE_BYTES):
+    return storage.put(digests, [page_of(digest, size) for digest in digests])
 
 
 def get(storage, digests, size=PAGE_BYTES):

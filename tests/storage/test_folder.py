@@ -68,7 +68,7 @@ def test_the_least_recently_used_go_first_and_ends_before_starts(tmp_path):
 
 def test_a_prefix_that_was_stored_in_pieces_loses_its_end_first(tmp_path):
     storage = opened(tmp_path, 8)
-    put(storage, A[:3]), put(storage, A[3:], earlier=A[:3]), put(storage, B)
+    put(storage, A[:3]), put(storage, A), put(storage, B)
     assert storage.count(A) == 2
 
 
