@@ -66,6 +66,8 @@ def test_the_disk_outlasts_a_restart_and_damage_costs_only_a_recompute(tiny, ref
 
 
 def test_a_host_cache_beyond_a_ranks_share_is_refused(tiny):
-    with Part("up", model=tiny, port=free_port(), prefill=0, host_cache_tokens=2**22, host_memory=1) as up:
+    with Part(
+        "up", model=tiny, port=free_port(), prefill=0, dtype="float32", host_cache_tokens=2**22, host_memory=1
+    ) as up:
         assert up.process.wait(200) == 1
         assert "take 2.0 GiB, but this rank has 1.0" in up.output()

@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -32,7 +33,11 @@ def file_of(storage, digest):
 
 
 def blocks_in(storage):
-    return sum(-(-path.stat().st_size // 4096) for path in storage.path.glob("*.kvpage*"))
+    blocks = 0
+    for path in storage.path.glob("*.kvpage*"):
+        with suppress(FileNotFoundError):  # a writer that gives up removes its parts without the lock
+            blocks += -(-path.stat().st_size // 4096)
+    return blocks
 
 
 def exit_code_of(work):
