@@ -130,6 +130,8 @@ def _check_handoffs_resume(world: World, dice: Random) -> None:
         lambda: not any(starmap(router.dispatcher.pairing.rests.is_resting, pairs)), REST_SECONDS + 1
     ):
         raise Violation(7, "a pair rests for ever")
+    if any(node.spec.local_prefill_below is None for node in world.nodes("decode")):
+        return  # by the costs, a prompt this short may be better computed there
     for _ in range(16):
         if any(node.role.books().pinned for node in world.nodes()):
             return  # a writer with pages stuck in quarantine may be passed over
