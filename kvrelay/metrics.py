@@ -8,7 +8,8 @@ from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_l
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
 from kvrelay.protocol.directory import NodeRecord, RoleName
-from kvrelay.protocol.messages import TRANSFER_BOUNDS, Report
+from kvrelay.protocol.figures import TRANSFER_BOUNDS
+from kvrelay.protocol.messages import Report
 
 Reading = tuple[NodeRecord, Report]
 Series = tuple[str, RoleName | None, Callable[[Report], float], str]  # with the one role that has it, if not both

@@ -19,6 +19,7 @@ from kvrelay.bench.settings import Targets, WorkloadSettings
 from kvrelay.checkpoint.config import read_config
 from kvrelay.checkpoint.files import find_model
 from kvrelay.engine.precision import choose_precision
+from kvrelay.engine.sizing import choose_step_tokens
 from kvrelay.launch.cluster import LocalCluster
 from kvrelay.launch.shares import find_devices
 from kvrelay.net.router_client import read_cluster
@@ -42,7 +43,7 @@ def run(with_link: bool, node: NodeSettings, named: WorkloadSettings, targets: T
     config = read_config(find_model(node.model, weights=node.load_format != "dummy"))
     precision = choose_precision(node, config, device)
     source = f"{torch.cuda.get_device_name(device) if device.type == 'cuda' else 'a CPU'}, {model} in {precision}"
-    step_tokens = node.step_tokens or (8192 if device.type == "cuda" else 512)
+    step_tokens = choose_step_tokens(node, device)
     node = replace(node, step_tokens=step_tokens)  # a node does not tell which it has chosen
     link = transfer.link(node, config, devices) if with_link else None
     with LocalCluster(ClusterSettings(prefill=0), node, RouterSettings(), "127.0.0.1", 0) as running:

@@ -21,7 +21,8 @@ from kvrelay.net.trust import Trust
 from kvrelay.protocol.directory import Fingerprint, NodeRecord, RankAddress, RoleName
 from kvrelay.protocol.envelopes import Envelopes
 from kvrelay.protocol.events import Received
-from kvrelay.protocol.messages import Counters, PageCounts, Probe, Report, Submit, Timing, Update, Updates
+from kvrelay.protocol.figures import Counters, PageCounts
+from kvrelay.protocol.messages import Probe, Report, Submit, Timing, Update, Updates
 
 HOST = "127.0.0.1"
 _PAGES = PageCounts(30_000, 30_000, 0, 0, 0)  # about an H100's

@@ -22,17 +22,8 @@ from kvrelay.protocol.events import (
     Received,
     Send,
 )
-from kvrelay.protocol.messages import (
-    Abort,
-    Queues,
-    Read,
-    Refused,
-    Report,
-    RoomClosed,
-    RoomFailed,
-    Submit,
-    Timing,
-)
+from kvrelay.protocol.figures import Queues
+from kvrelay.protocol.messages import Abort, Read, Refused, Report, RoomClosed, RoomFailed, Submit, Timing
 from kvrelay.scheduler.audit import Books
 from kvrelay.scheduler.scheduler import Scheduler
 from kvrelay.scheduler.sequence import Sequence, precedence

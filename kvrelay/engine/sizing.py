@@ -51,7 +51,7 @@ def choose_sizes(settings: NodeSettings, config: ModelConfig, shard: Shard) -> S
     if (settings.max_model_len or 0) > config.context_length:
         raise StartupError(f"--max-model-len {settings.max_model_len} exceeds the model's {config.context_length}")
     precision = choose_precision(settings, ours, device)
-    step_tokens = settings.step_tokens or (8192 if on_gpu else 512)
+    step_tokens = choose_step_tokens(settings, device)
 
     free = torch.cuda.mem_get_info(device)[0] if on_gpu else host.free_memory()
     budget = int(free * MEMORY_SHARE if settings.memory is None else min(free, settings.memory * GIB))
@@ -83,6 +83,10 @@ def choose_sizes(settings: NodeSettings, config: ModelConfig, shard: Shard) -> S
         max_spans=settings.max_sequences,
         step_tokens=step_tokens,
     )
+
+
+def choose_step_tokens(settings: NodeSettings, device: torch.device) -> int:
+    return settings.step_tokens or (8192 if device.type == "cuda" else 512)
 
 
 def host_pages(settings: NodeSettings, pages: int) -> int:

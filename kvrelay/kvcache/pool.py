@@ -9,8 +9,8 @@ from kvrelay.kvcache.allocator import NO_PAGES, PageAllocator
 from kvrelay.kvcache.radix import Branch, RadixTree
 from kvrelay.protocol.errors import LeakError
 from kvrelay.protocol.events import CacheChange, Pages
+from kvrelay.protocol.figures import PageCounts
 from kvrelay.protocol.keys import Chain
-from kvrelay.protocol.messages import PageCounts
 
 _RUN_TOKENS = 2048  # the mean length of run that an allocation aims for
 _SLACK = 1 / 16  # the share of the pool that the cache may have to give up for that

@@ -24,7 +24,8 @@ from kvrelay.protocol.events import (
     Send,
     Stopping,
 )
-from kvrelay.protocol.messages import ChangeRole, Drain, Flush, Question, Queues, Report
+from kvrelay.protocol.figures import Queues
+from kvrelay.protocol.messages import ChangeRole, Drain, Flush, Question, Report
 from kvrelay.scheduler.audit import Books, audit
 from kvrelay.scheduler.scheduler import Scheduler
 from kvrelay.scheduler.sequence import Sequence

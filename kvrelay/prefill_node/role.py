@@ -20,8 +20,9 @@ from kvrelay.protocol.events import (
     Send,
 )
 from kvrelay.protocol.extras import Details
+from kvrelay.protocol.figures import Queues
 from kvrelay.protocol.liveness import SILENCE_SECONDS, Silences
-from kvrelay.protocol.messages import Cancel, Prefill, Queues, Read
+from kvrelay.protocol.messages import Cancel, Prefill, Read
 from kvrelay.scheduler.audit import Books
 from kvrelay.scheduler.scheduler import Scheduler
 from kvrelay.scheduler.sequence import Sequence

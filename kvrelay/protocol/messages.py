@@ -1,6 +1,5 @@
 """The messages between routers and nodes. They hold token ids, never text."""
 
-from bisect import bisect_left
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, field
@@ -8,15 +7,13 @@ from msgspec import Meta, Struct, field
 from kvrelay.protocol.directory import RoleName
 from kvrelay.protocol.errands import Errand
 from kvrelay.protocol.extras import MAX_CHOICES, Count, Details, Extras
+from kvrelay.protocol.figures import Counters, PageCounts, Queues, Seconds, Speeds, Transfers
 
 Seed = Annotated[int, Meta(ge=0)]
 Room = Annotated[int, Meta(ge=1)]  # 0 marks an empty metadata slot
 Tokens = Annotated[list[Count], Meta(min_length=1)]
 Priority = Annotated[int, Meta(ge=-(2**31), le=2**31 - 1)]  # the higher is served first
-Seconds = Annotated[float, Meta(ge=0, le=1e9)]
 FinishReason = Literal["stop", "length"]
-
-TRANSFER_BOUNDS = 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10  # seconds
 
 
 class Sampling(Struct, frozen=True):
@@ -183,68 +180,6 @@ class Flush(_Message, frozen=True):
 
 class Probe(_Message, frozen=True):
     """Asks for a `Report`."""
-
-
-class PageCounts(Struct, frozen=True):
-    """A pool's pages by state. The four states add up to `total`."""
-
-    total: int
-    free: int
-    cached: int
-    held: int
-    quarantined: int
-
-    @property
-    def usage(self) -> float:
-        return (self.held + self.quarantined) / max(1, self.total)
-
-
-class Counters(Struct):
-    """Totals since the incarnation started. Warming up is not counted."""
-
-    prompt_tokens_computed: int = 0
-    kv_bytes_sent: int = 0
-    kv_bytes_received: int = 0
-    retractions: int = 0
-    fallbacks: int = 0  # prompts that were meant for a prefill node, but were computed on the decode node
-    failed_handoffs: int = 0
-    tokens_generated: int = 0
-    cache_query_tokens: int = 0
-    cache_hit_tokens: int = 0
-    host_hit_tokens: int = 0  # of those, the ones that were loaded from host memory
-    storage_hit_tokens: int = 0  # tokens that were fetched from storage into host memory
-    flushes: int = 0
-
-
-class Queues(Struct, frozen=True):
-    """A node's sequences by what they wait for."""
-
-    arrival: int = 0  # pages, on a decode node; on a prefill node, their decode node's entry in the directory
-    prefill: int = 0  # their turn to be computed here
-    running: int = 0
-    transfer: int = 0  # writes
-
-
-class Transfers(Struct):
-    """A histogram of `Timing.transfer`, with a count up to each of `TRANSFER_BOUNDS` and one beyond."""
-
-    counts: Annotated[list[int], Meta(min_length=len(TRANSFER_BOUNDS) + 1, max_length=len(TRANSFER_BOUNDS) + 1)] = (
-        field(default_factory=lambda: [0] * (len(TRANSFER_BOUNDS) + 1))
-    )
-    seconds: float = 0.0
-
-    def add(self, seconds: float) -> None:
-        self.counts[bisect_left(TRANSFER_BOUNDS, seconds)] += 1
-        self.seconds += seconds
-
-
-class Speeds(Struct, frozen=True):
-    """Seconds, as measured of late. 0 is not known yet."""
-
-    decode_step: Seconds = 0.0
-    prefill_token: Seconds = 0.0
-    host_token: Seconds = 0.0  # to load one from host memory
-    storage_token: Seconds = 0.0  # and from storage into that
 
 
 class Report(_Message, frozen=True):

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from itertools import accumulate
 from statistics import median
 
-from kvrelay.protocol.messages import TRANSFER_BOUNDS, Report
+from kvrelay.protocol.figures import TRANSFER_BOUNDS
+from kvrelay.protocol.messages import Report
 
 _QUICKEST = 0.1  # the share of hand-offs that show what one takes with next to nothing to send
 FEWEST_HANDOFFS = 10  # that count as a measurement: the first ones open connections

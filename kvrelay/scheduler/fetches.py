@@ -9,8 +9,8 @@ from kvrelay.kvcache.allocator import NO_PAGES
 from kvrelay.kvcache.host import HostCache
 from kvrelay.kvcache.pool import PagePool
 from kvrelay.protocol.events import Copy
+from kvrelay.protocol.figures import Counters
 from kvrelay.protocol.keys import Keys, digests
-from kvrelay.protocol.messages import Counters
 from kvrelay.scheduler.copies import Copies
 from kvrelay.scheduler.pace import Pace
 from kvrelay.scheduler.readings import matchable, wanted_keys

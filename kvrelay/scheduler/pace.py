@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from kvrelay.protocol.messages import Speeds
+from kvrelay.protocol.figures import Speeds
 
 _KEPT = 0.9  # of the earlier measurements' weight, with each new one
 _FEWEST_TOKENS = 256  # of a load that is measured; a smaller one is mostly the wait for a thread

@@ -6,7 +6,7 @@ from collections import deque
 from kvrelay.kvcache.pool import PagePool
 from kvrelay.protocol.events import Outcome
 from kvrelay.protocol.extras import Details
-from kvrelay.protocol.messages import Counters, Transfers
+from kvrelay.protocol.figures import Counters, Transfers
 from kvrelay.scheduler.chores import Part, Todo
 from kvrelay.scheduler.limits import Limits
 from kvrelay.scheduler.pace import Pace

@@ -13,8 +13,8 @@ from kvrelay.kvcache.allocator import NO_PAGES
 from kvrelay.kvcache.host import HostCache
 from kvrelay.kvcache.pool import Holding, PagePool
 from kvrelay.protocol.events import CacheChange, Copy, Outcome, Pages, Tier
+from kvrelay.protocol.figures import Counters
 from kvrelay.protocol.keys import Keys, digests, keys_named
-from kvrelay.protocol.messages import Counters
 from kvrelay.scheduler.copies import Copies
 from kvrelay.scheduler.fetches import Fetches
 from kvrelay.scheduler.pace import Pace

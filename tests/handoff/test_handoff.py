@@ -6,7 +6,8 @@ import pytest
 
 from kvrelay.prefill_node.handoffs import WRITE_TIMEOUT
 from kvrelay.protocol.events import Disconnected, PeerLeft, Received, Seal
-from kvrelay.protocol.messages import Counters, Prefill, Report, RoomClosed, RoomFailed, Sampling
+from kvrelay.protocol.figures import Counters
+from kvrelay.protocol.messages import Prefill, Report, RoomClosed, RoomFailed, Sampling
 from kvrelay.transfer.status import BOOTSTRAP_TIMEOUT
 from tests.support.fakes import VOCAB, answer, cached
 from tests.support.pair import Pair

@@ -7,8 +7,8 @@ import pytest
 from kvrelay.bench.traffic import age
 from kvrelay.kvcache.pool import PagePool
 from kvrelay.protocol.errors import LeakError
+from kvrelay.protocol.figures import PageCounts
 from kvrelay.protocol.keys import Chain, digests, hashes, parents
-from kvrelay.protocol.messages import PageCounts
 from kvrelay.transfer.runs import group_runs
 from tests.support.fakes import cached, reserve
 

@@ -4,7 +4,8 @@ from contextlib import suppress
 
 from kvrelay.node import glance as module
 from kvrelay.node.glance import glance, log_glances
-from kvrelay.protocol.messages import Counters, PageCounts, Queues, Report
+from kvrelay.protocol.figures import Counters, PageCounts, Queues
+from kvrelay.protocol.messages import Report
 
 IDLE = PageCounts(100, 100, 0, 0, 0)
 

@@ -16,11 +16,10 @@ from kvrelay.protocol.directory import NodeRecord
 from kvrelay.protocol.envelopes import Envelopes
 from kvrelay.protocol.errands import Census, Recall, Share, Shared
 from kvrelay.protocol.events import Disconnected, Firsts, PeerJoined, PeerLeft, Received
+from kvrelay.protocol.figures import Counters, PageCounts
 from kvrelay.protocol.messages import (
     Abort,
     Cancel,
-    Counters,
-    PageCounts,
     Prefill,
     Refused,
     Report,

@@ -8,7 +8,8 @@ from kvrelay.decode_node.desk import Desk
 from kvrelay.protocol.errands import Census
 from kvrelay.protocol.errors import RequestError
 from kvrelay.protocol.events import Disconnected, Received
-from kvrelay.protocol.messages import Counters, PageCounts, Report
+from kvrelay.protocol.figures import Counters, PageCounts
+from kvrelay.protocol.messages import Report
 from kvrelay.router import copies
 from kvrelay.router.desks import Desks
 from kvrelay.router.roster import Roster

@@ -6,7 +6,8 @@ from types import SimpleNamespace
 import pytest
 
 from kvrelay.protocol.errors import RequestError
-from kvrelay.protocol.messages import Counters, PageCounts, Report, Sampling
+from kvrelay.protocol.figures import Counters, PageCounts
+from kvrelay.protocol.messages import Report, Sampling
 from kvrelay.router.pairing import Pairing
 from kvrelay.router.retries import Course, Failure
 from kvrelay.router.roster import NodeView, Roster

@@ -3,7 +3,8 @@ from collections import Counter
 import msgspec
 import pytest
 
-from kvrelay.protocol.messages import Counters, PageCounts, Sampling, Speeds, Transfers
+from kvrelay.protocol.figures import Counters, PageCounts, Speeds, Transfers
+from kvrelay.protocol.messages import Sampling
 from kvrelay.router import prefixes
 from kvrelay.router.pairing import Pairing
 from kvrelay.router.retries import Course, Failure

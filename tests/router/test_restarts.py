@@ -2,7 +2,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from kvrelay.protocol.messages import Counters, PageCounts, Report
+from kvrelay.protocol.figures import Counters, PageCounts
+from kvrelay.protocol.messages import Report
 from kvrelay.router.restarts import Restarts
 from kvrelay.router.roster import NodeView
 from tests.support.fakes import record

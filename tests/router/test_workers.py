@@ -15,7 +15,8 @@ from kvrelay.bench.router_mocks import MockNodes, Script
 from kvrelay.net.ports import bind_several
 from kvrelay.net.trust import NO_TRUST
 from kvrelay.protocol.errors import StartupError
-from kvrelay.protocol.messages import Counters, Drain, PageCounts, Report
+from kvrelay.protocol.figures import Counters, PageCounts
+from kvrelay.protocol.messages import Drain, Report
 from tests.router.api.door import scrape
 from tests.support.cluster import Client, Part, events, eventually, frozen, generate_body
 from tests.support.loops import in_background

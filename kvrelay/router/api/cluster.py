@@ -15,7 +15,8 @@ from kvrelay.metrics import Collected, metrics_reply, node_series
 from kvrelay.net.http import healthy
 from kvrelay.protocol.directory import RoleName
 from kvrelay.protocol.errors import RequestError
-from kvrelay.protocol.messages import ChangeRole, Counters, Drain, PageCounts, Probe, Report
+from kvrelay.protocol.figures import Counters, PageCounts
+from kvrelay.protocol.messages import ChangeRole, Drain, Probe, Report
 from kvrelay.router.api import bodies
 from kvrelay.router.api.admin import Admin
 from kvrelay.router.api.replies import json_reply

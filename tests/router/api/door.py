@@ -16,7 +16,8 @@ from kvrelay.net.http import serving
 from kvrelay.protocol.envelopes import Envelopes
 from kvrelay.protocol.errands import Errand
 from kvrelay.protocol.events import Received
-from kvrelay.protocol.messages import Abort, Counters, PageCounts, Probe, Refused, Report, Submit, Update, Updates
+from kvrelay.protocol.figures import Counters, PageCounts
+from kvrelay.protocol.messages import Abort, Probe, Refused, Report, Submit, Update, Updates
 from kvrelay.router.api import flushing
 from kvrelay.router.api.admin import Admin
 from kvrelay.router.api.app import build_app

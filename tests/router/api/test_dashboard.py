@@ -7,7 +7,8 @@ import pytest
 from tokenizers import Tokenizer
 
 from kvrelay.protocol.events import Received
-from kvrelay.protocol.messages import Counters, PageCounts, Queues, Refused, Report, Update, Updates
+from kvrelay.protocol.figures import Counters, PageCounts, Queues
+from kvrelay.protocol.messages import Refused, Report, Update, Updates
 from tests.router.api.door import Door
 from tests.support.browser import browser
 from tests.support.cluster import eventually
