@@ -89,8 +89,9 @@ class Feed:
     def _catch_up(self) -> None:
         """On a new socket each time, which no late answer can reach."""
         self._end_replay()
-        self._replay, self._replayed, self._silent_ticks = self._dial(zmq.DEALER, self._address.replay), self._next, 0
-        with suppress(zmq.Again):  # it could not be dialled
+        self._replayed, self._silent_ticks = self._next, 0
+        with suppress(zmq.ZMQError):  # it cannot be dialled, or descriptors are short; the node's beat brings us back
+            self._replay = self._dial(zmq.DEALER, self._address.replay)
             self._replay.send_multipart([b"", self._next.to_bytes(8, "big")], zmq.NOBLOCK)
         self._wake(self)  # until found empty, a socket signals nothing
 
@@ -116,15 +117,19 @@ class Feeds:
     def __init__(self, roster: Roster, trust: Trust) -> None:
         self._roster, self._trust = roster, trust
         self._feeds: dict[str, Feed] = {}
+        self._is_behind = False
         self._ready: dict[Feed, None] = {}  # in the order of their turns
         self._loop = asyncio.get_running_loop()
 
     def follow(self) -> None:
         """After the roster has followed the directory."""
-        nodes = self._roster.nodes
+        nodes, self._is_behind = self._roster.nodes, False
         for name in nodes.keys() - self._feeds.keys():
             if address := nodes[name].record.events:
-                self._feeds[name] = Feed(name, address, self._trust, self._roster.index, self._wake)
+                try:
+                    self._feeds[name] = Feed(name, address, self._trust, self._roster.index, self._wake)
+                except zmq.ZMQError:  # descriptors are short
+                    self._is_behind = True
 
     def tick(self) -> None:
         """After the roster's, in which it forgets nodes."""
@@ -133,6 +138,8 @@ class Feeds:
             self._feeds.pop(name).close()
         for feed in self._feeds.values():
             feed.tick()
+        if self._is_behind:
+            self.follow()
 
     def _wake(self, feed: Feed) -> None:
         if feed.has_news():

@@ -1,6 +1,7 @@
 """Real sockets between a node's publisher and a router's index, or a consumer that knows only SGLang's format."""
 
 import asyncio
+import errno
 import json
 from contextlib import ExitStack, closing
 from types import SimpleNamespace
@@ -217,3 +218,23 @@ def test_an_outside_consumer_gets_sglangs_frames_live_and_replayed(start_node, d
 def test_a_config_that_cannot_work_is_refused_by_name(typed, named):
     with pytest.raises(StartupError, match=named):
         EventsConfig.parse(typed).on("127.0.0.1").for_nodes(2)
+
+
+def test_the_index_recovers_from_a_shortage_of_descriptors(start_node, monkeypatch):
+    node, real, failures = start_node(), feeds.new_socket, iter([True, False, True, True])
+
+    def scarce(*arguments, **options):
+        if next(failures, False):
+            raise zmq.ZMQError(errno.EMFILE)
+        return real(*arguments, **options)
+
+    async def run():
+        with closing(Router()) as router:
+            router.follow("p", node)
+            router.feeds.tick()
+            await router.learns("p", [keys(0)])
+
+    monkeypatch.setattr(feeds, "new_socket", scarce)
+    tell(node, "stored", keys(0))
+    asyncio.run(run())
+    assert next(failures, None) is None

@@ -24,6 +24,8 @@ class Admin:
     def check(self, request: web.Request, what: str) -> None:
         if self.key and not bears(request, self.key):
             raise RequestError(f"{what} needs the router's --admin-key as a bearer token", 401)
+        if not self.key and request.headers.get("Sec-Fetch-Site") == "cross-site":
+            raise RequestError(f"without --admin-key, {what} is not served to another site's page", 403)
         if not self.key and not self.on_loopback:
             raise RequestError(f"a router that is not bound to loopback needs --admin-key to serve {what}", 403)
 

@@ -14,7 +14,7 @@ from kvrelay.router.api.outline import Outline
 from kvrelay.router.api.uploads import BODY_SECONDS, MAX_BODY_BYTES, MAX_HELD_BYTES, Uploads
 
 _PIECE_BYTES = 2**16
-_EXPECTED = "the body must be multipart/form-data whose first part, `file`, is one JSON value"
+_EXPECTED = "the body must be multipart/form-data whose only part, `file`, is one JSON value"
 
 
 @asynccontextmanager
@@ -46,13 +46,17 @@ async def _pieces(request: web.Request) -> AsyncIterator[bytes]:
     deadline = asyncio.get_running_loop().time() + BODY_SECONDS
     try:
         async with asyncio.timeout_at(deadline):
-            part = await (await request.multipart()).next()
+            parts = await request.multipart()
+            part = await parts.next()
         if not isinstance(part, BodyPartReader) or part.name != "file":
             raise MalformedRequest(_EXPECTED)
         while not part.at_eof():
             async with asyncio.timeout_at(deadline):
                 piece = await part.read_chunk(_PIECE_BYTES)
             yield piece
+        async with asyncio.timeout_at(deadline):
+            if await parts.next() is not None:  # an option there, or a salt, would go unheeded
+                raise MalformedRequest(_EXPECTED)
     except TimeoutError:
         raise RequestError(f"the body did not arrive within {BODY_SECONDS} seconds", 408) from None
     except (ValueError, AssertionError, RuntimeError, HttpProcessingError, web.RequestPayloadError):  # a broken form

@@ -130,7 +130,8 @@ def test_a_file_of_embeddings_is_a_greedy_request(open_door, caplog):
 def test_a_bad_form_is_refused(door, kind):
     door.headers["Content-Type"] = kind
     files = ["", "[[1]]", "null", '"a"', "[" * 99, f'{ROWS}, "stream": true']
-    for body in [b"", b"[]", b"--b\r\n\xff\r\n", form(ROWS, "other"), form(ROWS)[:-12], *map(form, files)]:
+    salted = form(ROWS).removesuffix(b"--b--\r\n") + form("ours", "cache_salt")
+    for body in [salted, b"", b"[]", b"--b\r\n\xff\r\n", form(ROWS, "other"), form(ROWS)[:-12], *map(form, files)]:
         assert door.call("/generate_from_file", body)[0] == 400, body
 
 

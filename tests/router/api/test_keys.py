@@ -91,3 +91,10 @@ def test_the_command_heeds_its_flags(chat_model):
             line.sendall(head("/generate", 100).replace(b"Host", f"Authorization: Bearer {API_KEY}\r\nHost".encode()))
             eventually(lambda: call(client, API_KEY, "/generate", {})[0] == 429)
         assert API_KEY not in router.output()
+
+
+def test_another_sites_page_cannot_use_the_admin_routes_of_a_router_without_a_key(open_door):
+    door = open_door()
+    assert door.status("/cluster") == 200
+    door.headers["Sec-Fetch-Site"] = "cross-site"
+    assert door.status("/cluster") == 403
