@@ -57,6 +57,7 @@ def test_a_traces_prefixes_are_found_in_the_cache_at_each_point_anew(tmp_path):
     assert [[each["cached_tokens"] for each in load["outcomes"]] for load in saved["loads"]] == [[0, 512]] * 2
 
 
+@pytest.mark.long
 def test_the_transfer_benchmark_verifies_and_reports_both_pools(tmp_path):
     save(random_model(), tmp_path)
     flags = arguments(model=tmp_path, workloads="transfer", transfer="nixl", decode_tp=2, repeats=1)

@@ -23,7 +23,7 @@ def simulate(*arguments, hash_seed="random"):
 
 
 @pytest.mark.timeout(3600)
-@pytest.mark.parametrize("seeds", [200, pytest.param(10_000, marks=pytest.mark.long)])
+@pytest.mark.parametrize("seeds", [100, pytest.param(10_000, marks=pytest.mark.long)])
 def test_every_invariant_holds(seeds):
     result = simulate(f"--seeds={seeds}")
     print(result.stdout, result.stderr)

@@ -32,7 +32,10 @@ def network():
         yield
 
 
-@pytest.mark.parametrize(("transfer", "protocol"), [("mooncake", "tcp"), ("nixl", "tcp"), ("nixl", "ipc")])
+@pytest.mark.parametrize(
+    ("transfer", "protocol"),
+    [("mooncake", "tcp"), ("nixl", "tcp"), pytest.param("nixl", "ipc", marks=pytest.mark.long)],
+)
 def test_answers_equal_transformers(tiny, reference, transfer, protocol):
     prompts = [fresh_prompt(length) for length in (1, 16, 17, 100, 1000)]
     with cluster(tiny, transfer=transfer, transfer_protocol=protocol, kv_checksum=True, step_tokens=600) as client:
@@ -43,7 +46,7 @@ def test_answers_equal_transformers(tiny, reference, transfer, protocol):
         client.assert_no_fallback()
 
 
-@pytest.mark.parametrize("transfer", ["mooncake", "nixl"])
+@pytest.mark.parametrize("transfer", ["mooncake", pytest.param("nixl", marks=pytest.mark.long)])
 def test_rdma_works_only_with_an_adapter_and_never_falls_back(tiny, transfer):
     flags = arguments(model=tiny, port=0, transfer=transfer, ib_device="absent_0")
     run = subprocess.run([*KVRELAY, "decode", *flags], capture_output=True, text=True, timeout=300)

@@ -15,7 +15,9 @@ from tests.support.hosts import hosts
 from tests.support.models import fresh_prompt, greedy
 
 
-@pytest.mark.parametrize(("transfer", "family"), [("mooncake", "ipv4"), ("nixl", "ipv6")])
+@pytest.mark.parametrize(
+    ("transfer", "family"), [("mooncake", "ipv4"), pytest.param("nixl", "ipv6", marks=pytest.mark.long)]
+)
 def test_serving_goes_on_while_etcd_restarts(tiny, reference, tmp_path, transfer, family):
     with hosts(5) as (store, front, prefill, decode, decode_too), ExitStack() as stack:
 
@@ -82,6 +84,7 @@ def test_serving_goes_on_while_etcd_restarts(tiny, reference, tmp_path, transfer
         assert "rank 1 has gone" in first_rank.output()
 
 
+@pytest.mark.long
 def test_doctor_measures_the_link_between_two_hosts():
     with hosts(2) as (here, there), ExitStack() as stack:
         with there.enter():

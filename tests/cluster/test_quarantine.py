@@ -29,7 +29,9 @@ def await_computed(client, tokens):
     eventually(lambda: client.nodes()["prefill-0"]["prompt_tokens_computed"] == tokens)
 
 
-@pytest.mark.parametrize("transfer", BACKENDS)
+@pytest.mark.parametrize(
+    "transfer", [BACKENDS[0], *(pytest.param(each, marks=pytest.mark.long) for each in BACKENDS[1:])]
+)
 def test_a_writer_that_is_frozen_and_resumes_and_one_that_is_killed(tiny, reference, transfer):
     with cluster(tiny, transfer=transfer, faults="write_delay=2", **FLAGS) as client:
         [writer], liveness = client.pids["prefill-0"], Client(int(client.nodes()["decode-0"]["url"].rpartition(":")[2]))

@@ -22,7 +22,10 @@ def uneven(tmp_path_factory):
     return model, models.save(model, tmp_path_factory.mktemp("uneven"))
 
 
-@pytest.mark.parametrize(("prefill_tp", "decode_tp"), [(1, 2), (2, 1), (2, 4), (4, 2)])
+@pytest.mark.parametrize(
+    ("prefill_tp", "decode_tp"),
+    [(1, 2), (4, 2), pytest.param(2, 1, marks=pytest.mark.long), pytest.param(2, 4, marks=pytest.mark.long)],
+)
 def test_answers_equal_transformers_at_any_two_sizes(uneven, prefill_tp, decode_tp):
     model, folder = uneven
     prompts = [fresh_prompt(length) for length in (1, 16, 17, 100)]
