@@ -53,6 +53,10 @@ class NodeSettings:
         "auto", "fp8 rounds the layers' weights and their inputs to 8 bits. auto does so if the checkpoint is in FP8."
     )
     kv_dtype: Literal["auto", "fp8"] = flag("auto", "auto is --dtype. fp8 halves a 16-bit pool, and every transfer.")
+    draft_model: str | None = flag(None, "A small model with the same tokenizer, whose guesses the model checks.")
+    draft_lookup: bool = flag(False, "Guess without a model, that a sequence repeats what it has had before.")
+    draft_tokens: int = flag(4, "The most guesses for one sequence in one step.", min=1, max=16)
+    draft_batch: int = flag(32, "With more sequences than this in a step, nothing is guessed.", min=1, max=256)
     transfer: str = flag("local", "How KV travels: local (on one host), mooncake, nixl, or an installed plug-in.")
     transfer_protocol: Literal["rdma", "tcp", "ipc"] | None = flag(
         None, "For mooncake and nixl. Default: rdma with --ib-device, else tcp. ipc is nixl's, on one host."
@@ -61,6 +65,9 @@ class NodeSettings:
     kv_checksum: bool = flag(False, "Verify transferred pages before they are decoded.")
     tp_backend: Literal["auto", "nccl", "gloo"] = flag("auto", "auto is nccl on GPUs. gloo lets ranks share a GPU.")
     kv_tokens: int | None = flag(None, "Each node's KV pool. Default: what fits on a GPU, 8192 on a CPU.", min=2)
+    tail_pages: int | None = flag(
+        None, "A second pool, for a model's sliding windows or recurrent states. Default: a share of the memory.", min=1
+    )
     host_cache_tokens: int = flag(0, "A cache of KV in each node's host memory, under its pool.", min=0)
     host_cache_ratio: float = flag(0.0, "The same, as a multiple of the pool.", min=0)
     cache_write_policy: Literal["write_through", "selective", "write_back"] = flag(

@@ -12,7 +12,7 @@ from kvrelay.decode_node.policy import Policy
 from kvrelay.faults import Faults
 from kvrelay.node.loop import AGREE_SECONDS
 from kvrelay.node.peers import EXIT_CHECK_SECONDS, Peers
-from kvrelay.protocol.directory import Fingerprint, NodeRecord, RankAddress, Region, RoleName
+from kvrelay.protocol.directory import Fingerprint, NodeRecord, RankAddress, Region, RoleName, StoreAddress
 from kvrelay.protocol.events import CacheChange, Event, FindMask, MaskFound, Send
 from kvrelay.scheduler.limits import Limits
 from kvrelay.scheduler.scheduler import Scheduler
@@ -132,7 +132,8 @@ class Node(SimulatedNode):
     def _record(self, name: str) -> NodeRecord:
         spec = self.spec
         kv, slots = (Region(0, 1, spec.pages),), (Region(0, SLOT_BYTES, spec.slots),)
-        ranks = tuple(RankAddress(0, name.encode(), h.start, (kv * len(h),), slots * len(h)) for h in self.heads)
+        stores = (StoreAddress(heads.start, (kv * len(heads),), slots * len(heads)) for heads in self.heads)
+        ranks = tuple(RankAddress(0, name.encode(), (store,)) for store in stores)
         fingerprint = Fingerprint(str(spec.weights), "", "float32", PAGE, "model")
         capacity = spec.slots + spec.queued
         sizes = self.memory.capacity, ranks, capacity

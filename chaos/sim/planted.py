@@ -52,7 +52,7 @@ BUGS = {
     "writer-not-probed": Bug(6, Handoffs._probe, "if is_silent:", "if False:"),
     "early-restart": Bug(10, Quarantine.review, "now - patience", "now"),
     "all-to-one-writer": Bug(11, Handoffs.may_entrust, "not holdings or", "True or"),
-    "uncopied-page": Bug(1, Scheduler._fork, "self.todo.copy_page(", "("),
+    "uncopied-page": Bug(1, Scheduler._fork, "self.todo.copy_pages(", "("),
     "unguided-move": Bug(1, Job.mask_order, "extras.output_start", "sequence.prompt_length"),
     "stale-history": Bug(1, Scheduler._retract, "Details(), 0", "Details(), sequence.shaped"),
     "any-model": Bug(1, Pairing._candidates, "course.fingerprint in (None, node.record.fingerprint)", "True"),

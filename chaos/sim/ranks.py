@@ -11,9 +11,9 @@ import numpy as np
 from chaos.sim.memory import PAGE
 from chaos.sim.violation import Violation
 from kvrelay.node.agreement import Agreement
-from kvrelay.node.orders import Connect, Disconnect
-from kvrelay.protocol.events import Check, Copy, Outcome, Pages, Push, Seal, Task
-from kvrelay.scheduler.step import Chores, StepPlan, StepResult
+from kvrelay.node.orders import Assignment
+from kvrelay.protocol.events import Check, Outcome, Pages, Push, Seal, Task
+from kvrelay.scheduler.step import DRAWN, Chores, StepPlan, StepResult
 from kvrelay.sim.clock import Process
 from kvrelay.transfer.heads import route_heads
 from kvrelay.transfer.slot import Metadata
@@ -49,7 +49,7 @@ class Ranks:
         self._agreements = [Agreement(rank, lambda _: self._minimum) for rank in range(node.spec.tp)]
         self.agreement = self._agreements[0]
         self._steps: deque[Step] = deque()
-        self._sampled = [0] * 2 * node.spec.slots
+        self._sampled = [0] * (DRAWN + node.spec.slots)
         self._writes: defaultdict[tuple[int, str], deque[tuple[Push | Seal, Progress, bool]]] = defaultdict(deque)
 
     def all_answer(self) -> bool:
@@ -69,7 +69,7 @@ class Ranks:
             self._start_step()
         return step
 
-    def carry_out(self, order: Seal | Check | Copy | Connect | Disconnect) -> None:
+    def carry_out(self, order: Assignment) -> None:
         if isinstance(order, Seal):
             for write in self._writes_of(order):
                 write()
@@ -126,7 +126,7 @@ class Ranks:
                 copy[destination] = copy[source]
         for draw in chores.draws:
             memory.draw(draw, result)
-            self._sampled[memory.slots + draw.slot] = result.tokens[-len(draw.samplings)]
+            self._sampled[DRAWN + draw.slot] = result.tokens[-len(draw.samplings)]
         return result
 
     def _writes_of(self, task: Push | Seal) -> list[Callable[[], None]]:
@@ -187,8 +187,8 @@ class Ranks:
         for sender, receiver, source, destination in route_heads(node.heads, peer.heads):
             for index, head in enumerate(node.heads[sender][source] if sender == rank else (), destination.start):
                 if isinstance(task, Push):
-                    pages = node.memory.copies[rank, head][task.source]
-                    peer.memory.copies[receiver, head][task.destination] = pages
+                    pages = node.memory.copies[rank, head][task.source.main]
+                    peer.memory.copies[receiver, head][task.destination.main] = pages
                 else:
                     metadata = Metadata(task.room, task.token_count, task.cached_tokens)
                     peer.slots[receiver].write(task.slot, index, metadata, task.firsts)

@@ -16,7 +16,7 @@ from kvrelay.bench.client import Server
 from kvrelay.bench.points import Point
 from kvrelay.bench.results import Results
 from kvrelay.bench.settings import Targets, WorkloadSettings
-from kvrelay.checkpoint.config import read_config
+from kvrelay.checkpoint.families import read_config
 from kvrelay.checkpoint.files import find_model
 from kvrelay.engine.precision import choose_precision
 from kvrelay.engine.sizing import choose_step_tokens
@@ -49,7 +49,7 @@ def run(with_link: bool, node: NodeSettings, named: WorkloadSettings, targets: T
     with LocalCluster(ClusterSettings(prefill=0), node, RouterSettings(), "127.0.0.1", 0) as running:
         [described] = asyncio.run(read_cluster(running.url))["nodes"]
         pool_tokens = described["pages"]["total"] * node.page_size
-        max_tokens = min(node.max_model_len or config.context_length, pool_tokens)
+        max_tokens = min(node.max_model_len or config.max_position_embeddings, pool_tokens)
         room = steps.Room(pool_tokens, max_tokens, step_tokens, node.max_sequences)
         server = Server(f"{running.url}/v1", vocab_size=config.vocab_size)
         samples, firsts = uvloop.run(steps.measure(server, room, 2 * named.repeats + 1))

@@ -49,7 +49,7 @@ class _Node:
     def __init__(self, role: RoleName, fingerprint: Fingerprint, script: Script, trust: Trust) -> None:
         name, self._script = new_incarnation(), script
         self.listener = Listener(Envelopes(name), trust, HOST)
-        address, ranks = f"tcp://{HOST}:{self.listener.port}", (RankAddress(0, b"", 0, (), ()),)
+        address, ranks = f"tcp://{HOST}:{self.listener.port}", (RankAddress(0, b"", ()),)
         self.record = NodeRecord(f"{role}-{name}", name, role, address, "", fingerprint, 2**20, ranks, 2**20)
         self.rooms: defaultdict[str, dict[int, deque[int]]] = defaultdict(dict)  # the tokens to come, by router
 

@@ -17,7 +17,7 @@ from kvrelay.bench.results import Figure, Results
 from kvrelay.bench.settings import Targets, WorkloadSettings
 from kvrelay.bench.summary import Spread
 from kvrelay.bench.workloads import Timer, Workload
-from kvrelay.checkpoint.config import read_config
+from kvrelay.checkpoint.families import read_config
 from kvrelay.checkpoint.files import find_model
 from kvrelay.launch.cluster import LocalCluster
 from kvrelay.launch.shares import find_devices
@@ -39,7 +39,7 @@ def run(cluster: ClusterSettings, node: NodeSettings, named: WorkloadSettings, t
     if named.transformers and (config.fp8 or "fp8" in (node.quantization, node.kv_dtype)):
         raise StartupError("--transformers cannot be compared in FP8")
     for workload in chosen:
-        if (longest := max(map(sum, workload.lengths))) > (node.max_model_len or config.context_length):
+        if (longest := max(map(sum, workload.lengths))) > (node.max_model_len or config.max_position_embeddings):
             raise StartupError(f"{workload.name} needs a model, and a --max-model-len, of {longest} tokens")
     # In a process of its own, which gives all its GPU memory back before the nodes take theirs.
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:

@@ -18,7 +18,7 @@ from kvrelay.bench.results import Results
 from kvrelay.bench.settings import LoadSettings, ServerSettings, Targets
 from kvrelay.bench.stream import Stream
 from kvrelay.bench.summary import Summary
-from kvrelay.checkpoint.config import read_config
+from kvrelay.checkpoint.families import read_config
 from kvrelay.checkpoint.files import find_model
 from kvrelay.launch.cluster import LocalCluster
 from kvrelay.protocol.addresses import one_http_url

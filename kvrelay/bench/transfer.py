@@ -19,7 +19,7 @@ from kvrelay.kvcache.pool import PagePool
 from kvrelay.launch.shares import find_devices, share_out
 from kvrelay.protocol.directory import Fingerprint, NodeRecord, RoleName
 from kvrelay.protocol.errors import StartupError
-from kvrelay.protocol.events import Check, Firsts, Pages, Push, Seal
+from kvrelay.protocol.events import Check, Firsts, Pages, PageSet, Push, Seal
 from kvrelay.protocol.keys import Chain
 from kvrelay.settings import ClusterSettings, NodeSettings
 from kvrelay.sim.profile import Link
@@ -41,7 +41,7 @@ def run(cluster: ClusterSettings, node: NodeSettings, config: ModelConfig, repea
         single = stack.enter_context(_nodes(node, config, (1, 1), devices))
         pair = single if sizes == (1, 1) else stack.enter_context(_nodes(node, config, sizes, devices))
         [(address, description, reach)] = single[1]("introduce")
-        size = sum(r.page_bytes for band in address.kv for r in band) * -(-PROMPT_TOKENS // node.page_size)
+        size = sum(r.page_bytes for band in address.stores[0].bands for r in band) * -(-PROMPT_TOKENS // node.page_size)
         single[0]("prepare_bare", address, description, size)
         for aged in (False, True):
             source, destination = _prompts(node, "prefill", aged), _prompts(node, "decode", aged)
@@ -73,14 +73,16 @@ def link(node: NodeSettings, config: ModelConfig, devices: dict[str, int]) -> Li
             median(_hand_off(*pair, room, sent, sent, verify=False) for room in range(1, 2 * _HANDOFFS))
             for sent in (pages, pages[:1])
         )
-    size = len(pages) * sum(region.page_bytes for band in address.kv for region in band)
-    return Link(size / max(whole - least, whole / 2), least / 2, len(address.kv))
+    size = len(pages) * sum(region.page_bytes for band in address.stores[0].bands for region in band)
+    return Link(size / max(whole - least, whole / 2), least / 2, len(address.stores[0].bands))
 
 
 @contextmanager
 def _nodes(
     node: NodeSettings, config: ModelConfig, sizes: tuple[int, int], devices: dict[str, int]
 ) -> Iterator[tuple[Ranks, Ranks]]:
+    if set(config.caches) != {"full"}:
+        raise StartupError("transfers are timed only for a model without sliding windows or recurrent layers")
     shares = share_out(node, sum(sizes), devices)
     with (
         closing(Ranks(shares[: sizes[0]], config)) as prefill,
@@ -111,9 +113,9 @@ def _prompts(node: NodeSettings, role: RoleName, aged: bool) -> Callable[[], Pag
 
 
 def _hand_off(prefill: Ranks, decode: Ranks, room: int, source: Pages, destination: Pages, verify: bool) -> float:
-    seal = Seal("decode", room, PROMPT_TOKENS, 0, Firsts([0]), 0, source if verify else None)
-    seconds = _seconds(prefill("hand_off", Push("decode", [room], source, destination), seal))
-    decode("check", Check(room, PROMPT_TOKENS, 0, destination, verify))
+    seal = Seal("decode", room, PROMPT_TOKENS, 0, Firsts([0]), 0, PageSet(source) if verify else None)
+    seconds = _seconds(prefill("hand_off", Push("decode", [room], PageSet(source), PageSet(destination)), seal))
+    decode("check", Check(room, PROMPT_TOKENS, 0, PageSet(destination), verify))
     return seconds
 
 

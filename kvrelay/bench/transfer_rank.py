@@ -15,7 +15,7 @@ from kvrelay.checkpoint.shard import Shard
 from kvrelay.engine.devices import find_device
 from kvrelay.engine.kv_memory import KvMemory
 from kvrelay.engine.precision import choose_precision
-from kvrelay.engine.sizing import Sizes, band_layers
+from kvrelay.engine.sizing import Sizes
 from kvrelay.protocol.directory import NodeRecord, RankAddress
 from kvrelay.protocol.errors import StartupError
 from kvrelay.protocol.events import Check, Push, Seal
@@ -31,47 +31,48 @@ from kvrelay.transfer.writers import Writers
 class _Rank:
     def __init__(self, settings: NodeSettings, config: ModelConfig, shard: Shard) -> None:
         self._name, self._shard = settings.transfer, shard
-        device, layers = find_device(settings.device), band_layers(config.num_hidden_layers)
-        pages = (settings.kv_tokens or 0) // settings.page_size
-        sizes = Sizes(device, choose_precision(settings, config, device), settings.page_size, layers, pages, 0, 0, 0)
+        device, pages = find_device(settings.device), (settings.kv_tokens or 0) // settings.page_size
+        sizes = Sizes(device, choose_precision(settings, config, device), settings.page_size, pages, 0, 0, 0)
         torch.set_num_threads(1)
         if device.type == "cuda":
             torch.cuda.set_device(device)
         self._gpu = sizes.device.index
         options = BackendOptions(sizes.device, "127.0.0.1", settings.transfer_protocol, settings.ib_device)
         self._backend = open_backend(settings.transfer, options)
-        memory = KvMemory.allocate(shard.of(config), sizes, self._backend.allocate)
-        heads = shard.kv_heads(config.num_key_value_heads)
-        self._memory, (self._address, self._slots) = memory.pages, publish(self._backend, memory, heads, 1)
-        for head, region in zip(heads, self._memory.unbind(1), strict=True):  # no two pages alike, and all resident
+        [store] = self._stores = KvMemory.allocate(config, shard, sizes, self._backend.allocate).stores
+        self._address, self._slots = publish(self._backend, self._stores, 1)
+        for head, region in zip(
+            store.heads, store.pages.unbind(1), strict=True
+        ):  # no two pages alike, and all resident
             noise = torch.randint(2**62, (region.shape[2] // 8,), device=sizes.device) + head
             numbers = torch.arange(len(region) * pages, device=sizes.device).view(len(region), -1, 1)
             torch.add(noise, numbers, out=region.view(torch.int64))
-        self._memory[0, 0, 0, 0].item()  # waits for a GPU
+        store.pages[0, 0, 0, 0].item()  # waits for a GPU
         self._woken = threading.Event()
 
     def introduce(self) -> tuple[RankAddress, bytes, str]:
         return self._address, bare.describe(self._backend), self._backend.reach
 
     def connect(self, own: tuple[RankAddress, ...], peer: NodeRecord) -> None:
-        self._writers = Writers(self._backend, own, self._shard.rank, self._memory, self._slots, self._woken.set)
+        self._writers = Writers(self._backend, own, self._shard.rank, self._stores, self._slots, self._woken.set)
         self._writers.open(peer)
 
     def hand_off(self, push: Push, seal: Seal) -> tuple[float, float]:
         """As a prefill node does, band by band. Returns when it began and ended, on the host's monotonic clock."""
         began = time.monotonic()
         progress, on_bands = self._writers.push(push)
-        for band in range(len(self._memory)):
+        for band in self._stores[0].bands:
             on_bands(range(band, band + 1))
         self._await(progress)
         self._await(self._writers.seal(seal))
         return began, time.monotonic()
 
     def check(self, check: Check) -> None:
-        self._await(Checker(self._memory, self._slots, self._woken.set).check(check))
+        self._await(Checker(self._stores, self._slots, self._woken.set).check(check))
 
     def prepare_bare(self, peer: RankAddress, description: bytes, size: int) -> None:
-        ranges = bare.spaced_ranges(self._address.kv[0][0].address, peer.kv[0][0].address, size)
+        ours, theirs = (rank.stores[0].bands[0][0] for rank in (self._address, peer))
+        ranges = bare.spaced_ranges(ours.address, theirs.address, size)
         self._bare = bare.bare_writer(self._name, self._backend, description, ranges, self._gpu)
 
     def bare(self) -> tuple[float, float]:

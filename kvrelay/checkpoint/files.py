@@ -69,3 +69,15 @@ def digest(files: Iterable[Path], salt: bytes = b"") -> str:
         with path.open("rb") as file:
             hashlib.file_digest(file, lambda: state)
     return state.hexdigest()
+
+
+def read_eos_ids(folder: Path) -> frozenset[int]:
+    """The ids that end a generation: those of `generation_config.json`, or else of `config.json`."""
+
+    class Eos(msgspec.Struct):
+        eos_token_id: int | list[int] | None = None
+
+    for path in (folder / "generation_config.json", folder / "config.json"):
+        if path.exists() and (ids := read_json(path, Eos).eos_token_id) is not None:
+            return frozenset([ids] if isinstance(ids, int) else ids)
+    return frozenset()

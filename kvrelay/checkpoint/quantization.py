@@ -1,12 +1,9 @@
 """Reads a config's `quantization_config`. All FP8 formats store each weight beside the scales to multiply it by."""
 
-from pathlib import Path
 from typing import Any
 
 import msgspec
 from msgspec import Struct
-
-from kvrelay.protocol.errors import StartupError
 
 Block = tuple[int, int]  # outputs and inputs
 
@@ -33,7 +30,7 @@ class _Quantization(Struct):
     transform_config: dict[str, Any] | None = None  # rotations, which the model code would have to undo
 
 
-def read_fp8(config: dict[str, Any], path: Path) -> SavedFp8 | None:
+def read_fp8(config: dict[str, Any]) -> SavedFp8 | None:
     if not (saved := config.get("quantization_config")):
         return None
     schemes = []
@@ -44,4 +41,4 @@ def read_fp8(config: dict[str, Any], path: Path) -> SavedFp8 | None:
             schemes = [group.weights for group in quantization.config_groups.values() if group.weights]
     if schemes and all((scheme.type, scheme.num_bits) == ("float", 8) for scheme in schemes):
         return SavedFp8(next((scheme.block_structure for scheme in schemes if scheme.block_structure), None))
-    raise StartupError(f"{path}: this {quantization.quant_method} quantization_config is not one of the FP8 formats")
+    raise ValueError(f"this {quantization.quant_method} quantization_config is not one of the FP8 formats")

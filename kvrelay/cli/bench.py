@@ -13,7 +13,7 @@ from kvrelay.bench.settings import (
     TargetSettings,
     WorkloadSettings,
 )
-from kvrelay.checkpoint.config import read_config
+from kvrelay.checkpoint.families import read_config
 from kvrelay.checkpoint.files import find_model
 from kvrelay.cli.flags import log_as
 from kvrelay.cli.given import at_home, given, refuse, spelt

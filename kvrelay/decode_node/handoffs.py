@@ -3,10 +3,12 @@
 from dataclasses import dataclass
 
 import msgspec
+import numpy as np
 
 from kvrelay.decode_node.policy import Policy
 from kvrelay.kvcache.pool import Holding
-from kvrelay.protocol.events import Action, Check, Pages, Send
+from kvrelay.protocol.directory import NodeRecord
+from kvrelay.protocol.events import Action, Check, PageSet, Send
 from kvrelay.protocol.extras import Details
 from kvrelay.protocol.liveness import Silences
 from kvrelay.protocol.messages import Cancel, Prefill, Probe, Read, RoomClosed
@@ -25,7 +27,7 @@ class Handoff:
     sequence: Sequence
     writer: str
     slot: int
-    pages: Pages  # that are written
+    pages: PageSet  # that are written
     status: Status = Status.TRANSFERRING
     error: str = ""
     refusal: int = 502  # the status that the router gets, if it has failed
@@ -39,11 +41,11 @@ class Handoffs:
     """Each hand-off pins its sequence's pages until the writer has said, or shown by exiting, that it has stopped."""
 
     def __init__(
-        self, scheduler: Scheduler, slots: SlotTable, page_bytes: int, policy: Policy, outbox: list[Action]
+        self, scheduler: Scheduler, slots: SlotTable, record: NodeRecord, policy: Policy, outbox: list[Action]
     ) -> None:
         self._scheduler = scheduler
         self._slots = slots
-        self._page_bytes = page_bytes  # over all ranks
+        self._record = record
         self._checksum, self._silences = policy.checksum, Silences(policy.silence_seconds)
         self._outbox = outbox
         self._rooms: dict[int, Handoff] = {}
@@ -72,16 +74,19 @@ class Handoffs:
 
     def open(self, sequence: Sequence, writer: str, now: float) -> bool:
         """Preallocates and sends the job, or does nothing if the pool is too full."""
-        if not self._scheduler.reserve(sequence, now, computed_here=False):
+        if not self._scheduler.reserve(sequence, now, given=len(sequence.tokens)):
             return False
         assert sequence.holding is not None
         first_page, slot = sequence.holding.prefix.depth, sequence.holding.slot
         pages = sequence.holding.pages[first_page : self._scheduler.pool.pages_for(len(sequence.tokens))]
         sequence.pins += 1
-        self._rooms[sequence.room] = Handoff(sequence, writer, slot, pages)
+        tail = {n: int(own.table[n]) for n in own.awaited} if (own := sequence.holding.tail) else {}
+        self._rooms[sequence.room] = Handoff(
+            sequence, writer, slot, PageSet(pages, np.array([*tail.values()], np.int32))
+        )
         extras = sequence.extras and msgspec.structs.replace(sequence.extras, grammar=None)  # its mask will do
         work = sequence.room, list(sequence.tokens), sequence.sampling, first_page, pages.tolist(), slot
-        job = Prefill(*work, self._checksum, sequence.priority, extras, sequence.siblings, sequence.mask)
+        job = Prefill(*work, self._checksum, sequence.priority, extras, sequence.siblings, sequence.mask, tail)
         self._outbox.append(Send(writer, job))
         return True
 
@@ -170,6 +175,6 @@ class Handoffs:
             self._scheduler.end(handoff.sequence)
             return
         metadata, firsts = self._slots.read(handoff.slot, head=0), self._slots.firsts(handoff.slot)
-        self._scheduler.counters.kv_bytes_received += len(handoff.pages) * self._page_bytes
+        self._scheduler.counters.kv_bytes_received += handoff.pages.size_on(self._record)
         handoff.sequence.note_cached(metadata.cached_tokens)
         self._scheduler.adopt(handoff.sequence, StepResult(firsts.tokens, dict(enumerate(map(Details, firsts.rows)))))

@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from kvrelay.decode_node.job import Job
 from kvrelay.decode_node.quarantine import Refusal
 from kvrelay.protocol.events import Send
+from kvrelay.protocol.figures import Guesses
 from kvrelay.protocol.messages import Timing, Update, Updates
 
 _DETAIL_BYTES = 2**22  # in a message, beyond which the next update starts another
@@ -14,7 +15,7 @@ class News:
     """One step's: as a rule, one message for each router."""
 
     def __init__(self) -> None:
-        self.tokens = 0
+        self.tokens, self.guesses = 0, Guesses()
         self.refusals: list[Refusal] = []
         self._messages: defaultdict[str, list[list[Update]]] = defaultdict(lambda: [[]])
         self._bytes = Counter[str]()
@@ -38,7 +39,11 @@ class News:
                 messages.append([])
                 del self._bytes[sequence.client]
             self._bytes[sequence.client] += len(details.prompt) + len(details.states)
-        messages[-1].append(Update(sequence.room, tokens, sequence.cached_tokens, sequence.finish, timing, details))
+        if guesses := sequence.guess_counts:
+            sequence.guess_counts = None
+            self.guesses.add(guesses)
+        about = sequence.cached_tokens, sequence.finish, timing, details, guesses
+        messages[-1].append(Update(sequence.room, tokens, *about))
         return True
 
     def sends(self) -> list[Send]:

@@ -9,6 +9,7 @@ from kvrelay.decode_node.news import News
 from kvrelay.decode_node.policy import Policy
 from kvrelay.decode_node.quarantine import Quarantine
 from kvrelay.decode_node.queue import Queue
+from kvrelay.protocol.directory import NodeRecord
 from kvrelay.protocol.events import (
     Action,
     Check,
@@ -32,12 +33,12 @@ from kvrelay.transfer.status import BOOTSTRAP_TIMEOUT, Status
 
 
 class DecodeRole:
-    def __init__(self, scheduler: Scheduler, slots: SlotTable, page_bytes: int, policy: Policy) -> None:
+    def __init__(self, scheduler: Scheduler, slots: SlotTable, record: NodeRecord, policy: Policy) -> None:
         self.outbox: list[Action] = []
         self.draining = False
         self.spent: str | None = None
         self._scheduler, self._policy = scheduler, policy
-        self._handoffs = Handoffs(scheduler, slots, page_bytes, policy, self.outbox)
+        self._handoffs = Handoffs(scheduler, slots, record, policy, self.outbox)
         self._jobs: dict[int, Job] = {}  # by room
         self._queue = Queue(scheduler, self._handoffs, policy.local_prefill_below)
         self._quarantine = Quarantine(scheduler, self._handoffs, self._queue, policy)
@@ -146,6 +147,7 @@ class DecodeRole:
                     self._jobs[fork.room] = job.forked(fork)
                     self._tell(self._jobs[fork.room], news, timing, now)
         self._scheduler.counters.tokens_generated += news.tokens
+        self._scheduler.counters.guesses.add(news.guesses)
         self.outbox += news.sends()
         for refusal in news.refusals:  # after the tokens, with which a router learns of forks
             self._hand_back(*refusal)

@@ -1,8 +1,8 @@
 """A step's spans as flat arrays on the host, and as the tensors that a model takes."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,19 +23,25 @@ _GREEDY_BELOW, _UNIFORM_ABOVE = 1e-5, 1e9  # temperatures past these would overf
 class Batch:
     tokens: Tensor  # [rows]
     positions: Tensor  # [rows]
-    kv_rows: Tensor  # [rows], where each token's KV is stored; -1 for padding
     last_rows: Tensor | None  # [spans], the rows that are sampled from; None if all are
     sampling: Tensor  # [spans, SAMPLING_COLUMNS]
-    attend: Callable[[Tensor, Tensor], Tensor]  # (qkv, a layer's cache) -> [rows, heads, head_dim]
     all_rows: bool = False  # have their final states computed, and not only `last_rows`
     embeds: tuple[Tensor, Tensor] | None = None  # rows, and the values that stand in for their tokens
+
+
+class Place(NamedTuple):
+    """How pages lie in one kind of layer's cache."""
+
+    page_size: int
+    page_rows: int  # from one page to the next
+    is_tail: bool = False
 
 
 class Layout:
     """One row per token, span after span."""
 
-    def __init__(self, plan: StepPlan, page_size: int, page_rows: int) -> None:
-        self._page_size, self._page_rows = page_size, page_rows
+    def __init__(self, plan: StepPlan, page_size: int) -> None:
+        self.spans, self.page_size = plan, page_size
         # Per span
         self.starts = np.array([span.start for span in plan], np.int32)
         self.counts = np.array([len(span.tokens) for span in plan], np.int32)
@@ -44,6 +50,9 @@ class Layout:
         self.last_rows = self.first_rows + self.counts - 1
         self.page_offsets = _offsets(np.array([len(span.pages) for span in plan], np.int32))  # into `pages`
         self.pages = np.concatenate([span.pages for span in plan])
+        self.tail_offsets = self.page_offsets + len(self.pages)
+        if plan[0].tail is not None:
+            self.pages = np.concatenate([self.pages, *(span.tail for span in plan if span.tail is not None)])
         self.sampling = sampling_table([span.sampling for span in plan], self.ends)
         self.sampling[:, KEEP] = [0 if span.keep is None else 1 + span.keep for span in plan]
         self.readings = {index: span.reading for index, span in enumerate(plan) if span.reading}
@@ -51,18 +60,29 @@ class Layout:
         self.embeds = {int(self.first_rows[index]): span.embeds for index, span in enumerate(plan) if span.embeds}
         # Per row
         self.tokens = np.fromiter(chain.from_iterable(span.tokens for span in plan), np.int32)
-        spans, index = expand(self.counts)
-        self.positions = self.starts[spans] + index
-        self.kv_rows = self.locate(spans, self.positions)
+        self.row_spans, index = expand(self.counts)
+        self.positions = self.starts[self.row_spans] + index
 
     @property
     def only_single_tokens(self) -> bool:
         return len(self.tokens) == len(self.counts)
 
-    def locate(self, spans: Ints, positions: Ints) -> Ints:
+    def offsets(self, place: Place) -> Ints:
+        """Where each span's table begins in `pages`."""
+        return self.tail_offsets if place.is_tail else self.page_offsets
+
+    def locate(self, place: Place, spans: Ints, positions: Ints) -> Ints:
         """The rows of a layer's cache that hold these positions of these spans' sequences."""
-        pages: Ints = self.pages[self.page_offsets[spans] + positions // self._page_size]
-        return pages * self._page_rows + positions % self._page_size
+        pages: Ints = self.pages[self.offsets(place)[spans] + positions // place.page_size]
+        return pages * place.page_rows + positions % place.page_size
+
+    def kv_rows(self, place: Place) -> Ints:
+        return self.locate(place, self.row_spans, self.positions)
+
+    def embedded(self, width: int) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
+        """The rows that have embeddings in place of tokens, and those."""
+        rows = np.concatenate([np.arange(len(each) // (4 * width)) + row for row, each in self.embeds.items()])
+        return rows, np.frombuffer(bytearray().join(self.embeds.values()), np.float32).reshape(-1, width)
 
 
 def expand(counts: Ints) -> tuple[Ints, Ints]:

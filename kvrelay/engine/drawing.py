@@ -26,7 +26,7 @@ class _Row(NamedTuple):
 
 class Drawer:
     def __init__(self, kept: Tensor, drawn: Tensor, sample: Callable[[Tensor, Tensor, Tensor], Tensor]) -> None:
-        """`kept` has each slot's logits, and `drawn` gets each slot's token."""
+        """`kept` has the logits that steps have kept, and `drawn` gets each slot's token."""
         self._kept, self._drawn, self._sample, self._device = kept, drawn, sample, kept.device
         self._vocab_size, self._largest = kept.shape[1], torch.finfo(kept.dtype).max
         self._bits = upload(np.left_shift(1, np.arange(8)).astype(np.uint8), self._device)
@@ -61,7 +61,7 @@ class Drawer:
         return self._shapers[draw.slot]
 
     def _block(self, rows: list[_Row], offset: int, result: StepResult) -> Callable[[], None]:
-        logits = self._kept.index_select(0, self._indices([row.draw.slot for row in rows]))
+        logits = self._kept.index_select(0, self._indices([row.draw.kept for row in rows]))
         wanted = {number: row.draw.wanted for number, row in enumerate(rows) if row.draw.wanted}
         if wanted:
             scored = self._indices(list(wanted))

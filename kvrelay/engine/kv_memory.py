@@ -1,7 +1,7 @@
-"""How a rank's KV pool is laid out: [band, KV head, page, layer of the band, token, key or value, head_dim].
+"""How a rank's KV pool is laid out. Each kind of cache has a store: [band, head, page, layer of the band, token, ...].
 
-A band is a few consecutive layers. Each head of each band is one region, so a run of pages is one byte range in it
-whatever the peer's number of ranks, and a band can be sent while the next is computed.
+A band is a few layers that follow each other. Each head of each band is one region, so a run of pages is one byte range
+in it whatever the peer's number of ranks, and a band can be sent while the next is computed.
 """
 
 from collections.abc import Callable
@@ -10,32 +10,69 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from kvrelay.checkpoint.config import ModelConfig
-from kvrelay.engine.sizing import Sizes
-from kvrelay.protocol.directory import Region
+from kvrelay.checkpoint.config import CacheShape, ModelConfig
+from kvrelay.checkpoint.shard import Shard
+from kvrelay.engine.sizing import Sizes, band_layers, page_bytes
+from kvrelay.protocol.events import Pages, PageSet
 
 Allocate = Callable[[int, torch.device], Tensor]  # bytes that a transfer backend can reach
+
+_ALIGNMENT = 256  # bytes
+
+
+@dataclass(frozen=True, slots=True)
+class Store:
+    pages: Tensor  # bytes, as [band, head, page, byte]
+    heads: range  # of the model's
+    bands: range  # of the rank's
+    is_tail: bool  # its pages are those of the tail pool
+    # By layer: [head, row, *entry], where page `p` starts at row `p * Place.page_rows`. A state is one row a page.
+    layers: dict[int, Tensor]
+
+    @property
+    def last_layers(self) -> list[int]:
+        """Of each band."""
+        size = len(self.layers) // len(self.bands)
+        return list(self.layers)[size - 1 :: size]
+
+    def among(self, pages: PageSet) -> Pages:
+        return pages.tail if self.is_tail else pages.main
 
 
 @dataclass(frozen=True, slots=True)
 class KvMemory:
-    pages: Tensor  # bytes, as [band, KV head, page, byte]
-    layers: list[Tensor]  # each [KV head, row, key or value, head_dim]; page `p` starts at row `p * page_rows`
+    own: list[Store]
+    drafts: list[Store]
 
     @classmethod
-    def allocate(cls, config: ModelConfig, sizes: Sizes, allocate: Allocate) -> "KvMemory":
-        """`config` is the shape of this rank's shard."""
-        heads, tokens = config.num_key_value_heads, sizes.pages * sizes.page_size
-        memory = allocate(tokens * config.kv_values_per_token * sizes.precision.kv_dtype.itemsize, sizes.device)
-        bands = memory.view(sizes.precision.kv_dtype).view(-1, heads, sizes.pages * sizes.page_rows, 2, config.head_dim)
-        layers = [band[:, layer * sizes.page_size :] for band in bands for layer in range(sizes.band_layers)]
-        return cls(memory.view(len(bands), heads, sizes.pages, -1), layers)
+    def allocate(
+        cls, config: ModelConfig, shard: Shard, sizes: Sizes, allocate: Allocate, draft: ModelConfig | None = None
+    ) -> "KvMemory":
+        """All in one piece. A draft model is not split over the ranks."""
+        parts = [(shape, shard.kv_heads(shape.heads)) for shape in config.caches.values()]
+        parts += [(shape, range(shape.heads)) for shape in (draft.caches.values() if draft else ())]
+        shapes = [shape._replace(heads=len(heads)) for shape, heads in parts]
+        lengths = [sizes.pages_of(shape.kind) * page_bytes(shape, sizes.precision, sizes.page_size) for shape in shapes]
+        aligned = [-(-length // _ALIGNMENT) * _ALIGNMENT for length in lengths]
+        stores: list[Store] = []
+        for (shape, heads), length, memory in zip(
+            parts, lengths, allocate(sum(aligned), sizes.device).split(aligned), strict=True
+        ):
+            stores.append(_store(memory[:length], shape, heads, stores[-1].bands.stop if stores else 0, sizes))
+        return cls(stores[: len(config.caches)], stores[len(config.caches) :])
 
     @property
-    def regions(self) -> tuple[tuple[Region, ...], ...]:
-        return tuple(regions_of(band) for band in self.pages)
+    def stores(self) -> list[Store]:
+        return self.own + self.drafts
 
 
-def regions_of(memory: Tensor) -> tuple[Region, ...]:
-    """memory: [region, page, byte]"""
-    return tuple(Region(region.data_ptr(), region.shape[1], len(region)) for region in memory)
+def _store(memory: Tensor, shape: CacheShape, heads: range, first_band: int, sizes: Sizes) -> Store:
+    size, pages = band_layers(len(shape.layers)), sizes.pages_of(shape.kind)
+    values = memory.view(sizes.precision.cache_dtype(shape.kind))
+    bands = values.view(len(shape.layers) // size, len(heads), -1, *shape.entry)
+    if shape.kind == "recurrent":
+        views = [band[:, layer::size] for band in bands for layer in range(size)]
+    else:
+        views = [band[:, layer * sizes.page_size :] for band in bands for layer in range(size)]
+    numbers, layers = range(first_band, first_band + len(bands)), dict(zip(shape.layers, views, strict=True))
+    return Store(memory.view(len(bands), len(heads), pages, -1), heads, numbers, shape.kind != "full", layers)

@@ -1,36 +1,42 @@
 """Puts a rank's engine together: its shard of the model, its KV pool and the runner for its device."""
 
-from pathlib import Path
+from importlib import import_module
+from typing import NamedTuple
 
 import torch
 
-from kvrelay.checkpoint.config import ModelConfig
+from kvrelay.checkpoint.saved import Saved
 from kvrelay.engine.device_work import DeviceWork
 from kvrelay.engine.kv_memory import Allocate, KvMemory
 from kvrelay.engine.layers.ops import TORCH_OPS, Ops
 from kvrelay.engine.layers.parallel import TensorGroup
-from kvrelay.engine.models.llama import Llama
+from kvrelay.engine.layers.parts import Parts
+from kvrelay.engine.models import Model
 from kvrelay.engine.runner import CpuRunner, Runner
 from kvrelay.engine.sizing import Sizes
 from kvrelay.engine.weights import open_weights
 from kvrelay.protocol.errors import StartupError
 
 
-def load_engine(
-    files: list[Path] | None, config: ModelConfig, sizes: Sizes, ranks: TensorGroup, allocate: Allocate
-) -> tuple[Runner, KvMemory]:
-    """Without `files`, the weights are random."""
+class Engine(NamedTuple):
+    model: Model
+    memory: KvMemory
+    runner: Runner
+
+
+def load_engine(saved: Saved, draft: Saved | None, sizes: Sizes, ranks: TensorGroup, allocate: Allocate) -> Engine:
     try:
-        model = load_model(files, config, sizes, ranks)
-        memory = KvMemory.allocate(ranks.shard.of(config), sizes, allocate)
-        return make_runner(model, memory, sizes), memory
+        model, drafter = load_model(saved, sizes, ranks), load_model(draft, sizes, TensorGroup()) if draft else None
+        memory = KvMemory.allocate(saved.config, ranks.shard, sizes, allocate, draft.config if draft else None)
+        return Engine(model, memory, make_runner(DeviceWork(model, drafter, memory, sizes)))
     except torch.OutOfMemoryError as error:
         raise StartupError(f"too little memory on {sizes.device}: lower --kv-tokens or --step-tokens") from error
 
 
-def load_model(files: list[Path] | None, config: ModelConfig, sizes: Sizes, ranks: TensorGroup) -> Llama:
-    with open_weights(files, ranks.shard.of(config), sizes) as weights:
-        model = Llama(config, weights, _ops(sizes.device), ranks, sizes.max_tokens)
+def load_model(saved: Saved, sizes: Sizes, ranks: TensorGroup) -> Model:
+    build = import_module(f"kvrelay.engine.models.{saved.config.code}").build
+    with open_weights(saved.files, saved.config.sharded(ranks.shard), sizes) as weights:
+        model: Model = build(Parts(saved, weights, _ops(sizes.device), ranks, sizes))
     torch.cuda.empty_cache()  # what the fused matrices were built from
     return model
 
@@ -46,9 +52,9 @@ def _ops(device: torch.device) -> Ops:
     return TRITON_OPS
 
 
-def make_runner(model: Llama, memory: KvMemory, sizes: Sizes) -> Runner:
-    if sizes.device.type == "cpu":
-        return CpuRunner(DeviceWork(model, memory, sizes))
+def make_runner(work: DeviceWork) -> Runner:
+    if work.sizes.device.type == "cpu":
+        return CpuRunner(work)
     from kvrelay.engine.gpu.runner import GpuRunner
 
-    return GpuRunner(DeviceWork(model, memory, sizes))
+    return GpuRunner(work)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from kvrelay.checkpoint.config import ModelConfig
+from kvrelay.checkpoint.config import Kind, ModelConfig
 from kvrelay.engine.layers.fp8 import FP8
 from kvrelay.protocol.errors import StartupError
 from kvrelay.settings import NodeSettings
@@ -20,9 +20,13 @@ class Precision:
         narrow = ["weights"] * self.fp8_weights + ["KV"] * (self.kv_dtype == FP8)
         return str(self.dtype).removeprefix("torch.") + (f" with fp8 {' and '.join(narrow)}" if narrow else "")
 
+    def cache_dtype(self, kind: Kind) -> torch.dtype:
+        """A recurrent state is a long sum, which would drift in fewer bits."""
+        return torch.float32 if kind == "recurrent" else self.kv_dtype
+
     def weight_bytes(self, config: ModelConfig, device: torch.device) -> int:
         """A CPU keeps the rounded weights in `dtype`."""
-        narrow = config.num_hidden_layers * config.layer_parameters if self.fp8_weights and device.type != "cpu" else 0
+        narrow = config.layer_parameters if self.fp8_weights and device.type != "cpu" else 0
         return narrow + (config.parameters - narrow) * self.dtype.itemsize
 
 

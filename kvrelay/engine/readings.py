@@ -3,7 +3,7 @@
 import numpy as np
 from torch import Tensor
 
-from kvrelay.engine.models.llama import Llama
+from kvrelay.engine.models import Model
 from kvrelay.engine.scores import Scores
 from kvrelay.engine.transit import download, upload
 from kvrelay.protocol.extras import Details
@@ -13,7 +13,7 @@ SCORED_ROWS = 256  # at a time: the logits of a whole chunk could take more memo
 
 
 class Read:
-    def __init__(self, model: Llama, states: Tensor, reading: Reading) -> None:
+    def __init__(self, model: Model, states: Tensor, reading: Reading) -> None:
         """`states` are those of one span."""
         self._wanted = reading.wanted
         self._scores: list[Scores] = []

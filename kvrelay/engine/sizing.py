@@ -1,16 +1,20 @@
 """Settles every size that the settings leave to the device and the model, before anything is loaded."""
 
 import math
-from dataclasses import dataclass
+from bisect import bisect_right
+from dataclasses import dataclass, replace
 
 import torch
 
 from kvrelay import host
-from kvrelay.checkpoint.config import ModelConfig
+from kvrelay.checkpoint.config import CacheShape, Kind, ModelConfig
 from kvrelay.checkpoint.shard import Shard
+from kvrelay.engine.batch import Place
 from kvrelay.engine.devices import find_device
 from kvrelay.engine.precision import Precision, choose_precision
+from kvrelay.kvcache.reach import Reach
 from kvrelay.protocol.errors import StartupError
+from kvrelay.scheduler.limits import Guessing
 from kvrelay.settings import GIB, MEMORY_SHARE, NodeSettings
 
 STAGING_BYTES = 2**26  # on the device, for each direction of the copies to and from host memory
@@ -20,6 +24,7 @@ _PASSAGE_TOKENS = 32_768  # of host memory, if storage is given without any
 _CUDA_OVERHEAD = 1.5 * GIB  # the context, library workspaces and graphs
 _SCORING_ROWS = 1024  # of logits, which is what a block of them takes with its logprobs in float32
 _FEWEST_BANDS = 6  # thicker bands make longer ranges, but leave more to send when a prefill ends
+_TAIL_SHARE = 1 / 2  # of the pages, for windows; of the memory, for states
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,11 +32,13 @@ class Sizes:
     device: torch.device
     precision: Precision
     page_size: int
-    band_layers: int
     pages: int
     max_model_len: int
-    max_spans: int  # in one step
+    slots: int  # sequences that can hold pages
     step_tokens: int
+    tail: Reach | None = None
+    tail_pages: int = 0
+    guessing: Guessing | None = None
 
     @property
     def max_tokens(self) -> int:
@@ -39,50 +46,103 @@ class Sizes:
         return min(self.max_model_len, self.pages * self.page_size)
 
     @property
-    def page_rows(self) -> int:
-        return self.band_layers * self.page_size
+    def max_spans(self) -> int:
+        """In one step."""
+        return self.slots + (min(self.slots, self.guessing.batch) * self.guessing.tokens if self.guessing else 0)
+
+    @property
+    def kept_rows(self) -> int:
+        return self.slots * (1 + self.guessing.tokens if self.guessing else 1)
+
+    def pages_of(self, kind: Kind) -> int:
+        return self.pages if kind == "full" else self.tail_pages
+
+    def place(self, shape: CacheShape) -> Place:
+        return Place(self.page_size, band_layers(len(shape.layers)) * self.page_size, shape.kind != "full")
 
 
-def choose_sizes(settings: NodeSettings, config: ModelConfig, shard: Shard) -> Sizes:
-    device, ours = find_device(settings.device), shard.of(config)
-    on_gpu = device.type == "cuda"
-    if on_gpu and config.head_dim not in (16, 32, 64, 128, 256):
-        raise StartupError(f"on a GPU, head_dim must be a power of two from 16 to 256, not {config.head_dim}")
-    if (settings.max_model_len or 0) > config.context_length:
-        raise StartupError(f"--max-model-len {settings.max_model_len} exceeds the model's {config.context_length}")
-    precision = choose_precision(settings, ours, device)
-    step_tokens = choose_step_tokens(settings, device)
-
-    free = torch.cuda.mem_get_info(device)[0] if on_gpu else host.free_memory()
-    budget = int(free * MEMORY_SHARE if settings.memory is None else min(free, settings.memory * GIB))
-    weights = precision.weight_bytes(ours, device)
-    # Twice a layer's widest moment, as the allocator keeps blocks of sizes that it has seen.
-    widest = 3 * ours.intermediate_size + 4 * ours.hidden_size + ours.qkv_size
-    logit_rows = 3 * settings.max_sequences + _SCORING_ROWS  # a step's, gathered and not, and those that are kept
-    working = (2 * step_tokens * widest + logit_rows * config.vocab_size) * precision.dtype.itemsize
-    working += int(_CUDA_OVERHEAD) if on_gpu else 0
-    working += 3 * STAGING_BYTES if host_pages(settings, pages=2**20) else 0
-    token_bytes = ours.kv_values_per_token * precision.kv_dtype.itemsize
-    fitting = (budget - weights - working) // token_bytes
-    kv_tokens = settings.kv_tokens or (max(fitting, 2 * settings.page_size) if on_gpu else _CPU_KV_TOKENS)
-    if kv_tokens > fitting:
+def choose_sizes(settings: NodeSettings, config: ModelConfig, shard: Shard, draft: ModelConfig | None = None) -> Sizes:
+    device, ours = find_device(settings.device), config.sharded(shard)
+    if (settings.max_model_len or 0) > config.max_position_embeddings:
         raise StartupError(
-            f"too little memory on {device}: {budget / GIB:.1f} GiB are available to this rank, but the weights take "
-            f"{weights / GIB:.1f}, working memory {working / GIB:.1f} and --kv-tokens {kv_tokens} "
-            f"{kv_tokens * token_bytes / GIB:.1f}"
+            f"--max-model-len {settings.max_model_len} exceeds the model's {config.max_position_embeddings}"
         )
-    if kv_tokens < settings.page_size:
-        raise StartupError(f"--kv-tokens {kv_tokens} is less than one page of {settings.page_size}")
-    return Sizes(
+    precision, step_tokens = choose_precision(settings, ours, device), choose_step_tokens(settings, device)
+    is_guessing = draft or settings.draft_lookup
+    sizes = Sizes(
         device=device,
         precision=precision,
         page_size=settings.page_size,
-        band_layers=band_layers(config.num_hidden_layers),
-        pages=kv_tokens // settings.page_size,
-        max_model_len=settings.max_model_len or config.context_length,
-        max_spans=settings.max_sequences,
+        pages=0,
+        max_model_len=settings.max_model_len or config.max_position_embeddings,
+        slots=settings.max_sequences,
         step_tokens=step_tokens,
+        tail=_reach(config, settings.page_size, step_tokens),
+        guessing=Guessing(settings.draft_tokens, settings.draft_batch, draft is not None) if is_guessing else None,
     )
+    return _with_pages(sizes, settings, [ours, *filter(None, [draft])], config.vocab_size)
+
+
+def _reach(config: ModelConfig, page_size: int, step_tokens: int) -> Reach | None:
+    if "recurrent" in config.layer_kinds:
+        return Reach(page_size, step_tokens)
+    return Reach(page_size, step_tokens, config.sliding_window) if "window" in config.layer_kinds else None
+
+
+def _with_pages(sizes: Sizes, settings: NodeSettings, models: list[ModelConfig], vocab_size: int) -> Sizes:
+    device, precision, on_gpu = sizes.device, sizes.precision, sizes.device.type == "cuda"
+    free = torch.cuda.mem_get_info(device)[0] if on_gpu else host.free_memory()
+    budget = int(free * MEMORY_SHARE if settings.memory is None else min(free, settings.memory * GIB))
+    weights = sum(precision.weight_bytes(model, device) for model in models)
+    logit_rows = 2 * len(models) * sizes.max_spans + sizes.kept_rows + _SCORING_ROWS  # a step's, gathered and not
+    # Twice a layer's widest moment, as the allocator keeps blocks of sizes that it has seen.
+    working = (2 * sizes.step_tokens * models[0].widest + logit_rows * vocab_size) * precision.dtype.itemsize
+    working += int(_CUDA_OVERHEAD) if on_gpu else 0
+    working += 3 * STAGING_BYTES if host_pages(settings, pages=2**20) else 0
+
+    shapes = [shape for model in models for shape in model.caches.values()]
+    each = sum(page_bytes(shape, precision, sizes.page_size) for shape in shapes if shape.kind == "full")
+    each_tail = sum(page_bytes(shape, precision, sizes.page_size) for shape in shapes if shape.kind != "full")
+    left = budget - weights - working
+
+    def sized(pages: int) -> Sizes:
+        return replace(sizes, pages=pages, tail_pages=_tail_pages(sizes, settings, pages, left // max(1, each_tail)))
+
+    def taken(pages: int) -> int:
+        return pages * each + sized(pages).tail_pages * each_tail
+
+    longest = sizes.slots * -(-sizes.max_model_len // sizes.page_size)
+    fitting = bisect_right(range(left // each + 1 if each else longest + 1), left, key=taken) - 1
+    kv_tokens = settings.kv_tokens or (max(fitting, 2) * sizes.page_size if on_gpu else _CPU_KV_TOKENS)
+    if (pages := kv_tokens // sizes.page_size) == 0:
+        raise StartupError(f"--kv-tokens {kv_tokens} is less than one page of {sizes.page_size}")
+    if taken(pages) > left:
+        raise StartupError(
+            f"too little memory on {device}: {budget / GIB:.1f} GiB are available to this rank, but the weights take "
+            f"{weights / GIB:.1f}, working memory {working / GIB:.1f} and --kv-tokens {kv_tokens} "
+            f"{'with its --tail-pages ' * bool(sizes.tail)}{taken(pages) / GIB:.1f}"
+        )
+    if sizes.tail and (settings.tail_pages or math.inf) < (fewest := _fewest_tail_pages(sizes, pages)):
+        raise StartupError(f"--tail-pages must be at least {fewest}, for one prompt in steps of {sizes.step_tokens}")
+    return sized(pages)
+
+
+def _tail_pages(sizes: Sizes, settings: NodeSettings, pages: int, fitting: int) -> int:
+    if not sizes.tail or settings.tail_pages:
+        return settings.tail_pages or 0
+    if sizes.tail.window:
+        return max(_fewest_tail_pages(sizes, pages), int(pages * _TAIL_SHARE))
+    for_all = sizes.slots * sizes.tail.quota(pages, is_prompt=True)
+    return max(_fewest_tail_pages(sizes, pages), min(pages, for_all, int(fitting * _TAIL_SHARE)))
+
+
+def _fewest_tail_pages(sizes: Sizes, pages: int) -> int:
+    assert sizes.tail is not None
+    return sizes.tail.quota(min(pages, -(-sizes.max_model_len // sizes.page_size)), is_prompt=True)
+
+
+def page_bytes(shape: CacheShape, precision: Precision, page_size: int) -> int:
+    return shape.values * precision.cache_dtype(shape.kind).itemsize * (1 if shape.kind == "recurrent" else page_size)
 
 
 def choose_step_tokens(settings: NodeSettings, device: torch.device) -> int:

@@ -55,7 +55,7 @@ class Weights:
 
 
 @contextmanager
-def open_weights(files: list[Path] | None, config: ModelConfig, sizes: Sizes) -> Iterator[Weights]:
+def open_weights(files: list[Path], config: ModelConfig, sizes: Sizes) -> Iterator[Weights]:
     """The tensors in `files`, or random ones if there are none. A progress bar shows while they are taken."""
     with ExitStack() as stack:
         block = config.fp8.block if config.fp8 else None

@@ -4,9 +4,7 @@ from bisect import bisect_left, insort
 
 import numpy as np
 
-from kvrelay.protocol.events import Pages
-
-NO_PAGES: Pages = np.empty(0, np.int32)
+from kvrelay.protocol.events import NO_PAGES, Pages
 
 
 class PageAllocator:

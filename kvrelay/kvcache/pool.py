@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kvrelay.kvcache.allocator import NO_PAGES, PageAllocator
+from kvrelay.kvcache.allocator import PageAllocator
 from kvrelay.kvcache.radix import Branch, RadixTree
+from kvrelay.kvcache.tail import ABSENT, Tail, TailPool
 from kvrelay.protocol.errors import LeakError
-from kvrelay.protocol.events import CacheChange, Pages
+from kvrelay.protocol.events import NO_PAGES, CacheChange, Pages
 from kvrelay.protocol.figures import PageCounts
 from kvrelay.protocol.keys import Chain
 
@@ -27,6 +28,7 @@ class Holding:
     found: int  # pages that were in the cache at first
     chain: Chain
     tree: RadixTree  # of `prefix`; after a flush, one that nobody can find any more
+    tail: Tail | None = None
     quarantined: bool = False
 
     @property
@@ -35,8 +37,8 @@ class Holding:
 
 
 class PagePool:
-    def __init__(self, pages: int, page_size: int, slots: int) -> None:
-        self.pages, self.page_size, self.slots = pages, page_size, slots
+    def __init__(self, pages: int, page_size: int, slots: int, tails: TailPool | None = None) -> None:
+        self.pages, self.page_size, self.slots, self.tails = pages, page_size, slots, tails
         self.version = 0  # goes up whenever a reservation that failed might now succeed
         self.capacity = pages * page_size  # tokens
         self._run_pages = self.pages_for(_RUN_TOKENS)
@@ -52,32 +54,59 @@ class PagePool:
 
     def cached_tokens(self, chain: Chain, matched: int) -> int:
         """How many a reservation made now would find in the cache."""
-        return self._match(chain, matched).depth * self.page_size
+        return self._resumable(chain, self._match(chain, matched)).depth * self.page_size
 
-    def reserve(self, chain: Chain, matched: int, length: int) -> Holding | None:
-        """Takes a slot, what is cached of the first `matched` tokens, and new pages up to `length`: all, or nothing."""
-        if not self._free_slots:
+    def reserve(self, chain: Chain, matched: int, length: int, given: int = 0) -> Holding | None:
+        """Takes a slot, what is cached of the first `matched` tokens, and new pages up to `length`: all, or nothing.
+
+        The sequence goes on from the end of that prefix, unless others are to fill in the first `given` tokens.
+        """
+        if not self._free_slots or (self.tails and not self.tails.has_room(self.pages_for(length), not given)):
             return None
-        prefix = self._match(chain, matched)
+        common = self._match(chain, matched)
+        checkpoint, prefix = common.depth - 1, common if given else self._resumable(chain, common)
         self._tree.lock(prefix)
-        new_pages = self._allocate(self.pages_for(length) - prefix.depth)
-        if new_pages is None:
+        if (count := self.pages_for(length) - prefix.depth) > self._obtainable:
             self._tree.unlock(prefix)
             return None
-        pages = np.concatenate([prefix.prefix_pages(), new_pages])
+        pages = np.concatenate([prefix.prefix_pages(), self._allocate(count)])
         holding = Holding(pages, prefix, NO_PAGES, self._free_slots.pop(), prefix.depth, chain, self._tree)
+        if self.tails:
+            holding.tail = Tail(np.full_like(pages, ABSENT), 0 if given else len(chain.tokens), checkpoint)
+            self.tails.open(holding.tail, chain.keys(prefix.depth), given or prefix.depth * self.page_size)
         self._holdings.add(holding)
         return holding
 
     def grow(self, holding: Holding, length: int) -> bool:
-        new_pages = self._allocate(self.pages_for(length) - len(holding.pages), after=int(holding.pages[-1]))
-        if new_pages is not None:
-            holding.pages = np.concatenate([holding.pages, new_pages])
-        return new_pages is not None
+        count = self.pages_for(length) - len(holding.pages)
+        if count > self._obtainable:
+            return False
+        if self.tails and holding.tail and not self.tails.grow(holding.tail, len(holding.pages) + count):
+            return False
+        holding.pages = np.concatenate([holding.pages, self._allocate(count, after=int(holding.pages[-1]))])
+        return True
+
+    def cover(self, holding: Holding, start: int, end: int) -> Pages | None:
+        """The table of tail pages for a span, if the model has any."""
+        if not (self.tails and holding.tail):
+            return None
+        self.tails.cover(holding.tail, start, end)
+        return holding.tail.table
+
+    def land(self, holding: Holding, landed: int, shares: bool) -> None:
+        """The KV of that many tokens is there now."""
+        if holding.tail:
+            holding.tail.awaited = []
+        if shares:
+            self.share(holding, landed)
+        if self.tails and holding.tail:
+            self.version += self.tails.trim(holding.tail, landed)
 
     def share(self, holding: Holding, landed: int) -> None:
         """Puts the whole pages among the first `landed` tokens into the cache."""
         old, end = holding.prefix, landed // self.page_size
+        if self.tails and holding.tail and self.is_findable(holding):
+            self.tails.share(holding.tail, holding.chain.keys(end))
         if end <= old.depth or not self.is_findable(holding):
             return
         self.version += 1
@@ -99,6 +128,8 @@ class PagePool:
             holding.tree.unlock(holding.prefix)
             if not self.is_findable(holding):
                 self._evict(holding.tree, holding.tree.evictable_pages)
+            if self.tails and holding.tail:
+                self.tails.release(holding.tail)
             self._free_slots.append(holding.slot)
 
     def is_findable(self, holding: Holding) -> bool:
@@ -117,6 +148,8 @@ class PagePool:
         """Pages that sequences have locked stay theirs, and are then freed."""
         old, self._tree = self._tree, RadixTree()
         self._evict(old, old.evictable_pages)
+        if self.tails:
+            self.tails.flush()
         self.version += 1
         self.changes.append(CacheChange("cleared", "GPU", old.root.keys))
 
@@ -135,6 +168,10 @@ class PagePool:
             raise LeakError(f"pages have leaked: {counts}")
         return counts
 
+    def tail_counts(self) -> PageCounts | None:
+        quarantined = sum(len(h.tail.awaited) for h in self._holdings if h.quarantined and h.tail)
+        return self.tails.counts(quarantined) if self.tails else None
+
     def audit(self, owned: set[Holding]) -> None:
         """`owned` is all that the node's sequences hold."""
         if owned != self._holdings:
@@ -145,6 +182,12 @@ class PagePool:
         if locked != self._locked_pages():
             raise LeakError(f"cached pages have leaked: {self._locked_pages()} are locked, {locked} of them in use")
         self.counts()
+        if self.tails:
+            self.tails.audit([holding.tail for holding in owned if holding.tail])
+
+    @property
+    def _obtainable(self) -> int:
+        return self._allocator.free_count + self._tree.evictable_pages
 
     def _locked_pages(self) -> int:
         return sum(tree.locked_pages for tree in {self._tree, *(holding.tree for holding in self._holdings)})
@@ -152,6 +195,12 @@ class PagePool:
     def _match(self, chain: Chain, length: int) -> Branch:
         # The last token is always computed, as its logits give the next one.
         return self._tree.match(self._tree.root, chain.keys((length - 1) // self.page_size))
+
+    def _resumable(self, chain: Chain, prefix: Branch) -> Branch:
+        """As much of it as the tail pool can go on from."""
+        if not self.tails:
+            return prefix
+        return self._tree.match(self._tree.root, chain.keys(self.tails.resumable(chain.keys(prefix.depth))))
 
     def _evict(self, tree: RadixTree, count: int) -> None:
         if evicted := tree.evict(count):
@@ -161,10 +210,8 @@ class PagePool:
             if tree is self._tree:
                 self.changes.append(CacheChange("removed", "GPU", keys))
 
-    def _allocate(self, count: int, after: int | None = None) -> Pages | None:
+    def _allocate(self, count: int, after: int | None = None) -> Pages:
         allocator, tree = self._allocator, self._tree
-        if count > allocator.free_count + tree.evictable_pages:
-            return None
         self._evict(tree, max(0, count - allocator.free_count))
         # Evicting no more than is lacking would hand the same slivers round for ever. Left free, they grow together.
         runs, most_free = -(-count // self._run_pages), count + int(allocator.total * _SLACK)

@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from kvrelay.kvcache.allocator import NO_PAGES
-from kvrelay.protocol.events import Pages
+from kvrelay.protocol.events import NO_PAGES, Pages
 from kvrelay.protocol.keys import Keys
 
 

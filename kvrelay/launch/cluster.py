@@ -9,8 +9,7 @@ from dataclasses import asdict, replace
 from itertools import islice
 
 from kvrelay import faults
-from kvrelay.checkpoint.config import read_config
-from kvrelay.checkpoint.files import find_model
+from kvrelay.checkpoint.fit import find_fitting
 from kvrelay.checkpoint.shard import Shard
 from kvrelay.launch.child import Child
 from kvrelay.launch.shares import as_one_node, find_devices, share_out, threads_each
@@ -81,12 +80,12 @@ class LocalCluster:
 
     def _start(self) -> None:
         # Downloaded and checked once, here, and not by every part at the same time.
-        folder = find_model(self._node.model, weights=self._node.load_format != "dummy")
+        (folder, config, _), _ = find_fitting(self._node)
         size = self._cluster
         nodes = {f"prefill-{n}": size.prefill_tp for n in range(size.prefill)}
         nodes |= {f"decode-{n}": size.decode_tp for n in range(size.decode)}
         for ranks in set(nodes.values()):
-            Shard(0, ranks).of(read_config(folder))
+            config.sharded(Shard(0, ranks))
         common = {"host": self._host, "cluster_secret": self._secret, "log_format": self._log_format}
         bootstrap = url("http", from_this_host(self._host), self._bootstrap_port)
         joining = common | asdict(self._timing) | {"bootstrap": bootstrap}

@@ -4,8 +4,7 @@ import threading
 from dataclasses import asdict, replace
 from typing import Any
 
-from kvrelay.checkpoint.config import read_config
-from kvrelay.checkpoint.files import find_model
+from kvrelay.checkpoint.fit import find_fitting
 from kvrelay.checkpoint.shard import Shard
 from kvrelay.launch.child import Child, exit_now
 from kvrelay.launch.shares import find_devices, share_out
@@ -28,10 +27,10 @@ def start_ranks(
     if ranks.local_rank:
         return settings, meeting
 
-    folder = find_model(settings.model, weights=settings.load_format != "dummy")
-    Shard(0, ranks.tp).of(read_config(folder))
+    saved, _ = find_fitting(settings)
+    saved.config.sharded(Shard(0, ranks.tp))
     own, *others = share_out(
-        replace(settings, model=str(folder)), ranks.tp // ranks.nnodes, find_devices(settings.device)
+        replace(settings, model=str(saved.folder)), ranks.tp // ranks.nnodes, find_devices(settings.device)
     )
     for local_rank, theirs in enumerate(others, 1):
         place = replace(ranks, local_rank=local_rank, dist_init_addr=url("tcp", host, meeting.port))

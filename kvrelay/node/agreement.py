@@ -37,7 +37,7 @@ class Agreement:
                 error = progress.error or f"it failed on rank {failed_rank}, whose log says why"
                 outcomes.append(Outcome(task, error, bool(over), may_still_land=not all_landed))
             elif status == Status.SUCCESS:
-                outcomes.append(Outcome(task, pages=pages, dropped=progress.dropped))
+                outcomes.append(Outcome(task, pages=pages, dropped=progress.dropped, result=progress.result))
         self._tasks = [entry for entry, (_, over, *_) in zip(self._tasks, rows, strict=True) if not over]
         return outcomes
 

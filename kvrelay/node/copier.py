@@ -5,8 +5,8 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-from torch import Tensor
 
+from kvrelay.engine.kv_memory import Store
 from kvrelay.protocol.events import Copy
 from kvrelay.storage.base import Storage
 from kvrelay.transfer.host_pool import Lane, allocate_host
@@ -18,10 +18,10 @@ _THREADS = {"load": "load", "save": "save", "count": "get", "get": "get", "put":
 
 
 class Copier:
-    def __init__(self, pool: Tensor, host_pages: int, storage: Storage | None, wake: Callable[[], None]) -> None:
-        memory = allocate_host(pool, host_pages)
-        self._pages, self._storage, self._wake = memory.flatten(1).numpy(), storage, wake
-        self._loads, self._saves = Lane(pool, memory), Lane(pool, memory)
+    def __init__(self, stores: list[Store], host_pages: int, storage: Storage | None, wake: Callable[[], None]) -> None:
+        memory = allocate_host(stores, host_pages)
+        self._pages, self._storage, self._wake = memory.numpy(), storage, wake
+        self._loads, self._saves = Lane(stores, memory), Lane(stores, memory)
         self._threads = {name: ThreadPoolExecutor(1, name) for name in _THREADS.values()}
         for copy in (self._saves.save, self._loads.load):  # a kernel that is used for the first time stalls the GPU
             copy(np.zeros(1, np.int32), np.zeros(1, np.int32))

@@ -114,7 +114,7 @@ def _record(body: Body, role: RoleName) -> NodeRecord:
         fingerprint=rank.fingerprint,
         max_tokens=rank.sizes.max_tokens,
         ranks=rank.addresses,
-        capacity=rank.sizes.max_spans + body.settings.max_queued,
+        capacity=rank.sizes.slots + body.settings.max_queued,
         faults=body.faults.active_on(role),
         local_prefill_below=body.settings.local_prefill_below,
         events=EventsAddress(*(url("tcp", body.host, port) for port in body.events.ports)),
@@ -132,4 +132,4 @@ def _role(body: Body, record: NodeRecord, scheduler: Scheduler) -> Role:
     limits = body.timing.silence_seconds, settings.quarantine_seconds, settings.quarantine_limit
     move_after = body.faults.tokens_before_a_move()
     policy = Policy(record.capacity, settings.local_prefill_below, settings.kv_checksum, *limits, move_after)
-    return DecodeRole(scheduler, body.rank.slots, record.page_bytes, policy)
+    return DecodeRole(scheduler, body.rank.slots, record, policy)

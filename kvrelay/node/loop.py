@@ -6,21 +6,21 @@ from copy import deepcopy
 from typing import NamedTuple, Protocol
 
 from kvrelay.node.agreement import Agreement
-from kvrelay.node.orders import Connect, Disconnect
+from kvrelay.node.orders import Assignment, Connect, Disconnect
+from kvrelay.protocol.commands import Command, Done
 from kvrelay.protocol.directory import RoleName
 from kvrelay.protocol.events import (
     Action,
     CacheChange,
-    Check,
     Copy,
     Event,
     FindMask,
     Outcome,
     PeerJoined,
     PeerLeft,
+    Perform,
     Push,
     Received,
-    Seal,
     Send,
     Stopping,
 )
@@ -69,7 +69,7 @@ class Ranks(Protocol):
     def all_answer(self) -> bool: ...
     def launch(self, plan: StepPlan, pushes: list[Push]) -> Step: ...
     def do(self, chores: Chores) -> Step: ...
-    def carry_out(self, order: Seal | Check | Copy | Connect | Disconnect) -> None: ...
+    def carry_out(self, order: Assignment) -> None: ...
     def agree(self) -> list[Outcome]: ...
 
 
@@ -119,7 +119,7 @@ class StepLoop:
             self._handle(event, now)
         self._carry_out()
         for outcome in ranks.agree():
-            (self._scheduler.copied if isinstance(outcome.task, Copy) else role.handle)(outcome, now)
+            self._book(outcome, now)
         self.pulse += ranks.all_answer() and (not self._in_flight or self._in_flight[0].step.done())
         while self._in_flight and self._in_flight[0].step.done():
             self._digest(now)
@@ -164,6 +164,14 @@ class StepLoop:
             self._step_seconds, self._last_step = now - max(launched, self._last_step), now
             self._scheduler.pace.note_step(sum(len(span.tokens) for span in plan), len(plan), self._step_seconds)
 
+    def _book(self, outcome: Outcome, now: float) -> None:
+        if isinstance(task := outcome.task, Copy):
+            self._scheduler.copied(outcome, now)
+        elif not isinstance(task, Perform):
+            self._role.handle(outcome, now)
+        elif outcome.over:
+            self._role.outbox.append(Send(task.sender, Done(task.command.call, outcome.error, outcome.result)))
+
     def _handle(self, event: Event, now: float) -> None:
         role = self._role
         match event:
@@ -175,6 +183,8 @@ class StepLoop:
                 role.draining, self.next_role = True, next_role
             case Received(_, Flush()):
                 self._scheduler.flush()
+            case Received(sender, Command() as command):
+                self._ranks.carry_out(Perform(sender, command))
             case PeerJoined(record) if record.role == "decode":
                 self._ranks.carry_out(Connect(record))
             case PeerLeft(peer):
@@ -194,7 +204,7 @@ class StepLoop:
     def _report(self) -> Report:
         role, scheduler = self._role, self._scheduler
         load = role.sequences, role.queued_tokens, scheduler.pool.counts(), scheduler.counters, bool(role.spent)
-        speeds = self._tokens_per_second, scheduler.pace.speeds()
+        speeds = self._tokens_per_second, scheduler.pace.speeds(), scheduler.pool.tail_counts()
         return Report(role.draining, *load, role.queues(), scheduler.transfers, role.partners, *speeds)
 
     def _carry_out(self) -> None:

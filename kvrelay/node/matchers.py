@@ -15,7 +15,7 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from kvrelay.checkpoint.config import read_eos_ids
+from kvrelay.checkpoint.files import read_eos_ids
 
 ORDER_SECONDS = 3  # of a core: to compile a grammar, to go through 1,024 tokens, or to find a mask
 MEMORY_GIB = 4

@@ -5,7 +5,7 @@ import numpy as np
 from msgspec import Struct
 
 from kvrelay.protocol.directory import NodeRecord
-from kvrelay.protocol.events import Check, Copy, Push, Seal
+from kvrelay.protocol.events import Check, Copy, Perform, Push, Seal
 from kvrelay.scheduler.step import Chores, StepPlan
 
 
@@ -34,7 +34,8 @@ class Stop(Struct, tag=True):
     pass
 
 
-Order = Launch | Do | Seal | Check | Copy | Connect | Disconnect | Agree | Stop
+Assignment = Seal | Check | Copy | Perform | Connect | Disconnect
+Order = Launch | Do | Assignment | Agree | Stop
 
 # The only values that msgspec does not know are arrays of pages.
 encode = msgspec.msgpack.Encoder(enc_hook=np.ndarray.tobytes).encode

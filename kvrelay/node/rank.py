@@ -8,24 +8,26 @@ from dataclasses import replace
 
 import msgspec
 import torch
-from torch import Tensor
 
 from kvrelay import host
-from kvrelay.checkpoint.config import read_config
-from kvrelay.checkpoint.files import digest, find_model, tokenizer_digest, weight_files
+from kvrelay.checkpoint.files import digest, tokenizer_digest
+from kvrelay.checkpoint.fit import find_fitting
+from kvrelay.engine.kv_memory import Store
 from kvrelay.engine.load import load_engine
 from kvrelay.engine.processors import processors
 from kvrelay.engine.sizing import choose_sizes, host_pages
 from kvrelay.faults import Faults
 from kvrelay.kvcache.pool import PagePool
+from kvrelay.kvcache.tail import TailPool
 from kvrelay.node.agreement import Agreement
 from kvrelay.node.copier import Copier
+from kvrelay.node.deeds import Deeds
 from kvrelay.node.group import Group
-from kvrelay.node.orders import Agree, Connect, Disconnect, Do, Launch, Order
+from kvrelay.node.orders import Agree, Assignment, Connect, Disconnect, Do, Launch, Order
 from kvrelay.node.warm_up import warm_up
 from kvrelay.protocol.directory import Fingerprint
 from kvrelay.protocol.errors import StartupError
-from kvrelay.protocol.events import Check, Copy, Outcome, Push, Seal
+from kvrelay.protocol.events import Check, Copy, Outcome, Perform, Push, Seal
 from kvrelay.scheduler.limits import Limits
 from kvrelay.scheduler.scheduler import Scheduler
 from kvrelay.scheduler.step import Chores, StepPlan, StepResult
@@ -35,6 +37,7 @@ from kvrelay.storage.opening import open_storage
 from kvrelay.transfer.backend import BackendOptions
 from kvrelay.transfer.backends import open_backend
 from kvrelay.transfer.checker import Checker
+from kvrelay.transfer.host_pool import page_bytes
 from kvrelay.transfer.published import publish
 from kvrelay.transfer.writers import Writers
 
@@ -49,12 +52,21 @@ class Rank:
         self.all_answer, self._wake = group.all_answer, wake
         self._step_delay, self._delayer = faults.seconds("step_delay"), ThreadPoolExecutor(1, "delay")
         dummy = settings.load_format == "dummy"
-        self.folder = folder = find_model(settings.model, weights=not dummy)
-        config, files = read_config(folder), None if dummy else weight_files(folder)
-        sizes = choose_sizes(settings, config, group.shard)
-        self.sizes = sizes = replace(sizes, pages=min(group.exchange("pages", sizes.pages)))
-        lengths = sizes.max_tokens, sizes.step_tokens, settings.reserved_decode_tokens
-        self.limits = Limits(config.vocab_size, *lengths, config.hidden_size, config.head, tuple(sorted(processors())))
+        saved, draft = find_fitting(settings)
+        self.folder, config = saved.folder, saved.config
+        sizes = choose_sizes(settings, config, group.shard, draft.config if draft else None)
+        pages, tail_pages = (min(group.exchange(name, getattr(sizes, name))) for name in ("pages", "tail_pages"))
+        self.sizes = sizes = replace(sizes, pages=pages, tail_pages=tail_pages)
+        self.limits = Limits(
+            vocab_size=config.vocab_size,
+            max_tokens=sizes.max_tokens,
+            step_tokens=sizes.step_tokens,
+            reserved_tokens=settings.reserved_decode_tokens,
+            hidden_size=config.hidden_size,
+            head=config.head,
+            processors=tuple(sorted(processors())),
+            guessing=sizes.guessing,
+        )
         torch.set_num_threads(settings.threads or host.cores())
         if sizes.device.type == "cuda":
             torch.cuda.set_device(sizes.device)
@@ -62,30 +74,30 @@ class Rank:
         options = BackendOptions(sizes.device, advertised, settings.transfer_protocol, settings.ib_device)
         self.backend = backend = open_backend(settings.transfer, options)
         # The config shapes the KV as much as the weights do, and each kind of device draws its own random weights.
-        weights = digest(files or [], msgspec.json.encode([config, dummy and sizes.device.type]))
+        models = [saved, *filter(None, [draft])]
+        salt = msgspec.json.encode([*(model.config for model in models), dummy and sizes.device.type])
+        weights = digest([file for model in models for file in model.files], salt)
         dtype = str(sizes.precision)
-        self.fingerprint = Fingerprint(weights, tokenizer_digest(folder), dtype, sizes.page_size, backend.reach)
+        self.fingerprint = Fingerprint(weights, tokenizer_digest(self.folder), dtype, sizes.page_size, backend.reach)
         self._check_all_ranks_are_alike(group)
 
         tensors = group.tensors(sizes.device, settings.tp_backend)
-        self._runner, memory = load_engine(files, config, sizes, tensors, backend.allocate)
-        warm_up(self._runner, sizes.pages, sizes.page_size, self.limits)
+        self.engine = engine = load_engine(saved, draft, sizes, tensors, backend.allocate)
+        self._runner, stores, self._deeds = engine.runner, engine.memory.stores, Deeds(engine, wake)
+        warm_up(self._runner, self._new_pool(), self.limits)
 
-        heads = group.shard.kv_heads(config.num_key_value_heads)
-        self._tiers = self._open_tiers(settings, memory.pages, heads, advertised)
+        self._tiers = self._open_tiers(settings, stores, advertised)
         if len(set(group.exchange("tiers", str(self._tiers)))) > 1:
             raise StartupError("the ranks were given different cache tiers")
-        address, self.slots = publish(backend, memory, heads, sizes.max_spans)
+        address, self.slots = publish(backend, stores, sizes.slots)
         self.addresses = tuple(group.exchange("address", address))
-        self._writers = Writers(backend, self.addresses, group.shard.rank, memory.pages, self.slots, wake, faults)
-        self._checker = Checker(memory.pages, self.slots, wake, faults)
+        self._writers = Writers(backend, self.addresses, group.shard.rank, stores, self.slots, wake, faults)
+        self._checker = Checker(stores, self.slots, wake, faults)
         self.agreement = Agreement(group.shard.rank, group.minimum)
 
     def new_scheduler(self) -> Scheduler:
         """With empty caches."""
-        return Scheduler(
-            PagePool(self.sizes.pages, self.sizes.page_size, self.sizes.max_spans), self.limits, self._tiers
-        )
+        return Scheduler(self._new_pool(), self.limits, self._tiers)
 
     def launch(self, plan: StepPlan, pushes: list[Push]) -> Future[StepResult]:
         self._tell(Launch(plan, pushes))
@@ -111,7 +123,7 @@ class Rank:
         done.add_done_callback(lambda _: self._wake())
         return done
 
-    def carry_out(self, order: Seal | Check | Copy | Connect | Disconnect) -> None:
+    def carry_out(self, order: Assignment) -> None:
         self._tell(order)
         match order:
             case Seal():
@@ -120,6 +132,8 @@ class Rank:
                 self.agreement.add(order, self._checker.check(order))
             case Copy():
                 self.agreement.add(order, self._copier.start(order))
+            case Perform(_, command):
+                self.agreement.add(order, self._deeds.start(command.deed))
             case Connect(peer):
                 self._writers.open(peer)
             case Disconnect(peer):
@@ -144,25 +158,37 @@ class Rank:
                 self.do(chores).add_done_callback(check)
             case Agree():
                 self.agree()
-            case Seal() | Check() | Copy() | Connect() | Disconnect():
+            case Seal() | Check() | Copy() | Perform() | Connect() | Disconnect():
                 self.carry_out(order)
 
-    def _open_tiers(self, settings: NodeSettings, pool: Tensor, heads: range, advertised: str) -> TierPlan | None:
+    def _new_pool(self) -> PagePool:
+        sizes = self.sizes
+        return PagePool(
+            sizes.pages, sizes.page_size, sizes.slots, TailPool(sizes.tail_pages, sizes.tail) if sizes.tail else None
+        )
+
+    def _open_tiers(self, settings: NodeSettings, stores: list[Store], advertised: str) -> TierPlan | None:
         if not (pages := host_pages(settings, self.sizes.pages)):
             return None
-        needed = pages * pool[:, :, 0].numel() / GIB + settings.mooncake_store_gib * bool(settings.mooncake_store)
+        needed = pages * page_bytes(stores) / GIB + settings.mooncake_store_gib * bool(settings.mooncake_store)
         if needed > (available := min(host.free_memory() / GIB, settings.host_memory or math.inf)):
             cause = f"the host cache and any share of a store take {needed:.1f} GiB, but this rank has {available:.1f}"
             raise StartupError(f"{cause}; lower --host-cache-tokens, --host-cache-ratio or --mooncake-store-gib")
         # How pages travel, and what nodes say to each other, has no bearing on what a page holds.
         ours = self.fingerprint
-        identity = ours.weights, ours.tokenizer, ours.kv_dtype, ours.page_size, self.sizes.band_layers, [*heads]
-        storage = open_storage(settings, msgspec.json.encode(identity), pool[:, :, 0].numel(), advertised)
-        self._copier = Copier(pool, pages, storage, self._wake)
+        identity = (
+            ours.weights,
+            ours.tokenizer,
+            ours.kv_dtype,
+            ours.page_size,
+            [(len(s.bands), [*s.heads]) for s in stores],
+        )
+        storage = open_storage(settings, msgspec.json.encode(identity), page_bytes(stores), advertised)
+        self._copier = Copier(stores, pages, storage, self._wake)
         return TierPlan(pages, settings.cache_write_policy, storage.tier if storage else None)
 
     def _check_all_ranks_are_alike(self, group: Group) -> None:
-        shape = f"{self.limits}, {self.sizes.max_spans} sequences"
+        shape = f"{self.limits}, {self.sizes.slots} sequences"
         for rank, theirs in enumerate(group.exchange("fingerprint", self.fingerprint)):
             if differences := self.fingerprint.differences(theirs):
                 raise StartupError(f"ranks {group.shard.rank} and {rank} differ: {differences}")

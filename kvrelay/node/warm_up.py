@@ -9,9 +9,9 @@ from kvrelay.scheduler.scheduler import Scheduler
 from kvrelay.scheduler.sequence import Sequence
 
 
-def warm_up(runner: Runner, pages: int, page_size: int, limits: Limits) -> None:
-    """It has a scheduler of its own, so it leaves no cached page and moves no counter."""
-    scheduler = Scheduler(PagePool(pages, page_size, slots=1), limits)
+def warm_up(runner: Runner, pool: PagePool, limits: Limits) -> None:
+    """It has a pool and a scheduler of its own, so it leaves no cached page and moves no counter."""
+    scheduler = Scheduler(pool, limits)
     length, generates = min(4, limits.max_tokens // 2), limits.head == "tokens"
     sampling = Sampling(length * generates, temperature=1.0, top_p=0.9, stop_ids=frozenset([0]))
     shaping = Shaping(repetition_penalty=1.1, min_new_tokens=length)

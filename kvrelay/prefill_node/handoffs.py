@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kvrelay.protocol.events import Action, Firsts, Outcome, Pages, Push, Seal, Send
+from kvrelay.kvcache.pool import Holding
+from kvrelay.protocol.events import NO_PAGES, Action, Firsts, Outcome, PageSet, Push, Seal, Send
 from kvrelay.protocol.messages import Prefill, RoomClosed, RoomFailed
 from kvrelay.scheduler.scheduler import Scheduler
 from kvrelay.scheduler.sequence import Sequence
@@ -35,20 +36,22 @@ class Handoffs:
         self._never_closed: set[tuple[str, int]] = set()  # rooms with a failed write that may still land
 
     def pushes(self) -> list[Push]:
-        """The pages that the step just planned will fill, for each peer. A partial page waits for the prompt's end."""
+        """The pages that the step just planned will fill, by peer. A partial page and the tail go last."""
         pool = self._scheduler.pool
-        parts: defaultdict[str, list[tuple[int, Pages, list[int]]]] = defaultdict(list)
+        parts: defaultdict[str, list[tuple[int, PageSet, PageSet]]] = defaultdict(list)
         for sequence in self._scheduler.running:
             handoff = self.rooms[sequence.client, sequence.room]
             job, start, is_last = handoff.job, handoff.next_page, sequence.planned == sequence.prompt_length
             end = pool.pages_for(sequence.planned) if is_last else sequence.planned // pool.page_size
             if sequence.holding and end > start:
-                destination = job.pages[start - job.first_page : end - job.first_page]
-                parts[sequence.client].append((job.room, sequence.holding.pages[start:end], destination))
+                tail = job.tail if is_last else {}
+                destination = job.pages[start - job.first_page : end - job.first_page], [*tail.values()]
+                theirs = PageSet(*(np.array(pages, np.int32) for pages in destination))
+                parts[sequence.client].append((job.room, _pages(sequence.holding, slice(start, end), tail), theirs))
                 handoff.status, handoff.next_page, handoff.tasks = Status.TRANSFERRING, end, handoff.tasks + 1
         columns = {peer: zip(*each, strict=True) for peer, each in parts.items()}
         return [
-            Push(peer, list(rooms), np.concatenate(sources), np.concatenate(destinations, dtype=np.int32))
+            Push(peer, list(rooms), PageSet.joined(sources), PageSet.joined(destinations))
             for peer, (rooms, sources, destinations) in columns.items()
         ]
 
@@ -111,7 +114,8 @@ class Handoffs:
         """Only once every page has landed, from every rank."""
         job, sequence, holding = handoff.job, handoff.sequence, handoff.sequence.holding
         assert holding is not None
-        summed = holding.pages[job.first_page : handoff.next_page] if job.checksum or self._checksum else None
+        sent = _pages(holding, slice(job.first_page, handoff.next_page), job.tail)
+        summed = sent if job.checksum or self._checksum else None
         choices = [sequence, *sequence.forks]
         rows = [choice.details.output for choice in choices if choice.details.output]
         metadata = sequence.landed, sequence.cached_tokens, Firsts([choice.tokens[-1] for choice in choices], rows)
@@ -121,3 +125,7 @@ class Handoffs:
     def _close(self, peer: str, closed: RoomClosed) -> None:
         if (peer, closed.room) not in self._never_closed:
             self._outbox.append(Send(peer, closed))
+
+
+def _pages(holding: Holding, main: slice, tail: dict[int, int]) -> PageSet:
+    return PageSet(holding.pages[main], holding.tail.table[[*tail]] if holding.tail else NO_PAGES)

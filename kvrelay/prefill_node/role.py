@@ -79,7 +79,7 @@ class PrefillRole:
             case Outcome(Push() | Seal() as task):
                 self._handoffs.book(task, event, now)
                 if isinstance(task, Push) and not event.error and task.peer in self._peers:
-                    self._scheduler.counters.kv_bytes_sent += len(task.source) * self._peers[task.peer].page_bytes
+                    self._scheduler.counters.kv_bytes_sent += task.source.size_on(self._peers[task.peer])
             case PeerJoined(record):
                 self._peers[record.incarnation] = record
             case PeerLeft(peer, exited):
@@ -153,6 +153,11 @@ class PrefillRole:
         wanted = self._scheduler.pool.pages_for(len(job.tokens)) - job.first_page
         if not job.pages or len(job.pages) != wanted:
             return f"the job names {len(job.pages)} pages where {wanted} are to be sent"
-        if any(max(job.pages) >= rank.kv[0][0].pages or job.slot >= rank.slots[0].pages for rank in peer.ranks):
-            return "the job names a page or a slot outside the decode node's pool"
+        tails = self._scheduler.pool.tails
+        if not job.tail.keys() <= set(tails.reach.needed(len(job.tokens)) if tails else ()):
+            return "the job names pages of the tail that its next token does not need"
+        for store in (store for rank in peer.ranks for store in rank.stores):
+            highest = max(job.tail.values() if store.is_tail else job.pages, default=0)
+            if highest >= store.bands[0][0].pages or job.slot >= store.slots[0].pages:
+                return "the job names a page or a slot outside the decode node's pool"
         return None

@@ -1,5 +1,6 @@
 """What a node registers with the bootstrap server, and what the server hands out."""
 
+from functools import cached_property
 from typing import Annotated, Literal
 
 import msgspec
@@ -37,18 +38,25 @@ class Region(Struct, frozen=True, array_like=True):
     pages: Annotated[int, Meta(ge=1, le=2**31 - 1)]
 
 
+class StoreAddress(Struct, frozen=True):
+    """One rank's part of one kind of cache."""
+
+    first_head: Annotated[int, Meta(ge=0, le=2**16)]  # of the model's
+    bands: tuple[tuple[Region, ...], ...]  # by band of layers, then by head
+    slots: tuple[Region, ...]  # by head
+    is_tail: bool = False
+
+    @property
+    def heads(self) -> range:
+        return range(self.first_head, self.first_head + len(self.slots))
+
+
 class RankAddress(Struct, frozen=True):
     """Where a rank's memory is, and how a transfer backend reaches it."""
 
     pid: int
     endpoint: bytes  # opaque to all but the backend
-    first_head: int  # of the model's KV heads
-    kv: tuple[tuple[Region, ...], ...]  # by band of layers, then by head
-    slots: tuple[Region, ...]  # by head
-
-    @property
-    def heads(self) -> range:
-        return range(self.first_head, self.first_head + len(self.slots))
+    stores: tuple[StoreAddress, ...]
 
 
 class EventsAddress(Struct, frozen=True):
@@ -58,7 +66,7 @@ class EventsAddress(Struct, frozen=True):
     replay: SocketAddress
 
 
-class NodeRecord(Struct, frozen=True):
+class NodeRecord(Struct, frozen=True, dict=True):
     """What stays the same for as long as a node's incarnation lives."""
 
     id: Annotated[str, Meta(min_length=1, max_length=128)]
@@ -74,10 +82,18 @@ class NodeRecord(Struct, frozen=True):
     local_prefill_below: int | None = 0  # a decode node's fixed rule, or None if it goes by `Submit.local_below`
     events: EventsAddress | None = None
 
-    @property
+    @cached_property
     def page_bytes(self) -> int:
         """Over all ranks and regions."""
-        return sum(region.page_bytes for rank in self.ranks for band in rank.kv for region in band)
+        return self._page_bytes(is_tail=False)
+
+    @cached_property
+    def tail_page_bytes(self) -> int:
+        return self._page_bytes(is_tail=True)
+
+    def _page_bytes(self, is_tail: bool) -> int:
+        stores = (store for rank in self.ranks for store in rank.stores if store.is_tail == is_tail)
+        return sum(region.page_bytes for store in stores for band in store.bands for region in band)
 
     def misfit(self, other: "NodeRecord") -> str | None:
         """Why pages cannot go between the two nodes' pools."""
@@ -88,12 +104,17 @@ class NodeRecord(Struct, frozen=True):
         return None
 
     def _layout(self) -> object:
-        heads = {head for rank in self.ranks for head in rank.heads}
-        bands = {(len(rank.kv), len(band) - len(rank.slots)) for rank in self.ranks for band in rank.kv or [()]}
-        kv = {(region.page_bytes, region.pages) for rank in self.ranks for band in rank.kv for region in band}
-        slots = {(region.page_bytes, region.pages) for rank in self.ranks for region in rank.slots}
-        has_heads = all(rank.slots for rank in self.ranks)
-        return heads, has_heads, bands, [size for size, _ in kv], [size for size, _ in slots]
+        kinds = zip(*(rank.stores for rank in self.ranks), strict=False)
+        return {len(rank.stores) for rank in self.ranks}, [_layout(stores) for stores in kinds]
+
+
+def _layout(stores: tuple[StoreAddress, ...]) -> object:
+    """Of one kind of cache, on all ranks."""
+    heads = {head for store in stores for head in store.heads}
+    bands = {(s.is_tail, len(s.bands), len(band) - len(s.slots)) for s in stores for band in s.bands or [()]}
+    kv = {(region.page_bytes, region.pages) for store in stores for band in store.bands for region in band}
+    slots = {(region.page_bytes, region.pages) for store in stores for region in store.slots}
+    return heads, all(store.slots for store in stores), bands, [size for size, _ in kv], [size for size, _ in slots]
 
 
 class Directory(Struct, frozen=True):

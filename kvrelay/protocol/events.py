@@ -8,6 +8,7 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
+from kvrelay.protocol.commands import Command
 from kvrelay.protocol.directory import NodeRecord
 from kvrelay.protocol.extras import Grammar
 from kvrelay.protocol.keys import Keys
@@ -15,6 +16,22 @@ from kvrelay.protocol.messages import Message
 
 Pages = NDArray[np.int32]
 Tier = Literal["GPU", "CPU_PINNED", "DISK", "EXTERNAL"]  # SGLang's names. The first is a node's pool, on a CPU too.
+NO_PAGES: Pages = np.empty(0, np.int32)
+
+
+class PageSet(Struct, frozen=True, array_like=True):
+    """Some of a sequence's pages, in each pool."""
+
+    main: Pages
+    tail: Pages = NO_PAGES
+
+    def size_on(self, node: NodeRecord) -> int:
+        """In bytes."""
+        return len(self.main) * node.page_bytes + len(self.tail) * node.tail_page_bytes
+
+    @staticmethod
+    def joined(sets: Sequence["PageSet"]) -> "PageSet":
+        return PageSet(np.concatenate([each.main for each in sets]), np.concatenate([each.tail for each in sets]))
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,8 +106,8 @@ class Push(Struct, frozen=True, tag=True):
 
     peer: str
     rooms: list[int]
-    source: Pages
-    destination: Pages
+    source: PageSet
+    destination: PageSet
 
 
 class Firsts(Struct, frozen=True):
@@ -109,7 +126,7 @@ class Seal(Struct, frozen=True, tag=True):
     cached_tokens: int
     firsts: Firsts
     slot: int
-    summed: Pages | None  # the pages that were sent, if a checksum is wanted
+    summed: PageSet | None  # the pages that were sent, if a checksum is wanted
 
 
 class Check(Struct, frozen=True, tag=True):
@@ -118,7 +135,7 @@ class Check(Struct, frozen=True, tag=True):
     room: int
     token_count: int
     slot: int
-    pages: Pages
+    pages: PageSet
     needs_checksum: bool
 
 
@@ -131,7 +148,12 @@ class Copy(Struct, frozen=True, tag=True):
     digests: list[bytes] = []
 
 
-Task = Push | Seal | Check | Copy
+class Perform(Struct, frozen=True, tag=True):
+    sender: str
+    command: Command
+
+
+Task = Push | Seal | Check | Copy | Perform
 
 
 @dataclass(frozen=True, slots=True)
@@ -144,6 +166,7 @@ class Outcome:
     may_still_land: bool = False
     pages: int = 0  # of a copy: how many of its first pages all ranks have done
     dropped: Sequence[bytes] = ()  # digests that this rank's storage has lost meanwhile
+    result: bytes = b""  # of a command, on this rank
 
 
 Event = Received | Disconnected | PeerJoined | PeerLeft | PeerForgotten | Stopping | Outcome | MaskFound

@@ -24,6 +24,28 @@ class PageCounts(Struct, frozen=True):
         return (self.held + self.quarantined) / max(1, self.total)
 
 
+class Guesses(Struct, array_like=True):
+    """How speculation has fared."""
+
+    steps: int = 0  # that have checked any guesses
+    made: int = 0
+    accepted: int = 0
+
+    def add(self, more: "Guesses") -> None:
+        self.steps += more.steps
+        self.made += more.made
+        self.accepted += more.accepted
+
+    @property
+    def accept_rate(self) -> float:
+        return self.accepted / max(1, self.made)
+
+    @property
+    def accept_length(self) -> float:
+        """The tokens that such a step has brought."""
+        return (self.accepted + self.steps) / max(1, self.steps)
+
+
 class Counters(Struct):
     """Totals since the incarnation started. Warming up is not counted."""
 
@@ -39,6 +61,7 @@ class Counters(Struct):
     host_hit_tokens: int = 0  # of those, the ones that were loaded from host memory
     storage_hit_tokens: int = 0  # tokens that were fetched from storage into host memory
     flushes: int = 0
+    guesses: Guesses = field(default_factory=Guesses)
 
 
 class Queues(Struct, frozen=True):

@@ -4,10 +4,11 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, field
 
+from kvrelay.protocol.commands import Command, Done
 from kvrelay.protocol.directory import RoleName
 from kvrelay.protocol.errands import Errand
 from kvrelay.protocol.extras import MAX_CHOICES, Count, Details, Extras
-from kvrelay.protocol.figures import Counters, PageCounts, Queues, Seconds, Speeds, Transfers
+from kvrelay.protocol.figures import Counters, Guesses, PageCounts, Queues, Seconds, Speeds, Transfers
 
 Seed = Annotated[int, Meta(ge=0)]
 Room = Annotated[int, Meta(ge=1)]  # 0 marks an empty metadata slot
@@ -87,6 +88,7 @@ class Update(Struct, frozen=True, array_like=True, omit_defaults=True):
     finish: FinishReason | None
     timing: Timing | None = None  # with an attempt's first tokens
     details: Details | None = None  # if any are wanted
+    guesses: Guesses | None = None  # since the last update, if there were any
 
 
 class Updates(_Message, frozen=True):
@@ -123,6 +125,7 @@ class Prefill(_Message, frozen=True):
     extras: Extras | None = None
     siblings: Annotated[list[Sibling], Meta(max_length=MAX_CHOICES - 1)] = []
     mask: bytes | None = None  # a bit for each token that the grammar allows next
+    tail: dict[Count, Count] = {}  # the pages of the tail pool to write, by their index in the sequence
 
 
 class Cancel(_Message, frozen=True):
@@ -196,9 +199,9 @@ class Report(_Message, frozen=True):
     partners: int = 0
     tokens_per_second: float = 0.0
     speeds: Speeds = Speeds()
+    tail_pages: PageCounts | None = None
 
 
 Question = Probe | Drain | ChangeRole | Flush
-Message = (
-    Submit | Abort | Updates | Refused | Prefill | Cancel | Read | RoomFailed | RoomClosed | Question | Report | Errand
-)
+_OfSequences = Submit | Abort | Updates | Refused | Prefill | Cancel | Read | RoomFailed | RoomClosed
+Message = _OfSequences | Question | Report | Errand | Command | Done

@@ -1,15 +1,17 @@
-"""Runs errands to the decode nodes, which are all that routers and their workers have in common."""
+"""Runs errands to the nodes, which are all that routers and their workers have in common."""
 
 import asyncio
 from collections.abc import Callable, Iterable
 from itertools import count
 from typing import TypeVar
 
+from kvrelay.protocol.commands import Command, Deed, Done
 from kvrelay.protocol.errands import Errand, Held, Recall, Shared
 from kvrelay.protocol.events import Disconnected, Received
 from kvrelay.router.roster import NodeView, Roster
 
-Answer = TypeVar("Answer", Shared, Held)
+Answer = TypeVar("Answer", Shared, Held, Done)
+Question = Callable[[int], Errand | Command]
 
 ANSWER_SECONDS = 5.0
 MAX_QUESTIONS = 32  # under way at once, as an answer may hold megabytes
@@ -19,7 +21,7 @@ class Desks:
     def __init__(self, roster: Roster, tokenizer: str, on_recall: Callable[[str | None], None]) -> None:
         self._roster, self._tokenizer, self._on_recall = roster, tokenizer, on_recall
         self._numbers, self._places = count(), asyncio.Semaphore(MAX_QUESTIONS)
-        self._calls: dict[tuple[str, int], asyncio.Future[Shared | Held | None]] = {}  # by node and number
+        self._calls: dict[tuple[str, int], asyncio.Future[Shared | Held | Done | None]] = {}  # by node and number
 
     @property
     def nodes(self) -> list[NodeView]:
@@ -33,16 +35,24 @@ class Desks:
             if not node.lost:
                 self._roster.wire.send(node.name, Recall(rid))
 
+    async def command(self, deed: Deed, seconds: float = ANSWER_SECONDS) -> dict[NodeView, Done]:
+        """To the nodes of both roles."""
+        nodes = [node for node in self._roster.nodes.values() if node.listed or not node.lost]
+        answers = await self.ask(nodes, lambda call: Command(call, deed), Done, seconds)
+        return {node: answers.get(node) or Done(0, "it did not answer") for node in nodes}
+
     async def ask(
-        self, nodes: Iterable[NodeView], question: Callable[[int], Errand], kind: type[Answer]
+        self, nodes: Iterable[NodeView], question: Question, kind: type[Answer], seconds: float = ANSWER_SECONDS
     ) -> dict[NodeView, Answer]:
         """Those that are lost, or do not answer in time, are left out. `question` is given the call's number."""
         async with self._places:
             known = self._roster.nodes
-            answers = await self._ask([node for node in nodes if not node.lost and node.name in known], question)
+            answers = await self._ask(
+                [node for node in nodes if not node.lost and node.name in known], question, seconds
+            )
         return {node: answer for node, answer in answers.items() if isinstance(answer, kind)}
 
-    async def _ask(self, nodes: list[NodeView], question: Callable[[int], Errand]) -> dict[NodeView, object]:
+    async def _ask(self, nodes: list[NodeView], question: Question, seconds: float) -> dict[NodeView, object]:
         number, loop = next(self._numbers), asyncio.get_running_loop()
         calls = {node: loop.create_future() for node in nodes}
         try:
@@ -50,7 +60,7 @@ class Desks:
                 self._calls[node.name, number] = call
                 self._roster.wire.send(node.name, question(number))
             if calls:
-                await asyncio.wait(calls.values(), timeout=ANSWER_SECONDS)
+                await asyncio.wait(calls.values(), timeout=seconds)
         finally:
             for node in calls:
                 self._calls.pop((node.name, number), None)
@@ -62,5 +72,7 @@ class Desks:
                 self._calls.pop(key).set_result(None)
         elif isinstance(message := event.message, Recall):
             self._on_recall(message.rid)
-        elif isinstance(message, (Shared, Held)) and (call := self._calls.pop((event.sender, message.call), None)):
+        elif isinstance(message, (Shared, Held, Done)) and (
+            call := self._calls.pop((event.sender, message.call), None)
+        ):
             call.set_result(message)

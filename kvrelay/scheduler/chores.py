@@ -9,7 +9,7 @@ from math import inf
 import msgspec
 
 from kvrelay.scheduler.sequence import Sequence
-from kvrelay.scheduler.step import Chores, Draw, History
+from kvrelay.scheduler.step import DRAWN, Chores, Draw, History
 
 # A sequence's part in a launch: how far its KV then reaches, how many tokens of the result are its, and whether they
 # are to be accepted.
@@ -20,16 +20,24 @@ class Todo:
     def __init__(self, slots: int) -> None:
         self.undrawn: dict[Sequence, None] = {}  # running sequences whose logits are kept
         self.copying: list[Sequence] = []  # whose pages the copies read or write
-        self._copies: list[tuple[int, int]] = []
-        self._slots = slots
+        self.forking: set[Sequence] = set()  # they rest until their siblings have a copy of their recurrent state
+        self._next, self._slots = Chores([], []), slots
+
+    def forget(self, sequence: Sequence) -> None:
+        self.undrawn.pop(sequence, None)
+        self.forking.discard(sequence)
 
     def last_mask_asked_at(self) -> float:
         """Of the masks that a draw is waiting for."""
         return max((sequence.mask_asked_at for sequence in self.undrawn if lacks_mask(sequence)), default=-inf)
 
-    def copy_page(self, index: int, source: Sequence, destination: Sequence) -> None:
-        assert source.holding and destination.holding
-        self._copies.append((int(source.holding.pages[index]), int(destination.holding.pages[index])))
+    def copy_pages(self, indices: range, source: Sequence, destination: Sequence) -> None:
+        """Those, and the tail pages that `destination` waits for."""
+        old, new = source.holding, destination.holding
+        assert old and new
+        self._next.copies += [(int(old.pages[index]), int(new.pages[index])) for index in indices]
+        if old.tail and new.tail:
+            self._next.tail_copies += [(int(old.tail.table[n]), int(new.tail.table[n])) for n in new.tail.awaited]
         for sequence in (source, destination):
             self.copying.append(sequence)
             sequence.pins += 1
@@ -37,14 +45,15 @@ class Todo:
     def take(self) -> tuple[Chores, list[Part]] | None:
         """A sequence whose mask is not there yet stays, and sits the next step out."""
         ready = [s for s in self.undrawn if s.planned == len(s.tokens) and not lacks_mask(s)]
-        if not (ready or self._copies):
+        if not (ready or self.copying):
             return None
-        chores = Chores([_draw(sequence) for sequence in ready], self._copies)
+        chores, self._next = self._next, Chores([], [])
+        chores.draws = [_draw(sequence, self._slots) for sequence in ready]
         parts: list[Part] = [(sequence, 0, 0, False) for sequence in self.copying]
-        self._copies, self.copying = [], []
+        self.copying = []
         for sequence, draw in zip(ready, chores.draws, strict=True):
             del self.undrawn[sequence]
-            sequence.pending = self._slots + draw.slot
+            sequence.pending = DRAWN + draw.slot
             sequence.pins += 1
             parts.append((sequence, draw.position, len(draw.samplings), True))
         return chores, parts
@@ -64,7 +73,7 @@ def lacks_mask(sequence: Sequence) -> bool:
     return bool(sequence.extras and sequence.extras.grammar and not sequence.mask)
 
 
-def _draw(sequence: Sequence) -> Draw:
+def _draw(sequence: Sequence, slots: int) -> Draw:
     assert sequence.holding is not None
     extras, tokens, history = sequence.extras, sequence.tokens, None
     if extras and extras.shaping:
@@ -72,4 +81,13 @@ def _draw(sequence: Sequence) -> Draw:
         sequence.shaped = len(tokens)
     others = [msgspec.structs.replace(sequence.sampling, seed=sibling.seed) for sibling in sequence.siblings]
     wanted = extras.wanted if extras and extras.wanted and extras.wanted.logprobs else None
-    return Draw(sequence.holding.slot, len(tokens), [sequence.sampling, *others], history, sequence.mask, wanted)
+    slot = sequence.holding.slot
+    return Draw(
+        slot,
+        slot + sequence.confirmed * slots,
+        len(tokens),
+        [sequence.sampling, *others],
+        history,
+        sequence.mask,
+        wanted,
+    )

@@ -5,10 +5,9 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 
-from kvrelay.kvcache.allocator import NO_PAGES
 from kvrelay.kvcache.host import HostCache
 from kvrelay.kvcache.pool import PagePool
-from kvrelay.protocol.events import Copy
+from kvrelay.protocol.events import NO_PAGES, Copy
 from kvrelay.protocol.figures import Counters
 from kvrelay.protocol.keys import Keys, digests
 from kvrelay.scheduler.copies import Copies

@@ -6,6 +6,13 @@ from kvrelay.protocol.extras import Extras
 
 
 @dataclass(frozen=True, slots=True)
+class Guessing:
+    tokens: int  # for one sequence in one step
+    batch: int  # with more streams than this, a step has no time to spare
+    is_drafted: bool  # by a model; or else looked up
+
+
+@dataclass(frozen=True, slots=True)
 class Limits:
     vocab_size: int
     max_tokens: int  # of one sequence, prompt and output together
@@ -14,6 +21,7 @@ class Limits:
     hidden_size: int = 1
     head: str = "tokens"  # as in `ModelConfig`
     processors: tuple[str, ...] = ()  # the logit processors that are installed
+    guessing: Guessing | None = None
 
     @property
     def mask_bytes(self) -> int:

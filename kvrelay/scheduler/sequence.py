@@ -6,6 +6,7 @@ import msgspec
 
 from kvrelay.kvcache.pool import Holding
 from kvrelay.protocol.extras import Details, Extras
+from kvrelay.protocol.figures import Guesses
 from kvrelay.protocol.keys import Chain
 from kvrelay.protocol.messages import FinishReason, Sampling, Sibling
 
@@ -32,6 +33,11 @@ class Sequence:
     mask: bytes | None = None  # of the tokens that its grammar allows next
     mask_asked_at: float = 0.0
     shaped: int = 0  # tokens that its slot's shaping has seen
+
+    guesses: list[int] = field(default_factory=list)  # at its next tokens, which its last step has computed too
+    confirmed: int = 0  # of those
+    guess_counts: Guesses | None = None  # that have not been told yet
+    packed: bytearray = field(default_factory=bytearray)  # its tokens, to search in
 
     is_looked_up: bool = False  # in storage
     is_fetching: bool = False  # from there, so it holds nobody up
@@ -64,6 +70,16 @@ class Sequence:
                 self.finish = "length"
         else:
             self.finish = "length"
+
+    def confirm_guess(self) -> bool:
+        """Whether the token just accepted has been computed already."""
+        if self.ended or self.guesses[self.confirmed :][:1] != self.tokens[-1:]:
+            self.guesses, self.confirmed = [], 0
+            return False
+        self.guess_counts = self.guess_counts or Guesses()
+        self.confirmed, self.planned = self.confirmed + 1, self.planned + 1
+        self.guess_counts.accepted += 1
+        return True
 
     def fork(self, sibling: Sibling) -> "Sequence":
         """Before the first token. It holds nothing yet."""

@@ -6,6 +6,8 @@ from kvrelay.protocol.events import Pages
 from kvrelay.protocol.extras import Details, Shaping, Wanted
 from kvrelay.protocol.messages import Sampling
 
+DRAWN, DRAFTED = 2**13, 2**14  # further apart than a step has spans
+
 
 @dataclass(slots=True)
 class Reading:
@@ -22,16 +24,19 @@ class Span:
     """The consecutive tokens of one sequence that a step computes.
 
     A token that is still being sampled stands as `~i`, and the device fills it in, so the host can plan one step
-    ahead. `i` is the index of its span in the step before or, for a drawn token, its slot plus the number of slots.
+    ahead. `i` is the index of its span in the step before; or for a drawn token, `DRAWN` plus its slot; or for a draft
+    model's guess, `DRAFTED` plus the index of its own span.
     """
 
     tokens: list[int]
     start: int  # the position of tokens[0]
     pages: Pages
     sampling: Sampling
-    keep: int | None = None  # a slot, in which the last logits wait for a `Draw`
+    keep: int | None = None  # a row, in which the last logits wait for a `Draw`
     reading: Reading | None = None
     embeds: bytes = b""  # float32 rows, in place of the first tokens'
+    tail: Pages | None = None  # as long as `pages`. Only those that it reads or writes can be trusted.
+    round: int = 0  # how many passes of the draft model it takes to find its token
 
 
 StepPlan = list[Span]
@@ -48,9 +53,10 @@ class History:
 
 @dataclass(slots=True)
 class Draw:
-    """Samples from a slot's kept logits: one token for each of `samplings`."""
+    """Samples from a row of kept logits: one token for each of `samplings`."""
 
     slot: int
+    kept: int
     position: int
     samplings: list[Sampling]
     history: History | None  # if the logits are shaped
@@ -64,6 +70,7 @@ class Chores:
 
     draws: list[Draw]
     copies: list[tuple[int, int]]  # of one page to another
+    tail_copies: list[tuple[int, int]] = field(default_factory=list)
 
 
 @dataclass(slots=True)
@@ -71,3 +78,4 @@ class StepResult:
     tokens: list[int]  # one for each span, or for each sampling of each draw
     details: dict[int, Details] = field(default_factory=dict)  # by index in `tokens`
     errors: dict[int, str] = field(default_factory=dict)
+    drafted: list[int] = field(default_factory=list)  # by span: its token, if a draft model has guessed that

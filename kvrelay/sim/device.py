@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from math import inf
 
 from kvrelay.node.agreement import Agreement
-from kvrelay.node.orders import Connect, Disconnect
-from kvrelay.protocol.events import Check, Copy, Outcome, Push, Seal, Task
+from kvrelay.node.orders import Assignment
+from kvrelay.protocol.events import Check, Outcome, Push, Seal, Task
 from kvrelay.scheduler.step import Chores, StepPlan, StepResult
 from kvrelay.sim.clock import Clock
 from kvrelay.sim.profile import Profile, Work
@@ -102,14 +102,16 @@ class Device:
         growth = self._times.seconds(Work.of([(first + length, length) for first, length in spans])) - seconds
         self._steps.append(step := Step(len(plan), seconds, growth, start + seconds))
         for push in pushes:
-            landed = self._links.write((self._name, push.peer), len(push.source) * self._page_bytes, start, step.end)
+            landed = self._links.write(
+                (self._name, push.peer), len(push.source.main) * self._page_bytes, start, step.end
+            )
             self._finish(push, landed - self._clock.now)
         return step
 
     def do(self, chores: Chores) -> Step:
         raise NotImplementedError("a profile has no times for draws and copies")
 
-    def carry_out(self, order: Seal | Check | Copy | Connect | Disconnect) -> None:
+    def carry_out(self, order: Assignment) -> None:
         if isinstance(order, Seal):
             metadata = Metadata(order.room, order.token_count, order.cached_tokens)
             self._links.slots[order.peer].write(order.slot, 0, metadata, order.firsts)

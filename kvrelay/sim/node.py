@@ -36,7 +36,7 @@ class SimulatedNode(ABC):
         self.role: Role = (
             PrefillRole(scheduler, False, faults, policy.silence_seconds)
             if record.role == "prefill"
-            else DecodeRole(scheduler, slots, record.page_bytes, policy)
+            else DecodeRole(scheduler, slots, record, policy)
         )
         self.loop = loop(self.role, scheduler, ranks, Outlets(self._send, self._find_mask, publish), drain_seconds)
         self.endpoint = Endpoint(self.name, record.id, self.post)

@@ -8,7 +8,7 @@ import numpy as np
 from kvrelay.decode_node.policy import Policy
 from kvrelay.kvcache.pool import PagePool
 from kvrelay.node.loop import StepLoop
-from kvrelay.protocol.directory import Fingerprint, NodeRecord, RankAddress, Region, RoleName
+from kvrelay.protocol.directory import Fingerprint, NodeRecord, RankAddress, Region, RoleName, StoreAddress
 from kvrelay.protocol.events import CacheChange, Event
 from kvrelay.protocol.extras import Extras
 from kvrelay.protocol.liveness import SILENCE_SECONDS
@@ -71,6 +71,9 @@ class TimedNode(SimulatedNode):
 def _record(profile: Profile, role: RoleName, name: str) -> NodeRecord:
     size, pages = profile.page_size, profile.pool_tokens // profile.page_size
     kv, slots = Region(0, size * profile.token_bytes, pages), Region(0, SLOT_BYTES, profile.max_sequences)
-    ranks, fingerprint = (RankAddress(0, b"", 0, ((kv,),), (slots,)),), Fingerprint("", "", "", size, "")
+    ranks, fingerprint = (
+        (RankAddress(0, b"", (StoreAddress(0, ((kv,),), (slots,)),)),),
+        Fingerprint("", "", "", size, ""),
+    )
     limits = min(profile.max_tokens, pages * size), ranks, profile.max_sequences + _USUAL.max_queued
     return NodeRecord(name, name, role, "", "", fingerprint, *limits, local_prefill_below=_USUAL.local_prefill_below)

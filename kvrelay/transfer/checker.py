@@ -4,8 +4,7 @@ import logging
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
-from torch import Tensor
-
+from kvrelay.engine.kv_memory import Store
 from kvrelay.faults import NO_FAULTS, Faults
 from kvrelay.protocol.events import Check
 from kvrelay.transfer.checksum import head_checksums
@@ -16,13 +15,18 @@ log = logging.getLogger(__name__)
 
 
 class Checker:
-    def __init__(self, memory: Tensor, slots: SlotTable, wake: Callable[[], None], faults: Faults = NO_FAULTS) -> None:
-        self._memory, self._slots, self._wake, self._faults = memory, slots, wake, faults
+    def __init__(
+        self, stores: list[Store], slots: SlotTable, wake: Callable[[], None], faults: Faults = NO_FAULTS
+    ) -> None:
+        self._stores, self._slots, self._wake, self._faults = stores, slots, wake, faults
         self._thread = ThreadPoolExecutor(1, "checksum")
 
     def check(self, task: Check) -> Progress:
         if self._faults.strikes("corrupt"):
-            self._memory[0, 0, int(task.pages[0]), 3] ^= 0xFF  # the sign and exponent of one key, in every type
+            store = self._stores[0]
+            store.pages[0, 0, int(store.among(task.pages)[0]), 3] ^= (
+                0xFF  # the sign and exponent of one key, in every type
+            )
         if self._faults.strikes("fail_check", task.room):
             return _failed(Progress(), "injected fault: fail_check")
         if objection := self._slots.objection(task.slot, task.room, task.token_count):
@@ -36,7 +40,7 @@ class Checker:
 
     def _verify(self, task: Check, expected: list[int], progress: Progress) -> None:
         try:
-            if head_checksums(self._memory, task.pages) != expected:
+            if head_checksums(self._stores, task.pages) != expected:
                 _failed(progress, "the pages do not match their checksum")
         except Exception as error:  # whatever it was, the room must hear of it
             _failed(progress, f"the checksum failed: {error}")

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kvrelay.engine.kv_memory import Store
 from kvrelay.engine.sizing import STAGING_BYTES
 from kvrelay.engine.transit import upload
 from kvrelay.protocol.errors import StartupError
@@ -14,10 +15,14 @@ from kvrelay.settings import GIB
 from kvrelay.transfer.runs import group_runs
 
 
-def allocate_host(pool: Tensor, pages: int) -> Tensor:
-    """[page, band, head, byte]. A page is contiguous here, so it crosses the bus, or goes to a file, in one piece."""
-    size = pages * pool[:, :, 0].numel()
-    memory = torch.empty(pages, *pool[:, :, 0].shape, dtype=torch.uint8)
+def page_bytes(stores: list[Store]) -> int:
+    return sum(store.pages[:, :, 0].numel() for store in stores)
+
+
+def allocate_host(stores: list[Store], pages: int) -> Tensor:
+    """[page, byte]. A page is contiguous here, so it crosses the bus, or goes to a file, in one piece."""
+    memory = torch.empty(pages, page_bytes(stores), dtype=torch.uint8)
+    size, pool = memory.numel(), stores[0].pages
     # Torch's own pinned allocator would round the size up to a power of two.
     if pool.is_cuda and (error := int(torch.cuda.cudart().cudaHostRegister(memory.data_ptr(), size, 0))):
         raise StartupError(f"cannot pin {size / GIB:.1f} GiB for the host cache: CUDA error {error}")
@@ -30,10 +35,11 @@ class Lane:
     Whole pages cross the bus to a buffer on the device, where spreading them over the pool's regions costs little.
     """
 
-    def __init__(self, pool: Tensor, memory: Tensor) -> None:
-        self._pool, self._host = pool.view(torch.int32), memory.view(torch.int32)
+    def __init__(self, stores: list[Store], memory: Tensor) -> None:
+        self._pools, self._host = [store.pages.view(torch.int32) for store in stores], memory.view(torch.int32)
+        pool = self._pools[0]
         pages = min(len(memory), max(1, STAGING_BYTES // memory[0].numel()))
-        self._buffer = self._pool.new_empty(pages, *self._host.shape[1:])
+        self._buffer = pool.new_empty(pages, *self._host.shape[1:])
         self._stream = torch.cuda.Stream(pool.device, priority=-1) if pool.is_cuda else None
 
     def load(self, host: Pages, pages: Pages) -> None:
@@ -47,18 +53,22 @@ class Lane:
         with torch.cuda.stream(stream) if stream else nullcontext():
             if stream:
                 stream.wait_stream(torch.cuda.default_stream(stream.device))  # on which transfers land
-            places = upload(pages.astype(np.int64), self._pool.device)
+            places = upload(pages.astype(np.int64), self._buffer.device)
             for start in range(0, len(pages), size):
                 self._stage(host[start : start + size], places[start : start + size], to_host)
             if stream:
                 stream.record_event(torch.cuda.Event(blocking=True)).synchronize()
 
     def _stage(self, host: Pages, places: Tensor, to_host: bool) -> None:
-        as_in_pool = self._buffer[: len(host)].permute(1, 2, 0, 3)
-        if to_host:
-            as_in_pool.copy_(self._pool.index_select(2, places))
+        columns = self._buffer[: len(host)].split([pool[:, :, 0].numel() for pool in self._pools], dim=1)
+        pairs = [
+            (pool, part.unflatten(1, pool[:, :, 0].shape).permute(1, 2, 0, 3))
+            for pool, part in zip(self._pools, columns, strict=True)
+        ]
+        for pool, staged in pairs if to_host else ():
+            staged.copy_(pool.index_select(2, places))
         for first, at, count in group_runs(host, np.arange(len(host), dtype=np.int32)).tolist():
             there, here = self._host[first : first + count], self._buffer[at : at + count]
             (there if to_host else here).copy_(here if to_host else there, non_blocking=True)
-        if not to_host:
-            self._pool.index_copy_(2, places, as_in_pool)
+        for pool, staged in () if to_host else pairs:
+            pool.index_copy_(2, places, staged)

@@ -3,17 +3,26 @@
 import os
 
 import torch
+from torch import Tensor
 
-from kvrelay.engine.kv_memory import KvMemory, regions_of
-from kvrelay.protocol.directory import RankAddress
+from kvrelay.engine.kv_memory import Store
+from kvrelay.protocol.directory import RankAddress, Region, StoreAddress
 from kvrelay.transfer.backend import Backend
 from kvrelay.transfer.slot import SLOT_BYTES, SlotTable
 
 _PEERS = 1024  # that a prefill rank can be writing a slot to at one time
 
 
-def publish(backend: Backend, memory: KvMemory, heads: range, slots: int) -> tuple[RankAddress, SlotTable]:
-    slots = max(slots, _PEERS)
-    table = backend.allocate(len(heads) * slots * SLOT_BYTES, torch.device("cpu")).zero_().view(len(heads), slots, -1)
-    address = RankAddress(os.getpid(), backend.endpoint(), heads.start, memory.regions, regions_of(table))
-    return address, SlotTable(table.numpy())
+def publish(backend: Backend, stores: list[Store], slots: int) -> tuple[RankAddress, SlotTable]:
+    slots, heads = max(slots, _PEERS), [len(store.heads) for store in stores]
+    table = backend.allocate(sum(heads) * slots * SLOT_BYTES, torch.device("cpu")).zero_().view(sum(heads), slots, -1)
+    addresses = tuple(
+        StoreAddress(store.heads.start, tuple(map(_regions, store.pages)), _regions(copies), store.is_tail)
+        for store, copies in zip(stores, table.split(heads), strict=True)
+    )
+    return RankAddress(os.getpid(), backend.endpoint(), addresses), SlotTable(table.numpy())
+
+
+def _regions(memory: Tensor) -> tuple[Region, ...]:
+    """memory: [region, page, byte]"""
+    return tuple(Region(region.data_ptr(), region.shape[1], len(region)) for region in memory)

@@ -24,7 +24,7 @@ class Metadata(NamedTuple):
 
 
 class SlotTable:
-    """A slot has a copy for each KV head. So a rank hears from every rank that sends to it, without knowing them."""
+    """A slot has a copy for each stored head. So a rank hears from all that send to it, without knowing them."""
 
     def __init__(self, memory: NDArray[np.uint8]) -> None:
         self._memory = memory  # [head, slot, SLOT_BYTES], registered with the transfer backend

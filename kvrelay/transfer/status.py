@@ -22,6 +22,7 @@ class Progress:
     error: str | None = None
     pages: int = 0  # as in `Outcome`
     dropped: Sequence[bytes] = ()
+    result: bytes = b""
     may_still_land: bool = False
     over: bool = False
 

@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
-from torch import Tensor
 
+from kvrelay.engine.kv_memory import Store
 from kvrelay.faults import NO_FAULTS, Faults
 from kvrelay.protocol.directory import NodeRecord, RankAddress
 from kvrelay.protocol.events import Push, Seal
@@ -28,19 +28,21 @@ class Writers:
         backend: Backend,
         ranks: tuple[RankAddress, ...],
         rank: int,
-        memory: Tensor,
+        stores: list[Store],
         slots: SlotTable,
         wake: Callable[[], None],
         faults: Faults = NO_FAULTS,
     ) -> None:
         self._backend, self._ranks, self._rank = backend, ranks, rank
-        self._memory, self._slots, self._wake, self._faults = memory, slots, wake, faults
+        self._stores, self._slots, self._wake, self._faults = stores, slots, wake, faults
         self._by_peer: dict[str, _Writer] = {}
-        self._free_slots = list(range(ranks[rank].slots[0].pages))  # of our own, to write from
+        self._free_slots = list(range(ranks[rank].stores[0].slots[0].pages))  # of our own, to write from
 
     def open(self, peer: NodeRecord) -> None:
-        routes = route_heads([rank.heads for rank in self._ranks], [rank.heads for rank in peer.ranks])
-        ours = [route for route in routes if route.sender == self._rank]
+        ours = []
+        for store in range(len(self._stores)):
+            senders, receivers = ([rank.stores[store].heads for rank in ranks] for ranks in (self._ranks, peer.ranks))
+            ours.append([route for route in route_heads(senders, receivers) if route.sender == self._rank])
         self._by_peer[peer.incarnation] = _Writer(self._backend, self._ranks[self._rank], peer, ours)
 
     def close(self, peer: str) -> None:
@@ -50,18 +52,22 @@ class Writers:
 
     def push(self, task: Push) -> tuple[Progress, Callable[[range], None]]:
         """Also returns what to call as bands are stored."""
-        writer, progress, runs = self._by_peer[task.peer], Progress(), group_runs(task.source, task.destination)
+        writer, progress, left = self._by_peer[task.peer], Progress(), set(range(self._stores[-1].bands.stop))
+        runs = [group_runs(store.among(task.source), store.among(task.destination)) for store in self._stores]
         fails = self._faults.strikes("fail_write", task.rooms[0] if len(task.rooms) == 1 else None)
 
         def write(bands: range) -> None:
-            writer.write_pages(runs, bands)
+            for number, store in enumerate(self._stores):
+                if (own := [n for n, band in enumerate(store.bands) if band in bands]) and len(runs[number]):
+                    writer.write_pages(number, runs[number], own)
             if fails:
                 raise TransferError("injected fault: fail_write")
 
         def on_bands(bands: range) -> None:
             if delay := self._faults.seconds("write_delay"):
                 writer.thread.submit(_sleep_until, time.monotonic() + delay)
-            writer.thread.submit(self._attempt, partial(write, bands), progress, bands.stop == len(self._memory))
+            left.difference_update(bands)
+            writer.thread.submit(self._attempt, partial(write, bands), progress, not left)
 
         return progress, on_bands
 
@@ -72,7 +78,7 @@ class Writers:
         def fill_and_write() -> None:
             if fails:
                 raise TransferError("injected fault: fail_slot")
-            sums = [0] * self._slots.heads if task.summed is None else head_checksums(self._memory, task.summed)
+            sums = [0] * self._slots.heads if task.summed is None else head_checksums(self._stores, task.summed)
             ours = self._free_slots.pop()  # a peer's writes are serial, so one for each peer is enough
             try:
                 for head, checksum in enumerate(sums):
@@ -105,25 +111,28 @@ def _sleep_until(due: float) -> None:
 class _Writer:
     """Writes to the ranks of one peer. Its thread ends once nothing refers to it."""
 
-    def __init__(self, backend: Backend, source: RankAddress, peer: NodeRecord, routes: list[Route]) -> None:
+    def __init__(self, backend: Backend, source: RankAddress, peer: NodeRecord, routes: list[list[Route]]) -> None:
+        """`routes` are by store."""
         self._backend, self._source, self._peer, self._routes = backend, source, peer, routes
         self._connections: dict[int, Connection] = {}
         self._closed = False
         self.thread = ThreadPoolExecutor(1, f"write-{peer.incarnation}")
-        for route in routes:
-            self.thread.submit(self._connect, route.receiver)  # if this fails, the first write tries again and tells
+        for receiver in sorted({route.receiver for each in routes for route in each}):
+            self.thread.submit(self._connect, receiver)  # if this fails, the first write tries again and tells
 
-    def write_pages(self, runs: Runs, bands: range) -> None:
-        for _, receiver, source, destination in self._routes:
-            ours = [region for band in bands for region in self._source.kv[band][source]]
-            theirs = [region for band in bands for region in self._peer.ranks[receiver].kv[band][destination]]
+    def write_pages(self, store: int, runs: Runs, bands: list[int]) -> None:
+        for _, receiver, source, destination in self._routes[store]:
+            here, there = self._source.stores[store], self._peer.ranks[receiver].stores[store]
+            ours = [region for band in bands for region in here.bands[band][source]]
+            theirs = [region for band in bands for region in there.bands[band][destination]]
             self._connect(receiver).write(byte_ranges(runs, ours, theirs))
 
     def write_slot(self, slot: int, peer_slot: int) -> None:
         run = np.array([(slot, peer_slot, 1)], np.int64)
-        for _, receiver, source, destination in self._routes:
-            theirs = self._peer.ranks[receiver].slots[destination]
-            self._connect(receiver).write(byte_ranges(run, self._source.slots[source], theirs))
+        for store, routes in enumerate(self._routes):
+            for _, receiver, source, destination in routes:
+                theirs = self._peer.ranks[receiver].stores[store].slots[destination]
+                self._connect(receiver).write(byte_ranges(run, self._source.stores[store].slots[source], theirs))
 
     def disconnect(self) -> None:
         self._closed = True

@@ -2,8 +2,9 @@ import json
 
 import pytest
 
-from kvrelay.checkpoint.config import Rope, read_config, read_eos_ids
-from kvrelay.checkpoint.files import digest, find_model, weight_files
+from kvrelay.checkpoint.families import read_config
+from kvrelay.checkpoint.files import digest, find_model, read_eos_ids, weight_files
+from kvrelay.checkpoint.rope import Rope
 from kvrelay.protocol.errors import StartupError
 
 MINIMAL = {
@@ -38,22 +39,24 @@ def test_a_byte_order_mark_changes_nothing(read):
 
 
 @pytest.mark.parametrize(
-    ("fields", "length"),
+    ("fields", "kinds"),
     [
-        ({"model_type": "mistral"}, 4096),
-        ({"model_type": "mistral", "sliding_window": None}, 8192),
-        ({"model_type": "qwen2", "sliding_window": 512, "use_sliding_window": False}, 8192),
-        ({"model_type": "qwen2", "sliding_window": 512, "use_sliding_window": True}, 512),
+        ({"model_type": "mistral"}, ("window", "window")),
+        ({"model_type": "mistral", "sliding_window": None}, ()),
+        ({"model_type": "mistral", "sliding_window": 8192}, ()),
+        ({"model_type": "qwen2", "use_sliding_window": False, "max_window_layers": 1}, ()),
+        ({"model_type": "qwen2", "use_sliding_window": True, "max_window_layers": 1}, ("full", "window")),
+        ({"model_type": "mistral", "layer_types": ["sliding_attention", "full_attention"]}, ("window", "full")),
     ],
 )
-def test_the_context_ends_where_a_window_would_start_to_slide(read, fields, length):
-    assert read(**fields).context_length == length
+def test_only_a_window_that_can_slide_counts(read, fields, kinds):
+    assert read(**fields).layer_kinds == kinds
 
 
 @pytest.mark.parametrize(
     ("fields", "complaint"),
     [
-        ({"model_type": "gpt2"}, "'gpt2' is not supported"),
+        ({"model_type": "gpt2"}, "'gpt2' is none of"),
         ({"rope_scaling": {"rope_type": "yarn"}}, "yarn"),
         ({"hidden_act": "gelu"}, "gelu"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),

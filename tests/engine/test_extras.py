@@ -7,14 +7,13 @@ import numpy as np
 import pytest
 import torch
 
-from kvrelay.engine.load import make_runner
 from kvrelay.kvcache.pool import PagePool
 from kvrelay.protocol.extras import Extras, Shaping, Wanted
 from kvrelay.protocol.messages import Sampling, Sibling
 from kvrelay.scheduler.limits import Limits
 from kvrelay.scheduler.scheduler import Scheduler
 from kvrelay.scheduler.sequence import Sequence
-from tests.support.engine import load
+from tests.support.engine import load, runner_for
 from tests.support.models import VOCAB, fresh_prompt, greedy, random_model, save
 
 EVERYTHING = Wanted(logprobs=True, prompt_from=1, top=5, ids=[7, 0], states_from=0)
@@ -24,7 +23,7 @@ class Engine:
     def __init__(self, folder, dtype):
         model, memory, sizes = load(folder, dtype=dtype, max_sequences=8, step_tokens=300, kv_tokens=2048)
         limits = Limits(VOCAB, 2048, 300, 0, model.config.hidden_size)
-        self.runner = make_runner(model, memory, sizes)
+        self.runner = runner_for(model, memory, sizes)
         self.scheduler = Scheduler(PagePool(sizes.pages, sizes.page_size, 8), limits)
 
     def add(self, prompt, sampling, siblings=(), mask=None, **extras):
@@ -96,7 +95,7 @@ def test_logprobs_and_states_are_those_of_transformers_in_a_mixed_batch_and_from
 def test_no_more_logits_than_a_block_exist_at_once(folder):
     model, memory, sizes = load(folder, dtype="float32")
     engine, head, rows = Engine(folder, "float32"), model.head, []
-    engine.scheduler.limits, engine.runner = Limits(VOCAB, 2048, 2048, 0, 64), make_runner(model, memory, sizes)
+    engine.scheduler.limits, engine.runner = Limits(VOCAB, 2048, 2048, 0, 64), runner_for(model, memory, sizes)
     model.head = lambda states: (rows.append(len(states)), head(states))[1]
     engine.answer(fresh_prompt(1000), Sampling(0), wanted=Wanted(prompt_from=1))
     assert (max(rows), sum(rows)) == (256, 1000)

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from kvrelay.checkpoint.config import read_config
+from kvrelay.checkpoint.families import read_config
 from kvrelay.checkpoint.files import weight_files
 from kvrelay.checkpoint.shard import Shard
 from kvrelay.engine.sizing import choose_sizes

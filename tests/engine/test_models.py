@@ -6,7 +6,8 @@ import torch
 from kvrelay.bench.shapes import SHAPES
 from kvrelay.protocol.errors import StartupError
 from tests.support.engine import errors, four_layers_of_the_8b, logits_by_step, reference_logits, steps_of_every_kind
-from tests.support.models import fresh_prompt, random_model
+from tests.support.models import fresh_prompt, random_model, save
+from tests.support.relay import assert_equals_transformers
 
 LLAMA3_ROPE = SHAPES["llama-8b"]["rope_parameters"] | {"original_max_position_embeddings": 64}
 FAMILIES = {
@@ -18,7 +19,14 @@ FAMILIES = {
         "mlp_bias": True,
         "rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 10_000.0},
     },
-    "mistral": {"family": "mistral", "sliding_window": 256},
+    "mistral": {"family": "mistral", "sliding_window": 24},
+    "granite": {
+        "family": "granite",
+        "embedding_multiplier": 3.0,
+        "residual_multiplier": 0.4,
+        "attention_multiplier": 0.1,
+        "logits_scaling": 2.0,
+    },
     "qwen2-in-bands-of-two": {"family": "qwen2", "num_hidden_layers": 12, "initializer_range": 0.1},
     "qwen3": {"family": "qwen3", "head_dim": 32},
 }
@@ -64,3 +72,9 @@ def test_a_torn_weight_file_is_named(tmp_path):
     file.write_bytes(file.read_bytes()[:-100])
     with pytest.raises(StartupError, match=r"cannot read .*model\.safetensors"):
         logits_by_step(tmp_path, "float32", [], [])
+
+
+@pytest.mark.parametrize("options", FAMILIES.values(), ids=FAMILIES)
+def test_answers_equal_transformers_across_a_hand_off(options, tmp_path):
+    model = random_model(**options)
+    assert_equals_transformers(model, save(model, tmp_path))

@@ -8,8 +8,8 @@ import torch
 from transformers import AutoTokenizer
 
 from kvrelay.checkpoint.files import find_model
-from kvrelay.engine.batch import Batch, Layout
-from kvrelay.engine.layers.attention import GatheredAttention
+from kvrelay.engine.batch import Layout
+from kvrelay.engine.device_work import DeviceWork
 from kvrelay.protocol.messages import Sampling
 from kvrelay.scheduler.step import Span
 from tests.support.engine import load
@@ -20,13 +20,12 @@ WINDOW, WINDOWS = 512, 16
 @torch.inference_mode()
 def perplexity(folder, windows, **settings):
     model, memory, sizes = load(folder, device="cpu", **settings)
-    losses = []
+    [passes], losses = DeviceWork(model, None, memory, sizes).passes, []
     for tokens in windows:
         span = Span(tokens[:-1].tolist(), 0, np.arange(WINDOW // sizes.page_size, dtype=np.int32), Sampling(1))
-        layout = Layout([span], sizes.page_size, sizes.page_rows)
-        positions, kv_rows = torch.from_numpy(layout.positions), torch.from_numpy(layout.kv_rows).long()
-        batch = Batch(tokens[:-1], positions, kv_rows, None, None, GatheredAttention(layout, memory.layers[0]))
-        logits = model.logits(model.states(batch.tokens, batch, memory.layers, lambda _: None))
+        layout = Layout([span], sizes.page_size)
+        layout.reads_all_rows = True
+        logits = model.logits(passes.run(layout))
         losses.append(torch.nn.functional.cross_entropy(logits, tokens[1:]))
     return torch.stack(losses).mean().exp().item()
 

@@ -24,7 +24,7 @@ def test_tokens_are_drawn_from_the_distribution_that_transformers_samples(varied
 
     draws = [(n, 0) if varied == "seed" else (0, n) for n in range(DRAWS)]
     plan = [Span([0], at, PAGES, Sampling(1, temperature, top_p, top_k, seed, min_p=min_p)) for seed, at in draws]
-    tokens = sample(logits.expand(DRAWS, -1), torch.from_numpy(Layout(plan, 1, 1).sampling), None)
+    tokens = sample(logits.expand(DRAWS, -1), torch.from_numpy(Layout(plan, 1).sampling), None)
     counts = torch.bincount(tokens, minlength=12)
 
     assert ((counts - expected).abs() <= 4 * expected.sqrt()).all()  # and so never a token that was cut off

@@ -1,7 +1,7 @@
 import pytest
 
 from kvrelay.bench.shapes import write_shape
-from kvrelay.checkpoint.config import read_config
+from kvrelay.checkpoint.families import read_config
 from kvrelay.checkpoint.shard import Shard
 from kvrelay.engine.sizing import band_layers, choose_sizes
 from kvrelay.protocol.errors import StartupError

@@ -4,10 +4,9 @@ import numpy as np
 import pytest
 
 from kvrelay.engine.layers.parallel import TensorGroup
-from kvrelay.engine.load import make_runner
 from kvrelay.protocol.messages import Sampling
 from kvrelay.scheduler.step import Span
-from tests.support.engine import four_layers_of_the_8b, load
+from tests.support.engine import four_layers_of_the_8b, load, runner_for
 
 
 @pytest.mark.gpu
@@ -18,7 +17,7 @@ def test_no_step_compiles_a_kernel(fp8, graphs, tmp_path, monkeypatch):
     four_layers_of_the_8b("llama", tmp_path)
     monkeypatch.setattr(TensorGroup, "can_be_captured", graphs)
     model, memory, sizes = load(tmp_path, quantization=fp8, kv_dtype=fp8, max_sequences=256)
-    runner, compiled = make_runner(model, memory, sizes), []
+    runner, compiled = runner_for(model, memory, sizes), []
     monkeypatch.setattr(knobs.runtime, "jit_cache_hook", lambda **about: compiled.append(about["repr"]))
 
     random, pages = np.random.default_rng(0), np.arange(sizes.pages, dtype=np.int32)

@@ -27,7 +27,7 @@ def writing():
 
 def test_pages_go_chunk_by_chunk_and_a_partial_one_only_at_the_end(writing):
     # Chunks end at tokens 10, 20 and 23; pages at 4, 8, 12, 16, 20 and 24.
-    assert [len(write.source) for write in writing.writes] == [2, 3, 1]
+    assert [len(write.source.main) for write in writing.writes] == [2, 3, 1]
 
 
 def test_nothing_is_decoded_or_cached_before_the_last_write_has_landed(writing):

@@ -80,7 +80,7 @@ def test_an_answer_goes_on_when_its_process_dies_or_freezes(find, blow, monkeypa
     assert find(ours, A) == [B]
     (process,) = set(psutil.Process().children()) - before
     process.send_signal(blow)
-    patience = iter([0.1, 100])
+    patience = iter([0.1 if blow == signal.SIGSTOP else 100, 100])
     monkeypatch.setattr(Connection, "poll", lambda line, _, poll=Connection.poll: poll(line, next(patience)))
     assert find(ours, B) == [C]
 

@@ -154,10 +154,11 @@ def test_directory_records(seeds):
         if events:
             joined += 1
             assert events == [PeerJoined(peer)]
-            last_page = np.array([(0, peer.ranks[0].kv[0][0].pages - 1, 1)])
-            for _, rank, _, heads in route_heads([own.ranks[0].heads], [rank.heads for rank in peer.ranks]):
-                [region] = peer.ranks[rank].kv[0][heads]
-                [(_, start, size)] = byte_ranges(last_page, own.ranks[0].kv[0], [region]).tolist()
+            [ours], theirs = own.ranks[0].stores, [rank.stores[0] for rank in peer.ranks]
+            last_page = np.array([(0, theirs[0].bands[0][0].pages - 1, 1)])
+            for _, rank, _, heads in route_heads([ours.heads], [store.heads for store in theirs]):
+                [region] = theirs[rank].bands[0][heads]
+                [(_, start, size)] = byte_ranges(last_page, ours.bands[0], [region]).tolist()
                 assert start + size == region.address + region.pages * region.page_bytes
     assert joined > 10 * seeds
 

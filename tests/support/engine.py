@@ -6,9 +6,9 @@ import numpy as np
 import torch
 
 from kvrelay.bench.shapes import SHAPES
-from kvrelay.checkpoint.config import read_config
-from kvrelay.checkpoint.files import weight_files
+from kvrelay.checkpoint.saved import find_saved
 from kvrelay.checkpoint.shard import Shard
+from kvrelay.engine.device_work import DeviceWork
 from kvrelay.engine.kv_memory import KvMemory
 from kvrelay.engine.layers.parallel import TensorGroup
 from kvrelay.engine.load import load_model, make_runner
@@ -21,10 +21,26 @@ from tests.support.models import fresh_prompt, random_model
 
 def load(folder, **settings):
     """A model, a pool that holds NaN, and their sizes."""
-    config, defaults = read_config(folder), {"kv_tokens": 8192, "max_sequences": 4, "step_tokens": 4096}
-    sizes = choose_sizes(NodeSettings(**defaults | settings), config, Shard())
-    memory = KvMemory.allocate(config, sizes, lambda n, device: torch.full((n,), 255, dtype=torch.uint8, device=device))
-    return load_model(weight_files(folder), config, sizes, TensorGroup()), memory, sizes
+    saved, defaults = find_saved(str(folder)), {"kv_tokens": 8192, "max_sequences": 4, "step_tokens": 4096}
+    sizes = choose_sizes(NodeSettings(**defaults | settings), saved.config, Shard())
+    sizes = replace(sizes, tail_pages=sizes.pages if sizes.tail else 0)
+    memory = KvMemory.allocate(
+        saved.config, Shard(), sizes, lambda n, device: torch.full((n,), 255, dtype=torch.uint8, device=device)
+    )
+    return load_model(saved, sizes, TensorGroup()), memory, sizes
+
+
+def runner_for(model, memory, sizes):
+    return make_runner(DeviceWork(model, None, memory, sizes))
+
+
+def tail_for(sizes, pages, start, end):
+    """A table that has no more than a span may touch."""
+    if not sizes.tail:
+        return None
+    table, touched = np.full_like(pages, -1), [*sizes.tail.needed(start), *sizes.tail.written(start, end, -1)]
+    table[touched] = pages[touched]
+    return table
 
 
 def logits_by_step(folder, dtype, sequences, steps, **settings):
@@ -32,12 +48,15 @@ def logits_by_step(folder, dtype, sequences, steps, **settings):
     model, memory, sizes = load(folder, dtype=dtype, **settings)
     seen, sample = torch.zeros(sizes.max_spans, model.config.vocab_size, device=sizes.device), model.ops.sample
     model.ops = replace(model.ops, sample=lambda x, *rest: (seen[: len(x)].copy_(x), sample(x, *rest))[1])
-    runner = make_runner(model, memory, sizes)
+    runner = runner_for(model, memory, sizes)
     pages = np.random.default_rng(0).permutation(sizes.pages).astype(np.int32).reshape(len(sequences), -1)
 
     logits = []
     for step in steps:
-        plan = [Span(sequences[n][start:end], start, pages[n], Sampling(1)) for n, start, end in step]
+        plan = [
+            Span(sequences[n][start:end], start, pages[n], Sampling(1), tail=tail_for(sizes, pages[n], start, end))
+            for n, start, end in step
+        ]
         tokens = runner.launch(plan).result().tokens
         logits.append(seen[: len(plan)].clone())
         assert tokens == logits[-1].argmax(1).tolist()

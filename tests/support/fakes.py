@@ -6,7 +6,7 @@ from collections import deque
 import numpy as np
 
 from kvrelay.kvcache.pool import PagePool
-from kvrelay.protocol.directory import Fingerprint, NodeRecord, RankAddress, Region
+from kvrelay.protocol.directory import Fingerprint, NodeRecord, RankAddress, Region, StoreAddress
 from kvrelay.protocol.keys import Chain
 from kvrelay.scheduler.limits import Limits
 from kvrelay.scheduler.scheduler import Scheduler
@@ -61,7 +61,9 @@ def cached(pool, tokens):
 
 def record(name, role, max_tokens=1000, slots=8, **fingerprint):
     """The node's name is also its incarnation."""
-    rank = RankAddress(1, name.encode(), 0, ((Region(0, 1, max_tokens // PAGE),),), (Region(0, 64, slots),))
+    rank = RankAddress(
+        1, name.encode(), (StoreAddress(0, ((Region(0, 1, max_tokens // PAGE),),), (Region(0, 64, slots),)),)
+    )
     fields = {"weights": "w", "tokenizer": "t", "kv_dtype": "float32", "page_size": PAGE, "transfer": "local"}
     return NodeRecord(
         name, name, role, "tcp://127.0.0.1:1", "", Fingerprint(**fields | fingerprint), max_tokens, (rank,), 1000

@@ -33,7 +33,9 @@ class FakeNode:
 class Pair:
     def __init__(self, decode_pages=32, prefill_pages=32, local_prefill_below=0, joined=True, capacity=99, **limits):
         policy = Policy(capacity, local_prefill_below, False, 5, quarantine_seconds=10**6, quarantine_limit=0.25)
-        self.decode = FakeNode("decode", decode_pages, lambda *given: DecodeRole(*given, 1, policy), **limits)
+        self.decode = FakeNode(
+            "decode", decode_pages, lambda *given: DecodeRole(*given, record("decode", "decode"), policy), **limits
+        )
         self.prefill = FakeNode("prefill", prefill_pages, lambda scheduler, _: PrefillRole(scheduler), **limits)
         self.now = 0.0
         self.writes = deque()  # under way
@@ -71,7 +73,7 @@ class Pair:
         """Ends the oldest write. One that fails leaves rubbish behind."""
         match task := self.writes.popleft():
             case Push(_, _, source, destination):
-                self.decode.device.kv[destination] = -7 if error else self.prefill.device.kv[source]
+                self.decode.device.kv[destination.main] = -7 if error else self.prefill.device.kv[source.main]
             case Seal(_, room, token_count, cached_tokens, firsts, slot) if not error:
                 self.decode.slots.write(slot, 0, Metadata(room, token_count, cached_tokens), firsts)
         self.prefill.inbox.append(Outcome(task, error, may_still_land=may_still_land))

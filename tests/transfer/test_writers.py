@@ -8,13 +8,12 @@ import pytest
 import torch
 
 from kvrelay.checkpoint.shard import Shard
-from kvrelay.engine.kv_memory import regions_of
-from kvrelay.protocol.directory import RankAddress
-from kvrelay.protocol.events import Check, Firsts, Push, Seal
+from kvrelay.engine.kv_memory import Store
+from kvrelay.protocol.events import Check, Firsts, PageSet, Push, Seal
 from kvrelay.transfer.backend import BackendOptions, TransferError
 from kvrelay.transfer.backends.local import LocalBackend
 from kvrelay.transfer.checker import Checker
-from kvrelay.transfer.slot import SLOT_BYTES, SlotTable
+from kvrelay.transfer.published import publish
 from kvrelay.transfer.writers import Writers
 from tests.support.cluster import eventually
 from tests.support.fakes import record
@@ -29,12 +28,13 @@ class Rank:
         self.backend, heads = LocalBackend(BackendOptions(CPU)), shard.kv_heads(2)
         self.whole = KV[:, heads.start : heads.stop]
         self.memory = self.backend.allocate(self.whole.numel(), CPU).view(self.whole.shape)
-        slots = self.backend.allocate(len(heads) * 4 * SLOT_BYTES, CPU).view(len(heads), 4, SLOT_BYTES)
-        self.slots, regions = SlotTable(slots.numpy()), tuple(map(regions_of, self.memory))
-        self.address = RankAddress(0, self.backend.endpoint(), heads.start, regions, regions_of(slots))
+        self.stores = [Store(self.memory, heads, range(3), False, {})]
+        self.address, self.slots = publish(self.backend, self.stores, 4)
 
     def check(self, needs_checksum=True):
-        return over(Checker(self.memory, self.slots, lambda: None).check(Check(9, 40, 3, DESTINATION, needs_checksum)))
+        return over(
+            Checker(self.stores, self.slots, lambda: None).check(Check(9, 40, 3, PageSet(DESTINATION), needs_checksum))
+        )
 
 
 def decode_node(name="decode", size=1):
@@ -48,22 +48,22 @@ def prefill_node(*peers, size=1, before_connect=lambda endpoint: None):
     for index, rank in enumerate(ranks):
         rank.memory.copy_(rank.whole)
         rank.backend.connect = lambda to, connect=rank.backend.connect: (before_connect(to), connect(to))[1]
-        writers.append(Writers(rank.backend, addresses, index, rank.memory, rank.slots, lambda: None))
+        writers.append(Writers(rank.backend, addresses, index, rank.stores, rank.slots, lambda: None))
         for peer in peers:
             writers[-1].open(peer)
     return writers
 
 
 def push(writers, peer="decode", bands=range(3)):
-    progress, on_bands = writers.push(Push(peer, [9], SOURCE, DESTINATION))
+    progress, on_bands = writers.push(Push(peer, [9], PageSet(SOURCE), PageSet(DESTINATION)))
     on_bands(bands)
     return progress, on_bands
 
 
-def hand_off(senders, summed=SOURCE):
+def hand_off(senders, summed=True):
     for writers in senders:
         assert over(push(writers)[0]) is None
-        assert over(writers.seal(Seal("decode", 9, 40, 0, Firsts([5]), 3, summed))) is None
+        assert over(writers.seal(Seal("decode", 9, 40, 0, Firsts([5]), 3, PageSet(SOURCE) if summed else None))) is None
 
 
 def over(progress):
@@ -107,7 +107,7 @@ def test_one_flipped_bit_fails_the_checksum_on_the_rank_that_has_it(asked_by_dec
 
 def test_a_checksum_that_was_asked_for_cannot_be_left_out():
     [rank], peer = decode_node()
-    hand_off(prefill_node(peer), summed=None)
+    hand_off(prefill_node(peer), summed=False)
     assert (rank.check(needs_checksum=False), bool(rank.check())) == (None, True)
 
 

@@ -1,1 +1,1 @@
-"""Feeds a GPU: stages each step in one copy, and replays CUDA graphs where a step is small."""
+"""Feeds a GPU without waiting for it, and replays CUDA graphs where a step is small."""

@@ -1,76 +1,65 @@
 """Runs steps on a GPU without ever waiting for it."""
 
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from typing import TypeVar
 
 import torch
 
-from kvrelay.engine.batch import Layout
-from kvrelay.engine.device_work import DeviceWork, Later, OnBands
+from kvrelay.engine.device_work import DeviceWork
 from kvrelay.engine.gpu.graphs import Graphs
-from kvrelay.engine.gpu.staging import Shape, Staging
-from kvrelay.engine.kernels.dense_attention import SHORTEST, STRIDE
 from kvrelay.engine.kernels.product import TILE_ROWS
+from kvrelay.engine.passes import OnBands, Passes
+from kvrelay.engine.planner import GraphSize
 from kvrelay.scheduler.step import Chores, StepPlan, StepResult
+
+T = TypeVar("T")
 
 
 class GpuRunner:
     @torch.inference_mode()
     def __init__(self, work: DeviceWork) -> None:
-        model, sizes = work.model, work.sizes
-        self._work, self._sizes, self._bands = work, sizes, range(len(work.caches) // sizes.band_layers)
-        self._staging = Staging(model.ranks.shard.of(model.config), sizes)
-        self._waiter = ThreadPoolExecutor(1, "step", torch.cuda.set_device, (sizes.device,))
+        self._work = work
+        self._waiter = ThreadPoolExecutor(1, "step", torch.cuda.set_device, (work.sizes.device,))
         # Transfer libraries copy on the default stream, where they would wait for whole steps.
         self._stream, self._default_stream = torch.cuda.Stream(), torch.cuda.default_stream()
         self._stream.wait_stream(self._default_stream)
         with torch.cuda.stream(self._stream):
-            self._graphs = Graphs(work.step, self._staging, sizes, capture=model.ranks.can_be_captured)
-            self._warm_up(sizes.step_tokens)
+            for passes in work.passes:
+                if passes.model.can_be_captured:
+                    passes.replay = Graphs(passes.forward, passes.staging, work.sizes).replay
+                self._warm_up(passes)
+        torch.cuda.synchronize()
+
+    def launch(self, plan: StepPlan, on_bands: OnBands | None = None) -> Future[StepResult]:
+        return self.between_steps(partial(self._work.step, plan, on_bands and partial(self._report, on_bands)))
+
+    def do(self, chores: Chores) -> Future[StepResult]:
+        return self.between_steps(partial(self._work.do, chores))
 
     @torch.inference_mode()
-    def launch(self, plan: StepPlan, on_bands: OnBands | None = None) -> Future[StepResult]:
+    def between_steps(self, launch: Callable[[], Callable[[], T]]) -> Future[T]:
         self._stream.wait_stream(self._default_stream)  # a copy from the host can return just before it has landed
         with torch.cuda.stream(self._stream):
-            return self._await(self._launch(plan, on_bands))
+            later = launch()
+            return self._waiter.submit(_after, _mark(), later)
 
-    @torch.inference_mode()
-    def do(self, chores: Chores) -> Future[StepResult]:
-        self._stream.wait_stream(self._default_stream)
-        with torch.cuda.stream(self._stream):
-            return self._await(self._work.do(chores))
+    def _report(self, on_bands: OnBands, bands: range) -> None:
+        self._waiter.submit(_after, _mark(), partial(on_bands, bands))
 
-    def _launch(self, plan: StepPlan, on_bands: OnBands | None) -> Later:
-        def report(bands: range) -> None:
-            if on_bands:
-                self._waiter.submit(_tell, _mark(), on_bands, bands)
-
-        layout = Layout(plan, self._sizes.page_size, self._sizes.page_rows)
-        staged = self._staging.divide(layout)
-        states = None if layout.reads_all_rows or layout.embeds else self._graphs.replay(staged)
-        if states is None:
-            self._staging.upload(staged.shape, staged)
-            states = self._work.step(
-                self._work.furnish(self._staging.batch(staged.shape, staged.dense), layout), report
-            )
-        else:
-            report(self._bands)  # a step this small has little to send
-        return self._work.collect(plan, layout, states)
-
-    def _await(self, later: Later) -> Future[StepResult]:
-        return self._waiter.submit(_wait, _mark(), later)
-
-    def _warm_up(self, most_rows: int) -> None:
+    def _warm_up(self, passes: Passes) -> None:
         """Takes the memory that activations need, and compiles and plans for each size, before any request waits."""
-        for rows in sorted({min(size, most_rows) for size in (*TILE_ROWS, most_rows)}):
-            lengths = range(SHORTEST, rows + 1, STRIDE) if self._staging.uses_cudnn else ()
-            shape = Shape(rows, min(rows, self._sizes.max_spans), 1, 1)
-            self._staging.upload(shape, None)
-            batch = self._staging.batch(shape, [slice(0, length) for length in lengths])
-            batch.all_rows = True
-            states = self._work.step(batch)
-            if self._work.model.config.head == "tokens":
-                self._work.model.logits(states[: TILE_ROWS[-1]])
-        torch.cuda.synchronize()
+        sizes, staging = self._work.sizes, passes.staging
+        for rows in sorted({min(size, sizes.step_tokens) for size in (*TILE_ROWS, sizes.step_tokens)}):
+            for shape in staging.shapes(GraphSize(rows, min(rows, sizes.max_spans), 1)):
+                batch = staging.send(shape, None)
+                batch.all_rows = True
+                states = passes.forward(batch)
+            if passes.model.config.head == "tokens":
+                passes.model.logits(states[: TILE_ROWS[-1]])
+        for planner in staging.planners:
+            planner.warm_up(sizes.step_tokens)
 
 
 def _mark() -> torch.cuda.Event:
@@ -79,11 +68,6 @@ def _mark() -> torch.cuda.Event:
     return event
 
 
-def _tell(stored: torch.cuda.Event, on_bands: OnBands, bands: range) -> None:
-    stored.synchronize()
-    on_bands(bands)
-
-
-def _wait(done: torch.cuda.Event, later: Later) -> StepResult:
-    done.synchronize()
+def _after(event: torch.cuda.Event, later: Callable[[], T]) -> T:
+    event.synchronize()
     return later()

@@ -7,10 +7,12 @@ from typing import NamedTuple
 from torch import Tensor
 from torch.nn import functional
 
+from kvrelay.engine.layers.attention import Attention, AttentionShape, GatheredAttention
 from kvrelay.engine.layers.fp8 import Matrix, Scaled, quantize, values_of
 from kvrelay.engine.layers.packed import packed_linear
 from kvrelay.engine.layers.rope import HeadNorm, rope_and_store
 from kvrelay.engine.layers.sampling import sample
+from kvrelay.engine.sizing import Sizes
 
 Linear = Callable[[Matrix], Tensor]  # with a weight in FP8, it rounds its input too, unless that has been done
 Gated = Callable[[Matrix], Matrix]
@@ -32,6 +34,7 @@ class Ops:
     adding: Callable[[Matrix, Tensor | None], Adding]
     add_rms_norm: Callable[[Tensor, Tensor, Norm], Matrix]
     rope_and_store: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, HeadNorm | None], None]
+    attention: Callable[[AttentionShape, Sizes], Attention]
     sample: Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
@@ -66,4 +69,4 @@ def silu_mul(gate_and_up: Tensor) -> Tensor:
     return functional.silu(gate).mul_(up)
 
 
-TORCH_OPS = Ops(linear, gated, adding, add_rms_norm, rope_and_store, sample)
+TORCH_OPS = Ops(linear, gated, adding, add_rms_norm, rope_and_store, GatheredAttention, sample)

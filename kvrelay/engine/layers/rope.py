@@ -1,13 +1,10 @@
 """Rotary position embedding, and the store of each token's key and value."""
 
-import math
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 from torch.nn import functional
 
-from kvrelay.checkpoint.config import Rope
 from kvrelay.engine.layers.fp8 import narrowed
 
 
@@ -17,20 +14,6 @@ class HeadNorm(NamedTuple):
     query: Tensor
     key: Tensor
     eps: float
-
-
-def rotation_table(rope: Rope, head_dim: int, positions: int) -> Tensor:
-    """[positions, 2, head_dim / 2] of cosines and sines, in float32."""
-    frequencies = 1 / rope.rope_theta ** (torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim)
-    if rope.rope_type == "linear":
-        frequencies /= rope.factor
-    elif rope.rope_type == "llama3":
-        # Waves that turn often within the original context are kept, slow ones are stretched, and between is a blend.
-        turns = rope.original_max_position_embeddings * frequencies / (2 * math.pi)
-        kept = ((turns - rope.low_freq_factor) / (rope.high_freq_factor - rope.low_freq_factor)).clamp(0, 1)
-        frequencies = kept * frequencies + (1 - kept) * frequencies / rope.factor
-    angles = torch.outer(torch.arange(positions, dtype=torch.float32), frequencies)
-    return torch.stack([angles.cos(), angles.sin()], dim=1)
 
 
 def rope_and_store(

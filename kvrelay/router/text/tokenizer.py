@@ -7,8 +7,8 @@ from tokenizers import Tokenizer as Backend
 from tokenizers.models import BPE
 from transformers import AutoTokenizer, TokenizersBackend
 
-from kvrelay.checkpoint.config import read_config, read_eos_ids
-from kvrelay.checkpoint.files import NO_TOKENIZER, tokenizer_digest
+from kvrelay.checkpoint.families import read_config
+from kvrelay.checkpoint.files import NO_TOKENIZER, read_eos_ids, tokenizer_digest
 from kvrelay.protocol.errors import RequestError, StartupError
 from kvrelay.router.text.chat import Chat, Template
 from kvrelay.router.text.detokenizer import Detokenizer
@@ -30,7 +30,7 @@ class Tokenizer:
         self.digest, self.has_text = tokenizer_digest(folder), has_text
         if has_text and self.digest == NO_TOKENIZER:
             raise StartupError(f"{folder} has no tokenizer.json; to serve token ids alone, use --skip-tokenizer-init")
-        self.vocab_size, self.context_length = config.vocab_size, config.context_length
+        self.vocab_size, self.context_length = config.vocab_size, config.max_position_embeddings
         try:
             self._pretrained: Any = (
                 AutoTokenizer.from_pretrained(folder)

@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 import torch
 
-from kvrelay.engine.batch import Layout
+from kvrelay.engine.batch import Layout, Place
 from kvrelay.engine.kernels.decode_attention import DecodeAttention
 from kvrelay.engine.kernels.prefill_attention import prefill_attention, prefill_tiles
-from kvrelay.engine.layers.attention import GatheredAttention
+from kvrelay.engine.layers.attention import AttentionShape, GatheredAttention
 from kvrelay.engine.layers.fp8 import FP8
 from kvrelay.protocol.messages import Sampling
 from kvrelay.scheduler.step import Span
@@ -20,14 +20,16 @@ def scattered_step(spans, heads, kv_heads, dim, page_size, fp8, device, dtype):
     pages = np.random.default_rng(0).permutation(sum(page_counts) + 3).astype(np.int32)
     tables = np.split(pages, np.cumsum(page_counts))
     plan = [Span([0] * count, start, table, Sampling(1)) for (start, count), table in zip(spans, tables, strict=False)]
-    layout = Layout(plan, page_size, 2 * page_size)  # the second layer of a band of two
+    layout, place = Layout(plan, page_size), Place(page_size, 2 * page_size)  # the second layer of a band of two
     cache = torch.full((kv_heads, len(pages) * 2 * page_size, 2, dim), torch.nan, device=device)
     cache = cache.to(FP8 if fp8 else dtype)[:, page_size:]
     for span, end in enumerate(layout.ends):
-        rows = layout.locate(np.array(span), np.arange(end))
+        rows = layout.locate(place, np.array(span), np.arange(end))
         cache[:, rows] = torch.randn(kv_heads, end, 2, dim, device=device).to(cache.dtype)
     qkv = torch.randn(len(layout.tokens), heads + 2 * kv_heads, dim, device=device, dtype=dtype)
-    expected = GatheredAttention(layout, cache.float())(qkv.float(), cache.float())
+    reference = GatheredAttention(AttentionShape(heads, kv_heads, dim, dim**-0.5, None, None, place), None)
+    reference.enter({"kv_rows": torch.zeros(0)}, None, layout)
+    expected = reference.attend(qkv.float(), cache.float())
     return layout, qkv, cache, expected
 
 
@@ -55,7 +57,7 @@ def test_pieces_cover_each_context_once_and_fit_their_buffers(device):
     for _ in range(200):
         ends = random.integers(1, 2 ** random.integers(1, 17), size=random.integers(1, 200), endpoint=True)
         plan = [Span([0], end - 1, np.zeros(-(-end // 256), np.int32), Sampling(1)) for end in ends]
-        rows, _, begin, end, _, _ = attention.pieces(Layout(plan, 256, 256)).T
+        rows, _, begin, end, _, _ = attention.pieces(Layout(plan, 256)).T
         assert len(rows) <= attention.max_pieces(len(plan))
         assert (begin < end).all()
         assert np.bincount(rows, end - begin).tolist() == ends.tolist()

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from kvrelay.checkpoint.config import Rope
+from kvrelay.checkpoint.rope import Rope
 from kvrelay.engine.kernels import fused
 from kvrelay.engine.kernels.fp8 import quantize
 from kvrelay.engine.layers import fp8, ops, rope

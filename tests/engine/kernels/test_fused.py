@@ -1,10 +1,11 @@
 import pytest
 import torch
 
-from kvrelay.checkpoint.config import Rope
+from kvrelay.checkpoint.rope import Rope
 from kvrelay.engine.kernels import fused
 from kvrelay.engine.kernels.product import interleaved
 from kvrelay.engine.layers import ops, rope
+from kvrelay.engine.layers.rotations import rotation_table
 
 
 @pytest.mark.parametrize(("width", "parts"), [(64, 0), (576, 1), (4096, 2)])
@@ -29,7 +30,7 @@ def test_silu_mul_equals_torch(width, device, dtype, assert_close):
 def test_rope_and_store_equals_torch_and_stores_no_padding(heads, kv_heads, dim, normed, device, dtype, assert_close):
     qkv = torch.randn(4, heads + 2 * kv_heads, dim, device=device, dtype=dtype)
     pool = torch.randn(kv_heads, 21, 2, dim, device=device, dtype=dtype)  # the cache, and one row before it
-    rotations = rope.rotation_table(Rope(), dim, 100).to(device)
+    rotations = rotation_table(Rope(), dim, 100).to(device)
     positions = torch.tensor([0, 99, 7, 0], device=device, dtype=torch.int32)
     kv_rows = torch.tensor([19, 0, 4, -1], device=device, dtype=torch.int32)
     weights = torch.randn(2, dim, device=device, dtype=dtype)

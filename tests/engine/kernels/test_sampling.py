@@ -14,7 +14,7 @@ from kvrelay.scheduler.step import Span
 def table(options, device, keeps=()):
     samplings = [Sampling(1, *each[:3], seed, frozenset(), *each[3:]) for seed, each in enumerate(options)]
     plan = [Span([0], 0, np.zeros(1, np.int32), *each) for each in itertools.zip_longest(samplings, keeps)]
-    return torch.from_numpy(Layout(plan, 16, 16).sampling).to(device)
+    return torch.from_numpy(Layout(plan, 16).sampling).to(device)
 
 
 @pytest.mark.parametrize("vocab", [300, 9000])

@@ -1,0 +1,32 @@
+"""Reads a `config.json`, and refuses by name whatever the model code would get wrong.
+
+Each module here has the `READERS` of some families, by `model_type`.
+"""
+
+import pkgutil
+from importlib import import_module
+from pathlib import Path
+
+from kvrelay.checkpoint.config import ModelConfig
+from kvrelay.checkpoint.fields import Fields, Reader
+from kvrelay.checkpoint.files import read_json
+from kvrelay.protocol.errors import StartupError
+
+
+def read_config(folder: Path) -> ModelConfig:
+    path = folder / "config.json"
+    saved = read_json(path, Fields)
+    try:
+        return read_fields(saved)
+    except KeyError as error:
+        raise StartupError(f"{path} has no {error}") from error
+    except (ValueError, TypeError, ZeroDivisionError) as error:
+        raise StartupError(f"{path} is not supported: {error}") from error
+
+
+def read_fields(saved: Fields) -> ModelConfig:
+    modules = (import_module(f"{__name__}.{module.name}") for module in pkgutil.iter_modules(__path__))
+    readers: dict[str, Reader] = {name: reader for module in modules for name, reader in module.READERS.items()}
+    if (family := str(saved.get("model_type"))) not in readers:
+        raise ValueError(f"model_type {family!r} is none of {', '.join(sorted(readers))}")
+    return readers[family](saved)

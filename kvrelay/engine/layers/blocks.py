@@ -1,0 +1,40 @@
+"""The two halves of a plain layer."""
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+from kvrelay.checkpoint.config import Kind
+from kvrelay.checkpoint.rope import Rope
+from kvrelay.engine.batch import Batch
+from kvrelay.engine.layers.fp8 import Matrix
+from kvrelay.engine.layers.ops import Adding
+from kvrelay.engine.layers.parts import Parts
+from kvrelay.engine.layers.rope import HeadNorm
+
+
+class SelfAttention:
+    def __init__(
+        self, parts: Parts, name: str, kind: Kind, rope: Rope, qkv_bias: bool, head_norm: HeadNorm | None = None
+    ) -> None:
+        config, dim = parts.config, parts.config.head_dim
+        kv_heads = parts.ranks.shard.kv_heads(config.num_key_value_heads)
+        queries = parts.split(config.num_attention_heads * dim)
+        keys = config.num_key_value_heads * dim, range(kv_heads.start * dim, kv_heads.stop * dim)
+        self._ops, self._head_dim, self._head_norm = parts.ops, dim, head_norm
+        self._qkv = parts.linear(name, qkv_bias, q_proj=queries, k_proj=keys, v_proj=keys)
+        self._attention, self.rotations = parts.attention(kind), parts.rotations(rope, dim)
+        self.output = parts.adding(f"{name}.o_proj", config.attention_bias, queries)
+
+    def mix(self, x: Matrix, batch: Batch, cache: Tensor, stored: Callable[[], None]) -> Tensor:
+        qkv = self._qkv(x).unflatten(1, (-1, self._head_dim))
+        self._ops.rope_and_store(qkv, self.rotations, batch.positions, cache, self._attention.kv_rows, self._head_norm)
+        stored()
+        return self._attention.attend(qkv, cache).flatten(1)
+
+
+def dense_mlp(parts: Parts, name: str, width: int) -> Adding:
+    inner, bias = parts.split(width), parts.config.mlp_bias
+    gated = parts.gated(name, bias, gate_proj=inner, up_proj=inner)
+    down = parts.adding(f"{name}.down_proj", bias, inner)
+    return lambda x, residual: down(gated(x), residual)

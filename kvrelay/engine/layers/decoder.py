@@ -1,0 +1,68 @@
+"""What all families share: an embedding, layers that each mix tokens and then transform them, and a head."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+from kvrelay.engine.batch import Batch
+from kvrelay.engine.layers.fp8 import Matrix, values_of
+from kvrelay.engine.layers.ops import Adding, Norm
+from kvrelay.engine.layers.parts import Parts
+
+
+class Mixer(Protocol):
+    output: Adding
+
+    def mix(self, x: Matrix, batch: Batch, cache: Tensor, stored: Callable[[], None]) -> Tensor:
+        """The input of `output`. It calls `stored` as soon as it has written to its cache."""
+        ...
+
+
+class Layer(NamedTuple):
+    mixer_norm: Norm
+    mixer: Mixer
+    mlp_norm: Norm
+    mlp: Adding
+
+
+class Decoder:
+    def __init__(self, parts: Parts, layers: list[Layer], norm: Norm | None = None) -> None:
+        config, weights, ranks = parts.config, parts.weights, parts.ranks
+        self.config, self.ops, self.ranks, self.layers = config, parts.ops, ranks, layers
+        self.planners, self.can_be_captured = list(parts.planners.values()), ranks.can_be_captured
+        shape, ours = (config.vocab_size, config.hidden_size), ranks.shard.part(config.vocab_size)
+        self.embedding = weights.take("model.embed_tokens.weight", shape, ours)
+        self.norm = (norm or parts.norm("model.norm"))._replace(before_fp8=False)
+        if config.head == "tokens":
+            head = self.embedding if config.tie_word_embeddings else weights.take("lm_head.weight", shape, ours)
+            self.head = parts.ops.linear(head, None)
+        elif config.head == "classes":
+            self.classes = weights.take("score.weight", (len(config.labels), config.hidden_size)).float()
+
+    def embed(self, tokens: Tensor, batch: Batch) -> Tensor:
+        embedded = self.ranks.embed(tokens, self.embedding, self.config.vocab_size)
+        if batch.embeds:
+            embedded.index_copy_(0, batch.embeds[0], batch.embeds[1].to(embedded.dtype))
+        return embedded if self.config.embedding_multiplier == 1 else embedded.mul_(self.config.embedding_multiplier)
+
+    def states(self, tokens: Tensor, batch: Batch, caches: list[Tensor], on_stored: Callable[[int], None]) -> Tensor:
+        residual, add_norm = self.embed(tokens, batch), self.ops.add_rms_norm
+        x = residual[None][:0]  # the parts that the last block adds to the residual; the next norm does the adding
+        for number, (layer, cache) in enumerate(zip(self.layers, caches, strict=True)):
+            x = layer.mixer.mix(add_norm(x, residual, layer.mixer_norm), batch, cache, partial(on_stored, number))
+            if layer is self.layers[-1] and batch.last_rows is not None and not batch.all_rows:
+                x, residual = x.index_select(0, batch.last_rows), residual.index_select(0, batch.last_rows)
+                for planner in self.planners:
+                    planner.narrow()
+            x = layer.mlp(add_norm(layer.mixer.output(x, residual), residual, layer.mlp_norm), residual)
+        return values_of(add_norm(x, residual, self.norm))
+
+    def logits(self, states: Tensor) -> Tensor:
+        logits = self.head(states)
+        if self.config.logits_scaling != 1:
+            logits.div_(self.config.logits_scaling)
+        if cap := self.config.final_logit_softcapping:
+            logits.div_(cap).tanh_().mul_(cap)
+        return self.ranks.gather_logits(logits, self.config.vocab_size)

@@ -1,0 +1,88 @@
+"""Makes what layers are built from, out of one rank's share of the weights."""
+
+from collections.abc import Callable, Hashable
+from typing import TypeVar, cast
+
+import torch
+from torch import Tensor
+
+from kvrelay.checkpoint.config import Kind
+from kvrelay.checkpoint.rope import Rope
+from kvrelay.checkpoint.saved import Saved
+from kvrelay.engine.layers.attention import Attention, AttentionShape
+from kvrelay.engine.layers.fp8 import Matrix, stacked
+from kvrelay.engine.layers.ops import Adding, Gated, Linear, Norm, Ops
+from kvrelay.engine.layers.parallel import TensorGroup
+from kvrelay.engine.layers.rope import HeadNorm
+from kvrelay.engine.layers.rotations import rotation_table
+from kvrelay.engine.planner import Planner
+from kvrelay.engine.sizing import Sizes
+from kvrelay.engine.weights import Weights
+
+Split = tuple[int, range]  # a dimension's size, and this rank's part of it
+P = TypeVar("P", bound=Planner)
+
+
+class Parts:
+    def __init__(self, saved: Saved, weights: Weights, ops: Ops, ranks: TensorGroup, sizes: Sizes) -> None:
+        self.folder, self.config = saved.folder, saved.config
+        self.weights, self.ops, self.ranks, self.sizes = weights, ops, ranks, sizes
+        self.planners: dict[Hashable, Planner] = {}
+        self._rotations: dict[tuple[Rope, int], Tensor] = {}
+
+    def split(self, size: int) -> Split:
+        return size, self.ranks.shard.part(size)
+
+    def norm(self, name: str) -> Norm:
+        weight = self.weights.take(f"{name}.weight", (self.config.hidden_size,))
+        return Norm(weight, self.config.rms_norm_eps, self.weights.fp8)
+
+    def head_norm(self, name: str) -> HeadNorm:
+        query, key = (self.weights.take(f"{name}.{x}_norm.weight", (self.config.head_dim,)) for x in "qk")
+        return HeadNorm(query, key, self.config.rms_norm_eps)
+
+    def linear(self, block: str, bias: bool, **outputs: Split) -> Linear:
+        """Several projections of the hidden state as one, side by side. Each rank computes its part of each."""
+        return self.ops.linear(*self._stacked(block, bias, outputs))
+
+    def gated(self, block: str, bias: bool, **outputs: Split) -> Gated:
+        """The same for a gate and what it gates."""
+        return self.ops.gated(*self._stacked(block, bias, outputs))
+
+    def adding(self, name: str, bias: bool, inputs: Split) -> Adding:
+        """Each rank takes its part of the input, and the results are summed, so only one adds the bias."""
+        hidden = self.config.hidden_size
+        weight = self.weights.matrix(f"{name}.weight", (hidden, inputs[0]), range(hidden), inputs[1])
+        our_bias = self.weights.take(f"{name}.bias", (hidden,)) if bias and self.ranks.shard.rank == 0 else None
+        return self.into_residual(self.ops.adding(weight, our_bias))
+
+    def into_residual(self, ours: Adding) -> Adding:
+        """What all ranks add to it between them."""
+        summed, factor = self.ranks.summed(ours), self.config.residual_multiplier
+        return summed if factor == 1 else lambda x, _: summed(x, None).mul_(factor)
+
+    def planner(self, key: Hashable, make: Callable[[], P]) -> P:
+        """Made for the first layer that asks."""
+        if key not in self.planners:
+            self.planners[key] = make()
+        return cast(P, self.planners[key])
+
+    def attention(self, kind: Kind) -> Attention:
+        ours = self.config.sharded(self.ranks.shard)
+        heads = ours.num_attention_heads, ours.num_key_value_heads, ours.head_dim
+        scoring = ours.attention_multiplier or ours.head_dim**-0.5, ours.attn_logit_softcapping
+        window = ours.sliding_window if kind == "window" else None
+        shape = AttentionShape(*heads, *scoring, window, self.sizes.place(ours.caches[kind]))
+        return self.planner(shape, lambda: self.ops.attention(shape, self.sizes))
+
+    def rotations(self, rope: Rope, dim: int) -> Tensor:
+        if (rope, dim) not in self._rotations:
+            self._rotations[rope, dim] = rotation_table(rope, dim, self.sizes.max_tokens).to(self.sizes.device)
+        return self._rotations[rope, dim]
+
+    def _stacked(self, block: str, bias: bool, outputs: dict[str, Split]) -> tuple[Matrix, Tensor | None]:
+        weights, hidden = self.weights, self.config.hidden_size
+        parts = [(f"{block}.{part}", *split) for part, split in outputs.items()]
+        weight = stacked([weights.matrix(f"{part}.weight", (size, hidden), ours) for part, size, ours in parts])
+        biases = [weights.take(f"{part}.bias", (size,), ours) for part, size, ours in parts if bias]
+        return weight, torch.cat(biases) if bias else None

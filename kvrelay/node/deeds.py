@@ -1,0 +1,41 @@
+"""Carries out an operator's commands on one rank: one at a time, and beside the step loop."""
+
+import logging
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import assert_never
+
+from kvrelay.engine.load import Engine
+from kvrelay.protocol.commands import Deed, RecordExperts
+from kvrelay.protocol.errors import RequestError
+from kvrelay.transfer.status import Progress
+
+log = logging.getLogger(__name__)
+
+
+class Deeds:
+    def __init__(self, engine: Engine, wake: Callable[[], None]) -> None:
+        self._engine, self._wake, self._thread = engine, wake, ThreadPoolExecutor(1, "deed")
+
+    def start(self, deed: Deed) -> Progress:
+        progress = Progress()
+        try:
+            self._begin(deed).add_done_callback(lambda done: self._finish(progress, done.exception(), done.result))
+        except RequestError as error:
+            self._finish(progress, error, bytes)
+        return progress
+
+    def _begin(self, deed: Deed) -> Future[bytes]:
+        """On the step loop's thread, so it must not wait. What is slow goes to our own thread."""
+        match deed:
+            case RecordExperts():
+                raise RequestError("the model has no experts")
+            case _:
+                assert_never(deed)
+
+    def _finish(self, progress: Progress, error: BaseException | None, result: Callable[[], bytes]) -> None:
+        if error:
+            log.warning("a command has failed: %s", error)
+        progress.error, progress.result = str(error) if error else None, b"" if error else result()
+        progress.over = True
+        self._wake()
