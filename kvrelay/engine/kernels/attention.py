@@ -20,23 +20,22 @@ class PagedAttention(Attention):
 
     def __init__(self, shape: AttentionShape, sizes: Sizes) -> None:
         super().__init__(shape, sizes)
-        if shape.head_dim not in (16, 32, 64, 128, 256):
-            raise StartupError(f"on a GPU, head_dim must be a power of two from 16 to 256, not {shape.head_dim}")
-        if shape.window or shape.softcap or shape.scale != shape.head_dim**-0.5:
-            raise StartupError("on a GPU, attention has no window, no cap and no scale of its own")
+        if shape.head_dim > 256:
+            raise StartupError(f"on a GPU, head_dim must be at most 256, not {shape.head_dim}")
         # cuDNN's attention is tuned for 16-bit types on Hopper and later.
         hopper = sizes.device.type == "cuda" and torch.cuda.get_device_capability(sizes.device) >= (9, 0)
-        self._uses_cudnn = hopper and sizes.precision.dtype.itemsize == 2 and shape.head_dim <= 128
-        self._decode = DecodeAttention(sizes.max_spans, *shape[:3], sizes.precision.kv_dtype, sizes.device)
+        suits = shape.head_dim <= 128 and shape.head_dim % 8 == 0 and not shape.softcap
+        self._uses_cudnn = hopper and suits and sizes.precision.dtype.itemsize == 2
+        self._decode = DecodeAttention(sizes.max_spans, shape, sizes.precision.kv_dtype, sizes.device)
 
     def rooms(self, size: GraphSize) -> list[Room]:
         pieces = self._decode.max_pieces(size.spans) * PIECE_COLUMNS.value
         return [{"kv_rows": size.rows, "pieces": pieces, "tiles": size.tiles * TILE_COLUMNS.value}]
 
     def plan(self, layout: Layout) -> Plan:
-        lengths = dense_lengths(layout) * self._uses_cudnn
+        lengths = dense_lengths(layout, self.shape.window) * self._uses_cudnn
         dense = [slice(int(layout.first_rows[i]), int(layout.first_rows[i] + lengths[i])) for i in lengths.nonzero()[0]]
-        pieces, tiles = self._decode.pieces(layout), prefill_tiles(layout, lengths)
+        pieces, tiles = self._decode.pieces(layout), prefill_tiles(layout, self.shape.place, lengths)
         return Plan({"kv_rows": layout.kv_rows(self.shape.place), "pieces": pieces, "tiles": tiles}, dense or None)
 
     def enter(self, tables: dict[str, Tensor], pages: Tensor, loose: Any) -> None:
@@ -45,18 +44,21 @@ class PagedAttention(Attention):
         self._tiles = tables["tiles"].view(-1, TILE_COLUMNS.value)
 
     def attend(self, qkv: Tensor, cache: Tensor) -> Tensor:
-        out, page = qkv.new_empty(len(qkv), self.shape.heads, qkv.shape[2]), self.shape.place[:2]
+        out = qkv.new_empty(len(qkv), self.shape.heads, self.shape.head_dim)
         if len(self._pieces):
-            self._decode(qkv, cache, out, self._pieces, self._pages, page)
+            self._decode(qkv, cache, out, self._pieces, self._pages)
         if len(self._tiles):
-            prefill_attention(qkv, cache, out, self._tiles, self._pages, page)
+            prefill_attention(self.shape, qkv, cache, out, self._tiles, self._pages)
         for rows in self._dense:
-            dense_attention(qkv[rows], out[rows])
+            dense_attention(qkv[rows], out[rows], self.shape.scale)
         return out
 
     def warm_up(self, most_rows: int) -> None:
         """cuDNN makes a plan for each length."""
-        heads, kv_heads, head_dim = self.shape[:3]
+        heads, kv_heads, head_dim, scale = self.shape[:4]
         like = torch.empty(0, dtype=self.sizes.precision.dtype, device=self.sizes.device)
-        for rows in range(SHORTEST, most_rows + 1, STRIDE) if self._uses_cudnn else ():
-            dense_attention(like.new_zeros(rows, heads + 2 * kv_heads, head_dim), like.new_empty(rows, heads, head_dim))
+        for rows in (
+            range(SHORTEST, min(most_rows, self.shape.window or most_rows) + 1, STRIDE) if self._uses_cudnn else ()
+        ):
+            qkv = like.new_zeros(rows, heads + 2 * kv_heads, head_dim)
+            dense_attention(qkv, like.new_empty(rows, heads, head_dim), scale)

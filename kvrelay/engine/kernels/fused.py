@@ -6,6 +6,7 @@ from torch import Tensor
 
 from kvrelay.engine.kernels.fp8 import LARGEST, empty_rows, one_row_each, store_row
 from kvrelay.engine.kernels.overlap import await_inputs, early_launch
+from kvrelay.engine.kernels.softmax import within
 from kvrelay.engine.layers.fp8 import Matrix
 from kvrelay.engine.layers.ops import Norm
 from kvrelay.engine.layers.rope import HeadNorm
@@ -77,7 +78,7 @@ def rope_and_store(
     query_norm, key_norm, eps = norm or (None, None, 0.0)
     _rope_and_store[(rows, triton.cdiv(all_heads, 16))](
         *(qkv, rotations, positions, cache, cache.stride(0), kv_rows, query_norm, key_norm),
-        *(eps, all_heads, len(cache), head_dim, 16),
+        *(eps, all_heads, len(cache), head_dim, triton.next_power_of_2(head_dim // 2), 16),
         **early_launch(qkv.device),
     )
 
@@ -96,15 +97,19 @@ def _rope_and_store(
     ALL_HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
+    HALF: tl.constexpr,  # of DIM, rounded up to a power of two
     BLOCK: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     """One program takes BLOCK heads of one row, be they queries, keys or values."""
     row = tl.program_id(0).to(tl.int64)
     heads = (tl.program_id(1) * BLOCK + tl.arange(0, BLOCK))[:, None]
-    half = tl.arange(0, DIM // 2)[None, :]
+    half = tl.arange(0, HALF)[None, :]
     first_key = ALL_HEADS - 2 * KV_HEADS
-    inside, is_query, rotates = heads < ALL_HEADS, heads < first_key, heads < first_key + KV_HEADS
+    inside, is_query = within(heads < ALL_HEADS, half, DIM // 2), heads < first_key
+    rotates = within(heads < first_key + KV_HEADS, half, DIM // 2)
+    if HALF > DIM // 2:
+        half %= DIM // 2  # so that the padding reads nothing beyond a table's end
 
     at = qkv + (row * ALL_HEADS + heads) * DIM + half
     angles = rotations + tl.load(positions + row) * DIM + half

@@ -5,37 +5,45 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvrelay.engine.batch import Ints, Layout, expand
-from kvrelay.engine.kernels.softmax import attend_block, score_scale, to_suit
+from kvrelay.engine.batch import Ints, Layout, Place, expand
+from kvrelay.engine.kernels.softmax import attend_block, constants, to_suit, within
+from kvrelay.engine.layers.attention import AttentionShape
 
 TILE_COLUMNS = tl.constexpr(4)
 TILE = 128  # queries
-BLOCK = 64  # keys
-LAUNCH = {"num_warps": 4, "num_stages": 3}
 
 
-def prefill_tiles(layout: Layout, skipped: Ints) -> Ints:
+def prefill_tiles(layout: Layout, place: Place, skipped: Ints) -> Ints:
     """Rows of (first query row, queries, first position, page offset), without each span's `skipped` first tokens."""
     counts = np.where(layout.counts > 1, layout.counts - skipped, 0)
     span, index = expand(-(-counts // TILE))
     offset = skipped[span] + index * TILE
     queries = np.minimum(TILE, layout.counts[span] - offset)
-    columns = layout.first_rows[span] + offset, queries, layout.starts[span] + offset, layout.page_offsets[span]
+    columns = layout.first_rows[span] + offset, queries, layout.starts[span] + offset, layout.offsets(place)[span]
     tiles = np.stack(columns, axis=1, dtype=np.int32)
     return tiles[np.argsort(-tiles[:, 2], kind="stable")]  # long contexts first, so that short ones fill in
 
 
 def prefill_attention(
-    qkv: Tensor, cache: Tensor, out: Tensor, tiles: Tensor, pages: Tensor, page: tuple[int, int]
+    shape: AttentionShape, qkv: Tensor, cache: Tensor, out: Tensor, tiles: Tensor, pages: Tensor
 ) -> None:
-    """A row of zeros in `tiles` is padding. `page` is its tokens, and the rows from one page to the next."""
-    _, heads, head_dim = out.shape
-    wide = head_dim > 128 or qkv.itemsize > 2  # then a block has to be smaller to fit into the registers
-    _prefill[(heads, len(tiles))](
+    """A row of zeros in `tiles` is padding."""
+    _prefill[(shape.heads, len(tiles))](
         *(qkv, cache, cache.stride(0), out, tiles, pages),
-        *(score_scale(head_dim), heads, len(cache), head_dim, *page, TILE, 16 if wide else BLOCK),
-        **LAUNCH | ({"num_warps": 16} if wide else {}),
+        WINDOW=shape.window,
+        TILE=TILE,
+        **constants(shape),
+        **_launch(shape.head_dim, qkv.itemsize),
     )
+
+
+def _launch(head_dim: int, value_bytes: int) -> dict[str, int]:
+    """BLOCK is the keys to take at a time. With wide heads or values, fewer fit into the registers."""
+    if value_bytes > 2:
+        return {"BLOCK": 16, "num_warps": 16, "num_stages": 3}
+    if head_dim > 128:
+        return {"BLOCK": 32, "num_warps": 8, "num_stages": 3}
+    return {"BLOCK": 64, "num_warps": 4, "num_stages": 3}
 
 
 @triton.jit
@@ -47,9 +55,12 @@ def _prefill(
     tiles: tl.tensor,
     pages: tl.tensor,
     SCALE: tl.constexpr,
+    SQUEEZE: tl.constexpr,
+    WINDOW: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
     PAGE: tl.constexpr,
     PAGE_ROWS: tl.constexpr,
     TILE: tl.constexpr,
@@ -65,23 +76,40 @@ def _prefill(
     pages += tl.load(entry + 3)
     keys = cache + kv_head.to(tl.int64) * head_stride
 
-    queries, dims = first_query + tl.arange(0, TILE)[:, None], tl.arange(0, DIM)[None, :]
+    queries, dims = first_query + tl.arange(0, TILE)[:, None], tl.arange(0, WIDTH)[None, :]
     index, head = queries // GROUP, kv_head * GROUP + queries % GROUP
-    rows = (first_row + index).to(tl.int64)
-    query = to_suit(tl.load(qkv + (rows * (HEADS + 2 * KV_HEADS) + head) * DIM + dims, index < count, 0.0), cache)
-    peak = tl.full([TILE], -float("inf"), tl.float32)
-    total, result = tl.zeros([TILE], tl.float32), tl.zeros([TILE, DIM], tl.float32)
+    rows, inside = (first_row + index).to(tl.int64), within(index < count, dims, DIM)
+    query = to_suit(tl.load(qkv + (rows * (HEADS + 2 * KV_HEADS) + head) * DIM + dims, inside, 0.0), cache)
+    # Finite where a query's window may begin after the first block, as infinity less itself is NaN.
+    peak = tl.full([TILE], -float("inf") if WINDOW is None else -1e30, tl.float32)
+    total, result = tl.zeros([TILE], tl.float32), tl.zeros([TILE, WIDTH], tl.float32)
 
     end = first_position + tl.minimum(count, tl.cdiv(first_query + TILE, GROUP))
     diagonal = (first_position + first_query // GROUP) // BLOCK * BLOCK  # all queries see all before this
-    for start in range(0, diagonal, BLOCK):
+    first, clear = 0, 0  # no query sees anything before the one, and all see from the other to the diagonal
+    if WINDOW is not None:
+        first = tl.maximum(0, first_position + first_query // GROUP - WINDOW + 1)
+        clear = tl.minimum(diagonal, tl.cdiv(tl.maximum(0, end - WINDOW), BLOCK) * BLOCK)
+        for start in range(first // BLOCK * BLOCK, clear, BLOCK):
+            positions = start + tl.arange(0, BLOCK)
+            visible = positions[None, :] > first_position + index - WINDOW
+            peak, total, result = attend_block(
+                query, peak, total, result, keys, pages, tl.maximum(positions, first), visible,
+                SCALE, SQUEEZE, DIM, PAGE, PAGE_ROWS,
+            )  # fmt: skip
+    for start in range(clear, diagonal, BLOCK):
         peak, total, result = attend_block(
-            query, peak, total, result, keys, pages, start + tl.arange(0, BLOCK), end, end,
-            False, SCALE, DIM, PAGE, PAGE_ROWS,
+            query, peak, total, result, keys, pages, start + tl.arange(0, BLOCK), None,
+            SCALE, SQUEEZE, DIM, PAGE, PAGE_ROWS,
         )  # fmt: skip
     for start in range(diagonal, end, BLOCK):
+        positions = start + tl.arange(0, BLOCK)
+        read, visible = tl.minimum(positions, end - 1), positions[None, :] <= first_position + index
+        if WINDOW is not None:
+            read, visible = tl.maximum(read, first), visible & (positions[None, :] > first_position + index - WINDOW)
         peak, total, result = attend_block(
-            query, peak, total, result, keys, pages, start + tl.arange(0, BLOCK), end, first_position + index,
-            True, SCALE, DIM, PAGE, PAGE_ROWS,
-        )  # fmt: skip
-    tl.store(out + (rows * HEADS + head) * DIM + dims, result / total[:, None], index < count)
+            query, peak, total, result, keys, pages, read, visible, SCALE, SQUEEZE, DIM, PAGE, PAGE_ROWS
+        )
+    if WINDOW is not None:
+        total = tl.where(total > 0, total, 1.0)  # a query that is padding may have seen nothing
+    tl.store(out + (rows * HEADS + head) * DIM + dims, result / total[:, None], inside)

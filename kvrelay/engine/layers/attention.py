@@ -91,7 +91,13 @@ class _Group:
     def attend(self, queries: Tensor, flat_cache: Tensor) -> Tensor:
         query = queries.index_select(0, self.rows).unflatten(0, (self._kv_shape[0], -1)).transpose(1, 2)
         key, value = flat_cache.index_select(0, self._kv_rows).to(query.dtype).unflatten(0, self._kv_shape).unbind(3)
-        out = scaled_dot_product_attention(query, key, value, self._visible, scale=self._shape.scale, enable_gqa=True)
+        scale, cap = self._shape.scale, self._shape.softcap
+        if cap:
+            scores = query.unflatten(1, (key.shape[1], -1)) @ key[:, :, None].mT  # [spans, kv_heads, group, ...]
+            scores.mul_(scale / cap).tanh_().mul_(cap).masked_fill_(~self._visible[:, None], -torch.inf)
+            out: Tensor = (scores.softmax(-1) @ value[:, :, None]).flatten(1, 2)
+        else:
+            out = scaled_dot_product_attention(query, key, value, self._visible, scale=scale, enable_gqa=True)
         return out.transpose(1, 2).flatten(0, 1)  # from [spans, heads, tokens, head_dim]
 
 

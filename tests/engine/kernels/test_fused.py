@@ -26,7 +26,9 @@ def test_silu_mul_equals_torch(width, device, dtype, assert_close):
     assert_close(fused.silu_mul(interleaved(x.T).T.contiguous(), 8, False), ops.silu_mul(x.float()))
 
 
-@pytest.mark.parametrize(("heads", "kv_heads", "dim", "normed"), [(9, 3, 64, False), (32, 8, 128, True)])
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim", "normed"), [(9, 3, 64, False), (32, 8, 128, True), (2, 1, 80, True)]
+)
 def test_rope_and_store_equals_torch_and_stores_no_padding(heads, kv_heads, dim, normed, device, dtype, assert_close):
     qkv = torch.randn(4, heads + 2 * kv_heads, dim, device=device, dtype=dtype)
     pool = torch.randn(kv_heads, 21, 2, dim, device=device, dtype=dtype)  # the cache, and one row before it
