@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kvrelay.checkpoint.config import Activation
 from kvrelay.engine.kernels.fp8 import LARGEST, empty_rows, one_row_each, store_row
 from kvrelay.engine.kernels.overlap import await_inputs, early_launch
 from kvrelay.engine.kernels.softmax import within
@@ -15,7 +16,7 @@ from kvrelay.engine.layers.rope import HeadNorm
 def add_rms_norm(parts: Tensor, residual: Tensor, norm: Norm) -> Matrix:
     out, values, scales = empty_rows(residual, residual.shape[1], norm.before_fp8)
     _add_rms_norm[(len(residual),)](
-        parts, residual, norm.weight, values, scales, norm.eps, len(parts), **one_row_each(residual)
+        parts, residual, norm.weight, norm.of_parts, values, scales, norm.eps, len(parts), **one_row_each(residual)
     )
     return out
 
@@ -25,6 +26,7 @@ def _add_rms_norm(
     parts: tl.tensor,
     residual: tl.tensor,
     weight: tl.tensor,
+    parts_weight: tl.tensor,
     out: tl.tensor,
     scales: tl.tensor,
     EPS: tl.constexpr,
@@ -39,27 +41,33 @@ def _add_rms_norm(
     gain = tl.load(weight + columns, inside, 0.0).to(tl.float32)
     await_inputs(EARLY, BRIEF=True)
     total = tl.load(residual + at, inside, 0.0).to(tl.float32)
+    added = total if parts_weight is None else tl.zeros_like(total)
     for part in tl.static_range(PARTS):
-        total += tl.load(parts + part * tl.num_programs(0) * WIDTH + at, inside, 0.0)
+        added += tl.load(parts + part * tl.num_programs(0) * WIDTH + at, inside, 0.0)
+    if parts_weight is None:
+        total = added
+    else:
+        total += added * tl.rsqrt(tl.sum(added * added) / WIDTH + EPS) * tl.load(parts_weight + columns, inside, 0.0)
     if PARTS:
         tl.store(residual + at, total, inside)
     store_row(out + at, total * tl.rsqrt(tl.sum(total * total) / WIDTH + EPS) * gain, inside, scales)
 
 
-def silu_mul(gate_and_up: Tensor, run: int | None, before_fp8: bool) -> Matrix:
+def gate_mul(gate_and_up: Tensor, run: int | None, before_fp8: bool, activation: Activation) -> Matrix:
     """The two alternate in runs of this length, or else come one after the other."""
     rows, width = gate_and_up.shape[0], gate_and_up.shape[1] // 2
     out, values, scales = empty_rows(gate_and_up, width, before_fp8)
-    _silu_mul[(rows,)](gate_and_up, values, scales, run or width, **one_row_each(values))
+    _gate_mul[(rows,)](gate_and_up, values, scales, run or width, activation, **one_row_each(values))
     return out
 
 
 @triton.jit
-def _silu_mul(
+def _gate_mul(
     gate_and_up: tl.tensor,
     out: tl.tensor,
     scales: tl.tensor,
     RUN: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     EARLY: tl.constexpr,
@@ -68,11 +76,21 @@ def _silu_mul(
     at = gate_and_up + 2 * start + columns + columns // RUN * RUN
     await_inputs(EARLY)
     gate, up = tl.load(at, columns < WIDTH, 0.0).to(tl.float32), tl.load(at + RUN, columns < WIDTH, 0.0)
-    store_row(out + start + columns, gate * tl.sigmoid(gate) * up, columns < WIDTH, scales)
+    store_row(out + start + columns, activated(gate, ACTIVATION) * up, columns < WIDTH, scales)
+
+
+@triton.jit
+def activated(gate: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    """(1 + tanh(x)) / 2 is sigmoid(2x), so the GELU's first constant is twice the root of 2 / pi."""
+    if ACTIVATION == "gelu":
+        share = tl.sigmoid(1.5957691216057308 * gate * (1 + 0.044715 * gate * gate))
+    else:
+        share = tl.sigmoid(gate)
+    return gate * share
 
 
 def rope_and_store(
-    qkv: Tensor, rotations: Tensor, positions: Tensor, cache: Tensor, kv_rows: Tensor, norm: HeadNorm | None
+    qkv: Tensor, rotations: Tensor | None, positions: Tensor, cache: Tensor, kv_rows: Tensor, norm: HeadNorm | None
 ) -> None:
     rows, all_heads, head_dim = qkv.shape
     query_norm, key_norm, eps = norm or (None, None, 0.0)
@@ -112,8 +130,10 @@ def _rope_and_store(
         half %= DIM // 2  # so that the padding reads nothing beyond a table's end
 
     at = qkv + (row * ALL_HEADS + heads) * DIM + half
-    angles = rotations + tl.load(positions + row) * DIM + half
-    cos, sin = tl.load(angles), tl.load(angles + DIM // 2)
+    cos, sin = 1.0, 0.0
+    if rotations is not None:
+        angles = rotations + tl.load(positions + row) * DIM + half
+        cos, sin = tl.load(angles), tl.load(angles + DIM // 2)
     kv_row = tl.load(kv_rows + row).to(tl.int64)
     await_inputs(EARLY)
     first = tl.load(at, inside, 0.0).to(tl.float32)

@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from kvrelay.checkpoint.config import Activation
 from kvrelay.engine.kernels.fp8 import quantize
-from kvrelay.engine.kernels.fused import silu_mul
+from kvrelay.engine.kernels.fused import gate_mul
 from kvrelay.engine.kernels.product import GATE_RUN, TILE_ROWS, interleaved, product
 from kvrelay.engine.layers.fp8 import Matrix, Scaled, values_of
 from kvrelay.engine.layers.ops import Adding, Gated, Linear
@@ -37,7 +38,7 @@ def adding(weight: Matrix, bias: Tensor | None) -> Adding:
     return run
 
 
-def gated(weight: Matrix, bias: Tensor | None) -> Gated:
+def gated(weight: Matrix, bias: Tensor | None, activation: Activation = "silu") -> Gated:
     fp8, tiling = isinstance(weight, Scaled), _tiling(weight, most_parts=1)
     if tiling:
         weight = _paired(weight)
@@ -45,8 +46,8 @@ def gated(weight: Matrix, bias: Tensor | None) -> Gated:
 
     def run(x: Matrix) -> Matrix:
         if tiling and _is_few(x):
-            return product(_to_suit(x, weight), weight, bias, *tiling, gated=True)[0]
-        return silu_mul(library_product(x, weight, bias), GATE_RUN.value if tiling else None, fp8)
+            return product(_to_suit(x, weight), weight, bias, *tiling, gate=activation)[0]
+        return gate_mul(library_product(x, weight, bias), GATE_RUN.value if tiling else None, fp8, activation)
 
     return run
 

@@ -10,6 +10,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from kvrelay.checkpoint.config import Activation
+from kvrelay.engine.kernels.fused import activated
 from kvrelay.engine.kernels.overlap import await_inputs, early_launch, prefetch
 from kvrelay.engine.layers.fp8 import Matrix, Scaled, values_of
 
@@ -20,17 +22,19 @@ GATE_RUN = tl.constexpr(8)  # gate and up alternate in runs of this many outputs
 _SHARED_BYTES = 226_000
 
 
-def product(x: Matrix, weight: Matrix, bias: Tensor | None, tile: int, parts: int = 1, gated: bool = False) -> Tensor:
+def product(
+    x: Matrix, weight: Matrix, bias: Tensor | None, tile: int, parts: int = 1, gate: Activation | None = None
+) -> Tensor:
     """[parts, rows, outputs]. A program computes `tile` outputs of all rows, from one part of the inputs."""
     inputs, weights = values_of(x), values_of(weight)
     (rows, width), outputs = inputs.shape, len(weights)
     groups, block, options = _tiling(rows, tile, weights.itemsize)
-    out: Tensor = inputs.new_empty(parts, rows, outputs // 2 if gated else outputs, dtype=x.dtype)
+    out: Tensor = inputs.new_empty(parts, rows, outputs // 2 if gate else outputs, dtype=x.dtype)
     scales = (x.scales, weight.scales) if isinstance(x, Scaled) and isinstance(weight, Scaled) else (None, None)
     _product[(outputs // tile, parts)](
         TensorDescriptor.from_tensor(weights, [tile, block]),
         *(TensorDescriptor.from_tensor(inputs, [size, block]) if size else None for size in groups),
-        *(weights, *scales, bias, out, rows, outputs, width, tile, *groups, block, 128 // weights.itemsize, gated),
+        *(weights, *scales, bias, out, rows, outputs, width, tile, *groups, block, 128 // weights.itemsize, gate),
         **options,
         **early_launch(out.device),
     )
@@ -73,13 +77,13 @@ def _product(
     C: tl.constexpr,
     BLOCK: tl.constexpr,
     LINE: tl.constexpr,  # values in a cache line
-    GATED: tl.constexpr,
+    GATE: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     """The weight is the left operand, as that one has to be 64 rows tall."""
     output, share = tl.program_id(0) * TILE, inputs // tl.num_programs(1)
     begin = tl.program_id(1) * share
-    if EARLY and not GATED:
+    if EARLY and GATE is None:
         lines = tl.minimum(begin + tl.arange(0, 4) * LINE, inputs - 1)
         prefetch(weight + (output + tl.arange(0, TILE))[:, None].to(tl.int64) * inputs + lines[None, :])
     await_inputs(EARLY)
@@ -93,11 +97,11 @@ def _product(
             b = tl.dot(block, tl.trans(b_tiles.load([A, start])), b)
         if C:
             c = tl.dot(block, tl.trans(c_tiles.load([A + B, start])), c)
-    _finish(a, 0, row_scales, output_scales, bias, out, rows, outputs, GATED)
+    _finish(a, 0, row_scales, output_scales, bias, out, rows, outputs, GATE)
     if B:
-        _finish(b, A, row_scales, output_scales, bias, out, rows, outputs, GATED)
+        _finish(b, A, row_scales, output_scales, bias, out, rows, outputs, GATE)
     if C:
-        _finish(c, A + B, row_scales, output_scales, bias, out, rows, outputs, GATED)
+        _finish(c, A + B, row_scales, output_scales, bias, out, rows, outputs, GATE)
 
 
 @triton.jit
@@ -110,7 +114,7 @@ def _finish(
     out: tl.tensor,
     rows: tl.tensor,
     outputs: tl.tensor,
-    GATED: tl.constexpr,
+    GATE: tl.constexpr,
 ) -> None:
     TILE: tl.constexpr = total.shape[0]
     ROWS: tl.constexpr = total.shape[1]
@@ -119,9 +123,9 @@ def _finish(
         total *= tl.load(output_scales + output)[:, None] * tl.load(row_scales + row, row < rows, 0.0)[None, :]
     if bias is not None:
         total += tl.where(tl.program_id(1) == 0, tl.load(bias + output), 0.0)[:, None]
-    if GATED:
+    if GATE is not None:
         gate, up = tl.split(tl.permute(tl.reshape(total, [TILE // GATE_RUN // 2, 2, GATE_RUN, ROWS]), (0, 2, 3, 1)))
-        total = tl.reshape(gate * tl.sigmoid(gate) * up, [TILE // 2, ROWS])
+        total = tl.reshape(activated(gate, GATE) * up, [TILE // 2, ROWS])
         output, outputs = tl.program_id(0) * (TILE // 2) + tl.arange(0, TILE // 2), outputs // 2
     at = tl.multiple_of((tl.program_id(1) * rows + row) * outputs, 16)
     tl.store(out + at[None, :] + output[:, None], total, row[None, :] < rows)

@@ -7,10 +7,11 @@ from typing import NamedTuple
 from torch import Tensor
 from torch.nn import functional
 
+from kvrelay.checkpoint.config import Activation
 from kvrelay.engine.layers.attention import Attention, AttentionShape, GatheredAttention
 from kvrelay.engine.layers.fp8 import Matrix, Scaled, quantize, values_of
 from kvrelay.engine.layers.packed import packed_linear
-from kvrelay.engine.layers.rope import HeadNorm, rope_and_store
+from kvrelay.engine.layers.rope import HeadNorm, rms_norm, rope_and_store
 from kvrelay.engine.layers.sampling import sample
 from kvrelay.engine.sizing import Sizes
 
@@ -25,15 +26,16 @@ class Norm(NamedTuple):
     weight: Tensor
     eps: float
     before_fp8: bool = False  # then it may do the rounding for the product that follows
+    of_parts: Tensor | None = None  # the weight of a norm that the parts' sum goes through before it is added
 
 
 @dataclass(frozen=True, slots=True)
 class Ops:
     linear: Callable[[Matrix, Tensor | None], Linear]  # from a weight and a bias
-    gated: Callable[[Matrix, Tensor | None], Gated]  # silu(gate) * up; the weight's first half is the gate's
+    gated: Callable[[Matrix, Tensor | None, Activation], Gated]  # the weight's first half is the gate's
     adding: Callable[[Matrix, Tensor | None], Adding]
     add_rms_norm: Callable[[Tensor, Tensor, Norm], Matrix]
-    rope_and_store: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, HeadNorm | None], None]
+    rope_and_store: Callable[[Tensor, Tensor | None, Tensor, Tensor, Tensor, HeadNorm | None], None]
     attention: Callable[[AttentionShape, Sizes], Attention]
     sample: Callable[[Tensor, Tensor, Tensor], Tensor]
 
@@ -47,9 +49,9 @@ def linear(weight: Matrix, bias: Tensor | None) -> Linear:
     return lambda x: product(values_of(x))
 
 
-def gated(weight: Matrix, bias: Tensor | None) -> Gated:
+def gated(weight: Matrix, bias: Tensor | None, activation: Activation = "silu") -> Gated:
     product = linear(weight, bias)
-    return lambda x: silu_mul(product(x))
+    return lambda x: GATES[activation](product(x))
 
 
 def adding(weight: Matrix, bias: Tensor | None) -> Adding:
@@ -59,9 +61,11 @@ def adding(weight: Matrix, bias: Tensor | None) -> Adding:
 
 def add_rms_norm(parts: Tensor, residual: Tensor, norm: Norm) -> Tensor:
     """Adds `parts` to `residual` in place, and returns the sum normalised."""
+    if norm.of_parts is not None:
+        parts = rms_norm(parts.sum(0, keepdim=True), norm.of_parts, norm.eps)
     for part in parts.unbind():
         residual.add_(part)
-    return functional.rms_norm(residual, norm.weight.shape, norm.weight, norm.eps)
+    return rms_norm(residual, norm.weight, norm.eps)
 
 
 def silu_mul(gate_and_up: Tensor) -> Tensor:
@@ -69,4 +73,10 @@ def silu_mul(gate_and_up: Tensor) -> Tensor:
     return functional.silu(gate).mul_(up)
 
 
+def gelu_mul(gate_and_up: Tensor) -> Tensor:
+    gate, up = gate_and_up.chunk(2, dim=-1)
+    return functional.gelu(gate, approximate="tanh").mul_(up)
+
+
+GATES = {"silu": silu_mul, "gelu": gelu_mul}
 TORCH_OPS = Ops(linear, gated, adding, add_rms_norm, rope_and_store, GatheredAttention, sample)

@@ -9,15 +9,22 @@ from kvrelay.engine.layers.fp8 import narrowed
 
 
 class HeadNorm(NamedTuple):
-    """Qwen3 normalises each query and key head before it is rotated."""
+    """Some families normalise each query and key head before it is rotated."""
 
     query: Tensor
     key: Tensor
     eps: float
 
 
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """Computed in the weight's type, which may be the wider."""
+    if weight.dtype != x.dtype:
+        return rms_norm(x.to(weight.dtype), weight, eps).to(x.dtype)
+    return functional.rms_norm(x, weight.shape, weight, eps)
+
+
 def rope_and_store(
-    qkv: Tensor, rotations: Tensor, positions: Tensor, cache: Tensor, kv_rows: Tensor, norm: HeadNorm | None
+    qkv: Tensor, rotations: Tensor | None, positions: Tensor, cache: Tensor, kv_rows: Tensor, norm: HeadNorm | None
 ) -> None:
     """Rotates the queries and keys of `qkv` in place, and writes its keys and values to `cache[:, kv_rows]`.
 
@@ -26,11 +33,12 @@ def rope_and_store(
     kv_heads = len(cache)
     if norm:
         for heads, weight in ((qkv[:, : -2 * kv_heads], norm.query), (qkv[:, -2 * kv_heads : -kv_heads], norm.key)):
-            heads.copy_(functional.rms_norm(heads, weight.shape, weight, norm.eps))
-    cos, sin = rotations.index_select(0, positions).chunk(2, dim=1)
-    first, second = qkv[:, :-kv_heads].chunk(2, dim=-1)
-    rotated_first = first * cos - second * sin
-    second.copy_(second * cos + first * sin)
-    first.copy_(rotated_first)
+            heads.copy_(rms_norm(heads, weight, norm.eps))
+    if rotations is not None:
+        cos, sin = rotations.index_select(0, positions).chunk(2, dim=1)
+        first, second = qkv[:, :-kv_heads].chunk(2, dim=-1)
+        rotated_first = first * cos - second * sin
+        second.copy_(second * cos + first * sin)
+        first.copy_(rotated_first)
     stored = narrowed(qkv[:, -2 * kv_heads :], cache.dtype).unflatten(1, (2, kv_heads)).permute(2, 0, 1, 3)
     cache[:, kv_rows] = stored

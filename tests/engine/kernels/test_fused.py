@@ -8,22 +8,26 @@ from kvrelay.engine.layers import ops, rope
 from kvrelay.engine.layers.rotations import rotation_table
 
 
-@pytest.mark.parametrize(("width", "parts"), [(64, 0), (576, 1), (4096, 2)])
-def test_add_rms_norm_equals_torch(width, parts, device, dtype, assert_close):
+@pytest.mark.parametrize(
+    ("width", "parts", "normed"), [(64, 0, False), (576, 1, False), (4096, 2, False), (96, 2, True)]
+)
+def test_add_rms_norm_equals_torch(width, parts, normed, device, dtype, assert_close):
     x, residual = (torch.randn(*shape, 5, width, device=device, dtype=dtype) for shape in ([parts], []))
     weight = torch.randn(width, device=device, dtype=dtype)
+    of_parts = torch.randn(width, device=device) if normed else None
     expected_residual = residual.to(torch.float32, copy=True)
-    expected = ops.add_rms_norm(x.float(), expected_residual, ops.Norm(weight.float(), 1e-5))
+    expected = ops.add_rms_norm(x.float(), expected_residual, ops.Norm(weight.float(), 1e-5, of_parts=of_parts))
 
-    assert_close(fused.add_rms_norm(x, residual, ops.Norm(weight, 1e-5)), expected)
+    assert_close(fused.add_rms_norm(x, residual, ops.Norm(weight, 1e-5, of_parts=of_parts)), expected)
     assert_close(residual, expected_residual)
 
 
-@pytest.mark.parametrize("width", [96, 1536, 2048])
-def test_silu_mul_equals_torch(width, device, dtype, assert_close):
-    x = 3 * torch.randn(3, 2 * width, device=device, dtype=dtype)
-    assert_close(fused.silu_mul(x, None, False), ops.silu_mul(x.float()))
-    assert_close(fused.silu_mul(interleaved(x.T).T.contiguous(), 8, False), ops.silu_mul(x.float()))
+@pytest.mark.parametrize(("width", "activation"), [(96, "silu"), (1536, "gelu"), (2048, "silu")])
+def test_gate_mul_equals_torch(width, activation, device, dtype, assert_close):
+    x = 2 * torch.randn(3, 2 * width, device=device, dtype=dtype)
+    expected = ops.GATES[activation](x.float())
+    assert_close(fused.gate_mul(x, None, False, activation), expected)
+    assert_close(fused.gate_mul(interleaved(x.T).T.contiguous(), 8, False, activation), expected)
 
 
 @pytest.mark.parametrize(
