@@ -7,12 +7,13 @@ import numpy as np
 
 from chaos.sim.violation import Violation
 from kvrelay.kvcache.pool import Holding, PagePool
+from kvrelay.kvcache.tail import ABSENT, TailPool
 from kvrelay.protocol.events import Pages
 from kvrelay.protocol.extras import Details, Extras
 from kvrelay.protocol.messages import Sampling
 from kvrelay.scheduler.step import Draw, Span, StepResult
 
-VOCAB, HEADS, PAGE = 50, 2, 4
+VOCAB, HEADS, PAGE, MOST_GUESSES = 50, 2, 4, 5
 
 
 def cells_of(weights: int, head: int, tokens: Iterable[int], before: int = 0) -> list[int]:
@@ -57,16 +58,20 @@ def reference(weights: int, prompt: list[int], sampling: Sampling, extras: Extra
 class Memory(PagePool):
     """The real pool, with the pages' contents beside it, and a count of the times that each has changed hands."""
 
-    def __init__(self, pages: int, slots: int, weights: int, heads_by_rank: list[range]) -> None:
-        super().__init__(pages, PAGE, slots)
+    def __init__(
+        self, pages: int, slots: int, weights: int, heads_by_rank: list[range], tails: TailPool | None
+    ) -> None:
+        super().__init__(pages, PAGE, slots, tails)
         self.weights = weights
         self.copies = {
             (rank, head): np.zeros((pages, PAGE), np.int64)
             for rank, heads in enumerate(heads_by_rank)
             for head in heads
         }
+        # They repeat the main pages' cells, against which every read is checked.
+        self.tail_copies = {key: np.zeros((tails.pages if tails else 0, PAGE), np.int64) for key in self.copies}
         self.page_tenancy, self.slot_tenancy = np.zeros(pages, np.int64), [0] * slots
-        self._kept, self._histories = [0] * slots, [list[int]()] * slots
+        self._kept, self._histories = [0] * slots * (1 + MOST_GUESSES), [list[int]()] * slots
 
     def share(self, holding: Holding, landed: int) -> None:
         self.verify(holding.pages, holding.chain.tokens[: landed // PAGE * PAGE], "enters the cache")
@@ -84,14 +89,17 @@ class Memory(PagePool):
             if copy[pages].ravel()[: len(tokens)].tolist() != expected[head]:
                 raise Violation(4, f"KV {doing} before its bytes have landed in rank {rank}, head {head}")
 
-    def compute(self, span: Span, tokens: list[int], result: StepResult) -> None:
+    def compute(self, span: Span, tokens: list[int], result: StepResult) -> int:
+        """Returns the token that plain sampling gives."""
         heads = []
-        for (_, head), copy in self.copies.items():
+        for (rank, head), copy in self.copies.items():
             cells: list[int] = copy[span.pages].ravel()[: span.start].tolist()
             new = cells_of(self.weights, head, tokens, cells[-1] if cells else 0)
             for position, cell in enumerate(new, span.start):
                 copy[span.pages[position // PAGE], position % PAGE] = cell
             heads.append(cells + new)
+            if span.tail is not None:
+                self._use_tail(self.tail_copies[rank, head], span.tail, heads[-1], span.start)
         if reading := span.reading:
             rows = heads[0][span.start :]
             scores = map(sum, zip(rows[reading.first_scored :], reading.targets, strict=False))
@@ -99,9 +107,21 @@ class Memory(PagePool):
         if span.keep is not None:
             self._kept[span.keep] = _logits(heads)
         result.tokens.append(_sample(_logits(heads), span.sampling) if span.keep is None else 0)
+        return _sample(_logits(heads), span.sampling)
+
+    def _use_tail(self, copy: np.ndarray, table: Pages, cells: list[int], start: int) -> None:
+        assert self.tails is not None
+        window = self.tails.reach.window
+        for position in range(max(0, start - (window or 2) + 1), start):
+            page = table[position // PAGE]
+            if page == ABSENT or copy[page, position % PAGE if window else 0] != cells[position]:
+                raise Violation(4, f"a step reads position {position} from a tail page that does not hold it")
+        for position in range(start, len(cells)):
+            if (page := table[position // PAGE]) != ABSENT:
+                copy[page, position % PAGE if window else 0] = cells[position]
 
     def draw(self, draw: Draw, result: StepResult) -> None:
-        logits, history = self._kept[draw.slot], list[int]()
+        logits, history = self._kept[draw.kept], list[int]()
         if draw.history:
             history = ([] if draw.history.shaping else self._histories[draw.slot]) + draw.history.tokens
             self._histories[draw.slot] = history

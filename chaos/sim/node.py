@@ -1,7 +1,7 @@
 """A node that can be struck, whose pages have contents, and whose every turn is watched."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
@@ -10,11 +10,13 @@ from chaos.sim.ranks import Ranks
 from chaos.sim.watch import Watch
 from kvrelay.decode_node.policy import Policy
 from kvrelay.faults import Faults
+from kvrelay.kvcache.reach import Reach
+from kvrelay.kvcache.tail import TailPool
 from kvrelay.node.loop import AGREE_SECONDS
 from kvrelay.node.peers import EXIT_CHECK_SECONDS, Peers
 from kvrelay.protocol.directory import Fingerprint, NodeRecord, RankAddress, Region, RoleName, StoreAddress
 from kvrelay.protocol.events import CacheChange, Event, FindMask, MaskFound, Send
-from kvrelay.scheduler.limits import Limits
+from kvrelay.scheduler.limits import Guessing, Limits
 from kvrelay.scheduler.scheduler import Scheduler
 from kvrelay.scheduler.sequence import Sequence
 from kvrelay.scheduler.step import StepResult
@@ -23,6 +25,8 @@ from kvrelay.transfer.slot import SLOT_BYTES, SlotTable
 
 if TYPE_CHECKING:
     from chaos.sim.world import World
+
+_WINDOW = 7
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +48,13 @@ class Spec:
     faults: str = ""
     failure_prob: float = 0
     timeouts: float = 0  # the share of writes that fail and land later
+    guessing: Guessing | None = None
+    tail: Literal["window", "state"] | None = None  # of the model
+    spare_tail_pages: int = 0  # beyond what one prompt needs
+
+    def tails(self) -> TailPool | None:
+        reach = Reach(PAGE, self.step_tokens, _WINDOW if self.tail == "window" else None)
+        return TailPool(reach.quota(self.pages, is_prompt=True) + self.spare_tail_pages, reach) if self.tail else None
 
 
 class WatchedScheduler(Scheduler):
@@ -61,11 +72,11 @@ class Node(SimulatedNode):
         self.started, self.vanished = world.clock.now, False
         width = max(1, HEADS // spec.tp)
         self.heads = [range(first := rank * HEADS // spec.tp, first + width) for rank in range(spec.tp)]
-        self.memory = Memory(spec.pages, spec.slots, spec.weights, self.heads)
+        self.memory = Memory(spec.pages, spec.slots, spec.weights, self.heads, spec.tails())
         self.slots = [SlotTable(np.zeros((width, spec.slots, SLOT_BYTES), np.uint8)) for _ in self.heads]
         self._set_faults(spec.failure_prob)
         record = self._record(name)
-        limits = Limits(VOCAB, self.memory.capacity, spec.step_tokens, spec.reserved_tokens)
+        limits = Limits(VOCAB, self.memory.capacity, spec.step_tokens, spec.reserved_tokens, guessing=spec.guessing)
         self.scheduler = WatchedScheduler(self.memory, limits)
         self.ranks = Ranks(self)
         timing = world.silence_seconds, spec.quarantine_seconds

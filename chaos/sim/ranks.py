@@ -4,6 +4,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -112,17 +113,21 @@ class Ranks:
         self._node.wake()
 
     def _compute(self, plan: StepPlan) -> StepResult:
-        result = StepResult([])
+        result, likeliest = StepResult([]), 0
         for span in plan:
-            tokens = [token if token >= 0 else self._sampled[~token] for token in span.tokens]
-            self._node.memory.compute(span, tokens, result)
+            if span.round:  # a draft model is often right
+                tokens = [likeliest if self._dice.random() < 0.7 else 0]
+            else:
+                tokens = [token if token >= 0 else self._sampled[~token] for token in span.tokens]
+            likeliest = self._node.memory.compute(span, tokens, result)
+            result.drafted += tokens[:1] if (guessing := self._node.spec.guessing) and guessing.is_drafted else []
         self._sampled[: len(plan)] = result.tokens
         return result
 
     def _do(self, chores: Chores) -> StepResult:
         result, memory = StepResult([]), self._node.memory
-        for source, destination in chores.copies:
-            for copy in memory.copies.values():
+        for pairs, copies in ((chores.copies, memory.copies), (chores.tail_copies, memory.tail_copies)):
+            for (source, destination), copy in product(pairs, copies.values()):
                 copy[destination] = copy[source]
         for draw in chores.draws:
             memory.draw(draw, result)
@@ -189,6 +194,8 @@ class Ranks:
                 if isinstance(task, Push):
                     pages = node.memory.copies[rank, head][task.source.main]
                     peer.memory.copies[receiver, head][task.destination.main] = pages
+                    pages = node.memory.tail_copies[rank, head][task.source.tail]
+                    peer.memory.tail_copies[receiver, head][task.destination.tail] = pages
                 else:
                     metadata = Metadata(task.room, task.token_count, task.cached_tokens)
                     peer.slots[receiver].write(task.slot, index, metadata, task.firsts)

@@ -2,11 +2,13 @@
 
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from itertools import starmap
 from random import Random
+from typing import Any
 
-from chaos.sim.memory import VOCAB
+from chaos.sim.memory import MOST_GUESSES, VOCAB
 from chaos.sim.node import Spec
 from chaos.sim.violation import Violation
 from chaos.sim.world import World
@@ -15,6 +17,7 @@ from kvrelay.protocol.events import Stopping
 from kvrelay.protocol.extras import Extras, Grammar, Shaping, Wanted
 from kvrelay.protocol.messages import Sampling
 from kvrelay.router.rests import REST_SECONDS
+from kvrelay.scheduler.limits import Guessing
 
 _STORM_SECONDS = 6.0
 _BLOW_SECONDS = 9, 9, 9, 9, 9, 9, 9, 45  # at the most
@@ -27,10 +30,10 @@ def run_seed(seed: int, on_note: Callable[[str], None] | None = None) -> Counter
     dice, tally = Random(f"storm {seed}"), Counter[str]()
     world = World(seed, dice.choice([2, 2, 5]), on_note)
     world.restart_seconds = dice.choice([0.1, 1, 4])
-    models = dice.choice([1, 1, 1, 2])
+    models, model = dice.choice([1, 1, 1, 2]), _model(Random(f"model {seed}"))
     for role in ("decode", "prefill"):
         for _ in range(dice.choice([1, 2, 2])):
-            world.start(_spec(dice, role, dice.randrange(models)))
+            world.start(replace(_spec(dice, role, dice.randrange(models)), **model))
     for _ in range(dice.choice([1, 1, 2])):
         world.start_router()
     world.clock.run(1)
@@ -48,6 +51,14 @@ def run_seed(seed: int, on_note: Callable[[str], None] | None = None) -> Counter
     world.settle(_RECOVERY_SECONDS)
     _check_handoffs_resume(world, dice)
     return tally + _count(world)
+
+
+def _model(dice: Random) -> dict[str, Any]:
+    """What all nodes have in common."""
+    tail = dice.choice([None, None, None, "window", "state"])
+    guessing = Guessing(dice.randint(1, MOST_GUESSES), dice.choice([2, 8]), is_drafted=dice.random() < 0.8)
+    guesses = tail != "state" and dice.random() < 0.3
+    return {"tail": tail, "spare_tail_pages": dice.choice([0, 6, 30]), "guessing": guessing if guesses else None}
 
 
 def _spec(dice: Random, role: RoleName, weights: int) -> Spec:

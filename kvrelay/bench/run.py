@@ -10,7 +10,7 @@ from functools import partial
 
 import uvloop
 
-from kvrelay.bench import hardware, interference, reload, report, workloads
+from kvrelay.bench import hardware, interference, reload, report, verify, workloads
 from kvrelay.bench.client import Server
 from kvrelay.bench.load import RouterTimer
 from kvrelay.bench.results import Figure, Results
@@ -71,6 +71,10 @@ def run(cluster: ClusterSettings, node: NodeSettings, named: WorkloadSettings, t
             elif workload.name == "reload":
                 runs = uvloop.run(reload.measure(running.url, config.vocab_size, workload.lengths[0][0], named.repeats))
                 results.figures.append(Figure(workload.name, workload.unit, runs, None))
+            elif workload.name == "verify1":
+                about = config.vocab_size, workload.lengths[0], node.draft_tokens, named.repeats
+                runs = {"kvrelay": uvloop.run(verify.measure(running.url, *about))}
+                results.figures.append(Figure(workload.name, workload.unit, runs, machine.limits.get(workload.name)))
             else:
                 runs = _measure(workload, timers, named.repeats)
                 results.figures.append(Figure(workload.name, workload.unit, runs, machine.limits.get(workload.name)))

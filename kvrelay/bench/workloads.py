@@ -70,6 +70,7 @@ OTHER_WORKLOADS = [
     Workload("json1of32", "ms a step", [(1024, 257)] * 32, _ENDLESS_JSON, with_options=1),
     Workload("json128", "ms a step", [(1024, 257)] * 128, _ENDLESS_JSON),
     Workload("long1", "ms a step", [(32_000, 257)]),
+    Workload("verify1", "ms a step", [(128, 1025)]),  # see verify.py
     Workload("second", "ms", [(4096, 2)]),
     Workload("reload", "ms", [(8192, 2)]),  # see reload.py
     Workload("interference", "goodput", [(8192, 16)] + [(512, 768)] * 32),  # see interference.py

@@ -65,8 +65,8 @@ class Handoffs:
         """What a writer has is lost for as long as it is frozen, so beyond one room it gets only half the pool."""
         pool = self._scheduler.pool
         holdings = [h.sequence.holding for h in self._rooms.values() if h.writer == writer and h.sequence.holding]
-        pages = sum(len(holding.pages) for holding in holdings) + pool.pages_for(self._scheduler.reservation(sequence))
-        return not holdings or (2 * pages <= pool.pages and 2 * (len(holdings) + 1) <= pool.slots)
+        sizes = [*(len(holding.pages) for holding in holdings), pool.pages_for(self._scheduler.reservation(sequence))]
+        return not holdings or pool.share_taken_by(sizes) <= 1 / 2
 
     def is_stalled(self, writer: str, now: float) -> bool:
         """It has left a cancel unanswered."""

@@ -21,18 +21,21 @@ class Loss:
         self._scheduler, self._pool = scheduler, scheduler.pool
         self._slots = len(holdings)
         self._pages = len(np.unique(np.concatenate([NO_PAGES, *(holding.pages for holding in holdings)])))
+        self._tail_pages = sum(holding.tail.quota for holding in holdings if holding.tail)
 
     def __str__(self) -> str:
         return f"{self._pages} of {self._pool.pages} pages and {self._slots} of {self._pool.slots} slots"
 
     @property
     def share(self) -> float:
-        return max(self._pages / self._pool.pages, self._slots / self._pool.slots)
+        of_tails = self._tail_pages / self._pool.tails.pages if self._pool.tails else 0
+        return max(self._pages / self._pool.pages, self._slots / self._pool.slots, of_tails)
 
     def blocks(self, sequence: Sequence) -> bool:
         """Whether it would not fit even if all other sequences ended."""
         left = self._pool.pages - self._pages if self._slots < self._pool.slots else 0
-        return self._pool.pages_for(self._scheduler.reservation(sequence)) > left
+        pages, tails = self._pool.pages_for(self._scheduler.reservation(sequence)), self._pool.tails
+        return pages > left or bool(tails and tails.reach.quota(pages, is_prompt=True) > tails.pages - self._tail_pages)
 
 
 class Quarantine:

@@ -52,6 +52,13 @@ class PagePool:
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
 
+    def share_taken_by(self, streams: list[int]) -> float:
+        """Of whatever is scarcest, by sequences of that many pages."""
+        of_tails = (
+            sum(self.tails.reach.quota(pages, False) for pages in streams) / self.tails.pages if self.tails else 0
+        )
+        return max(sum(streams) / self.pages, len(streams) / self.slots, of_tails)
+
     def cached_tokens(self, chain: Chain, matched: int) -> int:
         """How many a reservation made now would find in the cache."""
         return self._resumable(chain, self._match(chain, matched)).depth * self.page_size

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from kvrelay.protocol.extras import Extras, Grammar, Wanted
+from kvrelay.protocol.figures import Guesses
 from kvrelay.protocol.messages import FinishReason, Sampling, Update
 from kvrelay.router.observe.timeline import Timeline
 from kvrelay.router.options import Options
@@ -47,7 +48,7 @@ class Choice:
         self.characters = 0  # of `text`
         self._pieces: list[str] = []  # adding to one string would copy all of it for each token
         self.tokens: list[int] = []
-        self.cached_tokens = 0
+        self.cached_tokens, self.guesses = 0, Guesses()
         self.finish: FinishReason | Literal["abort"] | None = None
         self.matched: int | str | None = None  # the stop token or string
         self.stream_interval = ask.options.stream_interval
@@ -65,6 +66,8 @@ class Choice:
     def accept(self, update: Update) -> str:
         """Returns the text that the update adds. A stop token counts as a token, but adds none unless it is kept."""
         self.cached_tokens = update.cached_tokens
+        if update.guesses:
+            self.guesses.add(update.guesses)
         if update.details and self.readings:
             self.readings.add(update.details)
         new = ""

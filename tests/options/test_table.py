@@ -18,7 +18,7 @@ from tests.options.table import CHAT, ELSEWHERE, NEW_TOKENS, PROMPT_TOKENS, TABL
 from tests.router.markup import write_marked_tokenizer
 from tests.support import models
 from tests.support.answers import assert_same
-from tests.support.cluster import cluster
+from tests.support.cluster import cluster, eventually
 
 PLUG_IN = """
 def counting(params, vocab_size):
@@ -30,6 +30,7 @@ WAYS = {
     "colocated": {"prefill": 0},
     "split": {"kv_checksum": True},
     "moved": {"decode": 2, "faults": "move_after=3"},
+    "guessing": {"kv_checksum": True, "draft_tokens": 3},
 }
 NAMES = "token_logprobs", "top_logprobs", "token_ids_logprobs"
 FILL_TOKENS = ["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"]
@@ -51,7 +52,10 @@ def world(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch, ExitStack() as stack:
         patch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
         flags = {"step_tokens": 40, "reasoning_parser": "qwen3"}
-        clusters = {way: stack.enter_context(cluster(folder, **flags | own)) for way, own in WAYS.items()}
+        draft = models.save(models.blurred(model), tmp_path_factory.mktemp("draft"))
+        (draft / "tokenizer.json").write_text(saved)
+        ways = WAYS | {"guessing": WAYS["guessing"] | {"draft_model": draft}}
+        clusters = {way: stack.enter_context(cluster(folder, **flags | own)) for way, own in ways.items()}
         yield SimpleNamespace(model=model, words=words.from_str(saved), clusters=clusters)
         for client in clusters.values():
             client.assert_clean()
@@ -143,6 +147,16 @@ def test_the_choices_of_a_prompt_cost_one_prefill_and_one_transfer(world):
         split.generate(models.fresh_prompt(PROMPT_TOKENS), 5, temperature=1.0, n=n)
         costs.append((split.total("prompt_tokens_computed") - before[0], split.total("kv_bytes_received") - before[1]))
     assert costs[0] == costs[1] > (PROMPT_TOKENS - 1, 0)
+
+
+def test_guesses_are_reported(world):
+    client = world.clusters["guessing"]
+    meta = client.generate(models.fresh_prompt(20), 60)["meta_info"]
+    assert 0 < meta["spec_accept_token_num"] < meta["spec_draft_token_num"] <= 3 * meta["spec_verify_ct"]
+    assert meta["spec_accept_rate"] == meta["spec_accept_token_num"] / meta["spec_draft_token_num"]
+    assert meta["spec_accept_length"] == pytest.approx(59 / meta["spec_verify_ct"], rel=0.1)
+    eventually(lambda: client.call("/server_info")[1]["internal_states"][0].get("avg_spec_accept_length", 0) > 1)
+    assert "spec_verify_ct" not in world.clusters["split"].generate([1, 2, 3], 5)["meta_info"]
 
 
 def test_the_table_has_every_option():

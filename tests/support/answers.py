@@ -10,6 +10,7 @@ VARYING = {"id", "created", "timings", "choice_timings", "e2e_latency", "cached_
 def assert_same(ours, theirs, place=""):
     """Sums come out a little differently in other batches. So two tokens that all but tie may swap their ranks."""
     if isinstance(ours, dict):
+        ours, theirs = ({key: each[key] for key in each if not key.startswith("spec_")} for each in (ours, theirs))
         assert ours.keys() == theirs.keys(), place
         for key in ours.keys() - VARYING:
             assert_same(ours[key], theirs[key], f"{place}.{key}")

@@ -1,5 +1,6 @@
 """Small random models, and the answers that `transformers` gives for them."""
 
+import copy
 import itertools
 import random
 
@@ -7,7 +8,7 @@ import torch
 
 from chaos.live.models import EOS, VOCAB, random_model, save
 
-__all__ = ["EOS", "SMOLLM", "VOCAB", "fresh_prompt", "greedy", "random_model", "save"]
+__all__ = ["EOS", "SMOLLM", "VOCAB", "blurred", "fresh_prompt", "greedy", "random_model", "save"]
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -17,6 +18,15 @@ def greedy(model, prompt, new_tokens, eos=None):
     ids = torch.tensor([prompt], device=model.device)
     options = {"max_new_tokens": new_tokens, "do_sample": False, "eos_token_id": eos, "pad_token_id": 0}
     return model.generate(ids, attention_mask=torch.ones_like(ids), **options)[0, len(prompt) :].tolist()
+
+
+@torch.no_grad()
+def blurred(model):
+    """A draft that is right about half the time."""
+    draft, noise = copy.deepcopy(model), torch.Generator().manual_seed(1)
+    for parameter in draft.parameters():
+        parameter += 0.012 * torch.randn(parameter.shape, generator=noise)
+    return draft
 
 
 _seeds = itertools.count()

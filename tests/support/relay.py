@@ -32,15 +32,14 @@ DEFAULTS = {"dtype": "float32", "kv_tokens": 2048, "max_sequences": 8, "step_tok
 class WithinProcess:
     """A transfer backend, as CUDA does not let a process map its own memory."""
 
-    reach, blocks = "process", []
+    reach = "process"
 
-    def __init__(self, *_):
-        self.own = []
+    def __init__(self):
+        self._blocks = []
 
     def allocate(self, size, device):
-        self.own.append(torch.full((size,), 255, dtype=torch.uint8, device=device))  # NaN, in every type
-        self.blocks.append(self.own[-1])
-        return self.own[-1]
+        self._blocks.append(torch.full((size,), 255, dtype=torch.uint8, device=device))  # NaN, in every type
+        return self._blocks[-1]
 
     def endpoint(self):
         return b""
@@ -55,13 +54,13 @@ class WithinProcess:
             torch.cuda.current_stream().synchronize()
 
     def _at(self, address, size):
-        block = next(block for block in reversed(self.blocks) if 0 <= address - block.data_ptr() < len(block))
+        block = next(block for block in self._blocks if 0 <= address - block.data_ptr() < len(block))
         return block[address - block.data_ptr() :][:size]
 
 
 class Node:
     def __init__(self, relay, name, settings):
-        with patch("kvrelay.node.rank.open_backend", WithinProcess):
+        with patch("kvrelay.node.rank.open_backend", return_value=relay.backend):
             self.rank = rank = Rank(settings, Group(), "127.0.0.1", NO_FAULTS, relay.woken.set)
         self.record = NodeRecord(name, name, name, "", "", rank.fingerprint, rank.sizes.max_tokens, rank.addresses, 999)
         self.scheduler, self.inbox = rank.new_scheduler(), deque()
@@ -97,7 +96,7 @@ class Relay:
         self.woken, self._rooms = threading.Event(), itertools.count(1)
         self._answers, self._done = defaultdict(Answer), {}
         settings = NodeSettings(model=str(folder), **DEFAULTS | settings)
-        WithinProcess.blocks = []
+        self.backend = WithinProcess()
         self.nodes = self.prefill, self.decode = Node(self, "prefill", settings), Node(self, "decode", settings)
         self.prefill.inbox.append(PeerJoined(self.decode.record))
         self.decode.inbox.append(PeerJoined(self.prefill.record))
@@ -114,7 +113,7 @@ class Relay:
 
     def run(self):
         """Until both nodes are empty."""
-        deadline = time.monotonic() + 300
+        deadline = time.monotonic() + 90
         while any(node.inbox or not node.loop.is_empty for node in self.nodes):
             assert time.monotonic() < deadline, "the nodes hang"
             self.woken.clear()

@@ -146,6 +146,7 @@ def _describe(node: NodeView) -> dict[str, Any]:
         "pids": [rank.pid for rank in record.ranks],
         "sequences": report.sequences,
         "pages": report.pages,
+        **({"tail_pages": report.tail_pages} if report.tail_pages else {}),
         **msgspec.structs.asdict(report.counters),
         "indexed_pages": len(node.cache),
         "url": record.url,

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from kvrelay.protocol.errors import RequestError
+from kvrelay.protocol.figures import Guesses
 from kvrelay.router.api.generate_logprobs import Logprobs, hidden_states
 from kvrelay.router.api.generate_requests import Shown
 from kvrelay.router.api.replies import encode
@@ -67,6 +68,7 @@ class Results:
         if choice.finish:
             timings = choice.timeline.breakdown()
             meta |= {"finish_reason": _finish_reason(choice), "e2e_latency": timings.total, "timings": timings}
+            meta |= _speculation(choice.guesses) if choice.guesses.steps else {}
         if readings := choice.readings:
             shown = self._shown(choice)
             if shown.logprobs:
@@ -89,6 +91,16 @@ class Results:
             text_of = self.tokenizer.token_text if self.with_token_texts else lambda _token: None
             self._logprobs[choice] = Logprobs(shown, text_of)
         return self._logprobs[choice]
+
+
+def _speculation(guesses: Guesses) -> Json:
+    return {
+        "spec_verify_ct": guesses.steps,
+        "spec_draft_token_num": guesses.made,
+        "spec_accept_token_num": guesses.accepted,
+        "spec_accept_rate": guesses.accept_rate,
+        "spec_accept_length": guesses.accept_length,
+    }
 
 
 def _finish_reason(choice: Choice) -> Json:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from aiohttp import web
 
 from kvrelay import __version__
-from kvrelay.router.api.loads import loads_of
+from kvrelay.router.api.loads import Load, loads_of
 from kvrelay.router.api.openai import check_model
 from kvrelay.router.api.replies import Handler, json_reply
 from kvrelay.router.api.sglang import Json
@@ -76,8 +76,10 @@ def _server_info(service: Service) -> Json:
         "context_length": longest,
         "max_req_input_len": longest - 1,
         "max_total_num_tokens": sum(load.max_total_num_tokens for load in loads),
-        "internal_states": [
-            {"last_gen_throughput": load.gen_throughput, "memory_usage": {"token_capacity": load.max_total_num_tokens}}
-            for load in loads
-        ],
+        "internal_states": [_internal_state(load) for load in loads],
     }
+
+
+def _internal_state(load: Load) -> Json:
+    state = {"last_gen_throughput": load.gen_throughput, "memory_usage": {"token_capacity": load.max_total_num_tokens}}
+    return state | ({"avg_spec_accept_length": load.spec_accept_length} if load.spec_accept_length else {})

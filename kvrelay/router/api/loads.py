@@ -26,6 +26,7 @@ class Load(Struct, frozen=True):
     token_usage: float
     gen_throughput: float
     cache_hit_rate: float
+    spec_accept_length: float
 
 
 def routes(service: Service) -> list[web.RouteDef]:
@@ -65,4 +66,5 @@ def _load(rank: int, record: NodeRecord, report: Report) -> Load:
         token_usage=pages.usage,
         gen_throughput=report.tokens_per_second,
         cache_hit_rate=counters.cache_hit_tokens / max(1, counters.cache_query_tokens),
+        spec_accept_length=counters.guesses.accept_length,
     )

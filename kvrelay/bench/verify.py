@@ -1,0 +1,35 @@
+"""Times a step that checks guesses, on one sequence."""
+
+import random
+import time
+from typing import Any
+
+import aiohttp
+
+from kvrelay.protocol.errors import StartupError
+
+_SETTLING_TOKENS = 768
+_FEWEST_CHECKED = 0.9  # of the guesses that the steps have room for
+
+
+async def measure(url: str, vocab_size: int, lengths: tuple[int, int], guesses: int, repeats: int) -> list[float]:
+    """In ms. A lookup guesses only in a text that repeats itself, as that of random weights comes to do."""
+    (prompt_tokens, new_tokens), runs = lengths, []
+    async with aiohttp.ClientSession(url, raise_for_status=True) as session:
+
+        async def generate(prompt: list[int], count: int) -> tuple[float, dict[str, Any]]:
+            sampling, started = {"max_new_tokens": count, "temperature": 0, "ignore_eos": True}, time.perf_counter()
+            async with session.post("/generate", json={"input_ids": prompt, "sampling_params": sampling}) as response:
+                reply = await response.json()
+            return time.perf_counter() - started, reply
+
+        prompt = random.Random(0).choices(range(vocab_size), k=prompt_tokens)
+        prompt += (await generate(prompt, _SETTLING_TOKENS))[1]["output_ids"]
+        await generate(prompt, 1)  # so that all runs find it cached
+        for _ in range(repeats):
+            (first, _), (seconds, reply) = await generate(prompt, 1), await generate(prompt, new_tokens)
+            steps = new_tokens - 1 - reply["meta_info"].get("spec_accept_token_num", 0)
+            if (made := reply["meta_info"].get("spec_draft_token_num", 0)) < _FEWEST_CHECKED * guesses * steps:
+                raise StartupError(f"verify1 needs --draft-model or --draft-lookup; {steps} steps had {made} guesses")
+            runs.append(1000 * (seconds - first) / steps)
+    return runs

@@ -1,0 +1,114 @@
+"""Guesses change how many steps an answer takes, and nothing else."""
+
+import msgspec
+import pytest
+
+from kvrelay.protocol.errors import StartupError
+from kvrelay.protocol.extras import Extras, Shaping, Wanted
+from kvrelay.protocol.messages import Sampling, Sibling
+from tests.support.models import blurred, fresh_prompt, greedy, random_model, save
+from tests.support.relay import Relay, assert_equals_transformers
+
+
+@pytest.fixture(scope="module")
+def model():
+    return random_model()
+
+
+@pytest.fixture(scope="module")
+def folder(model, tmp_path_factory):
+    return save(model, tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="module")
+def plain(folder):
+    return Relay(folder)
+
+
+@pytest.fixture(scope="module")
+def drafting(model, folder, tmp_path_factory):
+    return Relay(folder, draft_model=str(save(blurred(model), tmp_path_factory.mktemp("draft"))), draft_batch=4)
+
+
+def test_a_draft_of_another_shape_has_its_kv_sent_too(model, folder, plain, tmp_path):
+    draft = random_model(seed=1, num_hidden_layers=3, hidden_size=32, num_attention_heads=2, num_key_value_heads=1)
+    relay = assert_equals_transformers(model, folder, draft_model=str(save(draft, tmp_path)))
+    assert relay.decode.record.page_bytes - plain.decode.record.page_bytes == 16 * 3 * 2 * 16 * 4
+    assert "weights" in relay.decode.record.misfit(plain.prefill.record)
+
+
+@pytest.mark.parametrize("temperature", [0.0, 1.0])
+@pytest.mark.parametrize("extras", [None, {"shaping": Shaping(bias={7: 1e-9})}], ids=["sampled", "drawn"])
+def test_a_model_that_drafts_for_itself_is_always_right(folder, temperature, extras):
+    """So the draft has the noise, and after a hand-off or from the cache it has the KV."""
+    relay, prompt = Relay(folder, draft_model=str(folder)), fresh_prompt(50)
+    for handed_off in (True, False):
+        answer = relay.submit(
+            prompt, Sampling(41, temperature, seed=5), handed_off, extras=extras and Extras(50, **extras)
+        )
+        relay.run()
+        assert msgspec.structs.astuple(answer.guesses) == (8, 32, 32)
+        prompt = prompt + answer.tokens[:-1]
+        prompt = prompt[:50] if extras else prompt
+
+
+@pytest.mark.parametrize("streams", [1, 3, 7])
+def test_sampled_shaped_scored_and_forked_answers_are_unchanged(plain, drafting, streams):
+    kinds = [{"wanted": Wanted(logprobs=True)}, {}, {"shaping": Shaping(repetition_penalty=1.3)}]
+    prompts, both = [fresh_prompt(10 + 9 * n) for n in range(streams)], []
+    for relay in (plain, drafting):
+        room, sibling = relay.room()
+        answers = [sibling]
+        for n, prompt in enumerate(prompts):
+            fields = {"extras": Extras(len(prompt), **kinds[n % 3]), "siblings": [] if n else [Sibling(room, 99)]}
+            answers.append(relay.submit(prompt, Sampling(30 + 5 * n, 0.7, 0.9, seed=n), **fields))
+        relay.run()
+        both.append([(answer.tokens, len(answer.details.output)) for answer in answers])
+    assert both[0] == both[1]
+    assert 0 < answers[-1].guesses.accepted < answers[-1].guesses.made
+
+
+@pytest.mark.parametrize("end", range(1, 8))
+def test_an_answer_ends_in_the_middle_of_right_guesses(model, drafting, end):
+    prompt = fresh_prompt(20)
+    whole = greedy(model, prompt, 12)
+    stopped = drafting.submit(prompt, Sampling(12, stop_ids=frozenset([whole[end]])))
+    cut = drafting.submit(prompt, Sampling(end))
+    drafting.run()
+    assert (stopped.tokens, stopped.finish) == (whole[: whole.index(whole[end]) + 1], "stop")
+    assert (cut.tokens, cut.finish) == (whole[:end], "length")
+
+
+def test_a_lookup_guesses_what_has_come_before(tmp_path):
+    model = random_model(tie_word_embeddings=True, initializer_range=0.05)  # it soon repeats itself
+    relay = assert_equals_transformers(model, save(model, tmp_path), draft_lookup=True)
+    assert relay.decode.counters.guesses.accept_length > 2
+
+
+def test_guesses_go_with_a_sliding_window_and_a_full_pool(folder, tmp_path):
+    model = random_model("mistral", sliding_window=24)
+    relay = Relay(save(model, tmp_path), draft_model=str(folder), kv_tokens=192, reserved_decode_tokens=0)
+    prompts = [fresh_prompt(20) for _ in range(4)]
+    assert [each.tokens for each in relay.generate(prompts, 90)] == [greedy(model, each, 90) for each in prompts]
+    assert relay.decode.counters.retractions
+
+
+def test_the_host_tier_keeps_the_drafts_kv(folder):
+    relay = Relay(folder, draft_model=str(folder), kv_tokens=128, host_cache_tokens=1024, reserved_decode_tokens=0)
+    prompt = fresh_prompt(97)
+    for each in (prompt, fresh_prompt(100), prompt):
+        [answer] = relay.generate([each], 11, handed_off=False)
+    assert (relay.decode.counters.host_hit_tokens > 0, answer.guesses.accept_rate) == (True, 1)
+
+
+@pytest.mark.parametrize(
+    ("draft", "settings", "complaint"),
+    [
+        ({"vocab_size": 700}, {}, "same tokenizer"),
+        ({"family": "mistral", "sliding_window": 8}, {}, "neither sliding windows"),
+        ({}, {"draft_lookup": True}, "not both"),
+    ],
+)
+def test_a_draft_that_cannot_work_is_refused(folder, tmp_path, draft, settings, complaint):
+    with pytest.raises(StartupError, match=complaint):
+        Relay(folder, draft_model=str(save(random_model(**draft), tmp_path)), **settings)
