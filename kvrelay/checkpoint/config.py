@@ -14,6 +14,7 @@ from kvrelay.protocol.errors import StartupError
 Size = Annotated[int, Meta(gt=0)]
 # What a layer keeps of a sequence: something of every token, or of the last few, or one state for all.
 Kind = Literal["full", "window", "recurrent"]
+Activation = Literal["silu", "gelu"]  # of an MLP's gate; the GELU is the one with tanh
 
 
 class CacheShape(NamedTuple):
@@ -49,6 +50,7 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     tie_word_embeddings: bool = False
     attention_bias: bool = False
     mlp_bias: bool = False
+    activation: Activation = "silu"
     embedding_multiplier: float = 1.0
     attention_multiplier: float | None = None  # if not the inverse root of `head_dim`
     residual_multiplier: float = 1.0

@@ -75,10 +75,9 @@ class _Saved:
             except (SafetensorError, OSError) as error:
                 raise StartupError(f"cannot read {path}: {error}") from error
             self._by_name.update(dict.fromkeys(file.keys(), file))
-        self._is_bare = "embed_tokens.weight" in self._by_name  # saved without a head, and so without its prefix
 
     def read(self, name: str, shape: tuple[int, ...], part: Part) -> tuple[Tensor, Tensor | None]:
-        name = name.removeprefix("model.") if self._is_bare else name
+        name = next((each for each in _spellings(name) if each in self._by_name), name)
         if name not in self._by_name:
             raise StartupError(f"the weights in {self._folder} lack {name}")
         saved = self._by_name[name].get_slice(name)
@@ -102,6 +101,12 @@ class _Saved:
             if scales.shape == (int(rows[-1]) + 1, int(columns[-1]) + 1):
                 return scales[rows[part[:1]]][:, columns[part[1:]]]
         raise StartupError(f"{name} has shape {tuple(scales.shape)}, which fits neither rows nor the config's blocks")
+
+
+def _spellings(name: str) -> list[str]:
+    """A model may be saved without a head, and so without its prefix, or as the text model of a larger one."""
+    bare = name.removeprefix("model.")
+    return [name, bare, f"language_model.{name}", f"model.language_model.{bare}", f"language_model.{bare}"]
 
 
 def _draw(device: torch.device, name: str, shape: tuple[int, ...], part: Part) -> tuple[Tensor, None]:

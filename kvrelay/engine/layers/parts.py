@@ -47,7 +47,7 @@ class Parts:
 
     def gated(self, block: str, bias: bool, **outputs: Split) -> Gated:
         """The same for a gate and what it gates."""
-        return self.ops.gated(*self._stacked(block, bias, outputs))
+        return self.ops.gated(*self._stacked(block, bias, outputs), self.config.activation)
 
     def adding(self, name: str, bias: bool, inputs: Split) -> Adding:
         """Each rank takes its part of the input, and the results are summed, so only one adds the bias."""
