@@ -16,6 +16,8 @@ from kvrelay.engine.layers.fp8 import quantize
 from kvrelay.engine.precision import Precision, choose_precision
 from kvrelay.settings import NodeSettings
 
+_PLAIN = "llama", "mixture"  # the code whose layers `_prefill_seconds` can stand in for
+
 
 @dataclass(frozen=True, slots=True)
 class Hardware:
@@ -34,7 +36,6 @@ def measure(settings: NodeSettings, config: ModelConfig, workloads: list[Workloa
     precision = choose_precision(settings, config, device)
     weight_bytes = precision.weight_bytes(config, device)
     kv_token_bytes = config.kv_values_per_token * precision.kv_dtype.itemsize
-    looked_up = 0 if config.tie_word_embeddings else config.vocab_size * config.hidden_size * precision.dtype.itemsize
     gpu = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
     source = torch.randint(256, (2**31 if gpu else 2**28,), dtype=torch.uint8, device=device)
     copy_rate = 2 * source.nbytes / _seconds(partial(torch.empty_like(source).copy_, source), device)
@@ -42,29 +43,50 @@ def measure(settings: NodeSettings, config: ModelConfig, workloads: list[Workloa
     limits = {}
     for workload in workloads:
         prompt_tokens, new_tokens = workload.lengths[0]
-        if workload.unit == "ms a step":  # a step reads every matrix and all KV once
-            kv = len(workload.lengths) * (prompt_tokens + new_tokens / 2) * kv_token_bytes
-            limits[workload.name] = 1000 * (weight_bytes - looked_up + kv) / copy_rate
-        elif workload.unit == "prompt tokens/s":
+        if workload.unit == "ms a step":
+            moved = step_bytes(config, precision, device, len(workload.lengths), prompt_tokens + new_tokens / 2)
+            limits[workload.name] = 1000 * moved / copy_rate
+        elif workload.unit == "prompt tokens/s" and config.code in _PLAIN and not config.layer_kinds:
             limits[workload.name] = prompt_tokens / _prefill_seconds(config, prompt_tokens, device, precision)
     name = gpu.name if gpu else f"CPU, {torch.get_num_threads()} threads"
     memory = gpu.total_memory if gpu else None
     return Hardware(name, str(precision), weight_bytes, kv_token_bytes, memory, copy_rate, limits)
 
 
+def step_bytes(config: ModelConfig, precision: Precision, device: torch.device, batch: int, context: float) -> float:
+    """A decode step reads the head, each matrix that a token needs and the caches once, and rewrites any state."""
+    size = precision.dtype.itemsize
+    narrow = precision.fp8_weights and device.type != "cpu"
+    weights = config.parameters_read(batch) * (1 if narrow else size) + config.vocab_size * config.hidden_size * size
+    entries = {"full": context, "window": min(context, config.sliding_window or 0), "recurrent": 2}
+    caches = (
+        each.values * precision.cache_dtype(kind).itemsize * entries[kind] for kind, each in config.caches.items()
+    )
+    return weights + batch * sum(caches)
+
+
 def _prefill_seconds(config: ModelConfig, tokens: int, device: torch.device, precision: Precision) -> float:
-    """Every layer's matrix products and torch's best causal attention, and nothing else."""
+    """Every layer's matrix products and torch's best causal attention, and nothing else.
+
+    A token's experts count as one MLP, as if all tokens chose the same.
+    """
     random = partial(torch.randn, device=device, dtype=precision.dtype)
-    hidden, inner, heads = config.hidden_size, config.intermediate_size, config.num_attention_heads
-    shapes = [(config.qkv_size, hidden), (hidden, heads * config.head_dim), (2 * inner, hidden), (hidden, inner)]
+    hidden, heads = config.hidden_size, config.num_attention_heads
     fp8 = precision.fp8_weights and device.type == "cuda"
-    products = [_product(random(tokens, inputs), 0.02 * random(outputs, inputs), fp8) for outputs, inputs in shapes]
+
+    def products(inner: int) -> list[Callable[[], torch.Tensor]]:
+        shapes = [(config.qkv_size, hidden), (hidden, heads * config.head_dim), (2 * inner, hidden), (hidden, inner)]
+        return [_product(random(tokens, inputs), 0.02 * random(outputs, inputs), fp8) for outputs, inputs in shapes]
+
+    sparse = config.experts.per_token * config.experts.width if config.experts else 0
+    widths = [sparse if config.has_experts(n) else config.intermediate_size for n in range(config.num_hidden_layers)]
+    layers = {width: products(width) for width in set(widths)}
     query = random(1, heads, tokens, config.head_dim)
     key, value = random(2, 1, config.num_key_value_heads, tokens, config.head_dim)
 
     def forward() -> None:
-        for _ in range(config.num_hidden_layers):
-            for product in products:
+        for width in widths:
+            for product in layers[width]:
                 product()
             scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)
 
