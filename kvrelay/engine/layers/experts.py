@@ -1,19 +1,22 @@
 """Builds a layer's mixture of experts from one rank's share of the weights."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 from torch.nn import functional
 
 from kvrelay.checkpoint.experts import Experts
-from kvrelay.engine.layers.mixture import Expert, Router, mixture
+from kvrelay.engine.layers.fp8 import quantize
+from kvrelay.engine.layers.mixture import Expert, Router
 from kvrelay.engine.layers.ops import Adding
 from kvrelay.engine.layers.parts import Parts
 from kvrelay.engine.layers.tally import Tally
-from kvrelay.protocol.errors import StartupError
+
+Read = tuple[str, tuple[int, int], list[range]]  # a matrix, its whole shape, and a part of it
 
 
 class Names(NamedTuple):
@@ -42,8 +45,6 @@ def sparse_mlp(parts: Parts, layer: str, number: int, names: Names = USUAL) -> A
     """For a layer such as `model.layers.3`, as `config.experts` says."""
     whole, weights = parts.config.experts, parts.weights
     assert whole is not None
-    if weights.fp8:
-        raise StartupError("experts do not run in FP8; use --quantization none")
     ours, name = whole.sharded(parts.ranks.shard), f"{layer}.{names.router}"
     exact = replace(weights, dtype=torch.float32)  # the biases are large, and differ little
     router = Router(
@@ -52,6 +53,10 @@ def sparse_mlp(parts: Parts, layer: str, number: int, names: Names = USUAL) -> A
     )
     experts = chain(_routed(parts, layer, names, whole), _shared(parts, layer, names, whole, ours))
     tally = parts.planner(Tally, lambda: Tally(ours, parts.sizes.device))
+    if parts.sizes.device.type == "cpu":
+        from kvrelay.engine.layers.mixture import mixture
+    else:
+        from kvrelay.engine.kernels.mixture import mixture  # Triton is slow to import
     return parts.into_residual(mixture(ours, router, experts, tally, number))
 
 
@@ -59,28 +64,31 @@ def _routed(parts: Parts, layer: str, names: Names, whole: Experts) -> Iterator[
     """One by one, so that no more than a layer's are ever held twice."""
     if "{}" in names.routed[0]:
         for index in range(whole.count):
-            yield _mlp(parts, [f"{layer}.{name.format(index)}" for name in names.routed], whole.width)
+            reads = _reads(parts, layer, [name.format(index) for name in names.routed], whole.width)
+            yield Expert(*(parts.weights.matrix(name, shape, *part) for name, shape, part in reads))
     else:
-        stacks = _mlp(parts, [f"{layer}.{name}" for name in names.routed], whole.width, whole.count)
-        yield from map(Expert, *stacks)
+        reads, count = _reads(parts, layer, names.routed, whole.width), whole.count
+        yield from _cut(parts, *(parts.weights.take(n, (count, *shape), range(count), *part) for n, shape, part in reads))
 
 
 def _shared(parts: Parts, layer: str, names: Names, whole: Experts, ours: Experts) -> Iterator[Expert]:
     if ours.shared:
-        gate, up, down = _mlp(parts, [f"{layer}.{name}" for name in names.shared], whole.shared_width)
-        lacking = -ours.shared_width % ours.width
+        reads, lacking = _reads(parts, layer, names.shared, whole.shared_width), -ours.shared_width % ours.width
+        gate, up, down = (parts.weights.take(name, shape, *part) for name, shape, part in reads)
         gates, ups = (functional.pad(each, (0, 0, 0, lacking)).split(ours.width) for each in (gate, up))
-        yield from map(Expert, gates, ups, functional.pad(down, (0, lacking)).split(ours.width, dim=1))
+        yield from _cut(parts, gates, ups, functional.pad(down, (0, lacking)).split(ours.width, dim=1))
 
 
-def _mlp(parts: Parts, names: list[str], width: int, *stacked: int) -> Expert:
+def _cut(parts: Parts, *matrices: Iterable[Tensor]) -> Iterator[Expert]:
+    for three in zip(*matrices, strict=True):
+        yield Expert(*(quantize(each) if parts.weights.fp8 else each.contiguous() for each in three))
+
+
+def _reads(parts: Parts, layer: str, mlp: Sequence[str], width: int) -> list[Read]:
+    """Of this rank's gate, up and down."""
     hidden, ours = parts.config.hidden_size, parts.ranks.shard.part(width)
-
-    def take(name: str, shape: tuple[int, int], *part: range) -> torch.Tensor:
-        return parts.weights.take(f"{name}.weight", (*stacked, *shape), *map(range, stacked), *part)
-
-    if len(names) == 3:
-        gate, up = (take(name, (width, hidden), ours) for name in names[:2])
-    else:
-        gate, up = (take(names[0], (2 * width, hidden), range(at + ours.start, at + ours.stop)) for at in (0, width))
-    return Expert(gate, up, take(names[-1], (hidden, width), range(hidden), ours))
+    *widening, down = (f"{layer}.{name}.weight" for name in mlp)
+    reads: list[Read] = [(name, (width, hidden), [ours]) for name in widening]
+    if len(widening) == 1:
+        reads = [(widening[0], (2 * width, hidden), [range(at + ours.start, at + ours.stop)]) for at in (0, width)]
+    return [*reads, (down, (hidden, width), [range(hidden), ours])]

@@ -8,9 +8,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from kvrelay.checkpoint.experts import Experts
-from kvrelay.engine.layers.fp8 import Matrix, values_of
-from kvrelay.engine.layers.ops import Adding, silu_mul
-from kvrelay.engine.layers.packed import Product, packed_linear
+from kvrelay.engine.layers.fp8 import Matrix, stacked, values_of
+from kvrelay.engine.layers.ops import Adding, Linear, gated, linear
 from kvrelay.engine.layers.tally import Tally
 
 
@@ -20,9 +19,9 @@ class Router(NamedTuple):
 
 
 class Expert(NamedTuple):
-    gate: Tensor  # [width, hidden]
-    up: Tensor
-    down: Tensor  # [hidden, width]
+    gate: Matrix  # [width, hidden]
+    up: Matrix
+    down: Matrix  # [hidden, width]
 
 
 def choose(shape: Experts, logits: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -61,7 +60,6 @@ def mixture(shape: Experts, router: Router, experts: Iterable[Expert], tally: Ta
     return run
 
 
-def _mlp(expert: Expert) -> Product:
-    widen = packed_linear(torch.cat([expert.gate, expert.up]), None)
-    narrow = packed_linear(expert.down.contiguous(), None)
-    return lambda x: narrow(silu_mul(widen(x)))
+def _mlp(expert: Expert) -> Linear:
+    widen, narrow = gated(stacked([expert.gate, expert.up]), None), linear(expert.down, None)
+    return lambda x: narrow(widen(x))

@@ -1,5 +1,6 @@
 """Counts the tokens that go to each expert. It always does, so that a step is the same whether or not anybody asks."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ class Tally(Planner):
 
     def __init__(self, shape: Experts, device: torch.device) -> None:
         self.layers = shape.layers
+        self.rehearse: Callable[[int], object] = lambda _: None  # runs a layer on so many rows of padding
         # For each layer and expert: its tokens, and the steps in which it had any.
         self.counts = torch.zeros(len(shape.layers), 2, shape.count, dtype=torch.int64, device=device)
 
@@ -39,3 +41,9 @@ class Tally(Planner):
 
     def narrow(self) -> None:
         self.real_rows = self._spans
+
+    def warm_up(self, most_rows: int) -> None:
+        """The kernels' tiles double with the rows."""
+        self.real_rows = self.counts.new_zeros(1, dtype=torch.int32)
+        for power in range(most_rows.bit_length()):
+            self.rehearse(2**power)

@@ -3,6 +3,7 @@
 from kvrelay.engine.layers.blocks import SelfAttention, dense_mlp
 from kvrelay.engine.layers.decoder import Decoder, Layer
 from kvrelay.engine.layers.experts import GRANITE, MIXTRAL, USUAL, sparse_mlp
+from kvrelay.engine.layers.ops import Adding, Norm
 from kvrelay.engine.layers.parts import Parts
 
 _NAMES = {"mixtral": MIXTRAL, "granitemoe": GRANITE, "qwen3_moe": USUAL}
@@ -20,8 +21,13 @@ def _layer(parts: Parts, number: int) -> Layer:
         SelfAttention(
             parts, f"{name}.self_attn", config.kind_of(number), config.rope, config.attention_bias, head_norm
         ),
-        parts.norm(f"{name}.post_attention_layernorm"),
-        sparse_mlp(parts, name, number, _NAMES[config.model_type])
-        if config.has_experts(number)
-        else dense_mlp(parts, f"{name}.mlp", config.intermediate_size),
+        *_mlp(parts, name, number),
     )
+
+
+def _mlp(parts: Parts, name: str, number: int) -> tuple[Norm, Adding]:
+    config, norm = parts.config, parts.norm(f"{name}.post_attention_layernorm")
+    if not config.has_experts(number):
+        return norm, dense_mlp(parts, f"{name}.mlp", config.intermediate_size)
+    unrounded = norm._replace(before_fp8=False)  # for the router
+    return unrounded, sparse_mlp(parts, name, number, _NAMES[config.model_type])

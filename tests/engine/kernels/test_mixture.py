@@ -1,0 +1,95 @@
+import pytest
+import torch
+
+from kvrelay.checkpoint.experts import Experts, Groups
+from kvrelay.engine.kernels import mixture as kernels
+from kvrelay.engine.kernels.routing import route
+from kvrelay.engine.layers import mixture as plain
+from kvrelay.engine.layers.fp8 import Scaled, quantize
+from kvrelay.engine.layers.tally import Tally
+from kvrelay.protocol.errors import StartupError
+
+
+def experts(count, per_token, width, **more):
+    return Experts(layers=(0,), count=count, per_token=per_token, width=width, **more)
+
+
+V3 = {"scoring": "sigmoid", "biased": True, "scale": 2.5}
+SHAPES = {
+    "plain": experts(6, 2, 40),
+    "deepseek-v2": experts(15, 4, 32, groups=Groups(5, 2, 1), normalized=False, scale=16.0, shared_width=64),
+    "deepseek-v3": experts(12, 3, 32, groups=Groups(3, 2, 2), shared_width=32, **V3),
+}
+PUBLISHED = {  # with the hidden size
+    "qwen3-30b-a3b": (experts(128, 8, 768), 2048),
+    "deepseek-v2-lite": (experts(64, 6, 1408, normalized=False, shared_width=2816), 2048),
+    "deepseek-v3-on-8-ranks": (experts(256, 8, 256, groups=Groups(8, 4, 2), shared_width=256, **V3), 7168),
+}
+
+
+class Layer:
+    """The kernels, beside plain torch in float32."""
+
+    def __init__(self, shape, hidden, device, dtype, fp8=False):
+        def draw(outputs, inputs):
+            return (torch.randn(outputs, inputs, device=device) / inputs**0.5).to(dtype)
+
+        torch.manual_seed(0)
+        bias = torch.randn(shape.count, device=device) / 5 - 0.6 if shape.biased else None  # some merits are negative
+        self.router, sizes = plain.Router(draw(shape.count, hidden), bias), (shape.width, hidden)
+        drawn = [[draw(*sizes), draw(*sizes), draw(*sizes[::-1])] for _ in range(shape.count + shape.shared)]
+        weights = [plain.Expert(*map(quantize, each) if fp8 else each) for each in drawn]
+        wide = [[m._replace(dtype=torch.float32) if isinstance(m, Scaled) else m.float() for m in e] for e in weights]
+        self.tally, self.plain_tally = Tally(shape, device), Tally(shape, device)
+        self.ours = kernels.mixture(shape, self.router, weights, self.tally, 0)
+        self.plain = plain.mixture(shape, self.router, [plain.Expert(*each) for each in wide], self.plain_tally, 0)
+        self.draw = lambda rows: draw(rows, hidden) * hidden**0.5
+
+    def run(self, x, padding=0):
+        self.tally.real_rows = torch.tensor([len(x)], dtype=torch.int32, device=x.device)
+        return self.ours(torch.cat([x, x.new_full((padding, x.shape[1]), torch.nan)]), None)[:, : len(x)]
+
+    def errors(self, x, padding=0):
+        ours, exact = self.run(x, padding).float().sum(0), self.plain(x.float(), None)[0]
+        return (ours - exact).norm(dim=1) / exact.norm(dim=1)
+
+
+@pytest.mark.parametrize(
+    ("name", "rows", "dtype"),
+    [("plain", 1, "float32"), ("plain", 70, "float16"), ("deepseek-v2", 9, "float32"), ("deepseek-v3", 20, "float32")],
+    indirect=["dtype"],
+)
+def test_the_kernels_equal_torch_and_leave_padding_out(name, rows, device, dtype):
+    layer = Layer(SHAPES[name], 96, device, dtype)
+    assert layer.errors(layer.draw(rows), padding=3).max() < (1e-5 if dtype == torch.float32 else 0.002)
+    assert layer.tally.counts.equal(layer.plain_tally.counts)
+
+
+def test_fp8_is_rounded_as_in_torch(device, monkeypatch):
+    monkeypatch.setattr(kernels, "quantize", quantize)  # the interpreter rounds wrongly
+    layer = Layer(SHAPES["plain"], 64, device, torch.float16, fp8=True)
+    assert layer.errors(layer.draw(5)).max() < 0.02
+
+
+def test_a_token_of_nans_still_goes_to_as_many_experts(device):
+    layer = Layer(SHAPES["deepseek-v3"], 32, device, torch.float32)
+    x, real_rows = layer.draw(2).fill_(torch.nan), torch.tensor([2], dtype=torch.int32, device=device)
+    assert route(SHAPES["deepseek-v3"], x, layer.router, real_rows).lengths.sum() == 2 * (3 + 1)
+
+
+def test_a_ragged_hidden_size_is_refused(device):
+    with pytest.raises(StartupError, match="multiple of 32, not 48"):
+        Layer(SHAPES["plain"], 48, device, torch.float32)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("fp8", [False, True])
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_every_tiling_equals_torch_and_gives_the_same_bits_each_time(name, fp8, device):
+    layer = Layer(*PUBLISHED[name], device, torch.bfloat16, fp8)
+    for rows in (1, 30, 130, 250, 500, 1000, 8190):
+        x = layer.draw(rows)
+        errors = layer.errors(x, padding=2)
+        assert errors.isfinite().all()
+        assert errors.quantile(0.998) < (0.05 if fp8 else 0.008)  # a tie for the last slot may fall either way
+        assert layer.run(x, 2).equal(layer.run(x, 2))
