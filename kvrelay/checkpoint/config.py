@@ -6,6 +6,7 @@ from typing import Annotated, Literal, NamedTuple, Self
 import msgspec
 from msgspec import Meta, Struct
 
+from kvrelay.checkpoint.experts import Experts
 from kvrelay.checkpoint.quantization import SavedFp8
 from kvrelay.checkpoint.rope import Rope
 from kvrelay.checkpoint.shard import Shard
@@ -46,6 +47,7 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     rope: Rope
     layer_kinds: tuple[Kind, ...] = ()  # if not all are full
     sliding_window: Annotated[int, Meta(ge=2)] | None = None  # tokens that a token sees, itself among them
+    experts: Experts | None = None
     rms_norm_eps: float = 1e-6
     tie_word_embeddings: bool = False
     attention_bias: bool = False
@@ -71,6 +73,9 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     def kind_of(self, layer: int) -> Kind:
         return self.layer_kinds[layer] if self.layer_kinds else "full"
 
+    def has_experts(self, layer: int) -> bool:
+        return self.experts is not None and layer in self.experts.layers
+
     def cache_entry(self, kind: Kind) -> tuple[int, tuple[int, ...]]:
         """As in `CacheShape`: the heads, and what each keeps."""
         return self.num_key_value_heads, (2, self.head_dim)
@@ -91,19 +96,31 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
         return (self.num_attention_heads + 2 * self.num_key_value_heads) * self.head_dim
 
     @property
+    def mlp_parameters(self) -> int:
+        """Of all layers, be they dense or have experts."""
+        dense = sum(not self.has_experts(layer) for layer in range(self.num_hidden_layers))
+        sparse = self.experts.parameters(self.hidden_size) if self.experts else 0
+        return dense * 3 * self.hidden_size * self.intermediate_size + sparse
+
+    @property
     def layer_parameters(self) -> int:
         """In the matrices of all layers."""
         attention = self.qkv_size + self.num_attention_heads * self.head_dim
-        return self.num_hidden_layers * self.hidden_size * (attention + 3 * self.intermediate_size)
+        return self.num_hidden_layers * self.hidden_size * attention + self.mlp_parameters
 
     @property
     def parameters(self) -> int:
         return (1 if self.tie_word_embeddings else 2) * self.vocab_size * self.hidden_size + self.layer_parameters
 
+    def parameters_read(self, tokens: int) -> float:
+        """Of `layer_parameters`, by a step of that many tokens."""
+        return self.layer_parameters - (self.experts.unread(self.hidden_size, tokens) if self.experts else 0)
+
     @property
     def widest(self) -> int:
         """The most values that a layer has for one token at one time."""
-        return 3 * self.intermediate_size + 4 * self.hidden_size + self.qkv_size
+        mlp = max(3 * self.intermediate_size, self.experts.widest(self.hidden_size) if self.experts else 0)
+        return mlp + 4 * self.hidden_size + self.qkv_size
 
     @property
     def refusals(self) -> dict[str, str]:
@@ -120,5 +137,6 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
             num_attention_heads=heads // shard.ranks,
             num_key_value_heads=len(shard.kv_heads(kv_heads)),
             intermediate_size=len(shard.part(self.intermediate_size)),
+            experts=self.experts and self.experts.sharded(shard),
             vocab_size=len(shard.part(self.vocab_size)),
         )

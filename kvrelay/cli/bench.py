@@ -32,7 +32,9 @@ def bench(
     named: WorkloadSettings,
     cluster: ClusterSettings,
     node: NodeSettings,
-    shape: Literal["llama-8b"] | None = flag(None, "Serve random weights of this shape, in place of --model."),
+    shape: Literal["llama-8b", "qwen3-30b-a3b", "deepseek-v2-lite"] | None = flag(
+        None, "Serve random weights of this shape, in place of --model."
+    ),
     compare: str | None = flag(None, "Measure nothing, but put these --json files side by side: a.json,b.json."),
 ) -> None:
     """Measure a server under load, or a cluster beside the hardware's limits.
