@@ -63,8 +63,9 @@ class Staging:
         """On the host. Without `staged`, the step is all padding."""
         size = shape.size + (len(staged.pages) if staged else 1)
         # Torch's pinned allocator does not reuse a block before the copy from it has finished.
-        packed = torch.zeros(size, dtype=torch.int32, pin_memory=self._device.type == "cuda")
+        packed = torch.empty(size, dtype=torch.int32, pin_memory=self._device.type == "cuda")
         host = packed.numpy()
+        host[: shape.size + 1] = 0
         for (planner, name), place in shape.places.items():
             if planner and name in planner.padding:
                 host[place] = planner.padding[name]

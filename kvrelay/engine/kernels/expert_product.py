@@ -31,7 +31,8 @@ def widen(x: Matrix, weight: Matrix, queues: Queues, tiling: Tiling) -> Tensor:
     tiles = min(entries, (entries + experts * (tiling.rows - 1)) // tiling.rows)  # at most
     out = weights.new_empty(tiles * tiling.rows, outputs // 2, dtype=x.dtype)
     _widen[(outputs // tiling.outputs, tiles)](
-        TensorDescriptor.from_tensor(weights, [tiling.outputs, tiling.inputs]) if tiling.tma else None, weights,
+        TensorDescriptor.from_tensor(weights, [tiling.outputs, tiling.inputs]) if tiling.tma else None,
+        weights,
         *(values_of(x), *_scales(x, weight), out, queues.lengths, queues.entries, rows),
         *(queues.shares.shape[1], experts, triton.next_power_of_2(experts), outputs, hidden, *tiling[:3], tiling.swap),
         num_stages=tiling.stages,
@@ -50,7 +51,15 @@ def narrow(x: Matrix, weight: Matrix, queues: Queues, tiling: Tiling, counts: Te
         TensorDescriptor.from_tensor(weights, [tiling.outputs, tiling.inputs]) if tiling.tma else None,
         TensorDescriptor.from_tensor(inputs, [tiling.rows, tiling.inputs]) if tiling.tma else None,
         *(weights, inputs, *_scales(x, weight), out, *queues, counts, rows, slots, counts.shape[1], experts),
-        *(triton.next_power_of_2(experts), hidden, inputs.shape[1], *tiling[:3], tiling.ahead, 128 // weights.itemsize, tiling.swap),
+        *(
+            triton.next_power_of_2(experts),
+            hidden,
+            inputs.shape[1],
+            *tiling[:3],
+            tiling.ahead,
+            128 // weights.itemsize,
+            tiling.swap,
+        ),
         num_stages=tiling.stages,
         num_warps=tiling.warps,
         **early_launch(out.device),
@@ -68,7 +77,9 @@ def _find_tile(lengths: tl.tensor, ROWS: tl.constexpr) -> tuple[tl.tensor, tl.te
     tiles = tl.cdiv(lengths, ROWS)
     index = tl.program_id(1) - (tl.cumsum(tiles) - tiles)
     ours = (index >= 0) & (index < tiles)
-    found = tl.sum(tl.where(ours, (index.to(tl.int64) << 48) + (tl.arange(0, lengths.shape[0]).to(tl.int64) << 32) + lengths, 0))
+    found = tl.sum(
+        tl.where(ours, (index.to(tl.int64) << 48) + (tl.arange(0, lengths.shape[0]).to(tl.int64) << 32) + lengths, 0)
+    )
     return ((found >> 32) & 0xFFFF).to(tl.int32), (found >> 48).to(tl.int32) * ROWS, found.to(tl.int32)
 
 

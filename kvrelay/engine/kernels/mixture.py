@@ -13,7 +13,7 @@ from kvrelay.engine.kernels.expert_product import Tiling, narrow, widen
 from kvrelay.engine.kernels.fp8 import quantize
 from kvrelay.engine.kernels.product import interleaved
 from kvrelay.engine.kernels.routing import route
-from kvrelay.engine.layers.fp8 import FP8, Matrix, Scaled, values_of
+from kvrelay.engine.layers.fp8 import Matrix, Scaled, values_of
 from kvrelay.engine.layers.mixture import Expert, Router
 from kvrelay.engine.layers.ops import Adding
 from kvrelay.engine.layers.tally import Tally

@@ -11,7 +11,7 @@ from kvrelay.checkpoint.rope import Rope
 from kvrelay.checkpoint.saved import Saved
 from kvrelay.engine.layers.attention import Attention, AttentionShape
 from kvrelay.engine.layers.fp8 import Matrix, stacked
-from kvrelay.engine.layers.ops import Adding, Gated, Linear, Norm, Ops
+from kvrelay.engine.layers.ops import TORCH_OPS, Adding, Gated, Linear, Norm, Ops
 from kvrelay.engine.layers.parallel import TensorGroup
 from kvrelay.engine.layers.rope import HeadNorm
 from kvrelay.engine.layers.rotations import rotation_table
@@ -27,6 +27,7 @@ class Parts:
     def __init__(self, saved: Saved, weights: Weights, ops: Ops, ranks: TensorGroup, sizes: Sizes) -> None:
         self.folder, self.config = saved.folder, saved.config
         self.weights, self.ops, self.ranks, self.sizes = weights, ops, ranks, sizes
+        self.has_kernels = ops is not TORCH_OPS  # and only then may Triton be imported
         self.planners: dict[Hashable, Planner] = {}
         self._rotations: dict[tuple[Rope, int], Tensor] = {}
 

@@ -1,0 +1,83 @@
+"""The GPU's runner, graphs and kernels on a CPU: the kernels interpreted, and a graph as a recording of its launches.
+
+It shows what a replay would get wrong for a value that was fixed at capture, or that came from the host. It says
+nothing of streams, of cuDNN, or of the kernels that need Hopper.
+"""
+
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
+from types import SimpleNamespace
+from unittest.mock import Mock, patch
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves
+
+_WAITING = "aten.item", "_local_scalar_dense", "nonzero", "masked_select", "unique", "bincount", "equal", "lift_fresh"
+
+
+class Recording(TorchDispatchMode):
+    replays = 0
+
+    def capture_begin(self, *_):
+        from triton.runtime.interpreter import InterpretedFunction
+
+        def launch(kernel, *arguments, run=InterpretedFunction.run, **options):
+            self._launches.append(partial(run, kernel, *arguments, **options))
+            with _disable_current_modes():
+                self._launches[-1]()
+
+        self._launches, self._capturing = [], ExitStack()
+        self._capturing.enter_context(patch.object(InterpretedFunction, "run", launch))
+        self._capturing.enter_context(self)
+
+    def capture_end(self):
+        self._capturing.close()
+
+    def replay(self):
+        Recording.replays += 1
+        for launch in self._launches:
+            launch()
+
+    def __torch_dispatch__(self, operation, _types, arguments=(), options=None):
+        assert not any(name in str(operation) for name in _WAITING), f"a CUDA graph cannot hold {operation}"
+        call = partial(operation, *arguments, **options or {})
+        result = call()
+        given = {each.untyped_storage().data_ptr() for each in _tensors((arguments, options))}
+        new = [each.untyped_storage().data_ptr() not in given for each in _tensors(result)]
+
+        def again():
+            for kept, fresh, is_new in zip(_tensors(result), _tensors(call()), new, strict=True):
+                if is_new:
+                    kept.copy_(fresh)
+
+        self._launches.append(again)
+        return result
+
+
+def _tensors(tree):
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+@contextmanager
+def as_on_a_gpu():
+    """For engines that are loaded and run within. It is slow, so give them few sequences and small steps."""
+    if torch.cuda.is_available():
+        yield
+        return
+    from kvrelay.engine.gpu.runner import GpuRunner
+    from kvrelay.engine.kernels.ops import TRITON_OPS
+
+    idle = dict.fromkeys(
+        ["Stream", "Event", "default_stream", "set_device", "synchronize", "graph_pool_handle"], Mock()
+    )
+    card, before = SimpleNamespace(multi_processor_count=2, major=8), Recording.replays
+    with (
+        patch.multiple(
+            torch.cuda, CUDAGraph=Recording, stream=nullcontext, get_device_properties=lambda _: card, **idle
+        ),
+        patch.multiple("kvrelay.engine.load", _ops=lambda _: TRITON_OPS, make_runner=GpuRunner),
+        patch("kvrelay.engine.kernels.decode_attention.PROGRAMS", 4),
+    ):
+        yield
+    assert Recording.replays > before
