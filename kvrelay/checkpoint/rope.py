@@ -1,20 +1,57 @@
 """How a config describes its rotary position embedding."""
 
-from typing import Any, Literal
+import math
+from typing import Annotated, Any, Literal
 
-from msgspec import Struct
+import msgspec
+from msgspec import Meta, Struct
+
+Positive = Annotated[float, Meta(gt=0)]
 
 
 class Rope(Struct, frozen=True):
-    rope_theta: float = 10_000.0
-    rope_type: Literal["default", "linear", "llama3"] = "default"
-    factor: float = 1.0
+    rope_theta: Annotated[float, Meta(gt=1)] = 10_000.0
+    rope_type: Literal["default", "linear", "llama3", "yarn"] = "default"
+    factor: Positive = 1.0
     low_freq_factor: float = 1.0
     high_freq_factor: float = 4.0
-    original_max_position_embeddings: int = 8192
+    original_max_position_embeddings: Annotated[int, Meta(gt=0)] = 8192
+    # YaRN's
+    beta_fast: Positive = 32.0
+    beta_slow: Positive = 1.0
+    truncate: bool = True
+    attention_factor: Positive | None = None
+    mscale: float = 0.0
+    mscale_all_dim: float = 0.0
+
+    def gain(self, weight: float) -> float:
+        """YaRN lengthens queries and keys by this, as attention over a longer context would be flatter."""
+        return 1 + 0.1 * weight * math.log(max(1, self.factor)) if self.rope_type != "default" else 1
+
+    @property
+    def amplitude(self) -> float:
+        """Of the cosines and sines."""
+        if self.rope_type != "yarn":
+            return 1
+        if self.mscale and self.mscale_all_dim:  # DeepSeek's, which puts the second gain on the scores
+            return self.attention_factor or self.gain(self.mscale) / self.gain(self.mscale_all_dim)
+        return self.attention_factor or self.gain(1)
 
 
 def rope_fields(fields: dict[str, Any]) -> dict[str, Any]:
     """Of a `Rope`, also where they are spelt as `transformers` 4 did."""
-    rope = dict(fields.get("rope_scaling") or fields.get("rope_parameters", {}))
-    return {"rope_theta": fields.get("rope_theta", 10_000.0), "rope_type": rope.get("type", "default")} | rope
+    saved = dict(fields.get("rope_scaling") or fields.get("rope_parameters", {}))
+    rope = {"rope_theta": fields.get("rope_theta", 10_000.0), "rope_type": saved.get("type", "default")}
+    rope |= {name: value for name, value in saved.items() if value is not None}
+    if rope["rope_type"] == "yarn":
+        longest = fields["max_position_embeddings"]
+        original = rope.setdefault("original_max_position_embeddings", longest)
+        rope["factor"] = rope["factor"] if "factor" in rope else longest / original
+    return rope
+
+
+def longest_context(fields: dict[str, Any]) -> int:
+    """Qwen's configs are given YaRN to lengthen their context, and keep their `max_position_embeddings`."""
+    rope, stated = msgspec.convert(rope_fields(fields), Rope), fields["max_position_embeddings"]
+    stretched = int(rope.factor * rope.original_max_position_embeddings)
+    return int(max(stated, stretched) if rope.rope_type == "yarn" else stated)

@@ -13,10 +13,26 @@ def rotation_table(rope: Rope, head_dim: int, positions: int) -> Tensor:
     frequencies = 1 / rope.rope_theta ** (torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim)
     if rope.rope_type == "linear":
         frequencies /= rope.factor
-    elif rope.rope_type == "llama3":
+    elif rope.rope_type != "default":
         # Waves that turn often within the original context are kept, slow ones are stretched, and between is a blend.
-        turns = rope.original_max_position_embeddings * frequencies / (2 * math.pi)
-        kept = ((turns - rope.low_freq_factor) / (rope.high_freq_factor - rope.low_freq_factor)).clamp(0, 1)
+        kept = _kept_by_yarn(rope, head_dim) if rope.rope_type == "yarn" else _kept_by_llama3(rope, frequencies)
         frequencies = kept * frequencies + (1 - kept) * frequencies / rope.factor
     angles = torch.outer(torch.arange(positions, dtype=torch.float32), frequencies)
-    return torch.stack([angles.cos(), angles.sin()], dim=1)
+    return torch.stack([angles.cos(), angles.sin()], dim=1).mul_(rope.amplitude)
+
+
+def _kept_by_llama3(rope: Rope, frequencies: Tensor) -> Tensor:
+    turns = rope.original_max_position_embeddings * frequencies / (2 * math.pi)
+    return ((turns - rope.low_freq_factor) / (rope.high_freq_factor - rope.low_freq_factor)).clamp(0, 1)
+
+
+def _kept_by_yarn(rope: Rope, head_dim: int) -> Tensor:
+    """Its blend is linear in a wave's index, from the one that makes `beta_fast` turns to that with `beta_slow`."""
+    most_turns = rope.original_max_position_embeddings / (2 * math.pi)
+    fast, slow = (
+        head_dim / 2 * math.log(most_turns / turns, rope.rope_theta) for turns in (rope.beta_fast, rope.beta_slow)
+    )
+    if rope.truncate:
+        fast, slow = math.floor(fast), math.ceil(slow)
+    fast, slow = max(fast, 0), min(slow, head_dim - 1)
+    return 1 - ((torch.arange(head_dim // 2) - fast) / (slow - fast or 1e-3)).clamp(0, 1)
