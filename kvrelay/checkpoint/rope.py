@@ -12,7 +12,7 @@ Positive = Annotated[float, Meta(gt=0)]
 class Rope(Struct, frozen=True):
     rope_theta: Annotated[float, Meta(gt=1)] = 10_000.0
     rope_type: Literal["default", "linear", "llama3", "yarn"] = "default"
-    factor: Positive = 1.0
+    factor: Annotated[float, Meta(gt=0, le=2**20)] = 1.0
     low_freq_factor: float = 1.0
     high_freq_factor: float = 4.0
     original_max_position_embeddings: Annotated[int, Meta(gt=0)] = 8192
@@ -46,12 +46,15 @@ def rope_fields(fields: dict[str, Any]) -> dict[str, Any]:
     if rope["rope_type"] == "yarn":
         longest = fields["max_position_embeddings"]
         original = rope.setdefault("original_max_position_embeddings", longest)
-        rope["factor"] = rope["factor"] if "factor" in rope else longest / original
+        if "factor" not in rope:
+            rope["factor"] = longest / original
     return rope
 
 
 def longest_context(fields: dict[str, Any]) -> int:
     """Qwen's configs are given YaRN to lengthen their context, and keep their `max_position_embeddings`."""
-    rope, stated = msgspec.convert(rope_fields(fields), Rope), fields["max_position_embeddings"]
-    stretched = int(rope.factor * rope.original_max_position_embeddings)
-    return int(max(stated, stretched) if rope.rope_type == "yarn" else stated)
+    stated: int = fields["max_position_embeddings"]
+    if (saved := rope_fields(fields))["rope_type"] != "yarn":
+        return stated
+    rope = msgspec.convert(saved, Rope)
+    return max(stated, int(rope.factor * rope.original_max_position_embeddings))

@@ -1,0 +1,100 @@
+"""DeepSeek-V2 and V3, which keep of each token one latent that all heads' keys and values are made from."""
+
+from kvrelay.checkpoint.config import Kind, ModelConfig, Size
+from kvrelay.checkpoint.fields import Fields, Reader, convert, present, require
+
+_SIZES = {"q_lora_rank": 1536, "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
+
+
+class LatentConfig(ModelConfig, frozen=True, kw_only=True):
+    """`head_dim` is that of a query or a key, whose last `qk_rope_head_dim` values are rotated."""
+
+    kv_lora_rank: Size
+    qk_nope_head_dim: Size
+    qk_rope_head_dim: Size
+    v_head_dim: Size
+    q_lora_rank: Size | None = None  # queries too may come from a latent, which is not kept
+    rope_interleave: bool = False  # neighbours turn together, and not the two halves
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.qk_rope_head_dim % 2:
+            raise ValueError(f"`qk_rope_head_dim` must be even, not {self.qk_rope_head_dim}")
+
+    @property
+    def latent_size(self) -> int:
+        """With the rotated part of the key, which all heads share."""
+        return self.kv_lora_rank + self.qk_rope_head_dim
+
+    @property
+    def score_scale(self) -> float:
+        return float(self.rope.gain(self.rope.mscale_all_dim) ** 2 * self.head_dim**-0.5)
+
+    def cache_entry(self, kind: Kind) -> tuple[int, tuple[int, ...]]:
+        return 1, (self.latent_size,)
+
+    @property
+    def layer_parameters(self) -> int:
+        heads, hidden, query_rank = self.num_attention_heads, self.hidden_size, self.q_lora_rank or 0
+        down = hidden * (query_rank + self.latent_size)
+        up = (query_rank or hidden) * self.head_dim + self.kv_lora_rank * (self.qk_nope_head_dim + self.v_head_dim)
+        return self.num_hidden_layers * (down + heads * (up + self.v_head_dim * hidden)) + self.mlp_parameters
+
+    @property
+    def widest(self) -> int:
+        """A head has its query again as a latent, a token's key and value, and a result in two precisions."""
+        each = self.kv_lora_rank + self.qk_nope_head_dim + 4 * self.v_head_dim
+        return super().widest + self.num_attention_heads * each
+
+
+def _read(fields: Fields, **experts: object) -> ModelConfig:
+    require(fields, hidden_act="silu", moe_layer_freq=1)
+    layers = list(range(fields["num_hidden_layers"]))[max(0, fields["first_k_dense_replace"]) :]
+    if layers:
+        require(fields, mlp_bias=False)
+        experts |= {
+            "layers": layers,
+            "count": fields["n_routed_experts"],
+            "per_token": fields["num_experts_per_tok"],
+            "width": fields["moe_intermediate_size"],
+            "shared_width": fields["moe_intermediate_size"] * fields.get("n_shared_experts", 0),
+            "scale": fields["routed_scaling_factor"],
+        }
+    return convert(
+        fields,
+        LatentConfig,
+        code="deepseek",
+        num_key_value_heads=1,
+        head_dim=fields["qk_nope_head_dim"] + fields["qk_rope_head_dim"],
+        sliding_window=None,
+        experts=experts if layers else None,
+    )
+
+
+def _groups(fields: Fields, judged_by: int) -> Fields | None:
+    count, per_token = fields["n_group"], fields["topk_group"]
+    return None if count == per_token else {"count": count, "per_token": per_token, "judged_by": judged_by}
+
+
+def _v2(saved: Fields) -> ModelConfig:
+    defaults = {"first_k_dense_replace": 0, "n_routed_experts": 64, "n_shared_experts": 2, "routed_scaling_factor": 1}
+    fields = present(saved | {"rope_interleave": True}, **_SIZES, **defaults)
+    # `transformers` ignores `norm_topk_prob` and DeepSeek's own code does not, so there would be no right answer.
+    require(fields, scoring_func="softmax", norm_topk_prob=False)
+    if is_grouped := fields.get("topk_method", "greedy") != "greedy":
+        require(fields, topk_method="group_limited_greedy")
+    return _read(fields, normalized=False, groups=_groups(fields, judged_by=1) if is_grouped else None)
+
+
+def _v3(saved: Fields) -> ModelConfig:
+    """The layers that predict further tokens are saved after the last, and are not read."""
+    mlps = {"first_k_dense_replace": 3, "n_routed_experts": 256, "n_shared_experts": 1, "moe_intermediate_size": 2048}
+    choice = {"num_experts_per_tok": 8, "n_group": 8, "topk_group": 4}
+    shares = {"norm_topk_prob": True, "routed_scaling_factor": 2.5}
+    fields = present(saved | {"mlp_bias": False}, rope_interleave=True, **_SIZES, **mlps, **choice, **shares)
+    require(fields, scoring_func="sigmoid", topk_method="noaux_tc")
+    normalized, groups = fields.get("norm_topk_prob", False), _groups(fields, judged_by=2)
+    return _read(fields, scoring="sigmoid", biased=True, normalized=normalized, groups=groups)
+
+
+READERS: dict[str, Reader] = {"deepseek_v2": _v2, "deepseek_v3": _v3}

@@ -1,0 +1,97 @@
+"""Shares a step's latent attention out between the absorbed and the expanded form, on a GPU."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from kvrelay.engine.batch import Layout
+from kvrelay.engine.kernels.latent_absorbed import AbsorbedAttention
+from kvrelay.engine.kernels.latent_expanded import TILE_COLUMNS, Round, expanded_attention, plan_rounds
+from kvrelay.engine.kernels.latent_store import store_latents
+from kvrelay.engine.layers.latent import LatentAttention, LatentShape
+from kvrelay.engine.layers.ops import Norm
+from kvrelay.engine.planner import GraphSize, Plan, Room
+from kvrelay.engine.sizing import Sizes
+from kvrelay.protocol.errors import StartupError
+
+SHORTEST_EXPANDED = 64  # tokens of a span; fewer do not repay the expansion of their context
+FEWEST_SCORES = 2**22  # of all such spans; fewer do not repay running without a CUDA graph
+_SHORTEST_ROUND = 4096  # tokens
+
+
+class PagedLatents(LatentAttention):
+    """Expanding takes a third of the arithmetic for each score, but first a product for each token of the context."""
+
+    padding = {"kv_rows": -1, "rows": -1}
+
+    def __init__(self, shape: LatentShape, rotations: Tensor, sizes: Sizes) -> None:
+        super().__init__(shape, rotations)
+        for name, size, most in (
+            ("kv_lora_rank", shape.rank, 512),
+            ("qk_nope_head_dim", shape.plain, 128),
+            ("qk_rope_head_dim", shape.rotated, 64),
+            ("v_head_dim", shape.value, 128),
+        ):
+            if size.bit_count() != 1 or not 16 <= size <= most:
+                raise StartupError(f"on a GPU, {name} must be a power of two from 16 to {most}, not {size}")
+        self._is_roomy = _is_hopper(sizes.device) and sizes.precision.dtype.itemsize == 2  # for larger blocks
+        self._absorbed = AbsorbedAttention(shape, self._is_roomy, sizes.device)
+        self._sizes, self._round_tokens = sizes, max(_SHORTEST_ROUND, sizes.step_tokens)
+
+    def rooms(self, size: GraphSize) -> list[Room]:
+        return [{"kv_rows": size.rows} | self._absorbed.room(size.rows)]
+
+    def plan(self, layout: Layout) -> Plan:
+        is_expanded = self._to_expand(layout)
+        tables = self._absorbed.tables(layout, np.flatnonzero(~is_expanded[layout.row_spans]))
+        tables["kv_rows"] = layout.kv_rows(self.shape.place)
+        if not is_expanded.any():
+            return Plan(tables)
+        spans = np.flatnonzero(is_expanded)
+        tables["context"], tables["tiles"], rounds = plan_rounds(layout, spans, self.shape.place, self._round_tokens)
+        return Plan(tables, rounds)
+
+    def enter(self, tables: dict[str, Tensor], pages: Tensor, loose: Any) -> None:
+        self._tables, self._pages = tables, pages
+        self._rounds = [
+            Round(tables["context"][context], tables["tiles"].view(-1, TILE_COLUMNS.value)[tiles])
+            for context, tiles in loose or ()
+        ]
+
+    def store(self, queries: Tensor, latents: Tensor, norm: Norm, positions: Tensor, cache: Tensor) -> Tensor:
+        store_latents(self.shape, queries, latents, norm, self.rotations, positions, cache, self._tables["kv_rows"])
+        return torch.unflatten(queries[0], 1, (self.shape.heads, -1))
+
+    def attend(self, queries: Tensor, expansion: Tensor, cache: Tensor) -> Tensor:
+        out = queries.new_empty(len(queries), self.shape.heads, self.shape.value)
+        if len(self._tables["rows"]):
+            self._absorbed(queries, expansion, cache, out, self._tables, self._pages)
+        if self._rounds:
+            expanded_attention(self.shape, queries, expansion, cache, out, self._rounds, self._is_roomy)
+        return out
+
+    def warm_up(self, most_rows: int) -> None:
+        """No step of padding is expanded."""
+        shape, sizes = self.shape, self._sizes
+        zeros = partial(torch.zeros, dtype=sizes.precision.dtype, device=sizes.device)
+        queries, out = zeros(1, shape.heads, shape.plain + shape.rotated), zeros(1, shape.heads, shape.value)
+        expansion, cache = (
+            zeros(shape.heads, shape.plain + shape.value, shape.rank),
+            zeros(1, shape.rank + shape.rotated),
+        )
+        padding = Round(zeros(self._round_tokens, dtype=torch.int32), zeros(1, TILE_COLUMNS.value, dtype=torch.int32))
+        expanded_attention(shape, queries, expansion, cache, out, [padding], self._is_roomy)
+
+    def _to_expand(self, layout: Layout) -> NDArray[np.bool_]:
+        is_long = layout.counts >= SHORTEST_EXPANDED
+        scores = self.shape.heads * layout.positions[is_long[layout.row_spans]].sum(dtype=np.int64)
+        return is_long if scores >= FEWEST_SCORES else np.zeros_like(is_long)
+
+
+def _is_hopper(device: torch.device) -> bool:
+    """Its multiprocessors have twice the shared memory of most."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9

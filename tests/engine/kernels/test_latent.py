@@ -1,0 +1,138 @@
+"""The kernels of latent attention, through their planner, against the CPU's."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+from kvrelay.checkpoint.rope import Rope
+from kvrelay.engine.batch import Layout, Place
+from kvrelay.engine.kernels import latent_attention
+from kvrelay.engine.kernels.latent_attention import PagedLatents
+from kvrelay.engine.layers.fp8 import FP8
+from kvrelay.engine.layers.latent import GatheredLatents, LatentShape
+from kvrelay.engine.layers.ops import Norm
+from kvrelay.engine.layers.rotations import rotation_table
+from kvrelay.engine.planner import GraphSize
+from kvrelay.engine.staging import Staging
+from kvrelay.protocol.errors import StartupError
+from kvrelay.protocol.messages import Sampling
+from kvrelay.scheduler.step import Span
+
+SMALL = LatentShape(3, 64, 32, 16, 16, True, 0.1, Place(16, 32))  # in a band of two layers
+REAL = LatentShape(16, 512, 128, 64, 128, True, 0.1, Place(16, 32))
+ON_A_GPU = [pytest.param(REAL._replace(heads=n), fp8, marks=pytest.mark.gpu) for n in (16, 128) for fp8 in (0, 1)]
+
+
+@pytest.fixture(autouse=True)
+def _interpreted_as_for_hopper(device, monkeypatch):
+    if device.type == "cpu":
+        monkeypatch.setattr(latent_attention, "_is_hopper", lambda _: True)
+
+
+def planner(shape, dtype, device, step_tokens=100):
+    sizes = SimpleNamespace(precision=SimpleNamespace(dtype=dtype), device=device, step_tokens=step_tokens)
+    return PagedLatents(shape, rotation_table(Rope(), shape.rotated, 2048).to(device), sizes)
+
+
+def scattered(spans, page_size):
+    page_counts = [-(-(start + count) // page_size) for start, count in spans]
+    tables = np.split(np.random.default_rng(0).permutation(sum(page_counts)).astype(np.int32), np.cumsum(page_counts))
+    plan = [Span([0] * count, start, table, Sampling(1)) for (start, count), table in zip(spans, tables, strict=False)]
+    return Layout(plan, page_size)
+
+
+def both_sides(shape, spans, fp8, dtype, device, padding=0):
+    """The kernels and their reference, set for a step; and a cache with NaN wherever no sequence has written."""
+    layout, ours = scattered(spans, shape.place.page_size), planner(shape, dtype, device)
+    staging, rows = Staging([ours], device), len(layout.tokens) + padding
+    staged = staging.stage(layout)
+    batch = staging.send(staging.shapes(GraphSize(rows, rows, 1))[0] if padding else staged.shape, staged)
+    reference = GatheredLatents(shape, ours.rotations.cpu())
+    reference.enter({"kv_rows": torch.from_numpy(layout.kv_rows(shape.place))}, None, layout)
+    cache = torch.full((len(layout.pages) * shape.place.page_rows, shape.rank + shape.rotated), torch.nan)
+    for span, end in enumerate(layout.ends):
+        cache[layout.locate(shape.place, np.array(span), np.arange(end))] = torch.randn(end, cache.shape[1])
+    return ours, reference, batch.positions, cache.to(FP8 if fp8 else dtype).to(device)
+
+
+@pytest.mark.parametrize(("shape", "fp8"), [(SMALL, 0), (SMALL._replace(heads=17, interleaved=False), 1), *ON_A_GPU])
+@pytest.mark.parametrize("parts", [1, 2])
+def test_queries_are_rotated_and_latents_stored(shape, fp8, parts, device, dtype, assert_close):
+    ours, reference, positions, cache = both_sides(shape, [(30, 3), (0, 1)], fp8, dtype, device, padding=1)
+    sizes = shape.heads * (shape.plain + shape.rotated), shape.rank + shape.rotated
+    given, weight = torch.randn(parts, 5, sum(sizes)).to(dtype), torch.randn(shape.rank).to(dtype)
+    exact, norm = cache.cpu().float(), Norm(weight.float(), 1e-6)
+    expected = reference.store(*given[:, :4].float().split(sizes, 2), norm, positions[:4].cpu(), exact)
+
+    queries = ours.store(*given.to(device).split(sizes, 2), Norm(weight.to(device), 1e-6), positions, cache)
+    assert_close(queries[:4].cpu(), expected)
+    step = torch.finfo(cache.dtype).eps  # the interpreter does not round FP8 to the nearest
+    torch.testing.assert_close(cache.cpu().float(), exact, rtol=4 * step, atol=max(1e-5, step / 8), equal_nan=True)
+
+
+def assert_attends(shape, spans, fp8, dtype, device, padding=0):
+    ours, reference, positions, cache = both_sides(shape, spans, fp8, dtype, device, padding)
+    queries = torch.randn(len(positions), shape.heads, shape.plain + shape.rotated).to(dtype)
+    expansion = (torch.randn(shape.heads, shape.plain + shape.value, shape.rank) * shape.rank**-0.5).to(dtype)
+    expected = reference.attend(queries[: len(queries) - padding].float(), expansion.float(), cache.cpu().float())
+    out = ours.attend(queries.to(device), expansion.to(device), cache)[: len(expected)].cpu()
+    assert ((out - expected).norm(dim=2) / expected.norm(dim=2)).max() < max(2e-5, 3 * torch.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize(("shape", "fp8"), [(SMALL, 0), (SMALL._replace(heads=33, place=Place(1, 2)), 1), *ON_A_GPU])
+def test_absorbed_attention_equals_torch(shape, fp8, device, dtype):
+    spans = [(0, 1), (63, 2), (1100, 1)] if shape.heads != 33 else [(70, 1), (3, 1)]
+    assert_attends(shape, spans, fp8, dtype, device, padding=1)
+
+
+@pytest.mark.parametrize(("shape", "fp8"), [(SMALL._replace(heads=2), 0), *ON_A_GPU])
+def test_expanded_attention_equals_torch_over_several_rounds(shape, fp8, device, dtype, monkeypatch):
+    monkeypatch.setattr(latent_attention, "FEWEST_SCORES", 1)
+    monkeypatch.setattr(latent_attention, "_SHORTEST_ROUND", 100)
+    assert_attends(shape, [(0, 140), (20, 1), (170, 64)], fp8, dtype, device)
+
+
+def test_warming_up_leaves_the_cache_alone(device):
+    ours = planner(SMALL, torch.float32, device)
+    staging, cache = Staging([ours], device), torch.zeros(32, 80, device=device)
+    positions = staging.send(staging.shapes(GraphSize(2, 2, 0))[0], None).positions
+    given, norm = torch.randn(1, 2, 224, device=device), Norm(torch.ones(64, device=device), 1e-6)
+    queries = ours.store(*given.split([144, 80], 2), norm, positions, cache)
+    ours.attend(queries, torch.randn(3, 48, 64, device=device), cache)
+    ours.warm_up(100)
+    assert not cache.any()
+
+
+@pytest.mark.parametrize(
+    ("spans", "absorbed_rows", "rounds"),
+    [
+        ([(0, 500), (9000, 1)], 501, 0),  # it fits into a graph
+        ([(0, 1000), (9000, 1), (500, 20)], 21, 1),
+        ([(9000, 100)], 0, 3),
+    ],
+)
+def test_only_long_spans_with_much_to_attend_to_are_expanded(spans, absorbed_rows, rounds, device):
+    plan = planner(REAL, torch.float16, device).plan(scattered(spans, 16))
+    assert (len(plan.tables["rows"]), len(plan.loose or ())) == (absorbed_rows, rounds)
+    assert all(context.stop - context.start <= 4096 for context, _ in plan.loose or ())
+
+
+@pytest.mark.parametrize("heads", [16, 128])
+def test_pieces_cover_each_context_once_and_fit_a_graph(heads, device):
+    random, attention = np.random.default_rng(0), planner(REAL._replace(heads=heads), torch.float16, device)
+    for _ in range(100):
+        ends = 1 + (2 ** random.uniform(0, random.integers(1, 17), size=random.integers(1, 100))).astype(int)
+        tables = attention.plan(scattered([(end - 1, 1) for end in ends], 16)).tables
+        _, rows, _, begin, end, count = tables["pieces"].T
+        [room] = attention.rooms(GraphSize(len(ends), len(ends), 0))
+        assert all(table.size <= room[name] for name, table in tables.items())
+        assert (begin < end).all()
+        assert np.bincount(rows, end - begin).tolist() == ends.tolist()
+        assert (count[len(attention._absorbed._partial) :] == 1).all()
+
+
+def test_a_size_that_the_kernels_lack_is_named(device):
+    with pytest.raises(StartupError, match="kv_lora_rank must be a power of two from 16 to 512, not 96"):
+        planner(REAL._replace(rank=96), torch.float16, device)

@@ -1,0 +1,194 @@
+"""DeepSeek-V2 and V3, against `transformers`."""
+
+import json
+from functools import partial
+
+import msgspec
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AttentionInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+from kvrelay.bench.shapes import SHAPES
+from kvrelay.checkpoint.families import read_fields
+from kvrelay.engine.kernels.latent_attention import PagedLatents
+from tests.engine.test_fp8 import FORMATS, FP8, assert_rounds_like, rounded, save_in_fp8
+from tests.support.cluster import cluster
+from tests.support.engine import errors, load, logits_by_step, reference_logits, steps_of_every_kind
+from tests.support.models import fresh_prompt, greedy, random_model, save
+from tests.support.relay import Relay, assert_equals_transformers
+
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 32.0, "original_max_position_embeddings": 64}
+LATENTS = {"kv_lora_rank": 32, "qk_nope_head_dim": 32, "qk_rope_head_dim": 16, "v_head_dim": 16}
+EXPERTS = {"n_routed_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 32, "first_k_dense_replace": 1}
+GROUPS = {"n_group": 4, "topk_group": 2, "routed_scaling_factor": 2.5}
+V2 = {"family": "deepseek_v2", "num_key_value_heads": 4, "q_lora_rank": None, **LATENTS, **EXPERTS}
+V3 = V2 | GROUPS | {"family": "deepseek_v3", "q_lora_rank": 48}
+DENSE = {"first_k_dense_replace": 2}
+MODELS = {
+    "v2-lite": V2 | {"rope_parameters": YARN | {"mscale": 0.707, "mscale_all_dim": 0.707}},
+    "v2": V2 | GROUPS | {"q_lora_rank": 48, "topk_method": "group_limited_greedy", "rms_norm_eps": 0.01},
+    "v2-dense-biased": V2 | DENSE | {"attention_bias": True, "mlp_bias": True},
+    "v3": V3 | {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 0.5}},
+    "v3-biased-in-halves": V3 | {"attention_bias": True, "rope_interleave": False, "norm_topk_prob": False},
+}
+PAGE_BYTES = 16 * 2 * (32 + 16) * 4  # tokens, layers, latent and rotated key, float32
+SEQUENCES = [fresh_prompt(200), fresh_prompt(40)]
+STEPS = [[(0, 0, 150)], [(1, 0, 31), (0, 150, 197)], [(0, 197, 198), (1, 31, 39)], [(1, 39, 40), (0, 198, 199)]]
+
+
+def deepseek(**options):
+    model = random_model(**options)
+    for name, buffer in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            buffer.normal_(0, 0.1)
+    return model
+
+
+@pytest.mark.parametrize("options", MODELS.values(), ids=MODELS)
+def test_float32_logits_equal_transformers(options, tmp_path):
+    model = deepseek(**options)
+    model.save_pretrained(tmp_path)
+    ours = logits_by_step(tmp_path, "float32", SEQUENCES, STEPS)
+    torch.testing.assert_close(ours, reference_logits(model, SEQUENCES, STEPS), atol=3e-4, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["v2-lite", "v3"])
+def test_answers_equal_transformers_across_a_hand_off(name, tmp_path):
+    model = deepseek(**MODELS[name])
+    assert_equals_transformers(model, save(model, tmp_path))
+
+
+@pytest.mark.parametrize("name", ["v2-lite", "v3-biased-in-halves"])
+def test_the_kernels_give_the_same_logits(name, tmp_path, monkeypatch):
+    """On a CPU, under the interpreter. The steps are expanded, mixed and absorbed."""
+    sizes = load(save(model := deepseek(**MODELS[name]), tmp_path), dtype="float32", step_tokens=50)[2]
+    monkeypatch.setattr("kvrelay.engine.models.deepseek.GatheredLatents", partial(PagedLatents, sizes=sizes))
+    monkeypatch.setattr("kvrelay.engine.kernels.latent_attention.FEWEST_SCORES", 1)
+    steps = [[(0, 0, 64)], [(1, 0, 2), (0, 64, 128)], [(0, 128, 129), (1, 2, 3)]]
+    ours = logits_by_step(tmp_path, "float32", SEQUENCES, steps)
+    torch.testing.assert_close(ours, reference_logits(model, SEQUENCES, steps), atol=3e-4, rtol=0)
+
+
+def test_a_model_that_drafts_for_itself_is_always_right(tmp_path):
+    model, prompt = deepseek(**V3), fresh_prompt(50)
+    [answer] = Relay(save(model, tmp_path), draft_model=str(tmp_path)).generate([prompt], 21)
+    assert answer.tokens == greedy(model, prompt, 21)
+    assert msgspec.structs.astuple(answer.guesses) == (4, 16, 16)
+
+
+@pytest.mark.parametrize(("kv_dtype", "page_bytes"), [("auto", PAGE_BYTES), ("fp8", PAGE_BYTES // 4)])
+def test_only_the_latents_are_sent(kv_dtype, page_bytes, tmp_path):
+    relay = Relay(save(deepseek(**V2), tmp_path), kv_dtype=kv_dtype)
+    relay.generate([fresh_prompt(100)], 2)
+    assert relay.decode.counters.kv_bytes_received == 7 * page_bytes
+
+
+@pytest.mark.parametrize(
+    ("prefill_tp", "decode_tp"), [(2, 2), *(pytest.param(*sizes, marks=pytest.mark.long) for sizes in ((2, 1), (1, 2)))]
+)
+def test_each_decode_rank_gets_the_latents_once(prefill_tp, decode_tp, tmp_path):
+    model = deepseek(**MODELS["v3-biased-in-halves" if prefill_tp == decode_tp else "v2-lite"])
+    prompts = [fresh_prompt(length) for length in (1, 16, 17, 100)]
+    flags = {"prefill_tp": prefill_tp, "decode_tp": decode_tp, "tp_backend": "gloo", "kv_checksum": True}
+    with cluster(save(model, tmp_path), step_tokens=40, **flags) as client:
+        assert client.generate_at_once(prompts, 12) == [greedy(model, prompt, 12) for prompt in prompts]
+        moved = (1 + 1 + 2 + 7) * decode_tp * PAGE_BYTES
+        assert client.total("kv_bytes_sent") == client.total("kv_bytes_received") == moved
+        client.assert_clean()
+        client.assert_no_fallback()
+
+
+def test_a_checkpoint_as_v3_is_published_loads(tmp_path):
+    """In blocks of FP8, with one more layer that predicts a further token, and a config of `transformers` 4."""
+    model = deepseek(**MODELS["v3"])
+    save_in_fp8(model, tmp_path, *FORMATS["deepseek"])
+    saved, config = load_file(tmp_path / "model.safetensors"), json.loads((tmp_path / "config.json").read_text())
+    saved |= {name.replace("layers.1", "layers.2"): each.clone() for name, each in saved.items() if "layers.1" in name}
+    save_file(saved | {"model.layers.2.eh_proj.weight": torch.ones(64, 128)}, tmp_path / "model.safetensors")
+    rope = config.pop("rope_parameters")
+    old = {"rope_theta": rope.pop("rope_theta"), "rope_scaling": {"type": rope.pop("rope_type")} | rope}
+    old |= {"num_nextn_predict_layers": 1, "moe_layer_freq": 1, "scoring_func": "sigmoid", "topk_method": "noaux_tc"}
+    config = {name: value for name, value in config.items() if name not in ("head_dim", "rope_interleave")}
+    (tmp_path / "config.json").write_text(json.dumps(config | old))
+
+    ours = logits_by_step(tmp_path, "float32", SEQUENCES, STEPS, quantization="none")
+    torch.testing.assert_close(ours, reference_logits(model, SEQUENCES, STEPS), atol=3e-4, rtol=0)
+
+
+def with_fp8(model, weights, latents):
+    for name, module in model.model.layers.named_modules():
+        if weights and isinstance(module, torch.nn.Linear) and not name.endswith("kv_b_proj"):
+            module.weight.data = rounded(module.weight.data)
+            module.register_forward_pre_hook(lambda _, given: rounded(given[0]))
+        if latents and name.endswith("kv_b_proj"):
+            module.register_forward_pre_hook(lambda _, given: given[0].to(FP8).float())
+    if latents:
+        plain = model.config.qk_nope_head_dim
+
+        def attend(module, query, key, *more, **options):
+            key = torch.cat([key[..., :plain], key[..., plain:].to(FP8).float()], dim=-1)
+            return sdpa_attention_forward(module, query, key, *more, **options)
+
+        AttentionInterface.register("rounded_latents", attend)
+        model.set_attn_implementation("rounded_latents")
+    return model
+
+
+@pytest.mark.parametrize(("quantization", "kv_dtype"), [("fp8", "auto"), ("auto", "fp8")])
+def test_fp8_logits_are_those_of_transformers_with_the_same_rounding(quantization, kv_dtype, tmp_path):
+    model, steps = deepseek(**V3 | DENSE), [[(1, 0, 18)], *([(1, n, n + 1)] for n in range(18, 24))]
+    model.save_pretrained(tmp_path)
+    exact = reference_logits(model, SEQUENCES, steps)
+    theirs = reference_logits(with_fp8(model, quantization == "fp8", kv_dtype == "fp8"), SEQUENCES, steps)
+    options = {"quantization": quantization, "kv_dtype": kv_dtype, "device": "cpu"}
+    assert_rounds_like(logits_by_step(tmp_path, "float32", SEQUENCES, steps, **options), theirs, exact)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("heads", "query_rank", "fp8"), [(16, None, False), (128, 1536, False), (32, 1536, True)], ids=str
+)
+def test_bfloat16_logits_are_as_close_to_float32_as_those_of_transformers(heads, query_rank, fp8, tmp_path):
+    """With dense layers, as a near tie between two experts would count for more than all rounding."""
+    shape = {name: value for name, value in SHAPES["deepseek-v2-lite"].items() if name not in ("model_type", "dtype")}
+    shape |= {"num_hidden_layers": 3, "first_k_dense_replace": 3, "vocab_size": 8192, "initializer_range": 0.02}
+    shape |= {"num_attention_heads": heads, "num_key_value_heads": heads, "q_lora_rank": query_rank}
+    with torch.device("cuda"):
+        model, (sequences, steps) = random_model("deepseek_v3", **shape), steps_of_every_kind()
+    for parameter in model.parameters():
+        parameter.data = parameter.data.bfloat16()
+    model.save_pretrained(tmp_path)
+    options = {"quantization": "fp8", "kv_dtype": "fp8"} if fp8 else {}
+    ours = logits_by_step(tmp_path, "bfloat16", sequences, steps, **options)
+    theirs, exact = reference_logits(model, sequences, steps), reference_logits(model.float(), sequences, steps)
+    if fp8:
+        theirs = reference_logits(with_fp8(model, True, True), sequences, steps)
+    our_error, their_error = errors(ours, exact), errors(theirs, exact)
+    print(f"mean errors: ours {our_error.mean():.4f}, transformers' {their_error.mean():.4f}")
+    assert our_error.mean() <= 1.1 * their_error.mean()
+    assert our_error.max() <= 1.3 * their_error.max()
+
+
+def test_the_lite_shape_has_its_published_size():
+    config = read_fields(SHAPES["deepseek-v2-lite"])
+    assert (round(config.parameters / 1e9, 1), config.kv_values_per_token) == (15.7, 27 * 576)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"norm_topk_prob": True},
+        {"topk_method": "noaux_tc"},
+        {"scoring_func": "sigmoid"},
+        {"moe_layer_freq": 2},
+        {"mlp_bias": True},
+        {"qk_rope_head_dim": 63},
+        {"q_lora_rank": -1},
+    ],
+    ids=str,
+)
+def test_what_the_model_code_would_get_wrong_is_refused_by_name(change):
+    with pytest.raises(ValueError, match=next(iter(change))):
+        read_fields(SHAPES["deepseek-v2-lite"] | change)
