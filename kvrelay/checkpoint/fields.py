@@ -7,7 +7,7 @@ import msgspec
 
 from kvrelay.checkpoint.config import Kind, ModelConfig
 from kvrelay.checkpoint.quantization import read_fp8
-from kvrelay.checkpoint.rope import rope_fields
+from kvrelay.checkpoint.rope import longest_context, rope_fields
 
 Fields = dict[str, Any]
 Reader = Callable[[Fields], ModelConfig]  # it refuses with a `ValueError` that names the field
@@ -35,7 +35,8 @@ def convert(fields: Fields, kind: type[Config], **settled: Any) -> Config:
         "dtype": fields.get("torch_dtype", "bfloat16"),
         "rope": rope_fields(fields),
     }
-    return msgspec.convert(implied | fields | _head(fields) | {"fp8": read_fp8(fields)} | settled, kind)
+    derived = _head(fields) | {"fp8": read_fp8(fields), "max_position_embeddings": longest_context(fields)}
+    return msgspec.convert(implied | fields | derived | settled, kind)
 
 
 def windows(fields: Fields, slides: Callable[[int], bool]) -> Fields:
@@ -46,7 +47,7 @@ def windows(fields: Fields, slides: Callable[[int], bool]) -> Fields:
     kinds = [_KINDS[name] for name in fields.get("layer_types", ())] or [
         "window" if slides(n) else "full" for n in layers
     ]
-    if not window or window >= fields["max_position_embeddings"] or "window" not in kinds:  # it never slides
+    if not window or window >= longest_context(fields) or "window" not in kinds:  # it never slides
         return {"layer_kinds": (), "sliding_window": None}
     return {"layer_kinds": kinds, "sliding_window": window}
 

@@ -57,7 +57,7 @@ def test_only_a_window_that_can_slide_counts(read, fields, kinds):
     ("fields", "complaint"),
     [
         ({"model_type": "gpt2"}, "'gpt2' is none of"),
-        ({"rope_scaling": {"rope_type": "yarn"}}, "yarn"),
+        ({"rope_scaling": {"rope_type": "longrope"}}, "longrope"),
         ({"hidden_act": "gelu"}, "gelu"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
         ({"hidden_size": None}, "hidden_size"),
