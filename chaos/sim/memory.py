@@ -115,7 +115,7 @@ class Memory(PagePool):
         for position in range(max(0, start - (window or 2) + 1), start):
             page = table[position // PAGE]
             if page == ABSENT or copy[page, position % PAGE if window else 0] != cells[position]:
-                raise Violation(4, f"a step reads position {position} from a tail page that does not hold it")
+                raise Violation(1, f"a step reads position {position} from a tail page that does not hold it")
         for position in range(start, len(cells)):
             if (page := table[position // PAGE]) != ABSENT:
                 copy[page, position % PAGE if window else 0] = cells[position]

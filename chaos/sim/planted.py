@@ -12,6 +12,8 @@ from kvrelay.decode_node.handoffs import Handoffs
 from kvrelay.decode_node.job import Job
 from kvrelay.decode_node.quarantine import Quarantine
 from kvrelay.decode_node.role import DecodeRole
+from kvrelay.kvcache.tail import TailPool
+from kvrelay.scheduler.sequence import Sequence
 from kvrelay.kvcache.pool import PagePool
 from kvrelay.prefill_node.handoffs import Handoffs as Writes
 from kvrelay.protocol.envelopes import Envelopes
@@ -55,6 +57,8 @@ BUGS = {
     "uncopied-page": Bug(1, Scheduler._fork, "self.todo.copy_pages(", "("),
     "unguided-move": Bug(1, Job.mask_order, "extras.output_start", "sequence.prompt_length"),
     "stale-history": Bug(1, Scheduler._retract, "Details(), 0", "Details(), sequence.shaped"),
+    "trusted-guess": Bug(1, Sequence.confirm_guess, "[:1] != self.tokens[-1:]", " == []"),
+    "short-window": Bug(1, TailPool.trim, "self.reach.first_kept(landed)", "landed // self.reach.page_size"),
     "any-model": Bug(1, Pairing._candidates, "course.fingerprint in (None, node.record.fingerprint)", "True"),
 }
 

@@ -24,7 +24,7 @@ class PageCounts(Struct, frozen=True):
         return (self.held + self.quarantined) / max(1, self.total)
 
 
-class Guesses(Struct, array_like=True):
+class Guesses(Struct):
     """How speculation has fared."""
 
     steps: int = 0  # that have checked any guesses

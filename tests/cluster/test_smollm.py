@@ -90,3 +90,20 @@ def test_the_printed_example_is_answered(smollm):
     _, url, *_, body = shlex.split(eventually(lambda: re.search("^curl .*", smollm.up.output(), re.MULTILINE))[0])
     reply = smollm.post(url.removeprefix(smollm.url), json.loads(body) | {"max_tokens": 1})
     assert reply["usage"]["completion_tokens"] == 1
+
+
+@pytest.mark.long
+@pytest.mark.timeout(1200)
+def test_it_drafts_for_its_larger_sibling(tokenizer):
+    larger = SMOLLM.replace("135M", "360M")
+    model = AutoModelForCausalLM.from_pretrained(larger, dtype=torch.float32)
+    with cluster(larger, draft_model=SMOLLM, kv_checksum=True) as client:
+        for question in [*QUESTIONS, "Write a Python function that reverses a string."]:
+            prompt = tokenizer.apply_chat_template(chat(question), add_generation_prompt=True)["input_ids"]
+            reply = client.generate(prompt, 48, ignore_eos=False)
+            assert reply["output_ids"] == greedy(model, prompt, 48, tokenizer.eos_token_id)
+        client.assert_no_fallback()
+        guesses = eventually(lambda: (node := client.nodes()["decode-0"])["sequences"] == 0 and node["guesses"])
+    steps, made, accepted = guesses["steps"], guesses["made"], guesses["accepted"]
+    print(f"{accepted} of {made} guesses were right, in {steps} steps")
+    assert accepted > made / 3
