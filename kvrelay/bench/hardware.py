@@ -25,6 +25,7 @@ class Hardware:
     dtype: str
     weight_bytes: int
     kv_token_bytes: int
+    expert_bytes: int  # of one expert in each layer that has any
     memory: int | None  # of a GPU
     copy_rate: float  # bytes read and written per second
     limits: dict[str, float]  # by workload, in its unit
@@ -50,19 +51,25 @@ def measure(settings: NodeSettings, config: ModelConfig, workloads: list[Workloa
             limits[workload.name] = prompt_tokens / _prefill_seconds(config, prompt_tokens, device, precision)
     name = gpu.name if gpu else f"CPU, {torch.get_num_threads()} threads"
     memory = gpu.total_memory if gpu else None
-    return Hardware(name, str(precision), weight_bytes, kv_token_bytes, memory, copy_rate, limits)
+    one_each = config.experts.one_each(config.hidden_size) if config.experts else 0
+    expert_bytes = one_each * _matrix_bytes(precision, device)
+    return Hardware(name, str(precision), weight_bytes, kv_token_bytes, expert_bytes, memory, copy_rate, limits)
 
 
 def step_bytes(config: ModelConfig, precision: Precision, device: torch.device, batch: int, context: float) -> float:
     """A decode step reads the head, each matrix that a token needs and the caches once, and rewrites any state."""
-    size = precision.dtype.itemsize
-    narrow = precision.fp8_weights and device.type != "cpu"
-    weights = config.parameters_read(batch) * (1 if narrow else size) + config.vocab_size * config.hidden_size * size
+    head = config.vocab_size * config.hidden_size * precision.dtype.itemsize
+    weights = config.parameters_read(batch) * _matrix_bytes(precision, device) + head
     entries = {"full": context, "window": min(context, config.sliding_window or 0), "recurrent": 2}
     caches = (
         each.values * precision.cache_dtype(kind).itemsize * entries[kind] for kind, each in config.caches.items()
     )
     return weights + batch * sum(caches)
+
+
+def _matrix_bytes(precision: Precision, device: torch.device) -> int:
+    """For each value. A CPU keeps rounded weights as wide as any."""
+    return 1 if precision.fp8_weights and device.type != "cpu" else precision.dtype.itemsize
 
 
 def _prefill_seconds(config: ModelConfig, tokens: int, device: torch.device, precision: Precision) -> float:

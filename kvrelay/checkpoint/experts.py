@@ -52,13 +52,17 @@ class Experts(Struct, frozen=True, kw_only=True):
         """In all layers, with their routers."""
         return len(self.layers) * hidden * (self.count + 3 * (self.count * self.width + self.shared_width))
 
+    def one_each(self, hidden: int) -> int:
+        """The parameters of one expert from each layer."""
+        return len(self.layers) * 3 * hidden * self.width
+
     def chosen(self, tokens: int) -> float:
         """How many of a layer's experts these tokens are expected to go to, if each chooses evenly and by itself."""
         return self.count * (1 - (1 - self.per_token / self.count) ** tokens)
 
     def unread(self, hidden: int, tokens: int) -> float:
         """The parameters that a step of these tokens is expected to have no use for."""
-        return len(self.layers) * 3 * hidden * self.width * (self.count - self.chosen(tokens))
+        return self.one_each(hidden) * (self.count - self.chosen(tokens))
 
     def widest(self, hidden: int) -> int:
         """The most values that they have for one token at one time."""

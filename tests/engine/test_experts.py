@@ -1,11 +1,23 @@
 """The families with experts, against `transformers`."""
 
+import json
+
+import msgspec
+import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
-from tests.support.engine import logits_by_step, reference_logits
+from kvrelay.bench.shapes import SHAPES
+from kvrelay.engine.layers.fp8 import quantize
+from kvrelay.engine.layers.parallel import TensorGroup
+from kvrelay.protocol.commands import RecordExperts
+from kvrelay.protocol.experts import NO_EXPERTS, ExpertCounts
+from kvrelay.protocol.messages import Sampling
+from kvrelay.scheduler.step import Span
+from tests.support.engine import errors, load, logits_by_step, reference_logits, runner_for, steps_of_every_kind
 from tests.support.models import fresh_prompt, random_model, save
-from tests.support.relay import assert_equals_transformers
+from tests.support.relay import Relay, assert_equals_transformers
 
 QWEN = {"family": "qwen3_moe", "head_dim": 32, "num_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 40}
 FAMILIES = {
@@ -22,20 +34,104 @@ FAMILIES = {
         "logits_scaling": 2.0,
     },
 }
+SEQUENCES = [fresh_prompt(200), fresh_prompt(40)]
+STEPS = [[(0, 0, 150)], [(1, 0, 31), (0, 150, 197)], [(0, 197, 198), (1, 31, 39)], [(1, 39, 40), (0, 198, 199)]]
 
 
 @pytest.mark.parametrize("options", FAMILIES.values(), ids=FAMILIES)
 def test_float32_logits_equal_transformers(options, tmp_path):
     model = random_model(**options)
     model.save_pretrained(tmp_path, max_shard_size="200KB")
-    sequences = [fresh_prompt(200), fresh_prompt(40)]
-    steps = [[(0, 0, 150)], [(1, 0, 31), (0, 150, 197)], [(0, 197, 198), (1, 31, 39)], [(1, 39, 40), (0, 198, 199)]]
-
-    ours = logits_by_step(tmp_path, "float32", sequences, steps)
-    torch.testing.assert_close(ours, reference_logits(model, sequences, steps), atol=3e-4, rtol=0)
+    ours = logits_by_step(tmp_path, "float32", SEQUENCES, STEPS)
+    torch.testing.assert_close(ours, reference_logits(model, SEQUENCES, STEPS), atol=3e-4, rtol=0)
 
 
 @pytest.mark.parametrize("family", ["mixtral", "qwen3", "granite"])
 def test_answers_equal_transformers_across_a_hand_off(family, tmp_path):
     model = random_model(**FAMILIES[family])
     assert_equals_transformers(model, save(model, tmp_path))
+
+
+def test_an_fp8_checkpoint_is_served_as_its_original_is_when_rounded_at_load(tmp_path):
+    random_model(**FAMILIES["qwen3"], initializer_range=0.05).save_pretrained(tmp_path)
+    exact = logits_by_step(tmp_path, "float32", SEQUENCES, STEPS)
+    rounded = logits_by_step(tmp_path, "float32", SEQUENCES, STEPS, quantization="fp8", device="cpu")
+    assert 0.01 < errors(rounded, exact).median() < 0.1
+
+    saved, config = load_file(tmp_path / "model.safetensors"), json.loads((tmp_path / "config.json").read_text())
+    for name in [name for name in saved if name.endswith("_proj.weight")]:
+        saved[name], saved[f"{name}_scale"], _ = quantize(saved[name])
+    save_file(saved, tmp_path / "model.safetensors")
+    (tmp_path / "config.json").write_text(json.dumps(config | {"quantization_config": {"quant_method": "fbgemm_fp8"}}))
+    assert logits_by_step(tmp_path, "float32", SEQUENCES, STEPS, device="cpu").equal(rounded)
+
+
+def record(relay, action):
+    answers = relay.command(RecordExperts(action))
+    assert not any(done.error for done in answers)
+    return [msgspec.msgpack.decode(done.result, type=ExpertCounts) for done in answers if done.result]
+
+
+def test_the_tokens_between_a_start_and_a_stop_are_counted_where_they_are_computed(tmp_path):
+    model, prompt = random_model(**FAMILIES["qwen3-partly-dense"]), fresh_prompt(30)
+    relay = Relay(save(model, tmp_path))
+    relay.generate([fresh_prompt(5)], 3)
+    assert not any(any(layer.tokens) for node in record(relay, "dump") for layer in node.layers)
+    record(relay, "start")
+    [answer] = relay.generate([prompt], 8)
+    under_way = record(relay, "dump")
+    record(relay, "stop")
+    relay.generate([fresh_prompt(5)], 3)
+    record(relay, "stop")
+    prefill, decode = stopped = record(relay, "dump")
+    assert [node.recording for node in under_way + stopped] == [True, True, False, False]
+    assert [node.layers for node in under_way] == [node.layers for node in stopped]
+
+    routed = model.model(torch.tensor([prompt + answer.tokens[:-1]]), output_router_logits=True).router_logits
+    first, last = (torch.zeros(37, 12).scatter_(1, logits.topk(3).indices, 1).int() for logits in routed)
+    assert [layer.layer for layer in decode.layers] == [1, 5]
+    # The last layer has no use for any of a prompt's tokens but the last.
+    assert [layer.tokens for layer in prefill.layers] == [first[:30].sum(0).tolist(), last[29].tolist()]
+    assert [layer.tokens for layer in decode.layers] == [first[30:].sum(0).tolist(), last[30:].sum(0).tolist()]
+    assert prefill.layers[0].steps == first[:30].amax(0).tolist()
+
+    record(relay, "start")
+    assert not any(any(layer.tokens) for node in record(relay, "dump") for layer in node.layers)
+
+
+def test_a_dense_model_has_nothing_to_record(tmp_path):
+    answers = Relay(save(random_model(), tmp_path)).command(RecordExperts("start"))
+    assert [done.error for done in answers] == [NO_EXPERTS] * 2
+
+
+def two_layers_of_the_30b(folder):
+    shape = {name: value for name, value in SHAPES["qwen3-30b-a3b"].items() if name not in ("model_type", "dtype")}
+    with torch.device("cuda"):
+        model = random_model("qwen3_moe", **shape | {"num_hidden_layers": 2, "initializer_range": 0.02})
+    for parameter in model.parameters():
+        parameter.data = parameter.data.bfloat16()
+    model.save_pretrained(folder)
+    return model
+
+
+@pytest.mark.gpu
+def test_bfloat16_logits_are_as_close_to_float32_as_those_of_transformers(tmp_path):
+    """By the median, as in either of them a near tie now and then gives a token another expert."""
+    model, (sequences, steps) = two_layers_of_the_30b(tmp_path), steps_of_every_kind()
+    ours, theirs = logits_by_step(tmp_path, "bfloat16", sequences, steps), reference_logits(model, sequences, steps)
+    exact = reference_logits(model.float(), sequences, steps)
+    assert errors(ours, exact).median() <= min(0.04, 1.25 * errors(theirs, exact).median())
+
+
+@pytest.mark.gpu
+def test_no_step_compiles_a_kernel_even_without_graphs(tmp_path, monkeypatch):
+    from triton import knobs
+
+    two_layers_of_the_30b(tmp_path)
+    monkeypatch.setattr(TensorGroup, "can_be_captured", False)
+    model, memory, sizes = load(tmp_path)
+    runner, compiled = runner_for(model, memory, sizes), []
+    monkeypatch.setattr(knobs.runtime, "jit_cache_hook", lambda **about: compiled.append(about["repr"]))
+    for rows in (1, 3, 129, 257, 400, 513, 1500, 4096):
+        runner.launch([Span([5] * rows, 0, np.arange(sizes.pages, dtype=np.int32), Sampling(1))]).result()
+    assert not compiled

@@ -1,4 +1,7 @@
-"""The products of all experts in one launch. The queues are cut into tiles of rows, and a program finds its own."""
+"""The products of all experts in one launch. The queues are cut into tiles of rows, and a program finds its own.
+
+As in `product.py` the weight is the left operand, so a tile may have as few as 16 rows.
+"""
 
 from typing import NamedTuple
 
@@ -19,9 +22,6 @@ class Tiling(NamedTuple):
     inputs: int  # at a time
     stages: int
     warps: int
-    ahead: int = 0
-    swap: bool = False
-    tma: bool = True
 
 
 def widen(x: Matrix, weight: Matrix, queues: Queues, tiling: Tiling) -> Tensor:
@@ -31,9 +31,9 @@ def widen(x: Matrix, weight: Matrix, queues: Queues, tiling: Tiling) -> Tensor:
     tiles = min(entries, (entries + experts * (tiling.rows - 1)) // tiling.rows)  # at most
     out = weights.new_empty(tiles * tiling.rows, outputs // 2, dtype=x.dtype)
     _widen[(outputs // tiling.outputs, tiles)](
-        TensorDescriptor.from_tensor(weights, [tiling.outputs, tiling.inputs]) if tiling.tma else None, weights,
+        TensorDescriptor.from_tensor(weights, [tiling.outputs, tiling.inputs]),
         *(values_of(x), *_scales(x, weight), out, queues.lengths, queues.entries, rows),
-        *(queues.shares.shape[1], experts, triton.next_power_of_2(experts), outputs, hidden, *tiling[:3], tiling.swap),
+        *(queues.shares.shape[1], experts, triton.next_power_of_2(experts), outputs, hidden, *tiling[:3]),
         num_stages=tiling.stages,
         num_warps=tiling.warps,
         **early_launch(out.device),
@@ -47,10 +47,10 @@ def narrow(x: Matrix, weight: Matrix, queues: Queues, tiling: Tiling, counts: Te
     (rows, slots), hidden = queues.shares.shape, len(weights) // experts
     out = weights.new_empty(slots, rows, hidden, dtype=x.dtype)
     _narrow[(hidden // tiling.outputs, len(inputs) // tiling.rows)](
-        TensorDescriptor.from_tensor(weights, [tiling.outputs, tiling.inputs]) if tiling.tma else None,
-        TensorDescriptor.from_tensor(inputs, [tiling.rows, tiling.inputs]) if tiling.tma else None,
-        *(weights, inputs, *_scales(x, weight), out, *queues, counts, rows, slots, counts.shape[1], experts),
-        *(triton.next_power_of_2(experts), hidden, inputs.shape[1], *tiling[:3], tiling.ahead, 128 // weights.itemsize, tiling.swap),
+        TensorDescriptor.from_tensor(weights, [tiling.outputs, tiling.inputs]),
+        TensorDescriptor.from_tensor(inputs, [tiling.rows, tiling.inputs]),
+        *(weights, *_scales(x, weight), out, *queues, counts, rows, slots, counts.shape[1], experts),
+        *(triton.next_power_of_2(experts), hidden, inputs.shape[1], *tiling[:3], 128 // weights.itemsize),
         num_stages=tiling.stages,
         num_warps=tiling.warps,
         **early_launch(out.device),
@@ -64,18 +64,17 @@ def _scales(x: Matrix, weight: Matrix) -> tuple[Tensor | None, Tensor | None]:
 
 @triton.jit
 def _find_tile(lengths: tl.tensor, ROWS: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """This program's expert, where in that one's queue its tile begins, and the queue's length: 0 past the last tile."""
+    """This program's expert, where its tile begins in the queue, and the queue's length. Past the last tile, zeros."""
     tiles = tl.cdiv(lengths, ROWS)
     index = tl.program_id(1) - (tl.cumsum(tiles) - tiles)
     ours = (index >= 0) & (index < tiles)
-    found = tl.sum(tl.where(ours, (index.to(tl.int64) << 48) + (tl.arange(0, lengths.shape[0]).to(tl.int64) << 32) + lengths, 0))
-    return ((found >> 32) & 0xFFFF).to(tl.int32), (found >> 48).to(tl.int32) * ROWS, found.to(tl.int32)
+    expert = tl.sum(tl.where(ours, tl.arange(0, lengths.shape[0]), 0))
+    return expert, tl.sum(tl.where(ours, index, 0)) * ROWS, tl.sum(tl.where(ours, lengths, 0))
 
 
 @triton.jit(do_not_specialize=["rows"])
 def _widen(
     weight_tiles: tl.tensor_descriptor,
-    weight: tl.tensor,
     x: tl.tensor,
     row_scales: tl.tensor,
     output_scales: tl.tensor,
@@ -91,7 +90,6 @@ def _widen(
     ROWS: tl.constexpr,
     TILE: tl.constexpr,
     BLOCK: tl.constexpr,
-    SWAP: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     await_inputs(EARLY)
@@ -103,23 +101,17 @@ def _widen(
     place, first = begin + tl.arange(0, ROWS), expert * OUTPUTS + tl.program_id(0) * TILE
     row = tl.load(entries + expert * rows + place, place < length, 0) // SLOTS
     x += row[:, None].to(tl.int64) * INPUTS + tl.arange(0, BLOCK)[None, :]
-    weight += first.to(tl.int64) * INPUTS + tl.arange(0, TILE)[:, None] * INPUTS + tl.arange(0, BLOCK)[None, :]
-    total = tl.zeros([ROWS, TILE] if SWAP else [TILE, ROWS], tl.float32)
+    total = tl.zeros([TILE, ROWS], tl.float32)
     for start in range(0, INPUTS, BLOCK):
-        block = tl.load(weight + start) if weight_tiles is None else weight_tiles.load([first, start])
         inputs = tl.load(x + start, place[:, None] < length, 0.0)
-        if SWAP:
-            total = tl.dot(inputs, tl.trans(block), total, input_precision="ieee")
-        else:
-            total = tl.dot(block, tl.trans(inputs), total, input_precision="ieee")
-    if not SWAP:
-        total = tl.trans(total)
+        total = tl.dot(weight_tiles.load([first, start]), tl.trans(inputs), total, input_precision="ieee")
+    total = tl.trans(total)
     if row_scales is not None:
         total *= tl.load(row_scales + row)[:, None] * tl.load(output_scales + first + tl.arange(0, TILE))[None, :]
     gate, up = tl.split(tl.permute(tl.reshape(total, [ROWS, TILE // GATE_RUN // 2, 2, GATE_RUN]), (0, 1, 3, 2)))
-    out += (tl.program_id(1).to(tl.int64) * ROWS * OUTPUTS + tl.program_id(0) * TILE) // 2
+    out += tl.program_id(1).to(tl.int64) * (ROWS * OUTPUTS // 2) + tl.program_id(0) * (TILE // 2)
     at = tl.arange(0, ROWS)[:, None] * (OUTPUTS // 2) + tl.arange(0, TILE // 2)[None, :]
-    tl.store(tl.multiple_of(out, 16) + at, tl.reshape(gate * tl.sigmoid(gate) * up, [ROWS, TILE // 2]))
+    tl.store(out + at, tl.reshape(gate * tl.sigmoid(gate) * up, [ROWS, TILE // 2]))
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -127,7 +119,6 @@ def _narrow(
     weight_tiles: tl.tensor_descriptor,
     x_tiles: tl.tensor_descriptor,
     weight: tl.tensor,
-    x: tl.tensor,
     row_scales: tl.tensor,
     output_scales: tl.tensor,
     out: tl.tensor,
@@ -145,9 +136,7 @@ def _narrow(
     ROWS: tl.constexpr,
     TILE: tl.constexpr,
     BLOCK: tl.constexpr,
-    AHEAD: tl.constexpr,
     LINE: tl.constexpr,  # values in a cache line
-    SWAP: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     """`_widen` has waited for the queues before it let this kernel in, so they may be read at once."""
@@ -159,28 +148,19 @@ def _narrow(
     expert, begin, length = _find_tile(tokens, ROWS)
     place, first = begin + tl.arange(0, ROWS), expert * OUTPUTS + tl.program_id(0) * TILE
     entry = tl.load(entries + expert * rows + place, place < length, 0, cache_modifier=".cg")
-    weight += first.to(tl.int64) * INPUTS
-    if EARLY and AHEAD:
-        if length > 0:
-            lines = tl.minimum(tl.arange(0, AHEAD) * LINE, INPUTS - 1)
-            prefetch(weight + tl.arange(0, TILE)[:, None] * INPUTS + lines[None, :])
+    if EARLY and length > 0:
+        lines = tl.minimum(tl.arange(0, 4) * LINE, INPUTS - 1)
+        prefetch(weight + (first + tl.arange(0, TILE))[:, None].to(tl.int64) * INPUTS + lines[None, :])
     await_inputs(EARLY)
     if length == 0:
         return
 
     factors = tl.load(shares + entry)
-    weight += tl.arange(0, TILE)[:, None] * INPUTS + tl.arange(0, BLOCK)[None, :]
-    x += (tl.program_id(1) * ROWS + tl.arange(0, ROWS))[:, None] * INPUTS + tl.arange(0, BLOCK)[None, :]
-    total = tl.zeros([ROWS, TILE] if SWAP else [TILE, ROWS], tl.float32)
+    total = tl.zeros([TILE, ROWS], tl.float32)
     for start in range(0, INPUTS, BLOCK):
-        block = tl.load(weight + start) if weight_tiles is None else weight_tiles.load([first, start])
-        inputs = tl.load(x + start) if weight_tiles is None else x_tiles.load([tl.program_id(1) * ROWS, start])
-        if SWAP:
-            total = tl.dot(inputs, tl.trans(block), total, input_precision="ieee")
-        else:
-            total = tl.dot(block, tl.trans(inputs), total, input_precision="ieee")
-    if not SWAP:
-        total = tl.trans(total)
+        inputs = x_tiles.load([tl.program_id(1) * ROWS, start])
+        total = tl.dot(weight_tiles.load([first, start]), tl.trans(inputs), total, input_precision="ieee")
+    total = tl.trans(total)
     if row_scales is not None:
         factors *= tl.load(row_scales + tl.program_id(1) * ROWS + tl.arange(0, ROWS))
         total *= tl.load(output_scales + first + tl.arange(0, TILE))[None, :]

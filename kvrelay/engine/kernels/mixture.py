@@ -13,7 +13,7 @@ from kvrelay.engine.kernels.expert_product import Tiling, narrow, widen
 from kvrelay.engine.kernels.fp8 import quantize
 from kvrelay.engine.kernels.product import interleaved
 from kvrelay.engine.kernels.routing import route
-from kvrelay.engine.layers.fp8 import FP8, Matrix, Scaled, values_of
+from kvrelay.engine.layers.fp8 import Matrix, Scaled, values_of
 from kvrelay.engine.layers.mixture import Expert, Router
 from kvrelay.engine.layers.ops import Adding
 from kvrelay.engine.layers.tally import Tally
@@ -22,10 +22,11 @@ from kvrelay.protocol.errors import StartupError
 _GRAIN = 32  # widths are filled up with zeros to a multiple of this, so that no tile is ragged
 
 # By the rows of a tile, for widening and for narrowing: outputs, bytes of input at a time, stages and warps.
+# None takes over 97 KiB of shared memory, so that on Hopper one program loads while another stores.
 _TILINGS = {
-    16: ((64, 256, 4, 4), (64, 256, 3, 4)),
-    32: ((64, 256, 4, 4), (64, 256, 3, 4)),
-    64: ((128, 128, 4, 4), (128, 128, 3, 4)),
+    16: ((64, 256, 3, 4), (64, 256, 4, 4)),
+    32: ((64, 256, 3, 4), (64, 256, 4, 4)),
+    64: ((128, 128, 4, 4), (128, 128, 4, 4)),
     128: ((128, 128, 3, 8), (128, 128, 3, 8)),
 }
 

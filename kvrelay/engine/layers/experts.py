@@ -68,7 +68,9 @@ def _routed(parts: Parts, layer: str, names: Names, whole: Experts) -> Iterator[
             yield Expert(*(parts.weights.matrix(name, shape, *part) for name, shape, part in reads))
     else:
         reads, count = _reads(parts, layer, names.routed, whole.width), whole.count
-        yield from _cut(parts, *(parts.weights.take(n, (count, *shape), range(count), *part) for n, shape, part in reads))
+        yield from _cut(
+            parts, *(parts.weights.take(n, (count, *shape), range(count), *part) for n, shape, part in reads)
+        )
 
 
 def _shared(parts: Parts, layer: str, names: Names, whole: Experts, ours: Experts) -> Iterator[Expert]:

@@ -1,0 +1,16 @@
+"""How a node answers `RecordExperts`."""
+
+from msgspec import Struct
+
+NO_EXPERTS = "the model has no experts"
+
+
+class LayerCounts(Struct, frozen=True):
+    layer: int
+    tokens: list[int]  # by expert
+    steps: list[int]  # in which it had any, and so was read
+
+
+class ExpertCounts(Struct, frozen=True):
+    recording: bool
+    layers: list[LayerCounts]
