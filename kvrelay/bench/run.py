@@ -10,7 +10,7 @@ from functools import partial
 
 import uvloop
 
-from kvrelay.bench import hardware, interference, reload, report, verify, workloads
+from kvrelay.bench import experts, hardware, interference, reload, report, verify, workloads
 from kvrelay.bench.client import Server
 from kvrelay.bench.load import RouterTimer
 from kvrelay.bench.results import Figure, Results
@@ -77,7 +77,10 @@ def run(cluster: ClusterSettings, node: NodeSettings, named: WorkloadSettings, t
                 results.figures.append(Figure(workload.name, workload.unit, runs, machine.limits.get(workload.name)))
             else:
                 runs = _measure(workload, timers, named.repeats)
-                results.figures.append(Figure(workload.name, workload.unit, runs, machine.limits.get(workload.name)))
+                limit = machine.limits.get(workload.name)
+                if config.experts and workload.unit == "ms a step":
+                    limit = experts.limit(running.url, timers["kvrelay"], workload, config.experts, machine)
+                results.figures.append(Figure(workload.name, workload.unit, runs, limit))
         nodes = asyncio.run(read_cluster(running.url))["nodes"]
     report.show(machine, nodes, ready_seconds)
     results.setup = {"hardware": asdict(machine), "ready_seconds": ready_seconds, "nodes": nodes}

@@ -30,8 +30,12 @@ class Workload:
             return new_tokens / seconds(self.lengths)
         if self.unit == "ms":
             return 1000 * median(seconds(self.lengths) for _ in range(_PROMPTS_A_RUN))
-        prefill_alone = seconds([(prompt, 1) for prompt, _ in self.lengths])
-        return 1000 * (seconds(self.lengths) - prefill_alone) / (self.lengths[0][1] - 1)
+        return 1000 * self.per_step(seconds)
+
+    def per_step(self, cost: Callable[[Lengths], float]) -> float:
+        """What each decode step adds to the cost of a run."""
+        prefill_alone = cost([(prompt, 1) for prompt, _ in self.lengths])
+        return (cost(self.lengths) - prefill_alone) / (self.lengths[0][1] - 1)
 
 
 def _uniform(sequences: int, low: int, high: int) -> Lengths:

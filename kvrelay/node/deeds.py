@@ -6,6 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import assert_never
 
 from kvrelay.engine.load import Engine
+from kvrelay.node.expert_record import ExpertRecord
 from kvrelay.protocol.commands import Deed, RecordExperts
 from kvrelay.protocol.errors import RequestError
 from kvrelay.transfer.status import Progress
@@ -16,6 +17,7 @@ log = logging.getLogger(__name__)
 class Deeds:
     def __init__(self, engine: Engine, wake: Callable[[], None]) -> None:
         self._engine, self._wake, self._thread = engine, wake, ThreadPoolExecutor(1, "deed")
+        self._experts = ExpertRecord(engine)
 
     def start(self, deed: Deed) -> Progress:
         progress = Progress()
@@ -29,7 +31,7 @@ class Deeds:
         """On the step loop's thread, so it must not wait. What is slow goes to our own thread."""
         match deed:
             case RecordExperts():
-                raise RequestError("the model has no experts")
+                return self._experts.do(deed)
             case _:
                 assert_never(deed)
 

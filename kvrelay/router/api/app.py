@@ -10,6 +10,7 @@ from kvrelay.router.api import (
     chat,
     completions,
     dashboard,
+    expert_routes,
     flushing,
     generate,
     health,
@@ -38,6 +39,7 @@ _BEHIND_ADMIN_KEY = {
     "/cluster/nodes/{id}/role",
     logging_route.PATH,
     flushing.PATH,
+    *expert_routes.PATHS.values(),
 }
 _WITHOUT_API_KEY = _OPEN | _BEHIND_ADMIN_KEY | {aborts.PATH}
 
@@ -57,6 +59,7 @@ def build_app(
         *generate.routes(service, intake, sessions),
         *session_routes.routes(sessions, intake.uploads),
         *aborts.routes(desks, intake.uploads, api_key, admin),
+        *expert_routes.routes(desks, admin),
         *health.routes(service),
         *info.routes(service),
         *loads.routes(service),

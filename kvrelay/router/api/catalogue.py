@@ -7,6 +7,7 @@ from kvrelay.router.api.chat_requests import ChatRequest
 from kvrelay.router.api.cluster import RoleChange
 from kvrelay.router.api.completions import CompletionRequest
 from kvrelay.router.api.embeddings import EmbeddingRequest, EncodeRequest
+from kvrelay.router.api.expert_routes import Distribution
 from kvrelay.router.api.generate_requests import GenerateRequest, SamplingParams
 from kvrelay.router.api.loads import Load
 from kvrelay.router.api.logging_route import Change
@@ -63,6 +64,9 @@ CATALOGUE = {
     "/cluster/nodes/{id}/drain": Entry("Have a node finish its work and exit"),
     "/cluster/nodes/{id}/role": Entry("Give a node the other role", (RoleChange,)),
     "/flush_cache": Entry("Empty every node's caches", reply=str, media="text/plain"),
+    "/start_expert_distribution_record": Entry("Count each expert's tokens, from zero", reply=str, media="text/plain"),
+    "/stop_expert_distribution_record": Entry("Stop counting them", reply=str, media="text/plain"),
+    "/dump_expert_distribution_record": Entry("Give the counts, by node and layer", reply=Distribution),
     "/configure_logging": Entry("Change what is logged and dumped", (Change,), Change),
 }
 
