@@ -1,0 +1,64 @@
+"""Text models with an encoder in front: Idefics3 and SmolVLM for images and video, Qwen2-Audio for sound."""
+
+import msgspec
+
+from kvrelay.checkpoint.config import ModelConfig
+from kvrelay.checkpoint.encoders import MediaEncoder, SoundEncoder, TileEncoder
+from kvrelay.checkpoint.families import llama
+from kvrelay.checkpoint.fields import Fields, Reader, present, require
+
+# What is nested in a config is often saved without the fields that have their defaults.
+_TEXT_SHAPE = {"hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32}
+_TEXT: dict[str, Fields] = {
+    "llama": {"vocab_size": 32_000, "intermediate_size": 11_008, "max_position_embeddings": 2048},
+    "qwen2": {"vocab_size": 151_936, "intermediate_size": 22_016, "max_position_embeddings": 32_768},
+}
+_VISION = {"hidden_size": 1152, "intermediate_size": 3072, "num_hidden_layers": 12, "num_attention_heads": 16}
+_VISION_INPUT = {"image_size": 224, "patch_size": 32}
+
+
+def _text(saved: Fields, family: str) -> ModelConfig:
+    text = present(dict(saved.get("text_config") or {}), model_type=family)
+    if (family := text["model_type"]) not in _TEXT:
+        raise ValueError(f"the `model_type` in `text_config` must be {' or '.join(_TEXT)}, not {family!r}")
+    if saved.get("quantization_config"):
+        raise ValueError("`quantization_config` is for text models only; use --quantization fp8 on the original")
+    outer = present({name: saved.get(name) for name in ("dtype", "torch_dtype", "tie_word_embeddings")})
+    return llama.READERS[family](_TEXT_SHAPE | _TEXT[family] | text | outer | {"architectures": ()})
+
+
+def _joined(text: ModelConfig, saved: Fields, fields: Fields, kind: type[MediaEncoder]) -> ModelConfig:
+    encoder = msgspec.convert(fields | {"family": saved["model_type"], "output_size": text.hidden_size}, kind)
+    if encoder.placeholder >= text.vocab_size:
+        raise ValueError(f"the token that stands for media, {encoder.placeholder}, is outside the vocabulary")
+    return msgspec.structs.replace(text, media_encoder=encoder)
+
+
+def _idefics3(saved: Fields) -> ModelConfig:
+    defaults = _VISION | _VISION_INPUT | {"hidden_act": "gelu_pytorch_tanh", "layer_norm_eps": 1e-6}
+    vision, scale = present(dict(saved.get("vision_config") or {}), **defaults), saved.get("scale_factor", 2)
+    require(vision, num_channels=3)
+    if (side := vision["image_size"] // vision["patch_size"]) % scale:
+        raise ValueError(f"`scale_factor` {scale} does not divide a side of {side} patches")
+    vision |= {"placeholder": saved.get("image_token_id", 128_257), "scale_factor": scale}
+    return _joined(_text(saved, "llama"), saved, vision | {"positions": side**2, "merged": scale**2}, TileEncoder)
+
+
+def _qwen2_audio(saved: Fields) -> ModelConfig:
+    audio = present(dict(saved.get("audio_config") or {}))
+    fields = {
+        "placeholder": saved.get("audio_token_index", saved.get("audio_token_id", 151_646)),
+        "hidden_size": audio.get("d_model", 1280),
+        "intermediate_size": audio.get("encoder_ffn_dim", 5120),
+        "num_hidden_layers": audio.get("encoder_layers", 32),
+        "num_attention_heads": audio.get("encoder_attention_heads", 20),
+        "hidden_act": audio.get("activation_function", "gelu"),
+        "layer_norm_eps": 1e-5,
+        "positions": audio.get("max_source_positions", 1500),
+        "merged": 2,
+        "num_mel_bins": audio.get("num_mel_bins", 128),
+    }
+    return _joined(_text(saved, "qwen2"), saved, fields, SoundEncoder)
+
+
+READERS: dict[str, Reader] = {"idefics3": _idefics3, "smolvlm": _idefics3, "qwen2_audio": _qwen2_audio}

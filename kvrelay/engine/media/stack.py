@@ -1,0 +1,82 @@
+"""The layers that both kinds of encoder are made of. Every rank has all of them, and none is rounded to FP8."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from kvrelay.checkpoint.encoders import MediaEncoder
+from kvrelay.engine.weights import Weights
+
+Function = Callable[[Tensor], Tensor]
+
+# Not cuDNN, which would plan anew for each length of a sound while the step loop waits.
+_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+class Spelling(NamedTuple):
+    """The names of a layer's parts in a checkpoint."""
+
+    attention_norm: str
+    mlp_norm: str
+    mlp: str
+    biased: str  # those of q, k and v that are
+
+
+class _Layer(NamedTuple):
+    attention_norm: Function
+    qkv: Function
+    output: Function
+    mlp_norm: Function
+    up: Function
+    down: Function
+
+
+class Stack:
+    def __init__(self, weights: Weights, encoder: MediaEncoder, name: str, spelling: Spelling) -> None:
+        self._heads = encoder.num_attention_heads
+        self._approximation = "none" if encoder.hidden_act == "gelu" else "tanh"
+        self._layers = [_layer(weights, encoder, f"{name}.{n}", spelling) for n in range(encoder.num_hidden_layers)]
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """[pieces, positions, hidden], in place."""
+        with sdpa_kernel(_ATTENTION):
+            for layer in self._layers:
+                qkv = layer.qkv(layer.attention_norm(x)).unflatten(2, (3, self._heads, -1)).permute(2, 0, 3, 1, 4)
+                x += layer.output(functional.scaled_dot_product_attention(*qkv).transpose(1, 2).flatten(2))
+                x += layer.down(functional.gelu(layer.up(layer.mlp_norm(x)), approximate=self._approximation))
+        return x
+
+
+def linear(weights: Weights, name: str, *shape: int, bias: bool = True) -> Function:
+    """Also for a convolution, whose caller unfolds the input: cuDNN would plan, and round float32 to fewer bits."""
+    weight = weights.take(f"{name}.weight", shape).flatten(1)
+    return partial(functional.linear, weight=weight, bias=weights.take(f"{name}.bias", shape[:1]) if bias else None)
+
+
+def norm(weights: Weights, name: str, encoder: MediaEncoder) -> Function:
+    shape = (encoder.hidden_size,)
+    weight, bias = weights.take(f"{name}.weight", shape), weights.take(f"{name}.bias", shape)
+    return partial(functional.layer_norm, normalized_shape=shape, weight=weight, bias=bias, eps=encoder.layer_norm_eps)
+
+
+def _layer(weights: Weights, encoder: MediaEncoder, name: str, spelling: Spelling) -> _Layer:
+    hidden, inner = encoder.hidden_size, encoder.intermediate_size
+    parts = {part: f"{name}.self_attn.{part}_proj" for part in "qkv"}
+    qkv = torch.cat([weights.take(f"{each}.weight", (hidden, hidden)) for each in parts.values()])
+    biases = [
+        weights.take(f"{each}.bias", (hidden,)) if part in spelling.biased else qkv.new_zeros(hidden)
+        for part, each in parts.items()
+    ]
+    return _Layer(
+        norm(weights, f"{name}.{spelling.attention_norm}", encoder),
+        partial(functional.linear, weight=qkv, bias=torch.cat(biases)),
+        linear(weights, f"{name}.self_attn.out_proj", hidden, hidden),
+        norm(weights, f"{name}.{spelling.mlp_norm}", encoder),
+        linear(weights, f"{name}.{spelling.mlp}fc1", inner, hidden),
+        linear(weights, f"{name}.{spelling.mlp}fc2", hidden, inner),
+    )

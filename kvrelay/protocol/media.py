@@ -1,0 +1,28 @@
+"""Images, video and audio as nodes get them: decoded, checked, and cut to what an encoder takes at once."""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+MAX_PIECES = 1024  # of one prompt
+MAX_MEDIA_BYTES = 56 * 2**20  # of those together, which leaves a message room for its tokens
+SCALES_BYTES = 24  # in front of a tile's pixels
+
+
+class Piece(Struct, frozen=True, array_like=True):
+    """It stands for some consecutive tokens of a prompt. Those keep the placeholder's id, and so are real tokens."""
+
+    start: Annotated[int, Meta(ge=0, le=2**31 - 1)]
+    rows: Annotated[int, Meta(ge=1, le=2**31 - 1)]
+    digest: Annotated[bytes, Meta(min_length=32, max_length=32)]  # SHA-256 of what follows, for the cache keys
+    is_encoded: bool  # already: then `data` has float32 rows
+    # A tile: a factor and then an offset for each colour, in float32, then its pixels as RGB bytes.
+    # A sound: its log-mel spectrogram, frame by frame, in float32.
+    data: bytes
+
+    @property
+    def end(self) -> int:
+        return self.start + self.rows
+
+
+Pieces = Annotated[list[Piece], Meta(max_length=MAX_PIECES)]  # in the order of their positions

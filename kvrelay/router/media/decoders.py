@@ -1,0 +1,101 @@
+"""Hands media to the processes that decode them, and remembers the last results: a chat repeats its images."""
+
+import asyncio
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections import OrderedDict
+from concurrent.futures import ThreadPoolExecutor
+from hashlib import sha256
+from http import HTTPStatus
+from multiprocessing import Pipe
+from queue import LifoQueue
+
+from msgspec.msgpack import decode, encode
+
+from kvrelay import host
+from kvrelay.protocol.errors import RequestError
+from kvrelay.router.media.jobs import JOB_SECONDS, Decoded, Job
+
+REMEMBERED_BYTES = 256 * 2**20
+
+_MOST_PROCESSES = 8
+_ENTRY_BYTES = 2**14  # beside its pieces
+_COMMAND = [sys.executable, "-P", "-m", "kvrelay.router.media.worker"]
+
+
+class Decoders:
+    """A process starts when all others are busy."""
+
+    def __init__(self) -> None:
+        self.count = min(_MOST_PROCESSES, max(2, host.cores() // 2))
+        self._threads, self._idle = ThreadPoolExecutor(self.count, "media"), LifoQueue[_Process]()
+        self.processes = [_Process() for _ in range(self.count)]
+        for process in self.processes:
+            self._idle.put(process)
+        self._remembered: OrderedDict[bytes, Decoded] = OrderedDict()
+        self._bytes, self._lock = 0, threading.Lock()
+
+    async def decode(self, job: Job) -> Decoded:
+        return await asyncio.get_running_loop().run_in_executor(self._threads, self._decode, job)
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        for process in self.processes:
+            process.end()
+
+    def _decode(self, job: Job) -> Decoded:
+        key = sha256(message := encode(job)).digest()
+        if not (decoded := self._remembered.get(key)):
+            process = self._idle.get()
+            try:
+                decoded = process.answer(message)
+            finally:
+                self._idle.put(process)
+        if not decoded.error:
+            self._remember(key, decoded)
+        return decoded
+
+    def _remember(self, key: bytes, decoded: Decoded) -> None:
+        with self._lock:
+            if self._remembered.pop(key, None) is None:
+                self._bytes += decoded.size + _ENTRY_BYTES
+            self._remembered[key] = decoded
+            while self._bytes > REMEMBERED_BYTES:
+                self._bytes -= self._remembered.popitem(last=False)[1].size + _ENTRY_BYTES
+
+
+class _Process:
+    child: subprocess.Popen[bytes] | None = None
+
+    def answer(self, message: bytes) -> Decoded:
+        child = self.child if self.child and self.child.poll() is None else self._start()
+        try:
+            self._line.send_bytes(message)
+            if not self._line.poll(2 * JOB_SECONDS):  # it is stopped, or its own alarm would have ended it
+                child.kill()
+            return decode(self._line.recv_bytes(), type=Decoded)
+        except (EOFError, OSError):
+            is_late = child.wait() == -signal.SIGALRM
+            return Decoded(error=f"takes over {JOB_SECONDS} s to decode" if is_late else "has crashed its decoder")
+
+    def end(self) -> None:
+        if self.child:
+            self.child.kill()
+            self.child.wait()
+
+    def _start(self) -> subprocess.Popen[bytes]:
+        environment = os.environ | {"OPENBLAS_NUM_THREADS": "1"}  # each thread's buffers count against its memory
+        try:
+            self._line, theirs = Pipe()
+            with theirs:  # codecs say much about a damaged file, which is not for our log
+                self.child = subprocess.Popen(
+                    _COMMAND, stdin=theirs.fileno(), stderr=subprocess.DEVNULL, env=environment
+                )
+        except OSError as error:
+            raise RequestError(
+                f"no process can be started to decode media: {error}", HTTPStatus.SERVICE_UNAVAILABLE
+            ) from error
+        return self.child

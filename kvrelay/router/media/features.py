@@ -1,0 +1,25 @@
+"""Reads what a client has encoded by itself."""
+
+from io import BytesIO
+
+import numpy as np
+
+from kvrelay.checkpoint.encoders import MediaEncoder
+from kvrelay.router.media.jobs import Unfit
+
+_MAX_MAGNITUDE = 65504  # finite in every type that a node computes in
+
+
+def blocks_of(file: bytes, encoder: MediaEncoder) -> list[tuple[bytes, int]]:
+    """As `Piece.data`, with the rows of each."""
+    try:
+        array = np.lib.format.read_array(BytesIO(file), allow_pickle=False)
+    except ValueError:
+        raise Unfit("must be a whole .npy file of numbers; pickles, as from `torch.save`, are never read") from None
+    if array.dtype.kind != "f" or array.ndim < 2 or array.shape[-1] != encoder.output_size or not array.size:
+        raise Unfit(f"must have rows of {encoder.output_size} floats, not {array.dtype.name} in shape {array.shape}")
+    if not np.abs(array).max() <= _MAX_MAGNITUDE:
+        raise Unfit(f"has values that are not within ±{_MAX_MAGNITUDE}")
+    rows = array.reshape(-1, encoder.output_size).astype("<f4")
+    blocks = np.split(rows, range(encoder.most_rows, len(rows), encoder.most_rows))
+    return [(block.tobytes(), len(block)) for block in blocks]

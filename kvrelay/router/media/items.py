@@ -1,0 +1,104 @@
+"""How a request gives a medium, in a chat's content part or in `/generate`'s fields."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from kvrelay.protocol.errors import MalformedRequest, RequestError
+
+Kind = Literal["image", "video", "audio"]
+KINDS: tuple[Kind, ...] = "image", "video", "audio"
+
+MAX_FRAMES = 64  # of a video, as the model sees it
+MAX_PROMPT_ITEMS = 64
+MAX_REQUEST_ITEMS = 256
+
+Frames = Annotated[list[str], Meta(min_length=1, max_length=MAX_FRAMES)]
+Side = Annotated[int, Meta(ge=1, le=64)]
+
+
+class Item(Struct, frozen=True, forbid_unknown_fields=True):
+    """A file is a data URL, bare base64, or a URL on one of the router's --media-hosts."""
+
+    url: str | None = None  # a file
+    detail: Literal["auto", "low", "high"] | None = None  # low does not cut an image into tiles
+    frames: Frames | None = None  # a file for each
+    fps: Annotated[float, Meta(ge=0.001, le=1000)] | None = None  # of those
+    feature: str | None = None  # a .npy file of the encoder's output
+    grid: tuple[Side, Side] | None = None  # the rows and columns of the tiles that an image's features are of
+    format: Literal["precomputed_embedding"] | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Medium:
+    kind: Kind
+    field: str  # of the request, for errors
+    item: Item
+
+    def __post_init__(self) -> None:
+        item, is_image, is_video = self.item, self.kind == "image", self.kind == "video"
+        if [item.url, item.frames, item.feature].count(None) != 2 or (item.frames and not is_video):
+            raise self.fault(f"needs exactly one of `url`{', `frames`' * is_video} and `feature`")
+        applies = {
+            "detail": is_image and item.url is not None,
+            "fps": is_video and item.url is None,
+            "grid": is_image and item.feature is not None,
+            "format": item.feature is not None,
+        }
+        for name in applies:
+            if getattr(item, name) is not None and not applies[name]:
+                raise self.fault(f"has no use for `{name}`")
+
+    def fault(self, text: str) -> RequestError:
+        return RequestError(f"`{self.field}` {text}")
+
+
+class MediaFields(Struct, kw_only=True):
+    """Of SGLang's routes. Each holds an item, or a list of them; in a batch, a list has an entry for each prompt."""
+
+    image_data: Any = None
+    video_data: Any = None
+    audio_data: Any = None
+
+    def media(self, prompts: int, is_batch: bool) -> list[list[Medium]]:
+        """By prompt."""
+        columns = (_listed(kind, getattr(self, f"{kind}_data"), prompts, is_batch) for kind in KINDS)
+        return [[*images, *videos, *sounds] for images, videos, sounds in zip(*columns, strict=True)]
+
+
+def shapes_of(kind: Kind) -> tuple[Any, ...]:
+    """The true types of such a field, for the OpenAPI description."""
+    if kind == "video":
+        return str, Item, list[str | Item | list[str | Item | Frames] | None]
+    return str, Item, list[str | Item | list[str | Item] | None]
+
+
+def _listed(kind: Kind, value: object, prompts: int, is_batch: bool) -> list[list[Medium]]:
+    name = f"{kind}_data"
+    if not is_batch or not isinstance(value, list) or not value:
+        return [_of_prompt(kind, name, value)] * prompts
+    if len(value) != prompts:
+        raise RequestError(f"`{name}` has {len(value)} entries for {prompts} prompts")
+    return [_of_prompt(kind, f"{name}[{index}]", each) for index, each in enumerate(value)]
+
+
+def _of_prompt(kind: Kind, name: str, value: object) -> list[Medium]:
+    if not isinstance(value, list):
+        return [] if value is None else [_medium(kind, name, value)]
+    if kind != "video" and len(value) == 1 and isinstance(value[0], list):  # as if it were a batch of one
+        name, value = f"{name}[0]", value[0]
+    if len(value) > MAX_PROMPT_ITEMS:
+        raise RequestError(f"`{name}` has {len(value)} items; the limit for a prompt is {MAX_PROMPT_ITEMS}")
+    return [_medium(kind, f"{name}[{index}]", each) for index, each in enumerate(value)]
+
+
+def _medium(kind: Kind, name: str, value: Any) -> Medium:
+    if isinstance(value, str):
+        return Medium(kind, name, Item(value))
+    try:
+        is_frames = kind == "video" and isinstance(value, list)
+        return Medium(kind, name, msgspec.convert({"frames": value} if is_frames else value, Item))
+    except msgspec.ValidationError as error:
+        raise MalformedRequest(f"`{name}`: {str(error)[:400]}") from None

@@ -1,0 +1,148 @@
+"""Fetches and decodes a request's media, within limits on their time and on the memory that they hold."""
+
+import asyncio
+import re
+from collections.abc import Iterator
+from http import HTTPStatus
+
+from msgspec.structs import replace
+
+from kvrelay.protocol.errors import RequestError
+from kvrelay.protocol.media import MAX_MEDIA_BYTES, MAX_PIECES
+from kvrelay.router.media.decoders import Decoders
+from kvrelay.router.media.fetching import Fetcher
+from kvrelay.router.media.items import MAX_FRAMES, MAX_REQUEST_ITEMS, Kind, Medium
+from kvrelay.router.media.jobs import Decoded, Form, Job, Unfit
+from kvrelay.router.media.prompts import Loaded, PromptMedia
+from kvrelay.router.media.recipes import TileRecipe, read_recipe
+from kvrelay.router.text.tokenizer import Tokenizer
+
+MAX_FETCHED_BYTES = 64 * 2**20  # for one medium
+MAX_REQUEST_BYTES = 512 * 2**20
+MAX_HELD_BYTES = 2 * 2**30  # for all requests under way, which keep their pieces for a retry
+REQUEST_SECONDS = 120
+
+_AT_ONCE = 4  # media of one request, so that requests take turns
+_SCHEME = re.compile(r"(?i)\s{0,8}[a-z][a-z0-9+.-]{0,30}:")
+_DATA_URL = re.compile(r"(?i)\s{0,8}data:([^,]{0,256});base64,")
+_LONGEST_URL = 8192
+
+
+class Loader:
+    def __init__(self, tokenizer: Tokenizer, hosts: str | None) -> None:
+        encoder = tokenizer.config.media_encoder
+        self.recipe = read_recipe(tokenizer.folder, encoder) if encoder else None
+        self.fetcher, self.decoders, self.held_bytes = Fetcher(hosts), Decoders(), 0
+
+    @property
+    def kinds(self) -> tuple[Kind, ...]:
+        """That the model takes."""
+        return ("image", "video") if isinstance(self.recipe, TileRecipe) else ("audio",) if self.recipe else ()
+
+    async def load(self, prompts: list[tuple[PromptMedia, str]]) -> None:
+        """Each comes with its salt. Their pieces last as long as the calling task, which is the request's."""
+        media = [medium for prompt, _ in prompts for medium in prompt.unread]
+        for medium in media:
+            if medium.kind not in self.kinds:
+                raise medium.fault(f"is not for this model, which takes only {' and '.join(('text', *self.kinds))}")
+        if len(media) > MAX_REQUEST_ITEMS:
+            raise media[MAX_REQUEST_ITEMS].fault(f"is beyond the limit of {MAX_REQUEST_ITEMS} media in a request")
+        load, task = _Load(self, prompts), asyncio.current_task()
+        assert task is not None
+        task.add_done_callback(lambda _: load.release())
+        try:
+            async with asyncio.timeout(REQUEST_SECONDS):
+                await load.run()
+        except TimeoutError:
+            cause = f"the media in {prompts[0][0].field} were not ready within {REQUEST_SECONDS} seconds"
+            raise RequestError(cause, HTTPStatus.REQUEST_TIMEOUT) from None
+
+    async def close(self, _app: object) -> None:
+        self.decoders.close()
+
+
+class _Load:
+    """One request's."""
+
+    def __init__(self, loader: Loader, prompts: list[tuple[PromptMedia, str]]) -> None:
+        self._loader, self._prompts, self._bytes = loader, prompts, 0
+
+    async def run(self) -> None:
+        for prompt, _ in self._prompts:
+            prompt.loaded = [Loaded(medium.kind, Decoded()) for medium in prompt.unread]
+        todo = ((prompt, salt, index) for prompt, salt in self._prompts for index in range(len(prompt.unread)))
+        try:
+            async with asyncio.TaskGroup() as group:
+                for _ in range(_AT_ONCE):
+                    group.create_task(self._work(todo))
+        except* RequestError as errors:
+            raise errors.exceptions[0] from None
+        for prompt, _ in self._prompts:
+            prompt.unread = []
+
+    def release(self) -> None:
+        self._loader.held_bytes -= self._bytes
+        for prompt, _ in self._prompts:
+            prompt.release()
+
+    async def _work(self, todo: Iterator[tuple[PromptMedia, str, int]]) -> None:
+        for prompt, salt, index in todo:
+            medium = prompt.unread[index]
+            try:
+                prompt.loaded[index] = Loaded(medium.kind, await self._decoded(medium, salt))
+            except Unfit as error:
+                raise medium.fault(str(error)) from None
+            pieces = [piece for each in prompt.loaded for piece in each.decoded.pieces]
+            if len(pieces) > MAX_PIECES or sum(len(piece.data) for piece in pieces) > MAX_MEDIA_BYTES:
+                limit = f"{MAX_MEDIA_BYTES >> 20} MiB or {MAX_PIECES} pieces"
+                raise medium.fault(f"takes the decoded media of its prompt over the limit of {limit}")
+
+    async def _decoded(self, medium: Medium, salt: str) -> Decoded:
+        assert self._loader.recipe is not None
+        size, fetched, files = 0, list[bytes](), list[str | int]()
+
+        def count(more: int) -> None:
+            nonlocal size
+            self._hold(more)
+            if (size := size + more) > MAX_FETCHED_BYTES:
+                raise Unfit(f"has over {MAX_FETCHED_BYTES >> 20} MiB")
+
+        form, sources = _sources(medium)
+        for source in sources:
+            if data := _DATA_URL.match(source):
+                files.append(source[data.end() :])
+            elif not _SCHEME.match(source):
+                files.append(source)
+            elif len(source) > _LONGEST_URL or source.lstrip().lower().startswith("data:"):
+                raise Unfit(f"is a data URL without `;base64`, or another URL of over {_LONGEST_URL} characters")
+            else:
+                files.append(len(fetched))
+                fetched.append(await self._loader.fetcher.fetch(source.strip(), count))
+        options = replace(medium.item, url=None, frames=None, feature=None)
+        job = Job(self._loader.recipe, medium.kind, form, files, fetched, options, salt)
+        decoded = await self._loader.decoders.decode(job)
+        if decoded.error:
+            raise Unfit(decoded.error)
+        self._hold(decoded.size - size)
+        return decoded
+
+    def _hold(self, more: int) -> None:
+        self._bytes += more
+        self._loader.held_bytes += more
+        if self._bytes > MAX_REQUEST_BYTES:
+            raise Unfit(f"takes the media of its request over the limit of {MAX_REQUEST_BYTES >> 20} MiB")
+        if self._loader.held_bytes > MAX_HELD_BYTES:
+            cause = f"the router holds its limit of {MAX_HELD_BYTES >> 30} GiB of media"
+            raise RequestError(cause, HTTPStatus.TOO_MANY_REQUESTS)
+
+
+def _sources(medium: Medium) -> tuple[Form, list[str]]:
+    """vLLM lists frames in one data URL, of the type video/jpeg."""
+    item = medium.item
+    if medium.kind == "video" and (data := _DATA_URL.match(item.url or "")) and data[1] == "video/jpeg":
+        if len(frames := data.string[data.end() :].split(",", MAX_FRAMES)) > MAX_FRAMES:
+            raise Unfit(f"has over {MAX_FRAMES} frames")
+        return "frames", frames
+    if item.frames:
+        return "frames", item.frames
+    return ("features", [item.feature or ""]) if item.url is None else ("file", [item.url])

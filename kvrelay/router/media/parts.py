@@ -1,0 +1,76 @@
+"""A chat's content parts. Until the template runs, a message is one string with a sign in each medium's place."""
+
+import re
+from itertools import groupby
+from typing import Literal
+
+from msgspec import Struct
+
+from kvrelay.protocol.errors import RequestError
+from kvrelay.router.media.items import KINDS, Item, Kind, Medium
+
+_SIGN = "\ufdd0"  # a code point that Unicode sets aside for a program's own use
+SIGNS = re.compile(f"{_SIGN}({'|'.join(KINDS)}){_SIGN}")
+
+
+class InputAudio(Struct):
+    data: str
+    format: str | None = None  # the file's own bytes say what it is
+
+
+class Part(Struct):
+    type: Literal[
+        "text",
+        "refusal",
+        "image_url",
+        "video_url",
+        "audio_url",
+        "input_audio",
+        "image_embeds",
+        "video_embeds",
+        "audio_embeds",
+    ]
+    text: str | None = None
+    refusal: str | None = None
+    image_url: str | Item | None = None
+    video_url: str | Item | None = None
+    audio_url: str | Item | None = None
+    input_audio: InputAudio | None = None
+    image_embeds: str | Item | None = None
+    video_embeds: str | Item | None = None
+    audio_embeds: str | Item | None = None
+
+    @property
+    def kind(self) -> Kind | None:
+        return next((kind for kind in KINDS if kind in self.type), None)
+
+    @property
+    def value(self) -> str | Item | InputAudio:
+        value: str | Item | InputAudio | None = getattr(self, self.type)
+        if value is None:
+            raise RequestError(f"in `messages`, a part of `content` lacks its `{self.type}`")
+        return value
+
+    def medium(self, kind: Kind, place: str) -> Medium:
+        value = self.value.data if isinstance(self.value, InputAudio) else self.value
+        if isinstance(value, str):
+            value = Item(feature=value) if self.type.endswith("embeds") else Item(value)
+        return Medium(kind, f"{place}.{self.type}", value)
+
+
+def sign_of(kind: Kind) -> str:
+    return f"{_SIGN}{kind}{_SIGN}"
+
+
+def joined(parts: list[Part]) -> str:
+    """Only neighbouring texts get a line break between them: what goes around a medium is up to the template."""
+    runs = groupby(parts, lambda part: part.kind)
+    return "".join(sign_of(kind) * len([*run]) if kind else "\n".join(str(p.value) for p in run) for kind, run in runs)
+
+
+def media_in(role: str, content: str | list[Part] | None, place: str) -> list[Medium]:
+    parts = enumerate(content) if isinstance(content, list) else ()
+    media = [part.medium(kind, f"{place}.content[{index}]") for index, part in parts if (kind := part.kind)]
+    if media and role != "user":
+        raise media[0].fault("can only be in a message of the user")
+    return media

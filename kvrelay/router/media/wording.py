@@ -1,0 +1,35 @@
+"""The text that a medium becomes in a prompt, as the model was trained to read it."""
+
+from datetime import timedelta
+
+MARKS = {"image": "<image>", "video": "<video>", "audio": "<|AUDIO|>"}  # one for each medium, in a client's prompt
+
+_BORDER = "<fake_token_around_image>"
+_SMALL = "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen"
+_NUMBERS = f"{_SMALL} seventeen eighteen nineteen".split()
+_TENS = {2: "twenty", 3: "thirty", 4: "forty", 5: "fifty", 6: "sixty"}
+
+
+def of_image(grid: tuple[int, int] | None, tile_rows: int) -> str:
+    """The tiles of the grid, if it is cut into any, and then one that has all of it."""
+    tile = MARKS["image"] * tile_rows
+    whole = f"{_BORDER}<global-img>{tile}{_BORDER}"
+    if grid is None:
+        return whole
+    lines = ("".join(f"{_BORDER}<row_{y + 1}_col_{x + 1}>{tile}" for x in range(grid[1])) for y in range(grid[0]))
+    return "\n".join([*lines, "", whole])
+
+
+def of_video(times: list[float], seconds: float, tile_rows: int) -> str:
+    count, length = _in_words(len(times)), timedelta(seconds=int(seconds))
+    frames = "".join(f"\nFrame from {int(at) // 60:02}:{int(at) % 60:02}:{of_image(None, tile_rows)}" for at in times)
+    return f"You are provided the following series of {count} frames from a {length} [H:MM:SS] video.\n{frames}\n\n"
+
+
+def of_sound(rows: int) -> str:
+    return MARKS["audio"] * rows
+
+
+def _in_words(number: int) -> str:
+    tens, ones = divmod(number, 10)
+    return _NUMBERS[number] if tens < 2 else _TENS[tens] + f"-{_NUMBERS[ones]}" * bool(ones)

@@ -1,0 +1,111 @@
+"""The process that decodes media. A file that crashes a codec, or takes all time or memory, ends only this."""
+
+import base64
+import resource
+import signal
+from contextlib import suppress
+from hashlib import sha256
+from multiprocessing.connection import Connection
+
+import msgspec
+
+from kvrelay.protocol.media import Piece
+from kvrelay.router.media import features, spectra, wording
+from kvrelay.router.media.items import MAX_FRAMES
+from kvrelay.router.media.jobs import JOB_SECONDS, MEMORY_GIB, Decoded, Job, Unfit
+from kvrelay.router.media.recipes import SoundRecipe, TileRecipe
+
+_URL_SAFE = bytes.maketrans(b"-_", b"+/")
+
+
+def decode(job: Job) -> Decoded:
+    try:
+        files = [job.fetched[each] if isinstance(each, int) else _from_base64(each) for each in job.files]
+        if job.form == "features":
+            return _features(job, files[0])
+        return _tiles(job, job.recipe, files) if isinstance(job.recipe, TileRecipe) else _sound(job.recipe, files[0])
+    except Unfit as error:
+        return Decoded(error=str(error))
+    except ModuleNotFoundError as error:
+        return Decoded(error=f"cannot be decoded, as the router lacks {error.name}: pip install 'kvrelay[media]'")
+    except MemoryError:
+        return Decoded(error=f"takes over {MEMORY_GIB} GiB to decode")
+    except Exception as error:  # codecs raise whatever they like
+        return Decoded(error=f"is damaged: {str(error)[:200]}")
+
+
+def _from_base64(text: str) -> bytes:
+    """In either alphabet, with line breaks or not, and padded or not."""
+    try:
+        bare = text.encode("ascii").translate(_URL_SAFE, b" \t\r\n").rstrip(b"=")
+        return base64.b64decode(bare + b"=" * (-len(bare) % 4), validate=True)
+    except ValueError:
+        raise Unfit("is neither base64 nor a URL; local paths are never read") from None
+
+
+def _tiles(job: Job, recipe: TileRecipe, files: list[bytes]) -> Decoded:
+    from kvrelay.router.media import pictures, tiling, videos  # each library is needed only for its own files
+
+    pictures.limit_pixels()
+    rows = recipe.encoder.most_rows
+    if job.kind == "image":
+        tiles, grid = tiling.tiles_of(pictures.picture(files[0]), recipe, splits=job.options.detail != "low")
+        text = wording.of_image(grid, rows)
+    elif job.form == "frames":
+        tiles = [tiling.as_tile(pictures.picture(file), recipe) for file in files]
+        text = _of_frames(len(tiles), job, recipe)
+    else:
+        tiles, times, seconds = videos.sampled(files[0], recipe)
+        text = wording.of_video(times, seconds, rows)
+    return Decoded([_piece(tile, rows) for tile in tiles], text)
+
+
+def _sound(recipe: SoundRecipe, file: bytes) -> Decoded:
+    from kvrelay.router.media import containers
+
+    data, rows = spectra.spectrum_of(containers.samples_of(file, recipe.sampling_rate, recipe.most_samples), recipe)
+    return Decoded([_piece(data, rows)], wording.of_sound(rows))
+
+
+def _features(job: Job, file: bytes) -> Decoded:
+    recipe, grid, rows = job.recipe, job.options.grid, job.recipe.encoder.most_rows
+    pieces = [_piece(*block, is_encoded=True) for block in features.blocks_of(file, recipe.encoder)]
+    if isinstance(recipe, SoundRecipe):
+        return Decoded(pieces, wording.of_sound(sum(piece.rows for piece in pieces)))
+    if pieces[-1].rows != rows:
+        raise Unfit(f"must have {rows} rows for each tile")
+    if job.kind == "video":
+        if len(pieces) > MAX_FRAMES:
+            raise Unfit(f"has over {MAX_FRAMES} frames")
+        return Decoded(pieces, _of_frames(len(pieces), job, recipe))
+    if grid and grid[0] * grid[1] + 1 != len(pieces):
+        raise Unfit(f"has {len(pieces)} tiles, but its `grid` and the whole image make {grid[0] * grid[1] + 1}")
+    return Decoded(pieces, wording.of_image(grid, rows) if grid or len(pieces) == 1 else None)
+
+
+def _of_frames(count: int, job: Job, recipe: TileRecipe) -> str:
+    fps = job.options.fps or recipe.fps
+    return wording.of_video([index / fps for index in range(count)], count / fps, recipe.encoder.most_rows)
+
+
+def _piece(data: bytes, rows: int, is_encoded: bool = False) -> Piece:
+    return Piece(0, rows, sha256(bytes([is_encoded]) + data).digest(), is_encoded, data)
+
+
+def _serve(line: Connection) -> None:
+    """Until the router hangs up."""
+    while True:
+        job = msgspec.msgpack.decode(line.recv_bytes(), type=Job)
+        signal.alarm(JOB_SECONDS)  # with no handler, its signal ends the process
+        answer = msgspec.msgpack.encode(decode(job))
+        signal.alarm(0)
+        line.send_bytes(answer)
+
+
+if __name__ == "__main__":
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)  # sent to a whole group, they must leave the router time to drain
+    resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_GIB << 30,) * 2)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    with suppress(EOFError, ConnectionError):
+        _serve(Connection(0))

@@ -1,0 +1,86 @@
+"""Media as files, and as requests hold them."""
+
+import itertools
+import wave
+from base64 import b64encode
+from io import BytesIO
+
+import numpy as np
+from PIL import Image
+
+from tests.media.models import RATE
+
+_seeds = itertools.count()
+
+
+def fresh_image(width=50, height=30):
+    """One that no cache has seen."""
+    return Image.fromarray(np.random.default_rng(next(_seeds)).integers(0, 256, (height, width, 3), np.uint8))
+
+
+def fresh_sound(samples):
+    """Its values are exact in 16 bits."""
+    tone = np.sin(np.arange(samples) ** 1.2 / 30) * 9000 + np.random.default_rng(next(_seeds)).normal(0, 900, samples)
+    return (tone.round() / 2**15).astype(np.float32)
+
+
+def saved(image, kind="PNG", **options):
+    image.save(file := BytesIO(), kind, **options)
+    return file.getvalue()
+
+
+def wav(samples, rate=RATE):
+    """[samples], or [samples, channels]"""
+    with wave.open(file := BytesIO(), "wb") as writer:
+        writer.setparams((samples[0].size, 2, rate, 0, "NONE", ""))
+        writer.writeframes((samples * 2**15).round().astype("<i2").tobytes())
+    return file.getvalue()
+
+
+def npy(array):
+    np.save(file := BytesIO(), array)
+    return file.getvalue()
+
+
+def bare(file):
+    return b64encode(saved(file) if isinstance(file, Image.Image) else file).decode()
+
+
+def data_url(file, kind="image/png"):
+    return f"data:{kind};base64,{bare(file)}"
+
+
+def movie(frames, fps, container="mp4", codec="mpeg4", rotation=0):
+    import av
+
+    with av.open(file := BytesIO(), "w", format=container) as writer:
+        stream = writer.add_stream(codec, rate=fps)
+        (stream.width, stream.height), stream.bit_rate = frames[0].size, 10**7
+        if rotation:
+            stream.set_display_rotation(rotation)
+        for frame in [*map(av.VideoFrame.from_image, frames), None]:
+            writer.mux(stream.encode(frame))
+    return file.getvalue()
+
+
+def recording(samples, rate, container, codec):
+    import av
+
+    with av.open(file := BytesIO(), "w", format=container) as writer:
+        stream = writer.add_stream(codec, rate=rate, layout="mono")
+        frame = av.AudioFrame.from_ndarray(samples[None].astype(np.float32), "flt", "mono")
+        frame.sample_rate, frame.pts = rate, 0
+        writer.mux([*stream.encode(frame), *stream.encode(None)])
+    return file.getvalue()
+
+
+def chat_body(*content, **fields):
+    return {"messages": [{"role": "user", "content": [*content]}], "temperature": 0, "ignore_eos": True} | fields
+
+
+def text(words):
+    return {"type": "text", "text": words}
+
+
+def part(name, url, **options):
+    return {"type": name, name: {"url": url, **options}}

@@ -1,0 +1,67 @@
+"""A real router and two real nodes in the test's process. What the router would submit is handed to the nodes."""
+
+from contextlib import contextmanager
+
+from kvrelay.router.text.tokenizer import Tokenizer
+from tests.router.api.door import Door
+from tests.support.cluster import eventually, generate_body
+from tests.support.relay import Relay
+
+NEW_TOKENS = 10
+
+
+class Rig:
+    def __init__(self, reference, door, **settings):
+        self.reference, self.door, self.relay = reference, door, Relay(reference.folder, **settings)
+        self.encoded = dict.fromkeys(["prefill", "decode"], 0)  # pieces
+        for name in self.encoded:
+            encoding = getattr(self.relay, name).rank._runner._work.encoding
+            encoding.tower = self._counting(name, encoding.tower)
+
+    def _counting(self, name, tower):
+        def count(data):
+            self.encoded[name] += len(data)
+            return tower(data)
+
+        return count
+
+    def submits(self, body, path="/generate"):
+        self.door.node.submits.clear()
+        self.door.post(path, body)
+        return [*self.door.node.submits]
+
+    def start(self, submit, **options):
+        return self.relay.submit(submit.prompt, submit.sampling, extras=submit.extras, **options)
+
+    def answers(self, body, path="/generate", **options):
+        answers = [self.start(submit, **options) for submit in self.submits(body, path)]
+        self.relay.run()
+        assert not any(answer.refusal for answer in answers), answers
+        return answers
+
+    def tokens(self, prompt, **fields):
+        [answer] = self.answers(body_of(prompt, **fields))
+        return answer.tokens
+
+    def expected(self, text, **media):
+        return self.reference.greedy(self.reference.inputs(text, **media), NEW_TOKENS)
+
+
+def body_of(prompt, **fields):
+    return generate_body(prompt, NEW_TOKENS) | fields
+
+
+@contextmanager
+def door_for(folder, has_text=True, **flags):
+    tokenizer = Tokenizer(folder, flags.get("chat_template"), has_text)
+    with Door(tokenizer, max_tokens=tokenizer.context_length, **flags).running() as door:
+        yield door
+        door.assert_idle()
+        eventually(lambda: door.service.media.held_bytes == 0)
+
+
+def refusal(door, body, path="/generate", status=400):
+    before = len(door.node.submits)
+    found, reply = door.call(path, body)
+    assert (found, len(door.node.submits)) == (status, before), reply
+    return reply["error"]["message"]
