@@ -139,6 +139,9 @@ class RouterSettings:
         "model", "model takes what a request leaves out from generation_config.json."
     )
     skip_tokenizer_init: bool = flag(False, "Load no tokenizer: prompts and answers are token ids.")
+    media_hosts: str | None = flag(
+        None, "Hosts that media may be fetched from, as in images.example.com,store:9000. Default: only data URLs."
+    )
     incremental_streaming_output: bool = flag(False, "/generate streams what is new, and not all so far.")
     pairing: Literal["cost", "round_robin", "random", "power_of_two"] = flag(
         "cost", "How nodes are picked. cost is the lowest expected time to the first token."

@@ -6,6 +6,7 @@ from typing import Annotated, Literal, NamedTuple, Self
 import msgspec
 from msgspec import Meta, Struct
 
+from kvrelay.checkpoint.encoders import MediaEncoder
 from kvrelay.checkpoint.experts import Experts
 from kvrelay.checkpoint.quantization import SavedFp8
 from kvrelay.checkpoint.rope import Rope
@@ -63,6 +64,7 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     fp8: SavedFp8 | None = None  # from `quantization_config`
     head: Literal["tokens", "classes", "none"] = "tokens"  # from `architectures`
     labels: tuple[str, ...] = ()  # of the classes
+    media_encoder: MediaEncoder | None = None  # all else is then of the text model
 
     def __post_init__(self) -> None:
         if self.layer_kinds and len(self.layer_kinds) != self.num_hidden_layers:

@@ -58,6 +58,7 @@ class Layout:
         self.readings = {index: span.reading for index, span in enumerate(plan) if span.reading}
         self.reads_all_rows = any(self.counts[index] > 1 for index in self.readings)
         self.embeds = {int(self.first_rows[index]): span.embeds for index, span in enumerate(plan) if span.embeds}
+        self.media: tuple[Tensor, Tensor] | None = None  # as `Batch.embeds`, once they have been encoded
         # Per row
         self.tokens = np.fromiter(chain.from_iterable(span.tokens for span in plan), np.int32)
         self.row_spans, index = expand(self.counts)

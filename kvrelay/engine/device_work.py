@@ -8,6 +8,7 @@ from kvrelay.engine.batch import Layout
 from kvrelay.engine.drafting import Drafter
 from kvrelay.engine.drawing import Drawer
 from kvrelay.engine.kv_memory import KvMemory
+from kvrelay.engine.media.encoding import Encoding
 from kvrelay.engine.models import Model
 from kvrelay.engine.passes import OnBands, Passes
 from kvrelay.engine.readings import Read
@@ -19,8 +20,10 @@ Later = Callable[[], StepResult]  # to be called once the device is done
 
 
 class DeviceWork:
-    def __init__(self, model: Model, draft: Model | None, memory: KvMemory, sizes: Sizes) -> None:
-        self.sizes, self._model, self._memory = sizes, model, memory
+    def __init__(
+        self, model: Model, draft: Model | None, memory: KvMemory, sizes: Sizes, encoding: Encoding | None = None
+    ) -> None:
+        self.sizes, self._model, self._memory, self.encoding = sizes, model, memory, encoding
         # It carries tokens to a later pass without a visit to the host; see `Span`.
         self._carried = carried = torch.zeros(DRAFTED + sizes.max_spans + 1, dtype=torch.int32, device=sizes.device)
         # float16 holds a bfloat16 logit exactly, with three more bits for a penalty, and samples as quickly.
@@ -35,6 +38,7 @@ class DeviceWork:
         if self._drafter:
             self._drafter.guess(plan, on_bands)
         layout = Layout(plan, self.sizes.page_size)
+        layout.media = self.encoding.rows(layout) if self.encoding else None
         states = self._own.run(layout, on_bands)
         tokens, reads = download(self._carried[: len(plan)]), {}
         drafted = download(self._carried[DRAFTED:][: len(plan)]) if self._drafter else torch.zeros(0)

@@ -11,6 +11,8 @@ from kvrelay.engine.kv_memory import Allocate, KvMemory
 from kvrelay.engine.layers.ops import TORCH_OPS, Ops
 from kvrelay.engine.layers.parallel import TensorGroup
 from kvrelay.engine.layers.parts import Parts
+from kvrelay.engine.media.encoding import load_encoding
+from kvrelay.engine.media.names import renamed
 from kvrelay.engine.models import Model
 from kvrelay.engine.runner import CpuRunner, Runner
 from kvrelay.engine.sizing import Sizes
@@ -27,8 +29,9 @@ class Engine(NamedTuple):
 def load_engine(saved: Saved, draft: Saved | None, sizes: Sizes, ranks: TensorGroup, allocate: Allocate) -> Engine:
     try:
         model, drafter = load_model(saved, sizes, ranks), load_model(draft, sizes, TensorGroup()) if draft else None
+        encoding = load_encoding(saved, sizes, ranks)
         memory = KvMemory.allocate(saved.config, ranks.shard, sizes, allocate, draft.config if draft else None)
-        return Engine(model, memory, make_runner(DeviceWork(model, drafter, memory, sizes)))
+        return Engine(model, memory, make_runner(DeviceWork(model, drafter, memory, sizes, encoding)))
     except torch.OutOfMemoryError as error:
         raise StartupError(f"too little memory on {sizes.device}: lower --kv-tokens or --step-tokens") from error
 
@@ -36,7 +39,9 @@ def load_engine(saved: Saved, draft: Saved | None, sizes: Sizes, ranks: TensorGr
 def load_model(saved: Saved, sizes: Sizes, ranks: TensorGroup) -> Model:
     build = import_module(f"kvrelay.engine.models.{saved.config.code}").build
     with open_weights(saved.files, saved.config.sharded(ranks.shard), sizes) as weights:
-        model: Model = build(Parts(saved, weights, _ops(sizes.device), ranks, sizes))
+        model: Model = build(
+            Parts(saved, renamed(weights, saved.config.media_encoder), _ops(sizes.device), ranks, sizes)
+        )
     torch.cuda.empty_cache()  # what the fused matrices were built from
     return model
 

@@ -30,7 +30,7 @@ class Passes:
     def run(self, layout: Layout, on_bands: OnBands | None = None) -> Tensor:
         """Returns the final hidden states."""
         staged = self.staging.stage(layout)
-        states = None if layout.reads_all_rows or layout.embeds else self.replay(staged)
+        states = None if layout.reads_all_rows or layout.embeds or layout.media else self.replay(staged)
         if states is None:
             return self.forward(self._furnished(self.staging.send(staged.shape, staged), layout), on_bands)
         if on_bands:
@@ -63,4 +63,7 @@ class Passes:
             rows, values = layout.embedded(self.model.config.hidden_size)
             batch.embeds = upload(rows, batch.tokens.device), upload(values, batch.tokens.device)
             batch.tokens.index_fill_(0, batch.embeds[0], 0)  # their ids are beyond the vocabulary
+        if media := layout.media:
+            given = batch.embeds
+            batch.embeds = (torch.cat([given[0], media[0]]), torch.cat([given[1], media[1]])) if given else media
         return batch

@@ -97,6 +97,9 @@ def _with_pages(sizes: Sizes, settings: NodeSettings, models: list[ModelConfig],
     logit_rows = 2 * len(models) * sizes.max_spans + sizes.kept_rows + _SCORING_ROWS  # a step's, gathered and not
     # Twice a layer's widest moment, as the allocator keeps blocks of sizes that it has seen.
     working = (2 * sizes.step_tokens * models[0].widest + logit_rows * vocab_size) * precision.dtype.itemsize
+    if encoder := models[0].media_encoder:
+        weights += encoder.parameters * precision.dtype.itemsize
+        working += encoder.working_values(sizes.step_tokens) * precision.dtype.itemsize
     working += int(_CUDA_OVERHEAD) if on_gpu else 0
     working += 3 * STAGING_BYTES if host_pages(settings, pages=2**20) else 0
 

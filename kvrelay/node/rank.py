@@ -66,6 +66,7 @@ class Rank:
             head=config.head,
             processors=tuple(sorted(processors())),
             guessing=sizes.guessing,
+            media_encoder=config.media_encoder,
         )
         torch.set_num_threads(settings.threads or host.cores())
         if sizes.device.type == "cuda":

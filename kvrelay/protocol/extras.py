@@ -8,6 +8,8 @@ from typing import Annotated, Literal
 import numpy as np
 from msgspec import Meta, Struct
 
+from kvrelay.protocol.media import Pieces
+
 MAX_CHOICES = 128  # from one prefill
 MAX_TOP_LOGPROBS = 128
 MAX_CHOSEN_IDS = 128
@@ -61,6 +63,7 @@ class Extras(Struct, frozen=True, omit_defaults=True):
     # float32 rows that stand for the first tokens. Those are then ids beyond the vocabulary, as keys for the cache.
     embeds: bytes = b""
     salt: Annotated[str, Meta(max_length=1024)] = ""  # only sequences with the same one share cached pages
+    media: Pieces = []
 
 
 class Details(Struct, array_like=True):

@@ -1,7 +1,8 @@
 """What names a page of KV in every cache, on every node, and in a router's index.
 
 A key is a row of int32: a SHA-256 digest, the first 8 bytes of the digest before it, and the page's tokens. Each digest
-covers the one before, so it stands for the whole prefix. A tenant's salt comes before the first.
+covers the one before, so it stands for the whole prefix. A tenant's salt comes before the first. A page in which a
+piece of media begins also has that piece's digest hashed in, as its tokens are the same for all pieces.
 """
 
 from collections.abc import Iterable
@@ -11,6 +12,9 @@ from hashlib import sha256
 import numpy as np
 from numpy.typing import NDArray
 
+from kvrelay.protocol.extras import Extras
+from kvrelay.protocol.media import Piece
+
 Keys = NDArray[np.int32]  # [pages, 10 + page size]
 
 _DIGEST, _PARENT, _TOKENS = slice(0, 8), slice(8, 10), slice(10, None)
@@ -19,10 +23,13 @@ _DIGEST, _PARENT, _TOKENS = slice(0, 8), slice(8, 10), slice(10, None)
 class Chain:
     """The keys of a list of tokens that may still grow. Each is worked out once."""
 
-    def __init__(self, tokens: list[int], page_size: int, salt: str = "") -> None:
+    def __init__(self, tokens: list[int], page_size: int, salt: str = "", media: Iterable[Piece] = ()) -> None:
         self.tokens, self._page_size, self._known = tokens, page_size, 0
         self._last = sha256(salt.encode()).digest() if salt else b""
-        self._keys = blank_keys(0, page_size)
+        self._keys, self._marks = blank_keys(0, page_size), dict[int, bytes]()
+        for piece in media:
+            page, mark = piece.start // page_size, piece.start.to_bytes(4) + piece.digest
+            self._marks[page] = self._marks.get(page, b"") + mark
 
     def keys(self, pages: int) -> Keys:
         if pages > self._known:
@@ -39,12 +46,16 @@ class Chain:
         start, size, found = self._known, self._page_size, []
         tokens = np.array(self.tokens[start * size : pages * size], "<i4")
         data, last = tokens.tobytes(), self._last
-        for offset in range(0, len(data), 4 * size):
-            found.append(last := sha256(last + data[offset : offset + 4 * size]).digest())
+        for page, offset in enumerate(range(0, len(data), 4 * size), start):
+            found.append(last := sha256(last + data[offset : offset + 4 * size] + self._marks.get(page, b"")).digest())
         self._keys = keys = np.concatenate([self._keys, keys_named(found, size)])
         keys[start:, _TOKENS] = tokens.reshape(-1, size)
         keys[max(1, start) :, _PARENT] = keys[max(1, start) - 1 : -1, :2]
         self._known, self._last = pages, last
+
+
+def chain_of(tokens: list[int], page_size: int, extras: Extras | None) -> Chain:
+    return Chain(tokens, page_size, extras.salt, extras.media) if extras else Chain(tokens, page_size)
 
 
 def blank_keys(pages: int, page_size: int) -> Keys:

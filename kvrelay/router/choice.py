@@ -6,6 +6,7 @@ from typing import Literal
 from kvrelay.protocol.extras import Extras, Grammar, Wanted
 from kvrelay.protocol.figures import Guesses
 from kvrelay.protocol.messages import FinishReason, Sampling, Update
+from kvrelay.router.media.prompts import PromptMedia
 from kvrelay.router.observe.timeline import Timeline
 from kvrelay.router.options import Options
 from kvrelay.router.readings import Readings
@@ -26,6 +27,7 @@ class Ask:
     context: list[int] = field(default_factory=list)  # that the prompt continues, in a session
     shown_ids: frozenset[int] | None = None  # the tokens that have text, if not as `skip_special_tokens` says
     salt: str = ""
+    media: PromptMedia | None = None
 
 
 class Choice:

@@ -110,7 +110,7 @@ class Generation:
                 others = self.choices[choice.index + 1 : choice.index + choice.samples]
                 siblings = [(self.courses[other.index], partial(self._note, other)) for other in others]
                 self._dispatcher.submit(course, partial(self._note, choice), siblings)
-                sent += len(choice.prompt)
+                sent += _TOKENS_BETWEEN_PAUSES * bool(choice.extras and choice.extras.media) + len(choice.prompt)
             else:
                 self._news.append((choice, Update(0, [], 0, "length")))
 

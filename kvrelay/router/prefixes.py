@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvrelay.protocol.extras import Extras
-from kvrelay.protocol.keys import Chain, hashes
+from kvrelay.protocol.keys import chain_of, hashes
 
 
 class Marks(NamedTuple):
@@ -31,7 +31,7 @@ class Prefixes:
 
     def hashed(self, page_size: int) -> NDArray[np.int64]:
         if page_size not in self._hashes:
-            chain = Chain(self._prompt, page_size, self._extras.salt if self._extras else "")
+            chain = chain_of(self._prompt, page_size, self._extras)
             self._hashes[page_size] = hashes(chain.keys(self._reusable() // page_size))
         return self._hashes[page_size]
 

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TypeVar
 
 import msgspec
@@ -16,6 +17,7 @@ from kvrelay.router.choice import Ask, Choice
 from kvrelay.router.defaults import Defaults, read_defaults
 from kvrelay.router.dispatch import Dispatcher
 from kvrelay.router.generation import Generation
+from kvrelay.router.media.loading import Loader
 from kvrelay.router.options import Options, check_ids
 from kvrelay.router.text.embeds import Embeds
 from kvrelay.router.text.patterns import Patterns, TimeBudget
@@ -48,6 +50,7 @@ class Service:
     def __init__(self, model: str, tokenizer: Tokenizer, dispatcher: Dispatcher, settings: RouterSettings) -> None:
         self.model, self.tokenizer, self.dispatcher, self.settings = model, tokenizer, dispatcher, settings
         self.defaults = read_defaults(tokenizer.folder) if settings.sampling_defaults == "model" else Defaults()
+        self.media = Loader(tokenizer, settings.media_hosts)
         # On the event loop a prompt would stall every stream, and on shared threads long ones would starve the short.
         threads = min(4, max(1, host.cores() // 2))
         self._for_short, self._for_long = ThreadPoolExecutor(threads), ThreadPoolExecutor(threads)
@@ -69,9 +72,11 @@ class Service:
             raise RequestError(f"the batch has {what}; the decode nodes take {nodes.capacity} between them")
         limit = min(self.tokenizer.context_length, nodes.max_tokens)
         batch = _Batch(size, limit, Allowance(self.tokenizer.config.hidden_size))
+        if with_media := [(ask.media, ask.salt) for ask in asks if ask.media]:
+            await self.media.load(with_media)
         for ask in asks:
-            characters = len(ask.prompt)
-            if not batch.choices and characters <= _TINY_PROMPT and not (ask.options.stop_regex or ask.context):
+            characters, is_slow = len(ask.prompt), ask.options.stop_regex or ask.context or ask.media
+            if not batch.choices and characters <= _TINY_PROMPT and not is_slow:
                 self._add(ask, batch)
             else:
                 await self.off_loop(characters, self._add, ask, batch)
@@ -115,7 +120,8 @@ class Service:
             raise RequestError(f"`min_new_tokens` or `min_tokens` is above the limit of {new_tokens} new tokens")
         shaping, grammar = (options.shaping(self.defaults), ask.grammar) if new_tokens else (None, None)
         asked = shaping, grammar, wanted, embeds, ask.salt
-        extras = Extras(len(ids), *asked) if any(asked) else None
+        media = ask.media.pieces if ask.media else []
+        extras = Extras(len(ids), *asked, media=media) if any(asked) or media else None
         sampling = options.sampling(new_tokens, self.defaults, self.tokenizer)
         for index in range(first, first + options.n):
             if index > first:
@@ -127,7 +133,8 @@ class Service:
         if isinstance(ask.prompt, Embeds):
             ids, embeds = ask.prompt.decode(limit, self.tokenizer.config)
         else:
-            ids, embeds = ask.context + self.tokenizer.encode(ask.prompt, limit), b""
+            encode = partial(ask.media.encode, self.tokenizer) if ask.media else self.tokenizer.encode
+            ids, embeds = ask.context + encode(ask.prompt, limit), b""
             check_ids(ids, "the prompt", self.tokenizer)
         if not ids:
             raise RequestError("the prompt is empty")

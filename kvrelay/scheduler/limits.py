@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from kvrelay.checkpoint.encoders import MediaEncoder
 from kvrelay.protocol.extras import Extras
 
 
@@ -22,6 +23,7 @@ class Limits:
     head: str = "tokens"  # as in `ModelConfig`
     processors: tuple[str, ...] = ()  # the logit processors that are installed
     guessing: Guessing | None = None
+    media_encoder: MediaEncoder | None = None
 
     @property
     def mask_bytes(self) -> int:
@@ -52,6 +54,9 @@ class Limits:
             return f"`input_embeds` must have a row of {self.hidden_size} values for each token"
         if embedded and (min(tokens[:embedded]) < self.vocab_size or (wanted and wanted.prompt_from)):
             return "`input_embeds` cannot be scored, or be cached as tokens"
+        encoder = None if embedded else self.media_encoder
+        if extras.media and not (encoder and encoder.takes(extras.media, extras.output_start)):
+            return "the media do not fit the prompt or this node's model"
         if wanted and wanted.prompt_from and self.head != "tokens":
             return "this model does not score tokens"
         if wanted and wanted.states == "classified" and self.head != "classes":

@@ -8,6 +8,7 @@ from kvrelay.protocol.events import Outcome
 from kvrelay.protocol.extras import Details
 from kvrelay.protocol.figures import Counters, Transfers
 from kvrelay.scheduler.chores import Todo
+from kvrelay.scheduler.features import Features
 from kvrelay.scheduler.limits import Limits
 from kvrelay.scheduler.pace import Pace
 from kvrelay.scheduler.readings import matchable
@@ -24,7 +25,7 @@ class Residents:
         self.waiting: deque[Sequence] = deque()  # to be computed here; they hold nothing yet
         self.running: list[Sequence] = []  # by precedence
         self.retracted: list[Sequence] = []  # for the role to take back and start again
-        self.todo = Todo(pool.slots)
+        self.todo, self.features = Todo(pool.slots), Features(limits.media_encoder)
 
     @property
     def _loading(self) -> list[Sequence]:
@@ -38,6 +39,7 @@ class Residents:
 
     def flush(self) -> None:
         self.pool.flush()
+        self.features.flush()
         if self.tiers:
             self.tiers.flush()
 

@@ -4,6 +4,7 @@ from collections import deque
 
 from kvrelay.kvcache.pool import PagePool
 from kvrelay.scheduler.chores import Part
+from kvrelay.scheduler.features import encoding_cost
 from kvrelay.scheduler.guessing import guess_spans
 from kvrelay.scheduler.limits import Limits
 from kvrelay.scheduler.residents import Residents
@@ -49,7 +50,7 @@ class Scheduler(Residents):
         budget = self.limits.step_tokens - len(work)
         while budget and (sequence := prefilling.popleft() if prefilling else self._admit(now)):
             work.append((sequence, min(budget, len(sequence.tokens) - sequence.planned)))
-            budget -= work[-1][1]
+            budget = max(0, budget - work[-1][1] - encoding_cost(*work[-1]))
         return self._launch(work, 0 if self._in_flight or not self._suits_guessing(len(decoding)) else budget)
 
     def digest(self, result: StepResult) -> list[Sequence]:
@@ -87,6 +88,8 @@ class Scheduler(Residents):
         for sequence, count in work:
             index = len(plan)
             plan.append(next_span(sequence, count, index, self.limits, self.pool, self.todo))
+            if sequence.extras and sequence.extras.media:
+                plan[-1].media = self.features.excerpts(sequence.extras, plan[-1].start, sequence.planned)
             if guesses and count == 1:
                 plan += guess_spans(sequence, plan[-1], index, guesses, self.pool, self.limits)
                 guesses -= len(sequence.guesses)

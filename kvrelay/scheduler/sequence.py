@@ -7,7 +7,7 @@ import msgspec
 from kvrelay.kvcache.pool import Holding
 from kvrelay.protocol.extras import Details, Extras
 from kvrelay.protocol.figures import Guesses
-from kvrelay.protocol.keys import Chain
+from kvrelay.protocol.keys import Chain, chain_of
 from kvrelay.protocol.messages import FinishReason, Sampling, Sibling
 
 
@@ -56,7 +56,7 @@ class Sequence:
         self.max_kv_length = self.prompt_length + max(1, self.sampling.max_new_tokens) - 1
 
     def chain(self, page_size: int) -> Chain:
-        self._chain = self._chain or Chain(self.tokens, page_size, self.extras.salt if self.extras else "")
+        self._chain = self._chain or chain_of(self.tokens, page_size, self.extras)
         return self._chain
 
     def accept(self, token: int) -> None:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from kvrelay.protocol.events import Pages
 from kvrelay.protocol.extras import Details, Shaping, Wanted
+from kvrelay.protocol.media import Piece
 from kvrelay.protocol.messages import Sampling
 
 DRAWN, DRAFTED = 2**13, 2**14  # further apart than a step has spans
@@ -17,6 +18,17 @@ class Reading:
     first_scored: int
     targets: list[int]  # the tokens that follow the scored rows
     first_state: int  # the span's length, if none is read
+
+
+@dataclass(slots=True)
+class Excerpt:
+    """Rows of an encoded piece of media, which stand in for some of a span's tokens."""
+
+    row: int  # of the span
+    place: int  # in which the engine keeps the piece's rows
+    first: int  # of those
+    count: int
+    piece: Piece | None  # if it is still to be encoded into that place
 
 
 @dataclass(slots=True)
@@ -35,6 +47,7 @@ class Span:
     keep: int | None = None  # a row, in which the last logits wait for a `Draw`
     reading: Reading | None = None
     embeds: bytes = b""  # float32 rows, in place of the first tokens'
+    media: tuple[Excerpt, ...] = ()
     tail: Pages | None = None  # as long as `pages`. Only those that it reads or writes can be trusted.
     round: int = 0  # how many passes of the draft model it takes to find its token
 

@@ -30,6 +30,8 @@ class GpuRunner:
                 if passes.model.can_be_captured:
                     passes.replay = Graphs(passes.forward, passes.staging, work.sizes).replay
                 self._warm_up(passes)
+            if work.encoding:
+                work.encoding.warm_up()
         torch.cuda.synchronize()
 
     def launch(self, plan: StepPlan, on_bands: OnBands | None = None) -> Future[StepResult]:

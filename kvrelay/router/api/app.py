@@ -76,6 +76,7 @@ def build_app(
             return error_reply(error, sglang.error_body if request.path in sglang_paths else openai.error_body)
 
     app = web.Application(middlewares=[guard])
+    app.on_cleanup.append(service.media.close)
     app.on_response_prepare.append(add_id_header)
     app.add_routes([*routes, *cluster_routes, *dashboard.routes(), *openapi.routes(_keys_of)])
     return app

@@ -14,6 +14,7 @@ from kvrelay.router.api.logging_route import Change
 from kvrelay.router.api.markup_routes import ParseFunctionCall, SeparateReasoning
 from kvrelay.router.api.session_routes import CloseSession, OpenSession
 from kvrelay.router.api.tokenizing import DetokenizeRequest, TokenizeRequest
+from kvrelay.router.media.items import KINDS, shapes_of
 
 Object = dict[str, Any]
 _Results = Object | list[Object]
@@ -80,5 +81,6 @@ DECODED_LATER: dict[tuple[type, str], tuple[Any, ...]] = {
     (DetokenizeRequest, "tokens"): _IDS,
     (GenerateRequest, "input_ids"): _IDS,
     (GenerateRequest, "input_embeds"): (list[list[float]], list[list[list[float]]]),
+    **{(GenerateRequest, f"{kind}_data"): shapes_of(kind) for kind in KINDS},
     (GenerateRequest, "sampling_params"): (SamplingParams, list[SamplingParams]),
 }

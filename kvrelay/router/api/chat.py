@@ -30,6 +30,7 @@ def routes(service: Service, intake: Intake) -> list[web.RouteDef]:
         prompt = chat_of(body, offer, template, habits)
         grammar = grammar_of(body, offer, prompt, template, habits)
         ask = Ask(prompt, body, body.token_limit(default=None), grammar, body.wanted(), salt=salts_of(body, 1)[0])
+        ask.media = body.media()
         if body.skip_special_tokens and (offer or habits.reasoning):
             ask.shown_ids = habits.shown_ids
         return prompt, ask

@@ -12,6 +12,8 @@ from kvrelay.protocol.extras import MAX_TOP_LOGPROBS, Wanted
 from kvrelay.router.api import bodies, openai_requests
 from kvrelay.router.markup.formats import CallFormat
 from kvrelay.router.markup.tools import ToolChoice, Tools
+from kvrelay.router.media.parts import Part, joined, media_in
+from kvrelay.router.media.prompts import PromptMedia, media_of
 
 Json = dict[str, Any]
 
@@ -28,13 +30,9 @@ UNSUPPORTED: bodies.Unsupported = {
     "suffix": ("",),
     "verbosity": ("medium",),
     **dict.fromkeys(["session_params", "input_ids", "reasoning"], ()),
+    **dict.fromkeys(["image_data", "video_data", "audio_data"], ([],)),  # they go in `content`
+    **dict.fromkeys(["mm_processor_kwargs", "media_io_kwargs"], ({},)),
 }
-
-
-class Part(Struct):
-    type: Literal["text", "refusal"]
-    text: str | None = None
-    refusal: str | None = None
 
 
 class CalledFunction(Struct):
@@ -89,9 +87,7 @@ class ChatMessage(Struct):
             raise RequestError(f"in `messages`, a {self.role} message needs `content`, and can have no `tool_calls`")
         if not isinstance(self.content, list):
             return self.content or self.refusal or ""
-        if any(getattr(part, part.type) is None for part in self.content):
-            raise RequestError("in `messages`, a part of `content` lacks its `text` or `refusal`")
-        return "\n".join(getattr(part, part.type) for part in self.content)
+        return joined(self.content)
 
 
 class ChatRequest(openai_requests.Request, kw_only=True):
@@ -116,6 +112,10 @@ class ChatRequest(openai_requests.Request, kw_only=True):
             content = "\n\n".join(message["content"] for message in messages[: len(roles)])
             messages[: len(roles)] = [messages[0] | {"content": content}]
         return messages
+
+    def media(self) -> PromptMedia | None:
+        with_parts = ((at, each) for at, each in enumerate(self.messages) if isinstance(each.content, list))
+        return media_of([m for at, each in with_parts for m in media_in(each.role, each.content, f"messages[{at}]")])
 
     def wanted(self) -> Wanted | None:
         if self.top_logprobs and not self.logprobs:

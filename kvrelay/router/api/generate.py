@@ -5,6 +5,7 @@ from functools import partial
 from aiohttp import web
 from msgspec import Raw
 
+from kvrelay.protocol.errors import RequestError
 from kvrelay.router.api import bodies
 from kvrelay.router.api.generate_requests import UNSUPPORTED, GenerateRequest
 from kvrelay.router.api.generate_results import Results
@@ -15,6 +16,7 @@ from kvrelay.router.api.salts import salts_of
 from kvrelay.router.api.sglang import Json, error_body
 from kvrelay.router.api.streams import Events
 from kvrelay.router.choice import Ask
+from kvrelay.router.media.prompts import media_of
 from kvrelay.router.service import Service
 from kvrelay.router.sessions import Sessions
 from kvrelay.router.text.embeds import Embeds
@@ -42,6 +44,9 @@ async def _generate(service: Service, sessions: Sessions, fields: Json, request_
     params, shown = body.params(len(prompts)), body.shown(len(prompts))
     if body.return_text_in_logprobs:
         tokenizer.require_text("`return_text_in_logprobs`")
+    media = [*map(media_of, body.media(len(prompts), is_batch))]
+    if (given := next(filter(None, media), None)) and (body.session_params or body.input_embeds is not None):
+        raise RequestError(f"{given.field} cannot go with `session_params` or `input_embeds`")
     branch = await sessions.branch(body.session_params) if body.session_params else None
     context = branch.context if branch else []
     if context:
@@ -51,6 +56,8 @@ async def _generate(service: Service, sessions: Sessions, fields: Json, request_
         Ask(prompt, options, options.max_new_tokens, grammars[id(options)], each.wanted(), context, salt=salt)
         for prompt, options, each, salt in zip(prompts, params, shown, salts_of(body, len(prompts)), strict=True)
     ]
+    for ask, own in zip(asks, media, strict=True):
+        ask.media = own
     generation = await service.prepare(asks, body.priority)
 
     choices, is_list = generation.choices, is_batch or params[0].n > 1

@@ -12,6 +12,7 @@ from kvrelay.protocol.messages import Priority
 from kvrelay.router.api import bodies
 from kvrelay.router.api.salts import Salt
 from kvrelay.router.api.sglang import Json
+from kvrelay.router.media.items import MediaFields
 from kvrelay.router.options import Options
 from kvrelay.router.sessions import SessionParams
 from kvrelay.router.text.embeds import Embeds
@@ -26,7 +27,6 @@ States = bool | Literal["last"]
 _DEFAULT_NEW_TOKENS = 128
 UNSUPPORTED: bodies.Unsupported = {
     **bodies.UNSUPPORTED_ON_EVERY_ROUTE,
-    **dict.fromkeys(["image_data", "video_data", "audio_data"], ([],)),
     **dict.fromkeys(["data_parallel_rank", "routed_dp_rank", "disagg_prefill_dp_rank", "session_id"], ()),
     "background": (False,),
 }
@@ -54,7 +54,7 @@ class Shown(Struct, frozen=True):
         return Wanted(True, self.start + 1 if self.start >= 0 else None, self.top, self.ids, states_from)
 
 
-class GenerateRequest(Struct):
+class GenerateRequest(MediaFields):
     text: str | Annotated[list[str], Meta(min_length=1)] | None = None
     input_ids: Any = None  # see `bodies.as_batch`
     input_embeds: Any = None  # see `bodies.as_embeds`

@@ -58,9 +58,9 @@ def _model_info(service: Service) -> Json:
     return {
         **dict.fromkeys(["model_path", "tokenizer_path", "served_model_name"], service.model),
         "is_generation": config.head == "tokens",
-        "model_type": config.model_type,
-        "has_image_understanding": False,
-        "has_audio_understanding": False,
+        "model_type": config.media_encoder.family if config.media_encoder else config.model_type,
+        "has_image_understanding": "image" in service.media.kinds,
+        "has_audio_understanding": "audio" in service.media.kinds,
         "preferred_sampling_params": None,
         "weight_version": "default",
         "disaggregation_mode": "null",  # SGLang's word for a server that answers whole requests, as a router does

@@ -12,9 +12,11 @@ from kvrelay.router.api.chat_asks import chat_of
 from kvrelay.router.api.chat_requests import ChatRequest
 from kvrelay.router.api.openai import Json, check_model
 from kvrelay.router.api.replies import Handler, encode, json_reply
+from kvrelay.router.api.salts import salts_of
 from kvrelay.router.api.uploads import Uploads
 from kvrelay.router.markup.habits import Habits
 from kvrelay.router.markup.tools import offer_of
+from kvrelay.router.media.prompts import PromptMedia
 from kvrelay.router.options import check_ids
 from kvrelay.router.service import Service
 from kvrelay.router.text.ids import Ids
@@ -38,11 +40,11 @@ class DetokenizeRequest(Struct):
 def routes(service: Service, uploads: Uploads) -> list[web.RouteDef]:
     tokenizer, habits = service.tokenizer, Habits(service.tokenizer, service.settings)
 
-    def count_chat(body: ChatRequest) -> Json:
+    def count_chat(body: ChatRequest, media: PromptMedia | None) -> Json:
         offer = offer_of(body.tools, body.tool_choice, body.parallel_tool_calls)
         chat = chat_of(body, offer, tokenizer.template, habits)
         _size([chat], "messages")
-        ids = tokenizer.encode(chat, MAX_CHARACTERS)
+        ids = media.encode(tokenizer, chat, MAX_CHARACTERS) if media else tokenizer.encode(chat, MAX_CHARACTERS)
         return {"tokens": ids, "count": len(ids), "max_model_len": tokenizer.context_length}
 
     async def tokenize(fields: Json) -> Json:
@@ -52,7 +54,9 @@ def routes(service: Service, uploads: Uploads) -> list[web.RouteDef]:
             chat = bodies.parse(fields, ChatRequest, chat_requests.UNSUPPORTED)
             check_model(chat.model, service.model)
             chat.calls()  # checks their size
-            return await service.off_loop(len(encode(chat)), count_chat, chat)
+            if media := chat.media():
+                await service.media.load([(media, salts_of(chat, 1)[0])])
+            return await service.off_loop(len(encode(chat)), count_chat, chat, media)
         body = bodies.parse(fields, TokenizeRequest, {})
         check_model(body.model, service.model)
         texts = [body.prompt] if isinstance(body.prompt, str) else body.prompt

@@ -76,6 +76,8 @@ def _sequence(choice: Choice, level: int, decode: Decode) -> Json:
 def _extras(extras: Extras, level: int) -> Json:
     """A grammar and a plug-in's parameters are a client's own text, so they come only with its prompt."""
     fields: Json = {"input_embeds": True} if extras.embeds else {}
+    if extras.media:
+        fields["media_tokens"] = sum(piece.rows for piece in extras.media)
     if extras.shaping:
         fields |= msgspec.to_builtins(extras.shaping, str_keys=True)
         if fields.pop("processor_params", None) and level == EVERYTHING:

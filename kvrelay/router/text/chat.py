@@ -79,7 +79,7 @@ class Template:
             opened = self._apply(replace(chat, messages=chat.messages[:-1], opens_reply=True, continues=False))
             return (_EMPTY_REASONING.sub("", opened) if OPENER in begun else opened) + begun
         text: str = self._pretrained.apply_chat_template(
-            chat.messages,
+            self._arranged(chat.messages),
             tools=chat.tools,
             add_generation_prompt=chat.opens_reply,
             continue_final_message=chat.continues,
@@ -87,6 +87,10 @@ class Template:
             **chat.variables,
         )
         return text
+
+    def _arranged(self, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """As the template takes them."""
+        return messages
 
     def _load(self, path: Path) -> None:
         """Whether it compiles shows only when `transformers` renders it, as that adds tags of its own."""

@@ -10,6 +10,7 @@ from transformers import AutoTokenizer, TokenizersBackend
 from kvrelay.checkpoint.families import read_config
 from kvrelay.checkpoint.files import NO_TOKENIZER, read_eos_ids, tokenizer_digest
 from kvrelay.protocol.errors import RequestError, StartupError
+from kvrelay.router.media.template import MediaTemplate
 from kvrelay.router.text.chat import Chat, Template
 from kvrelay.router.text.detokenizer import Detokenizer
 from kvrelay.router.text.ids import Ids
@@ -40,7 +41,8 @@ class Tokenizer:
             self._backend: Backend = self._pretrained.backend_tokenizer
         except Exception as error:  # the tokenizers library raises plain exceptions
             raise StartupError(f"cannot load the tokenizer in {folder}: {error}") from error
-        self.template = Template(self._pretrained, chat_template)
+        given, encoder = (self._pretrained, chat_template), config.media_encoder
+        self.template = MediaTemplate(*given, folder, encoder) if encoder else Template(*given)
         self._backend.no_truncation()  # a tokenizer.json can have these saved in it
         self._backend.no_padding()
         vocabulary: dict[str, int] = self._backend.get_vocab()
@@ -57,7 +59,7 @@ class Tokenizer:
         if isinstance(prompt, Ids):
             return prompt.decode(limit)
         self.require_text("a prompt of text" if isinstance(prompt, str) else "`messages`")
-        text = prompt if isinstance(prompt, str) else self._render(prompt, limit)
+        text = prompt if isinstance(prompt, str) else self.render(prompt, limit)
         self._check_length(text, limit)
         add_special_tokens &= isinstance(prompt, str)  # a template has its own
         ids: list[int] = self._tokens(text, add_special_tokens=add_special_tokens).ids
@@ -89,7 +91,7 @@ class Tokenizer:
         if not self.has_text:
             raise RequestError(f"{what} needs a tokenizer, and this router runs with --skip-tokenizer-init")
 
-    def _render(self, chat: Chat, limit: int) -> str:
+    def render(self, chat: Chat, limit: int) -> str:
         self._check_length(chat.surely_shown(), limit)
         return self.template.render(chat)
 

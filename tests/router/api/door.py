@@ -106,7 +106,7 @@ class Door(Client):
         routes = [*cluster.routes(), *LoggingRoute(self.observers, admin).routes()]
         routes += flushing.routes(self.dispatcher.roster, self.node, admin)
         self.desks = Desks(self.dispatcher.roster, tokenizer.digest, self.intake.abort)
-        service = Service("tiny", tokenizer, self.dispatcher, RouterSettings(**flags))
+        self.service = service = Service("tiny", tokenizer, self.dispatcher, RouterSettings(**flags))
         self.app = build_app(service, self.intake, self.desks, routes, api_key, admin)
 
     @contextmanager
