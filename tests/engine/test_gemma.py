@@ -1,6 +1,5 @@
 """Gemma 2 and Gemma 3 against `transformers`, and what their sliding layers send."""
 
-
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, Gemma3Config

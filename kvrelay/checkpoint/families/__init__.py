@@ -1,6 +1,6 @@
 """Reads a `config.json`, and refuses by name whatever the model code would get wrong.
 
-Each module here has the `READERS` of some families, by `model_type`.
+Each module here has the `READERS` of some families, by `model_type`. Any other is read as a generic model.
 """
 
 import pkgutil
@@ -10,6 +10,7 @@ from pathlib import Path
 from kvrelay.checkpoint.config import ModelConfig
 from kvrelay.checkpoint.fields import Fields, Reader
 from kvrelay.checkpoint.files import read_json
+from kvrelay.checkpoint.generic import read_generic
 from kvrelay.protocol.errors import StartupError
 
 
@@ -27,6 +28,4 @@ def read_config(folder: Path) -> ModelConfig:
 def read_fields(saved: Fields) -> ModelConfig:
     modules = (import_module(f"{__name__}.{module.name}") for module in pkgutil.iter_modules(__path__))
     readers: dict[str, Reader] = {name: reader for module in modules for name, reader in module.READERS.items()}
-    if (family := str(saved.get("model_type"))) not in readers:
-        raise ValueError(f"model_type {family!r} is none of {', '.join(sorted(readers))}")
-    return readers[family](saved)
+    return readers.get(str(saved.get("model_type")), read_generic)(saved)

@@ -1,0 +1,99 @@
+"""A family that has no code here, and runs on that of `transformers`. A node has the last word, when it tries it."""
+
+import json
+from typing import Any
+
+from kvrelay.checkpoint.config import ModelConfig
+from kvrelay.checkpoint.fields import Fields, convert, present, windows
+from kvrelay.checkpoint.shard import Shard
+from kvrelay.protocol.errors import StartupError
+
+_SHAPE = "vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "max_position_embeddings"
+_IF_ANY = "num_key_value_heads", "head_dim", "intermediate_size", "sliding_window", "layer_types", "id2label"
+_REFUSED = (
+    *("is_encoder_decoder", "add_cross_attention", "text_config", "quantization_config", "kv_lora_rank", "alibi"),
+    "attn_temperature_tuning",  # it goes by the length of the model's own cache, and only a long one would show that
+)
+# A checkpoint has no say in which code is run, or in what it returns.
+_NOT_OBEYED = (
+    "_",
+    "attn_implementation",
+    "auto_map",
+    "experts_implementation",
+    "output_",
+    "return_dict",
+    "transformers_",
+)
+_ROPE_TYPES = "default", "linear", "llama3", "yarn", "proportional", "dynamic", "longrope"
+_WHY = "it runs on the model code of `transformers`"
+
+
+class GenericConfig(ModelConfig, frozen=True, kw_only=True):
+    source: str  # all fields, as JSON, for any may shape the KV
+
+    @property
+    def refusals(self) -> dict[str, str]:
+        return dict.fromkeys(("quantization", "kv_dtype", "lora", "max_loras"), _WHY)
+
+    def sharded(self, shard: Shard) -> "GenericConfig":
+        if shard.ranks > 1:
+            raise StartupError(f"tensor parallelism does not work with {self.model_type}: {_WHY}")
+        return self
+
+
+def read_generic(saved: Fields) -> GenericConfig:
+    source = json.dumps({name: saved[name] for name in sorted(saved) if not name.startswith(_NOT_OBEYED)})
+    try:
+        config = library_config(source)
+        fields = present({name: getattr(config, name, None) for name in (*_SHAPE, *_IF_ANY, *_REFUSED)})
+    except Exception as error:  # each config validates itself in its own way
+        raise ValueError(" ".join(str(error).split())) from error
+    if refused := [name for name in _REFUSED if fields.get(name)]:
+        raise ValueError(f"`{refused[0]}` does not work with {config.model_type}: {_WHY}")
+    if missing := [name for name in _SHAPE if name not in fields]:
+        raise ValueError(f"{config.model_type} has no `{missing[0]}`, as a decoder with plain attention would")
+    if config.model_type == "falcon":
+        shares_one = config.multi_query and not config.new_decoder_architecture
+        fields["num_key_value_heads"] = 1 if shares_one else config.num_kv_heads
+    fields["max_position_embeddings"] = _steady_context(config)
+    fields["id2label"] = {str(number): name for number, name in fields.get("id2label", {}).items()}
+    return convert(
+        {"intermediate_size": 4 * fields["hidden_size"], "architectures": [_architecture(config)]} | fields,
+        GenericConfig,
+        model_type=config.model_type,
+        code="generic",
+        dtype=saved.get("dtype") or saved.get("torch_dtype") or "bfloat16",
+        source=source,
+        **windows(fields, lambda _: True),
+    )
+
+
+def library_config(source: str) -> Any:
+    # Slow to import, and the families that have code here do not need it.
+    from transformers import CONFIG_MAPPING
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    saved = json.loads(source, object_hook=lambda each: float(each["__float__"]) if "__float__" in each else each)
+    if (family := str(saved.get("model_type"))) not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        raise ValueError(f"model_type {family!r} is no decoder that `transformers` has; a checkpoint's code is not run")
+    return CONFIG_MAPPING[family].from_dict(saved)
+
+
+def _steady_context(config: Any) -> int:
+    """Beyond this, `dynamic` and `longrope` turn all tokens otherwise, those whose keys are cached among them."""
+    saved = getattr(config, "rope_parameters", None) or {}
+    lengths = [config.max_position_embeddings]
+    for rope in [each for each in saved.values() if isinstance(each, dict)] or [saved]:
+        if (rope_type := rope.get("rope_type", "default")) not in _ROPE_TYPES:
+            raise ValueError(f"`rope_type` {rope_type!r} is none of {', '.join(_ROPE_TYPES)}")
+        if rope_type == "longrope":
+            lengths.append(rope["original_max_position_embeddings"])
+    return int(min(lengths))
+
+
+def _architecture(config: Any) -> str:
+    """As newer families would name it."""
+    name = str(next(iter(config.architectures or ()), "ForCausalLM")).replace("LMHeadModel", "ForCausalLM")
+    if not name.endswith(("ForCausalLM", "ForSequenceClassification", "Model")):
+        raise ValueError(f"`architectures` has {name}, which neither generates, embeds nor classifies a sequence")
+    return name

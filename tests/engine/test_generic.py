@@ -1,0 +1,225 @@
+"""Families that run on the model code of `transformers`, and those that are refused."""
+
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
+
+from kvrelay.checkpoint.families import read_config, read_fields
+from kvrelay.checkpoint.fit import find_fitting
+from kvrelay.checkpoint.shard import Shard
+from kvrelay.engine.precision import Precision
+from kvrelay.protocol.errors import StartupError
+from kvrelay.protocol.extras import Extras, Wanted
+from kvrelay.protocol.messages import Sampling
+from kvrelay.settings import NodeSettings
+from tests.support.cluster import cluster
+from tests.support.engine import (
+    errors,
+    four_layers_of_the_8b,
+    load,
+    logits_by_step,
+    reference_logits,
+    steps_of_every_kind,
+)
+from tests.support.models import VOCAB, fresh_prompt, greedy, random_model, save
+from tests.support.relay import Relay, assert_equals_transformers
+
+LONGROPE = {"rope_type": "longrope", "short_factor": [1.5] * 8, "long_factor": [4.0] * 8}
+DYNAMIC = {"rope_type": "dynamic", "factor": 2.0}
+FAMILIES = {
+    "olmo2": {},
+    "phi3": {"rope_parameters": LONGROPE, "original_max_position_embeddings": 256, "sliding_window": 24},
+    "gpt2": {"num_key_value_heads": 4, "scale_attn_by_inverse_layer_idx": True, "tie_word_embeddings": True},
+    "cohere2": {"sliding_window": 24, "layer_types": ["sliding_attention", "full_attention"]},
+}
+MORE_FAMILIES = {
+    "gpt_neox": {"num_key_value_heads": 4, "rope_parameters": DYNAMIC},
+    "opt": {"num_key_value_heads": 4, "init_std": 0.25},
+    "olmo3": {"sliding_window": 24, "num_hidden_layers": 4},
+    "olmoe": {"num_experts": 4, "num_experts_per_tok": 2},
+    "gemma": {"head_dim": 24},
+    "gpt_bigcode": {"num_key_value_heads": 1},
+    **{family: {} for family in ("starcoder2", "cohere", "smollm3", "phi", "stablelm", "glm4", "nemotron")},
+}
+
+
+def generic(family, **options):
+    options = (FAMILIES | MORE_FAMILIES).get(family, {}) | options
+    return random_model(family, **{"attn_implementation": "eager", "pad_token_id": 0} | json.loads(json.dumps(options)))
+
+
+def change_config(folder, **fields):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | fields))
+
+
+@pytest.fixture(scope="module")
+def cohere(tmp_path_factory):
+    """Its head scales the logits, and one of its layers slides."""
+    model = generic("cohere2")
+    return model, save(model, tmp_path_factory.mktemp("cohere"))
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, *(pytest.param(x, marks=pytest.mark.long) for x in MORE_FAMILIES)])
+def test_answers_equal_transformers_across_a_hand_off(family, tmp_path):
+    model = generic(family)
+    assert_equals_transformers(model, save(model, tmp_path, max_shard_size="200KB"))
+
+
+@torch.no_grad()
+def test_logprobs_and_states_of_input_embeddings_equal_transformers(cohere):
+    (model, folder), prompt = cohere, fresh_prompt(70)
+    expected = model(torch.tensor([prompt]), output_hidden_states=True)
+    wanted, embeds = Wanted(prompt_from=1, states_from=0), model.get_input_embeddings()(torch.tensor(prompt))
+    relay, extras = Relay(folder), Extras(70, embeds=embeds.numpy().tobytes())
+    scored = relay.submit(prompt, Sampling(1), extras=Extras(70, wanted=wanted))
+    embedded = relay.submit(range(VOCAB, VOCAB + 70), Sampling(8), extras=extras)
+    relay.run()
+
+    logprobs = expected.logits[0].log_softmax(1)[range(69), prompt[1:]]
+    np.testing.assert_allclose(np.frombuffer(scored.details.prompt, wanted.row)["own"], logprobs, atol=1e-4)
+    states = np.frombuffer(scored.details.states, np.float32)
+    np.testing.assert_allclose(states, expected.hidden_states[-1].flatten(), atol=1e-4)
+    assert embedded.tokens == greedy(model, prompt, 8)
+
+
+@pytest.mark.parametrize(("kind", "states"), [(AutoModel, "each"), (AutoModelForSequenceClassification, "classified")])
+def test_a_model_without_a_head_embeds_and_a_classifier_classifies(kind, states, tmp_path):
+    model, prompt = kind.from_config(generic("phi3").config).eval(), [1, *fresh_prompt(50), 1]
+    relay, extras = Relay(save(model, tmp_path)), Extras(52, wanted=Wanted(states_from=51, states=states))
+    [answer] = relay.generate([prompt], 0, handed_off=False, extras=extras)
+    expected = model(torch.tensor([prompt]))[0].detach().flatten(0, -2)[-1]
+    np.testing.assert_allclose(np.frombuffer(answer.details.states, np.float32), expected, atol=1e-4)
+
+
+def test_it_makes_guesses_and_checks_them(tmp_path):
+    model, prompt = generic("olmo2"), fresh_prompt(50)
+    [answer] = Relay(save(model, tmp_path), draft_model=str(tmp_path)).generate([prompt], 30)
+    assert answer.tokens == greedy(model, prompt, 30)
+    assert answer.guesses.accepted == answer.guesses.made > 0
+
+
+def test_dummy_weights_are_the_same_on_both_nodes(tmp_path):
+    generic("olmo2").config.save_pretrained(tmp_path)
+    [one], [other] = (
+        Relay(tmp_path, load_format="dummy").generate([range(50)], 10, handed_off=each) for each in (True, False)
+    )
+    assert one.tokens == other.tokens
+    assert len(set(one.tokens)) > 1
+
+
+def test_the_weights_are_counted_and_every_field_is_in_the_fingerprint(tmp_path):
+    model = generic("olmoe")
+    config = read_config(save(model, tmp_path))
+    half = Precision(torch.float16, torch.float16, False)
+    assert half.weight_bytes(config, torch.device("cpu")) == 2 * model.num_parameters()
+    change_config(tmp_path, transformers_version="5.0.0", attn_implementation="someone/kernel")
+    assert read_config(tmp_path) == config
+    change_config(tmp_path, clip_qkv=1.0)
+    assert read_config(tmp_path) != config
+
+
+def test_longrope_is_served_up_to_its_original_context(tmp_path):
+    with pytest.raises(StartupError, match="--max-model-len 257 exceeds the model's 256"):
+        load(save(generic("phi3"), tmp_path), max_model_len=257)
+
+
+@pytest.mark.parametrize(
+    ("fields", "complaint"),
+    [
+        ({"model_type": "homemade", "auto_map": {"AutoConfig": "code.Config"}}, "a checkpoint's code is not run"),
+        ({"model_type": "t5"}, "'t5' is no decoder"),
+        ({"model_type": "bart"}, "is_encoder_decoder"),
+        ({"model_type": "mamba"}, "has no `num_attention_heads`"),
+        ({"model_type": "llama4_text", "attn_temperature_tuning": False}, "chunked_attention"),
+        ({"model_type": "falcon", "alibi": True}, "alibi"),
+        ({"model_type": "minicpm3"}, "kv_lora_rank"),
+        ({"model_type": "olmo2", "quantization_config": {"quant_method": "fp8"}}, "quantization_config"),
+        ({"model_type": "olmo2", "hidden_size": "wide"}, "hidden_size"),
+        ({"model_type": "bert", "architectures": ["BertForMaskedLM"]}, "BertForMaskedLM"),
+    ],
+)
+def test_a_config_that_cannot_run_exactly_is_refused_by_name(fields, complaint):
+    with pytest.raises(ValueError, match=complaint):
+        read_fields(fields)
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "complaint"),
+    [
+        ("xglm", {"ffn_dim": 32}, "does not use the attention interface"),
+        ("gpt_oss", {"num_local_experts": 4}, "attention sinks"),
+        ("diffllama", {}, "attends more than once"),
+        ("bert", {"num_key_value_heads": 4}, "layer 0 does not see exactly the tokens up to the current one"),
+        ("olmo2", {"sliding_window": 1000}, "layer 0 does not see exactly the last 1000 tokens"),
+        ("gpt_neox", {"num_key_value_heads": 2}, "have the heads and sizes"),
+        # It counts positions from its padding token, which only trying it shows.
+        ("roberta", {"num_key_value_heads": 4, "is_decoder": True}, r"outputs are [\d.]+% off"),
+    ],
+)
+def test_a_model_that_cannot_run_exactly_is_refused_with_the_reason(family, options, complaint, tmp_path):
+    with pytest.raises(StartupError, match=f"{family} cannot be served: .*{complaint}"):
+        load(save(generic(family, **options), tmp_path), dtype="bfloat16")
+
+
+@pytest.mark.parametrize(
+    ("change", "complaint"),
+    [({"num_hidden_layers": 3}, "lack model.layers.2"), ({"intermediate_size": 128}, r"down_proj.*\(64, 96\)")],
+)
+def test_weights_that_do_not_fit_the_config_are_named(change, complaint, tmp_path):
+    change_config(save(generic("olmo2"), tmp_path), **change)
+    with pytest.raises(StartupError, match=complaint):
+        load(tmp_path)
+
+
+def test_settings_that_need_our_own_model_code_are_refused_by_name(cohere):
+    for name in ("quantization", "kv_dtype"):
+        with pytest.raises(StartupError, match=f"--{name.replace('_', '-')} does not work with cohere2"):
+            find_fitting(NodeSettings(model=str(cohere[1]), **{name: "fp8"}))
+    with pytest.raises(StartupError, match="tensor parallelism does not work with cohere2"):
+        read_config(cohere[1]).sharded(Shard(0, 2))
+
+
+def test_a_native_config_is_read_without_transformers_and_any_other_without_torch():
+    script = """
+import sys
+from kvrelay.checkpoint.families import read_fields
+from kvrelay.cli.imports import hide_torch
+read_fields({"model_type": "gemma2"})
+assert "transformers" not in sys.modules
+hide_torch()
+assert read_fields({"model_type": "gpt2", "n_positions": 77}).max_position_embeddings == 77
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["distilbert/distilgpt2", "EleutherAI/pythia-70m"])
+def test_real_weights_answer_as_in_transformers(name):
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(name, dtype="float32"), AutoTokenizer.from_pretrained(name)
+    texts = ["The capital of France is", "One, two, three. " * 40]
+    with cluster(name, step_tokens=100, kv_checksum=True) as client:
+        assert client.generate_at_once(texts, 24) == [greedy(model, tokenizer.encode(text), 24) for text in texts]
+        client.assert_clean()
+        client.assert_no_fallback()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["olmo2", "starcoder2"])
+def test_bfloat16_logits_are_as_close_to_float32_as_those_of_transformers(family, tmp_path):
+    model, (sequences, steps) = four_layers_of_the_8b(family, tmp_path), steps_of_every_kind()
+    ours, theirs = logits_by_step(tmp_path, "bfloat16", sequences, steps), reference_logits(model, sequences, steps)
+    exact = reference_logits(model.float(), sequences, steps)
+    assert errors(ours, exact).mean() <= 1.1 * errors(theirs, exact).mean()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("family", "is_captured"), [("phi3", True), ("gpt_neox", True), ("olmoe", False)])
+def test_only_code_that_never_waits_for_the_gpu_goes_into_graphs(family, is_captured, tmp_path):
+    """In float32, torch multiplies by one expert after the other."""
+    assert load(save(generic(family), tmp_path), dtype="float32")[0].can_be_captured == is_captured
