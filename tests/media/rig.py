@@ -64,4 +64,4 @@ def refusal(door, body, path="/generate", status=400):
     before = len(door.node.submits)
     found, reply = door.call(path, body)
     assert (found, len(door.node.submits)) == (status, before), reply
-    return reply["error"]["message"]
+    return reply["error"] if isinstance(reply["error"], str) else reply["error"]["message"]

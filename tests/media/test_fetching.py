@@ -1,0 +1,118 @@
+"""URLs are fetched only from listed hosts. Every host here is a server of the test's own, on the loopback address."""
+
+import gzip
+import threading
+from contextlib import contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote
+
+import pytest
+
+from kvrelay.protocol.errors import StartupError
+from kvrelay.router.media import fetching, loading
+from kvrelay.router.media.fetching import Fetcher
+from tests.media.files import bare, fresh_image, saved
+from tests.media.rig import body_of, door_for, refusal
+from tests.support.cluster import eventually
+
+FILE = saved(fresh_image())
+
+
+class Files(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.server.asked.append(self.path)
+        name, _, target = self.path[1:].partition("?")
+        self.send_response({"to": 302, "loop": 307, "missing": 404}.get(name, 200))
+        self.send_header("Location", unquote(target) or self.path)
+        self.send_header("Content-Encoding", "gzip" if name == "packed" else "identity")
+        self.end_headers()
+        with suppress(OSError):
+            self.wfile.write(gzip.compress(FILE) if name == "packed" else FILE)
+            while name == "endless":
+                self.wfile.write(FILE)
+        if name == "stalled":
+            self.rfile.read(1)  # until the router hangs up
+
+    def log_message(self, *_):
+        pass
+
+
+@contextmanager
+def serving():
+    with ThreadingHTTPServer(("127.0.0.1", 0), Files) as server:
+        server.asked, server.place = [], f"127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture(scope="module")
+def hosts(seeing):
+    with serving() as listed, serving() as other, door_for(seeing.folder, media_hosts=listed.place) as door:
+        yield door, listed, other
+        assert other.asked == []
+
+
+def body(url):
+    return body_of("<image>", image_data=url)
+
+
+def test_a_listed_host_gives_the_same_as_a_data_url(hosts):
+    door, listed, _ = hosts
+    for source in (bare(FILE), f"http://{listed.place}/a.png", f"HTTP://{listed.place}/to?/a.png"):
+        door.post("/generate", body(source))
+    first, *others = door.node.submits[-3:]
+    assert [each.extras for each in others] == [first.extras] * 2
+
+
+def test_by_default_nothing_is_fetched(door, hosts):
+    assert "`image_data` is a URL whose host is not in" in refusal(door, body(f"http://{hosts[2].place}/a.png"))
+
+
+@pytest.mark.parametrize(
+    ("url", "words"),
+    [
+        ("http://{other}/a.png", "--media-hosts"),
+        ("http://localhost:{port}/a.png", "--media-hosts"),
+        ("http://{listed}@{other}/a.png", "has a user"),
+        ("http://{other}#@{listed}/", "--media-hosts"),
+        ("ftp://{listed}/a.png", "not http or https"),
+        ("http://[", "cannot be fetched"),
+        ("https://{listed}/a.png", "cannot be fetched"),
+        ("http://{listed}/to?http://{other}/a.png", "redirects to a URL whose host is not"),
+        ("http://{listed}/to?//{other}/a.png", "redirects to a URL whose host is not"),
+        ("http://{listed}/to?{file}", "local paths are never read"),
+        ("http://{listed}/loop", "redirects over 3 times"),
+        ("http://{listed}/missing", "answers 404"),
+        ("http://{listed}/packed", "is not an image"),
+        ("http://{listed}/endless", "has over 1 MiB"),
+    ],
+)
+def test_a_url_that_leads_elsewhere_or_to_no_image_is_refused(hosts, url, words, monkeypatch, tmp_path):
+    monkeypatch.setattr(loading, "MAX_FETCHED_BYTES", 2**20)
+    (door, listed, other), file = hosts, tmp_path / "a.png"
+    file.write_bytes(FILE)
+    url = url.format(listed=listed.place, other=other.place, port=other.server_port, file=file.as_uri())
+    assert words in refusal(door, body(url))
+
+
+def test_a_stalled_host_holds_up_nobody_else_and_is_given_up(hosts, monkeypatch):
+    door, listed, _ = hosts
+    stalled = body(f"http://{listed.place}/stalled")
+    with door.abandon("/generate", stalled):
+        eventually(lambda: door.service.media.held_bytes == len(FILE))
+        door.post("/generate", body(bare(FILE)))
+    eventually(lambda: door.service.media.held_bytes == 0)
+    monkeypatch.setattr(fetching, "FETCH_SECONDS", 0.1)
+    assert "did not arrive within" in refusal(door, stalled)
+    monkeypatch.undo()
+    monkeypatch.setattr(loading, "REQUEST_SECONDS", 0.1)
+    assert "`image_data` were not ready" in refusal(door, stalled, status=408)
+
+
+@pytest.mark.parametrize(
+    "entry", ["*", "*.example.com", "https://example.com", "example.com/a", "a:b", "me@example.com"]
+)
+def test_the_list_takes_only_hosts(entry):
+    with pytest.raises(StartupError, match="--media-hosts takes HOST or HOST:PORT"):
+        Fetcher(entry)

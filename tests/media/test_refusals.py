@@ -1,0 +1,224 @@
+"""A bad medium fails alone, with the name of its field, and leaves the router as it was."""
+
+import json
+import os
+import random
+import signal
+import struct
+import sys
+import zlib
+from concurrent.futures import ThreadPoolExecutor
+from io import BytesIO
+
+import numpy as np
+import pytest
+import torch
+from msgspec.structs import replace
+
+from kvrelay.router.media import decoders, loading
+from kvrelay.router.media.items import Item
+from kvrelay.router.media.jobs import Job
+from kvrelay.router.media.worker import decode
+from tests.media.files import (
+    bare,
+    chat_body,
+    data_url,
+    fresh_image,
+    fresh_sound,
+    movie,
+    npy,
+    part,
+    recording,
+    saved,
+    text,
+    wav,
+)
+from tests.media.rig import body_of, door_for, refusal
+from tests.protocol.fuzz import damaged
+from tests.support.cluster import eventually
+from tests.support.models import random_model, save
+
+CHAT = "/v1/chat/completions"
+GOOD = bare(fresh_image())
+TILE = np.zeros((16, 64), np.float32)
+
+
+def claiming(width, height):
+    """A small PNG file whose header says that it is huge."""
+    file, header = saved(fresh_image()), b"IHDR" + struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0)
+    return file[:12] + header + struct.pack(">I", zlib.crc32(header)) + file[33:]
+
+
+def pickled():
+    torch.save(torch.zeros(16, 64), file := BytesIO())
+    return file.getvalue()
+
+
+def features(array, **more):
+    return {"feature": bare(npy(array)), **more}
+
+
+BAD_IMAGES = {
+    "empty": ("", "is not an image"),
+    "no base64": ("é?", "neither base64 nor a URL"),
+    "no image": (bare(b"some text"), "is not an image"),
+    "PostScript": (bare(saved(fresh_image(), "EPS")), "is not an image"),
+    "cut short": (bare(saved(fresh_image(), "JPEG")[:-400]), "is damaged"),
+    "large": (bare(claiming(9000, 9000)), "over 67108864 pixels"),
+    "huge": (bare(claiming(2**31 - 1, 2**31 - 1)), "over 67108864 pixels"),
+    "percent-encoded": ("data:image/png,%89PNG", "without `;base64`"),
+    "number": (5, "Expected `object`"),
+    "nothing": ({}, "exactly one of `url` and `feature`"),
+    "frames": ({"frames": [GOOD]}, "exactly one of"),
+    "unknown option": ({"url": GOOD, "max_dynamic_patch": 1}, "max_dynamic_patch"),
+    "idle option": ({"url": GOOD, "fps": 2}, "no use for `fps`"),
+    "torch.save": ({"feature": bare(pickled())}, "pickles"),
+    "objects": (features(np.array([[None]])), "pickles"),
+    "cut features": ({"feature": bare(npy(TILE)[:-4])}, "whole .npy"),
+    "narrow": (features(TILE[:, 1:]), "rows of 64 floats"),
+    "integers": (features(TILE.astype(int)), "rows of 64 floats"),
+    "NaN": (features(TILE + np.nan), "not within"),
+    "part of a tile": (features(TILE[1:]), "16 rows for each tile"),
+    "wrong grid": (features(TILE, grid=[1, 2]), "make 3"),
+    "no grid": (features(np.stack([TILE] * 3)), "need their `grid`"),
+}
+
+
+@pytest.mark.parametrize("name", BAD_IMAGES)
+def test_a_bad_image_is_refused_by_its_field(door, name):
+    item, words = BAD_IMAGES[name]
+    message = refusal(door, body_of("<image> <image>", image_data=[GOOD, item]))
+    assert words in message and ("`image_data[1]`" in message or name == "no grid") and len(message) < 400
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({"text": "no mark"}, "`image_data`, the prompt needs exactly 1 of <image>"),
+        ({"text": "<image><image>"}, "needs exactly 1 of <image>"),
+        ({"text": "<image> " * 112}, "in runs"),
+        ({"text": None, "input_ids": [584, 2**70]}, "outside the vocabulary"),
+        ({"text": ["<image>"] * 2, "image_data": [GOOD]}, "`image_data` has 1 entries for 2 prompts"),
+        ({"image_data": [GOOD] * 65}, "`image_data` has 65 items"),
+        ({"text": ["<image>"] * 257}, "beyond the limit of 256"),
+        ({"text": "<image>" * 19, "image_data": [GOOD] * 19}, "`image_data` take 2128 tokens"),
+        ({"video_data": [[GOOD]]}, "1 of <image> and 1 of <video>"),
+        ({"video_data": [[GOOD] * 65]}, "`video_data[0]`"),
+        ({"video_data": "data:video/jpeg;base64," + ",".join([GOOD] * 65)}, "`video_data` has over 64 frames"),
+        ({"text": None, "input_ids": [584, 584], "video_data": [[GOOD]]}, "need a prompt of text"),
+        ({"audio_data": GOOD}, "`audio_data` is not for this model, which takes only text and image and video"),
+        ({"session_params": {"id": "a"}}, "`image_data` cannot go with `session_params`"),
+        ({"text": None, "input_embeds": [[0] * 64]}, "`image_data` cannot go with"),
+    ],
+)
+def test_media_that_do_not_fit_their_request_are_refused(door, fields, words):
+    assert words in refusal(door, body_of("<image>", image_data=GOOD) | fields)
+
+
+def test_a_chats_parts_are_named_in_its_refusals(door):
+    good = part("image_url", GOOD)
+    assert "`messages[0].content[1].image_url`" in refusal(door, chat_body(good, part("image_url", "?")), CHAT)
+    assert "lacks its `video_url`" in refusal(door, chat_body({"type": "video_url"}), CHAT)
+    assert "of the user" in refusal(door, {"messages": [{"role": "system", "content": [good]}]}, CHAT)
+    assert "exactly 1 of <image>" in refusal(door, chat_body(good, text("<image>")), CHAT)
+    assert "`image_data` is not supported" in refusal(door, chat_body(text("a"), image_data=GOOD), CHAT)
+    door.post(CHAT, chat_body(good, text("what is a <video> tag?"), max_tokens=1))
+
+
+def test_a_text_model_refuses_media(tmp_path):
+    with door_for(save(random_model(), tmp_path)) as door:
+        assert (
+            refusal(door, body_of("a", image_data=GOOD)) == "`image_data` is not for this model, which takes only text"
+        )
+        for path in (CHAT, "/tokenize"):
+            assert "image_url` is not for this model" in refusal(door, chat_body(part("image_url", GOOD)), path)
+        door.post("/generate", body_of("a", image_data=[], video_data=None))
+        assert not any(process.child for process in door.service.media.decoders.processes)
+
+
+def test_no_file_is_read_from_the_routers_disk(door, tmp_path):
+    pytest.importorskip("av")
+    (image := tmp_path / "a.png").write_bytes(saved(fresh_image()))
+    (video := tmp_path / "a.mp4").write_bytes(movie([fresh_image()], 1))
+    for source in (str(image), image.as_uri()):
+        assert "local paths are never read" in refusal(door, body_of("<image>", image_data=source))
+    playlist = f"#EXTM3U\n#EXT-X-TARGETDURATION:1\n#EXTINF:1,\n{video.as_uri()}\n#EXT-X-ENDLIST\n"
+    for listing in (playlist, f"ffconcat version 1.0\nfile {video}\n"):
+        assert "in one of the formats" in refusal(door, body_of("<video>", video_data=bare(listing.encode())))
+    assert "no video track" in refusal(
+        door, body_of("<video>", video_data=bare(recording(fresh_sound(4000), 16_000, "mp4", "aac")))
+    )
+
+
+def test_damaged_files_and_bodies_get_an_answer_or_a_400(door, ear):
+    draw, image = random.Random(0), fresh_image()
+    files = [(door, "<image>", "image_data", saved(image, kind)) for kind in ("PNG", "JPEG", "GIF", "WEBP", "TIFF")]
+    files += [
+        (door, "<video>", "video_data", movie([image] * 3, 1)),
+        (ear, "<|AUDIO|>", "audio_data", wav(fresh_sound(999))),
+    ]
+    statuses = set()
+    for router, prompt, name, file in files * 12:
+        broken = bytearray(file)
+        for _ in range(3):
+            broken[draw.choice([1, -1]) * draw.randrange(draw.choice([60, 800]))] = draw.randrange(256)
+        statuses.add(router.call("/generate", body_of(prompt, **{name: bare(bytes(broken))}))[0])
+    body = {
+        "text": ["<image>", "<video>"],
+        "image_data": [{"url": GOOD}, None],
+        "video_data": [[], {"frames": [GOOD], "fps": 2}],
+    }
+    for _ in range(150):
+        statuses.add(door.call("/generate", json.dumps(damaged(body, draw), default=str).encode())[0])
+    assert statuses == {200, 400}
+
+
+def test_a_decoder_that_dies_or_runs_out_of_time_fails_only_its_own_request(seeing, monkeypatch):
+    stuck = "import signal, time; from kvrelay.router.media import worker as w; w.JOB_SECONDS = 1; real = w.decode\n"
+    stuck += "w.decode = lambda job: time.sleep(99) if job.salt else real(job); w._serve(w.Connection(0))"
+    monkeypatch.setattr(decoders, "_COMMAND", [sys.executable, "-c", stuck])
+    with door_for(seeing.folder) as door, ThreadPoolExecutor(1) as threads:
+        children = lambda: [each.child for each in door.service.media.decoders.processes if each.child]  # noqa: E731
+        bad = body_of("<image>", image_data=GOOD, cache_salt="stuck")
+        killed = threads.submit(refusal, door, bad)
+        eventually(children)
+        os.kill(children()[0].pid, signal.SIGKILL)
+        assert killed.result() == "`image_data` has crashed its decoder"
+        assert refusal(door, bad) == "`image_data` takes over 30 s to decode"
+        door.post("/generate", body_of("<image>", image_data=GOOD))
+    assert all(child.poll() is not None for child in children())
+
+
+def test_a_missing_library_is_named_with_what_to_install(door, monkeypatch):
+    job = Job(door.service.media.recipe, "video", "file", [0], [b"a video"], Item(), "")
+    monkeypatch.setitem(sys.modules, "av", None)
+    monkeypatch.delitem(sys.modules, "kvrelay.router.media.containers", raising=False)
+    monkeypatch.delattr("kvrelay.router.media.containers", raising=False)
+    assert decode(job).error == "cannot be decoded, as the router lacks av: pip install 'kvrelay[media]'"
+    assert not decode(replace(job, fetched=[saved(fresh_image(), "GIF")])).error
+
+
+@pytest.mark.parametrize(
+    ("limit", "status", "words"),
+    [
+        ("MAX_MEDIA_BYTES", 400, "its prompt"),
+        ("MAX_REQUEST_BYTES", 400, "its request"),
+        ("MAX_HELD_BYTES", 429, "holds"),
+    ],
+)
+def test_decoded_media_are_limited_in_size(door, monkeypatch, limit, status, words):
+    monkeypatch.setattr(loading, limit, 30_000)
+    assert words in refusal(door, body_of("<image><image>", image_data=[GOOD] * 2), status=status)
+    eventually(lambda: door.service.media.held_bytes == 0)
+    door.post("/generate", body_of("<image>", image_data=GOOD))
+
+
+def test_logs_and_dumps_have_no_media_and_keep_none(seeing, tmp_path):
+    with door_for(seeing.folder, dump_requests_folder=str(tmp_path)) as door:
+        door.post("/generate", body_of("<image>", image_data=data_url(fresh_image(300, 300))))
+        eventually(lambda: door.service.media.held_bytes == 0)
+        [visit] = door.observers.dumps._gathered
+        assert [piece.data for piece in visit.choices[0].extras.media] == [b""] * 10
+    [dump] = tmp_path.iterdir()
+    assert json.loads(dump.read_text())["sequences"][0]["sampling"]["media_tokens"] == 160
+    assert dump.stat().st_size < 4000
