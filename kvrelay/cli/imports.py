@@ -1,8 +1,16 @@
 """Speeds up the large imports with which a part starts."""
 
 import gc
+import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+
+def hide_torch() -> None:
+    """`transformers` imports torch whenever it can, which would cost seconds and hundreds of megabytes."""
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
 
 
 @contextmanager

@@ -1,12 +1,11 @@
 """`kvrelay router`"""
 
 import os
-import sys
 from functools import partial
 
 from kvrelay.checkpoint.files import find_model
 from kvrelay.cli.flags import BOOTSTRAP, HOST, LOG_FORMAT, PORT, log_as
-from kvrelay.cli.imports import lasting
+from kvrelay.cli.imports import hide_torch, lasting
 from kvrelay.net.ports import bind_several, resolve
 from kvrelay.net.trust import Trust
 from kvrelay.settings import DEFAULT_MODEL, LogFormat, RouterSettings, TimingSettings, TrustSettings, flag
@@ -27,9 +26,7 @@ def router(
     log_as("router", log_format)
     trust = Trust.of(trusting, resolve(host))
     listeners = bind_several(host, port, settings.workers)
-    # `transformers` imports torch whenever it can, which would cost the router seconds and hundreds of megabytes.
-    sys.modules["torch"] = None  # type: ignore[assignment]
-    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    hide_torch()
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # it is given one text at a time; its threads only spin
     with lasting():
         import uvloop

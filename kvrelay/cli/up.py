@@ -6,6 +6,7 @@ import signal
 from contextlib import suppress
 
 from kvrelay.cli.flags import HOST, LOG_FORMAT, PORT, log_as
+from kvrelay.cli.imports import hide_torch
 from kvrelay.launch.cluster import LocalCluster
 from kvrelay.settings import ClusterSettings, LogFormat, NodeSettings, RouterSettings, TimingSettings, flag
 
@@ -29,6 +30,7 @@ def up(
     Parts that die are restarted. On SIGINT or SIGTERM, requests under way finish first; a second signal ends them.
     """
     log_as("up", log_format)
+    hide_torch()
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
     parts = LocalCluster(cluster, node, router, host, port, timing, cluster_secret, log_format)

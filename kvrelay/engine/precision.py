@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from kvrelay.checkpoint.config import Kind, ModelConfig
+from kvrelay.checkpoint.generic import GenericConfig
 from kvrelay.engine.layers.fp8 import FP8
 from kvrelay.protocol.errors import StartupError
 from kvrelay.settings import NodeSettings
@@ -27,7 +28,16 @@ class Precision:
     def weight_bytes(self, config: ModelConfig, device: torch.device) -> int:
         """A CPU keeps the rounded weights in `dtype`."""
         narrow = config.layer_parameters if self.fp8_weights and device.type != "cpu" else 0
-        return narrow + (config.parameters - narrow) * self.dtype.itemsize
+        return narrow + (_parameters(config) - narrow) * self.dtype.itemsize
+
+
+def _parameters(config: ModelConfig) -> int:
+    """Only its code knows how many a generic model has, and that is slow to import."""
+    if not isinstance(config, GenericConfig):
+        return config.parameters
+    from kvrelay.engine.generic.library import count_parameters
+
+    return count_parameters(config)
 
 
 def choose_precision(settings: NodeSettings, config: ModelConfig, device: torch.device) -> Precision:

@@ -56,7 +56,7 @@ def test_only_a_window_that_can_slide_counts(read, fields, kinds):
 @pytest.mark.parametrize(
     ("fields", "complaint"),
     [
-        ({"model_type": "gpt2"}, "'gpt2' is none of"),
+        ({"model_type": "homemade"}, "'homemade' is no decoder"),
         ({"rope_scaling": {"rope_type": "longrope"}}, "longrope"),
         ({"hidden_act": "gelu"}, "gelu"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),

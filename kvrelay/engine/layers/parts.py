@@ -25,7 +25,7 @@ P = TypeVar("P", bound=Planner)
 
 class Parts:
     def __init__(self, saved: Saved, weights: Weights, ops: Ops, ranks: TensorGroup, sizes: Sizes) -> None:
-        self.folder, self.config = saved.folder, saved.config
+        self.folder, self.config, self.files = saved
         self.weights, self.ops, self.ranks, self.sizes = weights, ops, ranks, sizes
         self.has_kernels = ops is not TORCH_OPS  # and only then may Triton be imported
         self.planners: dict[Hashable, Planner] = {}
@@ -69,12 +69,15 @@ class Parts:
         return cast(P, self.planners[key])
 
     def attention(self, kind: Kind) -> Attention:
+        shape = self.attention_shape(kind)
+        return self.planner(shape, lambda: self.ops.attention(shape, self.sizes))
+
+    def attention_shape(self, kind: Kind) -> AttentionShape:
         ours = self.config.sharded(self.ranks.shard)
         heads = ours.num_attention_heads, ours.num_key_value_heads, ours.head_dim
         scoring = ours.attention_multiplier or ours.head_dim**-0.5, ours.attn_logit_softcapping
         window = ours.sliding_window if kind == "window" else None
-        shape = AttentionShape(*heads, *scoring, window, self.sizes.place(ours.caches[kind]))
-        return self.planner(shape, lambda: self.ops.attention(shape, self.sizes))
+        return AttentionShape(*heads, *scoring, window, self.sizes.place(ours.caches[kind]))
 
     def rotations(self, rope: Rope, dim: int) -> Tensor:
         if (rope, dim) not in self._rotations:
