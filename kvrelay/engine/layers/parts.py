@@ -11,7 +11,7 @@ from kvrelay.checkpoint.rope import Rope
 from kvrelay.checkpoint.saved import Saved
 from kvrelay.engine.layers.attention import Attention, AttentionShape
 from kvrelay.engine.layers.fp8 import Matrix, stacked
-from kvrelay.engine.layers.ops import Adding, Gated, Linear, Norm, Ops
+from kvrelay.engine.layers.ops import TORCH_OPS, Adding, Gated, Linear, Norm, Ops
 from kvrelay.engine.layers.parallel import TensorGroup
 from kvrelay.engine.layers.rope import HeadNorm
 from kvrelay.engine.layers.rotations import rotation_table
@@ -25,8 +25,9 @@ P = TypeVar("P", bound=Planner)
 
 class Parts:
     def __init__(self, saved: Saved, weights: Weights, ops: Ops, ranks: TensorGroup, sizes: Sizes) -> None:
-        self.folder, self.config = saved.folder, saved.config
+        self.folder, self.config, self.files = saved
         self.weights, self.ops, self.ranks, self.sizes = weights, ops, ranks, sizes
+        self.has_kernels = ops is not TORCH_OPS  # and only then may Triton be imported
         self.planners: dict[Hashable, Planner] = {}
         self._rotations: dict[tuple[Rope, int], Tensor] = {}
 
@@ -68,12 +69,15 @@ class Parts:
         return cast(P, self.planners[key])
 
     def attention(self, kind: Kind) -> Attention:
+        shape = self.attention_shape(kind)
+        return self.planner(shape, lambda: self.ops.attention(shape, self.sizes))
+
+    def attention_shape(self, kind: Kind) -> AttentionShape:
         ours = self.config.sharded(self.ranks.shard)
         heads = ours.num_attention_heads, ours.num_key_value_heads, ours.head_dim
         scoring = ours.attention_multiplier or ours.head_dim**-0.5, ours.attn_logit_softcapping
         window = ours.sliding_window if kind == "window" else None
-        shape = AttentionShape(*heads, *scoring, window, self.sizes.place(ours.caches[kind]))
-        return self.planner(shape, lambda: self.ops.attention(shape, self.sizes))
+        return AttentionShape(*heads, *scoring, window, self.sizes.place(ours.caches[kind]))
 
     def rotations(self, rope: Rope, dim: int) -> Tensor:
         if (rope, dim) not in self._rotations:
