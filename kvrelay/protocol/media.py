@@ -3,9 +3,10 @@
 from typing import Annotated
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 MAX_PIECES = 1024  # of one prompt
-MAX_MEDIA_BYTES = 56 * 2**20  # of those together, which leaves a message room for its tokens
+MAX_MEDIA_BYTES = 128 * 2**20  # of those together
 SCALES_BYTES = 24  # in front of a tile's pixels
 
 
@@ -18,11 +19,14 @@ class Piece(Struct, frozen=True, array_like=True):
     is_encoded: bool  # already: then `data` has float32 rows
     # A tile: a factor and then an offset for each colour, in float32, then its pixels as RGB bytes.
     # A sound: its log-mel spectrogram, frame by frame, in float32.
-    data: bytes
+    data: memoryview
 
     @property
     def end(self) -> int:
         return self.start + self.rows
+
+    def blank(self) -> "Piece":
+        return replace(self, data=memoryview(b""))
 
 
 Pieces = Annotated[list[Piece], Meta(max_length=MAX_PIECES)]  # in the order of their positions

@@ -35,7 +35,7 @@ class Encoding:
 
     def warm_up(self) -> None:
         """Takes the memory of the largest pass, and loads its kernels."""
-        self.tower(self._uploaded([bytes(self.tower.longest)] * self._pass_pieces))
+        self.tower(self._uploaded([memoryview(bytes(self.tower.longest))] * self._pass_pieces))
 
     def rows(self, layout: Layout) -> tuple[Tensor, Tensor] | None:
         """As `Batch.embeds`."""
@@ -69,7 +69,7 @@ class Encoding:
         self._ranks.sum(together)
         return parts
 
-    def _uploaded(self, data: list[bytes]) -> Tensor:
+    def _uploaded(self, data: list[memoryview]) -> Tensor:
         staged = torch.empty(len(data), len(data[0]), dtype=torch.uint8, pin_memory=self._device.type == "cuda")
         np.stack([np.frombuffer(each, np.uint8) for each in data], out=staged.numpy())
         return staged.to(self._device, non_blocking=True)

@@ -17,7 +17,7 @@ from kvrelay.router.media.prompts import Loaded, PromptMedia
 from kvrelay.router.media.recipes import TileRecipe, read_recipe
 from kvrelay.router.text.tokenizer import Tokenizer
 
-MAX_FETCHED_BYTES = 64 * 2**20  # for one medium
+MAX_FETCHED_BYTES = 32 * 2**20  # for one medium
 MAX_REQUEST_BYTES = 512 * 2**20
 MAX_HELD_BYTES = 2 * 2**30  # for all requests under way, which keep their pieces for a retry
 REQUEST_SECONDS = 120

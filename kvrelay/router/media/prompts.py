@@ -53,7 +53,7 @@ class PromptMedia:
 
     def release(self) -> None:
         """In place, as the list is in the sequences' `Extras`, which a dump keeps for long."""
-        self.unread, self.loaded, self.pieces[:] = [], [], [replace(piece, data=b"") for piece in self.pieces]
+        self.unread, self.loaded, self.pieces[:] = [], [], [piece.blank() for piece in self.pieces]
 
     def _in_text(self, text: str) -> tuple[str, list[Loaded]]:
         by_mark = {MARKS[a.kind]: [b for b in self.loaded if b.kind == a.kind] for a in self.loaded}

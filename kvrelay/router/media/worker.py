@@ -89,7 +89,7 @@ def _of_frames(count: int, job: Job, recipe: TileRecipe) -> str:
 
 
 def _piece(data: bytes, rows: int, is_encoded: bool = False) -> Piece:
-    return Piece(0, rows, sha256(bytes([is_encoded]) + data).digest(), is_encoded, data)
+    return Piece(0, rows, sha256(bytes([is_encoded]) + data).digest(), is_encoded, memoryview(data))
 
 
 def _serve(line: Connection) -> None:
