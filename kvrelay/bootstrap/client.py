@@ -5,21 +5,27 @@ import logging
 import time
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
+from http import HTTPStatus
 
 import aiohttp
 import msgspec
+from msgspec.structs import replace
 
 from kvrelay.bootstrap.server import LONG_POLL_SECONDS, STALE_HEADER
 from kvrelay.bootstrap.store import LEASE_SECONDS
 from kvrelay.net.trust import NO_TRUST, Trust
 from kvrelay.protocol.addresses import http_urls
 from kvrelay.protocol.directory import Directory, NodeRecord
+from kvrelay.protocol.errors import RequestError
+from kvrelay.protocol.wishes import Wishes
 
 log = logging.getLogger(__name__)
 
 _RENEW_SECONDS = 1.0
 _ANSWER_SECONDS = 1.5  # a renewal can wait out two frozen replicas and still be in time
 _RETRY_SECONDS = 0.5
+_CHANGE_SECONDS = 3 * LEASE_SECONDS  # a server takes no change in its first lease
 _USUAL_FAILURES = 10  # as parts start in any order
 _FAILURES = (aiohttp.ClientError, TimeoutError, msgspec.DecodeError)
 
@@ -29,6 +35,7 @@ class BootstrapClient:
         self._urls = deque(http_urls(typed, "--bootstrap"))
         self._headers = {"Authorization": f"Bearer {trust.token}"} if trust.token else {}
         self.server_pid: int | None = None  # None while the server is away
+        self.wishes = Wishes()  # the newest that we have seen
 
     @property
     def url(self) -> str:
@@ -50,7 +57,7 @@ class BootstrapClient:
                 await self._tell(session, "DELETE", f"/nodes/{record.incarnation}")
 
     async def watch(self, on_change: Callable[[dict[str, NodeRecord]], None]) -> None:
-        """Runs until it is cancelled. `on_change` gets all live nodes, by incarnation.
+        """Runs until it is cancelled. `on_change` gets all live nodes, by incarnation, and `wishes` is current.
 
         A node is dropped only on the word of a complete directory, from a replica that has answered for a whole
         lease: what took us off the last one may have delayed that node's renewal too.
@@ -80,11 +87,32 @@ class BootstrapClient:
                 source, self.server_pid, failures = url, directory.pid, 0
                 kept = {} if directory.complete and asked_at >= trusted_at else nodes
                 before, nodes = nodes, kept | {node.incarnation: node for node in directory.nodes}
+                if directory.wishes.version > self.wishes.version:
+                    self.wishes = directory.wishes
                 if directory is not known or nodes.keys() != before.keys():
                     on_change(nodes)
                 if stale:
                     self._move_on(url)
                     await asyncio.sleep(_RETRY_SECONDS)
+                elif directory.wishes.version < self.wishes.version:
+                    with suppress(*_FAILURES):  # the next poll tells whether it worked
+                        (await session.put(f"{url}/wishes", data=msgspec.json.encode(self.wishes))).release()
+
+    async def change_wishes(self, change: Callable[[Wishes], Wishes]) -> int:
+        """While `watch` runs. `change` may be called again, on newer wishes. Returns the new version."""
+        deadline, tried = time.monotonic() + _CHANGE_SECONDS, set[int]()
+        async with self._session(aiohttp.ClientTimeout(_ANSWER_SECONDS)) as session:
+            while (old := self.wishes).version not in tried:  # an answer may be lost, though the change was made
+                new = replace(change(old), version=max(old.version + 1, time.time_ns() // 1000))
+                tried.add(new.version)
+                failure = await self._tell(session, "PUT", f"/wishes?after={old.version}", msgspec.json.encode(new))
+                if not failure:
+                    self.wishes = max(self.wishes, new, key=lambda wishes: wishes.version)
+                    return new.version
+                if time.monotonic() > deadline:
+                    raise RequestError(f"the bootstrap server has not taken the change: {failure}", 503)
+                await asyncio.sleep(_RETRY_SECONDS)
+        return old.version
 
     async def _tell(self, session: aiohttp.ClientSession, method: str, path: str, body: bytes = b"") -> str | None:
         """Tries the replicas in turn. Returns what went wrong, if none agreed."""
@@ -94,6 +122,8 @@ class BootstrapClient:
                 async with session.request(method, url + path, data=body) as response:
                     if response.ok:
                         return None
+                    if response.status == HTTPStatus.CONFLICT:  # every replica would say the same
+                        return "others keep changing the record"
                     failure = f"{url} answered {response.status}: {await response.text(errors='replace')!r:.200}"
             except _FAILURES as error:
                 failure = f"{url} is away: {error!r}"

@@ -13,6 +13,7 @@ from kvrelay.bootstrap.settings import EtcdSettings
 from kvrelay.bootstrap.store import LEASE_SECONDS, Store, StoreAway
 from kvrelay.protocol.directory import NodeRecord
 from kvrelay.protocol.errors import StartupError
+from kvrelay.protocol.wishes import Wishes
 
 log = logging.getLogger(__name__)
 
@@ -20,6 +21,7 @@ _BEAT_SECONDS = 0.5
 _SILENCE_SECONDS = 2.0  # any longer without a beat, and a live node's lease may have run out
 _BEATS_PER_LISTING = 120  # bounds the harm of a watch that a firewall has dropped silently
 _RETRY_SECONDS = 0.25
+_WISHES = "wishes"  # among the nodes' keys, so that one watch follows both
 
 
 class EtcdStore(Store):
@@ -29,7 +31,7 @@ class EtcdStore(Store):
         self._prefix = f"{settings.etcd_prefix.rstrip('/')}/nodes/".encode()
         self._range = {"key": self._prefix, "range_end": self._prefix[:-1] + b"0"}  # "0" follows "/"
         self._last_beat: float | None = None  # None while etcd is away
-        self._steady_since = 0.0
+        self._steady_since, self._wishes_revision = 0.0, "0"
         self._ever_reached = False
         self._complaints: set[str] = set()  # the members whose absence has been logged
 
@@ -72,6 +74,12 @@ class EtcdStore(Store):
         _, lease = self._names(incarnation)
         await self._gateway.call("lease/revoke", {"ID": lease}, NOT_FOUND)
 
+    async def replace_wishes(self, wishes: Wishes) -> bool:
+        key, _ = self._names(_WISHES)
+        unchanged = {"key": key, "target": "MOD", "mod_revision": self._wishes_revision}
+        put = {"request_put": {"key": key, "value": msgspec.json.encode(wishes)}}
+        return bool((await self._gateway.call("kv/txn", {"compare": [unchanged], "success": [put]})).get("succeeded"))
+
     def _names(self, incarnation: str) -> tuple[bytes, str]:
         """A node's key and lease ID. The ID follows from the key, so every replica knows it without asking."""
         if not self.ready:
@@ -102,7 +110,7 @@ class EtcdStore(Store):
         listing = await self._gateway.call("kv/range", self._range)
         if "header" not in listing:
             raise Denied("it does not answer like etcd")
-        self.records = {}
+        self.records, self.wishes, self._wishes_revision = {}, Wishes(), "0"
         self._apply([{"kv": entry} for entry in listing.get("kvs", ())])
         return int(listing["header"]["revision"])
 
@@ -117,14 +125,22 @@ class EtcdStore(Store):
     def _apply(self, events: list[Json]) -> None:
         for event in events:
             key = b64decode(event["kv"]["key"])
-            incarnation = key.removeprefix(self._prefix).decode(errors="replace")
-            self.records.pop(incarnation, None)
-            if event.get("type") != "DELETE":
-                try:
-                    self.records[incarnation] = _record(incarnation, b64decode(event["kv"].get("value", "")))
-                except (ValueError, RecursionError) as error:
-                    log.warning("skipping the etcd key %r: %s", key.decode(errors="replace"), error)
+            name = key.removeprefix(self._prefix).decode(errors="replace")
+            try:
+                self._set(name, None if event.get("type") == "DELETE" else event["kv"])
+            except (ValueError, RecursionError) as error:
+                log.warning("skipping the etcd key %r: %s", key.decode(errors="replace"), error)
         self._note_change()
+
+    def _set(self, name: str, entry: Json | None) -> None:
+        if name == _WISHES:
+            self.wishes, self._wishes_revision = Wishes(), entry["mod_revision"] if entry else "0"
+            if entry:
+                self.wishes = msgspec.json.decode(b64decode(entry.get("value", "")), type=Wishes)
+        else:
+            self.records.pop(name, None)
+            if entry:
+                self.records[name] = _record(name, b64decode(entry.get("value", "")))
 
     def _note_beat(self) -> None:
         now, was_ready = time.monotonic(), self.ready

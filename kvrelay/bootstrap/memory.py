@@ -4,6 +4,7 @@ import asyncio
 
 from kvrelay.bootstrap.store import LEASE_SECONDS, Store
 from kvrelay.protocol.directory import NodeRecord
+from kvrelay.protocol.wishes import Wishes
 
 _TICK_SECONDS = 0.5
 
@@ -38,6 +39,11 @@ class MemoryStore(Store):
         if record.incarnation not in self.records:
             self.records[record.incarnation] = record
             self._note_change()
+
+    async def replace_wishes(self, wishes: Wishes) -> bool:
+        self.wishes = wishes
+        self._note_change()
+        return True
 
     async def remove(self, incarnation: str) -> None:
         if self.records.pop(incarnation, None):

@@ -15,6 +15,7 @@ from kvrelay.metrics import Collected, metrics_reply
 from kvrelay.net.http import bears, healthy, on_termination, serving
 from kvrelay.net.trust import Trust
 from kvrelay.protocol.directory import Directory, NodeRecord
+from kvrelay.protocol.wishes import Wishes
 
 LONG_POLL_SECONDS = 1.0  # short, as its end is how a client tells a quiet server from a frozen one
 STALE_HEADER = "Kvrelay-Stale"  # marks a directory from a replica that cannot reach its store
@@ -30,6 +31,7 @@ class BootstrapServer:
         self.app.router.add_get("/nodes", self._list)
         self.app.router.add_post("/nodes", self._register)
         self.app.router.add_delete("/nodes/{incarnation}", self._remove)
+        self.app.router.add_put("/wishes", self._wish)
 
     @web.middleware
     async def _only_for_members(self, request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -57,7 +59,7 @@ class BootstrapServer:
         headers = {} if store.ready else {STALE_HEADER: "1"}
         if store.version == after:
             return web.Response(status=304, headers=headers)
-        directory = Directory(store.version, tuple(store.records.values()), store.complete, os.getpid())
+        directory = Directory(store.version, tuple(store.records.values()), store.complete, os.getpid(), store.wishes)
         return web.Response(body=msgspec.json.encode(directory), headers=headers, content_type="application/json")
 
     async def _register(self, request: web.Request) -> web.Response:
@@ -73,6 +75,20 @@ class BootstrapServer:
 
     async def _remove(self, request: web.Request) -> web.Response:
         await self._store.remove(request.match_info["incarnation"])
+        return web.Response(status=204)
+
+    async def _wish(self, request: web.Request) -> web.Response:
+        """With `?after=VERSION` it is a change to that version. Without, a part gives back what the store has lost."""
+        try:
+            wishes = msgspec.json.decode(await request.read(), type=Wishes)
+        except (ValueError, RecursionError) as error:
+            raise web.HTTPBadRequest(text=f"not a record of wishes: {error}") from error
+        store, after = self._store, request.query.get("after")
+        if after is not None and not store.complete:
+            raise StoreAway("the nodes may yet give back a newer record")
+        is_next = wishes.version > store.wishes.version and after in (None, str(store.wishes.version))
+        if not (is_next and await store.replace_wishes(wishes)):
+            raise web.HTTPConflict(text="the record has changed")
         return web.Response(status=204)
 
 

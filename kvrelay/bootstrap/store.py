@@ -1,10 +1,11 @@
-"""What the bootstrap server asks of the place that keeps its leases."""
+"""What the bootstrap server asks of the place that keeps its leases, and the operator's wishes."""
 
 import asyncio
 import hashlib
 from abc import ABC, abstractmethod
 
 from kvrelay.protocol.directory import NodeRecord
+from kvrelay.protocol.wishes import Wishes
 
 LEASE_SECONDS = 5.0
 MAX_NODES = 10_000
@@ -17,6 +18,7 @@ class StoreAway(Exception):
 class Store(ABC):
     def __init__(self) -> None:
         self.records: dict[str, NodeRecord] = {}  # by incarnation
+        self.wishes = Wishes()
         self._changed = asyncio.Event()
         self._note_change()
 
@@ -42,10 +44,14 @@ class Store(ABC):
     async def remove(self, incarnation: str) -> None:
         """Ends a lease, if there is one."""
 
+    @abstractmethod
+    async def replace_wishes(self, wishes: Wishes) -> bool:
+        """False if `self.wishes` has turned out to be out of date."""
+
     @property
     def version(self) -> str:
         """Depends on the contents alone, so that it means the same on every replica and after a restart."""
-        return f"{self._digest}{self.ready:d}{self.complete:d}"
+        return f"{self._digest}{self.ready:d}{self.complete:d}{self.wishes.version}"
 
     async def wait_past(self, version: str | None) -> None:
         while self.version == version:

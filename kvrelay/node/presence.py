@@ -19,8 +19,11 @@ from kvrelay.node.glance import log_glances
 from kvrelay.node.peers import EXIT_CHECK_SECONDS, Peers
 from kvrelay.protocol.directory import NodeRecord
 from kvrelay.protocol.messages import Report
+from kvrelay.protocol.wishes import Wishes
 
 log = logging.getLogger(__name__)
+
+_MATCH_SECONDS = 0.05
 
 
 @dataclass(slots=True)
@@ -30,6 +33,7 @@ class Membership:
     record: NodeRecord
     peers: Peers
     report: Callable[[], Report]  # the step loop's latest
+    follow: Callable[[Wishes], None]  # hands them to the step loop
     is_listed: bool = False
     ending: Future[None] = field(default_factory=Future)
     ended: Future[None] = field(default_factory=Future)
@@ -40,7 +44,10 @@ class Membership:
 
 
 class Presence:
-    """`/health` answers from the start; `/ready` from when the node is first in the directory until it drains."""
+    """`/health` answers from the start; `/ready` from when the node is first in the directory until it drains.
+
+    It enters the directory only once it has followed the operator's wishes.
+    """
 
     def __init__(self, listener: socket.socket, bootstrap: BootstrapClient) -> None:
         self._listener, self._bootstrap = listener, bootstrap
@@ -72,12 +79,22 @@ class Presence:
                 self._member.ended.set_result(None)
 
     async def _stay(self, member: Membership) -> None:
+        has_heard = asyncio.Event()
+
         def on_directory(nodes: dict[str, NodeRecord]) -> None:
             member.is_listed |= member.record.incarnation in nodes
             member.peers.update(nodes)
+            member.follow(self._bootstrap.wishes)
+            has_heard.set()
+
+        async def hold_lease() -> None:
+            await has_heard.wait()
+            while member.report().matched < self._bootstrap.wishes.version:  # noqa: ASYNC110  (another thread's)
+                await asyncio.sleep(_MATCH_SECONDS)
+            await self._bootstrap.hold_lease(member.record)
 
         async with asyncio.TaskGroup() as group:
-            lease, watch = self._bootstrap.hold_lease(member.record), self._bootstrap.watch(on_directory)
+            lease, watch = hold_lease(), self._bootstrap.watch(on_directory)
             duties = lease, watch, _check_exits(member.peers), log_glances(member.record.role, member.report)
             tasks = [group.create_task(duty) for duty in duties]
             await asyncio.wrap_future(member.ending)

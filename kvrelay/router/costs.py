@@ -34,6 +34,7 @@ class Costs:
 
     def __init__(self, roster: Roster, course: Course, local: bool, looks_up: bool) -> None:
         self.tokens = len(course.prompt) + len(course.delivered)
+        self.adapter = course.extras.adapter if course.extras else ""
         self._roster, self._course, self._local, self._looks_up = roster, course, local, looks_up
         self._marks: dict[int, Marks] = {}  # by page size
         self._overlaps: dict[NodeView, Overlap] = {}
@@ -41,7 +42,7 @@ class Costs:
 
     def can_prefill(self, node: NodeView) -> bool:
         is_there = node.available and node.listed and node.name not in self._course.declined
-        return is_there and node.record.max_tokens > self.tokens
+        return is_there and node.record.max_tokens > self.tokens and node.has(self.adapter)
 
     def marks(self, node: NodeView) -> Marks:
         size = node.record.fingerprint.page_size

@@ -99,7 +99,7 @@ class Pairing:
     def _candidates(self, course: Course, costs: Costs) -> Nodes:
         def fits(node: NodeView) -> bool:
             has_room = node.record.max_tokens >= len(course.prompt) + course.sampling.max_new_tokens
-            return has_room and course.fingerprint in (None, node.record.fingerprint)
+            return has_room and node.has(costs.adapter) and course.fingerprint in (None, node.record.fingerprint)
 
         ranking, declined = self.decode_nodes(), course.declined
         if self._policy == "cost":
@@ -113,7 +113,8 @@ class Pairing:
         if full >= _MAX_FULL_NODES or (full and not nodes):
             raise RequestError("the queue of every decode node is full", HTTPStatus.TOO_MANY_REQUESTS)
         if not nodes:
-            raise RequestError("no decode node can take the sequence", HTTPStatus.SERVICE_UNAVAILABLE)
+            which = "decode node that has the adapter" if costs.adapter else "decode node"
+            raise RequestError(f"no {which} can take the sequence", HTTPStatus.SERVICE_UNAVAILABLE)
         return nodes
 
     def _with_partner(self, decodes: Nodes, course: Course, costs: Costs) -> tuple[NodeView, NodeView | None] | None:

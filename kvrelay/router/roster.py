@@ -7,6 +7,7 @@ from typing import Protocol
 from kvrelay.protocol.directory import Fingerprint, NodeRecord
 from kvrelay.protocol.liveness import SILENCE_SECONDS, probes_in
 from kvrelay.protocol.messages import Message, Probe, Report
+from kvrelay.protocol.wishes import AdapterReport, Wishes
 from kvrelay.router.index import Cache, PrefixIndex
 from kvrelay.router.ranking import Ranking
 from kvrelay.settings import DEFAULT_INDEX_PAGES
@@ -41,6 +42,8 @@ class NodeView:
     pool_tokens: int = 1
     token_bytes: float = 0.0
     last_turn: int = 0
+    matched: int = 0  # these two as in its last report
+    adapters: AdapterReport = field(default_factory=AdapterReport)
     cache: Cache = field(default_factory=Cache)
     ranking: Ranking = field(default_factory=Ranking)  # which must hear of every change to its health or load
 
@@ -67,12 +70,16 @@ class NodeView:
     def is_late(self) -> bool:
         return self.missed_probes > 1
 
+    def has(self, adapter: str) -> bool:
+        """By its digest. An empty one is the base model."""
+        return not adapter or adapter in self.adapters.resident
+
     def add_load(self, load: int) -> None:
         self.own_load += load
         self.ranking.update(self)
 
     def note(self, report: Report) -> None:
-        self.report = report
+        self.report, self.matched, self.adapters = report, report.matched, report.adapters
         total = report.sequences if self.record.role == "decode" else report.queued_tokens
         self.other_load = max(0, total - self.own_load - self.own_cached)
         pages, size = report.pages, self.record.fingerprint.page_size
@@ -90,6 +97,7 @@ class Roster:
         self.wire, self.index = wire, PrefixIndex(index_pages)
         self.nodes: dict[str, NodeView] = {}  # by incarnation
         self.rankings: dict[str | Fingerprint, Ranking] = {}  # decode nodes by tokenizer, prefill nodes by fingerprint
+        self.wishes = Wishes()
         self._patience = probes_in(silence_seconds)
 
     def follow(self, directory: dict[str, NodeRecord]) -> None:

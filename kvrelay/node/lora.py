@@ -1,0 +1,53 @@
+"""Reads adapters into one rank's bank."""
+
+from kvrelay.checkpoint.lora.file import SavedAdapter, read_adapter
+from kvrelay.checkpoint.lora.sources import blaming, find_adapter, flagged_paths
+from kvrelay.engine.lora.bank import Bank
+from kvrelay.engine.lora.products import Products
+from kvrelay.engine.models import Model
+from kvrelay.node.group import Group
+from kvrelay.protocol.commands import CheckAdapter, LoadAdapter
+from kvrelay.protocol.errors import StartupError
+from kvrelay.protocol.wishes import Adapter
+from kvrelay.scheduler.adapters import Adapters
+from kvrelay.settings import NodeSettings
+
+
+class AdapterLoader:
+    def __init__(self, settings: NodeSettings, model: Model) -> None:
+        self._root, self._flagged = settings.lora_root, flagged_paths(settings)
+        self._bank = next((planner.bank for planner in model.planners if isinstance(planner, Products)), None)
+        if (settings.lora or settings.max_loras) and not self._bank:
+            raise StartupError(f"--lora and --max-loras do not work with {model.config.model_type}")
+
+    def start(self, group: Group) -> Adapters:
+        """With those of `--lora` loaded."""
+        flagged, bank = {}, self._bank
+        for name, path in self._flagged.items():
+            assert bank is not None
+            with blaming(f"--lora {name}={path}"):
+                saved = self._read(bank, path, None)
+                if saved.digest not in bank.held:
+                    bank.write(len(bank.held), saved)
+            flagged[name] = Adapter(path, saved.digest)
+        if len(set(group.exchange("adapters", str((bank and bank.room, flagged))))) > 1:
+            raise StartupError("the ranks were given different adapters, or different room for them")
+        return Adapters(bank.room.slots if bank else 0, flagged)
+
+    def carry_out(self, deed: CheckAdapter | LoadAdapter) -> bytes:
+        """Returns the digest. It takes a while, so not on the step loop's thread."""
+        if not (bank := self._bank):
+            raise StartupError("it was started without --lora or --max-loras")
+        with blaming(f"the adapter at {deed.path!r}"):
+            if isinstance(deed, CheckAdapter):
+                bank.check(saved := self._read(bank, deed.path, self._root, not (self._root or deed.is_local)))
+            else:
+                saved = self._read(bank, deed.path, None if deed.path in self._flagged.values() else self._root)
+                if saved.digest != deed.digest:
+                    raise StartupError("it has changed since it was loaded into the cluster, or differs between hosts")
+                bank.write(deed.slot, saved)
+        return saved.digest.encode()
+
+    @staticmethod
+    def _read(bank: Bank, path: str, root: str | None, hub_only: bool = False) -> SavedAdapter:
+        return read_adapter(find_adapter(path, root, hub_only), bank.shapes, bank.room.rank)

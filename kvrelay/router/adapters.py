@@ -1,0 +1,116 @@
+"""Loads and unloads adapters across the cluster. It changes the wishes, which every node follows by itself."""
+
+import asyncio
+from collections.abc import Callable, Iterable
+from time import monotonic
+
+from msgspec.structs import replace
+
+from kvrelay.bootstrap.client import BootstrapClient
+from kvrelay.protocol.commands import CheckAdapter
+from kvrelay.protocol.errors import RequestError
+from kvrelay.protocol.liveness import PROBE_SECONDS
+from kvrelay.protocol.messages import Probe
+from kvrelay.protocol.wishes import Adapter, Wishes
+from kvrelay.router.desks import Desks
+from kvrelay.router.links import Links
+from kvrelay.router.roster import NodeView, Roster
+
+LOAD_SECONDS = 300.0  # for a download, and again for the sequences of an unloaded adapter to give its slot up
+UNLOAD_SECONDS = 10.0
+_POLL_SECONDS = 0.05
+
+Results = dict[NodeView, str | None]  # each node's error
+
+
+class AdapterChanges:
+    def __init__(self, roster: Roster, links: Links, desks: Desks, bootstrap: BootstrapClient) -> None:
+        self._roster, self._links, self._desks, self._bootstrap = roster, links, desks, bootstrap
+
+    @property
+    def loaded(self) -> dict[str, Adapter]:
+        """On any node."""
+        return {name: each for node in self._answering() for name, each in node.adapters.named.items()}
+
+    async def load(self, name: str, path: str, pinned: bool, is_local: bool) -> Results:
+        """On all nodes that have slots, or on none. Each first reads it, so most failures change nothing."""
+        await self._probe(self._answering())
+        taken = RequestError(f"`lora_name` {name!r} is loaded already; unload it first")
+        if name in self.loaded:
+            raise taken
+        if not any(node.adapters.slots and node.record.role == "decode" for node in self._answering()):
+            raise RequestError("no decode node that was started with --lora or --max-loras answers")
+        answers = await self._desks.command(CheckAdapter(path, is_local), LOAD_SECONDS)
+        answers = {node: done for node, done in answers.items() if node.adapters.slots and not node.lost}
+        digests = {done.result.decode() for done in answers.values() if not done.error}
+        results = {node: done.error or _objection(node, digests) for node, done in answers.items()}
+        if any(results.values()) or not results:
+            return results
+        adapter = Adapter(path, digests.pop(), pinned)
+
+        def add(wishes: Wishes) -> Wishes:
+            if wishes.adapters.get(name):
+                raise taken
+            return replace(wishes, adapters=wishes.adapters | {name: adapter})
+
+        version = await self._bootstrap.change_wishes(add)
+        results = await self._outcomes(results, version, LOAD_SECONDS, lambda node: _lack(node, name))
+        if any(results.values()) or not results:
+            await self.unload(name)
+        else:
+            await _until_all_routers_know()
+        return results
+
+    async def unload(self, name: str) -> Results:
+        await self._probe(self._answering())
+        is_flagged = any(name in node.adapters.flagged for node in self._roster.nodes.values())
+
+        def remove(wishes: Wishes) -> Wishes:
+            if not (wishes.adapters.get(name) or name in self.loaded):
+                raise RequestError(f"`lora_name` {name!r} is not loaded")
+            others = {other: adapter for other, adapter in wishes.adapters.items() if other != name}
+            return replace(wishes, adapters=others | {name: None} if is_flagged else others)
+
+        await self._bootstrap.change_wishes(remove)
+        nodes, lingering = [node for node in self._answering() if node.adapters.slots], "it has not followed yet"
+        results = await self._outcomes(
+            nodes, None, UNLOAD_SECONDS, lambda node: lingering if name in node.adapters.named else None
+        )
+        await _until_all_routers_know()
+        return results
+
+    async def _outcomes(
+        self, nodes: Iterable[NodeView], version: int | None, seconds: float, error: Callable[[NodeView], str | None]
+    ) -> Results:
+        """A node's error is final once it has matched `version`. One that is lost follows when it is back."""
+        deadline = monotonic() + seconds
+        while True:
+            nodes = [node for node in nodes if not node.lost]
+            busy = [node for node in nodes if error(node) and not (version and node.matched >= version)]
+            if not busy or monotonic() > deadline:
+                return {node: error(node) for node in nodes}
+            await self._probe(busy)
+            await asyncio.sleep(_POLL_SECONDS)
+
+    async def _probe(self, nodes: list[NodeView]) -> None:
+        await self._links.ask([node.name for node in nodes], Probe())
+
+    def _answering(self) -> list[NodeView]:
+        return [node for node in self._roster.nodes.values() if not node.lost]
+
+
+def _objection(node: NodeView, digests: set[str]) -> str | None:
+    if len(digests) > 1:
+        return "the nodes have different files at that path"
+    if len(digests | {adapter.digest for adapter in node.adapters.named.values()}) > node.adapters.slots:
+        return f"it has room for {node.adapters.slots} adapters; unload one, or see --max-loras"
+    return None
+
+
+def _lack(node: NodeView, name: str) -> str | None:
+    return None if name in node.adapters.named else node.adapters.failed.get(name, "it has not loaded it in time")
+
+
+async def _until_all_routers_know() -> None:
+    """The others learn of it with their next probe."""
+    await asyncio.sleep(1.2 * PROBE_SECONDS)

@@ -1,0 +1,73 @@
+"""`model` and `lora_path`: the base model, or which adapter."""
+
+from typing import Annotated, Protocol
+
+from msgspec import Meta
+
+from kvrelay.checkpoint.lora.sources import names_of_base
+from kvrelay.protocol.errors import RequestError
+from kvrelay.router.api.bodies import MAX_PROMPTS
+from kvrelay.router.choice import Ask
+from kvrelay.router.service import Service
+
+LoraPath = str | Annotated[list[str | None], Meta(max_length=MAX_PROMPTS)]  # a name for all prompts, or one for each
+
+
+class Choosing(Protocol):
+    model: str | None
+    lora_path: LoraPath
+
+
+def served_adapters(service: Service) -> list[str]:
+    """The names that some decode node has."""
+    nodes = service.dispatcher.roster.rankings.get(service.tokenizer.digest) or ()
+    return sorted({name for node in nodes for name in node.adapters.named})
+
+
+def model_named(service: Service, asked: str | None) -> str:
+    """What a reply calls it."""
+    return _adapter_in(service, asked) or service.model
+
+
+def choose_adapters(service: Service, body: Choosing, asks: list[Ask]) -> None:
+    """Names become digests here, so a sequence keeps its adapter whatever becomes of the name."""
+    by_model = _adapter_in(service, body.model)
+    if not (given := body.lora_path or by_model):
+        return
+    names = [given] * len(asks) if isinstance(given, str) else [name or "" for name in given]
+    if len(names) != len(asks):
+        raise RequestError(f"`lora_path` has {len(names)} entries for {len(asks)} prompts")
+    if by_model and set(names) != {by_model}:
+        raise RequestError(f"`model` names the adapter {by_model!r}, and `lora_path` something else")
+    digests = {name: _digest(service, name) for name in set(names) if name}
+    for name, digest in digests.items():
+        if not digest:
+            raise _absent(
+                service, name, RequestError(f"`lora_path` {name[:200]!r} is not the name of a loaded adapter")
+            )
+    for ask, name in zip(asks, names, strict=True):
+        ask.adapter = digests.get(name, "")
+
+
+def _adapter_in(service: Service, model: str | None) -> str:
+    if not model:
+        return ""
+    base, _, name = model.rpartition(":")
+    if (name == model or base in names_of_base(service.model)) and _digest(service, name):
+        return name
+    if model in names_of_base(service.model):
+        return ""
+    raise _absent(service, name, RequestError(f"`model` {model[:200]!r} is not served here; {service.model!r} is", 404))
+
+
+def _digest(service: Service, name: str) -> str:
+    """If nodes differ in what they have under this name, it is the least loaded one's."""
+    nodes = service.dispatcher.roster.rankings.get(service.tokenizer.digest) or ()
+    return next((node.adapters.named[name].digest for node in nodes if name in node.adapters.named), "")
+
+
+def _absent(service: Service, name: str, unknown: RequestError) -> RequestError:
+    roster = service.dispatcher.roster
+    if roster.wishes.adapters.get(name) or any(name in node.adapters.named for node in roster.nodes.values()):
+        return RequestError(f"no decode node that has the adapter {name!r} is ready", 503)
+    return unknown
