@@ -6,16 +6,9 @@ from kvrelay.protocol.extras import Extras
 from kvrelay.protocol.messages import Sampling, Sibling
 from kvrelay.protocol.wishes import Adapter, Wishes
 from kvrelay.scheduler import adapters
+from tests.support.adapters import digests, submit
 from tests.support.models import fresh_prompt, greedy
 from tests.support.relay import Relay
-
-
-def digests(relay):
-    return {"": ""} | {name: each.digest for name, each in relay.decode.scheduler.adapters.report.named.items()}
-
-
-def submit(relay, prompt, digest, new_tokens=12, **options):
-    return relay.submit(prompt, Sampling(new_tokens), extras=Extras(len(prompt), adapter=digest), **options)
 
 
 @pytest.mark.parametrize("handed_off", [True, False])

@@ -5,6 +5,9 @@ from copy import deepcopy
 import torch
 from peft import LoraConfig, get_peft_model
 
+from kvrelay.protocol.extras import Extras
+from kvrelay.protocol.messages import Sampling
+
 SEVEN = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 
 
@@ -18,3 +21,13 @@ def random_adapter(model, folder, seed=1, spread=0.1, **config):
                 parameter.normal_(0, spread)
     adapted.save_pretrained(folder)
     return adapted
+
+
+def digests(relay):
+    """By name, with "" for the base model."""
+    return {"": ""} | {name: each.digest for name, each in relay.decode.scheduler.adapters.report.named.items()}
+
+
+def submit(relay, prompt, digest, new_tokens=12, wanted=None, **options):
+    extras = Extras(len(prompt), wanted=wanted, adapter=digest)
+    return relay.submit(prompt, Sampling(new_tokens), extras=extras, **options)

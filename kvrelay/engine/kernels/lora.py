@@ -133,6 +133,7 @@ def updated(
     AT_ONCE: tl.constexpr,  # slots, whose chunks lie side by side as the inputs of one product
 ) -> tl.tensor:
     ROWS: tl.constexpr = total.shape[1]
+    PROJECTIONS: tl.constexpr = FORM.projections
     if FORM.is_paired:
         projection = output // GATE_RUN % 2
         output = projection * FORM.second + output // (2 * GATE_RUN) * GATE_RUN + output % GATE_RUN
@@ -146,16 +147,14 @@ def updated(
         weights = tl.load(
             b + at + output[:, None] * CHUNK, (slot >= 0)[None, :] & (output < FORM.outputs)[:, None], 0.0
         )
-        for each in tl.static_range(FORM.projections):
-            parts = (
-                low + (((row * FORM.chunks + chunk) * FORM.projections + each) * PARTS * CHUNK)[:, None] + rank[None, :]
-            )
+        for each in tl.static_range(PROJECTIONS):
+            parts = low + (((row * FORM.chunks + chunk) * PROJECTIONS + each) * PARTS * CHUNK)[:, None] + rank[None, :]
             own = tl.zeros([ROWS, CHUNK], tl.float32)
             for part in tl.static_range(PARTS):
                 own += tl.load(parts + part * CHUNK, (row_slot >= 0)[:, None], 0.0)
             wide = tl.broadcast_to(own.to(weights.dtype)[:, None, :], [ROWS, AT_ONCE, CHUNK])
             wide = tl.where(row_slot[:, None] == slot[None, :], tl.reshape(wide, [ROWS, AT_ONCE * CHUNK]), 0.0)
-            ours = tl.where((projection == each)[:, None], weights, 0.0) if FORM.projections > 1 else weights
+            ours = tl.where((projection == each)[:, None], weights, 0.0) if PROJECTIONS > 1 else weights
             total = tl.dot(ours, tl.trans(wide), total, input_precision="ieee")
     return total
 

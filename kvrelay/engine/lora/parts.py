@@ -5,13 +5,13 @@ from copy import copy
 from dataclasses import replace
 from functools import partial
 
-from kvrelay.engine.layers.ops import Adding, Gated, Linear
+from kvrelay.engine.layers.ops import TORCH_OPS, Adding, Gated, Linear
 from kvrelay.engine.layers.parts import Parts, Split
 from kvrelay.engine.lora.bank import Bank
 from kvrelay.engine.lora.products import Products, TorchProducts
 
 # These are given a step's rows as they are. Experts and encoders are not.
-_ADAPTABLE = re.compile(r"model\.layers\.\d+\.(self_attn\.[qkvo]|mlp\.(shared_experts\.)?(gate|up|down))_proj")
+_ADAPTABLE = re.compile(r"model\.layers\.\d+\.(self_attn\.[qkvo]|mlp\.(gate|up|down))_proj")
 _MOST_PROJECTIONS = 3  # in one product
 
 
@@ -50,8 +50,8 @@ class AdaptedParts(Parts):
         sizes = self.sizes
         assert sizes.adapters is not None
         bank = Bank(sizes.adapters, sizes.device, sizes.precision.dtype)
-        if sizes.device.type == "cpu":
+        if self.ops is TORCH_OPS:
             return TorchProducts(bank)
-        from kvrelay.engine.kernels.lora_products import TritonProducts
+        from kvrelay.engine.kernels.lora_products import TritonProducts  # Triton is slow to import
 
         return TritonProducts(bank)

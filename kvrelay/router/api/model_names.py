@@ -53,7 +53,8 @@ def _adapter_in(service: Service, model: str | None) -> str:
     if not model:
         return ""
     base, _, name = model.rpartition(":")
-    if (name == model or base in names_of_base(service.model)) and _digest(service, name):
+    name = name if base in names_of_base(service.model) else model
+    if _digest(service, name):
         return name
     if model in names_of_base(service.model):
         return ""

@@ -1,0 +1,125 @@
+"""Adapters on other families, in other types, and by the GPU's path."""
+
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+import torch
+from peft.tuners.lora import LoraLayer
+
+from kvrelay.checkpoint.families import read_config
+from kvrelay.checkpoint.lora.sources import room_for
+from kvrelay.checkpoint.shard import Shard
+from kvrelay.engine.layers.fp8 import quantize
+from kvrelay.engine.lora.products import Products
+from kvrelay.engine.sizing import choose_sizes
+from kvrelay.protocol.errors import StartupError
+from kvrelay.protocol.extras import Wanted
+from kvrelay.settings import NodeSettings
+from tests.support.adapters import SEVEN, digests, random_adapter, submit
+from tests.support.engine import four_layers_of_the_8b, load
+from tests.support.models import fresh_prompt, greedy, random_model, save
+from tests.support.rehearsal import as_on_a_gpu
+from tests.support.relay import Relay
+
+LATENT = {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_nope_head_dim": 16, "qk_rope_head_dim": 16, "v_head_dim": 16}
+DEEPSEEK = {"family": "deepseek_v3", "num_key_value_heads": 4, "first_k_dense_replace": 2, **LATENT}
+SMALL = {"max_sequences": 2, "step_tokens": 16, "kv_tokens": 256, "page_size": 4}
+
+
+def logprob_errors(relay, models, lengths, new_tokens):
+    """Of each model's output, when all are in one batch."""
+    wanted, errors = Wanted(logprobs=True), {}
+    prompts = dict(zip(models, map(fresh_prompt, lengths), strict=True))
+    answers = {name: submit(relay, prompts[name], digests(relay)[name], new_tokens, wanted) for name in models}
+    relay.run()
+    for name, answer in answers.items():
+        with torch.inference_mode():
+            logits = models[name](torch.tensor([prompts[name] + answer.tokens], device=models[name].device)).logits
+        exact = logits[0, -new_tokens - 1 : -1].log_softmax(1)[range(new_tokens), answer.tokens].cpu().numpy()
+        errors[name] = np.abs(np.frombuffer(answer.details.output, wanted.row)["own"] - exact).mean()
+    return errors
+
+
+@pytest.mark.parametrize(
+    ("options", "targets"),
+    [
+        ({"family": "gemma3_text", "head_dim": 16, "sliding_window": 8}, SEVEN),
+        ({"family": "granite", "residual_multiplier": 0.4, "mlp_bias": True, "attention_bias": True}, SEVEN),
+        ({"family": "mixtral", "num_local_experts": 4}, SEVEN[:4]),
+        (DEEPSEEK, ["o_proj"]),
+    ],
+    ids=["gemma3", "granite", "mixtral", "deepseek"],
+)
+def test_other_families_equal_peft(options, targets, tmp_path):
+    model, prompt = random_model(**options), fresh_prompt(50)
+    adapted = random_adapter(model, tmp_path / "it", spread=0.5, target_modules=targets)
+    relay = Relay(save(model, tmp_path), lora=[f"it={tmp_path}/it"])
+    answer = submit(relay, prompt, digests(relay)["it"])
+    relay.run()
+    assert answer.tokens == greedy(adapted, prompt, 12) != greedy(model, prompt, 12)
+
+
+def test_a_module_that_the_family_builds_in_its_own_way_is_refused_by_name(tmp_path):
+    model = random_model(**DEEPSEEK)
+    random_adapter(model, tmp_path / "it", target_modules=["o_proj", "kv_b_proj"])
+    with pytest.raises(StartupError, match=r"--lora it=.*adapts model.layers.0.self_attn.kv_b_proj"):
+        Relay(save(model, tmp_path), lora=[f"it={tmp_path}/it"])
+
+
+def test_over_fp8_weights_it_equals_peft_over_rounded_ones(world, tmp_path):
+    rounded = random_adapter(world.models[""], tmp_path, lora_alpha=16)
+    for layer in (module.base_layer for module in rounded.modules() if isinstance(module, LoraLayer)):
+        layer.weight.data = quantize(layer.weight.data).widened()
+        layer.register_forward_pre_hook(lambda _, given: quantize(given[0][0]).widened()[None])
+    relay = Relay(world.folder, lora=[f"it={tmp_path}"], quantization="fp8", device="cpu")
+    assert logprob_errors(relay, {"it": rounded}, [9], 6)["it"] < 0.02
+
+
+def test_the_room_for_adapters_is_counted(world):
+    config, settings = read_config(world.folder), {"max_loras": 256, "max_lora_rank": 500}
+    model, *_ = load(world.folder, **settings)
+    bank = next(planner.bank for planner in model.planners if isinstance(planner, Products))
+    assert sum(a.numel() + b.numel() for a, b, _ in bank._factors) == room_for(NodeSettings(**settings)).values(config)
+    choose_sizes(NodeSettings(device="cpu", memory=0.5), config, Shard())
+    with pytest.raises(StartupError, match="with --max-loras"):
+        choose_sizes(NodeSettings(device="cpu", memory=0.5, **settings), config, Shard())
+
+
+@pytest.mark.long
+@pytest.mark.filterwarnings("ignore:overflow encountered")  # the sampler hashes
+def test_by_the_gpu_s_path_it_equals_peft(world):
+    """In graphs with adapters and without, and beside them, as a prompt that is scored is."""
+    prompts = {"patterns": fresh_prompt(21), "": fresh_prompt(3), "some": fresh_prompt(5)}
+    with as_on_a_gpu():
+        relay = Relay(world.folder, lora=world.flags, **SMALL)
+        answers = {
+            name: submit(relay, prompt, digests(relay)[name], 4, Wanted(prompt_from=1) if name == "some" else None)
+            for name, prompt in prompts.items()
+        }
+        relay.run()
+        [alone] = relay.generate([prompts[""]], 4)
+    assert {name: each.tokens for name, each in answers.items()} == {
+        name: greedy(world.models[name], prompt, 4) for name, prompt in prompts.items()
+    }
+    assert alone.tokens == answers[""].tokens
+
+
+@pytest.mark.long
+@pytest.mark.filterwarnings("ignore:overflow encountered")
+def test_by_hopper_s_path_it_is_close_to_peft(tmp_path):
+    """Our own product, which is only chosen for large weights, and is not for float32."""
+    model = random_model(hidden_size=128, intermediate_size=128, initializer_range=0.1)
+    models = {"it": random_adapter(model, tmp_path / "it", r=20, lora_alpha=40), "": model}
+    with as_on_a_gpu(), patch("kvrelay.engine.kernels.linear._tiling", return_value=(64, 1)):
+        relay = Relay(save(model, tmp_path), lora=[f"it={tmp_path}/it"], dtype="float16", **SMALL)
+        assert max(logprob_errors(relay, models, [19, 3], 3).values()) < 0.02
+
+
+@pytest.mark.gpu
+def test_in_bfloat16_adapters_are_about_as_close_to_float32_as_the_base_model(tmp_path):
+    model = four_layers_of_the_8b("llama", tmp_path).float()
+    models = {name: random_adapter(model, tmp_path / name, rank, 0.02, r=rank) for name, rank in (("a", 16), ("b", 40))}
+    flags = {"lora": [f"{name}={tmp_path / name}" for name in models], "step_tokens": 1024, "kv_tokens": 8192}
+    errors = logprob_errors(Relay(tmp_path, dtype="bfloat16", **flags), models | {"": model}, [1500, 90, 300], 64)
+    assert max(errors.values()) <= 2 * errors[""] < 0.2
