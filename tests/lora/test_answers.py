@@ -2,8 +2,7 @@
 
 import pytest
 
-from kvrelay.protocol.extras import Extras
-from kvrelay.protocol.messages import Sampling, Sibling
+from kvrelay.protocol.messages import Sibling
 from kvrelay.protocol.wishes import Adapter, Wishes
 from kvrelay.scheduler import adapters
 from tests.support.adapters import digests, submit

@@ -120,7 +120,7 @@ def _shrink(
 @triton.jit
 def updated(
     total: tl.tensor,  # [outputs, rows], of which all are in one group
-    output: tl.tensor,
+    start: tl.tensor,  # of the outputs
     row: tl.tensor,
     row_slot: tl.tensor,
     table: tl.tensor,
@@ -133,30 +133,34 @@ def updated(
     AT_ONCE: tl.constexpr,  # slots, whose chunks lie side by side as the inputs of one product
 ) -> tl.tensor:
     ROWS: tl.constexpr = total.shape[1]
-    PROJECTIONS: tl.constexpr = FORM.projections
+    output = start + tl.arange(0, total.shape[0])
     if FORM.is_paired:
-        projection = output // GATE_RUN % 2
+        projection, first, last = output // GATE_RUN % 2, 0, 1
         output = projection * FORM.second + output // (2 * GATE_RUN) * GATE_RUN + output % GATE_RUN
     else:
-        projection = (output >= FORM.second).to(tl.int32) + (output >= FORM.third).to(tl.int32)
-    side, rank = tl.arange(0, AT_ONCE * CHUNK), tl.arange(0, CHUNK)
+        projection, first = _projection(output, FORM), _projection(start, FORM)
+        last = _projection(start + total.shape[0] - 1, FORM)
+    side = tl.arange(0, AT_ONCE * CHUNK)
+    parts = low + (tl.arange(0, PARTS) * CHUNK)[:, None, None] + tl.arange(0, CHUNK)[None, None, :]
     for index in tl.range(tl.cdiv(count, AT_ONCE) * chunks, num_stages=1):
         chunk, place = index % chunks, index // chunks * AT_ONCE + side // CHUNK
         slot = tl.load(table + HEAD + place, place < count, -2)
-        at = ((slot.to(tl.int64) * FORM.chunks + chunk) * FORM.outputs * CHUNK + side % CHUNK)[None, :]
-        weights = tl.load(
-            b + at + output[:, None] * CHUNK, (slot >= 0)[None, :] & (output < FORM.outputs)[:, None], 0.0
-        )
-        for each in tl.static_range(PROJECTIONS):
-            parts = low + (((row * FORM.chunks + chunk) * PROJECTIONS + each) * PARTS * CHUNK)[:, None] + rank[None, :]
-            own = tl.zeros([ROWS, CHUNK], tl.float32)
-            for part in tl.static_range(PARTS):
-                own += tl.load(parts + part * CHUNK, (row_slot >= 0)[:, None], 0.0)
+        columns = b + (slot.to(tl.int64) * FORM.chunks + chunk) * FORM.outputs * CHUNK + side % CHUNK
+        inside = (slot >= 0)[None, :] & (output < FORM.outputs)[:, None]
+        weights = tl.load(columns[None, :] + output[:, None] * CHUNK, inside, 0.0)
+        for each in tl.range(first, last + 1, num_stages=1):
+            at = ((row * FORM.chunks + chunk) * FORM.projections + each) * PARTS * CHUNK
+            own = tl.sum(tl.load(parts + at[None, :, None], (row_slot >= 0)[None, :, None], 0.0), 0)
             wide = tl.broadcast_to(own.to(weights.dtype)[:, None, :], [ROWS, AT_ONCE, CHUNK])
             wide = tl.where(row_slot[:, None] == slot[None, :], tl.reshape(wide, [ROWS, AT_ONCE * CHUNK]), 0.0)
-            ours = tl.where((projection == each)[:, None], weights, 0.0) if PROJECTIONS > 1 else weights
+            ours = tl.where((projection == each)[:, None], weights, 0.0) if FORM.projections > 1 else weights
             total = tl.dot(ours, tl.trans(wide), total, input_precision="ieee")
     return total
+
+
+@triton.jit
+def _projection(output: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
+    return tl.minimum((output >= FORM.second).to(tl.int32) + (output >= FORM.third).to(tl.int32), FORM.projections - 1)
 
 
 def expand(out: Tensor, low: Tensor, factors: Factors, choices: Choices, is_paired: bool = False) -> Tensor:
@@ -183,11 +187,12 @@ def _expand(
     ROWS: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    output, row = tl.program_id(0) * TILE + tl.arange(0, TILE), tl.program_id(1) * ROWS + tl.arange(0, ROWS)
+    start = tl.program_id(0) * TILE
+    output, row = start + tl.arange(0, TILE), tl.program_id(1) * ROWS + tl.arange(0, ROWS)
     table = groups + tl.program_id(1) * ROWS // GROUP * (HEAD + FORM.slots)
     count, chunks, row_slot = tl.load(table), tl.load(table + 1), tl.load(row_slots + row, row < rows, -1)
     await_inputs(EARLY)
     at = out + row[None, :].to(tl.int64) * FORM.outputs + output[:, None]
     inside = (row_slot >= 0)[None, :] & (output < FORM.outputs)[:, None]
     total = tl.load(at, inside, 0.0).to(tl.float32)
-    tl.store(at, updated(total, output, row, row_slot, table, count, chunks, b, low, FORM, PARTS, 2), inside)
+    tl.store(at, updated(total, start, row, row_slot, table, count, chunks, b, low, FORM, PARTS, 2), inside)

@@ -82,5 +82,5 @@ def _adapted_product(
         total = tl.dot(weight_tiles.load([first, start]), tl.trans(x_tiles.load([0, start])), total)
     if row_scales is not None:
         total *= tl.load(output_scales + output)[:, None] * tl.load(row_scales + row, row < rows, 0.0)[None, :]
-    total = updated(total, output, row, row_slot, table, count, chunks, b, low, FORM, LOW_PARTS, 8)
+    total = updated(total, first, row, row_slot, table, count, chunks, b, low, FORM, LOW_PARTS, 8 if ROWS <= 32 else 4)
     _finish(total, 0, None, None, bias, out, rows, FORM.outputs, GATE)
