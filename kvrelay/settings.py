@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from kvrelay.protocol.errors import StartupError
 from kvrelay.protocol.liveness import SILENCE_SECONDS
+from kvrelay.protocol.wishes import MAX_ADAPTERS
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_PORT = 8000
@@ -57,6 +58,14 @@ class NodeSettings:
     draft_lookup: bool = flag(False, "Guess without a model, that a sequence repeats what it has had before.")
     draft_tokens: int = flag(4, "The most guesses for one sequence in one step.", min=1, max=16)
     draft_batch: int = flag(32, "With more sequences than this in a step, nothing is guessed.", min=1, max=256)
+    lora: list[str] | None = flag(None, "NAME=PATH of a PEFT adapter: a folder, or a name on the hub. Repeatable.")  # noqa: RUF009
+    max_loras: int | None = flag(
+        None, "Room for this many adapters. Default: none, or with --lora at least 8.", min=1, max=MAX_ADAPTERS
+    )
+    max_lora_rank: int | None = flag(None, "The highest rank that each of them may have. Default: 64.", min=1, max=512)
+    lora_root: str | None = flag(
+        None, "/load_lora_adapter reads only folders within this. Default: any for a router on loopback, else none."
+    )
     transfer: str = flag("local", "How KV travels: local (on one host), mooncake, nixl, or an installed plug-in.")
     transfer_protocol: Literal["rdma", "tcp", "ipc"] | None = flag(
         None, "For mooncake and nixl. Default: rdma with --ib-device, else tcp. ipc is nixl's, on one host."

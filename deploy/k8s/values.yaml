@@ -17,6 +17,12 @@ model:
   pageSize: 16
   loadFormat: safetensors
 
+adapters: # LoRA, on both pools
+  paths: {} # by name: on the hub, or a folder under /models
+  max: 0 # room for this many. Default: none, or with `paths` at least 8
+  maxRank: 0 # Default: 64
+  root: "" # the folder under /models from which /load_lora_adapter may read
+
 transfer:
   backend: nixl # or mooncake
   protocol: tcp # or rdma

@@ -9,6 +9,7 @@ import msgspec
 import numpy as np
 import uvloop
 
+from kvrelay.bench.adapters import adapter_name
 from kvrelay.bench.bodies import GREEDY_STREAM
 from kvrelay.bench.workloads import Lengths, Workload
 from kvrelay.protocol.errors import StartupError
@@ -21,6 +22,8 @@ class RouterTimer:
 
     def __call__(self, workload: Workload, lengths: Lengths) -> float:
         options = [workload.options if n < (workload.with_options or len(lengths)) else {} for n in range(len(lengths))]
+        if workload.adapters:
+            options = [each | {"model": adapter_name(n % workload.adapters)} for n, each in enumerate(options)]
         requests = [(self._body(*pair, each), pair[1]) for pair, each in zip(lengths, options, strict=True)]
         return uvloop.run(self._time(requests))
 

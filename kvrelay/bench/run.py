@@ -7,10 +7,12 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict, replace
 from functools import partial
+from pathlib import Path
 
 import uvloop
 
 from kvrelay.bench import experts, hardware, interference, reload, report, verify, workloads
+from kvrelay.bench.adapters import with_adapters
 from kvrelay.bench.client import Server
 from kvrelay.bench.load import RouterTimer
 from kvrelay.bench.results import Figure, Results
@@ -28,7 +30,9 @@ from kvrelay.settings import ClusterSettings, NodeSettings, RouterSettings
 log = logging.getLogger(__name__)
 
 
-def run(cluster: ClusterSettings, node: NodeSettings, named: WorkloadSettings, targets: Targets) -> Results:
+def run(
+    cluster: ClusterSettings, node: NodeSettings, named: WorkloadSettings, targets: Targets, scratch: Path
+) -> Results:
     device = next(iter(find_devices(node.device)))  # the limits are those of one device
     defaults = workloads.CPU_WORKLOADS if device == "cpu" else workloads.GPU_WORKLOADS
     chosen = workloads.named(named.workloads) if named.workloads else defaults
@@ -45,6 +49,7 @@ def run(cluster: ClusterSettings, node: NodeSettings, named: WorkloadSettings, t
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
         machine = child.submit(hardware.measure, replace(node, device=device), config, chosen).result()
 
+    node = with_adapters(node, config, max(workload.adapters for workload in chosen), scratch)
     started = time.monotonic()
     with LocalCluster(cluster, node, RouterSettings(), "127.0.0.1", 0) as running:
         ready_seconds = time.monotonic() - started

@@ -19,7 +19,7 @@ class WorkloadSettings:
         None,
         "Comma-separated. Default: single,batch32,batch128,prefill,mixed on a GPU, and short1,short16 on a CPU. "
         "Also sampled128, penalized128, logprobs128, json1of2, json1of32, json128, long1, verify1, second, "
-        "reload and interference. "
+        "lora32, reload and interference. "
         "transfer, given alone, measures hand-offs beside the bare transfer library. "
         "steps, given alone, measures a profile for `kvrelay plan`, and simulator adds a run to check that against. "
         "router and router-workers, each given alone, measure a router against mock nodes.",

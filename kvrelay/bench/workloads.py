@@ -21,6 +21,7 @@ class Workload:
     lengths: Lengths
     options: dict[str, Any] = field(default_factory=dict)  # greedy if empty
     with_options: int | None = None  # how many of the sequences have them, if not all
+    adapters: int = 0  # random ones, which the sequences take in turn
 
     def measure(self, seconds: Timer) -> float:
         prompt_tokens, new_tokens = map(sum, zip(*self.lengths, strict=True))
@@ -73,6 +74,7 @@ OTHER_WORKLOADS = [
     Workload("json1of2", "ms a step", [(128, 257)] * 2, _ENDLESS_JSON, with_options=1),
     Workload("json1of32", "ms a step", [(1024, 257)] * 32, _ENDLESS_JSON, with_options=1),
     Workload("json128", "ms a step", [(1024, 257)] * 128, _ENDLESS_JSON),
+    Workload("lora32", "ms a step", [(1024, 257)] * 32, adapters=8),
     Workload("long1", "ms a step", [(32_000, 257)]),
     Workload("verify1", "ms a step", [(128, 1025)]),  # see verify.py
     Workload("second", "ms", [(4096, 2)]),

@@ -3,6 +3,7 @@
 from dataclasses import fields
 
 from kvrelay.checkpoint.files import tokenizer_digest
+from kvrelay.checkpoint.lora.sources import check_flags
 from kvrelay.checkpoint.saved import Saved, find_saved
 from kvrelay.protocol.errors import StartupError
 from kvrelay.settings import NodeSettings
@@ -17,6 +18,7 @@ def find_fitting(settings: NodeSettings) -> tuple[Saved, Saved | None]:
     saved = find_saved(settings.model, weights=weights)
     draft = find_saved(settings.draft_model, weights=weights) if settings.draft_model else None
     _check(settings, saved, draft)
+    check_flags(settings)
     return saved, draft
 
 

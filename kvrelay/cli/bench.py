@@ -92,7 +92,7 @@ def bench(
         else:
             from kvrelay.bench import run
 
-            results = run.run(cluster, served, named, targets)
+            results = run.run(cluster, served, named, targets, Path(scratch))
     where = {"url": server.url} if server.url else asdict(cluster) | asdict(node) | {"shape": shape}
     results.setup["flags"] = where | asdict(load if loading else named)
     if output.json:

@@ -173,6 +173,8 @@ class DecodeRole:
         room, new_tokens = submit.room, submit.sampling.max_new_tokens
         if self.draining:
             self._refuse(router, room, "the decode node is draining", 503)
+        elif not self._scheduler.adapters.serves(submit.extras):
+            self._refuse(router, room, "the decode node does not have the adapter", 503)
         elif self._is_in_use(room):
             self._refuse(router, room, f"room {room} is in use", 502)
         elif objection := self._scheduler.limits.objection(submit.prompt, new_tokens, submit.extras):

@@ -1,5 +1,6 @@
 """Puts a rank's engine together: its shard of the model, its KV pool and the runner for its device."""
 
+from dataclasses import replace
 from importlib import import_module
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from kvrelay.engine.kv_memory import Allocate, KvMemory
 from kvrelay.engine.layers.ops import TORCH_OPS, Ops
 from kvrelay.engine.layers.parallel import TensorGroup
 from kvrelay.engine.layers.parts import Parts
+from kvrelay.engine.lora.parts import AdaptedParts
 from kvrelay.engine.media.encoding import load_encoding
 from kvrelay.engine.media.names import renamed
 from kvrelay.engine.models import Model
@@ -28,7 +30,8 @@ class Engine(NamedTuple):
 
 def load_engine(saved: Saved, draft: Saved | None, sizes: Sizes, ranks: TensorGroup, allocate: Allocate) -> Engine:
     try:
-        model, drafter = load_model(saved, sizes, ranks), load_model(draft, sizes, TensorGroup()) if draft else None
+        model = load_model(saved, sizes, ranks)
+        drafter = load_model(draft, replace(sizes, adapters=None), TensorGroup()) if draft else None
         encoding = load_encoding(saved, sizes, ranks)
         memory = KvMemory.allocate(saved.config, ranks.shard, sizes, allocate, draft.config if draft else None)
         return Engine(model, memory, make_runner(DeviceWork(model, drafter, memory, sizes, encoding)))
@@ -38,9 +41,10 @@ def load_engine(saved: Saved, draft: Saved | None, sizes: Sizes, ranks: TensorGr
 
 def load_model(saved: Saved, sizes: Sizes, ranks: TensorGroup) -> Model:
     build = import_module(f"kvrelay.engine.models.{saved.config.code}").build
+    kind = AdaptedParts if sizes.adapters else Parts
     with open_weights(saved.files, saved.config.sharded(ranks.shard), sizes) as weights:
         model: Model = build(
-            Parts(saved, renamed(weights, saved.config.media_encoder), _ops(sizes.device), ranks, sizes)
+            kind(saved, renamed(weights, saved.config.media_encoder), _ops(sizes.device), ranks, sizes)
         )
     torch.cuda.empty_cache()  # what the fused matrices were built from
     return model

@@ -8,6 +8,7 @@ import torch
 
 from kvrelay import host
 from kvrelay.checkpoint.config import CacheShape, Kind, ModelConfig
+from kvrelay.checkpoint.lora.sources import AdapterRoom, room_for
 from kvrelay.checkpoint.shard import Shard
 from kvrelay.engine.batch import Place
 from kvrelay.engine.devices import find_device
@@ -39,6 +40,7 @@ class Sizes:
     tail: Reach | None = None
     tail_pages: int = 0
     guessing: Guessing | None = None
+    adapters: AdapterRoom | None = None
 
     @property
     def max_tokens(self) -> int:
@@ -79,6 +81,7 @@ def choose_sizes(settings: NodeSettings, config: ModelConfig, shard: Shard, draf
         step_tokens=step_tokens,
         tail=_reach(config, settings.page_size, step_tokens),
         guessing=Guessing(settings.draft_tokens, settings.draft_batch, draft is not None) if is_guessing else None,
+        adapters=room_for(settings),
     )
     return _with_pages(sizes, settings, [ours, *filter(None, [draft])], config.vocab_size)
 
@@ -94,6 +97,7 @@ def _with_pages(sizes: Sizes, settings: NodeSettings, models: list[ModelConfig],
     free = torch.cuda.mem_get_info(device)[0] if on_gpu else host.free_memory()
     budget = int(free * MEMORY_SHARE if settings.memory is None else min(free, settings.memory * GIB))
     weights = sum(precision.weight_bytes(model, device) for model in models)
+    weights += sizes.adapters.values(models[0]) * precision.dtype.itemsize if sizes.adapters else 0
     logit_rows = 2 * len(models) * sizes.max_spans + sizes.kept_rows + _SCORING_ROWS  # a step's, gathered and not
     # Twice a layer's widest moment, as the allocator keeps blocks of sizes that it has seen.
     working = (2 * sizes.step_tokens * models[0].widest + logit_rows * vocab_size) * precision.dtype.itemsize
@@ -122,7 +126,8 @@ def _with_pages(sizes: Sizes, settings: NodeSettings, models: list[ModelConfig],
     if taken(pages) > left:
         raise StartupError(
             f"too little memory on {device}: {budget / GIB:.1f} GiB are available to this rank, but the weights take "
-            f"{weights / GIB:.1f}, working memory {working / GIB:.1f} and --kv-tokens {kv_tokens} "
+            f"{weights / GIB:.1f}{' with --max-loras' * bool(sizes.adapters)}, "
+            f"working memory {working / GIB:.1f} and --kv-tokens {kv_tokens} "
             f"{'with its --tail-pages ' * bool(sizes.tail)}{taken(pages) / GIB:.1f}"
         )
     if sizes.tail and (settings.tail_pages or math.inf) < (fewest := _fewest_tail_pages(sizes, pages)):

@@ -52,6 +52,8 @@ class Child:
         for flag, value in flags.items():
             if flag.endswith(("_key", "_secret")):  # a command line is for all to see
                 self._environment[f"KVRELAY_{flag.upper()}"] = value or ""
+            elif isinstance(value, list):
+                self._arguments += [f"--{flag.replace('_', '-')}={each}" for each in value]
             elif value is not None and value is not False:
                 self._arguments.append(f"--{flag.replace('_', '-')}" + ("" if value is True else f"={value}"))
         self._backoff = 0.0

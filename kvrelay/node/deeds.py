@@ -7,7 +7,8 @@ from typing import assert_never
 
 from kvrelay.engine.load import Engine
 from kvrelay.node.expert_record import ExpertRecord
-from kvrelay.protocol.commands import Deed, RecordExperts
+from kvrelay.node.lora import AdapterLoader
+from kvrelay.protocol.commands import CheckAdapter, Deed, LoadAdapter, RecordExperts
 from kvrelay.protocol.errors import RequestError
 from kvrelay.transfer.status import Progress
 
@@ -15,9 +16,9 @@ log = logging.getLogger(__name__)
 
 
 class Deeds:
-    def __init__(self, engine: Engine, wake: Callable[[], None]) -> None:
+    def __init__(self, engine: Engine, loader: AdapterLoader, wake: Callable[[], None]) -> None:
         self._engine, self._wake, self._thread = engine, wake, ThreadPoolExecutor(1, "deed")
-        self._experts = ExpertRecord(engine)
+        self._experts, self._loader = ExpertRecord(engine), loader
 
     def start(self, deed: Deed) -> Progress:
         progress = Progress()
@@ -32,6 +33,8 @@ class Deeds:
         match deed:
             case RecordExperts():
                 return self._experts.do(deed)
+            case CheckAdapter() | LoadAdapter():
+                return self._thread.submit(self._loader.carry_out, deed)
             case _:
                 assert_never(deed)
 

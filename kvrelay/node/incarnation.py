@@ -63,7 +63,7 @@ class Incarnation:
         """Returns the role to go on in, if there is one."""
         body, loop = self._body, self.loop
         peers = Peers(self._record, body.rank.backend.has_exited, body.mailbox.post)
-        body.presence.join(member := Membership(self._record, peers, lambda: loop.report))
+        body.presence.join(member := Membership(self._record, peers, lambda: loop.report, body.mailbox.post))
         self._announce()
         wait: float | None = 0
         while wait is not None:

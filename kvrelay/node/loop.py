@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 
 from kvrelay.node.agreement import Agreement
 from kvrelay.node.orders import Assignment, Connect, Disconnect
-from kvrelay.protocol.commands import Command, Done
+from kvrelay.protocol.commands import Command, Done, LoadAdapter
 from kvrelay.protocol.directory import RoleName
 from kvrelay.protocol.events import (
     Action,
@@ -26,6 +26,7 @@ from kvrelay.protocol.events import (
 )
 from kvrelay.protocol.figures import Queues
 from kvrelay.protocol.messages import ChangeRole, Drain, Flush, Question, Report
+from kvrelay.protocol.wishes import Wishes
 from kvrelay.scheduler.audit import Books, audit
 from kvrelay.scheduler.scheduler import Scheduler
 from kvrelay.scheduler.sequence import Sequence
@@ -127,7 +128,10 @@ class StepLoop:
         self._carry_out()
         wait = self._launch(now)
         self._tend_caches(now)
-        if now >= self._reviewed_at + REVIEW_SECONDS or role.draining != self.report.draining:
+        if load := self._scheduler.adapters.next_load(self._sequences, now):
+            ranks.carry_out(Perform(None, Command(0, load)))
+        readiness = role.draining, self._scheduler.adapters.matched
+        if now >= self._reviewed_at + REVIEW_SECONDS or readiness != (self.report.draining, self.report.matched):
             self._review(now)
         if self._has_drained(now):
             return None
@@ -157,6 +161,10 @@ class StepLoop:
             pool.changes = []
             self._outlets.publish(changes)
 
+    def _sequences(self) -> list[Sequence]:
+        books = self._role.books()
+        return books.live + books.pinned + self._scheduler.in_flight
+
     def _digest(self, now: float) -> None:
         step, plan, launched = self._in_flight.popleft()
         self._role.publish(self._scheduler.digest(step.result()), now)
@@ -169,7 +177,9 @@ class StepLoop:
             self._scheduler.copied(outcome, now)
         elif not isinstance(task, Perform):
             self._role.handle(outcome, now)
-        elif outcome.over:
+        elif outcome.over and task.sender is None:
+            self._scheduler.adapters.loaded(outcome.error, now)
+        elif outcome.over and task.sender:
             self._role.outbox.append(Send(task.sender, Done(task.command.call, outcome.error, outcome.result)))
 
     def _handle(self, event: Event, now: float) -> None:
@@ -183,7 +193,9 @@ class StepLoop:
                 role.draining, self.next_role = True, next_role
             case Received(_, Flush()):
                 self._scheduler.flush()
-            case Received(sender, Command() as command):
+            case Wishes():
+                self._scheduler.adapters.follow(event, now)
+            case Received(sender, Command() as command) if not isinstance(command.deed, LoadAdapter):
                 self._ranks.carry_out(Perform(sender, command))
             case PeerJoined(record) if record.role == "decode":
                 self._ranks.carry_out(Connect(record))
@@ -205,7 +217,8 @@ class StepLoop:
         role, scheduler = self._role, self._scheduler
         load = role.sequences, role.queued_tokens, scheduler.pool.counts(), scheduler.counters, bool(role.spent)
         speeds = self._tokens_per_second, scheduler.pace.speeds(), scheduler.pool.tail_counts()
-        return Report(role.draining, *load, role.queues(), scheduler.transfers, role.partners, *speeds)
+        wished = scheduler.adapters.matched, scheduler.adapters.report
+        return Report(role.draining, *load, role.queues(), scheduler.transfers, role.partners, *speeds, *wished)
 
     def _carry_out(self) -> None:
         for action in self._role.outbox:

@@ -23,6 +23,7 @@ from kvrelay.node.agreement import Agreement
 from kvrelay.node.copier import Copier
 from kvrelay.node.deeds import Deeds
 from kvrelay.node.group import Group
+from kvrelay.node.lora import AdapterLoader
 from kvrelay.node.orders import Agree, Assignment, Connect, Disconnect, Do, Launch, Order
 from kvrelay.node.warm_up import warm_up
 from kvrelay.protocol.directory import Fingerprint
@@ -84,7 +85,8 @@ class Rank:
 
         tensors = group.tensors(sizes.device, settings.tp_backend)
         self.engine = engine = load_engine(saved, draft, sizes, tensors, backend.allocate)
-        self._runner, stores, self._deeds = engine.runner, engine.memory.stores, Deeds(engine, wake)
+        self._runner, stores, loader = engine.runner, engine.memory.stores, AdapterLoader(settings, engine.model)
+        self._adapters, self._deeds = loader.start(group), Deeds(engine, loader, wake)
         warm_up(self._runner, self._new_pool(), self.limits)
 
         self._tiers = self._open_tiers(settings, stores, advertised)
@@ -98,7 +100,9 @@ class Rank:
 
     def new_scheduler(self) -> Scheduler:
         """With empty caches."""
-        return Scheduler(self._new_pool(), self.limits, self._tiers)
+        scheduler = Scheduler(self._new_pool(), self.limits, self._tiers)
+        scheduler.adapters = self._adapters
+        return scheduler
 
     def launch(self, plan: StepPlan, pushes: list[Push]) -> Future[StepResult]:
         self._tell(Launch(plan, pushes))

@@ -129,6 +129,8 @@ class PrefillRole:
         handoff = self._rooms[peer, job.room] = Handoff(job, sequence, job.first_page, now, now)
         if self.draining:
             self._handoffs.fail(handoff, "the prefill node is draining", declined=True)
+        elif not self._scheduler.adapters.serves(job.extras):
+            self._handoffs.fail(handoff, "the prefill node does not have the adapter", declined=True)
         elif self._faults.strikes("fail_job"):
             self._handoffs.fail(handoff, "injected fault: fail_job")
 

@@ -15,7 +15,22 @@ class RecordExperts(_Tagged, frozen=True):
     action: Literal["start", "stop", "dump"]
 
 
-Deed = RecordExperts
+class CheckAdapter(_Tagged, frozen=True):
+    """Read an adapter, and see that it could be loaded. The result is its digest."""
+
+    path: str
+    is_local: bool  # the operator is on this host, and so may name any folder unless there is a `--lora-root`
+
+
+class LoadAdapter(_Tagged, frozen=True):
+    """Only from the node's own step loop, which knows the slots."""
+
+    path: str
+    digest: str
+    slot: int
+
+
+Deed = RecordExperts | CheckAdapter | LoadAdapter
 
 
 class Command(_Tagged, frozen=True):

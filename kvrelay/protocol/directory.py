@@ -6,6 +6,8 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta, Struct
 
+from kvrelay.protocol.wishes import Wishes
+
 PROTOCOL_VERSION = 1
 
 RoleName = Literal["prefill", "decode"]
@@ -124,3 +126,4 @@ class Directory(Struct, frozen=True):
     nodes: tuple[NodeRecord, ...]
     complete: bool  # false until a new server has been up for one lease: an absent node may yet renew
     pid: int
+    wishes: Wishes = Wishes()

@@ -13,6 +13,7 @@ from kvrelay.protocol.directory import NodeRecord
 from kvrelay.protocol.extras import Grammar
 from kvrelay.protocol.keys import Keys
 from kvrelay.protocol.messages import Message
+from kvrelay.protocol.wishes import Wishes
 
 Pages = NDArray[np.int32]
 Tier = Literal["GPU", "CPU_PINNED", "DISK", "EXTERNAL"]  # SGLang's names. The first is a node's pool, on a CPU too.
@@ -149,7 +150,7 @@ class Copy(Struct, frozen=True, tag=True):
 
 
 class Perform(Struct, frozen=True, tag=True):
-    sender: str
+    sender: str | None  # None is the node's own step loop
     command: Command
 
 
@@ -169,7 +170,7 @@ class Outcome:
     result: bytes = b""  # of a command, on this rank
 
 
-Event = Received | Disconnected | PeerJoined | PeerLeft | PeerForgotten | Stopping | Outcome | MaskFound
+Event = Received | Disconnected | PeerJoined | PeerLeft | PeerForgotten | Stopping | Outcome | MaskFound | Wishes
 
 
 @dataclass(frozen=True, slots=True)

@@ -64,6 +64,12 @@ class Extras(Struct, frozen=True, omit_defaults=True):
     embeds: bytes = b""
     salt: Annotated[str, Meta(max_length=1024)] = ""  # only sequences with the same one share cached pages
     media: Pieces = []
+    adapter: Name = ""  # its digest
+
+    @property
+    def scope(self) -> str:
+        """All that shapes the KV or limits its sharing, beside the tokens."""
+        return f"{self.salt}\0{self.adapter}" if self.adapter else self.salt
 
 
 class Details(Struct, array_like=True):

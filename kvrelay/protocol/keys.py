@@ -1,7 +1,7 @@
 """What names a page of KV in every cache, on every node, and in a router's index.
 
 A key is a row of int32: a SHA-256 digest, the first 8 bytes of the digest before it, and the page's tokens. Each digest
-covers the one before, so it stands for the whole prefix. A tenant's salt comes before the first. A page in which a
+covers the one before, so it stands for the whole prefix. A salt and an adapter come before the first. A page in which a
 piece of media begins also has that piece's digest hashed in, as its tokens are the same for all pieces.
 """
 
@@ -55,7 +55,7 @@ class Chain:
 
 
 def chain_of(tokens: list[int], page_size: int, extras: Extras | None) -> Chain:
-    return Chain(tokens, page_size, extras.salt, extras.media) if extras else Chain(tokens, page_size)
+    return Chain(tokens, page_size, extras.scope, extras.media) if extras else Chain(tokens, page_size)
 
 
 def blank_keys(pages: int, page_size: int) -> Keys:

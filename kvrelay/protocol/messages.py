@@ -9,6 +9,7 @@ from kvrelay.protocol.directory import RoleName
 from kvrelay.protocol.errands import Errand
 from kvrelay.protocol.extras import MAX_CHOICES, Count, Details, Extras
 from kvrelay.protocol.figures import Counters, Guesses, PageCounts, Queues, Seconds, Speeds, Transfers
+from kvrelay.protocol.wishes import AdapterReport
 
 Seed = Annotated[int, Meta(ge=0)]
 Room = Annotated[int, Meta(ge=1)]  # 0 marks an empty metadata slot
@@ -200,6 +201,8 @@ class Report(_Message, frozen=True):
     tokens_per_second: float = 0.0
     speeds: Speeds = Speeds()
     tail_pages: PageCounts | None = None
+    matched: int = 0  # the last version of the wishes that it has followed as far as it can
+    adapters: AdapterReport = AdapterReport()
 
 
 Question = Probe | Drain | ChangeRole | Flush

@@ -28,6 +28,7 @@ class Ask:
     shown_ids: frozenset[int] | None = None  # the tokens that have text, if not as `skip_special_tokens` says
     salt: str = ""
     media: PromptMedia | None = None
+    adapter: str = ""  # its digest
 
 
 class Choice:

@@ -14,7 +14,8 @@ from kvrelay.net.trust import Trust
 from kvrelay.protocol.addresses import is_loopback
 from kvrelay.protocol.directory import NodeRecord
 from kvrelay.protocol.liveness import PROBE_SECONDS
-from kvrelay.router.api import flushing
+from kvrelay.router.adapters import AdapterChanges
+from kvrelay.router.api import adapter_routes, flushing
 from kvrelay.router.api.admin import Admin
 from kvrelay.router.api.app import build_app
 from kvrelay.router.api.cluster import ClusterRoutes
@@ -65,6 +66,7 @@ async def serve(
     intake = Intake(settings.max_requests, Visits(metrics, observers.all), places)
     desks = Desks(roster, tokenizer.digest, intake.abort)
     links.listeners += dispatcher.handle, desks.handle
+    routes += adapter_routes.routes(AdapterChanges(roster, links, desks, bootstrap), service.model, admin)
     app = build_app(service, intake, desks, [*map(crew.share, routes)] if crew else routes, settings.api_key, admin)
     gc.freeze()  # a full collection over all that was imported would stall every stream
     gc.set_threshold(_GC_THRESHOLD)
@@ -73,6 +75,7 @@ async def serve(
 
     def follow(directory: dict[str, NodeRecord]) -> None:
         roster.follow(directory)
+        roster.wishes = bootstrap.wishes
         if settings.pairing == "cost":  # no other policy looks at the index
             feeds.follow()
 

@@ -119,9 +119,8 @@ class Service:
         if options.fewest_tokens > new_tokens:
             raise RequestError(f"`min_new_tokens` or `min_tokens` is above the limit of {new_tokens} new tokens")
         shaping, grammar = (options.shaping(self.defaults), ask.grammar) if new_tokens else (None, None)
-        asked = shaping, grammar, wanted, embeds, ask.salt
-        media = ask.media.pieces if ask.media else []
-        extras = Extras(len(ids), *asked, media=media) if any(asked) or media else None
+        asked = shaping, grammar, wanted, embeds, ask.salt, ask.media.pieces if ask.media else [], ask.adapter
+        extras = Extras(len(ids), *asked) if any(asked) else None
         sampling = options.sampling(new_tokens, self.defaults, self.tokenizer)
         for index in range(first, first + options.n):
             if index > first:

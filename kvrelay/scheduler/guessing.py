@@ -46,6 +46,7 @@ def guess_spans(sequence: Sequence, last: Span, index: int, most: int, pool: Pag
                 keep,
                 tail=tail,
                 round=number * guessing.is_drafted,
+                adapter=last.adapter,
             )
         )
     return spans

@@ -7,6 +7,7 @@ from kvrelay.kvcache.pool import PagePool
 from kvrelay.protocol.events import Outcome
 from kvrelay.protocol.extras import Details
 from kvrelay.protocol.figures import Counters, Transfers
+from kvrelay.scheduler.adapters import Adapters
 from kvrelay.scheduler.chores import Todo
 from kvrelay.scheduler.features import Features
 from kvrelay.scheduler.limits import Limits
@@ -26,6 +27,7 @@ class Residents:
         self.running: list[Sequence] = []  # by precedence
         self.retracted: list[Sequence] = []  # for the role to take back and start again
         self.todo, self.features = Todo(pool.slots), Features(limits.media_encoder)
+        self.adapters = Adapters()  # none, unless the node gives us its own
 
     @property
     def _loading(self) -> list[Sequence]:

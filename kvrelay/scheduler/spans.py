@@ -18,7 +18,7 @@ def next_span(sequence: Sequence, count: int, index: int, limits: Limits, pool: 
     sequence.pins += 1
     if sequence.extras:
         row_bytes = 4 * limits.hidden_size
-        span.reading = reading(sequence, start, end)
+        span.reading, span.adapter = reading(sequence, start, end), sequence.extras.adapter
         span.embeds = sequence.extras.embeds[start * row_bytes : end * row_bytes]
     if (sequence.extras or sequence.siblings) and is_drawn(sequence, end):
         span.keep, todo.undrawn[sequence] = sequence.holding.slot, None

@@ -50,6 +50,7 @@ class Span:
     media: tuple[Excerpt, ...] = ()
     tail: Pages | None = None  # as long as `pages`. Only those that it reads or writes can be trusted.
     round: int = 0  # how many passes of the draft model it takes to find its token
+    adapter: str = ""  # its digest
 
 
 StepPlan = list[Span]

@@ -36,6 +36,15 @@ def test_the_commands_take_what_the_examples_give_them(example):
     assert container_of(objects, "decode")["image"] == f"kvrelay-node:{__version__}"
 
 
+def test_adapters_reach_both_pools():
+    objects = render(
+        {"adapters": {"paths": {"a": "/models/a", "b": "org/b"}, "max": 3, "maxRank": 8, "root": "/models"}}
+    )
+    for settings in (parsed(objects, "prefill"), parsed(objects, "decode")):
+        assert list(settings["lora"]) == ["a=/models/a", "b=org/b"]
+        assert (settings["max_loras"], settings["max_lora_rank"], settings["lora_root"]) == (3, 8, "/models")
+
+
 def test_every_flag_in_the_schema_reaches_its_command():
     def least(schema):
         rules = schema["properties"]

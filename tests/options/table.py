@@ -110,3 +110,4 @@ TABLE = {
 ELSEWHERE = {"model", "text", "stream", "stream_options", "session_params", "spaces_between_special_tokens"}
 ELSEWHERE |= {"add_generation_prompt", "reasoning_effort", "stream_reasoning"}
 ELSEWHERE |= {"image_data", "video_data", "audio_data"}  # they need other models: see tests/media
+ELSEWHERE |= {"lora_path"}  # see tests/lora

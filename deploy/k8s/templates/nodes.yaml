@@ -2,6 +2,7 @@
 {{- with merge (dict "part" $role) $ }}
 {{- $pool := get .Values $role }}
 {{- $transfer := .Values.transfer }}
+{{- $adapters := .Values.adapters | default dict }}
 {{- $disk := .Values.storage.disk }}
 {{- $store := .Values.storage.mooncake }}
 {{- $devices := $transfer.rdma.resources | default dict | deepCopy }}
@@ -61,6 +62,9 @@ spec:
               "kv-dtype" .Values.model.kvDtype
               "page-size" .Values.model.pageSize
               "load-format" .Values.model.loadFormat
+              "max-loras" ($adapters.max | default "")
+              "max-lora-rank" ($adapters.maxRank | default "")
+              "lora-root" $adapters.root
               "device" (empty $pool.gpus | ternary "cpu" "cuda")
               "tp" $pool.tp
               "transfer" $transfer.backend
@@ -73,6 +77,9 @@ spec:
               "mooncake-store-gib" (empty $store.master | ternary "" $store.gib)
               "drain-seconds" .Values.drainSeconds
               | merge ($pool.flags | default dict | deepCopy)) | trim | nindent 12 }}
+            {{- range $name, $path := $adapters.paths }}
+            - {{ printf "--lora=%s=%s" $name $path | quote }}
+            {{- end }}
           env:
             {{- include "kvrelay.env" . | trim | nindent 12 }}
           ports:

@@ -7,6 +7,7 @@ from aiohttp import web
 from kvrelay.protocol.errors import RequestError
 from kvrelay.router.api import (
     aborts,
+    adapter_routes,
     chat,
     completions,
     dashboard,
@@ -40,6 +41,8 @@ _BEHIND_ADMIN_KEY = {
     logging_route.PATH,
     flushing.PATH,
     *expert_routes.PATHS.values(),
+    adapter_routes.LOAD,
+    adapter_routes.UNLOAD,
 }
 _WITHOUT_API_KEY = _OPEN | _BEHIND_ADMIN_KEY | {aborts.PATH}
 

@@ -25,8 +25,6 @@ _decode_object = msgspec.json.Decoder(dict[str, Raw]).decode
 # Options that would change the answer but are not built, each with the values at which it changes nothing.
 Unsupported = Mapping[str, tuple[object, ...]]
 
-UNSUPPORTED_ON_EVERY_ROUTE: Unsupported = {"lora_path": ()}
-
 
 def decode_fields(body: bytearray) -> dict[str, Any]:
     """A list that may hold token ids or embeddings is left as JSON, to be decoded a prompt at a time."""

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from kvrelay.router.api.aborts import AbortRequest
+from kvrelay.router.api.adapter_routes import LoadLora, UnloadLora
 from kvrelay.router.api.chat_requests import ChatRequest
 from kvrelay.router.api.cluster import RoleChange
 from kvrelay.router.api.completions import CompletionRequest
@@ -37,8 +38,8 @@ CATALOGUE = {
     "/v1/chat/completions": Entry("Answer a chat", (ChatRequest,)),
     "/v1/completions": Entry("Continue, fill in or score texts", (CompletionRequest,)),
     "/v1/embeddings": Entry("Embed texts", (EmbeddingRequest,)),
-    "/v1/models": Entry("List the one model"),
-    "/v1/models/{id}": Entry("Describe the model"),
+    "/v1/models": Entry("List the model and its adapters"),
+    "/v1/models/{id}": Entry("Describe the model, or an adapter"),
     "/generate": Entry("Continue or score texts, token ids or embeddings", (GenerateRequest,), _Results),
     "/generate_from_file": Entry("Continue the embeddings in a JSON file", reply=_Results, takes_file=True),
     "/encode": Entry("Embed texts, or give a classifier's logits", (EncodeRequest,), _Results),
@@ -68,6 +69,8 @@ CATALOGUE = {
     "/start_expert_distribution_record": Entry("Count each expert's tokens, from zero", reply=str, media="text/plain"),
     "/stop_expert_distribution_record": Entry("Stop counting them", reply=str, media="text/plain"),
     "/dump_expert_distribution_record": Entry("Give the counts, by node and layer", reply=Distribution),
+    "/load_lora_adapter": Entry("Load an adapter on every node", (LoadLora,)),
+    "/unload_lora_adapter": Entry("Unload an adapter from every node", (UnloadLora,)),
     "/configure_logging": Entry("Change what is logged and dumped", (Change,), Change),
 }
 

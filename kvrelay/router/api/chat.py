@@ -9,6 +9,7 @@ from kvrelay.router.api.chat_asks import chat_of, grammar_of
 from kvrelay.router.api.chat_forms import Markup, PlainMessage, RichMessage
 from kvrelay.router.api.chat_requests import UNSUPPORTED, ChatRequest
 from kvrelay.router.api.intake import Intake, Job
+from kvrelay.router.api.model_names import choose_adapters, model_named
 from kvrelay.router.api.openai import Json, error_body, head_of, job_of
 from kvrelay.router.api.replies import encode
 from kvrelay.router.api.salts import salts_of
@@ -38,12 +39,13 @@ def routes(service: Service, intake: Intake) -> list[web.RouteDef]:
     async def chat(fields: Json, request_id: str) -> Job:
         body = bodies.parse(fields, ChatRequest, UNSUPPORTED)
         kind = "chat.completion.chunk" if body.stream else "chat.completion"
-        head = head_of(body, service.model, f"chatcmpl-{request_id}", kind)
+        head = head_of(model_named(service, body.model), f"chatcmpl-{request_id}", kind)
         offer = offer_of(body.tools, body.tool_choice, body.parallel_tool_calls)
         if body.calls() or offer or body.constraint():
             prompt, ask = await service.off_loop(len(encode(body)), ask_of, body, offer)
         else:
             prompt, ask = ask_of(body, offer)
+        choose_adapters(service, body, [ask])
         generation = await service.prepare([ask], body.priority)
 
         start: reasoning.Start = "after"

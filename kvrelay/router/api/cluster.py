@@ -149,6 +149,8 @@ def _describe(node: NodeView) -> dict[str, Any]:
         **({"tail_pages": report.tail_pages} if report.tail_pages else {}),
         **msgspec.structs.asdict(report.counters),
         "indexed_pages": len(node.cache),
+        "adapters": report.adapters.named,
+        "failed_adapters": report.adapters.failed,
         "url": record.url,
         "fingerprint": record.fingerprint,
         "faults": record.faults,

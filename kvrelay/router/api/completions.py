@@ -10,6 +10,7 @@ from kvrelay.protocol.errors import RequestError
 from kvrelay.protocol.extras import MAX_TOP_LOGPROBS, Wanted
 from kvrelay.router.api import bodies, embeddings, openai_requests, tokenizing
 from kvrelay.router.api.intake import Intake, Job
+from kvrelay.router.api.model_names import choose_adapters, model_named
 from kvrelay.router.api.openai import Form, Json, error_body, head_of, job_of
 from kvrelay.router.api.openai_logprobs import completion_logprobs
 from kvrelay.router.api.replies import encode
@@ -50,7 +51,7 @@ def routes(service: Service, intake: Intake) -> list[web.RouteDef]:
 
     async def complete(fields: Json, request_id: str) -> Job:
         body = bodies.parse(fields, CompletionRequest, UNSUPPORTED)
-        head = head_of(body, service.model, f"cmpl-{request_id}", "text_completion")
+        head = head_of(model_named(service, body.model), f"cmpl-{request_id}", "text_completion")
         tokenizer.require_text("the text of a completion (/generate answers in ids)")
         if body.best_of not in (None, 1, body.n):
             raise RequestError("`best_of` is not supported, unless it equals `n`")
@@ -62,6 +63,7 @@ def routes(service: Service, intake: Intake) -> list[web.RouteDef]:
         limit, grammar, wanted = body.token_limit(default=16), await service.grammar_of(body), body.wanted()
         salted = zip(prompts, salts_of(body, len(prompts)), strict=True)
         asks = [Ask(each, body, limit, grammar, wanted, salt=salt) for each, salt in salted]
+        choose_adapters(service, body, asks)
         generation = await service.prepare(asks, body.priority)
         if not (body.echo or wanted):
             return job_of(generation, body, head, _Text())

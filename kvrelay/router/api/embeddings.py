@@ -17,6 +17,7 @@ from kvrelay.protocol.messages import Priority
 from kvrelay.router.api import bodies, openai, sglang
 from kvrelay.router.api.generate_requests import Rid
 from kvrelay.router.api.intake import Intake, Job
+from kvrelay.router.api.model_names import LoraPath, choose_adapters, model_named
 from kvrelay.router.api.openai import Json
 from kvrelay.router.api.replies import encode
 from kvrelay.router.api.salts import Salt, salts_of
@@ -32,7 +33,6 @@ Vector = NDArray[np.float32]
 _POOLINGS = {"lasttoken": Wanted(states_from=-1), "mean": Wanted(states_from=0, states="summed")}
 _CLASSIFIED = Wanted(states_from=-1, states="classified")
 _UNSUPPORTED: bodies.Unsupported = {
-    **bodies.UNSUPPORTED_ON_EVERY_ROUTE,
     **dict.fromkeys(["image_data", "video_data", "audio_data", "input_embeds"], ([],)),
     **dict.fromkeys(["truncate_prompt_tokens", "messages"], ()),
     **dict.fromkeys(["add_special_tokens", "normalize"], (True,)),
@@ -43,6 +43,7 @@ _UNSUPPORTED: bodies.Unsupported = {
 class EmbeddingRequest(Struct):
     input: Any  # see `bodies.as_batch`
     model: str | None = None
+    lora_path: LoraPath = ""
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: Dimensions | None = None
     priority: Priority = 0
@@ -53,6 +54,8 @@ class EmbeddingRequest(Struct):
 class EncodeRequest(Struct):
     text: str | Annotated[list[str], Meta(min_length=1)] | None = None
     input_ids: Any = None  # see `bodies.as_batch`
+    model: str | None = None
+    lora_path: LoraPath = ""
     rid: Rid | list[Rid] | None = None
     dimensions: Dimensions | None = None
     priority: Priority = 0
@@ -87,10 +90,11 @@ class _Vectors:
 
     async def embed(self, fields: Json, _request_id: str) -> Job:
         body = bodies.parse(fields, EmbeddingRequest, _UNSUPPORTED)
-        openai.check_model(body.model, self._service.model)
+        model = model_named(self._service, body.model)
         prompts, _ = bodies.as_batch(body.input, "input")
         generation = await self._prepare(prompts, self._pooled(body.dimensions), body)
-        return Job(generation, None, partial(self._listed, generation.choices, body.dimensions, body.encoding_format))
+        listed = partial(self._listed, model, generation.choices, body.dimensions, body.encoding_format)
+        return Job(generation, None, listed)
 
     async def encode(self, fields: Json, request_id: str) -> Job:
         """As in SGLang, a model with a classification head gives its logits."""
@@ -129,6 +133,7 @@ class _Vectors:
     ) -> Generation:
         options, salted = Options(seed=0), zip(prompts, salts_of(body, len(prompts)), strict=True)
         asks = [Ask(each, options, 0, wanted=wanted, salt=salt) for each, salt in salted]
+        choose_adapters(self._service, body, asks)
         return await self._service.prepare(asks, body.priority)
 
     def _vector(self, choice: Choice, dimensions: int | None) -> Vector:
@@ -139,14 +144,14 @@ class _Vectors:
         pooled: Vector = choice.readings.states(self._config.hidden_size).sum(0)[:dimensions]
         return pooled / np.float32(np.linalg.norm(pooled) or 1)
 
-    def _listed(self, choices: list[Choice], dimensions: int | None, encoding: str) -> Json:
+    def _listed(self, model: str, choices: list[Choice], dimensions: int | None, encoding: str) -> Json:
         def entry(choice: Choice) -> Json:
             vector = self._vector(choice, dimensions)
             shown = b64encode(vector.astype("<f4").tobytes()).decode() if encoding == "base64" else _numbers(vector)
             return {"object": "embedding", "index": choice.index, "embedding": shown}
 
         usage = dict.fromkeys(["prompt_tokens", "total_tokens"], sum(len(choice.prompt) for choice in choices))
-        return {"object": "list", "model": self._service.model, "data": [*map(entry, choices)], "usage": usage}
+        return {"object": "list", "model": model, "data": [*map(entry, choices)], "usage": usage}
 
     def _result(self, choice: Choice, rid: str, dimensions: int | None) -> Json:
         meta = {

@@ -10,6 +10,7 @@ from kvrelay.router.api import bodies
 from kvrelay.router.api.generate_requests import UNSUPPORTED, GenerateRequest
 from kvrelay.router.api.generate_results import Results
 from kvrelay.router.api.intake import Intake, Job
+from kvrelay.router.api.model_names import choose_adapters
 from kvrelay.router.api.pacing import paced
 from kvrelay.router.api.replies import encode
 from kvrelay.router.api.salts import salts_of
@@ -58,6 +59,7 @@ async def _generate(service: Service, sessions: Sessions, fields: Json, request_
     ]
     for ask, own in zip(asks, media, strict=True):
         ask.media = own
+    choose_adapters(service, body, asks)
     generation = await service.prepare(asks, body.priority)
 
     choices, is_list = generation.choices, is_batch or params[0].n > 1

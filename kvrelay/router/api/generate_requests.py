@@ -10,6 +10,7 @@ from kvrelay.protocol.errors import MalformedRequest, RequestError
 from kvrelay.protocol.extras import MAX_CHOSEN_IDS, MAX_TOP_LOGPROBS, Count, Wanted
 from kvrelay.protocol.messages import Priority
 from kvrelay.router.api import bodies
+from kvrelay.router.api.model_names import LoraPath
 from kvrelay.router.api.salts import Salt
 from kvrelay.router.api.sglang import Json
 from kvrelay.router.media.items import MediaFields
@@ -26,7 +27,6 @@ States = bool | Literal["last"]
 
 _DEFAULT_NEW_TOKENS = 128
 UNSUPPORTED: bodies.Unsupported = {
-    **bodies.UNSUPPORTED_ON_EVERY_ROUTE,
     **dict.fromkeys(["data_parallel_rank", "routed_dp_rank", "disagg_prefill_dp_rank", "session_id"], ()),
     "background": (False,),
 }
@@ -59,6 +59,8 @@ class GenerateRequest(MediaFields):
     input_ids: Any = None  # see `bodies.as_batch`
     input_embeds: Any = None  # see `bodies.as_embeds`
     sampling_params: Json | list[Json] = {}  # see `SamplingParams`
+    model: str | None = None
+    lora_path: LoraPath = ""
     rid: Rid | list[Rid] | None = None
     priority: Priority = 0
     cache_salt: Salt = ""

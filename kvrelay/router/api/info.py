@@ -7,7 +7,7 @@ from aiohttp import web
 
 from kvrelay import __version__
 from kvrelay.router.api.loads import Load, loads_of
-from kvrelay.router.api.openai import check_model
+from kvrelay.router.api.model_names import model_named, served_adapters
 from kvrelay.router.api.replies import Handler, json_reply
 from kvrelay.router.api.sglang import Json
 from kvrelay.router.service import Service
@@ -22,17 +22,20 @@ _PUBLIC_SETTINGS = (
 def routes(service: Service) -> list[web.RouteDef]:
     started = int(time.time())
 
-    def card() -> Json:
-        identity = {"id": service.model, "object": "model", "created": started, "owned_by": "kvrelay"}
-        return {**identity, "root": service.model, "parent": None, "max_model_len": _max_model_len(service)}
+    def card(name: str) -> Json:
+        identity = {"id": name, "object": "model", "created": started, "owned_by": "kvrelay"}
+        parent = None if name == service.model else service.model
+        return {**identity, "root": name, "parent": parent, "max_model_len": _max_model_len(service)}
+
+    def cards() -> Json:
+        return {"object": "list", "data": [*map(card, [service.model, *served_adapters(service)])]}
 
     async def one_model(request: web.Request) -> web.Response:
-        check_model(request.match_info["id"], service.model)
-        return json_reply(card())
+        return json_reply(card(model_named(service, request.match_info["id"])))
 
     model, server = _showing(lambda: _model_info(service)), _showing(lambda: _server_info(service))
     return [
-        web.get("/v1/models", _showing(lambda: {"object": "list", "data": [card()]})),
+        web.get("/v1/models", _showing(cards)),
         web.get("/v1/models/{id:.+}", one_model),
         *(web.get(path, model) for path in ("/model_info", "/get_model_info")),
         *(web.get(path, server) for path in ("/server_info", "/get_server_info")),

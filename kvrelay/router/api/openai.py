@@ -3,7 +3,6 @@
 import time
 from abc import ABC, abstractmethod
 from functools import partial
-from pathlib import PurePosixPath
 from typing import Any
 
 from kvrelay.protocol.errors import RequestError
@@ -34,13 +33,7 @@ class Form(ABC):
         """The choice has just gained this text. None if there is nothing to send yet."""
 
 
-def check_model(asked: str | None, model: str) -> None:
-    if asked and asked not in (model, PurePosixPath(model).name, "default"):  # SGLang's clients say so
-        raise RequestError(f"`model` {asked[:200]!r} is not served here; {model!r} is", 404)
-
-
-def head_of(body: Request, model: str, reply_id: str, kind: str) -> Json:
-    check_model(body.model, model)
+def head_of(model: str, reply_id: str, kind: str) -> Json:
     return {"id": reply_id, "object": kind, "created": int(time.time()), "model": model}
 
 

@@ -6,11 +6,11 @@ from msgspec import Struct
 
 from kvrelay.protocol.messages import Priority
 from kvrelay.router.api import bodies
+from kvrelay.router.api.model_names import LoraPath
 from kvrelay.router.api.salts import Salt
 from kvrelay.router.options import Options
 
 UNSUPPORTED: bodies.Unsupported = {
-    **bodies.UNSUPPORTED_ON_EVERY_ROUTE,
     **dict.fromkeys(["audio", "prompt_logprobs", "web_search_options"], ()),
     **dict.fromkeys(["guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs"], ()),
     **dict.fromkeys(["bad_words", "allowed_token_ids"], ([],)),
@@ -27,6 +27,7 @@ class StreamOptions(Struct):
 
 class Request(Options, kw_only=True):
     model: str | None = None
+    lora_path: LoraPath = ""
     priority: Priority = 0
     cache_salt: Salt = ""
     extra_key: Salt = ""

@@ -10,7 +10,8 @@ from kvrelay.protocol.errors import MalformedRequest, RequestError
 from kvrelay.router.api import bodies, chat_requests
 from kvrelay.router.api.chat_asks import chat_of
 from kvrelay.router.api.chat_requests import ChatRequest
-from kvrelay.router.api.openai import Json, check_model
+from kvrelay.router.api.model_names import model_named
+from kvrelay.router.api.openai import Json
 from kvrelay.router.api.replies import Handler, encode, json_reply
 from kvrelay.router.api.salts import salts_of
 from kvrelay.router.api.uploads import Uploads
@@ -52,13 +53,13 @@ def routes(service: Service, uploads: Uploads) -> list[web.RouteDef]:
             if fields.get("prompt") is not None:
                 raise RequestError("only one of `prompt` and `messages` may be set")
             chat = bodies.parse(fields, ChatRequest, chat_requests.UNSUPPORTED)
-            check_model(chat.model, service.model)
+            model_named(service, chat.model)
             chat.calls()  # checks their size
             if media := chat.media():
                 await service.media.load([(media, salts_of(chat, 1)[0])])
             return await service.off_loop(len(encode(chat)), count_chat, chat, media)
         body = bodies.parse(fields, TokenizeRequest, {})
-        check_model(body.model, service.model)
+        model_named(service, body.model)
         texts = [body.prompt] if isinstance(body.prompt, str) else body.prompt
         ids = await service.off_loop(_size(texts, "prompt"), _encoded, texts, tokenizer, body.add_special_tokens)
         each: Json = {"tokens": ids, "count": [*map(len, ids)]}
@@ -67,7 +68,7 @@ def routes(service: Service, uploads: Uploads) -> list[web.RouteDef]:
 
     async def detokenize(fields: Json) -> Json:
         body = bodies.parse(fields, DetokenizeRequest, {})
-        check_model(body.model, service.model)
+        model_named(service, body.model)
         if not isinstance(body.tokens, Raw):
             raise MalformedRequest("`tokens` is a list of ids, or a list of those")
         lists, is_batch = bodies.as_batch(body.tokens, "tokens")

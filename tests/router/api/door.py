@@ -18,7 +18,8 @@ from kvrelay.protocol.errands import Errand
 from kvrelay.protocol.events import Received
 from kvrelay.protocol.figures import Counters, PageCounts
 from kvrelay.protocol.messages import Abort, Probe, Refused, Report, Submit, Update, Updates
-from kvrelay.router.api import flushing
+from kvrelay.router.adapters import AdapterChanges
+from kvrelay.router.api import adapter_routes, flushing
 from kvrelay.router.api.admin import Admin
 from kvrelay.router.api.app import build_app
 from kvrelay.router.api.cluster import ClusterRoutes
@@ -106,6 +107,8 @@ class Door(Client):
         routes = [*cluster.routes(), *LoggingRoute(self.observers, admin).routes()]
         routes += flushing.routes(self.dispatcher.roster, self.node, admin)
         self.desks = Desks(self.dispatcher.roster, tokenizer.digest, self.intake.abort)
+        changes = AdapterChanges(self.dispatcher.roster, self.node, self.desks, None)
+        routes += adapter_routes.routes(changes, "tiny", admin)
         self.service = service = Service("tiny", tokenizer, self.dispatcher, RouterSettings(**flags))
         self.app = build_app(service, self.intake, self.desks, routes, api_key, admin)
 
