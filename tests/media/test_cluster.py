@@ -26,6 +26,10 @@ def test_images_are_answered_cached_and_moved_to_another_node(seeing):
         again = client.post("/generate", generate_body(PROMPT, 10) | {"image_data": bare(blue)})
         assert (again["output_ids"], again["meta_info"]["cached_tokens"]) == (expected, 128)
         client.assert_no_fallback()
+        with torch.inference_mode():
+            state = seeing.model.model(**seeing.inputs(PROMPT, images=[red])).last_hidden_state[0, -1]
+        embedding = client.post("/encode", {"text": PROMPT, "image_data": bare(red)})["embedding"]
+        assert torch.allclose(torch.tensor(embedding), state / state.norm(), atol=1e-4)
         client.assert_clean()
 
         with client.open(

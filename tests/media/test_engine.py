@@ -28,9 +28,12 @@ from kvrelay.router.text.chat import Chat
 from kvrelay.router.text.tokenizer import Tokenizer
 from kvrelay.settings import NodeSettings
 from tests.media.files import bare, fresh_image, fresh_sound
-from tests.media.rig import Rig, body_of
+from tests.media.rig import NEW_TOKENS, Rig, body_of
+from tests.support.adapters import digests, random_adapter
+from tests.support.cluster import generate_body
 from tests.support.engine import errors
 from tests.support.models import random_model
+from tests.support.rehearsal import as_on_a_gpu
 
 
 @pytest.mark.parametrize("family", ["idefics3", "smolvlm", "qwen2_audio"])
@@ -65,6 +68,12 @@ def test_a_processor_may_have_the_older_files_and_is_refused_if_it_does_not_fit(
     path.write_text(json.dumps({"max_image_size": {"longest_edge": 64}}))
     with pytest.raises(StartupError, match="`max_image_size`"):
         read_recipe(tmp_path, encoder)
+
+
+def test_a_template_for_lists_gets_them_also_to_continue_a_message(seeing):
+    messages = [{"role": "user", "content": f"{sign_of('image')}a"}, {"role": "assistant", "content": "It is"}]
+    text = Tokenizer(seeing.folder).template.render(Chat(messages, opens_reply=False, continues=True))
+    assert text == "user:<image>a<end_of_utterance>\nassistant: It is"
 
 
 def test_a_template_for_strings_gets_marks_in_them(seeing, tmp_path):
@@ -105,6 +114,26 @@ def test_a_draft_model_changes_no_answer(seeing, door, tmp_path):
     shutil.copy(seeing.folder / "tokenizer.json", tmp_path)
     rig, image = Rig(seeing, door, draft_model=str(tmp_path)), fresh_image()
     assert rig.tokens("a <image>", image_data=bare(image)) == rig.expected("a <image>", images=[image])
+
+
+def test_an_adapter_of_the_text_model_equals_peft(seeing, door, tmp_path):
+    targets, image = r".*text_model.*\.(q|v|down)_proj", fresh_image()
+    adapted = seeing._replace(model=random_adapter(seeing.model, tmp_path, spread=0.5, target_modules=targets))
+    rig, inputs = Rig(seeing, door, lora=[f"it={tmp_path}"]), seeing.inputs("a <image>", images=[image])
+    [submit] = rig.submits(body_of("a <image>", image_data=bare(image)))
+    ours = rig.start(replace(submit, extras=replace(submit.extras, adapter=digests(rig.relay)["it"])))
+    base = rig.start(submit)
+    rig.relay.run()
+    assert ours.tokens == adapted.greedy(inputs, NEW_TOKENS) != seeing.greedy(inputs, NEW_TOKENS) == base.tokens
+
+
+@pytest.mark.long
+def test_a_step_with_media_stays_out_of_the_graphs(seeing, door):
+    image = fresh_image(9, 9)
+    body = generate_body("a<image>", 3) | {"image_data": {"url": bare(image), "detail": "low"}}
+    with as_on_a_gpu():
+        [answer] = Rig(seeing, door, max_sequences=1, step_tokens=16, kv_tokens=64).answers(body)
+    assert answer.tokens == seeing.greedy(seeing.inputs("a<image>", images=[image], do_image_splitting=False), 3)
 
 
 @pytest.mark.parametrize("name", ["seeing", "hearing"])

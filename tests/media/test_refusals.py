@@ -1,11 +1,13 @@
 """A bad medium fails alone, with the name of its field, and leaves the router as it was."""
 
+import gc
 import json
 import os
 import random
 import signal
 import struct
 import sys
+import tracemalloc
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 from io import BytesIO
@@ -107,6 +109,7 @@ def test_a_bad_image_is_refused_by_its_field(door, name):
         ({"video_data": "data:video/jpeg;base64," + ",".join([GOOD] * 65)}, "`video_data` has over 64 frames"),
         ({"text": None, "input_ids": [584, 584], "video_data": [[GOOD]]}, "need a prompt of text"),
         ({"audio_data": GOOD}, "`audio_data` is not for this model, which takes only text and image and video"),
+        ({"modalities": ["video"]}, "`modalities` cannot make a video"),
         ({"session_params": {"id": "a"}}, "`image_data` cannot go with `session_params`"),
         ({"text": None, "input_embeds": [[0] * 64]}, "`image_data` cannot go with"),
     ],
@@ -122,6 +125,7 @@ def test_a_chats_parts_are_named_in_its_refusals(door):
     assert "of the user" in refusal(door, {"messages": [{"role": "system", "content": [good]}]}, CHAT)
     assert "exactly 1 of <image>" in refusal(door, chat_body(good, text("<image>")), CHAT)
     assert "`image_data` is not supported" in refusal(door, chat_body(text("a"), image_data=GOOD), CHAT)
+    assert "`image_data` is not supported" in refusal(door, {"prompt": "a", "image_data": GOOD}, "/v1/completions")
     door.post(CHAT, chat_body(good, text("what is a <video> tag?"), max_tokens=1))
 
 
@@ -211,6 +215,20 @@ def test_decoded_media_are_limited_in_size(door, monkeypatch, limit, status, wor
     assert words in refusal(door, body_of("<image><image>", image_data=[GOOD] * 2), status=status)
     eventually(lambda: door.service.media.held_bytes == 0)
     door.post("/generate", body_of("<image>", image_data=GOOD))
+
+
+def test_a_refused_request_is_freed_without_the_garbage_collector(door):
+    body = body_of("<image><image>", image_data=[bare(bytes(2**20))] * 2)
+    gc.disable()
+    tracemalloc.start()
+    try:
+        for _ in range(3):
+            with door.sent("/generate", body) as line:  # `urllib` has cycles of its own
+                assert line.getresponse().status == 400
+        eventually(lambda: tracemalloc.get_traced_memory()[0] < 2**20)
+    finally:
+        tracemalloc.stop()
+        gc.enable()
 
 
 def test_logs_and_dumps_have_no_media_and_keep_none(seeing, tmp_path):

@@ -61,9 +61,12 @@ class MediaFields(Struct, kw_only=True):
     image_data: Any = None
     video_data: Any = None
     audio_data: Any = None
+    modalities: list[Literal["image", "multi-images", "video", "audio"] | None] = []  # the fields say the same
 
     def media(self, prompts: int, is_batch: bool) -> list[list[Medium]]:
         """By prompt."""
+        if "video" in self.modalities and not self.video_data:
+            raise RequestError("`modalities` cannot make a video of images; list its frames in `video_data`")
         columns = (_listed(kind, getattr(self, f"{kind}_data"), prompts, is_batch) for kind in KINDS)
         return [[*images, *videos, *sounds] for images, videos, sounds in zip(*columns, strict=True)]
 
