@@ -6,11 +6,14 @@ import msgspec
 import pytest
 import torch
 
-from kvrelay.bench.hardware import step_bytes
+from chaos.live.models import TINY
+from kvrelay.bench.hardware import measure, step_bytes
 from kvrelay.bench.shapes import SHAPES
+from kvrelay.bench.workloads import Workload
 from kvrelay.checkpoint.families import read_fields
 from kvrelay.engine.layers.fp8 import FP8
 from kvrelay.engine.precision import Precision
+from kvrelay.settings import NodeSettings
 from tests.support.cluster import KVRELAY, arguments
 from tests.support.models import random_model, save
 
@@ -35,9 +38,18 @@ def test_a_step_reads_only_the_experts_that_are_chosen():
 
 
 @pytest.mark.long
+def test_only_plain_layers_have_a_prefill_limit():
+    config = read_fields(TINY | {"model_type": "mixtral"})
+    settings, workloads = NodeSettings(device="cpu"), [Workload("prefill", "prompt tokens/s", [(64, 1)])]
+    assert measure(settings, config, workloads).limits["prefill"] > 0
+    assert not measure(settings, msgspec.structs.replace(config, code="deepseek"), workloads).limits
+
+
+@pytest.mark.long
 def test_the_limit_follows_the_experts_that_the_nodes_have_read(tmp_path):
-    save(random_model("mixtral", num_local_experts=64, max_position_embeddings=8192), tmp_path)
-    flags = arguments(model=tmp_path, workloads="single,batch32,prefill", repeats=1, kv_tokens=80_000, prefill=0)
+    shape = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1, "hidden_size": 32}
+    save(random_model("mixtral", num_local_experts=64, **shape), tmp_path)
+    flags = arguments(model=tmp_path, workloads="single,batch32", repeats=1, kv_tokens=48_000, prefill=0, threads=1)
     run = subprocess.run([*KVRELAY, "bench", *flags, f"--json={tmp_path}/run.json"], capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
 

@@ -16,7 +16,8 @@ from kvrelay.protocol.experts import NO_EXPERTS, ExpertCounts
 from kvrelay.protocol.messages import Sampling
 from kvrelay.scheduler.step import Span
 from tests.support.engine import errors, load, logits_by_step, reference_logits, runner_for, steps_of_every_kind
-from tests.support.models import fresh_prompt, random_model, save
+from tests.support.models import fresh_prompt, greedy, random_model, save
+from tests.support.rehearsal import as_on_a_gpu
 from tests.support.relay import Relay, assert_equals_transformers
 
 QWEN = {"family": "qwen3_moe", "head_dim": 32, "num_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 40}
@@ -97,6 +98,19 @@ def test_the_tokens_between_a_start_and_a_stop_are_counted_where_they_are_comput
 
     record(relay, "start")
     assert not any(any(layer.tokens) for node in record(relay, "dump") for layer in node.layers)
+
+
+@pytest.mark.long
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter sees that the padding holds anything
+def test_a_graphs_padding_changes_no_answer_and_is_not_counted(tmp_path):
+    model = random_model("qwen3_moe", head_dim=16, num_experts=4, num_experts_per_tok=2, moe_intermediate_size=32)
+    prompt = fresh_prompt(5)
+    with as_on_a_gpu():
+        relay = Relay(save(model, tmp_path), max_sequences=2, step_tokens=8, kv_tokens=64, page_size=4)
+        record(relay, "start")
+        assert relay.generate([prompt], 3)[0].tokens == greedy(model, prompt, 3)
+        counted = [[sum(layer.tokens) for layer in node.layers] for node in record(relay, "dump")]
+    assert counted == [[2 * 5, 2 * 1], [2 * 2, 2 * 2]]
 
 
 def test_a_dense_model_has_nothing_to_record(tmp_path):

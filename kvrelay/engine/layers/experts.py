@@ -53,10 +53,10 @@ def sparse_mlp(parts: Parts, layer: str, number: int, names: Names = USUAL) -> A
     )
     experts = chain(_routed(parts, layer, names, whole), _shared(parts, layer, names, whole, ours))
     tally = parts.planner(Tally, lambda: Tally(ours, parts.sizes.device))
-    if parts.sizes.device.type == "cpu":
-        from kvrelay.engine.layers.mixture import mixture
+    if parts.has_kernels:
+        from kvrelay.engine.kernels.mixture import mixture
     else:
-        from kvrelay.engine.kernels.mixture import mixture  # Triton is slow to import
+        from kvrelay.engine.layers.mixture import mixture
     return parts.into_residual(mixture(ours, router, experts, tally, number))
 
 
@@ -68,9 +68,8 @@ def _routed(parts: Parts, layer: str, names: Names, whole: Experts) -> Iterator[
             yield Expert(*(parts.weights.matrix(name, shape, *part) for name, shape, part in reads))
     else:
         reads, count = _reads(parts, layer, names.routed, whole.width), whole.count
-        yield from _cut(
-            parts, *(parts.weights.take(n, (count, *shape), range(count), *part) for n, shape, part in reads)
-        )
+        stacks = [parts.weights.take(name, (count, *shape), range(count), *part) for name, shape, part in reads]
+        yield from _cut(parts, *stacks)
 
 
 def _shared(parts: Parts, layer: str, names: Names, whole: Experts, ours: Experts) -> Iterator[Expert]:

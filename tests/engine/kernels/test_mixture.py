@@ -1,21 +1,13 @@
-from dataclasses import replace
-
 import pytest
 import torch
 
 from kvrelay.checkpoint.experts import Experts, Groups
 from kvrelay.engine.kernels import mixture as kernels
-from kvrelay.engine.kernels.ops import TRITON_OPS
 from kvrelay.engine.kernels.routing import route
 from kvrelay.engine.layers import mixture as plain
 from kvrelay.engine.layers.fp8 import Scaled, quantize
-from kvrelay.engine.layers.ops import TORCH_OPS
 from kvrelay.engine.layers.tally import Tally
-from kvrelay.engine.passes import Passes
-from kvrelay.engine.planner import GraphSize
 from kvrelay.protocol.errors import StartupError
-from tests.support.engine import logits_by_step, reference_logits
-from tests.support.models import fresh_prompt, random_model
 
 
 def experts(count, per_token, width, **more):
@@ -63,12 +55,18 @@ class Layer:
 
 
 @pytest.mark.parametrize(
-    ("name", "rows", "dtype"),
-    [("plain", 1, "float32"), ("plain", 70, "float16"), ("deepseek-v2", 9, "float32"), ("deepseek-v3", 20, "float32")],
+    ("name", "rows", "hidden", "dtype"),
+    [
+        ("plain", 1, 512, "float32"),
+        ("plain", 40, 96, "float16"),
+        ("deepseek-v2", 9, 96, "float32"),
+        ("deepseek-v3", 20, 96, "float32"),
+        pytest.param("deepseek-v3", 300, 256, "float16", marks=pytest.mark.long),
+    ],
     indirect=["dtype"],
 )
-def test_the_kernels_equal_torch_and_leave_padding_out(name, rows, device, dtype):
-    layer = Layer(SHAPES[name], 96, device, dtype)
+def test_the_kernels_equal_torch_and_leave_padding_out(name, rows, hidden, device, dtype):
+    layer = Layer(SHAPES[name], hidden, device, dtype)
     assert layer.errors(layer.draw(rows), padding=3).max() < (1e-5 if dtype == torch.float32 else 0.002)
     assert layer.tally.counts.equal(layer.plain_tally.counts)
 
@@ -88,29 +86,6 @@ def test_a_token_of_nans_still_goes_to_as_many_experts(device):
 def test_a_ragged_hidden_size_is_refused(device):
     with pytest.raises(StartupError, match="multiple of 32, not 48"):
         Layer(SHAPES["plain"], 48, device, torch.float32)
-
-
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter sees that the padding holds anything
-def test_a_graphs_padding_changes_no_logits_and_no_counts(tmp_path, monkeypatch):
-    """Each step is padded as for a graph, whose last layer has a row for each span that there might be."""
-    shape = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "head_dim": 16}
-    model, sequences = random_model("qwen3_moe", **shape), [fresh_prompt(12), fresh_prompt(6)]
-    model.save_pretrained(tmp_path)
-    steps, tallies = [[(0, 0, 10), (1, 0, 4)], [(0, 10, 11)]], set()
-
-    def run_padded(passes, layout, _on_bands):
-        staged = passes.staging.stage(layout)
-        size = GraphSize(4, 4, 0) if layout.only_single_tokens else GraphSize(16, 4, 2)
-        tallies.update(each for each in passes.staging.planners if isinstance(each, Tally))
-        return passes.forward(passes.staging.send(passes.staging.shapes(size)[0], staged))
-
-    products = {name: getattr(TORCH_OPS, name) for name in ("linear", "adding", "sample")}
-    monkeypatch.setattr("kvrelay.engine.load._ops", lambda _: replace(TRITON_OPS, **products))
-    monkeypatch.setattr(plain, "mixture", kernels.mixture)
-    monkeypatch.setattr(Passes, "run", run_padded)
-    ours = logits_by_step(tmp_path, "float32", sequences, steps, kv_tokens=64)
-    torch.testing.assert_close(ours, reference_logits(model, sequences, steps), atol=3e-4, rtol=0)
-    assert tallies.pop().counts[:, 0].sum(1).tolist() == [2 * 15, 2 * 3]
 
 
 @pytest.mark.gpu
