@@ -156,7 +156,7 @@ def test_bfloat16_logits_are_as_close_to_float32_as_those_of_transformers(heads,
     shape |= {"num_hidden_layers": 3, "first_k_dense_replace": 3, "vocab_size": 8192, "initializer_range": 0.02}
     shape |= {"num_attention_heads": heads, "num_key_value_heads": heads, "q_lora_rank": query_rank}
     with torch.device("cuda"):
-        model, (sequences, steps) = random_model("deepseek_v3", **shape), steps_of_every_kind()
+        model, (sequences, steps) = random_model("deepseek_v2", **shape), steps_of_every_kind()
     for parameter in model.parameters():
         parameter.data = parameter.data.bfloat16()
     model.save_pretrained(tmp_path)

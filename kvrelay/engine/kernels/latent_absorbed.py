@@ -36,7 +36,7 @@ class AbsorbedAttention:
         return {"rows": rows, "pieces": pieces * PIECE_COLUMNS.value, "merges": 2 * merges}
 
     def tables(self, layout: Layout, rows: NDArray[np.intp]) -> dict[str, Ints]:
-        """Long contexts come first, so that short ones fill in. Those that are split have at most the target's pieces.
+        """Long contexts come first. So the split ones do, and merge `i` is for `rows[i]`; their pieces fit the buffers.
 
         A piece is (index in `rows`, row, page offset, begin, end, its context's pieces); a merge (first piece, pieces).
         """

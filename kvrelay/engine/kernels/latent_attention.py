@@ -79,10 +79,8 @@ class PagedLatents(LatentAttention):
         shape, sizes = self.shape, self._sizes
         zeros = partial(torch.zeros, dtype=sizes.precision.dtype, device=sizes.device)
         queries, out = zeros(1, shape.heads, shape.plain + shape.rotated), zeros(1, shape.heads, shape.value)
-        expansion, cache = (
-            zeros(shape.heads, shape.plain + shape.value, shape.rank),
-            zeros(1, shape.rank + shape.rotated),
-        )
+        expansion = zeros(shape.heads, shape.plain + shape.value, shape.rank)
+        cache = zeros(1, shape.rank + shape.rotated)
         padding = Round(zeros(self._round_tokens, dtype=torch.int32), zeros(1, TILE_COLUMNS.value, dtype=torch.int32))
         expanded_attention(shape, queries, expansion, cache, out, [padding], self._is_roomy)
 

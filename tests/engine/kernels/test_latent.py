@@ -125,12 +125,13 @@ def test_pieces_cover_each_context_once_and_fit_a_graph(heads, device):
     for _ in range(100):
         ends = 1 + (2 ** random.uniform(0, random.integers(1, 17), size=random.integers(1, 100))).astype(int)
         tables = attention.plan(scattered([(end - 1, 1) for end in ends], 16)).tables
-        _, rows, _, begin, end, count = tables["pieces"].T
+        index, rows, _, begin, end, count = tables["pieces"].T
         [room] = attention.rooms(GraphSize(len(ends), len(ends), 0))
         assert all(table.size <= room[name] for name, table in tables.items())
         assert (begin < end).all()
         assert np.bincount(rows, end - begin).tolist() == ends.tolist()
         assert (count[len(attention._absorbed._partial) :] == 1).all()
+        assert index[tables["merges"][:, 0]].tolist() == list(range(len(tables["merges"])))
 
 
 def test_a_size_that_the_kernels_lack_is_named(device):
