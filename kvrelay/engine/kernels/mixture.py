@@ -22,10 +22,11 @@ from kvrelay.protocol.errors import StartupError
 _GRAIN = 32  # widths are filled up with zeros to a multiple of this, so that no tile is ragged
 
 # By the rows of a tile, for widening and for narrowing: outputs, bytes of input at a time, stages and warps.
+# None takes over 97 KiB of shared memory, so that on Hopper one program loads while another stores.
 _TILINGS = {
-    16: ((64, 256, 4, 4), (64, 256, 3, 4)),
-    32: ((64, 256, 4, 4), (64, 256, 3, 4)),
-    64: ((128, 128, 4, 4), (128, 128, 3, 4)),
+    16: ((64, 256, 3, 4), (64, 256, 4, 4)),
+    32: ((64, 256, 3, 4), (64, 256, 4, 4)),
+    64: ((128, 128, 4, 4), (128, 128, 4, 4)),
     128: ((128, 128, 3, 8), (128, 128, 3, 8)),
 }
 
