@@ -12,11 +12,12 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from kvrelay.bench.shapes import SHAPES
 from kvrelay.checkpoint.families import read_fields
-from kvrelay.engine.kernels.latent_attention import PagedLatents
+from kvrelay.engine.kernels import latent_absorbed, latent_attention
 from tests.engine.test_fp8 import FORMATS, FP8, assert_rounds_like, rounded, save_in_fp8
 from tests.support.cluster import cluster
 from tests.support.engine import errors, load, logits_by_step, reference_logits, steps_of_every_kind
 from tests.support.models import fresh_prompt, greedy, random_model, save
+from tests.support.rehearsal import as_on_a_gpu
 from tests.support.relay import Relay, assert_equals_transformers
 
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 32.0, "original_max_position_embeddings": 64}
@@ -60,15 +61,29 @@ def test_answers_equal_transformers_across_a_hand_off(name, tmp_path):
     assert_equals_transformers(model, save(model, tmp_path))
 
 
-@pytest.mark.parametrize("name", ["v2-lite", "v3-biased-in-halves"])
-def test_the_kernels_give_the_same_logits(name, tmp_path, monkeypatch):
+def test_the_kernels_give_the_same_logits(tmp_path, monkeypatch):
     """On a CPU, under the interpreter. The steps are expanded, mixed and absorbed."""
-    sizes = load(save(model := deepseek(**MODELS[name]), tmp_path), dtype="float32", step_tokens=50)[2]
-    monkeypatch.setattr("kvrelay.engine.models.deepseek.GatheredLatents", partial(PagedLatents, sizes=sizes))
-    monkeypatch.setattr("kvrelay.engine.kernels.latent_attention.FEWEST_SCORES", 1)
+    sizes = load(save(model := deepseek(**MODELS["v2-lite"]), tmp_path), dtype="float32", step_tokens=50)[2]
+    kernels = partial(latent_attention.PagedLatents, sizes=sizes)
+    monkeypatch.setattr("kvrelay.engine.models.deepseek.GatheredLatents", kernels)
+    monkeypatch.setattr(latent_attention, "FEWEST_SCORES", 1)
     steps = [[(0, 0, 64)], [(1, 0, 2), (0, 64, 128)], [(0, 128, 129), (1, 2, 3)]]
     ours = logits_by_step(tmp_path, "float32", SEQUENCES, steps)
     torch.testing.assert_close(ours, reference_logits(model, SEQUENCES, steps), atol=3e-4, rtol=0)
+
+
+@pytest.mark.long
+@pytest.mark.filterwarnings("ignore:overflow encountered")  # the sampler hashes
+def test_the_graphs_give_the_same_answers(tmp_path, monkeypatch):
+    """The long prompt's chunks are expanded, its last in two rounds, and its context is then split."""
+    for name, value in {"SHORTEST_EXPANDED": 8, "FEWEST_SCORES": 1, "_SHORTEST_ROUND": 16}.items():
+        monkeypatch.setattr(latent_attention, name, value)
+    for name, value in {"BLOCK": 16, "SHORTEST_PIECE": 1, "PROGRAMS": 4}.items():
+        monkeypatch.setattr(latent_absorbed, name, value)
+    model, prompts = deepseek(**MODELS["v3-biased-in-halves"] | DENSE), [fresh_prompt(28), fresh_prompt(3)]
+    with as_on_a_gpu():
+        answers = Relay(save(model, tmp_path), max_sequences=2, step_tokens=16, page_size=4).generate(prompts, 5)
+    assert [answer.tokens for answer in answers] == [greedy(model, prompt, 5) for prompt in prompts]
 
 
 def test_a_model_that_drafts_for_itself_is_always_right(tmp_path):

@@ -94,7 +94,7 @@ def _attention(parts: Parts, config: LatentConfig) -> LatentAttention:
         place=parts.sizes.place(config.caches["full"]),
     )
     rotations = parts.rotations(config.rope, shape.rotated)
-    if parts.sizes.device.type == "cpu":
+    if not parts.has_kernels:
         return GatheredLatents(shape, rotations)
     if parts.weights.fp8 and (config.q_lora_rank or 0) % 16:
         raise StartupError(f"--quantization fp8 needs a q_lora_rank that is a multiple of 16, not {config.q_lora_rank}")
