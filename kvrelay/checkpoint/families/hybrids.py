@@ -1,0 +1,97 @@
+"""The families in which most layers have a Mamba-2 state in place of attention: Granite 4 and Bamba."""
+
+import math
+from typing import Self
+
+import msgspec
+
+from kvrelay.checkpoint.config import Kind, ModelConfig
+from kvrelay.checkpoint.fields import Fields, Reader, convert, present, require
+from kvrelay.checkpoint.mamba import Mamba, count_slices
+from kvrelay.checkpoint.shard import Shard
+
+_KINDS: dict[str, Kind] = {
+    "full_attention": "full",
+    "linear_attention": "recurrent",
+    "attention": "full",  # as `transformers` 4 spelt them
+    "mamba": "recurrent",
+}
+_MAMBA_DEFAULTS = {"n_heads": 128, "n_groups": 1, "d_state": 256, "d_conv": 4, "conv_bias": True, "proj_bias": False}
+
+
+class HybridConfig(ModelConfig, frozen=True, kw_only=True):
+    mamba: Mamba
+    rotated: float  # the share of an attention head that rope turns
+
+    def cache_entry(self, kind: Kind) -> tuple[int, tuple[int, ...]]:
+        if kind == "recurrent":
+            return self.mamba.slices, (sum(self.mamba.state_values),)
+        return super().cache_entry(kind)
+
+    @property
+    def layer_parameters(self) -> int:
+        attention = self.qkv_size + self.num_attention_heads * self.head_dim
+        more = self.hidden_size * (self.mamba.projected + self.mamba.width - attention)
+        return super().layer_parameters + self.layer_kinds.count("recurrent") * more
+
+    @property
+    def widest(self) -> int:
+        mamba = self.mamba
+        return max(
+            super().widest, 4 * self.hidden_size + mamba.projected + mamba.slices * mamba.channels + 2 * mamba.width
+        )
+
+    def sharded(self, shard: Shard) -> Self:
+        mamba = self.mamba.sharded(shard) if "recurrent" in self.layer_kinds else self.mamba
+        return msgspec.structs.replace(super().sharded(shard), mamba=mamba)
+
+
+def _read(fields: Fields, **settled: object) -> ModelConfig:
+    require(fields, hidden_act="silu")
+    # `transformers` applies any other limit to prompts but not to decoded tokens, so there is no answer to match.
+    if fields.get("time_step_limit", [0, math.inf]) not in ([0, math.inf], [0, {"__float__": "Infinity"}]):
+        raise ValueError(f"`time_step_limit` must be from 0 to infinity, not {fields['time_step_limit']}")
+    mamba = {name: fields.get(f"mamba_{name}", default) for name, default in _MAMBA_DEFAULTS.items()}
+    width = fields.get("mamba_expand", 2) * fields["hidden_size"]
+    size, rest = divmod(width, mamba["n_heads"])
+    if rest or fields.get("mamba_d_head", "auto") not in ("auto", size):
+        raise ValueError(f"`mamba_n_heads` times `mamba_d_head` must be `mamba_expand` times `hidden_size`, {width}")
+    mamba |= {"d_head": size, "slices": count_slices(mamba["n_heads"], mamba["n_groups"])}
+    return convert(fields, HybridConfig, code="hybrid", mamba=mamba, sliding_window=None, **settled)
+
+
+def _granite(saved: Fields) -> ModelConfig:
+    defaults = {"num_local_experts": 8, "num_experts_per_tok": 2, "shared_intermediate_size": 1024}
+    fields = present(saved, attention_multiplier=1.0, **defaults)
+    layers = range(fields["num_hidden_layers"])
+    types = fields.get("layer_types") or fields.get("layers_block_type") or ["mamba" for _ in layers]
+    if unknown := set(types) - _KINDS.keys():
+        raise ValueError(f"`layer_types` has {', '.join(sorted(unknown))}")
+    if (positions := fields.get("position_embedding_type", "nope")) not in ("rope", "nope"):
+        raise ValueError(f"`position_embedding_type` must be 'rope' or 'nope', not {positions!r}")
+    experts = {
+        "layers": list(layers),
+        "count": fields["num_local_experts"],
+        "per_token": fields["num_experts_per_tok"],
+        "width": fields["intermediate_size"],
+        "shared_width": fields["shared_intermediate_size"],
+    }
+    return _read(
+        fields,
+        layer_kinds=[_KINDS[name] for name in types],
+        rotated=float(positions == "rope"),
+        experts=experts if experts["count"] else None,
+        intermediate_size=experts["shared_width"],
+        mlp_bias=False,
+    )
+
+
+def _bamba(saved: Fields) -> ModelConfig:
+    fields = present(saved, num_key_value_heads=8, rms_norm_eps=1e-5)
+    attending = fields.get("attn_layer_indices", ())
+    kinds = ["full" if layer in attending else "recurrent" for layer in range(fields["num_hidden_layers"])]
+    require(fields.get("rope_parameters", {}), partial_rotary_factor=0.5)
+    return _read(fields, layer_kinds=kinds, rotated=0.5)
+
+
+READERS: dict[str, Reader] = {"granitemoehybrid": _granite, "bamba": _bamba}

@@ -1,0 +1,68 @@
+"""The shape of a Mamba-2 layer, and how its state is cut into slices that ranks share out."""
+
+import math
+from typing import Annotated, Self
+
+import msgspec
+from msgspec import Meta, Struct
+
+from kvrelay.checkpoint.shard import Shard
+from kvrelay.protocol.errors import StartupError
+
+Size = Annotated[int, Meta(gt=0)]
+
+_MOST_RANKS = 8
+
+
+def count_slices(heads: int, groups: int) -> int:
+    """No slice has heads of two groups."""
+    return math.lcm(groups, math.gcd(heads, _MOST_RANKS))
+
+
+class Mamba(Struct, frozen=True, kw_only=True):
+    """Field names are those of `config.json`, without `mamba_`.
+
+    A slice has some heads' states, and the last inputs of the convolution for them and for their group's B and C. As
+    each has its own copy of those, a state is the same bytes at any number of ranks.
+    """
+
+    n_heads: Size
+    d_head: Size
+    d_state: Size
+    n_groups: Size  # of heads, which share B, C and the norm
+    d_conv: Annotated[int, Meta(ge=2, le=8)]
+    conv_bias: bool
+    proj_bias: bool
+    slices: Size
+
+    def __post_init__(self) -> None:
+        if self.n_heads % self.n_groups:
+            raise ValueError(f"`mamba_n_groups` must divide `mamba_n_heads`, and {self.n_groups} does not")
+
+    @property
+    def width(self) -> int:
+        """Of all heads together."""
+        return self.n_heads * self.d_head
+
+    @property
+    def projected(self) -> int:
+        """A token's gate, x, B, C and time steps, which come in this order."""
+        return 2 * self.width + 2 * self.n_groups * self.d_state + self.n_heads
+
+    @property
+    def channels(self) -> int:
+        """Of one slice's convolution: x, B and C."""
+        return self.width // self.slices + 2 * self.d_state
+
+    @property
+    def state_values(self) -> tuple[int, int]:
+        """Of one slice: [head, d_head, d_state], and then [d_conv - 1, channel]."""
+        return self.width // self.slices * self.d_state, (self.d_conv - 1) * self.channels
+
+    def sharded(self, shard: Shard) -> Self:
+        if self.slices % shard.ranks or (self.n_groups % shard.ranks and shard.ranks % self.n_groups):
+            raise StartupError(
+                f"{self.n_heads} Mamba heads in {self.n_groups} groups cannot be split over {shard.ranks} ranks"
+            )
+        heads, groups = self.n_heads // shard.ranks, len(shard.kv_heads(self.n_groups))
+        return msgspec.structs.replace(self, n_heads=heads, n_groups=groups, slices=self.slices // shard.ranks)
