@@ -84,6 +84,28 @@ SHAPES: dict[str, dict[str, Any]] = {
         "n_group": 1,
         "topk_group": 1,
     },
+    "granite-4-h-micro": {
+        "model_type": "granitemoehybrid",
+        "vocab_size": 100_352,
+        "hidden_size": 2048,
+        "intermediate_size": 8192,
+        "shared_intermediate_size": 8192,
+        "num_local_experts": 0,
+        "num_hidden_layers": 40,
+        "layer_types": ["full_attention" if layer % 10 == 5 else "linear_attention" for layer in range(40)],
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "mamba_n_heads": 64,
+        "mamba_d_state": 128,
+        "max_position_embeddings": 131_072,
+        "rms_norm_eps": 1e-5,
+        "dtype": "bfloat16",
+        "tie_word_embeddings": True,
+        "embedding_multiplier": 12.0,
+        "attention_multiplier": 1 / 64,
+        "residual_multiplier": 0.22,
+        "logits_scaling": 8.0,
+    },
 }
 
 

@@ -56,7 +56,7 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     activation: Activation = "silu"
     embedding_multiplier: float = 1.0
     attention_multiplier: float | None = None  # if not the inverse root of `head_dim`
-    residual_multiplier: float = 1.0
+    residual_multiplier: Annotated[float, Meta(gt=0)] = 1.0
     logits_scaling: float = 1.0  # a divisor
     attn_logit_softcapping: float | None = None
     final_logit_softcapping: float | None = None

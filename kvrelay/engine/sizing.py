@@ -20,12 +20,13 @@ from kvrelay.settings import GIB, MEMORY_SHARE, NodeSettings
 
 STAGING_BYTES = 2**26  # on the device, for each direction of the copies to and from host memory
 
-_CPU_KV_TOKENS = 8192
+_CPU_KV_TOKENS, _CPU_STATES = 8192, 64
 _PASSAGE_TOKENS = 32_768  # of host memory, if storage is given without any
 _CUDA_OVERHEAD = 1.5 * GIB  # the context, library workspaces and graphs
 _SCORING_ROWS = 1024  # of logits, which is what a block of them takes with its logprobs in float32
 _FEWEST_BANDS = 6  # thicker bands make longer ranges, but leave more to send when a prefill ends
-_TAIL_SHARE = 1 / 2  # of the pages, for windows; of the memory, for states
+_WINDOW_SHARE = 1 / 2  # of the pages
+_STATE_SHARE = 3 / 4  # of the memory; in Granite 4 and Bamba, that leaves each stream KV for 5,000 to 10,000 tokens
 
 
 @dataclass(frozen=True, slots=True)
@@ -113,7 +114,10 @@ def _with_pages(sizes: Sizes, settings: NodeSettings, models: list[ModelConfig],
     left = budget - weights - working
 
     def sized(pages: int) -> Sizes:
-        return replace(sizes, pages=pages, tail_pages=_tail_pages(sizes, settings, pages, left // max(1, each_tail)))
+        for_states = min(int(left * _STATE_SHARE), left - pages * each if settings.kv_tokens else left)
+        return replace(
+            sizes, pages=pages, tail_pages=_tail_pages(sizes, settings, pages, for_states // max(1, each_tail))
+        )
 
     def taken(pages: int) -> int:
         return pages * each + sized(pages).tail_pages * each_tail
@@ -139,9 +143,9 @@ def _tail_pages(sizes: Sizes, settings: NodeSettings, pages: int, fitting: int) 
     if not sizes.tail or settings.tail_pages:
         return settings.tail_pages or 0
     if sizes.tail.window:
-        return max(_fewest_tail_pages(sizes, pages), int(pages * _TAIL_SHARE))
-    for_all = sizes.slots * sizes.tail.quota(pages, is_prompt=True)
-    return max(_fewest_tail_pages(sizes, pages), min(pages, for_all, int(fitting * _TAIL_SHARE)))
+        return max(_fewest_tail_pages(sizes, pages), int(pages * _WINDOW_SHARE))
+    wanted = sizes.slots * sizes.tail.quota(pages, is_prompt=True) if sizes.device.type == "cuda" else _CPU_STATES
+    return max(_fewest_tail_pages(sizes, pages), min(pages, wanted, fitting))
 
 
 def _fewest_tail_pages(sizes: Sizes, pages: int) -> int:

@@ -112,6 +112,6 @@ def _spellings(name: str) -> list[str]:
 def _draw(device: torch.device, name: str, shape: tuple[int, ...], part: Part) -> tuple[Tensor, None]:
     """Each tensor is drawn whole, so that the model is the same however it is split."""
     if name.endswith("norm.weight"):
-        return torch.ones(shape, device=device), None
+        return torch.ones(shape, device=device)[part], None
     generator = torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
     return torch.empty(shape, device=device).normal_(0, 0.02, generator=generator)[part], None

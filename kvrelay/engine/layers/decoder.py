@@ -45,7 +45,8 @@ class Decoder:
         embedded = self.ranks.embed(tokens, self.embedding, self.config.vocab_size)
         if batch.embeds:
             embedded.index_copy_(0, batch.embeds[0], batch.embeds[1].to(embedded.dtype))
-        return embedded if self.config.embedding_multiplier == 1 else embedded.mul_(self.config.embedding_multiplier)
+        factor = self.config.embedding_multiplier / self.config.residual_multiplier  # see `Parts.norm`
+        return embedded if factor == 1 else embedded.mul_(factor)
 
     def states(self, tokens: Tensor, batch: Batch, caches: list[Tensor], on_stored: Callable[[int], None]) -> Tensor:
         residual, add_norm = self.embed(tokens, batch), self.ops.add_rms_norm

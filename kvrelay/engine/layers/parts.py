@@ -35,8 +35,9 @@ class Parts:
         return size, self.ranks.shard.part(size)
 
     def norm(self, name: str) -> Norm:
+        """Of the residual, which is kept divided by `residual_multiplier` so that no block has to multiply."""
         weight = self.weights.take(f"{name}.weight", (self.config.hidden_size,))
-        return Norm(weight, self.config.rms_norm_eps, self.weights.fp8)
+        return Norm(weight, self.config.rms_norm_eps / self.config.residual_multiplier**2, self.weights.fp8)
 
     def head_norm(self, name: str) -> HeadNorm:
         query, key = (self.weights.take(f"{name}.{x}_norm.weight", (self.config.head_dim,)) for x in "qk")
@@ -59,8 +60,7 @@ class Parts:
 
     def into_residual(self, ours: Adding) -> Adding:
         """What all ranks add to it between them."""
-        summed, factor = self.ranks.summed(ours), self.config.residual_multiplier
-        return summed if factor == 1 else lambda x, _: summed(x, None).mul_(factor)
+        return self.ranks.summed(ours)
 
     def planner(self, key: Hashable, make: Callable[[], P]) -> P:
         """Made for the first layer that asks."""
