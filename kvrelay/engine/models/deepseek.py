@@ -30,7 +30,7 @@ def _layer(parts: Parts, config: LatentConfig, number: int) -> Layer:
     return Layer(
         parts.norm(f"{name}.input_layernorm"),
         _Mixer(parts, config, f"{name}.self_attn"),
-        parts.norm(f"{name}.post_attention_layernorm"),
+        parts.norm(f"{name}.post_attention_layernorm")._replace(before_fp8=False),  # a router's input is not rounded
         sparse_mlp(parts, name, number)
         if config.has_experts(number)
         else dense_mlp(parts, f"{name}.mlp", config.intermediate_size),
