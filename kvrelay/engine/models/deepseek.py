@@ -30,7 +30,7 @@ def _layer(parts: Parts, config: LatentConfig, number: int) -> Layer:
     return Layer(
         parts.norm(f"{name}.input_layernorm"),
         _Mixer(parts, config, f"{name}.self_attn"),
-        parts.norm(f"{name}.post_attention_layernorm"),
+        parts.norm(f"{name}.post_attention_layernorm")._replace(before_fp8=False),  # a router's input is not rounded
         sparse_mlp(parts, name, number)
         if config.has_experts(number)
         else dense_mlp(parts, f"{name}.mlp", config.intermediate_size),
@@ -94,7 +94,7 @@ def _attention(parts: Parts, config: LatentConfig) -> LatentAttention:
         place=parts.sizes.place(config.caches["full"]),
     )
     rotations = parts.rotations(config.rope, shape.rotated)
-    if parts.sizes.device.type == "cpu":
+    if not parts.has_kernels:
         return GatheredLatents(shape, rotations)
     if parts.weights.fp8 and (config.q_lora_rank or 0) % 16:
         raise StartupError(f"--quantization fp8 needs a q_lora_rank that is a multiple of 16, not {config.q_lora_rank}")
