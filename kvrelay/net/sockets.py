@@ -7,6 +7,7 @@ from typing import Any
 
 import zmq
 
+from kvrelay.net.attachments import attach, detached
 from kvrelay.net.trust import Trust
 from kvrelay.protocol.addresses import url
 from kvrelay.protocol.envelopes import Envelopes
@@ -45,9 +46,12 @@ class Listener:
         return _send(self.socket, [peer.encode(), self._envelopes.wrap(peer, message)])
 
     def receive(self) -> Iterator[Received | Disconnected]:
-        for sender, *frames in waiting(self.socket):
-            if sender.isalnum():
-                yield from self._envelopes.open(sender.decode(), frames[0])
+        for name, envelope, *attached in _uncopied(self.socket):
+            if (sender := name.bytes).isalnum():
+                for event in self._envelopes.open(sender.decode(), envelope.bytes):
+                    if attached:
+                        attach(event, [frame.buffer for frame in attached])
+                    yield event
 
     def close(self) -> None:
         self.socket.close()
@@ -68,7 +72,8 @@ class Link:
             log.warning("cannot dial %r: %s", address, error)
 
     def send(self, message: Message) -> bool:
-        return _send(self.socket, [self._envelopes.wrap(self._peer, message)])
+        message, attached = detached(message)
+        return _send(self.socket, [self._envelopes.wrap(self._peer, message), *attached], copy=not attached)
 
     def messages(self) -> Iterator[Received | Disconnected]:
         """For when only `socket` has signalled."""
@@ -111,12 +116,12 @@ def has_message(socket: "zmq.Socket[bytes]") -> bool:
     return bool(_option(socket, _EVENTS) & _POLLIN)
 
 
-def _send(socket: "zmq.Socket[bytes]", frames: list[bytes]) -> bool:
+def _send(socket: "zmq.Socket[bytes]", frames: list[bytes | memoryview], copy: bool = True) -> bool:
     """False if the peer is not connected, or has stopped reading."""
     try:
         for frame in frames[:-1]:
-            socket.send(frame, _NOBLOCK | _SNDMORE)
-        socket.send(frames[-1], _NOBLOCK)
+            socket.send(frame, _NOBLOCK | _SNDMORE, copy)
+        socket.send(frames[-1], _NOBLOCK, copy)
     except zmq.ZMQError as error:
         if error.errno not in (zmq.EHOSTUNREACH, zmq.EAGAIN):
             raise
@@ -125,9 +130,12 @@ def _send(socket: "zmq.Socket[bytes]", frames: list[bytes]) -> bool:
 
 
 def waiting(socket: "zmq.Socket[bytes]") -> Iterator[list[bytes]]:
+    return ([frame.bytes for frame in frames] for frames in _uncopied(socket))
+
+
+def _uncopied(socket: "zmq.Socket[bytes]") -> Iterator[list[zmq.Frame]]:
     while _option(socket, _EVENTS) & _POLLIN:
-        frame = socket.recv(copy=False)
-        frames = [frame.bytes]
-        while frame.more:
-            frames.append((frame := socket.recv(copy=False)).bytes)
+        frames = [socket.recv(copy=False)]
+        while frames[-1].more:
+            frames.append(socket.recv(copy=False))
         yield frames

@@ -109,5 +109,5 @@ TABLE = {
 # These have no bearing on what nodes do, or need several requests; the routes' own tests have them.
 ELSEWHERE = {"model", "text", "stream", "stream_options", "session_params", "spaces_between_special_tokens"}
 ELSEWHERE |= {"add_generation_prompt", "reasoning_effort", "stream_reasoning"}
-ELSEWHERE |= {"image_data", "video_data", "audio_data"}  # they need other models: see tests/media
+ELSEWHERE |= {"image_data", "video_data", "audio_data", "modalities"}  # they need other models: see tests/media
 ELSEWHERE |= {"lora_path"}  # see tests/lora

@@ -76,6 +76,7 @@ def build_app(
                 _check(request, api_key)
                 return await handler(request)
         except RequestError as error:
+            error.__traceback__ = error.__context__ = None  # they can make a cycle, which would keep the body for long
             return error_reply(error, sglang.error_body if request.path in sglang_paths else openai.error_body)
 
     app = web.Application(middlewares=[guard])

@@ -84,6 +84,6 @@ DECODED_LATER: dict[tuple[type, str], tuple[Any, ...]] = {
     (DetokenizeRequest, "tokens"): _IDS,
     (GenerateRequest, "input_ids"): _IDS,
     (GenerateRequest, "input_embeds"): (list[list[float]], list[list[list[float]]]),
-    **{(GenerateRequest, f"{kind}_data"): shapes_of(kind) for kind in KINDS},
+    **{(body, f"{kind}_data"): shapes_of(kind) for body in (GenerateRequest, EncodeRequest) for kind in KINDS},
     (GenerateRequest, "sampling_params"): (SamplingParams, list[SamplingParams]),
 }

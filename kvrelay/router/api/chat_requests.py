@@ -30,7 +30,6 @@ UNSUPPORTED: bodies.Unsupported = {
     "suffix": ("",),
     "verbosity": ("medium",),
     **dict.fromkeys(["session_params", "input_ids", "reasoning"], ()),
-    **dict.fromkeys(["image_data", "video_data", "audio_data"], ([],)),  # they go in `content`
     **dict.fromkeys(["mm_processor_kwargs", "media_io_kwargs"], ({},)),
 }
 

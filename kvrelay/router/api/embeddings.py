@@ -23,6 +23,8 @@ from kvrelay.router.api.replies import encode
 from kvrelay.router.api.salts import Salt, salts_of
 from kvrelay.router.choice import Ask, Choice
 from kvrelay.router.generation import Generation
+from kvrelay.router.media.items import MediaFields, Medium
+from kvrelay.router.media.prompts import media_of
 from kvrelay.router.options import Options
 from kvrelay.router.service import Service
 from kvrelay.router.text.ids import Ids
@@ -33,11 +35,12 @@ Vector = NDArray[np.float32]
 _POOLINGS = {"lasttoken": Wanted(states_from=-1), "mean": Wanted(states_from=0, states="summed")}
 _CLASSIFIED = Wanted(states_from=-1, states="classified")
 _UNSUPPORTED: bodies.Unsupported = {
-    **dict.fromkeys(["image_data", "video_data", "audio_data", "input_embeds"], ([],)),
+    "input_embeds": ([],),
     **dict.fromkeys(["truncate_prompt_tokens", "messages"], ()),
     **dict.fromkeys(["add_special_tokens", "normalize"], (True,)),
     **dict.fromkeys(["is_cross_encoder_request", "stream"], (False,)),
 }
+_WITHOUT_MEDIA = {**_UNSUPPORTED, **dict.fromkeys(["image_data", "video_data", "audio_data"], ([],))}
 
 
 class EmbeddingRequest(Struct):
@@ -51,7 +54,7 @@ class EmbeddingRequest(Struct):
     extra_key: Salt = ""
 
 
-class EncodeRequest(Struct):
+class EncodeRequest(MediaFields):
     text: str | Annotated[list[str], Meta(min_length=1)] | None = None
     input_ids: Any = None  # see `bodies.as_batch`
     model: str | None = None
@@ -89,7 +92,7 @@ class _Vectors:
         self._pooling = read_pooling(service.tokenizer.folder)
 
     async def embed(self, fields: Json, _request_id: str) -> Job:
-        body = bodies.parse(fields, EmbeddingRequest, _UNSUPPORTED)
+        body = bodies.parse(fields, EmbeddingRequest, _WITHOUT_MEDIA)
         model = model_named(self._service, body.model)
         prompts, _ = bodies.as_batch(body.input, "input")
         generation = await self._prepare(prompts, self._pooled(body.dimensions), body)
@@ -108,7 +111,7 @@ class _Vectors:
         if dimensions and self._config.labels:
             raise RequestError("`dimensions` cannot shorten a classifier's logits")
         wanted = _CLASSIFIED if self._config.labels else self._pooled(dimensions)
-        generation = await self._prepare(prompts, wanted, body)
+        generation = await self._prepare(prompts, wanted, body, body.media(len(prompts), is_batch))
 
         def whole() -> Json | list[Json]:
             results = [self._result(choice, rids[choice.index], dimensions) for choice in generation.choices]
@@ -129,10 +132,16 @@ class _Vectors:
         return _POOLINGS[self._pooling]
 
     async def _prepare(
-        self, prompts: Sequence[str | Ids], wanted: Wanted, body: EmbeddingRequest | EncodeRequest
+        self,
+        prompts: Sequence[str | Ids],
+        wanted: Wanted,
+        body: EmbeddingRequest | EncodeRequest,
+        media: Sequence[list[Medium]] = (),
     ) -> Generation:
         options, salted = Options(seed=0), zip(prompts, salts_of(body, len(prompts)), strict=True)
         asks = [Ask(each, options, 0, wanted=wanted, salt=salt) for each, salt in salted]
+        for ask, own in zip(asks, media, strict=False):
+            ask.media = media_of(own)
         choose_adapters(self._service, body, asks)
         return await self._service.prepare(asks, body.priority)
 

@@ -14,6 +14,7 @@ UNSUPPORTED: bodies.Unsupported = {
     **dict.fromkeys(["audio", "prompt_logprobs", "web_search_options"], ()),
     **dict.fromkeys(["guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs"], ()),
     **dict.fromkeys(["bad_words", "allowed_token_ids"], ([],)),
+    **dict.fromkeys(["image_data", "video_data", "audio_data"], ([],)),  # a chat has them in its `content`
     **dict.fromkeys(["add_special_tokens", "truncate_prompt_tokens"], ()),
     **dict.fromkeys(["return_token_ids", "return_prompt_token_ids", "return_meta_info", "use_beam_search"], (False,)),
     "modalities": (["text"],),

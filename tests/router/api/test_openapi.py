@@ -23,6 +23,7 @@ GOOD = [
 BAD = [
     ("/generate", {"input_ids": "a"}),
     ("/generate", {"input_embeds": [1]}),
+    ("/generate", {"text": "a", "image_data": [{"path": "a"}]}),
     ("/generate", {"text": "a", "sampling_params": {"unknown": 1}}),
     ("/generate", {"text": "a", "sampling_params": [{"top_p": 2}]}),
     ("/v1/completions", {"prompt": 1}),
