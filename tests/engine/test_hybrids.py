@@ -12,6 +12,7 @@ from kvrelay.checkpoint.shard import Shard
 from kvrelay.engine.sizing import choose_sizes
 from kvrelay.protocol.errors import StartupError
 from kvrelay.settings import NodeSettings
+from tests.support.adapters import SEVEN, digests, random_adapter, submit
 from tests.support.engine import errors, logits_by_step, reference_logits, steps_of_every_kind
 from tests.support.hybrids import BAMBA, GRANITE, random_hybrid
 from tests.support.models import fresh_prompt, greedy, save
@@ -84,6 +85,19 @@ def test_narrower_types_stay_close(settings, most, tmp_path):
     assert 1e-3 < errors(ours, reference_logits(model, sequences, STEPS)).max() < most
 
 
+def test_an_adapter_of_attention_has_states_of_its_own_and_one_of_mamba_is_refused(tmp_path):
+    model, prompt = random_hybrid(**BAMBA), fresh_prompt(50)
+    adapted = random_adapter(model, tmp_path / "it", spread=0.5, target_modules=SEVEN[:4])
+    relay = Relay(save(model, tmp_path), lora=[f"it={tmp_path}/it"])
+    for name, reference, cached in (("", model, 0), ("it", adapted, 0), ("it", adapted, 48)):
+        answer = submit(relay, prompt, digests(relay)[name])
+        relay.run()
+        assert (answer.tokens, answer.cached_tokens) == (greedy(reference, prompt, 12), cached)
+    random_adapter(model, tmp_path / "it", target_modules=["in_proj"])
+    with pytest.raises(StartupError, match=r"adapts model\.layers\.0\.mamba\.in_proj"):
+        Relay(tmp_path, lora=[f"it={tmp_path}/it"])
+
+
 def config_with(folder, **changes):
     (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | changes))
     return read_config(folder)
@@ -115,6 +129,7 @@ def test_memory_is_planned_for_all_matrices(options, tmp_path):
         {"time_step_limit": [0.0, 10.0]},
         {"mamba_d_head": 8},
         {"mamba_n_groups": 3},
+        {"head_dim": 7},
         {"hidden_act": "gelu"},
     ],
     ids=lambda change: next(iter(change)),

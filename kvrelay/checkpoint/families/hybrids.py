@@ -8,6 +8,7 @@ import msgspec
 from kvrelay.checkpoint.config import Kind, ModelConfig
 from kvrelay.checkpoint.fields import Fields, Reader, convert, present, require
 from kvrelay.checkpoint.mamba import Mamba, count_slices
+from kvrelay.checkpoint.rope import rope_fields
 from kvrelay.checkpoint.shard import Shard
 
 _KINDS: dict[str, Kind] = {
@@ -22,6 +23,15 @@ _MAMBA_DEFAULTS = {"n_heads": 128, "n_groups": 1, "d_state": 256, "d_conv": 4, "
 class HybridConfig(ModelConfig, frozen=True, kw_only=True):
     mamba: Mamba
     rotated: float  # the share of an attention head that rope turns
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.head_dim % 2 or self.rotated_dim % 2:
+            raise ValueError(f"a `head_dim` of {self.head_dim} cannot be turned in pairs")
+
+    @property
+    def rotated_dim(self) -> int:
+        return int(self.head_dim * self.rotated)
 
     def cache_entry(self, kind: Kind) -> tuple[int, tuple[int, ...]]:
         if kind == "recurrent":
@@ -53,7 +63,7 @@ def _read(fields: Fields, **settled: object) -> ModelConfig:
         raise ValueError(f"`time_step_limit` must be from 0 to infinity, not {fields['time_step_limit']}")
     mamba = {name: fields.get(f"mamba_{name}", default) for name, default in _MAMBA_DEFAULTS.items()}
     width = fields.get("mamba_expand", 2) * fields["hidden_size"]
-    size, rest = divmod(width, mamba["n_heads"])
+    size, rest = divmod(width, max(1, mamba["n_heads"]))
     if rest or fields.get("mamba_d_head", "auto") not in ("auto", size):
         raise ValueError(f"`mamba_n_heads` times `mamba_d_head` must be `mamba_expand` times `hidden_size`, {width}")
     mamba |= {"d_head": size, "slices": count_slices(mamba["n_heads"], mamba["n_groups"])}
@@ -90,7 +100,7 @@ def _bamba(saved: Fields) -> ModelConfig:
     fields = present(saved, num_key_value_heads=8, rms_norm_eps=1e-5)
     attending = fields.get("attn_layer_indices", ())
     kinds = ["full" if layer in attending else "recurrent" for layer in range(fields["num_hidden_layers"])]
-    require(fields.get("rope_parameters", {}), partial_rotary_factor=0.5)
+    require(rope_fields(fields), partial_rotary_factor=0.5)
     return _read(fields, layer_kinds=kinds, rotated=0.5)
 
 

@@ -18,15 +18,8 @@ def update(
     block = min(shape.d_head, VALUES // shape.d_state)
     _update[shape.width // block, len(spans)](
         *(convolved, steps, dynamics.step_bias, dynamics.rate, dynamics.skip, y, states, *states.stride()[:2], spans),
-        *(
-            spans.shape[1],
-            steps.stride(0),
-            shape.slices,
-            shape.width // shape.slices,
-            shape.d_head,
-            shape.d_state,
-            block,
-        ),
+        *(spans.shape[1], steps.stride(0), shape.slices, shape.width // shape.slices),
+        *(shape.d_head, shape.d_state, block),
         num_warps=WARPS,
         **early_launch(y.device),
     )

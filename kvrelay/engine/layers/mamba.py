@@ -22,14 +22,14 @@ class MambaMixer:
         self._ranks, self._whole, self._groups = parts.ranks, whole, shard.kv_heads(whole.n_groups)
         self._recurrence = parts.planner(Recurrence, lambda: _recurrence(parts, ours))
 
-        # This rank's rows of each part of the projection.
+        # This rank's rows of the projection: its gate, the x, B and C that are convolved, and its time steps.
         inner, vectors = shard.part(whole.width), whole.n_groups * whole.d_state
         vector = range(self._groups.start * whole.d_state, self._groups.stop * whole.d_state)
         convolved = [inner, _moved(vector, whole.width), _moved(vector, whole.width + vectors)]
         steps = _moved(shard.part(whole.n_heads), whole.projected - whole.n_heads)
         rows = [inner, *(_moved(part, whole.width) for part in convolved), steps]
-        if filling := -ours.projected % _PRODUCT_TILE * (whole.projected > _PRODUCT_TILE):
-            rows.append(range(filling))  # computed twice, and not read
+        if filling := -ours.projected % _PRODUCT_TILE:
+            rows.append(range(whole.projected)[:filling])  # any will do, as nothing reads their outputs
 
         weights, shape = parts.weights, (whole.projected, parts.config.hidden_size)
         weight = stacked([weights.matrix(f"{name}.in_proj.weight", shape, part) for part in rows])

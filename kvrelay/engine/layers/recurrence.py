@@ -125,7 +125,7 @@ def _one_token(before: Tensor, state: Tensor, inputs: Tensor, decays: Tensor, b:
     decays, as logs: [token, slice, head]; b and c: [token, slice, d_state]
     """
     torch.mul(before, decays[0, :, :, None, None].exp(), out=state).addcmul_(inputs[0, ..., None], b[0, :, None, None])
-    return torch.stack([each @ vector for each, vector in zip(state, c[0], strict=True)])
+    return (c[0, :, None] @ state.flatten(1, 2).mT).view(inputs.shape)  # several times faster than state @ c
 
 
 def _several_tokens(before: Tensor, state: Tensor, inputs: Tensor, decays: Tensor, b: Tensor, c: Tensor) -> Tensor:

@@ -42,19 +42,15 @@ class _PartlyRotated(SelfAttention):
             ours, dim, project = config.sharded(parts.ranks.shard), config.head_dim, self._qkv
             order = torch.arange(ours.qkv_size, device=rotations.device)
             heads = order.view(-1, dim)[: -ours.num_key_value_heads]
-            turning, rest = (part.unflatten(1, (2, -1)) for part in heads.tensor_split([_turning(config)], dim=1))
+            turning, rest = (part.unflatten(1, (2, -1)) for part in heads.tensor_split([config.rotated_dim], dim=1))
             heads.copy_(torch.cat([turning, rest], dim=2).flatten(1))
             self._qkv = lambda x: project(x).index_select(1, order)
 
 
-def _turning(config: HybridConfig) -> int:
-    return int(config.head_dim * config.rotated)
-
-
 def _rotations(parts: Parts, config: HybridConfig) -> Tensor:
     """By an angle of 0 where nothing turns."""
-    cos, sin = parts.rotations(config.rope, _turning(config)).unbind(1)
-    rest = 0, (config.head_dim - _turning(config)) // 2
+    cos, sin = parts.rotations(config.rope, config.rotated_dim).unbind(1)
+    rest = 0, (config.head_dim - config.rotated_dim) // 2
     return torch.stack([functional.pad(cos, rest, value=1), functional.pad(sin, rest)], dim=1)
 
 

@@ -17,7 +17,8 @@ from kvrelay.scheduler.step import Span
 
 BIASES = {"conv_bias": True, "proj_bias": False}
 SMALL = Mamba(n_heads=4, d_head=16, d_state=32, n_groups=2, d_conv=4, slices=2, **BIASES)
-GRANITE = Mamba(n_heads=64, d_head=64, d_state=128, n_groups=1, d_conv=4, slices=8, **BIASES)
+WIDE = Mamba(n_heads=4, d_head=64, d_state=128, n_groups=1, d_conv=4, slices=2, **BIASES)  # Granite's heads
+ON_A_CPU_LONG = () if torch.cuda.is_available() else pytest.mark.long
 PAGES = 14
 # A span is a start, an end, and the page for each index. With pages of 2 tokens, stops come sooner than the taps reach.
 STEPS = {
@@ -74,8 +75,8 @@ def error(actual, expected):
 @pytest.mark.parametrize("page_size", STEPS)
 @pytest.mark.parametrize(
     ("kind", "shape"),
-    [("torch", SMALL), ("triton", SMALL), pytest.param("triton", GRANITE, marks=pytest.mark.gpu)],
-    ids=["torch", "triton", "triton-granite"],
+    [("torch", SMALL), ("triton", SMALL), pytest.param("triton", WIDE, marks=ON_A_CPU_LONG)],
+    ids=["torch", "triton", "triton-wide"],
 )
 def test_spans_leave_their_states_at_each_stop_and_touch_no_other_page(kind, shape, page_size, device, dtype):
     device = device if kind == "triton" else torch.device("cpu")
