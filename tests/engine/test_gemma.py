@@ -12,6 +12,7 @@ from tests.engine.test_fp8 import SEQUENCES, STEPS, assert_rounds_like, with_fp8
 from tests.support.cluster import cluster
 from tests.support.engine import errors, logits_by_step, reference_logits, steps_of_every_kind
 from tests.support.models import VOCAB, fresh_prompt, greedy, random_model, save
+from tests.support.rehearsal import as_on_a_gpu
 from tests.support.relay import Relay, assert_equals_transformers
 
 SMALL = {"head_dim": 32, "query_pre_attn_scalar": 20, "sliding_window": 24, "num_hidden_layers": 3}
@@ -42,6 +43,17 @@ def test_logits_and_answers_equal_transformers(options, tmp_path):
     model = gemma(**options)
     assert_logits_equal(model, save(model, tmp_path))
     assert_equals_transformers(model, tmp_path)
+
+
+@pytest.mark.long
+@pytest.mark.filterwarnings("ignore:overflow encountered")  # the sampler hashes
+@pytest.mark.parametrize("family", FAMILIES)
+def test_answers_by_the_path_of_a_gpu_equal_transformers(family, tmp_path):
+    model, prompts = gemma(**FAMILIES[family] | {"sliding_window": 6}), [fresh_prompt(21), fresh_prompt(3)]
+    with as_on_a_gpu():
+        relay = Relay(save(model, tmp_path), max_sequences=2, step_tokens=16, kv_tokens=256, page_size=4)
+        answers = relay.generate(prompts, 4)
+    assert [answer.tokens for answer in answers] == [greedy(model, prompt, 4) for prompt in prompts]
 
 
 def test_local_layers_keep_their_rope_where_the_window_is_as_long_as_the_context(tmp_path):

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -27,6 +28,7 @@ from tests.support.engine import (
     steps_of_every_kind,
 )
 from tests.support.models import VOCAB, fresh_prompt, greedy, random_model, save
+from tests.support.rehearsal import as_on_a_gpu
 from tests.support.relay import Relay, assert_equals_transformers
 
 LONGROPE = {"rope_type": "longrope", "short_factor": [1.5] * 8, "long_factor": [4.0] * 8}
@@ -188,6 +190,7 @@ def test_settings_that_need_our_own_model_code_are_refused_by_name(cohere):
 def test_a_native_config_is_read_without_transformers_and_any_other_without_torch():
     script = """
 import sys
+from unittest.mock import patch
 from kvrelay.checkpoint.families import read_fields
 from kvrelay.cli.imports import hide_torch
 read_fields({"model_type": "gemma2"})
@@ -218,8 +221,15 @@ def test_bfloat16_logits_are_as_close_to_float32_as_those_of_transformers(family
     assert errors(ours, exact).mean() <= 1.1 * errors(theirs, exact).mean()
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize(("family", "is_captured"), [("phi3", True), ("gpt_neox", True), ("olmoe", False)])
-def test_only_code_that_never_waits_for_the_gpu_goes_into_graphs(family, is_captured, tmp_path):
-    """In float32, torch multiplies by one expert after the other."""
-    assert load(save(generic(family), tmp_path), dtype="float32")[0].can_be_captured == is_captured
+@pytest.mark.long
+@pytest.mark.filterwarnings("ignore:overflow encountered")  # the sampler hashes
+@pytest.mark.parametrize("family", ["phi3", "gpt2", "olmoe"])
+def test_code_that_never_waits_for_the_gpu_runs_in_graphs_and_other_code_does_not(family, tmp_path):
+    model, prompts = generic(family), [fresh_prompt(29), fresh_prompt(3)]
+    with as_on_a_gpu():
+        with patch("kvrelay.engine.models.generic.steady_rope"):  # a dynamic rope then asks for the highest position
+            assert not load(save(generic("gpt_neox"), tmp_path / "waiting"))[0].can_be_captured
+        relay = Relay(save(model, tmp_path / family), max_sequences=2, step_tokens=16, kv_tokens=256, page_size=4)
+        answers = relay.generate(prompts, 4)
+    assert [answer.tokens for answer in answers] == [greedy(model, prompt, 4) for prompt in prompts]
+    assert family == "olmoe" or relay.decode.rank.engine.model.can_be_captured  # torch may wait between experts

@@ -16,7 +16,7 @@ PIECE_COLUMNS = tl.constexpr(6)
 BLOCK = 32  # tokens, or 16 if their keys would take more than 8 KiB
 PROGRAMS = 256  # that are enough to keep the memory system busy; twice as many, if each reads half the bytes
 SHORTEST_PIECE = 64  # tokens; below this, merging costs more than splitting gains
-LAUNCH = {"num_warps": 1, "num_stages": 5}  # loads that go through a page table need five stages to be two deep
+STAGES = 5  # loads that go through a page table need five to be two deep
 
 
 class DecodeAttention:
@@ -61,7 +61,8 @@ class DecodeAttention:
             TILE=max(16, group),
             BLOCK=max(16, min(BLOCK, 8192 // (padded_width(head_dim) * qkv.itemsize))),
             **self._constants,
-            **LAUNCH,
+            num_warps=min(8, max(1, group // 16)),
+            num_stages=STAGES,
             **early_launch(qkv.device),
         )
 

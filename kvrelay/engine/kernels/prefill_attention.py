@@ -1,6 +1,7 @@
 """Causal attention for spans of several tokens, over paged KV."""
 
 import numpy as np
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -11,6 +12,9 @@ from kvrelay.engine.layers.attention import AttentionShape
 
 TILE_COLUMNS = tl.constexpr(4)
 TILE = 128  # queries
+LAUNCH = {"BLOCK": 64, "num_warps": 4, "num_stages": 3}  # BLOCK is the keys that are taken at a time
+WIDE_LAUNCH = LAUNCH | {"num_warps": 8}  # for heads above 128, whose results take twice the registers
+FLOAT32_LAUNCH = LAUNCH | {"BLOCK": 16, "num_warps": 16}
 
 
 def prefill_tiles(layout: Layout, place: Place, skipped: Ints) -> Ints:
@@ -33,17 +37,17 @@ def prefill_attention(
         WINDOW=shape.window,
         TILE=TILE,
         **constants(shape),
-        **_launch(shape.head_dim, qkv.itemsize),
+        **_launch(qkv),
     )
 
 
-def _launch(head_dim: int, value_bytes: int) -> dict[str, int]:
-    """BLOCK is the keys to take at a time. With wide heads or values, fewer fit into the registers."""
-    if value_bytes > 2:
-        return {"BLOCK": 16, "num_warps": 16, "num_stages": 3}
-    if head_dim > 128:
-        return {"BLOCK": 32, "num_warps": 8, "num_stages": 3}
-    return {"BLOCK": 64, "num_warps": 4, "num_stages": 3}
+def _launch(qkv: Tensor) -> dict[str, int]:
+    if qkv.itemsize > 2:
+        return FLOAT32_LAUNCH
+    if qkv.shape[2] <= 128:
+        return LAUNCH
+    is_hopper = qkv.is_cuda and torch.cuda.get_device_capability(qkv.device)[0] == 9
+    return WIDE_LAUNCH if is_hopper else WIDE_LAUNCH | {"BLOCK": 16}  # others may have only 99 KiB of shared memory
 
 
 @triton.jit

@@ -14,10 +14,13 @@ from kvrelay.protocol.errors import StartupError
 
 
 class Gemma(Decoder):
+    def __init__(self, parts: Parts, layers: list[Layer], norm: Norm) -> None:
+        super().__init__(parts, layers, norm)
+        self._scale = torch.tensor(self.config.hidden_size**0.5).to(self.embedding.dtype).item()  # as `transformers` does
+
     def embed(self, tokens: Tensor, batch: Batch) -> Tensor:
-        """The scale is rounded to the model's type, and embeddings that a request brings along have it already."""
-        scale = torch.tensor(self.config.hidden_size**0.5).to(self.embedding.dtype).item()
-        embedded = super().embed(tokens, batch).mul_(scale)
+        """Embeddings that a request brings along have been scaled already."""
+        embedded = super().embed(tokens, batch).mul_(self._scale)
         if batch.embeds:
             embedded.index_copy_(0, batch.embeds[0], batch.embeds[1].to(embedded.dtype))
         return embedded

@@ -75,7 +75,7 @@ def build(parts: Parts) -> Generic:
         model = Generic(parts, module, layers, parts.ops)
         if config.head == "classes":
             model.classes = _classes(module)
-        model.can_be_captured = sizes.device.type == "cuda" and not trials.waits_for_the_gpu(model)
+        model.can_be_captured = parts.has_kernels and not trials.waits_for_the_gpu(model)
     return model
 
 
