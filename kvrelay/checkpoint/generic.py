@@ -9,7 +9,10 @@ from kvrelay.checkpoint.shard import Shard
 from kvrelay.protocol.errors import StartupError
 
 _SHAPE = "vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "max_position_embeddings"
-_IF_ANY = "num_key_value_heads", "head_dim", "intermediate_size", "sliding_window", "layer_types", "id2label"
+_IF_ANY = (
+    *("num_key_value_heads", "head_dim", "intermediate_size", "num_experts_per_tok"),
+    *("sliding_window", "layer_types", "id2label"),
+)
 _REFUSED = (
     *("is_encoder_decoder", "add_cross_attention", "text_config", "quantization_config", "kv_lora_rank", "alibi"),
     "attn_temperature_tuning",  # it goes by the length of the model's own cache, and only a long one would show that
@@ -30,6 +33,12 @@ _WHY = "it runs on the model code of `transformers`"
 
 class GenericConfig(ModelConfig, frozen=True, kw_only=True):
     source: str  # all fields, as JSON, for any may shape the KV
+    num_experts_per_tok: int = 1
+
+    @property
+    def widest(self) -> int:
+        """A generous guess, as nothing is fused and norms are computed in float32."""
+        return max(2, self.num_experts_per_tok) * super().widest
 
     @property
     def refusals(self) -> dict[str, str]:

@@ -1,6 +1,5 @@
-"""Families that run on the model code of `transformers`, and those that are refused."""
+"""Families that run on the model code of `transformers`."""
 
-import json
 import subprocess
 import sys
 from unittest.mock import patch
@@ -10,14 +9,10 @@ import pytest
 import torch
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
-from kvrelay.checkpoint.families import read_config, read_fields
-from kvrelay.checkpoint.fit import find_fitting
-from kvrelay.checkpoint.shard import Shard
+from kvrelay.checkpoint.families import read_config
 from kvrelay.engine.precision import Precision
-from kvrelay.protocol.errors import StartupError
 from kvrelay.protocol.extras import Extras, Wanted
 from kvrelay.protocol.messages import Sampling
-from kvrelay.settings import NodeSettings
 from tests.support.cluster import cluster
 from tests.support.engine import (
     errors,
@@ -27,37 +22,10 @@ from tests.support.engine import (
     reference_logits,
     steps_of_every_kind,
 )
-from tests.support.models import VOCAB, fresh_prompt, greedy, random_model, save
+from tests.support.generics import FAMILIES, MORE_FAMILIES, change_config, generic
+from tests.support.models import VOCAB, fresh_prompt, greedy, save
 from tests.support.rehearsal import as_on_a_gpu
 from tests.support.relay import Relay, assert_equals_transformers
-
-LONGROPE = {"rope_type": "longrope", "short_factor": [1.5] * 8, "long_factor": [4.0] * 8}
-DYNAMIC = {"rope_type": "dynamic", "factor": 2.0}
-FAMILIES = {
-    "olmo2": {},
-    "phi3": {"rope_parameters": LONGROPE, "original_max_position_embeddings": 256, "sliding_window": 24},
-    "gpt2": {"num_key_value_heads": 4, "scale_attn_by_inverse_layer_idx": True, "tie_word_embeddings": True},
-    "cohere2": {"sliding_window": 24, "layer_types": ["sliding_attention", "full_attention"]},
-}
-MORE_FAMILIES = {
-    "gpt_neox": {"num_key_value_heads": 4, "rope_parameters": DYNAMIC},
-    "opt": {"num_key_value_heads": 4, "init_std": 0.25},
-    "olmo3": {"sliding_window": 24, "num_hidden_layers": 4},
-    "olmoe": {"num_experts": 4, "num_experts_per_tok": 2},
-    "gemma": {"head_dim": 24},
-    "gpt_bigcode": {"num_key_value_heads": 1},
-    **{family: {} for family in ("starcoder2", "cohere", "smollm3", "phi", "stablelm", "glm4", "nemotron")},
-}
-
-
-def generic(family, **options):
-    options = (FAMILIES | MORE_FAMILIES).get(family, {}) | options
-    return random_model(family, **{"attn_implementation": "eager", "pad_token_id": 0} | json.loads(json.dumps(options)))
-
-
-def change_config(folder, **fields):
-    path = folder / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | fields))
 
 
 @pytest.fixture(scope="module")
@@ -126,65 +94,10 @@ def test_the_weights_are_counted_and_every_field_is_in_the_fingerprint(tmp_path)
     assert read_config(tmp_path) != config
 
 
-def test_longrope_is_served_up_to_its_original_context(tmp_path):
-    with pytest.raises(StartupError, match="--max-model-len 257 exceeds the model's 256"):
-        load(save(generic("phi3"), tmp_path), max_model_len=257)
-
-
-@pytest.mark.parametrize(
-    ("fields", "complaint"),
-    [
-        ({"model_type": "homemade", "auto_map": {"AutoConfig": "code.Config"}}, "a checkpoint's code is not run"),
-        ({"model_type": "t5"}, "'t5' is no decoder"),
-        ({"model_type": "bart"}, "is_encoder_decoder"),
-        ({"model_type": "mamba"}, "has no `num_attention_heads`"),
-        ({"model_type": "llama4_text", "attn_temperature_tuning": False}, "chunked_attention"),
-        ({"model_type": "falcon", "alibi": True}, "alibi"),
-        ({"model_type": "minicpm3"}, "kv_lora_rank"),
-        ({"model_type": "olmo2", "quantization_config": {"quant_method": "fp8"}}, "quantization_config"),
-        ({"model_type": "olmo2", "hidden_size": "wide"}, "hidden_size"),
-        ({"model_type": "bert", "architectures": ["BertForMaskedLM"]}, "BertForMaskedLM"),
-    ],
-)
-def test_a_config_that_cannot_run_exactly_is_refused_by_name(fields, complaint):
-    with pytest.raises(ValueError, match=complaint):
-        read_fields(fields)
-
-
-@pytest.mark.parametrize(
-    ("family", "options", "complaint"),
-    [
-        ("xglm", {"ffn_dim": 32}, "does not use the attention interface"),
-        ("gpt_oss", {"num_local_experts": 4}, "attention sinks"),
-        ("diffllama", {}, "attends more than once"),
-        ("bert", {"num_key_value_heads": 4}, "layer 0 does not see exactly the tokens up to the current one"),
-        ("olmo2", {"sliding_window": 1000}, "layer 0 does not see exactly the last 1000 tokens"),
-        ("gpt_neox", {"num_key_value_heads": 2}, "have the heads and sizes"),
-        # It counts positions from its padding token, which only trying it shows.
-        ("roberta", {"num_key_value_heads": 4, "is_decoder": True}, r"outputs are [\d.]+% off"),
-    ],
-)
-def test_a_model_that_cannot_run_exactly_is_refused_with_the_reason(family, options, complaint, tmp_path):
-    with pytest.raises(StartupError, match=f"{family} cannot be served: .*{complaint}"):
-        load(save(generic(family, **options), tmp_path), dtype="bfloat16")
-
-
-@pytest.mark.parametrize(
-    ("change", "complaint"),
-    [({"num_hidden_layers": 3}, "lack model.layers.2"), ({"intermediate_size": 128}, r"down_proj.*\(64, 96\)")],
-)
-def test_weights_that_do_not_fit_the_config_are_named(change, complaint, tmp_path):
-    change_config(save(generic("olmo2"), tmp_path), **change)
-    with pytest.raises(StartupError, match=complaint):
-        load(tmp_path)
-
-
-def test_settings_that_need_our_own_model_code_are_refused_by_name(cohere):
-    for name in ("quantization", "kv_dtype"):
-        with pytest.raises(StartupError, match=f"--{name.replace('_', '-')} does not work with cohere2"):
-            find_fitting(NodeSettings(model=str(cohere[1]), **{name: "fp8"}))
-    with pytest.raises(StartupError, match="tensor parallelism does not work with cohere2"):
-        read_config(cohere[1]).sharded(Shard(0, 2))
+@pytest.mark.parametrize(("is_new", "kv_heads"), [(False, 1), (True, 2)])
+def test_falcon_has_its_own_words_for_kv_heads(is_new, kv_heads):
+    fields = {"model_type": "falcon", "hidden_size": 64, "num_attention_heads": 4, "num_kv_heads": 2}
+    assert read_fields(fields | {"new_decoder_architecture": is_new}).num_key_value_heads == kv_heads
 
 
 def test_a_native_config_is_read_without_transformers_and_any_other_without_torch():

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 import transformers
+from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
@@ -22,6 +23,10 @@ Attend = Callable[..., Tensor]  # (query, key, value, mask, **options) -> [1, ro
 _CLASSES = {"tokens": "AutoModelForCausalLM", "classes": "AutoModelForSequenceClassification", "none": "AutoModel"}
 _UNMASKED, _MASKED = "kvrelay", "kvrelay_masked"
 _attend = ContextVar[Attend]("attend")
+
+
+class UnfitError(Exception):
+    """Says what about a model stands in the way."""
 
 
 class MaskRule(NamedTuple):
@@ -59,10 +64,6 @@ def refusing(config: GenericConfig) -> Iterator[None]:
         raise StartupError(f"{config.model_type} cannot be served: {cause}") from error
 
 
-class UnfitError(Exception):
-    """Says what about a model stands in the way."""
-
-
 def count_parameters(config: GenericConfig) -> int:
     with refusing(config), torch.device("meta"):
         return int(_random_module(config, torch.float32).num_parameters())
@@ -76,10 +77,11 @@ def load_module(config: GenericConfig, files: list[Path], dtype: torch.dtype, de
             return _random_module(config, dtype).to(device)
     with torch.device("meta"):
         empty = _random_module(config, dtype)
-    tensors = {name: tensor for file in files for name, tensor in load_file(file).items()}
+    tensors = {name: tensor for file in files for name, tensor in _read(file).items()}
     options = {"dtype": dtype, "output_loading_info": True, "ignore_mismatched_sizes": True}
     module, report = type(empty).from_pretrained(None, config=empty.config, state_dict=tensors, **options)
-    for name, saved, implied in sorted(report["mismatched_keys"]):
+    if report["mismatched_keys"]:
+        name, saved, implied = min(report["mismatched_keys"])
         raise StartupError(f"weight {name} has shape {tuple(saved)}, but the config implies {tuple(implied)}")
     if report["missing_keys"]:
         raise StartupError(f"the weights in {files[0].parent} lack {min(report['missing_keys'])}")
@@ -89,10 +91,17 @@ def load_module(config: GenericConfig, files: list[Path], dtype: torch.dtype, de
 
 
 def steady_rope(module: Any) -> None:
-    """Takes off the wrapper that looks at how long a sequence is, and waits for the GPU to say. None is too long."""
+    """A rope's wrapper waits for the GPU to say how long the sequence is. Within our context, that changes nothing."""
     for part in module.modules():
         if hasattr(part, "rope_type"):
             part.forward = MethodType(inspect.unwrap(type(part).forward), part)
+
+
+def _read(file: Path) -> dict[str, Tensor]:
+    try:
+        return load_file(file)
+    except (SafetensorError, OSError) as error:
+        raise StartupError(f"cannot read {file}: {error}") from error
 
 
 def _random_module(config: GenericConfig, dtype: torch.dtype) -> Any:

@@ -16,7 +16,9 @@ from kvrelay.protocol.errors import StartupError
 class Gemma(Decoder):
     def __init__(self, parts: Parts, layers: list[Layer], norm: Norm) -> None:
         super().__init__(parts, layers, norm)
-        self._scale = torch.tensor(self.config.hidden_size**0.5).to(self.embedding.dtype).item()  # as `transformers` does
+        self._scale = (
+            torch.tensor(self.config.hidden_size**0.5).to(self.embedding.dtype).item()
+        )  # as `transformers` does
 
     def embed(self, tokens: Tensor, batch: Batch) -> Tensor:
         """Embeddings that a request brings along have been scaled already."""
