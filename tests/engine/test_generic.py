@@ -9,7 +9,7 @@ import pytest
 import torch
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
-from kvrelay.checkpoint.families import read_config
+from kvrelay.checkpoint.families import read_config, read_fields
 from kvrelay.engine.precision import Precision
 from kvrelay.protocol.extras import Extras, Wanted
 from kvrelay.protocol.messages import Sampling

@@ -1,6 +1,5 @@
 """What cannot run exactly on the model code of `transformers` is refused at start."""
 
-
 import pytest
 
 from kvrelay.checkpoint.families import read_config, read_fields
