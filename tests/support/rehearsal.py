@@ -55,6 +55,18 @@ class Recording(TorchDispatchMode):
         return result
 
 
+class Waits(TorchDispatchMode):
+    """Stands in for `torch.cuda.set_sync_debug_mode`."""
+
+    def set(self, mode):
+        self.__enter__() if mode == "error" else self.__exit__(None, None, None)
+
+    def __torch_dispatch__(self, operation, _types, arguments=(), options=None):
+        if any(name in str(operation) for name in _WAITING):
+            raise RuntimeError(f"{operation} waits for the device")
+        return operation(*arguments, **options or {})
+
+
 def _tensors(tree):
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
@@ -76,6 +88,7 @@ def as_on_a_gpu():
         patch.multiple(
             torch.cuda, CUDAGraph=Recording, stream=nullcontext, get_device_properties=lambda _: card, **idle
         ),
+        patch("torch.cuda.set_sync_debug_mode", Waits().set),
         patch.multiple("kvrelay.engine.load", _ops=lambda _: TRITON_OPS, make_runner=GpuRunner),
         patch("kvrelay.engine.kernels.decode_attention.PROGRAMS", 4),
     ):

@@ -34,7 +34,7 @@ class Tokenizer:
         self.vocab_size, self.context_length = config.vocab_size, config.max_position_embeddings
         try:
             self._pretrained: Any = (
-                AutoTokenizer.from_pretrained(folder)
+                AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
                 if has_text
                 else TokenizersBackend(tokenizer_object=Backend(BPE()))
             )
