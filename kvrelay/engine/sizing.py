@@ -8,6 +8,7 @@ import torch
 
 from kvrelay import host
 from kvrelay.checkpoint.config import CacheShape, Kind, ModelConfig
+from kvrelay.checkpoint.lora.sources import AdapterRoom, room_for
 from kvrelay.checkpoint.shard import Shard
 from kvrelay.engine.batch import Place
 from kvrelay.engine.devices import find_device
@@ -19,12 +20,13 @@ from kvrelay.settings import GIB, MEMORY_SHARE, NodeSettings
 
 STAGING_BYTES = 2**26  # on the device, for each direction of the copies to and from host memory
 
-_CPU_KV_TOKENS = 8192
+_CPU_KV_TOKENS, _CPU_STATES = 8192, 64
 _PASSAGE_TOKENS = 32_768  # of host memory, if storage is given without any
 _CUDA_OVERHEAD = 1.5 * GIB  # the context, library workspaces and graphs
 _SCORING_ROWS = 1024  # of logits, which is what a block of them takes with its logprobs in float32
 _FEWEST_BANDS = 6  # thicker bands make longer ranges, but leave more to send when a prefill ends
-_TAIL_SHARE = 1 / 2  # of the pages, for windows; of the memory, for states
+_WINDOW_SHARE = 1 / 2  # of the pages
+_STATE_SHARE = 3 / 4  # of the memory; in Granite 4 and Bamba, that leaves each stream KV for 5,000 to 10,000 tokens
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +41,7 @@ class Sizes:
     tail: Reach | None = None
     tail_pages: int = 0
     guessing: Guessing | None = None
+    adapters: AdapterRoom | None = None
 
     @property
     def max_tokens(self) -> int:
@@ -79,6 +82,7 @@ def choose_sizes(settings: NodeSettings, config: ModelConfig, shard: Shard, draf
         step_tokens=step_tokens,
         tail=_reach(config, settings.page_size, step_tokens),
         guessing=Guessing(settings.draft_tokens, settings.draft_batch, draft is not None) if is_guessing else None,
+        adapters=room_for(settings),
     )
     return _with_pages(sizes, settings, [ours, *filter(None, [draft])], config.vocab_size)
 
@@ -94,6 +98,7 @@ def _with_pages(sizes: Sizes, settings: NodeSettings, models: list[ModelConfig],
     free = torch.cuda.mem_get_info(device)[0] if on_gpu else host.free_memory()
     budget = int(free * MEMORY_SHARE if settings.memory is None else min(free, settings.memory * GIB))
     weights = sum(precision.weight_bytes(model, device) for model in models)
+    weights += sizes.adapters.values(models[0]) * precision.dtype.itemsize if sizes.adapters else 0
     logit_rows = 2 * len(models) * sizes.max_spans + sizes.kept_rows + _SCORING_ROWS  # a step's, gathered and not
     # Twice a layer's widest moment, as the allocator keeps blocks of sizes that it has seen.
     working = (2 * sizes.step_tokens * models[0].widest + logit_rows * vocab_size) * precision.dtype.itemsize
@@ -109,7 +114,10 @@ def _with_pages(sizes: Sizes, settings: NodeSettings, models: list[ModelConfig],
     left = budget - weights - working
 
     def sized(pages: int) -> Sizes:
-        return replace(sizes, pages=pages, tail_pages=_tail_pages(sizes, settings, pages, left // max(1, each_tail)))
+        for_states = min(int(left * _STATE_SHARE), left - pages * each if settings.kv_tokens else left)
+        return replace(
+            sizes, pages=pages, tail_pages=_tail_pages(sizes, settings, pages, for_states // max(1, each_tail))
+        )
 
     def taken(pages: int) -> int:
         return pages * each + sized(pages).tail_pages * each_tail
@@ -122,7 +130,8 @@ def _with_pages(sizes: Sizes, settings: NodeSettings, models: list[ModelConfig],
     if taken(pages) > left:
         raise StartupError(
             f"too little memory on {device}: {budget / GIB:.1f} GiB are available to this rank, but the weights take "
-            f"{weights / GIB:.1f}, working memory {working / GIB:.1f} and --kv-tokens {kv_tokens} "
+            f"{weights / GIB:.1f}{' with --max-loras' * bool(sizes.adapters)}, "
+            f"working memory {working / GIB:.1f} and --kv-tokens {kv_tokens} "
             f"{'with its --tail-pages ' * bool(sizes.tail)}{taken(pages) / GIB:.1f}"
         )
     if sizes.tail and (settings.tail_pages or math.inf) < (fewest := _fewest_tail_pages(sizes, pages)):
@@ -134,9 +143,9 @@ def _tail_pages(sizes: Sizes, settings: NodeSettings, pages: int, fitting: int) 
     if not sizes.tail or settings.tail_pages:
         return settings.tail_pages or 0
     if sizes.tail.window:
-        return max(_fewest_tail_pages(sizes, pages), int(pages * _TAIL_SHARE))
-    for_all = sizes.slots * sizes.tail.quota(pages, is_prompt=True)
-    return max(_fewest_tail_pages(sizes, pages), min(pages, for_all, int(fitting * _TAIL_SHARE)))
+        return max(_fewest_tail_pages(sizes, pages), int(pages * _WINDOW_SHARE))
+    wanted = sizes.slots * sizes.tail.quota(pages, is_prompt=True) if sizes.device.type == "cuda" else _CPU_STATES
+    return max(_fewest_tail_pages(sizes, pages), min(pages, wanted, fitting))
 
 
 def _fewest_tail_pages(sizes: Sizes, pages: int) -> int:

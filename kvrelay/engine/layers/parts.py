@@ -25,7 +25,7 @@ P = TypeVar("P", bound=Planner)
 
 class Parts:
     def __init__(self, saved: Saved, weights: Weights, ops: Ops, ranks: TensorGroup, sizes: Sizes) -> None:
-        self.folder, self.config = saved.folder, saved.config
+        self.folder, self.config, self.files = saved
         self.weights, self.ops, self.ranks, self.sizes = weights, ops, ranks, sizes
         self.has_kernels = ops is not TORCH_OPS  # and only then may Triton be imported
         self.planners: dict[Hashable, Planner] = {}
@@ -35,8 +35,9 @@ class Parts:
         return size, self.ranks.shard.part(size)
 
     def norm(self, name: str) -> Norm:
+        """Of the residual, which is kept divided by `residual_multiplier` so that no block has to multiply."""
         weight = self.weights.take(f"{name}.weight", (self.config.hidden_size,))
-        return Norm(weight, self.config.rms_norm_eps, self.weights.fp8)
+        return Norm(weight, self.config.rms_norm_eps / self.config.residual_multiplier**2, self.weights.fp8)
 
     def head_norm(self, name: str) -> HeadNorm:
         query, key = (self.weights.take(f"{name}.{x}_norm.weight", (self.config.head_dim,)) for x in "qk")
@@ -59,8 +60,7 @@ class Parts:
 
     def into_residual(self, ours: Adding) -> Adding:
         """What all ranks add to it between them."""
-        summed, factor = self.ranks.summed(ours), self.config.residual_multiplier
-        return summed if factor == 1 else lambda x, _: summed(x, None).mul_(factor)
+        return self.ranks.summed(ours)
 
     def planner(self, key: Hashable, make: Callable[[], P]) -> P:
         """Made for the first layer that asks."""
@@ -69,12 +69,15 @@ class Parts:
         return cast(P, self.planners[key])
 
     def attention(self, kind: Kind) -> Attention:
+        shape = self.attention_shape(kind)
+        return self.planner(shape, lambda: self.ops.attention(shape, self.sizes))
+
+    def attention_shape(self, kind: Kind) -> AttentionShape:
         ours = self.config.sharded(self.ranks.shard)
         heads = ours.num_attention_heads, ours.num_key_value_heads, ours.head_dim
         scoring = ours.attention_multiplier or ours.head_dim**-0.5, ours.attn_logit_softcapping
         window = ours.sliding_window if kind == "window" else None
-        shape = AttentionShape(*heads, *scoring, window, self.sizes.place(ours.caches[kind]))
-        return self.planner(shape, lambda: self.ops.attention(shape, self.sizes))
+        return AttentionShape(*heads, *scoring, window, self.sizes.place(ours.caches[kind]))
 
     def rotations(self, rope: Rope, dim: int) -> Tensor:
         if (rope, dim) not in self._rotations:

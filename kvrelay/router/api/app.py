@@ -7,6 +7,7 @@ from aiohttp import web
 from kvrelay.protocol.errors import RequestError
 from kvrelay.router.api import (
     aborts,
+    adapter_routes,
     chat,
     completions,
     dashboard,
@@ -40,6 +41,8 @@ _BEHIND_ADMIN_KEY = {
     logging_route.PATH,
     flushing.PATH,
     *expert_routes.PATHS.values(),
+    adapter_routes.LOAD,
+    adapter_routes.UNLOAD,
 }
 _WITHOUT_API_KEY = _OPEN | _BEHIND_ADMIN_KEY | {aborts.PATH}
 
@@ -73,6 +76,7 @@ def build_app(
                 _check(request, api_key)
                 return await handler(request)
         except RequestError as error:
+            error.__traceback__ = error.__context__ = None  # they can make a cycle, which would keep the body for long
             return error_reply(error, sglang.error_body if request.path in sglang_paths else openai.error_body)
 
     app = web.Application(middlewares=[guard])
