@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvrelay.checkpoint.encoders import MediaEncoder, TileEncoder
+from kvrelay.checkpoint.encoders import MediaEncoder
 from kvrelay.checkpoint.saved import Saved
 from kvrelay.engine.batch import Layout
 from kvrelay.engine.layers.parallel import TensorGroup
 from kvrelay.engine.media.names import renamed
-from kvrelay.engine.media.towers import SoundTower, TileTower
+from kvrelay.engine.media.towers import tower_of
 from kvrelay.engine.sizing import Sizes
 from kvrelay.engine.transit import upload
 from kvrelay.engine.weights import open_weights
@@ -22,16 +22,12 @@ class Encoding:
     """Nothing here waits for the device. The scheduler's `Features` says what each place holds."""
 
     def __init__(self, saved: Saved, encoder: MediaEncoder, sizes: Sizes, ranks: TensorGroup) -> None:
-        self._device, self._dtype, self._ranks = sizes.device, sizes.precision.dtype, ranks
+        self._device, self._ranks = sizes.device, ranks
         self._width, self._pass_pieces = encoder.output_size, encoder.pass_pieces(sizes.step_tokens)
         with open_weights(saved.files, saved.config, sizes) as opened:
-            weights = renamed(opened, encoder)
-            self.tower = (
-                TileTower(weights, encoder) if isinstance(encoder, TileEncoder) else SoundTower(weights, encoder)
-            )
-        self._places = torch.empty(
-            encoder.places, encoder.most_rows, self._width, dtype=self._dtype, device=self._device
-        )
+            self.tower = tower_of(renamed(opened, encoder), encoder)
+        shape = encoder.places, encoder.most_rows, self._width
+        self._places = torch.empty(shape, dtype=sizes.precision.dtype, device=self._device)
 
     def warm_up(self) -> None:
         """Takes the memory of the largest pass, and loads its kernels."""

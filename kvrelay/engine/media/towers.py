@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from kvrelay.checkpoint.encoders import SoundEncoder, TileEncoder
+from kvrelay.checkpoint.encoders import MediaEncoder, SoundEncoder, TileEncoder
 from kvrelay.engine.media.stack import Spelling, Stack, linear, norm
 from kvrelay.engine.weights import Weights
 from kvrelay.protocol.media import SCALES_BYTES
@@ -57,3 +57,7 @@ class SoundTower:
             x = functional.gelu(convolve(functional.pad(x, (0, 0, 1, 0)).unfold(1, 3, stride).flatten(2)))
         x = self._stack(x + self._positions[: x.shape[1]])
         return self._project(self._norm(x.unfold(1, 2, 2).mean(3)))
+
+
+def tower_of(weights: Weights, encoder: MediaEncoder) -> TileTower | SoundTower:
+    return TileTower(weights, encoder) if isinstance(encoder, TileEncoder) else SoundTower(weights, encoder)

@@ -1,5 +1,6 @@
 """How a request gives a medium, in a chat's content part or in `/generate`'s fields."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
@@ -68,7 +69,12 @@ class MediaFields(Struct, kw_only=True):
         if "video" in self.modalities and not self.video_data:
             raise RequestError("`modalities` cannot make a video of images; list its frames in `video_data`")
         columns = (_listed(kind, getattr(self, f"{kind}_data"), prompts, is_batch) for kind in KINDS)
-        return [[*images, *videos, *sounds] for images, videos, sounds in zip(*columns, strict=True)]
+        found, count = list[list[Medium]](), 0
+        for images, videos, sounds in zip(*columns, strict=True):
+            found.append([*images, *videos, *sounds])
+            if (count := count + len(found[-1])) > MAX_REQUEST_ITEMS:
+                raise found[-1][-1].fault(f"is beyond the limit of {MAX_REQUEST_ITEMS} media in a request")
+        return found
 
 
 def shapes_of(kind: Kind) -> tuple[Any, ...]:
@@ -78,13 +84,13 @@ def shapes_of(kind: Kind) -> tuple[Any, ...]:
     return str, Item, list[str | Item | list[str | Item] | None]
 
 
-def _listed(kind: Kind, value: object, prompts: int, is_batch: bool) -> list[list[Medium]]:
+def _listed(kind: Kind, value: object, prompts: int, is_batch: bool) -> Iterable[list[Medium]]:
     name = f"{kind}_data"
     if not is_batch or not isinstance(value, list) or not value:
         return [_of_prompt(kind, name, value)] * prompts
     if len(value) != prompts:
         raise RequestError(f"`{name}` has {len(value)} entries for {prompts} prompts")
-    return [_of_prompt(kind, f"{name}[{index}]", each) for index, each in enumerate(value)]
+    return (_of_prompt(kind, f"{name}[{index}]", each) for index, each in enumerate(value))
 
 
 def _of_prompt(kind: Kind, name: str, value: object) -> list[Medium]:

@@ -11,7 +11,7 @@ from kvrelay.protocol.errors import RequestError
 from kvrelay.protocol.media import MAX_MEDIA_BYTES, MAX_PIECES
 from kvrelay.router.media.decoders import Decoders
 from kvrelay.router.media.fetching import Fetcher
-from kvrelay.router.media.items import MAX_FRAMES, MAX_REQUEST_ITEMS, Kind, Medium
+from kvrelay.router.media.items import MAX_FRAMES, Kind, Medium
 from kvrelay.router.media.jobs import Decoded, Form, Job, Unfit
 from kvrelay.router.media.prompts import Loaded, PromptMedia
 from kvrelay.router.media.recipes import TileRecipe, read_recipe
@@ -41,12 +41,9 @@ class Loader:
 
     async def load(self, prompts: list[tuple[PromptMedia, str]]) -> None:
         """Each comes with its salt. Their pieces last as long as the calling task, which is the request's."""
-        media = [medium for prompt, _ in prompts for medium in prompt.unread]
-        for medium in media:
+        for medium in (medium for prompt, _ in prompts for medium in prompt.unread):
             if medium.kind not in self.kinds:
                 raise medium.fault(f"is not for this model, which takes only {' and '.join(('text', *self.kinds))}")
-        if len(media) > MAX_REQUEST_ITEMS:
-            raise media[MAX_REQUEST_ITEMS].fault(f"is beyond the limit of {MAX_REQUEST_ITEMS} media in a request")
         load, task = _Load(self, prompts), asyncio.current_task()
         assert task is not None
         task.add_done_callback(lambda _: load.release())
@@ -71,12 +68,13 @@ class _Load:
         for prompt, _ in self._prompts:
             prompt.loaded = [Loaded(medium.kind, Decoded()) for medium in prompt.unread]
         todo = ((prompt, salt, index) for prompt, salt in self._prompts for index in range(len(prompt.unread)))
+        # Not a `TaskGroup`: its errors are in a cycle, which would keep the body until the next garbage collection.
+        tasks = [asyncio.create_task(self._work(todo)) for _ in range(_AT_ONCE)]
         try:
-            async with asyncio.TaskGroup() as group:
-                for _ in range(_AT_ONCE):
-                    group.create_task(self._work(todo))
-        except* RequestError as errors:
-            raise errors.exceptions[0] from None
+            await asyncio.gather(*tasks)
+        finally:
+            while tasks:
+                tasks.pop().cancel()
         for prompt, _ in self._prompts:
             prompt.unread = []
 

@@ -1,6 +1,7 @@
 """A chat's content parts. Until the template runs, a message is one string with a sign in each medium's place."""
 
 import re
+from collections.abc import Iterator
 from itertools import groupby
 from typing import Literal
 
@@ -11,6 +12,8 @@ from kvrelay.router.media.items import KINDS, Item, Kind, Medium
 
 _SIGN = "\ufdd0"  # a code point that Unicode sets aside for a program's own use
 SIGNS = re.compile(f"{_SIGN}({'|'.join(KINDS)}){_SIGN}")
+_KINDS: dict[str, Kind] = {f"{kind}_{form}": kind for kind in KINDS for form in ("url", "embeds")}
+_KINDS["input_audio"] = "audio"
 
 
 class InputAudio(Struct):
@@ -42,7 +45,7 @@ class Part(Struct):
 
     @property
     def kind(self) -> Kind | None:
-        return next((kind for kind in KINDS if kind in self.type), None)
+        return _KINDS.get(self.type)
 
     @property
     def value(self) -> str | Item | InputAudio:
@@ -68,9 +71,10 @@ def joined(parts: list[Part]) -> str:
     return "".join(sign_of(kind) * len([*run]) if kind else "\n".join(str(p.value) for p in run) for kind, run in runs)
 
 
-def media_in(role: str, content: str | list[Part] | None, place: str) -> list[Medium]:
-    parts = enumerate(content) if isinstance(content, list) else ()
-    media = [part.medium(kind, f"{place}.content[{index}]") for index, part in parts if (kind := part.kind)]
-    if media and role != "user":
-        raise media[0].fault("can only be in a message of the user")
-    return media
+def media_in(role: str, content: str | list[Part] | None, place: str) -> Iterator[Medium]:
+    for index, part in enumerate(content if isinstance(content, list) else ()):
+        if kind := part.kind:
+            medium = part.medium(kind, f"{place}.content[{index}]")
+            if role != "user":
+                raise medium.fault("can only be in a message of the user")
+            yield medium

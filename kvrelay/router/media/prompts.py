@@ -1,7 +1,8 @@
 """One prompt's media, and their places among its tokens."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -25,11 +26,11 @@ class PromptMedia:
     """A prompt has a mark for each medium. Or a processor has been over it, and it has a placeholder for each row."""
 
     def __init__(self, media: list[Medium]) -> None:
-        self.unread, self.loaded = media, list[Loaded]()
-        self.pieces: list[Piece] = []  # once it is encoded
-        self.field = " and ".join(dict.fromkeys(f"`{medium.field.partition('[')[0]}`" for medium in media))
         if len(media) > MAX_PROMPT_ITEMS:
-            raise RequestError(f"{self.field} has {len(media)} media for one prompt; the limit is {MAX_PROMPT_ITEMS}")
+            raise media[MAX_PROMPT_ITEMS].fault(f"is beyond the limit of {MAX_PROMPT_ITEMS} media in a prompt")
+        self.unread, self.loaded = media, list[Loaded]()
+        self.pieces: list[Piece] = []  # at their positions, once `encode` has found those
+        self.field = " and ".join(dict.fromkeys(f"`{medium.field.partition('[')[0]}`" for medium in media))
 
     def encode(self, tokenizer: Tokenizer, prompt: Prompt, limit: int) -> list[int]:
         assert tokenizer.config.media_encoder is not None
@@ -44,9 +45,7 @@ class PromptMedia:
         places, at = np.flatnonzero(np.array(ids, object) == placeholder), 0
         for piece in (piece for each in order for piece in each.decoded.pieces):
             if len(places) != rows or places[at + piece.rows - 1] - places[at] >= piece.rows:
-                raise self._mismatch(
-                    f"; or else {rows} tokens of id {placeholder}, in runs, where it has {len(places)}"
-                )
+                raise self._mismatch(f"; or {rows} tokens of id {placeholder} in runs, where it has {len(places)}")
             self.pieces.append(replace(piece, start=int(places[at])))
             at += piece.rows
         return ids
@@ -93,5 +92,6 @@ class PromptMedia:
         return RequestError(f"for the media in {self.field}, the prompt needs exactly {marks}{more}")
 
 
-def media_of(media: list[Medium]) -> PromptMedia | None:
-    return PromptMedia(media) if media else None
+def media_of(media: Iterable[Medium]) -> PromptMedia | None:
+    first = list(islice(media, MAX_PROMPT_ITEMS + 1))
+    return PromptMedia(first) if first else None

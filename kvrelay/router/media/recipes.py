@@ -1,7 +1,7 @@
 """How a model wants its media prepared, from the files of its processor."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import msgspec
 from msgspec import Meta, Struct
@@ -72,8 +72,6 @@ def _for_sounds(folder: Path, encoder: SoundEncoder) -> SoundRecipe:
 
 def _saved(folder: Path, part: str, own_file: str) -> Fields:
     """Each part of a processor once had a file of its own."""
-    whole, own = (
-        read_json(p, dict[str, Any]) if p.exists() else {}
-        for p in (folder / "processor_config.json", folder / own_file)
-    )
+    paths = folder / "processor_config.json", folder / own_file
+    whole, own = (read_json(path, Fields) if path.exists() else {} for path in paths)
     return present(dict(whole.get(part) or own))
