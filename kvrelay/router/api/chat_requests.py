@@ -114,7 +114,7 @@ class ChatRequest(openai_requests.Request, kw_only=True):
 
     def media(self) -> PromptMedia | None:
         with_parts = ((at, each) for at, each in enumerate(self.messages) if isinstance(each.content, list))
-        return media_of([m for at, each in with_parts for m in media_in(each.role, each.content, f"messages[{at}]")])
+        return media_of(m for at, each in with_parts for m in media_in(each.role, each.content, f"messages[{at}]"))
 
     def wanted(self) -> Wanted | None:
         if self.top_logprobs and not self.logprobs:
