@@ -12,9 +12,8 @@ from kvrelay.decode_node.handoffs import Handoffs
 from kvrelay.decode_node.job import Job
 from kvrelay.decode_node.quarantine import Quarantine
 from kvrelay.decode_node.role import DecodeRole
-from kvrelay.kvcache.tail import TailPool
-from kvrelay.scheduler.sequence import Sequence
 from kvrelay.kvcache.pool import PagePool
+from kvrelay.kvcache.tail import TailPool
 from kvrelay.prefill_node.handoffs import Handoffs as Writes
 from kvrelay.protocol.envelopes import Envelopes
 from kvrelay.router.pairing import Pairing
@@ -22,6 +21,7 @@ from kvrelay.router.rests import Rests
 from kvrelay.router.retries import Course
 from kvrelay.router.roster import Roster
 from kvrelay.scheduler.scheduler import Scheduler
+from kvrelay.scheduler.sequence import Sequence
 
 
 class Bug(NamedTuple):

@@ -8,6 +8,7 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import uvloop
 
@@ -21,6 +22,8 @@ from kvrelay.bench.summary import Spread
 from kvrelay.bench.workloads import Timer, Workload
 from kvrelay.checkpoint.families import read_config
 from kvrelay.checkpoint.files import find_model
+from kvrelay.engine.sizing import choose_reach
+from kvrelay.kvcache.reach import Reach
 from kvrelay.launch.cluster import LocalCluster
 from kvrelay.launch.shares import find_devices
 from kvrelay.net.router_client import read_cluster
@@ -63,6 +66,7 @@ def run(
             others["transformers"] = TransformersTimer(folder, device, machine.dtype)
         for workload in chosen:
             _check_fits(workload, pool_tokens, cluster.decode * node.max_sequences)
+            _check_tails_fit(workload, nodes, choose_reach(config, node.page_size, 0))
         results, server = Results(targets), Server(f"{running.url}/v1", vocab_size=config.vocab_size)
         for number, workload in enumerate(chosen):
             timers: dict[str, Timer] = {"kvrelay": partial(ours, workload), **others}
@@ -101,6 +105,13 @@ def _check_fits(workload: Workload, pool_tokens: int, max_sequences: int) -> Non
     tokens, sequences = sum(map(sum, workload.lengths)), len(workload.lengths)
     if workload.unit in ("ms a step", "goodput") and (tokens > pool_tokens or sequences > max_sequences):
         raise StartupError(f"{workload.name} needs --kv-tokens {tokens} and --max-sequences {sequences}")
+
+
+def _check_tails_fit(workload: Workload, nodes: list[dict[str, Any]], reach: Reach | None) -> None:
+    if reach and workload.unit in ("ms a step", "goodput"):
+        needed = sum(reach.quota(-(-sum(each) // reach.page_size), is_prompt=False) for each in workload.lengths)
+        if needed > sum(each["tail_pages"]["total"] for each in nodes if each["role"] == "decode"):
+            raise StartupError(f"{workload.name} needs --tail-pages {needed}")
 
 
 def _measure(workload: Workload, timers: dict[str, Timer], repeats: int) -> dict[str, list[float]]:

@@ -1,6 +1,7 @@
 """Finds a model's folder, on disk or on the hub, and identifies what is in it."""
 
 import hashlib
+import json
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TypeVar
@@ -40,8 +41,10 @@ def find_model(model: str, *, weights: bool) -> Path:
 
 def read_json(path: Path, kind: type[T]) -> T:
     try:
-        return msgspec.json.decode(path.read_text("utf-8-sig"), type=kind)
-    except (OSError, ValueError) as error:
+        return msgspec.convert(
+            json.loads(path.read_text("utf-8-sig")), kind
+        )  # as `transformers`, which writes Infinity
+    except (OSError, ValueError, RecursionError) as error:
         raise StartupError(f"cannot read {path}: {error}") from error
 
 

@@ -80,14 +80,14 @@ def choose_sizes(settings: NodeSettings, config: ModelConfig, shard: Shard, draf
         max_model_len=settings.max_model_len or config.max_position_embeddings,
         slots=settings.max_sequences,
         step_tokens=step_tokens,
-        tail=_reach(config, settings.page_size, step_tokens),
+        tail=choose_reach(config, settings.page_size, step_tokens),
         guessing=Guessing(settings.draft_tokens, settings.draft_batch, draft is not None) if is_guessing else None,
         adapters=room_for(settings),
     )
     return _with_pages(sizes, settings, [ours, *filter(None, [draft])], config.vocab_size)
 
 
-def _reach(config: ModelConfig, page_size: int, step_tokens: int) -> Reach | None:
+def choose_reach(config: ModelConfig, page_size: int, step_tokens: int) -> Reach | None:
     if "recurrent" in config.layer_kinds:
         return Reach(page_size, step_tokens)
     return Reach(page_size, step_tokens, config.sliding_window) if "window" in config.layer_kinds else None

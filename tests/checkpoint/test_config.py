@@ -34,6 +34,10 @@ def test_old_and_new_spellings_mean_the_same(read):
     assert (new.rope, new.head_dim, new.num_key_value_heads) == (Rope(5e5, "linear", 2.0), 16, 4)
 
 
+def test_an_infinity_may_be_written_as_python_does(read):
+    assert read(time_step_limit=[0.0, float("inf")]) == read()
+
+
 def test_a_byte_order_mark_changes_nothing(read):
     assert read("utf-8-sig") == read()
 

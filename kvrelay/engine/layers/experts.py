@@ -57,7 +57,7 @@ def sparse_mlp(parts: Parts, layer: str, number: int, names: Names = USUAL) -> A
         from kvrelay.engine.kernels.mixture import mixture
     else:
         from kvrelay.engine.layers.mixture import mixture
-    return parts.into_residual(mixture(ours, router, experts, tally, number))
+    return parts.ranks.summed(mixture(ours, router, experts, tally, number))
 
 
 def _routed(parts: Parts, layer: str, names: Names, whole: Experts) -> Iterator[Expert]:

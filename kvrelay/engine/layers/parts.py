@@ -56,11 +56,7 @@ class Parts:
         hidden = self.config.hidden_size
         weight = self.weights.matrix(f"{name}.weight", (hidden, inputs[0]), range(hidden), inputs[1])
         our_bias = self.weights.take(f"{name}.bias", (hidden,)) if bias and self.ranks.shard.rank == 0 else None
-        return self.into_residual(self.ops.adding(weight, our_bias))
-
-    def into_residual(self, ours: Adding) -> Adding:
-        """What all ranks add to it between them."""
-        return self.ranks.summed(ours)
+        return self.ranks.summed(self.ops.adding(weight, our_bias))
 
     def planner(self, key: Hashable, make: Callable[[], P]) -> P:
         """Made for the first layer that asks."""
