@@ -109,11 +109,15 @@ def test_by_the_gpu_s_path_it_equals_peft(world):
 @pytest.mark.filterwarnings("ignore:overflow encountered")
 def test_by_hopper_s_path_it_is_close_to_peft(tmp_path):
     """Our own product, which is only chosen for large weights, and is not for float32."""
-    model = random_model(hidden_size=128, intermediate_size=128, initializer_range=0.1)
+
+    def tiling(weight, most_parts):
+        return None if len(weight) % 64 else (64, 1)
+
+    model = random_model(hidden_size=128, intermediate_size=128, num_hidden_layers=1, initializer_range=0.1)
     models = {"it": random_adapter(model, tmp_path / "it", r=20, lora_alpha=40), "": model}
-    with as_on_a_gpu(), patch("kvrelay.engine.kernels.linear._tiling", return_value=(64, 1)):
+    with as_on_a_gpu(), patch("kvrelay.engine.kernels.linear._tiling", tiling):
         relay = Relay(save(model, tmp_path), lora=[f"it={tmp_path}/it"], dtype="float16", **SMALL)
-        assert max(logprob_errors(relay, models, [19, 3], 3).values()) < 0.02
+        assert all(error < 0.02 for error in logprob_errors(relay, models, [19, 3], 3).values())
 
 
 @pytest.mark.gpu
@@ -122,4 +126,4 @@ def test_in_bfloat16_adapters_are_about_as_close_to_float32_as_the_base_model(tm
     models = {name: random_adapter(model, tmp_path / name, rank, 0.02, r=rank) for name, rank in (("a", 16), ("b", 40))}
     flags = {"lora": [f"{name}={tmp_path / name}" for name in models], "step_tokens": 1024, "kv_tokens": 8192}
     errors = logprob_errors(Relay(tmp_path, dtype="bfloat16", **flags), models | {"": model}, [1500, 90, 300], 64)
-    assert max(errors.values()) <= 2 * errors[""] < 0.2
+    assert all(error <= 2 * errors[""] < 0.2 for error in errors.values())

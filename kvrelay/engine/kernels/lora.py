@@ -165,7 +165,7 @@ def _projection(output: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
 
 def expand(out: Tensor, low: Tensor, factors: Factors, choices: Choices, is_paired: bool = False) -> Tensor:
     """Adds to `out` in place."""
-    tile, rows = (128, 64) if out.itemsize == 2 else (64, 32)
+    tile, rows = 64, 128 // out.itemsize
     _expand[(triton.cdiv(out.shape[1], tile), triton.cdiv(len(out), rows))](
         *(out, low, factors.b, *choices, len(out), form_of(factors, is_paired), low.shape[3], tile, rows),
         **early_launch(out.device),

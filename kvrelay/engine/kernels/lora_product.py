@@ -39,7 +39,7 @@ def adapted_product(
         *(weights, *scales, bias, out, low, factors.b, *choices, len(inputs), form_of(factors, bool(gate))),
         *(_LOW_PARTS, tile, rows, block, 128 // weights.itemsize, gate),
         num_stages=min(10, _SHARED_BYTES // ((tile + rows) * block_bytes)),
-        num_warps=8 if tile * rows >= 128 * 128 else 4,
+        num_warps=8 if tile > 64 else 4,  # with fewer, the adapters' weights would not fit into the registers
         **early_launch(out.device),
     )
     return out

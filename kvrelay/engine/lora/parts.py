@@ -5,7 +5,7 @@ from copy import copy
 from dataclasses import replace
 from functools import partial
 
-from kvrelay.engine.layers.ops import TORCH_OPS, Adding, Gated, Linear
+from kvrelay.engine.layers.ops import Adding, Gated, Linear
 from kvrelay.engine.layers.parts import Parts, Split
 from kvrelay.engine.lora.bank import Bank
 from kvrelay.engine.lora.products import Products, TorchProducts
@@ -50,8 +50,8 @@ class AdaptedParts(Parts):
         sizes = self.sizes
         assert sizes.adapters is not None
         bank = Bank(sizes.adapters, sizes.device, sizes.precision.dtype)
-        if self.ops is TORCH_OPS:
+        if not self.has_kernels:
             return TorchProducts(bank)
-        from kvrelay.engine.kernels.lora_products import TritonProducts  # Triton is slow to import
+        from kvrelay.engine.kernels.lora_products import TritonProducts
 
         return TritonProducts(bank)

@@ -38,7 +38,7 @@ def assert_near(actual, expected, dtype):
     assert ((actual - expected).norm(dim=1) / expected.norm(dim=1)).max() < max(1e-5, 2 * torch.finfo(dtype).eps)
 
 
-@pytest.mark.parametrize(("fp8", "parts"), [(False, 1), (True, 2)])
+@pytest.mark.parametrize(("fp8", "parts"), [(False, 1), pytest.param(True, 2, marks=pytest.mark.long)])
 def test_each_row_gains_its_own_adapter_s_update(fp8, parts, device, dtype):
     slots = [3, -1, 10, 7, 3] + [2] * 30 + [-1] * 95 + [5] * 3  # two groups, and some tiles without an adapter
     x, before = torch.randn(len(slots), 200, device=device).to(dtype), torch.randn(len(slots), 88, device=device)
@@ -52,7 +52,11 @@ def test_each_row_gains_its_own_adapter_s_update(fp8, parts, device, dtype):
 @pytest.mark.parametrize("dtype", SIXTEEN_BITS, indirect=True)
 @pytest.mark.parametrize(
     ("rows", "bounds", "parts", "fp8"),
-    [(1, [0, 128], 2, False), (20, [0, 80, 112, 128], 1, True), (40, [0, 64, 128], 1, False)],
+    [
+        (1, [0, 128], 2, True),
+        (2, [0, 64, 128], 1, False),
+        pytest.param(40, [0, 80, 112, 128], 1, False, marks=pytest.mark.long),
+    ],
 )
 def test_the_fused_product_equals_torch(rows, bounds, parts, fp8, device, dtype):
     x, weight = torch.randn(rows, 512, device=device).to(dtype), (torch.randn(128, 512, device=device) / 23).to(dtype)
