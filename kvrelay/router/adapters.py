@@ -103,7 +103,7 @@ def _objection(node: NodeView, digests: set[str]) -> str | None:
     if len(digests) > 1:
         return "the nodes have different files at that path"
     if len(digests | {adapter.digest for adapter in node.adapters.named.values()}) > node.adapters.slots:
-        return f"it has room for {node.adapters.slots} adapters; unload one, or see --max-loras"
+        return f"it has no room, as its --max-loras is {node.adapters.slots}; unload another first"
     return None
 
 

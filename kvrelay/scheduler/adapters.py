@@ -50,7 +50,7 @@ class Adapters:
         wanted = {each.digest for each in self._wanted.values()}
         spare = [slot for slot, digest in enumerate(self._slots) if digest not in wanted]
         if not spare:
-            self._fail(adapter.digest, f"it has room for {len(self._slots)} adapters; see --max-loras", now)
+            self._fail(adapter.digest, "it has no room for it; see --max-loras", now)
             return self.next_load(sequences, now)
         self._needed_at |= {each.extras.adapter: now for each in sequences() if each.extras and each.extras.adapter}
         needed_at, slot = min((self._needed_at.get(self._slots[slot], -inf), slot) for slot in spare)

@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
@@ -77,7 +78,7 @@ def test_loading_and_unloading_act_on_every_node(client, world):
 
     for name, path, complaint in [
         ("new", "patterns", "loaded already"),
-        ("third", "patterns", "room for 2"),
+        ("third", "patterns", "--max-loras is 2"),
         ("third", "..", "--lora-root"),
         ("third", ".", "no adapter_config.json"),
     ]:
@@ -96,6 +97,16 @@ def test_loading_and_unloading_act_on_every_node(client, world):
     assert assert_answers_as(client, "new", world.models["patterns"], prompt) == 0
     assert client.nodes()["decode-0"]["prompt_tokens_computed"] == before
     client.assert_clean()
+
+
+def test_of_two_loads_for_the_last_slot_one_leaves_no_trace(client):
+    client.call(UNLOAD, {"lora_name": "new"})
+    bodies = [{"lora_name": name, "lora_path": name} for name in ("some", "patterns")]
+    with ThreadPoolExecutor() as threads:
+        replies = list(threads.map(partial(client.call, LOAD), bodies))
+    [loaded] = [body["lora_name"] for body, (status, _) in zip(bodies, replies, strict=True) if status == 200]
+    assert has_everywhere(client, {"all", loaded})
+    assert not any(node["failed_adapters"] for node in client.nodes().values())
 
 
 @pytest.mark.long

@@ -16,8 +16,10 @@ from kvrelay.engine.sizing import choose_sizes
 from kvrelay.protocol.errors import StartupError
 from kvrelay.protocol.extras import Wanted
 from kvrelay.settings import NodeSettings
+from tests.media.models import seeing
 from tests.support.adapters import SEVEN, digests, random_adapter, submit
 from tests.support.engine import four_layers_of_the_8b, load
+from tests.support.hybrids import BAMBA
 from tests.support.models import fresh_prompt, greedy, random_model, save
 from tests.support.rehearsal import as_on_a_gpu
 from tests.support.relay import Relay
@@ -48,8 +50,9 @@ def logprob_errors(relay, models, lengths, new_tokens):
         ({"family": "granite", "residual_multiplier": 0.4, "mlp_bias": True, "attention_bias": True}, SEVEN),
         ({"family": "mixtral", "num_local_experts": 4}, SEVEN[:4]),
         (DEEPSEEK, ["o_proj"]),
+        (BAMBA, SEVEN),
     ],
-    ids=["gemma3", "granite", "mixtral", "deepseek"],
+    ids=["gemma3", "granite", "mixtral", "deepseek", "bamba"],
 )
 def test_other_families_equal_peft(options, targets, tmp_path):
     model, prompt = random_model(**options), fresh_prompt(50)
@@ -58,6 +61,18 @@ def test_other_families_equal_peft(options, targets, tmp_path):
     answer = submit(relay, prompt, digests(relay)["it"])
     relay.run()
     assert answer.tokens == greedy(adapted, prompt, 12) != greedy(model, prompt, 12)
+
+
+def test_the_text_model_of_one_that_sees_is_adapted_and_its_encoder_is_not(tmp_path):
+    model, prompt = seeing(tmp_path).model, [token % 200 for token in fresh_prompt(20)]
+    adapted = random_adapter(model, tmp_path / "text", spread=0.5, target_modules=r".*text_model.*_proj")
+    relay = Relay(tmp_path, lora=[f"it={tmp_path}/text"], max_model_len=256)
+    answer = submit(relay, prompt, digests(relay)["it"])
+    relay.run()
+    assert answer.tokens == greedy(adapted, prompt, 12) != greedy(model, prompt, 12)
+    random_adapter(model, tmp_path / "both")
+    with pytest.raises(StartupError, match=r"adapts model\.(connector|vision_model)"):
+        Relay(tmp_path, lora=[f"it={tmp_path}/both"], max_model_len=256)
 
 
 def test_a_module_that_the_family_builds_in_its_own_way_is_refused_by_name(tmp_path):
@@ -115,7 +130,7 @@ def test_by_hopper_s_path_it_is_close_to_peft(tmp_path):
 
     model = random_model(hidden_size=128, intermediate_size=128, num_hidden_layers=1, initializer_range=0.1)
     models = {"it": random_adapter(model, tmp_path / "it", r=20, lora_alpha=40), "": model}
-    with as_on_a_gpu(), patch("kvrelay.engine.kernels.linear._tiling", tiling):
+    with as_on_a_gpu(), patch("kvrelay.engine.kernels.linear.tiling_for", tiling):
         relay = Relay(save(model, tmp_path), lora=[f"it={tmp_path}/it"], dtype="float16", **SMALL)
         assert all(error < 0.02 for error in logprob_errors(relay, models, [19, 3], 3).values())
 

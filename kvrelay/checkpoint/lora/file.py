@@ -12,7 +12,9 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
+import numpy as np
 from msgspec import Meta, Struct
+from numpy.typing import NDArray
 
 from kvrelay.checkpoint.lora.config import LoraConfig, read_lora_config
 from kvrelay.protocol.errors import StartupError
@@ -47,7 +49,7 @@ class Update(NamedTuple):
 class SavedAdapter(NamedTuple):
     digest: str
     updates: dict[str, Update]  # by module
-    data: bytearray
+    data: NDArray[np.uint8]
 
 
 def read_adapter(folder: Path, shapes: Shapes, max_rank: int) -> SavedAdapter:
@@ -58,13 +60,13 @@ def read_adapter(folder: Path, shapes: Shapes, max_rank: int) -> SavedAdapter:
         with path.open("rb") as file:
             header = file.read(min(int.from_bytes(file.read(8), "little"), _MAX_HEADER_BYTES))
             updates = _updates(msgspec.json.decode(header, type=dict[str, Any]), config, shapes, max_rank)
-            data = bytearray(_size([entry for update in updates.values() for entry in update[:2]]))
-            if file.readinto(data) < len(data):
+            data = np.empty(_size([entry for update in updates.values() for entry in update[:2]]), np.uint8)
+            if file.readinto(data.data) < len(data):
                 raise ValueError("it is cut short")
     except (OSError, ValueError, RecursionError) as error:
         raise StartupError(f"cannot read {WEIGHTS_FILE}: {error!s:.400}") from error
     digest = hashlib.sha256(msgspec.json.encode(updates, order="sorted"))
-    digest.update(data)
+    digest.update(data.data)
     return SavedAdapter(digest.hexdigest()[:32], updates, data)
 
 

@@ -8,7 +8,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from kvrelay.checkpoint.config import Activation
 from kvrelay.engine.kernels.lora import Choices, form_of, shrink, updated
 from kvrelay.engine.kernels.overlap import await_inputs, early_launch, prefetch
-from kvrelay.engine.kernels.product import _finish
+from kvrelay.engine.kernels.product import finish
 from kvrelay.engine.layers.fp8 import Matrix, Scaled, values_of
 from kvrelay.engine.lora.bank import Factors
 
@@ -83,4 +83,4 @@ def _adapted_product(
     if row_scales is not None:
         total *= tl.load(output_scales + output)[:, None] * tl.load(row_scales + row, row < rows, 0.0)[None, :]
     total = updated(total, first, row, row_slot, table, count, chunks, b, low, FORM, LOW_PARTS, 8 if ROWS <= 32 else 4)
-    _finish(total, 0, None, None, bias, out, rows, FORM.outputs, GATE)
+    finish(total, 0, None, None, bias, out, rows, FORM.outputs, GATE)

@@ -46,25 +46,25 @@ class TritonProducts(Products):
         self._choices = self._last
 
     def linear(self, factors: Factors, weight: Matrix, bias: Tensor | None) -> Linear:
-        plain, tiling = linear.linear(weight, bias), linear._tiling(weight, most_parts=1)
+        plain, tiling = linear.linear(weight, bias), linear.tiling_for(weight, most_parts=1)
 
         def run(x: Matrix) -> Tensor:
             if not (choices := self._choices):
                 return plain(x)
             if tiling and _is_one_group(x):
-                return adapted_product(linear._to_suit(x, weight), weight, bias, factors, choices, *tiling)[0]
+                return adapted_product(linear.to_suit(x, weight), weight, bias, factors, choices, *tiling)[0]
             return _updated(plain(x), x, factors, choices)
 
         return run
 
     def adding(self, factors: Factors, weight: Matrix, bias: Tensor | None) -> Adding:
-        plain, tiling = linear.adding(weight, bias), linear._tiling(weight, most_parts=4)
+        plain, tiling = linear.adding(weight, bias), linear.tiling_for(weight, most_parts=4)
 
         def run(x: Matrix, residual: Tensor | None) -> Tensor:
             if not (choices := self._choices):
                 return plain(x, residual)
             if tiling and _is_one_group(x):
-                return adapted_product(linear._to_suit(x, weight), weight, bias, factors, choices, *tiling)
+                return adapted_product(linear.to_suit(x, weight), weight, bias, factors, choices, *tiling)
             parts = plain(x, residual)
             _updated(parts[0] if len(parts) or residual is None else residual, x, factors, choices)
             return parts
@@ -72,16 +72,16 @@ class TritonProducts(Products):
         return run
 
     def gated(self, factors: Factors, weight: Matrix, bias: Tensor | None, activation: Activation) -> Gated:
-        fp8, tiling = isinstance(weight, Scaled), linear._tiling(weight, most_parts=1)
+        fp8, tiling = isinstance(weight, Scaled), linear.tiling_for(weight, most_parts=1)
         if tiling:
-            weight, bias = linear._paired(weight), None if bias is None else interleaved(bias)
+            weight, bias = linear.paired(weight), None if bias is None else interleaved(bias)
 
         def run(x: Matrix) -> Matrix:
             choices = self._choices
-            if tiling and not choices and linear._is_few(x):
-                return product(linear._to_suit(x, weight), weight, bias, *tiling, gate=activation)[0]
+            if tiling and not choices and linear.is_few(x):
+                return product(linear.to_suit(x, weight), weight, bias, *tiling, gate=activation)[0]
             if tiling and choices and _is_one_group(x):
-                return adapted_product(linear._to_suit(x, weight), weight, bias, factors, choices, *tiling, activation)[
+                return adapted_product(linear.to_suit(x, weight), weight, bias, factors, choices, *tiling, activation)[
                     0
                 ]
             both = linear.library_product(x, weight, bias)

@@ -3,7 +3,9 @@
 from itertools import accumulate
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
@@ -39,6 +41,7 @@ class Bank:
     def __init__(self, room: AdapterRoom, device: torch.device, dtype: torch.dtype) -> None:
         self.room, self.device, self._dtype = room, device, dtype
         self.held: dict[str, Held] = {}  # by digest
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._modules: dict[str, _Module] = {}
         self._factors: list[Factors] = []
 
@@ -65,19 +68,18 @@ class Bank:
     def write(self, slot: int, saved: SavedAdapter) -> None:
         """Into a slot that no step uses, so on any thread, and beside the steps."""
         self.held = {digest: held for digest, held in self.held.items() if held.slot != slot}
-        stream = torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
-        with torch.cuda.stream(stream):
+        with torch.cuda.stream(self._stream):
             for factors in self._factors:
                 factors.a[slot], factors.b[slot] = 0, 0
             for name, update in saved.updates.items():
                 a, b = self._ours(name, update, saved.data)
                 self._modules[name].a[slot, : len(a)], self._modules[name].b[slot, : len(b)] = a, b
-        if stream:
-            stream.synchronize()
+        if self._stream:
+            self._stream.synchronize()
         rank = max(update.a.shape[0] for update in saved.updates.values())
         self.held = self.held | {saved.digest: Held(slot, -(-rank // CHUNK))}
 
-    def _ours(self, name: str, update: Update, data: bytearray) -> tuple[Tensor, Tensor]:
+    def _ours(self, name: str, update: Update, data: NDArray[np.uint8]) -> tuple[Tensor, Tensor]:
         """In chunks. Other adapters' rows are multiplied by 0 with these, which only a finite value survives."""
         (_, outputs), (_, inputs) = self._modules[name][2:]
         a = _tensor(update.a, data)[:, inputs.start : inputs.stop].to(self._dtype)
@@ -89,5 +91,5 @@ class Bank:
         return a.unflatten(0, (-1, CHUNK)), b.unflatten(1, (-1, CHUNK)).transpose(0, 1)
 
 
-def _tensor(entry: Entry, data: bytearray) -> Tensor:
-    return torch.frombuffer(memoryview(data)[slice(*entry.data_offsets)], dtype=_DTYPES[entry.dtype]).view(entry.shape)
+def _tensor(entry: Entry, data: NDArray[np.uint8]) -> Tensor:
+    return torch.frombuffer(data[slice(*entry.data_offsets)], dtype=_DTYPES[entry.dtype]).view(entry.shape)

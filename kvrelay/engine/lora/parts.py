@@ -11,7 +11,7 @@ from kvrelay.engine.lora.bank import Bank
 from kvrelay.engine.lora.products import Products, TorchProducts
 
 # These are given a step's rows as they are. Experts and encoders are not.
-_ADAPTABLE = re.compile(r"model\.layers\.\d+\.(self_attn\.[qkvo]|mlp\.(gate|up|down))_proj")
+_ADAPTABLE = re.compile(r"model\.layers\.\d+\.(self_attn\.[qkvo]|(mlp|feed_forward)\.(gate|up|down))_proj")
 _MOST_PROJECTIONS = 3  # in one product
 
 

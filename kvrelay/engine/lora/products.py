@@ -2,11 +2,12 @@
 
 from abc import ABC, abstractmethod
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from kvrelay.checkpoint.config import Activation
 from kvrelay.checkpoint.lora.sources import CHUNK
@@ -50,7 +51,8 @@ class TorchProducts(Products):
         return Plan({}, None if held is None else (held[layout.row_spans], held))
 
     def enter(self, tables: dict[str, Tensor], pages: Tensor, loose: Any) -> None:
-        self._groups, self._last_groups = map(_groups, loose) if loose else ([], [])
+        self._groups = _grouped(loose[0]) if loose else None
+        self._last_groups = _grouped(loose[1]) if loose else None
 
     def narrow(self) -> None:
         self._groups = self._last_groups
@@ -68,15 +70,27 @@ class TorchProducts(Products):
         return lambda x, _: product(x)[None]
 
     def _updated(self, out: Tensor, x: Tensor, factors: Factors) -> Tensor:
-        for slot, chunks, rows in self._groups:
-            a, b = factors.a[slot, :chunks], factors.b[slot, :chunks]
-            low = (x.index_select(0, rows) @ a.flatten(0, 2).T).view(len(rows), chunks, -1, CHUNK).transpose(0, 1)
-            parts = [low[:, :, n] @ b[:, start:end].mT for n, (start, end) in enumerate(pairwise(factors.bounds))]
-            out.index_add_(0, rows, torch.cat(parts, 2).sum(0))
-        return out
+        if not (groups := self._groups):
+            return out
+        gains, counts = x.new_zeros(len(groups.rows), out.shape[1]), groups.counts
+        widths = [end - start for start, end in pairwise(factors.bounds)]
+        inputs = x.index_select(0, groups.rows).split(counts)
+        for (slot, chunks), ours, gain in zip(groups.held, inputs, gains.split(counts), strict=True):
+            for chunk in range(chunks):
+                low = functional.linear(ours, factors.a[slot, chunk].flatten(0, 1)).split(CHUNK, 1)
+                for part, each, b in zip(gain.split(widths, 1), low, factors.b[slot, chunk].split(widths), strict=True):
+                    part.addmm_(each, b.T)
+        return out.index_add_(0, groups.rows, gains)
 
 
-def _groups(held: Ints) -> list[tuple[int, int, Tensor]]:
-    """Each slot, with its chunks and its rows."""
-    used = (each for each in np.unique(held, axis=0).tolist() if each[0] != BASE)
-    return [(slot, chunks, torch.from_numpy(np.flatnonzero(held[:, 0] == slot))) for slot, chunks in used]
+class _Groups(NamedTuple):
+    rows: Tensor  # that have an adapter, by slot
+    counts: list[int]
+    held: list[list[int]]
+
+
+def _grouped(held: Ints) -> _Groups:
+    rows = np.flatnonzero(held[:, 0] != BASE)
+    rows = rows[np.argsort(held[rows, 0], kind="stable")]
+    _, firsts, counts = np.unique(held[rows, 0], return_index=True, return_counts=True)
+    return _Groups(torch.from_numpy(rows), counts.tolist(), held[rows[firsts]].tolist())

@@ -71,4 +71,6 @@ def _absent(service: Service, name: str, unknown: RequestError) -> RequestError:
     roster = service.dispatcher.roster
     if roster.wishes.adapters.get(name) or any(name in node.adapters.named for node in roster.nodes.values()):
         return RequestError(f"no decode node that has the adapter {name!r} is ready", 503)
+    if not roster.rankings.get(service.tokenizer.digest):  # one that is starting may have it in its `--lora`
+        return RequestError(f"no decode node is ready, so it is not known whether {name[:200]!r} is an adapter", 503)
     return unknown
