@@ -38,7 +38,7 @@ def test_a_failure_counts_as_followed_and_is_tried_again_later():
         assert adapters.next_load(list, 0)
         adapters.loaded(error, 0)
     assert (adapters.next_load(list, 1), adapters.matched) == (None, 1)
-    assert adapters.report.failed == {"a": "it is gone", "c": "it has room for 1 adapters; see --max-loras"}
+    assert adapters.report.failed == {"a": "it is gone", "c": "it has no room for it; see --max-loras"}
 
     adapters.follow(Wishes(2, {"a": A}), 2)
     assert adapters.next_load(list, 9)
