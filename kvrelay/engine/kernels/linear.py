@@ -15,22 +15,22 @@ _FEWEST_PROGRAMS = 64  # that keep the memory system busy
 
 
 def linear(weight: Matrix, bias: Tensor | None) -> Linear:
-    tiling = _tiling(weight, most_parts=1)
+    tiling = tiling_for(weight, most_parts=1)
 
     def run(x: Matrix) -> Tensor:
-        if tiling and _is_few(x):
-            return product(_to_suit(x, weight), weight, bias, *tiling)[0]
+        if tiling and is_few(x):
+            return product(to_suit(x, weight), weight, bias, *tiling)[0]
         return library_product(x, weight, bias)
 
     return run
 
 
 def adding(weight: Matrix, bias: Tensor | None) -> Adding:
-    tiling = _tiling(weight, most_parts=4)
+    tiling = tiling_for(weight, most_parts=4)
 
     def run(x: Matrix, residual: Tensor | None) -> Tensor:
-        if tiling and _is_few(x):
-            return product(_to_suit(x, weight), weight, bias, *tiling)
+        if tiling and is_few(x):
+            return product(to_suit(x, weight), weight, bias, *tiling)
         if residual is not None and bias is None and not isinstance(weight, Scaled):
             return residual.addmm_(values_of(x), weight.T)[None][:0]
         return library_product(x, weight, bias)[None]
@@ -39,14 +39,14 @@ def adding(weight: Matrix, bias: Tensor | None) -> Adding:
 
 
 def gated(weight: Matrix, bias: Tensor | None, activation: Activation = "silu") -> Gated:
-    fp8, tiling = isinstance(weight, Scaled), _tiling(weight, most_parts=1)
+    fp8, tiling = isinstance(weight, Scaled), tiling_for(weight, most_parts=1)
     if tiling:
-        weight = _paired(weight)
+        weight = paired(weight)
         bias = None if bias is None else interleaved(bias)
 
     def run(x: Matrix) -> Matrix:
-        if tiling and _is_few(x):
-            return product(_to_suit(x, weight), weight, bias, *tiling, gate=activation)[0]
+        if tiling and is_few(x):
+            return product(to_suit(x, weight), weight, bias, *tiling, gate=activation)[0]
         return gate_mul(library_product(x, weight, bias), GATE_RUN.value if tiling else None, fp8, activation)
 
     return run
@@ -61,11 +61,11 @@ def library_product(x: Matrix, weight: Matrix, bias: Tensor | None) -> Tensor:
     return out if bias is None else out.add_(bias)
 
 
-def _is_few(x: Matrix) -> bool:
+def is_few(x: Matrix) -> bool:
     return len(values_of(x)) <= TILE_ROWS[-1]
 
 
-def _tiling(weight: Matrix, most_parts: int) -> tuple[int, int] | None:
+def tiling_for(weight: Matrix, most_parts: int) -> tuple[int, int] | None:
     """The outputs of a program and the parts of the input that give each multiprocessor work, if our kernel suits."""
     values = values_of(weight)
     (outputs, inputs), gpu = values.shape, torch.cuda.get_device_properties(values.device)
@@ -76,11 +76,11 @@ def _tiling(weight: Matrix, most_parts: int) -> tuple[int, int] | None:
     return (tile, parts) if fits and gpu.major == 9 and weight.dtype.itemsize == 2 else None
 
 
-def _to_suit(x: Matrix, weight: Matrix) -> Matrix:
+def to_suit(x: Matrix, weight: Matrix) -> Matrix:
     return quantize(x) if isinstance(weight, Scaled) else x
 
 
-def _paired(weight: Matrix) -> Matrix:
+def paired(weight: Matrix) -> Matrix:
     if isinstance(weight, Scaled):
         return Scaled(interleaved(weight.values), interleaved(weight.scales), weight.dtype)
     return interleaved(weight)

@@ -97,15 +97,15 @@ def _product(
             b = tl.dot(block, tl.trans(b_tiles.load([A, start])), b)
         if C:
             c = tl.dot(block, tl.trans(c_tiles.load([A + B, start])), c)
-    _finish(a, 0, row_scales, output_scales, bias, out, rows, outputs, GATE)
+    finish(a, 0, row_scales, output_scales, bias, out, rows, outputs, GATE)
     if B:
-        _finish(b, A, row_scales, output_scales, bias, out, rows, outputs, GATE)
+        finish(b, A, row_scales, output_scales, bias, out, rows, outputs, GATE)
     if C:
-        _finish(c, A + B, row_scales, output_scales, bias, out, rows, outputs, GATE)
+        finish(c, A + B, row_scales, output_scales, bias, out, rows, outputs, GATE)
 
 
 @triton.jit
-def _finish(
+def finish(
     total: tl.tensor,  # [outputs, rows]
     first_row: tl.tensor,
     row_scales: tl.tensor,
