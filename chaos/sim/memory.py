@@ -6,7 +6,8 @@ from collections.abc import Iterable
 import numpy as np
 
 from chaos.sim.violation import Violation
-from kvrelay.kvcache.pool import Holding, PagePool
+from kvrelay.kvcache.holding import Holding
+from kvrelay.kvcache.pool import PagePool
 from kvrelay.kvcache.tail import ABSENT, TailPool
 from kvrelay.protocol.events import Pages
 from kvrelay.protocol.extras import Details, Extras

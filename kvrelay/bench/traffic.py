@@ -3,7 +3,8 @@
 import heapq
 import random
 
-from kvrelay.kvcache.pool import Holding, PagePool
+from kvrelay.kvcache.holding import Holding
+from kvrelay.kvcache.pool import PagePool
 from kvrelay.protocol.directory import RoleName
 from kvrelay.protocol.keys import Chain
 

@@ -6,7 +6,7 @@ import msgspec
 import numpy as np
 
 from kvrelay.decode_node.policy import Policy
-from kvrelay.kvcache.pool import Holding
+from kvrelay.kvcache.holding import Holding
 from kvrelay.protocol.directory import NodeRecord
 from kvrelay.protocol.events import Action, Check, PageSet, Send
 from kvrelay.protocol.extras import Details

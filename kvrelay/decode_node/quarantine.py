@@ -6,7 +6,7 @@ from kvrelay.decode_node.handoffs import CANCEL_INTERVAL, Handoffs
 from kvrelay.decode_node.job import Job
 from kvrelay.decode_node.policy import Policy
 from kvrelay.decode_node.queue import Queue
-from kvrelay.kvcache.pool import Holding
+from kvrelay.kvcache.holding import Holding
 from kvrelay.protocol.events import NO_PAGES
 from kvrelay.scheduler.scheduler import Scheduler
 from kvrelay.scheduler.sequence import Sequence

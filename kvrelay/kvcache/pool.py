@@ -1,11 +1,11 @@
-"""A node's pages and metadata slots, and the one object through which a sequence holds them."""
+"""A node's pages and metadata slots: which are free, cached or held."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import numpy as np
 
 from kvrelay.kvcache.allocator import PageAllocator
+from kvrelay.kvcache.holding import Holding
 from kvrelay.kvcache.radix import Branch, RadixTree
 from kvrelay.kvcache.tail import ABSENT, Tail, TailPool
 from kvrelay.protocol.errors import LeakError
@@ -15,25 +15,6 @@ from kvrelay.protocol.keys import Chain
 
 _RUN_TOKENS = 2048  # the mean length of run that an allocation aims for
 _SLACK = 1 / 16  # the share of the pool that the cache may have to give up for that
-
-
-@dataclass(eq=False, slots=True)
-class Holding:
-    """All that one sequence holds."""
-
-    pages: Pages  # in token order; replaced and never changed in place, as steps in flight refer to it
-    prefix: Branch  # the cached pages that it has locked
-    duplicates: Pages  # its own pages before the prefix's end, where another sequence cached the same tokens first
-    slot: int
-    found: int  # pages that were in the cache at first
-    chain: Chain
-    tree: RadixTree  # of `prefix`; after a flush, one that nobody can find any more
-    tail: Tail | None = None
-    quarantined: bool = False
-
-    @property
-    def own_pages(self) -> Pages:
-        return np.concatenate([self.duplicates, self.pages[self.prefix.depth :]])
 
 
 class PagePool:

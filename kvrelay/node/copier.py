@@ -1,15 +1,23 @@
 """One rank's copies between its pool, host memory and storage. Reads and writes have threads of their own."""
 
 import logging
+import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
+import msgspec
 import numpy as np
 
+from kvrelay import host
 from kvrelay.engine.kv_memory import Store
+from kvrelay.protocol.directory import Fingerprint
+from kvrelay.protocol.errors import StartupError
 from kvrelay.protocol.events import Copy
+from kvrelay.scheduler.tiers import TierPlan
+from kvrelay.settings import GIB, NodeSettings
 from kvrelay.storage.base import Storage
-from kvrelay.transfer.host_pool import Lane, allocate_host
+from kvrelay.storage.opening import open_storage
+from kvrelay.transfer.host_pool import Lane, allocate_host, page_bytes
 from kvrelay.transfer.status import Progress
 
 log = logging.getLogger(__name__)
@@ -52,3 +60,18 @@ class Copier:
             return self._storage.count(copy.digests)
         pages = [self._pages[page] for page in copy.host]
         return (self._storage.get if copy.kind == "get" else self._storage.put)(copy.digests, pages)
+
+
+def open_tiers(
+    settings: NodeSettings, ours: Fingerprint, stores: list[Store], pages: int, address: str, wake: Callable[[], None]
+) -> tuple[TierPlan, Copier]:
+    needed = pages * page_bytes(stores) / GIB + settings.mooncake_store_gib * bool(settings.mooncake_store)
+    if needed > (available := min(host.free_memory() / GIB, settings.host_memory or math.inf)):
+        cause = f"the host cache and any share of a store take {needed:.1f} GiB, but this rank has {available:.1f}"
+        raise StartupError(f"{cause}; lower --host-cache-tokens, --host-cache-ratio or --mooncake-store-gib")
+    # How pages travel, and what nodes say to each other, has no bearing on what a page holds.
+    layout = [(len(store.bands), [*store.heads]) for store in stores]
+    identity = msgspec.json.encode([ours.weights, ours.tokenizer, ours.kv_dtype, ours.page_size, layout])
+    storage = open_storage(settings, identity, page_bytes(stores), address)
+    plan = TierPlan(pages, settings.cache_write_policy, storage.tier if storage else None)
+    return plan, Copier(stores, pages, storage, wake)

@@ -10,9 +10,10 @@ from kvrelay.decode_node.policy import Policy
 from kvrelay.decode_node.role import DecodeRole
 from kvrelay.faults import Faults
 from kvrelay.net.sockets import new_incarnation
+from kvrelay.node.contracts import Outlets, Role
 from kvrelay.node.guides import Guides
 from kvrelay.node.kv_events import KvEvents
-from kvrelay.node.loop import Outlets, Role, StepLoop
+from kvrelay.node.loop import StepLoop
 from kvrelay.node.mailbox import Mailbox
 from kvrelay.node.peers import Peers
 from kvrelay.node.presence import Membership, Presence

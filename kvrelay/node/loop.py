@@ -1,17 +1,14 @@
 """The one step loop, for both roles. It runs on a node's first rank."""
 
 from collections import deque
-from collections.abc import Callable
-from copy import deepcopy
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
-from kvrelay.node.agreement import Agreement
-from kvrelay.node.orders import Assignment, Connect, Disconnect
+from kvrelay.node.contracts import Outlets, Ranks, Role, Step
+from kvrelay.node.orders import Connect, Disconnect
+from kvrelay.node.reviews import Reviews
 from kvrelay.protocol.commands import Command, Done, LoadAdapter
 from kvrelay.protocol.directory import RoleName
 from kvrelay.protocol.events import (
-    Action,
-    CacheChange,
     Copy,
     Event,
     FindMask,
@@ -19,65 +16,19 @@ from kvrelay.protocol.events import (
     PeerJoined,
     PeerLeft,
     Perform,
-    Push,
     Received,
     Send,
     Stopping,
 )
-from kvrelay.protocol.figures import Queues
 from kvrelay.protocol.messages import ChangeRole, Drain, Flush, Question, Report
 from kvrelay.protocol.wishes import Wishes
-from kvrelay.scheduler.audit import Books, audit
 from kvrelay.scheduler.scheduler import Scheduler
 from kvrelay.scheduler.sequence import Sequence
-from kvrelay.scheduler.step import Chores, StepPlan, StepResult
+from kvrelay.scheduler.step import StepPlan
 
 STEPS_IN_FLIGHT = 2  # one runs, and one waits behind it, so that the device never waits for the host
-REVIEW_SECONDS = 1.0
 _IDLE_SECONDS = 0.25  # how late a deadline may be noticed
 AGREE_SECONDS = 0.001  # between polls of the other ranks, once our own part of a task is over
-
-
-class Role(Protocol):
-    outbox: list[Action]
-    draining: bool
-    spent: str | None  # why the node should start afresh
-
-    @property
-    def sequences(self) -> int: ...
-    @property
-    def queued_tokens(self) -> int: ...
-    @property
-    def partners(self) -> int: ...
-
-    def handle(self, event: Event, now: float) -> None: ...
-    def publish(self, advanced: list[Sequence], now: float) -> None: ...
-    def advance(self, now: float) -> None: ...
-    def pushes(self) -> list[Push]: ...
-    def queues(self) -> Queues: ...
-    def books(self) -> Books: ...
-    def give_up(self) -> None: ...
-
-
-class Step(Protocol):
-    def done(self) -> bool: ...
-    def result(self) -> StepResult: ...
-
-
-class Ranks(Protocol):
-    agreement: Agreement
-
-    def all_answer(self) -> bool: ...
-    def launch(self, plan: StepPlan, pushes: list[Push]) -> Step: ...
-    def do(self, chores: Chores) -> Step: ...
-    def carry_out(self, order: Assignment) -> None: ...
-    def agree(self) -> list[Outcome]: ...
-
-
-class Outlets(NamedTuple):
-    send: Callable[[Send], None]
-    find_mask: Callable[[FindMask], None]
-    publish: Callable[[list[CacheChange]], None]
 
 
 class _Launch(NamedTuple):
@@ -104,9 +55,13 @@ class StepLoop:
         self._in_flight: deque[_Launch] = deque()
         self._last_step, self._step_seconds = 0.0, 0.0
         self._deadline = float("inf")
-        self._reviewed_at, self._generated, self._tokens_per_second = 0.0, 0, 0.0
         self.next_role: RoleName | None = None  # to take once this one has drained
-        self.report = deepcopy(self._report())  # for other threads; at most `REVIEW_SECONDS` old
+        self._reviews = Reviews(role, scheduler)
+
+    @property
+    def report(self) -> Report:
+        """For other threads."""
+        return self._reviews.latest
 
     @property
     def is_empty(self) -> bool:
@@ -130,9 +85,7 @@ class StepLoop:
         self._tend_caches(now)
         if load := self._scheduler.adapters.next_load(self._sequences, now):
             ranks.carry_out(Perform(None, Command(0, load)))
-        readiness = role.draining, self._scheduler.adapters.matched
-        if now >= self._reviewed_at + REVIEW_SECONDS or readiness != (self.report.draining, self.report.matched):
-            self._review(now)
+        self._reviews.hold_if_due(now)
         if self._has_drained(now):
             return None
         return min(wait, AGREE_SECONDS) if ranks.agreement.waits_for_others else wait
@@ -204,21 +157,7 @@ class StepLoop:
         role.handle(event, now)
         # A node with a frozen rank is as good as frozen, so it does not answer.
         if isinstance(event, Received) and isinstance(event.message, Question) and self._ranks.all_answer():
-            role.outbox.append(Send(event.sender, self._report()))
-
-    def _review(self, now: float) -> None:
-        audit(self._scheduler, self._role.books())
-        generated = self._scheduler.counters.tokens_generated
-        self._tokens_per_second = (generated - self._generated) / max(now - self._reviewed_at, REVIEW_SECONDS)
-        self._reviewed_at, self._generated = now, generated
-        self.report = deepcopy(self._report())
-
-    def _report(self) -> Report:
-        role, scheduler = self._role, self._scheduler
-        load = role.sequences, role.queued_tokens, scheduler.pool.counts(), scheduler.counters, bool(role.spent)
-        speeds = self._tokens_per_second, scheduler.pace.speeds(), scheduler.pool.tail_counts()
-        wished = scheduler.adapters.matched, scheduler.adapters.report
-        return Report(role.draining, *load, role.queues(), scheduler.transfers, role.partners, *speeds, *wished)
+            role.outbox.append(Send(event.sender, self._reviews.report()))
 
     def _carry_out(self) -> None:
         for action in self._role.outbox:

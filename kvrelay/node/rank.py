@@ -1,6 +1,5 @@
 """One process of a node: its shard of the model and of the KV pool, and the orders that it carries out on them."""
 
-import math
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -12,7 +11,6 @@ import torch
 from kvrelay import host
 from kvrelay.checkpoint.files import digest, tokenizer_digest
 from kvrelay.checkpoint.fit import find_fitting
-from kvrelay.engine.kv_memory import Store
 from kvrelay.engine.load import load_engine
 from kvrelay.engine.processors import processors
 from kvrelay.engine.sizing import choose_sizes, host_pages
@@ -20,7 +18,7 @@ from kvrelay.faults import Faults
 from kvrelay.kvcache.pool import PagePool
 from kvrelay.kvcache.tail import TailPool
 from kvrelay.node.agreement import Agreement
-from kvrelay.node.copier import Copier
+from kvrelay.node.copier import open_tiers
 from kvrelay.node.deeds import Deeds
 from kvrelay.node.group import Group
 from kvrelay.node.lora import AdapterLoader
@@ -33,12 +31,10 @@ from kvrelay.scheduler.limits import Limits
 from kvrelay.scheduler.scheduler import Scheduler
 from kvrelay.scheduler.step import Chores, StepPlan, StepResult
 from kvrelay.scheduler.tiers import TierPlan
-from kvrelay.settings import GIB, NodeSettings
-from kvrelay.storage.opening import open_storage
+from kvrelay.settings import NodeSettings
 from kvrelay.transfer.backend import BackendOptions
 from kvrelay.transfer.backends import open_backend
 from kvrelay.transfer.checker import Checker
-from kvrelay.transfer.host_pool import page_bytes
 from kvrelay.transfer.published import publish
 from kvrelay.transfer.writers import Writers
 
@@ -89,7 +85,9 @@ class Rank:
         self._adapters, self._deeds = loader.start(group), Deeds(engine, loader, wake)
         warm_up(self._runner, self._new_pool(), self.limits)
 
-        self._tiers = self._open_tiers(settings, stores, advertised)
+        self._tiers: TierPlan | None = None
+        if pages := host_pages(settings, sizes.pages):
+            self._tiers, self._copier = open_tiers(settings, self.fingerprint, stores, pages, advertised, wake)
         if len(set(group.exchange("tiers", str(self._tiers)))) > 1:
             raise StartupError("the ranks were given different cache tiers")
         address, self.slots = publish(backend, stores, sizes.slots)
@@ -171,26 +169,6 @@ class Rank:
         return PagePool(
             sizes.pages, sizes.page_size, sizes.slots, TailPool(sizes.tail_pages, sizes.tail) if sizes.tail else None
         )
-
-    def _open_tiers(self, settings: NodeSettings, stores: list[Store], advertised: str) -> TierPlan | None:
-        if not (pages := host_pages(settings, self.sizes.pages)):
-            return None
-        needed = pages * page_bytes(stores) / GIB + settings.mooncake_store_gib * bool(settings.mooncake_store)
-        if needed > (available := min(host.free_memory() / GIB, settings.host_memory or math.inf)):
-            cause = f"the host cache and any share of a store take {needed:.1f} GiB, but this rank has {available:.1f}"
-            raise StartupError(f"{cause}; lower --host-cache-tokens, --host-cache-ratio or --mooncake-store-gib")
-        # How pages travel, and what nodes say to each other, has no bearing on what a page holds.
-        ours = self.fingerprint
-        identity = (
-            ours.weights,
-            ours.tokenizer,
-            ours.kv_dtype,
-            ours.page_size,
-            [(len(s.bands), [*s.heads]) for s in stores],
-        )
-        storage = open_storage(settings, msgspec.json.encode(identity), page_bytes(stores), advertised)
-        self._copier = Copier(stores, pages, storage, self._wake)
-        return TierPlan(pages, settings.cache_write_policy, storage.tier if storage else None)
 
     def _check_all_ranks_are_alike(self, group: Group) -> None:
         shape = f"{self.limits}, {self.sizes.slots} sequences"

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kvrelay.kvcache.pool import Holding
+from kvrelay.kvcache.holding import Holding
 from kvrelay.protocol.events import NO_PAGES, Action, Firsts, Outcome, PageSet, Push, Seal, Send
 from kvrelay.protocol.messages import Prefill, RoomClosed, RoomFailed
 from kvrelay.scheduler.scheduler import Scheduler

@@ -36,19 +36,10 @@ def guess_spans(sequence: Sequence, last: Span, index: int, most: int, pool: Pag
     sequence.guess_counts.add(Guesses(1, len(tokens)))
     tail, spans = pool.cover(holding, start, start + len(tokens)), []
     for number, token in enumerate(tokens, 1):
-        keep = None if last.keep is None else last.keep + number * pool.slots
-        spans.append(
-            Span(
-                [token],
-                last.start + number,
-                holding.pages,
-                last.sampling,
-                keep,
-                tail=tail,
-                round=number * guessing.is_drafted,
-                adapter=last.adapter,
-            )
-        )
+        span = Span([token], last.start + number, holding.pages, last.sampling, tail=tail, adapter=last.adapter)
+        span.keep = None if last.keep is None else last.keep + number * pool.slots
+        span.round = number * guessing.is_drafted
+        spans.append(span)
     return spans
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from kvrelay.kvcache.pool import Holding
+from kvrelay.kvcache.holding import Holding
 from kvrelay.protocol.extras import Details, Extras
 from kvrelay.protocol.figures import Guesses
 from kvrelay.protocol.keys import Chain, chain_of

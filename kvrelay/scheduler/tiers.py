@@ -9,8 +9,9 @@ from typing import Literal
 
 import numpy as np
 
+from kvrelay.kvcache.holding import Holding
 from kvrelay.kvcache.host import HostCache
-from kvrelay.kvcache.pool import Holding, PagePool
+from kvrelay.kvcache.pool import PagePool
 from kvrelay.protocol.events import NO_PAGES, CacheChange, Copy, Outcome, Pages, Tier
 from kvrelay.protocol.figures import Counters
 from kvrelay.protocol.keys import Keys, digests, keys_named

@@ -7,7 +7,8 @@ from math import inf
 from kvrelay.decode_node.policy import Policy
 from kvrelay.decode_node.role import DecodeRole
 from kvrelay.faults import NO_FAULTS, Faults
-from kvrelay.node.loop import Outlets, Ranks, Role, StepLoop
+from kvrelay.node.contracts import Outlets, Ranks, Role
+from kvrelay.node.loop import StepLoop
 from kvrelay.prefill_node.role import PrefillRole
 from kvrelay.protocol.directory import NodeRecord
 from kvrelay.protocol.events import CacheChange, Disconnected, Event, FindMask, PeerForgotten, PeerJoined, Send

@@ -1,0 +1,62 @@
+"""What the step loop is given. A real node and the simulators each bring their own."""
+
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+from kvrelay.node.agreement import Agreement
+from kvrelay.node.orders import Assignment
+from kvrelay.protocol.events import (
+    Action,
+    CacheChange,
+    Event,
+    FindMask,
+    Outcome,
+    Push,
+    Send,
+)
+from kvrelay.protocol.figures import Queues
+from kvrelay.scheduler.audit import Books
+from kvrelay.scheduler.sequence import Sequence
+from kvrelay.scheduler.step import Chores, StepPlan, StepResult
+
+
+class Role(Protocol):
+    outbox: list[Action]
+    draining: bool
+    spent: str | None  # why the node should start afresh
+
+    @property
+    def sequences(self) -> int: ...
+    @property
+    def queued_tokens(self) -> int: ...
+    @property
+    def partners(self) -> int: ...
+
+    def handle(self, event: Event, now: float) -> None: ...
+    def publish(self, advanced: list[Sequence], now: float) -> None: ...
+    def advance(self, now: float) -> None: ...
+    def pushes(self) -> list[Push]: ...
+    def queues(self) -> Queues: ...
+    def books(self) -> Books: ...
+    def give_up(self) -> None: ...
+
+
+class Step(Protocol):
+    def done(self) -> bool: ...
+    def result(self) -> StepResult: ...
+
+
+class Ranks(Protocol):
+    agreement: Agreement
+
+    def all_answer(self) -> bool: ...
+    def launch(self, plan: StepPlan, pushes: list[Push]) -> Step: ...
+    def do(self, chores: Chores) -> Step: ...
+    def carry_out(self, order: Assignment) -> None: ...
+    def agree(self) -> list[Outcome]: ...
+
+
+class Outlets(NamedTuple):
+    send: Callable[[Send], None]
+    find_mask: Callable[[FindMask], None]
+    publish: Callable[[list[CacheChange]], None]
