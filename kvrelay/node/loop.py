@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from kvrelay.node.contracts import Outlets, Ranks, Role, Step
 from kvrelay.node.orders import Connect, Disconnect
-from kvrelay.node.reviews import Reviews
+from kvrelay.node.reviews import REVIEW_SECONDS, Reviews
 from kvrelay.protocol.commands import Command, Done, LoadAdapter
 from kvrelay.protocol.directory import RoleName
 from kvrelay.protocol.events import (
@@ -47,6 +47,7 @@ class StepLoop:
         ranks: Ranks,
         outlets: Outlets,
         drain_seconds: float,
+        review_seconds: float = REVIEW_SECONDS,
     ) -> None:
         self.cause: str | None = None  # of a drain that is to end in a fresh start
         self.pulse = 0  # goes up for as long as the loop, the device and the ranks all move
@@ -56,7 +57,7 @@ class StepLoop:
         self._last_step, self._step_seconds = 0.0, 0.0
         self._deadline = float("inf")
         self.next_role: RoleName | None = None  # to take once this one has drained
-        self._reviews = Reviews(role, scheduler)
+        self._reviews = Reviews(role, scheduler, review_seconds)
 
     @property
     def report(self) -> Report:

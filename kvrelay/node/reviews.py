@@ -11,19 +11,19 @@ REVIEW_SECONDS = 1.0
 
 
 class Reviews:
-    def __init__(self, role: Role, scheduler: Scheduler) -> None:
-        self._role, self._scheduler = role, scheduler
+    def __init__(self, role: Role, scheduler: Scheduler, seconds: float) -> None:
+        self._role, self._scheduler, self._seconds = role, scheduler, seconds
         self._held_at, self._generated, self._tokens_per_second = 0.0, 0, 0.0
         self.latest = deepcopy(self.report())
 
     def hold_if_due(self, now: float) -> None:
         """At once, if the node's readiness has changed."""
         readiness = self._role.draining, self._scheduler.adapters.matched
-        if now < self._held_at + REVIEW_SECONDS and readiness == (self.latest.draining, self.latest.matched):
+        if now < self._held_at + self._seconds and readiness == (self.latest.draining, self.latest.matched):
             return
         audit(self._scheduler, self._role.books())
         generated = self._scheduler.counters.tokens_generated
-        self._tokens_per_second = (generated - self._generated) / max(now - self._held_at, REVIEW_SECONDS)
+        self._tokens_per_second = (generated - self._generated) / max(now - self._held_at, self._seconds)
         self._held_at, self._generated = now, generated
         self.latest = deepcopy(self.report())
 

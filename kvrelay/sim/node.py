@@ -9,6 +9,7 @@ from kvrelay.decode_node.role import DecodeRole
 from kvrelay.faults import NO_FAULTS, Faults
 from kvrelay.node.contracts import Outlets, Ranks, Role
 from kvrelay.node.loop import StepLoop
+from kvrelay.node.reviews import REVIEW_SECONDS
 from kvrelay.prefill_node.role import PrefillRole
 from kvrelay.protocol.directory import NodeRecord
 from kvrelay.protocol.events import CacheChange, Disconnected, Event, FindMask, PeerForgotten, PeerJoined, Send
@@ -31,7 +32,7 @@ class SimulatedNode(ABC):
         publish: Callable[[list[CacheChange]], None],
         drain_seconds: float = inf,
         faults: Faults = NO_FAULTS,
-        loop: type[StepLoop] = StepLoop,
+        review_seconds: float = REVIEW_SECONDS,
     ) -> None:
         self.record, self.name, self.clock, self._network = record, record.incarnation, network.clock, network
         self.role: Role = (
@@ -39,7 +40,8 @@ class SimulatedNode(ABC):
             if record.role == "prefill"
             else DecodeRole(scheduler, slots, record, policy)
         )
-        self.loop = loop(self.role, scheduler, ranks, Outlets(self._send, self._find_mask, publish), drain_seconds)
+        outlets = Outlets(self._send, self._find_mask, publish)
+        self.loop = StepLoop(self.role, scheduler, ranks, outlets, drain_seconds, review_seconds)
         self.endpoint = Endpoint(self.name, record.id, self.post)
         self._events: list[Event] = []
         self._due = inf  # of the next turn

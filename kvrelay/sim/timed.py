@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from functools import partial
+from math import inf
 
 import numpy as np
 
 from kvrelay.decode_node.policy import Policy
 from kvrelay.kvcache.pool import PagePool
-from kvrelay.node.loop import StepLoop
+from kvrelay.node.reviews import REVIEW_SECONDS
 from kvrelay.protocol.directory import Fingerprint, NodeRecord, RankAddress, Region, RoleName, StoreAddress
 from kvrelay.protocol.events import CacheChange, Event
 from kvrelay.protocol.extras import Extras
@@ -31,11 +32,6 @@ class _Trusting(Limits):
         return None
 
 
-class _Unaudited(StepLoop):
-    def _review(self, now: float) -> None:
-        """It decides nothing."""
-
-
 class TimedNode(SimulatedNode):
     def __init__(
         self,
@@ -57,7 +53,7 @@ class TimedNode(SimulatedNode):
         patience = SILENCE_SECONDS, _USUAL.quarantine_seconds, _USUAL.quarantine_limit
         policy = Policy(record.capacity, record.local_prefill_below, False, *patience)
         parts = record, self.scheduler, slots, self._device, policy, partial(publish, name)
-        super().__init__(network, *parts, loop=StepLoop if exact else _Unaudited)
+        super().__init__(network, *parts, review_seconds=REVIEW_SECONDS if exact else inf)  # a review decides nothing
 
     def _turn(self, events: list[Event]) -> None:
         """The router's probes come often enough for all deadlines."""
