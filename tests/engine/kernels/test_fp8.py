@@ -7,6 +7,7 @@ from kvrelay.checkpoint.rope import Rope
 from kvrelay.engine.kernels import fused
 from kvrelay.engine.kernels.fp8 import quantize
 from kvrelay.engine.layers import fp8, ops, rope
+from kvrelay.engine.layers.rotations import rotation_table
 
 pytestmark = pytest.mark.gpu
 
@@ -38,7 +39,7 @@ def test_a_norm_rounds_for_the_product_after_it(device, dtype):
 def test_kv_is_rounded_and_saturated_in_the_pages_and_in_place(device, dtype):
     qkv = torch.randn(2, 8, 64, device=device, dtype=dtype)
     qkv[0, :, 0] = 5000
-    rotations, rows = rope.rotation_table(Rope(), 64, 2).to(device), torch.arange(2, device=device, dtype=torch.int32)
+    rotations, rows = rotation_table(Rope(), 64, 2).to(device), torch.arange(2, device=device, dtype=torch.int32)
     cache, expected = torch.zeros(2, 2, 2, 2, 64, device=device, dtype=fp8.FP8)
     rope.rope_and_store(qkv.to(torch.float32, copy=True), rotations, rows, expected, rows.long(), None)
     fused.rope_and_store(qkv, rotations, rows, cache, rows, None)
