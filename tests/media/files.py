@@ -3,6 +3,7 @@
 import itertools
 import wave
 from base64 import b64encode
+from fractions import Fraction
 from io import BytesIO
 
 import numpy as np
@@ -50,7 +51,8 @@ def data_url(file, kind="image/png"):
     return f"data:{kind};base64,{bare(file)}"
 
 
-def movie(frames, fps, container="mp4", codec="mpeg4", rotation=0):
+def movie(frames, fps, container="mp4", codec="mpeg4", rotation=0, milliseconds=()):
+    """With `milliseconds`, at which the frames begin, `fps` is only what its header says."""
     import av
 
     with av.open(file := BytesIO(), "w", format=container) as writer:
@@ -58,16 +60,20 @@ def movie(frames, fps, container="mp4", codec="mpeg4", rotation=0):
         (stream.width, stream.height), stream.bit_rate = frames[0].size, 10**7
         if rotation:
             stream.set_display_rotation(rotation)
-        for frame in [*map(av.VideoFrame.from_image, frames), None]:
+        frames = [*map(av.VideoFrame.from_image, frames)]
+        for frame, start in zip(frames, milliseconds, strict=False):
+            frame.pts, frame.time_base = start, Fraction(1, 1000)
+            stream.codec_context.time_base = frame.time_base
+        for frame in [*frames, None]:
             writer.mux(stream.encode(frame))
     return file.getvalue()
 
 
-def recording(samples, rate, container, codec):
+def recording(samples, rate, container, codec, layout="mono"):
     import av
 
     with av.open(file := BytesIO(), "w", format=container) as writer:
-        stream = writer.add_stream(codec, rate=rate, layout="mono")
+        stream = writer.add_stream(codec, rate=rate, layout=layout)
         frame = av.AudioFrame.from_ndarray(samples[None].astype(np.float32), "flt", "mono")
         frame.sample_rate, frame.pts = rate, 0
         writer.mux([*stream.encode(frame), *stream.encode(None)])

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from msgspec.structs import replace
-from PIL import Image
+from PIL import Image, PngImagePlugin
 
 from kvrelay.checkpoint.families import read_config
 from kvrelay.protocol.media import SCALES_BYTES
@@ -119,6 +119,24 @@ def test_a_video_gives_a_frame_a_second(seeing, form):
     assert result.text == wording.of_video([0, 1, 2], 3, TILE_ROWS)
 
 
+@pytest.mark.parametrize("claimed", [1000, 30, 2], ids=["a browser's recording", "dropped frames", "too low"])
+def test_a_videos_length_is_that_of_its_timestamps(seeing, claimed):
+    pytest.importorskip("av")
+    frames = [Image.new("RGB", (48, 32), (8 * index,) * 3) for index in range(30)]
+    file = movie(frames, claimed, "webm", "libvpx", milliseconds=range(0, 3000, 100))
+    assert [round(pixels(piece).mean() / 8) for piece in decoded(recipe_of(seeing), "video", file).pieces] == [
+        0,
+        14,
+        29,
+    ]
+
+
+def test_an_editors_long_history_in_a_png_is_no_damage():
+    (notes := PngImagePlugin.PngInfo()).add_itxt("XML:com.adobe.xmp", "<rdf:li/>" * 400_000, zip=True)
+    pictures.set_limits()
+    assert pictures.picture(saved(UPRIGHT, pnginfo=notes)).tobytes() == UPRIGHT.tobytes()
+
+
 def test_a_phones_video_is_turned_upright(seeing):
     pytest.importorskip("av")
     [piece] = decoded(recipe_of(seeing), "video", movie([UPRIGHT.rotate(90, expand=True)] * 2, 10, rotation=-90)).pieces
@@ -163,6 +181,17 @@ def test_a_sound_is_the_same_however_it_is_saved(hearing, make):
     found = spectrum(hearing, make())
     assert abs(len(found) - len(expected)) <= 4
     assert np.abs(np.maximum(found[10:90], 0.5) - np.maximum(expected[10:90], 0.5)).mean() < 0.004  # 0.16 dB
+
+
+@pytest.mark.parametrize("form", ["joined MP3", "padded MP3", "mono and then stereo"])
+def test_a_sound_that_was_put_together_is_heard_whole(form):
+    pytest.importorskip("av")
+    from kvrelay.router.media.containers import samples_of
+
+    half, whole = (recording(fresh_sound(count), 44_100, "mp3", "mp3") for count in (22_050, 44_100))
+    mono, stereo = (recording(fresh_sound(22_050), 44_100, "adts", "aac", layout) for layout in ("mono", "stereo"))
+    file = {"joined MP3": half + half, "padded MP3": whole + bytes(600)}.get(form, mono + stereo)
+    assert RATE <= len(samples_of(file, RATE, 2 * RATE)) < 1.1 * RATE
 
 
 def test_base64_may_be_wrapped_unpadded_or_url_safe(seeing):

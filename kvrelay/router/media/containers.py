@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 from io import BytesIO
-from itertools import chain, islice
+from itertools import chain, groupby, islice
+from math import inf
 from typing import TYPE_CHECKING
 
 import av
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 
 # Other formats, such as playlists, have FFmpeg open the files and URLs that they name.
 _VIDEO, _SOUND = "mp4,matroska,avi", "wav,flac,mp3,ogg,aac,aiff,mp4,matroska"
+_SLACK_FRAMES = 1.5  # timestamps are rounded, and a last frame may have no duration
 
 
 def _opened(file: bytes, formats: str, what: str) -> InputContainer:
@@ -36,9 +38,15 @@ def measure_video(file: bytes) -> tuple[int, float]:
         if stream.width * stream.height > MAX_PIXELS:
             raise Unfit(f"has over {MAX_PIXELS} pixels in a frame")
         packets = (packet for packet in container.demux(stream) if packet.size and not packet.is_discard)
-        return sum(1 for _ in islice(packets, MAX_FILE_FRAMES + 1)), float(
-            stream.average_rate or stream.guessed_rate or 0
-        )
+        count, start, end = 0, inf, -inf
+        for packet in islice(packets, MAX_FILE_FRAMES + 1):
+            count += 1
+            if (at := packet.dts if packet.pts is None else packet.pts) is not None:
+                start, end = min(start, at), max(end, at + (packet.duration or 0))
+        seconds = max(0, end - start) * float(stream.time_base or 0)
+        claimed = float(stream.average_rate or stream.guessed_rate or 0)  # for a browser's recording, 1,000
+        is_true = not seconds or abs(claimed * seconds - count) <= _SLACK_FRAMES  # and then it is the more exact
+        return count, claimed if is_true else count / seconds
 
 
 def frames_of(file: bytes, wanted: list[int]) -> Iterator["Image"]:
@@ -55,9 +63,27 @@ def samples_of(file: bytes, rate: int, most: int) -> NDArray[np.float32]:
     with _opened(file, _SOUND, "a sound") as container:
         if not container.streams.audio:
             raise Unfit("has no sound track")
-        resampler, parts, count = av.AudioResampler("flt", rate=rate), [np.zeros(0, np.float32)], 0
-        for frame in chain.from_iterable(map(resampler.resample, chain(container.decode(audio=0), [None]))):
+        parts, count = [np.zeros(0, np.float32)], 0
+        for frame in _resampled(_sound_frames(container), rate):
             parts.append(frame.to_ndarray().reshape(frame.samples, -1).mean(1))
             if (count := count + frame.samples) > most + rate // 10:  # lossy formats pad their last block
                 raise Unfit(f"is longer than the {most / rate:g} seconds that the model takes; cut it into several")
     return np.concatenate(parts)[:most]
+
+
+def _sound_frames(container: InputContainer) -> Iterator[av.AudioFrame]:
+    for packet in container.demux(container.streams.audio[0]):
+        try:
+            yield from packet.decode()
+        except av.InvalidDataError:
+            data = bytes(packet)  # MP3 files that were joined have a tag between them, and some end in padding
+            if container.format.name != "mp3" or (any(data) and not data.startswith((b"ID3", b"TAG"))):
+                raise
+
+
+def _resampled(frames: Iterator[av.AudioFrame], rate: int) -> Iterator[av.AudioFrame]:
+    """A stream may change its rate or its channels on the way."""
+    for _, run in groupby(frames, lambda frame: (frame.format.name, frame.layout.name, frame.sample_rate)):
+        resampler = av.AudioResampler("flt", rate=rate)
+        for frame in chain(run, [None]):
+            yield from resampler.resample(frame)

@@ -5,7 +5,7 @@ from contextlib import suppress
 from io import BytesIO
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageOps, PngImagePlugin, UnidentifiedImageError
 
 from kvrelay.router.media.jobs import MAX_PIXELS, Unfit
 
@@ -13,10 +13,11 @@ from kvrelay.router.media.jobs import MAX_PIXELS, Unfit
 _FORMATS = "JPEG", "PNG", "WEBP", "GIF", "AVIF", "BMP", "TIFF"
 
 
-def limit_pixels() -> None:
+def set_limits() -> None:
     """Pillow then checks each header before it decodes, also those of later frames."""
     Image.MAX_IMAGE_PIXELS = MAX_PIXELS
     warnings.simplefilter("error", Image.DecompressionBombWarning)
+    PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY  # an editor's history can be longer than its 1 MiB
 
 
 def opened(file: bytes) -> Image.Image | None:

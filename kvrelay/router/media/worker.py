@@ -46,7 +46,7 @@ def _from_base64(text: str) -> bytes:
 def _tiles(job: Job, recipe: TileRecipe, files: list[bytes]) -> Decoded:
     from kvrelay.router.media import pictures, tiling, videos  # each library is needed only for its own files
 
-    pictures.limit_pixels()
+    pictures.set_limits()
     rows = recipe.encoder.most_rows
     if job.kind == "image":
         tiles, grid = tiling.tiles_of(pictures.picture(files[0]), recipe, splits=job.options.detail != "low")
