@@ -26,7 +26,7 @@ class Adapters:
         self._slots = loaded + [""] * (slots - len(loaded))  # digests
         self._version, self._retry_at = 0, inf
         self._loading: LoadAdapter | None = None
-        self._failures: dict[str, str] = {}  # by digest
+        self._failures: dict[tuple[str, str], str] = {}  # by path and digest, as another path may have the same content
         self._needed_at: dict[str, float] = {}  # when each unloaded one was last wanted, or seen with a sequence
         self._note_change()
 
@@ -50,7 +50,7 @@ class Adapters:
         wanted = {each.digest for each in self._wanted.values()}
         spare = [slot for slot, digest in enumerate(self._slots) if digest not in wanted]
         if not spare:
-            self._fail(adapter.digest, "it has no room for it; see --max-loras", now)
+            self._fail(_source(adapter), "it has no room for it; see --max-loras", now)
             return self.next_load(sequences, now)
         self._needed_at |= {each.extras.adapter: now for each in sequences() if each.extras and each.extras.adapter}
         needed_at, slot = min((self._needed_at.get(self._slots[slot], -inf), slot) for slot in spare)
@@ -65,24 +65,29 @@ class Adapters:
         assert self._loading is not None
         load, self._loading = self._loading, None
         if error:
-            self._fail(load.digest, error, now)
+            self._fail(_source(load), error, now)
         else:
             log.info("has loaded the adapter %s", load.path)
             self._slots[load.slot] = load.digest
             self._note_change()
 
-    def _fail(self, digest: str, error: str, now: float) -> None:
-        names = [name for name, adapter in self._wanted.items() if adapter.digest == digest]
-        log.warning("serves without the adapter %s: %s", " or ".join(names) or digest, error)
+    def _fail(self, source: tuple[str, str], error: str, now: float) -> None:
+        names = [name for name, adapter in self._wanted.items() if _source(adapter) == source]
+        log.warning("serves without the adapter %s: %s", " or ".join(names) or source[0], error)
         if names:
-            self._failures[digest], self._retry_at = error, now + RETRY_SECONDS if self._slots else inf
+            self._failures[source], self._retry_at = error, now + RETRY_SECONDS if self._slots else inf
         self._note_change()
 
     def _note_change(self) -> None:
         wanted, resident = self._wanted.items(), frozenset(filter(None, self._slots))
         named = {name: adapter for name, adapter in wanted if adapter.digest in resident}
-        failed = {name: self._failures[adapter.digest] for name, adapter in wanted if adapter.digest in self._failures}
+        lacking = {name: _source(adapter) for name, adapter in wanted if name not in named}
+        failed = {name: self._failures[source] for name, source in lacking.items() if source in self._failures}
         self.report = AdapterReport(len(self._slots), named, resident, failed, frozenset(self._flagged))
         self._missing = next((adapter for name, adapter in wanted if name not in named and name not in failed), None)
         if not self._missing:
             self.matched = self._version
+
+
+def _source(adapter: Adapter | LoadAdapter) -> tuple[str, str]:
+    return adapter.path, adapter.digest

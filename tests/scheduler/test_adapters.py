@@ -44,3 +44,13 @@ def test_a_failure_counts_as_followed_and_is_tried_again_later():
     assert adapters.next_load(list, 9)
     adapters.loaded("it is gone", 9)
     assert (adapters.next_load(list, 10), adapters.next_load(list, 9 + RETRY_SECONDS).digest) == (None, "A")
+
+
+def test_a_path_that_is_gone_does_not_hide_a_copy_of_its_content():
+    adapters, moved = Adapters(1), Adapter("/moved", "A")
+    adapters.follow(Wishes(1, {"a": A, "moved": moved}), 0)
+    assert adapters.next_load(list, 0).path == "/A"
+    adapters.loaded("it is gone", 0)
+    assert (adapters.next_load(list, 0), adapters.matched) == (LoadAdapter("/moved", "A", 0), 0)
+    adapters.loaded(None, 0)
+    assert (adapters.report.named.keys(), adapters.report.failed, adapters.matched) == ({"a", "moved"}, {}, 1)
