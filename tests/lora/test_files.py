@@ -12,7 +12,7 @@ from kvrelay.checkpoint.lora.sources import check_flags, find_adapter
 from kvrelay.engine.lora.products import Products
 from kvrelay.protocol.errors import StartupError
 from kvrelay.settings import NodeSettings
-from tests.support.adapters import random_adapter
+from tests.support.adapters import SEVEN, random_adapter
 from tests.support.engine import load
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -95,6 +95,18 @@ def test_a_torn_file_is_named(read, folder, end):
     (folder / WEIGHTS).write_bytes((folder / WEIGHTS).read_bytes()[:end])
     with pytest.raises(StartupError, match=f"cannot read {WEIGHTS}"):
         read(folder)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+@pytest.mark.parametrize(
+    "more",
+    [{"enable_lora": None, "merge_weights": True}, {"fan_in_fan_out": True}, {"lorap_emb_lr": 1e-6}],
+    ids=["peft 0.2", "copied from GPT-2's", "ms-swift"],
+)
+def test_a_config_of_another_time_or_trainer_is_the_same_adapter(world, read, folder, more, encoding):
+    fields = {"peft_type": "LORA", "r": 4, "lora_alpha": 16, "bias": "none", "modules_to_save": None}
+    (folder / CONFIG).write_text(json.dumps(fields | {"target_modules": SEVEN} | more, indent=2), encoding)
+    assert read(folder) == read(world.folder / "all")
 
 
 def test_a_pickle_is_not_read(read, folder):

@@ -23,6 +23,8 @@ _IDLE = {
     *("task_type", "auto_mapping", "peft_version", "base_model_name_or_path", "revision", "inference_mode"),
     *("lora_dropout", "eva_config", "corda_config", "astra_config", "lora_ga_config", "loftq_config", "runtime_config"),
     *("megatron_core", "qalora_group_size", "layers_pattern", "ensure_weight_tying"),
+    *("merge_weights", "lorap_lr_ratio", "lorap_emb_lr"),  # of early versions of PEFT, and of ms-swift
+    "fan_in_fan_out",  # PEFT itself turns it off for linear layers
 }
 
 
