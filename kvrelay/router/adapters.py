@@ -54,18 +54,21 @@ class AdapterChanges:
             return replace(wishes, adapters=wishes.adapters | {name: adapter})
 
         version = await self._bootstrap.change_wishes(add)
-        results = await self._outcomes(results, version, LOAD_SECONDS, lambda node: _lack(node, name))
+        results = await self._outcomes(results, version, LOAD_SECONDS, lambda node: _lack(node, name, adapter))
         if any(results.values()) or not results:
-            await self.unload(name)
+            await self.unload(name, only=adapter)
         else:
             await _until_all_routers_know()
         return results
 
-    async def unload(self, name: str) -> Results:
+    async def unload(self, name: str, only: Adapter | None = None) -> Results:
+        """With `only`, it takes back a load, and must not touch what has been given the name since."""
         await self._probe(self._answering())
         is_flagged = any(name in node.adapters.flagged for node in self._roster.nodes.values())
 
         def remove(wishes: Wishes) -> Wishes:
+            if only and wishes.adapters.get(name) != only:
+                raise RequestError(f"`lora_name` {name!r} was unloaded meanwhile")
             if not (wishes.adapters.get(name) or name in self.loaded):
                 raise RequestError(f"`lora_name` {name!r} is not loaded")
             others = {other: adapter for other, adapter in wishes.adapters.items() if other != name}
@@ -107,8 +110,9 @@ def _objection(node: NodeView, digests: set[str]) -> str | None:
     return None
 
 
-def _lack(node: NodeView, name: str) -> str | None:
-    return None if name in node.adapters.named else node.adapters.failed.get(name, "it has not loaded it in time")
+def _lack(node: NodeView, name: str, adapter: Adapter) -> str | None:
+    is_there = node.adapters.named.get(name) == adapter
+    return None if is_there else node.adapters.failed.get(name, "it has not loaded it in time")
 
 
 async def _until_all_routers_know() -> None:

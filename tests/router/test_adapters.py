@@ -1,0 +1,45 @@
+"""A load that is overtaken by other changes of its name."""
+
+import asyncio
+from types import SimpleNamespace
+
+import pytest
+
+from kvrelay.protocol.commands import Done
+from kvrelay.protocol.errors import RequestError
+from kvrelay.protocol.wishes import Adapter, AdapterReport, Wishes
+from kvrelay.router.adapters import AdapterChanges
+from kvrelay.router.roster import NodeView
+from tests.support.fakes import record
+
+THEIRS = {"sql": Adapter("/theirs", "theirs")}
+
+
+class Cluster:
+    """One node. As soon as our load is in the wishes, another router changes them to `later`."""
+
+    def __init__(self, later, has_loaded):
+        self.node, self.wishes = NodeView(record("d", "decode"), adapters=AdapterReport(1)), Wishes()
+        self._later, self._has_loaded = later, has_loaded
+
+    async def ask(self, nodes, question):
+        pass
+
+    async def command(self, deed, seconds):
+        return {self.node: Done(0, None, b"ours")}
+
+    async def change_wishes(self, change):
+        self.wishes = change(self.wishes)
+        if not self.node.matched:
+            self.wishes, self.node.matched = Wishes(2, self._later), 2
+            self.node.adapters = AdapterReport(1, self._later if self._has_loaded else {})
+        return 1
+
+
+@pytest.mark.parametrize(("later", "has_loaded"), [({}, False), (THEIRS, False), (THEIRS, True)])
+def test_it_fails_and_leaves_the_later_change_alone(later, has_loaded):
+    cluster = Cluster(later, has_loaded)
+    changes = AdapterChanges(SimpleNamespace(nodes={"d": cluster.node}), cluster, cluster, cluster)
+    with pytest.raises(RequestError, match="unloaded meanwhile"):
+        asyncio.run(changes.load("sql", "/ours", False, True))
+    assert cluster.wishes.adapters == later
