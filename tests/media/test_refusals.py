@@ -114,6 +114,11 @@ def test_a_chats_parts_are_named_in_its_refusals(door):
     assert "exactly 1 of <image>" in refusal(door, chat_body(good, text("<image>")), CHAT)
     assert "`image_data` is not supported" in refusal(door, chat_body(text("a"), image_data=GOOD), CHAT)
     assert "`image_data` is not supported" in refusal(door, {"prompt": "a", "image_data": GOOD}, "/v1/completions")
+    assert "`image_data` is not supported" in refusal(door, {"prompt": "a", "image_data": GOOD}, "/tokenize")
+    assert "type `text` has no use for `image_url`" in refusal(door, chat_body(good | text("a")), CHAT)
+    assert "type `image_url` has no use for `text`" in refusal(door, chat_body(text("a") | good), CHAT)
+    assert "images" in refusal(door, {"messages": [{"role": "user", "content": "a", "images": [GOOD]}]}, CHAT)
+    door.post(CHAT, chat_body(good | {"text": "", "audio_url": None}, max_tokens=1))
     door.post(CHAT, chat_body(good, text("what is a <video> tag?"), max_tokens=1))
 
 

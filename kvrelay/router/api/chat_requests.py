@@ -67,6 +67,7 @@ class ChatMessage(Struct):
     tool_call_id: str | None = None
     function_call: None = None  # these two may be echoed, but not set
     audio: None = None
+    images: list[Any] | None = None  # as Ollama takes them; refused
 
     def for_template(self, form: CallFormat) -> Json:
         """What is not set is left out, as templates ask whether a key is there."""
@@ -82,6 +83,8 @@ class ChatMessage(Struct):
         return message
 
     def _text(self) -> str:
+        if self.images:
+            raise RequestError("in `messages`, `images` is not supported; make each an `image_url` part of `content`")
         if self.role != "assistant" and (self.content is None or self.tool_calls):
             raise RequestError(f"in `messages`, a {self.role} message needs `content`, and can have no `tool_calls`")
         if not isinstance(self.content, list):

@@ -17,13 +17,13 @@ from kvrelay.protocol.messages import Priority
 from kvrelay.router.api import bodies, openai, sglang
 from kvrelay.router.api.generate_requests import Rid
 from kvrelay.router.api.intake import Intake, Job
-from kvrelay.router.api.model_names import LoraPath, choose_adapters, model_named
+from kvrelay.router.api.model_names import OTHER_ADAPTER_FIELDS, LoraPath, choose_adapters, model_named
 from kvrelay.router.api.openai import Json
 from kvrelay.router.api.replies import encode
 from kvrelay.router.api.salts import Salt, salts_of
 from kvrelay.router.choice import Ask, Choice
 from kvrelay.router.generation import Generation
-from kvrelay.router.media.items import MediaFields, Medium
+from kvrelay.router.media.items import NO_MEDIA, MediaFields, Medium
 from kvrelay.router.media.prompts import media_of
 from kvrelay.router.options import Options
 from kvrelay.router.service import Service
@@ -35,12 +35,13 @@ Vector = NDArray[np.float32]
 _POOLINGS = {"lasttoken": Wanted(states_from=-1), "mean": Wanted(states_from=0, states="summed")}
 _CLASSIFIED = Wanted(states_from=-1, states="classified")
 _UNSUPPORTED: bodies.Unsupported = {
+    **OTHER_ADAPTER_FIELDS,
     "input_embeds": ([],),
     **dict.fromkeys(["truncate_prompt_tokens", "messages"], ()),
     **dict.fromkeys(["add_special_tokens", "normalize"], (True,)),
     **dict.fromkeys(["is_cross_encoder_request", "stream"], (False,)),
 }
-_WITHOUT_MEDIA = {**_UNSUPPORTED, **dict.fromkeys(["image_data", "video_data", "audio_data"], ([],))}
+_WITHOUT_MEDIA = {**_UNSUPPORTED, **NO_MEDIA}
 
 
 class EmbeddingRequest(Struct):

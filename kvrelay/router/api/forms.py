@@ -43,6 +43,10 @@ async def read_file(uploads: Uploads, request: web.Request, field: str) -> Async
 async def _pieces(request: web.Request) -> AsyncIterator[bytes]:
     if request.content_type != "multipart/form-data":
         raise MalformedRequest(_EXPECTED)
+    if request.query:
+        raise RequestError(
+            f"`{min(request.query)[:200]}` is not supported: this route takes no options; /generate does"
+        )
     deadline = asyncio.get_running_loop().time() + BODY_SECONDS
     try:
         async with asyncio.timeout_at(deadline):

@@ -10,7 +10,7 @@ from kvrelay.protocol.errors import MalformedRequest, RequestError
 from kvrelay.protocol.extras import MAX_CHOSEN_IDS, MAX_TOP_LOGPROBS, Count, Wanted
 from kvrelay.protocol.messages import Priority
 from kvrelay.router.api import bodies
-from kvrelay.router.api.model_names import LoraPath
+from kvrelay.router.api.model_names import OTHER_ADAPTER_FIELDS, LoraPath
 from kvrelay.router.api.salts import Salt
 from kvrelay.router.api.sglang import Json
 from kvrelay.router.media.items import MediaFields
@@ -28,6 +28,7 @@ States = bool | Literal["last"]
 _DEFAULT_NEW_TOKENS = 128
 UNSUPPORTED: bodies.Unsupported = {
     **dict.fromkeys(["data_parallel_rank", "routed_dp_rank", "disagg_prefill_dp_rank", "session_id"], ()),
+    **OTHER_ADAPTER_FIELDS,
     "background": (False,),
 }
 

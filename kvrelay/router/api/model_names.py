@@ -6,11 +6,16 @@ from msgspec import Meta
 
 from kvrelay.checkpoint.lora.sources import names_of_base
 from kvrelay.protocol.errors import RequestError
-from kvrelay.router.api.bodies import MAX_PROMPTS
+from kvrelay.router.api.bodies import MAX_PROMPTS, Unsupported
 from kvrelay.router.choice import Ask
+from kvrelay.router.roster import NodeView
 from kvrelay.router.service import Service
 
 LoraPath = str | Annotated[list[str | None], Meta(max_length=MAX_PROMPTS)]  # a name for all prompts, or one for each
+# By these, other servers choose an adapter. If they were ignored, the base model would answer.
+OTHER_ADAPTER_FIELDS: Unsupported = dict.fromkeys(
+    ["lora_name", "lora_id", "lora_request", "lora", "adapter_id"], ("", [])
+)
 
 
 class Choosing(Protocol):
@@ -21,7 +26,7 @@ class Choosing(Protocol):
 def served_adapters(service: Service) -> list[str]:
     """The names that some decode node has."""
     nodes = service.dispatcher.roster.rankings.get(service.tokenizer.digest) or ()
-    return sorted({name for node in nodes for name in node.adapters.named})
+    return sorted({name for node in nodes for name in node.adapters.named if _is_current(service, node, name)})
 
 
 def model_named(service: Service, asked: str | None) -> str:
@@ -64,12 +69,19 @@ def _adapter_in(service: Service, model: str | None) -> str:
 def _digest(service: Service, name: str) -> str:
     """If nodes differ in what they have under this name, it is the least loaded one's."""
     nodes = service.dispatcher.roster.rankings.get(service.tokenizer.digest) or ()
-    return next((node.adapters.named[name].digest for node in nodes if name in node.adapters.named), "")
+    return next((node.adapters.named[name].digest for node in nodes if _is_current(service, node, name)), "")
+
+
+def _is_current(service: Service, node: NodeView, name: str) -> bool:
+    """A node that was frozen or cut off may still have what the name stood for before."""
+    wishes, adapter = service.dispatcher.roster.wishes, node.adapters.named.get(name)
+    wished = wishes.adapters.get(name, adapter) if node.matched < wishes.version else adapter
+    return bool(adapter and wished and adapter.digest == wished.digest)
 
 
 def _absent(service: Service, name: str, unknown: RequestError) -> RequestError:
     roster = service.dispatcher.roster
-    if roster.wishes.adapters.get(name) or any(name in node.adapters.named for node in roster.nodes.values()):
+    if roster.wishes.adapters.get(name) or any(_is_current(service, node, name) for node in roster.nodes.values()):
         return RequestError(f"no decode node that has the adapter {name!r} is ready", 503)
     if not roster.rankings.get(service.tokenizer.digest):  # one that is starting may have it in its `--lora`
         return RequestError(f"no decode node is ready, so it is not known whether {name[:200]!r} is an adapter", 503)

@@ -17,6 +17,7 @@ from kvrelay.router.api.salts import salts_of
 from kvrelay.router.api.uploads import Uploads
 from kvrelay.router.markup.habits import Habits
 from kvrelay.router.markup.tools import offer_of
+from kvrelay.router.media.items import NO_MEDIA
 from kvrelay.router.media.prompts import PromptMedia
 from kvrelay.router.options import check_ids
 from kvrelay.router.service import Service
@@ -58,7 +59,7 @@ def routes(service: Service, uploads: Uploads) -> list[web.RouteDef]:
             if media := chat.media():
                 await service.media.load([(media, salts_of(chat, 1)[0])])
             return await service.off_loop(len(encode(chat)), count_chat, chat, media)
-        body = bodies.parse(fields, TokenizeRequest, {})
+        body = bodies.parse(fields, TokenizeRequest, NO_MEDIA)
         model_named(service, body.model)
         texts = [body.prompt] if isinstance(body.prompt, str) else body.prompt
         ids = await service.off_loop(_size(texts, "prompt"), _encoded, texts, tokenizer, body.add_special_tokens)

@@ -12,6 +12,8 @@ from kvrelay.protocol.errors import MalformedRequest, RequestError
 Kind = Literal["image", "video", "audio"]
 KINDS: tuple[Kind, ...] = "image", "video", "audio"
 
+NO_MEDIA: dict[str, tuple[object, ...]] = {f"{kind}_data": ([],) for kind in KINDS}  # for routes that would drop them
+
 MAX_FRAMES = 64  # of a video, as the model sees it
 MAX_PROMPT_ITEMS = 64
 MAX_REQUEST_ITEMS = 256

@@ -43,6 +43,11 @@ class Part(Struct):
     video_embeds: str | Item | None = None
     audio_embeds: str | Item | None = None
 
+    def __post_init__(self) -> None:
+        for name in ("text", *_KINDS):
+            if name != self.type and getattr(self, name):  # the model would never see it
+                raise ValueError(f"a part of type `{self.type}` has no use for `{name}`; give that a part of its own")
+
     @property
     def kind(self) -> Kind | None:
         return _KINDS.get(self.type)

@@ -131,7 +131,18 @@ def test_a_bad_form_is_refused(door, kind):
     door.headers["Content-Type"] = kind
     files = ["", "[[1]]", "null", '"a"', "[" * 99, f'{ROWS}, "stream": true']
     salted = form(ROWS).removesuffix(b"--b--\r\n") + form("ours", "cache_salt")
-    for body in [salted, b"", b"[]", b"--b\r\n\xff\r\n", form(ROWS, "other"), form(ROWS)[:-12], *map(form, files)]:
+    assert door.call("/generate_from_file?lora_path=sql", form(ROWS))[0] == 400
+    adapted = form(ROWS).removesuffix(b"--b--\r\n") + form("sql", "lora_path")
+    for body in [
+        salted,
+        adapted,
+        b"",
+        b"[]",
+        b"--b\r\n\xff\r\n",
+        form(ROWS, "other"),
+        form(ROWS)[:-12],
+        *map(form, files),
+    ]:
         assert door.call("/generate_from_file", body)[0] == 400, body
 
 

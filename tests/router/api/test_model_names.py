@@ -67,3 +67,27 @@ def test_loading_needs_the_admin_key_a_good_name_and_a_node_with_room(open_door)
     for name, complaint in [("a:b", "lora_name"), ("a\n", "lora_name"), ("tiny", "model itself"), ("a", "--max-loras")]:
         status, reply = door.call("/load_lora_adapter", body | {"lora_name": name})
         assert (status, reply["success"], complaint in reply["error_message"]) == (400, False, True)
+
+
+@pytest.mark.parametrize("path", [*BODIES, "/v1/embeddings", "/encode"])
+def test_another_servers_field_for_one_is_not_ignored(door, path):
+    door.node.mode = "full"
+    for name in ("lora_name", "lora_id", "lora_request", "lora", "adapter_id"):
+        status, reply = door.call(path, BODIES.get(path, {"input": "a", "text": "a"}) | {name: "a"})
+        assert (status, f"`{name}` is not supported" in str(reply)) == (400, True)
+
+
+@pytest.mark.parametrize(
+    ("wishes", "status"),
+    [
+        (Wishes(3, {"a": Adapter("/a", "new")}), 503),
+        (Wishes(3, {"a": None}), 404),
+        (Wishes(3, NAMED), 200),
+        (Wishes(1, {"a": Adapter("/a", "older")}), 200),
+    ],
+    ids=["replaced", "unloaded", "untouched", "the router is behind"],
+)
+def test_a_node_that_has_missed_a_change_does_not_answer_with_the_old_one(door, wishes, status):
+    door.dispatcher.roster.nodes["d"].matched, door.dispatcher.roster.wishes = 2, wishes
+    assert door.call("/v1/completions", {"model": "a", "prompt": "a"})[0] == status
+    assert ("a" in [card["id"] for card in door.call("/v1/models")[1]["data"]]) == (status == 200)
