@@ -4,12 +4,14 @@ import os
 import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
 import torch
 
 from tests.support.cluster import Client, Part, cluster, eventually, free_port, generate_body
+from tests.support.hosts import private_network
 from tests.support.models import fresh_prompt, greedy
 
 LOAD, UNLOAD = "/load_lora_adapter", "/unload_lora_adapter"
@@ -152,7 +154,8 @@ def test_wishes_outlast_restarts_and_changes_of_role(world, tmp_path):
     ids=["2-to-1-nixl", "1-to-2-mooncake", "moved"],
 )
 def test_adapters_are_split_over_ranks_and_kept_in_a_move(world, flags):
-    with cluster(world.folder, lora=world.flags[0], **flags) as client:
+    network = private_network() if "transfer" in flags else nullcontext()  # Mooncake listens on every interface
+    with network, cluster(world.folder, lora=world.flags[0], **flags) as client:
         for name in ("some", "patterns"):
             client.post(LOAD, {"lora_name": name, "lora_path": str(world.folder / name)})
         prompt = fresh_prompt(40)
