@@ -124,7 +124,7 @@ def test_a_fixed_rule_is_expected_to_hold_whatever_the_costs():
 
 @pytest.mark.parametrize(("policy", "nodes"), [("cost", ["d", "p"]), ("round_robin", ["d", "p1", "p2"])])
 def test_a_prompt_is_not_hashed_where_that_cannot_change_the_choice(monkeypatch, policy, nodes):
-    monkeypatch.delattr(prefixes, "Chain")
+    monkeypatch.delattr(prefixes, "chain_of")
     pairing = Pairing(pairing_of(**{name: {} for name in nodes}).roster, "t", policy)
     assert pairing.pair(repeat()).prefill and not pairing.page_sizes()
 

@@ -43,7 +43,7 @@ def _add_rms_norm(
     total = tl.load(residual + at, inside, 0.0).to(tl.float32)
     added = total if parts_weight is None else tl.zeros_like(total)
     for part in tl.static_range(PARTS):
-        added += tl.load(parts + part * tl.num_programs(0) * WIDTH + at, inside, 0.0)
+        added += tl.load(parts + part * tl.num_programs(0).to(tl.int64) * WIDTH + at, inside, 0.0)
     if parts_weight is None:
         total = added
     else:
