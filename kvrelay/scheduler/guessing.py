@@ -4,7 +4,7 @@ Each of those spans is sampled as any other is. Where a guess turns out to be th
 it, its own sample stands too. So guesses change how many steps an answer takes, and nothing else.
 """
 
-from array import array
+import sys
 from itertools import cycle, islice, takewhile
 
 from kvrelay.kvcache.pool import PagePool
@@ -45,12 +45,10 @@ def guess_spans(sequence: Sequence, last: Span, index: int, most: int, pool: Pag
 
 def look_up(sequence: Sequence, count: int) -> list[int]:
     """What followed when its last few tokens last came up."""
-    tokens, packed = sequence.tokens, sequence.packed
-    packed += array("i", tokens[len(packed) // 4 :])
+    tokens = sequence.tokens
+    # Unlike bytes, characters cannot match in the middle of a token. If two ids share one, a guess is merely wrong.
+    sequence.spelt += "".join([chr(token % sys.maxunicode) for token in tokens[len(sequence.spelt) :]])
     for length in _MATCHED_TOKENS:
-        ending, end = packed[-4 * length :], len(packed) - 4
-        while (at := packed.rfind(ending, 0, end)) > 0 and at % 4:  # it begins in the middle of a token
-            end = at + len(ending) - 1
-        if at >= 0:
-            return list(islice(cycle(tokens[at // 4 + length : at // 4 + length + count]), count))
+        if (at := sequence.spelt.rfind(sequence.spelt[-length:], 0, -1)) >= 0:
+            return list(islice(cycle(tokens[at + length : at + length + count]), count))
     return []

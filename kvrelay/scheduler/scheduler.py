@@ -51,7 +51,9 @@ class Scheduler(Residents):
         while budget and (sequence := prefilling.popleft() if prefilling else self._admit(now)):
             work.append((sequence, min(budget, len(sequence.tokens) - sequence.planned)))
             budget = max(0, budget - work[-1][1] - encoding_cost(*work[-1]))
-        return self._launch(work, 0 if self._in_flight or not self._suits_guessing(len(decoding)) else budget)
+        # Only the streams that were counted: one just admitted may need a single token too, but the engine has no rows.
+        guessed_for = decoding if not self._in_flight and self._suits_guessing(len(decoding)) else []
+        return self._launch(work, set(guessed_for), budget)
 
     def digest(self, result: StepResult) -> list[Sequence]:
         """Books the oldest launch in flight, and returns the sequences that it advanced."""
@@ -83,14 +85,14 @@ class Scheduler(Residents):
         streams = sum(len(s.tokens) - 1 <= s.planned < s.max_kv_length for s in self.running)
         return self._suits_guessing(streams) or any(part[0].guesses for parts in self._in_flight for part in parts)
 
-    def _launch(self, work: list[tuple[Sequence, int]], guesses: int) -> StepPlan:
+    def _launch(self, work: list[tuple[Sequence, int]], guessed_for: set[Sequence], guesses: int) -> StepPlan:
         plan, parts = StepPlan(), list[Part]()
         for sequence, count in work:
             index = len(plan)
             plan.append(next_span(sequence, count, index, self.limits, self.pool, self.todo))
             if sequence.extras and sequence.extras.media:
                 plan[-1].media = self.features.excerpts(sequence.extras, plan[-1].start, sequence.planned)
-            if guesses and count == 1:
+            if guesses and sequence in guessed_for:
                 plan += guess_spans(sequence, plan[-1], index, guesses, self.pool, self.limits)
                 guesses -= len(sequence.guesses)
             parts.append((sequence, sequence.planned, len(plan) - index, sequence not in self.todo.undrawn))

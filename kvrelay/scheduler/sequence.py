@@ -37,7 +37,7 @@ class Sequence:
     guesses: list[int] = field(default_factory=list)  # at its next tokens, which its last step has computed too
     confirmed: int = 0  # of those
     guess_counts: Guesses | None = None  # that have not been told yet
-    packed: bytearray = field(default_factory=bytearray)  # its tokens, to search in
+    spelt: str = ""  # a character for each of its tokens, to search in
 
     is_looked_up: bool = False  # in storage
     is_fetching: bool = False  # from there, so it holds nobody up

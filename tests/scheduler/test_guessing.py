@@ -1,8 +1,15 @@
+import time
+import timeit
+from dataclasses import replace
+
 import pytest
 
 from kvrelay.protocol.messages import Sampling
 from kvrelay.scheduler.guessing import look_up
+from kvrelay.scheduler.limits import Guessing
 from kvrelay.scheduler.sequence import Sequence
+from kvrelay.scheduler.step import StepResult
+from tests.support.fakes import PAGE, make_scheduler
 
 
 @pytest.mark.parametrize(
@@ -23,3 +30,24 @@ def test_a_lookup_finds_what_followed_the_last_tokens(tokens, guesses):
     look_up(sequence, 3)
     sequence.tokens += tokens[1:]
     assert look_up(sequence, 3) == guesses
+
+
+def test_no_more_than_a_batch_is_guessed_for_when_retracted_sequences_come_back():
+    """With their own work in the cache they need only one token, like a stream. The engine has no rows for more."""
+    scheduler = make_scheduler(step_tokens=30)
+    scheduler.limits = replace(scheduler.limits, guessing=Guessing(tokens=4, batch=1, is_drafted=True))
+    stream, retracted = (Sequence(age, "", [age] * PAGE, Sampling(20), age) for age in (1, 2))
+    for sequence in (stream, retracted):
+        scheduler.reserve(sequence)
+        scheduler.adopt(sequence, StepResult([7]))
+    scheduler._retract(scheduler.running.pop())
+    scheduler.enqueue(scheduler.retracted.pop())
+    assert [span.round for span in scheduler.plan()] == [0, 1, 2, 3, 4, 0]
+
+
+def test_a_lookup_takes_no_longer_where_the_bytes_of_tokens_match_across_others():
+    def seconds(token):
+        sequence = Sequence(1, "", [token] * 100_000 + [7, 1, 1], Sampling(9), 0)
+        return min(timeit.repeat(lambda: look_up(sequence, 4), timer=time.process_time, number=1))
+
+    assert seconds(256) < 10 * seconds(300)
