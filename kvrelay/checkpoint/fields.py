@@ -14,6 +14,9 @@ Reader = Callable[[Fields], ModelConfig]  # it refuses with a `ValueError` that 
 Config = TypeVar("Config", bound=ModelConfig)
 
 _KINDS: dict[str, Kind] = {"full_attention": "full", "sliding_attention": "window"}
+_MULTIPLIERS = "embedding_multiplier", "attention_multiplier", "residual_multiplier", "logits_scaling"
+# Other families' code in `transformers` ignores these, so they count only where a reader settles them.
+_OF_SOME = *_MULTIPLIERS, "attn_logit_softcapping", "final_logit_softcapping", "activation", "experts", "layer_kinds"
 
 
 def present(saved: Fields, **defaults: Any) -> Fields:
@@ -36,7 +39,13 @@ def convert(fields: Fields, kind: type[Config], **settled: Any) -> Config:
         "rope": rope_fields(fields),
     }
     derived = _head(fields) | {"fp8": read_fp8(fields), "max_position_embeddings": longest_context(fields)}
-    return msgspec.convert(implied | fields | derived | settled, kind)
+    common = {name: value for name, value in fields.items() if name not in _OF_SOME}
+    return msgspec.convert(implied | common | derived | settled, kind)
+
+
+def multipliers(fields: Fields) -> Fields:
+    """Granite's."""
+    return {"attention_multiplier": 1.0} | {name: fields[name] for name in _MULTIPLIERS if name in fields}
 
 
 def windows(fields: Fields, slides: Callable[[int], bool]) -> Fields:

@@ -38,6 +38,15 @@ def test_an_infinity_may_be_written_as_python_does(read):
     assert read(time_step_limit=[0.0, float("inf")]) == read()
 
 
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3", "mixtral", "qwen3_moe", "bamba", "gemma2"])
+def test_the_fields_of_other_families_are_ignored_as_transformers_ignores_them(read, family):
+    """A config that was converted from another family's often keeps some."""
+    stray = {"embedding_multiplier": 12, "attention_multiplier": 0.5, "residual_multiplier": 0.2, "logits_scaling": 8}
+    stray |= {"activation": "swiglu", "experts": 8, "max_window_layers": None}
+    stray |= {} if family == "gemma2" else {"attn_logit_softcapping": 50, "final_logit_softcapping": 30}
+    assert read(model_type=family, **stray) == read(model_type=family)
+
+
 def test_a_byte_order_mark_changes_nothing(read):
     assert read("utf-8-sig") == read()
 

@@ -44,6 +44,7 @@ def _read(fields: Fields, period: int, **settled: Any) -> GemmaConfig:
         activation="gelu",
         attention_multiplier=msgspec.convert(fields["query_pre_attn_scalar"], Size) ** -0.5,
         dtype="bfloat16",  # whatever it was saved in, as float16 would overflow
+        final_logit_softcapping=fields.get("final_logit_softcapping"),
         local_layers=local,
         **windows(fields, local.__contains__) | settled,
     )
@@ -52,7 +53,7 @@ def _read(fields: Fields, period: int, **settled: Any) -> GemmaConfig:
 def _gemma2(saved: Fields) -> GemmaConfig:
     caps = {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0}
     fields = present(saved, vocab_size=256_000, max_position_embeddings=8192, **_DEFAULTS | caps)
-    return _read(fields, 2, local_rope=rope_fields(fields))
+    return _read(fields, 2, local_rope=rope_fields(fields), attn_logit_softcapping=fields.get("attn_logit_softcapping"))
 
 
 def _gemma3_text(saved: Fields) -> GemmaConfig:

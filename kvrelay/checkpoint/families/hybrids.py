@@ -6,7 +6,7 @@ from typing import Self
 import msgspec
 
 from kvrelay.checkpoint.config import Kind, ModelConfig
-from kvrelay.checkpoint.fields import Fields, Reader, convert, present, require
+from kvrelay.checkpoint.fields import Fields, Reader, convert, multipliers, present, require
 from kvrelay.checkpoint.mamba import Mamba, count_slices
 from kvrelay.checkpoint.rope import rope_fields
 from kvrelay.checkpoint.shard import Shard
@@ -72,7 +72,7 @@ def _read(fields: Fields, **settled: object) -> ModelConfig:
 
 def _granite(saved: Fields) -> ModelConfig:
     defaults = {"num_local_experts": 8, "num_experts_per_tok": 2, "shared_intermediate_size": 1024}
-    fields = present(saved, attention_multiplier=1.0, **defaults)
+    fields = present(saved, **defaults)
     layers = range(fields["num_hidden_layers"])
     types = fields.get("layer_types") or fields.get("layers_block_type") or ["mamba" for _ in layers]
     if unknown := set(types) - _KINDS.keys():
@@ -93,6 +93,7 @@ def _granite(saved: Fields) -> ModelConfig:
         experts=experts if experts["count"] else None,
         intermediate_size=experts["shared_width"],
         mlp_bias=False,
+        **multipliers(fields),
     )
 
 

@@ -1,12 +1,14 @@
 """Llama, and the dense families that differ from it only in small things."""
 
 from kvrelay.checkpoint.config import ModelConfig
-from kvrelay.checkpoint.fields import Fields, Reader, convert, present, require, windows
+from kvrelay.checkpoint.fields import Fields, Reader, convert, multipliers, present, require, windows
 
 
-def _read(fields: Fields, first_sliding: int = 0) -> ModelConfig:
+def _read(fields: Fields, first_sliding: int = 0, **settled: object) -> ModelConfig:
     require(fields, hidden_act="silu")
-    return convert(fields, ModelConfig, code="llama", **windows(fields, lambda layer: layer >= first_sliding))
+    return convert(
+        fields, ModelConfig, code="llama", **windows(fields, lambda layer: layer >= first_sliding), **settled
+    )
 
 
 def _llama(saved: Fields) -> ModelConfig:
@@ -14,7 +16,8 @@ def _llama(saved: Fields) -> ModelConfig:
 
 
 def _granite(saved: Fields) -> ModelConfig:
-    return _llama({"attention_multiplier": 1.0} | saved)
+    fields = present(saved | {"sliding_window": None})
+    return _read(fields, **multipliers(fields))
 
 
 def _mistral(saved: Fields) -> ModelConfig:
@@ -23,7 +26,8 @@ def _mistral(saved: Fields) -> ModelConfig:
 
 def _qwen2(saved: Fields) -> ModelConfig:
     window = saved.get("sliding_window", 4096) if saved.get("use_sliding_window") else None
-    return _read(present(saved | {"sliding_window": window}), saved.get("max_window_layers", 28))
+    fields = present(saved | {"sliding_window": window})
+    return _read(fields, fields.get("max_window_layers", 28))
 
 
 def _qwen3(saved: Fields) -> ModelConfig:

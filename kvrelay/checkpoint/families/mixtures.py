@@ -1,10 +1,10 @@
 """The families that are Llama but for a mixture of experts: Mixtral, Qwen3-MoE and Granite MoE."""
 
 from kvrelay.checkpoint.config import ModelConfig
-from kvrelay.checkpoint.fields import Fields, Reader, convert, present, require, windows
+from kvrelay.checkpoint.fields import Fields, Reader, convert, multipliers, present, require, windows
 
 
-def _read(fields: Fields, **experts: object) -> ModelConfig:
+def _read(fields: Fields, scales: Fields | None = None, **experts: object) -> ModelConfig:
     require(fields, hidden_act="silu")
     implied = {
         "layers": list(range(fields["num_hidden_layers"])),
@@ -13,9 +13,9 @@ def _read(fields: Fields, **experts: object) -> ModelConfig:
         "width": fields["intermediate_size"],
     }
     settled = implied | experts
-    sliding = windows(fields, lambda _: True)
+    others = windows(fields, lambda _: True) | (scales or {})
     return convert(
-        fields, ModelConfig, code="mixture", mlp_bias=False, experts=settled if settled["layers"] else None, **sliding
+        fields, ModelConfig, code="mixture", mlp_bias=False, experts=settled if settled["layers"] else None, **others
     )
 
 
@@ -25,8 +25,8 @@ def _mixtral(saved: Fields) -> ModelConfig:
 
 
 def _granite(saved: Fields) -> ModelConfig:
-    defaults = {"num_local_experts": 8, "num_experts_per_tok": 2, "attention_multiplier": 1.0}
-    return _read(present(saved | {"sliding_window": None}, **defaults))
+    fields = present(saved | {"sliding_window": None}, num_local_experts=8, num_experts_per_tok=2)
+    return _read(fields, multipliers(fields))
 
 
 def _qwen3(saved: Fields) -> ModelConfig:
