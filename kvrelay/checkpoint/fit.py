@@ -2,7 +2,10 @@
 
 from dataclasses import fields
 
+import msgspec
+
 from kvrelay.checkpoint.files import tokenizer_digest
+from kvrelay.checkpoint.generic import GenericConfig
 from kvrelay.checkpoint.lora.sources import check_flags
 from kvrelay.checkpoint.saved import Saved, find_saved
 from kvrelay.protocol.errors import StartupError
@@ -15,20 +18,30 @@ _GUESSES = "draft_model", "draft_lookup"
 def find_fitting(settings: NodeSettings) -> tuple[Saved, Saved | None]:
     """The model, and any draft model."""
     weights = settings.load_format != "dummy"
-    saved = find_saved(settings.model, weights=weights)
+    saved = _within(find_saved(settings.model, weights=weights), settings.max_model_len)
     draft = find_saved(settings.draft_model, weights=weights) if settings.draft_model else None
     _check(settings, saved, draft)
     check_flags(settings)
     return saved, draft
 
 
+def _within(saved: Saved, length: int | None) -> Saved:
+    """Within one window, sliding attention is full attention."""
+    if not (length and (window := saved.config.sliding_window) and length <= window):
+        return saved
+    config = msgspec.structs.replace(saved.config, layer_kinds=(), sliding_window=None, max_position_embeddings=window)
+    return saved._replace(config=config)
+
+
 def _check(settings: NodeSettings, saved: Saved, draft: Saved | None) -> None:
     config, refusals = saved.config, dict[str, str]()
     if set(config.caches) == {"full"}:
-        refusals["tail_pages"] = "it has neither sliding windows nor recurrent layers"
-    else:
-        refusals |= dict.fromkeys(_TIERS, "the lower tiers hold neither sliding windows nor recurrent states")
+        refusals["tail_pages"] = "it has neither windows that can slide nor recurrent layers"
+    if window := config.sliding_window:
+        why = f"the lower tiers hold no sliding windows; with --max-model-len {window} none slides"
+        refusals |= dict.fromkeys(_TIERS, why)
     if "recurrent" in config.caches:
+        refusals |= dict.fromkeys(_TIERS, "the lower tiers hold no recurrent states")
         refusals |= dict.fromkeys(_GUESSES, "a recurrent state cannot take a wrong guess back")
     if config.head != "tokens":
         refusals |= dict.fromkeys(_GUESSES, "it does not generate")
@@ -44,6 +57,10 @@ def _check_draft(settings: NodeSettings, saved: Saved, draft: Saved) -> None:
         raise StartupError("--draft-model must generate, and have neither sliding windows nor recurrent layers")
     if tokenizer_digest(draft.folder) != tokenizer_digest(saved.folder):
         raise StartupError("--draft-model must have the same tokenizer as --model")
+    # Our own families turn their rope on beyond their context. Others may look a position up in a table.
+    context, length = draft.config.max_position_embeddings, settings.max_model_len
+    if isinstance(draft.config, GenericConfig) and context < (length or saved.config.max_position_embeddings):
+        raise StartupError(f"--draft-model has a context of only {context} tokens; give --max-model-len {context}")
     shared = "dtype", "quantization", "kv_dtype"
     _refuse(
         settings,

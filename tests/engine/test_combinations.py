@@ -100,3 +100,19 @@ def test_it_works_or_is_refused_at_start(world, column, tmp_path):
     works = dict(zip(COLUMNS, cells, strict=True))[column].startswith("yes")
     with nullcontext() if works else pytest.raises(StartupError, match=r"does not work with|--draft-model must"):
         COLUMNS[column](model, folder, tmp_path)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [lambda: random_model("mistral", sliding_window=24), MODELS["Windows"], lambda: generic("cohere2")],
+    ids=["mistral", "gemma3", "generic"],
+)
+def test_a_window_that_the_longest_sequence_fits_in_has_the_lower_tiers(make, tmp_path):
+    model, prompt = make(), fresh_prompt(18)
+    settings = {"kv_tokens": 24, "page_size": 4, "host_cache_tokens": 256}
+    with pytest.raises(StartupError, match="with --max-model-len 24 none slides"):
+        Relay(save(model, tmp_path), max_model_len=25, **settings)
+    relay = Relay(tmp_path, max_model_len=24, **settings)
+    for each in (prompt, fresh_prompt(18), prompt):
+        [answer] = relay.generate([each], 6)
+    assert (answer.tokens, relay.prefill.counters.host_hit_tokens > 0) == (greedy(model, prompt, 6), True)

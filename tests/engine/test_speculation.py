@@ -6,6 +6,7 @@ import pytest
 from kvrelay.protocol.errors import StartupError
 from kvrelay.protocol.extras import Extras, Shaping, Wanted
 from kvrelay.protocol.messages import Sampling, Sibling
+from tests.support.generics import generic
 from tests.support.models import blurred, fresh_prompt, greedy, random_model, save
 from tests.support.relay import Relay, assert_equals_transformers
 
@@ -112,3 +113,11 @@ def test_the_host_tier_keeps_the_drafts_kv(folder):
 def test_a_draft_that_cannot_work_is_refused(folder, tmp_path, draft, settings, complaint):
     with pytest.raises(StartupError, match=complaint):
         Relay(folder, draft_model=str(save(random_model(**draft), tmp_path)), **settings)
+
+
+def test_a_draft_is_never_asked_for_a_position_that_it_lacks(model, folder, tmp_path):
+    draft, prompt = str(save(generic("gpt2", max_position_embeddings=32), tmp_path)), fresh_prompt(22)
+    with pytest.raises(StartupError, match="give --max-model-len 32"):
+        Relay(folder, draft_model=draft)
+    [answer] = Relay(folder, draft_model=draft, max_model_len=32).generate([prompt], 10)
+    assert answer.tokens == greedy(model, prompt, 10)
