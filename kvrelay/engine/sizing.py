@@ -101,7 +101,8 @@ def _with_pages(sizes: Sizes, settings: NodeSettings, models: list[ModelConfig],
     weights += sizes.adapters.values(models[0]) * precision.dtype.itemsize if sizes.adapters else 0
     logit_rows = 2 * len(models) * sizes.max_spans + sizes.kept_rows + _SCORING_ROWS  # a step's, gathered and not
     # Twice a layer's widest moment, as the allocator keeps blocks of sizes that it has seen.
-    working = (2 * sizes.step_tokens * models[0].widest + logit_rows * vocab_size) * precision.dtype.itemsize
+    widest = max(model.widest for model in models)  # a draft is not split, so it may be wider than a rank's part
+    working = (2 * sizes.step_tokens * widest + logit_rows * vocab_size) * precision.dtype.itemsize
     if encoder := models[0].media_encoder:
         weights += encoder.parameters * precision.dtype.itemsize
         working += encoder.working_values(sizes.step_tokens) * precision.dtype.itemsize
@@ -128,11 +129,12 @@ def _with_pages(sizes: Sizes, settings: NodeSettings, models: list[ModelConfig],
     if (pages := kv_tokens // sizes.page_size) == 0:
         raise StartupError(f"--kv-tokens {kv_tokens} is less than one page of {sizes.page_size}")
     if taken(pages) > left:
+        tail = f" with --tail-pages {sized(pages).tail_pages}" if sizes.tail else ""
         raise StartupError(
             f"too little memory on {device}: {budget / GIB:.1f} GiB are available to this rank, but the weights take "
             f"{weights / GIB:.1f}{' with --max-loras' * bool(sizes.adapters)}, "
-            f"working memory {working / GIB:.1f} and --kv-tokens {kv_tokens} "
-            f"{'with its --tail-pages ' * bool(sizes.tail)}{taken(pages) / GIB:.1f}"
+            f"working memory {working / GIB:.1f} and the cache {taken(pages) / GIB:.1f}, "
+            f"for --kv-tokens {kv_tokens}{tail}"
         )
     if sizes.tail and (settings.tail_pages or math.inf) < (fewest := _fewest_tail_pages(sizes, pages)):
         raise StartupError(f"--tail-pages must be at least {fewest}, for one prompt in steps of {sizes.step_tokens}")

@@ -149,6 +149,12 @@ def test_a_cpu_keeps_a_few_states_or_as_many_as_fit(settings, states, monkeypatc
     assert choose_sizes(NodeSettings(device="cpu", **settings), config, Shard()).tail_pages == states
 
 
+def test_states_that_do_not_fit_are_refused_with_their_number_and_size(monkeypatch):
+    monkeypatch.setattr("kvrelay.host.free_memory", lambda: 2**36)
+    with pytest.raises(StartupError, match=r"the cache 72\.9, for --kv-tokens 8192 with --tail-pages 1000"):
+        choose_sizes(NodeSettings(device="cpu", tail_pages=1000), read_fields(SHAPES["granite-4-h-micro"]), Shard())
+
+
 def test_heads_that_the_ranks_cannot_share_are_refused(granite):
     with pytest.raises(StartupError, match="2 Mamba heads in 1 groups cannot be split over 4 ranks"):
         config_with(granite, mamba_n_heads=2, mamba_d_head=64).sharded(Shard(0, 4))
