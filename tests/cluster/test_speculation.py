@@ -1,0 +1,70 @@
+"""A draft model between real nodes of different sizes."""
+
+import pytest
+
+from tests.support.answers import assert_same
+from tests.support.cluster import cluster, eventually, generate_body
+from tests.support.models import blurred, fresh_prompt, greedy, random_model, save
+
+pytestmark = pytest.mark.long
+
+DRAWN = {"temperature": 1.0, "seed": 1, "n": 3, "repetition_penalty": 1.2}
+
+
+@pytest.fixture(scope="module")
+def model():
+    return random_model(vocab_size=603)  # which does not divide by the ranks
+
+
+@pytest.fixture(scope="module")
+def folder(model, tmp_path_factory):
+    return save(model, tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="module")
+def plain(folder):
+    with cluster(folder, prefill=0) as client:
+        yield client
+
+
+@pytest.fixture(scope="module")
+def drafting(model, folder, tmp_path_factory):
+    draft = save(blurred(model), tmp_path_factory.mktemp("draft"))
+    flags = {"prefill_tp": 1, "decode_tp": 2, "tp_backend": "gloo", "transfer": "local", "kv_checksum": True}
+    with cluster(folder, draft_model=draft, step_tokens=40, **flags) as client:
+        yield client
+        client.assert_clean()
+        client.assert_no_fallback()
+
+
+def told(reply):
+    """What a client makes of one choice."""
+    meta = reply["meta_info"]
+    kept = "finish_reason", "completion_tokens", "output_token_logprobs"
+    return {"text": reply["text"], "output_ids": reply["output_ids"]} | {name: meta.get(name) for name in kept}
+
+
+def test_answers_equal_transformers_and_each_rank_gets_the_drafts_kv(model, drafting):
+    prompts = [fresh_prompt(length) for length in (1, 16, 17, 100)]
+    expected = [greedy(model, prompt, 24) for prompt in prompts]
+    assert drafting.generate_at_once(prompts, 24) == expected
+    assert drafting.generate_at_once(prompts, 24) == expected  # from the caches
+    assert drafting.total("kv_bytes_sent") == drafting.total("kv_bytes_received") > 0
+    guesses = eventually(lambda: (node := drafting.nodes()["decode-0"])["sequences"] == 0 and node["guesses"])
+    assert guesses["made"] / 8 < guesses["accepted"] < guesses["made"]
+
+
+@pytest.mark.parametrize("options", [DRAWN, DRAWN | {"regex": "[a-z ]+", "ignore_eos": False}], ids=["free", "regex"])
+def test_drawn_answers_are_unchanged(plain, drafting, options):
+    body = generate_body(fresh_prompt(50), 20, **options) | {"return_logprob": True}
+    assert_same(*([*map(told, client.post("/generate", body))] for client in (drafting, plain)))
+
+
+def test_a_stop_string_cuts_right_guesses_short(plain, drafting):
+    prompt = fresh_prompt(30)
+    text = plain.generate(prompt, 30)["text"]
+    for start in range(4, len(text) - 3, 3):
+        body = generate_body(prompt, 30, stop=[text[start : start + 3]]) | {"return_logprob": start % 2 == 0}
+        expected = told(plain.post("/generate", body))
+        assert_same(told(drafting.post("/generate", body)), expected)
+        assert_same(told(drafting.stream("/generate", body)[-1]), expected)
