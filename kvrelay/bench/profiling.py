@@ -23,6 +23,7 @@ from kvrelay.engine.sizing import choose_step_tokens
 from kvrelay.launch.cluster import LocalCluster
 from kvrelay.launch.shares import find_devices
 from kvrelay.net.router_client import read_cluster
+from kvrelay.protocol.errors import StartupError
 from kvrelay.settings import ClusterSettings, NodeSettings, RouterSettings
 from kvrelay.sim.fitting import request_times, step_times
 from kvrelay.sim.profile import Profile
@@ -41,6 +42,8 @@ def run(with_link: bool, node: NodeSettings, named: WorkloadSettings, targets: T
     devices = find_devices(node.device)
     device = torch.device(next(iter(devices)))
     config = read_config(find_model(node.model, weights=node.load_format != "dummy"))
+    if set(config.caches) != {"full"}:
+        raise StartupError("the simulator knows neither sliding windows nor recurrent layers, so they have no profile")
     precision = choose_precision(node, config, device)
     source = f"{torch.cuda.get_device_name(device) if device.type == 'cuda' else 'a CPU'}, {model} in {precision}"
     step_tokens = choose_step_tokens(node, device)

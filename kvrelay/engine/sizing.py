@@ -71,6 +71,8 @@ def choose_sizes(settings: NodeSettings, config: ModelConfig, shard: Shard, draf
             f"--max-model-len {settings.max_model_len} exceeds the model's {config.max_position_embeddings}"
         )
     precision, step_tokens = choose_precision(settings, ours, device), choose_step_tokens(settings, device)
+    if draft:  # only for its refusals, as it takes the model's types
+        choose_precision(replace(settings, quantization="fp8" if precision.fp8_weights else "none"), draft, device)
     is_guessing = draft or settings.draft_lookup
     sizes = Sizes(
         device=device,

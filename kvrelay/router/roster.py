@@ -104,7 +104,7 @@ class Roster:
         for name, record in directory.items():
             if name not in self.nodes:
                 ranking = self.rankings.setdefault(_kind(record), Ranking())
-                token_bytes = record.page_bytes / max(1, record.fingerprint.page_size)
+                token_bytes = (record.page_bytes or record.tail_page_bytes) / max(1, record.fingerprint.page_size)
                 self.nodes[name] = NodeView(
                     record, token_bytes=token_bytes, cache=self.index.open(name), ranking=ranking
                 )

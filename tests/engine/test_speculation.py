@@ -108,6 +108,7 @@ def test_the_host_tier_keeps_the_drafts_kv(folder):
         ({"vocab_size": 700}, {}, "same tokenizer"),
         ({"family": "mistral", "sliding_window": 8}, {}, "neither sliding windows"),
         ({}, {"draft_lookup": True}, "not both"),
+        ({"family": "qwen2"}, {"kv_dtype": "fp8"}, "not for qwen2"),
     ],
 )
 def test_a_draft_that_cannot_work_is_refused(folder, tmp_path, draft, settings, complaint):
