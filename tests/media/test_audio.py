@@ -1,5 +1,6 @@
 """Sound from a request's body to the tokens, against `transformers` with its own processor."""
 
+import re
 import shutil
 
 import numpy as np
@@ -50,7 +51,7 @@ def test_precomputed_features_and_ids_need_no_encoder_and_no_tokenizer(rig):
 def test_a_checkpoint_may_have_the_names_of_the_modules(hearing, ear, tmp_path):
     shutil.copytree(hearing.folder, tmp_path, dirs_exist_ok=True)
     tensors = load_file(hearing.folder / "model.safetensors")
-    names = {name: "model." + name.replace(".model.", ".") for name in tensors}
+    names = {name: "model." + re.sub(r"(\.model)+\.", ".", name) for name in tensors}
     names["language_model.lm_head.weight"] = "lm_head.weight"
     save_file({names[name]: tensor for name, tensor in tensors.items()}, tmp_path / "model.safetensors")
     rig, sound = Rig(hearing._replace(folder=tmp_path), ear), fresh_sound(5000)

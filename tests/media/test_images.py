@@ -124,12 +124,11 @@ def video_text(indices, fps, seconds, monkeypatch):
     names = {"image_token": "<image>", "fake_image_token": "<fake_token_around_image>"}
     processor = SimpleNamespace(image_seq_len=models.TILE_ROWS, global_image_token="<global-img>", **names)
     metadata = SimpleNamespace(fps=fps, duration=seconds, timestamps=[index / fps for index in indices])
-    return processing_smolvlm.SmolVLMProcessor.replace_video_token(processor, {"video_metadata": [metadata]}, 0)
+    video = {"video_metadata": [metadata], "pixel_values": torch.empty(1, len(indices))}
+    return processing_smolvlm.SmolVLMProcessor.replace_video_token(processor, video, 0)
 
 
 def test_a_video_is_its_frames_in_smolvlms_words(rig, monkeypatch):
-    if not hasattr(processing_smolvlm.SmolVLMProcessor, "replace_video_token"):
-        pytest.skip("needs a later transformers")
     frames, processor = [fresh_image() for _ in range(6)], rig.reference.processor
 
     def expected(prompt, indices, fps, seconds):

@@ -1,5 +1,6 @@
 """Small random models with Mamba-2 layers."""
 
+import pytest
 import torch
 
 from tests.support.models import random_model
@@ -18,6 +19,8 @@ BAMBA = MAMBA | {"family": "bamba", "attn_layer_indices": [1]}
 def random_hybrid(**config):
     """Its heads remember from one token to hundreds. As `transformers` sets them up, all forget within a few."""
     model = random_model(**config)
+    if config.get("mamba_n_groups", 1) > 1 and not any(hasattr(module, "group_size") for module in model.modules()):
+        pytest.skip("this transformers normalises all of Mamba's groups as one")
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             if name.endswith("A_log"):
