@@ -75,6 +75,8 @@ def test_only_a_window_that_can_slide_counts(read, fields, kinds):
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
         ({"hidden_size": None}, "hidden_size"),
         ({"vocab_size": "many"}, "vocab_size"),
+        ({"num_hidden_layers": 2.0}, "num_hidden_layers"),
+        ({"num_attention_heads": 0}, "num_attention_heads"),
     ],
 )
 def test_what_the_model_code_would_get_wrong_is_refused_by_name(read, fields, complaint):

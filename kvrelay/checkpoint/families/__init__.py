@@ -7,11 +7,23 @@ import pkgutil
 from importlib import import_module
 from pathlib import Path
 
-from kvrelay.checkpoint.config import ModelConfig
+import msgspec
+
+from kvrelay.checkpoint.config import ModelConfig, Size
 from kvrelay.checkpoint.fields import Fields, Reader
 from kvrelay.checkpoint.files import read_json
 from kvrelay.checkpoint.generic import read_generic
 from kvrelay.protocol.errors import StartupError
+
+
+class _Counts(msgspec.Struct):
+    """Readers reckon with these before the whole is checked, and that would fail without naming the field."""
+
+    hidden_size: Size | None = None
+    num_hidden_layers: Size | None = None
+    num_attention_heads: Size | None = None
+    max_position_embeddings: int | None = None
+    sliding_window: int | None = None
 
 
 def read_config(folder: Path) -> ModelConfig:
@@ -28,4 +40,7 @@ def read_config(folder: Path) -> ModelConfig:
 def read_fields(saved: Fields) -> ModelConfig:
     modules = (import_module(f"{__name__}.{module.name}") for module in pkgutil.iter_modules(__path__))
     readers: dict[str, Reader] = {name: reader for module in modules for name, reader in module.READERS.items()}
-    return readers.get(str(saved.get("model_type")), read_generic)(saved)
+    if not (reader := readers.get(str(saved.get("model_type")))):
+        return read_generic(saved)
+    msgspec.convert(saved, _Counts)
+    return reader(saved)
