@@ -50,12 +50,12 @@ def arguments(**flags):
 
 class Part:
     def __init__(self, command, **flags):
-        self._log = tempfile.TemporaryFile("a+")  # noqa: SIM115
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self.process = subprocess.Popen([*KVRELAY, command, *arguments(**flags)], stdout=self._log, stderr=self._log)
 
     def output(self):
-        self._log.seek(0)
-        return self._log.read()
+        """Without seeking, as the part shares the file's position, and would write over what it has said."""
+        return os.pread(self._log.fileno(), os.fstat(self._log.fileno()).st_size, 0).decode(errors="replace")
 
     def __enter__(self):
         return self
