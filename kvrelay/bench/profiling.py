@@ -42,7 +42,7 @@ def run(with_link: bool, node: NodeSettings, named: WorkloadSettings, targets: T
     devices = find_devices(node.device)
     device = torch.device(next(iter(devices)))
     config = read_config(find_model(node.model, weights=node.load_format != "dummy"))
-    if set(config.caches) != {"full"}:
+    if config.has_tail:
         raise StartupError("the simulator knows neither sliding windows nor recurrent layers, so they have no profile")
     precision = choose_precision(node, config, device)
     source = f"{torch.cuda.get_device_name(device) if device.type == 'cuda' else 'a CPU'}, {model} in {precision}"

@@ -81,7 +81,7 @@ def link(node: NodeSettings, config: ModelConfig, devices: dict[str, int]) -> Li
 def _nodes(
     node: NodeSettings, config: ModelConfig, sizes: tuple[int, int], devices: dict[str, int]
 ) -> Iterator[tuple[Ranks, Ranks]]:
-    if set(config.caches) != {"full"}:
+    if config.has_tail:
         raise StartupError("transfers are timed only for a model without sliding windows or recurrent layers")
     shares = share_out(node, sum(sizes), devices)
     with (

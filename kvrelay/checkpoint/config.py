@@ -89,6 +89,11 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
         return {kind: CacheShape(kind, layers[kind], *self.cache_entry(kind)) for kind in layers}
 
     @property
+    def has_tail(self) -> bool:
+        """Whether any layer has a sliding window or a recurrent state."""
+        return any(kind != "full" for kind in self.layer_kinds)
+
+    @property
     def kv_values_per_token(self) -> int:
         """That stay for as long as their sequence."""
         return self.caches["full"].values if "full" in self.caches else 0

@@ -35,7 +35,7 @@ def _within(saved: Saved, length: int | None) -> Saved:
 
 def _check(settings: NodeSettings, saved: Saved, draft: Saved | None) -> None:
     config, refusals = saved.config, dict[str, str]()
-    if set(config.caches) == {"full"}:
+    if not config.has_tail:
         refusals["tail_pages"] = "it has neither windows that can slide nor recurrent layers"
     if window := config.sliding_window:
         why = f"the lower tiers hold no sliding windows; with --max-model-len {window} none slides"
@@ -53,7 +53,7 @@ def _check(settings: NodeSettings, saved: Saved, draft: Saved | None) -> None:
 
 
 def _check_draft(settings: NodeSettings, saved: Saved, draft: Saved) -> None:
-    if set(draft.config.caches) != {"full"} or draft.config.head != "tokens":
+    if draft.config.has_tail or draft.config.head != "tokens":
         raise StartupError("--draft-model must generate, and have neither sliding windows nor recurrent layers")
     if tokenizer_digest(draft.folder) != tokenizer_digest(saved.folder):
         raise StartupError("--draft-model must have the same tokenizer as --model")

@@ -28,6 +28,12 @@ class Batch:
     all_rows: bool = False  # have their final states computed, and not only `last_rows`
     embeds: tuple[Tensor, Tensor] | None = None  # rows, and the values that stand in for their tokens
 
+    def with_embeds(self, embedded: Tensor) -> Tensor:
+        """Puts them among the tokens' embeddings, in place."""
+        if self.embeds:
+            embedded.index_copy_(0, self.embeds[0], self.embeds[1].to(embedded.dtype))
+        return embedded
+
 
 class Place(NamedTuple):
     """How pages lie in one kind of layer's cache."""

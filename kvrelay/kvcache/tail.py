@@ -12,7 +12,7 @@ import numpy as np
 from kvrelay.kvcache.allocator import PageAllocator
 from kvrelay.kvcache.reach import Reach
 from kvrelay.protocol.errors import LeakError
-from kvrelay.protocol.events import NO_PAGES, Pages
+from kvrelay.protocol.events import Pages
 from kvrelay.protocol.figures import PageCounts
 from kvrelay.protocol.keys import Keys, digests
 
@@ -87,10 +87,10 @@ class TailPool:
 
     def share(self, tail: Tail, keys: Keys) -> None:
         """Puts its pages among these into the cache."""
+        if tail.awaited:
+            return
         indices = tail.first + np.flatnonzero(tail.table[tail.first : len(keys)] != ABSENT)
-        for name, page in (
-            () if tail.awaited else zip(digests(keys[indices]), tail.table[indices].tolist(), strict=True)
-        ):
+        for name, page in zip(digests(keys[indices]), tail.table[indices].tolist(), strict=True):
             if name not in self._by_name and page not in self._names:
                 self._by_name[name], self._names[page] = page, name
 
@@ -139,7 +139,7 @@ class TailPool:
         evicted = [self._idle.popitem(last=False)[0] for _ in range(len(indices) - self._allocator.free_count)]
         for page in evicted:
             del self._by_name[self._names.pop(page)]
-        self._allocator.free(np.array(evicted, np.int32) if evicted else NO_PAGES)
+        self._allocator.free(np.array(evicted, np.int32))
         tail.table = tail.table.copy()
         tail.table[indices] = pages = self._allocator.allocate(len(indices))
         self._users.update(pages.tolist())

@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 class Deeds:
     def __init__(self, engine: Engine, loader: AdapterLoader, wake: Callable[[], None]) -> None:
-        self._engine, self._wake, self._thread = engine, wake, ThreadPoolExecutor(1, "deed")
+        self._wake, self._thread = wake, ThreadPoolExecutor(1, "deed")
         self._experts, self._loader = ExpertRecord(engine), loader
 
     def start(self, deed: Deed) -> Progress:

@@ -13,7 +13,12 @@ from kvrelay.engine.sizing import choose_sizes
 from kvrelay.protocol.errors import StartupError
 from kvrelay.settings import NodeSettings
 from tests.support.adapters import SEVEN, digests, random_adapter, submit
-from tests.support.engine import errors, logits_by_step, reference_logits, steps_of_every_kind
+from tests.support.engine import (
+    assert_bfloat16_is_as_close_as_transformers,
+    errors,
+    logits_by_step,
+    reference_logits,
+)
 from tests.support.hybrids import BAMBA, GRANITE, random_hybrid
 from tests.support.models import fresh_prompt, greedy, save
 from tests.support.rehearsal import as_on_a_gpu
@@ -67,13 +72,7 @@ def test_bfloat16_logits_are_as_close_to_float32_as_those_of_transformers(tmp_pa
     with torch.device("cuda"):
         model = random_hybrid(**GRANITE | shape | {"residual_multiplier": 0.22, "attention_multiplier": 1 / 64})
     model.bfloat16().save_pretrained(tmp_path)
-    sequences, steps = steps_of_every_kind()
-    ours, theirs = logits_by_step(tmp_path, "bfloat16", sequences, steps), reference_logits(model, sequences, steps)
-    exact = reference_logits(model.float(), sequences, steps)
-    our_error, their_error = errors(ours, exact), errors(theirs, exact)
-    print(f"worst errors: ours {our_error.max():.4f}, transformers' {their_error.max():.4f}")
-    assert our_error.max() <= 0.04
-    assert our_error.mean() <= 1.1 * their_error.mean()
+    assert_bfloat16_is_as_close_as_transformers(model, tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,12 @@ import torch
 
 from kvrelay.bench.shapes import SHAPES
 from kvrelay.protocol.errors import StartupError
-from tests.support.engine import errors, four_layers_of_the_8b, logits_by_step, reference_logits, steps_of_every_kind
+from tests.support.engine import (
+    assert_bfloat16_is_as_close_as_transformers,
+    four_layers_of_the_8b,
+    logits_by_step,
+    reference_logits,
+)
 from tests.support.models import fresh_prompt, random_model, save
 from tests.support.relay import assert_equals_transformers
 
@@ -46,13 +51,7 @@ def test_float32_logits_equal_transformers(options, tmp_path):
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", ["llama", "qwen3"])
 def test_bfloat16_logits_are_as_close_to_float32_as_those_of_transformers(family, tmp_path):
-    model, (sequences, steps) = four_layers_of_the_8b(family, tmp_path), steps_of_every_kind()
-    ours, theirs = logits_by_step(tmp_path, "bfloat16", sequences, steps), reference_logits(model, sequences, steps)
-    exact = reference_logits(model.float(), sequences, steps)
-    our_error, their_error = errors(ours, exact), errors(theirs, exact)
-    print(f"worst errors: ours {our_error.max():.4f}, transformers' {their_error.max():.4f}")
-    assert our_error.max() <= 0.04
-    assert our_error.mean() <= 1.1 * their_error.mean()
+    assert_bfloat16_is_as_close_as_transformers(four_layers_of_the_8b(family, tmp_path), tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -74,6 +74,16 @@ def errors(logits, exact):
     return (logits - exact).norm(dim=1) / exact.norm(dim=1)
 
 
+def assert_bfloat16_is_as_close_as_transformers(model, folder):
+    sequences, steps = steps_of_every_kind()
+    ours, theirs = logits_by_step(folder, "bfloat16", sequences, steps), reference_logits(model, sequences, steps)
+    exact = reference_logits(model.float(), sequences, steps)
+    our_error, their_error = errors(ours, exact), errors(theirs, exact)
+    print(f"worst errors: ours {our_error.max():.4f}, transformers' {their_error.max():.4f}")
+    assert our_error.max() <= 0.04
+    assert our_error.mean() <= 1.1 * their_error.mean()
+
+
 def four_layers_of_the_8b(family, folder):
     shape = {name: value for name, value in SHAPES["llama-8b"].items() if name not in ("model_type", "dtype")}
     with torch.device("cuda"):

@@ -13,7 +13,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from kvrelay.engine.kernels.overlap import await_inputs, early_launch, prefetch
 from kvrelay.engine.kernels.product import GATE_RUN
 from kvrelay.engine.kernels.routing import Queues
-from kvrelay.engine.layers.fp8 import Matrix, Scaled, values_of
+from kvrelay.engine.layers.fp8 import Matrix, scales_of, values_of
 
 
 class Tiling(NamedTuple):
@@ -32,7 +32,7 @@ def widen(x: Matrix, weight: Matrix, queues: Queues, tiling: Tiling) -> Tensor:
     out = weights.new_empty(tiles * tiling.rows, outputs // 2, dtype=x.dtype)
     _widen[(outputs // tiling.outputs, tiles)](
         TensorDescriptor.from_tensor(weights, [tiling.outputs, tiling.inputs]),
-        *(values_of(x), *_scales(x, weight), out, queues.lengths, queues.entries, rows),
+        *(values_of(x), *scales_of(x, weight), out, queues.lengths, queues.entries, rows),
         *(queues.shares.shape[1], experts, triton.next_power_of_2(experts), outputs, hidden, *tiling[:3]),
         num_stages=tiling.stages,
         num_warps=tiling.warps,
@@ -49,17 +49,13 @@ def narrow(x: Matrix, weight: Matrix, queues: Queues, tiling: Tiling, counts: Te
     _narrow[(hidden // tiling.outputs, len(inputs) // tiling.rows)](
         TensorDescriptor.from_tensor(weights, [tiling.outputs, tiling.inputs]),
         TensorDescriptor.from_tensor(inputs, [tiling.rows, tiling.inputs]),
-        *(weights, *_scales(x, weight), out, *queues, counts, rows, slots, counts.shape[1], experts),
+        *(weights, *scales_of(x, weight), out, *queues, counts, rows, slots, counts.shape[1], experts),
         *(triton.next_power_of_2(experts), hidden, inputs.shape[1], *tiling[:3], 128 // weights.itemsize),
         num_stages=tiling.stages,
         num_warps=tiling.warps,
         **early_launch(out.device),
     )
     return out
-
-
-def _scales(x: Matrix, weight: Matrix) -> tuple[Tensor | None, Tensor | None]:
-    return (x.scales, weight.scales) if isinstance(x, Scaled) and isinstance(weight, Scaled) else (None, None)
 
 
 @triton.jit

@@ -9,7 +9,7 @@ from kvrelay.checkpoint.config import Activation
 from kvrelay.engine.kernels.lora import Choices, form_of, shrink, updated
 from kvrelay.engine.kernels.overlap import await_inputs, early_launch, prefetch
 from kvrelay.engine.kernels.product import finish
-from kvrelay.engine.layers.fp8 import Matrix, Scaled, values_of
+from kvrelay.engine.layers.fp8 import Matrix, scales_of, values_of
 from kvrelay.engine.lora.bank import Factors
 
 _LOW_PARTS = 8  # so that even one adapter's first half is spread over several multiprocessors
@@ -33,7 +33,7 @@ def adapted_product(
     block_bytes = 256 if tile + rows <= 192 else 128
     block = block_bytes // weights.itemsize
     out: Tensor = inputs.new_empty(parts, len(inputs), outputs // 2 if gate else outputs, dtype=x.dtype)
-    scales = (x.scales, weight.scales) if isinstance(x, Scaled) and isinstance(weight, Scaled) else (None, None)
+    scales = scales_of(x, weight)
     _adapted_product[(outputs // tile, parts)](
         *(TensorDescriptor.from_tensor(weights, [tile, block]), TensorDescriptor.from_tensor(inputs, [rows, block])),
         *(weights, *scales, bias, out, low, factors.b, *choices, len(inputs), form_of(factors, bool(gate))),

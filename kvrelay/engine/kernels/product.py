@@ -13,7 +13,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from kvrelay.checkpoint.config import Activation
 from kvrelay.engine.kernels.fused import activated
 from kvrelay.engine.kernels.overlap import await_inputs, early_launch, prefetch
-from kvrelay.engine.layers.fp8 import Matrix, Scaled, values_of
+from kvrelay.engine.layers.fp8 import Matrix, scales_of, values_of
 
 # The rows that a program takes. Each is a sum of at most three powers of two, and is compiled by itself. Fewer rows
 # work, but a step is faster padded to one of these, as the copy engine is slow to make up the rest.
@@ -30,7 +30,7 @@ def product(
     (rows, width), outputs = inputs.shape, len(weights)
     groups, block, options = _tiling(rows, tile, weights.itemsize)
     out: Tensor = inputs.new_empty(parts, rows, outputs // 2 if gate else outputs, dtype=x.dtype)
-    scales = (x.scales, weight.scales) if isinstance(x, Scaled) and isinstance(weight, Scaled) else (None, None)
+    scales = scales_of(x, weight)
     _product[(outputs // tile, parts)](
         TensorDescriptor.from_tensor(weights, [tile, block]),
         *(TensorDescriptor.from_tensor(inputs, [size, block]) if size else None for size in groups),

@@ -42,9 +42,7 @@ class Decoder:
             self.classes = weights.take("score.weight", (len(config.labels), config.hidden_size)).float()
 
     def embed(self, tokens: Tensor, batch: Batch) -> Tensor:
-        embedded = self.ranks.embed(tokens, self.embedding, self.config.vocab_size)
-        if batch.embeds:
-            embedded.index_copy_(0, batch.embeds[0], batch.embeds[1].to(embedded.dtype))
+        embedded = batch.with_embeds(self.ranks.embed(tokens, self.embedding, self.config.vocab_size))
         factor = self.config.embedding_multiplier / self.config.residual_multiplier  # see `Parts.norm`
         return embedded if factor == 1 else embedded.mul_(factor)
 

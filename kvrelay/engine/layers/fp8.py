@@ -38,6 +38,11 @@ def values_of(matrix: Matrix) -> Tensor:
     return matrix.values if isinstance(matrix, Scaled) else matrix
 
 
+def scales_of(x: Matrix, weight: Matrix) -> tuple[Tensor | None, Tensor | None]:
+    """Of a product's two sides, if it is in FP8."""
+    return (x.scales, weight.scales) if isinstance(x, Scaled) and isinstance(weight, Scaled) else (None, None)
+
+
 def stacked(matrices: list[Matrix]) -> Matrix:
     """Their rows, one matrix after the other. All are of one kind."""
     values = torch.cat([values_of(matrix) for matrix in matrices])

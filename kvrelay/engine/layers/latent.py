@@ -15,6 +15,7 @@ from torch.nn.functional import rms_norm, scaled_dot_product_attention
 from kvrelay.engine.batch import Layout, Place
 from kvrelay.engine.layers.fp8 import narrowed
 from kvrelay.engine.layers.ops import Norm
+from kvrelay.engine.layers.rope import rotate
 from kvrelay.engine.planner import Plan, Planner
 
 
@@ -65,8 +66,8 @@ class GatheredLatents(LatentAttention):
     def store(self, queries: Tensor, latents: Tensor, norm: Norm, positions: Tensor, cache: Tensor) -> Tensor:
         shape, angles = self.shape, self.rotations.index_select(0, positions)
         queries, latents = queries.sum(0).unflatten(1, (shape.heads, -1)), latents.sum(0)
-        self._rotate(queries[:, :, shape.plain :], angles)
-        self._rotate(latents[:, None, shape.rank :], angles)
+        rotate(queries[:, :, shape.plain :], angles, shape.interleaved)
+        rotate(latents[:, None, shape.rank :], angles, shape.interleaved)
         latents[:, : shape.rank] = rms_norm(latents[:, : shape.rank], norm.weight.shape, norm.weight, norm.eps)
         cache[self._kv_rows] = narrowed(latents, cache.dtype)
         return queries
@@ -89,10 +90,3 @@ class GatheredLatents(LatentAttention):
         context = layout.locate(self.shape.place, np.array(index), positions)
         visible = torch.from_numpy(positions <= layout.positions[None, rows, None, None])
         return _Span(rows, torch.from_numpy(context), visible if layout.counts[index] > 1 else None)
-
-    def _rotate(self, x: Tensor, angles: Tensor) -> None:
-        cos, sin = angles.chunk(2, dim=1)
-        first, second = (x[..., ::2], x[..., 1::2]) if self.shape.interleaved else x.chunk(2, dim=-1)
-        rotated_first = first * cos - second * sin
-        second.copy_(second * cos + first * sin)
-        first.copy_(rotated_first)

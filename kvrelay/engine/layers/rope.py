@@ -23,6 +23,15 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return functional.rms_norm(x, weight.shape, weight, eps)
 
 
+def rotate(heads: Tensor, angles: Tensor, interleaved: bool = False) -> None:
+    """In place. A head's two halves turn together, or else its neighbouring values."""
+    cos, sin = angles.chunk(2, dim=1)
+    first, second = (heads[..., ::2], heads[..., 1::2]) if interleaved else heads.chunk(2, dim=-1)
+    rotated_first = first * cos - second * sin
+    second.copy_(second * cos + first * sin)
+    first.copy_(rotated_first)
+
+
 def rope_and_store(
     qkv: Tensor, rotations: Tensor | None, positions: Tensor, cache: Tensor, kv_rows: Tensor, norm: HeadNorm | None
 ) -> None:
@@ -35,10 +44,6 @@ def rope_and_store(
         for heads, weight in ((qkv[:, : -2 * kv_heads], norm.query), (qkv[:, -2 * kv_heads : -kv_heads], norm.key)):
             heads.copy_(rms_norm(heads, weight, norm.eps))
     if rotations is not None:
-        cos, sin = rotations.index_select(0, positions).chunk(2, dim=1)
-        first, second = qkv[:, :-kv_heads].chunk(2, dim=-1)
-        rotated_first = first * cos - second * sin
-        second.copy_(second * cos + first * sin)
-        first.copy_(rotated_first)
+        rotate(qkv[:, :-kv_heads], rotations.index_select(0, positions))
     stored = narrowed(qkv[:, -2 * kv_heads :], cache.dtype).unflatten(1, (2, kv_heads)).permute(2, 0, 1, 3)
     cache[:, kv_rows] = stored

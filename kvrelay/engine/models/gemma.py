@@ -22,10 +22,7 @@ class Gemma(Decoder):
 
     def embed(self, tokens: Tensor, batch: Batch) -> Tensor:
         """Embeddings that a request brings along have been scaled already."""
-        embedded = super().embed(tokens, batch).mul_(self._scale)
-        if batch.embeds:
-            embedded.index_copy_(0, batch.embeds[0], batch.embeds[1].to(embedded.dtype))
-        return embedded
+        return batch.with_embeds(super().embed(tokens, batch).mul_(self._scale))
 
 
 def build(parts: Parts) -> Gemma:

@@ -41,9 +41,7 @@ class Generic:
             on_stored(number)
             return attention.attend(qkv, cache)[None]
 
-        embedded = self._body.get_input_embeddings()(tokens)
-        if batch.embeds:
-            embedded.index_copy_(0, batch.embeds[0], batch.embeds[1].to(embedded.dtype))
+        embedded = batch.with_embeds(self._body.get_input_embeddings()(tokens))
         with attending(self._body, attend):
             output = self._body(
                 inputs_embeds=embedded[None], position_ids=batch.positions[None].long(), use_cache=False
