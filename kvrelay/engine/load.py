@@ -14,7 +14,6 @@ from kvrelay.engine.layers.parallel import TensorGroup
 from kvrelay.engine.layers.parts import Parts
 from kvrelay.engine.lora.parts import AdaptedParts
 from kvrelay.engine.media.encoding import load_encoding
-from kvrelay.engine.media.names import renamed
 from kvrelay.engine.models import Model
 from kvrelay.engine.runner import CpuRunner, Runner
 from kvrelay.engine.sizing import Sizes
@@ -43,9 +42,7 @@ def load_model(saved: Saved, sizes: Sizes, ranks: TensorGroup) -> Model:
     build = import_module(f"kvrelay.engine.models.{saved.config.code}").build
     kind = AdaptedParts if sizes.adapters else Parts
     with open_weights(saved.files, saved.config.sharded(ranks.shard), sizes) as weights:
-        model: Model = build(
-            kind(saved, renamed(weights, saved.config.media_encoder), _ops(sizes.device), ranks, sizes)
-        )
+        model: Model = build(kind(saved, weights, _ops(sizes.device), ranks, sizes))
     torch.cuda.empty_cache()  # what the fused matrices were built from
     return model
 

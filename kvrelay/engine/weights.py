@@ -14,6 +14,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from kvrelay.checkpoint.config import ModelConfig
+from kvrelay.checkpoint.names import bare
 from kvrelay.checkpoint.quantization import Block
 from kvrelay.engine.layers.fp8 import FP8, Matrix, Scaled, quantize
 from kvrelay.engine.sizing import Sizes
@@ -68,19 +69,20 @@ def open_weights(files: list[Path], config: ModelConfig, sizes: Sizes) -> Iterat
 
 class _Saved:
     def __init__(self, files: list[Path], block: Block | None, stack: ExitStack) -> None:
-        self._folder, self._block, self._by_name = files[0].parent, block, {}
+        self._folder, self._block = files[0].parent, block
+        self._places: dict[str, tuple[safe_open, str]] = {}  # by bare name: the file, and the name in it
         for path in files:
             try:
                 file = stack.enter_context(safe_open(path, framework="pt"))
             except (SafetensorError, OSError) as error:
                 raise StartupError(f"cannot read {path}: {error}") from error
-            self._by_name.update(dict.fromkeys(file.keys(), file))
+            self._places |= {bare(name): (file, name) for name in file.keys()}  # noqa: SIM118
 
     def read(self, name: str, shape: tuple[int, ...], part: Part) -> tuple[Tensor, Tensor | None]:
-        name = next((each for each in _spellings(name) if each in self._by_name), name)
-        if name not in self._by_name:
+        if bare(name) not in self._places:
             raise StartupError(f"the weights in {self._folder} lack {name}")
-        saved = self._by_name[name].get_slice(name)
+        file, name = self._places[bare(name)]
+        saved = file.get_slice(name)
         if tuple(saved.get_shape()) != shape:
             raise StartupError(f"weight {name} has shape {tuple(saved.get_shape())}, but the config implies {shape}")
         values: Tensor = saved[part or slice(None)]
@@ -90,10 +92,11 @@ class _Saved:
 
     def _scales(self, weight: str, shape: tuple[int, ...], part: Part) -> Tensor:
         # In spite of its name, the second is a multiplier too.
-        name = next((name for name in (f"{weight}_scale", f"{weight}_scale_inv") if name in self._by_name), None)
+        name = next((each for each in (f"{weight}_scale", f"{weight}_scale_inv") if bare(each) in self._places), None)
         if name is None:
             raise StartupError(f"the weights in {self._folder} lack {weight}_scale")
-        scales: Tensor = self._by_name[name].get_tensor(name)
+        file, name = self._places[bare(name)]
+        scales: Tensor = file.get_tensor(name)
         if scales.shape in ((), (1,), (1, 1), shape[:1], (shape[0], 1)):
             return scales.reshape(-1, 1).expand(shape[0], 1)[part[:1]]
         if self._block:
@@ -101,12 +104,6 @@ class _Saved:
             if scales.shape == (int(rows[-1]) + 1, int(columns[-1]) + 1):
                 return scales[rows[part[:1]]][:, columns[part[1:]]]
         raise StartupError(f"{name} has shape {tuple(scales.shape)}, which fits neither rows nor the config's blocks")
-
-
-def _spellings(name: str) -> list[str]:
-    """A model may be saved without a head, and so without its prefix, or as the text model of a larger one."""
-    bare = name.removeprefix("model.")
-    return [name, bare, f"language_model.{name}", f"model.language_model.{bare}", f"language_model.{bare}"]
 
 
 def _draw(device: torch.device, name: str, shape: tuple[int, ...], part: Part) -> tuple[Tensor, None]:

@@ -17,6 +17,7 @@ from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
 from kvrelay.checkpoint.lora.config import LoraConfig, read_lora_config
+from kvrelay.checkpoint.names import bare
 from kvrelay.protocol.errors import StartupError
 
 WEIGHTS_FILE = "adapter_model.safetensors"
@@ -26,9 +27,6 @@ Offset = Annotated[int, Meta(ge=0)]
 
 _MAX_HEADER_BYTES = 2**24
 _FACTOR = re.compile(r"base_model\.model\.(.+)\.lora_[AB]\.weight")
-_PREFIX = re.compile(
-    r"^((language_|text_)?model\.)*(?=layers\.)"
-)  # a model may lack a head, or be part of a larger one
 _VALUE_BYTES = {"F32": 4, "F16": 2, "BF16": 2}
 
 
@@ -76,7 +74,7 @@ def _updates(header: dict[str, Any], config: LoraConfig, shapes: Shapes, max_ran
         if not (match := _FACTOR.fullmatch(name)):
             raise StartupError(f"its tensor {name:.200} is not supported, only those of `lora_A` and `lora_B`")
         saved = match[1]
-        module = _PREFIX.sub("model.", saved)
+        module = f"model.{bare(saved)}"
         if module not in shapes:
             raise StartupError(f"it adapts {saved:.200}, which is not supported for this model")
         if not config.targets(saved):

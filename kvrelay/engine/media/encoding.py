@@ -10,7 +10,6 @@ from kvrelay.checkpoint.encoders import MediaEncoder
 from kvrelay.checkpoint.saved import Saved
 from kvrelay.engine.batch import Layout
 from kvrelay.engine.layers.parallel import TensorGroup
-from kvrelay.engine.media.names import renamed
 from kvrelay.engine.media.towers import tower_of
 from kvrelay.engine.sizing import Sizes
 from kvrelay.engine.transit import upload
@@ -24,8 +23,8 @@ class Encoding:
     def __init__(self, saved: Saved, encoder: MediaEncoder, sizes: Sizes, ranks: TensorGroup) -> None:
         self._device, self._ranks = sizes.device, ranks
         self._width, self._pass_pieces = encoder.output_size, encoder.pass_pieces(sizes.step_tokens)
-        with open_weights(saved.files, saved.config, sizes) as opened:
-            self.tower = tower_of(renamed(opened, encoder), encoder)
+        with open_weights(saved.files, saved.config, sizes) as weights:
+            self.tower = tower_of(weights, encoder)
         shape = encoder.places, encoder.most_rows, self._width
         self._places = torch.empty(shape, dtype=sizes.precision.dtype, device=self._device)
 
