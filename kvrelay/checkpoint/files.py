@@ -28,15 +28,21 @@ def find_model(model: str, *, weights: bool) -> Path:
     folder = Path(model).expanduser()
     if folder.is_dir():
         return folder
+    refusal = f"model {model!r} is not a folder"
     if model.startswith((".", "/", "~")) or folder.exists():
-        raise StartupError(f"model {model!r} is not a folder")
+        raise StartupError(refusal)
+    return download(model, _TEXT_FILES + (_WEIGHT_FILES if weights else []), refusal)
+
+
+def download(name: str, patterns: list[str], refusal: str) -> Path:
+    """`refusal` says why the hub was asked."""
     from huggingface_hub import snapshot_download  # slow to import, and a folder does not need it
 
     try:
-        return Path(snapshot_download(model, allow_patterns=_TEXT_FILES + (_WEIGHT_FILES if weights else [])))
+        return Path(snapshot_download(name, allow_patterns=patterns))
     except Exception as error:  # the hub client lets its HTTP library's own errors through
         cause = str(error).strip().partition("\n")[0]
-        raise StartupError(f"model {model!r} is not a folder, and the hub did not supply it: {cause}") from error
+        raise StartupError(f"{refusal}, and the hub did not supply it: {cause}") from error
 
 
 def read_json(path: Path, kind: type[T]) -> T:

@@ -7,6 +7,7 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from kvrelay.checkpoint.config import ModelConfig
+from kvrelay.checkpoint.files import download
 from kvrelay.checkpoint.lora.config import CONFIG_FILE, read_lora_config
 from kvrelay.checkpoint.lora.file import WEIGHTS_FILE
 from kvrelay.protocol.errors import StartupError
@@ -85,13 +86,7 @@ def find_adapter(path: str, root: str | None = None, hub_only: bool = False) -> 
         raise StartupError(f"it is not a folder: {error}") from error
     if not _HUB_NAME.fullmatch(path):
         raise StartupError("a folder needs nodes that have --lora-root" if hub_only else "it is not a folder")
-    from huggingface_hub import snapshot_download  # slow to import, and a folder does not need it
-
-    try:
-        return Path(snapshot_download(path, allow_patterns=[CONFIG_FILE, WEIGHTS_FILE]))
-    except Exception as error:  # the hub client lets its HTTP library's own errors through
-        cause = str(error).strip().partition("\n")[0]
-        raise StartupError(f"it is no folder that may be read, and the hub did not supply it: {cause}") from error
+    return download(path, [CONFIG_FILE, WEIGHTS_FILE], "it is no folder that may be read")
 
 
 @contextmanager
