@@ -1,7 +1,6 @@
 """Has grammars compiled and their masks found in other processes, so that no grammar can stall or crash a node."""
 
 import signal
-import subprocess
 import sys
 import weakref
 from collections import deque
@@ -9,13 +8,13 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import count
-from multiprocessing import Pipe
 from pathlib import Path
 from typing import TypeVar
 
 from msgspec.msgpack import decode, encode
 
 from kvrelay import host
+from kvrelay.net.confined import Confined
 from kvrelay.node import matchers
 from kvrelay.node.matchers import MEMORY_GIB, ORDER_SECONDS, Answer, Order, Orders
 from kvrelay.protocol.events import FindMask, MaskFound
@@ -68,7 +67,7 @@ class _Worker:
     def __init__(self, command: list[str], post: Callable[..., None]) -> None:
         self.keys: set[int] = set()
         self._command, self._post, self._thread = command, post, ThreadPoolExecutor(1, "guide")
-        self._process: subprocess.Popen[bytes] | None = None
+        self._process: Confined | None = None
         self._orders: deque[FindMask] = deque()
         self._forgotten: deque[int] = deque()
 
@@ -100,25 +99,17 @@ class _Worker:
             process = self._process or self._start()
         except OSError as error:
             return [Answer(None, f"no process can be started to follow it: {error}")] * len(orders)
-        try:
-            self._line.send_bytes(
-                encode(Orders([_order(each, process) for each in orders], _take_all(self._forgotten)))
-            )
-            if not self._line.poll(_SILENCE_SECONDS):
-                process.kill()
-            return decode(self._line.recv_bytes(), type=list[Answer])
-        except (EOFError, OSError):
-            self._line.close()
-            self._process, death = None, process.wait()
+        message = encode(Orders([_order(each, process) for each in orders], _take_all(self._forgotten)))
+        if reply := process.ask(message, _SILENCE_SECONDS):
+            return decode(reply, type=list[Answer])
+        self._process, death = None, process.returncode
         # Time is charged to one order, but memory to all.
         if len(orders) == 1 and (death == -signal.SIGPROF or not may_retry):
             return [Answer(None, _DEATHS.get(death, "the process that follows it keeps dying"))]
         return [self._answers([order], may_retry=False)[0] for order in orders]
 
-    def _start(self) -> "subprocess.Popen[bytes]":
-        self._line, theirs = Pipe()
-        with theirs:
-            self._process = subprocess.Popen(self._command, stdin=theirs.fileno())
+    def _start(self) -> Confined:
+        self._process = Confined(self._command)
         return self._process
 
 

@@ -4,18 +4,16 @@ The library's own limits do not bound everything: a long chain of rules overflow
 minutes. Here such a grammar ends a process that is cheap to start again, and not the node.
 """
 
-import resource
 import signal
 import sys
-from contextlib import suppress
 from functools import lru_cache
-from multiprocessing.connection import Connection
 from pathlib import Path
 
 import msgspec
 from msgspec import Struct
 
 from kvrelay.checkpoint.files import read_eos_ids
+from kvrelay.net.confined import confine, serve
 
 ORDER_SECONDS = 3  # of a core: to compile a grammar, to go through 1,024 tokens, or to find a mask
 MEMORY_GIB = 4
@@ -71,21 +69,15 @@ def _allow_time() -> None:
     signal.setitimer(signal.ITIMER_PROF, ORDER_SECONDS)  # with no handler, its signal ends the process
 
 
-def _serve(line: Connection, folder: Path, vocab_size: int) -> None:
-    """Until the node hangs up."""
+def _serve(folder: Path, vocab_size: int) -> None:
     try:
         answers = _Matchers(folder, vocab_size).answers
     except (OSError, ValueError) as error:
         refusal = Answer(None, f"llguidance cannot use the model's tokenizer.json: {getattr(error, 'strerror', error)}")
         answers = lambda given: [refusal] * len(given.orders)  # noqa: E731
-    while True:
-        line.send_bytes(msgspec.msgpack.encode(answers(msgspec.msgpack.decode(line.recv_bytes(), type=Orders))))
+    serve(lambda message: msgspec.msgpack.encode(answers(msgspec.msgpack.decode(message, type=Orders))))
 
 
 if __name__ == "__main__":
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.SIG_IGN)  # sent to a whole group, they must leave the node time to drain
-    resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_GIB << 30,) * 2)
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    with suppress(EOFError, ConnectionError):
-        _serve(Connection(0), Path(sys.argv[1]), int(sys.argv[2]))
+    confine(MEMORY_GIB)
+    _serve(Path(sys.argv[1]), int(sys.argv[2]))

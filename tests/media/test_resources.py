@@ -29,7 +29,7 @@ GOOD = bare(fresh_image())
 
 def test_a_decoder_that_dies_or_runs_out_of_time_fails_only_its_own_request(seeing, monkeypatch):
     stuck = "import signal, time; from kvrelay.router.media import worker as w; w.JOB_SECONDS = 1; real = w.decode\n"
-    stuck += "w.decode = lambda job: time.sleep(99) if job.salt else real(job); w._serve(w.Connection(0))"
+    stuck += "w.decode = lambda job: time.sleep(99) if job.salt else real(job); w.serve(w._answer)"
     monkeypatch.setattr(decoders, "_COMMAND", [sys.executable, "-c", stuck])
     with door_for(seeing.folder) as door, ThreadPoolExecutor(1) as threads:
         children = lambda: [each.child for each in door.service.media.decoders.processes if each.child]  # noqa: E731

@@ -10,12 +10,12 @@ from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
 from hashlib import sha256
 from http import HTTPStatus
-from multiprocessing import Pipe
 from queue import LifoQueue
 
 from msgspec.msgpack import decode, encode
 
 from kvrelay import host
+from kvrelay.net.confined import Confined
 from kvrelay.protocol.errors import RequestError
 from kvrelay.router.media.jobs import JOB_SECONDS, Decoded, Job
 
@@ -68,32 +68,24 @@ class Decoders:
 
 
 class _Process:
-    child: subprocess.Popen[bytes] | None = None
+    child: Confined | None = None
 
     def answer(self, message: bytes) -> Decoded:
         child = self.child if self.child and self.child.poll() is None else self._start()
-        try:
-            self._line.send_bytes(message)
-            if not self._line.poll(2 * JOB_SECONDS):  # it is stopped, or its own alarm would have ended it
-                child.kill()
-            return decode(self._line.recv_bytes(), type=Decoded)
-        except (EOFError, OSError):
-            is_late = child.wait() == -signal.SIGALRM
-            return Decoded(error=f"takes over {JOB_SECONDS} s to decode" if is_late else "has crashed its decoder")
+        if reply := child.ask(message, 2 * JOB_SECONDS):  # its own alarm comes first, unless it is stopped
+            return decode(reply, type=Decoded)
+        is_late = child.returncode == -signal.SIGALRM
+        return Decoded(error=f"takes over {JOB_SECONDS} s to decode" if is_late else "has crashed its decoder")
 
     def end(self) -> None:
         if self.child:
             self.child.kill()
             self.child.wait()
 
-    def _start(self) -> subprocess.Popen[bytes]:
+    def _start(self) -> Confined:
         environment = os.environ | {"OPENBLAS_NUM_THREADS": "1"}  # each thread's buffers count against its memory
-        try:
-            self._line, theirs = Pipe()
-            with theirs:  # codecs say much about a damaged file, which is not for our log
-                self.child = subprocess.Popen(
-                    _COMMAND, stdin=theirs.fileno(), stderr=subprocess.DEVNULL, env=environment
-                )
+        try:  # codecs say much about a damaged file, which is not for our log
+            self.child = Confined(_COMMAND, stderr=subprocess.DEVNULL, env=environment)
         except OSError as error:
             raise RequestError(
                 f"no process can be started to decode media: {error}", HTTPStatus.SERVICE_UNAVAILABLE

@@ -1,14 +1,12 @@
 """The process that decodes media. A file that crashes a codec, or takes all time or memory, ends only this."""
 
 import base64
-import resource
 import signal
-from contextlib import suppress
 from hashlib import sha256
-from multiprocessing.connection import Connection
 
 import msgspec
 
+from kvrelay.net.confined import confine, serve
 from kvrelay.protocol.media import Piece
 from kvrelay.router.media import features, spectra, wording
 from kvrelay.router.media.items import MAX_FRAMES
@@ -92,20 +90,13 @@ def _piece(data: bytes, rows: int, is_encoded: bool = False) -> Piece:
     return Piece(0, rows, sha256(bytes([is_encoded]) + data).digest(), is_encoded, memoryview(data))
 
 
-def _serve(line: Connection) -> None:
-    """Until the router hangs up."""
-    while True:
-        job = msgspec.msgpack.decode(line.recv_bytes(), type=Job)
-        signal.alarm(JOB_SECONDS)  # with no handler, its signal ends the process
-        answer = msgspec.msgpack.encode(decode(job))
-        signal.alarm(0)
-        line.send_bytes(answer)
+def _answer(message: bytes) -> bytes:
+    signal.alarm(JOB_SECONDS)  # with no handler, its signal ends the process
+    answer = msgspec.msgpack.encode(decode(msgspec.msgpack.decode(message, type=Job)))
+    signal.alarm(0)
+    return answer
 
 
 if __name__ == "__main__":
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.SIG_IGN)  # sent to a whole group, they must leave the router time to drain
-    resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_GIB << 30,) * 2)
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    with suppress(EOFError, ConnectionError):
-        _serve(Connection(0))
+    confine(MEMORY_GIB)
+    serve(_answer)
