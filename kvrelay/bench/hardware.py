@@ -16,7 +16,7 @@ from kvrelay.engine.layers.fp8 import quantize
 from kvrelay.engine.precision import Precision, choose_precision
 from kvrelay.settings import NodeSettings
 
-_PLAIN = "llama", "mixture"  # the code whose layers `_prefill_seconds` can stand in for
+_PLAIN = "llama"  # the code whose layers `_prefill_seconds` can stand in for
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,7 +47,7 @@ def measure(settings: NodeSettings, config: ModelConfig, workloads: list[Workloa
         if workload.unit == "ms a step":
             moved = step_bytes(config, precision, device, len(workload.lengths), prompt_tokens + new_tokens / 2)
             limits[workload.name] = 1000 * moved / copy_rate
-        elif workload.unit == "prompt tokens/s" and config.code in _PLAIN and not config.layer_kinds:
+        elif workload.unit == "prompt tokens/s" and config.code == _PLAIN and not config.layer_kinds:
             limits[workload.name] = prompt_tokens / _prefill_seconds(config, prompt_tokens, device, precision)
     name = gpu.name if gpu else f"CPU, {torch.get_num_threads()} threads"
     memory = gpu.total_memory if gpu else None

@@ -15,7 +15,7 @@ def _read(fields: Fields, scales: Fields | None = None, **experts: object) -> Mo
     settled = implied | experts
     others = windows(fields, lambda _: True) | (scales or {})
     return convert(
-        fields, ModelConfig, code="mixture", mlp_bias=False, experts=settled if settled["layers"] else None, **others
+        fields, ModelConfig, code="llama", mlp_bias=False, experts=settled if settled["layers"] else None, **others
     )
 
 

@@ -7,8 +7,9 @@ from torch import Tensor
 from kvrelay.checkpoint.config import Kind
 from kvrelay.checkpoint.rope import Rope
 from kvrelay.engine.batch import Batch
+from kvrelay.engine.layers.experts import USUAL, Names, sparse_mlp
 from kvrelay.engine.layers.fp8 import Matrix
-from kvrelay.engine.layers.ops import Adding
+from kvrelay.engine.layers.ops import Adding, Norm
 from kvrelay.engine.layers.parts import Parts
 from kvrelay.engine.layers.rope import HeadNorm
 
@@ -31,6 +32,14 @@ class SelfAttention:
         self._ops.rope_and_store(qkv, self.rotations, batch.positions, cache, self._attention.kv_rows, self._head_norm)
         stored()
         return self._attention.attend(qkv, cache).flatten(1)
+
+
+def normed_mlp(parts: Parts, layer: str, number: int, names: Names = USUAL) -> tuple[Norm, Adding]:
+    """With experts, if that layer has them. Their router takes its input unrounded."""
+    norm = parts.norm(f"{layer}.post_attention_layernorm")
+    if parts.config.has_experts(number):
+        return norm._replace(before_fp8=False), sparse_mlp(parts, layer, number, names)
+    return norm, dense_mlp(parts, f"{layer}.mlp", parts.config.intermediate_size)
 
 
 def dense_mlp(parts: Parts, name: str, width: int) -> Adding:

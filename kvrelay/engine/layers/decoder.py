@@ -41,8 +41,11 @@ class Decoder:
         elif config.head == "classes":
             self.classes = weights.take("score.weight", (len(config.labels), config.hidden_size)).float()
 
+    def look_up(self, tokens: Tensor) -> Tensor:
+        return self.ranks.embed(tokens, self.embedding, self.config.vocab_size)
+
     def embed(self, tokens: Tensor, batch: Batch) -> Tensor:
-        embedded = batch.with_embeds(self.ranks.embed(tokens, self.embedding, self.config.vocab_size))
+        embedded = batch.with_embeds(self.look_up(tokens))
         factor = self.config.embedding_multiplier / self.config.residual_multiplier  # see `Parts.norm`
         return embedded if factor == 1 else embedded.mul_(factor)
 

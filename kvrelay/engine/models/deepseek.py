@@ -8,9 +8,8 @@ from torch import Tensor
 
 from kvrelay.checkpoint.families.deepseek import LatentConfig
 from kvrelay.engine.batch import Batch
-from kvrelay.engine.layers.blocks import dense_mlp
+from kvrelay.engine.layers.blocks import normed_mlp
 from kvrelay.engine.layers.decoder import Decoder, Layer
-from kvrelay.engine.layers.experts import sparse_mlp
 from kvrelay.engine.layers.fp8 import Matrix, stacked
 from kvrelay.engine.layers.latent import GatheredLatents, LatentAttention, LatentShape
 from kvrelay.engine.layers.ops import Norm
@@ -27,14 +26,8 @@ def build(parts: Parts) -> Decoder:
 
 def _layer(parts: Parts, config: LatentConfig, number: int) -> Layer:
     name = f"model.layers.{number}"
-    return Layer(
-        parts.norm(f"{name}.input_layernorm"),
-        _Mixer(parts, config, f"{name}.self_attn"),
-        parts.norm(f"{name}.post_attention_layernorm")._replace(before_fp8=False),  # a router's input is not rounded
-        sparse_mlp(parts, name, number)
-        if config.has_experts(number)
-        else dense_mlp(parts, f"{name}.mlp", config.intermediate_size),
-    )
+    norm, mixer = parts.norm(f"{name}.input_layernorm"), _Mixer(parts, config, f"{name}.self_attn")
+    return Layer(norm, mixer, *normed_mlp(parts, name, number))
 
 
 class _Mixer:

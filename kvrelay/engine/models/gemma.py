@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 from kvrelay.checkpoint.families.gemma import GemmaConfig
-from kvrelay.engine.batch import Batch
 from kvrelay.engine.layers.blocks import SelfAttention, dense_mlp
 from kvrelay.engine.layers.decoder import Decoder, Layer
 from kvrelay.engine.layers.ops import Adding, Norm
@@ -16,13 +15,11 @@ from kvrelay.protocol.errors import StartupError
 class Gemma(Decoder):
     def __init__(self, parts: Parts, layers: list[Layer], norm: Norm) -> None:
         super().__init__(parts, layers, norm)
-        self._scale = (
-            torch.tensor(self.config.hidden_size**0.5).to(self.embedding.dtype).item()
-        )  # as `transformers` does
+        self._scale = torch.tensor(self.config.hidden_size**0.5).to(self.embedding.dtype).item()  # as in `transformers`
 
-    def embed(self, tokens: Tensor, batch: Batch) -> Tensor:
+    def look_up(self, tokens: Tensor) -> Tensor:
         """Embeddings that a request brings along have been scaled already."""
-        return batch.with_embeds(super().embed(tokens, batch).mul_(self._scale))
+        return super().look_up(tokens).mul_(self._scale)
 
 
 def build(parts: Parts) -> Gemma:

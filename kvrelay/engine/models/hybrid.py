@@ -5,9 +5,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from kvrelay.checkpoint.families.hybrids import HybridConfig
-from kvrelay.engine.layers.blocks import SelfAttention, dense_mlp
+from kvrelay.engine.layers.blocks import SelfAttention, dense_mlp, normed_mlp
 from kvrelay.engine.layers.decoder import Decoder, Layer, Mixer
-from kvrelay.engine.layers.experts import GRANITE, sparse_mlp
+from kvrelay.engine.layers.experts import GRANITE
 from kvrelay.engine.layers.fp8 import stacked
 from kvrelay.engine.layers.mamba import MambaMixer
 from kvrelay.engine.layers.ops import Adding, Norm
@@ -58,10 +58,9 @@ def _mlp(parts: Parts, layer: str, number: int) -> tuple[Norm, Adding]:
     if parts.config.model_type == "bamba":
         mlp = dense_mlp(parts, f"{layer}.feed_forward", parts.config.intermediate_size)
         return parts.norm(f"{layer}.pre_ff_layernorm"), mlp
-    norm = parts.norm(f"{layer}.post_attention_layernorm")
-    if parts.config.experts:  # their router takes its input unrounded
-        return norm._replace(before_fp8=False), sparse_mlp(parts, layer, number, GRANITE)
-    return norm, _shared_mlp(parts, layer)
+    if parts.config.has_experts(number):
+        return normed_mlp(parts, layer, number, GRANITE)
+    return parts.norm(f"{layer}.post_attention_layernorm"), _shared_mlp(parts, layer)
 
 
 def _shared_mlp(parts: Parts, layer: str) -> Adding:
