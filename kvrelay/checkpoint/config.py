@@ -8,12 +8,12 @@ from msgspec import Meta, Struct
 
 from kvrelay.checkpoint.encoders import MediaEncoder
 from kvrelay.checkpoint.experts import Experts
+from kvrelay.checkpoint.numbers import Positive, Size
 from kvrelay.checkpoint.quantization import SavedFp8
 from kvrelay.checkpoint.rope import Rope
 from kvrelay.checkpoint.shard import Shard
 from kvrelay.protocol.errors import StartupError
 
-Size = Annotated[int, Meta(gt=0)]
 # What a layer keeps of a sequence: something of every token, or of the last few, or one state for all.
 Kind = Literal["full", "window", "recurrent"]
 Activation = Literal["silu", "gelu"]  # of an MLP's gate; the GELU is the one with tanh
@@ -56,7 +56,7 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     activation: Activation = "silu"
     embedding_multiplier: float = 1.0
     attention_multiplier: float | None = None  # if not the inverse root of `head_dim`
-    residual_multiplier: Annotated[float, Meta(gt=0)] = 1.0
+    residual_multiplier: Positive = 1.0
     logits_scaling: float = 1.0  # a divisor
     attn_logit_softcapping: float | None = None
     final_logit_softcapping: float | None = None

@@ -4,9 +4,8 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from kvrelay.checkpoint.numbers import Size
 from kvrelay.protocol.media import SCALES_BYTES, Piece
-
-Size = Annotated[int, Meta(gt=0)]
 
 _KEPT_ROWS = 2**14
 _PASS_POSITIONS = 2**14

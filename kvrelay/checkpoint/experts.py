@@ -5,10 +5,9 @@ from typing import Annotated, Literal, Self
 import msgspec
 from msgspec import Meta, Struct
 
+from kvrelay.checkpoint.numbers import Size
 from kvrelay.checkpoint.shard import Shard
 from kvrelay.protocol.errors import StartupError
-
-Size = Annotated[int, Meta(gt=0)]
 
 MOST_EXPERTS = 512  # a token's scores are ranked in registers
 

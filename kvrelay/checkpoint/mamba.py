@@ -6,10 +6,9 @@ from typing import Annotated, Self
 import msgspec
 from msgspec import Meta, Struct
 
+from kvrelay.checkpoint.numbers import Size
 from kvrelay.checkpoint.shard import Shard
 from kvrelay.protocol.errors import StartupError
-
-Size = Annotated[int, Meta(gt=0)]
 
 _MOST_RANKS = 8
 

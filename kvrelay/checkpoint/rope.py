@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-Positive = Annotated[float, Meta(gt=0)]
+from kvrelay.checkpoint.numbers import Positive, Size
 
 
 class Rope(Struct, frozen=True):
@@ -15,7 +15,7 @@ class Rope(Struct, frozen=True):
     factor: Annotated[float, Meta(gt=0, le=2**20)] = 1.0
     low_freq_factor: float = 1.0
     high_freq_factor: float = 4.0
-    original_max_position_embeddings: Annotated[int, Meta(gt=0)] = 8192
+    original_max_position_embeddings: Size = 8192
     # YaRN's
     beta_fast: Positive = 32.0
     beta_slow: Positive = 1.0

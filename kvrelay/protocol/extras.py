@@ -14,6 +14,7 @@ MAX_CHOICES = 128  # from one prefill
 MAX_TOP_LOGPROBS = 128
 MAX_CHOSEN_IDS = 128
 MAX_GRAMMAR_CHARACTERS = 2**18
+MAX_MAGNITUDE = 65504  # in embeddings that a request brings: finite in every type that a node computes in
 
 Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]

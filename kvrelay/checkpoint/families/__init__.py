@@ -9,10 +9,11 @@ from pathlib import Path
 
 import msgspec
 
-from kvrelay.checkpoint.config import ModelConfig, Size
+from kvrelay.checkpoint.config import ModelConfig
 from kvrelay.checkpoint.fields import Fields, Reader
 from kvrelay.checkpoint.files import read_json
 from kvrelay.checkpoint.generic import read_generic
+from kvrelay.checkpoint.numbers import Size
 from kvrelay.protocol.errors import StartupError
 
 

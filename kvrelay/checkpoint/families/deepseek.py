@@ -1,7 +1,8 @@
 """DeepSeek-V2 and V3, which keep of each token one latent that all heads' keys and values are made from."""
 
-from kvrelay.checkpoint.config import Kind, ModelConfig, Size
+from kvrelay.checkpoint.config import Kind, ModelConfig
 from kvrelay.checkpoint.fields import Fields, Reader, convert, present, require
+from kvrelay.checkpoint.numbers import Size
 
 _SIZES = {"q_lora_rank": 1536, "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
 

@@ -4,8 +4,9 @@ from typing import Any
 
 import msgspec
 
-from kvrelay.checkpoint.config import ModelConfig, Size
+from kvrelay.checkpoint.config import ModelConfig
 from kvrelay.checkpoint.fields import Fields, Reader, convert, present, require, windows
+from kvrelay.checkpoint.numbers import Size
 from kvrelay.checkpoint.rope import Rope, rope_fields
 
 # Published configs leave out much of what equals these.

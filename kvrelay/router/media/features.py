@@ -5,9 +5,8 @@ from io import BytesIO
 import numpy as np
 
 from kvrelay.checkpoint.encoders import MediaEncoder
+from kvrelay.protocol.extras import MAX_MAGNITUDE
 from kvrelay.router.media.jobs import Unfit
-
-_MAX_MAGNITUDE = 65504  # finite in every type that a node computes in
 
 
 def blocks_of(file: bytes, encoder: MediaEncoder) -> list[tuple[bytes, int]]:
@@ -18,8 +17,8 @@ def blocks_of(file: bytes, encoder: MediaEncoder) -> list[tuple[bytes, int]]:
         raise Unfit("must be a whole .npy file of numbers; pickles, as from `torch.save`, are never read") from None
     if array.dtype.kind != "f" or array.ndim < 2 or array.shape[-1] != encoder.output_size or not array.size:
         raise Unfit(f"must have rows of {encoder.output_size} floats, not {array.dtype.name} in shape {array.shape}")
-    if not np.abs(array).max() <= _MAX_MAGNITUDE:
-        raise Unfit(f"has values that are not within ±{_MAX_MAGNITUDE}")
+    if not np.abs(array).max() <= MAX_MAGNITUDE:
+        raise Unfit(f"has values that are not within ±{MAX_MAGNITUDE}")
     rows = array.reshape(-1, encoder.output_size).astype("<f4")
     blocks = np.split(rows, range(encoder.most_rows, len(rows), encoder.most_rows))
     return [(block.tobytes(), len(block)) for block in blocks]

@@ -6,9 +6,10 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta, Struct
 
-from kvrelay.checkpoint.encoders import MediaEncoder, Size, SoundEncoder, TileEncoder
+from kvrelay.checkpoint.encoders import MediaEncoder, SoundEncoder, TileEncoder
 from kvrelay.checkpoint.fields import Fields, present, require
 from kvrelay.checkpoint.files import read_json
+from kvrelay.checkpoint.numbers import Size
 from kvrelay.protocol.errors import StartupError
 from kvrelay.router.media.items import MAX_FRAMES
 

@@ -9,8 +9,7 @@ import numpy as np
 
 from kvrelay.checkpoint.config import ModelConfig
 from kvrelay.protocol.errors import MalformedRequest, RequestError
-
-MAX_MAGNITUDE = 65504  # finite in every type that a node computes in
+from kvrelay.protocol.extras import MAX_MAGNITUDE
 
 
 @dataclass(frozen=True, slots=True)
