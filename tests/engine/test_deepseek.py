@@ -15,7 +15,15 @@ from kvrelay.checkpoint.families import read_fields
 from kvrelay.engine.kernels import latent_absorbed, latent_attention
 from tests.engine.test_fp8 import FORMATS, FP8, assert_rounds_like, rounded, save_in_fp8
 from tests.support.cluster import cluster
-from tests.support.engine import errors, load, logits_by_step, reference_logits, steps_of_every_kind
+from tests.support.engine import (
+    SEQUENCES,
+    assert_logits_equal,
+    errors,
+    load,
+    logits_by_step,
+    reference_logits,
+    steps_of_every_kind,
+)
 from tests.support.models import fresh_prompt, greedy, random_model, save
 from tests.support.rehearsal import as_on_a_gpu
 from tests.support.relay import Relay, assert_equals_transformers
@@ -35,8 +43,6 @@ MODELS = {
     "v3-biased-in-halves": V3 | {"attention_bias": True, "rope_interleave": False, "norm_topk_prob": False},
 }
 PAGE_BYTES = 16 * 2 * (32 + 16) * 4  # tokens, layers, latent and rotated key, float32
-SEQUENCES = [fresh_prompt(200), fresh_prompt(40)]
-STEPS = [[(0, 0, 150)], [(1, 0, 31), (0, 150, 197)], [(0, 197, 198), (1, 31, 39)], [(1, 39, 40), (0, 198, 199)]]
 
 
 def deepseek(**options):
@@ -51,8 +57,7 @@ def deepseek(**options):
 def test_float32_logits_equal_transformers(options, tmp_path):
     model = deepseek(**options)
     model.save_pretrained(tmp_path)
-    ours = logits_by_step(tmp_path, "float32", SEQUENCES, STEPS)
-    torch.testing.assert_close(ours, reference_logits(model, SEQUENCES, STEPS), atol=3e-4, rtol=0)
+    assert_logits_equal(model, tmp_path)
 
 
 @pytest.mark.parametrize("name", ["v2-lite", "v3"])
@@ -68,8 +73,7 @@ def test_the_kernels_give_the_same_logits(tmp_path, monkeypatch):
     monkeypatch.setattr("kvrelay.engine.models.deepseek.GatheredLatents", kernels)
     monkeypatch.setattr(latent_attention, "FEWEST_SCORES", 1)
     steps = [[(0, 0, 64)], [(1, 0, 2), (0, 64, 128)], [(0, 128, 129), (1, 2, 3)]]
-    ours = logits_by_step(tmp_path, "float32", SEQUENCES, steps)
-    torch.testing.assert_close(ours, reference_logits(model, SEQUENCES, steps), atol=3e-4, rtol=0)
+    assert_logits_equal(model, tmp_path, steps)
 
 
 @pytest.mark.long
@@ -128,8 +132,7 @@ def test_a_checkpoint_as_v3_is_published_loads(tmp_path):
     config = {name: value for name, value in config.items() if name not in ("head_dim", "rope_interleave")}
     (tmp_path / "config.json").write_text(json.dumps(config | old))
 
-    ours = logits_by_step(tmp_path, "float32", SEQUENCES, STEPS, quantization="none")
-    torch.testing.assert_close(ours, reference_logits(model, SEQUENCES, STEPS), atol=3e-4, rtol=0)
+    assert_logits_equal(model, tmp_path, quantization="none")
 
 
 def with_fp8(model, weights, latents):

@@ -1,7 +1,5 @@
 """The families with experts, against `transformers`."""
 
-import json
-
 import msgspec
 import numpy as np
 import pytest
@@ -15,8 +13,18 @@ from kvrelay.protocol.commands import RecordExperts
 from kvrelay.protocol.experts import NO_EXPERTS, ExpertCounts
 from kvrelay.protocol.messages import Sampling
 from kvrelay.scheduler.step import Span
-from tests.support.engine import errors, load, logits_by_step, reference_logits, runner_for, steps_of_every_kind
-from tests.support.models import fresh_prompt, greedy, random_model, save
+from tests.support.engine import (
+    SEQUENCES,
+    STEPS,
+    assert_logits_equal,
+    errors,
+    load,
+    logits_by_step,
+    reference_logits,
+    runner_for,
+    steps_of_every_kind,
+)
+from tests.support.models import change_config, fresh_prompt, greedy, random_model, save
 from tests.support.rehearsal import as_on_a_gpu
 from tests.support.relay import Relay, assert_equals_transformers
 
@@ -35,16 +43,13 @@ FAMILIES = {
         "logits_scaling": 2.0,
     },
 }
-SEQUENCES = [fresh_prompt(200), fresh_prompt(40)]
-STEPS = [[(0, 0, 150)], [(1, 0, 31), (0, 150, 197)], [(0, 197, 198), (1, 31, 39)], [(1, 39, 40), (0, 198, 199)]]
 
 
 @pytest.mark.parametrize("options", FAMILIES.values(), ids=FAMILIES)
 def test_float32_logits_equal_transformers(options, tmp_path):
     model = random_model(**options)
     model.save_pretrained(tmp_path, max_shard_size="200KB")
-    ours = logits_by_step(tmp_path, "float32", SEQUENCES, STEPS)
-    torch.testing.assert_close(ours, reference_logits(model, SEQUENCES, STEPS), atol=3e-4, rtol=0)
+    assert_logits_equal(model, tmp_path)
 
 
 @pytest.mark.parametrize("family", ["mixtral", "qwen3", "granite"])
@@ -59,11 +64,11 @@ def test_an_fp8_checkpoint_is_served_as_its_original_is_when_rounded_at_load(tmp
     rounded = logits_by_step(tmp_path, "float32", SEQUENCES, STEPS, quantization="fp8", device="cpu")
     assert 0.01 < errors(rounded, exact).median() < 0.1
 
-    saved, config = load_file(tmp_path / "model.safetensors"), json.loads((tmp_path / "config.json").read_text())
+    saved = load_file(tmp_path / "model.safetensors")
     for name in [name for name in saved if name.endswith("_proj.weight")]:
         saved[name], saved[f"{name}_scale"], _ = quantize(saved[name])
     save_file(saved, tmp_path / "model.safetensors")
-    (tmp_path / "config.json").write_text(json.dumps(config | {"quantization_config": {"quant_method": "fbgemm_fp8"}}))
+    change_config(tmp_path, quantization_config={"quant_method": "fbgemm_fp8"})
     assert logits_by_step(tmp_path, "float32", SEQUENCES, STEPS, device="cpu").equal(rounded)
 
 

@@ -10,7 +10,7 @@ from kvrelay.protocol.errors import StartupError
 from kvrelay.protocol.extras import Extras
 from tests.engine.test_fp8 import SEQUENCES, STEPS, assert_rounds_like, with_fp8
 from tests.support.cluster import cluster
-from tests.support.engine import errors, logits_by_step, reference_logits, steps_of_every_kind
+from tests.support.engine import assert_logits_equal, errors, logits_by_step, reference_logits, steps_of_every_kind
 from tests.support.models import VOCAB, fresh_prompt, greedy, random_model, save
 from tests.support.rehearsal import as_on_a_gpu
 from tests.support.relay import Relay, assert_equals_transformers
@@ -29,13 +29,6 @@ FAMILIES = {
 
 def gemma(**options):
     return random_model(attn_implementation="eager", **options)  # the other implementations may ignore the cap
-
-
-def assert_logits_equal(model, folder):
-    sequences = [fresh_prompt(200), fresh_prompt(40)]
-    steps = [[(0, 0, 150)], [(1, 0, 31), (0, 150, 197)], [(0, 197, 198), (1, 31, 39)], [(1, 39, 40), (0, 198, 199)]]
-    ours = logits_by_step(folder, "float32", sequences, steps)
-    torch.testing.assert_close(ours, reference_logits(model, sequences, steps), atol=3e-4, rtol=0)
 
 
 @pytest.mark.parametrize("options", FAMILIES.values(), ids=FAMILIES)

@@ -22,8 +22,8 @@ from tests.support.engine import (
     reference_logits,
     steps_of_every_kind,
 )
-from tests.support.generics import FAMILIES, MORE_FAMILIES, change_config, generic
-from tests.support.models import VOCAB, fresh_prompt, greedy, save
+from tests.support.generics import FAMILIES, MORE_FAMILIES, generic
+from tests.support.models import VOCAB, change_config, fresh_prompt, greedy, save
 from tests.support.rehearsal import as_on_a_gpu
 from tests.support.relay import Relay, assert_equals_transformers
 

@@ -10,8 +10,8 @@ from kvrelay.settings import NodeSettings
 from tests.support.engine import (
     load,
 )
-from tests.support.generics import change_config, generic
-from tests.support.models import save
+from tests.support.generics import generic
+from tests.support.models import change_config, save
 
 
 def test_longrope_is_served_up_to_its_original_context(tmp_path):

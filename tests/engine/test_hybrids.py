@@ -1,7 +1,5 @@
 """Granite 4 and Bamba against `transformers`."""
 
-import json
-
 import pytest
 import torch
 
@@ -14,13 +12,16 @@ from kvrelay.protocol.errors import StartupError
 from kvrelay.settings import NodeSettings
 from tests.support.adapters import SEVEN, digests, random_adapter, submit
 from tests.support.engine import (
+    SEQUENCES,
+    STEPS,
     assert_bfloat16_is_as_close_as_transformers,
+    assert_logits_equal,
     errors,
     logits_by_step,
     reference_logits,
 )
 from tests.support.hybrids import BAMBA, GRANITE, random_hybrid
-from tests.support.models import fresh_prompt, greedy, save
+from tests.support.models import change_config, fresh_prompt, greedy, save
 from tests.support.rehearsal import as_on_a_gpu
 from tests.support.relay import Relay, assert_equals_transformers
 
@@ -37,14 +38,12 @@ VARIANTS = {
     "in-bands-of-two": BAMBA | {"num_hidden_layers": 13, "mamba_d_conv": 3, "initializer_range": 0.1},
     "groups": GRANITE | {"mamba_n_groups": 2, "mamba_n_heads": 12, "mamba_expand": 3},
 }
-STEPS = [[(0, 0, 150)], [(1, 0, 31), (0, 150, 197)], [(0, 197, 198), (1, 31, 39)], [(1, 39, 40), (0, 198, 199)]]
 
 
 @pytest.mark.parametrize("options", (FAMILIES | VARIANTS).values(), ids=FAMILIES | VARIANTS)
 def test_float32_logits_equal_transformers(options, tmp_path):
-    model, sequences = random_hybrid(**options), [fresh_prompt(200), fresh_prompt(40)]
-    ours = logits_by_step(save(model, tmp_path), "float32", sequences, STEPS)
-    torch.testing.assert_close(ours, reference_logits(model, sequences, STEPS), atol=3e-4, rtol=0)
+    model = random_hybrid(**options)
+    assert_logits_equal(model, save(model, tmp_path))
 
 
 @pytest.mark.parametrize("options", FAMILIES.values(), ids=FAMILIES)
@@ -79,9 +78,9 @@ def test_bfloat16_logits_are_as_close_to_float32_as_those_of_transformers(tmp_pa
     ("settings", "most"), [({"dtype": "bfloat16"}, 0.04), ({"quantization": "fp8", "kv_dtype": "fp8"}, 0.2)]
 )
 def test_narrower_types_stay_close(settings, most, tmp_path):
-    model, sequences = random_hybrid(**BAMBA | {"initializer_range": 0.05}), [fresh_prompt(200), fresh_prompt(40)]
-    ours = logits_by_step(save(model, tmp_path), sequences=sequences, steps=STEPS, **{"dtype": "float32"} | settings)
-    assert 1e-3 < errors(ours, reference_logits(model, sequences, STEPS)).max() < most
+    model = random_hybrid(**BAMBA | {"initializer_range": 0.05})
+    ours = logits_by_step(save(model, tmp_path), sequences=SEQUENCES, steps=STEPS, **{"dtype": "float32"} | settings)
+    assert 1e-3 < errors(ours, reference_logits(model, SEQUENCES, STEPS)).max() < most
 
 
 def test_an_adapter_of_attention_has_states_of_its_own_and_one_of_mamba_is_refused(tmp_path):
@@ -98,7 +97,7 @@ def test_an_adapter_of_attention_has_states_of_its_own_and_one_of_mamba_is_refus
 
 
 def config_with(folder, **changes):
-    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | changes))
+    change_config(folder, **changes)
     return read_config(folder)
 
 

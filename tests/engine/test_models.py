@@ -1,17 +1,16 @@
 """Our logits against those of `transformers`, through the runner that a node uses."""
 
 import pytest
-import torch
 
 from kvrelay.bench.shapes import SHAPES
 from kvrelay.protocol.errors import StartupError
 from tests.support.engine import (
     assert_bfloat16_is_as_close_as_transformers,
+    assert_logits_equal,
     four_layers_of_the_8b,
     logits_by_step,
-    reference_logits,
 )
-from tests.support.models import fresh_prompt, random_model, save
+from tests.support.models import random_model, save
 from tests.support.relay import assert_equals_transformers
 
 LLAMA3_ROPE = SHAPES["llama-8b"]["rope_parameters"] | {"original_max_position_embeddings": 64}
@@ -41,11 +40,7 @@ FAMILIES = {
 def test_float32_logits_equal_transformers(options, tmp_path):
     model = random_model(**options)
     model.save_pretrained(tmp_path, max_shard_size="200KB")
-    sequences = [fresh_prompt(200), fresh_prompt(40)]
-    steps = [[(0, 0, 150)], [(1, 0, 31), (0, 150, 197)], [(0, 197, 198), (1, 31, 39)], [(1, 39, 40), (0, 198, 199)]]
-
-    ours = logits_by_step(tmp_path, "float32", sequences, steps)
-    torch.testing.assert_close(ours, reference_logits(model, sequences, steps), atol=3e-4, rtol=0)
+    assert_logits_equal(model, tmp_path)
 
 
 @pytest.mark.gpu

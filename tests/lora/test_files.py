@@ -14,6 +14,7 @@ from kvrelay.protocol.errors import StartupError
 from kvrelay.settings import NodeSettings
 from tests.support.adapters import SEVEN, random_adapter
 from tests.support.engine import load
+from tests.support.models import change_config
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 FACTOR = "base_model.model.model.layers.0.self_attn.q_proj.lora_{}.weight"
@@ -33,10 +34,6 @@ def read(world):
 @pytest.fixture
 def folder(world, tmp_path):
     return shutil.copytree(world.folder / "all", tmp_path / "it")
-
-
-def edit_config(folder, **fields):
-    (folder / CONFIG).write_text(json.dumps(json.loads((folder / CONFIG).read_text()) | fields))
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
@@ -74,7 +71,7 @@ def test_what_peft_can_save_and_we_cannot_run_is_named(world, read, config, comp
     ],
 )
 def test_a_config_that_does_not_fit_is_named(read, folder, fields, complaint):
-    edit_config(folder, **fields)
+    change_config(folder, CONFIG, **fields)
     with pytest.raises(StartupError, match=complaint):
         read(folder)
 
@@ -116,9 +113,9 @@ def test_a_pickle_is_not_read(read, folder):
 
 
 def test_the_digest_follows_the_values_and_the_scale_and_nothing_else(world, read, folder):
-    edit_config(folder, lora_dropout=0.5, base_model_name_or_path="elsewhere")
+    change_config(folder, CONFIG, lora_dropout=0.5, base_model_name_or_path="elsewhere")
     same = read(folder)
-    edit_config(folder, lora_alpha=17)
+    change_config(folder, CONFIG, lora_alpha=17)
     scaled, tensors = read(folder), {name: each.clone() for name, each in load_file(folder / WEIGHTS).items()}
     tensors[FACTOR.format("A")][0, 0] += 1
     save_file(tensors, folder / WEIGHTS)

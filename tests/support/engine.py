@@ -18,6 +18,9 @@ from kvrelay.scheduler.step import Span
 from kvrelay.settings import NodeSettings
 from tests.support.models import fresh_prompt, random_model
 
+SEQUENCES = [fresh_prompt(200), fresh_prompt(40)]
+STEPS = [[(0, 0, 150)], [(1, 0, 31), (0, 150, 197)], [(0, 197, 198), (1, 31, 39)], [(1, 39, 40), (0, 198, 199)]]
+
 
 def load(folder, **settings):
     """A model, a pool that holds NaN, and their sizes."""
@@ -67,6 +70,11 @@ def logits_by_step(folder, dtype, sequences, steps, **settings):
 def reference_logits(model, sequences, steps):
     whole = [model(torch.tensor([tokens], device=model.device)).logits[0] for tokens in sequences]
     return torch.stack([whole[n][end - 1] for step in steps for n, _, end in step]).float().cpu()
+
+
+def assert_logits_equal(model, folder, steps=STEPS, **settings):
+    ours = logits_by_step(folder, "float32", SEQUENCES, steps, **settings)
+    torch.testing.assert_close(ours, reference_logits(model, SEQUENCES, steps), atol=3e-4, rtol=0)
 
 
 def errors(logits, exact):

@@ -1,6 +1,5 @@
 """Small random models of families that have no code here."""
 
-import json
 from copy import deepcopy
 
 from tests.support.models import random_model
@@ -27,8 +26,3 @@ MORE_FAMILIES = {
 def generic(family, **options):
     options = (FAMILIES | MORE_FAMILIES).get(family, {}) | options
     return random_model(family, **{"attn_implementation": "eager", "pad_token_id": 0} | deepcopy(options))
-
-
-def change_config(folder, **fields):
-    path = folder / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | fields))

@@ -2,13 +2,14 @@
 
 import copy
 import itertools
+import json
 import random
 
 import torch
 
 from chaos.live.models import EOS, VOCAB, random_model, save
 
-__all__ = ["EOS", "SMOLLM", "VOCAB", "blurred", "fresh_prompt", "greedy", "random_model", "save"]
+__all__ = ["EOS", "SMOLLM", "VOCAB", "blurred", "change_config", "fresh_prompt", "greedy", "random_model", "save"]
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -27,6 +28,11 @@ def blurred(model):
     for parameter in draft.parameters():
         parameter += 0.012 * torch.randn(parameter.shape, generator=noise)
     return draft
+
+
+def change_config(folder, file="config.json", /, **fields):
+    path = folder / file
+    path.write_text(json.dumps(json.loads(path.read_text()) | fields))
 
 
 _seeds = itertools.count()
