@@ -1,5 +1,4 @@
-import time
-import timeit
+import sys
 from dataclasses import replace
 
 import pytest
@@ -45,9 +44,13 @@ def test_no_more_than_a_batch_is_guessed_for_when_retracted_sequences_come_back(
     assert [span.round for span in scheduler.plan()] == [0, 1, 2, 3, 4, 0]
 
 
-def test_a_lookup_takes_no_longer_where_the_bytes_of_tokens_match_across_others():
-    def seconds(token):
-        sequence = Sequence(1, "", [token] * 100_000 + [7, 1, 1], Sampling(9), 0)
-        return min(timeit.repeat(lambda: look_up(sequence, 4), timer=time.process_time, number=1))
-
-    assert seconds(256) < 10 * seconds(300)
+@pytest.mark.parametrize("token", [300, 256], ids=["unlike", "alike across tokens"])
+def test_a_lookup_takes_a_few_calls_whatever_the_bytes_of_earlier_tokens(token):
+    sequence, calls = Sequence(1, "", [token] * 10_000 + [7, 1, 1], Sampling(9), 0), []
+    look_up(sequence, 4)
+    sys.setprofile(lambda _frame, event, _: calls.append(event.endswith("call")))
+    try:
+        look_up(sequence, 4)
+    finally:
+        sys.setprofile(None)
+    assert sum(calls) < 100
