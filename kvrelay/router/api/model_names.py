@@ -1,5 +1,6 @@
 """`model` and `lora_path`: the base model, or which adapter."""
 
+from collections import Counter
 from typing import Annotated, Protocol
 
 from msgspec import Meta
@@ -67,9 +68,10 @@ def _adapter_in(service: Service, model: str | None) -> str:
 
 
 def _digest(service: Service, name: str) -> str:
-    """If nodes differ in what they have under this name, it is the least loaded one's."""
+    """If nodes differ, it is what most of them have, so that a name means one adapter whatever the load or router."""
     nodes = service.dispatcher.roster.rankings.get(service.tokenizer.digest) or ()
-    return next((node.adapters.named[name].digest for node in nodes if _is_current(service, node, name)), "")
+    counts = Counter(node.adapters.named[name].digest for node in nodes if _is_current(service, node, name))
+    return max(counts, key=lambda digest: (counts[digest], digest), default="")
 
 
 def _is_current(service: Service, node: NodeView, name: str) -> bool:

@@ -1,8 +1,14 @@
+from itertools import permutations
+from unittest.mock import Mock
+
 import pytest
 
 from kvrelay.protocol.wishes import Adapter, AdapterReport, Wishes
+from kvrelay.router.api.model_names import choose_adapters
+from kvrelay.router.roster import NodeView
 from tests.router.api.door import BODIES
 from tests.support.cluster import eventually
+from tests.support.fakes import record
 
 NAMED = {"a": Adapter("/a", "A"), "org/b": Adapter("/b", "B")}
 
@@ -91,3 +97,14 @@ def test_a_node_that_has_missed_a_change_does_not_answer_with_the_old_one(door, 
     door.dispatcher.roster.nodes["d"].matched, door.dispatcher.roster.wishes = 2, wishes
     assert door.call("/v1/completions", {"model": "a", "prompt": "a"})[0] == status
     assert ("a" in [card["id"] for card in door.call("/v1/models")[1]["data"]]) == (status == 200)
+
+
+@pytest.mark.parametrize(("digests", "meant"), [("AAB", "A"), ("ABB", "B"), ("AB", "B")])
+def test_a_name_means_one_adapter_whichever_node_is_least_loaded(digests, meant):
+    for by_load in permutations(digests):
+        reports = [AdapterReport(1, {"a": Adapter("/a", digest)}) for digest in by_load]
+        nodes = [NodeView(record("d", "decode"), adapters=report) for report in reports]
+        roster, ask = Mock(rankings={"words": nodes}, wishes=Wishes()), Mock()
+        service = Mock(model="tiny", tokenizer=Mock(digest="words"), dispatcher=Mock(roster=roster))
+        choose_adapters(service, Mock(model="a", lora_path=""), [ask])
+        assert ask.adapter == meant
