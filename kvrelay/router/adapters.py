@@ -2,6 +2,8 @@
 
 import asyncio
 from collections.abc import Callable, Iterable
+from contextlib import suppress
+from http import HTTPStatus
 from time import monotonic
 
 from msgspec.structs import replace
@@ -26,6 +28,7 @@ Results = dict[NodeView, str | None]  # each node's error
 class AdapterChanges:
     def __init__(self, roster: Roster, links: Links, desks: Desks, bootstrap: BootstrapClient) -> None:
         self._roster, self._links, self._desks, self._bootstrap = roster, links, desks, bootstrap
+        self._retries: set[asyncio.Task[None]] = set()
 
     @property
     def loaded(self) -> dict[str, Adapter]:
@@ -56,7 +59,7 @@ class AdapterChanges:
         version = await self._bootstrap.change_wishes(add)
         results = await self._outcomes(results, version, LOAD_SECONDS, lambda node: _lack(node, name, adapter))
         if any(results.values()) or not results:
-            await self.unload(name, only=adapter)
+            await self._take_back(name, adapter)
         else:
             await _until_all_routers_know()
         return results
@@ -81,6 +84,21 @@ class AdapterChanges:
         )
         await _until_all_routers_know()
         return results
+
+    async def _take_back(self, name: str, adapter: Adapter) -> None:
+        """While the bootstrap server is away, this goes on in the background. Each try takes its time."""
+
+        async def retry() -> None:
+            with suppress(RequestError):  # another change of the name has come first
+                await self._take_back(name, adapter)
+
+        try:
+            await self.unload(name, only=adapter)
+        except RequestError as error:
+            if error.status != HTTPStatus.SERVICE_UNAVAILABLE:
+                raise
+            self._retries.add(task := asyncio.create_task(retry()))
+            task.add_done_callback(self._retries.discard)
 
     async def _outcomes(
         self, nodes: Iterable[NodeView], version: int | None, seconds: float, error: Callable[[NodeView], str | None]

@@ -1,4 +1,4 @@
-"""A load that is overtaken by other changes of its name."""
+"""A load that is overtaken by other changes of its name, or fails while the bootstrap server is away."""
 
 import asyncio
 from types import SimpleNamespace
@@ -43,3 +43,33 @@ def test_it_fails_and_leaves_the_later_change_alone(later, has_loaded):
     with pytest.raises(RequestError, match="unloaded meanwhile"):
         asyncio.run(changes.load("sql", "/ours", False, True))
     assert cluster.wishes.adapters == later
+
+
+class Outage(Cluster):
+    """The node fails to load it. The server is then away for three tries, and comes back with `later` on top."""
+
+    tries = 0
+
+    async def change_wishes(self, change):
+        self.tries += 1
+        if self.tries in (2, 3, 4):
+            raise RequestError("the bootstrap server is away", 503)
+        if self.tries == 5:
+            self.wishes = Wishes(2, self.wishes.adapters | self._later)
+        self.wishes, self.node.matched = change(self.wishes), 1
+        return 1
+
+
+@pytest.mark.parametrize("later", [{}, THEIRS])
+def test_a_failed_load_is_taken_back_when_the_bootstrap_server_returns(later):
+    cluster = Outage(later, has_loaded=False)
+    changes = AdapterChanges(SimpleNamespace(nodes={"d": cluster.node}), cluster, cluster, cluster)
+
+    async def load():
+        assert all((await changes.load("sql", "/ours", False, True)).values())
+        assert "sql" in cluster.wishes.adapters
+        while others := asyncio.all_tasks() - {asyncio.current_task()}:
+            await asyncio.gather(*others)
+
+    asyncio.run(load())
+    assert (cluster.wishes.adapters, cluster.tries) == (later, 5)
