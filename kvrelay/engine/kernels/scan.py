@@ -58,17 +58,16 @@ def _decays(
     """For each head and row: its time step, and log2 of the decay since its chunk began."""
     span, head = spans + tl.program_id(1) * COLUMNS, tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)[None, :]
     step_bias, rate = tl.load(step_biases + head, head < HEADS, 0.0), tl.load(rates + head, head < HEADS, 0.0)
-    begin = tl.load(span)
     await_inputs(EARLY)
     for stop in range(2, COLUMNS, 2):
-        end = tl.load(span + stop)
+        # Read afresh: Triton 3.6 and 3.7 drop a value that a loop carries on only to bound an inner one.
+        begin, end = tl.load(span + stop - 2), tl.load(span + stop)
         for first in range(begin + tl.program_id(0) * CHUNK, end, tl.num_programs(0) * CHUNK):
             row = (first + tl.arange(0, CHUNK)[:, None]).to(tl.int64)
             inside, at = (row < end) & (head < HEADS), decays + 2 * head * rows + row
             step = softplus(tl.load(steps + row * STRIDE + head, inside, 0.0) + step_bias)
             tl.store(at, step, inside)
             tl.store(at + rows, tl.cumsum(step * (rate * _LOG2_E), 0), inside)
-        begin = tl.maximum(begin, end)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -93,17 +92,17 @@ def _scan(
 ) -> None:
     """It holds the state transposed. A chunk's tokens attend to each other, and each reads what is left of it."""
     start, span = tl.program_id(0) * BLOCK, spans + tl.program_id(1) * COLUMNS
-    begin, source, skip = tl.load(span), tl.load(span + 1).to(tl.int64), tl.load(skips + start // HEAD)
+    source, skip = tl.load(span + 1).to(tl.int64), tl.load(skips + start // HEAD)
     ours, across, token = tl.arange(0, BLOCK), tl.arange(0, STATE), tl.arange(0, CHUNK)
     within = tl.multiple_of(start % X, BLOCK) + ours
     states += (start // X).to(tl.int64) * slice_stride + within[None, :] * STATE + across[:, None]
     convolved += start // X * (X + 2 * STATE)
     decays += start // HEAD * 2 * rows
-    state = tl.load(states + source * page_stride, (tl.load(span + 2) > begin) & (source >= 0), 0.0)
+    state = tl.load(states + source * page_stride, (tl.load(span + 2) > tl.load(span)) & (source >= 0), 0.0)
     await_inputs(EARLY)
 
     for stop in range(2, COLUMNS, 2):
-        end = tl.load(span + stop)
+        begin, end = tl.load(span + stop - 2), tl.load(span + stop)
         for first in range(begin, end, CHUNK):
             row = first + token
             inside, at = row < end, convolved + row[:, None].to(tl.int64) * (SLICES * (X + 2 * STATE))
@@ -122,4 +121,3 @@ def _scan(
             state = tl.dot(tl.trans(b), added, state * tl.exp2(total), input_precision="ieee")
         if end > begin:
             tl.store(states + tl.load(span + stop + 1).to(tl.int64) * page_stride, state)
-            begin = end
