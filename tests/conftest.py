@@ -1,3 +1,4 @@
+import gc
 import os
 import subprocess
 import sys
@@ -20,6 +21,14 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA device")
     if "mooncake" in item.name.partition("[")[2] and (cause := why_mooncake_does_not_load()):
         pytest.skip(f"needs Mooncake and its system libraries (see docs/transfer.md): {cause}")
+
+
+@pytest.fixture(autouse=True)
+def _card_is_left_to_other_workers():
+    yield
+    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 2**30:
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
 @cache

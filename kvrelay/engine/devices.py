@@ -6,6 +6,8 @@ import torch
 
 from kvrelay.protocol.errors import StartupError
 
+HOPPER = 9  # the generation that the kernels are tuned for. Its multiprocessors have twice the shared memory of most.
+
 
 def find_device(name: str) -> torch.device:
     if name == "auto":
@@ -18,6 +20,11 @@ def find_device(name: str) -> torch.device:
     if index >= torch.cuda.device_count():
         raise StartupError(f"--device {name}: torch {torch.__version__} sees {torch.cuda.device_count()} GPUs")
     return torch.device("cuda", index)
+
+
+def generation(device: torch.device) -> int:
+    """A GPU's major compute capability, or 0 for a CPU."""
+    return int(torch.cuda.get_device_capability(device)[0]) if device.type == "cuda" else 0
 
 
 if __name__ == "__main__":

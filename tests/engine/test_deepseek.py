@@ -82,7 +82,7 @@ def test_the_graphs_give_the_same_answers(tmp_path, monkeypatch):
     """The long prompt's chunks are expanded, its last in two rounds, and its context is then split."""
     for name, value in {"SHORTEST_EXPANDED": 8, "FEWEST_SCORES": 1, "_SHORTEST_ROUND": 16}.items():
         monkeypatch.setattr(latent_attention, name, value)
-    for name, value in {"BLOCK": 16, "SHORTEST_PIECE": 1, "PROGRAMS": 4}.items():
+    for name, value in {"BLOCK": 16, "PROGRAMS": 4}.items():
         monkeypatch.setattr(latent_absorbed, name, value)
     model, prompts = deepseek(**MODELS["v3-biased-in-halves"] | DENSE), [fresh_prompt(28), fresh_prompt(3)]
     with as_on_a_gpu():

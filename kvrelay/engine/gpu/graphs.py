@@ -38,8 +38,7 @@ class Graphs:
 
     def replay(self, staged: Staged) -> Tensor | None:
         """Runs the step in the smallest graph that holds it, if any does. What it returns lasts until the next."""
-        shape = next((shape for shape in self._shapes if shape.holds(staged.shape)), None)
-        if shape is None or staged.loose:
+        if staged.loose or not (shape := next((each for each in self._shapes if each.holds(staged.shape)), None)):
             return None
         self._upload(shape, staged)
         graph, states = self._graphs[shape]

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from kvrelay.engine.batch import Layout
+from kvrelay.engine.devices import HOPPER, generation
 from kvrelay.engine.kernels.decode_attention import PIECE_COLUMNS, DecodeAttention
 from kvrelay.engine.kernels.dense_attention import SHORTEST, STRIDE, dense_attention, dense_lengths
 from kvrelay.engine.kernels.prefill_attention import TILE_COLUMNS, prefill_attention, prefill_tiles
@@ -23,9 +24,8 @@ class PagedAttention(Attention):
         if shape.head_dim > 256:
             raise StartupError(f"on a GPU, head_dim must be at most 256, not {shape.head_dim}")
         # cuDNN's attention is tuned for 16-bit types on Hopper and later.
-        hopper = sizes.device.type == "cuda" and torch.cuda.get_device_capability(sizes.device) >= (9, 0)
         suits = shape.head_dim <= 128 and shape.head_dim % 8 == 0 and not shape.softcap
-        self._uses_cudnn = hopper and suits and sizes.precision.dtype.itemsize == 2
+        self._uses_cudnn = generation(sizes.device) >= HOPPER and suits and sizes.precision.dtype.itemsize == 2
         self._decode = DecodeAttention(sizes.max_spans, shape, sizes.precision.kv_dtype, sizes.device)
 
     def rooms(self, size: GraphSize) -> list[Room]:

@@ -19,7 +19,6 @@ from kvrelay.engine.planner import Room
 PIECE_COLUMNS = tl.constexpr(6)
 BLOCK = 32  # tokens, or 16 in float32
 PROGRAMS = 264  # two for each multiprocessor of an H100, which is what its shared memory holds
-SHORTEST_PIECE = 2  # blocks; a piece's result takes about as many bytes as one
 LAUNCH = {"num_warps": 4, "num_stages": 3}
 _MERGED = 256  # values of a result that one program merges
 
@@ -43,7 +42,7 @@ class AbsorbedAttention:
         rows = rows[np.argsort(-layout.positions[rows], kind="stable")]
         ends = layout.positions[rows] + 1
         blocks = -(-ends // BLOCK)
-        shortest = max(SHORTEST_PIECE, int(blocks.sum()) / self._target_pieces)
+        shortest = max(1, int(blocks.sum()) / self._target_pieces)
         blocks_each = -(-blocks // np.maximum(1, blocks / shortest).astype(np.int32))
         counts = -(-blocks // blocks_each)
         context, index = expand(counts)

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from kvrelay.engine.batch import Layout
+from kvrelay.engine.devices import HOPPER, generation
 from kvrelay.engine.kernels.latent_absorbed import AbsorbedAttention
 from kvrelay.engine.kernels.latent_expanded import TILE_COLUMNS, Round, expanded_attention, plan_rounds
 from kvrelay.engine.kernels.latent_store import store_latents
@@ -38,7 +39,7 @@ class PagedLatents(LatentAttention):
         ):
             if size.bit_count() != 1 or not 16 <= size <= most:
                 raise StartupError(f"on a GPU, {name} must be a power of two from 16 to {most}, not {size}")
-        self._is_roomy = _is_hopper(sizes.device) and sizes.precision.dtype.itemsize == 2  # for larger blocks
+        self._is_roomy = generation(sizes.device) == HOPPER and sizes.precision.dtype.itemsize == 2  # for larger blocks
         self._absorbed = AbsorbedAttention(shape, self._is_roomy, sizes.device)
         self._sizes, self._round_tokens = sizes, max(_SHORTEST_ROUND, sizes.step_tokens)
 
@@ -88,8 +89,3 @@ class PagedLatents(LatentAttention):
         is_long = layout.counts >= SHORTEST_EXPANDED
         scores = self.shape.heads * layout.positions[is_long[layout.row_spans]].sum(dtype=np.int64)
         return is_long if scores >= FEWEST_SCORES else np.zeros_like(is_long)
-
-
-def _is_hopper(device: torch.device) -> bool:
-    """Its multiprocessors have twice the shared memory of most."""
-    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9

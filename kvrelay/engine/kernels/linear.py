@@ -5,11 +5,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from kvrelay.checkpoint.config import Activation
+from kvrelay.engine.devices import HOPPER
 from kvrelay.engine.kernels.fp8 import quantize
 from kvrelay.engine.kernels.fused import gate_mul
 from kvrelay.engine.kernels.product import GATE_RUN, TILE_ROWS, interleaved, product
 from kvrelay.engine.layers.fp8 import Matrix, Scaled, values_of
-from kvrelay.engine.layers.ops import Adding, Gated, Linear
+from kvrelay.engine.layers.ops import Adding, Linear
 
 _FEWEST_PROGRAMS = 64  # that keep the memory system busy
 
@@ -38,18 +39,21 @@ def adding(weight: Matrix, bias: Tensor | None) -> Adding:
     return run
 
 
-def gated(weight: Matrix, bias: Tensor | None, activation: Activation = "silu") -> Gated:
-    fp8, tiling = isinstance(weight, Scaled), tiling_for(weight, most_parts=1)
-    if tiling:
-        weight = paired(weight)
-        bias = None if bias is None else interleaved(bias)
+class GatedProduct:
+    """Where our kernel suits, the gate's rows are interleaved with the others, so that one program has both."""
 
-    def run(x: Matrix) -> Matrix:
-        if tiling and is_few(x):
-            return product(to_suit(x, weight), weight, bias, *tiling, gate=activation)[0]
-        return gate_mul(library_product(x, weight, bias), GATE_RUN.value if tiling else None, fp8, activation)
+    def __init__(self, weight: Matrix, bias: Tensor | None, activation: Activation = "silu") -> None:
+        self.tiling, self.activation = tiling_for(weight, most_parts=1), activation
+        self.weight = _paired(weight) if self.tiling else weight
+        self.bias = interleaved(bias) if self.tiling and bias is not None else bias
 
-    return run
+    def __call__(self, x: Matrix) -> Matrix:
+        if self.tiling and is_few(x):
+            return product(to_suit(x, self.weight), self.weight, self.bias, *self.tiling, gate=self.activation)[0]
+        return self.gate(library_product(x, self.weight, self.bias))
+
+    def gate(self, both: Tensor) -> Matrix:
+        return gate_mul(both, GATE_RUN.value if self.tiling else None, isinstance(self.weight, Scaled), self.activation)
 
 
 def library_product(x: Matrix, weight: Matrix, bias: Tensor | None) -> Tensor:
@@ -73,14 +77,14 @@ def tiling_for(weight: Matrix, most_parts: int) -> tuple[int, int] | None:
     while parts > 1 and (parts * outputs // tile > gpu.multi_processor_count or inputs % (256 * parts)):
         parts //= 2
     fits = not outputs % tile and not inputs % 16 and parts * outputs // tile >= _FEWEST_PROGRAMS
-    return (tile, parts) if fits and gpu.major == 9 and weight.dtype.itemsize == 2 else None
+    return (tile, parts) if fits and gpu.major == HOPPER and weight.dtype.itemsize == 2 else None
 
 
 def to_suit(x: Matrix, weight: Matrix) -> Matrix:
     return quantize(x) if isinstance(weight, Scaled) else x
 
 
-def paired(weight: Matrix) -> Matrix:
+def _paired(weight: Matrix) -> Matrix:
     if isinstance(weight, Scaled):
         return Scaled(interleaved(weight.values), interleaved(weight.scales), weight.dtype)
     return interleaved(weight)

@@ -98,7 +98,7 @@ def _shrink(
         first = tl.load(table + HEAD + tl.program_id(2)).to(tl.int64) * CHUNKS * PROJECTIONS + projection
         lines = tl.minimum(part * SHARE + tl.arange(0, 8) * (BLOCK // 2), INPUTS - 1)
         prefetch(a + (first * CHUNK + rank)[:, None] * INPUTS + lines[None, :])
-    await_inputs(EARLY, BRIEF=True)
+    await_inputs(EARLY)  # not briefly: the product after us reads `x` as soon as it is let in
     for index in range(tl.program_id(2), count * chunks, tl.num_programs(2)):
         slot, chunk = tl.load(table + HEAD + index % count), index // count
         is_ours = row_slot == slot

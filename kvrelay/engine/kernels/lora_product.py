@@ -7,7 +7,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from kvrelay.checkpoint.config import Activation
 from kvrelay.engine.kernels.lora import Choices, form_of, shrink, updated
-from kvrelay.engine.kernels.overlap import await_inputs, early_launch, prefetch
+from kvrelay.engine.kernels.overlap import admit_next, await_previous, early_launch
 from kvrelay.engine.kernels.product import finish
 from kvrelay.engine.layers.fp8 import Matrix, scales_of, values_of
 from kvrelay.engine.lora.bank import Factors
@@ -36,8 +36,8 @@ def adapted_product(
     scales = scales_of(x, weight)
     _adapted_product[(outputs // tile, parts)](
         *(TensorDescriptor.from_tensor(weights, [tile, block]), TensorDescriptor.from_tensor(inputs, [rows, block])),
-        *(weights, *scales, bias, out, low, factors.b, *choices, len(inputs), form_of(factors, bool(gate))),
-        *(_LOW_PARTS, tile, rows, block, 128 // weights.itemsize, gate),
+        *(*scales, bias, out, low, factors.b, *choices, len(inputs), form_of(factors, bool(gate))),
+        *(_LOW_PARTS, tile, rows, block, gate),
         num_stages=min(10, _SHARED_BYTES // ((tile + rows) * block_bytes)),
         num_warps=8 if tile > 64 else 4,  # with fewer, the adapters' weights would not fit into the registers
         **early_launch(out.device),
@@ -49,7 +49,6 @@ def adapted_product(
 def _adapted_product(
     weight_tiles: tl.tensor_descriptor,
     x_tiles: tl.tensor_descriptor,
-    weight: tl.tensor,
     row_scales: tl.tensor,
     output_scales: tl.tensor,
     bias: tl.tensor,
@@ -64,23 +63,21 @@ def _adapted_product(
     TILE: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
-    LINE: tl.constexpr,  # values in a cache line
     GATE: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
+    """It runs beside the first half, which lets it in once `x` is complete, and waits for that only at its end."""
     first, share = tl.program_id(0) * TILE, FORM.inputs // tl.num_programs(1)
     output, row, begin = first + tl.arange(0, TILE), tl.arange(0, ROWS), tl.program_id(1) * share
     count = tl.load(table, tl.program_id(1) == 0, 0)  # one part of the sum has the updates
     chunks, row_slot = tl.load(table + 1), tl.load(row_slots + row, row < rows, -1)
-    if EARLY and GATE is None:
-        lines = tl.minimum(begin + tl.arange(0, 4) * LINE, FORM.inputs - 1)
-        prefetch(weight + output[:, None].to(tl.int64) * FORM.inputs + lines[None, :])
-    await_inputs(EARLY)
+    admit_next(EARLY)
 
     total = tl.zeros([TILE, ROWS], tl.float32)
     for start in range(begin, begin + share, BLOCK):
         total = tl.dot(weight_tiles.load([first, start]), tl.trans(x_tiles.load([0, start])), total)
     if row_scales is not None:
         total *= tl.load(output_scales + output)[:, None] * tl.load(row_scales + row, row < rows, 0.0)[None, :]
+    await_previous(EARLY)
     total = updated(total, first, row, row_slot, table, count, chunks, b, low, FORM, LOW_PARTS, 8 if ROWS <= 32 else 4)
     finish(total, 0, None, None, bias, out, rows, FORM.outputs, GATE)

@@ -8,11 +8,9 @@ from torch import Tensor
 from kvrelay.checkpoint.config import Activation
 from kvrelay.engine.batch import Ints, Layout
 from kvrelay.engine.kernels import linear
-from kvrelay.engine.kernels.fused import gate_mul
 from kvrelay.engine.kernels.lora import GROUP, HEAD, Choices, expand, shrink
 from kvrelay.engine.kernels.lora_product import adapted_product
-from kvrelay.engine.kernels.product import GATE_RUN, interleaved, product
-from kvrelay.engine.layers.fp8 import Matrix, Scaled, values_of
+from kvrelay.engine.layers.fp8 import Matrix, values_of
 from kvrelay.engine.layers.ops import Adding, Gated, Linear
 from kvrelay.engine.lora.bank import Factors
 from kvrelay.engine.lora.products import BASE, Products
@@ -72,21 +70,16 @@ class TritonProducts(Products):
         return run
 
     def gated(self, factors: Factors, weight: Matrix, bias: Tensor | None, activation: Activation) -> Gated:
-        fp8, tiling = isinstance(weight, Scaled), linear.tiling_for(weight, most_parts=1)
-        if tiling:
-            weight, bias = linear.paired(weight), None if bias is None else interleaved(bias)
+        plain = linear.GatedProduct(weight, bias, activation)
+        weight, bias, tiling = plain.weight, plain.bias, plain.tiling
 
         def run(x: Matrix) -> Matrix:
-            choices = self._choices
-            if tiling and not choices and linear.is_few(x):
-                return product(linear.to_suit(x, weight), weight, bias, *tiling, gate=activation)[0]
-            if tiling and choices and _is_one_group(x):
-                return adapted_product(linear.to_suit(x, weight), weight, bias, factors, choices, *tiling, activation)[
-                    0
-                ]
-            both = linear.library_product(x, weight, bias)
-            both = _updated(both, x, factors, choices, bool(tiling)) if choices else both
-            return gate_mul(both, GATE_RUN.value if tiling else None, fp8, activation)
+            if not (choices := self._choices):
+                return plain(x)
+            if tiling and _is_one_group(x):
+                x = linear.to_suit(x, weight)
+                return adapted_product(x, weight, bias, factors, choices, *tiling, activation)[0]
+            return plain.gate(_updated(linear.library_product(x, weight, bias), x, factors, choices, bool(tiling)))
 
         return run
 

@@ -11,11 +11,13 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from kvrelay.engine.devices import HOPPER, generation
+
 
 @cache
 def early_launch(device: torch.device) -> dict[str, Any]:
     """The launch options of a kernel that calls `await_inputs`."""
-    able = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0)
+    able = generation(device) >= HOPPER
     return {"EARLY": able, "launch_pdl": able}
 
 
@@ -25,11 +27,23 @@ def await_inputs(EARLY: tl.constexpr, BRIEF: tl.constexpr = False) -> None:
 
     A brief kernel lets the next one in even before that, so that a product can fetch its weights in the meantime.
     """
-    if EARLY and BRIEF:
-        gdc_launch_dependents()
+    if BRIEF:
+        admit_next(EARLY)
+        await_previous(EARLY)
+    else:
+        await_previous(EARLY)
+        admit_next(EARLY)
+
+
+@triton.jit
+def await_previous(EARLY: tl.constexpr) -> None:
+    if EARLY:
         gdc_wait()
-    elif EARLY:
-        gdc_wait()
+
+
+@triton.jit
+def admit_next(EARLY: tl.constexpr) -> None:
+    if EARLY:
         gdc_launch_dependents()
 
 

@@ -1,12 +1,12 @@
 """Causal attention for spans of several tokens, over paged KV."""
 
 import numpy as np
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from kvrelay.engine.batch import Ints, Layout, Place, expand
+from kvrelay.engine.devices import HOPPER, generation
 from kvrelay.engine.kernels.softmax import attend_block, constants, to_suit, within
 from kvrelay.engine.layers.attention import AttentionShape
 
@@ -46,7 +46,7 @@ def _launch(qkv: Tensor) -> dict[str, int]:
         return FLOAT32_LAUNCH
     if qkv.shape[2] <= 128:
         return LAUNCH
-    is_hopper = qkv.is_cuda and torch.cuda.get_device_capability(qkv.device)[0] == 9
+    is_hopper = generation(qkv.device) == HOPPER
     return WIDE_LAUNCH if is_hopper else WIDE_LAUNCH | {"BLOCK": 16}  # others may have only 99 KiB of shared memory
 
 

@@ -8,6 +8,7 @@ import torch
 
 from kvrelay.checkpoint.rope import Rope
 from kvrelay.engine.batch import Layout, Place
+from kvrelay.engine.devices import HOPPER
 from kvrelay.engine.kernels import latent_attention
 from kvrelay.engine.kernels.latent_attention import PagedLatents
 from kvrelay.engine.layers.fp8 import FP8
@@ -28,7 +29,7 @@ ON_A_GPU = [pytest.param(REAL._replace(heads=n), fp8, marks=pytest.mark.gpu) for
 @pytest.fixture(autouse=True)
 def _interpreted_as_for_hopper(device, monkeypatch):
     if device.type == "cpu":
-        monkeypatch.setattr(latent_attention, "_is_hopper", lambda _: True)
+        monkeypatch.setattr(latent_attention, "generation", lambda _: HOPPER)
 
 
 def planner(shape, dtype, device, step_tokens=100):
