@@ -107,6 +107,9 @@ SHAPES: dict[str, dict[str, Any]] = {
         "logits_scaling": 8.0,
     },
 }
+# The same work, but a token's embedding outweighs all layers. So the model repeats itself, and a lookup has guesses.
+_ECHOING = {"model_type": "granite", "tie_word_embeddings": True, "embedding_multiplier": 10_000.0}
+SHAPES["llama-8b-echo"] = SHAPES["llama-8b"] | _ECHOING | {"attention_multiplier": 128**-0.5}
 
 
 def write_shape(name: str, folder: Path) -> Path:

@@ -8,12 +8,12 @@ import aiohttp
 
 from kvrelay.protocol.errors import StartupError
 
-_SETTLING_TOKENS = 768
+_SETTLING_TOKENS = 16
 _FEWEST_CHECKED = 0.9  # of the guesses that the steps have room for
 
 
 async def measure(url: str, vocab_size: int, lengths: tuple[int, int], guesses: int, repeats: int) -> list[float]:
-    """In ms. A lookup guesses only in a text that repeats itself, as that of random weights comes to do."""
+    """In ms. A lookup guesses only in a text that repeats itself."""
     (prompt_tokens, new_tokens), runs = lengths, []
     async with aiohttp.ClientSession(url, raise_for_status=True) as session:
 
@@ -30,6 +30,7 @@ async def measure(url: str, vocab_size: int, lengths: tuple[int, int], guesses: 
             (first, _), (seconds, reply) = await generate(prompt, 1), await generate(prompt, new_tokens)
             steps = new_tokens - 1 - reply["meta_info"].get("spec_accept_token_num", 0)
             if (made := reply["meta_info"].get("spec_draft_token_num", 0)) < _FEWEST_CHECKED * guesses * steps:
-                raise StartupError(f"verify1 needs --draft-model or --draft-lookup; {steps} steps had {made} guesses")
+                needs = "--draft-model, or --draft-lookup with --shape llama-8b-echo"
+                raise StartupError(f"verify1 needs {needs}; {steps} steps had {made} guesses")
             runs.append(1000 * (seconds - first) / steps)
     return runs

@@ -32,7 +32,7 @@ def bench(
     named: WorkloadSettings,
     cluster: ClusterSettings,
     node: NodeSettings,
-    shape: Literal["llama-8b", "qwen3-30b-a3b", "deepseek-v2-lite", "granite-4-h-micro"] | None = flag(
+    shape: Literal["llama-8b", "llama-8b-echo", "qwen3-30b-a3b", "deepseek-v2-lite", "granite-4-h-micro"] | None = flag(
         None, "Serve random weights of this shape, in place of --model."
     ),
     compare: str | None = flag(None, "Measure nothing, but put these --json files side by side: a.json,b.json."),

@@ -1,5 +1,6 @@
 """One rank's pages in host memory, and the copies between them and its pool."""
 
+import weakref
 from contextlib import nullcontext
 
 import numpy as np
@@ -23,9 +24,11 @@ def allocate_host(stores: list[Store], pages: int) -> Tensor:
     """[page, byte]. A page is contiguous here, so it crosses the bus, or goes to a file, in one piece."""
     memory = torch.empty(pages, page_bytes(stores), dtype=torch.uint8)
     size, pool = memory.numel(), stores[0].pages
-    # Torch's own pinned allocator would round the size up to a power of two.
-    if pool.is_cuda and (error := int(torch.cuda.cudart().cudaHostRegister(memory.data_ptr(), size, 0))):
-        raise StartupError(f"cannot pin {size / GIB:.1f} GiB for the host cache: CUDA error {error}")
+    if pool.is_cuda:  # torch's own pinned allocator would round the size up to a power of two
+        runtime = torch.cuda.cudart()
+        if error := int(runtime.cudaHostRegister(memory.data_ptr(), size, 0)):
+            raise StartupError(f"cannot pin {size / GIB:.1f} GiB for the host cache: CUDA error {error}")
+        weakref.finalize(memory.untyped_storage(), runtime.cudaHostUnregister, memory.data_ptr()).atexit = False
     return memory
 
 

@@ -24,7 +24,7 @@ STEPS = [[(0, 0, 30)], [(1, 0, 18), (0, 30, 38)], [(0, 38, 39), (1, 18, 19)], [(
 
 
 def rounded(x):
-    scales = x.abs().amax(-1, keepdim=True) / 448
+    scales = x.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 448  # a padding token can give a row of zeros
     return (x / scales).to(FP8).float() * scales
 
 
