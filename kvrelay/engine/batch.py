@@ -109,9 +109,10 @@ def sampling_table(samplings: list[Sampling], positions: Ints) -> Ints:
         floats[:, LOG_MIN_P] = np.log(floats[:, LOG_MIN_P])
     table = np.zeros((len(samplings), SAMPLING_COLUMNS), np.int32)
     table[:, :TOP_K], table[:, TOP_K] = floats.view(np.int32), [s.top_k for s in samplings]
-    # The noise depends on the seed and the position alone, so it does not matter which node or step samples.
-    keys = _scramble(_scramble(np.array([s.seed for s in samplings], np.uint64)) + positions.astype(np.uint64))
-    table[:, KEY_LOW:KEEP] = keys.view(np.int32).reshape(-1, 2)
+    if floats[:, TEMPERATURE].any():
+        # The noise depends on the seed and the position alone, so it does not matter which node or step samples.
+        keys = _scramble(_scramble(np.array([s.seed for s in samplings], np.uint64)) + positions.astype(np.uint64))
+        table[:, KEY_LOW:KEEP] = keys.view(np.int32).reshape(-1, 2)
     return table
 
 

@@ -45,10 +45,16 @@ class GpuRunner:
         self._stream.wait_stream(self._default_stream)  # a copy from the host can return just before it has landed
         with torch.cuda.stream(self._stream):
             later = launch()
-            return self._waiter.submit(_after, _mark(), later)
+            return self._waiter.submit(_after, self._mark(), later)
 
     def _report(self, on_bands: OnBands, bands: range) -> None:
-        self._waiter.submit(_after, _mark(), partial(on_bands, bands))
+        self._waiter.submit(_after, self._mark(), partial(on_bands, bands))
+
+    def _mark(self) -> torch.cuda.Event:
+        """Waiting for it sleeps, unless the node guesses: then the device idles until we wake, so a core spins."""
+        event = torch.cuda.Event(blocking=self._work.sizes.guessing is None)
+        event.record()
+        return event
 
     def _warm_up(self, passes: Passes) -> None:
         """Takes the memory that activations need, and compiles and plans for each size, before any request waits."""
@@ -62,12 +68,6 @@ class GpuRunner:
                 passes.model.logits(states[: TILE_ROWS[-1]])
         for planner in staging.planners:
             planner.warm_up(sizes.step_tokens)
-
-
-def _mark() -> torch.cuda.Event:
-    event = torch.cuda.Event(blocking=True)  # waiting for it sleeps, and does not spin
-    event.record()
-    return event
 
 
 def _after(event: torch.cuda.Event, later: Callable[[], T]) -> T:
