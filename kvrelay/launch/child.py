@@ -14,6 +14,7 @@ log = logging.getLogger(__name__)
 
 _PARENT = "KVRELAY_PARENT_PID"
 _LAST_WORDS = "kvrelay: "  # libraries print to the standard output too
+_READY = "kvrelay serves at "
 _PR_SET_PDEATHSIG = 1
 _MAX_BACKOFF_SECONDS = 30.0
 
@@ -28,6 +29,11 @@ def die_with(parent: int) -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:  # it ended before we could ask
         sys.exit(1)
+
+
+def tell_ready(url: str) -> None:
+    if _PARENT in os.environ:
+        print(_READY + url, flush=True)
 
 
 def exit_now(error: str | None = None) -> NoReturn:
@@ -60,10 +66,12 @@ class Child:
         self._restart_at: float | None = None
         self._start()
 
+    def url(self) -> str:
+        """Empty until the child has told that it is ready."""
+        return self._said(_READY)
+
     def obituary(self) -> str:
-        self._output.seek(0)
-        said = self._output.read().decode(errors="replace").partition(_LAST_WORDS)[2].partition("\n")[0]
-        code = self.process.returncode
+        said, code = self._said(_LAST_WORDS), self.process.returncode
         return said or (f"{self.name} was killed by signal {-code}" if code < 0 else f"{self.name} exited with {code}")
 
     def restart_when_due(self) -> None:
@@ -83,6 +91,12 @@ class Child:
         self.process.kill()
         self.process.wait()
         self._output.close()
+
+    def _said(self, mark: str) -> str:
+        """Without seeking, as the child shares the file's position."""
+        output = os.pread(self._output.fileno(), os.fstat(self._output.fileno()).st_size, 0)
+        line, is_whole, _ = output.decode(errors="replace").partition(mark)[2].partition("\n")
+        return line if is_whole else ""
 
     def _start(self) -> None:
         self._started = time.monotonic()

@@ -11,7 +11,7 @@ from itertools import islice
 from kvrelay import faults
 from kvrelay.checkpoint.fit import find_fitting
 from kvrelay.checkpoint.shard import Shard
-from kvrelay.launch.child import Child
+from kvrelay.launch.child import Child, tell_ready
 from kvrelay.launch.shares import as_one_node, find_devices, share_out, threads_each
 from kvrelay.net.events_config import EventsConfig
 from kvrelay.net.ports import bind
@@ -53,6 +53,7 @@ class LocalCluster:
         try:
             self._start()
             self._wait_until_ready()
+            tell_ready(self.url)
         except KeyboardInterrupt:  # the router may be serving already
             self.__exit__()
             raise
@@ -125,6 +126,11 @@ class LocalCluster:
     def _kill(self) -> None:
         for child in self._servers + self._nodes:
             child.kill()
+
+
+def seconds_to_stop(drain_seconds: float) -> float:
+    """The most that a cluster takes."""
+    return drain_seconds + 3 * _STOP_SECONDS
 
 
 def _stop(children: list[Child], seconds: float) -> None:

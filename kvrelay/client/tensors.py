@@ -1,0 +1,63 @@
+"""A trainer's tensors, as buckets that can be sent."""
+
+from collections.abc import Iterable, Mapping
+
+import torch
+from safetensors.torch import save
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from kvrelay.client.connection import ControlError
+
+NamedTensors = Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]
+Bucket = list[tuple[str, Tensor]]
+
+_WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module"}  # of torch.compile, and of activation checkpointing
+
+
+def checked(named_tensors: NamedTensors) -> Bucket:
+    """Detached, and under the names that `transformers` has for them. Nothing is copied."""
+    found: dict[str, Tensor] = {}
+    for pair in named_tensors.items() if isinstance(named_tensors, Mapping) else named_tensors:
+        match pair:
+            case str() as given, Tensor() as tensor:
+                name = ".".join(part for part in given.split(".") if part not in _WRAPPERS)
+            case _:
+                raise ControlError("tensors come as a state dict, or as pairs of a name and a tensor")
+        if name in found or tensor.is_meta:
+            raise ControlError(f"{name!r} {'is given twice' if name in found else 'is on the meta device'}")
+        found[name] = tensor.detach()
+    if not found:
+        raise ControlError("there are no tensors; an iterator such as `named_parameters()` can be used only once")
+    return list(found.items())
+
+
+def is_sharded(tensors: Bucket) -> bool:
+    return any(isinstance(tensor, DTensor) for _, tensor in tensors)
+
+
+def buckets(tensors: Bucket, most_bytes: float) -> list[Bucket]:
+    """A larger tensor has a bucket to itself."""
+    found: list[Bucket] = []
+    size = 0
+    for name, tensor in tensors:
+        own = tensor.numel() * tensor.element_size()  # of a DTensor, the whole
+        if not found or size + own > most_bytes:
+            found.append([])
+            size = 0
+        found[-1].append((name, tensor))
+        size += own
+    return found
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """For a DTensor this is a collective."""
+    gathered: Tensor = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+    return gathered
+
+
+def serialized(bucket: Bucket) -> bytes:
+    """safetensors takes neither views nor tensors that share memory, so each is copied."""
+    if is_sharded(bucket):
+        raise ControlError("DTensors cannot be sent this way; gather them with `full_tensor()`")
+    return save({name: torch.empty(each.shape, dtype=each.dtype, device="cpu").copy_(each) for name, each in bucket})

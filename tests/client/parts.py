@@ -1,0 +1,44 @@
+"""What the engine's tests share."""
+
+import os
+import uuid
+from contextlib import suppress
+
+import psutil
+import torch
+
+from tests.support.cluster import eventually
+
+SMALL = {"dtype": "float32", "local_prefill_below": 0, "kv_tokens": 4096, "threads": 1}
+MARK = "ENGINE_TEST_MARK"
+
+
+def params(new_tokens, **others):
+    return {"max_new_tokens": new_tokens, "temperature": 0, "ignore_eos": True} | others
+
+
+def total(engine, counter):
+    return sum(node[counter] for node in engine.get_cluster()["nodes"])
+
+
+def await_idle(engine):
+    eventually(lambda: not total(engine, "sequences"))
+
+
+@torch.inference_mode()
+def next_logprobs(model, prompt):
+    return model(torch.tensor([prompt], device=model.device)).logits[0, -1].log_softmax(-1)
+
+
+def marked_environment():
+    return os.environ | {MARK: uuid.uuid4().hex}
+
+
+def marked(environment):
+    """The live processes that have inherited it, whoever their parent is by now."""
+    found = []
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            if process.environ().get(MARK) == environment[MARK]:
+                found.append(process)
+    return found
