@@ -4,9 +4,15 @@ from collections.abc import Sequence
 from os import PathLike
 from typing import Any
 
+from kvrelay.client.batches import known
 from kvrelay.client.connection import Connection, ControlError, Json
 
 Location = str | PathLike[str]
+
+PROFILE_FIELDS = {
+    *("output_dir", "start_step", "num_steps", "activities", "with_stack", "record_shapes"),
+    *("profile_by_stage", "merge_profiles", "timeout"),
+}
 
 
 class Controls:
@@ -25,17 +31,17 @@ class Controls:
         connection, body = self._connection, {"rid": rid, "abort_all": abort_all}
         self._background.run((connection.control if abort_all else connection.ask)("/abort_request", body))
 
-    def pause_generation(self, mode: str = "abort") -> Any:
-        return self._control("pause_generation", mode=mode)
+    def pause_generation(self, mode: str = "abort", timeout: float | None = None) -> Any:
+        return self._control("pause_generation", mode=mode, timeout=timeout)
 
     def continue_generation(self) -> Any:
         return self._control("continue_generation")
 
-    def release_memory_occupation(self, tags: Sequence[str] | None = None) -> Any:
-        return self._control("release_memory_occupation", tags=tags)
+    def release_memory_occupation(self, tags: Sequence[str] | None = None, timeout: float | None = None) -> Any:
+        return self._control("release_memory_occupation", tags=tags, timeout=timeout)
 
-    def resume_memory_occupation(self, tags: Sequence[str] | None = None) -> Any:
-        return self._control("resume_memory_occupation", tags=tags)
+    def resume_memory_occupation(self, tags: Sequence[str] | None = None, timeout: float | None = None) -> Any:
+        return self._control("resume_memory_occupation", tags=tags, timeout=timeout)
 
     def checkpoint_prepare(self, mode: str = "abort") -> Json:
         """Pauses and releases the KV cache, which leaves the nodes idle and small. The weights stay."""
@@ -70,7 +76,7 @@ class Controls:
 
     def start_profile(self, **options: Any) -> Any:
         """`options` are the fields of `/start_profile`."""
-        return self._control("start_profile", **options)
+        return self._control("start_profile", **known(options, PROFILE_FIELDS, "start_profile"))
 
     def stop_profile(self) -> Any:
         return self._control("stop_profile")
@@ -93,19 +99,23 @@ class Controls:
     def dump_expert_distribution_record(self) -> Any:
         return self._control("dump_expert_distribution_record")
 
-    def collective_rpc(self, method: str, **kwargs: Any) -> Any:
-        """Calls a registered method on every rank. Each of the reply's `nodes` has `results`, one for each rank."""
-        return self._control("collective_rpc", method=method, kwargs=kwargs)
+    def collective_rpc(
+        self, method: str, *, node: str | None = None, timeout: float | None = None, **kwargs: Any
+    ) -> Any:
+        """Calls a registered method on every rank, or on one node's. The reply's `nodes` have their `results`."""
+        return self._control("collective_rpc", method=method, kwargs=kwargs, node=node, timeout=timeout)
 
-    def save_sharded_model(self, path: Location, pattern: str | None = None, max_size: int | None = None) -> Any:
-        return self.collective_rpc("save_sharded_model", **_given(path=path, pattern=pattern, max_size=max_size))
+    def save_sharded_model(self, path: Location, **options: Any) -> Any:
+        """`options` are `pattern`, `max_size`, and those of `collective_rpc`."""
+        return self.collective_rpc("save_sharded_model", path=path, **_given(options))
 
-    def save_remote_model(self, url: str, draft_url: str | None = None) -> Any:
-        return self.collective_rpc("save_remote_model", **_given(url=url, draft_url=draft_url))
+    def save_remote_model(self, url: str, **options: Any) -> Any:
+        """`options` are `draft_url`, and those of `collective_rpc`."""
+        return self.collective_rpc("save_remote_model", url=url, **_given(options))
 
     def _control(self, route: str, /, **fields: Any) -> Any:
         return self._background.run(self._connection.control(f"/{route}", fields))
 
 
-def _given(**values: Any) -> Json:
+def _given(values: Json) -> Json:
     return {name: value for name, value in values.items() if value is not None}

@@ -38,7 +38,7 @@ def push(connection: Connection, tensors: Bucket, most_bytes: float, deliver: De
                 send(bucket, {name: value for name, value in options.items() if name not in _OF_THE_WHOLE} | begun)
         except BaseException:
             if trainers.is_first:
-                with suppress(RequestError):
-                    control("/end_weight_update", begun)
+                with suppress(RequestError):  # after a failure that it knows of, the router has done so
+                    control("/end_weight_update", begun | {"abandon": True})
             raise
         return trainers.first(partial(control, "/end_weight_update", begun))

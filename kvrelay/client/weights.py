@@ -37,11 +37,12 @@ class Weights:
         self._update_id = reply["update_id"]
         return reply
 
-    def end_weight_update(self) -> Any:
+    def end_weight_update(self, abandon: bool = False) -> Any:
+        """Also needed after a failure, so that later calls are not taken for more of that update."""
         update_id, self._update_id = self._update_id, None
         if not update_id:
             raise ControlError("no update is open; call `begin_weight_update` first")
-        return self._post("/end_weight_update", {"update_id": update_id})
+        return self._post("/end_weight_update", {"update_id": update_id, "abandon": abandon})
 
     def update_weights_from_disk(
         self,
@@ -51,11 +52,17 @@ class Weights:
         rolling: bool = False,
         **options: Unpack[UpdateOptions],
     ) -> Any:
+        if self._update_id:
+            raise ControlError("an update from disk cannot be part of the open one; call `end_weight_update` first")
         fields = {"model_path": model_path, "load_format": load_format, "rolling": rolling}
         return self._post("/update_weights_from_disk", fields | self._fields(options))
 
-    def update_weights_from_node(self, source: str | None = None, **options: Unpack[UpdateOptions]) -> Any:
-        return self._post("/update_weights_from_node", {"source": source} | self._fields(options))
+    def update_weights_from_node(
+        self, source: str | None = None, abort_all_requests: bool = False, timeout: float | None = None
+    ) -> Any:
+        """Copies the current version to the nodes that lack it."""
+        fields = {"source": source, "abort_all_requests": abort_all_requests, "timeout": timeout}
+        return self._post("/update_weights_from_node", fields)
 
     def update_weights_from_tensor(
         self,
@@ -89,7 +96,7 @@ class Weights:
         from kvrelay.shipping.ipc import offering
 
         def deliver(bucket: "Bucket", fields: Json) -> Any:
-            with offering(bucket, self._ranks()) as handles:
+            with offering(bucket, self._ranks(), seconds=self._connection.control_seconds(fields)) as handles:
                 return self._post("/update_weights_from_ipc", {"zmq_handles": handles} | fields)
 
         return self._push_in_place(given, deliver, options)
@@ -156,7 +163,7 @@ class Weights:
     def get_weight_version(self) -> str:
         return str(self._background.run(self._connection.ask("/model_info"))["weight_version"])
 
-    def update_weight_version(self, new_version: str, abort_all_requests: bool | None = None) -> Any:
+    def update_weight_version(self, new_version: str, abort_all_requests: bool = True) -> Any:
         fields = {"new_version": new_version, "abort_all_requests": abort_all_requests}
         return self._post("/update_weight_version", fields)
 

@@ -47,3 +47,10 @@ def engine(started):
 def joined(engine):
     with Engine(url=engine.url, api_key="client", admin_key="admin") as other:
         yield other
+
+
+@pytest.fixture
+def trained(engine, tiny):
+    """Other weights for the same config. Afterwards the cluster gets its own back."""
+    yield models.random_model(seed=1, tie_word_embeddings=True)
+    engine.update_weights_from_disk(tiny, weight_version="default")

@@ -8,6 +8,7 @@ import psutil
 import torch
 
 from tests.support.cluster import eventually
+from tests.support.models import fresh_prompt, greedy
 
 SMALL = {"dtype": "float32", "local_prefill_below": 0, "kv_tokens": 4096, "threads": 1}
 MARK = "ENGINE_TEST_MARK"
@@ -23,6 +24,14 @@ def total(engine, counter):
 
 def await_idle(engine):
     eventually(lambda: not total(engine, "sequences"))
+
+
+def assert_serves(engine, model, version):
+    """After a hand-off, so both nodes have those weights."""
+    prompt, before = fresh_prompt(30), total(engine, "kv_bytes_received")
+    result = engine.generate(None, params(8), prompt)
+    assert (result["output_ids"], result["meta_info"]["weight_version"]) == (greedy(model, prompt, 8), version)
+    assert total(engine, "kv_bytes_received") > before
 
 
 @torch.inference_mode()

@@ -1,0 +1,27 @@
+"""The example, which asserts by itself that the cluster's logprobs follow the trainer's."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.client.parts import marked, marked_environment
+from tests.support.cluster import eventually
+from tests.support.models import SMOLLM
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "reinforce.py"
+
+
+@pytest.mark.parametrize("model", ["tiny", pytest.param(SMOLLM, marks=pytest.mark.long)])
+def test_rollouts_alternate_with_steps_on_a_split_cluster(tiny, model):
+    environment, flags = (
+        marked_environment(),
+        ["--model", tiny if model == "tiny" else model, "--rounds=2", "--tokens=8"],
+    )
+    output = subprocess.check_output([sys.executable, EXAMPLE, *flags], env=environment, text=True, timeout=380)
+    gaps = re.findall(r"gap (\S+) before the push, (\S+) after", output)
+    assert [float(after) < float(before) / 10 for before, after in gaps] == [True, True]
+    assert re.search(r"decode-0 computed 0 prompt tokens and received [1-9]", output)
+    eventually(lambda: not marked(environment))
