@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-NO_EXPERTS = "the model has no experts"
+NO_EXPERTS = "the model has no experts, or runs them in the code of `transformers`, so there are none"
 
 
 class LayerCounts(Struct, frozen=True):

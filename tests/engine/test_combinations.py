@@ -116,3 +116,10 @@ def test_a_window_that_the_longest_sequence_fits_in_has_the_lower_tiers(make, tm
     for each in (prompt, fresh_prompt(18), prompt):
         [answer] = relay.generate([each], 6)
     assert (answer.tokens, relay.prefill.counters.host_hit_tokens > 0) == (greedy(model, prompt, 6), True)
+
+
+def test_a_window_that_the_longest_sequence_fits_in_can_draft(tmp_path):
+    model, prompt = MODELS["Windows"](), fresh_prompt(12)
+    relay = Relay(save(model, tmp_path), draft_model=str(tmp_path), max_model_len=24)
+    [answer] = relay.generate([prompt], 11)
+    assert (answer.tokens, answer.guesses.accept_rate) == (greedy(model, prompt, 11), 1)
