@@ -1,0 +1,158 @@
+"""Both ends of weights that rank 0 of a torch.distributed group broadcasts."""
+
+import re
+import socket
+import threading
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
+from itertools import zip_longest
+from typing import TypeVar
+
+import msgspec
+import torch
+from torch import Tensor, distributed
+
+from kvrelay.net.ports import bind
+from kvrelay.protocol.errors import RequestError, StartupError
+from kvrelay.shipping.collective import Collective
+from kvrelay.shipping.specs import Spec, dtype_named, size_of, spec_of
+
+__all__ = ["Group", "Spec", "dtype_named", "spec_of"]
+
+T = TypeVar("T")
+
+MAX_SPECS_BYTES = 32 * 2**20
+_CLOSING_SECONDS = 2
+
+
+class Group:
+    """Every failure is a `RequestError` and closes the group, as its ranks would no longer be in step."""
+
+    def __init__(
+        self,
+        address: str,
+        port: int,
+        rank: int,
+        world_size: int,
+        name: str,
+        backend: str,
+        device: torch.device,
+        seconds: float,
+        listener: socket.socket | None = None,
+    ) -> None:
+        """Waits for the other ranks. Rank 0 listens at `address` and `port`, or takes over a `listener` bound there."""
+        self.name, self.seconds = name, seconds  # for each wait; it may be changed between calls
+        self._rank = rank
+        self._device = device if backend == "nccl" else torch.device("cpu")
+        if backend not in ("nccl", "gloo"):
+            raise RequestError(f"backend must be nccl or gloo, not {backend!r}")
+        if backend == "nccl" and (device.type != "cuda" or not distributed.is_nccl_available()):
+            raise RequestError(f"the backend nccl needs a GPU, and this rank is on {device}: use gloo")
+        if not 0 <= rank < world_size:
+            raise RequestError(f"a group whose world_size is {world_size} has no rank {rank}")
+        if not 0 < port < 2**16:
+            raise RequestError(f"the port must be from 1 to 65535, not {port}")
+        if self._device.type == "cuda" and self._device.index is None:
+            self._device = torch.device("cuda", torch.cuda.current_device())
+
+        def meet() -> Collective:
+            own = (listener or bind(address, port)) if rank == 0 else None
+            return Collective(address, port, own, rank, world_size, name, self._device, seconds)
+
+        failure = f"the group {name!r} did not meet at {address} port {port}"
+        self._collective: Collective | None = _within(seconds, meet, failure)
+
+    @property
+    def closed(self) -> bool:
+        return self._collective is None
+
+    def receive(self, specs: list[Spec] | None) -> Generator[tuple[str, Tensor], None, None]:
+        """Each tensor is new: on the GPU with NCCL, on the host with gloo. Stopping early closes the group."""
+        with self._closing_on_failure():
+            if self._rank == 0:
+                raise RequestError(f"rank 0 of the group {self.name!r} sends, and cannot receive")
+            wanted = [(name, dtype_named(dtype), shape) for name, dtype, shape in self._known(specs)]
+            for each in wanted:
+                size_of(*each)
+            yield from map(self._take, wanted[:-1])
+            last = [self._take(each) for each in wanted[-1:]]
+        yield from last  # the ranks are in step, even if the caller never asks for more
+
+    def send(self, tensors: Iterable[tuple[str, Tensor]], specs: list[Spec] | None = None) -> None:
+        """With `specs`, for ranks that call `receive(None)`, announces them first and holds the tensors to them."""
+        with self._closing_on_failure():
+            if self._rank != 0:
+                raise RequestError(f"only rank 0 of the group {self.name!r} can send")
+            if specs is not None:
+                text = torch.frombuffer(bytearray(msgspec.json.encode(specs)), dtype=torch.uint8)
+                self._broadcast(torch.tensor([len(text)], device=self._device), "the list of tensors")
+                self._broadcast(text.to(self._device), "the list of tensors")
+                tensors = _as_announced(tensors, specs)
+            for name, tensor in tensors:
+                self._broadcast(tensor.detach().to(self._device).contiguous(), repr(name))
+
+    def close(self) -> None:
+        collective, self._collective = self._collective, None
+        if collective:
+            with suppress(RequestError):  # then it ends when its last wait does
+                _within(_CLOSING_SECONDS, collective.close, "")
+
+    def _known(self, specs: list[Spec] | None) -> list[Spec]:
+        if specs is not None:
+            return specs
+        size = int(self._broadcast(torch.zeros(1, dtype=torch.int64, device=self._device), "the list of tensors"))
+        if not 0 < size <= MAX_SPECS_BYTES:
+            raise RequestError(f"the list of tensors must have 1 to {MAX_SPECS_BYTES} bytes, not {size}")
+        text = self._broadcast(torch.zeros(size, dtype=torch.uint8, device=self._device), "the list of tensors")
+        try:
+            return msgspec.json.decode(text.cpu().numpy().tobytes(), type=list[Spec])
+        except (msgspec.DecodeError, UnicodeError) as error:
+            raise RequestError(f"the list of tensors is not JSON of [name, dtype, shape]: {error}") from error
+
+    def _take(self, wanted: tuple[str, torch.dtype, tuple[int, ...]]) -> tuple[str, Tensor]:
+        name, dtype, shape = wanted
+        return name, self._broadcast(torch.empty(shape, dtype=dtype, device=self._device), repr(name))
+
+    def _broadcast(self, tensor: Tensor, what: str) -> Tensor:
+        if not (collective := self._collective):
+            raise RequestError(f"the group {self.name!r} is closed: make it again")
+        if tensor.is_cuda:
+            torch.cuda.current_stream(tensor.device).synchronize()  # the broadcast is on another thread's stream
+        failure = f"the broadcast of {what} in the group {self.name!r} failed"
+        _within(self.seconds, lambda: collective.broadcast(tensor, self.seconds), failure)
+        return tensor
+
+    @contextmanager
+    def _closing_on_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self.close()
+            raise
+
+
+def _as_announced(tensors: Iterable[tuple[str, Tensor]], specs: list[Spec]) -> Iterator[tuple[str, Tensor]]:
+    announced = [(name, str(dtype_named(dtype)).removeprefix("torch."), tuple(shape)) for name, dtype, shape in specs]
+    for given, spec in zip_longest(tensors, announced):
+        if (found := given and spec_of(*given)) != spec:
+            raise RequestError(f"{spec or 'nothing more'} was announced, but {found or 'nothing more'} came to be sent")
+        yield given
+
+
+def _within(seconds: float, call: Callable[[], T], failure: str) -> T:
+    """On a thread that can be left behind: neither the store nor NCCL's set-up times out on a frozen peer."""
+    outcome: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(call())
+        except (RuntimeError, OSError, ValueError, StartupError) as error:
+            cause = re.sub(r"\[[^\]]*\.(cc|cpp|h):\d+\] ", "", str(error)).partition("\nException raised")[0]
+            outcome.set_exception(RequestError(f"{failure}: {' '.join(cause.split())[:400]}"))
+
+    threading.Thread(target=run, name="weights-group", daemon=True).start()
+    try:
+        return outcome.result(seconds)
+    except TimeoutError:
+        raise RequestError(f"{failure}: another rank was silent for {seconds:g} s") from None

@@ -1,0 +1,187 @@
+"""Weights over torch.distributed, with a trainer's side made the way that SGLang's users make it."""
+
+import os
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from datetime import timedelta
+
+import psutil
+import pytest
+import torch
+from torch import distributed
+from torch.distributed import distributed_c10d as c10d
+
+from kvrelay.net.ports import bind
+from kvrelay.protocol.errors import RequestError
+from kvrelay.shipping.groups import Group, dtype_named, spec_of
+from tests.shipping.others import contents, other, weights
+
+CPU = torch.device("cpu")
+SPECS = [spec_of(*each) for each in weights()]
+
+
+@pytest.fixture
+def port():
+    with bind("127.0.0.1", 0) as listener:
+        return listener.getsockname()[1]
+
+
+def join(port, rank=1, size=2, seconds=30, device=CPU, **more):
+    return Group("127.0.0.1", port, rank, size, "weights", "gloo", device, seconds, **more)
+
+
+def make_default_group():
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+
+
+def trainers_group(port, size):
+    """`rendezvous` would make the same store, but listening on every address."""
+    patience, listener = timedelta(seconds=30), bind("127.0.0.1", port).detach()
+    store = distributed.TCPStore("127.0.0.1", port, size, True, patience, master_listen_fd=listener)
+    store = distributed.PrefixStore("weights", store)
+    group, _ = c10d._new_process_group_helper(size, 0, [], "gloo", store, group_name="weights", timeout=patience)
+    c10d._world.pg_group_ranks[group] = {rank: rank for rank in range(size)}
+    return group
+
+
+def train(port, size, rounds, count=None):
+    make_default_group()
+    group = trainers_group(port, size)
+    for seed in range(rounds):
+        for _, tensor in weights(seed)[:count]:
+            tensor = tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor  # gloo knows no float8
+            distributed.broadcast(tensor.contiguous(), src=0, group=group)
+    yield "sent"
+    time.sleep(300)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+def test_a_trainers_broadcasts_reach_two_ranks_round_after_round(port, device):
+    def rank(number):
+        with closing(join(port, number, 3, device=torch.device(device))) as group:
+            return [contents(group.receive(SPECS)) for _ in range(2)]
+
+    with other(train, port, 3, 2), ThreadPoolExecutor(2) as threads:
+        assert list(threads.map(rank, [1, 2])) == [[contents(weights(0)), contents(weights(1))]] * 2
+    assert not distributed.is_initialized()
+
+
+def receive_beside_a_default_group(port):
+    make_default_group()
+    for _ in range(2):
+        with closing(join(port)) as group:
+            received = contents(group.receive(None))
+        yield received, distributed.get_world_size(), len(c10d._world.pg_map)
+
+
+def test_specs_are_announced_and_a_closed_group_is_made_again_on_its_port(port):
+    with other(receive_beside_a_default_group, port) as node:
+        for seed in range(2):
+            with closing(join(port, 0)) as group:
+                ours = psutil.Process().net_connections()
+                assert [c.laddr.ip for c in ours if c.status == "LISTEN" and c.laddr.port == port] == ["127.0.0.1"]
+                group.send(weights(seed), SPECS)
+            assert node.next() == (contents(weights(seed)), 1, 1)
+
+
+@pytest.fixture
+def both():
+    listener = bind("127.0.0.1", 0)
+    port = listener.getsockname()[1]
+    with ThreadPoolExecutor(1) as thread:
+        first = thread.submit(join, port, 0, listener=listener)
+        with closing(join(port)) as receiver, closing(first.result()) as sender:
+            yield sender, receiver, thread
+
+
+@pytest.mark.parametrize(
+    ("blow", "cause"), [("kill", "(closed|reset) by peer"), ("freeze", "silent for 1 s|Timed out")]
+)
+def test_a_sender_that_dies_or_stalls_is_an_error_and_the_group_can_be_made_again(port, blow, cause):
+    with other(train, port, 2, 1, 2) as trainer, closing(join(port)) as group:
+        tensors = group.receive(SPECS)
+        assert [next(tensors)[0] for _ in range(2)] == ["norm", "embedding"]
+        getattr(trainer, blow)()
+        group.seconds = 1
+        with pytest.raises(RequestError, match=f"'transposed' in the group 'weights' failed: .*({cause})"):
+            next(tensors)
+        with pytest.raises(RequestError, match="is closed"):
+            next(group.receive(SPECS))
+    with other(train, port, 2, 1), closing(join(port)) as group:
+        assert contents(group.receive(SPECS)) == contents(weights())
+
+
+def test_a_store_that_never_answers_is_an_error():
+    with bind("127.0.0.1", 0) as mute, pytest.raises(RequestError, match=r"did not meet at 127\.0\.0\.1 port"):
+        join(mute.getsockname()[1], seconds=0.3)
+
+
+def test_a_busy_port_is_named():
+    with bind("127.0.0.1", 0) as taken, pytest.raises(RequestError, match="already in use"):
+        join(taken.getsockname()[1], 0)
+
+
+def test_a_receiver_that_stops_early_fails_the_sender_and_one_that_took_all_does_not(both):
+    sender, receiver, thread = both
+    for count in (len(SPECS), 1):
+        sending = thread.submit(sender.send, weights(), SPECS)
+        with closing(receiver.receive(None)) as tensors:
+            for _ in range(count):
+                next(tensors)
+        assert receiver.closed == (count == 1)
+    with pytest.raises(RequestError, match="by peer"):
+        sending.result()
+
+
+def test_tensors_that_differ_from_their_announcement_are_not_sent(both):
+    sender, receiver, thread = both
+    sending = thread.submit(sender.send, [("norm", torch.zeros(34))], SPECS[:1])
+    with pytest.raises(RequestError, match="'norm'"):
+        list(receiver.receive(None))
+    with pytest.raises(RequestError, match=r"\(33,\)\) was announced, but .*\(34,\)"):
+        sending.result()
+
+
+@pytest.mark.parametrize(
+    ("broadcasts", "cause"),
+    [([torch.tensor([2**40])], "must have 1 to"), ([torch.tensor([2]), torch.tensor([*b"{}"]).byte()], "not JSON")],
+)
+def test_a_bad_announcement_is_refused(both, broadcasts, cause):
+    sender, receiver, thread = both
+    thread.submit(sender.send, [("", tensor) for tensor in broadcasts])
+    with pytest.raises(RequestError, match=cause):
+        next(receiver.receive(None))
+
+
+@pytest.mark.parametrize(("spec", "cause"), [(("w", "Tensor", (1,)), "not a dtype"), (("w", "int8", (-1,)), "shape")])
+def test_a_bad_spec_is_refused_before_any_tensor(both, spec, cause):
+    with pytest.raises(RequestError, match=cause):
+        next(both[1].receive([SPECS[0], spec]))
+
+
+@pytest.mark.parametrize(
+    ("rank", "backend", "cause"), [(1, "nccl", "needs a GPU"), (1, "mpi", "nccl or gloo"), (2, "gloo", "no rank 2")]
+)
+def test_what_cannot_work_is_refused(port, rank, backend, cause):
+    with pytest.raises(RequestError, match=cause):
+        Group("127.0.0.1", port, rank, 2, "weights", backend, CPU, 1)
+
+
+def test_dtypes_are_named_with_or_without_torch():
+    assert dtype_named("bfloat16") is dtype_named("torch.bfloat16") is torch.bfloat16
+
+
+def send_alone_over_nccl(port):
+    os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+    for _ in range(2):
+        with closing(Group("127.0.0.1", port, 0, 1, "weights", "nccl", torch.device("cuda:0"), 60)) as group:
+            group.send(weights(device="cuda:0"), SPECS)
+    yield group.closed, "TORCH_NCCL_BLOCKING_WAIT" in os.environ
+
+
+@pytest.mark.gpu
+def test_an_nccl_group_of_one_sends_and_is_made_again(port):
+    with other(send_alone_over_nccl, port) as sender:
+        assert sender.next() == (True, False)
