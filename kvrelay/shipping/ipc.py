@@ -1,0 +1,145 @@
+"""Weights from a buffer that another process on this host fills, in checkpoint-engine's protocol (docs/trainers.md)."""
+
+import hashlib
+import re
+import socket
+import threading
+import time
+from collections.abc import Generator, Iterator
+from contextlib import closing, contextmanager, suppress
+from typing import Any
+
+import torch
+import zmq
+from torch import Tensor
+
+from kvrelay.protocol.errors import RequestError
+from kvrelay.shipping import pickles
+from kvrelay.shipping.buffers import Buffer
+from kvrelay.shipping.line import TICK_MILLISECONDS, Line
+from kvrelay.shipping.offers import offering
+
+__all__ = ["offering", "receive"]
+
+_ON_THIS_HOST = re.compile(r"ipc://[ -~]{1,107}|tcp://(127\.0\.0\.1|localhost|\[::1\]):[0-9]{1,5}")
+_DIALLING_SECONDS = 10  # one rank of checkpoint-engine posts the update while the others may have yet to listen
+_PARTING_SECONDS = 120
+
+
+def receive(
+    zmq_handles: dict[str, str], device: torch.device, receiver: str, seconds: float
+) -> Generator[tuple[str, Tensor], None, None]:
+    """Each tensor is a view of the sender's memory, which is emptied when the next is asked for. Keep no view of it.
+
+    `seconds` bounds each wait. Every failure is a `RequestError`; it, or closing the generator, fails the sender too.
+    """
+    if device.type == "cuda" and device.index is None:
+        device = torch.device("cuda", torch.cuda.current_device())
+    address = _address(zmq_handles, device, receiver)
+    with _alone_at(address), closing(_Sender(address, seconds)) as sender:
+        buffer, outcome = Buffer(device), "it stopped taking tensors; the update's reply says why"
+        try:
+            while (message := sender.hear()) is not None:
+                if isinstance(message, list):
+                    yield from _lend(buffer.cut(message))
+                    buffer.settle()
+                else:
+                    buffer.map(message)
+                sender.answer("")
+            outcome = ""
+        except RequestError as error:
+            outcome = str(error)
+            raise
+        finally:
+            buffer.unmap()
+            sender.answer(outcome)
+
+
+def _lend(tensors: list[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+    try:
+        for name, tensor in tensors:
+            yield name, tensor
+            _empty(tensor)
+    finally:
+        for _, tensor in tensors:
+            _empty(tensor)
+
+
+@torch.inference_mode()  # in which a tensor that was made in any mode may be changed
+def _empty(tensor: Tensor) -> None:
+    tensor.set_()  # type: ignore[call-overload]
+
+
+def _address(zmq_handles: dict[str, str], device: torch.device, receiver: str) -> str:
+    keys = [receiver, f"GPU-{torch.cuda.get_device_properties(device).uuid}" if device.type == "cuda" else "cpu"]
+    if not (addresses := [zmq_handles[key] for key in keys if key in zmq_handles]):
+        raise RequestError(f"zmq_handles has no address for {keys[0]!r} or {keys[1]!r}")
+    if not _ON_THIS_HOST.fullmatch(addresses[0]):
+        raise RequestError(f"zmq_handles takes ipc://PATH or tcp://127.0.0.1:PORT, not {addresses[0][:200]!r}")
+    return addresses[0]
+
+
+@contextmanager
+def _alone_at(address: str) -> Iterator[None]:
+    """A sender would deal its messages out between two receivers. The kernel drops this claim if we die."""
+    with socket.socket(socket.AF_UNIX) as claim:
+        try:
+            claim.bind(f"\0kvrelay-receives-{hashlib.sha256(address.encode()).hexdigest()}")
+        except OSError as error:
+            raise RequestError(
+                f"another process is receiving from {address}: ranks that share a GPU need an address each in"
+                " zmq_handles, under NODE/RANK, which checkpoint-engine cannot give"
+            ) from error
+        yield
+
+
+class _Sender:
+    def __init__(self, address: str, seconds: float) -> None:
+        self._address, self._seconds = address, seconds
+        self._line, self._owed, self._answered = Line(zmq.REP), False, False
+        self._line.socket.ipv6 = "[" in address
+        try:
+            self._line.socket.connect(address)
+        except zmq.ZMQError as error:
+            self._line.close()
+            raise RequestError(f"cannot dial {address}: {error.strerror}") from error
+
+    def hear(self) -> Any:
+        self._answered = False
+        data = self._wait(self._seconds)
+        self._owed = True
+        if isinstance(message := pickles.read(data), pickles.Call):  # of an exception
+            self._owed = False
+            cause = next((text for text in message.arguments if isinstance(text, str)), message.name)
+            raise RequestError(f"the sender gave up: {cause[:1000]}")
+        if self._line.parted:
+            raise RequestError(f"the sender at {self._address} has gone")
+        return message
+
+    def answer(self, error: str) -> None:
+        if self._owed:
+            self._line.socket.send(error.encode(errors="replace"))
+            self._owed, self._answered = False, True
+
+    def close(self) -> None:
+        if self._answered:
+            threading.Thread(target=self._see_off, name="weights-sender", daemon=True).start()
+        else:
+            self._line.close()
+
+    def _see_off(self) -> None:
+        """After a failure, and since 0.4 after the end, checkpoint-engine says one more thing, and waits for ever."""
+        with closing(self._line), suppress(RequestError):
+            self._wait(_PARTING_SECONDS)
+            self._line.socket.send(b"")
+
+    def _wait(self, seconds: float) -> bytes:
+        line, began = self._line, time.monotonic()
+        while not line.socket.poll(TICK_MILLISECONDS):
+            if line.parted and not line.socket.poll(0):
+                raise RequestError(f"the sender at {self._address} has gone")
+            if not line.met and time.monotonic() - began > min(seconds, _DIALLING_SECONDS):
+                raise RequestError(f"no sender answers at {self._address}; it must be on this host")
+            if time.monotonic() - began > seconds:
+                raise RequestError(f"the sender at {self._address} was silent for {seconds:g} s")
+        return line.socket.recv_multipart()[0]
