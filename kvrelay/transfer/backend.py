@@ -48,7 +48,15 @@ class Backend(Protocol):
         ...
 
     def allocate(self, size: int, device: torch.device) -> Tensor:
-        """`size` bytes that stay registered, as source and as destination, for the life of the process."""
+        """`size` bytes that stay registered, as source and as destination, until `free`."""
+        ...
+
+    def free(self) -> None:
+        """Lets go of all that `allocate` gave out, which must not be used again. Optional: see `why_not_free`.
+
+        No write to it or from it may be under way, and peers must have closed their connections, which keep GPU memory
+        alive. Earlier endpoints then serve only `has_exited`.
+        """
         ...
 
     def endpoint(self) -> bytes:
@@ -62,3 +70,8 @@ class Backend(Protocol):
     def has_exited(self, endpoint: bytes) -> bool:
         """True only with proof that the process behind `endpoint` will never write again. Does not block."""
         ...
+
+
+def why_not_free(backend: Backend) -> str | None:
+    """None if the backend has `free`."""
+    return None if hasattr(backend, "free") else getattr(backend, "why_no_free", "it has no way to free its memory")

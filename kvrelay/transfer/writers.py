@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import partial
 
 import numpy as np
@@ -36,6 +36,7 @@ class Writers:
         self._backend, self._ranks, self._rank = backend, ranks, rank
         self._stores, self._slots, self._wake, self._faults = stores, slots, wake, faults
         self._by_peer: dict[str, _Writer] = {}
+        self._closing: dict[Future[None], str] = {}  # to the peer's id
         self._free_slots = list(range(ranks[rank].stores[0].slots[0].pages))  # of our own, to write from
 
     def open(self, peer: NodeRecord) -> None:
@@ -48,7 +49,17 @@ class Writers:
     def close(self, peer: str) -> None:
         """Drops the connections behind the writes that are queued. Left open, they keep a dead peer's pool alive."""
         if writer := self._by_peer.pop(peer, None):
-            writer.thread.submit(writer.disconnect)
+            self._closing = {closing: name for closing, name in self._closing.items() if not closing.done()}
+            self._closing[writer.thread.submit(writer.disconnect)] = writer.peer.id
+
+    def shut(self, seconds: float = 30) -> None:
+        """Closes all, and returns once no thread has a connection or a store. Peers may then be opened again."""
+        for peer in list(self._by_peer):
+            self.close(peer)
+        if stuck := wait(self._closing, seconds).not_done:
+            names = ", ".join(sorted(self._closing[closing] for closing in stuck))
+            raise TransferError(f"writes to {names} have not ended within {seconds:g} s")
+        self._closing = {}
 
     def push(self, task: Push) -> tuple[Progress, Callable[[range], None]]:
         """Also returns what to call as bands are stored."""
@@ -113,7 +124,7 @@ class _Writer:
 
     def __init__(self, backend: Backend, source: RankAddress, peer: NodeRecord, routes: list[list[Route]]) -> None:
         """`routes` are by store."""
-        self._backend, self._source, self._peer, self._routes = backend, source, peer, routes
+        self._backend, self._source, self.peer, self._routes = backend, source, peer, routes
         self._connections: dict[int, Connection] = {}
         self._closed = False
         self.thread = ThreadPoolExecutor(1, f"write-{peer.incarnation}")
@@ -122,7 +133,7 @@ class _Writer:
 
     def write_pages(self, store: int, runs: Runs, bands: list[int]) -> None:
         for _, receiver, source, destination in self._routes[store]:
-            here, there = self._source.stores[store], self._peer.ranks[receiver].stores[store]
+            here, there = self._source.stores[store], self.peer.ranks[receiver].stores[store]
             ours = [region for band in bands for region in here.bands[band][source]]
             theirs = [region for band in bands for region in there.bands[band][destination]]
             self._connect(receiver).write(byte_ranges(runs, ours, theirs))
@@ -131,7 +142,7 @@ class _Writer:
         run = np.array([(slot, peer_slot, 1)], np.int64)
         for store, routes in enumerate(self._routes):
             for _, receiver, source, destination in routes:
-                theirs = self._peer.ranks[receiver].stores[store].slots[destination]
+                theirs = self.peer.ranks[receiver].stores[store].slots[destination]
                 self._connect(receiver).write(byte_ranges(run, self._source.stores[store].slots[source], theirs))
 
     def disconnect(self) -> None:
@@ -141,7 +152,7 @@ class _Writer:
 
     def _connect(self, rank: int) -> Connection:
         if self._closed:
-            raise TransferError(f"{self._peer.id!r} has left")
+            raise TransferError(f"{self.peer.id!r} has left")
         if rank not in self._connections:
-            self._connections[rank] = self._backend.connect(self._peer.ranks[rank].endpoint)
+            self._connections[rank] = self._backend.connect(self.peer.ranks[rank].endpoint)
         return self._connections[rank]

@@ -6,11 +6,13 @@ import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
+from pathlib import Path
 
 import numpy as np
 import psutil
 import torch
 
+from kvrelay.transfer.backend import why_not_free
 from kvrelay.transfer.backends import open_backend
 from tests.support.cluster import eventually
 
@@ -44,6 +46,9 @@ class Peer:
         self.endpoint, self.bases, self.reach = self.open(name, options)
         return self
 
+    def resume(self, ballast):
+        self.endpoint, self.bases, self.reach = self.allocate(ballast)
+
     @contextmanager
     def frozen(self):
         self.freeze()
@@ -63,13 +68,30 @@ class Peer:
 
 class _Worker:
     def open(self, name, options):
-        self._backend = open_backend(name, options)
-        devices = {"pool": options.device, "slots": torch.device("cpu")}
-        self._memory = {block: self._backend.allocate(size, devices[block]) for block, size in SIZES.items()}
+        self._backend, self._device = open_backend(name, options), options.device
         self._threads, self._connections, self._pending = {}, {}, {}
+        return self.allocate()
+
+    def allocate(self, ballast=0):
+        devices = {"pool": self._device, "slots": torch.device("cpu")}
+        self._memory = {block: self._backend.allocate(size, devices[block]) for block, size in SIZES.items()}
+        if ballast:
+            self._backend.allocate(ballast, self._device).fill_(1)
         self.fill(None)
         bases = {block: memory.data_ptr() for block, memory in self._memory.items()}
         return self._backend.endpoint(), bases, self._backend.reach
+
+    def why_not_free(self):
+        return why_not_free(self._backend)
+
+    def free(self):
+        """How many bytes the driver or the kernel got back, and the memfds that are still open."""
+        before = _in_use(self._device)
+        self._memory = {}
+        self._backend.free()
+        torch.cuda.empty_cache()
+        descriptors = [os.path.realpath(path) for path in Path("/proc/self/fd").iterdir()]
+        return before - _in_use(self._device), [name for name in descriptors if "memfd:kvrelay" in name]
 
     def fill(self, seed):
         for block, memory in self._memory.items():
@@ -115,6 +137,10 @@ def pattern(seed, block):
     if seed is None:
         return np.zeros(SIZES[block], np.uint8)
     return np.frombuffer(np.random.default_rng(seed).bytes(SIZES[block]), np.uint8) | 1
+
+
+def _in_use(device):
+    return -torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.Process().memory_info().rss
 
 
 def _serve(network, pipe):

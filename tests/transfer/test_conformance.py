@@ -34,9 +34,11 @@ def start(request, device):
     with ExitStack() as stack:
         network = stack.enter_context(private_network()) if name == "mooncake" else None  # it listens everywhere
 
-        def start():
+        def start(prepare=None):
             peer = Peer(network)
             stack.callback(peer.kill)
+            if prepare:
+                peer.run(prepare)
             return peer.start(name, BackendOptions(device, "localhost", protocol))
 
         yield start
@@ -173,6 +175,75 @@ def test_a_peer_that_dies_fails_its_writes_and_no_others(start, writer, receiver
         assert not caught.value.may_still_land
     writer.disconnect(doomed.endpoint)
     assert_lands(writer, receiver, WHOLE)
+
+
+def without_ucxs_cache():
+    os.environ["UCX_CUDA_IPC_CACHE"] = "n"
+
+
+@pytest.fixture(scope="module")
+def freeing(start):
+    peers = start(without_ucxs_cache), start(without_ucxs_cache)
+    if cause := peers[0].why_not_free():
+        assert not peers[0].reach.startswith(("local", "mooncake", "nixl"))
+        pytest.skip(cause)
+    return peers
+
+
+def test_freed_memory_goes_back_and_new_memory_is_written_again_and_again(freeing):
+    writer, receiver = freeing
+    ballast, returned, endpoints = 64 * MIB, [], []  # malloc keeps what is smaller
+    for peer in freeing:
+        peer.free()
+    for seed in range(4):
+        for peer in freeing:
+            peer.resume(ballast)
+        endpoints += [writer.endpoint]
+        writer.fill(seed)
+        assert_lands(writer, receiver, WHOLE)
+        assert_lands(writer, receiver, [(64, 0, 128)], "slots")
+        writer.disconnect(receiver.endpoint)
+        sizes, memfds = zip(*(peer.free() for peer in freeing), strict=True)
+        assert memfds == ([], [])
+        returned.append(min(sizes))
+    assert sorted(returned)[1] > 0.9 * ballast  # other processes on a GPU may disturb one look
+    assert stays_false(lambda: any(map(receiver.has_exited, endpoints)), 1)
+
+
+@pytest.mark.parametrize("device", ["cpu"], indirect=True)
+def test_an_old_endpoint_reaches_none_of_the_new_memory(freeing):
+    writer, receiver = freeing
+    for peer in freeing:
+        peer.free()
+        peer.resume(0)
+    writer.fill(0)
+    old = between(writer, receiver, WHOLE)
+    writer.write(*old)
+    receiver.free()  # with the connection left open, against the rule
+    receiver.resume(0)
+    if not writer.reach.startswith("local"):
+        with pytest.raises(TransferError, match="has freed the memory") as caught:
+            writer.write(*old)
+        assert not caught.value.may_still_land
+    else:
+        writer.write(*old)  # into its mapping of the old memory
+    assert not receiver.read("pool").any()
+    assert_lands(writer, receiver, WHOLE)
+
+
+@pytest.mark.parametrize("device", ["cpu"], indirect=True)
+def test_a_new_endpoint_works_beside_a_connection_to_the_old_one(freeing):
+    writer, receiver = freeing
+    for peer in freeing:
+        peer.free()
+        peer.resume(0)
+    writer.fill(0)
+    writer.write(old := receiver.endpoint)
+    receiver.free()
+    receiver.resume(0)
+    assert_lands(writer, receiver, WHOLE[:8])
+    writer.disconnect(old)
+    assert_lands(writer, receiver, WHOLE[8:])
 
 
 @pytest.mark.parametrize("family", ["ipv4", "ipv6"])

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 import torch
 
-from kvrelay.transfer.backend import TransferError
-from kvrelay.transfer.backends.beacon import start_beacon
+from kvrelay.transfer.backend import TransferError, why_not_free
+from kvrelay.transfer.backends.beacon import Beacon
 from kvrelay.transfer.backends.exits import Exits
 from kvrelay.transfer.backends.network import NetworkBackend
 from tests.support.cluster import eventually
@@ -74,8 +74,20 @@ def test_a_successor_at_the_same_address_gets_nothing_and_proves_the_exit():
     eventually(lambda: backend.has_exited(predecessor))
 
 
+def test_only_a_library_that_can_deregister_gives_a_backend_that_can_free():
+    library, deregistered = FakeLibrary(), []
+    assert "no way to free" in why_not_free(NetworkBackend("fake", "127.0.0.1", library))
+    library.deregister = deregistered.append
+    assert why_not_free(NetworkBackend("fake", "127.0.0.1", library, "it clings")) == "it clings"
+    backend = NetworkBackend("fake", "127.0.0.1", library)
+    assert why_not_free(backend) is None
+    address = backend.allocate(64, CPU).data_ptr()
+    backend.free()
+    assert [segment.address for segment in deregistered] == [address]
+
+
 def test_an_exit_counts_only_once_our_sockets_have_been_read():
-    gone, exits = msgspec.structs.replace(start_beacon("127.0.0.1"), token=bytes(16)), Exits()
+    gone, exits = msgspec.structs.replace(Beacon("127.0.0.1").identity, token=bytes(16)), Exits()
     with socket.create_server(("127.0.0.1", 0)) as listener:
         with socket.create_connection(listener.getsockname()) as writer:
             writer.sendall(bytes(1000))

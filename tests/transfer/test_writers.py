@@ -1,6 +1,9 @@
 """Writers and checkers of several ranks, all in this process, on the real `local` backend."""
 
+import re
 import threading
+import weakref
+from pathlib import Path
 
 import msgspec
 import numpy as np
@@ -140,3 +143,28 @@ def test_a_push_whose_peer_leaves_in_mid_step_still_ends():
     writers.close("decode")
     on_bands(range(1, 3))
     assert ("has left" in over(progress), progress.may_still_land) == (True, False)
+
+
+def mappings_of(rank):
+    name = re.search(rb"kvrelay-[0-9a-f]{16}", rank.address.endpoint)[0].decode()
+    return Path("/proc/self/maps").read_text().count(name)
+
+
+def test_shutting_waits_for_queued_writes_unmaps_the_peer_and_lets_go_of_the_stores():
+    ([rank], peer), resumed = decode_node(), threading.Event()
+    [writers] = prefill_node(peer, before_connect=lambda _: resumed.wait(60))
+    progress = push(writers)[0]
+    writers.close("decode")
+    with pytest.raises(TransferError, match=f"writes to {peer.id} have not ended"):
+        writers.shut(0.1)
+    resumed.set()
+    writers.shut()
+    assert (progress.over, progress.error, mappings_of(rank)) == (True, None, 1)
+
+    writers.open(peer)
+    assert (over(push(writers)[0]), mappings_of(rank)) == (None, 2)
+    writers.shut()
+    assert mappings_of(rank) == 1
+    watched = weakref.ref(writers)
+    del writers
+    assert watched() is None

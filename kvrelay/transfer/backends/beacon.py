@@ -13,7 +13,7 @@ import msgspec
 
 from kvrelay.net.ports import bind, keep_alive
 
-_TOKEN_BYTES = 16
+_TOKEN_BYTES, _GENERATION_BYTES = 16, 8
 _GREETING_SECONDS = 60
 _SILENCE_SECONDS = 35
 
@@ -24,14 +24,48 @@ class Identity(msgspec.Struct, frozen=True):
     token: bytes  # new at every start
 
 
-def start_beacon(address: str) -> Identity:
-    """Sends each caller the token and then holds the line, for the life of the process."""
-    listener = bind(address, 0)
-    listener.setblocking(False)
-    os.dup(listener.fileno())  # a closed port must mean a dead process, not an interpreter that has begun to shut down
-    token = secrets.token_bytes(_TOKEN_BYTES)
-    threading.Thread(target=_serve, args=(listener, token), name="beacon", daemon=True).start()
-    return Identity(address, listener.getsockname()[1], token)
+class Beacon:
+    """Sends each caller the token and the generation, and then holds the line, for the life of the process."""
+
+    def __init__(self, address: str) -> None:
+        listener = bind(address, 0)
+        listener.setblocking(False)
+        os.dup(listener.fileno())  # a closed port must mean a dead process, not an interpreter that is shutting down
+        self.identity = Identity(address, listener.getsockname()[1], secrets.token_bytes(_TOKEN_BYTES))
+        self.generation = 0  # how often the process has freed its memory
+        self._callers: set[socket.socket] = set()
+        self._lock = threading.Lock()
+        threading.Thread(target=self._serve, args=(listener,), name="beacon", daemon=True).start()
+
+    def next_generation(self) -> None:
+        """Drops all lines, so that each writer asks again before it writes."""
+        with self._lock:
+            self.generation += 1
+            for caller in self._callers:
+                with suppress(OSError):
+                    caller.shutdown(socket.SHUT_RDWR)
+
+    def _serve(self, listener: socket.socket) -> None:
+        selector = selectors.DefaultSelector()
+        selector.register(listener, selectors.EVENT_READ)
+        while True:
+            for key, _ in selector.select():
+                if key.data:  # callers send nothing, so this line has ended
+                    selector.unregister(key.data)
+                    with self._lock:
+                        self._callers.remove(key.data)
+                    key.data.close()
+                    continue
+                try:
+                    caller, _address = listener.accept()
+                except OSError:
+                    time.sleep(0.1)  # out of descriptors, most likely
+                    continue
+                selector.register(caller, selectors.EVENT_READ, caller)
+                with self._lock, suppress(OSError):
+                    self._callers.add(caller)
+                    keep_alive(caller, _SILENCE_SECONDS)
+                    caller.sendall(self.identity.token + self.generation.to_bytes(_GENERATION_BYTES))
 
 
 class GoneError(OSError):
@@ -42,7 +76,7 @@ class Line:
     """A call to a peer's beacon. For as long as it stays up, no successor can have taken the peer's ports."""
 
     def __init__(self, peer: Identity) -> None:
-        self._peer, self._heard = peer, b""
+        self._peer, self.greeting = peer, b""
         self._socket = socket.socket(socket.AF_INET6 if ":" in peer.address else socket.AF_INET)
         keep_alive(self._socket, _SILENCE_SECONDS)
         self._socket.setblocking(False)
@@ -57,45 +91,27 @@ class Line:
     def check(self) -> None:
         """Raises `OSError` if the line is down. Does not block."""
         try:
-            heard = self._socket.recv(_TOKEN_BYTES)
+            heard = self._socket.recv(_TOKEN_BYTES + _GENERATION_BYTES)
         except BlockingIOError:
             return
         except ConnectionRefusedError as error:
             raise GoneError("its process has exited") from error
         if not heard:
             raise ConnectionError("it has closed the connection")
-        self._heard += heard
-        if not self._peer.token.startswith(self._heard):
+        self.greeting += heard
+        if not self._peer.token.startswith(self.greeting[:_TOKEN_BYTES]):
             raise GoneError("another process has taken its place")
 
-    def await_greeting(self) -> None:
-        """Returns once the peer has shown that it is the right one, and running."""
+    def await_greeting(self, generation: int) -> None:
+        """Returns once the peer has shown that it is the right one, running, and still has that generation's memory."""
         readable = select.poll()
         readable.register(self._socket, select.POLLIN)
-        while self._heard != self._peer.token:
+        while len(self.greeting) < _TOKEN_BYTES + _GENERATION_BYTES:
             if not readable.poll(_GREETING_SECONDS * 1000):
                 raise TimeoutError(f"it has not answered for {_GREETING_SECONDS} s")
             self.check()
+        if int.from_bytes(self.greeting[_TOKEN_BYTES:]) != generation:
+            raise OSError("it has freed the memory that this endpoint names")
 
     def close(self) -> None:
         self._socket.close()
-
-
-def _serve(listener: socket.socket, token: bytes) -> None:
-    selector = selectors.DefaultSelector()
-    selector.register(listener, selectors.EVENT_READ)
-    while True:
-        for key, _ in selector.select():
-            if key.data:  # callers send nothing, so this one has hung up
-                selector.unregister(key.data)
-                key.data.close()
-                continue
-            try:
-                caller, _address = listener.accept()
-            except OSError:
-                time.sleep(0.1)  # out of descriptors, most likely
-                continue
-            selector.register(caller, selectors.EVENT_READ, caller)
-            with suppress(OSError):
-                keep_alive(caller, _SILENCE_SECONDS)
-                caller.sendall(token)

@@ -1,11 +1,6 @@
-"""GPU memory that another process can map, and one kernel that copies any number of ranges into it.
+"""GPU memory for the `local` backend, and one kernel that copies any number of ranges into a peer's."""
 
-The driver is called directly, because torch's own sharing counts references through files that a killed process
-leaves behind.
-"""
-
-import ctypes
-from ctypes import byref, c_size_t, c_uint64
+from collections.abc import Callable
 
 import msgspec
 import numpy as np
@@ -16,37 +11,27 @@ from torch import Tensor
 
 from kvrelay.engine.batch import expand
 from kvrelay.protocol.errors import StartupError
+from kvrelay.shipping.gpu_memory import GpuHandle, GpuMapping, share_gpu
 from kvrelay.transfer.runs import Ranges
 
 _PIECE_BYTES = 128 * 1024  # per program
-_LAZY_ENABLE_PEER_ACCESS = 1
 
 
-class _Handle(ctypes.Structure):
-    _fields_ = (("opaque", ctypes.c_ubyte * 64),)
-
-
-def export(size: int, device: torch.device) -> tuple[Tensor, bytes]:
+def export(size: int, device: torch.device) -> tuple[Tensor, bytes, Callable[[], None]]:
     memory = torch.empty(size, dtype=torch.uint8, device=device)
     copy_ranges(np.array([(memory.data_ptr(), memory.data_ptr(), 16)]), device)  # compiles the kernel
-    base, handle = c_uint64(), _Handle()  # a handle is for the whole block from which torch cut the tensor
     try:
-        _call("cuMemGetAddressRange_v2", byref(base), byref(c_size_t()), c_uint64(memory.data_ptr()))
-        _call("cuIpcGetMemHandle", byref(handle), base)
+        handle = share_gpu(memory.data_ptr(), size)
     except OSError as error:
         raise StartupError(f"cannot share GPU memory; torch's expandable_segments must be off: {error}") from error
-    return memory, msgspec.msgpack.encode((bytes(handle), memory.data_ptr() - base.value))
+    return memory, msgspec.msgpack.encode(handle), lambda: None  # torch frees it with its last reference
 
 
 class Mapped:
-    def __init__(self, handle: bytes, _size: int, device: torch.device) -> None:
-        opaque, offset = msgspec.msgpack.decode(handle, type=tuple[bytes, int])
-        torch.cuda.set_device(device)
+    def __init__(self, handle: bytes, device: torch.device) -> None:
+        self._mapping = GpuMapping(msgspec.msgpack.decode(handle, type=GpuHandle), device)
         self._stream = torch.cuda.Stream(device, priority=-1)  # ahead of the next step's kernels
-        self._stream.synchronize()  # also binds the device's context to this thread, which the driver needs
-        self._base = c_uint64()
-        _call("cuIpcOpenMemHandle_v2", byref(self._base), _Handle.from_buffer_copy(opaque), _LAZY_ENABLE_PEER_ACCESS)
-        self.address = self._base.value + offset
+        self.address = self._mapping.address
 
     def copy(self, ranges: Ranges) -> None:
         with torch.cuda.stream(self._stream):
@@ -54,7 +39,7 @@ class Mapped:
         self._stream.synchronize()
 
     def close(self) -> None:
-        _call("cuIpcCloseMemHandle", self._base)
+        self._mapping.close()
 
 
 def copy_ranges(ranges: Ranges, device: torch.device) -> None:
@@ -74,11 +59,3 @@ def _copy(pieces: tl.tensor, BLOCK: tl.constexpr) -> None:
     for start in range(0, words, BLOCK):
         at = start + tl.arange(0, BLOCK)
         tl.store(destination + at, tl.load(source + at, at // 4 < words // 4), at // 4 < words // 4)
-
-
-def _call(function: str, *arguments: object) -> None:
-    driver = ctypes.CDLL("libcuda.so.1")
-    if status := getattr(driver, function)(*arguments):
-        name = ctypes.c_char_p()
-        driver.cuGetErrorName(status, byref(name))
-        raise OSError(f"{function} gave {(name.value or b'an unknown error').decode()}")

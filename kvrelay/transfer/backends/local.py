@@ -45,7 +45,7 @@ class LocalBackend:
             flag = f"--transfer-protocol {options.protocol}" if options.ib_device is None else "--ib-device"
             raise StartupError(f"--transfer local stays on one host: {flag} needs --transfer mooncake or nixl")
         self._device = options.device
-        self._memory: list[Tensor] = []  # never freed, as a peer may write for as long as we live
+        self._blocks: list[tuple[Tensor, Callable[[], None]]] = []  # kept whatever the caller drops: a peer may write
         self._endpoint = _Endpoint(os.getpid(), _start_time(os.getpid()), [])
 
     @property
@@ -54,11 +54,16 @@ class LocalBackend:
 
     def allocate(self, size: int, device: torch.device) -> Tensor:
         on_gpu = device.type == "cuda"
-        export: Callable[[int, torch.device], tuple[Tensor, bytes]] = _kind(on_gpu).export
-        memory, handle = export(size, device)
-        self._memory.append(memory)
+        export: Callable[[int, torch.device], tuple[Tensor, bytes, Callable[[], None]]] = _kind(on_gpu).export
+        memory, handle, free = export(size, device)
+        self._blocks.append((memory, free))
         self._endpoint.segments.append(_Segment(memory.data_ptr(), size, on_gpu, handle))
         return memory
+
+    def free(self) -> None:
+        self._endpoint.segments.clear()
+        while self._blocks:
+            self._blocks.pop()[1]()
 
     def endpoint(self) -> bytes:
         return msgspec.msgpack.encode(self._endpoint)
@@ -76,7 +81,7 @@ class LocalConnection:
         self._mappings: list[tuple[_Segment, Mapping]] = []
         try:
             for segment in segments:
-                self._mappings.append((segment, _kind(segment.on_gpu).Mapped(segment.handle, segment.size, device)))
+                self._mappings.append((segment, _kind(segment.on_gpu).Mapped(segment.handle, device)))
         except OSError as error:
             self.close()
             raise TransferError(f"cannot map the peer's memory: {error}") from error

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from kvrelay.protocol.errors import StartupError
-from kvrelay.transfer.backend import BackendOptions
+from kvrelay.transfer.backend import BackendOptions, TransferError
 from kvrelay.transfer.backends.adapters import choose_protocol
 from kvrelay.transfer.backends.beacon import Identity, Line
 from kvrelay.transfer.backends.network import NetworkBackend, Segment, own_address
@@ -39,7 +39,7 @@ class _Mooncake:
         _configure(protocol, address)
         self.engine = _load(device).TransferEngine()
         self._address = f"[{address}]" if ":" in address else address
-        self._incarnations: dict[str, list[bytes]] = {}  # all that we have met at each address and port
+        self._greetings: dict[str, list[bytes]] = {}  # all that we have had from each address and port
         self._lock = threading.Lock()
         names = ",".join(adapters)
         if self.engine.initialize(self._address, "P2PHANDSHAKE", protocol, names):
@@ -53,17 +53,21 @@ class _Mooncake:
         if self.engine.register_memory(segment.address, segment.size):
             raise StartupError(f"Mooncake cannot register {segment.size} bytes: see `ulimit -l` and GPUDirect RDMA")
 
+    def deregister(self, segment: Segment) -> None:
+        if self.engine.unregister_memory(segment.address):
+            raise TransferError(f"Mooncake cannot deregister {segment.size} bytes: its log has the cause")
+
     def describe(self) -> bytes:
         return f"{self._address}:{self.engine.get_rpc_port()}".encode()
 
     def link(self, peer: Identity, description: bytes, line: Line) -> "_Link":
         with self._lock:
-            met = self._incarnations.setdefault(description.decode(), [])
-            if peer.token not in met:
-                met.append(peer.token)
-        # The engine remembers a session's data port for ever. Leading zeros make a new name for the same port.
+            met = self._greetings.setdefault(description.decode(), [])
+            if line.greeting not in met:
+                met.append(line.greeting)
+        # The engine remembers a session's data port and memory for ever. Leading zeros make a new name for the port.
         host, _, port = description.decode().rpartition(":")
-        return _Link(self.engine, f"{host}:{'0' * met.index(peer.token)}{port}")
+        return _Link(self.engine, f"{host}:{'0' * met.index(line.greeting)}{port}")
 
 
 class _Link:

@@ -11,7 +11,7 @@ from kvrelay.net.ports import resolve
 from kvrelay.protocol.addresses import is_wildcard
 from kvrelay.protocol.errors import StartupError
 from kvrelay.transfer.backend import TransferError
-from kvrelay.transfer.backends.beacon import Identity, Line, start_beacon
+from kvrelay.transfer.backends.beacon import Beacon, Identity, Line
 from kvrelay.transfer.backends.exits import Exits
 from kvrelay.transfer.runs import Ranges
 
@@ -43,12 +43,16 @@ class Library(Protocol):
 
     def register(self, segment: Segment) -> None: ...
 
+    def deregister(self, segment: Segment) -> None:
+        """Optional. Without it the backend has no `free`."""
+        ...
+
     def describe(self) -> bytes:
         """What a peer's `link` needs."""
         ...
 
     def link(self, peer: Identity, description: bytes, line: Line) -> Link:
-        """The peer has just answered on `line`. Raises `OSError`."""
+        """The peer has just answered on `line`, whose `greeting` differs once it has freed memory. Raises `OSError`."""
         ...
 
 
@@ -56,6 +60,7 @@ class _Endpoint(msgspec.Struct):
     identity: Identity
     segments: list[Segment]
     description: bytes
+    generation: int
 
 
 def own_address(host: str) -> str:
@@ -66,13 +71,17 @@ def own_address(host: str) -> str:
 
 
 class NetworkBackend:
-    def __init__(self, reach: str, address: str, library: Library) -> None:
+    def __init__(self, reach: str, address: str, library: Library, why_no_free: str | None = None) -> None:
         self.reach = f"{reach} on IPv6" if ":" in address else reach  # neither library crosses between the families
         self.library = library
-        self._identity = start_beacon(address)
+        self._beacon = Beacon(address)
         self._exits = Exits()
-        self._memory: list[Tensor] = []  # never freed, as a peer may write for as long as we live
+        self._memory: list[Tensor] = []  # kept whatever the caller drops: a peer may write
         self._segments: list[Segment] = []
+        if why_no_free:
+            self.why_no_free = why_no_free
+        elif hasattr(library, "deregister"):
+            self.free = self._free
 
     def allocate(self, size: int, device: torch.device) -> Tensor:
         memory = torch.empty(size + _SCRATCH_BYTES, dtype=torch.uint8, device=device)
@@ -83,13 +92,21 @@ class NetworkBackend:
         return memory[:size]
 
     def endpoint(self) -> bytes:
-        return msgspec.msgpack.encode(_Endpoint(self._identity, self._segments, self.library.describe()))
+        identity, generation = self._beacon.identity, self._beacon.generation
+        return msgspec.msgpack.encode(_Endpoint(identity, self._segments, self.library.describe(), generation))
 
     def connect(self, endpoint: bytes) -> "NetworkConnection":
         return NetworkConnection(self.library, self._segments, msgspec.msgpack.decode(endpoint, type=_Endpoint))
 
     def has_exited(self, endpoint: bytes) -> bool:
         return self._exits.has_exited(msgspec.msgpack.decode(endpoint, type=_Endpoint).identity)
+
+    def _free(self) -> None:
+        self._beacon.next_generation()  # NIXL would let a peer with an old endpoint write where the memory was
+        while self._segments:
+            address, size, gpu = msgspec.structs.astuple(self._segments[-1])
+            self.library.deregister(Segment(address, size + _SCRATCH_BYTES, gpu))
+            del self._segments[-1], self._memory[-1]
 
 
 class NetworkConnection:
@@ -134,7 +151,7 @@ class NetworkConnection:
         try:
             # Mooncake's first contact holds a lock that all writes need, so a frozen peer must stop us before it.
             self._line = Line(self._peer.identity)
-            self._line.await_greeting()
+            self._line.await_greeting(self._peer.generation)
             self._link = self._library.link(self._peer.identity, self._peer.description, self._line)
             self._warm(self._line, self._link)
         except OSError as error:

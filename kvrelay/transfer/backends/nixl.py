@@ -18,7 +18,7 @@ import torch
 
 from kvrelay.net.ports import interface_with
 from kvrelay.protocol.errors import StartupError
-from kvrelay.transfer.backend import BackendOptions
+from kvrelay.transfer.backend import BackendOptions, TransferError
 from kvrelay.transfer.backends.adapters import choose_protocol, ports_of
 from kvrelay.transfer.backends.beacon import Identity, Line
 from kvrelay.transfer.backends.local import this_host
@@ -37,7 +37,13 @@ def open_nixl(options: BackendOptions) -> NetworkBackend:
     address = own_address(options.host)
     _configure(protocol, adapters, address, options.device)
     reach = f"nixl ipc ({this_host()})" if protocol == "ipc" else f"nixl {protocol}"
-    return NetworkBackend(reach, address, _Nixl(options.device))
+    why_no_free = None
+    if protocol == "ipc" and options.device.type == "cuda":
+        if os.environ.get("UCX_CUDA_IPC_CACHE") == "n":
+            reach += " without UCX's cache"  # it is the writer's that counts
+        else:
+            why_no_free = "UCX keeps a peer's GPU memory mapped for ever, unless all nodes have UCX_CUDA_IPC_CACHE=n"
+    return NetworkBackend(reach, address, _Nixl(options.device), why_no_free)
 
 
 class _Nixl:
@@ -49,6 +55,7 @@ class _Nixl:
         self._gpu = torch.empty(0, device=device).device if on_gpu else None  # with its index
         self._thread = threading.local()
         self._links: Counter[str] = Counter()  # by the peer's agent, which they share
+        self._greeted: dict[bytes, tuple[bytes, str]] = {}  # by a linked peer's token: its greeting and its agent
         self._lock = threading.Lock()
         self.bind_thread()
         config = self.api.nixlAgentConfig()
@@ -73,12 +80,18 @@ class _Nixl:
 
     def register(self, segment: Segment) -> None:
         self.bind_thread()
-        blocks = self.api.nixlRegDList(self.kind(segment), [(segment.address, segment.size, segment.gpu or 0, "")])
         try:
-            self.agent.registerMem(blocks, self._ucx)
+            self.agent.registerMem(self._registration(segment), self._ucx)
         except Exception as error:
             memory = "host memory" if segment.gpu is None else f"GPU {segment.gpu}"
             raise StartupError(f"NIXL cannot register {segment.size} bytes of {memory}: {error}") from error
+
+    def deregister(self, segment: Segment) -> None:
+        self.bind_thread()
+        try:
+            self.agent.deregisterMem(self._registration(segment), self._ucx)
+        except Exception as error:
+            raise TransferError(f"NIXL cannot deregister {segment.size} bytes: {error}") from error
 
     def describe(self) -> bytes:
         return bytes(self.agent.getLocalMD())
@@ -86,11 +99,14 @@ class _Nixl:
     def link(self, peer: Identity, description: bytes, line: Line) -> "_Link":
         self.bind_thread()
         with self._lock:
+            if (known := self._greeted.get(peer.token)) and known[0] != line.greeting:
+                self._forget(known[1])  # NIXL would add the new memory to the old
             try:
                 name = self.agent.loadRemoteMD(description).decode()
             except Exception as error:
                 raise OSError(f"UCX finds no way to it ({error})") from error
             self._links[name] += 1
+            self._greeted[peer.token] = line.greeting, name
         return _Link(self, name, line)
 
     def unlink(self, name: str) -> None:
@@ -99,8 +115,15 @@ class _Nixl:
             self._links[name] -= 1
             if not self._links[name]:
                 del self._links[name]
-                with suppress(self.api.nixlNotFoundError):  # NIXL drops a peer by itself when a write finds it dead
-                    self.agent.invalidateRemoteMD(name)
+                self._forget(name)
+
+    def _forget(self, name: str) -> None:
+        self._greeted = {token: known for token, known in self._greeted.items() if known[1] != name}
+        with suppress(self.api.nixlNotFoundError):  # NIXL drops a peer by itself when a write finds it dead
+            self.agent.invalidateRemoteMD(name)
+
+    def _registration(self, segment: Segment) -> Any:
+        return self.api.nixlRegDList(self.kind(segment), [(segment.address, segment.size, segment.gpu or 0, "")])
 
 
 class _Link:

@@ -1,37 +1,24 @@
-"""Host memory that another process can map. It has no name in any file system, so no crash leaves it behind."""
+"""Host memory for the `local` backend, and copies into a peer's."""
 
 import ctypes
-import mmap
-import os
-import secrets
+from collections.abc import Callable
 
 import msgspec
 import torch
 from torch import Tensor
 
+from kvrelay.shipping.host_memory import HostBlock, HostHandle, map_host
 from kvrelay.transfer.runs import Ranges
 
 
-def export(size: int, _device: torch.device) -> tuple[Tensor, bytes]:
-    name = f"kvrelay-{secrets.token_hex(8)}"
-    descriptor = os.memfd_create(name)
-    os.ftruncate(descriptor, size)
-    memory = torch.frombuffer(mmap.mmap(descriptor, size), dtype=torch.uint8)
-    return memory, msgspec.msgpack.encode((os.getpid(), descriptor, name))
+def export(size: int, _device: torch.device) -> tuple[Tensor, bytes, Callable[[], None]]:
+    block = HostBlock(size)
+    return block.memory, msgspec.msgpack.encode(block.handle), block.free
 
 
 class Mapped:
-    def __init__(self, handle: bytes, size: int, _device: torch.device) -> None:
-        pid, descriptor, name = msgspec.msgpack.decode(handle, type=tuple[int, int, str])
-        # O_PATH pins the file without opening it. If the pid has been reused, it could be anything.
-        pinned = os.open(f"/proc/{pid}/fd/{descriptor}", os.O_PATH)
-        try:
-            if os.readlink(f"/proc/self/fd/{pinned}") != f"/memfd:{name} (deleted)":
-                raise FileNotFoundError(f"process {pid} no longer has {name}")
-            with open(f"/proc/self/fd/{pinned}", "r+b") as file:
-                self._map = mmap.mmap(file.fileno(), size)
-        finally:
-            os.close(pinned)
+    def __init__(self, handle: bytes, _device: torch.device) -> None:
+        self._map = map_host(msgspec.msgpack.decode(handle, type=HostHandle))
         self.address = ctypes.addressof(ctypes.c_char.from_buffer(self._map))
 
     def copy(self, ranges: Ranges) -> None:
