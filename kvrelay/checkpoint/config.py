@@ -1,7 +1,7 @@
 """What every part knows of a model. A family that needs more extends it, in `families/`."""
 
 import math
-from typing import Annotated, Literal, NamedTuple, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import msgspec
 from msgspec import Meta, Struct
@@ -133,6 +133,11 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     def refusals(self) -> dict[str, str]:
         """The settings, by field, that the family does not work with, and why."""
         return {}
+
+    def computation(self) -> dict[str, Any]:
+        """The fields that must be equal for one model's weights to take the place of another's."""
+        free = "dtype", "fp8", "labels", "max_position_embeddings"
+        return {name: value for name, value in msgspec.structs.asdict(self).items() if name not in free}
 
     def sharded(self, shard: Shard) -> Self:
         """The shape of one rank's part, as if it were a model."""

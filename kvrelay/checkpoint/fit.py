@@ -18,14 +18,14 @@ _GUESSES = "draft_model", "draft_lookup"
 def find_fitting(settings: NodeSettings) -> tuple[Saved, Saved | None]:
     """The model, and any draft model."""
     weights = settings.load_format != "dummy"
-    saved = _within(find_saved(settings.model, weights=weights), settings.max_model_len)
+    saved = within(find_saved(settings.model, weights=weights), settings.max_model_len)
     draft = find_saved(settings.draft_model, weights=weights) if settings.draft_model else None
     _check(settings, saved, draft)
     check_flags(settings)
     return saved, draft
 
 
-def _within(saved: Saved, length: int | None) -> Saved:
+def within(saved: Saved, length: int | None) -> Saved:
     """Within one window, sliding attention is full attention."""
     if not (length and (window := saved.config.sliding_window) and length <= window):
         return saved

@@ -1,6 +1,7 @@
 """A family that has no code here, and runs on that of `transformers`. A node has the last word, when it tries it."""
 
 import json
+import re
 from typing import Any
 
 from kvrelay.checkpoint.config import ModelConfig
@@ -27,6 +28,10 @@ _NOT_OBEYED = (
     "return_dict",
     "transformers_",
 )
+_NO_BEARING = re.compile(
+    r"source|(torch_)?dtype|architectures|use_cache|initializer_range|id2label|label2id|problem_type|"
+    r"task_specific_params|(bos|eos|pad)_token_id|.*(dropout|pdrop).*"
+)
 _ROPE_TYPES = "default", "linear", "llama3", "yarn", "proportional", "dynamic", "longrope"
 _WHY = "it runs on the model code of `transformers`"
 
@@ -43,6 +48,11 @@ class GenericConfig(ModelConfig, frozen=True, kw_only=True):
     @property
     def refusals(self) -> dict[str, str]:
         return dict.fromkeys(("quantization", "kv_dtype", "lora", "max_loras"), _WHY)
+
+    def computation(self) -> dict[str, Any]:
+        """As `transformers` reads them, since a config gains the defaults when it is saved again."""
+        fields = super().computation() | library_config(self.source).to_dict()
+        return {name: value for name, value in fields.items() if not _NO_BEARING.fullmatch(name)}
 
     def sharded(self, shard: Shard) -> "GenericConfig":
         if shard.ranks > 1:

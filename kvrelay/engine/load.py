@@ -1,5 +1,7 @@
 """Puts a rank's engine together: its shard of the model, its KV pool and the runner for its device."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from importlib import import_module
 from typing import NamedTuple
@@ -13,38 +15,64 @@ from kvrelay.engine.layers.ops import TORCH_OPS, Ops
 from kvrelay.engine.layers.parallel import TensorGroup
 from kvrelay.engine.layers.parts import Parts
 from kvrelay.engine.lora.parts import AdaptedParts
-from kvrelay.engine.media.encoding import load_encoding
+from kvrelay.engine.media.encoding import Encoding, load_encoding
 from kvrelay.engine.models import Model
+from kvrelay.engine.places import Places
+from kvrelay.engine.resident import Resident
 from kvrelay.engine.runner import CpuRunner, Runner
 from kvrelay.engine.sizing import Sizes
 from kvrelay.engine.weights import open_weights
 from kvrelay.protocol.errors import StartupError
 
 
+class Models(NamedTuple):
+    """All that outlasts a pool and a runner."""
+
+    model: Model
+    draft: Model | None
+    encoding: Encoding | None
+    resident: Resident  # the draft's is `resident.draft`
+
+
 class Engine(NamedTuple):
     model: Model
     memory: KvMemory
     runner: Runner
+    resident: Resident
 
 
 def load_engine(saved: Saved, draft: Saved | None, sizes: Sizes, ranks: TensorGroup, allocate: Allocate) -> Engine:
-    try:
-        model = load_model(saved, sizes, ranks)
-        drafter = load_model(draft, replace(sizes, adapters=None), TensorGroup()) if draft else None
-        encoding = load_encoding(saved, sizes, ranks)
+    model, drafter, encoding, resident = load_models(saved, draft, sizes, ranks)
+    with enough_memory(sizes.device):
         memory = KvMemory.allocate(saved.config, ranks.shard, sizes, allocate, draft.config if draft else None)
-        return Engine(model, memory, make_runner(DeviceWork(model, drafter, memory, sizes, encoding)))
-    except torch.OutOfMemoryError as error:
-        raise StartupError(f"too little memory on {sizes.device}: lower --kv-tokens or --step-tokens") from error
+        return Engine(model, memory, make_runner(DeviceWork(model, drafter, memory, sizes, encoding)), resident)
 
 
-def load_model(saved: Saved, sizes: Sizes, ranks: TensorGroup) -> Model:
+def load_models(saved: Saved, draft: Saved | None, sizes: Sizes, ranks: TensorGroup) -> Models:
+    places, of_draft = Places(), Places()
+    with enough_memory(sizes.device):
+        model = load_model(saved, sizes, ranks, places)
+        drafter = load_model(draft, replace(sizes, adapters=None), TensorGroup(), of_draft) if draft else None
+        encoding = load_encoding(saved, sizes, ranks, places)
+    drafts = Resident(draft.config, of_draft, sizes) if draft else None
+    return Models(model, drafter, encoding, Resident(saved.config, places, sizes, drafts))
+
+
+def load_model(saved: Saved, sizes: Sizes, ranks: TensorGroup, places: Places | None = None) -> Model:
     build = import_module(f"kvrelay.engine.models.{saved.config.code}").build
     kind = AdaptedParts if sizes.adapters else Parts
-    with open_weights(saved.files, saved.config.sharded(ranks.shard), sizes) as weights:
+    with open_weights(saved, sizes, places or Places(), saved.config.sharded(ranks.shard).parameters) as weights:
         model: Model = build(kind(saved, weights, _ops(sizes.device), ranks, sizes))
     torch.cuda.empty_cache()  # what the fused matrices were built from
     return model
+
+
+@contextmanager
+def enough_memory(device: torch.device) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise StartupError(f"too little memory on {device}: lower --kv-tokens or --step-tokens") from error
 
 
 # Triton is slow to import, so only a node with a GPU does it.

@@ -27,7 +27,7 @@ class Read:
         if reading.wanted.states == "summed":
             states = states.sum(0, keepdim=True)[: len(states)]
         elif reading.wanted.states == "classified":
-            states = states @ model.classes.T
+            states = states @ model.classes.float().T
         self._states = download(states)
 
     def details(self) -> Details:

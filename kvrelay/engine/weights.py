@@ -1,114 +1,104 @@
-"""Where a model's tensors come from: safetensors files, or a seed."""
+"""Gives a model its weights, and notes where each piece lies, so that it can be replaced later.
 
-import zlib
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+A model therefore uses what it is given, or views of it. Whatever else it makes of weights goes through `derived`.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from rich.console import Console
 from rich.progress import Progress
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from kvrelay.checkpoint.config import ModelConfig
-from kvrelay.checkpoint.names import bare
-from kvrelay.checkpoint.quantization import Block
-from kvrelay.engine.layers.fp8 import FP8, Matrix, Scaled, quantize
+from kvrelay.checkpoint.saved import Saved
+from kvrelay.engine.layers.fp8 import Matrix, mapped, values_of
+from kvrelay.engine.layers.rows import Projection, Rows
+from kvrelay.engine.places import Form, Part, Place, Places, Shape
 from kvrelay.engine.sizing import Sizes
-from kvrelay.protocol.errors import StartupError
+from kvrelay.engine.sources import Source, open_source
 
-Part = tuple[slice, ...]
-# (name, whole shape, part) -> values, and for 8-bit ones their scales, as [rows, 1] or one for each value
-Source = Callable[[str, tuple[int, ...], Part], tuple[Tensor, Tensor | None]]
+
+class Read(NamedTuple):
+    name: str
+    shape: Shape  # of the whole
+    ranges: tuple[range, ...] = ()  # of the leading dimensions
+
+    @property
+    def part(self) -> Part:
+        ranges = *self.ranges, *map(range, self.shape[len(self.ranges) :])
+        return tuple(slice(each.start, each.start + len(each)) for each in ranges)
 
 
 @dataclass(frozen=True, slots=True)
 class Weights:
     source: Source
+    places: Places
     device: torch.device
     dtype: torch.dtype
     fp8: bool
     on_progress: Callable[[int], None]
 
-    def take(self, name: str, shape: tuple[int, ...], *part: range) -> Tensor:
+    def take(self, name: str, shape: Shape, *part: range) -> Tensor:
         """Reads only `part` of the leading dimensions."""
-        return self._widened(*self._read(name, shape, part))
+        read, form = Read(name, shape, part), Form(self.device, self.dtype, False)
+        return self.hold(read, values_of(self._read(read, form)))
 
-    def matrix(self, name: str, shape: tuple[int, int], *part: range) -> Matrix:
-        """The same for a layer's product. Saved FP8 stays as it is, unless its scales change along a row."""
-        values, scales = self._read(name, shape, part)
-        if self.fp8 and values.dtype == FP8 and scales is not None and scales.shape[1] == 1:
-            return Scaled(values, scales[:, 0].contiguous(), self.dtype)
-        return quantize(self._widened(values, scales)) if self.fp8 else self._widened(values, scales)
+    def hold(self, read: Read, tensor: Tensor) -> Tensor:
+        """Notes that `tensor` is that piece."""
+        place = Place(read.part, Form(self.device, tensor.dtype, False), Rows([tensor]), 0)
+        self.places.add(read.name, read.shape, place)
+        self.places.taken[id(tensor)] = read.name, place
+        return tensor
 
-    def _read(self, name: str, shape: tuple[int, ...], part: tuple[range, ...]) -> tuple[Tensor, Tensor | None]:
-        values, scales = self.source(name, shape, tuple(slice(each.start, each.stop) for each in part))
-        self.on_progress(values.numel())
-        # A copy, so that the files can be unmapped.
-        values = values.to(self.device, copy=True, memory_format=torch.contiguous_format)
-        return values, None if scales is None else scales.to(self.device, torch.float32, copy=True)
+    def stacked(self, reads: Sequence[Read | Tensor], fp8: bool = False) -> Rows:
+        """Their rows, one under the other. A tensor among them is a constant."""
+        form = Form(self.device, self.dtype, fp8)
+        pieces = [self._read(each, form) if isinstance(each, Read) else each for each in reads]
+        rows = Rows([each.flatten(0, -2) if isinstance(each, Tensor) and each.dim() > 2 else each for each in pieces])
+        for number, read in enumerate(reads):
+            if isinstance(read, Read):
+                self.places.add(read.name, read.shape, Place(read.part, form, rows, number))
+        return rows
 
-    def _widened(self, values: Tensor, scales: Tensor | None) -> Tensor:
-        return (values if scales is None else values.float() * scales).to(self.dtype)
+    def projection(self, matrices: Sequence[Read], biases: Sequence[Read | Tensor] = ()) -> Projection:
+        """Of a layer, so in FP8 if that is on."""
+        return Projection(self.stacked(matrices, self.fp8), self.stacked(biases) if biases else None)
+
+    def tied(self, taken: Tensor) -> Rows:
+        """For a product with a tensor that has another use as well."""
+        name, place = self.places.taken[id(taken)]
+        self.places.held[name].append(place._replace(rows=(rows := Rows([taken]))))
+        return rows
+
+    def derived(self, function: Callable[..., Tensor], *taken: Tensor) -> Tensor:
+        """`function(*taken)`, and so again whenever one of those is replaced. Both are kept: for small ones only."""
+        result = function(*taken)
+        self.places.others.append(result)
+        for name in {self.places.taken[id(each)][0] for each in taken}:
+            self.places.followers[name].append(lambda: result.copy_(function(*taken)))
+        return result
+
+    def _read(self, read: Read, form: Form) -> Matrix:
+        given = self.source.read(read.name, read.shape, read.part)
+        self.on_progress(given[0].numel())
+        theirs = {each.untyped_storage().data_ptr() for each in given if each is not None}
+
+        def own(x: Tensor) -> Tensor:
+            """So that the files can be unmapped."""
+            is_theirs = x.untyped_storage().data_ptr() in theirs
+            return x.clone(memory_format=torch.contiguous_format) if is_theirs else x.contiguous()
+
+        return mapped(own, form.of(*given))
 
 
 @contextmanager
-def open_weights(files: list[Path], config: ModelConfig, sizes: Sizes) -> Iterator[Weights]:
-    """The tensors in `files`, or random ones if there are none. A progress bar shows while they are taken."""
-    with ExitStack() as stack:
-        block = config.fp8.block if config.fp8 else None
-        source: Source = _Saved(files, block, stack).read if files else partial(_draw, sizes.device)
-        console = Console(stderr=True)
-        progress = stack.enter_context(Progress(console=console, disable=not console.is_terminal))
-        advance = partial(progress.advance, progress.add_task("Loading weights", total=config.parameters))
-        yield Weights(source, sizes.device, sizes.precision.dtype, sizes.precision.fp8_weights, advance)
-
-
-class _Saved:
-    def __init__(self, files: list[Path], block: Block | None, stack: ExitStack) -> None:
-        self._folder, self._block = files[0].parent, block
-        self._places: dict[str, tuple[safe_open, str]] = {}  # by bare name: the file, and the name in it
-        for path in files:
-            try:
-                file = stack.enter_context(safe_open(path, framework="pt"))
-            except (SafetensorError, OSError) as error:
-                raise StartupError(f"cannot read {path}: {error}") from error
-            self._places |= {bare(name): (file, name) for name in file.keys()}  # noqa: SIM118
-
-    def read(self, name: str, shape: tuple[int, ...], part: Part) -> tuple[Tensor, Tensor | None]:
-        if bare(name) not in self._places:
-            raise StartupError(f"the weights in {self._folder} lack {name}")
-        file, name = self._places[bare(name)]
-        saved = file.get_slice(name)
-        if tuple(saved.get_shape()) != shape:
-            raise StartupError(f"weight {name} has shape {tuple(saved.get_shape())}, but the config implies {shape}")
-        values: Tensor = saved[part or slice(None)]
-        if not values.is_floating_point():
-            raise StartupError(f"weight {name} is {values.dtype}; integer weights are not supported")
-        return values, self._scales(name, shape, part) if values.itemsize == 1 else None
-
-    def _scales(self, weight: str, shape: tuple[int, ...], part: Part) -> Tensor:
-        # In spite of its name, the second is a multiplier too.
-        name = next((each for each in (f"{weight}_scale", f"{weight}_scale_inv") if bare(each) in self._places), None)
-        if name is None:
-            raise StartupError(f"the weights in {self._folder} lack {weight}_scale")
-        file, name = self._places[bare(name)]
-        scales: Tensor = file.get_tensor(name)
-        if scales.shape in ((), (1,), (1, 1), shape[:1], (shape[0], 1)):
-            return scales.reshape(-1, 1).expand(shape[0], 1)[part[:1]]
-        if self._block:
-            rows, columns = torch.arange(shape[0]) // self._block[0], torch.arange(shape[1]) // self._block[1]
-            if scales.shape == (int(rows[-1]) + 1, int(columns[-1]) + 1):
-                return scales[rows[part[:1]]][:, columns[part[1:]]]
-        raise StartupError(f"{name} has shape {tuple(scales.shape)}, which fits neither rows nor the config's blocks")
-
-
-def _draw(device: torch.device, name: str, shape: tuple[int, ...], part: Part) -> tuple[Tensor, None]:
-    """Each tensor is drawn whole, so that the model is the same however it is split."""
-    if name.endswith("norm.weight"):
-        return torch.ones(shape, device=device)[part], None
-    generator = torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
-    return torch.empty(shape, device=device).normal_(0, 0.02, generator=generator)[part], None
+def open_weights(saved: Saved, sizes: Sizes, places: Places, parameters: int) -> Iterator[Weights]:
+    """A progress bar shows while that many are taken."""
+    console, precision = Console(stderr=True), sizes.precision
+    with open_source(saved, sizes.device) as source, Progress(console=console, disable=not console.is_terminal) as bar:
+        advance = partial(bar.advance, bar.add_task("Loading weights", total=parameters))
+        yield Weights(source, places, sizes.device, precision.dtype, precision.fp8_weights, advance)

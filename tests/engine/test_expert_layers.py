@@ -14,6 +14,7 @@ from kvrelay.engine.layers.experts import GRANITE, USUAL, sparse_mlp
 from kvrelay.engine.layers.ops import TORCH_OPS
 from kvrelay.engine.layers.parallel import TensorGroup
 from kvrelay.engine.layers.parts import Parts
+from kvrelay.engine.places import Places
 from kvrelay.engine.sizing import choose_sizes
 from kvrelay.engine.weights import open_weights
 from kvrelay.settings import NodeSettings
@@ -49,8 +50,8 @@ def summed_over(ranks, family, folder, files, x):
     config = ModelConfig(model_type=family, code="", head_dim=16, rope=Rope(), experts=BLOCKS[family][1], **fields)
     sizes, total = choose_sizes(NodeSettings(device="cpu"), config, Shard()), 0
     for shard in (Shard(rank, ranks) for rank in range(ranks)):
-        with open_weights(files, config, sizes) as weights:
-            parts = Parts(Saved(folder, config, files), weights, TORCH_OPS, TensorGroup(shard), sizes)
+        with open_weights(saved := Saved(folder, config, files), sizes, Places(), 0) as weights:
+            parts = Parts(saved, weights, TORCH_OPS, TensorGroup(shard), sizes)
             total += sparse_mlp(parts, "model.layers.0", 0, GRANITE if "granite" in family else USUAL)(x, None).sum(0)
     return total
 

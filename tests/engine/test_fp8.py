@@ -8,9 +8,9 @@ from safetensors.torch import load_file, save_file
 from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from kvrelay.checkpoint.families import read_config
-from kvrelay.checkpoint.files import weight_files
+from kvrelay.checkpoint.saved import find_saved
 from kvrelay.checkpoint.shard import Shard
+from kvrelay.engine.places import Places
 from kvrelay.engine.sizing import choose_sizes
 from kvrelay.engine.weights import open_weights
 from kvrelay.protocol.errors import StartupError
@@ -134,11 +134,9 @@ def test_an_fp8_checkpoint_is_served_in_fp8_or_widened(saved, tmp_path):
 def test_a_rank_reads_its_part_of_a_weight_with_the_right_scales(name, tmp_path):
     model = random_model()
     save_in_fp8(model, tmp_path, *FORMATS[name])
-    config = read_config(tmp_path)
-    with open_weights(
-        weight_files(tmp_path), config, choose_sizes(NodeSettings(device="cpu"), config, Shard())
-    ) as saved:
-        part = saved.take("model.layers.0.mlp.up_proj.weight", (96, 64), range(60, 70), range(40, 64))
+    saved = find_saved(str(tmp_path))
+    with open_weights(saved, choose_sizes(NodeSettings(device="cpu"), saved.config, Shard()), Places(), 0) as weights:
+        part = weights.take("model.layers.0.mlp.up_proj.weight", (96, 64), range(60, 70), range(40, 64))
     assert part.equal(model.model.layers[0].mlp.up_proj.weight[60:70, 40:])
 
 

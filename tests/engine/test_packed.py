@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from kvrelay.engine.layers.packed import packed_linear
+from kvrelay.engine.layers.packed import lay_out
 
 
 @pytest.mark.parametrize("saved", [torch.bfloat16, torch.float16, torch.float32])
@@ -11,4 +11,4 @@ def test_a_packed_product_is_as_exact_as_float32_whatever_the_weight_holds(saved
     x, weight = torch.randn(5, 200), size * torch.randn(70, 200)
     weight, bias = weight.to(saved).nan_to_num().float(), size * torch.randn(70)
     exact = x.double() @ weight.double().T + bias
-    assert (packed_linear(weight, bias)(x) - exact).norm() < 1e-6 * exact.norm()
+    assert (lay_out(weight, bias).product(x) - exact).norm() < 1e-6 * exact.norm()

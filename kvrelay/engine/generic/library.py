@@ -86,7 +86,7 @@ def load_module(config: GenericConfig, files: list[Path], dtype: torch.dtype, de
     if report["missing_keys"]:
         raise StartupError(f"the weights in {files[0].parent} lack {min(report['missing_keys'])}")
     for tensor in (*module.parameters(), *module.buffers()):  # a copy, so that the files can be unmapped
-        tensor.data = tensor.data.to(device, copy=True)
+        tensor.data = tensor.data.to(device, copy=True).contiguous()
     return module
 
 

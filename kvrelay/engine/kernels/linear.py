@@ -8,14 +8,16 @@ from kvrelay.checkpoint.config import Activation
 from kvrelay.engine.devices import HOPPER
 from kvrelay.engine.kernels.fp8 import quantize
 from kvrelay.engine.kernels.fused import gate_mul
-from kvrelay.engine.kernels.product import GATE_RUN, TILE_ROWS, interleaved, product
+from kvrelay.engine.kernels.product import GATE_RUN, TILE_ROWS, product
 from kvrelay.engine.layers.fp8 import Matrix, Scaled, values_of
 from kvrelay.engine.layers.ops import Adding, Linear
+from kvrelay.engine.layers.rows import Projection
 
 _FEWEST_PROGRAMS = 64  # that keep the memory system busy
 
 
-def linear(weight: Matrix, bias: Tensor | None) -> Linear:
+def linear(projection: Projection) -> Linear:
+    weight, bias = projection.weight, projection.bias
     tiling = tiling_for(weight, most_parts=1)
 
     def run(x: Matrix) -> Tensor:
@@ -26,7 +28,8 @@ def linear(weight: Matrix, bias: Tensor | None) -> Linear:
     return run
 
 
-def adding(weight: Matrix, bias: Tensor | None) -> Adding:
+def adding(projection: Projection) -> Adding:
+    weight, bias = projection.weight, projection.bias
     tiling = tiling_for(weight, most_parts=4)
 
     def run(x: Matrix, residual: Tensor | None) -> Tensor:
@@ -42,10 +45,12 @@ def adding(weight: Matrix, bias: Tensor | None) -> Adding:
 class GatedProduct:
     """Where our kernel suits, the gate's rows are interleaved with the others, so that one program has both."""
 
-    def __init__(self, weight: Matrix, bias: Tensor | None, activation: Activation = "silu") -> None:
-        self.tiling, self.activation = tiling_for(weight, most_parts=1), activation
-        self.weight = _paired(weight) if self.tiling else weight
-        self.bias = interleaved(bias) if self.tiling and bias is not None else bias
+    def __init__(self, projection: Projection, activation: Activation = "silu") -> None:
+        self.tiling, self.activation = tiling_for(projection.weight, most_parts=1), activation
+        if self.tiling:
+            for rows in filter(None, projection):
+                rows.interleave(GATE_RUN.value)
+        self.weight, self.bias = projection.weight, projection.bias
 
     def __call__(self, x: Matrix) -> Matrix:
         if self.tiling and is_few(x):
@@ -82,9 +87,3 @@ def tiling_for(weight: Matrix, most_parts: int) -> tuple[int, int] | None:
 
 def to_suit(x: Matrix, weight: Matrix) -> Matrix:
     return quantize(x) if isinstance(weight, Scaled) else x
-
-
-def _paired(weight: Matrix) -> Matrix:
-    if isinstance(weight, Scaled):
-        return Scaled(interleaved(weight.values), interleaved(weight.scales), weight.dtype)
-    return interleaved(weight)

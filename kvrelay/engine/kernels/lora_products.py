@@ -12,6 +12,7 @@ from kvrelay.engine.kernels.lora import GROUP, HEAD, Choices, expand, shrink
 from kvrelay.engine.kernels.lora_product import adapted_product
 from kvrelay.engine.layers.fp8 import Matrix, values_of
 from kvrelay.engine.layers.ops import Adding, Gated, Linear
+from kvrelay.engine.layers.rows import Projection
 from kvrelay.engine.lora.bank import Factors
 from kvrelay.engine.lora.products import BASE, Products
 from kvrelay.engine.planner import GraphSize, Plan, Room
@@ -43,8 +44,9 @@ class TritonProducts(Products):
     def narrow(self) -> None:
         self._choices = self._last
 
-    def linear(self, factors: Factors, weight: Matrix, bias: Tensor | None) -> Linear:
-        plain, tiling = linear.linear(weight, bias), linear.tiling_for(weight, most_parts=1)
+    def linear(self, factors: Factors, projection: Projection) -> Linear:
+        weight, bias = projection.weight, projection.bias
+        plain, tiling = linear.linear(projection), linear.tiling_for(weight, most_parts=1)
 
         def run(x: Matrix) -> Tensor:
             if not (choices := self._choices):
@@ -55,8 +57,9 @@ class TritonProducts(Products):
 
         return run
 
-    def adding(self, factors: Factors, weight: Matrix, bias: Tensor | None) -> Adding:
-        plain, tiling = linear.adding(weight, bias), linear.tiling_for(weight, most_parts=4)
+    def adding(self, factors: Factors, projection: Projection) -> Adding:
+        weight, bias = projection.weight, projection.bias
+        plain, tiling = linear.adding(projection), linear.tiling_for(weight, most_parts=4)
 
         def run(x: Matrix, residual: Tensor | None) -> Tensor:
             if not (choices := self._choices):
@@ -69,8 +72,8 @@ class TritonProducts(Products):
 
         return run
 
-    def gated(self, factors: Factors, weight: Matrix, bias: Tensor | None, activation: Activation) -> Gated:
-        plain = linear.GatedProduct(weight, bias, activation)
+    def gated(self, factors: Factors, projection: Projection, activation: Activation) -> Gated:
+        plain = linear.GatedProduct(projection, activation)
         weight, bias, tiling = plain.weight, plain.bias, plain.tiling
 
         def run(x: Matrix) -> Matrix:

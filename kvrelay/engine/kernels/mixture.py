@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 from functools import cache
+from itertools import chain
 
 import torch
 import triton
@@ -11,9 +12,9 @@ from torch import Tensor
 from kvrelay.checkpoint.experts import Experts
 from kvrelay.engine.kernels.expert_product import Tiling, narrow, widen
 from kvrelay.engine.kernels.fp8 import quantize
-from kvrelay.engine.kernels.product import interleaved
+from kvrelay.engine.kernels.product import GATE_RUN
 from kvrelay.engine.kernels.routing import route
-from kvrelay.engine.layers.fp8 import Matrix, Scaled, values_of
+from kvrelay.engine.layers.fp8 import Matrix, Scaled, mapped, split, values_of
 from kvrelay.engine.layers.mixture import Expert, Router
 from kvrelay.engine.layers.ops import Adding
 from kvrelay.engine.layers.tally import Tally
@@ -37,7 +38,7 @@ def mixture(shape: Experts, router: Router, experts: Iterable[Expert], tally: Ta
     if hidden % _GRAIN:
         raise StartupError(f"on a GPU, experts need a hidden size that is a multiple of {_GRAIN}, not {hidden}")
     width = triton.cdiv(shape.width, _GRAIN) * _GRAIN
-    gates_and_ups, downs = _stack(experts, shape.count + shape.shared, width, router.weight)
+    gates_and_ups, downs = _stack(experts, shape.count + shape.shared, width, hidden)
     fp8 = isinstance(downs, Scaled)
 
     def run(x: Matrix, _: Tensor | None) -> Tensor:
@@ -66,27 +67,18 @@ def _tilings(rows: int, hidden: int, width: int, value_bytes: int) -> list[Tilin
     ]
 
 
-def _stack(experts: Iterable[Expert], count: int, width: int, like: Tensor) -> tuple[Matrix, Matrix]:
-    """Each expert's rows in turn. They are copied in as they come."""
-    hidden, stacks = like.shape[1], list[Tensor]()
-    for index, (gate, up, down) in enumerate(experts):
-        pieces = [_paired(values_of(gate), values_of(up), width), _filled(values_of(down), hidden, width)]
-        if isinstance(gate, Scaled) and isinstance(up, Scaled) and isinstance(down, Scaled):
-            pieces += [_paired(gate.scales, up.scales, width), down.scales]
-        stacks = stacks or [piece.new_empty(count, *piece.shape) for piece in pieces]
-        for stack, piece in zip(stacks, pieces, strict=True):
-            stack[index] = piece
-    first, second, *scales = (stack.flatten(0, 1) for stack in stacks)
-    return (Scaled(first, scales[0], like.dtype), Scaled(second, scales[1], like.dtype)) if scales else (first, second)
+def _stack(experts: Iterable[Expert], count: int, width: int, hidden: int) -> tuple[Matrix, Matrix]:
+    """Each expert's rows in turn. They are moved in as they come."""
+    rest = iter(experts)
+    first = next(rest)
+    gates_and_ups = _room(first.gate_and_up.matrix, count * 2 * width, hidden)
+    downs = _room(first.down.matrix, count * hidden, width)
+    rooms = split(gates_and_ups, [2 * width] * count), split(downs, [hidden] * count)
+    for expert, gate_and_up, down in zip(chain([first], rest), *rooms, strict=True):
+        expert.gate_and_up.move(gate_and_up, GATE_RUN.value)
+        expert.down.move(down)
+    return gates_and_ups, downs
 
 
-def _paired(gate: Tensor, up: Tensor, width: int) -> Tensor:
-    return interleaved(torch.cat([_filled(each, width, *each.shape[1:]) for each in (gate, up)]))
-
-
-def _filled(x: Tensor, *shape: int) -> Tensor:
-    if x.shape == shape:
-        return x
-    whole = x.new_zeros(shape)
-    whole[tuple(map(slice, x.shape))] = x
-    return whole
+def _room(like: Matrix, *shape: int) -> Matrix:
+    return mapped(lambda each: each.new_empty(shape[: each.dim()]), like)

@@ -10,6 +10,8 @@ from kvrelay.engine.batch import Batch
 from kvrelay.engine.layers.fp8 import Matrix, values_of
 from kvrelay.engine.layers.ops import Adding, Norm
 from kvrelay.engine.layers.parts import Parts
+from kvrelay.engine.layers.rows import Projection
+from kvrelay.engine.weights import Read
 
 
 class Mixer(Protocol):
@@ -35,11 +37,14 @@ class Decoder:
         shape, ours = (config.vocab_size, config.hidden_size), ranks.shard.part(config.vocab_size)
         self.embedding = weights.take("model.embed_tokens.weight", shape, ours)
         self.norm = (norm or parts.norm("model.norm"))._replace(before_fp8=False)
+        if config.tie_word_embeddings:
+            weights.places.unused.append(r"lm_head\.weight")
         if config.head == "tokens":
-            head = self.embedding if config.tie_word_embeddings else weights.take("lm_head.weight", shape, ours)
-            self.head = parts.ops.linear(head, None)
+            own = [Read("lm_head.weight", shape, (ours,))]
+            head = weights.tied(self.embedding) if config.tie_word_embeddings else weights.stacked(own)
+            self.head = parts.ops.linear(Projection(head))
         elif config.head == "classes":
-            self.classes = weights.take("score.weight", (len(config.labels), config.hidden_size)).float()
+            self.classes = weights.take("score.weight", (len(config.labels), config.hidden_size))
 
     def look_up(self, tokens: Tensor) -> Tensor:
         return self.ranks.embed(tokens, self.embedding, self.config.vocab_size)

@@ -1,22 +1,22 @@
 """Builds a layer's mixture of experts from one rank's share of the weights."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
+from operator import itemgetter
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from kvrelay.checkpoint.experts import Experts
-from kvrelay.engine.layers.fp8 import quantize
+from kvrelay.checkpoint.names import bare
 from kvrelay.engine.layers.mixture import Expert, Router
 from kvrelay.engine.layers.ops import Adding
-from kvrelay.engine.layers.parts import Parts
+from kvrelay.engine.layers.parts import Parts, Split
 from kvrelay.engine.layers.tally import Tally
-
-Read = tuple[str, tuple[int, int], list[range]]  # a matrix, its whole shape, and a part of it
+from kvrelay.engine.places import Alias
+from kvrelay.engine.weights import Read
 
 
 class Names(NamedTuple):
@@ -25,6 +25,8 @@ class Names(NamedTuple):
     router: str
     routed: tuple[str, ...]  # with a place for the expert's number, or else each holds all experts
     shared: tuple[str, ...] = ()
+    block: str = "mlp"  # in a model that `transformers` has loaded
+    gate: str = "gate"  # the router, within that
 
 
 _PROJECTIONS = "gate_proj", "up_proj", "down_proj"
@@ -38,6 +40,8 @@ GRANITE = Names(
     "block_sparse_moe.router.layer",
     ("block_sparse_moe.input_linear", "block_sparse_moe.output_linear"),
     ("shared_mlp.input_linear", "shared_mlp.output_linear"),
+    "block_sparse_moe",
+    "router",
 )
 
 
@@ -57,39 +61,65 @@ def sparse_mlp(parts: Parts, layer: str, number: int, names: Names = USUAL) -> A
         from kvrelay.engine.kernels.mixture import mixture
     else:
         from kvrelay.engine.layers.mixture import mixture
-    return parts.ranks.summed(mixture(ours, router, experts, tally, number))
+    mixed = mixture(ours, router, experts, tally, number)
+    _add_aliases(parts, layer, names, whole)
+    return parts.ranks.summed(mixed)
 
 
 def _routed(parts: Parts, layer: str, names: Names, whole: Experts) -> Iterator[Expert]:
-    """One by one, so that no more than a layer's are ever held twice."""
-    if "{}" in names.routed[0]:
-        for index in range(whole.count):
-            reads = _reads(parts, layer, [name.format(index) for name in names.routed], whole.width)
-            yield Expert(*(parts.weights.matrix(name, shape, *part) for name, shape, part in reads))
-    else:
-        reads, count = _reads(parts, layer, names.routed, whole.width), whole.count
-        stacks = [parts.weights.take(name, (count, *shape), range(count), *part) for name, shape, part in reads]
-        yield from _cut(parts, *stacks)
+    """One by one, so that no more than one is ever held twice."""
+    ours, count = parts.ranks.shard.part(whole.width), whole.count
+    for index in range(count):
+        reads = _reads(parts, layer, [name.format(index) for name in names.routed], whole.width, ours)
+        if "{}" not in names.routed[0]:
+            reads = [Read(name, (count, *shape), (range(index, index + 1), *part)) for name, shape, part in reads]
+        yield _expert(parts, *reads)
 
 
 def _shared(parts: Parts, layer: str, names: Names, whole: Experts, ours: Experts) -> Iterator[Expert]:
-    if ours.shared:
-        reads, lacking = _reads(parts, layer, names.shared, whole.shared_width), -ours.shared_width % ours.width
-        gate, up, down = (parts.weights.take(name, shape, *part) for name, shape, part in reads)
-        gates, ups = (functional.pad(each, (0, 0, 0, lacking)).split(ours.width) for each in (gate, up))
-        yield from _cut(parts, gates, ups, functional.pad(down, (0, lacking)).split(ours.width, dim=1))
+    inner = parts.ranks.shard.part(whole.shared_width)
+    if whole.shared_width:  # of which this rank may have nothing
+        reads = _reads(parts, layer, names.shared, whole.shared_width, inner)
+        parts.weights.places.shapes |= {read.name: read.shape for read in reads}
+    for start in range(0, len(inner), ours.width):
+        yield _expert(parts, *_reads(parts, layer, names.shared, whole.shared_width, inner[start:][: ours.width]))
 
 
-def _cut(parts: Parts, *matrices: Iterable[Tensor]) -> Iterator[Expert]:
-    for three in zip(*matrices, strict=True):
-        yield Expert(*(quantize(each) if parts.weights.fp8 else each.contiguous() for each in three))
+def _expert(parts: Parts, gate: Read, up: Read, down: Read) -> Expert:
+    weights = parts.weights
+    return Expert(weights.stacked([gate, up], weights.fp8), weights.stacked([down], weights.fp8))
 
 
-def _reads(parts: Parts, layer: str, mlp: Sequence[str], width: int) -> list[Read]:
-    """Of this rank's gate, up and down."""
-    hidden, ours = parts.config.hidden_size, parts.ranks.shard.part(width)
+def _reads(parts: Parts, layer: str, mlp: Sequence[str], width: int, ours: range) -> list[Read]:
+    """Of a part of the gate, up and down."""
+    hidden = parts.config.hidden_size
     *widening, down = (f"{layer}.{name}.weight" for name in mlp)
-    reads: list[Read] = [(name, (width, hidden), [ours]) for name in widening]
+    reads = [Read(name, (width, hidden), (ours,)) for name in widening]
     if len(widening) == 1:
-        reads = [(widening[0], (2 * width, hidden), [range(at + ours.start, at + ours.stop)]) for at in (0, width)]
-    return [*reads, (down, (hidden, width), [range(hidden), ours])]
+        reads = halves(widening[0], (width, ours), hidden)
+    return [*reads, Read(down, (hidden, width), (range(hidden), ours))]
+
+
+def halves(name: str, inner: Split, hidden: int) -> list[Read]:
+    """Of a gate and what it gates, which are saved as one matrix."""
+    width, ours = inner
+    return [Read(name, (2 * width, hidden), (range(at + ours.start, at + ours.stop),)) for at in (0, width)]
+
+
+def _add_aliases(parts: Parts, layer: str, names: Names, whole: Experts) -> None:
+    """In memory, `transformers` has all of a layer's experts in two tensors."""
+    places, count, width, hidden = parts.weights.places, whole.count, whole.width, parts.config.hidden_size
+    block, saved = f"{layer}.{names.block}", [f"{layer}.{name}.weight" for name in names.routed]
+    fused = f"{block}.experts.gate_up_proj", f"{block}.experts.down_proj"
+    places.rename(f"{block}.{names.gate}.weight", f"{layer}.{names.router}.weight")
+    if "{}" not in saved[0]:
+        for alias, name in zip(fused, saved, strict=True):
+            places.rename(alias, name)
+        return
+
+    def cuts(name: str, rows: slice) -> dict[str, Callable[[Tensor], Tensor]]:
+        return {name.format(index): itemgetter((index, rows)) for index in range(count)}
+
+    widening = cuts(saved[0], slice(width)) | cuts(saved[1], slice(width, None))
+    places.aliases[bare(fused[0])] = Alias((count, 2 * width, hidden), widening)
+    places.aliases[bare(fused[1])] = Alias((count, hidden, width), cuts(saved[2], slice(None)))

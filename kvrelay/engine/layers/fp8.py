@@ -1,5 +1,6 @@
 """Rounding to 8-bit floats (E4M3), which keep four significant bits."""
 
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -43,8 +44,29 @@ def scales_of(x: Matrix, weight: Matrix) -> tuple[Tensor | None, Tensor | None]:
     return (x.scales, weight.scales) if isinstance(x, Scaled) and isinstance(weight, Scaled) else (None, None)
 
 
-def stacked(matrices: list[Matrix]) -> Matrix:
+def tensors_of(matrix: Matrix) -> list[Tensor]:
+    return [matrix.values, matrix.scales] if isinstance(matrix, Scaled) else [matrix]
+
+
+def mapped(function: Callable[[Tensor], Tensor], matrix: Matrix) -> Matrix:
+    """Its values and any scales alike."""
+    if isinstance(matrix, Scaled):
+        return Scaled(function(matrix.values), function(matrix.scales), matrix.dtype)
+    return function(matrix)
+
+
+def split(matrix: Matrix, lengths: list[int]) -> list[Matrix]:
+    """Views of so many rows each."""
+    if isinstance(matrix, Scaled):
+        both = zip(matrix.values.split(lengths), matrix.scales.split(lengths), strict=True)
+        return [Scaled(values, scales, matrix.dtype) for values, scales in both]
+    return list(matrix.split(lengths))
+
+
+def stacked(matrices: Sequence[Matrix]) -> Matrix:
     """Their rows, one matrix after the other. All are of one kind."""
+    if len(matrices) == 1:
+        return matrices[0]
     values = torch.cat([values_of(matrix) for matrix in matrices])
     scaled = [matrix for matrix in matrices if isinstance(matrix, Scaled)]
     return Scaled(values, torch.cat([matrix.scales for matrix in scaled]), scaled[0].dtype) if scaled else values

@@ -8,10 +8,11 @@ from torch import Tensor
 
 from kvrelay.checkpoint.mamba import Mamba
 from kvrelay.engine.batch import Batch
-from kvrelay.engine.layers.fp8 import Matrix, stacked
+from kvrelay.engine.layers.fp8 import Matrix
 from kvrelay.engine.layers.ops import Norm
 from kvrelay.engine.layers.parts import Parts
 from kvrelay.engine.layers.recurrence import Dynamics, Recurrence, TorchRecurrence, channel_columns
+from kvrelay.engine.weights import Read
 
 _PRODUCT_TILE = 128  # outputs; a GPU's fastest products need a multiple of it
 
@@ -32,9 +33,9 @@ class MambaMixer:
             rows.append(range(whole.projected)[:filling])  # any will do, as nothing reads their outputs
 
         weights, shape = parts.weights, (whole.projected, parts.config.hidden_size)
-        weight = stacked([weights.matrix(f"{name}.in_proj.weight", shape, part) for part in rows])
-        biases = [weights.take(f"{name}.in_proj.bias", shape[:1], part) for part in rows if whole.proj_bias]
-        self._project = parts.ops.linear(weight, torch.cat(biases) if biases else None)
+        matrices = [Read(f"{name}.in_proj.weight", shape, (part,)) for part in rows]
+        biases = [Read(f"{name}.in_proj.bias", shape[:1], (part,)) for part in rows if whole.proj_bias]
+        self._project = parts.ops.linear(weights.projection(matrices, biases))
         self._dynamics = _dynamics(parts, name, whole, convolved)
         self._norm = Norm(weights.take(f"{name}.norm.weight", (whole.width,), inner), parts.config.rms_norm_eps)
         self.output = parts.adding(f"{name}.out_proj", whole.proj_bias, (whole.width, inner))
@@ -59,17 +60,21 @@ def _moved(part: range, by: int) -> range:
 
 def _dynamics(parts: Parts, name: str, whole: Mamba, convolved: list[range]) -> Dynamics:
     weights, ours = replace(parts.weights, dtype=torch.float32), whole.sharded(parts.ranks.shard)
-    size, channels = whole.projected - whole.width - whole.n_heads, channel_columns(ours)
+    size = whole.projected - whole.width - whole.n_heads
+    channels = (channel_columns(ours) - ours.width).to(weights.device)
 
     def by_channel(name: str, *shape: int) -> Tensor:
-        return torch.cat([weights.take(name, (size, *shape), part) for part in convolved])[channels - ours.width]
+        """The channels become the last dimension."""
+        taken = [weights.take(name, (size, *shape), part) for part in convolved]
+        return weights.derived(lambda *each: torch.cat(each)[channels].movedim(0, -1).contiguous(), *taken)
 
     def by_head(name: str) -> Tensor:
         return weights.take(name, (whole.n_heads,), parts.ranks.shard.part(whole.n_heads))
 
-    taps = by_channel(f"{name}.conv1d.weight", 1, whole.d_conv)[:, 0].T.contiguous()
+    taps = by_channel(f"{name}.conv1d.weight", 1, whole.d_conv)[0]
     bias = by_channel(f"{name}.conv1d.bias") if whole.conv_bias else torch.zeros_like(taps[0])
-    return Dynamics(taps, bias, by_head(f"{name}.dt_bias"), -by_head(f"{name}.A_log").exp(), by_head(f"{name}.D"))
+    rate = weights.derived(lambda log: -log.exp(), by_head(f"{name}.A_log"))
+    return Dynamics(taps, bias, by_head(f"{name}.dt_bias"), rate, by_head(f"{name}.D"))
 
 
 def _recurrence(parts: Parts, shape: Mamba) -> Recurrence:

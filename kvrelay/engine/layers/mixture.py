@@ -8,8 +8,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from kvrelay.checkpoint.experts import Experts
-from kvrelay.engine.layers.fp8 import Matrix, stacked, values_of
+from kvrelay.engine.layers.fp8 import Matrix, values_of
 from kvrelay.engine.layers.ops import Adding, Linear, gated, linear
+from kvrelay.engine.layers.rows import Projection, Rows
 from kvrelay.engine.layers.tally import Tally
 
 
@@ -19,9 +20,10 @@ class Router(NamedTuple):
 
 
 class Expert(NamedTuple):
-    gate: Matrix  # [width, hidden]
-    up: Matrix
-    down: Matrix  # [hidden, width]
+    """The last of the shared ones may be narrower."""
+
+    gate_and_up: Rows  # each [width, hidden]
+    down: Rows  # [hidden, width]
 
 
 def choose(shape: Experts, logits: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -42,11 +44,11 @@ def choose(shape: Experts, logits: Tensor, bias: Tensor | None) -> tuple[Tensor,
 
 def mixture(shape: Experts, router: Router, experts: Iterable[Expert], tally: Tally, layer: int) -> Adding:
     """The shared experts come last."""
-    mlps, weight = [_mlp(expert) for expert in experts], router.weight.float()
+    mlps = [_mlp(expert) for expert in experts]
 
     def run(matrix: Matrix, _: Tensor | None) -> Tensor:
         x = values_of(matrix)
-        chosen, shares = choose(shape, functional.linear(x.float(), weight), router.bias)
+        chosen, shares = choose(shape, functional.linear(x.float(), router.weight.float()), router.bias)
         counts, order = chosen.flatten().bincount(minlength=shape.count), chosen.flatten().argsort(stable=True)
         tally.add(layer, counts)
         rows = order // shape.per_token
@@ -61,5 +63,5 @@ def mixture(shape: Experts, router: Router, experts: Iterable[Expert], tally: Ta
 
 
 def _mlp(expert: Expert) -> Linear:
-    widen, narrow = gated(stacked([expert.gate, expert.up]), None), linear(expert.down, None)
+    widen, narrow = gated(Projection(expert.gate_and_up)), linear(Projection(expert.down))
     return lambda x: narrow(widen(x))

@@ -10,8 +10,8 @@ from torch.nn import functional
 from kvrelay.checkpoint.config import Activation
 from kvrelay.engine.layers.attention import Attention, AttentionShape, GatheredAttention
 from kvrelay.engine.layers.fp8 import Matrix, Scaled, quantize, values_of
-from kvrelay.engine.layers.packed import packed_linear
 from kvrelay.engine.layers.rope import HeadNorm, rms_norm, rope_and_store
+from kvrelay.engine.layers.rows import Projection
 from kvrelay.engine.layers.sampling import sample
 from kvrelay.engine.sizing import Sizes
 
@@ -31,31 +31,30 @@ class Norm(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Ops:
-    linear: Callable[[Matrix, Tensor | None], Linear]  # from a weight and a bias
-    gated: Callable[[Matrix, Tensor | None, Activation], Gated]  # the weight's first half is the gate's
-    adding: Callable[[Matrix, Tensor | None], Adding]
+    linear: Callable[[Projection], Linear]
+    gated: Callable[[Projection, Activation], Gated]  # of two pieces: the gate, and what it gates
+    adding: Callable[[Projection], Adding]
     add_rms_norm: Callable[[Tensor, Tensor, Norm], Matrix]
     rope_and_store: Callable[[Tensor, Tensor | None, Tensor, Tensor, Tensor, HeadNorm | None], None]
     attention: Callable[[AttentionShape, Sizes], Attention]
     sample: Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
-def linear(weight: Matrix, bias: Tensor | None) -> Linear:
+def linear(projection: Projection) -> Linear:
     """FP8 is emulated: it rounds as a GPU does, and saves nothing."""
-    if isinstance(weight, Scaled):
-        product = packed_linear(weight.widened(), bias)
+    is_rounded, product = isinstance(projection.weight, Scaled), projection.weights.pack(projection.bias)
+    if is_rounded:
         return lambda x: product(quantize(values_of(x)).widened())
-    product = packed_linear(weight, bias)
     return lambda x: product(values_of(x))
 
 
-def gated(weight: Matrix, bias: Tensor | None, activation: Activation = "silu") -> Gated:
-    product = linear(weight, bias)
+def gated(projection: Projection, activation: Activation = "silu") -> Gated:
+    product = linear(projection)
     return lambda x: GATES[activation](product(x))
 
 
-def adding(weight: Matrix, bias: Tensor | None) -> Adding:
-    product = linear(weight, bias)
+def adding(projection: Projection) -> Adding:
+    product = linear(projection)
     return lambda x, _: product(x)[None]
 
 

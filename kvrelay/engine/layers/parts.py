@@ -3,21 +3,20 @@
 from collections.abc import Callable, Hashable
 from typing import TypeVar, cast
 
-import torch
 from torch import Tensor
 
 from kvrelay.checkpoint.config import Kind
 from kvrelay.checkpoint.rope import Rope
 from kvrelay.checkpoint.saved import Saved
 from kvrelay.engine.layers.attention import Attention, AttentionShape
-from kvrelay.engine.layers.fp8 import Matrix, stacked
 from kvrelay.engine.layers.ops import TORCH_OPS, Adding, Gated, Linear, Norm, Ops
 from kvrelay.engine.layers.parallel import TensorGroup
 from kvrelay.engine.layers.rope import HeadNorm
 from kvrelay.engine.layers.rotations import rotation_table
+from kvrelay.engine.layers.rows import Projection
 from kvrelay.engine.planner import Planner
 from kvrelay.engine.sizing import Sizes
-from kvrelay.engine.weights import Weights
+from kvrelay.engine.weights import Read, Weights
 
 Split = tuple[int, range]  # a dimension's size, and this rank's part of it
 P = TypeVar("P", bound=Planner)
@@ -25,7 +24,7 @@ P = TypeVar("P", bound=Planner)
 
 class Parts:
     def __init__(self, saved: Saved, weights: Weights, ops: Ops, ranks: TensorGroup, sizes: Sizes) -> None:
-        self.folder, self.config, self.files = saved
+        self.saved, self.config = saved, saved.config
         self.weights, self.ops, self.ranks, self.sizes = weights, ops, ranks, sizes
         self.has_kernels = ops is not TORCH_OPS  # and only then may Triton be imported
         self.planners: dict[Hashable, Planner] = {}
@@ -45,18 +44,20 @@ class Parts:
 
     def linear(self, block: str, bias: bool, **outputs: Split) -> Linear:
         """Several projections of the hidden state as one, side by side. Each rank computes its part of each."""
-        return self.ops.linear(*self._stacked(block, bias, outputs))
+        return self.ops.linear(self._stacked(block, bias, outputs))
 
     def gated(self, block: str, bias: bool, **outputs: Split) -> Gated:
         """The same for a gate and what it gates."""
-        return self.ops.gated(*self._stacked(block, bias, outputs), self.config.activation)
+        return self.ops.gated(self._stacked(block, bias, outputs), self.config.activation)
 
     def adding(self, name: str, bias: bool, inputs: Split) -> Adding:
         """Each rank takes its part of the input, and the results are summed, so only one adds the bias."""
         hidden = self.config.hidden_size
-        weight = self.weights.matrix(f"{name}.weight", (hidden, inputs[0]), range(hidden), inputs[1])
-        our_bias = self.weights.take(f"{name}.bias", (hidden,)) if bias and self.ranks.shard.rank == 0 else None
-        return self.ranks.summed(self.ops.adding(weight, our_bias))
+        weight = Read(f"{name}.weight", (hidden, inputs[0]), (range(hidden), inputs[1]))
+        biases = [Read(f"{name}.bias", (hidden,))] * bias
+        self.weights.places.shapes |= {read.name: read.shape for read in (weight, *biases)}
+        projection = self.weights.projection([weight], [] if self.ranks.shard.rank else biases)
+        return self.ranks.summed(self.ops.adding(projection))
 
     def planner(self, key: Hashable, make: Callable[[], P]) -> P:
         """Made for the first layer that asks."""
@@ -78,11 +79,11 @@ class Parts:
     def rotations(self, rope: Rope, dim: int) -> Tensor:
         if (rope, dim) not in self._rotations:
             self._rotations[rope, dim] = rotation_table(rope, dim, self.sizes.max_tokens).to(self.sizes.device)
+            self.weights.places.others.append(self._rotations[rope, dim])
         return self._rotations[rope, dim]
 
-    def _stacked(self, block: str, bias: bool, outputs: dict[str, Split]) -> tuple[Matrix, Tensor | None]:
-        weights, hidden = self.weights, self.config.hidden_size
+    def _stacked(self, block: str, bias: bool, outputs: dict[str, Split]) -> Projection:
         parts = [(f"{block}.{part}", *split) for part, split in outputs.items()]
-        weight = stacked([weights.matrix(f"{part}.weight", (size, hidden), ours) for part, size, ours in parts])
-        biases = [weights.take(f"{part}.bias", (size,), ours) for part, size, ours in parts if bias]
-        return weight, torch.cat(biases) if bias else None
+        matrices = [Read(f"{part}.weight", (size, self.config.hidden_size), (ours,)) for part, size, ours in parts]
+        biases = [Read(f"{part}.bias", (size,), (ours,)) for part, size, ours in parts if bias]
+        return self.weights.projection(matrices, biases)

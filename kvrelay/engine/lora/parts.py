@@ -35,6 +35,7 @@ class AdaptedParts(Parts):
             return self
         products, parts = self.planner(Products, self._products), copy(self)
         factors = products.bank.add(outputs, inputs, adaptable)
+        self.weights.places.others += [factors.a, factors.b]
         parts.ops = replace(
             self.ops,
             linear=partial(products.linear, factors),

@@ -13,8 +13,9 @@ from kvrelay.checkpoint.config import Activation
 from kvrelay.checkpoint.lora.sources import CHUNK
 from kvrelay.engine.batch import Ints, Layout
 from kvrelay.engine.layers import ops
-from kvrelay.engine.layers.fp8 import Matrix, values_of
+from kvrelay.engine.layers.fp8 import values_of
 from kvrelay.engine.layers.ops import Adding, Gated, Linear
+from kvrelay.engine.layers.rows import Projection
 from kvrelay.engine.lora.bank import Bank, Factors
 from kvrelay.engine.planner import Plan, Planner
 
@@ -28,13 +29,13 @@ class Products(Planner, ABC):
         self.bank = bank
 
     @abstractmethod
-    def linear(self, factors: Factors, weight: Matrix, bias: Tensor | None) -> Linear: ...
+    def linear(self, factors: Factors, projection: Projection) -> Linear: ...
 
     @abstractmethod
-    def gated(self, factors: Factors, weight: Matrix, bias: Tensor | None, activation: Activation) -> Gated: ...
+    def gated(self, factors: Factors, projection: Projection, activation: Activation) -> Gated: ...
 
     @abstractmethod
-    def adding(self, factors: Factors, weight: Matrix, bias: Tensor | None) -> Adding: ...
+    def adding(self, factors: Factors, projection: Projection) -> Adding: ...
 
     def held_by_span(self, layout: Layout) -> Ints | None:
         """[spans, 2] as in `Held`, if any has an adapter."""
@@ -57,16 +58,16 @@ class TorchProducts(Products):
     def narrow(self) -> None:
         self._groups = self._last_groups
 
-    def linear(self, factors: Factors, weight: Matrix, bias: Tensor | None) -> Linear:
-        product = ops.linear(weight, bias)
+    def linear(self, factors: Factors, projection: Projection) -> Linear:
+        product = ops.linear(projection)
         return lambda x: self._updated(product(x), values_of(x), factors)
 
-    def gated(self, factors: Factors, weight: Matrix, bias: Tensor | None, activation: Activation) -> Gated:
-        product = self.linear(factors, weight, bias)
+    def gated(self, factors: Factors, projection: Projection, activation: Activation) -> Gated:
+        product = self.linear(factors, projection)
         return lambda x: ops.GATES[activation](product(x))
 
-    def adding(self, factors: Factors, weight: Matrix, bias: Tensor | None) -> Adding:
-        product = self.linear(factors, weight, bias)
+    def adding(self, factors: Factors, projection: Projection) -> Adding:
+        product = self.linear(factors, projection)
         return lambda x, _: product(x)[None]
 
     def _updated(self, out: Tensor, x: Tensor, factors: Factors) -> Tensor:

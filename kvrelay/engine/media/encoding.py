@@ -11,6 +11,7 @@ from kvrelay.checkpoint.saved import Saved
 from kvrelay.engine.batch import Layout
 from kvrelay.engine.layers.parallel import TensorGroup
 from kvrelay.engine.media.towers import tower_of
+from kvrelay.engine.places import Places
 from kvrelay.engine.sizing import Sizes
 from kvrelay.engine.transit import upload
 from kvrelay.engine.weights import open_weights
@@ -20,13 +21,14 @@ from kvrelay.protocol.media import Piece
 class Encoding:
     """Nothing here waits for the device. The scheduler's `Features` says what each place holds."""
 
-    def __init__(self, saved: Saved, encoder: MediaEncoder, sizes: Sizes, ranks: TensorGroup) -> None:
+    def __init__(self, saved: Saved, encoder: MediaEncoder, sizes: Sizes, ranks: TensorGroup, places: Places) -> None:
         self._device, self._ranks = sizes.device, ranks
         self._width, self._pass_pieces = encoder.output_size, encoder.pass_pieces(sizes.step_tokens)
-        with open_weights(saved.files, saved.config, sizes) as weights:
+        with open_weights(saved, sizes, places, encoder.parameters) as weights:
             self.tower = tower_of(weights, encoder)
         shape = encoder.places, encoder.most_rows, self._width
         self._places = torch.empty(shape, dtype=sizes.precision.dtype, device=self._device)
+        places.others.append(self._places)
 
     def warm_up(self) -> None:
         """Takes the memory of the largest pass, and loads its kernels."""
@@ -70,5 +72,6 @@ class Encoding:
         return staged.to(self._device, non_blocking=True)
 
 
-def load_encoding(saved: Saved, sizes: Sizes, ranks: TensorGroup) -> Encoding | None:
-    return Encoding(saved, encoder, sizes, ranks) if (encoder := saved.config.media_encoder) else None
+def load_encoding(saved: Saved, sizes: Sizes, ranks: TensorGroup, places: Places | None = None) -> Encoding | None:
+    encoder = saved.config.media_encoder
+    return Encoding(saved, encoder, sizes, ranks, places or Places()) if encoder else None

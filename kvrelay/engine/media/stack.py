@@ -10,7 +10,8 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from kvrelay.checkpoint.encoders import MediaEncoder
-from kvrelay.engine.weights import Weights
+from kvrelay.engine.layers.fp8 import values_of
+from kvrelay.engine.weights import Read, Weights
 
 Function = Callable[[Tensor], Tensor]
 
@@ -67,14 +68,12 @@ def norm(weights: Weights, name: str, encoder: MediaEncoder) -> Function:
 def _layer(weights: Weights, encoder: MediaEncoder, name: str, spelling: Spelling) -> _Layer:
     hidden, inner = encoder.hidden_size, encoder.intermediate_size
     parts = {part: f"{name}.self_attn.{part}_proj" for part in "qkv"}
-    qkv = torch.cat([weights.take(f"{each}.weight", (hidden, hidden)) for each in parts.values()])
-    biases = [
-        weights.take(f"{each}.bias", (hidden,)) if part in spelling.biased else qkv.new_zeros(hidden)
-        for part, each in parts.items()
-    ]
+    qkv = weights.stacked([Read(f"{each}.weight", (hidden, hidden)) for each in parts.values()])
+    none = torch.zeros(hidden, dtype=weights.dtype, device=weights.device)
+    biases = [Read(f"{each}.bias", (hidden,)) if part in spelling.biased else none for part, each in parts.items()]
     return _Layer(
         norm(weights, f"{name}.{spelling.attention_norm}", encoder),
-        partial(functional.linear, weight=qkv, bias=torch.cat(biases)),
+        partial(functional.linear, weight=values_of(qkv.matrix), bias=values_of(weights.stacked(biases).matrix)),
         linear(weights, f"{name}.self_attn.out_proj", hidden, hidden),
         norm(weights, f"{name}.{spelling.mlp_norm}", encoder),
         linear(weights, f"{name}.{spelling.mlp}fc1", inner, hidden),

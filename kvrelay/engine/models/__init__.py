@@ -18,7 +18,7 @@ class Model(Protocol):
     ranks: TensorGroup
     planners: list[Planner]
     can_be_captured: bool  # in a CUDA graph
-    classes: Tensor  # the float32 weight of a classification head, if it has one
+    classes: Tensor  # the weight of a classification head, if it has one
 
     def states(self, tokens: Tensor, batch: Batch, caches: list[Tensor], on_stored: Callable[[int], None]) -> Tensor:
         """Of each span's last token, or of all rows. `on_stored` hears of each layer once it has written its cache."""

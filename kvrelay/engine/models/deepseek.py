@@ -10,10 +10,12 @@ from kvrelay.checkpoint.families.deepseek import LatentConfig
 from kvrelay.engine.batch import Batch
 from kvrelay.engine.layers.blocks import normed_mlp
 from kvrelay.engine.layers.decoder import Decoder, Layer
-from kvrelay.engine.layers.fp8 import Matrix, stacked
+from kvrelay.engine.layers.fp8 import Matrix
 from kvrelay.engine.layers.latent import GatheredLatents, LatentAttention, LatentShape
 from kvrelay.engine.layers.ops import Norm
 from kvrelay.engine.layers.parts import Parts
+from kvrelay.engine.layers.rows import Projection
+from kvrelay.engine.weights import Read
 from kvrelay.protocol.errors import StartupError
 
 _LATENT_EPS = 1e-6  # whatever `rms_norm_eps` is
@@ -21,6 +23,7 @@ _LATENT_EPS = 1e-6  # whatever `rms_norm_eps` is
 
 def build(parts: Parts) -> Decoder:
     assert isinstance(parts.config, LatentConfig)
+    parts.weights.places.unused.append(rf"layers\.{parts.config.num_hidden_layers}\..*")  # it predicts further tokens
     return Decoder(parts, [_layer(parts, parts.config, number) for number in range(parts.config.num_hidden_layers)])
 
 
@@ -38,13 +41,13 @@ class _Mixer:
         rank, query_rank, queries = config.kv_lora_rank, config.q_lora_rank, parts.split(heads * config.head_dim)
         self._ops, self._latent_size = ops, config.latent_size
         self._attention = parts.planner(LatentAttention, partial(_attention, parts, config))
-        self._down = ops.adding(*_down(parts, config, name))  # for its parts, as it has few outputs
+        self._down = ops.adding(_down(parts, config, name))  # for its parts, as it has few outputs
         self._norm = Norm(weights.take(f"{name}.kv_a_layernorm.weight", (rank,)), _LATENT_EPS)
         self._query_up = None
         if query_rank:
             norm = Norm(weights.take(f"{name}.q_a_layernorm.weight", (query_rank,)), _LATENT_EPS, weights.fp8)
-            up = weights.matrix(f"{name}.q_b_proj.weight", (queries[0], query_rank), queries[1])
-            self._query_up = norm, ops.linear(up, None)
+            up = Read(f"{name}.q_b_proj.weight", (queries[0], query_rank), (queries[1],))
+            self._query_up = norm, ops.linear(weights.projection([up]))
         # Never in FP8: it is used both ways round, and a scale for each row suits only one.
         size, ours = parts.split(heads * (config.qk_nope_head_dim + config.v_head_dim))
         expansion = weights.take(f"{name}.kv_b_proj.weight", (size, rank), ours)
@@ -61,18 +64,18 @@ class _Mixer:
         return self._attention.attend(queries, self._expansion, cache[0]).flatten(1)
 
 
-def _down(parts: Parts, config: LatentConfig, name: str) -> tuple[Matrix, Tensor | None]:
-    """The weight and bias that give the queries, or their latent, and after that the latent of keys and values."""
+def _down(parts: Parts, config: LatentConfig, name: str) -> Projection:
+    """It gives the queries, or their latent, and after that the latent of keys and values."""
     weights, query_rank, size = parts.weights, config.q_lora_rank, config.latent_size
     queries = parts.split(config.num_attention_heads * config.head_dim)
     first = ("q_a_proj", query_rank, range(query_rank)) if query_rank else ("q_proj", *queries)
     both = first, ("kv_a_proj_with_mqa", size, range(size))
-    weight = stacked([weights.matrix(f"{name}.{part}.weight", (n, config.hidden_size), ours) for part, n, ours in both])
+    matrices = [Read(f"{name}.{part}.weight", (n, config.hidden_size), (ours,)) for part, n, ours in both]
     if not config.attention_bias:
-        return weight, None
-    latent_bias = weights.take(f"{name}.kv_a_proj_with_mqa.bias", (size,))
-    bias = weights.take(f"{name}.q_a_proj.bias", (query_rank,)) if query_rank else latent_bias.new_zeros(len(first[2]))
-    return weight, torch.cat([bias, latent_bias])
+        return weights.projection(matrices)
+    none = torch.zeros(len(first[2]), dtype=weights.dtype, device=weights.device)
+    bias = Read(f"{name}.q_a_proj.bias", (query_rank,)) if query_rank else none
+    return weights.projection(matrices, [bias, Read(f"{name}.kv_a_proj_with_mqa.bias", (size,))])
 
 
 def _attention(parts: Parts, config: LatentConfig) -> LatentAttention:

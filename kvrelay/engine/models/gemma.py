@@ -27,6 +27,7 @@ def build(parts: Parts) -> Gemma:
     assert isinstance(config, GemmaConfig)
     if parts.sizes.precision.dtype == torch.float16:
         raise StartupError(f"--dtype float16 does not work with {config.model_type}: its activations would overflow")
+    parts.weights.places.unused.append(r"(vision_tower|multi_modal_projector)\..*")
     layers = [_layer(parts, config, number) for number in range(config.num_hidden_layers)]
     return Gemma(parts, layers, _norm(parts, "model.norm", _after_mlp(len(layers) - 1)))
 
@@ -51,18 +52,18 @@ def _after_mlp(number: int) -> str:
 def _norm(parts: Parts, name: str, after_last_block: str | None) -> Norm:
     """One block's closing norm is done in the same pass as the next one's opening norm."""
     norm = parts.norm(name)
-    closing = _gain(parts.norm(after_last_block).weight) if after_last_block else None
-    return norm._replace(weight=_gain(norm.weight), of_parts=closing)
+    closing = _gain(parts, parts.norm(after_last_block).weight) if after_last_block else None
+    return norm._replace(weight=_gain(parts, norm.weight), of_parts=closing)
 
 
 def _head_norm(parts: Parts, name: str) -> HeadNorm:
     query, key, eps = parts.head_norm(name)
-    return HeadNorm(_gain(query), _gain(key), eps)
+    return HeadNorm(_gain(parts, query), _gain(parts, key), eps)
 
 
-def _gain(weight: Tensor) -> Tensor:
+def _gain(parts: Parts, weight: Tensor) -> Tensor:
     """In float32, as 16 bits would lose most of a small weight."""
-    return 1 + weight.float()
+    return parts.weights.derived(lambda each: 1 + each.float(), weight)
 
 
 def _held_back(block: Adding) -> Adding:

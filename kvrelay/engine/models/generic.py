@@ -10,6 +10,7 @@ from kvrelay.checkpoint.config import ModelConfig
 from kvrelay.checkpoint.generic import GenericConfig
 from kvrelay.engine.batch import Batch
 from kvrelay.engine.generic.library import UnfitError, attending, load_module, refusing, steady_rope
+from kvrelay.engine.generic.naming import note_places
 from kvrelay.engine.generic.survey import Scoring, survey
 from kvrelay.engine.generic.trials import Trials
 from kvrelay.engine.layers.ops import TORCH_OPS, Ops
@@ -65,7 +66,8 @@ def build(parts: Parts) -> Generic:
     config, sizes = parts.config, parts.sizes
     assert isinstance(config, GenericConfig)
     with refusing(config):
-        module = load_module(config, parts.files, sizes.precision.dtype, sizes.device).requires_grad_(False)
+        module = load_module(config, parts.saved.files, sizes.precision.dtype, sizes.device).requires_grad_(False)
+        note_places(module, parts.weights)
         layers = survey(_body_of(module), config)
         trials = Trials(module if config.head == "tokens" else _body_of(module), sizes)
         steady_rope(module)
@@ -85,4 +87,4 @@ def _body_of(module: Any) -> Any:
 def _classes(module: Any) -> Tensor:
     if not isinstance(score := getattr(module, "score", None), torch.nn.Linear) or score.bias is not None:
         raise UnfitError("its classification head is not one plain product")
-    return score.weight.float()
+    return score.weight

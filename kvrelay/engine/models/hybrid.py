@@ -7,8 +7,7 @@ from torch.nn import functional
 from kvrelay.checkpoint.families.hybrids import HybridConfig
 from kvrelay.engine.layers.blocks import SelfAttention, dense_mlp, normed_mlp
 from kvrelay.engine.layers.decoder import Decoder, Layer, Mixer
-from kvrelay.engine.layers.experts import GRANITE
-from kvrelay.engine.layers.fp8 import stacked
+from kvrelay.engine.layers.experts import GRANITE, halves
 from kvrelay.engine.layers.mamba import MambaMixer
 from kvrelay.engine.layers.ops import Adding, Norm
 from kvrelay.engine.layers.parts import Parts
@@ -18,6 +17,7 @@ def build(parts: Parts) -> Decoder:
     config = parts.config
     assert isinstance(config, HybridConfig)
     layers, rotations = [], _rotations(parts, config)
+    parts.weights.places.others.append(rotations)
     for number, kind in enumerate(config.layer_kinds):
         name = f"model.layers.{number}"
         mixer: Mixer = (
@@ -64,12 +64,8 @@ def _mlp(parts: Parts, layer: str, number: int) -> tuple[Norm, Adding]:
 
 
 def _shared_mlp(parts: Parts, layer: str) -> Adding:
-    """Its gate and what that gates are saved as one matrix."""
-    width, ours = inner = parts.split(parts.config.intermediate_size)
-    name, shape = f"{layer}.shared_mlp.input_linear.weight", (2 * width, parts.config.hidden_size)
-    halves = [parts.weights.matrix(name, shape, range(at + ours.start, at + ours.stop)) for at in (0, width)]
-    gated, down = (
-        parts.ops.gated(stacked(halves), None, "silu"),
-        parts.adding(f"{layer}.shared_mlp.output_linear", False, inner),
-    )
+    inner, name = parts.split(parts.config.intermediate_size), f"{layer}.shared_mlp"
+    both = halves(f"{name}.input_linear.weight", inner, parts.config.hidden_size)
+    gated = parts.ops.gated(parts.weights.projection(both), "silu")
+    down = parts.adding(f"{name}.output_linear", False, inner)
     return lambda x, residual: down(gated(x), residual)

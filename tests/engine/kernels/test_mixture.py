@@ -6,6 +6,7 @@ from kvrelay.engine.kernels import mixture as kernels
 from kvrelay.engine.kernels.routing import route
 from kvrelay.engine.layers import mixture as plain
 from kvrelay.engine.layers.fp8 import Scaled, quantize
+from kvrelay.engine.layers.rows import Rows
 from kvrelay.engine.layers.tally import Tally
 from kvrelay.protocol.errors import StartupError
 
@@ -27,6 +28,10 @@ PUBLISHED = {  # with the hidden size
 }
 
 
+def experts_of(matrices):
+    return [plain.Expert(Rows([gate, up]), Rows([down])) for gate, up, down in matrices]
+
+
 class Layer:
     """The kernels, beside plain torch in float32."""
 
@@ -38,11 +43,11 @@ class Layer:
         bias = torch.randn(shape.count, device=device) / 5 - 0.6 if shape.biased else None  # some merits are negative
         self.router, sizes = plain.Router(draw(shape.count, hidden), bias), (shape.width, hidden)
         drawn = [[draw(*sizes), draw(*sizes), draw(*sizes[::-1])] for _ in range(shape.count + shape.shared)]
-        weights = [plain.Expert(*map(quantize, each) if fp8 else each) for each in drawn]
+        weights = [list(map(quantize, each)) if fp8 else each for each in drawn]
         wide = [[m._replace(dtype=torch.float32) if isinstance(m, Scaled) else m.float() for m in e] for e in weights]
         self.tally, self.plain_tally = Tally(shape, device), Tally(shape, device)
-        self.ours = kernels.mixture(shape, self.router, weights, self.tally, 0)
-        self.plain = plain.mixture(shape, self.router, [plain.Expert(*each) for each in wide], self.plain_tally, 0)
+        self.ours = kernels.mixture(shape, self.router, experts_of(weights), self.tally, 0)
+        self.plain = plain.mixture(shape, self.router, experts_of(wide), self.plain_tally, 0)
         self.draw = lambda rows: draw(rows, hidden) * hidden**0.5
 
     def run(self, x, padding=0):

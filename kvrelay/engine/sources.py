@@ -1,0 +1,102 @@
+"""Where a model's tensors come from: safetensors files, or a seed."""
+
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import Protocol
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from kvrelay.checkpoint.names import bare
+from kvrelay.checkpoint.quantization import Block
+from kvrelay.checkpoint.saved import Saved
+from kvrelay.engine.places import Part, Shape
+from kvrelay.protocol.errors import StartupError
+
+
+class Source(Protocol):
+    def has(self, name: str) -> bool: ...
+
+    def check(self, name: str, shape: Shape, part: Part) -> None:
+        """Raises what `read` would, at little cost."""
+
+    def read(self, name: str, shape: Shape, part: Part) -> tuple[Tensor, Tensor | None]:
+        """Values, and for 8-bit ones their scales: one for each row or each value. Both may be views of a file."""
+
+
+@contextmanager
+def open_source(saved: Saved, device: torch.device) -> Iterator[Source]:
+    with ExitStack() as stack:
+        block = saved.config.fp8.block if saved.config.fp8 else None
+        yield _Files(saved.files, block, stack) if saved.files else _Seeds(device)
+
+
+class _Files:
+    def __init__(self, files: list[Path], block: Block | None, stack: ExitStack) -> None:
+        self._folder, self._block = files[0].parent, block
+        self._places: dict[str, tuple[safe_open, str]] = {}  # by bare name: the file, and the name in it
+        for path in files:
+            try:
+                file = stack.enter_context(safe_open(path, framework="pt"))
+            except (SafetensorError, OSError) as error:
+                raise StartupError(f"cannot read {path}: {error}") from error
+            self._places |= {bare(name): (file, name) for name in file.keys()}  # noqa: SIM118
+
+    def has(self, name: str) -> bool:
+        return bare(name) in self._places
+
+    def check(self, name: str, shape: Shape, part: Part) -> None:
+        self.read(name, shape, tuple(slice(each.start, each.start + 1) for each in part))
+
+    def read(self, name: str, shape: Shape, part: Part) -> tuple[Tensor, Tensor | None]:
+        if bare(name) not in self._places:
+            raise StartupError(f"the weights in {self._folder} lack {name}")
+        file, name = self._places[bare(name)]
+        saved = file.get_slice(name)
+        if tuple(saved.get_shape()) != shape:
+            raise StartupError(f"weight {name} has shape {tuple(saved.get_shape())}, but the config implies {shape}")
+        values: Tensor = saved[part] if part else file.get_tensor(name)
+        if not values.is_floating_point():
+            raise StartupError(f"weight {name} is {values.dtype}; integer weights are not supported")
+        return values, self._scales(name, shape, part) if values.itemsize == 1 else None
+
+    def _scales(self, weight: str, shape: Shape, part: Part) -> Tensor:
+        # In spite of its name, the second is a multiplier too.
+        name = next((each for each in (f"{weight}_scale", f"{weight}_scale_inv") if bare(each) in self._places), None)
+        if name is None:
+            raise StartupError(f"the weights in {self._folder} lack {weight}_scale")
+        file, name = self._places[bare(name)]
+        scales: Tensor = file.get_tensor(name)
+        if scales.shape in ((), (1,), (1, 1), shape[:1], (shape[0], 1)):
+            return scales.reshape(-1, 1).expand(shape[0], 1)[part[:1]]
+        if self._block and len(shape) == 2:
+            rows, columns = torch.arange(shape[0]) // self._block[0], torch.arange(shape[1]) // self._block[1]
+            if scales.shape == (int(rows[-1]) + 1, int(columns[-1]) + 1):
+                return scales[rows[part[:1]]][:, columns[part[1:]]]
+        raise StartupError(f"{name} has shape {tuple(scales.shape)}, which fits neither rows nor the config's blocks")
+
+
+class _Seeds:
+    def __init__(self, device: torch.device) -> None:
+        self._whole = lru_cache(2)(partial(_draw, device))  # a layer's experts are read from two tensors in turn
+
+    def has(self, name: str) -> bool:
+        return True
+
+    def check(self, name: str, shape: Shape, part: Part) -> None:
+        """Any can be drawn."""
+
+    def read(self, name: str, shape: Shape, part: Part) -> tuple[Tensor, None]:
+        return self._whole(name, shape)[part], None
+
+
+def _draw(device: torch.device, name: str, shape: Shape) -> Tensor:
+    """Each tensor is drawn whole, so that the model is the same however it is split."""
+    if name.endswith("norm.weight"):
+        return torch.ones(shape, device=device)
+    generator = torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
+    return torch.empty(shape, device=device).normal_(0, 0.02, generator=generator)
