@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TypeVar
@@ -9,11 +10,13 @@ from typing import TypeVar
 import msgspec
 import xxhash
 
+from kvrelay.checkpoint.shards import MANIFEST, NAME, Location, folder_of
 from kvrelay.protocol.errors import StartupError
 
 T = TypeVar("T")
 
 NO_TOKENIZER = "none"  # the digest of a folder without one
+PLAIN_WEIGHTS = "model.safetensors", "model.safetensors.index.json"
 
 _TEXT_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]  # in subfolders too, as 1_Pooling/config.json is
 _WEIGHT_FILES = ["model*.safetensors"]
@@ -24,14 +27,25 @@ class _WeightIndex(msgspec.Struct):
 
 
 def find_model(model: str, *, weights: bool) -> Path:
-    """The folder that `model` names. A hub name is downloaded, with or without its weights."""
-    folder = Path(model).expanduser()
+    """The folder that `model` names. A hub name is downloaded, with or without its weights; a URL, without."""
+    folder = folder_of(Location(model)) if is_url(model) else Path(model).expanduser()
     if folder.is_dir():
         return folder
     refusal = f"model {model!r} is not a folder"
-    if model.startswith((".", "/", "~")) or folder.exists():
+    if model.startswith((".", "/", "~")) or is_url(model) or folder.exists():
         raise StartupError(refusal)
     return download(model, _TEXT_FILES + (_WEIGHT_FILES if weights else []), refusal)
+
+
+def is_url(model: str) -> bool:
+    return "://" in model
+
+
+def text_files(folder: Path) -> list[str]:
+    """All that a node or a router reads but the weights."""
+    paths = [path for pattern in _TEXT_FILES for depth in ("", "*/") for path in folder.glob(depth + pattern)]
+    names = {path.relative_to(folder).as_posix() for path in paths if path.is_file()} - {MANIFEST}
+    return sorted(name for name in names if re.fullmatch(rf"({NAME}/)?{NAME}(?<!\.index\.json)", name))
 
 
 def download(name: str, patterns: list[str], refusal: str) -> Path:
@@ -55,8 +69,8 @@ def read_json(path: Path, kind: type[T]) -> T:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    index = folder / "model.safetensors.index.json"
-    names = set(read_json(index, _WeightIndex).weight_map.values()) if index.exists() else {"model.safetensors"}
+    single, index = PLAIN_WEIGHTS[0], folder / PLAIN_WEIGHTS[1]
+    names = set(read_json(index, _WeightIndex).weight_map.values()) if index.exists() else {single}
     for name in names:
         if not (folder / name).is_file():
             raise StartupError(f"{folder} has no {name}; for random weights use --load-format dummy")

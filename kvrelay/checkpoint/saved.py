@@ -1,19 +1,53 @@
 """A model that has been found, and is ready to be loaded."""
 
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
+import msgspec
+
 from kvrelay.checkpoint.config import ModelConfig
 from kvrelay.checkpoint.families import read_config
-from kvrelay.checkpoint.files import find_model, weight_files
+from kvrelay.checkpoint.files import PLAIN_WEIGHTS, digest, find_model, weight_files
+from kvrelay.checkpoint.quantization import SavedFp8
+from kvrelay.checkpoint.shards import MANIFEST, Location, find_shards, read_manifest
+from kvrelay.protocol.errors import StartupError
+
+DUMMY = "dummy"  # the digest of random weights
 
 
 class Saved(NamedTuple):
     folder: Path
     config: ModelConfig
-    files: list[Path]  # of weights; with none, they are random
+    files: list[Path]  # of weights, or the manifest of a sharded save; with none, the weights are random
+
+    @property
+    def is_sharded(self) -> bool:
+        return self.files == [self.folder / MANIFEST]
+
+    def digest(self) -> str:
+        """Of the weights alone. Files are hashed only once, unless they change."""
+        if self.is_sharded:
+            return read_manifest(Location(str(self.folder))).digest
+        try:
+            stamps = tuple((file, (stat := file.stat()).st_size, stat.st_mtime_ns) for file in self.files)
+            return _digest(stamps) if stamps else DUMMY
+        except OSError as error:
+            raise StartupError(f"cannot read the weights in {self.folder}: {error}") from error
+
+
+@lru_cache(64)
+def _digest(stamps: tuple[tuple[Path, int, int], ...]) -> str:
+    return digest(file for file, _, _ in stamps)
 
 
 def find_saved(model: str, *, weights: bool = True) -> Saved:
     folder = find_model(model, weights=weights)
-    return Saved(folder, read_config(folder), weight_files(folder) if weights else [])
+    config = read_config(folder)
+    if not (folder / MANIFEST).exists():
+        return Saved(folder, config, weight_files(folder) if weights else [])
+    if any((folder / name).exists() for name in PLAIN_WEIGHTS):
+        raise StartupError(f"{folder} has both plain weights and {MANIFEST}; remove what is not meant")
+    manifest = find_shards(folder).manifest if weights else read_manifest(Location(str(folder)))
+    config = msgspec.structs.replace(config, fp8=SavedFp8() if manifest.fp8 else None)  # the file is the original's
+    return Saved(folder, config, [folder / MANIFEST] if weights else [])

@@ -49,7 +49,7 @@ def load_engine(saved: Saved, draft: Saved | None, sizes: Sizes, ranks: TensorGr
 
 
 def load_models(saved: Saved, draft: Saved | None, sizes: Sizes, ranks: TensorGroup) -> Models:
-    places, of_draft = Places(), Places()
+    places, of_draft = Places(ranks.shard.rank), Places()
     with enough_memory(sizes.device):
         model = load_model(saved, sizes, ranks, places)
         drafter = load_model(draft, replace(sizes, adapters=None), TensorGroup(), of_draft) if draft else None
@@ -61,7 +61,8 @@ def load_models(saved: Saved, draft: Saved | None, sizes: Sizes, ranks: TensorGr
 def load_model(saved: Saved, sizes: Sizes, ranks: TensorGroup, places: Places | None = None) -> Model:
     build = import_module(f"kvrelay.engine.models.{saved.config.code}").build
     kind = AdaptedParts if sizes.adapters else Parts
-    with open_weights(saved, sizes, places or Places(), saved.config.sharded(ranks.shard).parameters) as weights:
+    places = places or Places(ranks.shard.rank)
+    with open_weights(saved, sizes, places, saved.config.sharded(ranks.shard).parameters) as weights:
         model: Model = build(kind(saved, weights, _ops(sizes.device), ranks, sizes))
     torch.cuda.empty_cache()  # what the fused matrices were built from
     return model

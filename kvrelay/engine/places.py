@@ -62,7 +62,8 @@ class Alias(NamedTuple):
 
 
 class Places:
-    def __init__(self) -> None:
+    def __init__(self, rank: int = 0) -> None:
+        self.rank = rank
         self.shapes: dict[str, Shape] = {}  # also of what only other ranks hold
         self.held: dict[str, list[Place]] = defaultdict(list)
         self.followers: dict[str, list[Callable[[], object]]] = defaultdict(list)  # compute anew what is made from it

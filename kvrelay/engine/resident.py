@@ -24,7 +24,7 @@ class Resident:
 
     def __init__(self, config: ModelConfig, places: Places, sizes: Sizes, draft: "Resident | None" = None) -> None:
         self.shapes = dict(sorted(places.shapes.items()))  # whole, and alike on all ranks
-        self.dtype, self.draft = sizes.precision.dtype, draft
+        self.dtype, self.fp8, self.draft = sizes.precision.dtype, sizes.precision.fp8_weights, draft
         self._config, self._places, self._sizes = config, places, sizes
         self._names = {bare(name): name for name in self.shapes}
         self._unused = re.compile("|".join(places.unused))
@@ -60,7 +60,7 @@ class Resident:
     def check(self, saved: Saved) -> None:
         """Raises what `load` would, from the config and the files' headers."""
         self._check_config(saved)
-        with open_source(saved, self._sizes.device) as source:
+        with open_source(saved, self._sizes.device, self._places.rank) as source:
             self._survey(source)
 
     @torch.inference_mode()
@@ -68,7 +68,7 @@ class Resident:
         """On the current stream. Nothing is written unless `check` passes."""
         self._check_present()
         self._check_config(saved)
-        with open_source(saved, self._sizes.device) as source:
+        with open_source(saved, self._sizes.device, self._places.rank) as source:
             names, aliases = self._survey(source)
             for name in names:
                 for place in self._places.held.get(name, ()):

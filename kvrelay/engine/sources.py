@@ -1,4 +1,4 @@
-"""Where a model's tensors come from: safetensors files, or a seed."""
+"""Where a model's tensors come from: safetensors files, a sharded save, or a seed."""
 
 import zlib
 from collections.abc import Iterator
@@ -14,7 +14,9 @@ from torch import Tensor
 from kvrelay.checkpoint.names import bare
 from kvrelay.checkpoint.quantization import Block
 from kvrelay.checkpoint.saved import Saved
+from kvrelay.checkpoint.shards import find_shards
 from kvrelay.engine.places import Part, Shape
+from kvrelay.engine.sharded import ShardedSource
 from kvrelay.protocol.errors import StartupError
 
 
@@ -29,10 +31,13 @@ class Source(Protocol):
 
 
 @contextmanager
-def open_source(saved: Saved, device: torch.device) -> Iterator[Source]:
+def open_source(saved: Saved, device: torch.device, rank: int) -> Iterator[Source]:
     with ExitStack() as stack:
         block = saved.config.fp8.block if saved.config.fp8 else None
-        yield _Files(saved.files, block, stack) if saved.files else _Seeds(device)
+        if saved.is_sharded:
+            yield ShardedSource(find_shards(saved.folder), rank, stack)
+        else:
+            yield _Files(saved.files, block, stack) if saved.files else _Seeds(device)
 
 
 class _Files:
@@ -82,7 +87,8 @@ class _Files:
 
 class _Seeds:
     def __init__(self, device: torch.device) -> None:
-        self._whole = lru_cache(2)(partial(_draw, device))  # a layer's experts are read from two tensors in turn
+        self._draw = partial(_draw, device)
+        self._stacks = lru_cache(2)(self._draw)  # a layer's experts may be read from two tensors in turn
 
     def has(self, name: str) -> bool:
         return True
@@ -91,7 +97,7 @@ class _Seeds:
         """Any can be drawn."""
 
     def read(self, name: str, shape: Shape, part: Part) -> tuple[Tensor, None]:
-        return self._whole(name, shape)[part], None
+        return (self._stacks if len(shape) == 3 else self._draw)(name, shape)[part], None
 
 
 def _draw(device: torch.device, name: str, shape: Shape) -> Tensor:

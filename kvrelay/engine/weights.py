@@ -99,6 +99,9 @@ class Weights:
 def open_weights(saved: Saved, sizes: Sizes, places: Places, parameters: int) -> Iterator[Weights]:
     """A progress bar shows while that many are taken."""
     console, precision = Console(stderr=True), sizes.precision
-    with open_source(saved, sizes.device) as source, Progress(console=console, disable=not console.is_terminal) as bar:
+    with (
+        open_source(saved, sizes.device, places.rank) as source,
+        Progress(console=console, disable=not console.is_terminal) as bar,
+    ):
         advance = partial(bar.advance, bar.add_task("Loading weights", total=parameters))
         yield Weights(source, places, sizes.device, precision.dtype, precision.fp8_weights, advance)

@@ -230,6 +230,8 @@ def test_graphs_of_the_kernels_see_what_is_written(family, pairs):
         ours = Loaded(folder / "old")
         ours.write(new.state_dict())
         ours.assert_answers_as(new)
+        ours.start()
+        ours.assert_answers_as(new)
     for name, tensor in load_file(folder / "new/model.safetensors").items():
         assert assembled([ours.resident], ours.resident.canonical(name)).equal(tensor), name
 
@@ -253,6 +255,7 @@ def test_large_weights_are_written_with_little_memory_and_offloaded(quantization
     settings = {"dtype": "bfloat16", "quantization": quantization, "max_loras": 1}
     expected = Loaded(tmp_path, **settings).logits()
     ours = Loaded(tmp_path, draft=save(random_model(), tmp_path / "draft"), load_format="dummy", **settings)
+    gc.collect()
     torch.cuda.reset_peak_memory_stats()
     ours.write(tensors)
     assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < 2**29

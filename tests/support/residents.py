@@ -35,7 +35,7 @@ FAMILIES = {
     "deepseek-v3": lambda _: random_model(**V3, attention_bias=True),
     "gemma3": lambda _: random_model(attn_implementation="eager", **GEMMAS["gemma3"]),
     "granite": lambda _: random_hybrid(**GRANITE),
-    "granite-experts": lambda _: random_hybrid(**GRANITE | {"num_local_experts": 4, "shared_intermediate_size": 112}),
+    "granite-experts": lambda _: random_hybrid(**GRANITE | {"num_local_experts": 4, "shared_intermediate_size": 128}),
     "bamba": lambda _: random_hybrid(**BAMBA, mamba_proj_bias=True),
     "seeing": lambda folder: seeing(folder).model,
     "hearing": lambda folder: hearing(folder).model,

@@ -16,6 +16,9 @@ from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from kvrelay.checkpoint.generic import GenericConfig, library_config
+from kvrelay.checkpoint.saved import Saved
+from kvrelay.engine.sharded import ShardedSource
+from kvrelay.engine.weights import Weights
 from kvrelay.protocol.errors import StartupError
 
 Attend = Callable[..., Tensor]  # (query, key, value, mask, **options) -> [1, rows, heads, head_dim]
@@ -69,22 +72,26 @@ def count_parameters(config: GenericConfig) -> int:
         return int(_random_module(config, torch.float32).num_parameters())
 
 
-def load_module(config: GenericConfig, files: list[Path], dtype: torch.dtype, device: torch.device) -> Any:
+def load_module(config: GenericConfig, saved: Saved, weights: Weights) -> Any:
     """Without files, the weights are random, and the same each time."""
-    if not files:
+    dtype, device, source = weights.dtype, weights.device, weights.source
+    if not saved.files:
         with torch.random.fork_rng([device] * (device.type == "cuda")), device:
             torch.manual_seed(0)
             return _random_module(config, dtype).to(device)
     with torch.device("meta"):
         empty = _random_module(config, dtype)
-    tensors = {name: tensor for file in files for name, tensor in _read(file).items()}
+    if isinstance(source, ShardedSource):
+        tensors = {name: source.read(name, shape, ())[0] for name, shape in source.shapes.items()}
+    else:
+        tensors = {name: tensor for file in saved.files for name, tensor in _read(file).items()}
     options = {"dtype": dtype, "output_loading_info": True, "ignore_mismatched_sizes": True}
     module, report = type(empty).from_pretrained(None, config=empty.config, state_dict=tensors, **options)
     if report["mismatched_keys"]:
-        name, saved, implied = min(report["mismatched_keys"])
-        raise StartupError(f"weight {name} has shape {tuple(saved)}, but the config implies {tuple(implied)}")
+        name, found, implied = min(report["mismatched_keys"])
+        raise StartupError(f"weight {name} has shape {tuple(found)}, but the config implies {tuple(implied)}")
     if report["missing_keys"]:
-        raise StartupError(f"the weights in {files[0].parent} lack {min(report['missing_keys'])}")
+        raise StartupError(f"the weights in {saved.folder} lack {min(report['missing_keys'])}")
     for tensor in (*module.parameters(), *module.buffers()):  # a copy, so that the files can be unmapped
         tensor.data = tensor.data.to(device, copy=True).contiguous()
     return module

@@ -66,7 +66,7 @@ def build(parts: Parts) -> Generic:
     config, sizes = parts.config, parts.sizes
     assert isinstance(config, GenericConfig)
     with refusing(config):
-        module = load_module(config, parts.saved.files, sizes.precision.dtype, sizes.device).requires_grad_(False)
+        module = load_module(config, parts.saved, parts.weights).requires_grad_(False)
         note_places(module, parts.weights)
         layers = survey(_body_of(module), config)
         trials = Trials(module if config.head == "tokens" else _body_of(module), sizes)

@@ -1,0 +1,169 @@
+"""The format of a sharded save, which lies in a folder or behind an fsspec URL, and how one is found."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from hashlib import sha256
+from pathlib import Path
+from typing import Annotated, NamedTuple, TypeVar
+from uuid import uuid4
+
+import fsspec  # type: ignore[import-untyped]
+import msgspec
+from fsspec.implementations.local import LocalFileSystem  # type: ignore[import-untyped]
+from msgspec import Meta, Struct
+
+from kvrelay.protocol.errors import StartupError
+
+T = TypeVar("T")
+
+FORMAT = 1
+MANIFEST = "kvrelay-save.json"
+NAME = r"[\w-][\w.-]*"  # of a file or a folder, which leads nowhere else
+
+_ORIGIN = "origin.url"
+_MOST_TEXT_BYTES = 2**28
+
+Name = Annotated[str, Meta(pattern=rf"\A{NAME}\Z")]
+
+
+class _Versioned(Struct, frozen=True):
+    format: int
+
+
+class Manifest(_Versioned, frozen=True):
+    ranks: Annotated[int, Meta(ge=1, le=1024)]
+    digest: str  # of the weights
+    dtype: str
+    fp8: bool
+    folder: Name  # of the ranks' files
+    texts: list[Annotated[str, Meta(pattern=rf"\A({NAME}/)?{NAME}\Z")]]  # the config, the tokenizer and so on
+
+    def index(self, rank: int) -> str:
+        return f"{self.folder}/rank-{rank}.index.json"
+
+
+class Piece(Struct, frozen=True, array_like=True):
+    file: Name
+    key: str  # in the file. FP8 values have their scales under the same key with `_scale`.
+    bounds: tuple[tuple[int, int], ...]  # within the whole tensor
+
+
+class Index(Struct, frozen=True):
+    """A rank writes it once its files are whole."""
+
+    sizes: dict[Name, int]  # of the files
+    shapes: dict[str, tuple[int, ...]]
+    pieces: dict[str, list[Piece]]
+
+
+class Location:
+    def __init__(self, url: str) -> None:
+        self.url = url.rstrip("/") or url
+        if "::" in url:
+            raise StartupError(f"{url} is a chain of URLs, which is not supported")
+        with self._blaming("open"):
+            self._files, self._root = fsspec.url_to_fs(self.url)
+        self.local = Path(self._root) if isinstance(self._files, LocalFileSystem) else None
+
+    def has(self, name: str) -> bool:
+        with self._blaming("read", name):
+            return bool(self._files.exists(self._path(name)))
+
+    def size(self, name: str) -> int | None:
+        with self._blaming("read", name):
+            size: int | None = self._files.size(self._path(name))
+        return size
+
+    def read(self, name: str) -> bytes:
+        with self._blaming("read", name), self._files.open(self._path(name), block_size=0) as file:
+            data = bytearray()
+            while len(data) <= _MOST_TEXT_BYTES and (more := file.read(2**22)):
+                data += more
+        if len(data) > _MOST_TEXT_BYTES:
+            raise StartupError(f"{self.url}/{name} has more than {_MOST_TEXT_BYTES} bytes")
+        return bytes(data)
+
+    def decode(self, name: str, kind: type[T]) -> T:
+        with self._blaming("read", name):
+            return msgspec.json.decode(self.read(name), type=kind)
+
+    def fetch(self, name: str, to: Path) -> None:
+        with self._blaming("read", name):
+            self._files.get_file(self._path(name), str(to))
+
+    def write(self, name: str, data: bytes) -> None:
+        """It appears whole or not at all, even if several nodes write it at once."""
+        path = self._path(name)
+        with self._blaming("write", name):
+            self._files.makedirs(path.rpartition("/")[0], exist_ok=True)
+            self._files.pipe_file(unfinished := f"{path}.{uuid4().hex}.partial", data)
+            self._files.mv(unfinished, path)
+
+    def _path(self, name: str) -> str:
+        return f"{self._root}/{name}"
+
+    @contextmanager
+    def _blaming(self, verb: str, name: str = "") -> Iterator[None]:
+        try:
+            yield
+        except StartupError:
+            raise
+        except Exception as error:  # each file system lets its own client's errors through
+            raise StartupError(f"cannot {verb} {self.url}/{name}: {error!r:.300}") from error
+
+
+class Shards(NamedTuple):
+    """A save that is whole."""
+
+    url: str
+    manifest: Manifest
+    indexes: list[Index]  # by rank
+
+
+def read_manifest(location: Location) -> Manifest:
+    if (version := location.decode(MANIFEST, _Versioned).format) != FORMAT:
+        raise StartupError(f"the save in {location.url} has format {version}, and only {FORMAT} can be read")
+    return location.decode(MANIFEST, Manifest)
+
+
+def unfinished_ranks(location: Location, manifest: Manifest) -> list[int]:
+    return [rank for rank in range(manifest.ranks) if not location.has(manifest.index(rank))]
+
+
+def find_shards(folder: Path) -> Shards:
+    """The folder may be what `folder_of` gave for a URL."""
+    here = Location(str(folder))
+    is_copy = folder.resolve().parent == cache_folder().resolve()
+    return whole_save(Location(here.read(_ORIGIN).decode()) if is_copy else here, read_manifest(here))
+
+
+def whole_save(location: Location, manifest: Manifest) -> Shards:
+    if ranks := unfinished_ranks(location, manifest):
+        raise StartupError(f"the save in {location.url} is not whole: rank {ranks[0]} of {manifest.ranks} is missing")
+    indexes = [location.decode(manifest.index(rank), Index) for rank in range(manifest.ranks)]
+    for name, size in (each for index in indexes for each in index.sizes.items()):
+        if (found := location.size(f"{manifest.folder}/{name}")) != size:
+            raise StartupError(f"the save in {location.url} is not whole: {name} has {found} of {size} bytes")
+    return Shards(location.url, manifest, indexes)
+
+
+def folder_of(location: Location) -> Path:
+    """Of a remote save, a copy of all but the weights."""
+    if location.local:
+        return location.local
+    if not location.has(MANIFEST):
+        raise StartupError(f"{location.url} cannot be reached, or has no {MANIFEST}; a URL must be of a sharded save")
+    manifest = read_manifest(location)
+    folder = cache_folder() / sha256(msgspec.json.encode([location.url, manifest])).hexdigest()[:32]
+    if not (folder / MANIFEST).exists():
+        copy = Location(str(folder))
+        for name in manifest.texts:
+            copy.write(name, location.read(name))
+        copy.write(_ORIGIN, location.url.encode())
+        copy.write(MANIFEST, msgspec.json.encode(manifest))
+    return folder
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kvrelay" / "saves"

@@ -1,0 +1,118 @@
+"""Reads a sharded save. With as many ranks as wrote it, each opens only its own files."""
+
+from collections import defaultdict
+from contextlib import ExitStack
+from functools import reduce
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from kvrelay.checkpoint.shards import Location, Piece, Shards, cache_folder
+from kvrelay.engine.places import Part, Shape
+from kvrelay.protocol.errors import StartupError
+
+Bounds = tuple[tuple[int, int], ...]
+
+
+class ShardedSource:
+    def __init__(self, shards: Shards, rank: int, stack: ExitStack) -> None:
+        self._location, self._folder, self._stack = Location(shards.url), shards.manifest.folder, stack
+        self._files: dict[str, safe_open] = {}
+        self._pieces: dict[str, list[Piece]] = defaultdict(list)
+        self.shapes = shards.indexes[0].shapes
+        for index in shards.indexes[rank:] + shards.indexes[:rank]:
+            for name, pieces in index.pieces.items():
+                self._pieces[name] += pieces
+
+    def has(self, name: str) -> bool:
+        return name in self.shapes
+
+    def check(self, name: str, shape: Shape, part: Part) -> None:
+        """A remote file is not fetched for this."""
+        for piece, _ in self._covering(name, shape, _bounds(shape, part)):
+            if self._location.local:
+                self._tensors(piece)
+
+    def read(self, name: str, shape: Shape, part: Part) -> tuple[Tensor, Tensor | None]:
+        wanted = _bounds(shape, part)
+        found = [(bounds, *self._cut(piece, bounds)) for piece, bounds in self._covering(name, shape, wanted)]
+        if len(found) == 1:
+            return found[0][1:]
+        size, dtypes = [stop - start for start, stop in wanted], {values.dtype for _, values, _ in found}
+        values, scales = torch.empty(size, dtype=reduce(torch.promote_types, dtypes) if dtypes else None), None
+        if any(theirs is not None for _, _, theirs in found):
+            by_row = all(bounds[-1] == wanted[-1] for bounds, _, _ in found)
+            scales = torch.ones(*size[:-1], 1 if by_row else size[-1])
+        for bounds, their_values, their_scales in found:
+            values[_within(bounds, wanted)] = their_values
+            if scales is not None and their_scales is not None:
+                scales[_within(bounds, wanted)] = their_scales
+        if scales is not None and scales.eq(scales[..., :1]).all():  # rows that were only too long for one file
+            scales = scales[..., :1]
+        return values, scales
+
+    def _covering(self, name: str, shape: Shape, wanted: Bounds) -> list[tuple[Piece, Bounds]]:
+        """Each with what it contributes."""
+        if name not in self.shapes:
+            raise StartupError(f"the weights in {self._location.url} lack {name}")
+        if self.shapes[name] != shape:
+            raise StartupError(f"weight {name} has shape {self.shapes[name]}, but the config implies {shape}")
+        found, lacking = [], [wanted] if _is_something(wanted) else []
+        for piece in self._pieces[name]:
+            if any(_is_something(_common(piece.bounds, each)) for each in lacking):
+                found.append((piece, _common(piece.bounds, wanted)))
+                lacking = [rest for each in lacking for rest in _without(each, piece.bounds)]
+        if lacking:
+            raise StartupError(f"the weights in {self._location.url} lack a part of {name}")
+        return found
+
+    def _cut(self, piece: Piece, bounds: Bounds) -> tuple[Tensor, Tensor | None]:
+        (values, scales), part = self._tensors(piece), _within(bounds, piece.bounds)
+        return values[part], None if scales is None else scales[part[:-1]]
+
+    def _tensors(self, piece: Piece) -> tuple[Tensor, Tensor | None]:
+        try:
+            if piece.file not in self._files:
+                self._files[piece.file] = self._stack.enter_context(safe_open(self._path(piece.file), framework="pt"))
+            values = self._files[piece.file].get_tensor(piece.key)
+            scales = self._files[piece.file].get_tensor(f"{piece.key}_scale") if values.itemsize == 1 else None
+        except (SafetensorError, OSError) as error:
+            raise StartupError(f"cannot read {piece.file} in {self._location.url}: {error}") from error
+        if values.shape != tuple(stop - start for start, stop in piece.bounds):
+            raise StartupError(f"{piece.key} in {piece.file} has shape {tuple(values.shape)}")
+        return values, scales
+
+    def _path(self, file: str) -> Path:
+        """A remote file stays on disk only while weights are being read."""
+        if self._location.local:
+            return self._location.local / self._folder / file
+        path = Path(self._stack.enter_context(TemporaryDirectory(dir=cache_folder()))) / file
+        self._location.fetch(f"{self._folder}/{file}", path)
+        return path
+
+
+def _bounds(shape: Shape, part: Part) -> Bounds:
+    return (*((each.start, each.stop) for each in part), *((0, size) for size in shape[len(part) :]))
+
+
+def _within(inner: Bounds, outer: Bounds) -> Part:
+    return tuple(slice(start - first, stop - first) for (start, stop), (first, _) in zip(inner, outer, strict=True))
+
+
+def _common(one: Bounds, other: Bounds) -> Bounds:
+    return tuple((max(a, c), min(b, d)) for (a, b), (c, d) in zip(one, other, strict=True))
+
+
+def _is_something(bounds: Bounds) -> bool:
+    return all(start < stop for start, stop in bounds)
+
+
+def _without(whole: Bounds, hole: Bounds) -> list[Bounds]:
+    """What lies before and behind the hole, in each dimension in turn."""
+    if not _is_something(hole := _common(whole, hole)):
+        return [whole]
+    sides = [(dim, side) for dim, (a, b) in enumerate(whole) for side in ((a, hole[dim][0]), (hole[dim][1], b))]
+    return [(*hole[:dim], side, *whole[dim + 1 :]) for dim, side in sides if side[0] < side[1]]

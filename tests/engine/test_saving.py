@@ -1,0 +1,230 @@
+"""Sharded saves: written by each rank, and started from in a folder or behind a URL."""
+
+import json
+import os
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from threading import Thread
+from unittest.mock import patch
+from uuid import uuid4
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from kvrelay.checkpoint.files import digest, find_model, tokenizer_digest
+from kvrelay.checkpoint.saved import find_saved
+from kvrelay.checkpoint.shard import Shard
+from kvrelay.checkpoint.shards import MANIFEST, Location, find_shards
+from kvrelay.engine.layers.fp8 import FP8, tensors_of
+from kvrelay.engine.saving import save_sharded
+from kvrelay.protocol.errors import StartupError
+from tests.support.models import fresh_prompt, greedy, random_model, save
+from tests.support.relay import Relay
+from tests.support.residents import FAMILIES, Loaded, assembled, old_and_new, resident_of
+
+SOME = "qwen3-tied", "granite-experts", "deepseek-v3", "seeing", "olmoe"
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture(scope="module")
+def plain(tmp_path_factory):
+    model = random_model()
+    return model, save(model, tmp_path_factory.mktemp("plain"))
+
+
+def save_ranks(folder, to, ranks=1, only=None, digest="abc", settings=None, **options):
+    shards = [Shard(rank, ranks) for rank in only or range(ranks)]
+    residents = [resident_of(folder, shard, **settings or {}) for shard in shards]
+    for resident, shard in zip(residents, shards, strict=True):
+        save_sharded(resident, find_saved(str(folder)), shard, str(to), digest, **options)
+    return residents
+
+
+def held(resident):
+    pieces = [(name, part, piece) for name in resident.shapes for part, piece in resident.kept(name)]
+    return [
+        (name, part, [x.flatten().view(torch.uint8).numpy().tobytes() for x in tensors_of(piece)])
+        for name, part, piece in pieces
+    ]
+
+
+@pytest.mark.parametrize("family", [x if x in SOME else pytest.param(x, marks=pytest.mark.long) for x in FAMILIES])
+def test_written_weights_answer_alike_after_a_start_from_their_save_or_a_load_of_it(family, tmp_path):
+    _, new = old_and_new(family, tmp_path)
+    ours, other = Loaded(tmp_path / "old"), Loaded(tmp_path / "old")
+    ours.write(new.state_dict())
+    save_sharded(ours.resident, find_saved(str(tmp_path / "old")), Shard(), str(tmp_path / "save"), "abc")
+    shutil.rmtree(tmp_path / "old")
+    assert Loaded(tmp_path / "save").outputs().equal(ours.outputs())
+    other.resident.load(saved := find_saved(str(tmp_path / "save")))
+    assert other.outputs().equal(ours.outputs())
+    assert saved.digest() == "abc"
+
+
+@pytest.mark.parametrize("family", ["llama", "granite-experts"])
+def test_fp8_stays_bit_for_bit_and_each_rank_opens_only_its_own_small_files(family, tmp_path):
+    old_and_new(family, tmp_path)
+    options = {"pattern": "{rank}-{part}.safetensors", "max_size": 5000}
+    before = save_ranks(tmp_path / "old", tmp_path / "save", 2, settings={"quantization": "fp8"}, **options)
+    files = list(tmp_path.glob("save/*/*.safetensors"))
+    assert max(file.stat().st_size for file in files) <= 5000
+    assert FP8 in {tensor.dtype for file in files for tensor in load_file(file).values()}
+    for file in tmp_path.glob("save/*/0-*"):
+        file.write_bytes(bytes(file.stat().st_size))
+    assert held(resident_of(tmp_path / "save", Shard(1, 2))) == held(before[1])
+    with pytest.raises(StartupError, match=r"cannot read 0-\d+.safetensors"):
+        before[0].check(find_saved(str(tmp_path / "save")))
+
+
+@pytest.mark.parametrize(("before", "after"), [(2, 1), (1, 4), (4, 2)])
+def test_another_number_of_ranks_gets_the_same_weights(before, after, tmp_path):
+    old_and_new("granite-experts", tmp_path)
+    save_ranks(tmp_path / "old", tmp_path / "save", before)
+    residents = [resident_of(tmp_path / "save", Shard(rank, after)) for rank in range(after)]
+    for name, tensor in load_file(tmp_path / "old/model.safetensors").items():
+        assert assembled(residents, name).equal(tensor), name
+
+
+def test_fp8_of_several_ranks_is_widened_by_each_ones_scales(plain, tmp_path):
+    before = save_ranks(plain[1], tmp_path / "save", 2, settings={"quantization": "fp8"})
+    after = resident_of(tmp_path / "save", Shard(), quantization="none")
+    assert all(assembled([after], name).equal(assembled(before, name)) for name in after.shapes)
+
+
+def test_float32_that_came_from_16_bits_is_saved_in_16_bits(tmp_path):
+    save_ranks(save(random_model().bfloat16(), tmp_path / "plain"), tmp_path / "save")
+    [file] = tmp_path.glob("save/*/model-rank-0-part-0.safetensors")
+    assert {tensor.dtype for tensor in load_file(file).values()} == {torch.bfloat16}
+
+
+@pytest.fixture
+def served(tmp_path):
+    server = ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path))
+    Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+    yield f"http://127.0.0.1:{server.server_port}"
+    server.shutdown(), server.server_close()
+
+
+@pytest.mark.parametrize("scheme", ["file", "memory", "http"])
+def test_a_model_and_its_draft_start_from_urls(scheme, plain, tmp_path, served, cache):
+    (model, folder), prompt = plain, fresh_prompt(20)
+    root = f"memory://{uuid4().hex}" if scheme == "memory" else f"file://{tmp_path}"
+    ours = Loaded(folder, draft=folder).resident
+    for name, resident in (("model", ours), ("draft", ours.draft)):
+        save_sharded(resident, find_saved(str(folder)), Shard(), f"{root}/{name}", name, max_size=300_000)
+    root = served if scheme == "http" else root
+    texts = find_model(f"{root}/model", weights=False)
+    assert tokenizer_digest(texts) == tokenizer_digest(folder)
+    assert find_saved(str(texts)) == find_saved(f"{root}/model")  # as `kvrelay up` passes it on
+    [answer] = Relay(f"{root}/model", draft_model=f"{root}/draft/").generate([prompt], 11)
+    assert (answer.tokens, answer.guesses.accept_rate) == (greedy(model, prompt, 11), 1)
+    assert not list(cache.rglob("*.safetensors"))
+    with pytest.raises(StartupError, match=r"is not a folder|has no kvrelay-save"):
+        find_saved(f"{root}/absent")
+
+
+def test_a_save_is_not_loaded_until_it_is_whole_and_can_be_made_again(plain, tmp_path):
+    to = tmp_path / "save"
+    save_ranks(plain[1], to, 2, only=[0], digest="first")
+    with pytest.raises(StartupError, match="not whole: rank 1 of 2"):
+        find_saved(str(to))
+    save_ranks(plain[1], to, 2, only=[1], digest="second")
+    with pytest.raises(StartupError, match="not whole: rank 1 of 2"):
+        find_saved(str(to))
+    save_ranks(plain[1], to, 2, only=[0], digest="second")
+    assert find_saved(str(to)).digest() == "second"
+    os.truncate(to / find_shards(to).manifest.folder / "model-rank-1-part-0.safetensors", 1000)
+    for attempt in (partial(find_saved, str(to)), partial(save_ranks, plain[1], to, digest="second")):
+        with pytest.raises(StartupError, match=r"not whole: model-rank-1-part-0.safetensors has 1000 of"):
+            attempt()
+
+
+def test_a_save_that_fails_at_any_file_does_not_load(plain, tmp_path):
+    resident, saved, write = resident_of(plain[1], Shard()), find_saved(str(plain[1])), Location.write
+    with patch.object(Location, "write", autospec=True, side_effect=write) as counted:
+        save_sharded(resident, saved, Shard(), str(tmp_path / "whole"), "abc", max_size=300_000)
+    for done in range(1, counted.call_count):
+        writes = iter([write] * done)
+        with (
+            patch.object(Location, "write", lambda *given, writes=writes: next(writes)(*given)),
+            pytest.raises(StopIteration),
+        ):
+            save_sharded(resident, saved, Shard(), str(to := tmp_path / str(done)), "abc", max_size=300_000)
+        with pytest.raises(StartupError):
+            find_saved(str(to))
+        save_sharded(resident, saved, Shard(), str(to), "abc")
+        assert find_saved(str(to)).digest() == "abc"
+
+
+def test_other_weights_are_never_overwritten(plain, tmp_path):
+    [resident] = save_ranks(plain[1], to := tmp_path / "save")
+    again = partial(save_sharded, resident, find_saved(str(plain[1])), Shard())
+    before = {file: file.read_bytes() for root in (to, plain[1]) for file in root.rglob("*.*")}
+    assert again(str(to), "abc") == []
+    with pytest.raises(StartupError, match="holds a save of other weights"):
+        again(str(to), "other")
+    with pytest.raises(StartupError, match="holds another model"):
+        again(str(plain[1]), "abc")
+    assert before == {file: file.read_bytes() for root in (to, plain[1]) for file in root.rglob("*.*")}
+
+
+def test_a_save_that_plain_weights_were_put_beside_is_refused(plain, tmp_path):
+    save_ranks(plain[1], tmp_path / "save")
+    with pytest.raises(StartupError, match="has both"):
+        find_saved(str(save(plain[0], tmp_path / "save")))
+
+
+def test_nodes_of_any_size_may_save_to_one_folder_at_once(plain, tmp_path):
+    shards, saved = [Shard(), Shard(), Shard(0, 2), Shard(1, 2)], find_saved(str(plain[1]))
+    residents = [resident_of(plain[1], shard) for shard in shards]
+    with ThreadPoolExecutor(4) as threads:
+        list(
+            threads.map(
+                lambda x, shard: save_sharded(x, saved, shard, str(tmp_path / "save"), "abc"), residents, shards
+            )
+        )
+    assert held(resident_of(tmp_path / "save", Shard())) == held(residents[0])
+
+
+@pytest.mark.parametrize(
+    ("to", "options", "complaint"),
+    [
+        ("{}/save", {"pattern": "model-{rank}.safetensors"}, "`pattern` must be"),
+        ("{}/save", {"pattern": "../{rank}-{part}.safetensors"}, "`pattern` must be"),
+        ("{}/save", {"pattern": "{rank}{part}.safetensors"}, "apart"),
+        ("{}/save", {"max_size": 0}, "`max_size` must be at least"),
+        ("nowhere://save", {}, "Protocol not known"),
+        ("simplecache::file://{}/save", {}, "chain"),
+    ],
+)
+def test_bad_options_are_refused_before_anything_is_written(to, options, complaint, plain, tmp_path):
+    with pytest.raises(StartupError, match=complaint):
+        save_ranks(plain[1], to.format(tmp_path), **options)
+    assert not (tmp_path / "save").exists()
+
+
+@pytest.mark.parametrize(
+    ("change", "complaint"), [({"format": 2}, "has format 2"), ({"texts": ["../x.json"]}, "texts")]
+)
+def test_a_manifest_that_cannot_be_followed_is_refused(change, complaint, plain, tmp_path):
+    save_ranks(plain[1], to := tmp_path / "save")
+    (to / MANIFEST).write_text(json.dumps(json.loads((to / MANIFEST).read_text()) | change))
+    with pytest.raises(StartupError, match=complaint):
+        find_saved(str(to))
+
+
+def test_plain_files_are_hashed_once_until_they_change(tmp_path):
+    saved = find_saved(str(save(random_model(), tmp_path)))
+    with patch("kvrelay.checkpoint.saved.digest", side_effect=digest) as hashed:
+        assert saved.digest() == saved.digest() == (first := digest(saved.files))
+        assert hashed.call_count == 1
+        save(random_model(seed=1), tmp_path)
+        assert first != saved.digest() != find_saved(str(tmp_path), weights=False).digest()
