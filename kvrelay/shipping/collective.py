@@ -32,10 +32,12 @@ class Collective:
     ) -> None:
         """NCCL if `device` is a GPU, else gloo. Rank 0's store takes `listener` over."""
         patience, descriptor = timedelta(seconds=seconds), listener.detach() if listener else None
-        store = c10d.TCPStore(address, port, world_size, rank == 0, patience, master_listen_fd=descriptor)
+        store = c10d.TCPStore(  # the others must sign in, as a trainer's store waits for that
+            address, port, world_size, rank == 0, patience, wait_for_workers=rank != 0, master_listen_fd=descriptor
+        )
         for prefix in (name, f"{name}/", f"{device.type}/"):  # a trainer's own, then the two that torch adds
             store = c10d.PrefixStore(prefix, store)
-        self._store, self._device = store, device
+        self._store, self._device, self._in_step = store, device, True
         if device.type == "cuda":
             self._backend = _nccl(store, rank, world_size, device, patience)
         else:
@@ -50,12 +52,15 @@ class Collective:
         options.rootRank, options.timeout, options.asyncOp = 0, timedelta(seconds=seconds), True
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)
+        self._in_step = False
         self._backend.broadcast([tensor.view(-1).view(torch.uint8)], options).wait(options.timeout)
+        self._in_step = True
 
     def close(self) -> None:
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)
-            self._backend.abort()  # an orderly shutdown would wait for the other ranks
+            # An abort may drop bytes that we have yet to pass on, and a shutdown waits for a failed broadcast.
+            (self._backend.shutdown if self._in_step else self._backend.abort)()
         del self._backend, self._store
 
 

@@ -23,7 +23,8 @@ __all__ = ["Group", "Spec", "dtype_named", "spec_of"]
 T = TypeVar("T")
 
 MAX_SPECS_BYTES = 32 * 2**20
-_CLOSING_SECONDS = 2
+_CLOSING_SECONDS = 1
+_UNWRITTEN = torch.tensor([*bytes.fromhex("9d41c7e2ff7f5ab03618ffffd4a96c83")], dtype=torch.uint8)
 
 
 class Group:
@@ -41,7 +42,7 @@ class Group:
         seconds: float,
         listener: socket.socket | None = None,
     ) -> None:
-        """Waits for the other ranks. Rank 0 listens at `address` and `port`, or takes over a `listener` bound there."""
+        """May wait for the others. Rank 0 listens at `address` and `port`, or takes over a `listener` bound there."""
         self.name, self.seconds = name, seconds  # for each wait; it may be changed between calls
         self._rank = rank
         self._device = device if backend == "nccl" else torch.device("cpu")
@@ -112,7 +113,14 @@ class Group:
 
     def _take(self, wanted: tuple[str, torch.dtype, tuple[int, ...]]) -> tuple[str, Tensor]:
         name, dtype, shape = wanted
-        return name, self._broadcast(torch.empty(shape, dtype=dtype, device=self._device), repr(name))
+        tensor = torch.empty(shape, dtype=dtype, device=self._device)
+        tail = tensor.view(-1).view(torch.uint8)[-len(_UNWRITTEN) :]
+        if marked := tensor.is_cpu and len(tail) == len(_UNWRITTEN):  # gloo takes too short a broadcast without a word
+            tail.copy_(_UNWRITTEN)
+        self._broadcast(tensor, repr(name))
+        if marked and tail.equal(_UNWRITTEN):
+            raise RequestError(f"the broadcast of {name!r} was shorter than {dtype} of shape {shape}")
+        return name, tensor
 
     def _broadcast(self, tensor: Tensor, what: str) -> Tensor:
         if not (collective := self._collective):
@@ -151,8 +159,10 @@ def _within(seconds: float, call: Callable[[], T], failure: str) -> T:
             cause = re.sub(r"\[[^\]]*\.(cc|cpp|h):\d+\] ", "", str(error)).partition("\nException raised")[0]
             outcome.set_exception(RequestError(f"{failure}: {' '.join(cause.split())[:400]}"))
 
-    threading.Thread(target=run, name="weights-group", daemon=True).start()
+    thread = threading.Thread(target=run, name="weights-group", daemon=True)
+    thread.start()
     try:
         return outcome.result(seconds)
     except TimeoutError:
+        thread.join(_CLOSING_SECONDS / 4)  # if it times out too, its port is free once we return
         raise RequestError(f"{failure}: another rank was silent for {seconds:g} s") from None

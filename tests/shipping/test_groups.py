@@ -16,6 +16,7 @@ from kvrelay.net.ports import bind
 from kvrelay.protocol.errors import RequestError
 from kvrelay.shipping.groups import Group, dtype_named, spec_of
 from tests.shipping.others import contents, other, weights
+from tests.support.cluster import eventually
 
 CPU = torch.device("cpu")
 SPECS = [spec_of(*each) for each in weights()]
@@ -96,9 +97,7 @@ def both():
             yield sender, receiver, thread
 
 
-@pytest.mark.parametrize(
-    ("blow", "cause"), [("kill", "(closed|reset) by peer"), ("freeze", "silent for 1 s|Timed out")]
-)
+@pytest.mark.parametrize(("blow", "cause"), [("kill", "by peer"), ("freeze", "silent for 1 s|[Tt]imed out")])
 def test_a_sender_that_dies_or_stalls_is_an_error_and_the_group_can_be_made_again(port, blow, cause):
     with other(train, port, 2, 1, 2) as trainer, closing(join(port)) as group:
         tensors = group.receive(SPECS)
@@ -118,6 +117,17 @@ def test_a_store_that_never_answers_is_an_error():
         join(mute.getsockname()[1], seconds=0.3)
 
 
+def test_a_group_that_nobody_joined_is_made_again_on_its_port(port):
+    with pytest.raises(RequestError, match="did not meet"):
+        join(port, 0, seconds=0.5)
+    eventually(
+        lambda: not [c for c in psutil.Process().net_connections() if c.status == "LISTEN" and c.laddr.port == port]
+    )
+    with ThreadPoolExecutor(2) as threads:
+        for group in list(threads.map(join, [port] * 2, [0, 1])):
+            group.close()
+
+
 def test_a_busy_port_is_named():
     with bind("127.0.0.1", 0) as taken, pytest.raises(RequestError, match="already in use"):
         join(taken.getsockname()[1], 0)
@@ -133,6 +143,13 @@ def test_a_receiver_that_stops_early_fails_the_sender_and_one_that_took_all_does
         assert receiver.closed == (count == 1)
     with pytest.raises(RequestError, match="by peer"):
         sending.result()
+
+
+def test_a_broadcast_that_is_shorter_than_its_spec_is_an_error(both):
+    sender, receiver, thread = both
+    thread.submit(sender.send, [("norm", torch.zeros(33).bfloat16())])
+    with pytest.raises(RequestError, match=r"'norm' was shorter than torch\.float32"):
+        list(receiver.receive(SPECS[:1]))
 
 
 def test_tensors_that_differ_from_their_announcement_are_not_sent(both):
