@@ -66,6 +66,11 @@ class NodeSettings:
     lora_root: str | None = flag(
         None, "/load_lora_adapter reads only folders within this. Default: any for a router on loopback, else none."
     )
+    weights_root: str | None = flag(
+        None,
+        "Weights are updated from, and saved to, only this folder. Default: any for a router on loopback, else none.",
+    )
+    profile_root: str | None = flag(None, "The same for /start_profile's `output_dir`, and its default.")
     transfer: str = flag("local", "How KV travels: local (on one host), mooncake, nixl, or an installed plug-in.")
     transfer_protocol: Literal["rdma", "tcp", "ipc"] | None = flag(
         None, "For mooncake and nixl. Default: rdma with --ib-device, else tcp. ipc is nixl's, on one host."

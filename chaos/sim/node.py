@@ -16,6 +16,8 @@ from kvrelay.node.loop import AGREE_SECONDS
 from kvrelay.node.peers import EXIT_CHECK_SECONDS, Peers
 from kvrelay.protocol.directory import Fingerprint, NodeRecord, RankAddress, Region, RoleName, StoreAddress
 from kvrelay.protocol.events import CacheChange, Event, FindMask, MaskFound, Send
+from kvrelay.protocol.wishes import Weights
+from kvrelay.scheduler.duty import Duty
 from kvrelay.scheduler.limits import Guessing, Limits
 from kvrelay.scheduler.scheduler import Scheduler
 from kvrelay.scheduler.sequence import Sequence
@@ -78,6 +80,7 @@ class Node(SimulatedNode):
         record = self._record(name)
         limits = Limits(VOCAB, self.memory.capacity, spec.step_tokens, spec.reserved_tokens, guessing=spec.guessing)
         self.scheduler = WatchedScheduler(self.memory, limits)
+        self.scheduler.duty = Duty(weights=Weights(str(spec.weights)))
         self.ranks = Ranks(self)
         timing = world.silence_seconds, spec.quarantine_seconds
         policy = Policy(record.capacity, spec.local_prefill_below, False, *timing, quarantine_limit=0.25)
@@ -145,7 +148,7 @@ class Node(SimulatedNode):
         kv, slots = (Region(0, 1, spec.pages),), (Region(0, SLOT_BYTES, spec.slots),)
         stores = (StoreAddress(heads.start, (kv * len(heads),), slots * len(heads)) for heads in self.heads)
         ranks = tuple(RankAddress(0, name.encode(), (store,)) for store in stores)
-        fingerprint = Fingerprint(str(spec.weights), "", "float32", PAGE, "model")
+        fingerprint = Fingerprint("", "", "float32", PAGE, "model")
         capacity = spec.slots + spec.queued
         sizes = self.memory.capacity, ranks, capacity
         return NodeRecord(self.host, name, spec.role, "", "", fingerprint, *sizes, "", spec.local_prefill_below)

@@ -78,8 +78,8 @@ class Router(SimulatedRouter):
                 each.refusal, each.ended_at = news, self._clock.now
             self._check_refusal(course, news)
             return
-        assert course.fingerprint is not None
-        weights = int(course.fingerprint.weights)
+        assert course.weights is not None
+        weights = int(course.weights.digest)
         request.answer = request.answer or reference(weights, course.prompt, course.sampling, course.extras)
         request.tokens += news.tokens
         request.details.extend(news.details or Details())
@@ -103,7 +103,7 @@ class Router(SimulatedRouter):
             since = max(node.started, troubled[node.host], troubled[self.endpoint.host])
             known = node.name in self.roster.nodes or troubled["bootstrap"] < settled
             fits = len(course.prompt) + course.sampling.max_new_tokens <= node.record.max_tokens
-            same_model = course.fingerprint in (None, node.record.fingerprint)
+            same_model = course.weights in (None, node.scheduler.duty.weights)
             if since < settled and known and fits and same_model and not (node.role.draining or node.role.spent):
                 raise Violation(10, f"{node.name} could have served a request that got {refusal}")
 

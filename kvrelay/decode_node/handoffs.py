@@ -86,8 +86,8 @@ class Handoffs:
         )
         extras = sequence.extras and msgspec.structs.replace(sequence.extras, grammar=None)  # its mask will do
         work = sequence.room, list(sequence.tokens), sequence.sampling, first_page, pages.tolist(), slot
-        job = Prefill(*work, self._checksum, sequence.priority, extras, sequence.siblings, sequence.mask, tail)
-        self._outbox.append(Send(writer, job))
+        terms = self._checksum, sequence.priority, extras, sequence.siblings, sequence.mask, tail
+        self._outbox.append(Send(writer, Prefill(*work, *terms, self._scheduler.duty.digest)))
         return True
 
     def fail(self, writer: str, room: int, reason: str, refusal: int = 502) -> None:

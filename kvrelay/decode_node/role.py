@@ -1,6 +1,6 @@
 """A decode node: takes sequences from routers, has their prompts computed, and streams their tokens."""
 
-from itertools import count
+from itertools import chain, count
 
 from kvrelay.decode_node.desk import Desk
 from kvrelay.decode_node.handoffs import Handoff, Handoffs
@@ -10,6 +10,7 @@ from kvrelay.decode_node.policy import Policy
 from kvrelay.decode_node.quarantine import Quarantine
 from kvrelay.decode_node.queue import Queue
 from kvrelay.protocol.directory import NodeRecord
+from kvrelay.protocol.errands import Recall
 from kvrelay.protocol.events import (
     Action,
     Check,
@@ -24,7 +25,7 @@ from kvrelay.protocol.events import (
     Send,
 )
 from kvrelay.protocol.figures import Queues
-from kvrelay.protocol.messages import Abort, Read, Refused, Report, RoomClosed, RoomFailed, Submit, Timing
+from kvrelay.protocol.messages import HELD, Abort, Read, Refused, Report, RoomClosed, RoomFailed, Submit, Timing
 from kvrelay.scheduler.audit import Books
 from kvrelay.scheduler.scheduler import Scheduler
 from kvrelay.scheduler.sequence import Sequence, precedence
@@ -33,16 +34,22 @@ from kvrelay.transfer.status import BOOTSTRAP_TIMEOUT, Status
 
 
 class DecodeRole:
-    def __init__(self, scheduler: Scheduler, slots: SlotTable, record: NodeRecord, policy: Policy) -> None:
+    def __init__(
+        self, scheduler: Scheduler, slots: SlotTable, record: NodeRecord, policy: Policy, desk: Desk | None = None
+    ) -> None:
         self.outbox: list[Action] = []
         self.draining = False
         self.spent: str | None = None
-        self._scheduler, self._policy = scheduler, policy
+        self._scheduler, self._duty, self._policy = scheduler, scheduler.duty, policy
         self._handoffs = Handoffs(scheduler, slots, record, policy, self.outbox)
         self._jobs: dict[int, Job] = {}  # by room
         self._queue = Queue(scheduler, self._handoffs, policy.local_prefill_below)
         self._quarantine = Quarantine(scheduler, self._handoffs, self._queue, policy)
-        self._ages, self._desk = count(), Desk()
+        self._ages, self._desk = count(), desk or Desk()
+
+    @property
+    def is_frozen(self) -> bool:
+        return self._duty.is_frozen
 
     @property
     def sequences(self) -> int:
@@ -82,7 +89,10 @@ class DecodeRole:
             case Received(writer, Report()):
                 self._handoffs.heard(writer)
             case Received():
-                self.outbox += self._desk.serve(event, (job.sequence.client for job in self._jobs.values()), now)
+                routers, interrupted = (job.sequence.client for job in self._jobs.values()), self._duty.interrupted
+                self.outbox += self._desk.serve(event, chain(routers, interrupted), now)
+                if event.message == Recall(None):
+                    interrupted.clear()
             case Outcome(Check(room), error, over=True):
                 self._handoffs.checked(room, error)
             case MaskFound(room, guide, mask, error) if (job := self._jobs.get(room)) and job.guide is guide:
@@ -121,7 +131,8 @@ class DecodeRole:
         for refusal in self._quarantine.review(self._jobs, now):
             self._hand_back(*refusal)
         self.spent = self._quarantine.spent
-        self._queue.advance(now)
+        if not self._duty.is_frozen:
+            self._queue.advance(now)
         self._desk.advance(now)
 
     def pushes(self) -> list[Push]:
@@ -131,8 +142,11 @@ class DecodeRole:
         self._publish(advanced, now, {})
 
     def give_up(self) -> None:
+        self.hand_all_back("the decode node is changing its role", 503)
+
+    def hand_all_back(self, reason: str, status: int) -> None:
         for job in list(self._jobs.values()):
-            self._hand_back(job.sequence, "the decode node is changing its role", 503)
+            self._hand_back(job.sequence, reason, status)
 
     def _publish(self, advanced: list[Sequence], now: float, handed_off: dict[Sequence, Timing]) -> None:
         news = News()
@@ -171,8 +185,13 @@ class DecodeRole:
 
     def _submit(self, router: str, submit: Submit, now: float) -> None:
         room, new_tokens = submit.room, submit.sampling.max_new_tokens
+        # While it finishes its own answers before an update, it also finishes those that another node has lost.
+        is_finishing = submit.admitted and self._jobs and not self._duty.is_frozen
+        has_the_weights = submit.weights in (None, self._duty.weights)
         if self.draining:
             self._refuse(router, room, "the decode node is draining", 503)
+        elif objection := self._duty.objection(has_the_weights, despite="updating" if is_finishing else None):
+            self._refuse(router, room, f"the decode node {objection}", HELD)
         elif not self._scheduler.adapters.serves(submit.extras):
             self._refuse(router, room, "the decode node does not have the adapter", 503)
         elif self._is_in_use(room):
@@ -198,6 +217,8 @@ class DecodeRole:
 
     def _hand_back(self, sequence: Sequence, reason: str, status: int, by_prefill: bool = False) -> None:
         self._drop(sequence.room)
+        if self._duty.is_frozen:
+            self._duty.interrupted.add(sequence.client)
         self._refuse(sequence.client, sequence.room, reason, status, by_prefill)
 
     def _drop(self, room: int) -> None:

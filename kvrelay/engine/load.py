@@ -1,4 +1,4 @@
-"""Puts a rank's engine together: its shard of the model, its KV pool and the runner for its device."""
+"""Puts a rank's engine together: its shard of the models, and the runner for its device."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,7 +10,6 @@ import torch
 
 from kvrelay.checkpoint.saved import Saved
 from kvrelay.engine.device_work import DeviceWork
-from kvrelay.engine.kv_memory import Allocate, KvMemory
 from kvrelay.engine.layers.ops import TORCH_OPS, Ops
 from kvrelay.engine.layers.parallel import TensorGroup
 from kvrelay.engine.layers.parts import Parts
@@ -32,20 +31,6 @@ class Models(NamedTuple):
     draft: Model | None
     encoding: Encoding | None
     resident: Resident  # the draft's is `resident.draft`
-
-
-class Engine(NamedTuple):
-    model: Model
-    memory: KvMemory
-    runner: Runner
-    resident: Resident
-
-
-def load_engine(saved: Saved, draft: Saved | None, sizes: Sizes, ranks: TensorGroup, allocate: Allocate) -> Engine:
-    model, drafter, encoding, resident = load_models(saved, draft, sizes, ranks)
-    with enough_memory(sizes.device):
-        memory = KvMemory.allocate(saved.config, ranks.shard, sizes, allocate, draft.config if draft else None)
-        return Engine(model, memory, make_runner(DeviceWork(model, drafter, memory, sizes, encoding)), resident)
 
 
 def load_models(saved: Saved, draft: Saved | None, sizes: Sizes, ranks: TensorGroup) -> Models:

@@ -22,17 +22,32 @@ from kvrelay.transfer.status import Progress
 
 log = logging.getLogger(__name__)
 
+Kind = list[object]  # all that shapes a page's bytes, but for its key and the weights
+
 _THREADS = {"load": "load", "save": "save", "count": "get", "get": "get", "put": "put", "clear": "put"}
 
 
 class Copier:
-    def __init__(self, stores: list[Store], host_pages: int, storage: Storage | None, wake: Callable[[], None]) -> None:
-        memory = allocate_host(stores, host_pages)
-        self._pages, self._storage, self._wake = memory.numpy(), storage, wake
-        self._loads, self._saves = Lane(stores, memory), Lane(stores, memory)
+    def __init__(
+        self, stores: list[Store], host_pages: int, storage: Storage | None, kind: Kind, wake: Callable[[], None]
+    ) -> None:
+        self._memory = allocate_host(stores, host_pages)
+        self._pages, self._storage, self._kind, self._wake = self._memory.numpy(), storage, kind, wake
         self._threads = {name: ThreadPoolExecutor(1, name) for name in _THREADS.values()}
+        self.attach(stores)
+
+    def attach(self, stores: list[Store]) -> None:
+        self._loads, self._saves = Lane(stores, self._memory), Lane(stores, self._memory)
         for copy in (self._saves.save, self._loads.load):  # a kernel that is used for the first time stalls the GPU
             copy(np.zeros(1, np.int32), np.zeros(1, np.int32))
+
+    def detach(self) -> None:
+        del self._loads, self._saves
+
+    def rename(self, weights: str) -> None:
+        """With no copy under way."""
+        if self._storage:
+            self._storage.rename(_identity(weights, self._kind))
 
     def start(self, copy: Copy) -> Progress:
         progress = Progress()
@@ -63,7 +78,13 @@ class Copier:
 
 
 def open_tiers(
-    settings: NodeSettings, ours: Fingerprint, stores: list[Store], pages: int, address: str, wake: Callable[[], None]
+    settings: NodeSettings,
+    ours: Fingerprint,
+    weights: str,
+    stores: list[Store],
+    pages: int,
+    address: str,
+    wake: Callable[[], None],
 ) -> tuple[TierPlan, Copier]:
     needed = pages * page_bytes(stores) / GIB + settings.mooncake_store_gib * bool(settings.mooncake_store)
     if needed > (available := min(host.free_memory() / GIB, settings.host_memory or math.inf)):
@@ -71,7 +92,11 @@ def open_tiers(
         raise StartupError(f"{cause}; lower --host-cache-tokens, --host-cache-ratio or --mooncake-store-gib")
     # How pages travel, and what nodes say to each other, has no bearing on what a page holds.
     layout = [(len(store.bands), [*store.heads]) for store in stores]
-    identity = msgspec.json.encode([ours.weights, ours.tokenizer, ours.kv_dtype, ours.page_size, layout])
-    storage = open_storage(settings, identity, page_bytes(stores), address)
+    kind: Kind = [ours.model, ours.tokenizer, ours.kv_dtype, ours.page_size, layout]
+    storage = open_storage(settings, _identity(weights, kind), page_bytes(stores), address)
     plan = TierPlan(pages, settings.cache_write_policy, storage.tier if storage else None)
-    return plan, Copier(stores, pages, storage, wake)
+    return plan, Copier(stores, pages, storage, kind, wake)
+
+
+def _identity(weights: str, kind: Kind) -> bytes:
+    return msgspec.json.encode([weights, *kind])

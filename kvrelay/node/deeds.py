@@ -1,46 +1,55 @@
 """Carries out an operator's commands on one rank: one at a time, and beside the step loop."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import assert_never
+from functools import partial
+from typing import Any, NamedTuple, get_args
 
-from kvrelay.engine.load import Engine
-from kvrelay.node.expert_record import ExpertRecord
-from kvrelay.node.lora import AdapterLoader
-from kvrelay.protocol.commands import CheckAdapter, Deed, LoadAdapter, RecordExperts
-from kvrelay.protocol.errors import RequestError
+import torch
+
+from kvrelay.protocol.commands import Deed
+from kvrelay.protocol.errors import RequestError, StartupError
 from kvrelay.transfer.status import Progress
 
 log = logging.getLogger(__name__)
 
 
+class Doer(NamedTuple):
+    deeds: Any  # a type, or a union of them
+    # On the step loop's thread, so it must not wait. If it gives a future, that has the result.
+    at_once: Callable[[Any], Future[bytes] | None] = lambda _: None
+    later: Callable[[Any], bytes] | None = None  # on a thread of its own
+
+
 class Deeds:
-    def __init__(self, engine: Engine, loader: AdapterLoader, wake: Callable[[], None]) -> None:
-        self._wake, self._thread = wake, ThreadPoolExecutor(1, "deed")
-        self._experts, self._loader = ExpertRecord(engine), loader
+    def __init__(self, doers: Iterable[Doer], device: torch.device, wake: Callable[[], None]) -> None:
+        self._doers = {kind: doer for doer in doers for kind in get_args(doer.deeds) or [doer.deeds]}
+        self._wake, self._thread = wake, ThreadPoolExecutor(1, "deed", _settle_in, (device, torch.get_num_threads()))
 
     def start(self, deed: Deed) -> Progress:
-        progress = Progress()
+        progress, doer = Progress(), self._doers[type(deed)]
         try:
-            self._begin(deed).add_done_callback(lambda done: self._finish(progress, done.exception(), done.result))
-        except RequestError as error:
-            self._finish(progress, error, bytes)
+            future = doer.at_once(deed)
+            if not future and doer.later:
+                future = self._thread.submit(doer.later, deed)
+        except (RequestError, StartupError, OSError) as error:
+            (future := Future[bytes]()).set_exception(error)
+        if not future:
+            (future := Future[bytes]()).set_result(b"")
+        future.add_done_callback(partial(self._finish, progress))
         return progress
 
-    def _begin(self, deed: Deed) -> Future[bytes]:
-        """On the step loop's thread, so it must not wait. What is slow goes to our own thread."""
-        match deed:
-            case RecordExperts():
-                return self._experts.do(deed)
-            case CheckAdapter() | LoadAdapter():
-                return self._thread.submit(self._loader.carry_out, deed)
-            case _:
-                assert_never(deed)
-
-    def _finish(self, progress: Progress, error: BaseException | None, result: Callable[[], bytes]) -> None:
-        if error:
-            log.warning("a command has failed: %s", error)
-        progress.error, progress.result = str(error) if error else None, b"" if error else result()
+    def _finish(self, progress: Progress, done: Future[bytes]) -> None:
+        if error := done.exception():
+            is_expected = isinstance(error, RequestError | StartupError)
+            log.warning("a command has failed: %s", error, exc_info=None if is_expected else error)
+        progress.error, progress.result = (str(error) or repr(error), b"") if error else (None, done.result())
         progress.over = True
         self._wake()
+
+
+def _settle_in(device: torch.device, threads: int) -> None:
+    torch.set_num_threads(threads)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)

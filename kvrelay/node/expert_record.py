@@ -9,23 +9,24 @@ import torch
 from torch import Tensor
 
 from kvrelay.engine.layers.tally import Tally
-from kvrelay.engine.load import Engine
+from kvrelay.engine.models import Model
 from kvrelay.engine.transit import download
+from kvrelay.node.quarters import Quarters
 from kvrelay.protocol.commands import RecordExperts
 from kvrelay.protocol.errors import RequestError
 from kvrelay.protocol.experts import NO_EXPERTS, ExpertCounts, LayerCounts
 
 
 class ExpertRecord:
-    def __init__(self, engine: Engine) -> None:
-        self._runner, self._recording = engine.runner, False
-        self._tally = next((each for each in engine.model.planners if isinstance(each, Tally)), None)
+    def __init__(self, model: Model, quarters: Quarters) -> None:
+        self._quarters, self._recording = quarters, False
+        self._tally = next((each for each in model.planners if isinstance(each, Tally)), None)
         self._at_stop: Tensor | None = None  # as the tally itself never stops
 
     def do(self, deed: RecordExperts) -> Future[bytes]:
         if self._tally is None:
             raise RequestError(NO_EXPERTS)
-        return self._runner.between_steps(partial(self._launch, deed, self._tally))
+        return self._quarters.service.runner.between_steps(partial(self._launch, deed, self._tally))
 
     def _launch(self, deed: RecordExperts, tally: Tally) -> Callable[[], bytes]:
         if deed.action == "start":

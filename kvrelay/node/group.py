@@ -47,6 +47,21 @@ class Group:
         """Every rank's value, by rank. For the start only: it waits for all."""
         return [value]
 
+    def gather(self, data: bytes) -> list[bytes]:
+        """The same for a command, of which one runs at a time."""
+        return [data]
+
+    def together(self, work: Callable[[], T]) -> T:
+        """Waits for all ranks to do theirs, and fails on all if it fails on any."""
+        try:
+            result = work()
+        except Exception as error:
+            self.gather(f"on rank {self.shard.rank}, {error}".encode(errors="replace"))
+            raise
+        if failure := next(filter(None, self.gather(b"")), None):
+            raise StartupError(failure.decode())
+        return result
+
     def minimum(self, table: np.ndarray) -> np.ndarray:
         return table
 
@@ -75,6 +90,7 @@ class ManyRanks(Group):
             self._lines = self._accept(meeting.host) if shard.rank == 0 else {0: self._dial(meeting.host)}
             threading.Thread(target=self._watch, args=(on_death,), name="lifeline", daemon=True).start()
             distributed.init_process_group("gloo", None, _PATIENCE, shard.ranks, shard.rank, self._store)
+            self._commands = distributed.new_group(timeout=_PATIENCE)
         except (RuntimeError, OSError, EOFError) as error:
             raise StartupError(f"the ranks did not meet at {meeting.host} port {meeting.port}: {error}") from error
 
@@ -92,6 +108,16 @@ class ManyRanks(Group):
         self._store.set(f"{name}/{self.shard.rank}", msgspec.msgpack.encode(value))  # type: ignore[arg-type]
         everyone = (self._store.get(f"{name}/{rank}") for rank in range(self.shard.ranks))
         return [msgspec.msgpack.decode(data, type=type(value)) for data in everyone]
+
+    def gather(self, data: bytes) -> list[bytes]:
+        sizes = torch.zeros(self.shard.ranks, dtype=torch.int64)
+        sizes[self.shard.rank] = len(data)
+        distributed.all_reduce(sizes, group=self._commands)
+        everyone = [bytearray(data if rank == self.shard.rank else size) for rank, size in enumerate(sizes.tolist())]
+        for rank, each in enumerate(everyone):
+            if each:
+                distributed.broadcast(torch.frombuffer(each, dtype=torch.uint8), rank, self._commands)
+        return [*map(bytes, everyone)]
 
     def minimum(self, table: np.ndarray) -> np.ndarray:
         distributed.all_reduce(torch.from_numpy(table), distributed.ReduceOp.MIN)

@@ -1,4 +1,4 @@
-"""A node's life in one role: it registers, serves and drains. The weights and the pool's memory outlast it."""
+"""A node's life in one role: it registers, serves and drains. The weights and the pool's memory can outlast it."""
 
 import logging
 import time
@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import msgspec
 
+from kvrelay.decode_node.desk import Desk
 from kvrelay.decode_node.policy import Policy
 from kvrelay.decode_node.role import DecodeRole
 from kvrelay.faults import Faults
@@ -20,7 +21,7 @@ from kvrelay.node.presence import Membership, Presence
 from kvrelay.node.rank import Rank
 from kvrelay.prefill_node.role import PrefillRole
 from kvrelay.protocol.addresses import url
-from kvrelay.protocol.directory import EventsAddress, NodeRecord, RoleName
+from kvrelay.protocol.directory import EventsAddress, NodeRecord, RankAddress, RoleName
 from kvrelay.protocol.errors import StartupError
 from kvrelay.protocol.events import CacheChange
 from kvrelay.scheduler.scheduler import Scheduler
@@ -49,12 +50,14 @@ class Body:
 
 
 class Incarnation:
-    def __init__(self, body: Body, role: RoleName) -> None:
+    def __init__(self, body: Body, role: RoleName, before: "Incarnation | None" = None) -> None:
         self.cause: str | None = None  # of an end that nobody asked for
         self._body = body
-        self._record = _record(body, role)
+        self._desk: Desk = before._desk if before and before._record.role == role else Desk()  # with the sessions
+        body.rank.duty.begin_incarnation()
+        self._record: NodeRecord = _record(body, role)
         scheduler = body.rank.new_scheduler()
-        self._role = _role(body, self._record, scheduler)
+        self._role = _role(body, self._record, scheduler, self._desk)
         self._counters = scheduler.counters
         body.events.start_afresh()
         outlets = Outlets(body.mailbox.send, body.guides.find, self._publish)
@@ -70,16 +73,18 @@ class Incarnation:
         while wait is not None:
             wait = loop.turn(body.mailbox.receive(wait), time.monotonic())
         self.cause = loop.cause and f"{loop.cause}; only a new process gets them back"
-        if loop.next_role:
+        next_role = loop.next_role if self._role.draining else self._record.role  # to release memory, or to take it
+        if next_role:
             self._role.give_up()
             member.leave()
             peers.update({})
             self._empty_the_pool()
             body.mailbox.close()
+            next_role = loop.next_role if self._role.draining else next_role  # a signal may have come meanwhile
         else:
             body.mailbox.close()  # first, so that the streams that are left move without waiting for the directory
             member.leave()
-        return None if self.cause else loop.next_role
+        return None if self.cause else next_role
 
     def _publish(self, changes: list[CacheChange]) -> None:
         self._counters.flushes += sum(change.kind == "cleared" for change in changes)
@@ -87,9 +92,10 @@ class Incarnation:
 
     def _empty_the_pool(self) -> None:
         body, start = self._body, time.monotonic()
-        while (now := time.monotonic()) < start + _LINGER_SECONDS or not self.loop.is_empty:
+        linger = _LINGER_SECONDS if self._record.has_pool else 0
+        while (now := time.monotonic()) < start + linger or not self.loop.is_empty:
             if now > start + _LINGER_SECONDS + body.settings.quarantine_seconds:
-                self.cause = "the role cannot change, as a write to or from the pool may still be under way"
+                self.cause = "the pool cannot be emptied, as a write to or from it may still be under way"
                 return
             self.loop.turn(body.mailbox.receive(0.01), time.monotonic())
 
@@ -99,13 +105,16 @@ class Incarnation:
             log.warning("*** FAULT INJECTION IS ON: %s ***", record.faults)
         if idle := self._body.faults.idle_on(record.role):
             log.info("these faults act only on the other role: %s", ", ".join(idle))
+        if not record.has_pool:
+            log.info("serves nothing until its memory is resumed")
+            return
         about = sizes.device, len(record.ranks), record.fingerprint.kv_dtype, sizes.pages * sizes.page_size
         text = "ready to %s on %s, TP %d, in %s, with KV for %d tokens; transfers by %s"
         log.info(text, record.role, *about, record.fingerprint.transfer)
 
 
 def _record(body: Body, role: RoleName) -> NodeRecord:
-    incarnation, rank = new_incarnation(), body.rank
+    incarnation, rank, ranks = new_incarnation(), body.rank, body.rank.quarters.addresses
     record = NodeRecord(
         id=body.id,
         incarnation=incarnation,
@@ -114,7 +123,7 @@ def _record(body: Body, role: RoleName) -> NodeRecord:
         url=body.url,
         fingerprint=rank.fingerprint,
         max_tokens=rank.sizes.max_tokens,
-        ranks=rank.addresses,
+        ranks=tuple(RankAddress(each.pid, b"", ()) for each in ranks) if rank.duty.is_dormant else ranks,
         capacity=rank.sizes.slots + body.settings.max_queued,
         faults=body.faults.active_on(role),
         local_prefill_below=body.settings.local_prefill_below,
@@ -126,11 +135,11 @@ def _record(body: Body, role: RoleName) -> NodeRecord:
         raise StartupError(f"--node-id or --advertise-host cannot be registered: {error}") from error
 
 
-def _role(body: Body, record: NodeRecord, scheduler: Scheduler) -> Role:
+def _role(body: Body, record: NodeRecord, scheduler: Scheduler, desk: Desk) -> Role:
     settings = body.settings
     if record.role == "prefill":
         return PrefillRole(scheduler, settings.kv_checksum, body.faults, body.timing.silence_seconds)
     limits = body.timing.silence_seconds, settings.quarantine_seconds, settings.quarantine_limit
     move_after = body.faults.tokens_before_a_move()
     policy = Policy(record.capacity, settings.local_prefill_below, settings.kv_checksum, *limits, move_after)
-    return DecodeRole(scheduler, body.rank.slots, record, policy)
+    return DecodeRole(scheduler, body.rank.quarters.slots, record, policy, desk)

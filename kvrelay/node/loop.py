@@ -6,7 +6,7 @@ from typing import NamedTuple
 from kvrelay.node.contracts import Outlets, Ranks, Role, Step
 from kvrelay.node.orders import Connect, Disconnect
 from kvrelay.node.reviews import REVIEW_SECONDS, Reviews
-from kvrelay.protocol.commands import Command, Done, LoadAdapter
+from kvrelay.node.steward import Steward
 from kvrelay.protocol.directory import RoleName
 from kvrelay.protocol.events import (
     Copy,
@@ -21,9 +21,7 @@ from kvrelay.protocol.events import (
     Stopping,
 )
 from kvrelay.protocol.messages import ChangeRole, Drain, Flush, Question, Report
-from kvrelay.protocol.wishes import Wishes
 from kvrelay.scheduler.scheduler import Scheduler
-from kvrelay.scheduler.sequence import Sequence
 from kvrelay.scheduler.step import StepPlan
 
 STEPS_IN_FLIGHT = 2  # one runs, and one waits behind it, so that the device never waits for the host
@@ -57,7 +55,8 @@ class StepLoop:
         self._last_step, self._step_seconds = 0.0, 0.0
         self._deadline = float("inf")
         self.next_role: RoleName | None = None  # to take once this one has drained
-        self._reviews = Reviews(role, scheduler, review_seconds)
+        self._steward = Steward(role, scheduler, ranks)
+        self._reviews = Reviews(role, scheduler, self._steward, review_seconds)
 
     @property
     def report(self) -> Report:
@@ -70,7 +69,7 @@ class StepLoop:
         return not (self._role.sequences or self._role.books().pinned or self._in_flight or self._ranks.agreement)
 
     def turn(self, events: list[Event], now: float) -> float | None:
-        """Returns how long it may wait for news; None once the role has drained, or has had its time for that."""
+        """Returns how long it may wait for news; None once the incarnation is to end."""
         role, ranks = self._role, self._ranks
         for event in events:
             self._handle(event, now)
@@ -81,20 +80,19 @@ class StepLoop:
         while self._in_flight and self._in_flight[0].step.done():
             self._digest(now)
         role.advance(now)
+        self._steward.advance(now)
+        self._reviews.hold_if_due(now)
         self._carry_out()
         wait = self._launch(now)
         self._tend_caches(now)
-        if load := self._scheduler.adapters.next_load(self._sequences, now):
-            ranks.carry_out(Perform(None, Command(0, load)))
-        self._reviews.hold_if_due(now)
-        if self._has_drained(now):
+        if self._has_drained(now) or (self._steward.ends_the_incarnation and not role.draining):
             return None
         return min(wait, AGREE_SECONDS) if ranks.agreement.waits_for_others else wait
 
     def _launch(self, now: float) -> float:
         """Returns how long it may be until the next launch."""
         scheduler, in_flight = self._scheduler, self._in_flight
-        if len(in_flight) >= STEPS_IN_FLIGHT:
+        if len(in_flight) >= STEPS_IN_FLIGHT or self._role.is_frozen:
             return _IDLE_SECONDS
         # While a step runs, the next one loses nothing by waiting for masks, for up to half of a step's time.
         if in_flight and (wait := scheduler.todo.last_mask_asked_at() + self._step_seconds / 2 - now) > 0:
@@ -115,10 +113,6 @@ class StepLoop:
             pool.changes = []
             self._outlets.publish(changes)
 
-    def _sequences(self) -> list[Sequence]:
-        books = self._role.books()
-        return books.live + books.pinned + self._scheduler.in_flight
-
     def _digest(self, now: float) -> None:
         step, plan, launched = self._in_flight.popleft()
         self._role.publish(self._scheduler.digest(step.result()), now)
@@ -131,10 +125,8 @@ class StepLoop:
             self._scheduler.copied(outcome, now)
         elif not isinstance(task, Perform):
             self._role.handle(outcome, now)
-        elif outcome.over and task.sender is None:
-            self._scheduler.adapters.loaded(outcome.error, now)
-        elif outcome.over and task.sender:
-            self._role.outbox.append(Send(task.sender, Done(task.command.call, outcome.error, outcome.result)))
+        elif outcome.over:
+            self._steward.book(task, outcome, now)
 
     def _handle(self, event: Event, now: float) -> None:
         role = self._role
@@ -147,18 +139,15 @@ class StepLoop:
                 role.draining, self.next_role = True, next_role
             case Received(_, Flush()):
                 self._scheduler.flush()
-            case Wishes():
-                self._scheduler.adapters.follow(event, now)
-            case Received(sender, Command() as command) if not isinstance(command.deed, LoadAdapter):
-                self._ranks.carry_out(Perform(sender, command))
             case PeerJoined(record) if record.role == "decode":
                 self._ranks.carry_out(Connect(record))
             case PeerLeft(peer):
                 self._ranks.carry_out(Disconnect(peer))
+        self._steward.handle(event, now)
         role.handle(event, now)
         # A node with a frozen rank is as good as frozen, so it does not answer.
         if isinstance(event, Received) and isinstance(event.message, Question) and self._ranks.all_answer():
-            role.outbox.append(Send(event.sender, self._reviews.report()))
+            self._reviews.answer(event.sender, now)
 
     def _carry_out(self) -> None:
         for action in self._role.outbox:

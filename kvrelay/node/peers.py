@@ -25,7 +25,8 @@ class Peers:
             if incarnation in self._listed and incarnation not in nodes:
                 self._post(PeerLeft(incarnation, exited=False))
         for record in nodes.values():
-            if record.incarnation in self._listed or record.role == self._own.role:
+            has_pools = record.has_pool and self._own.has_pool
+            if record.incarnation in self._listed or record.role == self._own.role or not has_pools:
                 continue
             try:
                 if misfit := self._own.misfit(record):

@@ -44,7 +44,7 @@ class Membership:
 
 
 class Presence:
-    """`/health` answers from the start; `/ready` from when the node is first in the directory until it drains.
+    """`/health` answers from the start; `/ready` from when the node is first in the directory, while it is in service.
 
     It enters the directory only once it has followed the operator's wishes.
     """
@@ -89,7 +89,8 @@ class Presence:
 
         async def hold_lease() -> None:
             await has_heard.wait()
-            while member.report().matched < self._bootstrap.wishes.version:  # noqa: ASYNC110  (another thread's)
+            # Without its memory it serves nothing, and could load no adapter.
+            while member.record.has_pool and member.report().matched < self._bootstrap.wishes.version:  # noqa: ASYNC110
                 await asyncio.sleep(_MATCH_SECONDS)
             await self._bootstrap.hold_lease(member.record)
 
@@ -102,8 +103,9 @@ class Presence:
                 task.cancel()
 
     async def _ready(self, _request: web.Request) -> web.Response:
-        member = self._member
-        return web.Response(status=200 if member and member.is_listed and not member.report().draining else 503)
+        report = self._member.report() if self._member and self._member.is_listed else None
+        is_ready = report and not report.draining and report.standing.state in ("ready", "paused")
+        return web.Response(status=200 if is_ready else 503)
 
     async def _metrics(self, _request: web.Request) -> web.Response:
         readings = [(self._member.record, self._member.report())] if self._member else []

@@ -82,7 +82,7 @@ def lead(
     patience = settings.watchdog_seconds or (30 if rank.sizes.device.type == "cuda" else 300)
     start_watchdog(lambda: current.loop.pulse, patience, place.on_death)
     while next_role := current.run():
-        current = Incarnation(body, next_role)
+        current = Incarnation(body, next_role, current)
     group.tell(Stop())
     events.close()
     return current.cause

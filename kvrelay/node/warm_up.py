@@ -1,7 +1,9 @@
 """Generations that need no peer, so that a node which registers is known to work, and has loaded its kernels."""
 
 from kvrelay.engine.runner import Runner
+from kvrelay.engine.sizing import Sizes
 from kvrelay.kvcache.pool import PagePool
+from kvrelay.kvcache.tail import TailPool
 from kvrelay.protocol.extras import Extras, Shaping, Wanted
 from kvrelay.protocol.messages import Sampling
 from kvrelay.scheduler.limits import Limits
@@ -9,9 +11,14 @@ from kvrelay.scheduler.scheduler import Scheduler
 from kvrelay.scheduler.sequence import Sequence
 
 
-def warm_up(runner: Runner, pool: PagePool, limits: Limits) -> None:
+def new_pool(sizes: Sizes) -> PagePool:
+    tails = TailPool(sizes.tail_pages, sizes.tail) if sizes.tail else None
+    return PagePool(sizes.pages, sizes.page_size, sizes.slots, tails)
+
+
+def warm_up(runner: Runner, sizes: Sizes, limits: Limits) -> None:
     """It has a pool and a scheduler of its own, so it leaves no cached page and moves no counter."""
-    scheduler = Scheduler(pool, limits)
+    scheduler = Scheduler(new_pool(sizes), limits)
     length, generates = min(4, limits.max_tokens // 2), limits.head == "tokens"
     sampling = Sampling(length * generates, temperature=1.0, top_p=0.9, stop_ids=frozenset([0]))
     shaping = Shaping(repetition_penalty=1.1, min_new_tokens=length)

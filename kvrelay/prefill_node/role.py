@@ -39,6 +39,7 @@ class PrefillRole:
     ) -> None:
         self.outbox: list[Action] = []
         self.draining = False
+        self.is_frozen = False  # a pause lets the hand-offs that are under way end
         self.spent: str | None = None
         self._scheduler, self._faults, self._silences = scheduler, faults, Silences(silence_seconds)
         self._handoffs = Handoffs(scheduler, checksum, self.outbox)
@@ -117,6 +118,9 @@ class PrefillRole:
         for handoff in self._rooms.values():
             self._handoffs.fail(handoff, "the prefill node is changing its role", declined=True)
 
+    def hand_all_back(self, reason: str, status: int) -> None:
+        """Its jobs are the decode nodes', which cancel them."""
+
     def _unstarted(self) -> list[Handoff]:
         return [handoff for handoff in self._rooms.values() if handoff.status == Status.BOOTSTRAPPING]
 
@@ -127,8 +131,11 @@ class PrefillRole:
         sequence = Sequence(job.room, peer, list(job.tokens), sampling, next(self._ages), job.priority, pins=1)
         sequence.extras, sequence.siblings, sequence.mask = job.extras, job.siblings, job.mask
         handoff = self._rooms[peer, job.room] = Handoff(job, sequence, job.first_page, now, now)
+        duty = self._scheduler.duty
         if self.draining:
             self._handoffs.fail(handoff, "the prefill node is draining", declined=True)
+        elif objection := duty.objection(job.weights in (None, duty.digest), despite="paused"):
+            self._handoffs.fail(handoff, f"the prefill node {objection}", declined=True)
         elif not self._scheduler.adapters.serves(job.extras):
             self._handoffs.fail(handoff, "the prefill node does not have the adapter", declined=True)
         elif self._faults.strikes("fail_job"):

@@ -4,6 +4,14 @@ from typing import Literal
 
 from msgspec import Struct
 
+from kvrelay.protocol.standing import Seconds
+from kvrelay.protocol.tuning import Natural, Tuning
+from kvrelay.protocol.wishes import Digest, Tag, Weights
+
+MAX_PARCEL_BYTES = 2**32
+
+Spec = tuple[str, str, tuple[Natural, ...]]  # a tensor's name, dtype and shape
+
 
 class _Tagged(Struct, frozen=True, tag=True, array_like=True):
     pass
@@ -30,7 +38,115 @@ class LoadAdapter(_Tagged, frozen=True):
     slot: int
 
 
-Deed = RecordExperts | CheckAdapter | LoadAdapter
+class CheckWeights(_Tagged, frozen=True):
+    """See that a checkpoint could be loaded. The result is its digest."""
+
+    path: str
+    is_local: bool  # as for an adapter
+
+
+class LoadWeights(_Tagged, frozen=True):
+    """Only from the node's own step loop. The result is `Taken`."""
+
+    weights: Weights
+
+
+class AddToParcel(_Tagged, frozen=True):
+    """The next bytes of a safetensors file, which is kept in host memory. The first drop any other."""
+
+    offset: Natural
+    data: bytes
+
+
+class Parcel(_Tagged, frozen=True):
+    size: Natural
+
+
+class Broadcast(_Tagged, frozen=True):
+    group: str
+    specs: list[Spec] | None  # None if the sender announces them
+
+
+class Handles(_Tagged, frozen=True):
+    addresses: dict[str, str]
+    node: str  # the receiver's id
+
+
+Source = Parcel | Broadcast | Handles
+
+
+class CheckSource(_Tagged, frozen=True):
+    """See that its tensors would fit, as far as that is known before they come."""
+
+    source: Source
+
+
+class DropSource(_Tagged, frozen=True):
+    """It will not be taken. A group is left, as its sender would stay out of step with it."""
+
+    source: Source
+
+
+class TakeWeights(_Tagged, frozen=True):
+    """Under a claim that holds the node. The result is `Taken`."""
+
+    source: Source
+    ticket: Digest
+    digest: Digest  # of the version that the tensors belong to
+    base: Digest | None  # of the version that has the others
+    seconds: Seconds
+
+
+class Taken(Struct, frozen=True):
+    """On all ranks together."""
+
+    error: str | None
+    is_begun: bool  # something has been overwritten
+    is_complete: bool  # every tensor has come, under this ticket
+
+
+class ReadWeight(_Tagged, frozen=True):
+    """The result is JSON."""
+
+    name: str
+    rows: Natural
+
+
+class FindPort(_Tagged, frozen=True):
+    """For a group that the node is to lead. The result is the number."""
+
+
+class JoinGroup(_Tagged, frozen=True):
+    """The node's ranks follow each other from `rank` on. Of a node that is to send, only the first joins, as 0."""
+
+    name: str
+    address: str
+    port: int
+    rank: Natural
+    world_size: int
+    backend: Literal["nccl", "gloo"]
+    seconds: Seconds
+
+
+class LeaveGroup(_Tagged, frozen=True):
+    name: str
+
+
+class SendWeights(_Tagged, frozen=True):
+    """Announce and broadcast them all."""
+
+    group: str
+
+
+class Occupy(_Tagged, frozen=True):
+    """Hold all device memory but this. Only from the node's own step loop."""
+
+    released: frozenset[Tag]
+
+
+OfGroups = FindPort | JoinGroup | LeaveGroup
+OfWeights = CheckWeights | LoadWeights | AddToParcel | CheckSource | DropSource | TakeWeights | ReadWeight | SendWeights
+Deed = RecordExperts | CheckAdapter | LoadAdapter | OfWeights | OfGroups | Occupy | Tuning
 
 
 class Command(_Tagged, frozen=True):

@@ -18,9 +18,9 @@ SocketAddress = Annotated[str, Meta(pattern=r"^tcp://[\[a-zA-Z0-9][\w.:\]-]*:\d{
 
 
 class Fingerprint(Struct, frozen=True):
-    """All that two nodes must share for one to continue from the other's KV."""
+    """All that two nodes must share for one to continue from the other's KV, but for the weights, which can change."""
 
-    weights: str
+    model: str  # a digest of the config, and of any draft model
     tokenizer: str
     kv_dtype: str  # and every other type that the KV was computed with
     page_size: int
@@ -83,6 +83,11 @@ class NodeRecord(Struct, frozen=True, dict=True):
     faults: str = ""  # that it injects
     local_prefill_below: int | None = 0  # a decode node's fixed rule, or None if it goes by `Submit.local_below`
     events: EventsAddress | None = None
+
+    @property
+    def has_pool(self) -> bool:
+        """It has none while its memory is released."""
+        return bool(self.ranks[0].stores)
 
     @cached_property
     def page_bytes(self) -> int:

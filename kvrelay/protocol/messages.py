@@ -9,7 +9,10 @@ from kvrelay.protocol.directory import RoleName
 from kvrelay.protocol.errands import Errand
 from kvrelay.protocol.extras import MAX_CHOICES, Count, Details, Extras
 from kvrelay.protocol.figures import Counters, Guesses, PageCounts, Queues, Seconds, Speeds, Transfers
-from kvrelay.protocol.wishes import AdapterReport
+from kvrelay.protocol.standing import Claim, Follow, Standing
+from kvrelay.protocol.wishes import AdapterReport, Digest, Weights
+
+HELD = 423  # as a refusal's status
 
 Seed = Annotated[int, Meta(ge=0)]
 Room = Annotated[int, Meta(ge=1)]  # 0 marks an empty metadata slot
@@ -56,6 +59,7 @@ class Submit(_Message, frozen=True):
     extras: Extras | None = None
     siblings: Annotated[list[Sibling], Meta(max_length=MAX_CHOICES - 1)] = []
     local_below: Count = 0  # with fewer uncached tokens, the router expects a hand-off to cost more than it saves
+    weights: Weights | None = None  # that the router takes the node to have
 
 
 class Abort(_Message, frozen=True):
@@ -104,7 +108,8 @@ class Refused(_Message, frozen=True):
     room: Room
     reason: str
     # HTTP. 400: no attempt could do better. 502: this one has failed. The others cost no attempt, and say that the
-    # node is full (429), is leaving or spent (503), or has the pages that it needs in quarantine (507).
+    # node is full (429), is leaving or spent (503), has the pages that it needs in quarantine (507), or stands
+    # otherwise than the router thought (`HELD`).
     status: int
     by_prefill: bool = False  # it is the prefill node that is leaving
 
@@ -127,6 +132,7 @@ class Prefill(_Message, frozen=True):
     siblings: Annotated[list[Sibling], Meta(max_length=MAX_CHOICES - 1)] = []
     mask: bytes | None = None  # a bit for each token that the grammar allows next
     tail: dict[Count, Count] = {}  # the pages of the tail pool to write, by their index in the sequence
+    weights: Digest | None = None  # the decode node's
 
 
 class Cancel(_Message, frozen=True):
@@ -203,8 +209,10 @@ class Report(_Message, frozen=True):
     tail_pages: PageCounts | None = None
     matched: int = 0  # the last version of the wishes that it has followed as far as it can
     adapters: AdapterReport = AdapterReport()
+    standing: Standing = Standing()
+    adapters_in_use: frozenset[str] = frozenset()  # digests
 
 
-Question = Probe | Drain | ChangeRole | Flush
+Question = Probe | Drain | ChangeRole | Flush | Claim
 _OfSequences = Submit | Abort | Updates | Refused | Prefill | Cancel | Read | RoomFailed | RoomClosed
-Message = _OfSequences | Question | Report | Errand | Command | Done
+Message = _OfSequences | Question | Report | Errand | Command | Done | Follow

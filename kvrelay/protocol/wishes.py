@@ -1,6 +1,6 @@
 """What the operator wants of every node, and how far a node has come with it."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
@@ -9,11 +9,24 @@ ADAPTER_NAME = r"^[A-Za-z0-9][A-Za-z0-9_./-]{0,127}\Z"
 
 AdapterName = Annotated[str, Meta(pattern=ADAPTER_NAME)]
 AdapterPath = Annotated[str, Meta(min_length=1, max_length=512)]
+Digest = Annotated[str, Meta(max_length=64)]
+VersionName = Annotated[str, Meta(min_length=1, max_length=128)]
+WeightsPath = Annotated[str, Meta(min_length=1, max_length=1024)]
+PauseMode = Literal["abort", "retract", "in_place"]
+Tag = Literal["kv_cache", "weights", "cuda_graph"]
+
+
+class Weights(Struct, frozen=True):
+    """One version of a model's weights."""
+
+    digest: Digest = ""  # of their files, or else random
+    name: VersionName = "default"
+    path: WeightsPath | None = None  # from which a node can load them by itself
 
 
 class Adapter(Struct, frozen=True):
     path: AdapterPath  # a folder on the nodes, or a name on the hub
-    digest: Annotated[str, Meta(max_length=64)]  # of its content, which is all that a sequence knows of it
+    digest: Digest  # of its content, which is all that a sequence knows of it
     pinned: bool = False
 
 
@@ -23,6 +36,10 @@ class Wishes(Struct, frozen=True):
     version: Annotated[int, Meta(ge=0, le=2**62)] = 0  # Unix microseconds, so that none repeats if the record is lost
     # They go before a node's own `--lora`, so None unloads one of those.
     adapters: Annotated[dict[AdapterName, Adapter | None], Meta(max_length=2 * MAX_ADAPTERS)] = {}
+    weights: Weights | None = None  # in place of a node's own `--model`
+    model: Digest = ""  # in the fingerprint of the nodes that those are for
+    pause: PauseMode | None = None
+    released: frozenset[Tag] = frozenset()
 
 
 class AdapterReport(Struct, frozen=True):

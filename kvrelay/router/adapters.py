@@ -50,6 +50,9 @@ class AdapterChanges:
         if any(results.values()) or not results:
             return results
         adapter = Adapter(path, digests.pop(), pinned)
+        results = await self._outcomes(results, None, LOAD_SECONDS, lambda node: self._would_evict(node, adapter))
+        if any(results.values()) or not results:
+            return results
 
         def add(wishes: Wishes) -> Wishes:
             if wishes.adapters.get(name):
@@ -110,8 +113,15 @@ class AdapterChanges:
             busy = [node for node in nodes if error(node) and not (version and node.matched >= version)]
             if not busy or monotonic() > deadline:
                 return {node: error(node) for node in nodes}
-            await self._probe(busy)
+            await self._probe(self._answering())
             await asyncio.sleep(_POLL_SECONDS)
+
+    def _would_evict(self, node: NodeView, adapter: Adapter) -> str | None:
+        """An unloaded adapter must stay on every node for as long as a sequence of it may yet move there."""
+        in_use = {digest for each in self._answering() if each.report for digest in each.report.adapters_in_use}
+        kept = {each.digest for each in node.adapters.named.values()} | {adapter.digest}
+        is_crowded = len(node.adapters.resident | kept) > node.adapters.slots
+        return "an unloaded adapter is still in use" if is_crowded and in_use & node.adapters.resident - kept else None
 
     async def _probe(self, nodes: list[NodeView]) -> None:
         await self._links.ask([node.name for node in nodes], Probe())

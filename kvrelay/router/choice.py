@@ -6,6 +6,7 @@ from typing import Literal
 from kvrelay.protocol.extras import Extras, Grammar, Wanted
 from kvrelay.protocol.figures import Guesses
 from kvrelay.protocol.messages import FinishReason, Sampling, Update
+from kvrelay.protocol.wishes import Weights
 from kvrelay.router.media.prompts import PromptMedia
 from kvrelay.router.observe.timeline import Timeline
 from kvrelay.router.options import Options
@@ -52,6 +53,7 @@ class Choice:
         self._pieces: list[str] = []  # adding to one string would copy all of it for each token
         self.tokens: list[int] = []
         self.cached_tokens, self.guesses = 0, Guesses()
+        self.weights: Weights | None = None  # that have computed it, if any have
         self.finish: FinishReason | Literal["abort"] | None = None
         self.matched: int | str | None = None  # the stop token or string
         self.stream_interval = ask.options.stream_interval

@@ -41,7 +41,7 @@ class Costs:
         self._prefills: dict[Fingerprint, list[NodeView]] = {}
 
     def can_prefill(self, node: NodeView) -> bool:
-        is_there = node.available and node.listed and node.name not in self._course.declined
+        is_there = node.takes() and node.listed and node.name not in self._course.declined
         return is_there and node.record.max_tokens > self.tokens and node.has(self.adapter)
 
     def marks(self, node: NodeView) -> Marks:

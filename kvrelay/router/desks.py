@@ -41,6 +41,15 @@ class Desks:
         answers = await self.ask(nodes, lambda call: Command(call, deed), Done, seconds)
         return {node: answers.get(node) or Done(0, "it did not answer") for node in nodes}
 
+    def call(self, node: NodeView, deed: Deed) -> asyncio.Future[Done | None]:
+        """None if the connection breaks. The caller cancels it when it waits no longer."""
+        key, call = (node.name, next(self._numbers)), asyncio.get_running_loop().create_future()
+        if not node.lost:
+            self._calls[key] = call
+            call.add_done_callback(lambda _: self._calls.pop(key, None))
+            self._roster.wire.send(node.name, Command(key[1], deed))
+        return call
+
     async def ask(
         self, nodes: Iterable[NodeView], question: Question, kind: type[Answer], seconds: float = ANSWER_SECONDS
     ) -> dict[NodeView, Answer]:
@@ -69,10 +78,12 @@ class Desks:
     def handle(self, event: Received | Disconnected) -> None:
         if isinstance(event, Disconnected):
             for key in [key for key in self._calls if key[0] == event.peer]:
-                self._calls.pop(key).set_result(None)
+                self._answer(key, None)
         elif isinstance(message := event.message, Recall):
             self._on_recall(message.rid)
-        elif isinstance(message, (Shared, Held, Done)) and (
-            call := self._calls.pop((event.sender, message.call), None)
-        ):
-            call.set_result(message)
+        elif isinstance(message, (Shared, Held, Done)):
+            self._answer((event.sender, message.call), message)
+
+    def _answer(self, key: tuple[str, int], answer: Shared | Held | Done | None) -> None:
+        if (call := self._calls.pop(key, None)) and not call.done():
+            call.set_result(answer)

@@ -7,7 +7,7 @@ from random import Random
 
 from kvrelay.protocol.errors import RequestError
 from kvrelay.protocol.events import Disconnected, Received
-from kvrelay.protocol.messages import Abort, Refused, Report, Sibling, Submit, Update, Updates
+from kvrelay.protocol.messages import HELD, Abort, Probe, Refused, Report, Sibling, Submit, Update, Updates
 from kvrelay.router.pairing import Pair, Pairing
 from kvrelay.router.restarts import Restarts
 from kvrelay.router.retries import FAILED, HOPELESS, LEAVING, Course, Failure, Leg
@@ -36,7 +36,7 @@ class _Attempt:
 
     @property
     def leg(self) -> Leg:
-        """Unless it still waits for a node that is in doubt."""
+        """Unless it still waits for a node that is held or in doubt."""
         return self.course.legs[-1]
 
 
@@ -93,6 +93,7 @@ class Dispatcher:
             if node.record.role == "decode":  # whether a prefill node has finished, its decode nodes know better
                 self._move_from([node], "has lost its connection")
             return
+        before = node.lost, node.expected, node.has_refused, node.standing
         if not isinstance(event.message, Refused):  # a node can refuse work though one of its ranks is frozen
             self.roster.heard(node)
         match event.message:
@@ -103,8 +104,9 @@ class Dispatcher:
             case Refused(room) as refusal if (entry := self._rooms.get(room)) and entry[1].decode is node:
                 self._take_back(*entry, refusal)
             case Report() as report:
-                node.note(report)
-        self._start_waiting()
+                self.roster.note(node, report)
+        if self._waiting and before != (node.lost, node.expected, node.has_refused, node.standing):
+            self._start_waiting()
 
     def _start(self, attempt: _Attempt) -> None:
         course = attempt.course
@@ -113,9 +115,12 @@ class Dispatcher:
         try:
             pair = self.pairing.pair(course, local=is_last or not course.sampling.max_new_tokens)
         except RequestError as error:
-            self._attempts.pop(course, None)
-            attempt.on_news(Refused(0, f"{attempt.after}, and {error}" if attempt.after else str(error), error.status))
-            return
+            if not self.roster.wishes.pause:  # during which nodes may come and go
+                self._attempts.pop(course, None)
+                reason = f"{attempt.after}, and {error}" if attempt.after else str(error)
+                attempt.on_news(Refused(0, reason, error.status))
+                return
+            pair = None
         self._attempts[course] = attempt
         if pair is None:
             self._waiting[course] = attempt
@@ -128,7 +133,7 @@ class Dispatcher:
         for sibling, _ in attempt.siblings:
             attempt.sibling_rooms.append(self._mint_room())
             siblings.append(Sibling(attempt.sibling_rooms[-1], sibling.sampling.seed))
-        terms = prefill, course.priority, course.is_admitted, course.extras, siblings, pair.local_below
+        terms = prefill, course.priority, course.is_admitted, course.extras, siblings, pair.local_below, pair.weights
         prompt, sampling = course.rest()
         self.roster.wire.send(pair.decode.name, Submit(room, prompt, sampling, *terms))
         if attempt.after:
@@ -156,7 +161,7 @@ class Dispatcher:
             self._part_with_siblings(attempt, pair)
         if update.finish:
             self._end(attempt)
-        attempt.on_news(attempt.course.deliver(update, pair.decode.record.fingerprint))
+        attempt.on_news(attempt.course.deliver(update, pair.decode.record.fingerprint, pair.weights))
 
     def _part_with_siblings(self, lead: _Attempt, pair: Pair) -> None:
         """With the first token they have become sequences of their own, on the same node."""
@@ -172,6 +177,14 @@ class Dispatcher:
         decode, attempt.leg.failure = pair.decode.name, refusal.reason
         if refusal.status == HOPELESS:
             attempt.on_news(refusal)
+        elif refusal.status == HELD:
+            attempt.leg.failure = None
+            if attempt.leg.first_token is None:
+                attempt.course.legs.pop()
+            if not pair.decode.has_refused:
+                pair.decode.has_refused = True
+                self.roster.wire.send(decode, Probe())
+            self._start(replace(attempt, after=None))
         elif refusal.status == FAILED:
             if pair.prefill:
                 self.pairing.rests.failed(decode, pair.prefill.name)

@@ -138,6 +138,7 @@ class Generation:
     def _note(self, choice: Choice, news: News) -> None:
         if isinstance(news, Update):
             choice.timeline.note(news)
+            choice.weights = self.courses[choice.index].weights
             if self._is_direct:
                 try:
                     self._take(choice, news)

@@ -7,6 +7,7 @@ from itertools import chain
 from random import Random
 
 from kvrelay.protocol.errors import RequestError
+from kvrelay.protocol.wishes import Weights
 from kvrelay.router.bookings import Booking
 from kvrelay.router.costs import Costs
 from kvrelay.router.draws import draw
@@ -31,6 +32,7 @@ class Pair:
     shuns: bool  # it could have had a prefill node, but for failures
     local_below: int  # for the decode node, which knows best what it has cached
     booking: Booking
+    weights: Weights | None  # the decode node's, which refuses the sequence if they have changed
     is_prefilled: bool = False
 
     def prefilled(self) -> None:
@@ -71,16 +73,21 @@ class Pairing:
         """Those that are expected to take a sequence. If there is none, the error says why."""
         if nodes := self._roster.rankings.get(self._tokenizer):
             return nodes
+        decodes = [node for node in self._roster.nodes.values() if node.record.role == "decode" and not node.lost]
         reason = "no decode node is ready"
-        if other := next((n for n in self._roster.nodes.values() if n.expected and n.record.role == "decode"), None):
+        if any(node.standing.state == "released" for node in decodes):
+            reason += ": the cluster's memory is released"
+        elif out := next((node for node in decodes if node.standing.state == "out_of_service"), None):
+            reason += f": {out.record.id!r} is out of service, and /cluster says why"
+        if other := next((node for node in decodes if node.expected), None):
             theirs = other.record.fingerprint.tokenizer
             reason = f"the router's tokenizer is {self._tokenizer} but the decode nodes' is {theirs}"
         raise RequestError(reason, HTTPStatus.SERVICE_UNAVAILABLE)
 
     def pair(self, course: Course, local: bool = False) -> Pair | None:
-        """None if the only nodes for it are in doubt. With no prefill node, the decode node computes the prompt."""
+        """None if its only nodes are held or in doubt. With no prefill node, the decode node computes the prompt."""
         costs = Costs(self._roster, course, local, len(course.prompt) >= _WORTH_A_LOOK and self.looks_up)
-        decodes: Nodes = (node for node in self._candidates(course, costs) if node.available)
+        decodes: Nodes = (node for node in self._candidates(course, costs) if node.takes(course.weights))
         if course.failures:
             decodes = iter(sorted(decodes, key=lambda node: course.failures.count(Failure(node.name, None))))
         if (best := next(decodes, None)) is None:
@@ -94,16 +101,20 @@ class Pairing:
             prefill.last_turn, local_below = self._turn, costs.local_below(decode, prefill)
         booking = Booking(self._roster.index, costs, decode, prefill)
         decode.add_load(1)
-        return Pair(decode, prefill, not found, local_below, booking)
+        return Pair(decode, prefill, not found, local_below, booking, decode.standing.weights)
 
     def _candidates(self, course: Course, costs: Costs) -> Nodes:
         def fits(node: NodeView) -> bool:
             has_room = node.record.max_tokens >= len(course.prompt) + course.sampling.max_new_tokens
-            return has_room and node.has(costs.adapter) and course.fingerprint in (None, node.record.fingerprint)
+            is_alike = course.fingerprint in (None, node.record.fingerprint) and node.computes_as(course.weights)
+            return has_room and node.has(costs.adapter) and is_alike
+
+        def is_open(node: NodeView) -> bool:
+            return node.takes(course.weights) and node.name not in declined and fits(node)
 
         ranking, declined = self.decode_nodes(), course.declined
         if self._policy == "cost":
-            best = costs.best_decodes(ranking, lambda node: node.available and node.name not in declined and fits(node))
+            best = costs.best_decodes(ranking, is_open)
         else:
             best = draw(self._policy, ranking, self._dice)
         nodes = _if_any(node for node in _led_by(best, ranking) if node.name not in declined and fits(node))
@@ -114,6 +125,8 @@ class Pairing:
             raise RequestError("the queue of every decode node is full", HTTPStatus.TOO_MANY_REQUESTS)
         if not nodes:
             which = "decode node that has the adapter" if costs.adapter else "decode node"
+            if course.weights and not any(node.computes_as(course.weights) for node in ranking):
+                which = "decode node has the weights that began the answer, so none"
             raise RequestError(f"no {which} can take the sequence", HTTPStatus.SERVICE_UNAVAILABLE)
         return nodes
 
@@ -125,7 +138,8 @@ class Pairing:
                 return decode, None
             by_cost = self._policy == "cost"
             best = costs.best_prefills(fingerprint) if by_cost else draw(self._policy, ranking, self._dice)
-            if not (partners := _if_any(filter(costs.can_prefill, _led_by(best, ranking)))):
+            alike = (node for node in _led_by(best, ranking) if node.computes_as(decode.standing.weights))
+            if not (partners := _if_any(filter(costs.can_prefill, alike))):
                 return decode, None
             if prefill := self._trusted(decode, partners, course):
                 return decode, prefill

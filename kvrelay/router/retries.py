@@ -9,6 +9,7 @@ import msgspec
 from kvrelay.protocol.directory import Fingerprint
 from kvrelay.protocol.extras import Extras
 from kvrelay.protocol.messages import Sampling, Timing, Update
+from kvrelay.protocol.wishes import Weights
 from kvrelay.router.prefixes import Prefixes
 
 _STALE_SECONDS = 1.0
@@ -53,6 +54,7 @@ class Course:
     delivered: list[int] = field(default_factory=list)
     cached_tokens: int = 0
     fingerprint: Fingerprint | None = None  # of the node that began the answer: no other model may go on with it
+    weights: Weights | None = None  # and no other version
     failures: list[Failure] = field(default_factory=list)  # since its last token, so a long stream can move often
     declined: dict[str, int] = field(default_factory=dict)  # HTTP status, by the node that would not take it
     legs: list[Leg] = field(default_factory=list)
@@ -78,9 +80,9 @@ class Course:
             return bool(update.finish) and not update.tokens
         return 0 < len(update.tokens) <= (left if update.finish else left - 1)
 
-    def deliver(self, update: Update, fingerprint: Fingerprint) -> Update:
+    def deliver(self, update: Update, fingerprint: Fingerprint, weights: Weights | None = None) -> Update:
         if not self.delivered:
-            self.cached_tokens, self.fingerprint = update.cached_tokens, fingerprint
+            self.cached_tokens, self.fingerprint, self.weights = update.cached_tokens, fingerprint, weights
         self.delivered += update.tokens
         self.failures.clear()
         self.declined.clear()

@@ -1,13 +1,15 @@
 """Follows which nodes there are, which of them answer, and how loaded they are."""
 
 import logging
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from kvrelay.protocol.directory import Fingerprint, NodeRecord
 from kvrelay.protocol.liveness import SILENCE_SECONDS, probes_in
 from kvrelay.protocol.messages import Message, Probe, Report
-from kvrelay.protocol.wishes import AdapterReport, Wishes
+from kvrelay.protocol.standing import Follow, Standing
+from kvrelay.protocol.wishes import AdapterReport, Weights, Wishes
 from kvrelay.router.index import Cache, PrefixIndex
 from kvrelay.router.ranking import Ranking
 from kvrelay.settings import DEFAULT_INDEX_PAGES
@@ -42,8 +44,10 @@ class NodeView:
     pool_tokens: int = 1
     token_bytes: float = 0.0
     last_turn: int = 0
-    matched: int = 0  # these two as in its last report
+    matched: int = 0  # these three as in its last report
     adapters: AdapterReport = field(default_factory=AdapterReport)
+    standing: Standing = field(default_factory=Standing)
+    has_refused: bool = False  # since its last report, as its standing has changed
     cache: Cache = field(default_factory=Cache)
     ranking: Ranking = field(default_factory=Ranking)  # which must hear of every change to its health or load
 
@@ -62,13 +66,25 @@ class NodeView:
     @property
     def expected(self) -> bool:
         """It is available, or was so a moment ago and may only be redialling."""
-        if self.report is None or self.report.draining:
+        if self.report is None or self.report.draining or self.standing.state in ("released", "out_of_service"):
             return False
         return not self.lost or self.missed_probes < _DOUBT_PROBES
 
     @property
     def is_late(self) -> bool:
         return self.missed_probes > 1
+
+    def takes(self, weights: Weights | None = None) -> bool:
+        """Whether it would now take a new sequence, or go on with one that these weights have begun."""
+        if not self.available or self.has_refused:
+            return False
+        if self.standing.state == "updating":
+            return bool(weights) and not self.standing.is_quiet
+        return self.standing.state == "ready" or self.record.role == "prefill"
+
+    def computes_as(self, weights: Weights | None) -> bool:
+        ours = self.standing.weights
+        return weights is None or (ours is not None and ours.digest == weights.digest)
 
     def has(self, adapter: str) -> bool:
         """By its digest. An empty one is the base model."""
@@ -80,6 +96,7 @@ class NodeView:
 
     def note(self, report: Report) -> None:
         self.report, self.matched, self.adapters = report, report.matched, report.adapters
+        self.standing, self.has_refused = report.standing, False
         total = report.sequences if self.record.role == "decode" else report.queued_tokens
         self.other_load = max(0, total - self.own_load - self.own_cached)
         pages, size = report.pages, self.record.fingerprint.page_size
@@ -109,9 +126,28 @@ class Roster:
                     record, token_bytes=token_bytes, cache=self.index.open(name), ranking=ranking
                 )
                 self.wire.dial(record)
+                if self.wishes.version:  # a bootstrap server that has just restarted may have given it none
+                    self.wire.send(name, Follow(self.wishes))
                 self.wire.send(name, Probe())
         for name, node in self.nodes.items():
             node.listed = name in directory
+
+    @property
+    def answering(self) -> list[NodeView]:
+        return [node for node in self.nodes.values() if node.report and not node.lost]
+
+    @property
+    def weights(self) -> Weights | None:
+        """The wanted ones if any node has them, or else those that most have."""
+        held = Counter(node.standing.weights for node in self.answering)
+        wanted = self.wishes.weights
+        return wanted if wanted and held[wanted] else next((each for each, _ in held.most_common() if each), None)
+
+    def note(self, node: NodeView, report: Report) -> None:
+        usual = self.weights if node.report is None and report.standing.state == "ready" else None
+        node.note(report)
+        if not node.computes_as(usual):
+            log.warning("%r has other weights than most nodes, and is not paired with those", node.record.id)
 
     def heard(self, node: NodeView) -> None:
         has_recovered = node.lost or node.is_late

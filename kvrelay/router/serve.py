@@ -15,14 +15,16 @@ from kvrelay.protocol.addresses import is_loopback
 from kvrelay.protocol.directory import NodeRecord
 from kvrelay.protocol.liveness import PROBE_SECONDS
 from kvrelay.router.adapters import AdapterChanges
-from kvrelay.router.api import adapter_routes, flushing
+from kvrelay.router.api import adapter_routes, flushing, pause_routes, tuning_routes
 from kvrelay.router.api.admin import Admin
 from kvrelay.router.api.app import build_app
 from kvrelay.router.api.cluster import ClusterRoutes
+from kvrelay.router.api.commands import Commands
 from kvrelay.router.api.crew import Crew
 from kvrelay.router.api.intake import Intake
 from kvrelay.router.api.logging_route import LoggingRoute
 from kvrelay.router.api.visits import Visits
+from kvrelay.router.api.weight_routes import WeightRoutes
 from kvrelay.router.copies import Copies
 from kvrelay.router.desks import Desks
 from kvrelay.router.dispatch import Dispatcher
@@ -34,6 +36,7 @@ from kvrelay.router.roster import Roster
 from kvrelay.router.seats import Seat
 from kvrelay.router.service import Service
 from kvrelay.router.text.tokenizer import Tokenizer
+from kvrelay.router.turns import Control
 from kvrelay.settings import RouterSettings, TimingSettings
 
 _GC_THRESHOLD = 50_000  # objects; at the default of 700, one large step has its updates examined several times
@@ -67,6 +70,8 @@ async def serve(
     desks = Desks(roster, tokenizer.digest, intake.abort)
     links.listeners += dispatcher.handle, desks.handle
     routes += adapter_routes.routes(AdapterChanges(roster, links, desks, bootstrap), service.model, admin)
+    commands = Commands(Control(roster, links, desks, bootstrap), admin)
+    routes += [*pause_routes.routes(commands), *WeightRoutes(commands).routes(), *tuning_routes.routes(commands)]
     app = build_app(service, intake, desks, [*map(crew.share, routes)] if crew else routes, settings.api_key, admin)
     gc.freeze()  # a full collection over all that was imported would stall every stream
     gc.set_threshold(_GC_THRESHOLD)
@@ -74,8 +79,8 @@ async def serve(
     feeds = Feeds(roster, trust)
 
     def follow(directory: dict[str, NodeRecord]) -> None:
-        roster.follow(directory)
         roster.wishes = bootstrap.wishes
+        roster.follow(directory)
         if settings.pairing == "cost":  # no other policy looks at the index
             feeds.follow()
 

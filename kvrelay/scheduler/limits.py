@@ -1,9 +1,11 @@
 """What a node can run."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kvrelay.checkpoint.encoders import MediaEncoder
+from kvrelay.protocol.errors import StartupError
 from kvrelay.protocol.extras import Extras
+from kvrelay.protocol.tuning import Adjustments
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +30,23 @@ class Limits:
     @property
     def mask_bytes(self) -> int:
         return -(-self.vocab_size // 32) * 4
+
+    def adjusted(self, flags: Adjustments, first: "Limits") -> "Limits":
+        """The engine's buffers were made for the `first` limits."""
+        most = first.guessing or Guessing(0, 0, False)
+        bounds = {"step_tokens": first.step_tokens, "draft_tokens": most.tokens, "draft_batch": most.batch}
+        for name, bound in bounds.items():
+            if (getattr(flags, name) or 0) > bound:
+                raise StartupError(f"`{name}` can be at most what the node was started with, which is {bound}")
+        guessing = self.guessing and replace(
+            self.guessing,
+            tokens=flags.draft_tokens or self.guessing.tokens,
+            batch=self.guessing.batch if flags.draft_batch is None else flags.draft_batch,
+        )
+        reserved = self.reserved_tokens if flags.reserved_decode_tokens is None else flags.reserved_decode_tokens
+        return replace(
+            self, step_tokens=flags.step_tokens or self.step_tokens, reserved_tokens=reserved, guessing=guessing
+        )
 
     def embedded_tokens(self, extras: Extras | None) -> int:
         return len(extras.embeds) // (4 * self.hidden_size) if extras else 0

@@ -9,6 +9,7 @@ from kvrelay.protocol.extras import Details
 from kvrelay.protocol.figures import Counters, Transfers
 from kvrelay.scheduler.adapters import Adapters
 from kvrelay.scheduler.chores import Todo
+from kvrelay.scheduler.duty import Duty
 from kvrelay.scheduler.features import Features
 from kvrelay.scheduler.limits import Limits
 from kvrelay.scheduler.pace import Pace
@@ -18,16 +19,18 @@ from kvrelay.scheduler.tiers import TierPlan, Tiers
 
 
 class Residents:
-    def __init__(self, pool: PagePool, limits: Limits, tiers: TierPlan | None) -> None:
+    def __init__(
+        self, pool: PagePool, limits: Limits, tiers: TierPlan | None, counters: Counters | None = None
+    ) -> None:
         self.pool = pool
         self.limits = limits
-        self.counters, self.transfers, self.pace = Counters(), Transfers(), Pace()
+        self.counters, self.transfers, self.pace = counters or Counters(), Transfers(), Pace()
         self.tiers = Tiers(tiers, pool, self.pace, self.counters) if tiers else None
         self.waiting: deque[Sequence] = deque()  # to be computed here; they hold nothing yet
         self.running: list[Sequence] = []  # by precedence
         self.retracted: list[Sequence] = []  # for the role to take back and start again
         self.todo, self.features = Todo(pool.slots), Features(limits.media_encoder)
-        self.adapters = Adapters()  # none, unless the node gives us its own
+        self.adapters, self.duty = Adapters(), Duty()  # unless the node gives us its own
 
     @property
     def _loading(self) -> list[Sequence]:
@@ -39,11 +42,11 @@ class Residents:
         tokens = self.pool.cached_tokens(sequence.chain(size), matchable(sequence))
         return tokens + len(self.tiers.host_pages(sequence, tokens // size)) * size if self.tiers else tokens
 
-    def flush(self) -> None:
+    def flush(self, clears_storage: bool = True) -> None:
         self.pool.flush()
         self.features.flush()
         if self.tiers:
-            self.tiers.flush()
+            self.tiers.flush(clears_storage)
 
     def copied(self, outcome: Outcome, now: float) -> None:
         assert self.tiers is not None

@@ -3,6 +3,7 @@
 from collections import deque
 
 from kvrelay.kvcache.pool import PagePool
+from kvrelay.protocol.figures import Counters
 from kvrelay.scheduler.chores import Part
 from kvrelay.scheduler.features import encoding_cost
 from kvrelay.scheduler.guessing import guess_spans
@@ -15,8 +16,10 @@ from kvrelay.scheduler.tiers import TierPlan
 
 
 class Scheduler(Residents):
-    def __init__(self, pool: PagePool, limits: Limits, tiers: TierPlan | None = None) -> None:
-        super().__init__(pool, limits, tiers)
+    def __init__(
+        self, pool: PagePool, limits: Limits, tiers: TierPlan | None = None, counters: Counters | None = None
+    ) -> None:
+        super().__init__(pool, limits, tiers, counters)
         self._in_flight: deque[list[Part]] = deque()
 
     @property

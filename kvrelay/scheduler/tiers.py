@@ -101,11 +101,11 @@ class Tiers:
         sequence = self.loading.pop(id(outcome.task), None)
         return (sequence, outcome.pages * self._pool.page_size) if sequence else None
 
-    def flush(self) -> None:
+    def flush(self, clears_storage: bool) -> None:
         self.copies.void()
         self._saving.clear()
         self._host.clear()
-        if self._plan.storage:
+        if self._plan.storage and clears_storage:
             self.copies.start(Copy("clear", NO_PAGES, NO_PAGES), lambda *_: None)
 
     def audit(self) -> None:

@@ -32,6 +32,10 @@ class Storage(Protocol):
 
     def clear(self) -> None: ...
 
+    def rename(self, identity: bytes) -> None:
+        """From now on the pages are another model's. No other call is under way."""
+        ...
+
     def take_evicted(self) -> list[bytes]:
         """The pages that it has dropped, or found broken, since the last call, as far as it knows. Any thread."""
         ...

@@ -69,6 +69,9 @@ class Folder:
         except OSError as error:
             self._troubles.warn("cannot be cleared", error)
 
+    def rename(self, identity: bytes) -> None:
+        self._labels = Labels(identity, self._file_bytes - LABEL_BYTES)
+
     def take_evicted(self) -> list[bytes]:
         return self._troubles.take_lost()
 

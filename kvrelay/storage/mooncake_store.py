@@ -29,8 +29,8 @@ class MooncakeStore:
     tier: Tier = "EXTERNAL"
 
     def __init__(self, settings: NodeSettings, identity: bytes, page_bytes: int, host: str) -> None:
-        self._labels, self._setup = Labels(identity, page_bytes), _setup_of(settings, LABEL_BYTES + page_bytes, host)
-        self._prefix = f"kvrelay/{self._labels.family}/"
+        self._page_bytes, self._setup = page_bytes, _setup_of(settings, LABEL_BYTES + page_bytes, host)
+        self.rename(identity)
         self._troubles = Troubles(f"--mooncake-store {self._setup.master}")
         self._reading, self._writing = open_lanes(self._setup, 2)
         self._owes_clear = False
@@ -82,6 +82,10 @@ class MooncakeStore:
         self._owes_clear = True
         with self._forgiving():
             self._clear_if_owed()
+
+    def rename(self, identity: bytes) -> None:
+        self._labels = Labels(identity, self._page_bytes)
+        self._prefix = f"kvrelay/{self._labels.family}/"
 
     def take_evicted(self) -> list[bytes]:
         return self._troubles.take_lost()

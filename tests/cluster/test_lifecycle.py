@@ -157,7 +157,7 @@ def test_parts_join_in_any_order_and_pair_only_where_they_fit(tiny, reference, t
     with ExitStack() as parts:
         decode = parts.enter_context(Part("decode", node_id="d", **node))
         parts.enter_context(Part("prefill", node_id="small", **node | {"kv_tokens": 512}))
-        parts.enter_context(Part("router", port=client.port, admin_key="sesame", **joining))
+        router = parts.enter_context(Part("router", port=client.port, admin_key="sesame", **joining))
         eventually(lambda: client.status("/health") == 200)
         assert (client.status("/ready"), client.call("/generate", {"text": "a"})[0]) == (503, 503)
 
@@ -175,7 +175,7 @@ def test_parts_join_in_any_order_and_pair_only_where_they_fit(tiny, reference, t
         for prompt, answer in zip(prompts, client.generate_at_once(prompts, 9), strict=True):
             assert answer in (greedy(reference, prompt, 9), greedy(other_model, prompt, 9))
         assert client.nodes()["other-d"]["kv_bytes_received"] == client.nodes()["other-p"]["kv_bytes_sent"] > 0
-        eventually(lambda: "will not pair with 'other-p': weights is" in decode.output())
+        eventually(lambda: "has other weights than most nodes" in router.output())
 
         decode.process.terminate()
         assert decode.process.wait(60) == 0

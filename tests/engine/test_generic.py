@@ -145,4 +145,4 @@ def test_code_that_never_waits_for_the_gpu_runs_in_graphs_and_other_code_does_no
         relay = Relay(save(model, tmp_path / family), max_sequences=2, step_tokens=16, kv_tokens=256, page_size=4)
         answers = relay.generate(prompts, 4)
     assert [answer.tokens for answer in answers] == [greedy(model, prompt, 4) for prompt in prompts]
-    assert family == "olmoe" or relay.decode.rank.engine.model.can_be_captured  # torch may wait between experts
+    assert family == "olmoe" or relay.decode.rank.models.model.can_be_captured  # torch may wait between experts

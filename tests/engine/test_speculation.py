@@ -35,7 +35,7 @@ def test_a_draft_of_another_shape_has_its_kv_sent_too(model, folder, plain, tmp_
     draft = random_model(seed=1, num_hidden_layers=3, hidden_size=32, num_attention_heads=2, num_key_value_heads=1)
     relay = assert_equals_transformers(model, folder, draft_model=str(save(draft, tmp_path)))
     assert relay.decode.record.page_bytes - plain.decode.record.page_bytes == 16 * 3 * 2 * 16 * 4
-    assert "weights" in relay.decode.record.misfit(plain.prefill.record)
+    assert "model" in relay.decode.record.misfit(plain.prefill.record)
 
 
 @pytest.mark.parametrize("temperature", [0.0, 1.0])

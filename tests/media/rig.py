@@ -15,7 +15,7 @@ class Rig:
         self.reference, self.door, self.relay = reference, door, Relay(reference.folder, **settings)
         self.encoded = dict.fromkeys(["prefill", "decode"], 0)  # pieces
         for name in self.encoded:
-            encoding = getattr(self.relay, name).rank._runner._work.encoding
+            encoding = getattr(self.relay, name).rank.models.encoding
             encoding.tower = self._counting(name, encoding.tower)
 
     def _counting(self, name, tower):

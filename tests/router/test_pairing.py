@@ -4,10 +4,13 @@ from itertools import count
 from types import SimpleNamespace
 
 import pytest
+from msgspec.structs import replace
 
 from kvrelay.protocol.errors import RequestError
 from kvrelay.protocol.figures import Counters, PageCounts
 from kvrelay.protocol.messages import Report, Sampling
+from kvrelay.protocol.standing import Standing
+from kvrelay.protocol.wishes import Weights
 from kvrelay.router.pairing import Pairing
 from kvrelay.router.retries import Course, Failure
 from kvrelay.router.roster import NodeView, Roster
@@ -65,7 +68,7 @@ def test_other_routers_load_counts_and_our_own_is_not_counted_twice():
     assert [names(pairing.pair(course(1, 1)))[0] for _ in range(2)] == ["d1", "d2"]
 
 
-@pytest.mark.parametrize("unlike", [{"weights": "x"}, {"kv_dtype": "float16"}, {"page_size": 8}, {"max_tokens": 100}])
+@pytest.mark.parametrize("unlike", [{"model": "x"}, {"kv_dtype": "float16"}, {"page_size": 8}, {"max_tokens": 100}])
 def test_a_prefill_node_that_is_unlike_or_too_small_is_not_paired(unlike):
     assert names(pairing_of(d={}, p=unlike).pair(course(100, 1))) == ("d", None)
 
@@ -127,9 +130,25 @@ def test_the_only_decode_node_is_tried_again_unless_it_has_declined():
 
 
 def test_an_answer_that_has_begun_stays_with_its_model():
-    pairing = pairing_of(d1={"weights": "x"}, d2={}, p1={"weights": "x"}, p2={})
+    pairing = pairing_of(d1={"model": "x"}, d2={}, p1={"model": "x"}, p2={})
     begun = course(1, 5, delivered=[7], fingerprint=pairing.nodes["d2"].record.fingerprint)
     assert {names(pairing.pair(begun)) for _ in range(3)} == {("d2", "p2")}
+
+
+def test_it_stays_with_its_version_too_and_waits_only_for_nodes_that_will_be_back():
+    pairing, old, new = pairing_of(d1={}, d2={}, p1={}, p2={}), Weights("old"), Weights("new")
+
+    def stand(**standings):
+        for name, standing in standings.items():
+            pairing.nodes[name].note(replace(report(), standing=standing))
+
+    stand(d1=Standing(weights=new), p1=Standing(weights=new), d2=Standing("updating", old), p2=Standing(weights=old))
+    begun = course(1, 5, delivered=[7], weights=old)
+    assert [names(pairing.pair(each)) for each in (course(1, 5), begun)] == [("d1", "p1"), ("d2", "p2")]
+    stand(d1=Standing("paused", new), d2=Standing("out_of_service", None))
+    assert pairing.pair(course(1, 5)) is None
+    with pytest.raises(RequestError, match="the weights that began the answer"):
+        pairing.pair(begun)
 
 
 def test_whatever_happens_to_nodes_they_stay_ranked_as_if_sorted_afresh():

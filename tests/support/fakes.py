@@ -64,7 +64,7 @@ def record(name, role, max_tokens=1000, slots=8, **fingerprint):
     rank = RankAddress(
         1, name.encode(), (StoreAddress(0, ((Region(0, 1, max_tokens // PAGE),),), (Region(0, 64, slots),)),)
     )
-    fields = {"weights": "w", "tokenizer": "t", "kv_dtype": "float32", "page_size": PAGE, "transfer": "local"}
+    fields = {"model": "m", "tokenizer": "t", "kv_dtype": "float32", "page_size": PAGE, "transfer": "local"}
     return NodeRecord(
         name, name, role, "tcp://127.0.0.1:1", "", Fingerprint(**fields | fingerprint), max_tokens, (rank,), 1000
     )

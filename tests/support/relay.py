@@ -63,13 +63,15 @@ class Node:
     def __init__(self, relay, name, settings):
         with patch("kvrelay.node.rank.open_backend", return_value=relay.backend):
             self.rank = rank = Rank(settings, Group(), "127.0.0.1", NO_FAULTS, relay.woken.set)
-        self.record = NodeRecord(name, name, name, "", "", rank.fingerprint, rank.sizes.max_tokens, rank.addresses, 999)
+        self.record = NodeRecord(
+            name, name, name, "", "", rank.fingerprint, rank.sizes.max_tokens, rank.quarters.addresses, 999
+        )
         self.scheduler, self.inbox = rank.new_scheduler(), deque()
         self.counters, policy = self.scheduler.counters, Policy(999, 0, True, 10**6, 10**6, 1)
         if name == "prefill":
             self.role = PrefillRole(self.scheduler, silence_seconds=10**6)
         else:
-            self.role = DecodeRole(self.scheduler, rank.slots, self.record, policy)
+            self.role = DecodeRole(self.scheduler, rank.quarters.slots, self.record, policy)
         outlets = Outlets(lambda send: relay.deliver(name, send), None, lambda changes: None)
         self.loop = StepLoop(self.role, self.scheduler, rank, outlets, 10)
 

@@ -1,5 +1,6 @@
 """Where a node's adapters come from, and how much room it keeps for them."""
 
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ from kvrelay.checkpoint.config import ModelConfig
 from kvrelay.checkpoint.files import download
 from kvrelay.checkpoint.lora.config import CONFIG_FILE, read_lora_config
 from kvrelay.checkpoint.lora.file import WEIGHTS_FILE
+from kvrelay.checkpoint.places import HUB_NAME, confined
 from kvrelay.protocol.errors import StartupError
 from kvrelay.protocol.wishes import ADAPTER_NAME, MAX_ADAPTERS
 from kvrelay.settings import NodeSettings
@@ -17,7 +19,6 @@ from kvrelay.settings import NodeSettings
 CHUNK = 16  # ranks, which is the least that tensor cores take at a time
 
 _DEFAULT_SLOTS, _DEFAULT_RANK = 8, 64
-_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
 class AdapterRoom(NamedTuple):
@@ -75,16 +76,9 @@ def names_of_base(model: str) -> tuple[str, ...]:
 
 def find_adapter(path: str, root: str | None = None, hub_only: bool = False) -> Path:
     """With `root`, a folder must lie within that, and may be relative to it."""
-    try:
-        base = Path(root or "").expanduser().resolve()
-        folder = (base / Path(path).expanduser()).resolve()
-        if root and not folder.is_relative_to(base):
-            raise StartupError("it is not within the node's --lora-root")
-        if not hub_only and folder.is_dir():
-            return folder
-    except (OSError, ValueError, RuntimeError) as error:  # the last two: a NUL, and a loop of links
-        raise StartupError(f"it is not a folder: {error}") from error
-    if not _HUB_NAME.fullmatch(path):
+    if os.path.isdir(folder := confined(path, root, "--lora-root")) and not hub_only:
+        return folder
+    if not HUB_NAME.fullmatch(path):
         raise StartupError("a folder needs nodes that have --lora-root" if hub_only else "it is not a folder")
     return download(path, [CONFIG_FILE, WEIGHTS_FILE], "it is no folder that may be read")
 

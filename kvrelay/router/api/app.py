@@ -24,6 +24,7 @@ from kvrelay.router.api import (
     sglang,
 )
 from kvrelay.router.api.admin import Admin, check_api_key
+from kvrelay.router.api.catalogue import COMMANDS
 from kvrelay.router.api.intake import Intake
 from kvrelay.router.api.replies import Handler, error_reply
 from kvrelay.router.api.visits import add_id_header
@@ -43,6 +44,7 @@ _BEHIND_ADMIN_KEY = {
     *expert_routes.PATHS.values(),
     adapter_routes.LOAD,
     adapter_routes.UNLOAD,
+    *COMMANDS,
 }
 _WITHOUT_API_KEY = _OPEN | _BEHIND_ADMIN_KEY | {aborts.PATH}
 
@@ -67,7 +69,7 @@ def build_app(
         *info.routes(service),
         *loads.routes(service),
     ]
-    sglang_paths = {route.path for route in routes if not route.path.startswith("/v1/")}
+    sglang_paths = {route.path for route in routes if not route.path.startswith("/v1/")} | COMMANDS.keys()
 
     @web.middleware
     async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:

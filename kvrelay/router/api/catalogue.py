@@ -2,10 +2,12 @@
 
 from typing import Any, NamedTuple
 
+from kvrelay.router.api import weight_requests as weights
 from kvrelay.router.api.aborts import AbortRequest
 from kvrelay.router.api.adapter_routes import LoadLora, UnloadLora
 from kvrelay.router.api.chat_requests import ChatRequest
 from kvrelay.router.api.cluster import RoleChange
+from kvrelay.router.api.commands import Timed
 from kvrelay.router.api.completions import CompletionRequest
 from kvrelay.router.api.embeddings import EmbeddingRequest, EncodeRequest
 from kvrelay.router.api.expert_routes import Distribution
@@ -13,8 +15,10 @@ from kvrelay.router.api.generate_requests import GenerateRequest, SamplingParams
 from kvrelay.router.api.loads import Load
 from kvrelay.router.api.logging_route import Change
 from kvrelay.router.api.markup_routes import ParseFunctionCall, SeparateReasoning
+from kvrelay.router.api.pause_routes import Memory, Pause
 from kvrelay.router.api.session_routes import CloseSession, OpenSession
 from kvrelay.router.api.tokenizing import DetokenizeRequest, TokenizeRequest
+from kvrelay.router.api.tuning_routes import InternalState, Profiling, Rpc, Slowing
 from kvrelay.router.media.items import KINDS, shapes_of
 
 Object = dict[str, Any]
@@ -34,7 +38,34 @@ def _for_each(paths: str, entry: Entry) -> dict[str, Entry]:
     return dict.fromkeys(paths.split(), entry)
 
 
+COMMANDS = {
+    "/update_weights_from_disk": Entry("Load a checkpoint on every node", (weights.FromDisk,)),
+    "/update_weights_from_tensor": Entry("Overwrite weights with safetensors bytes", (weights.FromTensor,)),
+    "/update_weights_from_distributed": Entry("Overwrite weights with a group's broadcasts", (weights.FromGroup,)),
+    "/update_weights_from_ipc": Entry("Overwrite weights from memory on the nodes' host", (weights.FromIpc,)),
+    "/update_weights_from_node": Entry("Copy one node's weights to those that lack them", (weights.FromNode,)),
+    "/begin_weight_update": Entry("Open an update of several calls", (weights.Change,)),
+    "/end_weight_update": Entry("Make an open update one version, or abandon it", (weights.End,)),
+    "/update_weight_version": Entry("Rename the weights' version", (weights.Rename,)),
+    "/init_weights_update_group": Entry("Join a trainer's torch.distributed group", (weights.Join,)),
+    "/destroy_weights_update_group": Entry("Leave a group", (weights.Leave,)),
+    "/init_weights_send_group_for_remote_instance": Entry("Have a node lead a group", (weights.JoinToSend,)),
+    "/send_weights_to_remote_instance": Entry("Have it broadcast its weights", (weights.Send,)),
+    "/get_weights_by_name": Entry("Give a weight's first rows", (weights.Lookup,), list[Any]),
+    "/pause_generation": Entry("Stop generating, and keep new requests waiting", (Pause,)),
+    "/continue_generation": Entry("End a pause", (Timed,)),
+    "/release_memory_occupation": Entry("Give device memory back", (Memory,)),
+    "/resume_memory_occupation": Entry("Take it again", (Memory,)),
+    "/start_profile": Entry("Record the next steps of every rank", (Profiling,)),
+    "/stop_profile": Entry("End that, and name the traces", (Timed,)),
+    "/set_internal_state": Entry("Change flags of the running nodes", (InternalState,), list[bool]),
+    "/slow_down": Entry("Make every step take longer", (Slowing,)),
+    "/freeze_gc": Entry("Exempt all objects so far from garbage collection", (Timed,)),
+    "/collective_rpc": Entry("Call a registered method on every rank", (Rpc,)),
+}
 CATALOGUE = {
+    **COMMANDS,
+    "/get_weight_version": Entry("Give the name of the weights' version"),
     "/v1/chat/completions": Entry("Answer a chat", (ChatRequest,)),
     "/v1/completions": Entry("Continue, fill in or score texts", (CompletionRequest,)),
     "/v1/embeddings": Entry("Embed texts", (EmbeddingRequest,)),

@@ -169,7 +169,7 @@ class _Vectors:
             "finish_reason": {"type": "length", "length": 0},
             "prompt_tokens": len(choice.prompt),
             "cached_tokens": choice.cached_tokens,
-            "weight_version": "default",
+            "weight_version": choice.weights and choice.weights.name,
             "e2e_latency": choice.timeline.breakdown().total,
         }
         return {"embedding": _numbers(self._vector(choice, dimensions)), "meta_info": meta}

@@ -63,7 +63,7 @@ class Results:
             "prompt_tokens": len(choice.prompt),
             "completion_tokens": len(choice.tokens),
             "cached_tokens": choice.cached_tokens,
-            "weight_version": "default",
+            "weight_version": choice.weights and choice.weights.name,
         }
         if choice.finish:
             timings = choice.timeline.breakdown()

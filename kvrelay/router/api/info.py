@@ -37,6 +37,7 @@ def routes(service: Service) -> list[web.RouteDef]:
     return [
         web.get("/v1/models", _showing(cards)),
         web.get("/v1/models/{id:.+}", one_model),
+        web.get("/get_weight_version", _showing(lambda: {"weight_version": _weight_version(service)})),
         *(web.get(path, model) for path in ("/model_info", "/get_model_info")),
         *(web.get(path, server) for path in ("/server_info", "/get_server_info")),
     ]
@@ -56,6 +57,11 @@ def _max_model_len(service: Service) -> int:
     return min(tokenizer.context_length, nodes.max_tokens) if nodes else tokenizer.context_length
 
 
+def _weight_version(service: Service) -> str | None:
+    weights = service.dispatcher.roster.weights
+    return weights.name if weights else None
+
+
 def _model_info(service: Service) -> Json:
     config = service.tokenizer.config
     return {
@@ -65,7 +71,7 @@ def _model_info(service: Service) -> Json:
         "has_image_understanding": "image" in service.media.kinds,
         "has_audio_understanding": "audio" in service.media.kinds,
         "preferred_sampling_params": None,
-        "weight_version": "default",
+        "weight_version": _weight_version(service),
         "disaggregation_mode": "null",  # SGLang's word for a server that answers whole requests, as a router does
     }
 

@@ -4,10 +4,12 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict
 from itertools import product
+from typing import get_args
 
 from msgspec import Struct
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
+from kvrelay.protocol.standing import State
 from kvrelay.router.dispatch import Dispatcher
 from kvrelay.router.observe.tally import Histogram, Tally
 from kvrelay.router.observe.timeline import STAGES
@@ -30,13 +32,13 @@ _LATENCIES = {
     "e2e_request_latency": "From head to last byte, of the requests that succeeded.",
 }
 _STATUSES = 200, 400, 429, CLIENT_LEFT, 500, 503  # shown from 0 on, or `rate` would miss the first of each
-_STATES = "starting", "ready", "draining", "lost"
+_STATES = "starting", *get_args(State), "draining", "lost"
 
 
 def state_of(node: NodeView) -> str:
     if node.report is None:
         return "starting"
-    return "lost" if node.lost else "draining" if node.report.draining else "ready"
+    return "lost" if node.lost else "draining" if node.report.draining else node.standing.state
 
 
 class Totals(Struct, frozen=True):

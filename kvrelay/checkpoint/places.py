@@ -1,0 +1,45 @@
+"""Keeps the paths that come in commands within the folder, or under the URL, that a node's flag allows."""
+
+import os
+import re
+from pathlib import Path
+
+from kvrelay.checkpoint.files import is_url
+from kvrelay.protocol.errors import StartupError
+
+HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+
+_PLAIN_PATH = re.compile(r"[\w-][\w.-]*(/[\w-][\w.-]*)*/?", re.ASCII)
+
+
+def confined(path: str, root: str | None, flag: str) -> Path:
+    """With `root`, it must lie within that, and may be relative to it."""
+    try:
+        base = Path(root or "").expanduser().resolve()
+        place = (base / Path(path).expanduser()).resolve()
+    except (OSError, ValueError, RuntimeError) as error:  # the last two: a NUL, and a loop of links
+        raise StartupError(f"it is not a folder: {error}") from error
+    if root and not place.is_relative_to(base):
+        raise StartupError(f"it is not within the node's {flag}")
+    return place
+
+
+def destination(path: str, root: str | None, flag: str, is_local: bool) -> str:
+    """A folder or a URL. Without `root`, only an operator on this host may name one."""
+    if not (root or is_local):
+        raise StartupError(f"a folder or a URL needs nodes that have {flag}")
+    if root and is_url(root):
+        if not _PLAIN_PATH.fullmatch(rest := path.removeprefix(base := f"{root.rstrip('/')}/")):
+            raise StartupError(f"it is not within the node's {flag}")
+        return base + rest
+    if root and is_url(path):
+        raise StartupError(f"it is not within the node's {flag}")
+    return path if is_url(path) else str(confined(path, root, flag))
+
+
+def origin(path: str, root: str | None, flag: str, is_local: bool) -> str:
+    """The same, or else a name on the hub, which anybody may give."""
+    if not (HUB_NAME.fullmatch(path) and not os.path.exists(path)):
+        return destination(path, root, flag, is_local)
+    inside = destination(path, root, flag, is_local) if root else None
+    return inside if inside and (is_url(inside) or os.path.isdir(inside)) else path

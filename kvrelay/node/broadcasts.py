@@ -1,0 +1,46 @@
+"""The torch.distributed groups that a rank has joined, to be sent weights or to send its own."""
+
+import torch
+
+from kvrelay.net.ports import bind
+from kvrelay.node.group import Group
+from kvrelay.protocol.commands import FindPort, JoinGroup, LeaveGroup, OfGroups
+from kvrelay.protocol.errors import StartupError
+from kvrelay.shipping import groups
+
+MAX_GROUPS = 16
+
+
+class Broadcasts:
+    def __init__(self, ranks: Group, device: torch.device, host: str) -> None:
+        self._ranks, self._device, self._host = ranks, device, host
+        self._groups: dict[str, groups.Group] = {}
+
+    def __getitem__(self, name: str) -> groups.Group:
+        if name not in self._groups:
+            raise StartupError(f"it is in no group {name!r}; after a failure or a restart, make the group again")
+        return self._groups[name]
+
+    def carry_out(self, deed: OfGroups) -> bytes:
+        match deed:
+            case FindPort():
+                with bind(self._host, 0) as listener:
+                    return b"%d" % listener.getsockname()[1]
+            case JoinGroup():
+                self._ranks.together(lambda: self._join(deed))
+            case LeaveGroup(name):
+                self.leave(name)
+        return b""
+
+    def leave(self, name: str) -> None:
+        if group := self._groups.pop(name, None):
+            group.close()
+
+    def _join(self, deed: JoinGroup) -> None:
+        """It takes the place of a group of that name, as a trainer that restarts cannot end its old one."""
+        self.leave(deed.name)
+        if len(self._groups) >= MAX_GROUPS:
+            raise StartupError(f"it is in {MAX_GROUPS} groups, which is the limit")
+        if deed.rank or not self._ranks.shard.rank:
+            place = deed.address, deed.port, deed.rank + self._ranks.shard.rank, deed.world_size
+            self._groups[deed.name] = groups.Group(*place, deed.name, deed.backend, self._device, deed.seconds)

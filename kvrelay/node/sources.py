@@ -1,0 +1,73 @@
+"""Opens what an operator offers one rank as new weights: a checkpoint, a parcel, a broadcast or shared memory."""
+
+from collections.abc import Generator
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load
+from torch import Tensor
+
+from kvrelay.checkpoint.lora.sources import blaming
+from kvrelay.checkpoint.places import origin
+from kvrelay.checkpoint.saved import Saved, find_saved
+from kvrelay.node.broadcasts import Broadcasts
+from kvrelay.protocol.commands import MAX_PARCEL_BYTES, AddToParcel, Broadcast, Handles, Parcel, Source
+from kvrelay.protocol.errors import StartupError
+from kvrelay.settings import NodeSettings
+from kvrelay.shipping import ipc
+from kvrelay.shipping.groups import dtype_named
+
+Outline = list[tuple[str, tuple[int, ...], torch.dtype]]
+
+
+class Sources:
+    def __init__(self, settings: NodeSettings, broadcasts: Broadcasts, device: torch.device, rank: int) -> None:
+        self._settings, self._broadcasts, self._device, self._rank = settings, broadcasts, device, rank
+        self._bytes, self._tensors = bytearray(), dict[str, Tensor]()  # of the parcel, before and after its check
+
+    def checkpoint(self, path: str, is_local: bool = True) -> Saved:
+        with blaming(repr(path)):
+            is_own = path == self._settings.model
+            return find_saved(path if is_own else origin(path, self._settings.weights_root, "--weights-root", is_local))
+
+    def add(self, piece: AddToParcel) -> None:
+        if not piece.offset:
+            self._bytes, self._tensors = bytearray(), {}
+        if piece.offset != len(self._bytes) or piece.offset + len(piece.data) > MAX_PARCEL_BYTES:
+            raise StartupError("the tensors' bytes have come out of order, or are too many")
+        self._bytes += piece.data
+
+    def outline(self, source: Source) -> Outline:
+        """As far as it is known before the tensors come."""
+        match source:
+            case Parcel(size):
+                self._unpack(size)
+                return [(name, tuple(tensor.shape), tensor.dtype) for name, tensor in self._tensors.items()]
+            case Broadcast(name, specs):
+                self._broadcasts[name]
+                return [(name, shape, dtype_named(dtype)) for name, dtype, shape in specs or ()]
+        return []
+
+    def tensors(self, source: Source, seconds: float) -> Generator[tuple[str, Tensor], None, None]:
+        match source:
+            case Parcel():
+                while self._tensors:
+                    yield self._tensors.popitem()
+            case Broadcast(name, specs):
+                yield from self._broadcasts[name].receive(specs)
+            case Handles(addresses, node):
+                yield from ipc.receive(addresses, self._device, f"{node}/{self._rank}", seconds)
+
+    def drop(self, source: Source) -> None:
+        self._bytes, self._tensors = bytearray(), {}
+        if isinstance(source, Broadcast):
+            self._broadcasts.leave(source.group)
+
+    def _unpack(self, size: int) -> None:
+        data, self._bytes = bytes(self._bytes), bytearray()
+        if len(data) != size:
+            raise StartupError(f"{len(data)} of the tensors' {size} bytes have come")
+        try:
+            self._tensors = load(data)
+        except (SafetensorError, KeyError) as error:  # the second is for a type that torch lacks
+            raise StartupError(f"the tensors are not safetensors bytes, and no pickle is read: {error}") from error

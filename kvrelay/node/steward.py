@@ -1,0 +1,94 @@
+"""Sees to the operator's commands and wishes, between the step loop's steps."""
+
+import msgspec
+
+from kvrelay.node.contracts import Ranks, Role
+from kvrelay.protocol.commands import (
+    Command,
+    Deed,
+    Done,
+    DropSource,
+    LoadAdapter,
+    LoadWeights,
+    Occupy,
+    OfWeights,
+    Taken,
+    TakeWeights,
+)
+from kvrelay.protocol.events import Event, Outcome, Perform, Received, Send
+from kvrelay.protocol.messages import HELD
+from kvrelay.protocol.standing import Claim, Follow, Standing
+from kvrelay.protocol.wishes import Wishes
+from kvrelay.scheduler.scheduler import Scheduler
+from kvrelay.scheduler.sequence import Sequence
+
+
+class Steward:
+    def __init__(self, role: Role, scheduler: Scheduler, ranks: Ranks) -> None:
+        self._role, self._scheduler, self._ranks, self._duty = role, scheduler, ranks, scheduler.duty
+
+    @property
+    def standing(self) -> Standing:
+        is_still = not (self._scheduler.in_flight or self._role.queues().transfer)
+        return self._duty.standing(self._is_idle, is_still)
+
+    @property
+    def ends_the_incarnation(self) -> bool:
+        return self._duty.needs_another_incarnation and self._is_idle
+
+    def handle(self, event: Event, now: float) -> None:
+        match event:
+            case (Wishes() as wishes) | Received(_, Follow(wishes)):
+                self._scheduler.adapters.follow(wishes, now)
+                self._duty.follow(wishes)
+            case Received(_, Claim() as claim):
+                self._duty.grant(claim, now)
+            case Received(sender, Command(call, deed) as command):
+                if objection := self._objection(deed):
+                    self._role.outbox.append(Send(sender, Done(call, objection)))
+                else:
+                    self._ranks.carry_out(Perform(sender, command))
+
+    def book(self, task: Perform, outcome: Outcome, now: float) -> None:
+        """Once it is over on all ranks."""
+        error, result = outcome.error, outcome.result
+        match task.command.deed:
+            case LoadAdapter():
+                self._scheduler.adapters.loaded(error, now)
+            case Occupy():
+                self._duty.occupied(error)
+            case LoadWeights() | TakeWeights():
+                taken = Taken(error, True, False) if error else msgspec.msgpack.decode(result, type=Taken)
+                if taken.is_begun:
+                    self._scheduler.flush(clears_storage=False)  # which keeps each version's pages apart
+                self._duty.took(taken)
+                error = taken.error
+        if task.sender:
+            self._role.outbox.append(Send(task.sender, Done(task.command.call, error, result)))
+
+    def advance(self, now: float) -> None:
+        duty = self._duty
+        duty.lapse(now)
+        if duty.gives_work_back or (duty.is_frozen and self._role.draining):
+            self._role.hand_all_back("the decode node is paused", HELD)
+        if not duty.weights_are_away and (load := self._scheduler.adapters.next_load(self._sequences, now)):
+            self._ranks.carry_out(Perform(None, Command(0, load)))
+        if duty.state == "updating" and self._is_idle and (change := duty.next_change()):
+            self._ranks.carry_out(Perform(None, Command(0, change)))
+
+    def _objection(self, deed: Deed) -> str | None:
+        if isinstance(deed, LoadAdapter | LoadWeights | Occupy):
+            return "only the node itself gives that command"
+        if isinstance(deed, OfWeights) and not isinstance(deed, DropSource) and self._duty.weights_are_away:
+            return "its weights are released; resume them first"
+        return self._duty.accept(deed, self._is_idle) if isinstance(deed, TakeWeights) else None
+
+    @property
+    def _is_idle(self) -> bool:
+        """Pages in quarantine do not count: whatever lands in them is never read."""
+        tiers = self._scheduler.tiers
+        return not (self._role.books().live or self._scheduler.in_flight or (tiers and tiers.copies))
+
+    def _sequences(self) -> list[Sequence]:
+        books = self._role.books()
+        return books.live + books.pinned + self._scheduler.in_flight

@@ -1,0 +1,84 @@
+"""The commands that look into a running node, or adjust it. None of them outlasts a restart."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+Activity = Literal["CPU", "GPU", "MEM", "CUDA_PROFILER"]
+Natural = Annotated[int, Meta(ge=0)]
+Steps = Annotated[int, Meta(ge=1, le=10_000)]
+Sleep = Annotated[float, Meta(ge=0, le=20)]  # seconds, which the watchdog must allow
+
+TRACE_PIECE_BYTES = 16 * 2**20
+
+
+class _Tagged(Struct, frozen=True, tag=True, array_like=True):
+    pass
+
+
+class StartProfile(_Tagged, frozen=True):
+    name: Annotated[str, Meta(pattern=r"^[\w-]{1,64}\Z")]  # that its files start with
+    node: str
+    folder: str | None
+    is_local: bool  # the operator is on this host
+    skipped_steps: Natural
+    steps: Steps
+    activities: frozenset[Activity] | None  # None is what the device has of the first two
+    with_stack: bool
+    record_shapes: bool
+    by_stage: bool
+    merges: bool
+
+
+class StopProfile(_Tagged, frozen=True):
+    """The result is `Profiled`."""
+
+
+class Profiled(Struct, frozen=True):
+    files: list[str]  # of all ranks
+    share: int | None  # the bytes that it has for a merged trace, if one is wanted
+
+
+class ReadShare(_Tagged, frozen=True):
+    offset: Natural
+
+
+class AddToMerged(_Tagged, frozen=True):
+    """The shares of all nodes in turn. None ends the trace, and then the result is its path."""
+
+    data: bytes | None
+
+
+class SlowDown(_Tagged, frozen=True):
+    seconds: Sleep
+
+
+class FreezeGc(_Tagged, frozen=True):
+    pass
+
+
+class Adjustments(Struct, frozen=True, forbid_unknown_fields=True):
+    """Flags that can change while a node runs."""
+
+    step_tokens: Annotated[int, Meta(ge=1)] | None = None
+    reserved_decode_tokens: Natural | None = None
+    draft_tokens: Annotated[int, Meta(ge=1)] | None = None
+    draft_batch: Natural | None = None
+
+
+class Adjust(_Tagged, frozen=True):
+    flags: Adjustments
+    is_trial: bool  # only see that it could be done
+
+
+class Call(_Tagged, frozen=True):
+    """A registered method. The result is a JSON list, by rank."""
+
+    method: str
+    arguments: bytes  # a JSON object
+    is_local: bool
+    weights: str | None  # the digest of the node's
+
+
+OfProfiles = StopProfile | ReadShare | AddToMerged
+Tuning = StartProfile | OfProfiles | SlowDown | FreezeGc | Adjust | Call

@@ -1,0 +1,92 @@
+"""The bodies of the routes that change and read weights."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+from kvrelay.protocol.tuning import Natural
+from kvrelay.protocol.wishes import Digest, VersionName, WeightsPath
+from kvrelay.router.api.bodies import Unsupported
+from kvrelay.router.api.commands import Timed
+
+Name = Annotated[str, Meta(min_length=1, max_length=512)]
+Port = Annotated[int, Meta(ge=1, le=65_535)]
+WorldSize = Annotated[int, Meta(ge=2, le=2**16)]
+Backend = Literal["nccl", "gloo"]
+
+# KV of the old weights would give wrong answers, so it is always dropped.
+UNSUPPORTED: Unsupported = {"flush_cache": (True,), "load_format": ("auto", "safetensors")}
+
+
+class Change(Timed, kw_only=True):
+    weight_version: VersionName | None = None  # None keeps the name
+    abort_all_requests: bool = False
+
+
+class Part(Change, kw_only=True):
+    update_id: Digest | None = None  # of an open update; without one, this is a whole update
+
+
+class End(Timed):
+    update_id: Digest
+    abandon: bool = False
+
+
+class FromDisk(Change):
+    model_path: WeightsPath
+    rolling: bool = False
+
+
+class FromTensor(Part):
+    serialized_named_tensors: Annotated[list[bytes], Meta(min_length=1)]  # base64 of safetensors
+
+
+class FromGroup(Part):
+    names: list[Name] | None = None  # None if another cluster sends, which announces them
+    dtypes: list[Name] = []
+    shapes: list[tuple[Natural, ...]] = []
+    group_name: Name = "weight_update_group"
+
+
+class FromIpc(Part):
+    zmq_handles: Annotated[dict[Name, Name], Meta(min_length=1)]
+
+
+class FromNode(Timed):
+    source: Name | None = None  # a node's id
+    abort_all_requests: bool = False
+
+
+class Rename(Timed):
+    new_version: VersionName
+    abort_all_requests: bool = True
+
+
+class Lookup(Timed):
+    name: Name
+    truncate_size: Natural = 100
+
+
+class Join(Timed):
+    master_address: Name
+    master_port: Port
+    rank_offset: Annotated[int, Meta(ge=1)]  # 0 is the sender
+    world_size: WorldSize
+    group_name: Name = "weight_update_group"
+    backend: Backend = "nccl"
+
+
+class Leave(Timed):
+    group_name: Name = "weight_update_group"
+
+
+class Send(Timed):
+    master_address: Name  # of the node that is to send
+    ports: Annotated[str, Meta(pattern=r"^\s*\d{1,5}\s*\Z")]  # one, whatever the number of ranks
+    group_name: Name = "weight_send_group"
+
+
+class JoinToSend(Send, kw_only=True):
+    group_rank: Literal[0]
+    world_size: WorldSize
+    backend: Backend = "nccl"

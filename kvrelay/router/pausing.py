@@ -1,0 +1,52 @@
+"""Stops and resumes a cluster's work, and its hold on device memory."""
+
+from http import HTTPStatus
+
+from kvrelay.protocol.errors import RequestError
+from kvrelay.protocol.wishes import PauseMode, Tag
+from kvrelay.router.turns import Control, Member, Turn
+
+
+async def pause(control: Control, turn: Turn, mode: PauseMode | None) -> None:
+    """None continues."""
+    await turn.wish(pause=mode)
+    if mode == "abort":
+        control.desks.recall(None)  # those that an earlier pause has stopped
+    await turn.follow(turn.present)
+    if mode == "abort":
+        control.desks.recall(None)
+    if mode in ("abort", "retract"):
+        await _await_quiet(turn, turn.present)
+
+
+async def hold(control: Control, turn: Turn, members: list[Member], aborts: bool) -> None:
+    """New requests wait from now on, and those under way end."""
+    await turn.claim(members, holds=True)
+    if aborts:
+        control.desks.recall(None)
+    await _await_quiet(turn, members)
+
+
+def check_nothing_is_interrupted(members: list[Member]) -> None:
+    if any(member.role == "decode" and member.standing.is_interrupted for member in members):
+        cause = "the pause has stopped answers that could not go on with other weights"
+        raise RequestError(f"{cause}; set `abort_all_requests`, or continue first", HTTPStatus.CONFLICT)
+
+
+async def occupy(control: Control, turn: Turn, released: frozenset[Tag]) -> None:
+    if changing := [member for member in turn.present if member.standing.released != released]:
+        await hold(control, turn, changing, aborts=False)
+    if turn.has_failed:
+        return
+    is_release = released > turn.wishes.released
+    await turn.wish(released=released)
+    if is_release:  # a pool is not free while a prefill node has it mapped
+        await turn.follow([member for member in turn.present if member.role == "prefill"])
+    await turn.follow(turn.present)
+    for member in turn.present:
+        if member.standing.released != released:
+            member.error = member.error or member.standing.failure
+
+
+async def _await_quiet(turn: Turn, members: list[Member]) -> None:
+    await turn.until(members, lambda member: member.standing.is_quiet, "finished its requests")

@@ -1,0 +1,137 @@
+"""Takes a cluster from one version of the weights to the next. The change of the wishes is what commits it."""
+
+from collections.abc import AsyncIterable, Callable
+from time import monotonic
+
+from msgspec.structs import replace
+
+from kvrelay.protocol.commands import AddToParcel, CheckSource, CheckWeights, DropSource, Parcel, Source, TakeWeights
+from kvrelay.protocol.errors import RequestError
+from kvrelay.protocol.wishes import Weights
+from kvrelay.router.pausing import check_nothing_is_interrupted, hold
+from kvrelay.router.turns import DEFAULT_SECONDS, Control, Member, Turn
+
+_INCOMPLETE = "it had none of the version before, and has not been sent every tensor"
+
+
+class Update:
+    def __init__(self, control: Control, turn: Turn, version: str | None, aborts: bool) -> None:
+        self._control, self._turn, self._aborts = control, turn, aborts
+        self._old = control.roster.weights
+        begun_as = next((member.claim.version for member in turn.present if member.claim), None)
+        self._version = version or begun_as or (self._old or Weights()).name
+        self._wished = turn.wishes
+        if len(models := {member.node.record.fingerprint.model for member in turn.members}) > 1:
+            raise RequestError("the nodes serve different models")
+        self._model = models.pop()
+        self.waited_for = 0  # sequences
+
+    async def from_disk(self, path: str, is_local: bool, is_rolling: bool) -> None:
+        turn = self._turn
+        if len(digests := set((await turn.command(CheckWeights(path, is_local))).values())) > 1:
+            raise RequestError("the nodes have different files at that path")
+        if not turn.has_failed:
+            await self.begin([] if is_rolling else turn.present)
+        if turn.has_failed:
+            return
+        new = Weights(digests.pop().decode(), self._version, path)
+        await turn.wish(weights=new, model=self._model)
+        for wave in [[member] for member in _interleaved(turn.present)] if is_rolling else [turn.present]:
+            await self._settle(wave, new)
+            is_lost = any(not each.is_gone for each in wave) and all(each.error for each in wave)
+            is_reversible = (self._old and self._old.path) or all(m.standing.weights != new for m in turn.present)
+            if is_lost and is_reversible:
+                await self._revert()
+                return
+
+    async def begin(self, members: list[Member]) -> None:
+        """Holds them, unless that has been done."""
+        self._turn.require_bootstrap()
+        if not self._aborts:
+            check_nothing_is_interrupted(self._turn.present)
+        if not any(member.claim and member.claim.holds for member in members):
+            decodes = (member.node.report for member in members if member.role == "decode")
+            self.waited_for = sum(report.sequences for report in decodes if report)
+            await hold(self._control, self._turn, members, self._aborts)
+
+    async def from_bytes(self, pieces: AsyncIterable[bytes]) -> None:
+        size = 0
+        try:
+            async for piece in pieces:
+                await self._turn.command(AddToParcel(size, piece))
+                size += len(piece)
+        except Exception:
+            await self._turn.command(DropSource(Parcel(size)))
+            raise
+        await self.take(lambda _: Parcel(size))
+
+    async def take(self, source_for: Callable[[Member], Source]) -> None:
+        turn, base = self._turn, self._old.digest if self._old else None
+        is_ready = False
+        try:
+            await turn.commands({each: CheckSource(source_for(each)) for each in turn.present})
+            if not turn.has_failed:
+                await self.begin(turn.present)
+            is_ready = not turn.has_failed
+        finally:
+            if not is_ready:
+                await turn.commands({each: DropSource(source_for(each)) for each in turn.present})
+        if is_ready:
+            terms = turn.ticket, turn.ticket, base, turn.seconds_left
+            await turn.commands({each: TakeWeights(source_for(each), *terms) for each in turn.present})
+
+    async def keep_open(self, seconds: float) -> None:
+        await self._turn.claim(self._turn.present, version=self._version)
+        self._turn.kept_for = seconds
+
+    async def commit(self) -> None:
+        """If a decode node could serve what has been sent. Otherwise each node that has been changed goes back."""
+        turn = self._turn
+        await turn.claim(turn.present)
+        if any(member.role == "decode" and member.standing.update == "whole" for member in turn.present):
+            await self.adopt(Weights(turn.ticket, self._version))
+            return
+        for member in turn.present:
+            if member.standing.update == "incomplete":
+                member.error = member.error or _INCOMPLETE
+        await self.abandon()
+
+    async def abandon(self) -> None:
+        await self._turn.follow(self._turn.present)
+
+    async def adopt(self, new: Weights) -> None:
+        await self._turn.wish(weights=new, model=self._model)
+        await self._settle(self._turn.present, new)
+
+    async def rename(self) -> None:
+        if not self._old:
+            raise RequestError("no node has a whole version to name")
+        if any(not member.node.computes_as(self._old) and member.node.expected for member in self._turn.present):
+            raise RequestError("the nodes serve different weights")
+        if self._aborts:
+            self._control.desks.recall(None)
+        await self.adopt(replace(self._old, name=self._version))
+
+    async def _settle(self, members: list[Member], new: Weights) -> None:
+        await self._turn.follow(members)
+        for member in members:
+            if member.standing.weights != new:
+                member.error = member.error or member.standing.failure
+
+    async def _revert(self) -> None:
+        turn = self._turn
+        turn.deadline = max(turn.deadline, monotonic() + DEFAULT_SECONDS)
+        await turn.wish(weights=self._wished.weights, model=self._wished.model)
+        await turn.follow(turn.present)
+        for member in turn.present:
+            member.error = member.error or "the update was taken back, as another node has failed"
+
+
+def _interleaved(members: list[Member]) -> list[Member]:
+    """So that each version has its share of both roles all along."""
+
+    def place(member: Member) -> float:
+        alike = [each for each in members if each.role == member.role]
+        return (alike.index(member) + 0.5) / len(alike)
+
+    return sorted(members, key=place)

@@ -1,0 +1,53 @@
+"""Puts nodes into torch.distributed groups: with a trainer, with another cluster, or with each other."""
+
+from itertools import accumulate
+from urllib.parse import urlsplit
+
+from msgspec.structs import replace
+
+from kvrelay.protocol.commands import Broadcast, FindPort, JoinGroup, LeaveGroup, SendWeights, TakeWeights
+from kvrelay.protocol.errors import RequestError
+from kvrelay.protocol.wishes import Weights
+from kvrelay.router.turns import Member, Turn
+from kvrelay.router.updates import Update
+
+
+async def join(turn: Turn, group: JoinGroup, receivers: list[Member], sender: Member | None = None) -> None:
+    """The receivers' ranks follow each other from `group.rank` on."""
+    *firsts, end = accumulate((len(each.node.record.ranks) for each in receivers), initial=group.rank)
+    if end > group.world_size:
+        raise RequestError(f"the nodes have {end - group.rank} ranks, so `world_size` must be at least {end}")
+    ranks = dict(zip(receivers, firsts, strict=True)) | ({sender: 0} if sender else {})
+    await turn.commands({member: replace(group, rank=rank) for member, rank in ranks.items()})
+
+
+def holder_of(turn: Turn, weights: Weights | None, name: str | None = None, host: str | None = None) -> Member:
+    """The first node that has these weights, or else the named one."""
+    for member in turn.present:
+        is_meant = member.node.record.id == name if name else weights and member.node.computes_as(weights)
+        if is_meant and member.standing.weights and host in (None, host_of(member)):
+            return member
+    which = f" called {name!r}" if name else f" at {host!r}" if host else ""
+    raise RequestError(f"no node{which} has a whole version of the weights")
+
+
+def host_of(member: Member) -> str:
+    return urlsplit(member.node.record.address).hostname or ""
+
+
+async def copy_from(turn: Turn, update: Update, source: Member) -> None:
+    """To the nodes that have other weights. The source goes on serving."""
+    weights = source.standing.weights
+    assert weights is not None
+    receivers = [member for member in turn.present if not member.node.computes_as(weights)]
+    if receivers and (port := (await turn.command(FindPort(), [source])).get(source)):
+        name, size = turn.ticket, 1 + sum(len(each.node.record.ranks) for each in receivers)
+        await update.begin(receivers)
+        if not turn.has_failed:
+            group = JoinGroup(name, host_of(source), int(port), 1, size, "gloo", turn.seconds_left)
+            await join(turn, group, receivers, source)
+        if not turn.has_failed:
+            take = TakeWeights(Broadcast(name, None), turn.ticket, weights.digest, None, turn.seconds_left)
+            await turn.commands({source: SendWeights(name), **dict.fromkeys(receivers, take)})
+        await turn.command(LeaveGroup(name))
+    await (update.abandon() if all(each.error for each in receivers) and receivers else update.adopt(weights))

@@ -1,0 +1,111 @@
+"""Pausing a cluster, and releasing its memory."""
+
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from tests.control.versions import push, slowed, states, streaming
+from tests.support.cluster import cluster, eventually, generate_body
+from tests.support.hosts import private_network
+from tests.support.models import fresh_prompt, greedy
+
+RELEASE, RESUME = "/release_memory_occupation", "/resume_memory_occupation"
+
+
+@pytest.fixture(scope="module")
+def running(versions):
+    with cluster(versions.root / "default", host_cache_tokens=256, device="cpu") as client:
+        yield client
+
+
+@pytest.fixture
+def client(running, versions):
+    versions.load(running, "default")
+    yield running
+    running.assert_clean()
+
+
+def pools(client):
+    """The shared memory that each node has mapped: its own and its peers'."""
+    return [Path(f"/proc/{pid}/maps").read_text().count("memfd:kvrelay") for [pid] in client.pids.values()]
+
+
+@pytest.mark.parametrize("mode", ["abort", "retract", "in_place"])
+def test_a_pause_stops_all_tokens_and_changes_no_answer(client, versions, mode):
+    with ThreadPoolExecutor() as threads, slowed(client), streaming(client, prompt := fresh_prompt(20), 40) as running:
+        assert client.post("/pause_generation", {"mode": mode})["status"] == "ok"
+        node, waiting = client.nodes()["decode-0"], threads.submit(versions.assert_serves, client, "default")
+        assert (node["state"], node["pages"]["held"] > 0) == ("paused", mode == "in_place")
+        for _ in range(20):
+            assert client.total("tokens_generated") == node["tokens_generated"]
+        assert (waiting.done(), client.status("/ready")) == (False, 200)
+        client.post("/continue_generation", {})
+        waiting.result()
+        reply = running.result()[1]
+    assert reply["meta_info"]["finish_reason"]["type"] == ("abort" if mode == "abort" else "length")
+    assert reply["output_ids"] == greedy(versions.models["default"], prompt, 40)[: len(reply["output_ids"])]
+
+
+@pytest.mark.parametrize("mode", ["retract", "in_place"])
+def test_a_paused_answer_never_goes_on_with_other_weights(client, versions, mode):
+    with slowed(client), streaming(client, fresh_prompt(20), 200) as running:
+        client.post("/pause_generation", {"mode": mode})
+        status, reply = push(client, versions.tensors("one"))
+        assert (status, "abort_all_requests" in reply["message"]) == (409, True)
+        assert states(versions.load(client, "one", abort_all_requests=True))["decode-0"] == ("paused", "one")
+        assert running.result()[1]["meta_info"]["finish_reason"]["type"] == "abort"
+    client.post("/continue_generation", {})
+    versions.assert_serves(client, "one")
+
+
+def test_memory_goes_and_comes_back_by_tag_around_an_update(client, versions):
+    session = client.post("/open_session", {"capacity_of_str_len": 100})
+    before, computed = pools(client), client.nodes()["decode-0"]["prompt_tokens_computed"]
+    assert set(states(client.post(RELEASE, {})).values()) == {("released", "default")}
+    assert pools(client) == [1, 1] < before  # only the metadata slots are left
+    status, reply = client.call("/generate", generate_body([1], 1))
+    assert (status, "released" in reply["error"]["message"], client.status("/ready")) == (503, True, 503)
+    assert "resume them first" in push(client, versions.tensors("one"))[1]["message"]
+
+    client.post(RESUME, {"tags": ["weights"]})
+    assert client.nodes()["decode-0"]["released"] == ["cuda_graph", "kv_cache"]
+    assert push(client, versions.tensors("one"), weight_version="one")[0] == 200
+    assert set(states(client.post(RESUME, {})).values()) == {("ready", "one")}
+    versions.assert_serves(client, "one")
+    assert (pools(client), client.nodes()["decode-0"]["prompt_tokens_computed"]) == (before, computed)
+    assert client.call("/close_session", {"session_id": session})[0] == 200
+
+
+def test_a_paused_answer_outlasts_a_release(client, versions):
+    with slowed(client), streaming(client, prompt := fresh_prompt(20), 40) as running:
+        client.post("/pause_generation", {"mode": "in_place"})
+        for route in (RELEASE, RESUME):
+            client.post(route, {"tags": ["kv_cache"]})
+        client.post("/continue_generation", {})
+        assert running.result()[1]["output_ids"] == greedy(versions.models["default"], prompt, 40)
+
+
+@pytest.mark.long
+def test_a_node_that_restarts_releases_its_memory_too(client, versions):
+    client.post(RELEASE, {})
+    os.kill((old := client.pids["decode-0"])[0], signal.SIGKILL)
+    eventually(lambda: (node := client.nodes().get("decode-0")) and node["pids"] != old and node["state"] == "released")
+    client.note_pids()
+    client.post(RESUME, {})
+    versions.assert_serves(client, "default")
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("transfer", ["local", "mooncake", "nixl"])
+def test_hand_offs_work_again_after_each_resume(versions, transfer):
+    flags = {"transfer": transfer, "decode_tp": 2, "tp_backend": "gloo", "kv_checksum": True}
+    with private_network(), cluster(versions.root / "default", **flags) as client:
+        for tags in (["kv_cache"], ["weights"], ["cuda_graph", "kv_cache", "weights"]):
+            client.post(RELEASE, {"tags": tags})
+            client.post(RESUME, {"tags": tags})
+            versions.assert_serves(client, "default")
+        client.assert_no_fallback()
+        client.assert_clean()

@@ -1,0 +1,93 @@
+"""Updates while requests keep coming, hand-offs fail and nodes die."""
+
+import os
+import shutil
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.control.versions import as_json, push, slowed, states, streaming
+from tests.support.cluster import cluster, eventually
+from tests.support.models import fresh_prompt
+
+
+@pytest.fixture(scope="module")
+def client(versions):
+    with cluster(versions.root / "default", decode=2, failure_prob=0.2, faults="write_delay=0.02") as client:
+        yield client
+
+
+def test_no_request_fails_and_each_answer_is_wholly_old_or_wholly_new(client, versions):
+    with versions.under_load(client) as await_answers_of:
+        await_answers_of("default")
+        for name, update in [
+            ("one", lambda: versions.load(client, "one", rolling=True)),
+            (
+                "two",
+                lambda: client.post(
+                    "/update_weights_from_tensor", as_json(versions.tensors("two"), weight_version="two")
+                ),
+            ),
+            ("default", lambda: versions.load(client, "default")),
+        ]:
+            assert set(states(update()).values()) == {("ready", name)}
+            await_answers_of(name)
+    assert client.call("/cluster")[1]["retries"] > 0
+    client.assert_clean()
+
+
+def test_a_node_that_dies_midway_stays_out_of_service_until_it_has_the_new_weights(client, versions):
+    tensors = [*versions.tensors("one").items()]
+    with versions.under_load(client) as await_answers_of:
+        update = client.post("/begin_weight_update", {"weight_version": "one"})["update_id"]
+        client.post("/update_weights_from_tensor", as_json(dict(tensors[:5]), update_id=update))
+        os.kill(client.pids["decode-1"][0], signal.SIGKILL)
+        client.post("/update_weights_from_tensor", as_json(dict(tensors[5:]), update_id=update))
+        client.post("/end_weight_update", {"update_id": update})
+        await_answers_of("one")
+
+    def successor():
+        return (node := client.nodes().get("decode-1")) and node["state"] == "out_of_service" and node
+
+    assert "lacks the weights of version 'one'" in eventually(successor, 200)["failure"]
+    client.note_pids()
+    with versions.under_load(client) as await_answers_of:
+        await_answers_of("one")
+        assert client.nodes()["decode-1"]["tokens_generated"] == 0
+        assert set(states(client.post("/update_weights_from_node", {})).values()) == {("ready", "one")}
+        eventually(lambda: client.nodes()["decode-1"]["tokens_generated"] > 100)
+
+
+@pytest.mark.long
+def test_a_node_that_restarts_loads_the_version_on_disk_though_the_bootstrap_server_has_restarted_too(client, versions):
+    versions.load(client, "two")
+    os.kill(client.call("/cluster")[1]["bootstrap"]["pid"], signal.SIGKILL)
+    with versions.under_load(client) as await_answers_of:
+        os.kill(client.pids["decode-0"][0], signal.SIGKILL)
+        client.await_successor("decode-0")
+        assert client.nodes()["decode-0"]["weights"]["name"] == "two"
+        eventually(lambda: client.nodes()["decode-0"]["tokens_generated"] > 100)
+        await_answers_of("two")
+
+
+@pytest.mark.parametrize("rolling", [True, pytest.param(False, marks=pytest.mark.long)])
+def test_files_that_vanish_midway_take_the_update_back(client, versions, tmp_path, rolling):
+    versions.load(client, "default")
+    shutil.copytree(versions.root / "one", tmp_path / "one")
+    body = {"model_path": str(tmp_path / "one"), "weight_version": "one", "rolling": rolling}
+    with slowed(client), streaming(client, fresh_prompt(9), 60), streaming(client, fresh_prompt(9), 60):
+        eventually(lambda: all(node["tokens_generated"] and node["sequences"] for node in decodes(client)))
+        with ThreadPoolExecutor() as threads:
+            update = threads.submit(client.call, "/update_weights_from_disk", body)
+            eventually(lambda: any(node["state"] == "updating" for node in decodes(client)))
+            (tmp_path / "one/model.safetensors").unlink()
+            status, reply = update.result()
+    assert (status, "no model.safetensors" in reply["message"]) == (400, True)
+    assert set(states(reply).values()) == {("ready", "default")}
+    versions.assert_serves(client, "default")
+    assert push(client, versions.tensors("two"), weight_version="two")[0] == 200
+
+
+def decodes(client):
+    return [node for node in client.nodes().values() if node["role"] == "decode"]
