@@ -1,16 +1,12 @@
 """An LLM serving cluster that runs prefill and decode on different nodes."""
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from kvrelay.client import ControlError, Engine, RequestError, StartupError
 
 __all__ = ["ControlError", "Engine", "RequestError", "StartupError"]
 __version__ = "0.1.0"
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     """Every part imports this package, and none of them needs the client."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
