@@ -11,6 +11,7 @@ from kvrelay.protocol.errors import StartupError
 Lengths = list[tuple[int, int]]  # each sequence's prompt tokens and new tokens
 Timer = Callable[[Lengths], float]  # seconds for all those sequences, sent at once on fresh random prompts
 
+_ALONE = "transfer, control, router, router-workers, steps or simulator"
 _PROMPTS_A_RUN = 9  # where the figure is one request's time
 
 
@@ -89,5 +90,5 @@ def named(names: str) -> list[Workload]:
         return [known[name] for name in names.replace(",", " ").split() or [names]]
     except KeyError as error:
         raise StartupError(
-            f"there is no workload {error}; choose from {', '.join(known)}, or, alone, transfer, steps or simulator"
+            f"there is no workload {error}; choose from {', '.join(known)}, or, alone, {_ALONE}"
         ) from error

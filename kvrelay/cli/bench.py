@@ -80,6 +80,10 @@ def bench(
 
             config = read_config(find_model(served.model, weights=False))
             results = Results(targets, figures=transfer.run(cluster, served, config, named.repeats))
+        elif named.workloads == "control" and not named.transformers:
+            from kvrelay.bench import control
+
+            results = Results(targets, figures=control.run(cluster, served, named.repeats))
         elif named.workloads in ("steps", "simulator"):
             from kvrelay.bench import profiling
 

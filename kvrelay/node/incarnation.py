@@ -3,6 +3,7 @@
 import logging
 import time
 from dataclasses import dataclass
+from functools import partial
 
 import msgspec
 
@@ -24,6 +25,7 @@ from kvrelay.protocol.addresses import url
 from kvrelay.protocol.directory import EventsAddress, NodeRecord, RankAddress, RoleName
 from kvrelay.protocol.errors import StartupError
 from kvrelay.protocol.events import CacheChange
+from kvrelay.protocol.figures import Counters
 from kvrelay.scheduler.scheduler import Scheduler
 from kvrelay.settings import NodeSettings, TimingSettings
 
@@ -58,9 +60,8 @@ class Incarnation:
         self._record: NodeRecord = _record(body, role)
         scheduler = body.rank.new_scheduler()
         self._role = _role(body, self._record, scheduler, self._desk)
-        self._counters = scheduler.counters
         body.events.start_afresh()
-        outlets = Outlets(body.mailbox.send, body.guides.find, self._publish)
+        outlets = Outlets(body.mailbox.send, body.guides.find, partial(_publish, scheduler.counters, body.events))
         self.loop = StepLoop(self._role, scheduler, body.rank, outlets, body.timing.drain_seconds)
 
     def run(self) -> RoleName | None:
@@ -86,10 +87,6 @@ class Incarnation:
             member.leave()
         return None if self.cause else next_role
 
-    def _publish(self, changes: list[CacheChange]) -> None:
-        self._counters.flushes += sum(change.kind == "cleared" for change in changes)
-        self._body.events.publish(changes)
-
     def _empty_the_pool(self) -> None:
         body, start = self._body, time.monotonic()
         linger = _LINGER_SECONDS if self._record.has_pool else 0
@@ -111,6 +108,11 @@ class Incarnation:
         about = sizes.device, len(record.ranks), record.fingerprint.kv_dtype, sizes.pages * sizes.page_size
         text = "ready to %s on %s, TP %d, in %s, with KV for %d tokens; transfers by %s"
         log.info(text, record.role, *about, record.fingerprint.transfer)
+
+
+def _publish(counters: Counters, events: KvEvents, changes: list[CacheChange]) -> None:
+    counters.flushes += sum(change.kind == "cleared" for change in changes)
+    events.publish(changes)
 
 
 def _record(body: Body, role: RoleName) -> NodeRecord:

@@ -2,6 +2,7 @@
 
 import tempfile
 from contextlib import AbstractContextManager, nullcontext
+from importlib import import_module
 from pathlib import Path
 
 import msgspec
@@ -14,7 +15,15 @@ from kvrelay.node.profiler import Profile
 from kvrelay.node.quarters import Quarters
 from kvrelay.node.traces import Traces
 from kvrelay.protocol.errors import StartupError
-from kvrelay.protocol.tuning import TRACE_PIECE_BYTES, AddToMerged, OfProfiles, Profiled, ReadShare, StartProfile
+from kvrelay.protocol.tuning import (
+    TRACE_PIECE_BYTES,
+    AddToMerged,
+    OfProfiles,
+    PrepareProfile,
+    Profiled,
+    ReadShare,
+    StartProfile,
+)
 from kvrelay.scheduler.step import StepPlan
 
 
@@ -27,6 +36,10 @@ class Profiles:
 
     def step(self, plan: StepPlan) -> AbstractContextManager[None]:
         return self._profile.step(plan) if self._profile and not self._profile.is_over else nullcontext()
+
+    def prepare(self, _deed: PrepareProfile) -> bytes:
+        import_module("torch._inductor.config")
+        return b""
 
     def start(self, wanted: StartProfile) -> None:
         """On the step loop's thread."""

@@ -89,7 +89,9 @@ class Quarters:
         gc.unfreeze()  # what was made at the start may be in cycles
         gc.collect()
         gc.freeze()
-        torch.cuda.empty_cache()
+        if self._sizes.device.type == "cuda":
+            torch._C._cuda_clearCublasWorkspaces()  # each runner's stream has its own
+            torch.cuda.empty_cache()
 
     def _take(self, released: frozenset[Tag]) -> None:
         model, draft = self._models.model, self._models.draft

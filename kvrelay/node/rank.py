@@ -35,7 +35,17 @@ from kvrelay.protocol.directory import Fingerprint
 from kvrelay.protocol.errors import StartupError
 from kvrelay.protocol.events import Check, Copy, Outcome, Perform, Push, Seal
 from kvrelay.protocol.figures import Counters
-from kvrelay.protocol.tuning import AddToMerged, Adjust, Call, FreezeGc, ReadShare, SlowDown, StartProfile, StopProfile
+from kvrelay.protocol.tuning import (
+    AddToMerged,
+    Adjust,
+    Call,
+    FreezeGc,
+    PrepareProfile,
+    ReadShare,
+    SlowDown,
+    StartProfile,
+    StopProfile,
+)
 from kvrelay.protocol.wishes import Weights
 from kvrelay.scheduler.duty import Duty
 from kvrelay.scheduler.limits import Limits
@@ -192,6 +202,7 @@ class Rank:
             Doer(OfWeights, later=Updater(self.models.resident, group, sources, broadcasts, rename).carry_out),
             Doer(OfGroups, later=broadcasts.carry_out),
             Doer(Occupy, profiles.stop, quarters.carry_out),
+            Doer(PrepareProfile, later=profiles.prepare),
             Doer(StartProfile, profiles.start),
             Doer(StopProfile, profiles.stop, profiles.carry_out),
             Doer(ReadShare | AddToMerged, later=profiles.carry_out),

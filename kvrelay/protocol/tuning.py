@@ -16,6 +16,10 @@ class _Tagged(Struct, frozen=True, tag=True, array_like=True):
     pass
 
 
+class PrepareProfile(_Tagged, frozen=True):
+    """Import what the profiler needs, which would stall the steps for seconds."""
+
+
 class StartProfile(_Tagged, frozen=True):
     name: Annotated[str, Meta(pattern=r"^[\w-]{1,64}\Z")]  # that its files start with
     node: str
@@ -81,4 +85,4 @@ class Call(_Tagged, frozen=True):
 
 
 OfProfiles = StopProfile | ReadShare | AddToMerged
-Tuning = StartProfile | OfProfiles | SlowDown | FreezeGc | Adjust | Call
+Tuning = PrepareProfile | StartProfile | OfProfiles | SlowDown | FreezeGc | Adjust | Call

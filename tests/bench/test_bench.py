@@ -50,6 +50,13 @@ def test_the_other_workloads_share_one_cluster(tmp_path):
 
 
 @pytest.mark.long
+def test_the_control_benchmark_releases_resumes_and_updates(tmp_path):
+    figures = on_a_tiny_cluster(tmp_path, workloads="control", repeats=2)["figures"]
+    runs = {figure["name"]: len(figure["runs"]["kvrelay"]) for figure in figures}
+    assert (runs["resume"], runs["update by IPC"], runs["single, at first"]) == (2, 2, 1)
+
+
+@pytest.mark.long
 def test_a_traces_prefixes_are_found_in_the_cache_at_each_point_anew(tmp_path):
     lines = [{"timestamp": n, "input_length": 700, "output_length": 2, "hash_ids": [0, n]} for n in (1, 2)]
     (tmp_path / "trace.jsonl").write_text("\n".join(map(json.dumps, lines)))

@@ -3,6 +3,7 @@
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -102,7 +103,10 @@ def test_a_node_that_restarts_releases_its_memory_too(client, versions):
 @pytest.mark.parametrize("transfer", ["local", "mooncake", "nixl"])
 def test_hand_offs_work_again_after_each_resume(versions, transfer):
     flags = {"transfer": transfer, "decode_tp": 2, "tp_backend": "gloo", "kv_checksum": True}
-    with private_network(), cluster(versions.root / "default", **flags) as client:
+    with (
+        nullcontext() if transfer == "local" else private_network(),
+        cluster(versions.root / "default", **flags) as client,
+    ):
         for tags in (["kv_cache"], ["weights"], ["cuda_graph", "kv_cache", "weights"]):
             client.post(RELEASE, {"tags": tags})
             client.post(RESUME, {"tags": tags})

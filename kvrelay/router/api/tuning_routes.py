@@ -20,6 +20,7 @@ from kvrelay.protocol.tuning import (
     Call,
     FreezeGc,
     Natural,
+    PrepareProfile,
     Profiled,
     ReadShare,
     Sleep,
@@ -80,6 +81,7 @@ async def _start_profile(is_local: bool, turn: Turn, body: Profiling) -> None:
     name = f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{secrets.token_hex(2)}"
     what = body.start_step, body.num_steps, body.activities, body.with_stack, body.record_shapes
     terms = body.output_dir, is_local, *what, body.profile_by_stage, body.merge_profiles
+    await turn.command(PrepareProfile())
     started = await turn.commands({each: StartProfile(name, each.node.record.id, *terms) for each in turn.present})
     if turn.has_failed:
         await turn.command(StopProfile(), [*started])
