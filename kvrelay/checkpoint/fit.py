@@ -20,7 +20,7 @@ def find_fitting(settings: NodeSettings) -> tuple[Saved, Saved | None]:
     weights = settings.load_format != "dummy"
     saved = within(find_saved(settings.model, weights=weights), settings.max_model_len)
     draft = find_saved(settings.draft_model, weights=weights) if settings.draft_model else None
-    draft = draft and _within(draft, settings.max_model_len)
+    draft = draft and within(draft, settings.max_model_len)
     _check(settings, saved, draft)
     check_flags(settings)
     return saved, draft

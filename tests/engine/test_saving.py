@@ -21,6 +21,7 @@ from kvrelay.checkpoint.shards import MANIFEST, Location, find_shards
 from kvrelay.engine.layers.fp8 import FP8, tensors_of
 from kvrelay.engine.saving import save_sharded
 from kvrelay.protocol.errors import StartupError
+from tests.support.cluster import cluster
 from tests.support.models import fresh_prompt, greedy, random_model, save
 from tests.support.relay import Relay
 from tests.support.residents import FAMILIES, Loaded, assembled, old_and_new, resident_of
@@ -129,6 +130,14 @@ def test_a_model_and_its_draft_start_from_urls(scheme, plain, tmp_path, served, 
     assert not list(cache.rglob("*.safetensors"))
     with pytest.raises(StartupError, match=r"is not a folder|has no kvrelay-save"):
         find_saved(f"{root}/absent")
+
+
+@pytest.mark.long
+def test_a_cluster_starts_from_a_url(plain, tmp_path, served):
+    (model, folder), prompt = plain, fresh_prompt(20)
+    save_ranks(folder, tmp_path / "save", 2, settings={"device": "cpu"})
+    with cluster(f"{served}/save", prefill_tp=2, device="cpu") as client:
+        assert client.generate_at_once([prompt], 6) == [greedy(model, prompt, 6)]
 
 
 def test_a_save_is_not_loaded_until_it_is_whole_and_can_be_made_again(plain, tmp_path):
