@@ -1,7 +1,8 @@
 """A step's spans as flat arrays on the host, and as the tensors that a model takes."""
 
 from dataclasses import dataclass
-from itertools import chain
+from functools import lru_cache
+from itertools import accumulate, chain
 from typing import NamedTuple
 
 import numpy as np
@@ -44,17 +45,19 @@ class Place(NamedTuple):
 
 
 class Layout:
-    """One row per token, span after span."""
+    """One row per token, span after span. A node that guesses waits for this, and each call of numpy counts."""
 
     def __init__(self, plan: StepPlan, page_size: int) -> None:
         self.spans, self.page_size = plan, page_size
         # Per span
-        self.starts = np.array([span.start for span in plan], np.int32)
-        self.counts = np.array([len(span.tokens) for span in plan], np.int32)
-        self.ends = self.starts + self.counts
-        self.first_rows = _offsets(self.counts)
-        self.last_rows = self.first_rows + self.counts - 1
-        self.page_offsets = _offsets(np.array([len(span.pages) for span in plan], np.int32))  # into `pages`
+        counts = [len(span.tokens) for span in plan]
+        rows, offsets = [*accumulate(counts, initial=0)], [*accumulate((len(span.pages) for span in plan), initial=0)]
+        columns = np.array([[span.start for span in plan], counts, rows[:-1], offsets[:-1]], np.int32)
+        self.starts: Ints = columns[0]
+        self.counts: Ints = columns[1]
+        self.first_rows: Ints = columns[2]
+        self.page_offsets: Ints = columns[3]  # into `pages`
+        self.ends, self.last_rows = self.starts + self.counts, self.first_rows + self.counts - 1
         self.pages = np.concatenate([span.pages for span in plan])
         self.tail_offsets = self.page_offsets + len(self.pages)
         if plan[0].tail is not None:
@@ -67,8 +70,10 @@ class Layout:
         self.media: tuple[Tensor, Tensor] | None = None  # as `Batch.embeds`, once they have been encoded
         # Per row
         self.tokens = np.fromiter(chain.from_iterable(span.tokens for span in plan), np.int32)
-        self.row_spans, index = expand(self.counts)
-        self.positions = self.starts[self.row_spans] + index
+        self.row_spans, self.positions = np.arange(len(plan), dtype=np.int32), self.starts
+        if not self.only_single_tokens:
+            self.row_spans, index = expand(self.counts)
+            self.positions = self.starts[self.row_spans] + index
 
     @property
     def only_single_tokens(self) -> bool:
@@ -94,26 +99,27 @@ class Layout:
 
 def expand(counts: Ints) -> tuple[Ints, Ints]:
     """For `counts[i]` items of each group `i`: each item's group, and its index within the group."""
-    groups = np.repeat(np.arange(len(counts), dtype=np.int32), counts)
-    return groups, np.arange(len(groups), dtype=np.int32) - _offsets(counts)[groups]
-
-
-def _offsets(counts: Ints) -> Ints:
-    return np.cumsum(counts, dtype=np.int32) - counts
+    groups = np.arange(len(counts), dtype=np.int32).repeat(counts)
+    return groups, np.arange(len(groups), dtype=np.int32) - (counts.cumsum(dtype=np.int32) - counts)[groups]
 
 
 def sampling_table(samplings: list[Sampling], positions: Ints) -> Ints:
-    floats = np.array([(min(s.temperature, _UNIFORM_ABOVE), s.top_p, s.min_p) for s in samplings], np.float32)
-    floats[floats[:, TEMPERATURE] < _GREEDY_BELOW, TEMPERATURE] = 0
-    with np.errstate(divide="ignore"):
-        floats[:, LOG_MIN_P] = np.log(floats[:, LOG_MIN_P])
-    table = np.zeros((len(samplings), SAMPLING_COLUMNS), np.int32)
-    table[:, :TOP_K], table[:, TOP_K] = floats.view(np.int32), [s.top_k for s in samplings]
-    if floats[:, TEMPERATURE].any():
+    rows = bytearray().join([_sampling_row(s.temperature, s.top_p, s.min_p, s.top_k) for s in samplings])
+    table = np.frombuffer(rows, np.int32).reshape(-1, SAMPLING_COLUMNS)
+    if any(s.temperature for s in samplings):
         # The noise depends on the seed and the position alone, so it does not matter which node or step samples.
         keys = _scramble(_scramble(np.array([s.seed for s in samplings], np.uint64)) + positions.astype(np.uint64))
         table[:, KEY_LOW:KEEP] = keys.view(np.int32).reshape(-1, 2)
     return table
+
+
+@lru_cache(4096)
+def _sampling_row(temperature: float, top_p: float, min_p: float, top_k: int) -> bytes:
+    floats = np.array([min(temperature, _UNIFORM_ABOVE), top_p, min_p], np.float32)
+    floats[TEMPERATURE] *= floats[TEMPERATURE] >= _GREEDY_BELOW
+    with np.errstate(divide="ignore"):
+        floats[LOG_MIN_P] = np.log(floats[LOG_MIN_P])
+    return floats.tobytes() + np.array([top_k, 0, 0, 0], np.int32).tobytes()
 
 
 def _scramble(x: NDArray[np.uint64]) -> NDArray[np.uint64]:

@@ -2,7 +2,6 @@
 
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -70,7 +69,7 @@ class Staging:
             if planner and name in planner.padding:
                 host[place] = planner.padding[name]
             if staged and place.stop > place.start and (table := staged.tables.get((planner, name))) is not None:
-                host[place][: table.size] = np.ravel(table)
+                host[place][: table.size] = table.ravel()
         if staged:
             host[shape.size :] = staged.pages
         return packed

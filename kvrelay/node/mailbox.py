@@ -2,6 +2,7 @@
 
 import math
 import os
+import time
 from collections import deque
 
 import zmq
@@ -14,11 +15,13 @@ from kvrelay.protocol.envelopes import Envelopes
 from kvrelay.protocol.events import Disconnected, Event, PeerForgotten, PeerJoined, Send
 from kvrelay.protocol.messages import Cancel, Prefill, Read, RoomClosed, RoomFailed
 
+_SPIN_SECONDS = 0.02
 _OF_A_HANDOFF = Prefill, Cancel, Read, RoomFailed, RoomClosed
 
 
 class Mailbox:
     def __init__(self, trust: Trust, host: str, faults: Faults) -> None:
+        self.spins = False  # before it sleeps, as a core that has slept takes a while to be quick again
         self._trust, self._host, self._faults = trust, host, faults
         self._links: dict[str, Link] = {}  # to prefill nodes
         self._posted: deque[Event] = deque()
@@ -44,7 +47,7 @@ class Mailbox:
 
     def receive(self, timeout: float) -> list[Event]:
         """All that has happened, after waiting up to `timeout` seconds for anything to."""
-        ready = dict(self._poller.poll(math.ceil(timeout * 1000)))
+        ready = self._poll(timeout)
         if self._bell in ready:
             os.eventfd_read(self._bell)
         events: list[Event] = []
@@ -76,6 +79,13 @@ class Mailbox:
         self._poller.unregister(self._listener.socket)
         self._listener.close()
         zmq.Context.instance().term()  # waits for the last messages to leave
+
+    def _poll(self, timeout: float) -> dict[object, int]:
+        until = time.monotonic() + min(timeout, _SPIN_SECONDS) if self.spins else 0
+        while until and time.monotonic() < until:
+            if ready := self._poller.poll(0):
+                return dict(ready)
+        return dict(self._poller.poll(math.ceil(timeout * 1000)))
 
     def _dial(self, peer: NodeRecord) -> None:
         if peer.incarnation not in self._links:

@@ -67,6 +67,7 @@ def lead(
     faults = _faults(settings, place, group)
     mailbox = Mailbox(trust, host, faults)
     rank = Rank(settings, group, place.advertised, faults, mailbox.wake)
+    mailbox.spins = rank.sizes.device.type == "cuda" and rank.sizes.guessing is not None  # the device waits for us
     name, http_url = place.node_id or f"{place.role}-{secrets.token_hex(3)}", url("http", place.advertised, http_port)
     guides = Guides(rank.folder, rank.limits.vocab_size, mailbox.post)
     body = Body(name, place.advertised, http_url, settings, timing, faults, rank, guides, mailbox, presence, events)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,6 +15,8 @@ from kvrelay.engine.layers.attention import Attention, AttentionShape
 from kvrelay.engine.planner import GraphSize, Plan, Room
 from kvrelay.engine.sizing import Sizes
 from kvrelay.protocol.errors import StartupError
+
+_NO_TILES = np.empty((0, TILE_COLUMNS.value), np.int32)
 
 
 class PagedAttention(Attention):
@@ -33,10 +36,12 @@ class PagedAttention(Attention):
         return [{"kv_rows": size.rows, "pieces": pieces, "tiles": size.tiles * TILE_COLUMNS.value}]
 
     def plan(self, layout: Layout) -> Plan:
+        tables = {"kv_rows": layout.kv_rows(self.shape.place), "pieces": self._decode.pieces(layout)}
+        if layout.only_single_tokens:
+            return Plan(tables | {"tiles": _NO_TILES})
         lengths = dense_lengths(layout, self.shape.window) * self._uses_cudnn
         dense = [slice(int(layout.first_rows[i]), int(layout.first_rows[i] + lengths[i])) for i in lengths.nonzero()[0]]
-        pieces, tiles = self._decode.pieces(layout), prefill_tiles(layout, self.shape.place, lengths)
-        return Plan({"kv_rows": layout.kv_rows(self.shape.place), "pieces": pieces, "tiles": tiles}, dense or None)
+        return Plan(tables | {"tiles": prefill_tiles(layout, self.shape.place, lengths)}, dense or None)
 
     def enter(self, tables: dict[str, Tensor], pages: Tensor, loose: Any) -> None:
         self.kv_rows, self._pages, self._dense = tables["kv_rows"], pages, loose or []

@@ -35,13 +35,13 @@ class DecodeAttention:
 
     def pieces(self, layout: Layout) -> Ints:
         """Rows of (query row, page offset, begin, end, the context's first piece, its number of pieces)."""
-        spans = np.flatnonzero(layout.counts == 1)
-        spans = spans[np.argsort(-layout.ends[spans], kind="stable")]  # long ones first, so that short ones fill in
+        spans = (layout.counts == 1).nonzero()[0]
+        spans = spans[(-layout.ends[spans]).argsort(kind="stable")]  # long ones first, so that short ones fill in
         ends = layout.ends[spans]
         seen = np.minimum(ends, self._shape.window or ends)
         longest = max(SHORTEST_PIECE, int(seen.sum()) / self._target_pieces)
         blocks = -(-seen // BLOCK)
-        blocks_each = -(-blocks // np.maximum(1, np.round(seen / longest)).astype(np.int32))
+        blocks_each = -(-blocks // np.maximum(1, np.rint(seen / longest)).astype(np.int32))
         counts = -(-blocks // blocks_each)
         context, index = expand(counts)
         span, length = spans[context], blocks_each[context] * BLOCK
@@ -49,7 +49,7 @@ class DecodeAttention:
         end, first_piece = np.minimum(begin + length, ends[context]), np.arange(len(index)) - index
         offset = layout.offsets(self._shape.place)[span]
         columns = layout.first_rows[span], offset, begin, end, first_piece, counts[context]
-        return np.stack(columns, axis=1, dtype=np.int32)
+        return np.array(columns, np.int32).T.copy()
 
     def __call__(self, qkv: Tensor, cache: Tensor, out: Tensor, pieces: Tensor, pages: Tensor) -> None:
         """A row of zeros in `pieces` is padding."""

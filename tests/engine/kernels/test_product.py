@@ -5,7 +5,8 @@ from kvrelay.engine.kernels import linear
 from kvrelay.engine.kernels.ops import TRITON_OPS
 from kvrelay.engine.kernels.product import TILE_ROWS, interleaved, product
 from kvrelay.engine.layers import ops
-from kvrelay.engine.layers.fp8 import Scaled, quantize, values_of
+from kvrelay.engine.layers.fp8 import Scaled, quantize, split, values_of
+from kvrelay.engine.layers.rows import Projection, Rows
 
 SIXTEEN_BITS = ["float16", pytest.param("bfloat16", marks=pytest.mark.gpu)]
 
@@ -50,7 +51,7 @@ def test_the_gated_product_equals_torch(rows, fp8, gate, device, dtype):
 )
 def test_each_tiling_of_the_8b_shape_equals_torch(kind, outputs, inputs, fp8, device, dtype):
     x, weight, bias, expected = operands(300, outputs, inputs, fp8, device, dtype)
-    run = getattr(TRITON_OPS, kind)(weight, bias)
+    run = getattr(TRITON_OPS, kind)(Projection(*(Rows(split(each, [outputs // 2] * 2)) for each in (weight, bias))))
     for rows in [size - 3 for size in TILE_ROWS] + [300]:
         some = Scaled(x.values[:rows], x.scales[:rows], dtype) if fp8 else x[:rows]
         out = run(some, None) if kind == "adding" else run(some)
