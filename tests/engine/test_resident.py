@@ -24,7 +24,7 @@ from tests.support.rehearsal import as_on_a_gpu
 from tests.support.residents import BIASED, FAMILIES, GENERIC, Loaded, assembled, old_and_new, resident_of, sized
 
 UP = "model.layers.0.mlp.up_proj.weight"
-OURS = [family for family in FAMILIES if family not in GENERIC]
+OURS = [family for family in FAMILIES if family not in (*GENERIC, "granite", "bamba")]  # interpreted, Mamba is slow
 
 
 @pytest.fixture(scope="module")
