@@ -59,7 +59,7 @@ BUGS = {
     "stale-history": Bug(1, Scheduler._retract, "Details(), 0", "Details(), sequence.shaped"),
     "trusted-guess": Bug(1, Sequence.confirm_guess, "[:1] != self.tokens[-1:]", " == []"),
     "short-window": Bug(1, TailPool.trim, "self.reach.first_kept(landed)", "landed // self.reach.page_size"),
-    "any-model": Bug(1, Pairing._candidates, "course.fingerprint in (None, node.record.fingerprint)", "True"),
+    "any-model": Bug(1, Pairing._candidates, " and node.computes_as(course.weights)", ""),
 }
 
 

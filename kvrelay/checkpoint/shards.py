@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Annotated, NamedTuple, TypeVar
 from uuid import uuid4
 
-import fsspec  # type: ignore[import-untyped]
+import fsspec
 import msgspec
-from fsspec.implementations.local import LocalFileSystem  # type: ignore[import-untyped]
+from fsspec.implementations.local import LocalFileSystem
 from msgspec import Meta, Struct
 
 from kvrelay.protocol.errors import StartupError

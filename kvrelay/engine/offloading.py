@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+import numpy as np
 import torch
 from torch import Tensor, UntypedStorage
 
@@ -20,7 +21,9 @@ class Offloading:
         """Both go one storage at a time, so after a failure either can be called."""
         self._here.sort(key=UntypedStorage.nbytes, reverse=True)  # so the largest come back first
         while self._here:
-            self._away.append((self._here[-1], _bytes(self._here[-1]).to("cpu", copy=True)))
+            # Most of the time goes into page faults, and numpy asks for huge pages, which torch does not.
+            saved = torch.from_numpy(np.empty(self._here[-1].nbytes(), np.uint8))
+            self._away.append((self._here[-1], saved.copy_(_bytes(self._here[-1]))))
             self._here.pop().resize_(0)
 
     def restore(self) -> None:

@@ -38,10 +38,11 @@ async def occupy(control: Control, turn: Turn, released: frozenset[Tag]) -> None
         await hold(control, turn, changing, aborts=False)
     if turn.has_failed:
         return
-    is_release = released > turn.wishes.released
+    if "kv_cache" in released - turn.wishes.released:
+        # A pool is not free while a peer has it mapped. Any release ends all mappings.
+        await turn.wish(released=released - {"kv_cache"} | {"cuda_graph"})
+        await turn.follow(turn.present)
     await turn.wish(released=released)
-    if is_release:  # a pool is not free while a prefill node has it mapped
-        await turn.follow([member for member in turn.present if member.role == "prefill"])
     await turn.follow(turn.present)
     for member in turn.present:
         if member.standing.released != released:

@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.support.cluster import cluster
+from tests.control.versions import push
+from tests.support.cluster import Part, cluster, eventually
 from tests.support.models import fresh_prompt, greedy
 
 PLUG_IN = """
@@ -33,7 +34,9 @@ def client(versions, root):
     flags = {"decode_tp": 2, "tp_backend": "gloo", "draft_model": versions.root / "one", "step_tokens": 64}
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", str(root), prepend=":")
-        with cluster(versions.root / "default", profile_root=root, weights_root=root, **flags) as client:
+        with cluster(
+            versions.root / "default", profile_root=root, weights_root=root, cluster_secret="ours", **flags
+        ) as client:
             client.post("/set_internal_state", {"server_args": {"draft_batch": 0}})
             yield client
 
@@ -96,6 +99,18 @@ def test_flags_change_while_it_runs(client, versions):
 def test_a_registered_method_runs_on_every_rank(client):
     reply = client.post("/collective_rpc", {"method": "where", "kwargs": {"times": 5}})
     assert [node["results"] for node in reply["nodes"]] == [[[0, 21], [5, 21]], [[0, 21]]]
+
+
+def test_updated_weights_and_the_draft_are_saved_and_a_node_starts_from_them(client, versions, root):
+    assert push(client, versions.tensors("two"), weight_version="two")[0] == 200
+    reply = client.post("/collective_rpc", {"method": "save_sharded_model", "kwargs": {"path": "s", "draft_path": "d"}})
+    assert [len(files) for files in reply["nodes"][0]["results"]] == [2, 1]
+    joining = {"bootstrap": client.call("/cluster")[1]["bootstrap"]["url"], "cluster_secret": "ours"}
+    sizes = {"dtype": "float32", "threads": 1, "local_prefill_below": 0, "kv_tokens": 4096, "max_sequences": 32}
+    with Part("decode", model=root / "s", draft_model=root / "d", node_id="late", **joining, **sizes):
+        eventually(lambda: client.nodes().get("late", {}).get("state") == "ready", 200)
+        eventually(lambda: versions.assert_serves(client, "two") or client.nodes()["late"]["kv_bytes_received"])
+    eventually(lambda: "late" not in client.nodes())
 
 
 @pytest.mark.parametrize(

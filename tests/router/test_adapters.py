@@ -45,6 +45,23 @@ def test_it_fails_and_leaves_the_later_change_alone(later, has_loaded):
     assert cluster.wishes.adapters == later
 
 
+def test_it_waits_while_any_node_has_a_sequence_of_the_adapter_whose_slot_it_needs():
+    cluster, probes = Cluster({}, False), []
+    other = NodeView(record("e", "decode"))
+    cluster.node.adapters = AdapterReport(1, resident=frozenset(["old"]))
+
+    async def ask(nodes, question):
+        assert not cluster.node.matched or len(probes) > 3
+        probes.append(question)
+        other.report = SimpleNamespace(adapters_in_use={"old"} if len(probes) <= 3 else set())
+
+    cluster.ask = ask
+    changes = AdapterChanges(SimpleNamespace(nodes={"d": cluster.node, "e": other}), cluster, cluster, cluster)
+    with pytest.raises(RequestError, match="unloaded meanwhile"):
+        asyncio.run(changes.load("sql", "/ours", False, True))
+    assert len(probes) > 3
+
+
 class Outage(Cluster):
     """The node fails to load it. The server is then away for three tries, and comes back with `later` on top."""
 

@@ -18,12 +18,12 @@ Backend = Literal["nccl", "gloo"]
 UNSUPPORTED: Unsupported = {"flush_cache": (True,), "load_format": ("auto", "safetensors")}
 
 
-class Change(Timed, kw_only=True):
+class NewVersion(Timed, kw_only=True):
     weight_version: VersionName | None = None  # None keeps the name
     abort_all_requests: bool = False
 
 
-class Part(Change, kw_only=True):
+class Part(NewVersion, kw_only=True):
     update_id: Digest | None = None  # of an open update; without one, this is a whole update
 
 
@@ -32,7 +32,7 @@ class End(Timed):
     abandon: bool = False
 
 
-class FromDisk(Change):
+class FromDisk(NewVersion):
     model_path: WeightsPath
     rolling: bool = False
 

@@ -39,7 +39,7 @@ class WeightRoutes:
             *post("/update_weights_from_distributed", asks.FromGroup, self._from_group),
             *post("/update_weights_from_ipc", asks.FromIpc, self._from_ipc),
             *post("/update_weights_from_node", asks.FromNode, self._from_node),
-            *post("/begin_weight_update", asks.Change, self._begin),
+            *post("/begin_weight_update", asks.NewVersion, self._begin),
             *post("/end_weight_update", asks.End, self._end),
             *post("/update_weight_version", asks.Rename, self._rename),
             *post("/init_weights_update_group", asks.Join, self._join),
@@ -90,7 +90,7 @@ class WeightRoutes:
         else:
             await update.keep_open(body.timeout)
 
-    async def _begin(self, turn: Turn, body: asks.Change) -> Json:
+    async def _begin(self, turn: Turn, body: asks.NewVersion) -> Json:
         await (update := Update(self._control, turn, body.weight_version, body.abort_all_requests)).begin(turn.present)
         if turn.has_failed:
             return {}

@@ -19,19 +19,22 @@ from kvrelay.protocol.events import Received
 from kvrelay.protocol.figures import Counters, PageCounts
 from kvrelay.protocol.messages import Abort, Probe, Refused, Report, Submit, Update, Updates
 from kvrelay.router.adapters import AdapterChanges
-from kvrelay.router.api import adapter_routes, flushing
+from kvrelay.router.api import adapter_routes, flushing, pause_routes, tuning_routes
 from kvrelay.router.api.admin import Admin
 from kvrelay.router.api.app import build_app
 from kvrelay.router.api.cluster import ClusterRoutes
+from kvrelay.router.api.commands import Commands
 from kvrelay.router.api.intake import Intake
 from kvrelay.router.api.logging_route import LoggingRoute
 from kvrelay.router.api.visits import Visits
+from kvrelay.router.api.weight_routes import WeightRoutes
 from kvrelay.router.desks import Desks
 from kvrelay.router.dispatch import Dispatcher
 from kvrelay.router.observe.metrics import RouterMetrics
 from kvrelay.router.observe.observers import Observers
 from kvrelay.router.roster import Roster
 from kvrelay.router.service import Service
+from kvrelay.router.turns import Control
 from kvrelay.settings import RouterSettings
 from tests.support.cluster import Client, eventually
 from tests.support.fakes import record
@@ -109,6 +112,8 @@ class Door(Client):
         self.desks = Desks(self.dispatcher.roster, tokenizer.digest, self.intake.abort)
         changes = AdapterChanges(self.dispatcher.roster, self.node, self.desks, None)
         routes += adapter_routes.routes(changes, "tiny", admin)
+        commands = Commands(Control(self.dispatcher.roster, self.node, self.desks, None), admin)
+        routes += [*pause_routes.routes(commands), *WeightRoutes(commands).routes(), *tuning_routes.routes(commands)]
         self.service = service = Service("tiny", tokenizer, self.dispatcher, RouterSettings(**flags))
         self.app = build_app(service, self.intake, self.desks, routes, api_key, admin)
 

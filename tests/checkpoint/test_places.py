@@ -1,0 +1,21 @@
+import pytest
+
+from kvrelay.checkpoint.places import destination, origin
+from kvrelay.protocol.errors import StartupError
+
+
+def test_a_root_admits_what_is_within_it_and_the_hub(tmp_path):
+    (tmp_path / "a").mkdir()
+    for path in ("a", "./a/", str(tmp_path / "a")):
+        assert origin(path, str(tmp_path), "--root", False) == str(tmp_path / "a")
+    assert origin("some/model", str(tmp_path), "--root", False) == "some/model"
+    assert {destination(path, "s3://b/x/", "--root", False) for path in ("a/b", "s3://b/x/a/b")} == {"s3://b/x/a/b"}
+
+
+@pytest.mark.parametrize("find", [origin, destination])
+@pytest.mark.parametrize("path", ["../a", "/etc", "./link", "file:///etc", "s3://b/xy", "s3://b/x/../y", "./a\0"])
+@pytest.mark.parametrize("root", ["folder", "s3://b/x", None])
+def test_all_else_is_refused(find, path, root, tmp_path):
+    (tmp_path / "link").symlink_to(tmp_path.parent)
+    with pytest.raises(StartupError, match=r"--root|not a folder"):
+        find(path, str(tmp_path) if root == "folder" else root, "--root", False)

@@ -1,0 +1,98 @@
+"""Whatever routers do, and however writes end, a node serves only weights that are whole and rightly named."""
+
+from random import Random
+
+import pytest
+from msgspec.structs import replace
+
+from kvrelay.protocol.commands import LoadWeights, Occupy, Parcel, Taken, TakeWeights
+from kvrelay.protocol.standing import Claim
+from kvrelay.protocol.wishes import Weights, Wishes
+from kvrelay.scheduler.duty import Duty
+
+FIRST = Weights("first", path="/first")
+
+
+class Node:
+    """A model of two tensors. A version has the tensors that were sent for it, and the others of its base."""
+
+    def __init__(self, dice):
+        self.dice, self.duty, self.now, self.wishes = dice, Duty("m", FIRST), 0.0, Wishes()
+        self.tensors, self.versions = ["first"] * 2, {"first": ["first"] * 2, "disk": ["disk"] * 2}
+        self.ticket, self.written = None, set()
+
+    def wish(self, **changes):
+        self.wishes = replace(self.wishes, version=self.wishes.version + 1, model="m", **changes)
+        self.duty.follow(self.wishes)
+
+    def write(self, digest, which):
+        """It may fail at any point."""
+        done = which[: self.dice.choice([0, 1, 2, 2, 2])]
+        for index in done:
+            self.tensors[index] = digest
+        self.written = self.written | {*done} if digest == self.ticket else {*done}
+        self.ticket = digest
+        self.duty.took(Taken(None if done == which else "it broke", bool(done), len(self.written) == 2))
+
+    def work(self):
+        if self.duty.needs_another_incarnation:
+            self.duty.begin_incarnation()
+        match self.duty.next_change():
+            case LoadWeights(weights):
+                self.write(weights.digest, [0, 1])
+            case Occupy():
+                self.duty.occupied(self.dice.choice([None, None, "no memory"]))
+
+    def update(self, ticket):
+        base, which = (self.wishes.weights or FIRST).digest, self.dice.choice([[0], [1], [0, 1]])
+        self.versions[ticket] = [ticket if n in which else old for n, old in enumerate(self.versions[base])]
+        self.duty.grant(Claim(ticket, 10, holds=True), self.now)
+        if not self.duty.weights_are_away and not self.duty.accept(
+            TakeWeights(Parcel(0), ticket, ticket, base, 1), True
+        ):
+            self.write(ticket, which)
+        if self.dice.random() < 0.7:
+            self.wish(weights=Weights(ticket))
+        if self.dice.random() < 0.7:
+            self.duty.grant(Claim(ticket, 0), self.now)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_it_serves_only_whole_versions_and_unclaimed_only_the_wanted_one(seed):
+    node, states = Node(dice := Random(seed)), set()
+    for number in range(400):
+        match dice.randrange(10):
+            case 0:
+                node.update(f"ticket {number}")
+            case 1:
+                node.wish(weights=Weights("disk", path="/disk"))
+            case 2:
+                node.wish(released=frozenset(dice.choice([[], [], [], ["weights"], ["kv_cache"]])))
+            case 3:
+                node.now += 11
+                node.duty.lapse(node.now)
+            case _:
+                node.work()
+        standing = node.duty.standing(True, True)
+        states.add(standing.state)
+        if not node.duty.objection(True):
+            assert (node.tensors, standing.released) == (node.versions[standing.weights.digest], frozenset())
+            assert standing.claim or standing.weights == (node.wishes.weights or FIRST)
+        if standing.state == "out_of_service":
+            assert standing.failure
+    assert states == {"ready", "updating", "released", "out_of_service"}
+
+
+def test_a_second_ticket_waits_until_the_first_ends_or_lapses():
+    duty = Duty()
+    for now, claim, holder in [(0, Claim("a", 10), "a"), (5, Claim("b", 10), "a"), (6, Claim("b", 0), "a")]:
+        duty.grant(claim, now)
+        assert duty.standing(True, True).claim.ticket == holder
+    duty.lapse(10)
+    duty.grant(Claim("b", 10), 10)
+    assert duty.standing(True, True).claim.ticket == "b"
+
+
+def test_wishes_for_another_model_are_not_its_own():
+    (duty := Duty("m", FIRST)).follow(Wishes(1, weights=Weights("x"), model="other"))
+    assert (duty.state, duty.weights) == ("ready", FIRST)
