@@ -72,7 +72,7 @@ def test_saved_weights_can_be_served(engine, trained, tiny, tmp_path):
     engine.update_weights_from_tensor(trained.named_parameters())
     engine.save_sharded_model(tmp_path / "here", pattern=None, max_size=200_000)
     engine.save_remote_model(f"file://{tmp_path}/there")
-    assert len([*tmp_path.glob("here/*.safetensors")]) > 1
+    assert len([*tmp_path.glob("here/*/*.safetensors")]) > 1
     for place in ("here", "there"):
         engine.update_weights_from_disk(tiny)
         engine.update_weights_from_disk(tmp_path / place, weight_version=place)
