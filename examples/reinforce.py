@@ -1,4 +1,4 @@
-"""Teaches a model to favour the letter s, by REINFORCE. A split cluster rolls out, with each step's weights.
+"""Teaches a model to write commas, by REINFORCE. A split cluster rolls out, with each step's weights.
 
 python examples/reinforce.py --rounds 8
 """
@@ -16,6 +16,7 @@ TOLERANCE = 2e-3  # of a logprob in float32
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+parser.add_argument("--favour", default=",", help="the text that is rewarded")
 parser.add_argument("--rounds", type=int, default=8)
 parser.add_argument("--tokens", type=int, default=12, help="in each rollout")
 parser.add_argument("--learning-rate", type=float, default=3e-5)
@@ -28,7 +29,7 @@ prompts = AutoTokenizer.from_pretrained(args.model)(PROMPTS).input_ids
 
 
 def reward(text: str) -> float:
-    return text.count("s") / max(1, len(text))
+    return text.count(args.favour) / args.tokens
 
 
 def trainer_logprobs(prompt: list[int], rollouts: list[dict]) -> torch.Tensor:

@@ -40,7 +40,8 @@ def next_logprobs(model, prompt):
 
 
 def marked_environment():
-    return os.environ | {MARK: uuid.uuid4().hex}
+    """With one thread for torch, as threads that wait for each other spin on cores that clusters need."""
+    return os.environ | {MARK: uuid.uuid4().hex, "OMP_NUM_THREADS": "1", "KVRELAY_THREADS": "1"}
 
 
 def marked(environment):

@@ -16,10 +16,8 @@ EXAMPLE = Path(__file__).parents[2] / "examples" / "reinforce.py"
 
 @pytest.mark.parametrize("model", ["tiny", pytest.param(SMOLLM, marks=pytest.mark.long)])
 def test_rollouts_alternate_with_steps_on_a_split_cluster(tiny, model):
-    environment, flags = (
-        marked_environment(),
-        ["--model", tiny if model == "tiny" else model, "--rounds=2", "--tokens=8"],
-    )
+    environment = marked_environment()
+    flags = ["--model", tiny if model == "tiny" else model, "--favour=a", "--rounds=2", "--tokens=8"]
     output = subprocess.check_output([sys.executable, EXAMPLE, *flags], env=environment, text=True, timeout=380)
     gaps = re.findall(r"gap (\S+) before the push, (\S+) after", output)
     assert [float(after) < float(before) / 10 for before, after in gaps] == [True, True]

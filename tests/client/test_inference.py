@@ -246,9 +246,12 @@ def test_a_classifier_scores_and_reranks(tmp_path):
 
 
 @pytest.mark.long
-def test_experts_are_counted(tmp_path):
+def test_experts_are_counted_and_updated_by_their_names_in_memory(tmp_path):
     with Engine(model=save(random_model("mixtral"), tmp_path), prefill=0, **SMALL) as engine:
         engine.start_expert_distribution_record()
         engine.generate(None, params(1), fresh_prompt(10))
         engine.stop_expert_distribution_record()
         assert sum(engine.dump_expert_distribution_record()["nodes"][0]["layers"][0]["tokens"]) == 2 * 10
+        trained, prompt = random_model("mixtral", seed=1), fresh_prompt(10)
+        engine.update_weights_from_tensor(trained.named_parameters())
+        assert engine.generate(None, params(8), prompt)["output_ids"] == greedy(trained, prompt, 8)
