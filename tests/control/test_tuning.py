@@ -120,6 +120,7 @@ def test_updated_weights_and_the_draft_are_saved_and_a_node_starts_from_them(cli
         ("/start_profile", {"activities": ["RPD"]}, "RPD"),
         ("/set_internal_state", {"server_args": {"pp_max_micro_batch_size": 1}}, "`pp_max_micro_batch_size` cannot"),
         ("/set_internal_state", {"server_args": {"step_tokens": 65}}, "which is 64"),
+        ("/release_memory_occupation?tags=weights", {}, "not in the query"),
         ("/slow_down", {"forward_sleep_time": 90}, "forward_sleep_time"),
         ("/collective_rpc", {"method": "os.system"}, "there is no method 'os.system'"),
         ("/collective_rpc", {"method": "where", "kwargs": {"times": -1}}, "on rank 1, not on this one"),

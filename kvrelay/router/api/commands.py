@@ -60,6 +60,8 @@ class Commands:
 
 
 async def fields_of(request: web.Request) -> Json:
+    if request.query:  # to pass over `?tags=weights` would release everything
+        raise RequestError("the options go in a JSON body, and not in the query")
     if not request.body_exists:
         return {}
     async with Uploads().read(request) as fields:
