@@ -6,6 +6,7 @@ from os import PathLike
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 from kvrelay.client.connection import Connection, ControlError, Json
+from kvrelay.client.opening import begin
 
 if TYPE_CHECKING:
     from kvrelay.client.leading import LedGroup
@@ -33,7 +34,7 @@ class Weights:
         """This engine's updates until `end_weight_update` make one version. Meanwhile new requests wait."""
         if self._update_id:
             raise ControlError("an update is already open; call `end_weight_update` first")
-        reply = self._post("/begin_weight_update", self._fields(options))
+        reply = self._background.run(begin(self._connection, self._fields(options)))
         self._update_id = reply["update_id"]
         return reply
 

@@ -1,10 +1,14 @@
 """What the engine's tests share."""
 
 import os
+import signal
+import threading
 import uuid
-from contextlib import suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 
 import psutil
+import pytest
 import torch
 
 from tests.support.cluster import eventually
@@ -24,6 +28,27 @@ def total(engine, counter):
 
 def await_idle(engine):
     eventually(lambda: not total(engine, "sequences"))
+
+
+def states(engine):
+    return {node["state"] for node in engine.get_cluster()["nodes"]}
+
+
+@contextmanager
+def interrupted_once(condition):
+    """Presses Ctrl-C when it comes true."""
+
+    def press():
+        eventually(condition)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with ThreadPoolExecutor(1) as thread, pytest.raises(KeyboardInterrupt):
+            thread.submit(press)
+            yield
+    finally:
+        signal.signal(signal.SIGINT, usual)
 
 
 def assert_serves(engine, model, version):

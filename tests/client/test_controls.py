@@ -8,11 +8,7 @@ import pytest
 from kvrelay import ControlError, RequestError
 from kvrelay.client.controls import PROFILE_FIELDS
 from kvrelay.router.api.tuning_routes import Profiling
-from tests.client.parts import assert_serves, params
-
-
-def states(engine):
-    return {node["state"] for node in engine.get_cluster()["nodes"]}
+from tests.client.parts import assert_serves, params, states
 
 
 def test_a_pause_aborts_and_holds_new_requests(engine, reference):
@@ -27,6 +23,7 @@ def test_a_pause_aborts_and_holds_new_requests(engine, reference):
         held.result()
 
 
+@pytest.mark.long
 def test_memory_is_released_and_resumed_by_tag(engine, reference):
     engine.release_memory_occupation()
     engine.resume_memory_occupation(["weights", "cuda_graph"])
@@ -49,6 +46,7 @@ def test_a_checkpoint_is_prepared_and_restored_by_any_engine(engine, joined, ref
         engine.checkpoint_prepare("in_place")
 
 
+@pytest.mark.long
 def test_a_profile_is_written(engine, tmp_path):
     assert set(Profiling.__struct_fields__) == PROFILE_FIELDS
     with pytest.raises(RequestError, match="`steps`"):

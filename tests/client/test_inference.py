@@ -3,8 +3,6 @@
 import asyncio
 import io
 import re
-import signal
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -16,7 +14,7 @@ from kvrelay import Engine, RequestError
 from kvrelay.client.batches import ENCODE_FIELDS, GENERATE_FIELDS
 from kvrelay.router.api.embeddings import EncodeRequest
 from kvrelay.router.api.generate_requests import GenerateRequest
-from tests.client.parts import SMALL, await_idle, next_logprobs, params, total
+from tests.client.parts import SMALL, await_idle, interrupted_once, next_logprobs, params, total
 from tests.support.answers import assert_same
 from tests.support.cluster import Client, eventually
 from tests.support.models import fresh_prompt, greedy, random_model, save
@@ -123,15 +121,8 @@ def cancel_a_task(engine):
 
 
 def press_ctrl_c(engine):
-    def press():
-        eventually(lambda: total(engine, "sequences"))
-        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-
-    usual = signal.signal(signal.SIGINT, signal.default_int_handler)
-    with ThreadPoolExecutor(1) as thread, pytest.raises(KeyboardInterrupt):
-        thread.submit(press)
+    with interrupted_once(lambda: total(engine, "sequences")):
         engine.generate("a", ENDLESS)
-    signal.signal(signal.SIGINT, usual)
 
 
 def shut_down(engine):

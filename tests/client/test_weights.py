@@ -15,7 +15,7 @@ from kvrelay.client import tensors
 from kvrelay.net.ports import bind
 from kvrelay.shipping.groups import Group
 from kvrelay.shipping.ipc import offering
-from tests.client.parts import SMALL, assert_serves, marked, marked_environment
+from tests.client.parts import SMALL, assert_serves, interrupted_once, marked, marked_environment, params, states
 from tests.support.cluster import eventually
 from tests.support.models import random_model, save
 
@@ -76,7 +76,18 @@ def test_a_failure_in_the_trainer_abandons_the_update(engine, reference, trained
     state = trained.state_dict() | {NORM: trained.model.norm.weight.to_sparse()}
     with pytest.raises(RuntimeError, match=r"(?i)sparse"):
         engine.update_weights_from_tensor(state, weight_version="half", bucket_bytes=BUCKET)
-    assert [node["state"] for node in engine.get_cluster()["nodes"]] == ["ready", "ready"]
+    assert states(engine) == {"ready"}
+    assert_serves(engine, reference, "default")
+
+
+def test_an_update_that_is_interrupted_before_it_has_begun_holds_nothing_up(engine, reference, trained):
+    engine.slow_down(0.02)
+    next(stream := engine.generate("a", params(2000), stream=True))  # the update waits for this
+    with interrupted_once(lambda: "updating" in states(engine)):
+        engine.update_weights_from_tensor(trained.named_parameters(), bucket_bytes=BUCKET)
+    stream.close()
+    eventually(lambda: states(engine) == {"ready"})
+    engine.slow_down(None)
     assert_serves(engine, reference, "default")
 
 
