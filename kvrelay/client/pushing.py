@@ -7,7 +7,7 @@ from typing import Any
 
 from kvrelay.client.connection import GRACE_SECONDS, Connection, ControlError, Json
 from kvrelay.client.opening import abandon, begin
-from kvrelay.client.tensors import Bucket, buckets, is_sharded, whole
+from kvrelay.client.tensors import Bucket, buckets, is_sharded, outline, whole
 from kvrelay.client.trainers import Trainers, all_ranks
 
 Deliver = Callable[[Bucket, Json], Any]  # given whole tensors, and the update's options
@@ -30,7 +30,7 @@ def push(connection: Connection, tensors: Bucket, most_bytes: float, deliver: De
         update_id = trainers.first(lambda: options["update_id"])  # only rank 0 knows of an open update
         if update_id or len(parts) == 1:
             return [send(bucket, options) for bucket in parts][-1]
-        update_id = trainers.first(lambda: run(begin(connection, options)))["update_id"]
+        update_id = trainers.first(lambda: run(begin(connection, options | outline(tensors))))["update_id"]
         begun = {"update_id": update_id}
         try:
             for bucket in parts:

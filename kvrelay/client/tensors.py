@@ -36,6 +36,12 @@ def is_sharded(tensors: Bucket) -> bool:
     return any(isinstance(tensor, DTensor) for _, tensor in tensors)
 
 
+def outline(tensors: Bucket) -> dict[str, list[object]]:
+    """With it, a wrong name or shape is refused before anything is written."""
+    specs = ((name, str(tensor.dtype), [*tensor.shape]) for name, tensor in tensors)
+    return dict(zip(("names", "dtypes", "shapes"), map(list, zip(*specs, strict=True)), strict=True))
+
+
 def buckets(tensors: Bucket, most_bytes: float) -> list[Bucket]:
     """A larger tensor has a bucket to itself."""
     found: list[Bucket] = []

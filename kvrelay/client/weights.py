@@ -94,11 +94,12 @@ class Weights:
         given: Any = zmq_handles if named_tensors is None else named_tensors
         if zmq_handles is not None or (isinstance(given, Mapping) and isinstance(next(iter(given.values()), 0), str)):
             return self._post("/update_weights_from_ipc", {"zmq_handles": dict(given)} | self._fields(options))
+        from kvrelay.client.tensors import outline
         from kvrelay.shipping.ipc import offering
 
         def deliver(bucket: "Bucket", fields: Json) -> Any:
             with offering(bucket, self._ranks(), seconds=self._connection.control_seconds(fields)) as handles:
-                return self._post("/update_weights_from_ipc", {"zmq_handles": handles} | fields)
+                return self._post("/update_weights_from_ipc", {"zmq_handles": handles} | outline(bucket) | fields)
 
         return self._push_in_place(given, deliver, options)
 

@@ -1,5 +1,9 @@
 """The torch.distributed groups that a rank has joined, to be sent weights or to send its own."""
 
+import time
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
+
 import torch
 
 from kvrelay.net.ports import bind
@@ -8,7 +12,10 @@ from kvrelay.protocol.commands import FindPort, JoinGroup, LeaveGroup, OfGroups
 from kvrelay.protocol.errors import StartupError
 from kvrelay.shipping import groups
 
+T = TypeVar("T")
+
 MAX_GROUPS = 16
+_LEAST_SECONDS = 0.1  # torch takes a timeout of 0 for none
 
 
 class Broadcasts:
@@ -44,3 +51,11 @@ class Broadcasts:
         if deed.rank or not self._ranks.shard.rank:
             place = deed.address, deed.port, deed.rank + self._ranks.shard.rank, deed.world_size
             self._groups[deed.name] = groups.Group(*place, deed.name, deed.backend, self._device, deed.seconds)
+
+
+def within(seconds: float, group: groups.Group, tensors: Iterable[T]) -> Iterator[T]:
+    """Each of the group's waits gets what is left of the command's time."""
+    deadline, group.seconds = time.monotonic() + seconds, max(seconds, _LEAST_SECONDS)
+    for tensor in tensors:
+        yield tensor
+        group.seconds = max(deadline - time.monotonic(), _LEAST_SECONDS)

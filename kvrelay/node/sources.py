@@ -10,8 +10,8 @@ from torch import Tensor
 from kvrelay.checkpoint.lora.sources import blaming
 from kvrelay.checkpoint.places import origin
 from kvrelay.checkpoint.saved import Saved, find_saved
-from kvrelay.node.broadcasts import Broadcasts
-from kvrelay.protocol.commands import MAX_PARCEL_BYTES, AddToParcel, Broadcast, Handles, Parcel, Source
+from kvrelay.node.broadcasts import Broadcasts, within
+from kvrelay.protocol.commands import MAX_PARCEL_BYTES, AddToParcel, Announced, Broadcast, Handles, Parcel, Source
 from kvrelay.protocol.errors import StartupError
 from kvrelay.settings import NodeSettings
 from kvrelay.shipping import ipc
@@ -44,8 +44,10 @@ class Sources:
                 self._unpack(size)
                 return [(name, tuple(tensor.shape), tensor.dtype) for name, tensor in self._tensors.items()]
             case Broadcast(name, specs):
-                self._broadcasts[name]
-                return [(name, shape, dtype_named(dtype)) for name, dtype, shape in specs or ()]
+                self._broadcasts[name]  # which it must have joined
+                return self.outline(Announced(specs or []))
+            case Announced(specs):
+                return [(name, shape, dtype_named(dtype)) for name, dtype, shape in specs]
         return []
 
     def tensors(self, source: Source, seconds: float) -> Generator[tuple[str, Tensor], None, None]:
@@ -54,7 +56,7 @@ class Sources:
                 while self._tensors:
                     yield self._tensors.popitem()
             case Broadcast(name, specs):
-                yield from self._broadcasts[name].receive(specs)
+                yield from within(seconds, group := self._broadcasts[name], group.receive(specs))
             case Handles(addresses, node):
                 yield from ipc.receive(addresses, self._device, f"{node}/{self._rank}", seconds)
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from kvrelay.checkpoint.saved import Saved
 from kvrelay.engine.resident import Resident
-from kvrelay.node.broadcasts import Broadcasts
+from kvrelay.node.broadcasts import Broadcasts, within
 from kvrelay.node.group import Group
 from kvrelay.node.sources import Sources
 from kvrelay.protocol.commands import (
@@ -60,8 +60,8 @@ class Updater:
                 return self._changing(deed.ticket, deed.digest, lambda: self._take(deed))
             case ReadWeight(name, rows):
                 return self._read(name, rows)
-            case SendWeights(group):
-                self._send(group)
+            case SendWeights(group, seconds):
+                self._send(group, seconds)
             case _:
                 assert_never(deed)
         return b""
@@ -121,13 +121,15 @@ class Updater:
             raise StartupError(f"those are {values.numel()} values; lower `truncate_size` to get {MAX_READ_VALUES}")
         return msgspec.json.encode(values.float().tolist())
 
-    def _send(self, name: str) -> None:
+    def _send(self, name: str, seconds: float) -> None:
         is_first, shapes = not self._ranks.shard.rank, self._resident.shapes
         group = self._ranks.together(lambda: self._broadcasts[name] if is_first else None)
         tensors = ((each, self._whole(each)) for each in shapes)
         try:
             if group:
-                group.send(tensors, [(each, str(self._dtype(each)), shapes[each]) for each in shapes])
+                specs = [(each, str(self._dtype(each)), shapes[each]) for each in shapes]
+                group.seconds = seconds
+                group.send(within(seconds, group, tensors), specs)
         except Exception:
             self._broadcasts.leave(name)
             raise

@@ -72,7 +72,13 @@ class Handles(_Tagged, frozen=True):
     node: str  # the receiver's id
 
 
-Source = Parcel | Broadcast | Handles
+class Announced(_Tagged, frozen=True):
+    """Only to be checked. The tensors come later."""
+
+    specs: list[Spec]
+
+
+Source = Parcel | Broadcast | Handles | Announced
 
 
 class CheckSource(_Tagged, frozen=True):
@@ -92,8 +98,9 @@ class TakeWeights(_Tagged, frozen=True):
 
     source: Source
     ticket: Digest
-    digest: Digest  # of the version that the tensors belong to
-    base: Digest | None  # of the version that has the others
+    digest: Digest  # of the version that the tensors make
+    base: Digest | None  # of the version before the update, which has the tensors that are never sent
+    previous: Digest | None  # of the update's call before this one
     seconds: Seconds
 
 
@@ -136,6 +143,7 @@ class SendWeights(_Tagged, frozen=True):
     """Announce and broadcast them all."""
 
     group: str
+    seconds: Seconds
 
 
 class Occupy(_Tagged, frozen=True):

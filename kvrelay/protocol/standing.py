@@ -40,4 +40,4 @@ class Standing(Struct, frozen=True):
     is_settled: bool = True  # it has done that as far as it can
     is_quiet: bool = False  # it takes no work, has none, and changes nothing by itself
     is_interrupted: bool = False  # a pause has stopped some of its sequences
-    update: Literal["none", "incomplete", "whole"] = "none"  # what it has been sent under the claim
+    update: Digest | None = None  # the version that it has been sent under the claim; empty if that is not whole

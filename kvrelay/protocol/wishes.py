@@ -38,6 +38,7 @@ class Wishes(Struct, frozen=True):
     adapters: Annotated[dict[AdapterName, Adapter | None], Meta(max_length=2 * MAX_ADAPTERS)] = {}
     weights: Weights | None = None  # in place of a node's own `--model`
     model: Digest = ""  # in the fingerprint of the nodes that those are for
+    sent: Digest = ""  # what the calls of the latest update add up to so far
     pause: PauseMode | None = None
     released: frozenset[Tag] = frozenset()
 

@@ -25,8 +25,10 @@ class Desks:
 
     @property
     def nodes(self) -> list[NodeView]:
-        """The lost and the draining too."""
-        nodes = (node for node in self._roster.nodes.values() if node.record.role == "decode")
+        """The lost and the draining too, unless their process has come back, and with it their sessions."""
+        nodes = [node for node in self._roster.nodes.values() if node.record.role == "decode"]
+        back = {node.process for node in nodes if not node.lost}
+        nodes = [node for node in nodes if not (node.lost and node.process in back)]
         return [node for node in nodes if node.record.fingerprint.tokenizer == self._tokenizer]
 
     def recall(self, rid: str | None) -> None:

@@ -6,6 +6,8 @@ from kvrelay.protocol.errors import RequestError
 from kvrelay.protocol.wishes import PauseMode, Tag
 from kvrelay.router.turns import Control, Member, Turn
 
+_WRITE_SECONDS = 5.0  # for cancelled hand-offs. A node that gave up its pool before their end would have to exit.
+
 
 async def pause(control: Control, turn: Turn, mode: PauseMode | None) -> None:
     """None continues."""
@@ -36,6 +38,7 @@ def check_nothing_is_interrupted(members: list[Member]) -> None:
 async def occupy(control: Control, turn: Turn, released: frozenset[Tag]) -> None:
     if changing := [member for member in turn.present if member.standing.released != released]:
         await hold(control, turn, changing, aborts=False)
+        await turn.until(changing, _is_untouched, "seen the end of every write to or from its pool", _WRITE_SECONDS)
     if turn.has_failed:
         return
     if "kv_cache" in released - turn.wishes.released:
@@ -47,6 +50,11 @@ async def occupy(control: Control, turn: Turn, released: frozenset[Tag]) -> None
     for member in turn.present:
         if member.standing.released != released:
             member.error = member.error or member.standing.failure
+
+
+def _is_untouched(member: Member) -> bool:
+    report = member.node.report
+    return report is not None and not (report.sequences or report.pages.quarantined)
 
 
 async def _await_quiet(turn: Turn, members: list[Member]) -> None:

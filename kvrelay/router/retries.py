@@ -66,7 +66,7 @@ class Course:
     @property
     def is_admitted(self) -> bool:
         """A node has taken it before, so no full queue may turn it away."""
-        return bool(self.delivered or self.failures)
+        return bool(self.delivered or self.failures or self.weights)
 
     def rest(self) -> tuple[list[int], Sampling]:
         """Delivered tokens become prompt. The noise depends on the position alone, so what follows is unchanged."""

@@ -56,6 +56,11 @@ class NodeView:
         return self.record.incarnation
 
     @property
+    def process(self) -> tuple[str, int]:
+        """It has another incarnation after a change of role, and whenever it releases or resumes its memory."""
+        return self.record.id, self.record.ranks[0].pid
+
+    @property
     def load(self) -> int:
         return self.own_load + self.other_load
 
@@ -156,7 +161,8 @@ class Roster:
             node.ranking.update(node)
 
     def lose(self, node: NodeView, what: str) -> None:
-        if node.available:
+        is_expected = not node.record.has_pool or self.wishes.released
+        if node.available and not is_expected:
             log.warning("%r %s", node.record.id, what)
         if not node.lost:
             node.lost = True

@@ -68,9 +68,10 @@ async def serve(
     routes = [*cluster.routes(), *LoggingRoute(observers, admin).routes(), *flushing.routes(roster, links, admin)]
     intake = Intake(settings.max_requests, Visits(metrics, observers.all), places)
     desks = Desks(roster, tokenizer.digest, intake.abort)
-    links.listeners += dispatcher.handle, desks.handle
+    control = Control(roster, links, desks, bootstrap)
+    links.listeners += control.handle, dispatcher.handle, desks.handle
     routes += adapter_routes.routes(AdapterChanges(roster, links, desks, bootstrap), service.model, admin)
-    commands = Commands(Control(roster, links, desks, bootstrap), admin)
+    commands = Commands(control, admin)
     routes += [*pause_routes.routes(commands), *WeightRoutes(commands).routes(), *tuning_routes.routes(commands)]
     app = build_app(service, intake, desks, [*map(crew.share, routes)] if crew else routes, settings.api_key, admin)
     gc.freeze()  # a full collection over all that was imported would stall every stream

@@ -2,10 +2,13 @@
 
 import asyncio
 import secrets
+from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from http import HTTPStatus
+from math import inf
+from operator import attrgetter
 from time import monotonic
 from typing import Any
 
@@ -14,9 +17,10 @@ from msgspec.structs import replace
 from kvrelay.bootstrap.client import BootstrapClient
 from kvrelay.protocol.commands import Deed
 from kvrelay.protocol.errors import RequestError
-from kvrelay.protocol.messages import Probe
+from kvrelay.protocol.events import Disconnected, Received
+from kvrelay.protocol.messages import Probe, Report
 from kvrelay.protocol.standing import Claim, Follow, Standing
-from kvrelay.protocol.wishes import Wishes
+from kvrelay.protocol.wishes import Weights, Wishes
 from kvrelay.router.desks import Desks
 from kvrelay.router.links import Links
 from kvrelay.router.roster import NodeView, Roster
@@ -25,6 +29,7 @@ DEFAULT_SECONDS = 600.0
 CLAIM_SECONDS = 10.0  # after a router's death, for which its claims stand
 _ABSENCE_SECONDS = 3.0  # for a node to redial, or to come back as its next incarnation
 _PARTING_SECONDS = 2.0
+_REMEMBERED_TICKETS = 1024
 _FIRST_POLL_SECONDS, _LAST_POLL_SECONDS = 0.002, 0.1
 
 
@@ -49,7 +54,7 @@ class Member:
 
 class Turn:
     def __init__(self, control: "Control", ticket: str, nodes: Iterable[NodeView], deadline: float) -> None:
-        self.ticket, self.deadline, self.members = ticket, deadline, [*map(Member, sorted(nodes, key=_process))]
+        self.ticket, self.deadline, self.members = ticket, deadline, [*map(Member, sorted(nodes, key=attrgetter("process")))]
         self.kept_for = 0.0  # seconds for which the claims are to outlast it
         self._roster, self._links, self._desks = control.roster, control.links, control.desks
         self._bootstrap = control.bootstrap
@@ -65,6 +70,12 @@ class Turn:
     @property
     def wishes(self) -> Wishes:
         return self._bootstrap.wishes
+
+    @property
+    def weights(self) -> Weights | None:
+        """The current version, though it may be that no node has it."""
+        is_wished = any(member.node.record.fingerprint.model == self.wishes.model for member in self.members)
+        return (is_wished and self.wishes.weights) or self._roster.weights
 
     @property
     def seconds_left(self) -> float:
@@ -88,8 +99,11 @@ class Turn:
             member.claim = replace(member.claim, number=member.claim.number + 1, **changes)
         await self.until(members, lambda member: member.standing.claim == member.claim, "answered")
 
-    async def until(self, members: list[Member], is_done: Callable[[Member], bool], what: str) -> None:
+    async def until(
+        self, members: list[Member], is_done: Callable[[Member], bool], what: str, seconds: float = inf
+    ) -> None:
         """Those that take too long, or go away, get an error."""
+        deadline = min(self.deadline, monotonic() + seconds)
         seen, pause = dict.fromkeys(members, monotonic()), _FIRST_POLL_SECONDS
         while members := [each for each in members if not each.is_gone and not is_done(each)]:
             await self._tell(members)
@@ -99,9 +113,9 @@ class Turn:
                 elif monotonic() > seen[member] + _ABSENCE_SECONDS:
                     member.error, member.is_gone = "it has stopped answering", True
             if late := [each for each in members if not each.is_gone and not is_done(each)]:
-                if not self.seconds_left:
+                if monotonic() >= deadline:
                     for member in late:
-                        member.error = member.error or f"it has not {what} within the `timeout`"
+                        member.error = member.error or f"it has not {what} in time"
                     return
                 await asyncio.sleep(pause := min(2 * pause, _LAST_POLL_SECONDS))
 
@@ -133,7 +147,10 @@ class Turn:
             raise RequestError("the bootstrap server is away", HTTPStatus.SERVICE_UNAVAILABLE)
 
     async def wish(self, **changes: Any) -> None:
-        await self._bootstrap.change_wishes(lambda wishes: replace(wishes, **changes))
+        await self.change_wishes(lambda wishes: replace(wishes, **changes))
+
+    async def change_wishes(self, change: Callable[[Wishes], Wishes]) -> None:
+        await self._bootstrap.change_wishes(change)
         self._roster.wishes = self.wishes
 
     async def follow(self, members: list[Member]) -> None:
@@ -173,9 +190,9 @@ class Turn:
 
     def _reachable(self, members: list[Member]) -> list[Member]:
         if any(member.node.lost for member in members):
-            successors = {_process(node): node for node in self._roster.answering}
+            successors = {node.process: node for node in self._roster.answering}
             for member in members:
-                member.node = successors.get(_process(member.node), member.node)
+                member.node = successors.get(member.node.process, member.node)
         return [member for member in members if not member.node.lost]
 
 
@@ -183,6 +200,14 @@ class Control:
     def __init__(self, roster: Roster, links: Links, desks: Desks, bootstrap: BootstrapClient) -> None:
         self.roster, self.links, self.desks, self.bootstrap = roster, links, desks, bootstrap
         self._queue, self._queue_within_an_update = asyncio.Lock(), asyncio.Lock()
+        self._ended = deque[str](maxlen=_REMEMBERED_TICKETS)
+
+    def handle(self, event: Received | Disconnected) -> None:
+        """A node that was away when a turn ended would otherwise keep to the wishes from before it."""
+        match event:
+            case Received(node, Report(standing=Standing(claim=Claim(ticket)))) if ticket in self._ended:
+                self.links.send(node, Follow(self.bootstrap.wishes))
+                self.links.send(node, Claim(ticket, 0))
 
     @asynccontextmanager
     async def turn(self, seconds: float = DEFAULT_SECONDS, ticket: str | None = None) -> AsyncIterator[Turn]:
@@ -197,6 +222,8 @@ class Control:
             finally:
                 renewing.cancel()
                 await turn.end()
+                if not turn.kept_for:
+                    self._ended.append(turn.ticket)
 
     async def _nodes(self, ticket: str | None) -> list[NodeView]:
         if ticket:
@@ -220,7 +247,3 @@ async def _within(lock: asyncio.Lock, seconds: float) -> AsyncIterator[None]:
         yield
     finally:
         lock.release()
-
-
-def _process(node: NodeView) -> tuple[str, int]:
-    return node.record.id, node.record.ranks[0].pid

@@ -5,19 +5,29 @@ from time import monotonic
 
 from msgspec.structs import replace
 
-from kvrelay.protocol.commands import AddToParcel, CheckSource, CheckWeights, DropSource, Parcel, Source, TakeWeights
+from kvrelay.protocol.commands import (
+    AddToParcel,
+    Announced,
+    CheckSource,
+    CheckWeights,
+    DropSource,
+    Parcel,
+    Source,
+    Spec,
+    TakeWeights,
+)
 from kvrelay.protocol.errors import RequestError
-from kvrelay.protocol.wishes import Weights
+from kvrelay.protocol.wishes import Weights, Wishes
 from kvrelay.router.pausing import check_nothing_is_interrupted, hold
 from kvrelay.router.turns import DEFAULT_SECONDS, Control, Member, Turn
 
-_INCOMPLETE = "it had none of the version before, and has not been sent every tensor"
+_INCOMPLETE = "it has missed a call, or lacks the version before and has not been sent every tensor"
 
 
 class Update:
     def __init__(self, control: Control, turn: Turn, version: str | None, aborts: bool) -> None:
         self._control, self._turn, self._aborts = control, turn, aborts
-        self._old = control.roster.weights
+        self._old = turn.weights
         begun_as = next((member.claim.version for member in turn.present if member.claim), None)
         self._version = version or begun_as or (self._old or Weights()).name
         self._wished = turn.wishes
@@ -39,8 +49,7 @@ class Update:
         for wave in [[member] for member in _interleaved(turn.present)] if is_rolling else [turn.present]:
             await self._settle(wave, new)
             is_lost = any(not each.is_gone for each in wave) and all(each.error for each in wave)
-            is_reversible = (self._old and self._old.path) or all(m.standing.weights != new for m in turn.present)
-            if is_lost and is_reversible:
+            if is_lost and self._is_reversible():
                 await self._revert()
                 return
 
@@ -53,6 +62,10 @@ class Update:
             decodes = (member.node.report for member in members if member.role == "decode")
             self.waited_for = sum(report.sequences for report in decodes if report)
             await hold(self._control, self._turn, members, self._aborts)
+
+    async def check(self, specs: list[Spec] | None) -> None:
+        if specs:
+            await self._turn.command(CheckSource(Announced(specs)))
 
     async def from_bytes(self, pieces: AsyncIterable[bytes]) -> None:
         size = 0
@@ -77,7 +90,9 @@ class Update:
             if not is_ready:
                 await turn.commands({each: DropSource(source_for(each)) for each in turn.present})
         if is_ready:
-            terms = turn.ticket, turn.ticket, base, turn.seconds_left
+            await turn.change_wishes(self._with_one_more_call)
+            calls = self._calls(turn.wishes)
+            terms = turn.ticket, turn.wishes.sent, base, self._digest(calls - 1), turn.seconds_left
             await turn.commands({each: TakeWeights(source_for(each), *terms) for each in turn.present})
 
     async def keep_open(self, seconds: float) -> None:
@@ -87,12 +102,14 @@ class Update:
     async def commit(self) -> None:
         """If a decode node could serve what has been sent. Otherwise each node that has been changed goes back."""
         turn = self._turn
+        await turn.wish()  # which brings our copy up to date, as the last call may have been another router's
         await turn.claim(turn.present)
-        if any(member.role == "decode" and member.standing.update == "whole" for member in turn.present):
-            await self.adopt(Weights(turn.ticket, self._version))
+        digest = self._digest(self._calls(turn.wishes))
+        if digest and any(member.role == "decode" and member.standing.update == digest for member in turn.present):
+            await self.adopt(Weights(digest, self._version))
             return
         for member in turn.present:
-            if member.standing.update == "incomplete":
+            if digest and member.standing.update != digest:
                 member.error = member.error or _INCOMPLETE
         await self.abandon()
 
@@ -104,13 +121,32 @@ class Update:
         await self._settle(self._turn.present, new)
 
     async def rename(self) -> None:
-        if not self._old:
-            raise RequestError("no node has a whole version to name")
+        if not (self._old and any(member.node.computes_as(self._old) for member in self._turn.present)):
+            raise RequestError("no node has the current version")
         if any(not member.node.computes_as(self._old) and member.node.expected for member in self._turn.present):
             raise RequestError("the nodes serve different weights")
         if self._aborts:
             self._control.desks.recall(None)
         await self.adopt(replace(self._old, name=self._version))
+
+    def _digest(self, calls: int) -> str | None:
+        """A node that misses a call ends up with another digest than the wishes will name."""
+        return f"{self._turn.ticket}-{calls}" if calls else None
+
+    def _calls(self, wishes: Wishes) -> int:
+        ticket, _, calls = wishes.sent.partition("-")
+        return int(calls) if ticket == self._turn.ticket else 0
+
+    def _with_one_more_call(self, wishes: Wishes) -> Wishes:
+        return replace(wishes, sent=self._digest(self._calls(wishes) + 1))
+
+    def _is_reversible(self) -> bool:
+        """The version before is on a disk, or no node has begun to overwrite it."""
+        version = self._turn.wishes.version
+        following = [member for member in self._turn.present if member.claim and member.claim.follows]
+        have_stopped = all(each.standing.followed >= version and each.standing.is_settled for each in following)
+        is_intact = have_stopped and all(each.node.computes_as(self._old) for each in following)
+        return bool(self._old and (self._old.path or is_intact))
 
     async def _settle(self, members: list[Member], new: Weights) -> None:
         await self._turn.follow(members)

@@ -28,7 +28,7 @@ def holder_of(turn: Turn, weights: Weights | None, name: str | None = None, host
         if is_meant and member.standing.weights and host in (None, host_of(member)):
             return member
     which = f" called {name!r}" if name else f" at {host!r}" if host else ""
-    raise RequestError(f"no node{which} has a whole version of the weights")
+    raise RequestError(f"no node{which} has the weights")
 
 
 def host_of(member: Member) -> str:
@@ -47,7 +47,7 @@ async def copy_from(turn: Turn, update: Update, source: Member) -> None:
             group = JoinGroup(name, host_of(source), int(port), 1, size, "gloo", turn.seconds_left)
             await join(turn, group, receivers, source)
         if not turn.has_failed:
-            take = TakeWeights(Broadcast(name, None), turn.ticket, weights.digest, None, turn.seconds_left)
-            await turn.commands({source: SendWeights(name), **dict.fromkeys(receivers, take)})
+            take = TakeWeights(Broadcast(name, None), turn.ticket, weights.digest, None, None, turn.seconds_left)
+            await turn.commands({source: SendWeights(name, turn.seconds_left), **dict.fromkeys(receivers, take)})
         await turn.command(LeaveGroup(name))
     await (update.abandon() if all(each.error for each in receivers) and receivers else update.adopt(weights))

@@ -24,7 +24,7 @@ _REFUSALS: dict[State, str] = {
 class _Update:
     """Tensors that have come from outside. They become a version once the wishes name it."""
 
-    digest: str
+    digest: str | None  # after the last call
     has_base: bool  # the tensors that do not come are right as they are
     error: str | None = None
     is_begun: bool = False
@@ -111,7 +111,11 @@ class Duty:
         if not is_idle or self._change or self._due:
             return "it is busy"
         has_base = take.base is not None and self.digest == take.base
-        self._change, self._update = take, self._update or _Update(take.digest, has_base)
+        update = self._update = self._update or _Update(None, has_base)
+        if take.previous != update.digest:
+            update.error, update.is_whole = update.error or "it has missed a call of the update", False
+            return update.error
+        self._change, update.digest = take, take.digest
         return None
 
     def occupied(self, error: str | None) -> None:
@@ -144,7 +148,7 @@ class Duty:
             is_settled=is_settled and (is_still or not self.is_frozen),
             is_quiet=is_settled and is_idle and self.state != "ready",
             is_interrupted=self.is_frozen and (bool(self.interrupted) or not is_idle),
-            update="none" if not self._update else "whole" if self._update.is_whole else "incomplete",
+            update=(self._update.digest if self._update.is_whole else "") if self._update else None,
         )
 
     @property

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.control.versions import push, slowed, states, streaming
-from tests.support.cluster import cluster, eventually, generate_body
+from tests.support.cluster import cluster, eventually, frozen, generate_body
 from tests.support.hosts import private_network
 from tests.support.models import fresh_prompt, greedy
 
@@ -87,6 +87,19 @@ def test_a_paused_answer_outlasts_a_release(client, versions):
             client.post(route, {"tags": ["kv_cache"]})
         client.post("/continue_generation", {})
         assert running.result()[1]["output_ids"] == greedy(versions.models["default"], prompt, 40)
+
+
+@pytest.mark.long
+def test_a_pool_that_may_yet_be_written_is_not_released(client, versions):
+    with slowed(client, 1), ThreadPoolExecutor() as threads:
+        running = threads.submit(versions.assert_serves, client, "default")
+        eventually(lambda: client.nodes()["prefill-0"]["sequences"])
+        with frozen(client.pids["prefill-0"][0]):
+            running.result()
+            status, reply = client.call(RELEASE, {})
+    assert (status, "every write" in reply["message"], states(reply)["decode-0"][0]) == (400, True, "ready")
+    eventually(lambda: len(client.nodes()) == 2)
+    client.post("/slow_down", {})
 
 
 @pytest.mark.long

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.control.versions import as_json, push, slowed, states, streaming
-from tests.support.cluster import cluster, eventually
+from tests.support.cluster import cluster, eventually, frozen
 from tests.support.models import fresh_prompt
 
 
@@ -57,6 +57,44 @@ def test_a_node_that_dies_midway_stays_out_of_service_until_it_has_the_new_weigh
         assert client.nodes()["decode-1"]["tokens_generated"] == 0
         assert set(states(client.post("/update_weights_from_node", {})).values()) == {("ready", "one")}
         eventually(lambda: client.nodes()["decode-1"]["tokens_generated"] > 100)
+
+
+def test_a_node_that_misses_a_call_does_not_take_the_version(client, versions):
+    versions.load(client, "default")
+    tensors, update = [*versions.tensors("two").items()], client.post("/begin_weight_update", {"weight_version": "two"})
+    client.post("/update_weights_from_tensor", as_json(dict(tensors[:5]), update_id=update["update_id"]))
+    with frozen(client.pids["decode-1"][0]):
+        eventually(lambda: "decode-1" not in client.nodes())
+        client.post("/update_weights_from_tensor", as_json(dict(tensors[5:]), update_id=update["update_id"]))
+        client.post("/end_weight_update", {"update_id": update["update_id"]})
+    eventually(lambda: client.nodes().get("decode-1", {}).get("state") == "out_of_service")
+    with versions.under_load(client) as await_answers_of:
+        await_answers_of("two")
+
+
+def test_a_batch_of_embeddings_has_one_version_while_an_update_rolls(client, versions):
+    versions.load(client, "default")
+    with slowed(client), streaming(client, fresh_prompt(9), 40), streaming(client, fresh_prompt(9), 120):
+        with ThreadPoolExecutor() as threads:
+            update, seen = threads.submit(versions.load, client, "one", rolling=True), set()
+            while not update.done():
+                replies = client.post("/encode", {"input_ids": [fresh_prompt(5) for _ in range(8)]})
+                [name] = {reply["meta_info"]["weight_version"] for reply in replies}
+                seen.add(name)
+        assert (update.result()["success"], seen) == (True, {"default", "one"})
+
+
+@pytest.mark.long
+def test_after_all_have_restarted_some_tensors_are_no_version(client, versions):
+    push(client, versions.tensors("two"), weight_version="two")
+    for [pid] in (old := client.pids).values():
+        os.kill(pid, signal.SIGKILL)
+    eventually(lambda: [node["state"] for node in client.nodes().values()] == ["out_of_service"] * len(old), 200)
+    client.note_pids()
+    assert push(client, {"model.norm.weight": versions.tensors("two")["model.norm.weight"]})[0] == 400
+    assert {
+        client.call(route, {"new_version": "x"})[0] for route in ("/update_weight_version", "/update_weights_from_node")
+    } == {400}
 
 
 @pytest.mark.long

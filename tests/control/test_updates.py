@@ -126,6 +126,24 @@ def test_from_a_trainers_group(client, versions):
     client.post("/destroy_weights_update_group", {})
 
 
+def test_a_trainer_that_never_sends_holds_the_cluster_only_for_the_timeout(client, versions):
+    place = {"master_address": "127.0.0.1", "master_port": (port := free_port()), "rank_offset": 1, "world_size": 4}
+    with ThreadPoolExecutor() as threads:
+        threads.submit(client.post, "/init_weights_update_group", place | {"backend": "gloo", "timeout": 3600})
+        group = Group("127.0.0.1", port, 0, 4, "weight_update_group", "gloo", torch.device("cpu"), 60)
+    body = {"names": [QUERY], "dtypes": ["float32"], "shapes": [[64, 64]], "timeout": 0.5}
+    assert client.call("/update_weights_from_distributed", body)[0] == 400
+    versions.assert_serves(client, "default")
+    group.close()
+
+
+def test_a_load_that_outlasts_its_timeout_is_not_taken_back_to_a_version_that_is_gone(client, versions):
+    for seconds in (0.003, 0.006, 0.012, 0.025, 0.05):
+        assert push(client, versions.tensors("two"), weight_version="two")[0] == 200
+        client.call("/update_weights_from_disk", {"model_path": "one", "weight_version": "one", "timeout": seconds})
+        eventually(lambda: {node["state"] for node in client.nodes().values()} == {"ready"})
+
+
 def test_from_shared_memory(client, versions):
     with offering(versions.tensors("two").items(), ["decode-0/0", "decode-0/1", "prefill-0/0"]) as handles:
         client.post("/update_weights_from_ipc", {"zmq_handles": handles, "weight_version": "two"})
@@ -156,6 +174,7 @@ def test_bad_updates_change_nothing(client, versions):
         ("tensor", pickled, "no pickle"),
         ("tensor", as_json(tensors | {"extra.weight": torch.zeros(1)}), "extra.weight"),
         ("tensor", as_json({QUERY: tensors[QUERY].long()}), "int64"),
+        ("ipc", {"zmq_handles": {"cpu": "ipc://x"}, "names": [QUERY], "dtypes": ["float32"], "shapes": [[3]]}, "(3,)"),
         ("distributed", {"names": [QUERY], "dtypes": ["float32"], "shapes": [[64, 64]]}, "no group"),
         ("ipc", {"zmq_handles": {"GPU-1": "tcp://example.com:1"}}, "decode-0"),
     ]:
@@ -193,10 +212,10 @@ def test_concurrent_updates_queue(client, versions):
 
 @pytest.mark.long
 def test_from_another_cluster(client, versions):
-    port, place = free_port(), {"master_address": "127.0.0.1", "backend": "gloo", "world_size": 2}
+    place = {"master_address": "127.0.0.1", "backend": "gloo", "world_size": 2, "timeout": 60}
     versions.load(client, "two")
     with cluster(versions.root / "one", prefill=0, load_format="dummy") as other, ThreadPoolExecutor() as threads:
-        ours = place | {"ports": str(port), "group_rank": 0, "group_name": "g"}
+        ours = place | {"ports": str(port := free_port()), "group_rank": 0, "group_name": "g"}
         leading = threads.submit(client.post, "/init_weights_send_group_for_remote_instance", ours)
         other.post("/init_weights_update_group", place | {"master_port": port, "rank_offset": 1, "group_name": "g"})
         leading.result()

@@ -48,7 +48,7 @@ class Node:
         self.versions[ticket] = [ticket if n in which else old for n, old in enumerate(self.versions[base])]
         self.duty.grant(Claim(ticket, 10, holds=True), self.now)
         if not self.duty.weights_are_away and not self.duty.accept(
-            TakeWeights(Parcel(0), ticket, ticket, base, 1), True
+            TakeWeights(Parcel(0), ticket, ticket, base, None, 1), True
         ):
             self.write(ticket, which)
         if self.dice.random() < 0.7:

@@ -44,7 +44,7 @@ COMMANDS = {
     "/update_weights_from_distributed": Entry("Overwrite weights with a group's broadcasts", (weights.FromGroup,)),
     "/update_weights_from_ipc": Entry("Overwrite weights from memory on the nodes' host", (weights.FromIpc,)),
     "/update_weights_from_node": Entry("Copy one node's weights to those that lack them", (weights.FromNode,)),
-    "/begin_weight_update": Entry("Open an update of several calls", (weights.NewVersion,)),
+    "/begin_weight_update": Entry("Open an update of several calls", (weights.Outlined,)),
     "/end_weight_update": Entry("Make an open update one version, or abandon it", (weights.End,)),
     "/update_weight_version": Entry("Rename the weights' version", (weights.Rename,)),
     "/init_weights_update_group": Entry("Join a trainer's torch.distributed group", (weights.Join,)),

@@ -126,7 +126,7 @@ async def _freeze_gc(turn: Turn, _body: Timed) -> None:
 async def _call(commands: Commands, turn: Turn, body: Rpc) -> None:
     members = turn.present
     if body.node or body.method in _ON_ONE_NODE:
-        members = [holder_of(turn, commands.control.roster.weights, body.node)]
+        members = [holder_of(turn, turn.weights, body.node)]
     terms = body.method, msgspec.json.encode(body.kwargs), commands.admin.on_loopback
     calls = {each: Call(*terms, ours.digest if (ours := each.standing.weights) else None) for each in members}
     for member, results in (await turn.commands(calls)).items():

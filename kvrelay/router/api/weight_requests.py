@@ -4,6 +4,8 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
+from kvrelay.protocol.commands import Spec
+from kvrelay.protocol.errors import RequestError
 from kvrelay.protocol.tuning import Natural
 from kvrelay.protocol.wishes import Digest, VersionName, WeightsPath
 from kvrelay.router.api.bodies import Unsupported
@@ -23,7 +25,21 @@ class NewVersion(Timed, kw_only=True):
     abort_all_requests: bool = False
 
 
-class Part(NewVersion, kw_only=True):
+class Outlined(NewVersion, kw_only=True):
+    """The tensors that will come, so that they are checked before any is written."""
+
+    names: list[Name] | None = None
+    dtypes: list[Name] = []
+    shapes: list[tuple[Natural, ...]] = []
+
+    @property
+    def specs(self) -> list[Spec] | None:
+        if not len(self.names or ()) == len(self.dtypes) == len(self.shapes):
+            raise RequestError("`names`, `dtypes` and `shapes` must be equally long")
+        return None if self.names is None else [*zip(self.names, self.dtypes, self.shapes, strict=True)]
+
+
+class Part(Outlined, kw_only=True):
     update_id: Digest | None = None  # of an open update; without one, this is a whole update
 
 
@@ -42,9 +58,8 @@ class FromTensor(Part):
 
 
 class FromGroup(Part):
-    names: list[Name] | None = None  # None if another cluster sends, which announces them
-    dtypes: list[Name] = []
-    shapes: list[tuple[Natural, ...]] = []
+    """It has no `names` if another cluster sends, which announces them."""
+
     group_name: Name = "weight_update_group"
 
 

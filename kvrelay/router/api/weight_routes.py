@@ -39,7 +39,7 @@ class WeightRoutes:
             *post("/update_weights_from_distributed", asks.FromGroup, self._from_group),
             *post("/update_weights_from_ipc", asks.FromIpc, self._from_ipc),
             *post("/update_weights_from_node", asks.FromNode, self._from_node),
-            *post("/begin_weight_update", asks.NewVersion, self._begin),
+            *post("/begin_weight_update", asks.Outlined, self._begin),
             *post("/end_weight_update", asks.End, self._end),
             *post("/update_weight_version", asks.Rename, self._rename),
             *post("/init_weights_update_group", asks.Join, self._join),
@@ -70,10 +70,7 @@ class WeightRoutes:
         return await self._commands.run(body, act)
 
     async def _from_group(self, turn: Turn, body: asks.FromGroup) -> None:
-        if not len(body.names or ()) == len(body.dtypes) == len(body.shapes):
-            raise RequestError("`names`, `dtypes` and `shapes` must be equally long")
-        specs = None if body.names is None else [*zip(body.names, body.dtypes, body.shapes, strict=True)]
-        await self._part(turn, body, lambda update: update.take(lambda _: Broadcast(body.group_name, specs)))
+        await self._part(turn, body, lambda update: update.take(lambda _: Broadcast(body.group_name, body.specs)))
 
     async def _from_ipc(self, turn: Turn, body: asks.FromIpc) -> None:
         await self._part(
@@ -82,7 +79,9 @@ class WeightRoutes:
 
     async def _part(self, turn: Turn, body: asks.Part, send: Callable[[Update], Awaitable[None]]) -> None:
         """Any failure ends an open update, so that what is left of it cannot be taken for a version."""
-        await send(update := Update(self._control, turn, body.weight_version, body.abort_all_requests))
+        update = Update(self._control, turn, body.weight_version, body.abort_all_requests)
+        await update.check(body.specs)
+        await send(update)
         if not body.update_id:
             await update.commit()
         elif turn.has_failed:
@@ -90,8 +89,11 @@ class WeightRoutes:
         else:
             await update.keep_open(body.timeout)
 
-    async def _begin(self, turn: Turn, body: asks.NewVersion) -> Json:
-        await (update := Update(self._control, turn, body.weight_version, body.abort_all_requests)).begin(turn.present)
+    async def _begin(self, turn: Turn, body: asks.Outlined) -> Json:
+        update = Update(self._control, turn, body.weight_version, body.abort_all_requests)
+        await update.check(body.specs)
+        if not turn.has_failed:
+            await update.begin(turn.present)
         if turn.has_failed:
             return {}
         await update.keep_open(body.timeout)
@@ -102,7 +104,7 @@ class WeightRoutes:
         await (update.abandon() if body.abandon else update.commit())
 
     async def _from_node(self, turn: Turn, body: asks.FromNode) -> None:
-        source = weight_groups.holder_of(turn, self._control.roster.weights, body.source)
+        source = weight_groups.holder_of(turn, turn.weights, body.source)
         await weight_groups.copy_from(turn, Update(self._control, turn, None, body.abort_all_requests), source)
 
     async def _rename(self, turn: Turn, body: asks.Rename) -> Json:
@@ -117,16 +119,16 @@ class WeightRoutes:
         await turn.command(LeaveGroup(body.group_name))
 
     async def _join_to_send(self, turn: Turn, body: asks.JoinToSend) -> None:
-        sender = weight_groups.holder_of(turn, self._control.roster.weights, host=body.master_address)
+        sender = weight_groups.holder_of(turn, turn.weights, host=body.master_address)
         place = body.master_address, bodies.convert(int(body.ports), asks.Port, "ports"), 0, body.world_size
         await turn.command(JoinGroup(body.group_name, *place, body.backend, body.timeout), [sender])
 
     async def _send(self, turn: Turn, body: asks.Send) -> None:
-        sender = weight_groups.holder_of(turn, self._control.roster.weights, host=body.master_address)
-        await turn.command(SendWeights(body.group_name), [sender])
+        sender = weight_groups.holder_of(turn, turn.weights, host=body.master_address)
+        await turn.command(SendWeights(body.group_name, turn.seconds_left), [sender])
 
     async def _look_up(self, turn: Turn, body: asks.Lookup) -> web.Response:
-        holder = weight_groups.holder_of(turn, self._control.roster.weights)
+        holder = weight_groups.holder_of(turn, turn.weights)
         if (values := (await turn.command(ReadWeight(body.name, body.truncate_size), [holder])).get(holder)) is None:
             raise RequestError(f"{holder.node.record.id}: {holder.error}")
         return web.Response(body=values, content_type="application/json")
