@@ -54,7 +54,8 @@ class Member:
 
 class Turn:
     def __init__(self, control: "Control", ticket: str, nodes: Iterable[NodeView], deadline: float) -> None:
-        self.ticket, self.deadline, self.members = ticket, deadline, [*map(Member, sorted(nodes, key=attrgetter("process")))]
+        self.ticket, self.deadline = ticket, deadline
+        self.members = [*map(Member, sorted(nodes, key=attrgetter("process")))]
         self.kept_for = 0.0  # seconds for which the claims are to outlast it
         self._roster, self._links, self._desks = control.roster, control.links, control.desks
         self._bootstrap = control.bootstrap
