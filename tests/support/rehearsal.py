@@ -4,6 +4,7 @@ It shows what a replay would get wrong for a value that was fixed at capture, or
 nothing of streams, of cuDNN, or of the kernels that need Hopper.
 """
 
+import gc
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from types import SimpleNamespace
@@ -27,6 +28,7 @@ class Recording(TorchDispatchMode):
             with _disable_current_modes():
                 self._launches[-1]()
 
+        assert not gc.isenabled(), "the collector could free another graph, which CUDA forbids during a capture"
         self._launches, self._capturing = [], ExitStack()
         self._capturing.enter_context(patch.object(InterpretedFunction, "run", launch))
         self._capturing.enter_context(self)
@@ -89,7 +91,7 @@ def as_on_a_gpu():
             torch.cuda, CUDAGraph=Recording, stream=nullcontext, get_device_properties=lambda _: card, **idle
         ),
         patch("torch.cuda.set_sync_debug_mode", Waits().set),
-        patch.multiple("kvrelay.engine.load", _ops=lambda _: TRITON_OPS, make_runner=GpuRunner),
+        patch.multiple("kvrelay.engine.load", _ops=lambda _: TRITON_OPS, CpuRunner=GpuRunner),
         patch("kvrelay.engine.kernels.decode_attention.PROGRAMS", 4),
     ):
         yield

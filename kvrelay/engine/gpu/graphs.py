@@ -1,6 +1,8 @@
 """CUDA graphs for the steps that are over sooner than the host could launch their kernels."""
 
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -32,9 +34,10 @@ class Graphs:
             # The first run compiles, and lets cuBLAS set itself up, neither of which can be captured.
             run(staging.enter(shape, self._buffer, {}))
             graph = torch.cuda.CUDAGraph()
-            graph.capture_begin(memory, "thread_local")  # NCCL and the transfer libraries have threads of their own
-            self._graphs[shape] = graph, run(staging.enter(shape, self._buffer, {}))
-            graph.capture_end()
+            with _no_collection():
+                graph.capture_begin(memory, "thread_local")  # NCCL and the transfer libraries have threads of their own
+                self._graphs[shape] = graph, run(staging.enter(shape, self._buffer, {}))
+                graph.capture_end()
 
     def replay(self, staged: Staged) -> Tensor | None:
         """Runs the step in the smallest graph that holds it, if any does. What it returns lasts until the next."""
@@ -48,6 +51,16 @@ class Graphs:
     def _upload(self, shape: Shape, staged: Staged | None) -> None:
         packed = self._staging.pack(shape, staged)
         self._buffer[: len(packed)].copy_(packed, non_blocking=True)
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Freeing an earlier runner's graph would spoil the capture."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 def _graph_sizes(sizes: Sizes) -> list[GraphSize]:
