@@ -1,12 +1,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
+TOO_OLD := kvrelay needs Python 3.11 or newer. Name one, as in: make run PYTHON=python3.12
 
 .PHONY: setup run test test-long chaos lint
 
 setup: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
-	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	@test -x $(BIN)/pip || $(PYTHON) -c 'import sys; sys.version_info < (3, 11) and sys.exit("$(TOO_OLD)")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[dev]'
 	touch $@
 

@@ -70,7 +70,9 @@ class NodeSettings:
         None,
         "Weights are updated from, and saved to, only this folder. Default: any for a router on loopback, else none.",
     )
-    profile_root: str | None = flag(None, "The same for /start_profile's `output_dir`, and its default.")
+    profile_root: str | None = flag(
+        None, "Profiles go within this folder. Default: a temporary one, or any for a router on loopback."
+    )
     transfer: str = flag("local", "How KV travels: local (on one host), mooncake, nixl, or an installed plug-in.")
     transfer_protocol: Literal["rdma", "tcp", "ipc"] | None = flag(
         None, "For mooncake and nixl. Default: rdma with --ib-device, else tcp. ipc is nixl's, on one host."
@@ -83,7 +85,7 @@ class NodeSettings:
         None, "A second pool, for a model's sliding windows or recurrent states. Default: a share of the memory.", min=1
     )
     host_cache_tokens: int = flag(0, "A cache of KV in each node's host memory, under its pool.", min=0)
-    host_cache_ratio: float = flag(0.0, "The same, as a multiple of the pool.", min=0)
+    host_cache_ratio: float = flag(0.0, "That cache's size, as a multiple of the pool.", min=0)
     cache_write_policy: Literal["write_through", "selective", "write_back"] = flag(
         "write_through", "Which pages go to the lower tiers: all, those that are used again, or those near eviction."
     )
@@ -138,7 +140,7 @@ class RouterSettings:
 
     served_model_name: str | None = flag(None, "The name that clients use. Default: --model.")
     api_key: str | None = flag(None, "The bearer token that clients must send.")
-    admin_key: str | None = flag(None, "The bearer token for /cluster. Not needed on a loopback address.")
+    admin_key: str | None = flag(None, "The bearer token for /cluster and the controls. Not needed on loopback.")
     chat_template: str | None = flag(None, "A Jinja file to use in place of the model's chat template.")
     completion_template: Literal["auto", "qwen_coder", "star_coder", "deepseek_coder"] = flag(
         "auto", "How a `suffix` is put into the prompt. auto goes by the tokens in the vocabulary."
@@ -157,7 +159,7 @@ class RouterSettings:
         None, "Hosts that media may be fetched from, as in images.example.com,store:9000. Default: only data URLs."
     )
     incremental_streaming_output: bool = flag(False, "/generate streams what is new, and not all so far.")
-    pairing: Literal["cost", "round_robin", "random", "power_of_two"] = flag(
+    pairing: PairingPolicy = flag(
         "cost", "How nodes are picked. cost is the lowest expected time to the first token."
     )
     prefix_index_pages: int = flag(

@@ -10,12 +10,19 @@ from kvrelay.cli.flags import with_flags
 from kvrelay.launch.child import exit_now, follow_parent
 from kvrelay.protocol.errors import StartupError
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-_COMMANDS = up.up, router.router, bootstrap.bootstrap, status.status, chat.chat, doctor.doctor, bench.bench, plan.plan
-for command in _COMMANDS:
-    app.command()(with_flags(command))
-app.command("prefill", help="Run a prefill node.")(with_flags(node.command("prefill")))
-app.command("decode", help="Run a decode node.")(with_flags(node.command("decode")))
+_PARTS = bootstrap.bootstrap, router.router, node.command("prefill"), node.command("decode")
+_TOOLS = chat.chat, status.status, doctor.doctor, bench.bench, plan.plan
+_VARIABLES = "Each flag is also a variable: --some-flag is KVRELAY_SOME_FLAG."
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+)
+for command in (up.up, *_PARTS, *_TOOLS):
+    app.command(epilog=_VARIABLES)(with_flags(command))
 
 
 @app.callback(invoke_without_command=True)

@@ -37,7 +37,7 @@ def bench(
     ),
     compare: str | None = flag(None, "Measure nothing, but put these --json files side by side: a.json,b.json."),
 ) -> None:
-    """Measure a server under load, or a cluster beside the hardware's limits.
+    """Measure a server under load, or beside the hardware's limits.
 
     With --url, or a flag that describes a load, it reports latencies and goodput. Otherwise it runs named workloads.
     Without --url it starts a cluster with the flags of `kvrelay up`.

@@ -24,7 +24,7 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # every escape sequenc
 class Sampling:
     """What is unset is left to the router."""
 
-    temperature: float | None = flag(None, "0 is greedy. Default: 1.", min=0)
+    temperature: float | None = flag(None, "0 is greedy. Default: the model's, or else 1.", min=0)
     top_p: float | None = flag(None, "Sample from the likeliest tokens that add up to this share.", min=0, max=1)
     top_k: int | None = flag(None, "Sample from this many of the likeliest tokens.", min=1)
     seed: int | None = flag(None, "Makes the replies repeatable.")

@@ -20,7 +20,10 @@ def doctor(
     listen: int | None = flag(None, "Wait on this port for another host's --peer.", min=1, max=65535),
     peer: str | None = flag(None, "HOST:PORT of another host's --listen. Default: a second process on this host."),
 ) -> None:
-    """Check versions, GPUs, RDMA adapters and transfer backends, and measure the link between two nodes."""
+    """Check this host, and measure the link between two nodes.
+
+    It lists versions, GPUs and RDMA adapters, and says which transfer backends load.
+    """
     log_as("doctor")
     if listen and peer:
         raise StartupError("give --listen on one host and --peer on the other, not both")

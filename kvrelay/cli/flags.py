@@ -4,6 +4,7 @@ import dataclasses
 import inspect
 import logging
 import math
+import os
 from collections.abc import Callable
 from typing import Annotated, Any
 
@@ -50,7 +51,10 @@ def with_flags(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def _option(name: str, kind: Any, field: "dataclasses.Field[Any]") -> inspect.Parameter:
-    option = typer.Option(f"--{name.replace('_', '-')}", **{"envvar": f"KVRELAY_{name.upper()}", **field.metadata})
+    """Help and errors name a variable only if it is set."""
+    variable = f"KVRELAY_{name.upper()}"
+    options = {"envvar": variable, "show_envvar": variable in os.environ, **field.metadata}
+    option = typer.Option(f"--{name.replace('_', '-')}", **options)
     annotation = Annotated[kind, option]
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=field.default, annotation=annotation)
 

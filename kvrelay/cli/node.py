@@ -5,12 +5,12 @@ import signal
 import time
 from collections.abc import Callable
 
-from kvrelay import faults
 from kvrelay.checkpoint.shard import Shard
 from kvrelay.cli.flags import BOOTSTRAP, HOST, LOG_FORMAT, log_as
 from kvrelay.cli.imports import lasting
 from kvrelay.launch.child import exit_now
 from kvrelay.launch.ranks import start_ranks
+from kvrelay.launch.slips import refuse_slips
 from kvrelay.net.events_config import EventsConfig
 from kvrelay.net.ports import advertised_address, bind, resolve, split_address
 from kvrelay.net.trust import NO_TRUST, Trust
@@ -37,7 +37,7 @@ def command(role: RoleName) -> Callable[..., None]:
         os.environ.setdefault("GOMP_SPINCOUNT", "3000")  # a waiting thread soon yields its core to another node
         for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):  # compiled products on a CPU
             os.environ.setdefault(cache, "32")  # each size of step adds some, and 1,024 take hundreds of megabytes
-        faults.parse(settings.faults)  # a slip is told before anything slow
+        refuse_slips(settings)
         if ranks.rank == 0:
             EventsConfig.parse(settings.kv_events_config).on(host)
         hosts = host, advertise_host, ranks.dist_init_addr and split_address(ranks.dist_init_addr)[0]
@@ -63,4 +63,5 @@ def command(role: RoleName) -> Callable[..., None]:
             raise
         exit_now()
 
+    node.__name__, node.__doc__ = role, f"Run a {role} node."
     return node

@@ -15,9 +15,9 @@ _HIGHEST_LOAD = 4
 
 
 def plan(wanted: PlanSettings, scaling: ScalingSettings, output: OutputSettings, real: CheckSettings) -> None:
-    """Find how to split GPUs between prefill and decode for a trace, by simulation.
+    """Find the best split of GPUs between prefill and decode.
 
-    The real routing and scheduling run on virtual time, with step times that `kvrelay bench` has measured.
+    The real routing and scheduling play a trace on virtual time, with step times that `kvrelay bench` has measured.
     """
     log_as("plan")
     from kvrelay.bench.output import check as check_files

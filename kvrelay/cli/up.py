@@ -16,13 +16,14 @@ _EXAMPLE = "In two sentences, explain to a curious child why the sky is blue at 
 
 
 def up(
+    *,
+    host: str = HOST,
+    port: int = PORT,
     cluster: ClusterSettings,
     node: NodeSettings,
     router: RouterSettings,
     timing: TimingSettings,
     cluster_secret: str | None = flag(None, "Needed to join parts that you start yourself. Default: a random one."),
-    host: str = HOST,
-    port: int = PORT,
     log_format: LogFormat = LOG_FORMAT,
 ) -> None:
     """Run a whole cluster on this host.

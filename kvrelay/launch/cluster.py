@@ -8,11 +8,11 @@ from contextlib import closing, suppress
 from dataclasses import asdict, replace
 from itertools import islice
 
-from kvrelay import faults
 from kvrelay.checkpoint.fit import find_fitting
 from kvrelay.checkpoint.shard import Shard
 from kvrelay.launch.child import Child, tell_ready
 from kvrelay.launch.shares import as_one_node, find_devices, share_out, threads_each
+from kvrelay.launch.slips import refuse_slips
 from kvrelay.net.events_config import EventsConfig
 from kvrelay.net.ports import bind
 from kvrelay.protocol.addresses import from_this_host, url
@@ -36,7 +36,7 @@ class LocalCluster:
         secret: str | None = None,
         log_format: LogFormat = "text",
     ) -> None:
-        faults.parse(node.faults)  # a slip is told before anything slow
+        refuse_slips(node)
         events = EventsConfig.parse(node.kv_events_config)
         events.on(host)
         self._events = events.for_nodes(cluster.prefill + cluster.decode)

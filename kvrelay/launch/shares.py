@@ -19,6 +19,8 @@ def find_devices(flag: str) -> dict[str, int]:
     if flag == "auto":
         return gpus or cpu
     names = list(gpus) if flag == "cuda" else flag.replace(",", " ").split()
+    if flag.startswith("cuda") and not gpus:
+        raise StartupError(f"--device {flag} needs a GPU, and there is none to be had: `kvrelay doctor` says why")
     if not names or not set(names) <= gpus.keys():
         raise StartupError(f"--device {flag!r} is not auto, cpu, or among the GPUs here: {', '.join(gpus) or 'none'}")
     return {name: gpus[name] for name in names}

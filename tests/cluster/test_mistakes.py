@@ -1,0 +1,79 @@
+"""The first mistakes that people make, and the help that they then read."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+from kvrelay.cli import app
+from kvrelay.launch.shares import find_devices
+from kvrelay.launch.slips import refuse_slips
+from kvrelay.protocol.errors import StartupError
+from kvrelay.settings import NodeSettings
+from tests.cluster.test_lifecycle import assert_fails_with_one_line, run
+
+MAKEFILE = Path(__file__).parents[2] / "Makefile"
+
+
+def said(*words, **variables):
+    return " ".join(CliRunner().invoke(app, words, env=variables | {"COLUMNS": "80"}).output.split())
+
+
+def test_the_list_of_commands_is_not_cut_short():
+    assert "decode Run a decode node." in said("-h")
+    assert "..." not in said("-h").partition("Commands:")[2]
+
+
+def test_an_error_names_a_variable_only_if_that_is_set(monkeypatch):
+    assert "KVRELAY_DTYPE" not in run("up", dtype="bf16").stderr
+    monkeypatch.setenv("KVRELAY_DTYPE", "bf16")
+    assert "KVRELAY_DTYPE" in run("up").stderr
+
+
+@pytest.mark.parametrize("command, flag", [("up", "weights_root"), ("decode", "profile_root")])
+def test_a_root_that_is_absent_is_refused_at_the_start(command, flag, tmp_path):
+    result = run(command, port=0, model=tmp_path, **{flag: tmp_path / "absent"})
+    assert_fails_with_one_line(result, f"--{flag.replace('_', '-')} {tmp_path}/absent is not a folder")
+
+
+@pytest.mark.parametrize(
+    "flags, cause",
+    [
+        ({"weights_root": __file__}, "--weights-root .* is not a folder"),
+        ({"weights_root": "s33://bucket"}, "--weights-root: .*s33"),
+        ({"profile_root": "memory://traces"}, "--profile-root .* is not a folder"),
+        ({"model": ""}, "--model is empty"),
+    ],
+)
+def test_other_slips(flags, cause):
+    with pytest.raises(StartupError, match=cause):
+        refuse_slips(NodeSettings(**flags))
+
+
+def test_a_root_may_be_at_home_and_that_of_weights_a_url(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    refuse_slips(NodeSettings(weights_root="memory://saves", profile_root="~"))
+
+
+def test_a_gpu_on_a_host_that_has_none(monkeypatch):
+    monkeypatch.setattr("kvrelay.launch.shares._find_gpus", dict)
+    with pytest.raises(StartupError, match=r"--device cuda:0 needs a GPU.*kvrelay doctor"):
+        find_devices("cuda:0")
+
+
+def test_status_refuses_what_is_no_url():
+    assert_fails_with_one_line(run("status", url=""), "--url takes URLs like")
+
+
+def test_make_leaves_no_environment_of_a_python_that_is_too_old(tmp_path):
+    for name in ("pyproject.toml", "constraints.txt"):
+        (tmp_path / name).touch()
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.version_info = 3, 10")
+    command = ["make", "--file", MAKEFILE, "setup", f"PYTHON={sys.executable}"]
+    old = {"PATH": os.environ["PATH"], "PYTHONPATH": str(tmp_path)}
+    result = subprocess.run(command, cwd=tmp_path, env=old, capture_output=True, text=True, timeout=60)
+    assert "needs Python 3.11 or newer" in result.stderr
+    assert not (tmp_path / ".venv").exists()
