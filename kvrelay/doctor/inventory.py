@@ -1,6 +1,7 @@
 """What is installed and attached."""
 
 import multiprocessing
+import os
 import platform
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
@@ -56,6 +57,8 @@ def _adapters() -> Iterator[tuple[str, str]]:
 
 
 def _try_backend(name: str, device: torch.device) -> str:
+    with open(os.devnull, "w") as nowhere:
+        os.dup2(nowhere.fileno(), 2)  # a sound Mooncake logs errors as it closes, which would stand among the findings
     try:
         return f"loads, as {open_backend(name, BackendOptions(device)).reach}"
     except StartupError as error:

@@ -99,3 +99,4 @@ def test_doctor_measures_the_link_between_two_hosts():
             r"link +[\d.]+ GB/s by nixl tcp.*verified",
         ):
             assert re.search(line, doctor.output())
+        assert "InitGoogleLogging" not in doctor.output()
