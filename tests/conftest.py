@@ -14,6 +14,7 @@ if not torch.cuda.is_available():
 
 def pytest_addoption(parser):
     parser.addoption("--only-gpu-tests-may-skip", action="store_true", help="fail any other test that skips")
+    parser.addoption("--soak-minutes", type=float, default=1.5, help="for tests/cluster/test_soak.py")
 
 
 def pytest_runtest_setup(item):
