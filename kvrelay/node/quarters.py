@@ -47,7 +47,7 @@ class Quarters:
         faults: Faults,
         wake: Callable[[], None],
     ) -> None:
-        self._models, self._sizes, self._limits, self._group = models, sizes, limits, group
+        self.models, self.sizes, self._limits, self.group = models, sizes, limits, group
         self._backend, self._faults, self._wake = backend, faults, wake
         self.memory: KvMemory | None = None
         self.copier: Copier | None = None
@@ -65,9 +65,9 @@ class Quarters:
 
     def occupy(self, released: frozenset[Tag]) -> None:
         """On all ranks at once, with no step under way. After a failure it can be called again."""
-        self._group.together(lambda: self._give_up(released))
-        with enough_memory(self._sizes.device):
-            self._group.together(lambda: self._take(released))
+        self.group.together(lambda: self._give_up(released))
+        with enough_memory(self.sizes.device):
+            self.group.together(lambda: self._take(released))
             if not released:
                 self._serve()
 
@@ -85,31 +85,31 @@ class Quarters:
             self._backend.free()
             self.memory = None
         if "weights" in released:
-            self._models.resident.offload()
+            self.models.resident.offload()
         gc.unfreeze()  # what was made at the start may be in cycles
         gc.collect()
         gc.freeze()
-        if self._sizes.device.type == "cuda":
+        if self.sizes.device.type == "cuda":
             torch._C._cuda_clearCublasWorkspaces()  # each runner's stream has its own
             torch.cuda.empty_cache()
 
     def _take(self, released: frozenset[Tag]) -> None:
-        model, draft = self._models.model, self._models.draft
+        model, draft = self.models.model, self.models.draft
         if "weights" not in released:
-            self._models.resident.restore()
+            self.models.resident.restore()
         if "kv_cache" not in released and not self.memory:
-            shapes = model.config, self._group.shard, self._sizes
+            shapes = model.config, self.group.shard, self.sizes
             self.memory = KvMemory.allocate(*shapes, self._backend.allocate, draft.config if draft else None)
-            self._address, self.slots = publish(self._backend, self.memory.stores, self._sizes.slots)
+            self._address, self.slots = publish(self._backend, self.memory.stores, self.sizes.slots)
             if self.copier:
                 self.copier.attach(self.memory.stores)
 
     def _serve(self) -> None:
         assert self.memory is not None
-        models, stores, shard = self._models, self.memory.stores, self._group.shard
-        runner = make_runner(DeviceWork(models.model, models.draft, self.memory, self._sizes, models.encoding))
-        warm_up(runner, self._sizes, self._limits)
-        encoded = self._group.gather(msgspec.msgpack.encode(self._address))
+        models, stores, shard = self.models, self.memory.stores, self.group.shard
+        runner = make_runner(DeviceWork(models.model, models.draft, self.memory, self.sizes, models.encoding))
+        warm_up(runner, self.sizes, self._limits)
+        encoded = self.group.gather(msgspec.msgpack.encode(self._address))
         self.addresses = tuple(msgspec.msgpack.decode(each, type=RankAddress) for each in encoded)
         writers = Writers(self._backend, self.addresses, shard.rank, stores, self.slots, self._wake, self._faults)
         self._service = Service(runner, writers, Checker(stores, self.slots, self._wake, self._faults))

@@ -93,7 +93,7 @@ class Dispatcher:
             if node.record.role == "decode":  # whether a prefill node has finished, its decode nodes know better
                 self._move_from([node], "has lost its connection")
             return
-        before = node.lost, node.expected, node.has_refused, node.standing
+        before = node.openness
         if not isinstance(event.message, Refused):  # a node can refuse work though one of its ranks is frozen
             self.roster.heard(node)
         match event.message:
@@ -105,7 +105,7 @@ class Dispatcher:
                 self._take_back(*entry, refusal)
             case Report() as report:
                 self.roster.note(node, report)
-        if self._waiting and before != (node.lost, node.expected, node.has_refused, node.standing):
+        if self._waiting and before != node.openness:
             self._start_waiting()
 
     def _start(self, attempt: _Attempt) -> None:
@@ -144,6 +144,8 @@ class Dispatcher:
             self.counts.rested += pair.shuns and bool(course.sampling.max_new_tokens)
 
     def _start_waiting(self) -> None:
+        if self._waiting and self.pairing.is_held():
+            return
         for attempt in list(self._waiting.values()):
             self._start(attempt)
 

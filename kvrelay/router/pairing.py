@@ -69,6 +69,11 @@ class Pairing:
         for ranking in self._roster.rankings.values():
             ranking.measure()
 
+    def is_held(self) -> bool:
+        """No decode node would take any sequence now, but some will again."""
+        nodes = self._roster.rankings.get(self._tokenizer) or ()
+        return bool(nodes) and not any(node.takes(node.standing.weights) for node in nodes)
+
     def decode_nodes(self) -> Ranking:
         """Those that are expected to take a sequence. If there is none, the error says why."""
         if nodes := self._roster.rankings.get(self._tokenizer):

@@ -4,28 +4,28 @@ from http import HTTPStatus
 
 from kvrelay.protocol.errors import RequestError
 from kvrelay.protocol.wishes import PauseMode, Tag
-from kvrelay.router.turns import Control, Member, Turn
+from kvrelay.router.turns import Member, Turn
 
 _WRITE_SECONDS = 5.0  # for cancelled hand-offs. A node that gave up its pool before their end would have to exit.
 
 
-async def pause(control: Control, turn: Turn, mode: PauseMode | None) -> None:
+async def pause(turn: Turn, mode: PauseMode | None) -> None:
     """None continues."""
     await turn.wish(pause=mode)
     if mode == "abort":
-        control.desks.recall(None)  # those that an earlier pause has stopped
+        turn.abort_all_requests()  # those that an earlier pause has stopped
     await turn.follow(turn.present)
     if mode == "abort":
-        control.desks.recall(None)
+        turn.abort_all_requests()
     if mode in ("abort", "retract"):
         await _await_quiet(turn, turn.present)
 
 
-async def hold(control: Control, turn: Turn, members: list[Member], aborts: bool) -> None:
+async def hold(turn: Turn, members: list[Member], aborts: bool) -> None:
     """New requests wait from now on, and those under way end."""
     await turn.claim(members, holds=True)
     if aborts:
-        control.desks.recall(None)
+        turn.abort_all_requests()
     await _await_quiet(turn, members)
 
 
@@ -35,9 +35,9 @@ def check_nothing_is_interrupted(members: list[Member]) -> None:
         raise RequestError(f"{cause}; set `abort_all_requests`, or continue first", HTTPStatus.CONFLICT)
 
 
-async def occupy(control: Control, turn: Turn, released: frozenset[Tag]) -> None:
+async def occupy(turn: Turn, released: frozenset[Tag]) -> None:
     if changing := [member for member in turn.present if member.standing.released != released]:
-        await hold(control, turn, changing, aborts=False)
+        await hold(turn, changing, aborts=False)
         await turn.until(changing, _is_untouched, "seen the end of every write to or from its pool", _WRITE_SECONDS)
     if turn.has_failed:
         return

@@ -79,6 +79,12 @@ class NodeView:
     def is_late(self) -> bool:
         return self.missed_probes > 1
 
+    @property
+    def openness(self) -> object:
+        """All that decides which of the waiting sequences it would take."""
+        standing = self.standing
+        return self.lost, self.expected, self.has_refused, standing.state, standing.weights, standing.is_quiet
+
     def takes(self, weights: Weights | None = None) -> bool:
         """Whether it would now take a new sequence, or go on with one that these weights have begun."""
         if not self.available or self.has_refused:

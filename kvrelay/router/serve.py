@@ -25,6 +25,7 @@ from kvrelay.router.api.intake import Intake
 from kvrelay.router.api.logging_route import LoggingRoute
 from kvrelay.router.api.visits import Visits
 from kvrelay.router.api.weight_routes import WeightRoutes
+from kvrelay.router.control import Control
 from kvrelay.router.copies import Copies
 from kvrelay.router.desks import Desks
 from kvrelay.router.dispatch import Dispatcher
@@ -36,7 +37,6 @@ from kvrelay.router.roster import Roster
 from kvrelay.router.seats import Seat
 from kvrelay.router.service import Service
 from kvrelay.router.text.tokenizer import Tokenizer
-from kvrelay.router.turns import Control
 from kvrelay.settings import RouterSettings, TimingSettings
 
 _GC_THRESHOLD = 50_000  # objects; at the default of 700, one large step has its updates examined several times

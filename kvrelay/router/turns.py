@@ -1,10 +1,7 @@
 """An operator's turn with the cluster. It claims every node, in one order, so the commands of all routers queue."""
 
 import asyncio
-import secrets
-from collections import deque
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping
-from contextlib import asynccontextmanager
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from http import HTTPStatus
 from math import inf
@@ -17,8 +14,6 @@ from msgspec.structs import replace
 from kvrelay.bootstrap.client import BootstrapClient
 from kvrelay.protocol.commands import Deed
 from kvrelay.protocol.errors import RequestError
-from kvrelay.protocol.events import Disconnected, Received
-from kvrelay.protocol.messages import Probe, Report
 from kvrelay.protocol.standing import Claim, Follow, Standing
 from kvrelay.protocol.wishes import Weights, Wishes
 from kvrelay.router.desks import Desks
@@ -29,7 +24,6 @@ DEFAULT_SECONDS = 600.0
 CLAIM_SECONDS = 10.0  # after a router's death, for which its claims stand
 _ABSENCE_SECONDS = 3.0  # for a node to redial, or to come back as its next incarnation
 _PARTING_SECONDS = 2.0
-_REMEMBERED_TICKETS = 1024
 _FIRST_POLL_SECONDS, _LAST_POLL_SECONDS = 0.002, 0.1
 
 
@@ -53,12 +47,20 @@ class Member:
 
 
 class Turn:
-    def __init__(self, control: "Control", ticket: str, nodes: Iterable[NodeView], deadline: float) -> None:
+    def __init__(
+        self,
+        roster: Roster,
+        links: Links,
+        desks: Desks,
+        bootstrap: BootstrapClient,
+        ticket: str,
+        nodes: Iterable[NodeView],
+        deadline: float,
+    ) -> None:
         self.ticket, self.deadline = ticket, deadline
         self.members = [*map(Member, sorted(nodes, key=attrgetter("process")))]
         self.kept_for = 0.0  # seconds for which the claims are to outlast it
-        self._roster, self._links, self._desks = control.roster, control.links, control.desks
-        self._bootstrap = control.bootstrap
+        self._roster, self._links, self._desks, self._bootstrap = roster, links, desks, bootstrap
 
     @property
     def present(self) -> list[Member]:
@@ -142,6 +144,9 @@ class Turn:
             call.cancel()
         return results
 
+    def abort_all_requests(self) -> None:
+        self._desks.recall(None)
+
     def require_bootstrap(self) -> None:
         """For what would do harm before it comes to change the wishes."""
         if self._bootstrap.server_pid is None:
@@ -195,56 +200,3 @@ class Turn:
             for member in members:
                 member.node = successors.get(member.node.process, member.node)
         return [member for member in members if not member.node.lost]
-
-
-class Control:
-    def __init__(self, roster: Roster, links: Links, desks: Desks, bootstrap: BootstrapClient) -> None:
-        self.roster, self.links, self.desks, self.bootstrap = roster, links, desks, bootstrap
-        self._queue, self._queue_within_an_update = asyncio.Lock(), asyncio.Lock()
-        self._ended = deque[str](maxlen=_REMEMBERED_TICKETS)
-
-    def handle(self, event: Received | Disconnected) -> None:
-        """A node that was away when a turn ended would otherwise keep to the wishes from before it."""
-        match event:
-            case Received(node, Report(standing=Standing(claim=Claim(ticket)))) if ticket in self._ended:
-                self.links.send(node, Follow(self.bootstrap.wishes))
-                self.links.send(node, Claim(ticket, 0))
-
-    @asynccontextmanager
-    async def turn(self, seconds: float = DEFAULT_SECONDS, ticket: str | None = None) -> AsyncIterator[Turn]:
-        """With a ticket, it goes on with a turn whose claims were kept."""
-        deadline = monotonic() + seconds
-        async with _within(self._queue_within_an_update if ticket else self._queue, seconds):
-            turn = Turn(self, ticket or secrets.token_hex(16), await self._nodes(ticket), deadline)
-            renewing = asyncio.create_task(turn.renew())
-            try:
-                await turn.begin()
-                yield turn
-            finally:
-                renewing.cancel()
-                await turn.end()
-                if not turn.kept_for:
-                    self._ended.append(turn.ticket)
-
-    async def _nodes(self, ticket: str | None) -> list[NodeView]:
-        if ticket:
-            await self.links.ask([node.name for node in self.roster.answering], Probe())
-            nodes = [n for n in self.roster.answering if n.standing.claim and n.standing.claim.ticket == ticket]
-            if not nodes:
-                raise RequestError("no update with that `update_id` is open: it has ended, failed or timed out")
-            return nodes
-        if not self.roster.answering:
-            raise RequestError("no node answers", HTTPStatus.SERVICE_UNAVAILABLE)
-        return self.roster.answering
-
-
-@asynccontextmanager
-async def _within(lock: asyncio.Lock, seconds: float) -> AsyncIterator[None]:
-    try:
-        await asyncio.wait_for(lock.acquire(), seconds)
-    except TimeoutError:
-        raise RequestError("other commands have kept this one waiting for its `timeout`", HTTPStatus.CONFLICT) from None
-    try:
-        yield
-    finally:
-        lock.release()

@@ -19,14 +19,14 @@ from kvrelay.protocol.commands import (
 from kvrelay.protocol.errors import RequestError
 from kvrelay.protocol.wishes import Weights, Wishes
 from kvrelay.router.pausing import check_nothing_is_interrupted, hold
-from kvrelay.router.turns import DEFAULT_SECONDS, Control, Member, Turn
+from kvrelay.router.turns import DEFAULT_SECONDS, Member, Turn
 
 _INCOMPLETE = "it has missed a call, or lacks the version before and has not been sent every tensor"
 
 
 class Update:
-    def __init__(self, control: Control, turn: Turn, version: str | None, aborts: bool) -> None:
-        self._control, self._turn, self._aborts = control, turn, aborts
+    def __init__(self, turn: Turn, version: str | None, aborts: bool) -> None:
+        self._turn, self._aborts = turn, aborts
         self._old = turn.weights
         begun_as = next((member.claim.version for member in turn.present if member.claim), None)
         self._version = version or begun_as or (self._old or Weights()).name
@@ -61,7 +61,7 @@ class Update:
         if not any(member.claim and member.claim.holds for member in members):
             decodes = (member.node.report for member in members if member.role == "decode")
             self.waited_for = sum(report.sequences for report in decodes if report)
-            await hold(self._control, self._turn, members, self._aborts)
+            await hold(self._turn, members, self._aborts)
 
     async def check(self, specs: list[Spec] | None) -> None:
         if specs:
@@ -126,7 +126,7 @@ class Update:
         if any(not member.node.computes_as(self._old) and member.node.expected for member in self._turn.present):
             raise RequestError("the nodes serve different weights")
         if self._aborts:
-            self._control.desks.recall(None)
+            self._turn.abort_all_requests()
         await self.adopt(replace(self._old, name=self._version))
 
     def _digest(self, calls: int) -> str | None:
@@ -165,9 +165,6 @@ class Update:
 
 def _interleaved(members: list[Member]) -> list[Member]:
     """So that each version has its share of both roles all along."""
-
-    def place(member: Member) -> float:
-        alike = [each for each in members if each.role == member.role]
-        return (alike.index(member) + 0.5) / len(alike)
-
-    return sorted(members, key=place)
+    roles = [[member for member in members if member.role == role] for role in ("prefill", "decode")]
+    places = {member: (number + 0.5) / len(alike) for alike in roles for number, member in enumerate(alike)}
+    return sorted(members, key=places.__getitem__)

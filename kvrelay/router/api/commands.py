@@ -13,8 +13,9 @@ from kvrelay.router.api import bodies
 from kvrelay.router.api.admin import Admin
 from kvrelay.router.api.replies import Handler, json_reply
 from kvrelay.router.api.uploads import Uploads
+from kvrelay.router.control import Control
 from kvrelay.router.observe.metrics import state_of
-from kvrelay.router.turns import DEFAULT_SECONDS, Control, Member, Turn
+from kvrelay.router.turns import DEFAULT_SECONDS, Member, Turn
 
 Json = dict[str, Any]
 

@@ -20,17 +20,15 @@ class Memory(Timed):
 
 
 def routes(commands: Commands) -> list[web.RouteDef]:
-    control = commands.control
-
     async def switch(turn: Turn, body: Timed) -> Json:
-        await pause(control, turn, body.mode if isinstance(body, Pause) else None)
+        await pause(turn, body.mode if isinstance(body, Pause) else None)
         return {"status": "error" if turn.has_failed else "ok"}
 
     async def release(turn: Turn, body: Memory) -> None:
-        await occupy(control, turn, turn.wishes.released | body.tags)
+        await occupy(turn, turn.wishes.released | body.tags)
 
     async def resume(turn: Turn, body: Memory) -> None:
-        await occupy(control, turn, turn.wishes.released - body.tags)
+        await occupy(turn, turn.wishes.released - body.tags)
 
     return [
         *commands.routes("POST", "/pause_generation", Pause, switch),

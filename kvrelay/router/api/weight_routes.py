@@ -29,7 +29,7 @@ _PIECE_BYTES = 8 * 2**20
 
 class WeightRoutes:
     def __init__(self, commands: Commands) -> None:
-        self._commands, self._control = commands, commands.control
+        self._commands = commands
 
     def routes(self) -> list[web.RouteDef]:
         post = partial(self._commands.routes, "POST", unsupported=asks.UNSUPPORTED)
@@ -50,7 +50,7 @@ class WeightRoutes:
         ]
 
     async def _from_disk(self, turn: Turn, body: asks.FromDisk) -> Json:
-        update = Update(self._control, turn, body.weight_version, body.abort_all_requests)
+        update = Update(turn, body.weight_version, body.abort_all_requests)
         await update.from_disk(body.model_path, self._commands.admin.on_loopback, body.rolling)
         return {"num_paused_requests": update.waited_for}
 
@@ -79,7 +79,7 @@ class WeightRoutes:
 
     async def _part(self, turn: Turn, body: asks.Part, send: Callable[[Update], Awaitable[None]]) -> None:
         """Any failure ends an open update, so that what is left of it cannot be taken for a version."""
-        update = Update(self._control, turn, body.weight_version, body.abort_all_requests)
+        update = Update(turn, body.weight_version, body.abort_all_requests)
         await update.check(body.specs)
         await send(update)
         if not body.update_id:
@@ -90,7 +90,7 @@ class WeightRoutes:
             await update.keep_open(body.timeout)
 
     async def _begin(self, turn: Turn, body: asks.Outlined) -> Json:
-        update = Update(self._control, turn, body.weight_version, body.abort_all_requests)
+        update = Update(turn, body.weight_version, body.abort_all_requests)
         await update.check(body.specs)
         if not turn.has_failed:
             await update.begin(turn.present)
@@ -100,15 +100,15 @@ class WeightRoutes:
         return {"update_id": turn.ticket}
 
     async def _end(self, turn: Turn, body: asks.End) -> None:
-        update = Update(self._control, turn, None, aborts=False)
+        update = Update(turn, None, aborts=False)
         await (update.abandon() if body.abandon else update.commit())
 
     async def _from_node(self, turn: Turn, body: asks.FromNode) -> None:
         source = weight_groups.holder_of(turn, turn.weights, body.source)
-        await weight_groups.copy_from(turn, Update(self._control, turn, None, body.abort_all_requests), source)
+        await weight_groups.copy_from(turn, Update(turn, None, body.abort_all_requests), source)
 
     async def _rename(self, turn: Turn, body: asks.Rename) -> Json:
-        await Update(self._control, turn, body.new_version, body.abort_all_requests).rename()
+        await Update(turn, body.new_version, body.abort_all_requests).rename()
         return {"new_version": body.new_version}
 
     async def _join(self, turn: Turn, body: asks.Join) -> None:

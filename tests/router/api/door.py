@@ -28,13 +28,13 @@ from kvrelay.router.api.intake import Intake
 from kvrelay.router.api.logging_route import LoggingRoute
 from kvrelay.router.api.visits import Visits
 from kvrelay.router.api.weight_routes import WeightRoutes
+from kvrelay.router.control import Control
 from kvrelay.router.desks import Desks
 from kvrelay.router.dispatch import Dispatcher
 from kvrelay.router.observe.metrics import RouterMetrics
 from kvrelay.router.observe.observers import Observers
 from kvrelay.router.roster import Roster
 from kvrelay.router.service import Service
-from kvrelay.router.turns import Control
 from kvrelay.settings import RouterSettings
 from tests.support.cluster import Client, eventually
 from tests.support.fakes import record

@@ -1,0 +1,49 @@
+"""Which part of a rank carries out which command. A new command is one more line here."""
+
+import gc
+
+from kvrelay.checkpoint.saved import Saved
+from kvrelay.node.broadcasts import Broadcasts
+from kvrelay.node.deeds import Doer
+from kvrelay.node.dials import Dials
+from kvrelay.node.expert_record import ExpertRecord
+from kvrelay.node.lora import AdapterLoader
+from kvrelay.node.methods import Methods, RankContext
+from kvrelay.node.profiles import Profiles
+from kvrelay.node.quarters import Quarters
+from kvrelay.node.sources import Sources
+from kvrelay.node.updater import Updater
+from kvrelay.protocol import commands, tuning
+from kvrelay.settings import NodeSettings
+
+
+def doers(
+    settings: NodeSettings,
+    saves: tuple[Saved, Saved | None],
+    host: str,
+    quarters: Quarters,
+    adapters: AdapterLoader,
+    profiles: Profiles,
+    dials: Dials,
+) -> list[Doer]:
+    models, group, device = quarters.models, quarters.group, quarters.sizes.device
+    broadcasts = Broadcasts(group, device, host)
+    sources = Sources(settings, broadcasts, device, group.shard.rank)
+    rename = quarters.copier.rename if quarters.copier else lambda _: None
+    updater = Updater(models.resident, group, sources, broadcasts, rename)
+    context = RankContext(group.shard.rank, group.shard.ranks, device, models.resident)
+    return [
+        Doer(commands.RecordExperts, ExpertRecord(models.model, quarters).do),
+        Doer(commands.CheckAdapter | commands.LoadAdapter, later=adapters.carry_out),
+        Doer(commands.OfWeights, later=updater.carry_out),
+        Doer(commands.OfGroups, later=broadcasts.carry_out),
+        Doer(commands.Occupy, profiles.stop, quarters.carry_out),
+        Doer(tuning.PrepareProfile, later=profiles.prepare),
+        Doer(tuning.StartProfile, profiles.start),
+        Doer(tuning.StopProfile, profiles.stop, profiles.carry_out),
+        Doer(tuning.ReadShare | tuning.AddToMerged, later=profiles.carry_out),
+        Doer(tuning.SlowDown, dials.slow_down),
+        Doer(tuning.Adjust, dials.adjust),
+        Doer(tuning.Call, later=Methods(context, group, *saves, settings.weights_root).call),
+        Doer(tuning.FreezeGc, lambda _: gc.freeze()),
+    ]

@@ -1,0 +1,33 @@
+"""What a rank computes with, which must be the same on all ranks of its node."""
+
+import msgspec
+
+from kvrelay.checkpoint.files import digest, tokenizer_digest
+from kvrelay.checkpoint.saved import Saved
+from kvrelay.engine.sizing import Sizes
+from kvrelay.node.group import Group
+from kvrelay.protocol.directory import Fingerprint
+from kvrelay.protocol.errors import StartupError
+from kvrelay.protocol.wishes import Weights
+
+
+def fingerprint_of(saved: Saved, draft: Saved | None, sizes: Sizes, reach: str) -> Fingerprint:
+    """It has a draft model's weights, as those never change."""
+    models = saved.config.computation(), draft and (draft.config.computation(), draft.digest())
+    model = digest([], msgspec.json.encode(models))
+    return Fingerprint(model, tokenizer_digest(saved.folder), str(sizes.precision), sizes.page_size, reach)
+
+
+def first_weights(saved: Saved, path: str, sizes: Sizes) -> Weights:
+    """Each kind of device draws its own random weights."""
+    return Weights(saved.digest(), path=path) if saved.files else Weights(digest([], sizes.device.type.encode()))
+
+
+def check_all_ranks_are_alike(group: Group, ours: Fingerprint, weights: Weights, limits: str) -> None:
+    for rank, theirs in enumerate(group.exchange("fingerprint", ours)):
+        if differences := ours.differences(theirs):
+            raise StartupError(f"ranks {group.shard.rank} and {rank} differ: {differences}")
+    if len(set(group.exchange("weights", weights.digest))) > 1:
+        raise StartupError("the ranks have different weights")
+    if len(all_limits := set(group.exchange("limits", limits))) > 1:
+        raise StartupError(f"the ranks were given different limits: {' and '.join(sorted(all_limits))}")
