@@ -103,7 +103,7 @@ def test_all_answers_are_right_and_nothing_leaks(tmp_path, request):
         while not stop.wait(1):
             for process in psutil.Process(client.up.process.pid).children():
                 with suppress(psutil.NoSuchProcess):
-                    lives[process].name = " ".join(process.cmdline()[3:4])
+                    lives[process].name = " ".join(process.cmdline()[4:5])
                     lives[process].resident.append(process.memory_info().rss)
                     lives[process].descriptors.append(process.num_fds())
 
