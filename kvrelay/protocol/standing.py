@@ -39,5 +39,6 @@ class Standing(Struct, frozen=True):
     followed: int = 0  # the version of the wishes that it acts on
     is_settled: bool = True  # it has done that as far as it can
     is_quiet: bool = False  # it takes no work, has none, and changes nothing by itself
+    is_finishing: bool = False  # its answers, before an update. Until then it also takes those that others have begun.
     is_interrupted: bool = False  # a pause has stopped some of its sequences
     update: Digest | None = None  # the version that it has been sent under the claim; empty if that is not whole

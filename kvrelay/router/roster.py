@@ -83,14 +83,14 @@ class NodeView:
     def openness(self) -> object:
         """All that decides which of the waiting sequences it would take."""
         standing = self.standing
-        return self.lost, self.expected, self.has_refused, standing.state, standing.weights, standing.is_quiet
+        return self.lost, self.expected, self.has_refused, standing.state, standing.weights, standing.is_finishing
 
     def takes(self, weights: Weights | None = None) -> bool:
         """Whether it would now take a new sequence, or go on with one that these weights have begun."""
         if not self.available or self.has_refused:
             return False
         if self.standing.state == "updating":
-            return bool(weights) and not self.standing.is_quiet
+            return bool(weights) and self.standing.is_finishing
         return self.standing.state == "ready" or self.record.role == "prefill"
 
     def computes_as(self, weights: Weights | None) -> bool:

@@ -147,6 +147,7 @@ class Duty:
             followed=self._wishes.version,
             is_settled=is_settled and (is_still or not self.is_frozen),
             is_quiet=is_settled and is_idle and self.state != "ready",
+            is_finishing=self.state == "updating" and not (is_idle or self.is_frozen),
             is_interrupted=self.is_frozen and (bool(self.interrupted) or not is_idle),
             update=(self._update.digest if self._update.is_whole else "") if self._update else None,
         )

@@ -142,9 +142,16 @@ def test_it_stays_with_its_version_too_and_waits_only_for_nodes_that_will_be_bac
         for name, standing in standings.items():
             pairing.nodes[name].note(replace(report(), standing=standing))
 
-    stand(d1=Standing(weights=new), p1=Standing(weights=new), d2=Standing("updating", old), p2=Standing(weights=old))
+    stand(
+        d1=Standing(weights=new),
+        p1=Standing(weights=new),
+        d2=Standing("updating", old, is_finishing=True),
+        p2=Standing(weights=old),
+    )
     begun = course(1, 5, delivered=[7], weights=old)
     assert [names(pairing.pair(each)) for each in (course(1, 5), begun)] == [("d1", "p1"), ("d2", "p2")]
+    stand(d2=Standing("updating", old))  # it may be about to end its incarnation, which would cost an attempt
+    assert pairing.pair(begun) is None
     stand(d1=Standing("paused", new), d2=Standing("out_of_service", None))
     assert pairing.pair(course(1, 5)) is None
     with pytest.raises(RequestError, match="the weights that began the answer"):
