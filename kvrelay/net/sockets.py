@@ -3,6 +3,7 @@
 import logging
 import secrets
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import zmq
@@ -61,7 +62,7 @@ class Link:
     """A dialled connection to one incarnation."""
 
     def __init__(self, envelopes: Envelopes, trust: Trust, peer: str, address: str) -> None:
-        self._envelopes, self._peer = envelopes, peer
+        self._envelopes, self._peer, self._address = envelopes, peer, address
         self.socket = new_socket(zmq.DEALER, trust, ipv6="[" in address)
         self.socket.routing_id = envelopes.incarnation.encode()
         self.socket.linger = 0
@@ -73,7 +74,12 @@ class Link:
 
     def send(self, message: Message) -> bool:
         message, attached = detached(message)
-        return _send(self.socket, [self._envelopes.wrap(self._peer, message), *attached], copy=not attached)
+        if _send(self.socket, [self._envelopes.wrap(self._peer, message), *attached], copy=not attached):
+            return True
+        with suppress(zmq.ZMQError):  # ZeroMQ never redials a peer that has broken its protocol or the limit on size
+            self.socket.disconnect(self._address)
+            self.socket.connect(self._address)
+        return False
 
     def messages(self) -> Iterator[Received | Disconnected]:
         """For when only `socket` has signalled."""
@@ -117,7 +123,7 @@ def has_message(socket: "zmq.Socket[bytes]") -> bool:
 
 
 def _send(socket: "zmq.Socket[bytes]", frames: list[bytes | memoryview], copy: bool = True) -> bool:
-    """False if the peer is not connected, or has stopped reading."""
+    """False if the queue to the peer is full, or there is none. A dialler keeps its queue while it redials."""
     try:
         for frame in frames[:-1]:
             socket.send(frame, _NOBLOCK | _SNDMORE, copy)

@@ -6,7 +6,7 @@ from contextlib import ExitStack, closing
 import pytest
 import zmq
 
-from kvrelay.net.sockets import Link, Listener
+from kvrelay.net.sockets import MAX_MESSAGE_BYTES, Link, Listener
 from kvrelay.net.trust import NO_TRUST, Trust
 from kvrelay.protocol.envelopes import Envelopes
 from kvrelay.protocol.errors import StartupError
@@ -38,6 +38,17 @@ def test_an_answer_goes_back_on_the_same_connection_and_a_break_is_told(secret):
         assert eventually(lambda: list(link.receive())) == [Received("node", Abort(1))]
         listener.close()
         assert eventually(lambda: list(link.receive())) == [Disconnected("node")]
+
+
+def test_a_link_comes_back_after_a_message_that_was_too_large():
+    with listen() as listener, dial(listener.port) as link:
+        link.send(Probe())
+        eventually(lambda: list(listener.receive()))
+        listener.socket.send_multipart([b"router", bytes(MAX_MESSAGE_BYTES + 1)])
+        assert eventually(lambda: list(link.receive())) == [Disconnected("node")]
+        eventually(lambda: link.send(Abort(1)) and Received("router", Abort(1)) in listener.receive())
+        assert listener.send("router", Abort(2))
+        eventually(lambda: Received("node", Abort(2)) in link.receive())
 
 
 def test_malformed_messages_and_those_for_an_earlier_incarnation_are_dropped():
