@@ -124,6 +124,8 @@ def _answer(status: int, body: bytes) -> Json:
     try:
         answer = msgspec.json.decode(body, type=Json)
     except ValueError:
+        if status == 404:  # etcd 3.4 leaves it off when it is given a configuration file
+            raise Denied("HTTP 404: it is not etcd, or lacks `enable-grpc-gateway: true`") from None
         kind = Denied if status < 500 else EtcdError
         raise kind(f"HTTP {status}: {body[:200].decode(errors='replace').strip()!r}") from None
     if status == 200 and "error" not in answer:

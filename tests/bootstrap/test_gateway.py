@@ -1,4 +1,5 @@
 import asyncio
+from contextlib import suppress
 
 import pytest
 
@@ -76,3 +77,15 @@ def test_a_wrong_variable_ends_the_command_with_one_line(secured, monkeypatch, f
         assert replica.process.wait(60) == 1
         (line,) = replica.output().splitlines()
         assert line.startswith("kvrelay: error: ") and cause in line
+
+
+def test_an_etcd_without_its_gateway_is_told_how_to_turn_it_on(tmp_path):
+    class WithoutGateway(Etcd):
+        def _answers(self):
+            with suppress(OSError), self._opener.open(f"{self.url}/version", timeout=10):
+                return True
+
+    with WithoutGateway(tmp_path, enable_grpc_gateway="false") as etcd:
+        store = EtcdStore(EtcdSettings(etcd=etcd.url))
+        with pytest.raises(StartupError, match="enable-grpc-gateway: true"):
+            asyncio.run(asyncio.wait_for(store.run(), 30))
