@@ -28,7 +28,8 @@ _ENVIRONMENT = {
     "MC_STORE_CLIENT_METRIC": "0",
     "MC_STORE_RPC_CLIENT_IO_THREADS": "2",
 }
-_TRANSPORT_CHOICES = ("MC_FORCE_", "MC_USE_IPV6", "MC_TCP_PROTO", "MC_MS_AUTO_DISC")  # made for the node's transfers
+# Made for the node's transfers, or against `Setup`.
+_TRANSPORT_CHOICES = ("MC_FORCE_", "MC_USE_IPV6", "MC_USE_TENT", "MC_USE_TEV1", "MC_TCP_PROTO", "MC_MS_AUTO_DISC")
 
 
 class Lane:

@@ -55,6 +55,14 @@ def test_what_cannot_be_had_is_a_start_error(name, options, message):
         open_backend(name, BackendOptions(CPU, **options))
 
 
+def test_mooncake_is_left_its_tuning_but_no_other_choice_of_transport():
+    os.environ.clear()
+    choices = ["MC_FORCE_HCA", "MC_FORCE_MNNVL", "MC_USE_TENT", "MC_USE_TEV1", "MC_USE_IPV6", "MC_TCP_PROTO"]
+    os.environ.update(dict.fromkeys(choices, "1"), MC_TCP_LANES_PER_PEER="8")
+    mooncake._configure("tcp", "127.0.0.1")
+    assert os.environ == {"MC_FORCE_TCP": "1", "MC_TCP_LANES_PER_PEER": "8", "MC_LOG_LEVEL": "ERROR"}
+
+
 @pytest.mark.parametrize("name", ["mooncake", "nixl"])
 def test_adapters_that_the_library_cannot_use_never_mean_tcp(name, with_adapters):
     with private_network() as network:

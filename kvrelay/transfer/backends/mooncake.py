@@ -21,7 +21,7 @@ _APT_PACKAGES = {
     "libmlx5": "ibverbs-providers",
 }
 # Each of these would change the transport behind our back; MC_TCP_PROTO=1 reports success before the bytes arrive.
-_OVERRIDES = ("MC_FORCE_TCP", "MC_FORCE_HCA", "MC_FORCE_SHM", "MC_FORCE_MNNVL", "MC_INTRANODE_NVLINK", "MC_TCP_PROTO")
+_OVERRIDES = ("MC_FORCE_", "MC_INTRANODE_NVLINK", "MC_USE_IPV6", "MC_USE_TENT", "MC_USE_TEV1", "MC_TCP_PROTO")
 
 
 def open_mooncake(options: BackendOptions) -> NetworkBackend:
@@ -83,8 +83,8 @@ class _Link:
 
 
 def _configure(protocol: str, address: str) -> None:
-    for name in (*_OVERRIDES, "MC_USE_IPV6"):
-        os.environ.pop(name, None)
+    for name in [name for name in os.environ if name.startswith(_OVERRIDES)]:
+        del os.environ[name]
     os.environ["MC_FORCE_TCP" if protocol == "tcp" else "MC_FORCE_HCA"] = "1"  # it ignores its protocol argument
     if ":" in address:
         os.environ["MC_USE_IPV6"] = "1"
