@@ -29,7 +29,7 @@ UNSUPPORTED: bodies.Unsupported = {
     "best_of": (1,),
     "suffix": ("",),
     "verbosity": ("medium",),
-    **dict.fromkeys(["session_params", "input_ids", "reasoning"], ()),
+    **dict.fromkeys(["session_params", "input_ids", "reasoning", "moderation"], ()),
     **dict.fromkeys(["mm_processor_kwargs", "media_io_kwargs"], ({},)),
 }
 
