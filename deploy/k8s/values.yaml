@@ -16,6 +16,7 @@ model:
   kvDtype: auto # or fp8
   pageSize: 16
   loadFormat: safetensors
+  weightsRoot: "" # the folder under /models, or the URL, within which weights are updated from disk and saved
 
 adapters: # LoRA, on both pools
   paths: {} # by name: on the hub, or a folder under /models
@@ -117,6 +118,7 @@ disruptionBudgets:
 networkPolicy:
   enabled: true
   metricsFrom: [] # NetworkPolicy peers that may reach the HTTP ports of nodes and bootstrap servers
+  trainersFrom: [] # those that may reach every port of the nodes, to form a group for weights
 
 ingress:
   enabled: false

@@ -1,6 +1,8 @@
 """What the chart renders, and what it refuses to."""
 
 import json
+import re
+from typing import get_args
 
 import pytest
 import typer.main
@@ -8,7 +10,9 @@ import yaml
 
 from kvrelay import __version__
 from kvrelay.cli import app
+from kvrelay.protocol.standing import State
 from tests.deploy.chart import CHART, EXAMPLES, HelmError, container_of, pod_of, render, selects
+from tests.support.monitoring import RULES
 
 PARTS = "router", "bootstrap", "prefill", "decode"
 SCHEMA = json.loads((CHART / "values.schema.json").read_text())
@@ -43,6 +47,12 @@ def test_adapters_reach_both_pools():
     for settings in (parsed(objects, "prefill"), parsed(objects, "decode")):
         assert list(settings["lora"]) == ["a=/models/a", "b=org/b"]
         assert (settings["max_loras"], settings["max_lora_rank"], settings["lora_root"]) == (3, 8, "/models")
+
+
+@pytest.mark.parametrize("root", ["/models/runs", "s3://bucket/runs"])
+def test_both_pools_update_their_weights_from_one_place(root):
+    objects = render({"model.weightsRoot": root, "model.volume.persistentVolumeClaim.claimName": "models"})
+    assert [parsed(objects, part)["weights_root"] for part in ("prefill", "decode")] == [root, root]
 
 
 def test_every_flag_in_the_schema_reaches_its_command():
@@ -183,6 +193,36 @@ def test_policies_admit_only_the_cluster_itself_and_prometheus():
         assert metrics == {"from": [PROMETHEUS], "ports": [{"port": "http"}]}
 
 
+def test_a_trainer_reaches_every_port_of_the_nodes_and_no_bootstrap_server():
+    trainer = {"podSelector": {"matchLabels": {"app": "trainer"}}}
+    objects = render({"networkPolicy.trainersFrom": [trainer]})
+    further = {part: objects[f"NetworkPolicy/llm-{part}"]["spec"]["ingress"][1:] for part in PARTS[1:]}
+    assert further == {"bootstrap": [], "prefill": [{"from": [trainer]}], "decode": [{"from": [trainer]}]}
+
+
+def test_commands_reach_routers_that_are_not_ready():
+    objects = render()
+    control = objects["Service/llm-control"]["spec"]
+    assert control["publishNotReadyAddresses"]
+    assert control["selector"] == pod_of(objects, "router")["metadata"]["labels"]
+    assert [port["port"] for port in control["ports"]] == [parsed(objects, "router")["port"]]
+    assert "publishNotReadyAddresses" not in objects["Service/llm-router"]["spec"]
+
+
+def test_a_node_that_is_not_ready_is_still_within_its_budget():
+    objects = render()
+    budgets = {part: objects[f"PodDisruptionBudget/llm-{part}"]["spec"] for part in PARTS}
+    guarded = {part for part, spec in budgets.items() if spec["unhealthyPodEvictionPolicy"] == "IfHealthyBudget"}
+    assert guarded == {"prefill", "decode"}
+
+
+@pytest.mark.parametrize("alert", ["KvrelayNoDecodeNode", "KvrelayPrefillNodesGone"])
+def test_a_state_that_was_asked_for_is_not_taken_for_a_missing_node(alert):
+    (query,) = [rule["expr"] for rule in RULES if rule["alert"] == alert]
+    (counted,) = re.findall(r'state=~?"([^"]*)"}\)? == 0', query)
+    assert {state for state in get_args(State) if not re.fullmatch(counted, state)} == {"out_of_service"}
+
+
 def test_each_part_is_scraped_once():
     objects = render({"monitoring.serviceMonitor": True, "networkPolicy.metricsFrom": [PROMETHEUS]})
     monitor = objects["ServiceMonitor/llm-metrics"]["spec"]
@@ -242,6 +282,8 @@ def test_helm_test_knows_the_length_that_is_handed_off(flags):
         ({"transfer.hostNetwork": True}, "no policy can close"),
         ({"model.name": "/models/mine"}, "with model.volume"),
         ({"model.name": "/data/mine", "model.volume.hostPath.path": "/data"}, "under /models"),
+        ({"model.weightsRoot": "/models/runs"}, "each pod would have to itself"),
+        ({"model.weightsRoot": "/runs"}, "model.weightsRoot"),
         ({"decode.tp": 2}, "decode.gpus is 1 but decode.tp is 2"),
         ({"prefill.gpus": 2}, "prefill.gpus is 2 but prefill.tp is 1"),
         ({"decode.gpus": 0, "decode.flags.tp-backend": "nccl"}, "nccl needs decode.gpus"),

@@ -82,6 +82,7 @@ def test_an_upgrade_turns_every_option_on_and_a_rollback_off(plane):
         "prefill.autoscaling.enabled": True,
         "disruptionBudgets.maxUnavailable": "25%",
         "networkPolicy.metricsFrom": [{"namespaceSelector": {}}],
+        "networkPolicy.trainersFrom": [{"podSelector": {"matchLabels": {"app": "trainer"}}}],
         "ingress": {"enabled": True, "host": "llm.example.com", "className": "nginx"},
         "monitoring": {"serviceMonitor": True, "alerts": True, "dashboard": True},
     }

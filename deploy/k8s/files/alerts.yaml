@@ -3,8 +3,9 @@
 groups:
   - name: kvrelay
     rules:
+      # A pause, an update or a release is what the operator has asked for.
       - alert: KvrelayNoDecodeNode
-        expr: kvrelay_nodes{role="decode", state="ready"} == 0
+        expr: sum without (state) (kvrelay_nodes{role="decode", state=~"ready|paused|updating|released"}) == 0
         for: 2m
         labels: {severity: critical}
         annotations:
@@ -49,7 +50,7 @@ groups:
       # After an hour, the cluster is taken to be colocated on purpose.
       - alert: KvrelayPrefillNodesGone
         expr: |
-          max by (namespace) (kvrelay_nodes{role="prefill", state="ready"}) == 0
+          max by (namespace) (kvrelay_nodes{role="prefill", state=~"ready|paused|updating|released"}) == 0
             and max by (namespace) (max_over_time(kvrelay_nodes{role="prefill", state="ready"}[1h])) > 0
         for: 5m
         labels: {severity: warning}

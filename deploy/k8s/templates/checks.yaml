@@ -15,6 +15,9 @@
   {{- if and (regexMatch "^[./~]" .name) (not (and .volume (regexMatch "^/models(/|$)" .name))) }}
     {{- fail "model.name is a folder, so it must be under /models, with model.volume to supply it" }}
   {{- end }}
+  {{- if and (hasPrefix "/" (.weightsRoot | default "")) (not .volume) }}
+    {{- fail "model.weightsRoot is a folder, which each pod would have to itself: set model.volume" }}
+  {{- end }}
 {{- end }}
 
 {{- with .Values.transfer }}

@@ -8,7 +8,8 @@ metadata:
   {{- include "kvrelay.metadata" . | nindent 2 }}
 spec:
   maxUnavailable: {{ .Values.disruptionBudgets.maxUnavailable }}
-  unhealthyPodEvictionPolicy: AlwaysAllow
+  {{- /* In an update or a release no node is ready, and they may hold the only copies of the weights. */}}
+  unhealthyPodEvictionPolicy: {{ has $part (list "prefill" "decode") | ternary "IfHealthyBudget" "AlwaysAllow" }}
   selector:
     matchLabels:
       {{- include "kvrelay.selector" . | nindent 6 }}

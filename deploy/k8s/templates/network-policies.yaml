@@ -19,6 +19,10 @@ spec:
               {{- include "kvrelay.release" . | nindent 14 }}
             matchExpressions:
               - {key: app.kubernetes.io/component, operator: In, values: [router, prefill, decode]}
+    {{- if and .Values.networkPolicy.trainersFrom (ne $part "bootstrap") }}
+    {{- /* Each member of a group for weights may dial the others, on ports that gloo or NCCL picks. */}}
+    - from: {{ toJson .Values.networkPolicy.trainersFrom }}
+    {{- end }}
     {{- with .Values.networkPolicy.metricsFrom }}
     - from: {{ toJson . }}
       ports:

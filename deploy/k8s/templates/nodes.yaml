@@ -62,6 +62,7 @@ spec:
               "kv-dtype" .Values.model.kvDtype
               "page-size" .Values.model.pageSize
               "load-format" .Values.model.loadFormat
+              "weights-root" .Values.model.weightsRoot
               "max-loras" ($adapters.max | default "")
               "max-lora-rank" ($adapters.maxRank | default "")
               "lora-root" $adapters.root

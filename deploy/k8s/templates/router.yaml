@@ -12,6 +12,20 @@ spec:
   ports:
     - {name: http, port: {{ $router.service.port }}, targetPort: http}
 ---
+apiVersion: v1
+kind: Service
+metadata:
+  {{- include "kvrelay.metadata" (merge (dict "part" "control") $) | nindent 2 }}
+spec:
+  {{- /* No router is ready while the nodes are released, and one must take the command that ends that. */}}
+  clusterIP: None
+  publishNotReadyAddresses: true
+  selector:
+    {{- include "kvrelay.selector" . | nindent 4 }}
+  ports:
+    {{- /* Under the name `http`, each router would be scraped twice. */}}
+    - {name: control, port: 8000, targetPort: http}
+---
 apiVersion: apps/v1
 kind: Deployment
 metadata:
