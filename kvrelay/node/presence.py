@@ -68,9 +68,8 @@ class Presence:
 
     async def _run(self) -> None:
         app = web.Application()
-        app.add_routes(
-            [web.get("/health", healthy), web.get("/ready", self._ready), web.get("/metrics", self._metrics)]
-        )
+        routes = {"/health": healthy, "/started": self._started, "/ready": self._ready, "/metrics": self._metrics}
+        app.add_routes(web.get(path, handler) for path, handler in routes.items())
         async with serving(app, self._listener):
             while True:
                 self._member = await asyncio.wrap_future(self._joining)
@@ -101,6 +100,10 @@ class Presence:
             await asyncio.wrap_future(member.ending)
             for task in tasks:
                 task.cancel()
+
+    async def _started(self, _request: web.Request) -> web.Response:
+        """Also for a node that has joined a released cluster, or lacks its weights, which no restart would mend."""
+        return web.Response(status=200 if self._member and self._member.is_listed else 503)
 
     async def _ready(self, _request: web.Request) -> web.Response:
         report = self._member.report() if self._member and self._member.is_listed else None

@@ -5,11 +5,12 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import pytest
 
 from tests.control.versions import push, slowed, states, streaming
-from tests.support.cluster import cluster, eventually, frozen, generate_body
+from tests.support.cluster import Client, cluster, eventually, frozen, generate_body
 from tests.support.hosts import private_network
 from tests.support.models import fresh_prompt, greedy
 
@@ -69,6 +70,8 @@ def test_memory_goes_and_comes_back_by_tag_around_an_update(client, versions):
     assert pools(client) == [1, 1] < before  # only the metadata slots are left
     status, reply = client.call("/generate", generate_body([1], 1))
     assert (status, "released" in reply["error"]["message"], client.status("/ready")) == (503, True, 503)
+    node = Client(urlsplit(client.nodes()["decode-0"]["url"]).port)
+    assert (node.status("/started"), node.status("/ready")) == (200, 503)
     assert "resume them first" in push(client, versions.tensors("one"))[1]["message"]
 
     client.post(RESUME, {"tags": ["weights"]})

@@ -209,6 +209,11 @@ def test_commands_reach_routers_that_are_not_ready():
     assert "publishNotReadyAddresses" not in objects["Service/llm-router"]["spec"]
 
 
+def test_a_node_need_not_be_ready_to_count_as_started():
+    node = container_of(render(), "decode")
+    assert [node[f"{probe}Probe"]["httpGet"]["path"] for probe in ("startup", "readiness")] == ["/started", "/ready"]
+
+
 def test_a_node_that_is_not_ready_is_still_within_its_budget():
     objects = render()
     budgets = {part: objects[f"PodDisruptionBudget/llm-{part}"]["spec"] for part in PARTS}

@@ -85,7 +85,7 @@ spec:
             {{- include "kvrelay.env" . | trim | nindent 12 }}
           ports:
             - {name: http, containerPort: {{ $pool.port }}}
-          {{- include "kvrelay.probes" (list "/ready" $pool.startupSeconds) | nindent 10 }}
+          {{- include "kvrelay.probes" (list "/started" $pool.startupSeconds) | nindent 10 }}
           resources: {{ ($pool.pod).resources | default dict | deepCopy | merge (dict "limits" $devices) | toJson }}
           volumeMounts:
             - {name: tmp, mountPath: /tmp}

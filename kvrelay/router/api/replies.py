@@ -11,7 +11,11 @@ from kvrelay.protocol.errors import RequestError
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 ErrorFormat = Callable[[RequestError], object]
 
-_ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+_ERROR_HEADERS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    409: {"X-Should-Retry": "false"},  # or OpenAI's client would send an aborted request again
+    429: {"Retry-After": "1"},
+}
 
 encode = msgspec.json.Encoder().encode
 

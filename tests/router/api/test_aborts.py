@@ -54,7 +54,8 @@ def test_a_request_for_what_was_not_yet_computed_ends_in_an_error(door, path, bo
     with door.sent(path, body) as connection:
         door.node.rooms(1)
         door.post("/abort_request", {"abort_all": True})
-        assert connection.getresponse().status == 409
+        reply = connection.getresponse()
+        assert (reply.status, reply.headers["x-should-retry"]) == (409, "false")
 
 
 def test_an_embedding_is_aborted_by_its_own_name(door):
