@@ -159,7 +159,7 @@ class RouterSettings:
         None, "Hosts that media may be fetched from, as in images.example.com,store:9000. Default: only data URLs."
     )
     incremental_streaming_output: bool = flag(False, "/generate streams what is new, and not all so far.")
-    pairing: PairingPolicy = flag(
+    pairing: PairingPolicy = flag(  # noqa: RUF009
         "cost", "How nodes are picked. cost is the lowest expected time to the first token."
     )
     prefix_index_pages: int = flag(

@@ -1,10 +1,13 @@
 """The first mistakes that people make, and the help that they then read."""
 
+import json
 import os
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import pytest
 from typer.testing import CliRunner
 
@@ -13,7 +16,8 @@ from kvrelay.launch.shares import find_devices
 from kvrelay.launch.slips import refuse_slips
 from kvrelay.protocol.errors import StartupError
 from kvrelay.settings import NodeSettings
-from tests.cluster.test_lifecycle import assert_fails_with_one_line, run
+from tests.cluster.test_lifecycle import assert_fails_with_one_line, have_ended, run
+from tests.support.cluster import Part, eventually
 
 MAKEFILE = Path(__file__).parents[2] / "Makefile"
 
@@ -77,3 +81,16 @@ def test_make_leaves_no_environment_of_a_python_that_is_too_old(tmp_path):
     result = subprocess.run(command, cwd=tmp_path, env=old, capture_output=True, text=True, timeout=60)
     assert "needs Python 3.11 or newer" in result.stderr
     assert not (tmp_path / ".venv").exists()
+
+
+def test_a_plan_that_is_killed_leaves_no_simulation_running(tmp_path):
+    lines = ({"timestamp": 300 * n, "input_length": 500, "output_length": 60, "hash_ids": [n]} for n in range(200))
+    (trace := tmp_path / "trace.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    with Part("plan", trace=trace, gpus=16, seconds=3600, processes=1) as plan:
+        [worker] = eventually(psutil.Process(plan.process.pid).children)
+        plan.process.kill()
+        try:
+            eventually(lambda: have_ended([worker]), seconds=20)
+        finally:
+            with suppress(psutil.NoSuchProcess):
+                worker.kill()
