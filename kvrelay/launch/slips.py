@@ -1,5 +1,6 @@
 """Refuses mistakes in a node's flags that would otherwise show only after the model has loaded, or in a command."""
 
+import logging
 import os
 
 from kvrelay import faults
@@ -9,20 +10,34 @@ from kvrelay.checkpoint.shards import Location
 from kvrelay.protocol.errors import StartupError
 from kvrelay.settings import NodeSettings
 
+log = logging.getLogger(__name__)
+
 
 def refuse_slips(settings: NodeSettings) -> None:
     faults.parse(settings.faults)
     if not settings.model.strip():  # as an unset shell variable gives; it would name the working folder
         raise StartupError("--model is empty")
-    if settings.weights_root and is_url(settings.weights_root):
-        with blaming("--weights-root"):
-            Location(settings.weights_root)
-    elif settings.weights_root:
-        _need_folder("--weights-root", settings.weights_root)
+    if settings.weights_root:
+        _check_weights_root(settings.weights_root)
     if settings.profile_root:
-        _need_folder("--profile-root", settings.profile_root)
+        _make_profile_root(settings.profile_root)
 
 
-def _need_folder(flag: str, path: str) -> None:
-    if not os.path.isdir(os.path.expanduser(path)):
-        raise StartupError(f"{flag} {path} is not a folder")
+def _check_weights_root(root: str) -> None:
+    folder = os.path.expanduser(root)
+    if is_url(root):
+        with blaming("--weights-root"):
+            Location(root)
+    elif not os.path.exists(folder):  # a trainer or a save may yet make it
+        log.warning("--weights-root %s does not exist yet", root)
+    elif not os.path.isdir(folder):
+        raise StartupError(f"--weights-root {root} is not a folder")
+
+
+def _make_profile_root(root: str) -> None:
+    if is_url(root):
+        raise StartupError(f"--profile-root {root} is not a folder")
+    try:
+        os.makedirs(os.path.expanduser(root), exist_ok=True)
+    except OSError as error:
+        raise StartupError(f"--profile-root {root} is not a folder, and cannot be made: {error.strerror}") from error

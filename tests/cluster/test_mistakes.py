@@ -38,15 +38,14 @@ def test_an_error_names_a_variable_only_if_that_is_set(monkeypatch):
 
 
 @pytest.mark.parametrize("command, flag", [("up", "weights_root"), ("decode", "profile_root")])
-def test_a_root_that_is_absent_is_refused_at_the_start(command, flag, tmp_path):
-    result = run(command, port=0, model=tmp_path, **{flag: tmp_path / "absent"})
-    assert_fails_with_one_line(result, f"--{flag.replace('_', '-')} {tmp_path}/absent is not a folder")
+def test_a_root_that_is_a_file_is_refused_at_the_start(command, flag, tmp_path):
+    result = run(command, port=0, model=tmp_path, **{flag: __file__})
+    assert_fails_with_one_line(result, f"--{flag.replace('_', '-')} {__file__} is not a folder")
 
 
 @pytest.mark.parametrize(
     "flags, cause",
     [
-        ({"weights_root": __file__}, "--weights-root .* is not a folder"),
         ({"weights_root": "s33://bucket"}, "--weights-root: .*s33"),
         ({"profile_root": "memory://traces"}, "--profile-root .* is not a folder"),
         ({"model": ""}, "--model is empty"),
@@ -57,9 +56,12 @@ def test_other_slips(flags, cause):
         refuse_slips(NodeSettings(**flags))
 
 
-def test_a_root_may_be_at_home_and_that_of_weights_a_url(monkeypatch, tmp_path):
+def test_a_root_need_not_exist_yet(monkeypatch, tmp_path, caplog):
     monkeypatch.setenv("HOME", str(tmp_path))
-    refuse_slips(NodeSettings(weights_root="memory://saves", profile_root="~"))
+    for root in ("memory://saves", "~", "~/runs"):
+        refuse_slips(NodeSettings(weights_root=root, profile_root="~/traces"))
+    assert caplog.messages == ["--weights-root ~/runs does not exist yet"]
+    assert list(tmp_path.iterdir()) == [tmp_path / "traces"]
 
 
 def test_a_gpu_on_a_host_that_has_none(monkeypatch):
