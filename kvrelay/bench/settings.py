@@ -21,6 +21,7 @@ class WorkloadSettings:
         "Also sampled128, penalized128, logprobs128, json1of2, json1of32, json128, long1, verify1, second, "
         "lora32, reload and interference. "
         "transfer, given alone, measures hand-offs beside the bare transfer library. "
+        "control, given alone, measures releasing memory and an update of the weights. "
         "steps, given alone, measures a profile for `kvrelay plan`, and simulator adds a run to check that against. "
         "router and router-workers, each given alone, measure a router against mock nodes.",
     )
