@@ -92,14 +92,15 @@ class StepLoop:
     def _launch(self, now: float) -> float:
         """Returns how long it may be until the next launch."""
         scheduler, in_flight = self._scheduler, self._in_flight
-        if len(in_flight) >= STEPS_IN_FLIGHT or self._role.is_frozen:
+        is_frozen = self._role.is_frozen  # but for a fork's copies, which pin pages until they are made
+        if len(in_flight) >= STEPS_IN_FLIGHT or (is_frozen and not scheduler.todo.copying):
             return _IDLE_SECONDS
         # While a step runs, the next one loses nothing by waiting for masks, for up to half of a step's time.
         if in_flight and (wait := scheduler.todo.last_mask_asked_at() + self._step_seconds / 2 - now) > 0:
             return min(wait, _IDLE_SECONDS)
         if chores := scheduler.chores():
             in_flight.append(_Launch(self._ranks.do(chores), [], now))
-        if plan := scheduler.plan(now):
+        if plan := [] if is_frozen else scheduler.plan(now):
             in_flight.append(_Launch(self._ranks.launch(plan, self._role.pushes()), plan, now))
         return 0 if scheduler.retracted or (plan and len(in_flight) < STEPS_IN_FLIGHT) else _IDLE_SECONDS
 

@@ -9,10 +9,13 @@ from urllib.parse import urlsplit
 
 import pytest
 
+from kvrelay.protocol.messages import Sampling, Sibling
+from kvrelay.protocol.wishes import Wishes
 from tests.control.versions import push, slowed, states, streaming
 from tests.support.cluster import Client, cluster, eventually, frozen, generate_body
 from tests.support.hosts import private_network
 from tests.support.models import fresh_prompt, greedy
+from tests.support.relay import Relay
 
 RELEASE, RESUME = "/release_memory_occupation", "/resume_memory_occupation"
 
@@ -129,3 +132,22 @@ def test_hand_offs_work_again_after_each_resume(versions, transfer):
             versions.assert_serves(client, "default")
         client.assert_no_fallback()
         client.assert_clean()
+
+
+def test_a_pause_settles_though_a_hand_off_forks_during_it(versions):
+    relay, prompt = Relay(versions.root / "default"), fresh_prompt(21)
+    room, sibling = relay.room()
+    lead = relay.submit(prompt, Sampling(5), siblings=[Sibling(room, 1)])
+    relay.decode.turn()
+    relay.decode.inbox.append(Wishes(1, pause="in_place"))
+
+    def is_settled():
+        for node in relay.nodes:
+            node.turn()
+        return sibling.tokens and relay.decode.loop._steward.standing.is_settled
+
+    eventually(is_settled, seconds=10)
+    assert (len(lead.tokens), len(sibling.tokens)) == (1, 1)
+    relay.decode.inbox.append(Wishes(2))
+    relay.run()
+    assert lead.tokens == sibling.tokens == greedy(versions.models["default"], prompt, 5)
