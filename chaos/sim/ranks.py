@@ -11,8 +11,8 @@ import numpy as np
 
 from chaos.sim.memory import PAGE
 from chaos.sim.violation import Violation
-from kvrelay.node.agreement import Agreement
-from kvrelay.node.orders import Assignment
+from kvrelay.node.ranks.agreement import Agreement
+from kvrelay.node.ranks.orders import Assignment
 from kvrelay.protocol.events import Check, Outcome, Pages, Push, Seal, Task
 from kvrelay.scheduler.step import DRAWN, Chores, StepPlan, StepResult
 from kvrelay.sim.clock import Process

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
-from kvrelay.node.agreement import Agreement
-from kvrelay.node.orders import Assignment
+from kvrelay.node.ranks.agreement import Agreement
+from kvrelay.node.ranks.orders import Assignment
 from kvrelay.protocol.events import (
     Action,
     CacheChange,

@@ -13,8 +13,8 @@ from kvrelay.decode_node.role import DecodeRole
 from kvrelay.faults import Faults
 from kvrelay.net.sockets import new_incarnation
 from kvrelay.node.contracts import Outlets, Role
-from kvrelay.node.guides import Guides
-from kvrelay.node.kv_events import KvEvents
+from kvrelay.node.events.publisher import KvEvents
+from kvrelay.node.grammars.guides import Guides
 from kvrelay.node.loop import StepLoop
 from kvrelay.node.mailbox import Mailbox
 from kvrelay.node.peers import Peers

@@ -4,7 +4,7 @@ from collections import deque
 from typing import NamedTuple
 
 from kvrelay.node.contracts import Outlets, Ranks, Role, Step
-from kvrelay.node.orders import Connect, Disconnect
+from kvrelay.node.ranks.orders import Connect, Disconnect
 from kvrelay.node.reviews import REVIEW_SECONDS, Reviews
 from kvrelay.node.steward import Steward
 from kvrelay.protocol.directory import RoleName

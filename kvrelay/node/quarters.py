@@ -14,7 +14,7 @@ from kvrelay.engine.runner import Runner
 from kvrelay.engine.sizing import Sizes
 from kvrelay.faults import Faults
 from kvrelay.node.copier import Copier
-from kvrelay.node.group import Group
+from kvrelay.node.ranks.group import Group
 from kvrelay.node.warm_up import warm_up
 from kvrelay.protocol.commands import Occupy
 from kvrelay.protocol.directory import RankAddress

@@ -12,17 +12,17 @@ from kvrelay.engine.load import load_models
 from kvrelay.engine.processors import processors
 from kvrelay.engine.sizing import choose_sizes, host_pages
 from kvrelay.faults import Faults
-from kvrelay.node.agreement import Agreement
+from kvrelay.node.commands.adapters import AdapterLoader
+from kvrelay.node.commands.deeds import Deeds
+from kvrelay.node.commands.dials import Dials
+from kvrelay.node.commands.doers import doers
+from kvrelay.node.commands.profiles import Profiles
 from kvrelay.node.copier import open_tiers
-from kvrelay.node.deeds import Deeds
-from kvrelay.node.dials import Dials
-from kvrelay.node.doers import doers
-from kvrelay.node.group import Group
-from kvrelay.node.identity import check_all_ranks_are_alike, fingerprint_of, first_weights
-from kvrelay.node.lora import AdapterLoader
-from kvrelay.node.orders import Agree, Assignment, Connect, Disconnect, Do, Launch, Order
-from kvrelay.node.profiles import Profiles
 from kvrelay.node.quarters import Quarters
+from kvrelay.node.ranks.agreement import Agreement
+from kvrelay.node.ranks.group import Group
+from kvrelay.node.ranks.identity import check_all_ranks_are_alike, fingerprint_of, first_weights
+from kvrelay.node.ranks.orders import Agree, Assignment, Connect, Disconnect, Do, Launch, Order
 from kvrelay.node.warm_up import new_pool
 from kvrelay.protocol.errors import StartupError
 from kvrelay.protocol.events import Check, Copy, Outcome, Perform, Push, Seal

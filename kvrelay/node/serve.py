@@ -13,14 +13,14 @@ from kvrelay.faults import Faults
 from kvrelay.net.events_config import EventsConfig
 from kvrelay.net.ports import Meeting
 from kvrelay.net.trust import Trust
-from kvrelay.node.group import Group, ManyRanks
-from kvrelay.node.guides import Guides
+from kvrelay.node.events.publisher import KvEvents
+from kvrelay.node.grammars.guides import Guides
 from kvrelay.node.incarnation import Body, Incarnation
-from kvrelay.node.kv_events import KvEvents
 from kvrelay.node.mailbox import Mailbox
-from kvrelay.node.orders import Stop
 from kvrelay.node.presence import Presence
 from kvrelay.node.rank import Rank
+from kvrelay.node.ranks.group import Group, ManyRanks
+from kvrelay.node.ranks.orders import Stop
 from kvrelay.node.watchdog import start_watchdog
 from kvrelay.protocol.addresses import url
 from kvrelay.protocol.directory import RoleName

@@ -47,7 +47,7 @@ class Guesses(Struct):
 
 
 class Counters(Struct):
-    """Totals since the incarnation started. Warming up is not counted."""
+    """Totals since the process started. Warming up is not counted."""
 
     prompt_tokens_computed: int = 0
     kv_bytes_sent: int = 0

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from math import inf
 
-from kvrelay.node.agreement import Agreement
-from kvrelay.node.orders import Assignment
+from kvrelay.node.ranks.agreement import Agreement
+from kvrelay.node.ranks.orders import Assignment
 from kvrelay.protocol.events import Check, Outcome, Push, Seal, Task
 from kvrelay.scheduler.step import Chores, StepPlan, StepResult
 from kvrelay.sim.clock import Clock

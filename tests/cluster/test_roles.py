@@ -40,8 +40,9 @@ def change(client, name, role):
 
 
 def await_kv(client, sender, receiver):
-    """A new incarnation counts from 0."""
-    eventually(lambda: (nodes := client.nodes())[sender]["kv_bytes_sent"] and nodes[receiver]["kv_bytes_received"])
+    for name, counter in ((sender, "kv_bytes_sent"), (receiver, "kv_bytes_received")):
+        before = client.nodes()[name][counter]
+        eventually(lambda: client.nodes()[name][counter] > before)  # noqa: B023
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from kvrelay.node.agreement import Agreement
+from kvrelay.node.ranks.agreement import Agreement
 from kvrelay.protocol.events import Outcome
 from kvrelay.transfer.status import Progress
 

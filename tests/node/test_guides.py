@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from kvrelay.bench.shapes import write_tokenizer
-from kvrelay.node.guides import Guides
+from kvrelay.node.grammars.guides import Guides
 from kvrelay.protocol.events import FindMask, Guide
 from kvrelay.protocol.extras import Grammar
 from kvrelay.scheduler.limits import Limits

@@ -13,8 +13,8 @@ import zmq
 
 from kvrelay.net.events_config import EventsConfig
 from kvrelay.net.trust import NO_TRUST, Trust
-from kvrelay.node import event_streams, kv_events
-from kvrelay.node.kv_events import KvEvents
+from kvrelay.node.events import publisher, streams
+from kvrelay.node.events.publisher import KvEvents
 from kvrelay.protocol.directory import EventsAddress
 from kvrelay.protocol.errors import StartupError
 from kvrelay.protocol.events import CacheChange
@@ -41,8 +41,8 @@ def tell(node, kind, pages, tier="GPU"):
 
 @pytest.fixture
 def start_node(monkeypatch):
-    monkeypatch.setattr(kv_events, "BEAT_SECONDS", 0.05)
-    monkeypatch.setattr(kv_events, "ROUTERS_BATCHES", 4)
+    monkeypatch.setattr(publisher, "BEAT_SECONDS", 0.05)
+    monkeypatch.setattr(publisher, "ROUTERS_BATCHES", 4)
     with ExitStack() as stack:
         yield lambda **config: stack.enter_context(
             closing(KvEvents(TRUST, "127.0.0.1", EventsConfig.parse(json.dumps(config))))
@@ -142,7 +142,7 @@ def test_without_the_secret_nothing_is_heard(start_node):
 
 def test_a_node_lists_no_more_of_a_tier_than_its_bound(start_node, monkeypatch):
     async def scene():
-        monkeypatch.setattr(event_streams, "MAX_LISTED_PAGES", 5000)
+        monkeypatch.setattr(streams, "MAX_LISTED_PAGES", 5000)
         with closing(Router()) as router:
             router.follow("n", node := start_node())
             tell(node, "stored", keys(0, 6000))

@@ -13,9 +13,9 @@ from kvrelay.decode_node.policy import Policy
 from kvrelay.decode_node.role import DecodeRole
 from kvrelay.faults import NO_FAULTS
 from kvrelay.node.contracts import Outlets
-from kvrelay.node.group import Group
 from kvrelay.node.loop import StepLoop
 from kvrelay.node.rank import Rank
+from kvrelay.node.ranks.group import Group
 from kvrelay.prefill_node.role import PrefillRole
 from kvrelay.protocol.commands import Command, Done
 from kvrelay.protocol.directory import NodeRecord

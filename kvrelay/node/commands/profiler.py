@@ -10,7 +10,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile, record_function
 
 from kvrelay.engine.runner import Runner
-from kvrelay.node.traces import Traces
+from kvrelay.node.commands.traces import Traces
 from kvrelay.protocol.errors import StartupError
 from kvrelay.protocol.tuning import Activity, StartProfile
 from kvrelay.scheduler.step import StepPlan

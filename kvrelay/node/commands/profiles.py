@@ -10,10 +10,10 @@ import torch
 
 from kvrelay.checkpoint.places import destination
 from kvrelay.engine.runner import Runner
-from kvrelay.node.group import Group
-from kvrelay.node.profiler import Profile
+from kvrelay.node.commands.profiler import Profile
+from kvrelay.node.commands.traces import Traces
 from kvrelay.node.quarters import Quarters
-from kvrelay.node.traces import Traces
+from kvrelay.node.ranks.group import Group
 from kvrelay.protocol.errors import StartupError
 from kvrelay.protocol.tuning import (
     TRACE_PIECE_BYTES,

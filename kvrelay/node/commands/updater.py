@@ -12,9 +12,9 @@ from torch import Tensor
 
 from kvrelay.checkpoint.saved import Saved
 from kvrelay.engine.resident import Resident
-from kvrelay.node.broadcasts import Broadcasts, within
-from kvrelay.node.group import Group
-from kvrelay.node.sources import Sources
+from kvrelay.node.commands.broadcasts import Broadcasts, within
+from kvrelay.node.commands.sources import Sources
+from kvrelay.node.ranks.group import Group
 from kvrelay.protocol.commands import (
     AddToParcel,
     CheckSource,

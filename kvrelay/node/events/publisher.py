@@ -10,7 +10,7 @@ import zmq
 from kvrelay.net.events_config import EventsConfig
 from kvrelay.net.sockets import port_of
 from kvrelay.net.trust import NO_TRUST, Trust
-from kvrelay.node.event_streams import RoutersStream, Stream
+from kvrelay.node.events.streams import RoutersStream, Stream
 from kvrelay.protocol.addresses import url
 from kvrelay.protocol.events import CacheChange
 

@@ -3,16 +3,16 @@
 import gc
 
 from kvrelay.checkpoint.saved import Saved
-from kvrelay.node.broadcasts import Broadcasts
-from kvrelay.node.deeds import Doer
-from kvrelay.node.dials import Dials
-from kvrelay.node.expert_record import ExpertRecord
-from kvrelay.node.lora import AdapterLoader
-from kvrelay.node.methods import Methods, RankContext
-from kvrelay.node.profiles import Profiles
+from kvrelay.node.commands.adapters import AdapterLoader
+from kvrelay.node.commands.broadcasts import Broadcasts
+from kvrelay.node.commands.deeds import Doer
+from kvrelay.node.commands.dials import Dials
+from kvrelay.node.commands.expert_record import ExpertRecord
+from kvrelay.node.commands.methods import Methods, RankContext
+from kvrelay.node.commands.profiles import Profiles
+from kvrelay.node.commands.sources import Sources
+from kvrelay.node.commands.updater import Updater
 from kvrelay.node.quarters import Quarters
-from kvrelay.node.sources import Sources
-from kvrelay.node.updater import Updater
 from kvrelay.protocol import commands, tuning
 from kvrelay.settings import NodeSettings
 

@@ -21,8 +21,8 @@ from torch import distributed
 from kvrelay.checkpoint.shard import Shard
 from kvrelay.engine.layers.parallel import TensorGroup
 from kvrelay.net.ports import Meeting, bind, interface_with, keep_alive
-from kvrelay.node import orders
-from kvrelay.node.orders import Order, Stop
+from kvrelay.node.ranks import orders
+from kvrelay.node.ranks.orders import Order, Stop
 from kvrelay.protocol.errors import StartupError
 from kvrelay.protocol.liveness import PROBE_SECONDS
 

@@ -5,7 +5,7 @@ from kvrelay.checkpoint.lora.sources import blaming, find_adapter, flagged_paths
 from kvrelay.engine.lora.bank import Bank
 from kvrelay.engine.lora.products import Products
 from kvrelay.engine.models import Model
-from kvrelay.node.group import Group
+from kvrelay.node.ranks.group import Group
 from kvrelay.protocol.commands import CheckAdapter, LoadAdapter
 from kvrelay.protocol.errors import StartupError
 from kvrelay.protocol.wishes import Adapter

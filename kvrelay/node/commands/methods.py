@@ -13,7 +13,7 @@ from kvrelay.checkpoint.saved import Saved
 from kvrelay.checkpoint.shard import Shard
 from kvrelay.engine.resident import Resident
 from kvrelay.engine.saving import save_sharded
-from kvrelay.node.group import Group
+from kvrelay.node.ranks.group import Group
 from kvrelay.protocol.errors import StartupError
 from kvrelay.protocol.tuning import Call
 

@@ -5,7 +5,7 @@ import msgspec
 from kvrelay.checkpoint.files import digest, tokenizer_digest
 from kvrelay.checkpoint.saved import Saved
 from kvrelay.engine.sizing import Sizes
-from kvrelay.node.group import Group
+from kvrelay.node.ranks.group import Group
 from kvrelay.protocol.directory import Fingerprint
 from kvrelay.protocol.errors import StartupError
 from kvrelay.protocol.wishes import Weights

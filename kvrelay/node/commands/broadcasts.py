@@ -7,7 +7,7 @@ from typing import TypeVar
 import torch
 
 from kvrelay.net.ports import bind
-from kvrelay.node.group import Group
+from kvrelay.node.ranks.group import Group
 from kvrelay.protocol.commands import FindPort, JoinGroup, LeaveGroup, OfGroups
 from kvrelay.protocol.errors import StartupError
 from kvrelay.shipping import groups

@@ -10,7 +10,7 @@ from torch import Tensor
 from kvrelay.checkpoint.lora.sources import blaming
 from kvrelay.checkpoint.places import origin
 from kvrelay.checkpoint.saved import Saved, find_saved
-from kvrelay.node.broadcasts import Broadcasts, within
+from kvrelay.node.commands.broadcasts import Broadcasts, within
 from kvrelay.protocol.commands import MAX_PARCEL_BYTES, AddToParcel, Announced, Broadcast, Handles, Parcel, Source
 from kvrelay.protocol.errors import StartupError
 from kvrelay.settings import NodeSettings

@@ -15,8 +15,8 @@ from msgspec.msgpack import decode, encode
 
 from kvrelay import host
 from kvrelay.net.confined import Confined
-from kvrelay.node import matchers
-from kvrelay.node.matchers import MEMORY_GIB, ORDER_SECONDS, Answer, Order, Orders
+from kvrelay.node.grammars import matchers
+from kvrelay.node.grammars.matchers import MEMORY_GIB, ORDER_SECONDS, Answer, Order, Orders
 from kvrelay.protocol.events import FindMask, MaskFound
 
 T = TypeVar("T")

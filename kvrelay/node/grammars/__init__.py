@@ -1,0 +1,1 @@
+"""Finds the tokens that a grammar allows next, in processes apart from the node."""

@@ -1,0 +1,1 @@
+"""How the processes of one node meet, take orders from the first, and agree."""
