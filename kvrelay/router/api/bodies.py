@@ -14,6 +14,7 @@ from kvrelay.router.text.embeds import Embeds
 from kvrelay.router.text.ids import Ids
 
 T = TypeVar("T")
+Json = dict[str, Any]
 
 MAX_PROMPTS = 1024  # in one request
 _MAY_HOLD_IDS = ("prompt", "input_ids", "input_embeds", "input", "tokens")
@@ -26,7 +27,7 @@ _decode_object = msgspec.json.Decoder(dict[str, Raw]).decode
 Unsupported = Mapping[str, tuple[object, ...]]
 
 
-def decode_fields(body: bytearray) -> dict[str, Any]:
+def decode_fields(body: bytearray) -> Json:
     """A list that may hold token ids or embeddings is left as JSON, to be decoded a prompt at a time."""
     try:
         fields = _decode_object(memoryview(body)[3 * body.startswith(codecs.BOM_UTF8) :])
@@ -39,7 +40,7 @@ def _holds_ids(name: str, raw: Raw) -> bool:
     return name in _MAY_HOLD_IDS and bool(_LIST_OF_NO_TEXTS.match(raw))
 
 
-def parse(fields: dict[str, Any], kind: type[T], unsupported: Unsupported) -> T:
+def parse(fields: Json, kind: type[T], unsupported: Unsupported) -> T:
     """A null means that the field is not set."""
     given = {name: value for name, value in fields.items() if value is not None}
     for name in sorted(given.keys() & unsupported.keys()):
@@ -77,6 +78,13 @@ def as_batch(prompt: object, name: str) -> tuple[Sequence[str | Ids], bool]:
     return [Ids(prompt, name)], False
 
 
+def as_id_batch(value: object, name: str) -> tuple[Sequence[str | Ids], bool]:
+    """The same for a field that takes no text."""
+    if not isinstance(value, Raw):
+        raise MalformedRequest(f"`{name}` is a list of token ids, or a list of those, and not text")
+    return as_batch(value, name)
+
+
 def as_embeds(value: object, name: str) -> tuple[Sequence[Embeds], bool]:
     """The prompts in a list of rows, or in a list of those; and whether it was the latter."""
     if not isinstance(value, Raw):
@@ -90,6 +98,15 @@ def _within_limit(prompts: list[T], name: str) -> list[T]:
     if len(prompts) > MAX_PROMPTS:
         raise RequestError(f"`{name}` has {len(prompts)} prompts; the limit is {MAX_PROMPTS}")
     return prompts
+
+
+def per_prompt(value: object, prompts: int, name: str) -> list[Any]:
+    """A value for each prompt, from a field that holds one for all of them, or a list with one for each."""
+    if not isinstance(value, list):
+        return [value] * prompts
+    if len(value) != prompts:
+        raise RequestError(f"`{name}` has {len(value)} entries for {prompts} prompts")
+    return value
 
 
 def token_limit(value: int | None, name: str) -> int | None:

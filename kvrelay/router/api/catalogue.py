@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from kvrelay.router.api import weight_requests as weights
 from kvrelay.router.api.aborts import AbortRequest
 from kvrelay.router.api.adapter_routes import LoadLora, UnloadLora
+from kvrelay.router.api.bodies import Json
 from kvrelay.router.api.chat_requests import ChatRequest
 from kvrelay.router.api.cluster import RoleChange
 from kvrelay.router.api.commands import Timed
@@ -21,14 +22,13 @@ from kvrelay.router.api.tokenizing import DetokenizeRequest, TokenizeRequest
 from kvrelay.router.api.tuning_routes import InternalState, Profiling, Rpc, Slowing
 from kvrelay.router.media.items import KINDS, shapes_of
 
-Object = dict[str, Any]
-_Results = Object | list[Object]
+_Results = Json | list[Json]
 
 
 class Entry(NamedTuple):
     summary: str
     bodies: tuple[type, ...] = ()  # any one of these
-    reply: Any = Object  # its type; None is an empty reply
+    reply: Any = Json  # its type; None is an empty reply
     media: str = "application/json"  # of the reply
     query: tuple[str, ...] = ()
     takes_file: bool = False

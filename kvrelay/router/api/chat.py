@@ -5,12 +5,13 @@ from dataclasses import replace
 from aiohttp import web
 
 from kvrelay.router.api import bodies, markup_routes
+from kvrelay.router.api.bodies import Json
 from kvrelay.router.api.chat_asks import chat_of, grammar_of
 from kvrelay.router.api.chat_forms import Markup, PlainMessage, RichMessage
 from kvrelay.router.api.chat_requests import UNSUPPORTED, ChatRequest
 from kvrelay.router.api.intake import Intake, Job
 from kvrelay.router.api.model_names import choose_adapters, model_named
-from kvrelay.router.api.openai import Json, error_body, head_of, job_of
+from kvrelay.router.api.openai import error_body, head_of, job_of
 from kvrelay.router.api.replies import encode
 from kvrelay.router.api.salts import salts_of
 from kvrelay.router.choice import Ask

@@ -6,7 +6,8 @@ import msgspec
 
 from kvrelay.protocol.errors import RequestError
 from kvrelay.protocol.extras import Grammar
-from kvrelay.router.api.chat_requests import ChatRequest, Json
+from kvrelay.router.api.bodies import Json
+from kvrelay.router.api.chat_requests import ChatRequest
 from kvrelay.router.grammars import lark
 from kvrelay.router.markup import reasoning, telling
 from kvrelay.router.markup.enforcing import calls_grammar

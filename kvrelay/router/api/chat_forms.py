@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from msgspec import Raw
 
-from kvrelay.router.api.openai import Form, Json
+from kvrelay.router.api.bodies import Json
+from kvrelay.router.api.openai import Form
 from kvrelay.router.api.openai_logprobs import chat_logprobs
 from kvrelay.router.api.replies import encode
 from kvrelay.router.choice import Choice

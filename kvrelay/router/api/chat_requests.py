@@ -10,12 +10,11 @@ from msgspec import Meta, Struct
 from kvrelay.protocol.errors import RequestError
 from kvrelay.protocol.extras import MAX_TOP_LOGPROBS, Wanted
 from kvrelay.router.api import bodies, openai_requests
+from kvrelay.router.api.bodies import Json
 from kvrelay.router.markup.formats import CallFormat
 from kvrelay.router.markup.tools import ToolChoice, Tools
 from kvrelay.router.media.parts import Part, joined, media_in
 from kvrelay.router.media.prompts import PromptMedia, media_of
-
-Json = dict[str, Any]
 
 MAX_MESSAGES = 4096
 MAX_ARGUMENT_CHARACTERS = 2**21  # of all calls. They are JSON within strings, which the body's limits do not see.

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, TypeVar
 
 from aiohttp import web
 from msgspec import Meta, Struct
@@ -11,13 +11,12 @@ from kvrelay.protocol.errors import RequestError
 from kvrelay.protocol.standing import MAX_SECONDS
 from kvrelay.router.api import bodies
 from kvrelay.router.api.admin import Admin
+from kvrelay.router.api.bodies import Json
 from kvrelay.router.api.replies import Handler, json_reply
 from kvrelay.router.api.uploads import Uploads
 from kvrelay.router.control import Control
 from kvrelay.router.observe.metrics import state_of
 from kvrelay.router.turns import DEFAULT_SECONDS, Member, Turn
-
-Json = dict[str, Any]
 
 
 class Timed(Struct, kw_only=True):

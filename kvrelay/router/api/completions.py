@@ -9,9 +9,10 @@ from msgspec import Meta, Raw
 from kvrelay.protocol.errors import RequestError
 from kvrelay.protocol.extras import MAX_TOP_LOGPROBS, Wanted
 from kvrelay.router.api import bodies, embeddings, openai_requests, tokenizing
+from kvrelay.router.api.bodies import Json
 from kvrelay.router.api.intake import Intake, Job
 from kvrelay.router.api.model_names import choose_adapters, model_named
-from kvrelay.router.api.openai import Form, Json, error_body, head_of, job_of
+from kvrelay.router.api.openai import Form, error_body, head_of, job_of
 from kvrelay.router.api.openai_logprobs import completion_logprobs
 from kvrelay.router.api.replies import encode
 from kvrelay.router.api.salts import salts_of

@@ -12,14 +12,14 @@ from msgspec import Meta, Raw, Struct
 from numpy.typing import NDArray
 
 from kvrelay.checkpoint.pooling import read_pooling
-from kvrelay.protocol.errors import MalformedRequest, RequestError
+from kvrelay.protocol.errors import RequestError
 from kvrelay.protocol.extras import Wanted
 from kvrelay.protocol.messages import Priority
 from kvrelay.router.api import bodies, openai, sglang
+from kvrelay.router.api.bodies import Json
 from kvrelay.router.api.generate_requests import Rid
 from kvrelay.router.api.intake import Intake, Job
 from kvrelay.router.api.model_names import OTHER_ADAPTER_FIELDS, LoraPath, choose_adapters, model_named
-from kvrelay.router.api.openai import Json
 from kvrelay.router.api.replies import encode
 from kvrelay.router.api.salts import Salt, salts_of
 from kvrelay.router.choice import Ask, Choice
@@ -38,8 +38,7 @@ _POOLINGS = {"lasttoken": Wanted(states_from=-1), "mean": Wanted(states_from=0, 
 _CLASSIFIED = Wanted(states_from=-1, states="classified")
 _UNSUPPORTED: bodies.Unsupported = {
     **OTHER_ADAPTER_FIELDS,
-    "input_embeds": ([],),
-    **dict.fromkeys(["truncate_prompt_tokens", "messages"], ()),
+    **dict.fromkeys(["input_embeds", "truncate_prompt_tokens", "messages"], ()),
     **dict.fromkeys(["add_special_tokens", "normalize"], (True,)),
     **dict.fromkeys(["is_cross_encoder_request", "stream"], (False,)),
 }
@@ -59,7 +58,7 @@ class EmbeddingRequest(Struct):
 
 class EncodeRequest(MediaFields):
     text: str | Annotated[list[str], Meta(min_length=1)] | None = None
-    input_ids: Any = None  # see `bodies.as_batch`
+    input_ids: Any = None  # see `bodies.as_id_batch`
     model: str | None = None
     lora_path: LoraPath = ""
     rid: Rid | list[Rid] | None = None
@@ -73,9 +72,7 @@ class EncodeRequest(MediaFields):
             raise RequestError("exactly one of `text` and `input_ids` is needed")
         if self.text is not None:
             return bodies.as_batch(self.text, "text")
-        if not isinstance(self.input_ids, Raw):
-            raise MalformedRequest("`input_ids` is a list of ids, or a list of those; text goes in `text`")
-        return bodies.as_batch(self.input_ids, "input_ids")
+        return bodies.as_id_batch(self.input_ids, "input_ids")
 
 
 def routes(service: Service, intake: Intake) -> list[web.RouteDef]:
@@ -109,8 +106,7 @@ class _Vectors:
         rids, dimensions = body.rid or request_id, body.dimensions
         if isinstance(rids, str):
             rids = [f"{rids}_{index}" for index in range(len(prompts))] if is_batch else [rids]
-        if len(rids) != len(prompts):
-            raise RequestError(f"`rid` has {len(rids)} entries for {len(prompts)} prompts")
+        rids = bodies.per_prompt(rids, len(prompts), "rid")
         if dimensions and self._config.labels:
             raise RequestError("`dimensions` cannot shorten a classifier's logits")
         wanted = _CLASSIFIED if self._config.labels else self._pooled(dimensions)

@@ -7,6 +7,7 @@ from msgspec import Raw
 
 from kvrelay.protocol.errors import RequestError
 from kvrelay.router.api import bodies
+from kvrelay.router.api.bodies import Json
 from kvrelay.router.api.generate_requests import UNSUPPORTED, GenerateRequest
 from kvrelay.router.api.generate_results import Results
 from kvrelay.router.api.intake import Intake, Job
@@ -14,7 +15,7 @@ from kvrelay.router.api.model_names import choose_adapters
 from kvrelay.router.api.pacing import paced
 from kvrelay.router.api.replies import encode
 from kvrelay.router.api.salts import salts_of
-from kvrelay.router.api.sglang import Json, error_body
+from kvrelay.router.api.sglang import error_body
 from kvrelay.router.api.streams import Events
 from kvrelay.router.choice import Ask
 from kvrelay.router.media.prompts import media_of

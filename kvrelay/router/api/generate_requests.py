@@ -4,15 +4,15 @@ from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 import msgspec
-from msgspec import Meta, Raw, Struct
+from msgspec import Meta, Struct
 
-from kvrelay.protocol.errors import MalformedRequest, RequestError
+from kvrelay.protocol.errors import RequestError
 from kvrelay.protocol.extras import MAX_CHOSEN_IDS, MAX_TOP_LOGPROBS, Count, Wanted
 from kvrelay.protocol.messages import Priority
 from kvrelay.router.api import bodies
+from kvrelay.router.api.bodies import Json
 from kvrelay.router.api.model_names import OTHER_ADAPTER_FIELDS, LoraPath
 from kvrelay.router.api.salts import Salt
-from kvrelay.router.api.sglang import Json
 from kvrelay.router.media.items import MediaFields
 from kvrelay.router.options import Options
 from kvrelay.router.sessions import SessionParams
@@ -57,7 +57,7 @@ class Shown(Struct, frozen=True):
 
 class GenerateRequest(MediaFields):
     text: str | Annotated[list[str], Meta(min_length=1)] | None = None
-    input_ids: Any = None  # see `bodies.as_batch`
+    input_ids: Any = None  # see `bodies.as_id_batch`
     input_embeds: Any = None  # see `bodies.as_embeds`
     sampling_params: Json | list[Json] = {}  # see `SamplingParams`
     model: str | None = None
@@ -87,19 +87,17 @@ class GenerateRequest(MediaFields):
             if self.return_prompt_token_ids or self.session_params:
                 raise RequestError("`input_embeds` have no token ids for `return_prompt_token_ids` or `session_params`")
             return bodies.as_embeds(self.input_embeds, "input_embeds")
-        if not isinstance(self.input_ids, Raw):
-            raise MalformedRequest("`input_ids` is a list of ids, or a list of those; text goes in `text`")
-        return bodies.as_batch(self.input_ids, "input_ids")
+        return bodies.as_id_batch(self.input_ids, "input_ids")
 
     def params(self, prompts: int) -> list[SamplingParams]:
         given = self.sampling_params or {}
         if isinstance(given, list):
-            params = [*map(_params, _each(given, prompts, "sampling_params"))]
+            params = [*map(_params, bodies.per_prompt(given, prompts, "sampling_params"))]
         else:
             params = [_params(given)] * prompts
         if not self.custom_logit_processor:
             return params
-        names: list[str | None] = _each(self.custom_logit_processor, prompts, "custom_logit_processor")
+        names: list[str | None] = bodies.per_prompt(self.custom_logit_processor, prompts, "custom_logit_processor")
         return [
             msgspec.structs.replace(each, custom_logit_processor=name) if name else each
             for each, name in zip(params, names, strict=True)
@@ -111,11 +109,11 @@ class GenerateRequest(MediaFields):
             return [Shown()] * prompts
         lists = ids if ids and not isinstance(ids[0], int) else [ids] * prompts
         columns = (
-            _each(self.return_logprob, prompts, "return_logprob"),
-            _each(self.logprob_start_len, prompts, "logprob_start_len"),
-            _each(self.top_logprobs_num, prompts, "top_logprobs_num"),
-            [_chosen(each) for each in _each(lists, prompts, "token_ids_logprob")],
-            _each(self.return_hidden_states, prompts, "return_hidden_states"),
+            bodies.per_prompt(self.return_logprob, prompts, "return_logprob"),
+            bodies.per_prompt(self.logprob_start_len, prompts, "logprob_start_len"),
+            bodies.per_prompt(self.top_logprobs_num, prompts, "top_logprobs_num"),
+            [_chosen(each) for each in bodies.per_prompt(lists, prompts, "token_ids_logprob")],
+            bodies.per_prompt(self.return_hidden_states, prompts, "return_hidden_states"),
         )
         return [Shown(*values) for values in zip(*columns, strict=True)]
 
@@ -124,7 +122,7 @@ class GenerateRequest(MediaFields):
         if not isinstance(self.rid, list) or not self.rid:
             rid = self.rid or request_id
             return [f"{rid}_{index}" for index in range(prompts * samples)] if is_list else [str(rid)]
-        rids = _each(self.rid, prompts, "rid")
+        rids = bodies.per_prompt(self.rid, prompts, "rid")
         return rids if samples == 1 else [f"{rid}_{sample}" for rid in rids for sample in range(samples)]
 
 
@@ -142,11 +140,3 @@ def _params(fields: Json) -> SamplingParams:
 
 def _chosen(ids: object) -> list[int]:
     return bodies.convert([] if ids is None else ids, list[int], "token_ids_logprob")
-
-
-def _each(value: object, prompts: int, name: str) -> list[Any]:
-    if not isinstance(value, list):
-        return [value] * prompts
-    if len(value) != prompts:
-        raise RequestError(f"`{name}` has {len(value)} entries for {prompts} prompts")
-    return value

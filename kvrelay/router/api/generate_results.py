@@ -4,10 +4,10 @@ from dataclasses import dataclass, field
 
 from kvrelay.protocol.errors import RequestError
 from kvrelay.protocol.figures import Guesses
+from kvrelay.router.api.bodies import Json
 from kvrelay.router.api.generate_logprobs import Logprobs, hidden_states
 from kvrelay.router.api.generate_requests import Shown
 from kvrelay.router.api.replies import encode
-from kvrelay.router.api.sglang import Json
 from kvrelay.router.choice import Choice
 from kvrelay.router.text.tokenizer import Tokenizer
 

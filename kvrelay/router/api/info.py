@@ -6,10 +6,10 @@ from collections.abc import Callable
 from aiohttp import web
 
 from kvrelay import __version__
+from kvrelay.router.api.bodies import Json
 from kvrelay.router.api.loads import Load, loads_of
 from kvrelay.router.api.model_names import model_named, served_adapters
 from kvrelay.router.api.replies import Handler, json_reply
-from kvrelay.router.api.sglang import Json
 from kvrelay.router.service import Service
 
 # By name, so that a new setting is not shown to clients unless it is meant to be.

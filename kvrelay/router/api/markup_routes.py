@@ -8,8 +8,8 @@ from msgspec import Meta, Struct
 
 from kvrelay.protocol.errors import RequestError
 from kvrelay.router.api import bodies
+from kvrelay.router.api.bodies import Json
 from kvrelay.router.api.intake import Intake
-from kvrelay.router.api.openai import Json
 from kvrelay.router.api.replies import Handler, json_reply
 from kvrelay.router.markup.calls import CallParser
 from kvrelay.router.markup.formats import FORMATS

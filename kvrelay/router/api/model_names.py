@@ -7,7 +7,7 @@ from msgspec import Meta
 
 from kvrelay.checkpoint.lora.sources import names_of_base
 from kvrelay.protocol.errors import RequestError
-from kvrelay.router.api.bodies import MAX_PROMPTS, Unsupported
+from kvrelay.router.api.bodies import MAX_PROMPTS, Unsupported, per_prompt
 from kvrelay.router.choice import Ask
 from kvrelay.router.roster import NodeView
 from kvrelay.router.service import Service
@@ -40,9 +40,7 @@ def choose_adapters(service: Service, body: Choosing, asks: list[Ask]) -> None:
     by_model = _adapter_in(service, body.model)
     if not (given := body.lora_path or by_model):
         return
-    names = [given] * len(asks) if isinstance(given, str) else [name or "" for name in given]
-    if len(names) != len(asks):
-        raise RequestError(f"`lora_path` has {len(names)} entries for {len(asks)} prompts")
+    names = [name or "" for name in per_prompt(given, len(asks), "lora_path")]
     if by_model and set(names) != {by_model}:
         raise RequestError(f"`model` names the adapter {by_model!r}, and `lora_path` something else")
     digests = {name: _digest(service, name) for name in set(names) if name}

@@ -3,9 +3,9 @@
 import time
 from abc import ABC, abstractmethod
 from functools import partial
-from typing import Any
 
 from kvrelay.protocol.errors import RequestError
+from kvrelay.router.api.bodies import Json
 from kvrelay.router.api.intake import Job
 from kvrelay.router.api.openai_requests import Request, StreamOptions
 from kvrelay.router.api.pacing import paced
@@ -13,8 +13,6 @@ from kvrelay.router.api.replies import encode
 from kvrelay.router.api.streams import Events
 from kvrelay.router.choice import Choice
 from kvrelay.router.generation import Generation
-
-Json = dict[str, Any]
 
 _GAP = "\0"
 _ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}

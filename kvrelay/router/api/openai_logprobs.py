@@ -2,15 +2,13 @@
 
 from collections.abc import Iterator
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
 
+from kvrelay.router.api.bodies import Json
 from kvrelay.router.choice import Choice
 from kvrelay.router.readings import Rows
 from kvrelay.router.text.tokenizer import Tokenizer
-
-Json = dict[str, Any]
 
 _LEAST = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 

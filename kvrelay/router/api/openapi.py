@@ -9,7 +9,8 @@ import msgspec
 from aiohttp import web
 
 from kvrelay import __version__
-from kvrelay.router.api.catalogue import CATALOGUE, DECODED_LATER, Entry, Object
+from kvrelay.router.api.bodies import Json
+from kvrelay.router.api.catalogue import CATALOGUE, DECODED_LATER, Entry
 from kvrelay.router.api.generate_requests import SamplingParams
 from kvrelay.router.api.replies import encode
 
@@ -41,12 +42,12 @@ def served(router: web.UrlDispatcher) -> list[tuple[str, str]]:
     return sorted({(r.resource.canonical, r.method) for r in router.routes() if r.resource and r.method != "HEAD"})
 
 
-def describe(operations: Iterable[tuple[str, str]], keys_of: KeysOf) -> Object:
+def describe(operations: Iterable[tuple[str, str]], keys_of: KeysOf) -> Json:
     schemas, components = _schemas()
-    paths: dict[str, Object] = {}
+    paths: dict[str, Json] = {}
     for path, method in operations:
-        entry, security = CATALOGUE[path], list[Object]({name: []} for name in keys_of(path))
-        operation: Object = {"summary": entry.summary, "security": security, "responses": _responses(entry, schemas)}
+        entry, security = CATALOGUE[path], list[Json]({name: []} for name in keys_of(path))
+        operation: Json = {"summary": entry.summary, "security": security, "responses": _responses(entry, schemas)}
         operation["parameters"] = [
             *(_parameter(name, "path") for name in re.findall(r"{(\w+)}", path)),
             *(_parameter(name, "query") for name in entry.query),
@@ -67,7 +68,7 @@ def describe(operations: Iterable[tuple[str, str]], keys_of: KeysOf) -> Object:
     }
 
 
-def _schemas() -> tuple[dict[object, Object], Object]:
+def _schemas() -> tuple[dict[object, Json], Json]:
     """By type; and the components that they refer to."""
     kinds = [*_BODIES, *(entry.reply for entry in CATALOGUE.values()), *chain(*DECODED_LATER.values())]
     found, components = msgspec.json.schema_components(kinds, ref_template="#/components/schemas/{name}")
@@ -82,7 +83,7 @@ def _schemas() -> tuple[dict[object, Object], Object]:
     return schemas, components
 
 
-def _responses(entry: Entry, schemas: dict[object, Object]) -> Object:
+def _responses(entry: Entry, schemas: dict[object, Json]) -> Json:
     content = {} if entry.reply is None else {entry.media: {"schema": schemas[entry.reply]}}
     if entry.bodies and hasattr(entry.bodies[0], "stream"):
         content["text/event-stream"] = {"schema": {"type": "string"}}
@@ -90,15 +91,15 @@ def _responses(entry: Entry, schemas: dict[object, Object]) -> Object:
     return {"2XX": {"description": "Done", "content": content}, "default": {"description": "Refused", "content": error}}
 
 
-def _parameter(name: str, place: str) -> Object:
+def _parameter(name: str, place: str) -> Json:
     return {"name": name, "in": place, "required": place == "path", "schema": {"type": "string"}}
 
 
-def _any_of(schemas: list[Object]) -> Object:
+def _any_of(schemas: list[Json]) -> Json:
     return schemas[0] if len(schemas) == 1 else {"anyOf": schemas}
 
 
-def _nullable(schema: Object) -> Object:
+def _nullable(schema: Json) -> Json:
     null, default = {"type": "null"}, {"default": schema.pop("default")} if "default" in schema else {}
     members = schema.get("anyOf", [schema])
     return {"anyOf": members if null in members else [*members, null], **default}

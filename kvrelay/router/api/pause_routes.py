@@ -6,7 +6,8 @@ from aiohttp import web
 from msgspec import Meta
 
 from kvrelay.protocol.wishes import PauseMode, Tag
-from kvrelay.router.api.commands import Commands, Json, Timed
+from kvrelay.router.api.bodies import Json
+from kvrelay.router.api.commands import Commands, Timed
 from kvrelay.router.pausing import occupy, pause
 from kvrelay.router.turns import Turn
 

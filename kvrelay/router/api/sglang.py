@@ -1,11 +1,9 @@
 """What SGLang's routes share: the form of their errors."""
 
 from http import HTTPStatus
-from typing import Any
 
 from kvrelay.protocol.errors import MalformedRequest, RequestError
-
-Json = dict[str, Any]
+from kvrelay.router.api.bodies import Json
 
 
 def error_body(error: RequestError) -> Json:

@@ -4,14 +4,14 @@ from collections.abc import Awaitable, Callable, Sequence, Sized
 from typing import Annotated, Any
 
 from aiohttp import web
-from msgspec import Meta, Raw, Struct
+from msgspec import Meta, Struct
 
-from kvrelay.protocol.errors import MalformedRequest, RequestError
+from kvrelay.protocol.errors import RequestError
 from kvrelay.router.api import bodies, chat_requests
+from kvrelay.router.api.bodies import Json
 from kvrelay.router.api.chat_asks import chat_of
 from kvrelay.router.api.chat_requests import ChatRequest
 from kvrelay.router.api.model_names import model_named
-from kvrelay.router.api.openai import Json
 from kvrelay.router.api.replies import Handler, encode, json_reply
 from kvrelay.router.api.salts import salts_of
 from kvrelay.router.api.uploads import Uploads
@@ -34,7 +34,7 @@ class TokenizeRequest(Struct):
 
 
 class DetokenizeRequest(Struct):
-    tokens: Any  # see `bodies.as_batch`
+    tokens: Any  # see `bodies.as_id_batch`
     model: str | None = None
     skip_special_tokens: bool = True
 
@@ -70,9 +70,7 @@ def routes(service: Service, uploads: Uploads) -> list[web.RouteDef]:
     async def detokenize(fields: Json) -> Json:
         body = bodies.parse(fields, DetokenizeRequest, {})
         model_named(service, body.model)
-        if not isinstance(body.tokens, Raw):
-            raise MalformedRequest("`tokens` is a list of ids, or a list of those")
-        lists, is_batch = bodies.as_batch(body.tokens, "tokens")
+        lists, is_batch = bodies.as_id_batch(body.tokens, "tokens")
         texts = await service.off_loop(_size(lists, "tokens"), _decoded, lists, tokenizer, body.skip_special_tokens)
         return {"text": texts if is_batch else texts[0]}
 

@@ -30,7 +30,8 @@ from kvrelay.protocol.tuning import (
     StopProfile,
 )
 from kvrelay.router.api import bodies
-from kvrelay.router.api.commands import Commands, Json, Timed
+from kvrelay.router.api.bodies import Json
+from kvrelay.router.api.commands import Commands, Timed
 from kvrelay.router.api.replies import json_reply
 from kvrelay.router.api.weight_requests import Name
 from kvrelay.router.turns import Member, Turn

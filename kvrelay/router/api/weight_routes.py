@@ -20,7 +20,8 @@ from kvrelay.protocol.errors import MalformedRequest, RequestError
 from kvrelay.router import weight_groups
 from kvrelay.router.api import bodies
 from kvrelay.router.api import weight_requests as asks
-from kvrelay.router.api.commands import Commands, Json, fields_of
+from kvrelay.router.api.bodies import Json
+from kvrelay.router.api.commands import Commands, fields_of
 from kvrelay.router.turns import Turn
 from kvrelay.router.updates import Update
 
