@@ -11,6 +11,7 @@ from kvrelay.router.api import (
     chat,
     completions,
     dashboard,
+    embeddings,
     expert_routes,
     flushing,
     generate,
@@ -18,10 +19,12 @@ from kvrelay.router.api import (
     info,
     loads,
     logging_route,
+    markup_routes,
     openai,
     openapi,
     session_routes,
     sglang,
+    tokenizing,
 )
 from kvrelay.router.api.admin import Admin, check_api_key
 from kvrelay.router.api.catalogue import COMMANDS
@@ -30,6 +33,7 @@ from kvrelay.router.api.replies import Handler, error_reply
 from kvrelay.router.api.visits import add_id_header
 from kvrelay.router.copies import Copies
 from kvrelay.router.desks import Desks
+from kvrelay.router.markup.habits import Habits
 from kvrelay.router.service import Service
 from kvrelay.router.sessions import Sessions
 
@@ -57,11 +61,14 @@ def build_app(
     api_key: str | None,
     admin: Admin,
 ) -> web.Application:
-    sessions = Sessions(Copies(desks))
+    sessions, habits = Sessions(Copies(desks)), Habits(service.tokenizer, service.settings)
     routes = [
-        *chat.routes(service, intake),
+        *chat.routes(service, intake, habits),
         *completions.routes(service, intake),
         *generate.routes(service, intake, sessions),
+        *embeddings.routes(service, intake),
+        *tokenizing.routes(service, intake.uploads, habits),
+        *markup_routes.routes(service, intake.uploads, habits),
         *session_routes.routes(sessions, intake.uploads),
         *aborts.routes(desks, intake.uploads, api_key, admin),
         *expert_routes.routes(desks, admin),

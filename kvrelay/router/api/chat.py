@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from aiohttp import web
 
-from kvrelay.router.api import bodies, markup_routes
+from kvrelay.router.api import bodies
 from kvrelay.router.api.bodies import Json
 from kvrelay.router.api.chat_asks import chat_of, grammar_of
 from kvrelay.router.api.chat_forms import Markup, PlainMessage, RichMessage
@@ -24,9 +24,8 @@ from kvrelay.router.text.chat import Chat
 _END_TOKENS = 16  # of a prompt: enough for a reasoning tag that is spelled out, and whitespace
 
 
-def routes(service: Service, intake: Intake) -> list[web.RouteDef]:
+def routes(service: Service, intake: Intake, habits: Habits) -> list[web.RouteDef]:
     tokenizer, template = service.tokenizer, service.tokenizer.template
-    habits = Habits(tokenizer, service.settings)
 
     def ask_of(body: ChatRequest, offer: Offer | None) -> tuple[Chat, Ask]:
         prompt = chat_of(body, offer, template, habits)
@@ -63,5 +62,4 @@ def routes(service: Service, intake: Intake) -> list[web.RouteDef]:
             generation, body, head, RichMessage(Markup(form, functions, start, body.stream_reasoning), tokenizer)
         )
 
-    chat_route = web.post("/v1/chat/completions", intake.handler(chat, error_body))
-    return [chat_route, *markup_routes.routes(service, intake, habits)]
+    return [web.post("/v1/chat/completions", intake.handler(chat, error_body))]

@@ -8,7 +8,7 @@ from msgspec import Meta, Raw
 
 from kvrelay.protocol.errors import RequestError
 from kvrelay.protocol.extras import MAX_TOP_LOGPROBS, Wanted
-from kvrelay.router.api import bodies, embeddings, openai_requests, tokenizing
+from kvrelay.router.api import bodies, openai_requests
 from kvrelay.router.api.bodies import Json
 from kvrelay.router.api.intake import Intake, Job
 from kvrelay.router.api.model_names import choose_adapters, model_named
@@ -76,11 +76,7 @@ def routes(service: Service, intake: Intake) -> list[web.RouteDef]:
         text = prompt if isinstance(prompt, str) else None
         return await service.off_loop(len(prompt), echo_of, choice.prompt, text, tokenizer, body.skip_special_tokens)
 
-    return [
-        web.post("/v1/completions", intake.handler(complete, error_body)),
-        *embeddings.routes(service, intake),
-        *tokenizing.routes(service, intake.uploads),
-    ]
+    return [web.post("/v1/completions", intake.handler(complete, error_body))]
 
 
 class _Text(Form):

@@ -9,8 +9,8 @@ from msgspec import Meta, Struct
 from kvrelay.protocol.errors import RequestError
 from kvrelay.router.api import bodies
 from kvrelay.router.api.bodies import Json
-from kvrelay.router.api.intake import Intake
 from kvrelay.router.api.replies import Handler, json_reply
+from kvrelay.router.api.uploads import Uploads
 from kvrelay.router.markup.calls import CallParser
 from kvrelay.router.markup.formats import FORMATS
 from kvrelay.router.markup.habits import Habits
@@ -37,7 +37,7 @@ class SeparateReasoning(_Text):
 T = TypeVar("T", bound=_Text)
 
 
-def routes(service: Service, intake: Intake, habits: Habits) -> list[web.RouteDef]:
+def routes(service: Service, uploads: Uploads, habits: Habits) -> list[web.RouteDef]:
     def parse_calls(body: ParseFunctionCall) -> Json:
         if not (body.tool_call_parser or habits.calls_freely):
             raise RequestError("`tool_call_parser` is needed, as this router has none of its own")
@@ -55,7 +55,7 @@ def routes(service: Service, intake: Intake, habits: Habits) -> list[web.RouteDe
 
     def handler(kind: type[T], work: Callable[[T], Json]) -> Handler:
         async def handle(request: web.Request) -> web.Response:
-            async with intake.uploads.read(request) as fields:
+            async with uploads.read(request) as fields:
                 body = bodies.parse(fields, kind, {})
                 return json_reply(await service.off_loop(len(body.text), work, body))
 

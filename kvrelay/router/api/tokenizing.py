@@ -39,8 +39,8 @@ class DetokenizeRequest(Struct):
     skip_special_tokens: bool = True
 
 
-def routes(service: Service, uploads: Uploads) -> list[web.RouteDef]:
-    tokenizer, habits = service.tokenizer, Habits(service.tokenizer, service.settings)
+def routes(service: Service, uploads: Uploads, habits: Habits) -> list[web.RouteDef]:
+    tokenizer = service.tokenizer
 
     def count_chat(body: ChatRequest, media: PromptMedia | None) -> Json:
         offer = offer_of(body.tools, body.tool_choice, body.parallel_tool_calls)
