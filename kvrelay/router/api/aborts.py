@@ -5,10 +5,9 @@ from typing import Annotated
 from aiohttp import web
 from msgspec import Meta, Struct
 
-from kvrelay.net.http import bears
 from kvrelay.protocol.errors import RequestError
 from kvrelay.router.api import bodies
-from kvrelay.router.api.admin import Admin, check_api_key
+from kvrelay.router.api.admin import Admin, check_either_key
 from kvrelay.router.api.uploads import Uploads
 from kvrelay.router.desks import Desks
 
@@ -22,8 +21,7 @@ class AbortRequest(Struct):
 
 def routes(desks: Desks, uploads: Uploads, api_key: str | None, admin: Admin) -> list[web.RouteDef]:
     async def abort(request: web.Request) -> web.Response:
-        if not (admin.key and bears(request, admin.key)):
-            check_api_key(request, api_key)
+        check_either_key(request, api_key, admin)
         async with uploads.read(request) as fields:
             body = bodies.parse(fields, AbortRequest, {})
         if body.abort_all:

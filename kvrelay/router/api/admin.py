@@ -33,3 +33,8 @@ class Admin:
 def check_api_key(request: web.Request, key: str | None) -> None:
     if key and not bears(request, key):
         raise RequestError("this route needs the router's --api-key as a bearer token", 401)
+
+
+def check_either_key(request: web.Request, api_key: str | None, admin: Admin) -> None:
+    if not (admin.key and bears(request, admin.key)):
+        check_api_key(request, api_key)

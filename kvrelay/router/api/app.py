@@ -20,16 +20,15 @@ from kvrelay.router.api import (
     loads,
     logging_route,
     markup_routes,
-    openai,
     openapi,
     session_routes,
-    sglang,
     tokenizing,
 )
-from kvrelay.router.api.admin import Admin, check_api_key
+from kvrelay.router.api.admin import Admin, check_api_key, check_either_key
 from kvrelay.router.api.catalogue import COMMANDS
+from kvrelay.router.api.errors import WrongMethod, error_reply, openai_error, sglang_error
 from kvrelay.router.api.intake import Intake
-from kvrelay.router.api.replies import Handler, error_reply
+from kvrelay.router.api.replies import Handler
 from kvrelay.router.api.visits import add_id_header
 from kvrelay.router.copies import Copies
 from kvrelay.router.desks import Desks
@@ -80,13 +79,18 @@ def build_app(
 
     @web.middleware
     async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
+        match = request.match_info
         try:
-            with intake.visits.of(request) if request.match_info.handler in intake.handlers else nullcontext():
-                _check(request, api_key)
+            if (resource := match.route.resource) is None:
+                check_either_key(request, api_key, admin)
+                raise _unrouted(request)
+            with intake.visits.of(request) if match.handler in intake.handlers else nullcontext():
+                if resource.canonical not in _WITHOUT_API_KEY:
+                    check_api_key(request, api_key)
                 return await handler(request)
         except RequestError as error:
             error.__traceback__ = error.__context__ = None  # they can make a cycle, which would keep the body for long
-            return error_reply(error, sglang.error_body if request.path in sglang_paths else openai.error_body)
+            return error_reply(error, sglang_error if request.path in sglang_paths else openai_error)
 
     app = web.Application(middlewares=[guard])
     app.on_cleanup.append(service.media.close)
@@ -95,13 +99,12 @@ def build_app(
     return app
 
 
-def _check(request: web.Request, api_key: str | None) -> None:
-    resource = request.match_info.route.resource
-    if not (resource and resource.canonical in _WITHOUT_API_KEY):
-        check_api_key(request, api_key)
-    if resource is None:
-        known = ", ".join(f"{method} {path}" for path, method in openapi.served(request.app.router))
-        raise RequestError(f"there is no {request.method} {request.path[:200]!r}; the routes are {known}", 404)
+def _unrouted(request: web.Request) -> RequestError:
+    path = request.path[:200]
+    if isinstance(refusal := request.match_info.http_exception, web.HTTPMethodNotAllowed):
+        return WrongMethod(request.method, path, sorted(refusal.allowed_methods))
+    known = ", ".join(f"{method} {path}" for path, method in openapi.served(request.app.router))
+    return RequestError(f"there is no {request.method} {path!r}; the routes are {known}", 404)
 
 
 def _keys_of(path: str) -> list[str]:

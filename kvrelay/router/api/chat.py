@@ -9,9 +9,10 @@ from kvrelay.router.api.bodies import Json
 from kvrelay.router.api.chat_asks import chat_of, grammar_of
 from kvrelay.router.api.chat_forms import Markup, PlainMessage, RichMessage
 from kvrelay.router.api.chat_requests import UNSUPPORTED, ChatRequest
+from kvrelay.router.api.errors import openai_error
 from kvrelay.router.api.intake import Intake, Job
 from kvrelay.router.api.model_names import choose_adapters, model_named
-from kvrelay.router.api.openai import error_body, head_of, job_of
+from kvrelay.router.api.openai import head_of, job_of
 from kvrelay.router.api.replies import encode
 from kvrelay.router.api.salts import salts_of
 from kvrelay.router.choice import Ask
@@ -62,4 +63,4 @@ def routes(service: Service, intake: Intake, habits: Habits) -> list[web.RouteDe
             generation, body, head, RichMessage(Markup(form, functions, start, body.stream_reasoning), tokenizer)
         )
 
-    return [web.post("/v1/chat/completions", intake.handler(chat, error_body))]
+    return [web.post("/v1/chat/completions", intake.handler(chat, openai_error))]

@@ -12,6 +12,7 @@ from kvrelay.protocol.standing import MAX_SECONDS
 from kvrelay.router.api import bodies
 from kvrelay.router.api.admin import Admin
 from kvrelay.router.api.bodies import Json
+from kvrelay.router.api.methods import routes_for
 from kvrelay.router.api.replies import Handler, json_reply
 from kvrelay.router.api.uploads import Uploads
 from kvrelay.router.control import Control
@@ -40,8 +41,7 @@ class Commands:
         return self.guarded(methods, path, handle)
 
     def guarded(self, methods: str, path: str, handle: Handler) -> list[web.RouteDef]:
-        options = {"GET": {"allow_head": False}}
-        return [web.route(each, path, self.admin.only(handle), **options.get(each, {})) for each in methods.split()]
+        return routes_for(methods, path, self.admin.only(handle))
 
     async def run(self, body: Body, act: Act[Body]) -> web.Response:
         return await asyncio.shield(self._run(body, act))  # a client that leaves must not leave it half done

@@ -12,9 +12,10 @@ from aiohttp import web
 
 from kvrelay.net.http import serving
 from kvrelay.protocol.errors import RequestError
-from kvrelay.router.api import logging_route, openai
+from kvrelay.router.api import logging_route
 from kvrelay.router.api.admin import Admin
-from kvrelay.router.api.replies import Handler, encode, error_reply, json_reply
+from kvrelay.router.api.errors import error_reply, openai_error
+from kvrelay.router.api.replies import Handler, encode, json_reply
 from kvrelay.router.api.uploads import Uploads
 from kvrelay.router.observe.metrics import RouterMetrics, Totals
 from kvrelay.router.seats import Seat
@@ -102,4 +103,4 @@ async def _telling_errors(request: web.Request, handler: Handler) -> web.StreamR
     try:
         return await handler(request)
     except RequestError as error:
-        return error_reply(error, openai.error_body)
+        return error_reply(error, openai_error)

@@ -15,10 +15,12 @@ from kvrelay.checkpoint.pooling import read_pooling
 from kvrelay.protocol.errors import RequestError
 from kvrelay.protocol.extras import Wanted
 from kvrelay.protocol.messages import Priority
-from kvrelay.router.api import bodies, openai, sglang
+from kvrelay.router.api import bodies
 from kvrelay.router.api.bodies import Json
+from kvrelay.router.api.errors import openai_error, sglang_error
 from kvrelay.router.api.generate_requests import Rid
 from kvrelay.router.api.intake import Intake, Job
+from kvrelay.router.api.methods import routes_for
 from kvrelay.router.api.model_names import OTHER_ADAPTER_FIELDS, LoraPath, choose_adapters, model_named
 from kvrelay.router.api.replies import encode
 from kvrelay.router.api.salts import Salt, salts_of
@@ -77,12 +79,10 @@ class EncodeRequest(MediaFields):
 
 def routes(service: Service, intake: Intake) -> list[web.RouteDef]:
     vectors = _Vectors(service)
-    encoding = intake.handler(vectors.encode, sglang.error_body)
-    classifying = intake.handler(vectors.classify, sglang.error_body)
     return [
-        web.post("/v1/embeddings", intake.handler(vectors.embed, openai.error_body)),
-        *(route("/encode", encoding) for route in (web.post, web.put)),
-        *(route("/classify", classifying) for route in (web.post, web.put)),
+        web.post("/v1/embeddings", intake.handler(vectors.embed, openai_error)),
+        *routes_for("POST PUT", "/encode", intake.handler(vectors.encode, sglang_error)),
+        *routes_for("POST PUT", "/classify", intake.handler(vectors.classify, sglang_error)),
     ]
 
 

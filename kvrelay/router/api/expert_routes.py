@@ -11,6 +11,7 @@ from kvrelay.protocol.commands import RecordExperts
 from kvrelay.protocol.errors import RequestError
 from kvrelay.protocol.experts import NO_EXPERTS, ExpertCounts
 from kvrelay.router.api.admin import Admin
+from kvrelay.router.api.methods import routes_for
 from kvrelay.router.api.replies import json_reply
 from kvrelay.router.desks import Desks
 from kvrelay.router.roster import NodeView
@@ -31,7 +32,7 @@ class Distribution(Struct):
 
 def routes(desks: Desks, admin: Admin) -> list[web.RouteDef]:
     handlers = {path: admin.only(partial(_record, desks, action)) for action, path in PATHS.items()}
-    return [web.route(method, path, handlers[path]) for path in handlers for method in ("GET", "POST")]
+    return [route for path, handler in handlers.items() for route in routes_for("GET POST", path, handler)]
 
 
 async def _record(desks: Desks, action: Action, _request: web.Request) -> web.Response:

@@ -9,6 +9,7 @@ from aiohttp import web
 
 from kvrelay.protocol.messages import Flush, Probe
 from kvrelay.router.api.admin import Admin
+from kvrelay.router.api.methods import routes_for
 from kvrelay.router.links import Links
 from kvrelay.router.roster import NodeView, Roster
 
@@ -17,8 +18,7 @@ ANSWER_SECONDS = 5.0
 
 
 def routes(roster: Roster, links: Links, admin: Admin) -> list[web.RouteDef]:
-    handler = admin.only(partial(_flush, roster, links))
-    return [web.get(PATH, handler, allow_head=False), web.post(PATH, handler)]
+    return routes_for("GET POST", PATH, admin.only(partial(_flush, roster, links)))
 
 
 async def _flush(roster: Roster, links: Links, _request: web.Request) -> web.Response:

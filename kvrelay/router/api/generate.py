@@ -8,14 +8,15 @@ from msgspec import Raw
 from kvrelay.protocol.errors import RequestError
 from kvrelay.router.api import bodies
 from kvrelay.router.api.bodies import Json
+from kvrelay.router.api.errors import sglang_error
 from kvrelay.router.api.generate_requests import UNSUPPORTED, GenerateRequest
 from kvrelay.router.api.generate_results import Results
 from kvrelay.router.api.intake import Intake, Job
+from kvrelay.router.api.methods import routes_for
 from kvrelay.router.api.model_names import choose_adapters
 from kvrelay.router.api.pacing import paced
 from kvrelay.router.api.replies import encode
 from kvrelay.router.api.salts import salts_of
-from kvrelay.router.api.sglang import error_body
 from kvrelay.router.api.streams import Events
 from kvrelay.router.choice import Ask
 from kvrelay.router.media.prompts import media_of
@@ -32,11 +33,9 @@ def routes(service: Service, intake: Intake, sessions: Sessions) -> list[web.Rou
     async def from_file(fields: Json, request_id: str) -> Job:
         return await _generate(service, sessions, fields | {"sampling_params": _FILE_PARAMS}, request_id)
 
-    generate = intake.handler(partial(_generate, service, sessions), error_body)
     return [
-        web.post("/generate", generate),
-        web.put("/generate", generate),
-        web.post("/generate_from_file", intake.handler(from_file, error_body, file_as="input_embeds")),
+        *routes_for("POST PUT", "/generate", intake.handler(partial(_generate, service, sessions), sglang_error)),
+        web.post("/generate_from_file", intake.handler(from_file, sglang_error, file_as="input_embeds")),
     ]
 
 

@@ -9,8 +9,9 @@ from typing import Any
 from aiohttp import web
 
 from kvrelay.protocol.errors import RequestError
+from kvrelay.router.api.errors import ErrorFormat
 from kvrelay.router.api.forms import read_file
-from kvrelay.router.api.replies import ErrorFormat, Handler, whole_reply
+from kvrelay.router.api.replies import Handler, whole_reply
 from kvrelay.router.api.streams import Events, EventStream, Outbox
 from kvrelay.router.api.uploads import Uploads
 from kvrelay.router.api.visits import VISIT, Visits

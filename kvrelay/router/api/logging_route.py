@@ -11,6 +11,7 @@ from msgspec import Meta, Struct
 from kvrelay.protocol.errors import RequestError
 from kvrelay.router.api import bodies
 from kvrelay.router.api.admin import Admin
+from kvrelay.router.api.methods import routes_for
 from kvrelay.router.api.replies import json_reply
 from kvrelay.router.api.uploads import Uploads
 from kvrelay.router.observe.dumps import writable
@@ -36,8 +37,7 @@ class LoggingRoute:
         self._admin = admin
 
     def routes(self) -> list[web.RouteDef]:
-        configure = self._admin.only(self._configure)
-        return [web.get(PATH, configure, allow_head=False), web.post(PATH, configure)]
+        return routes_for("GET POST", PATH, self._admin.only(self._configure))
 
     async def _configure(self, request: web.Request) -> web.Response:
         if request.query:

@@ -8,6 +8,7 @@ from msgspec import Meta
 from kvrelay.checkpoint.lora.sources import names_of_base
 from kvrelay.protocol.errors import RequestError
 from kvrelay.router.api.bodies import MAX_PROMPTS, Unsupported, per_prompt
+from kvrelay.router.api.errors import UnknownModel
 from kvrelay.router.choice import Ask
 from kvrelay.router.roster import NodeView
 from kvrelay.router.service import Service
@@ -62,7 +63,7 @@ def _adapter_in(service: Service, model: str | None) -> str:
         return name
     if model in names_of_base(service.model):
         return ""
-    raise _absent(service, name, RequestError(f"`model` {model[:200]!r} is not served here; {service.model!r} is", 404))
+    raise _absent(service, name, UnknownModel(model, service.model))
 
 
 def _digest(service: Service, name: str) -> str:

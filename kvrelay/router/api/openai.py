@@ -4,7 +4,6 @@ import time
 from abc import ABC, abstractmethod
 from functools import partial
 
-from kvrelay.protocol.errors import RequestError
 from kvrelay.router.api.bodies import Json
 from kvrelay.router.api.intake import Job
 from kvrelay.router.api.openai_requests import Request, StreamOptions
@@ -15,7 +14,6 @@ from kvrelay.router.choice import Choice
 from kvrelay.router.generation import Generation
 
 _GAP = "\0"
-_ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 
 
 class Form(ABC):
@@ -92,8 +90,3 @@ def _usage(choices: list[Choice]) -> Json:
         "total_tokens": prompt + completion,
         "prompt_tokens_details": {"cached_tokens": sum(choice.cached_tokens for choice in firsts)},
     }
-
-
-def error_body(error: RequestError) -> Json:
-    kind = _ERROR_TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "server_error")
-    return {"error": {"message": str(error), "type": kind, "param": None, "code": None}}

@@ -6,6 +6,7 @@ from msgspec import Struct
 from kvrelay.protocol.extras import Name
 from kvrelay.protocol.sessions import Id, Idle
 from kvrelay.router.api import bodies
+from kvrelay.router.api.methods import routes_for
 from kvrelay.router.api.replies import json_reply
 from kvrelay.router.api.uploads import Uploads
 from kvrelay.router.sessions import Sessions
@@ -32,8 +33,7 @@ def routes(sessions: Sessions, uploads: Uploads) -> list[web.RouteDef]:
             await sessions.close(bodies.parse(fields, CloseSession, {}).session_id)
         return web.Response()
 
-    handlers = {"/open_session": open_session, "/close_session": close_session}
     return [
-        *(web.post(path, handler) for path, handler in handlers.items()),
-        *(web.get(path, handler, allow_head=False) for path, handler in handlers.items()),
+        *routes_for("GET POST", "/open_session", open_session),
+        *routes_for("GET POST", "/close_session", close_session),
     ]

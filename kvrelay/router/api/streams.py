@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from aiohttp import HttpVersion11, hdrs, web
 
 from kvrelay.protocol.errors import RequestError
-from kvrelay.router.api.replies import ErrorFormat, encode
+from kvrelay.router.api.errors import ErrorFormat
+from kvrelay.router.api.replies import encode
 from kvrelay.router.choice import Choice
 from kvrelay.router.generation import Reader
 

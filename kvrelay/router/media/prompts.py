@@ -13,6 +13,7 @@ from kvrelay.protocol.media import Piece
 from kvrelay.router.media.items import MAX_PROMPT_ITEMS, Kind, Medium
 from kvrelay.router.media.jobs import Decoded
 from kvrelay.router.media.wording import MARKS
+from kvrelay.router.text.errors import PromptTooLong
 from kvrelay.router.text.ids import Ids
 from kvrelay.router.text.tokenizer import Prompt, Tokenizer
 
@@ -36,7 +37,7 @@ class PromptMedia:
         assert tokenizer.config.media_encoder is not None
         placeholder = tokenizer.config.media_encoder.placeholder
         if (rows := sum(piece.rows for each in self.loaded for piece in each.decoded.pieces)) > limit:
-            raise RequestError(f"the media in {self.field} take {rows} tokens, over the limit of {limit}")
+            raise PromptTooLong(f"the media in {self.field} take {rows} tokens, over the limit of {limit}")
         if isinstance(prompt, Ids):
             ids, order = self._in_ids(prompt.decode(limit), placeholder, tokenizer, limit), self._of_one_kind()
         else:

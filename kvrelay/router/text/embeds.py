@@ -8,8 +8,9 @@ import msgspec
 import numpy as np
 
 from kvrelay.checkpoint.config import ModelConfig
-from kvrelay.protocol.errors import MalformedRequest, RequestError
+from kvrelay.protocol.errors import MalformedRequest
 from kvrelay.protocol.extras import MAX_MAGNITUDE
+from kvrelay.router.text.errors import PromptTooLong
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,7 +35,7 @@ class Embeds:
         try:
             texts = msgspec.json.decode(self.json, type=list[msgspec.Raw])
             if len(texts) > limit:
-                raise RequestError(f"`{self.field}` has {len(texts)} rows, over the limit of {limit} tokens")
+                raise PromptTooLong(f"`{self.field}` has {len(texts)} rows, over the limit of {limit} tokens")
             for text in texts:  # one at a time, as the parser holds the GIL
                 rows += (row := np.array(decoder.decode(text), "<f4").tobytes())
                 so_far.update(row)

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 import msgspec
 
-from kvrelay.protocol.errors import MalformedRequest, RequestError
+from kvrelay.protocol.errors import MalformedRequest
+from kvrelay.router.text.errors import PromptTooLong
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,7 +20,7 @@ class Ids:
     def decode(self, limit: int) -> list[int]:
         text = bytes(self.json)
         if (count := text.count(b",") + 1) > limit:
-            raise RequestError(f"a prompt of {count} ids cannot fit the limit of {limit} tokens")
+            raise PromptTooLong(f"a prompt of {count} ids cannot fit the limit of {limit} tokens")
         try:
             return msgspec.json.decode(text, type=list[int], strict=b'"' in text)  # takes 2.0, but not "2"
         except ValueError as error:

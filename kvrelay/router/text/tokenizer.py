@@ -13,6 +13,7 @@ from kvrelay.protocol.errors import RequestError, StartupError
 from kvrelay.router.media.template import MediaTemplate
 from kvrelay.router.text.chat import Chat, Template
 from kvrelay.router.text.detokenizer import Detokenizer
+from kvrelay.router.text.errors import PromptTooLong
 from kvrelay.router.text.ids import Ids
 from kvrelay.router.text.pieces import find_pieces
 from kvrelay.router.text.spelling import Spelling
@@ -103,7 +104,7 @@ class Tokenizer:
             too_long = len(self._tokens(text[:cut], add_special_tokens=False)) > limit + _CUT_TOKENS
             cut *= 2
         if too_long:
-            raise RequestError(f"a prompt of {len(text)} characters cannot fit the limit of {limit} tokens")
+            raise PromptTooLong(f"a prompt of {len(text)} characters cannot fit the limit of {limit} tokens")
 
     def _tokens(self, text: str, *, add_special_tokens: bool) -> Any:
         """Unlike the backend's `encode`, this releases the GIL."""

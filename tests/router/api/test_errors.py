@@ -1,0 +1,45 @@
+"""What clients look for in a refusal, beside its message."""
+
+import openai
+import pytest
+
+from kvrelay.router.api.expert_routes import PATHS
+
+
+def test_the_openai_client_gets_the_codes_that_frameworks_act_on(open_door):
+    door, http = open_door(api_key="key", max_tokens=100), openai.DefaultHttpxClient(trust_env=False)
+    door.node.mode = "full"
+
+    def code(key="key", **fields):
+        with pytest.raises(openai.APIStatusError) as refusal:
+            client.with_options(api_key=key).embeddings.create(**{"model": "tiny", "input": "a"} | fields)
+        return refusal.value.code
+
+    with openai.OpenAI(base_url=f"{door.url}/v1", api_key="key", max_retries=0, http_client=http) as client:
+        assert code(input="a" * 10**5) == code(input=[1] * 101) == "context_length_exceeded"
+        assert code(model="other") == "model_not_found"
+        assert code(key="wrong") == "invalid_api_key"
+        assert code() == "rate_limit_exceeded"
+        assert code(dimensions=0) is None
+
+
+def test_a_wrong_method_gets_405_and_the_right_ones(open_door):
+    door = open_door(api_key="client", admin_key="operator")
+    for key, method, path, allowed in [
+        ("client", "GET", "/v1/chat/completions", "POST"),
+        ("client", "GET", "/generate", "POST, PUT"),
+        ("client", "DELETE", "/v1/models/tiny", "GET, HEAD"),
+        ("operator", "GET", "/cluster/nodes/d/drain", "POST"),
+    ]:
+        door.headers = {"Authorization": f"Bearer {key}"}
+        with door.open(path, method=method) as reply:
+            assert (reply.status, reply.headers["Allow"]) == (405, allowed)
+            assert f"not {method}" in reply.read().decode()
+    door.headers = {}
+    assert door.status("/generate") == 401
+
+
+def test_a_head_request_changes_nothing(door):
+    for path in [*PATHS.values(), "/flush_cache", "/release_memory_occupation", "/open_session"]:
+        with door.open(path, method="HEAD") as reply:
+            assert reply.status == 405, path
