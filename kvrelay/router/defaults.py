@@ -13,7 +13,7 @@ from kvrelay.protocol.errors import StartupError
 log = logging.getLogger(__name__)
 
 Temperature = Annotated[float, Meta(ge=0)]
-TopP = Annotated[float, Meta(gt=0, le=1)]
+TopP = Annotated[float, Meta(ge=0, le=1)]  # 0 is greedy
 TopK = Annotated[int, Meta(ge=-1)]  # -1 and 0 are off
 MinP = Annotated[float, Meta(ge=0, le=1)]
 RepetitionPenalty = Annotated[float, Meta(gt=0, le=2)]

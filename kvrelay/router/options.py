@@ -86,11 +86,15 @@ class Options(Constraints, kw_only=True):
 
     def sampling(self, max_new_tokens: int, defaults: Defaults, tokenizer: Tokenizer) -> Sampling:
         """A missing seed is minted here, so that every node samples alike."""
+        temperature = defaults.temperature if self.temperature is None else self.temperature
+        top_p = defaults.top_p if self.top_p is None else self.top_p
         top_k = defaults.top_k if self.top_k is None else self.top_k
+        if not top_p:  # only the likeliest token is left, which nodes know as a temperature of 0
+            temperature, top_p = 0.0, 1.0
         return Sampling(
             max_new_tokens=max_new_tokens,
-            temperature=defaults.temperature if self.temperature is None else self.temperature,
-            top_p=self.top_p or defaults.top_p,
+            temperature=temperature,
+            top_p=top_p,
             top_k=top_k if 0 < top_k < tokenizer.vocab_size else 0,
             min_p=defaults.min_p if self.min_p is None else self.min_p,
             seed=secrets.randbits(64) if self.seed is None else self.seed % 2**64,

@@ -112,8 +112,8 @@ def test_an_error_quotes_little(door):
 
 
 def test_options_and_nodes_are_checked_before_anything_is_tokenized(door, tokenized):
-    assert "top_p" in refusal(door, {"text": ["a", "b"], "sampling_params": [{}, {"top_p": 0}]})
-    assert "top_p" in refusal(door, BODIES["/v1/chat/completions"] | {"top_p": 0}, "/v1/chat/completions")
+    assert "top_p" in refusal(door, {"text": ["a", "b"], "sampling_params": [{}, {"top_p": 2}]})
+    assert "top_p" in refusal(door, BODIES["/v1/chat/completions"] | {"top_p": 2}, "/v1/chat/completions")
     door.node.tell(replace(door.dispatcher.roster.nodes["d"].report, draining=True))
     for path, body in BODIES.items():
         assert "no decode node" in refusal(door, body, path, 503)

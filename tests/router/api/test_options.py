@@ -88,6 +88,7 @@ def test_choices_share_one_message_and_differ_in_their_seeds(door):
     [
         ({}, {}, {}, (0.6, 0.9, 20, 0.05, 1.1)),
         ({}, {}, {"temperature": 0, "top_p": 1, "top_k": -1, "min_p": 0, "repetition_penalty": 1}, (0, 1, 0, 0, None)),
+        ({}, {}, {"top_p": 0}, (0, 1, 20, 0.05, 1.1)),
         ({}, {"sampling_defaults": "openai"}, {}, (1, 1, 0, 0, None)),
         ({"do_sample": False, "top_k": None}, {}, {}, (0, 0.9, 0, 0.05, 1.1)),
         ({"do_sample": False}, {}, {"temperature": 2}, (2, 0.9, 20, 0.05, 1.1)),
@@ -105,7 +106,7 @@ def test_defaults_that_cannot_be_followed_are_told_at_the_start(open_door, folde
     (folder / "generation_config.json").write_text(json.dumps({"num_beams": 4, "typical_p": 1.0}))
     open_door(Door(Tokenizer(folder)))
     assert "sets num_beams, which" in caplog.text
-    (folder / "generation_config.json").write_text(json.dumps({"top_p": 0}))
+    (folder / "generation_config.json").write_text(json.dumps({"top_p": 2}))
     with pytest.raises(StartupError, match=r"top_p.*--sampling-defaults"):
         Door(Tokenizer(folder))
 
