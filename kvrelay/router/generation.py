@@ -6,6 +6,7 @@ from functools import partial
 from http import HTTPStatus
 
 from kvrelay.protocol.errors import RequestError
+from kvrelay.protocol.figures import Guesses
 from kvrelay.protocol.messages import Refused, Update
 from kvrelay.router.choice import Choice
 from kvrelay.router.dispatch import Dispatcher, News
@@ -170,5 +171,8 @@ class Generation:
             if backlog.details and news.details:
                 backlog.details.extend(news.details)
         else:
-            self._backlogs[choice] = Update(news.room, [*news.tokens], news.cached_tokens, None, None, news.details)
-            self._news.append((choice, self._backlogs[choice]))
+            backlog = Update(news.room, [*news.tokens], news.cached_tokens, None, None, news.details, Guesses())
+            self._backlogs[choice] = backlog
+            self._news.append((choice, backlog))
+        if backlog.guesses and news.guesses:
+            backlog.guesses.add(news.guesses)

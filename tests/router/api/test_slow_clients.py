@@ -5,6 +5,7 @@ import time
 import pytest
 
 from kvrelay.net import http
+from kvrelay.protocol.figures import Guesses
 from kvrelay.protocol.messages import Refused, Update, Updates
 from kvrelay.router.api import uploads
 from tests.router.api.door import WORD, head, reply_on
@@ -28,7 +29,7 @@ def holding(open_door, chat_tokenizer, monkeypatch):
 
 
 def step(room, tokens=1, finish=None):
-    return Updates([Update(room, [WORD] * tokens, 0, finish)])
+    return Updates([Update(room, [WORD] * tokens, 0, finish, guesses=Guesses(steps=1))])
 
 
 def run_steps(door, room):
@@ -65,6 +66,7 @@ def test_a_backlog_is_merged_and_loses_nothing(holding, chat_tokenizer, fails):
     tokens = [WORD] * (STEPS if fails else STEPS + 1)
     assert (seen[-1]["output_ids"], seen[-1]["text"]) == (tokens, chat_tokenizer.decode(tokens))
     assert len(seen) < STEPS / 2
+    assert fails or seen[-1]["meta_info"]["spec_verify_ct"] == STEPS + 1
 
 
 def test_a_stream_that_nobody_reads_is_cut_off_and_aborted(holding, monkeypatch):
