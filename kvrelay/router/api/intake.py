@@ -1,6 +1,7 @@
 """Takes a generation request in, if there is room for it, and sees it through to the last byte of its reply."""
 
 import asyncio
+import re
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from multiprocessing.synchronize import Semaphore
@@ -19,6 +20,7 @@ from kvrelay.router.choice import Choice
 from kvrelay.router.generation import Generation, Reader
 
 _LONGEST_RID = 512
+_REPLY_PREFIX = re.compile(r"\A(chat)?cmpl-")  # that the `id` of an OpenAI reply has before the request's
 _QUICKLY_PARSED = 2**12  # characters, in which finding tool calls takes some milliseconds at most
 
 
@@ -63,7 +65,7 @@ class Intake:
         self._max_requests, self._outbox = max_requests, Outbox()
         self._places = places
         self.handlers: set[Handler] = set()  # of the routes whose requests are visits
-        self._running: dict[Job, tuple[str, ...]] = {}  # with the names of each one's request
+        self._running: dict[Job, tuple[str, ...]] = {}  # with each one's request id, and then its `rid` if any
 
     def handler(self, plan: Plan, error_format: ErrorFormat, file_as: str | None = None) -> Handler:
         """With `file_as`, the body is a form, and the JSON in its part `file` is that field."""
@@ -84,8 +86,9 @@ class Intake:
 
     def abort(self, rid: str | None) -> None:
         """With None, all. Only whole names count: by a short prefix, a client could end the requests of others."""
+        request_id = rid and _REPLY_PREFIX.sub("", rid)
         for job, names in self._running.items():
-            if rid is None or rid in names or rid.removeprefix("chat").removeprefix("cmpl-") == names[0]:
+            if rid is None or rid in names or request_id == names[0]:
                 job.generation.abort(job.generation.choices)
             elif rid in job.rids:
                 job.generation.abort(job.prompt_of(rid))

@@ -39,7 +39,13 @@ def test_a_batch_is_aborted_by_prompt_or_whole_but_not_by_any_prefix(door):
     with door.sent("/generate", {"text": ["a", "b"], "rid": "batch", "sampling_params": {"n": 2}}) as connection:
         door.node.rooms(2)
         first, second = ([each.room, each.siblings[0].room] for each in door.node.submits)
-        for rid, aborted in [("b", []), ("batch_", []), ("batch_3", second), ("batch", second + first)]:
+        for rid, aborted in [
+            ("b", []),
+            ("batch_", []),
+            ("chatbatch", []),
+            ("batch_3", second),
+            ("batch", second + first),
+        ]:
             door.post("/abort_request", {"rid": rid})
             assert door.node.aborted == aborted
         results = json.load(connection.getresponse())
