@@ -4,6 +4,7 @@ import asyncio
 from collections import deque
 from functools import partial
 from http import HTTPStatus
+from time import monotonic
 
 from kvrelay.protocol.errors import RequestError
 from kvrelay.protocol.figures import Guesses
@@ -82,6 +83,12 @@ class Generation:
                 self._waiter, self._is_direct = self._new_future(), reader.is_ready
                 await self._waiter
                 self._waiter = None
+
+    async def run_unobserved(self) -> None:
+        """From start to end, for the router's own work, which must not count among the clients' latencies."""
+        self.time(monotonic(), Tally(), Tally())
+        async with self:
+            await self.run(Reader())
 
     def abort(self, choices: list[Choice]) -> None:
         """They end behind the news that has already come. The choices of one prompt can only be aborted together."""

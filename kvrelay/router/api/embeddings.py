@@ -1,9 +1,8 @@
 """The routes that give a vector for each prompt: OpenAI's `/v1/embeddings`, and SGLang's `/encode` and `/classify`."""
 
 from base64 import b64encode
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
-from time import monotonic
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -25,10 +24,9 @@ from kvrelay.router.api.model_names import OTHER_ADAPTER_FIELDS, LoraPath, choos
 from kvrelay.router.api.replies import encode
 from kvrelay.router.api.salts import Salt, salts_of
 from kvrelay.router.choice import Ask, Choice
-from kvrelay.router.generation import Generation, Reader
+from kvrelay.router.generation import Generation
 from kvrelay.router.media.items import NO_MEDIA, MediaFields, Medium
 from kvrelay.router.media.prompts import media_of
-from kvrelay.router.observe.tally import Tally
 from kvrelay.router.options import Options
 from kvrelay.router.service import Service
 from kvrelay.router.text.ids import Ids
@@ -95,9 +93,9 @@ class _Vectors:
         body = bodies.parse(fields, EmbeddingRequest, _WITHOUT_MEDIA)
         model = model_named(self._service, body.model)
         prompts, _ = bodies.as_batch(body.input, "input")
-        generation, unify = await self._prepare(prompts, self._pooled(body.dimensions), body)
+        generation = await self._prepare(prompts, self._pooled(body.dimensions), body)
         listed = partial(self._listed, model, generation.choices, body.dimensions, body.encoding_format)
-        return Job(generation, None, listed, keep=unify)
+        return Job(generation, None, listed, keep=partial(self._unify, generation))
 
     async def encode(self, fields: Json, request_id: str) -> Job:
         """As in SGLang, a model with a classification head gives its logits."""
@@ -110,13 +108,13 @@ class _Vectors:
         if dimensions and self._config.labels:
             raise RequestError("`dimensions` cannot shorten a classifier's logits")
         wanted = _CLASSIFIED if self._config.labels else self._pooled(dimensions)
-        generation, unify = await self._prepare(prompts, wanted, body, body.media(len(prompts), is_batch))
+        generation = await self._prepare(prompts, wanted, body, body.media(len(prompts), is_batch))
 
         def whole() -> Json | list[Json]:
             results = [self._result(choice, rids[choice.index], dimensions) for choice in generation.choices]
             return results if is_batch else results[0]
 
-        return Job(generation, None, whole, rids, unify)
+        return Job(generation, None, whole, rids, partial(self._unify, generation))
 
     async def classify(self, fields: Json, request_id: str) -> Job:
         if not self._config.labels:
@@ -136,26 +134,27 @@ class _Vectors:
         wanted: Wanted,
         body: EmbeddingRequest | EncodeRequest,
         media: Sequence[list[Medium]] = (),
-    ) -> tuple[Generation, Callable[[], Awaitable[None]]]:
+    ) -> Generation:
         options, salted = Options(seed=0), zip(prompts, salts_of(body, len(prompts)), strict=True)
         asks = [Ask(each, options, 0, wanted=wanted, salt=salt) for each, salt in salted]
         for ask, own in zip(asks, media, strict=False):
             ask.media = media_of(own)
         choose_adapters(self._service, body, asks)
-        prepare = partial(self._service.prepare, asks, body.priority)
-        return (generation := await prepare()), partial(self._unify, generation.choices, prepare)
+        return await self._service.prepare(asks, body.priority)
 
-    async def _unify(self, choices: list[Choice], prepare: Callable[[], Awaitable[Generation]]) -> None:
-        """Vectors of two versions cannot be compared, so a batch that has met an update is computed again."""
-        if len({choice.weights.digest for choice in choices if choice.weights}) > 1:
-            again = await prepare()
-            again.time(monotonic(), Tally(), Tally())  # not the client's latencies
-            for course in again.courses:
-                course.weights = self._service.dispatcher.roster.weights
-            async with again:
-                await again.run(Reader())
-            for choice, anew in zip(choices, again.choices, strict=True):
-                choice.readings, choice.weights = anew.readings, anew.weights
+    async def _unify(self, generation: Generation) -> None:
+        """Vectors of two versions cannot be compared, so a batch that has met a weight update is computed again."""
+        choices, tokenizer, dispatcher = generation.choices, self._service.tokenizer, self._service.dispatcher
+        if len({choice.weights.digest for choice in choices if choice.weights}) < 2:
+            return
+        ask = Ask("", Options(), 0)  # a choice reads from it only how to show text, and these have none
+        copies = [Choice(each.index, ask, each.prompt, each.sampling, each.extras, tokenizer) for each in choices]
+        again = Generation(copies, generation.courses[0].priority, dispatcher)
+        for course in again.courses:
+            course.weights = dispatcher.roster.weights
+        await again.run_unobserved()
+        for choice, copy in zip(choices, copies, strict=True):
+            choice.readings, choice.weights = copy.readings, copy.weights
 
     def _vector(self, choice: Choice, dimensions: int | None) -> Vector:
         """An embedding has length 1, so a sum gives the same as a mean."""

@@ -2,7 +2,6 @@
 
 import asyncio
 from http import HTTPStatus
-from time import monotonic
 
 from aiohttp import web
 from msgspec import Raw
@@ -10,8 +9,6 @@ from msgspec import Raw
 from kvrelay.protocol.errors import RequestError
 from kvrelay.protocol.extras import Wanted
 from kvrelay.router.choice import Ask
-from kvrelay.router.generation import Reader
-from kvrelay.router.observe.tally import Tally
 from kvrelay.router.options import Options
 from kvrelay.router.service import Service
 from kvrelay.router.text.ids import Ids
@@ -41,9 +38,7 @@ async def _failure(service: Service) -> str | None:
     try:
         async with asyncio.timeout(DEADLINE_SECONDS):
             generation = await service.prepare([ask], priority=0)
-            generation.time(monotonic(), Tally(), Tally())  # not the clients' latencies
-            async with generation:
-                await generation.run(Reader())
+            await generation.run_unobserved()
     except TimeoutError:
         return f"no node has computed the probe within {DEADLINE_SECONDS:g} seconds"
     except RequestError as error:
