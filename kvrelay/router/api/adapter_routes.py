@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from typing import Any
 
 from aiohttp import web
 from msgspec import Struct
@@ -13,8 +12,9 @@ from kvrelay.protocol.wishes import AdapterName, AdapterPath
 from kvrelay.router.adapters import AdapterChanges, Results
 from kvrelay.router.api import bodies
 from kvrelay.router.api.admin import Admin
+from kvrelay.router.api.bodies import Json
 from kvrelay.router.api.replies import Handler, json_reply
-from kvrelay.router.api.uploads import Uploads
+from kvrelay.router.api.uploads import admin_fields
 
 LOAD, UNLOAD = "/load_lora_adapter", "/unload_lora_adapter"
 
@@ -30,7 +30,7 @@ class UnloadLora(Struct):
 
 
 def routes(changes: AdapterChanges, model: str, admin: Admin) -> list[web.RouteDef]:
-    async def load(fields: dict[str, Any]) -> Results:
+    async def load(fields: Json) -> Results:
         body = bodies.parse(fields, LoadLora, {})
         if body.lora_name in names_of_base(model):
             raise RequestError(f"`lora_name` {body.lora_name!r} is a name of the model itself")
@@ -38,13 +38,13 @@ def routes(changes: AdapterChanges, model: str, admin: Admin) -> list[web.RouteD
             raise RequestError("the nodes have stopped answering", 503)
         return results
 
-    async def unload(fields: dict[str, Any]) -> Results:
+    async def unload(fields: Json) -> Results:
         return await changes.unload(bodies.parse(fields, UnloadLora, {}).lora_name)
 
-    def handler(change: Callable[[dict[str, Any]], Awaitable[Results]]) -> Handler:
+    def handler(change: Callable[[Json], Awaitable[Results]]) -> Handler:
         async def handle(request: web.Request) -> web.Response:
-            async with Uploads().read(request) as fields:
-                return await asyncio.shield(reply(change(fields)))  # a client that leaves must not leave it half done
+            fields = await admin_fields(request)
+            return await asyncio.shield(reply(change(fields)))  # a client that leaves must not leave it half done
 
         return admin.only(handle)
 

@@ -20,7 +20,7 @@ from kvrelay.protocol.messages import ChangeRole, Drain, Probe, Report
 from kvrelay.router.api import bodies
 from kvrelay.router.api.admin import Admin
 from kvrelay.router.api.replies import json_reply
-from kvrelay.router.api.uploads import Uploads
+from kvrelay.router.api.uploads import admin_fields
 from kvrelay.router.dispatch import Dispatcher
 from kvrelay.router.links import Links
 from kvrelay.router.observe.metrics import RouterMetrics, Totals, state_of
@@ -93,8 +93,7 @@ class ClusterRoutes:
         return json_reply(_describe(node), 200 if state_of(node) == "draining" else 202)
 
     async def _change_role(self, request: web.Request) -> web.Response:
-        async with Uploads().read(request) as fields:
-            role = bodies.convert(fields, RoleChange).role
+        role = bodies.convert(await admin_fields(request), RoleChange).role
         node = self._named(request.match_info["id"])
         if state_of(node) == "draining" or node in self._changing:
             raise RequestError(f"{node.record.id!r} is draining", 409)

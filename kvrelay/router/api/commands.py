@@ -14,7 +14,7 @@ from kvrelay.router.api.admin import Admin
 from kvrelay.router.api.bodies import Json
 from kvrelay.router.api.methods import routes_for
 from kvrelay.router.api.replies import Handler, json_reply
-from kvrelay.router.api.uploads import Uploads
+from kvrelay.router.api.uploads import admin_fields
 from kvrelay.router.control import Control
 from kvrelay.router.observe.metrics import state_of
 from kvrelay.router.turns import DEFAULT_SECONDS, Member, Turn
@@ -36,7 +36,7 @@ class Commands:
         self, methods: str, path: str, kind: type[Body], act: Act[Body], unsupported: bodies.Unsupported | None = None
     ) -> list[web.RouteDef]:
         async def handle(request: web.Request) -> web.Response:
-            return await self.run(bodies.parse(await fields_of(request), kind, unsupported or {}), act)
+            return await self.run(bodies.parse(await admin_fields(request), kind, unsupported or {}), act)
 
         return self.guarded(methods, path, handle)
 
@@ -57,15 +57,6 @@ class Commands:
         if isinstance(more, web.Response) and not turn.has_failed:
             return more
         return _outcome(turn, more if isinstance(more, dict) else {})
-
-
-async def fields_of(request: web.Request) -> Json:
-    if request.query:  # to pass over `?tags=weights` would release everything
-        raise RequestError("the options go in a JSON body, and not in the query")
-    if not request.body_exists:
-        return {}
-    async with Uploads().read(request) as fields:
-        return fields
 
 
 def _outcome(turn: Turn, more: Json) -> web.Response:

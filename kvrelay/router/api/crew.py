@@ -16,7 +16,7 @@ from kvrelay.router.api import logging_route
 from kvrelay.router.api.admin import Admin
 from kvrelay.router.api.errors import error_reply, openai_error
 from kvrelay.router.api.replies import Handler, encode, json_reply
-from kvrelay.router.api.uploads import Uploads
+from kvrelay.router.api.uploads import admin_fields
 from kvrelay.router.observe.metrics import RouterMetrics, Totals
 from kvrelay.router.seats import Seat
 
@@ -71,10 +71,8 @@ class Crew:
 
 async def _relay(addresses: list[str], has_body: bool, request: web.Request) -> web.Response:
     """To each worker in turn, until one refuses."""
-    body, credentials = b"", request.headers.get("Authorization", "")
-    if has_body and request.body_exists:
-        async with Uploads().read(request) as fields:
-            body = encode(fields)
+    body = encode(await admin_fields(request)) if has_body else b""
+    credentials = request.headers.get("Authorization", "")
     for address in addresses:
         status, answer = await _ask(address, request.method, request.rel_url.raw_path_qs, body, credentials)
         if status >= HTTPStatus.BAD_REQUEST:

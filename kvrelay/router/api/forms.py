@@ -1,43 +1,31 @@
 """Reads the JSON file in a form, within the limits that hold for any body."""
 
 import asyncio
+import codecs
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
-from typing import Any
+from contextlib import AbstractAsyncContextManager
 
 from aiohttp import BodyPartReader, web
 from aiohttp.http import HttpProcessingError
 
 from kvrelay.protocol.errors import MalformedRequest, RequestError
-from kvrelay.router.api.bodies import decode_fields
-from kvrelay.router.api.outline import Outline
-from kvrelay.router.api.uploads import BODY_SECONDS, MAX_BODY_BYTES, MAX_HELD_BYTES, Uploads
+from kvrelay.router.api.bodies import Json, decode_fields
+from kvrelay.router.api.uploads import BODY_SECONDS, PIECE_BYTES, Uploads
 
-_PIECE_BYTES = 2**16
 _EXPECTED = "the body must be multipart/form-data whose only part, `file`, is one JSON value"
 
 
-@asynccontextmanager
-async def read_file(uploads: Uploads, request: web.Request, field: str) -> AsyncIterator[dict[str, Any]]:
-    """As the one field of a body. It counts as held in the block."""
-    body, outline, size = bytearray(b'{"%b":' % field.encode()), Outline(), 0
-    try:
-        async for piece in _pieces(request):
-            size += len(piece)
-            uploads.held_bytes += len(piece)
-            if size > MAX_BODY_BYTES:
-                raise RequestError(f"`file` is over the limit of {MAX_BODY_BYTES >> 20} MiB", 413)
-            if uploads.held_bytes > MAX_HELD_BYTES:
-                raise RequestError(f"the router holds its limit of {MAX_HELD_BYTES >> 20} MiB of bodies", 429)
-            outline.add(piece)
-            body += piece
-            await asyncio.sleep(0)
-        body += b"}"
-        if len(fields := decode_fields(body)) > 1:
+def read_file(uploads: Uploads, request: web.Request, field: str) -> AbstractAsyncContextManager[Json]:
+    """Like `Uploads.read`, as if the body were an object that has the file's JSON as its one field."""
+
+    def decode(file: bytearray) -> Json:
+        file[: 3 * file.startswith(codecs.BOM_UTF8)] = b'{"%b":' % field.encode()  # in place, as it can be large
+        file += b"}"
+        if len(fields := decode_fields(file)) > 1:
             raise MalformedRequest(_EXPECTED)
-        yield fields
-    finally:
-        uploads.held_bytes -= size
+        return fields
+
+    return uploads.gather(_pieces(request), decode)
 
 
 async def _pieces(request: web.Request) -> AsyncIterator[bytes]:
@@ -56,7 +44,7 @@ async def _pieces(request: web.Request) -> AsyncIterator[bytes]:
             raise MalformedRequest(_EXPECTED)
         while not part.at_eof():
             async with asyncio.timeout_at(deadline):
-                piece = await part.read_chunk(_PIECE_BYTES)
+                piece = await part.read_chunk(PIECE_BYTES)
             yield piece
         async with asyncio.timeout_at(deadline):
             if await parts.next() is not None:  # an option there, or a salt, would go unheeded

@@ -13,7 +13,7 @@ from kvrelay.router.api import bodies
 from kvrelay.router.api.admin import Admin
 from kvrelay.router.api.methods import routes_for
 from kvrelay.router.api.replies import json_reply
-from kvrelay.router.api.uploads import Uploads
+from kvrelay.router.api.uploads import admin_fields
 from kvrelay.router.observe.dumps import writable
 from kvrelay.router.observe.observers import Observers
 
@@ -40,11 +40,7 @@ class LoggingRoute:
         return routes_for("GET POST", PATH, self._admin.only(self._configure))
 
     async def _configure(self, request: web.Request) -> web.Response:
-        if request.query:
-            raise RequestError(f"{next(iter(request.query))[:200]!r} goes in a JSON body, not in the query")
-        if request.body_exists:
-            async with Uploads().read(request) as fields:
-                await self._change(bodies.parse(fields, Change, _UNSUPPORTED))
+        await self._change(bodies.parse(await admin_fields(request), Change, _UNSUPPORTED))
         return json_reply(
             Change(
                 log_requests=self._log.is_on,

@@ -21,7 +21,8 @@ from kvrelay.router import weight_groups
 from kvrelay.router.api import bodies
 from kvrelay.router.api import weight_requests as asks
 from kvrelay.router.api.bodies import Json
-from kvrelay.router.api.commands import Commands, fields_of
+from kvrelay.router.api.commands import Commands
+from kvrelay.router.api.uploads import admin_fields
 from kvrelay.router.turns import Turn
 from kvrelay.router.updates import Update
 
@@ -60,7 +61,7 @@ class WeightRoutes:
         if request.content_type == "application/octet-stream":
             body, pieces = _options_in(request), partial(_pieces_of, request)
         else:
-            body = parsed = bodies.parse(await fields_of(request), asks.FromTensor, asks.UNSUPPORTED)
+            body = parsed = bodies.parse(await admin_fields(request), asks.FromTensor, asks.UNSUPPORTED)
             if len(set(parsed.serialized_named_tensors)) > 1:
                 raise RequestError("`serialized_named_tensors` takes whole tensors, the same for every rank")
             pieces = partial(_just, parsed.serialized_named_tensors[0])

@@ -43,3 +43,12 @@ def test_a_head_request_changes_nothing(door):
     for path in [*PATHS.values(), "/flush_cache", "/release_memory_occupation", "/open_session"]:
         with door.open(path, method="HEAD") as reply:
             assert reply.status == 405, path
+
+
+def test_an_operators_option_in_the_query_is_refused_and_not_passed_over(door):
+    for path, name, body in [
+        ("/load_lora_adapter", "pinned", {"lora_name": "a", "lora_path": "b"}),
+        ("/cluster/nodes/d/role", "role", {"role": "decode"}),
+    ]:
+        status, reply = door.call(f"{path}?{name}=true", body)
+        assert (status, f"'{name}' goes in a JSON body" in str(reply)) == (400, True)

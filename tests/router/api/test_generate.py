@@ -118,8 +118,10 @@ def test_a_file_of_embeddings_is_a_greedy_request(open_door, caplog):
     door.post("/generate", {"input_embeds": ROWS})
     door.headers["Content-Type"] = "multipart/form-data; boundary=b"
     assert door.post("/generate_from_file", form(json.dumps(ROWS)))["meta_info"]["prompt_tokens"] == 2
-    inline, uploaded = door.node.submits
+    door.post("/generate_from_file", form(f"\N{BYTE ORDER MARK}{ROWS}\r\n"))
+    inline, uploaded, from_windows = door.node.submits
     assert (inline.prompt, inline.extras) == (uploaded.prompt, uploaded.extras)
+    assert from_windows.prompt == uploaded.prompt
     assert (uploaded.sampling.temperature, uploaded.sampling.max_new_tokens) == (0, 512)
     door.settle()
     logged = caplog.records[-1].fields["sequences"][0]
