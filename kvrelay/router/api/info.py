@@ -25,7 +25,7 @@ def routes(service: Service) -> list[web.RouteDef]:
     def card(name: str) -> Json:
         identity = {"id": name, "object": "model", "created": started, "owned_by": "kvrelay"}
         parent = None if name == service.model else service.model
-        return {**identity, "root": name, "parent": parent, "max_model_len": _max_model_len(service)}
+        return {**identity, "root": name, "parent": parent, "max_model_len": max_model_len(service)}
 
     def cards() -> Json:
         return {"object": "list", "data": [*map(card, [service.model, *served_adapters(service)])]}
@@ -50,8 +50,8 @@ def _showing(describe: Callable[[], Json]) -> Handler:
     return show
 
 
-def _max_model_len(service: Service) -> int:
-    """The model's own while no decode node is ready."""
+def max_model_len(service: Service) -> int:
+    """The most tokens that a sequence can have. While no decode node is ready, that is the model's context length."""
     tokenizer = service.tokenizer
     nodes = service.dispatcher.roster.rankings.get(tokenizer.digest)
     return min(tokenizer.context_length, nodes.max_tokens) if nodes else tokenizer.context_length
@@ -77,7 +77,7 @@ def _model_info(service: Service) -> Json:
 
 
 def _server_info(service: Service) -> Json:
-    loads, longest = loads_of(service), _max_model_len(service)
+    loads, longest = loads_of(service), max_model_len(service)
     return {
         **_model_info(service),
         **{name: getattr(service.settings, name) for name in _PUBLIC_SETTINGS},

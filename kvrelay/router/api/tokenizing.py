@@ -11,6 +11,7 @@ from kvrelay.router.api import bodies, chat_requests
 from kvrelay.router.api.bodies import Json
 from kvrelay.router.api.chat_asks import chat_of
 from kvrelay.router.api.chat_requests import ChatRequest
+from kvrelay.router.api.info import max_model_len
 from kvrelay.router.api.model_names import model_named
 from kvrelay.router.api.replies import Handler, encode, json_reply
 from kvrelay.router.api.salts import salts_of
@@ -47,25 +48,29 @@ def routes(service: Service, uploads: Uploads, habits: Habits) -> list[web.Route
         chat = chat_of(body, offer, tokenizer.template, habits)
         _size([chat], "messages")
         ids = media.encode(tokenizer, chat, MAX_CHARACTERS) if media else tokenizer.encode(chat, MAX_CHARACTERS)
-        return {"tokens": ids, "count": len(ids), "max_model_len": tokenizer.context_length}
+        return {"tokens": ids, "count": len(ids)}
 
-    async def tokenize(fields: Json) -> Json:
-        if fields.get("messages") is not None:
-            if fields.get("prompt") is not None:
-                raise RequestError("only one of `prompt` and `messages` may be set")
-            chat = bodies.parse(fields, ChatRequest, chat_requests.UNSUPPORTED)
-            model_named(service, chat.model)
-            chat.calls()  # checks their size
-            if media := chat.media():
-                await service.media.load([(media, salts_of(chat, 1)[0])])
-            return await service.off_loop(len(encode(chat)), count_chat, chat, media)
+    async def tokenize_chat(fields: Json) -> Json:
+        if fields.get("prompt") is not None:
+            raise RequestError("only one of `prompt` and `messages` may be set")
+        body = bodies.parse(fields, ChatRequest, chat_requests.UNSUPPORTED)
+        model_named(service, body.model)
+        body.calls()  # checks their size
+        if media := body.media():
+            await service.media.load([(media, salts_of(body, 1)[0])])
+        return await service.off_loop(len(encode(body)), count_chat, body, media)
+
+    async def tokenize_texts(fields: Json) -> Json:
         body = bodies.parse(fields, TokenizeRequest, NO_MEDIA)
         model_named(service, body.model)
         texts = [body.prompt] if isinstance(body.prompt, str) else body.prompt
         ids = await service.off_loop(_size(texts, "prompt"), _encoded, texts, tokenizer, body.add_special_tokens)
         each: Json = {"tokens": ids, "count": [*map(len, ids)]}
-        reply = {name: values[0] for name, values in each.items()} if isinstance(body.prompt, str) else each
-        return reply | {"max_model_len": tokenizer.context_length}
+        return {name: values[0] for name, values in each.items()} if isinstance(body.prompt, str) else each
+
+    async def tokenize(fields: Json) -> Json:
+        counted = await (tokenize_texts if fields.get("messages") is None else tokenize_chat)(fields)
+        return counted | {"max_model_len": max_model_len(service)}
 
     async def detokenize(fields: Json) -> Json:
         body = bodies.parse(fields, DetokenizeRequest, {})

@@ -14,6 +14,7 @@ def test_the_model_has_the_length_that_nodes_can_hold(open_door):
         assert (listed.max_model_len, client.models.retrieve("tiny")) == (300, listed)
         with pytest.raises(openai.NotFoundError):
             client.models.retrieve("some/other")
+    assert door.post("/tokenize", {"prompt": "a"})["max_model_len"] == 300
 
 
 @pytest.mark.parametrize("name", ["model_info", "server_info"])
