@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 _HOLD_MAPS = ("properties", "patternProperties", "$defs", "definitions")
-_HOLD_SCHEMAS = ("items", "prefixItems", "anyOf", "additionalProperties")
+_HOLD_SCHEMAS = ("items", "prefixItems", "anyOf", "allOf", "oneOf", "additionalProperties")
 _SHAPES = {"properties", "required", "additionalProperties", "items", "prefixItems", "minProperties", "const", "enum"}
 _FURTHER_KEYS = {"additionalProperties", "patternProperties", "minProperties", "const", "enum"}
 _IDLE: dict[str, list[object]] = {
