@@ -20,6 +20,8 @@ from kvrelay.router.text.tokenizer import Prompt, Tokenizer
 
 @dataclass(slots=True)
 class Ask:
+    """What a route wants for one prompt. It becomes `options.n` choices."""
+
     prompt: Prompt | Embeds
     options: Options
     max_new_tokens: int | None  # None is as many as fit
@@ -53,11 +55,11 @@ class Choice:
         self._pieces: list[str] = []  # adding to one string would copy all of it for each token
         self.tokens: list[int] = []
         self.cached_tokens, self.guesses = 0, Guesses()
-        self.weights: Weights | None = None  # that have computed it, if any have
+        self.weights: Weights | None = None  # the version that has computed it, once one has
         self.finish: FinishReason | Literal["abort"] | None = None
         self.matched: int | str | None = None  # the stop token or string
         self.stream_interval = ask.options.stream_interval
-        context = [] if isinstance(ask.prompt, Chat) and not ask.prompt.continues else prompt  # a text of its own
+        context = [] if isinstance(ask.prompt, Chat) and not ask.prompt.continues else prompt  # a reply is a new text
         self._detokenizer = tokenizer.detokenizer(context, ask.options.skip_special_tokens, ask.shown_ids)
         self._keeps_stop = ask.options.no_stop_trim or ask.options.include_stop_str_in_output
         self._stops = StopStrings(self.stops, patterns, self._keeps_stop)

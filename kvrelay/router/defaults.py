@@ -29,7 +29,7 @@ _NOT_APPLIED: dict[str, object] = {
 
 
 class Defaults(Struct, frozen=True):
-    """As they stand, OpenAI's."""
+    """These values are OpenAI's. A model's `generation_config.json` can replace them."""
 
     temperature: Temperature = 1.0
     top_p: TopP = 1.0

@@ -51,12 +51,12 @@ class Generation:
         self._unfinished = len(choices)
         self.courses = [Course(choice.prompt, choice.sampling, priority, choice.extras) for choice in choices]
         self._news: deque[tuple[Choice, News]] = deque()
-        self._backlogs: dict[Choice, Update] = {}  # those of `_news` that later tokens are added to
-        self._waiter: asyncio.Future[None] | None = None  # set while the reader keeps up
-        self._is_direct = False
+        self._backlogs: dict[Choice, Update] = {}  # updates in `_news` that later ones are merged into
+        self._waiter: asyncio.Future[None] | None = None  # that `run` sleeps on, while it has nothing to do
+        self._is_direct = False  # steps skip the queue, and go straight to the reader
 
     def time(self, began: float, to_first_token: Tally, between_tokens: Tally) -> None:
-        """Before it starts."""
+        """Gives each choice its timeline. Call it before the sequences start."""
         for choice, course in zip(self.choices, self.courses, strict=True):
             choice.timeline = Timeline(began, course.legs, to_first_token, between_tokens)
 
@@ -144,6 +144,7 @@ class Generation:
         self._reader.take(choice, text)
 
     def _note(self, choice: Choice, news: News) -> None:
+        """The dispatcher's callback. A step is taken at once, queued, or merged if the reader has fallen behind."""
         if isinstance(news, Update):
             choice.timeline.note(news)
             choice.weights = self.courses[choice.index].weights

@@ -68,7 +68,7 @@ class Options(Constraints, kw_only=True):
         return self.min_new_tokens or self.min_tokens
 
     def check(self, tokenizer: Tokenizer) -> None:
-        """What the fields' types cannot say."""
+        """Refuses what the fields' types cannot rule out."""
         if self.stop_token_ids:
             check_ids(self.stop_token_ids, "`stop_token_ids`", tokenizer)
         if self.logit_bias:

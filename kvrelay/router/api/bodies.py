@@ -41,7 +41,7 @@ def _holds_ids(name: str, raw: Raw) -> bool:
 
 
 def parse(fields: Json, kind: type[T], unsupported: Unsupported) -> T:
-    """A null means that the field is not set."""
+    """Refuses what is `unsupported`, and checks the rest against the struct. A null means that a field is not set."""
     given = {name: value for name, value in fields.items() if value is not None}
     for name in sorted(given.keys() & unsupported.keys()):
         value = given[name]  # 0 is not false here: `logprobs: 0` asks for the chosen tokens' logprobs
@@ -51,6 +51,7 @@ def parse(fields: Json, kind: type[T], unsupported: Unsupported) -> T:
 
 
 def convert(value: object, kind: type[T], name: str | None = None) -> T:
+    """As `msgspec.convert`, but 2.0 may stand for 2, and an error is the client's."""
     try:
         try:
             return msgspec.convert(value, kind, str_keys=True)

@@ -1,4 +1,4 @@
-"""`/v1/chat/completions`"""
+"""`/v1/chat/completions`: from a body to a prompt and a grammar, and the choice of how to show the reply."""
 
 from dataclasses import replace
 
@@ -22,7 +22,7 @@ from kvrelay.router.markup.tools import Offer, offer_of
 from kvrelay.router.service import Service
 from kvrelay.router.text.chat import Chat
 
-_END_TOKENS = 16  # of a prompt: enough for a reasoning tag that is spelled out, and whitespace
+_END_TOKENS = 16  # of a prompt, which are searched for a reasoning tag: enough for one in pieces, and whitespace
 
 
 def routes(service: Service, intake: Intake, habits: Habits) -> list[web.RouteDef]:
@@ -42,7 +42,7 @@ def routes(service: Service, intake: Intake, habits: Habits) -> list[web.RouteDe
         kind = "chat.completion.chunk" if body.stream else "chat.completion"
         head = head_of(model_named(service, body.model), f"chatcmpl-{request_id}", kind)
         offer = offer_of(body.tools, body.tool_choice, body.parallel_tool_calls)
-        if body.calls() or offer or body.constraint():
+        if body.calls() or offer or body.constraint():  # only these can take long to translate
             prompt, ask = await service.off_loop(len(encode(body)), ask_of, body, offer)
         else:
             prompt, ask = ask_of(body, offer)

@@ -17,6 +17,8 @@ from kvrelay.router.text.tokenizer import Tokenizer
 
 
 class PlainMessage(Form):
+    """For one choice that is nothing but text."""
+
     def whole(self, choice: Choice) -> Json:
         return {"message": {"role": "assistant", "content": choice.text}}
 
@@ -36,6 +38,8 @@ class Markup:
 
 
 class _Reply:
+    """Parts one choice's text into reasoning, content and tool calls as it comes."""
+
     def __init__(self, markup: Markup) -> None:
         self.has_begun, self.unread, self.tokens_shown = False, "", 0
         self._format, start = markup.call_format, markup.reasoning
@@ -62,6 +66,8 @@ class _Reply:
 
 
 class RichMessage(Form):
+    """For several choices, or for one that may have reasoning, tool calls, logprobs or a hidden state."""
+
     is_plain = False
 
     def __init__(self, markup: Markup, tokenizer: Tokenizer) -> None:
@@ -89,6 +95,7 @@ class RichMessage(Form):
         return {"delta": role | delta | self._states(choice), **beside}
 
     def _beside(self, choice: Choice, reply: _Reply) -> Json:
+        """The fields of the choice that stand outside its message."""
         fields: Json = {"finish_reason": "tool_calls"} if choice.finish == "stop" and reply.has_calls else {}
         if choice.readings and choice.readings.wanted.logprobs:
             start, reply.tokens_shown = reply.tokens_shown, len(choice.tokens)
@@ -96,7 +103,7 @@ class RichMessage(Form):
         return fields
 
     def _states(self, choice: Choice) -> Json:
-        """The one that the last token was sampled from."""
+        """Once the choice has finished, the hidden state that its last token was sampled from."""
         if not (choice.finish and choice.readings and choice.readings.wanted.states_from is not None):
             return {}
         return {"hidden_states": choice.readings.states(self._tokenizer.config.hidden_size)[-1:].ravel().tolist()}

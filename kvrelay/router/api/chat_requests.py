@@ -21,7 +21,7 @@ MAX_ARGUMENT_CHARACTERS = 2**21  # of all calls. They are JSON within strings, w
 
 UNSUPPORTED: bodies.Unsupported = {
     **openai_requests.UNSUPPORTED,
-    "chat_template": (),  # it is code
+    "chat_template": (),  # a template is code, which no client may have the router run
     "functions": ([],),
     "function_call": ("none",),
     "echo": (False,),
@@ -64,7 +64,7 @@ class ChatMessage(Struct):
     reasoning_content: str | None = None
     tool_calls: list[ToolCall] | None = None
     tool_call_id: str | None = None
-    function_call: None = None  # these two may be echoed, but not set
+    function_call: None = None  # these two may be null, as in a reply that is sent back, but not set
     audio: None = None
     images: list[Any] | None = None  # as Ollama takes them; refused
 
@@ -126,7 +126,7 @@ class ChatRequest(openai_requests.Request, kw_only=True):
         return Wanted(self.logprobs, top=self.top_logprobs, states_from=-1 if self.return_hidden_states else None)
 
     def calls(self) -> list[ToolCall]:
-        """Of earlier turns."""
+        """The tool calls of earlier turns. Refuses them if they are too large to parse."""
         calls = [call for message in self.messages for call in message.tool_calls or ()]
         if sum(len(call.function.arguments or "") for call in calls) > MAX_ARGUMENT_CHARACTERS:
             raise RequestError(f"the `arguments` in `messages` have over {MAX_ARGUMENT_CHARACTERS} characters")

@@ -60,7 +60,7 @@ class Commands:
 
 
 def _outcome(turn: Turn, more: Json) -> web.Response:
-    """A node that has gone is no failure, as it follows the wishes if it returns."""
+    """A node that has gone is no failure: if it returns, it catches up from the bootstrap server's wishes."""
     errors = "; ".join(f"{member.node.record.id}: {member.error}" for member in turn.members if member.error)
     message = errors or f"Done on {len(turn.members)} node{'s' * (len(turn.members) > 1)}."
     nodes = [_describe(member, member.error) | member.told for member in turn.members]

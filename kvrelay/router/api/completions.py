@@ -1,4 +1,4 @@
-"""`/v1/completions`"""
+"""`/v1/completions`: its body, and how its choices are shown."""
 
 from typing import Annotated, Any
 

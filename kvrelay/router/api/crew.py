@@ -48,11 +48,11 @@ class Crew:
         self._app.router.add_get("/totals", self._own_totals)
 
     def serving(self) -> AbstractAsyncContextManager[None]:
-        """The other workers, once all routes are shared."""
+        """Answers the other workers within the block. Call it once all routes are shared."""
         return serving(self._app, self._local)
 
     def share(self, route: web.RouteDef) -> web.RouteDef:
-        """The route as the router's port should have it."""
+        """What to mount on the router's port: the route itself, or a relay to the workers that must answer it."""
         if route.path not in _SHARED:
             return route
         self._app.add_routes([route])
@@ -70,7 +70,7 @@ class Crew:
 
 
 async def _relay(addresses: list[str], has_body: bool, request: web.Request) -> web.Response:
-    """To each worker in turn, until one refuses."""
+    """Passes the request to each worker in turn, and answers with the first refusal or else the last reply."""
     body = encode(await admin_fields(request)) if has_body else b""
     credentials = request.headers.get("Authorization", "")
     for address in addresses:

@@ -75,7 +75,7 @@ async def _generate(service: Service, sessions: Sessions, fields: Json, request_
 
 
 def _continuation(prompt: Prompt | Embeds, tokenizer: Tokenizer) -> Ids:
-    """Without the token that begins a text, of which the history has one already."""
+    """The ids of a session's next turn, without a beginning-of-text token: its history has one already."""
     assert not isinstance(prompt, Embeds)
     limit = tokenizer.context_length
     ids = tokenizer.encode(prompt, limit, add_special_tokens=False)

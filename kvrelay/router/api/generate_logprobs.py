@@ -28,7 +28,7 @@ class Logprobs:
         self._has_prompt, self._tokens = False, 0
 
     def read(self, choice: Choice, readings: Readings) -> dict[str, object]:
-        """All since the last `clear`."""
+        """The lists for `meta_info`, with every position that has come since the last `clear`."""
         if not self._has_prompt and 0 <= (start := self._shown.start) < len(choice.prompt):
             first = choice.prompt[start]
             for name, column in self._input.items():

@@ -78,7 +78,7 @@ class GenerateRequest(MediaFields):
     session_params: SessionParams | None = None
 
     def prompts(self) -> tuple[Sequence[Prompt | Embeds], bool]:
-        """And whether they are a batch."""
+        """The prompts, and whether they came as a batch."""
         if (self.text is not None) + (self.input_ids is not None) + (self.input_embeds is not None) != 1:
             raise RequestError("exactly one of `text`, `input_ids` and `input_embeds` is needed")
         if self.text is not None:
@@ -118,7 +118,7 @@ class GenerateRequest(MediaFields):
         return [Shown(*values) for values in zip(*columns, strict=True)]
 
     def rids(self, request_id: str, prompts: int, samples: int, is_list: bool) -> list[str]:
-        """One for each choice."""
+        """The `meta_info.id` of each choice."""
         if not isinstance(self.rid, list) or not self.rid:
             rid = self.rid or request_id
             return [f"{rid}_{index}" for index in range(prompts * samples)] if is_list else [str(rid)]

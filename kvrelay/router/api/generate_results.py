@@ -29,7 +29,7 @@ class Results:
     _sent: dict[Choice, int] = field(default_factory=dict)  # tokens, in a stream of deltas
 
     def check_repeated(self) -> None:
-        """For a cumulative stream."""
+        """Refuses a cumulative stream whose every event would repeat too many of the prompt's logprobs."""
         for choice in self.choices:
             if choice.readings and (wanted := choice.readings.wanted).prompt_from:
                 count = (len(choice.prompt) - wanted.prompt_from) * (1 + wanted.top + len(wanted.ids))

@@ -32,12 +32,12 @@ class Job:
     events: Events | None  # if it is streamed
     whole: Callable[[], object]  # if it is not, the reply once all is generated
     rids: Sequence[str] = ()  # of the choices, if they have their own
-    keep: Callable[[], Awaitable[None]] | None = None  # once all is generated, and before the reply ends
-    is_plain: bool = True  # `whole` does not go through the text
+    keep: Callable[[], Awaitable[None]] | None = None  # a last step, such as saving a turn, before the reply ends
+    is_plain: bool = True  # `whole` does not search the text for tool calls or reasoning
 
     @property
     def may_be_slow(self) -> bool:
-        """Whether `whole` may be."""
+        """Whether `whole` may take so long that it belongs on a thread."""
         choices = self.generation.choices
         if not self.is_plain and sum(choice.characters for choice in choices) > _QUICKLY_PARSED:
             return True
@@ -64,7 +64,7 @@ class Intake:
         self.requests, self.uploads, self.visits = 0, Uploads(), visits
         self._max_requests, self._outbox = max_requests, Outbox()
         self._places = places
-        self.handlers: set[Handler] = set()  # of the routes whose requests are visits
+        self.handlers: set[Handler] = set()  # of the routes that generate, whose requests are counted and logged
         self._running: dict[Job, tuple[str, ...]] = {}  # with each one's request id, and then its `rid` if any
 
     def handler(self, plan: Plan, error_format: ErrorFormat, file_as: str | None = None) -> Handler:

@@ -32,7 +32,7 @@ def served_adapters(service: Service) -> list[str]:
 
 
 def model_named(service: Service, asked: str | None) -> str:
-    """What a reply calls it."""
+    """The name that a reply gives for the model or adapter that was asked for. Refuses one that is not served."""
     return _adapter_in(service, asked) or service.model
 
 
@@ -55,6 +55,7 @@ def choose_adapters(service: Service, body: Choosing, asks: list[Ask]) -> None:
 
 
 def _adapter_in(service: Service, model: str | None) -> str:
+    """The adapter that `model` names, as `adapter` or as `base:adapter`. Empty for the base model."""
     if not model:
         return ""
     base, _, name = model.rpartition(":")
@@ -67,7 +68,7 @@ def _adapter_in(service: Service, model: str | None) -> str:
 
 
 def _digest(service: Service, name: str) -> str:
-    """If nodes differ, it is what most of them have, so that a name means one adapter whatever the load or router."""
+    """The adapter that a name stands for, or empty. Where nodes differ the majority wins, so all routers agree."""
     nodes = service.dispatcher.roster.rankings.get(service.tokenizer.digest) or ()
     counts = Counter(node.adapters.named[name].digest for node in nodes if _is_current(service, node, name))
     return max(counts, key=lambda digest: (counts[digest], digest), default="")
@@ -81,6 +82,7 @@ def _is_current(service: Service, node: NodeView, name: str) -> bool:
 
 
 def _absent(service: Service, name: str, unknown: RequestError) -> RequestError:
+    """`unknown` if there is surely no such adapter, and else a 503."""
     roster = service.dispatcher.roster
     if roster.wishes.adapters.get(name) or any(_is_current(service, node, name) for node in roster.nodes.values()):
         return RequestError(f"no decode node that has the adapter {name!r} is ready", 503)

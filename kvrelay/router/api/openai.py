@@ -13,7 +13,7 @@ from kvrelay.router.api.streams import Events
 from kvrelay.router.choice import Choice
 from kvrelay.router.generation import Generation
 
-_GAP = "\0"
+_GAP = "\0"  # stands for the text in a mould
 
 
 class Form(ABC):
@@ -45,7 +45,7 @@ def _choice(choice: Choice, content: Json) -> Json:
 
 
 def _timings(choices: list[Choice]) -> Json:
-    """Beside `choices`, so that equal answers still have equal choices."""
+    """They stand outside `choices`, so that equal answers still have equal choices."""
     return {"choice_timings": [choice.timeline.breakdown() for choice in choices]}
 
 
@@ -55,7 +55,7 @@ def _whole(choices: list[Choice], head: Json, form: Form) -> Json:
 
 
 def _chunks(choices: list[Choice], options: StreamOptions, head: Json, form: Form) -> Events:
-    moulds: dict[Choice, tuple[bytes, bytes]] = {}  # most of a choice's chunks differ only in their text
+    moulds: dict[Choice, tuple[bytes, bytes]] = {}  # the JSON before and after the text, which most chunks share
 
     def chunk(choice: Choice, text: str) -> bytes | None:
         if (content := form.step(choice, text)) is None:

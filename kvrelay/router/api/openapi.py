@@ -69,7 +69,7 @@ def describe(operations: Iterable[tuple[str, str]], keys_of: KeysOf) -> Json:
 
 
 def _schemas() -> tuple[dict[object, Json], Json]:
-    """By type; and the components that they refer to."""
+    """The schema of each type, and the components that those refer to."""
     kinds = [*_BODIES, *(entry.reply for entry in CATALOGUE.values()), *chain(*DECODED_LATER.values())]
     found, components = msgspec.json.schema_components(kinds, ref_template="#/components/schemas/{name}")
     schemas = dict(zip(kinds, found, strict=True))

@@ -1,4 +1,4 @@
-"""`/open_session` and `/close_session`"""
+"""SGLang's `/open_session` and `/close_session`."""
 
 from aiohttp import web
 from msgspec import Struct

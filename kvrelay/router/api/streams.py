@@ -58,9 +58,9 @@ class EventStream(Reader):
         self.is_ready = False
         self._request, self._response, self._outbox = request, _Response(headers=_HEADERS), outbox
         self._protocol, self._of_step, self._at_end = request.protocol, events.of_step, events.at_end
-        self._held: list[bytes] = []  # events for the task to write
+        self._held: list[bytes] = []  # events that the request's task must write, as they could not go at once
         self._large: tuple[Choice, str] | None = None  # a step for the task to encode on a thread
-        self._shown: dict[Choice, int] = {}  # tokens, of the choices with readings
+        self._shown: dict[Choice, int] = {}  # how many tokens were sent, of choices with logprobs or states
         if request.version < HttpVersion11:  # without chunks, only the connection's end marks the reply's
             self._response.force_close()
 
@@ -117,7 +117,7 @@ class EventStream(Reader):
             self._held.append(event)
 
     async def _release(self) -> bytes:
-        """The held events, once all that must go before them has."""
+        """Takes the held events out, once the headers and the outbox's earlier events are on their way."""
         await self._response.prepare(self._request)
         self._outbox.flush()
         held, self._held = self._held, []

@@ -49,7 +49,7 @@ class Constraints(Struct, kw_only=True):
     response_format: ResponseFormat | None = None
 
     def constraint(self) -> str | None:
-        """The field that is set."""
+        """The name of the one field that is set, if any."""
         if not (self.regex or self.ebnf or self.response_format) and self.json_schema is self.structural_tag is None:
             return None
         given = [name for name in _FIELDS if getattr(self, name) not in (None, "")]
@@ -60,7 +60,7 @@ class Constraints(Struct, kw_only=True):
         return given[0] if given else None
 
     def grammar(self, markers: Markers = lark.NO_MARKERS) -> Grammar | None:
-        """In Lark. A large one takes a tenth of a second, so this is for a thread."""
+        """The constraint in Lark. A large one takes a tenth of a second, so call this on a thread."""
         if (field := self.constraint()) is None:
             return None
         with lark.blaming(field):

@@ -61,7 +61,7 @@ def json(given: Schema, is_strict: bool = True) -> str:
     schema = as_object(given if isinstance(given, str) else quoted(given))  # a copy, and within the limit
     if "x-guidance" in schema:  # it could have keywords dropped in silence
         raise ValueError("`x-guidance` is not supported")
-    schema.pop("$schema", None)  # and so would an old draft
+    schema.pop("$schema", None)  # an old draft could too
     deepest = dict(sorted(reference_depths(schema)))
     check_links(sum(deepest.values()), "levels that lead to a `$ref`")
     drop_idle_keywords(schema)
@@ -81,7 +81,7 @@ def regex(pattern: str) -> str:
 
 
 def literal(text: str, markers: Markers) -> str:
-    """With the markers in it as tokens."""
+    """The Lark for exactly this text. Any markers in it are matched as tokens."""
     inside = sorted((marker for marker in markers if marker in text), key=len, reverse=True)
     parts = re.split(f"({'|'.join(map(re.escape, inside))})", text) if inside else [text]
     return " ".join(f"<[{markers[part]}]>" if part in markers else quoted(part) for part in parts if part)

@@ -22,6 +22,7 @@ class Habits:
         self.call_format = own or QWEN
 
         one, two = ([_USER, {"role": "assistant", "content": "", "tool_calls": [_CALL] * count}] for count in (1, 2))
+        # A template that refuses even the plain case tells us nothing, and is given the benefit of the doubt.
         self.takes_several_calls = template.refuses(one) or not template.refuses(two)  # in one message
         self.takes_system = template.refuses([_USER]) or not template.refuses([_USER | {"role": "system"}, _USER])
 

@@ -6,7 +6,8 @@ from kvrelay.router.grammars import lark
 from kvrelay.router.markup.tape import Tape, Trimmer, Waits
 from kvrelay.router.text.chat import CLOSER, OPENER, Chat
 
-Start = Literal["inside", "before", "after"]  # where a reply starts. From "before", the model may skip its reasoning.
+# Where a reply starts, in relation to the reasoning. From "before", the model may skip its reasoning.
+Start = Literal["inside", "before", "after"]
 
 STARTS: dict[str, Start] = {"qwen3": "before", "qwen3-thinking": "inside", "deepseek-r1": "inside"}
 
@@ -31,7 +32,7 @@ def after_reasoning(grammar: str, start: Start, markers: lark.Markers) -> str:
 
 
 class ReasoningParser:
-    """The reasoning loses the whitespace around it, and then the answer that at its start."""
+    """Whitespace is dropped around the reasoning, and at the start of the answer that follows it."""
 
     def __init__(self, start: Start, streams: bool = True) -> None:
         """Unless it `streams`, the reasoning is given in one piece."""

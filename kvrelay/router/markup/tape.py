@@ -14,7 +14,7 @@ _DEPTHS = {"{": 1, "[": 1, "}": -1, "]": -1}
 
 
 class Tape:
-    """It never goes back. What has been read is held until it is taken, so none of it can get lost."""
+    """Text that is read only forwards. What has been read is held until it is taken, so none of it can get lost."""
 
     def __init__(self) -> None:
         self._text, self._at, self._is_over = "", 0, False

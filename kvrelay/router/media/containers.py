@@ -50,7 +50,7 @@ def measure_video(file: bytes) -> tuple[int, float]:
 
 
 def frames_of(file: bytes, wanted: list[int]) -> Iterator["Image"]:
-    """A phone leaves it to the player to turn them upright."""
+    """The frames with these numbers, turned upright: a phone leaves that to the player."""
     with _opened(file, _VIDEO, "a video") as container:
         container.streams.video[0].codec_context.options = {"max_pixels": str(MAX_PIXELS)}
         for index, frame in enumerate(islice(container.decode(video=0), wanted[-1] + 1)):

@@ -1,4 +1,4 @@
-"""Reads what a client has encoded by itself."""
+"""Reads features that a client has computed with the model's encoder, and sends in place of a medium."""
 
 from io import BytesIO
 
@@ -10,7 +10,7 @@ from kvrelay.router.media.jobs import Unfit
 
 
 def blocks_of(file: bytes, encoder: MediaEncoder) -> list[tuple[bytes, int]]:
-    """As `Piece.data`, with the rows of each."""
+    """Cuts a .npy file of the encoder's output into pieces: each one's `Piece.data`, and its number of rows."""
     try:
         array = np.lib.format.read_array(BytesIO(file), allow_pickle=False)
     except ValueError:

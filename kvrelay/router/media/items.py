@@ -59,7 +59,7 @@ class Medium:
 
 
 class MediaFields(Struct, kw_only=True):
-    """Of SGLang's routes. Each holds an item, or a list of them; in a batch, a list has an entry for each prompt."""
+    """The media of SGLang's routes: an item, or a list of them. In a batch, a list has an entry for each prompt."""
 
     image_data: Any = None
     video_data: Any = None
@@ -67,7 +67,7 @@ class MediaFields(Struct, kw_only=True):
     modalities: list[Literal["image", "multi-images", "video", "audio"] | None] = []  # the fields say the same
 
     def media(self, prompts: int, is_batch: bool) -> list[list[Medium]]:
-        """By prompt."""
+        """The media of each prompt."""
         if "video" in self.modalities and not self.video_data:
             raise RequestError("`modalities` cannot make a video of images; list its frames in `video_data`")
         columns = (_listed(kind, getattr(self, f"{kind}_data"), prompts, is_batch) for kind in KINDS)

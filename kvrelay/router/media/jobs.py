@@ -37,4 +37,4 @@ class Decoded(Struct, frozen=True):
 
 
 class Unfit(Exception):
-    """As `Decoded.error`."""
+    """A medium cannot be used. The message is worded to follow its field's name, like `Decoded.error`."""

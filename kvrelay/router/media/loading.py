@@ -36,11 +36,11 @@ class Loader:
 
     @property
     def kinds(self) -> tuple[Kind, ...]:
-        """That the model takes."""
+        """The kinds of medium that the model takes."""
         return ("image", "video") if isinstance(self.recipe, TileRecipe) else ("audio",) if self.recipe else ()
 
     async def load(self, prompts: list[tuple[PromptMedia, str]]) -> None:
-        """Each comes with its salt. Their pieces last as long as the calling task, which is the request's."""
+        """Each prompt comes with its salt. The pieces are held until the calling task, which is the request's, ends."""
         for medium in (medium for prompt, _ in prompts for medium in prompt.unread):
             if medium.kind not in self.kinds:
                 raise medium.fault(f"is not for this model, which takes only {' and '.join(('text', *self.kinds))}")
@@ -59,7 +59,7 @@ class Loader:
 
 
 class _Load:
-    """One request's."""
+    """Loads one request's media, and counts the bytes that they hold."""
 
     def __init__(self, loader: Loader, prompts: list[tuple[PromptMedia, str]]) -> None:
         self._loader, self._prompts, self._bytes = loader, prompts, 0

@@ -24,7 +24,7 @@ class Loaded(NamedTuple):
 
 
 class PromptMedia:
-    """A prompt has a mark for each medium. Or a processor has been over it, and it has a placeholder for each row."""
+    """A prompt has a mark, like `<image>`, for each medium; or, from a processor, a placeholder for each row."""
 
     def __init__(self, media: list[Medium]) -> None:
         if len(media) > MAX_PROMPT_ITEMS:

@@ -12,7 +12,7 @@ _MELS_AT_1000_HERTZ, _LOG_PER_MEL = 15, np.log(6.4) / 27  # Slaney's scale is li
 
 
 def spectrum_of(samples: NDArray[np.float32], recipe: SoundRecipe) -> tuple[bytes, int]:
-    """As `Piece.data`, with its rows. It is taken of the sound padded to full length, and then cut."""
+    """A sound's `Piece.data`, and its number of rows. It is taken of the sound padded to full length, and then cut."""
     size, hop = recipe.n_fft, recipe.hop_length
     positions = -(-len(samples) // (2 * hop))
     if positions < recipe.encoder.merged:

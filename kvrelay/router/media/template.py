@@ -24,7 +24,7 @@ class _Saved(Struct):
 
 
 class MediaTemplate(Template):
-    """Some know only strings, some only lists, and few know video. What this one knows is found by trying."""
+    """Some templates take only strings, some only lists, and few know video. This one is tried out to see which."""
 
     def __init__(self, pretrained: Any, custom: str | None, folder: Path, encoder: MediaEncoder) -> None:
         if (path := folder / "chat_template.json").exists():  # the processor's, which a tokenizer does not read

@@ -26,7 +26,7 @@ def tiles_of(image: Image.Image, recipe: TileRecipe, splits: bool) -> tuple[list
 
 
 def as_tile(image: Image.Image, recipe: TileRecipe) -> bytes:
-    """As `Piece.data`."""
+    """The `Piece.data` of a tile: each channel's scale and offset in float32, and then the pixels in 8-bit RGB."""
     side, deviations = recipe.encoder.image_size, np.array(recipe.image_std)
     scales = np.array([recipe.rescale_factor / deviations, np.array(recipe.image_mean) / -deviations], "<f4")
     return scales.tobytes() + image.resize((side, side), recipe.resample).tobytes()

@@ -83,7 +83,7 @@ class RouterMetrics:
                     tally.add(getattr(breakdown, stage))
 
     async def totals(self) -> Totals:
-        """Of this worker."""
+        """The counts of this worker alone."""
         counts = {name: self._tokens[name] for name in _COUNTERS} | asdict(self._dispatcher.counts)
         counts |= {"num_aborted_requests": self._statuses[CLIENT_LEFT], "in_flight": self.in_flight}
         latencies = zip(_LATENCIES, (self.to_first_token, self.between_tokens, self._end_to_end), strict=True)

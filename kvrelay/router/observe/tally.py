@@ -19,11 +19,12 @@ class Tally:
         self.unsorted: list[float] = []  # appending is cheaper still than `add`; somebody must call `sort` in time
 
     def add(self, seconds: float, events: int = 1) -> None:
-        """The events share the time."""
+        """Counts so many events, each with an equal share of the time."""
         self._counts[bisect_left(BOUNDS, seconds / events)] += events
         self._seconds += seconds
 
     def sort(self, at_least: int = 1) -> None:
+        """Moves `unsorted` into the buckets, if it has so many entries."""
         if len(self.unsorted) >= at_least:
             seconds = np.array(self.unsorted)
             self.unsorted.clear()
@@ -45,5 +46,5 @@ class Histogram(Struct, frozen=True):
 
     @property
     def buckets(self) -> list[tuple[str, float]]:
-        """Cumulative."""
+        """Each bound with the count up to it, as Prometheus wants them."""
         return list(zip([*map(str, BOUNDS), "+Inf"], accumulate(self.counts), strict=True))

@@ -34,13 +34,13 @@ class Breakdown(Struct, frozen=True):
 class Timeline:
     """The dispatcher, which writes `legs`, must be on the same clock."""
 
-    began: float  # the request
+    began: float  # when the request's head came
     legs: list[Leg]
     to_first_token: Tally
     between_tokens: Tally
     first_token: float = 0.0
     last_token: float = 0.0
-    stalled: float = 0.0  # by moves
+    stalled: float = 0.0  # seconds between tokens in which the sequence moved to another node
     ended: float = 0.0
 
     def note(self, update: Update) -> None:

@@ -28,7 +28,7 @@ class Visit:
     error: str | None = None
 
     def name(self, rid: object = None) -> None:
-        """The header goes before the body's `rid`, as it is what proxies on the way have logged."""
+        """Takes the client's id, if any. The header wins over the body's `rid`, as proxies have logged it."""
         given = self.headers.get(ID_HEADER), rid
         self.id = next((each for each in given if isinstance(each, str) and _SANE_ID.fullmatch(each)), self.id)
 

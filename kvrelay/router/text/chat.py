@@ -30,7 +30,7 @@ class Chat:
         return len(msgspec.json.encode((self.messages, self.tools, self.variables)))
 
     def surely_shown(self) -> str:
-        """Templates trim messages, and drop the reasoning in the assistant's."""
+        """Text that any template will show. Templates trim messages, and drop the reasoning in the assistant's."""
         return "\n".join(message["content"].strip() for message in self.messages if message["role"] != "assistant")
 
 
@@ -89,7 +89,7 @@ class Template:
         return text
 
     def _arranged(self, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        """As the template takes them."""
+        """A hook for a template that wants its messages in another shape."""
         return messages
 
     def _load(self, path: Path) -> None:
