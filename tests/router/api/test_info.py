@@ -1,8 +1,11 @@
 import json
 
+import numpy as np
 import openai
 import pytest
 
+from kvrelay.protocol.extras import Details
+from kvrelay.protocol.messages import Update, Updates
 from kvrelay.router.api import health
 from tests.router.api.door import scrape
 
@@ -15,6 +18,17 @@ def test_the_model_has_the_length_that_nodes_can_hold(open_door):
         with pytest.raises(openai.NotFoundError):
             client.models.retrieve("some/other")
     assert door.post("/tokenize", {"prompt": "a"})["max_model_len"] == 300
+
+
+def test_models_and_embeddings_fit_the_openai_clients_types(door):
+    """The client itself would let a missing or mistyped field pass."""
+    [card] = door.call("/v1/models")[1]["data"]
+    assert openai.types.Model.model_validate(card, strict=True).id == "tiny"
+    door.node.mode, state = "hold", np.ones(door.service.tokenizer.config.hidden_size, np.float32).tobytes()
+    with door.sent("/v1/embeddings", {"input": [[1, 2]], "model": "tiny", "dimensions": 4, "user": "a"}) as connection:
+        door.node.tell(Updates([Update(*door.node.rooms(1), [], 0, "length", details=Details(states=state))]))
+        reply = openai.types.CreateEmbeddingResponse.model_validate_json(connection.getresponse().read(), strict=True)
+    assert (reply.model, reply.data[0].embedding, reply.usage.total_tokens) == ("tiny", [0.5] * 4, 2)
 
 
 @pytest.mark.parametrize("name", ["model_info", "server_info"])
