@@ -81,6 +81,7 @@ def test_every_walk_through_a_schema_is_valid_json_on_one_line(fields):
         ({"json_schema": {"type": "object", "propertyNames": {"type": "string"}}}, ['{"a": 1}'], ["[]"]),
         ({"json_schema": {"items": {"format": "path"}, "uniqueItems": False}}, ['["a", "a"]'], []),
         ({"json_schema": {"allOf": [{"oneOf": [{"type": "string", "format": "path"}]}]}}, ['"a"'], ["1"]),
+        ({"json_schema": {"items": {"maxLength": 1.0}, "minItems": 1.0}}, ['["a"]'], ["[]", '["ab"]']),
         ({"json_schema": {}}, ["1", "[]"], ["a"]),
         ({"json_schema": {"$schema": "http://json-schema.org/draft-04/schema#", "const": 1}}, ["1"], ["2"]),
         ({"regex": "^a/\\d+\n$"}, ["a/12\n"], ["a/\n", "a/٣\n"]),

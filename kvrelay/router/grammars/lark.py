@@ -11,7 +11,7 @@ from llguidance import regex_to_lark
 
 from kvrelay.protocol.errors import RequestError
 from kvrelay.protocol.extras import MAX_GRAMMAR_CHARACTERS
-from kvrelay.router.grammars.schemas import close_objects, drop_idle_keywords, reference_depths
+from kvrelay.router.grammars.schemas import close_objects, drop_idle_keywords, make_counts_whole, reference_depths
 
 Schema = str | dict[str, Any]
 Markers = Mapping[str, int]  # the tokens that llguidance never takes for their text, so that a grammar must name them
@@ -65,6 +65,7 @@ def json(given: Schema, is_strict: bool = True) -> str:
     deepest = dict(sorted(reference_depths(schema)))
     check_links(sum(deepest.values()), "levels that lead to a `$ref`")
     drop_idle_keywords(schema)
+    make_counts_whole(schema)
     close_objects(schema)
     return f"%json {quoted(schema | {'x-guidance': _LAYOUT | {'lenient': not is_strict}})}"
 

@@ -7,6 +7,7 @@ _HOLD_MAPS = ("properties", "patternProperties", "$defs", "definitions")
 _HOLD_SCHEMAS = ("items", "prefixItems", "anyOf", "allOf", "oneOf", "additionalProperties")
 _SHAPES = {"properties", "required", "additionalProperties", "items", "prefixItems", "minProperties", "const", "enum"}
 _FURTHER_KEYS = {"additionalProperties", "patternProperties", "minProperties", "const", "enum"}
+_COUNTS = ("minItems", "maxItems", "minLength", "maxLength", "minProperties", "maxProperties")
 _IDLE: dict[str, list[object]] = {
     "uniqueItems": [False],
     "propertyNames": [{"type": "string"}],
@@ -20,6 +21,14 @@ def drop_idle_keywords(schema: dict[str, Any]) -> None:
         for keyword, values in _IDLE.items():
             if part.get(keyword) in values:
                 del part[keyword]
+
+
+def make_counts_whole(schema: dict[str, Any]) -> None:
+    """To JSON Schema 2.0 is an integer, and many languages write every number so. llguidance would refuse it."""
+    for part in _parts(schema):
+        for keyword in _COUNTS:
+            if isinstance(count := part.get(keyword), float) and count.is_integer():
+                part[keyword] = int(count)
 
 
 def close_objects(schema: dict[str, Any]) -> None:
