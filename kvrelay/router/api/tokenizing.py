@@ -4,9 +4,9 @@ from collections.abc import Awaitable, Callable, Sequence, Sized
 from typing import Annotated, Any
 
 from aiohttp import web
-from msgspec import Meta, Struct
+from msgspec import Meta, Raw, Struct
 
-from kvrelay.protocol.errors import RequestError
+from kvrelay.protocol.errors import MalformedRequest, RequestError
 from kvrelay.router.api import bodies, chat_requests
 from kvrelay.router.api.bodies import Json
 from kvrelay.router.api.chat_asks import chat_of
@@ -61,6 +61,8 @@ def routes(service: Service, uploads: Uploads, habits: Habits) -> list[web.Route
         return await service.off_loop(len(encode(body)), count_chat, body, media)
 
     async def tokenize_texts(fields: Json) -> Json:
+        if isinstance(fields.get("prompt"), Raw):  # a list that starts with no text, which is left unparsed
+            raise MalformedRequest("`prompt` is a text, or a list of one or more texts")
         body = bodies.parse(fields, TokenizeRequest, NO_MEDIA)
         model_named(service, body.model)
         texts = [body.prompt] if isinstance(body.prompt, str) else body.prompt

@@ -214,6 +214,7 @@ def test_text_goes_to_tokens_and_back(door, chat_tokenizer, root):
         assert reply == {"tokens": tokens, "count": count, "max_model_len": 2048}
         assert door.post(f"{root}/detokenize", {"tokens": tokens}) == {"text": prompt}
     assert "2097152" in refusal(door, {"prompt": ["a" * 2**20] * 3}, f"{root}/tokenize")
+    assert "`prompt` is a text" in refusal(door, {"prompt": [1]}, f"{root}/tokenize")
     for bad in ([VOCAB], [-1], ["a"], "a", [[1], 2]):
         assert "`tokens`" in refusal(door, {"tokens": bad}, f"{root}/detokenize")
 
