@@ -40,6 +40,8 @@ class Template:
         self._pretrained = pretrained
         if custom:
             self._load(Path(custom))
+        elif isinstance(pretrained.chat_template, str):  # `transformers` would start every prompt with an editor's mark
+            pretrained.chat_template = pretrained.chat_template.removeprefix("\N{BYTE ORDER MARK}")
         own = pretrained.chat_template or ""
         self.source: str = "\n".join(own.values()) if isinstance(own, dict) else own  # there may be one just for tools
         self._words = set(re.findall(r"\w+", " ".join(_TAGS.findall(self.source))))

@@ -300,6 +300,12 @@ def test_a_template_from_a_file_replaces_the_models_and_its_errors_are_400s(stag
             Tokenizer(chat_model, str(path))
 
 
+def test_a_byte_order_mark_in_the_models_own_template_is_not_part_of_the_prompt(chat_model, tmp_path):
+    folder = shutil.copytree(chat_model, tmp_path / "model")
+    (folder / "chat_template.jinja").write_text("{{ messages[0].content }}", "utf-8-sig")
+    assert Tokenizer(folder).template.render(Chat(HELLO)) == "hi"
+
+
 def test_sglangs_parsing_routes(stage):
     actor, call = stage(), {"tool_index": 1, "name": "time", "parameters": "{}"}
     for parser in [*PARSERS, None]:
