@@ -13,7 +13,7 @@ from kvrelay.protocol.errors import StartupError
 log = logging.getLogger(__name__)
 
 Temperature = Annotated[float, Meta(ge=0)]
-TopP = Annotated[float, Meta(gt=0, le=1)]
+TopP = Annotated[float, Meta(ge=0, le=1)]  # 0 is greedy
 TopK = Annotated[int, Meta(ge=-1)]  # -1 and 0 are off
 MinP = Annotated[float, Meta(ge=0, le=1)]
 RepetitionPenalty = Annotated[float, Meta(gt=0, le=2)]
@@ -29,7 +29,7 @@ _NOT_APPLIED: dict[str, object] = {
 
 
 class Defaults(Struct, frozen=True):
-    """As they stand, OpenAI's."""
+    """These values are OpenAI's. A model's `generation_config.json` can replace them."""
 
     temperature: Temperature = 1.0
     top_p: TopP = 1.0

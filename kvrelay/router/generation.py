@@ -4,8 +4,10 @@ import asyncio
 from collections import deque
 from functools import partial
 from http import HTTPStatus
+from time import monotonic
 
 from kvrelay.protocol.errors import RequestError
+from kvrelay.protocol.figures import Guesses
 from kvrelay.protocol.messages import Refused, Update
 from kvrelay.router.choice import Choice
 from kvrelay.router.dispatch import Dispatcher, News
@@ -49,12 +51,12 @@ class Generation:
         self._unfinished = len(choices)
         self.courses = [Course(choice.prompt, choice.sampling, priority, choice.extras) for choice in choices]
         self._news: deque[tuple[Choice, News]] = deque()
-        self._backlogs: dict[Choice, Update] = {}  # those of `_news` that later tokens are added to
-        self._waiter: asyncio.Future[None] | None = None  # set while the reader keeps up
-        self._is_direct = False
+        self._backlogs: dict[Choice, Update] = {}  # updates in `_news` that later ones are merged into
+        self._waiter: asyncio.Future[None] | None = None  # that `run` sleeps on, while it has nothing to do
+        self._is_direct = False  # steps skip the queue, and go straight to the reader
 
     def time(self, began: float, to_first_token: Tally, between_tokens: Tally) -> None:
-        """Before it starts."""
+        """Gives each choice its timeline. Call it before the sequences start."""
         for choice, course in zip(self.choices, self.courses, strict=True):
             choice.timeline = Timeline(began, course.legs, to_first_token, between_tokens)
 
@@ -81,6 +83,12 @@ class Generation:
                 self._waiter, self._is_direct = self._new_future(), reader.is_ready
                 await self._waiter
                 self._waiter = None
+
+    async def run_unobserved(self) -> None:
+        """From start to end, for the router's own work, which must not count among the clients' latencies."""
+        self.time(monotonic(), Tally(), Tally())
+        async with self:
+            await self.run(Reader())
 
     def abort(self, choices: list[Choice]) -> None:
         """They end behind the news that has already come. The choices of one prompt can only be aborted together."""
@@ -136,6 +144,7 @@ class Generation:
         self._reader.take(choice, text)
 
     def _note(self, choice: Choice, news: News) -> None:
+        """The dispatcher's callback. A step is taken at once, queued, or merged if the reader has fallen behind."""
         if isinstance(news, Update):
             choice.timeline.note(news)
             choice.weights = self.courses[choice.index].weights
@@ -170,5 +179,8 @@ class Generation:
             if backlog.details and news.details:
                 backlog.details.extend(news.details)
         else:
-            self._backlogs[choice] = Update(news.room, [*news.tokens], news.cached_tokens, None, None, news.details)
-            self._news.append((choice, self._backlogs[choice]))
+            backlog = Update(news.room, [*news.tokens], news.cached_tokens, None, None, news.details, Guesses())
+            self._backlogs[choice] = backlog
+            self._news.append((choice, backlog))
+        if backlog.guesses and news.guesses:
+            backlog.guesses.add(news.guesses)

@@ -1,16 +1,18 @@
-"""`/v1/chat/completions`"""
+"""`/v1/chat/completions`: from a body to a prompt and a grammar, and the choice of how to show the reply."""
 
 from dataclasses import replace
 
 from aiohttp import web
 
-from kvrelay.router.api import bodies, markup_routes
+from kvrelay.router.api import bodies
+from kvrelay.router.api.bodies import Json
 from kvrelay.router.api.chat_asks import chat_of, grammar_of
 from kvrelay.router.api.chat_forms import Markup, PlainMessage, RichMessage
 from kvrelay.router.api.chat_requests import UNSUPPORTED, ChatRequest
+from kvrelay.router.api.errors import openai_error
 from kvrelay.router.api.intake import Intake, Job
 from kvrelay.router.api.model_names import choose_adapters, model_named
-from kvrelay.router.api.openai import Json, error_body, head_of, job_of
+from kvrelay.router.api.openai import head_of, job_of
 from kvrelay.router.api.replies import encode
 from kvrelay.router.api.salts import salts_of
 from kvrelay.router.choice import Ask
@@ -20,12 +22,11 @@ from kvrelay.router.markup.tools import Offer, offer_of
 from kvrelay.router.service import Service
 from kvrelay.router.text.chat import Chat
 
-_END_TOKENS = 16  # of a prompt: enough for a reasoning tag that is spelled out, and whitespace
+_END_TOKENS = 16  # of a prompt, which are searched for a reasoning tag: enough for one in pieces, and whitespace
 
 
-def routes(service: Service, intake: Intake) -> list[web.RouteDef]:
+def routes(service: Service, intake: Intake, habits: Habits) -> list[web.RouteDef]:
     tokenizer, template = service.tokenizer, service.tokenizer.template
-    habits = Habits(tokenizer, service.settings)
 
     def ask_of(body: ChatRequest, offer: Offer | None) -> tuple[Chat, Ask]:
         prompt = chat_of(body, offer, template, habits)
@@ -41,7 +42,7 @@ def routes(service: Service, intake: Intake) -> list[web.RouteDef]:
         kind = "chat.completion.chunk" if body.stream else "chat.completion"
         head = head_of(model_named(service, body.model), f"chatcmpl-{request_id}", kind)
         offer = offer_of(body.tools, body.tool_choice, body.parallel_tool_calls)
-        if body.calls() or offer or body.constraint():
+        if body.calls() or offer or body.constraint():  # only these can take long to translate
             prompt, ask = await service.off_loop(len(encode(body)), ask_of, body, offer)
         else:
             prompt, ask = ask_of(body, offer)
@@ -62,5 +63,4 @@ def routes(service: Service, intake: Intake) -> list[web.RouteDef]:
             generation, body, head, RichMessage(Markup(form, functions, start, body.stream_reasoning), tokenizer)
         )
 
-    chat_route = web.post("/v1/chat/completions", intake.handler(chat, error_body))
-    return [chat_route, *markup_routes.routes(service, intake, habits)]
+    return [web.post("/v1/chat/completions", intake.handler(chat, openai_error))]

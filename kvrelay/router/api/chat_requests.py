@@ -10,19 +10,18 @@ from msgspec import Meta, Struct
 from kvrelay.protocol.errors import RequestError
 from kvrelay.protocol.extras import MAX_TOP_LOGPROBS, Wanted
 from kvrelay.router.api import bodies, openai_requests
+from kvrelay.router.api.bodies import Json
 from kvrelay.router.markup.formats import CallFormat
 from kvrelay.router.markup.tools import ToolChoice, Tools
 from kvrelay.router.media.parts import Part, joined, media_in
 from kvrelay.router.media.prompts import PromptMedia, media_of
-
-Json = dict[str, Any]
 
 MAX_MESSAGES = 4096
 MAX_ARGUMENT_CHARACTERS = 2**21  # of all calls. They are JSON within strings, which the body's limits do not see.
 
 UNSUPPORTED: bodies.Unsupported = {
     **openai_requests.UNSUPPORTED,
-    "chat_template": (),  # it is code
+    "chat_template": (),  # a template is code, which no client may have the router run
     "functions": ([],),
     "function_call": ("none",),
     "echo": (False,),
@@ -65,7 +64,7 @@ class ChatMessage(Struct):
     reasoning_content: str | None = None
     tool_calls: list[ToolCall] | None = None
     tool_call_id: str | None = None
-    function_call: None = None  # these two may be echoed, but not set
+    function_call: None = None  # these two may be null, as in a reply that is sent back, but not set
     audio: None = None
     images: list[Any] | None = None  # as Ollama takes them; refused
 
@@ -127,7 +126,7 @@ class ChatRequest(openai_requests.Request, kw_only=True):
         return Wanted(self.logprobs, top=self.top_logprobs, states_from=-1 if self.return_hidden_states else None)
 
     def calls(self) -> list[ToolCall]:
-        """Of earlier turns."""
+        """The tool calls of earlier turns. Refuses them if they are too large to parse."""
         calls = [call for message in self.messages for call in message.tool_calls or ()]
         if sum(len(call.function.arguments or "") for call in calls) > MAX_ARGUMENT_CHARACTERS:
             raise RequestError(f"the `arguments` in `messages` have over {MAX_ARGUMENT_CHARACTERS} characters")

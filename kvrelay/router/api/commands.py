@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, TypeVar
 
 from aiohttp import web
 from msgspec import Meta, Struct
@@ -11,13 +11,13 @@ from kvrelay.protocol.errors import RequestError
 from kvrelay.protocol.standing import MAX_SECONDS
 from kvrelay.router.api import bodies
 from kvrelay.router.api.admin import Admin
+from kvrelay.router.api.bodies import Json
+from kvrelay.router.api.methods import routes_for
 from kvrelay.router.api.replies import Handler, json_reply
-from kvrelay.router.api.uploads import Uploads
+from kvrelay.router.api.uploads import admin_fields
 from kvrelay.router.control import Control
 from kvrelay.router.observe.metrics import state_of
 from kvrelay.router.turns import DEFAULT_SECONDS, Member, Turn
-
-Json = dict[str, Any]
 
 
 class Timed(Struct, kw_only=True):
@@ -36,13 +36,12 @@ class Commands:
         self, methods: str, path: str, kind: type[Body], act: Act[Body], unsupported: bodies.Unsupported | None = None
     ) -> list[web.RouteDef]:
         async def handle(request: web.Request) -> web.Response:
-            return await self.run(bodies.parse(await fields_of(request), kind, unsupported or {}), act)
+            return await self.run(bodies.parse(await admin_fields(request), kind, unsupported or {}), act)
 
         return self.guarded(methods, path, handle)
 
     def guarded(self, methods: str, path: str, handle: Handler) -> list[web.RouteDef]:
-        options = {"GET": {"allow_head": False}}
-        return [web.route(each, path, self.admin.only(handle), **options.get(each, {})) for each in methods.split()]
+        return routes_for(methods, path, self.admin.only(handle))
 
     async def run(self, body: Body, act: Act[Body]) -> web.Response:
         return await asyncio.shield(self._run(body, act))  # a client that leaves must not leave it half done
@@ -60,17 +59,8 @@ class Commands:
         return _outcome(turn, more if isinstance(more, dict) else {})
 
 
-async def fields_of(request: web.Request) -> Json:
-    if request.query:  # to pass over `?tags=weights` would release everything
-        raise RequestError("the options go in a JSON body, and not in the query")
-    if not request.body_exists:
-        return {}
-    async with Uploads().read(request) as fields:
-        return fields
-
-
 def _outcome(turn: Turn, more: Json) -> web.Response:
-    """A node that has gone is no failure, as it follows the wishes if it returns."""
+    """A node that has gone is no failure: if it returns, it catches up from the bootstrap server's wishes."""
     errors = "; ".join(f"{member.node.record.id}: {member.error}" for member in turn.members if member.error)
     message = errors or f"Done on {len(turn.members)} node{'s' * (len(turn.members) > 1)}."
     nodes = [_describe(member, member.error) | member.told for member in turn.members]

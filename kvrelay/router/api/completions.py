@@ -1,4 +1,4 @@
-"""`/v1/completions`"""
+"""`/v1/completions`: its body, and how its choices are shown."""
 
 from typing import Annotated, Any
 
@@ -8,10 +8,12 @@ from msgspec import Meta, Raw
 
 from kvrelay.protocol.errors import RequestError
 from kvrelay.protocol.extras import MAX_TOP_LOGPROBS, Wanted
-from kvrelay.router.api import bodies, embeddings, openai_requests, tokenizing
+from kvrelay.router.api import bodies, openai_requests
+from kvrelay.router.api.bodies import Json
+from kvrelay.router.api.errors import openai_error
 from kvrelay.router.api.intake import Intake, Job
 from kvrelay.router.api.model_names import choose_adapters, model_named
-from kvrelay.router.api.openai import Form, Json, error_body, head_of, job_of
+from kvrelay.router.api.openai import Form, head_of, job_of
 from kvrelay.router.api.openai_logprobs import completion_logprobs
 from kvrelay.router.api.replies import encode
 from kvrelay.router.api.salts import salts_of
@@ -75,11 +77,7 @@ def routes(service: Service, intake: Intake) -> list[web.RouteDef]:
         text = prompt if isinstance(prompt, str) else None
         return await service.off_loop(len(prompt), echo_of, choice.prompt, text, tokenizer, body.skip_special_tokens)
 
-    return [
-        web.post("/v1/completions", intake.handler(complete, error_body)),
-        *embeddings.routes(service, intake),
-        *tokenizing.routes(service, intake.uploads),
-    ]
+    return [web.post("/v1/completions", intake.handler(complete, openai_error))]
 
 
 class _Text(Form):

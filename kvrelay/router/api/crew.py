@@ -12,10 +12,11 @@ from aiohttp import web
 
 from kvrelay.net.http import serving
 from kvrelay.protocol.errors import RequestError
-from kvrelay.router.api import logging_route, openai
+from kvrelay.router.api import logging_route
 from kvrelay.router.api.admin import Admin
-from kvrelay.router.api.replies import Handler, encode, error_reply, json_reply
-from kvrelay.router.api.uploads import Uploads
+from kvrelay.router.api.errors import error_reply, openai_error
+from kvrelay.router.api.replies import Handler, encode, json_reply
+from kvrelay.router.api.uploads import admin_fields
 from kvrelay.router.observe.metrics import RouterMetrics, Totals
 from kvrelay.router.seats import Seat
 
@@ -47,11 +48,11 @@ class Crew:
         self._app.router.add_get("/totals", self._own_totals)
 
     def serving(self) -> AbstractAsyncContextManager[None]:
-        """The other workers, once all routes are shared."""
+        """Answers the other workers within the block. Call it once all routes are shared."""
         return serving(self._app, self._local)
 
     def share(self, route: web.RouteDef) -> web.RouteDef:
-        """The route as the router's port should have it."""
+        """What to mount on the router's port: the route itself, or a relay to the workers that must answer it."""
         if route.path not in _SHARED:
             return route
         self._app.add_routes([route])
@@ -69,11 +70,9 @@ class Crew:
 
 
 async def _relay(addresses: list[str], has_body: bool, request: web.Request) -> web.Response:
-    """To each worker in turn, until one refuses."""
-    body, credentials = b"", request.headers.get("Authorization", "")
-    if has_body and request.body_exists:
-        async with Uploads().read(request) as fields:
-            body = encode(fields)
+    """Passes the request to each worker in turn, and answers with the first refusal or else the last reply."""
+    body = encode(await admin_fields(request)) if has_body else b""
+    credentials = request.headers.get("Authorization", "")
     for address in addresses:
         status, answer = await _ask(address, request.method, request.rel_url.raw_path_qs, body, credentials)
         if status >= HTTPStatus.BAD_REQUEST:
@@ -102,4 +101,4 @@ async def _telling_errors(request: web.Request, handler: Handler) -> web.StreamR
     try:
         return await handler(request)
     except RequestError as error:
-        return error_reply(error, openai.error_body)
+        return error_reply(error, openai_error)

@@ -1,9 +1,8 @@
 """The routes that give a vector for each prompt: OpenAI's `/v1/embeddings`, and SGLang's `/encode` and `/classify`."""
 
 from base64 import b64encode
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
-from time import monotonic
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -12,21 +11,22 @@ from msgspec import Meta, Raw, Struct
 from numpy.typing import NDArray
 
 from kvrelay.checkpoint.pooling import read_pooling
-from kvrelay.protocol.errors import MalformedRequest, RequestError
+from kvrelay.protocol.errors import RequestError
 from kvrelay.protocol.extras import Wanted
 from kvrelay.protocol.messages import Priority
-from kvrelay.router.api import bodies, openai, sglang
+from kvrelay.router.api import bodies
+from kvrelay.router.api.bodies import Json
+from kvrelay.router.api.errors import openai_error, sglang_error
 from kvrelay.router.api.generate_requests import Rid
 from kvrelay.router.api.intake import Intake, Job
+from kvrelay.router.api.methods import routes_for
 from kvrelay.router.api.model_names import OTHER_ADAPTER_FIELDS, LoraPath, choose_adapters, model_named
-from kvrelay.router.api.openai import Json
 from kvrelay.router.api.replies import encode
 from kvrelay.router.api.salts import Salt, salts_of
 from kvrelay.router.choice import Ask, Choice
-from kvrelay.router.generation import Generation, Reader
+from kvrelay.router.generation import Generation
 from kvrelay.router.media.items import NO_MEDIA, MediaFields, Medium
 from kvrelay.router.media.prompts import media_of
-from kvrelay.router.observe.tally import Tally
 from kvrelay.router.options import Options
 from kvrelay.router.service import Service
 from kvrelay.router.text.ids import Ids
@@ -38,8 +38,7 @@ _POOLINGS = {"lasttoken": Wanted(states_from=-1), "mean": Wanted(states_from=0, 
 _CLASSIFIED = Wanted(states_from=-1, states="classified")
 _UNSUPPORTED: bodies.Unsupported = {
     **OTHER_ADAPTER_FIELDS,
-    "input_embeds": ([],),
-    **dict.fromkeys(["truncate_prompt_tokens", "messages"], ()),
+    **dict.fromkeys(["input_embeds", "truncate_prompt_tokens", "messages"], ()),
     **dict.fromkeys(["add_special_tokens", "normalize"], (True,)),
     **dict.fromkeys(["is_cross_encoder_request", "stream"], (False,)),
 }
@@ -59,7 +58,7 @@ class EmbeddingRequest(Struct):
 
 class EncodeRequest(MediaFields):
     text: str | Annotated[list[str], Meta(min_length=1)] | None = None
-    input_ids: Any = None  # see `bodies.as_batch`
+    input_ids: Any = None  # see `bodies.as_id_batch`
     model: str | None = None
     lora_path: LoraPath = ""
     rid: Rid | list[Rid] | None = None
@@ -73,19 +72,15 @@ class EncodeRequest(MediaFields):
             raise RequestError("exactly one of `text` and `input_ids` is needed")
         if self.text is not None:
             return bodies.as_batch(self.text, "text")
-        if not isinstance(self.input_ids, Raw):
-            raise MalformedRequest("`input_ids` is a list of ids, or a list of those; text goes in `text`")
-        return bodies.as_batch(self.input_ids, "input_ids")
+        return bodies.as_id_batch(self.input_ids, "input_ids")
 
 
 def routes(service: Service, intake: Intake) -> list[web.RouteDef]:
     vectors = _Vectors(service)
-    encoding = intake.handler(vectors.encode, sglang.error_body)
-    classifying = intake.handler(vectors.classify, sglang.error_body)
     return [
-        web.post("/v1/embeddings", intake.handler(vectors.embed, openai.error_body)),
-        *(route("/encode", encoding) for route in (web.post, web.put)),
-        *(route("/classify", classifying) for route in (web.post, web.put)),
+        web.post("/v1/embeddings", intake.handler(vectors.embed, openai_error)),
+        *routes_for("POST PUT", "/encode", intake.handler(vectors.encode, sglang_error)),
+        *routes_for("POST PUT", "/classify", intake.handler(vectors.classify, sglang_error)),
     ]
 
 
@@ -98,9 +93,9 @@ class _Vectors:
         body = bodies.parse(fields, EmbeddingRequest, _WITHOUT_MEDIA)
         model = model_named(self._service, body.model)
         prompts, _ = bodies.as_batch(body.input, "input")
-        generation, unify = await self._prepare(prompts, self._pooled(body.dimensions), body)
+        generation = await self._prepare(prompts, self._pooled(body.dimensions), body)
         listed = partial(self._listed, model, generation.choices, body.dimensions, body.encoding_format)
-        return Job(generation, None, listed, keep=unify)
+        return Job(generation, None, listed, keep=partial(self._unify, generation))
 
     async def encode(self, fields: Json, request_id: str) -> Job:
         """As in SGLang, a model with a classification head gives its logits."""
@@ -109,18 +104,17 @@ class _Vectors:
         rids, dimensions = body.rid or request_id, body.dimensions
         if isinstance(rids, str):
             rids = [f"{rids}_{index}" for index in range(len(prompts))] if is_batch else [rids]
-        if len(rids) != len(prompts):
-            raise RequestError(f"`rid` has {len(rids)} entries for {len(prompts)} prompts")
+        rids = bodies.per_prompt(rids, len(prompts), "rid")
         if dimensions and self._config.labels:
             raise RequestError("`dimensions` cannot shorten a classifier's logits")
         wanted = _CLASSIFIED if self._config.labels else self._pooled(dimensions)
-        generation, unify = await self._prepare(prompts, wanted, body, body.media(len(prompts), is_batch))
+        generation = await self._prepare(prompts, wanted, body, body.media(len(prompts), is_batch))
 
         def whole() -> Json | list[Json]:
             results = [self._result(choice, rids[choice.index], dimensions) for choice in generation.choices]
             return results if is_batch else results[0]
 
-        return Job(generation, None, whole, rids, unify)
+        return Job(generation, None, whole, rids, partial(self._unify, generation))
 
     async def classify(self, fields: Json, request_id: str) -> Job:
         if not self._config.labels:
@@ -140,26 +134,27 @@ class _Vectors:
         wanted: Wanted,
         body: EmbeddingRequest | EncodeRequest,
         media: Sequence[list[Medium]] = (),
-    ) -> tuple[Generation, Callable[[], Awaitable[None]]]:
+    ) -> Generation:
         options, salted = Options(seed=0), zip(prompts, salts_of(body, len(prompts)), strict=True)
         asks = [Ask(each, options, 0, wanted=wanted, salt=salt) for each, salt in salted]
         for ask, own in zip(asks, media, strict=False):
             ask.media = media_of(own)
         choose_adapters(self._service, body, asks)
-        prepare = partial(self._service.prepare, asks, body.priority)
-        return (generation := await prepare()), partial(self._unify, generation.choices, prepare)
+        return await self._service.prepare(asks, body.priority)
 
-    async def _unify(self, choices: list[Choice], prepare: Callable[[], Awaitable[Generation]]) -> None:
-        """Vectors of two versions cannot be compared, so a batch that has met an update is computed again."""
-        if len({choice.weights.digest for choice in choices if choice.weights}) > 1:
-            again = await prepare()
-            again.time(monotonic(), Tally(), Tally())  # not the client's latencies
-            for course in again.courses:
-                course.weights = self._service.dispatcher.roster.weights
-            async with again:
-                await again.run(Reader())
-            for choice, anew in zip(choices, again.choices, strict=True):
-                choice.readings, choice.weights = anew.readings, anew.weights
+    async def _unify(self, generation: Generation) -> None:
+        """Vectors of two versions cannot be compared, so a batch that has met a weight update is computed again."""
+        choices, tokenizer, dispatcher = generation.choices, self._service.tokenizer, self._service.dispatcher
+        if len({choice.weights.digest for choice in choices if choice.weights}) < 2:
+            return
+        ask = Ask("", Options(), 0)  # a choice reads from it only how to show text, and these have none
+        copies = [Choice(each.index, ask, each.prompt, each.sampling, each.extras, tokenizer) for each in choices]
+        again = Generation(copies, generation.courses[0].priority, dispatcher)
+        for course in again.courses:
+            course.weights = dispatcher.roster.weights
+        await again.run_unobserved()
+        for choice, copy in zip(choices, copies, strict=True):
+            choice.readings, choice.weights = copy.readings, copy.weights
 
     def _vector(self, choice: Choice, dimensions: int | None) -> Vector:
         """An embedding has length 1, so a sum gives the same as a mean."""

@@ -4,10 +4,10 @@ from dataclasses import dataclass, field
 
 from kvrelay.protocol.errors import RequestError
 from kvrelay.protocol.figures import Guesses
+from kvrelay.router.api.bodies import Json
 from kvrelay.router.api.generate_logprobs import Logprobs, hidden_states
 from kvrelay.router.api.generate_requests import Shown
 from kvrelay.router.api.replies import encode
-from kvrelay.router.api.sglang import Json
 from kvrelay.router.choice import Choice
 from kvrelay.router.text.tokenizer import Tokenizer
 
@@ -29,7 +29,7 @@ class Results:
     _sent: dict[Choice, int] = field(default_factory=dict)  # tokens, in a stream of deltas
 
     def check_repeated(self) -> None:
-        """For a cumulative stream."""
+        """Refuses a cumulative stream whose every event would repeat too many of the prompt's logprobs."""
         for choice in self.choices:
             if choice.readings and (wanted := choice.readings.wanted).prompt_from:
                 count = (len(choice.prompt) - wanted.prompt_from) * (1 + wanted.top + len(wanted.ids))

@@ -7,7 +7,8 @@ from msgspec import Meta
 
 from kvrelay.checkpoint.lora.sources import names_of_base
 from kvrelay.protocol.errors import RequestError
-from kvrelay.router.api.bodies import MAX_PROMPTS, Unsupported
+from kvrelay.router.api.bodies import MAX_PROMPTS, Unsupported, per_prompt
+from kvrelay.router.api.errors import UnknownModel
 from kvrelay.router.choice import Ask
 from kvrelay.router.roster import NodeView
 from kvrelay.router.service import Service
@@ -31,7 +32,7 @@ def served_adapters(service: Service) -> list[str]:
 
 
 def model_named(service: Service, asked: str | None) -> str:
-    """What a reply calls it."""
+    """The name that a reply gives for the model or adapter that was asked for. Refuses one that is not served."""
     return _adapter_in(service, asked) or service.model
 
 
@@ -40,9 +41,7 @@ def choose_adapters(service: Service, body: Choosing, asks: list[Ask]) -> None:
     by_model = _adapter_in(service, body.model)
     if not (given := body.lora_path or by_model):
         return
-    names = [given] * len(asks) if isinstance(given, str) else [name or "" for name in given]
-    if len(names) != len(asks):
-        raise RequestError(f"`lora_path` has {len(names)} entries for {len(asks)} prompts")
+    names = [name or "" for name in per_prompt(given, len(asks), "lora_path")]
     if by_model and set(names) != {by_model}:
         raise RequestError(f"`model` names the adapter {by_model!r}, and `lora_path` something else")
     digests = {name: _digest(service, name) for name in set(names) if name}
@@ -56,6 +55,7 @@ def choose_adapters(service: Service, body: Choosing, asks: list[Ask]) -> None:
 
 
 def _adapter_in(service: Service, model: str | None) -> str:
+    """The adapter that `model` names, as `adapter` or as `base:adapter`. Empty for the base model."""
     if not model:
         return ""
     base, _, name = model.rpartition(":")
@@ -64,11 +64,11 @@ def _adapter_in(service: Service, model: str | None) -> str:
         return name
     if model in names_of_base(service.model):
         return ""
-    raise _absent(service, name, RequestError(f"`model` {model[:200]!r} is not served here; {service.model!r} is", 404))
+    raise _absent(service, name, UnknownModel(model, service.model))
 
 
 def _digest(service: Service, name: str) -> str:
-    """If nodes differ, it is what most of them have, so that a name means one adapter whatever the load or router."""
+    """The adapter that a name stands for, or empty. Where nodes differ the majority wins, so all routers agree."""
     nodes = service.dispatcher.roster.rankings.get(service.tokenizer.digest) or ()
     counts = Counter(node.adapters.named[name].digest for node in nodes if _is_current(service, node, name))
     return max(counts, key=lambda digest: (counts[digest], digest), default="")
@@ -82,6 +82,7 @@ def _is_current(service: Service, node: NodeView, name: str) -> bool:
 
 
 def _absent(service: Service, name: str, unknown: RequestError) -> RequestError:
+    """`unknown` if there is surely no such adapter, and else a 503."""
     roster = service.dispatcher.roster
     if roster.wishes.adapters.get(name) or any(_is_current(service, node, name) for node in roster.nodes.values()):
         return RequestError(f"no decode node that has the adapter {name!r} is ready", 503)

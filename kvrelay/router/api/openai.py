@@ -3,9 +3,8 @@
 import time
 from abc import ABC, abstractmethod
 from functools import partial
-from typing import Any
 
-from kvrelay.protocol.errors import RequestError
+from kvrelay.router.api.bodies import Json
 from kvrelay.router.api.intake import Job
 from kvrelay.router.api.openai_requests import Request, StreamOptions
 from kvrelay.router.api.pacing import paced
@@ -14,10 +13,7 @@ from kvrelay.router.api.streams import Events
 from kvrelay.router.choice import Choice
 from kvrelay.router.generation import Generation
 
-Json = dict[str, Any]
-
-_GAP = "\0"
-_ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+_GAP = "\0"  # stands for the text in a mould
 
 
 class Form(ABC):
@@ -49,7 +45,7 @@ def _choice(choice: Choice, content: Json) -> Json:
 
 
 def _timings(choices: list[Choice]) -> Json:
-    """Beside `choices`, so that equal answers still have equal choices."""
+    """They stand outside `choices`, so that equal answers still have equal choices."""
     return {"choice_timings": [choice.timeline.breakdown() for choice in choices]}
 
 
@@ -59,7 +55,7 @@ def _whole(choices: list[Choice], head: Json, form: Form) -> Json:
 
 
 def _chunks(choices: list[Choice], options: StreamOptions, head: Json, form: Form) -> Events:
-    moulds: dict[Choice, tuple[bytes, bytes]] = {}  # most of a choice's chunks differ only in their text
+    moulds: dict[Choice, tuple[bytes, bytes]] = {}  # the JSON before and after the text, which most chunks share
 
     def chunk(choice: Choice, text: str) -> bytes | None:
         if (content := form.step(choice, text)) is None:
@@ -94,8 +90,3 @@ def _usage(choices: list[Choice]) -> Json:
         "total_tokens": prompt + completion,
         "prompt_tokens_details": {"cached_tokens": sum(choice.cached_tokens for choice in firsts)},
     }
-
-
-def error_body(error: RequestError) -> Json:
-    kind = _ERROR_TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "server_error")
-    return {"error": {"message": str(error), "type": kind, "param": None, "code": None}}

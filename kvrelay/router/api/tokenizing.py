@@ -8,10 +8,11 @@ from msgspec import Meta, Raw, Struct
 
 from kvrelay.protocol.errors import MalformedRequest, RequestError
 from kvrelay.router.api import bodies, chat_requests
+from kvrelay.router.api.bodies import Json
 from kvrelay.router.api.chat_asks import chat_of
 from kvrelay.router.api.chat_requests import ChatRequest
+from kvrelay.router.api.info import max_model_len
 from kvrelay.router.api.model_names import model_named
-from kvrelay.router.api.openai import Json
 from kvrelay.router.api.replies import Handler, encode, json_reply
 from kvrelay.router.api.salts import salts_of
 from kvrelay.router.api.uploads import Uploads
@@ -34,45 +35,49 @@ class TokenizeRequest(Struct):
 
 
 class DetokenizeRequest(Struct):
-    tokens: Any  # see `bodies.as_batch`
+    tokens: Any  # see `bodies.as_id_batch`
     model: str | None = None
     skip_special_tokens: bool = True
 
 
-def routes(service: Service, uploads: Uploads) -> list[web.RouteDef]:
-    tokenizer, habits = service.tokenizer, Habits(service.tokenizer, service.settings)
+def routes(service: Service, uploads: Uploads, habits: Habits) -> list[web.RouteDef]:
+    tokenizer = service.tokenizer
 
     def count_chat(body: ChatRequest, media: PromptMedia | None) -> Json:
         offer = offer_of(body.tools, body.tool_choice, body.parallel_tool_calls)
         chat = chat_of(body, offer, tokenizer.template, habits)
         _size([chat], "messages")
         ids = media.encode(tokenizer, chat, MAX_CHARACTERS) if media else tokenizer.encode(chat, MAX_CHARACTERS)
-        return {"tokens": ids, "count": len(ids), "max_model_len": tokenizer.context_length}
+        return {"tokens": ids, "count": len(ids)}
 
-    async def tokenize(fields: Json) -> Json:
-        if fields.get("messages") is not None:
-            if fields.get("prompt") is not None:
-                raise RequestError("only one of `prompt` and `messages` may be set")
-            chat = bodies.parse(fields, ChatRequest, chat_requests.UNSUPPORTED)
-            model_named(service, chat.model)
-            chat.calls()  # checks their size
-            if media := chat.media():
-                await service.media.load([(media, salts_of(chat, 1)[0])])
-            return await service.off_loop(len(encode(chat)), count_chat, chat, media)
+    async def tokenize_chat(fields: Json) -> Json:
+        if fields.get("prompt") is not None:
+            raise RequestError("only one of `prompt` and `messages` may be set")
+        body = bodies.parse(fields, ChatRequest, chat_requests.UNSUPPORTED)
+        model_named(service, body.model)
+        body.calls()  # checks their size
+        if media := body.media():
+            await service.media.load([(media, salts_of(body, 1)[0])])
+        return await service.off_loop(len(encode(body)), count_chat, body, media)
+
+    async def tokenize_texts(fields: Json) -> Json:
+        if isinstance(fields.get("prompt"), Raw):  # a list that starts with no text, which is left unparsed
+            raise MalformedRequest("`prompt` is a text, or a list of one or more texts")
         body = bodies.parse(fields, TokenizeRequest, NO_MEDIA)
         model_named(service, body.model)
         texts = [body.prompt] if isinstance(body.prompt, str) else body.prompt
         ids = await service.off_loop(_size(texts, "prompt"), _encoded, texts, tokenizer, body.add_special_tokens)
         each: Json = {"tokens": ids, "count": [*map(len, ids)]}
-        reply = {name: values[0] for name, values in each.items()} if isinstance(body.prompt, str) else each
-        return reply | {"max_model_len": tokenizer.context_length}
+        return {name: values[0] for name, values in each.items()} if isinstance(body.prompt, str) else each
+
+    async def tokenize(fields: Json) -> Json:
+        counted = await (tokenize_texts if fields.get("messages") is None else tokenize_chat)(fields)
+        return counted | {"max_model_len": max_model_len(service)}
 
     async def detokenize(fields: Json) -> Json:
         body = bodies.parse(fields, DetokenizeRequest, {})
         model_named(service, body.model)
-        if not isinstance(body.tokens, Raw):
-            raise MalformedRequest("`tokens` is a list of ids, or a list of those")
-        lists, is_batch = bodies.as_batch(body.tokens, "tokens")
+        lists, is_batch = bodies.as_id_batch(body.tokens, "tokens")
         texts = await service.off_loop(_size(lists, "tokens"), _decoded, lists, tokenizer, body.skip_special_tokens)
         return {"text": texts if is_batch else texts[0]}
 

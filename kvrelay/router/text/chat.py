@@ -30,7 +30,7 @@ class Chat:
         return len(msgspec.json.encode((self.messages, self.tools, self.variables)))
 
     def surely_shown(self) -> str:
-        """Templates trim messages, and drop the reasoning in the assistant's."""
+        """Text that any template will show. Templates trim messages, and drop the reasoning in the assistant's."""
         return "\n".join(message["content"].strip() for message in self.messages if message["role"] != "assistant")
 
 
@@ -40,6 +40,8 @@ class Template:
         self._pretrained = pretrained
         if custom:
             self._load(Path(custom))
+        elif isinstance(pretrained.chat_template, str):  # `transformers` would start every prompt with an editor's mark
+            pretrained.chat_template = pretrained.chat_template.removeprefix("\N{BYTE ORDER MARK}")
         own = pretrained.chat_template or ""
         self.source: str = "\n".join(own.values()) if isinstance(own, dict) else own  # there may be one just for tools
         self._words = set(re.findall(r"\w+", " ".join(_TAGS.findall(self.source))))
@@ -89,7 +91,7 @@ class Template:
         return text
 
     def _arranged(self, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        """As the template takes them."""
+        """A hook for a template that wants its messages in another shape."""
         return messages
 
     def _load(self, path: Path) -> None:
