@@ -17,5 +17,9 @@ class MalformedRequest(RequestError):
     """The body is not JSON, or not of the route's shape."""
 
 
+class PromptTooLong(RequestError):
+    """The prompt, alone or with the new tokens that are asked for, has more tokens than a sequence may."""
+
+
 class LeakError(Exception):
     """A node's books do not add up. It ends, as it can no longer vouch for whose a page is."""

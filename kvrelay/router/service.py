@@ -10,7 +10,7 @@ from typing import TypeVar
 import msgspec
 
 from kvrelay import host
-from kvrelay.protocol.errors import RequestError
+from kvrelay.protocol.errors import PromptTooLong, RequestError
 from kvrelay.protocol.extras import Extras, Grammar
 from kvrelay.router.allowance import Allowance, check_wanted, placed
 from kvrelay.router.choice import Ask, Choice
@@ -140,5 +140,5 @@ class Service:
         context, new_tokens = self.tokenizer.context_length, 1 if ask.max_new_tokens is None else ask.max_new_tokens
         for most, what in ((context, "the model's context length"), (limit, "what a decode node can hold")):
             if len(ids) + new_tokens > most:
-                raise RequestError(f"{len(ids)} prompt tokens and {new_tokens} new ones exceed {what}, {most} tokens")
+                raise PromptTooLong(f"{len(ids)} prompt tokens and {new_tokens} new ones exceed {what}, {most} tokens")
         return ids, embeds

@@ -5,10 +5,9 @@ from http import HTTPStatus
 
 from aiohttp import web
 
-from kvrelay.protocol.errors import MalformedRequest, RequestError
+from kvrelay.protocol.errors import MalformedRequest, PromptTooLong, RequestError
 from kvrelay.router.api.bodies import Json
 from kvrelay.router.api.replies import json_reply
-from kvrelay.router.text.errors import PromptTooLong
 
 ErrorFormat = Callable[[RequestError], Json]
 

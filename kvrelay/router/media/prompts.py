@@ -8,12 +8,11 @@ from typing import NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from kvrelay.protocol.errors import RequestError
+from kvrelay.protocol.errors import PromptTooLong, RequestError
 from kvrelay.protocol.media import Piece
 from kvrelay.router.media.items import MAX_PROMPT_ITEMS, Kind, Medium
 from kvrelay.router.media.jobs import Decoded
 from kvrelay.router.media.wording import MARKS
-from kvrelay.router.text.errors import PromptTooLong
 from kvrelay.router.text.ids import Ids
 from kvrelay.router.text.tokenizer import Prompt, Tokenizer
 

@@ -8,9 +8,8 @@ import msgspec
 import numpy as np
 
 from kvrelay.checkpoint.config import ModelConfig
-from kvrelay.protocol.errors import MalformedRequest
+from kvrelay.protocol.errors import MalformedRequest, PromptTooLong
 from kvrelay.protocol.extras import MAX_MAGNITUDE
-from kvrelay.router.text.errors import PromptTooLong
 
 
 @dataclass(frozen=True, slots=True)

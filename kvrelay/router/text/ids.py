@@ -4,8 +4,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from kvrelay.protocol.errors import MalformedRequest
-from kvrelay.router.text.errors import PromptTooLong
+from kvrelay.protocol.errors import MalformedRequest, PromptTooLong
 
 
 @dataclass(frozen=True, slots=True)

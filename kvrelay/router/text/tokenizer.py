@@ -9,11 +9,10 @@ from transformers import AutoTokenizer, TokenizersBackend
 
 from kvrelay.checkpoint.families import read_config
 from kvrelay.checkpoint.files import NO_TOKENIZER, read_eos_ids, tokenizer_digest
-from kvrelay.protocol.errors import RequestError, StartupError
+from kvrelay.protocol.errors import PromptTooLong, RequestError, StartupError
 from kvrelay.router.media.template import MediaTemplate
 from kvrelay.router.text.chat import Chat, Template
 from kvrelay.router.text.detokenizer import Detokenizer
-from kvrelay.router.text.errors import PromptTooLong
 from kvrelay.router.text.ids import Ids
 from kvrelay.router.text.pieces import find_pieces
 from kvrelay.router.text.spelling import Spelling

@@ -17,6 +17,7 @@ def test_the_openai_client_gets_the_codes_that_frameworks_act_on(open_door):
 
     with openai.OpenAI(base_url=f"{door.url}/v1", api_key="key", max_retries=0, http_client=http) as client:
         assert code(input="a" * 10**5) == code(input=[1] * 101) == "context_length_exceeded"
+        assert code(input="0" * 150) == "context_length_exceeded"
         assert code(model="other") == "model_not_found"
         assert code(key="wrong") == "invalid_api_key"
         assert code() == "rate_limit_exceeded"
