@@ -1,7 +1,9 @@
 """What an operator can set. Each field is a flag and a `KVRELAY_*` environment variable."""
 
+import pkgutil
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
 
 from kvrelay.protocol.errors import StartupError
 from kvrelay.protocol.liveness import SILENCE_SECONDS
@@ -15,7 +17,11 @@ GIB = 2**30
 MEMORY_SHARE = 0.94  # of what is free at the start
 
 LogFormat = Literal["text", "json"]
-PairingPolicy = Literal["cost", "round_robin", "random", "power_of_two"]
+if TYPE_CHECKING:
+    PairingPolicy = str
+else:  # the modules of router/policies/, which are listed but not imported: that would slow every command's start
+    _POLICIES = pkgutil.iter_modules([str(Path(__file__).parent / "router" / "policies")])
+    PairingPolicy = Literal[tuple(module.name for module in _POLICIES)]
 
 
 def flag(default: Any, text: str, **options: Any) -> Any:

@@ -10,7 +10,7 @@ from kvrelay.protocol.errors import RequestError
 from kvrelay.protocol.wishes import Weights
 from kvrelay.router.bookings import Booking
 from kvrelay.router.costs import Costs
-from kvrelay.router.draws import draw
+from kvrelay.router.policies import load_policy
 from kvrelay.router.ranking import Ranking
 from kvrelay.router.rests import Rests
 from kvrelay.router.retries import FULL, QUARANTINED, Course, Failure
@@ -49,14 +49,14 @@ class Pairing:
     def __init__(
         self, roster: Roster, tokenizer: str, policy: PairingPolicy = "cost", dice: Random | None = None
     ) -> None:
-        self.rests = Rests()
-        self._roster, self._tokenizer, self._policy, self._dice = roster, tokenizer, policy, dice or Random(0)
+        self.rests, self.policy = Rests(), load_policy(policy, dice or Random(0))
+        self._roster, self._tokenizer = roster, tokenizer
         self._turn = 0
 
     @property
     def looks_up(self) -> bool:
         """Whether what the nodes have cached can change which of them are picked."""
-        return self._policy == "cost" and any(len(ranking) > 1 for ranking in self._roster.rankings.values())
+        return self.policy.reads_caches and any(len(ranking) > 1 for ranking in self._roster.rankings.values())
 
     def page_sizes(self) -> set[int]:
         """For which a prompt would be hashed."""
@@ -118,10 +118,7 @@ class Pairing:
             return node.takes(course.weights) and node.name not in declined and fits(node)
 
         ranking, declined = self.decode_nodes(), course.declined
-        if self._policy == "cost":
-            best = costs.best_decodes(ranking, is_open)
-        else:
-            best = draw(self._policy, ranking, self._dice)
+        best = self.policy.pick(ranking, is_open, costs)
         nodes = _if_any(node for node in _led_by(best, ranking) if node.name not in declined and fits(node))
         # Where its pages are in quarantine, it can still wait.
         nodes = nodes or _if_any(node for node in ranking if declined.get(node.name) == QUARANTINED and fits(node))
@@ -138,11 +135,9 @@ class Pairing:
     def _with_partner(self, decodes: Nodes, course: Course, costs: Costs) -> tuple[NodeView, NodeView | None] | None:
         """The first decode node that has a partner which can be trusted, or that has no partner at all."""
         for decode in decodes:
-            fingerprint = decode.record.fingerprint
-            if not (ranking := self._roster.rankings.get(fingerprint)):
+            if not (ranking := self._roster.rankings.get(decode.record.fingerprint)):
                 return decode, None
-            by_cost = self._policy == "cost"
-            best = costs.best_prefills(fingerprint) if by_cost else draw(self._policy, ranking, self._dice)
+            best = self.policy.pick(ranking, costs.can_prefill, costs)
             alike = (node for node in _led_by(best, ranking) if node.computes_as(decode.standing.weights))
             if not (partners := _if_any(filter(costs.can_prefill, alike))):
                 return decode, None
@@ -159,8 +154,13 @@ class Pairing:
 
 
 def _led_by(best: list[NodeView], ranking: Ranking) -> Nodes:
-    """If the policy's choices will not do, the others follow by load."""
-    return chain(best, (node for node in ranking if node not in best))
+    """The policy's choices that are neither full nor late, and then the others by load."""
+    tried = set()
+    for node in best:
+        if ranking.is_at_ease(node):
+            yield node
+            tried.add(node)
+    yield from (node for node in ranking if node not in tried)
 
 
 def _if_any(nodes: Nodes) -> Nodes | None:

@@ -11,7 +11,8 @@ from kvrelay.router.rates import Rates
 if TYPE_CHECKING:
     from kvrelay.router.roster import NodeView
 
-_Place = tuple[bool, bool, int, int, str, "NodeView"]  # names differ, so the nodes are never compared
+# Is full, is late, load, last turn, name, node. Names differ, so the nodes are never compared.
+_Place = tuple[bool, bool, int, int, str, "NodeView"]
 
 
 class Ranking:
@@ -22,7 +23,6 @@ class Ranking:
         self.max_tokens = 0  # of the largest
         self.rates = Rates()
         self.members: list[NodeView] = []  # in the order in which they came
-        self.turns = 0  # that round robin has given them
         self._order: list[_Place] = []
         self._places: dict[NodeView, _Place] = {}
 
@@ -38,7 +38,8 @@ class Ranking:
         return islice(self, bisect_left(self._order, (False, True)))
 
     def is_at_ease(self, node: "NodeView") -> bool:
-        return not any(self._places[node][:2])
+        place = self._places[node]
+        return not (place[0] or place[1])
 
     def measure(self) -> None:
         self.rates = Rates.of([(node.report, node.token_bytes) for node in self.members if node.report])

@@ -82,7 +82,7 @@ async def serve(
     def follow(directory: dict[str, NodeRecord]) -> None:
         roster.wishes = bootstrap.wishes
         roster.follow(directory)
-        if settings.pairing == "cost":  # no other policy looks at the index
+        if dispatcher.pairing.policy.reads_caches:
             feeds.follow()
 
     terminated, grace = on_termination(), timing.drain_seconds + 1

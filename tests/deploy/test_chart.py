@@ -60,7 +60,9 @@ def test_every_flag_in_the_schema_reaches_its_command():
         rules = schema["properties"]
         some = {"string": "/models/dumps", "boolean": True}
         return {
-            flag: some.get(rule.get("type")) or rule.get("enum", [max(rule.get("minimum", 0), 1)])[0]
+            flag: rule.get("default")
+            or some.get(rule.get("type"))
+            or rule.get("enum", [max(rule.get("minimum", 0), 1)])[0]
             for flag, rule in rules.items()
         }
 

@@ -1,13 +1,17 @@
 """`kvrelay plan` as a user runs it."""
 
 import json
+import os
 import re
+import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 from typer.testing import CliRunner
 
+import kvrelay
 from kvrelay.bench.results import Results, write_json
 from kvrelay.bench.settings import Targets
 from kvrelay.cli import app
@@ -57,6 +61,24 @@ def test_crlf_a_byte_order_mark_and_blank_lines_change_nothing():
     Path("trace.jsonl").write_bytes(("\ufeff\r\n" + "\r\n  \r\n".join(LINES) + "\r\n\r\n").encode())
     assert plan("--as-recorded", **flags) == clean
     assert [run["requests"] for run in clean[1]["replayed"]] == [20, 20] and clean[1]["lru_hit_rate"] > 0.2
+
+
+def test_the_policy_in_the_contributors_guide_needs_only_its_file():
+    package = Path(kvrelay.__file__).parent
+    guide = (package.parent / "CONTRIBUTING.md").read_text().partition("## Adding a routing policy")[2]
+    shutil.copytree(package, "kvrelay")
+    Path("kvrelay/router/policies/roomiest.py").write_text(re.search(r"```python\n(.*?)```", guide, re.S)[1])
+
+    def run(*words):
+        command, env = [sys.executable, "-m", "kvrelay", *words], os.environ | {"PYTHONPATH": ".", "COLUMNS": "200"}
+        return subprocess.run(command, env=env, capture_output=True, text=True, timeout=60)
+
+    played = run("plan", "--as-recorded", *arguments(**SMALL, prefill=1, pairing="roomiest", json="plan.json"))
+    assert played.returncode == 0, played.stderr
+    [saved] = json.loads(Path("plan.json").read_text())["replayed"]
+    assert (saved["layout"]["pairing"], saved["requests"], saved["refused"]) == ("roomiest", 20, 0)
+    refused = run("router", "--pairing", "best")
+    assert refused.returncode and re.search("'best'.*'cost'.*'roomiest'", refused.stderr)
 
 
 @pytest.mark.parametrize("bad", ['{"timestamp": 1', '{"timestamp": 1, "input_length": 0, "output_length": 1}', "oops"])

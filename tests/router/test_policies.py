@@ -1,4 +1,5 @@
 from collections import Counter
+from typing import get_args
 
 import msgspec
 import pytest
@@ -8,6 +9,7 @@ from kvrelay.protocol.messages import Sampling
 from kvrelay.router import prefixes
 from kvrelay.router.pairing import Pairing
 from kvrelay.router.retries import Course, Failure
+from kvrelay.settings import PairingPolicy
 from tests.router.test_pairing import course, names, pairing_of, report
 from tests.support.fakes import PAGE
 
@@ -142,3 +144,13 @@ def test_the_other_policies_do_as_they_are_named():
     assert picks_of("round_robin") == ["p0", "p1", "p2"] * 100
     assert picks_of("random") != picks_of("round_robin") and 70 < picks_of("random").count("p0") < 130
     assert set(picks_of("power_of_two")) == {"p1", "p2"}
+
+
+@pytest.mark.parametrize("policy", get_args(PairingPolicy))
+def test_under_every_policy_a_node_that_is_full_or_late_comes_last(policy):
+    usual = pairing_of(d1={}, d2={}, p1={}, p2={})
+    usual.nodes["p1"].missed_probes = 2
+    tell(usual, "p1", queued_tokens=0)
+    tell(usual, "d1", sequences=1000)
+    pairing = Pairing(usual.roster, "t", policy)
+    assert {names(pairing.pair(repeat())) for _ in range(20)} == {("d2", "p2")}

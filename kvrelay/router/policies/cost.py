@@ -1,0 +1,17 @@
+"""Picks the node with the lowest expected time to the first token, counting what the work costs others."""
+
+from kvrelay.router.costs import Costs, Fits
+from kvrelay.router.policies import Policy
+from kvrelay.router.ranking import Ranking
+from kvrelay.router.roster import NodeView
+
+
+class Cheapest(Policy):
+    reads_caches = True
+
+    def pick(self, ranking: Ranking, fits: Fits, costs: Costs) -> list[NodeView]:
+        record = ranking.members[0].record
+        return costs.best_decodes(ranking, fits) if record.role == "decode" else costs.best_prefills(record.fingerprint)
+
+
+POLICY = Cheapest

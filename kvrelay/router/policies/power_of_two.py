@@ -1,0 +1,14 @@
+"""Picks the less loaded of two random nodes."""
+
+from kvrelay.router.costs import Costs, Fits
+from kvrelay.router.policies import Policy
+from kvrelay.router.ranking import Ranking
+from kvrelay.router.roster import NodeView
+
+
+class PowerOfTwo(Policy):
+    def pick(self, ranking: Ranking, fits: Fits, costs: Costs) -> list[NodeView]:
+        return sorted(self.dice.sample(ranking.members, min(2, len(ranking))), key=lambda node: node.load)
+
+
+POLICY = PowerOfTwo
