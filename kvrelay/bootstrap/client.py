@@ -12,6 +12,7 @@ import aiohttp
 import msgspec
 from msgspec.structs import replace
 
+from kvrelay.bootstrap.listings import Listing
 from kvrelay.bootstrap.server import LONG_POLL_SECONDS, STALE_HEADER
 from kvrelay.bootstrap.store import LEASE_SECONDS
 from kvrelay.net.trust import NO_TRUST, Trust
@@ -143,9 +144,9 @@ class BootstrapClient:
 
 async def _poll(session: aiohttp.ClientSession, url: str, known: Directory | None) -> tuple[Directory, bool]:
     """The directory, which is `known` itself if nothing has changed, and whether the replica calls it stale."""
-    async with session.get(f"{url}/nodes", params={"after": known.version if known else ""}) as response:
+    async with session.get(f"{url}/nodes", params={"after": known.version, "changes": 1} if known else {}) as response:
         response.raise_for_status()
         stale = STALE_HEADER in response.headers
         if known and response.status == 304:
             return known, stale
-        return msgspec.json.decode(await response.read(), type=Directory), stale
+        return msgspec.json.decode(await response.read(), type=Listing).after(known), stale

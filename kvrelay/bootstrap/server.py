@@ -1,7 +1,6 @@
 """The bootstrap server's HTTP API."""
 
 import asyncio
-import os
 import socket
 from contextlib import suppress
 
@@ -10,11 +9,12 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from prometheus_client.core import GaugeMetricFamily
 
+from kvrelay.bootstrap.listings import Listings
 from kvrelay.bootstrap.store import MAX_NODES, Store, StoreAway
 from kvrelay.metrics import Collected, metrics_reply
 from kvrelay.net.http import bears, healthy, on_termination, serving
 from kvrelay.net.trust import Trust
-from kvrelay.protocol.directory import Directory, NodeRecord
+from kvrelay.protocol.directory import NodeRecord
 from kvrelay.protocol.wishes import Wishes
 
 LONG_POLL_SECONDS = 1.0  # short, as its end is how a client tells a quiet server from a frozen one
@@ -23,7 +23,7 @@ STALE_HEADER = "Kvrelay-Stale"  # marks a directory from a replica that cannot r
 
 class BootstrapServer:
     def __init__(self, store: Store, trust: Trust) -> None:
-        self._store, self._trust = store, trust
+        self._store, self._trust, self._listings = store, trust, Listings(store)
         self.app = web.Application(middlewares=[self._only_for_members, _unavailable_without_store])
         self.app.router.add_get("/health", healthy)
         self.app.router.add_get("/ready", self._ready)
@@ -51,7 +51,10 @@ class BootstrapServer:
         return metrics_reply(Collected(lambda: [nodes, ready]))
 
     async def _list(self, request: web.Request) -> web.Response:
-        """With `?after=VERSION`, waits for another version, and answers 304 if none comes."""
+        """With `?after=VERSION`, waits for another version, and answers 304 if none comes.
+
+        With `&changes=1` too, the answer may leave out the nodes that were in that version.
+        """
         store, after = self._store, request.query.get("after")
         with suppress(TimeoutError):
             async with asyncio.timeout(LONG_POLL_SECONDS):
@@ -59,8 +62,8 @@ class BootstrapServer:
         headers = {} if store.ready else {STALE_HEADER: "1"}
         if store.version == after:
             return web.Response(status=304, headers=headers)
-        directory = Directory(store.version, tuple(store.records.values()), store.complete, os.getpid(), store.wishes)
-        return web.Response(body=msgspec.json.encode(directory), headers=headers, content_type="application/json")
+        listing = self._listings.since(after if "changes" in request.query else None)
+        return web.Response(body=msgspec.json.encode(listing), headers=headers, content_type="application/json")
 
     async def _register(self, request: web.Request) -> web.Response:
         """Renewing is registering again, so a store that was emptied is whole again within one renewal."""

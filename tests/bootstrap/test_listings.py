@@ -1,0 +1,54 @@
+import asyncio
+import random
+
+import msgspec
+
+from kvrelay.bootstrap import client, listings
+from kvrelay.bootstrap.listings import Listings
+from kvrelay.bootstrap.memory import MemoryStore
+from kvrelay.bootstrap.server import BootstrapServer
+from kvrelay.net.http import serving
+from kvrelay.net.ports import bind
+from kvrelay.net.trust import NO_TRUST
+from kvrelay.protocol.wishes import Wishes
+from tests.bootstrap.parts import node
+
+
+def test_a_client_ends_up_with_the_directory_however_far_behind_it_was(monkeypatch):
+    monkeypatch.setattr(listings, "_REMEMBERED_VERSIONS", 8)
+    dice, store, nodes = random.Random(0), MemoryStore(), [node(str(n)) for n in range(5)]  # few, so versions recur
+    server, copies, kinds = Listings(store), [None] * 6, set()
+
+    async def run():
+        for _ in range(1000):
+            each = dice.choice(nodes)
+            await (store.put(each) if dice.random() < 0.5 else store.remove(each.incarnation))
+            known = copies[index := dice.randrange(len(copies))]
+            listing = server.since(known and known.version)
+            copies[index] = listing.after(known)
+            assert sorted(copies[index].nodes, key=id) == sorted(store.records.values(), key=id)
+            kinds.add((known is None, listing.left is None))
+
+    asyncio.run(run())
+    assert kinds == {(True, True), (False, True), (False, False)}
+
+
+def test_a_watcher_is_sent_each_record_once(monkeypatch):
+    sent, encode, store, heard = [], msgspec.json.encode, MemoryStore(), asyncio.Queue()
+    monkeypatch.setattr(msgspec.json, "encode", lambda listing: sent.extend(listing.nodes) or encode(listing))
+    nodes = [node(str(n)) for n in range(20)]
+
+    async def run():
+        async with asyncio.timeout(30), serving(BootstrapServer(store, NO_TRUST).app, listener := bind("127.0.0.1", 0)):
+            watcher = client.BootstrapClient(f"127.0.0.1:{listener.getsockname()[1]}")
+            watching = asyncio.create_task(watcher.watch(heard.put_nowait))
+            for each in nodes:
+                await heard.get()
+                await store.put(each)
+            await heard.get()
+            await store.replace_wishes(Wishes(1, pause="abort"))
+            assert list((await heard.get()).values()) == nodes and watcher.wishes.pause
+            watching.cancel()
+
+    asyncio.run(run())
+    assert sent == nodes
