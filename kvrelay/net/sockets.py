@@ -76,9 +76,7 @@ class Link:
         message, attached = detached(message)
         if _send(self.socket, [self._envelopes.wrap(self._peer, message), *attached], copy=not attached):
             return True
-        with suppress(zmq.ZMQError):  # ZeroMQ never redials a peer that has broken its protocol or the limit on size
-            self.socket.disconnect(self._address)
-            self.socket.connect(self._address)
+        redial(self.socket, self._address)
         return False
 
     def messages(self) -> Iterator[Received | Disconnected]:
@@ -112,6 +110,13 @@ def new_socket(
     socket.tcp_keepalive, socket.tcp_keepalive_idle, socket.tcp_keepalive_intvl = 1, 5, 1  # on, and seconds
     trust.secure(socket, listens=kind in (zmq.ROUTER, zmq.PUB))
     return socket
+
+
+def redial(socket: "zmq.Socket[bytes]", address: str) -> None:
+    """ZeroMQ redials by itself, but never a peer that has broken its protocol or the limit on a message's size."""
+    with suppress(zmq.ZMQError):  # the address could not be dialled the first time either
+        socket.disconnect(address)
+        socket.connect(address)
 
 
 def port_of(socket: "zmq.Socket[bytes]") -> int:

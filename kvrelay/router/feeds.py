@@ -9,7 +9,7 @@ from contextlib import suppress
 import msgspec
 import zmq
 
-from kvrelay.net.sockets import has_message, new_socket, waiting
+from kvrelay.net.sockets import has_message, new_socket, redial, waiting
 from kvrelay.net.trust import Trust
 from kvrelay.protocol.directory import EventsAddress
 from kvrelay.protocol.kv_events import END_OF_REPLAY, Batch, BlockRemoved, BlockStored, KvEvent
@@ -18,7 +18,7 @@ from kvrelay.router.roster import Roster
 
 log = logging.getLogger(__name__)
 
-REPLAY_TICKS = 10  # without a word, after which a replay is asked for again
+SILENT_TICKS = 10  # without a message, after which a socket is dialled again. A node sends one each second.
 _QUEUED_BATCHES = 256  # from one node; what is dropped beyond them is a gap like any other
 _TURN_SECONDS = 0.001
 
@@ -26,7 +26,7 @@ _decode = msgspec.msgpack.Decoder(Batch).decode
 
 
 class Feed:
-    """From one node. It begins with a replay, and live batches wait in their socket while one is under way."""
+    """One node's events. It begins with a replay, and live batches wait in their socket while one is under way."""
 
     def __init__(
         self, node: str, address: EventsAddress, trust: Trust, index: PrefixIndex, wake: Callable[["Feed"], None]
@@ -46,6 +46,7 @@ class Feed:
     def take_one(self) -> None:
         if not (frames := next(waiting(self._replay or self._live), None)):
             return
+        self._silent_ticks = 0
         try:
             _, number, payload = frames
             events = [] if number == END_OF_REPLAY else _decode(payload).events
@@ -58,13 +59,19 @@ class Feed:
             self._next = self._replayed
             self._end_replay()
         else:
-            self._replayed, self._silent_ticks = int.from_bytes(number, "big") + 1, 0
+            self._replayed = int.from_bytes(number, "big") + 1
             self._apply(events)
 
     def tick(self) -> None:
         self._silent_ticks += 1
-        if self._replay and self._silent_ticks > REPLAY_TICKS:
+        if self._silent_ticks <= SILENT_TICKS:
+            return
+        if self._replay:
             self._catch_up()
+        else:  # the first batch that comes then shows whether any were missed
+            self._silent_ticks = 0
+            redial(self._live, self._address.live)
+            self._wake(self)
 
     def close(self) -> None:
         self._end_replay()

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import zmq
 
+from kvrelay.net import sockets
 from kvrelay.net.events_config import EventsConfig
 from kvrelay.net.trust import NO_TRUST, Trust
 from kvrelay.node import event_streams, kv_events
@@ -120,9 +121,32 @@ def test_a_replay_that_is_never_answered_is_asked_for_again(start_node, monkeypa
                 patch.setattr(node._routers, "serve", lambda: asked.append(node._routers.replays.recv_multipart()))
                 router.follow("n", node)
                 eventually(lambda: asked)
-            for _ in range(feeds.REPLAY_TICKS + 1):
+            for _ in range(feeds.SILENT_TICKS + 1):
                 router.feeds.tick()
             await router.learns("n", [keys(0)])
+
+    asyncio.run(scene())
+
+
+def test_a_feed_comes_back_after_a_batch_that_was_too_large(start_node, monkeypatch):
+    monkeypatch.setattr(sockets, "MAX_MESSAGE_BYTES", 4096)
+
+    async def scene():
+        with closing(Router()) as router:
+            router.follow("n", node := start_node())
+            tell(node, "stored", keys(0))
+            await router.learns("n", [keys(0)])
+            feed = router.feeds._feeds["n"]
+            with feed._live.get_monitor_socket(zmq.EVENT_DISCONNECTED) as breaks:
+                eventually(lambda: tell(node, "removed", keys(1, 1000)) or breaks.poll(50))
+                feed._live.disable_monitor()
+            for _ in range(5):  # so that the replay is a snapshot, without the large batch
+                tell(node, "stored", keys(7))
+            while feed.has_news():
+                feed.take_one()
+            for _ in range(feeds.SILENT_TICKS + 1):
+                router.feeds.tick()
+            await router.learns("n", [keys(0), keys(7)])
 
     asyncio.run(scene())
 
