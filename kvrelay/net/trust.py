@@ -31,14 +31,17 @@ class Trust:
         return cls()
 
     def secure(self, socket: "zmq.Socket[bytes]", listens: bool) -> None:
-        """CURVE never sends a listener's public key, and nobody can begin a handshake without it."""
+        """Before the socket binds or dials. All parts have the same key pair, and its public half is a secret too.
+
+        Without a ZAP handler, a listener takes a dialler with any key of its own. What keeps strangers out is that a
+        handshake must be encrypted to the listener's public key, which never travels in the clear. So never log it.
+        """
         if self.key:
             socket.curve_secretkey = self.key
-            socket.curve_publickey = public = zmq.curve_public(self.key)
             if listens:
                 socket.curve_server = True
             else:
-                socket.curve_serverkey = public
+                socket.curve_publickey = socket.curve_serverkey = zmq.curve_public(self.key)
 
 
 NO_TRUST = Trust()
