@@ -56,6 +56,7 @@ CASES = {  # the series, and the one alert that fires after 20 minutes
     "failed hand-offs": (SPLIT | {FAILED: SOME}, "TransfersFailing"),
     "a long quarantine": (SPLIT | {QUARANTINED: ON}, "QuarantineStuck"),
     "a silent node": (SPLIT | {'nodes{role="decode",state="lost"}': ON}, "NodeLost"),
+    "a node without weights": (SPLIT | {'nodes{role="prefill",state="out_of_service"}': ON}, "NodeOutOfService"),
     "no etcd": (SPLIT | {"directory_ready{}": ENDS}, "DirectoryAway"),
     "no bootstrap server": (SPLIT | {"directory_ready{}": "1x10 stale"}, "DirectoryAway"),
     "faults": (SPLIT | {f'fault_injection{{{PREFILL},faults="fail_job=1"}}': ON}, "FaultInjectionOn"),

@@ -94,6 +94,13 @@ groups:
         annotations:
           summary: "A {{ $labels.role }} node is in the directory, but does not answer a router."
 
+      - alert: KvrelayNodeOutOfService
+        expr: max by (namespace, role) (kvrelay_nodes{state="out_of_service"}) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "A {{ $labels.role }} node lacks the cluster's weights, and gets no work. /cluster says which and why."
+
       # The second half is for a bootstrap server that cannot be scraped at all.
       - alert: KvrelayDirectoryAway
         expr: |
