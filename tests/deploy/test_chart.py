@@ -74,7 +74,9 @@ def test_every_flag_in_the_schema_reaches_its_command():
         },
         "decode": decode,
     }
-    objects = render({f"{part}.flags": given for part, given in flags.items()})
+    volume = {"persistentVolumeClaim": {"claimName": "models"}}
+    objects = render({f"{part}.flags": given for part, given in flags.items()} | {"model.volume": volume})
+    assert {"name": "models"} | volume in pod_of(objects, "router")["spec"]["volumes"]  # for the flags that are paths
     for part, given in flags.items():
         settings = parsed(objects, part)
         assert {flag: settings[flag.replace("-", "_")] for flag in given} == given
@@ -291,6 +293,7 @@ def test_helm_test_knows_the_length_that_is_handed_off(flags):
         ({"model.name": "/data/mine", "model.volume.hostPath.path": "/data"}, "under /models"),
         ({"model.weightsRoot": "/models/runs"}, "each pod would have to itself"),
         ({"model.weightsRoot": "/runs"}, "model.weightsRoot"),
+        ({"router.flags.chat-template": "/models/chat.jinja"}, "without model.volume.*router.flags.chat-template"),
         ({"decode.tp": 2}, "decode.gpus is 1 but decode.tp is 2"),
         ({"prefill.gpus": 2}, "prefill.gpus is 2 but prefill.tp is 1"),
         ({"decode.gpus": 0, "decode.flags.tp-backend": "nccl"}, "nccl needs decode.gpus"),

@@ -97,3 +97,10 @@ livenessProbe:
 {{- $units := dict "" 1 "k" 1e3 "M" 1e6 "G" 1e9 "T" 1e12 "Ki" 1024 "Mi" 1048576 "Gi" 1073741824 "Ti" 1099511627776 }}
 {{- divf (mulf (trimSuffix $unit (toString .)) (get $units $unit)) 1073741824 }}
 {{- end }}
+
+{{/* Those of the router's flags that name something under /models. */}}
+{{- define "kvrelay.routerFlagsOnVolume" -}}
+{{- range $flag, $value := .Values.router.flags }}
+  {{- if hasPrefix "/models/" (toString $value) }}router.flags.{{ $flag }} {{ end }}
+{{- end }}
+{{- end }}

@@ -18,6 +18,9 @@
   {{- if and (hasPrefix "/" (.weightsRoot | default "")) (not .volume) }}
     {{- fail "model.weightsRoot is a folder, which each pod would have to itself: set model.volume" }}
   {{- end }}
+  {{- if and (include "kvrelay.routerFlagsOnVolume" $) (not .volume) }}
+    {{- fail (printf "/models is empty without model.volume, but is named in %s" (include "kvrelay.routerFlagsOnVolume" $)) }}
+  {{- end }}
 {{- end }}
 
 {{- with .Values.transfer }}

@@ -77,7 +77,7 @@ spec:
         - {name: tmp, emptyDir: {}}
         - name: models
           {{- /* A tokenizer from the hub is too small to tie the routers to the nodes' volume. */}}
-          {{- if hasPrefix "/" .Values.model.name }}
+          {{- if or (hasPrefix "/" .Values.model.name) (include "kvrelay.routerFlagsOnVolume" .) }}
           {{- toYaml .Values.model.volume | nindent 10 }}
           {{- else }}
           emptyDir: {}
