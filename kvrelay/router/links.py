@@ -1,9 +1,12 @@
 """The router's connections to its nodes, on the event loop."""
 
 import asyncio
+import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+
+import zmq
 
 from kvrelay.net.sockets import Link, new_incarnation
 from kvrelay.net.trust import Trust
@@ -13,32 +16,35 @@ from kvrelay.protocol.events import Disconnected, Received
 from kvrelay.protocol.liveness import PROBE_SECONDS
 from kvrelay.protocol.messages import Message, Question, Report
 
+log = logging.getLogger(__name__)
+
 
 class Links:
     def __init__(self, trust: Trust) -> None:
         self.listeners: list[Callable[[Received | Disconnected], None]] = []
         self._trust, self._envelopes = trust, Envelopes(new_incarnation())
+        self._addresses: dict[str, str] = {}  # these three by incarnation
         self._links: dict[str, Link] = {}
         self._reported: defaultdict[str, asyncio.Event] = defaultdict(asyncio.Event)
         self._loop = asyncio.get_running_loop()
 
     def dial(self, node: NodeRecord) -> None:
-        link = self._links[node.incarnation] = Link(self._envelopes, self._trust, node.incarnation, node.address)
-        self._loop.add_reader(link.socket.fileno(), self._read, node.incarnation, Link.messages)
-        self._loop.add_reader(link.monitor.fileno(), self._read, node.incarnation, Link.receive)
-        self._loop.call_soon(self._read, node.incarnation, Link.receive)  # until found empty, a socket signals nothing
+        """The first message opens the connection."""
+        self._addresses[node.incarnation] = node.address
 
     def send(self, node: str, message: Message) -> None:
-        if not self._links[node].send(message):
+        link = self._links.get(node) or self._open(node)
+        if not (link and link.send(message)):
             self._loop.call_soon(self._tell, Disconnected(node))
         self._loop.call_soon(self._read, node, Link.messages)  # its descriptor signals edges; sending may swallow one
 
     def hang_up(self, node: str) -> None:
-        link = self._links.pop(node)
+        del self._addresses[node]
         self._reported.pop(node, None)
-        for socket in (link.socket, link.monitor):
-            self._loop.remove_reader(socket.fileno())
-        link.close()
+        if link := self._links.pop(node, None):
+            for socket in (link.socket, link.monitor):
+                self._loop.remove_reader(socket.fileno())
+            link.close()
 
     async def ask(self, nodes: list[str], question: Question) -> None:
         """Waits briefly for the reports of those that answer."""
@@ -50,6 +56,17 @@ class Links:
             async with asyncio.timeout(PROBE_SECONDS):
                 for answer in answers:
                     await answer.wait()
+
+    def _open(self, node: str) -> Link | None:
+        try:
+            link = self._links[node] = Link(self._envelopes, self._trust, node, self._addresses[node])
+        except zmq.ZMQError as error:  # clients may have taken all descriptors; the next probe tries again
+            log.warning("cannot open a socket to %s: %s", self._addresses[node], error)
+            return None
+        self._loop.add_reader(link.socket.fileno(), self._read, node, Link.messages)
+        self._loop.add_reader(link.monitor.fileno(), self._read, node, Link.receive)
+        self._loop.call_soon(self._read, node, Link.receive)  # until found empty, a socket signals nothing
+        return link
 
     def _read(self, node: str, events: Callable[[Link], Iterator[Received | Disconnected]]) -> None:
         for event in list(events(self._links[node])) if node in self._links else ():
