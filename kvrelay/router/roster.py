@@ -35,6 +35,7 @@ class NodeView:
     report: Report | None = None  # its last
     lost: bool = False  # until we hear from it again
     listed: bool = True  # in the directory, without which no decode node will know it
+    delistings: int = 0  # how often it has dropped out of the directory
     missed_probes: int = 0
     own_load: int = 0  # exact, so that a burst between two reports is spread out too
     other_load: int = 0  # other routers', as of the last report
@@ -141,6 +142,7 @@ class Roster:
                     self.wire.send(name, Follow(self.wishes))
                 self.wire.send(name, Probe())
         for name, node in self.nodes.items():
+            node.delistings += node.listed and name not in directory
             node.listed = name in directory
 
     @property

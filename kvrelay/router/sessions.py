@@ -27,12 +27,12 @@ class SessionParams(Struct, frozen=True, forbid_unknown_fields=True):
 
 @dataclass(frozen=True, slots=True)
 class Branch:
-    """Where a request's turns will hang. It lasts as long as the request, so it holds no other turn's tokens."""
+    """The place in a session that a request continues. It lasts as long as the request, so it holds no other turn's tokens."""
 
     params: SessionParams
-    context: list[int]
-    opened: int
-    names: frozenset[str]
+    context: list[int]  # the history, which comes before the request's prompt
+    opened: int  # as in `Session`
+    names: frozenset[str]  # of the session's turns, the removed ones included
     tokens: int  # in the session, less those of the replaced turns
     replaced: frozenset[str]
 
@@ -60,7 +60,7 @@ class Sessions:
             raise _in_doubt(f"whether {name!r} is closed everywhere")
 
     async def branch(self, params: SessionParams) -> Branch:
-        found = await self._copies.find(params.id, is_use=True)
+        found = await self._copies.find_again(params.id, params.rid, is_use=True)
         if (session := found.session) is None and not found.is_sure:
             raise _in_doubt(f"whether {params.id!r} is open")
         if session is None or session.is_closed:
@@ -90,7 +90,7 @@ class Sessions:
     async def _keep(self, branch: Branch, choices: dict[str, Choice]) -> None:
         """If the session has gone meanwhile, the answer is still right, and it is the next turn that is refused."""
         params, kept = branch.params, len(branch.context)
-        found = await self._copies.find(params.id)
+        found = await self._copies.find_again(params.id, params.rid)
         if (session := found.session) is None and not found.is_sure:
             raise _in_doubt(f"whether {params.id!r} is open")
         if session and session.opened == branch.opened and not session.is_closed:

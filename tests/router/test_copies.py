@@ -1,6 +1,7 @@
 """Where the copies of sessions are, as nodes come and go. The nodes' desks are real."""
 
 import asyncio
+from types import SimpleNamespace
 
 import pytest
 
@@ -9,7 +10,7 @@ from kvrelay.protocol.errands import Census
 from kvrelay.protocol.errors import RequestError
 from kvrelay.protocol.events import Disconnected, Received
 from kvrelay.protocol.figures import Counters, PageCounts
-from kvrelay.protocol.messages import Report
+from kvrelay.protocol.messages import Report, Sampling
 from kvrelay.router import copies
 from kvrelay.router.desks import Desks
 from kvrelay.router.roster import Roster
@@ -19,7 +20,7 @@ from tests.support.fakes import record
 
 class Nodes:
     def __init__(self, names):
-        self.roster, self.alive = Roster(self), {}
+        self.roster, self.alive, self.asked = Roster(self), {}, []
         self.desks = Desks(self.roster, "t", print)
         self.copies = copies.Copies(self.desks)
         self.sessions = Sessions(self.copies)
@@ -29,6 +30,7 @@ class Nodes:
         pass
 
     def send(self, node, message):
+        self.asked.append(node)
         answers = self.alive[node].serve(Received("router", message), [], 0) if node in self.alive else None
         for event in [Disconnected(node)] if answers is None else [Received(node, each.message) for each in answers]:
             asyncio.get_running_loop().call_soon(self.desks.handle, event)
@@ -36,8 +38,11 @@ class Nodes:
     def join(self, names):
         for name in names:
             self.alive[name] = Desk()
-            self.roster.follow({name: record(name, "decode")})
+            self.list(self.alive)
             self.roster.nodes[name].note(Report(False, 0, 0, PageCounts(1, 1, 0, 0, 0), Counters()))
+
+    def list(self, names):
+        self.roster.follow({name: record(name, "decode") for name in names})
 
     def holders(self, session):
         held = {name: desk.serve(Received("", Census(0)), [], 0)[0].message.ids for name, desk in self.alive.items()}
@@ -86,5 +91,46 @@ def test_a_session_on_silent_nodes_is_in_doubt_and_not_gone():
             assert refusal.value.status == 503
         nodes.alive |= away
         assert (await sessions.branch(SessionParams(name))).context == []
+
+    asyncio.run(run())
+
+
+async def take_turn(sessions, rid, after, token):
+    """In the session "s". Returns the history that it continued."""
+    branch = await sessions.branch(SessionParams("s", after))
+    choice = SimpleNamespace(prompt=branch.context, tokens=[token], sampling=Sampling(1))
+    await sessions.keeper(branch, [choice], [rid])()
+    return branch.context
+
+
+def test_turns_ask_only_the_holders_and_see_those_of_another_router():
+    async def run():
+        nodes = Nodes("abcdefgh")
+        await nodes.sessions.open("s", 60)
+        await take_turn(Sessions(copies.Copies(nodes.desks)), "first", None, 1)
+        nodes.asked.clear()
+        assert await take_turn(nodes.sessions, "second", "first", 2) == [1]
+        assert set(nodes.asked) == set(nodes.holders("s"))
+
+    asyncio.run(run())
+
+
+@pytest.mark.parametrize("is_reopened", [False, True])
+def test_holders_that_were_cut_off_do_not_hide_what_has_happened_meanwhile(is_reopened):
+    async def run():
+        nodes = Nodes("abcd")
+        await nodes.sessions.open("s", 60)
+        await take_turn(nodes.sessions, "first", None, 1)
+        holders = nodes.holders("s")
+        theirs = Nodes(nodes.alive.keys() - holders)  # as another router sees the cluster
+        theirs.alive = nodes.alive
+        if is_reopened:
+            nodes.list(theirs.roster.nodes)
+            await theirs.sessions.open("s", 60)
+            nodes.list(nodes.alive)
+        else:
+            await theirs.copies.store("s", (await nodes.copies.find("s")).session, 60, [])
+        await take_turn(theirs.sessions, rid := "first" if is_reopened else "second", None, 2)
+        assert await take_turn(nodes.sessions, "last", rid, 3) == [2]
 
     asyncio.run(run())
