@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from http import HTTPStatus
+from itertools import islice
+from math import ceil
 from random import Random
 
 from kvrelay.protocol.errors import RequestError
@@ -36,7 +38,7 @@ class _Attempt:
 
     @property
     def leg(self) -> Leg:
-        """Unless it still waits for a node that is held or in doubt."""
+        """The record of this attempt. There is none while it waits for a node."""
         return self.course.legs[-1]
 
 
@@ -57,6 +59,7 @@ class Dispatcher:
         self._attempts: dict[Course, _Attempt] = {}
         self._rooms: dict[int, tuple[_Attempt, Pair]] = {}
         self._waiting: dict[Course, _Attempt] = {}  # those without a room
+        self._share = 0  # of those, how many each decode node gets that opens before the next tick
 
     def submit(self, course: Course, on_news: Callable[[News], None], siblings: Sequence[Follower] = ()) -> None:
         """`on_news` hears of the sequence until it finishes, is refused for good, or is aborted.
@@ -81,7 +84,8 @@ class Dispatcher:
         self.pairing.tick()
         self._restarts.tick()
         if silent := self.roster.probe():
-            self._move_from(silent, "has stopped answering")
+            self._move_from(set(silent), "has stopped answering")
+        self._share = 0
         self._start_waiting()
 
     def handle(self, event: Received | Disconnected) -> None:
@@ -91,7 +95,7 @@ class Dispatcher:
         if isinstance(event, Disconnected):
             self.roster.lose(node, "has lost its connection")
             if node.record.role == "decode":  # whether a prefill node has finished, its decode nodes know better
-                self._move_from([node], "has lost its connection")
+                self._move_from({node}, "has lost its connection")
             return
         before = node.openness
         if not isinstance(event.message, Refused):  # a node can refuse work though one of its ranks is frozen
@@ -105,8 +109,8 @@ class Dispatcher:
                 self._take_back(*entry, refusal)
             case Report() as report:
                 self.roster.note(node, report)
-        if self._waiting and before != node.openness:
-            self._start_waiting()
+        if self._waiting and node.record.role == "decode" and before != node.openness:
+            self._review_waiting(node)
 
     def _start(self, attempt: _Attempt) -> None:
         course = attempt.course
@@ -143,10 +147,21 @@ class Dispatcher:
         else:
             self.counts.rested += pair.shuns and bool(course.sampling.max_new_tokens)
 
-    def _start_waiting(self) -> None:
+    def _review_waiting(self, changed: NodeView) -> None:
+        """After a pause the nodes report one by one, and the first must not get all that has waited.
+
+        The shares of nodes that stay closed are started by the next tick.
+        """
+        if not changed.expected:  # those that only it could take are refused
+            self._start_waiting()
+        elif changed.takes(changed.standing.weights):
+            self._share = max(self._share, ceil(len(self._waiting) / len(changed.ranking)))
+            self._start_waiting(self._share)
+
+    def _start_waiting(self, most: int | None = None) -> None:
         if self._waiting and self.pairing.is_held():
             return
-        for attempt in list(self._waiting.values()):
+        for attempt in list(islice(self._waiting.values(), most)):
             self._start(attempt)
 
     def _deliver(self, attempt: _Attempt, pair: Pair, update: Update) -> None:
@@ -197,7 +212,7 @@ class Dispatcher:
             after = refusal.reason if refusal.status == LEAVING else None
             self._start(replace(attempt, after=after))
 
-    def _move_from(self, nodes: list[NodeView], what: str) -> None:
+    def _move_from(self, nodes: set[NodeView], what: str) -> None:
         for attempt, pair in list(self._rooms.values()):
             if pair.decode in nodes:
                 failure, role = Failure(pair.decode.name, None), "decode"

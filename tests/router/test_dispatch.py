@@ -1,0 +1,35 @@
+"""Sequences that wait through a pause."""
+
+from collections import Counter
+from itertools import count
+
+from msgspec.structs import replace
+
+from kvrelay.protocol.events import Received
+from kvrelay.protocol.standing import Standing
+from kvrelay.router.dispatch import Dispatcher
+from tests.router.test_pairing import course, pairing_of, report
+
+
+def paused(nodes, sequences):
+    dispatcher = Dispatcher(pairing_of(**{name: {} for name in nodes}).roster, "t", 4, count(1).__next__)
+    for name in nodes:
+        dispatcher.handle(Received(name, replace(report(), standing=Standing("paused"))))
+    courses = [course(10, 1) for _ in range(sequences)]
+    for each in courses:
+        dispatcher.submit(each, print)
+    return dispatcher, lambda: Counter(leg.decode for each in courses for leg in each.legs)
+
+
+def test_they_are_spread_over_the_nodes_though_those_report_one_by_one():
+    dispatcher, placed = paused(nodes := ["d1", "p1", "d2", "p2", "d3", "d4"], 100)
+    for name in nodes:
+        dispatcher.handle(Received(name, report()))
+    assert placed() == {"d1": 25, "d2": 25, "d3": 25, "d4": 25}
+
+
+def test_none_waits_beyond_the_next_tick_for_a_node_that_stays_closed():
+    dispatcher, placed = paused(["d1", "d2"], 10)
+    dispatcher.handle(Received("d1", report()))
+    dispatcher.tick()
+    assert placed() == {"d1": 10}
