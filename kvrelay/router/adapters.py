@@ -50,7 +50,7 @@ class AdapterChanges:
         if any(results.values()) or not results:
             return results
         adapter = Adapter(path, digests.pop(), pinned)
-        results = await self._outcomes(results, None, LOAD_SECONDS, lambda node: self._would_evict(node, adapter))
+        results = await self._await_room(results, adapter)
         if any(results.values()) or not results:
             return results
 
@@ -113,15 +113,19 @@ class AdapterChanges:
             busy = [node for node in nodes if error(node) and not (version and node.matched >= version)]
             if not busy or monotonic() > deadline:
                 return {node: error(node) for node in nodes}
-            await self._probe(self._answering())
+            await self._probe(busy)
             await asyncio.sleep(_POLL_SECONDS)
 
-    def _would_evict(self, node: NodeView, adapter: Adapter) -> str | None:
+    async def _await_room(self, nodes: Iterable[NodeView], adapter: Adapter) -> Results:
         """An unloaded adapter must stay on every node for as long as a sequence of it may yet move there."""
-        in_use = {digest for each in self._answering() if each.report for digest in each.report.adapters_in_use}
-        kept = {each.digest for each in node.adapters.named.values()} | {adapter.digest}
-        is_crowded = len(node.adapters.resident | kept) > node.adapters.slots
-        return "an unloaded adapter is still in use" if is_crowded and in_use & node.adapters.resident - kept else None
+        deadline = monotonic() + LOAD_SECONDS
+        while True:
+            in_use = {digest for each in self._answering() if each.report for digest in each.report.adapters_in_use}
+            results = {node: _would_evict(node, adapter, in_use) for node in nodes if not node.lost}
+            if not any(results.values()) or monotonic() > deadline:
+                return results
+            await self._probe(self._answering())
+            await asyncio.sleep(_POLL_SECONDS)
 
     async def _probe(self, nodes: list[NodeView]) -> None:
         await self._links.ask([node.name for node in nodes], Probe())
@@ -136,6 +140,12 @@ def _objection(node: NodeView, digests: set[str]) -> str | None:
     if len(digests | {adapter.digest for adapter in node.adapters.named.values()}) > node.adapters.slots:
         return f"it has no room, as its --max-loras is {node.adapters.slots}; unload another first"
     return None
+
+
+def _would_evict(node: NodeView, adapter: Adapter, in_use: set[str]) -> str | None:
+    kept = {each.digest for each in node.adapters.named.values()} | {adapter.digest}
+    is_crowded = len(node.adapters.resident | kept) > node.adapters.slots
+    return "an unloaded adapter is still in use" if is_crowded and in_use & node.adapters.resident - kept else None
 
 
 def _lack(node: NodeView, name: str, adapter: Adapter) -> str | None:

@@ -92,7 +92,7 @@ class PrefixIndex:
         cache = self.caches[node]
         self.pages -= len(cache)
         cache.pool, cache.host, cache.storage, cache.sent, cache.stride = {}, {}, {}, {}, 1
-        if not self.pages:
+        if self.stride > 1 and not self.pages:
             self.stride = 1
             for cache in self.caches.values():
                 cache.stride = 1

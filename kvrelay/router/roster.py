@@ -128,6 +128,7 @@ class Roster:
         self.rankings: dict[str | Fingerprint, Ranking] = {}  # decode nodes by tokenizer, prefill nodes by fingerprint
         self.wishes = Wishes()
         self._patience = probes_in(silence_seconds)
+        self._newcomers: list[NodeView] = []  # whose first reports have come since the last probe
 
     def follow(self, directory: dict[str, NodeRecord]) -> None:
         for name, record in directory.items():
@@ -157,10 +158,9 @@ class Roster:
         return wanted if wanted and held[wanted] else next((each for each, _ in held.most_common() if each), None)
 
     def note(self, node: NodeView, report: Report) -> None:
-        usual = self.weights if node.report is None and report.standing.state == "ready" else None
+        if node.report is None and report.standing.state == "ready":
+            self._newcomers.append(node)
         node.note(report)
-        if not node.computes_as(usual):
-            log.warning("%r has other weights than most nodes, and is not paired with those", node.record.id)
 
     def heard(self, node: NodeView) -> None:
         has_recovered = node.lost or node.is_late
@@ -179,6 +179,7 @@ class Roster:
 
     def probe(self) -> list[NodeView]:
         """Returns the nodes that have just been silent for too long. Those out of the directory too are forgotten."""
+        self._check_newcomers()
         silent, before = [], len(self.nodes)
         for name, node in list(self.nodes.items()):
             node.missed_probes += 1
@@ -196,6 +197,14 @@ class Roster:
         if len(self.nodes) < before:
             self.rankings = {_kind(node.record): node.ranking for node in self.nodes.values()}
         return silent
+
+    def _check_newcomers(self) -> None:
+        """Together, as finding the usual weights takes a look at every node."""
+        usual = self.weights if self._newcomers else None
+        for node in self._newcomers:
+            if node.standing.state == "ready" and not node.computes_as(usual):
+                log.warning("%r has other weights than most nodes, and is not paired with those", node.record.id)
+        self._newcomers.clear()
 
 
 def _kind(record: NodeRecord) -> str | Fingerprint:

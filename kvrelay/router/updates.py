@@ -21,6 +21,7 @@ from kvrelay.protocol.wishes import Weights, Wishes
 from kvrelay.router.pausing import check_nothing_is_interrupted, hold
 from kvrelay.router.turns import DEFAULT_SECONDS, Member, Turn
 
+_PARCEL_COPIES = 16  # nodes that are sent a piece at once: each message is a copy of it in our memory
 _INCOMPLETE = "it has missed a call, or lacks the version before and has not been sent every tensor"
 
 
@@ -71,7 +72,9 @@ class Update:
         size = 0
         try:
             async for piece in pieces:
-                await self._turn.command(AddToParcel(size, piece))
+                members = self._turn.present
+                for first in range(0, len(members), _PARCEL_COPIES):
+                    await self._turn.command(AddToParcel(size, piece), members[first : first + _PARCEL_COPIES])
                 size += len(piece)
         except Exception:
             await self._turn.command(DropSource(Parcel(size)))

@@ -90,3 +90,15 @@ def test_a_failed_load_is_taken_back_when_the_bootstrap_server_returns(later):
 
     asyncio.run(load())
     assert (cluster.wishes.adapters, cluster.tries) == (later, 5)
+
+
+def test_the_adapters_in_use_are_gathered_once_for_all_nodes():
+    cluster, looks = Cluster({}, False), []
+
+    class Report:
+        adapters_in_use = property(lambda self: looks.append(self) or set())
+
+    nodes = {str(n): NodeView(record(str(n), "decode"), Report(), adapters=AdapterReport(1)) for n in range(30)}
+    changes = AdapterChanges(SimpleNamespace(nodes=nodes), cluster, cluster, cluster)
+    results = asyncio.run(changes._await_room(nodes.values(), THEIRS["sql"]))
+    assert (list(results.values()), len(looks)) == ([None] * 30, 30)

@@ -185,6 +185,17 @@ def test_whatever_happens_to_nodes_they_stay_ranked_as_if_sorted_afresh():
         assert ranking.max_tokens == max(node.record.max_tokens for node in nodes)
 
 
+def test_a_router_that_starts_compares_all_nodes_weights_once_and_names_the_odd_one(monkeypatch, caplog):
+    roster, looks = Roster(SimpleNamespace(dial=id, send=lambda *_: None)), count()
+    roster.follow({f"d{n}": record(f"d{n}", "decode") for n in range(100)})
+    answering = Roster.answering.fget
+    monkeypatch.setattr(Roster, "answering", property(lambda self: [next(looks), answering(self)][1]))
+    for name, node in roster.nodes.items():
+        roster.note(node, replace(report(), standing=Standing(weights=Weights("odd" if name == "d0" else "usual"))))
+    roster.probe()
+    assert next(looks) == 1 and [message.split()[0] for message in caplog.messages] == ["'d0'"]
+
+
 def test_pairing_looks_at_no_more_nodes_when_there_are_many(monkeypatch):
     pairings = [pairing_of(**{f"{role}{n}": {} for role in "dp" for n in range(each)}) for each in (10, 200)]
     looks, expected = Counter(), NodeView.expected.fget
