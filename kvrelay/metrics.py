@@ -26,7 +26,7 @@ _GAUGES: list[Series] = [
     ("gen_throughput", "decode", lambda r: r.tokens_per_second, "Tokens generated in the last second."),
     ("spec_accept_length", "decode", lambda r: r.counters.guesses.accept_length, "Tokens for each step that guessed."),
     ("spec_accept_rate", "decode", lambda r: r.counters.guesses.accept_rate, "The share of guesses that were right."),
-    ("tail_usage", None, lambda r: r.tail_pages.usage if r.tail_pages else 0, "Of the pool of windows or states."),
+    ("tail_usage", None, lambda r: r.tail_pages.usage if r.tail_pages else 0, "token_usage for windows or states."),
     ("partners", None, lambda r: r.partners, "Nodes of the other role that this one pairs with."),
     ("spent", "decode", lambda r: r.spent, "1 while it waits for its turn to restart, for pages stuck in quarantine."),
     ("draining", None, lambda r: r.draining, "1 once the node takes no new work."),

@@ -46,7 +46,7 @@ class Store(ABC):
 
     @abstractmethod
     async def replace_wishes(self, wishes: Wishes) -> bool:
-        """False if `self.wishes` has turned out to be out of date."""
+        """Stores them, unless another replica has changed them since `self.wishes`. Returns whether it has."""
 
     @property
     def version(self) -> str:

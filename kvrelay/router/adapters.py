@@ -32,7 +32,7 @@ class AdapterChanges:
 
     @property
     def loaded(self) -> dict[str, Adapter]:
-        """On any node."""
+        """The adapters that any node has, by name."""
         return {name: each for node in self._answering() for name, each in node.adapters.named.items()}
 
     async def load(self, name: str, path: str, pinned: bool, is_local: bool) -> Results:

@@ -14,7 +14,7 @@ _TOP = "`top_logprobs` (`logprobs` in a completion, `top_logprobs_num` on /gener
 
 
 def check_wanted(wanted: Wanted, tokenizer: Tokenizer) -> None:
-    """All that does not depend on the prompt."""
+    """The checks that do not depend on the prompt."""
     if not 0 <= wanted.top <= (most := min(MAX_TOP_LOGPROBS, tokenizer.vocab_size)):
         raise RequestError(f"{_TOP} must be from 0 to {most}, not {wanted.top}")
     if len(wanted.ids) > MAX_CHOSEN_IDS:
@@ -23,14 +23,14 @@ def check_wanted(wanted: Wanted, tokenizer: Tokenizer) -> None:
 
 
 def placed(wanted: Wanted, prompt_tokens: int) -> Wanted:
-    """With positions that lie in the prompt."""
+    """Checks its positions against the prompt, and turns -1 into the last token's."""
     if wanted.prompt_from is not None and not 1 <= wanted.prompt_from <= prompt_tokens:
         raise RequestError(f"`logprob_start_len` is outside the prompt's {prompt_tokens} tokens")
     return msgspec.structs.replace(wanted, states_from=prompt_tokens - 1) if wanted.states_from == -1 else wanted
 
 
 class Allowance:
-    """What is left of one request's."""
+    """How many more logprobs and values of hidden states one request may ask for."""
 
     def __init__(self, hidden_size: int) -> None:
         self._logprobs, self._states, self._hidden_size = MAX_LOGPROBS, MAX_STATE_VALUES, hidden_size

@@ -28,7 +28,7 @@ class Control:
         self._ended = deque[str](maxlen=_REMEMBERED_TICKETS)
 
     def handle(self, event: Received | Disconnected) -> None:
-        """A node that was away when a turn ended would otherwise keep to the wishes from before it."""
+        """Ends the claim on a node that was away when its turn ended, and gives it the wishes that it has missed."""
         match event:
             case Received(node, Report(standing=Standing(claim=Claim(ticket)))) if ticket in self._ended:
                 self.links.send(node, Follow(self.bootstrap.wishes))

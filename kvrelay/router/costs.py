@@ -125,6 +125,7 @@ class Costs:
         To rule a node out takes one look in each tier, for the first page that all those lack.
         """
         found, tries = list[NodeView](), _LEAST_LOADED
+        # The most marks that any so far has in its pool and in any tier, and the hashes of the pages after those.
         in_pool, in_any, near, far = 0, 0, None, None
         for node in ranking.at_ease():
             if not tries:

@@ -1,4 +1,7 @@
-"""Runs errands to the nodes, which are all that routers and their workers have in common."""
+"""Sends nodes what is not about one sequence (commands, sessions, aborts by id), and awaits their answers.
+
+The nodes are all that routers and their workers have in common, so whatever those share goes through here.
+"""
 
 import asyncio
 from collections.abc import Callable, Iterable
@@ -25,13 +28,14 @@ class Desks:
 
     @property
     def nodes(self) -> list[NodeView]:
-        """The lost and the draining too, unless their process has come back, and with it their sessions."""
+        """The decode nodes with our tokenizer. A lost one counts, unless its process is back with its sessions."""
         nodes = [node for node in self._roster.nodes.values() if node.record.role == "decode"]
         back = {node.process for node in nodes if not node.lost}
         nodes = [node for node in nodes if not (node.lost and node.process in back)]
         return [node for node in nodes if node.record.fingerprint.tokenizer == self._tokenizer]
 
     def recall(self, rid: str | None) -> None:
+        """Aborts a request, or with None all, here and in the other routers, to which the nodes pass it on."""
         self._on_recall(rid)
         for node in self.nodes:
             if not node.lost:

@@ -24,7 +24,7 @@ class Overlap(NamedTuple):
 
 
 class Cache:
-    """One node's."""
+    """The hashes of the pages that one node has, by tier."""
 
     __slots__ = ("host", "pool", "sent", "storage", "stride")
 
@@ -33,7 +33,7 @@ class Cache:
         self.host: Shelf = {}
         self.storage: Shelf = {}
         self.sent: Shelf = {}  # what is about to be in its pool, with the number of the last prompt that brings it
-        self.stride = 1  # to which it has been thinned out
+        self.stride = 1  # it lists only multiples of this; the index's own stride may be ahead
 
     def __len__(self) -> int:
         return len(self.pool) + len(self.host) + len(self.storage) + len(self.sent)
@@ -48,6 +48,8 @@ class Cache:
 
 
 class Promise(NamedTuple):
+    """Pages that count as cached because a prompt with them was sent, until the node's own events say so."""
+
     cache: Cache
     number: int
     hashes: list[int]
@@ -58,8 +60,8 @@ class PrefixIndex:
         self.pages, self.stride = 0, 1
         self.caches: dict[str, Cache] = {}  # by incarnation
         self._most_pages, self._promises = most_pages, 0
-        self._kept: list[Promise] = []  # since the last tick
-        self._told: list[Promise] = []  # before it, so that their events have come
+        self._settled: list[Promise] = []  # since the last tick
+        self._expiring: list[Promise] = []  # settled before it, so their events will have come by the next
 
     def open(self, node: str) -> Cache:
         return self.caches.setdefault(node, Cache())
@@ -69,14 +71,13 @@ class PrefixIndex:
         del self.caches[node]
 
     def note(self, node: str, changes: list[CacheChange]) -> None:
-        """For whoever has a node's changes at first hand."""
+        """For the simulator, which has a node's changes without their being published as events."""
         for change in changes if node in self.caches else ():
             if change.kind == "cleared":
                 self.clear(node)
             else:
-                (self.store if change.kind == "stored" else self.remove)(
-                    node, change.tier, hashes(change.keys).tolist()
-                )
+                apply = self.store if change.kind == "stored" else self.remove
+                apply(node, change.tier, hashes(change.keys).tolist())
 
     def store(self, node: str, tier: Tier, pages: list[int]) -> None:
         self._add(self.caches[node].shelf(tier), self._sample(pages), 0)
@@ -106,17 +107,17 @@ class PrefixIndex:
 
     def settle(self, promise: Promise) -> None:
         """The prompt has been computed, or never will be."""
-        self._kept.append(promise)
+        self._settled.append(promise)
 
     def tick(self) -> None:
-        for cache, number, pages in self._told:
+        for cache, number, pages in self._expiring:
             sent = cache.sent
             self.pages -= len(sent)
             for page in pages:
                 if sent.get(page) == number:
                     del sent[page]
             self.pages += len(sent)
-        self._told, self._kept = self._kept, []
+        self._expiring, self._settled = self._settled, []
 
     def _sample(self, pages: list[int]) -> list[int]:
         return pages if self.stride == 1 else [page for page in pages if not page % self.stride]
@@ -144,6 +145,7 @@ class PrefixIndex:
 
 
 def _reach(shelf: Shelf, marks: list[int], start: int) -> int:
+    """The first of the marks from `start` on that the shelf lacks."""
     if start == len(marks) or marks[start] not in shelf:
         return start
     return bisect_left(marks, True, start + 1, key=lambda mark: mark not in shelf)

@@ -29,8 +29,8 @@ class Pair:
 
     decode: NodeView
     prefill: NodeView | None
-    shuns: bool  # it could have had a prefill node, but for failures
-    local_below: int  # for the decode node, which knows best what it has cached
+    shuns: bool  # it goes without a prefill node for another reason than that there is none
+    local_below: int  # with fewer uncached tokens than this, the decode node computes the prompt itself
     booking: Booking
     weights: Weights | None  # the decode node's, which refuses the sequence if they have changed
     is_prefilled: bool = False
@@ -59,7 +59,7 @@ class Pairing:
         return self.policy.reads_caches and any(len(ranking) > 1 for ranking in self._roster.rankings.values())
 
     def page_sizes(self) -> set[int]:
-        """For which a prompt would be hashed."""
+        """Those for which a prompt would be hashed."""
         rankings = self._roster.rankings.values() if self.looks_up else ()
         return {ranking.members[0].record.fingerprint.page_size for ranking in rankings if ranking}
 
@@ -164,5 +164,6 @@ def _led_by(best: list[NodeView], ranking: Ranking) -> Nodes:
 
 
 def _if_any(nodes: Nodes) -> Nodes | None:
+    """The same nodes, or None if there are none. It looks only at the first."""
     first = next(nodes, None)
     return chain([first], nodes) if first else None

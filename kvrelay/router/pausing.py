@@ -10,7 +10,7 @@ _WRITE_SECONDS = 5.0  # for cancelled hand-offs. A node that gave up its pool be
 
 
 async def pause(turn: Turn, mode: PauseMode | None) -> None:
-    """None continues."""
+    """A `mode` of None ends the pause."""
     await turn.wish(pause=mode)
     if mode == "abort":
         turn.abort_all_requests()  # those that an earlier pause has stopped
@@ -36,6 +36,7 @@ def check_nothing_is_interrupted(members: list[Member]) -> None:
 
 
 async def occupy(turn: Turn, released: frozenset[Tag]) -> None:
+    """Has the nodes release these kinds of memory, and take all others back."""
     if changing := [member for member in turn.present if member.standing.released != released]:
         await hold(turn, changing, aborts=False)
         await turn.until(changing, _is_untouched, "seen the end of every write to or from its pool", _WRITE_SECONDS)

@@ -21,7 +21,7 @@ NO_MARKS = Marks([], [0])
 
 
 class Prefixes:
-    """Of one prompt. They are hashed when they are first asked for, which another thread may do ahead of time."""
+    """One prompt's pages. They are hashed when they are first asked for, which another thread may do ahead of time."""
 
     __slots__ = ("_extras", "_hashes", "_prompt")
 

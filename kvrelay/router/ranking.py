@@ -16,7 +16,7 @@ _Place = tuple[bool, bool, int, int, str, "NodeView"]
 
 
 class Ranking:
-    """Of nodes that can stand in for each other, those that are expected to take work."""
+    """A group of nodes that can stand in for each other. Only those that are expected to take work are in it."""
 
     def __init__(self) -> None:
         self.capacity = 0  # of them all together

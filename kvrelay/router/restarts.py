@@ -12,9 +12,9 @@ class Restarts:
     def __init__(self, roster: Roster) -> None:
         self._roster = roster
         self._usual: set[str] = set()  # the decode nodes that there were lately
-        self._short_for = 0.0  # since when there are fewer
+        self._short_for = 0.0  # seconds for which there have been fewer
         self._spent: list[NodeView] = []
-        self._spent_for = 0.0
+        self._spent_for = 0.0  # seconds for which the same nodes have been spent
 
     def tick(self) -> None:
         decodes = [node for node in self._roster.nodes.values() if node.available and node.record.role == "decode"]

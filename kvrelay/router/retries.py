@@ -1,4 +1,4 @@
-"""Decides whether a sequence that a node has failed is tried again, and from where it goes on."""
+"""What a router remembers of a sequence over its attempts, so that another node can go on with it."""
 
 from dataclasses import dataclass, field
 from http import HTTPStatus
@@ -14,12 +14,12 @@ from kvrelay.router.prefixes import Prefixes
 
 _STALE_SECONDS = 1.0
 
-# What the status of a node's refusal says.
+# What the status of a node's refusal means.
 HOPELESS = HTTPStatus.BAD_REQUEST  # no attempt could do better
 FAILED = HTTPStatus.BAD_GATEWAY
 FULL = HTTPStatus.TOO_MANY_REQUESTS
-LEAVING = HTTPStatus.SERVICE_UNAVAILABLE  # or spent
-QUARANTINED = HTTPStatus.INSUFFICIENT_STORAGE  # the pages that the sequence needs are
+LEAVING = HTTPStatus.SERVICE_UNAVAILABLE  # the node is draining, or spent
+QUARANTINED = HTTPStatus.INSUFFICIENT_STORAGE  # the pages that the sequence needs are in quarantine
 
 
 class Failure(NamedTuple):

@@ -44,11 +44,11 @@ class NodeView:
     free_tokens: int = 0  # in a decode node's pool: as of the last report, less what we have sent since
     pool_tokens: int = 1
     token_bytes: float = 0.0
-    last_turn: int = 0
-    matched: int = 0  # these three as in its last report
+    last_turn: int = 0  # when it was last picked, counted in pairings
+    matched: int = 0  # the version of the wishes whose adapters it has; this and the next two are from its last report
     adapters: AdapterReport = field(default_factory=AdapterReport)
     standing: Standing = field(default_factory=Standing)
-    has_refused: bool = False  # since its last report, as its standing has changed
+    has_refused: bool = False  # a sequence since its last report, so `standing` is out of date
     cache: Cache = field(default_factory=Cache)
     ranking: Ranking = field(default_factory=Ranking)  # which must hear of every change to its health or load
 
@@ -82,7 +82,7 @@ class NodeView:
 
     @property
     def openness(self) -> object:
-        """All that decides which of the waiting sequences it would take."""
+        """A value to compare: it changes whenever the node might take other sequences than before."""
         standing = self.standing
         return self.lost, self.expected, self.has_refused, standing.state, standing.weights, standing.is_finishing
 
@@ -112,9 +112,8 @@ class NodeView:
         total = report.sequences if self.record.role == "decode" else report.queued_tokens
         self.other_load = max(0, total - self.own_load - self.own_cached)
         pages, size = report.pages, self.record.fingerprint.page_size
-        unplaced = (
-            report.queued_tokens * report.queues.arrival // max(1, report.queues.arrival + report.queues.transfer)
-        )
+        queues = report.queues  # of its queued tokens, only the share that still waits for pages will take any more
+        unplaced = report.queued_tokens * queues.arrival // max(1, queues.arrival + queues.transfer)
         self.free_tokens, self.pool_tokens = (pages.free + pages.cached) * size - unplaced, max(1, pages.total * size)
         self.ranking.update(self)
 

@@ -27,7 +27,7 @@ class SessionParams(Struct, frozen=True, forbid_unknown_fields=True):
 
 @dataclass(frozen=True, slots=True)
 class Branch:
-    """The place in a session that a request continues. It lasts as long as the request, so it holds no other turn's tokens."""
+    """Where a request continues a session. It lasts as long as the request, so it holds no other turn's tokens."""
 
     params: SessionParams
     context: list[int]  # the history, which comes before the request's prompt

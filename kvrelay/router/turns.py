@@ -85,6 +85,7 @@ class Turn:
         return max(0.0, self.deadline - monotonic())
 
     async def begin(self) -> None:
+        """Claims the nodes one after the other, so that two routers never each hold a part and wait for the rest."""
         for member in self.members:
             granted = member.standing.claim
             claim = granted if granted and granted.ticket == self.ticket else Claim(self.ticket, 0)
@@ -96,7 +97,7 @@ class Turn:
         await self.until(self.present, lambda each: each.standing.followed <= self.wishes.version, "agreed with us")
 
     async def claim(self, members: list[Member], **changes: Any) -> None:
-        """On return, their standings are newer than all that was done before."""
+        """Sends their claims again, with these changes. On return, their standings reflect all that was sent."""
         for member in members:
             assert member.claim is not None
             member.claim = replace(member.claim, number=member.claim.number + 1, **changes)
@@ -105,7 +106,7 @@ class Turn:
     async def until(
         self, members: list[Member], is_done: Callable[[Member], bool], what: str, seconds: float = inf
     ) -> None:
-        """Those that take too long, or go away, get an error."""
+        """Polls them until each is done. One that goes away gets an error, and so does one that has not `what`."""
         deadline = min(self.deadline, monotonic() + seconds)
         seen, pause = dict.fromkeys(members, monotonic()), _FIRST_POLL_SECONDS
         while members := [each for each in members if not each.is_gone and not is_done(each)]:
@@ -148,7 +149,7 @@ class Turn:
         self._desks.recall(None)
 
     def require_bootstrap(self) -> None:
-        """For what would do harm before it comes to change the wishes."""
+        """Refuses early, for a command that would disturb the nodes before it found that it cannot set the wishes."""
         if self._bootstrap.server_pid is None:
             raise RequestError("the bootstrap server is away", HTTPStatus.SERVICE_UNAVAILABLE)
 
@@ -195,6 +196,7 @@ class Turn:
         await asyncio.gather(*asked)
 
     def _reachable(self, members: list[Member]) -> list[Member]:
+        """Those that answer, after moving each on to its process's latest incarnation."""
         if any(member.node.lost for member in members):
             successors = {node.process: node for node in self._roster.answering}
             for member in members:

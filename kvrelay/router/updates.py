@@ -55,7 +55,7 @@ class Update:
                 return
 
     async def begin(self, members: list[Member]) -> None:
-        """Holds them, unless that has been done."""
+        """Has these nodes finish their requests and take no more, unless an earlier call of the update has."""
         self._turn.require_bootstrap()
         if not self._aborts:
             check_nothing_is_interrupted(self._turn.present)
@@ -82,6 +82,7 @@ class Update:
         await self.take(lambda _: Parcel(size))
 
     async def take(self, source_for: Callable[[Member], Source]) -> None:
+        """One call of an update: once all nodes have checked their sources, they overwrite their weights."""
         turn, base = self._turn, self._old.digest if self._old else None
         is_ready = False
         try:
@@ -99,6 +100,7 @@ class Update:
             await turn.commands({each: TakeWeights(source_for(each), *terms) for each in turn.present})
 
     async def keep_open(self, seconds: float) -> None:
+        """The claims outlast this turn, for the update's next call."""
         await self._turn.claim(self._turn.present, version=self._version)
         self._turn.kept_for = seconds
 

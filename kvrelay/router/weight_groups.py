@@ -22,7 +22,7 @@ async def join(turn: Turn, group: JoinGroup, receivers: list[Member], sender: Me
 
 
 def holder_of(turn: Turn, weights: Weights | None, name: str | None = None, host: str | None = None) -> Member:
-    """The first node that has these weights, or else the named one."""
+    """The node with this name, or without one the first that has these weights."""
     for member in turn.present:
         is_meant = member.node.record.id == name if name else weights and member.node.computes_as(weights)
         if is_meant and member.standing.weights and host in (None, host_of(member)):
@@ -36,7 +36,7 @@ def host_of(member: Member) -> str:
 
 
 async def copy_from(turn: Turn, update: Update, source: Member) -> None:
-    """To the nodes that have other weights. The source goes on serving."""
+    """Copies its weights to the nodes that have others. The source goes on serving."""
     weights = source.standing.weights
     assert weights is not None
     receivers = [member for member in turn.present if not member.node.computes_as(weights)]

@@ -69,7 +69,7 @@ class Device:
         self._repeats = 0
 
     def catch_up(self) -> None:
-        """Before a turn of the loop."""
+        """Before a turn of the loop: ends the steps whose time is over, and books those that were skipped."""
         now, steps = self._clock.now, self._steps
         if self._repeats and steps[0].end <= now:
             first, second = steps

@@ -11,7 +11,7 @@ Curve = Annotated[list[tuple[Size, Annotated[float, Meta(ge=1e-6, le=1e4)]]], Me
 
 
 class Work(NamedTuple):
-    """Of one step. A span is a single token, or a chunk of a prompt."""
+    """What one step computes. A span is a single token, or a chunk of a prompt."""
 
     rows: int
     context: int = 0  # tokens that the single ones attend to
@@ -58,7 +58,7 @@ class Link(Struct, frozen=True):
 
 
 class Profile(Struct, frozen=True):
-    """Of a node with one device."""
+    """The speeds and sizes of a node with one device."""
 
     source: str
     steps: StepTimes

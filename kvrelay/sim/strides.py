@@ -46,10 +46,8 @@ class StridingScheduler(Scheduler):
             goal = goal if next_end > len(sequence.tokens) else len(sequence.tokens)
             steps, rows = min(steps, (goal - next_end) // length), rows + length
         is_full = rows == self.limits.step_tokens
-        is_closed = (
-            rows == self.limits.step_tokens or not self.waiting or self.waiting[0].denied_at == self.pool.version
-        )
-        return steps if steps > 0 and (is_closed or is_full) and self._has_pages_for(steps) else 0
+        none_can_join = is_full or not self.waiting or self.waiting[0].denied_at == self.pool.version
+        return steps if steps > 0 and none_can_join and self._has_pages_for(steps) else 0
 
     def skip(self, steps: int, seconds: float) -> None:
         """As if that many had been planned and digested. Their tokens are told with the next one's."""
