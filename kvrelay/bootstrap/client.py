@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 _RENEW_SECONDS = 1.0
 _ANSWER_SECONDS = 1.5  # a renewal can wait out two frozen replicas and still be in time
 _RETRY_SECONDS = 0.5
+_POLLS_A_SECOND = 1000  # of all nodes together, while nodes come and go
 _CHANGE_SECONDS = 3 * LEASE_SECONDS  # a server takes no change in its first lease
 _USUAL_FAILURES = 10  # as parts start in any order
 _FAILURES = (aiohttp.ClientError, TimeoutError, msgspec.DecodeError)
@@ -98,6 +99,8 @@ class BootstrapClient:
                 elif directory.wishes.version < self.wishes.version:
                     with suppress(*_FAILURES):  # the next poll tells whether it worked
                         (await session.put(f"{url}/wishes", data=msgspec.json.encode(self.wishes))).release()
+                elif nodes.keys() != before.keys():  # or a cluster's start would cost a poll for each pair of nodes
+                    await asyncio.sleep(min(len(nodes) / _POLLS_A_SECOND, LONG_POLL_SECONDS))
 
     async def change_wishes(self, change: Callable[[Wishes], Wishes]) -> int:
         """While `watch` runs. `change` may be called again, on newer wishes. Returns the new version."""

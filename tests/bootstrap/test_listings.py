@@ -1,7 +1,9 @@
 import asyncio
 import random
+from unittest.mock import AsyncMock
 
 import msgspec
+import pytest
 
 from kvrelay.bootstrap import client, listings
 from kvrelay.bootstrap.listings import Listings
@@ -10,6 +12,7 @@ from kvrelay.bootstrap.server import BootstrapServer
 from kvrelay.net.http import serving
 from kvrelay.net.ports import bind
 from kvrelay.net.trust import NO_TRUST
+from kvrelay.protocol.directory import Directory
 from kvrelay.protocol.wishes import Wishes
 from tests.bootstrap.parts import node
 
@@ -52,3 +55,17 @@ def test_a_watcher_is_sent_each_record_once(monkeypatch):
 
     asyncio.run(run())
     assert sent == nodes
+
+
+def test_a_watcher_rests_after_a_change_for_longer_the_more_nodes_there_are(monkeypatch):
+    nodes, rests = tuple(node(str(n)) for n in range(400)), []
+    answers = [(Directory(str(size), nodes[:size], True, 1), False) for size in (4, 4, 400)]
+
+    async def sleep(seconds):
+        rests.append(seconds)
+
+    monkeypatch.setattr(client, "_poll", AsyncMock(side_effect=answers))
+    monkeypatch.setattr(asyncio, "sleep", sleep)
+    with pytest.raises(StopAsyncIteration):  # the answers have run out
+        asyncio.run(client.BootstrapClient("127.0.0.1:1").watch(len))
+    assert rests == [0.004, 0.4]
