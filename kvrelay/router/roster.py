@@ -35,6 +35,7 @@ class NodeView:
     report: Report | None = None  # its last
     lost: bool = False  # until we hear from it again
     listed: bool = True  # in the directory, without which no decode node will know it
+    delistings: int = 0  # how often it has dropped out of the directory
     missed_probes: int = 0
     own_load: int = 0  # exact, so that a burst between two reports is spread out too
     other_load: int = 0  # other routers', as of the last report
@@ -43,11 +44,11 @@ class NodeView:
     free_tokens: int = 0  # in a decode node's pool: as of the last report, less what we have sent since
     pool_tokens: int = 1
     token_bytes: float = 0.0
-    last_turn: int = 0
-    matched: int = 0  # these three as in its last report
+    last_turn: int = 0  # when it was last picked, counted in pairings
+    matched: int = 0  # the version of the wishes whose adapters it has; this and the next two are from its last report
     adapters: AdapterReport = field(default_factory=AdapterReport)
     standing: Standing = field(default_factory=Standing)
-    has_refused: bool = False  # since its last report, as its standing has changed
+    has_refused: bool = False  # a sequence since its last report, so `standing` is out of date
     cache: Cache = field(default_factory=Cache)
     ranking: Ranking = field(default_factory=Ranking)  # which must hear of every change to its health or load
 
@@ -81,7 +82,7 @@ class NodeView:
 
     @property
     def openness(self) -> object:
-        """All that decides which of the waiting sequences it would take."""
+        """A value to compare: it changes whenever the node might take other sequences than before."""
         standing = self.standing
         return self.lost, self.expected, self.has_refused, standing.state, standing.weights, standing.is_finishing
 
@@ -111,9 +112,8 @@ class NodeView:
         total = report.sequences if self.record.role == "decode" else report.queued_tokens
         self.other_load = max(0, total - self.own_load - self.own_cached)
         pages, size = report.pages, self.record.fingerprint.page_size
-        unplaced = (
-            report.queued_tokens * report.queues.arrival // max(1, report.queues.arrival + report.queues.transfer)
-        )
+        queues = report.queues  # of its queued tokens, only the share that still waits for pages will take any more
+        unplaced = report.queued_tokens * queues.arrival // max(1, queues.arrival + queues.transfer)
         self.free_tokens, self.pool_tokens = (pages.free + pages.cached) * size - unplaced, max(1, pages.total * size)
         self.ranking.update(self)
 
@@ -127,6 +127,7 @@ class Roster:
         self.rankings: dict[str | Fingerprint, Ranking] = {}  # decode nodes by tokenizer, prefill nodes by fingerprint
         self.wishes = Wishes()
         self._patience = probes_in(silence_seconds)
+        self._newcomers: list[NodeView] = []  # whose first reports have come since the last probe
 
     def follow(self, directory: dict[str, NodeRecord]) -> None:
         for name, record in directory.items():
@@ -141,6 +142,7 @@ class Roster:
                     self.wire.send(name, Follow(self.wishes))
                 self.wire.send(name, Probe())
         for name, node in self.nodes.items():
+            node.delistings += node.listed and name not in directory
             node.listed = name in directory
 
     @property
@@ -155,10 +157,9 @@ class Roster:
         return wanted if wanted and held[wanted] else next((each for each, _ in held.most_common() if each), None)
 
     def note(self, node: NodeView, report: Report) -> None:
-        usual = self.weights if node.report is None and report.standing.state == "ready" else None
+        if node.report is None and report.standing.state == "ready":
+            self._newcomers.append(node)
         node.note(report)
-        if not node.computes_as(usual):
-            log.warning("%r has other weights than most nodes, and is not paired with those", node.record.id)
 
     def heard(self, node: NodeView) -> None:
         has_recovered = node.lost or node.is_late
@@ -177,6 +178,7 @@ class Roster:
 
     def probe(self) -> list[NodeView]:
         """Returns the nodes that have just been silent for too long. Those out of the directory too are forgotten."""
+        self._check_newcomers()
         silent, before = [], len(self.nodes)
         for name, node in list(self.nodes.items()):
             node.missed_probes += 1
@@ -194,6 +196,14 @@ class Roster:
         if len(self.nodes) < before:
             self.rankings = {_kind(node.record): node.ranking for node in self.nodes.values()}
         return silent
+
+    def _check_newcomers(self) -> None:
+        """Together, as finding the usual weights takes a look at every node."""
+        usual = self.weights if self._newcomers else None
+        for node in self._newcomers:
+            if node.standing.state == "ready" and not node.computes_as(usual):
+                log.warning("%r has other weights than most nodes, and is not paired with those", node.record.id)
+        self._newcomers.clear()
 
 
 def _kind(record: NodeRecord) -> str | Fingerprint:

@@ -21,6 +21,7 @@ from kvrelay.protocol.wishes import Weights, Wishes
 from kvrelay.router.pausing import check_nothing_is_interrupted, hold
 from kvrelay.router.turns import DEFAULT_SECONDS, Member, Turn
 
+_PARCEL_COPIES = 16  # nodes that are sent a piece at once: each message is a copy of it in our memory
 _INCOMPLETE = "it has missed a call, or lacks the version before and has not been sent every tensor"
 
 
@@ -54,7 +55,7 @@ class Update:
                 return
 
     async def begin(self, members: list[Member]) -> None:
-        """Holds them, unless that has been done."""
+        """Has these nodes finish their requests and take no more, unless an earlier call of the update has."""
         self._turn.require_bootstrap()
         if not self._aborts:
             check_nothing_is_interrupted(self._turn.present)
@@ -71,7 +72,9 @@ class Update:
         size = 0
         try:
             async for piece in pieces:
-                await self._turn.command(AddToParcel(size, piece))
+                members = self._turn.present
+                for first in range(0, len(members), _PARCEL_COPIES):
+                    await self._turn.command(AddToParcel(size, piece), members[first : first + _PARCEL_COPIES])
                 size += len(piece)
         except Exception:
             await self._turn.command(DropSource(Parcel(size)))
@@ -79,6 +82,7 @@ class Update:
         await self.take(lambda _: Parcel(size))
 
     async def take(self, source_for: Callable[[Member], Source]) -> None:
+        """One call of an update: once all nodes have checked their sources, they overwrite their weights."""
         turn, base = self._turn, self._old.digest if self._old else None
         is_ready = False
         try:
@@ -96,6 +100,7 @@ class Update:
             await turn.commands({each: TakeWeights(source_for(each), *terms) for each in turn.present})
 
     async def keep_open(self, seconds: float) -> None:
+        """The claims outlast this turn, for the update's next call."""
         await self._turn.claim(self._turn.present, version=self._version)
         self._turn.kept_for = seconds
 
