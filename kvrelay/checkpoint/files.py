@@ -28,6 +28,8 @@ class _WeightIndex(msgspec.Struct):
 
 def find_model(model: str, *, weights: bool) -> Path:
     """The folder that `model` names. A hub name is downloaded, with or without its weights; a URL, without."""
+    if not model.strip():  # as an unset shell variable gives; it would name the working folder
+        raise StartupError("--model is empty")
     folder = folder_of(Location(model)) if is_url(model) else Path(model).expanduser()
     if folder.is_dir():
         return folder

@@ -70,6 +70,10 @@ def test_a_gpu_on_a_host_that_has_none(monkeypatch):
         find_devices("cuda:0")
 
 
+def test_a_router_refuses_an_empty_model():
+    assert_fails_with_one_line(run("router", port=0, model=""), "--model is empty")
+
+
 def test_status_refuses_what_is_no_url():
     assert_fails_with_one_line(run("status", url=""), "--url takes URLs like")
 
