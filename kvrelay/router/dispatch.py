@@ -154,7 +154,7 @@ class Dispatcher:
         """
         if not changed.expected:  # those that only it could take are refused
             self._start_waiting()
-        elif changed.takes(changed.standing.weights):
+        elif changed.takes(admitted=True):
             self._share = max(self._share, ceil(len(self._waiting) / len(changed.ranking)))
             self._start_waiting(self._share)
 

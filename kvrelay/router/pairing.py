@@ -72,7 +72,7 @@ class Pairing:
     def is_held(self) -> bool:
         """No decode node would take any sequence now, but some will again."""
         nodes = self._roster.rankings.get(self._tokenizer) or ()
-        return bool(nodes) and not any(node.takes(node.standing.weights) for node in nodes)
+        return bool(nodes) and not any(node.takes(admitted=True) for node in nodes)
 
     def decode_nodes(self) -> Ranking:
         """Those that are expected to take a sequence. If there is none, the error says why."""
@@ -92,7 +92,7 @@ class Pairing:
     def pair(self, course: Course, local: bool = False) -> Pair | None:
         """None if its only nodes are held or in doubt. With no prefill node, the decode node computes the prompt."""
         costs = Costs(self._roster, course, local, len(course.prompt) >= _WORTH_A_LOOK and self.looks_up)
-        decodes: Nodes = (node for node in self._candidates(course, costs) if node.takes(course.weights))
+        decodes: Nodes = (node for node in self._candidates(course, costs) if node.takes(course.is_admitted))
         if course.failures:
             decodes = iter(sorted(decodes, key=lambda node: course.failures.count(Failure(node.name, None))))
         if (best := next(decodes, None)) is None:
@@ -115,7 +115,7 @@ class Pairing:
             return has_room and node.has(costs.adapter) and is_alike
 
         def is_open(node: NodeView) -> bool:
-            return node.takes(course.weights) and node.name not in declined and fits(node)
+            return node.takes(course.is_admitted) and node.name not in declined and fits(node)
 
         ranking, declined = self.decode_nodes(), course.declined
         best = self.policy.pick(ranking, is_open, costs)

@@ -38,7 +38,8 @@ def check_nothing_is_interrupted(members: list[Member]) -> None:
 async def occupy(turn: Turn, released: frozenset[Tag]) -> None:
     """Has the nodes release these kinds of memory, and take all others back."""
     if changing := [member for member in turn.present if member.standing.released != released]:
-        await hold(turn, changing, aborts=False)
+        for role in ("decode", "prefill"):  # or a prefill node would turn away what waits in a decode node's queue
+            await hold(turn, [member for member in changing if member.role == role], aborts=False)
         await turn.until(changing, _is_untouched, "seen the end of every write to or from its pool", _WRITE_SECONDS)
     if turn.has_failed:
         return

@@ -86,12 +86,12 @@ class NodeView:
         standing = self.standing
         return self.lost, self.expected, self.has_refused, standing.state, standing.weights, standing.is_finishing
 
-    def takes(self, weights: Weights | None = None) -> bool:
-        """Whether it would now take a new sequence, or go on with one that these weights have begun."""
+    def takes(self, admitted: bool = False) -> bool:
+        """Whether it would now take a new sequence, or one that a node has `admitted` before."""
         if not self.available or self.has_refused:
             return False
         if self.standing.state == "updating":
-            return bool(weights) and self.standing.is_finishing
+            return admitted and self.standing.is_finishing
         return self.standing.state == "ready" or self.record.role == "prefill"
 
     def computes_as(self, weights: Weights | None) -> bool:

@@ -86,6 +86,17 @@ def test_memory_goes_and_comes_back_by_tag_around_an_update(client, versions):
     assert client.call("/close_session", {"session_id": session})[0] == 200
 
 
+def test_a_release_lets_requests_finish_that_still_wait_for_their_hand_off(client, versions):
+    prompts = [fresh_prompt(1100) for _ in range(3)]  # a writer is trusted with one of these at a time
+    with ThreadPoolExecutor() as threads, slowed(client, 0.2):
+        replies = [threads.submit(client.generate, prompt, 2) for prompt in prompts]
+        eventually(lambda: client.nodes()["decode-0"]["sequences"] == len(prompts))
+        client.post(RELEASE, {})
+    client.post(RESUME, {})
+    for prompt, reply in zip(prompts, replies, strict=True):
+        assert reply.result()["output_ids"] == greedy(versions.models["default"], prompt, 2)
+
+
 def test_a_paused_answer_outlasts_a_release(client, versions):
     with slowed(client), streaming(client, prompt := fresh_prompt(20), 40) as running:
         client.post("/pause_generation", {"mode": "in_place"})

@@ -1,4 +1,4 @@
-"""Sequences that wait through a pause."""
+"""Sequences that wait through a pause, or are under way before an update."""
 
 from collections import Counter
 from itertools import count
@@ -6,6 +6,7 @@ from itertools import count
 from msgspec.structs import replace
 
 from kvrelay.protocol.events import Received
+from kvrelay.protocol.messages import Refused
 from kvrelay.protocol.standing import Standing
 from kvrelay.router.dispatch import Dispatcher
 from tests.router.test_pairing import course, pairing_of, report
@@ -33,3 +34,12 @@ def test_none_waits_beyond_the_next_tick_for_a_node_that_stays_closed():
     dispatcher.handle(Received("d1", report()))
     dispatcher.tick()
     assert placed() == {"d1": 10}
+
+
+def test_a_node_that_is_finishing_takes_a_failed_attempt_again_but_nothing_new():
+    dispatcher = Dispatcher(pairing_of(d1={}, p1={}).roster, "t", 4, count(1).__next__)
+    dispatcher.submit(old := course(10, 1), print)
+    dispatcher.handle(Received("d1", replace(report(), standing=Standing("updating", is_finishing=True))))
+    dispatcher.submit(new := course(10, 1), print)
+    dispatcher.handle(Received("d1", Refused(old.legs[0].room, "the hand-off failed", 502)))
+    assert (len(old.legs), len(new.legs)) == (2, 0)
