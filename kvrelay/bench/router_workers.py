@@ -1,7 +1,6 @@
 """Measures what a router carries with more and more workers, when it is given all that it can take."""
 
 import asyncio
-import multiprocessing
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -14,6 +13,7 @@ from kvrelay.bench.results import Figure
 from kvrelay.bench.router_clients import crowd
 from kvrelay.bench.router_mocks import Script
 from kvrelay.bench.router_rigs import Rig, ours
+from kvrelay.launch.child import process_pool
 
 _STREAMS, _TOKENS = 2048, 100
 _CONNECTIONS, _REQUESTS = 256, 2048  # the requests are for each worker
@@ -31,7 +31,7 @@ class _Share(NamedTuple):
 def run(folder: Path, repeats: int) -> list[Figure]:
     """Half the cores are left to the clients."""
     most = min(_MOST_WORKERS, max(2, host.cores() // 2))
-    with ProcessPoolExecutor(most, multiprocessing.get_context("spawn")) as pool:
+    with process_pool(most) as pool:
         figures, script = [], Script(folder)
         for workers in (2**power for power in range(most.bit_length())):
             figures += uvloop.run(_measure(script, workers, _Clients(pool, most), repeats))

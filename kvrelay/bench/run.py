@@ -2,9 +2,7 @@
 
 import asyncio
 import logging
-import multiprocessing
 import time
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -24,6 +22,7 @@ from kvrelay.checkpoint.families import read_config
 from kvrelay.checkpoint.files import find_model
 from kvrelay.engine.sizing import choose_reach
 from kvrelay.kvcache.reach import Reach
+from kvrelay.launch.child import process_pool
 from kvrelay.launch.cluster import LocalCluster
 from kvrelay.launch.shares import find_devices
 from kvrelay.net.router_client import read_cluster
@@ -49,7 +48,7 @@ def run(
         if (longest := max(map(sum, workload.lengths))) > (node.max_model_len or config.max_position_embeddings):
             raise StartupError(f"{workload.name} needs a model, and a --max-model-len, of {longest} tokens")
     # In a process of its own, which gives all its GPU memory back before the nodes take theirs.
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
+    with process_pool(1) as child:
         machine = child.submit(hardware.measure, replace(node, device=device), config, chosen).result()
 
     node = with_adapters(node, config, max(workload.adapters for workload in chosen), scratch)

@@ -1,15 +1,12 @@
 """`kvrelay plan`"""
 
-import multiprocessing
-import os
-from concurrent.futures import ProcessPoolExecutor
 from typing import get_args
 
 from kvrelay import host
 from kvrelay.bench.settings import OutputSettings, Targets
 from kvrelay.cli.flags import log_as
 from kvrelay.cli.given import at_home, given, refuse
-from kvrelay.launch.child import die_with
+from kvrelay.launch.child import process_pool
 from kvrelay.plan.settings import CheckSettings, PlanSettings, ScalingSettings
 from kvrelay.protocol.errors import StartupError
 from kvrelay.settings import PairingPolicy
@@ -47,8 +44,7 @@ def plan(wanted: PlanSettings, scaling: ScalingSettings, output: OutputSettings,
     profile = inputs.profile_in(wanted.profile, wanted.link_speed, is_split=wanted.prefill != 0)
     study = Study(inputs.trace_in(wanted.trace), profile, Targets(wanted.target_ttft, wanted.target_tpot))
 
-    forking = multiprocessing.get_context("fork")  # from a fork server, they would not be our children
-    processes = ProcessPoolExecutor(wanted.processes or host.cores(), forking, die_with, (os.getpid(),))
+    processes = process_pool(wanted.processes or host.cores(), "fork")
     try:
         if wanted.as_recorded:
             sizes = wanted.prefill or 0, wanted.gpus - (wanted.prefill or 0), wanted.step_tokens

@@ -1,16 +1,15 @@
 """What is installed and attached."""
 
-import multiprocessing
 import os
 import platform
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from importlib import metadata
 
 import torch
 
 from kvrelay import __version__, host
+from kvrelay.launch.child import process_pool
 from kvrelay.protocol.errors import StartupError
 from kvrelay.settings import GIB
 from kvrelay.transfer.backend import BackendOptions
@@ -30,7 +29,7 @@ def findings(device: torch.device) -> Iterator[tuple[str, str]]:
     yield from _adapters()
     for name in backend_names():
         # In a process of its own, as a library that is badly installed may crash, and none can be unloaded.
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
+        with process_pool(1) as child:
             try:
                 yield name, child.submit(_try_backend, name, device).result()
             except BrokenProcessPool:

@@ -2,13 +2,15 @@
 
 import ctypes
 import logging
+import multiprocessing
 import os
 import signal
 import subprocess
 import sys
 import tempfile
 import time
-from typing import Any, NoReturn
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any, Literal, NoReturn
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +31,11 @@ def die_with(parent: int) -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:  # it ended before we could ask
         sys.exit(1)
+
+
+def process_pool(count: int, method: Literal["fork", "spawn"] = "spawn") -> ProcessPoolExecutor:
+    """Its workers end with this process. Those of a plain pool would wait for work for ever, and keep their memory."""
+    return ProcessPoolExecutor(count, multiprocessing.get_context(method), die_with, (os.getpid(),))
 
 
 def tell_ready(url: str) -> None:
@@ -56,12 +63,15 @@ class Child:
         self._arguments = [sys.executable, "-P", "-m", "kvrelay", command]
         self._environment = os.environ | {_PARENT: str(os.getpid())}
         for flag, value in flags.items():
+            option, variable = f"--{flag.replace('_', '-')}", f"KVRELAY_{flag.upper()}"
             if flag.endswith(("_key", "_secret")):  # a command line is for all to see
-                self._environment[f"KVRELAY_{flag.upper()}"] = value or ""
+                self._environment[variable] = value or ""
+            elif value is False or value == []:  # no option can say that, and an inherited variable would win
+                self._environment.pop(variable, None)
             elif isinstance(value, list):
-                self._arguments += [f"--{flag.replace('_', '-')}={each}" for each in value]
-            elif value is not None and value is not False:
-                self._arguments.append(f"--{flag.replace('_', '-')}" + ("" if value is True else f"={value}"))
+                self._arguments += [f"{option}={each}" for each in value]
+            elif value is not None:
+                self._arguments.append(option if value is True else f"{option}={value}")
         self._backoff = 0.0
         self._restart_at: float | None = None
         self._start()
@@ -71,6 +81,7 @@ class Child:
         return self._said(_READY)
 
     def obituary(self) -> str:
+        """Why it has ended: in its own words, or else by its exit status."""
         said, code = self._said(_LAST_WORDS), self.process.returncode
         return said or (f"{self.name} was killed by signal {-code}" if code < 0 else f"{self.name} exited with {code}")
 
