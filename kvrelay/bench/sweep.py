@@ -21,6 +21,7 @@ from kvrelay.bench.summary import Summary
 from kvrelay.checkpoint.families import read_config
 from kvrelay.checkpoint.files import find_model
 from kvrelay.launch.cluster import LocalCluster
+from kvrelay.launch.keys import bearer_token
 from kvrelay.protocol.addresses import one_http_url
 from kvrelay.protocol.errors import StartupError
 from kvrelay.settings import DEFAULT_MODEL, ClusterSettings, NodeSettings, RouterSettings
@@ -59,10 +60,7 @@ def run(
 @contextmanager
 def _serving(cluster: ClusterSettings, node: NodeSettings, remote: ServerSettings, timeout: float) -> Iterator[Server]:
     if remote.url:
-        url = one_http_url(remote.url, "--url")
-        key = (remote.api_key or "").strip()  # one that comes from a file may end in a line break
-        if not key.isprintable():
-            raise StartupError("--api-key takes one line of text")
+        url, key = one_http_url(remote.url, "--url"), bearer_token(remote.api_key, "--api-key")
         yield Server(re.sub(r"(/v1)?((/chat)?/completions)?$", "", url) + "/v1", key, timeout)
     else:
         config = read_config(find_model(node.model, weights=node.load_format != "dummy"))

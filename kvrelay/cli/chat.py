@@ -10,6 +10,7 @@ from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnec
 from typing import Any
 from urllib.parse import urlsplit
 
+from kvrelay.launch.keys import bearer_token
 from kvrelay.protocol.addresses import one_http_url
 from kvrelay.protocol.errors import StartupError
 from kvrelay.settings import DEFAULT_PORT, flag
@@ -100,9 +101,7 @@ def _one_line(text: str) -> str:
 class _Router:
     def __init__(self, url: str, api_key: str | None, sampling: Sampling) -> None:
         self._url = one_http_url(url, "--url")
-        key = (api_key or "").strip()
-        if not key.isprintable():
-            raise StartupError("--api-key has a character that cannot be sent")
+        key = bearer_token(api_key, "--api-key") or ""
         self._headers = {"Content-Type": b"application/json", "Authorization": f"Bearer {key}".encode()}
         self._options = {name: value for name, value in asdict(sampling).items() if value is not None}
 

@@ -11,6 +11,7 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
+from kvrelay.launch.keys import bearer_token
 from kvrelay.protocol.addresses import one_http_url
 from kvrelay.settings import DEFAULT_PORT, flag
 
@@ -23,10 +24,10 @@ def status(
     """Show a live table of the cluster's nodes."""
     from kvrelay.net.router_client import read_cluster
 
-    base = one_http_url(url, "--url")
+    base, key = one_http_url(url, "--url"), bearer_token(admin_key, "--admin-key")
 
     def table() -> Table:
-        return _table(asyncio.run(read_cluster(base, admin_key))["nodes"])
+        return _table(asyncio.run(read_cluster(base, key))["nodes"])
 
     console = Console()
     if once or not console.is_terminal:

@@ -1,4 +1,4 @@
-"""`Engine`: how it comes by a cluster, and lets go of it."""
+"""`Engine`: how it starts or joins a cluster, and shuts down. Its other methods are in its base classes."""
 
 import math
 import os
@@ -11,6 +11,7 @@ from kvrelay.client.controls import Controls
 from kvrelay.client.inference import Inference
 from kvrelay.client.starting import checked
 from kvrelay.client.weights import Weights
+from kvrelay.launch.keys import bearer_token
 from kvrelay.protocol.errors import StartupError
 
 TIMEOUT = 3600.0
@@ -74,8 +75,9 @@ class Engine(Inference, Weights, Adapters, Controls):
     def _connect(self, api_key: str | None, admin_key: str | None, timeout: float) -> Connection:
         if not 0 < timeout < math.inf:
             raise StartupError(f"`timeout` must be a number of seconds above 0, not {timeout}")
-        keys = api_key or os.environ.get("KVRELAY_API_KEY"), admin_key or os.environ.get("KVRELAY_ADMIN_KEY")
-        connection = Connection(*keys, timeout)
+        api_key = bearer_token(api_key or os.environ.get("KVRELAY_API_KEY"), "`api_key`")
+        admin_key = bearer_token(admin_key or os.environ.get("KVRELAY_ADMIN_KEY"), "`admin_key`")
+        connection = Connection(api_key, admin_key, timeout)
         for part in (Inference, Weights, Adapters, Controls):
             part.__init__(self, connection)
         return connection

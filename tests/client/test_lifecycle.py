@@ -9,8 +9,10 @@ import subprocess
 import sys
 
 import pytest
+from typer.testing import CliRunner
 
 from kvrelay import ControlError, Engine, RequestError, StartupError
+from kvrelay.cli import app
 from kvrelay.cli.flags import with_flags
 from kvrelay.cli.up import up
 from kvrelay.client.starting import FLAGS
@@ -47,6 +49,8 @@ def test_every_flag_of_up_is_a_keyword():
         ({"dtype": "int4"}, "`dtype`: Invalid enum value 'int4'"),
         ({"model": "a", "model_path": "b"}, "the same flag"),
         ({"timeout": 0}, "`timeout` must be"),
+        ({"api_key": "two\nlines"}, "`api_key` takes one line"),
+        ({"admin_key": " "}, "`admin_key` takes one line"),
         ({"url": "", "prefill": 2}, "`prefill` does not apply with `url`"),
         ({"url": "ftp://"}, "`url` takes URLs like"),
     ],
@@ -90,6 +94,14 @@ def test_an_engine_that_joins_uses_its_keys_and_leaves_the_cluster_running(engin
             keyless.flush_cache()
     assert (caught.value.status, caught.value.nodes) == (401, [])
     assert engine.generate("a", params(2))["meta_info"]["completion_tokens"] == 2
+
+
+def test_a_key_that_was_read_from_a_file_may_end_in_a_line_break(engine):
+    with Engine(url=engine.url, api_key="client\n", admin_key="admin\r\n") as other:
+        assert other.get_model_info() == engine.get_model_info()
+        assert len(other.get_cluster()["nodes"]) == 2
+    shown = CliRunner().invoke(app, ["status", "--url", engine.url, "--admin-key", "admin\n"], catch_exceptions=False)
+    assert "decode-0" in shown.output
 
 
 def test_a_fork_is_told_to_join_and_stops_nothing(engine):
