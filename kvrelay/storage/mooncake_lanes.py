@@ -28,7 +28,7 @@ _ENVIRONMENT = {
     "MC_STORE_CLIENT_METRIC": "0",
     "MC_STORE_RPC_CLIENT_IO_THREADS": "2",
 }
-# Made for the node's transfers, or against `Setup`.
+# The client does not inherit these: the node sets them for its own transfers, and they would override `Setup`.
 _TRANSPORT_CHOICES = ("MC_FORCE_", "MC_USE_IPV6", "MC_USE_TENT", "MC_USE_TEV1", "MC_TCP_PROTO", "MC_MS_AUTO_DISC")
 
 
@@ -100,7 +100,7 @@ def _start(setup: Setup, lanes: list[Lane]) -> subprocess.Popen[str]:
     handed = [(theirs.fileno(), lane.buffer) for lane, (_, theirs) in zip(lanes, pipes, strict=True)]
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(_TRANSPORT_CHOICES)}
     process = subprocess.Popen(
-        [sys.executable, "-m", mooncake_client.__name__, json.encode([setup, handed])],
+        [sys.executable, "-P", "-m", mooncake_client.__name__, json.encode([setup, handed])],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=None if os.environ.get("KVRELAY_MOONCAKE_STORE_LOG") else subprocess.DEVNULL,  # many lines a second

@@ -176,5 +176,8 @@ def test_a_full_store_evicts_old_pages_for_new():
 def test_what_cannot_work_is_refused_at_the_start(tmp_path, monkeypatch, flags, message):
     (tmp_path / "mooncake.py").touch()  # hides the package
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+    (work := tmp_path / "work").mkdir()
+    (work / "msgspec.py").touch()  # hides nothing, as the working folder is not searched
+    monkeypatch.chdir(work)
     with pytest.raises(StartupError, match=message):
         open_storage(NodeSettings(**{"mooncake_store": Master.address} | flags), b"", PAGE_BYTES, "127.0.0.1")
