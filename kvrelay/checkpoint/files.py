@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -12,6 +13,8 @@ import xxhash
 
 from kvrelay.checkpoint.shards import MANIFEST, NAME, Location, folder_of
 from kvrelay.protocol.errors import StartupError
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -60,21 +63,26 @@ def download(name: str, patterns: list[str], refusal: str) -> Path:
 
 
 def read_json(path: Path, kind: type[T]) -> T:
+    """Parsed by `json`, since `transformers` writes `Infinity` and msgspec would refuse that."""
     try:
-        return msgspec.convert(
-            json.loads(path.read_text("utf-8-sig")), kind
-        )  # as `transformers`, which writes Infinity
+        return msgspec.convert(json.loads(path.read_text("utf-8-sig")), kind)
     except (OSError, ValueError, RecursionError) as error:
         raise StartupError(f"cannot read {path}: {error}") from error
 
 
 def weight_files(folder: Path) -> list[Path]:
-    single, index = PLAIN_WEIGHTS[0], folder / PLAIN_WEIGHTS[1]
-    names = set(read_json(index, _WeightIndex).weight_map.values()) if index.exists() else {single}
-    for name in names:
-        if not (folder / name).is_file():
-            raise StartupError(f"{folder} has no {name}; for random weights use --load-format dummy")
-    return [folder / name for name in sorted(names)]
+    """Saving into a folder that has a checkpoint can leave the old index, or the old single file, behind."""
+    single, index = (folder / name for name in PLAIN_WEIGHTS)
+    names = set(read_json(index, _WeightIndex).weight_map.values()) if index.exists() else set()
+    files = [folder / name for name in sorted(names)]
+    if not files or (single.is_file() and not any(file.is_file() for file in files)):
+        files = [single]
+    for file in files:
+        if not file.is_file():
+            raise StartupError(f"{folder} has no {file.name}; for random weights use --load-format dummy")
+    if single.is_file() and single not in files:
+        log.warning("the files in %s are read, and not %s, which `transformers` would read", index, single.name)
+    return files
 
 
 def tokenizer_digest(folder: Path) -> str:

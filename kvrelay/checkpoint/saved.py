@@ -30,15 +30,20 @@ class Saved(NamedTuple):
         if self.is_sharded:
             return read_manifest(Location(str(self.folder))).digest
         try:
-            stamps = tuple((file, (stat := file.stat()).st_size, stat.st_mtime_ns) for file in self.files)
-            return _digest(stamps) if stamps else DUMMY
+            return _digest(tuple((file, _stamp(file)) for file in self.files)) if self.files else DUMMY
         except OSError as error:
             raise StartupError(f"cannot read the weights in {self.folder}: {error}") from error
 
 
+def _stamp(file: Path) -> tuple[int, ...]:
+    """Size and modification time are not enough: a model's checkpoints have one size, and a copy can set the time."""
+    status = file.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
 @lru_cache(64)
-def _digest(stamps: tuple[tuple[Path, int, int], ...]) -> str:
-    return digest(file for file, _, _ in stamps)
+def _digest(stamped: tuple[tuple[Path, tuple[int, ...]], ...]) -> str:
+    return digest(file for file, _ in stamped)
 
 
 def find_saved(model: str, *, weights: bool = True) -> Saved:

@@ -1,11 +1,14 @@
 import json
+import os
 
 import pytest
 
 from kvrelay.checkpoint.families import read_config
 from kvrelay.checkpoint.files import digest, find_model, read_eos_ids, weight_files
 from kvrelay.checkpoint.rope import Rope
+from kvrelay.checkpoint.saved import find_saved
 from kvrelay.protocol.errors import StartupError
+from tests.support.models import random_model
 
 MINIMAL = {
     "model_type": "llama",
@@ -107,3 +110,26 @@ def test_one_changed_byte_changes_the_digest(tmp_path):
     before = digest([file])
     file.write_bytes(bytes(654_321) + b"\1" + bytes(10**6 - 654_322))
     assert digest([file]) != before
+
+
+def test_other_weights_of_the_same_size_and_time_have_another_digest(read, tmp_path):
+    def digest_after_copying(content):
+        (copy := tmp_path / "copy").write_bytes(content)
+        os.utime(copy, (0, 0))
+        copy.replace(tmp_path / "model.safetensors")
+        return find_saved(str(tmp_path)).digest()
+
+    read()
+    assert digest_after_copying(b"old") != digest_after_copying(b"new")
+
+
+def test_what_an_earlier_save_has_left_behind_is_not_read(tmp_path, caplog):
+    model = random_model()
+    model.save_pretrained(tmp_path, max_shard_size="100KB")
+    model.save_pretrained(tmp_path)
+    assert (tmp_path / "model.safetensors.index.json").exists()
+    assert weight_files(tmp_path) == [tmp_path / "model.safetensors"]
+
+    model.save_pretrained(tmp_path, max_shard_size="100KB")
+    assert weight_files(tmp_path) == sorted(tmp_path.glob("model-*"))
+    assert "and not model.safetensors" in caplog.text
