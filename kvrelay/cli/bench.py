@@ -3,7 +3,7 @@
 import tempfile
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from kvrelay.bench.settings import (
     LoadSettings,
@@ -21,7 +21,15 @@ from kvrelay.protocol.errors import StartupError
 from kvrelay.settings import DEFAULT_MODEL, ClusterSettings, NodeSettings, flag
 
 if TYPE_CHECKING:
-    from kvrelay.bench.results import Figure
+    from kvrelay.bench.results import Results
+
+# The transfer workload starts no nodes, only their pools, so no other flag of `kvrelay up` has a bearing on it.
+_OF_TRANSFERS = {
+    *("model", "shape", "load_format", "device", "dtype", "kv_dtype", "prefill_tp", "decode_tp"),
+    *("transfer", "transfer_protocol", "ib_device", "kv_tokens", "page_size", "max_sequences"),
+    "reserved_decode_tokens",
+}
+_PROFILES, _ROUTERS = ("steps", "simulator"), ("router", "router-workers")
 
 
 def bench(
@@ -44,7 +52,7 @@ def bench(
     """
     log_as("bench")
     from kvrelay.bench.output import check, show
-    from kvrelay.bench.results import Results, side_by_side, write_json
+    from kvrelay.bench.results import side_by_side, write_json
 
     load, output, targets = at_home(load), at_home(output), Targets(**given(wanted))
     check(output)
@@ -55,50 +63,25 @@ def bench(
         show(side_by_side(paths, given(wanted)), output.plot)
         return
 
-    loading = server.url or given(load)
     if server.url:
         refuse([name for name in of_cluster if name != "model"], "with --url")
     else:
         refuse(given(server), "without --url")
-    if loading:
-        refuse(given(named), f"with {spelt(next(iter(given(server, load))))}")
-    elif "interference" not in (named.workloads or ""):
-        refuse(given(wanted), "to these workloads")
-    if named.workloads in ("steps", "simulator") and (output.plot or not output.json):
-        raise StartupError(f"--workloads {named.workloads} needs --json, for `kvrelay plan` to read, and has no --plot")
-    if named.workloads != "router":
-        refuse(given(named).keys() & {"peer_python"}, "without --workloads router")
+    if load_flag := "url" if server.url else next(iter(given(load)), None):
+        refuse(given(named), f"with {spelt(load_flag)}")
+    else:
+        _check_workloads(named, of_cluster, wanted, output)
 
     with tempfile.TemporaryDirectory(prefix="kvrelay-bench-") as scratch:
         served = _shaped(node, shape, Path(scratch)) if shape else node
-        if loading:
+        if load_flag:
             from kvrelay.bench import sweep
 
             results = sweep.run(cluster, served, server, load, targets)
-        elif named.workloads == "transfer" and not named.transformers:
-            from kvrelay.bench import transfer
-
-            config = read_config(find_model(served.model, weights=False))
-            results = Results(targets, figures=transfer.run(cluster, served, config, named.repeats))
-        elif named.workloads == "control" and not named.transformers:
-            from kvrelay.bench import control
-
-            results = Results(targets, figures=control.run(cluster, served, named.repeats))
-        elif named.workloads in ("steps", "simulator"):
-            from kvrelay.bench import profiling
-
-            others = {"decode", "prefill_tp", "decode_tp", "transformers"} | ({"prefill"} if cluster.prefill else set())
-            refuse(given(cluster, named).keys() & others, "to a profile, which is of one device")
-            results = profiling.run(cluster.prefill > 0, served, named, targets, shape or node.model)
-        elif named.workloads in ("router", "router-workers"):
-            refuse([*of_cluster.keys() - {"model"}, *given(named).keys() & {"transformers"}], "to mock nodes")
-            results = Results(targets, figures=_of_router(find_model(node.model, weights=False), named))
         else:
-            from kvrelay.bench import run
-
-            results = run.run(cluster, served, named, targets, Path(scratch))
+            results = _run_workloads(cluster, served, named, targets, shape or node.model, Path(scratch))
     where = {"url": server.url} if server.url else asdict(cluster) | asdict(node) | {"shape": shape}
-    results.setup["flags"] = where | asdict(load if loading else named)
+    results.setup["flags"] = where | asdict(load if load_flag else named)
     if output.json:
         write_json(results, output.json)
     show({"": results}, output.plot)
@@ -108,12 +91,57 @@ def bench(
         raise StartupError(f"{failed:,} of {sum(len(each.outcomes) for each in results.loads):,} requests failed")
 
 
-def _of_router(folder: Path, named: WorkloadSettings) -> "list[Figure]":
-    from kvrelay.bench import router, router_workers
+def _check_workloads(
+    named: WorkloadSettings, of_cluster: dict[str, Any], wanted: TargetSettings, output: OutputSettings
+) -> None:
+    """Refuses the flags that the named workloads would ignore."""
+    name = named.workloads or ""
+    if "interference" not in name:
+        refuse(given(wanted), "to these workloads")
+    if name != "router":
+        refuse(given(named).keys() & {"peer_python"}, "without --workloads router")
+    if name in ("transfer", "control", *_PROFILES, *_ROUTERS):
+        refuse(given(named).keys() & {"transformers"}, f"with --workloads {name}")
+    if name == "transfer":
+        refuse([each for each in of_cluster if each not in _OF_TRANSFERS], "with --workloads transfer")
+    elif name in _ROUTERS:
+        refuse([each for each in of_cluster if each != "model"], "to mock nodes")
+    elif name in _PROFILES:
+        if output.plot or not output.json:
+            raise StartupError(f"--workloads {name} needs --json, for `kvrelay plan` to read, and has no --plot")
+        sizes = {"decode", "prefill_tp", "decode_tp"} | ({"prefill"} if of_cluster.get("prefill") else set())
+        refuse(of_cluster.keys() & sizes, "to a profile, which is of one device")
 
-    if named.workloads == "router":
-        return router.run(folder, named.repeats, named.peer_python)
-    return router_workers.run(folder, named.repeats)
+
+def _run_workloads(
+    cluster: ClusterSettings, node: NodeSettings, named: WorkloadSettings, targets: Targets, model: str, scratch: Path
+) -> "Results":
+    """`model` is what the user calls it, which for a shape is not `node.model`."""
+    from kvrelay.bench.results import Results
+
+    if named.workloads == "transfer":
+        from kvrelay.bench import transfer
+
+        config = read_config(find_model(node.model, weights=False))
+        return Results(targets, figures=transfer.run(cluster, node, config, named.repeats))
+    if named.workloads == "control":
+        from kvrelay.bench import control
+
+        return Results(targets, figures=control.run(cluster, node, named.repeats))
+    if named.workloads in _PROFILES:
+        from kvrelay.bench import profiling
+
+        return profiling.run(cluster.prefill > 0, node, named, targets, model)
+    if named.workloads in _ROUTERS:
+        from kvrelay.bench import router, router_workers
+
+        folder = find_model(node.model, weights=False)
+        if named.workloads == "router":
+            return Results(targets, figures=router.run(folder, named.repeats, named.peer_python))
+        return Results(targets, figures=router_workers.run(folder, named.repeats))
+    from kvrelay.bench import run
+
+    return run.run(cluster, node, named, targets, scratch)
 
 
 def _shaped(node: NodeSettings, shape: str, folder: Path) -> NodeSettings:
