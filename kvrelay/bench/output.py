@@ -13,7 +13,7 @@ from kvrelay.protocol.errors import StartupError
 def check(output: OutputSettings) -> None:
     """Before the run, so that it is not made in vain."""
     for path in filter(None, (output.json, output.plot)):
-        if path.is_dir() or not os.access(path.parent, os.W_OK):
+        if path.is_dir() or not (path.parent.is_dir() and os.access(path if path.exists() else path.parent, os.W_OK)):
             raise StartupError(f"cannot write {path}: name a file in a folder that exists and may be written")
     if output.plot:
         if output.plot.suffix.lower() not in (".png", ".svg", ".pdf"):

@@ -24,12 +24,12 @@ def draw(runs: dict[str, Results], path: Path) -> None:
     """A row for each load, then a panel for each workload. A run has one colour throughout."""
     colours = {run: f"C{index}" for index, run in enumerate(runs)}
     loads: dict[str, dict[str, list[Summary]]] = defaultdict(lambda: defaultdict(list))  # by name, then colour
-    figures: dict[str, list[tuple[str, Figure]]] = defaultdict(list)
+    figures: dict[tuple[str, str], list[tuple[str, Figure]]] = defaultdict(list)  # by name and unit
     for run, results in runs.items():
         for load in results.loads:
             loads[load.name][colours[run]].append(load)
         for figure in results.figures:
-            figures[figure.name].append((colours[run], figure))
+            figures[figure.name, figure.unit].append((colours[run], figure))
 
     rows = len(loads) + math.ceil(len(figures) / _COLUMNS)
     columns = _COLUMNS if loads else min(_COLUMNS, len(figures))

@@ -66,6 +66,9 @@ def side_by_side(paths: list[Path], changes: dict[str, float]) -> dict[str, Resu
     """By name, and all judged by the same targets: the first file's, with `changes`."""
     distinct = len({path.stem for path in paths}) == len(paths)
     runs = {path.stem if distinct else str(path): read_results(path) for path in paths}
+    for name, results in runs.items():
+        if not (results.figures or results.loads):
+            raise StartupError(f"{name} has nothing to compare; a profile is for `kvrelay plan --profile`")
     targets = replace(next(iter(runs.values())).targets, **changes)
     for results in runs.values():
         results.judge(targets)

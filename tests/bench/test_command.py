@@ -10,6 +10,7 @@ import pytest
 from typer.testing import CliRunner
 
 from kvrelay.cli import app
+from kvrelay.plan.inputs import DEFAULT_PROFILE
 from kvrelay.protocol.errors import StartupError
 from tests.bench.mock_server import MockServer
 from tests.support.cluster import arguments, eventually, free_port
@@ -161,6 +162,7 @@ def test_a_server_that_cannot_be_used_gives_one_line():
         ({"output_tokens": "9-3"}, "--output-tokens takes"),
         ({"extra_body": "[]"}, "--extra-body takes a JSON object"),
         ({"json": "missing/run.json"}, "cannot write missing/run.json"),
+        ({"json": f"{__file__}/run.json", "url": "127.0.0.1:1"}, "cannot write"),
         ({"plot": "run.txt"}, "--plot takes"),
     ],
 )
@@ -185,6 +187,9 @@ def test_runs_are_compared_under_one_set_of_targets(tmp_path):
 
     (tmp_path / "b.json").write_text('{"format_version": 2}')
     with pytest.raises(StartupError, match="format version 2"):
+        shares()
+    (tmp_path / "b.json").write_bytes(DEFAULT_PROFILE.read_bytes())
+    with pytest.raises(StartupError, match="b has nothing to compare"):
         shares()
 
 

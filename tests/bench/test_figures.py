@@ -76,6 +76,12 @@ def test_limits_failures_and_a_late_client_are_shown(tmp_path, capsys):
     assert all(word in (tmp_path / "plot.svg").read_text() for word in ("single", "limit", "decoders"))
 
 
+def test_figures_of_one_name_have_a_panel_for_each_unit(tmp_path):
+    figures = [Figure("--workers 1", unit, {"kvrelay": [1]}) for unit in ("tokens/s", "cores busy")]
+    output.show({"": Results(Targets(), figures=figures)}, tmp_path / "plot.svg")
+    assert all(figure.unit in (tmp_path / "plot.svg").read_text() for figure in figures)
+
+
 def test_long_prompts_stop_when_a_decoder_has_ended():
     with MockServer(faults={0: "full"}).running() as mock:
         run = interference.measure(Server(f"{mock.url}/v1"), [(90, 2), (5, 9), (5, 9)], 1, Targets(), 0)
