@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import aiohttp
 import msgspec
+import uvloop
 
 from kvrelay.bench.settings import Targets
 from kvrelay.bench.stream import Stream
@@ -16,6 +17,7 @@ from kvrelay.bench.summary import Summary, summarize
 from kvrelay.protocol.errors import StartupError
 
 _TICK_MS = 10
+_PATIENCE_SECONDS = 3600
 _KEEPALIVE_SECONDS = 2  # less than servers allow, so that none closes a connection just as it is reused
 
 
@@ -98,6 +100,27 @@ async def connect(server: Server, route: str) -> AsyncIterator[Client]:
         finally:
             ticking.cancel()
             gc.unfreeze()
+
+
+async def post(session: aiohttp.ClientSession, url: str, body: bytes = b"") -> bytes:
+    """For the named workloads, where one request that fails spoils the figure and so ends the run."""
+    try:
+        async with session.post(url, data=body, timeout=aiohttp.ClientTimeout(_PATIENCE_SECONDS)) as reply:
+            if reply.status != 200:
+                raise StartupError(f"{url} answered {await _refusal(reply)}")
+            return await reply.read()
+    except (aiohttp.ClientError, TimeoutError) as error:
+        raise StartupError(f"no whole answer from {url}: {_named(error)}") from error
+
+
+def post_once(url: str, body: bytes = b"") -> bytes:
+    """A `post` from outside an event loop."""
+
+    async def once() -> bytes:
+        async with aiohttp.ClientSession() as session:
+            return await post(session, url, body)
+
+    return uvloop.run(once())
 
 
 def _gaps(streams: list[Stream]) -> list[float]:

@@ -9,13 +9,14 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-import aiohttp
+import msgspec
 import torch
 import uvloop
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from kvrelay.bench import workloads
+from kvrelay.bench.client import post_once
 from kvrelay.bench.load import RouterTimer
 from kvrelay.bench.results import Figure
 from kvrelay.checkpoint.families import read_config
@@ -97,10 +98,4 @@ def _trainers_tensors(config: Any, device: torch.device) -> dict[str, Tensor]:
 
 
 def _post(url: str, path: str, body: dict[str, Any]) -> Any:
-    async def call() -> Any:
-        async with aiohttp.request("POST", url + path, json=body, timeout=aiohttp.ClientTimeout(3600)) as reply:
-            if not reply.ok:
-                raise StartupError(f"{path} answered {reply.status}: {await reply.text()}")
-            return await reply.json()
-
-    return uvloop.run(call())
+    return msgspec.json.decode(post_once(url + path, msgspec.json.encode(body)))

@@ -3,10 +3,9 @@
 import logging
 from statistics import mean
 
-import aiohttp
 import msgspec
-import uvloop
 
+from kvrelay.bench.client import post_once
 from kvrelay.bench.hardware import Hardware
 from kvrelay.bench.workloads import Lengths, Timer, Workload
 from kvrelay.checkpoint.experts import Experts
@@ -19,16 +18,11 @@ def limit(url: str, run: Timer, workload: Workload, shape: Experts, machine: Har
     """Runs the workload once more to count them, as the machine's limit takes all tokens to choose evenly."""
 
     def reads(lengths: Lengths) -> float:
-        uvloop.run(_post(url + PATHS["start"]))
+        post_once(url + PATHS["start"])
         run(lengths)
-        nodes = msgspec.json.decode(uvloop.run(_post(url + PATHS["dump"])), type=Distribution).nodes
+        nodes = msgspec.json.decode(post_once(url + PATHS["dump"]), type=Distribution).nodes
         return sum(mean(sum(layer.steps) for layer in node.layers) for node in nodes if node.role == "decode")
 
     read, expected = workload.per_step(reads), shape.chosen(len(workload.lengths))
     log.info("%s: a step reads %.1f experts a layer; with even choices it would be %.1f", workload.name, read, expected)
     return machine.limits[workload.name] + 1000 * (read - expected) * machine.expert_bytes / machine.copy_rate
-
-
-async def _post(url: str) -> bytes:
-    async with aiohttp.request("POST", url, raise_for_status=True) as response:
-        return await response.read()

@@ -11,6 +11,7 @@ import uvloop
 
 from kvrelay.bench.adapters import adapter_name
 from kvrelay.bench.bodies import GREEDY_STREAM
+from kvrelay.bench.client import post
 from kvrelay.bench.workloads import Lengths, Workload
 from kvrelay.protocol.errors import StartupError
 
@@ -33,16 +34,15 @@ class RouterTimer:
 
     async def _time(self, requests: list[tuple[bytes, int]]) -> float:
         connector = aiohttp.TCPConnector(limit=0)
-        async with aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout(3600)) as session:
+        async with aiohttp.ClientSession(connector=connector) as session:
             started = time.perf_counter()
             await asyncio.gather(*(self._stream(session, body, new_tokens) for body, new_tokens in requests))
             return time.perf_counter() - started
 
     async def _stream(self, session: aiohttp.ClientSession, body: bytes, new_tokens: int) -> None:
         """A run counts only if every token was generated and no prompt token came from a cache."""
-        async with session.post(self._url, data=body) as response:
-            events = await response.read()
-        last = events.rsplit(b"\n\n", 3)[-3].removeprefix(b"data: ") if response.ok else events
+        events = await post(session, self._url, body)
+        last = events.rsplit(b"\n\n", 3)[-3].removeprefix(b"data: ")  # the one before [DONE]
         usage = msgspec.json.decode(last).get("usage")
         if not usage or usage["completion_tokens"] != new_tokens or usage["prompt_tokens_details"]["cached_tokens"]:
             raise StartupError(f"a request for {new_tokens} tokens ended with {last.decode()}")

@@ -8,6 +8,7 @@ import aiohttp
 import msgspec
 import numpy as np
 
+from kvrelay.bench.client import post
 from kvrelay.net.router_client import read_cluster
 from kvrelay.protocol.errors import StartupError
 
@@ -17,16 +18,13 @@ _PROMPTS_A_RUN = 3
 async def measure(url: str, vocab_size: int, tokens: int, repeats: int) -> dict[str, list[float]]:
     """In ms. The prompts of a run push each other out of the pool."""
     random, runs = np.random.default_rng(1), {"kvrelay": list[float](), "recomputed": list[float]()}
-    async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(3600)) as session:
+    async with aiohttp.ClientSession() as session:
 
         async def first_token(prompt: np.ndarray) -> float:
             body = msgspec.json.encode({"prompt": prompt.tolist(), "max_tokens": 1, "temperature": 0})
             await asyncio.sleep(0.1)  # for the prompt before to be saved
             started = time.perf_counter()
-            async with session.post(f"{url}/v1/completions", data=body) as reply:
-                if reply.status != 200:
-                    raise StartupError(f"a request ended with {await reply.text()}")
-                await reply.read()
+            await post(session, f"{url}/v1/completions", body)
             return 1000 * (time.perf_counter() - started)
 
         for _ in range(repeats):

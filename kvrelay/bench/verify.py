@@ -5,7 +5,9 @@ import time
 from typing import Any
 
 import aiohttp
+import msgspec
 
+from kvrelay.bench.client import post
 from kvrelay.protocol.errors import StartupError
 
 _SETTLING_TOKENS = 16
@@ -15,12 +17,12 @@ _FEWEST_CHECKED = 0.9  # of the guesses that the steps have room for
 async def measure(url: str, vocab_size: int, lengths: tuple[int, int], guesses: int, repeats: int) -> list[float]:
     """In ms. A lookup guesses only in a text that repeats itself."""
     (prompt_tokens, new_tokens), runs = lengths, []
-    async with aiohttp.ClientSession(url, raise_for_status=True) as session:
+    async with aiohttp.ClientSession() as session:
 
         async def generate(prompt: list[int], count: int) -> tuple[float, dict[str, Any]]:
             sampling, started = {"max_new_tokens": count, "temperature": 0, "ignore_eos": True}, time.perf_counter()
-            async with session.post("/generate", json={"input_ids": prompt, "sampling_params": sampling}) as response:
-                reply = await response.json()
+            body = msgspec.json.encode({"input_ids": prompt, "sampling_params": sampling})
+            reply = msgspec.json.decode(await post(session, f"{url}/generate", body))
             return time.perf_counter() - started, reply
 
         prompt = random.Random(0).choices(range(vocab_size), k=prompt_tokens)

@@ -5,12 +5,14 @@ import json
 import pytest
 import uvloop
 
-from kvrelay.bench import interference, output
+from kvrelay.bench import interference, output, workloads
 from kvrelay.bench.client import Server
+from kvrelay.bench.load import RouterTimer
 from kvrelay.bench.results import Figure, Results
 from kvrelay.bench.settings import Targets
 from kvrelay.bench.stream import Stream
 from kvrelay.bench.summary import Outcome, goodput, spread, summarize
+from kvrelay.protocol.errors import StartupError
 from tests.bench.mock_server import MockServer
 
 
@@ -87,3 +89,10 @@ def test_long_prompts_stop_when_a_decoder_has_ended():
         run = interference.measure(Server(f"{mock.url}/v1"), [(90, 2), (5, 9), (5, 9)], 1, Targets(), 0)
         decoders, long = uvloop.run(run)
     assert (len(decoders.outcomes), sum(decoders.failures.values()), long.outcomes) == (2, 1, [])
+
+
+@pytest.mark.parametrize(("fault", "cause"), [("full", "HTTP 429: request 0 found"), ("hang up", "no whole answer")])
+def test_a_named_workload_s_failed_request_is_told_in_one_line(fault, cause):
+    [single] = workloads.named("single")
+    with MockServer(faults={0: fault}).running() as mock, pytest.raises(StartupError, match=cause):
+        RouterTimer(mock.url, 512)(single, [(4, 2)])
