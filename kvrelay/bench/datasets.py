@@ -1,6 +1,7 @@
 """Where requests come from: a trace in Mooncake's format, a ShareGPT file, or ranges of lengths."""
 
 import json
+import logging
 import random
 import re
 from collections.abc import Iterator
@@ -12,25 +13,32 @@ import msgspec
 from msgspec import Meta, Struct, field
 
 from kvrelay.protocol.errors import StartupError
-from kvrelay.sim.trace import Request
+from kvrelay.sim.trace import BLOCK_TOKENS, Request
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
 _CHARACTERS_PER_TOKEN = 4
+_MOST_TOKENS = 2**24  # more is a mistake, and making up such a prompt would fill the memory
 _ASKERS = ("human", "user")
 _RECORD_START = re.compile(r"[^\s,\[\]]")
 
 
 class _TraceLine(Struct):
     timestamp: Annotated[float, Meta(ge=0, le=1e15)]  # ms
-    input_length: Annotated[int, Meta(ge=1)]
-    output_length: Annotated[int, Meta(ge=0)]
-    hash_ids: tuple[int, ...] = ()
+    input_length: Annotated[int, Meta(ge=1, le=_MOST_TOKENS)]
+    output_length: Annotated[int, Meta(ge=0, le=_MOST_TOKENS)]
+    hash_ids: tuple[int, ...] | None = None  # a data frame writes null for a line that had none
 
 
 class _Turn(Struct):
     speaker: str = field(name="from")
     value: str | None
+
+    @property
+    def is_question(self) -> bool:
+        return self.speaker.lower() in _ASKERS
 
 
 class _Conversation(Struct):
@@ -43,10 +51,18 @@ def read_trace(path: Path) -> list[Request]:
     if not lines:
         raise StartupError(f"{path} has no requests")
     start = lines[0].timestamp
-    return [
-        Request(line.input_length, max(1, line.output_length), (line.timestamp - start) / 1000, line.hash_ids)
+    requests = [
+        Request(line.input_length, max(1, line.output_length), (line.timestamp - start) / 1000, line.hash_ids or ())
         for line in lines
     ]
+    # Prompts that were cut short explain this as well as smaller blocks do, so it is no error.
+    if overfull := sum(BLOCK_TOKENS * (len(each.blocks) - 1) >= each.prompt_tokens for each in requests):
+        log.warning(
+            "%d requests in %s have more hash_ids than their input_length needs. Each id is taken for %d tokens: "
+            "if the trace has smaller blocks, prompts will share too much",
+            *(overfull, path, BLOCK_TOKENS),
+        )
+    return requests
 
 
 def read_sharegpt(path: Path) -> list[Request]:
@@ -54,7 +70,7 @@ def read_sharegpt(path: Path) -> list[Request]:
     requests = []
     for record in _records(path, _Conversation):
         for question, answer in pairwise(record.conversations):
-            if question.speaker in _ASKERS and answer.speaker not in _ASKERS and question.value and answer.value:
+            if question.is_question and not answer.is_question and question.value and answer.value:
                 text = question.value.encode(errors="replace").decode()  # JSON can hold half an emoji, and UTF-8 cannot
                 requests.append(Request(_tokens(text), _tokens(answer.value), text=text))
                 break

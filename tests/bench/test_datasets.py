@@ -30,6 +30,7 @@ def file(tmp_path):
         "\n".join(LINES),
         "\ufeff" + "\r\n\r\n".join(LINES) + "\r\n \r\n",
         json.dumps(RECORDS),
+        json.dumps([{"hash_ids": None} | record for record in RECORDS]),
         json.dumps(RECORDS, indent=2),
     ],
 )
@@ -43,6 +44,7 @@ def test_a_trace_reads_alike_however_it_was_saved(file, text):
         (f"{LINES[0]}\r\n\r\n{LINES[1][:-1]}\r\n{LINES[0]}", "data, line 3: Expecting"),
         (f'[\n{LINES[0]},\n{{"timestamp": 1}}]', "data, line 3: .*`input_length`"),
         (LINES[1].replace("20", "-20"), "data, line 1: .*input_length"),
+        (LINES[1].replace("20", "1700000000000"), "data, line 1: .*input_length"),
         (LINES[1].replace("1500", "NaN"), "data, line 1: .*timestamp"),
         ("timestamp,input_length\n1,2", "data, line 1"),
         ("[]\n", "data has no requests"),
@@ -51,6 +53,12 @@ def test_a_trace_reads_alike_however_it_was_saved(file, text):
 def test_a_bad_record_is_named_by_its_line(file, text, message):
     with pytest.raises(StartupError, match=message):
         read_trace(file(text))
+
+
+@pytest.mark.parametrize(("tokens", "warnings"), [(513, 0), (512, 1), (32, 1)])
+def test_ids_that_cannot_each_stand_for_512_tokens_get_a_warning(file, caplog, tokens, warnings):
+    read_trace(file(json.dumps(RECORDS[0] | {"input_length": tokens})))
+    assert caplog.text.count("more hash_ids than") == warnings
 
 
 def test_a_file_that_is_not_utf_8_is_named(file):
@@ -63,7 +71,7 @@ def chats(*conversations):
 
 
 def test_sharegpt_gives_each_first_answered_question(file):
-    late = [("gpt", "Hello"), ("human", "Hm"), ("human", "Why is it?"), ("gpt", "Because."), ("human", "So?")]
+    late = [("gpt", "Hello"), ("human", "Hm"), ("Human", "Why is it?"), ("gpt", "Because."), ("human", "So?")]
     assert read_sharegpt(file(chats([], [("human", "Anyone?")], late))) == [Request(3, 2, text="Why is it?")]
 
 
