@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 
 def limit(url: str, run: Timer, workload: Workload, shape: Experts, machine: Hardware) -> float:
-    """Runs the workload once more to count them, as the machine's limit takes all tokens to choose evenly."""
+    """Counts the experts that a step reads, in one more run, and corrects a limit that assumed even choices."""
 
     def reads(lengths: Lengths) -> float:
         post_once(url + PATHS["start"])

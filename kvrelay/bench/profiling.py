@@ -53,11 +53,11 @@ def run(with_link: bool, node: NodeSettings, named: WorkloadSettings, targets: T
         [described] = asyncio.run(read_cluster(running.url))["nodes"]
         pool_tokens = described["pages"]["total"] * node.page_size
         max_tokens = min(node.max_model_len or config.max_position_embeddings, pool_tokens)
-        room = steps.Room(pool_tokens, max_tokens, step_tokens, node.max_sequences)
+        limits = steps.Limits(pool_tokens, max_tokens, step_tokens, node.max_sequences)
         server = Server(f"{running.url}/v1", vocab_size=config.vocab_size)
-        samples, firsts = uvloop.run(steps.measure(server, room, 2 * named.repeats + 1))
+        samples, firsts = uvloop.run(steps.measure(server, limits, 2 * named.repeats + 1))
         times, token_bytes = step_times(samples), config.kv_values_per_token * precision.kv_dtype.itemsize
-        sizes = token_bytes, pool_tokens, max_tokens, node.page_size, room.step_tokens, room.max_sequences
+        sizes = token_bytes, pool_tokens, max_tokens, node.page_size, step_tokens, node.max_sequences
         profile = Profile(source, times, *request_times(firsts, times), link, *sizes)
         log.info("%s", msgspec.json.encode(profile).decode())
         results = Results(targets, setup={"steps": samples, "first_tokens": firsts}, profile=profile)

@@ -19,7 +19,7 @@ FORMAT_VERSION = 1  # goes up when a field is removed or changes its meaning
 
 
 class Figure(Struct):
-    """Of a named workload."""
+    """What one named workload measured."""
 
     name: str
     unit: str

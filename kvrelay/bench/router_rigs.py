@@ -32,7 +32,8 @@ class Rig:
     script: Script
 
     def cpu_seconds(self) -> float:
-        """Of all threads, in the kernel too. These are the ids of `clock_getcpuclockid`; /proc counts only in ticks."""
+        """Of all threads, in the kernel too. /proc counts only in ticks, which is too coarse."""
+        # The id of a process's CPU clock, as C's `clock_getcpuclockid` gives it. Python has no such function.
         return sum(time.clock_gettime(~pid << 3 | 2) for pid in self.pids)
 
     async def hold(self, clients: Crowd) -> None:

@@ -28,7 +28,7 @@ _CALM_CHUNKS = 3  # on either side of a prompt
 
 
 @dataclass(frozen=True, slots=True)
-class Room:
+class Limits:
     """What the node can hold."""
 
     pool_tokens: int
@@ -37,15 +37,15 @@ class Room:
     max_sequences: int
 
 
-async def measure(server: Server, room: Room, probes: int) -> tuple[list[Sample], list[Sample]]:
+async def measure(server: Server, limits: Limits, probes: int) -> tuple[list[Sample], list[Sample]]:
     """Returns steps, and the times to the first token of requests that need only a step of one token."""
-    longest = min(_LONGEST_PREFIX, min(room.max_tokens, room.pool_tokens) // 2 // BLOCK_TOKENS * BLOCK_TOKENS)
-    if longest < 2 * BLOCK_TOKENS or min(room.step_tokens, room.max_sequences) < _PROMPT_ROWS[1]:
+    longest = min(_LONGEST_PREFIX, min(limits.max_tokens, limits.pool_tokens) // 2 // BLOCK_TOKENS * BLOCK_TOKENS)
+    if longest < 2 * BLOCK_TOKENS or min(limits.step_tokens, limits.max_sequences) < _PROMPT_ROWS[1]:
         raise StartupError("a profile needs --kv-tokens and --max-model-len 2048, --step-tokens and --max-sequences 64")
     async with connect(server, "completions") as client:
         timer = _Timer(client, server.vocab_size, probes, min(longest, 2048) - 64)
-        steps = [await timer.decode(prompts) for prompts in _batches(room)]
-        most, alone = min(room.step_tokens, longest), steps[0].seconds
+        steps = [await timer.decode(prompts) for prompts in _batches(limits)]
+        most, alone = min(limits.step_tokens, longest), steps[0].seconds
         for rows in sorted({min(rows, most) for rows in _PROMPT_ROWS}):
             steps.append(await timer.prompt(rows - 1, 0, alone))
         firsts = [await timer.first_token(BLOCK_TOKENS)]
@@ -56,12 +56,12 @@ async def measure(server: Server, room: Room, probes: int) -> tuple[list[Sample]
     return steps, firsts
 
 
-def _batches(room: Room) -> list[list[int]]:
+def _batches(limits: Limits) -> list[list[int]]:
     """The prompts' lengths. Long ones are unequal, as in real traffic, which costs attention some speed."""
-    most = min(room.max_sequences, room.step_tokens, room.pool_tokens // (4 * _NEW_TOKENS))
+    most = min(limits.max_sequences, limits.step_tokens, limits.pool_tokens // (4 * _NEW_TOKENS))
     batches = [[32] * rows for rows in sorted({min(rows, most) for rows in _DECODE_ROWS})]
     for rows, tokens in {min(rows, most): tokens for rows, tokens in _LONG_CONTEXTS.items()}.items():
-        mean = min(tokens // rows, room.pool_tokens // rows // 2, room.max_tokens // 3)
+        mean = min(tokens // rows, limits.pool_tokens // rows // 2, limits.max_tokens // 3)
         lengths = np.linspace(0.25 * mean, 1.75 * mean, rows, dtype=int)
         batches.append(np.random.default_rng(rows).permutation(lengths).tolist())
     return batches
@@ -73,7 +73,7 @@ class _Timer:
         self._plain, self._counted = Bodies("ids", vocab_size, {}, (0,)), Bodies("ids", vocab_size, COUNTED, (1,))
 
     async def decode(self, prompts: list[int], new_tokens: int = _NEW_TOKENS) -> Sample:
-        """While they all decode."""
+        """Sends the prompts at once, and times a step while all of them decode."""
         makers = [self._counted] * _COUNTED_STREAMS + [self._plain] * len(prompts)
         bodies = [make(Request(prompt, new_tokens)) for make, prompt in zip(makers, prompts, strict=False)]
         streams = await asyncio.gather(*(self._send(body, Stream(new_tokens)) for body in bodies))
@@ -89,7 +89,7 @@ class _Timer:
         return _noted(Work(len(prompts), context), step_ms / 1000)
 
     async def prompt(self, tokens: int, prefix: int, alone: float) -> Sample:
-        """A chunk's step is what it holds up one other sequence, each of whose other steps takes `alone` seconds."""
+        """Times a step with a prompt in it, by how long it delays a sequence whose own steps take `alone` seconds."""
         found: list[Sample] = []
         for _ in range(4 * self._probes):  # that sequence may end too soon
             watched = Stream(self._most_new_tokens)
@@ -126,7 +126,7 @@ def _after(prefix: int, tokens: int) -> Request:
 
 
 async def _some_chunks(stream: Stream) -> bool:
-    """Whether they came before its end."""
+    """Waits for a few more chunks, and tells whether they came before the stream ended."""
     wanted = len(stream.times) + _CALM_CHUNKS
     while len(stream.times) < wanted and not stream.ended:  # noqa: ASYNC110  (a stream has no event for each chunk)
         await asyncio.sleep(0.001)

@@ -72,7 +72,7 @@ class Stream:
         self.begun.set()
 
     def forget_gaps(self) -> None:
-        """Those so far."""
+        """Leaves the gaps so far out of `gaps` and of the outcome."""
         self._first_steady = max(0, len(self.times) - 1)
 
     def gaps(self) -> np.ndarray:

@@ -41,9 +41,8 @@ class _Rank:
         self._backend = open_backend(settings.transfer, options)
         [store] = self._stores = KvMemory.allocate(config, shard, sizes, self._backend.allocate).stores
         self._address, self._slots = publish(self._backend, self._stores, 1)
-        for head, region in zip(
-            store.heads, store.pages.unbind(1), strict=True
-        ):  # no two pages alike, and all resident
+        # Filled so that no two pages are alike, and all are resident.
+        for head, region in zip(store.heads, store.pages.unbind(1), strict=True):
             noise = torch.randint(2**62, (region.shape[2] // 8,), device=sizes.device) + head
             numbers = torch.arange(len(region) * pages, device=sizes.device).view(len(region), -1, 1)
             torch.add(noise, numbers, out=region.view(torch.int64))

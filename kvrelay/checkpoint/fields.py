@@ -25,13 +25,14 @@ def present(saved: Fields, **defaults: Any) -> Fields:
 
 
 def require(fields: Fields, **only: Any) -> None:
-    """For what the model code would get wrong in any other way."""
+    """Refuses a field that has another value than the only one that the model code handles. It may be absent."""
     for name, value in only.items():
         if fields.get(name, value) != value:
             raise ValueError(f"`{name}` must be {value!r}, not {fields[name]!r}")
 
 
 def convert(fields: Fields, kind: type[Config], **settled: Any) -> Config:
+    """`settled` is what the family's reader has decided, and wins over `fields`."""
     implied = {
         "num_key_value_heads": fields["num_attention_heads"],
         "head_dim": fields["hidden_size"] // fields["num_attention_heads"],
@@ -44,7 +45,7 @@ def convert(fields: Fields, kind: type[Config], **settled: Any) -> Config:
 
 
 def multipliers(fields: Fields) -> Fields:
-    """Granite's."""
+    """The factors by which Granite scales embeddings, attention, residuals and logits."""
     return {"attention_multiplier": 1.0} | {name: fields[name] for name in _MULTIPLIERS if name in fields}
 
 

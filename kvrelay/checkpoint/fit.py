@@ -11,7 +11,7 @@ from kvrelay.checkpoint.saved import Saved, find_saved
 from kvrelay.protocol.errors import StartupError
 from kvrelay.settings import NodeSettings
 
-_TIERS = "host_cache_tokens", "host_cache_ratio", "disk_cache", "mooncake_store"
+TIERS = "host_cache_tokens", "host_cache_ratio", "disk_cache", "mooncake_store"  # the settings that turn one on
 _GUESSES = "draft_model", "draft_lookup"
 
 
@@ -27,7 +27,7 @@ def find_fitting(settings: NodeSettings) -> tuple[Saved, Saved | None]:
 
 
 def within(saved: Saved, length: int | None) -> Saved:
-    """Within one window, sliding attention is full attention."""
+    """The model for sequences of up to `length` tokens. If those fit in its window, no layer needs to slide."""
     if not (length and (window := saved.config.sliding_window) and length <= window):
         return saved
     config = msgspec.structs.replace(saved.config, layer_kinds=(), sliding_window=None, max_position_embeddings=window)
@@ -40,9 +40,9 @@ def _check(settings: NodeSettings, saved: Saved, draft: Saved | None) -> None:
         refusals["tail_pages"] = "it has neither windows that can slide nor recurrent layers"
     if window := config.sliding_window:
         why = f"the lower tiers hold no sliding windows; with --max-model-len {window} none slides"
-        refusals |= dict.fromkeys(_TIERS, why)
+        refusals |= dict.fromkeys(TIERS, why)
     if "recurrent" in config.caches:
-        refusals |= dict.fromkeys(_TIERS, "the lower tiers hold no recurrent states")
+        refusals |= dict.fromkeys(TIERS, "the lower tiers hold no recurrent states")
         refusals |= dict.fromkeys(_GUESSES, "a recurrent state cannot take a wrong guess back")
     if config.head != "tokens":
         refusals |= dict.fromkeys(_GUESSES, "it does not generate")

@@ -1,4 +1,4 @@
-"""A family that has no code here, and runs on that of `transformers`. A node has the last word, when it tries it."""
+"""A family that has no code here, and runs on that of `transformers`. A node may still refuse it as it loads."""
 
 import json
 import re
@@ -99,7 +99,7 @@ def library_config(source: str) -> Any:
 
 
 def _steady_context(config: Any) -> int:
-    """Beyond this, `dynamic` and `longrope` turn all tokens otherwise, those whose keys are cached among them."""
+    """The longest context that is safe: beyond it `dynamic` and `longrope` change the rotation of cached keys too."""
     saved = getattr(config, "rope_parameters", None) or {}
     lengths = [config.max_position_embeddings]
     for rope in [each for each in saved.values() if isinstance(each, dict)] or [saved]:
@@ -111,7 +111,7 @@ def _steady_context(config: Any) -> int:
 
 
 def _architecture(config: Any) -> str:
-    """As newer families would name it."""
+    """The first of `architectures`, with an old suffix such as GPT-2's spelt as newer families do."""
     name = str(next(iter(config.architectures or ()), "ForCausalLM")).replace("LMHeadModel", "ForCausalLM")
     if not name.endswith(("ForCausalLM", "ForSequenceClassification", "Model")):
         raise ValueError(f"`architectures` has {name}, which neither generates, embeds nor classifies a sequence")

@@ -38,7 +38,7 @@ def destination(path: str, root: str | None, flag: str, is_local: bool) -> str:
 
 
 def origin(path: str, root: str | None, flag: str, is_local: bool) -> str:
-    """The same, or else a name on the hub, which anybody may give."""
+    """Where to read from: what `destination` allows, or a name on the hub, which needs no `root`."""
     if not (HUB_NAME.fullmatch(path) and not os.path.exists(path)):
         return destination(path, root, flag, is_local)
     inside = destination(path, root, flag, is_local) if root else None

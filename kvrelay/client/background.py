@@ -16,7 +16,10 @@ _SHUT_DOWN = "the engine has been shut down"
 
 
 class Background:
-    """It also is the cluster's parent: the kernel ends a child with the thread that started it."""
+    """An event loop on its own thread.
+
+    A cluster is started from that thread too, because the kernel kills it when the thread that started it ends.
+    """
 
     def __init__(self) -> None:
         self.exits = AsyncExitStack()  # unwound on the thread, after all work has been cancelled

@@ -15,11 +15,7 @@ ENCODE_FIELDS = _COMMON | {"dimensions"}
 GENERATE_FIELDS = _COMMON | {
     *("input_embeds", "session_params", "custom_logit_processor", "return_hidden_states", "return_prompt_token_ids"),
     *("return_logprob", "logprob_start_len", "top_logprobs_num", "token_ids_logprob", "return_text_in_logprobs"),
-    *(
-        "bootstrap_host",
-        "bootstrap_port",
-        "bootstrap_room",
-    ),  # SGLang's routers set these, and ours does its own pairing
+    *("bootstrap_host", "bootstrap_port", "bootstrap_room"),  # SGLang's routers set these; ours pairs by itself
 }
 
 
@@ -35,14 +31,14 @@ class Batch:
         return [result for reply in replies for result in (reply if isinstance(reply, list) else [reply])]
 
     def placed(self, index: int, event: Json) -> Json:
-        """The same for one request's event."""
+        """An event of the request at `index`, numbered as in the stream of the whole batch."""
         if not self.is_cut:
             return event
         return event | {"index": index * _samples(self.bodies[index]) + event.get("index", 0)}
 
 
 def known(options: Json, names: set[str], method: str) -> Json:
-    """The router would ignore what it does not know."""
+    """Refuses an option that is not among `names`, which the router would silently ignore."""
     for name in options:
         if name not in names and options[name] is not None:
             raise RequestError(f"`{method}` does not support `{name}`")
@@ -50,7 +46,7 @@ def known(options: Json, names: set[str], method: str) -> Json:
 
 
 def cut(fields: Json) -> Batch:
-    """A session's batch stays whole, as its `replace` would have each prompt remove the others."""
+    """A body for each prompt. A session's batch stays whole, as with `replace` each prompt would remove the others."""
     body = {name: listed(value) for name, value in fields.items() if value is not None}
     prompts = [name for name in _PROMPT_DEPTHS if name in body]
     if len(prompts) != 1:

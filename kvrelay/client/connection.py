@@ -46,7 +46,7 @@ class Connection:
     def __init__(self, api_key: str | None, admin_key: str | None, timeout: float) -> None:
         self.api_key, self.admin_key, self.timeout = api_key, admin_key, timeout
         self.background = Background()
-        self._places = asyncio.Semaphore(_room_for_sockets())  # controls need none, so that they get through
+        self._places = asyncio.Semaphore(_room_for_sockets())  # for generation only, so that controls never wait
         weakref.finalize(self, self.background.close)
 
     async def start(self, flags: Json) -> None:
@@ -54,6 +54,7 @@ class Connection:
         await self.aim_at(await self.background.exits.enter_async_context(running(flags | keys, self.timeout)))
 
     async def aim_at(self, url: str) -> None:
+        """Unlike `join`, it does not ask whether a router is there."""
         self.url = one_http_url(url, "`url`")
         session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
         self._session = await self.background.exits.enter_async_context(session)

@@ -9,7 +9,7 @@ from kvrelay.protocol.errors import RequestError
 
 
 async def begin(connection: Connection, options: Json) -> Any:
-    """The router opens it even if the caller leaves, and would then hold all requests until its timeout."""
+    """If this is cancelled, the router still opens the update. It is then abandoned, or it would hold all requests."""
     opening = asyncio.create_task(connection.control("/begin_weight_update", options))
     try:
         return await asyncio.shield(opening)
@@ -20,5 +20,5 @@ async def begin(connection: Connection, options: Json) -> Any:
 
 
 async def abandon(connection: Connection, update_id: str) -> None:
-    with suppress(RequestError):  # after a failure that it knows of, the router has done so
+    with suppress(RequestError):  # the router may have abandoned it already, after a failure
         await connection.control("/end_weight_update", {"update_id": update_id, "abandon": True})

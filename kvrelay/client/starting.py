@@ -25,7 +25,7 @@ FLAGS |= {"cluster_secret": str, "host": str, "port": int, "log_format": LogForm
 
 
 def checked(keywords: dict[str, Any]) -> dict[str, Any]:
-    """The child would tell of a bad flag only on its standard error."""
+    """The flags that are set. They are checked here, as the child would name a bad one only on its standard error."""
     for name in sorted(keywords.keys() - FLAGS.keys() - {"model_path"}):
         hint = "".join(f"; did you mean `{each}`?" for each in difflib.get_close_matches(name, FLAGS, 1))
         raise StartupError(f"`{name}` is not a flag of `kvrelay up`{hint}")

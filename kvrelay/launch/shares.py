@@ -6,6 +6,7 @@ import sys
 from dataclasses import replace
 
 from kvrelay import host
+from kvrelay.checkpoint.fit import TIERS
 from kvrelay.protocol.errors import StartupError
 from kvrelay.settings import GIB, MEMORY_SHARE, NodeSettings
 
@@ -32,8 +33,7 @@ def share_out(settings: NodeSettings, ranks: int, devices: dict[str, int]) -> li
     taken = [list(devices)[rank % len(devices)] for rank in range(ranks)]
     shares = {device: round(devices[device] * MEMORY_SHARE / taken.count(device) / GIB, 2) for device in taken}
     memory = shares if settings.memory is None else dict.fromkeys(taken, settings.memory)
-    tiers = settings.host_cache_tokens, settings.host_cache_ratio, settings.disk_cache, settings.mooncake_store
-    if any(tiers) and settings.host_memory is None:
+    if any(getattr(settings, tier) for tier in TIERS) and settings.host_memory is None:
         settings = replace(settings, host_memory=round(host.free_memory() * MEMORY_SHARE / ranks / GIB, 2))
     return [replace(settings, device=device, memory=memory[device], threads=threads) for device in taken]
 

@@ -19,15 +19,15 @@ class Storage(Protocol):
     tier: Tier
 
     def count(self, digests: list[bytes]) -> int:
-        """How many of the first seem to be there."""
+        """How many pages seem to be there, from the first until one is missing. `get` and `put` count alike."""
         ...
 
     def get(self, digests: list[bytes], into: list[Page]) -> int:
-        """How many of the first have been read, whole and checked. The other pages may hold anything."""
+        """How many have been read, whole and checked. The rest of `into` may hold anything."""
         ...
 
     def put(self, digests: list[bytes], pages: list[Page]) -> int:
-        """How many of the first are there now. They are a prefix's pages, and its start will outlast its end."""
+        """How many are there now. They are the pages of one prefix, whose end is evicted before its start."""
         ...
 
     def clear(self) -> None: ...

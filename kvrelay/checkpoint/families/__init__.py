@@ -18,7 +18,7 @@ from kvrelay.protocol.errors import StartupError
 
 
 class _Counts(msgspec.Struct):
-    """Readers reckon with these before the whole is checked, and that would fail without naming the field."""
+    """Checked first: readers compute with these, and a bad one would fail there without being named."""
 
     hidden_size: Size | None = None
     num_hidden_layers: Size | None = None

@@ -61,7 +61,7 @@ def flagged_paths(settings: NodeSettings) -> dict[str, str]:
 
 
 def check_flags(settings: NodeSettings) -> None:
-    """As far as that can be done without the model."""
+    """Checks the adapters' flags and configs, as far as that can be done without the model."""
     room_for(settings)
     if settings.lora_root and not Path(settings.lora_root).expanduser().is_dir():
         raise StartupError(f"--lora-root {settings.lora_root} is not a folder")
@@ -84,8 +84,9 @@ def find_adapter(path: str, root: str | None = None, hub_only: bool = False) -> 
 
 
 @contextmanager
-def blaming(adapter: str) -> Iterator[None]:
+def blaming(subject: str) -> Iterator[None]:
+    """Puts `subject`, such as a flag and its value, in front of an error's message."""
     try:
         yield
     except StartupError as error:
-        raise StartupError(f"{adapter}: {error}") from error
+        raise StartupError(f"{subject}: {error}") from error
