@@ -16,8 +16,9 @@ from kvrelay.bench.stream import Stream
 from kvrelay.bench.summary import Summary, summarize
 from kvrelay.protocol.errors import StartupError
 
+_JSON = {"Content-Type": "application/json"}
 _TICK_MS = 10
-_PATIENCE_SECONDS = 3600
+_PATIENCE = aiohttp.ClientTimeout(3600)
 _KEEPALIVE_SECONDS = 2  # less than servers allow, so that none closes a connection just as it is reused
 
 
@@ -32,7 +33,7 @@ class Server:
         key = {"Authorization": f"Bearer {self.api_key}"} if self.api_key else {}
         return aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEPALIVE_SECONDS),
-            headers={"Content-Type": "application/json"} | key,
+            headers=_JSON | key,
             timeout=aiohttp.ClientTimeout(self.timeout),
         )
 
@@ -105,7 +106,7 @@ async def connect(server: Server, route: str) -> AsyncIterator[Client]:
 async def post(session: aiohttp.ClientSession, url: str, body: bytes = b"") -> bytes:
     """For the named workloads, where one request that fails spoils the figure and so ends the run."""
     try:
-        async with session.post(url, data=body, timeout=aiohttp.ClientTimeout(_PATIENCE_SECONDS)) as reply:
+        async with session.post(url, data=body, headers=_JSON, timeout=_PATIENCE) as reply:
             if reply.status != 200:
                 raise StartupError(f"{url} answered {await _refusal(reply)}")
             return await reply.read()
