@@ -19,7 +19,7 @@ FORMAT_VERSION = 1  # goes up when a field is removed or changes its meaning
 
 
 class Figure(Struct):
-    """Of a named workload."""
+    """What one named workload measured."""
 
     name: str
     unit: str
@@ -66,6 +66,9 @@ def side_by_side(paths: list[Path], changes: dict[str, float]) -> dict[str, Resu
     """By name, and all judged by the same targets: the first file's, with `changes`."""
     distinct = len({path.stem for path in paths}) == len(paths)
     runs = {path.stem if distinct else str(path): read_results(path) for path in paths}
+    for name, results in runs.items():
+        if not (results.figures or results.loads):
+            raise StartupError(f"{name} has nothing to compare; a profile is for `kvrelay plan --profile`")
     targets = replace(next(iter(runs.values())).targets, **changes)
     for results in runs.values():
         results.judge(targets)
