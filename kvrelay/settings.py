@@ -24,6 +24,11 @@ else:  # the modules of router/policies/, which are listed but not imported: tha
     PairingPolicy = Literal[tuple(module.name for module in _POLICIES)]
 
 
+def spelt(name: str) -> str:
+    """A setting's name as its flag is typed."""
+    return f"--{name.replace('_', '-')}"
+
+
 def flag(default: Any, text: str, **options: Any) -> Any:
     return field(default=default, metadata={"help": text, **options})
 

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from kvrelay.bench.datasets import read_sharegpt, read_trace, synthetic
 from kvrelay.bench.settings import LoadSettings
 from kvrelay.protocol.errors import StartupError
+from kvrelay.settings import spelt
 from kvrelay.sim.trace import Request
 
 _DEFAULT_REQUESTS = 100
@@ -46,7 +47,7 @@ def _check(load: LoadSettings) -> None:
     for name, others in _CONFLICTS.items():
         for other in others:
             if getattr(load, name) is not None and getattr(load, other) is not None:
-                raise StartupError(f"--{other.replace('_', '-')} does not apply with --{name}")
+                raise StartupError(f"{spelt(other)} does not apply with --{name}")
     if load.speedup is not None and not load.trace:
         raise StartupError("--speedup needs --trace")
     if load.sharegpt and load.prompt_format == "ids":

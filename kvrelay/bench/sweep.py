@@ -21,7 +21,7 @@ from kvrelay.bench.summary import Summary
 from kvrelay.checkpoint.families import read_config
 from kvrelay.checkpoint.files import find_model
 from kvrelay.launch.cluster import LocalCluster
-from kvrelay.launch.keys import bearer_token
+from kvrelay.net.keys import bearer_token
 from kvrelay.protocol.addresses import one_http_url
 from kvrelay.protocol.errors import StartupError
 from kvrelay.settings import DEFAULT_MODEL, ClusterSettings, NodeSettings, RouterSettings

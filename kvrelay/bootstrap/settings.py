@@ -3,7 +3,7 @@
 from dataclasses import dataclass, fields
 
 from kvrelay.protocol.errors import StartupError
-from kvrelay.settings import flag
+from kvrelay.settings import flag, spelt
 
 _NEEDS = (
     ("etcd_user", "etcd_password"),
@@ -26,4 +26,4 @@ class EtcdSettings:
         given = [field.name for field in fields(self) if getattr(self, field.name) != field.default]
         for name, needed in (*((name, "etcd") for name in given), *_NEEDS):
             if name in given and needed not in given:
-                raise StartupError(f"--{name} needs --{needed}".replace("_", "-"))
+                raise StartupError(f"{spelt(name)} needs {spelt(needed)}")

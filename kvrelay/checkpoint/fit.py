@@ -9,7 +9,7 @@ from kvrelay.checkpoint.generic import GenericConfig
 from kvrelay.checkpoint.lora.sources import check_flags
 from kvrelay.checkpoint.saved import Saved, find_saved
 from kvrelay.protocol.errors import StartupError
-from kvrelay.settings import NodeSettings
+from kvrelay.settings import NodeSettings, spelt
 
 TIERS = "host_cache_tokens", "host_cache_ratio", "disk_cache", "mooncake_store"  # the settings that turn one on
 _GUESSES = "draft_model", "draft_lookup"
@@ -73,4 +73,4 @@ def _check_draft(settings: NodeSettings, saved: Saved, draft: Saved) -> None:
 def _refuse(settings: NodeSettings, model: str, refusals: dict[str, str]) -> None:
     for field in fields(settings):
         if field.name in refusals and getattr(settings, field.name) not in (field.default, "none"):
-            raise StartupError(f"--{field.name.replace('_', '-')} does not work with {model}: {refusals[field.name]}")
+            raise StartupError(f"{spelt(field.name)} does not work with {model}: {refusals[field.name]}")

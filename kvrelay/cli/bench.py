@@ -16,9 +16,9 @@ from kvrelay.bench.settings import (
 from kvrelay.checkpoint.families import read_config
 from kvrelay.checkpoint.files import find_model
 from kvrelay.cli.flags import log_as
-from kvrelay.cli.given import at_home, given, refuse, spelt
+from kvrelay.cli.given import at_home, given, refuse
 from kvrelay.protocol.errors import StartupError
-from kvrelay.settings import DEFAULT_MODEL, ClusterSettings, NodeSettings, flag
+from kvrelay.settings import DEFAULT_MODEL, ClusterSettings, NodeSettings, flag, spelt
 
 if TYPE_CHECKING:
     from kvrelay.bench.results import Results

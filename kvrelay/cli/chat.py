@@ -10,7 +10,7 @@ from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnec
 from typing import Any
 from urllib.parse import urlsplit
 
-from kvrelay.launch.keys import bearer_token
+from kvrelay.net.keys import bearer_token
 from kvrelay.protocol.addresses import one_http_url
 from kvrelay.protocol.errors import StartupError
 from kvrelay.settings import DEFAULT_PORT, flag

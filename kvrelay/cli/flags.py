@@ -12,7 +12,7 @@ import typer
 
 from kvrelay.cli.logs import JsonLines, TextLines
 from kvrelay.protocol.errors import StartupError
-from kvrelay.settings import DEFAULT_BOOTSTRAP_PORT, DEFAULT_PORT, LogFormat, flag
+from kvrelay.settings import DEFAULT_BOOTSTRAP_PORT, DEFAULT_PORT, LogFormat, flag, spelt
 
 HOST = flag("127.0.0.1", "The address to listen on.")
 PORT = flag(DEFAULT_PORT, "The router's HTTP port.", min=0, max=65535)
@@ -39,7 +39,7 @@ def with_flags(command: Callable[..., None]) -> Callable[..., None]:
     def run(**values: Any) -> None:
         for name, value in values.items():
             if isinstance(value, float) and not math.isfinite(value):  # `nan` passes any bounds
-                raise StartupError(f"--{name.replace('_', '-')} must be a finite number, not {value}")
+                raise StartupError(f"{spelt(name)} must be a finite number, not {value}")
         for name, kind in classes.items():
             values[name] = kind(**{field.name: values.pop(field.name) for field in dataclasses.fields(kind)})
         command(**values)
@@ -54,7 +54,7 @@ def _option(name: str, kind: Any, field: "dataclasses.Field[Any]") -> inspect.Pa
     """Help and errors name a variable only if it is set."""
     variable = f"KVRELAY_{name.upper()}"
     options = {"envvar": variable, "show_envvar": variable in os.environ, **field.metadata}
-    option = typer.Option(f"--{name.replace('_', '-')}", **options)
+    option = typer.Option(spelt(name), **options)
     annotation = Annotated[kind, option]
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=field.default, annotation=annotation)
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from kvrelay.protocol.errors import StartupError
+from kvrelay.settings import spelt
 
 if TYPE_CHECKING:
     from _typeshed import DataclassInstance
@@ -30,7 +31,3 @@ def refuse(names: Iterable[str], when: str) -> None:
     for name in names:
         if f"KVRELAY_{name.upper()}" not in os.environ:  # a variable may be there for another command
             raise StartupError(f"{spelt(name)} does not apply {when}")
-
-
-def spelt(name: str) -> str:
-    return f"--{name.replace('_', '-')}"

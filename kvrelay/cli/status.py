@@ -11,7 +11,7 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from kvrelay.launch.keys import bearer_token
+from kvrelay.net.keys import bearer_token
 from kvrelay.protocol.addresses import one_http_url
 from kvrelay.settings import DEFAULT_PORT, flag
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import io
+import json
 import os
 import resource
 import weakref
@@ -136,7 +137,13 @@ def _plain(value: Any) -> Any:
     raise RequestError(f"a {type(value).__name__} cannot be sent as JSON")
 
 
-encode = msgspec.json.Encoder(enc_hook=_plain).encode
+def encode(value: object) -> bytes:
+    """msgspec would write a NaN or an infinity as null, which the router takes for an option that is not set."""
+    try:
+        plain = msgspec.to_builtins(value, enc_hook=_plain)
+        return json.dumps(plain, allow_nan=False, ensure_ascii=False, separators=(",", ":")).encode()
+    except ValueError as error:
+        raise RequestError(f"the arguments cannot be sent as JSON: {error}") from error
 
 
 def _spelt(value: object) -> str:

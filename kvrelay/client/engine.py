@@ -11,7 +11,7 @@ from kvrelay.client.controls import Controls
 from kvrelay.client.inference import Inference
 from kvrelay.client.starting import checked
 from kvrelay.client.weights import Weights
-from kvrelay.launch.keys import bearer_token
+from kvrelay.net.keys import bearer_token
 from kvrelay.protocol.errors import StartupError
 
 TIMEOUT = 3600.0

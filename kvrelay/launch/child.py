@@ -12,6 +12,8 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any, Literal, NoReturn
 
+from kvrelay.settings import spelt
+
 log = logging.getLogger(__name__)
 
 _PARENT = "KVRELAY_PARENT_PID"
@@ -63,7 +65,7 @@ class Child:
         self._arguments = [sys.executable, "-P", "-m", "kvrelay", command]
         self._environment = os.environ | {_PARENT: str(os.getpid())}
         for flag, value in flags.items():
-            option, variable = f"--{flag.replace('_', '-')}", f"KVRELAY_{flag.upper()}"
+            option, variable = spelt(flag), f"KVRELAY_{flag.upper()}"
             if flag.endswith(("_key", "_secret")):  # a command line is for all to see
                 self._environment[variable] = value or ""
             elif value is False or value == []:  # no option can say that, and an inherited variable would win
