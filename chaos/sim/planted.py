@@ -16,10 +16,10 @@ from kvrelay.kvcache.pool import PagePool
 from kvrelay.kvcache.tail import TailPool
 from kvrelay.prefill_node.handoffs import Handoffs as Writes
 from kvrelay.protocol.envelopes import Envelopes
-from kvrelay.router.pairing import Pairing
-from kvrelay.router.rests import Rests
-from kvrelay.router.retries import Course
-from kvrelay.router.roster import Roster
+from kvrelay.router.routing.courses import Course
+from kvrelay.router.routing.pairing import Pairing
+from kvrelay.router.routing.rests import Rests
+from kvrelay.router.routing.roster import Roster
 from kvrelay.scheduler.scheduler import Scheduler
 from kvrelay.scheduler.sequence import Sequence
 

@@ -10,8 +10,8 @@ from chaos.sim.memory import VOCAB, reference
 from chaos.sim.violation import Violation
 from kvrelay.protocol.extras import Details, Extras
 from kvrelay.protocol.messages import Message, Refused, Sampling, Submit
-from kvrelay.router.dispatch import News
-from kvrelay.router.retries import Course
+from kvrelay.router.routing.courses import Course
+from kvrelay.router.routing.dispatch import News
 from kvrelay.sim.router import MAX_ATTEMPTS, SimulatedRouter
 
 if TYPE_CHECKING:

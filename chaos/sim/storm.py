@@ -16,7 +16,7 @@ from kvrelay.protocol.directory import RoleName
 from kvrelay.protocol.events import Stopping
 from kvrelay.protocol.extras import Extras, Grammar, Shaping, Wanted
 from kvrelay.protocol.messages import Sampling
-from kvrelay.router.rests import REST_SECONDS
+from kvrelay.router.routing.rests import REST_SECONDS
 from kvrelay.scheduler.limits import Guessing
 
 _STORM_SECONDS = 6.0

@@ -11,7 +11,7 @@ from typing import TypeVar
 from kvrelay.protocol.commands import Command, Deed, Done
 from kvrelay.protocol.errands import Errand, Held, Recall, Shared
 from kvrelay.protocol.events import Disconnected, Received
-from kvrelay.router.roster import NodeView, Roster
+from kvrelay.router.routing.roster import NodeView, Roster
 
 Answer = TypeVar("Answer", Shared, Held, Done)
 Question = Callable[[int], Errand | Command]

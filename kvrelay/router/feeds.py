@@ -13,8 +13,8 @@ from kvrelay.net.sockets import has_message, new_socket, redial, waiting
 from kvrelay.net.trust import Trust
 from kvrelay.protocol.directory import EventsAddress
 from kvrelay.protocol.kv_events import END_OF_REPLAY, Batch, BlockRemoved, BlockStored, KvEvent
-from kvrelay.router.index import PrefixIndex
-from kvrelay.router.roster import Roster
+from kvrelay.router.routing.index import PrefixIndex
+from kvrelay.router.routing.roster import Roster
 
 log = logging.getLogger(__name__)
 

@@ -14,7 +14,6 @@ from kvrelay.net.trust import Trust
 from kvrelay.protocol.addresses import is_loopback
 from kvrelay.protocol.directory import NodeRecord
 from kvrelay.protocol.liveness import PROBE_SECONDS
-from kvrelay.router.adapters import AdapterChanges
 from kvrelay.router.api import adapter_routes, flushing, pause_routes, tuning_routes
 from kvrelay.router.api.admin import Admin
 from kvrelay.router.api.app import build_app
@@ -25,17 +24,18 @@ from kvrelay.router.api.intake import Intake
 from kvrelay.router.api.logging_route import LoggingRoute
 from kvrelay.router.api.visits import Visits
 from kvrelay.router.api.weight_routes import WeightRoutes
-from kvrelay.router.control import Control
-from kvrelay.router.copies import Copies
+from kvrelay.router.commands.adapters import AdapterChanges
+from kvrelay.router.commands.control import Control
 from kvrelay.router.desks import Desks
-from kvrelay.router.dispatch import Dispatcher
 from kvrelay.router.feeds import Feeds
 from kvrelay.router.links import Links
 from kvrelay.router.observe.metrics import RouterMetrics
 from kvrelay.router.observe.observers import Observers
-from kvrelay.router.roster import Roster
+from kvrelay.router.requests.copies import Copies
+from kvrelay.router.requests.service import Service
+from kvrelay.router.routing.dispatch import Dispatcher
+from kvrelay.router.routing.roster import Roster
 from kvrelay.router.seats import Seat
-from kvrelay.router.service import Service
 from kvrelay.router.text.tokenizer import Tokenizer
 from kvrelay.settings import RouterSettings, TimingSettings
 

@@ -9,8 +9,8 @@ from msgspec.structs import replace
 
 from kvrelay.protocol.events import PeerJoined
 from kvrelay.protocol.messages import Refused, Sampling
-from kvrelay.router.dispatch import News
-from kvrelay.router.retries import Course
+from kvrelay.router.routing.courses import Course
+from kvrelay.router.routing.dispatch import News
 from kvrelay.settings import PairingPolicy, RouterSettings
 from kvrelay.sim.clock import Clock
 from kvrelay.sim.device import Links

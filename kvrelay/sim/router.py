@@ -7,8 +7,8 @@ from kvrelay.protocol.directory import NodeRecord
 from kvrelay.protocol.events import CacheChange, Disconnected
 from kvrelay.protocol.liveness import PROBE_SECONDS, SILENCE_SECONDS
 from kvrelay.protocol.messages import Message
-from kvrelay.router.dispatch import Dispatcher
-from kvrelay.router.roster import Roster
+from kvrelay.router.routing.dispatch import Dispatcher
+from kvrelay.router.routing.roster import Roster
 from kvrelay.settings import PairingPolicy, RouterSettings
 from kvrelay.sim.network import LATENCY, Endpoint, Network
 

@@ -6,7 +6,7 @@ import msgspec
 import pytest
 import zmq
 
-from kvrelay.router.rates import FEWEST_HANDOFFS
+from kvrelay.router.routing.rates import FEWEST_HANDOFFS
 from tests.support.cluster import Client, Part, cluster, eventually, free_port, frozen, generate_body
 from tests.support.models import fresh_prompt, greedy
 

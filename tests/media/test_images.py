@@ -12,7 +12,7 @@ from transformers.models.smolvlm import processing_smolvlm
 from kvrelay.protocol.extras import Extras, Wanted
 from kvrelay.protocol.keys import hashes
 from kvrelay.protocol.messages import Sampling, Sibling
-from kvrelay.router.prefixes import Prefixes
+from kvrelay.router.routing.prefixes import Prefixes
 from kvrelay.scheduler.sequence import Sequence
 from tests.media import models
 from tests.media.files import bare, chat_body, data_url, fresh_image, npy, part, saved, text

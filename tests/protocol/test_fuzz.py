@@ -31,9 +31,9 @@ from kvrelay.protocol.messages import (
     Updates,
 )
 from kvrelay.protocol.sessions import Session, Turn
-from kvrelay.router.dispatch import Dispatcher
-from kvrelay.router.retries import Course
-from kvrelay.router.roster import Roster
+from kvrelay.router.routing.courses import Course
+from kvrelay.router.routing.dispatch import Dispatcher
+from kvrelay.router.routing.roster import Roster
 from kvrelay.transfer.heads import route_heads
 from kvrelay.transfer.runs import byte_ranges
 from kvrelay.transfer.slot import Metadata

@@ -8,8 +8,8 @@ import pytest
 from kvrelay.protocol.commands import Done
 from kvrelay.protocol.errors import RequestError
 from kvrelay.protocol.wishes import Adapter, AdapterReport, Wishes
-from kvrelay.router.adapters import AdapterChanges
-from kvrelay.router.roster import NodeView
+from kvrelay.router.commands.adapters import AdapterChanges
+from kvrelay.router.routing.roster import NodeView
 from tests.support.fakes import record
 
 THEIRS = {"sql": Adapter("/theirs", "theirs")}

@@ -11,10 +11,10 @@ from kvrelay.protocol.errors import RequestError
 from kvrelay.protocol.events import Disconnected, Received
 from kvrelay.protocol.figures import Counters, PageCounts
 from kvrelay.protocol.messages import Report, Sampling
-from kvrelay.router import copies
 from kvrelay.router.desks import Desks
-from kvrelay.router.roster import Roster
-from kvrelay.router.sessions import SessionParams, Sessions
+from kvrelay.router.requests import copies
+from kvrelay.router.requests.sessions import SessionParams, Sessions
+from kvrelay.router.routing.roster import Roster
 from tests.support.fakes import record
 
 

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from kvrelay.protocol.events import Received
 from kvrelay.protocol.messages import Refused
 from kvrelay.protocol.standing import Standing
-from kvrelay.router.dispatch import Dispatcher
+from kvrelay.router.routing.dispatch import Dispatcher
 from tests.router.test_pairing import course, pairing_of, report
 
 

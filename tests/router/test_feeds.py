@@ -21,7 +21,7 @@ from kvrelay.protocol.errors import StartupError
 from kvrelay.protocol.events import CacheChange
 from kvrelay.protocol.keys import Chain, hashes
 from kvrelay.router import feeds
-from kvrelay.router.roster import Roster
+from kvrelay.router.routing.roster import Roster
 from kvrelay.settings import TrustSettings
 from tests.support.cluster import eventually, free_port
 from tests.support.fakes import PAGE, record

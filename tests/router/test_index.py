@@ -3,8 +3,8 @@ import random
 import pytest
 
 from kvrelay.protocol.extras import Extras, Wanted
-from kvrelay.router.index import PrefixIndex
-from kvrelay.router.prefixes import Prefixes
+from kvrelay.router.routing.index import PrefixIndex
+from kvrelay.router.routing.prefixes import Prefixes
 from tests.support.fakes import PAGE, cached, make_scheduler, reserve
 
 

@@ -12,7 +12,7 @@ from kvrelay.protocol.envelopes import Envelopes
 from kvrelay.protocol.events import Disconnected
 from kvrelay.protocol.messages import Probe
 from kvrelay.router.links import Links
-from kvrelay.router.roster import Roster
+from kvrelay.router.routing.roster import Roster
 from tests.support.cluster import eventually
 from tests.support.fakes import record
 

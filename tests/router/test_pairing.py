@@ -11,9 +11,9 @@ from kvrelay.protocol.figures import Counters, PageCounts
 from kvrelay.protocol.messages import Report, Sampling
 from kvrelay.protocol.standing import Standing
 from kvrelay.protocol.wishes import Weights
-from kvrelay.router.pairing import Pairing
-from kvrelay.router.retries import Course, Failure
-from kvrelay.router.roster import NodeView, Roster
+from kvrelay.router.routing.courses import Course, Failure
+from kvrelay.router.routing.pairing import Pairing
+from kvrelay.router.routing.roster import NodeView, Roster
 from tests.support.fakes import record
 
 FRESH = count()

@@ -6,9 +6,9 @@ import pytest
 
 from kvrelay.protocol.figures import Counters, PageCounts, Speeds, Transfers
 from kvrelay.protocol.messages import Sampling
-from kvrelay.router import prefixes
-from kvrelay.router.pairing import Pairing
-from kvrelay.router.retries import Course, Failure
+from kvrelay.router.routing import prefixes
+from kvrelay.router.routing.courses import Course, Failure
+from kvrelay.router.routing.pairing import Pairing
 from kvrelay.settings import PairingPolicy
 from tests.router.test_pairing import course, names, pairing_of, report
 from tests.support.fakes import PAGE

@@ -4,8 +4,8 @@ import pytest
 
 from kvrelay.protocol.figures import Counters, PageCounts
 from kvrelay.protocol.messages import Report
-from kvrelay.router.restarts import Restarts
-from kvrelay.router.roster import NodeView
+from kvrelay.router.routing.restarts import Restarts
+from kvrelay.router.routing.roster import NodeView
 from tests.support.fakes import record
 
 

@@ -1,5 +1,5 @@
 from kvrelay.protocol.messages import Sampling, Update
-from kvrelay.router.retries import Course, Failure
+from kvrelay.router.routing.courses import Course, Failure
 
 
 def test_a_sequence_goes_on_from_its_last_delivered_token():

@@ -4,9 +4,9 @@ from types import SimpleNamespace
 from unittest.mock import AsyncMock
 
 from kvrelay.protocol.wishes import Wishes
-from kvrelay.router.roster import NodeView
-from kvrelay.router.turns import Member
-from kvrelay.router.updates import Update
+from kvrelay.router.commands.turns import Member
+from kvrelay.router.commands.updates import Update
+from kvrelay.router.routing.roster import NodeView
 from tests.support.fakes import record
 
 

@@ -9,12 +9,12 @@ from msgspec import Struct
 from kvrelay.checkpoint.lora.sources import names_of_base
 from kvrelay.protocol.errors import RequestError
 from kvrelay.protocol.wishes import AdapterName, AdapterPath
-from kvrelay.router.adapters import AdapterChanges, Results
 from kvrelay.router.api import bodies
 from kvrelay.router.api.admin import Admin
 from kvrelay.router.api.bodies import Json
 from kvrelay.router.api.replies import Handler, json_reply
 from kvrelay.router.api.uploads import admin_fields
+from kvrelay.router.commands.adapters import AdapterChanges, Results
 
 LOAD, UNLOAD = "/load_lora_adapter", "/unload_lora_adapter"
 

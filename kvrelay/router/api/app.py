@@ -30,11 +30,11 @@ from kvrelay.router.api.errors import WrongMethod, error_reply, openai_error, sg
 from kvrelay.router.api.intake import Intake
 from kvrelay.router.api.replies import Handler
 from kvrelay.router.api.visits import add_id_header
-from kvrelay.router.copies import Copies
 from kvrelay.router.desks import Desks
 from kvrelay.router.markup.habits import Habits
-from kvrelay.router.service import Service
-from kvrelay.router.sessions import Sessions
+from kvrelay.router.requests.copies import Copies
+from kvrelay.router.requests.service import Service
+from kvrelay.router.requests.sessions import Sessions
 
 # Every other route needs the API key.
 _OPEN = {"/health", health.PATH, "/ready", "/metrics", "/dashboard", "/dashboard/{file}"}

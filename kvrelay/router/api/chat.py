@@ -15,11 +15,11 @@ from kvrelay.router.api.model_names import choose_adapters, model_named
 from kvrelay.router.api.openai import head_of, job_of
 from kvrelay.router.api.replies import encode
 from kvrelay.router.api.salts import salts_of
-from kvrelay.router.choice import Ask
 from kvrelay.router.markup import reasoning
 from kvrelay.router.markup.habits import Habits
 from kvrelay.router.markup.tools import Offer, offer_of
-from kvrelay.router.service import Service
+from kvrelay.router.requests.choice import Ask
+from kvrelay.router.requests.service import Service
 from kvrelay.router.text.chat import Chat
 
 _END_TOKENS = 16  # of a prompt, which are searched for a reasoning tag: enough for one in pieces, and whitespace

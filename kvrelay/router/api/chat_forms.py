@@ -9,10 +9,10 @@ from kvrelay.router.api.bodies import Json
 from kvrelay.router.api.openai import Form
 from kvrelay.router.api.openai_logprobs import chat_logprobs
 from kvrelay.router.api.replies import encode
-from kvrelay.router.choice import Choice
 from kvrelay.router.markup.calls import CallParser, CallPart
 from kvrelay.router.markup.formats import CallFormat
 from kvrelay.router.markup.reasoning import ReasoningParser, Start
+from kvrelay.router.requests.choice import Choice
 from kvrelay.router.text.tokenizer import Tokenizer
 
 

@@ -21,10 +21,10 @@ from kvrelay.router.api import bodies
 from kvrelay.router.api.admin import Admin
 from kvrelay.router.api.replies import json_reply
 from kvrelay.router.api.uploads import admin_fields
-from kvrelay.router.dispatch import Dispatcher
 from kvrelay.router.links import Links
 from kvrelay.router.observe.metrics import RouterMetrics, Totals, state_of
-from kvrelay.router.roster import NodeView
+from kvrelay.router.routing.dispatch import Dispatcher
+from kvrelay.router.routing.roster import NodeView
 
 ROLE_SECONDS = 10.0  # for a node to serve in its new role, before the answer is 202
 _NO_REPORT = Report(False, 0, 0, PageCounts(0, 0, 0, 0, 0), Counters())

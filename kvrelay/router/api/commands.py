@@ -15,9 +15,9 @@ from kvrelay.router.api.bodies import Json
 from kvrelay.router.api.methods import routes_for
 from kvrelay.router.api.replies import Handler, json_reply
 from kvrelay.router.api.uploads import admin_fields
-from kvrelay.router.control import Control
+from kvrelay.router.commands.control import Control
+from kvrelay.router.commands.turns import DEFAULT_SECONDS, Member, Turn
 from kvrelay.router.observe.metrics import state_of
-from kvrelay.router.turns import DEFAULT_SECONDS, Member, Turn
 
 
 class Timed(Struct, kw_only=True):

@@ -17,8 +17,8 @@ from kvrelay.router.api.openai import Form, head_of, job_of
 from kvrelay.router.api.openai_logprobs import completion_logprobs
 from kvrelay.router.api.replies import encode
 from kvrelay.router.api.salts import salts_of
-from kvrelay.router.choice import Ask, Choice
-from kvrelay.router.service import Service
+from kvrelay.router.requests.choice import Ask, Choice
+from kvrelay.router.requests.service import Service
 from kvrelay.router.text.ids import Ids
 from kvrelay.router.text.infill import Infill
 from kvrelay.router.text.offsets import Echo, Offsets, echo_of

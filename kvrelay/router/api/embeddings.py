@@ -23,12 +23,12 @@ from kvrelay.router.api.methods import routes_for
 from kvrelay.router.api.model_names import OTHER_ADAPTER_FIELDS, LoraPath, choose_adapters, model_named
 from kvrelay.router.api.replies import encode
 from kvrelay.router.api.salts import Salt, salts_of
-from kvrelay.router.choice import Ask, Choice
-from kvrelay.router.generation import Generation
 from kvrelay.router.media.items import NO_MEDIA, MediaFields, Medium
 from kvrelay.router.media.prompts import media_of
-from kvrelay.router.options import Options
-from kvrelay.router.service import Service
+from kvrelay.router.requests.choice import Ask, Choice
+from kvrelay.router.requests.generation import Generation
+from kvrelay.router.requests.options import Options
+from kvrelay.router.requests.service import Service
 from kvrelay.router.text.ids import Ids
 
 Dimensions = Annotated[int, Meta(ge=1)]

@@ -14,7 +14,7 @@ from kvrelay.router.api.admin import Admin
 from kvrelay.router.api.methods import routes_for
 from kvrelay.router.api.replies import json_reply
 from kvrelay.router.desks import Desks
-from kvrelay.router.roster import NodeView
+from kvrelay.router.routing.roster import NodeView
 
 Action = Literal["start", "stop", "dump"]
 _ACTIONS: tuple[Action, ...] = "start", "stop", "dump"

@@ -11,7 +11,7 @@ from kvrelay.protocol.messages import Flush, Probe
 from kvrelay.router.api.admin import Admin
 from kvrelay.router.api.methods import routes_for
 from kvrelay.router.links import Links
-from kvrelay.router.roster import NodeView, Roster
+from kvrelay.router.routing.roster import NodeView, Roster
 
 PATH = "/flush_cache"
 ANSWER_SECONDS = 5.0

@@ -18,10 +18,10 @@ from kvrelay.router.api.pacing import paced
 from kvrelay.router.api.replies import encode
 from kvrelay.router.api.salts import salts_of
 from kvrelay.router.api.streams import Events
-from kvrelay.router.choice import Ask
 from kvrelay.router.media.prompts import media_of
-from kvrelay.router.service import Service
-from kvrelay.router.sessions import Sessions
+from kvrelay.router.requests.choice import Ask
+from kvrelay.router.requests.service import Service
+from kvrelay.router.requests.sessions import Sessions
 from kvrelay.router.text.embeds import Embeds
 from kvrelay.router.text.ids import Ids
 from kvrelay.router.text.tokenizer import Prompt, Tokenizer

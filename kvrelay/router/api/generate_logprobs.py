@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from kvrelay.router.api.generate_requests import Shown
 from kvrelay.router.api.replies import encode
-from kvrelay.router.choice import Choice
-from kvrelay.router.readings import Readings, Rows
+from kvrelay.router.requests.choice import Choice
+from kvrelay.router.requests.readings import Readings, Rows
 
 TextOf = Callable[[int], str | None]
 

@@ -14,8 +14,8 @@ from kvrelay.router.api.bodies import Json
 from kvrelay.router.api.model_names import OTHER_ADAPTER_FIELDS, LoraPath
 from kvrelay.router.api.salts import Salt
 from kvrelay.router.media.items import MediaFields
-from kvrelay.router.options import Options
-from kvrelay.router.sessions import SessionParams
+from kvrelay.router.requests.options import Options
+from kvrelay.router.requests.sessions import SessionParams
 from kvrelay.router.text.embeds import Embeds
 from kvrelay.router.text.tokenizer import Prompt
 

@@ -8,7 +8,7 @@ from kvrelay.router.api.bodies import Json
 from kvrelay.router.api.generate_logprobs import Logprobs, hidden_states
 from kvrelay.router.api.generate_requests import Shown
 from kvrelay.router.api.replies import encode
-from kvrelay.router.choice import Choice
+from kvrelay.router.requests.choice import Choice
 from kvrelay.router.text.tokenizer import Tokenizer
 
 MAX_REPEATED_LOGPROBS = 2**17  # some megabytes, which are copied on the event loop

@@ -8,9 +8,9 @@ from msgspec import Raw
 
 from kvrelay.protocol.errors import RequestError
 from kvrelay.protocol.extras import Wanted
-from kvrelay.router.choice import Ask
-from kvrelay.router.options import Options
-from kvrelay.router.service import Service
+from kvrelay.router.requests.choice import Ask
+from kvrelay.router.requests.options import Options
+from kvrelay.router.requests.service import Service
 from kvrelay.router.text.ids import Ids
 
 PATH = "/health_generate"

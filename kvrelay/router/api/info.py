@@ -10,7 +10,7 @@ from kvrelay.router.api.bodies import Json
 from kvrelay.router.api.loads import Load, loads_of
 from kvrelay.router.api.model_names import model_named, served_adapters
 from kvrelay.router.api.replies import Handler, json_reply
-from kvrelay.router.service import Service
+from kvrelay.router.requests.service import Service
 
 # By name, so that a new setting is not shown to clients unless it is meant to be.
 _PUBLIC_SETTINGS = (

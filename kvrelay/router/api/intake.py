@@ -16,8 +16,8 @@ from kvrelay.router.api.replies import Handler, whole_reply
 from kvrelay.router.api.streams import Events, EventStream, Outbox
 from kvrelay.router.api.uploads import Uploads
 from kvrelay.router.api.visits import VISIT, Visits
-from kvrelay.router.choice import Choice
-from kvrelay.router.generation import Generation, Reader
+from kvrelay.router.requests.choice import Choice
+from kvrelay.router.requests.generation import Generation, Reader
 
 _LONGEST_RID = 512
 _REPLY_PREFIX = re.compile(r"\A(chat)?cmpl-")  # that the `id` of an OpenAI reply has before the request's

@@ -10,7 +10,7 @@ from kvrelay.protocol.directory import NodeRecord
 from kvrelay.protocol.errors import RequestError
 from kvrelay.protocol.messages import Report
 from kvrelay.router.api.replies import json_reply
-from kvrelay.router.service import Service
+from kvrelay.router.requests.service import Service
 
 
 class Load(Struct, frozen=True):

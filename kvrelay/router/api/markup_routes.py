@@ -16,7 +16,7 @@ from kvrelay.router.markup.formats import FORMATS
 from kvrelay.router.markup.habits import Habits
 from kvrelay.router.markup.reasoning import STARTS, ReasoningParser
 from kvrelay.router.markup.tools import Tools
-from kvrelay.router.service import Service
+from kvrelay.router.requests.service import Service
 
 MAX_TEXT_CHARACTERS = 2**20
 

@@ -9,9 +9,9 @@ from kvrelay.checkpoint.lora.sources import names_of_base
 from kvrelay.protocol.errors import RequestError
 from kvrelay.router.api.bodies import MAX_PROMPTS, Unsupported, per_prompt
 from kvrelay.router.api.errors import UnknownModel
-from kvrelay.router.choice import Ask
-from kvrelay.router.roster import NodeView
-from kvrelay.router.service import Service
+from kvrelay.router.requests.choice import Ask
+from kvrelay.router.requests.service import Service
+from kvrelay.router.routing.roster import NodeView
 
 LoraPath = str | Annotated[list[str | None], Meta(max_length=MAX_PROMPTS)]  # a name for all prompts, or one for each
 # By these, other servers choose an adapter. If they were ignored, the base model would answer.

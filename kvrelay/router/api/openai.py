@@ -10,8 +10,8 @@ from kvrelay.router.api.openai_requests import Request, StreamOptions
 from kvrelay.router.api.pacing import paced
 from kvrelay.router.api.replies import encode
 from kvrelay.router.api.streams import Events
-from kvrelay.router.choice import Choice
-from kvrelay.router.generation import Generation
+from kvrelay.router.requests.choice import Choice
+from kvrelay.router.requests.generation import Generation
 
 _GAP = "\0"  # stands for the text in a mould
 

@@ -6,8 +6,8 @@ from functools import lru_cache
 import numpy as np
 
 from kvrelay.router.api.bodies import Json
-from kvrelay.router.choice import Choice
-from kvrelay.router.readings import Rows
+from kvrelay.router.requests.choice import Choice
+from kvrelay.router.requests.readings import Rows
 from kvrelay.router.text.tokenizer import Tokenizer
 
 _LEAST = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks

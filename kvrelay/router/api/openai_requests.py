@@ -9,7 +9,7 @@ from kvrelay.router.api import bodies
 from kvrelay.router.api.model_names import OTHER_ADAPTER_FIELDS, LoraPath
 from kvrelay.router.api.salts import Salt
 from kvrelay.router.media.items import NO_MEDIA
-from kvrelay.router.options import Options
+from kvrelay.router.requests.options import Options
 
 UNSUPPORTED: bodies.Unsupported = {
     **dict.fromkeys(["audio", "prompt_logprobs", "web_search_options"], ()),

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from kvrelay.router.choice import Choice
+from kvrelay.router.requests.choice import Choice
 
 Step = Callable[[Choice, str], bytes | None]
 

@@ -8,8 +8,8 @@ from msgspec import Meta
 from kvrelay.protocol.wishes import PauseMode, Tag
 from kvrelay.router.api.bodies import Json
 from kvrelay.router.api.commands import Commands, Timed
-from kvrelay.router.pausing import occupy, pause
-from kvrelay.router.turns import Turn
+from kvrelay.router.commands.pausing import occupy, pause
+from kvrelay.router.commands.turns import Turn
 
 
 class Pause(Timed):

@@ -9,7 +9,7 @@ from kvrelay.router.api import bodies
 from kvrelay.router.api.methods import routes_for
 from kvrelay.router.api.replies import json_reply
 from kvrelay.router.api.uploads import Uploads
-from kvrelay.router.sessions import Sessions
+from kvrelay.router.requests.sessions import Sessions
 
 
 class OpenSession(Struct):

@@ -10,8 +10,8 @@ from aiohttp import HttpVersion11, hdrs, web
 from kvrelay.protocol.errors import RequestError
 from kvrelay.router.api.errors import ErrorFormat
 from kvrelay.router.api.replies import encode
-from kvrelay.router.choice import Choice
-from kvrelay.router.generation import Reader
+from kvrelay.router.requests.choice import Choice
+from kvrelay.router.requests.generation import Reader
 
 _HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache"}
 _FRAMING = len(b"data: \n\n")

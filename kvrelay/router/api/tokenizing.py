@@ -20,8 +20,8 @@ from kvrelay.router.markup.habits import Habits
 from kvrelay.router.markup.tools import offer_of
 from kvrelay.router.media.items import NO_MEDIA
 from kvrelay.router.media.prompts import PromptMedia
-from kvrelay.router.options import check_ids
-from kvrelay.router.service import Service
+from kvrelay.router.requests.options import check_ids
+from kvrelay.router.requests.service import Service
 from kvrelay.router.text.ids import Ids
 from kvrelay.router.text.tokenizer import Tokenizer
 

@@ -34,8 +34,8 @@ from kvrelay.router.api.bodies import Json
 from kvrelay.router.api.commands import Commands, Timed
 from kvrelay.router.api.replies import json_reply
 from kvrelay.router.api.weight_requests import Name
-from kvrelay.router.turns import Member, Turn
-from kvrelay.router.weight_groups import holder_of
+from kvrelay.router.commands.turns import Member, Turn
+from kvrelay.router.commands.weight_groups import holder_of
 
 _ON_ONE_NODE = "save_sharded_model", "save_remote_model"  # as all would write the same files
 

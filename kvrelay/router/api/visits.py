@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from aiohttp import web
 
 from kvrelay.protocol.errors import RequestError
-from kvrelay.router.generation import Generation
 from kvrelay.router.observe.metrics import RouterMetrics
 from kvrelay.router.observe.visit import CLIENT_LEFT, ID_HEADER, Visit
+from kvrelay.router.requests.generation import Generation
 
 log = logging.getLogger(__name__)
 

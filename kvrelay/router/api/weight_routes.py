@@ -17,14 +17,14 @@ from kvrelay.protocol.commands import (
     SendWeights,
 )
 from kvrelay.protocol.errors import MalformedRequest, RequestError
-from kvrelay.router import weight_groups
 from kvrelay.router.api import bodies
 from kvrelay.router.api import weight_requests as asks
 from kvrelay.router.api.bodies import Json
 from kvrelay.router.api.commands import Commands
 from kvrelay.router.api.uploads import admin_fields
-from kvrelay.router.turns import Turn
-from kvrelay.router.updates import Update
+from kvrelay.router.commands import weight_groups
+from kvrelay.router.commands.turns import Turn
+from kvrelay.router.commands.updates import Update
 
 _PIECE_BYTES = 8 * 2**20
 

@@ -8,9 +8,9 @@ from typing import Any
 import msgspec
 
 from kvrelay.protocol.extras import Extras
-from kvrelay.router.choice import Choice
 from kvrelay.router.observe.visit import Visit
-from kvrelay.router.retries import Leg
+from kvrelay.router.requests.choice import Choice
+from kvrelay.router.routing.courses import Leg
 
 log = logging.getLogger(__name__)
 

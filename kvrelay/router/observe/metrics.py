@@ -10,11 +10,11 @@ from msgspec import Struct
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
 from kvrelay.protocol.standing import State
-from kvrelay.router.dispatch import Dispatcher
 from kvrelay.router.observe.tally import Histogram, Tally
 from kvrelay.router.observe.timeline import STAGES
 from kvrelay.router.observe.visit import CLIENT_LEFT, Visit
-from kvrelay.router.roster import NodeView
+from kvrelay.router.routing.dispatch import Dispatcher
+from kvrelay.router.routing.roster import NodeView
 
 _COUNTERS = {
     "num_aborted_requests": "Requests whose client left.",

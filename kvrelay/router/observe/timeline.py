@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from kvrelay.protocol.messages import Timing, Update
 from kvrelay.router.observe.tally import Tally
-from kvrelay.router.retries import Leg
+from kvrelay.router.routing.courses import Leg
 
 STAGES = "queue", "prefill_queue", "prefill", "transfer", "decode"
 _UNTOLD = Timing(0.0, 0.0, 0.0, 0.0, handed_off=False)

@@ -19,7 +19,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 
 from kvrelay import __version__
 from kvrelay.router.observe.visit import Visit
-from kvrelay.router.retries import Leg
+from kvrelay.router.routing.courses import Leg
 
 MAX_SEQUENCES = 8  # of a batch, that get spans: making them for a thousand would stall every stream
 _EXIT_SECONDS = 2.0  # for the last spans to leave

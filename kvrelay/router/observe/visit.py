@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from time import monotonic, time
 
 from kvrelay.protocol.errors import RequestError
-from kvrelay.router.choice import Choice
+from kvrelay.router.requests.choice import Choice
 
 CLIENT_LEFT = 499  # nginx's status for it
 ID_HEADER = "X-Request-Id"

@@ -4,9 +4,9 @@ from abc import ABC, abstractmethod
 from importlib import import_module
 from random import Random
 
-from kvrelay.router.costs import Costs, Fits
-from kvrelay.router.ranking import Ranking
-from kvrelay.router.roster import NodeView
+from kvrelay.router.routing.costs import Costs, Fits
+from kvrelay.router.routing.ranking import Ranking
+from kvrelay.router.routing.roster import NodeView
 
 
 class Policy(ABC):

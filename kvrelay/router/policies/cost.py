@@ -1,9 +1,9 @@
 """Picks the node with the lowest expected time to the first token, counting what the work costs others."""
 
-from kvrelay.router.costs import Costs, Fits
 from kvrelay.router.policies import Policy
-from kvrelay.router.ranking import Ranking
-from kvrelay.router.roster import NodeView
+from kvrelay.router.routing.costs import Costs, Fits
+from kvrelay.router.routing.ranking import Ranking
+from kvrelay.router.routing.roster import NodeView
 
 
 class Cheapest(Policy):

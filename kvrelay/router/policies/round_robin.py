@@ -3,10 +3,10 @@
 from random import Random
 from weakref import WeakKeyDictionary
 
-from kvrelay.router.costs import Costs, Fits
 from kvrelay.router.policies import Policy
-from kvrelay.router.ranking import Ranking
-from kvrelay.router.roster import NodeView
+from kvrelay.router.routing.costs import Costs, Fits
+from kvrelay.router.routing.ranking import Ranking
+from kvrelay.router.routing.roster import NodeView
 
 
 class RoundRobin(Policy):

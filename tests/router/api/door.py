@@ -18,7 +18,6 @@ from kvrelay.protocol.errands import Errand
 from kvrelay.protocol.events import Received
 from kvrelay.protocol.figures import Counters, PageCounts
 from kvrelay.protocol.messages import Abort, Probe, Refused, Report, Submit, Update, Updates
-from kvrelay.router.adapters import AdapterChanges
 from kvrelay.router.api import adapter_routes, flushing, pause_routes, tuning_routes
 from kvrelay.router.api.admin import Admin
 from kvrelay.router.api.app import build_app
@@ -28,13 +27,14 @@ from kvrelay.router.api.intake import Intake
 from kvrelay.router.api.logging_route import LoggingRoute
 from kvrelay.router.api.visits import Visits
 from kvrelay.router.api.weight_routes import WeightRoutes
-from kvrelay.router.control import Control
+from kvrelay.router.commands.adapters import AdapterChanges
+from kvrelay.router.commands.control import Control
 from kvrelay.router.desks import Desks
-from kvrelay.router.dispatch import Dispatcher
 from kvrelay.router.observe.metrics import RouterMetrics
 from kvrelay.router.observe.observers import Observers
-from kvrelay.router.roster import Roster
-from kvrelay.router.service import Service
+from kvrelay.router.requests.service import Service
+from kvrelay.router.routing.dispatch import Dispatcher
+from kvrelay.router.routing.roster import Roster
 from kvrelay.settings import RouterSettings
 from tests.support.cluster import Client, eventually
 from tests.support.fakes import record

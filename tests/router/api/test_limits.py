@@ -126,7 +126,7 @@ def test_a_batch_ends_at_its_first_bad_prompt_and_starts_nothing(door, tokenized
 
 
 def test_a_client_that_leaves_while_its_batch_is_sent_leaves_nothing_behind(door, monkeypatch):
-    monkeypatch.setattr("kvrelay.router.generation._TOKENS_BETWEEN_PAUSES", 0)
+    monkeypatch.setattr("kvrelay.router.requests.generation._TOKENS_BETWEEN_PAUSES", 0)
     door.node.mode, send = "hold", door.node.send
     with door.sent("/generate", {"input_ids": [[1]] * 1000}) as connection:
         monkeypatch.setattr(door.node, "send", lambda *message: (connection.close(), send(*message)))

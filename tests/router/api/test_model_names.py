@@ -5,7 +5,7 @@ import pytest
 
 from kvrelay.protocol.wishes import Adapter, AdapterReport, Wishes
 from kvrelay.router.api.model_names import choose_adapters
-from kvrelay.router.roster import NodeView
+from kvrelay.router.routing.roster import NodeView
 from tests.router.api.door import BODIES
 from tests.support.cluster import eventually
 from tests.support.fakes import record

@@ -5,8 +5,8 @@ from msgspec.structs import replace
 
 from kvrelay.protocol.messages import ChangeRole
 from kvrelay.router.api import cluster
-from kvrelay.router.ranking import Ranking
-from kvrelay.router.roster import NodeView
+from kvrelay.router.routing.ranking import Ranking
+from kvrelay.router.routing.roster import NodeView
 from tests.support.cluster import eventually
 from tests.support.fakes import record
 

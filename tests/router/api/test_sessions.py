@@ -8,7 +8,7 @@ from tokenizers.processors import TemplateProcessing
 
 from kvrelay.decode_node import shelf
 from kvrelay.protocol.messages import Update, Updates
-from kvrelay.router import sessions
+from kvrelay.router.requests import sessions
 from kvrelay.router.text.tokenizer import Tokenizer
 from tests.router.api.door import WORD, Door
 

@@ -5,7 +5,7 @@ import pytest
 from kvrelay.protocol.messages import Timing, Update
 from kvrelay.router.observe import timeline
 from kvrelay.router.observe.tally import Tally
-from kvrelay.router.retries import Leg
+from kvrelay.router.routing.courses import Leg
 from tests.router.api.door import BODIES
 
 

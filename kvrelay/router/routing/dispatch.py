@@ -10,10 +10,10 @@ from random import Random
 from kvrelay.protocol.errors import RequestError
 from kvrelay.protocol.events import Disconnected, Received
 from kvrelay.protocol.messages import HELD, Abort, Probe, Refused, Report, Sibling, Submit, Update, Updates
-from kvrelay.router.pairing import Pair, Pairing
-from kvrelay.router.restarts import Restarts
-from kvrelay.router.retries import FAILED, HOPELESS, LEAVING, Course, Failure, Leg
-from kvrelay.router.roster import NodeView, Roster
+from kvrelay.router.routing.courses import FAILED, HOPELESS, LEAVING, Course, Failure, Leg
+from kvrelay.router.routing.pairing import Pair, Pairing
+from kvrelay.router.routing.restarts import Restarts
+from kvrelay.router.routing.roster import NodeView, Roster
 from kvrelay.settings import PairingPolicy
 
 News = Update | Refused

@@ -13,10 +13,10 @@ from kvrelay.protocol.errors import RequestError
 from kvrelay.protocol.events import Disconnected, Received
 from kvrelay.protocol.messages import Probe, Report
 from kvrelay.protocol.standing import Claim, Follow, Standing
+from kvrelay.router.commands.turns import DEFAULT_SECONDS, Turn
 from kvrelay.router.desks import Desks
 from kvrelay.router.links import Links
-from kvrelay.router.roster import NodeView, Roster
-from kvrelay.router.turns import DEFAULT_SECONDS, Turn
+from kvrelay.router.routing.roster import NodeView, Roster
 
 _REMEMBERED_TICKETS = 1024
 

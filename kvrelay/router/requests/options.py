@@ -10,8 +10,8 @@ from msgspec import Meta
 from kvrelay.protocol.errors import RequestError
 from kvrelay.protocol.extras import MAX_CHOICES, Count, Penalty, Shaping
 from kvrelay.protocol.messages import Sampling
-from kvrelay.router.defaults import Defaults, MinP, RepetitionPenalty, Temperature, TopK, TopP
 from kvrelay.router.grammars import Constraints
+from kvrelay.router.requests.defaults import Defaults, MinP, RepetitionPenalty, Temperature, TopK, TopP
 from kvrelay.router.text.tokenizer import Tokenizer
 
 MAX_STOPS = 64

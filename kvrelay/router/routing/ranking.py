@@ -6,10 +6,10 @@ from itertools import islice
 from operator import itemgetter
 from typing import TYPE_CHECKING
 
-from kvrelay.router.rates import Rates
+from kvrelay.router.routing.rates import Rates
 
 if TYPE_CHECKING:
-    from kvrelay.router.roster import NodeView
+    from kvrelay.router.routing.roster import NodeView
 
 # Is full, is late, load, last turn, name, node. Names differ, so the nodes are never compared.
 _Place = tuple[bool, bool, int, int, str, "NodeView"]

@@ -4,7 +4,7 @@ from http import HTTPStatus
 
 from kvrelay.protocol.errors import RequestError
 from kvrelay.protocol.wishes import PauseMode, Tag
-from kvrelay.router.turns import Member, Turn
+from kvrelay.router.commands.turns import Member, Turn
 
 _WRITE_SECONDS = 5.0  # for cancelled hand-offs. A node that gave up its pool before their end would have to exit.
 

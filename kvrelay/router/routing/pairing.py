@@ -8,13 +8,13 @@ from random import Random
 
 from kvrelay.protocol.errors import RequestError
 from kvrelay.protocol.wishes import Weights
-from kvrelay.router.bookings import Booking
-from kvrelay.router.costs import Costs
 from kvrelay.router.policies import load_policy
-from kvrelay.router.ranking import Ranking
-from kvrelay.router.rests import Rests
-from kvrelay.router.retries import FULL, QUARANTINED, Course, Failure
-from kvrelay.router.roster import NodeView, Roster
+from kvrelay.router.routing.bookings import Booking
+from kvrelay.router.routing.costs import Costs
+from kvrelay.router.routing.courses import FULL, QUARANTINED, Course, Failure
+from kvrelay.router.routing.ranking import Ranking
+from kvrelay.router.routing.rests import Rests
+from kvrelay.router.routing.roster import NodeView, Roster
 from kvrelay.settings import PairingPolicy
 
 _MAX_FULL_NODES = 3  # that are asked for one sequence: the least loaded come first, so the others are full too

@@ -5,12 +5,12 @@ from math import ceil
 from typing import NamedTuple
 
 from kvrelay.protocol.directory import Fingerprint
-from kvrelay.router.index import Overlap
-from kvrelay.router.prefixes import NO_MARKS, Marks
-from kvrelay.router.ranking import Ranking
-from kvrelay.router.rates import Rates
-from kvrelay.router.retries import Course
-from kvrelay.router.roster import NodeView, Roster
+from kvrelay.router.routing.courses import Course
+from kvrelay.router.routing.index import Overlap
+from kvrelay.router.routing.prefixes import NO_MARKS, Marks
+from kvrelay.router.routing.ranking import Ranking
+from kvrelay.router.routing.rates import Rates
+from kvrelay.router.routing.roster import NodeView, Roster
 
 Fits = Callable[[NodeView], bool]
 

@@ -2,7 +2,7 @@
 
 from kvrelay.protocol.liveness import PROBE_SECONDS
 from kvrelay.protocol.messages import Drain
-from kvrelay.router.roster import NodeView, Roster
+from kvrelay.router.routing.roster import NodeView, Roster
 
 _COMEBACK_SECONDS = 300.0  # for a decode node that has gone to be replaced
 _AGREEMENT_SECONDS = 1.5  # for all routers to see the same nodes, and so pick the same one

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from kvrelay.protocol.events import CacheChange, Tier
 from kvrelay.protocol.keys import hashes
-from kvrelay.router.prefixes import Marks
+from kvrelay.router.routing.prefixes import Marks
 from kvrelay.settings import DEFAULT_INDEX_PAGES
 
 Shelf = dict[int, int]  # by hash. Unlike a set, a dict of numbers is never gone through by the garbage collector.

@@ -1,8 +1,8 @@
 """Counts a prompt against its nodes from the moment it is sent, as reports and events come too late for a burst."""
 
-from kvrelay.router.costs import Costs
-from kvrelay.router.index import PrefixIndex
-from kvrelay.router.roster import NodeView
+from kvrelay.router.routing.costs import Costs
+from kvrelay.router.routing.index import PrefixIndex
+from kvrelay.router.routing.roster import NodeView
 
 
 class Booking:

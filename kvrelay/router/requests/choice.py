@@ -9,8 +9,8 @@ from kvrelay.protocol.messages import FinishReason, Sampling, Update
 from kvrelay.protocol.wishes import Weights
 from kvrelay.router.media.prompts import PromptMedia
 from kvrelay.router.observe.timeline import Timeline
-from kvrelay.router.options import Options
-from kvrelay.router.readings import Readings
+from kvrelay.router.requests.options import Options
+from kvrelay.router.requests.readings import Readings
 from kvrelay.router.text.chat import Chat
 from kvrelay.router.text.embeds import Embeds
 from kvrelay.router.text.patterns import Patterns

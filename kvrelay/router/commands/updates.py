@@ -18,8 +18,8 @@ from kvrelay.protocol.commands import (
 )
 from kvrelay.protocol.errors import RequestError
 from kvrelay.protocol.wishes import Weights, Wishes
-from kvrelay.router.pausing import check_nothing_is_interrupted, hold
-from kvrelay.router.turns import DEFAULT_SECONDS, Member, Turn
+from kvrelay.router.commands.pausing import check_nothing_is_interrupted, hold
+from kvrelay.router.commands.turns import DEFAULT_SECONDS, Member, Turn
 
 _PARCEL_COPIES = 16  # nodes that are sent a piece at once: each message is a copy of it in our memory
 _INCOMPLETE = "it has missed a call, or lacks the version before and has not been sent every tensor"

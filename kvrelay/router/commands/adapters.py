@@ -16,7 +16,7 @@ from kvrelay.protocol.messages import Probe
 from kvrelay.protocol.wishes import Adapter, Wishes
 from kvrelay.router.desks import Desks
 from kvrelay.router.links import Links
-from kvrelay.router.roster import NodeView, Roster
+from kvrelay.router.routing.roster import NodeView, Roster
 
 LOAD_SECONDS = 300.0  # for a download, and again for the sequences of an unloaded adapter to give its slot up
 UNLOAD_SECONDS = 10.0

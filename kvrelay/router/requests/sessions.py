@@ -13,8 +13,8 @@ from msgspec.structs import replace
 
 from kvrelay.protocol.errors import RequestError
 from kvrelay.protocol.sessions import MAX_TOKENS, MAX_TURNS, TOKEN, Id, Session, Turn
-from kvrelay.router.choice import Choice
-from kvrelay.router.copies import Copies
+from kvrelay.router.requests.choice import Choice
+from kvrelay.router.requests.copies import Copies
 
 
 class SessionParams(Struct, frozen=True, forbid_unknown_fields=True):

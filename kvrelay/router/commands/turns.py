@@ -18,7 +18,7 @@ from kvrelay.protocol.standing import Claim, Follow, Standing
 from kvrelay.protocol.wishes import Weights, Wishes
 from kvrelay.router.desks import Desks
 from kvrelay.router.links import Links
-from kvrelay.router.roster import NodeView, Roster
+from kvrelay.router.routing.roster import NodeView, Roster
 
 DEFAULT_SECONDS = 600.0
 CLAIM_SECONDS = 10.0  # after a router's death, for which its claims stand

@@ -10,7 +10,7 @@ from kvrelay.protocol.directory import Fingerprint
 from kvrelay.protocol.extras import Extras
 from kvrelay.protocol.messages import Sampling, Timing, Update
 from kvrelay.protocol.wishes import Weights
-from kvrelay.router.prefixes import Prefixes
+from kvrelay.router.routing.prefixes import Prefixes
 
 _STALE_SECONDS = 1.0
 

@@ -4,7 +4,7 @@ import msgspec
 
 from kvrelay.protocol.errors import RequestError
 from kvrelay.protocol.extras import MAX_CHOSEN_IDS, MAX_TOP_LOGPROBS, Wanted
-from kvrelay.router.options import check_ids
+from kvrelay.router.requests.options import check_ids
 from kvrelay.router.text.tokenizer import Tokenizer
 
 MAX_LOGPROBS = 2**20

@@ -10,8 +10,8 @@ from kvrelay.protocol.liveness import SILENCE_SECONDS, probes_in
 from kvrelay.protocol.messages import Message, Probe, Report
 from kvrelay.protocol.standing import Follow, Standing
 from kvrelay.protocol.wishes import AdapterReport, Weights, Wishes
-from kvrelay.router.index import Cache, PrefixIndex
-from kvrelay.router.ranking import Ranking
+from kvrelay.router.routing.index import Cache, PrefixIndex
+from kvrelay.router.routing.ranking import Ranking
 from kvrelay.settings import DEFAULT_INDEX_PAGES
 
 log = logging.getLogger(__name__)

@@ -8,8 +8,8 @@ from msgspec.structs import replace
 from kvrelay.protocol.commands import Broadcast, FindPort, JoinGroup, LeaveGroup, SendWeights, TakeWeights
 from kvrelay.protocol.errors import RequestError
 from kvrelay.protocol.wishes import Weights
-from kvrelay.router.turns import Member, Turn
-from kvrelay.router.updates import Update
+from kvrelay.router.commands.turns import Member, Turn
+from kvrelay.router.commands.updates import Update
 
 
 async def join(turn: Turn, group: JoinGroup, receivers: list[Member], sender: Member | None = None) -> None:

@@ -9,11 +9,11 @@ from time import monotonic
 from kvrelay.protocol.errors import RequestError
 from kvrelay.protocol.figures import Guesses
 from kvrelay.protocol.messages import Refused, Update
-from kvrelay.router.choice import Choice
-from kvrelay.router.dispatch import Dispatcher, News
 from kvrelay.router.observe.tally import Tally
 from kvrelay.router.observe.timeline import Timeline
-from kvrelay.router.retries import Course
+from kvrelay.router.requests.choice import Choice
+from kvrelay.router.routing.courses import Course
+from kvrelay.router.routing.dispatch import Dispatcher, News
 
 _TOKENS_BETWEEN_PAUSES = 2**15  # of a batch's prompts, which take some milliseconds to hash and send
 _QUICKLY_HASHED = 2**13  # tokens, in about half a millisecond

@@ -17,7 +17,7 @@ from kvrelay.protocol.errors import RequestError
 from kvrelay.protocol.liveness import PROBE_SECONDS
 from kvrelay.protocol.sessions import Session
 from kvrelay.router.desks import Desks
-from kvrelay.router.roster import NodeView
+from kvrelay.router.routing.roster import NodeView
 
 COPIES = 2
 _REMEMBERED_SESSIONS = 2**14

@@ -12,13 +12,13 @@ import msgspec
 from kvrelay import host
 from kvrelay.protocol.errors import PromptTooLong, RequestError
 from kvrelay.protocol.extras import Extras, Grammar
-from kvrelay.router.allowance import Allowance, check_wanted, placed
-from kvrelay.router.choice import Ask, Choice
-from kvrelay.router.defaults import Defaults, read_defaults
-from kvrelay.router.dispatch import Dispatcher
-from kvrelay.router.generation import Generation
 from kvrelay.router.media.loading import Loader
-from kvrelay.router.options import Options, check_ids
+from kvrelay.router.requests.allowance import Allowance, check_wanted, placed
+from kvrelay.router.requests.choice import Ask, Choice
+from kvrelay.router.requests.defaults import Defaults, read_defaults
+from kvrelay.router.requests.generation import Generation
+from kvrelay.router.requests.options import Options, check_ids
+from kvrelay.router.routing.dispatch import Dispatcher
 from kvrelay.router.text.embeds import Embeds
 from kvrelay.router.text.patterns import Patterns, TimeBudget
 from kvrelay.router.text.tokenizer import Tokenizer
