@@ -20,7 +20,8 @@ class Desk:
                 if is_use:
                     self._shelf.renew(name, now)
                 is_full = session is not None and not self._shelf.put(name, session, seconds, now)
-                return [Send(event.sender, Shared(call, *self._shelf.get(name, now), is_full))]
+                copy = self._shelf.get(name, now)
+                return [Send(event.sender, Shared(call, *copy, is_full or self._shelf.is_behind(name)))]
             case Census(call):
                 return [Send(event.sender, Held(call, self._shelf.ids))]
         return []

@@ -16,6 +16,7 @@ class _Copy(NamedTuple):
     session: Session
     expires: float
     size: int
+    is_behind: bool = False  # there was no room for the last change, which other nodes may have
 
 
 class Shelf:
@@ -35,6 +36,9 @@ class Shelf:
         self._drop(name)
         return self._closed.get(name), 0.0
 
+    def is_behind(self, name: str) -> bool:
+        return name in self._open and self._open[name].is_behind
+
     def renew(self, name: str, now: float) -> None:
         if (copy := self._open.get(name)) and copy.expires > now:
             self._open[name] = copy._replace(expires=now + copy.session.idle_seconds)
@@ -53,6 +57,8 @@ class Shelf:
         size = tokens * TOKEN.itemsize + (names + 1) * _NAME_BYTES
         total, sessions = self._bytes + size - (old.size if old else 0), len(self._open) + (old is None)
         if tokens > MAX_TOKENS or names > MAX_TURNS or total > MAX_BYTES or sessions > MAX_SESSIONS:
+            if old:
+                self._open[name] = old._replace(is_behind=True)
             return False
         self._open[name], self._bytes = _Copy(session, now + max(left, seconds), size), total
         self._closed.pop(name, None)

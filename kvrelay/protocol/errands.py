@@ -35,7 +35,7 @@ class Shared(_Errand, frozen=True):
     call: int
     session: Session | None
     seconds: SecondsLeft
-    is_full: bool = False
+    is_full: bool = False  # there was no room for the last change, be it this call's or an earlier one's
 
 
 class Census(_Errand, frozen=True):

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from kvrelay.decode_node.desk import Desk
+from kvrelay.decode_node.shelf import MAX_BYTES
 from kvrelay.protocol.errands import Census
 from kvrelay.protocol.errors import RequestError
 from kvrelay.protocol.events import Disconnected, Received
@@ -95,9 +96,9 @@ def test_a_session_on_silent_nodes_is_in_doubt_and_not_gone():
     asyncio.run(run())
 
 
-async def take_turn(sessions, rid, after, token):
+async def take_turn(sessions, rid, after, token, replace=None):
     """In the session "s". Returns the history that it continued."""
-    branch = await sessions.branch(SessionParams("s", after))
+    branch = await sessions.branch(SessionParams("s", after, replace=replace))
     choice = SimpleNamespace(prompt=branch.context, tokens=[token], sampling=Sampling(1))
     await sessions.keeper(branch, [choice], [rid])()
     return branch.context
@@ -132,5 +133,19 @@ def test_holders_that_were_cut_off_do_not_hide_what_has_happened_meanwhile(is_re
             await theirs.copies.store("s", (await nodes.copies.find("s")).session, 60, [])
         await take_turn(theirs.sessions, rid := "first" if is_reopened else "second", None, 2)
         assert await take_turn(nodes.sessions, "last", rid, 3) == [2]
+
+    asyncio.run(run())
+
+
+def test_holders_that_were_too_full_for_a_turn_do_not_hide_it():
+    async def run():
+        nodes = Nodes("abcd")
+        await nodes.sessions.open("s", 60)
+        await take_turn(nodes.sessions, "first", None, 1)
+        for name in nodes.holders("s"):
+            nodes.alive[name]._shelf._bytes = MAX_BYTES
+        await take_turn(Sessions(copies.Copies(nodes.desks)), "second", None, 2, replace=True)
+        with pytest.raises(RequestError, match="'first' is not a finished turn"):
+            await nodes.sessions.branch(SessionParams("s", "first"))
 
     asyncio.run(run())

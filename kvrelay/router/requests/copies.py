@@ -29,6 +29,7 @@ class Found:
     seconds: float  # until it expires
     holders: list[NodeView]
     is_sure: bool  # every node that was asked has answered
+    is_behind: bool  # a holder had no room for the last change, which may have gone to another node
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,10 +55,10 @@ class Copies:
         return found
 
     async def find_again(self, name: str, rid: str | None, is_use: bool = False) -> Found:
-        """Asks only the nodes that had it last, unless one has lost it or they lack the turn `rid`."""
+        """Asks only the nodes that had it last, unless one has lost it or is behind, or they lack the turn `rid`."""
         if (last := self._whereabouts.get(name)) and last.is_current:
             found = await self._ask(list(last.holders), name, is_use)
-            session, is_whole = found.session, len(found.holders) == len(last.holders)
+            session, is_whole = found.session, len(found.holders) == len(last.holders) and not found.is_behind
             if session and is_whole and session.opened == last.opened and (rid is None or rid in session.turns):
                 return found
         return await self.find(name, is_use)
@@ -107,7 +108,8 @@ class Copies:
         copies = [answer.session for answer in answers.values() if answer.session]
         session = reduce(Session.merged, copies, copies[0]) if copies else None
         holders = {node: answer.seconds for node, answer in answers.items() if answer.seconds}
-        return Found(session, max(holders.values(), default=0.0), list(holders), 0 < len(nodes) == len(answers))
+        is_sure, is_behind = 0 < len(nodes) == len(answers), any(answer.is_full for answer in answers.values())
+        return Found(session, max(holders.values(), default=0.0), list(holders), is_sure, is_behind)
 
     def _remember(self, name: str, session: Session | None, holders: list[NodeView]) -> None:
         self._whereabouts.pop(name, None)
