@@ -142,7 +142,7 @@ def encode(value: object) -> bytes:
     try:
         plain = msgspec.to_builtins(value, enc_hook=_plain)
         return json.dumps(plain, allow_nan=False, ensure_ascii=False, separators=(",", ":")).encode()
-    except ValueError as error:
+    except (ValueError, TypeError) as error:
         raise RequestError(f"the arguments cannot be sent as JSON: {error}") from error
 
 

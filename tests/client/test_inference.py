@@ -77,6 +77,7 @@ def test_a_batch_may_be_larger_than_a_body(engine):
         ({"prompt": "a", "sampling_params": {"temprature": 1}}, "^`sampling_params` has no field 'temprature'"),
         ({"prompt": "a", "sampling_params": {"stop": object()}}, "object cannot be sent as JSON"),
         ({"prompt": "a", "sampling_params": {"temperature": float("nan")}}, "Out of range float"),
+        ({"prompt": "a", "sampling_params": {"logit_bias": {(1, 2): 1}}}, "cannot be sent as JSON"),
         ({"prompt": ["a", "b"], "return_logprob": [True]}, "`return_logprob` has 1 entries for 2 prompts"),
         ({"prompt": ["a", "b"], "sampling_params": [{"n": 2}, {}]}, "the same `n`"),
         ({"prompt": [["a", "b"]]}, "not of lists of them"),
