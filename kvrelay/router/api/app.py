@@ -75,7 +75,8 @@ def build_app(
         *info.routes(service),
         *loads.routes(service),
     ]
-    sglang_paths = {route.path for route in routes if not route.path.startswith("/v1/")} | COMMANDS.keys()
+    sglang_paths = {route.path for route in routes if not route.path.startswith("/v1/")}
+    sglang_paths |= {*COMMANDS, adapter_routes.LOAD, adapter_routes.UNLOAD}
 
     @web.middleware
     async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:

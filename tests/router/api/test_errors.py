@@ -40,6 +40,12 @@ def test_a_wrong_method_gets_405_and_the_right_ones(open_door):
     assert door.status("/generate") == 401
 
 
+@pytest.mark.parametrize("path", ["/load_lora_adapter", "/unload_lora_adapter"])
+def test_the_routes_for_adapters_refuse_in_sglangs_form_like_the_commands(open_door, path):
+    door = open_door(admin_key="operator")
+    assert door.call(path, {}) == door.call("/pause_generation", {})
+
+
 def test_a_head_request_changes_nothing(door):
     for path in [*PATHS.values(), "/flush_cache", "/release_memory_occupation", "/open_session"]:
         with door.open(path, method="HEAD") as reply:
