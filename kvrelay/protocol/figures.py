@@ -6,6 +6,7 @@ from typing import Annotated
 from msgspec import Meta, Struct, field
 
 Seconds = Annotated[float, Meta(ge=0, le=1e9)]
+Amount = Annotated[float, Meta(ge=0, le=1e30)]  # never NaN or infinite, as routers compute with it
 
 TRANSFER_BOUNDS = 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10  # seconds
 
@@ -79,7 +80,7 @@ class Transfers(Struct):
     counts: Annotated[list[int], Meta(min_length=len(TRANSFER_BOUNDS) + 1, max_length=len(TRANSFER_BOUNDS) + 1)] = (
         field(default_factory=lambda: [0] * (len(TRANSFER_BOUNDS) + 1))
     )
-    seconds: float = 0.0
+    seconds: Amount = 0.0
 
     def add(self, seconds: float) -> None:
         self.counts[bisect_left(TRANSFER_BOUNDS, seconds)] += 1

@@ -8,7 +8,7 @@ from kvrelay.protocol.commands import Command, Done
 from kvrelay.protocol.directory import RoleName
 from kvrelay.protocol.errands import Errand
 from kvrelay.protocol.extras import MAX_CHOICES, Count, Details, Extras
-from kvrelay.protocol.figures import Counters, Guesses, PageCounts, Queues, Seconds, Speeds, Transfers
+from kvrelay.protocol.figures import Amount, Counters, Guesses, PageCounts, Queues, Seconds, Speeds, Transfers
 from kvrelay.protocol.standing import Claim, Follow, Standing
 from kvrelay.protocol.wishes import AdapterReport, Digest, Weights
 
@@ -204,7 +204,7 @@ class Report(_Message, frozen=True):
     queues: Queues = Queues()
     transfers: Transfers = field(default_factory=Transfers)
     partners: int = 0
-    tokens_per_second: float = 0.0
+    tokens_per_second: Amount = 0.0
     speeds: Speeds = Speeds()
     tail_pages: PageCounts | None = None
     matched: int = 0  # the last version of the wishes that it has followed as far as it can
