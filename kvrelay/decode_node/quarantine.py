@@ -46,7 +46,8 @@ class Quarantine:
 
     def review(self, jobs: dict[int, Job], now: float) -> list[Refusal]:
         """A sequence that needs those pages waits aside, and is then to be handed back, in case a node is free."""
-        if now < self._next_review:
+        has_recovered = self.spent and not self._handoffs.quarantined_before(now)
+        if now < self._next_review and not has_recovered:
             return []
         self._next_review, patience = now + CANCEL_INTERVAL / 2, self._policy.quarantine_seconds
         self._queue.unpark()

@@ -33,6 +33,16 @@ def test_and_also_under_the_limit_if_that_costs_a_request(scene):
     assert (request.refusal.status, "a sequence needed them" in decode.loop.cause) == (503, True)
 
 
+@pytest.mark.parametrize("frozen", [40, 40.25])
+def test_a_node_is_no_longer_spent_as_soon_as_its_pages_are_back(scene, frozen):
+    decode = scene.add("decode", step_seconds=0.6)
+    lose_to_quarantine(scene, [40], lambda writer: writer.freeze(frozen))
+    scene.ask(70, length=4)
+    assert scene.run_until(lambda: decode.role.spent, 30)
+    assert scene.run_until(lambda: not decode.memory.counts().quarantined, 30)
+    assert not decode.role.spent
+
+
 def test_a_sequence_that_needs_those_pages_holds_nobody_up_and_gets_them_when_the_writer_resumes(scene):
     decode = scene.add("decode")
     lose_to_quarantine(scene, [24], lambda writer: writer.freeze(20))

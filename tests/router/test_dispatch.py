@@ -1,8 +1,9 @@
-"""Sequences that wait through a pause, or are under way before an update."""
+"""Sequences that wait through a pause, are under way before an update, or are declined."""
 
 from collections import Counter
 from itertools import count
 
+import pytest
 from msgspec.structs import replace
 
 from kvrelay.protocol.events import Received
@@ -43,3 +44,15 @@ def test_a_node_that_is_finishing_takes_a_failed_attempt_again_but_nothing_new()
     dispatcher.submit(new := course(10, 1), print)
     dispatcher.handle(Received("d1", Refused(old.legs[0].room, "the hand-off failed", 502)))
     assert (len(old.legs), len(new.legs)) == (2, 0)
+
+
+@pytest.mark.parametrize(("spent", "asked", "answers"), [(False, ["d1", "d2", "d1"], []), (True, ["d1", "d2"], [503])])
+def test_a_spent_node_is_asked_again_only_if_it_has_since_reported_that_it_is_well(spent, asked, answers):
+    now, news = count(1), []
+    dispatcher = Dispatcher(pairing_of(d1={}, d2={}).roster, "t", 4, count(1).__next__, lambda: next(now) / 100)
+    dispatcher.handle(Received("d2", report(sequences=1)))
+    dispatcher.submit(ours := course(10, 1), news.append)
+    dispatcher.handle(Received("d1", Refused(1, "stuck", 503)))
+    dispatcher.handle(Received("d1", replace(report(), spent=spent)))
+    dispatcher.handle(Received("d2", Refused(2, "stuck", 503)))
+    assert ([leg.decode for leg in ours.legs], [each.status for each in news]) == (asked, answers)

@@ -1,5 +1,6 @@
 """What a router remembers of a sequence over its attempts, so that another node can go on with it."""
 
+from collections.abc import Container
 from dataclasses import dataclass, field
 from http import HTTPStatus
 from typing import NamedTuple
@@ -90,10 +91,14 @@ class Course:
             return update
         return msgspec.structs.replace(update, cached_tokens=self.cached_tokens)
 
-    def decline(self, node: str, status: int, waited: float) -> None:
-        """After a wait, the nodes that were full or spent before it may be so no longer."""
+    def decline(self, node: str, status: int, waited: float, well: Container[str] = ()) -> None:
+        """After a wait, the nodes that were full or spent before it may be so no longer.
+
+        Those in `well` have said so during it, however short it was.
+        """
         if waited > _STALE_SECONDS:
             self.declined = {other: before for other, before in self.declined.items() if before == QUARANTINED}
+        self.declined = {other: why for other, why in self.declined.items() if why != LEAVING or other not in well}
         self.declined[node] = status
 
     def fail(self, failure: Failure) -> None:

@@ -109,6 +109,8 @@ class Dispatcher:
                 self._take_back(*entry, refusal)
             case Report() as report:
                 self.roster.note(node, report)
+                if not (report.spent or report.draining):
+                    node.well_at = self._clock()
         if self._waiting and node.record.role == "decode" and before != node.openness:
             self._review_waiting(node)
 
@@ -208,7 +210,9 @@ class Dispatcher:
             self._retry(attempt, Failure(decode, pair.prefill.name if pair.prefill else None), refusal.reason)
         else:  # nothing has failed, so this costs no attempt
             node = pair.prefill.name if refusal.by_prefill and pair.prefill else decode
-            attempt.course.decline(node, refusal.status, waited=self._clock() - attempt.leg.started)
+            course, began, known = attempt.course, attempt.leg.started, self.roster.nodes
+            well = [name for name in course.declined if name in known and known[name].well_at > began]
+            course.decline(node, refusal.status, self._clock() - began, well)
             after = refusal.reason if refusal.status == LEAVING else None
             self._start(replace(attempt, after=after))
 

@@ -49,6 +49,7 @@ class NodeView:
     adapters: AdapterReport = field(default_factory=AdapterReport)
     standing: Standing = field(default_factory=Standing)
     has_refused: bool = False  # a sequence since its last report, so `standing` is out of date
+    well_at: float = 0.0  # when it last reported that it is neither spent nor draining, on the dispatcher's clock
     cache: Cache = field(default_factory=Cache)
     ranking: Ranking = field(default_factory=Ranking)  # which must hear of every change to its health or load
 
