@@ -5,9 +5,8 @@ import os
 
 from kvrelay import faults
 from kvrelay.checkpoint.files import is_url
-from kvrelay.checkpoint.lora.sources import blaming
 from kvrelay.checkpoint.shards import Location
-from kvrelay.protocol.errors import StartupError
+from kvrelay.protocol.errors import StartupError, blaming
 from kvrelay.settings import NodeSettings
 
 log = logging.getLogger(__name__)

@@ -1,5 +1,8 @@
 """The errors that reach a person: an operator or a client."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class StartupError(Exception):
     """A command cannot do its job. The message is one line that names the cause."""
@@ -23,3 +26,12 @@ class PromptTooLong(RequestError):
 
 class LeakError(Exception):
     """A node's books do not add up. It ends, as it can no longer vouch for whose a page is."""
+
+
+@contextmanager
+def blaming(subject: str) -> Iterator[None]:
+    """Puts `subject`, such as a flag and its value, in front of an error's message."""
+    try:
+        yield
+    except StartupError as error:
+        raise StartupError(f"{subject}: {error}") from error

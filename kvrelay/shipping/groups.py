@@ -14,9 +14,10 @@ import torch
 from torch import Tensor, distributed
 
 from kvrelay.net.ports import bind
+from kvrelay.protocol.commands import Spec
 from kvrelay.protocol.errors import RequestError, StartupError
 from kvrelay.shipping.collective import Collective
-from kvrelay.shipping.specs import Spec, dtype_named, size_of, spec_of
+from kvrelay.shipping.specs import dtype_named, size_of, spec_of
 
 __all__ = ["Group", "Spec", "dtype_named", "spec_of"]
 

@@ -6,9 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from kvrelay.protocol.commands import Spec
 from kvrelay.protocol.errors import RequestError
-
-Spec = tuple[str, str, tuple[int, ...]]  # name, dtype, shape
 
 _MAX_DIMENSIONS = 8
 _MAX_BYTES = 2**40

@@ -12,6 +12,7 @@ from multiprocessing.connection import Connection, Pipe
 import numpy as np
 from msgspec import json
 
+from kvrelay.net.mooncake import TRANSPORT_CHOICES
 from kvrelay.protocol.errors import StartupError
 from kvrelay.storage import mooncake_client
 from kvrelay.storage.mooncake_client import Call, Setup
@@ -28,8 +29,6 @@ _ENVIRONMENT = {
     "MC_STORE_CLIENT_METRIC": "0",
     "MC_STORE_RPC_CLIENT_IO_THREADS": "2",
 }
-# The client does not inherit these: the node sets them for its own transfers, and they would override `Setup`.
-_TRANSPORT_CHOICES = ("MC_FORCE_", "MC_USE_IPV6", "MC_USE_TENT", "MC_USE_TEV1", "MC_TCP_PROTO", "MC_MS_AUTO_DISC")
 
 
 class Lane:
@@ -98,7 +97,8 @@ def _keep_running(process: subprocess.Popen[str], setup: Setup, lanes: list[Lane
 def _start(setup: Setup, lanes: list[Lane]) -> subprocess.Popen[str]:
     pipes = [Pipe() for _ in lanes]
     handed = [(theirs.fileno(), lane.buffer) for lane, (_, theirs) in zip(lanes, pipes, strict=True)]
-    inherited = {name: value for name, value in os.environ.items() if not name.startswith(_TRANSPORT_CHOICES)}
+    # The node sets these for its own transfers, and they would override `Setup`.
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith(TRANSPORT_CHOICES)}
     process = subprocess.Popen(
         [sys.executable, "-P", "-m", mooncake_client.__name__, json.encode([setup, handed])],
         stdin=subprocess.PIPE,

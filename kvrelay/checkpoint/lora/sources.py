@@ -2,8 +2,6 @@
 
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
@@ -12,7 +10,7 @@ from kvrelay.checkpoint.files import download
 from kvrelay.checkpoint.lora.config import CONFIG_FILE, read_lora_config
 from kvrelay.checkpoint.lora.file import WEIGHTS_FILE
 from kvrelay.checkpoint.places import HUB_NAME, confined
-from kvrelay.protocol.errors import StartupError
+from kvrelay.protocol.errors import StartupError, blaming
 from kvrelay.protocol.wishes import ADAPTER_NAME, MAX_ADAPTERS
 from kvrelay.settings import NodeSettings
 
@@ -81,12 +79,3 @@ def find_adapter(path: str, root: str | None = None, hub_only: bool = False) -> 
     if not HUB_NAME.fullmatch(path):
         raise StartupError("a folder needs nodes that have --lora-root" if hub_only else "it is not a folder")
     return download(path, [CONFIG_FILE, WEIGHTS_FILE], "it is no folder that may be read")
-
-
-@contextmanager
-def blaming(subject: str) -> Iterator[None]:
-    """Puts `subject`, such as a flag and its value, in front of an error's message."""
-    try:
-        yield
-    except StartupError as error:
-        raise StartupError(f"{subject}: {error}") from error

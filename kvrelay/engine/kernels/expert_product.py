@@ -25,7 +25,7 @@ class Tiling(NamedTuple):
 
 
 def widen(x: Matrix, weight: Matrix, queues: Queues, tiling: Tiling) -> Tensor:
-    """silu(gate) * up, tile after tile. `weight` has each expert's `interleaved` rows in turn."""
+    """silu(gate) * up, tile after tile. `weight` has each expert's interleaved rows in turn."""
     (rows, hidden), weights, experts = values_of(x).shape, values_of(weight), len(queues.lengths)
     outputs, entries = len(weights) // experts, queues.shares.numel()
     tiles = min(entries, (entries + experts * (tiling.rows - 1)) // tiling.rows)  # at most

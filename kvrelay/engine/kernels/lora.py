@@ -41,7 +41,7 @@ class Form(NamedTuple):
     projections: int
     second: int  # the first output of the second projection
     third: int
-    is_paired: bool  # a gate's outputs alternate with the others, as in `interleaved`
+    is_paired: bool  # a gate's outputs alternate with the others, in runs of `GATE_RUN`
 
 
 def form_of(factors: Factors, is_paired: bool = False) -> Form:

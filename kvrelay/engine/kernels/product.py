@@ -52,11 +52,6 @@ def _tiling(rows: int, tile: int, value_bytes: int) -> tuple[list[int], int, dic
     return groups, block_bytes // value_bytes, {"num_stages": stages, "num_warps": warps}
 
 
-def interleaved(gate_then_up: Tensor) -> Tensor:
-    """Orders a gated product's weight, scales or bias."""
-    return gate_then_up.reshape(2, -1, GATE_RUN.value, *gate_then_up.shape[1:]).transpose(0, 1).flatten(0, 2)
-
-
 @triton.jit(do_not_specialize=["rows"])
 def _product(
     weight_tiles: tl.tensor_descriptor,  # the copy engine reads these, and zeros beyond their edges

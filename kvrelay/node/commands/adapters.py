@@ -1,13 +1,13 @@
 """Reads adapters into one rank's bank."""
 
 from kvrelay.checkpoint.lora.file import SavedAdapter, read_adapter
-from kvrelay.checkpoint.lora.sources import blaming, find_adapter, flagged_paths
+from kvrelay.checkpoint.lora.sources import find_adapter, flagged_paths
 from kvrelay.engine.lora.bank import Bank
 from kvrelay.engine.lora.products import Products
 from kvrelay.engine.models import Model
 from kvrelay.node.ranks.group import Group
 from kvrelay.protocol.commands import CheckAdapter, LoadAdapter
-from kvrelay.protocol.errors import StartupError
+from kvrelay.protocol.errors import StartupError, blaming
 from kvrelay.protocol.wishes import Adapter
 from kvrelay.scheduler.adapters import Adapters
 from kvrelay.settings import NodeSettings

@@ -7,12 +7,11 @@ from safetensors import SafetensorError
 from safetensors.torch import load
 from torch import Tensor
 
-from kvrelay.checkpoint.lora.sources import blaming
 from kvrelay.checkpoint.places import origin
 from kvrelay.checkpoint.saved import Saved, find_saved
 from kvrelay.node.commands.broadcasts import Broadcasts, within
 from kvrelay.protocol.commands import MAX_PARCEL_BYTES, AddToParcel, Announced, Broadcast, Handles, Parcel, Source
-from kvrelay.protocol.errors import StartupError
+from kvrelay.protocol.errors import StartupError, blaming
 from kvrelay.settings import NodeSettings
 from kvrelay.shipping import ipc
 from kvrelay.shipping.groups import dtype_named

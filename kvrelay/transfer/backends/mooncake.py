@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from kvrelay.net.mooncake import TRANSPORT_CHOICES
 from kvrelay.protocol.errors import StartupError
 from kvrelay.transfer.backend import BackendOptions, TransferError
 from kvrelay.transfer.backends.adapters import choose_protocol
@@ -20,8 +21,6 @@ _APT_PACKAGES = {
     "libcurl": "libcurl4",
     "libmlx5": "ibverbs-providers",
 }
-# Each of these would change the transport behind our back; MC_TCP_PROTO=1 reports success before the bytes arrive.
-_OVERRIDES = ("MC_FORCE_", "MC_INTRANODE_NVLINK", "MC_USE_IPV6", "MC_USE_TENT", "MC_USE_TEV1", "MC_TCP_PROTO")
 
 
 def open_mooncake(options: BackendOptions) -> NetworkBackend:
@@ -83,7 +82,7 @@ class _Link:
 
 
 def _configure(protocol: str, address: str) -> None:
-    for name in [name for name in os.environ if name.startswith(_OVERRIDES)]:
+    for name in [name for name in os.environ if name.startswith(TRANSPORT_CHOICES)]:
         del os.environ[name]
     os.environ["MC_FORCE_TCP" if protocol == "tcp" else "MC_FORCE_HCA"] = "1"  # it ignores its protocol argument
     if ":" in address:

@@ -3,9 +3,9 @@ import torch
 
 from kvrelay.checkpoint.rope import Rope
 from kvrelay.engine.kernels import fused
-from kvrelay.engine.kernels.product import interleaved
 from kvrelay.engine.layers import ops, rope
 from kvrelay.engine.layers.rotations import rotation_table
+from tests.engine.kernels.gates import interleaved
 
 
 @pytest.mark.parametrize(

@@ -5,10 +5,10 @@ import torch
 from kvrelay.engine.kernels.lora import Choices, expand, shrink
 from kvrelay.engine.kernels.lora_product import adapted_product
 from kvrelay.engine.kernels.lora_products import groups_of
-from kvrelay.engine.kernels.product import interleaved
 from kvrelay.engine.layers.fp8 import Scaled, quantize
 from kvrelay.engine.layers.ops import silu_mul
 from kvrelay.engine.lora.bank import Factors
+from tests.engine.kernels.gates import interleaved
 
 SLOTS = 11
 SIXTEEN_BITS = ["float16", pytest.param("bfloat16", marks=pytest.mark.gpu)]

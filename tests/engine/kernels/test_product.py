@@ -3,10 +3,11 @@ import torch
 
 from kvrelay.engine.kernels import linear
 from kvrelay.engine.kernels.ops import TRITON_OPS
-from kvrelay.engine.kernels.product import TILE_ROWS, interleaved, product
+from kvrelay.engine.kernels.product import TILE_ROWS, product
 from kvrelay.engine.layers import ops
 from kvrelay.engine.layers.fp8 import Scaled, quantize, split, values_of
 from kvrelay.engine.layers.rows import Projection, Rows
+from tests.engine.kernels.gates import interleaved
 
 SIXTEEN_BITS = ["float16", pytest.param("bfloat16", marks=pytest.mark.gpu)]
 

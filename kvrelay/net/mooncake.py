@@ -1,0 +1,12 @@
+"""What Mooncake's transfer engine and its store both read from the environment."""
+
+# Prefixes of the variables that would change the transport behind our back.
+TRANSPORT_CHOICES = (
+    "MC_FORCE_",
+    "MC_INTRANODE_NVLINK",
+    "MC_MS_AUTO_DISC",
+    "MC_TCP_PROTO",  # 1 reports success before the bytes arrive
+    "MC_USE_IPV6",
+    "MC_USE_TENT",
+    "MC_USE_TEV1",
+)
