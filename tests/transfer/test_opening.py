@@ -63,6 +63,12 @@ def test_mooncake_is_left_its_tuning_but_no_other_choice_of_transport():
     assert os.environ == {"MC_FORCE_TCP": "1", "MC_TCP_LANES_PER_PEER": "8", "MC_LOG_LEVEL": "ERROR"}
 
 
+@pytest.mark.parametrize("protocol", ["rdma", "tcp", "ipc"])
+def test_a_cpu_node_has_the_transport_that_nixl_demands_on_a_host_with_a_gpu(protocol):
+    nixl._configure(protocol, [], "127.0.0.1", CPU)
+    assert "cuda_copy" in os.environ["UCX_TLS"].split(",")
+
+
 @pytest.mark.parametrize("name", ["mooncake", "nixl"])
 def test_adapters_that_the_library_cannot_use_never_mean_tcp(name, with_adapters):
     with private_network() as network:

@@ -25,8 +25,9 @@ from kvrelay.transfer.backends.local import this_host
 from kvrelay.transfer.backends.network import NetworkBackend, Segment, own_address
 from kvrelay.transfer.runs import Ranges
 
-# UCX's transports for host memory, and those that a GPU adds. Within one host, TCP carries UCX's own messages.
-_TRANSPORTS = {"rdma": ("ib", "cuda_copy"), "tcp": ("tcp", "cuda_copy"), "ipc": ("sm,tcp", "cuda_copy,cuda_ipc")}
+# UCX's transports. Within one host, TCP carries UCX's own messages. NIXL will not start without `cuda_copy` wherever
+# the PCI bus has an NVIDIA card, even for a process that cannot use it.
+_TRANSPORTS = {"rdma": "ib,cuda_copy", "tcp": "tcp,cuda_copy", "ipc": "sm,tcp,cuda_copy,cuda_ipc"}
 _IDLE_WAKE_MICROSECONDS = 10_000  # traffic wakes the progress thread at once; this is for wake-ups that UCX loses
 _SPIN_SECONDS = 200e-6  # about what the shortest sleep takes
 _LONGEST_SLEEP_SECONDS = 0.005
@@ -168,8 +169,9 @@ class _Link:
 
 def _configure(protocol: str, adapters: list[str], address: str, device: torch.device) -> None:
     """UCX takes lists only from the environment."""
-    for_host, for_gpu = _TRANSPORTS[protocol]
-    os.environ["UCX_TLS"] = f"{for_host},{for_gpu}" if device.type == "cuda" else for_host
+    os.environ["UCX_TLS"] = _TRANSPORTS[protocol]
+    if device.type != "cuda":
+        os.environ.setdefault("UCX_WARN_INVALID_CONFIG", "n")  # that those for CUDA are missing
     os.environ.setdefault("NIXL_LOG_LEVEL", "WARN")
     if protocol == "rdma":
         os.environ["UCX_NET_DEVICES"] = ",".join(f"{name}:{port}" for name in adapters for port in ports_of(name))
