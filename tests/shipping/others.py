@@ -1,6 +1,5 @@
 """The other end of a shipment, in a process of its own, and the tensors that both ends know."""
 
-import multiprocessing
 import os
 import signal
 from contextlib import contextmanager
@@ -8,10 +7,8 @@ from contextlib import contextmanager
 import psutil
 import torch
 
+from tests.support import forks
 from tests.support.cluster import eventually
-
-_context = multiprocessing.get_context("forkserver")  # imports torch once for all
-_context.set_forkserver_preload(["torch", "pytest", "psutil"])
 
 
 def weights(seed=0, device="cpu"):
@@ -38,8 +35,8 @@ def contents(named_tensors):
 
 class Other:
     def __init__(self, function, arguments):
-        self._pipe, theirs = _context.Pipe()
-        self.process = _context.Process(target=_run, args=(theirs, function, arguments), daemon=True)
+        self._pipe, theirs = forks.context.Pipe()
+        self.process = forks.context.Process(target=_run, args=(theirs, function, arguments), daemon=True)
         self.process.start()
         theirs.close()
         self.next()  # it has imported all that it needs

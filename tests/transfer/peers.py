@@ -1,6 +1,5 @@
 """A backend in a process of its own, which a test drives. So no library is ever loaded into the test's process."""
 
-import multiprocessing
 import os
 import signal
 import time
@@ -14,20 +13,18 @@ import torch
 
 from kvrelay.transfer.backend import why_not_free
 from kvrelay.transfer.backends import open_backend
+from tests.support import forks
 from tests.support.cluster import eventually
 
 SIZES = {"pool": 16 * 2**20, "slots": 4096}
-
-_context = multiprocessing.get_context("forkserver")  # imports torch once for all
-_context.set_forkserver_preload(["torch", "pytest", "psutil"])
 
 
 class Peer:
     """Calling a method of `_Worker` on this runs it in the process."""
 
     def __init__(self, network=None):
-        self._pipe, theirs = _context.Pipe()
-        self._process = _context.Process(target=_serve, args=(network, theirs), daemon=True)
+        self._pipe, theirs = forks.context.Pipe()
+        self._process = forks.context.Process(target=_serve, args=(network, theirs), daemon=True)
         self._process.start()
         theirs.close()
 
