@@ -16,9 +16,9 @@ setup: .venv/installed
 run: setup
 	@exec $(BIN)/kvrelay up $(ARGS)
 
-# Two workers, as many tests mostly wait for a lease or a probe to run out.
+# Three workers even on two cores, as many tests mostly wait for a lease or a probe to run out.
 test: setup
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses 3 --dist loadfile $(ARGS)
 
 test-long: setup
 	$(BIN)/pytest -m long $(ARGS)
