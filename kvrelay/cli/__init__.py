@@ -1,6 +1,8 @@
 """The `kvrelay` command. Each command imports its part only when it runs, as torch alone takes seconds to load."""
 
 import resource
+import sys
+from io import TextIOWrapper
 
 import typer
 
@@ -37,6 +39,8 @@ def main() -> None:
     follow_parent()
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # the usual 1,024 are too few for clients and nodes
+    if isinstance(sys.stdout, TextIOWrapper):  # None if it was closed
+        sys.stdout.reconfigure(errors="replace")
     try:
         app(prog_name="kvrelay")
     except StartupError as error:

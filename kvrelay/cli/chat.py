@@ -40,8 +40,7 @@ def chat(
 ) -> None:
     """Chat with the served model. Each line is a message, also when it comes from a pipe."""
     router, at_terminal = _Router(url, api_key, sampling), sys.stdin.isatty()
-    for stream in (sys.stdin, sys.stdout):
-        stream.reconfigure(errors="replace")  # type: ignore[union-attr]
+    sys.stdin.reconfigure(errors="replace")  # type: ignore[union-attr]
     if at_terminal:
         _note(f"{router.model()}. Ctrl-C stops a reply, /clear forgets the chat, and Ctrl-D leaves.")
     opening = [{"role": "system", "content": system}] if system else []

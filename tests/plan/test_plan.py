@@ -63,6 +63,13 @@ def test_crlf_a_byte_order_mark_and_blank_lines_change_nothing():
     assert [run["requests"] for run in clean[1]["replayed"]] == [20, 20] and clean[1]["lru_hit_rate"] > 0.2
 
 
+def test_a_name_that_the_terminal_cannot_show_stops_nothing():
+    Path("profile.json").write_text(Path("profile.json").read_text().replace(PROFILE.source, "Zoë's card"), "utf-8")
+    command = [*KVRELAY, "plan", "--as-recorded", *arguments(**SMALL, prefill=1)]
+    run = subprocess.run(command, env=os.environ | {"PYTHONIOENCODING": "ascii"}, capture_output=True, text=True)
+    assert run.returncode == 0 and "Zo?'s card" in run.stdout, run.stderr
+
+
 def test_the_policy_in_the_contributors_guide_needs_only_its_file():
     package = Path(kvrelay.__file__).parent
     guide = (package.parent / "CONTRIBUTING.md").read_text().partition("## Adding a routing policy")[2]
