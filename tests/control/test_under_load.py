@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.control.versions import as_json, push, slowed, states, streaming
+from tests.control.versions import as_json, decodes, occupied, push, states
 from tests.support.cluster import cluster, eventually, frozen
 from tests.support.models import fresh_prompt
 
@@ -33,7 +33,7 @@ def test_no_request_fails_and_each_answer_is_wholly_old_or_wholly_new(client, ve
         ]:
             assert set(states(update()).values()) == {("ready", name)}
             await_answers_of(name)
-    assert client.call("/cluster")[1]["retries"] > 0
+        eventually(lambda: client.call("/cluster")[1]["retries"])
     client.assert_clean()
 
 
@@ -74,14 +74,16 @@ def test_a_node_that_misses_a_call_does_not_take_the_version(client, versions):
 
 def test_a_batch_of_embeddings_has_one_version_while_an_update_rolls(client, versions):
     versions.load(client, "default")
-    with slowed(client), streaming(client, fresh_prompt(9), 40), streaming(client, fresh_prompt(9), 120):
-        with ThreadPoolExecutor() as threads:
-            update, seen = threads.submit(versions.load, client, "one", rolling=True), set()
-            while not update.done():
-                replies = client.post("/encode", {"input_ids": [fresh_prompt(5) for _ in range(8)]})
-                [name] = {reply["meta_info"]["weight_version"] for reply in replies}
-                seen.add(name)
-        assert (update.result()["success"], seen) == (True, {"default", "one"})
+    with ThreadPoolExecutor() as threads, occupied(client) as streams:
+        update, seen = threads.submit(versions.load, client, "one", rolling=True), set()
+        while not update.done():
+            held = updating(client)  # by its stream, until the other node has answered a batch
+            replies = client.post("/encode", {"input_ids": [fresh_prompt(5) for _ in range(8)]})
+            [name] = {reply["meta_info"]["weight_version"] for reply in replies}
+            seen.add(name)
+            for node in held:
+                streams[node].close()
+    assert (update.result()["success"], seen) == (True, {"default", "one"})
 
 
 @pytest.mark.long
@@ -114,18 +116,16 @@ def test_files_that_vanish_midway_take_the_update_back(client, versions, tmp_pat
     versions.load(client, "default")
     shutil.copytree(versions.root / "one", tmp_path / "one")
     body = {"model_path": str(tmp_path / "one"), "weight_version": "one", "rolling": rolling}
-    with slowed(client), streaming(client, fresh_prompt(9), 60), streaming(client, fresh_prompt(9), 60):
-        eventually(lambda: all(node["tokens_generated"] and node["sequences"] for node in decodes(client)))
-        with ThreadPoolExecutor() as threads:
-            update = threads.submit(client.call, "/update_weights_from_disk", body)
-            eventually(lambda: any(node["state"] == "updating" for node in decodes(client)))
-            (tmp_path / "one/model.safetensors").unlink()
-            status, reply = update.result()
+    with ThreadPoolExecutor() as threads, occupied(client):
+        update = threads.submit(client.call, "/update_weights_from_disk", body)
+        eventually(lambda: updating(client))
+        (tmp_path / "one/model.safetensors").unlink()
+    status, reply = update.result()
     assert (status, "no model.safetensors" in reply["message"]) == (400, True)
     assert set(states(reply).values()) == {("ready", "default")}
     versions.assert_serves(client, "default")
     assert push(client, versions.tensors("two"), weight_version="two")[0] == 200
 
 
-def decodes(client):
-    return [node for node in client.nodes().values() if node["role"] == "decode"]
+def updating(client):
+    return [name for name, node in decodes(client).items() if node["state"] == "updating"]

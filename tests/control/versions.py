@@ -5,7 +5,7 @@ import threading
 import urllib.parse
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import torch
 from safetensors.torch import save as to_bytes
@@ -90,6 +90,38 @@ def streaming(client, prompt, new_tokens):
         reply = thread.submit(client.call, "/generate", generate_body(prompt, new_tokens))
         eventually(lambda: client.total("tokens_generated") > before)
         yield reply
+
+
+def decodes(client):
+    return {name: node for name, node in client.nodes().items() if node["role"] == "decode"}
+
+
+@contextmanager
+def occupied(client):
+    """By decode node, a stream that keeps it busy until it is closed.
+
+    A hand-off that fails is tried again elsewhere, so a stream may land beside another. Then a new one is sent.
+    """
+    streams = {}
+
+    def busy_nodes(sequences):
+        counts = {name: node["sequences"] for name, node in decodes(client).items() if node["sequences"]}
+        return sum(counts.values()) == sequences and counts.keys()
+
+    def is_each_busy():
+        body = generate_body(fresh_prompt(9), 2000) | {"stream": True}
+        stream = stack.enter_context(client.open("/generate", body))
+        assert stream.readline().startswith(b"data:")
+        if new := eventually(lambda: busy_nodes(len(streams) + 1)) - streams.keys():
+            streams[new.pop()] = stream
+        else:
+            stream.close()
+            eventually(lambda: busy_nodes(len(streams)))
+        return streams.keys() == decodes(client).keys()
+
+    with slowed(client), ExitStack() as stack:
+        eventually(is_each_busy)
+        yield streams
 
 
 @contextmanager
