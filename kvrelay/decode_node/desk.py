@@ -23,7 +23,7 @@ class Desk:
                 copy = self._shelf.get(name, now)
                 return [Send(event.sender, Shared(call, *copy, is_full or self._shelf.is_behind(name)))]
             case Census(call):
-                return [Send(event.sender, Held(call, self._shelf.ids))]
+                return [Send(event.sender, Held(call, self._shelf.opened))]
         return []
 
     def advance(self, now: float) -> None:

@@ -26,8 +26,8 @@ class Shelf:
         self._bytes, self._next_sweep = 0, 0.0
 
     @property
-    def ids(self) -> list[str]:
-        return list(self._open)
+    def opened(self) -> dict[str, int]:
+        return {name: copy.session.opened for name, copy in self._open.items()}
 
     def get(self, name: str, now: float) -> tuple[Session | None, float]:
         """With the seconds that it has left."""

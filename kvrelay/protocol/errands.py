@@ -48,7 +48,7 @@ class Held(_Errand, frozen=True):
     """The open sessions that the node has a copy of."""
 
     call: int
-    ids: list[Id]
+    opened: dict[Id, int]  # as in `Session`
 
 
 Errand = Recall | Share | Shared | Census | Held

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from tests.support.cluster import Client, Part, cluster, events, eventually, free_port, generate_body
+from tests.support.cluster import Client, Part, cluster, events, eventually, free_port, frozen, generate_body
 from tests.support.models import fresh_prompt, greedy
 
 SECRET = "shared by the routers of this test"
@@ -73,6 +73,27 @@ def test_a_session_outlives_a_nodes_death_and_is_found_after_another_has_joined(
     assert turn(second, "mine", [5], root["meta_info"]["id"])["output_ids"] == expected
     first.await_successor("decode-0")
     assert turn(first, "mine", [5], root["meta_info"]["id"])["output_ids"] == expected
+
+
+@pytest.mark.long
+def test_a_node_that_was_cut_off_does_not_bring_an_old_history_back(routers, reference):
+    first, second = routers
+
+    def begin():
+        first.post("/open_session", {"session_id": "reused"})
+        body = generate_body(opening := fresh_prompt(20), 4) | {"rid": "a", "session_params": {"id": "reused"}}
+        return opening + first.post("/generate", body)["output_ids"]
+
+    begin()
+    with frozen(first.pids["decode-0"][0]):
+        eventually(lambda: first.call("/close_session", {"session_id": "none"})[0] == 200)  # it has left the directory
+        first.post("/close_session", {"session_id": "reused"})
+        history = begin()
+    eventually(lambda: "decode-0" in first.nodes())
+    time.sleep(2)  # for the routers to compare the copies, which a turn would also make them do
+    os.kill(first.pids["decode-1"][0], signal.SIGKILL)
+    assert turn(second, "reused", [5], "a")["output_ids"] == greedy(reference, [*history, 5], 4)
+    first.await_successor("decode-1")
 
 
 @pytest.mark.long

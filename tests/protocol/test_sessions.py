@@ -50,4 +50,4 @@ def test_a_session_expires_unless_it_is_used():
         shelf.put(name, session, 60, now=0)
         shelf.renew(name, used)
     shelf.sweep(61)
-    assert (shelf.ids, shelf.get("used", 61), shelf.get("used", 110)) == (["used"], (session, 49), (None, 0))
+    assert ([*shelf.opened], shelf.get("used", 61), shelf.get("used", 110)) == (["used"], (session, 49), (None, 0))

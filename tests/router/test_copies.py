@@ -46,8 +46,8 @@ class Nodes:
         self.roster.follow({name: record(name, "decode") for name in names})
 
     def holders(self, session):
-        held = {name: desk.serve(Received("", Census(0)), [], 0)[0].message.ids for name, desk in self.alive.items()}
-        return [name for name, ids in held.items() if session in ids]
+        held = {name: desk.serve(Received("", Census(0)), [], 0)[0].message for name, desk in self.alive.items()}
+        return [name for name, answer in held.items() if session in answer.opened]
 
 
 def test_sessions_are_spread_and_stay_where_they_are_when_nodes_join():
@@ -133,6 +133,28 @@ def test_holders_that_were_cut_off_do_not_hide_what_has_happened_meanwhile(is_re
             await theirs.copies.store("s", (await nodes.copies.find("s")).session, 60, [])
         await take_turn(theirs.sessions, rid := "first" if is_reopened else "second", None, 2)
         assert await take_turn(nodes.sessions, "last", rid, 3) == [2]
+
+    asyncio.run(run())
+
+
+@pytest.mark.parametrize(("cut_off", "others"), [("ab", "cd"), ("a", "cd"), ("a", "c")])
+def test_holders_that_come_back_lose_an_old_session_though_the_new_one_is_idle(cut_off, others, monkeypatch):
+    monkeypatch.setattr(copies, "PROBE_SECONDS", 0)
+
+    async def run():
+        nodes = Nodes(cut_off + others)
+        for token, names in enumerate([cut_off, others], 1):
+            side = Nodes(names)
+            side.alive = nodes.alive
+            await side.sessions.open("s", 60)
+            await take_turn(side.sessions, "first", None, token)
+        mending = asyncio.create_task(nodes.copies.mend())
+        for _ in range(50):
+            await asyncio.sleep(0)
+        mending.cancel()
+        for name in others:
+            del nodes.alive[name]
+        assert await take_turn(nodes.sessions, "last", "first", 3) == [2]
 
     asyncio.run(run())
 

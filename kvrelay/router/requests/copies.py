@@ -95,9 +95,13 @@ class Copies:
                 await self._mend_once(min(COPIES, len(ready)))
 
     async def _mend_once(self, enough: int) -> None:
+        """A node that was cut off may bring back an earlier session of an id, which the later one then replaces."""
         held = await self._desks.ask(self._desks.nodes, Census, Held)
-        lasting = Counter(name for node, answer in held.items() if node.available for name in answer.ids)
-        for name in {name for answer in held.values() for name in answer.ids if lasting[name] < enough}:
+        lasting = Counter(name for node, answer in held.items() if node.available for name in answer.opened)
+        sessions = {session for answer in held.values() for session in answer.opened.items()}
+        for name, namesakes in Counter(name for name, _ in sessions).items():
+            if namesakes == 1 and lasting[name] >= enough:
+                continue
             found = await self.find(name)
             if found.session and found.holders:
                 with suppress(RequestError):  # the session's next turn tries again
