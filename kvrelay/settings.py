@@ -116,7 +116,7 @@ class NodeSettings:
     page_size: int = flag(16, "Tokens per KV page.", min=1, max=1024)
     max_model_len: int | None = flag(None, "The most tokens in a sequence. Default: the model's.", min=2)
     max_sequences: int = flag(256, "The most sequences that hold pages on one node.", min=1, max=4096)
-    max_queued: int = flag(1024, "How many more may wait on a decode node. Beyond that, the answer is 429.", min=0)
+    max_queued: int = flag(2048, "How many more may wait on a decode node. Beyond that, the answer is 429.", min=0)
     step_tokens: int | None = flag(
         None, "The most tokens in a step; longer prompts are chunked. Default: 8192 on a GPU, 512 on a CPU.", min=1
     )

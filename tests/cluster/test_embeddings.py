@@ -38,6 +38,12 @@ def test_a_generation_model_embeds_every_form_of_input(colocated, tiny, referenc
             assert reply.usage.prompt_tokens == reply.usage.total_tokens == sum(map(len, prompts))
 
 
+def test_one_node_takes_the_largest_batch_that_openai_does(colocated, reference):
+    prompts = [fresh_prompt(3) for _ in range(8)]
+    reply = colocated.post("/v1/embeddings", {"input": prompts * 256})
+    assert [each["embedding"] for each in reply["data"]] == [embedding(reference.model, each) for each in prompts] * 256
+
+
 def test_encode_has_sglangs_shapes(colocated, reference):
     prompts = [fresh_prompt(50), fresh_prompt(1)]
     batch = colocated.post("/encode", {"input_ids": prompts, "rid": "r"})

@@ -16,7 +16,7 @@ from kvrelay.router.text.ids import Ids
 T = TypeVar("T")
 Json = dict[str, Any]
 
-MAX_PROMPTS = 1024  # in one request
+MAX_PROMPTS = 2048  # in one request, as for OpenAI's embeddings
 _MAY_HOLD_IDS = ("prompt", "input_ids", "input_embeds", "input", "tokens")
 _LIST_OF_LISTS = re.compile(rb"\[\s*+\[")
 _LIST_OF_TABLES = re.compile(rb"\[\s*+\[\s*+\[")

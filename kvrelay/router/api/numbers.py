@@ -4,7 +4,7 @@ from functools import cache
 
 from msgspec import inspect
 
-_MAX_ITEMS = 1024  # no list of integers may be longer
+_MAX_ITEMS = 2048  # no list of integers may be longer
 _MAX_INNER_ITEMS = 128  # nor one in another list
 
 _type_info = cache(inspect.type_info)

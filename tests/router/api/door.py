@@ -93,7 +93,7 @@ class Node:
 
 class Door(Client):
     def __init__(
-        self, tokenizer, api_key=None, admin_key=None, max_requests=100, capacity=2000, max_tokens=2048, **flags
+        self, tokenizer, api_key=None, admin_key=None, max_requests=100, capacity=2304, max_tokens=2048, **flags
     ):
         self._listener = socket.create_server(("127.0.0.1", 0))
         super().__init__(self._listener.getsockname()[1])
