@@ -18,6 +18,7 @@ def pytest_addoption(parser):
 
 
 def pytest_runtest_setup(item):
+    torch.manual_seed(0)
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
     if "mooncake" in item.name.partition("[")[2] and (cause := why_mooncake_does_not_load()):

@@ -4,7 +4,7 @@ import pytest
 
 from kvrelay.protocol.extras import Extras, Wanted
 from kvrelay.protocol.messages import Sampling
-from tests.support.models import blurred, fresh_prompt, greedy, random_model, save
+from tests.support.models import greedy, random_model, save
 from tests.support.rehearsal import as_on_a_gpu
 from tests.support.relay import Relay
 
@@ -16,14 +16,13 @@ HALF_SLIDING = {"use_sliding_window": True, "sliding_window": 6, "max_window_lay
 @pytest.mark.parametrize("drafts", [pytest.param(False, marks=pytest.mark.long), True])
 def test_a_model_with_two_kinds_of_cache(drafts, tmp_path):
     model = random_model("qwen3", head_dim=16, **HALF_SLIDING)
-    draft = {
-        "draft_model": str(save(blurred(random_model("qwen3", head_dim=16)), tmp_path / "draft")),
-        "draft_tokens": 2,
-    }
+    # The same weights without the window, so that some of its guesses are right and some are wrong.
+    draft = {"draft_model": str(save(random_model("qwen3", head_dim=16), tmp_path / "draft")), "draft_tokens": 2}
     with as_on_a_gpu():
         relay = Relay(save(model, tmp_path / "model"), **SMALL | (draft if drafts else {}))
-        prompts = [fresh_prompt(21), fresh_prompt(3)]
+        prompts = [list(range(21)), [1, 2, 3]]
         scored = relay.submit(prompts[0], Sampling(5), extras=Extras(21, wanted=Wanted(logprobs=True, prompt_from=9)))
         [plain] = relay.generate(prompts[1:], 7)
     assert [scored.tokens, plain.tokens] == [greedy(model, prompts[0], 5), greedy(model, prompts[1], 7)]
-    assert bool(relay.decode.counters.guesses.accepted) == drafts
+    guesses = relay.decode.counters.guesses
+    assert (0 < guesses.accepted < guesses.made) == drafts

@@ -1,6 +1,5 @@
 """Media as files, and as requests hold them."""
 
-import itertools
 import wave
 from base64 import b64encode
 from fractions import Fraction
@@ -10,18 +9,17 @@ import numpy as np
 from PIL import Image
 
 from tests.media.models import RATE
-
-_seeds = itertools.count()
+from tests.support.seeds import fresh_seed
 
 
 def fresh_image(width=50, height=30):
     """One that no cache has seen."""
-    return Image.fromarray(np.random.default_rng(next(_seeds)).integers(0, 256, (height, width, 3), np.uint8))
+    return Image.fromarray(np.random.default_rng(fresh_seed()).integers(0, 256, (height, width, 3), np.uint8))
 
 
 def fresh_sound(samples):
     """Its values are exact in 16 bits."""
-    tone = np.sin(np.arange(samples) ** 1.2 / 30) * 9000 + np.random.default_rng(next(_seeds)).normal(0, 900, samples)
+    tone = np.sin(np.arange(samples) ** 1.2 / 30) * 9000 + np.random.default_rng(fresh_seed()).normal(0, 900, samples)
     return (tone.round() / 2**15).astype(np.float32)
 
 

@@ -1,13 +1,13 @@
 """Small random models, and the answers that `transformers` gives for them."""
 
 import copy
-import itertools
 import json
 import random
 
 import torch
 
 from chaos.live.models import EOS, VOCAB, random_model, save
+from tests.support.seeds import fresh_seed
 
 __all__ = ["EOS", "SMOLLM", "VOCAB", "blurred", "change_config", "fresh_prompt", "greedy", "random_model", "save"]
 
@@ -35,9 +35,6 @@ def change_config(folder, file="config.json", /, **fields):
     path.write_text(json.dumps(json.loads(path.read_text()) | fields))
 
 
-_seeds = itertools.count()
-
-
 def fresh_prompt(length):
     """One that no cache has seen."""
-    return random.Random(next(_seeds)).choices(range(EOS), k=length)
+    return random.Random(fresh_seed()).choices(range(EOS), k=length)
