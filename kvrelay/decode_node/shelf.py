@@ -60,7 +60,8 @@ class Shelf:
             if old:
                 self._open[name] = old._replace(is_behind=True)
             return False
-        self._open[name], self._bytes = _Copy(session, now + max(left, seconds), size), total
+        _, seconds = max((ours.opened if ours else 0, left), (theirs.opened, seconds))  # of the later session
+        self._open[name], self._bytes = _Copy(session, now + seconds, size), total
         self._closed.pop(name, None)
         return True
 

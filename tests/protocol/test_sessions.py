@@ -44,6 +44,13 @@ def test_a_late_copy_brings_back_neither_a_closed_session_nor_an_earlier_one():
         assert shelf.get("s", now=0)[0] == left
 
 
+def test_sessions_of_one_id_do_not_share_their_time():
+    shelf, old, new = Shelf(), Session(1, 600), Session(2, 60)
+    for session, left in [(old, 600), (new, 60), (old, 60)]:
+        shelf.put("s", session, session.idle_seconds, now=0)
+        assert shelf.get("s", now=0)[1] == left
+
+
 def test_a_session_expires_unless_it_is_used():
     shelf, session = Shelf(), Session(1, 60)
     for name, used in [("idle", 60), ("used", 50)]:

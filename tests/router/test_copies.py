@@ -146,12 +146,13 @@ def test_holders_that_come_back_lose_an_old_session_though_the_new_one_is_idle(c
         for token, names in enumerate([cut_off, others], 1):
             side = Nodes(names)
             side.alive = nodes.alive
-            await side.sessions.open("s", 60)
+            await side.sessions.open("s", 600 if names == cut_off else 60)
             await take_turn(side.sessions, "first", None, token)
         mending = asyncio.create_task(nodes.copies.mend())
         for _ in range(50):
             await asyncio.sleep(0)
         mending.cancel()
+        assert {desk._shelf.get("s", 0)[1] for desk in nodes.alive.values()} <= {0, 60}
         for name in others:
             del nodes.alive[name]
         assert await take_turn(nodes.sessions, "last", "first", 3) == [2]

@@ -111,9 +111,11 @@ class Copies:
         answers = await self._desks.ask(nodes, partial(Share, id=name, is_use=is_use), Shared)
         copies = [answer.session for answer in answers.values() if answer.session]
         session = reduce(Session.merged, copies, copies[0]) if copies else None
-        holders = {node: answer.seconds for node, answer in answers.items() if answer.seconds}
+        holders = [node for node, answer in answers.items() if answer.seconds]
+        lives = [(answer.session.opened, answer.seconds) for answer in answers.values() if answer.session]
+        _, seconds = max(lives, default=(0, 0.0))  # of the latest session of that id
         is_sure, is_behind = 0 < len(nodes) == len(answers), any(answer.is_full for answer in answers.values())
-        return Found(session, max(holders.values(), default=0.0), list(holders), is_sure, is_behind)
+        return Found(session, seconds, holders, is_sure, is_behind)
 
     def _remember(self, name: str, session: Session | None, holders: list[NodeView]) -> None:
         self._whereabouts.pop(name, None)
