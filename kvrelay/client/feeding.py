@@ -12,7 +12,7 @@ from kvrelay.protocol.errors import RequestError
 
 Send = Callable[[int], Coroutine[Any, Any, Any]]  # given a request's index
 
-_FIRST_WINDOW = 1024  # one decode node takes this many by default
+_FIRST_WINDOW = 1024  # well within what one decode node takes by default
 _GROWTH = 1 / 8  # for each answer, so that a full cluster turns about one request in nine away
 
 

@@ -151,7 +151,7 @@ def test_a_stream_interval_merges_all_but_the_first_token(door, chat_tokenizer):
     ("body", "cause"),
     [
         ({"prompt": ["a"] * 33, "n": 128}, "4096"),
-        ({"prompt": ["a"] * 16, "n": 128}, "2048 choices"),
+        ({"prompt": ["a"] * 19, "n": 128}, "2432 choices"),
         ({"best_of": 3, "n": 2}, "best_of"),
         ({"logprobs": 129}, "logprobs"),
         ({"logprobs": 128, "n": 5, "max_tokens": 2000}, "1048576 logprobs"),
