@@ -19,7 +19,7 @@ from tests.support.engine import errors, four_layers_of_the_8b, logits_by_step, 
 from tests.support.models import fresh_prompt, random_model
 
 FP8 = torch.float8_e4m3fn
-SEQUENCES = [fresh_prompt(40), fresh_prompt(20)]
+SEQUENCES = [fresh_prompt(40, seed=1), fresh_prompt(20, seed=2)]
 STEPS = [[(0, 0, 30)], [(1, 0, 18), (0, 30, 38)], [(0, 38, 39), (1, 18, 19)], [(1, 19, 20), (0, 39, 40)]]
 
 

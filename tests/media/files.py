@@ -12,9 +12,9 @@ from tests.media.models import RATE
 from tests.support.seeds import fresh_seed
 
 
-def fresh_image(width=50, height=30):
-    """One that no cache has seen."""
-    return Image.fromarray(np.random.default_rng(fresh_seed()).integers(0, 256, (height, width, 3), np.uint8))
+def fresh_image(width=50, height=30, seed=None):
+    """One that no cache has seen. `seed` is as in `fresh_prompt`."""
+    return Image.fromarray(np.random.default_rng(seed or fresh_seed()).integers(0, 256, (height, width, 3), np.uint8))
 
 
 def fresh_sound(samples):

@@ -15,7 +15,7 @@ from tests.media.files import bare, fresh_image, saved
 from tests.media.rig import body_of, door_for, refusal
 from tests.support.cluster import eventually
 
-FILE = saved(fresh_image())
+FILE = saved(fresh_image(seed=3))
 
 
 class Files(BaseHTTPRequestHandler):

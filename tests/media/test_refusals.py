@@ -28,7 +28,7 @@ from tests.protocol.fuzz import damaged
 from tests.support.models import random_model, save
 
 CHAT = "/v1/chat/completions"
-GOOD = bare(fresh_image())
+GOOD = bare(fresh_image(seed=2))
 TILE = np.zeros((16, 64), np.float32)
 
 

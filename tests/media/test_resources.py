@@ -24,7 +24,7 @@ from tests.media.files import (
 from tests.media.rig import body_of, door_for, refusal
 from tests.support.cluster import eventually
 
-GOOD = bare(fresh_image())
+GOOD = bare(fresh_image(seed=1))
 
 
 def test_a_decoder_that_dies_or_runs_out_of_time_fails_only_its_own_request(seeing, monkeypatch):

@@ -18,7 +18,7 @@ from kvrelay.scheduler.step import Span
 from kvrelay.settings import NodeSettings
 from tests.support.models import fresh_prompt, random_model
 
-SEQUENCES = [fresh_prompt(200), fresh_prompt(40)]
+SEQUENCES = [fresh_prompt(200, seed=1), fresh_prompt(40, seed=2)]
 STEPS = [[(0, 0, 150)], [(1, 0, 31), (0, 150, 197)], [(0, 197, 198), (1, 31, 39)], [(1, 39, 40), (0, 198, 199)]]
 
 

@@ -35,6 +35,6 @@ def change_config(folder, file="config.json", /, **fields):
     path.write_text(json.dumps(json.loads(path.read_text()) | fields))
 
 
-def fresh_prompt(length):
-    """One that no cache has seen."""
-    return random.Random(fresh_seed()).choices(range(EOS), k=length)
+def fresh_prompt(length, seed=None):
+    """One that no cache has seen. A module's constant names its `seed`, as no test is running to give one."""
+    return random.Random(seed or fresh_seed()).choices(range(EOS), k=length)

@@ -44,7 +44,7 @@ FAMILIES = {
     "olmoe": lambda _: generic("olmoe"),
 }
 GENERIC = "gpt2", "gpt_neox", "olmoe"
-PROMPT, STEPS = [token % 500 for token in fresh_prompt(13)], [[(0, 0, 12)], [(0, 12, 13)]]
+PROMPT, STEPS = [token % 500 for token in fresh_prompt(13, seed=1)], [[(0, 0, 12)], [(0, 12, 13)]]
 
 
 @torch.no_grad()
