@@ -58,7 +58,7 @@ def convert(value: object, kind: type[T], name: str | None = None) -> T:
         except msgspec.ValidationError as error:
             if "got `float`" not in str(error):
                 raise
-            return msgspec.convert(with_whole_numbers(value, kind), kind, str_keys=True)
+            return msgspec.convert(with_whole_numbers(value, kind, MAX_PROMPTS), kind, str_keys=True)
     except msgspec.ValidationError as error:
         cause = str(error)
         if len(cause) > 400:  # it can quote a value of any length, and ends with the place

@@ -4,15 +4,17 @@ from functools import cache
 
 from msgspec import inspect
 
-_MAX_ITEMS = 2048  # no list of integers may be longer
-_MAX_INNER_ITEMS = 128  # nor one in another list
+_MAX_INNER_ITEMS = 128  # no list of integers in another list may be longer
 
 _type_info = cache(inspect.type_info)
 
 
-def with_whole_numbers(value: object, kind: type) -> object:
-    """Goes by the type, so that what is passed on as it came, such as a schema or a call's arguments, stays so."""
-    return _whole(value, _type_info(kind), _MAX_ITEMS)
+def with_whole_numbers(value: object, kind: type, most: int) -> object:
+    """Goes by the type, so that what is passed on as it came, such as a schema or a call's arguments, stays so.
+
+    A list of over `most` items is left as it is, as no list of integers may be longer.
+    """
+    return _whole(value, _type_info(kind), most)
 
 
 def _whole(value: object, kind: inspect.Type, most: int) -> object:
