@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.control.versions import as_json, decodes, occupied, push, states
+from tests.control.versions import as_json, occupied, push, states
 from tests.support.cluster import cluster, eventually, frozen
 from tests.support.models import fresh_prompt
 
@@ -128,4 +128,4 @@ def test_files_that_vanish_midway_take_the_update_back(client, versions, tmp_pat
 
 
 def updating(client):
-    return [name for name, node in decodes(client).items() if node["state"] == "updating"]
+    return [name for name, node in client.decodes().items() if node["state"] == "updating"]

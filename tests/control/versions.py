@@ -92,10 +92,6 @@ def streaming(client, prompt, new_tokens):
         yield reply
 
 
-def decodes(client):
-    return {name: node for name, node in client.nodes().items() if node["role"] == "decode"}
-
-
 @contextmanager
 def occupied(client):
     """By decode node, a stream that keeps it busy until it is closed.
@@ -105,7 +101,7 @@ def occupied(client):
     streams = {}
 
     def busy_nodes(sequences):
-        counts = {name: node["sequences"] for name, node in decodes(client).items() if node["sequences"]}
+        counts = {name: node["sequences"] for name, node in client.decodes().items() if node["sequences"]}
         return sum(counts.values()) == sequences and counts.keys()
 
     def is_each_busy():
@@ -117,7 +113,7 @@ def occupied(client):
         else:
             stream.close()
             eventually(lambda: busy_nodes(len(streams)))
-        return streams.keys() == decodes(client).keys()
+        return streams.keys() == client.decodes().keys()
 
     with slowed(client), ExitStack() as stack:
         eventually(is_each_busy)

@@ -117,6 +117,9 @@ class Client:
     def nodes(self):
         return {node["id"]: node for node in self.call("/cluster")[1]["nodes"]}
 
+    def decodes(self):
+        return {name: node for name, node in self.nodes().items() if node["role"] == "decode"}
+
     def total(self, counter):
         return sum(node[counter] for node in self.nodes().values())
 
@@ -131,8 +134,7 @@ class Client:
 
     def assert_no_fallback(self):
         """Every prompt was handed off, at the first attempt."""
-        decodes = [node for node in self.nodes().values() if node["role"] == "decode"]
-        assert {(node["prompt_tokens_computed"], node["fallbacks"]) for node in decodes} == {(0, 0)}
+        assert {(node["prompt_tokens_computed"], node["fallbacks"]) for node in self.decodes().values()} == {(0, 0)}
         assert self.call("/cluster")[1]["retries"] == 0
 
     def assert_clean(self):
