@@ -1,4 +1,4 @@
-"""Chooses between our matrix product, where it has been measured to be faster, and cuBLAS."""
+"""Chooses between our matrix products, where they have been measured to be faster, and cuBLAS."""
 
 import torch
 from torch import Tensor
@@ -9,6 +9,7 @@ from kvrelay.engine.devices import HOPPER
 from kvrelay.engine.kernels.fp8 import quantize
 from kvrelay.engine.kernels.fused import gate_mul
 from kvrelay.engine.kernels.product import GATE_RUN, TILE_ROWS, product
+from kvrelay.engine.kernels.tall_product import FEWEST_ROWS, tall_product
 from kvrelay.engine.layers.fp8 import Matrix, Scaled, values_of
 from kvrelay.engine.layers.ops import Adding, Linear
 from kvrelay.engine.layers.rows import Projection
@@ -55,6 +56,9 @@ class GatedProduct:
     def __call__(self, x: Matrix) -> Matrix:
         if self.tiling and is_few(x):
             return product(to_suit(x, self.weight), self.weight, self.bias, *self.tiling, gate=self.activation)[0]
+        if self.tiling and isinstance(self.weight, Tensor) and len(values_of(x)) >= FEWEST_ROWS:
+            programs = torch.cuda.get_device_properties(self.weight.device).multi_processor_count
+            return tall_product(values_of(x), self.weight, self.bias, self.activation, programs)
         return self.gate(library_product(x, self.weight, self.bias))
 
     def gate(self, both: Tensor) -> Matrix:

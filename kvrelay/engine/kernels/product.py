@@ -47,8 +47,10 @@ def _tiling(rows: int, tile: int, value_bytes: int) -> tuple[list[int], int, dic
     rows = next(size for size in TILE_ROWS if size >= rows)
     groups = [*(size for size in (256, 128, 64, 32, 16) if rows & size), 0, 0][:3]
     block_bytes = 256 if tile + rows <= 192 else 128
-    stages = min(10, _SHARED_BYTES // ((tile + rows) * block_bytes))
-    warps = 8 if tile * groups[0] >= 128 * 128 else 4
+    # A wide product has more tiles than there are multiprocessors. If two fit into one, they hide each other's ends.
+    sharing = 2 if tile == 128 and 96 <= rows <= 160 and value_bytes == 2 else 1
+    stages = min(10, _SHARED_BYTES // sharing // ((tile + rows) * block_bytes))
+    warps = 8 // sharing if tile * groups[0] >= 128 * 128 else 4
     return groups, block_bytes // value_bytes, {"num_stages": stages, "num_warps": warps}
 
 

@@ -4,6 +4,7 @@ import torch
 from kvrelay.engine.kernels import linear
 from kvrelay.engine.kernels.ops import TRITON_OPS
 from kvrelay.engine.kernels.product import TILE_ROWS, product
+from kvrelay.engine.kernels.tall_product import FEWEST_ROWS, tall_product
 from kvrelay.engine.layers import ops
 from kvrelay.engine.layers.fp8 import Scaled, quantize, split, values_of
 from kvrelay.engine.layers.rows import Projection, Rows
@@ -45,19 +46,29 @@ def test_the_gated_product_equals_torch(rows, fp8, gate, device, dtype):
     assert_near(product(x, paired, interleaved(bias), 128, gate=gate)[0], ops.GATES[gate](expected))
 
 
+@pytest.mark.parametrize("dtype", SIXTEEN_BITS, indirect=True)
+@pytest.mark.parametrize(
+    ("rows", "outputs", "inputs", "gate"), [(1, 64, 16, "silu"), (130, 576, 144, "gelu"), (3300, 320, 64, "silu")]
+)
+def test_the_tall_product_equals_torch_up_to_each_edge(rows, outputs, inputs, gate, device, dtype):
+    x, weight, bias, expected = operands(rows, outputs, inputs, False, device, dtype)
+    assert_near(tall_product(x, interleaved(weight), interleaved(bias), gate, programs=4), ops.GATES[gate](expected))
+    assert_near(tall_product(x, interleaved(weight), None, gate, programs=1), ops.GATES[gate](expected - bias))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(("dtype", "fp8"), [("bfloat16", False), ("bfloat16", True)], indirect=["dtype"])
 @pytest.mark.parametrize(
     ("kind", "outputs", "inputs"), [("linear", 6144, 4096), ("adding", 4096, 14336), ("gated", 28672, 4096)]
 )
 def test_each_tiling_of_the_8b_shape_equals_torch(kind, outputs, inputs, fp8, device, dtype):
-    x, weight, bias, expected = operands(300, outputs, inputs, fp8, device, dtype)
+    x, weight, bias, expected = operands(4500, outputs, inputs, fp8, device, dtype)
     run = getattr(TRITON_OPS, kind)(Projection(*(Rows(split(each, [outputs // 2] * 2)) for each in (weight, bias))))
-    for rows in [size - 3 for size in TILE_ROWS] + [300]:
+    for rows in [size - 3 for size in TILE_ROWS] + [300, FEWEST_ROWS, 4500]:
         some = Scaled(x.values[:rows], x.scales[:rows], dtype) if fp8 else x[:rows]
         out = run(some, None) if kind == "adding" else run(some)
         if isinstance(out, Scaled):  # already rounded for the next product
-            assert_near(out.widened().float(), ops.silu_mul(expected), tolerance=0.04)
+            assert_near(out.widened().float(), ops.silu_mul(expected[:rows]), tolerance=0.04)
             continue
         wanted = ops.silu_mul(expected[:rows]) if kind == "gated" else expected[:rows]
         assert_near(out.float().sum(0) if kind == "adding" else out, wanted)
