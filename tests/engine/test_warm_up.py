@@ -1,5 +1,8 @@
 """A runner that is ready has nothing left to compile."""
 
+import gc
+from collections import defaultdict
+
 import numpy as np
 import pytest
 
@@ -9,9 +12,18 @@ from kvrelay.scheduler.step import Span
 from tests.support.engine import four_layers_of_the_8b, load, runner_for
 
 
+@pytest.fixture
+def nothing_compiled(monkeypatch):
+    """What earlier tests have compiled would hide a gap."""
+    from triton.runtime.jit import JITFunction
+
+    for kernel in [each for each in gc.get_objects() if type(each) is JITFunction]:
+        monkeypatch.setattr(kernel, "device_caches", defaultdict(kernel.create_binder))
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize(("fp8", "graphs"), [("auto", True), ("fp8", False)])
-def test_no_step_compiles_a_kernel(fp8, graphs, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("fp8", "graphs"), [("auto", True), ("auto", False), ("fp8", False)])
+def test_no_step_compiles_a_kernel(fp8, graphs, tmp_path, monkeypatch, nothing_compiled):
     from triton import knobs
 
     four_layers_of_the_8b("llama", tmp_path)

@@ -10,6 +10,7 @@ import torch
 from kvrelay.engine.device_work import DeviceWork
 from kvrelay.engine.gpu.graphs import Graphs
 from kvrelay.engine.kernels.product import TILE_ROWS
+from kvrelay.engine.kernels.tall_product import FEWEST_ROWS
 from kvrelay.engine.passes import OnBands, Passes
 from kvrelay.engine.planner import GraphSize
 from kvrelay.scheduler.step import Chores, StepPlan, StepResult
@@ -59,7 +60,8 @@ class GpuRunner:
     def _warm_up(self, passes: Passes) -> None:
         """Takes the memory that activations need, and compiles and plans for each size, before any request waits."""
         sizes, staging = self._work.sizes, passes.staging
-        for rows in sorted({min(size, sizes.step_tokens) for size in (*TILE_ROWS, sizes.step_tokens)}):
+        largest = (*TILE_ROWS, FEWEST_ROWS - 1, sizes.step_tokens)  # of the steps that each kind of product takes
+        for rows in sorted({min(size, sizes.step_tokens) for size in largest}):
             for shape in staging.shapes(GraphSize(rows, min(rows, sizes.max_spans), 1)):
                 batch = staging.send(shape, None)
                 batch.all_rows = True

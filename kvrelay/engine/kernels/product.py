@@ -20,6 +20,7 @@ from kvrelay.engine.layers.fp8 import Matrix, scales_of, values_of
 TILE_ROWS = (16, 32, 64, 96, 128, 160, 192, 224, 256)
 GATE_RUN = tl.constexpr(8)  # gate and up alternate in runs of this many outputs, so that each pair meets in one thread
 _SHARED_BYTES = 226_000
+_MULTIPROCESSORS = 132  # the most that a Hopper card has
 
 
 def product(
@@ -28,7 +29,7 @@ def product(
     """[parts, rows, outputs]. A program computes `tile` outputs of all rows, from one part of the inputs."""
     inputs, weights = values_of(x), values_of(weight)
     (rows, width), outputs = inputs.shape, len(weights)
-    groups, block, options = _tiling(rows, tile, weights.itemsize)
+    groups, block, options = _tiling(rows, tile, weights.itemsize, is_wide=outputs // tile > _MULTIPROCESSORS)
     out: Tensor = inputs.new_empty(parts, rows, outputs // 2 if gate else outputs, dtype=x.dtype)
     scales = scales_of(x, weight)
     _product[(outputs // tile, parts)](
@@ -42,13 +43,13 @@ def product(
 
 
 @cache
-def _tiling(rows: int, tile: int, value_bytes: int) -> tuple[list[int], int, dict[str, int]]:
+def _tiling(rows: int, tile: int, value_bytes: int, is_wide: bool) -> tuple[list[int], int, dict[str, int]]:
     """Three groups of rows, the inputs to take at a time, and enough stages to fill the shared memory."""
     rows = next(size for size in TILE_ROWS if size >= rows)
     groups = [*(size for size in (256, 128, 64, 32, 16) if rows & size), 0, 0][:3]
     block_bytes = 256 if tile + rows <= 192 else 128
     # A wide product has more tiles than there are multiprocessors. If two fit into one, they hide each other's ends.
-    sharing = 2 if tile == 128 and 96 <= rows <= 160 and value_bytes == 2 else 1
+    sharing = 2 if is_wide and 96 <= rows <= 160 and value_bytes == 2 else 1
     stages = min(10, _SHARED_BYTES // sharing // ((tile + rows) * block_bytes))
     warps = 8 // sharing if tile * groups[0] >= 128 * 128 else 4
     return groups, block_bytes // value_bytes, {"num_stages": stages, "num_warps": warps}

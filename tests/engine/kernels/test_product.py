@@ -75,6 +75,17 @@ def test_each_tiling_of_the_8b_shape_equals_torch(kind, outputs, inputs, fp8, de
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["bfloat16"], indirect=True)
+def test_a_long_prompt_s_gate_needs_memory_for_its_result_alone(device, dtype):
+    x, weight, _, _ = operands(FEWEST_ROWS, 8192, 256, False, device, dtype)
+    run = TRITON_OPS.gated(Projection(Rows(split(weight, [4096, 4096]))))
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    out = run(x)
+    assert torch.cuda.max_memory_allocated() - before < 2 * out.nbytes
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("rows", [1, 300])
 def test_the_library_multiplies_fp8_into_any_type(rows, device, dtype):
     x, weight, bias, expected = operands(rows, 96, 64, True, device, dtype)
