@@ -1,5 +1,6 @@
 """What one rank keeps in device memory, and all that refers to it. Each part can be given up, and taken again."""
 
+import ctypes
 import gc
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -92,6 +93,8 @@ class Quarters:
         if self.sizes.device.type == "cuda":
             torch._C._cuda_clearCublasWorkspaces()  # each runner's stream has its own
             torch.cuda.empty_cache()
+        else:
+            ctypes.CDLL(None).malloc_trim(0)  # else each runner's thread leaves its arena full of freed memory
 
     def _take(self, released: frozenset[Tag]) -> None:
         model, draft = self.models.model, self.models.draft

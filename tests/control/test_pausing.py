@@ -7,6 +7,7 @@ from contextlib import nullcontext
 from pathlib import Path
 from urllib.parse import urlsplit
 
+import psutil
 import pytest
 
 from kvrelay.protocol.messages import Sampling, Sibling
@@ -36,6 +37,12 @@ def client(running, versions):
 def pools(client):
     """The shared memory that each node has mapped: its own and its peers'."""
     return [Path(f"/proc/{pid}/maps").read_text().count("memfd:kvrelay") for [pid] in client.pids.values()]
+
+
+def own_mib(pid):
+    """Without the pools, which are shared."""
+    memory = psutil.Process(pid).memory_info()
+    return (memory.rss - memory.shared) >> 20
 
 
 @pytest.mark.parametrize("mode", ["abort", "retract", "in_place"])
@@ -84,6 +91,16 @@ def test_memory_goes_and_comes_back_by_tag_around_an_update(client, versions):
     versions.assert_serves(client, "one")
     assert (pools(client), client.nodes()["decode-0"]["prompt_tokens_computed"]) == (before, computed)
     assert client.call("/close_session", {"session_id": session})[0] == 200
+
+
+def test_a_release_gives_the_steps_working_memory_back_to_the_system(client):
+    for length in (900, 1900, 1100, 2000):
+        client.generate(fresh_prompt(length), 4)
+    before = own_mib(pid := client.pids["prefill-0"][0])
+    client.post(RELEASE, {})
+    after = own_mib(pid)
+    client.post(RESUME, {})
+    assert after < before - 4
 
 
 def test_a_release_lets_requests_finish_that_still_wait_for_their_hand_off(client, versions):
