@@ -27,8 +27,13 @@ class Site:
     def helm(self, command, *options, values=None):
         """Returns once the pods that it replaces have exited, and the new ones pass `helm test`."""
         self._release.helm(command, *options, *WAIT, example=values and "cpu", values=values)
-        eventually(lambda: all(pod.ready and not pod.is_deleted for pod in self._node.running()), seconds=330)
+        eventually(self._is_settled, seconds=330)
         self._release.helm("test")
+
+    def _is_settled(self):
+        """Helm hears of the last deletion before the kubelet does, so the API server is asked."""
+        is_ending = any("deletionTimestamp" in pod["metadata"] for pod in self._release.list("pods").values())
+        return not is_ending and all(pod.ready for pod in self._node.running())
 
     def roll(self, command, *options, values=None):
         """Returns whose weights gave the answers meanwhile, and whose give them now."""
