@@ -100,7 +100,7 @@ def test_a_release_gives_the_steps_working_memory_back_to_the_system(client):
     client.post(RELEASE, {})
     after = own_mib(pid)
     client.post(RESUME, {})
-    assert after < before - 4
+    assert after < before - 4  # it falls by 11 to 17 MiB, and by none if the heap is not trimmed
 
 
 def test_a_release_lets_requests_finish_that_still_wait_for_their_hand_off(client, versions):
