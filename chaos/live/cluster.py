@@ -14,7 +14,7 @@ import psutil
 
 from chaos.live.hosts import Host, hosts, private_network
 from kvrelay.launch.child import Child
-from kvrelay.net.ports import bind
+from kvrelay.net.ports import held
 from kvrelay.net.router_client import read_cluster
 from kvrelay.protocol.addresses import url
 from kvrelay.protocol.errors import StartupError
@@ -91,8 +91,7 @@ def on_one_host(layout: Layout, log: Path) -> Iterator[Cluster]:
     with ExitStack() as stack:
         if layout.transfer == "mooncake":  # it listens on every interface
             stack.enter_context(private_network())
-        with bind("127.0.0.1", 0) as free:
-            port = free.getsockname()[1]
+        port = stack.enter_context(held("127.0.0.1"))
         cluster = Cluster(layout, url("http", "127.0.0.1", port), log)
         stack.callback(cluster.close)
         sizes = {"prefill": layout.prefill, "decode": layout.decode, "prefill_tp": layout.tp, "decode_tp": layout.tp}

@@ -16,7 +16,7 @@ import psutil
 from kvrelay.bench.router_clients import Crowd
 from kvrelay.bench.router_mocks import HOST, MockNodes, MockWorkers, Script
 from kvrelay.launch.child import Child, die_with
-from kvrelay.net.ports import bind
+from kvrelay.net.ports import held
 from kvrelay.net.trust import Trust
 from kvrelay.protocol.errors import StartupError
 from kvrelay.settings import TrustSettings
@@ -59,14 +59,12 @@ async def ours(script: Script, nodes: int, **settings: object) -> AsyncIterator[
     """Its links are encrypted, as those of `kvrelay up` are."""
     secret = secrets.token_hex(16)
     mocks = MockNodes(nodes, script, Trust.of(TrustSettings(secret)))
-    async with mocks.running() as bootstrap:
+    async with mocks.running() as bootstrap, AsyncExitStack() as stack:
         flags = {"model": script.folder, "bootstrap": bootstrap, "cluster_secret": secret, "wait_for_nodes": nodes}
-        port = _free_port()
+        port = stack.enter_context(held(HOST))
         router = Child("the router", "router", flags | {"host": HOST, "port": port, "api_key": None, **settings})
-        try:
-            yield Rig(port, await _once_ready(router.process, port, "/ready", router.obituary), mocks, script)
-        finally:
-            router.kill()
+        stack.callback(router.kill)
+        yield Rig(port, await _once_ready(router.process, port, "/ready", router.obituary), mocks, script)
 
 
 @asynccontextmanager
@@ -79,8 +77,8 @@ async def peer(script: Script, nodes: int, python: str) -> AsyncIterator[Rig]:
         for _ in range(nodes // 2):
             command += ["--prefill", await stack.enter_async_context(mocks.running("prefill"))]
             command += ["--decode", await stack.enter_async_context(mocks.running("decode"))]
-        port = _free_port()
-        process = stack.enter_context(_spawn([*command, f"--port={port}", f"--prometheus-port={_free_port()}"]))
+        port, metrics_port = (stack.enter_context(held(HOST)) for _ in range(2))
+        process = stack.enter_context(_spawn([*command, f"--port={port}", f"--prometheus-port={metrics_port}"]))
         stack.callback(process.kill)
         obituary = f"{python} cannot run sglang_router"
         yield Rig(port, await _once_ready(process, port, "/readiness", lambda: obituary), mocks, script)
@@ -108,8 +106,3 @@ async def _once_ready(process: "subprocess.Popen[bytes]", port: int, path: str, 
                     return [process.pid, *(child.pid for child in psutil.Process(process.pid).children())]
         await asyncio.sleep(0.1)
     raise StartupError(why())
-
-
-def _free_port() -> int:
-    with bind(HOST, 0) as taken:
-        return int(taken.getsockname()[1])

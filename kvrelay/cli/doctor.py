@@ -1,11 +1,11 @@
 """`kvrelay doctor`"""
 
 import asyncio
-from typing import Any, Literal
+from typing import Literal
 
 from kvrelay.cli.flags import log_as, same_as
 from kvrelay.launch.child import Child, exit_now
-from kvrelay.net.ports import bind, split_address
+from kvrelay.net.ports import bind, held, split_address
 from kvrelay.protocol.addresses import url
 from kvrelay.protocol.errors import StartupError
 from kvrelay.settings import NodeSettings, flag
@@ -42,11 +42,11 @@ def doctor(
         print(f"On the other host, add --peer {url('', host, listen or 0).removeprefix('://')}", flush=True)
         asyncio.run(link.offer(backend, chosen, listener))
         exit_now()
-    if other is None:
-        with bind(host, 0) as free:
-            other = host, free.getsockname()[1]
-        flags: dict[str, Any] = {"transfer": transfer, "transfer_protocol": transfer_protocol, "ib_device": ib_device}
-        Child("doctor", "doctor", flags | {"device": device, "host": host, "listen": other[1]})  # ends with us
-    rate = asyncio.run(link.measure(backend, chosen, url("http", *other)))
+    with held(host) as port:
+        if other is None:
+            other = host, port
+            link_flags = {"transfer": transfer, "transfer_protocol": transfer_protocol, "ib_device": ib_device}
+            Child("doctor", "doctor", {**link_flags, "device": device, "host": host, "listen": port})  # ends with us
+        rate = asyncio.run(link.measure(backend, chosen, url("http", *other)))
     print(f"{'link':<10} {rate / 1e9:.2f} GB/s by {backend.reach} on {chosen}, to {peer or 'this host'}; verified")
     exit_now()

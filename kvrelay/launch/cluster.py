@@ -4,7 +4,7 @@ import http.client
 import secrets
 import subprocess
 import time
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import asdict, replace
 from itertools import islice
 
@@ -14,7 +14,7 @@ from kvrelay.launch.child import Child, tell_ready
 from kvrelay.launch.shares import as_one_node, find_devices, share_out, threads_each
 from kvrelay.launch.slips import refuse_slips
 from kvrelay.net.events_config import EventsConfig
-from kvrelay.net.ports import bind
+from kvrelay.net.ports import held
 from kvrelay.protocol.addresses import from_this_host, url
 from kvrelay.protocol.errors import StartupError
 from kvrelay.settings import ClusterSettings, LogFormat, NodeSettings, RouterSettings, TimingSettings
@@ -42,8 +42,8 @@ class LocalCluster:
         self._events = events.for_nodes(cluster.prefill + cluster.decode)
         self._cluster, self._node, self._router, self._timing = cluster, node, router, timing or TimingSettings()
         self._secret = (secret or "").strip() or secrets.token_hex(32)
-        with bind(host, port) as router_socket, bind(host, 0) as bootstrap_socket:
-            self._port, self._bootstrap_port = router_socket.getsockname()[1], bootstrap_socket.getsockname()[1]
+        self._ports = ExitStack()  # to the end, as a server may restart
+        self._port, self._bootstrap_port = (self._ports.enter_context(held(host, each)) for each in (port, 0))
         self._host, self._log_format = host, log_format
         self.url = url("http", from_this_host(host), self._port)
         self._servers: list[Child] = []  # the router, then the bootstrap server
@@ -126,6 +126,7 @@ class LocalCluster:
     def _kill(self) -> None:
         for child in self._servers + self._nodes:
             child.kill()
+        self._ports.close()
 
 
 def seconds_to_stop(drain_seconds: float) -> float:

@@ -3,6 +3,8 @@
 import os
 import re
 import socket
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 import psutil
@@ -58,21 +60,31 @@ def interface_with(address: str) -> str:
 
 def bind(host: str, port: int, shared: bool = False) -> socket.socket:
     """Comes before anything slow, so that a busy port is reported at once. Port 0 picks a free one."""
-    address = resolve(host)
-    family = socket.AF_INET6 if ":" in address else socket.AF_INET
-    try:
+    with _taking(host, port) as (address, family):
         return socket.create_server((address, port), family=family, reuse_port=shared)
-    except OSError as error:
-        raise StartupError(f"cannot listen on {host} port {port}: {os.strerror(error.errno or 0)}") from error
 
 
 def bind_several(host: str, port: int, count: int) -> list[socket.socket]:
     """Listeners on one port, among which the kernel shares connections out."""
-    if count == 1:
-        return [bind(host, port)]
-    with bind(host, port) as alone:  # or we might join another program's listeners
-        port = alone.getsockname()[1]
-    return [bind(host, port, shared=True) for _ in range(count)]
+    with held(host, port) as port:  # or we might join another program's listeners
+        return [bind(host, port, shared=count > 1) for _ in range(count)]
+
+
+@contextmanager
+def held(host: str, port: int = 0) -> Iterator[int]:
+    """Keeps a free port for a listener that is yet to come, or to come back, in any process.
+
+    Linux lends a bound port to no connection, nor to one who asks for any port. As nothing listens here, whoever
+    names the port and sets SO_REUSEADDR, as servers do, can still have it.
+    """
+    with ExitStack() as stack:
+        with _taking(host, port) as (address, family):
+            holder = stack.enter_context(socket.socket(family))
+            holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            if family == socket.AF_INET6:  # as a listener from `bind` is
+                holder.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
+            holder.bind((address, port))
+        yield holder.getsockname()[1]
 
 
 def keep_alive(line: socket.socket, seconds: int) -> None:
@@ -81,3 +93,12 @@ def keep_alive(line: socket.socket, seconds: int) -> None:
     for option in (socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL):
         line.setsockopt(socket.IPPROTO_TCP, option, max(1, seconds // 7))
     line.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, seconds * 1000)
+
+
+@contextmanager
+def _taking(host: str, port: int) -> Iterator[tuple[str, socket.AddressFamily]]:
+    address = resolve(host)
+    try:
+        yield address, socket.AF_INET6 if ":" in address else socket.AF_INET
+    except OSError as error:
+        raise StartupError(f"cannot listen on {host} port {port}: {os.strerror(error.errno or 0)}") from error

@@ -1,18 +1,26 @@
 import socket
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from urllib.parse import urlsplit
 
 import pytest
 
-from kvrelay.net.ports import advertised_address, bind, split_address
+from kvrelay.launch.cluster import LocalCluster
+from kvrelay.net.ports import advertised_address, bind, held, split_address
+from kvrelay.node.commands.broadcasts import Broadcasts
+from kvrelay.protocol.commands import FindPort
 from kvrelay.protocol.errors import StartupError
+from kvrelay.settings import ClusterSettings, NodeSettings, RouterSettings
+from tests.support.hosts import private_network
 
 
 @pytest.fixture(autouse=True)
 def names(monkeypatch):
     known, real = {"six": ["::1"], "both": ["fd00::7", "10.0.0.7"], "debian": ["127.0.1.1"]}, socket.getaddrinfo
 
-    def look_up(host, port, **options):
+    def look_up(host, port, *more, **options):
         options["flags"] = socket.AI_NUMERICHOST
-        return [entry for address in known.get(host, [host]) for entry in real(address, port, **options)]
+        return [entry for address in known.get(host, [host]) for entry in real(address, port, *more, **options)]
 
     monkeypatch.setattr(socket, "getaddrinfo", look_up)
 
@@ -38,3 +46,57 @@ def test_host_and_port_as_people_type_them():
     for typed in ("a.b", "::1:2", "a:70000"):
         with pytest.raises(StartupError, match="HOST:PORT"):
             split_address(typed)
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1", "six"])
+def test_a_held_port_refuses_callers_but_not_its_listener_which_may_come_back(host):
+    with held(host) as port:
+        for _ in range(2):
+            with pytest.raises(ConnectionRefusedError):
+                socket.create_connection((host, port))
+            with bind(host, port):
+                socket.create_connection((host, port)).close()
+
+
+def test_a_port_that_has_a_listener_cannot_be_held():
+    with bind("127.0.0.1", 0) as taken, pytest.raises(StartupError, match="in use"), ExitStack() as stack:
+        stack.enter_context(held(*taken.getsockname()))
+
+
+def test_a_held_port_is_lent_to_no_one_until_it_is_let_go():
+    with network_of_few_ports() as ports:
+        with held("127.0.0.1") as port:
+            assert ports_on_offer() == ports - {port}
+        assert ports_on_offer() == ports
+
+
+def test_a_cluster_keeps_the_ports_of_its_servers_from_the_nodes_that_start_beside_them():
+    with network_of_few_ports() as ports:
+        cluster = LocalCluster(ClusterSettings(), NodeSettings(), RouterSettings(), "127.0.0.1", 0)
+        kept = ports - ports_on_offer()
+        assert len(kept) == 2
+        assert urlsplit(cluster.url).port in kept
+
+
+def test_a_node_keeps_the_latest_port_that_it_has_found_for_a_group():
+    with network_of_few_ports() as ports:
+        broadcasts = Broadcasts(None, None, "127.0.0.1")
+        for _ in range(2):
+            port = int(broadcasts.carry_out(FindPort()))
+            assert ports_on_offer() == ports - {port}
+
+
+@contextmanager
+def network_of_few_ports():
+    with private_network():
+        Path("/proc/sys/net/ipv4/ip_local_port_range").write_text("40000 40007")
+        yield set(range(40000, 40008))
+
+
+def ports_on_offer():
+    """All that the kernel gives to those who ask for any."""
+    ports = set()
+    with ExitStack() as stack, suppress(StartupError):
+        while True:
+            ports.add(stack.enter_context(bind("127.0.0.1", 0)).getsockname()[1])
+    return ports

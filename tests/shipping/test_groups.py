@@ -12,7 +12,7 @@ import torch
 from torch import distributed
 from torch.distributed import distributed_c10d as c10d
 
-from kvrelay.net.ports import bind
+from kvrelay.net.ports import bind, held
 from kvrelay.protocol.errors import RequestError
 from kvrelay.shipping.groups import Group, dtype_named, spec_of
 from tests.shipping.others import contents, other, weights
@@ -24,8 +24,8 @@ SPECS = [spec_of(*each) for each in weights()]
 
 @pytest.fixture
 def port():
-    with bind("127.0.0.1", 0) as listener:
-        return listener.getsockname()[1]
+    with held("127.0.0.1") as port:
+        yield port
 
 
 def join(port, rank=1, size=2, seconds=30, device=CPU, **more):

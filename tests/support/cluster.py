@@ -3,26 +3,28 @@
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
 import time
 import urllib.error
 import urllib.request
+from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from http.client import HTTPConnection
 
+from kvrelay.net.ports import held
 from kvrelay.protocol.addresses import url
 
 KVRELAY = [sys.executable, "-m", "kvrelay"]
 _opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+_held_ports = deque(maxlen=64)  # older ones are let go
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as taken:
-        return taken.getsockname()[1]
+def free_port(host="127.0.0.1"):
+    _held_ports.append(holder := held(host))
+    return holder.__enter__()
 
 
 def eventually(condition, seconds=60):

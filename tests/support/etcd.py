@@ -3,31 +3,21 @@
 import base64
 import json
 import shutil
-import socket
 import ssl
 import subprocess
 import urllib.request
-from contextlib import ExitStack
 from http.client import HTTPException
 from pathlib import Path
 
 import pytest
 
 from kvrelay.protocol.addresses import url
-from tests.support.cluster import arguments, eventually
+from tests.support.cluster import arguments, eventually, free_port
 
 
 def _need(program):
     if not shutil.which(program):
         pytest.skip(f"needs the program {program}")
-
-
-def _free_ports(host, count):
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    with ExitStack() as taken:
-        return [
-            taken.enter_context(socket.create_server((host, 0), family=family)).getsockname()[1] for _ in range(count)
-        ]
 
 
 class Certificates:
@@ -57,7 +47,7 @@ class Etcd:
         _need("etcd")
         Path(folder).mkdir(parents=True, exist_ok=True)
         self._data, self._log = Path(folder, "etcd-data"), Path(folder, "etcd.log")
-        self.port, peer_port = _free_ports(host, 2)
+        self.port, peer_port = free_port(host), free_port(host)
         self.url, peer = url("https" if certificates else "http", host, self.port), url("http", host, peer_port)
         self._flags = flags | {
             "data_dir": self._data,

@@ -2,11 +2,12 @@
 
 import time
 from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
 from typing import TypeVar
 
 import torch
 
-from kvrelay.net.ports import bind
+from kvrelay.net.ports import held
 from kvrelay.node.ranks.group import Group
 from kvrelay.protocol.commands import FindPort, JoinGroup, LeaveGroup, OfGroups
 from kvrelay.protocol.errors import StartupError
@@ -22,6 +23,7 @@ class Broadcasts:
     def __init__(self, ranks: Group, device: torch.device, host: str) -> None:
         self._ranks, self._device, self._host = ranks, device, host
         self._groups: dict[str, groups.Group] = {}
+        self._found_port = ExitStack()  # the latest, for the group that is to meet there
 
     def __getitem__(self, name: str) -> groups.Group:
         if name not in self._groups:
@@ -31,8 +33,8 @@ class Broadcasts:
     def carry_out(self, deed: OfGroups) -> bytes:
         match deed:
             case FindPort():
-                with bind(self._host, 0) as listener:
-                    return b"%d" % listener.getsockname()[1]
+                self._found_port.close()
+                return b"%d" % self._found_port.enter_context(held(self._host))
             case JoinGroup():
                 self._ranks.together(lambda: self._join(deed))
             case LeaveGroup(name):
