@@ -1,6 +1,7 @@
 """`kvrelay doctor`"""
 
 import asyncio
+from contextlib import ExitStack
 from typing import Literal
 
 from kvrelay.cli.flags import log_as, same_as
@@ -42,9 +43,9 @@ def doctor(
         print(f"On the other host, add --peer {url('', host, listen or 0).removeprefix('://')}", flush=True)
         asyncio.run(link.offer(backend, chosen, listener))
         exit_now()
-    with held(host) as port:
+    with ExitStack() as stack:
         if other is None:
-            other = host, port
+            other = host, (port := stack.enter_context(held(host)))
             link_flags = {"transfer": transfer, "transfer_protocol": transfer_protocol, "ib_device": ib_device}
             Child("doctor", "doctor", {**link_flags, "device": device, "host": host, "listen": port})  # ends with us
         rate = asyncio.run(link.measure(backend, chosen, url("http", *other)))

@@ -17,7 +17,7 @@ def node(name):
 
 class Replica(Part, Client):
     def __init__(self, port=None, host="127.0.0.1", **flags):
-        Client.__init__(self, port or free_port(), host)
+        Client.__init__(self, port or free_port(host), host)
         Part.__init__(self, "bootstrap", host=host, port=self.port, **flags)
 
     def answers(self, path, status):

@@ -107,7 +107,7 @@ def test_leases_that_ran_out_while_every_replica_was_away_drop_no_live_node(etcd
 
 @pytest.mark.parametrize(("host", "name"), [("::1", "[::1]"), ("127.0.0.1", "localhost")])
 def test_parts_start_in_any_order_on_any_kind_of_address(tmp_path, host, name):
-    etcd, port = Etcd(tmp_path, host), free_port()
+    etcd, port = Etcd(tmp_path, host), free_port(host)
     with Member(f"{name}:{port}", "early") as early, Replica(port, host, etcd=f"{name}:{etcd.port}") as replica:
         eventually(lambda: replica.answers("/ready", 503))
         with etcd:
