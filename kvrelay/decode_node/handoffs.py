@@ -87,7 +87,7 @@ class Handoffs:
         extras = sequence.extras and msgspec.structs.replace(sequence.extras, grammar=None)  # its mask will do
         work = sequence.room, list(sequence.tokens), sequence.sampling, first_page, pages.tolist(), slot
         terms = self._checksum, sequence.priority, extras, sequence.siblings, sequence.mask, tail
-        self._outbox.append(Send(writer, Prefill(*work, *terms, self._scheduler.duty.digest)))
+        self._outbox.append(Send(writer, Prefill(*work, *terms, self._scheduler.duty.digest, sequence.request)))
         return True
 
     def fail(self, writer: str, room: int, reason: str, refusal: int = 502) -> None:

@@ -199,9 +199,17 @@ class DecodeRole:
         elif objection := self._scheduler.limits.objection(submit.prompt, new_tokens, submit.extras):
             self._refuse(router, room, objection, 400)
         else:
-            standing = next(self._ages), submit.priority, submit.admitted
             sequence = Sequence(
-                room, router, list(submit.prompt), submit.sampling, *standing, submit.extras, submit.siblings
+                room,
+                router,
+                list(submit.prompt),
+                submit.sampling,
+                age=next(self._ages),
+                priority=submit.priority,
+                admitted=submit.admitted,
+                extras=submit.extras,
+                siblings=submit.siblings,
+                request=submit.request,
             )
             times = now, now + BOOTSTRAP_TIMEOUT
             self._jobs[room] = job = Job(sequence, submit.prefill if new_tokens else None, *times, len(submit.prompt))

@@ -128,7 +128,9 @@ class PrefillRole:
         if (peer, job.room) in self._rooms:
             return  # a repeat: an answer would be taken for the live job's
         sampling = msgspec.structs.replace(job.sampling, max_new_tokens=1)
-        sequence = Sequence(job.room, peer, list(job.tokens), sampling, next(self._ages), job.priority, pins=1)
+        sequence = Sequence(
+            job.room, peer, list(job.tokens), sampling, next(self._ages), job.priority, request=job.request, pins=1
+        )
         sequence.extras, sequence.siblings, sequence.mask = job.extras, job.siblings, job.mask
         handoff = self._rooms[peer, job.room] = Handoff(job, sequence, job.first_page, now, now)
         duty = self._scheduler.duty

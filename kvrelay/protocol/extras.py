@@ -36,6 +36,8 @@ class Shaping(Struct, frozen=True, omit_defaults=True):
 class Grammar(Struct, frozen=True):
     text: Annotated[str, Meta(max_length=MAX_GRAMMAR_CHARACTERS)]  # as llguidance takes it
     field: Name  # of the request, for errors
+    # The start of the answer that the client wrote itself, at the prompt's end. The output goes on from it.
+    begun: Annotated[str, Meta(max_length=MAX_GRAMMAR_CHARACTERS)] = ""
 
 
 class Wanted(Struct, frozen=True, omit_defaults=True):

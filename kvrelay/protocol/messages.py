@@ -16,6 +16,7 @@ HELD = 423  # as a refusal's status
 
 Seed = Annotated[int, Meta(ge=0)]
 Room = Annotated[int, Meta(ge=1)]  # 0 marks an empty metadata slot
+RequestKey = Annotated[int, Meta(ge=0)]  # the same for all sequences of one API call; 0 if a sequence is on its own
 Tokens = Annotated[list[Count], Meta(min_length=1)]
 Priority = Annotated[int, Meta(ge=-(2**31), le=2**31 - 1)]  # the higher is served first
 FinishReason = Literal["stop", "length"]
@@ -60,6 +61,7 @@ class Submit(_Message, frozen=True):
     siblings: Annotated[list[Sibling], Meta(max_length=MAX_CHOICES - 1)] = []
     local_below: Count = 0  # with fewer uncached tokens, the router expects a hand-off to cost more than it saves
     weights: Weights | None = None  # that the router takes the node to have
+    request: RequestKey = 0
 
 
 class Abort(_Message, frozen=True):
@@ -133,6 +135,7 @@ class Prefill(_Message, frozen=True):
     mask: bytes | None = None  # a bit for each token that the grammar allows next
     tail: dict[Count, Count] = {}  # the pages of the tail pool to write, by their index in the sequence
     weights: Digest | None = None  # the decode node's
+    request: RequestKey = 0
 
 
 class Cancel(_Message, frozen=True):

@@ -22,6 +22,7 @@ class Sequence:
     admitted: bool = False  # by another node, so it is older than its age here says
     extras: Extras | None = None
     siblings: list[Sibling] = field(default_factory=list)  # until its first token
+    request: int = 0  # the API call that it belongs to, by which a node is shared fairly
     prompt_length: int = field(init=False)
     max_kv_length: int = field(init=False)  # the last token is sampled but never computed
     cached_tokens: int = 0  # of the prompt, that nobody had to compute
@@ -52,6 +53,7 @@ class Sequence:
     _chain: Chain | None = None
 
     def __post_init__(self) -> None:
+        self.request = self.request or self.room
         self.prompt_length = len(self.tokens)
         self.max_kv_length = self.prompt_length + max(1, self.sampling.max_new_tokens) - 1
 
@@ -84,8 +86,17 @@ class Sequence:
     def fork(self, sibling: Sibling) -> "Sequence":
         """Before the first token. It holds nothing yet."""
         sampling = msgspec.structs.replace(self.sampling, seed=sibling.seed)
-        standing = self.age, self.priority, self.admitted
-        fork = Sequence(sibling.room, self.client, list(self.tokens), sampling, *standing, self.extras)
+        fork = Sequence(
+            sibling.room,
+            self.client,
+            list(self.tokens),
+            sampling,
+            age=self.age,
+            priority=self.priority,
+            admitted=self.admitted,
+            extras=self.extras,
+            request=self.request,
+        )
         fork.cached_tokens, fork.reserved_at = self.cached_tokens, self.reserved_at
         fork._chain = self._chain and self._chain.branched(fork.tokens)
         fork.details.extend(self.details)

@@ -1,6 +1,7 @@
 """Runs one request's sequences, from their start to their last token."""
 
 import asyncio
+import secrets
 from collections import deque
 from functools import partial
 from http import HTTPStatus
@@ -49,7 +50,8 @@ class Generation:
         self._dispatcher = dispatcher
         self._new_future = asyncio.get_running_loop().create_future  # finding the loop is a system call
         self._unfinished = len(choices)
-        self.courses = [Course(choice.prompt, choice.sampling, priority, choice.extras) for choice in choices]
+        request = secrets.randbits(63) if len(choices) > 1 else 0
+        self.courses = [Course(each.prompt, each.sampling, priority, each.extras, request) for each in choices]
         self._news: deque[tuple[Choice, News]] = deque()
         self._backlogs: dict[Choice, Update] = {}  # updates in `_news` that later ones are merged into
         self._waiter: asyncio.Future[None] | None = None  # that `run` sleeps on, while it has nothing to do

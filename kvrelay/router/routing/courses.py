@@ -52,6 +52,7 @@ class Course:
     sampling: Sampling
     priority: int = 0
     extras: Extras | None = None
+    request: int = 0  # as in `Submit`
     delivered: list[int] = field(default_factory=list)
     cached_tokens: int = 0
     fingerprint: Fingerprint | None = None  # of the node that began the answer: no other model may go on with it

@@ -141,7 +141,7 @@ class Dispatcher:
             siblings.append(Sibling(attempt.sibling_rooms[-1], sibling.sampling.seed))
         terms = prefill, course.priority, course.is_admitted, course.extras, siblings, pair.local_below, pair.weights
         prompt, sampling = course.rest()
-        self.roster.wire.send(pair.decode.name, Submit(room, prompt, sampling, *terms))
+        self.roster.wire.send(pair.decode.name, Submit(room, prompt, sampling, *terms, course.request))
         if attempt.after:
             self.counts.retries += 1
             self.counts.moves += bool(course.delivered)
