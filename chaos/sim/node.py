@@ -7,6 +7,7 @@ import numpy as np
 
 from chaos.sim.memory import HEADS, PAGE, VOCAB, Memory, mask_after
 from chaos.sim.ranks import Ranks
+from chaos.sim.router import SERVED
 from chaos.sim.watch import Watch
 from kvrelay.decode_node.policy import Policy
 from kvrelay.faults import Faults
@@ -14,7 +15,7 @@ from kvrelay.kvcache.reach import Reach
 from kvrelay.kvcache.tail import TailPool
 from kvrelay.node.loop import AGREE_SECONDS
 from kvrelay.node.peers import EXIT_CHECK_SECONDS, Peers
-from kvrelay.protocol.directory import Fingerprint, NodeRecord, RankAddress, Region, RoleName, StoreAddress
+from kvrelay.protocol.directory import Fingerprint, ModelId, NodeRecord, RankAddress, Region, RoleName, StoreAddress
 from kvrelay.protocol.events import CacheChange, Event, FindMask, MaskFound, Send
 from kvrelay.protocol.wishes import Weights
 from kvrelay.scheduler.duty import Duty
@@ -53,6 +54,7 @@ class Spec:
     guessing: Guessing | None = None
     tail: Literal["window", "state"] | None = None  # of the model
     spare_tail_pages: int = 0  # beyond what one prompt needs
+    model: ModelId = SERVED.model
 
     def tails(self) -> TailPool | None:
         reach = Reach(PAGE, self.step_tokens, _WINDOW if self.tail == "window" else None)
@@ -80,7 +82,7 @@ class Node(SimulatedNode):
         record = self._record(name)
         limits = Limits(VOCAB, self.memory.capacity, spec.step_tokens, spec.reserved_tokens, guessing=spec.guessing)
         self.scheduler = WatchedScheduler(self.memory, limits)
-        self.scheduler.duty = Duty(weights=Weights(str(spec.weights)))
+        self.scheduler.duty = Duty(spec.model.computation, Weights(str(spec.weights)))
         self.ranks = Ranks(self)
         timing = world.silence_seconds, spec.quarantine_seconds
         policy = Policy(record.capacity, spec.local_prefill_below, False, *timing, quarantine_limit=0.25)
@@ -148,7 +150,9 @@ class Node(SimulatedNode):
         kv, slots = (Region(0, 1, spec.pages),), (Region(0, SLOT_BYTES, spec.slots),)
         stores = (StoreAddress(heads.start, (kv * len(heads),), slots * len(heads)) for heads in self.heads)
         ranks = tuple(RankAddress(0, name.encode(), (store,)) for store in stores)
-        fingerprint = Fingerprint("", "", "float32", PAGE, "model")
+        fingerprint = Fingerprint(spec.model.computation, "", "float32", PAGE, "model")
         capacity = spec.slots + spec.queued
         sizes = self.memory.capacity, ranks, capacity
-        return NodeRecord(self.host, name, spec.role, "", "", fingerprint, *sizes, "", spec.local_prefill_below)
+        return NodeRecord(
+            self.host, name, spec.role, "", "", fingerprint, *sizes, "", spec.local_prefill_below, model=spec.model
+        )

@@ -19,7 +19,7 @@ from kvrelay.protocol.envelopes import Envelopes
 from kvrelay.router.routing.courses import Course
 from kvrelay.router.routing.pairing import Pairing
 from kvrelay.router.routing.rests import Rests
-from kvrelay.router.routing.roster import Roster
+from kvrelay.router.routing.roster import Roster, ServedModel
 from kvrelay.scheduler.scheduler import Scheduler
 from kvrelay.scheduler.sequence import Sequence
 
@@ -59,7 +59,8 @@ BUGS = {
     "stale-history": Bug(1, Scheduler._retract, "Details(), 0", "Details(), sequence.shaped"),
     "trusted-guess": Bug(1, Sequence.confirm_guess, "[:1] != self.tokens[-1:]", " == []"),
     "short-window": Bug(1, TailPool.trim, "self.reach.first_kept(landed)", "landed // self.reach.page_size"),
-    "any-model": Bug(1, Pairing._candidates, " and node.computes_as(course.weights)", ""),
+    "any-model": Bug(8, ServedModel.difference, "if node.model and not", "if False and not"),
+    "any-weights": Bug(1, Pairing._candidates, " and node.computes_as(course.weights)", ""),
 }
 
 

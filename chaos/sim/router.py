@@ -8,15 +8,18 @@ import msgspec
 
 from chaos.sim.memory import VOCAB, reference
 from chaos.sim.violation import Violation
+from kvrelay.protocol.directory import ModelId
 from kvrelay.protocol.extras import Details, Extras
 from kvrelay.protocol.messages import Message, Refused, Sampling, Submit
 from kvrelay.router.routing.courses import Course
 from kvrelay.router.routing.dispatch import News
+from kvrelay.router.routing.roster import ServedModel
 from kvrelay.sim.router import MAX_ATTEMPTS, SimulatedRouter
 
 if TYPE_CHECKING:
     from chaos.sim.world import World
 
+SERVED = ServedModel(ModelId("served", "served", "served"), tokenizer="")
 _SETTLING_SECONDS = 3.0  # for a router to learn that a node has started, or is well again
 
 
@@ -38,7 +41,7 @@ class Request:
 
 class Router(SimulatedRouter):
     def __init__(self, world: "World", name: str) -> None:
-        super().__init__(world.network, name, world.rooms, world.silence_seconds)
+        super().__init__(world.network, name, world.rooms, world.silence_seconds, served=SERVED)
         self.requests: list[Request] = []
         self._world = world
 
@@ -66,6 +69,8 @@ class Router(SimulatedRouter):
         if isinstance(message, Submit):
             for name in filter(None, (node, message.prefill)):
                 self._check_not_long_dead(name)
+                if self._world.incarnations[name].spec.model != SERVED.model:
+                    raise Violation(8, f"{name} was given work, and serves another model")
         super().send(node, message)
 
     def _hear(self, request: Request, news: News) -> None:

@@ -12,13 +12,14 @@ from chaos.sim.memory import MOST_GUESSES, VOCAB
 from chaos.sim.node import Spec
 from chaos.sim.violation import Violation
 from chaos.sim.world import World
-from kvrelay.protocol.directory import RoleName
+from kvrelay.protocol.directory import ModelId, RoleName
 from kvrelay.protocol.events import Stopping
 from kvrelay.protocol.extras import Extras, Grammar, Shaping, Wanted
 from kvrelay.protocol.messages import Sampling
 from kvrelay.router.routing.rests import REST_SECONDS
 from kvrelay.scheduler.limits import Guessing
 
+OTHER_MODEL = ModelId("other", "other", "other")  # with the same tokenizer
 _STORM_SECONDS = 6.0
 _BLOW_SECONDS = 9, 9, 9, 9, 9, 9, 9, 45  # at the most
 _RECOVERY_SECONDS = 120.0
@@ -34,6 +35,8 @@ def run_seed(seed: int, on_note: Callable[[str], None] | None = None) -> Counter
     for role in ("decode", "prefill"):
         for _ in range(dice.choice([1, 2, 2])):
             world.start(replace(_spec(dice, role, dice.randrange(models)), **model))
+        if dice.random() < 0.15:
+            world.start(replace(_spec(dice, role, 0), model=OTHER_MODEL, **model))
     for _ in range(dice.choice([1, 1, 2])):
         world.start_router()
     world.clock.run(1)

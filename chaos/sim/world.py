@@ -7,7 +7,7 @@ from random import Random
 
 from chaos.sim.network import FaultyNetwork
 from chaos.sim.node import Node, Spec
-from chaos.sim.router import Router
+from chaos.sim.router import SERVED, Router
 from chaos.sim.violation import Violation
 from kvrelay.bootstrap.store import LEASE_SECONDS
 from kvrelay.protocol.directory import NodeRecord, RoleName
@@ -35,7 +35,9 @@ class World:
         self.clock.every(0.5, self._keep_directory)
 
     def nodes(self, role: RoleName | None = None) -> list[Node]:
-        return [node for node in self.incarnations.values() if node.alive and role in (None, node.spec.role)]
+        """All that are alive, or those that serve the routers' model in this role."""
+        alive = [node for node in self.incarnations.values() if node.alive]
+        return [node for node in alive if (node.spec.role, node.spec.model) == (role, SERVED.model)] if role else alive
 
     def start(self, spec: Spec, host: str | None = None) -> Node:
         host = host or f"{spec.role[0]}{len(self.incarnations)}"

@@ -130,6 +130,7 @@ def _record(body: Body, role: RoleName) -> NodeRecord:
         faults=body.faults.active_on(role),
         local_prefill_below=body.settings.local_prefill_below,
         events=EventsAddress(*(url("tcp", body.host, port) for port in body.events.ports)),
+        model=rank.model_id,
     )
     try:
         return msgspec.msgpack.decode(msgspec.msgpack.encode(record), type=NodeRecord)

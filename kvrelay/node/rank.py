@@ -8,6 +8,7 @@ import torch
 
 from kvrelay import host
 from kvrelay.checkpoint.fit import find_fitting
+from kvrelay.checkpoint.identity import identify
 from kvrelay.engine.load import load_models
 from kvrelay.engine.processors import processors
 from kvrelay.engine.sizing import choose_sizes, host_pages
@@ -46,7 +47,7 @@ class Rank:
         self._tell = group.tell if group.shard.rank == 0 else lambda order: None
         self.all_answer, self._wake = group.all_answer, wake
         saves = saved, draft = find_fitting(settings)
-        self.folder, config = saved.folder, saved.config
+        self.folder, self.model_id, config = saved.folder, identify(saved.folder), saved.config
         sizes = choose_sizes(settings, config, group.shard, draft.config if draft else None)
         pages, tail_pages = (min(group.exchange(name, getattr(sizes, name))) for name in ("pages", "tail_pages"))
         self.sizes = sizes = replace(sizes, pages=pages, tail_pages=tail_pages)

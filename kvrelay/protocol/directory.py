@@ -32,6 +32,17 @@ class Fingerprint(Struct, frozen=True):
         return ", ".join(f"{name} is {ours[name]} and {theirs[name]}" for name in ours if ours[name] != theirs[name])
 
 
+class ModelId(Struct, frozen=True):
+    """Which model a node serves. All weights with one config are versions of one model, however a node runs them."""
+
+    model_type: Annotated[str, Meta(max_length=128)]
+    computation: str  # a digest of the config's fields that the computation depends on, so saving again keeps it
+    config_file: str  # a digest of the file, which two releases agree on even if they read it differently
+
+    def is_same_model(self, other: "ModelId") -> bool:
+        return self.computation == other.computation or self.config_file == other.config_file
+
+
 class Region(Struct, frozen=True, array_like=True):
     """Registered memory made of equal pages: page `i` starts at `address + i * page_bytes`."""
 
@@ -83,6 +94,7 @@ class NodeRecord(Struct, frozen=True, dict=True):
     faults: str = ""  # that it injects
     local_prefill_below: int | None = 0  # a decode node's fixed rule, or None if it goes by `Submit.local_below`
     events: EventsAddress | None = None
+    model: ModelId | None = None
 
     @property
     def has_pool(self) -> bool:

@@ -8,7 +8,7 @@ from kvrelay.protocol.events import CacheChange, Disconnected
 from kvrelay.protocol.liveness import PROBE_SECONDS, SILENCE_SECONDS
 from kvrelay.protocol.messages import Message
 from kvrelay.router.routing.dispatch import Dispatcher
-from kvrelay.router.routing.roster import Roster
+from kvrelay.router.routing.roster import Roster, ServedModel
 from kvrelay.settings import PairingPolicy, RouterSettings
 from kvrelay.sim.network import LATENCY, Endpoint, Network
 
@@ -23,9 +23,10 @@ class SimulatedRouter:
         rooms: Iterator[int],
         silence_seconds: float = SILENCE_SECONDS,
         policy: PairingPolicy = RouterSettings.pairing,
+        served: ServedModel | None = None,
     ) -> None:
         self._network, self._clock = network, network.clock
-        self.roster = Roster(self, silence_seconds)
+        self.roster = Roster(self, silence_seconds, served=served)
         self.dispatcher = Dispatcher(self.roster, "", MAX_ATTEMPTS, rooms.__next__, lambda: self._clock.now, policy)
         self.endpoint = Endpoint(name, name, self.dispatcher.handle)
         network.plug(self.endpoint)

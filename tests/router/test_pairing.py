@@ -99,11 +99,6 @@ def test_a_node_that_is_silent_or_draining_gets_nothing(leave):
     assert refusal.value.status == 503
 
 
-def test_nodes_with_another_tokenizer_are_named():
-    with pytest.raises(RequestError, match="tokenizer is t but the decode nodes' is u"):
-        pairing_of(d={"tokenizer": "u"}).pair(course(1, 1))
-
-
 @pytest.mark.parametrize(
     ("failures", "picks"),
     [

@@ -121,7 +121,7 @@ class Dispatcher:
         try:
             pair = self.pairing.pair(course, local=is_last or not course.sampling.max_new_tokens)
         except RequestError as error:
-            if not self.roster.wishes.pause:  # during which nodes may come and go
+            if not self._may_wait_for_a_node(course):
                 self._attempts.pop(course, None)
                 reason = f"{attempt.after}, and {error}" if attempt.after else str(error)
                 attempt.on_news(Refused(0, reason, error.status))
@@ -148,6 +148,12 @@ class Dispatcher:
             self.counts.local_retries += prefill is None
         else:
             self.counts.rested += pair.shuns and bool(course.sampling.max_new_tokens)
+
+    def _may_wait_for_a_node(self, course: Course) -> bool:
+        """Nodes may come and go during a pause. A release of memory turns new sequences away, but loses none."""
+        if self.roster.wishes.pause:
+            return True
+        return course.is_admitted and not self.pairing.has_decode_nodes and self.roster.expects_nodes_back
 
     def _review_waiting(self, changed: NodeView) -> None:
         """After a pause the nodes report one by one, and the first must not get all that has waited.

@@ -58,6 +58,10 @@ class Pairing:
         """Whether what the nodes have cached can change which of them are picked."""
         return self.policy.reads_caches and any(len(ranking) > 1 for ranking in self._roster.rankings.values())
 
+    @property
+    def has_decode_nodes(self) -> bool:
+        return bool(self._roster.rankings.get(self._tokenizer))
+
     def page_sizes(self) -> set[int]:
         """Those for which a prompt would be hashed."""
         rankings = self._roster.rankings.values() if self.looks_up else ()
@@ -78,15 +82,14 @@ class Pairing:
         """Those that are expected to take a sequence. If there is none, the error says why."""
         if nodes := self._roster.rankings.get(self._tokenizer):
             return nodes
-        decodes = [node for node in self._roster.nodes.values() if node.record.role == "decode" and not node.lost]
-        reason = "no decode node is ready"
+        listed = [node for node in self._roster.nodes.values() if node.record.role == "decode" and not node.lost]
+        decodes, reason = [node for node in listed if not node.other_model], "no decode node is ready"
         if any(node.standing.state == "released" for node in decodes):
             reason += ": the cluster's memory is released"
         elif out := next((node for node in decodes if node.standing.state == "out_of_service"), None):
             reason += f": {out.record.id!r} is out of service, and /cluster says why"
-        if other := next((node for node in decodes if node.expected), None):
-            theirs = other.record.fingerprint.tokenizer
-            reason = f"the router's tokenizer is {self._tokenizer} but the decode nodes' is {theirs}"
+        elif listed and not decodes:
+            reason += f": {listed[0].record.id!r} serves another model, as {listed[0].other_model}"
         raise RequestError(reason, HTTPStatus.SERVICE_UNAVAILABLE)
 
     def pair(self, course: Course, local: bool = False) -> Pair | None:

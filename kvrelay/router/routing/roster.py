@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from kvrelay.protocol.directory import Fingerprint, NodeRecord
+from kvrelay.protocol.directory import Fingerprint, ModelId, NodeRecord
 from kvrelay.protocol.liveness import SILENCE_SECONDS, probes_in
 from kvrelay.protocol.messages import Message, Probe, Report
 from kvrelay.protocol.standing import Follow, Standing
@@ -17,6 +17,7 @@ from kvrelay.settings import DEFAULT_INDEX_PAGES
 log = logging.getLogger(__name__)
 
 _DOUBT_PROBES = 2  # for which a node whose connection broke may yet turn out to be alive
+_RETURN_PROBES = 20  # after a command, for which nodes may be between two incarnations
 
 
 class Wire(Protocol):
@@ -27,11 +28,31 @@ class Wire(Protocol):
     def hang_up(self, node: str) -> None: ...
 
 
+@dataclass(frozen=True, slots=True)
+class ServedModel:
+    """The model in whose name a router answers."""
+
+    model: ModelId
+    tokenizer: str  # its digest
+
+    def difference(self, node: NodeRecord) -> str:
+        """Why the node must not answer for this model. Empty if it may."""
+        if node.fingerprint.tokenizer != self.tokenizer:
+            return f"the router's tokenizer is {self.tokenizer} but the node's is {node.fingerprint.tokenizer}"
+        if node.model and not node.model.is_same_model(self.model):
+            ours, theirs = (
+                f"{each.model_type} with the config {each.computation}" for each in (self.model, node.model)
+            )
+            return f"the router's model is {ours} but the node's is {theirs}"
+        return ""
+
+
 @dataclass(eq=False, slots=True)
 class NodeView:
     """What a router knows of a node. Load is sequences on a decode node, and tokens to compute on a prefill node."""
 
     record: NodeRecord
+    other_model: str = ""  # how its model differs from the router's; such a node is shown, but given no work
     report: Report | None = None  # its last
     lost: bool = False  # until we hear from it again
     listed: bool = True  # in the directory, without which no decode node will know it
@@ -73,7 +94,9 @@ class NodeView:
     @property
     def expected(self) -> bool:
         """It is available, or was so a moment ago and may only be redialling."""
-        if self.report is None or self.report.draining or self.standing.state in ("released", "out_of_service"):
+        if self.other_model or self.report is None or self.report.draining:
+            return False
+        if self.standing.state in ("released", "out_of_service"):
             return False
         return not self.lost or self.missed_probes < _DOUBT_PROBES
 
@@ -121,22 +144,30 @@ class NodeView:
 
 class Roster:
     def __init__(
-        self, wire: Wire, silence_seconds: float = SILENCE_SECONDS, index_pages: int = DEFAULT_INDEX_PAGES
+        self,
+        wire: Wire,
+        silence_seconds: float = SILENCE_SECONDS,
+        index_pages: int = DEFAULT_INDEX_PAGES,
+        served: ServedModel | None = None,
     ) -> None:
-        self.wire, self.index = wire, PrefixIndex(index_pages)
+        """Without `served`, every node counts as one of the router's model."""
+        self.wire, self.index, self._served = wire, PrefixIndex(index_pages), served
         self.nodes: dict[str, NodeView] = {}  # by incarnation
         self.rankings: dict[str | Fingerprint, Ranking] = {}  # decode nodes by tokenizer, prefill nodes by fingerprint
         self.wishes = Wishes()
         self._patience = probes_in(silence_seconds)
         self._newcomers: list[NodeView] = []  # whose first reports have come since the last probe
+        self._probes_since_command = _RETURN_PROBES
 
     def follow(self, directory: dict[str, NodeRecord]) -> None:
         for name, record in directory.items():
             if name not in self.nodes:
                 ranking = self.rankings.setdefault(_kind(record), Ranking())
                 token_bytes = (record.page_bytes or record.tail_page_bytes) / max(1, record.fingerprint.page_size)
+                if difference := self._served.difference(record) if self._served else "":
+                    log.warning("%r gets no work, as %s", record.id, difference)
                 self.nodes[name] = NodeView(
-                    record, token_bytes=token_bytes, cache=self.index.open(name), ranking=ranking
+                    record, difference, token_bytes=token_bytes, cache=self.index.open(name), ranking=ranking
                 )
                 self.wire.dial(record)
                 if self.wishes.version:  # a bootstrap server that has just restarted may have given it none
@@ -147,8 +178,13 @@ class Roster:
             node.listed = name in directory
 
     @property
+    def members(self) -> list[NodeView]:
+        """The nodes of the router's model, in whatever state."""
+        return [node for node in self.nodes.values() if not node.other_model]
+
+    @property
     def answering(self) -> list[NodeView]:
-        return [node for node in self.nodes.values() if node.report and not node.lost]
+        return [node for node in self.members if node.report and not node.lost]
 
     @property
     def weights(self) -> Weights | None:
@@ -157,8 +193,13 @@ class Roster:
         wanted = self.wishes.weights
         return wanted if wanted and held[wanted] else next((each for each, _ in held.most_common() if each), None)
 
+    @property
+    def expects_nodes_back(self) -> bool:
+        """Whether nodes may be away only for a command, such as a release of memory, that is under way or just over."""
+        return self._probes_since_command < _RETURN_PROBES or self._is_under_command()
+
     def note(self, node: NodeView, report: Report) -> None:
-        if node.report is None and report.standing.state == "ready":
+        if node.report is None and report.standing.state == "ready" and not node.other_model:
             self._newcomers.append(node)
         node.note(report)
 
@@ -180,6 +221,7 @@ class Roster:
     def probe(self) -> list[NodeView]:
         """Returns the nodes that have just been silent for too long. Those out of the directory too are forgotten."""
         self._check_newcomers()
+        self._probes_since_command = 0 if self._is_under_command() else self._probes_since_command + 1
         silent, before = [], len(self.nodes)
         for name, node in list(self.nodes.items()):
             node.missed_probes += 1
@@ -197,6 +239,10 @@ class Roster:
         if len(self.nodes) < before:
             self.rankings = {_kind(node.record): node.ranking for node in self.nodes.values()}
         return silent
+
+    def _is_under_command(self) -> bool:
+        """A node that has died counts by its last report, until it is forgotten."""
+        return bool(self.wishes.released) or any(n.standing.state in ("updating", "released") for n in self.members)
 
     def _check_newcomers(self) -> None:
         """Together, as finding the usual weights takes a look at every node."""
