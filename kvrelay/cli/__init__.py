@@ -8,7 +8,7 @@ import typer
 
 from kvrelay import __version__
 from kvrelay.cli import bench, bootstrap, chat, doctor, node, plan, router, status, up
-from kvrelay.cli.flags import with_flags
+from kvrelay.cli.flags import NoRepeatedFlags, with_flags
 from kvrelay.launch.child import exit_now, follow_parent
 from kvrelay.protocol.errors import StartupError
 
@@ -24,7 +24,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
 for command in (up.up, *_PARTS, *_TOOLS):
-    app.command(epilog=_VARIABLES)(with_flags(command))
+    app.command(cls=NoRepeatedFlags, epilog=_VARIABLES)(with_flags(command))
 
 
 @app.callback(invoke_without_command=True)

@@ -5,10 +5,12 @@ import inspect
 import logging
 import math
 import os
+from collections import Counter
 from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from kvrelay.cli.logs import JsonLines, TextLines
 from kvrelay.protocol.errors import StartupError
@@ -18,6 +20,17 @@ HOST = flag("127.0.0.1", "The address to listen on.")
 PORT = flag(DEFAULT_PORT, "The router's HTTP port.", min=0, max=65535)
 BOOTSTRAP = flag(f"http://127.0.0.1:{DEFAULT_BOOTSTRAP_PORT}", "The bootstrap server's URL, or several with commas.")
 LOG_FORMAT = flag("text", "json makes each log line an object.")
+
+
+class NoRepeatedFlags(TyperCommand):
+    """A command that refuses a second value for a flag that takes one. The parser would silently keep the last."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        _, _, given = self.make_parser(ctx).parse_args(list(args))
+        for option, count in Counter(given).items():
+            if count > 1 and not (option.multiple or getattr(option, "is_flag", False)):
+                raise StartupError(f"{option.opts[0]} is given {count} times, but takes one value")
+        return super().parse_args(ctx, args)
 
 
 def same_as(settings: Any, name: str) -> Any:
