@@ -1,8 +1,10 @@
 """Finds this host's addresses, and takes its ports."""
 
+import errno
 import os
 import re
 import socket
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -11,6 +13,8 @@ import psutil
 
 from kvrelay.protocol.addresses import is_loopback, is_wildcard
 from kvrelay.protocol.errors import StartupError
+
+_LOCK_SECONDS = 5.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,9 +69,30 @@ def bind(host: str, port: int, shared: bool = False) -> socket.socket:
 
 
 def bind_several(host: str, port: int, count: int) -> list[socket.socket]:
-    """Listeners on one port, among which the kernel shares connections out."""
-    with held(host, port) as port:  # or we might join another program's listeners
-        return [bind(host, port, shared=count > 1) for _ in range(count)]
+    """Listeners on one port, among which the kernel shares connections out.
+
+    SO_REUSEPORT would also join another router's listeners. So `held` first checks that the port has none, and a lock
+    keeps other routers from binding between that check and our own listeners.
+    """
+    with _port_lock(host, port), held(host, port) as chosen:
+        return [bind(host, chosen, shared=count > 1) for _ in range(count)]
+
+
+@contextmanager
+def _port_lock(host: str, port: int) -> Iterator[None]:
+    """An abstract Unix socket as a mutex. Like a port, it belongs to a network namespace and ends with its process."""
+    deadline = time.monotonic() + _LOCK_SECONDS
+    with socket.socket(socket.AF_UNIX) as lock:
+        with _taking(host, port):
+            while True:
+                try:
+                    lock.bind(f"\0kvrelay-port-{port}")
+                    break
+                except OSError as error:
+                    if error.errno != errno.EADDRINUSE or time.monotonic() > deadline:
+                        raise
+                    time.sleep(0.01)
+        yield
 
 
 @contextmanager

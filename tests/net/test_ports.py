@@ -1,4 +1,6 @@
 import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -6,7 +8,7 @@ from urllib.parse import urlsplit
 import pytest
 
 from kvrelay.launch.cluster import LocalCluster
-from kvrelay.net.ports import advertised_address, bind, held, split_address
+from kvrelay.net.ports import advertised_address, bind, bind_several, held, split_address
 from kvrelay.node.commands.broadcasts import Broadcasts
 from kvrelay.protocol.commands import FindPort
 from kvrelay.protocol.errors import StartupError
@@ -61,6 +63,27 @@ def test_a_held_port_refuses_callers_but_not_its_listener_which_may_come_back(ho
 def test_a_port_that_has_a_listener_cannot_be_held():
     with bind("127.0.0.1", 0) as taken, pytest.raises(StartupError, match="in use"), ExitStack() as stack:
         stack.enter_context(held(*taken.getsockname()))
+
+
+@pytest.mark.parametrize(("other_host", "other_workers"), [("127.0.0.1", 2), ("127.0.0.1", 1), ("127.0.0.2", 2)])
+def test_of_two_routers_that_bind_one_address_at_once_one_fails(monkeypatch, other_host, other_workers):
+    """Each waits for the other between its check and its listeners, unless the other cannot get that far."""
+    both_have_checked = threading.Barrier(2)
+
+    def bind_together(*arguments, **options):
+        with suppress(threading.BrokenBarrierError):
+            both_have_checked.wait(0.2)
+        return bind(*arguments, **options)
+
+    monkeypatch.setattr("kvrelay.net.ports.bind", bind_together)
+    with held("127.0.0.1") as port, ThreadPoolExecutor(2) as threads:
+        routers = [
+            threads.submit(bind_several, *each) for each in [("127.0.0.1", port, 2), (other_host, port, other_workers)]
+        ]
+    failures = [str(router.exception()) for router in routers if router.exception()]
+    for listener in [each for router in routers if not router.exception() for each in router.result()]:
+        listener.close()
+    assert ["in use" in failure for failure in failures] == [True] * (other_host == "127.0.0.1")
 
 
 def test_a_held_port_is_lent_to_no_one_until_it_is_let_go():
