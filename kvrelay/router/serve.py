@@ -9,6 +9,7 @@ import time
 from contextlib import closing, nullcontext
 
 from kvrelay.bootstrap.client import BootstrapClient
+from kvrelay.checkpoint.identity import identify
 from kvrelay.net.http import on_termination, serving
 from kvrelay.net.trust import Trust
 from kvrelay.protocol.addresses import is_loopback
@@ -34,7 +35,7 @@ from kvrelay.router.observe.observers import Observers
 from kvrelay.router.requests.copies import Copies
 from kvrelay.router.requests.service import Service
 from kvrelay.router.routing.dispatch import Dispatcher
-from kvrelay.router.routing.roster import Roster
+from kvrelay.router.routing.roster import Roster, ServedModel
 from kvrelay.router.seats import Seat
 from kvrelay.router.text.tokenizer import Tokenizer
 from kvrelay.settings import RouterSettings, TimingSettings
@@ -55,7 +56,8 @@ async def serve(
 ) -> None:
     """With a seat, as one of several workers."""
     links, bootstrap = Links(trust), BootstrapClient(bootstrap_url, trust)
-    roster = Roster(links, timing.silence_seconds, settings.prefix_index_pages)
+    served = ServedModel(identify(tokenizer.folder), tokenizer.digest)
+    roster = Roster(links, timing.silence_seconds, settings.prefix_index_pages, served)
     policy = settings.pairing, random.Random()
     dispatcher = Dispatcher(roster, tokenizer.digest, settings.max_attempts, _mint_room, time.monotonic, *policy)
     service = Service(settings.served_model_name or model, tokenizer, dispatcher, settings)

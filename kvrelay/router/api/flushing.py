@@ -27,8 +27,8 @@ async def _flush(roster: Roster, links: Links, _request: web.Request) -> web.Res
     def there(nodes: Iterable[NodeView]) -> list[str]:
         return [node.name for node in nodes if node.name in roster.nodes]
 
-    await links.ask([node.name for node in roster.nodes.values() if not node.lost], Probe())
-    before = {node: _flushes(node) for node in roster.nodes.values() if node.listed or not node.lost}
+    await links.ask([node.name for node in roster.members if not node.lost], Probe())
+    before = {node: _flushes(node) for node in roster.members if node.listed or not node.lost}
     deadline = monotonic() + ANSWER_SECONDS
     await links.ask(there(before), Flush())
     while (silent := [node for node in before if _flushes(node) <= before[node]]) and monotonic() < deadline:

@@ -70,7 +70,7 @@ class AdapterChanges:
     async def unload(self, name: str, only: Adapter | None = None) -> Results:
         """With `only`, it takes back a load, and must not touch what has been given the name since."""
         await self._probe(self._answering())
-        is_flagged = any(name in node.adapters.flagged for node in self._roster.nodes.values())
+        is_flagged = any(name in node.adapters.flagged for node in self._roster.members)
 
         def remove(wishes: Wishes) -> Wishes:
             if only and wishes.adapters.get(name) != only:
@@ -131,7 +131,7 @@ class AdapterChanges:
         await self._links.ask([node.name for node in nodes], Probe())
 
     def _answering(self) -> list[NodeView]:
-        return [node for node in self._roster.nodes.values() if not node.lost]
+        return [node for node in self._roster.members if not node.lost]
 
 
 def _objection(node: NodeView, digests: set[str]) -> str | None:
