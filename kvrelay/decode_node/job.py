@@ -26,6 +26,8 @@ class Job:
         sequence, extras = self.sequence, self.sequence.extras
         if not (extras and extras.grammar):
             return None
-        self.guide, seen = self.guide or Guide(extras.grammar), max(self.guided, extras.output_start)
+        if self.guide is None:
+            self.guide = Guide(extras.grammar, sequence.sampling.stop_ids, sequence.request, sequence.priority)
+        seen = max(self.guided, extras.output_start)
         self.guided, sequence.mask_asked_at = len(sequence.tokens), now
         return FindMask(sequence.room, self.guide, sequence.tokens[seen:])

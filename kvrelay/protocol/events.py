@@ -80,6 +80,9 @@ class Guide:
     """One sequence's place in its grammar."""
 
     grammar: Grammar
+    stop_ids: frozenset[int]  # the tokens that end the sequence, which a mask allows once the answer is complete
+    request: int = 0  # grammar workers are shared fairly among the requests of each priority
+    priority: int = 0
     matcher: Any = None  # opaque to all but whoever finds masks
     dropped: bool = False  # nobody waits for a mask any more
 

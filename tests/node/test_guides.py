@@ -1,4 +1,3 @@
-import json
 import queue
 import signal
 from multiprocessing.connection import Connection
@@ -43,12 +42,11 @@ class Finder:
 def find(tmp_path, monkeypatch):
     monkeypatch.setattr("kvrelay.host.cores", lambda: 1)  # so that all grammars share a process
     write_tokenizer(VOCAB, tmp_path)
-    (tmp_path / "config.json").write_text(json.dumps({"eos_token_id": EOS}))
     return Finder(tmp_path)
 
 
 def guide(text):
-    return Guide(Grammar(text, "ebnf"))
+    return Guide(Grammar(text, "ebnf"), frozenset([EOS]))
 
 
 @pytest.mark.parametrize(

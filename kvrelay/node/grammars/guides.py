@@ -16,7 +16,8 @@ from msgspec.msgpack import decode, encode
 from kvrelay import host
 from kvrelay.net.confined import Confined
 from kvrelay.node.grammars import matchers
-from kvrelay.node.grammars.matchers import MEMORY_GIB, ORDER_SECONDS, Answer, Order, Orders
+from kvrelay.node.grammars.matchers import MEMORY_GIB, ORDER_SECONDS
+from kvrelay.node.grammars.orders import Answer, Order, Orders, Start
 from kvrelay.protocol.events import FindMask, MaskFound
 
 T = TypeVar("T")
@@ -116,9 +117,9 @@ class _Worker:
 def _order(order: FindMask, process: object) -> Order:
     place = order.guide.matcher
     is_known, place.process = place.process is process, process
-    return (
-        Order(place.key, None, order.tokens) if is_known else Order(place.key, order.guide.grammar.text, place.tokens)
-    )
+    if is_known:
+        return Order(place.key, None, order.tokens)
+    return Order(place.key, Start(order.guide.grammar, list(order.guide.stop_ids)), place.tokens)
 
 
 def _found(order: FindMask, answer: Answer) -> MaskFound:

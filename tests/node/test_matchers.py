@@ -1,0 +1,189 @@
+"""What a grammar worker's masks allow, over a vocabulary with added and special tokens."""
+
+import json
+import random
+import re
+
+import jsonschema
+import numpy as np
+import pytest
+from tokenizers import AddedToken, Tokenizer, normalizers
+
+from kvrelay.bench.shapes import write_tokenizer
+from kvrelay.node.grammars.matchers import Matchers
+from kvrelay.node.grammars.orders import GrammarError, Order, Orders, Start
+from kvrelay.node.grammars.vocabulary import Vocabulary
+from kvrelay.protocol.extras import Grammar
+from kvrelay.router.api.bodies import convert
+from kvrelay.router.grammars import Constraints
+
+THINK, END_THINK, EOS, END_OF_TURN, PLAIN_ADDED, SIZE = range(400, 406)
+SHIP = {
+    "type": "object",
+    "properties": {
+        "port": {"type": "string", "maxLength": 8},
+        "berth": {"type": "integer", "minimum": 1, "maximum": 99},
+    },
+    "required": ["port", "berth"],
+}
+
+
+class Model:
+    """Samples uniformly from each mask."""
+
+    def __init__(self, folder, size=SIZE):
+        self.words = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        self.size, self._matchers = size, Matchers(Vocabulary(folder, size))
+
+    def allowed(self, grammar, tokens=(), stop_ids=(EOS,)):
+        """From a new matcher, as after a move."""
+        return self._ask(Order(0, Start(grammar, list(stop_ids)), list(tokens)))
+
+    def replies(self, grammar, stop_ids=(EOS,), count=5):
+        for seed in range(count):
+            dice = random.Random(seed)
+            tokens = [dice.choice(self.allowed(grammar, (), stop_ids))]
+            while tokens[-1] not in stop_ids:
+                assert len(tokens) < 300
+                allowed = self._ask(Order(0, None, tokens[-1:]))
+                tokens.append(dice.choice(allowed))
+            assert tokens[-1] in self.allowed(grammar, tokens[:-1], stop_ids)
+            yield self.words.decode(tokens[:-1], skip_special_tokens=True)
+
+    def _ask(self, order):
+        [answer] = self._matchers.answers(Orders([order], []))
+        if answer.mask is None:
+            raise GrammarError(answer.error)
+        assert len(answer.mask) == -(-self.size // 32) * 4
+        return np.unpackbits(np.frombuffer(answer.mask, np.uint8), bitorder="little").nonzero()[0].tolist()
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("vocabulary")
+    write_tokenizer(THINK, folder)
+    words = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    words.normalizer = normalizers.NFC()
+    words.add_tokens(["<think>", "</think>"])
+    words.add_special_tokens(["<|endoftext|>", AddedToken("[END]", lstrip=True)])
+    words.add_tokens(["yesno"])
+    words.save(str(folder / "tokenizer.json"))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def model(folder):
+    return Model(folder)
+
+
+def grammar(begun="", **fields):
+    made = convert(fields, Constraints).grammar()
+    return Grammar(made.text, made.field, begun)
+
+
+@pytest.mark.parametrize(
+    "begun",
+    [
+        '{"port": "',
+        '{"port":"Le Hav',
+        '{\n    "port" : "',
+        '\n {\t"port": "Br",\r\n\t"berth": 1 ',
+        '{"port": "<think>',
+        '{"port": "\\u00e9',
+        '{"port": "e\u0301',
+        '{"berth": 4, "po',
+        '{\n  "be',
+        " ",
+    ],
+)
+def test_begun_json_and_its_reply_are_valid_together(model, begun):
+    for reply in model.replies(grammar(begun, json_schema=SHIP)):
+        jsonschema.validate(json.loads(begun + reply), SHIP)
+
+
+def test_a_reply_to_json_that_was_begun_on_one_line_stays_on_it(model):
+    assert not any("\n" in reply for reply in model.replies(grammar('{"port": "a b', json_schema=SHIP)))
+
+
+@pytest.mark.parametrize("begun", ['{"port": "a", "berth": 1}', '{\n "port": "a",\n "berth": 1\n}\n'])
+def test_a_begun_answer_that_is_complete_can_only_end(model, begun):
+    assert model.allowed(grammar(begun, json_schema=SHIP)) == [EOS]
+
+
+@pytest.mark.parametrize(
+    ("begun", "fields", "pattern"),
+    [
+        ("ab", {"regex": "abc[de]"}, "c[de]"),
+        ("<think>", {"regex": "<think>[ab]"}, "[ab]"),
+        ("(( ", {"ebnf": 'root ::= "(" root ")" | " "'}, r"\)\)"),
+        ("<think>a</think>", {"ebnf": 'start: <think> /[a-z]*/ </think> %json {"const": 1}'}, "1"),
+        ("<think></think>\n[ ", {"ebnf": 'start: <think> </think> %json {"const": [1]}'}, r"1\s?\] ?"),
+    ],
+)
+def test_any_grammar_goes_on_from_begun_text(model, begun, fields, pattern):
+    assert all(re.fullmatch(pattern, reply) for reply in model.replies(grammar(begun, **fields)))
+
+
+@pytest.mark.parametrize(
+    ("begun", "fields"),
+    [
+        ("Sure! ", {"json_schema": SHIP}),
+        ('{"port": 1', {"json_schema": SHIP}),
+        ('{"port": "a\n', {"json_schema": SHIP}),
+        ('{"port": "a", "berth": 1 2', {"json_schema": SHIP}),
+        ('{"port": "a", "berth": 1} and', {"json_schema": SHIP}),
+        ('"a b', {"json_schema": {"type": "string", "pattern": "^[a-z]+$"}}),
+        ("a b", {"regex": "[a-z]+"}),
+        ("ab", {"regex": "a"}),
+    ],
+)
+def test_begun_text_that_starts_no_valid_answer_is_refused(model, begun, fields):
+    with pytest.raises(GrammarError, match="continue_final_message"):
+        model.allowed(grammar(begun, **fields))
+
+
+@pytest.mark.parametrize("text", ["<think>", "a</think>b", "<|endoftext|>", "a [END]", "yesno", "e\u0301"])
+def test_a_literal_is_matched_as_text_whatever_the_tokenizer_makes_of_it(model, text):
+    quoted, pattern = json.dumps(text, ensure_ascii=False), re.escape(text).replace("\\ ", " ")
+    for fields, expected in [
+        ({"regex": f"{pattern}[a-z]{{3}}{pattern}(yes|no)"}, f"{pattern}[a-z]{{3}}{pattern}(yes|no)"),
+        ({"ebnf": f"root ::= {quoted} [ab]"}, f"{pattern}[ab]"),
+        ({"ebnf": f"start: /[ab]/ {quoted}"}, f"[ab]{pattern}"),
+        ({"json_schema": {"enum": [text, f"x{text}"]}}, f'"x?{pattern}"'),
+        ({"json_schema": {"type": "string", "pattern": f"^{pattern}$"}}, f'"{pattern}"'),
+        ({"json_schema": {"const": {text: text}}}, f'{{"{pattern}": ?"{pattern}"}}'),
+    ]:
+        assert all(re.fullmatch(expected, reply) for reply in model.replies(grammar(**fields), count=3))
+
+
+def test_an_answer_ends_with_any_of_its_own_stop_tokens_and_only_once_it_is_complete(model):
+    seven, digits = model.words.token_to_id("7"), set(map(model.words.token_to_id, "0123456789"))
+    stop_ids, two_or_more = (END_OF_TURN, THINK, seven), grammar(regex="[0-9]{2,}")
+    assert set(model.allowed(two_or_more, [seven + 1], stop_ids)) == digits - {seven}
+    assert set(model.allowed(two_or_more, [seven + 1] * 2, stop_ids)) == digits | {END_OF_TURN, THINK}
+    assert model.allowed(grammar(regex="8"), [seven + 1], stop_ids) == sorted(stop_ids)
+
+
+def test_the_text_of_a_stop_token_is_spelled_with_other_tokens(model):
+    assert set(model.replies(grammar(regex="yesno!"), (EOS, PLAIN_ADDED))) == {"yesno!"}
+
+
+def test_a_stop_token_that_the_grammar_names_may_be_sampled(model):
+    assert model.allowed(grammar(ebnf='start: <think> "a"'), (), (EOS, THINK)) == [THINK]
+
+
+def test_stop_tokens_that_leave_no_way_to_a_complete_answer_are_refused(model):
+    a = model.words.token_to_id("a")
+    with pytest.raises(GrammarError, match="needs a token of `stop_token_ids`"):
+        model.allowed(grammar(regex="ab"), (), (EOS, a))
+    with pytest.raises(GrammarError, match="no EOS token"):
+        model.allowed(grammar(regex="a"), [a], ())
+
+
+@pytest.mark.parametrize("size", [384, SIZE - 1, 416, 500])
+def test_the_model_may_have_fewer_or_more_logits_than_the_tokenizer_has_tokens(folder, size):
+    model, stop_ids = Model(folder, size), (300, 1000)
+    assert max(model.allowed(grammar(regex="(?s).*"), (), stop_ids)) == (
+        PLAIN_ADDED if size >= SIZE else min(size, THINK) - 1
+    )
+    assert set(model.replies(grammar(regex="yesno ex"), stop_ids)) == {"yesno ex"}
