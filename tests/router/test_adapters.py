@@ -39,7 +39,7 @@ class Cluster:
 @pytest.mark.parametrize(("later", "has_loaded"), [({}, False), (THEIRS, False), (THEIRS, True)])
 def test_it_fails_and_leaves_the_later_change_alone(later, has_loaded):
     cluster = Cluster(later, has_loaded)
-    changes = AdapterChanges(SimpleNamespace(nodes={"d": cluster.node}), cluster, cluster, cluster)
+    changes = AdapterChanges(SimpleNamespace(members=[cluster.node]), cluster, cluster, cluster)
     with pytest.raises(RequestError, match="unloaded meanwhile"):
         asyncio.run(changes.load("sql", "/ours", False, True))
     assert cluster.wishes.adapters == later
@@ -56,7 +56,7 @@ def test_it_waits_while_any_node_has_a_sequence_of_the_adapter_whose_slot_it_nee
         other.report = SimpleNamespace(adapters_in_use={"old"} if len(probes) <= 3 else set())
 
     cluster.ask = ask
-    changes = AdapterChanges(SimpleNamespace(nodes={"d": cluster.node, "e": other}), cluster, cluster, cluster)
+    changes = AdapterChanges(SimpleNamespace(members=[cluster.node, other]), cluster, cluster, cluster)
     with pytest.raises(RequestError, match="unloaded meanwhile"):
         asyncio.run(changes.load("sql", "/ours", False, True))
     assert len(probes) > 3
@@ -80,7 +80,7 @@ class Outage(Cluster):
 @pytest.mark.parametrize("later", [{}, THEIRS])
 def test_a_failed_load_is_taken_back_when_the_bootstrap_server_returns(later):
     cluster = Outage(later, has_loaded=False)
-    changes = AdapterChanges(SimpleNamespace(nodes={"d": cluster.node}), cluster, cluster, cluster)
+    changes = AdapterChanges(SimpleNamespace(members=[cluster.node]), cluster, cluster, cluster)
 
     async def load():
         assert all((await changes.load("sql", "/ours", False, True)).values())
@@ -99,6 +99,6 @@ def test_the_adapters_in_use_are_gathered_once_for_all_nodes():
         adapters_in_use = property(lambda self: looks.append(self) or set())
 
     nodes = {str(n): NodeView(record(str(n), "decode"), Report(), adapters=AdapterReport(1)) for n in range(30)}
-    changes = AdapterChanges(SimpleNamespace(nodes=nodes), cluster, cluster, cluster)
+    changes = AdapterChanges(SimpleNamespace(members=[*nodes.values()]), cluster, cluster, cluster)
     results = asyncio.run(changes._await_room(nodes.values(), THEIRS["sql"]))
     assert (list(results.values()), len(looks)) == ([None] * 30, 30)
