@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from kvrelay.engine.devices import HOPPER, generation
 from kvrelay.engine.kernels.overlap import await_inputs, early_launch, prefetch
 from kvrelay.engine.kernels.product import GATE_RUN
 from kvrelay.engine.kernels.routing import Queues
@@ -31,7 +32,7 @@ def widen(x: Matrix, weight: Matrix, queues: Queues, tiling: Tiling) -> Tensor:
     tiles = min(entries, (entries + experts * (tiling.rows - 1)) // tiling.rows)  # at most
     out = weights.new_empty(tiles * tiling.rows, outputs // 2, dtype=x.dtype)
     _widen[(outputs // tiling.outputs, tiles)](
-        TensorDescriptor.from_tensor(weights, [tiling.outputs, tiling.inputs]),
+        _tiled(weights, tiling.outputs, tiling.inputs),
         *(values_of(x), *scales_of(x, weight), out, queues.lengths, queues.entries, rows),
         *(queues.shares.shape[1], experts, triton.next_power_of_2(experts), outputs, hidden, *tiling[:3]),
         num_stages=tiling.stages,
@@ -47,8 +48,8 @@ def narrow(x: Matrix, weight: Matrix, queues: Queues, tiling: Tiling, counts: Te
     (rows, slots), hidden = queues.shares.shape, len(weights) // experts
     out = weights.new_empty(slots, rows, hidden, dtype=x.dtype)
     _narrow[(hidden // tiling.outputs, len(inputs) // tiling.rows)](
-        TensorDescriptor.from_tensor(weights, [tiling.outputs, tiling.inputs]),
-        TensorDescriptor.from_tensor(inputs, [tiling.rows, tiling.inputs]),
+        _tiled(weights, tiling.outputs, tiling.inputs),
+        _tiled(inputs, tiling.rows, tiling.inputs),
         *(weights, *scales_of(x, weight), out, *queues, counts, rows, slots, counts.shape[1], experts),
         *(triton.next_power_of_2(experts), hidden, inputs.shape[1], *tiling[:3], 128 // weights.itemsize),
         num_stages=tiling.stages,
@@ -56,6 +57,29 @@ def narrow(x: Matrix, weight: Matrix, queues: Queues, tiling: Tiling, counts: Te
         **early_launch(out.device),
     )
     return out
+
+
+def _tiled(matrix: Tensor, rows: int, columns: int) -> Tensor | TensorDescriptor:
+    """The kernel argument for `_load_tile`. Before Hopper there is no TMA, and descriptors compile to scalar loads."""
+    return TensorDescriptor.from_tensor(matrix, [rows, columns]) if generation(matrix.device) >= HOPPER else matrix
+
+
+@triton.jit
+def _load_tile(
+    matrix: tl.tensor,  # a pointer or a tensor descriptor
+    row: tl.tensor,
+    column: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    WIDTH: tl.constexpr,  # of the matrix
+) -> tl.tensor:
+    """Loads the tile that starts at `row` and `column`. It needs no mask, as tiles divide the matrix evenly."""
+    if isinstance(matrix, tl.tensor_descriptor):
+        tile = matrix.load([row, column])
+    else:
+        rows = (row + tl.arange(0, ROWS))[:, None].to(tl.int64)
+        tile = tl.load(matrix + rows * WIDTH + tl.arange(0, COLUMNS)[None, :] + column)
+    return tile
 
 
 @triton.jit
@@ -70,7 +94,7 @@ def _find_tile(lengths: tl.tensor, ROWS: tl.constexpr) -> tuple[tl.tensor, tl.te
 
 @triton.jit(do_not_specialize=["rows"])
 def _widen(
-    weight_tiles: tl.tensor_descriptor,
+    weight_tiles: tl.tensor,
     x: tl.tensor,
     row_scales: tl.tensor,
     output_scales: tl.tensor,
@@ -100,7 +124,8 @@ def _widen(
     total = tl.zeros([TILE, ROWS], tl.float32)
     for start in range(0, INPUTS, BLOCK):
         inputs = tl.load(x + start, place[:, None] < length, 0.0)
-        total = tl.dot(weight_tiles.load([first, start]), tl.trans(inputs), total, input_precision="ieee")
+        weights = _load_tile(weight_tiles, first, start, TILE, BLOCK, INPUTS)
+        total = tl.dot(weights, tl.trans(inputs), total, input_precision="ieee")
     total = tl.trans(total)
     if row_scales is not None:
         total *= tl.load(row_scales + row)[:, None] * tl.load(output_scales + first + tl.arange(0, TILE))[None, :]
@@ -112,8 +137,8 @@ def _widen(
 
 @triton.jit(do_not_specialize=["rows"])
 def _narrow(
-    weight_tiles: tl.tensor_descriptor,
-    x_tiles: tl.tensor_descriptor,
+    weight_tiles: tl.tensor,
+    x_tiles: tl.tensor,
     weight: tl.tensor,
     row_scales: tl.tensor,
     output_scales: tl.tensor,
@@ -154,8 +179,9 @@ def _narrow(
     factors = tl.load(shares + entry)
     total = tl.zeros([TILE, ROWS], tl.float32)
     for start in range(0, INPUTS, BLOCK):
-        inputs = x_tiles.load([tl.program_id(1) * ROWS, start])
-        total = tl.dot(weight_tiles.load([first, start]), tl.trans(inputs), total, input_precision="ieee")
+        inputs = _load_tile(x_tiles, tl.program_id(1) * ROWS, start, ROWS, BLOCK, INPUTS)
+        weights = _load_tile(weight_tiles, first, start, TILE, BLOCK, INPUTS)
+        total = tl.dot(weights, tl.trans(inputs), total, input_precision="ieee")
     total = tl.trans(total)
     if row_scales is not None:
         factors *= tl.load(row_scales + tl.program_id(1) * ROWS + tl.arange(0, ROWS))

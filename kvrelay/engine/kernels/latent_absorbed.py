@@ -19,12 +19,13 @@ from kvrelay.engine.planner import Room
 PIECE_COLUMNS = tl.constexpr(6)
 BLOCK = 32  # tokens, or 16 in float32
 PROGRAMS = 264  # two for each multiprocessor of an H100, which is what its shared memory holds
-LAUNCH = {"num_warps": 4, "num_stages": 3}
 _MERGED = 256  # values of a result that one program merges
 
 
 class AbsorbedAttention:
-    def __init__(self, shape: LatentShape, is_roomy: bool, device: torch.device) -> None:
+    def __init__(self, shape: LatentShape, is_hopper: bool, dtype: torch.dtype, device: torch.device) -> None:
+        is_roomy = is_hopper and dtype.itemsize == 2
+        self._stages = 3 if is_hopper or dtype.itemsize == 2 else 2  # others may have only 99 KiB of shared memory
         self._shape, self._heads = shape, 32 if is_roomy and shape.heads > 16 else 16  # of a program
         self._target_pieces = max(2, PROGRAMS // triton.cdiv(shape.heads, self._heads))
         self._partial = torch.empty(self._target_pieces, shape.heads, shape.rank, device=device)
@@ -63,7 +64,9 @@ class AbsorbedAttention:
             *(absorbed, queries, cache, tables["pieces"], pages, self._partial, self._log_totals, queries.stride(0)),
             *(shape.scale * math.log2(math.e), *shape[:4], *shape.place[:2], self._heads),
             16 if out.itemsize > 2 else BLOCK,
-            **LAUNCH | early,
+            num_warps=4,
+            num_stages=self._stages,
+            **early,
         )
         if merges := len(tables["merges"]) // 2:
             width = min(_MERGED, shape.rank)

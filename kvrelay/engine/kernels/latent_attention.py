@@ -11,7 +11,7 @@ from torch import Tensor
 from kvrelay.engine.batch import Layout
 from kvrelay.engine.devices import HOPPER, generation
 from kvrelay.engine.kernels.latent_absorbed import AbsorbedAttention
-from kvrelay.engine.kernels.latent_expanded import TILE_COLUMNS, Round, expanded_attention, plan_rounds
+from kvrelay.engine.kernels.latent_expanded import TILE_COLUMNS, Round, choose_tiling, expanded_attention, plan_rounds
 from kvrelay.engine.kernels.latent_store import store_latents
 from kvrelay.engine.layers.latent import LatentAttention, LatentShape
 from kvrelay.engine.layers.ops import Norm
@@ -39,8 +39,9 @@ class PagedLatents(LatentAttention):
         ):
             if size.bit_count() != 1 or not 16 <= size <= most:
                 raise StartupError(f"on a GPU, {name} must be a power of two from 16 to {most}, not {size}")
-        self._is_roomy = generation(sizes.device) == HOPPER and sizes.precision.dtype.itemsize == 2  # for larger blocks
-        self._absorbed = AbsorbedAttention(shape, self._is_roomy, sizes.device)
+        is_hopper, dtype = generation(sizes.device) == HOPPER, sizes.precision.dtype
+        self._tiling = choose_tiling(is_hopper, dtype)
+        self._absorbed = AbsorbedAttention(shape, is_hopper, dtype, sizes.device)
         self._sizes, self._round_tokens = sizes, max(_SHORTEST_ROUND, sizes.step_tokens)
 
     def rooms(self, size: GraphSize) -> list[Room]:
@@ -53,7 +54,9 @@ class PagedLatents(LatentAttention):
         if not is_expanded.any():
             return Plan(tables)
         spans = np.flatnonzero(is_expanded)
-        tables["context"], tables["tiles"], rounds = plan_rounds(layout, spans, self.shape.place, self._round_tokens)
+        tables["context"], tables["tiles"], rounds = plan_rounds(
+            layout, spans, self.shape.place, self._round_tokens, self._tiling.queries
+        )
         return Plan(tables, rounds)
 
     def enter(self, tables: dict[str, Tensor], pages: Tensor, loose: Any) -> None:
@@ -72,7 +75,7 @@ class PagedLatents(LatentAttention):
         if len(self._tables["rows"]):
             self._absorbed(queries, expansion, cache, out, self._tables, self._pages)
         if self._rounds:
-            expanded_attention(self.shape, queries, expansion, cache, out, self._rounds, self._is_roomy)
+            expanded_attention(self.shape, queries, expansion, cache, out, self._rounds, self._tiling)
         return out
 
     def warm_up(self, most_rows: int) -> None:
@@ -83,7 +86,7 @@ class PagedLatents(LatentAttention):
         expansion = zeros(shape.heads, shape.plain + shape.value, shape.rank)
         cache = zeros(1, shape.rank + shape.rotated)
         padding = Round(zeros(self._round_tokens, dtype=torch.int32), zeros(1, TILE_COLUMNS.value, dtype=torch.int32))
-        expanded_attention(shape, queries, expansion, cache, out, [padding], self._is_roomy)
+        expanded_attention(shape, queries, expansion, cache, out, [padding], self._tiling)
 
     def _to_expand(self, layout: Layout) -> NDArray[np.bool_]:
         is_long = layout.counts >= SHORTEST_EXPANDED

@@ -15,10 +15,20 @@ from kvrelay.engine.batch import Ints, Layout, Place, expand
 from kvrelay.engine.layers.latent import LatentShape
 
 TILE_COLUMNS = tl.constexpr(8)
-TILE = 128  # queries
-# The keys that a program takes at a time, and its warps
-ROOMY, NARROW, FLOAT32 = (64, 8), (32, 8), (16, 16)
 STAGES = 3
+
+
+class Tiling(NamedTuple):
+    queries: int  # of a program
+    keys: int  # at a time
+    warps: int
+
+
+def choose_tiling(is_hopper: bool, dtype: torch.dtype) -> Tiling:
+    """Cards other than Hopper may have only 99 KiB of shared memory."""
+    if dtype == torch.float32:
+        return Tiling(128, 16, 16) if is_hopper else Tiling(32, 16, 4)
+    return Tiling(128, 64, 8) if is_hopper else Tiling(128, 32, 8)
 
 
 class Round(NamedTuple):
@@ -27,7 +37,7 @@ class Round(NamedTuple):
 
 
 def plan_rounds(
-    layout: Layout, spans: NDArray[np.intp], place: Place, size: int
+    layout: Layout, spans: NDArray[np.intp], place: Place, size: int, tile_rows: int
 ) -> tuple[Ints, Ints, list[tuple[slice, slice]]]:
     """The cache's rows for these spans' contexts, one after the other; the tiles; and each round's part of both.
 
@@ -38,9 +48,9 @@ def plan_rounds(
     owner, positions = expand(ends)
     context = layout.locate(place, spans[owner].astype(np.int32), positions)
 
-    owner, index = expand(-(-counts // TILE))
-    rows = layout.first_rows[spans][owner] + index * TILE
-    queries, begin = np.minimum(TILE, counts[owner] - index * TILE), (np.cumsum(ends) - ends)[owner]
+    owner, index = expand(-(-counts // tile_rows))
+    rows = layout.first_rows[spans][owner] + index * tile_rows
+    queries, begin = np.minimum(tile_rows, counts[owner] - index * tile_rows), (np.cumsum(ends) - ends)[owner]
     own = begin + layout.positions[rows]
     tile, later = expand((own + queries - 1) // size - begin // size + 1)
     number = begin[tile] // size + later
@@ -59,19 +69,18 @@ def expanded_attention(
     cache: Tensor,
     out: Tensor,
     rounds: list[Round],
-    is_roomy: bool,
+    tiling: Tiling,
 ) -> None:
     """A row of zeros in the tiles is padding."""
     partial = torch.empty_like(out, dtype=torch.float32)  # from one round to the next
     log_totals = partial.new_empty(out.shape[:2])
-    block, warps = ROOMY if is_roomy else NARROW if out.itemsize == 2 else FLOAT32
     for context, tiles in rounds:
         # As integers, which torch can gather whatever the cache's type.
         latents = cache.view(torch.int64).index_select(0, context).view(cache.dtype).to(out.dtype)
         _attend_expanded[(shape.heads, len(tiles))](
             *(queries, queries.stride(0), linear(latents[:, : shape.rank], expansion.flatten(0, 1)), latents, out),
-            *(tiles, partial, log_totals, shape.scale * math.log2(math.e), *shape[:5], TILE, block),
-            num_warps=warps,
+            *(tiles, partial, log_totals, shape.scale * math.log2(math.e), *shape[:5], tiling.queries, tiling.keys),
+            num_warps=tiling.warps,
             num_stages=STAGES,
         )
 

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from kvrelay.checkpoint.config import Activation
-from kvrelay.engine.devices import HOPPER
+from kvrelay.engine.devices import HOPPER, generation
 from kvrelay.engine.kernels.fp8 import quantize
 from kvrelay.engine.kernels.fused import gate_mul
 from kvrelay.engine.kernels.product import GATE_RUN, TILE_ROWS, product
@@ -86,7 +86,7 @@ def tiling_for(weight: Matrix, most_parts: int) -> tuple[int, int] | None:
     while parts > 1 and (parts * outputs // tile > gpu.multi_processor_count or inputs % (256 * parts)):
         parts //= 2
     fits = not outputs % tile and not inputs % 16 and parts * outputs // tile >= _FEWEST_PROGRAMS
-    return (tile, parts) if fits and gpu.major == HOPPER and weight.dtype.itemsize == 2 else None
+    return (tile, parts) if fits and generation(values.device) == HOPPER and weight.dtype.itemsize == 2 else None
 
 
 def to_suit(x: Matrix, weight: Matrix) -> Matrix:

@@ -12,7 +12,8 @@ from kvrelay.engine.layers.attention import AttentionShape
 
 TILE_COLUMNS = tl.constexpr(4)
 TILE = 128  # queries
-LAUNCH = {"BLOCK": 64, "num_warps": 4, "num_stages": 3}  # BLOCK is the keys that are taken at a time
+# BLOCK is the keys that are taken at a time, and SPLIT the programs that share a tile's queries for each head.
+LAUNCH = {"BLOCK": 64, "SPLIT": 1, "num_warps": 4, "num_stages": 3}
 WIDE_LAUNCH = LAUNCH | {"num_warps": 8}  # for heads above 128, whose results take twice the registers
 FLOAT32_LAUNCH = LAUNCH | {"BLOCK": 16, "num_warps": 16}
 
@@ -32,22 +33,23 @@ def prefill_attention(
     shape: AttentionShape, qkv: Tensor, cache: Tensor, out: Tensor, tiles: Tensor, pages: Tensor
 ) -> None:
     """A row of zeros in `tiles` is padding."""
-    _prefill[(shape.heads, len(tiles))](
+    launch = _launch(qkv)
+    _prefill[(shape.heads * launch["SPLIT"], len(tiles))](
         *(qkv, cache, cache.stride(0), out, tiles, pages),
         WINDOW=shape.window,
-        TILE=TILE,
+        TILE=TILE // launch["SPLIT"],
         **constants(shape),
-        **_launch(qkv),
+        **launch,
     )
 
 
 def _launch(qkv: Tensor) -> dict[str, int]:
-    if qkv.itemsize > 2:
-        return FLOAT32_LAUNCH
+    is_float32 = qkv.itemsize > 2
     if qkv.shape[2] <= 128:
-        return LAUNCH
-    is_hopper = generation(qkv.device) == HOPPER
-    return WIDE_LAUNCH if is_hopper else WIDE_LAUNCH | {"BLOCK": 16}  # others may have only 99 KiB of shared memory
+        return FLOAT32_LAUNCH if is_float32 else LAUNCH
+    if generation(qkv.device) == HOPPER:
+        return FLOAT32_LAUNCH if is_float32 else WIDE_LAUNCH
+    return WIDE_LAUNCH | {"BLOCK": 16, "SPLIT": 4 if is_float32 else 1}  # others may have only 99 KiB of shared memory
 
 
 @triton.jit
@@ -69,10 +71,11 @@ def _prefill(
     PAGE_ROWS: tl.constexpr,
     TILE: tl.constexpr,
     BLOCK: tl.constexpr,
+    SPLIT: tl.constexpr,
 ) -> None:
     """A program takes a few of a tile's tokens with all the heads that share a key, so that little of it is masked."""
     GROUP: tl.constexpr = HEADS // KV_HEADS
-    kv_head, first_query = tl.program_id(0) // GROUP, tl.program_id(0) % GROUP * TILE
+    kv_head, first_query = tl.program_id(0) // (GROUP * SPLIT), tl.program_id(0) % (GROUP * SPLIT) * TILE
     entry = tiles + tl.program_id(1) * TILE_COLUMNS
     first_row, count, first_position = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
     if first_query // GROUP >= count:

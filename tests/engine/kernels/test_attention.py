@@ -91,3 +91,11 @@ def test_prefill_attention_equals_torch(shape, fp8, device, dtype, assert_close)
     out = torch.full_like(expected, torch.nan, dtype=dtype)
     prefill_attention(shape, qkv, cache, out, tiles, torch.from_numpy(layout.pages).to(device))
     assert_close(out, expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("card", ["sm80"], indirect=True)
+@pytest.mark.parametrize("shape", [shape_of(4, 1, 128, 64), shape_of(6, 2, 256, 16, window=170)])
+def test_attention_equals_torch_by_the_code_for_older_cards(card, shape, device, dtype, assert_close):
+    test_prefill_attention_equals_torch(shape, False, device, dtype, assert_close)
+    test_decode_attention_equals_torch(shape, False, device, dtype, assert_close)

@@ -95,6 +95,21 @@ def test_expanded_attention_equals_torch_over_several_rounds(shape, fp8, device,
     assert_attends(shape, [(0, 140), (20, 1), (170, 64)], fp8, dtype, device)
 
 
+@pytest.mark.parametrize("card", ["sm80"], indirect=True)
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [
+        (SMALL._replace(heads=1), "float32"),
+        *(pytest.param(REAL, dtype, marks=pytest.mark.gpu) for dtype in ("float32", "bfloat16")),
+    ],
+    indirect=["dtype"],
+)
+def test_both_forms_equal_torch_by_the_code_for_older_cards(card, shape, device, dtype, monkeypatch):
+    monkeypatch.setattr(latent_attention, "FEWEST_SCORES", 1)
+    monkeypatch.setattr(latent_attention, "_SHORTEST_ROUND", 100)
+    assert_attends(shape, [(20, 1), (40, 70)], False, dtype, device)
+
+
 def test_warming_up_leaves_the_cache_alone(device):
     ours = planner(SMALL, torch.float32, device)
     staging, cache = Staging([ours], device), torch.zeros(32, 80, device=device)

@@ -2,6 +2,8 @@ import pytest
 import torch
 
 from kvrelay.checkpoint.experts import Experts, Groups
+from kvrelay.engine.devices import HOPPER
+from kvrelay.engine.kernels import expert_product
 from kvrelay.engine.kernels import mixture as kernels
 from kvrelay.engine.kernels.routing import route
 from kvrelay.engine.layers import mixture as plain
@@ -76,6 +78,12 @@ def test_the_kernels_equal_torch_and_leave_padding_out(name, rows, hidden, devic
     assert layer.tally.counts.equal(layer.plain_tally.counts)
 
 
+def test_tiles_loaded_through_descriptors_equal_torch(device, monkeypatch):
+    monkeypatch.setattr(expert_product, "generation", lambda _: HOPPER)
+    layer = Layer(SHAPES["plain"], 64, device, torch.float32)
+    assert layer.errors(layer.draw(3), padding=1).max() < 1e-5
+
+
 def test_fp8_is_rounded_as_in_torch(device, monkeypatch):
     monkeypatch.setattr(kernels, "quantize", quantize)  # the interpreter rounds wrongly
     layer = Layer(SHAPES["plain"], 64, device, torch.float16, fp8=True)
@@ -94,9 +102,11 @@ def test_a_ragged_hidden_size_is_refused(device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("fp8", [False, True])
+@pytest.mark.parametrize(
+    ("card", "fp8"), [(None, False), (None, True), ("sm80", False), ("sm89", True)], indirect=["card"]
+)
 @pytest.mark.parametrize("name", PUBLISHED)
-def test_every_tiling_equals_torch_and_gives_the_same_bits_each_time(name, fp8, device):
+def test_every_tiling_equals_torch_and_gives_the_same_bits_each_time(name, card, fp8, device):
     layer = Layer(*PUBLISHED[name], device, torch.bfloat16, fp8)
     for rows in (1, 30, 130, 250, 500, 1000, 8190):
         x = layer.draw(rows)

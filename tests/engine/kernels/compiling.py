@@ -1,0 +1,161 @@
+"""Compiles the kernels for a card that need not be present, at the shapes that take the most shared memory.
+
+    python -m tests.engine.kernels.compiling CAPABILITY,... PRECISION,... WORKLOAD,...
+
+It prints a line of JSON for each compiled kernel. It is a program, because the tests' own Triton is the interpreter.
+"""
+
+import itertools
+import json
+import re
+import sys
+from collections import Counter
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import numpy as np
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from kvrelay.checkpoint.experts import Experts, Groups
+from kvrelay.checkpoint.mamba import Mamba
+from kvrelay.engine.batch import Place
+from kvrelay.engine.kernels import fused
+from kvrelay.engine.kernels.decode_attention import DecodeAttention
+from kvrelay.engine.kernels.expert_product import narrow, widen
+from kvrelay.engine.kernels.latent_attention import PagedLatents
+from kvrelay.engine.kernels.lora import Choices
+from kvrelay.engine.kernels.lora_products import TritonProducts
+from kvrelay.engine.kernels.mixture import _tilings
+from kvrelay.engine.kernels.prefill_attention import prefill_attention
+from kvrelay.engine.kernels.recurrence import TritonRecurrence
+from kvrelay.engine.kernels.routing import Queues, route
+from kvrelay.engine.kernels.sampling import sample
+from kvrelay.engine.layers.attention import AttentionShape
+from kvrelay.engine.layers.fp8 import FP8, Scaled
+from kvrelay.engine.layers.latent import LatentShape
+from kvrelay.engine.layers.mixture import Router
+from kvrelay.engine.layers.ops import Norm
+from kvrelay.engine.layers.recurrence import Dynamics
+from kvrelay.engine.layers.rows import Projection, Rows
+from kvrelay.engine.layers.stops import PROMPT_COLUMNS, SINGLE_COLUMNS
+from kvrelay.engine.lora.bank import Factors
+from kvrelay.transfer.backends.cuda_ipc import copy_ranges
+from tests.engine.kernels.generations import as_generation
+
+META = torch.device("meta")
+
+
+def empty(*shape, dtype=torch.int32):
+    return torch.empty(shape, dtype=dtype, device=META)
+
+
+def matrix(rows, columns, dtype, fp8):
+    values = empty(rows, columns, dtype=FP8 if fp8 else dtype)
+    return Scaled(values, empty(rows, dtype=torch.float32), dtype) if fp8 else values
+
+
+def expert_products(dtype, fp8, rows=16):
+    count, hidden, width = 128, 2048, 768
+    queues = Queues(empty(count), empty(count, 64), empty(64, 8, dtype=torch.float32))
+    widening, narrowing = _tilings(rows, hidden, width, 1 if fp8 else dtype.itemsize)
+    inner = widen(matrix(64, hidden, dtype, fp8), matrix(count * 2 * width, hidden, dtype, fp8), queues, widening)
+    downs, counts = matrix(count * hidden, width, dtype, fp8), empty(2, count, dtype=torch.int64)
+    narrow(matrix(*inner.shape, dtype, fp8), downs, queues, narrowing, counts)
+
+
+def experts(dtype, fp8):
+    for rows in (16, 32) if dtype == torch.float32 else (16, 32, 64, 128):
+        expert_products(dtype, fp8, rows)
+    shape = Experts(layers=(0,), count=256, per_token=8, width=256, groups=Groups(8, 4, 2))
+    for rows in (1, 1000):
+        route(shape, empty(rows, 7168, dtype=dtype), Router(empty(256, 7168, dtype=dtype), None), empty(1))
+
+
+def attention(dtype, fp8):
+    for heads, dim, window in ((32, 64, None), (32, 128, None), (128, 128, 1024), (8, 256, None), (32, 256, 1024)):
+        shape = AttentionShape(heads, 2, dim, 0.1, None, window, Place(16, 64, bool(window)))
+        qkv, out = empty(8, heads + 4, dim, dtype=dtype), empty(8, heads, dim, dtype=dtype)
+        cache = empty(2, 1024, 2, dim, dtype=FP8 if fp8 else dtype)
+        prefill_attention(shape, qkv, cache, out, empty(1, 4), empty(16))
+        DecodeAttention(8, shape, cache.dtype, META)(qkv, cache, out, empty(1, 6), empty(16))
+
+
+def latents(dtype, fp8):
+    sizes = SimpleNamespace(precision=SimpleNamespace(dtype=dtype), device=META, step_tokens=512)
+    planner = PagedLatents(LatentShape(128, 512, 128, 64, 128, True, 0.1, Place(16, 32)), empty(8, 64).float(), sizes)
+    planner.enter({"kv_rows": empty(8), "rows": empty(8), "pieces": empty(48), "merges": empty(2)}, empty(16), None)
+    cache, norm = empty(1024, 576, dtype=FP8 if fp8 else dtype), Norm(empty(512, dtype=dtype), 1e-6)
+    queries = planner.store(empty(1, 8, 128 * 192, dtype=dtype), empty(1, 8, 576, dtype=dtype), norm, empty(8), cache)
+    planner.attend(queries, empty(128, 256, 512, dtype=dtype), cache)
+    planner.warm_up(8)
+
+
+def recurrence(dtype, fp8):
+    for head, state in ((64, 128), (256, 256)):
+        shape = Mamba(
+            n_heads=16, d_head=head, d_state=state, n_groups=1, d_conv=4, slices=2, conv_bias=True, proj_bias=False
+        )
+        planner, channels = TritonRecurrence(shape, META), shape.slices * shape.channels
+        planner.enter({"singles": empty(SINGLE_COLUMNS), "prompts": empty(PROMPT_COLUMNS)}, empty(16), None)
+        dynamics = Dynamics(*(empty(*size).float() for size in ((4, channels), (channels,), (16,), (16,), (16,))))
+        projected = empty(8, shape.projected, dtype=dtype)
+        y = planner.run(projected, dynamics, empty(2, 4, sum(shape.state_values)).float())
+        planner.gated_norm(y, projected, Norm(empty(shape.width, dtype=dtype), 1e-6), None)
+
+
+def dense_layers(dtype, fp8):
+    """The products, with adapters and without, and the element-wise kernels between them."""
+    factors = Factors(empty(8, 4, 2, 16, 4096, dtype=dtype), empty(8, 4, 8192, 16, dtype=dtype), [0, 4096, 8192])
+    products = object.__new__(TritonProducts)
+    gated = products.gated(factors, Projection(Rows([matrix(4096, 4096, dtype, fp8)] * 2), None), "silu")
+    for rows, has_adapters in itertools.product((16, 4096), (False, True)):
+        products._choices = Choices(empty(rows), empty(1024)) if has_adapters else None
+        gated(empty(rows, 4096, dtype=dtype))
+    hidden, cache = empty(8, 8192, dtype=dtype), empty(8, 1024, 2, 128, dtype=FP8 if fp8 else dtype)
+    fused.add_rms_norm(hidden[None], hidden, Norm(hidden[0], 1e-6, before_fp8=fp8))
+    fused.rope_and_store(empty(8, 48, 128, dtype=dtype), empty(8, 128).float(), empty(8), cache, empty(8), None)
+    logits = empty(8, 128_256, dtype=dtype)
+    sample(logits, empty(8, 7), logits)
+
+
+def transfers(dtype, fp8):
+    copy_ranges(np.array([(0, 16, 16)]), META)
+
+
+def compile_and_report(kernel, *arguments, grid, warmup, run=triton.JITFunction.run, **options):
+    compiled = run(kernel, *arguments, grid=grid, warmup=True, **options)
+    ptx = compiled.asm["ptx"]
+    report = {
+        "name": compiled.name,
+        "target": re.search(r"\.target (\w+)", ptx)[1],
+        "shared_bytes": compiled.metadata.shared,
+        "is_launched_early": compiled.metadata.launch_pdl,
+        "has_descriptors": "tensordesc" in str(compiled.src.signature),
+        "loads": Counter(re.findall(r"\b(?:ld\.global|cp\.async\.(?:c[ag]|bulk\.tensor))[.\w]*", ptx)),
+    }
+    print(json.dumps(report), flush=True)
+
+
+def compile_for(capability, precisions, workloads):
+    target = GPUTarget("cuda", capability, 32)
+    # Triton keeps a target for each device, so each capability is a device of its own.
+    driver = {"get_current_target": lambda: target, "get_current_device": lambda: capability, "get_current_stream": int}
+    triton.runtime.driver.set_active(SimpleNamespace(**driver))
+    with (
+        as_generation(capability // 10),
+        patch.object(triton.JITFunction, "run", compile_and_report),
+        patch("torch.cuda.get_device_properties", lambda _: SimpleNamespace(multi_processor_count=108)),
+    ):
+        for workload, precision in itertools.product(workloads, precisions):
+            if precision != "fp8":
+                globals()[workload](getattr(torch, precision), fp8=False)
+            elif capability >= 89:
+                globals()[workload](torch.bfloat16, fp8=True)
+
+
+if __name__ == "__main__":
+    capabilities, precisions, workloads = (argument.split(",") for argument in sys.argv[1:])
+    for capability in capabilities:
+        compile_for(int(capability), precisions, workloads)
