@@ -69,8 +69,7 @@ class Copier:
             return len(copy.host)
         assert self._storage is not None
         if copy.kind == "clear":
-            self._storage.clear()
-            return 0
+            return int(self._storage.clear())  # the ranks agree on the lowest count, so 1 means that all have succeeded
         if copy.kind == "count":
             return self._storage.count(copy.digests)
         pages = [self._pages[page] for page in copy.host]
@@ -93,7 +92,7 @@ def open_tiers(
     # How pages travel, and what nodes say to each other, has no bearing on what a page holds.
     layout = [(len(store.bands), [*store.heads]) for store in stores]
     kind: Kind = [ours.model, ours.tokenizer, ours.kv_dtype, ours.page_size, layout]
-    storage = open_storage(settings, _identity(weights, kind), page_bytes(stores), address)
+    storage = open_storage(settings, _identity(weights, kind), page_bytes(stores), address, ours.model)
     plan = TierPlan(pages, settings.cache_write_policy, storage.tier if storage else None)
     return plan, Copier(stores, pages, storage, kind, wake)
 

@@ -1,6 +1,7 @@
 """Sees to the operator's commands and wishes, between the step loop's steps."""
 
 import msgspec
+from msgspec.structs import replace
 
 from kvrelay.node.contracts import Ranks, Role
 from kvrelay.protocol.commands import (
@@ -16,7 +17,7 @@ from kvrelay.protocol.commands import (
     TakeWeights,
 )
 from kvrelay.protocol.events import Event, Outcome, Perform, Received, Send
-from kvrelay.protocol.messages import HELD
+from kvrelay.protocol.messages import HELD, Flush
 from kvrelay.protocol.standing import Claim, Follow, Standing
 from kvrelay.protocol.wishes import Wishes
 from kvrelay.scheduler.scheduler import Scheduler
@@ -26,21 +27,26 @@ from kvrelay.scheduler.sequence import Sequence
 class Steward:
     def __init__(self, role: Role, scheduler: Scheduler, ranks: Ranks) -> None:
         self._role, self._scheduler, self._ranks, self._duty = role, scheduler, ranks, scheduler.duty
+        self._flushes = 0
 
     @property
     def standing(self) -> Standing:
         is_still = not (self._scheduler.in_flight or self._role.queues().transfer)
-        return self._duty.standing(self._is_idle, is_still)
+        standing, tiers = self._duty.standing(self._is_idle, is_still), self._scheduler.tiers
+        storage = "under_way" if self._storage_clears else "failed" if tiers and tiers.clear_has_failed else "done"
+        return replace(standing, flushes=self._flushes, storage_flush=storage)
 
     @property
     def ends_the_incarnation(self) -> bool:
-        return self._duty.needs_another_incarnation and self._is_idle
+        return self._duty.needs_another_incarnation and self._is_idle and not self._storage_clears
 
     def handle(self, event: Event, now: float) -> None:
         match event:
             case (Wishes() as wishes) | Received(_, Follow(wishes)):
                 self._scheduler.adapters.follow(wishes, now)
                 self._duty.follow(wishes)
+            case Received(_, Flush()):  # which the step loop has carried out
+                self._flushes += 1
             case Received(_, Claim() as claim):
                 self._duty.grant(claim, now)
             case Received(sender, Command(call, deed) as command):
@@ -85,9 +91,13 @@ class Steward:
 
     @property
     def _is_idle(self) -> bool:
-        """Pages in quarantine do not count: whatever lands in them is never read."""
-        tiers = self._scheduler.tiers
-        return not (self._role.books().live or self._scheduler.in_flight or (tiers and tiers.copies))
+        """Pages in quarantine do not count: whatever lands in them is never read. Nor does a flush of storage."""
+        copies = len(self._scheduler.tiers.copies) - self._storage_clears if self._scheduler.tiers else 0
+        return not (self._role.books().live or self._scheduler.in_flight or copies)
+
+    @property
+    def _storage_clears(self) -> int:
+        return len(self._scheduler.tiers.copies.of_kind("clear")) if self._scheduler.tiers else 0
 
     def _sequences(self) -> list[Sequence]:
         books = self._role.books()

@@ -42,3 +42,5 @@ class Standing(Struct, frozen=True):
     is_finishing: bool = False  # its answers, before an update. Until then it also takes those that others have begun.
     is_interrupted: bool = False  # a pause has stopped some of its sequences
     update: Digest | None = None  # the version that it has been sent under the claim; empty if that is not whole
+    flushes: int | None = None  # that routers have asked of this incarnation
+    storage_flush: Literal["done", "under_way", "failed"] = "done"  # of the latest

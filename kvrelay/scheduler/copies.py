@@ -21,8 +21,8 @@ class Copies:
         self._host = host
         self._pending: dict[int, _Pending] = {}  # by the copy's id
 
-    def __bool__(self) -> bool:
-        return bool(self._pending)
+    def __len__(self) -> int:
+        return len(self._pending)
 
     def __contains__(self, copy: Copy) -> bool:
         return id(copy) in self._pending

@@ -43,6 +43,7 @@ class Tiers:
         self._fetches = Fetches(pool, self._host, self.copies, pace, counters) if plan.storage else None
         self._saving: set[bytes] = set()
         self._scanned_at = -1
+        self.clear_has_failed = False  # the latest flush has left pages in storage
 
     def can_hold(self, sequence: Sequence) -> bool:
         return len(sequence.tokens) <= self._host.pages * self._pool.page_size
@@ -95,6 +96,8 @@ class Tiers:
     def finish(self, outcome: Outcome, now: float) -> tuple[Sequence, int] | None:
         """For a load, returns its sequence and the tokens that it has gained."""
         self.copies.finish(outcome, now)
+        if isinstance(outcome.task, Copy) and outcome.task.kind == "clear":
+            self.clear_has_failed = not outcome.pages
         if outcome.dropped and self._plan.storage:
             dropped = keys_named(outcome.dropped, self._pool.page_size)
             self._pool.changes.append(CacheChange("removed", self._plan.storage, dropped))
@@ -106,7 +109,7 @@ class Tiers:
         self._saving.clear()
         self._host.clear()
         if self._plan.storage and clears_storage:
-            self.copies.start(Copy("clear", NO_PAGES, NO_PAGES), lambda *_: None)
+            self.copies.start(Copy("clear", NO_PAGES, NO_PAGES))
 
     def audit(self) -> None:
         self._host.audit(self.copies.pinned_pages)

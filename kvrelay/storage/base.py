@@ -30,10 +30,12 @@ class Storage(Protocol):
         """How many are there now. They are the pages of one prefix, whose end is evicted before its start."""
         ...
 
-    def clear(self) -> None: ...
+    def clear(self) -> bool:
+        """Removes the model's pages, of every version of its weights and every layout. Returns whether all are gone."""
+        ...
 
     def rename(self, identity: bytes) -> None:
-        """From now on the pages are another model's. No other call is under way."""
+        """From now on the pages are another version's. No other call is under way, except perhaps `clear`."""
         ...
 
     def take_evicted(self) -> list[bytes]:

@@ -15,6 +15,7 @@ from kvrelay.protocol.errors import StartupError
 from kvrelay.protocol.events import Tier
 from kvrelay.storage.base import Page
 from kvrelay.storage.labels import LABEL_BYTES, Labels
+from kvrelay.storage.owners import families_of_other_models, record_owner
 from kvrelay.storage.quota import OURS, Quota, on_disk, our_files, private
 from kvrelay.storage.troubles import Troubles
 
@@ -26,7 +27,8 @@ _BATCH_PAGES = 64  # given room at once
 class Folder:
     tier: Tier = "DISK"
 
-    def __init__(self, folder: str, limit: int, identity: bytes, page_bytes: int) -> None:
+    def __init__(self, folder: str, limit: int, model: str, identity: bytes, page_bytes: int) -> None:
+        self._model = model
         self.path = Path(os.path.expanduser(folder)).absolute() / "kvrelay-pages"
         self._labels, self._file_bytes = Labels(identity, page_bytes), LABEL_BYTES + page_bytes
         if limit < on_disk(self._file_bytes):
@@ -59,15 +61,21 @@ class Folder:
             self._troubles.warn("cannot be written", error)
         return self.count(digests)
 
-    def clear(self) -> None:
+    def clear(self) -> bool:
+        """Pages whose model is not recorded are removed too, as they may be ours."""
         try:
+            spared = families_of_other_models(self.path, self._model)
             for entry in our_files(self.path):
-                if entry.name.startswith(self._labels.family):
+                if entry.name[:16] not in spared:
                     Path(entry).unlink(missing_ok=True)
-            with self._quota.locked():
-                self._quota.survey()
+        except FileNotFoundError:  # the folder has vanished, and its pages with it
+            return True
         except OSError as error:
             self._troubles.warn("cannot be cleared", error)
+            return False
+        with suppress(OSError), self._quota.locked():  # a ledger that stays too high is set right by the next survey
+            self._quota.survey()
+        return True
 
     def rename(self, identity: bytes) -> None:
         self._labels = Labels(identity, self._file_bytes - LABEL_BYTES)
@@ -140,6 +148,7 @@ class Folder:
                     parts.append(f"{self._file(digest)}.{secrets.token_hex(8)}.part")
                     with open(parts[-1], "xb", buffering=0, opener=private) as part:
                         part.truncate(self._file_bytes)
+                record_owner(self.path, self._labels.family, self._model)
             written = self._leading(len(parts), _WRITERS, write)
             with self._quota.locked():  # a survey could miss a file that is renamed under it
                 for digest, _, _ in batch[:written]:

@@ -28,7 +28,8 @@ _ADAPTERS = Path("/sys/class/infiniband")
 class MooncakeStore:
     tier: Tier = "EXTERNAL"
 
-    def __init__(self, settings: NodeSettings, identity: bytes, page_bytes: int, host: str) -> None:
+    def __init__(self, settings: NodeSettings, model: str, identity: bytes, page_bytes: int, host: str) -> None:
+        self._model = model
         self._page_bytes, self._setup = page_bytes, _setup_of(settings, LABEL_BYTES + page_bytes, host)
         self.rename(identity)
         self._troubles = Troubles(f"--mooncake-store {self._setup.master}")
@@ -77,22 +78,24 @@ class MooncakeStore:
             there = self._use(lane, digests)
         return _leading(there)
 
-    def clear(self) -> None:
+    def clear(self) -> bool:
         """If the store is away, its pages count as gone until a later `put` has removed them."""
         self._owes_clear = True
         with self._forgiving():
             self._clear_if_owed()
+        return not self._owes_clear
 
     def rename(self, identity: bytes) -> None:
         self._labels = Labels(identity, self._page_bytes)
-        self._prefix = f"kvrelay/{self._labels.family}/"
+        self._prefix = f"kvrelay/{self._model}/{self._labels.family}/"
 
     def take_evicted(self) -> list[bytes]:
         return self._troubles.take_lost()
 
     def _clear_if_owed(self) -> None:
         if self._owes_clear:
-            _check(self._writing.call(Call("remove_matching", [f"^{self._prefix}.*"])))
+            ours_or_unnamed = f"^kvrelay/({self._model}/)?[0-9a-f]{{16}}/[0-9a-f]{{64}}$"
+            _check(self._writing.call(Call("remove_matching", [ours_or_unnamed])))
             self._owes_clear = False
 
     def _use(self, lane: Lane, digests: list[bytes]) -> list[bool]:

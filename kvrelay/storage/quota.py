@@ -15,6 +15,8 @@ from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from kvrelay.storage.owners import forget_owners
+
 MOST_FILES = 2**20  # bounds a survey
 OURS = re.compile(r"(?P<family>[0-9a-f]{16})-(?P<digest>[0-9a-f]{64})\.kvpage(\.[0-9a-f]{16}\.part)?")
 
@@ -81,12 +83,14 @@ class Quota:
 
     def survey(self) -> None:
         self._bytes = self._files = 0
-        self._oldest = heapq.nsmallest(_CANDIDATES, self._counted())[::-1]
+        self._oldest = heapq.nsmallest(_CANDIDATES, self._counted(families := set[str]()))[::-1]
+        forget_owners(self._folder, families)
         self._book(0, 0)
         self._surveyed = True
 
-    def _counted(self) -> Iterator[tuple[int, str]]:
+    def _counted(self, families: set[str]) -> Iterator[tuple[int, str]]:
         for entry in our_files(self._folder):
+            families.add(entry.name[:16])
             with suppress(FileNotFoundError):
                 status = entry.stat(follow_symlinks=False)
                 self._bytes, self._files = self._bytes + on_disk(status.st_size), self._files + 1

@@ -24,6 +24,7 @@ def running(versions, tmp_path_factory):
     tiers = {"host_cache_tokens": 1024, "disk_cache": tmp_path_factory.mktemp("disk")}
     ranks = {"decode_tp": 2, "tp_backend": "gloo", "workers": 2}
     with cluster(versions.root / "default", weights_root=versions.root, **tiers, **ranks) as client:
+        client.disk = tiers["disk_cache"]
         yield client
 
 
@@ -46,6 +47,45 @@ def test_from_disk_no_tier_serves_kv_of_the_old_weights(client, versions):
     assert [versions.assert_serves(client, "one", prompt) for _ in range(2)] == [0, 64]
     eventually(lambda: all(client.call("/get_weight_version")[1] == {"weight_version": "one"} for _ in range(10)))
     assert client.call("/get_model_info")[1]["weight_version"] == "one"
+
+
+def flush(client):
+    with client.open("/flush_cache", b"") as reply:
+        return reply.status, reply.read().decode()
+
+
+def store_pages(client, versions, name):
+    before = {*client.disk.rglob("*.kvpage")}
+    versions.assert_serves(client, name)
+    eventually(lambda: {*client.disk.rglob("*.kvpage")} - before)
+
+
+@pytest.mark.parametrize("state", ["updating", "paused", pytest.param("released", marks=pytest.mark.long)])
+def test_a_flush_removes_the_pages_of_every_version_in_any_state(client, versions, state):
+    store_pages(client, versions, "default")
+    versions.load(client, "one")
+    store_pages(client, versions, "one")
+    if state == "updating":
+        update = client.post("/begin_weight_update", {})["update_id"]
+        assert push(client, {QUERY: versions.tensors("two")[QUERY]}, update_id=update)[0] == 200
+        ending = "/end_weight_update", {"update_id": update, "abandon": True}
+    else:
+        client.post("/pause_generation" if state == "paused" else "/release_memory_occupation", {})
+        ending = "/continue_generation" if state == "paused" else "/resume_memory_occupation", {}
+    result = flush(client)[0], [*client.disk.rglob("*.kvpage*")]
+    client.post(*ending)
+    assert result == (200, [])
+
+
+def test_a_flush_that_cannot_clear_storage_says_so(client):
+    folder = client.disk / "kvrelay-pages"
+    folder.rename(aside := client.disk / "aside")
+    folder.symlink_to(folder)  # it cannot be listed, even by root
+    status, text = flush(client)
+    folder.unlink()
+    aside.rename(folder)
+    assert (status, "could not clear their storage: decode-0, prefill-0" in text) == (503, True)
+    assert flush(client)[0] == 200
 
 
 @pytest.mark.parametrize(

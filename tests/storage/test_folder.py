@@ -23,8 +23,9 @@ FORK = multiprocessing.get_context("fork")
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork")
 
 
-def opened(folder, blocks=100, identity=b"model", size=PAGE_BYTES):
-    return open_storage(NodeSettings(disk_cache=str(folder), disk_cache_gib=blocks * 4096 / GIB), identity, size, "")
+def opened(folder, blocks=100, identity=b"model", size=PAGE_BYTES, model="ours"):
+    settings = NodeSettings(disk_cache=str(folder), disk_cache_gib=blocks * 4096 / GIB)
+    return open_storage(settings, identity, size, "", model)
 
 
 def file_of(storage, digest):
@@ -187,13 +188,13 @@ def test_a_frozen_holder_of_the_ledger_stops_only_writes(tmp_path, monkeypatch):
 def test_a_folder_that_vanishes_is_made_again(tmp_path):
     put(storage := opened(tmp_path / "cache"), A)
     shutil.rmtree(tmp_path / "cache")
-    storage.clear()
+    assert storage.clear()
     assert storage.count(A) == get(storage, A) == 0
     assert put(storage, A) == get(storage, A) == 6
 
 
 def test_only_its_own_files_are_deleted_and_only_their_owner_can_read_them(tmp_path):
-    storage, other = opened(tmp_path, 12), opened(tmp_path, 12, b"other")
+    storage, other = opened(tmp_path, 12), opened(tmp_path, 12, b"other", model="other")
     theirs = [tmp_path / "notes", storage.path / "notes", storage.path / "mine.kvpage", storage.path / A[0].hex()]
     for path in theirs:
         path.write_text("keep me")
@@ -202,6 +203,17 @@ def test_only_its_own_files_are_deleted_and_only_their_owner_can_read_them(tmp_p
     storage.clear()
     assert (get(storage, B), get(storage, C), get(other, C)) == (0, 0, 6)
     assert all(path.read_text() == "keep me" for path in theirs)
+
+
+def test_a_clear_removes_every_version_and_layout_of_its_model_and_pages_whose_model_is_unknown(tmp_path):
+    put(unrecorded := opened(tmp_path, identity=b"unrecorded"), A)
+    shutil.rmtree(unrecorded.path / "models")
+    put(opened(tmp_path, identity=b"before a restart"), A), put(opened(tmp_path, identity=b"other heads"), B)
+    put(other := opened(tmp_path, identity=b"other", model="other"), C)
+    put(storage := opened(tmp_path), A)
+    storage.rename(b"half an update")
+    assert storage.clear()
+    assert (blocks_in(storage), get(other, C), len([*storage.path.glob("models/*")])) == (6, 6, 1)
 
 
 def test_a_limit_on_the_size_of_files_leaves_nothing_behind(tmp_path):
@@ -222,7 +234,7 @@ def on_a_small_disk(folder):
     assert not list(storage.path.glob("*.part"))
 
     subprocess.run(["mount", "-o", "remount,ro", folder], check=True)
-    storage.clear()
+    assert not storage.clear()
     assert (put(storage, A), get(storage, digests[:10])) == (0, 10)
     with pytest.raises(StartupError, match=r"--disk-cache .*Read-only"):
         opened(folder)

@@ -2,6 +2,7 @@ import json
 import subprocess
 import sys
 from contextlib import ExitStack, contextmanager
+from hashlib import sha256
 
 import psutil
 import pytest
@@ -22,7 +23,8 @@ from kvrelay.storage.opening import open_storage
 from tests.storage.pages import get, prefix, put
 
 master, gib, identity, size = json.loads(sys.argv[1])
-store = open_storage(NodeSettings(mooncake_store=master, mooncake_store_gib=gib), identity.encode(), size, "127.0.0.1")
+settings = NodeSettings(mooncake_store=master, mooncake_store_gib=gib)
+store = open_storage(settings, identity.encode(), size, "127.0.0.1", model=identity)
 for line in sys.stdin:
     print(json.dumps(eval(line)), flush=True)
 """
@@ -92,7 +94,9 @@ def test_ranks_share_right_pages_and_clear_only_their_own():
 
         family, whole = Labels(b"model", PAGE_BYTES).family, LABEL_BYTES + PAGE_BYTES
         sizes = {"foreign": whole, "short": 10, "long": whole + 1}
-        plant({f"kvrelay/{family}/{prefix(name, 6)[3].hex()}": size for name, size in sizes.items()})
+        model = sha256(b"model").hexdigest()[:16]
+        unnamed = {f"kvrelay/{family}/{prefix('a', 1)[0].hex()}": whole}  # its key has no model
+        plant(unnamed | {f"kvrelay/{model}/{family}/{prefix(name, 6)[3].hex()}": size for name, size in sizes.items()})
         taker("len(store.take_evicted())")
         for name in sizes:
             giver.put(name)
@@ -100,7 +104,9 @@ def test_ranks_share_right_pages_and_clear_only_their_own():
             assert taker("[digest.hex() for digest in store.take_evicted()]") == [prefix(name, 6)[3].hex()]
             assert giver.put(name) == taker.get(name) == 6
 
-        taker("store.clear()")
+        taker("store.rename(b'the next version')")
+        assert taker.put("a") == 6
+        assert taker("store.clear()")
         assert (giver.count("a"), giver.get("a"), other.get("a", 20)) == (0, 0, 20)
         assert master.pages() == 20
         assert taker.end().count("\n") == 1
@@ -125,7 +131,7 @@ def test_a_frozen_master_costs_misses_and_a_clear_is_made_up_for():
         assert rank.put("a") == 6
         with stopped(master.process.pid):
             assert rank.get("a") == rank.count("a") == rank.put("b") == 0
-            rank("store.clear()")
+            assert not rank("store.clear()")
         assert rank.get("a") == 0
         eventually(lambda: rank.put("b") == rank.get("b") == 6)
         assert rank.get("a") == 0
