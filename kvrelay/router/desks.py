@@ -29,7 +29,7 @@ class Desks:
     @property
     def nodes(self) -> list[NodeView]:
         """The decode nodes with our tokenizer. A lost one counts, unless its process is back with its sessions."""
-        nodes = [node for node in self._roster.nodes.values() if node.record.role == "decode"]
+        nodes = [node for node in self._roster.members if node.record.role == "decode"]
         back = {node.process for node in nodes if not node.lost}
         nodes = [node for node in nodes if not (node.lost and node.process in back)]
         return [node for node in nodes if node.record.fingerprint.tokenizer == self._tokenizer]
@@ -43,7 +43,7 @@ class Desks:
 
     async def command(self, deed: Deed, seconds: float = ANSWER_SECONDS) -> dict[NodeView, Done]:
         """To the nodes of both roles."""
-        nodes = [node for node in self._roster.nodes.values() if node.listed or not node.lost]
+        nodes = [node for node in self._roster.members if node.listed or not node.lost]
         answers = await self.ask(nodes, lambda call: Command(call, deed), Done, seconds)
         return {node: answers.get(node) or Done(0, "it did not answer") for node in nodes}
 
