@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from http import HTTPStatus
@@ -59,7 +59,8 @@ class Sessions:
         if not (await self._copies.close(name, found.session) if found.session else found.is_sure):
             raise _in_doubt(f"whether {name!r} is closed everywhere")
 
-    async def branch(self, params: SessionParams) -> Branch:
+    async def branch(self, params: SessionParams, rids: Sequence[str] = ()) -> Branch:
+        """`rids` names the turns that the request will add."""
         found = await self._copies.find_again(params.id, params.rid, is_use=True)
         if (session := found.session) is None and not found.is_sure:
             raise _in_doubt(f"whether {params.id!r} is open")
@@ -71,6 +72,8 @@ class Sessions:
             if not found.is_sure and params.rid not in session.removed:
                 raise _in_doubt(f"whether the session has a turn {params.rid[:200]!r}")
             raise RequestError(f"`session_params.rid` {params.rid[:200]!r} is not a finished turn of the session")
+        if not session.names.isdisjoint(rids):
+            raise RequestError("`rid` must be new to the session: each name stands for one turn")
         history = [] if params.rid is None else session.history(params.rid, not params.drop_previous_output)
         replaced = frozenset(rid for rid, turn in session.turns.items() if params.replace and turn.parent == params.rid)
         tokens = session.merged(replace(session, removed=replaced)).tokens
