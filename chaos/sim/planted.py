@@ -20,6 +20,7 @@ from kvrelay.router.routing.courses import Course
 from kvrelay.router.routing.pairing import Pairing
 from kvrelay.router.routing.rests import Rests
 from kvrelay.router.routing.roster import Roster, ServedModel
+from kvrelay.scheduler.fair_share import FairShare
 from kvrelay.scheduler.scheduler import Scheduler
 from kvrelay.scheduler.sequence import Sequence
 
@@ -42,15 +43,18 @@ BUGS = {
     ),
     "short-push": Bug(4, Writes.pushes, "pool.pages_for(sequence.planned) if is_last else ", ""),
     "cached-early": Bug(4, Scheduler._release, "holding, sequence.landed", "holding, len(sequence.tokens)"),
-    "oldest-retracted": Bug(5, Scheduler._make_room, "self.running.pop()", "self.running.pop(0)"),
-    "endless-queue": Bug(5, DecodeRole._submit, "len(self._jobs) > self._policy.capacity", "False"),
+    "oldest-retracted": Bug(
+        5, Scheduler._make_room, "self.fair_share.first_to_retract(self.running)", "self.running[0]"
+    ),
+    "first-come": Bug(5, FairShare.is_due, "return True", "return False"),
+    "endless-queue": Bug(5, DecodeRole._has_room_for, "self._policy.capacity", "10**6"),
     "untold-failure": Bug(6, DecodeRole._hand_back, "self._refuse(", "("),
     "no-deadline": Bug(6, Roster.probe, "node.missed_probes > self._patience", "False"),
     "nameless-messages": Bug(7, Envelopes.open, "envelope.to != self.incarnation or ", ""),
     "ban-for-ever": Bug(7, Rests.tick, "streak.idle += PROBE_SECONDS", "pass"),
     "no-handoff-works": Bug(7, Writes._seal, "= sequence.landed,", "= sequence.landed + 1,"),
     "abort-ignored": Bug(2, DecodeRole.handle, "self._drop(room)", "pass"),
-    "early-429": Bug(5, DecodeRole._submit, "> self._policy.capacity", "> 1"),
+    "early-429": Bug(5, DecodeRole._has_room_for, "self._policy.capacity", "1"),
     "writer-not-probed": Bug(6, Handoffs._probe, "if is_silent:", "if False:"),
     "early-restart": Bug(10, Quarantine.review, "now - patience", "now"),
     "all-to-one-writer": Bug(11, Handoffs.may_entrust, "not holdings or", "True or"),

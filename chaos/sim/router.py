@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from chaos.sim.world import World
 
 SERVED = ServedModel(ModelId("served", "served", "served"), tokenizer="")
+_MESSAGE_SECONDS = 0.01  # a node can recover while its refusal is on the way
 _SETTLING_SECONDS = 3.0  # for a router to learn that a node has started, or is well again
 
 
@@ -50,10 +51,18 @@ class Router(SimulatedRouter):
         return [request for request in self.requests if request.ended_at is None]
 
     def ask(
-        self, prompt: list[int], sampling: Sampling, priority: int = 0, extras: Extras | None = None, choices: int = 1
+        self,
+        prompt: list[int],
+        sampling: Sampling,
+        priority: int = 0,
+        extras: Extras | None = None,
+        choices: int = 1,
+        batch: int = 0,
     ) -> Request:
+        """Prompts that are asked with the same `batch`, other than 0, belong to one API call."""
         samplings = (msgspec.structs.replace(sampling, seed=sampling.seed + choice) for choice in range(choices))
-        request, *request.siblings = (Request(Course(prompt, s, priority, extras), self._clock.now) for s in samplings)
+        courses = (Course(prompt, each, priority, extras, batch) for each in samplings)
+        request, *request.siblings = (Request(course, self._clock.now) for course in courses)
         self.requests += request, *request.siblings
         self._clock.note(self.endpoint.name, "is asked", request.course, choices)
         siblings = [(each.course, partial(self._hear, each)) for each in request.siblings]
@@ -109,7 +118,8 @@ class Router(SimulatedRouter):
             known = node.name in self.roster.nodes or troubled["bootstrap"] < settled
             fits = len(course.prompt) + course.sampling.max_new_tokens <= node.record.max_tokens
             same_model = course.weights in (None, node.scheduler.duty.weights)
-            if since < settled and known and fits and same_model and not (node.role.draining or node.role.spent):
+            is_spent = node.role.spent or node.watch.spent_at > self._clock.now - _MESSAGE_SECONDS
+            if since < settled and known and fits and same_model and not (node.role.draining or is_spent):
                 raise Violation(10, f"{node.name} could have served a request that got {refusal}")
 
     def _check_not_long_dead(self, name: str) -> None:

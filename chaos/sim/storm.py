@@ -23,6 +23,7 @@ OTHER_MODEL = ModelId("other", "other", "other")  # with the same tokenizer
 _STORM_SECONDS = 6.0
 _BLOW_SECONDS = 9, 9, 9, 9, 9, 9, 9, 45  # at the most
 _RECOVERY_SECONDS = 120.0
+_BATCH_WAVES = 6
 _BLOWS = ("kill", "vanish", "freeze", "freeze a rank", "sicken", "drain", "cut", "isolate", "directory", "router")
 
 
@@ -44,8 +45,9 @@ def run_seed(seed: int, on_note: Callable[[str], None] | None = None) -> Counter
     world.network.mishaps = dice.choice([0, 0, 0.003, 0.03])
     for _ in range(dice.randint(2, 8)):
         moment = dice.random() * _STORM_SECONDS
+        batch = dice.choice([0, 0, dice.getrandbits(60)])
         for _ in range(dice.randint(1, 8)):
-            world.clock.after(moment + dice.expovariate(20), partial(_ask, world, dice))
+            world.clock.after(moment + dice.expovariate(20), partial(_ask, world, dice, dice.choice([0, batch, batch])))
         if dice.random() < 0.6:  # while those are under way
             world.clock.after(moment + dice.expovariate(5), partial(_strike, world, dice, tally))
     world.clock.run(_STORM_SECONDS + 2)
@@ -53,6 +55,9 @@ def run_seed(seed: int, on_note: Callable[[str], None] | None = None) -> Counter
     world.clock.run(max(0, max(world.network.troubled.values(), default=0) - world.clock.now))
     world.settle(_RECOVERY_SECONDS)
     _check_handoffs_resume(world, dice)
+    if seed % 4 == 0:
+        _check_fair_sharing(seed, model, on_note)
+        tally["short requests that passed a batch"] += 1
     return tally + _count(world)
 
 
@@ -86,15 +91,15 @@ def _spec(dice: Random, role: RoleName, weights: int) -> Spec:
     )
 
 
-def _ask(world: World, dice: Random) -> None:
-    router = dice.choice(world.routers)
+def _ask(world: World, dice: Random, batch: int) -> None:
+    router = world.routers[batch % len(world.routers)] if batch else dice.choice(world.routers)
     prompt = dice.choices([0, 1, VOCAB], [900, 100, 1], k=dice.randint(1, 26))  # many share a prefix, and a few are bad
     extras, choices = _extras(dice, len(prompt)) if dice.random() < 0.4 else None, dice.choice([1] * 8 + [2, 4])
     sampling = Sampling(dice.randint(0 if extras else 1, 22), seed=dice.randrange(2), stop_ids=frozenset([3]))
-    priority, patience = dice.choice([0, 0, 0, 1]), dice.expovariate(5) if dice.random() < 0.2 else None
+    priority, patience = 0 if batch else dice.choice([0, 0, 0, 1]), dice.expovariate(5) if dice.random() < 0.2 else None
 
     def ask() -> None:
-        request = router.ask(prompt, sampling, priority, extras, choices)
+        request = router.ask(prompt, sampling, priority, extras, choices, batch)
         if patience is not None:
             world.clock.after(patience, partial(router.leave, request), router.endpoint.process)
 
@@ -158,6 +163,28 @@ def _check_handoffs_resume(world: World, dice: Random) -> None:
             return
         world.clock.run(REST_SECONDS)
     raise Violation(7, "hand-offs never resumed")
+
+
+def _check_fair_sharing(seed: int, model: dict[str, Any], on_note: Callable[[str], None] | None) -> None:
+    """Without faults, a short request ends long before a batch that came first and fills the node many times over."""
+    dice, world = Random(f"fairness {seed}"), World(seed, on_note=on_note)
+    healthy = {"faults": "", "failure_prob": 0, "timeouts": 0, "queued": 100, "step_seconds": 0.05}
+    roles: list[RoleName] = ["decode", "prefill"]
+    decode, *_ = [world.start(replace(_spec(dice, r, 0), **model, **healthy)) for r in roles[: dice.randint(1, 2)]]
+    router, prompts, choices = world.start_router(), _BATCH_WAVES * decode.spec.slots, dice.choice([1, 2])
+    world.clock.run(1)
+    batch = [
+        router.ask(dice.choices(range(VOCAB), k=4), Sampling(30), choices=choices, batch=1 << 60)
+        for _ in range(prompts)
+    ]
+    world.run_until(lambda: any(request.tokens for request in batch), _RECOVERY_SECONDS)
+    short = router.ask(dice.choices(range(VOCAB), k=4), Sampling(2))
+    world.run_until(lambda: short.ended_at, _RECOVERY_SECONDS)
+    if not short.is_answered or sum(request.is_answered for request in batch) > prompts / 2:
+        raise Violation(5, "a short request had to wait for a whole batch")
+    for request in batch[decode.spec.slots :]:
+        router.leave(request)
+    world.settle(_RECOVERY_SECONDS)
 
 
 def _bytes_received(world: World) -> int:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from math import inf
 from typing import TYPE_CHECKING
 
 from chaos.sim.violation import Violation
@@ -10,6 +11,7 @@ from kvrelay.protocol.errors import LeakError
 from kvrelay.protocol.events import Event, Received, Send
 from kvrelay.protocol.messages import Abort, Prefill, Probe, Refused, Report, Submit
 from kvrelay.scheduler.audit import Books, audit
+from kvrelay.scheduler.fair_share import MAX_OVERFLOW
 from kvrelay.scheduler.sequence import Sequence, precedence
 
 if TYPE_CHECKING:
@@ -23,6 +25,8 @@ class Watch:
         self._unanswered = Counter[Sequence]()  # seconds
         self._quarantined_at: dict[Sequence, float] = {}
         self._next_look, self._offered, self._forks = 0.0, 0, set[int]()
+        self.spent_at = -inf  # when the node last asked for a restart
+        self._most_queued = node.record.capacity  # until some request has several sequences
 
     def writer_of(self, room: int) -> "Node":
         return self._world.incarnations[self._promised[room][2]]
@@ -46,6 +50,8 @@ class Watch:
         submits = [message for message in messages if isinstance(message, Submit)]
         self._offered = node.role.sequences + len(submits)
         self._forks |= {sibling.room for submit in submits for sibling in submit.siblings}
+        if any(submit.request or submit.siblings for submit in submits):
+            self._most_queued = MAX_OVERFLOW * node.record.capacity
         try:
             yield
             books = node.role.books()
@@ -53,20 +59,28 @@ class Watch:
                 audit(scheduler, books)
         except LeakError as error:
             raise Violation(2, f"on {node.name}, {error}") from error
-        if any(precedence(out) < precedence(kept) for out in scheduler.retracted for kept in scheduler.running):
-            raise Violation(5, f"{node.name} retracted a sequence for one that came after it")
+        self._check_retractions(scheduler.retracted, scheduler.running)
         if node.spec.role == "decode":
             if any(Abort(sequence.room) in messages for sequence in books.live):
                 raise Violation(2, f"{node.name} goes on with a sequence that was aborted")
-            if sum(not (each.admitted or each.room in self._forks) for each in books.live) > node.record.capacity:
+            if sum(not (each.admitted or each.room in self._forks) for each in books.live) > self._most_queued:
                 raise Violation(5, f"{node.name} has more sequences than its queue holds")
             self._check_quarantine(books, was_spent)
             self._check_writers(books)
+
+    def _check_retractions(self, retracted: list[Sequence], running: list[Sequence]) -> None:
+        """A request may lose its later sequences to others, but its first only to one that came before it."""
+        for out in retracted:
+            others = [each for each in running + retracted if each is not out]
+            is_first = not any(each.request == out.request and precedence(each) <= precedence(out) for each in others)
+            if is_first and any(precedence(out) < precedence(kept) for kept in running):
+                raise Violation(5, f"{self._node.name} retracted a sequence for one that came after it")
 
     def _check_quarantine(self, books: Books, was_spent: str | None) -> None:
         node, now = self._node, self._world.clock.now
         self._quarantined_at = {s: self._quarantined_at.get(s, now) for s in books.pinned if s.ended}
         longest = now - min(self._quarantined_at.values(), default=now)
+        self.spent_at = now if node.role.spent else self.spent_at
         if node.role.spent and not was_spent and longest < node.spec.quarantine_seconds - 0.5:
             raise Violation(10, f"{node.name} asks for a restart before its pages are stuck")
 

@@ -7,12 +7,12 @@ from kvrelay.decode_node.job import Job
 from kvrelay.protocol.directory import NodeRecord
 from kvrelay.scheduler.chores import lacks_mask
 from kvrelay.scheduler.scheduler import Scheduler
-from kvrelay.scheduler.sequence import Sequence, precedence
+from kvrelay.scheduler.sequence import Sequence, queue_order
 
 
 class Queue:
     def __init__(self, scheduler: Scheduler, handoffs: Handoffs, local_prefill_below: int | None) -> None:
-        self.jobs: list[Job] = []  # by precedence
+        self.jobs: list[Job] = []  # by `queue_order`
         self.parked: list[Job] = []  # they wait for a quarantine to end, and hold nobody up
         self.peers: dict[str, NodeRecord] = {}
         self._scheduler, self._handoffs, self._local_prefill_below = scheduler, handoffs, local_prefill_below
@@ -27,7 +27,7 @@ class Queue:
         return [*self._scheduler.waiting, *self.sequences]
 
     def add(self, job: Job) -> None:
-        insort(self.jobs, job, key=lambda job: precedence(job.sequence))
+        insort(self.jobs, job, key=_order)
 
     def remove(self, job: Job) -> None:
         for jobs in (self.jobs, self.parked):
@@ -49,6 +49,10 @@ class Queue:
         one that waits for its grammar holds up none.
         """
         scheduler, awaited, started = self._scheduler, set[str | None](), []
+        if scheduler.fair_share.is_due(now):
+            in_transfer = (sequence for sequence in self._handoffs.sequences if not sequence.ended)
+            if scheduler.share_fairly(in_transfer, (job.sequence for job in self.jobs)):
+                self.jobs.sort(key=_order)
         for job in self.jobs:
             sequence, writer = job.sequence, job.prefill
             if writer in awaited or lacks_mask(sequence):
@@ -87,4 +91,8 @@ class Queue:
 
     def _is_next(self, sequence: Sequence) -> bool:
         first = next((other for other in self._scheduler.waiting if not other.is_fetching), None)
-        return first is None or precedence(sequence) < precedence(first)
+        return first is None or queue_order(sequence) < queue_order(first)
+
+
+def _order(job: Job) -> tuple[float, ...]:
+    return queue_order(job.sequence)

@@ -27,6 +27,7 @@ from kvrelay.protocol.events import (
 from kvrelay.protocol.figures import Queues
 from kvrelay.protocol.messages import HELD, Abort, Read, Refused, Report, RoomClosed, RoomFailed, Submit, Timing
 from kvrelay.scheduler.audit import Books
+from kvrelay.scheduler.fair_share import has_room_in_queue
 from kvrelay.scheduler.scheduler import Scheduler
 from kvrelay.scheduler.sequence import Sequence, precedence
 from kvrelay.transfer.slot import SlotTable
@@ -216,9 +217,13 @@ class DecodeRole:
             job.local_below = submit.local_below
             self._queue.add(job)
             self.outbox += filter(None, [job.mask_order(now)])
-            if len(self._jobs) > self._policy.capacity and not submit.admitted:
+            if not (submit.admitted or self._has_room_for(sequence)):
                 untouched = (s for s in self._queue.waiting if not s.admitted and len(s.tokens) == s.prompt_length)
                 self._hand_back(max(untouched, key=precedence), "the decode node's queue is full", 429)
+
+    def _has_room_for(self, newcomer: Sequence) -> bool:
+        capacity, sequences = self._policy.capacity, (job.sequence for job in self._jobs.values())
+        return len(self._jobs) <= capacity or has_room_in_queue(newcomer, sequences, capacity)
 
     def _is_in_use(self, room: int) -> bool:
         return room in self._jobs or room in self._handoffs

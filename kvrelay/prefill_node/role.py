@@ -97,6 +97,8 @@ class PrefillRole:
         for handoff in self._unstarted():
             self._start(handoff, now)
         self._handoffs.poll(now)
+        if self._scheduler.fair_share.is_due(now):
+            self._scheduler.share_fairly()
 
     def pushes(self) -> list[Push]:
         return self._handoffs.pushes()

@@ -2,6 +2,7 @@
 
 from bisect import insort
 from collections import deque
+from collections.abc import Iterable
 
 from kvrelay.kvcache.pool import PagePool
 from kvrelay.protocol.events import Outcome
@@ -10,11 +11,12 @@ from kvrelay.protocol.figures import Counters, Transfers
 from kvrelay.scheduler.adapters import Adapters
 from kvrelay.scheduler.chores import Todo
 from kvrelay.scheduler.duty import Duty
+from kvrelay.scheduler.fair_share import FairShare
 from kvrelay.scheduler.features import Features
 from kvrelay.scheduler.limits import Limits
 from kvrelay.scheduler.pace import Pace
 from kvrelay.scheduler.readings import matchable
-from kvrelay.scheduler.sequence import Sequence, precedence
+from kvrelay.scheduler.sequence import Sequence, precedence, queue_order
 from kvrelay.scheduler.tiers import TierPlan, Tiers
 
 
@@ -31,6 +33,10 @@ class Residents:
         self.retracted: list[Sequence] = []  # for the role to take back and start again
         self.todo, self.features = Todo(pool.slots), Features(limits.media_encoder)
         self.adapters, self.duty = Adapters(), Duty()  # unless the node gives us its own
+        self.fair_share = FairShare(pool, self.reservation)
+        # A sequence can be preempted only once no step uses it, so it first sits the next steps out.
+        self._to_preempt: set[Sequence] = set()  # since the last plan
+        self._sitting_out: set[Sequence] = set()  # of the last plan
 
     @property
     def _loading(self) -> list[Sequence]:
@@ -60,7 +66,14 @@ class Residents:
             self.unpin(sequence)
 
     def enqueue(self, sequence: Sequence) -> None:
-        insort(self.waiting, sequence, key=precedence)
+        insort(self.waiting, sequence, key=queue_order)
+
+    def share_fairly(self, holding: Iterable[Sequence] = (), waiting: Iterable[Sequence] = ()) -> bool:
+        """Reorders the queue, given the role's own sequences. Returns whether the role must sort its queue too."""
+        is_reordered = self.fair_share.reorder([*self.running, *holding], [*self.waiting, *waiting])
+        if is_reordered:
+            self.waiting = deque(sorted(self.waiting, key=queue_order))
+        return is_reordered
 
     def reservation(self, sequence: Sequence) -> int:
         """In tokens, with room to grow."""
@@ -71,15 +84,18 @@ class Residents:
 
         The KV of the first `given` tokens will not be computed here, but written by others.
         """
-        if sequence.denied_at != self.pool.version:  # matching a long prompt at every step would cost milliseconds
-            matched = len(sequence.tokens) if given else matchable(sequence)
-            pool, chain, length = self.pool, sequence.chain(self.pool.page_size), self.reservation(sequence)
-            if self.tiers and not self.tiers.may_evict(pool.pages_for(length - pool.cached_tokens(chain, matched))):
-                return False
-            sequence.holding = pool.reserve(chain, matched, length, given)
-        if sequence.holding is None:
-            sequence.denied_at = self.pool.version
-            return False
+        while sequence.holding is None:
+            if sequence.denied_at != self.pool.version:  # matching a long prompt at every step would cost milliseconds
+                matched = len(sequence.tokens) if given else matchable(sequence)
+                pool, chain, length = self.pool, sequence.chain(self.pool.page_size), self.reservation(sequence)
+                if self.tiers and not self.tiers.may_evict(pool.pages_for(length - pool.cached_tokens(chain, matched))):
+                    return False
+                sequence.holding = pool.reserve(chain, matched, length, given)
+            if sequence.holding is None:
+                sequence.denied_at = self.pool.version
+                if not self._preempt_for(sequence):
+                    return False
+        sequence.claim = None
         sequence.landed = sequence.planned = sequence.holding.prefix.depth * self.pool.page_size
         sequence.reserved_at = now
         if len(sequence.tokens) == sequence.prompt_length:  # after a retraction it would find its own work
@@ -106,9 +122,10 @@ class Residents:
     def _admit(self, now: float) -> Sequence | None:
         """The next sequence that can be computed at once. Others pass one whose pages are on their way."""
         tiers = self.tiers
-        while not self.retracted:
-            sequence = tiers.first_ready(self.waiting, now) if tiers else next(iter(self.waiting), None)
-            if sequence is None or not self.reserve(sequence, now):
+        while sequence := tiers.first_ready(self.waiting, now) if tiers else next(iter(self.waiting), None):
+            is_preempting = sequence.claim is not None and self._sitting_out
+            # Retracted sequences are about to join the queue, and may come before this one.
+            if (self.retracted and not is_preempting) or not self.reserve(sequence, now):
                 break
             self.waiting.remove(sequence)
             sequence.note_cached(sequence.landed)
@@ -117,6 +134,15 @@ class Residents:
                 return sequence
             sequence.pins += 1
         return None
+
+    def _preempt_for(self, claimant: Sequence) -> bool:
+        """Retracts one sequence of a request that has more than its share, if one can go at once."""
+        victims = self.fair_share.victims(self.running, claimant)
+        if victims and victims[0] in self._sitting_out and not victims[0].pins:
+            self._retract(victims[0])
+            return True
+        self._to_preempt.update(victims)
+        return False
 
     def _run(self, sequence: Sequence) -> None:
         insort(self.running, sequence, key=precedence)
@@ -128,6 +154,9 @@ class Residents:
         sequence.landed = end
 
     def _retract(self, sequence: Sequence) -> None:
+        self.running.remove(sequence)
+        self._to_preempt.discard(sequence)
+        self._sitting_out.discard(sequence)
         self._release(sequence)
         sequence.is_looked_up, sequence.guesses, sequence.confirmed = False, [], 0
         self.todo.forget(sequence)

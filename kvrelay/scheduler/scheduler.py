@@ -45,7 +45,8 @@ class Scheduler(Residents):
         if (self._in_flight and self._waits_to_guess()) or not self._make_room():
             return []
         # Single tokens go first, so that no prompt can crowd a stream out of the step.
-        absent = {*self.todo.undrawn, *self._loading, *self.todo.forking}
+        self._sitting_out, self._to_preempt = self._to_preempt, set()
+        absent = {*self.todo.undrawn, *self._loading, *self.todo.forking, *self._sitting_out}
         running = [s for s in self.running if s not in absent] if absent else self.running
         decoding = [s for s in running if len(s.tokens) - 1 <= s.planned < s.max_kv_length]
         prefilling = deque(s for s in running if s.planned < len(s.tokens) - 1)
@@ -104,15 +105,15 @@ class Scheduler(Residents):
         return plan
 
     def _make_room(self) -> bool:
-        """Finds a page for each sequence's next token, retracting the youngest when the pool is full."""
-        for sequence in self.running:  # retraction shortens the list, but only behind this sequence
+        """Finds a page for each sequence's next token, retracting sequences when the pool is full."""
+        for sequence in list(self.running):
             length = min(sequence.planned + 1, sequence.max_kv_length)
             while (holding := sequence.holding) and length > len(holding.pages) * self.pool.page_size:
                 if self.pool.grow(holding, length):
                     break
                 if self._in_flight or self._loading:
                     return False  # those pin every candidate, and may free pages by themselves
-                self._retract(self.running.pop())
+                self._retract(self.fair_share.first_to_retract(self.running))
         return True
 
     def _accept(self, sequence: Sequence, result: StepResult, index: int) -> None:

@@ -42,6 +42,11 @@ class Sequence:
 
     is_looked_up: bool = False  # in storage
     is_fetching: bool = False  # from there, so it holds nobody up
+    # While it waits, `FairShare` sets these three.
+    offset: float = 0.0  # the share of the node that its request has before it, if that sends it behind others
+    claim: float | None = None  # it may preempt the sequences whose offset is higher than this
+    place: float = field(init=False)  # its age, until its request has had a turn and goes to the back
+
     holding: Holding | None = None
     reserved_at: float = 0.0
     denied_at: int = -1  # the pool's version when it last had no room for it
@@ -53,7 +58,7 @@ class Sequence:
     _chain: Chain | None = None
 
     def __post_init__(self) -> None:
-        self.request = self.request or self.room
+        self.request, self.place = self.request or self.room, self.age
         self.prompt_length = len(self.tokens)
         self.max_kv_length = self.prompt_length + max(1, self.sampling.max_new_tokens) - 1
 
@@ -115,5 +120,12 @@ class Sequence:
 
 
 def precedence(sequence: Sequence) -> tuple[int, bool, int]:
-    """Under pressure the lowest is served first, and retracted last."""
+    """The lowest is the most urgent, but for fair sharing between requests."""
     return -sequence.priority, not sequence.admitted, sequence.age
+
+
+def queue_order(sequence: Sequence) -> tuple[int, bool, float, bool, float, int]:
+    """The lowest is admitted first. One that can make room for itself passes those that must wait for room."""
+    claim = sequence.claim
+    share = sequence.offset if claim is None else claim
+    return -sequence.priority, claim is None, share, not sequence.admitted, sequence.place, sequence.age

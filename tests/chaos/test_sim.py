@@ -28,7 +28,14 @@ def test_every_invariant_holds(seeds):
     result = simulate(f"--seeds={seeds}")
     print(result.stdout, result.stderr)
     assert (result.returncode, result.stdout.splitlines()[-1]) == (0, f"{seeds:,} of {seeds:,} seeds passed")
-    for happening in ("moves", "retractions", "restarts for quarantine", "requests: 429", "messages lost"):
+    for happening in (
+        "moves",
+        "retractions",
+        "restarts for quarantine",
+        "requests: 429",
+        "messages lost",
+        "passed a batch",
+    ):
         assert happening in result.stdout
 
 

@@ -20,6 +20,13 @@ class Scene(World):
     def ask(self, new_tokens=4, length=10, priority=0):
         return self.router.ask(self.dice.choices(range(50), k=length), Sampling(new_tokens), priority)
 
+    def ask_batch(self, prompts, new_tokens, length=10, priority=0, choices=1):
+        """One API call. Returns all its sequences."""
+        key, sampling = self.dice.getrandbits(60), Sampling(new_tokens)
+        asked = [self.dice.choices(range(50), k=length) for _ in range(prompts)]
+        leads = [self.router.ask(prompt, sampling, priority, None, choices, key) for prompt in asked]
+        return [each for lead in leads for each in (lead, *lead.siblings)]
+
     def finish(self, within=60):
         """Every request gets its whole answer in that many seconds, and nothing is left behind."""
         assert self.run_until(lambda: not self.router.waiting, within)

@@ -39,7 +39,7 @@ def test_no_more_than_a_batch_is_guessed_for_when_retracted_sequences_come_back(
     for sequence in (stream, retracted):
         scheduler.reserve(sequence)
         scheduler.adopt(sequence, StepResult([7]))
-    scheduler._retract(scheduler.running.pop())
+    scheduler._retract(retracted)
     scheduler.enqueue(scheduler.retracted.pop())
     assert [span.round for span in scheduler.plan()] == [0, 1, 2, 3, 4, 0]
 

@@ -1,0 +1,151 @@
+"""Fair sharing: how the requests of one priority divide a node's slots, pages and queue.
+
+A sequence's *share* is the part of the node that it takes, of whatever is scarcest. Its *offset* is the share that its
+request has before it, so each request's first sequence has the offset 0. Three rules use these:
+
+- A sequence with a low offset goes ahead of those with a high one.
+- If it finds no room, it preempts running sequences with a higher offset. No request loses its first sequence so.
+- A request that has had a quantum of the node goes to the back of the queue, so that short sequences take turns too.
+
+With one sequence in each request, or with only one request, the queue stays in order of arrival.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from itertools import accumulate
+
+from kvrelay.kvcache.pool import PagePool
+from kvrelay.scheduler.sequence import Sequence, precedence
+
+# Requests with several sequences leave each other this share. Under overload their samples then still run together,
+# and share their prompt's pages.
+_QUANTUM = 1 / 8
+_MARGIN = 1.125  # by which a victim's offset must be higher, so that two growing requests do not preempt each other
+_REORDER_SECONDS = 0.1
+MAX_OVERFLOW = 4  # times a queue's capacity. It takes about 30 requests, each as large as its share, to get there.
+
+
+@dataclass(slots=True)
+class _Turn:
+    """A waiting request's place in the queue."""
+
+    place: float  # compared with the ages of sequences
+    demand: float  # the share that it was waiting for when it took this place
+
+
+class FairShare:
+    def __init__(self, pool: PagePool, reservation: Callable[[Sequence], int]) -> None:
+        """`reservation` gives the tokens that a waiting sequence will reserve."""
+        self._pool, self._reservation = pool, reservation
+        self._turns: dict[int, _Turn] = {}  # by request
+        self._next_reorder = 0.0
+
+    def is_due(self, now: float) -> bool:
+        """True once in each period."""
+        if now < self._next_reorder:
+            return False
+        self._next_reorder = now + _REORDER_SECONDS
+        return True
+
+    def reorder(self, holding: list[Sequence], waiting: list[Sequence]) -> bool:
+        """Sets what `queue_order` reads of the waiting sequences. Returns whether the queues need sorting."""
+        requests = len({sequence.request for sequence in holding + waiting})
+        are_all_single = requests == len(holding) + len(waiting)
+        if requests <= 1 or are_all_single:
+            reordered = [sequence for sequence in waiting if sequence.offset or sequence.claim is not None]
+            for sequence in reordered:
+                sequence.offset, sequence.claim = 0.0, None
+            return bool(reordered)
+        held = {request: sum(self._shares(group)) for request, group in _by_request(holding).items()}
+        preemptible = sorted(self._preemptible(holding), key=_retraction_order)
+        highest = {sequence.priority: offset for offset, sequence in preemptible}
+        levels: dict[int, float] = {}  # by priority: the lowest offset from which a waiting sequence would preempt
+        newest, turns = max((sequence.age for sequence in waiting), default=0), {}
+        for request, group in _by_request(waiting).items():
+            first, shares, has = group[0], self._shares(group), held.get(request, 0.0)
+            turns[request] = turn = self._turn(first, sum(shares), newest)
+            floor = min(has + self._full_demand(group), _QUANTUM) if has or first.siblings or len(group) > 1 else 0
+            available = max((offset for priority, offset in highest.items() if priority <= first.priority), default=0)
+            for sequence, offset in zip(group, accumulate(shares, initial=has), strict=False):
+                claim = max(offset * _MARGIN, floor)
+                sequence.offset, sequence.place = offset, turn.place
+                sequence.claim = claim if claim < available else None
+                levels[first.priority] = min(claim, levels.get(first.priority, claim))
+        for sequence in waiting:
+            if sequence.offset <= levels[sequence.priority]:  # nobody would preempt it, so it keeps its place
+                sequence.offset = 0.0
+        self._turns = turns
+        return True
+
+    def victims(self, running: list[Sequence], claimant: Sequence) -> list[Sequence]:
+        """The sequences that a waiting one may preempt, the first to go first."""
+        if claimant.claim is None:
+            return []
+        candidates = sorted(self._preemptible(running), key=_retraction_order, reverse=True)
+        return [each for offset, each in candidates if offset > claimant.claim and each.priority <= claimant.priority]
+
+    def first_to_retract(self, running: list[Sequence]) -> Sequence:
+        """When the pool is full: of the lowest priority, the last sequence of the request that has most."""
+        return max(self._offsets(running), key=_retraction_order)[1]
+
+    def _preemptible(self, sequences: list[Sequence]) -> list[tuple[float, Sequence]]:
+        """A prompt that is still being computed is left alone, so every admission gains at least one token."""
+        return [
+            (offset, sequence)
+            for offset, sequence in self._offsets(sequences)
+            if offset and sequence.prompt_length < len(sequence.tokens) <= sequence.landed + 1
+        ]
+
+    def _offsets(self, sequences: list[Sequence]) -> list[tuple[float, Sequence]]:
+        groups = _by_request(sequences).values()
+        return [pair for each in groups for pair in zip(accumulate(self._shares(each), initial=0), each, strict=False)]
+
+    def _shares(self, group: list[Sequence]) -> list[float]:
+        """The samples of one prompt have the same age, and the first of them is charged for the prompt's pages."""
+        pool, shares, last_age = self._pool, [], None
+        for sequence in group:
+            pages = len(sequence.holding.pages) if sequence.holding else pool.pages_for(self._reservation(sequence))
+            shared = sequence.prompt_length // pool.page_size if sequence.age == last_age else 0
+            shares.append(pool.share_taken_by([pages - shared]))
+            last_age = sequence.age
+        return shares
+
+    def _full_demand(self, group: list[Sequence]) -> float:
+        """The share that the sequences and their samples could grow to, counted until it passes a quantum."""
+        pool, demand = self._pool, 0.0
+        for sequence in group:
+            of_sample = pool.share_taken_by([pool.pages_for(sequence.sampling.max_new_tokens) + 1])
+            demand += pool.share_taken_by([pool.pages_for(sequence.max_kv_length)]) + len(sequence.siblings) * of_sample
+            if demand >= _QUANTUM:
+                break
+        return demand
+
+    def _turn(self, first: Sequence, demand: float, newest: int) -> _Turn:
+        turn = self._turns.get(first.request) or _Turn(first.place, demand)
+        if turn.demand - demand >= _QUANTUM:
+            return _Turn(newest + 0.5, demand)
+        return _Turn(turn.place, max(turn.demand, demand))
+
+
+def has_room_in_queue(newcomer: Sequence, sequences: Iterable[Sequence], capacity: int) -> bool:
+    """Whether a full queue takes a sequence all the same: it would fit if no other request had more than its own.
+
+    Requests of a higher priority count in full. Nothing that is in the queue has to make way, so the queue overflows.
+    """
+    counts = Counter((sequence.priority, sequence.request) for sequence in sequences)
+    own = counts[newcomer.priority, newcomer.request]
+    evened = sum(n if priority > newcomer.priority else min(n, own) for (priority, _), n in counts.items())
+    return evened <= capacity and counts.total() <= MAX_OVERFLOW * capacity
+
+
+def _by_request(sequences: list[Sequence]) -> dict[int, list[Sequence]]:
+    groups: defaultdict[int, list[Sequence]] = defaultdict(list)
+    for sequence in sorted(sequences, key=precedence):
+        groups[sequence.request].append(sequence)
+    return groups
+
+
+def _retraction_order(pair: tuple[float, Sequence]) -> tuple[int, float, tuple[int, bool, int]]:
+    offset, sequence = pair
+    return -sequence.priority, offset, precedence(sequence)
