@@ -7,9 +7,11 @@ to a greedy lexer, under which `word "s"` never ends.
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cache
 from graphlib import CycleError, TopologicalSorter
 
 from kvrelay.router.grammars import lark
+from kvrelay.router.grammars.greedy import FirstCharacters, Rules, endless_lexemes
 
 _FIRST_RULE = re.compile(r"(?:\s|#.*)*+[\w-]++\s*::=")
 _LEXEME = re.compile(
@@ -21,23 +23,27 @@ _LEXEME = re.compile(
 _ESCAPE = r"\\(?:x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8}|.)"
 _CONTROLS = dict(zip("abefnrtv0", "\a\b\x1b\f\n\r\t\v\0", strict=True))
 
-Rules = dict[str, list[tuple[str, str]]]  # each rule's lexemes: the kind, and the text
-
 
 def is_gbnf(text: str) -> bool:
     return bool(_FIRST_RULE.match(text))
 
 
 def from_gbnf(text: str) -> str:
-    """A rule that leads to no recursion becomes a terminal, which is matched exactly and fast."""
+    """A rule that leads to no recursion becomes a terminal, which is fast, except where that would never end."""
     rules = _read(text)
     lark.check_links(sum(1 + lexemes.count(("operator", "(")) for lexemes in rules.values()), "rules and groups")
     uses = {name: {text for kind, text in lexemes if kind == "name"} for name, lexemes in rules.items()}
     if missing := {"root"}.union(*uses.values()) - rules.keys():
         raise ValueError(f"the rule {min(missing)!r} is not defined")
-    regular = set(_without_recursion(uses))
-    names = {name: f"{'T' if name in regular else 'r'}_{at}" for at, name in enumerate(rules)}
-    lines = (f"{names[name]}: {' '.join(_written(lexemes, names))}" for name, lexemes in rules.items())
+    regular = list(_without_recursion(uses))
+    numbers = {name: at for at, name in enumerate(rules)}
+    parsed = rules.keys() - regular
+    if "root" in parsed:
+        parsed |= endless_lexemes(rules, regular, _first_characters(rules))
+    terminals = {name: f"T_{numbers[name]}" for name in regular}
+    names = terminals | {name: f"r_{numbers[name]}" for name in parsed}
+    lines = [f"{terminals[name]}: {' '.join(_written(rules[name], terminals))}" for name in regular]
+    lines += [f"{names[name]}: {' '.join(_written(rules[name], names))}" for name in rules if name in parsed]
     return "\n".join([f"start: {names['root']}", *lines])
 
 
@@ -84,10 +90,36 @@ def _written(lexemes: list[tuple[str, str]], names: dict[str, str]) -> Iterator[
         yield previous
 
 
+def _first_characters(rules: Rules) -> FirstCharacters:
+    """A bit stands for a run of code points that no string or set of the grammar tells apart."""
+    atoms = {atom for lexemes in rules.values() for atom in lexemes if atom[0] in ("string", "set")}
+    ranges = {(kind, text): _ranges(text) if kind == "set" else _first_range(text) for kind, text in atoms}
+    edges = sorted({0, *(edge for each in ranges.values() for low, high in each for edge in (low, high + 1))})
+    bits, everything = {edge: at + 1 for at, edge in enumerate(edges)}, (2 << len(edges)) - 2
+
+    @cache
+    def first_characters(kind: str, text: str) -> int:
+        mask = 0
+        for low, high in ranges.get((kind, text), ()):
+            mask |= max(0, (1 << bits[high + 1]) - (1 << bits[low]))
+        return everything & ~mask if kind == "any" or (kind == "set" and text.startswith("^")) else mask
+
+    return first_characters
+
+
+def _first_range(string: str) -> list[tuple[int, int]]:
+    first = re.match(f"(?s){_ESCAPE}|.", string)
+    return [(code := ord(_character(first[0])), code)] if first else []
+
+
+def _ranges(text: str) -> list[tuple[int, int]]:
+    members = re.findall(rf"(?s)({_ESCAPE}|.)(?:-({_ESCAPE}|.))?", text.removeprefix("^"))
+    return [(ord(_character(low)), ord(_character(high or low))) for low, high in members]
+
+
 def _set(text: str) -> str:
     """Characters go by number, as a regex gives a meaning to many that GBNF does not."""
-    members = re.findall(rf"(?s)({_ESCAPE}|.)(?:-({_ESCAPE}|.))?", text.removeprefix("^"))
-    ranges = ("-".join(rf"\x{{{ord(_character(end)):x}}}" for end in ends if end) for ends in members)
+    ranges = (rf"\x{{{low:x}}}" + (rf"-\x{{{high:x}}}" if high != low else "") for low, high in _ranges(text))
     return f"/[{'^' * text.startswith('^')}{''.join(ranges)}]/"
 
 
