@@ -88,6 +88,12 @@ def test_every_walk_through_a_schema_is_valid_json_on_one_line(fields):
         ({"ebnf": '\ufeff# plural\r\nroot ::= a-word "s"\r\na-word ::= [a-z]+'}, ["cats", "ss"], ["s", "cat"]),
         ({"ebnf": 'root ::= "\\u00e9\\n#"\n  | [^\\]a-c&&-]{2} | "\\"" . |'}, ["é\n#", "xy", '"\n', ""], ["x]", "x-"]),
         ({"ebnf": 'root ::= ("(" root ")" | Ab | ab)*\nAb ::= "1"\nab ::= "2"'}, ["(1(2))()"], ["(()"]),
+        ({"ebnf": 'root ::= word "s" | "(" root ")"\nword ::= [a-z]+'}, ["cats", "((ss))"], ["s", "(cat)"]),
+        (
+            {"ebnf": 'root ::= a "ü"* "é" | c "!"\na ::= "(" a ")" | c\nc ::= "<" d\nd ::= [à-ü]{1,}'},
+            ["<àé", "(<é)é", "<é!"],
+            ["<é", "<à"],
+        ),
         ({"ebnf": 'start: "stop=" NUMBER+\nNUMBER: /[0-9]/'}, ["stop=12"], ["stop="]),
         ({"structural_tag": json.dumps(TAG)}, ["", "a <f <f=a>1</f> b<f=a>2</f>"], ["<f=b>", "<f=a>x", "<f=a>1"]),
         ({"response_format": {"type": "structural_tag", **TAG}}, ["a<f=a>1</f>"], ["a<f=a></f>"]),
@@ -99,7 +105,77 @@ def test_a_constraint_allows_just_its_language(fields, good, bad):
     assert [text for text in good + bad if allows(text, **fields)] == good
 
 
-@pytest.mark.parametrize("keyword", [{"uniqueItems": True}, {"not": {}}, {"format": "odd"}, {"oneOf": [{}, {}]}])
+def test_a_rule_that_can_end_stays_a_lexeme():
+    text = 'root ::= ws ws word "é" | "(" root ")"\nword ::= [^é]+\nws ::= " "*'
+    assert convert({"ebnf": text}, Constraints).grammar().text.count("\nr_") == 1
+
+
+NUMBER = {"type": "integer", "nullable": True}
+ONE = {"$defs": {"one": {"const": 1}}}
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        NUMBER,
+        {"type": ["integer"], "minimum": 1, "x-nullable": True},
+        {"type": "INTEGER", "format": "enum", "enum": ["1"], "nullable": True},
+        {"type": ["integer", "null"], "enum": [1], "nullable": True},
+        {"const": 1, "nullable": True},
+        {"$ref": "#/$defs/one", "nullable": True} | ONE,
+        {"allOf": [{"$ref": "#/$defs/one"}], "nullable": True} | ONE,
+        {"oneOf": [{"const": 1}, {"type": "null"}], "nullable": True},
+        {"any_of": [{"type": "INTEGER"}, {"type": "BOOLEAN"}], "nullable": True},
+        {"anyOf": [NUMBER, {"type": "boolean"}]},
+        {"$ref": "#/components/schemas/a~1b", "components": {"schemas": {"a/b": NUMBER}}},
+        {"ref": "#/defs/a", "defs": {"a": NUMBER}},
+        {"$ref": "#/$defs/a/allOf/0", "$defs": {"a": {"allOf": [NUMBER], "nullable": True}}},
+    ],
+    ids=json.dumps,
+)
+def test_nullable_allows_null_and_nothing_else(schema):
+    assert [text for text in ("1", "null", '"a"') if allows(text, json_schema=schema)] == ["1", "null"]
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        ({"type": "integer", "nullable": False}, ["1"], ["null"]),
+        ({"properties": {"nullable": NUMBER}}, ['{"nullable": null}'], ['{"nullable": true}']),
+        ({"const": {"nullable": True, "type": "A"}}, ['{"nullable": true, "type": "A"}'], ["null"]),
+        ({"type": "object", "nullable": True} | LISTED, ["null", '{"a": 1}'], ['{"b": 1}']),
+        ({"additionalProperties": NUMBER}, ['{"a": null}'], ['{"a": true}']),
+        ({"items": [{"const": 1}], "additionalItems": NUMBER}, ["[1, null]"], ["[null]"]),
+        ({"prefixItems": [NUMBER], "additionalItems": False}, ["[null, true]"], ["[true]"]),
+        ({"type": "ARRAY", "min_items": "1", "maxItems": "1", "max_length": None}, ["[1]"], ["[]", "[1, 2]"]),
+        (
+            {"properties": {"a": {}, "b": {}}, "propertyOrdering": ["b", "a"]},
+            ['{"b": 1, "a": 1}'],
+            ['{"a": 1, "b": 1}'],
+        ),
+        ({"properties": {"a": {"type": "any", "required": True}, "b": {"required": False}}}, ['{"a": 1}'], ["{}"]),
+        ({"type": "integer", "divisibleBy": 3, "minimum": 0, "exclusiveMinimum": True}, ["3"], ["0", "4"]),
+        ({"type": "integer", "format": "int32", "minimum": 0}, ["2147483647"], ["2147483648", "-1"]),
+        ({"type": "integer", "format": "int64", "maximum": 2**63 - 1}, [str(-(2**53))], [str(2**63)]),
+        ({"items": {"$schema": "http://json-schema.org/draft-04/schema#", "const": 1}}, ["[1]"], ["[2]"]),
+    ],
+    ids=lambda value: str(value)[:60],
+)
+def test_the_keywords_of_other_dialects_are_honoured(schema, good, bad):
+    assert [text for text in good + bad if allows(text, json_schema=schema)] == good
+
+
+@pytest.mark.parametrize(
+    "keyword",
+    [
+        {"uniqueItems": True},
+        {"not": {}},
+        {"format": "odd"},
+        {"oneOf": [{}, {}]},
+        {"dependencies": {"a": ["b"]}},
+        {"$recursiveRef": "#"},
+    ],
+)
 def test_a_keyword_that_cannot_be_enforced_does_not_compile(keyword):
     assert next(iter(keyword)) in matcher(json_schema=keyword).get_error()
 
@@ -113,6 +189,11 @@ def test_a_keyword_that_cannot_be_enforced_does_not_compile(keyword):
         ("json_schema", {"title": "a" * 2**18}, "limit"),
         ("json_schema", {"x-guidance": {"lenient": True}}, "x-guidance"),
         ("json_schema", ref_chain(4000), "$ref"),
+        ("json_schema", {"items": {"extends": NUMBER}}, "`extends`"),
+        ("json_schema", {"disallow": "null"}, "`disallow`"),
+        ("json_schema", {"nullable": "yes"}, "`nullable`"),
+        ("json_schema", {"min_items": 1, "minItems": 2}, "`min_items`"),
+        ("json_schema", {"enum": [2**53 + 1]}, "`enum`"),
         ("regex", "a" * 2**18, "limit"),
         ("regex", "a\\", "backslash"),
         ("ebnf", "root ::= a", "'a' is not defined"),

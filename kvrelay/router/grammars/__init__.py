@@ -2,6 +2,7 @@
 
 from typing import Any, Literal
 
+import msgspec
 from msgspec import Struct
 
 from kvrelay.protocol.errors import RequestError
@@ -58,6 +59,13 @@ class Constraints(Struct, kw_only=True):
         if len(given) > 1:
             raise RequestError(f"only one of `{'` and `'.join(given)}` may be set")
         return given[0] if given else None
+
+    def has_structural_tag(self) -> bool:
+        return bool(self.structural_tag or (self.response_format and self.response_format.type == "structural_tag"))
+
+    def constraint_size(self) -> int:
+        """In bytes of JSON, with which the time to translate the constraint grows."""
+        return len(msgspec.json.encode([getattr(self, name) for name in _FIELDS]))
 
     def grammar(self, markers: Markers = lark.NO_MARKERS) -> Grammar | None:
         """The constraint in Lark. A large one takes a tenth of a second, so call this on a thread."""

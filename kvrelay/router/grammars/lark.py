@@ -11,7 +11,8 @@ from llguidance import regex_to_lark
 
 from kvrelay.protocol.errors import RequestError
 from kvrelay.protocol.extras import MAX_GRAMMAR_CHARACTERS
-from kvrelay.router.grammars.schemas import close_objects, drop_idle_keywords, make_counts_whole, reference_depths
+from kvrelay.router.grammars.dialects import translate
+from kvrelay.router.grammars.schemas import close_objects, drop_idle_keywords, reference_depths
 
 Schema = str | dict[str, Any]
 Markers = Mapping[str, int]  # the tokens that llguidance never takes for their text, so that a grammar must name them
@@ -57,15 +58,14 @@ def quoted(value: object) -> str:
 
 
 def json(given: Schema, is_strict: bool = True) -> str:
-    """Unless it `is_strict`, keywords that cannot be enforced are passed over."""
+    """Unless it `is_strict`, keywords that cannot be enforced are passed over, here or by the node."""
     schema = as_object(given if isinstance(given, str) else quoted(given))  # a copy, and within the limit
-    if "x-guidance" in schema:  # it could have keywords dropped in silence
+    if "x-guidance" in schema and is_strict:  # it could have keywords dropped in silence
         raise ValueError("`x-guidance` is not supported")
-    schema.pop("$schema", None)  # an old draft could too
+    translate(schema, is_strict)
     deepest = dict(sorted(reference_depths(schema)))
     check_links(sum(deepest.values()), "levels that lead to a `$ref`")
     drop_idle_keywords(schema)
-    make_counts_whole(schema)
     close_objects(schema)
     return f"%json {quoted(schema | {'x-guidance': _LAYOUT | {'lenient': not is_strict}})}"
 

@@ -3,32 +3,23 @@
 from collections.abc import Iterator
 from typing import Any
 
-_HOLD_MAPS = ("properties", "patternProperties", "$defs", "definitions")
-_HOLD_SCHEMAS = ("items", "prefixItems", "anyOf", "allOf", "oneOf", "additionalProperties")
+from kvrelay.protocol.json_schemas import subschemas
+
 _SHAPES = {"properties", "required", "additionalProperties", "items", "prefixItems", "minProperties", "const", "enum"}
 _FURTHER_KEYS = {"additionalProperties", "patternProperties", "minProperties", "const", "enum"}
-_COUNTS = ("minItems", "maxItems", "minLength", "maxLength", "minProperties", "maxProperties")
 _IDLE: dict[str, list[object]] = {
     "uniqueItems": [False],
     "propertyNames": [{"type": "string"}],
-    "format": ["binary", "password", "path"],
+    "format": ["binary", "password", "path", "enum"],
 }
 
 
 def drop_idle_keywords(schema: dict[str, Any]) -> None:
-    """Pydantic and Zod write these. They rule nothing out, but llguidance would refuse them."""
-    for part in _parts(schema):
+    """Pydantic, Zod and Gemini write these. They rule nothing out, but llguidance would refuse them."""
+    for part in subschemas(schema):
         for keyword, values in _IDLE.items():
             if part.get(keyword) in values:
                 del part[keyword]
-
-
-def make_counts_whole(schema: dict[str, Any]) -> None:
-    """To JSON Schema 2.0 is an integer, and many languages write every number so. llguidance would refuse it."""
-    for part in _parts(schema):
-        for keyword in _COUNTS:
-            if isinstance(count := part.get(keyword), float) and count.is_integer():
-                part[keyword] = int(count)
 
 
 def close_objects(schema: dict[str, Any]) -> None:
@@ -37,7 +28,7 @@ def close_objects(schema: dict[str, Any]) -> None:
     That is still valid, and a model would invent keys until its tokens run out. Where schemas are combined, closing
     one could shut out the other's keys, so then nothing is changed.
     """
-    parts = list(_parts(schema))
+    parts = list(subschemas(schema))
     if any(map(_combines, parts)):
         return
     for part in parts:
@@ -51,16 +42,6 @@ def reference_depths(value: object, depth: int = 1) -> Iterator[tuple[str, int]]
         yield target, depth
     for inner in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
         yield from reference_depths(inner, depth + 1)
-
-
-def _parts(value: object) -> Iterator[dict[str, Any]]:
-    if isinstance(value, list):
-        for each in value:
-            yield from _parts(each)
-    elif isinstance(value, dict):
-        yield value
-        maps = [list(value[key].values()) for key in _HOLD_MAPS if isinstance(value.get(key), dict)]
-        yield from _parts(maps + [value[key] for key in _HOLD_SCHEMAS if key in value])
 
 
 def _combines(part: dict[str, Any]) -> bool:
