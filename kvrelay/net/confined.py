@@ -6,6 +6,7 @@ import subprocess
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
+from multiprocessing.reduction import send_handle
 from typing import Any
 
 
@@ -17,10 +18,15 @@ class Confined(subprocess.Popen[bytes]):
         with theirs:
             super().__init__(command, stdin=theirs.fileno(), **options)
 
-    def ask(self, message: bytes, seconds: float) -> bytes | None:
-        """None if it has ended, as `returncode` then tells. One that is silent for `seconds` is killed."""
+    def ask(self, message: bytes, seconds: float, descriptor: int | None = None) -> bytes | None:
+        """None if it has ended, as `returncode` then tells. One that is silent for `seconds` is killed.
+
+        A file `descriptor` is passed to it after the message.
+        """
         try:
             self._line.send_bytes(message)
+            if descriptor is not None:
+                send_handle(self._line, descriptor, self.pid)
             if not self._line.poll(seconds):
                 self.kill()
             return self._line.recv_bytes()

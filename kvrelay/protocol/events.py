@@ -87,7 +87,7 @@ class Guide:
     dropped: bool = False  # nobody waits for a mask any more
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, slots=True)
 class FindMask:
     room: int
     guide: Guide

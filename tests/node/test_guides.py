@@ -1,37 +1,55 @@
+import json
 import queue
 import signal
-from multiprocessing.connection import Connection
 
 import numpy as np
 import psutil
 import pytest
 
 from kvrelay.bench.shapes import write_tokenizer
+from kvrelay.node.grammars.costs import COST_CLASSES
+from kvrelay.node.grammars.fair_queue import FairQueue, Usage
 from kvrelay.node.grammars.guides import Guides
 from kvrelay.protocol.events import FindMask, Guide
 from kvrelay.protocol.extras import Grammar
+from kvrelay.router.grammars import lark
 from kvrelay.scheduler.limits import Limits
+from tests.support.cluster import eventually
 from tests.support.models import EOS, VOCAB
 
 A, B, C = 64, 65, 66  # in the generated tokenizer
 CRASHING = "start: r0\n" + "".join(f"r{n}: r{n + 1}\n" for n in range(15_000)) + 'r15000: "a"'
+SLOW_TO_COMPILE = "start: /" + "a?" * 100_000 + "/"
+AMBIGUOUS = 'start: s\ns: s s | s s s | s s s s | /./ | ""'
 
 
 class Finder:
     def __init__(self, folder, vocab_size=VOCAB):
-        self._found, self._mask_bytes = queue.Queue(), Limits(vocab_size, 1, 1, 0).mask_bytes
-        self._guides = Guides(folder, vocab_size, lambda *found: [*map(self._found.put, found)])
+        self.found, self._mask_bytes = queue.Queue(), Limits(vocab_size, 1, 1, 0).mask_bytes
+        self.guides = Guides(folder, vocab_size, lambda *found: [*map(self.found.put, found)])
+        self._asked, self._others = [], set(psutil.Process().children(recursive=True))
 
     def __call__(self, guide, *tokens):
         """The tokens that may come next, or the error."""
         self.ask(guide, *tokens)
-        return self.hear()
+        return self.hear(guide)
 
     def ask(self, guide, *tokens):
-        self._guides.find(FindMask(1, guide, list(tokens)))
+        self._asked.append(guide)
+        self.guides.find(FindMask(1, guide, list(tokens)))
 
-    def hear(self):
-        found = self._found.get(timeout=100)
+    def processes(self):
+        return set(psutil.Process().children(recursive=True)) - self._others
+
+    def leave(self):
+        for each in self._asked:
+            each.dropped = True
+
+    def hear(self, guide):
+        """What comes for other guides before that is kept in `passed`."""
+        self.passed = []
+        while (found := self.found.get(timeout=100)).guide is not guide:
+            self.passed.append(found)
         assert found.error or len(found.mask) == self._mask_bytes
         return (
             found.error or np.unpackbits(np.frombuffer(found.mask, np.uint8), bitorder="little").nonzero()[0].tolist()
@@ -42,11 +60,19 @@ class Finder:
 def find(tmp_path, monkeypatch):
     monkeypatch.setattr("kvrelay.host.cores", lambda: 1)  # so that all grammars share a process
     write_tokenizer(VOCAB, tmp_path)
-    return Finder(tmp_path)
+    yield (finder := Finder(tmp_path))
+    finder.leave()
 
 
-def guide(text):
-    return Guide(Grammar(text, "ebnf"), frozenset([EOS]))
+def guide(text, request=0):
+    return Guide(Grammar(text, "ebnf"), frozenset([EOS]), request)
+
+
+def is_busy(process):
+    try:
+        return process.status() == psutil.STATUS_RUNNING
+    except psutil.NoSuchProcess:
+        return False
 
 
 @pytest.mark.parametrize(
@@ -54,7 +80,7 @@ def guide(text):
     [
         ("start: (", "Expected"),
         (CRASHING, "nested too deeply"),
-        ("start: /" + "a?" * 100_000 + "/", "over 3 s"),
+        (SLOW_TO_COMPILE, "over 3 s"),
     ],
     ids=["malformed", "crashing", "slow"],
 )
@@ -66,21 +92,108 @@ def test_a_bad_grammar_fails_alone_and_by_name(find, text, cause):
     assert (find(other, B), find(other, C)) == ([C], [EOS])
 
 
-def test_a_crash_among_several_orders_is_laid_at_the_right_door(find):
-    for text in ('start: "a"', 'start: "b"', CRASHING, 'start: "c"'):
-        find.ask(guide(text))
-    assert [find.hear() for _ in range(4)] == [[A], [B], "`ebnf` cannot be enforced: it is nested too deeply", [C]]
+def test_a_crash_among_several_orders_is_laid_at_the_right_door(capfd, find):
+    guides = [guide(text) for text in ('start: "a"', 'start: "b"', CRASHING, 'start: "c"')]
+    for each in guides:
+        find.ask(each)
+    errors = {found.guide: found.error for found in (find.found.get(timeout=100) for _ in guides)}
+    assert [errors[each] for each in guides] == ["", "", "`ebnf` cannot be enforced: it is nested too deeply", ""]
+    assert capfd.readouterr() == ("", "")
 
 
-@pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGABRT, signal.SIGSTOP])
-def test_an_answer_goes_on_when_its_process_dies_or_freezes(find, blow, monkeypatch):
-    before, ours = set(psutil.Process().children()), guide('start: "abc"')
-    assert find(ours, A) == [B]
-    (process,) = set(psutil.Process().children()) - before
-    process.send_signal(blow)
-    patience = iter([0.1 if blow == signal.SIGSTOP else 100, 100])
-    monkeypatch.setattr(Connection, "poll", lambda line, _, poll=Connection.poll: poll(line, next(patience)))
+@pytest.mark.parametrize(
+    ("blow", "hits_the_server"), [(signal.SIGKILL, True), (signal.SIGABRT, False), (signal.SIGSTOP, False)]
+)
+def test_an_answer_goes_on_when_its_processes_die_or_freeze(find, blow, hits_the_server):
+    ours = guide('start: "abc"')
+    assert (find(ours), find(ours, A)) == ([A], [B])
+    for process in [each for each in find.processes() if hits_the_server or each.parent() != psutil.Process()]:
+        process.send_signal(blow)
+    if blow == signal.SIGSTOP:
+        find.guides.fork_server.silence_seconds = 1
     assert find(ours, B) == [C]
+    for process in find.processes():
+        process.resume()
+
+
+@pytest.mark.parametrize("requests", [1, 64])
+def test_grammars_that_are_slow_to_compile_hold_up_no_other_and_stop_when_they_leave(find, requests):
+    running, slow = guide('start: "abc"', 100), [guide(f"{SLOW_TO_COMPILE} // {n}", n % requests) for n in range(64)]
+    assert (find(running), find(running, A)) == ([A], [B])
+    for each in slow:
+        find.ask(each)
+    for each, tokens, allowed in [(running, [B], [C]), (guide('start: "b"', 101), [], [B])]:
+        assert (find(each, *tokens), find.passed) == (allowed, [])
+    find.leave()
+    eventually(lambda: not any(map(is_busy, find.processes())))
+    assert (find(guide('start: "a"')), find.passed) == ([A], [])
+
+
+def test_work_that_nobody_waits_for_is_ended(find):
+    slow, last = guide(SLOW_TO_COMPILE), len(COST_CLASSES) - 1
+    find.ask(slow)
+    eventually(lambda: slow.matcher.grammar_cost.cost_class == last and slow.matcher.worker._process)
+    process, slow.dropped = slow.matcher.worker._process, True
+    assert eventually(lambda: process.returncode) == -signal.SIGKILL
+
+
+@pytest.mark.parametrize("requests", [1, 64])
+def test_grammars_that_are_slow_to_follow_hold_up_no_other(find, requests):
+    running = guide("start: /[a-x]+/", 100)
+    assert A in find(running) and A in find(guide(AMBIGUOUS))
+    for n in range(64):
+        find.ask(guide(AMBIGUOUS, n % requests), *[A] * 60)
+    passed = 0
+    for _ in range(8):
+        assert EOS in find(running, A)
+        passed += len(find.passed)
+    assert passed < 32
+
+
+def test_a_request_whose_masks_get_slow_goes_on_in_other_processes(find):
+    slow = guide(AMBIGUOUS)
+    first = find(slow)
+    while not (slow.matcher.request_cost.cost_class or slow.matcher.grammar_cost.cost_class):
+        assert find(slow, A) == first
+    assert find(slow, A) == first
+    assert slow.matcher.worker not in find.guides._for_streams[0]
+
+
+def test_the_request_that_has_had_the_least_time_goes_first_unless_another_has_priority():
+    waiting, usages = FairQueue(0.025), {name: Usage() for name in ("heavy", "light", "new")} | {"urgent": Usage(1)}
+    for name, seconds in {"heavy": 1, "light": 0.01, "urgent": 5}.items():
+        usages[name].charge(seconds, 0)
+    for name, usage in usages.items():
+        waiting.add(usage, name)
+    assert list(waiting.in_order(0)) == ["urgent", "new", "light", "heavy"]
+    assert list(waiting.in_order(60)) == ["urgent", "heavy", "light", "new"]
+
+
+def test_half_of_the_time_goes_to_the_latest_request():
+    waiting, served = FairQueue(0.025), []
+    usages = [Usage() for _ in range(64)]
+    for number, usage in enumerate(usages):
+        waiting.add(usage, number)
+    for _ in range(4):
+        served.append(number := next(waiting.in_order(0)))
+        waiting.remove(usages[number], number)
+        waiting.note_served(0.025)
+    assert served == [0, 63, 1, 62]
+
+
+def test_a_long_answer_is_replayed_whole(find):
+    assert find(guide('start: /a{2500}/ "b"'), *[A] * 2500) == [B]
+
+
+def test_a_lax_schema_that_ends_its_process_is_dropped(tmp_path, monkeypatch):
+    monkeypatch.setattr("kvrelay.node.grammars.guides.COST_CLASSES", COST_CLASSES[1:2])  # to time out sooner
+    write_tokenizer(VOCAB, tmp_path)
+    find = Finder(tmp_path)
+    wide = {"type": "object", "properties": {f"{n:x}": {} for n in range(20_000)}}
+    answer = json.dumps({"other": 1}).encode()
+    assert find(guide(f"start: {lark.json(wide, is_strict=False)}"), *(byte - 33 for byte in answer if byte > 32)) == [
+        EOS
+    ]
 
 
 def test_a_vocabulary_of_whole_words_gets_a_mask_of_its_own_size(find, tmp_path):

@@ -16,6 +16,9 @@ from kvrelay.node.grammars.vocabulary import Vocabulary
 from kvrelay.protocol.extras import Grammar
 from kvrelay.router.api.bodies import convert
 from kvrelay.router.grammars import Constraints
+from kvrelay.router.markup.enforcing import calls_grammar
+from kvrelay.router.markup.formats import QWEN
+from kvrelay.router.markup.tools import Function, Offer
 
 THINK, END_THINK, EOS, END_OF_TURN, PLAIN_ADDED, SIZE = range(400, 406)
 SHIP = {
@@ -37,7 +40,7 @@ class Model:
 
     def allowed(self, grammar, tokens=(), stop_ids=(EOS,)):
         """From a new matcher, as after a move."""
-        return self._ask(Order(0, Start(grammar, list(stop_ids)), list(tokens)))
+        return self._ask(Order(0, Start(grammar, list(stop_ids), False), list(tokens)))
 
     def replies(self, grammar, stop_ids=(EOS,), count=5):
         for seed in range(count):
@@ -51,7 +54,7 @@ class Model:
             yield self.words.decode(tokens[:-1], skip_special_tokens=True)
 
     def _ask(self, order):
-        [answer] = self._matchers.answers(Orders([order], []))
+        [answer] = self._matchers.answers(Orders([order], [], 0, 0))
         if answer.mask is None:
             raise GrammarError(answer.error)
         assert len(answer.mask) == -(-self.size // 32) * 4
@@ -187,3 +190,74 @@ def test_the_model_may_have_fewer_or_more_logits_than_the_tokenizer_has_tokens(f
         PLAIN_ADDED if size >= SIZE else min(size, THINK) - 1
     )
     assert set(model.replies(grammar(regex="yesno ex"), stop_ids)) == {"yesno ex"}
+
+
+def test_a_matcher_that_exhausts_its_lexer_does_not_fail_later_ones(model):
+    exponential = grammar(regex="[ab]*a[ab]{20}!")
+    noise = random.Random(0).choices([model.words.token_to_id(letter) for letter in "ab"], k=100_000)
+    with pytest.raises(GrammarError, match="lexer error"):
+        model.allowed(exponential, noise)
+    assert model.allowed(exponential, noise[::-1][:100])
+
+
+def required_call(parameters, strict=None):
+    offer = Offer(
+        [Function("odd", parameters=parameters, strict=strict), Function("dock", parameters=SHIP)], True, True
+    )
+    return Grammar(calls_grammar(offer, QWEN, None, {}), "tools")
+
+
+def takes(model, grammar, name, arguments):
+    call = QWEN.written([json.dumps({"name": name, "arguments": arguments})])
+    try:
+        return model.allowed(Grammar(grammar.text, grammar.field, call)) == [EOS]
+    except GrammarError as error:
+        assert "no valid answer starts" in str(error)
+        return False
+
+
+@pytest.mark.parametrize(
+    "odd",
+    [
+        {"type": "string", "pattern": "^(?!0)[0-9]{4}$"},
+        {"type": "string", "pattern": r"(a)\1"},
+        {"type": "str"},
+        "string",
+        {"$ref": "#/$defs/missing"},
+        {"$ref": "other.json"},
+        {"minLength": 5, "maxLength": -1},
+        {"type": "string", "enum": []},
+        {"patternProperties": {"a": {}, "ab": {}}},
+        {"extends": {}},
+    ],
+    ids=json.dumps,
+)
+def test_a_lax_tool_loses_only_the_keywords_that_cannot_be_enforced(model, odd):
+    properties = {"code": odd, "day": {"type": "string", "pattern": "^[a-z]+$"}}
+    parameters = {"type": "object", "properties": properties, "required": ["code", "day"]}
+    lax = required_call(parameters)
+    assert takes(model, lax, "odd", {"code": "12345", "day": "a"})
+    assert not takes(model, lax, "odd", {"code": "12345", "day": "1"})
+    assert not takes(model, lax, "dock", {})
+    with pytest.raises((GrammarError, ValueError)):
+        model.allowed(required_call(parameters, strict=True))
+
+
+@pytest.mark.parametrize(
+    "parameters",
+    [
+        {"type": "dict", "properties": {"a": {}}},
+        {"type": "array", "minItems": 1},
+        {"x-guidance": {"odd": 1}},
+        {"description": "a" * 2**18, "properties": {"a": {}}},
+        {"properties": {"a": False}, "required": ["a"]},
+        {"properties": {"a": {"min_items": 1, "minItems": 2}}},
+        {"properties": {"a": {}} | {str(at): {"$ref": f"#/{at}"} for at in range(1000)}},
+    ],
+    ids=lambda value: str(value)[:40],
+)
+def test_a_lax_tool_can_be_called_whatever_its_schema(model, parameters):
+    lax = required_call(parameters)
+    assert takes(model, lax, "odd", {"a": 1})
+    assert not takes(model, lax, "odd", None)
+    assert not takes(model, lax, "dock", {})

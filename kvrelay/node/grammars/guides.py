@@ -1,32 +1,41 @@
-"""Has grammars compiled and their masks found in other processes, so that no grammar can stall or crash a node."""
+"""Has grammars compiled and their masks found in other processes, so that no grammar can stall or crash a node.
+
+llguidance cannot be interrupted, except by ending its process. So each cost class has workers of its own, and quick
+work never waits for more than a short time limit. A new grammar is first compiled by a trial worker, which holds no
+stream's matcher and so loses nothing when it is ended.
+"""
 
 import signal
 import sys
+import time
 import weakref
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from itertools import count
+from dataclasses import dataclass, field
+from functools import lru_cache
+from itertools import count, islice
 from pathlib import Path
-from typing import TypeVar
 
 from msgspec.msgpack import decode, encode
 
 from kvrelay import host
-from kvrelay.net.confined import Confined
-from kvrelay.node.grammars import matchers
-from kvrelay.node.grammars.matchers import MEMORY_GIB, ORDER_SECONDS
-from kvrelay.node.grammars.orders import Answer, Order, Orders, Start
+from kvrelay.net.fork_server import ForkedWorker, ForkServer
+from kvrelay.node.grammars.costs import COST_CLASSES, MAX_SECONDS, GrammarCost, RequestCost
+from kvrelay.node.grammars.fair_queue import FairQueue
+from kvrelay.node.grammars.orders import MEMORY_GIB, Answer, Order, Orders, Start
+from kvrelay.node.grammars.variants import has_lax
 from kvrelay.protocol.events import FindMask, MaskFound
 
-T = TypeVar("T")
-
-_MOST_WORKERS = 8
+_MOST_WORKERS = 8  # for the streams of one cost class
 _SILENCE_SECONDS = 60  # of a process that is stopped or stuck, and so uses up none of its time
+_KNOWN_GRAMMARS = 4096
+_KNOWN_SECONDS = 600  # so that one slow moment does not count against a grammar for ever
+_MESSAGE_ORDERS = 128
+_ORDER_TOKENS = 1024
 _REASON_CHARACTERS = 500
-_DEATHS = {
-    -signal.SIGPROF: f"it takes over {ORDER_SECONDS} s to compile or to follow",
+_DEATHS: dict[int | None, str] = {
+    -signal.SIGPROF: f"it takes over {MAX_SECONDS} s to compile or to follow",
     -signal.SIGSEGV: "it is nested too deeply",
     -signal.SIGABRT: f"it takes over {MEMORY_GIB} GiB",
 }
@@ -36,99 +45,176 @@ _DEATHS = {
 class _Place:
     """Of a guide's matcher."""
 
-    worker: "_Worker"
     key: int
-    tokens: list[int]  # all that it has been given
-    process: object = None  # that has it
+    start: Start
+    grammar_cost: GrammarCost
+    request_cost: RequestCost
+    tokens: list[int] = field(default_factory=list)  # all that it has been given
+    worker: "_Worker | None" = None
+    process: ForkedWorker | None = None  # that has it
+    consumed: int = 0  # of the tokens, by that process
+    has_crashed: bool = False  # a process, with its last order
+
+    def leave(self) -> None:
+        if self.worker and self.process:
+            self.worker.forgotten.append(self.key)
+        self.process = None
 
 
 class Guides:
-    """The processes start with the first grammar."""
+    """A process starts when it first has work."""
 
     def __init__(self, folder: Path, vocab_size: int, post: Callable[..., None]) -> None:
         """`post` takes any number of `MaskFound`, from any thread."""
-        command = [sys.executable, "-P", "-m", matchers.__name__, str(folder), str(vocab_size)]
-        self._workers = [_Worker(command, post) for _ in range(min(_MOST_WORKERS, -(-host.cores() // 2)))]
+        command = [sys.executable, "-P", "-m", f"{__package__}.matchers", str(folder), str(vocab_size)]
+        self.post, self.fork_server = post, ForkServer(command, _SILENCE_SECONDS)
+        classes, width = range(len(COST_CLASSES)), min(_MOST_WORKERS, -(-host.cores() // 2))
+        self._for_trials = [_Worker(self, each, is_for_trials=True) for each in classes]
+        self._for_streams = [[_Worker(self, each, is_for_trials=False) for _ in range(width)] for each in classes]
         self._keys = count()
+        self._request_costs = weakref.WeakValueDictionary[int, RequestCost]()
+        self._grammar_costs = lru_cache(_KNOWN_GRAMMARS)(lambda *_: GrammarCost())
 
     def find(self, order: FindMask) -> None:
-        if order.guide.matcher is None:
-            worker, key = min(self._workers, key=lambda worker: len(worker.keys)), next(self._keys)
-            for each in self._workers if key == 0 else ():
-                each.prepare()
-            order.guide.matcher = _Place(worker, key, [])
-            worker.keys.add(key)
-            weakref.finalize(order.guide, worker.forget, key)
-        order.guide.matcher.worker.take(order)
+        guide = order.guide
+        if guide.matcher is None:
+            start = Start(guide.grammar, list(guide.stop_ids), drops_lax_schemas=False)
+            request_cost = self._request_costs.setdefault(guide.request, RequestCost(guide.priority))
+            guide.matcher = _Place(next(self._keys), start, self.cost_of(start), request_cost)
+            weakref.finalize(guide, guide.matcher.leave)
+        guide.matcher.tokens += order.tokens
+        self.enqueue(order)
+
+    def cost_of(self, start: Start) -> GrammarCost:
+        return self._grammar_costs(hash(start.grammar), start.drops_lax_schemas, time.monotonic() // _KNOWN_SECONDS)
+
+    def worker_for(self, place: _Place) -> "_Worker":
+        if not place.grammar_cost.has_passed_trial:
+            return self._for_trials[place.grammar_cost.cost_class]
+        workers = self._for_streams[max(place.grammar_cost.cost_class, place.request_cost.cost_class)]
+        return workers[place.key % len(workers)]
+
+    def enqueue(self, order: FindMask) -> None:
+        place = order.guide.matcher
+        if (worker := self.worker_for(place)) is not place.worker:
+            place.leave()
+            place.worker = worker
+        worker.take(order)
 
 
 class _Worker:
-    """All the orders of one step go in one message: for each by itself, the threads would cost more than the masks."""
+    """One process, and the thread that feeds it. Many orders go in one message, which costs more than a mask does."""
 
-    def __init__(self, command: list[str], post: Callable[..., None]) -> None:
-        self.keys: set[int] = set()
-        self._command, self._post, self._thread = command, post, ThreadPoolExecutor(1, "guide")
-        self._process: Confined | None = None
-        self._orders: deque[FindMask] = deque()
-        self._forgotten: deque[int] = deque()
-
-    def prepare(self) -> None:
-        self._thread.submit(self._start)
+    def __init__(self, guides: Guides, cost_class: int, is_for_trials: bool) -> None:
+        self.forgotten: deque[int] = deque()  # keys, from any thread
+        self._guides, self._cost_class = guides, cost_class
+        limits = COST_CLASSES[cost_class]
+        self._seconds = (limits.trial_seconds,) * 2 if is_for_trials else (MAX_SECONDS, limits.mask_seconds)
+        self._queue = FairQueue[FindMask](limits.trial_seconds)  # only the worker's thread uses it
+        self._arrivals: deque[FindMask] = deque()
+        self._thread, self._is_woken = ThreadPoolExecutor(1, "guide"), False
+        self._process: ForkedWorker | None = None
 
     def take(self, order: FindMask) -> None:
-        self._orders.append(order)
-        if len(self._orders) == 1:
+        self._arrivals.append(order)
+        if not self._is_woken:
+            self._is_woken = True
             self._thread.submit(self._work)
 
-    def forget(self, key: int) -> None:
-        self.keys.discard(key)
-        self._forgotten.append(key)
-
     def _work(self) -> None:
-        while self._orders:
-            orders = [order for order in _take_all(self._orders) if not order.guide.dropped]
-            for order in orders:
-                order.guide.matcher.tokens += order.tokens
-            # Those that have to compile go last, and each by itself.
-            under_way = [order for order in orders if order.guide.matcher.process]
-            for batch in filter(None, [under_way, *([each] for each in orders if not each.guide.matcher.process)]):
-                self._post(*map(_found, batch, self._answers(batch)))
+        self._is_woken = False
+        while self._arrivals or self._queue:
+            while self._arrivals:
+                order = self._arrivals.popleft()
+                self._queue.add(order.guide.matcher.request_cost, order)
+            if orders := self._next_orders():
+                self._serve(orders)
 
-    def _answers(self, orders: list[FindMask], may_retry: bool = True) -> list[Answer]:
-        """If the process ends, the next one is told all again, an order at a time, so that a culprit shows."""
+    def _next_orders(self) -> list[FindMask]:
+        """An order that needs a new matcher goes alone. After a crash all of them do, so the culprit shows."""
+        orders: list[FindMask] = []
+        for order in list(islice(self._queue.in_order(time.monotonic()), _MESSAGE_ORDERS)):
+            place = order.guide.matcher
+            if order.guide.dropped or self._guides.worker_for(place) is not self:
+                self._requeue(order)
+            elif place.process and place.process is self._process:
+                orders.append(order)
+            else:
+                return orders or [order]
+        return orders
+
+    def _serve(self, orders: list[FindMask]) -> None:
+        began = time.monotonic()
         try:
-            process = self._process or self._start()
+            self._process = process = self._process or self._guides.fork_server.fork(
+                COST_CLASSES[self._cost_class].niceness
+            )
         except OSError as error:
-            return [Answer(None, f"no process can be started to follow it: {error}")] * len(orders)
-        message = encode(Orders([_order(each, process) for each in orders], _take_all(self._forgotten)))
-        if reply := process.ask(message, _SILENCE_SECONDS):
-            return decode(reply, type=list[Answer])
-        self._process, death = None, process.returncode
-        # Time is charged to one order, but memory to all.
-        if len(orders) == 1 and (death == -signal.SIGPROF or not may_retry):
-            return [Answer(None, _DEATHS.get(death, "the process that follows it keeps dying"))]
-        return [self._answers([order], may_retry=False)[0] for order in orders]
+            self._fail(orders[0], f"no process can be started to follow it: {error}")
+            return
+        parts = [_order(each.guide.matcher, process) for each in orders]
+        forget = [self.forgotten.popleft() for _ in range(len(self.forgotten))]
+        message = encode(Orders(parts, forget, *self._seconds))
+        # Short work is left to finish, as ending its process would cost the other streams more.
+        reply = process.ask(message, lambda: not self._cost_class or not all(each.guide.dropped for each in orders))
+        now = time.monotonic()
+        self._queue.note_served(now - began)
+        if reply:
+            answered = zip(orders, parts, decode(reply, type=list[Answer]), strict=False)
+            if found := [mask for each in answered if (mask := self._accept(*each, now))]:
+                self._guides.post(*found)
+        else:
+            self._process = None
+            if len(orders) == 1:
+                self._blame(orders[0], process.returncode, now)
 
-    def _start(self) -> Confined:
-        self._process = Confined(self._command)
-        return self._process
-
-
-def _order(order: FindMask, process: object) -> Order:
-    place = order.guide.matcher
-    is_known, place.process = place.process is process, process
-    if is_known:
-        return Order(place.key, None, order.tokens)
-    return Order(place.key, Start(order.guide.grammar, list(order.guide.stop_ids)), place.tokens)
-
-
-def _found(order: FindMask, answer: Answer) -> MaskFound:
-    if answer.mask:
+    def _accept(self, order: FindMask, part: Order, answer: Answer, now: float) -> MaskFound | None:
+        place = order.guide.matcher
+        place.process, place.has_crashed = self._process, False
+        place.consumed = len(part.tokens) + (0 if part.start else place.consumed)
+        place.request_cost.charge(answer.seconds, now)
+        if not answer.mask:
+            self._fail(order, answer.error)
+            return None
+        place.grammar_cost.has_passed_trial = True
+        if not part.start:
+            place.request_cost.note_mask(answer.seconds)
+        if place.consumed < len(place.tokens):
+            return None
+        self._queue.remove(place.request_cost, order)
         return MaskFound(order.room, order.guide, answer.mask)
-    reason = f"`{order.guide.grammar.field}` cannot be enforced: {answer.error.strip()[:_REASON_CHARACTERS]}"
-    return MaskFound(order.room, order.guide, None, reason)
+
+    def _blame(self, order: FindMask, death: int | None, now: float) -> None:
+        """Time is charged to one order, but memory to all. So a crash counts only if it repeats in a new process."""
+        place, is_late = order.guide.matcher, death == -signal.SIGPROF
+        place.request_cost.charge(self._seconds[1], now)
+        if is_late and self._cost_class + 1 < len(COST_CLASSES):
+            place.grammar_cost.cost_class = max(place.grammar_cost.cost_class, self._cost_class + 1)
+        elif is_late or place.has_crashed:
+            self._fail(order, _DEATHS.get(death, "the process that follows it keeps dying"))
+        else:
+            place.has_crashed = True
+
+    def _fail(self, order: FindMask, error: str) -> None:
+        place = order.guide.matcher
+        if not place.start.drops_lax_schemas and has_lax(place.start.grammar.text):
+            place.leave()
+            place.start.drops_lax_schemas, place.has_crashed = True, False
+            place.grammar_cost = self._guides.cost_of(place.start)
+            self._requeue(order)
+        else:
+            self._queue.remove(place.request_cost, order)
+            reason = f"`{order.guide.grammar.field}` cannot be enforced: {error.strip()[:_REASON_CHARACTERS]}"
+            self._guides.post(MaskFound(order.room, order.guide, None, reason))
+
+    def _requeue(self, order: FindMask) -> None:
+        self._queue.remove(order.guide.matcher.request_cost, order)
+        if not order.guide.dropped:
+            self._guides.enqueue(order)
 
 
-def _take_all(queue: deque[T]) -> list[T]:
-    """While another thread may add more."""
-    return [queue.popleft() for _ in range(len(queue))]
+def _order(place: _Place, process: ForkedWorker) -> Order:
+    """A long answer is replayed over several orders, between which others are served."""
+    if place.process is process:
+        return Order(place.key, None, place.tokens[place.consumed : place.consumed + _ORDER_TOKENS])
+    return Order(place.key, place.start, place.tokens[:_ORDER_TOKENS])

@@ -1,25 +1,26 @@
-"""A process that runs llguidance for a node.
+"""The processes that run llguidance for a node.
 
 The library's own limits do not bound everything: a long chain of rules overflows its stack, and some grammars take
 minutes. Here such a grammar ends a process that is cheap to start again, and not the node.
 """
 
-import os
+import gc
 import signal
 import sys
+import time
 from functools import lru_cache
 from pathlib import Path
 
 import msgspec
 from llguidance import LLMatcher, LLParserLimits
 
-from kvrelay.net.confined import confine, serve
+from kvrelay.net.confined import confine
+from kvrelay.net.fork_server import serve_forks
 from kvrelay.node.grammars import variants
-from kvrelay.node.grammars.orders import Answer, GrammarError, Order, Orders
+from kvrelay.node.grammars.orders import MEMORY_GIB, Answer, GrammarError, Order, Orders, Start
 from kvrelay.node.grammars.vocabulary import Vocabulary
 
-ORDER_SECONDS = 3  # of a core: to compile a grammar, to go through 1,024 tokens, or to find a mask
-MEMORY_GIB = 4
+_SLICE_SECONDS = 0.005  # after which the node chooses again whose masks come next
 _KEPT_GRAMMARS = 64
 _LIMITS = LLParserLimits(max_lexer_states=50_000, verbose_errors=False)  # a state takes up to 2 KB
 
@@ -33,25 +34,38 @@ class Matchers:
     def answers(self, given: Orders) -> list[Answer]:
         for key in given.forget:
             self._by_key.pop(key, None)
-        return [self._answer(order) for order in given.orders]
+        answers, began = [], (now := time.process_time())
+        for order in given.orders:
+            answers.append(answer := self._answer(order, given))
+            before, now = now, time.process_time()
+            answer.seconds = now - before
+            if now - began > _SLICE_SECONDS:
+                break
+        _limit_time(0)
+        return answers
 
-    def _answer(self, order: Order) -> Answer:
+    def _answer(self, order: Order, given: Orders) -> Answer:
         try:
-            if start := order.start:
-                _allow_time()
-                self._by_key[order.key] = self._begun(start.grammar.text, start.grammar.begun), start.stop_ids
+            if order.start:
+                _limit_time(given.start_seconds)
+                self._by_key[order.key] = self._new_matcher(order.start), order.start.stop_ids
             matcher, stop_ids = self._by_key[order.key]
-            for at in range(0, len(order.tokens), 1024):
-                _allow_time()
-                matcher.consume_tokens(order.tokens[at : at + 1024])
-            _allow_time()
-            return Answer(self._vocabulary.mask(matcher, stop_ids))
+            _limit_time(given.mask_seconds)
+            matcher.consume_tokens(order.tokens)
+            mask = matcher.compute_bitmask()
+            if matcher.is_error():
+                self._compiled.cache_clear()  # matchers of one grammar share a lexer, whose errors last
+                raise GrammarError(matcher.get_error())
+            return Answer(self._vocabulary.with_stop_tokens(mask, matcher, stop_ids))
         except GrammarError as error:
             return Answer(None, str(error).removesuffix("<non-verbose/>"))
 
-    def _begun(self, grammar: str, begun: str) -> LLMatcher:
-        """A new matcher that has consumed the text with which the client began the answer."""
-        for text in variants.for_begun_text(grammar, begun):
+    def _new_matcher(self, start: Start) -> LLMatcher:
+        """A matcher that has consumed the text with which the client began the answer."""
+        grammar, begun = start.grammar.text, start.grammar.begun
+        for text in variants.for_begun_text(
+            variants.without_lax(grammar) if start.drops_lax_schemas else grammar, begun
+        ):
             matcher = self._compiled(text).deep_copy()
             if matcher.is_error():
                 raise GrammarError(matcher.get_error())
@@ -60,11 +74,16 @@ class Matchers:
         raise GrammarError("no valid answer starts with the message that `continue_final_message` continues")
 
     def _compile(self, grammar: str) -> LLMatcher:
-        return LLMatcher(self._vocabulary.tokenizer, grammar, log_level=0, limits=_LIMITS)
+        tokenizer = self._vocabulary.tokenizer
+        matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=_LIMITS)
+        if matcher.is_error() and variants.has_lax(grammar):
+            repaired = variants.with_lax_repaired(grammar, lambda part: not LLMatcher.validate_grammar(part))
+            return LLMatcher(tokenizer, repaired, log_level=0, limits=_LIMITS)
+        return matcher
 
 
-def _allow_time() -> None:
-    signal.setitimer(signal.ITIMER_PROF, ORDER_SECONDS)  # with no handler, its signal ends the process
+def _limit_time(seconds: float) -> None:
+    signal.setitimer(signal.ITIMER_PROF, seconds)  # with no handler, its signal ends the process
 
 
 def _serve(folder: Path, vocab_size: int) -> None:
@@ -73,8 +92,8 @@ def _serve(folder: Path, vocab_size: int) -> None:
     except (OSError, ValueError) as error:
         refusal = Answer(None, f"llguidance cannot use the model's tokenizer.json: {getattr(error, 'strerror', error)}")
         answers = lambda given: [refusal] * len(given.orders)  # noqa: E731
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # a panic's message could quote a grammar or an answer
-    serve(lambda message: msgspec.msgpack.encode(answers(msgspec.msgpack.decode(message, type=Orders))))
+    gc.freeze()  # a collection in a worker would copy the pages that it shares
+    serve_forks(lambda message: msgspec.msgpack.encode(answers(msgspec.msgpack.decode(message, type=Orders))))
 
 
 if __name__ == "__main__":

@@ -4,6 +4,8 @@ from msgspec import Struct
 
 from kvrelay.protocol.extras import Grammar
 
+MEMORY_GIB = 4  # of each worker
+
 
 class GrammarError(Exception):
     """A grammar cannot be enforced. The message may quote it, so it is for the client and never for a log."""
@@ -14,6 +16,7 @@ class Start(Struct, array_like=True):
 
     grammar: Grammar
     stop_ids: list[int]
+    drops_lax_schemas: bool  # the arguments of a tool that is not strict may then be any object
 
 
 class Order(Struct, array_like=True):
@@ -23,10 +26,15 @@ class Order(Struct, array_like=True):
 
 
 class Orders(Struct, array_like=True):
+    """A worker answers as many of the first orders as fit in a time slice. To exceed a time limit ends it."""
+
     orders: list[Order]
     forget: list[int]  # keys
+    start_seconds: float  # of CPU time, to create one matcher
+    mask_seconds: float  # to consume one order's tokens and compute its mask
 
 
 class Answer(Struct, array_like=True):
     mask: bytes | None
     error: str = ""
+    seconds: float = 0.0  # of CPU time

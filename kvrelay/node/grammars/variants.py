@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from kvrelay.protocol.json_schemas import subschemas
+from kvrelay.protocol.json_schemas import SCHEMA_HOLDERS, SCHEMA_MAPS, referenced, subschemas
 
 Schema = dict[str, Any]
 
@@ -46,8 +46,60 @@ def for_begun_text(grammar: str, begun: str) -> Iterator[str]:
         yield _rewritten(grammar, with_order)
 
 
+def has_lax(grammar: str) -> bool:
+    """Whether it may have the schema of a tool that is not strict, which is enforced only as far as it can be."""
+    return '"lenient":true' in grammar
+
+
+def with_lax_repaired(grammar: str, compiles: Callable[[str], bool]) -> str:
+    """Each lax schema loses the keywords that llguidance cannot take, or all of them if that is not enough."""
+
+    def repaired(schema: Schema) -> str:
+        options = schema["x-guidance"]
+
+        def is_usable(part: Schema) -> bool:
+            return compiles(f"start: {_as_lark(part | {'x-guidance': options})}")
+
+        if not _is_lax(schema) or is_usable(schema):
+            return _as_lark(schema)
+        for part in subschemas(schema):
+            _repair(part, schema, is_usable)
+        return _as_lark(schema) if is_usable(schema) else _any_object(schema)
+
+    return _rewritten(grammar, repaired)
+
+
+def without_lax(grammar: str) -> str:
+    return _rewritten(grammar, lambda schema: _any_object(schema) if _is_lax(schema) else _as_lark(schema))
+
+
+def _repair(part: Schema, root: Schema, is_usable: Callable[[Schema], bool]) -> None:
+    """Tries the part's keywords one by one, with its subschemas left empty, as those are repaired by themselves."""
+    kept: Schema = {}
+    for keyword, value in list(part.items()):
+        if keyword in SCHEMA_MAPS and isinstance(value, dict):
+            value.update({name: {} for name, inner in value.items() if not isinstance(inner, dict | bool)})
+            value = dict.fromkeys(value, True)
+        elif keyword in SCHEMA_HOLDERS and isinstance(value, dict | list):
+            value = True if isinstance(value, dict) else [True] * len(value)
+        if keyword == "$ref" and isinstance(referenced(root, value), dict):
+            continue
+        if is_usable(kept | {keyword: value}):
+            kept[keyword] = value
+        else:
+            del part[keyword]
+
+
+def _is_lax(schema: Schema) -> bool:
+    return schema["x-guidance"].get("lenient") is True
+
+
+def _any_object(schema: Schema) -> str:
+    return _as_lark({"type": "object", "x-guidance": schema["x-guidance"]})
+
+
 def _as_lark(schema: Schema) -> str:
-    return f"%json {json.dumps(schema, ensure_ascii=False)}"
+    return f"%json {json.dumps(schema, ensure_ascii=False, separators=(',', ':'))}"
 
 
 def _rewritten(grammar: str, rewrite: Callable[[Schema], str]) -> str:

@@ -51,12 +51,12 @@ class Vocabulary:
                 return False
         return True
 
-    def mask(self, matcher: LLMatcher, stop_ids: list[int]) -> bytes:
-        """The tokens that may come next. A stop token needs a complete answer, or a grammar that names it."""
-        mask = bytearray(matcher.compute_bitmask())
-        if matcher.is_error():
-            raise GrammarError(matcher.get_error())
+    def with_stop_tokens(self, bitmask: bytes, matcher: LLMatcher, stop_ids: list[int]) -> bytes:
+        """Fits the matcher's mask to the model. A stop token needs a complete answer, or a grammar that names it."""
         is_complete = matcher.is_accepting()
+        if not is_complete and self._special.issuperset(stop_ids):  # the usual case, with nothing to change
+            return bitmask[: self._mask_bytes]
+        mask = bytearray(bitmask)
         _set_bit(mask, self.eos_token_id, False)
         for token in stop_ids:
             if 0 <= token < self._size and (is_complete or token not in self._special):

@@ -1,0 +1,85 @@
+"""A confined process that loads something once, and forks workers that share it. A new worker takes milliseconds."""
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.connection import Connection, Pipe
+from multiprocessing.reduction import recv_handle
+
+from kvrelay.net.confined import Confined, serve
+
+_POLL_SECONDS = 0.1
+
+
+class ForkServer:
+    """The parent's end, for any thread. The command calls `confine`, and then `serve_forks`."""
+
+    def __init__(self, command: list[str], silence_seconds: float) -> None:
+        """The server starts with the first worker. A server or a worker that is silent for too long is killed."""
+        self._command, self.silence_seconds = command, silence_seconds
+        self._lock = threading.Lock()
+        self._server: Confined | None = None
+
+    def fork(self, niceness: int) -> "ForkedWorker":
+        ours, theirs = Pipe()
+        with self._lock, theirs:
+            for _ in range(2):
+                self._server = server = self._server or Confined(self._command)
+                if pid := server.ask(b"fork %d" % niceness, self.silence_seconds, theirs.fileno()):
+                    return ForkedWorker(self, server, int(pid), ours)
+                self._server = None
+        raise ChildProcessError(f"the fork server has ended with status {server.returncode}")
+
+    def wait(self, server: Confined, pid: int) -> int | None:
+        """A worker's return code, or None if the server that forked it is gone."""
+        with self._lock:
+            reply = server.ask(b"wait %d" % pid, self.silence_seconds)
+        return int(reply) if reply else None
+
+
+class ForkedWorker:
+    def __init__(self, owner: ForkServer, server: Confined, pid: int, line: Connection) -> None:
+        self.returncode: int | None = None
+        self._owner, self._server, self._pid, self._line = owner, server, pid, line
+
+    def ask(self, message: bytes, is_wanted: Callable[[], bool]) -> bytes | None:
+        """None if the worker has ended. It is killed once a slow reply is not wanted any more."""
+        deadline = time.monotonic() + self._owner.silence_seconds
+        with suppress(EOFError, OSError):
+            self._line.send_bytes(message)
+            while not self._line.poll(_POLL_SECONDS):
+                if time.monotonic() > deadline or not is_wanted():
+                    os.kill(self._pid, signal.SIGKILL)
+                    break
+            else:
+                return self._line.recv_bytes()
+        self._line.close()
+        self.returncode = self._owner.wait(self._server, self._pid)
+        return None
+
+
+def serve_forks(answer: Callable[[bytes], bytes]) -> None:
+    """Each worker answers its own messages with `answer`, until the parent hangs up."""
+    with suppress(EOFError, ConnectionError), Connection(0) as line:
+        while True:
+            verb, number = line.recv_bytes().split()
+            if verb == b"fork":
+                line.send_bytes(b"%d" % _fork(recv_handle(line), int(number), answer))
+            else:
+                line.send_bytes(b"%d" % os.waitstatus_to_exitcode(os.waitpid(int(number), 0)[1]))
+
+
+def _fork(descriptor: int, niceness: int, answer: Callable[[bytes], bytes]) -> int:
+    if pid := os.fork():
+        os.close(descriptor)
+        return pid
+    try:
+        os.dup2(descriptor, 0)
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # the message of a crash could quote a client's input
+        os.nice(niceness)
+        serve(answer)
+    finally:
+        os._exit(1)

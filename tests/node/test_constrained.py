@@ -1,0 +1,58 @@
+"""Grammars from a `Submit` to the last token, on real nodes with real grammar workers."""
+
+import json
+
+import jsonschema
+import pytest
+from tokenizers import Tokenizer
+
+from kvrelay.node.grammars.guides import Guides
+from kvrelay.protocol.extras import Extras, Grammar
+from kvrelay.protocol.messages import Sampling
+from kvrelay.router.grammars import lark
+from tests.support.models import VOCAB, fresh_prompt, random_model, save
+from tests.support.relay import Relay
+
+SHIP = {
+    "type": "object",
+    "properties": {"port": {"type": "string", "maxLength": 8}, "berth": {"enum": [1, 2]}},
+    "required": ["port", "berth"],
+}
+END_OF_TURN = 500  # the router's stop token, which the model's config does not name
+
+
+@pytest.fixture(scope="module")
+def relay(tmp_path_factory):
+    """Its tokenizer has one token more than the model."""
+    folder = save(random_model(), tmp_path_factory.mktemp("constrained"))
+    words = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    words.add_special_tokens(["<image>"])
+    words.save(str(folder / "tokenizer.json"))
+    relay = Relay(folder)
+    guides = Guides(folder, VOCAB, lambda *found: (relay.decode.inbox.extend(found), relay.woken.set()))
+    relay.decode.loop._outlets = relay.decode.loop._outlets._replace(find_mask=guides.find)
+    relay.words = words
+    return relay
+
+
+def answer(relay, prompt, begun, delivered=(), handed_off=True):
+    extras = Extras(len(prompt), grammar=Grammar(f"start: {lark.json(SHIP)}", "json_schema", begun))
+    sampling = Sampling(100, temperature=1.0, seed=1, stop_ids=frozenset([END_OF_TURN]))
+    result = relay.submit([*prompt, *delivered], sampling, handed_off, extras=extras)
+    relay.run()
+    return result
+
+
+@pytest.mark.parametrize("begun", ["", '{"port": "', '{\n  "port": "Bre'])
+def test_begun_text_and_reply_are_valid_together_across_a_hand_off_and_a_move(relay, begun):
+    prompt = fresh_prompt(20)
+    whole = answer(relay, prompt, begun)
+    assert (whole.finish, whole.tokens[-1]) == ("stop", END_OF_TURN)
+    jsonschema.validate(json.loads(begun + relay.words.decode(whole.tokens[:-1])), SHIP)
+    assert answer(relay, prompt, begun, handed_off=False).tokens == whole.tokens
+    assert answer(relay, prompt, begun, delivered=whole.tokens[:3]).tokens == whole.tokens[3:]
+
+
+def test_begun_text_that_is_complete_ends_at_once_and_one_that_is_invalid_is_refused(relay):
+    assert answer(relay, fresh_prompt(20), '{"port": "", "berth": 1}').tokens == [END_OF_TURN]
+    assert "`continue_final_message`" in answer(relay, fresh_prompt(20), "[").refusal
