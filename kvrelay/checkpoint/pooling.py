@@ -15,17 +15,24 @@ class _Module(Struct):
     path: str = ""
 
 
+def read_modules(folder: Path) -> list[_Module]:
+    listing = folder / "modules.json"
+    return read_json(listing, list[_Module]) if listing.exists() else []
+
+
+def pooling_config(folder: Path) -> dict[str, Any] | None:
+    listed = [module.path for module in read_modules(folder) if module.type.rpartition(".")[2] == "Pooling"]
+    path = folder / (listed or ["1_Pooling"])[-1] / "config.json"
+    return read_json(path, dict[str, Any]) if listed or path.exists() else None
+
+
 def read_pooling(folder: Path) -> str:
     """`lasttoken`, `mean`, or the names of whatever else the folder asks for."""
-    listing = folder / "modules.json"
-    modules = read_json(listing, list[_Module]) if listing.exists() else []
-    paths = {module.type.rpartition(".")[2]: module.path for module in modules}
-    if others := paths.keys() - {"Transformer", "Pooling", "Normalize"}:
+    kinds = {module.type.rpartition(".")[2] for module in read_modules(folder)}
+    if others := kinds - {"Transformer", "Pooling", "Normalize"}:
         return " and ".join(sorted(others))
-    path = folder / paths.get("Pooling", "1_Pooling") / "config.json"
-    if "Pooling" not in paths and not path.exists():
+    if (saved := pooling_config(folder)) is None:
         return "lasttoken"
-    saved = read_json(path, dict[str, Any])
     flagged = [
         name.removeprefix(_OLD_PREFIX) for name, is_on in saved.items() if name.startswith(_OLD_PREFIX) and is_on
     ]

@@ -1,0 +1,87 @@
+"""Reads what a sentence-transformers folder says about its embeddings, beside how they are pooled."""
+
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+from msgspec import Struct
+
+from kvrelay.checkpoint.files import read_json
+from kvrelay.checkpoint.numbers import Positive, Size
+from kvrelay.checkpoint.pooling import pooling_config, read_modules, read_pooling
+from kvrelay.protocol.errors import StartupError
+
+T = TypeVar("T")
+
+_MODEL_FILE, _TRANSFORMER_FILE = "config_sentence_transformers.json", "sentence_bert_config.json"
+# These hold arguments for the model, its config and its tokenizer, each under its old and its new name.
+_ARGUMENTS = (
+    *("model_args", "model_kwargs", "config_args", "config_kwargs"),
+    *("tokenizer_args", "processor_kwargs", "processing_kwargs"),
+)
+_INERT_ARGUMENTS = {"trust_remote_code", "padding_side", "attn_implementation", "dtype", "torch_dtype", "use_cache"}
+
+
+class Embedder(NamedTuple):
+    prompt: str = ""  # the default prompt, which goes before every text
+    dimensions: int | None = None  # what an embedding is cut to if a request does not say
+    max_tokens: int | None = None  # sentence-transformers would drop any further tokens
+    unsupported: str | None = None  # names a setting under which our embeddings would be other than the library's
+
+
+class _Model(Struct):
+    prompts: dict[str, str | None] = {}
+    default_prompt_name: str | None = None
+    truncate_dim: Size | None = None
+    similarity_fn_name: str | None = None
+
+
+class _Transformer(Struct):
+    max_seq_length: Size | None = None
+    do_lower_case: bool = False
+    transformer_task: str = "feature-extraction"
+    modality_config: dict[str, Any] = {}
+
+
+class _Tokenizer(Struct):
+    model_max_length: Positive | None = None
+
+
+def read_embedder(folder: Path) -> Embedder:
+    """Without `modules.json`, sentence-transformers reads none of these files either."""
+    if not read_modules(folder):
+        return Embedder()
+    model = _read(folder / _MODEL_FILE, _Model)
+    transformer = _read(folder / _TRANSFORMER_FILE, _Transformer)
+    if (name := model.default_prompt_name) is not None and name not in {*model.prompts, "query", "document"}:
+        raise StartupError(f"`default_prompt_name` in {folder / _MODEL_FILE} is {name!r}, which is not among `prompts`")
+    prompt = model.prompts.get(name or "") or ""
+    longest = transformer.max_seq_length or _read(folder / "tokenizer_config.json", _Tokenizer).model_max_length
+    unsupported = _unsupported(folder, model, transformer, prompt)
+    return Embedder(prompt, model.truncate_dim, int(longest) if longest else None, unsupported)
+
+
+def _unsupported(folder: Path, model: _Model, transformer: _Transformer, prompt: str) -> str | None:
+    modules, fields = read_modules(folder), _read(folder / _TRANSFORMER_FILE, dict[str, Any])
+    arguments = [name for name in _ARGUMENTS if set(fields.get(name) or ()) - _INERT_ARGUMENTS]
+    foreign = [module.type for module in modules if not module.type.startswith("sentence_transformers.")]
+    is_normalized = any(module.type.endswith(".Normalize") for module in modules)
+    skips_prompt = not (pooling_config(folder) or {}).get("include_prompt", True)
+    causes = {
+        f"the module {', '.join(foreign)} in modules.json": foreign,
+        f"`{'`, `'.join(arguments)}` in {_TRANSFORMER_FILE}": arguments,
+        f"`do_lower_case` in {_TRANSFORMER_FILE}": transformer.do_lower_case,
+        f"`transformer_task` in {_TRANSFORMER_FILE}": transformer.transformer_task != "feature-extraction",
+        f"a chat template by `modality_config` in {_TRANSFORMER_FILE}": "message" in transformer.modality_config,
+        "a default prompt that `include_prompt` leaves out of the mean": (
+            prompt and skips_prompt and read_pooling(folder) == "mean"
+        ),
+        # Our embeddings have length 1, which changes no cosine, but does change the other similarities.
+        f"`similarity_fn_name` {model.similarity_fn_name} without a Normalize module": (
+            model.similarity_fn_name not in (None, "cosine") and not is_normalized
+        ),
+    }
+    return next((cause for cause, applies in causes.items() if applies), None)
+
+
+def _read(path: Path, kind: type[T]) -> T:
+    return read_json(path, kind) if path.exists() else kind()
