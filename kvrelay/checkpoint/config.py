@@ -55,15 +55,16 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     mlp_bias: bool = False
     activation: Activation = "silu"
     embedding_multiplier: float = 1.0
-    attention_multiplier: float | None = None  # if not the inverse root of `head_dim`
+    attention_multiplier: Positive | None = None  # if not the inverse root of `head_dim`
     residual_multiplier: Positive = 1.0
-    logits_scaling: float = 1.0  # a divisor
+    logits_scaling: Positive = 1.0  # a divisor
     attn_logit_softcapping: float | None = None
     final_logit_softcapping: float | None = None
     dtype: str = "bfloat16"
     fp8: SavedFp8 | None = None  # from `quantization_config`
     head: Literal["tokens", "classes", "none"] = "tokens"  # from `architectures`
     labels: tuple[str, ...] = ()  # of the classes
+    pad_token_id: int | None = None  # only of a classifier, which skips it at the end of a prompt
     media_encoder: MediaEncoder | None = None  # all else is then of the text model
 
     def __post_init__(self) -> None:
@@ -77,6 +78,10 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
 
     def has_experts(self, layer: int) -> bool:
         return self.experts is not None and layer in self.experts.layers
+
+    def classified_position(self, ids: list[int]) -> int:
+        """The position whose state a classifier reads: the last that is not padding, as in `transformers`."""
+        return next((n for n in reversed(range(len(ids))) if ids[n] != self.pad_token_id), 0)
 
     def cache_entry(self, kind: Kind) -> tuple[int, tuple[int, ...]]:
         """As in `CacheShape`: the heads, and what each keeps."""
@@ -136,7 +141,7 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
 
     def computation(self) -> dict[str, Any]:
         """The fields that must be equal for one model's weights to take the place of another's."""
-        free = "dtype", "fp8", "labels", "max_position_embeddings"
+        free = "dtype", "fp8", "labels", "pad_token_id", "max_position_embeddings"
         return {name: value for name, value in msgspec.structs.asdict(self).items() if name not in free}
 
     def sharded(self, shard: Shard) -> Self:

@@ -7,7 +7,7 @@ import msgspec
 
 from kvrelay.checkpoint.config import Kind, ModelConfig
 from kvrelay.checkpoint.quantization import read_fp8
-from kvrelay.checkpoint.rope import longest_context, rope_fields
+from kvrelay.checkpoint.rope import checked_rope, longest_context
 
 Fields = dict[str, Any]
 Reader = Callable[[Fields], ModelConfig]  # it refuses with a `ValueError` that names the field
@@ -15,13 +15,28 @@ Config = TypeVar("Config", bound=ModelConfig)
 
 _KINDS: dict[str, Kind] = {"full_attention": "full", "sliding_attention": "window"}
 _MULTIPLIERS = "embedding_multiplier", "attention_multiplier", "residual_multiplier", "logits_scaling"
-# Other families' code in `transformers` ignores these, so they count only where a reader settles them.
-_OF_SOME = *_MULTIPLIERS, "attn_logit_softcapping", "final_logit_softcapping", "activation", "experts", "layer_kinds"
+# These mean the same in every family. Any other field of a `ModelConfig` counts only where a reader settles it.
+_COMMON = {
+    *("model_type", "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"),
+    *("num_key_value_heads", "head_dim", "rms_norm_eps", "tie_word_embeddings", "dtype"),
+}
+_SETTLED = set(ModelConfig.__struct_fields__) - _COMMON
+_OTHER_HEADS = "ForTokenClassification", "ForQuestionAnswering"
 
 
 def present(saved: Fields, **defaults: Any) -> Fields:
     """`defaults` are what `transformers` assumes where a config is silent. A null overrides one, and is left out."""
     return {name: value for name, value in (defaults | saved).items() if value is not None}
+
+
+def aliased(saved: Fields, **aliases: str) -> Fields:
+    """Resolves a config's `attribute_map`. As in `transformers`, an alias wins over the field that it stands for."""
+    return saved | {name: saved[alias] for alias, name in aliases.items() if alias in saved}
+
+
+def flags(fields: Fields, *names: str) -> Fields:
+    """The named switches, which the family's code reads. One that is absent or null is off."""
+    return {name: fields.get(name, False) for name in names}
 
 
 def require(fields: Fields, **only: Any) -> None:
@@ -31,16 +46,25 @@ def require(fields: Fields, **only: Any) -> None:
             raise ValueError(f"`{name}` must be {value!r}, not {fields[name]!r}")
 
 
+def require_plain_decoder(saved: Fields) -> None:
+    """Refuses the fields with which the shared code of `transformers` changes any family's masks, layers or cache."""
+    require(saved, is_causal=True)
+    for name in ("per_layer_config", "kv_sharing_modes"):
+        if saved.get(name):
+            raise ValueError(f"`{name}` is set, and only layers that are alike and have their own KV are supported")
+
+
 def convert(fields: Fields, kind: type[Config], **settled: Any) -> Config:
     """`settled` is what the family's reader has decided, and wins over `fields`."""
     implied = {
         "num_key_value_heads": fields["num_attention_heads"],
         "head_dim": fields["hidden_size"] // fields["num_attention_heads"],
         "dtype": fields.get("torch_dtype", "bfloat16"),
-        "rope": rope_fields(fields),
     }
+    if "rope" not in settled:
+        settled["rope"] = checked_rope(fields)
     derived = _head(fields) | {"fp8": read_fp8(fields), "max_position_embeddings": longest_context(fields)}
-    common = {name: value for name, value in fields.items() if name not in _OF_SOME}
+    common = {name: value for name, value in fields.items() if name not in _SETTLED}
     return msgspec.convert(implied | common | derived | settled, kind)
 
 
@@ -54,18 +78,32 @@ def windows(fields: Fields, slides: Callable[[int], bool]) -> Fields:
     window, layers = fields.get("sliding_window"), range(fields["num_hidden_layers"])
     if unknown := set(fields.get("layer_types", ())) - _KINDS.keys():
         raise ValueError(f"`layer_types` has {', '.join(sorted(unknown))}")
+    if window is None and "layer_types" not in fields and "attention_chunk_size" in fields:
+        raise ValueError("`attention_chunk_size` is set, and chunked attention is not supported")
     kinds = [_KINDS[name] for name in fields.get("layer_types", ())] or [
         "window" if slides(n) else "full" for n in layers
     ]
-    if not window or window >= longest_context(fields) or "window" not in kinds:  # it never slides
+    if window is None or window >= longest_context(fields) or "window" not in kinds:  # it never slides
         return {"layer_kinds": (), "sliding_window": None}
     return {"layer_kinds": kinds, "sliding_window": window}
 
 
+def require_full_attention(fields: Fields) -> None:
+    """For a family whose masks have no window. The cache of `transformers` would still drop keys outside of one."""
+    if windows(fields, lambda _: True)["layer_kinds"]:
+        raise ValueError(
+            f"`sliding_window` must be null for {fields['model_type']}: `transformers` applies it to decoded tokens "
+            "but not to prompts, so there is no answer to match"
+        )
+
+
 def _head(fields: Fields) -> Fields:
     architecture = str(next(iter(fields.get("architectures", ())), ""))
+    if architecture.endswith(_OTHER_HEADS):
+        raise ValueError(f"`architectures` has {architecture}, whose head is not supported")
     if not architecture.endswith("ForSequenceClassification"):
         return {"head": "none" if architecture.endswith("Model") else "tokens", "labels": ()}
     names = dict(fields.get("id2label", {}))
     count = len(names) or fields.get("num_labels", 2)
-    return {"head": "classes", "labels": [names.get(str(index), f"LABEL_{index}") for index in range(count)]}
+    labels = [names.get(str(index), f"LABEL_{index}") for index in range(count)]
+    return {"head": "classes", "labels": labels, "pad_token_id": fields.get("pad_token_id")}

@@ -1,18 +1,19 @@
 """A family that has no code here, and runs on that of `transformers`. A node may still refuse it as it loads."""
 
+import dataclasses
 import json
 import re
 from typing import Any
 
 from kvrelay.checkpoint.config import ModelConfig
-from kvrelay.checkpoint.fields import Fields, convert, present, windows
+from kvrelay.checkpoint.fields import Fields, convert, present, require, windows
 from kvrelay.checkpoint.shard import Shard
 from kvrelay.protocol.errors import StartupError
 
 _SHAPE = "vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "max_position_embeddings"
 _IF_ANY = (
     *("num_key_value_heads", "head_dim", "intermediate_size", "num_experts_per_tok"),
-    *("sliding_window", "layer_types", "id2label"),
+    *("sliding_window", "layer_types", "attention_chunk_size", "id2label", "pad_token_id"),
 )
 _REFUSED = (
     *("is_encoder_decoder", "add_cross_attention", "text_config", "quantization_config", "kv_lora_rank", "alibi"),
@@ -61,7 +62,12 @@ class GenericConfig(ModelConfig, frozen=True, kw_only=True):
 
 
 def read_generic(saved: Fields) -> GenericConfig:
-    source = json.dumps({name: saved[name] for name in sorted(saved) if not name.startswith(_NOT_OBEYED)})
+    require(saved, is_causal=True)
+    if saved.get("use_bidirectional_attention") not in (None, False, "vision"):  # the last leaves text causal
+        raise ValueError("`use_bidirectional_attention` is set, and only causal attention is supported")
+    declared = _family_fields(saved)
+    obeyed = [name for name in sorted(saved) if name in declared or not name.startswith(_NOT_OBEYED)]
+    source = json.dumps({name: saved[name] for name in obeyed})
     try:
         config = library_config(source)
         fields = present({name: getattr(config, name, None) for name in (*_SHAPE, *_IF_ANY, *_REFUSED)})
@@ -74,6 +80,8 @@ def read_generic(saved: Fields) -> GenericConfig:
     if config.model_type == "falcon":
         shares_one = config.multi_query and not config.new_decoder_architecture
         fields["num_key_value_heads"] = 1 if shares_one else config.num_kv_heads
+    if fields.get("sliding_window") == 0:  # some families' way to say that there is none
+        del fields["sliding_window"]
     fields["max_position_embeddings"] = _steady_context(config)
     fields["id2label"] = {str(number): name for number, name in fields.get("id2label", {}).items()}
     return convert(
@@ -83,19 +91,34 @@ def read_generic(saved: Fields) -> GenericConfig:
         code="generic",
         dtype=saved.get("dtype") or saved.get("torch_dtype") or "bfloat16",
         source=source,
+        rope={},  # the model's own code has it
         **windows(fields, lambda _: True),
     )
 
 
 def library_config(source: str) -> Any:
+    saved = json.loads(source, object_hook=lambda each: float(each["__float__"]) if "__float__" in each else each)
+    return _config_class(saved).from_dict(saved)
+
+
+def _family_fields(saved: Fields) -> set[str]:
+    """The fields that a family declares for its own layers, such as OPT's `_remove_final_layer_norm`."""
+    from transformers import PreTrainedConfig
+
+    own, shared = (
+        {field.name for field in dataclasses.fields(kind)} for kind in (_config_class(saved), PreTrainedConfig)
+    )
+    return own - shared - {"output_router_logits", "output_attentions"}
+
+
+def _config_class(saved: Fields) -> Any:
     # Slow to import, and the families that have code here do not need it.
     from transformers import CONFIG_MAPPING
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-    saved = json.loads(source, object_hook=lambda each: float(each["__float__"]) if "__float__" in each else each)
     if (family := str(saved.get("model_type"))) not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
         raise ValueError(f"model_type {family!r} is no decoder that `transformers` has; a checkpoint's code is not run")
-    return CONFIG_MAPPING[family].from_dict(saved)
+    return CONFIG_MAPPING[family]
 
 
 def _steady_context(config: Any) -> int:

@@ -1,10 +1,10 @@
 """The shape of a Mamba-2 layer, and how its state is cut into slices that ranks share out."""
 
 import math
-from typing import Annotated, Self
+from typing import Self
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import Struct
 
 from kvrelay.checkpoint.numbers import Size
 from kvrelay.checkpoint.shard import Shard
@@ -29,12 +29,14 @@ class Mamba(Struct, frozen=True, kw_only=True):
     d_head: Size
     d_state: Size
     n_groups: Size  # of heads, which share B, C and the norm
-    d_conv: Annotated[int, Meta(ge=2, le=8)]
+    d_conv: int
     conv_bias: bool
     proj_bias: bool
     slices: Size
 
     def __post_init__(self) -> None:
+        if not 2 <= self.d_conv <= 8:
+            raise ValueError(f"`mamba_d_conv` must be from 2 to 8, not {self.d_conv}")
         if self.n_heads % self.n_groups:
             raise ValueError(f"`mamba_n_groups` must divide `mamba_n_heads`, and {self.n_groups} does not")
 

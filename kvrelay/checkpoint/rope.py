@@ -43,11 +43,25 @@ def rope_fields(fields: dict[str, Any]) -> dict[str, Any]:
     saved = dict(fields.get("rope_scaling") or fields.get("rope_parameters", {}))
     rope = {"rope_theta": fields.get("rope_theta", 10_000.0), "rope_type": saved.get("type", "default")}
     rope |= {name: value for name, value in saved.items() if value is not None}
-    if rope["rope_type"] == "yarn":
-        longest = fields["max_position_embeddings"]
-        original = rope.setdefault("original_max_position_embeddings", longest)
-        if "factor" not in rope:
-            rope["factor"] = longest / original
+    if rope["rope_type"] in ("yarn", "llama3"):
+        longest, name = fields["max_position_embeddings"], "original_max_position_embeddings"
+        rope[name] = fields.get(name, rope.get(name, longest))  # the outer field wins
+        if rope["rope_type"] == "yarn" and "factor" not in rope:
+            rope["factor"] = longest / rope[name]
+    return rope
+
+
+def checked_rope(fields: dict[str, Any], rotated: float = 1.0) -> dict[str, Any]:
+    """`rope_fields` for our own model code, which turns the share `rotated` of each head."""
+    rope = rope_fields(fields)
+    if nested := [name for name, value in rope.items() if isinstance(value, dict)]:
+        raise ValueError(f"`rope_parameters` and `rope_scaling` cannot have an entry for {nested[0]} in this family")
+    if rope["rope_type"] in ("linear", "llama3") and "factor" not in rope:
+        raise ValueError(f"{rope['rope_type']} rope needs a `factor`")
+    # The plain rope of a family that turns whole heads does not read the share, but every scaled rope does.
+    share = rope.get("partial_rotary_factor", fields.get("partial_rotary_factor", rotated))
+    if share != rotated and (rope["rope_type"] != "default" or rotated != 1):
+        raise ValueError(f"`partial_rotary_factor` must be {rotated}, not {share!r}")
     return rope
 
 

@@ -10,10 +10,12 @@ from pathlib import Path
 import msgspec
 
 from kvrelay.checkpoint.config import ModelConfig
-from kvrelay.checkpoint.fields import Fields, Reader
-from kvrelay.checkpoint.files import read_json
+from kvrelay.checkpoint.fields import Fields, Reader, require_plain_decoder
+from kvrelay.checkpoint.files import PLAIN_WEIGHTS, read_json
 from kvrelay.checkpoint.generic import read_generic
+from kvrelay.checkpoint.lora.config import CONFIG_FILE as ADAPTER_CONFIG
 from kvrelay.checkpoint.numbers import Size
+from kvrelay.checkpoint.shards import MANIFEST
 from kvrelay.protocol.errors import StartupError
 
 
@@ -30,6 +32,11 @@ class _Counts(msgspec.Struct):
 def read_config(folder: Path) -> ModelConfig:
     path = folder / "config.json"
     saved = read_json(path, Fields)
+    if (folder / ADAPTER_CONFIG).exists() and not (folder / MANIFEST).exists():
+        raise StartupError(
+            f"{folder} has an {ADAPTER_CONFIG}, and `transformers` would apply that adapter to the model; move the "
+            "adapter to a folder of its own and give it with --lora, or delete it if it has been merged"
+        )
     try:
         return read_fields(saved)
     except KeyError as error:
@@ -39,9 +46,14 @@ def read_config(folder: Path) -> ModelConfig:
 
 
 def read_fields(saved: Fields) -> ModelConfig:
+    if "configuration_files" in saved:
+        raise ValueError("`configuration_files` points to other configs, and only config.json is read")
+    if saved.get("transformers_weights") not in (None, *PLAIN_WEIGHTS):
+        raise ValueError(f"`transformers_weights` must be {' or '.join(PLAIN_WEIGHTS)}")
     modules = (import_module(f"{__name__}.{module.name}") for module in pkgutil.iter_modules(__path__))
     readers: dict[str, Reader] = {name: reader for module in modules for name, reader in module.READERS.items()}
     if not (reader := readers.get(str(saved.get("model_type")))):
         return read_generic(saved)
     msgspec.convert(saved, _Counts)
+    require_plain_decoder(saved)
     return reader(saved)

@@ -1,7 +1,7 @@
 """DeepSeek-V2 and V3, which keep of each token one latent that all heads' keys and values are made from."""
 
 from kvrelay.checkpoint.config import Kind, ModelConfig
-from kvrelay.checkpoint.fields import Fields, Reader, convert, present, require
+from kvrelay.checkpoint.fields import Fields, Reader, aliased, convert, flags, present, require, require_full_attention
 from kvrelay.checkpoint.numbers import Size
 
 _SIZES = {"q_lora_rank": 1536, "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
@@ -50,6 +50,7 @@ class LatentConfig(ModelConfig, frozen=True, kw_only=True):
 
 def _read(fields: Fields, **experts: object) -> ModelConfig:
     require(fields, hidden_act="silu", moe_layer_freq=1)
+    require_full_attention(fields)
     layers = list(range(fields["num_hidden_layers"]))[max(0, fields["first_k_dense_replace"]) :]
     if layers:
         require(fields, mlp_bias=False)
@@ -67,8 +68,8 @@ def _read(fields: Fields, **experts: object) -> ModelConfig:
         code="deepseek",
         num_key_value_heads=1,
         head_dim=fields["qk_nope_head_dim"] + fields["qk_rope_head_dim"],
-        sliding_window=None,
         experts=experts if layers else None,
+        **flags(fields, "attention_bias", "mlp_bias"),
     )
 
 
@@ -79,7 +80,8 @@ def _groups(fields: Fields, judged_by: int) -> Fields | None:
 
 def _v2(saved: Fields) -> ModelConfig:
     defaults = {"first_k_dense_replace": 0, "n_routed_experts": 64, "n_shared_experts": 2, "routed_scaling_factor": 1}
-    fields = present(saved | {"rope_interleave": True}, **_SIZES, **defaults)
+    saved = aliased(saved, num_experts="n_routed_experts")
+    fields = present(saved | {"rope_interleave": True}, moe_intermediate_size=1407, **_SIZES, **defaults)
     # `transformers` ignores `norm_topk_prob` and DeepSeek's own code does not, so there would be no right answer.
     require(fields, scoring_func="softmax", norm_topk_prob=False)
     if is_grouped := fields.get("topk_method", "greedy") != "greedy":
@@ -92,6 +94,7 @@ def _v3(saved: Fields) -> ModelConfig:
     mlps = {"first_k_dense_replace": 3, "n_routed_experts": 256, "n_shared_experts": 1, "moe_intermediate_size": 2048}
     choice = {"num_experts_per_tok": 8, "n_group": 8, "topk_group": 4}
     shares = {"norm_topk_prob": True, "routed_scaling_factor": 2.5}
+    saved = aliased(saved, num_local_experts="n_routed_experts")
     fields = present(saved | {"mlp_bias": False}, rope_interleave=True, **_SIZES, **mlps, **choice, **shares)
     require(fields, scoring_func="sigmoid", topk_method="noaux_tc")
     normalized, groups = fields.get("norm_topk_prob", False), _groups(fields, judged_by=2)

@@ -5,9 +5,9 @@ from typing import Any
 import msgspec
 
 from kvrelay.checkpoint.config import ModelConfig
-from kvrelay.checkpoint.fields import Fields, Reader, convert, present, require, windows
+from kvrelay.checkpoint.fields import Fields, Reader, convert, flags, present, require, require_plain_decoder, windows
 from kvrelay.checkpoint.numbers import Size
-from kvrelay.checkpoint.rope import Rope, rope_fields
+from kvrelay.checkpoint.rope import Rope, checked_rope
 
 # Published configs leave out much of what equals these.
 _DEFAULTS = {
@@ -20,8 +20,10 @@ _DEFAULTS = {
     "query_pre_attn_scalar": 256,
     "sliding_window": 4096,
     "tie_word_embeddings": True,
+    "pad_token_id": 0,
 }
-_OF_THE_WHOLE = "architectures", "id2label", "num_labels", "quantization_config", "tie_word_embeddings"
+_OF_THE_HEAD = "architectures", "id2label", "num_labels"
+_OF_THE_WHOLE = *_OF_THE_HEAD, "quantization_config", "tie_word_embeddings"
 
 
 class GemmaConfig(ModelConfig, frozen=True, kw_only=True):
@@ -47,27 +49,37 @@ def _read(fields: Fields, period: int, **settled: Any) -> GemmaConfig:
         dtype="bfloat16",  # whatever it was saved in, as float16 would overflow
         final_logit_softcapping=fields.get("final_logit_softcapping"),
         local_layers=local,
-        **windows(fields, local.__contains__) | settled,
+        **flags(fields, "attention_bias") | windows(fields, local.__contains__) | settled,
     )
 
 
 def _gemma2(saved: Fields) -> GemmaConfig:
     caps = {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0}
     fields = present(saved, vocab_size=256_000, max_position_embeddings=8192, **_DEFAULTS | caps)
-    return _read(fields, 2, local_rope=rope_fields(fields), attn_logit_softcapping=fields.get("attn_logit_softcapping"))
+    return _read(
+        fields, 2, local_rope=checked_rope(fields), attn_logit_softcapping=fields.get("attn_logit_softcapping")
+    )
 
 
 def _gemma3_text(saved: Fields) -> GemmaConfig:
     fields = present(saved, vocab_size=262_208, max_position_embeddings=131_072, **_DEFAULTS)
-    ropes = dict(fields.get("rope_parameters", {}))
+    ropes, scaling = dict(fields.get("rope_parameters", {})), dict(fields.get("rope_scaling", {}))
+    if "type" in scaling and "rope_type" not in scaling and not ropes:
+        raise ValueError(
+            "`rope_scaling` must have a `rope_type`, as `transformers` does not read its `type` for Gemma 3"
+        )
+    fields.pop("original_max_position_embeddings", None)  # it counts only for a rope that all layers share
 
     def rope(layer_type: str, theta: float, scaling: Fields) -> Fields:
-        return rope_fields(fields | {"rope_theta": theta, "rope_scaling": (ropes.get(layer_type) or {}) | scaling})
+        own = (ropes.get(layer_type) or {}) | scaling
+        if own.get("truncate", True) != (truncate := ropes.get("truncate", True)):
+            raise ValueError(f"`truncate` must be {truncate}, as `transformers` does not read it by layer type")
+        return checked_rope(fields | {"rope_theta": theta, "rope_scaling": None, "rope_parameters": own})
 
     return _read(
         fields,
         fields.get("sliding_window_pattern", 6),
-        rope=rope("full_attention", fields.get("rope_theta", 1e6), fields.get("rope_scaling", {})),
+        rope=rope("full_attention", fields.get("rope_theta", 1e6), scaling),
         local_rope=rope("sliding_attention", fields.get("rope_local_base_freq", 1e4), {}),
         attn_logit_softcapping=None,  # `transformers` does not apply one, whatever the config says
     )
@@ -75,7 +87,8 @@ def _gemma3_text(saved: Fields) -> GemmaConfig:
 
 def _gemma3(saved: Fields) -> GemmaConfig:
     """With the vision model around it, the logits have no cap either."""
-    text = dict(saved.get("text_config") or {}) | {"architectures": None, "tie_word_embeddings": True}
+    text = dict(saved.get("text_config") or {}) | dict.fromkeys(_OF_THE_HEAD) | {"tie_word_embeddings": True}
+    require_plain_decoder(text)
     whole = {name: saved[name] for name in _OF_THE_WHOLE if name in saved}
     return _gemma3_text(text | whole | {"model_type": "gemma3", "final_logit_softcapping": None})
 

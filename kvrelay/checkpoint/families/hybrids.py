@@ -6,9 +6,9 @@ from typing import Self
 import msgspec
 
 from kvrelay.checkpoint.config import Kind, ModelConfig
-from kvrelay.checkpoint.fields import Fields, Reader, convert, multipliers, present, require
+from kvrelay.checkpoint.fields import Fields, Reader, aliased, convert, flags, multipliers, present, require
 from kvrelay.checkpoint.mamba import Mamba, count_slices
-from kvrelay.checkpoint.rope import rope_fields
+from kvrelay.checkpoint.rope import checked_rope
 from kvrelay.checkpoint.shard import Shard
 
 _KINDS: dict[str, Kind] = {
@@ -17,7 +17,7 @@ _KINDS: dict[str, Kind] = {
     "attention": "full",  # as `transformers` 4 spelt them
     "mamba": "recurrent",
 }
-_MAMBA_DEFAULTS = {"n_heads": 128, "n_groups": 1, "d_state": 256, "d_conv": 4, "conv_bias": True, "proj_bias": False}
+_MAMBA_DEFAULTS = {"n_heads": 128, "n_groups": 1, "d_state": 256, "d_conv": 4, "conv_bias": False, "proj_bias": False}
 
 
 class HybridConfig(ModelConfig, frozen=True, kw_only=True):
@@ -67,14 +67,14 @@ def _read(fields: Fields, **settled: object) -> ModelConfig:
     if rest or fields.get("mamba_d_head", "auto") not in ("auto", size):
         raise ValueError(f"`mamba_n_heads` times `mamba_d_head` must be `mamba_expand` times `hidden_size`, {width}")
     mamba |= {"d_head": size, "slices": count_slices(mamba["n_heads"], mamba["n_groups"])}
-    return convert(fields, HybridConfig, code="hybrid", mamba=mamba, sliding_window=None, **settled)
+    return convert(fields, HybridConfig, code="hybrid", mamba=mamba, **flags(fields, "attention_bias"), **settled)
 
 
 def _granite(saved: Fields) -> ModelConfig:
     defaults = {"num_local_experts": 8, "num_experts_per_tok": 2, "shared_intermediate_size": 1024}
-    fields = present(saved, **defaults)
+    fields = present(aliased(saved, layers_block_type="layer_types"), mamba_conv_bias=True, **defaults)
     layers = range(fields["num_hidden_layers"])
-    types = fields.get("layer_types") or fields.get("layers_block_type") or ["mamba" for _ in layers]
+    types = fields.get("layer_types") or ["mamba" for _ in layers]
     if unknown := set(types) - _KINDS.keys():
         raise ValueError(f"`layer_types` has {', '.join(sorted(unknown))}")
     if (positions := fields.get("position_embedding_type", "nope")) not in ("rope", "nope"):
@@ -92,17 +92,16 @@ def _granite(saved: Fields) -> ModelConfig:
         rotated=float(positions == "rope"),
         experts=experts if experts["count"] else None,
         intermediate_size=experts["shared_width"],
-        mlp_bias=False,
         **multipliers(fields),
     )
 
 
 def _bamba(saved: Fields) -> ModelConfig:
-    fields = present(saved, num_key_value_heads=8, rms_norm_eps=1e-5)
+    fields = present(saved, num_key_value_heads=8, rms_norm_eps=1e-5, mamba_conv_bias=True)
     attending = fields.get("attn_layer_indices", ())
     kinds = ["full" if layer in attending else "recurrent" for layer in range(fields["num_hidden_layers"])]
-    require(rope_fields(fields), partial_rotary_factor=0.5)
-    return _read(fields, layer_kinds=kinds, rotated=0.5)
+    rope = checked_rope(fields | {"partial_rotary_factor": 0.5}, 0.5)  # `transformers` overwrites the outer field
+    return _read(fields, layer_kinds=kinds, rotated=0.5, rope=rope, **flags(fields, "mlp_bias"))
 
 
 READERS: dict[str, Reader] = {"granitemoehybrid": _granite, "bamba": _bamba}

@@ -1,37 +1,46 @@
 """Llama, and the dense families that differ from it only in small things."""
 
 from kvrelay.checkpoint.config import ModelConfig
-from kvrelay.checkpoint.fields import Fields, Reader, convert, multipliers, present, require, windows
+from kvrelay.checkpoint.fields import (
+    Fields,
+    Reader,
+    convert,
+    flags,
+    multipliers,
+    present,
+    require,
+    require_full_attention,
+    windows,
+)
 
 
-def _read(fields: Fields, first_sliding: int = 0, **settled: object) -> ModelConfig:
+def _read(fields: Fields, **settled: object) -> ModelConfig:
     require(fields, hidden_act="silu")
-    return convert(
-        fields, ModelConfig, code="llama", **windows(fields, lambda layer: layer >= first_sliding), **settled
-    )
+    return convert(fields, ModelConfig, code="llama", **settled)
 
 
-def _llama(saved: Fields) -> ModelConfig:
-    return _read(present(saved | {"sliding_window": None}))
+def _llama(saved: Fields, **settled: object) -> ModelConfig:
+    require_full_attention(fields := present(saved))
+    return _read(fields, **flags(fields, "attention_bias", "mlp_bias"), **settled)
 
 
 def _granite(saved: Fields) -> ModelConfig:
-    fields = present(saved | {"sliding_window": None})
-    return _read(fields, **multipliers(fields))
+    return _llama(saved, **multipliers(present(saved)))
 
 
 def _mistral(saved: Fields) -> ModelConfig:
-    return _read(present(saved, sliding_window=4096, num_key_value_heads=8))
+    fields = present(saved, sliding_window=4096, num_key_value_heads=8)
+    return _read(fields, **windows(fields, lambda _: True))
 
 
-def _qwen2(saved: Fields) -> ModelConfig:
+def _qwen2(saved: Fields, **settled: object) -> ModelConfig:
     window = saved.get("sliding_window", 4096) if saved.get("use_sliding_window") else None
-    fields = present(saved | {"sliding_window": window})
-    return _read(fields, fields.get("max_window_layers", 28))
+    fields = present(saved | {"sliding_window": window, "attention_chunk_size": None})
+    return _read(fields, **windows(fields, lambda layer: layer >= fields.get("max_window_layers", 28)), **settled)
 
 
 def _qwen3(saved: Fields) -> ModelConfig:
-    return _qwen2({"head_dim": 128} | saved)
+    return _qwen2({"head_dim": 128} | saved, **flags(present(saved), "attention_bias"))
 
 
 READERS: dict[str, Reader] = {

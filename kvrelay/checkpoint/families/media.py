@@ -5,7 +5,7 @@ import msgspec
 from kvrelay.checkpoint.config import ModelConfig
 from kvrelay.checkpoint.encoders import MediaEncoder, SoundEncoder, TileEncoder
 from kvrelay.checkpoint.families import llama
-from kvrelay.checkpoint.fields import Fields, Reader, present, require
+from kvrelay.checkpoint.fields import Fields, Reader, aliased, present, require, require_plain_decoder
 
 # What is nested in a config is often saved without the fields that have their defaults.
 _TEXT_SHAPE = {"hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32}
@@ -15,10 +15,17 @@ _TEXT: dict[str, Fields] = {
 }
 _VISION = {"hidden_size": 1152, "intermediate_size": 3072, "num_hidden_layers": 12, "num_attention_heads": 16}
 _VISION_INPUT = {"image_size": 224, "patch_size": 32}
+_AUDIO_ALIASES = {
+    "hidden_size": "d_model",
+    "intermediate_size": "encoder_ffn_dim",
+    "num_hidden_layers": "encoder_layers",
+    "num_attention_heads": "encoder_attention_heads",
+}
 
 
 def _text(saved: Fields, family: str) -> ModelConfig:
-    text = present(dict(saved.get("text_config") or {}), model_type=family)
+    require_plain_decoder(nested := dict(saved.get("text_config") or {}))
+    text = present(nested, model_type=family)
     if (family := text["model_type"]) not in _TEXT:
         raise ValueError(f"the `model_type` in `text_config` must be {' or '.join(_TEXT)}, not {family!r}")
     if saved.get("quantization_config"):
@@ -41,13 +48,16 @@ def _idefics3(saved: Fields) -> ModelConfig:
     if (side := vision["image_size"] // vision["patch_size"]) % scale:
         raise ValueError(f"`scale_factor` {scale} does not divide a side of {side} patches")
     vision |= {"placeholder": saved.get("image_token_id", 128_257), "scale_factor": scale}
+    if saved.get("text_config") is None:
+        saved = saved | {"text_config": {"rms_norm_eps": 1e-5}}
     return _joined(_text(saved, "llama"), saved, vision | {"positions": side**2, "merged": scale**2}, TileEncoder)
 
 
 def _qwen2_audio(saved: Fields) -> ModelConfig:
-    audio = present(dict(saved.get("audio_config") or {}))
+    audio = present(aliased(dict(saved.get("audio_config") or {}), **_AUDIO_ALIASES))
+    require(audio, model_type="qwen2_audio_encoder")
     fields = {
-        "placeholder": saved.get("audio_token_index", saved.get("audio_token_id", 151_646)),
+        "placeholder": saved.get("audio_token_id", saved.get("audio_token_index", 151_646)),
         "hidden_size": audio.get("d_model", 1280),
         "intermediate_size": audio.get("encoder_ffn_dim", 5120),
         "num_hidden_layers": audio.get("encoder_layers", 32),

@@ -1,10 +1,21 @@
 """The families that are Llama but for a mixture of experts: Mixtral, Qwen3-MoE and Granite MoE."""
 
 from kvrelay.checkpoint.config import ModelConfig
-from kvrelay.checkpoint.fields import Fields, Reader, convert, multipliers, present, require, windows
+from kvrelay.checkpoint.fields import (
+    Fields,
+    Reader,
+    aliased,
+    convert,
+    flags,
+    multipliers,
+    present,
+    require,
+    require_full_attention,
+    windows,
+)
 
 
-def _read(fields: Fields, scales: Fields | None = None, **experts: object) -> ModelConfig:
+def _read(fields: Fields, others: Fields, **experts: object) -> ModelConfig:
     require(fields, hidden_act="silu")
     implied = {
         "layers": list(range(fields["num_hidden_layers"])),
@@ -13,20 +24,28 @@ def _read(fields: Fields, scales: Fields | None = None, **experts: object) -> Mo
         "width": fields["intermediate_size"],
     }
     settled = implied | experts
-    others = windows(fields, lambda _: True) | (scales or {})
-    return convert(
-        fields, ModelConfig, code="llama", mlp_bias=False, experts=settled if settled["layers"] else None, **others
-    )
+    return convert(fields, ModelConfig, code="llama", experts=settled if settled["layers"] else None, **others)
+
+
+def _window(fields: Fields) -> Fields:
+    """In `transformers` these families have one mask for all layers, and only their cache follows `layer_types`."""
+    window = windows(fields, lambda _: True)
+    if window != windows(fields | {"layer_types": ()}, lambda _: True):
+        raise ValueError(f"`layer_types` must be sliding_attention throughout, as {fields['model_type']} has one mask")
+    return window
 
 
 def _mixtral(saved: Fields) -> ModelConfig:
     defaults = {"num_key_value_heads": 8, "rms_norm_eps": 1e-5, "rope_theta": 1e6}
-    return _read(present(saved | {"attention_bias": False}, num_local_experts=8, num_experts_per_tok=2, **defaults))
+    fields = present(
+        aliased(saved, num_experts="num_local_experts"), num_local_experts=8, num_experts_per_tok=2, **defaults
+    )
+    return _read(fields, _window(fields))
 
 
 def _granite(saved: Fields) -> ModelConfig:
-    fields = present(saved | {"sliding_window": None}, num_local_experts=8, num_experts_per_tok=2)
-    return _read(fields, multipliers(fields))
+    require_full_attention(fields := present(saved, num_local_experts=8, num_experts_per_tok=2))
+    return _read(fields, multipliers(fields) | flags(fields, "attention_bias"))
 
 
 def _qwen3(saved: Fields) -> ModelConfig:
@@ -39,6 +58,7 @@ def _qwen3(saved: Fields) -> ModelConfig:
     layers = [n for n in range(step - 1, fields["num_hidden_layers"], step) if n not in dense]
     return _read(
         fields,
+        _window(fields) | flags(fields, "attention_bias"),
         layers=layers if fields["num_local_experts"] else [],
         width=fields["moe_intermediate_size"],
         normalized=fields.get("norm_topk_prob", False),

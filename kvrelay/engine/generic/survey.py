@@ -45,7 +45,10 @@ def _check_heads(config: GenericConfig, query: Tensor, key: Tensor, value: Tenso
     found = [(each.shape[1], each.shape[3]) for each in (query, key, value)]
     implied = [(config.num_attention_heads, config.head_dim), *[(config.num_key_value_heads, config.head_dim)] * 2]
     if found != implied:
-        raise UnfitError(f"its queries, keys and values have the heads and sizes {found}, and not {implied}")
+        raise UnfitError(
+            f"its queries, keys and values have the heads and sizes {found}, and not {implied} as its "
+            "`num_attention_heads`, `num_key_value_heads` and `head_dim` imply"
+        )
     if config.head_dim % 2:
         raise UnfitError(f"its head size, {config.head_dim}, is odd")
 
@@ -59,4 +62,4 @@ def _check_mask(config: GenericConfig, layer: int, mask: Any) -> None:
     queries, keys = torch.tensor([[0], [context // 2], [context - 1]]), torch.arange(context)
     if (mask.visible(zero, zero, queries, keys) != (keys <= queries) & (keys > queries - (window or context))).any():
         seen = f"the last {window} tokens" if window else "the tokens up to the current one"
-        raise UnfitError(f"layer {layer} does not see exactly {seen}")
+        raise UnfitError(f"layer {layer} does not see exactly {seen}, as its `sliding_window` and `layer_types` imply")

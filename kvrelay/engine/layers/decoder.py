@@ -11,6 +11,7 @@ from kvrelay.engine.layers.fp8 import Matrix, values_of
 from kvrelay.engine.layers.ops import Adding, Norm
 from kvrelay.engine.layers.parts import Parts
 from kvrelay.engine.layers.rows import Projection
+from kvrelay.engine.layers.tying import check_tied_head
 from kvrelay.engine.weights import Read
 
 
@@ -39,6 +40,7 @@ class Decoder:
         self.norm = (norm or parts.norm("model.norm"))._replace(before_fp8=False)
         if config.tie_word_embeddings:
             weights.places.unused.append(r"lm_head\.weight")
+            check_tied_head(parts.saved, weights.source, weights.places.shapes)
         if config.head == "tokens":
             own = [Read("lm_head.weight", shape, (ours,))]
             head = weights.tied(self.embedding) if config.tie_word_embeddings else weights.stacked(own)

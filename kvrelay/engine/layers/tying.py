@@ -1,0 +1,29 @@
+"""Checks that a checkpoint whose config ties the output head to the embedding does not hold another head."""
+
+import re
+from collections.abc import Mapping
+
+from kvrelay.checkpoint.saved import Saved
+from kvrelay.engine.places import Shape
+from kvrelay.engine.sources import Source
+from kvrelay.protocol.errors import StartupError
+
+_HEAD = "lm_head.weight"
+_EMBEDDING = re.compile(r"(.*\.)?(embed_tokens|embed_in|wte|word_embeddings)\.weight")
+_ROWS_AT_ONCE = 4096
+
+
+def check_tied_head(saved: Saved, source: Source, shapes: Mapping[str, Shape]) -> None:
+    """`transformers` unties a head that is saved with other values. `shapes` has the tensors that the model reads."""
+    if not saved.files or saved.config.head != "tokens" or _HEAD in shapes or not source.has(_HEAD):
+        return
+    for name in filter(_EMBEDDING.fullmatch, shapes):
+        rows, _ = shape = shapes[name]
+        for start in range(0, rows, _ROWS_AT_ONCE):
+            part = (slice(start, min(rows, start + _ROWS_AT_ONCE)),)
+            head, embedding = (source.read(each, shape, part)[0].bfloat16() for each in (_HEAD, name))
+            if not head.equal(embedding):
+                raise StartupError(
+                    f"the config in {saved.folder} has `tie_word_embeddings`, but {_HEAD} differs from {name}; "
+                    "set `tie_word_embeddings` to false to use that head"
+                )
