@@ -152,7 +152,7 @@ def _describe(node: NodeView) -> dict[str, Any]:
         "failed_adapters": report.adapters.failed,
         "weights": report.standing.weights,
         "released": sorted(report.standing.released),
-        "failure": report.standing.failure,
+        "failure": node.other_model or report.standing.failure,
         "url": record.url,
         "fingerprint": record.fingerprint,
         "faults": record.faults,

@@ -32,10 +32,12 @@ _LATENCIES = {
     "e2e_request_latency": "From head to last byte, of the requests that succeeded.",
 }
 _STATUSES = 200, 400, 429, CLIENT_LEFT, 500, 503  # shown from 0 on, or `rate` would miss the first of each
-_STATES = "starting", *get_args(State), "draining", "lost"
+_STATES = "starting", *get_args(State), "draining", "lost", "other_model"
 
 
 def state_of(node: NodeView) -> str:
+    if node.other_model and not node.lost:
+        return "other_model"
     if node.report is None:
         return "starting"
     return "lost" if node.lost else "draining" if node.report.draining else node.standing.state

@@ -14,7 +14,7 @@ const clock = () => performance.now() / 1000;
 function drawSummary(now) {
   const nodes = (labels) => now.sum("nodes", labels);
   const ready = ["prefill", "decode"].map((role) => `${nodes({ role, state: "ready" })} ${role}`);
-  const states = ["starting", "paused", "updating", "released", "out_of_service", "draining", "lost"].filter((state) => nodes({ state }));
+  const states = ["starting", "paused", "updating", "released", "out_of_service", "draining", "lost", "other_model"].filter((state) => nodes({ state }));
   const others = states.map((state) => `${nodes({ state })} ${state.replaceAll("_", " ")}`);
   const inFlight = `${now.sum("requests_in_flight")} in flight`;
   byId("summary").textContent = [...ready, ...others, inFlight].join(" · ");
