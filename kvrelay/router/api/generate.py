@@ -14,7 +14,7 @@ from kvrelay.router.api.generate_results import Results
 from kvrelay.router.api.intake import Intake, Job
 from kvrelay.router.api.methods import routes_for
 from kvrelay.router.api.model_names import choose_adapters
-from kvrelay.router.api.pacing import paced
+from kvrelay.router.api.pacing import CumulativePacer, paced
 from kvrelay.router.api.replies import encode
 from kvrelay.router.api.salts import salts_of
 from kvrelay.router.api.streams import Events
@@ -67,11 +67,16 @@ async def _generate(service: Service, sessions: Sessions, fields: Json, request_
     results = Results(
         tokenizer, choices, rids, shown, is_list, body.return_text_in_logprobs, body.return_prompt_token_ids
     )
-    in_deltas = service.settings.incremental_streaming_output
-    if body.stream and not in_deltas:
-        results.check_repeated()
-    events = Events(paced(results.delta if in_deltas else results.so_far, choices)) if body.stream else None
+    events = _events(results, service.settings.incremental_streaming_output) if body.stream else None
     return Job(generation, events, results.whole, rids, sessions.keeper(branch, choices, rids) if branch else None)
+
+
+def _events(results: Results, in_deltas: bool) -> Events:
+    if in_deltas:
+        return Events(paced(results.delta, results.choices))
+    results.check_repeated()
+    pacer = CumulativePacer(results.so_far)
+    return Events(pacer.event, pacer=pacer)
 
 
 def _continuation(prompt: Prompt | Embeds, tokenizer: Tokenizer) -> Ids:

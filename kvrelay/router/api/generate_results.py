@@ -41,7 +41,7 @@ class Results:
         results = [self._result(choice, choice.text, choice.tokens) for choice in self.choices]
         return results if self.is_list else results[0]
 
-    def so_far(self, choice: Choice, _text: str) -> bytes:
+    def so_far(self, choice: Choice) -> bytes:
         return self._event(choice, self._result(choice, choice.text, choice.tokens))
 
     def delta(self, choice: Choice, text: str) -> bytes:

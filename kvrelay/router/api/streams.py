@@ -9,6 +9,7 @@ from aiohttp import HttpVersion11, hdrs, web
 
 from kvrelay.protocol.errors import RequestError
 from kvrelay.router.api.errors import ErrorFormat
+from kvrelay.router.api.pacing import CumulativePacer
 from kvrelay.router.api.replies import encode
 from kvrelay.router.requests.choice import Choice
 from kvrelay.router.requests.generation import Reader
@@ -24,6 +25,7 @@ class Events:
 
     of_step: Callable[[Choice, str], bytes | None]  # given the text that the choice has gained
     at_end: Callable[[], Iterable[bytes]] = tuple
+    pacer: CumulativePacer | None = None  # says which steps get no event
 
 
 class Outbox:
@@ -58,6 +60,7 @@ class EventStream(Reader):
         self.is_ready = False
         self._request, self._response, self._outbox = request, _Response(headers=_HEADERS), outbox
         self._protocol, self._of_step, self._at_end = request.protocol, events.of_step, events.at_end
+        self._pacer = events.pacer
         self._held: list[bytes] = []  # events that the request's task must write, as they could not go at once
         self._large: tuple[Choice, str] | None = None  # a step for the task to encode on a thread
         self._shown: dict[Choice, int] = {}  # how many tokens were sent, of choices with logprobs or states
@@ -79,12 +82,17 @@ class EventStream(Reader):
                 if not self._response.prepared:
                     raise
                 on_error_event(error)
+                for choice in self._pacer.unsent() if self._pacer else ():
+                    self._large = choice, ""
+                    await self._encode_large()
                 self._held.append(encode(error_format(error)))
             self._held.append(b"[DONE]")
             await self._response.write_eof(await self._release())
         return self._response
 
     def take(self, choice: Choice, text: str) -> None:
+        if self._pacer and not self._pacer.is_due(choice):
+            return
         if choice.readings and self._may_be_large(choice):
             self._large, self.is_ready = (choice, text), False
             return
