@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 import numpy as np
 from aiohttp import web
-from msgspec import Meta, Raw, Struct
+from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
 from kvrelay.checkpoint.pooling import read_pooling
@@ -21,7 +21,7 @@ from kvrelay.router.api.generate_requests import Rid
 from kvrelay.router.api.intake import Intake, Job
 from kvrelay.router.api.methods import routes_for
 from kvrelay.router.api.model_names import OTHER_ADAPTER_FIELDS, LoraPath, choose_adapters, model_named
-from kvrelay.router.api.replies import encode
+from kvrelay.router.api.replies import LongList, encode
 from kvrelay.router.api.salts import Salt, salts_of
 from kvrelay.router.media.items import NO_MEDIA, MediaFields, Medium
 from kvrelay.router.media.prompts import media_of
@@ -34,15 +34,33 @@ from kvrelay.router.text.ids import Ids
 Dimensions = Annotated[int, Meta(ge=1)]
 Vector = NDArray[np.float32]
 
-_POOLINGS = {"lasttoken": Wanted(states_from=-1), "mean": Wanted(states_from=0, states="summed")}
+_MAX_WHOLE_VALUES = 2**16  # a reply with more is written one vector at a time
+
+_POOLINGS = {"lasttoken": Wanted(states_from=-1, states="summed"), "mean": Wanted(states_from=0, states="summed")}
 _CLASSIFIED = Wanted(states_from=-1, states="classified")
+# The fields that change the answer in vLLM, SGLang, TEI or a hosted API, with the values at which they do not.
 _UNSUPPORTED: bodies.Unsupported = {
     **OTHER_ADAPTER_FIELDS,
-    **dict.fromkeys(["input_embeds", "truncate_prompt_tokens", "messages"], ()),
-    **dict.fromkeys(["add_special_tokens", "normalize"], (True,)),
-    **dict.fromkeys(["is_cross_encoder_request", "stream"], (False,)),
+    **dict.fromkeys(["input_embeds", "messages", "output_dimension"], ()),
+    **dict.fromkeys(["embed_overrides", "embed_override_token_id", "positional_embed_overrides"], ()),
+    **dict.fromkeys(["truncate_prompt_tokens", "multi_item_delimiter_indices"], ()),
+    **dict.fromkeys(["prompt_name", "instruction", "input_type", "task", "chat_template"], ("",)),
+    **dict.fromkeys(["chat_template_kwargs", "mm_processor_kwargs", "media_io_kwargs"], ({},)),
+    **dict.fromkeys(["add_special_tokens", "normalize", "normalized"], (True,)),
+    **dict.fromkeys(["is_cross_encoder_request", "stream", "background", "late_chunking"], (False,)),
+    **dict.fromkeys(["return_pooled_hidden_states", "return_prompt_token_ids"], (False,)),
+    **dict.fromkeys(["add_generation_prompt", "continue_final_message"], (False,)),
+    **dict.fromkeys(["truncation_side", "truncation_direction"], ("right", "Right")),
+    **dict.fromkeys(["embed_dtype", "output_dtype", "embedding_type"], ("float32", "float")),
+    "embedding_types": (["float"],),
+    "endianness": ("native", "little"),
+    "truncate": (False, "NONE"),
 }
-_WITHOUT_MEDIA = {**_UNSUPPORTED, **NO_MEDIA}
+# In vLLM, the activation is what scales an embedding to length 1, and what turns logits into probabilities.
+_ACTIVATIONS = "use_activation", "activation", "softmax"
+_FOR_EMBEDDINGS = {**_UNSUPPORTED, **dict.fromkeys(_ACTIVATIONS, (True,))}
+_FOR_LOGITS = {**_UNSUPPORTED, **dict.fromkeys(_ACTIVATIONS, (False,)), "raw_scores": (True,)}
+_WITHOUT_MEDIA = {**_FOR_EMBEDDINGS, **NO_MEDIA}
 
 
 class EmbeddingRequest(Struct):
@@ -62,6 +80,7 @@ class EncodeRequest(MediaFields):
     model: str | None = None
     lora_path: LoraPath = ""
     rid: Rid | list[Rid] | None = None
+    encoding_format: Literal["float"] = "float"
     dimensions: Dimensions | None = None
     priority: Priority = 0
     cache_salt: Salt = ""
@@ -99,7 +118,7 @@ class _Vectors:
 
     async def encode(self, fields: Json, request_id: str) -> Job:
         """As in SGLang, a model with a classification head gives its logits."""
-        body = bodies.parse(fields, EncodeRequest, _UNSUPPORTED)
+        body = bodies.parse(fields, EncodeRequest, _FOR_LOGITS if self._config.labels else _FOR_EMBEDDINGS)
         prompts, is_batch = body.prompts()
         rids, dimensions = body.rid or request_id, body.dimensions
         if isinstance(rids, str):
@@ -110,9 +129,11 @@ class _Vectors:
         wanted = _CLASSIFIED if self._config.labels else self._pooled(dimensions)
         generation = await self._prepare(prompts, wanted, body, body.media(len(prompts), is_batch))
 
-        def whole() -> Json | list[Json]:
-            results = [self._result(choice, rids[choice.index], dimensions) for choice in generation.choices]
-            return results if is_batch else results[0]
+        def whole() -> object:
+            results = (self._result(choice, rids[choice.index], dimensions) for choice in generation.choices)
+            if not is_batch:
+                return next(results)
+            return LongList(b"[", results, b"]") if self._is_long(generation.choices) else [*results]
 
         return Job(generation, None, whole, rids, partial(self._unify, generation))
 
@@ -164,14 +185,20 @@ class _Vectors:
         pooled: Vector = choice.readings.states(self._config.hidden_size).sum(0)[:dimensions]
         return pooled / np.float32(np.linalg.norm(pooled) or 1)
 
-    def _listed(self, model: str, choices: list[Choice], dimensions: int | None, encoding: str) -> Json:
+    def _listed(self, model: str, choices: list[Choice], dimensions: int | None, encoding: str) -> object:
         def entry(choice: Choice) -> Json:
             vector = self._vector(choice, dimensions)
-            shown = b64encode(vector.astype("<f4").tobytes()).decode() if encoding == "base64" else _numbers(vector)
+            shown = b64encode(vector.astype("<f4").tobytes()).decode() if encoding == "base64" else vector.tolist()
             return {"object": "embedding", "index": choice.index, "embedding": shown}
 
         usage = dict.fromkeys(["prompt_tokens", "total_tokens"], sum(len(choice.prompt) for choice in choices))
-        return {"object": "list", "model": model, "data": [*map(entry, choices)], "usage": usage}
+        fields = {"object": "list", "model": model, "usage": usage}
+        if self._is_long(choices):
+            return LongList(encode(fields)[:-1] + b',"data":[', map(entry, choices), b"]}")
+        return fields | {"data": [*map(entry, choices)]}
+
+    def _is_long(self, choices: list[Choice]) -> bool:
+        return len(choices) * self._config.hidden_size > _MAX_WHOLE_VALUES
 
     def _result(self, choice: Choice, rid: str, dimensions: int | None) -> Json:
         meta = {
@@ -182,9 +209,4 @@ class _Vectors:
             "weight_version": choice.weights and choice.weights.name,
             "e2e_latency": choice.timeline.breakdown().total,
         }
-        return {"embedding": _numbers(self._vector(choice, dimensions)), "meta_info": meta}
-
-
-def _numbers(vector: Vector) -> Raw:
-    """Written one vector at a time, as the encoder holds the GIL."""
-    return Raw(encode(vector.tolist()))
+        return {"embedding": self._vector(choice, dimensions).tolist(), "meta_info": meta}

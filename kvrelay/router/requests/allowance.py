@@ -8,7 +8,7 @@ from kvrelay.router.requests.options import check_ids
 from kvrelay.router.text.tokenizer import Tokenizer
 
 MAX_LOGPROBS = 2**20
-MAX_STATE_VALUES = 2**22
+MAX_STATE_VALUES = 2**22  # of `return_hidden_states`
 
 _TOP = "`top_logprobs` (`logprobs` in a completion, `top_logprobs_num` on /generate)"
 
@@ -52,14 +52,17 @@ class Allowance:
             )
         if self._states < 0:
             raise RequestError(
-                f"the request may need over {MAX_STATE_VALUES} values of embeddings or `return_hidden_states`; "
+                f"the request may need over {MAX_STATE_VALUES} values of `return_hidden_states`; "
                 "ask for fewer prompts, tokens or choices"
             )
 
     def _costs(self, wanted: Wanted, prompt_tokens: int) -> tuple[tuple[int, int], tuple[int, int]]:
-        """Of one choice's logprobs and of its states: the values for the prompt, and for each new token."""
+        """Of one choice's logprobs and of its states: the values for the prompt, and for each new token.
+
+        Embeddings and classes cost nothing here. They are one vector for each prompt, and are written one by one.
+        """
         row, width = 1 + wanted.top + len(wanted.ids), self._hidden_size
         logprobs = row * (prompt_tokens - (wanted.prompt_from or prompt_tokens)), row * wanted.logprobs
-        if wanted.states_from is None:
+        if wanted.states_from is None or wanted.states != "each":
             return logprobs, (0, 0)
-        return logprobs, (width * (prompt_tokens - wanted.states_from if wanted.states == "each" else 1), width)
+        return logprobs, (width * (prompt_tokens - wanted.states_from), width)
