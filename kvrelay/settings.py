@@ -151,7 +151,13 @@ class RouterSettings:
 
     served_model_name: str | None = flag(None, "The name that clients use. Default: --model.")
     api_key: str | None = flag(None, "The bearer token that clients must send.")
-    admin_key: str | None = flag(None, "The bearer token for /cluster and the controls. Not needed on loopback.")
+    admin_key: str | None = flag(
+        None, "The bearer token for /cluster and the controls. Without it, only this host can use them, on loopback."
+    )
+    allowed_hosts: str | None = flag(
+        None,
+        "Without --api-key: the names of the router or its proxy, and of sites whose pages may call it, with commas.",
+    )
     chat_template: str | None = flag(None, "A Jinja file to use in place of the model's chat template.")
     completion_template: Literal["auto", "qwen_coder", "star_coder", "deepseek_coder"] = flag(
         "auto", "How a `suffix` is put into the prompt. auto goes by the tokens in the vocabulary."

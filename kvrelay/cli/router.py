@@ -1,12 +1,15 @@
 """`kvrelay router`"""
 
+import logging
 import os
+from dataclasses import replace
 from functools import partial
 
 from kvrelay.checkpoint.files import find_model
 from kvrelay.cli.flags import BOOTSTRAP, HOST, LOG_FORMAT, PORT, log_as
 from kvrelay.cli.imports import hide_torch, lasting
 from kvrelay.net.ports import bind_several, resolve
+from kvrelay.net.redaction import redact_exception
 from kvrelay.net.trust import Trust
 from kvrelay.settings import DEFAULT_MODEL, LogFormat, RouterSettings, TimingSettings, TrustSettings, flag
 
@@ -24,6 +27,7 @@ def router(
 ) -> None:
     """Run a router."""
     log_as("router", log_format)
+    logging.getLogger("asyncio").addFilter(redact_exception)
     trust = Trust.of(trusting, resolve(host))
     listeners = bind_several(host, port, settings.workers)
     hide_torch()
@@ -32,10 +36,13 @@ def router(
         import uvloop
 
         from kvrelay.launch.workers import run_workers
+        from kvrelay.net.origins import is_own_name, parse_allowed_hosts
         from kvrelay.router.seats import Seats
         from kvrelay.router.serve import serve
         from kvrelay.router.text.tokenizer import Tokenizer
 
+    names = parse_allowed_hosts(settings.allowed_hosts) | (set() if is_own_name(host) else {host})
+    settings = replace(settings, allowed_hosts=",".join(names))
     folder = find_model(model, weights=False)
     tokenizer = Tokenizer(folder, settings.chat_template, not settings.skip_tokenizer_init)  # once, for all workers
     serve_on = partial(serve, model, tokenizer, settings, timing, trust, bootstrap, wait_for_nodes)

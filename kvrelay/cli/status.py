@@ -19,12 +19,14 @@ from kvrelay.settings import DEFAULT_PORT, flag
 def status(
     url: str = flag(f"http://127.0.0.1:{DEFAULT_PORT}", "The router's URL."),
     admin_key: str | None = flag(None, "The router's --admin-key, if it has one."),
+    api_key: str | None = flag(None, "The router's --api-key, if it has that but no --admin-key."),
     once: bool = flag(False, "Print the table once. That is the default when the output is not a terminal."),
 ) -> None:
     """Show a live table of the cluster's nodes."""
     from kvrelay.net.router_client import read_cluster
 
-    base, key = one_http_url(url, "--url"), bearer_token(admin_key, "--admin-key")
+    base = one_http_url(url, "--url")
+    key = bearer_token(admin_key, "--admin-key") or bearer_token(api_key, "--api-key")
 
     def table() -> Table:
         return _table(asyncio.run(read_cluster(base, key))["nodes"])

@@ -6,13 +6,23 @@ import logging
 import signal
 import socket
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
+from aiohttp.typedefs import Handler, Middleware
+
+from kvrelay.net.connections import ConnectionPool
+from kvrelay.net.origins import PROBE_PATHS, check_host, check_origin
+from kvrelay.net.redaction import redact_exception
+from kvrelay.protocol.addresses import is_loopback
+from kvrelay.protocol.errors import RequestError
 
 IDLE_SECONDS = 75  # for a request's whole head, since the connection's start or last reply; proxies reuse one for 60
 STALL_SECONDS = 60  # for a client to take more of its reply
+
+# An app sets this if it needs a key, or calls `check_host` and `check_origin` itself.
+GUARDS_ITSELF = web.AppKey("guards_itself", bool)
 
 
 def _is_our_fault(record: logging.LogRecord) -> bool:
@@ -22,6 +32,7 @@ def _is_our_fault(record: logging.LogRecord) -> bool:
 
 log = logging.getLogger(__name__)
 log.addFilter(_is_our_fault)
+log.addFilter(redact_exception)
 
 
 @asynccontextmanager
@@ -30,21 +41,37 @@ async def serving(app: web.Application, listener: socket.socket, grace: float = 
     if listener.family != socket.AF_UNIX:
         # Connections inherit this. The kernel then ends one whose client has stopped reading, at no cost to any write.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(STALL_SECONDS * 1000))
-    runner = web.AppRunner(
-        app,
+        if not app.get(GUARDS_ITSELF):
+            app.middlewares.insert(0, _refusing_other_sites(is_loopback(listener.getsockname()[0])))
+    runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=grace)
+    await runner.setup()
+    assert runner.server
+    connections = ConnectionPool(
+        runner.server,
         access_log=None,
         logger=log,
-        handler_cancellation=True,
-        shutdown_timeout=grace,
         keepalive_timeout=IDLE_SECONDS,
         auto_decompress=False,  # aiohttp would inflate even the body of a refused request, to its end
     )
-    await runner.setup()
     try:
-        await web.SockSite(runner, listener, backlog=4096).start()
-        yield
+        with closing(await asyncio.get_running_loop().create_server(connections, sock=listener, backlog=4096)):
+            yield
     finally:
         await runner.cleanup()
+
+
+def _refusing_other_sites(on_loopback: bool) -> Middleware:
+    @web.middleware
+    async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
+        try:
+            if request.path not in PROBE_PATHS:
+                check_host(request, on_loopback)
+                check_origin(request)
+        except RequestError as error:
+            raise web.HTTPForbidden(text=str(error)) from None
+        return await handler(request)
+
+    return guard
 
 
 def on_termination() -> asyncio.Event:

@@ -2,7 +2,9 @@
 
 import json
 import os
+import resource
 import signal
+import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
@@ -17,7 +19,7 @@ from kvrelay.net.trust import NO_TRUST
 from kvrelay.protocol.errors import StartupError
 from kvrelay.protocol.figures import Counters, PageCounts
 from kvrelay.protocol.messages import Drain, Report
-from tests.router.api.door import scrape
+from tests.router.api.door import head, reply_on, scrape
 from tests.support.cluster import Client, Part, events, eventually, frozen, generate_body
 from tests.support.loops import in_background
 
@@ -97,6 +99,41 @@ def test_the_limit_on_requests_and_the_metrics_cover_all_workers(router, nodes):
     after = scrape(router)
     assert {name: after[name] - before[name] for name in gained} == gained
     assert (router.call("/cluster")[1]["retries"], len(router.nodes())) == (0, 2)
+
+
+@pytest.mark.parametrize("count", [2 * MAX_REQUESTS, pytest.param(8192, marks=pytest.mark.long)])
+def test_heads_without_bodies_keep_nobody_out(router, count):
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    with ExitStack() as stack:
+        for _ in range(count):
+            stack.enter_context(socket.create_connection(("127.0.0.1", router.port))).sendall(head("/generate", 100))
+        eventually(lambda: scrape(router)["requests_in_flight"] == count)
+        assert len(router.generate("a", 1)["output_ids"]) == 1
+    eventually(lambda: not scrape(router)["requests_in_flight"])
+
+
+def test_a_malformed_form_is_not_quoted_on_standard_error(router):
+    client = Client(router.port)
+    client.headers = {"Content-Type": "multipart/form-data; boundary=b"}
+    assert (
+        client.call("/generate_from_file", b"--b\r\nContent-Disposition: private words\r\n\r\n\r\n--b--\r\n")[0] == 400
+    )
+    assert "private" not in router.part.output()
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
+def test_the_workers_own_sockets_refuse_other_users(router):
+    [address] = {line.laddr for line in router.workers[0].net_connections("unix") if "kvrelay-router" in line.laddr}
+    for user, status in [(0, 200), (65534, 403)]:
+        with socket.socket(socket.AF_UNIX) as line:
+            os.seteuid(user)
+            try:
+                line.connect(address.replace("@", "\0"))
+            finally:
+                os.seteuid(0)
+            line.sendall(b"GET /totals HTTP/1.0\r\n\r\n")
+            assert reply_on(line).status == status
 
 
 def test_a_change_of_logging_reaches_all_workers(router):

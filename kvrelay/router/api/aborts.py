@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 from kvrelay.protocol.errors import RequestError
 from kvrelay.router.api import bodies
 from kvrelay.router.api.admin import Admin, check_either_key
-from kvrelay.router.api.uploads import Uploads
+from kvrelay.router.api.intake import Intake
 from kvrelay.router.desks import Desks
 
 PATH = "/abort_request"
@@ -19,15 +19,17 @@ class AbortRequest(Struct):
     abort_all: bool = False
 
 
-def routes(desks: Desks, uploads: Uploads, api_key: str | None, admin: Admin) -> list[web.RouteDef]:
+def routes(desks: Desks, intake: Intake, api_key: str | None, admin: Admin) -> list[web.RouteDef]:
     async def abort(request: web.Request) -> web.Response:
         check_either_key(request, api_key, admin)
-        async with uploads.read(request) as fields:
+        async with intake.uploads.read(request) as fields:
             body = bodies.parse(fields, AbortRequest, {})
         if body.abort_all:
             admin.check(request, "`abort_all`")
         elif not body.rid:
             raise RequestError("`rid` or `abort_all` is needed")
+        elif (count := len(intake.named(body.rid))) > 1:
+            raise RequestError(f"{count} requests have this `rid`, so none is aborted; hang up to end your own", 409)
         desks.recall(None if body.abort_all else body.rid)
         return web.Response()
 

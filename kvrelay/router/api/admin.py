@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from aiohttp import web
 
 from kvrelay.net.http import bears
+from kvrelay.net.origins import is_direct
 from kvrelay.protocol.errors import RequestError
 from kvrelay.router.api.replies import Handler
 
@@ -22,12 +23,14 @@ class Admin:
         return handle
 
     def check(self, request: web.Request, what: str) -> None:
-        if self.key and not bears(request, self.key):
-            raise RequestError(f"{what} needs the router's --admin-key as a bearer token", 401)
-        if not self.key and request.headers.get("Sec-Fetch-Site") == "cross-site":
-            raise RequestError(f"without --admin-key, {what} is not served to another site's page", 403)
-        if not self.key and not self.on_loopback:
+        if self.key:
+            if not bears(request, self.key):
+                raise RequestError(f"{what} needs the router's --admin-key as a bearer token", 401)
+        elif not self.on_loopback:
             raise RequestError(f"a router that is not bound to loopback needs --admin-key to serve {what}", 403)
+        elif not is_direct(request):
+            cause = "is served only at a loopback address, and not through a proxy or to another site's page"
+            raise RequestError(f"without --admin-key, {what} {cause}", 403)
 
 
 def check_api_key(request: web.Request, key: str | None) -> None:

@@ -4,6 +4,8 @@ from contextlib import nullcontext
 
 from aiohttp import web
 
+from kvrelay.net.http import GUARDS_ITSELF, bears
+from kvrelay.net.origins import PROBE_PATHS, check_host, check_origin, parse_allowed_hosts
 from kvrelay.protocol.errors import RequestError
 from kvrelay.router.api import (
     aborts,
@@ -49,7 +51,7 @@ _BEHIND_ADMIN_KEY = {
     adapter_routes.UNLOAD,
     *COMMANDS,
 }
-_WITHOUT_API_KEY = _OPEN | _BEHIND_ADMIN_KEY | {aborts.PATH}
+_WITHOUT_API_KEY = _OPEN | {aborts.PATH}
 
 
 def build_app(
@@ -69,7 +71,7 @@ def build_app(
         *tokenizing.routes(service, intake.uploads, habits),
         *markup_routes.routes(service, intake.uploads, habits),
         *session_routes.routes(sessions, intake.uploads),
-        *aborts.routes(desks, intake.uploads, api_key, admin),
+        *aborts.routes(desks, intake, api_key, admin),
         *expert_routes.routes(desks, admin),
         *health.routes(service),
         *info.routes(service),
@@ -77,6 +79,20 @@ def build_app(
     ]
     sglang_paths = {route.path for route in routes if not route.path.startswith("/v1/")}
     sglang_paths |= {*COMMANDS, adapter_routes.LOAD, adapter_routes.UNLOAD}
+    allowed_hosts = parse_allowed_hosts(service.settings.allowed_hosts)
+
+    def authorize(request: web.Request, path: str) -> None:
+        if path in _BEHIND_ADMIN_KEY:
+            admin.check(request, "this route")
+            if not admin.key:  # an admin route is never more open than a client's
+                check_api_key(request, api_key)
+        elif api_key:
+            if path not in _WITHOUT_API_KEY:
+                check_api_key(request, api_key)
+        elif path not in PROBE_PATHS and not (admin.key and bears(request, admin.key)):
+            check_host(request, admin.on_loopback, allowed_hosts)
+            if not path.startswith("/dashboard"):  # another site may link to it
+                check_origin(request, allowed_hosts)
 
     @web.middleware
     async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -86,14 +102,14 @@ def build_app(
                 check_either_key(request, api_key, admin)
                 raise _unrouted(request)
             with intake.visits.of(request) if match.handler in intake.handlers else nullcontext():
-                if resource.canonical not in _WITHOUT_API_KEY:
-                    check_api_key(request, api_key)
+                authorize(request, resource.canonical)
                 return await handler(request)
         except RequestError as error:
             error.__traceback__ = error.__context__ = None  # they can make a cycle, which would keep the body for long
             return error_reply(error, sglang_error if request.path in sglang_paths else openai_error)
 
     app = web.Application(middlewares=[guard])
+    app[GUARDS_ITSELF] = True
     app.on_cleanup.append(service.media.close)
     app.on_response_prepare.append(add_id_header)
     app.add_routes([*routes, *cluster_routes, *dashboard.routes(), *openapi.routes(_keys_of)])

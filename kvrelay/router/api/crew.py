@@ -1,7 +1,9 @@
 """Makes a router's workers answer as one. To the nodes, each is a router of its own."""
 
 import asyncio
+import os
 import socket
+import struct
 from contextlib import AbstractAsyncContextManager, suppress
 from functools import partial
 from http import HTTPStatus
@@ -44,7 +46,7 @@ _SHARED = {
 class Crew:
     def __init__(self, seat: Seat, metrics: RouterMetrics, admin: Admin) -> None:
         self._local, self._addresses, self._metrics, self._admin = seat.local, seat.addresses, metrics, admin
-        self._app = web.Application(middlewares=[_telling_errors])
+        self._app = web.Application(middlewares=[_telling_errors, _only_for_our_user])
         self._app.router.add_get("/totals", self._own_totals)
 
     def serving(self) -> AbstractAsyncContextManager[None]:
@@ -82,7 +84,8 @@ async def _relay(addresses: list[str], has_body: bool, request: web.Request) -> 
 
 async def _ask(address: str, method: str, path: str, body: bytes = b"", credentials: str = "") -> tuple[int, bytes]:
     """The status and the body. Under uvloop, aiohttp's client cannot dial an abstract socket."""
-    head = f"{method} {path} HTTP/1.0\r\nAuthorization: {credentials}\r\nContent-Length: {len(body)}\r\n\r\n"
+    head = f"{method} {path} HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n"
+    head += f"Authorization: {credentials}\r\nContent-Length: {len(body)}\r\n\r\n"
     loop, reply = asyncio.get_running_loop(), b""
     with suppress(OSError), socket.socket(socket.AF_UNIX) as line:
         line.setblocking(False)
@@ -102,3 +105,13 @@ async def _telling_errors(request: web.Request, handler: Handler) -> web.StreamR
         return await handler(request)
     except RequestError as error:
         return error_reply(error, openai_error)
+
+
+@web.middleware
+async def _only_for_our_user(request: web.Request, handler: Handler) -> web.StreamResponse:
+    """An abstract socket has no file permissions, and the API key is checked only on the router's port."""
+    peer = request.get_extra_info("socket").getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("iII"))
+    _pid, user, _group = struct.unpack("iII", peer)
+    if user != os.geteuid():
+        raise RequestError("only the router's workers may use this socket", HTTPStatus.FORBIDDEN)
+    return await handler(request)

@@ -1,7 +1,7 @@
 """Reads the JSON file in a form, within the limits that hold for any body."""
 
-import asyncio
 import codecs
+import warnings
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager
 
@@ -10,9 +10,11 @@ from aiohttp.http import HttpProcessingError
 
 from kvrelay.protocol.errors import MalformedRequest, RequestError
 from kvrelay.router.api.bodies import Json, decode_fields
-from kvrelay.router.api.uploads import BODY_SECONDS, PIECE_BYTES, Uploads
+from kvrelay.router.api.uploads import PIECE_BYTES, Uploads
 
 _EXPECTED = "the body must be multipart/form-data whose only part, `file`, is one JSON value"
+
+warnings.filterwarnings("ignore", module=r"aiohttp\.multipart")  # its warnings quote a client's malformed header
 
 
 def read_file(uploads: Uploads, request: web.Request, field: str) -> AbstractAsyncContextManager[Json]:
@@ -25,7 +27,7 @@ def read_file(uploads: Uploads, request: web.Request, field: str) -> AbstractAsy
             raise MalformedRequest(_EXPECTED)
         return fields
 
-    return uploads.gather(_pieces(request), decode)
+    return uploads.gather(request, _pieces(request), decode)
 
 
 async def _pieces(request: web.Request) -> AsyncIterator[bytes]:
@@ -35,21 +37,14 @@ async def _pieces(request: web.Request) -> AsyncIterator[bytes]:
         raise RequestError(
             f"`{min(request.query)[:200]}` is not supported: this route takes no options; /generate does"
         )
-    deadline = asyncio.get_running_loop().time() + BODY_SECONDS
     try:
-        async with asyncio.timeout_at(deadline):
-            parts = await request.multipart()
-            part = await parts.next()
+        parts = await request.multipart()
+        part = await parts.next()
         if not isinstance(part, BodyPartReader) or part.name != "file":
             raise MalformedRequest(_EXPECTED)
         while not part.at_eof():
-            async with asyncio.timeout_at(deadline):
-                piece = await part.read_chunk(PIECE_BYTES)
-            yield piece
-        async with asyncio.timeout_at(deadline):
-            if await parts.next() is not None:  # an option there, or a salt, would go unheeded
-                raise MalformedRequest(_EXPECTED)
-    except TimeoutError:
-        raise RequestError(f"the body did not arrive within {BODY_SECONDS} seconds", 408) from None
+            yield await part.read_chunk(PIECE_BYTES)
+        if await parts.next() is not None:  # an option there, or a salt, would go unheeded
+            raise MalformedRequest(_EXPECTED)
     except (ValueError, AssertionError, RuntimeError, HttpProcessingError, web.RequestPayloadError):  # a broken form
         raise MalformedRequest(_EXPECTED) from None

@@ -1,10 +1,11 @@
 """Takes a generation request in, if there is room for it, and sees it through to the last byte of its reply."""
 
 import asyncio
-import re
+from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from multiprocessing.synchronize import Semaphore
+from time import monotonic
 from typing import Any
 
 from aiohttp import web
@@ -19,8 +20,9 @@ from kvrelay.router.api.visits import VISIT, Visits
 from kvrelay.router.requests.choice import Choice
 from kvrelay.router.requests.generation import Generation, Reader
 
+MAX_EARLY_ABORTS = 4096
+
 _LONGEST_RID = 512
-_REPLY_PREFIX = re.compile(r"\A(chat)?cmpl-")  # that the `id` of an OpenAI reply has before the request's
 _QUICKLY_PARSED = 2**12  # characters, in which finding tool calls takes some milliseconds at most
 
 
@@ -65,40 +67,72 @@ class Intake:
         self._max_requests, self._outbox = max_requests, Outbox()
         self._places = places
         self.handlers: set[Handler] = set()  # of the routes that generate, whose requests are counted and logged
-        self._running: dict[Job, tuple[str, ...]] = {}  # with each one's request id, and then its `rid` if any
+        self._running: dict[Job, tuple[str, ...]] = {}  # with the ids that name all of each
+        self._early_aborts: OrderedDict[str, float] = OrderedDict()  # when each id was aborted that nothing had yet
+        self._all_aborted_at = 0.0
 
     def handler(self, plan: Plan, error_format: ErrorFormat, file_as: str | None = None) -> Handler:
         """With `file_as`, the body is a form, and the JSON in its part `file` is that field."""
 
         async def handle(request: web.Request) -> web.StreamResponse:
-            if self.requests >= self._max_requests or (self._places and not self._places.acquire(block=False)):
-                raise RequestError(f"the router has its limit of {self._max_requests} requests under way", 429)
-            self.requests += 1
+            """A request takes its place only once its body is there, so that slow senders keep nobody out."""
+            if self.requests >= self._max_requests or (self._places and not self._places.get_value()):
+                raise self._full()
+            has_place = False
             try:
-                return await self._serve(request, *await self._read(request, plan, file_as), error_format)
+                async with read_file(self.uploads, request, file_as) if file_as else self.uploads.read(request) as body:
+                    request[VISIT].name(rid := body.get("rid"))
+                    self._take_place()
+                    has_place, request_id = True, request[VISIT].id
+                    names = _names(request_id, rid)
+                    job = await plan(body, request_id)
+                del body, rid  # they may be far larger than the job
+                return await self._serve(request, job, names, error_format)
             finally:
-                self.requests -= 1
-                if self._places:
-                    self._places.release()
+                if has_place:
+                    self._release_place()
 
         self.handlers.add(handle)
         return handle
 
     def abort(self, rid: str | None) -> None:
-        """With None, all. Only whole names count: by a short prefix, a client could end the requests of others."""
-        request_id = rid and _REPLY_PREFIX.sub("", rid)
-        for job, names in self._running.items():
-            if rid is None or rid in names or request_id == names[0]:
-                job.generation.abort(job.generation.choices)
-            elif rid in job.rids:
-                job.generation.abort(job.prompt_of(rid))
+        """With None, all. An id that several requests share aborts none, as they may be different clients'."""
+        found = self.named(rid)
+        if rid is None or len(found) == 1:
+            for job, choices in found.items():
+                job.generation.abort(choices)
+        if rid is None:
+            self._all_aborted_at = monotonic()
+        elif not found:
+            self._early_aborts[rid] = monotonic()
+            self._early_aborts.move_to_end(rid)
+            if len(self._early_aborts) > MAX_EARLY_ABORTS:
+                self._early_aborts.popitem(last=False)
 
-    async def _read(self, request: web.Request, plan: Plan, file_as: str | None) -> tuple[Job, tuple[str, ...]]:
-        visit = request[VISIT]
-        async with read_file(self.uploads, request, file_as) if file_as else self.uploads.read(request) as fields:
-            visit.name(rid := fields.get("rid"))
-            names = (visit.id, rid[:_LONGEST_RID]) if isinstance(rid, str) else (visit.id,)
-            return await plan(fields, visit.id), names
+    def named(self, rid: str | None) -> dict[Job, list[Choice]]:
+        """The running requests that have this id, each with the choices that it names."""
+        return {job: choices for job, names in self._running.items() if (choices := _named(job, names, rid))}
+
+    def _take_place(self) -> None:
+        if self.requests >= self._max_requests or (self._places and not self._places.acquire(block=False)):
+            raise self._full()
+        self.requests += 1
+
+    def _release_place(self) -> None:
+        self.requests -= 1
+        if self._places:
+            self._places.release()
+
+    def _full(self) -> RequestError:
+        return RequestError(f"the router has its limit of {self._max_requests} requests under way", 429)
+
+    def _apply_early_aborts(self, job: Job, names: tuple[str, ...], began: float) -> None:
+        """Applies the aborts that came after the request's head, while it was read or tokenized."""
+        if self._all_aborted_at > began:
+            job.generation.abort(job.generation.choices)
+        for rid in (*names, *job.rids):
+            if self._early_aborts.pop(rid, 0.0) > began:
+                job.generation.abort(_named(job, names, rid))
 
     async def _serve(
         self, request: web.Request, job: Job, names: tuple[str, ...], error_format: ErrorFormat
@@ -106,6 +140,8 @@ class Intake:
         self.visits.follow(request[VISIT], job.generation)
         self._running[job] = names
         try:
+            if self._early_aborts or self._all_aborted_at:
+                self._apply_early_aborts(job, names, request[VISIT].began)
             async with job.generation:
                 if job.events:
                     stream = EventStream(request, job.events, self._outbox)
@@ -114,3 +150,16 @@ class Intake:
         finally:
             del self._running[job]
         return await whole_reply(request, await asyncio.to_thread(job.whole) if job.may_be_slow else job.whole())
+
+
+def _names(request_id: str, rid: object) -> tuple[str, ...]:
+    """The ids of a whole request: its own, those that OpenAI's replies make of it, and the body's `rid`."""
+    names = request_id, f"cmpl-{request_id}", f"chatcmpl-{request_id}"
+    return (*names, rid[:_LONGEST_RID]) if isinstance(rid, str) else names
+
+
+def _named(job: Job, names: tuple[str, ...], rid: str | None) -> list[Choice]:
+    """Only whole names count: by a short prefix, a client could end the requests of others."""
+    if rid is None or rid in names:
+        return job.generation.choices
+    return job.prompt_of(rid) if rid in job.rids else []

@@ -2,8 +2,10 @@
 
 import asyncio
 import zlib
+from collections import OrderedDict
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from dataclasses import dataclass
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
@@ -15,39 +17,84 @@ from kvrelay.router.api.outline import Outline
 MAX_BODY_BYTES = 16 * 2**20  # once inflated
 MAX_HELD_BYTES = 256 * 2**20
 BODY_SECONDS = 60
-PIECE_BYTES = 2**16  # a body of up to one piece is never turned away for the others' sake
+PIECE_BYTES = 2**16  # a body of up to one piece is read even if the budget is full
+
+
+@dataclass(eq=False, slots=True)
+class _Upload:
+    size: int = 0  # in bytes that count as held
+    timer: asyncio.Timeout | None = None  # if the body had not yet arrived whole when its reading began
+    is_evicted: bool = False
 
 
 class Uploads:
+    """When the budget is full, the unfinished bodies that have gone longest without progress are evicted."""
+
     def __init__(self) -> None:
         self.held_bytes = 0
+        self._unfinished: OrderedDict[_Upload, asyncio.Timeout] = OrderedDict()  # by their last whole piece
 
     def read(self, request: web.Request) -> AbstractAsyncContextManager[Json]:
         """The body as JSON, whatever its content type says: `curl -d` calls it a form."""
         _check_size(request.content_length or 0)
-        return self.gather(_inflated(request) if _is_compressed(request) else _pieces(request), decode_fields)
+        return self.gather(request, _inflated(request) if _is_compressed(request) else _pieces(request), decode_fields)
 
     @asynccontextmanager
-    async def gather(self, pieces: AsyncIterator[bytes], decode: Callable[[bytearray], Json]) -> AsyncIterator[Json]:
+    async def gather(
+        self, request: web.Request, pieces: AsyncIterator[bytes], decode: Callable[[bytearray], Json]
+    ) -> AsyncIterator[Json]:
         """The bytes count as held until the block ends.
 
         What counts is what has come, so that a length that is only announced takes nothing from anybody.
         """
-        body, outline, size = bytearray(), Outline(), 0
+        upload = _Upload()
         try:
-            async for piece in pieces:
-                size += len(piece)
-                self.held_bytes += len(piece)
-                _check_size(size)
-                outline.add(piece)
-                body += piece
-                if size > PIECE_BYTES:
-                    if self.held_bytes > MAX_HELD_BYTES:
-                        raise RequestError(f"the router holds its limit of {MAX_HELD_BYTES >> 20} MiB of bodies", 429)
-                    await asyncio.sleep(0)  # pieces that are at hand, or are inflated, come without a pause
+            try:
+                async with nullcontext() if request.content.is_eof() else asyncio.timeout(BODY_SECONDS) as upload.timer:
+                    body = await self._receive(upload, pieces)
+            except TimeoutError:
+                late = RequestError(f"the body did not arrive within {BODY_SECONDS} seconds", 408)
+                raise _budget_is_full() if upload.is_evicted else late from None
+            finally:
+                self._unfinished.pop(upload, None)
             yield decode(body)
         finally:
-            self.held_bytes -= size
+            self.held_bytes -= upload.size
+
+    async def _receive(self, upload: _Upload, pieces: AsyncIterator[bytes]) -> bytearray:
+        body, outline = bytearray(), Outline()
+        async for piece in pieces:
+            _check_size(len(body) + len(piece))
+            self._hold(upload, len(piece))
+            outline.add(piece)
+            body += piece
+            if len(body) > PIECE_BYTES:
+                await asyncio.sleep(0)  # pieces that are at hand, or are inflated, come without a pause
+        return body
+
+    def _hold(self, upload: _Upload, size: int) -> None:
+        if upload.is_evicted:
+            raise _budget_is_full()
+        before, upload.size = upload.size, upload.size + size
+        self.held_bytes += size
+        if upload.timer:
+            self._unfinished[upload] = upload.timer
+            if upload.size // PIECE_BYTES > before // PIECE_BYTES:  # a trickle of bytes is no progress
+                self._unfinished.move_to_end(upload)
+        while self.held_bytes > MAX_HELD_BYTES and next(iter(self._unfinished), upload) is not upload:
+            self._evict(*self._unfinished.popitem(last=False))
+        if self.held_bytes > MAX_HELD_BYTES and upload.size > PIECE_BYTES:
+            raise _budget_is_full()
+
+    def _evict(self, upload: _Upload, timer: asyncio.Timeout) -> None:
+        self.held_bytes -= upload.size
+        upload.size, upload.is_evicted = 0, True
+        if not timer.expired():
+            timer.reschedule(0)
+
+
+def _budget_is_full() -> RequestError:
+    return RequestError(f"the router holds its limit of {MAX_HELD_BYTES >> 20} MiB of bodies", 429)
 
 
 async def admin_fields(request: web.Request) -> Json:
@@ -73,13 +120,9 @@ def _is_compressed(request: web.Request) -> bool:
 
 
 async def _pieces(request: web.Request) -> AsyncIterator[bytes]:
-    deadline = asyncio.get_running_loop().time() + BODY_SECONDS
     while not request.content.at_eof():
         try:
-            async with nullcontext() if request.content.is_eof() else asyncio.timeout_at(deadline):  # timers are dear
-                piece = await request.content.read(PIECE_BYTES)
-        except TimeoutError:
-            raise RequestError(f"the body did not arrive within {BODY_SECONDS} seconds", 408) from None
+            piece = await request.content.read(PIECE_BYTES)
         except (web.RequestPayloadError, HttpProcessingError):
             raise MalformedRequest("the body's chunked encoding is broken") from None
         yield piece

@@ -7,12 +7,14 @@ from contextlib import contextmanager
 
 from aiohttp import web
 
+from kvrelay.net.redaction import redact_exception
 from kvrelay.protocol.errors import RequestError
 from kvrelay.router.observe.metrics import RouterMetrics
 from kvrelay.router.observe.visit import CLIENT_LEFT, ID_HEADER, Visit
 from kvrelay.router.requests.generation import Generation
 
 log = logging.getLogger(__name__)
+log.addFilter(redact_exception)
 
 VISIT = web.RequestKey("visit", Visit)
 _ID = web.RequestKey("id", str)  # outlasts the visit, as an error's reply does

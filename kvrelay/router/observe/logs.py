@@ -43,7 +43,7 @@ def describe(visit: Visit, level: int, decode: Decode) -> Json:
         "request_id": visit.id,
         "route": visit.route,
         "status": visit.status,
-        "error": visit.error,
+        "error": visit.error if level >= 2 else visit.redacted_error,
         "began": round(visit.unix_time, 6),
         "seconds": round(visit.ended - visit.began, 6),
         "sequences": [_sequence(choice, level, decode) for choice in visit.choices],

@@ -33,7 +33,9 @@ class Traces:
         self._node = lru_cache(1024)(self._new_node)
 
     def observe(self, visit: Visit) -> None:
-        parent = TraceContextTextMapPropagator().extract(visit.headers, Context())
+        # `tracestate` is left out: it is free text, and OpenTelemetry logs a malformed one.
+        carrier = {"traceparent": visit.headers.get("traceparent", "")}
+        parent = TraceContextTextMapPropagator().extract(carrier, Context())
         name = f"{visit.method} {visit.route}"
         span = self._router.start_span(name, parent, SpanKind.SERVER, start_time=_nanoseconds(visit, visit.began))
         if not span.is_recording():
@@ -50,7 +52,7 @@ class Traces:
             }
         )
         if visit.status >= 500:
-            span.set_status(StatusCode.ERROR, visit.error)
+            span.set_status(StatusCode.ERROR, visit.redacted_error)
         for choice in visit.choices[:MAX_SEQUENCES]:
             for number, leg in enumerate(choice.timeline.legs, 1):
                 self._attempt(visit, span, leg, {"kvrelay.sequence": choice.index, "kvrelay.attempt": number})

@@ -4,6 +4,7 @@ import re
 import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from http.client import responses
 from time import monotonic, time
 
 from kvrelay.protocol.errors import RequestError
@@ -25,7 +26,12 @@ class Visit:
     choices: list[Choice] = field(default_factory=list)  # once the request is found valid
     ended: float = 0.0
     status: int = 200  # of a stream that ends in an error, the error's
-    error: str | None = None
+    error: str | None = None  # as the client got it, so it may quote the client's own text
+
+    @property
+    def redacted_error(self) -> str | None:
+        """The name of the error's status, for logs and traces that must hold no client's text."""
+        return self.error and responses.get(self.status, "Client Closed Request")
 
     def name(self, rid: object = None) -> None:
         """Takes the client's id, if any. The header wins over the body's `rid`, as proxies have logged it."""

@@ -13,10 +13,11 @@ from kvrelay.protocol.messages import Refused, Update
 from kvrelay.router.observe.tally import Tally
 from kvrelay.router.observe.timeline import Timeline
 from kvrelay.router.requests.choice import Choice
-from kvrelay.router.routing.courses import Course
+from kvrelay.router.routing.courses import HOPELESS, Course
 from kvrelay.router.routing.dispatch import Dispatcher, News
 
 _TOKENS_BETWEEN_PAUSES = 2**15  # of a batch's prompts, which take some milliseconds to hash and send
+_TOKENS_PER_SUBMIT = 2**8  # that take as long as sending a sequence does, however short it is
 _QUICKLY_HASHED = 2**13  # tokens, in about half a millisecond
 
 
@@ -54,6 +55,7 @@ class Generation:
         self.courses = [Course(each.prompt, each.sampling, priority, each.extras, request) for each in choices]
         self._news: deque[tuple[Choice, News]] = deque()
         self._backlogs: dict[Choice, Update] = {}  # updates in `_news` that later ones are merged into
+        self._aborted: set[Choice] = set()
         self._waiter: asyncio.Future[None] | None = None  # that `run` sleeps on, while it has nothing to do
         self._is_direct = False  # steps skip the queue, and go straight to the reader
 
@@ -97,6 +99,7 @@ class Generation:
         for choice in choices:
             course, wanted = self.courses[choice.index], choice.readings and choice.readings.wanted
             self._dispatcher.abort(course)
+            self._aborted.add(choice)
             if wanted and (wanted.prompt_from or wanted.states_from is not None) and not course.delivered:
                 news: News = Refused(0, "the request was aborted before its prompt was computed", HTTPStatus.CONFLICT)
             else:
@@ -113,14 +116,17 @@ class Generation:
             if sent > _TOKENS_BETWEEN_PAUSES:
                 sent = 0
                 await asyncio.sleep(0)
+            if runs and len(choice.prompt) > _QUICKLY_HASHED:
+                for page_size in self._dispatcher.pairing.page_sizes():
+                    await asyncio.to_thread(course.prefixes.hashed, page_size)
+            if choice in self._aborted:
+                continue
             if runs:
-                if len(choice.prompt) > _QUICKLY_HASHED:
-                    for page_size in self._dispatcher.pairing.page_sizes():
-                        await asyncio.to_thread(course.prefixes.hashed, page_size)
                 others = self.choices[choice.index + 1 : choice.index + choice.samples]
                 siblings = [(self.courses[other.index], partial(self._note, other)) for other in others]
                 self._dispatcher.submit(course, partial(self._note, choice), siblings)
-                sent += _TOKENS_BETWEEN_PAUSES * bool(choice.extras and choice.extras.media) + len(choice.prompt)
+                sent += _TOKENS_BETWEEN_PAUSES * bool(choice.extras and choice.extras.media)
+                sent += _TOKENS_PER_SUBMIT + len(choice.prompt)
             else:
                 self._news.append((choice, Update(0, [], 0, "length")))
 
@@ -161,11 +167,19 @@ class Generation:
                 self._news.append((choice, news))
             else:
                 self._add_to_backlog(choice, news)
-        elif self.courses[choice.index].delivered:
-            self._news.append((choice, news))
         else:
-            self._news.appendleft((choice, news))  # ahead of its siblings' tokens, it can still set the HTTP status
+            self._queue_refusal(choice, news)
         self._wake()
+
+    def _queue_refusal(self, choice: Choice, refusal: Refused) -> None:
+        course = self.courses[choice.index]
+        if refusal.status == HOPELESS and course.legs and course.legs[-1].failure == refusal.reason:
+            # The reason may quote a grammar or a plug-in's parameters, and attempts go into logs and traces.
+            course.legs[-1].failure = "the node found the request invalid"
+        if course.delivered:
+            self._news.append((choice, refusal))
+        else:
+            self._news.appendleft((choice, refusal))  # ahead of its siblings' tokens, it can still set the HTTP status
 
     def _wake(self, error: Exception | None = None) -> None:
         self._is_direct = False

@@ -1,11 +1,12 @@
 import json
+import threading
 
 import pytest
 
 from kvrelay.protocol.errands import Recall
 from kvrelay.protocol.messages import Update, Updates
-from tests.router.api.door import BODIES, WORD
-from tests.support.cluster import events
+from tests.router.api.door import BODIES, WORD, head, reply_on
+from tests.support.cluster import events, eventually
 
 
 @pytest.fixture
@@ -79,3 +80,47 @@ def test_only_the_operator_aborts_everything(open_door):
         return [door.call("/abort_request", body)[0] for body in ({"rid": "unknown"}, {"abort_all": True}, {})]
 
     assert [*map(statuses, ["other", "client", "operator"])] == [[401] * 3, [200, 401, 400], [200, 200, 400]]
+
+
+def finish_of(reply):
+    return json.load(reply)["meta_info"]["finish_reason"]["type"]
+
+
+@pytest.mark.parametrize("other", [{"rid": "r_0"}, {"rid": ["r_0"], "text": ["a"]}, {"rid": "r", "text": ["a"]}])
+def test_an_id_that_two_requests_share_aborts_neither(door, other):
+    with door.sent("/generate", {"text": "a", "rid": "r_0"}) as mine:
+        [room] = door.node.rooms(1)
+        with door.sent("/generate", {"text": "a"} | other):
+            theirs = door.node.rooms(2)[1]
+            door.node.tell(Recall("r_0"))  # as from another router
+            status, reply = door.call("/abort_request", {"rid": "r_0"})
+            assert (status, "2 requests" in reply["message"], door.node.aborted) == (409, True, [])
+        eventually(lambda: door.node.aborted == [theirs])
+        door.post("/abort_request", {"rid": "r_0"})
+        assert (finish_of(mine.getresponse()), door.node.aborted) == ("abort", [theirs, room])
+
+
+@pytest.mark.parametrize("abort", [{"rid": "r"}, {"abort_all": True}])
+def test_an_abort_reaches_a_request_whose_body_is_still_to_come_but_no_later_one(door, abort):
+    body = json.dumps({"text": "a", "rid": "r"}).encode()
+    with door.raw(head("/generate", len(body))) as line:
+        eventually(lambda: door.metrics.in_flight)
+        door.post("/abort_request", abort)
+        line.sendall(body)
+        assert (finish_of(reply_on(line)), door.node.submits) == ("abort", [])
+    door.node.mode = "answer"
+    door.post("/abort_request", abort)
+    assert door.post("/generate", body)["meta_info"]["finish_reason"]["type"] == "length"
+
+
+def test_an_abort_reaches_a_prompt_that_is_being_tokenized(door, chat_tokenizer, monkeypatch):
+    go, encode = threading.Event(), chat_tokenizer.encode
+    monkeypatch.setattr(chat_tokenizer, "encode", lambda *given, **how: go.wait(60) and encode(*given, **how))
+    door.node.mode = "answer"
+    with door.sent("/generate", {"text": ["a" * 1000, "b"], "rid": ["long", "short"]}) as connection:
+        eventually(lambda: door.intake.requests)
+        door.post("/abort_request", {"rid": "long"})
+        go.set()
+        results = json.load(connection.getresponse())
+    assert [result["meta_info"]["finish_reason"]["type"] for result in results] == ["abort", "length"]
+    assert len(door.node.submits) == 1

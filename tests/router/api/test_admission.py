@@ -29,8 +29,8 @@ def slow_tokenizer(chat_tokenizer, monkeypatch):
 def test_a_request_too_many_is_refused_before_its_body_comes(open_door, path):
     door = open_door(max_requests=2)
     door.node.mode = "hold"
-    with door.sent(path, BODIES[path]), door.raw(head(path, 100)):
-        eventually(lambda: door.intake.requests == 2 and door.node.submits)
+    with door.sent(path, BODIES[path]), door.sent(path, BODIES[path]):
+        door.node.rooms(2)
         with door.raw(head(path, 100)) as line:
             assert_told_to_retry(reply_on(line), path, "2 requests")
         assert door.status("/health") == door.status("/v1/models") == 200

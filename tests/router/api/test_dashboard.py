@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 from kvrelay.protocol.events import Received
 from kvrelay.protocol.figures import Counters, PageCounts, Queues
 from kvrelay.protocol.messages import Refused, Report, Update, Updates
-from tests.router.api.door import Door
+from tests.router.api.door import Door, scrape
 from tests.support.browser import browser
 from tests.support.cluster import eventually
 from tests.support.fakes import record
@@ -135,3 +135,16 @@ def test_a_percentile_is_of_recent_requests_alone(page, door):
 
     texts = [histogram(50, 50, 50), *[histogram(50, 54, 54)] * 3, histogram(50, 54, 55)]
     assert readings(page, door, texts, "grown.quantile('x', 0.5)") == ["NaN", "6", "6", "NaN", "10"]
+
+
+def test_a_page_on_another_port_can_use_no_route_though_the_dashboard_can(page, open_door):
+    door, other = open_door(), open_door()
+    page.visit(f"{other.url}/v1/models")
+    for path, options in [("/generate", {"method": "POST", "body": '{"text": "a"}'}), ("/flush_cache", {})]:
+        page.run(f"fetch('{door.url}{path}', {json.dumps(options | {'mode': 'no-cors'})}).then(() => null, () => null)")
+    door.settle()
+    assert (scrape(door, "?nodes=0")["num_requests_total{403}"], door.node.submits, door.node.asked) == (1, [], [])
+    page.run(f"location = '{door.url}/dashboard'")
+    page.shows("#summary", "1 decode")
+    page.click("#send")
+    page.shows("#usage", "2 out")

@@ -3,7 +3,9 @@ import socket
 
 import openai
 import pytest
+from typer.testing import CliRunner
 
+from kvrelay.cli import app
 from kvrelay.net.http import healthy
 from tests.router.api.door import BODIES, Door, head, reply_on
 from tests.support.cluster import Client, Part, eventually, free_port
@@ -87,14 +89,24 @@ def test_the_command_heeds_its_flags(chat_model):
     ):
         eventually(lambda: client.status("/health") == 200)
         assert [call(client, key, "/generate", {"text": "a"})[0] for key in (None, API_KEY)] == [401, 503]
-        with socket.create_connection(("127.0.0.1", client.port)) as line:
-            line.sendall(head("/generate", 100).replace(b"Host", f"Authorization: Bearer {API_KEY}\r\nHost".encode()))
-            eventually(lambda: call(client, API_KEY, "/generate", {})[0] == 429)
+        assert call(client, API_KEY, "/server_info")[1]["max_requests"] == 1
+        assert [call(client, key, "/cluster")[0] for key in (None, API_KEY)] == [401, 200]
         assert API_KEY not in router.output()
 
 
-def test_another_sites_page_cannot_use_the_admin_routes_of_a_router_without_a_key(open_door):
-    door = open_door()
-    assert door.status("/cluster") == 200
-    door.headers["Sec-Fetch-Site"] = "cross-site"
-    assert door.status("/cluster") == 403
+def test_the_api_key_alone_guards_every_admin_route_and_opens_none_to_a_proxy(open_door):
+    door = open_door(api_key=API_KEY)
+    operations = call(door, API_KEY, "/openapi.json")[1]["paths"]
+    guarded = [
+        (path.format(id="d"), method.upper())
+        for path, methods in operations.items()
+        for method in methods
+        if methods[method]["security"] == [{"admin-key": []}]
+    ]
+    assert ("/get_weights_by_name", "POST") in guarded
+    for headers, status in [({}, 401), ({"Authorization": f"Bearer {API_KEY}", "X-Forwarded-For": "10.0.0.7"}, 403)]:
+        door.headers = headers
+        assert {door.call(path, method=method)[0] for path, method in guarded} == {status}
+        assert door.call("/abort_request", {"abort_all": True})[0] == status
+    shown = CliRunner().invoke(app, ["status", "--url", door.url, "--api-key", API_KEY], catch_exceptions=False)
+    assert "ready" in shown.output

@@ -1,10 +1,12 @@
+import gzip
 import json
 import socket
 import time
+from contextlib import ExitStack
 
 import pytest
 
-from kvrelay.net import http
+from kvrelay.net import connections, http
 from kvrelay.protocol.figures import Guesses
 from kvrelay.protocol.messages import Refused, Update, Updates
 from kvrelay.router.api import uploads
@@ -131,9 +133,11 @@ def trickle(line):
     pytest.fail("the router waits for ever")
 
 
-def test_a_body_that_trickles_gets_408(door, monkeypatch):
+@pytest.mark.parametrize("path", ["/generate", "/generate_from_file"])
+def test_a_body_that_trickles_gets_408(door, monkeypatch, path):
     monkeypatch.setattr(uploads, "BODY_SECONDS", 0.3)
-    with door.raw(head("/generate", 10**6)) as line:
+    as_form = b"Content-Type: multipart/form-data; boundary=b\r\nHost"
+    with door.raw(head(path, 10**6).replace(b"Host", as_form)) as line:
         trickle(line)
         line.settimeout(60)
         assert reply_on(line).status == 408
@@ -146,3 +150,52 @@ def test_a_head_that_trickles_and_an_idle_connection_are_closed(open_door, monke
         assert reply_on(used).status == 200
         with door.raw(b"GET /health HTTP/1.1\r\nHost: a") as trickling:
             assert trickle(trickling) == unused.recv(1) == used.recv(1) == b""
+
+
+@pytest.mark.parametrize("begun", [b"", b'{"text": '])
+def test_bodies_that_do_not_come_take_nobodys_place(open_door, begun):
+    door, body = open_door(max_requests=1), b'{"text": "a"}'
+    with ExitStack() as stack:
+        lines = [stack.enter_context(door.raw(head("/generate", len(body)) + begun)) for _ in range(20)]
+        eventually(lambda: door.metrics.in_flight == 20)
+        door.post("/generate", body)
+        door.node.mode = "hold"
+        lines[0].sendall(body.removeprefix(begun))
+        door.node.rooms(2)
+        lines[1].sendall(body.removeprefix(begun))
+        assert (reply_on(lines[1]).status, door.intake.requests) == (429, 1)
+
+
+@pytest.mark.parametrize("kind", ["large", "small", "compressed"])
+def test_stalled_bodies_give_up_their_memory_even_if_they_trickle(door, monkeypatch, kind):
+    monkeypatch.setattr(uploads, "MAX_HELD_BYTES", 2**20)
+    count = 16 if kind == "small" else 4
+    start, data = head("/generate", 2**24), b" " * (2**20 // count - 1000)
+    if kind == "compressed":
+        start, data = start.replace(b"Host", b"Content-Encoding: gzip\r\nHost"), gzip.compress(data)[:-8]
+    with ExitStack() as stack:
+        lines = []
+        for _ in range(count):
+            lines.append(stack.enter_context(door.raw(start + data)))
+            eventually(lambda: door.intake.uploads.held_bytes > (len(lines) - 0.5) * 2**20 // count - 1000 * len(lines))
+        lines[0].sendall(b" " * (kind != "compressed"))
+        door.post("/generate", {"text": "a", "padding": "a" * 2**19})
+        assert reply_on(lines[0]).status == 429
+        assert 0 < door.intake.uploads.held_bytes <= 2**19
+
+
+@pytest.mark.parametrize("sent", [b"", b"POST /gen", head("/generate", 9), b"GET /health HTTP/1.1\r\nHost: a\r\n\r\n"])
+def test_beyond_the_limit_idle_connections_are_closed_and_streams_are_not(holding, monkeypatch, sent):
+    monkeypatch.setattr(connections, "MAX_CONNECTIONS", 8)
+    door = holding()
+    with door.sent("/generate", STREAM) as streaming, ExitStack() as stack:
+        [room] = door.node.rooms(1)
+        lines = []
+        for _ in range(20):
+            lines.append(stack.enter_context(door.raw(sent)))
+            assert door.status("/health") == 200
+        for line in lines[:12]:
+            while line.recv(2**16):  # until the router's close
+                pass
+        door.node.tell(step(room, finish="length"))
+        assert len(events(streaming.getresponse().read())) == 1

@@ -66,6 +66,19 @@ def test_a_request_is_traced_across_its_attempts_and_nodes(traced):
     assert lasted.items() >= {"queue": 1, "prefill_queue": 2, "prefill": 4, "transfer": 8, "handoff": 14}.items()
 
 
+def test_no_span_and_no_warning_quotes_the_client(traced, caplog):
+    traced.node.mode = "hold"
+    traced.headers = {"traceparent": f"00-{TRACE}-{PARENT}-01", "tracestate": "private words"}
+    with traced.sent("/generate", {"text": "a"}) as connection:
+        traced.node.tell(Refused(traced.node.rooms(1)[0], "cannot parse (private", 400))
+        assert connection.getresponse().status == 400
+    traced.node.loop.call_soon_threadsafe(traced.dispatcher.roster.rankings.clear)
+    status, reply = traced.call("/generate", {"text": "a", "lora_path": "private"})
+    assert (status, "private" in reply["message"]) == (503, True)
+    assert {span.error for span in traced.spans()} == {"", "the node found the request invalid", "Service Unavailable"}
+    assert "private" not in caplog.text
+
+
 @pytest.mark.parametrize(("header", "parents"), [(f"00-{TRACE}-{PARENT}-00", []), ("nonsense", [""])])
 def test_an_unsampled_request_leaves_nothing_and_a_bad_header_starts_a_trace(traced, header, parents):
     traced.headers = {"traceparent": header}
