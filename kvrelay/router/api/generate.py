@@ -48,7 +48,9 @@ async def _generate(service: Service, sessions: Sessions, fields: Json, request_
     media = [*map(media_of, body.media(len(prompts), is_batch))]
     if (given := next(filter(None, media), None)) and (body.session_params or body.input_embeds is not None):
         raise RequestError(f"{given.field} cannot go with `session_params` or `input_embeds`")
-    branch = await sessions.branch(body.session_params) if body.session_params else None
+    is_list = is_batch or params[0].n > 1
+    rids = body.rids(request_id, len(prompts), params[0].n, is_list)
+    branch = await sessions.branch(body.session_params, rids) if body.session_params else None
     context = branch.context if branch else []
     if context:
         prompts = [await service.off_loop(len(each), _continuation, each, tokenizer) for each in prompts]
@@ -62,8 +64,7 @@ async def _generate(service: Service, sessions: Sessions, fields: Json, request_
     choose_adapters(service, body, asks)
     generation = await service.prepare(asks, body.priority)
 
-    choices, is_list = generation.choices, is_batch or params[0].n > 1
-    rids = body.rids(request_id, len(prompts), params[0].n, is_list)
+    choices = generation.choices
     results = Results(
         tokenizer, choices, rids, shown, is_list, body.return_text_in_logprobs, body.return_prompt_token_ids
     )
