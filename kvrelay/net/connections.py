@@ -23,7 +23,7 @@ class ConnectionPool:
         """`options` are those of aiohttp's `RequestHandler`."""
         self.connections: OrderedDict[_Connection, asyncio.Transport] = OrderedDict()  # least recently active first
         self._server, self._limit = server, connection_limit()
-        self._options = options | {"loop": asyncio.get_running_loop()}
+        self._options: dict[str, Any] = options | {"loop": asyncio.get_running_loop()}
 
     def __call__(self) -> web.RequestHandler:
         connection = _Connection(self._server, **self._options)
