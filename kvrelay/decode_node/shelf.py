@@ -1,69 +1,117 @@
 """A node's copies of clients' sessions, within limits and until they expire."""
 
-from collections import OrderedDict
-from typing import NamedTuple
+from collections.abc import Iterable
+from dataclasses import dataclass
+from enum import Enum, auto
+from math import inf
 
-from kvrelay.protocol.sessions import MAX_IDLE_SECONDS, MAX_TOKENS, MAX_TURNS, TOKEN, Session
+from kvrelay.protocol.errands import Share
+from kvrelay.protocol.leases import Lease
+from kvrelay.protocol.sessions import MAX_IDLE_SECONDS, MAX_TOKENS, MAX_TURNS, Session, Summary, TurnTree, size_of
+from kvrelay.protocol.tombstones import CLOSE_SECONDS, Evidence, Tombstones, Verdict
 
 MAX_SESSIONS = 2**13
 MAX_BYTES = 2**28
-MAX_CLOSED = 2**16  # that are remembered, so that a turn which ends late does not bring its session back
-_NAME_BYTES = 512  # about what a turn takes beside its tokens
+DOUBT_SECONDS = 6.0  # for which routers may try to revalidate a copy, before it is dropped
 _SWEEP_SECONDS = 10.0
 
 
-class _Copy(NamedTuple):
-    session: Session
-    expires: float
-    size: int
-    is_behind: bool = False  # there was no room for the last change, which other nodes may have
+class Merge(Enum):
+    DONE = auto()
+    FULL = auto()
+    REFUSED = auto()
+
+
+@dataclass(slots=True)
+class Copy:
+    tree: TurnTree
+    expires: float = 0.0
+    size: int = 0
+    is_behind: bool = False  # there was no room for a change, which other nodes may have
 
 
 class Shelf:
     def __init__(self) -> None:
-        self._open: dict[str, _Copy] = {}
-        self._closed: OrderedDict[str, Session] = OrderedDict()
+        self.tombstones, self.lease = Tombstones(), Lease()
+        self._open: dict[str, Copy] = {}
+        self._in_doubt: dict[str, float] = {}  # by id, the last time at which the copy was known to be open
         self._bytes, self._next_sweep = 0, 0.0
+        self._followed_at, self._doubt_deadline = 0.0, inf
 
-    @property
-    def opened(self) -> dict[str, int]:
-        return {name: copy.session.opened for name, copy in self._open.items()}
+    def __len__(self) -> int:
+        return len(self._open)
 
-    def get(self, name: str, now: float) -> tuple[Session | None, float]:
-        """With the seconds that it has left."""
+    def follow(self, lease: Lease, now: float) -> None:
+        """Between two leases the node may have been out of the directory, so a new one puts every copy in doubt."""
+        if lease.since != self.lease.since:
+            ended = min(self.lease.until, self._followed_at)  # a node may give its lease up early
+            self._in_doubt, self._doubt_deadline = dict.fromkeys(self._open, ended) | self._in_doubt, inf
+        self.lease, self._followed_at = lease, now
+
+    def get(self, name: str, now: float) -> Copy | None:
         if (copy := self._open.get(name)) and copy.expires > now:
-            return copy.session, min(copy.expires - now, MAX_IDLE_SECONDS)
+            return copy
         self._drop(name)
-        return self._closed.get(name), 0.0
+        return None
 
-    def is_behind(self, name: str) -> bool:
-        return name in self._open and self._open[name].is_behind
+    def summaries(self, names: Iterable[str] | None, now: float) -> dict[str, Summary]:
+        """None stands for every id."""
+        summaries = {}
+        for name in list(self._open) if names is None else names:
+            if copy := self.get(name, now):
+                is_known_open = name not in self._in_doubt and now < self.lease.until
+                doubt = None if is_known_open else now - self._in_doubt.get(name, self.lease.until)
+                summaries[name] = copy.tree.summary(min(copy.expires - now, MAX_IDLE_SECONDS), doubt)
+        return summaries
+
+    def greatest_doubt(self, now: float) -> float | None:
+        """None if no copy is in doubt, or if the node has no lease, without which none can be revalidated."""
+        return now - min(self._in_doubt.values()) if self._in_doubt and now < self.lease.until else None
+
+    def room(self, name: str) -> int:
+        """The bytes that a copy of this session may take."""
+        if copy := self._open.get(name):
+            return MAX_BYTES - self._bytes + copy.size
+        return MAX_BYTES - self._bytes if len(self._open) < MAX_SESSIONS else 0
 
     def renew(self, name: str, now: float) -> None:
-        if (copy := self._open.get(name)) and copy.expires > now:
-            self._open[name] = copy._replace(expires=now + copy.session.idle_seconds)
+        if copy := self.get(name, now):
+            copy.expires = now + copy.tree.idle_seconds
 
-    def put(self, name: str, theirs: Session, seconds: float, now: float) -> bool:
-        """False if there is no room. No open session is ever dropped to make some."""
-        ours, left = self.get(name, now)
-        session = (ours or theirs).merged(theirs)
+    def put(self, share: Share, session: Session, now: float) -> Merge:
+        """No open session is ever dropped to make room."""
+        name, old = share.id, self.get(share.id, now)
+        if old and old.tree.opened != session.opened:
+            return Merge.REFUSED
         if session.is_closed:
             self._drop(name)
-            self._closed[name] = session
-            if len(self._closed) > MAX_CLOSED:
-                self._closed.popitem(last=False)
-            return True
-        tokens, names, old = session.tokens, len(session.names), self._open.get(name)
-        size = tokens * TOKEN.itemsize + (names + 1) * _NAME_BYTES
-        total, sessions = self._bytes + size - (old.size if old else 0), len(self._open) + (old is None)
-        if tokens > MAX_TOKENS or names > MAX_TURNS or total > MAX_BYTES or sessions > MAX_SESSIONS:
-            if old:
-                self._open[name] = old._replace(is_behind=True)
-            return False
-        _, seconds = max((ours.opened if ours else 0, left), (theirs.opened, seconds))  # of the later session
-        self._open[name], self._bytes = _Copy(session, now + seconds, size), total
-        self._closed.pop(name, None)
-        return True
+            return Merge.DONE
+        if not self._accepts(share, session, old):
+            return Merge.REFUSED
+        copy = old or Copy(TurnTree(session.opened, session.idle_seconds))
+        change = copy.tree.plan(session)
+        size = size_of(change.names, change.tokens)
+        if change.tokens > MAX_TOKENS or change.names > MAX_TURNS or size > self.room(name):
+            copy.is_behind = True
+            return Merge.FULL
+        copy.tree.apply(change)
+        self._open[name], self._bytes = copy, self._bytes + size - copy.size
+        copy.expires, copy.size = max(copy.expires, now + share.seconds), size
+        copy.is_behind &= share.parent is not None
+        if not old and share.as_of is not None and not self.lease.covers(share.as_of):
+            self._in_doubt[name] = share.as_of
+        return Merge.DONE
+
+    def revalidate(self, clock: float, evidence: Evidence, now: float) -> None:
+        if not self.lease.covers(clock):  # or the node may have missed a close that is newer than the evidence
+            return
+        self._doubt_deadline = min(self._doubt_deadline, now + DOUBT_SECONDS)
+        for name, known_open in list(self._in_doubt.items()):
+            verdict = evidence.verdict(name, self._open[name].tree.opened, clock - known_open)
+            if verdict is Verdict.OPEN:
+                del self._in_doubt[name]
+            elif verdict is Verdict.CLOSED or now >= self._doubt_deadline:
+                self._drop(name)
 
     def sweep(self, now: float) -> None:
         if now >= self._next_sweep:
@@ -71,6 +119,16 @@ class Shelf:
             for name in [name for name, copy in self._open.items() if copy.expires <= now]:
                 self._drop(name)
 
+    def _accepts(self, share: Share, session: Session, old: Copy | None) -> bool:
+        """A new copy is refused if a close may have overtaken it, or may have been under way when it was read."""
+        if share.parent:
+            return old is not None and old.tree.digest_of(share.parent[0]) == share.parent[1]
+        if old or share.as_of is None:
+            return True
+        since = share.as_of - (0 if share.is_new else CLOSE_SECONDS)
+        return not self.tombstones.may_have_ended(share.id, session.opened, since)
+
     def _drop(self, name: str) -> None:
         if copy := self._open.pop(name, None):
             self._bytes -= copy.size
+            self._in_doubt.pop(name, None)

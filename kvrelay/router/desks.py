@@ -4,13 +4,15 @@ The nodes are all that routers and their workers have in common, so whatever tho
 """
 
 import asyncio
-from collections.abc import Callable, Iterable
+import time
+from collections.abc import Callable, Iterable, Mapping
 from itertools import count
 from typing import TypeVar
 
 from kvrelay.protocol.commands import Command, Deed, Done
 from kvrelay.protocol.errands import Errand, Held, Recall, Shared
 from kvrelay.protocol.events import Disconnected, Received
+from kvrelay.router.membership import Membership, ReadMembers
 from kvrelay.router.routing.roster import NodeView, Roster
 
 Answer = TypeVar("Answer", Shared, Held, Done)
@@ -21,7 +23,15 @@ MAX_QUESTIONS = 32  # under way at once, as an answer may hold megabytes
 
 
 class Desks:
-    def __init__(self, roster: Roster, tokenizer: str, on_recall: Callable[[str | None], None]) -> None:
+    def __init__(
+        self,
+        roster: Roster,
+        tokenizer: str,
+        on_recall: Callable[[str | None], None],
+        read_members: ReadMembers | None = None,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self.membership, self.clock = Membership(roster, tokenizer, read_members, clock), clock
         self._roster, self._tokenizer, self._on_recall = roster, tokenizer, on_recall
         self._numbers, self._places = count(), asyncio.Semaphore(MAX_QUESTIONS)
         self._calls: dict[tuple[str, int], asyncio.Future[Shared | Held | Done | None]] = {}  # by node and number
@@ -38,8 +48,12 @@ class Desks:
         """Aborts a request, or with None all, here and in the other routers, to which the nodes pass it on."""
         self._on_recall(rid)
         for node in self.nodes:
-            if not node.lost:
-                self._roster.wire.send(node.name, Recall(rid))
+            self.tell(node, Recall(rid))
+
+    def tell(self, node: NodeView, errand: Errand) -> None:
+        """Sends a message that has no answer."""
+        if self._is_reachable(node):
+            self._roster.wire.send(node.name, errand)
 
     async def command(self, deed: Deed, seconds: float = ANSWER_SECONDS) -> dict[NodeView, Done]:
         """To the nodes of both roles."""
@@ -60,20 +74,26 @@ class Desks:
         self, nodes: Iterable[NodeView], question: Question, kind: type[Answer], seconds: float = ANSWER_SECONDS
     ) -> dict[NodeView, Answer]:
         """Those that are lost, or do not answer in time, are left out. `question` is given the call's number."""
+        return await self.ask_each(dict.fromkeys(nodes, question), kind, seconds)
+
+    async def ask_each(
+        self, questions: Mapping[NodeView, Question], kind: type[Answer], seconds: float = ANSWER_SECONDS
+    ) -> dict[NodeView, Answer]:
+        """As `ask`, with a question of its own for each node."""
         async with self._places:
-            known = self._roster.nodes
-            answers = await self._ask(
-                [node for node in nodes if not node.lost and node.name in known], question, seconds
-            )
+            answers = await self._ask(questions, seconds)
         return {node: answer for node, answer in answers.items() if isinstance(answer, kind)}
 
-    async def _ask(self, nodes: list[NodeView], question: Question, seconds: float) -> dict[NodeView, object]:
+    def _is_reachable(self, node: NodeView) -> bool:
+        return not node.lost and self._roster.nodes.get(node.name) is node
+
+    async def _ask(self, questions: Mapping[NodeView, Question], seconds: float) -> dict[NodeView, object]:
         number, loop = next(self._numbers), asyncio.get_running_loop()
-        calls = {node: loop.create_future() for node in nodes}
+        calls = {node: loop.create_future() for node in questions if self._is_reachable(node)}
         try:
             for node, call in calls.items():
                 self._calls[node.name, number] = call
-                self._roster.wire.send(node.name, question(number))
+                self._roster.wire.send(node.name, questions[node](number))
             if calls:
                 await asyncio.wait(calls.values(), timeout=seconds)
         finally:

@@ -14,7 +14,7 @@ from kvrelay.decode_node.desk import Desk
 from kvrelay.node.peers import Peers
 from kvrelay.protocol.directory import NodeRecord
 from kvrelay.protocol.envelopes import Envelopes
-from kvrelay.protocol.errands import Census, Recall, Share, Shared
+from kvrelay.protocol.errands import Census, Recall, Revalidate, Share, Shared
 from kvrelay.protocol.events import Disconnected, Firsts, PeerJoined, PeerLeft, Received
 from kvrelay.protocol.figures import Counters, PageCounts
 from kvrelay.protocol.messages import (
@@ -30,7 +30,8 @@ from kvrelay.protocol.messages import (
     Update,
     Updates,
 )
-from kvrelay.protocol.sessions import Session, Turn
+from kvrelay.protocol.sessions import Query, Session, Turn
+from kvrelay.protocol.tombstones import Evidence
 from kvrelay.router.routing.courses import Course
 from kvrelay.router.routing.dispatch import Dispatcher
 from kvrelay.router.routing.roster import Roster
@@ -124,12 +125,14 @@ def test_desks(seeds):
     for seed in range(seeds):
         draw, desk = random.Random(seed), Desk()
         for now in range(200):
-            message = draw.choice([*[Share(1, "s", SESSION, 1.0)] * 4, Share(1, "s"), Recall("r"), Census(1)])
+            reads = [Share(1, "s"), *(Share(1, "s", query=Query(rid, True, ["c"], ("a", 1))) for rid in "ab")]
+            others = [Recall("r"), Census(1, ["t"], 1, 1.0, 1.0, True), Revalidate(1.0, Evidence(1.0, {1: {2}}))]
+            message = draw.choice([*[Share(1, "s", SESSION, 1.0, query=Query("b"), as_of=1.0)] * 4, *reads, *others])
             for each in through_the_wire(message, draw, tally):
                 for answer in desk.serve(Received("router", each), ["router", "other"], now / 3):
                     sendable(answer.message)
-                    if isinstance(answer.message, Shared) and (session := answer.message.session):
-                        tally["histories"] += len([session.history(rid, now % 2) for rid in session.turns])
+                    if isinstance(answer.message, Shared) and (excerpt := answer.message.excerpt):
+                        tally["histories"] += bool(excerpt.rest)
             desk.advance(now / 3)
     assert min(tally["dropped"], tally["changed"], tally["histories"]) > 10 * seeds, tally
 

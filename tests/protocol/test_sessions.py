@@ -1,60 +1,131 @@
 """Copies of a session may lag, and may hear of changes in any order, but never give a wrong history."""
 
 import random
-from functools import reduce
 
 import numpy as np
+import pytest
 from msgspec.structs import replace
 
-from kvrelay.decode_node.shelf import Shelf
-from kvrelay.protocol.sessions import TOKEN, Session, Turn
+from kvrelay.decode_node.shelf import DOUBT_SECONDS, Merge, Shelf
+from kvrelay.protocol import tombstones
+from kvrelay.protocol.errands import Share
+from kvrelay.protocol.leases import Lease
+from kvrelay.protocol.sessions import TOKEN, Query, Session, Turn, TurnTree
+from kvrelay.protocol.tombstones import CLOSE_SECONDS, NO_SURVIVOR, Evidence
+
+EMPTY = Session(1, 60)
 
 
 def packed(*tokens):
     return np.array(tokens, TOKEN).tobytes()
 
 
+def put(shelf, now, session=EMPTY, name="s", **fields):
+    return shelf.put(Share(0, name, session, session.idle_seconds, **fields), session, now)
+
+
+def doubt(shelf, now):
+    return shelf.summaries(["s"], now)["s"].doubt
+
+
 def test_copies_that_have_grown_apart_merge_alike_in_any_order():
     checked = 0
     for seed in range(100):
-        draw, copies, truths = random.Random(seed), [Session(1, 60)] * 3, {}
+        draw, copies, truths = random.Random(seed), [TurnTree.of(EMPTY) for _ in range(3)], {}
         for token in range(30):
-            at, name = draw.randrange(3), str(draw.randrange(60))  # so some names race
-            copy = copies[at].merged(draw.choice(copies)) if draw.random() < 0.3 else copies[at]
-            parent = draw.choice([None, *copy.turns])
-            context = copy.history(parent, True)[: draw.randint(1, 9)] if parent else []
+            copy, name = draw.choice(copies), str(draw.randrange(60))  # so some names race
+            if draw.random() < 0.3:
+                copy.apply(copy.plan(draw.choice(copies).session()))
+            turns = copy.session().turns
+            parent = draw.choice([None, *turns])
+            context = truths[turns[parent]][: draw.randint(0, 12)] if parent else []
             if draw.random() < 0.1 and parent:
-                copy = copy.merged(replace(copy, removed=frozenset([parent])))
-            elif name not in copy.names:
-                turn = Turn(parent, len(context), packed(token), packed(token))
-                copy, truths[turn] = copy.merged(replace(copy, turns=copy.turns | {name: turn})), [*context, token]
-            copies[at] = copy
-        merged = reduce(Session.merged, copies)
-        assert merged == reduce(Session.merged, draw.sample(copies, 3)) == merged.merged(copies[0])
-        for name, turn in merged.turns.items():
-            assert merged.history(name, with_output=False) == truths[turn]
+                copy.apply(copy.plan(replace(EMPTY, removed=frozenset([parent]))))
+            else:
+                truths[turn := Turn(parent, len(context), packed(token), packed(-token))] = [*context, token, -token]
+                copy.apply(copy.plan(replace(EMPTY, turns={name: turn})))
+        sessions = [copy.session() for copy in copies]
+        merged, other = TurnTree.of(*sessions), TurnTree.of(*draw.sample(sessions, 3), sessions[0])
+        assert (merged.session(), merged.summary(0)) == (other.session(), other.summary(0))
+        turns = merged.session().turns
+        assert merged.tokens == 2 * len(turns)
+        assert [copy.summary(0) == merged.summary(0) for copy in copies] == [
+            each == merged.session() for each in sessions
+        ]
+        for name, turn in turns.items():
+            for cached, known in [(None, []), *((rid, truths[each]) for rid, each in turns.items())]:
+                excerpt = merged.excerpt(Query(name, cached=(cached, merged.digest_of(cached))))
+                assert packed(*known[: excerpt.cached_tokens]) + excerpt.rest == packed(*truths[turn])
             checked += 1
     assert checked > 500
 
 
-def test_a_late_copy_brings_back_neither_a_closed_session_nor_an_earlier_one():
-    shelf, old, new = Shelf(), Session(1, 60, turns={"a": Turn(None, 0, packed(1), b"")}), Session(2, 60)
-    for session, left in [(old, old), (old.closed(), old.closed()), (old, old.closed()), (new, new), (old, new)]:
-        shelf.put("s", session, 60, now=0)
-        assert shelf.get("s", now=0)[0] == left
+def test_a_change_is_not_merged_under_another_turn_of_the_same_name():
+    shelf, (ours, theirs) = Shelf(), (replace(EMPTY, turns={"a": Turn(None, 0, packed(n), b"")}) for n in (1, 2))
+    change = replace(EMPTY, turns={"b": Turn("a", 1, b"", b"")})
+    assert put(shelf, 0, change, parent=("a", TurnTree.of(ours).digest_of("a"))) == Merge.REFUSED
+    put(shelf, 0, ours)
+    merges = [put(shelf, 0, change, parent=("a", TurnTree.of(each).digest_of("a"))) for each in (theirs, ours)]
+    assert merges == [Merge.REFUSED, Merge.DONE]
 
 
-def test_sessions_of_one_id_do_not_share_their_time():
-    shelf, old, new = Shelf(), Session(1, 600), Session(2, 60)
-    for session, left in [(old, 600), (new, 60), (old, 60)]:
-        shelf.put("s", session, session.idle_seconds, now=0)
-        assert shelf.get("s", now=0)[1] == left
+@pytest.mark.parametrize("is_forgotten", [False, True])
+@pytest.mark.parametrize(
+    ("as_of", "is_new", "merge"),
+    [
+        (99, True, Merge.REFUSED),
+        (101, True, Merge.DONE),
+        (101, False, Merge.REFUSED),  # the close may not yet have reached the node that it was read from
+        (101 + CLOSE_SECONDS, False, Merge.DONE),
+    ],
+)
+def test_a_late_copy_does_not_bring_a_closed_session_back(as_of, is_new, merge, is_forgotten, monkeypatch):
+    monkeypatch.setattr(tombstones, "MAX_TOMBSTONES", 1)
+    shelf = Shelf()
+    shelf.tombstones.add(["s", "t"] if is_forgotten else ["s"], NO_SURVIVOR, 100)
+    assert put(shelf, 1000, as_of=as_of, is_new=is_new) == merge
+
+
+def test_a_late_open_does_not_undo_the_tombstone_of_a_later_close():
+    shelf = Shelf()
+    shelf.tombstones.add(["s"], NO_SURVIVOR, 100)
+    shelf.tombstones.add(["s"], EMPTY.opened, 101, as_of=99)
+    assert put(shelf, 102, as_of=101.5) == Merge.REFUSED
+
+
+def test_one_session_neither_replaces_nor_closes_another_of_its_id():
+    shelf, other = Shelf(), Session(2, 600)
+    put(shelf, 0)
+    assert [put(shelf, 0, each) for each in (other, replace(other, is_closed=True))] == [Merge.REFUSED] * 2
+    assert shelf.summaries(None, 0) == {"s": TurnTree.of(EMPTY).summary(60)}
+
+
+def test_a_copy_is_in_doubt_from_the_end_of_a_lease_until_there_is_evidence_for_all_that_time():
+    shelf = Shelf()
+    shelf.follow(lease := Lease("a", 0, 5), 0)
+    put(shelf, 1, as_of=1)
+    shelf.follow(lease := lease.renewed(4, 9), 4)
+    assert (doubt(shelf, 8), doubt(shelf, 10)) == (None, 1)
+    shelf.follow(lease, 19)
+    shelf.follow(lease.renewed(20, 50), 20)
+    for clock, seconds, left in [(19, 100, 12), (21, 11, 12), (21, 12, None)]:
+        shelf.revalidate(clock, Evidence(seconds, {}), 21)
+        assert doubt(shelf, 21) == left
+
+
+def test_a_copy_that_was_read_before_the_lease_began_is_dropped_unless_there_is_evidence():
+    shelf = Shelf()
+    shelf.follow(Lease("a", 10, 50), 10)
+    put(shelf, 11, as_of=9)
+    for now, copies in [(12, 1), (12 + DOUBT_SECONDS, 0)]:
+        shelf.revalidate(now, Evidence(1, {}), now)
+        assert len(shelf) == copies
 
 
 def test_a_session_expires_unless_it_is_used():
-    shelf, session = Shelf(), Session(1, 60)
+    shelf = Shelf()
     for name, used in [("idle", 60), ("used", 50)]:
-        shelf.put(name, session, 60, now=0)
+        put(shelf, 0, name=name)
         shelf.renew(name, used)
     shelf.sweep(61)
-    assert ([*shelf.opened], shelf.get("used", 61), shelf.get("used", 110)) == (["used"], (session, 49), (None, 0))
+    assert (len(shelf), shelf.summaries(None, 61)["used"].seconds, shelf.get("used", 110)) == (1, 49, None)

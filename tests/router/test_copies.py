@@ -1,174 +1,229 @@
-"""Where the copies of sessions are, as nodes come and go. The nodes' desks are real."""
+"""Where the copies of sessions are as nodes come and go, and what a turn costs."""
 
 import asyncio
-from types import SimpleNamespace
 
 import pytest
+from msgspec.structs import replace
 
-from kvrelay.decode_node.desk import Desk
-from kvrelay.decode_node.shelf import MAX_BYTES
-from kvrelay.protocol.errands import Census
-from kvrelay.protocol.errors import RequestError
-from kvrelay.protocol.events import Disconnected, Received
-from kvrelay.protocol.figures import Counters, PageCounts
-from kvrelay.protocol.messages import Report, Sampling
-from kvrelay.router.desks import Desks
-from kvrelay.router.requests import copies
-from kvrelay.router.requests.sessions import SessionParams, Sessions
-from kvrelay.router.routing.roster import Roster
-from tests.support.fakes import record
-
-
-class Nodes:
-    def __init__(self, names):
-        self.roster, self.alive, self.asked = Roster(self), {}, []
-        self.desks = Desks(self.roster, "t", print)
-        self.copies = copies.Copies(self.desks)
-        self.sessions = Sessions(self.copies)
-        self.join(names)
-
-    def dial(self, node):
-        pass
-
-    def send(self, node, message):
-        self.asked.append(node)
-        answers = self.alive[node].serve(Received("router", message), [], 0) if node in self.alive else None
-        for event in [Disconnected(node)] if answers is None else [Received(node, each.message) for each in answers]:
-            asyncio.get_running_loop().call_soon(self.desks.handle, event)
-
-    def join(self, names):
-        for name in names:
-            self.alive[name] = Desk()
-            self.list(self.alive)
-            self.roster.nodes[name].note(Report(False, 0, 0, PageCounts(1, 1, 0, 0, 0), Counters()))
-
-    def list(self, names):
-        self.roster.follow({name: record(name, "decode") for name in names})
-
-    def holders(self, session):
-        held = {name: desk.serve(Received("", Census(0)), [], 0)[0].message for name, desk in self.alive.items()}
-        return [name for name, answer in held.items() if session in answer.opened]
+from kvrelay.decode_node import shelf
+from kvrelay.protocol.errands import Census, Held, Share, Shared
+from kvrelay.protocol.events import Received, Send
+from kvrelay.protocol.sessions import Session, Turn
+from kvrelay.router.requests import sessions
+from tests.router.session_cluster import simulate, status_of
 
 
 def test_sessions_are_spread_and_stay_where_they_are_when_nodes_join():
-    async def run():
-        nodes = Nodes("abc")
-        names = [await nodes.sessions.open(str(number), 60) for number in range(20)]
-        before = [nodes.holders(name) for name in names]
-        assert {"".join(holders) for holders in before} == {"ab", "ac", "bc"}
-        nodes.join("defg")
+    async def scenario(cluster):
+        (router,) = cluster.routers
+        names = [await router.open(str(number)) for number in range(20)]
+        before = [tuple(cluster.holders(name)) for name in names]
+        assert ({len(holders) for holders in before}, len(set(before))) == ({2}, 3)
+        await cluster.add(nodes=4)
         for name in names:
-            await nodes.sessions.keeper(await nodes.sessions.branch(SessionParams(name)), [], [])()
-        assert [nodes.holders(name) for name in names] == before
+            await router.turn("a", name=name)
+        assert [tuple(cluster.holders(name)) for name in names] == before
 
-    asyncio.run(run())
+    simulate(scenario)
 
 
-def test_an_idle_session_is_copied_again_each_time_that_a_holder_goes(monkeypatch):
-    monkeypatch.setattr(copies, "PROBE_SECONDS", 0)
-
-    async def run():
-        nodes = Nodes("abcde")
-        name, mending = await nodes.sessions.open(None, 60), asyncio.create_task(nodes.copies.mend())
+def test_an_idle_session_is_copied_again_each_time_that_a_holder_goes():
+    async def scenario(cluster):
+        (router,) = cluster.routers
+        name = await router.open(None)
+        await router.turn("a", output=[1], name=name)
         for _ in range(3):
-            gone = nodes.holders(name)[0]
-            del nodes.alive[gone], nodes.roster.nodes[gone]
-            for _ in range(50):
-                await asyncio.sleep(0)
-            assert len(nodes.holders(name)) == 2
-        mending.cancel()
+            cluster.holders(name)[0].kill()
+            await asyncio.sleep(2)
+            assert len(cluster.holders(name)) == 2
+        assert await router.turn("b", "a", name=name) == [1]
 
-    asyncio.run(run())
+    simulate(scenario, nodes=5)
 
 
-def test_a_session_on_silent_nodes_is_in_doubt_and_not_gone():
-    async def run():
-        nodes = Nodes("abc")
-        sessions, name = nodes.sessions, await nodes.sessions.open("s", 60)
-        away = {holder: nodes.alive.pop(holder) for holder in nodes.holders(name)}
-        for call in (sessions.branch(SessionParams(name)), sessions.open(name, 60), sessions.close(name)):
-            with pytest.raises(RequestError) as refusal:
-                await call
-            assert refusal.value.status == 503
-        nodes.alive |= away
-        assert (await sessions.branch(SessionParams(name))).context == []
+def test_a_session_on_nodes_that_only_the_router_cannot_reach_is_in_doubt_and_not_gone():
+    async def scenario(cluster):
+        (router,) = cluster.routers
+        await router.open()
+        cluster.cut([router], cluster.holders())
+        assert [await status_of(call()) for call in (lambda: router.turn("a"), router.open, router.close)] == [503] * 3
+        cluster.heal()
+        await asyncio.sleep(1)
+        assert await router.turn("a") == []
 
-    asyncio.run(run())
-
-
-async def take_turn(sessions, rid, after, token, replace=None):
-    """In the session "s". Returns the history that it continued."""
-    branch = await sessions.branch(SessionParams("s", after, replace=replace))
-    choice = SimpleNamespace(prompt=branch.context, tokens=[token], sampling=Sampling(1))
-    await sessions.keeper(branch, [choice], [rid])()
-    return branch.context
+    simulate(scenario)
 
 
 def test_turns_ask_only_the_holders_and_see_those_of_another_router():
-    async def run():
-        nodes = Nodes("abcdefgh")
-        await nodes.sessions.open("s", 60)
-        await take_turn(Sessions(copies.Copies(nodes.desks)), "first", None, 1)
-        nodes.asked.clear()
-        assert await take_turn(nodes.sessions, "second", "first", 2) == [1]
-        assert set(nodes.asked) == set(nodes.holders("s"))
+    async def scenario(cluster):
+        first, second = cluster.routers
+        await first.open()
+        await second.turn("a", output=[1])
+        first.asked.clear()
+        assert await first.turn("b", "a") == [1]
+        assert {node for node, message in first.asked if isinstance(message, Share)} == set(cluster.holders())
 
-    asyncio.run(run())
-
-
-@pytest.mark.parametrize("is_reopened", [False, True])
-def test_holders_that_were_cut_off_do_not_hide_what_has_happened_meanwhile(is_reopened):
-    async def run():
-        nodes = Nodes("abcd")
-        await nodes.sessions.open("s", 60)
-        await take_turn(nodes.sessions, "first", None, 1)
-        holders = nodes.holders("s")
-        theirs = Nodes(nodes.alive.keys() - holders)  # as another router sees the cluster
-        theirs.alive = nodes.alive
-        if is_reopened:
-            nodes.list(theirs.roster.nodes)
-            await theirs.sessions.open("s", 60)
-            nodes.list(nodes.alive)
-        else:
-            await theirs.copies.store("s", (await nodes.copies.find("s")).session, 60, [])
-        await take_turn(theirs.sessions, rid := "first" if is_reopened else "second", None, 2)
-        assert await take_turn(nodes.sessions, "last", rid, 3) == [2]
-
-    asyncio.run(run())
+    simulate(scenario, nodes=8, routers=2)
 
 
-@pytest.mark.parametrize(("cut_off", "others"), [("ab", "cd"), ("a", "cd"), ("a", "c")])
-def test_holders_that_come_back_lose_an_old_session_though_the_new_one_is_idle(cut_off, others, monkeypatch):
-    monkeypatch.setattr(copies, "PROBE_SECONDS", 0)
+def test_a_holder_that_was_away_catches_up():
+    async def scenario(cluster):
+        (router,) = cluster.routers
+        await router.open()
+        away, other = cluster.nodes
+        away.freeze()
+        await asyncio.sleep(12)
+        await router.turn("a", output=[1])
+        away.resume()
+        await asyncio.sleep(5)
+        other.kill()
+        assert await router.turn("b", "a") == [1]
 
-    async def run():
-        nodes = Nodes(cut_off + others)
-        for token, names in enumerate([cut_off, others], 1):
-            side = Nodes(names)
-            side.alive = nodes.alive
-            await side.sessions.open("s", 600 if names == cut_off else 60)
-            await take_turn(side.sessions, "first", None, token)
-        mending = asyncio.create_task(nodes.copies.mend())
-        for _ in range(50):
-            await asyncio.sleep(0)
-        mending.cancel()
-        assert {desk._shelf.get("s", 0)[1] for desk in nodes.alive.values()} <= {0, 60}
-        for name in others:
-            del nodes.alive[name]
-        assert await take_turn(nodes.sessions, "last", "first", 3) == [2]
+    simulate(scenario, nodes=2)
 
-    asyncio.run(run())
+
+def test_a_cached_history_is_not_taken_for_that_of_a_later_session():
+    async def scenario(cluster):
+        first, second = cluster.routers
+        for token in (1, 2):
+            await second.close()
+            await second.open()
+            await second.turn("a", output=[token])
+            assert await first.turn("b", "a") == [token]
+
+    simulate(scenario, routers=2)
+
+
+def test_the_cache_of_histories_is_bounded(monkeypatch):
+    monkeypatch.setattr(sessions, "MAX_CACHED_BYTES", 20_000)
+
+    async def scenario(cluster):
+        (router,) = cluster.routers
+        for name in "abcde":
+            await router.open(name)
+            await router.turn("a", output=range(1000), name=name)
+            await router.turn("b", "a", name=name)
+        assert list(router.sessions._cache._histories) == list("cde")
+        assert await router.turn("c", "b", name="a") == list(range(1000))
+
+    simulate(scenario)
 
 
 def test_holders_that_were_too_full_for_a_turn_do_not_hide_it():
-    async def run():
-        nodes = Nodes("abcd")
-        await nodes.sessions.open("s", 60)
-        await take_turn(nodes.sessions, "first", None, 1)
-        for name in nodes.holders("s"):
-            nodes.alive[name]._shelf._bytes = MAX_BYTES
-        await take_turn(Sessions(copies.Copies(nodes.desks)), "second", None, 2, replace=True)
-        with pytest.raises(RequestError, match="'first' is not a finished turn"):
-            await nodes.sessions.branch(SessionParams("s", "first"))
+    async def scenario(cluster):
+        first, second = cluster.routers
+        await first.open()
+        await first.turn("a", output=[1])
+        for node in cluster.holders():
+            node.desk._shelf._bytes = shelf.MAX_BYTES
+        await second.turn("b", output=[2], replace=True)
+        assert (await status_of(first.turn("c", "a")), await first.turn("c", "b")) == (400, [2])
 
-    asyncio.run(run())
+    simulate(scenario, nodes=4, routers=2)
+
+
+SHAPES = {
+    "chain": lambda number: (number - 1, {}),
+    "star": lambda number: (0, {}),
+    "comb": lambda number: (number - 2 + number % 2, {}),
+    "retries": lambda number: (number - 2 + number % 2, {"replace": True}),
+    "without outputs": lambda number: (number - 1, {"offset": -5}),
+}
+
+
+@pytest.mark.parametrize(
+    ("shape", "nodes", "turns"),
+    [("chain", 3, 1000), *((shape, 3, 200) for shape in SHAPES if shape != "chain"), ("chain", 1, 200)],
+)
+def test_a_late_turn_costs_what_an_early_one_does(shape, nodes, turns, monkeypatch):
+    """The turns go through three routers in turn. The cost is in bytes, messages, and turns that are looked at."""
+
+    async def scenario(cluster):
+        def counted(turn):
+            cluster.traffic["looks"] += 1
+            return tokens.fget(turn)
+
+        tokens, costs = Turn.tokens, []
+        monkeypatch.setattr(Turn, "tokens", property(counted))
+        cluster.latency = 0  # so that no time passes, and there are no messages but the turns'
+        await cluster.routers[0].open()
+        await cluster.routers[0].turn("0000", output=range(2000))
+        for number in range(1, turns):
+            parent, params = SHAPES[shape](number)
+            before = cluster.traffic.copy()
+            await cluster.routers[number % 3].turn(f"{number:04}", f"{parent:04}", range(10), **params)
+            costs.append(cluster.traffic - before)
+        for kind in ("bytes", "messages", "looks"):
+            early, late = (sum(cost[kind] for cost in part) for part in (costs[12:36], costs[-24:]))
+            assert 0 < late <= 1.05 * early, kind
+        assert max(cost["bytes"] for cost in costs[12:]) < 1500
+
+    simulate(scenario, nodes, routers=3)
+
+
+def test_a_session_with_one_copy_is_not_sent_again_and_again_to_a_full_node():
+    async def scenario(cluster):
+        (router,) = cluster.routers
+        cluster.nodes[0].desk._shelf._bytes = shelf.MAX_BYTES
+        await router.open()
+        await router.turn("a", output=range(10_000))
+        await router.turn("b", "a")
+        cluster.traffic.clear()
+        await router.turn("c", "b")
+        assert cluster.traffic["bytes"] < 2000
+
+    simulate(scenario, nodes=2)
+
+
+def speak_whole_sessions_only(node):
+    """As a node that knows only the first fields of each message."""
+    serve = node.desk.serve
+
+    def serve_plainly(event, routers, now):
+        match event.message:
+            case Share(call, name, session, seconds, is_use):
+                plain = Share(call, name, session, seconds, is_use)
+            case Census(call):
+                plain = Census(call)
+        answer = serve(Received(event.sender, plain), routers, now)[0].message
+        if isinstance(answer, Held):
+            return [Send(event.sender, Held(call, answer.opened))]
+        return [Send(event.sender, Shared(call, answer.session, answer.seconds, answer.is_full))]
+
+    node.desk.serve = serve_plainly
+
+
+def test_a_session_lives_through_an_upgrade_of_its_nodes():
+    async def scenario(cluster):
+        (router,), old = cluster.routers, cluster.nodes
+        for node in old:
+            speak_whole_sessions_only(node)
+        for name in "ts":
+            await router.open(name)
+        await router.turn("0", output=[0])
+        await router.close("t")
+        assert cluster.holders("t") == []
+        for number, node in enumerate(old, 1):
+            await cluster.add(nodes=1)
+            node.kill()
+            assert await router.turn(str(number), str(number - 1), [number]) == list(range(number))
+            await asyncio.sleep(2)
+        assert await router.turn("last", "2") == [0, 1, 2]
+
+    simulate(scenario, nodes=2)
+
+
+def test_a_router_that_sends_whole_sessions_shares_them_with_others():
+    async def scenario(cluster):
+        (router,), (node,) = cluster.routers, cluster.nodes
+
+        def share(session=None):
+            return node.desk.serve(Received("old", Share(0, "s", session, 60)), [], node.clock())[0].message.session
+
+        share(Session(1, 60, turns={"a": Turn(None, 0, b"\1\0\0\0", b"")}))
+        assert await router.turn("b", "a", [2]) == [1]
+        assert list(share().turns) == ["a", "b"]
+        share(replace(share(), is_closed=True))
+        assert await status_of(router.turn("c", "b")) == 400
+
+    simulate(scenario, nodes=1)

@@ -1,0 +1,64 @@
+"""Which decode nodes may hold a router's sessions at this very moment, and which have done so recently."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from math import inf
+from typing import NamedTuple
+
+from kvrelay.protocol.leases import Member, Members
+from kvrelay.router.routing.roster import Roster
+
+ReadMembers = Callable[[], Awaitable[Members | None]]  # None while the bootstrap server is away
+
+_PAUSE_SECONDS = 4.0  # a router that has not run for longer may have missed a node that came and died
+
+
+class Snapshot(NamedTuple):
+    listed: set[str]  # incarnations
+    is_complete: bool
+    departed: list[tuple[str, float]]  # with the latest time at which each may have left, on the router's clock
+    history_since: float  # from when `departed` is complete
+
+
+class Membership:
+    def __init__(self, roster: Roster, tokenizer: str, read: ReadMembers | None, clock: Callable[[], float]) -> None:
+        """Without `read` there is no bootstrap server, and the roster is the directory."""
+        self._roster, self._tokenizer, self._read, self._clock = roster, tokenizer, read or self._read_roster, clock
+        self._lock, self._reads_begun, self._last_read = asyncio.Lock(), 0, 0
+        self._snapshot: Snapshot | None = None
+        self._watched: set[str] = set()
+        self._watched_at = self._in_touch_since = clock()
+
+    async def snapshot(self) -> Snapshot | None:
+        """The directory as the server has it after this call began. Callers that wait together share one request."""
+        begun_before = self._reads_begun
+        async with self._lock:
+            if self._last_read <= begun_before:
+                self._reads_begun += 1
+                members = await self._read()
+                self._snapshot = self._of_our_model(members, self._clock()) if members else None
+                self._last_read = self._reads_begun
+            return self._snapshot
+
+    def watch(self) -> float:
+        """Since when this router has run without a pause and has lost no decode node. Call it at least each second."""
+        now, nodes = self._clock(), [node for node in self._roster.members if node.record.role == "decode"]
+        names = {node.name for node in nodes}
+        if now - self._watched_at > _PAUSE_SECONDS or self._watched - names or any(node.lost for node in nodes):
+            self._in_touch_since = now
+        self._watched, self._watched_at = names, now
+        return self._in_touch_since
+
+    def _of_our_model(self, members: Members, now: float) -> Snapshot:
+        def is_ours(member: Member) -> bool:
+            node = self._roster.nodes.get(member.incarnation)
+            is_known_other = node is not None and bool(node.other_model)
+            return member.role == "decode" and member.fingerprint.tokenizer == self._tokenizer and not is_known_other
+
+        listed = {member.incarnation for member in members.nodes if is_ours(member)}
+        departed = [(member.incarnation, now - seconds) for member, seconds in members.departed if is_ours(member)]
+        return Snapshot(listed, members.complete, departed, now - members.history_seconds if members.complete else inf)
+
+    async def _read_roster(self) -> Members:
+        records = [node.record for node in self._roster.members if node.listed]
+        return Members([Member(each.incarnation, each.role, each.fingerprint) for each in records], complete=True)
