@@ -28,6 +28,7 @@ class Handoff:
     writer: str
     slot: int
     pages: PageSet  # that are written
+    tests_link: bool = False
     status: Status = Status.TRANSFERRING
     error: str = ""
     refusal: int = 502  # the status that the router gets, if it has failed
@@ -49,6 +50,7 @@ class Handoffs:
         self._checksum, self._silences = policy.checksum, Silences(policy.silence_seconds)
         self._outbox = outbox
         self._rooms: dict[int, Handoff] = {}
+        self.untested: set[str] = set()  # the writers whose test pattern has not yet arrived intact
 
     def __contains__(self, room: int) -> bool:
         return room in self._rooms
@@ -56,6 +58,11 @@ class Handoffs:
     @property
     def sequences(self) -> list[Sequence]:
         return [handoff.sequence for handoff in self._rooms.values()]
+
+    def expect_link_test(self, writer: NodeRecord) -> None:
+        """The writer's hand-offs carry a test pattern until one has passed. A writer that has none is not asked."""
+        if any(store.patterns for store in writer.ranks[0].stores):
+            self.untested.add(writer.incarnation)
 
     def quarantined_before(self, time: float) -> list[Holding]:
         old = (handoff for handoff in self._rooms.values() if handoff.quarantined_at <= time)
@@ -81,13 +88,15 @@ class Handoffs:
         pages = sequence.holding.pages[first_page : self._scheduler.pool.pages_for(len(sequence.tokens))]
         sequence.pins += 1
         tail = {n: int(own.table[n]) for n in own.awaited} if (own := sequence.holding.tail) else {}
+        tests_link = writer in self.untested
         self._rooms[sequence.room] = Handoff(
-            sequence, writer, slot, PageSet(pages, np.array([*tail.values()], np.int32))
+            sequence, writer, slot, PageSet(pages, np.array([*tail.values()], np.int32)), tests_link
         )
         extras = sequence.extras and msgspec.structs.replace(sequence.extras, grammar=None)  # its mask will do
         work = sequence.room, list(sequence.tokens), sequence.sampling, first_page, pages.tolist(), slot
         terms = self._checksum, sequence.priority, extras, sequence.siblings, sequence.mask, tail
-        self._outbox.append(Send(writer, Prefill(*work, *terms, self._scheduler.duty.digest, sequence.request)))
+        job = Prefill(*work, *terms, self._scheduler.duty.digest, sequence.request, tests_link=tests_link)
+        self._outbox.append(Send(writer, job))
         return True
 
     def fail(self, writer: str, room: int, reason: str, refusal: int = 502) -> None:
@@ -106,11 +115,15 @@ class Handoffs:
             handoff.closed = closed
             if handoff.status == Status.TRANSFERRING and not handoff.sequence.ended:
                 handoff.checking, tokens = True, len(handoff.sequence.tokens)
-                self._outbox.append(Check(room, tokens, handoff.slot, handoff.pages, self._checksum))
+                self._outbox.append(
+                    Check(room, tokens, handoff.slot, handoff.pages, self._checksum, handoff.tests_link)
+                )
 
     def checked(self, room: int, error: str | None) -> None:
         handoff = self._rooms[room]
         handoff.checking = False
+        if handoff.tests_link and not error:
+            self.untested.discard(handoff.writer)
         error = error or self._implausible(handoff)
         handoff.status, handoff.error = (Status.FAILED, error) if error else (Status.SUCCESS, "")
 

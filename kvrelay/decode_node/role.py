@@ -102,8 +102,10 @@ class DecodeRole:
                     self._hand_back(job.sequence, error, 400)
             case PeerJoined(record):
                 self._queue.peers[record.incarnation] = record
+                self._handoffs.expect_link_test(record)
             case PeerLeft(writer, exited):
                 self._queue.peers.pop(writer, None)
+                self._handoffs.untested.discard(writer)
                 self._handoffs.lose(writer, "the prefill node is gone", exited)
                 for job in self._jobs.values():
                     if job.prefill == writer:

@@ -119,7 +119,7 @@ class Handoffs:
         choices = [sequence, *sequence.forks]
         rows = [choice.details.output for choice in choices if choice.details.output]
         metadata = sequence.landed, sequence.cached_tokens, Firsts([choice.tokens[-1] for choice in choices], rows)
-        self._outbox.append(Seal(sequence.client, job.room, *metadata, job.slot, summed))
+        self._outbox.append(Seal(sequence.client, job.room, *metadata, job.slot, summed, job.tests_link))
         handoff.tasks += 1
 
     def _close(self, peer: str, closed: RoomClosed) -> None:

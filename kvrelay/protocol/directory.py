@@ -58,6 +58,7 @@ class StoreAddress(Struct, frozen=True):
     bands: tuple[tuple[Region, ...], ...]  # by band of layers, then by head
     slots: tuple[Region, ...]  # by head
     is_tail: bool = False
+    patterns: tuple[Region, ...] = ()  # by head: a page for each slot's test pattern, and last the one that it sends
 
     @property
     def heads(self) -> range:

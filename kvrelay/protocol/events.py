@@ -131,6 +131,7 @@ class Seal(Struct, frozen=True, tag=True):
     firsts: Firsts
     slot: int
     summed: PageSet | None  # the pages that were sent, if a checksum is wanted
+    tests_link: bool = False  # the test pattern is written first
 
 
 class Check(Struct, frozen=True, tag=True):
@@ -141,6 +142,7 @@ class Check(Struct, frozen=True, tag=True):
     slot: int
     pages: PageSet
     needs_checksum: bool
+    tests_link: bool = False  # the test pattern must have arrived
 
 
 class Copy(Struct, frozen=True, tag=True):

@@ -136,6 +136,7 @@ class Prefill(_Message, frozen=True):
     tail: dict[Count, Count] = {}  # the pages of the tail pool to write, by their index in the sequence
     weights: Digest | None = None  # the decode node's
     request: RequestKey = 0
+    tests_link: bool = False  # also write the test pattern, as this link has not yet shown that it works
 
 
 class Cancel(_Message, frozen=True):
