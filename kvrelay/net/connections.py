@@ -7,7 +7,7 @@ from typing import Any, cast
 
 from aiohttp import web
 
-MAX_CONNECTIONS = 2**15  # at some 10 KiB each
+MAX_CONNECTIONS = 2**15  # at some 15 KiB each
 
 
 def connection_limit() -> int:

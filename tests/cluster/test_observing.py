@@ -16,3 +16,18 @@ def test_a_reply_tells_where_its_time_went(split):
     after = scrape(split)
     for name, rise in {"generation_tokens_total": 8, "prefill_tokens_total{prefill-0,prefill}": 100}.items():
         assert after[name] - before[name] == rise
+
+
+def test_no_part_logs_what_a_refused_request_held(split):
+    for params in [
+        {"regex": "(hushword"},
+        {"regex": "(?<=hushword)a"},
+        {"json_schema": '{"type": "string", "format": "hushword", "pattern": "(hushword"}'},
+        {"ebnf": 'root ::= hushword "a"'},
+        {"stop_regex": "(hushword"},
+        {"custom_logit_processor": "hushword"},
+        {"custom_logit_processor": "disallowed_tokens", "custom_params": {"token_ids": ["hushword"]}},
+    ]:
+        assert split.call("/generate", {"text": "hushword", "sampling_params": params})[0] == 400, params
+    assert "the node found the request invalid" in split.up.output()
+    assert "hushword" not in split.up.output()
