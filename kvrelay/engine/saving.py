@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import ExitStack
 from hashlib import sha256
 from typing import NamedTuple
 
@@ -28,14 +29,14 @@ from kvrelay.checkpoint.shards import (
 )
 from kvrelay.engine.layers.fp8 import Scaled
 from kvrelay.engine.resident import Resident
-from kvrelay.engine.sharded import Bounds
+from kvrelay.engine.sharded import Bounds, ShardedSource, checksum
 from kvrelay.protocol.errors import StartupError
 
 PATTERN = "model-rank-{rank}-part-{part}.safetensors"
 MAX_SIZE = 2**31  # bytes; a file is built in host memory, where it takes up to three times its size
 
 _SMALLEST_SIZE = 2**12
-_ENTRY_BYTES = 200  # at most, in a file's header, beside a tensor's key
+_ENTRY_BYTES = 200  # at most, in a file's header, beside a tensor's key, which its checksum repeats
 
 
 class _Cut(NamedTuple):
@@ -54,7 +55,7 @@ class _Cut(NamedTuple):
 
     @property
     def size(self) -> int:
-        return sum(len(key) + _ENTRY_BYTES + tensor.nbytes for key, tensor in self.tensors.items())
+        return sum(2 * len(key) + _ENTRY_BYTES + tensor.nbytes for key, tensor in self.tensors.items())
 
 
 def save_sharded(
@@ -74,14 +75,17 @@ def save_sharded(
     _check_options(pattern, max_size)
     location, weights = Location(url_or_folder), (digest, str(resident.dtype).removeprefix("torch."), resident.fp8)
     # So that no file is ever replaced by one with other contents.
-    folder = f"ranks-{shard.ranks}-{sha256(msgspec.json.encode([weights, pattern, max_size])).hexdigest()[:12]}"
+    contents = sha256(msgspec.json.encode([weights, pattern, max_size, "xxh3"])).hexdigest()
+    folder = f"ranks-{shard.ranks}-{contents[:12]}"
     manifest = Manifest(FORMAT, shard.ranks, *weights, folder, text_files(saved.folder))
     if _is_saved(location, manifest, saved):
+        _verify_share(location, shard)
         return []
     index = Index({}, resident.shapes, defaultdict(list))
     for part, cuts in enumerate(_files(resident, max_size)):
         file = pattern.format(rank=shard.rank, part=part)
-        data = save({key: tensor for cut in cuts for key, tensor in cut.tensors.items()})
+        checksums = {cut.key: checksum(digest, cut.values, cut.scales) for cut in cuts}
+        data = save({key: tensor for cut in cuts for key, tensor in cut.tensors.items()}, checksums)
         location.write(f"{folder}/{file}", data)
         index.sizes[file] = len(data)
         for cut in cuts:
@@ -120,6 +124,16 @@ def _is_saved(location: Location, ours: Manifest, saved: Saved) -> bool:
         raise StartupError(f"{location.url} holds a save of other weights; delete it, or save to a new folder")
     whole_save(location, theirs)
     return True
+
+
+def _verify_share(location: Location, shard: Shard) -> None:
+    """A save that is already there stands for ours only if it is undamaged. The ranks share the reading."""
+    shards = whole_save(location, read_manifest(location))
+    with ExitStack() as stack:
+        source = ShardedSource(shards, shard.rank, stack)
+        for index in shards.indexes[shard.rank :: shard.ranks]:
+            for piece in (each for pieces in index.pieces.values() for each in pieces):
+                source.verify(piece)
 
 
 def _files(resident: Resident, max_size: int) -> Iterator[list[_Cut]]:

@@ -9,6 +9,7 @@ from tempfile import TemporaryDirectory
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
+from xxhash import xxh3_64
 
 from kvrelay.checkpoint.shards import Location, Piece, Shards, cache_folder
 from kvrelay.engine.places import Part, Shape
@@ -22,6 +23,7 @@ class ShardedSource:
         self._location, self._folder, self._stack = Location(shards.url), shards.manifest.folder, stack
         self._files: dict[str, safe_open] = {}
         self._pieces: dict[str, list[Piece]] = defaultdict(list)
+        self._digest, self._verified = shards.manifest.digest, set[Piece]()
         self.shapes = shards.indexes[0].shapes
         for index in shards.indexes[rank:] + shards.indexes[:rank]:
             for name, pieces in index.pieces.items():
@@ -54,6 +56,16 @@ class ShardedSource:
             scales = scales[..., :1]
         return values, scales
 
+    def verify(self, piece: Piece) -> None:
+        """Compares it with its checksum, if its file has any."""
+        if piece in self._verified:
+            return
+        values, scales = self._tensors(piece)
+        saved = (self._files[piece.file].metadata() or {}).get(piece.key)
+        if saved is not None and saved != checksum(self._digest, values, scales):
+            raise StartupError(f"the save in {self._location.url} is damaged: {piece.key} in {piece.file} has changed")
+        self._verified.add(piece)
+
     def _covering(self, name: str, shape: Shape, wanted: Bounds) -> list[tuple[Piece, Bounds]]:
         """Each with what it contributes."""
         if name not in self.shapes:
@@ -70,6 +82,7 @@ class ShardedSource:
         return found
 
     def _cut(self, piece: Piece, bounds: Bounds) -> tuple[Tensor, Tensor | None]:
+        self.verify(piece)
         (values, scales), part = self._tensors(piece), _within(bounds, piece.bounds)
         return values[part], None if scales is None else scales[part[:-1]]
 
@@ -92,6 +105,14 @@ class ShardedSource:
         path = Path(self._stack.enter_context(TemporaryDirectory(dir=cache_folder()))) / file
         self._location.fetch(f"{self._folder}/{file}", path)
         return path
+
+
+def checksum(digest: str, values: Tensor, scales: Tensor | None) -> str:
+    """It starts from the weights' digest, so that a file of another save does not pass."""
+    hashed = xxh3_64(f"{digest} {values.dtype}".encode())
+    for tensor in (values,) if scales is None else (values, scales):
+        hashed.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+    return hashed.hexdigest()
 
 
 def _bounds(shape: Shape, part: Part) -> Bounds:
