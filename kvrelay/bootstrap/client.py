@@ -38,6 +38,8 @@ class BootstrapClient:
         self._headers = {"Authorization": f"Bearer {trust.token}"} if trust.token else {}
         self.server_pid: int | None = None  # None while the server is away
         self.wishes = Wishes()  # the newest that we have seen
+        # False while a new server has no record, and a part that has one may yet give it back.
+        self.knows_wishes = False
 
     @property
     def url(self) -> str:
@@ -91,6 +93,7 @@ class BootstrapClient:
                 before, nodes = nodes, kept | {node.incarnation: node for node in directory.nodes}
                 if directory.wishes.version > self.wishes.version:
                     self.wishes = directory.wishes
+                self.knows_wishes |= directory.complete or bool(self.wishes.version)
                 if directory is not known or nodes.keys() != before.keys():
                     on_change(nodes)
                 if stale:

@@ -1,17 +1,25 @@
-"""Leases in memory."""
+"""Leases in memory, and the desired state also in a file."""
 
 import asyncio
+import logging
 
-from kvrelay.bootstrap.store import LEASE_SECONDS, Store
+from kvrelay.bootstrap.state_file import StateFile
+from kvrelay.bootstrap.store import LEASE_SECONDS, Store, StoreAway
 from kvrelay.protocol.directory import NodeRecord
 from kvrelay.protocol.wishes import Wishes
+
+log = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.5
 
 
 class MemoryStore(Store):
-    def __init__(self) -> None:
+    def __init__(self, file: StateFile | None = None) -> None:
         super().__init__()
+        self._file = file
+        if file and (wishes := file.read()).version:
+            log.info("goes on with the desired state in %s", file.path)
+            self.wishes = wishes
         self._now = 0.0
         self._expiries: dict[str, float] = {}
 
@@ -30,7 +38,9 @@ class MemoryStore(Store):
             await self.tick(_TICK_SECONDS)
 
     async def tick(self, seconds: float) -> None:
-        self._now += seconds
+        was_complete, self._now = self.complete, self._now + seconds
+        if self.complete != was_complete:
+            self._note_change()
         for incarnation in [incarnation for incarnation, expiry in self._expiries.items() if expiry <= self._now]:
             await self.remove(incarnation)
 
@@ -41,6 +51,11 @@ class MemoryStore(Store):
             self._note_change()
 
     async def replace_wishes(self, wishes: Wishes) -> bool:
+        if self._file:
+            try:
+                self._file.write(wishes)
+            except OSError as error:
+                raise StoreAway(f"cannot write {self._file.path}: {error}") from error
         self.wishes = wishes
         self._note_change()
         return True

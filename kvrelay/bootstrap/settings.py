@@ -1,4 +1,4 @@
-"""How a bootstrap server reaches etcd. Each field is a flag and a `KVRELAY_*` environment variable."""
+"""Where a bootstrap server keeps its records. Each field is a flag and a `KVRELAY_*` environment variable."""
 
 from dataclasses import dataclass, fields
 
@@ -21,9 +21,15 @@ class EtcdSettings:
     etcd_key: str | None = flag(None, "A PEM file with the certificate's key. Default: it is in --etcd-cert.")
     etcd_user: str | None = flag(None, "The etcd user.")
     etcd_password: str | None = flag(None, "The user's password. Other processes can read a flag: prefer the variable.")
+    state_file: str | None = flag(
+        None, "Without etcd, the file that keeps the desired state. Default: one that lasts until an orderly stop."
+    )
 
     def __post_init__(self) -> None:
-        given = [field.name for field in fields(self) if getattr(self, field.name) != field.default]
+        if self.etcd is not None and self.state_file is not None:
+            raise StartupError("give --etcd or --state-file, not both")
+        changed = (field.name for field in fields(self) if getattr(self, field.name) != field.default)
+        given = [name for name in changed if name != "state_file"]
         for name, needed in (*((name, "etcd") for name in given), *_NEEDS):
             if name in given and needed not in given:
                 raise StartupError(f"{spelt(name)} needs {spelt(needed)}")

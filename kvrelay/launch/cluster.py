@@ -1,6 +1,7 @@
 """Starts, watches and stops the parts of a cluster on this host."""
 
 import http.client
+import os
 import secrets
 import subprocess
 import time
@@ -44,6 +45,8 @@ class LocalCluster:
         self._secret = (secret or "").strip() or secrets.token_hex(32)
         self._ports = ExitStack()  # to the end, as a server may restart
         self._port, self._bootstrap_port = (self._ports.enter_context(held(host, each)) for each in (port, 0))
+        self._state = os.memfd_create("kvrelay-desired-state")  # it outlasts our children, and ends with us
+        self._ports.callback(os.close, self._state)
         self._host, self._log_format = host, log_format
         self.url = url("http", from_this_host(host), self._port)
         self._servers: list[Child] = []  # the router, then the bootstrap server
@@ -94,7 +97,9 @@ class LocalCluster:
         flags = asdict(replace(self._router, served_model_name=self._router.served_model_name or self._node.model))
         flags |= {"port": self._port, "model": folder, "wait_for_nodes": len(nodes)}
         self._servers.append(Child("router", "router", joining | flags))
-        self._servers.append(Child("bootstrap", "bootstrap", common | {"port": self._bootstrap_port}))
+        state_file = None if os.environ.get("KVRELAY_ETCD") else f"/proc/{os.getpid()}/fd/{self._state}"
+        flags = {"port": self._bootstrap_port, "state_file": state_file}
+        self._servers.append(Child("bootstrap", "bootstrap", common | flags))
 
         devices = find_devices(self._node.device)
         shares = iter(share_out(replace(self._node, model=str(folder)), sum(nodes.values()), devices))

@@ -84,7 +84,8 @@ class Presence:
             member.is_listed |= member.record.incarnation in nodes
             member.peers.update(nodes)
             member.follow(self._bootstrap.wishes)
-            has_heard.set()
+            if self._bootstrap.knows_wishes:
+                has_heard.set()
 
         async def hold_lease() -> None:
             await has_heard.wait()
