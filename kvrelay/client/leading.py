@@ -10,6 +10,7 @@ import torch
 from kvrelay.client.connection import Connection, ControlError, Json
 from kvrelay.client.tensors import Bucket
 from kvrelay.net.ports import bind
+from kvrelay.shipping import cumem
 from kvrelay.shipping.groups import Group, spec_of
 
 T = TypeVar("T")
@@ -22,6 +23,7 @@ class LedGroup:
         self._connection, self._name, size = connection, name, 1 + node_ranks
         if backend not in ("nccl", "gloo") or (backend == "nccl" and not torch.cuda.is_available()):
             raise ControlError(f"`backend` must be gloo, or nccl if this process has a GPU, and not {backend!r}")
+        cumem.set_default()
         device = torch.device("cuda", torch.cuda.current_device()) if backend == "nccl" else torch.device("cpu")
         listener = bind(address, 0)
         port = listener.getsockname()[1]
@@ -29,6 +31,7 @@ class LedGroup:
         place = {"master_address": address, "master_port": port, "rank_offset": 1, "world_size": size}
         self.joined = self._control("/init_weights_update_group", place | {"backend": backend})
         self._group = meeting.result()
+        self._group.check_settings()
 
     def deliver(self, bucket: Bucket, options: Json) -> Any:
         if self._group.closed:

@@ -15,6 +15,7 @@ from kvrelay.launch.child import Child
 from kvrelay.launch.cluster import seconds_to_stop
 from kvrelay.protocol.errors import StartupError
 from kvrelay.settings import ClusterSettings, LogFormat, NodeSettings, RouterSettings, TimingSettings
+from kvrelay.shipping import cumem
 
 _SETTINGS = [
     field for kind in (ClusterSettings, NodeSettings, RouterSettings, TimingSettings) for field in fields(kind)
@@ -53,6 +54,7 @@ def _value(name: str, given: Any) -> Any:
 @asynccontextmanager
 async def running(flags: dict[str, Any], seconds: float) -> AsyncIterator[str]:
     """Gives the router's URL. If `up` has to be killed, the kernel kills its parts."""
+    cumem.set_default()  # here, before the nodes inherit it, as this process may be their trainer
     up = Child("the cluster", "up", {"host": "127.0.0.1", "port": 0} | flags)
     try:
         url = await _once_ready(up, seconds)

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from kvrelay.client.connection import ControlError
+from kvrelay.shipping.finite import why_not_finite
 
 NamedTensors = Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]
 Bucket = list[tuple[str, Tensor]]
@@ -30,6 +31,14 @@ def checked(named_tensors: NamedTensors) -> Bucket:
     if not found:
         raise ControlError("there are no tensors; an iterator such as `named_parameters()` can be used only once")
     return list(found.items())
+
+
+def check_finite(tensors: Bucket) -> None:
+    """Of whole tensors. A GPU that takes weights by IPC keeps no backup, so it is better not to begin."""
+    floats = [(name, each) for name, each in tensors if each.is_floating_point() and each.itemsize > 1]
+    for device in {each.device for _, each in floats}:
+        if cause := why_not_finite((name, each, each.dtype) for name, each in floats if each.device == device):
+            raise ControlError(cause)
 
 
 def is_sharded(tensors: Bucket) -> bool:

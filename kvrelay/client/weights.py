@@ -94,10 +94,11 @@ class Weights:
         given: Any = zmq_handles if named_tensors is None else named_tensors
         if zmq_handles is not None or (isinstance(given, Mapping) and isinstance(next(iter(given.values()), 0), str)):
             return self._post("/update_weights_from_ipc", {"zmq_handles": dict(given)} | self._fields(options))
-        from kvrelay.client.tensors import outline
+        from kvrelay.client.tensors import check_finite, outline
         from kvrelay.shipping.ipc import offering
 
         def deliver(bucket: "Bucket", fields: Json) -> Any:
+            check_finite(bucket)
             with offering(bucket, self._ranks(), seconds=self._connection.control_seconds(fields)) as handles:
                 return self._post("/update_weights_from_ipc", {"zmq_handles": handles} | outline(bucket) | fields)
 
@@ -188,7 +189,8 @@ class Weights:
 
     def _ranks(self) -> list[str]:
         nodes = self._post("/cluster", None)["nodes"]
-        return [f"{node['id']}/{rank}" for node in nodes for rank in range(len(node["pids"]))]
+        ours = (node for node in nodes if node["state"] != "other_model")
+        return [f"{node['id']}/{rank}" for node in ours for rank in range(len(node["pids"]))]
 
     def _leave(self, group_name: str) -> None:
         if group := self._groups.pop(group_name, None):

@@ -1,6 +1,7 @@
 """The weights that a rank has loaded, by their names in a checkpoint: to replace in place, to read, and to offload."""
 
 import re
+from collections.abc import Iterable, Iterator
 from threading import Lock
 
 import torch
@@ -17,6 +18,7 @@ from kvrelay.engine.places import Alias, Part, Places, Shape
 from kvrelay.engine.sizing import Sizes
 from kvrelay.engine.sources import Source, open_source
 from kvrelay.protocol.errors import StartupError
+from kvrelay.shipping.finite import why_not_finite
 
 
 class Resident:
@@ -34,6 +36,43 @@ class Resident:
     def covered(self, name: str, shape: Shape, dtype: torch.dtype) -> list[str]:
         """The canonical names that such a tensor would set."""
         return list(self._cuts(name, shape, dtype).cuts)
+
+    @torch.inference_mode()
+    def check_values(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
+        """Refuses whole tensors that would not be finite here. It waits for their device once."""
+        cuts = (
+            (canonical, cut(tensor.detach()))
+            for name, tensor in tensors
+            for canonical, cut in self._cuts(name, tuple(tensor.shape), tensor.dtype).cuts.items()
+        )
+        self._check_finite(cuts)
+
+    @torch.inference_mode()
+    def check_saved_values(self, saved: Saved) -> None:
+        """The same for this rank's parts of a checkpoint, all of which it reads."""
+
+        def parts(source: Source, names: list[str]) -> Iterator[tuple[str, Tensor]]:
+            for name in names:
+                for place in self._places.held.get(name, ()):
+                    values, scales = source.read(name, self.shapes[name], place.part)
+                    yield name, values if scales is None else values.float() * scales
+
+        with open_source(saved, self._sizes.device, self._places.rank) as source:
+            names, aliases = self._survey(source)
+            self._check_finite(parts(source, names))
+            self.check_values((alias, source.read(alias, shape, ())[0]) for alias, shape in aliases.items())
+
+    @torch.inference_mode()
+    def copy_out(self, name: str) -> list[Matrix]:
+        """All that this rank holds under a canonical name, bit for bit, on the host."""
+        return [mapped(_on_the_host, place.home.get()) for place in self._places.held.get(name, ())]
+
+    @torch.inference_mode()
+    def copy_in(self, name: str, pieces: list[Matrix]) -> None:
+        """Writes back what `copy_out` gave."""
+        for place, piece in zip(self._places.held.get(name, ()), pieces, strict=True):
+            place.home.put(piece)
+        self._follow(name)
 
     @torch.inference_mode()
     def write(self, name: str, tensor: Tensor) -> list[str]:
@@ -139,6 +178,16 @@ class Resident:
         if dtype.itemsize == 1:
             raise StartupError(f"weight {name} is {dtype} without its scales; send it in 16 or 32 bits")
         return alias
+
+    def _check_finite(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
+        held = self._places.held
+        typed = (
+            (name, tensor, dtype)
+            for name, tensor in tensors
+            for dtype in {place.form.dtype for place in held.get(name, ())}
+        )
+        if cause := why_not_finite(typed):
+            raise StartupError(cause)
 
     def _follow(self, name: str) -> None:
         for follower in self._places.followers.get(name, ()):

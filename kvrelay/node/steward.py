@@ -9,6 +9,7 @@ from kvrelay.protocol.commands import (
     Deed,
     Done,
     DropSource,
+    EndUpdate,
     LoadAdapter,
     LoadWeights,
     Occupy,
@@ -63,7 +64,7 @@ class Steward:
                 self._scheduler.adapters.loaded(error, now)
             case Occupy():
                 self._duty.occupied(error)
-            case LoadWeights() | TakeWeights():
+            case LoadWeights() | TakeWeights() | EndUpdate():
                 taken = Taken(error, True, False) if error else msgspec.msgpack.decode(result, type=Taken)
                 if taken.is_begun:
                     self._scheduler.flush(clears_storage=False)  # which keeps each version's pages apart
@@ -83,7 +84,7 @@ class Steward:
             self._ranks.carry_out(Perform(None, Command(0, change)))
 
     def _objection(self, deed: Deed) -> str | None:
-        if isinstance(deed, LoadAdapter | LoadWeights | Occupy):
+        if isinstance(deed, LoadAdapter | LoadWeights | EndUpdate | Occupy):
             return "only the node itself gives that command"
         if isinstance(deed, OfWeights) and not isinstance(deed, DropSource) and self._duty.weights_are_away:
             return "its weights are released; resume them first"

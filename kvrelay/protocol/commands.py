@@ -110,6 +110,13 @@ class Taken(Struct, frozen=True):
     error: str | None
     is_begun: bool  # something has been overwritten
     is_complete: bool  # every tensor has come, under this ticket
+    has_backup: bool = False  # of all that has been overwritten under this ticket
+
+
+class EndUpdate(_Tagged, frozen=True):
+    """Frees the backup of an update. Only from the node's own step loop. The result is `Taken`."""
+
+    roll_back_to: Weights | None  # the version in the backup, if it is to be restored first
 
 
 class ReadWeight(_Tagged, frozen=True):
@@ -133,6 +140,7 @@ class JoinGroup(_Tagged, frozen=True):
     world_size: int
     backend: Literal["nccl", "gloo"]
     seconds: Seconds
+    is_internal: bool = False  # all its ranks are nodes of this cluster
 
 
 class LeaveGroup(_Tagged, frozen=True):
@@ -153,7 +161,8 @@ class Occupy(_Tagged, frozen=True):
 
 
 OfGroups = FindPort | JoinGroup | LeaveGroup
-OfWeights = CheckWeights | LoadWeights | AddToParcel | CheckSource | DropSource | TakeWeights | ReadWeight | SendWeights
+_OfUpdates = CheckWeights | LoadWeights | AddToParcel | CheckSource | DropSource | TakeWeights | EndUpdate
+OfWeights = _OfUpdates | ReadWeight | SendWeights
 Deed = RecordExperts | CheckAdapter | LoadAdapter | OfWeights | OfGroups | Occupy | Tuning
 
 

@@ -44,3 +44,5 @@ class Standing(Struct, frozen=True):
     update: Digest | None = None  # the version that it has been sent under the claim; empty if that is not whole
     flushes: int | None = None  # that routers have asked of this incarnation
     storage_flush: Literal["done", "under_way", "failed"] = "done"  # of the latest
+    first: Weights | None = None  # those of its `--model`
+    lacks: Weights | None = None  # the version that it should have, while it can get that only from another node

@@ -3,8 +3,10 @@
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 MAX_ADAPTERS = 256
+MAX_UPDATED_MODELS = 16
 ADAPTER_NAME = r"^[A-Za-z0-9][A-Za-z0-9_./-]{0,127}\Z"
 
 AdapterName = Annotated[str, Meta(pattern=ADAPTER_NAME)]
@@ -24,6 +26,35 @@ class Weights(Struct, frozen=True):
     path: WeightsPath | None = None  # from which a node can load them by itself
 
 
+class StartedWith(Struct, frozen=True):
+    """A node's `--model`."""
+
+    model: Digest  # as in its fingerprint
+    config: Digest  # as in its `ModelId`, which other flags do not change; empty if it is not known
+    weights: Weights | None  # None if they are not known
+
+    @property
+    def names(self) -> frozenset[str]:
+        """The digest and path of its weights. Random or unknown ones have none."""
+        return frozenset((self.weights.digest, self.weights.path) if self.weights and self.weights.path else ())
+
+    def is_of(self, model: Digest, config: Digest) -> bool:
+        return self.model == model or (bool(config) and self.config == config)
+
+
+class Replacement(Struct, frozen=True):
+    """The weights that an update has put in the place of some `--model`."""
+
+    weights: Weights
+    model: Digest
+    config: Digest = ""
+    replaced: frozenset[str] = frozenset()  # `StartedWith.names` of the updated nodes; empty stands for any
+
+    def binds(self, node: StartedWith) -> bool:
+        is_named = not (self.replaced and node.names) or node.names & {*self.replaced, self.weights.digest}
+        return node.is_of(self.model, self.config) and bool(is_named)
+
+
 class Adapter(Struct, frozen=True):
     path: AdapterPath  # a folder on the nodes, or a name on the hub
     digest: Digest  # of its content, which is all that a sequence knows of it
@@ -36,11 +67,27 @@ class Wishes(Struct, frozen=True):
     version: Annotated[int, Meta(ge=0, le=2**62)] = 0  # Unix microseconds, so that none repeats if the record is lost
     # They go before a node's own `--lora`, so None unloads one of those.
     adapters: Annotated[dict[AdapterName, Adapter | None], Meta(max_length=2 * MAX_ADAPTERS)] = {}
-    weights: Weights | None = None  # in place of a node's own `--model`
+    weights: Weights | None = None  # of the latest update
     model: Digest = ""  # in the fingerprint of the nodes that those are for
     sent: Digest = ""  # what the calls of the latest update add up to so far
     pause: PauseMode | None = None
     released: frozenset[Tag] = frozenset()
+    replacements: Annotated[tuple[Replacement, ...], Meta(max_length=MAX_UPDATED_MODELS)] = ()  # the latest first
+    # What `sent` was before other updates took it over, as two models may be updated at once.
+    sent_earlier: Annotated[tuple[Digest, ...], Meta(max_length=MAX_UPDATED_MODELS)] = ()
+
+    @property
+    def all_replacements(self) -> tuple[Replacement, ...]:
+        """A record that has only `weights` binds every node of that model."""
+        return self.replacements or ((Replacement(self.weights, self.model),) if self.weights else ())
+
+    def weights_for(self, node: StartedWith) -> Weights | None:
+        """None if the node is to serve its own `--model`."""
+        return next((each.weights for each in self.all_replacements if each.binds(node)), None)
+
+    def with_replacements(self, replacements: list[Replacement]) -> "Wishes":
+        weights, model = (replacements[0].weights, replacements[0].model) if replacements else (None, "")
+        return replace(self, weights=weights, model=model, replacements=tuple(replacements[:MAX_UPDATED_MODELS]))
 
 
 class AdapterReport(Struct, frozen=True):

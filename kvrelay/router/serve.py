@@ -27,6 +27,7 @@ from kvrelay.router.api.visits import Visits
 from kvrelay.router.api.weight_routes import WeightRoutes
 from kvrelay.router.commands.adapters import AdapterChanges
 from kvrelay.router.commands.control import Control
+from kvrelay.router.commands.recovery import recover_weights
 from kvrelay.router.desks import Desks
 from kvrelay.router.feeds import Feeds
 from kvrelay.router.links import Links
@@ -90,6 +91,7 @@ async def serve(
     terminated, grace = on_termination(), timing.drain_seconds + 1
     async with asyncio.TaskGroup() as group:
         duties = [*map(group.create_task, (bootstrap.watch(follow), _tick(dispatcher, feeds), Copies(desks).mend()))]
+        duties.append(group.create_task(recover_weights(control)))
         with closing(observers):
             async with (
                 crew.serving() if crew else nullcontext(),

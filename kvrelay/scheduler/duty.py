@@ -4,13 +4,13 @@ import logging
 from dataclasses import dataclass
 from math import inf
 
-from kvrelay.protocol.commands import LoadWeights, Occupy, Taken, TakeWeights
+from kvrelay.protocol.commands import EndUpdate, LoadWeights, Occupy, Taken, TakeWeights
 from kvrelay.protocol.standing import Claim, Standing, State
-from kvrelay.protocol.wishes import Tag, Weights, Wishes
+from kvrelay.protocol.wishes import StartedWith, Tag, Weights, Wishes
 
 log = logging.getLogger(__name__)
 
-Change = LoadWeights | TakeWeights | Occupy
+Change = LoadWeights | TakeWeights | EndUpdate | Occupy
 
 _REFUSALS: dict[State, str] = {
     "paused": "is paused",
@@ -29,13 +29,16 @@ class _Update:
     error: str | None = None
     is_begun: bool = False
     is_whole: bool = False
+    has_backup: bool = False
 
 
 class Duty:
     """It outlasts a node's incarnations. One change is under way at a time, and only while the node has no work."""
 
-    def __init__(self, model: str = "", weights: Weights | None = None) -> None:
-        self._model, self._first = model, weights or Weights()
+    def __init__(self, model: str = "", weights: Weights | None = None, config: str = "") -> None:
+        self._first = weights or Weights()
+        self._started_with = StartedWith(model, config, self._first)
+        self._wanted = self._first
         self.weights: Weights | None = self._first
         self.released = frozenset[Tag]()
         self.is_dormant = False  # this incarnation has published no pool
@@ -45,6 +48,7 @@ class Duty:
         self._lapses_at = inf
         self._change: Change | None = None
         self._update: _Update | None = None
+        self._ending: EndUpdate | None = None  # while the ranks hold the backup of an update that is over
         self._failures: dict[type[Change], str] = {}  # not tried again until the wishes change
         self._damage = ""  # how the weights came to be of no one version
         self._review()
@@ -128,16 +132,23 @@ class Duty:
             if taken.is_begun:
                 self._become(None if taken.error else self._change.weights, taken.error or "")
             self._end(taken.error)
+        elif isinstance(self._change, EndUpdate):
+            if self._change.roll_back_to and not taken.error:
+                self._become(self._change.roll_back_to, "")
+            self._ending = None
+            self._end(taken.error)
         else:
             update = self._update
             assert update is not None
             update.error, update.is_begun = update.error or taken.error, update.is_begun or taken.is_begun
             update.is_whole = not update.error and (update.has_base or taken.is_complete)
+            update.has_backup = taken.has_backup
             self._end(None)
 
     def standing(self, is_idle: bool, is_still: bool) -> Standing:
         """A node is still if no token can come of what it has launched, and idle if it has no sequence either."""
         is_settled = not (self._change or self._due or self.needs_another_incarnation)
+        is_lacking = is_settled and self.digest != self._wanted.digest and not self.weights_are_away
         return Standing(
             state=self.state,
             weights=self.weights,
@@ -150,11 +161,9 @@ class Duty:
             is_finishing=self.state == "updating" and not (is_idle or self.is_frozen),
             is_interrupted=self.is_frozen and (bool(self.interrupted) or not is_idle),
             update=(self._update.digest if self._update.is_whole else "") if self._update else None,
+            first=self._first,
+            lacks=self._wanted if is_lacking else None,
         )
-
-    @property
-    def _wanted(self) -> Weights:
-        return (self._wishes.model == self._model and self._wishes.weights) or self._first
 
     def _end(self, error: str | None) -> None:
         assert self._change is not None
@@ -166,6 +175,7 @@ class Duty:
     def _become(self, weights: Weights | None, damage: str) -> None:
         self.weights, self._damage = weights, damage
         if weights:
+            self._failures.pop(LoadWeights, None)
             log.info("has the weights of version %r", weights.name)
         else:
             log.warning("its weights are of no one version: %s", damage)
@@ -174,6 +184,7 @@ class Duty:
         if (not self._claim or self._claim.follows) and not isinstance(self._change, TakeWeights):
             if self._wishes is not self._heard:
                 self._wishes, self._failures = self._heard, {}
+                self._wanted = self._wishes.weights_for(self._started_with) or self._first
             self._close_update()
         if not self.is_frozen:
             self.interrupted.clear()
@@ -192,14 +203,21 @@ class Duty:
 
     def _close_update(self) -> None:
         update, self._update = self._update, None
-        if update and update.is_whole and update.digest == self._wanted.digest:
+        if not update:
+            return
+        is_committed = update.is_whole and update.digest == self._wanted.digest
+        if update.is_begun and update.has_backup:
+            self._ending = EndUpdate(None if is_committed else self.weights)
+        if is_committed:
             self._become(self._wanted, "")
-        elif update and update.is_begun:
+        elif update.is_begun:
             self._become(None, update.error or "an update was begun, but not completed")
 
     def _find_due(self, is_current: bool) -> Change | None:
         if self._update:
             return None
+        if self._ending:
+            return self._ending
         if self._wishes.released != self.released and Occupy not in self._failures:
             return Occupy(self._wishes.released)
         can_load = self._wanted.path and not self.weights_are_away and LoadWeights not in self._failures

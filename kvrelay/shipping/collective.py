@@ -11,6 +11,7 @@ from torch import Tensor
 from torch._C import _distributed_c10d
 
 from kvrelay.net.ports import resolve
+from kvrelay.shipping import cumem
 
 c10d: Any = _distributed_c10d  # its stubs lack most of what a backend has
 
@@ -37,14 +38,19 @@ class Collective:
         )
         for prefix in (name, f"{name}/", f"{device.type}/"):  # a trainer's own, then the two that torch adds
             store = c10d.PrefixStore(prefix, store)
-        self._store, self._device, self._in_step = store, device, True
+        self._store, self._device, self._in_step, self._world_size = store, device, True, world_size
         if device.type == "cuda":
+            cumem.publish(store, rank)
             self._backend = _nccl(store, rank, world_size, device, patience)
         else:
             options = c10d.ProcessGroupGloo._Options()
             options._devices = [c10d.ProcessGroupGloo.create_device(hostname=_own_address_towards(address, port))]
             options._timeout, options._threads = patience, 1
             self._backend = c10d.ProcessGroupGloo(store, rank, world_size, options)
+
+    def check_settings(self) -> None:
+        if self._device.type == "cuda":
+            cumem.check(self._store, self._world_size)
 
     def broadcast(self, tensor: Tensor, seconds: float) -> None:
         """From rank 0. It goes as bytes, which is the same on the wire and works for every dtype."""

@@ -1,5 +1,6 @@
 """Both ends of weights that rank 0 of a torch.distributed group broadcasts."""
 
+import math
 import re
 import socket
 import threading
@@ -17,6 +18,7 @@ from kvrelay.net.ports import bind
 from kvrelay.protocol.commands import Spec
 from kvrelay.protocol.errors import RequestError, StartupError
 from kvrelay.shipping.collective import Collective
+from kvrelay.shipping.confined_gloo import ConfinedGloo
 from kvrelay.shipping.specs import dtype_named, size_of, spec_of
 
 __all__ = ["Group", "Spec", "dtype_named", "spec_of"]
@@ -25,7 +27,7 @@ T = TypeVar("T")
 
 MAX_SPECS_BYTES = 32 * 2**20
 _CLOSING_SECONDS = 1
-_UNWRITTEN = torch.tensor([*bytes.fromhex("9d41c7e2ff7f5ab03618ffffd4a96c83")], dtype=torch.uint8)
+_UNWRITTEN = 0xFF  # as a float's last byte, it means NaN or about the type's lowest value, which no weight has
 
 
 class Group:
@@ -42,9 +44,16 @@ class Group:
         device: torch.device,
         seconds: float,
         listener: socket.socket | None = None,
+        *,
+        is_confined: bool = False,
+        most_seconds: float = math.inf,
     ) -> None:
-        """May wait for the others. Rank 0 listens at `address` and `port`, or takes over a `listener` bound there."""
+        """May wait for the others. Rank 0 listens at `address` and `port`, or takes over a `listener` bound there.
+
+        If `is_confined`, a rank that receives by gloo survives a broadcast that is longer than it expects.
+        """
         self.name, self.seconds = name, seconds  # for each wait; it may be changed between calls
+        self._most_seconds = most_seconds  # for one broadcast, whatever `seconds` is
         self._rank = rank
         self._device = device if backend == "nccl" else torch.device("cpu")
         if backend not in ("nccl", "gloo"):
@@ -58,16 +67,24 @@ class Group:
         if self._device.type == "cuda" and self._device.index is None:
             self._device = torch.device("cuda", torch.cuda.current_device())
 
-        def meet() -> Collective:
+        def meet() -> Collective | ConfinedGloo:
+            if is_confined and rank and backend == "gloo":
+                return ConfinedGloo(address, port, rank, world_size, name, seconds)
             own = (listener or bind(address, port)) if rank == 0 else None
             return Collective(address, port, own, rank, world_size, name, self._device, seconds)
 
         failure = f"the group {name!r} did not meet at {address} port {port}"
-        self._collective: Collective | None = _within(seconds, meet, failure)
+        self._collective: Collective | ConfinedGloo | None = _within(seconds, meet, failure)
 
     @property
     def closed(self) -> bool:
         return self._collective is None
+
+    def check_settings(self) -> None:
+        """On rank 0, once the others have joined. It refuses a group in which NCCL would fail or hang."""
+        if isinstance(self._collective, Collective):
+            with self._closing_on_failure():
+                _within(self.seconds, self._collective.check_settings, f"the group {self.name!r} cannot work")
 
     def receive(self, specs: list[Spec] | None) -> Generator[tuple[str, Tensor], None, None]:
         """Each tensor is new: on the GPU with NCCL, on the host with gloo. Stopping early closes the group."""
@@ -86,6 +103,7 @@ class Group:
         with self._closing_on_failure():
             if self._rank != 0:
                 raise RequestError(f"only rank 0 of the group {self.name!r} can send")
+            self.check_settings()
             if specs is not None:
                 text = torch.frombuffer(bytearray(msgspec.json.encode(specs)), dtype=torch.uint8)
                 self._broadcast(torch.tensor([len(text)], device=self._device), "the list of tensors")
@@ -115,12 +133,11 @@ class Group:
     def _take(self, wanted: tuple[str, torch.dtype, tuple[int, ...]]) -> tuple[str, Tensor]:
         name, dtype, shape = wanted
         tensor = torch.empty(shape, dtype=dtype, device=self._device)
-        tail = tensor.view(-1).view(torch.uint8)[-len(_UNWRITTEN) :]
-        if marked := tensor.is_cpu and len(tail) == len(_UNWRITTEN):  # gloo takes too short a broadcast without a word
-            tail.copy_(_UNWRITTEN)
+        last_byte = tensor.view(-1).view(torch.uint8)[-1:].fill_(_UNWRITTEN)  # too short a broadcast raises no error
         self._broadcast(tensor, repr(name))
-        if marked and tail.equal(_UNWRITTEN):
-            raise RequestError(f"the broadcast of {name!r} was shorter than {dtype} of shape {shape}")
+        if dtype.is_floating_point and dtype.itemsize > 1 and last_byte.tolist() == [_UNWRITTEN]:
+            cause = f"was shorter than {dtype} of shape {shape}, or its last value is not finite"
+            raise RequestError(f"the broadcast of {name!r} {cause}")
         return name, tensor
 
     def _broadcast(self, tensor: Tensor, what: str) -> Tensor:
@@ -129,7 +146,8 @@ class Group:
         if tensor.is_cuda:
             torch.cuda.current_stream(tensor.device).synchronize()  # the broadcast is on another thread's stream
         failure = f"the broadcast of {what} in the group {self.name!r} failed"
-        _within(self.seconds, lambda: collective.broadcast(tensor, self.seconds), failure)
+        seconds = min(self.seconds, self._most_seconds)
+        _within(seconds, lambda: collective.broadcast(tensor, seconds), failure)
         return tensor
 
     @contextmanager

@@ -5,7 +5,7 @@ import re
 import socket
 import threading
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager, suppress
 from typing import Any
 
@@ -25,13 +25,16 @@ _ON_THIS_HOST = re.compile(r"ipc://[ -~]{1,107}|tcp://(127\.0\.0\.1|localhost|\[
 _DIALLING_SECONDS = 10  # one rank of checkpoint-engine posts the update while the others may have yet to listen
 _PARTING_SECONDS = 120
 
+Check = Callable[[list[tuple[str, Tensor]]], None]
+
 
 def receive(
-    zmq_handles: dict[str, str], device: torch.device, receiver: str, seconds: float
+    zmq_handles: dict[str, str], device: torch.device, receiver: str, seconds: float, check: Check = lambda _: None
 ) -> Generator[tuple[str, Tensor], None, None]:
     """Each tensor is a view of the sender's memory, which is emptied when the next is asked for. Keep no view of it.
 
     `seconds` bounds each wait. Every failure is a `RequestError`; it, or closing the generator, fails the sender too.
+    `check` is given all the tensors that are in the buffer at once, before the first of them is handed out.
     """
     if device.type == "cuda" and device.index is None:
         device = torch.device("cuda", torch.cuda.current_device())
@@ -41,7 +44,7 @@ def receive(
         try:
             while (message := sender.hear()) is not None:
                 if isinstance(message, list):
-                    yield from _lend(buffer.cut(message))
+                    yield from _lend(buffer.cut(message), check)
                     buffer.settle()
                 else:
                     buffer.map(message)
@@ -55,8 +58,9 @@ def receive(
             sender.answer(outcome)
 
 
-def _lend(tensors: list[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+def _lend(tensors: list[tuple[str, Tensor]], check: Check) -> Iterator[tuple[str, Tensor]]:
     try:
+        check(tensors)
         for name, tensor in tensors:
             yield name, tensor
             _empty(tensor)

@@ -155,6 +155,12 @@ def test_weights_come_by_ipc_from_the_engine_or_from_another_sender(engine, refe
     assert_serves(engine, reference, "theirs")
 
 
+def test_nothing_is_offered_by_ipc_if_a_tensor_is_not_finite(engine, trained):
+    with pytest.raises(ControlError, match=f"{NORM} has a value that is not finite") as caught:
+        engine.update_weights_from_ipc(trained.state_dict() | {NORM: torch.full([64], torch.nan)})
+    assert not caught.value.nodes
+
+
 def run_trainer(folder, *arguments):
     """Returns what each of its two ranks has reported."""
     environment = marked_environment()

@@ -37,7 +37,7 @@ def test_no_request_fails_and_each_answer_is_wholly_old_or_wholly_new(client, ve
     client.assert_clean()
 
 
-def test_a_node_that_dies_midway_stays_out_of_service_until_it_has_the_new_weights(client, versions):
+def test_a_node_that_dies_midway_gets_the_new_weights_from_a_peer_while_the_others_serve(client, versions):
     tensors = [*versions.tensors("one").items()]
     with versions.under_load(client) as await_answers_of:
         update = client.post("/begin_weight_update", {"weight_version": "one"})["update_id"]
@@ -46,20 +46,13 @@ def test_a_node_that_dies_midway_stays_out_of_service_until_it_has_the_new_weigh
         client.post("/update_weights_from_tensor", as_json(dict(tensors[5:]), update_id=update))
         client.post("/end_weight_update", {"update_id": update})
         await_answers_of("one")
-
-    def successor():
-        return (node := client.nodes().get("decode-1")) and node["state"] == "out_of_service" and node
-
-    assert "lacks the weights of version 'one'" in eventually(successor, 200)["failure"]
-    client.note_pids()
-    with versions.under_load(client) as await_answers_of:
-        await_answers_of("one")
-        assert client.nodes()["decode-1"]["tokens_generated"] == 0
-        assert set(states(client.post("/update_weights_from_node", {})).values()) == {("ready", "one")}
+        client.await_successor("decode-1")
+        assert client.nodes()["decode-1"]["weights"]["name"] == "one"
         eventually(lambda: client.nodes()["decode-1"]["tokens_generated"] > 100)
+    assert set(states(client.post("/update_weights_from_node", {})).values()) == {("ready", "one")}
 
 
-def test_a_node_that_misses_a_call_does_not_take_the_version(client, versions):
+def test_a_node_that_misses_a_call_takes_the_version_only_from_a_peer(client, versions):
     versions.load(client, "default")
     tensors, update = [*versions.tensors("two").items()], client.post("/begin_weight_update", {"weight_version": "two"})
     client.post("/update_weights_from_tensor", as_json(dict(tensors[:5]), update_id=update["update_id"]))
@@ -67,9 +60,11 @@ def test_a_node_that_misses_a_call_does_not_take_the_version(client, versions):
         eventually(lambda: "decode-1" not in client.nodes())
         client.post("/update_weights_from_tensor", as_json(dict(tensors[5:]), update_id=update["update_id"]))
         client.post("/end_weight_update", {"update_id": update["update_id"]})
-    eventually(lambda: client.nodes().get("decode-1", {}).get("state") == "out_of_service")
     with versions.under_load(client) as await_answers_of:
         await_answers_of("two")
+        eventually(lambda: (client.nodes().get("decode-1", {}).get("weights") or {}).get("name") == "two")
+        before = client.nodes()["decode-1"]["tokens_generated"]
+        eventually(lambda: client.nodes()["decode-1"]["tokens_generated"] > before + 100)
 
 
 def test_a_batch_of_embeddings_has_one_version_while_an_update_rolls(client, versions):

@@ -5,11 +5,13 @@ import copy
 import pickle
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
 import torch
 from safetensors.torch import save_file
 
+from kvrelay.protocol.errors import RequestError
 from kvrelay.shipping.groups import Group
 from kvrelay.shipping.ipc import offering
 from tests.control.versions import as_json, push, slowed, states, streaming
@@ -120,20 +122,25 @@ def test_several_calls_are_one_version_for_which_requests_and_other_commands_wai
     assert "no update with that" in client.call("/end_weight_update", {"update_id": update})[1]["message"]
 
 
-@pytest.mark.parametrize("ending", ["abandoned", "a wrong shape", "forgotten"])
-def test_an_update_that_is_not_completed_goes_back_to_the_checkpoint(client, versions, ending):
+@pytest.mark.parametrize("ending", ["abandoned", "a wrong shape", "a NaN", "forgotten"])
+def test_an_update_that_is_not_completed_goes_back_to_a_version_that_is_on_no_disk(client, versions, ending):
+    assert push(client, versions.tensors("two"), weight_version="two")[0] == 200
     update, tensors = client.post("/begin_weight_update", {})["update_id"], {QUERY: versions.tensors("one")[QUERY]}
     assert push(client, tensors, update_id=update, timeout=2 if ending == "forgotten" else 600)[0] == 200
     if ending == "abandoned":
         client.post("/end_weight_update", {"update_id": update, "abandon": True})
-    elif ending == "a wrong shape":
-        status, reply = push(client, {QUERY: torch.zeros(3)}, update_id=update)
-        assert (status, states(reply)) == (400, everywhere("default"))
-    versions.assert_serves(client, "default")
-    assert client.post("/get_weights_by_name", {"name": QUERY}) == versions.tensors("default")[QUERY].tolist()
+    elif ending != "forgotten":
+        bad = torch.full((64, 64), torch.nan) if ending == "a NaN" else torch.zeros(3)
+        status, reply = push(client, {QUERY: bad}, update_id=update)
+        assert (status, states(reply)) == (400, everywhere("two"))
+    versions.assert_serves(client, "two")
+    assert client.post("/get_weights_by_name", {"name": QUERY}) == versions.tensors("two")[QUERY].tolist()
 
 
-def test_from_a_trainers_group(client, versions):
+@pytest.mark.parametrize(
+    "mistake", ["more bytes", *(pytest.param(each, marks=pytest.mark.long) for each in ("fewer bytes", "NaN", "death"))]
+)
+def test_from_a_trainers_group_until_it_makes_a_mistake(client, versions, mistake):
     port, tensors = free_port(), versions.tensors("one")
     place = {"master_address": "127.0.0.1", "master_port": port, "rank_offset": 1, "backend": "gloo"}
     assert "at least 4" in client.call("/init_weights_update_group", place | {"world_size": 3})[1]["message"]
@@ -144,7 +151,7 @@ def test_from_a_trainers_group(client, versions):
     }
     with ThreadPoolExecutor() as threads:
         joining = threads.submit(client.post, "/init_weights_update_group", place | {"world_size": 4})
-        group = Group("127.0.0.1", port, 0, 4, "weight_update_group", "gloo", torch.device("cpu"), 60)
+        group = Group("127.0.0.1", port, 0, 4, "weight_update_group", "gloo", torch.device("cpu"), 120)
         joining.result()
         for name in ("one", "two"):
             update = threads.submit(client.post, "/update_weights_from_distributed", specs | {"weight_version": name})
@@ -152,20 +159,23 @@ def test_from_a_trainers_group(client, versions):
             update.result()
             versions.assert_serves(client, name)
 
-        # The trainer dies halfway, and no node has the version before on a disk.
+        # It happens at the sixth tensor, and no node has the version before on a disk.
+        sent = [*tensors.items()][: 5 if mistake == "death" else 6]
+        specs["dtypes"][5] = {"more bytes": "bfloat16", "fewer bytes": "float64"}.get(mistake, "float32")
+        if mistake == "NaN":
+            sent[5][1][0] = torch.nan
         update = threads.submit(client.call, "/update_weights_from_distributed", specs | {"weight_version": "one"})
-        group.send([*tensors.items()][:5])
+        with suppress(RequestError):
+            group.send(sent)
         group.close()
         status, reply = update.result()
-    assert (status, set(states(reply).values())) == (400, {("out_of_service", None)})
-    assert eventually(lambda: client.status("/ready") == 503)
-    assert "out of service" in client.call("/generate", {"text": "a"})[1]["error"]["message"]
-    assert push(client, {QUERY: tensors[QUERY]})[0] == 400
-    assert push(client, tensors, weight_version="one")[0] == 200
-    versions.assert_serves(client, "one")
+    cause = {"more bytes": "more bytes come", "fewer bytes": "shorter", "NaN": "not finite", "death": "by peer"}
+    assert (status, cause[mistake] in reply["message"], states(reply)) == (400, True, everywhere("two")), reply
+    versions.assert_serves(client, "two")
     client.post("/destroy_weights_update_group", {})
 
 
+@pytest.mark.long
 def test_a_trainer_that_never_sends_holds_the_cluster_only_for_the_timeout(client, versions):
     place = {"master_address": "127.0.0.1", "master_port": (port := free_port()), "rank_offset": 1, "world_size": 4}
     with ThreadPoolExecutor() as threads:
@@ -189,15 +199,28 @@ def test_from_shared_memory(client, versions):
         client.post("/update_weights_from_ipc", {"zmq_handles": handles, "weight_version": "two"})
     versions.assert_serves(client, "two")
 
+    tensors = versions.tensors("one")
+    tensors["lm_head.weight"][7, 7] = torch.inf  # in a later fill of the buffer
+    with (
+        pytest.raises(RequestError, match="failed"),
+        offering(tensors.items(), ["decode-0/0", "decode-0/1", "prefill-0/0"], buffer_bytes=1) as handles,
+    ):
+        status, reply = client.call("/update_weights_from_ipc", {"zmq_handles": handles})
+    assert (status, "lm_head.weight has a value that is not finite" in reply["message"]) == (400, True)
+    versions.assert_serves(client, "two")
+
 
 def test_bad_updates_change_nothing(client, versions):
     tensors = versions.tensors("one")
-    for name in ("lacking", "misshapen", "other", "empty"):
+    for name in ("lacking", "misshapen", "other", "empty", "nan"):
         shutil.copytree(versions.root / "one", versions.root / name, dirs_exist_ok=True)
     save_file(
         {name: each for name, each in tensors.items() if name != QUERY}, versions.root / "lacking/model.safetensors"
     )
     save_file(tensors | {QUERY: torch.zeros(2, 2)}, versions.root / "misshapen/model.safetensors")
+    one_nan = tensors | {QUERY: tensors[QUERY].clone()}
+    one_nan[QUERY][-1, 0] = torch.nan  # which only the second rank of the decode node reads
+    save_file(one_nan, versions.root / "nan/model.safetensors")
     change_config(versions.root / "other", rms_norm_eps=0.1)
     (versions.root / "empty/model.safetensors").unlink()
     pickled = {"serialized_named_tensors": [base64.b64encode(pickle.dumps(tensors)).decode()]}
@@ -211,6 +234,9 @@ def test_bad_updates_change_nothing(client, versions):
         ("disk", {"model_path": "./absent"}, "not a folder"),
         ("disk", {"model_path": "../one"}, "--weights-root"),
         ("disk", {"model_path": "one", "flush_cache": False}, "`flush_cache`"),
+        ("disk", {"model_path": "nan"}, "not finite"),
+        ("tensor", as_json(tensors | {QUERY: torch.full((64, 64), torch.nan)}), "not finite"),
+        ("tensor", as_json({QUERY: 1e300 * tensors[QUERY].double()}), "overflows"),
         ("tensor", pickled, "no pickle"),
         ("tensor", as_json(tensors | {"extra.weight": torch.zeros(1)}), "extra.weight"),
         ("tensor", as_json({QUERY: tensors[QUERY].long()}), "int64"),

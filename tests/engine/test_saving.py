@@ -13,6 +13,7 @@ from uuid import uuid4
 import pytest
 import torch
 from safetensors.torch import load_file
+from safetensors.torch import save as safetensors_bytes
 
 from kvrelay.checkpoint.files import digest, find_model, tokenizer_digest
 from kvrelay.checkpoint.saved import find_saved
@@ -237,3 +238,34 @@ def test_plain_files_are_hashed_once_until_they_change(tmp_path):
         assert hashed.call_count == 1
         save(random_model(seed=1), tmp_path)
         assert first != saved.digest() != find_saved(str(tmp_path), weights=False).digest()
+
+
+def flip_a_bit(file):
+    data = bytearray(file.read_bytes())
+    data[-3] ^= 1
+    file.write_bytes(data)
+
+
+@pytest.mark.parametrize("damage", ["a bit", "a file of another save"])
+@pytest.mark.parametrize("settings", [{}, {"quantization": "fp8"}], ids=["plain", "fp8"])
+def test_a_damaged_save_is_refused_at_a_start_in_an_update_and_as_a_destination(plain, tmp_path, damage, settings):
+    [resident] = save_ranks(plain[1], tmp_path / "save", settings=settings)
+    [file] = tmp_path.glob("save/ranks-*/*.safetensors")
+    if damage == "a bit":
+        flip_a_bit(file)
+    else:
+        save_ranks(plain[1], tmp_path / "other", digest="xyz", settings=settings)
+        shutil.copy(*tmp_path.glob("other/ranks-*/*.safetensors"), file)
+    for use in (
+        lambda: resident_of(tmp_path / "save", Shard(), **settings),
+        lambda: resident.check_saved_values(find_saved(str(tmp_path / "save"))),
+        lambda: save_ranks(plain[1], tmp_path / "save", settings=settings),
+    ):
+        with pytest.raises(StartupError, match=f"is damaged: .* in {file.name}"):
+            use()
+
+
+def test_a_save_without_checksums_still_opens(plain, tmp_path):
+    with patch("kvrelay.engine.saving.save", lambda tensors, _checksums: safetensors_bytes(tensors)):
+        [resident] = save_ranks(plain[1], tmp_path)
+    assert held(resident_of(tmp_path, Shard())) == held(resident)

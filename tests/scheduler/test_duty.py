@@ -5,9 +5,9 @@ from random import Random
 import pytest
 from msgspec.structs import replace
 
-from kvrelay.protocol.commands import LoadWeights, Occupy, Parcel, Taken, TakeWeights
+from kvrelay.protocol.commands import EndUpdate, LoadWeights, Occupy, Parcel, Taken, TakeWeights
 from kvrelay.protocol.standing import Claim
-from kvrelay.protocol.wishes import Weights, Wishes
+from kvrelay.protocol.wishes import Replacement, Weights, Wishes
 from kvrelay.scheduler.duty import Duty
 
 FIRST = Weights("first", path="/first")
@@ -25,14 +25,15 @@ class Node:
         self.wishes = replace(self.wishes, version=self.wishes.version + 1, model="m", **changes)
         self.duty.follow(self.wishes)
 
-    def write(self, digest, which):
+    def write(self, digest, which, has_backup=False):
         """It may fail at any point."""
+        self.backup = [*self.tensors] if has_backup else None
         done = which[: self.dice.choice([0, 1, 2, 2, 2])]
         for index in done:
             self.tensors[index] = digest
         self.written = self.written | {*done} if digest == self.ticket else {*done}
         self.ticket = digest
-        self.duty.took(Taken(None if done == which else "it broke", bool(done), len(self.written) == 2))
+        self.duty.took(Taken(None if done == which else "it broke", bool(done), len(self.written) == 2, has_backup))
 
     def work(self):
         if self.duty.needs_another_incarnation:
@@ -40,6 +41,10 @@ class Node:
         match self.duty.next_change():
             case LoadWeights(weights):
                 self.write(weights.digest, [0, 1])
+            case EndUpdate(old):
+                assert self.backup
+                self.tensors, self.backup = self.backup if old else self.tensors, None
+                self.duty.took(Taken(None, bool(old), False))
             case Occupy():
                 self.duty.occupied(self.dice.choice([None, None, "no memory"]))
 
@@ -50,7 +55,7 @@ class Node:
         if not self.duty.weights_are_away and not self.duty.accept(
             TakeWeights(Parcel(0), ticket, ticket, base, None, 1), True
         ):
-            self.write(ticket, which)
+            self.write(ticket, which, has_backup=self.dice.random() < 0.5)
         if self.dice.random() < 0.7:
             self.wish(weights=Weights(ticket))
         if self.dice.random() < 0.7:
@@ -96,3 +101,24 @@ def test_a_second_ticket_waits_until_the_first_ends_or_lapses():
 def test_wishes_for_another_model_are_not_its_own():
     (duty := Duty("m", FIRST)).follow(Wishes(1, weights=Weights("x"), model="other"))
     assert (duty.state, duty.weights) == ("ready", FIRST)
+
+
+@pytest.mark.parametrize(
+    ("model", "config", "first", "is_bound"),
+    [
+        ("m", "c", FIRST, True),
+        ("m", "c", Weights("first", path="/a/copy"), True),
+        ("m", "c", Weights("overwritten since", path="/first"), True),
+        ("m", "c", Weights("new", path="/a/save/of/the/update"), True),
+        ("m", "c", Weights("random"), True),
+        ("with a draft model", "c", FIRST, True),
+        ("m", "c", Weights("another fine-tune", path="/other"), False),
+        ("other", "other", FIRST, False),
+    ],
+)
+def test_an_update_binds_the_nodes_that_start_with_the_model_that_it_replaced(model, config, first, is_bound):
+    ours = Replacement(new := Weights("new", "v1"), "m", "c", frozenset(["first", "/first"]))
+    later = Replacement(Weights("theirs"), "a third model")
+    (duty := Duty(model, first, config)).follow(Wishes(1).with_replacements([later, ours]))
+    standing = duty.standing(True, True)
+    assert (standing.lacks or standing.weights) == (new if is_bound else first)

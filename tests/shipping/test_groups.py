@@ -14,6 +14,7 @@ from torch.distributed import distributed_c10d as c10d
 
 from kvrelay.net.ports import bind, held
 from kvrelay.protocol.errors import RequestError
+from kvrelay.shipping import cumem
 from kvrelay.shipping.groups import Group, dtype_named, spec_of
 from tests.shipping.others import contents, other, weights
 from tests.support.cluster import eventually
@@ -145,11 +146,40 @@ def test_a_receiver_that_stops_early_fails_the_sender_and_one_that_took_all_does
         sending.result()
 
 
-def test_a_broadcast_that_is_shorter_than_its_spec_is_an_error(both):
+@pytest.mark.parametrize(
+    ("sent", "count"), [(torch.zeros(33).bfloat16(), 33), (torch.zeros(32), 33), (torch.zeros(1).half(), 1)]
+)
+def test_a_broadcast_that_is_shorter_than_its_spec_is_an_error(both, sent, count):
     sender, receiver, thread = both
-    thread.submit(sender.send, [("norm", torch.zeros(33).bfloat16())])
+    thread.submit(sender.send, [("norm", sent)])
     with pytest.raises(RequestError, match=r"'norm' was shorter than torch\.float32"):
-        list(receiver.receive(SPECS[:1]))
+        list(receiver.receive([("norm", "float32", (count,))]))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("blow", ["more bytes", "fewer bytes", "kill", "freeze"])
+def test_a_confined_rank_receives_and_fails_like_any_other_and_leaves_no_process(port, blow):
+    large = [("large", torch.randn(2**19))]
+    with other(send_each, port, [weights(), large, large[: blow.endswith("bytes")]]) as trainer:
+        before = psutil.Process().children()
+        group = join(port, is_confined=True)
+        assert contents(group.receive(SPECS)) == contents(weights())
+        assert contents(group.receive([spec_of(*large[0])])) == contents(large)
+        if not blow.endswith("bytes"):
+            getattr(trainer, blow)()
+        group.seconds = 1 if blow == "freeze" else 30
+        causes = {"more bytes": "more bytes come", "fewer bytes": "shorter", "kill": "by peer", "freeze": "silent|imed"}
+        with pytest.raises(RequestError, match=causes[blow]):
+            list(group.receive([("large", "bfloat16" if blow == "more bytes" else "float64", (2**19,))]))
+        eventually(lambda: psutil.Process().children() == before)
+
+
+def send_each(port, rounds):
+    group = join(port, 0, seconds=90)
+    for tensors in rounds:
+        group.send(tensors)
+    yield "sent"
+    time.sleep(300)
 
 
 def test_tensors_that_differ_from_their_announcement_are_not_sent(both):
@@ -202,3 +232,25 @@ def send_alone_over_nccl(port):
 def test_an_nccl_group_of_one_sends_and_is_made_again(port):
     with other(send_alone_over_nccl, port) as sender:
         assert sender.next() == (True, False)
+
+
+@pytest.mark.parametrize(
+    ("given", "backend", "expected"), [(None, None, "0"), (None, "gloo", "0"), ("1", None, "1"), (None, "nccl", "-2")]
+)
+def test_cumem_is_off_unless_it_was_set_or_nccl_may_have_read_it(monkeypatch, given, backend, expected):
+    monkeypatch.setattr(os, "environ", {cumem.VARIABLE: given} if given else {})
+    monkeypatch.setattr(distributed, "is_initialized", lambda: bool(backend))
+    monkeypatch.setattr(distributed, "get_backend_config", lambda: f"cuda:{backend}")
+    cumem.set_default()
+    assert os.environ == {cumem.VARIABLE: expected}
+
+
+def test_ranks_on_one_host_must_agree_on_cumem(monkeypatch):
+    monkeypatch.setenv(cumem.VARIABLE, "0")
+    cumem.publish(store := distributed.HashStore(), 2)
+    cumem.check(store, 3)
+    monkeypatch.delenv(cumem.VARIABLE)
+    with pytest.raises(ValueError, match="NCCL_CUMEM_ENABLE is 1 here and 0 on rank 2"):
+        cumem.check(store, 3)
+    monkeypatch.setattr("socket.gethostname", lambda: "another host")
+    cumem.check(store, 3)

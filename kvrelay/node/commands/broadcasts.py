@@ -1,5 +1,6 @@
 """The torch.distributed groups that a rank has joined, to be sent weights or to send its own."""
 
+import math
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
@@ -17,6 +18,8 @@ T = TypeVar("T")
 
 MAX_GROUPS = 16
 _LEAST_SECONDS = 0.1  # torch takes a timeout of 0 for none
+# A copy between nodes holds up all other commands, so a node that has stalled is given up on long before its end.
+_INTERNAL_JOIN_SECONDS, _INTERNAL_TENSOR_SECONDS = 30.0, 120.0
 
 
 class Broadcasts:
@@ -52,7 +55,15 @@ class Broadcasts:
             raise StartupError(f"it is in {MAX_GROUPS} groups, which is the limit")
         if deed.rank or not self._ranks.shard.rank:
             place = deed.address, deed.port, deed.rank + self._ranks.shard.rank, deed.world_size
-            self._groups[deed.name] = groups.Group(*place, deed.name, deed.backend, self._device, deed.seconds)
+            self._groups[deed.name] = groups.Group(
+                *place,
+                name=deed.name,
+                backend=deed.backend,
+                device=self._device,
+                seconds=min(deed.seconds, _INTERNAL_JOIN_SECONDS) if deed.is_internal else deed.seconds,
+                is_confined=not deed.is_internal,  # a node sends exactly what it has announced
+                most_seconds=_INTERNAL_TENSOR_SECONDS if deed.is_internal else math.inf,
+            )
 
 
 def within(seconds: float, group: groups.Group, tensors: Iterable[T]) -> Iterator[T]:

@@ -49,15 +49,27 @@ class Sources:
                 return [(name, shape, dtype_named(dtype)) for name, dtype, shape in specs]
         return []
 
-    def tensors(self, source: Source, seconds: float) -> Generator[tuple[str, Tensor], None, None]:
+    @property
+    def parcel(self) -> list[tuple[str, Tensor]]:
+        """Its tensors, once `outline` has unpacked it."""
+        return [*self._tensors.items()]
+
+    def tensors(self, source: Source, seconds: float, check: ipc.Check) -> Generator[tuple[str, Tensor], None, None]:
+        """`check` sees each tensor before it is handed out, unless it is a parcel's, which can be checked earlier."""
         match source:
             case Parcel():
                 while self._tensors:
                     yield self._tensors.popitem()
             case Broadcast(name, specs):
-                yield from within(seconds, group := self._broadcasts[name], group.receive(specs))
+                for named in within(seconds, group := self._broadcasts[name], group.receive(specs)):
+                    check([named])
+                    yield named
             case Handles(addresses, node):
-                yield from ipc.receive(addresses, self._device, f"{node}/{self._rank}", seconds)
+                yield from ipc.receive(addresses, self._device, f"{node}/{self._rank}", seconds, check)
+
+    def outruns_a_backup(self, source: Source) -> bool:
+        """A GPU takes weights by IPC many times faster than it could copy the old ones to the host."""
+        return isinstance(source, Handles) and self._device.type == "cuda"
 
     def drop(self, source: Source) -> None:
         self._bytes, self._tensors = bytearray(), {}

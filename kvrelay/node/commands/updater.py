@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from contextlib import closing
+from functools import partial
 from typing import assert_never
 
 import msgspec
@@ -11,6 +12,7 @@ from safetensors.torch import load, save
 from torch import Tensor
 
 from kvrelay.checkpoint.saved import Saved
+from kvrelay.engine.backup import Backup
 from kvrelay.engine.resident import Resident
 from kvrelay.node.commands.broadcasts import Broadcasts, within
 from kvrelay.node.commands.sources import Sources
@@ -20,8 +22,10 @@ from kvrelay.protocol.commands import (
     CheckSource,
     CheckWeights,
     DropSource,
+    EndUpdate,
     LoadWeights,
     OfWeights,
+    Parcel,
     ReadWeight,
     SendWeights,
     Source,
@@ -43,11 +47,14 @@ class Updater:
         self._rename = rename
         self._ticket, self._written = "", set[str]()
         self._is_begun = False
+        self._backup = Backup(resident)
+        self._finite_digest = ""  # of the last checkpoint whose values were checked
 
     def carry_out(self, deed: OfWeights) -> bytes:
         match deed:
             case CheckWeights(path, is_local):
-                return self._ranks.together(lambda: self._checked(path, is_local)).digest().encode()
+                self._ranks.together(lambda: self._check_values(self._checked(path, is_local)))
+                return self._finite_digest.encode()
             case LoadWeights(weights):
                 return self._changing("", weights.digest, lambda: self._load(weights))
             case AddToParcel():
@@ -58,6 +65,8 @@ class Updater:
                 self._sources.drop(source)
             case TakeWeights():
                 return self._changing(deed.ticket, deed.digest, lambda: self._take(deed))
+            case EndUpdate(old):
+                return self._changing("", old.digest if old else "", partial(self._end, self._backup, bool(old)))
             case ReadWeight(name, rows):
                 return self._read(name, rows)
             case SendWeights(group, seconds):
@@ -71,22 +80,32 @@ class Updater:
         saved.digest()
         return saved
 
+    def _check_values(self, saved: Saved) -> None:
+        digest = saved.digest()
+        self._resident.check_saved_values(saved)
+        self._finite_digest = digest
+
     def _check(self, source: Source) -> None:
         for name, shape, dtype in self._sources.outline(source):
             self._resident.covered(name, shape, dtype)
+        if isinstance(source, Parcel):
+            self._resident.check_values(self._sources.parcel)
 
     def _changing(self, ticket: str, digest: str, write: Callable[[], None]) -> bytes:
         if ticket != self._ticket:
-            self._ticket, self._written = ticket, set()
+            self._ticket, self._written, self._backup = ticket, set(), Backup(self._resident)
         self._is_begun, error = False, None
         try:
             self._ranks.together(lambda: self._settled(write))
         except Exception as failure:  # whatever it was, the node must know what has become of its weights
             error = str(failure)
-        states = self._ranks.gather(bytes([self._is_begun, self._written >= self._resident.shapes.keys()]))
-        if is_begun := any(state[0] for state in states):
+        ours = self._is_begun, self._written >= self._resident.shapes.keys(), self._backup.is_complete
+        begun, complete, backed_up = zip(*self._ranks.gather(bytes(ours)), strict=True)
+        if any(begun):
             self._rename(digest)
-        return msgspec.msgpack.encode(Taken(error, is_begun, all(state[1] for state in states)))
+        if not all(backed_up):
+            self._backup.discard()
+        return msgspec.msgpack.encode(Taken(error, any(begun), all(complete), all(backed_up)))
 
     def _settled(self, write: Callable[[], None]) -> None:
         write()
@@ -100,19 +119,31 @@ class Updater:
                 raise StartupError(f"{weights.path} no longer has the weights of version {weights.name!r}")
             return saved
 
-        saved, self._is_begun = check(), True
+        saved = check()
+        if self._finite_digest != weights.digest:
+            self._check_values(saved)
+        self._is_begun = True
         self._resident.load(saved)
         check()  # nobody has written to the files meanwhile
 
     def _take(self, deed: TakeWeights) -> None:
         try:
-            with closing(self._sources.tensors(deed.source, deed.seconds)) as tensors:
+            with closing(self._sources.tensors(deed.source, deed.seconds, self._resident.check_values)) as tensors:
                 for name, tensor in tensors:
-                    self._is_begun |= bool(self._resident.covered(name, tuple(tensor.shape), tensor.dtype))
+                    if self._sources.outruns_a_backup(deed.source):
+                        self._backup.discard()
+                    for canonical in self._resident.covered(name, tuple(tensor.shape), tensor.dtype):
+                        self._backup.add(canonical)
+                        self._is_begun = True
                     self._written.update(self._resident.write(name, tensor))
         except Exception:
             self._sources.drop(deed.source)
             raise
+
+    def _end(self, backup: Backup, rolls_back: bool) -> None:
+        self._is_begun = rolls_back
+        if rolls_back:
+            backup.restore()
 
     def _read(self, name: str, rows: int) -> bytes:
         if not (canonical := self._resident.canonical(name)):

@@ -15,7 +15,7 @@ from kvrelay.bootstrap.client import BootstrapClient
 from kvrelay.protocol.commands import Deed
 from kvrelay.protocol.errors import RequestError
 from kvrelay.protocol.standing import Claim, Follow, Standing
-from kvrelay.protocol.wishes import Weights, Wishes
+from kvrelay.protocol.wishes import StartedWith, Weights, Wishes
 from kvrelay.router.desks import Desks
 from kvrelay.router.links import Links
 from kvrelay.router.routing.roster import NodeView, Roster
@@ -44,6 +44,12 @@ class Member:
     @property
     def role(self) -> str:
         return self.node.record.role
+
+    @property
+    def started_with(self) -> StartedWith:
+        record = self.node.record
+        config = record.model.computation if record.model else ""
+        return StartedWith(record.fingerprint.model, config, self.standing.first)
 
 
 class Turn:
@@ -77,8 +83,8 @@ class Turn:
     @property
     def weights(self) -> Weights | None:
         """The current version, though it may be that no node has it."""
-        is_wished = any(member.node.record.fingerprint.model == self.wishes.model for member in self.members)
-        return (is_wished and self.wishes.weights) or self._roster.weights
+        wished = (self.wishes.weights_for(member.started_with) for member in self.members)
+        return next(filter(None, wished), None) or self._roster.weights
 
     @property
     def seconds_left(self) -> float:

@@ -1,6 +1,7 @@
 """Takes a cluster from one version of the weights to the next. The change of the wishes is what commits it."""
 
 from collections.abc import AsyncIterable, Callable
+from itertools import filterfalse
 from time import monotonic
 
 from msgspec.structs import replace
@@ -17,11 +18,12 @@ from kvrelay.protocol.commands import (
     TakeWeights,
 )
 from kvrelay.protocol.errors import RequestError
-from kvrelay.protocol.wishes import Weights, Wishes
+from kvrelay.protocol.wishes import MAX_UPDATED_MODELS, Replacement, Weights, Wishes
 from kvrelay.router.commands.pausing import check_nothing_is_interrupted, hold
 from kvrelay.router.commands.turns import DEFAULT_SECONDS, Member, Turn
 
 _PARCEL_COPIES = 16  # nodes that are sent a piece at once: each message is a copy of it in our memory
+_MOST_REPLACED = 64  # paths and digests; an update of more different checkpoints binds every node of the model
 _INCOMPLETE = "it has missed a call, or lacks the version before and has not been sent every tensor"
 
 
@@ -31,10 +33,10 @@ class Update:
         self._old = turn.weights
         begun_as = next((member.claim.version for member in turn.present if member.claim), None)
         self._version = version or begun_as or (self._old or Weights()).name
-        self._wished = turn.wishes
-        if len(models := {member.node.record.fingerprint.model for member in turn.members}) > 1:
+        self._nodes = first, *others = [member.started_with for member in turn.members]
+        if not all(each.is_of(first.model, first.config) for each in others):
             raise RequestError("the nodes serve different models")
-        self._model = models.pop()
+        self._replaced = [*filter(self._is_ours, turn.wishes.all_replacements)]
         self.waited_for = 0  # sequences
 
     async def from_disk(self, path: str, is_local: bool, is_rolling: bool) -> None:
@@ -46,7 +48,7 @@ class Update:
         if turn.has_failed:
             return
         new = Weights(digests.pop().decode(), self._version, path)
-        await turn.wish(weights=new, model=self._model)
+        await self._desire([self._replacement(new)])
         for wave in [[member] for member in _interleaved(turn.present)] if is_rolling else [turn.present]:
             await self._settle(wave, new)
             is_lost = any(not each.is_gone for each in wave) and all(each.error for each in wave)
@@ -96,7 +98,7 @@ class Update:
         if is_ready:
             await turn.change_wishes(self._with_one_more_call)
             calls = self._calls(turn.wishes)
-            terms = turn.ticket, turn.wishes.sent, base, self._digest(calls - 1), turn.seconds_left
+            terms = turn.ticket, self._digest(calls) or "", base, self._digest(calls - 1), turn.seconds_left
             await turn.commands({each: TakeWeights(source_for(each), *terms) for each in turn.present})
 
     async def keep_open(self, seconds: float) -> None:
@@ -122,7 +124,7 @@ class Update:
         await self._turn.follow(self._turn.present)
 
     async def adopt(self, new: Weights) -> None:
-        await self._turn.wish(weights=new, model=self._model)
+        await self._desire([self._replacement(new)])
         await self._settle(self._turn.present, new)
 
     async def rename(self) -> None:
@@ -139,11 +141,30 @@ class Update:
         return f"{self._turn.ticket}-{calls}" if calls else None
 
     def _calls(self, wishes: Wishes) -> int:
-        ticket, _, calls = wishes.sent.partition("-")
-        return int(calls) if ticket == self._turn.ticket else 0
+        updates = (each.partition("-") for each in (wishes.sent, *wishes.sent_earlier))
+        return next((int(calls) for ticket, _, calls in updates if ticket == self._turn.ticket), 0)
 
     def _with_one_more_call(self, wishes: Wishes) -> Wishes:
-        return replace(wishes, sent=self._digest(self._calls(wishes) + 1))
+        others = [each for each in (wishes.sent, *wishes.sent_earlier) if not each.startswith(self._turn.ticket)]
+        sent = self._digest(self._calls(wishes) + 1)
+        return replace(wishes, sent=sent, sent_earlier=tuple(others[:MAX_UPDATED_MODELS]))
+
+    def _is_ours(self, replacement: Replacement) -> bool:
+        return any(map(replacement.binds, self._nodes))
+
+    def _replacement(self, new: Weights) -> Replacement:
+        """It also binds the nodes that the updates before it did, as some of those may be down."""
+        names = frozenset[str]().union(*(n.names for n in self._nodes), *(each.replaced for each in self._replaced))
+        is_known = all(node.names for node in self._nodes) and len(names) <= _MOST_REPLACED
+        return Replacement(new, self._nodes[0].model, self._nodes[0].config, names if is_known else frozenset())
+
+    async def _desire(self, ours: list[Replacement]) -> None:
+        """Other models keep their weights."""
+
+        def change(wishes: Wishes) -> Wishes:
+            return wishes.with_replacements([*ours, *filterfalse(self._is_ours, wishes.all_replacements)])
+
+        await self._turn.change_wishes(change)
 
     def _is_reversible(self) -> bool:
         """The version before is on a disk, or no node has begun to overwrite it."""
@@ -162,7 +183,7 @@ class Update:
     async def _revert(self) -> None:
         turn = self._turn
         turn.deadline = max(turn.deadline, monotonic() + DEFAULT_SECONDS)
-        await turn.wish(weights=self._wished.weights, model=self._wished.model)
+        await self._desire(self._replaced)
         await turn.follow(turn.present)
         for member in turn.present:
             member.error = member.error or "the update was taken back, as another node has failed"

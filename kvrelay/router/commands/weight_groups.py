@@ -40,14 +40,21 @@ async def copy_from(turn: Turn, update: Update, source: Member) -> None:
     weights = source.standing.weights
     assert weights is not None
     receivers = [member for member in turn.present if not member.node.computes_as(weights)]
-    if receivers and (port := (await turn.command(FindPort(), [source])).get(source)):
-        name, size = turn.ticket, 1 + sum(len(each.node.record.ranks) for each in receivers)
+    if receivers:
         await update.begin(receivers)
-        if not turn.has_failed:
-            group = JoinGroup(name, host_of(source), int(port), 1, size, "gloo", turn.seconds_left)
-            await join(turn, group, receivers, source)
-        if not turn.has_failed:
-            take = TakeWeights(Broadcast(name, None), turn.ticket, weights.digest, None, None, turn.seconds_left)
-            await turn.commands({source: SendWeights(name, turn.seconds_left), **dict.fromkeys(receivers, take)})
-        await turn.command(LeaveGroup(name))
+        await copy_weights(turn, source, receivers)
     await (update.abandon() if all(each.error for each in receivers) and receivers else update.adopt(weights))
+
+
+async def copy_weights(turn: Turn, source: Member, receivers: list[Member]) -> None:
+    """The receivers must be held. They take the version once they follow a desired state that names it."""
+    weights = source.standing.weights
+    if turn.has_failed or not weights or not (port := (await turn.command(FindPort(), [source])).get(source)):
+        return
+    name, size = turn.ticket, 1 + sum(len(each.node.record.ranks) for each in receivers)
+    group = JoinGroup(name, host_of(source), int(port), 1, size, "gloo", turn.seconds_left, is_internal=True)
+    await join(turn, group, receivers, source)
+    if not turn.has_failed:
+        take = TakeWeights(Broadcast(name, None), turn.ticket, weights.digest, None, None, turn.seconds_left)
+        await turn.commands({source: SendWeights(name, turn.seconds_left), **dict.fromkeys(receivers, take)})
+    await turn.command(LeaveGroup(name), [source, *receivers])

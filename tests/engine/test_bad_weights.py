@@ -1,0 +1,87 @@
+"""Weights that are not finite are found before they are written, and a backup undoes what was written."""
+
+from unittest.mock import patch
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from kvrelay.checkpoint.saved import find_saved
+from kvrelay.checkpoint.shard import Shard
+from kvrelay.engine.backup import Backup
+from kvrelay.protocol.errors import StartupError
+from tests.support.models import random_model, save
+from tests.support.residents import FAMILIES, Loaded, old_and_new, resident_of
+
+UP = "model.layers.0.mlp.up_proj.weight"
+BAD = [
+    (torch.nan, {}, "not finite"),
+    (-torch.inf, {"quantization": "fp8"}, "not finite"),
+    (70_000.0, {"dtype": "float16"}, "overflows torch.float16"),
+    (-70_000.0, {"dtype": "float16", "quantization": "fp8"}, "overflows torch.float16"),
+]
+
+
+@pytest.mark.parametrize(("value", "settings", "cause"), BAD)
+def test_one_bad_value_is_found_in_tensors_and_in_a_checkpoint(tmp_path, value, settings, cause):
+    tensors = (model := random_model()).state_dict()
+    save(model, tmp_path)
+    residents = [resident_of(tmp_path, Shard(rank, 2), **settings) for rank in range(2)]
+    residents[0].check_values(tensors.items())
+    tensors[UP][-1, 3] = value  # in the second rank's part
+    save_file(tensors, tmp_path / "model.safetensors")
+    residents[0].check_saved_values(saved := find_saved(str(tmp_path)))
+    for check in (lambda: residents[0].check_values(tensors.items()), lambda: residents[1].check_saved_values(saved)):
+        with pytest.raises(StartupError, match=f"{UP} .*{cause}"):
+            check()
+
+
+def test_a_value_is_held_to_the_nodes_type_and_an_unused_tensor_to_none(tmp_path):
+    resident = resident_of(save(random_model(), tmp_path), Shard())
+    large = torch.full(resident.shapes[UP], 1e30, dtype=torch.float64)
+    resident.check_values([(UP, large), ("model.rotary_emb.inv_freq", torch.full([4], torch.nan))])
+    with pytest.raises(StartupError, match=r"overflows torch\.float32"):
+        resident.check_values([(UP, large * 1e30)])
+
+
+@pytest.mark.gpu
+def test_the_host_waits_for_a_gpu_once_for_many_tensors(tmp_path):
+    resident = resident_of(save(model := random_model(), tmp_path), Shard())
+    tensors = model.cuda().bfloat16().state_dict()
+    tensors[UP][5, 3] = torch.nan
+    torch.cuda.set_sync_debug_mode("warn")
+    try:
+        with pytest.warns(UserWarning, match="synchroniz") as waits, pytest.raises(StartupError, match=UP):
+            resident.check_values(tensors.items())
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert len(waits) == 1
+
+
+CASES = [("qwen3-tied", "fp8"), ("gemma3", "none"), ("deepseek-v3", "none")]
+OTHERS = [pytest.param(family, "none", marks=pytest.mark.long) for family in FAMILIES if (family, "none") not in CASES]
+
+
+@pytest.mark.parametrize(("family", "quantization"), CASES + OTHERS)
+def test_a_backup_brings_back_the_same_answers(family, quantization, tmp_path):
+    _, new = old_and_new(family, tmp_path)
+    ours = Loaded(tmp_path / "old", quantization=quantization)
+    before, backup = ours.outputs(), Backup(ours.resident)
+    ours.resident.check_saved_values(find_saved(str(tmp_path / "new")))
+    ours.resident.check_values(new.state_dict().items())
+    for name, tensor in 2 * [*new.state_dict().items()]:
+        for canonical in ours.resident.covered(name, tuple(tensor.shape), tensor.dtype):
+            backup.add(canonical)
+        ours.resident.write(name, tensor)
+    assert not ours.outputs().equal(before)
+    backup.restore()
+    assert ours.outputs().equal(before)
+
+
+def test_a_backup_gives_up_before_the_hosts_memory_runs_out(tmp_path):
+    backup = Backup(resident := resident_of(save(random_model(), tmp_path), Shard()))
+    with patch("kvrelay.host.free_memory", return_value=5 * torch.Size(resident.shapes[UP]).numel()):
+        backup.add(UP)
+        assert backup.is_complete
+        backup.add(UP.replace("up_", "gate_"))
+    assert not backup.is_complete
