@@ -19,6 +19,7 @@ from kvrelay.net.trust import NO_TRUST, Trust
 from kvrelay.protocol.addresses import http_urls
 from kvrelay.protocol.directory import Directory, NodeRecord
 from kvrelay.protocol.errors import RequestError
+from kvrelay.protocol.leases import Lease, Members
 from kvrelay.protocol.wishes import Wishes
 
 log = logging.getLogger(__name__)
@@ -26,6 +27,7 @@ log = logging.getLogger(__name__)
 _RENEW_SECONDS = 1.0
 _ANSWER_SECONDS = 1.5  # a renewal can wait out two frozen replicas and still be in time
 _RETRY_SECONDS = 0.5
+_SURE_LEASE_SECONDS = LEASE_SECONDS - 0.6  # a server counts in ticks, and may end a lease one tick early
 _POLLS_A_SECOND = 1000  # of all nodes together, while nodes come and go
 _CHANGE_SECONDS = 3 * LEASE_SECONDS  # a server takes no change in its first lease
 _USUAL_FAILURES = 10  # as parts start in any order
@@ -40,6 +42,8 @@ class BootstrapClient:
         self.wishes = Wishes()  # the newest that we have seen
         # False while a new server has no record, and a part that has one may yet give it back.
         self.knows_wishes = False
+        self.lease = Lease("", 0.0, 0.0)  # ours; other threads read it
+        self._watching: aiohttp.ClientSession  # set before `server_pid` is
 
     @property
     def url(self) -> str:
@@ -49,15 +53,19 @@ class BootstrapClient:
     async def hold_lease(self, record: NodeRecord) -> None:
         """Runs until it is cancelled, and then gives the lease up."""
         body, failures = msgspec.json.encode(record), 0
+        self.lease = Lease(record.incarnation, now := time.monotonic(), now)
         async with self._session(aiohttp.ClientTimeout(_ANSWER_SECONDS)) as session:
             try:
                 while True:
-                    failure = await self._tell(session, "POST", "/nodes", body)
+                    sent_at = time.monotonic()
+                    if not (failure := await self._tell(session, "POST", "/nodes", body)):
+                        self.lease = self.lease.renewed(time.monotonic(), sent_at + _SURE_LEASE_SECONDS)
                     failures = failures + 1 if failure else 0
                     if failures == _USUAL_FAILURES:
                         log.warning("cannot renew our lease; still trying: %s", failure)
                     await asyncio.sleep(_RETRY_SECONDS if failure else _RENEW_SECONDS)
             finally:
+                self.lease = self.lease._replace(until=min(self.lease.until, time.monotonic()))
                 await self._tell(session, "DELETE", f"/nodes/{record.incarnation}")
 
     async def watch(self, on_change: Callable[[dict[str, NodeRecord]], None]) -> None:
@@ -71,6 +79,7 @@ class BootstrapClient:
         source, trusted_at, failures = "", 0.0, 0
         limits = aiohttp.ClientTimeout(30, connect=_ANSWER_SECONDS, sock_read=LONG_POLL_SECONDS + _ANSWER_SECONDS)
         async with self._session(limits) as session:
+            self._watching = session
             while True:
                 url, asked_at = self.url, time.monotonic()
                 known = directory if url == source else None
@@ -104,6 +113,14 @@ class BootstrapClient:
                         (await session.put(f"{url}/wishes", data=msgspec.json.encode(self.wishes))).release()
                 elif nodes.keys() != before.keys():  # or a cluster's start would cost a poll for each pair of nodes
                     await asyncio.sleep(min(len(nodes) / _POLLS_A_SECOND, LONG_POLL_SECONDS))
+
+    async def read_members(self) -> Members | None:
+        """Asks the server afresh, while `watch` runs. None if the server is away."""
+        if self.server_pid is not None and not self._watching.closed:
+            with suppress(*_FAILURES):
+                async with self._watching.get(f"{self.url}/nodes?members=1", raise_for_status=True) as response:
+                    return msgspec.json.decode(await response.read(), type=Members)
+        return None
 
     async def change_wishes(self, change: Callable[[Wishes], Wishes]) -> int:
         """While `watch` runs. `change` may be called again, on newer wishes. Returns the new version."""

@@ -32,7 +32,7 @@ class EtcdStore(Store):
         self._range = {"key": self._prefix, "range_end": self._prefix[:-1] + b"0"}  # "0" follows "/"
         self._last_beat: float | None = None  # None while etcd is away
         self._steady_since, self._wishes_revision = 0.0, "0"
-        self._ever_reached = False
+        self._ever_reached, self._revision = False, 0  # the newest of any entry that we have seen
         self._complaints: set[str] = set()  # the members whose absence has been logged
 
     @property
@@ -80,6 +80,13 @@ class EtcdStore(Store):
         put = {"request_put": {"key": key, "value": msgspec.json.encode(wishes)}}
         return bool((await self._gateway.call("kv/txn", {"compare": [unchanged], "success": [put]})).get("succeeded"))
 
+    async def is_current(self) -> bool:
+        """The watch lags behind a read."""
+        if not self.ready:
+            raise StoreAway("etcd is away")
+        listing = await self._gateway.call("kv/range", self._range | {"keys_only": True})
+        return all(int(entry["create_revision"]) <= self._revision for entry in listing.get("kvs", ()))
+
     def _names(self, incarnation: str) -> tuple[bytes, str]:
         """A node's key and lease ID. The ID follows from the key, so every replica knows it without asking."""
         if not self.ready:
@@ -110,7 +117,7 @@ class EtcdStore(Store):
         listing = await self._gateway.call("kv/range", self._range)
         if "header" not in listing:
             raise Denied("it does not answer like etcd")
-        self.records, self.wishes, self._wishes_revision = {}, Wishes(), "0"
+        self.records, self.wishes, self._wishes_revision, self._revision = {}, Wishes(), "0", 0
         self._apply([{"kv": entry} for entry in listing.get("kvs", ())])
         return int(listing["header"]["revision"])
 
@@ -124,7 +131,7 @@ class EtcdStore(Store):
 
     def _apply(self, events: list[Json]) -> None:
         for event in events:
-            key = b64decode(event["kv"]["key"])
+            key, self._revision = b64decode(event["kv"]["key"]), max(self._revision, int(event["kv"]["mod_revision"]))
             name = key.removeprefix(self._prefix).decode(errors="replace")
             try:
                 self._set(name, None if event.get("type") == "DELETE" else event["kv"])
@@ -147,7 +154,7 @@ class EtcdStore(Store):
         self._last_beat, self._ever_reached = now, True
         if not was_ready:
             log.info("following etcd at %s", self._gateway.url)
-            self._steady_since = now
+            self._steady_since = self.history.complete_since = now
             self._complaints.clear()
             self._note_change()
 

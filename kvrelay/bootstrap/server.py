@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+import time
 from contextlib import suppress
 
 import msgspec
@@ -53,9 +54,13 @@ class BootstrapServer:
     async def _list(self, request: web.Request) -> web.Response:
         """With `?after=VERSION`, waits for another version, and answers 304 if none comes.
 
-        With `&changes=1` too, the answer may leave out the nodes that were in that version.
+        With `&changes=1` too, the answer may leave out the nodes that were in that version. With `?members=1`, it is
+        `Members`.
         """
         store, after = self._store, request.query.get("after")
+        if "members" in request.query:
+            members = store.history.members(await store.is_current() and store.complete, time.monotonic())
+            return web.Response(body=msgspec.json.encode(members), content_type="application/json")
         with suppress(TimeoutError):
             async with asyncio.timeout(LONG_POLL_SECONDS):
                 await store.wait_past(after)

@@ -2,8 +2,10 @@
 
 import asyncio
 import hashlib
+import time
 from abc import ABC, abstractmethod
 
+from kvrelay.bootstrap.history import History
 from kvrelay.protocol.directory import NodeRecord
 from kvrelay.protocol.wishes import Wishes
 
@@ -19,6 +21,7 @@ class Store(ABC):
     def __init__(self) -> None:
         self.records: dict[str, NodeRecord] = {}  # by incarnation
         self.wishes = Wishes()
+        self.history = History(time.monotonic())
         self._changed = asyncio.Event()
         self._note_change()
 
@@ -48,6 +51,10 @@ class Store(ABC):
     async def replace_wishes(self, wishes: Wishes) -> bool:
         """Stores them, unless another replica has changed them since `self.wishes`. Returns whether it has."""
 
+    async def is_current(self) -> bool:
+        """Whether `records` has every node that had a lease when this call began."""
+        return True
+
     @property
     def version(self) -> str:
         """Depends on the contents alone, so that it means the same on every replica and after a restart."""
@@ -59,5 +66,6 @@ class Store(ABC):
 
     def _note_change(self) -> None:
         self._digest = hashlib.blake2b("".join(sorted(self.records)).encode(), digest_size=8).hexdigest()
+        self.history.note(self.records, time.monotonic())
         self._changed.set()
         self._changed.clear()

@@ -18,6 +18,7 @@ from kvrelay.net.http import healthy, serving
 from kvrelay.node.glance import log_glances
 from kvrelay.node.peers import EXIT_CHECK_SECONDS, Peers
 from kvrelay.protocol.directory import NodeRecord
+from kvrelay.protocol.leases import Lease
 from kvrelay.protocol.messages import Report
 from kvrelay.protocol.wishes import Wishes
 
@@ -58,6 +59,9 @@ class Presence:
     def join(self, member: Membership) -> None:
         """After the last member has left."""
         self._joining.set_result(member)
+
+    def lease(self) -> Lease:
+        return self._bootstrap.lease
 
     def _main(self) -> None:
         try:
