@@ -10,8 +10,9 @@ from aiohttp import web
 from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
+from kvrelay.checkpoint.embedder import Embedder, read_embedder
 from kvrelay.checkpoint.pooling import read_pooling
-from kvrelay.protocol.errors import RequestError
+from kvrelay.protocol.errors import PromptTooLong, RequestError
 from kvrelay.protocol.extras import Wanted
 from kvrelay.protocol.messages import Priority
 from kvrelay.router.api import bodies
@@ -107,6 +108,7 @@ class _Vectors:
     def __init__(self, service: Service) -> None:
         self._service, self._config = service, service.tokenizer.config
         self._pooling = read_pooling(service.tokenizer.folder)
+        self._embedder = read_embedder(service.tokenizer.folder)
 
     async def embed(self, fields: Json, _request_id: str) -> Job:
         body = bodies.parse(fields, EmbeddingRequest, _WITHOUT_MEDIA)
@@ -145,6 +147,8 @@ class _Vectors:
     def _pooled(self, dimensions: int | None) -> Wanted:
         if self._pooling not in _POOLINGS:
             raise RequestError(f"this model pools by {self._pooling}; only lasttoken and mean are supported")
+        if cause := self._embedder.unsupported:
+            raise RequestError(f"this model's embeddings need {cause}, which is not supported")
         if dimensions and dimensions > self._config.hidden_size:
             raise RequestError(f"`dimensions` can be at most {self._config.hidden_size}, not {dimensions}")
         return _POOLINGS[self._pooling]
@@ -156,12 +160,17 @@ class _Vectors:
         body: EmbeddingRequest | EncodeRequest,
         media: Sequence[list[Medium]] = (),
     ) -> Generation:
+        embedder = Embedder() if wanted is _CLASSIFIED else self._embedder
+        prompts = [embedder.prompt + each if isinstance(each, str) else each for each in prompts]
         options, salted = Options(seed=0), zip(prompts, salts_of(body, len(prompts)), strict=True)
         asks = [Ask(each, options, 0, wanted=wanted, salt=salt) for each, salt in salted]
         for ask, own in zip(asks, media, strict=False):
             ask.media = media_of(own)
         choose_adapters(self._service, body, asks)
-        return await self._service.prepare(asks, body.priority)
+        generation = await self._service.prepare(asks, body.priority)
+        if (most := embedder.max_tokens) and (longest := max(len(each.prompt) for each in generation.choices)) > most:
+            raise PromptTooLong(f"{longest} prompt tokens exceed the model's `max_seq_length`, {most} tokens")
+        return generation
 
     async def _unify(self, generation: Generation) -> None:
         """Vectors of two versions cannot be compared, so a batch that has met a weight update is computed again."""
@@ -181,7 +190,8 @@ class _Vectors:
         """An embedding has length 1, so a sum gives the same as a mean."""
         assert choice.readings
         if choice.readings.wanted.states == "classified":
-            return choice.readings.states(len(self._config.labels)).ravel()
+            return choice.readings.states(len(self._config.labels))[0]  # any further rows are of padding
+        dimensions = dimensions or self._embedder.dimensions
         pooled: Vector = choice.readings.states(self._config.hidden_size).sum(0)[:dimensions]
         return pooled / np.float32(np.linalg.norm(pooled) or 1)
 
