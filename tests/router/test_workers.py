@@ -40,14 +40,15 @@ def nodes(chat_model):
 
 
 @contextmanager
-def started(model, nodes, wait_for_nodes=2):
-    flags = {"workers": WORKERS, "max_requests": MAX_REQUESTS, "admin_key": "key", "wait_for_nodes": wait_for_nodes}
+def started(model, nodes, wait_for_nodes=2, admin_key="key"):
+    flags = {"workers": WORKERS, "max_requests": MAX_REQUESTS, "wait_for_nodes": wait_for_nodes}
+    flags |= {"admin_key": admin_key, "allowed_hosts": "llm.example"}
     with Part("router", model=model, bootstrap=nodes.bootstrap, port=0, **flags) as part:
         parent = psutil.Process(part.process.pid)
         eventually(lambda: len(parent.children()) == WORKERS)
         workers = parent.children()
         [port] = {line.laddr.port for each in workers for line in each.net_connections() if line.status == "LISTEN"}
-        client = Client(port, admin_key="key")
+        client = Client(port, admin_key=admin_key)
         client.part, client.workers = part, workers
         eventually(lambda: client.status("/ready") == 200)
         yield client
@@ -113,6 +114,13 @@ def test_heads_without_bodies_keep_nobody_out(router, count):
     eventually(lambda: not scrape(router)["requests_in_flight"])
 
 
+def test_the_command_takes_allowed_hosts(router):
+    client = Client(router.port)
+    for host, status in [("llm.example", 200), ("evil.example", 403)]:
+        client.headers = {"Host": host}
+        assert client.status("/v1/models") == status
+
+
 def test_a_malformed_form_is_not_quoted_on_standard_error(router):
     client = Client(router.port)
     client.headers = {"Content-Type": "multipart/form-data; boundary=b"}
@@ -163,7 +171,7 @@ def test_the_last_decode_node_keeps_its_role_whichever_worker_drained_the_others
     for node in mocks._nodes:
         node.read = partial(answer, node)
     last, *others = (node.record.id for node in mocks._nodes if node.record.role == "decode")
-    with running(mocks), started(chat_model, mocks, wait_for_nodes=7) as router:
+    with running(mocks), started(chat_model, mocks, wait_for_nodes=7, admin_key="") as router:
         assert {router.post(f"/cluster/nodes/{name}/drain", b"")["state"] for name in others} == {"draining"}
         assert router.call(f"/cluster/nodes/{last}/role", {"role": "prefill"})[0] == 409
 
