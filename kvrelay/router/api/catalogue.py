@@ -17,7 +17,7 @@ from kvrelay.router.api.loads import Load
 from kvrelay.router.api.logging_route import Change
 from kvrelay.router.api.markup_routes import ParseFunctionCall, SeparateReasoning
 from kvrelay.router.api.pause_routes import Memory, Pause
-from kvrelay.router.api.session_routes import CloseSession, OpenSession
+from kvrelay.router.api.session_routes import CloseSession, OpenSession, Purged, PurgeSessions, SessionList
 from kvrelay.router.api.tokenizing import DetokenizeRequest, TokenizeRequest
 from kvrelay.router.api.tuning_routes import InternalState, Profiling, Rpc, Slowing
 from kvrelay.router.media.items import KINDS, shapes_of
@@ -81,6 +81,8 @@ CATALOGUE = {
     "/separate_reasoning": Entry("Part a text's reasoning from its answer", (SeparateReasoning,)),
     "/open_session": Entry("Open a session, and give its id", (OpenSession,), str),
     "/close_session": Entry("Close a session", (CloseSession,), None),
+    "/list_sessions": Entry("List the open sessions", reply=SessionList, query=("idle_seconds", "after", "limit")),
+    "/purge_sessions": Entry("Close all sessions, or those that are idle or named", (PurgeSessions,), Purged),
     "/abort_request": Entry("End a request, or with the admin key all of them", (AbortRequest,), None),
     **_for_each("/model_info /get_model_info", Entry("Describe the model, in SGLang's fields")),
     **_for_each("/server_info /get_server_info", Entry("Give the router's settings and limits")),

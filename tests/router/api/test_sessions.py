@@ -1,13 +1,16 @@
 """SGLang's rules for a session's history, seen in the prompts that reach the node."""
 
 import shutil
+import time
 
 import pytest
 from tokenizers import Tokenizer as Backend
 from tokenizers.processors import TemplateProcessing
 
 from kvrelay.decode_node import shelf
+from kvrelay.protocol.errands import Share
 from kvrelay.protocol.messages import Update, Updates
+from kvrelay.protocol.sessions import Session
 from kvrelay.router.requests import sessions
 from kvrelay.router.text.tokenizer import Tokenizer
 from tests.router.api.door import WORD, Door
@@ -108,3 +111,65 @@ def test_only_the_first_turn_has_the_opening_token(open_door, chat_model, tmp_pa
     door.post("/open_session", {"session_id": "s"})
     opening, letter = turn(door, "a", "x")
     assert turn(door, "b", "x", rid="a") == turn(door, "c", [7, letter], rid="a") == [opening, letter, *OUT, letter]
+
+
+def listed(door, query=""):
+    return [session["session_id"] for session in door.call(f"/list_sessions{query}")[1]["sessions"]]
+
+
+def test_the_operator_lists_sessions_by_pages(door):
+    for name in "tqr":
+        door.post("/open_session", {"session_id": name, "timeout": 86400})
+    first, second = (door.call(f"/list_sessions?limit=2{after}")[1] for after in ("", "&after=r"))
+    assert [(page["total"], page["next"], page["complete"]) for page in (first, second)] == [
+        (4, "r", True),
+        (4, None, True),
+    ]
+    assert [session["session_id"] for session in first["sessions"] + second["sessions"]] == list("qrst")
+    expected = {"session_id": "s", "timeout": 3600, "turns": 1, "tokens": 4, "nodes": ["d"]}
+    assert expected.items() < second["sessions"][0].items()
+
+
+def test_the_operator_purges_sessions_by_id_or_by_idle_time(door):
+    for name in "tu":
+        door.post("/open_session", {"session_id": name})
+    door.node._desk._shelf._open["s"].expires -= 2000
+    assert listed(door, "?idle_seconds=1000") == ["s"]
+    assert (door.post("/purge_sessions", {"idle_seconds": 1000}), listed(door)) == ({"purged": 1}, ["t", "u"])
+    assert (door.post("/purge_sessions", {"session_ids": ["u", "v"]}), listed(door)) == ({"purged": 1}, ["t"])
+    assert turn(door, "b", [3], rid="a") == 400
+
+
+def test_a_node_that_is_full_of_sessions_opens_more_after_a_purge(door):
+    session = Session(1, 86400)
+    for number in range(shelf.MAX_SESSIONS - 1):
+        door.node._desk._shelf.put(Share(0, str(number), seconds=86400), session, time.monotonic())
+    assert (door.call("/open_session", {})[0], len(listed(door)), len(listed(door, "?limit=1000"))) == (429, 100, 1000)
+    assert (door.post("/purge_sessions", {"all": True}), listed(door)) == ({"purged": 8192}, [])
+    door.post("/open_session", {})
+    door.post("/open_session", {"session_id": "s"})
+    assert turn(door, "a", [3]) == [3]
+
+
+def test_a_bad_listing_or_purge_is_refused(door):
+    for query in (
+        "limit=0",
+        "limit=1001",
+        "limit=a",
+        "idle_seconds=-1",
+        "idle_seconds=nan",
+        "id=s",
+        "after=" + "a" * 300,
+    ):
+        assert door.call(f"/list_sessions?{query}")[0] == 400
+    bodies = [{}, {"all": False}, {"all": True, "idle_seconds": 0}, {"idle_seconds": -1}, {"session_id": "s"}]
+    for body in [*bodies, {"session_ids": "s"}, {"session_ids": ["s"] * 10_001}]:
+        assert door.call("/purge_sessions", body)[0] == 400
+    assert listed(door) == ["s"]
+
+
+def test_a_clients_key_neither_lists_nor_purges(open_door):
+    door = open_door(api_key="client", admin_key="operator")
+    for key, status in [("client", 401), ("operator", 200)]:
+        door.headers = {"Authorization": f"Bearer {key}"}
+        assert (door.call("/list_sessions")[0], door.call("/purge_sessions", {"all": True})[0]) == (status, status)
