@@ -1,10 +1,11 @@
 """Finds a model's folder, on disk or on the hub, and identifies what is in it."""
 
-import hashlib
 import json
 import logging
 import re
+from collections import deque
 from collections.abc import Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
@@ -23,6 +24,7 @@ PLAIN_WEIGHTS = "model.safetensors", "model.safetensors.index.json"
 
 _TEXT_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]  # in subfolders too, as 1_Pooling/config.json is
 _WEIGHT_FILES = ["model*.safetensors"]
+_BLOCK_BYTES, _READERS = 2**23, 32
 
 
 class _WeightIndex(msgspec.Struct):
@@ -96,12 +98,26 @@ def tokenizer_digest(folder: Path) -> str:
 
 
 def digest(files: Iterable[Path], salt: bytes = b"") -> str:
-    """A hash of every byte, fast enough for weights. It tells models apart; it does not resist forgery."""
-    state = xxhash.xxh3_64(salt)
-    for path in files:
-        with path.open("rb") as file:
-            hashlib.file_digest(file, lambda: state)
+    """A hash of every byte, fast enough for weights. It tells models apart; it does not resist forgery.
+
+    Several blocks are read at once, as a network file system or an NVMe disk is far slower for a single reader.
+    """
+    blocks = ((path, start) for path in files for start in range(0, path.stat().st_size, _BLOCK_BYTES))
+    state, reads = xxhash.xxh3_64(salt), deque[Future[bytes]]()
+    with ThreadPoolExecutor(_READERS) as readers:
+        for path, start in blocks:
+            reads.append(readers.submit(_read_block, path, start))
+            if len(reads) > _READERS:
+                state.update(reads.popleft().result())
+        for read in reads:
+            state.update(read.result())
     return state.hexdigest()
+
+
+def _read_block(path: Path, start: int) -> bytes:
+    with path.open("rb") as file:
+        file.seek(start)
+        return file.read(_BLOCK_BYTES)
 
 
 def read_eos_ids(folder: Path) -> frozenset[int]:

@@ -1,5 +1,7 @@
 """A model that has been found, and is ready to be loaded."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
@@ -29,8 +31,18 @@ class Saved(NamedTuple):
         """Of the weights alone. Files are hashed only once, unless they change."""
         if self.is_sharded:
             return read_manifest(Location(str(self.folder))).digest
-        try:
+        with self._reading():
             return _digest(tuple((file, _stamp(file)) for file in self.files)) if self.files else DUMMY
+
+    def stamps(self) -> list[tuple[int, ...]]:
+        """Two processes on one host get the same stamps only for the very same files."""
+        with self._reading():
+            return [_stamp(file) for file in self.files]
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
         except OSError as error:
             raise StartupError(f"cannot read the weights in {self.folder}: {error}") from error
 
@@ -38,7 +50,7 @@ class Saved(NamedTuple):
 def _stamp(file: Path) -> tuple[int, ...]:
     """Size and modification time are not enough: a model's checkpoints have one size, and a copy can set the time."""
     status = file.stat()
-    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 @lru_cache(64)

@@ -69,7 +69,7 @@ class Rank:
         options = BackendOptions(sizes.device, advertised, settings.transfer_protocol, settings.ib_device)
         self.backend = backend = open_backend(settings.transfer, options)
         self.fingerprint = fingerprint_of(saved, draft, sizes, backend.reach)
-        weights = first_weights(saved, settings.model, sizes)
+        weights = first_weights(saved, settings.model, sizes, group)
         check_all_ranks_are_alike(group, self.fingerprint, weights, f"{self.limits}, {sizes.slots} sequences")
         self.duty = Duty(self.fingerprint.model, weights)
 

@@ -1,5 +1,7 @@
 """What a rank computes with, which must be the same on all ranks of its node."""
 
+from pathlib import Path
+
 import msgspec
 
 from kvrelay.checkpoint.files import digest, tokenizer_digest
@@ -10,6 +12,8 @@ from kvrelay.protocol.directory import Fingerprint
 from kvrelay.protocol.errors import StartupError
 from kvrelay.protocol.wishes import Weights
 
+_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")  # names the host, also from within a container
+
 
 def fingerprint_of(saved: Saved, draft: Saved | None, sizes: Sizes, reach: str) -> Fingerprint:
     """It has a draft model's weights, as those never change."""
@@ -18,9 +22,19 @@ def fingerprint_of(saved: Saved, draft: Saved | None, sizes: Sizes, reach: str) 
     return Fingerprint(model, tokenizer_digest(saved.folder), str(sizes.precision), sizes.page_size, reach)
 
 
-def first_weights(saved: Saved, path: str, sizes: Sizes) -> Weights:
+def digest_once(saved: Saved, group: Group) -> str:
+    """The digest of the weights. All ranks call it, and of those that see the same files, only the first reads them."""
+    rank, stamps = group.shard.rank, group.together(saved.stamps)
+    views = group.gather(msgspec.json.encode([_BOOT_ID.read_text(), stamps]))
+    reader = views.index(views[rank])
+    own = group.together(saved.digest if reader == rank else str)
+    return group.gather(own.encode())[reader].decode()
+
+
+def first_weights(saved: Saved, path: str, sizes: Sizes, group: Group) -> Weights:
     """Each kind of device draws its own random weights."""
-    return Weights(saved.digest(), path=path) if saved.files else Weights(digest([], sizes.device.type.encode()))
+    weights = digest_once(saved, group)
+    return Weights(weights, path=path) if saved.files else Weights(digest([], sizes.device.type.encode()))
 
 
 def check_all_ranks_are_alike(group: Group, ours: Fingerprint, weights: Weights, limits: str) -> None:
