@@ -79,20 +79,37 @@ def as_on_a_gpu():
     if torch.cuda.is_available():
         yield
         return
-    from kvrelay.engine.gpu.runner import GpuRunner
     from kvrelay.engine.kernels.ops import TRITON_OPS
 
-    idle = dict.fromkeys(
-        ["Stream", "Event", "default_stream", "set_device", "synchronize", "graph_pool_handle"], Mock()
-    )
     card, before = SimpleNamespace(multi_processor_count=2, major=8), Recording.replays
     with (
-        patch.multiple(
-            torch.cuda, CUDAGraph=Recording, stream=nullcontext, get_device_properties=lambda _: card, **idle
-        ),
+        _with_the_gpu_runner(),
+        patch.multiple(torch.cuda, CUDAGraph=Recording, get_device_properties=lambda _: card),
         patch("torch.cuda.set_sync_debug_mode", Waits().set),
-        patch.multiple("kvrelay.engine.load", _ops=lambda _: TRITON_OPS, CpuRunner=GpuRunner),
+        patch("kvrelay.engine.gpu.runner._LAUNCH_SECONDS", None),  # two threads cannot use the interpreter at once
+        patch("kvrelay.engine.load._ops", lambda _: TRITON_OPS),
         patch("kvrelay.engine.kernels.decode_attention.PROGRAMS", 4),
     ):
         yield
     assert Recording.replays > before
+
+
+@contextmanager
+def without_streams():
+    """The GPU's runner alone, with the CPU's layers and no graphs."""
+    if torch.cuda.is_available():
+        yield
+        return
+    with _with_the_gpu_runner(), patch("kvrelay.engine.gpu.runner.GpuRunner._prepare"):
+        yield
+
+
+@contextmanager
+def _with_the_gpu_runner():
+    from kvrelay.engine.gpu.runner import GpuRunner
+
+    idle = dict.fromkeys(
+        ["Stream", "Event", "default_stream", "set_device", "synchronize", "graph_pool_handle"], Mock()
+    )
+    with patch.multiple(torch.cuda, stream=nullcontext, **idle), patch("kvrelay.engine.load.CpuRunner", GpuRunner):
+        yield

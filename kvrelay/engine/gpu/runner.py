@@ -1,7 +1,7 @@
 """Runs steps on a GPU without ever waiting for it."""
 
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import partial
 from typing import TypeVar
 
@@ -17,14 +17,49 @@ from kvrelay.scheduler.step import Chores, StepPlan, StepResult
 
 T = TypeVar("T")
 
+_LAUNCH_SECONDS = 0.05  # the longest that the step loop waits for a step to be launched
+
 
 class GpuRunner:
-    @torch.inference_mode()
+    """Launches kernels on a thread of its own.
+
+    CUDA blocks the launching thread once about 1,000 launches are pending, which for a deep model is less than two
+    steps. So do compiling a kernel, and model code that reads a tensor. The step loop must answer probes meanwhile.
+    """
+
     def __init__(self, work: DeviceWork) -> None:
         self._work = work
+        self._launcher = ThreadPoolExecutor(1, "launch", _settle_in, (work.sizes.device, torch.get_num_threads()))
         self._waiter = ThreadPoolExecutor(1, "step", torch.cuda.set_device, (work.sizes.device,))
         # Transfer libraries copy on the default stream, where they would wait for whole steps.
         self._stream, self._default_stream = torch.cuda.Stream(), torch.cuda.default_stream()
+        self._launcher.submit(self._prepare).result()  # cuBLAS and cuDNN keep their handles and plans by thread
+
+    def launch(self, plan: StepPlan, on_bands: OnBands | None = None) -> Future[StepResult]:
+        return self.between_steps(partial(self._work.step, plan, on_bands and partial(self._report, on_bands)))
+
+    def do(self, chores: Chores) -> Future[StepResult]:
+        return self.between_steps(partial(self._work.do, chores))
+
+    def between_steps(self, launch: Callable[[], Callable[[], T]]) -> Future[T]:
+        done = Future[T]()
+        # Two threads that run Python at once would both be slow, as each of torch's calls gives up the GIL.
+        wait([self._launcher.submit(self._launch, launch, done)], _LAUNCH_SECONDS)
+        return done
+
+    @torch.inference_mode()
+    def _launch(self, launch: Callable[[], Callable[[], T]], done: Future[T]) -> None:
+        try:
+            self._stream.wait_stream(self._default_stream)  # a copy from the host can return just before it has landed
+            with torch.cuda.stream(self._stream):
+                later = launch()
+                self._waiter.submit(_finish, self._mark(), later, done)
+        except Exception as error:
+            done.set_exception(error)
+
+    @torch.inference_mode()
+    def _prepare(self) -> None:
+        work = self._work
         self._stream.wait_stream(self._default_stream)
         with torch.cuda.stream(self._stream):
             for passes in work.passes:
@@ -34,19 +69,6 @@ class GpuRunner:
             if work.encoding:
                 work.encoding.warm_up()
         torch.cuda.synchronize()
-
-    def launch(self, plan: StepPlan, on_bands: OnBands | None = None) -> Future[StepResult]:
-        return self.between_steps(partial(self._work.step, plan, on_bands and partial(self._report, on_bands)))
-
-    def do(self, chores: Chores) -> Future[StepResult]:
-        return self.between_steps(partial(self._work.do, chores))
-
-    @torch.inference_mode()
-    def between_steps(self, launch: Callable[[], Callable[[], T]]) -> Future[T]:
-        self._stream.wait_stream(self._default_stream)  # a copy from the host can return just before it has landed
-        with torch.cuda.stream(self._stream):
-            later = launch()
-            return self._waiter.submit(_after, self._mark(), later)
 
     def _report(self, on_bands: OnBands, bands: range) -> None:
         self._waiter.submit(_after, self._mark(), partial(on_bands, bands))
@@ -72,6 +94,18 @@ class GpuRunner:
             planner.warm_up(sizes.step_tokens)
 
 
+def _settle_in(device: torch.device, threads: int) -> None:
+    torch.cuda.set_device(device)
+    torch.set_num_threads(threads)
+
+
 def _after(event: torch.cuda.Event, later: Callable[[], T]) -> T:
     event.synchronize()
     return later()
+
+
+def _finish(event: torch.cuda.Event, later: Callable[[], T], done: Future[T]) -> None:
+    try:
+        done.set_result(_after(event, later))
+    except Exception as error:
+        done.set_exception(error)

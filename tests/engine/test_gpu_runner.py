@@ -1,0 +1,33 @@
+"""The GPU's runner never holds the step loop up."""
+
+import threading
+
+import pytest
+
+from tests.support.engine import load, runner_for
+from tests.support.models import random_model, save
+from tests.support.rehearsal import without_streams
+
+
+@pytest.fixture
+def runner(tmp_path):
+    with without_streams():
+        yield runner_for(*load(save(random_model(), tmp_path), dtype="float32", kv_tokens=64, step_tokens=16))
+
+
+def test_a_launch_that_blocks_does_not_block_the_caller_and_keeps_its_place(runner):
+    queue_has_room, order = threading.Event(), []
+
+    def blocked():
+        assert queue_has_room.wait(60)
+        return lambda: order.append("first")
+
+    steps = runner.between_steps(blocked), runner.between_steps(lambda: lambda: order.append("second"))
+    assert not any(step.done() for step in steps)
+    queue_has_room.set()
+    assert ([step.result(60) for step in steps], order) == ([None, None], ["first", "second"])
+
+
+def test_an_error_in_a_launch_or_after_it_is_the_steps_result(runner):
+    for launch in (lambda: 1 / 0, lambda: lambda: 1 / 0):
+        assert isinstance(runner.between_steps(launch).exception(60), ZeroDivisionError)
