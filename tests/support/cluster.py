@@ -12,6 +12,7 @@ import urllib.request
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
+from functools import partial
 from http.client import HTTPConnection
 
 from kvrelay.net.ports import held
@@ -112,9 +113,13 @@ class Client:
     def generate(self, prompt, new_tokens, **params):
         return self.post("/generate", generate_body(prompt, new_tokens, **params))
 
+    def post_at_once(self, path, bodies):
+        with ThreadPoolExecutor(len(bodies)) as threads:
+            return list(threads.map(partial(self.post, path), bodies))
+
     def generate_at_once(self, prompts, new_tokens, **params):
-        with ThreadPoolExecutor(len(prompts)) as threads:
-            return list(threads.map(lambda prompt: self.generate(prompt, new_tokens, **params)["output_ids"], prompts))
+        results = self.post_at_once("/generate", [generate_body(prompt, new_tokens, **params) for prompt in prompts])
+        return [result["output_ids"] for result in results]
 
     def nodes(self):
         return {node["id"]: node for node in self.call("/cluster")[1]["nodes"]}
