@@ -168,7 +168,7 @@ def _check_handoffs_resume(world: World, dice: Random) -> None:
 def _check_fair_sharing(seed: int, model: dict[str, Any], on_note: Callable[[str], None] | None) -> None:
     """Without faults, a short request ends long before a batch that came first and fills the node many times over."""
     dice, world = Random(f"fairness {seed}"), World(seed, on_note=on_note)
-    healthy = {"faults": "", "failure_prob": 0, "timeouts": 0, "queued": 100, "step_seconds": 0.05}
+    healthy: dict[str, Any] = {"faults": "", "failure_prob": 0, "timeouts": 0, "queued": 100, "step_seconds": 0.05}
     roles: list[RoleName] = ["decode", "prefill"]
     decode, *_ = [world.start(replace(_spec(dice, r, 0), **model, **healthy)) for r in roles[: dice.randint(1, 2)]]
     router, prompts, choices = world.start_router(), _BATCH_WAVES * decode.spec.slots, dice.choice([1, 2])

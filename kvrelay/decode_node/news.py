@@ -24,7 +24,7 @@ class News:
         """Whether there was anything to tell."""
         sequence, timing, details = job.sequence, None, None
         if sequence.error:
-            self.refusals.append((sequence, sequence.error, 400))
+            self.refusals.append((sequence, sequence.error, 400 if sequence.is_hopeless else 502))
             return False
         if not ((tokens := sequence.tokens[job.reported :]) or sequence.finish):
             return False

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import numpy as np
 import torch
 
 from kvrelay.engine.batch import Layout
@@ -14,7 +15,7 @@ from kvrelay.engine.passes import OnBands, Passes
 from kvrelay.engine.readings import Read
 from kvrelay.engine.sizing import Sizes
 from kvrelay.engine.transit import download
-from kvrelay.scheduler.step import DRAFTED, DRAWN, Chores, StepPlan, StepResult
+from kvrelay.scheduler.step import DRAFTED, DRAWN, NO_TOKEN, NON_FINITE, Chores, StepPlan, StepResult
 
 Later = Callable[[], StepResult]  # to be called once the device is done
 
@@ -45,9 +46,14 @@ class DeviceWork:
         for index, reading in layout.readings.items():
             first = int(layout.first_rows[index]) if layout.reads_all_rows else index
             reads[index] = Read(self._model, states[first : first + len(plan[index].tokens)], reading)
-        return lambda: StepResult(
-            tokens.tolist(), {n: read.details() for n, read in reads.items()}, {}, drafted.tolist()
-        )
+
+        def result() -> StepResult:
+            failed = np.flatnonzero(tokens.numpy() == NO_TOKEN).tolist()
+            failed += [index for index, read in reads.items() if not read.is_finite()]
+            details = {index: read.details() for index, read in reads.items()}
+            return StepResult(tokens.tolist(), details, dict.fromkeys(failed, NON_FINITE), drafted.tolist())
+
+        return result
 
     def do(self, chores: Chores) -> Later:
         for store in self._memory.stores:

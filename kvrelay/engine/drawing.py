@@ -13,9 +13,10 @@ from kvrelay.engine.shaping import BIAS, PENALTY, REPETITION, Shaper
 from kvrelay.engine.transit import download, upload
 from kvrelay.protocol.extras import Details
 from kvrelay.protocol.messages import Sampling
-from kvrelay.scheduler.step import Draw, StepResult
+from kvrelay.scheduler.step import NO_TOKEN, NON_FINITE, Draw, StepResult
 
 DRAWN_ROWS = 128  # at a time
+_NO_TOKEN_LEFT = "`custom_logit_processor` has left no token to sample"
 
 
 class _Row(NamedTuple):
@@ -69,8 +70,6 @@ class Drawer:
         self._edit(logits, rows)
         result.errors |= {offset + number: error for number, error in self._process(logits, rows).items()}
         self._mask(logits, rows)
-        is_processed = any(row.shaper and row.shaper.shaping.processor is not None for row in rows)
-        peaks = download(logits.amax(1)) if is_processed else torch.zeros(0)
         table = sampling_table([row.sampling for row in rows], np.array([row.draw.position for row in rows], np.int32))
         tokens = self._sample(logits, upload(table, self._device), self._kept)
         # A sibling's token goes on through the host, as it has no slot yet.
@@ -78,13 +77,15 @@ class Drawer:
         slots, numbers = self._indices([[rows[number].draw.slot for number in leads], leads])
         self._drawn.index_copy_(0, slots, tokens.index_select(0, numbers))
         if wanted:
-            scores.take(tokens.index_select(0, scored))
+            scores.take(tokens.index_select(0, scored).clamp_(min=0))
         on_host = download(tokens)
 
         def finish() -> None:
             result.tokens += on_host.tolist()
-            for number in (~peaks.isfinite()).nonzero().flatten().tolist():
-                result.errors.setdefault(offset + number, "`custom_logit_processor` has left no token to sample")
+            for number in np.flatnonzero(on_host.numpy() == NO_TOKEN).tolist():
+                shaper = rows[number].shaper
+                is_processed = shaper and shaper.shaping.processor is not None
+                result.errors.setdefault(offset + number, _NO_TOKEN_LEFT if is_processed else NON_FINITE)
             for place, (number, each) in enumerate(wanted.items()):
                 result.details[offset + number] = Details(output=scores.rows(slice(place, place + 1), each))
 

@@ -43,9 +43,9 @@ class Passes:
                 on_bands(range(band, band + 1))
 
         model, pending = self.model, self._carried.index_select(0, (~batch.tokens).clamp_(min=0))
-        states = model.states(
-            self.known(torch.where(batch.tokens < 0, pending, batch.tokens)), batch, self._caches, on_stored
-        )
+        # A sequence that has sampled `NO_TOKEN` may be in the next step before the host knows.
+        tokens = torch.where(batch.tokens < 0, pending, batch.tokens).clamp_(min=0)
+        states = model.states(self.known(tokens), batch, self._caches, on_stored)
         if model.config.head == "tokens":
             last = states.index_select(0, batch.last_rows) if batch.all_rows and batch.last_rows is not None else states
             tokens = model.ops.sample(model.logits(last), batch.sampling, self._kept)

@@ -30,6 +30,10 @@ class Read:
             states = states @ model.classes.float().T
         self._states = download(states)
 
+    def is_finite(self) -> bool:
+        """Once the device is done."""
+        return bool(np.isfinite(self._states.numpy()).all()) and not any(each.has_nan() for each in self._scores)
+
     def details(self) -> Details:
         """Once the device is done."""
         prompt = b"".join(scores.rows(slice(None), self._wanted) for scores in self._scores)

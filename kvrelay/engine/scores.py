@@ -26,6 +26,10 @@ class Scores:
         own, chosen = logprobs.gather(1, tokens.long()[:, None]), logprobs.gather(1, ids)
         self._table = download(torch.cat([own, top, chosen, top_ids.int().view(torch.float32)], dim=1))
 
+    def has_nan(self) -> bool:
+        """Once the device is done. One logit of NaN or of infinity makes all logprobs of its row NaN."""
+        return bool(np.isnan(self._table.numpy()[:, 0]).any())
+
     def rows(self, rows: slice, wanted: Wanted) -> bytes:
         """Once the device is done."""
         table, chosen, top_ids = self._table.numpy()[rows], 1 + self._top, 1 + self._top + self._ids.shape[1]

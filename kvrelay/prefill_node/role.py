@@ -108,8 +108,8 @@ class PrefillRole:
         for sequence in advanced:
             handoff, details = self._rooms[sequence.client, sequence.room], sequence.details
             handoff.computed_at = now
-            if error := next((each.error for each in (sequence, *sequence.forks) if each.error), None):
-                self._handoffs.fail(handoff, error, hopeless=True)
+            if (failed := next((each for each in (sequence, *sequence.forks) if each.error), None)) and failed.error:
+                self._handoffs.fail(handoff, failed.error, hopeless=failed.is_hopeless)
             elif details.prompt or details.states:
                 self.outbox.append(
                     Send(sequence.client, Read(sequence.room, Details(b"", details.prompt, details.states)))

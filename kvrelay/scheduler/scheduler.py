@@ -63,7 +63,10 @@ class Scheduler(Residents):
         """Books the oldest launch in flight, and returns the sequences that it advanced."""
         advanced, index = [], 0
         for sequence, end, tokens, is_sampled in self._in_flight.popleft():
-            if tokens and not sequence.ended:
+            if tokens and not sequence.ended and index in result.errors:  # its new KV is not to be cached
+                self._accept(sequence, result, index)
+                advanced.append(sequence)
+            elif tokens and not sequence.ended:
                 self.counters.prompt_tokens_computed += max(0, min(end, sequence.prompt_length) - sequence.landed)
                 self._land(sequence, end)
                 if sequence.guesses and result.drafted:

@@ -9,6 +9,7 @@ from kvrelay.protocol.extras import Details, Extras
 from kvrelay.protocol.figures import Guesses
 from kvrelay.protocol.keys import Chain, chain_of
 from kvrelay.protocol.messages import FinishReason, Sampling, Sibling
+from kvrelay.scheduler.step import NON_FINITE
 
 
 @dataclass(eq=False, slots=True)
@@ -27,7 +28,7 @@ class Sequence:
     max_kv_length: int = field(init=False)  # the last token is sampled but never computed
     cached_tokens: int = 0  # of the prompt, that nobody had to compute
     finish: FinishReason | None = None
-    error: str | None = None  # that has ended it, and that no other attempt would escape
+    error: str | None = None  # that has ended it
     details: Details = field(default_factory=Details)  # that have not been told yet
     forks: list["Sequence"] = field(default_factory=list)  # what its siblings have become, for the role to take
 
@@ -61,6 +62,11 @@ class Sequence:
         self.request, self.place = self.request or self.room, self.age
         self.prompt_length = len(self.tokens)
         self.max_kv_length = self.prompt_length + max(1, self.sampling.max_new_tokens) - 1
+
+    @property
+    def is_hopeless(self) -> bool:
+        """No other attempt would escape its error. Output that is not finite may be one node's fault."""
+        return self.error != NON_FINITE
 
     def chain(self, page_size: int) -> Chain:
         self._chain = self._chain or chain_of(self.tokens, page_size, self.extras)

@@ -8,6 +8,8 @@ from kvrelay.protocol.media import Piece
 from kvrelay.protocol.messages import Sampling
 
 DRAWN, DRAFTED = 2**13, 2**14  # further apart than a step has spans
+NO_TOKEN = -1  # what is sampled from logits that are not finite
+NON_FINITE = "the model's output is not finite; its weights, its KV or its number type may be at fault"
 
 
 @dataclass(slots=True)

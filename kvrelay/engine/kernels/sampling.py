@@ -8,9 +8,11 @@ import triton.language as tl
 from torch import Tensor
 
 from kvrelay.engine.batch import SAMPLING_COLUMNS
+from kvrelay.scheduler.step import NO_TOKEN
 
 # How many of a float32's leading bits a logit of each type can set.
 _SIGNIFICANT_BITS = {torch.bfloat16: 16, torch.float16: 19, torch.float32: 32}
+_NO_TOKEN = tl.constexpr(NO_TOKEN)
 _LOG2_E = tl.constexpr(math.log2(math.e))
 
 
@@ -41,12 +43,16 @@ def _sample(
     log_min_p, top_k, keep = tl.load(entry + 2).to(tl.float32, bitcast=True), tl.load(entry + 3), tl.load(entry + 6)
     key_low, key_high = tl.load(entry + 4).to(tl.uint32, bitcast=True), tl.load(entry + 5).to(tl.uint32, bitcast=True)
     if keep > 0:
-        _copy(logits, kept + (keep - 1).to(tl.int64) * VOCAB, VOCAB, BLOCK)
-        tl.store(tokens + row, 0)
+        is_finite = _copy(logits, kept + (keep - 1).to(tl.int64) * VOCAB, VOCAB, BLOCK)
+        tl.store(tokens + row, tl.where(is_finite, 0, _NO_TOKEN))
         return
 
     floor = tl.full([], -float("inf"), tl.float32)
     peak, token = _argmax(logits, floor, 0.0, 1.0, key_low, key_high, False, VOCAB, BLOCK)
+    if tl.abs(peak) == float("inf"):
+        tl.store(tokens + row, _NO_TOKEN)
+        return
+
     if temperature > 0:
         scale = 1 / temperature
         if (top_k > 0) & (top_k < VOCAB):
@@ -61,11 +67,20 @@ def _sample(
 
 
 @triton.jit
-def _copy(logits: tl.tensor, to: tl.tensor, VOCAB: tl.constexpr, BLOCK: tl.constexpr) -> None:
+def _copy(logits: tl.tensor, to: tl.tensor, VOCAB: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
+    """Returns whether the highest logit of the copy is finite."""
+    best = tl.full([BLOCK], -float("inf"), tl.float32)
     for start in tl.range(0, VOCAB, BLOCK, loop_unroll_factor=4):
         tokens = start + tl.arange(0, BLOCK)
-        scores = tl.load(logits + tokens, tokens < VOCAB).to(tl.float32)
-        tl.store(to + tokens, scores.to(to.dtype.element_ty), tokens < VOCAB)
+        copied = tl.load(logits + tokens, tokens < VOCAB, -float("inf")).to(tl.float32).to(to.dtype.element_ty)
+        tl.store(to + tokens, copied, tokens < VOCAB)
+        best = tl.maximum(best, _nan_as_inf(copied.to(tl.float32)))
+    return tl.abs(tl.max(best)) < float("inf")
+
+
+@triton.jit
+def _nan_as_inf(scores: tl.tensor) -> tl.tensor:
+    return tl.where(scores == scores, scores, float("inf"))
 
 
 @triton.jit
@@ -80,7 +95,7 @@ def _argmax(
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The best score and its lowest token. A row of NaN gives token 0, never one outside the vocabulary."""
+    """The best score and its lowest token. A NaN counts as infinity."""
     best, best_tokens = tl.full([BLOCK], -float("inf"), tl.float32), tl.zeros([BLOCK], tl.int32)
     for start in range(0, VOCAB, BLOCK):
         tokens = start + tl.arange(0, BLOCK)
@@ -89,6 +104,8 @@ def _argmax(
             bits = _mix(_mix(tokens.to(tl.uint32) ^ key_low) + key_high)
             uniform = ((bits >> 9).to(tl.float32) + 0.5) * 2.0**-23
             scores = tl.where(scores >= floor, (scores - peak) * scale - tl.log(-tl.log(uniform)), -float("inf"))
+        else:
+            scores = _nan_as_inf(scores)
         best_tokens = tl.where(scores > best, tokens, best_tokens)
         best = tl.where(scores > best, scores, best)
     top = tl.max(best)

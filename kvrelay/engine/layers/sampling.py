@@ -4,22 +4,28 @@ import numpy as np
 from torch import Tensor
 
 from kvrelay.engine.batch import KEEP, KEY_HIGH, KEY_LOW, LOG_MIN_P, TEMPERATURE, TOP_K, TOP_P
+from kvrelay.scheduler.step import NO_TOKEN
 
 
 def sample(logits: Tensor, sampling: Tensor, kept: Tensor) -> Tensor:
-    """One token for each row of `logits`, by the same row of the sampling table; unless that has it go to `kept`."""
-    tokens = logits.argmax(dim=-1).int()
+    """One token for each row of `logits`, by the same row of the sampling table; unless that has it go to `kept`.
+
+    A row whose highest logit is not finite, or that holds a NaN, gives `NO_TOKEN`.
+    """
+    peaks, tokens = logits.max(dim=-1)
+    tokens = tokens.masked_fill_(~peaks.isfinite(), NO_TOKEN).int()
     table = sampling.cpu().numpy()
     floats, keys = table.view(np.float32), table.view(np.uint32)
     for row in np.flatnonzero(table[:, KEEP]).tolist():
         kept[table[row, KEEP] - 1] = logits[row]
-    for row in np.flatnonzero((floats[:, TEMPERATURE] > 0) & (table[:, KEEP] == 0)).tolist():
+    is_sampled = (floats[:, TEMPERATURE] > 0) & (table[:, KEEP] == 0) & (tokens.cpu().numpy() != NO_TOKEN)
+    for row in np.flatnonzero(is_sampled).tolist():
         scores = logits[row].float().cpu().numpy()
         scores = (scores - scores.max()) / floats[row, TEMPERATURE]
         floor = max(_lowest_left(scores, table[row, TOP_K], floats[row, TOP_P]), floats[row, LOG_MIN_P])
-        if len(left := np.flatnonzero(scores >= floor)):  # none are if the logits hold a NaN
-            noise = _gumbel(left.astype(np.uint32), keys[row, KEY_LOW], keys[row, KEY_HIGH])
-            tokens[row] = int(left[np.argmax(scores[left] + noise)])
+        left = np.flatnonzero(scores >= floor)
+        noise = _gumbel(left.astype(np.uint32), keys[row, KEY_LOW], keys[row, KEY_HIGH])
+        tokens[row] = int(left[np.argmax(scores[left] + noise)])
     return tokens
 
 

@@ -8,7 +8,7 @@ from kvrelay.engine.batch import Layout
 from kvrelay.engine.kernels.sampling import sample
 from kvrelay.engine.layers import sampling as plain
 from kvrelay.protocol.messages import Sampling
-from kvrelay.scheduler.step import Span
+from kvrelay.scheduler.step import NO_TOKEN, Span
 
 
 def table(options, device, keeps=()):
@@ -44,7 +44,10 @@ def test_greedy_takes_the_first_of_equal_logits(device, dtype):
 
 
 @pytest.mark.parametrize("sampler", [sample, plain.sample])
-def test_logits_of_nan_still_give_a_token_of_the_vocabulary(sampler, device):
-    logits = torch.full((3, 300), torch.nan, device=device)
-    tokens = sampler(logits, table([(0.0, 1.0, 0), (1.0, 1.0, 0), (1.0, 0.5, 5)], device), logits)
-    assert all(0 <= token < 300 for token in tokens.tolist())
+def test_logits_that_are_not_finite_give_no_token(sampler, device, dtype):
+    logits = torch.randn(5, 9000, device=device, dtype=dtype)
+    logits[0], logits[1, 8999], logits[2, 7], logits[3] = torch.nan, torch.nan, torch.inf, -torch.inf
+    logits[4, 1:] = -torch.inf  # as a mask leaves them
+    kept = torch.zeros_like(logits)
+    for option, keeps in [((0.0, 1.0, 0), ()), ((1.0, 1.0, 0), ()), ((1.0, 0.5, 5), ()), ((0.0, 1.0, 0), range(5))]:
+        assert sampler(logits, table([option] * 5, device, keeps), kept).tolist() == [NO_TOKEN] * 4 + [0]
