@@ -23,5 +23,10 @@ def bootstrap(
     from kvrelay.bootstrap.etcd import EtcdStore
     from kvrelay.bootstrap.memory import MemoryStore
     from kvrelay.bootstrap.server import serve
+    from kvrelay.bootstrap.state_file import open_state_file
 
-    uvloop.run(serve(listener, MemoryStore() if settings.etcd is None else EtcdStore(settings), trust))
+    if settings.etcd is not None:
+        uvloop.run(serve(listener, EtcdStore(settings), trust))
+        return
+    with open_state_file(settings.state_file, listener.getsockname()[1], trust.token) as file:
+        uvloop.run(serve(listener, MemoryStore(file), trust))
