@@ -105,13 +105,30 @@ def test_media_that_do_not_fit_their_request_are_refused(door, fields, words):
     assert words in refusal(door, body_of("<image>", image_data=GOOD) | fields)
 
 
+def test_marks_that_are_typed_beside_media_stay_text(door):
+    tokenizer, image, video = (
+        door.service.tokenizer,
+        part("image_url", GOOD),
+        {"type": "video_url", "video_url": {"frames": [GOOD]}},
+    )
+    placeholder, typed = tokenizer.config.media_encoder.placeholder, "<image><video><end_of_utterance>\ufdd0image\ufdd0"
+    for media in ([], [image], [image, video]):
+        plain, ids = (door.post("/tokenize", chat_body(text(each), *media))["tokens"] for each in ("<<", typed))
+        assert ids.count(placeholder) == plain.count(placeholder)
+        assert sum(token not in tokenizer.ordinary_ids for token in ids) == sum(
+            token not in tokenizer.ordinary_ids for token in plain
+        )
+        assert tokenizer.decode(ids) == tokenizer.decode(plain).replace("<<", typed, 1)
+        door.post(CHAT, chat_body(text(typed), *media, max_tokens=1))
+        assert door.node.submits[-1].prompt == ids
+
+
 def test_a_chats_parts_are_named_in_its_refusals(door):
     good = part("image_url", GOOD)
     assert "`messages[0].content[1].image_url`" in refusal(door, chat_body(good, part("image_url", "?")), CHAT)
     assert "[64].image_url` is beyond the limit of 64" in refusal(door, chat_body(*[good] * 99), CHAT)
     assert "lacks its `video_url`" in refusal(door, chat_body({"type": "video_url"}), CHAT)
     assert "of the user" in refusal(door, {"messages": [{"role": "system", "content": [good]}]}, CHAT)
-    assert "exactly 1 of <image>" in refusal(door, chat_body(good, text("<image>")), CHAT)
     assert "`image_data` is not supported" in refusal(door, chat_body(text("a"), image_data=GOOD), CHAT)
     assert "`image_data` is not supported" in refusal(door, {"prompt": "a", "image_data": GOOD}, "/v1/completions")
     assert "`image_data` is not supported" in refusal(door, {"prompt": "a", "image_data": GOOD}, "/tokenize")

@@ -108,6 +108,7 @@ TABLE = {
 
 # These have no bearing on what nodes do, or need several requests; the routes' own tests have them.
 ELSEWHERE = {"model", "text", "stream", "stream_options", "session_params", "spaces_between_special_tokens"}
-ELSEWHERE |= {"add_generation_prompt", "reasoning_effort", "stream_reasoning"}
+ELSEWHERE |= {"add_generation_prompt", "reasoning_effort", "stream_reasoning", "documents", "do_sample"}
+ELSEWHERE |= {"enable_thinking", "think", "thinking", "reasoning", "thinking_token_budget", "include_reasoning"}
 ELSEWHERE |= {"image_data", "video_data", "audio_data", "modalities"}  # they need other models: see tests/media
 ELSEWHERE |= {"lora_path"}  # see tests/lora

@@ -1,5 +1,6 @@
 """For every option, in float32: split, colocated and moved in mid-stream agree, and agree with `transformers`."""
 
+import json
 import os
 import random
 import re
@@ -15,7 +16,7 @@ from kvrelay.router.api.completions import CompletionRequest
 from kvrelay.router.api.generate_requests import GenerateRequest, SamplingParams
 from tests.options import reference
 from tests.options.table import CHAT, ELSEWHERE, NEW_TOKENS, PROMPT_TOKENS, TABLE
-from tests.router.markup import write_marked_tokenizer
+from tests.router.markup import CITY, TOOLS, write_marked_tokenizer
 from tests.support import models
 from tests.support.answers import assert_same
 from tests.support.cluster import cluster, eventually
@@ -147,6 +148,23 @@ def test_the_choices_of_a_prompt_cost_one_prefill_and_one_transfer(world):
         split.generate(models.fresh_prompt(PROMPT_TOKENS), 5, temperature=1.0, n=n)
         costs.append((split.total("prompt_tokens_computed") - before[0], split.total("kv_bytes_received") - before[1]))
     assert costs[0] == costs[1] > (PROMPT_TOKENS - 1, 0)
+
+
+def test_a_continued_message_and_its_reply_fit_the_grammar_together(world):
+    def reply(client, begun, **fields):
+        messages = [{"role": "user", "content": "Where?"}, {"role": "assistant", "content": begun}]
+        body = {"messages": messages, "continue_final_message": True, "max_tokens": 60, "seed": 1} | fields
+        return client.post(CHAT, body)["choices"][0]["message"]
+
+    valid, call = [{"city": "Oslo"}, {"city": "Zürich"}], '<tool_call>\n{"name": "weather", "arguments": {"city": "Z'
+    for client in world.clusters.values():
+        for thought, begun in [("", '{"city": "'), ("<think>Hm.</think>\n\n", '{\n  "city": ')]:
+            assert json.loads(begun + reply(client, thought + begun, json_schema=CITY)["content"]) in valid
+        [made] = reply(client, f"I will look. {call}", tools=TOOLS, tool_choice=TOOLS[0])["tool_calls"]
+        assert json.loads(made["function"]["arguments"]) == valid[1]
+    body = {"messages": [{"role": "assistant", "content": "No", "prefix": True}], "json_schema": CITY}
+    status, refusal = world.clusters["split"].call(CHAT, body)
+    assert (status, "continue_final_message" in refusal["error"]["message"]) == (400, True)
 
 
 def test_guesses_are_reported(world):

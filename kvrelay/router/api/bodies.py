@@ -43,11 +43,17 @@ def _holds_ids(name: str, raw: Raw) -> bool:
 def parse(fields: Json, kind: type[T], unsupported: Unsupported) -> T:
     """Refuses what is `unsupported`, and checks the rest against the struct. A null means that a field is not set."""
     given = {name: value for name, value in fields.items() if value is not None}
-    for name in sorted(given.keys() & unsupported.keys()):
-        value = given[name]  # 0 is not false here: `logprobs: 0` asks for the chosen tokens' logprobs
-        if not any(value == each and isinstance(value, bool) == isinstance(each, bool) for each in unsupported[name]):
-            raise RequestError(f"`{name}` is not supported")
+    refuse(given, unsupported)
     return convert(given, kind)
+
+
+def refuse(fields: Json, unsupported: Unsupported, place: str = "") -> None:
+    """`place` is the path to an object within the body."""
+    for name in sorted(fields.keys() & unsupported.keys()):
+        value = fields[name]  # 0 is not false here: `logprobs: 0` asks for the chosen tokens' logprobs
+        neutral = (None, *unsupported[name])
+        if not any(value == each and isinstance(value, bool) == isinstance(each, bool) for each in neutral):
+            raise RequestError(f"`{place}{name}` is not supported")
 
 
 def convert(value: object, kind: type[T], name: str | None = None) -> T:

@@ -4,11 +4,10 @@ from dataclasses import replace
 
 from aiohttp import web
 
-from kvrelay.router.api import bodies
 from kvrelay.router.api.bodies import Json
-from kvrelay.router.api.chat_asks import chat_of, grammar_of
+from kvrelay.router.api.chat_asks import begun_answer, begun_calls, chat_of, grammar_of
 from kvrelay.router.api.chat_forms import Markup, PlainMessage, RichMessage
-from kvrelay.router.api.chat_requests import UNSUPPORTED, ChatRequest
+from kvrelay.router.api.chat_requests import ChatRequest, parse_chat
 from kvrelay.router.api.errors import openai_error
 from kvrelay.router.api.intake import Intake, Job
 from kvrelay.router.api.model_names import choose_adapters, model_named
@@ -26,19 +25,19 @@ _END_TOKENS = 16  # of a prompt, which are searched for a reasoning tag: enough 
 
 
 def routes(service: Service, intake: Intake, habits: Habits) -> list[web.RouteDef]:
-    tokenizer, template = service.tokenizer, service.tokenizer.template
+    tokenizer = service.tokenizer
 
     def ask_of(body: ChatRequest, offer: Offer | None) -> tuple[Chat, Ask]:
-        prompt = chat_of(body, offer, template, habits)
-        grammar = grammar_of(body, offer, prompt, template, habits)
+        prompt = chat_of(body, offer, habits)
+        grammar = grammar_of(body, offer, prompt, tokenizer, habits)
         ask = Ask(prompt, body, body.token_limit(default=None), grammar, body.wanted(), salt=salts_of(body, 1)[0])
-        ask.media = body.media()
+        ask.media, ask.takes_default_limit = body.media(), True
         if body.skip_special_tokens and (offer or habits.reasoning):
             ask.shown_ids = habits.shown_ids
         return prompt, ask
 
     async def chat(fields: Json, request_id: str) -> Job:
-        body = bodies.parse(fields, ChatRequest, UNSUPPORTED)
+        body = parse_chat(fields)
         kind = "chat.completion.chunk" if body.stream else "chat.completion"
         head = head_of(model_named(service, body.model), f"chatcmpl-{request_id}", kind)
         offer = offer_of(body.tools, body.tool_choice, body.parallel_tool_calls)
@@ -50,7 +49,8 @@ def routes(service: Service, intake: Intake, habits: Habits) -> list[web.RouteDe
         generation = await service.prepare([ask], body.priority)
 
         start: reasoning.Start = "after"
-        if habits.reasoning and body.separate_reasoning:
+        hides_reasoning = bool(habits.reasoning and body.hiding_field())
+        if habits.reasoning and (body.separate_reasoning or hides_reasoning):
             end = tokenizer.decode(generation.choices[0].prompt[-_END_TOKENS:])
             start = reasoning.start_of(prompt, end, habits.reasoning)
         if not (offer or ask.wanted) and start == "after" and body.n == 1:
@@ -59,8 +59,8 @@ def routes(service: Service, intake: Intake, habits: Habits) -> list[web.RouteDe
         form = habits.call_format
         if offer and ask.grammar and not offer.is_required and body.constraint() == "response_format":
             form = replace(form, may_be_bare=False)  # an object at the start is the answer
-        return job_of(
-            generation, body, head, RichMessage(Markup(form, functions, start, body.stream_reasoning), tokenizer)
-        )
+        begun = begun_calls(begun_answer(prompt, habits), form) if offer else ""
+        markup = Markup(form, functions, start, body.stream_reasoning, not hides_reasoning, begun)
+        return job_of(generation, body, head, RichMessage(markup, tokenizer, generation.choices))
 
     return [web.post("/v1/chat/completions", intake.handler(chat, openai_error))]

@@ -5,68 +5,92 @@ from dataclasses import replace
 import msgspec
 
 from kvrelay.protocol.errors import RequestError
-from kvrelay.protocol.extras import Grammar
-from kvrelay.router.api.bodies import Json
+from kvrelay.protocol.extras import MAX_GRAMMAR_CHARACTERS, Grammar
 from kvrelay.router.api.chat_requests import ChatRequest
 from kvrelay.router.grammars import lark
-from kvrelay.router.markup import reasoning, telling
+from kvrelay.router.markup import reasoning
 from kvrelay.router.markup.enforcing import calls_grammar
+from kvrelay.router.markup.formats import CallFormat
 from kvrelay.router.markup.habits import Habits
 from kvrelay.router.markup.tools import Offer
-from kvrelay.router.text.chat import Chat, Template
+from kvrelay.router.text.chat import CLOSER, Chat
+from kvrelay.router.text.control_tokens import unescaped
+from kvrelay.router.text.tokenizer import Tokenizer
 
 
-def chat_of(body: ChatRequest, offer: Offer | None, template: Template, habits: Habits) -> Chat:
-    continues, form = body.continue_final_message, habits.call_format
-    if continues and (body.add_generation_prompt or body.messages[-1].role != "assistant"):
+def chat_of(body: ChatRequest, offer: Offer | None, habits: Habits) -> Chat:
+    continues, last = body.continues, body.messages[-1]
+    if continues and (body.add_generation_prompt or last.role != "assistant" or last.tool_calls):
         raise RequestError(
-            "`continue_final_message` needs the assistant's message last, and no `add_generation_prompt`"
+            "`continue_final_message`, `prefix` and `partial` need the assistant's message last, "
+            "without `tool_calls`, and no `add_generation_prompt`"
         )
     if offer and not (offer.is_required or habits.calls_freely):
         raise RequestError(
             "`tool_choice` auto needs to know how this model writes calls: start with --tool-call-parser, "
             "or ask for `required` or a named function"
         )
-    messages, tools = body.conversation(form), None
-    if any(each.tool_calls or each.role == "tool" for each in body.messages):
-        if not (template.knows("tools") and template.knows("tool_calls")):
-            with lark.blaming("messages"):
-                messages = telling.with_calls_told(messages, form)
-        elif not habits.takes_several_calls:
-            messages = telling.with_calls_apart(messages)
-    if offer:
-        tools = [{"type": "function", "function": msgspec.to_builtins(tool.function)} for tool in body.tools]
-        if not template.knows("tools"):
-            messages, tools = telling.with_tools_told(messages, tools, form, habits.takes_system), None
-    variables = _effort(body.reasoning_effort, template, habits) | body.chat_template_kwargs
-    return Chat(messages, tools, variables, not continues and body.add_generation_prompt is not False, continues)
+    if body.documents and not habits.shows_documents:
+        raise RequestError("`documents` is not supported by this model's chat template")
+    variables = body.thinking_variables(habits) | ({"documents": body.documents} if body.documents else {})
+    tools = [{"type": "function", "function": msgspec.to_builtins(tool.function)} for tool in body.tools]
+    return Chat(
+        messages=body.conversation(habits.call_format),
+        tools=tools if offer else None,
+        variables=variables | body.chat_template_kwargs,
+        opens_reply=not continues and body.add_generation_prompt is not False,
+        continues=continues,
+        keeps_spaces=bool(body.constraint() or (offer and offer.needs_grammar)),  # the grammar goes on from them
+        renderer=habits.fitter.render,
+    )
 
 
-def _effort(effort: str | None, template: Template, habits: Habits) -> Json:
-    if effort is None:
-        return {}
-    variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
-    known = {name: value for name, value in variables.items() if template.knows(name)}
-    if not known and (effort != "none" or habits.reasoning):
-        raise RequestError("`reasoning_effort` is not supported by this model's chat template")
-    return known
+def begun_answer(chat: Chat, habits: Habits) -> str:
+    """The text of the message that is continued, without its reasoning."""
+    begun: str = chat.messages[-1]["content"] if chat.continues else ""
+    if not (habits.reasoning and begun):
+        return begun
+    if CLOSER in begun:
+        return begun.partition(CLOSER)[2].lstrip()
+    return begun if reasoning.start_of(chat, "", "before") == "after" else ""
+
+
+def begun_calls(begun: str, form: CallFormat) -> str:
+    """The end of a begun answer, from where its first call may start."""
+    if form.may_be_bare and begun.lstrip().startswith("{"):
+        return begun.lstrip()
+    _, opener, rest = begun.partition(form.opener)
+    starts = (form.opener[:length] for length in range(len(form.opener), 0, -1))
+    return opener + rest or next(filter(begun.endswith, starts), "")
 
 
 def grammar_of(
-    body: ChatRequest, offer: Offer | None, chat: Chat, template: Template, habits: Habits
+    body: ChatRequest, offer: Offer | None, chat: Chat, tokenizer: Tokenizer, habits: Habits
 ) -> Grammar | None:
-    grammar, markers = body.grammar(template.markers), template.markers
+    markers = tokenizer.template.markers
+    grammar, begun = body.grammar(markers), begun_answer(chat, habits)
     is_format = body.response_format is not None and body.response_format.type.startswith("json")
+    if is_format or body.json_schema is not None:  # JSON may start with whitespace, but its grammar does not
+        begun = begun.lstrip()
     if offer and (offer.needs_grammar or is_format):
         if grammar and not is_format:
             raise RequestError(f"`{grammar.field}` cannot go with `tools` that are required, strict or not parallel")
-        if offer.is_required and not template.knows("tools"):  # such a model does not know when to stop calling
+        if offer.is_required and not habits.shows_tools:  # such a model does not know when to stop calling
             offer = replace(offer, is_single=True)
+        if offer.is_required:  # the client may have put words before the call
+            begun = begun_calls(begun, habits.call_format)
         with lark.blaming("tools"):
             text = calls_grammar(offer, habits.call_format, grammar.text if grammar else None, markers)
         grammar = Grammar(text, "tools` or `response_format" if grammar else "tools")
     if grammar is None:
         return None
-    start = reasoning.start_of(chat, template.render(chat), habits.reasoning) if habits.reasoning else "after"
+    if len(begun) > MAX_GRAMMAR_CHARACTERS:
+        raise RequestError(
+            f"with `{grammar.field}`, `continue_final_message` takes at most {MAX_GRAMMAR_CHARACTERS} characters"
+        )
+    start: reasoning.Start = "after"
+    if habits.reasoning:
+        start = reasoning.start_of(chat, unescaped(tokenizer.render(chat, tokenizer.context_length)), habits.reasoning)
     with lark.blaming(grammar.field):
-        return Grammar(lark.within_limit(reasoning.after_reasoning(grammar.text, start, markers)), grammar.field)
+        text = lark.within_limit(reasoning.after_reasoning(grammar.text, start, markers))
+    return Grammar(text, grammar.field, begun)

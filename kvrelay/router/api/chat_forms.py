@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
+from os.path import commonprefix
 
 from msgspec import Raw
 
@@ -13,6 +14,7 @@ from kvrelay.router.markup.calls import CallParser, CallPart
 from kvrelay.router.markup.formats import CallFormat
 from kvrelay.router.markup.reasoning import ReasoningParser, Start
 from kvrelay.router.requests.choice import Choice
+from kvrelay.router.text.stops import Stops
 from kvrelay.router.text.tokenizer import Tokenizer
 
 
@@ -35,28 +37,77 @@ class Markup:
     functions: frozenset[str]
     reasoning: Start
     streams_reasoning: bool
+    shows_reasoning: bool = True
+    begun_calls: str = ""  # the end of a message that is continued, from where a call may start in it
 
 
 class _Reply:
-    """Parts one choice's text into reasoning, content and tool calls as it comes."""
+    """Parts one choice's text into reasoning, content and tool calls as it comes.
+
+    Stops apply to the content alone. So a choice that has any sends its text through here token by token, in place of
+    its `Stops`. Any other text is parsed only when it is read.
+    """
 
     def __init__(self, markup: Markup) -> None:
         self.has_begun, self.unread, self.tokens_shown = False, "", 0
-        self._format, start = markup.call_format, markup.reasoning
+        self._format, self._shows_reasoning, start = markup.call_format, markup.shows_reasoning, markup.reasoning
         self._reasoning = ReasoningParser(start, markup.streams_reasoning) if start != "after" else None
         self._calls = CallParser(markup.call_format, markup.functions) if markup.functions else None
+        self._stops: Stops | None = None
+        self._thoughts, self._texts, self._parts = list[str](), list[str](), list[CallPart]()
+        self._held_of_begun = ""  # which the client has already, should it turn out not to be a call
+        if self._calls and markup.begun_calls:
+            said, self._parts = self._calls.feed(markup.begun_calls, is_last=False)
+            self._held_of_begun = "" if self._parts else markup.begun_calls.removeprefix(said)
 
     @property
     def has_calls(self) -> bool:
         return bool(self._calls and self._calls.count)
 
+    @property
+    def matched(self) -> str | None:
+        return self._stops.matched if self._stops else None
+
+    def take_over(self, stops: Stops) -> Stops:
+        self._stops = stops
+        return self
+
+    def push(self, text: str) -> str:
+        self._parse(text, is_last=False)
+        return text
+
+    def end(self, text: str) -> str:
+        self._parse(text, is_last=True)
+        return text
+
     def read(self, text: str, is_last: bool) -> Json:
         """The fields of the message that gain something."""
         text, self.unread = self.unread + text, ""
-        thought, text = self._reasoning.feed(text, is_last) if self._reasoning else ("", text)
-        text, parts = self._calls.feed(text, is_last) if self._calls else (text, [])
-        fields = {"reasoning_content": thought, "content": text, "tool_calls": [self._shown(part) for part in parts]}
+        if not self._stops:
+            self._parse(text, is_last)
+        thought = "".join(self._thoughts) if self._shows_reasoning else ""
+        calls = [self._shown(part) for part in self._parts]
+        fields = {"reasoning_content": thought, "content": "".join(self._texts), "tool_calls": calls}
+        self._thoughts, self._texts, self._parts = [], [], []
         return {name: value for name, value in fields.items() if value}
+
+    def _parse(self, text: str, is_last: bool) -> None:
+        if self._reasoning:
+            thought, text = self._reasoning.feed(text, is_last)
+            self._thoughts.append(thought)
+        if self._calls:
+            text, parts = self._calls.feed(text, is_last)
+            for part in parts:
+                if self._parts and part.name is None:
+                    self._parts[-1].arguments += part.arguments
+                else:
+                    self._parts.append(part)
+            if self._held_of_begun and not self.has_calls:
+                known = len(commonprefix([text, self._held_of_begun]))  # noqa: RUF071
+                text, self._held_of_begun = text[known:], self._held_of_begun[known:]
+        if self._stops:
+            text = self._stops.end(text) if is_last else self._stops.push(text)
+        self._texts.append(text)
 
     def _shown(self, part: CallPart) -> Json:
         if part.name is None:
@@ -70,9 +121,13 @@ class RichMessage(Form):
 
     is_plain = False
 
-    def __init__(self, markup: Markup, tokenizer: Tokenizer) -> None:
+    def __init__(self, markup: Markup, tokenizer: Tokenizer, choices: list[Choice]) -> None:
         self._tokenizer, self._has_tools = tokenizer, bool(markup.functions)
         self._replies: dict[int, _Reply] = defaultdict(lambda: _Reply(markup))
+        if markup.functions or markup.reasoning != "after":
+            for choice in choices:
+                if choice.has_stops:
+                    choice.matcher = self._replies[choice.index].take_over(choice.matcher)
 
     def whole(self, choice: Choice) -> Json:
         reply = self._replies[choice.index]

@@ -9,8 +9,10 @@ from msgspec import Meta, Struct
 
 from kvrelay.protocol.errors import RequestError
 from kvrelay.protocol.extras import MAX_TOP_LOGPROBS, Wanted
-from kvrelay.router.api import bodies, openai_requests
+from kvrelay.router.api import bodies, openai_requests, other_servers
 from kvrelay.router.api.bodies import Json
+from kvrelay.router.api.chat_thinking import ThinkingRequest
+from kvrelay.router.api.outline import Outline
 from kvrelay.router.markup.formats import CallFormat
 from kvrelay.router.markup.tools import ToolChoice, Tools
 from kvrelay.router.media.parts import Part, joined, media_in
@@ -19,18 +21,7 @@ from kvrelay.router.media.prompts import PromptMedia, media_of
 MAX_MESSAGES = 4096
 MAX_ARGUMENT_CHARACTERS = 2**21  # of all calls. They are JSON within strings, which the body's limits do not see.
 
-UNSUPPORTED: bodies.Unsupported = {
-    **openai_requests.UNSUPPORTED,
-    "chat_template": (),  # a template is code, which no client may have the router run
-    "functions": ([],),
-    "function_call": ("none",),
-    "echo": (False,),
-    "best_of": (1,),
-    "suffix": ("",),
-    "verbosity": ("medium",),
-    **dict.fromkeys(["session_params", "input_ids", "reasoning", "moderation"], ()),
-    **dict.fromkeys(["mm_processor_kwargs", "media_io_kwargs"], ({},)),
-}
+UNSUPPORTED: bodies.Unsupported = {**openai_requests.UNSUPPORTED, **other_servers.CHAT}
 
 
 class CalledFunction(Struct):
@@ -38,10 +29,11 @@ class CalledFunction(Struct):
     arguments: str | Json | None = None
 
     def for_template(self) -> Json:
-        """Templates want an object. The arguments of a call that was cut short stay a string."""
+        """Templates want an object. The arguments of a call that was cut short, or are too deep, stay a string."""
         arguments = self.arguments or {}
         if isinstance(arguments, str):
-            with suppress(ValueError, RecursionError):
+            with suppress(ValueError, RequestError):
+                Outline().add(arguments.encode())
                 arguments = msgspec.json.decode(arguments, type=Json)
         return {"name": self.name, "arguments": arguments}
 
@@ -56,12 +48,23 @@ class ToolCall(Struct):
         return named | {"type": "function", "function": self.function.for_template()}
 
 
+class ReasoningDetail(Struct):
+    text: str | None = None  # one that is encrypted has neither, and is of use only to the model that wrote it
+    summary: str | None = None
+
+
 class ChatMessage(Struct):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | list[Part] | None = None
     name: str | None = None
     refusal: str | None = None
     reasoning_content: str | None = None
+    reasoning: str | None = None  # these three are other servers' names for the same
+    thinking: str | None = None
+    reasoning_details: list[ReasoningDetail] | None = None
+    tool_name: str | None = None  # Ollama's for `name`
+    prefix: bool | None = None  # these two are other servers' names for `continue_final_message`
+    partial: bool | None = None
     tool_calls: list[ToolCall] | None = None
     tool_call_id: str | None = None
     function_call: None = None  # these two may be null, as in a reply that is sent back, but not set
@@ -71,10 +74,11 @@ class ChatMessage(Struct):
     def for_template(self, form: CallFormat) -> Json:
         """What is not set is left out, as templates ask whether a key is there."""
         message: Json = {"role": "system" if self.role == "developer" else self.role, "content": self._text()}
-        if self.name:
-            message["name"] = self.name
-        if self.reasoning_content:
-            message["reasoning_content"] = self.reasoning_content
+        if name := self.name or self.tool_name:
+            message["name"] = name
+        details = (each.text or each.summary or "" for each in self.reasoning_details or ())
+        if reasoning := self.reasoning_content or self.reasoning or self.thinking or "".join(details):
+            message["reasoning_content"] = reasoning
         if self.tool_call_id:
             message["tool_call_id"] = form.accepted_id(self.tool_call_id)
         if self.tool_calls:
@@ -91,7 +95,7 @@ class ChatMessage(Struct):
         return joined(self.content)
 
 
-class ChatRequest(openai_requests.Request, kw_only=True):
+class ChatRequest(ThinkingRequest, kw_only=True):
     messages: Annotated[list[ChatMessage], Meta(min_length=1, max_length=MAX_MESSAGES)]
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
@@ -99,11 +103,13 @@ class ChatRequest(openai_requests.Request, kw_only=True):
     tools: Tools = []
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
-    separate_reasoning: bool = True
-    stream_reasoning: bool = True
+    documents: list[Json] = []
     logprobs: bool = False
     top_logprobs: Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)] = 0
+
+    @property
+    def continues(self) -> bool:
+        return self.continue_final_message or bool(self.messages[-1].prefix or self.messages[-1].partial)
 
     def conversation(self, form: CallFormat) -> list[Json]:
         """Templates know one system message, so a developer's joins those beside it at the start."""
@@ -131,3 +137,7 @@ class ChatRequest(openai_requests.Request, kw_only=True):
         if sum(len(call.function.arguments or "") for call in calls) > MAX_ARGUMENT_CHARACTERS:
             raise RequestError(f"the `arguments` in `messages` have over {MAX_ARGUMENT_CHARACTERS} characters")
         return calls
+
+
+def parse_chat(fields: Json) -> ChatRequest:
+    return other_servers.parse(fields, ChatRequest, UNSUPPORTED, other_servers.CHAT_NAMES)

@@ -8,7 +8,7 @@ from msgspec import Meta, Raw
 
 from kvrelay.protocol.errors import RequestError
 from kvrelay.protocol.extras import MAX_TOP_LOGPROBS, Wanted
-from kvrelay.router.api import bodies, openai_requests
+from kvrelay.router.api import bodies, openai_requests, other_servers
 from kvrelay.router.api.bodies import Json
 from kvrelay.router.api.errors import openai_error
 from kvrelay.router.api.intake import Intake, Job
@@ -24,12 +24,7 @@ from kvrelay.router.text.infill import Infill
 from kvrelay.router.text.offsets import Echo, Offsets, echo_of
 from kvrelay.router.text.tokenizer import Tokenizer
 
-UNSUPPORTED: bodies.Unsupported = {
-    **openai_requests.UNSUPPORTED,
-    **dict.fromkeys(["tools", "functions"], ([],)),
-    **dict.fromkeys(["input_embeds", "prompt_embeds", "session_params"], ()),
-    "top_logprobs": (0,),
-}
+UNSUPPORTED: bodies.Unsupported = {**openai_requests.UNSUPPORTED, **other_servers.COMPLETIONS}
 
 
 class CompletionRequest(openai_requests.Request, kw_only=True):
@@ -52,7 +47,7 @@ def routes(service: Service, intake: Intake) -> list[web.RouteDef]:
     infill = Infill(service.settings.completion_template, tokenizer.vocabulary)
 
     async def complete(fields: Json, request_id: str) -> Job:
-        body = bodies.parse(fields, CompletionRequest, UNSUPPORTED)
+        body = other_servers.parse(fields, CompletionRequest, UNSUPPORTED, other_servers.OPENAI_NAMES)
         head = head_of(model_named(service, body.model), f"cmpl-{request_id}", "text_completion")
         tokenizer.require_text("the text of a completion (/generate answers in ids)")
         if body.best_of not in (None, 1, body.n):

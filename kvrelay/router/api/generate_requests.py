@@ -9,9 +9,9 @@ from msgspec import Meta, Struct
 from kvrelay.protocol.errors import RequestError
 from kvrelay.protocol.extras import MAX_CHOSEN_IDS, MAX_TOP_LOGPROBS, Count, Wanted
 from kvrelay.protocol.messages import Priority
-from kvrelay.router.api import bodies
+from kvrelay.router.api import bodies, other_servers
 from kvrelay.router.api.bodies import Json
-from kvrelay.router.api.model_names import OTHER_ADAPTER_FIELDS, LoraPath
+from kvrelay.router.api.model_names import LoraPath
 from kvrelay.router.api.salts import Salt
 from kvrelay.router.media.items import MediaFields
 from kvrelay.router.requests.options import Options
@@ -26,11 +26,8 @@ ChosenIds = Annotated[list[Count], Meta(max_length=MAX_CHOSEN_IDS)]
 States = bool | Literal["last"]
 
 _DEFAULT_NEW_TOKENS = 128
-UNSUPPORTED: bodies.Unsupported = {
-    **dict.fromkeys(["data_parallel_rank", "routed_dp_rank", "disagg_prefill_dp_rank", "session_id"], ()),
-    **OTHER_ADAPTER_FIELDS,
-    "background": (False,),
-}
+UNSUPPORTED = other_servers.GENERATE
+_OTHER_NAMES = other_servers.SAMPLING_NAMES | {"max_tokens": "max_new_tokens"}
 
 
 class SamplingParams(Options, kw_only=True):
@@ -126,12 +123,32 @@ class GenerateRequest(MediaFields):
         return rids if samples == 1 else [f"{rid}_{sample}" for rid in rids for sample in range(samples)]
 
 
+_OPTIONS = {name: name for name in set(SamplingParams.__struct_fields__) - set(GenerateRequest.__struct_fields__)}
+_OPTIONS |= _OTHER_NAMES
+
+
+def with_top_level_options(fields: Json) -> Json:
+    """vLLM's route of this name has its options at the top level. Those in `sampling_params` override them."""
+    options = {_OPTIONS[name]: value for name, value in fields.items() if name in _OPTIONS and value is not None}
+    if not options:
+        return fields
+
+    def merged(params: object) -> object:
+        return options | params if isinstance(params, dict) else params
+
+    given = fields.get("sampling_params") or {}
+    return fields | {"sampling_params": [*map(merged, given)] if isinstance(given, list) else merged(given)}
+
+
 def _params(fields: Json) -> SamplingParams:
-    if unknown := fields.keys() - SamplingParams.__struct_fields__:
+    given = {name for name, value in fields.items() if value is not None}
+    if unknown := given.difference(SamplingParams.__struct_fields__, other_servers.SAMPLING, _OTHER_NAMES):
         raise RequestError(f"`sampling_params` has no field {min(unknown)[:200]!r}")
-    params = bodies.parse(fields, SamplingParams, {})
+    params = other_servers.parse(fields, SamplingParams, other_servers.SAMPLING, _OTHER_NAMES)
     bodies.token_limit(params.max_new_tokens, "max_new_tokens")
-    if fields.get("max_new_tokens", 0) is None:  # here alone, null differs from absent: it means as many as fit
+    if (
+        fields.get("max_new_tokens", 0) is None and "max_tokens" not in given
+    ):  # here alone, null differs from absent: it means as many as fit
         params.max_new_tokens = None
     if params.sampling_seed is not None:
         params.seed = params.sampling_seed

@@ -5,22 +5,13 @@ from typing import Literal
 from msgspec import Struct
 
 from kvrelay.protocol.messages import Priority
-from kvrelay.router.api import bodies
-from kvrelay.router.api.model_names import OTHER_ADAPTER_FIELDS, LoraPath
+from kvrelay.router.api import bodies, other_servers
+from kvrelay.router.api.model_names import LoraPath
 from kvrelay.router.api.salts import Salt
 from kvrelay.router.media.items import NO_MEDIA
 from kvrelay.router.requests.options import Options
 
-UNSUPPORTED: bodies.Unsupported = {
-    **dict.fromkeys(["audio", "prompt_logprobs", "web_search_options"], ()),
-    **dict.fromkeys(["guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs"], ()),
-    **dict.fromkeys(["bad_words", "allowed_token_ids"], ([],)),
-    **NO_MEDIA,  # a chat has them in its `content`
-    **OTHER_ADAPTER_FIELDS,
-    **dict.fromkeys(["add_special_tokens", "truncate_prompt_tokens"], ()),
-    **dict.fromkeys(["return_token_ids", "return_prompt_token_ids", "return_meta_info", "use_beam_search"], (False,)),
-    "modalities": (["text"],),
-}
+UNSUPPORTED: bodies.Unsupported = {**other_servers.OPENAI, **NO_MEDIA}  # a chat has its media in `content`
 
 
 class StreamOptions(Struct):

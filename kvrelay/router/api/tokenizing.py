@@ -7,10 +7,10 @@ from aiohttp import web
 from msgspec import Meta, Raw, Struct
 
 from kvrelay.protocol.errors import MalformedRequest, RequestError
-from kvrelay.router.api import bodies, chat_requests
+from kvrelay.router.api import bodies, other_servers
 from kvrelay.router.api.bodies import Json
 from kvrelay.router.api.chat_asks import chat_of
-from kvrelay.router.api.chat_requests import ChatRequest
+from kvrelay.router.api.chat_requests import ChatRequest, parse_chat
 from kvrelay.router.api.info import max_model_len
 from kvrelay.router.api.model_names import model_named
 from kvrelay.router.api.replies import Handler, encode, json_reply
@@ -26,6 +26,7 @@ from kvrelay.router.text.ids import Ids
 from kvrelay.router.text.tokenizer import Tokenizer
 
 MAX_CHARACTERS = 2**21  # of a request's texts, or of its ids as JSON
+_UNSUPPORTED: bodies.Unsupported = {**NO_MEDIA, **other_servers.TOKENIZE}
 
 
 class TokenizeRequest(Struct):
@@ -45,7 +46,7 @@ def routes(service: Service, uploads: Uploads, habits: Habits) -> list[web.Route
 
     def count_chat(body: ChatRequest, media: PromptMedia | None) -> Json:
         offer = offer_of(body.tools, body.tool_choice, body.parallel_tool_calls)
-        chat = chat_of(body, offer, tokenizer.template, habits)
+        chat = chat_of(body, offer, habits)
         _size([chat], "messages")
         ids = media.encode(tokenizer, chat, MAX_CHARACTERS) if media else tokenizer.encode(chat, MAX_CHARACTERS)
         return {"tokens": ids, "count": len(ids)}
@@ -53,7 +54,7 @@ def routes(service: Service, uploads: Uploads, habits: Habits) -> list[web.Route
     async def tokenize_chat(fields: Json) -> Json:
         if fields.get("prompt") is not None:
             raise RequestError("only one of `prompt` and `messages` may be set")
-        body = bodies.parse(fields, ChatRequest, chat_requests.UNSUPPORTED)
+        body = parse_chat(fields)
         model_named(service, body.model)
         body.calls()  # checks their size
         if media := body.media():
@@ -63,7 +64,7 @@ def routes(service: Service, uploads: Uploads, habits: Habits) -> list[web.Route
     async def tokenize_texts(fields: Json) -> Json:
         if isinstance(fields.get("prompt"), Raw):  # a list that starts with no text, which is left unparsed
             raise MalformedRequest("`prompt` is a text, or a list of one or more texts")
-        body = bodies.parse(fields, TokenizeRequest, NO_MEDIA)
+        body = other_servers.parse(fields, TokenizeRequest, _UNSUPPORTED, {"add_special": "add_special_tokens"})
         model_named(service, body.model)
         texts = [body.prompt] if isinstance(body.prompt, str) else body.prompt
         ids = await service.off_loop(_size(texts, "prompt"), _encoded, texts, tokenizer, body.add_special_tokens)

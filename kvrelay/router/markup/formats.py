@@ -28,9 +28,12 @@ class CallFormat:
 
     def accepted_id(self, call_id: str) -> str:
         """A conversation may have begun with another model."""
-        if not self.has_short_ids or re.fullmatch("[a-zA-Z0-9]{9}", call_id):
-            return call_id
-        return hashlib.sha256(call_id.encode()).hexdigest()[:9]
+        return short_id(call_id) if self.has_short_ids else call_id
+
+
+def short_id(call_id: str) -> str:
+    """An id of nine letters and digits, as Mistral's templates demand."""
+    return call_id if re.fullmatch("[a-zA-Z0-9]{9}", call_id) else hashlib.sha256(call_id.encode()).hexdigest()[:9]
 
 
 QWEN = CallFormat("<tool_call>", lead="\n", trail="\n", closer="</tool_call>")
@@ -40,10 +43,10 @@ MISTRAL = CallFormat("[TOOL_CALLS]", lead="[", separator=", ", closer="]", has_s
 FORMATS = {"qwen25": QWEN, "qwen": QWEN, "llama3": LLAMA, "mistral": MISTRAL}
 
 
-def format_of(template: str) -> CallFormat | None:
-    """None if the template teaches the model a format that is not known here."""
-    if any(mark in template for mark in ("<function=", "<arg_key>", "[ARGS]")):  # known openers, but no JSON object
+def format_of(text: str) -> CallFormat | None:
+    """The format that a text, such as a template's instructions for calls, describes. None if it is not known here."""
+    if any(mark in text for mark in ("<function=", "<arg_key>", "[ARGS]")):  # known openers, but no JSON object
         return None
-    if "<|start_header_id|>" in template and "ipython" in template:
+    if "<|start_header_id|>" in text and "ipython" in text:
         return LLAMA
-    return next((each for each in FORMATS.values() if each.opener in template), None)
+    return next((each for each in FORMATS.values() if each.opener in text), None)

@@ -15,7 +15,7 @@ STARTS: dict[str, Start] = {"qwen3": "before", "qwen3-thinking": "inside", "deep
 def start_of(chat: Chat, prompt_end: str, usual: Start) -> Start:
     """A template, or a message that is continued, may have opened or closed the reasoning."""
     if chat.continues and (begun := chat.messages[-1]["content"]).strip():
-        return "inside" if begun.rfind(OPENER) > begun.rfind(CLOSER) else "after"
+        return "inside" if begun.lstrip().startswith(OPENER) and CLOSER not in begun else "after"
     end = prompt_end.rstrip()
     return "inside" if end.endswith(OPENER) else "after" if end.endswith(CLOSER) else usual
 

@@ -9,14 +9,14 @@ from kvrelay.router.markup.formats import CallFormat
 Json = dict[str, Any]
 
 
-def with_tools_told(messages: list[Json], tools: list[Json], form: CallFormat, takes_system: bool) -> list[Json]:
+def with_tools_told(messages: list[Json], tools: list[Json] | None, form: CallFormat) -> list[Json]:
+    if not tools:
+        return messages
     example = form.written([f'{{"name": <its name>, "{form.arguments_key}": <an object that fits its parameters>}}'])
     listing = "\n".join(_json(tool["function"]) for tool in tools)
     told = f"These functions are at your disposal:\n{listing}\n\nTo call one, write:\n{example}"
     if messages[0]["role"] == "system":
         return [messages[0] | {"content": f"{messages[0]['content']}\n\n{told}"}, *messages[1:]]
-    if not takes_system:
-        return [messages[0] | {"content": f"{told}\n\n{messages[0]['content']}"}, *messages[1:]]
     return [{"role": "system", "content": told}, *messages]
 
 
@@ -59,7 +59,12 @@ def _with_calls(message: Json, form: CallFormat) -> Json:
         return message
     functions = (call["function"] for call in message["tool_calls"])
     calls = form.written([_json({"name": each["name"], form.arguments_key: each["arguments"]}) for each in functions])
-    return {"role": message["role"], "content": "\n".join(filter(None, [message["content"], calls]))}
+    rest = {key: value for key, value in message.items() if key != "tool_calls"}
+    return rest | {"content": "\n".join(filter(None, [message["content"], calls]))}
+
+
+def as_json_text(arguments: str | Json) -> str:
+    return arguments if isinstance(arguments, str) else _json(arguments)
 
 
 def _json(value: object) -> str:

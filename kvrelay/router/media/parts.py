@@ -1,6 +1,7 @@
 """A chat's content parts. Until the template runs, a message is one string with a sign in each medium's place."""
 
 import re
+import secrets
 from collections.abc import Iterator
 from itertools import groupby
 from typing import Literal
@@ -10,7 +11,7 @@ from msgspec import Struct
 from kvrelay.protocol.errors import RequestError
 from kvrelay.router.media.items import KINDS, Item, Kind, Medium
 
-_SIGN = "\ufdd0"  # a code point that Unicode sets aside for a program's own use
+_SIGN = f"\ufdd0{secrets.token_hex(8)}\ufdd0"  # random, so that no client can type it
 SIGNS = re.compile(f"{_SIGN}({'|'.join(KINDS)}){_SIGN}")
 _KINDS: dict[str, Kind] = {f"{kind}_{form}": kind for kind in KINDS for form in ("url", "embeds")}
 _KINDS["input_audio"] = "audio"

@@ -39,9 +39,12 @@ class PromptMedia:
             raise PromptTooLong(f"the media in {self.field} take {rows} tokens, over the limit of {limit}")
         if isinstance(prompt, Ids):
             ids, order = self._in_ids(prompt.decode(limit), placeholder, tokenizer, limit), self._of_one_kind()
+        elif isinstance(prompt, str):
+            text, order = self._in_text(prompt)
+            ids = tokenizer.encode(text, limit)
         else:
-            text, order = self._in_text(prompt if isinstance(prompt, str) else tokenizer.render(prompt, limit))
-            ids = tokenizer.encode(text, limit, add_special_tokens=isinstance(prompt, str))
+            text, order = self._in_text(tokenizer.render(prompt, limit))
+            ids = tokenizer.encode_rendered(text, limit)
         places, at = np.flatnonzero(np.array(ids, object) == placeholder), 0
         for piece in (piece for each in order for piece in each.decoded.pieces):
             if len(places) != rows or places[at + piece.rows - 1] - places[at] >= piece.rows:

@@ -14,7 +14,7 @@ from kvrelay.router.requests.readings import Readings
 from kvrelay.router.text.chat import Chat
 from kvrelay.router.text.embeds import Embeds
 from kvrelay.router.text.patterns import Patterns
-from kvrelay.router.text.stops import StopStrings
+from kvrelay.router.text.stops import Stops, StopStrings
 from kvrelay.router.text.tokenizer import Prompt, Tokenizer
 
 
@@ -32,6 +32,7 @@ class Ask:
     salt: str = ""
     media: PromptMedia | None = None
     adapter: str = ""  # its digest
+    takes_default_limit: bool = False  # a `max_new_tokens` of None stands for the model's own limit, if it has one
 
 
 class Choice:
@@ -46,11 +47,12 @@ class Choice:
         extras: Extras | None,
         tokenizer: Tokenizer,
         patterns: Patterns | None = None,
+        stops: list[str] | None = None,
     ) -> None:
-        """Choices are numbered by prompt, and then by sample."""
+        """Choices are numbered by prompt, and then by sample. `stops` take the place of the options' own."""
         self.samples, self.sample, self.extras = ask.options.n, index % ask.options.n, extras
         self.readings = Readings(extras.wanted) if extras and extras.wanted else None
-        self.index, self.prompt, self.sampling, self.stops = index, prompt, sampling, ask.options.stops
+        self.index, self.prompt, self.sampling, self.stops = index, prompt, sampling, stops or ask.options.stops
         self.characters = 0  # of `text`
         self._pieces: list[str] = []  # adding to one string would copy all of it for each token
         self.tokens: list[int] = []
@@ -62,8 +64,8 @@ class Choice:
         context = [] if isinstance(ask.prompt, Chat) and not ask.prompt.continues else prompt  # a reply is a new text
         self._detokenizer = tokenizer.detokenizer(context, ask.options.skip_special_tokens, ask.shown_ids)
         self._keeps_stop = ask.options.no_stop_trim or ask.options.include_stop_str_in_output
-        self._stops = StopStrings(self.stops, patterns, self._keeps_stop)
-        self._has_stops, self._hidden_size = bool(self.stops or patterns), tokenizer.config.hidden_size
+        self.matcher: Stops = StopStrings(self.stops, patterns, self._keeps_stop)  # a route may wrap it
+        self.has_stops, self._hidden_size = bool(self.stops or patterns), tokenizer.config.hidden_size
 
     @property
     def text(self) -> str:
@@ -84,17 +86,17 @@ class Choice:
                 self.matched = token
                 if not self._keeps_stop:
                     continue
-            if not self._has_stops:
+            if not self.has_stops:
                 new += self._detokenizer.push(token)
             else:
-                new += self._stops.push(self._detokenizer.push(token))
-                if self._stops.matched:
+                new += self.matcher.push(self._detokenizer.push(token))
+                if self.matcher.matched:
                     break
-        if update.finish and not self._stops.matched:
-            new += self._stops.push(self._detokenizer.flush()) + self._stops.held
+        if update.finish and not self.matcher.matched:
+            new += self.matcher.end(self._detokenizer.flush())
         self.finish = update.finish
-        if self._stops.matched:
-            self.finish, self.matched = "stop", self._stops.matched
+        if self.matcher.matched:
+            self.finish, self.matched = "stop", self.matcher.matched
             if self.readings:
                 self.readings.cut(len(self.prompt), len(self.tokens), self._hidden_size)
         self._pieces.append(new)

@@ -1,7 +1,5 @@
 """How to sample where a request does not say."""
 
-import logging
-from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
@@ -9,8 +7,8 @@ from msgspec import Meta, Struct
 
 from kvrelay.checkpoint.files import read_json
 from kvrelay.protocol.errors import StartupError
-
-log = logging.getLogger(__name__)
+from kvrelay.protocol.extras import Count
+from kvrelay.router.text.tokenizer import Tokenizer
 
 Temperature = Annotated[float, Meta(ge=0)]
 TopP = Annotated[float, Meta(ge=0, le=1)]  # 0 is greedy
@@ -18,13 +16,17 @@ TopK = Annotated[int, Meta(ge=-1)]  # -1 and 0 are off
 MinP = Annotated[float, Meta(ge=0, le=1)]
 RepetitionPenalty = Annotated[float, Meta(gt=0, le=2)]
 
+_BAN = -100.0  # the strongest bias that nodes take
+_UNSET_MAX_LENGTH = 20  # the default of `transformers`, which older versions saved with the other settings
+
 # What else `transformers` would act on, each with the value at which it does nothing.
 _NOT_APPLIED: dict[str, object] = {
-    **dict.fromkeys(["num_beams", "typical_p", "guidance_scale"], 1),
-    **dict.fromkeys(["no_repeat_ngram_size", "epsilon_cutoff", "eta_cutoff", "penalty_alpha", "top_h"], 0),
-    **dict.fromkeys(["min_length", "min_new_tokens", "max_new_tokens"], 0),
-    **dict.fromkeys(["bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "sequence_bias", "stop_strings"], []),  # noqa: RUF024
+    **dict.fromkeys(["num_beams", "typical_p", "guidance_scale", "encoder_repetition_penalty"], 1),
+    **dict.fromkeys(["no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "token_healing"], 0),
+    **dict.fromkeys(["epsilon_cutoff", "eta_cutoff", "penalty_alpha", "top_h"], 0),
+    **dict.fromkeys(["begin_suppress_tokens", "force_words_ids", "constraints"], []),  # noqa: RUF024
     **dict.fromkeys(["forced_bos_token_id", "forced_eos_token_id", "exponential_decay_length_penalty"]),
+    **dict.fromkeys(["watermarking_config", "dola_layers", "max_time"]),
 }
 
 
@@ -36,17 +38,48 @@ class Defaults(Struct, frozen=True):
     top_k: TopK = -1
     min_p: MinP = 0.0
     repetition_penalty: RepetitionPenalty = 1.0
+    max_new_tokens: Count = 0
+    max_length: Count = 0  # with the prompt
+    min_new_tokens: Count = 0
+    min_length: Count = 0
+    stop_strings: str | list[str] = []
+    bias: dict[int, Annotated[float, Meta(ge=-100, le=100)]] = {}
+
+    def most_tokens(self, prompt_tokens: int) -> int:
+        """The limit on new tokens, or 0 for none. A prompt that is beyond `max_length` has none."""
+        return self.max_new_tokens or max(0, self.max_length - prompt_tokens)
+
+    def fewest_tokens(self, prompt_tokens: int) -> int:
+        return self.min_new_tokens or max(0, self.min_length - prompt_tokens)
 
 
-def read_defaults(folder: Path) -> Defaults:
-    path = folder / "generation_config.json"
-    saved = read_json(path, dict[str, Any]) if path.exists() else {}
+class _TokenSettings(Struct):
+    """The settings that a bias can stand for, as long as each entry is a single token."""
+
+    suppress_tokens: list[int] = []
+    bad_words_ids: list[tuple[int]] = []
+    sequence_bias: list[tuple[tuple[int], float]] = []
+
+    def bias(self, tokenizer: Tokenizer) -> dict[int, float]:
+        """As in `transformers`, an end token is never a bad word."""
+        banned = [*self.suppress_tokens, *(token for (token,) in self.bad_words_ids if token not in tokenizer.eos_ids)]
+        bias = {token: max(_BAN, value) for (token,), value in self.sequence_bias} | dict.fromkeys(banned, _BAN)
+        return {token: value for token, value in bias.items() if 0 <= token < tokenizer.vocab_size}
+
+
+def read_defaults(tokenizer: Tokenizer) -> Defaults:
+    path = tokenizer.folder / "generation_config.json"
+    saved = read_json(path, dict[str, Any]) if path.exists() and tokenizer.config.head == "tokens" else {}
     fields = {name: value for name, value in saved.items() if value is not None}
-    if unused := [name for name, neutral in _NOT_APPLIED.items() if fields.get(name, neutral) != neutral]:
-        log.warning("%s sets %s, which kvrelay does not apply", path, ", ".join(unused))
     if fields.get("do_sample") is False:
         fields["temperature"] = 0
+    if fields.get("max_length") == _UNSET_MAX_LENGTH:
+        del fields["max_length"]
+    not_applied = _NOT_APPLIED if tokenizer.has_text else _NOT_APPLIED | {"stop_strings": []}
     try:
-        return msgspec.convert(fields, Defaults, strict=False)
-    except msgspec.ValidationError as error:
+        if unused := [name for name, neutral in not_applied.items() if fields.get(name, neutral) != neutral]:
+            raise ValueError(f"kvrelay cannot apply {', '.join(unused)}")
+        bias = msgspec.convert(fields, _TokenSettings).bias(tokenizer)
+        return msgspec.convert(fields | {"bias": bias}, Defaults, strict=False)
+    except ValueError as error:
         raise StartupError(f"{path}: {error}; --sampling-defaults openai leaves it unread") from error

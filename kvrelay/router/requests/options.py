@@ -33,6 +33,7 @@ class Options(Constraints, kw_only=True):
 
     n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] = 1
     temperature: Temperature | None = None
+    do_sample: bool = True  # as in TGI, false is greedy
     top_p: TopP | None = None
     top_k: TopK | None = None
     min_p: MinP | None = None
@@ -43,9 +44,9 @@ class Options(Constraints, kw_only=True):
     logit_bias: Annotated[dict[int, Annotated[float, Meta(ge=-100, le=100)]], Meta(max_length=MAX_BIASES)] = {}
     custom_logit_processor: str | None = None
     custom_params: dict[str, Any] = {}
-    min_new_tokens: Count = 0
-    min_tokens: Count = 0  # vLLM's name for the same
-    stop: Stop | Annotated[list[Stop], Meta(max_length=MAX_STOPS)] = []
+    min_new_tokens: Count | None = None
+    min_tokens: Count | None = None  # vLLM's name for the same
+    stop: Stop | Annotated[list[Stop], Meta(max_length=MAX_STOPS)] | None = None
     stop_regex: Pattern | Annotated[list[Pattern], Meta(max_length=MAX_STOP_PATTERNS)] = []
     stop_token_ids: Annotated[list[int], Meta(max_length=MAX_STOPS)] = []
     ignore_eos: bool = False
@@ -65,7 +66,7 @@ class Options(Constraints, kw_only=True):
 
     @property
     def fewest_tokens(self) -> int:
-        return self.min_new_tokens or self.min_tokens
+        return self.min_new_tokens or self.min_tokens or 0
 
     def check(self, tokenizer: Tokenizer) -> None:
         """Refuses what the fields' types cannot rule out."""
@@ -89,7 +90,7 @@ class Options(Constraints, kw_only=True):
         temperature = defaults.temperature if self.temperature is None else self.temperature
         top_p = defaults.top_p if self.top_p is None else self.top_p
         top_k = defaults.top_k if self.top_k is None else self.top_k
-        if not top_p:  # only the likeliest token is left, which nodes know as a temperature of 0
+        if not (top_p and self.do_sample):  # only the likeliest token is left, which nodes know as a temperature of 0
             temperature, top_p = 0.0, 1.0
         return Sampling(
             max_new_tokens=max_new_tokens,
@@ -101,20 +102,24 @@ class Options(Constraints, kw_only=True):
             stop_ids=frozenset(self.stop_token_ids).union(() if self.ignore_eos else tokenizer.eos_ids),
         )
 
-    def shaping(self, defaults: Defaults) -> Shaping | None:
+    def stops_or_default(self, defaults: Defaults) -> list[str]:
+        return _listed(defaults.stop_strings) if self.stop is None and not self.ignore_eos else self.stops
+
+    def shaping(self, defaults: Defaults, default_fewest_tokens: int) -> Shaping | None:
+        has_minimum = self.min_new_tokens is not None or self.min_tokens is not None
         shaping = Shaping(
-            bias=self.logit_bias,
+            bias=defaults.bias | self.logit_bias,
             repetition_penalty=self.repetition_penalty or defaults.repetition_penalty,
             frequency_penalty=self.frequency_penalty,
             presence_penalty=self.presence_penalty,
             processor=self.custom_logit_processor or None,
             processor_params=msgspec.json.encode(self.custom_params),
-            min_new_tokens=self.fewest_tokens,
+            min_new_tokens=self.fewest_tokens if has_minimum else default_fewest_tokens,
         )
         return None if shaping == _NO_SHAPING else shaping
 
 
-def _listed(value: str | list[str]) -> list[str]:
+def _listed(value: str | list[str] | None) -> list[str]:
     """An empty string is what a blank form field sends, and means none."""
     return list(filter(None, [value] if isinstance(value, str) else value)) if value else []
 

@@ -49,7 +49,7 @@ class Service:
 
     def __init__(self, model: str, tokenizer: Tokenizer, dispatcher: Dispatcher, settings: RouterSettings) -> None:
         self.model, self.tokenizer, self.dispatcher, self.settings = model, tokenizer, dispatcher, settings
-        self.defaults = read_defaults(tokenizer.folder) if settings.sampling_defaults == "model" else Defaults()
+        self.defaults = read_defaults(tokenizer) if settings.sampling_defaults == "model" else Defaults()
         self.media = Loader(tokenizer, settings.media_hosts)
         # On the event loop a prompt would stall every stream, and on shared threads long ones would starve the short.
         threads = min(4, max(1, host.cores() // 2))
@@ -112,20 +112,24 @@ class Service:
         patterns = Patterns(options.stop_patterns, batch.pattern_time) if options.stop_regex else None
         ids, embeds = self._encode(ask, batch.limit)
         new_tokens = batch.limit - len(ids) if ask.max_new_tokens is None else ask.max_new_tokens
+        if ask.max_new_tokens is None and ask.takes_default_limit:
+            new_tokens = min(new_tokens, max(options.fewest_tokens, self.defaults.most_tokens(len(ids)) or new_tokens))
         if wanted := ask.wanted and placed(ask.wanted, len(ids)):
             if ask.max_new_tokens is None:
                 new_tokens = batch.allowance.most_new_tokens(wanted, len(ids), batch.size - first, new_tokens)
             batch.allowance.spend(wanted, len(ids), new_tokens, options.n)
         if options.fewest_tokens > new_tokens:
             raise RequestError(f"`min_new_tokens` or `min_tokens` is above the limit of {new_tokens} new tokens")
-        shaping, grammar = (options.shaping(self.defaults), ask.grammar) if new_tokens else (None, None)
+        fewest = 0 if ask.grammar else min(new_tokens, self.defaults.fewest_tokens(len(ids)))
+        shaping, grammar = (options.shaping(self.defaults, fewest), ask.grammar) if new_tokens else (None, None)
         asked = shaping, grammar, wanted, embeds, ask.salt, ask.media.pieces if ask.media else [], ask.adapter
         extras = Extras(len(ids), *asked) if any(asked) else None
         sampling = options.sampling(new_tokens, self.defaults, self.tokenizer)
+        stops = options.stops_or_default(self.defaults)
         for index in range(first, first + options.n):
             if index > first:
                 sampling = msgspec.structs.replace(sampling, seed=(sampling.seed + _SEED_STRIDE) % 2**64)
-            batch.choices.append(Choice(index, ask, ids, sampling, extras, self.tokenizer, patterns))
+            batch.choices.append(Choice(index, ask, ids, sampling, extras, self.tokenizer, patterns, stops))
 
     def _encode(self, ask: Ask, limit: int) -> tuple[list[int], bytes]:
         """The prompt's ids, and any embeddings that they stand for."""

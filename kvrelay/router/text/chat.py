@@ -2,6 +2,7 @@
 
 import inspect
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from kvrelay.protocol.errors import RequestError, StartupError
 
 OPENER, CLOSER = "<think>", "</think>"  # of reasoning
 
-_TAGS = re.compile(r"(?s)\{[{%].*?[}%]\}")
+_PROBE = "Is this shown?"
 _EMPTY_REASONING = re.compile(rf"{OPENER}\s*+(?:{CLOSER}\s*+)?\Z")
 
 
@@ -24,6 +25,8 @@ class Chat:
     variables: dict[str, Any] = field(default_factory=dict)  # of the template
     opens_reply: bool = True
     continues: bool = False  # its last message
+    keeps_spaces: bool = False  # at the end of the message that it continues, even if the template trims
+    renderer: Callable[["Chat"], str] | None = None  # that is used in place of the plain template
 
     def __len__(self) -> int:
         """In characters, roughly."""
@@ -35,33 +38,37 @@ class Chat:
 
 
 class Template:
+    media_marks: tuple[str, ...] = ()  # that stand for a medium in the rendered text
+
     def __init__(self, pretrained: Any, custom: str | None = None) -> None:
         """`pretrained` is a tokenizer of `transformers`, and `custom` the path of a template to use instead."""
-        self._pretrained = pretrained
+        self._pretrained, self._takes_strings = pretrained, True
         if custom:
             self._load(Path(custom))
         elif isinstance(pretrained.chat_template, str):  # `transformers` would start every prompt with an editor's mark
             pretrained.chat_template = pretrained.chat_template.removeprefix("\N{BYTE ORDER MARK}")
         own = pretrained.chat_template or ""
         self.source: str = "\n".join(own.values()) if isinstance(own, dict) else own  # there may be one just for tools
-        self._words = set(re.findall(r"\w+", " ".join(_TAGS.findall(self.source))))
         parameters = inspect.signature(pretrained.apply_chat_template).parameters
         self._reserved = {*parameters, "self", "messages", "conversations"} - {"documents"}
         added = pretrained.added_tokens_decoder.items()
         self.markers: dict[str, int] = {  # see `lark.Markers`
             token.content: at for at, token in added if token.special or re.fullmatch("(?s)<.*>", token.content)
         }
+        if not self.shows(_PROBE, _PROBE):  # it may want a message's content as a list of parts
+            self._takes_strings = False
+            self._takes_strings = not self.shows(_PROBE, _PROBE)
 
-    def knows(self, name: str) -> bool:
-        """Whether its code mentions this variable or key."""
-        return name in self._words
+    def shows(self, content: str, expected: str) -> bool:
+        """Whether the prompt for a user's message with this content has the expected text."""
+        return expected in self.try_render(Chat([{"role": "user", "content": content}]))
 
-    def refuses(self, messages: list[dict[str, Any]]) -> bool:
+    def try_render(self, chat: Chat) -> str:
+        """The prompt, or an empty string if the template refuses the chat."""
         try:
-            self.render(Chat(messages))
+            return self.render(chat)
         except RequestError:
-            return True
-        return False
+            return ""
 
     def render(self, chat: Chat) -> str:
         if not self.source:
@@ -72,6 +79,7 @@ class Template:
             return self._apply(chat)
         except Exception as error:  # a template can raise whatever Python can
             given = {"`messages`": True, "`tools`": chat.tools, "`chat_template_kwargs`": chat.variables}
+            given |= {f"`{name}`": name in chat.variables for name in ("reasoning_effort", "documents")}
             names = [name for name, value in (given | {"`continue_final_message`": chat.continues}).items() if value]
             raise RequestError(f"the chat template refuses {' or '.join(names)}: {str(error)[:400]}") from error
 
@@ -88,11 +96,13 @@ class Template:
             tokenize=False,
             **chat.variables,
         )
-        return text
+        return text.rstrip() + begun[len(begun.rstrip()) :] if chat.keeps_spaces and begun.strip() else text
 
     def _arranged(self, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        """A hook for a template that wants its messages in another shape."""
-        return messages
+        """The messages in the shape that the template wants."""
+        if self._takes_strings:
+            return messages
+        return [message | {"content": [{"type": "text", "text": message["content"]}]} for message in messages]
 
     def _load(self, path: Path) -> None:
         """Whether it compiles shows only when `transformers` renders it, as that adds tags of its own."""

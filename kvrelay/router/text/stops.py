@@ -1,8 +1,22 @@
 """Cuts a stream of text at the first stop string or pattern, and never lets a fragment of one through."""
 
+from typing import Protocol
+
 from kvrelay.router.text.patterns import Patterns
 
 LOOKBEHIND = 256  # characters already sent that a pattern can still see
+
+
+class Stops(Protocol):
+    """What a choice's text goes through, piece by piece."""
+
+    @property
+    def matched(self) -> str | None:
+        """The stop that has ended the text."""
+
+    def push(self, text: str) -> str: ...
+
+    def end(self, text: str) -> str: ...
 
 
 class StopStrings:
@@ -38,3 +52,7 @@ class StopStrings:
             self._sent = (self._sent + text[:end])[-LOOKBEHIND:]
         self.held = text[end:]
         return text[:end]
+
+    def end(self, text: str) -> str:
+        """As `push` for the last piece, after which nothing is held back."""
+        return self.push(text) + self.held

@@ -12,6 +12,7 @@ from kvrelay.checkpoint.files import NO_TOKENIZER, read_eos_ids, tokenizer_diges
 from kvrelay.protocol.errors import PromptTooLong, RequestError, StartupError
 from kvrelay.router.media.template import MediaTemplate
 from kvrelay.router.text.chat import Chat, Template
+from kvrelay.router.text.control_tokens import ControlTokens, unescaped
 from kvrelay.router.text.detokenizer import Detokenizer
 from kvrelay.router.text.ids import Ids
 from kvrelay.router.text.pieces import find_pieces
@@ -45,6 +46,7 @@ class Tokenizer:
         self.template = MediaTemplate(*given, folder, encoder) if encoder else Template(*given)
         self._backend.no_truncation()  # a tokenizer.json can have these saved in it
         self._backend.no_padding()
+        self._control_tokens = ControlTokens(self._backend, self.template)
         vocabulary: dict[str, int] = self._backend.get_vocab()
         self.vocabulary, self._longest_token = vocabulary, max(map(len, vocabulary), default=0)
         self.known_ids = frozenset(vocabulary.values())
@@ -59,11 +61,16 @@ class Tokenizer:
         if isinstance(prompt, Ids):
             return prompt.decode(limit)
         self.require_text("a prompt of text" if isinstance(prompt, str) else "`messages`")
-        text = prompt if isinstance(prompt, str) else self.render(prompt, limit)
-        self._check_length(text, limit)
-        add_special_tokens &= isinstance(prompt, str)  # a template has its own
-        ids: list[int] = self._tokens(text, add_special_tokens=add_special_tokens).ids
+        if isinstance(prompt, Chat):
+            return self.encode_rendered(self.render(prompt, limit), limit)
+        self._check_length(prompt, limit)
+        ids: list[int] = self._tokens(prompt, add_special_tokens=add_special_tokens).ids
         return ids
+
+    def encode_rendered(self, text: str, limit: int) -> list[int]:
+        """The ids of a text from `render`. No special tokens are added, as a template has its own."""
+        self._check_length(unescaped(text), limit)
+        return self._control_tokens.encode(text)
 
     def decode(self, ids: list[int]) -> str:
         text: str = self._backend.decode(ids, skip_special_tokens=False)
@@ -92,8 +99,12 @@ class Tokenizer:
             raise RequestError(f"{what} needs a tokenizer, and this router runs with --skip-tokenizer-init")
 
     def render(self, chat: Chat, limit: int) -> str:
+        """The prompt's text, in which the control tokens that the client has spelled are escaped."""
         self._check_length(chat.surely_shown(), limit)
-        return self.template.render(chat)
+        try:
+            return (chat.renderer or self.template.render)(self._control_tokens.escape(chat))
+        except RequestError as error:
+            raise RequestError(unescaped(str(error))) from error
 
     def _check_length(self, text: str, limit: int) -> None:
         """Tokenizes ever longer starts of a long text, until one is too long by itself."""

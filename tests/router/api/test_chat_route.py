@@ -5,82 +5,27 @@ import re
 import shutil
 import threading
 
-import openai
 import pytest
-from llguidance import LLMatcher, LLTokenizer
 
-from chaos.live.models import EOS
 from kvrelay.protocol.errors import StartupError
-from kvrelay.protocol.messages import Submit, Update, Updates
 from kvrelay.router.markup.calls import CallParser
-from kvrelay.router.markup.formats import FORMATS
 from kvrelay.router.text.chat import Chat
 from kvrelay.router.text.tokenizer import Tokenizer
-from tests.router.api.door import Door
-from tests.router.markup import CITY, STRICT_TOOLS, TOOLS, write_marked_tokenizer
+from tests.router.api.actor import HELLO, PATH, Actor, marked_tokenizer, written
+from tests.router.markup import CITY, STRICT_TOOLS, TOOLS
 
-PATH = "/v1/chat/completions"
-HELLO = [{"role": "user", "content": "hi"}]
 AS_CITY = {"type": "json_schema", "json_schema": {"name": "city", "schema": CITY}}
 PARSERS = ["qwen25", "llama3", "mistral"]
 
 
 @pytest.fixture(scope="module")
 def marked(chat_model, tmp_path_factory):
-    folder = shutil.copytree(chat_model, tmp_path_factory.mktemp("marked"), dirs_exist_ok=True)
-    write_marked_tokenizer(folder)
-    return Tokenizer(folder)
-
-
-class Actor(Door):
-    """Its node says `line`, a token at a time."""
-
-    def __init__(self, tokenizer, **flags):
-        super().__init__(tokenizer, **flags)
-        self.tokenizer, self.line, self.node.mode = tokenizer, "", "hold"
-        self.chat = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0).chat.completions
-        send = self.node.send
-
-        def send_and_answer(node, message):
-            send(node, message)
-            if isinstance(message, Submit):
-                steps = [Update(message.room, [token], 0, None) for token in tokenizer.encode(self.line, 2048)]
-                self.node.tell(*(Updates([step]) for step in [*steps, Update(message.room, [EOS], 0, "stop")]))
-
-        self.node.send = send_and_answer
-
-    def prompt(self, messages=HELLO, **fields):
-        self.post(PATH, {"messages": messages, **fields})
-        return self.tokenizer.decode(self.node.submits[-1].prompt)
-
-    def replies(self, line, **fields):
-        """Whole, and as the client puts a stream together."""
-        self.line = line
-        whole = self.chat.create(model="tiny", messages=HELLO, **fields)
-        with self.chat.stream(model="tiny", messages=HELLO, **fields) as stream:
-            return whole.choices[0], stream.get_final_completion().choices[0]
-
-    def allowed(self, lines, **fields):
-        self.prompt(**fields)
-        words = LLTokenizer(str(self.tokenizer.folder / "tokenizer.json"), eos_token=EOS)
-        start = LLMatcher(words, self.node.submits[-1].extras.grammar.text, log_level=0)
-        assert not start.is_error(), start.get_error()
-        return [line for line in lines if self._follows(start.deep_copy(), line)]
-
-    def _follows(self, matcher, line):
-        """A `~` splits a marker, so that it is spelled out."""
-        tokens = [token for part in line.split("~") for token in self.tokenizer.encode(part, 2048)]
-        return all(matcher.compute_logit_bias()[token] and matcher.consume_token(token) for token in [*tokens, EOS])
+    return marked_tokenizer(chat_model, tmp_path_factory.mktemp("marked"))
 
 
 @pytest.fixture
 def stage(open_door, marked):
     return lambda tokenizer=marked, **flags: open_door(Actor(tokenizer, **flags))
-
-
-def written(parser, *calls):
-    form = FORMATS[parser]
-    return form.written([json.dumps({"name": name, form.arguments_key: arguments}) for name, arguments in calls])
 
 
 OSLO, ROME, TIME = ("weather", {"city": "Oslo"}), ("weather", {"city": "Rome"}), ("time", {})
@@ -259,7 +204,7 @@ def test_bad_requests_are_refused_by_name(stage, chat_tokenizer):
         ("functions", {"functions": [{"name": "f"}]}),
         ("function_call", {"function_call": "auto"}),
         ("input_ids", {"input_ids": [1, 2]}),
-        ("reasoning", {"reasoning": {"effort": "none"}}),
+        ("reasoning", {"reasoning": {"max_tokens": 9}}),
         ("moderation", {"moderation": {"model": "omni-moderation-latest", "policy": {"output": {"mode": "block"}}}}),
         ("return_token_ids", {"return_token_ids": True}),
         ("function_call", {"messages": [{"role": "assistant", "function_call": {"name": "f"}}]}),

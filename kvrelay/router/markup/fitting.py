@@ -1,0 +1,117 @@
+"""Renders a chat so that all of it reaches the prompt, with as few rewrites as the template needs."""
+
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from itertools import pairwise
+
+from kvrelay.protocol.errors import RequestError
+from kvrelay.router.grammars import lark
+from kvrelay.router.markup import repairs, telling
+from kvrelay.router.markup.formats import CallFormat
+from kvrelay.router.markup.probes import Json, Probe, shape_of
+from kvrelay.router.text.chat import Chat, Template
+
+_MAX_SHAPES = 2**14  # of chats that are remembered as shown in full
+
+# The rewrites, in the order in which they are resorted to: those that change the prompt least come first.
+_ESCALATION = (
+    *("ids", "arguments", "optional fields", "empty messages", "reasoning", "calls apart"),
+    *("one system message", "alternation", "system role", "calls as text", "tools as text"),
+)
+
+
+class _LeftOut(RequestError):
+    """The template has rendered a chat without some part of it."""
+
+
+class ChatFitter:
+    def __init__(
+        self, template: Template, form: CallFormat, shows_tools: bool, reasoning_key: str, quotes: bool
+    ) -> None:
+        """With `quotes`, the template wants a call's arguments as a string of JSON."""
+        self._template, self._form, self._reasoning_key, self._quotes = template, form, reasoning_key, quotes
+        self._always = () if shows_tools else ("calls as text", "tools as text")
+        self._shown_shapes: set[bytes] = set()
+
+    def render(self, chat: Chat) -> str:
+        """If no rewrite helps, the error is the one for the chat as it was given."""
+        if self._reasoning_key != "reasoning_content":
+            chat = replace(chat, messages=repairs.with_reasoning_as(chat.messages, self._reasoning_key))
+        steps, tried = [*self._always], self._rewritten(chat, self._always)
+        try:
+            return self._render_whole(tried)
+        except RequestError as error:
+            if not (isinstance(error, _LeftOut) or _may_be_our_fault(chat)):
+                raise
+            refusal = error
+        for step in _ESCALATION:
+            steps.append(step)
+            previous, tried = tried, self._rewritten(chat, steps)
+            if tried != previous and (prompt := self._try_render(tried)):
+                return self._without_needless_steps(chat, steps, tried, prompt)
+        raise refusal
+
+    def _without_needless_steps(self, chat: Chat, steps: list[str], fitted: Chat, prompt: str) -> str:
+        for step in reversed(steps[len(self._always) : -1]):
+            fewer = [*self._always, *(each for each in steps if each != step)]
+            candidate = self._rewritten(chat, fewer)
+            if shorter := prompt if candidate == fitted else self._try_render(candidate):
+                steps, fitted, prompt = fewer, candidate, shorter
+        return prompt
+
+    def _rewritten(self, chat: Chat, steps: Collection[str]) -> Chat:
+        """A rewrite comes before those that its result may need."""
+        has_tools = chat.tools or any("tool_calls" in each or each["role"] == "tool" for each in chat.messages)
+        if not has_tools and len(steps) == len(self._always):
+            return chat
+        tools = repairs.with_optional_fields(chat.tools) if chat.tools and "optional fields" in steps else chat.tools
+        listed = tools if "tools as text" in steps else None
+        rewrites: dict[str, Callable[[list[Json]], list[Json]]] = {
+            "reasoning": repairs.without_reasoning,
+            "calls as text": lambda messages: telling.with_calls_told(messages, self._form),
+            "tools as text": lambda messages: telling.with_tools_told(messages, listed, self._form),
+            "ids": repairs.with_short_ids,
+            "arguments": repairs.with_object_arguments,
+            "calls apart": telling.with_calls_apart,
+            "one system message": repairs.with_one_system_message,
+            "system role": repairs.without_system_role,
+            "alternation": repairs.with_alternating_roles,
+            "empty messages": repairs.without_empty_messages,
+        }
+        messages = chat.messages
+        with lark.blaming("messages"):
+            for step, rewrite in rewrites.items():
+                messages = rewrite(messages) if step in steps else messages
+            if self._quotes:
+                messages = repairs.with_arguments(messages, telling.as_json_text)
+        return replace(chat, messages=messages, tools=None if listed else tools)
+
+    def _try_render(self, chat: Chat) -> str:
+        try:
+            return self._render_whole(chat)
+        except RequestError:
+            return ""
+
+    def _render_whole(self, chat: Chat) -> str:
+        prompt = self._template.render(chat)
+        if (digest := shape_of(chat)) not in self._shown_shapes:
+            probe = Probe(chat)
+            # A template that takes only certain texts refuses the probe, which then proves nothing.
+            if (shown := self._template.try_render(probe.chat)) and (part := probe.missing_from(shown)):
+                raise _LeftOut(f"the chat template leaves out {part}")
+            if len(self._shown_shapes) >= _MAX_SHAPES:
+                self._shown_shapes.clear()
+            self._shown_shapes.add(digest)
+        return prompt
+
+
+def _may_be_our_fault(chat: Chat) -> bool:
+    """Whether the chat has tools, or messages that only this server's replies explain.
+
+    If it does not, the template's refusal is a verdict on what the client wrote, and is passed on.
+    """
+    roles = [message["role"] for message in chat.messages]
+    if chat.tools or "tool" in roles or ("assistant", "assistant") in pairwise(roles):
+        return True
+    replies = (message for message in chat.messages if message["role"] == "assistant")
+    return any(not reply["content"].strip() or reply.keys() & {"tool_calls", "reasoning_content"} for reply in replies)

@@ -1,0 +1,108 @@
+"""Rewrites of a chat's messages that keep what they say, for a template that refuses or drops them as they are."""
+
+from collections import deque
+from collections.abc import Callable
+from itertools import groupby, takewhile
+from typing import Any
+
+from kvrelay.router.markup.formats import short_id
+
+Json = dict[str, Any]
+
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # under which templates read a message's reasoning
+
+_NO_PARAMETERS = {"type": "object", "properties": {}, "required": []}
+
+
+def with_short_ids(messages: list[Json]) -> list[Json]:
+    """Each call and result gets an id of nine characters, and each result the name of its function.
+
+    A result without an id belongs to the first call that has had none.
+    """
+    repaired, names, unanswered = [], dict[str, str](), deque[str]()
+    for place, message in enumerate(messages):
+        if "tool_calls" in message:
+            calls = [
+                call | {"id": short_id(call.get("id") or f"{place}.{index}")}
+                for index, call in enumerate(message["tool_calls"])
+            ]
+            names |= {call["id"]: call["function"]["name"] for call in calls}
+            unanswered = deque(call["id"] for call in calls)
+            repaired.append(message | {"tool_calls": calls})
+        elif message["role"] == "tool":
+            call_id = short_id(message.get("tool_call_id") or (unanswered.popleft() if unanswered else str(place)))
+            repaired.append({"name": names.get(call_id, "")} | message | {"tool_call_id": call_id})
+        else:
+            repaired.append(message)
+    return repaired
+
+
+def with_object_arguments(messages: list[Json]) -> list[Json]:
+    """Arguments that are no JSON object, such as those of a call that was cut short, become one."""
+    return with_arguments(messages, lambda given: {"arguments": given} if isinstance(given, str) else given)
+
+
+def with_arguments(messages: list[Json], convert: Callable[[Any], Any]) -> list[Json]:
+    def converted(call: Json) -> Json:
+        return call | {"function": call["function"] | {"arguments": convert(call["function"]["arguments"])}}
+
+    return [
+        message | {"tool_calls": [*map(converted, message["tool_calls"])]} if "tool_calls" in message else message
+        for message in messages
+    ]
+
+
+def with_reasoning_as(messages: list[Json], key: str) -> list[Json]:
+    return [each | {key: each["reasoning_content"]} if "reasoning_content" in each else each for each in messages]
+
+
+def without_reasoning(messages: list[Json]) -> list[Json]:
+    return [{key: value for key, value in message.items() if key not in REASONING_KEYS} for message in messages]
+
+
+def without_empty_messages(messages: list[Json]) -> list[Json]:
+    """A reply is empty if it ends at once, or within its reasoning. It gets a space."""
+    return [each if each["content"] or "tool_calls" in each else each | {"content": " "} for each in messages]
+
+
+def with_one_system_message(messages: list[Json]) -> list[Json]:
+    """The system messages at the start are joined, and later ones become the user's."""
+    first = [*takewhile(lambda message: message["role"] == "system", messages)]
+    return ([_joined(first)] if first else []) + without_system_role(messages[len(first) :])
+
+
+def without_system_role(messages: list[Json]) -> list[Json]:
+    """A system message becomes the user's, together with the user's messages beside it."""
+    repaired: list[Json] = []
+    for is_instruction, group in groupby(messages, lambda message: message["role"] in ("system", "user")):
+        run = [*group]
+        has_system = is_instruction and any(message["role"] == "system" for message in run)
+        repaired += [_joined(run) | {"role": "user"}] if has_system else run
+    return repaired
+
+
+def with_alternating_roles(messages: list[Json]) -> list[Json]:
+    """The user starts, and takes turns with the assistant. Calls and their results do not count as a turn."""
+    repaired, speaker = list[Json](), None
+    for (role, is_call), group in groupby(messages, lambda message: (message["role"], "tool_calls" in message)):
+        if role == "assistant" and speaker is None:
+            repaired.append({"role": (speaker := "user"), "content": ""})
+        if is_call or role not in ("user", "assistant"):
+            repaired += group
+            continue
+        if role == speaker:
+            repaired.append({"role": "assistant" if role == "user" else "user", "content": ""})
+        repaired.append(_joined([*group]))
+        speaker = role
+    return repaired
+
+
+def with_optional_fields(tools: list[Json]) -> list[Json]:
+    """A function gets the description and the parameters that it has left out."""
+    functions = ({"description": "", "parameters": {}} | tool["function"] for tool in tools)
+    completed = (function | {"parameters": _NO_PARAMETERS | function["parameters"]} for function in functions)
+    return [{"type": "function", "function": {"name": function["name"]} | function} for function in completed]
+
+
+def _joined(messages: list[Json]) -> Json:
+    return messages[-1] | {"content": "\n\n".join(filter(None, (message["content"] for message in messages)))}
