@@ -115,6 +115,8 @@ class Service:
         if ask.max_new_tokens is None and ask.takes_default_limit:
             new_tokens = min(new_tokens, max(options.fewest_tokens, self.defaults.most_tokens(len(ids)) or new_tokens))
         if wanted := ask.wanted and placed(ask.wanted, len(ids)):
+            if wanted.states == "classified":
+                wanted = msgspec.structs.replace(wanted, states_from=self.tokenizer.config.classified_position(ids))
             if ask.max_new_tokens is None:
                 new_tokens = batch.allowance.most_new_tokens(wanted, len(ids), batch.size - first, new_tokens)
             batch.allowance.spend(wanted, len(ids), new_tokens, options.n)
