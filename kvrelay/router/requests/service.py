@@ -84,7 +84,9 @@ class Service:
 
     async def grammar_of(self, options: Options) -> Grammar | None:
         markers = self.tokenizer.template.markers
-        return await self.off_loop(0, options.grammar, markers) if options.constraint() else None
+        if not options.constraint():
+            return None
+        return await self.off_loop(options.constraint_size(), options.grammar, markers)
 
     async def off_loop(self, characters: int, work: Callable[..., T], *arguments: object) -> T:
         """Does work on a text of this size."""
