@@ -62,7 +62,13 @@ class Choice:
         self.matched: int | str | None = None  # the stop token or string
         self.stream_interval = ask.options.stream_interval
         context = [] if isinstance(ask.prompt, Chat) and not ask.prompt.continues else prompt  # a reply is a new text
-        self._detokenizer = tokenizer.detokenizer(context, ask.options.skip_special_tokens, ask.shown_ids)
+        shown_ids = ask.shown_ids
+        if ask.grammar and ask.options.skip_special_tokens and ask.options.has_structural_tag():
+            # The grammar allows no special tokens but those of its tags, which must show, and the stop tokens.
+            shown_ids = tokenizer.known_ids
+            if ask.options.no_stop_trim or ask.options.include_stop_str_in_output:
+                shown_ids -= sampling.stop_ids - tokenizer.ordinary_ids
+        self._detokenizer = tokenizer.detokenizer(context, ask.options.skip_special_tokens, shown_ids)
         self._keeps_stop = ask.options.no_stop_trim or ask.options.include_stop_str_in_output
         self.matcher: Stops = StopStrings(self.stops, patterns, self._keeps_stop)  # a route may wrap it
         self.has_stops, self._hidden_size = bool(self.stops or patterns), tokenizer.config.hidden_size
