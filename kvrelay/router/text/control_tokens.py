@@ -12,6 +12,7 @@ from functools import cached_property
 from itertools import groupby, islice
 from typing import Any
 
+import regex
 from tokenizers import AddedToken, Tokenizer
 
 from kvrelay.protocol.errors import RequestError
@@ -97,7 +98,7 @@ class ControlTokens:
             for key, value in message.items()
         }
 
-    def _escaped(self, value: Any, starts: re.Pattern[str]) -> Any:
+    def _escaped(self, value: Any, starts: regex.Pattern[str]) -> Any:
         if isinstance(value, dict):
             return {self._escaped(key, starts): self._escaped(item, starts) for key, item in value.items()}
         if isinstance(value, list):
@@ -166,11 +167,11 @@ def _sample_turns(template: Template) -> str:
     return "".join(template.try_render(Chat(messages, opens_reply=False)) for messages in samples)
 
 
-def _starts_of(names: Iterable[str]) -> re.Pattern[str]:
+def _starts_of(names: Iterable[str]) -> regex.Pattern[str]:
     """Matches the first character of each occurrence of a name, also where occurrences overlap."""
     groups = groupby(sorted(names), lambda name: name[0])
     starts = [f"{re.escape(first)}(?={_trie(name[1:] for name in group)})" for first, group in groups]
-    return re.compile("|".join(starts) or "(?!)")
+    return regex.compile("|".join(starts) or "(?!)")  # unlike `re`, it releases the GIL while it scans a long text
 
 
 def _trie(names: Iterable[str]) -> str:
