@@ -60,12 +60,14 @@ def test_the_host_waits_for_a_gpu_once_for_many_tensors(tmp_path):
 
 CASES = [("qwen3-tied", "fp8"), ("gemma3", "none"), ("deepseek-v3", "none")]
 OTHERS = [pytest.param(family, "none", marks=pytest.mark.long) for family in FAMILIES if (family, "none") not in CASES]
+ON_A_GPU = [pytest.param(*case, marks=pytest.mark.gpu) for case in [("llama", "fp8"), ("qwen3-moe", "fp8")]]
 
 
-@pytest.mark.parametrize(("family", "quantization"), CASES + OTHERS)
+@pytest.mark.parametrize(("family", "quantization"), CASES + OTHERS + ON_A_GPU)
 def test_a_backup_brings_back_the_same_answers(family, quantization, tmp_path):
     _, new = old_and_new(family, tmp_path)
-    ours = Loaded(tmp_path / "old", quantization=quantization)
+    dtype = "bfloat16" if torch.cuda.is_available() else "float32"
+    ours = Loaded(tmp_path / "old", quantization=quantization, dtype=dtype)
     before, backup = ours.outputs(), Backup(ours.resident)
     ours.resident.check_saved_values(find_saved(str(tmp_path / "new")))
     ours.resident.check_values(new.state_dict().items())

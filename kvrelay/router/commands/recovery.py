@@ -6,7 +6,6 @@ Every router and worker does this. Their turns queue like any other commands, so
 import asyncio
 import logging
 import random
-from contextlib import suppress
 from time import monotonic
 
 from kvrelay.protocol.errors import RequestError
@@ -32,10 +31,15 @@ async def recover_weights(control: Control) -> None:
         if not _possible_copies(nodes):
             backoff = 0.0
         elif not any(node.standing.claim for node in nodes):
-            with suppress(RequestError):  # another command has come first
+            try:
                 async with control.turn(_CLAIM_SECONDS) as turn:
                     has_failed = not await _copy_once(turn, to_one_node=bool(backoff))
-                backoff = min(2 * backoff or 2.0, _MOST_BACKOFF_SECONDS) if has_failed else 0.0
+            except RequestError:  # another command has come first
+                continue
+            except Exception:  # whatever it was, the router must go on serving
+                log.exception("the copy of the weights has failed, and will be tried again")
+                has_failed = True
+            backoff = min(2 * backoff or 2.0, _MOST_BACKOFF_SECONDS) if has_failed else 0.0
 
 
 async def _copy_once(turn: Turn, to_one_node: bool) -> bool:
@@ -59,8 +63,9 @@ async def _copy_once(turn: Turn, to_one_node: bool) -> bool:
 def _possible_copies(nodes: list[NodeView]) -> dict[NodeView, list[NodeView]]:
     """The receivers that each node could send to. A source with as many ranks is preferred: FP8 then rounds alike."""
     copies: dict[NodeView, list[NodeView]] = {}
+    holders = [each for each in nodes if not each.standing.lacks]
     for node in (each for each in nodes if each.standing.lacks and not _is_draining(each)):
-        sources = [each for each in nodes if _can_send(each, node)]
+        sources = [each for each in holders if _can_send(each, node)]
         for source in [each for each in sources if len(each.record.ranks) == len(node.record.ranks)] or sources:
             copies.setdefault(source, []).append(node)
     return copies
