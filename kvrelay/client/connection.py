@@ -91,8 +91,9 @@ class Connection:
 
     async def control(self, path: str, fields: Json | None = None, data: bytes | None = None) -> Any:
         """One of the operator's routes. With `data` as its body, the fields go in the query string."""
+        key = self.admin_key or self.api_key  # a router without an admin key asks for its API key
         try:
-            async with self._request(path, fields, self.admin_key, self.control_seconds(fields or {}), data) as reply:
+            async with self._request(path, fields, key, self.control_seconds(fields or {}), data) as reply:
                 return await _content(reply)
         except RequestError as error:
             raise ControlError(f"{path}: {error}", error.status, getattr(error, "nodes", None)) from None
