@@ -13,7 +13,7 @@ from prometheus_client.core import GaugeMetricFamily
 from kvrelay.bootstrap.listings import Listings
 from kvrelay.bootstrap.store import MAX_NODES, Store, StoreAway
 from kvrelay.metrics import Collected, metrics_reply
-from kvrelay.net.http import bears, healthy, on_termination, serving
+from kvrelay.net.http import GUARDS_ITSELF, bears, healthy, on_termination, serving
 from kvrelay.net.trust import Trust
 from kvrelay.protocol.directory import NodeRecord
 from kvrelay.protocol.wishes import Wishes
@@ -26,6 +26,7 @@ class BootstrapServer:
     def __init__(self, store: Store, trust: Trust) -> None:
         self._store, self._trust, self._listings = store, trust, Listings(store)
         self.app = web.Application(middlewares=[self._only_for_members, _unavailable_without_store])
+        self.app[GUARDS_ITSELF] = bool(trust.token)  # with a secret, a proxy may give it any name
         self.app.router.add_get("/health", healthy)
         self.app.router.add_get("/ready", self._ready)
         self.app.router.add_get("/metrics", self._metrics)
