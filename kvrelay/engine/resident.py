@@ -13,6 +13,7 @@ from kvrelay.checkpoint.generic import GenericConfig
 from kvrelay.checkpoint.names import bare
 from kvrelay.checkpoint.saved import Saved
 from kvrelay.engine.layers.fp8 import Matrix, Scaled, mapped
+from kvrelay.engine.layers.tying import check_tied_head
 from kvrelay.engine.offloading import Offloading
 from kvrelay.engine.places import Alias, Part, Places, Shape
 from kvrelay.engine.sizing import Sizes
@@ -101,6 +102,7 @@ class Resident:
         self._check_config(saved)
         with open_source(saved, self._sizes.device, self._places.rank) as source:
             self._survey(source)
+            check_tied_head(saved, source, self.shapes)
 
     @torch.inference_mode()
     def load(self, saved: Saved) -> None:
@@ -109,6 +111,7 @@ class Resident:
         self._check_config(saved)
         with open_source(saved, self._sizes.device, self._places.rank) as source:
             names, aliases = self._survey(source)
+            check_tied_head(saved, source, self.shapes)
             for name in names:
                 for place in self._places.held.get(name, ()):
                     place.put(*source.read(name, self.shapes[name], place.part))
