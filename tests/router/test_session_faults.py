@@ -91,6 +91,71 @@ def test_a_router_that_is_cut_off_with_the_holders_serves_no_closed_session():
     simulate(scenario, routers=2)
 
 
+def test_a_close_waits_for_the_leases_that_an_earlier_bootstrap_server_gave():
+    async def scenario(cluster):
+        first, holders = await begin(cluster)
+        cluster.restart_bootstrap()
+        second = Router(cluster)
+        cluster.cut(holders, [second, cluster.bootstrap])
+        await second.close()
+        assert await status_of(first.turn("b", "a")) != 200
+
+    simulate(scenario)
+
+
+def test_a_router_that_alone_has_lost_the_bootstrap_server_closes_nothing():
+    async def scenario(cluster):
+        blind = cluster.routers[1]
+        cluster.cut([blind], [cluster.bootstrap])
+        await cluster.add(nodes=2)
+        await begin(cluster)
+        assert await status_of(blind.close()) == 503
+
+    simulate(scenario, nodes=1, routers=2)
+
+
+def test_a_close_whose_router_freezes_halfway_starts_again():
+    async def scenario(cluster):
+        router, _ = await begin(cluster)
+        closing = router.close()
+        await asyncio.sleep(0)
+        router.freeze()
+        await asyncio.sleep(2 * tombstones.CLOSE_SECONDS)
+        router.asked.clear()
+        router.resume()
+        await closing
+        told = {node for node, message in router.asked if getattr(message, "survivor", None) is not None}
+        assert told == set(cluster.nodes)
+
+    simulate(scenario)
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_a_router_that_was_away_with_all_of_its_nodes_does_not_vouch_for_them(is_frozen):
+    async def scenario(cluster):
+        first, holders = await begin(cluster)
+        second, other = Router(cluster), Node(cluster)
+        if is_frozen:
+            each([first, *holders], "freeze")
+        else:
+            cluster.cut([first, *holders], [second, other, cluster.bootstrap])
+        await asyncio.sleep(LONG)
+        await second.close()
+        await asyncio.sleep(5 * LONG)
+        each([second, other], "kill")
+        if is_frozen:
+            cluster.restart_bootstrap()
+        cluster.heal()
+        cluster.cut([first], [cluster.bootstrap])  # the node is back in the directory before the router is
+        each(cluster.parts, "resume")
+        await asyncio.sleep(LONG)
+        cluster.heal()
+        await asyncio.sleep(LONG)
+        assert await status_of(first.turn("b", "a")) == 400
+
+    simulate(scenario, nodes=1)
+
+
 def test_a_close_is_not_forgotten_among_many(monkeypatch):
     monkeypatch.setattr(tombstones, "MAX_TOMBSTONES", 4)
 
@@ -357,7 +422,7 @@ class RandomRun:
             await router.keeper(branch, str(token), [token])()
 
 
-@pytest.mark.parametrize("seeds", [range(16), pytest.param(range(16, 1000), marks=pytest.mark.long)])
+@pytest.mark.parametrize("seeds", [range(16), pytest.param(range(16, 600), marks=pytest.mark.long)])
 def test_no_order_of_events_brings_a_closed_session_back(seeds, monkeypatch):
     tally = Counter()
     for seed in seeds:

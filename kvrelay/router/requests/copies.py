@@ -139,6 +139,7 @@ class Copies:
                     await self._mend_once()
 
     async def _watch(self) -> None:
+        """Waits for no node, so that `Membership.watch` sees a pause only if the whole router has paused."""
         known: object = None
         while True:
             await asyncio.sleep(PROBE_SECONDS)
@@ -210,7 +211,7 @@ class Copies:
         return Found(answers, {node: each for node, each in copies.items() if each.opened == opened}, is_sure)
 
     async def _write(self, share: "partial[Share]", earlier: dict[NodeView, Shared]) -> dict[NodeView, Shared]:
-        """To the nodes that gave these earlier answers."""
+        """To the nodes that gave these earlier answers. One that sends only whole sessions is judged by its copy."""
         questions = {node: partial(share, as_of=answer.clock) for node, answer in earlier.items()}
         written = await self._desks.ask_each(questions, Shared)
         for node, answer in written.items():
@@ -239,7 +240,7 @@ class Copies:
 
 
 class InDoubt(RequestError):
-    """The answer may be another in a moment."""
+    """A refusal that is worth another attempt, as nodes may soon answer again or leave the directory."""
 
 
 def in_doubt(what: str) -> InDoubt:
@@ -248,6 +249,7 @@ def in_doubt(what: str) -> InDoubt:
 
 
 def _summary_of(answer: Shared) -> Summary | None:
+    """Also of a node that sends only whole sessions."""
     if answer.summary is None and answer.session and not answer.session.is_closed:
         return TurnTree.of(answer.session).summary(answer.seconds)
     return answer.summary

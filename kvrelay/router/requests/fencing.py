@@ -59,9 +59,10 @@ class Fencing:
     async def gather_evidence(
         self, names: list[str], read_at: float, doubt: float, seconds: float = ANSWER_SECONDS
     ) -> tuple[Evidence, bool]:
-        """For copies that were asked for at `read_at`; and whether the bootstrap server has had its say.
+        """For copies that were asked for at `read_at`; and whether the bootstrap server has answered.
 
-        The tombstones are complete for as long as one node has kept its lease, or as all nodes of the time are here.
+        The tombstones are complete since one node that answers began its lease. They are also complete since a time
+        from which every decode node is here to answer, by the bootstrap server's history or by this router's own.
         """
         desks, nodes = self._desks, self._desks.nodes
         wanted = doubt + desks.clock() - read_at + 2 * ANSWER_SECONDS  # with time for the questions below
