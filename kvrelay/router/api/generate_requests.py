@@ -27,7 +27,7 @@ States = bool | Literal["last"]
 
 _DEFAULT_NEW_TOKENS = 128
 UNSUPPORTED = other_servers.GENERATE
-_OTHER_NAMES = other_servers.SAMPLING_NAMES | {"max_tokens": "max_new_tokens"}
+_OTHER_NAMES = other_servers.SAMPLING_NAMES
 
 
 class SamplingParams(Options, kw_only=True):
@@ -124,7 +124,7 @@ class GenerateRequest(MediaFields):
 
 
 _OPTIONS = {name: name for name in set(SamplingParams.__struct_fields__) - set(GenerateRequest.__struct_fields__)}
-_OPTIONS |= _OTHER_NAMES
+_OPTIONS |= _OTHER_NAMES | {"max_tokens": "max_new_tokens"}
 
 
 def with_top_level_options(fields: Json) -> Json:
@@ -146,9 +146,7 @@ def _params(fields: Json) -> SamplingParams:
         raise RequestError(f"`sampling_params` has no field {min(unknown)[:200]!r}")
     params = other_servers.parse(fields, SamplingParams, other_servers.SAMPLING, _OTHER_NAMES)
     bodies.token_limit(params.max_new_tokens, "max_new_tokens")
-    if (
-        fields.get("max_new_tokens", 0) is None and "max_tokens" not in given
-    ):  # here alone, null differs from absent: it means as many as fit
+    if fields.get("max_new_tokens", 0) is None:  # here alone, null differs from absent: it means as many as fit
         params.max_new_tokens = None
     if params.sampling_seed is not None:
         params.seed = params.sampling_seed
