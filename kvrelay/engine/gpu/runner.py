@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -21,10 +21,11 @@ _LAUNCH_SECONDS = 0.05  # the longest that the step loop waits for a step to be 
 
 
 class GpuRunner:
-    """Launches kernels on a thread of its own.
+    """Launches all but decode steps on a thread of its own.
 
     CUDA blocks the launching thread once about 1,000 launches are pending, which for a deep model is less than two
-    steps. So do compiling a kernel, and model code that reads a tensor. The step loop must answer probes meanwhile.
+    steps. So does model code that reads a tensor. The step loop must answer probes meanwhile. A decode step in a CUDA
+    graph is a few launches, and is spared the 0.3 ms that the way through that thread can take.
     """
 
     def __init__(self, work: DeviceWork) -> None:
@@ -34,17 +35,34 @@ class GpuRunner:
         # Transfer libraries copy on the default stream, where they would wait for whole steps.
         self._stream, self._default_stream = torch.cuda.Stream(), torch.cuda.default_stream()
         self._launcher.submit(self._prepare).result()  # cuBLAS and cuDNN keep their handles and plans by thread
+        self._has_graphs = all(passes.model.can_be_captured for passes in work.passes)
+        self._on_launcher: Future[Any] | None = None  # the last work that went through that thread
+        self._follows_other_work = False
 
     def launch(self, plan: StepPlan, on_bands: OnBands | None = None) -> Future[StepResult]:
-        return self.between_steps(partial(self._work.step, plan, on_bands and partial(self._report, on_bands)))
+        step = partial(self._work.step, plan, on_bands and partial(self._report, on_bands))
+        is_decode = all(len(span.tokens) == 1 and not span.media for span in plan)
+        return self._start(step, may_block=not (is_decode and self._has_graphs))
 
     def do(self, chores: Chores) -> Future[StepResult]:
-        return self.between_steps(partial(self._work.do, chores))
+        return self._start(partial(self._work.do, chores), may_block=False)
 
     def between_steps(self, launch: Callable[[], Callable[[], T]]) -> Future[T]:
+        """The next step is launched on the same thread as this work, as a profiler records only its own thread."""
+        done = self._start(launch, may_block=True)
+        self._follows_other_work = True
+        return done
+
+    def _start(self, launch: Callable[[], Callable[[], T]], may_block: bool) -> Future[T]:
         done = Future[T]()
-        # Two threads that run Python at once would both be slow, as each of torch's calls gives up the GIL.
-        wait([self._launcher.submit(self._launch, launch, done)], _LAUNCH_SECONDS)
+        if may_block or self._follows_other_work:
+            self._on_launcher = done
+        if self._on_launcher and not self._on_launcher.done():
+            self._follows_other_work, launched = False, self._launcher.submit(self._launch, launch, done)
+            # Two threads that run Python at once would both be slow, as each of torch's calls gives up the GIL.
+            wait([launched], _LAUNCH_SECONDS)
+        else:
+            self._launch(launch, done)
         return done
 
     @torch.inference_mode()
