@@ -25,6 +25,11 @@ def pytest_runtest_setup(item):
         pytest.skip(f"needs Mooncake and its system libraries (see docs/transfer.md): {cause}")
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _killed_bootstrap_servers_leave_no_state_to_later_runs(tmp_path_factory):
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
+
+
 @pytest.fixture(autouse=True)
 def _card_is_left_to_other_workers():
     yield

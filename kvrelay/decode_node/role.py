@@ -25,7 +25,8 @@ from kvrelay.protocol.events import (
     Send,
 )
 from kvrelay.protocol.figures import Queues
-from kvrelay.protocol.messages import HELD, Abort, Read, Refused, Report, RoomClosed, RoomFailed, Submit, Timing
+from kvrelay.protocol.liveness import SILENCE_SECONDS
+from kvrelay.protocol.messages import HELD, Abort, Probe, Read, Refused, Report, RoomClosed, RoomFailed, Submit, Timing
 from kvrelay.scheduler.audit import Books
 from kvrelay.scheduler.fair_share import has_room_in_queue
 from kvrelay.scheduler.scheduler import Scheduler
@@ -44,6 +45,7 @@ class DecodeRole:
         self._scheduler, self._duty, self._policy = scheduler, scheduler.duty, policy
         self._handoffs = Handoffs(scheduler, slots, record, policy, self.outbox)
         self._jobs: dict[int, Job] = {}  # by room
+        self._probed_at: dict[str, float] = {}  # by router: one that is still reading a request must hear of its abort
         self._queue = Queue(scheduler, self._handoffs, policy.local_prefill_below)
         self._quarantine = Quarantine(scheduler, self._handoffs, self._queue, policy)
         self._ages, self._desk = count(), desk or Desk()
@@ -89,9 +91,13 @@ class DecodeRole:
                 self._handoffs.close(writer, closed)
             case Received(writer, Report()):
                 self._handoffs.heard(writer)
+            case Received(router, Probe()):
+                if router not in self._probed_at:
+                    self._probed_at = {each: at for each, at in self._probed_at.items() if now < at + SILENCE_SECONDS}
+                self._probed_at[router] = now
             case Received():
                 routers, interrupted = (job.sequence.client for job in self._jobs.values()), self._duty.interrupted
-                self.outbox += self._desk.serve(event, chain(routers, interrupted), now)
+                self.outbox += self._desk.serve(event, chain(routers, interrupted, self._probed_at), now)
                 if event.message == Recall(None):
                     interrupted.clear()
             case Outcome(Check(room), error, over=True):
@@ -137,6 +143,9 @@ class DecodeRole:
         if not self._duty.is_frozen:
             self._queue.advance(now)
         self._desk.advance(now)
+
+    def has_sessions_to_hand_over(self, now: float) -> bool:
+        return self._desk.is_needed(now)
 
     def pushes(self) -> list[Push]:
         return []

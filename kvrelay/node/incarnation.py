@@ -55,7 +55,8 @@ class Incarnation:
     def __init__(self, body: Body, role: RoleName, before: "Incarnation | None" = None) -> None:
         self.cause: str | None = None  # of an end that nobody asked for
         self._body = body
-        self._desk: Desk = before._desk if before and before._record.role == role else Desk()  # with the sessions
+        # The desk has the sessions.
+        self._desk: Desk = before._desk if before and before._record.role == role else Desk(body.presence.lease)
         body.rank.duty.begin_incarnation()
         self._record: NodeRecord = _record(body, role)
         scheduler = body.rank.new_scheduler()

@@ -165,4 +165,5 @@ class StepLoop:
             return False
         self._deadline = min(self._deadline, now + self._drain_seconds)
         is_copying = self._scheduler.tiers and self._scheduler.tiers.copies
-        return now >= self._deadline or not (self._role.sequences or self._in_flight or is_copying)
+        is_busy = self._role.sequences or self._in_flight or is_copying or self._role.has_sessions_to_hand_over(now)
+        return now >= self._deadline or not is_busy

@@ -34,6 +34,7 @@ from kvrelay.scheduler.scheduler import Scheduler
 from kvrelay.scheduler.step import Chores, StepPlan, StepResult
 from kvrelay.scheduler.tiers import TierPlan
 from kvrelay.settings import NodeSettings
+from kvrelay.shipping import cumem
 from kvrelay.transfer.backend import BackendOptions
 from kvrelay.transfer.backends import open_backend
 
@@ -44,6 +45,7 @@ class Rank:
     def __init__(
         self, settings: NodeSettings, group: Group, advertised: str, faults: Faults, wake: Callable[[], None]
     ) -> None:
+        cumem.set_default()  # before any use of NCCL
         self._tell = group.tell if group.shard.rank == 0 else lambda order: None
         self.all_answer, self._wake = group.all_answer, wake
         saves = saved, draft = find_fitting(settings)
@@ -71,7 +73,7 @@ class Rank:
         self.fingerprint = fingerprint_of(saved, draft, sizes, backend.reach)
         weights = first_weights(saved, settings.model, sizes, group)
         check_all_ranks_are_alike(group, self.fingerprint, weights, f"{self.limits}, {sizes.slots} sequences")
-        self.duty = Duty(self.fingerprint.model, weights)
+        self.duty = Duty(self.fingerprint.model, weights, self.model_id.computation)
 
         self.models = models = load_models(saved, draft, sizes, group.tensors(sizes.device, settings.tp_backend))
         loader = AdapterLoader(settings, models.model)

@@ -100,6 +100,9 @@ class PrefillRole:
         if self._scheduler.fair_share.is_due(now):
             self._scheduler.share_fairly()
 
+    def has_sessions_to_hand_over(self, now: float) -> bool:
+        return False
+
     def pushes(self) -> list[Push]:
         return self._handoffs.pushes()
 

@@ -70,7 +70,7 @@ async def serve(
     cluster = ClusterRoutes(dispatcher, links, bootstrap, metrics, wait_for_nodes, admin, totals)
     routes = [*cluster.routes(), *LoggingRoute(observers, admin).routes(), *flushing.routes(roster, links, admin)]
     intake = Intake(settings.max_requests, Visits(metrics, observers.all), places)
-    desks = Desks(roster, tokenizer.digest, intake.abort)
+    desks = Desks(roster, tokenizer.digest, intake.abort, bootstrap.read_members)
     control = Control(roster, links, desks, bootstrap)
     links.listeners += control.handle, dispatcher.handle, desks.handle
     routes += adapter_routes.routes(AdapterChanges(roster, links, desks, bootstrap), service.model, admin)

@@ -76,24 +76,53 @@ def test_a_session_outlives_a_nodes_death_and_is_found_after_another_has_joined(
 
 
 @pytest.mark.long
-def test_a_node_that_was_cut_off_does_not_bring_an_old_history_back(routers, reference):
+@pytest.mark.parametrize("restarts", [[], ["bootstrap"]])
+def test_frozen_holders_do_not_bring_a_closed_session_back(tiny, restarts):
+    with cluster(tiny, prefill=0, decode=3) as router:
+        router.post("/open_session", {"session_id": "reused"})
+        said = turn(router, "reused", fresh_prompt(20))["meta_info"]["id"]
+        holders = router.call("/list_sessions")[1]["sessions"][0]["nodes"]
+        (third,) = router.decodes().keys() - holders
+        with frozen(router.pids[holders[0]][0]), frozen(router.pids[holders[1]][0]):
+            router.post("/close_session", {"session_id": "reused"})
+            for part in restarts:
+                os.kill(router.call("/cluster")[1][part]["pid"], signal.SIGKILL)
+        os.kill(router.pids[third][0], signal.SIGKILL)
+        body = {"input_ids": [5], "session_params": {"id": "reused", "rid": said}}
+        assert eventually(lambda: (status := router.call("/generate", body)[0]) != 503 and status) == 400
+        eventually(lambda: router.call("/open_session", {"session_id": "reused"})[0] == 200)
+        assert "is not a finished turn" in router.call("/generate", body)[1]["message"]
+
+
+@pytest.mark.long
+def test_sessions_outlive_frozen_holders_and_work_without_the_bootstrap_server(routers, reference):
     first, second = routers
+    first.post("/open_session", {"session_id": "kept"})
+    root = turn(first, "kept", opening := fresh_prompt(20))
+    expected = greedy(reference, [*opening, *root["output_ids"], 5], 4)
+    with frozen(first.pids["decode-0"][0]), frozen(first.pids["decode-1"][0]):
+        eventually(lambda: not first.decodes())
+    eventually(lambda: all([node["state"] for node in each.decodes().values()] == ["ready"] * 2 for each in routers))
+    assert turn(second, "kept", [5], root["meta_info"]["id"])["output_ids"] == expected
+    with frozen(first.call("/cluster")[1]["bootstrap"]["pid"]):
+        first.post("/open_session", {"session_id": "meanwhile"})  # which waits until the nodes' leases have run out
+        assert turn(second, "kept", [5], root["meta_info"]["id"])["output_ids"] == expected
+        second.post("/close_session", {"session_id": "meanwhile"})
+    assert turn(first, "kept", [5], root["meta_info"]["id"])["output_ids"] == expected
 
-    def begin():
-        first.post("/open_session", {"session_id": "reused"})
-        body = generate_body(opening := fresh_prompt(20), 4) | {"rid": "a", "session_params": {"id": "reused"}}
-        return opening + first.post("/generate", body)["output_ids"]
 
-    begin()
-    with frozen(first.pids["decode-0"][0]):
-        eventually(lambda: first.call("/close_session", {"session_id": "none"})[0] == 200)  # it has left the directory
-        first.post("/close_session", {"session_id": "reused"})
-        history = begin()
-    eventually(lambda: "decode-0" in first.nodes())
-    time.sleep(2)  # for the routers to compare the copies, which a turn would also make them do
-    os.kill(first.pids["decode-1"][0], signal.SIGKILL)
-    assert turn(second, "reused", [5], "a")["output_ids"] == greedy(reference, [*history, 5], 4)
-    first.await_successor("decode-1")
+@pytest.mark.long
+def test_a_node_that_drains_waits_until_its_sessions_are_copied(tiny):
+    with cluster(tiny, prefill=0, decode=3) as router:
+        session = router.post("/open_session", {})
+        said = turn(router, session, fresh_prompt(20))["meta_info"]["id"]
+        holders = router.call("/list_sessions")[1]["sessions"][0]["nodes"]
+        time.sleep(2)  # for the router to tell the nodes that it is there, which it does each second
+        for name in holders:
+            os.kill(router.pids[name][0], signal.SIGTERM)
+        for name in holders:
+            router.await_successor(name)
+        assert turn(router, session, [5], said)["meta_info"]["prompt_tokens"] == 25
 
 
 @pytest.mark.long

@@ -9,7 +9,7 @@ from kvrelay.protocol.errors import RequestError
 from kvrelay.router.api import bodies
 from kvrelay.router.api.bodies import Json
 from kvrelay.router.api.errors import sglang_error
-from kvrelay.router.api.generate_requests import UNSUPPORTED, GenerateRequest
+from kvrelay.router.api.generate_requests import UNSUPPORTED, GenerateRequest, with_top_level_options
 from kvrelay.router.api.generate_results import Results
 from kvrelay.router.api.intake import Intake, Job
 from kvrelay.router.api.methods import routes_for
@@ -40,7 +40,7 @@ def routes(service: Service, intake: Intake, sessions: Sessions) -> list[web.Rou
 
 
 async def _generate(service: Service, sessions: Sessions, fields: Json, request_id: str) -> Job:
-    body, tokenizer = bodies.parse(fields, GenerateRequest, UNSUPPORTED), service.tokenizer
+    body, tokenizer = bodies.parse(with_top_level_options(fields), GenerateRequest, UNSUPPORTED), service.tokenizer
     prompts, is_batch = body.prompts()
     params, shown = body.params(len(prompts)), body.shown(len(prompts))
     if body.return_text_in_logprobs:

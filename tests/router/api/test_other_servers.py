@@ -114,3 +114,8 @@ def test_fields_are_found_at_every_level_of_every_body(actor):
     neutral = {"repeat_last_n": 64, "add_special_tokens": False, "n_predict": -1, "store": True, "user": "me"}
     messages = [{"role": "user", "content": [{"type": "text", "text": "hi", **harmless}], **harmless}]
     assert actor.prompt(messages, **neutral) == actor.prompt()
+
+
+def test_generate_takes_options_at_the_top_level_unless_sampling_params_has_them(actor):
+    actor.post("/generate", {"text": ["a", "b"], "max_tokens": 7, "seed": 1, "sampling_params": [{}, {"seed": 2}]})
+    assert [(each.sampling.max_new_tokens, each.sampling.seed) for each in actor.node.submits] == [(7, 1), (7, 2)]
