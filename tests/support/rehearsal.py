@@ -108,8 +108,7 @@ def without_streams():
 def _with_the_gpu_runner():
     from kvrelay.engine.gpu.runner import GpuRunner
 
-    idle = dict.fromkeys(
-        ["Stream", "Event", "default_stream", "set_device", "synchronize", "graph_pool_handle"], Mock()
-    )
+    names = "Stream", "Event", "default_stream", "set_device", "synchronize", "graph_pool_handle"
+    idle = {name: Mock() for name in names}
     with patch.multiple(torch.cuda, stream=nullcontext, **idle), patch("kvrelay.engine.load.CpuRunner", GpuRunner):
         yield
