@@ -1,6 +1,7 @@
 """A confined process that loads something once, and forks workers that share it. A new worker takes milliseconds."""
 
 import os
+import select
 import signal
 import threading
 import time
@@ -11,7 +12,7 @@ from multiprocessing.reduction import recv_handle
 
 from kvrelay.net.confined import Confined, serve
 
-_POLL_SECONDS = 0.1
+_POLL_MILLISECONDS = 100
 
 
 class ForkServer:
@@ -44,13 +45,15 @@ class ForkedWorker:
     def __init__(self, owner: ForkServer, server: Confined, pid: int, line: Connection) -> None:
         self.returncode: int | None = None
         self._owner, self._server, self._pid, self._line = owner, server, pid, line
+        self._replies = select.poll()  # `Connection.poll` would build a selector for each message
+        self._replies.register(line, select.POLLIN)
 
     def ask(self, message: bytes, is_wanted: Callable[[], bool]) -> bytes | None:
         """None if the worker has ended. It is killed once a slow reply is not wanted any more."""
         deadline = time.monotonic() + self._owner.silence_seconds
         with suppress(EOFError, OSError):
             self._line.send_bytes(message)
-            while not self._line.poll(_POLL_SECONDS):
+            while not self._replies.poll(_POLL_MILLISECONDS):
                 if time.monotonic() > deadline or not is_wanted():
                     os.kill(self._pid, signal.SIGKILL)
                     break

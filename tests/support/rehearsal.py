@@ -108,7 +108,7 @@ def without_streams():
 def _with_the_gpu_runner():
     from kvrelay.engine.gpu.runner import GpuRunner
 
-    names = "Stream", "Event", "default_stream", "set_device", "synchronize", "graph_pool_handle"
-    idle = {name: Mock() for name in names}
+    idle = {name: Mock() for name in ("default_stream", "set_device", "synchronize", "graph_pool_handle")}
+    idle |= {name: type(name, (Mock,), {}) for name in ("Stream", "Event")}  # others' annotations need classes
     with patch.multiple(torch.cuda, stream=nullcontext, **idle), patch("kvrelay.engine.load.CpuRunner", GpuRunner):
         yield
