@@ -20,6 +20,9 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from kvrelay.checkpoint import families
 from kvrelay.checkpoint.families import read_config, read_fields
 from kvrelay.checkpoint.fit import find_fitting
+from kvrelay.checkpoint.saved import find_saved
+from kvrelay.engine.layers.parallel import TensorGroup
+from kvrelay.engine.load import load_models
 from kvrelay.protocol.errors import StartupError
 from kvrelay.settings import NodeSettings
 from tests.support.config_fields import (
@@ -307,6 +310,19 @@ def test_a_head_that_is_saved_beside_a_tied_embedding_is_not_skipped(family, is_
     check(torch.clone)
     with nullcontext() if is_served else pytest.raises(StartupError, match="set `tie_word_embeddings` to false"):
         check(with_another_last_row)
+
+
+@pytest.mark.parametrize("family", ["llama", "olmo2"])
+def test_an_update_does_not_skip_such_a_head_either(family, tmp_path):
+    tied = {"tie_word_embeddings": True}
+    with_tensors(family, tied, tmp_path, lambda saved: {"lm_head.weight": saved["model.embed_tokens.weight"].clone()})
+    sizes = load(tmp_path, device="cpu", kv_tokens=256)[2]
+    resident = load_models(find_saved(str(tmp_path)), None, sizes, TensorGroup()).resident
+    resident.check(find_saved(str(tmp_path)))
+    with_tensors(family, tied, tmp_path, lambda saved: {"lm_head.weight": -saved["model.embed_tokens.weight"]})
+    for attempt in resident.check, resident.load:
+        with pytest.raises(StartupError, match="set `tie_word_embeddings` to false"):
+            attempt(find_saved(str(tmp_path)))
 
 
 def test_a_model_with_an_adapter_in_its_folder_is_refused(tmp_path):
