@@ -49,7 +49,7 @@ def require(fields: Fields, **only: Any) -> None:
 def require_plain_decoder(saved: Fields) -> None:
     """Refuses the fields with which the shared code of `transformers` changes any family's masks, layers or cache."""
     require(saved, is_causal=True)
-    for name in ("per_layer_config", "kv_sharing_modes"):
+    for name in ("per_layer_config", "kv_sharing_modes", "num_kv_shared_layers"):
         if saved.get(name):
             raise ValueError(f"`{name}` is set, and only layers that are alike and have their own KV are supported")
 

@@ -82,6 +82,7 @@ _TRIED = {
     "id2label": [{"0": "a", "1": "b", "2": "c"}],
     "kv_sharing_modes": [["store", "reuse"]],
     "mamba_n_groups": [1],
+    "num_kv_shared_layers": [1, 0],
     "pad_token_id": [7],
     "partial_rotary_factor": [0.25, 1.0],
     "per_layer_config": [{"1": {"skip": ["mlp"]}}, {"1": {"rms_norm_eps": 0.25}}],
@@ -133,8 +134,9 @@ INERT = {
 INERT_NAMES = {name for names in INERT.values() for name in names.split()}
 
 
-# DeepSeek's own code reads these where `transformers` does not, so values that it would treat otherwise are refused.
-READ_BY_THE_AUTHORS_CODE = {"topk_method"}
+# These may be refused where the installed `transformers` does not read them: DeepSeek's own code reads the first, and
+# only some releases read the others.
+READ_ELSEWHERE = {"topk_method", "num_kv_shared_layers", "kv_sharing_modes"}
 CLASSIFIER, BARE = ({"architectures": [name]} for name in ("AnyForSequenceClassification", "AnyModel"))
 
 
@@ -196,7 +198,7 @@ def test_every_field_that_transformers_reads_is_known_and_all_others_are_harmles
 
     text = "text_config." if "text_config" in config_of(family) else ""
     plain = read_fields(config_of(family))
-    strays = {name: values[0] for name, values in TRIED.items() if name not in READ_BY_THE_AUTHORS_CODE}
+    strays = {name: values[0] for name, values in TRIED.items() if name not in READ_ELSEWHERE}
     strays |= {name: "stray" for name in type(plain).__struct_fields__ if name not in {*TRIED, "model_type", "dtype"}}
     unread = {text + name: value for name, value in strays.items() if text + name not in paths}
     assert [path for path, value in unread.items() if read_fields(config_of(family, {path: value})) != plain] == []
