@@ -217,7 +217,7 @@ def test_every_field_gives_equal_outputs_or_is_refused_by_name(family, tmp_path)
     changes = {json.dumps(config_of(family, each)): each for each in all_changes(family, fields_read(family, tmp_path))}
     verdicts = {str(each): verdict(family, each, tmp_path) for each in changes.values()}
     assert {name: each for name, each in verdicts.items() if each not in ("equal", "refused", "no reference")} == {}
-    assert [*verdicts.values()].count("equal") > len(verdicts) / 2
+    assert [*verdicts.values()].count("equal") > len(verdicts) / 3, "too much is refused"
 
 
 @pytest.mark.parametrize(

@@ -57,7 +57,7 @@ class HybridConfig(ModelConfig, frozen=True, kw_only=True):
 
 
 def _read(fields: Fields, **settled: object) -> ModelConfig:
-    require(fields, hidden_act="silu")
+    require(fields, hidden_act="silu", number_of_conv_states=1)
     # `transformers` applies any other limit to prompts but not to decoded tokens, so there is no answer to match.
     if fields.get("time_step_limit", [0, math.inf]) not in ([0, math.inf], [0, {"__float__": "Infinity"}]):
         raise ValueError(f"`time_step_limit` must be from 0 to infinity, not {fields['time_step_limit']}")
