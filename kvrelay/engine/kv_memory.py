@@ -5,14 +5,14 @@ in it whatever the peer's number of ranks, and a band can be sent while the next
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from kvrelay.checkpoint.config import CacheShape, ModelConfig
 from kvrelay.checkpoint.shard import Shard
-from kvrelay.engine.sizing import Sizes, band_layers, page_bytes
+from kvrelay.engine.sizing import PATTERN_BYTES, Sizes, band_layers, page_bytes, pattern_bytes
 from kvrelay.protocol.events import Pages, PageSet
 
 Allocate = Callable[[int, torch.device], Tensor]  # bytes that a transfer backend can reach
@@ -28,6 +28,8 @@ class Store:
     is_tail: bool  # its pages are those of the tail pool
     # By layer: [head, row, *entry], where page `p` starts at row `p * Place.page_rows`. A state is one row a page.
     layers: dict[int, Tensor]
+    # Bytes for the link test, as [head, slot, byte]. They are in the pages' allocation, to be reached the same way.
+    patterns: Tensor | None = None
 
     @property
     def last_layers(self) -> list[int]:
@@ -54,11 +56,12 @@ class KvMemory:
         shapes = [shape._replace(heads=len(heads)) for shape, heads in parts]
         lengths = [sizes.pages_of(shape.kind) * page_bytes(shape, sizes.precision, sizes.page_size) for shape in shapes]
         aligned = [-(-length // _ALIGNMENT) * _ALIGNMENT for length in lengths]
+        pieces = aligned + [pattern_bytes(shape, sizes) for shape in shapes]
+        memory = allocate(sum(pieces), sizes.device).split(pieces)
         stores: list[Store] = []
-        for (shape, heads), length, memory in zip(
-            parts, lengths, allocate(sum(aligned), sizes.device).split(aligned), strict=True
-        ):
-            stores.append(_store(memory[:length], shape, heads, stores[-1].bands.stop if stores else 0, sizes))
+        for (shape, heads), length, pages, patterns in zip(parts, lengths, memory, memory[len(parts) :], strict=False):
+            store = _store(pages[:length], shape, heads, stores[-1].bands.stop if stores else 0, sizes)
+            stores.append(replace(store, patterns=patterns.view(len(heads), -1, PATTERN_BYTES)))
         return cls(stores[: len(config.caches)], stores[len(config.caches) :])
 
     @property

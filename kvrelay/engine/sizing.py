@@ -19,6 +19,7 @@ from kvrelay.scheduler.limits import Guessing
 from kvrelay.settings import GIB, MEMORY_SHARE, NodeSettings
 
 STAGING_BYTES = 2**26  # on the device, for each direction of the copies to and from host memory
+PATTERN_BYTES = 2**14  # of the test pattern that shows whether a link works, for each head and slot
 
 _CPU_KV_TOKENS, _CPU_STATES = 8192, 64
 _PASSAGE_TOKENS = 32_768  # of host memory, if storage is given without any
@@ -114,6 +115,7 @@ def _with_pages(sizes: Sizes, settings: NodeSettings, models: list[ModelConfig],
     shapes = [shape for model in models for shape in model.caches.values()]
     each = sum(page_bytes(shape, precision, sizes.page_size) for shape in shapes if shape.kind == "full")
     each_tail = sum(page_bytes(shape, precision, sizes.page_size) for shape in shapes if shape.kind != "full")
+    working += sum(pattern_bytes(shape, sizes) for shape in shapes)
     left = budget - weights - working
 
     def sized(pages: int) -> Sizes:
@@ -159,6 +161,10 @@ def _fewest_tail_pages(sizes: Sizes, pages: int) -> int:
 
 def page_bytes(shape: CacheShape, precision: Precision, page_size: int) -> int:
     return shape.values * precision.cache_dtype(shape.kind).itemsize * (1 if shape.kind == "recurrent" else page_size)
+
+
+def pattern_bytes(shape: CacheShape, sizes: Sizes) -> int:
+    return shape.heads * (sizes.slots + 1) * PATTERN_BYTES
 
 
 def choose_step_tokens(settings: NodeSettings, device: torch.device) -> int:

@@ -8,10 +8,16 @@ from kvrelay.engine.kv_memory import Store
 from kvrelay.faults import NO_FAULTS, Faults
 from kvrelay.protocol.events import Check
 from kvrelay.transfer.checksum import head_checksums
+from kvrelay.transfer.patterns import received_checksums
 from kvrelay.transfer.slot import SlotTable
 from kvrelay.transfer.status import Progress
 
 log = logging.getLogger(__name__)
+
+_FAILED_LINK_TEST = (
+    "the test pattern did not arrive intact, so this link loses or garbles writes: between GPUs, peer access may be "
+    "broken by ACS or an IOMMU; `kvrelay doctor` checks a link"
+)
 
 
 class Checker:
@@ -32,7 +38,7 @@ class Checker:
         if objection := self._slots.objection(task.slot, task.room, task.token_count):
             return _failed(Progress(), objection)
         sums = [self._slots.read(task.slot, head).checksum for head in range(self._slots.heads)]
-        if not task.needs_checksum and not sums[0]:
+        if not (task.needs_checksum or sums[0] or task.tests_link):
             return Progress(over=True)
         progress = Progress()
         self._thread.submit(self._verify, task, sums, progress)
@@ -40,12 +46,18 @@ class Checker:
 
     def _verify(self, task: Check, expected: list[int], progress: Progress) -> None:
         try:
-            if head_checksums(self._stores, task.pages) != expected:
+            if task.tests_link and not self._has_patterns(task.slot):
+                _failed(progress, _FAILED_LINK_TEST)
+            elif (task.needs_checksum or expected[0]) and head_checksums(self._stores, task.pages) != expected:
                 _failed(progress, "the pages do not match their checksum")
         except Exception as error:  # whatever it was, the room must hear of it
             _failed(progress, f"the checksum failed: {error}")
         progress.over = True
         self._wake()
+
+    def _has_patterns(self, slot: int) -> bool:
+        checksums = zip(range(self._slots.heads), received_checksums(self._stores, slot), strict=True)
+        return all(self._slots.has_digest(slot, head, checksum) for head, checksum in checksums)
 
 
 def _failed(progress: Progress, error: str) -> Progress:

@@ -12,10 +12,11 @@ _BYTES_AT_ONCE = 32 * 2**20
 
 def head_checksums(stores: list[Store], pages: PageSet) -> list[int]:
     """One for each head of each store. None is 0. Blocks, so not for the step loop."""
-    return [checksum for store in stores for checksum in _checksums(store.pages, store.among(pages))]
+    return [checksum for store in stores for checksum in region_checksums(store.pages, store.among(pages))]
 
 
-def _checksums(memory: Tensor, pages: Pages) -> list[int]:
+def region_checksums(memory: Tensor, pages: Pages) -> list[int]:
+    """One for each head of `memory`, which is [band, head, page, byte]."""
     states = [xxhash.xxh3_64() for _ in range(memory.shape[1])]
     # On a stream of its own: the pages are complete, and the steps in flight need not be waited for.
     stream = torch.cuda.Stream(memory.device, priority=-1) if memory.is_cuda else None

@@ -17,7 +17,13 @@ def publish(backend: Backend, stores: list[Store], slots: int) -> tuple[RankAddr
     slots, heads = max(slots, _PEERS), [len(store.heads) for store in stores]
     table = backend.allocate(sum(heads) * slots * SLOT_BYTES, torch.device("cpu")).zero_().view(sum(heads), slots, -1)
     addresses = tuple(
-        StoreAddress(store.heads.start, tuple(map(_regions, store.pages)), _regions(copies), store.is_tail)
+        StoreAddress(
+            first_head=store.heads.start,
+            bands=tuple(map(_regions, store.pages)),
+            slots=_regions(copies),
+            is_tail=store.is_tail,
+            patterns=() if store.patterns is None else _regions(store.patterns),
+        )
         for store, copies in zip(stores, table.split(heads), strict=True)
     )
     return RankAddress(os.getpid(), backend.endpoint(), addresses), SlotTable(table.numpy())

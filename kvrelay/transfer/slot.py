@@ -4,6 +4,7 @@ import struct
 from typing import NamedTuple
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 from kvrelay.protocol.events import Firsts
@@ -13,7 +14,9 @@ from kvrelay.protocol.extras import MAX_CHOICES, MAX_CHOSEN_IDS, MAX_TOP_LOGPROB
 # the same for all.
 _HEADER = struct.Struct("<QiiQHH")
 _BODY_BYTES = 4 * (2 * MAX_CHOICES + 2 * MAX_TOP_LOGPROBS + MAX_CHOSEN_IDS)
-SLOT_BYTES = -(-(_HEADER.size + _BODY_BYTES) // 64) * 64  # whole cache lines, so that no two writers ever share one
+_DIGEST_BYTES = 8  # at the end. In a link test they cover the test pattern and the rest of the slot.
+# Whole cache lines, so that no two writers ever share one.
+SLOT_BYTES = -(-(_HEADER.size + _BODY_BYTES + _DIGEST_BYTES) // 64) * 64
 
 
 class Metadata(NamedTuple):
@@ -52,3 +55,12 @@ class SlotTable:
         header = _HEADER.pack(*metadata, len(tokens), len(row))
         data = b"".join([header, struct.pack(f"<{len(tokens)}i", *tokens), *(each[:4] for each in rows), row[4:]])
         self._memory[head, slot].data[: len(data)] = data
+
+    def write_digest(self, slot: int, head: int, pattern_checksum: int) -> None:
+        self._memory[head, slot].data[-_DIGEST_BYTES:] = self._digest(slot, head, pattern_checksum)
+
+    def has_digest(self, slot: int, head: int, pattern_checksum: int) -> bool:
+        return self._memory[head, slot, -_DIGEST_BYTES:].tobytes() == self._digest(slot, head, pattern_checksum)
+
+    def _digest(self, slot: int, head: int, pattern_checksum: int) -> bytes:
+        return xxhash.xxh3_64_digest(self._memory[head, slot, :-_DIGEST_BYTES].data, seed=pattern_checksum)

@@ -15,6 +15,7 @@ from kvrelay.protocol.events import Push, Seal
 from kvrelay.transfer.backend import Backend, Connection, TransferError
 from kvrelay.transfer.checksum import head_checksums
 from kvrelay.transfer.heads import Route, route_heads
+from kvrelay.transfer.patterns import draw_patterns, pattern_ranges
 from kvrelay.transfer.runs import Runs, byte_ranges, group_runs
 from kvrelay.transfer.slot import Metadata, SlotTable
 from kvrelay.transfer.status import Progress
@@ -38,6 +39,7 @@ class Writers:
         self._by_peer: dict[str, _Writer] = {}
         self._closing: dict[Future[None], str] = {}  # to the peer's id
         self._free_slots = list(range(ranks[rank].stores[0].slots[0].pages))  # of our own, to write from
+        self._pattern_checksums = draw_patterns(stores)
 
     def open(self, peer: NodeRecord) -> None:
         ours = []
@@ -95,6 +97,10 @@ class Writers:
                 for head, checksum in enumerate(sums):
                     metadata = Metadata(task.room, task.token_count, task.cached_tokens, checksum)
                     self._slots.write(ours, head, metadata, task.firsts)
+                if task.tests_link:
+                    writer.write_patterns(task.slot)
+                    for head, checksum in enumerate(self._pattern_checksums):
+                        self._slots.write_digest(ours, head, checksum)
                 writer.write_slot(ours, task.slot)
             finally:
                 self._free_slots.append(ours)
@@ -137,6 +143,12 @@ class _Writer:
             ours = [region for band in bands for region in here.bands[band][source]]
             theirs = [region for band in bands for region in there.bands[band][destination]]
             self._connect(receiver).write(byte_ranges(runs, ours, theirs))
+
+    def write_patterns(self, peer_slot: int) -> None:
+        for store, routes in enumerate(self._routes):
+            for _, receiver, source, destination in routes:
+                ours, theirs = self._source.stores[store].patterns, self.peer.ranks[receiver].stores[store].patterns
+                self._connect(receiver).write(pattern_ranges(ours[source], theirs[destination], peer_slot))
 
     def write_slot(self, slot: int, peer_slot: int) -> None:
         run = np.array([(slot, peer_slot, 1)], np.int64)

@@ -17,6 +17,7 @@ from kvrelay.transfer.backend import BackendOptions, TransferError
 from kvrelay.transfer.backends.local import LocalBackend
 from kvrelay.transfer.checker import Checker
 from kvrelay.transfer.published import publish
+from kvrelay.transfer.slot import SLOT_BYTES
 from kvrelay.transfer.writers import Writers
 from tests.support.cluster import eventually
 from tests.support.fakes import record
@@ -31,13 +32,13 @@ class Rank:
         self.backend, heads = LocalBackend(BackendOptions(CPU)), shard.kv_heads(2)
         self.whole = KV[:, heads.start : heads.stop]
         self.memory = self.backend.allocate(self.whole.numel(), CPU).view(self.whole.shape)
-        self.stores = [Store(self.memory, heads, range(3), False, {})]
+        patterns = self.backend.allocate(len(heads) * 5 * 256, CPU).view(len(heads), 5, 256)
+        self.stores = [Store(self.memory, heads, range(3), False, {}, patterns)]
         self.address, self.slots = publish(self.backend, self.stores, 4)
 
     def check(self, needs_checksum=True):
-        return over(
-            Checker(self.stores, self.slots, lambda: None).check(Check(9, 40, 3, PageSet(DESTINATION), needs_checksum))
-        )
+        task = Check(9, 40, 3, PageSet(DESTINATION), needs_checksum, tests_link=True)
+        return over(Checker(self.stores, self.slots, lambda: None).check(task))
 
 
 def decode_node(name="decode", size=1):
@@ -66,7 +67,8 @@ def push(writers, peer="decode", bands=range(3)):
 def hand_off(senders, summed=True):
     for writers in senders:
         assert over(push(writers)[0]) is None
-        assert over(writers.seal(Seal("decode", 9, 40, 0, Firsts([5]), 3, PageSet(SOURCE) if summed else None))) is None
+        seal = Seal("decode", 9, 40, 0, Firsts([5]), 3, PageSet(SOURCE) if summed else None, tests_link=True)
+        assert over(writers.seal(seal)) is None
 
 
 def over(progress):
@@ -83,6 +85,26 @@ def test_each_rank_gets_its_own_heads_and_nothing_else(prefill_size, decode_size
         expected = torch.zeros_like(rank.whole)
         expected[:, :, DESTINATION] = rank.whole[:, :, SOURCE]
         assert (rank.memory.equal(expected), rank.check()) == (True, None)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "sender", "receiver"), [((2, 1), 0, 0), ((2, 1), 1, 0), ((1, 4), 0, 3), ((4, 4), 3, 3)]
+)
+def test_the_link_test_finds_one_pair_of_ranks_that_loses_its_writes(sizes, sender, receiver):
+    ranks, peer = decode_node(size=sizes[1])
+    senders = prefill_node(peer, size=sizes[0])
+    writer = senders[sender]._by_peer["decode"]
+    connection = writer.thread.submit(writer._connect, receiver).result()
+    connection.write = lambda ranges, write=connection.write: write(ranges[ranges[:, 2] == SLOT_BYTES])
+    hand_off(senders, summed=False)
+    errors = {number: error for number, rank in enumerate(ranks) if (error := rank.check(needs_checksum=False))}
+    assert list(errors) == [receiver]
+    assert "test pattern" in errors[receiver]
+
+
+def test_a_pattern_is_never_written_beyond_the_places_of_the_peer_s_slots():
+    [writers] = prefill_node(decode_node()[1])
+    assert "no place" in over(writers.seal(Seal("decode", 9, 40, 0, Firsts([5]), 4, None, tests_link=True)))
 
 
 def test_a_band_lands_before_the_next_is_stored():
