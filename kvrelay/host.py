@@ -2,30 +2,63 @@
 
 import math
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 
-_CGROUP = Path("/sys/fs/cgroup")
+_CGROUP, _MEMBERSHIPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 def cores() -> int:
-    quota, period = _cgroup("cpu.max") or ("max", "")
     allowed = len(os.sched_getaffinity(0))
-    return allowed if quota == "max" else min(allowed, math.ceil(int(quota) / int(period)))
+    for group in _cgroups("cpu"):
+        version_1 = _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
+        quota, period = _words(group / "cpu.max") or version_1 or ("max", "")
+        if quota.isdecimal():  # no limit is "max", or -1 in version 1
+            allowed = min(allowed, math.ceil(int(quota) / int(period)))
+    return allowed
 
 
 def free_memory() -> int:
     """In bytes. Cached files count as free, in a container as on the host."""
-    available = psutil.virtual_memory().available
-    [limit], stat = _cgroup("memory.max") or ["max"], _cgroup("memory.stat")
-    if limit == "max":
-        return available
-    taken = sum(int(size) for kind, size in zip(stat[::2], stat[1::2], strict=True) if kind in ("anon", "shmem"))
-    return max(0, min(available, int(limit) - taken))
+    free = psutil.virtual_memory().available
+    for group in _cgroups("memory"):
+        words = _words(group / "memory.stat")
+        stat = dict(zip(words[::2], words[1::2], strict=True))
+        limits = [
+            *_words(group / "memory.max"),
+            *_words(group / "memory.high"),
+            *_words(group / "memory.limit_in_bytes"),
+        ]
+        limits.append(stat.get("hierarchical_memory_limit", "max"))  # version 1 also tells of ancestors out of our view
+        kinds = ("total_rss", "total_shmem") if "total_rss" in stat else ("anon", "shmem")
+        taken = sum(int(stat.get(kind, 0)) for kind in kinds)
+        free = min([free, *(int(limit) - taken for limit in limits if limit.isdecimal())])
+    return max(0, free)
 
 
-def _cgroup(name: str) -> list[str]:
-    """The words in one of the container's files. Outside a container there are none."""
-    path = _CGROUP / name
-    return path.read_text().split() if path.exists() else []
+def has_gpu_device_file() -> bool:
+    return any(Path("/dev").glob("nvidia[0-9]*"))
+
+
+def _cgroups(controller: str) -> Iterator[Path]:
+    """The folders of this process's cgroup and of its ancestors, any of which may set a limit."""
+    memberships = (
+        [line.split(":", 2) for line in _MEMBERSHIPS.read_text().splitlines()] if _MEMBERSHIPS.exists() else []
+    )
+    paths = {name: path for _, names, path in memberships for name in names.split(",")}
+    # Version 1 has a tree for each controller. Version 2 has one for all, which is listed without a name.
+    is_version_1 = (_CGROUP / controller).is_dir() and not (_CGROUP / "cgroup.controllers").exists()
+    root, name = (_CGROUP / controller, controller) if is_version_1 else (_CGROUP, "")
+    parts = [part for part in paths.get(name, "").split("/") if part not in ("", "..")]
+    while parts and not root.joinpath(*parts).is_dir():  # a container may have only the end of its path mounted
+        parts.pop(0)
+    return (root.joinpath(*parts[:depth]) for depth in range(len(parts) + 1))
+
+
+def _words(file: Path) -> list[str]:
+    try:
+        return file.read_text().split()
+    except OSError:
+        return []
