@@ -1,4 +1,5 @@
-# Prefill and decode nodes, on GPUs or on CPUs. CUDA comes in torch's wheels. From the repository's root:
+# Prefill and decode nodes, on GPUs or on CPUs. CUDA 13 comes in torch's wheels, and needs NVIDIA driver 580 or later
+# on the host. From the repository's root:
 #   docker build -f deploy/docker/node.Dockerfile -t kvrelay-node .
 FROM python:3.11-slim-bookworm AS build
 RUN python -m venv /opt/kvrelay

@@ -9,6 +9,7 @@ from importlib import metadata
 import torch
 
 from kvrelay import __version__, host
+from kvrelay.engine.devices import why_no_gpu, why_too_old
 from kvrelay.launch.child import process_pool
 from kvrelay.protocol.errors import StartupError
 from kvrelay.settings import GIB
@@ -37,12 +38,17 @@ def findings(device: torch.device) -> Iterator[tuple[str, str]]:
 
 
 def _gpus() -> Iterator[tuple[str, str]]:
-    for index in range(torch.cuda.device_count()):
-        free, total = torch.cuda.mem_get_info(index)
-        yield f"cuda:{index}", f"{torch.cuda.get_device_name(index)}, {free / GIB:.1f} of {total / GIB:.1f} GiB free"
-    if not torch.cuda.device_count():
+    if not torch.cuda.is_available():
         cause = "check nvidia-smi and CUDA_VISIBLE_DEVICES" if torch.version.cuda else "this torch has no CUDA support"
-        yield "GPUs", f"none; {cause}"
+        yield "GPUs", f"none; {why_no_gpu() or cause}"
+        return
+    for index in range(torch.cuda.device_count()):
+        yield f"cuda:{index}", why_too_old(index) or _memory_of(index)
+
+
+def _memory_of(index: int) -> str:
+    free, total = torch.cuda.mem_get_info(index)
+    return f"{torch.cuda.get_device_name(index)}, {free / GIB:.1f} of {total / GIB:.1f} GiB free"
 
 
 def _adapters() -> Iterator[tuple[str, str]]:

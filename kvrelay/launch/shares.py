@@ -1,6 +1,8 @@
 """Shares a host's cores and memory out among its ranks, before any of them can take it all."""
 
 import ctypes
+import json
+import logging
 import subprocess
 import sys
 from dataclasses import replace
@@ -10,16 +12,24 @@ from kvrelay.checkpoint.fit import TIERS
 from kvrelay.protocol.errors import StartupError
 from kvrelay.settings import GIB, MEMORY_SHARE, NodeSettings
 
+log = logging.getLogger(__name__)
+
 
 def find_devices(flag: str) -> dict[str, int]:
     """The free bytes of each device that `--device` names."""
     cpu = {"cpu": host.free_memory()}
     if flag == "cpu":
         return cpu
-    gpus = _find_gpus()
+    found, names = _find_gpus(), flag.replace(",", " ").split()
+    gpus = {name: free for name, free in found.items() if isinstance(free, int)}
+    for name in [name for name in found if name not in gpus]:
+        if name in names:
+            raise StartupError(str(found[name]))
+        if flag in ("auto", "cuda"):
+            log.warning("leaves a GPU out: %s", found[name])
     if flag == "auto":
         return gpus or cpu
-    names = list(gpus) if flag == "cuda" else flag.replace(",", " ").split()
+    names = list(gpus) if flag == "cuda" else names
     if flag.startswith("cuda") and not gpus:
         raise StartupError(f"--device {flag} needs a GPU, and there is none to be had: `kvrelay doctor` says why")
     if not names or not set(names) <= gpus.keys():
@@ -48,13 +58,18 @@ def as_one_node(ranks: list[NodeSettings]) -> NodeSettings:
     return replace(ranks[0], device=devices, memory=min(rank.memory or 0 for rank in ranks))
 
 
-def _find_gpus() -> dict[str, int]:
-    """A child asks, so that this process stays without torch."""
+def _find_gpus() -> dict[str, int | str]:
+    """The free bytes of each GPU, or why it cannot be used. A child asks, so that this process stays without torch."""
     try:
         ctypes.CDLL("libcuda.so.1")
     except OSError:  # without the driver, torch would take seconds to say the same
-        return {}
+        if not host.has_gpu_device_file():
+            return {}
     probe = subprocess.run([sys.executable, "-P", "-m", "kvrelay.engine.devices"], capture_output=True, text=True)
+    complaint = probe.stderr.strip().rpartition("\n")[2]
     if probe.returncode:
-        raise StartupError("cannot list the GPUs: " + probe.stderr.strip().rpartition("\n")[2])
-    return {f"cuda:{index}": int(free) for index, free in enumerate(probe.stdout.split())}
+        raise StartupError(f"cannot use the GPUs: {complaint}")
+    gpus: dict[str, int | str] = json.loads(probe.stdout.splitlines()[-1])
+    if complaint and not gpus:
+        log.warning("%s", complaint)
+    return gpus
