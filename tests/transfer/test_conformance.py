@@ -177,6 +177,26 @@ def test_a_peer_that_dies_fails_its_writes_and_no_others(start, writer, receiver
     assert_lands(writer, receiver, WHOLE)
 
 
+def with_expandable_segments():
+    torch.cuda.memory._set_allocator_settings("expandable_segments:True")
+
+
+def has_expandable_segments():
+    torch.empty(MIB, device="cuda")
+    return any(segment["is_expandable"] for segment in torch.cuda.memory_snapshot())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cuda:0"], indirect=True)
+def test_a_pool_is_reached_under_expandable_segments(start):
+    writer, receiver = peers = start(with_expandable_segments), start(with_expandable_segments)
+    writer.fill(0)
+    assert_lands(writer, receiver, WHOLE)
+    for peer in peers:
+        assert peer.run(has_expandable_segments)
+        peer.kill()
+
+
 def without_ucxs_cache():
     os.environ["UCX_CUDA_IPC_CACHE"] = "n"
 

@@ -3,13 +3,16 @@
 import os
 import sys
 from types import SimpleNamespace
+from unittest.mock import Mock
 
+import numpy as np
 import pytest
 import torch
 
+from kvrelay.engine.load import enough_memory
 from kvrelay.protocol.errors import StartupError
-from kvrelay.transfer.backend import BackendOptions
-from kvrelay.transfer.backends import adapters, backend_names, mooncake, nixl, open_backend
+from kvrelay.transfer.backend import BackendOptions, TransferError
+from kvrelay.transfer.backends import adapters, backend_names, gpu_pool, mooncake, nixl, open_backend
 from tests.support.hosts import private_network
 from tests.transfer.peers import Peer
 
@@ -19,7 +22,8 @@ CPU, GPU_1 = torch.device("cpu"), torch.device("cuda:1")
 @pytest.fixture(autouse=True)
 def sysfs(tmp_path, monkeypatch):
     """A host without adapters. Also keeps what the backends set for their libraries from later tests."""
-    monkeypatch.setattr(adapters, "SYSFS", tmp_path / "infiniband")
+    monkeypatch.setattr(adapters, "SYSFS", tmp_path / "class/infiniband")
+    monkeypatch.setattr(adapters, "DEVICE_FILES", tmp_path / "dev")
     monkeypatch.setattr(os, "environ", dict(os.environ))
     return adapters.SYSFS
 
@@ -105,6 +109,127 @@ def test_each_gpu_gets_its_adapters(with_adapters, typed, chosen):
 def test_a_wrong_list_of_adapters_is_refused(with_adapters, typed, message):
     with pytest.raises(StartupError, match=message):
         adapters.choose_protocol(BackendOptions(GPU_1, ib_device=typed))
+
+
+def plug_in(sysfs, place, numa_node, adapter=None, gigabits=400, state="4: ACTIVE", is_given=True):
+    """A PCI device in the mock of /sys. `place` is its root complex, its bridges and itself."""
+    root = sysfs.parents[1]
+    (folder := root / "devices" / place).mkdir(parents=True)
+    (folder / "numa_node").write_text(f"{numa_node}\n")
+    (root / "bus/pci/devices").mkdir(parents=True, exist_ok=True)
+    (root / "bus/pci/devices" / folder.name).symlink_to(folder)
+    if adapter:
+        (port := sysfs / adapter / "ports/1").mkdir(parents=True)
+        (port / "state").write_text(f"{state}\n")
+        (port / "rate").write_text(f"{gigabits} Gb/sec (4X)\n")
+        (sysfs / adapter / "device").symlink_to(folder)
+        (folder / "infiniband_verbs" / f"uverbs_{adapter}").mkdir(parents=True)
+        if is_given:
+            (root / "dev" / f"uverbs_{adapter}").mkdir(parents=True)
+
+
+@pytest.mark.parametrize(
+    ("changes", "chosen"),
+    [
+        ({}, ["near"]),
+        ({"near_slow": {"gigabits": 400}}, ["near", "near_slow"]),
+        ({"near": {"state": "1: DOWN"}}, ["near_slow"]),
+        ({"near": {"is_given": False}, "near_slow": None}, ["same_root"]),
+        ({"near": None, "near_slow": None, "same_root": None}, ["same_numa"]),
+        ({"near": None, "near_slow": None, "same_root": None, "same_numa": None}, ["far"]),
+    ],
+)
+def test_by_default_a_gpu_gets_the_nearest_adapters_that_work(sysfs, changes, chosen, monkeypatch):
+    card = SimpleNamespace(pci_domain_id=0, pci_bus_id=0x1B, pci_device_id=0)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", {GPU_1: card}.get)
+    plug_in(sysfs, "pci0000:10/port_a/switch/down_0/0000:1b:00.0", 0)
+    for name, place, numa_node, gigabits in (
+        ("near", "pci0000:10/port_a/switch/down_1/0000:1c:00.0", 0, 400),
+        ("near_slow", "pci0000:10/port_a/switch/down_2/0000:1d:00.0", 0, 100),
+        ("same_root", "pci0000:10/port_b/0000:1e:00.0", 0, 800),
+        ("same_numa", "pci0000:11/port_a/0000:2a:00.0", 0, 200),
+        ("far", "pci0000:90/port_a/0000:9a:00.0", 1, 800),
+    ):
+        if (change := changes.get(name, {})) is not None:
+            plug_in(sysfs, place, numa_node, name, **{"gigabits": gigabits} | change)
+    assert adapters.choose_protocol(BackendOptions(GPU_1, protocol="rdma")) == ("rdma", chosen)
+    assert adapters.choose_protocol(BackendOptions(GPU_1, ib_device="far")) == ("rdma", ["far"])
+    assert "far" in adapters.choose_protocol(BackendOptions(CPU, protocol="rdma"))[1]
+
+
+@pytest.fixture
+def engine(with_adapters, monkeypatch):
+    """A mock of Mooncake's engine for CUDA, which has the environment that it was made in."""
+    engine = Mock(**{"initialize.return_value": 0, "get_local_topology.return_value": '"fake_0"'})
+
+    def make():
+        engine.environment = dict(os.environ)
+        return engine
+
+    monkeypatch.setitem(sys.modules, "mooncake.engine", SimpleNamespace(SUPPORT_CUDA=True, TransferEngine=make))
+    return engine
+
+
+@pytest.mark.parametrize(
+    ("module", "given", "value"),
+    [(None, None, "0"), ("nvidia_peermem", None, "1"), ("nv_peer_mem", None, "1"), ("nvidia_peermem", "0", "0")],
+)
+def test_mooncake_registers_by_dma_buf_where_the_kernel_lacks_nvidia_peermem(engine, sysfs, module, given, value):
+    (sysfs.parents[1] / "module" / (module or "nvidia")).mkdir(parents=True)
+    os.environ.update({"WITH_NVIDIA_PEERMEM": given} if given else {})
+    open_backend("mooncake", BackendOptions(GPU_1, protocol="rdma"))
+    assert engine.environment["WITH_NVIDIA_PEERMEM"] == value
+
+
+@pytest.mark.parametrize(("batch", "status"), [(7, -1), (0, 0)])
+def test_a_write_that_fails_under_mooncake_s_rdma_is_not_sent_again_and_may_still_land(engine, batch, status):
+    engine.configure_mock(register_memory=lambda *_: 0, batch_transfer_sync_write=lambda *_: 0)  # its resend succeeds
+    engine.get_batch_transfer_status.return_value = 0
+    backend = open_backend("mooncake", BackendOptions(CPU, protocol="rdma"))
+    address = backend.allocate(64, CPU).data_ptr()
+    connection = backend.connect(backend.endpoint())
+    engine.batch_transfer_async_write, engine.get_batch_transfer_status = Mock(return_value=batch), lambda _: status
+    with pytest.raises(TransferError) as caught:
+        connection.write(np.array([(address, address, 64)]))
+    assert (caught.value.may_still_land, engine.batch_transfer_async_write.call_count) == (True, 1)
+
+
+@pytest.mark.parametrize(
+    ("protocol", "given", "value"), [("rdma", None, "n"), ("rdma", "y", "y"), ("tcp", None, None), ("ipc", None, None)]
+)
+def test_nixl_s_rdma_does_not_give_way_to_copies_through_the_host(protocol, given, value):
+    os.environ.update({"UCX_PROTO_EMULATION_ENABLE": given} if given else {})
+    nixl._configure(protocol, [], "127.0.0.1", GPU_1)
+    assert os.environ.get("UCX_PROTO_EMULATION_ENABLE") == value
+
+
+@pytest.fixture
+def driver_blocks(monkeypatch):
+    """The blocks that were asked of a mock of the CUDA driver. They are in host memory."""
+    blocks = []
+
+    def allocate(size, _device):
+        if size > 2**30:
+            raise OSError("cuMemAlloc_v2 gave CUDA_ERROR_OUT_OF_MEMORY")
+        blocks.append(Mock(memory=torch.empty(size, dtype=torch.uint8), handle=b""))
+        return blocks[-1]
+
+    monkeypatch.setattr(gpu_pool, "GpuBlock", allocate)
+    monkeypatch.setattr("kvrelay.transfer.backends.cuda_ipc.copy_ranges", Mock())
+    return blocks
+
+
+@pytest.mark.parametrize("name", ["local", "mooncake"])
+def test_a_gpu_s_pool_comes_from_the_driver_in_whole_pages_and_goes_back_to_it(name, engine, driver_blocks):
+    engine.register_memory = engine.unregister_memory = lambda *_: 0
+    backend = open_backend(name, BackendOptions(GPU_1))
+    memory = backend.allocate(1000, GPU_1)
+    [block] = driver_blocks
+    assert (memory.data_ptr(), len(memory), len(block.memory)) == (block.memory.data_ptr(), 1000, 2**21)
+    with pytest.raises(StartupError, match="lower --kv-tokens"), enough_memory(GPU_1):
+        backend.allocate(2**40, GPU_1)
+    backend.free()
+    block.free.assert_called_once()
 
 
 def test_unused_adapters_are_warned_of_unless_tcp_was_chosen(with_adapters, caplog):

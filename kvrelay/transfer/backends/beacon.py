@@ -11,65 +11,87 @@ from contextlib import suppress
 
 import msgspec
 
+from kvrelay.net.library_sockets import reset_on_close
 from kvrelay.net.ports import bind, keep_alive
+from kvrelay.transfer.backends.local import start_time, this_host
 
 _TOKEN_BYTES, _GENERATION_BYTES = 16, 8
 _GREETING_SECONDS = 60
 _SILENCE_SECONDS = 35
 
 
+class Process(msgspec.Struct, frozen=True):
+    """With this, a peer that shares our kernel and our pids can see for itself whether we are running."""
+
+    host: str
+    pid: int
+    started: int | None
+
+
 class Identity(msgspec.Struct, frozen=True):
     address: str  # numeric
     port: int
     token: bytes  # new at every start
+    process: Process | None = None
 
 
 class Beacon:
-    """Sends each caller the token and the generation, and then holds the line, for the life of the process."""
+    """Sends each caller the token and the generation, and then holds the line, for the life of the process.
+
+    A line ends in an orderly way only when the process does, which a firewall's rejection never imitates.
+    """
 
     def __init__(self, address: str) -> None:
         listener = bind(address, 0)
         listener.setblocking(False)
         os.dup(listener.fileno())  # a closed port must mean a dead process, not an interpreter that is shutting down
-        self.identity = Identity(address, listener.getsockname()[1], secrets.token_bytes(_TOKEN_BYTES))
+        process = Process(this_host(), os.getpid(), start_time(os.getpid()))
+        self.identity = Identity(address, listener.getsockname()[1], secrets.token_bytes(_TOKEN_BYTES), process)
         self.generation = 0  # how often the process has freed its memory
         self._callers: set[socket.socket] = set()
-        self._lock = threading.Lock()
+        self._selector, self._lock = selectors.DefaultSelector(), threading.Lock()
         threading.Thread(target=self._serve, args=(listener,), name="beacon", daemon=True).start()
 
     def next_generation(self) -> None:
         """Drops all lines, so that each writer asks again before it writes."""
         with self._lock:
             self.generation += 1
-            for caller in self._callers:
-                with suppress(OSError):
-                    caller.shutdown(socket.SHUT_RDWR)
+            for caller in list(self._callers):
+                self._hang_up(caller)
+
+    def _hang_up(self, caller: socket.socket) -> None:
+        if caller in self._callers:
+            self._callers.remove(caller)
+            self._selector.unregister(caller)
+            reset_on_close(caller)
+            caller.close()
 
     def _serve(self, listener: socket.socket) -> None:
-        selector = selectors.DefaultSelector()
-        selector.register(listener, selectors.EVENT_READ)
+        self._selector.register(listener, selectors.EVENT_READ)
         while True:
-            for key, _ in selector.select():
+            for key, _ in self._selector.select():
                 if key.data:  # callers send nothing, so this line has ended
-                    selector.unregister(key.data)
                     with self._lock:
-                        self._callers.remove(key.data)
-                    key.data.close()
+                        self._hang_up(key.data)
                     continue
                 try:
                     caller, _address = listener.accept()
                 except OSError:
                     time.sleep(0.1)  # out of descriptors, most likely
                     continue
-                selector.register(caller, selectors.EVENT_READ, caller)
                 with self._lock, suppress(OSError):
+                    self._selector.register(caller, selectors.EVENT_READ, caller)
                     self._callers.add(caller)
                     keep_alive(caller, _SILENCE_SECONDS)
                     caller.sendall(self.identity.token + self.generation.to_bytes(_GENERATION_BYTES))
 
 
 class GoneError(OSError):
-    """The peer's host has answered that the incarnation is no more."""
+    """Another incarnation has answered at the peer's port."""
+
+
+class ClosedError(ConnectionError):
+    """The peer's end of the line was closed in an orderly way."""
 
 
 class Line:
@@ -95,9 +117,9 @@ class Line:
         except BlockingIOError:
             return
         except ConnectionRefusedError as error:
-            raise GoneError("its process has exited") from error
+            raise ConnectionRefusedError("its process has exited, or a firewall rejects its beacon's port") from error
         if not heard:
-            raise ConnectionError("it has closed the connection")
+            raise ClosedError("it has closed the connection")
         self.greeting += heard
         if not self._peer.token.startswith(self.greeting[:_TOKEN_BYTES]):
             raise GoneError("another process has taken its place")

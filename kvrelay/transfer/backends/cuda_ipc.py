@@ -10,21 +10,18 @@ import triton.language as tl
 from torch import Tensor
 
 from kvrelay.engine.batch import expand
-from kvrelay.protocol.errors import StartupError
-from kvrelay.shipping.gpu_memory import GpuHandle, GpuMapping, share_gpu
+from kvrelay.shipping.gpu_memory import GpuHandle, GpuMapping
+from kvrelay.transfer.backends.gpu_pool import allocate_on_gpu
 from kvrelay.transfer.runs import Ranges
 
 _PIECE_BYTES = 128 * 1024  # per program
 
 
 def export(size: int, device: torch.device) -> tuple[Tensor, bytes, Callable[[], None]]:
-    memory = torch.empty(size, dtype=torch.uint8, device=device)
+    block = allocate_on_gpu(size, device)
+    memory = block.memory[:size]
     copy_ranges(np.array([(memory.data_ptr(), memory.data_ptr(), 16)]), device)  # compiles the kernel
-    try:
-        handle = share_gpu(memory.data_ptr(), size)
-    except OSError as error:
-        raise StartupError(f"cannot share GPU memory; torch's expandable_segments must be off: {error}") from error
-    return memory, msgspec.msgpack.encode(handle), lambda: None  # torch frees it with its last reference
+    return memory, msgspec.msgpack.encode(block.handle), block.free
 
 
 class Mapped:

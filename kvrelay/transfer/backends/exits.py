@@ -5,7 +5,8 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from kvrelay.transfer.backends.beacon import GoneError, Identity, Line
+from kvrelay.transfer.backends.beacon import ClosedError, GoneError, Identity, Line
+from kvrelay.transfer.backends.local import start_time, this_host
 
 _LOOK_SECONDS = 0.4  # between two looks at the sockets: time for a library to store what it has read
 _FORGET_SECONDS = 60
@@ -32,6 +33,7 @@ class _Watch:
         self._peer = peer
         self._line: Line | None = None
         self._gone = self._drained = False
+        self._has_closed = False  # the last line on which the peer greeted us ended as it does at an exit
         self._suspects: dict[str, bool] | None = None  # connection -> whether it was empty at the last look
         self._looked = self.asked = 0.0
 
@@ -41,9 +43,19 @@ class _Watch:
                 self._line = self._line or Line(self._peer)
                 self._line.check()
             except OSError as error:  # a broken line proves nothing, but the answer to the next call may
-                self._gone = isinstance(error, GoneError | ConnectionRefusedError)
+                if self._line and self._line.greeting:
+                    self._has_closed = isinstance(error, ClosedError)
+                is_refused = isinstance(error, ConnectionRefusedError)
+                self._gone = isinstance(error, GoneError) or (is_refused and self._was_seen_to_end())
                 self.hang_up()
         return self._gone
+
+    def _was_seen_to_end(self) -> bool:
+        """A refusal needs this second piece of evidence, as a firewall refuses in the same way as a closed port."""
+        process = self._peer.process
+        if process and process.host == this_host():
+            return start_time(process.pid) != process.started
+        return self._has_closed
 
     def is_drained(self, now: float) -> bool:
         """We cannot tell which connections were the writer's, so each must close or be seen empty twice running."""

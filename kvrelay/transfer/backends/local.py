@@ -46,7 +46,7 @@ class LocalBackend:
             raise StartupError(f"--transfer local stays on one host: {flag} needs --transfer mooncake or nixl")
         self._device = options.device
         self._blocks: list[tuple[Tensor, Callable[[], None]]] = []  # kept whatever the caller drops: a peer may write
-        self._endpoint = _Endpoint(os.getpid(), _start_time(os.getpid()), [])
+        self._endpoint = _Endpoint(os.getpid(), start_time(os.getpid()), [])
 
     @property
     def reach(self) -> str:
@@ -73,7 +73,7 @@ class LocalBackend:
 
     def has_exited(self, endpoint: bytes) -> bool:
         peer = msgspec.msgpack.decode(endpoint, type=_Endpoint)
-        return _start_time(peer.pid) != peer.started
+        return start_time(peer.pid) != peer.started
 
 
 class LocalConnection:
@@ -84,7 +84,8 @@ class LocalConnection:
                 self._mappings.append((segment, _kind(segment.on_gpu).Mapped(segment.handle, device)))
         except OSError as error:
             self.close()
-            raise TransferError(f"cannot map the peer's memory: {error}") from error
+            cure = "; GPUs without peer access need --transfer nixl or mooncake" * ("PEER_ACCESS" in str(error))
+            raise TransferError(f"cannot map the peer's memory: {error}{cure}") from error
 
     def write(self, ranges: Ranges) -> None:
         if not len(ranges):
@@ -114,7 +115,7 @@ def _kind(on_gpu: bool) -> ModuleType:
     return cuda_ipc
 
 
-def _start_time(pid: int) -> int | None:
+def start_time(pid: int) -> int | None:
     """In clock ticks since boot; None once the process's last thread has gone."""
     try:
         fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()

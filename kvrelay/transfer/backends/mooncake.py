@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 
+from kvrelay.net.library_sockets import keeping_to_loopback
 from kvrelay.net.mooncake import TRANSPORT_CHOICES
 from kvrelay.protocol.errors import StartupError
 from kvrelay.transfer.backend import BackendOptions, TransferError
-from kvrelay.transfer.backends.adapters import choose_protocol
+from kvrelay.transfer.backends.adapters import GPU_DIRECT_NEEDS, choose_protocol, has_peer_memory_module
 from kvrelay.transfer.backends.beacon import Identity, Line
 from kvrelay.transfer.backends.network import NetworkBackend, Segment, own_address
 from kvrelay.transfer.runs import Ranges
@@ -33,15 +34,20 @@ def open_mooncake(options: BackendOptions) -> NetworkBackend:
 
 class _Mooncake:
     batch_ranges = 1024  # its TCP queue for one peer; what is beyond may wait only a second for a place
+    warming_ranges = batch_ranges  # it opens one more socket to a peer only while ranges are waiting
 
     def __init__(self, device: torch.device, address: str, protocol: str, adapters: list[str]) -> None:
         _configure(protocol, address)
+        if protocol == "rdma" and device.type == "cuda":  # 0 registers by dma-buf. Mooncake's default is 1 on any host.
+            os.environ.setdefault("WITH_NVIDIA_PEERMEM", "1" if has_peer_memory_module() else "0")
         self.engine = _load(device).TransferEngine()
         self._address = f"[{address}]" if ":" in address else address
         self._greetings: dict[str, list[bytes]] = {}  # all that we have had from each address and port
         self._lock = threading.Lock()
         names = ",".join(adapters)
-        if self.engine.initialize(self._address, "P2PHANDSHAKE", protocol, names):
+        with keeping_to_loopback(address):  # it binds to the wildcard address, whatever it is told
+            failed = self.engine.initialize(self._address, "P2PHANDSHAKE", protocol, names)
+        if failed:
             raise StartupError(f"Mooncake cannot start {protocol} on {names or address}: its log above has the cause")
         if adapters:
             usable = self.engine.get_local_topology(names)
@@ -50,7 +56,8 @@ class _Mooncake:
 
     def register(self, segment: Segment) -> None:
         if self.engine.register_memory(segment.address, segment.size):
-            raise StartupError(f"Mooncake cannot register {segment.size} bytes: see `ulimit -l` and GPUDirect RDMA")
+            needs = "" if segment.gpu is None else f"; {GPU_DIRECT_NEEDS}"
+            raise StartupError(f"Mooncake cannot register {segment.size} bytes: see `ulimit -l`{needs}")
 
     def deregister(self, segment: Segment) -> None:
         if self.engine.unregister_memory(segment.address):
@@ -74,7 +81,9 @@ class _Link:
         self._engine, self._session = engine, session
 
     def write(self, ranges: Ranges, source: Segment, destination: Segment) -> None:
-        if self._engine.batch_transfer_sync_write(self._session, *ranges.T.tolist()):
+        # After a failure, the synchronous call sends the batch again and may report success with the first still going.
+        batch = self._engine.batch_transfer_async_write(self._session, *ranges.T.tolist())
+        if not batch or self._engine.get_batch_transfer_status([batch]):
             raise OSError("Mooncake reports a failure or a timeout")
 
     def close(self) -> None:

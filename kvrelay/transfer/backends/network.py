@@ -1,5 +1,6 @@
 """All of a backend that does not depend on its library: memory, identity, warming, batching and exits."""
 
+from collections.abc import Callable
 from typing import Protocol
 
 import msgspec
@@ -7,16 +8,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kvrelay.net.library_sockets import resetting_connections_to
 from kvrelay.net.ports import resolve
 from kvrelay.protocol.addresses import is_wildcard
 from kvrelay.protocol.errors import StartupError
 from kvrelay.transfer.backend import TransferError
 from kvrelay.transfer.backends.beacon import Beacon, Identity, Line
 from kvrelay.transfer.backends.exits import Exits
+from kvrelay.transfer.backends.gpu_pool import allocate_on_gpu
 from kvrelay.transfer.runs import Ranges
 
 _SCRATCH_BYTES = 64  # at the end of every allocation, as libraries map a peer's allocations one by one
 # Mooncake keeps four sockets to a peer's port. Each must be opened, or fail once if it led to the peer's predecessor.
+# A library that opens its sockets only as a batch keeps them busy asks for more ranges, by `warming_ranges`.
 _WARMING_RANGES, _WARMING_TRIES = 16, 5
 
 
@@ -76,7 +80,7 @@ class NetworkBackend:
         self.library = library
         self._beacon = Beacon(address)
         self._exits = Exits()
-        self._memory: list[Tensor] = []  # kept whatever the caller drops: a peer may write
+        self._memory: list[tuple[Tensor, Callable[[], None]]] = []  # kept whatever the caller drops: a peer may write
         self._segments: list[Segment] = []
         if why_no_free:
             self.why_no_free = why_no_free
@@ -84,10 +88,14 @@ class NetworkBackend:
             self.free = self._free
 
     def allocate(self, size: int, device: torch.device) -> Tensor:
-        memory = torch.empty(size + _SCRATCH_BYTES, dtype=torch.uint8, device=device)
-        gpu = memory.device.index if memory.is_cuda else None
-        self.library.register(Segment(memory.data_ptr(), len(memory), gpu))
-        self._memory.append(memory)
+        gpu, whole = None, size + _SCRATCH_BYTES
+        if device.type == "cuda":
+            block = allocate_on_gpu(whole, device)
+            memory, free, gpu = block.memory[:whole], block.free, block.memory.device.index
+        else:
+            memory, free = torch.empty(whole, dtype=torch.uint8), lambda: None
+        self.library.register(Segment(memory.data_ptr(), whole, gpu))
+        self._memory.append((memory, free))
         self._segments.append(Segment(memory.data_ptr(), size, gpu))
         return memory[:size]
 
@@ -106,7 +114,8 @@ class NetworkBackend:
         while self._segments:
             address, size, gpu = msgspec.structs.astuple(self._segments[-1])
             self.library.deregister(Segment(address, size + _SCRATCH_BYTES, gpu))
-            del self._segments[-1], self._memory[-1]
+            self._segments.pop()
+            self._memory.pop()[1]()
 
 
 class NetworkConnection:
@@ -152,8 +161,10 @@ class NetworkConnection:
             # Mooncake's first contact holds a lock that all writes need, so a frozen peer must stop us before it.
             self._line = Line(self._peer.identity)
             self._line.await_greeting(self._peer.generation)
-            self._link = self._library.link(self._peer.identity, self._peer.description, self._line)
-            self._warm(self._line, self._link)
+            # Our exit ends a quarantine, so the kernel must not go on retransmitting a write after it.
+            with resetting_connections_to(self._peer.identity.address):
+                self._link = self._library.link(self._peer.identity, self._peer.description, self._line)
+                self._warm(self._line, self._link)
         except OSError as error:
             self.close()
             raise TransferError(f"cannot connect to {self._name}: {error}") from error
@@ -165,9 +176,10 @@ class NetworkConnection:
             if ours is None:
                 continue
             scratch = np.array([(ours.address + ours.size, theirs.address + theirs.size, _SCRATCH_BYTES)], np.int64)
+            batch = scratch.repeat(getattr(self._library, "warming_ranges", _WARMING_RANGES), axis=0)
             for tries_left in reversed(range(_WARMING_TRIES)):
                 try:
-                    link.write(scratch.repeat(_WARMING_RANGES, axis=0), ours, theirs)
+                    link.write(batch, ours, theirs)
                     break
                 except OSError:
                     line.check()

@@ -19,7 +19,7 @@ import torch
 from kvrelay.net.ports import interface_with
 from kvrelay.protocol.errors import StartupError
 from kvrelay.transfer.backend import BackendOptions, TransferError
-from kvrelay.transfer.backends.adapters import choose_protocol, ports_of
+from kvrelay.transfer.backends.adapters import GPU_DIRECT_NEEDS, choose_protocol, ports_of
 from kvrelay.transfer.backends.beacon import Identity, Line
 from kvrelay.transfer.backends.local import this_host
 from kvrelay.transfer.backends.network import NetworkBackend, Segment, own_address
@@ -142,6 +142,8 @@ class _Link:
             finally:
                 agent.releaseXferReq(request)
         except Exception as error:
+            if source.gpu is not None and os.environ.get("UCX_PROTO_EMULATION_ENABLE") == "n":
+                raise OSError(f"{error}; if UCX logs that it has no zero-copy protocol, {GPU_DIRECT_NEEDS}") from error
             raise OSError(str(error)) from error
 
     def close(self) -> None:
@@ -175,6 +177,7 @@ def _configure(protocol: str, adapters: list[str], address: str, device: torch.d
     os.environ.setdefault("NIXL_LOG_LEVEL", "WARN")
     if protocol == "rdma":
         os.environ["UCX_NET_DEVICES"] = ",".join(f"{name}:{port}" for name in adapters for port in ports_of(name))
+        os.environ.setdefault("UCX_PROTO_EMULATION_ENABLE", "n")  # without GPUDirect, it would copy through the host
         return
     os.environ["UCX_NET_DEVICES"] = interface_with(address)
     os.environ["UCX_TCP_AF_PRIO"] = "inet6" if ":" in address else "inet"

@@ -1,0 +1,60 @@
+"""Sets options on the TCP sockets that a native library opens, where the library has no setting for them."""
+
+import errno
+import socket
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import psutil
+
+from kvrelay.protocol.addresses import is_loopback
+from kvrelay.protocol.errors import StartupError
+
+_NO_LINGER = struct.pack("ii", 1, 0)
+
+
+def reset_on_close(connection: socket.socket) -> None:
+    """Closing it, by an exit too, then sends a reset and drops what the kernel has not yet delivered."""
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _NO_LINGER)
+
+
+@contextmanager
+def resetting_connections_to(address: str) -> Iterator[None]:
+    """Applies `reset_on_close` to the connections that this process makes to `address` within the block."""
+    before = {(each.laddr, each.raddr) for each in psutil.Process().net_connections("tcp")}
+    try:
+        yield
+    finally:
+        after = psutil.Process().net_connections("tcp")
+        listening = {each.laddr.port for each in after if each.status == psutil.CONN_LISTEN}
+        for each in after:
+            is_outgoing = each.raddr and each.raddr.ip == address and each.laddr.port not in listening
+            if is_outgoing and (each.laddr, each.raddr) not in before:
+                with suppress(OSError), _borrowed(each.fd) as connection:  # it may have closed meanwhile
+                    reset_on_close(connection)
+
+
+@contextmanager
+def keeping_to_loopback(address: str) -> Iterator[None]:
+    """If `address` is a loopback one, other hosts cannot reach the listeners that are opened within the block."""
+    before = _listeners()
+    yield
+    for descriptor in _listeners() - before if is_loopback(address) else ():
+        try:
+            with _borrowed(descriptor) as listener:
+                listener.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
+        except OSError as error:
+            cause = "that needs Linux 5.7, or CAP_NET_RAW" if error.errno == errno.EPERM else error
+            raise StartupError(
+                f"Mooncake listens on every interface, and cannot be kept to loopback: {cause}"
+            ) from error
+
+
+def _listeners() -> set[int]:
+    return {each.fd for each in psutil.Process().net_connections("tcp") if each.status == psutil.CONN_LISTEN}
+
+
+def _borrowed(descriptor: int) -> socket.socket:
+    """A second descriptor of the same socket, so that closing it leaves the library's open."""
+    return socket.fromfd(descriptor, socket.AF_INET, socket.SOCK_STREAM)
