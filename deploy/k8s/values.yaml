@@ -31,7 +31,7 @@ transfer:
   hostNetwork: false # for the nodes. A host then holds at most one pod of each pool
   rdma:
     resources: {} # what gives a pod its adapters, as in {rdma/hca: 1}
-    devices: "" # as --ib-device. Default: all
+    devices: "" # as --ib-device. Default: those nearest to each GPU
     ipcLock: false # lets a node pin more memory than the container runtime's limit
 
 # The storage under each node's cache: a disk or a Mooncake Store. The tier in host memory is in each pool's `flags`.

@@ -11,6 +11,7 @@ import yaml
 from kvrelay import __version__
 from kvrelay.cli import app
 from kvrelay.protocol.standing import State
+from kvrelay.settings import PairingPolicy
 from tests.deploy.chart import CHART, EXAMPLES, HelmError, container_of, pod_of, render, selects
 from tests.support.monitoring import RULES
 
@@ -294,6 +295,7 @@ def test_helm_test_knows_the_length_that_is_handed_off(flags):
         ({"model.weightsRoot": "/models/runs"}, "each pod would have to itself"),
         ({"model.weightsRoot": "/runs"}, "model.weightsRoot"),
         ({"router.flags.chat-template": "/models/chat.jinja"}, "without model.volume.*router.flags.chat-template"),
+        ({"router.flags.pairing": "round_robbin"}, "pairing is round_robbin, which is not one of cost, "),
         ({"decode.tp": 2}, "decode.gpus is 1 but decode.tp is 2"),
         ({"prefill.gpus": 2}, "prefill.gpus is 2 but prefill.tp is 1"),
         ({"decode.gpus": 0, "decode.flags.tp-backend": "nccl"}, "nccl needs decode.gpus"),
@@ -324,6 +326,11 @@ def test_helm_test_knows_the_length_that_is_handed_off(flags):
 def test_what_cannot_work_is_refused(values, cause):
     with pytest.raises(HelmError, match=cause):
         render(values)
+
+
+def test_every_routing_policy_is_taken():
+    for policy in get_args(PairingPolicy):
+        assert parsed(render({"router.flags.pairing": policy}), "router")["pairing"] == policy
 
 
 def test_a_release_name_that_no_service_can_have_is_refused():

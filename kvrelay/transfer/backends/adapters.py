@@ -3,6 +3,7 @@
 import logging
 import os
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -65,7 +66,7 @@ def _nearest(device: torch.device, adapters: list[str]) -> list[str]:
     places = {adapter: (SYSFS / adapter / "device").resolve() for adapter in adapters}
     if device.type != "cuda" or not any(place.exists() for place in places.values()):
         return adapters
-    card = torch.cuda.get_device_properties(device)
+    card: Any = torch.cuda.get_device_properties(device)
     bus_id = f"{card.pci_domain_id:04x}:{card.pci_bus_id:02x}:{card.pci_device_id:02x}.0"
     gpu = (SYSFS.parents[1] / "bus/pci/devices" / bus_id).resolve()
 
