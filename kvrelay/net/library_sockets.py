@@ -19,28 +19,28 @@ def reset_on_close(connection: socket.socket) -> None:
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _NO_LINGER)
 
 
-@contextmanager
-def resetting_connections_to(address: str) -> Iterator[None]:
-    """Applies `reset_on_close` to the connections that this process makes to `address` within the block."""
-    before = {(each.laddr, each.raddr) for each in psutil.Process().net_connections("tcp")}
-    try:
-        yield
-    finally:
-        after = psutil.Process().net_connections("tcp")
-        listening = {each.laddr.port for each in after if each.status == psutil.CONN_LISTEN}
-        for each in after:
-            is_outgoing = each.raddr and each.raddr.ip == address and each.laddr.port not in listening
-            if is_outgoing and (each.laddr, each.raddr) not in before:
-                with suppress(OSError), _borrowed(each.fd) as connection:  # it may have closed meanwhile
-                    reset_on_close(connection)
+def reset_connections_to(address: str, ports: list[int]) -> int:
+    """Applies `reset_on_close` to this process's connections to those ports, and returns how many there are."""
+    ends = [(address, port) for port in ports]
+    found = [each for each in psutil.Process().net_connections("tcp") if each.raddr in ends]
+    for each in found:
+        with suppress(OSError), _borrowed(each.fd) as connection:  # it may have closed meanwhile
+            reset_on_close(connection)
+    return sum(each.status == psutil.CONN_ESTABLISHED for each in found)
+
+
+def listeners() -> dict[int, int]:
+    """The port of each of this process's listening descriptors."""
+    connections = psutil.Process().net_connections("tcp")
+    return {each.fd: each.laddr.port for each in connections if each.status == psutil.CONN_LISTEN}
 
 
 @contextmanager
 def keeping_to_loopback(address: str) -> Iterator[None]:
     """If `address` is a loopback one, other hosts cannot reach the listeners that are opened within the block."""
-    before = _listeners()
+    before = listeners()
     yield
-    for descriptor in _listeners() - before if is_loopback(address) else ():
+    for descriptor in listeners().keys() - before if is_loopback(address) else ():
         try:
             with _borrowed(descriptor) as listener:
                 listener.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
@@ -49,10 +49,6 @@ def keeping_to_loopback(address: str) -> Iterator[None]:
             raise StartupError(
                 f"Mooncake listens on every interface, and cannot be kept to loopback: {cause}"
             ) from error
-
-
-def _listeners() -> set[int]:
-    return {each.fd for each in psutil.Process().net_connections("tcp") if each.status == psutil.CONN_LISTEN}
 
 
 def _borrowed(descriptor: int) -> socket.socket:

@@ -34,7 +34,6 @@ def open_mooncake(options: BackendOptions) -> NetworkBackend:
 
 class _Mooncake:
     batch_ranges = 1024  # its TCP queue for one peer; what is beyond may wait only a second for a place
-    warming_ranges = batch_ranges  # it opens one more socket to a peer only while ranges are waiting
 
     def __init__(self, device: torch.device, address: str, protocol: str, adapters: list[str]) -> None:
         _configure(protocol, address)
@@ -44,6 +43,7 @@ class _Mooncake:
         self._address = f"[{address}]" if ":" in address else address
         self._greetings: dict[str, list[bytes]] = {}  # all that we have had from each address and port
         self._lock = threading.Lock()
+        self.sockets_per_peer = _lanes() if protocol == "tcp" else 0
         names = ",".join(adapters)
         with keeping_to_loopback(address):  # it binds to the wildcard address, whatever it is told
             failed = self.engine.initialize(self._address, "P2PHANDSHAKE", protocol, names)
@@ -97,6 +97,12 @@ def _configure(protocol: str, address: str) -> None:
     if ":" in address:
         os.environ["MC_USE_IPV6"] = "1"
     os.environ.setdefault("MC_LOG_LEVEL", "ERROR")
+
+
+def _lanes() -> int:
+    """How many TCP connections Mooncake opens to a busy peer."""
+    typed = os.environ.get("MC_TCP_LANES_PER_PEER", os.environ.get("MC_TCP_MAX_CONNECTIONS_PER_PEER", ""))
+    return int(typed) if typed.isdecimal() and 1 <= int(typed) <= 16 else 4
 
 
 def _load(device: torch.device) -> Any:

@@ -1,5 +1,6 @@
 """All of a backend that does not depend on its library: memory, identity, warming, batching and exits."""
 
+import time
 from collections.abc import Callable
 from typing import Protocol
 
@@ -8,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvrelay.net.library_sockets import resetting_connections_to
+from kvrelay.net.library_sockets import listeners, reset_connections_to
 from kvrelay.net.ports import resolve
 from kvrelay.protocol.addresses import is_wildcard
 from kvrelay.protocol.errors import StartupError
@@ -20,8 +21,8 @@ from kvrelay.transfer.runs import Ranges
 
 _SCRATCH_BYTES = 64  # at the end of every allocation, as libraries map a peer's allocations one by one
 # Mooncake keeps four sockets to a peer's port. Each must be opened, or fail once if it led to the peer's predecessor.
-# A library that opens its sockets only as a batch keeps them busy asks for more ranges, by `warming_ranges`.
 _WARMING_RANGES, _WARMING_TRIES = 16, 5
+_SOCKETS_SECONDS = 3  # for a library to open all its sockets; Mooncake waits a second after one has failed
 
 
 class Segment(msgspec.Struct, frozen=True):
@@ -65,6 +66,7 @@ class _Endpoint(msgspec.Struct):
     segments: list[Segment]
     description: bytes
     generation: int
+    ports: list[int] = []  # on which its library may be listening
 
 
 def own_address(host: str) -> str:
@@ -101,7 +103,8 @@ class NetworkBackend:
 
     def endpoint(self) -> bytes:
         identity, generation = self._beacon.identity, self._beacon.generation
-        return msgspec.msgpack.encode(_Endpoint(identity, self._segments, self.library.describe(), generation))
+        ports = sorted(set(listeners().values()) - {identity.port})
+        return msgspec.msgpack.encode(_Endpoint(identity, self._segments, self.library.describe(), generation, ports))
 
     def connect(self, endpoint: bytes) -> "NetworkConnection":
         return NetworkConnection(self.library, self._segments, msgspec.msgpack.decode(endpoint, type=_Endpoint))
@@ -161,14 +164,23 @@ class NetworkConnection:
             # Mooncake's first contact holds a lock that all writes need, so a frozen peer must stop us before it.
             self._line = Line(self._peer.identity)
             self._line.await_greeting(self._peer.generation)
-            # Our exit ends a quarantine, so the kernel must not go on retransmitting a write after it.
-            with resetting_connections_to(self._peer.identity.address):
-                self._link = self._library.link(self._peer.identity, self._peer.description, self._line)
-                self._warm(self._line, self._link)
+            self._link = self._library.link(self._peer.identity, self._peer.description, self._line)
+            self._warm(self._line, self._link)
+            self._end_writes_with_the_process(self._line, self._link)
         except OSError as error:
             self.close()
             raise TransferError(f"cannot connect to {self._name}: {error}") from error
         return self._line, self._link
+
+    def _end_writes_with_the_process(self, line: Line, link: Link) -> None:
+        """Our exit ends a quarantine, so the kernel must not go on retransmitting a write after it.
+
+        A library that opens its sockets one by one as it needs them says in `sockets_per_peer` how many to wait for.
+        """
+        wanted = getattr(self._library, "sockets_per_peer", 0) if self._peer.ports else 0
+        address, deadline = self._peer.identity.address, time.monotonic() + _SOCKETS_SECONDS
+        while reset_connections_to(address, self._peer.ports) < wanted and time.monotonic() < deadline:
+            self._warm(line, link)
 
     def _warm(self, line: Line, link: Link) -> None:
         for theirs in self._peer.segments:
@@ -176,10 +188,9 @@ class NetworkConnection:
             if ours is None:
                 continue
             scratch = np.array([(ours.address + ours.size, theirs.address + theirs.size, _SCRATCH_BYTES)], np.int64)
-            batch = scratch.repeat(getattr(self._library, "warming_ranges", _WARMING_RANGES), axis=0)
             for tries_left in reversed(range(_WARMING_TRIES)):
                 try:
-                    link.write(batch, ours, theirs)
+                    link.write(scratch.repeat(_WARMING_RANGES, axis=0), ours, theirs)
                     break
                 except OSError:
                     line.check()
