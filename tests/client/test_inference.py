@@ -52,7 +52,7 @@ def test_a_batch_gets_what_the_router_gives_for_it_whole(engine):
 
 def test_every_field_of_the_routes_is_a_keyword():
     assert set(GenerateRequest.__struct_fields__) - GENERATE_FIELDS == {"text", "sampling_params", "stream"}
-    assert set(EncodeRequest.__struct_fields__) - ENCODE_FIELDS == {"text"}
+    assert set(EncodeRequest.__struct_fields__) - ENCODE_FIELDS == {"text", "encoding_format"}  # only "float"
 
 
 def test_a_batch_beyond_the_routers_and_the_nodes_limits_comes_back_in_order(engine, reference):

@@ -17,6 +17,7 @@ from kvrelay.engine.resident import Resident
 from kvrelay.node.commands.broadcasts import Broadcasts, within
 from kvrelay.node.commands.sources import Sources
 from kvrelay.node.ranks.group import Group
+from kvrelay.node.ranks.identity import digest_once
 from kvrelay.protocol.commands import (
     AddToParcel,
     CheckSource,
@@ -53,7 +54,7 @@ class Updater:
     def carry_out(self, deed: OfWeights) -> bytes:
         match deed:
             case CheckWeights(path, is_local):
-                self._ranks.together(lambda: self._check_values(self._checked(path, is_local)))
+                self._check_values(*self._checked(path, is_local))
                 return self._finite_digest.encode()
             case LoadWeights(weights):
                 return self._changing("", weights.digest, lambda: self._load(weights))
@@ -75,14 +76,14 @@ class Updater:
                 assert_never(deed)
         return b""
 
-    def _checked(self, path: str, is_local: bool = True) -> Saved:
-        self._resident.check(saved := self._sources.checkpoint(path, is_local))
-        saved.digest()
-        return saved
+    def _checked(self, path: str, is_local: bool = True) -> tuple[Saved, str]:
+        """On all ranks together: the checkpoint, and its digest."""
+        saved = self._ranks.together(lambda: self._sources.checkpoint(path, is_local))
+        self._ranks.together(lambda: self._resident.check(saved))
+        return saved, digest_once(saved, self._ranks)
 
-    def _check_values(self, saved: Saved) -> None:
-        digest = saved.digest()
-        self._resident.check_saved_values(saved)
+    def _check_values(self, saved: Saved, digest: str) -> None:
+        self._ranks.together(lambda: self._resident.check_saved_values(saved))
         self._finite_digest = digest
 
     def _check(self, source: Source) -> None:
@@ -114,16 +115,20 @@ class Updater:
             torch.cuda.synchronize()
 
     def _load(self, weights: Weights) -> None:
-        def check() -> Saved:
-            if (saved := self._checked(weights.path or "")).digest() != weights.digest:
+        def compare(digest: str) -> None:
+            if digest != weights.digest:
                 raise StartupError(f"{weights.path} no longer has the weights of version {weights.name!r}")
+
+        def check() -> Saved:
+            saved, digest = self._checked(weights.path or "")
+            self._ranks.together(lambda: compare(digest))  # hosts may see different files
             return saved
 
         saved = check()
-        if self._finite_digest != weights.digest:
-            self._check_values(saved)
+        if any(self._ranks.gather(b"unchecked" * (self._finite_digest != weights.digest))):
+            self._check_values(saved, weights.digest)
         self._is_begun = True
-        self._resident.load(saved)
+        self._ranks.together(lambda: self._resident.load(saved))
         check()  # nobody has written to the files meanwhile
 
     def _take(self, deed: TakeWeights) -> None:
