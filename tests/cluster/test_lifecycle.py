@@ -210,3 +210,27 @@ def test_a_fault_that_does_not_exist(command, monkeypatch):
 )
 def test_a_value_that_would_switch_a_guard_off(flags, cause):
     assert_fails_with_one_line(run("up", port=0, **flags), cause)
+
+
+@pytest.mark.long
+def test_a_node_of_another_architecture_is_shown_and_never_answers(tiny, reference, tmp_path):
+    client, port = Client(free_port()), free_port()
+    joining = {"model": tiny, "bootstrap": f"localhost:{port}"}
+    node = joining | {"dtype": "float32", "kv_tokens": 4096, "threads": 1}
+    with ExitStack() as parts:
+        parts.enter_context(Part("bootstrap", port=port))
+        parts.enter_context(Part("router", port=client.port, **joining))
+        other = models.save(models.random_model("qwen3"), tmp_path)
+        parts.enter_context(Part("decode", node_id="other", **node | {"model": other}))
+        shown = eventually(lambda: client.status("/health") == 200 and client.nodes().get("other"), seconds=200)
+        assert (shown["state"], "qwen3" in shown["failure"], client.status("/ready")) == ("other_model", True, 503)
+        status, reply = client.call("/generate", {"text": "a"})
+        assert (status, "another model" in reply["message"]) == (503, True)
+
+        parts.enter_context(Part("decode", node_id="own", **node))
+        eventually(lambda: client.status("/ready") == 200, seconds=200)
+        prompts = [fresh_prompt(40) for _ in range(8)]
+        assert client.generate_at_once(prompts, 9) == [greedy(reference, prompt, 9) for prompt in prompts]
+        updated = client.post("/update_weights_from_disk", {"model_path": str(tiny), "weight_version": "2"})
+        assert [each["id"] for each in updated["nodes"]] == ["own"]
+        assert client.nodes()["other"]["prompt_tokens_computed"] == 0

@@ -17,6 +17,7 @@ from kvrelay.protocol.directory import Directory
 from kvrelay.protocol.envelopes import Envelopes
 from kvrelay.protocol.messages import Refused, Sampling, Submit, Updates
 from kvrelay.settings import TrustSettings
+from tests.control.versions import slowed
 from tests.support.cluster import Client, Part, cluster, eventually, generate_body
 from tests.support.models import fresh_prompt, greedy
 
@@ -117,3 +118,12 @@ def test_no_child_has_the_secret_on_its_command_line_and_faults_are_announced(sm
     assert not any("sesame" in word for child in children for word in child.cmdline())
     assert "prefill-0: *** FAULT INJECTION IS ON: write_delay=0.01 ***" in small.up.output()
     assert [node["faults"] for node in small.nodes().values()] == ["", "write_delay=0.01"]
+
+
+def test_a_short_request_passes_one_that_fills_the_slots_the_pool_and_the_queue(small, reference):
+    """Its answers would take minutes, and the short one must come while none of them has ended."""
+    large = generate_body([fresh_prompt(5) for _ in range(2)], 400, n=12, temperature=1)
+    with slowed(small, 0.3), small.abandon("/generate", large):
+        eventually(lambda: small.nodes()["decode-0"]["sequences"] == 24)
+        assert small.generate(prompt := fresh_prompt(20), 3)["output_ids"] == greedy(reference, prompt, 3)
+        eventually(lambda: small.nodes()["decode-0"]["sequences"] == 24)

@@ -179,3 +179,23 @@ def test_a_pause_settles_though_a_hand_off_forks_during_it(versions):
     relay.decode.inbox.append(Wishes(2))
     relay.run()
     assert lead.tokens == sibling.tokens == greedy(versions.models["default"], prompt, 5)
+
+
+@pytest.mark.long
+def test_an_answer_whose_node_dies_while_a_release_waits_goes_on_after_the_resume(client, versions):
+    with (
+        ThreadPoolExecutor() as threads,
+        slowed(client, 0.2),
+        streaming(client, prompt := fresh_prompt(20), 90) as running,
+    ):
+        release = threads.submit(client.call, RELEASE, {})
+        eventually(lambda: client.nodes()["decode-0"]["state"] == "updating")
+        os.kill((old := client.pids["decode-0"])[0], signal.SIGKILL)
+        assert release.result()[0] == 200
+        eventually(
+            lambda: (node := client.nodes().get("decode-0")) and node["pids"] != old and node["state"] == "released",
+            200,
+        )
+        client.note_pids()
+        client.post(RESUME, {})
+        assert running.result()[1]["output_ids"] == greedy(versions.models["default"], prompt, 90)
