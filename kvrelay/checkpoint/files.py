@@ -6,6 +6,7 @@ import re
 from collections import deque
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import cycle
 from pathlib import Path
 from typing import TypeVar
 
@@ -24,7 +25,7 @@ PLAIN_WEIGHTS = "model.safetensors", "model.safetensors.index.json"
 
 _TEXT_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]  # in subfolders too, as 1_Pooling/config.json is
 _WEIGHT_FILES = ["model*.safetensors"]
-_BLOCK_BYTES, _READERS = 2**23, 32
+_BLOCK_BYTES, _READERS = 2**22, 32
 
 
 class _WeightIndex(msgspec.Struct):
@@ -103,10 +104,11 @@ def digest(files: Iterable[Path], salt: bytes = b"") -> str:
     Several blocks are read at once, as a network file system or an NVMe disk is far slower for a single reader.
     """
     blocks = ((path, start) for path in files for start in range(0, path.stat().st_size, _BLOCK_BYTES))
-    state, reads = xxhash.xxh3_64(salt), deque[Future[bytes]]()
+    state, reads = xxhash.xxh3_64(salt), deque[Future[memoryview]]()
+    buffers = cycle(bytearray(_BLOCK_BYTES) for _ in range(_READERS + 1))  # fresh memory costs more than hashing does
     with ThreadPoolExecutor(_READERS) as readers:
-        for path, start in blocks:
-            reads.append(readers.submit(_read_block, path, start))
+        for (path, start), buffer in zip(blocks, buffers, strict=False):
+            reads.append(readers.submit(_read_block, path, start, buffer))
             if len(reads) > _READERS:
                 state.update(reads.popleft().result())
         for read in reads:
@@ -114,10 +116,10 @@ def digest(files: Iterable[Path], salt: bytes = b"") -> str:
     return state.hexdigest()
 
 
-def _read_block(path: Path, start: int) -> bytes:
+def _read_block(path: Path, start: int, buffer: bytearray) -> memoryview:
     with path.open("rb") as file:
         file.seek(start)
-        return file.read(_BLOCK_BYTES)
+        return memoryview(buffer)[: file.readinto(buffer)]
 
 
 def read_eos_ids(folder: Path) -> frozenset[int]:
