@@ -69,6 +69,7 @@ router:
 
 bootstrap:
   replicas: 1 # more need etcd
+  volume: {} # without etcd: any volume source, on which the desired state outlasts the loss of all pods at once
   etcd:
     urls: [] # Default: the directory is in memory
     prefix: "" # Default: /kvrelay/NAMESPACE/RELEASE

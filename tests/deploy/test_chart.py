@@ -158,6 +158,13 @@ def test_parts_get_every_bootstrap_replica_and_replicas_get_their_files():
         assert (secrets[folder]["secretName"], name) == (secret, key)
 
 
+def test_a_bootstrap_server_keeps_the_desired_state_on_its_volume():
+    objects = render({"bootstrap.volume": (source := {"persistentVolumeClaim": {"claimName": "state"}})})
+    folder = parsed(objects, "bootstrap")["state_file"].rpartition("/")[0]
+    assert {"name": "state", "mountPath": folder} in container_of(objects, "bootstrap")["volumeMounts"]
+    assert {"name": "state"} | source in pod_of(objects, "bootstrap")["spec"]["volumes"]
+
+
 def test_the_grace_period_outlasts_the_pause_and_the_drain():
     objects = render({"drainSeconds": 900, "router.pauseSeconds": 60})
     for part, pause in (("router", 60), ("prefill", 0), ("decode", 0)):
@@ -307,6 +314,7 @@ def test_helm_test_knows_the_length_that_is_handed_off(flags):
         ({"bootstrap.replicas": 2}, "set bootstrap.etcd.urls"),
         ({"bootstrap.etcd.loginSecret": "login"}, "has no urls"),
         ({"bootstrap.etcd": ETCD | {"urls": ["http://a:2379"]}}, "need https://"),
+        ({"bootstrap": {"etcd": ETCD, "volume": {"emptyDir": {}}}}, "remove bootstrap.volume"),
         ({"monitoring.serviceMonitor": True}, "keep Prometheus out"),
         ({"ingress.enabled": True}, "needs ingress.host"),
         (INGRESS | {"ingress.paths": ["/v1", "/"]}, "would expose /flush_cache"),

@@ -48,6 +48,9 @@ spec:
             - {{ join "," $etcd.urls | printf "--etcd=%s" | quote }}
             - --etcd-prefix={{ $etcd.prefix | default (printf "/kvrelay/%s/%s" .Release.Namespace .Release.Name) }}
             {{- end }}
+            {{- if .Values.bootstrap.volume }}
+            - --state-file=/state/desired-state.jsonl
+            {{- end }}
             {{- if $etcd.caSecret }}
             - --etcd-ca=/etcd/ca/ca.crt
             {{- end }}
@@ -63,6 +66,9 @@ spec:
           resources: {{ toJson (.Values.bootstrap.pod).resources }}
           volumeMounts:
             - {name: tmp, mountPath: /tmp}
+            {{- if .Values.bootstrap.volume }}
+            - {name: state, mountPath: /state}
+            {{- end }}
             {{- if $etcd.caSecret }}
             - {name: etcd-ca, mountPath: /etcd/ca}
             {{- end }}
@@ -71,6 +77,9 @@ spec:
             {{- end }}
       volumes:
         - {name: tmp, emptyDir: {}}
+        {{- with .Values.bootstrap.volume }}
+        - {{ merge (dict "name" "state") . | toJson }}
+        {{- end }}
         {{- with $etcd.caSecret }}
         - {name: etcd-ca, secret: {secretName: {{ quote . }}, items: [{key: ca.crt, path: ca.crt}]}}
         {{- end }}

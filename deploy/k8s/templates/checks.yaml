@@ -102,6 +102,9 @@
   {{- if and (not .urls) (gt (int $.Values.bootstrap.replicas) 1) }}
     {{- fail "bootstrap.replicas above 1 would each keep a directory of their own: set bootstrap.etcd.urls" }}
   {{- end }}
+  {{- if and .urls $.Values.bootstrap.volume }}
+    {{- fail "etcd keeps the desired state: remove bootstrap.volume" }}
+  {{- end }}
   {{- if and (not .urls) (or .prefix .caSecret .clientSecret .loginSecret) }}
     {{- fail "bootstrap.etcd is set, but has no urls" }}
   {{- end }}
