@@ -17,6 +17,9 @@ from typing import Any, Literal
 
 from msgspec import Struct, json
 
+from kvrelay.net.library_sockets import keeping_to_loopback
+from kvrelay.protocol.errors import StartupError
+
 UNREACHABLE = -900  # the library's code for a failed call to the master
 
 _RETRY_SECONDS, _GOODBYE_SECONDS = 1, 2
@@ -59,10 +62,20 @@ def main(setup: Setup, lanes: list[tuple[int, int]]) -> None:
 
 
 def _connect(store: Any, setup: Setup, lanes: list[tuple[int, int]]) -> None:
-    while store.setup(setup.host, "P2PHANDSHAKE", setup.share_bytes, 0, setup.protocol, setup.adapters, setup.master):
+    while _set_up(store, setup):
         time.sleep(_RETRY_SECONDS)
     for line, buffer in lanes:
         threading.Thread(target=_serve, args=(store, setup, Connection(line), buffer), daemon=True).start()
+
+
+def _set_up(store: Any, setup: Setup) -> Any:
+    arguments = setup.host, "P2PHANDSHAKE", setup.share_bytes, 0, setup.protocol, setup.adapters, setup.master
+    try:
+        with keeping_to_loopback(setup.host.strip("[]")):
+            return store.setup(*arguments)
+    except StartupError as error:  # its share of the store must not stay open to other hosts
+        print(error, file=sys.stderr, flush=True)
+        os._exit(1)
 
 
 def _serve(store: Any, setup: Setup, line: Connection, buffer: int) -> None:

@@ -1,4 +1,5 @@
 import json
+import socket
 import subprocess
 import sys
 from contextlib import ExitStack, contextmanager
@@ -7,6 +8,7 @@ from hashlib import sha256
 import psutil
 import pytest
 
+from chaos.live.hosts import Network
 from kvrelay.protocol.errors import StartupError
 from kvrelay.settings import NodeSettings
 from kvrelay.storage.labels import LABEL_BYTES, Labels
@@ -187,3 +189,16 @@ def test_what_cannot_work_is_refused_at_the_start(tmp_path, monkeypatch, flags, 
     monkeypatch.chdir(work)
     with pytest.raises(StartupError, match=message):
         open_storage(NodeSettings(**{"mooncake_store": Master.address} | flags), b"", PAGE_BYTES, "127.0.0.1")
+
+
+@pytest.mark.long
+def test_a_client_on_loopback_listens_on_no_other_interface():
+    with mooncake_master(), ExitStack() as stack:
+        Network("/proc/thread-self/ns/net").ip("link add outer up type bridge", "address add 10.77.0.1/24 dev outer")
+        rank = Rank(stack)
+        assert rank.put("a") == 6
+        ports = [each.laddr.port for each in rank.client().net_connections() if each.status == psutil.CONN_LISTEN]
+        assert len(ports) >= 2
+        for port in ports:
+            with pytest.raises(ConnectionRefusedError):
+                socket.create_connection(("10.77.0.1", port), 30)
