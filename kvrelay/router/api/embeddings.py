@@ -190,7 +190,8 @@ class _Vectors:
         """An embedding has length 1, so a sum gives the same as a mean."""
         assert choice.readings
         if choice.readings.wanted.states == "classified":
-            return choice.readings.states(len(self._config.labels))[:1].ravel()  # any further rows are of padding
+            logits: Vector = choice.readings.states(len(self._config.labels))[:1].ravel()  # further rows are padding's
+            return logits
         dimensions = dimensions or self._embedder.dimensions
         pooled: Vector = choice.readings.states(self._config.hidden_size).sum(0)[:dimensions]
         return pooled / np.float32(np.linalg.norm(pooled) or 1)
