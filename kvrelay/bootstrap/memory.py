@@ -3,7 +3,7 @@
 import asyncio
 import logging
 
-from kvrelay.bootstrap.state_file import StateFile
+from kvrelay.bootstrap.state_file import NEW_CLUSTER, StateFile
 from kvrelay.bootstrap.store import LEASE_SECONDS, Store, StoreAway
 from kvrelay.protocol.directory import NodeRecord
 from kvrelay.protocol.wishes import Wishes
@@ -17,9 +17,10 @@ class MemoryStore(Store):
     def __init__(self, file: StateFile | None = None) -> None:
         super().__init__()
         self._file = file
-        if file and (wishes := file.read()).version:
-            log.info("goes on with the desired state in %s", file.path)
-            self.wishes = wishes
+        if file:
+            self.wishes = file.read()
+            if self.wishes.version > NEW_CLUSTER.version:
+                log.info("goes on with the desired state in %s", file.path)
         self._now = 0.0
         self._expiries: dict[str, float] = {}
 

@@ -19,6 +19,7 @@ from kvrelay.protocol.wishes import Wishes
 
 log = logging.getLogger(__name__)
 
+NEW_CLUSTER = Wishes(version=1)
 _MOST_BYTES = 2**20  # beyond which the older lines are dropped
 _LINE_START = b'\n{"version":'
 
@@ -59,6 +60,12 @@ class StateFile:
         if os.pwrite(self._file.fileno(), line, offset) < len(line):
             raise OSError("the disk is full")
         os.fdatasync(self._file.fileno())
+
+
+def begin_state_file(path: Path) -> None:
+    """For a cluster that is known to be new. With no record at all, nodes would wait for one to be given back."""
+    with closing(StateFile(path)) as file:
+        file.write(NEW_CLUSTER)
 
 
 @contextmanager

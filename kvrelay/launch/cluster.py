@@ -8,7 +8,9 @@ import time
 from contextlib import ExitStack, closing, suppress
 from dataclasses import asdict, replace
 from itertools import islice
+from pathlib import Path
 
+from kvrelay.bootstrap.state_file import begin_state_file
 from kvrelay.checkpoint.fit import find_fitting
 from kvrelay.checkpoint.shard import Shard
 from kvrelay.launch.child import Child, tell_ready
@@ -45,8 +47,10 @@ class LocalCluster:
         self._secret = (secret or "").strip() or secrets.token_hex(32)
         self._ports = ExitStack()  # to the end, as a server may restart
         self._port, self._bootstrap_port = (self._ports.enter_context(held(host, each)) for each in (port, 0))
-        self._state = os.memfd_create("kvrelay-desired-state")  # it outlasts our children, and ends with us
-        self._ports.callback(os.close, self._state)
+        state = os.memfd_create("kvrelay-desired-state")  # it outlasts our children, and ends with us
+        self._ports.callback(os.close, state)
+        self._state_file = Path(f"/proc/{os.getpid()}/fd/{state}")
+        begin_state_file(self._state_file)
         self._host, self._log_format = host, log_format
         self.url = url("http", from_this_host(host), self._port)
         self._servers: list[Child] = []  # the router, then the bootstrap server
@@ -97,7 +101,7 @@ class LocalCluster:
         flags = asdict(replace(self._router, served_model_name=self._router.served_model_name or self._node.model))
         flags |= {"port": self._port, "model": folder, "wait_for_nodes": len(nodes)}
         self._servers.append(Child("router", "router", joining | flags))
-        state_file = None if os.environ.get("KVRELAY_ETCD") else f"/proc/{os.getpid()}/fd/{self._state}"
+        state_file = None if os.environ.get("KVRELAY_ETCD") else self._state_file
         flags = {"port": self._bootstrap_port, "state_file": state_file}
         self._servers.append(Child("bootstrap", "bootstrap", common | flags))
 

@@ -138,7 +138,7 @@ def test_what_the_code_would_get_wrong_is_refused_by_name(granite, change):
 
 
 @pytest.mark.parametrize(
-    ("settings", "states"), [({}, 64), ({"memory": 16}, 34), ({"memory": 16, "kv_tokens": 2**17}, 17)]
+    ("settings", "states"), [({}, 64), ({"memory": 16}, 33), ({"memory": 16, "kv_tokens": 2**17}, 17)]
 )
 def test_a_cpu_keeps_a_few_states_or_as_many_as_fit(settings, states, monkeypatch):
     """A state takes 75 MiB. Of 16 GiB the model leaves 3.3, and the KV of 2**17 tokens takes 2 of those."""

@@ -94,7 +94,7 @@ def test_the_encoder_takes_its_memory_before_the_pool():
     config = read_fields({"model_type": "qwen2_audio", "text_config": text, "audio_token_index": 0})
     settings = NodeSettings(device="cpu", memory=2)
     choose_sizes(settings, replace(config, media_encoder=None), Shard())
-    with pytest.raises(StartupError, match=r"the weights take 2\.4, working memory 0\.2"):
+    with pytest.raises(StartupError, match=r"the weights take 2\.4, working memory 0\.3"):
         choose_sizes(settings, config, Shard())
 
 

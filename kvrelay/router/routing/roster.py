@@ -52,8 +52,8 @@ class NodeView:
     """What a router knows of a node. Load is sequences on a decode node, and tokens to compute on a prefill node."""
 
     record: NodeRecord
-    other_model: str = ""  # how its model differs from the router's; such a node is shown, but given no work
     report: Report | None = None  # its last
+    other_model: str = ""  # how its model differs from the router's; such a node is shown, but given no work
     lost: bool = False  # until we hear from it again
     listed: bool = True  # in the directory, without which no decode node will know it
     delistings: int = 0  # how often it has dropped out of the directory
@@ -167,7 +167,11 @@ class Roster:
                 if difference := self._served.difference(record) if self._served else "":
                     log.warning("%r gets no work, as %s", record.id, difference)
                 self.nodes[name] = NodeView(
-                    record, difference, token_bytes=token_bytes, cache=self.index.open(name), ranking=ranking
+                    record,
+                    other_model=difference,
+                    token_bytes=token_bytes,
+                    cache=self.index.open(name),
+                    ranking=ranking,
                 )
                 self.wire.dial(record)
                 if self.wishes.version:  # a bootstrap server that has just restarted may have given it none
