@@ -302,7 +302,7 @@ def test_helm_test_knows_the_length_that_is_handed_off(flags):
         ({"model.weightsRoot": "/models/runs"}, "each pod would have to itself"),
         ({"model.weightsRoot": "/runs"}, "model.weightsRoot"),
         ({"router.flags.chat-template": "/models/chat.jinja"}, "without model.volume.*router.flags.chat-template"),
-        ({"router.flags.pairing": "round_robbin"}, "pairing is round_robbin, which is not one of cost, "),
+        ({"router.flags.pairing": "round_robbin"}, "pairing.*must be one of 'cost', "),
         ({"decode.tp": 2}, "decode.gpus is 1 but decode.tp is 2"),
         ({"prefill.gpus": 2}, "prefill.gpus is 2 but prefill.tp is 1"),
         ({"decode.gpus": 0, "decode.flags.tp-backend": "nccl"}, "nccl needs decode.gpus"),
@@ -336,9 +336,9 @@ def test_what_cannot_work_is_refused(values, cause):
         render(values)
 
 
-def test_every_routing_policy_is_taken():
-    for policy in get_args(PairingPolicy):
-        assert parsed(render({"router.flags.pairing": policy}), "router")["pairing"] == policy
+def test_the_schema_lists_the_packages_routing_policies():
+    listed = SCHEMA["properties"]["router"]["properties"]["flags"]["properties"]["pairing"]["enum"]
+    assert sorted(listed) == sorted(get_args(PairingPolicy)), "update `pairing` in deploy/k8s/values.schema.json"
 
 
 def test_a_release_name_that_no_service_can_have_is_refused():

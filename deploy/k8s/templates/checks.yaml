@@ -23,17 +23,6 @@
   {{- end }}
 {{- end }}
 
-{{- /* files/policies is a link to the router's own folder, where each module is a policy. */}}
-{{- with (.Values.router.flags).pairing }}
-  {{- $policies := list }}
-  {{- range $path, $_ := $.Files.Glob "files/policies/[a-z]*.py" }}
-    {{- $policies = base $path | trimSuffix ".py" | append $policies }}
-  {{- end }}
-  {{- if not (has . $policies) }}
-    {{- fail (printf "router.flags.pairing is %s, which is not one of %s" . (join ", " $policies)) }}
-  {{- end }}
-{{- end }}
-
 {{- with .Values.transfer }}
   {{- if and (eq .backend "local") (or $.Values.prefill.replicas (eq .protocol "rdma")) }}
     {{- fail "transfer.backend local cannot cross pods: use nixl or mooncake, or set prefill.replicas to 0" }}
