@@ -41,41 +41,42 @@ class MooncakeStore:
 
     def count(self, digests: list[bytes]) -> int:
         with self._forgiving():
-            return 0 if self._owes_clear else _leading(self._use(self._reading, digests))
+            return 0 if self._owes_clear else _leading(self._find(self._reading, digests))
         return 0
 
     def get(self, digests: list[bytes], into: list[Page]) -> int:
         found = 0
         with self._forgiving():
-            while found < len(digests) and not self._owes_clear:
-                batch = digests[found : found + self._setup.slots]
-                codes = self._reading.call(Call("get", self._keys(batch)))
-                for digest, code, slot in zip(batch, codes, self._reading.slots, strict=False):
-                    if not self._take(digest, code, slot, into[found]):
+            stored = [] if self._owes_clear else self._find(self._reading, digests)
+            keys = [key or self._key(digest) for key, digest in zip(stored, digests, strict=False)]
+            while found < len(keys) and not self._owes_clear:
+                codes = self._reading.call(Call("get", keys[found : found + self._setup.slots]))
+                for code, slot in zip(codes, self._reading.slots, strict=False):
+                    if not self._take(digests[found], keys[found], code, slot, into[found]):
                         return found
                     found += 1
-            self._use(self._reading, digests[:found])
+            self._use(self._reading, keys[:found])
         return found
 
     def put(self, digests: list[bytes], pages: list[Page]) -> int:
         lane, there = self._writing, []
         with self._forgiving():
             self._clear_if_owed()
-            there = self._use(lane, digests)
-            missing = [at for at, found in enumerate(there) if not found]
+            there = self._find(lane, digests)
+            missing = [at for at, key in enumerate(there) if not key]
             for start in range(0, len(missing), len(lane.slots)):
                 batch = missing[start : start + len(lane.slots)]
                 for at, slot in zip(batch, lane.slots, strict=False):
                     slot[:LABEL_BYTES] = np.frombuffer(self._labels.of(digests[at], pages[at]), np.uint8)
                     slot[LABEL_BYTES:] = pages[at].reshape(-1)
-                codes = lane.call(Call("put", self._keys([digests[at] for at in batch])))
-                for at, code in zip(batch, codes, strict=True):
-                    there[at] = code == 0
+                codes = lane.call(Call("put", keys := [self._key(digests[at]) for at in batch]))
+                for at, key, code in zip(batch, keys, codes, strict=True):
+                    there[at] = None if code else key
                 if _FULL in codes:  # it evicts in the background
                     self._troubles.warn("is full", "of pages that were used in the last seconds")
                     break
                 _check(codes)
-            there = self._use(lane, digests)
+            there = self._find(lane, digests)
         return _leading(there)
 
     def clear(self) -> bool:
@@ -87,7 +88,6 @@ class MooncakeStore:
 
     def rename(self, identity: bytes) -> None:
         self._labels = Labels(identity, self._page_bytes)
-        self._prefix = f"kvrelay/{self._model}/{self._labels.family}/"
 
     def take_evicted(self) -> list[bytes]:
         return self._troubles.take_lost()
@@ -98,14 +98,26 @@ class MooncakeStore:
             _check(self._writing.call(Call("remove_matching", [ours_or_unnamed])))
             self._owes_clear = False
 
-    def _use(self, lane: Lane, digests: list[bytes]) -> list[bool]:
-        """Which are there. Asking counts as a use, so the first are asked for last."""
-        codes: list[int] = []
-        for start in reversed(range(0, len(digests), _BATCH_KEYS)):
-            codes[:0] = _check(lane.call(Call("use", self._keys(digests[start : start + _BATCH_KEYS]))))
-        return [code == 1 for code in codes]
+    def _find(self, lane: Lane, digests: list[bytes]) -> list[str | None]:
+        """The key of each page that is there. Stored pages may also have keys that name no model.
 
-    def _take(self, digest: bytes, code: int, slot: Page, page: Page) -> bool:
+        A prefix is evicted from its end, so those keys are tried only if the first missing page has one.
+        """
+        keys = self._use(lane, [*map(self._key, digests)])
+        unnamed = [f"kvrelay/{self._labels.family}/{d.hex()}" for d, key in zip(digests, keys, strict=True) if not key]
+        if not any(self._use(lane, unnamed[:1])):
+            return keys
+        others = iter(self._use(lane, unnamed))
+        return [key or next(others) for key in keys]
+
+    def _use(self, lane: Lane, keys: list[str]) -> list[str | None]:
+        """Each key that is there, else None. Asking counts as a use, so the first are asked for last."""
+        codes: list[int] = []
+        for start in reversed(range(0, len(keys), _BATCH_KEYS)):
+            codes[:0] = _check(lane.call(Call("use", keys[start : start + _BATCH_KEYS])))
+        return [key if code == 1 else None for key, code in zip(keys, codes, strict=True)]
+
+    def _take(self, digest: bytes, key: str, code: int, slot: Page, page: Page) -> bool:
         if code == len(slot):
             page.reshape(-1)[:] = slot[LABEL_BYTES:]  # the copy is checked: a read that failed may still land in a slot
             if slot[:LABEL_BYTES].tobytes() == self._labels.of(digest, page):
@@ -115,11 +127,11 @@ class MooncakeStore:
         self._troubles.lose(digest)
         if code not in _ABSENT:
             self._troubles.warn("has a damaged or foreign page", digest.hex())
-            self._reading.call(Call("remove", self._keys([digest])))  # so that it is written again
+            self._reading.call(Call("remove", [key]))  # so that it is written again
         return False
 
-    def _keys(self, digests: list[bytes]) -> list[str]:
-        return [self._prefix + digest.hex() for digest in digests]
+    def _key(self, digest: bytes) -> str:
+        return f"kvrelay/{self._model}/{self._labels.family}/{digest.hex()}"
 
     @contextmanager
     def _forgiving(self) -> Iterator[None]:
@@ -129,8 +141,8 @@ class MooncakeStore:
             self._troubles.warn("is not available", error)
 
 
-def _leading(there: list[bool]) -> int:
-    return sum(takewhile(bool, there))
+def _leading(there: list[str | None]) -> int:
+    return sum(takewhile(bool, map(bool, there)))
 
 
 def _check(codes: list[int]) -> list[int]:

@@ -1,4 +1,5 @@
 import json
+import pickle
 import socket
 import subprocess
 import sys
@@ -14,7 +15,7 @@ from kvrelay.settings import NodeSettings
 from kvrelay.storage.labels import LABEL_BYTES, Labels
 from kvrelay.storage.opening import open_storage
 from tests.storage.master import Master, has_ended, mooncake_master
-from tests.storage.pages import PAGE_BYTES, prefix
+from tests.storage.pages import PAGE_BYTES, page_of, prefix
 from tests.support.cluster import eventually, frozen
 
 RANK = """
@@ -79,11 +80,11 @@ def stopped(pid):
 
 def plant(values):
     code = (
-        "import json, sys; from mooncake.store import MooncakeDistributedStore as Store; store = Store();"
+        "import pickle, sys; from mooncake.store import MooncakeDistributedStore as Store; store = Store();"
         f"assert not store.setup('127.0.0.1', 'P2PHANDSHAKE', 0, 2**24, 'tcp', '', {Master.address!r});"
-        "assert not any(store.put(key, b'x' * size) for key, size in json.loads(sys.argv[1]).items())"
+        "assert not any(store.put(key, value) for key, value in pickle.load(sys.stdin.buffer).items())"
     )
-    subprocess.run([sys.executable, "-c", code, json.dumps(values)], check=True, capture_output=True)
+    subprocess.run([sys.executable, "-c", code], input=pickle.dumps(values), check=True, capture_output=True)
 
 
 def test_ranks_share_right_pages_and_clear_only_their_own():
@@ -94,11 +95,18 @@ def test_ranks_share_right_pages_and_clear_only_their_own():
         assert other.count("a") == other.get("a") == 0
         assert other.put("a", 20) == other.get("a", 20) == 20
 
-        family, whole = Labels(b"model", PAGE_BYTES).family, LABEL_BYTES + PAGE_BYTES
+        labels, whole = Labels(b"model", PAGE_BYTES), LABEL_BYTES + PAGE_BYTES
         sizes = {"foreign": whole, "short": 10, "long": whole + 1}
         model = sha256(b"model").hexdigest()[:16]
-        unnamed = {f"kvrelay/{family}/{prefix('a', 1)[0].hex()}": whole}  # its key has no model
-        plant(unnamed | {f"kvrelay/{model}/{family}/{prefix(name, 6)[3].hex()}": size for name, size in sizes.items()})
+        damaged = {f"{model}/{labels.family}/{prefix(name, 6)[3].hex()}": b"x" * size for name, size in sizes.items()}
+        unnamed = {  # the keys of the first release have no model
+            f"{labels.family}/{digest.hex()}": labels.of(digest, page_of(digest)) + page_of(digest).tobytes()
+            for digest in prefix("unnamed", 4)
+        }
+        plant({f"kvrelay/{key}": value for key, value in (damaged | unnamed).items()})
+        assert taker.count("unnamed") == taker.get("unnamed") == 4
+        assert taker.put("unnamed") == giver.get("unnamed") == 6
+        assert master.pages() == 1200 + 20 + len(damaged) + 6
         taker("len(store.take_evicted())")
         for name in sizes:
             giver.put(name)
