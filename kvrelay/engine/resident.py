@@ -18,6 +18,7 @@ from kvrelay.engine.offloading import Offloading
 from kvrelay.engine.places import Alias, Part, Places, Shape
 from kvrelay.engine.sizing import Sizes
 from kvrelay.engine.sources import Source, open_source
+from kvrelay.engine.tied_head import SentHead
 from kvrelay.protocol.errors import StartupError
 from kvrelay.shipping.finite import why_not_finite
 
@@ -47,6 +48,11 @@ class Resident:
             for canonical, cut in self._cuts(name, tuple(tensor.shape), tensor.dtype).cuts.items()
         )
         self._check_finite(cuts)
+
+    def as_tied_head(self, name: str, tensor: Tensor) -> SentHead | None:
+        """For a tensor that sets no weight, if it is an output head: a row for each token, outside the layers."""
+        is_head = tensor.dim() == 2 and len(tensor) == self._config.vocab_size and not bare(name).startswith("layers.")
+        return SentHead(name, tensor, self._places) if is_head and self._config.head == "tokens" else None
 
     @torch.inference_mode()
     def check_saved_values(self, saved: Saved) -> None:

@@ -50,6 +50,16 @@ def test_a_state_dict_may_have_tied_and_strided_tensors_and_a_wrappers_names(eng
     assert_serves(engine, trained, "a & b=ü")
 
 
+def test_a_tied_head_may_come_first_but_must_equal_the_embedding(engine, reference, trained):
+    state, head = trained.state_dict(), {"lm_head.weight": trained.lm_head.weight.detach()}
+    for tensors_sent in (head, state | {"lm_head.weight": reference.lm_head.weight.detach()}):
+        with pytest.raises(ControlError, match=r"lm_head\.weight differs from its embedding"):
+            engine.update_weights_from_tensor(tensors_sent, weight_version="bad", bucket_bytes=BUCKET)
+    assert_serves(engine, reference, "default")
+    engine.update_weights_from_tensor(head | state, weight_version="head first", bucket_bytes=BUCKET)
+    assert_serves(engine, trained, "head first")
+
+
 def test_requests_wait_for_the_end_of_an_open_update(engine, trained):
     first, *rest = trained.named_parameters()
     engine.begin_weight_update(weight_version="3")

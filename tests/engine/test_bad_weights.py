@@ -58,6 +58,21 @@ def test_the_host_waits_for_a_gpu_once_for_many_tensors(tmp_path):
     assert len(waits) == 1
 
 
+@pytest.mark.parametrize(("family", "ranks"), [("qwen3-tied", 2), ("gpt2", 1)])
+def test_a_tied_head_is_compared_with_the_embedding(family, ranks, tmp_path):
+    """On a GPU, the head is on the host and the embedding is not."""
+    save(model := FAMILIES[family](tmp_path), tmp_path)
+    last = resident_of(tmp_path, Shard(ranks - 1, ranks), dtype="bfloat16")
+    head = model.lm_head.weight.detach().clone()
+    for same in (head, head.bfloat16(), head.T.contiguous().T):
+        last.as_tied_head("lm_head.weight", same).check()
+    assert not last.as_tied_head("model.layers.61.shared_head.head.weight", head)
+    head[-1, -1] += 0.1
+    for other in (head, head[:, 1:]):
+        with pytest.raises(StartupError, match=r"lm_head\.weight differs"):
+            last.as_tied_head("lm_head.weight", other).check()
+
+
 CASES = [("qwen3-tied", "fp8"), ("gemma3", "none"), ("deepseek-v3", "none")]
 OTHERS = [pytest.param(family, "none", marks=pytest.mark.long) for family in FAMILIES if (family, "none") not in CASES]
 ON_A_GPU = [pytest.param(*case, marks=pytest.mark.gpu) for case in [("llama", "fp8"), ("qwen3-moe", "fp8")]]

@@ -14,12 +14,14 @@ from torch import Tensor
 from kvrelay.checkpoint.saved import Saved
 from kvrelay.engine.backup import Backup
 from kvrelay.engine.resident import Resident
+from kvrelay.engine.tied_head import SentHead
 from kvrelay.node.commands.broadcasts import Broadcasts, within
 from kvrelay.node.commands.sources import Sources
 from kvrelay.node.ranks.group import Group
 from kvrelay.node.ranks.identity import digest_once
 from kvrelay.protocol.commands import (
     AddToParcel,
+    Announced,
     CheckSource,
     CheckWeights,
     DropSource,
@@ -49,6 +51,7 @@ class Updater:
         self._ticket, self._written = "", set[str]()
         self._is_begun = False
         self._backup = Backup(resident)
+        self._head: SentHead | None = None  # of a tied model, if the update has sent one
         self._finite_digest = ""  # of the last checkpoint whose values were checked
 
     def carry_out(self, deed: OfWeights) -> bytes:
@@ -91,10 +94,12 @@ class Updater:
             self._resident.covered(name, shape, dtype)
         if isinstance(source, Parcel):
             self._resident.check_values(self._sources.parcel)
+        elif source == Announced([]) and self._head:  # no more tensors will come
+            self._head.check()
 
     def _changing(self, ticket: str, digest: str, write: Callable[[], None]) -> bytes:
         if ticket != self._ticket:
-            self._ticket, self._written, self._backup = ticket, set(), Backup(self._resident)
+            self._ticket, self._written, self._backup, self._head = ticket, set(), Backup(self._resident), None
         self._is_begun, error = False, None
         try:
             self._ranks.together(lambda: self._settled(write))
@@ -140,7 +145,9 @@ class Updater:
                     for canonical in self._resident.covered(name, tuple(tensor.shape), tensor.dtype):
                         self._backup.add(canonical)
                         self._is_begun = True
-                    self._written.update(self._resident.write(name, tensor))
+                    self._written.update(written := self._resident.write(name, tensor))
+                    if not written:
+                        self._head = self._resident.as_tied_head(name, tensor) or self._head
         except Exception:
             self._sources.drop(deed.source)
             raise

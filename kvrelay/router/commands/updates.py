@@ -112,7 +112,10 @@ class Update:
         await turn.wish()  # which brings our copy up to date, as the last call may have been another router's
         await turn.claim(turn.present)
         digest = self._digest(self._calls(turn.wishes))
-        if digest and any(member.role == "decode" and member.standing.update == digest for member in turn.present):
+        whole = [member for member in turn.present if digest and member.standing.update == digest]
+        # Told that no more tensors will come, the nodes compare a tied head with its embedding.
+        passed = await turn.command(CheckSource(Announced([])), whole)
+        if digest and any(member.role == "decode" for member in passed):
             await self.adopt(Weights(digest, self._version))
             return
         for member in turn.present:
