@@ -169,16 +169,18 @@ def test_the_request_that_has_had_the_least_time_goes_first_unless_another_has_p
     assert list(waiting.in_order(60)) == ["urgent", "heavy", "light", "new"]
 
 
-def test_half_of_the_time_goes_to_the_latest_request():
+def test_requests_from_before_and_after_a_burst_do_not_wait_for_it():
+    before, *burst, after = (Usage() for _ in range(66))
     waiting, served = FairQueue(0.025), []
-    usages = [Usage() for _ in range(64)]
-    for number, usage in enumerate(usages):
-        waiting.add(usage, number)
-    for _ in range(4):
-        served.append(number := next(waiting.in_order(0)))
-        waiting.remove(usages[number], number)
-        waiting.note_served(0.025)
-    assert served == [0, 63, 1, 62]
+    for usage in (before, after):  # their answers are under way, so they have had more time than the burst
+        usage.charge(0.002, 0)
+    for usage in [*burst[:32], before, after, *burst[32:]]:
+        waiting.add(usage, usage)
+    for _ in range(6):
+        served.append(usage := next(waiting.in_order(0)))
+        waiting.remove(usage, usage)
+        waiting.note_served(0.05)
+    assert served == [burst[0], after, before, burst[1], burst[63], burst[2]]
 
 
 def test_a_long_answer_is_replayed_whole(find):

@@ -2,9 +2,10 @@
 
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass
-from itertools import chain
+from dataclasses import dataclass, field
+from itertools import chain, count
 from math import exp2
+from operator import attrgetter
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
@@ -18,6 +19,7 @@ class Usage:
     """The worker time that one request has had lately."""
 
     priority: int = 0
+    serial: int = field(default_factory=count().__next__)  # a later request has a higher one
     _seconds: float = 0.0
     _charged_at: float = 0.0
 
@@ -31,14 +33,15 @@ class Usage:
 class FairQueue(Generic[T]):
     """Among requests of the highest priority, the one that has had the least time goes first.
 
-    What new work costs is not known until it has run, so a burst of slow requests would go before everyone else.
-    Half of the worker's time therefore goes to the latest to arrive, of those that have had less than a quantum.
+    What work costs is not known until it has run, so a burst of slow requests would go before everyone else. Other
+    requests began either before that burst or after it. So a third of the worker's time goes to the newest request,
+    and a third to the oldest, of those that have had less than a quantum.
     """
 
     def __init__(self, quantum_seconds: float) -> None:
         self._quantum_seconds = quantum_seconds
         self._waiting: dict[Usage, deque[T]] = {}  # in order of arrival
-        self._owed_to_latest = 0.0  # seconds
+        self._served = dict.fromkeys(("least time", "newest", "oldest"), 0.0)  # seconds, by who went first
 
     def __bool__(self) -> bool:
         return bool(self._waiting)
@@ -54,13 +57,17 @@ class FairQueue(Generic[T]):
             del self._waiting[usage]
 
     def in_order(self, now: float) -> Iterator[T]:
-        if self._owed_to_latest > 0:
-            requests, unit = list(reversed(self._waiting)), self._quantum_seconds
-        else:
+        if (turn := self._turn()) == "least time":
             requests, unit = list(self._waiting), _NEGLIGIBLE_SECONDS
+        else:
+            requests = sorted(self._waiting, key=attrgetter("serial"), reverse=turn == "newest")
+            unit = self._quantum_seconds
         requests.sort(key=lambda usage: (-usage.priority, usage.seconds(now) // unit))
         return chain.from_iterable(map(self._waiting.__getitem__, requests))
 
     def note_served(self, seconds: float) -> None:
         """Counts the time that the worker has spent on the first items of `in_order`."""
-        self._owed_to_latest += -seconds if self._owed_to_latest > 0 else seconds
+        self._served[self._turn()] += seconds
+
+    def _turn(self) -> str:
+        return min(self._served, key=self._served.__getitem__)
