@@ -67,10 +67,10 @@ def movie(frames, fps, container="mp4", codec="mpeg4", rotation=0, milliseconds=
     return file.getvalue()
 
 
-def recording(samples, rate, container, codec, layout="mono"):
+def recording(samples, rate, container, codec, layout="mono", **options):
     import av
 
-    with av.open(file := BytesIO(), "w", format=container) as writer:
+    with av.open(file := BytesIO(), "w", format=container, options=options) as writer:
         stream = writer.add_stream(codec, rate=rate, layout=layout)
         frame = av.AudioFrame.from_ndarray(samples[None].astype(np.float32), "flt", "mono")
         frame.sample_rate, frame.pts = rate, 0

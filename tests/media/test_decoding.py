@@ -194,6 +194,41 @@ def test_a_sound_that_was_put_together_is_heard_whole(form):
     assert RATE <= len(samples_of(file, RATE, 2 * RATE)) < 1.1 * RATE
 
 
+def refusals_when_cut(recipe, kind, file):
+    decoded(recipe, kind, file)
+    jobs = (Job(recipe, kind, "file", [0], [file[: len(file) * tenths // 10]], Item(), "") for tenths in (3, 6, 9))
+    return [bool(decode(job).error) for job in jobs]
+
+
+@pytest.mark.parametrize(
+    "form", ["wav pcm_s16le", "aiff pcm_s16be", "flac flac", "mp3 mp3", "ogg libopus", "webm libopus", "mp4 aac"]
+)
+def test_a_sound_that_is_cut_short_is_refused(hearing, form):
+    pytest.importorskip("av")
+    file = recording(fresh_sound(RATE), RATE, *form.split(), movflags="empty_moov", frag_duration="100000")
+    assert refusals_when_cut(recipe_of(hearing), "audio", file) == [True] * 3
+
+
+@pytest.mark.parametrize("form", ["mp4 mpeg4", "webm libvpx", "avi mpeg4", "GIF", "WEBP", "PNG"])
+def test_a_video_that_is_cut_short_is_refused(seeing, form):
+    pytest.importorskip("av")
+    first, *rest = frames = [fresh_image(48, 32) for _ in range(11)]
+    file = saved(first, form, save_all=True, append_images=rest) if form.isupper() else movie(frames, 5, *form.split())
+    assert refusals_when_cut(recipe_of(seeing), "video", file) == [True] * 3
+
+
+def test_a_recording_that_states_no_length_or_has_a_trailer_is_heard_whole(hearing):
+    pytest.importorskip("av")
+    plain = wav(sound := fresh_sound(RATE))
+    files = [
+        *(plain[:4] + size + plain[8:40] + size + plain[44:] for size in (b"\xff" * 4, b"\0\xf0\xff\x7f")),
+        recording(sound, RATE, "webm", "libopus", live="1"),
+        recording(sound, RATE, "mp3", "mp3", write_xing="0"),
+        recording(sound, RATE, "mp4", "aac") + b"a camera's own data",
+    ]
+    assert [len(spectrum(hearing, file)) >= 100 for file in files] == [True] * len(files)
+
+
 def test_base64_may_be_wrapped_unpadded_or_url_safe(seeing):
     recipe, file = recipe_of(seeing), saved(fresh_image()) + b"\xff" * 4
     text, expected = bare(file), decoded(recipe, "image", file)

@@ -12,6 +12,7 @@ from av.container import InputContainer
 from numpy.typing import NDArray
 
 from kvrelay.router.media.jobs import MAX_FILE_FRAMES, MAX_PIXELS, Unfit
+from kvrelay.router.media.truncation import is_cut_short
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -24,9 +25,13 @@ _SLACK_FRAMES = 1.5  # timestamps are rounded, and a last frame may have no dura
 def _opened(file: bytes, formats: str, what: str) -> InputContainer:
     limits = {"format_whitelist": formats, "protocol_whitelist": "none", "max_pixels": str(MAX_PIXELS)}
     try:
-        return av.open(BytesIO(file), "r", options=limits, metadata_errors="ignore")
+        container = av.open(BytesIO(file), "r", options=limits, metadata_errors="ignore")
     except av.FFmpegError:
         raise Unfit(f"is not {what} in one of the formats {formats.replace(',', ', ')}") from None
+    if is_cut_short(file):
+        container.close()
+        raise Unfit("is cut short: its header announces more than the file holds")
+    return container
 
 
 def measure_video(file: bytes) -> tuple[int, float]:
