@@ -31,7 +31,7 @@ def routes(service: Service, intake: Intake, habits: Habits) -> list[web.RouteDe
         prompt = chat_of(body, offer, habits)
         grammar = grammar_of(body, offer, prompt, tokenizer, habits)
         ask = Ask(prompt, body, body.token_limit(default=None), grammar, body.wanted(), salt=salts_of(body, 1)[0])
-        ask.media, ask.takes_default_limit = body.media(), True
+        ask.media = body.media()
         if body.skip_special_tokens and (offer or habits.reasoning):
             ask.shown_ids = habits.shown_ids
         return prompt, ask

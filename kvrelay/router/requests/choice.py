@@ -32,7 +32,6 @@ class Ask:
     salt: str = ""
     media: PromptMedia | None = None
     adapter: str = ""  # its digest
-    takes_default_limit: bool = False  # a `max_new_tokens` of None stands for the model's own limit, if it has one
 
 
 class Choice:

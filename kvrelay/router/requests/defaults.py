@@ -17,7 +17,6 @@ MinP = Annotated[float, Meta(ge=0, le=1)]
 RepetitionPenalty = Annotated[float, Meta(gt=0, le=2)]
 
 _BAN = -100.0  # the strongest bias that nodes take
-_UNSET_MAX_LENGTH = 20  # the default of `transformers`, which older versions saved with the other settings
 
 # What else `transformers` would act on, each with the value at which it does nothing.
 _NOT_APPLIED: dict[str, object] = {
@@ -31,23 +30,21 @@ _NOT_APPLIED: dict[str, object] = {
 
 
 class Defaults(Struct, frozen=True):
-    """These values are OpenAI's. A model's `generation_config.json` can replace them."""
+    """These values are OpenAI's. A model's `generation_config.json` can replace them.
+
+    Its `max_length` and `max_new_tokens` are not read. Published values are far below the models' contexts, and
+    fine-tunes inherit them: Llama 3 has a `max_length` of 4,096, and Qwen's base models 2,048 new tokens.
+    """
 
     temperature: Temperature = 1.0
     top_p: TopP = 1.0
     top_k: TopK = -1
     min_p: MinP = 0.0
     repetition_penalty: RepetitionPenalty = 1.0
-    max_new_tokens: Count = 0
-    max_length: Count = 0  # with the prompt
     min_new_tokens: Count = 0
-    min_length: Count = 0
+    min_length: Count = 0  # with the prompt
     stop_strings: str | list[str] = []
     bias: dict[int, Annotated[float, Meta(ge=-100, le=100)]] = {}
-
-    def most_tokens(self, prompt_tokens: int) -> int:
-        """The limit on new tokens, or 0 for none. A prompt that is beyond `max_length` has none."""
-        return self.max_new_tokens or max(0, self.max_length - prompt_tokens)
 
     def fewest_tokens(self, prompt_tokens: int) -> int:
         return self.min_new_tokens or max(0, self.min_length - prompt_tokens)
@@ -73,8 +70,6 @@ def read_defaults(tokenizer: Tokenizer) -> Defaults:
     fields = {name: value for name, value in saved.items() if value is not None}
     if fields.get("do_sample") is False:
         fields["temperature"] = 0
-    if fields.get("max_length") == _UNSET_MAX_LENGTH:
-        del fields["max_length"]
     not_applied = _NOT_APPLIED if tokenizer.has_text else _NOT_APPLIED | {"stop_strings": []}
     try:
         if unused := [name for name, neutral in not_applied.items() if fields.get(name, neutral) != neutral]:

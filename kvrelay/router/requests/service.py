@@ -114,8 +114,6 @@ class Service:
         patterns = Patterns(options.stop_patterns, batch.pattern_time) if options.stop_regex else None
         ids, embeds = self._encode(ask, batch.limit)
         new_tokens = batch.limit - len(ids) if ask.max_new_tokens is None else ask.max_new_tokens
-        if ask.max_new_tokens is None and ask.takes_default_limit:
-            new_tokens = min(new_tokens, max(options.fewest_tokens, self.defaults.most_tokens(len(ids)) or new_tokens))
         if wanted := ask.wanted and placed(ask.wanted, len(ids)):
             if wanted.states == "classified":
                 wanted = msgspec.structs.replace(wanted, states_from=self.tokenizer.config.classified_position(ids))

@@ -103,7 +103,7 @@ def test_the_models_defaults_fill_in_what_a_request_leaves_out(open_door, folder
     assert (sampling.temperature, sampling.top_p, sampling.top_k, sampling.min_p, penalty) == expected
 
 
-def test_the_models_limits_stops_and_banned_tokens_are_defaults_too(open_door, folder):
+def test_the_models_minimum_stops_and_banned_tokens_are_defaults_but_its_limits_are_not(open_door, folder):
     saved = {"max_new_tokens": 30, "min_new_tokens": 20, "stop_strings": [" as"], "max_length": 20, "num_beams": 1}
     saved |= {"suppress_tokens": [5], "bad_words_ids": [[6], [EOS]], "sequence_bias": [[[7], 2.5]], "eos_token_id": EOS}
     (folder / "generation_config.json").write_text(json.dumps(saved))
@@ -111,15 +111,15 @@ def test_the_models_limits_stops_and_banned_tokens_are_defaults_too(open_door, f
     stopped = [door.post(PATH, {"prompt": "a"} | own)["choices"][0]["matched_stop"] for own in ({}, {"stop": []})]
     assert stopped == [" as", None]
     submit = submitted(door, chat, "/v1/chat/completions")
-    assert submit.sampling.max_new_tokens == 30
+    room = submitted(open_door(), chat, "/v1/chat/completions").sampling.max_new_tokens
+    assert submit.sampling.max_new_tokens == room > 50
     assert submit.extras.shaping == Shaping({5: -100, 6: -100, 7: 2.5}, min_new_tokens=20)
     submit = submitted(door, chat | {"max_tokens": 99, "min_tokens": 0, "logit_bias": {"5": 0}}, "/v1/chat/completions")
     assert (submit.sampling.max_new_tokens, submit.extras.shaping) == (99, Shaping({5: 0, 6: -100, 7: 2.5}))
     assert [submitted(door, own).extras.shaping.min_new_tokens for own in ({}, {"regex": "a"})] == [16, 0]
     (folder / "generation_config.json").write_text(json.dumps({"max_length": 50, "min_length": 25}))
     submit = submitted(open_door(Door(Tokenizer(folder))), chat, "/v1/chat/completions")
-    limits = submit.sampling.max_new_tokens, submit.extras.shaping.min_new_tokens
-    assert [len(submit.prompt) + limit for limit in limits] == [50, 25]
+    assert (submit.sampling.max_new_tokens, submit.extras.shaping.min_new_tokens) == (room, 25 - len(submit.prompt))
 
 
 def test_defaults_that_cannot_be_followed_are_refused_at_the_start(open_door, folder):
