@@ -11,6 +11,8 @@ from kvrelay.router.markup.formats import CallFormat
 from kvrelay.router.markup.probes import Json, Probe, shape_of
 from kvrelay.router.text.chat import Chat, Template
 
+Rewrite = Callable[[list[Json]], list[Json]]  # of a chat's messages
+
 _MAX_SHAPES = 2**14  # of chats that are remembered as shown in full
 
 # The rewrites, in the order in which they are resorted to: those that change the prompt least come first.
@@ -26,17 +28,18 @@ class _LeftOut(RequestError):
 
 class ChatFitter:
     def __init__(
-        self, template: Template, form: CallFormat, shows_tools: bool, reasoning_key: str, quotes: bool
+        self, template: Template, form: CallFormat, shows_tools: bool, rewrites: list[Rewrite], quotes: bool
     ) -> None:
-        """With `quotes`, the template wants a call's arguments as a string of JSON."""
-        self._template, self._form, self._reasoning_key, self._quotes = template, form, reasoning_key, quotes
+        """Every chat gets the `rewrites`. With `quotes`, the template wants a call's arguments as a string of JSON."""
+        self._template, self._form, self._rewrites, self._quotes = template, form, rewrites, quotes
         self._always = () if shows_tools else ("calls as text", "tools as text")
         self._shown_shapes: set[bytes] = set()
 
     def render(self, chat: Chat) -> str:
         """If no rewrite helps, the error is the one for the chat as it was given."""
-        if self._reasoning_key != "reasoning_content":
-            chat = replace(chat, messages=repairs.with_reasoning_as(chat.messages, self._reasoning_key))
+        for rewrite in self._rewrites:
+            if (messages := rewrite(chat.messages)) is not chat.messages:
+                chat = replace(chat, messages=messages)
         steps, tried = [*self._always], self._rewritten(chat, self._always)
         try:
             return self._render_whole(tried)
@@ -66,7 +69,7 @@ class ChatFitter:
             return chat
         tools = repairs.with_optional_fields(chat.tools) if chat.tools and "optional fields" in steps else chat.tools
         listed = tools if "tools as text" in steps else None
-        rewrites: dict[str, Callable[[list[Json]], list[Json]]] = {
+        rewrites: dict[str, Rewrite] = {
             "reasoning": repairs.without_reasoning,
             "calls as text": lambda messages: telling.with_calls_told(messages, self._form),
             "tools as text": lambda messages: telling.with_tools_told(messages, listed, self._form),

@@ -3,10 +3,11 @@
 import json
 import os
 from dataclasses import replace
+from functools import partial
 
 from kvrelay.router.markup import reasoning, repairs, telling
 from kvrelay.router.markup.calls import CallParser
-from kvrelay.router.markup.fitting import ChatFitter
+from kvrelay.router.markup.fitting import ChatFitter, Rewrite
 from kvrelay.router.markup.formats import FORMATS, QWEN, CallFormat, format_of
 from kvrelay.router.markup.probes import Json, parameters_with
 from kvrelay.router.markup.thinking import ThinkingSwitches
@@ -20,6 +21,7 @@ _NAME, _VALUE = "probed_function", "probed_value"
 _USER: Json = {"role": "user", "content": "a"}
 _TOOL = {"type": "function", "function": {"name": _NAME, "description": "a", "parameters": parameters_with("a")}}
 _CALL = {"id": "a" * 9, "type": "function", "function": {"name": _NAME, "arguments": {"a": _VALUE}}}
+_BARE_CALL = _CALL | {"function": {"name": _NAME, "arguments": {}}}
 _CALLING: Json = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
 _RESULT: Json = {"role": "tool", "content": "a", "tool_call_id": "a" * 9, "name": _NAME}
 _PLAIN, _WITH_TOOL = Chat([_USER]), Chat([_USER], [_TOOL])
@@ -51,7 +53,8 @@ class Habits:
         self.thinking = ThinkingSwitches(template, [_PLAIN, _WITH_SYSTEM], is_opaque)
         if settings.reasoning_parser == "auto" and _has_reasoning_tags(template, self.thinking, is_opaque):
             self.reasoning = "before"
-        self.fitter = ChatFitter(template, self.call_format, self.shows_tools, _reasoning_key(template), quotes)
+        rewrites = _standing_rewrites(template, own if self.shows_tools else None)
+        self.fitter = ChatFitter(template, self.call_format, self.shows_tools, rewrites, quotes)
 
         marks = (self.call_format.opener, self.call_format.closer, *(_REASONING if self.reasoning else ()))
         hidden = {template.markers[mark] for mark in marks if mark in template.markers} - tokenizer.ordinary_ids
@@ -86,6 +89,26 @@ def _has_reasoning_tags(template: Template, thinking: ThinkingSwitches, is_opaqu
     tagged = reply | {"content": f"{OPENER}{_VALUE}{CLOSER}{_NAME}"}
     prompt = template.try_render(Chat([_USER, tagged, _USER, reply, _USER]))
     return _NAME in prompt and _VALUE not in prompt
+
+
+def _standing_rewrites(template: Template, form: CallFormat | None) -> list[Rewrite]:
+    """The rewrites for the optional parts of a message that the template would leave out."""
+    rewrites: list[Rewrite] = []
+    if (key := _reasoning_key(template)) != "reasoning_content":
+        rewrites.append(partial(repairs.with_reasoning_as, key=key))
+    if _leaves_out_value(template, [_USER | {"name": _VALUE}]):
+        rewrites.append(repairs.with_speakers_named)
+    talking = [_USER, _CALLING | {"content": _VALUE, "tool_calls": [_BARE_CALL]}, _RESULT]
+    if form and _leaves_out_value(template, talking):
+        rewrite = partial(telling.with_calls_after_text, form=form)
+        if _VALUE in template.try_render(Chat([*rewrite(talking), _USER | {"role": "assistant"}, _USER], [_TOOL])):
+            rewrites.append(rewrite)
+    return rewrites
+
+
+def _leaves_out_value(template: Template, messages: list[Json]) -> bool:
+    prompt = template.try_render(Chat(messages, [_TOOL])) or template.try_render(Chat(messages))
+    return bool(prompt) and _VALUE not in prompt
 
 
 def _reasoning_key(template: Template) -> str:

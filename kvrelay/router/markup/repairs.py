@@ -1,6 +1,6 @@
 """Rewrites of a chat's messages that keep what they say, for a template that refuses or drops them as they are."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 from itertools import groupby, takewhile
 from typing import Any
@@ -54,6 +54,23 @@ def with_arguments(messages: list[Json], convert: Callable[[Any], Any]) -> list[
 
 def with_reasoning_as(messages: list[Json], key: str) -> list[Json]:
     return [each | {key: each["reasoning_content"]} if "reasoning_content" in each else each for each in messages]
+
+
+def with_speakers_named(messages: list[Json]) -> list[Json]:
+    """Where a role's messages have different names, each starts with its name.
+
+    The assistant's never do, as the model would then start its replies with one.
+    """
+    speakers = {(each["role"], each["name"]) for each in messages if "name" in each}
+    if len(speakers) < 2:
+        return messages
+    counts = Counter(role for role, _ in speakers if role in ("user", "system"))
+    return [
+        each | {"content": f"{each['name']}: {each['content']}"}
+        if "name" in each and counts[each["role"]] > 1
+        else each
+        for each in messages
+    ]
 
 
 def without_reasoning(messages: list[Json]) -> list[Json]:

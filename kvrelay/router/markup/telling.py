@@ -32,6 +32,11 @@ def with_calls_told(messages: list[Json], form: CallFormat) -> list[Json]:
     return told
 
 
+def with_calls_after_text(messages: list[Json], form: CallFormat) -> list[Json]:
+    """A message that has both text and calls becomes the text that the model would have written for both."""
+    return [_with_calls(message, form) if message["content"].strip() else message for message in messages]
+
+
 def with_calls_apart(messages: list[Json]) -> list[Json]:
     """Each call becomes a message of its own. A result follows the call with its id, or else that in its place."""
     turns: list[list[Json]] = []  # a message, and the results behind it

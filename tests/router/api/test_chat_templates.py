@@ -136,6 +136,25 @@ JSON_CALL = '{"name": "{{ c.function.name }}", "KEY": {{ c.function.arguments | 
 OPENED = "{{ '<' + 'tool_call>' }}" + JSON_CALL.replace("KEY", "arguments")
 
 
+def test_names_that_tell_speakers_apart_reach_the_prompt(actor_with):
+    ann, bob, reply = USER | {"name": "ann"}, AGAIN | {"name": "bob"}, message("assistant", "ANSWER", name="bot")
+    actor = actor_with(template())
+    assert actor.prompt([ann, reply, bob, reply | {"name": "other"}, USER]) == (
+        "user:ann: QUESTION;assistant:ANSWER;user:bob: AGAIN;assistant:ANSWER;user:QUESTION;"
+    )
+    assert actor.prompt([ann, reply, ann]) == "user:QUESTION;assistant:ANSWER;user:QUESTION;"
+    assert actor_with(template(text="{{ m.name }}={{ m.content }}")).prompt([ann, bob]) == "ann=QUESTION;bob=AGAIN;"
+
+
+def test_text_beside_calls_reaches_the_prompt_as_the_model_writes_it(actor_with):
+    history = [USER, calling(ONE, content="SO"), result(), calling(TWO), result()]
+    first = written("qwen25", ("time", json.loads(ONE)))
+    second = f'<tool_call>{{"name": "time", "arguments": {TWO}}}'
+    actor = actor_with(template(text="{{ m.content if not m.tool_calls }}", call=OPENED))
+    assert actor.prompt(history) == f"QUESTION;SO\n{first};RESULT0;{second};RESULT0;"
+    assert 'SO<tool_call>{"name"' in actor_with(template(call=OPENED)).prompt(history)
+
+
 @pytest.mark.parametrize(
     ("source", "form"),
     [
