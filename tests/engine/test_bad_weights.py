@@ -102,3 +102,11 @@ def test_a_backup_gives_up_before_the_hosts_memory_runs_out(tmp_path):
         assert backup.is_complete
         backup.add(UP.replace("up_", "gate_"))
     assert not backup.is_complete
+
+
+def test_a_backup_of_many_small_tensors_reads_the_free_memory_once(tmp_path):
+    backup = Backup(resident := resident_of(save(random_model(), tmp_path), Shard()))
+    with patch("kvrelay.host.free_memory", return_value=2**30) as free_memory:
+        for name in resident.shapes:
+            backup.add(name)
+    assert (backup.is_complete, free_memory.call_count) == (True, 1)
