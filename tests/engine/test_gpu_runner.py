@@ -31,3 +31,21 @@ def test_a_launch_that_blocks_does_not_block_the_caller_and_keeps_its_place(runn
 def test_an_error_in_a_launch_or_after_it_is_the_steps_result(runner):
     for launch in (lambda: 1 / 0, lambda: lambda: 1 / 0):
         assert isinstance(runner.between_steps(launch).exception(60), ZeroDivisionError)
+
+
+def test_a_decode_step_does_not_overtake_one_that_is_still_being_launched(runner):
+    prefill_may_end, decode_may_end, order = threading.Event(), threading.Event(), []
+
+    def launch(name, event=None):
+        assert not event or event.wait(60)
+        order.append(name)
+        return lambda: None
+
+    prefill = runner._start(lambda: launch("prefill", prefill_may_end), may_block=True)
+    runner._start(lambda: launch("first decode", decode_may_end), may_block=False)
+    prefill_may_end.set()
+    prefill.result(60)
+    last = runner._start(lambda: launch("second decode"), may_block=False)
+    decode_may_end.set()
+    last.result(60)
+    assert order == ["prefill", "first decode", "second decode"]

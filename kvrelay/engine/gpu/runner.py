@@ -36,7 +36,8 @@ class GpuRunner:
         self._stream, self._default_stream = torch.cuda.Stream(), torch.cuda.default_stream()
         self._launcher.submit(self._prepare).result()  # cuBLAS and cuDNN keep their handles and plans by thread
         self._has_graphs = all(passes.model.can_be_captured for passes in work.passes)
-        self._on_launcher: Future[Any] | None = None  # the last work that went through that thread
+        self._on_launcher: Future[Any] | None = None  # the last work that needed that thread
+        self._last_launch: Future[None] | None = None  # on that thread, which no later launch may overtake
         self._follows_other_work = False
 
     def launch(self, plan: StepPlan, on_bands: OnBands | None = None) -> Future[StepResult]:
@@ -57,10 +58,10 @@ class GpuRunner:
         done = Future[T]()
         if may_block or self._follows_other_work:
             self._on_launcher = done
-        if self._on_launcher and not self._on_launcher.done():
-            self._follows_other_work, launched = False, self._launcher.submit(self._launch, launch, done)
+        if any(each and not each.done() for each in (self._on_launcher, self._last_launch)):
+            self._follows_other_work, self._last_launch = False, self._launcher.submit(self._launch, launch, done)
             # Two threads that run Python at once would both be slow, as each of torch's calls gives up the GIL.
-            wait([launched], _LAUNCH_SECONDS)
+            wait([self._last_launch], _LAUNCH_SECONDS)
         else:
             self._launch(launch, done)
         return done
