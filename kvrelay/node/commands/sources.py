@@ -67,9 +67,9 @@ class Sources:
             case Handles(addresses, node):
                 yield from ipc.receive(addresses, self._device, f"{node}/{self._rank}", seconds, check)
 
-    def outruns_a_backup(self, source: Source) -> bool:
-        """A GPU takes weights by IPC many times faster than it could copy the old ones to the host."""
-        return isinstance(source, Handles) and self._device.type == "cuda"
+    def outruns_a_backup(self, source: Source, tensor: Tensor) -> bool:
+        """A GPU takes weights by IPC or NCCL many times faster than it could copy the old ones to the host."""
+        return self._device.type == "cuda" and (isinstance(source, Handles) or tensor.is_cuda)
 
     def drop(self, source: Source) -> None:
         self._bytes, self._tensors = bytearray(), {}

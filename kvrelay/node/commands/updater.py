@@ -140,7 +140,7 @@ class Updater:
         try:
             with closing(self._sources.tensors(deed.source, deed.seconds, self._resident.check_values)) as tensors:
                 for name, tensor in tensors:
-                    if self._sources.outruns_a_backup(deed.source):
+                    if self._sources.outruns_a_backup(deed.source, tensor):
                         self._backup.discard()
                     for canonical in self._resident.covered(name, tuple(tensor.shape), tensor.dtype):
                         self._backup.add(canonical)
