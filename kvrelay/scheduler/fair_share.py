@@ -13,7 +13,9 @@ With one sequence in each request, or with only one request, the queue stays in 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import cache
 from itertools import accumulate
+from math import inf
 
 from kvrelay.kvcache.pool import PagePool
 from kvrelay.scheduler.sequence import Sequence, precedence
@@ -22,7 +24,8 @@ from kvrelay.scheduler.sequence import Sequence, precedence
 # and share their prompt's pages.
 _QUANTUM = 1 / 8
 _MARGIN = 1.125  # by which a victim's offset must be higher, so that two growing requests do not preempt each other
-_REORDER_SECONDS = 0.1
+# Reordering holds up the step loop for a few µs for each sequence, so a long queue is reordered less often.
+_MIN_REORDER_SECONDS, _MAX_REORDER_SECONDS, _REORDER_SECONDS_PER_SEQUENCE = 0.1, 0.5, 1e-4
 MAX_OVERFLOW = 4  # times a queue's capacity. It takes about 30 requests, each as large as its share, to get there.
 
 
@@ -39,13 +42,14 @@ class FairShare:
         """`reservation` gives the tokens that a waiting sequence will reserve."""
         self._pool, self._reservation = pool, reservation
         self._turns: dict[int, _Turn] = {}  # by request
-        self._next_reorder = 0.0
+        self._reordered_at, self._period = -inf, _MIN_REORDER_SECONDS
+        self._share_of = cache(lambda pages: pool.share_taken_by([pages]))
 
     def is_due(self, now: float) -> bool:
         """True once in each period."""
-        if now < self._next_reorder:
+        if now < self._reordered_at + self._period:
             return False
-        self._next_reorder = now + _REORDER_SECONDS
+        self._reordered_at, self._period = now, _MIN_REORDER_SECONDS
         return True
 
     def reorder(self, holding: list[Sequence], waiting: list[Sequence]) -> bool:
@@ -57,16 +61,22 @@ class FairShare:
             for sequence in reordered:
                 sequence.offset, sequence.claim = 0.0, None
             return bool(reordered)
+        period = (len(holding) + len(waiting)) * _REORDER_SECONDS_PER_SEQUENCE
+        self._period = min(max(period, _MIN_REORDER_SECONDS), _MAX_REORDER_SECONDS)
         held = {request: sum(self._shares(group)) for request, group in _by_request(holding).items()}
         preemptible = sorted(self._preemptible(holding), key=_retraction_order)
         highest = {sequence.priority: offset for offset, sequence in preemptible}
+        available_to = {
+            own: max((offset for priority, offset in highest.items() if priority <= own), default=0)
+            for own in {sequence.priority for sequence in waiting}
+        }
         levels: dict[int, float] = {}  # by priority: the lowest offset from which a waiting sequence would preempt
         newest, turns = max((sequence.age for sequence in waiting), default=0), {}
         for request, group in _by_request(waiting).items():
             first, shares, has = group[0], self._shares(group), held.get(request, 0.0)
             turns[request] = turn = self._turn(first, sum(shares), newest)
             floor = min(has + self._full_demand(group), _QUANTUM) if has or first.siblings or len(group) > 1 else 0
-            available = max((offset for priority, offset in highest.items() if priority <= first.priority), default=0)
+            available = available_to[first.priority]
             for sequence, offset in zip(group, accumulate(shares, initial=has), strict=False):
                 claim = max(offset * _MARGIN, floor)
                 sequence.offset, sequence.place = offset, turn.place
@@ -107,7 +117,7 @@ class FairShare:
         for sequence in group:
             pages = len(sequence.holding.pages) if sequence.holding else pool.pages_for(self._reservation(sequence))
             shared = sequence.prompt_length // pool.page_size if sequence.age == last_age else 0
-            shares.append(pool.share_taken_by([pages - shared]))
+            shares.append(self._share_of(pages - shared))
             last_age = sequence.age
         return shares
 
@@ -115,8 +125,8 @@ class FairShare:
         """The share that the sequences and their samples could grow to, counted until it passes a quantum."""
         pool, demand = self._pool, 0.0
         for sequence in group:
-            of_sample = pool.share_taken_by([pool.pages_for(sequence.sampling.max_new_tokens) + 1])
-            demand += pool.share_taken_by([pool.pages_for(sequence.max_kv_length)]) + len(sequence.siblings) * of_sample
+            of_sample = self._share_of(pool.pages_for(sequence.sampling.max_new_tokens) + 1)
+            demand += self._share_of(pool.pages_for(sequence.max_kv_length)) + len(sequence.siblings) * of_sample
             if demand >= _QUANTUM:
                 break
         return demand
