@@ -1,6 +1,7 @@
 """`model` and `lora_path`: the base model, or which adapter."""
 
 from collections import Counter
+from functools import cache
 from typing import Annotated, Protocol
 
 from msgspec import Meta
@@ -18,6 +19,7 @@ LoraPath = str | Annotated[list[str | None], Meta(max_length=MAX_PROMPTS)]  # a 
 OTHER_ADAPTER_FIELDS: Unsupported = dict.fromkeys(
     ["lora_name", "lora_id", "lora_request", "lora", "adapter_id"], ("", [])
 )
+_names_of_base = cache(names_of_base)  # parsing a path for each request would add 5% to a short one
 
 
 class Choosing(Protocol):
@@ -59,10 +61,10 @@ def _adapter_in(service: Service, model: str | None) -> str:
     if not model:
         return ""
     base, _, name = model.rpartition(":")
-    name = name if base in names_of_base(service.model) else model
+    name = name if base in _names_of_base(service.model) else model
     if _digest(service, name):
         return name
-    if model in names_of_base(service.model):
+    if model in _names_of_base(service.model):
         return ""
     raise _absent(service, name, UnknownModel(model, service.model))
 
@@ -70,8 +72,10 @@ def _adapter_in(service: Service, model: str | None) -> str:
 def _digest(service: Service, name: str) -> str:
     """The adapter that a name stands for, or empty. Where nodes differ the majority wins, so all routers agree."""
     nodes = service.dispatcher.roster.rankings.get(service.tokenizer.digest) or ()
-    counts = Counter(node.adapters.named[name].digest for node in nodes if _is_current(service, node, name))
-    return max(counts, key=lambda digest: (counts[digest], digest), default="")
+    if not (holders := [node for node in nodes if name in node.adapters.named and _is_current(service, node, name)]):
+        return ""
+    counts = Counter(node.adapters.named[name].digest for node in holders)
+    return max(counts, key=lambda digest: (counts[digest], digest))
 
 
 def _is_current(service: Service, node: NodeView, name: str) -> bool:
@@ -84,7 +88,7 @@ def _is_current(service: Service, node: NodeView, name: str) -> bool:
 def _absent(service: Service, name: str, unknown: RequestError) -> RequestError:
     """`unknown` if there is surely no such adapter, and else a 503."""
     roster = service.dispatcher.roster
-    if roster.wishes.adapters.get(name) or any(_is_current(service, node, name) for node in roster.nodes.values()):
+    if roster.wishes.adapters.get(name) or any(_is_current(service, node, name) for node in roster.members):
         return RequestError(f"no decode node that has the adapter {name!r} is ready", 503)
     if not roster.rankings.get(service.tokenizer.digest):  # one that is starting may have it in its `--lora`
         return RequestError(f"no decode node is ready, so it is not known whether {name[:200]!r} is an adapter", 503)
