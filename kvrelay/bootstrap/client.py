@@ -39,6 +39,7 @@ class BootstrapClient:
         self._urls = deque(http_urls(typed, "--bootstrap"))
         self._headers = {"Authorization": f"Bearer {trust.token}"} if trust.token else {}
         self.server_pid: int | None = None  # None while the server is away
+        self.server_has_stopped = False  # the last directory says so
         self.wishes = Wishes()  # the newest that we have seen
         # False while a new server has no record, and a part that has one may yet give it back.
         self.knows_wishes = False
@@ -98,6 +99,7 @@ class BootstrapClient:
                 if url != source and nodes:
                     trusted_at = time.monotonic() + LEASE_SECONDS
                 source, self.server_pid, failures = url, directory.pid, 0
+                self.server_has_stopped = directory.is_last
                 kept = {} if directory.complete and asked_at >= trusted_at else nodes
                 before, nodes = nodes, kept | {node.incarnation: node for node in directory.nodes}
                 if directory.wishes.version > self.wishes.version:

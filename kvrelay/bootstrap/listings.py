@@ -23,7 +23,7 @@ class Listing(Directory, frozen=True):
         for name in self.left or ():
             nodes.pop(name, None)
         nodes.update((node.incarnation, node) for node in self.nodes)
-        return Directory(self.version, tuple(nodes.values()), self.complete, self.pid, self.wishes)
+        return Directory(self.version, tuple(nodes.values()), self.complete, self.pid, self.wishes, self.is_last)
 
 
 class Listings:
@@ -43,7 +43,7 @@ class Listings:
         changed = self._changed_since(known) if known else None
         nodes = tuple(records[name] for name in (records if changed is None else changed) if name in records)
         left = None if changed is None else tuple(name for name in changed if name not in records)
-        return Listing(version, nodes, store.complete, os.getpid(), store.wishes, left)
+        return Listing(version, nodes, store.complete, os.getpid(), store.wishes, store.has_stopped, left)
 
     def _changed_since(self, known: str) -> list[str] | None:
         """In the order in which they came."""

@@ -11,6 +11,7 @@ from kvrelay.protocol.wishes import Wishes
 log = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.5
+_STOP_SECONDS = 0.2  # for the clients that are between two polls
 
 
 class MemoryStore(Store):
@@ -30,7 +31,7 @@ class MemoryStore(Store):
 
     @property
     def complete(self) -> bool:
-        return self._now >= LEASE_SECONDS
+        return self._now >= LEASE_SECONDS and not self.has_stopped
 
     async def run(self) -> None:
         """Leases run on ticks, not on the clock, so that time in which this process was stopped ends none."""
@@ -44,6 +45,13 @@ class MemoryStore(Store):
             self._note_change()
         for incarnation in [incarnation for incarnation, expiry in self._expiries.items() if expiry <= self._now]:
             await self.remove(incarnation)
+
+    async def stop(self) -> None:
+        """Routers learn that the server is really gone, and not just out of their reach."""
+        if self.complete:
+            self.has_stopped = True
+            self._note_change()
+            await asyncio.sleep(_STOP_SECONDS)
 
     async def put(self, record: NodeRecord) -> None:
         self._expiries[record.incarnation] = self._now + LEASE_SECONDS

@@ -60,6 +60,8 @@ class BootstrapServer:
         """
         store, after = self._store, request.query.get("after")
         if "members" in request.query:
+            if store.has_stopped:
+                raise StoreAway("the server is stopping")
             members = store.history.members(await store.is_current() and store.complete, time.monotonic())
             return web.Response(body=msgspec.json.encode(members), content_type="application/json")
         with suppress(TimeoutError):
@@ -118,3 +120,4 @@ async def serve(listener: socket.socket, store: Store, trust: Trust) -> None:
             task.cancel()
         for task in done:
             task.result()  # a task group would wrap the store's StartupError
+        await store.stop()

@@ -22,6 +22,7 @@ class Store(ABC):
         self.records: dict[str, NodeRecord] = {}  # by incarnation
         self.wishes = Wishes()
         self.history = History(time.monotonic())
+        self.has_stopped = False  # as `Directory.is_last`
         self._changed = asyncio.Event()
         self._note_change()
 
@@ -50,6 +51,9 @@ class Store(ABC):
     @abstractmethod
     async def replace_wishes(self, wishes: Wishes) -> bool:
         """Stores them, unless another replica has changed them since `self.wishes`. Returns whether it has."""
+
+    async def stop(self) -> None:  # noqa: B027
+        """Comes before the server's orderly end, while it still answers."""
 
     async def is_current(self) -> bool:
         """Whether `records` has every node that had a lease when this call began."""

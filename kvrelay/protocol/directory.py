@@ -145,3 +145,4 @@ class Directory(Struct, frozen=True):
     complete: bool  # false until a new server has been up for one lease: an absent node may yet renew
     pid: int
     wishes: Wishes = Wishes()
+    is_last: bool = False  # the cluster's only server is stopping, and its directory was complete until now

@@ -1,10 +1,11 @@
 """Which decode nodes may hold a router's sessions at this very moment, and which have done so recently."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from math import inf
 from typing import NamedTuple
 
+from kvrelay.bootstrap.store import LEASE_SECONDS
 from kvrelay.protocol.leases import Member, Members
 from kvrelay.router.routing.roster import Roster
 
@@ -27,6 +28,9 @@ class Membership:
         self._lock, self._reads_begun, self._last_read = asyncio.Lock(), 0, 0
         self._snapshot: Snapshot | None = None
         self._watched: set[str] = set()
+        # The nodes that are known to have had no bootstrap server, and since when they have had no tombstone alone.
+        self.in_outage: dict[str, float] = {}
+        self._outage_noted_at = -inf
         self._watched_at = self._in_touch_since = clock()
 
     async def snapshot(self) -> Snapshot | None:
@@ -38,16 +42,39 @@ class Membership:
                 members = await self._read()
                 self._snapshot = self._of_our_model(members, self._clock()) if members else None
                 self._last_read = self._reads_begun
+                if self._snapshot:
+                    self._end_outage([*self._snapshot.listed, *dict(self._snapshot.departed)])
             return self._snapshot
 
     def watch(self) -> float:
-        """Since when this router has run without a pause and has lost no decode node. Call it at least each second."""
+        """Since when this router has run without a pause, and has lost no decode node that may alone have seen a close.
+
+        Call it at least each second.
+        """
         now, nodes = self._clock(), [node for node in self._roster.members if node.record.role == "decode"]
         names = {node.name for node in nodes}
-        if now - self._watched_at > _PAUSE_SECONDS or self._watched - names or any(node.lost for node in nodes):
+        if now - self._watched_at > _PAUSE_SECONDS:
             self._in_touch_since = now
+        for name in (self._watched - names).union(node.name for node in nodes if node.lost):
+            self._in_touch_since = max(self._in_touch_since, self.in_outage.get(name, now))
+        self._end_outage(self.in_outage.keys() - names)
         self._watched, self._watched_at = names, now
         return self._in_touch_since
+
+    def note_outage(self, since: float) -> None:
+        """No node has a bootstrap server. Without one, a close succeeds only if it reaches every node."""
+        names = (node.name for node in self._roster.members if node.record.role == "decode")
+        self.in_outage = dict.fromkeys(names, since) | self.in_outage
+        self._outage_noted_at = self._clock()
+
+    def note_leases(self, names: Iterable[str]) -> None:
+        """Takes the nodes that have a lease. One that outlasts the outage's start by a whole lease has been renewed."""
+        if self._clock() > self._outage_noted_at + LEASE_SECONDS:
+            self._end_outage(names)
+
+    def _end_outage(self, names: Iterable[str]) -> None:
+        for name in names:
+            self.in_outage.pop(name, None)
 
     def _of_our_model(self, members: Members, now: float) -> Snapshot:
         def is_ours(member: Member) -> bool:

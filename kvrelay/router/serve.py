@@ -85,6 +85,8 @@ async def serve(
     def follow(directory: dict[str, NodeRecord]) -> None:
         roster.wishes = bootstrap.wishes
         roster.follow(directory)
+        if bootstrap.server_has_stopped:
+            desks.membership.note_outage(desks.clock())
         if dispatcher.pairing.policy.reads_caches:
             feeds.follow()
 

@@ -55,6 +55,12 @@ def test_a_lease_ends_for_its_node_no_later_than_for_the_server(store, tmp_path)
         members = read_members(server.url)
         assert (members.nodes, members.departed[-1][0].incarnation) == ([], name)
 
+        with Member(server.url) as router:
+            eventually(lambda: router.client.server_pid)
+            server.process.terminate()
+            eventually(lambda: router.client.server_pid is None)
+            assert router.client.server_has_stopped == (store == "memory")  # other replicas may go on
+
 
 def test_the_history_is_bounded_and_says_how_far_back_it_goes(monkeypatch):
     monkeypatch.setattr(history, "MAX_DEPARTURES", 2)

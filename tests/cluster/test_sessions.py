@@ -3,9 +3,11 @@
 import os
 import signal
 import time
+from contextlib import ExitStack
 
 import pytest
 
+from tests.bootstrap.parts import Replica
 from tests.support.cluster import Client, Part, cluster, events, eventually, free_port, frozen, generate_body
 from tests.support.models import fresh_prompt, greedy
 
@@ -109,6 +111,27 @@ def test_sessions_outlive_frozen_holders_and_work_without_the_bootstrap_server(r
         assert turn(second, "kept", [5], root["meta_info"]["id"])["output_ids"] == expected
         second.post("/close_session", {"session_id": "meanwhile"})
     assert turn(first, "kept", [5], root["meta_info"]["id"])["output_ids"] == expected
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("ending", "seconds"), [(signal.SIGTERM, 0), (signal.SIGKILL, 10)])
+def test_a_session_outlives_a_node_that_goes_while_the_bootstrap_server_is_away(tiny, ending, seconds):
+    router, port = Client(free_port()), free_port()
+    flags = {"model": tiny, "bootstrap": f"127.0.0.1:{port}"}
+    with ExitStack() as stack:
+        server = stack.enter_context(Replica(port))
+        nodes = [stack.enter_context(Part("decode", **flags, port=free_port(), threads=1)) for _ in range(2)]
+        stack.enter_context(Part("router", **flags, port=router.port, wait_for_nodes=2))
+        eventually(lambda: router.status("/ready") == 200, 200)
+        router.post("/open_session", {"session_id": "kept"})
+        said = turn(router, "kept", fresh_prompt(20))["meta_info"]["id"]
+        server.process.send_signal(ending)
+        time.sleep(seconds)  # for the nodes' leases to run out
+        nodes[0].process.send_signal(ending)
+        time.sleep(15 - seconds)
+        eventually(stack.enter_context(Replica(port)).wait().complete)
+        eventually(lambda: len(router.decodes()) == 1)
+        assert turn(router, "kept", [5], said)["meta_info"]["prompt_tokens"] == 25
 
 
 @pytest.mark.long

@@ -118,6 +118,13 @@ class Bootstrap(Part):
         self.records.pop(name, None)
         self._history.note(self.records, self.clock())
 
+    def stop(self):
+        """In order, so the routers that can reach it are told."""
+        for router in self.cluster.routers:
+            if self.is_complete and self.cluster.reaches_bootstrap(router):
+                self.cluster.deliver(self, router, lambda it: it.desks.membership.note_outage(it.clock()), router)
+        self.kill()
+
     def members(self):
         return self._history.members(self.is_complete, self.clock())
 

@@ -3,6 +3,7 @@
 import asyncio
 from collections import Counter, defaultdict
 from contextlib import suppress
+from functools import partial
 from itertools import count
 
 import pytest
@@ -276,6 +277,71 @@ def test_an_open_session_survives(event):
     simulate(scenario)
 
 
+@pytest.mark.parametrize("leaving", ["holder dies", "holder drains", "other dies"])
+@pytest.mark.parametrize(("ending", "seconds"), [("stop", -1), ("stop", 0), ("stop", LONG), ("kill", 8)])
+def test_a_node_may_go_while_the_bootstrap_server_is_away(ending, seconds, leaving):
+    """`seconds` pass from the server's end to the node's."""
+
+    async def scenario(cluster):
+        router, holders = await begin(cluster)
+        await begin(cluster, "closed")
+        await router.close("closed")
+        node = holders[0] if "holder" in leaving else next(each for each in cluster.nodes if each not in holders)
+        leave = node.kill if "dies" in leaving else partial(setattr, node, "is_draining", True)
+        cluster.loop.call_later(1 + seconds, leave)
+        cluster.loop.call_later(1, getattr(cluster.bootstrap, ending))
+        await asyncio.sleep(5 * LONG)
+        assert node.is_dead
+        cluster.restart_bootstrap()
+        await cluster.add(routers=1)
+        await asyncio.sleep(LONG)
+        assert [await each.turn(each.name, "a") for each in cluster.routers] == [[1], [1]]
+        assert await status_of(router.turn("b", "a", name="closed")) == 400
+
+    simulate(scenario)
+
+
+@pytest.mark.parametrize("is_seen_again", [False, True])
+@pytest.mark.parametrize("ending", ["stop", "kill"])
+def test_a_close_after_an_outage_holds_though_its_only_node_and_the_server_then_die(ending, is_seen_again):
+    async def scenario(cluster):
+        first, holders = await begin(cluster)
+        second, (other,) = cluster.routers[1], set(cluster.nodes).difference(holders)
+        getattr(cluster.bootstrap, ending)()
+        await asyncio.sleep(LONG)
+        cluster.restart_bootstrap()
+        cluster.cut(holders, [second, cluster.bootstrap])
+        cluster.cut([first], [other if is_seen_again else cluster.bootstrap])
+        await asyncio.sleep(LONG)
+        await second.close()
+        each([second, other, cluster.bootstrap], "kill")
+        await asyncio.sleep(LONG)
+        cluster.restart_bootstrap()
+        await asyncio.sleep(2 * LONG)
+        assert await status_of(first.turn("b", "a")) == 400
+
+    simulate(scenario, routers=2)
+
+
+@pytest.mark.parametrize("ending", ["stop", "kill"])
+def test_a_close_just_before_an_outage_holds_though_its_only_node_dies_in_it(ending):
+    async def scenario(cluster):
+        first, holders = await begin(cluster)
+        second, (other,) = cluster.routers[1], set(cluster.nodes).difference(holders)
+        cluster.cut(holders, [second, cluster.bootstrap])
+        await second.close()
+        second.kill()
+        getattr(cluster.bootstrap, ending)()
+        await asyncio.sleep(7)
+        other.kill()
+        await asyncio.sleep(LONG)
+        cluster.restart_bootstrap()
+        await asyncio.sleep(2 * LONG)
+        assert await status_of(first.turn("b", "a")) == 400
+
+    simulate(scenario, routers=2)
+
+
 def test_sessions_work_while_the_bootstrap_server_is_down():
     async def scenario(cluster):
         router, _ = await begin(cluster)
@@ -332,7 +398,7 @@ class RandomRun:
         parts = [part for part in cluster.parts if not part.is_dead]
         holders, some = cluster.holders(dice.choice("st")), dice.sample(parts, min(len(parts), dice.randint(1, 2)))
         others = [node for node in cluster.nodes if node not in holders]
-        match dice.randrange(12):
+        match dice.randrange(13):
             case 0 | 1:
                 each(dice.choice([holders, holders, some]), "freeze")
             case 2:
@@ -353,6 +419,8 @@ class RandomRun:
                 node = dice.choice(running)
                 node.is_draining = dice.random() < 0.5
                 node.release_memory()
+            case 10:
+                each([cluster.bootstrap], dice.choice(["stop", "kill"]))
             case _:
                 self._recover()
 

@@ -158,6 +158,7 @@ class Copies:
             held = await self._desks.ask_each(questions, Held, _POLL_SECONDS)
             if await self.fencing.revalidate(held, read_at, _POLL_SECONDS):
                 self._mend_at = -inf
+            await self.fencing.follow_outage(held, _POLL_SECONDS)
 
     async def _mend_once(self) -> None:
         async def mend_one(name: str) -> None:

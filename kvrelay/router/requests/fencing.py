@@ -16,6 +16,8 @@ from kvrelay.router.routing.roster import NodeView
 
 T = TypeVar("T")
 
+_OUTAGE_NOTICE_SECONDS = 10.0  # from the end of the nodes' leases, within which a router notices an outage
+
 
 class Fencing:
     def __init__(self, desks: Desks) -> None:
@@ -56,6 +58,20 @@ class Fencing:
                 self._desks.tell(node, Revalidate(statuses[node].clock, evidence))
         return bool(doubts)
 
+    async def follow_outage(self, held: dict[NodeView, Held], seconds: float) -> None:
+        """Takes the nodes' latest answers. If none has a lease and all have the same tombstones, any of them may go."""
+        desks, membership, nodes = self._desks, self._desks.membership, self._desks.nodes
+        membership.note_leases(node.name for node, answer in held.items() if _has_lease(answer))
+        if membership.in_outage and await membership.snapshot():  # which ends it for the nodes that the server knows
+            return
+        is_new = any(node.name not in membership.in_outage for node in nodes)
+        if not (is_new and _is_outage(nodes, held) and all(answer.status for answer in held.values())):
+            return
+        census = partial(Census, ids=[], tombstone_seconds=_OUTAGE_NOTICE_SECONDS)
+        answers = await desks.ask(nodes, census, Held, seconds)
+        if _is_outage(desks.nodes, answers) and len({frozenset(a.survivors.items()) for a in answers.values()}) == 1:
+            membership.note_outage(desks.clock() - min(answer.tombstone_seconds for answer in answers.values()))
+
     async def gather_evidence(
         self, names: list[str], read_at: float, doubt: float, seconds: float = ANSWER_SECONDS
     ) -> tuple[Evidence, bool]:
@@ -79,7 +95,10 @@ class Fencing:
                 if status.leased_seconds is not None:
                     by_one_node = min(by_one_node, now - min(status.leased_seconds, answer.tombstone_seconds))
 
-        by_all_nodes = desks.membership.watch() if held.keys() >= set(desks.nodes) else inf
+        silent = {node.name for node in desks.nodes if node not in held}
+        if directory:  # or they may have found a server that is out of our reach
+            silent.difference_update(desks.membership.in_outage)
+        by_all_nodes = inf if silent else desks.membership.watch()
         if directory:
             by_all_nodes = min(by_all_nodes, directory.history_since) if directory.listed <= present else inf
             by_all_nodes = max([by_all_nodes, *(time for name, time in directory.departed if name not in present)])
@@ -91,11 +110,10 @@ class Fencing:
         directory = await self._desks.membership.snapshot()
         if self._desks.clock() - began > CLOSE_SECONDS:
             return False
-        if directory:
-            return directory.is_complete and bool(directory.listed) and directory.listed <= {n.name for n in held}
-        # The bootstrap server is taken to be down, and not just out of our reach, once no node has a lease either.
-        has_lease = any(answer.status and answer.status.leased_seconds is not None for answer in held.values())
-        return bool(held) and held.keys() >= set(nodes) and not has_lease
+        if directory is None:
+            return _is_outage(nodes, held)
+        has_leased_node = any(answer.status is None or _has_lease(answer) for answer in held.values())
+        return directory.is_complete and has_leased_node and set() < directory.listed <= {node.name for node in held}
 
 
 async def in_batches(calls: Iterable[Awaitable[T]]) -> list[T]:
@@ -104,6 +122,15 @@ async def in_batches(calls: Iterable[Awaitable[T]]) -> list[T]:
     while batch := list(islice(pending, MAX_QUESTIONS // 2)):
         results += await asyncio.gather(*batch)
     return results
+
+
+def _has_lease(answer: Held) -> bool:
+    return answer.status is not None and answer.status.leased_seconds is not None
+
+
+def _is_outage(nodes: list[NodeView], held: dict[NodeView, Held]) -> bool:
+    """The bootstrap server is taken to be down, and not just out of our reach, once no node has a lease either."""
+    return bool(held) and held.keys() >= set(nodes) and not any(map(_has_lease, held.values()))
 
 
 def _copies_in(held: dict[NodeView, Held], names: list[str] | None) -> list[tuple[NodeView, str, int]]:
