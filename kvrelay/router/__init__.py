@@ -1,1 +1,1 @@
-"""The front door: it owns all text, and picks the nodes for each sequence."""
+"""The router: serves the HTTP API, tokenizes and detokenizes, and picks the nodes for each sequence."""

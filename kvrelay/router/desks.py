@@ -1,6 +1,6 @@
-"""Sends nodes what is not about one sequence (commands, sessions, aborts by id), and awaits their answers.
+"""RPCs from a router to the nodes: admin commands, session operations, and aborts by request id.
 
-The nodes are all that routers and their workers have in common, so whatever those share goes through here.
+Routers and their workers have nothing in common but the nodes, so any state that they share goes through here.
 """
 
 import asyncio
@@ -19,7 +19,7 @@ Answer = TypeVar("Answer", Shared, Held, Done)
 Question = Callable[[int], Errand | Command]
 
 ANSWER_SECONDS = 5.0
-MAX_QUESTIONS = 32  # under way at once, as an answer may hold megabytes
+MAX_QUESTIONS = 32  # A response may hold megabytes.
 
 
 class Desks:
@@ -27,43 +27,43 @@ class Desks:
         self,
         roster: Roster,
         tokenizer: str,
-        on_recall: Callable[[str | None], None],
+        on_abort: Callable[[str | None], None],
         read_members: ReadMembers | None = None,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self.membership, self.clock = Membership(roster, tokenizer, read_members, clock), clock
-        self._roster, self._tokenizer, self._on_recall = roster, tokenizer, on_recall
-        self._numbers, self._places = count(), asyncio.Semaphore(MAX_QUESTIONS)
-        self._calls: dict[tuple[str, int], asyncio.Future[Shared | Held | Done | None]] = {}  # by node and number
+        self._roster, self._tokenizer, self._on_abort = roster, tokenizer, on_abort
+        self._call_ids, self._concurrency = count(), asyncio.Semaphore(MAX_QUESTIONS)
+        self._calls: dict[tuple[str, int], asyncio.Future[Shared | Held | Done | None]] = {}  # by node and call id
 
     @property
     def nodes(self) -> list[NodeView]:
-        """The decode nodes with our tokenizer. A lost one counts, unless its process is back with its sessions."""
+        """The decode nodes with our tokenizer. A lost node counts, unless its process is back with its sessions."""
         nodes = [node for node in self._roster.members if node.record.role == "decode"]
         back = {node.process for node in nodes if not node.lost}
         nodes = [node for node in nodes if not (node.lost and node.process in back)]
         return [node for node in nodes if node.record.fingerprint.tokenizer == self._tokenizer]
 
     def recall(self, rid: str | None) -> None:
-        """Aborts a request, or with None all, here and in the other routers, to which the nodes pass it on."""
-        self._on_recall(rid)
+        """Aborts a request (with None, all requests) here and in the other routers, to which the nodes forward it."""
+        self._on_abort(rid)
         for node in self.nodes:
             self.tell(node, Recall(rid))
 
-    def tell(self, node: NodeView, errand: Errand) -> None:
-        """Sends a message that has no answer."""
+    def tell(self, node: NodeView, rpc: Errand) -> None:
+        """Sends an RPC that has no response."""
         if self._is_reachable(node):
-            self._roster.wire.send(node.name, errand)
+            self._roster.wire.send(node.name, rpc)
 
     async def command(self, deed: Deed, seconds: float = ANSWER_SECONDS) -> dict[NodeView, Done]:
-        """To the nodes of both roles."""
+        """Runs a command on the nodes of both roles. A node that does not answer gets a result with an error."""
         nodes = [node for node in self._roster.members if node.listed or not node.lost]
         answers = await self.ask(nodes, lambda call: Command(call, deed), Done, seconds)
         return {node: answers.get(node) or Done(0, "it did not answer") for node in nodes}
 
     def call(self, node: NodeView, deed: Deed) -> asyncio.Future[Done | None]:
-        """None if the connection breaks. The caller cancels it when it waits no longer."""
-        key, call = (node.name, next(self._numbers)), asyncio.get_running_loop().create_future()
+        """Sends one node a command. The result is None if the connection breaks; cancel the future to stop waiting."""
+        key, call = (node.name, next(self._call_ids)), asyncio.get_running_loop().create_future()
         if not node.lost:
             self._calls[key] = call
             call.add_done_callback(lambda _: self._calls.pop(key, None))
@@ -73,14 +73,14 @@ class Desks:
     async def ask(
         self, nodes: Iterable[NodeView], question: Question, kind: type[Answer], seconds: float = ANSWER_SECONDS
     ) -> dict[NodeView, Answer]:
-        """Those that are lost, or do not answer in time, are left out. `question` is given the call's number."""
+        """Sends each node an RPC, which is built from the call id. Lost nodes and late responses are left out."""
         return await self.ask_each(dict.fromkeys(nodes, question), kind, seconds)
 
     async def ask_each(
         self, questions: Mapping[NodeView, Question], kind: type[Answer], seconds: float = ANSWER_SECONDS
     ) -> dict[NodeView, Answer]:
-        """As `ask`, with a question of its own for each node."""
-        async with self._places:
+        """Like `ask`, with a different RPC for each node."""
+        async with self._concurrency:
             answers = await self._ask(questions, seconds)
         return {node: answer for node, answer in answers.items() if isinstance(answer, kind)}
 
@@ -88,28 +88,28 @@ class Desks:
         return not node.lost and self._roster.nodes.get(node.name) is node
 
     async def _ask(self, questions: Mapping[NodeView, Question], seconds: float) -> dict[NodeView, object]:
-        number, loop = next(self._numbers), asyncio.get_running_loop()
+        call_id, loop = next(self._call_ids), asyncio.get_running_loop()
         calls = {node: loop.create_future() for node in questions if self._is_reachable(node)}
         try:
             for node, call in calls.items():
-                self._calls[node.name, number] = call
-                self._roster.wire.send(node.name, questions[node](number))
+                self._calls[node.name, call_id] = call
+                self._roster.wire.send(node.name, questions[node](call_id))
             if calls:
                 await asyncio.wait(calls.values(), timeout=seconds)
         finally:
             for node in calls:
-                self._calls.pop((node.name, number), None)
+                self._calls.pop((node.name, call_id), None)
         return {node: call.result() for node, call in calls.items() if call.done()}
 
     def handle(self, event: Received | Disconnected) -> None:
         if isinstance(event, Disconnected):
             for key in [key for key in self._calls if key[0] == event.peer]:
-                self._answer(key, None)
+                self._resolve(key, None)
         elif isinstance(message := event.message, Recall):
-            self._on_recall(message.rid)
+            self._on_abort(message.rid)
         elif isinstance(message, (Shared, Held, Done)):
-            self._answer((event.sender, message.call), message)
+            self._resolve((event.sender, message.call), message)
 
-    def _answer(self, key: tuple[str, int], answer: Shared | Held | Done | None) -> None:
+    def _resolve(self, key: tuple[str, int], answer: Shared | Held | Done | None) -> None:
         if (call := self._calls.pop(key, None)) and not call.done():
             call.set_result(answer)

@@ -1,4 +1,7 @@
-"""Keeps the index in step with every node's KV events, on the event loop, a little at a time."""
+"""Subscribes to every node's KV-cache events and applies them to the router's prefix index.
+
+The work runs on the event loop in short time slices, so that it does not stall streams.
+"""
 
 import asyncio
 import logging
@@ -18,29 +21,30 @@ from kvrelay.router.routing.roster import Roster
 
 log = logging.getLogger(__name__)
 
-SILENT_TICKS = 10  # without a message, after which a socket is dialled again. A node sends one each second.
-_QUEUED_BATCHES = 256  # from one node; what is dropped beyond them is a gap like any other
-_TURN_SECONDS = 0.001
+# A node sends a heartbeat each second. After this many ticks without a message, its socket is reconnected.
+SILENT_TICKS = 10
+_QUEUED_BATCHES = 256  # Per node. Batches dropped beyond this limit leave a gap, which a replay fills.
+_TIME_SLICE_SECONDS = 0.001
 
 _decode = msgspec.msgpack.Decoder(Batch).decode
 
 
 class Feed:
-    """One node's events. It begins with a replay, and live batches wait in their socket while one is under way."""
+    """One node's KV events. The stream starts with a replay; live batches queue in their socket during a replay."""
 
     def __init__(
         self, node: str, address: EventsAddress, trust: Trust, index: PrefixIndex, wake: Callable[["Feed"], None]
     ) -> None:
         self._node, self._address, self._trust, self._index, self._wake = node, address, trust, index, wake
         self._loop = asyncio.get_running_loop()
-        self._live = self._dial(zmq.SUB, address.live)
+        self._live = self._connect(zmq.SUB, address.live)
         self._live.subscribe(b"")
         self._replay: zmq.Socket[bytes] | None = None
         self._next = self._replayed = self._silent_ticks = 0
-        self._catch_up()
+        self._request_replay()
 
     def has_news(self) -> bool:
-        is_live = has_message(self._live)  # asked in any case, or its descriptor would go on signalling
+        is_live = has_message(self._live)  # Always poll it, or its descriptor would keep signalling.
         return has_message(self._replay) if self._replay else is_live
 
     def take_one(self) -> None:
@@ -55,7 +59,7 @@ class Feed:
             return
         if not self._replay:
             self._take_live(int.from_bytes(number, "big"), events)
-        elif number == END_OF_REPLAY:  # only now, as half a snapshot must not pass for a whole one
+        elif number == END_OF_REPLAY:  # Advance only now, so that half a snapshot does not pass for a whole one.
             self._next = self._replayed
             self._end_replay()
         else:
@@ -67,22 +71,22 @@ class Feed:
         if self._silent_ticks <= SILENT_TICKS:
             return
         if self._replay:
-            self._catch_up()
-        else:  # the first batch that comes then shows whether any were missed
+            self._request_replay()
+        else:  # The first batch after reconnecting shows whether any were missed.
             self._silent_ticks = 0
             redial(self._live, self._address.live)
             self._wake(self)
 
     def close(self) -> None:
         self._end_replay()
-        self._hang_up(self._live)
+        self._close_socket(self._live)
 
     def _take_live(self, number: int, events: list[KvEvent]) -> None:
-        if number == self._next and events:  # without any, it is the node's beat
+        if number == self._next and events:  # A batch without events is a heartbeat.
             self._next += 1
             self._apply(events)
         elif number >= self._next:
-            self._catch_up()
+            self._request_replay()
 
     def _apply(self, events: list[KvEvent]) -> None:
         for event in events:
@@ -93,29 +97,29 @@ class Feed:
             else:
                 self._index.clear(self._node)
 
-    def _catch_up(self) -> None:
-        """On a new socket each time, which no late answer can reach."""
+    def _request_replay(self) -> None:
+        """Requests a replay, each time on a new socket, which no late response to an earlier request can reach."""
         self._end_replay()
         self._replayed, self._silent_ticks = self._next, 0
-        with suppress(zmq.ZMQError):  # it cannot be dialled, or descriptors are short; the node's beat brings us back
-            self._replay = self._dial(zmq.DEALER, self._address.replay)
+        with suppress(zmq.ZMQError):  # If the socket cannot be opened, the node's next heartbeat triggers another try.
+            self._replay = self._connect(zmq.DEALER, self._address.replay)
             self._replay.send_multipart([b"", self._next.to_bytes(8, "big")], zmq.NOBLOCK)
-        self._wake(self)  # until found empty, a socket signals nothing
+        self._wake(self)  # A ZeroMQ socket signals nothing until it has been found empty.
 
     def _end_replay(self) -> None:
         if self._replay:
-            self._hang_up(self._replay)
+            self._close_socket(self._replay)
             self._replay = None
 
-    def _dial(self, kind: int, address: str) -> "zmq.Socket[bytes]":
+    def _connect(self, kind: int, address: str) -> "zmq.Socket[bytes]":
         socket = new_socket(kind, self._trust, ipv6="[" in address)
         socket.linger, socket.rcvhwm = 0, _QUEUED_BATCHES
-        with suppress(zmq.ZMQError):  # the link to the same host has the same trouble, and logs it
+        with suppress(zmq.ZMQError):  # The node's link fails in the same way, and logs it.
             socket.connect(address)
         self._loop.add_reader(socket.fileno(), self._wake, self)
         return socket
 
-    def _hang_up(self, socket: "zmq.Socket[bytes]") -> None:
+    def _close_socket(self, socket: "zmq.Socket[bytes]") -> None:
         self._loop.remove_reader(socket.fileno())
         socket.close()
 
@@ -124,44 +128,44 @@ class Feeds:
     def __init__(self, roster: Roster, trust: Trust) -> None:
         self._roster, self._trust = roster, trust
         self._feeds: dict[str, Feed] = {}
-        self._is_behind = False
-        self._ready: dict[Feed, None] = {}  # in the order of their turns
+        self._must_resubscribe = False
+        self._ready: dict[Feed, None] = {}  # an ordered set, served round-robin
         self._loop = asyncio.get_running_loop()
 
     def follow(self) -> None:
-        """After the roster has followed the directory."""
-        nodes, self._is_behind = self._roster.nodes, False
+        """Call it after the registry has taken in a new directory."""
+        nodes, self._must_resubscribe = self._roster.nodes, False
         for name in nodes.keys() - self._feeds.keys():
             if address := nodes[name].record.events:
                 try:
                     self._feeds[name] = Feed(name, address, self._trust, self._roster.index, self._wake)
-                except zmq.ZMQError:  # descriptors are short
-                    self._is_behind = True
+                except zmq.ZMQError:  # out of file descriptors
+                    self._must_resubscribe = True
 
     def tick(self) -> None:
-        """After the roster's, in which it forgets nodes."""
+        """Call it after the registry's own tick, which is what removes nodes."""
         for name in self._feeds.keys() - self._roster.nodes.keys():
             self._ready.pop(self._feeds[name], None)
             self._feeds.pop(name).close()
-        for feed in self._feeds.values():
-            feed.tick()
-        if self._is_behind:
+        for stream in self._feeds.values():
+            stream.tick()
+        if self._must_resubscribe:
             self.follow()
 
-    def _wake(self, feed: Feed) -> None:
-        if feed.has_news():
+    def _wake(self, stream: Feed) -> None:
+        if stream.has_news():
             if not self._ready:
-                self._loop.call_soon(self._take_turns)
-            self._ready[feed] = None
+                self._loop.call_soon(self._process_ready)
+            self._ready[stream] = None
 
-    def _take_turns(self) -> None:
-        """A router that starts hears of all that the cluster has cached at once, and must serve meanwhile."""
-        deadline = time.monotonic() + _TURN_SECONDS
+    def _process_ready(self) -> None:
+        """Runs one time slice. A new router gets the whole cluster's cache contents at once, and must keep serving."""
+        deadline = time.monotonic() + _TIME_SLICE_SECONDS
         while self._ready and time.monotonic() < deadline:
-            feed = next(iter(self._ready))
-            feed.take_one()
-            del self._ready[feed]
-            if feed.has_news():
-                self._ready[feed] = None
+            stream = next(iter(self._ready))
+            stream.take_one()
+            del self._ready[stream]
+            if stream.has_news():
+                self._ready[stream] = None
         if self._ready:
-            self._loop.call_soon(self._take_turns)
+            self._loop.call_soon(self._process_ready)

@@ -1,4 +1,4 @@
-"""The router's connections to its nodes, on the event loop."""
+"""The router's ZeroMQ connections to its nodes, driven by the event loop."""
 
 import asyncio
 import logging
@@ -29,14 +29,15 @@ class Links:
         self._loop = asyncio.get_running_loop()
 
     def dial(self, node: NodeRecord) -> None:
-        """The first message opens the connection."""
+        """Records the node's address. The first message opens the connection."""
         self._addresses[node.incarnation] = node.address
 
     def send(self, node: str, message: Message) -> None:
         link = self._links.get(node) or self._open(node)
         if not (link and link.send(message)):
-            self._loop.call_soon(self._tell, Disconnected(node))
-        self._loop.call_soon(self._read, node, Link.messages)  # its descriptor signals edges; sending may swallow one
+            self._loop.call_soon(self._dispatch, Disconnected(node))
+        # The socket's descriptor is edge-triggered, and a send may swallow an edge.
+        self._loop.call_soon(self._read, node, Link.messages)
 
     def hang_up(self, node: str) -> None:
         del self._addresses[node]
@@ -47,7 +48,7 @@ class Links:
             link.close()
 
     async def ask(self, nodes: list[str], question: Question) -> None:
-        """Waits briefly for the reports of those that answer."""
+        """Sends each node a message that it answers with a report, and waits up to `PROBE_SECONDS` for the reports."""
         answers = [self._reported[node] for node in nodes]
         for node, answer in zip(nodes, answers, strict=True):
             answer.clear()
@@ -65,15 +66,16 @@ class Links:
             return None
         self._loop.add_reader(link.socket.fileno(), self._read, node, Link.messages)
         self._loop.add_reader(link.monitor.fileno(), self._read, node, Link.receive)
-        self._loop.call_soon(self._read, node, Link.receive)  # until found empty, a socket signals nothing
+        # A ZeroMQ socket signals nothing until it has been found empty.
+        self._loop.call_soon(self._read, node, Link.receive)
         return link
 
     def _read(self, node: str, events: Callable[[Link], Iterator[Received | Disconnected]]) -> None:
         for event in list(events(self._links[node])) if node in self._links else ():
-            self._tell(event)
+            self._dispatch(event)
             if isinstance(event, Received) and isinstance(event.message, Report):
                 self._reported[node].set()
 
-    def _tell(self, event: Received | Disconnected) -> None:
+    def _dispatch(self, event: Received | Disconnected) -> None:
         for listener in self.listeners:
             listener(event)

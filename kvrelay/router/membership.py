@@ -1,4 +1,4 @@
-"""Which decode nodes may hold a router's sessions at this very moment, and which have done so recently."""
+"""Tracks which decode nodes may hold session replicas now, and which recently did. Session fencing relies on both."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable
@@ -23,18 +23,19 @@ class Snapshot(NamedTuple):
 
 class Membership:
     def __init__(self, roster: Roster, tokenizer: str, read: ReadMembers | None, clock: Callable[[], float]) -> None:
-        """Without `read` there is no bootstrap server, and the roster is the directory."""
+        """Without `read` there is no bootstrap server, and the node registry serves as the directory."""
         self._roster, self._tokenizer, self._read, self._clock = roster, tokenizer, read or self._read_roster, clock
         self._lock, self._reads_begun, self._last_read = asyncio.Lock(), 0, 0
         self._snapshot: Snapshot | None = None
         self._watched: set[str] = set()
-        # The nodes that are known to have had no bootstrap server, and since when they have had no tombstone alone.
+        # The nodes that are known to have run without a bootstrap server, each with the time since which
+        # it has not been the only holder of any tombstone.
         self.in_outage: dict[str, float] = {}
         self._outage_noted_at = -inf
         self._watched_at = self._in_touch_since = clock()
 
     async def snapshot(self) -> Snapshot | None:
-        """The directory as the server has it after this call began. Callers that wait together share one request."""
+        """Reads the directory as the server has it after this call began. Concurrent callers share one request."""
         begun_before = self._reads_begun
         async with self._lock:
             if self._last_read <= begun_before:
@@ -47,9 +48,10 @@ class Membership:
             return self._snapshot
 
     def watch(self) -> float:
-        """Since when this router has run without a pause, and has lost no decode node that may alone have seen a close.
+        """Returns the time since which this router cannot have missed the close of a session.
 
-        Call it at least each second.
+        That is since its last pause, or since it lost a decode node that may have been the only one to see a close.
+        Call it at least once a second.
         """
         now, nodes = self._clock(), [node for node in self._roster.members if node.record.role == "decode"]
         names = {node.name for node in nodes}
@@ -62,13 +64,13 @@ class Membership:
         return self._in_touch_since
 
     def note_outage(self, since: float) -> None:
-        """No node has a bootstrap server. Without one, a close succeeds only if it reaches every node."""
+        """Records that no node has a bootstrap server. A close then succeeds only if it reaches every node."""
         names = (node.name for node in self._roster.members if node.record.role == "decode")
         self.in_outage = dict.fromkeys(names, since) | self.in_outage
         self._outage_noted_at = self._clock()
 
     def note_leases(self, names: Iterable[str]) -> None:
-        """Takes the nodes that have a lease. One that outlasts the outage's start by a whole lease has been renewed."""
+        """Ends the outage of the nodes that hold a lease. A lease that outlives the outage's start was renewed."""
         if self._clock() > self._outage_noted_at + LEASE_SECONDS:
             self._end_outage(names)
 

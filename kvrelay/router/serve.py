@@ -55,7 +55,7 @@ async def serve(
     listener: socket.socket,
     seat: Seat | None = None,
 ) -> None:
-    """With a seat, as one of several workers."""
+    """Runs one router. With a `WorkerContext`, it runs as one of several workers."""
     links, bootstrap = Links(trust), BootstrapClient(bootstrap_url, trust)
     served = ServedModel(identify(tokenizer.folder), tokenizer.digest)
     roster = Roster(links, timing.silence_seconds, settings.prefix_index_pages, served)

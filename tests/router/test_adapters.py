@@ -100,5 +100,5 @@ def test_the_adapters_in_use_are_gathered_once_for_all_nodes():
 
     nodes = {str(n): NodeView(record(str(n), "decode"), report=Report(), adapters=AdapterReport(1)) for n in range(30)}
     changes = AdapterChanges(SimpleNamespace(members=[*nodes.values()]), cluster, cluster, cluster)
-    results = asyncio.run(changes._await_room(nodes.values(), THEIRS["sql"]))
+    results = asyncio.run(changes._wait_for_slot(nodes.values(), THEIRS["sql"]))
     assert (list(results.values()), len(looks)) == ([None] * 30, 30)

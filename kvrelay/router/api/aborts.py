@@ -1,4 +1,4 @@
-"""`/abort_request`. It checks keys by itself: a client may abort what it can name, but only the operator everything."""
+"""`/abort_request`. A client may abort a request whose id it knows; only the operator may abort all requests."""
 
 from typing import Annotated
 

@@ -44,7 +44,8 @@ def routes(changes: AdapterChanges, model: str, admin: Admin) -> list[web.RouteD
     def handler(change: Callable[[Json], Awaitable[Results]]) -> Handler:
         async def handle(request: web.Request) -> web.Response:
             fields = await admin_fields(request)
-            return await asyncio.shield(reply(change(fields)))  # a client that leaves must not leave it half done
+            # A client that disconnects must not leave the change half done.
+            return await asyncio.shield(reply(change(fields)))
 
         return admin.only(handle)
 

@@ -23,12 +23,12 @@ _LIST_OF_TABLES = re.compile(rb"\[\s*+\[\s*+\[")
 _LIST_OF_NO_TEXTS = re.compile(rb'\[\s*+[^"]')
 _decode_object = msgspec.json.Decoder(dict[str, Raw]).decode
 
-# Options that would change the answer but are not built, each with the values at which it changes nothing.
+# Fields that would change the output but are not implemented, each with the values at which it has no effect.
 Unsupported = Mapping[str, tuple[object, ...]]
 
 
 def decode_fields(body: bytearray) -> Json:
-    """A list that may hold token ids or embeddings is left as JSON, to be decoded a prompt at a time."""
+    """Decodes a JSON object. A list that may hold token ids or embeddings stays raw, to be decoded per prompt."""
     try:
         fields = _decode_object(memoryview(body)[3 * body.startswith(codecs.BOM_UTF8) :])
         return {name: raw if _holds_ids(name, raw) else msgspec.json.decode(raw) for name, raw in fields.items()}
@@ -41,14 +41,14 @@ def _holds_ids(name: str, raw: Raw) -> bool:
 
 
 def parse(fields: Json, kind: type[T], unsupported: Unsupported) -> T:
-    """Refuses what is `unsupported`, and checks the rest against the struct. A null means that a field is not set."""
+    """Rejects `unsupported` fields, and validates the rest against the struct. A null counts as an absent field."""
     given = {name: value for name, value in fields.items() if value is not None}
     refuse(given, unsupported)
     return convert(given, kind)
 
 
 def refuse(fields: Json, unsupported: Unsupported, place: str = "") -> None:
-    """`place` is the path to an object within the body."""
+    """Raises if an unsupported field has a value with an effect. `place` is the object's path in the body."""
     for name in sorted(fields.keys() & unsupported.keys()):
         value = fields[name]  # 0 is not false here: `logprobs: 0` asks for the chosen tokens' logprobs
         neutral = (None, *unsupported[name])
@@ -57,7 +57,7 @@ def refuse(fields: Json, unsupported: Unsupported, place: str = "") -> None:
 
 
 def convert(value: object, kind: type[T], name: str | None = None) -> T:
-    """As `msgspec.convert`, but 2.0 may stand for 2, and an error is the client's."""
+    """Like `msgspec.convert`, but accepts 2.0 for 2, and reports a validation error as the client's."""
     try:
         try:
             return msgspec.convert(value, kind, str_keys=True)
@@ -67,13 +67,13 @@ def convert(value: object, kind: type[T], name: str | None = None) -> T:
             return msgspec.convert(with_whole_numbers(value, kind, MAX_PROMPTS), kind, str_keys=True)
     except msgspec.ValidationError as error:
         cause = str(error)
-        if len(cause) > 400:  # it can quote a value of any length, and ends with the place
+        if len(cause) > 400:  # The message can quote a value of any length, and ends with the field's path.
             cause = f"{cause[:200]}...{cause[-200:]}"
         raise MalformedRequest(f"`{name}`: {cause}" if name else cause) from error
 
 
 def as_batch(prompt: object, name: str) -> tuple[Sequence[str | Ids], bool]:
-    """The prompts in a text, a list of ids, or a list of either; and whether it was such a list."""
+    """Returns the prompts in a text, a list of token ids, or a list of either, and whether they came as a batch."""
     if isinstance(prompt, str):
         return [prompt], False
     if isinstance(prompt, list):
@@ -86,14 +86,14 @@ def as_batch(prompt: object, name: str) -> tuple[Sequence[str | Ids], bool]:
 
 
 def as_id_batch(value: object, name: str) -> tuple[Sequence[str | Ids], bool]:
-    """The same for a field that takes no text."""
+    """Like `as_batch`, for a field that takes no text."""
     if not isinstance(value, Raw):
         raise MalformedRequest(f"`{name}` is a list of token ids, or a list of those, and not text")
     return as_batch(value, name)
 
 
 def as_embeds(value: object, name: str) -> tuple[Sequence[Embeds], bool]:
-    """The prompts in a list of rows, or in a list of those; and whether it was the latter."""
+    """Returns the prompts in a list of embedding rows, or in a list of those, and whether they came as a batch."""
     if not isinstance(value, Raw):
         raise MalformedRequest(f"`{name}` is a list of rows of numbers, or a list of those")
     if _LIST_OF_TABLES.match(value):
@@ -108,7 +108,7 @@ def _within_limit(prompts: list[T], name: str) -> list[T]:
 
 
 def per_prompt(value: object, prompts: int, name: str) -> list[Any]:
-    """A value for each prompt, from a field that holds one for all of them, or a list with one for each."""
+    """Returns a value for each prompt, from a field that holds one for all prompts or a list with one for each."""
     if not isinstance(value, list):
         return [value] * prompts
     if len(value) != prompts:

@@ -21,7 +21,8 @@ from kvrelay.router.requests.choice import Ask
 from kvrelay.router.requests.service import Service
 from kvrelay.router.text.chat import Chat
 
-_END_TOKENS = 16  # of a prompt, which are searched for a reasoning tag: enough for one in pieces, and whitespace
+# The prompt's last tokens are searched for a reasoning tag: enough for a tag in pieces, and whitespace.
+_END_TOKENS = 16
 
 
 def routes(service: Service, intake: Intake, habits: Habits) -> list[web.RouteDef]:
@@ -41,7 +42,7 @@ def routes(service: Service, intake: Intake, habits: Habits) -> list[web.RouteDe
         kind = "chat.completion.chunk" if body.stream else "chat.completion"
         head = head_of(model_named(service, body.model), f"chatcmpl-{request_id}", kind)
         offer = offer_of(body.tools, body.tool_choice, body.parallel_tool_calls)
-        if body.calls() or offer or body.constraint():  # only these can take long to translate
+        if body.calls() or offer or body.constraint():  # Only these can take long to translate.
             prompt, ask = await service.off_loop(len(encode(body)), ask_of, body, offer)
         else:
             prompt, ask = ask_of(body, offer)

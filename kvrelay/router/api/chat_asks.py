@@ -40,51 +40,52 @@ def chat_of(body: ChatRequest, offer: Offer | None, habits: Habits) -> Chat:
         variables=variables | body.chat_template_kwargs,
         opens_reply=not continues and body.add_generation_prompt is not False,
         continues=continues,
-        keeps_spaces=bool(body.constraint() or (offer and offer.needs_grammar)),  # the grammar goes on from them
+        keeps_spaces=bool(body.constraint() or (offer and offer.needs_grammar)),  # the grammar continues from them
         renderer=habits.fitter.render,
     )
 
 
 def begun_answer(chat: Chat, habits: Habits) -> str:
-    """The text of the message that is continued, without its reasoning."""
-    begun: str = chat.messages[-1]["content"] if chat.continues else ""
-    if not (habits.reasoning and begun):
-        return begun
-    if CLOSER in begun:
-        return begun.partition(CLOSER)[2].lstrip()
-    return begun if reasoning.start_of(chat, "", "before") == "after" else ""
+    """Returns the text of the assistant message that is being continued, without its reasoning."""
+    prefix: str = chat.messages[-1]["content"] if chat.continues else ""
+    if not (habits.reasoning and prefix):
+        return prefix
+    if CLOSER in prefix:
+        return prefix.partition(CLOSER)[2].lstrip()
+    return prefix if reasoning.start_of(chat, "", "before") == "after" else ""
 
 
-def begun_calls(begun: str, form: CallFormat) -> str:
-    """The end of a begun answer, from where its first call may start."""
-    if form.may_be_bare and begun.lstrip().startswith("{"):
-        return begun.lstrip()
-    _, opener, rest = begun.partition(form.opener)
-    starts = (form.opener[:length] for length in range(len(form.opener), 0, -1))
-    return opener + rest or next(filter(begun.endswith, starts), "")
+def begun_calls(prefix: str, call_format: CallFormat) -> str:
+    """Returns the end of an assistant prefix, from where its first tool call may start."""
+    if call_format.may_be_bare and prefix.lstrip().startswith("{"):
+        return prefix.lstrip()
+    _, opener, rest = prefix.partition(call_format.opener)
+    starts = (call_format.opener[:length] for length in range(len(call_format.opener), 0, -1))
+    return opener + rest or next(filter(prefix.endswith, starts), "")
 
 
 def grammar_of(
     body: ChatRequest, offer: Offer | None, chat: Chat, tokenizer: Tokenizer, habits: Habits
 ) -> Grammar | None:
+    """Returns the grammar that `response_format`, the structured-output fields and the tools put on the response."""
     markers = tokenizer.template.markers
-    grammar, begun = body.grammar(markers), begun_answer(chat, habits)
+    grammar, prefix = body.grammar(markers), begun_answer(chat, habits)
     is_format = body.response_format is not None and body.response_format.type.startswith("json")
     if is_format or body.json_schema is not None:  # JSON may start with whitespace, but its grammar does not
-        begun = begun.lstrip()
+        prefix = prefix.lstrip()
     if offer and (offer.needs_grammar or is_format):
         if grammar and not is_format:
             raise RequestError(f"`{grammar.field}` cannot go with `tools` that are required, strict or not parallel")
         if offer.is_required and not habits.shows_tools:  # such a model does not know when to stop calling
             offer = replace(offer, is_single=True)
         if offer.is_required:  # the client may have put words before the call
-            begun = begun_calls(begun, habits.call_format)
+            prefix = begun_calls(prefix, habits.call_format)
         with lark.blaming("tools"):
             text = calls_grammar(offer, habits.call_format, grammar.text if grammar else None, markers)
         grammar = Grammar(text, "tools` or `response_format" if grammar else "tools")
     if grammar is None:
         return None
-    if len(begun) > MAX_GRAMMAR_CHARACTERS:
+    if len(prefix) > MAX_GRAMMAR_CHARACTERS:
         raise RequestError(
             f"with `{grammar.field}`, `continue_final_message` takes at most {MAX_GRAMMAR_CHARACTERS} characters"
         )
@@ -93,4 +94,4 @@ def grammar_of(
         start = reasoning.start_of(chat, unescaped(tokenizer.render(chat, tokenizer.context_length)), habits.reasoning)
     with lark.blaming(grammar.field):
         text = lark.within_limit(reasoning.after_reasoning(grammar.text, start, markers))
-    return Grammar(text, grammar.field, begun)
+    return Grammar(text, grammar.field, prefix)

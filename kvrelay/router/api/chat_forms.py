@@ -19,7 +19,7 @@ from kvrelay.router.text.tokenizer import Tokenizer
 
 
 class PlainMessage(Form):
-    """For one choice that is nothing but text."""
+    """Formats a single choice that has only text: the fast path."""
 
     def whole(self, choice: Choice) -> Json:
         return {"message": {"role": "assistant", "content": choice.text}}
@@ -31,34 +31,34 @@ class PlainMessage(Form):
 
 @dataclass(frozen=True, slots=True)
 class Markup:
-    """What is looked for in one request's replies."""
+    """What the reasoning and tool-call parsers look for in one request's output."""
 
     call_format: CallFormat
     functions: frozenset[str]
     reasoning: Start
     streams_reasoning: bool
     shows_reasoning: bool = True
-    begun_calls: str = ""  # the end of a message that is continued, from where a call may start in it
+    begun_calls: str = ""  # the end of a continued message, from where a tool call may start
 
 
-class _Reply:
-    """Parts one choice's text into reasoning, content and tool calls as it comes.
+class _MessageParser:
+    """Splits one choice's text into reasoning, content and tool calls, incrementally.
 
-    Stops apply to the content alone. So a choice that has any sends its text through here token by token, in place of
-    its `Stops`. Any other text is parsed only when it is read.
+    Stop strings apply only to the content. So for a choice that has any, this parser replaces the `StopMatcher` and
+    sees the text token by token. Other text is parsed only when it is read.
     """
 
-    def __init__(self, markup: Markup) -> None:
-        self.has_begun, self.unread, self.tokens_shown = False, "", 0
-        self._format, self._shows_reasoning, start = markup.call_format, markup.shows_reasoning, markup.reasoning
-        self._reasoning = ReasoningParser(start, markup.streams_reasoning) if start != "after" else None
-        self._calls = CallParser(markup.call_format, markup.functions) if markup.functions else None
+    def __init__(self, config: Markup) -> None:
+        self.has_begun, self.unread, self.tokens_sent = False, "", 0
+        self._format, self._shows_reasoning, start = config.call_format, config.shows_reasoning, config.reasoning
+        self._reasoning = ReasoningParser(start, config.streams_reasoning) if start != "after" else None
+        self._calls = CallParser(config.call_format, config.functions) if config.functions else None
         self._stops: Stops | None = None
-        self._thoughts, self._texts, self._parts = list[str](), list[str](), list[CallPart]()
-        self._held_of_begun = ""  # which the client has already, should it turn out not to be a call
-        if self._calls and markup.begun_calls:
-            said, self._parts = self._calls.feed(markup.begun_calls, is_last=False)
-            self._held_of_begun = "" if self._parts else markup.begun_calls.removeprefix(said)
+        self._reasoning_texts, self._texts, self._parts = list[str](), list[str](), list[CallPart]()
+        self._held_prefix = ""  # text that the client already has, in case it turns out not to be a tool call
+        if self._calls and config.begun_calls:
+            said, self._parts = self._calls.feed(config.begun_calls, is_last=False)
+            self._held_prefix = "" if self._parts else config.begun_calls.removeprefix(said)
 
     @property
     def has_calls(self) -> bool:
@@ -81,20 +81,20 @@ class _Reply:
         return text
 
     def read(self, text: str, is_last: bool) -> Json:
-        """The fields of the message that gain something."""
+        """Returns the message fields that have new content."""
         text, self.unread = self.unread + text, ""
         if not self._stops:
             self._parse(text, is_last)
-        thought = "".join(self._thoughts) if self._shows_reasoning else ""
-        calls = [self._shown(part) for part in self._parts]
-        fields = {"reasoning_content": thought, "content": "".join(self._texts), "tool_calls": calls}
-        self._thoughts, self._texts, self._parts = [], [], []
+        reasoning_text = "".join(self._reasoning_texts) if self._shows_reasoning else ""
+        calls = [self._format_call(part) for part in self._parts]
+        fields = {"reasoning_content": reasoning_text, "content": "".join(self._texts), "tool_calls": calls}
+        self._reasoning_texts, self._texts, self._parts = [], [], []
         return {name: value for name, value in fields.items() if value}
 
     def _parse(self, text: str, is_last: bool) -> None:
         if self._reasoning:
-            thought, text = self._reasoning.feed(text, is_last)
-            self._thoughts.append(thought)
+            reasoning_text, text = self._reasoning.feed(text, is_last)
+            self._reasoning_texts.append(reasoning_text)
         if self._calls:
             text, parts = self._calls.feed(text, is_last)
             for part in parts:
@@ -102,14 +102,14 @@ class _Reply:
                     self._parts[-1].arguments += part.arguments
                 else:
                     self._parts.append(part)
-            if self._held_of_begun and not self.has_calls:
-                known = len(commonprefix([text, self._held_of_begun]))  # noqa: RUF071
-                text, self._held_of_begun = text[known:], self._held_of_begun[known:]
+            if self._held_prefix and not self.has_calls:
+                known = len(commonprefix([text, self._held_prefix]))  # noqa: RUF071
+                text, self._held_prefix = text[known:], self._held_prefix[known:]
         if self._stops:
             text = self._stops.end(text) if is_last else self._stops.push(text)
         self._texts.append(text)
 
-    def _shown(self, part: CallPart) -> Json:
+    def _format_call(self, part: CallPart) -> Json:
         if part.name is None:
             return {"index": part.index, "function": {"arguments": part.arguments}}
         function = {"name": part.name, "arguments": part.arguments}
@@ -117,48 +117,48 @@ class _Reply:
 
 
 class RichMessage(Form):
-    """For several choices, or for one that may have reasoning, tool calls, logprobs or a hidden state."""
+    """Formats several choices, or one that may have reasoning, tool calls, logprobs or a hidden state."""
 
     is_plain = False
 
-    def __init__(self, markup: Markup, tokenizer: Tokenizer, choices: list[Choice]) -> None:
-        self._tokenizer, self._has_tools = tokenizer, bool(markup.functions)
-        self._replies: dict[int, _Reply] = defaultdict(lambda: _Reply(markup))
-        if markup.functions or markup.reasoning != "after":
+    def __init__(self, config: Markup, tokenizer: Tokenizer, choices: list[Choice]) -> None:
+        self._tokenizer, self._has_tools = tokenizer, bool(config.functions)
+        self._parsers: dict[int, _MessageParser] = defaultdict(lambda: _MessageParser(config))
+        if config.functions or config.reasoning != "after":
             for choice in choices:
                 if choice.has_stops:
-                    choice.matcher = self._replies[choice.index].take_over(choice.matcher)
+                    choice.matcher = self._parsers[choice.index].take_over(choice.matcher)
 
     def whole(self, choice: Choice) -> Json:
-        reply = self._replies[choice.index]
-        gained = reply.read(choice.text, is_last=True)
-        message = {"role": "assistant", "content": None if reply.has_calls else ""} | gained
-        return {"message": message, **self._beside(choice, reply), **self._states(choice)}
+        parser = self._parsers[choice.index]
+        gained = parser.read(choice.text, is_last=True)
+        message = {"role": "assistant", "content": None if parser.has_calls else ""} | gained
+        return {"message": message, **self._choice_fields(choice, parser), **self._hidden_states(choice)}
 
     def step(self, choice: Choice, text: str) -> Json | None:
-        """A choice's first step is always sent, as OpenAI's client numbers choices in the order that it meets them."""
-        reply = self._replies[choice.index]
-        role, reply.has_begun = {} if reply.has_begun else {"role": "assistant"}, True
+        """Always sends a choice's first delta, as OpenAI's client numbers choices in the order that it sees them."""
+        parser = self._parsers[choice.index]
+        role, parser.has_begun = {} if parser.has_begun else {"role": "assistant"}, True
         if role and choice.sample and choice.readings and not choice.finish:
-            reply.unread = text  # that client would count the logprobs in a later choice's first chunk twice
+            parser.unread = text  # OpenAI's client would count the logprobs in a later choice's first chunk twice.
             return {"delta": role}
-        delta, beside = reply.read(text, is_last=bool(choice.finish)), self._beside(choice, reply)
-        if not (delta or beside or role or choice.finish):
+        delta, choice_fields = parser.read(text, is_last=bool(choice.finish)), self._choice_fields(choice, parser)
+        if not (delta or choice_fields or role or choice.finish):
             return None
-        if not (delta or reply.has_calls or (self._has_tools and not choice.finish)):
+        if not (delta or parser.has_calls or (self._has_tools and not choice.finish)):
             delta = {"content": ""}
-        return {"delta": role | delta | self._states(choice), **beside}
+        return {"delta": role | delta | self._hidden_states(choice), **choice_fields}
 
-    def _beside(self, choice: Choice, reply: _Reply) -> Json:
-        """The fields of the choice that stand outside its message."""
-        fields: Json = {"finish_reason": "tool_calls"} if choice.finish == "stop" and reply.has_calls else {}
+    def _choice_fields(self, choice: Choice, parser: _MessageParser) -> Json:
+        """Returns the choice's fields outside `message`: `finish_reason` and `logprobs`."""
+        fields: Json = {"finish_reason": "tool_calls"} if choice.finish == "stop" and parser.has_calls else {}
         if choice.readings and choice.readings.wanted.logprobs:
-            start, reply.tokens_shown = reply.tokens_shown, len(choice.tokens)
-            fields["logprobs"] = Raw(encode(chat_logprobs(choice, start, reply.tokens_shown, self._tokenizer)))
+            start, parser.tokens_sent = parser.tokens_sent, len(choice.tokens)
+            fields["logprobs"] = Raw(encode(chat_logprobs(choice, start, parser.tokens_sent, self._tokenizer)))
         return fields
 
-    def _states(self, choice: Choice) -> Json:
-        """Once the choice has finished, the hidden state that its last token was sampled from."""
+    def _hidden_states(self, choice: Choice) -> Json:
+        """Returns the hidden state that a finished choice's last token was sampled from."""
         if not (choice.finish and choice.readings and choice.readings.wanted.states_from is not None):
             return {}
         return {"hidden_states": choice.readings.states(self._tokenizer.config.hidden_size)[-1:].ravel().tolist()}

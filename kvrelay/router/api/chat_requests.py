@@ -19,7 +19,8 @@ from kvrelay.router.media.parts import Part, joined, media_in
 from kvrelay.router.media.prompts import PromptMedia, media_of
 
 MAX_MESSAGES = 4096
-MAX_ARGUMENT_CHARACTERS = 2**21  # of all calls. They are JSON within strings, which the body's limits do not see.
+# For all tool calls together. Arguments are JSON inside strings, which the body's limits do not see.
+MAX_ARGUMENT_CHARACTERS = 2**21
 
 UNSUPPORTED: bodies.Unsupported = {**openai_requests.UNSUPPORTED, **other_servers.CHAT}
 
@@ -29,7 +30,7 @@ class CalledFunction(Struct):
     arguments: str | Json | None = None
 
     def for_template(self) -> Json:
-        """Templates want an object. The arguments of a call that was cut short, or are too deep, stay a string."""
+        """Parses the arguments, as templates want an object. Truncated or too deeply nested JSON stays a string."""
         arguments = self.arguments or {}
         if isinstance(arguments, str):
             with suppress(ValueError, RequestError):
@@ -43,13 +44,13 @@ class ToolCall(Struct):
     id: str | None = None
     type: Literal["function"] | None = None
 
-    def for_template(self, form: CallFormat) -> Json:
-        named = {"id": form.accepted_id(self.id)} if self.id else {}
+    def for_template(self, call_format: CallFormat) -> Json:
+        named = {"id": call_format.accepted_id(self.id)} if self.id else {}
         return named | {"type": "function", "function": self.function.for_template()}
 
 
 class ReasoningDetail(Struct):
-    text: str | None = None  # one that is encrypted has neither, and is of use only to the model that wrote it
+    text: str | None = None  # Encrypted reasoning has neither field, and only the model that wrote it can use it.
     summary: str | None = None
 
 
@@ -71,8 +72,8 @@ class ChatMessage(Struct):
     audio: None = None
     images: list[Any] | None = None  # as Ollama takes them; refused
 
-    def for_template(self, form: CallFormat) -> Json:
-        """What is not set is left out, as templates ask whether a key is there."""
+    def for_template(self, call_format: CallFormat) -> Json:
+        """Leaves unset fields out, as templates test whether a key is present."""
         message: Json = {"role": "system" if self.role == "developer" else self.role, "content": self._text()}
         if name := self.name or self.tool_name:
             message["name"] = name
@@ -80,9 +81,9 @@ class ChatMessage(Struct):
         if reasoning := self.reasoning_content or self.reasoning or self.thinking or "".join(details):
             message["reasoning_content"] = reasoning
         if self.tool_call_id:
-            message["tool_call_id"] = form.accepted_id(self.tool_call_id)
+            message["tool_call_id"] = call_format.accepted_id(self.tool_call_id)
         if self.tool_calls:
-            message["tool_calls"] = [call.for_template(form) for call in self.tool_calls]
+            message["tool_calls"] = [call.for_template(call_format) for call in self.tool_calls]
         return message
 
     def _text(self) -> str:
@@ -111,9 +112,9 @@ class ChatRequest(ThinkingRequest, kw_only=True):
     def continues(self) -> bool:
         return self.continue_final_message or bool(self.messages[-1].prefix or self.messages[-1].partial)
 
-    def conversation(self, form: CallFormat) -> list[Json]:
-        """Templates know one system message, so a developer's joins those beside it at the start."""
-        messages = [message.for_template(form) for message in self.messages]
+    def conversation(self, call_format: CallFormat) -> list[Json]:
+        """Returns the messages for the template. Leading developer and system messages merge, as templates know one."""
+        messages = [message.for_template(call_format) for message in self.messages]
         roles = [*takewhile(("system", "developer").__contains__, (message.role for message in self.messages))]
         if "developer" in roles:
             content = "\n\n".join(message["content"] for message in messages[: len(roles)])
@@ -132,7 +133,7 @@ class ChatRequest(ThinkingRequest, kw_only=True):
         return Wanted(self.logprobs, top=self.top_logprobs, states_from=-1 if self.return_hidden_states else None)
 
     def calls(self) -> list[ToolCall]:
-        """The tool calls of earlier turns. Refuses them if they are too large to parse."""
+        """Returns the tool calls in `messages`. Raises if their arguments are too large to parse."""
         calls = [call for message in self.messages for call in message.tool_calls or ()]
         if sum(len(call.function.arguments or "") for call in calls) > MAX_ARGUMENT_CHARACTERS:
             raise RequestError(f"the `arguments` in `messages` have over {MAX_ARGUMENT_CHARACTERS} characters")

@@ -16,7 +16,7 @@ _switches_of, _UNSET = attrgetter(*_SWITCHES), (None,) * len(_SWITCHES)
 
 
 class Thinking(Struct):
-    """As for DeepSeek, SGLang and Anthropic."""
+    """The `thinking` object of DeepSeek, SGLang and Anthropic."""
 
     type: Literal["enabled", "disabled", "adaptive"] | None = None
     effort: Effort | None = None
@@ -25,7 +25,7 @@ class Thinking(Struct):
 
 
 class Reasoning(Struct):
-    """As for OpenRouter."""
+    """The `reasoning` object of OpenRouter."""
 
     enabled: bool | None = None
     effort: Effort | None = None
@@ -34,6 +34,8 @@ class Reasoning(Struct):
 
 
 class ThinkingRequest(openai_requests.Request, kw_only=True):
+    """The fields by which the clients of various servers turn reasoning on or off."""
+
     reasoning_effort: Effort | None = None
     enable_thinking: bool | None = None
     think: bool | Effort | None = None
@@ -45,18 +47,21 @@ class ThinkingRequest(openai_requests.Request, kw_only=True):
     stream_reasoning: bool = True
 
     def hiding_field(self) -> str | None:
-        """The field that asks to leave the reasoning out of the reply, if any does."""
+        """Returns the name of the field that asks to omit reasoning from the response, if any."""
         thinking, reasoning = self._objects()
         hides = {"include_reasoning": not self.include_reasoning, "reasoning.exclude": reasoning.exclude}
         hides["thinking.display"] = thinking.display == "omitted"
         return next((name for name, value in hides.items() if value), None)
 
     def thinking_variables(self, habits: Habits) -> Json:
-        """The template's variables for what is asked. What the template cannot do is refused."""
+        """Returns the chat template's variables for these fields. Raises if the template cannot do what they ask."""
         if self.include_reasoning and _switches_of(self) == _UNSET:
             return {}
-        switches, efforts, budgets = self._asked()
-        own, can_reason = habits.thinking, bool(habits.reasoning or habits.thinking.on or habits.thinking.has_effort)
+        switches, efforts, budgets = self._requested()
+        supported, can_reason = (
+            habits.thinking,
+            bool(habits.reasoning or habits.thinking.on or habits.thinking.has_effort),
+        )
         if (hiding := self.hiding_field()) and can_reason and not habits.reasoning:
             raise RequestError(f"`{hiding}` needs to know how this model marks its reasoning: see --reasoning-parser")
         if not switches:
@@ -70,13 +75,13 @@ class ThinkingRequest(openai_requests.Request, kw_only=True):
             if is_on and (limit is None or budget < limit):
                 raise RequestError(f"`{name}` is not supported, unless it is 0, -1, or at least `max_tokens`")
         if not is_on:
-            variables, is_possible = own.off, bool(own.off) or not can_reason
+            variables, is_possible = supported.off, bool(supported.off) or not can_reason
         elif efforts:
             field, effort = next(iter(efforts.items()))
-            variables = own.on | ({"reasoning_effort": effort} if own.has_effort else {})
+            variables = supported.on | ({"reasoning_effort": effort} if supported.has_effort else {})
             is_possible = bool(variables)
         else:
-            variables, is_possible = own.on, can_reason
+            variables, is_possible = supported.on, can_reason
         if not is_possible:
             raise RequestError(f"`{field}` is not supported by this model's chat template")
         return variables
@@ -84,8 +89,8 @@ class ThinkingRequest(openai_requests.Request, kw_only=True):
     def _objects(self) -> tuple[Thinking, Reasoning]:
         return self.thinking if isinstance(self.thinking, Thinking) else Thinking(), self.reasoning or Reasoning()
 
-    def _asked(self) -> tuple[dict[str, bool], dict[str, str], dict[str, int]]:
-        """By field: whether the model is to reason, with what effort, and for how many tokens."""
+    def _requested(self) -> tuple[dict[str, bool], dict[str, str], dict[str, int]]:
+        """Returns, each by field name: whether to reason, with what effort, and for how many tokens."""
         thinking, reasoning = self._objects()
         given: dict[str, object] = {
             "reasoning_effort": self.reasoning_effort,
@@ -105,7 +110,7 @@ class ThinkingRequest(openai_requests.Request, kw_only=True):
         budgets = {name: value for name, value in limits.items() if value is not None and value != -1}
         efforts = {name: value for name, value in given.items() if isinstance(value, str)}
         switches = {name: value for name, value in given.items() if isinstance(value, bool)}
-        if all(switches.values()):  # an effort or a budget is idle beside a switch that is off
+        if all(switches.values()):  # An effort or a budget has no effect beside a switch that is off.
             switches |= {name: effort != "none" for name, effort in efforts.items()}
         if all(switches.values()):
             switches |= {name: budget != 0 for name, budget in budgets.items()}

@@ -49,7 +49,7 @@ class ClusterRoutes:
         self._dispatcher, self._links, self._bootstrap = dispatcher, links, bootstrap
         self._metrics, self._awaited_nodes = metrics, wait_for_nodes
         self._admin, self._totals = admin, totals or metrics.totals
-        self._changing: set[NodeView] = set()  # told to, but their reports may not show it yet
+        self._changing: set[NodeView] = set()  # told to change role, which their reports may not show yet
 
     def routes(self) -> list[web.RouteDef]:
         return [
@@ -82,19 +82,19 @@ class ClusterRoutes:
     async def _cluster(self, _request: web.Request) -> web.Response:
         await self._links.ask([node.name for node in self._answering()], Probe())
         bootstrap = {"url": self._bootstrap.url, "pid": self._bootstrap.server_pid}
-        nodes = [_describe(node) for node in sorted(self._answering(), key=lambda node: node.record.id)]
+        nodes = [_describe_node(node) for node in sorted(self._answering(), key=lambda node: node.record.id)]
         counts = (await self._totals()).counts
         retries = {name: counts[name] for name in dataclasses.asdict(self._dispatcher.counts)}
         return json_reply({"bootstrap": bootstrap, **retries, "nodes": nodes})
 
     async def _drain(self, request: web.Request) -> web.Response:
-        node = self._named(request.match_info["id"])
+        node = self._node_by_id(request.match_info["id"])
         await self._links.ask([node.name], Drain())
-        return json_reply(_describe(node), 200 if state_of(node) == "draining" else 202)
+        return json_reply(_describe_node(node), 200 if state_of(node) == "draining" else 202)
 
     async def _change_role(self, request: web.Request) -> web.Response:
         role = bodies.convert(await admin_fields(request), RoleChange).role
-        node = self._named(request.match_info["id"])
+        node = self._node_by_id(request.match_info["id"])
         if state_of(node) == "draining" or node in self._changing:
             raise RequestError(f"{node.record.id!r} is draining", 409)
         if node.record.role == role:
@@ -113,30 +113,30 @@ class ClusterRoutes:
         while monotonic() < deadline:
             for each in self._answering():
                 if each.available and (each.record.id, each.record.role) == (node.record.id, role):
-                    return json_reply(_describe(each))
+                    return json_reply(_describe_node(each))
             await asyncio.sleep(0.05)
-        return json_reply(_describe(node), 202)
+        return json_reply(_describe_node(node), 202)
 
     def _serving(self) -> set[NodeView]:
-        """A decode node with another tokenizer is ready too, but of no use to this router."""
+        """The available decode nodes that this router can use. One with another tokenizer may be ready too."""
         try:
             return {node for node in self._dispatcher.pairing.decode_nodes() if node.available}
         except RequestError:
             return set()
 
-    def _named(self, wanted: str) -> NodeView:
-        nodes = [node for node in self._answering() if node.record.id == wanted]
+    def _node_by_id(self, node_id: str) -> NodeView:
+        nodes = [node for node in self._answering() if node.record.id == node_id]
         if not nodes:
-            raise RequestError(f"no node called {wanted[:200]!r} answers", 404)
+            raise RequestError(f"no node called {node_id[:200]!r} answers", 404)
         if len(nodes) > 1:
-            raise RequestError(f"{len(nodes)} nodes are called {wanted!r}; send SIGTERM to the one you mean", 409)
+            raise RequestError(f"{len(nodes)} nodes are called {node_id!r}; send SIGTERM to the one you mean", 409)
         return nodes[0]
 
     def _answering(self) -> list[NodeView]:
         return [node for node in self._dispatcher.roster.nodes.values() if not node.lost]
 
 
-def _describe(node: NodeView) -> dict[str, Any]:
+def _describe_node(node: NodeView) -> dict[str, Any]:
     record, report = node.record, node.report or _NO_REPORT
     return {
         "id": record.id,

@@ -21,11 +21,13 @@ from kvrelay.router.observe.metrics import state_of
 
 
 class Timed(Struct, kw_only=True):
-    timeout: Annotated[float, Meta(gt=0, le=MAX_SECONDS)] = DEFAULT_SECONDS  # seconds, with those in the queue
+    # seconds, including the wait for other commands
+    timeout: Annotated[float, Meta(gt=0, le=MAX_SECONDS)] = DEFAULT_SECONDS
 
 
 Body = TypeVar("Body", bound=Timed)
-Act = Callable[[Turn, Body], Awaitable[Json | web.Response | None]]  # more fields for the reply, or another reply
+# An action returns extra fields for the standard response, or a response of its own.
+Act = Callable[[Turn, Body], Awaitable[Json | web.Response | None]]
 
 
 class Commands:
@@ -44,31 +46,34 @@ class Commands:
         return routes_for(methods, path, self.admin.only(handle))
 
     async def run(self, body: Body, act: Act[Body]) -> web.Response:
-        return await asyncio.shield(self._run(body, act))  # a client that leaves must not leave it half done
+        # A client that disconnects must not leave the command half done.
+        return await asyncio.shield(self._run(body, act))
 
     async def _run(self, body: Body, act: Act[Body]) -> web.Response:
         turn = None
         try:
             async with self.control.turn(body.timeout, getattr(body, "update_id", None)) as turn:
-                more = await act(turn, body)
+                extra = await act(turn, body)
         except RequestError as error:
-            nodes = [_describe(member, str(error)) for member in turn.members] if turn else []
+            nodes = [_describe_participant(participant, str(error)) for participant in turn.members] if turn else []
             return json_reply({"success": False, "message": str(error), "nodes": nodes}, error.status)
-        if isinstance(more, web.Response) and not turn.has_failed:
-            return more
-        return _outcome(turn, more if isinstance(more, dict) else {})
+        if isinstance(extra, web.Response) and not turn.has_failed:
+            return extra
+        return _outcome(turn, extra if isinstance(extra, dict) else {})
 
 
-def _outcome(turn: Turn, more: Json) -> web.Response:
-    """A node that has gone is no failure: if it returns, it catches up from the bootstrap server's wishes."""
-    errors = "; ".join(f"{member.node.record.id}: {member.error}" for member in turn.members if member.error)
+def _outcome(turn: Turn, extra: Json) -> web.Response:
+    """Builds the response. A node that has gone is no failure: if it returns, it reconciles with the desired state."""
+    errors = "; ".join(
+        f"{participant.node.record.id}: {participant.error}" for participant in turn.members if participant.error
+    )
     message = errors or f"Done on {len(turn.members)} node{'s' * (len(turn.members) > 1)}."
-    nodes = [_describe(member, member.error) | member.told for member in turn.members]
-    body = {"success": not turn.has_failed, "message": message, **more, "nodes": nodes}
+    nodes = [_describe_participant(participant, participant.error) | participant.told for participant in turn.members]
+    body = {"success": not turn.has_failed, "message": message, **extra, "nodes": nodes}
     return json_reply(body, 400 if turn.has_failed else 200)
 
 
-def _describe(member: Member, error: str) -> Json:
-    record, weights = member.node.record, None if member.node.lost else member.standing.weights
+def _describe_participant(participant: Member, error: str) -> Json:
+    record, weights = participant.node.record, None if participant.node.lost else participant.standing.weights
     identity = {"id": record.id, "role": record.role, "success": not error, "message": error}
-    return identity | {"state": state_of(member.node), "weight_version": weights and weights.name}
+    return identity | {"state": state_of(participant.node), "weight_version": weights and weights.name}

@@ -1,4 +1,4 @@
-"""`/v1/completions`: its body, and how its choices are shown."""
+"""`/v1/completions`: the request body, and the formatting of its choices."""
 
 from typing import Annotated, Any
 
@@ -59,14 +59,14 @@ def routes(service: Service, intake: Intake) -> list[web.RouteDef]:
             prompts = await service.off_loop(len(body.suffix), infill.around, prompts, body.suffix)
         limit, grammar, wanted = body.token_limit(default=16), await service.grammar_of(body), body.wanted()
         salted = zip(prompts, salts_of(body, len(prompts)), strict=True)
-        asks = [Ask(each, body, limit, grammar, wanted, salt=salt) for each, salt in salted]
-        choose_adapters(service, body, asks)
-        generation = await service.prepare(asks, body.priority)
+        inputs = [Ask(each, body, limit, grammar, wanted, salt=salt) for each, salt in salted]
+        choose_adapters(service, body, inputs)
+        generation = await service.prepare(inputs, body.priority)
         if not (body.echo or wanted):
-            return job_of(generation, body, head, _Text())
+            return job_of(generation, body, head, _TextFormatter())
         firsts = zip(prompts, generation.choices[:: body.n], strict=True)
         echoes = [await echo(prompt, choice, body) for prompt, choice in firsts] if body.echo else []
-        return job_of(generation, body, head, _Detailed(tokenizer, echoes, body.skip_special_tokens))
+        return job_of(generation, body, head, _DetailedFormatter(tokenizer, echoes, body.skip_special_tokens))
 
     async def echo(prompt: str | Ids, choice: Choice, body: CompletionRequest) -> Echo:
         text = prompt if isinstance(prompt, str) else None
@@ -75,7 +75,7 @@ def routes(service: Service, intake: Intake) -> list[web.RouteDef]:
     return [web.post("/v1/completions", intake.handler(complete, openai_error))]
 
 
-class _Text(Form):
+class _TextFormatter(Form):
     def whole(self, choice: Choice) -> Json:
         return {"text": choice.text}
 
@@ -83,14 +83,14 @@ class _Text(Form):
         return {"text": text}
 
 
-class _Detailed(Form):
-    """With the prompt before the text, or with logprobs or a hidden state beside it."""
+class _DetailedFormatter(Form):
+    """Formats choices that echo the prompt, or that have logprobs or a hidden state."""
 
     is_plain = False
 
     def __init__(self, tokenizer: Tokenizer, echoes: list[Echo], skip_special_tokens: bool) -> None:
         self._tokenizer, self._echoes, self._skip_special_tokens = tokenizer, echoes, skip_special_tokens
-        self._offsets: dict[Choice, Offsets] = {}  # of the choices that have been shown
+        self._offsets: dict[Choice, Offsets] = {}  # for the choices that have been sent
 
     def whole(self, choice: Choice) -> Json:
         return self.step(choice, choice.text) or {}
@@ -101,11 +101,11 @@ class _Detailed(Form):
             echo = self._echoes[choice.index // choice.samples] if self._echoes else echo
             self._offsets[choice] = Offsets(self._tokenizer, self._skip_special_tokens, choice.prompt, len(echo.text))
         content: Json = {"text": echo.text + text}
-        if readings := choice.readings:
-            if readings.wanted.logprobs:
+        if aux := choice.readings:
+            if aux.wanted.logprobs:
                 content["logprobs"] = Raw(encode(self._logprobs(choice, echo)))
-            if choice.finish and readings.wanted.states_from is not None:
-                content["hidden_states"] = readings.states(self._tokenizer.config.hidden_size)[-1:].ravel().tolist()
+            if choice.finish and aux.wanted.states_from is not None:
+                content["hidden_states"] = aux.states(self._tokenizer.config.hidden_size)[-1:].ravel().tolist()
         return content if content["text"] or choice.finish or "logprobs" in content else None
 
     def _logprobs(self, choice: Choice, echo: Echo) -> Json:

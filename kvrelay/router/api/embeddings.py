@@ -35,11 +35,11 @@ from kvrelay.router.text.ids import Ids
 Dimensions = Annotated[int, Meta(ge=1)]
 Vector = NDArray[np.float32]
 
-_MAX_WHOLE_VALUES = 2**16  # a reply with more is written one vector at a time
+_MAX_BUFFERED_VALUES = 2**16  # A response with more values is written one vector at a time.
 
 _POOLINGS = {"lasttoken": Wanted(states_from=-1, states="summed"), "mean": Wanted(states_from=0, states="summed")}
 _CLASSIFIED = Wanted(states_from=-1, states="classified")
-# The fields that change the answer in vLLM, SGLang, TEI or a hosted API, with the values at which they do not.
+# Fields that change the output in vLLM, SGLang, TEI or a hosted API, with the values at which they do not.
 _UNSUPPORTED: bodies.Unsupported = {
     **OTHER_ADAPTER_FIELDS,
     **dict.fromkeys(["input_embeds", "messages", "output_dimension"], ()),
@@ -116,10 +116,10 @@ class _Vectors:
         prompts, _ = bodies.as_batch(body.input, "input")
         generation = await self._prepare(prompts, self._pooled(body.dimensions), body)
         listed = partial(self._listed, model, generation.choices, body.dimensions, body.encoding_format)
-        return Job(generation, None, listed, keep=partial(self._unify, generation))
+        return Job(generation, None, listed, keep=partial(self._recompute_if_weights_changed, generation))
 
     async def encode(self, fields: Json, request_id: str) -> Job:
-        """As in SGLang, a model with a classification head gives its logits."""
+        """As in SGLang, a model with a classification head returns its logits."""
         body = bodies.parse(fields, EncodeRequest, _FOR_LOGITS if self._config.labels else _FOR_EMBEDDINGS)
         prompts, is_batch = body.prompts()
         rids, dimensions = body.rid or request_id, body.dimensions
@@ -137,7 +137,7 @@ class _Vectors:
                 return next(results)
             return LongList(b"[", results, b"]") if self._is_long(generation.choices) else [*results]
 
-        return Job(generation, None, whole, rids, partial(self._unify, generation))
+        return Job(generation, None, whole, rids, partial(self._recompute_if_weights_changed, generation))
 
     async def classify(self, fields: Json, request_id: str) -> Job:
         if not self._config.labels:
@@ -163,21 +163,21 @@ class _Vectors:
         embedder = Embedder() if wanted is _CLASSIFIED else self._embedder
         prompts = [embedder.prompt + each if isinstance(each, str) else each for each in prompts]
         options, salted = Options(seed=0), zip(prompts, salts_of(body, len(prompts)), strict=True)
-        asks = [Ask(each, options, 0, wanted=wanted, salt=salt) for each, salt in salted]
-        for ask, own in zip(asks, media, strict=False):
+        inputs = [Ask(each, options, 0, wanted=wanted, salt=salt) for each, salt in salted]
+        for ask, own in zip(inputs, media, strict=False):
             ask.media = media_of(own)
-        choose_adapters(self._service, body, asks)
-        generation = await self._service.prepare(asks, body.priority)
+        choose_adapters(self._service, body, inputs)
+        generation = await self._service.prepare(inputs, body.priority)
         if (most := embedder.max_tokens) and (longest := max(len(each.prompt) for each in generation.choices)) > most:
             raise PromptTooLong(f"{longest} prompt tokens exceed the model's `max_seq_length`, {most} tokens")
         return generation
 
-    async def _unify(self, generation: Generation) -> None:
-        """Vectors of two versions cannot be compared, so a batch that has met a weight update is computed again."""
+    async def _recompute_if_weights_changed(self, generation: Generation) -> None:
+        """Recomputes a batch that a weight update has split, as embeddings of two versions cannot be compared."""
         choices, tokenizer, dispatcher = generation.choices, self._service.tokenizer, self._service.dispatcher
         if len({choice.weights.digest for choice in choices if choice.weights}) < 2:
             return
-        ask = Ask("", Options(), 0)  # a choice reads from it only how to show text, and these have none
+        ask = Ask("", Options(), 0)  # A choice reads only text options from it, and these choices have no text.
         copies = [Choice(each.index, ask, each.prompt, each.sampling, each.extras, tokenizer) for each in choices]
         again = Generation(copies, generation.courses[0].priority, dispatcher)
         for course in again.courses:
@@ -187,7 +187,7 @@ class _Vectors:
             choice.readings, choice.weights = copy.readings, copy.weights
 
     def _vector(self, choice: Choice, dimensions: int | None) -> Vector:
-        """An embedding has length 1, so a sum gives the same as a mean."""
+        """Returns a classifier's logits, or the embedding. That is scaled to length 1, so a sum equals mean pooling."""
         assert choice.readings
         if choice.readings.wanted.states == "classified":
             logits: Vector = choice.readings.states(len(self._config.labels))[:1].ravel()  # further rows are padding's
@@ -209,7 +209,7 @@ class _Vectors:
         return fields | {"data": [*map(entry, choices)]}
 
     def _is_long(self, choices: list[Choice]) -> bool:
-        return len(choices) * self._config.hidden_size > _MAX_WHOLE_VALUES
+        return len(choices) * self._config.hidden_size > _MAX_BUFFERED_VALUES
 
     def _result(self, choice: Choice, rid: str, dimensions: int | None) -> Json:
         meta = {

@@ -38,7 +38,7 @@ def error_reply(error: RequestError, error_format: ErrorFormat) -> web.Response:
 
 
 def openai_error(error: RequestError) -> Json:
-    """Frameworks act on `code`, as by dropping a chat's oldest messages."""
+    """OpenAI's error body. Frameworks act on `code`, for example by dropping a chat's oldest messages."""
     kind, code = "invalid_request_error" if error.status < 500 else "server_error", None
     match error:
         case PromptTooLong():
@@ -53,7 +53,7 @@ def openai_error(error: RequestError) -> Json:
 
 
 def sglang_error(error: RequestError) -> Json:
-    """SGLang 1.0 puts a malformed body's cause straight under `error`; 0.5 has the flat fields. All are given."""
+    """SGLang's error body, for 0.5 (flat fields) and 1.0 (nested, or a string for a malformed body) at once."""
     fields = {"message": str(error), "type": HTTPStatus(error.status).phrase.replace(" ", ""), "code": error.status}
     retryable = error.status in (408, 429, 503)
     nested = str(error) if isinstance(error, MalformedRequest) else fields | {"retryable": retryable}

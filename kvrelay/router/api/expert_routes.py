@@ -17,8 +17,8 @@ from kvrelay.router.desks import Desks
 from kvrelay.router.routing.roster import NodeView
 
 Action = Literal["start", "stop", "dump"]
-_ACTIONS: tuple[Action, ...] = "start", "stop", "dump"
-PATHS = {action: f"/{action}_expert_distribution_record" for action in _ACTIONS}
+_RECORD_ACTIONS: tuple[Action, ...] = "start", "stop", "dump"
+PATHS = {action: f"/{action}_expert_distribution_record" for action in _RECORD_ACTIONS}
 
 
 class NodeCounts(ExpertCounts, frozen=True):
@@ -31,11 +31,11 @@ class Distribution(Struct):
 
 
 def routes(desks: Desks, admin: Admin) -> list[web.RouteDef]:
-    handlers = {path: admin.only(partial(_record, desks, action)) for action, path in PATHS.items()}
+    handlers = {path: admin.only(partial(_record_experts, desks, action)) for action, path in PATHS.items()}
     return [route for path, handler in handlers.items() for route in routes_for("GET POST", path, handler)]
 
 
-async def _record(desks: Desks, action: Action, _request: web.Request) -> web.Response:
+async def _record_experts(desks: Desks, action: Action, _request: web.Request) -> web.Response:
     answers = await desks.command(RecordExperts(action))
     if not answers:
         raise RequestError("there is no node to record experts on", 503)
@@ -45,10 +45,10 @@ async def _record(desks: Desks, action: Action, _request: web.Request) -> web.Re
         raise RequestError(f"not every node could {action} its record ({'; '.join(failures)})", 503)
     if action != "dump":
         return web.Response(text=f"Recording {'started' if action == 'start' else 'stopped'}. Nodes: {len(answers)}.\n")
-    nodes = (_counts(node, done.result) for node, done in answers.items())
+    nodes = (_expert_counts(node, done.result) for node, done in answers.items())
     return json_reply(Distribution(sorted(nodes, key=lambda node: node.id)))
 
 
-def _counts(node: NodeView, result: bytes) -> NodeCounts:
+def _expert_counts(node: NodeView, result: bytes) -> NodeCounts:
     counts = msgspec.msgpack.decode(result, type=ExpertCounts)
     return NodeCounts(counts.recording, counts.layers, node.record.id, node.record.role)

@@ -19,11 +19,14 @@ STORAGE_SECONDS = 600.0  # to remove the pages, for a node that keeps answering
 
 
 def routes(roster: Roster, links: Links, admin: Admin) -> list[web.RouteDef]:
-    return routes_for("GET POST", PATH, admin.only(partial(_flush, roster, links)))
+    return routes_for("GET POST", PATH, admin.only(partial(_flush_caches, roster, links)))
 
 
-async def _flush(roster: Roster, links: Links, _request: web.Request) -> web.Response:
-    """A report may have been on its way before, so only its count of flushes shows that a node has done ours."""
+async def _flush_caches(roster: Roster, links: Links, _request: web.Request) -> web.Response:
+    """Flushes every node's caches. Any worker can do so, as the others learn of it from the nodes' KV events.
+
+    A report may have been sent before the flush arrived, so only its count of flushes shows that a node has done ours.
+    """
 
     async def ask(nodes: Iterable[NodeView], question: Question) -> None:
         await links.ask([node.name for node in nodes if node.name in roster.nodes], question)
@@ -35,10 +38,10 @@ async def _flush(roster: Roster, links: Links, _request: web.Request) -> web.Res
             await ask(late, Probe())
 
     def is_silent(node: NodeView) -> bool:
-        return _flushes(node) <= before[node]
+        return _flush_count(node) <= before[node]
 
     await ask([node for node in roster.members if not node.lost], Probe())
-    if not (before := {node: _flushes(node) for node in roster.members if node.listed or not node.lost}):
+    if not (before := {node: _flush_count(node) for node in roster.members if node.listed or not node.lost}):
         return web.Response(status=503, text="Nothing was flushed, as no node answers.\n")
     await ask(before, Flush())
     await wait_for(is_silent, ANSWER_SECONDS)
@@ -52,8 +55,8 @@ async def _flush(roster: Roster, links: Links, _request: web.Request) -> web.Res
     return web.Response(text=f"Cache flushed.\nNodes: {len(before)}. Requests under way were not disturbed.\n")
 
 
-def _flushes(node: NodeView) -> int:
-    """The counter is only a fallback, as an update of the weights raises it too."""
+def _flush_count(node: NodeView) -> int:
+    """The node's count of flushes. The counter is only a fallback, as a weight update raises it too."""
     if node.standing.flushes is not None:
         return node.standing.flushes
     return node.report.counters.flushes if node.report else 0

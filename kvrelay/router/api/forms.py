@@ -18,7 +18,7 @@ warnings.filterwarnings("ignore", module=r"aiohttp\.multipart")  # its warnings 
 
 
 def read_file(uploads: Uploads, request: web.Request, field: str) -> AbstractAsyncContextManager[Json]:
-    """Like `Uploads.read`, as if the body were an object that has the file's JSON as its one field."""
+    """Like `BodyReader.read`, for a multipart form. The JSON in its part `file` becomes the body's only field."""
 
     def decode(file: bytearray) -> Json:
         file[: 3 * file.startswith(codecs.BOM_UTF8)] = b'{"%b":' % field.encode()  # in place, as it can be large
@@ -44,7 +44,7 @@ async def _pieces(request: web.Request) -> AsyncIterator[bytes]:
             raise MalformedRequest(_EXPECTED)
         while not part.at_eof():
             yield await part.read_chunk(PIECE_BYTES)
-        if await parts.next() is not None:  # an option there, or a salt, would go unheeded
+        if await parts.next() is not None:  # An option or a cache salt there would be ignored.
             raise MalformedRequest(_EXPECTED)
     except (ValueError, AssertionError, RuntimeError, HttpProcessingError, web.RequestPayloadError):  # a broken form
         raise MalformedRequest(_EXPECTED) from None

@@ -42,7 +42,7 @@ def routes(service: Service, intake: Intake, sessions: Sessions) -> list[web.Rou
 async def _generate(service: Service, sessions: Sessions, fields: Json, request_id: str) -> Job:
     body, tokenizer = bodies.parse(with_top_level_options(fields), GenerateRequest, UNSUPPORTED), service.tokenizer
     prompts, is_batch = body.prompts()
-    params, shown = body.params(len(prompts)), body.shown(len(prompts))
+    params, returns = body.params(len(prompts)), body.shown(len(prompts))
     if body.return_text_in_logprobs:
         tokenizer.require_text("`return_text_in_logprobs`")
     media = [*map(media_of, body.media(len(prompts), is_batch))]
@@ -51,28 +51,28 @@ async def _generate(service: Service, sessions: Sessions, fields: Json, request_
     is_list = is_batch or params[0].n > 1
     rids = body.rids(request_id, len(prompts), params[0].n, is_list)
     branch = await sessions.branch(body.session_params, rids) if body.session_params else None
-    context = branch.context if branch else []
-    if context:
+    history = branch.context if branch else []
+    if history:
         prompts = [await service.off_loop(len(each), _continuation, each, tokenizer) for each in prompts]
     grammars = {key: await service.grammar_of(each) for key, each in {id(each): each for each in params}.items()}
-    asks = [
-        Ask(prompt, options, options.max_new_tokens, grammars[id(options)], each.wanted(), context, salt=salt)
-        for prompt, options, each, salt in zip(prompts, params, shown, salts_of(body, len(prompts)), strict=True)
+    inputs = [
+        Ask(prompt, options, options.max_new_tokens, grammars[id(options)], each.wanted(), history, salt=salt)
+        for prompt, options, each, salt in zip(prompts, params, returns, salts_of(body, len(prompts)), strict=True)
     ]
-    for ask, own in zip(asks, media, strict=True):
-        ask.media = own
-    choose_adapters(service, body, asks)
-    generation = await service.prepare(asks, body.priority)
+    for each_input, prompt_media in zip(inputs, media, strict=True):
+        each_input.media = prompt_media
+    choose_adapters(service, body, inputs)
+    generation = await service.prepare(inputs, body.priority)
 
     choices = generation.choices
     results = Results(
-        tokenizer, choices, rids, shown, is_list, body.return_text_in_logprobs, body.return_prompt_token_ids
+        tokenizer, choices, rids, returns, is_list, body.return_text_in_logprobs, body.return_prompt_token_ids
     )
-    events = _events(results, service.settings.incremental_streaming_output) if body.stream else None
+    events = _sse_format(results, service.settings.incremental_streaming_output) if body.stream else None
     return Job(generation, events, results.whole, rids, sessions.keeper(branch, choices, rids) if branch else None)
 
 
-def _events(results: Results, in_deltas: bool) -> Events:
+def _sse_format(results: Results, in_deltas: bool) -> Events:
     if in_deltas:
         return Events(paced(results.delta, results.choices))
     results.check_repeated()
@@ -81,7 +81,7 @@ def _events(results: Results, in_deltas: bool) -> Events:
 
 
 def _continuation(prompt: Prompt | Embeds, tokenizer: Tokenizer) -> Ids:
-    """The ids of a session's next turn, without a beginning-of-text token: its history has one already."""
+    """Tokenizes a session's next turn without a BOS token, as its history already has one."""
     assert not isinstance(prompt, Embeds)
     limit = tokenizer.context_length
     ids = tokenizer.encode(prompt, limit, add_special_tokens=False)

@@ -36,7 +36,7 @@ class SamplingParams(Options, kw_only=True):
 
 
 class Shown(Struct, frozen=True):
-    """What a prompt's results hold beside their text."""
+    """What one prompt's results hold besides their text."""
 
     logprobs: bool = False
     start: int = -1  # the first position of the prompt that is listed, if any
@@ -45,7 +45,7 @@ class Shown(Struct, frozen=True):
     states: States = False
 
     def wanted(self) -> Wanted | None:
-        """SGLang lists the token at `start` without a logprob, so scoring begins behind it."""
+        """SGLang lists the token at `start` without a logprob, so scoring begins one position later."""
         states_from = -1 if self.states == "last" else 0 if self.states else None
         if not self.logprobs:
             return Wanted(states_from=states_from) if self.states else None
@@ -53,10 +53,12 @@ class Shown(Struct, frozen=True):
 
 
 class GenerateRequest(MediaFields):
+    """The body of `/generate`. Most fields hold one value for all prompts, or a list with one for each."""
+
     text: str | Annotated[list[str], Meta(min_length=1)] | None = None
     input_ids: Any = None  # see `bodies.as_id_batch`
     input_embeds: Any = None  # see `bodies.as_embeds`
-    sampling_params: Json | list[Json] = {}  # see `SamplingParams`
+    sampling_params: Json | list[Json] = {}  # see `NativeSamplingParams`
     model: str | None = None
     lora_path: LoraPath = ""
     rid: Rid | list[Rid] | None = None
@@ -89,9 +91,9 @@ class GenerateRequest(MediaFields):
     def params(self, prompts: int) -> list[SamplingParams]:
         given = self.sampling_params or {}
         if isinstance(given, list):
-            params = [*map(_params, bodies.per_prompt(given, prompts, "sampling_params"))]
+            params = [*map(_parse_sampling_params, bodies.per_prompt(given, prompts, "sampling_params"))]
         else:
-            params = [_params(given)] * prompts
+            params = [_parse_sampling_params(given)] * prompts
         if not self.custom_logit_processor:
             return params
         names: list[str | None] = bodies.per_prompt(self.custom_logit_processor, prompts, "custom_logit_processor")
@@ -109,7 +111,7 @@ class GenerateRequest(MediaFields):
             bodies.per_prompt(self.return_logprob, prompts, "return_logprob"),
             bodies.per_prompt(self.logprob_start_len, prompts, "logprob_start_len"),
             bodies.per_prompt(self.top_logprobs_num, prompts, "top_logprobs_num"),
-            [_chosen(each) for each in bodies.per_prompt(lists, prompts, "token_ids_logprob")],
+            [_chosen_ids(each) for each in bodies.per_prompt(lists, prompts, "token_ids_logprob")],
             bodies.per_prompt(self.return_hidden_states, prompts, "return_hidden_states"),
         )
         return [Shown(*values) for values in zip(*columns, strict=True)]
@@ -123,13 +125,19 @@ class GenerateRequest(MediaFields):
         return rids if samples == 1 else [f"{rid}_{sample}" for rid in rids for sample in range(samples)]
 
 
-_OPTIONS = {name: name for name in set(SamplingParams.__struct_fields__) - set(GenerateRequest.__struct_fields__)}
-_OPTIONS |= _OTHER_NAMES | {"max_tokens": "max_new_tokens"}
+_TOP_LEVEL_OPTIONS = {
+    name: name for name in set(SamplingParams.__struct_fields__) - set(GenerateRequest.__struct_fields__)
+}
+_TOP_LEVEL_OPTIONS |= _OTHER_NAMES | {"max_tokens": "max_new_tokens"}
 
 
 def with_top_level_options(fields: Json) -> Json:
-    """vLLM's route of this name has its options at the top level. Those in `sampling_params` override them."""
-    options = {_OPTIONS[name]: value for name, value in fields.items() if name in _OPTIONS and value is not None}
+    """Accepts sampling options at the top level, as vLLM's `/generate` does. `sampling_params` overrides them."""
+    options = {
+        _TOP_LEVEL_OPTIONS[name]: value
+        for name, value in fields.items()
+        if name in _TOP_LEVEL_OPTIONS and value is not None
+    }
     if not options:
         return fields
 
@@ -140,7 +148,7 @@ def with_top_level_options(fields: Json) -> Json:
     return fields | {"sampling_params": [*map(merged, given)] if isinstance(given, list) else merged(given)}
 
 
-def _params(fields: Json) -> SamplingParams:
+def _parse_sampling_params(fields: Json) -> SamplingParams:
     given = {name for name, value in fields.items() if value is not None}
     if unknown := given.difference(SamplingParams.__struct_fields__, other_servers.SAMPLING, _OTHER_NAMES):
         raise RequestError(f"`sampling_params` has no field {min(unknown)[:200]!r}")
@@ -153,5 +161,5 @@ def _params(fields: Json) -> SamplingParams:
     return params
 
 
-def _chosen(ids: object) -> list[int]:
+def _chosen_ids(ids: object) -> list[int]:
     return bodies.convert([] if ids is None else ids, list[int], "token_ids_logprob")

@@ -18,6 +18,8 @@ _ABORTED = {"message": "aborted by /abort_request", "status_code": None, "err_ty
 
 @dataclass(slots=True)
 class Results:
+    """Formats the choices of `/generate`: in full, as cumulative events, or as deltas."""
+
     tokenizer: Tokenizer
     choices: list[Choice]
     rids: list[str]  # by choice
@@ -29,7 +31,7 @@ class Results:
     _sent: dict[Choice, int] = field(default_factory=dict)  # tokens, in a stream of deltas
 
     def check_repeated(self) -> None:
-        """Refuses a cumulative stream whose every event would repeat too many of the prompt's logprobs."""
+        """Rejects a cumulative stream in which every event would repeat too many prompt logprobs."""
         for choice in self.choices:
             if choice.readings and (wanted := choice.readings.wanted).prompt_from:
                 count = (len(choice.prompt) - wanted.prompt_from) * (1 + wanted.top + len(wanted.ids))
@@ -69,13 +71,13 @@ class Results:
             timings = choice.timeline.breakdown()
             meta |= {"finish_reason": _finish_reason(choice), "e2e_latency": timings.total, "timings": timings}
             meta |= _speculation(choice.guesses) if choice.guesses.steps else {}
-        if readings := choice.readings:
-            shown = self._shown(choice)
-            if shown.logprobs:
-                meta |= self._logprobs_of(choice, shown).read(choice, readings)
-            if shown.states and choice.finish:
-                states = readings.states(self.tokenizer.config.hidden_size)
-                meta["hidden_states"] = hidden_states(choice, states, only_last=shown.states == "last")
+        if aux := choice.readings:
+            options = self._options_of(choice)
+            if options.logprobs:
+                meta |= self._logprobs_of(choice, options).read(choice, aux)
+            if options.states and choice.finish:
+                states = aux.states(self.tokenizer.config.hidden_size)
+                meta["hidden_states"] = hidden_states(choice, states, only_last=options.states == "last")
         result: Json = {"text": text, "output_ids": tokens, "meta_info": meta}
         if not self.tokenizer.has_text:
             del result["text"]
@@ -83,23 +85,23 @@ class Results:
             result["prompt_token_ids"] = choice.prompt
         return result
 
-    def _shown(self, choice: Choice) -> Shown:
+    def _options_of(self, choice: Choice) -> Shown:
         return self.shown[choice.index // choice.samples]
 
-    def _logprobs_of(self, choice: Choice, shown: Shown) -> Logprobs:
+    def _logprobs_of(self, choice: Choice, options: Shown) -> Logprobs:
         if choice not in self._logprobs:
             text_of = self.tokenizer.token_text if self.with_token_texts else lambda _token: None
-            self._logprobs[choice] = Logprobs(shown, text_of)
+            self._logprobs[choice] = Logprobs(options, text_of)
         return self._logprobs[choice]
 
 
-def _speculation(guesses: Guesses) -> Json:
+def _speculation(stats: Guesses) -> Json:
     return {
-        "spec_verify_ct": guesses.steps,
-        "spec_draft_token_num": guesses.made,
-        "spec_accept_token_num": guesses.accepted,
-        "spec_accept_rate": guesses.accept_rate,
-        "spec_accept_length": guesses.accept_length,
+        "spec_verify_ct": stats.steps,
+        "spec_draft_token_num": stats.made,
+        "spec_accept_token_num": stats.accepted,
+        "spec_accept_rate": stats.accept_rate,
+        "spec_accept_length": stats.accept_length,
     }
 
 

@@ -21,10 +21,10 @@ def routes(service: Service) -> list[web.RouteDef]:
     probe: asyncio.Task[str | None] | None = None
 
     async def check(_request: web.Request) -> web.Response:
-        """The route needs no key, so all who ask at one time share one probe."""
+        """Has the cluster compute one token. The route needs no key, so concurrent callers share one probe."""
         nonlocal probe
         if probe is None or probe.done():
-            probe = asyncio.create_task(_failure(service))
+            probe = asyncio.create_task(_probe_failure(service))
         if failure := await asyncio.shield(probe):
             raise RequestError(failure, HTTPStatus.SERVICE_UNAVAILABLE)
         return web.Response()
@@ -32,7 +32,7 @@ def routes(service: Service) -> list[web.RouteDef]:
     return [web.get(PATH, check)]
 
 
-async def _failure(service: Service) -> str | None:
+async def _probe_failure(service: Service) -> str | None:
     prompt, generates = Ids(Raw(b"[0]"), "the probe"), service.tokenizer.config.head == "tokens"
     ask = Ask(prompt, Options(), 1) if generates else Ask(prompt, Options(), 0, wanted=Wanted(states_from=-1))
     try:

@@ -12,7 +12,7 @@ from kvrelay.router.api.model_names import model_named, served_adapters
 from kvrelay.router.api.replies import Handler, json_reply
 from kvrelay.router.requests.service import Service
 
-# By name, so that a new setting is not shown to clients unless it is meant to be.
+# An allow-list, so that a new setting is not shown to clients by accident.
 _PUBLIC_SETTINGS = (
     *("completion_template", "tool_call_parser", "reasoning_parser", "sampling_defaults", "skip_tokenizer_init"),
     *("incremental_streaming_output", "workers", "max_requests", "max_attempts", "pairing"),

@@ -28,18 +28,18 @@ _QUICKLY_PARSED = 2**12  # characters, in which finding tool calls takes some mi
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Job:
-    """A valid request, ready to start. It keeps nothing of the body, which may be far larger than what it asks."""
+    """A validated request, ready to run. It holds no part of the body, which may be far larger."""
 
     generation: Generation
-    events: Events | None  # if it is streamed
-    whole: Callable[[], object]  # if it is not, the reply once all is generated
+    events: Events | None  # None unless the response is streamed
+    whole: Callable[[], object]  # builds the response of a request that is not streamed
     rids: Sequence[str] = ()  # of the choices, if they have their own
-    keep: Callable[[], Awaitable[None]] | None = None  # a last step, such as saving a turn, before the reply ends
-    is_plain: bool = True  # `whole` does not search the text for tool calls or reasoning
+    keep: Callable[[], Awaitable[None]] | None = None  # runs before the response ends, as to save a session's turn
+    is_plain: bool = True  # `full_response` does not parse tool calls or reasoning
 
     @property
     def may_be_slow(self) -> bool:
-        """Whether `whole` may take so long that it belongs on a thread."""
+        """Whether `full_response` may take so long that it belongs on a thread."""
         choices = self.generation.choices
         if not self.is_plain and sum(choice.characters for choice in choices) > _QUICKLY_PARSED:
             return True
@@ -51,56 +51,60 @@ class Job:
             await self.keep()
 
     def prompt_of(self, rid: str) -> list[Choice]:
-        """The choices of the prompts that have a choice of this name."""
+        """Returns all choices of the prompts that have a choice with this `rid`."""
         choices = self.generation.choices
         starts = {at - choices[at].sample for at, name in enumerate(self.rids) if name == rid}
         return [choice for start in starts for choice in choices[start : start + choices[start].samples]]
 
 
-Plan = Callable[[dict[str, Any], str], Awaitable[Job]]  # a route's way of reading a body, given the request's id
+# A route's function from a body and a request id to a runnable request.
+Plan = Callable[[dict[str, Any], str], Awaitable[Job]]
 
 
 class Intake:
-    def __init__(self, max_requests: int, visits: Visits, places: Semaphore | None = None) -> None:
-        """`places` counts the requests that several workers may still take between them."""
+    """Admission control: enforces `--max-requests`, runs each admitted request to its last byte, and applies aborts."""
+
+    def __init__(self, max_requests: int, visits: Visits, shared_slots: Semaphore | None = None) -> None:
+        """`shared_slots` counts the requests that the workers of one router may still admit between them."""
         self.requests, self.uploads, self.visits = 0, Uploads(), visits
-        self._max_requests, self._outbox = max_requests, Outbox()
-        self._places = places
+        self._max_requests, self._batcher = max_requests, Outbox()
+        self._shared_slots = shared_slots
         self.handlers: set[Handler] = set()  # of the routes that generate, whose requests are counted and logged
-        self._running: dict[Job, tuple[str, ...]] = {}  # with the ids that name all of each
-        self._early_aborts: OrderedDict[str, float] = OrderedDict()  # when each id was aborted that nothing had yet
+        self._running: dict[Job, tuple[str, ...]] = {}  # with the ids of each whole request
+        # when each id was aborted that no running request had
+        self._early_aborts: OrderedDict[str, float] = OrderedDict()
         self._all_aborted_at = 0.0
 
-    def handler(self, plan: Plan, error_format: ErrorFormat, file_as: str | None = None) -> Handler:
+    def handler(self, prepare: Plan, error_format: ErrorFormat, file_as: str | None = None) -> Handler:
         """With `file_as`, the body is a form, and the JSON in its part `file` is that field."""
 
         async def handle(request: web.Request) -> web.StreamResponse:
-            """A request takes its place only once its body is there, so that slow senders keep nobody out."""
-            if self.requests >= self._max_requests or (self._places and not self._places.get_value()):
-                raise self._full()
-            has_place = False
+            """Takes a slot only once the body has arrived, so that slow senders keep nobody out."""
+            if self.requests >= self._max_requests or (self._shared_slots and not self._shared_slots.get_value()):
+                raise self._too_many_requests()
+            has_slot = False
             try:
                 async with read_file(self.uploads, request, file_as) if file_as else self.uploads.read(request) as body:
                     request[VISIT].name(rid := body.get("rid"))
-                    self._take_place()
-                    has_place, request_id = True, request[VISIT].id
-                    names = _names(request_id, rid)
-                    job = await plan(body, request_id)
-                del body, rid  # they may be far larger than the job
-                return await self._serve(request, job, names, error_format)
+                    self._take_slot()
+                    has_slot, request_id = True, request[VISIT].id
+                    ids = _request_ids(request_id, rid)
+                    prepared = await prepare(body, request_id)
+                del body, rid  # they may be far larger than the prepared request
+                return await self._serve(request, prepared, ids, error_format)
             finally:
-                if has_place:
-                    self._release_place()
+                if has_slot:
+                    self._release_slot()
 
         self.handlers.add(handle)
         return handle
 
     def abort(self, rid: str | None) -> None:
-        """With None, all. An id that several requests share aborts none, as they may be different clients'."""
+        """Aborts a request, or with None all. A shared id aborts nothing, as the requests may be different clients'."""
         found = self.named(rid)
         if rid is None or len(found) == 1:
-            for job, choices in found.items():
-                job.generation.abort(choices)
+            for prepared, choices in found.items():
+                prepared.generation.abort(choices)
         if rid is None:
             self._all_aborted_at = monotonic()
         elif not found:
@@ -110,56 +114,62 @@ class Intake:
                 self._early_aborts.popitem(last=False)
 
     def named(self, rid: str | None) -> dict[Job, list[Choice]]:
-        """The running requests that have this id, each with the choices that it names."""
-        return {job: choices for job, names in self._running.items() if (choices := _named(job, names, rid))}
+        """Returns the running requests that have this id, each with the choices that the id refers to."""
+        return {
+            prepared: choices
+            for prepared, ids in self._running.items()
+            if (choices := _matching_choices(prepared, ids, rid))
+        }
 
-    def _take_place(self) -> None:
-        if self.requests >= self._max_requests or (self._places and not self._places.acquire(block=False)):
-            raise self._full()
+    def _take_slot(self) -> None:
+        if self.requests >= self._max_requests or (self._shared_slots and not self._shared_slots.acquire(block=False)):
+            raise self._too_many_requests()
         self.requests += 1
 
-    def _release_place(self) -> None:
+    def _release_slot(self) -> None:
         self.requests -= 1
-        if self._places:
-            self._places.release()
+        if self._shared_slots:
+            self._shared_slots.release()
 
-    def _full(self) -> RequestError:
+    def _too_many_requests(self) -> RequestError:
         return RequestError(f"the router has its limit of {self._max_requests} requests under way", 429)
 
-    def _apply_early_aborts(self, job: Job, names: tuple[str, ...], began: float) -> None:
-        """Applies the aborts that came after the request's head, while it was read or tokenized."""
+    def _apply_early_aborts(self, prepared: Job, ids: tuple[str, ...], began: float) -> None:
+        """Applies the aborts that arrived after the request's headers, while its body was read or tokenized."""
         if self._all_aborted_at > began:
-            job.generation.abort(job.generation.choices)
-        for rid in (*names, *job.rids):
+            prepared.generation.abort(prepared.generation.choices)
+        for rid in (*ids, *prepared.rids):
             if self._early_aborts.pop(rid, 0.0) > began:
-                job.generation.abort(_named(job, names, rid))
+                prepared.generation.abort(_matching_choices(prepared, ids, rid))
 
     async def _serve(
-        self, request: web.Request, job: Job, names: tuple[str, ...], error_format: ErrorFormat
+        self, request: web.Request, prepared: Job, ids: tuple[str, ...], error_format: ErrorFormat
     ) -> web.StreamResponse:
-        self.visits.follow(request[VISIT], job.generation)
-        self._running[job] = names
+        self.visits.follow(request[VISIT], prepared.generation)
+        self._running[prepared] = ids
         try:
             if self._early_aborts or self._all_aborted_at:
-                self._apply_early_aborts(job, names, request[VISIT].began)
-            async with job.generation:
-                if job.events:
-                    stream = EventStream(request, job.events, self._outbox)
-                    return await stream.send(job.run, error_format, request[VISIT].fail)
-                await job.run(Reader())
+                self._apply_early_aborts(prepared, ids, request[VISIT].began)
+            async with prepared.generation:
+                if prepared.events:
+                    stream = EventStream(request, prepared.events, self._batcher)
+                    return await stream.send(prepared.run, error_format, request[VISIT].fail)
+                await prepared.run(Reader())
         finally:
-            del self._running[job]
-        return await whole_reply(request, await asyncio.to_thread(job.whole) if job.may_be_slow else job.whole())
+            del self._running[prepared]
+        return await whole_reply(
+            request, await asyncio.to_thread(prepared.whole) if prepared.may_be_slow else prepared.whole()
+        )
 
 
-def _names(request_id: str, rid: object) -> tuple[str, ...]:
-    """The ids of a whole request: its own, those that OpenAI's replies make of it, and the body's `rid`."""
-    names = request_id, f"cmpl-{request_id}", f"chatcmpl-{request_id}"
-    return (*names, rid[:_LONGEST_RID]) if isinstance(rid, str) else names
+def _request_ids(request_id: str, rid: object) -> tuple[str, ...]:
+    """Returns a request's ids: its own, the two that OpenAI responses derive from it, and the body's `rid`."""
+    ids = request_id, f"cmpl-{request_id}", f"chatcmpl-{request_id}"
+    return (*ids, rid[:_LONGEST_RID]) if isinstance(rid, str) else ids
 
 
-def _named(job: Job, names: tuple[str, ...], rid: str | None) -> list[Choice]:
-    """Only whole names count: by a short prefix, a client could end the requests of others."""
-    if rid is None or rid in names:
-        return job.generation.choices
-    return job.prompt_of(rid) if rid in job.rids else []
+def _matching_choices(prepared: Job, ids: tuple[str, ...], rid: str | None) -> list[Choice]:
+    """Matches whole ids only: with a short prefix, a client could abort other clients' requests."""
+    if rid is None or rid in ids:
+        return prepared.generation.choices
+    return prepared.prompt_of(rid) if rid in prepared.rids else []

@@ -14,6 +14,8 @@ from kvrelay.router.requests.service import Service
 
 
 class Load(Struct, frozen=True):
+    """One decode node's load, in the fields that SGLang has for a data-parallel rank."""
+
     dp_rank: int
     node: str
     num_reqs: int
@@ -45,7 +47,7 @@ def routes(service: Service) -> list[web.RouteDef]:
 
 
 def loads_of(service: Service) -> list[Load]:
-    """As of each ready node's last report."""
+    """Returns the load of each ready decode node, as of its last report."""
     nodes = sorted(service.dispatcher.roster.rankings.get(service.tokenizer.digest, ()), key=lambda n: n.record.id)
     return [_load(rank, node.record, node.report) for rank, node in enumerate(nodes) if node.report]
 

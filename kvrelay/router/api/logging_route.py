@@ -52,7 +52,7 @@ class LoggingRoute:
         )
 
     async def _change(self, change: Change) -> None:
-        """What can be refused comes first, so that a change is made whole or not at all."""
+        """Validates first, so that a change is applied in full or not at all."""
         if change.log_level is not None and change.log_level.lower() not in _LEVELS:
             raise RequestError(f"`log_level` is one of {', '.join(_LEVELS)}")
         if (name := change.dump_requests_folder) is not None:
@@ -70,7 +70,7 @@ class LoggingRoute:
             _log.setLevel(change.log_level.upper())
 
     def _within_root(self, name: str) -> Path:
-        """Whoever can call this route must not be able to put clients' text wherever the router can write."""
+        """Confines the dump folder, so that a caller cannot put clients' text wherever the router can write."""
         if self._root is None:
             raise RequestError("`dump_requests_folder` needs a router that was started with --dump-requests-root")
         try:

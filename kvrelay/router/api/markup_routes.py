@@ -21,31 +21,31 @@ from kvrelay.router.requests.service import Service
 MAX_TEXT_CHARACTERS = 2**20
 
 
-class _Text(Struct):
+class _TextRequest(Struct):
     text: Annotated[str, Meta(max_length=MAX_TEXT_CHARACTERS)]
 
 
-class ParseFunctionCall(_Text):
+class ParseFunctionCall(_TextRequest):
     tools: Tools = []
     tool_call_parser: Literal["qwen25", "qwen", "llama3", "mistral"] | None = None
 
 
-class SeparateReasoning(_Text):
+class SeparateReasoning(_TextRequest):
     reasoning_parser: Literal["qwen3", "qwen3-thinking", "deepseek-r1"]
 
 
-T = TypeVar("T", bound=_Text)
+T = TypeVar("T", bound=_TextRequest)
 
 
 def routes(service: Service, uploads: Uploads, habits: Habits) -> list[web.RouteDef]:
     def parse_calls(body: ParseFunctionCall) -> Json:
         if not (body.tool_call_parser or habits.calls_freely):
             raise RequestError("`tool_call_parser` is needed, as this router has none of its own")
-        form = FORMATS[body.tool_call_parser] if body.tool_call_parser else habits.call_format
-        places = {tool.function.name: at for at, tool in enumerate(body.tools)}
-        text, parts = CallParser(form, places, only_whole=True).feed(body.text, is_last=True)
+        call_format = FORMATS[body.tool_call_parser] if body.tool_call_parser else habits.call_format
+        indices = {tool.function.name: at for at, tool in enumerate(body.tools)}
+        text, parts = CallParser(call_format, indices, only_whole=True).feed(body.text, is_last=True)
         calls = [
-            {"tool_index": places[str(each.name)], "name": each.name, "parameters": each.arguments} for each in parts
+            {"tool_index": indices[str(each.name)], "name": each.name, "parameters": each.arguments} for each in parts
         ]
         return {"normal_text": text, "calls": calls}
 

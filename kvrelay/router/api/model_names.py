@@ -15,7 +15,7 @@ from kvrelay.router.requests.service import Service
 from kvrelay.router.routing.roster import NodeView
 
 LoraPath = str | Annotated[list[str | None], Meta(max_length=MAX_PROMPTS)]  # a name for all prompts, or one for each
-# By these, other servers choose an adapter. If they were ignored, the base model would answer.
+# Other servers select a LoRA adapter with these. If they were ignored, the base model would answer.
 OTHER_ADAPTER_FIELDS: Unsupported = dict.fromkeys(
     ["lora_name", "lora_id", "lora_request", "lora", "adapter_id"], ("", [])
 )
@@ -28,32 +28,32 @@ class Choosing(Protocol):
 
 
 def served_adapters(service: Service) -> list[str]:
-    """The names that some decode node has."""
+    """Returns the names of the LoRA adapters that some decode node has loaded."""
     nodes = service.dispatcher.roster.rankings.get(service.tokenizer.digest) or ()
     return sorted({name for node in nodes for name in node.adapters.named if _is_current(service, node, name)})
 
 
 def model_named(service: Service, asked: str | None) -> str:
-    """The name that a reply gives for the model or adapter that was asked for. Refuses one that is not served."""
+    """Returns the name that a response gives for the requested model or adapter. Raises if it is not served."""
     return _adapter_in(service, asked) or service.model
 
 
-def choose_adapters(service: Service, body: Choosing, asks: list[Ask]) -> None:
-    """Names become digests here, so a sequence keeps its adapter whatever becomes of the name."""
+def choose_adapters(service: Service, body: Choosing, inputs: list[Ask]) -> None:
+    """Sets each input's adapter by digest, so that a sequence keeps its adapter if the name is unloaded or reused."""
     by_model = _adapter_in(service, body.model)
     if not (given := body.lora_path or by_model):
         return
-    names = [name or "" for name in per_prompt(given, len(asks), "lora_path")]
+    names = [name or "" for name in per_prompt(given, len(inputs), "lora_path")]
     if by_model and set(names) != {by_model}:
         raise RequestError(f"`model` names the adapter {by_model!r}, and `lora_path` something else")
-    digests = {name: _digest(service, name) for name in set(names) if name}
+    digests = {name: _adapter_digest(service, name) for name in set(names) if name}
     for name, digest in digests.items():
         if not digest:
-            raise _absent(
+            raise _missing_adapter_error(
                 service, name, RequestError(f"`lora_path` {name[:200]!r} is not the name of a loaded adapter")
             )
-    for ask, name in zip(asks, names, strict=True):
-        ask.adapter = digests.get(name, "")
+    for each, name in zip(inputs, names, strict=True):
+        each.adapter = digests.get(name, "")
 
 
 def _adapter_in(service: Service, model: str | None) -> str:
@@ -62,15 +62,15 @@ def _adapter_in(service: Service, model: str | None) -> str:
         return ""
     base, _, name = model.rpartition(":")
     name = name if base in _names_of_base(service.model) else model
-    if _digest(service, name):
+    if _adapter_digest(service, name):
         return name
     if model in _names_of_base(service.model):
         return ""
-    raise _absent(service, name, UnknownModel(model, service.model))
+    raise _missing_adapter_error(service, name, UnknownModel(model, service.model))
 
 
-def _digest(service: Service, name: str) -> str:
-    """The adapter that a name stands for, or empty. Where nodes differ the majority wins, so all routers agree."""
+def _adapter_digest(service: Service, name: str) -> str:
+    """Returns the digest of the named adapter, or "". Where nodes differ the majority wins, so all routers agree."""
     nodes = service.dispatcher.roster.rankings.get(service.tokenizer.digest) or ()
     if not (holders := [node for node in nodes if name in node.adapters.named and _is_current(service, node, name)]):
         return ""
@@ -79,14 +79,14 @@ def _digest(service: Service, name: str) -> str:
 
 
 def _is_current(service: Service, node: NodeView, name: str) -> bool:
-    """A node that was frozen or cut off may still have what the name stood for before."""
+    """Whether the node's adapter is the desired one. A frozen or cut-off node may have an older one of that name."""
     wishes, adapter = service.dispatcher.roster.wishes, node.adapters.named.get(name)
-    wished = wishes.adapters.get(name, adapter) if node.matched < wishes.version else adapter
-    return bool(adapter and wished and adapter.digest == wished.digest)
+    desired_adapter = wishes.adapters.get(name, adapter) if node.matched < wishes.version else adapter
+    return bool(adapter and desired_adapter and adapter.digest == desired_adapter.digest)
 
 
-def _absent(service: Service, name: str, unknown: RequestError) -> RequestError:
-    """`unknown` if there is surely no such adapter, and else a 503."""
+def _missing_adapter_error(service: Service, name: str, unknown: RequestError) -> RequestError:
+    """Returns `unknown` if the adapter surely does not exist, and otherwise a 503."""
     roster = service.dispatcher.roster
     if roster.wishes.adapters.get(name) or any(_is_current(service, node, name) for node in roster.members):
         return RequestError(f"no decode node that has the adapter {name!r} is ready", 503)

@@ -4,31 +4,32 @@ from functools import cache
 
 from msgspec import inspect
 
-_MAX_INNER_ITEMS = 128  # no list of integers in another list may be longer
+_MAX_INNER_ITEMS = 128  # No list of integers inside another list may be longer.
 
 _type_info = cache(inspect.type_info)
 
 
-def with_whole_numbers(value: object, kind: type, most: int) -> object:
-    """Goes by the type, so that what is passed on as it came, such as a schema or a call's arguments, stays so.
+def with_whole_numbers(value: object, kind: type, max_items: int) -> object:
+    """Turns 2.0 into 2 where `kind` wants an integer, as many languages write every number as a float.
 
-    A list of over `most` items is left as it is, as no list of integers may be longer.
+    The type guides the conversion, so values that are passed on as they came (a schema, a tool call's arguments) do not
+    change. A list of over `max_items` is skipped, as no list of integers may be longer.
     """
-    return _whole(value, _type_info(kind), most)
+    return _floats_to_ints(value, _type_info(kind), max_items)
 
 
-def _whole(value: object, kind: inspect.Type, most: int) -> object:
+def _floats_to_ints(value: object, kind: inspect.Type, max_items: int) -> object:
     match kind, value:
         case inspect.IntType(), float(number) if number.is_integer():
             return int(number)
         case inspect.Metadata(type=inner), _:
-            return _whole(value, inner, most)
+            return _floats_to_ints(value, inner, max_items)
         case inspect.UnionType(types=members), _:
             for member in members:
-                value = _whole(value, member, most)
-        case inspect.ListType(item_type=item), list(items) if len(items) <= most:
-            return [_whole(each, item, _MAX_INNER_ITEMS) for each in items]
+                value = _floats_to_ints(value, member, max_items)
+        case inspect.ListType(item_type=item), list(items) if len(items) <= max_items:
+            return [_floats_to_ints(each, item, _MAX_INNER_ITEMS) for each in items]
         case inspect.StructType(fields=fields), dict(given):
             kinds = {field.encode_name: field.type for field in fields if field.encode_name in given}
-            return given | {name: _whole(given[name], each, most) for name, each in kinds.items()}
+            return given | {name: _floats_to_ints(given[name], each, max_items) for name, each in kinds.items()}
     return value

@@ -20,6 +20,8 @@ class StreamOptions(Struct):
 
 
 class Request(Options, kw_only=True):
+    """The fields that the chat and completions APIs share."""
+
     model: str | None = None
     lora_path: LoraPath = ""
     priority: Priority = 0

@@ -38,7 +38,7 @@ def routes(keys_of: KeysOf) -> list[web.RouteDef]:
 
 
 def served(router: web.UrlDispatcher) -> list[tuple[str, str]]:
-    """Paths with their methods."""
+    """Returns the sorted (path, method) pairs, without HEAD."""
     return sorted({(r.resource.canonical, r.method) for r in router.routes() if r.resource and r.method != "HEAD"})
 
 

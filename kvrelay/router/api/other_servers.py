@@ -44,7 +44,7 @@ _MEDIA_OPTIONS: Unsupported = {
     **_table("max_dynamic_patch min_dynamic_patch image_max_dynamic_patch video_max_dynamic_patch"),
     **_table("use_audio_in_video vl_high_resolution_images", False),
 }
-_GENERATING: Unsupported = {
+_UNSUPPORTED_IN_GENERATION: Unsupported = {
     **SAMPLING,
     **OTHER_ADAPTER_FIELDS,
     **_MEDIA_OPTIONS,
@@ -58,7 +58,7 @@ _GENERATING: Unsupported = {
     **_table("system system_prompt template format", ""),
 }
 OPENAI: Unsupported = {
-    **_GENERATING,
+    **_UNSUPPORTED_IN_GENERATION,
     **_table("audio web_search_options search_parameters session_params input_ids input_embeds prompt_embeds"),
     **_table("return_prompt_token_ids return_meta_info return_input_ids_in_sglext return_output_ids_in_sglext", False),
     **_table("enable_search enable_code_interpreter", False),
@@ -88,7 +88,7 @@ CHAT: Unsupported = {
     **_table("incremental_output", True),
 }
 GENERATE: Unsupported = {
-    **_GENERATING,
+    **_UNSUPPORTED_IN_GENERATION,
     **_table(THINKING_BUDGETS, -1),
     **_table("data_parallel_rank routed_dp_rank disagg_prefill_dp_rank session_id positional_embed_overrides"),
     **_table("token_ids_logprob_rows decision_layout multi_item_delimiter_indices token_indices_to_pool logprobs"),
@@ -98,7 +98,7 @@ GENERATE: Unsupported = {
 }
 
 # The objects within a body. A path goes through every item of a list.
-_NESTED: dict[tuple[str, ...], Unsupported] = {
+_UNSUPPORTED_IN_NESTED: dict[tuple[str, ...], Unsupported] = {
     ("stream_options",): _table("include_internal_content", False),
     ("response_format",): _table("value"),
     ("thinking",): _table("clear_thinking keep"),
@@ -141,36 +141,36 @@ CHAT_NAMES = {
 }
 
 
-def parse(fields: Json, kind: type[T], unsupported: Unsupported, names: Mapping[str, str]) -> T:
-    """As `bodies.parse`, for the objects within the body too. `names` gives our name for each of another server's."""
-    given = [name for name in sorted(fields.keys() & names.keys()) if fields[name] is not None]
+def parse(fields: Json, kind: type[T], unsupported: Unsupported, aliases: Mapping[str, str]) -> T:
+    """Like `bodies.parse`, also for nested objects. `aliases` maps other servers' field names to ours."""
+    given = [name for name in sorted(fields.keys() & aliases.keys()) if fields[name] is not None]
     for name in given:
         if name in ("n_predict", "num_predict") and fields[name] == -1:  # which is llama.cpp's default
             continue
-        if fields.get(names[name]) not in (None, fields[name]):
-            raise RequestError(f"`{name}` and `{names[name]}` are one option, and they differ")
-        fields = fields | {names[name]: fields[name]}
+        if fields.get(aliases[name]) not in (None, fields[name]):
+            raise RequestError(f"`{name}` and `{aliases[name]}` are one option, and they differ")
+        fields = fields | {aliases[name]: fields[name]}
     try:
         body = bodies.parse(fields, kind, unsupported)
     except RequestError as error:
-        if renamed := [name for name in given if names[name] in str(error)]:
-            raise type(error)(f"`{renamed[0]}` is taken as `{names[renamed[0]]}`: {error}") from None
+        if renamed := [name for name in given if aliases[name] in str(error)]:
+            raise type(error)(f"`{renamed[0]}` is taken as `{aliases[renamed[0]]}`: {error}") from None
         raise
-    for path, table in _NESTED.items():
+    for path, table in _UNSUPPORTED_IN_NESTED.items():
         if fields.get(path[0]) and hasattr(body, path[0]):
-            _refuse_within(fields[path[0]], path[1:], table, f"{path[0]}.")
+            _reject_nested(fields[path[0]], path[1:], table, f"{path[0]}.")
     if fields.get("repeat_last_n") not in (None, -1) and _has_penalty(fields):
         raise RequestError("`repeat_last_n` is not supported: penalties see all tokens")
     return body
 
 
-def _refuse_within(value: object, path: tuple[str, ...], table: Unsupported, place: str) -> None:
+def _reject_nested(value: object, path: tuple[str, ...], table: Unsupported, place: str) -> None:
     if isinstance(value, list):
         for index, item in enumerate(value):
             if isinstance(item, dict) and (path or not table.keys().isdisjoint(item)):
-                _refuse_within(item, path, table, f"{place[:-1]}[{index}].")
+                _reject_nested(item, path, table, f"{place[:-1]}[{index}].")
     elif isinstance(value, dict) and path:
-        _refuse_within(value.get(path[0]), path[1:], table, f"{place}{path[0]}.")
+        _reject_nested(value.get(path[0]), path[1:], table, f"{place}{path[0]}.")
     elif isinstance(value, dict):
         bodies.refuse(value, table, place)
 

@@ -10,16 +10,19 @@ MAX_STRUCTURES = 2**17  # strings, arrays and objects, which cost far more than 
 MAX_DIGITS = 100  # parsing an integer takes quadratic time
 
 _DIGITS, _BRACKETS = b"0123456789", b"[]{}"
-_ALIKE = bytes.maketrans(_DIGITS + _BRACKETS, b"0" * 10 + b"[][]")
+_NORMALIZE_MARKS = bytes.maketrans(_DIGITS + _BRACKETS, b"0" * 10 + b"[][]")
 _NO_MARKS = bytes(set(range(256)) - set(_DIGITS + _BRACKETS + b'",'))
 
 
 class Outline:
-    """Whether the JSON is well-formed is left to the parser, which stops at the first fault."""
+    """Checks the size and depth of JSON piece by piece, before parsing, as the parser blocks the event loop.
+
+    Well-formedness is left to the parser, which stops at the first error.
+    """
 
     def __init__(self) -> None:
         self._depth = self._commas = self._opened = self._quotes = 0
-        self._escape = self._digits = b""  # that the last piece ended in
+        self._escape = self._digits = b""  # what the previous piece ended in
 
     def add(self, piece: bytes) -> None:
         marks = self._marks_outside_strings(piece)
@@ -44,10 +47,10 @@ class Outline:
             raise MalformedRequest("the body's JSON closes more than it opens")
 
     def _marks_outside_strings(self, piece: bytes) -> bytes:
-        """Commas, `0` for any digit, and `[` and `]` for both kinds of bracket."""
+        """Reduces the JSON outside strings to commas, `0` for any digit, and `[` and `]` for both kinds of bracket."""
         unescaped = (self._escape + piece).replace(b"\\\\", b"").replace(b'\\"', b"")
         self._escape = b"\\" if unescaped.endswith(b"\\") else b""
-        parts = unescaped.translate(_ALIKE, _NO_MARKS).split(b'"')
+        parts = unescaped.translate(_NORMALIZE_MARKS, _NO_MARKS).split(b'"')
         outside = parts[self._quotes % 2 :: 2]
         self._quotes += len(parts) - 1
         return b"".join(outside)

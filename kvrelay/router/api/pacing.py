@@ -6,46 +6,46 @@ from kvrelay.router.requests.choice import Choice
 
 Step = Callable[[Choice, str], bytes | None]
 
-FREE_BYTES = 2**20  # of a cumulative stream, within which every step has its event
-BYTES_PER_TOKEN = 2**10  # that the rest of it may take, beside the repetitions
-REPETITIONS = 8  # of each token's own text, id and logprobs
+FREE_BYTES = 2**20  # The start of a cumulative stream, in which every step gets an event.
+BYTES_PER_TOKEN = 2**10  # After that, the stream may take this much per token, besides the repetitions.
+REPETITIONS = 8  # How often each token's text, id and logprobs may be repeated.
 
 
-def paced(of_step: Step, choices: list[Choice]) -> Step:
-    """A choice's first token and its last are never kept waiting."""
+def paced(encode_step: Step, choices: list[Choice]) -> Step:
+    """Merges steps into one event per `stream_interval` tokens. A choice's first and last tokens never wait."""
     if all(choice.stream_interval == 1 for choice in choices):
-        return of_step
+        return encode_step
     waiting: dict[Choice, list[str]] = {choice: [] for choice in choices}
     due = dict.fromkeys(choices, 0)  # in tokens
 
-    def of_steps(choice: Choice, text: str) -> bytes | None:
+    def encode_steps(choice: Choice, text: str) -> bytes | None:
         waiting[choice].append(text)
         if len(choice.tokens) < due[choice] and not choice.finish:
             return None
         text, waiting[choice], due[choice] = "".join(waiting[choice]), [], len(choice.tokens) + choice.stream_interval
-        return of_step(choice, text)
+        return encode_step(choice, text)
 
-    return of_steps
+    return encode_steps
 
 
 class CumulativePacer:
-    """Spaces out events that repeat all of a result so far, so that a stream's size is linear in its answers'.
+    """Spaces out the events of a cumulative stream, so that the stream's size is linear in the output's.
 
-    After an event, its choice waits for as many tokens as pay for that event's bytes. It waits at most until its answer
-    has doubled, as an event may be large only for its prompt's logprobs.
+    After an event, a choice waits for enough tokens to pay for that event's bytes. It waits at most until its output
+    has doubled, as an event may be large only because of the prompt's logprobs.
     """
 
-    def __init__(self, so_far: Callable[[Choice], bytes]) -> None:
-        self._so_far, self._sent_bytes = so_far, 0
+    def __init__(self, encode_cumulative: Callable[[Choice], bytes]) -> None:
+        self._encode_cumulative, self._sent_bytes = encode_cumulative, 0
         self._first: dict[Choice, tuple[int, int]] = {}  # the tokens and bytes of each choice's first event
         self._last: dict[Choice, tuple[int, int]] = {}  # the tokens of its last event, and at which the next is due
 
     def is_due(self, choice: Choice) -> bool:
-        """A choice's first step and its last always are."""
+        """A choice's first and last steps are always due."""
         return choice not in self._last or len(choice.tokens) >= self._last[choice][1] or bool(choice.finish)
 
     def event(self, choice: Choice, _text: str) -> bytes:
-        event, tokens, gap = self._so_far(choice), len(choice.tokens), 0
+        event, tokens, gap = self._encode_cumulative(choice), len(choice.tokens), 0
         first_tokens, first_bytes = self._first.setdefault(choice, (tokens, len(event)))
         self._sent_bytes += len(event)
         if self._sent_bytes > FREE_BYTES:

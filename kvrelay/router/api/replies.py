@@ -14,7 +14,7 @@ encode = msgspec.json.Encoder().encode
 
 
 class LongList(NamedTuple):
-    """A JSON reply around one list, whose items are encoded only as fast as the client reads them."""
+    """A JSON response around one list, whose items are encoded only as fast as the client reads them."""
 
     opening: bytes  # up to and including the list's bracket
     items: Iterator[object]
@@ -26,7 +26,7 @@ def json_reply(body: object, status: int = 200) -> web.Response:
 
 
 async def whole_reply(request: web.Request, body: object) -> web.StreamResponse:
-    """Returns once it is written, so that a slow reader's request still counts as under way."""
+    """Returns only once the response is written, so that a slow reader's request keeps its admission slot."""
     if isinstance(body, LongList):
         return await _write_long_list(request, body)
     response = json_reply(body)

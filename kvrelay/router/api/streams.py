@@ -21,7 +21,7 @@ _FEW_TOKENS = 16
 
 @dataclass(frozen=True, slots=True)
 class Events:
-    """A route's way of streaming. An event is JSON."""
+    """How a route encodes its stream. Each event is JSON."""
 
     of_step: Callable[[Choice, str], bytes | None]  # given the text that the choice has gained
     at_end: Callable[[], Iterable[bytes]] = tuple
@@ -29,9 +29,9 @@ class Events:
 
 
 class Outbox:
-    """Makes the writes of one turn of the event loop back to back.
+    """Makes the socket writes of one iteration of the event loop back to back.
 
-    If the interpreter and the kernel's network code take turns for each token, both run from cold caches.
+    If the interpreter and the kernel's network code alternate for each token, both run from cold CPU caches.
     """
 
     def __init__(self) -> None:
@@ -54,16 +54,20 @@ class _Response(web.StreamResponse):
 
 
 class EventStream(Reader):
-    """The headers wait for the first event, so that a failure before it still gets its HTTP status."""
+    """Writes one response as server-sent events.
 
-    def __init__(self, request: web.Request, events: Events, outbox: Outbox) -> None:
+    While the client keeps up, `on_text` writes each event straight to the transport, without waking the request's task.
+    The headers wait for the first event, so that a failure before it still gets its HTTP status.
+    """
+
+    def __init__(self, request: web.Request, events: Events, batcher: Outbox) -> None:
         self.is_ready = False
-        self._request, self._response, self._outbox = request, _Response(headers=_HEADERS), outbox
-        self._protocol, self._of_step, self._at_end = request.protocol, events.of_step, events.at_end
+        self._request, self._response, self._batcher = request, _Response(headers=_HEADERS), batcher
+        self._protocol, self._encode_step, self._final_events = request.protocol, events.of_step, events.at_end
         self._pacer = events.pacer
         self._held: list[bytes] = []  # events that the request's task must write, as they could not go at once
         self._large: tuple[Choice, str] | None = None  # a step for the task to encode on a thread
-        self._shown: dict[Choice, int] = {}  # how many tokens were sent, of choices with logprobs or states
+        self._tokens_sent: dict[Choice, int] = {}  # how many tokens were sent, of choices with logprobs or states
         if request.version < HttpVersion11:  # without chunks, only the connection's end marks the reply's
             self._response.force_close()
 
@@ -77,7 +81,7 @@ class EventStream(Reader):
             try:
                 await run(self)
                 await self._encode_large()
-                self._held += self._at_end()
+                self._held += self._final_events()
             except RequestError as error:
                 if not self._response.prepared:
                     raise
@@ -96,12 +100,12 @@ class EventStream(Reader):
         if choice.readings and self._may_be_large(choice):
             self._large, self.is_ready = (choice, text), False
             return
-        if (event := self._of_step(choice, text)) is None:
+        if (event := self._encode_step(choice, text)) is None:
             return
         protocol = self._protocol
         if self.is_ready and not choice.finish and protocol.transport and not protocol.writing_paused:
             # One HTTP chunk. aiohttp can write it only from a task.
-            self._outbox.put(protocol.transport, b"%x\r\ndata: %b\n\n\r\n" % (len(event) + _FRAMING, event))
+            self._batcher.put(protocol.transport, b"%x\r\ndata: %b\n\n\r\n" % (len(event) + _FRAMING, event))
         else:
             self._held.append(event)
             self.is_ready = False
@@ -114,19 +118,19 @@ class EventStream(Reader):
             self.is_ready = hdrs.TRANSFER_ENCODING in self._response.headers  # HTTP/1.0 has no chunks
 
     def _may_be_large(self, choice: Choice) -> bool:
-        """The first event has the prompt's logprobs, the last the hidden states, and a slow reader's many steps."""
-        before, self._shown[choice] = self._shown.get(choice), len(choice.tokens)
+        """The first event has the prompt's logprobs, the last has hidden states, and a slow reader's has many steps."""
+        before, self._tokens_sent[choice] = self._tokens_sent.get(choice), len(choice.tokens)
         return before is None or bool(choice.finish) or len(choice.tokens) - before > _FEW_TOKENS
 
     async def _encode_large(self) -> None:
-        """No choice changes meanwhile, as the stream is not ready."""
+        """Encodes the deferred step on a thread. No choice changes meanwhile, as the stream is not ready."""
         step, self._large = self._large, None
-        if step and (event := await asyncio.to_thread(self._of_step, *step)) is not None:
+        if step and (event := await asyncio.to_thread(self._encode_step, *step)) is not None:
             self._held.append(event)
 
     async def _release(self) -> bytes:
-        """Takes the held events out, once the headers and the outbox's earlier events are on their way."""
+        """Takes the held events, once the headers and the batcher's earlier writes are on their way."""
         await self._response.prepare(self._request)
-        self._outbox.flush()
+        self._batcher.flush()
         held, self._held = self._held, []
         return b"".join([b"data: %b\n\n" % event for event in held])

@@ -47,7 +47,7 @@ def routes(service: Service, uploads: Uploads, habits: Habits) -> list[web.Route
     def count_chat(body: ChatRequest, media: PromptMedia | None) -> Json:
         offer = offer_of(body.tools, body.tool_choice, body.parallel_tool_calls)
         chat = chat_of(body, offer, habits)
-        _size([chat], "messages")
+        _checked_size([chat], "messages")
         ids = media.encode(tokenizer, chat, MAX_CHARACTERS) if media else tokenizer.encode(chat, MAX_CHARACTERS)
         return {"tokens": ids, "count": len(ids)}
 
@@ -67,7 +67,9 @@ def routes(service: Service, uploads: Uploads, habits: Habits) -> list[web.Route
         body = other_servers.parse(fields, TokenizeRequest, _UNSUPPORTED, {"add_special": "add_special_tokens"})
         model_named(service, body.model)
         texts = [body.prompt] if isinstance(body.prompt, str) else body.prompt
-        ids = await service.off_loop(_size(texts, "prompt"), _encoded, texts, tokenizer, body.add_special_tokens)
+        ids = await service.off_loop(
+            _checked_size(texts, "prompt"), _encode_texts, texts, tokenizer, body.add_special_tokens
+        )
         each: Json = {"tokens": ids, "count": [*map(len, ids)]}
         return {name: values[0] for name, values in each.items()} if isinstance(body.prompt, str) else each
 
@@ -79,7 +81,9 @@ def routes(service: Service, uploads: Uploads, habits: Habits) -> list[web.Route
         body = bodies.parse(fields, DetokenizeRequest, {})
         model_named(service, body.model)
         lists, is_batch = bodies.as_id_batch(body.tokens, "tokens")
-        texts = await service.off_loop(_size(lists, "tokens"), _decoded, lists, tokenizer, body.skip_special_tokens)
+        texts = await service.off_loop(
+            _checked_size(lists, "tokens"), _decode_ids, lists, tokenizer, body.skip_special_tokens
+        )
         return {"text": texts if is_batch else texts[0]}
 
     def handler(answer: Callable[[Json], Awaitable[Json]]) -> Handler:
@@ -94,18 +98,18 @@ def routes(service: Service, uploads: Uploads, habits: Habits) -> list[web.Route
     return [web.post(f"{root}/{name}", handler(answer)) for root in ("", "/v1") for name, answer in answers.items()]
 
 
-def _size(prompts: Sequence[Sized], name: str) -> int:
+def _checked_size(prompts: Sequence[Sized], name: str) -> int:
     if (size := sum(map(len, prompts))) > MAX_CHARACTERS:
         raise RequestError(f"`{name}` has {size} characters; the limit is {MAX_CHARACTERS}")
     return size
 
 
-def _encoded(texts: list[str], tokenizer: Tokenizer, add_special_tokens: bool) -> list[list[int]]:
+def _encode_texts(texts: list[str], tokenizer: Tokenizer, add_special_tokens: bool) -> list[list[int]]:
     """A text may be longer than the context: finding that out is what the route is for."""
     return [tokenizer.encode(text, MAX_CHARACTERS, add_special_tokens) for text in texts]
 
 
-def _decoded(lists: list[Ids], tokenizer: Tokenizer, skip_special_tokens: bool) -> list[str]:
+def _decode_ids(lists: list[Ids], tokenizer: Tokenizer, skip_special_tokens: bool) -> list[str]:
     batch = [each.decode(MAX_CHARACTERS) for each in lists]
     for ids in batch:
         check_ids(ids, "`tokens`", tokenizer)

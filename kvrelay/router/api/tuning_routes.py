@@ -70,15 +70,15 @@ def routes(commands: Commands) -> list[web.RouteDef]:
     return [
         *commands.routes("GET POST", "/start_profile", Profiling, partial(_start_profile, is_local)),
         *commands.routes("GET POST", "/stop_profile", Timed, _stop_profile),
-        *commands.routes("POST PUT", "/set_internal_state", InternalState, _adjust),
+        *commands.routes("POST PUT", "/set_internal_state", InternalState, _set_internal_state),
         *commands.routes("GET POST", "/slow_down", Slowing, _slow_down),
         *commands.routes("GET POST", "/freeze_gc", Timed, _freeze_gc),
-        *commands.routes("POST", "/collective_rpc", Rpc, partial(_call, commands)),
+        *commands.routes("POST", "/collective_rpc", Rpc, partial(_collective_rpc, commands)),
     ]
 
 
 async def _start_profile(is_local: bool, turn: Turn, body: Profiling) -> None:
-    """On all nodes, or on none."""
+    """Starts the profiler on all nodes, or on none."""
     name = f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{secrets.token_hex(2)}"
     what = body.start_step, body.num_steps, body.activities, body.with_stack, body.record_shapes
     terms = body.output_dir, is_local, *what, body.profile_by_stage, body.merge_profiles
@@ -90,29 +90,29 @@ async def _start_profile(is_local: bool, turn: Turn, body: Profiling) -> None:
 
 async def _stop_profile(turn: Turn, _body: Timed) -> Json:
     shares: dict[Member, int] = {}
-    for member, result in (await turn.command(StopProfile())).items():
+    for participant, result in (await turn.command(StopProfile())).items():
         profiled = msgspec.msgpack.decode(result, type=Profiled)
-        member.told["files"] = profiled.files
-        shares |= {} if profiled.share is None else {member: profiled.share}
+        participant.told["files"] = profiled.files
+        shares |= {} if profiled.share is None else {participant: profiled.share}
     if not shares:
         return {}
     keeper = next(iter(shares))
-    for member, size in shares.items():
+    for participant, size in shares.items():
         for offset in range(0, size, TRACE_PIECE_BYTES):
-            for piece in (await turn.command(ReadShare(offset), [member])).values():
+            for piece in (await turn.command(ReadShare(offset), [participant])).values():
                 await turn.command(AddToMerged(piece), [keeper])
     path = (await turn.command(AddToMerged(None), [keeper])).get(keeper)
     return {"merged": {"node": keeper.node.record.id, "file": path.decode()}} if path else {}
 
 
-async def _adjust(turn: Turn, body: InternalState) -> web.Response:
+async def _set_internal_state(turn: Turn, body: InternalState) -> web.Response:
     if unknown := sorted(body.server_args.keys() - set(known := Adjustments.__struct_fields__)):
         raise RequestError(f"`{unknown[0][:200]}` cannot be set; these can: {', '.join(known)}")
     flags = bodies.convert(body.server_args, Adjustments, "server_args")
     await turn.command(Adjust(flags, is_trial=True))
     if not turn.has_failed:
         await turn.command(Adjust(flags, is_trial=False))
-    return json_reply([not member.error for member in turn.members])
+    return json_reply([not participant.error for participant in turn.members])
 
 
 async def _slow_down(turn: Turn, body: Slowing) -> None:
@@ -124,11 +124,11 @@ async def _freeze_gc(turn: Turn, _body: Timed) -> None:
     await turn.command(FreezeGc())
 
 
-async def _call(commands: Commands, turn: Turn, body: Rpc) -> None:
-    members = turn.present
+async def _collective_rpc(commands: Commands, turn: Turn, body: Rpc) -> None:
+    targets = turn.present
     if body.node or body.method in _ON_ONE_NODE:
-        members = [holder_of(turn, turn.weights, body.node)]
+        targets = [holder_of(turn, turn.weights, body.node)]
     terms = body.method, msgspec.json.encode(body.kwargs), commands.admin.on_loopback
-    calls = {each: Call(*terms, ours.digest if (ours := each.standing.weights) else None) for each in members}
-    for member, results in (await turn.commands(calls)).items():
-        member.told["results"] = msgspec.Raw(results)
+    calls = {each: Call(*terms, ours.digest if (ours := each.standing.weights) else None) for each in targets}
+    for participant, results in (await turn.commands(calls)).items():
+        participant.told["results"] = msgspec.Raw(results)

@@ -22,20 +22,23 @@ PIECE_BYTES = 2**16  # a body of up to one piece is read even if the budget is f
 
 @dataclass(eq=False, slots=True)
 class _Upload:
-    size: int = 0  # in bytes that count as held
-    timer: asyncio.Timeout | None = None  # if the body had not yet arrived whole when its reading began
+    size: int = 0  # bytes counted against the budget
+    timer: asyncio.Timeout | None = None  # None if the whole body had arrived before reading began
     is_evicted: bool = False
 
 
 class Uploads:
-    """When the budget is full, the unfinished bodies that have gone longest without progress are evicted."""
+    """Reads request bodies, within limits on their size, their time, and the memory that they hold together.
+
+    When the memory budget is full, the unfinished bodies that have gone longest without progress are evicted.
+    """
 
     def __init__(self) -> None:
         self.held_bytes = 0
-        self._unfinished: OrderedDict[_Upload, asyncio.Timeout] = OrderedDict()  # by their last whole piece
+        self._unfinished: OrderedDict[_Upload, asyncio.Timeout] = OrderedDict()  # oldest progress first
 
     def read(self, request: web.Request) -> AbstractAsyncContextManager[Json]:
-        """The body as JSON, whatever its content type says: `curl -d` calls it a form."""
+        """Reads the body as JSON, whatever its content type says: `curl -d` labels JSON as a form."""
         _check_size(request.content_length or 0)
         return self.gather(request, _inflated(request) if _is_compressed(request) else _pieces(request), decode_fields)
 
@@ -43,9 +46,9 @@ class Uploads:
     async def gather(
         self, request: web.Request, pieces: AsyncIterator[bytes], decode: Callable[[bytearray], Json]
     ) -> AsyncIterator[Json]:
-        """The bytes count as held until the block ends.
+        """Reads and decodes `pieces`, whose bytes count against the budget until the block ends.
 
-        What counts is what has come, so that a length that is only announced takes nothing from anybody.
+        Only received bytes count, so a client takes nothing from others by announcing a large `Content-Length`.
         """
         upload = _Upload()
         try:
@@ -69,7 +72,7 @@ class Uploads:
             outline.add(piece)
             body += piece
             if len(body) > PIECE_BYTES:
-                await asyncio.sleep(0)  # pieces that are at hand, or are inflated, come without a pause
+                await asyncio.sleep(0)  # Buffered or decompressed pieces come without yielding to the event loop.
         return body
 
     def _hold(self, upload: _Upload, size: int) -> None:
@@ -98,8 +101,8 @@ def _budget_is_full() -> RequestError:
 
 
 async def admin_fields(request: web.Request) -> Json:
-    """The body of an operator's request, which may be left out. What clients hold never turns it away."""
-    if request.query:  # to pass over `?tags=weights` would release everything
+    """Reads the optional body of an admin request, outside the budget that clients' bodies share."""
+    if request.query:  # Ignoring `?tags=weights` would release everything.
         raise RequestError(f"{next(iter(request.query))[:200]!r} goes in a JSON body, and not in the query")
     if not request.body_exists:
         return {}

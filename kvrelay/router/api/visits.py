@@ -17,14 +17,16 @@ log = logging.getLogger(__name__)
 log.addFilter(redact_exception)
 
 VISIT = web.RequestKey("visit", Visit)
-_ID = web.RequestKey("id", str)  # outlasts the visit, as an error's reply does
+_REQUEST_ID = web.RequestKey("id", str)  # outlives the context, as an error response does
 
-Observer = Callable[[Visit], None]  # hears of each request as it ends
+Observer = Callable[[Visit], None]  # called as each request ends
 
-_LEFT = RequestError("the client has left", CLIENT_LEFT)
+_CLIENT_DISCONNECTED = RequestError("the client has left", CLIENT_LEFT)
 
 
 class Visits:
+    """The one place where a generation request begins and ends, for metrics, logs and traces."""
+
     def __init__(self, metrics: RouterMetrics, observers: Sequence[Observer] = ()) -> None:
         self._metrics, self._observers = metrics, [metrics.count, *observers]
 
@@ -36,19 +38,19 @@ class Visits:
         try:
             yield
             if request.transport is None or request.transport.is_closing():
-                visit.fail(_LEFT)
+                visit.fail(_CLIENT_DISCONNECTED)
         except RequestError as error:
             visit.fail(error)
             raise
         except (CancelledError, ConnectionError):
-            visit.fail(_LEFT)
+            visit.fail(_CLIENT_DISCONNECTED)
             raise
         except Exception as error:
             visit.fail(RequestError(type(error).__name__, 500))
             log.exception("a request broke", extra={"fields": {"request_id": visit.id}})
             raise
         finally:
-            request[_ID] = request.pop(VISIT).id  # an idle connection keeps its last request
+            request[_REQUEST_ID] = request.pop(VISIT).id  # an idle connection keeps its last request
             self._end(visit)
 
     def follow(self, visit: Visit, generation: Generation) -> None:
@@ -62,10 +64,10 @@ class Visits:
                 observe(visit)
             except Exception:  # neither the client nor the other observers should suffer
                 log.exception("a request could not be recorded", extra={"fields": {"request_id": visit.id}})
-        visit.headers = {}  # a dump keeps the visit for a while, and these hold a key
+        visit.headers = {}  # A dump keeps the context for a while, and the headers hold the API key.
         self._metrics.in_flight -= 1
 
 
 async def add_id_header(request: web.Request, response: web.StreamResponse) -> None:
-    if request_id := request[VISIT].id if VISIT in request else request.get(_ID):
+    if request_id := request[VISIT].id if VISIT in request else request.get(_REQUEST_ID):
         response.headers[ID_HEADER] = request_id

@@ -16,7 +16,7 @@ Port = Annotated[int, Meta(ge=1, le=65_535)]
 WorldSize = Annotated[int, Meta(ge=2, le=2**16)]
 Backend = Literal["nccl", "gloo"]
 
-# KV of the old weights would give wrong answers, so it is always dropped.
+# KV computed with the old weights would give wrong output, so the cache is always flushed.
 UNSUPPORTED: Unsupported = {"flush_cache": (True,), "load_format": ("auto", "safetensors")}
 
 
@@ -26,7 +26,7 @@ class NewVersion(Timed, kw_only=True):
 
 
 class Outlined(NewVersion, kw_only=True):
-    """The tensors that will come, so that they are checked before any is written."""
+    """Announces the tensors that will come, so that they are checked before any is written."""
 
     names: list[Name] | None = None
     dtypes: list[Name] = []
@@ -58,7 +58,7 @@ class FromTensor(Part):
 
 
 class FromGroup(Part):
-    """It has no `names` if another cluster sends, which announces them."""
+    """`names` is absent if another cluster sends, as that announces the names itself."""
 
     group_name: Name = "weight_update_group"
 

@@ -57,30 +57,30 @@ class WeightRoutes:
         return {"num_paused_requests": update.waited_for}
 
     async def _from_tensor(self, request: web.Request) -> web.Response:
-        """A body of bytes is passed on as it comes, so the router never holds it."""
+        """A binary body is forwarded piece by piece, so the router never holds all of it."""
         if request.content_type == "application/octet-stream":
-            body, pieces = _options_in(request), partial(_pieces_of, request)
+            body, pieces = _options_from_query(request), partial(_body_pieces, request)
         else:
             body = parsed = bodies.parse(await admin_fields(request), asks.FromTensor, asks.UNSUPPORTED)
             if len(set(parsed.serialized_named_tensors)) > 1:
                 raise RequestError("`serialized_named_tensors` takes whole tensors, the same for every rank")
-            pieces = partial(_just, parsed.serialized_named_tensors[0])
+            pieces = partial(_one_piece, parsed.serialized_named_tensors[0])
 
         async def act(turn: Turn, body: asks.Part) -> None:
-            await self._part(turn, body, lambda update: update.from_bytes(pieces(turn)))
+            await self._run_call(turn, body, lambda update: update.from_bytes(pieces(turn)))
 
         return await self._commands.run(body, act)
 
     async def _from_group(self, turn: Turn, body: asks.FromGroup) -> None:
-        await self._part(turn, body, lambda update: update.take(lambda _: Broadcast(body.group_name, body.specs)))
+        await self._run_call(turn, body, lambda update: update.take(lambda _: Broadcast(body.group_name, body.specs)))
 
     async def _from_ipc(self, turn: Turn, body: asks.FromIpc) -> None:
-        await self._part(
+        await self._run_call(
             turn, body, lambda update: update.take(lambda to: Handles(body.zmq_handles, to.node.record.id))
         )
 
-    async def _part(self, turn: Turn, body: asks.Part, send: Callable[[Update], Awaitable[None]]) -> None:
-        """Any failure ends an open update, so that what is left of it cannot be taken for a version."""
+    async def _run_call(self, turn: Turn, body: asks.Part, send: Callable[[Update], Awaitable[None]]) -> None:
+        """Runs one call of an update. Any failure ends an open update, so a partial one cannot become a version."""
         update = Update(turn, body.weight_version, body.abort_all_requests)
         await update.check(body.specs)
         await send(update)
@@ -136,7 +136,7 @@ class WeightRoutes:
         return web.Response(body=values, content_type="application/json")
 
 
-def _options_in(request: web.Request) -> asks.Part:
+def _options_from_query(request: web.Request) -> asks.Part:
     if (request.content_length or 0) > MAX_PARCEL_BYTES:
         raise RequestError(f"the body is over the limit of {MAX_PARCEL_BYTES >> 30} GiB", 413)
     query = {name: value.lower() if name == "flush_cache" else value for name, value in request.query.items()}
@@ -149,7 +149,7 @@ def _options_in(request: web.Request) -> asks.Part:
         raise MalformedRequest(f"the query: {error}") from error
 
 
-async def _pieces_of(request: web.Request, turn: Turn) -> AsyncIterator[bytes]:
+async def _body_pieces(request: web.Request, turn: Turn) -> AsyncIterator[bytes]:
     while not request.content.at_eof() and not turn.has_failed:
         try:
             yield await asyncio.wait_for(request.content.readexactly(_PIECE_BYTES), turn.seconds_left)
@@ -159,5 +159,5 @@ async def _pieces_of(request: web.Request, turn: Turn) -> AsyncIterator[bytes]:
             raise RequestError("the body has not all come within the `timeout`", 408) from error
 
 
-async def _just(data: bytes, _turn: Turn) -> AsyncIterator[bytes]:
+async def _one_piece(data: bytes, _turn: Turn) -> AsyncIterator[bytes]:
     yield data

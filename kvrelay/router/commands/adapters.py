@@ -18,7 +18,7 @@ from kvrelay.router.desks import Desks
 from kvrelay.router.links import Links
 from kvrelay.router.routing.roster import NodeView, Roster
 
-LOAD_SECONDS = 300.0  # for a download, and again for the sequences of an unloaded adapter to give its slot up
+LOAD_SECONDS = 300.0  # Allowed for a download, and again for the sequences of an unloaded adapter to free its slot.
 UNLOAD_SECONDS = 10.0
 _POLL_SECONDS = 0.05
 
@@ -26,6 +26,8 @@ Results = dict[NodeView, str | None]  # each node's error
 
 
 class AdapterChanges:
+    """Loads and unloads LoRA adapters by changing the desired state, which every node reconciles with by itself."""
+
     def __init__(self, roster: Roster, links: Links, desks: Desks, bootstrap: BootstrapClient) -> None:
         self._roster, self._links, self._desks, self._bootstrap = roster, links, desks, bootstrap
         self._retries: set[asyncio.Task[None]] = set()
@@ -36,7 +38,7 @@ class AdapterChanges:
         return {name: each for node in self._answering() for name, each in node.adapters.named.items()}
 
     async def load(self, name: str, path: str, pinned: bool, is_local: bool) -> Results:
-        """On all nodes that have slots, or on none. Each first reads it, so most failures change nothing."""
+        """Loads on all nodes that have slots, or on none. Each reads the files first, so most failures are harmless."""
         await self._probe(self._answering())
         taken = RequestError(f"`lora_name` {name!r} is loaded already; unload it first")
         if name in self.loaded:
@@ -46,11 +48,11 @@ class AdapterChanges:
         answers = await self._desks.command(CheckAdapter(path, is_local), LOAD_SECONDS)
         answers = {node: done for node, done in answers.items() if node.adapters.slots and not node.lost}
         digests = {done.result.decode() for done in answers.values() if not done.error}
-        results = {node: done.error or _objection(node, digests) for node, done in answers.items()}
+        results = {node: done.error or _load_rejection(node, digests) for node, done in answers.items()}
         if any(results.values()) or not results:
             return results
         adapter = Adapter(path, digests.pop(), pinned)
-        results = await self._await_room(results, adapter)
+        results = await self._wait_for_slot(results, adapter)
         if any(results.values()) or not results:
             return results
 
@@ -60,15 +62,15 @@ class AdapterChanges:
             return replace(wishes, adapters=wishes.adapters | {name: adapter})
 
         version = await self._bootstrap.change_wishes(add)
-        results = await self._outcomes(results, version, LOAD_SECONDS, lambda node: _lack(node, name, adapter))
+        results = await self._outcomes(results, version, LOAD_SECONDS, lambda node: _load_error(node, name, adapter))
         if any(results.values()) or not results:
-            await self._take_back(name, adapter)
+            await self._roll_back(name, adapter)
         else:
             await _until_all_routers_know()
         return results
 
     async def unload(self, name: str, only: Adapter | None = None) -> Results:
-        """With `only`, it takes back a load, and must not touch what has been given the name since."""
+        """With `only`, rolls back that load, and leaves alone any adapter that has taken the name since."""
         await self._probe(self._answering())
         is_flagged = any(name in node.adapters.flagged for node in self._roster.members)
 
@@ -88,12 +90,12 @@ class AdapterChanges:
         await _until_all_routers_know()
         return results
 
-    async def _take_back(self, name: str, adapter: Adapter) -> None:
-        """While the bootstrap server is away, this goes on in the background. Each try takes its time."""
+    async def _roll_back(self, name: str, adapter: Adapter) -> None:
+        """Rolls back a failed load. While the bootstrap server is down, slow retries go on in the background."""
 
         async def retry() -> None:
             with suppress(RequestError):  # another change of the name has come first
-                await self._take_back(name, adapter)
+                await self._roll_back(name, adapter)
 
         try:
             await self.unload(name, only=adapter)
@@ -106,7 +108,7 @@ class AdapterChanges:
     async def _outcomes(
         self, nodes: Iterable[NodeView], version: int | None, seconds: float, error: Callable[[NodeView], str | None]
     ) -> Results:
-        """A node's error is final once it has matched `version`. One that is lost follows when it is back."""
+        """Polls for each node's error, which is final once it has applied `version`. A lost node catches up later."""
         deadline = monotonic() + seconds
         while True:
             nodes = [node for node in nodes if not node.lost]
@@ -116,8 +118,8 @@ class AdapterChanges:
             await self._probe(busy)
             await asyncio.sleep(_POLL_SECONDS)
 
-    async def _await_room(self, nodes: Iterable[NodeView], adapter: Adapter) -> Results:
-        """An unloaded adapter must stay on every node for as long as a sequence of it may yet move there."""
+    async def _wait_for_slot(self, nodes: Iterable[NodeView], adapter: Adapter) -> Results:
+        """An unloaded adapter must keep its slot on every node while one of its sequences may still move there."""
         deadline = monotonic() + LOAD_SECONDS
         while True:
             in_use = {digest for each in self._answering() if each.report for digest in each.report.adapters_in_use}
@@ -134,7 +136,7 @@ class AdapterChanges:
         return [node for node in self._roster.members if not node.lost]
 
 
-def _objection(node: NodeView, digests: set[str]) -> str | None:
+def _load_rejection(node: NodeView, digests: set[str]) -> str | None:
     if len(digests) > 1:
         return "the nodes have different files at that path"
     if len(digests | {adapter.digest for adapter in node.adapters.named.values()}) > node.adapters.slots:
@@ -148,11 +150,11 @@ def _would_evict(node: NodeView, adapter: Adapter, in_use: set[str]) -> str | No
     return "an unloaded adapter is still in use" if is_crowded and in_use & node.adapters.resident - kept else None
 
 
-def _lack(node: NodeView, name: str, adapter: Adapter) -> str | None:
+def _load_error(node: NodeView, name: str, adapter: Adapter) -> str | None:
     is_there = node.adapters.named.get(name) == adapter
     return None if is_there else node.adapters.failed.get(name, "it has not loaded it in time")
 
 
 async def _until_all_routers_know() -> None:
-    """The others learn of it with their next probe."""
+    """Other routers learn of a change with their next probe."""
     await asyncio.sleep(1.2 * PROBE_SECONDS)

@@ -18,17 +18,19 @@ from kvrelay.router.desks import Desks
 from kvrelay.router.links import Links
 from kvrelay.router.routing.roster import NodeView, Roster
 
-_REMEMBERED_TICKETS = 1024
+_REMEMBERED_LOCK_IDS = 1024
 
 
 class Control:
+    """Runs this router's admin transactions one after the other."""
+
     def __init__(self, roster: Roster, links: Links, desks: Desks, bootstrap: BootstrapClient) -> None:
         self.roster, self.links, self.desks, self.bootstrap = roster, links, desks, bootstrap
         self._queue, self._queue_within_an_update = asyncio.Lock(), asyncio.Lock()
-        self._ended = deque[str](maxlen=_REMEMBERED_TICKETS)
+        self._ended = deque[str](maxlen=_REMEMBERED_LOCK_IDS)
 
     def handle(self, event: Received | Disconnected) -> None:
-        """Ends the claim on a node that was away when its turn ended, and gives it the wishes that it has missed."""
+        """Unlocks a node that was unreachable when its transaction ended, and sends it the current desired state."""
         match event:
             case Received(node, Report(standing=Standing(claim=Claim(ticket)))) if ticket in self._ended:
                 self.links.send(node, Follow(self.bootstrap.wishes))
@@ -36,9 +38,9 @@ class Control:
 
     @asynccontextmanager
     async def turn(self, seconds: float = DEFAULT_SECONDS, ticket: str | None = None) -> AsyncIterator[Turn]:
-        """With a ticket, it goes on with a turn whose claims were kept."""
+        """Opens a transaction. Given a lock id, it resumes an earlier one whose locks were kept."""
         deadline, parts = monotonic() + seconds, (self.roster, self.links, self.desks, self.bootstrap)
-        async with _within(self._queue_within_an_update if ticket else self._queue, seconds):
+        async with _acquire_within(self._queue_within_an_update if ticket else self._queue, seconds):
             turn = Turn(*parts, ticket or secrets.token_hex(16), await self._nodes(ticket), deadline)
             renewing = asyncio.create_task(turn.renew())
             try:
@@ -63,7 +65,7 @@ class Control:
 
 
 @asynccontextmanager
-async def _within(lock: asyncio.Lock, seconds: float) -> AsyncIterator[None]:
+async def _acquire_within(lock: asyncio.Lock, seconds: float) -> AsyncIterator[None]:
     try:
         await asyncio.wait_for(lock.acquire(), seconds)
     except TimeoutError:

@@ -6,11 +6,11 @@ from kvrelay.protocol.errors import RequestError
 from kvrelay.protocol.wishes import PauseMode, Tag
 from kvrelay.router.commands.turns import Member, Turn
 
-_WRITE_SECONDS = 5.0  # for cancelled hand-offs. A node that gave up its pool before their end would have to exit.
+_WRITE_SECONDS = 5.0  # For cancelled hand-offs to end. A node that released its KV pool before that would have to exit.
 
 
 async def pause(turn: Turn, mode: PauseMode | None) -> None:
-    """A `mode` of None ends the pause."""
+    """Pauses generation on every node. A `mode` of None resumes it."""
     await turn.wish(pause=mode)
     if mode == "abort":
         turn.abort_all_requests()  # those that an earlier pause has stopped
@@ -21,25 +21,25 @@ async def pause(turn: Turn, mode: PauseMode | None) -> None:
         await _await_quiet(turn, turn.present)
 
 
-async def hold(turn: Turn, members: list[Member], aborts: bool) -> None:
-    """New requests wait from now on, and those under way end."""
-    await turn.claim(members, holds=True)
+async def hold(turn: Turn, participants: list[Member], aborts: bool) -> None:
+    """Makes new requests wait on these nodes, and waits for the running ones to finish or be aborted."""
+    await turn.claim(participants, holds=True)
     if aborts:
         turn.abort_all_requests()
-    await _await_quiet(turn, members)
+    await _await_quiet(turn, participants)
 
 
-def check_nothing_is_interrupted(members: list[Member]) -> None:
-    if any(member.role == "decode" and member.standing.is_interrupted for member in members):
+def check_nothing_is_interrupted(participants: list[Member]) -> None:
+    if any(participant.role == "decode" and participant.standing.is_interrupted for participant in participants):
         cause = "the pause has stopped answers that could not go on with other weights"
         raise RequestError(f"{cause}; set `abort_all_requests`, or continue first", HTTPStatus.CONFLICT)
 
 
 async def occupy(turn: Turn, released: frozenset[Tag]) -> None:
-    """Has the nodes release these kinds of memory, and take all others back."""
-    if changing := [member for member in turn.present if member.standing.released != released]:
+    """Has the nodes release these kinds of device memory, and reacquire all others."""
+    if changing := [participant for participant in turn.present if participant.standing.released != released]:
         for role in ("decode", "prefill"):  # or a prefill node would turn away what waits in a decode node's queue
-            await hold(turn, [member for member in changing if member.role == role], aborts=False)
+            await hold(turn, [participant for participant in changing if participant.role == role], aborts=False)
         await turn.until(changing, _is_untouched, "seen the end of every write to or from its pool", _WRITE_SECONDS)
     if turn.has_failed:
         return
@@ -49,15 +49,15 @@ async def occupy(turn: Turn, released: frozenset[Tag]) -> None:
         await turn.follow(turn.present)
     await turn.wish(released=released)
     await turn.follow(turn.present)
-    for member in turn.present:
-        if member.standing.released != released:
-            member.error = member.error or member.standing.failure
+    for participant in turn.present:
+        if participant.standing.released != released:
+            participant.error = participant.error or participant.standing.failure
 
 
-def _is_untouched(member: Member) -> bool:
-    report = member.node.report
+def _is_untouched(participant: Member) -> bool:
+    report = participant.node.report
     return report is not None and not (report.sequences or report.pages.quarantined)
 
 
-async def _await_quiet(turn: Turn, members: list[Member]) -> None:
-    await turn.until(members, lambda member: member.standing.is_quiet, "finished its requests")
+async def _await_quiet(turn: Turn, participants: list[Member]) -> None:
+    await turn.until(participants, lambda participant: participant.standing.is_quiet, "finished its requests")

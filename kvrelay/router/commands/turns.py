@@ -21,21 +21,21 @@ from kvrelay.router.links import Links
 from kvrelay.router.routing.roster import NodeView, Roster
 
 DEFAULT_SECONDS = 600.0
-CLAIM_SECONDS = 10.0  # after a router's death, for which its claims stand
+CLAIM_SECONDS = 10.0  # How long a dead router's locks stand.
 _ABSENCE_SECONDS = 3.0  # for a node to redial, or to come back as its next incarnation
-_PARTING_SECONDS = 2.0
+_UNLOCK_SECONDS = 2.0
 _FIRST_POLL_SECONDS, _LAST_POLL_SECONDS = 0.002, 0.1
 
 
 @dataclass(eq=False, slots=True)
 class Member:
-    """A node in a turn, through any number of incarnations."""
+    """A node in a transaction, followed through any number of incarnations."""
 
     node: NodeView  # the latest
     claim: Claim | None = None  # once it is granted
     error: str = ""
-    told: dict[str, Any] = field(default_factory=dict)  # more for its part of the reply
-    is_gone: bool = False  # it follows the wishes by itself if it returns
+    told: dict[str, Any] = field(default_factory=dict)  # extra fields for its entry in the response
+    is_gone: bool = False  # it reconciles with the desired state by itself if it returns
 
     @property
     def standing(self) -> Standing:
@@ -65,16 +65,16 @@ class Turn:
     ) -> None:
         self.ticket, self.deadline = ticket, deadline
         self.members = [*map(Member, sorted(nodes, key=attrgetter("process")))]
-        self.kept_for = 0.0  # seconds for which the claims are to outlast it
+        self.kept_for = 0.0  # how long the locks outlive the transaction
         self._roster, self._links, self._desks, self._bootstrap = roster, links, desks, bootstrap
 
     @property
     def present(self) -> list[Member]:
-        return [member for member in self.members if not member.is_gone]
+        return [participant for participant in self.members if not participant.is_gone]
 
     @property
     def has_failed(self) -> bool:
-        return not self.present or any(member.error for member in self.present)
+        return not self.present or any(participant.error for participant in self.present)
 
     @property
     def wishes(self) -> Wishes:
@@ -83,7 +83,7 @@ class Turn:
     @property
     def weights(self) -> Weights | None:
         """The current version, though it may be that no node has it."""
-        wished = (self.wishes.weights_for(member.started_with) for member in self.members)
+        wished = (self.wishes.weights_for(participant.started_with) for participant in self.members)
         return next(filter(None, wished), None) or self._roster.weights
 
     @property
@@ -91,63 +91,65 @@ class Turn:
         return max(0.0, self.deadline - monotonic())
 
     async def begin(self) -> None:
-        """Claims the nodes one after the other, so that two routers never each hold a part and wait for the rest."""
-        for member in self.members:
-            granted = member.standing.claim
+        """Locks the nodes in a fixed order, so that two routers cannot deadlock."""
+        for participant in self.members:
+            granted = participant.standing.claim
             claim = granted if granted and granted.ticket == self.ticket else Claim(self.ticket, 0)
-            member.claim = replace(claim, seconds=CLAIM_SECONDS)
-            await self.claim([member])
-            if member.error and not member.is_gone:
+            participant.claim = replace(claim, seconds=CLAIM_SECONDS)
+            await self.claim([participant])
+            if participant.error and not participant.is_gone:
                 raise RequestError("other commands have kept this one waiting for its `timeout`", HTTPStatus.CONFLICT)
-        # The last turn may have been another router's, whose wishes have reached the nodes before us.
+        # The last transaction may have been another router's, whose desired state reached the nodes before us.
         await self.until(self.present, lambda each: each.standing.followed <= self.wishes.version, "agreed with us")
 
-    async def claim(self, members: list[Member], **changes: Any) -> None:
-        """Sends their claims again, with these changes. On return, their standings reflect all that was sent."""
-        for member in members:
-            assert member.claim is not None
-            member.claim = replace(member.claim, number=member.claim.number + 1, **changes)
-        await self.until(members, lambda member: member.standing.claim == member.claim, "answered")
+    async def claim(self, participants: list[Member], **changes: Any) -> None:
+        """Resends the nodes' locks with these changes. On return, their statuses reflect everything sent so far."""
+        for participant in participants:
+            assert participant.claim is not None
+            participant.claim = replace(participant.claim, number=participant.claim.number + 1, **changes)
+        await self.until(participants, lambda participant: participant.standing.claim == participant.claim, "answered")
 
     async def until(
-        self, members: list[Member], is_done: Callable[[Member], bool], what: str, seconds: float = inf
+        self, participants: list[Member], is_done: Callable[[Member], bool], what: str, seconds: float = inf
     ) -> None:
-        """Polls them until each is done. One that goes away gets an error, and so does one that has not `what`."""
+        """Polls until each node is done. One that goes away gets an error, as does one that has not `what` in time."""
         deadline = min(self.deadline, monotonic() + seconds)
-        seen, pause = dict.fromkeys(members, monotonic()), _FIRST_POLL_SECONDS
-        while members := [each for each in members if not each.is_gone and not is_done(each)]:
-            await self._tell(members)
-            for member in members:
-                if not member.node.lost:
-                    seen[member] = monotonic()
-                elif monotonic() > seen[member] + _ABSENCE_SECONDS:
-                    member.error, member.is_gone = "it has stopped answering", True
-            if late := [each for each in members if not each.is_gone and not is_done(each)]:
+        seen, pause = dict.fromkeys(participants, monotonic()), _FIRST_POLL_SECONDS
+        while participants := [each for each in participants if not each.is_gone and not is_done(each)]:
+            await self._send_locks(participants)
+            for participant in participants:
+                if not participant.node.lost:
+                    seen[participant] = monotonic()
+                elif monotonic() > seen[participant] + _ABSENCE_SECONDS:
+                    participant.error, participant.is_gone = "it has stopped answering", True
+            if late := [each for each in participants if not each.is_gone and not is_done(each)]:
                 if monotonic() >= deadline:
-                    for member in late:
-                        member.error = member.error or f"it has not {what} in time"
+                    for participant in late:
+                        participant.error = participant.error or f"it has not {what} in time"
                     return
                 await asyncio.sleep(pause := min(2 * pause, _LAST_POLL_SECONDS))
 
-    async def command(self, deed: Deed, members: list[Member] | None = None) -> dict[Member, bytes]:
-        """The results of those that succeed."""
-        return await self.commands(dict.fromkeys(self.present if members is None else members, deed))
+    async def command(self, deed: Deed, participants: list[Member] | None = None) -> dict[Member, bytes]:
+        """Runs a command on these nodes (by default, all). Returns the successful results; failures go to `error`."""
+        return await self.commands(dict.fromkeys(self.present if participants is None else participants, deed))
 
     async def commands(self, deeds: Mapping[Member, Deed]) -> dict[Member, bytes]:
         calls = {each: self._desks.call(each.node, deed) for each, deed in deeds.items() if not each.is_gone}
-        while waiting := [call for member, call in calls.items() if not call.done() and not member.node.lost]:
+        while waiting := [call for participant, call in calls.items() if not call.done() and not participant.node.lost]:
             await asyncio.wait(waiting, timeout=_LAST_POLL_SECONDS)
             if not self.seconds_left:
                 break
         results = {}
-        for member, call in calls.items():
+        for participant, call in calls.items():
             if not (done := call.result() if call.done() else None):
-                member.is_gone = member.node.lost
-                member.error = "it has stopped answering" if member.is_gone else "it is not done within the `timeout`"
+                participant.is_gone = participant.node.lost
+                participant.error = (
+                    "it has stopped answering" if participant.is_gone else "it is not done within the `timeout`"
+                )
             elif done.error:
-                member.error = member.error or done.error
+                participant.error = participant.error or done.error
             else:
-                results[member] = done.result
+                results[participant] = done.result
             call.cancel()
         return results
 
@@ -155,7 +157,7 @@ class Turn:
         self._desks.recall(None)
 
     def require_bootstrap(self) -> None:
-        """Refuses early, for a command that would disturb the nodes before it found that it cannot set the wishes."""
+        """Fails early, before a command disturbs the nodes only to find that it cannot write the desired state."""
         if self._bootstrap.server_pid is None:
             raise RequestError("the bootstrap server is away", HTTPStatus.SERVICE_UNAVAILABLE)
 
@@ -166,45 +168,47 @@ class Turn:
         await self._bootstrap.change_wishes(change)
         self._roster.wishes = self.wishes
 
-    async def follow(self, members: list[Member]) -> None:
-        """Has them act on the wishes, and waits until they have."""
+    async def follow(self, participants: list[Member]) -> None:
+        """Has these nodes reconcile with the desired state, and waits until they have."""
         wishes = self.wishes
-        for member in self._reachable(members):
-            self._links.send(member.node.name, Follow(wishes))
-        await self.claim(members, follows=True)
+        for participant in self._reachable(participants):
+            self._links.send(participant.node.name, Follow(wishes))
+        await self.claim(participants, follows=True)
         await self.until(
-            members, lambda each: each.standing.followed >= wishes.version and each.standing.is_settled, "done it"
+            participants, lambda each: each.standing.followed >= wishes.version and each.standing.is_settled, "done it"
         )
 
     async def renew(self) -> None:
         while True:
             await asyncio.sleep(CLAIM_SECONDS / 5)
-            await self._tell(self.present)
+            await self._send_locks(self.present)
 
     async def end(self) -> None:
-        """Prefill nodes first, or the requests that have waited would go without them."""
-        self.deadline = monotonic() + _PARTING_SECONDS
+        """Unlocks prefill nodes first, or the requests that have waited would be served without them."""
+        self.deadline = monotonic() + _UNLOCK_SECONDS
         for role in ("prefill", "decode"):
-            members = [member for member in self.members if member.claim and member.role == role]
-            for member in members:
-                assert member.claim is not None
-                member.claim = replace(member.claim, seconds=self.kept_for)
-            while (members := self._reachable(members)) and self.seconds_left:
-                await self._tell(members)
-                members = [each for each in members if not self._has_ended(each)]
+            participants = [
+                participant for participant in self.members if participant.claim and participant.role == role
+            ]
+            for participant in participants:
+                assert participant.claim is not None
+                participant.claim = replace(participant.claim, seconds=self.kept_for)
+            while (participants := self._reachable(participants)) and self.seconds_left:
+                await self._send_locks(participants)
+                participants = [each for each in participants if not self._has_ended(each)]
 
-    def _has_ended(self, member: Member) -> bool:
-        granted = member.standing.claim
-        return not granted or granted.ticket != self.ticket or granted == member.claim
+    def _has_ended(self, participant: Member) -> bool:
+        granted = participant.standing.claim
+        return not granted or granted.ticket != self.ticket or granted == participant.claim
 
-    async def _tell(self, members: list[Member]) -> None:
-        asked = (self._links.ask([each.node.name], each.claim) for each in self._reachable(members) if each.claim)
+    async def _send_locks(self, participants: list[Member]) -> None:
+        asked = (self._links.ask([each.node.name], each.claim) for each in self._reachable(participants) if each.claim)
         await asyncio.gather(*asked)
 
-    def _reachable(self, members: list[Member]) -> list[Member]:
-        """Those that answer, after moving each on to its process's latest incarnation."""
-        if any(member.node.lost for member in members):
+    def _reachable(self, participants: list[Member]) -> list[Member]:
+        """Returns the nodes that answer, after moving each participant to its process's latest incarnation."""
+        if any(participant.node.lost for participant in participants):
             successors = {node.process: node for node in self._roster.answering}
-            for member in members:
-                member.node = successors.get(member.node.process, member.node)
-        return [member for member in members if not member.node.lost]
+            for participant in participants:
+                participant.node = successors.get(participant.node.process, participant.node)
+        return [participant for participant in participants if not participant.node.lost]

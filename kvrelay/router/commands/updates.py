@@ -22,25 +22,27 @@ from kvrelay.protocol.wishes import MAX_UPDATED_MODELS, Replacement, Weights, Wi
 from kvrelay.router.commands.pausing import check_nothing_is_interrupted, hold
 from kvrelay.router.commands.turns import DEFAULT_SECONDS, Member, Turn
 
-_PARCEL_COPIES = 16  # nodes that are sent a piece at once: each message is a copy of it in our memory
-_MOST_REPLACED = 64  # paths and digests; an update of more different checkpoints binds every node of the model
+_MAX_PIECE_COPIES = 16  # Nodes that are sent a piece at once, as each message is a copy of it in our memory.
+_MAX_REPLACED = 64  # paths and digests; an update of more different checkpoints binds every node of the model
 _INCOMPLETE = "it has missed a call, or lacks the version before and has not been sent every tensor"
 
 
 class Update:
+    """Moves the cluster from one weight version to the next. Writing the desired state is what commits the update."""
+
     def __init__(self, turn: Turn, version: str | None, aborts: bool) -> None:
-        self._turn, self._aborts = turn, aborts
+        self._transaction, self._aborts = turn, aborts
         self._old = turn.weights
-        begun_as = next((member.claim.version for member in turn.present if member.claim), None)
+        begun_as = next((participant.claim.version for participant in turn.present if participant.claim), None)
         self._version = version or begun_as or (self._old or Weights()).name
-        self._nodes = first, *others = [member.started_with for member in turn.members]
+        self._nodes = first, *others = [participant.started_with for participant in turn.members]
         if not all(each.is_of(first.model, first.config) for each in others):
             raise RequestError("the nodes serve different models")
         self._replaced = [*filter(self._is_ours, turn.wishes.all_replacements)]
         self.waited_for = 0  # sequences
 
     async def from_disk(self, path: str, is_local: bool, is_rolling: bool) -> None:
-        turn = self._turn
+        turn = self._transaction
         if len(digests := set((await turn.command(CheckWeights(path, is_local))).values())) > 1:
             raise RequestError("the nodes have different files at that path")
         if not turn.has_failed:
@@ -48,44 +50,46 @@ class Update:
         if turn.has_failed:
             return
         new = Weights(digests.pop().decode(), self._version, path)
-        await self._desire([self._replacement(new)])
-        for wave in [[member] for member in _interleaved(turn.present)] if is_rolling else [turn.present]:
+        await self._write_replacements([self._replacement(new)])
+        for wave in [[participant] for participant in _interleaved(turn.present)] if is_rolling else [turn.present]:
             await self._settle(wave, new)
             is_lost = any(not each.is_gone for each in wave) and all(each.error for each in wave)
             if is_lost and self._is_reversible():
                 await self._revert()
                 return
 
-    async def begin(self, members: list[Member]) -> None:
-        """Has these nodes finish their requests and take no more, unless an earlier call of the update has."""
-        self._turn.require_bootstrap()
+    async def begin(self, participants: list[Member]) -> None:
+        """Quiesces these nodes, unless an earlier call of the update has done so."""
+        self._transaction.require_bootstrap()
         if not self._aborts:
-            check_nothing_is_interrupted(self._turn.present)
-        if not any(member.claim and member.claim.holds for member in members):
-            decodes = (member.node.report for member in members if member.role == "decode")
+            check_nothing_is_interrupted(self._transaction.present)
+        if not any(participant.claim and participant.claim.holds for participant in participants):
+            decodes = (participant.node.report for participant in participants if participant.role == "decode")
             self.waited_for = sum(report.sequences for report in decodes if report)
-            await hold(self._turn, members, self._aborts)
+            await hold(self._transaction, participants, self._aborts)
 
     async def check(self, specs: list[Spec] | None) -> None:
         if specs:
-            await self._turn.command(CheckSource(Announced(specs)))
+            await self._transaction.command(CheckSource(Announced(specs)))
 
     async def from_bytes(self, pieces: AsyncIterable[bytes]) -> None:
         size = 0
         try:
             async for piece in pieces:
-                members = self._turn.present
-                for first in range(0, len(members), _PARCEL_COPIES):
-                    await self._turn.command(AddToParcel(size, piece), members[first : first + _PARCEL_COPIES])
+                participants = self._transaction.present
+                for first in range(0, len(participants), _MAX_PIECE_COPIES):
+                    await self._transaction.command(
+                        AddToParcel(size, piece), participants[first : first + _MAX_PIECE_COPIES]
+                    )
                 size += len(piece)
         except Exception:
-            await self._turn.command(DropSource(Parcel(size)))
+            await self._transaction.command(DropSource(Parcel(size)))
             raise
         await self.take(lambda _: Parcel(size))
 
     async def take(self, source_for: Callable[[Member], Source]) -> None:
-        """One call of an update: once all nodes have checked their sources, they overwrite their weights."""
-        turn, base = self._turn, self._old.digest if self._old else None
+        """Runs one call of the update: once all nodes have checked their sources, they overwrite their weights."""
+        turn, base = self._transaction, self._old.digest if self._old else None
         is_ready = False
         try:
             await turn.commands({each: CheckSource(source_for(each)) for each in turn.present})
@@ -102,53 +106,58 @@ class Update:
             await turn.commands({each: TakeWeights(source_for(each), *terms) for each in turn.present})
 
     async def keep_open(self, seconds: float) -> None:
-        """The claims outlast this turn, for the update's next call."""
-        await self._turn.claim(self._turn.present, version=self._version)
-        self._turn.kept_for = seconds
+        """Keeps the locks beyond this transaction, for the update's next call."""
+        await self._transaction.claim(self._transaction.present, version=self._version)
+        self._transaction.kept_for = seconds
 
     async def commit(self) -> None:
-        """If a decode node could serve what has been sent. Otherwise each node that has been changed goes back."""
-        turn = self._turn
-        await turn.wish()  # which brings our copy up to date, as the last call may have been another router's
+        """Commits if some decode node has a complete new version. Otherwise every changed node rolls back."""
+        turn = self._transaction
+        await turn.wish()  # Refreshes our copy of the desired state, as the last call may have been another router's.
         await turn.claim(turn.present)
         digest = self._digest(self._calls(turn.wishes))
-        whole = [member for member in turn.present if digest and member.standing.update == digest]
+        whole = [participant for participant in turn.present if digest and participant.standing.update == digest]
         # Told that no more tensors will come, the nodes compare a tied head with its embedding.
         passed = await turn.command(CheckSource(Announced([])), whole)
-        if digest and any(member.role == "decode" for member in passed):
+        if digest and any(participant.role == "decode" for participant in passed):
             await self.adopt(Weights(digest, self._version))
             return
-        for member in turn.present:
-            if digest and member.standing.update != digest:
-                member.error = member.error or _INCOMPLETE
+        for participant in turn.present:
+            if digest and participant.standing.update != digest:
+                participant.error = participant.error or _INCOMPLETE
         await self.abandon()
 
     async def abandon(self) -> None:
-        await self._turn.follow(self._turn.present)
+        await self._transaction.follow(self._transaction.present)
 
     async def adopt(self, new: Weights) -> None:
-        await self._desire([self._replacement(new)])
-        await self._settle(self._turn.present, new)
+        await self._write_replacements([self._replacement(new)])
+        await self._settle(self._transaction.present, new)
 
     async def rename(self) -> None:
-        if not (self._old and any(member.node.computes_as(self._old) for member in self._turn.present)):
+        if not (
+            self._old and any(participant.node.computes_as(self._old) for participant in self._transaction.present)
+        ):
             raise RequestError("no node has the current version")
-        if any(not member.node.computes_as(self._old) and member.node.expected for member in self._turn.present):
+        if any(
+            not participant.node.computes_as(self._old) and participant.node.expected
+            for participant in self._transaction.present
+        ):
             raise RequestError("the nodes serve different weights")
         if self._aborts:
-            self._turn.abort_all_requests()
+            self._transaction.abort_all_requests()
         await self.adopt(replace(self._old, name=self._version))
 
     def _digest(self, calls: int) -> str | None:
-        """A node that misses a call ends up with another digest than the wishes will name."""
-        return f"{self._turn.ticket}-{calls}" if calls else None
+        """The digest counts calls, so a node that missed one has a digest that the desired state will not name."""
+        return f"{self._transaction.ticket}-{calls}" if calls else None
 
     def _calls(self, wishes: Wishes) -> int:
         updates = (each.partition("-") for each in (wishes.sent, *wishes.sent_earlier))
-        return next((int(calls) for ticket, _, calls in updates if ticket == self._turn.ticket), 0)
+        return next((int(calls) for ticket, _, calls in updates if ticket == self._transaction.ticket), 0)
 
     def _with_one_more_call(self, wishes: Wishes) -> Wishes:
-        others = [each for each in (wishes.sent, *wishes.sent_earlier) if not each.startswith(self._turn.ticket)]
+        others = [each for each in (wishes.sent, *wishes.sent_earlier) if not each.startswith(self._transaction.ticket)]
         sent = self._digest(self._calls(wishes) + 1)
         return replace(wishes, sent=sent, sent_earlier=tuple(others[:MAX_UPDATED_MODELS]))
 
@@ -156,44 +165,50 @@ class Update:
         return any(map(replacement.binds, self._nodes))
 
     def _replacement(self, new: Weights) -> Replacement:
-        """It also binds the nodes that the updates before it did, as some of those may be down."""
+        """Also binds the nodes that earlier updates bound, as some of those may be down."""
         names = frozenset[str]().union(*(n.names for n in self._nodes), *(each.replaced for each in self._replaced))
-        is_known = all(node.names for node in self._nodes) and len(names) <= _MOST_REPLACED
+        is_known = all(node.names for node in self._nodes) and len(names) <= _MAX_REPLACED
         return Replacement(new, self._nodes[0].model, self._nodes[0].config, names if is_known else frozenset())
 
-    async def _desire(self, ours: list[Replacement]) -> None:
-        """Other models keep their weights."""
+    async def _write_replacements(self, ours: list[Replacement]) -> None:
+        """Writes this model's replacements to the desired state. Other models keep their weights."""
 
         def change(wishes: Wishes) -> Wishes:
             return wishes.with_replacements([*ours, *filterfalse(self._is_ours, wishes.all_replacements)])
 
-        await self._turn.change_wishes(change)
+        await self._transaction.change_wishes(change)
 
     def _is_reversible(self) -> bool:
-        """The version before is on a disk, or no node has begun to overwrite it."""
-        version = self._turn.wishes.version
-        following = [member for member in self._turn.present if member.claim and member.claim.follows]
+        """Whether the previous version is on disk, or no node has begun to overwrite it."""
+        version = self._transaction.wishes.version
+        following = [
+            participant for participant in self._transaction.present if participant.claim and participant.claim.follows
+        ]
         have_stopped = all(each.standing.followed >= version and each.standing.is_settled for each in following)
         is_intact = have_stopped and all(each.node.computes_as(self._old) for each in following)
         return bool(self._old and (self._old.path or is_intact))
 
-    async def _settle(self, members: list[Member], new: Weights) -> None:
-        await self._turn.follow(members)
-        for member in members:
-            if member.standing.weights != new:
-                member.error = member.error or member.standing.failure
+    async def _settle(self, participants: list[Member], new: Weights) -> None:
+        await self._transaction.follow(participants)
+        for participant in participants:
+            if participant.standing.weights != new:
+                participant.error = participant.error or participant.standing.failure
 
     async def _revert(self) -> None:
-        turn = self._turn
+        turn = self._transaction
         turn.deadline = max(turn.deadline, monotonic() + DEFAULT_SECONDS)
-        await self._desire(self._replaced)
+        await self._write_replacements(self._replaced)
         await turn.follow(turn.present)
-        for member in turn.present:
-            member.error = member.error or "the update was taken back, as another node has failed"
+        for participant in turn.present:
+            participant.error = participant.error or "the update was taken back, as another node has failed"
 
 
-def _interleaved(members: list[Member]) -> list[Member]:
-    """So that each version has its share of both roles all along."""
-    roles = [[member for member in members if member.role == role] for role in ("prefill", "decode")]
-    places = {member: (number + 0.5) / len(alike) for alike in roles for number, member in enumerate(alike)}
-    return sorted(members, key=places.__getitem__)
+def _interleaved(participants: list[Member]) -> list[Member]:
+    """Orders a rolling update so that both versions have their share of both roles throughout."""
+    roles = [
+        [participant for participant in participants if participant.role == role] for role in ("prefill", "decode")
+    ]
+    positions = {
+        participant: (number + 0.5) / len(alike) for alike in roles for number, participant in enumerate(alike)
+    }
+    return sorted(participants, key=positions.__getitem__)

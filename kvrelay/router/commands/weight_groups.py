@@ -13,33 +13,33 @@ from kvrelay.router.commands.updates import Update
 
 
 async def join(turn: Turn, group: JoinGroup, receivers: list[Member], sender: Member | None = None) -> None:
-    """The receivers' ranks follow each other from `group.rank` on."""
+    """Puts nodes into a torch.distributed group. The receivers get consecutive ranks from `group.rank` on."""
     *firsts, end = accumulate((len(each.node.record.ranks) for each in receivers), initial=group.rank)
     if end > group.world_size:
         raise RequestError(f"the nodes have {end - group.rank} ranks, so `world_size` must be at least {end}")
     ranks = dict(zip(receivers, firsts, strict=True)) | ({sender: 0} if sender else {})
-    await turn.commands({member: replace(group, rank=rank) for member, rank in ranks.items()})
+    await turn.commands({participant: replace(group, rank=rank) for participant, rank in ranks.items()})
 
 
 def holder_of(turn: Turn, weights: Weights | None, name: str | None = None, host: str | None = None) -> Member:
-    """The node with this name, or without one the first that has these weights."""
-    for member in turn.present:
-        is_meant = member.node.record.id == name if name else weights and member.node.computes_as(weights)
-        if is_meant and member.standing.weights and host in (None, host_of(member)):
-            return member
+    """Returns the node with this name or, without a name, the first node that has these weights."""
+    for participant in turn.present:
+        is_meant = participant.node.record.id == name if name else weights and participant.node.computes_as(weights)
+        if is_meant and participant.standing.weights and host in (None, host_of(participant)):
+            return participant
     which = f" called {name!r}" if name else f" at {host!r}" if host else ""
     raise RequestError(f"no node{which} has the weights")
 
 
-def host_of(member: Member) -> str:
-    return urlsplit(member.node.record.address).hostname or ""
+def host_of(participant: Member) -> str:
+    return urlsplit(participant.node.record.address).hostname or ""
 
 
 async def copy_from(turn: Turn, update: Update, source: Member) -> None:
-    """Copies its weights to the nodes that have others. The source goes on serving."""
+    """Copies the source's weights to the nodes that have different ones. The source keeps serving."""
     weights = source.standing.weights
     assert weights is not None
-    receivers = [member for member in turn.present if not member.node.computes_as(weights)]
+    receivers = [participant for participant in turn.present if not participant.node.computes_as(weights)]
     if receivers:
         await update.begin(receivers)
         await copy_weights(turn, source, receivers)
@@ -47,7 +47,7 @@ async def copy_from(turn: Turn, update: Update, source: Member) -> None:
 
 
 async def copy_weights(turn: Turn, source: Member, receivers: list[Member]) -> None:
-    """The receivers must be held. They take the version once they follow a desired state that names it."""
+    """Broadcasts the source's weights to quiesced receivers, which adopt them once the desired state names them."""
     weights = source.standing.weights
     if turn.has_failed or not weights or not (port := (await turn.command(FindPort(), [source])).get(source)):
         return

@@ -17,21 +17,23 @@ from kvrelay.router.observe.visit import Visit
 
 log = logging.getLogger(__name__)
 
-FILE_TOKENS = 2**20  # a file is due at this size whatever the threshold
-MAX_WAITING_TOKENS = 2 * FILE_TOKENS  # for the disk
+FILE_TOKENS = 2**20  # A file is written at this size, whatever the threshold.
+MAX_WAITING_TOKENS = 2 * FILE_TOKENS  # waiting for the disk
 _TOKEN_BYTES = 50  # of memory
-_SEQUENCE_TOKENS = 100  # that take as much memory as the rest of a sequence
+_SEQUENCE_TOKENS = 100  # The rest of a sequence takes as much memory as this many tokens.
 
 
 class Dumps:
-    def __init__(self, decode: Decode, folder: Path | None, threshold: int, most_bytes: float) -> None:
+    """Writes whole requests to JSON-lines files, on a thread. If the disk is too slow, dumps are dropped."""
+
+    def __init__(self, decode: Decode, folder: Path | None, threshold: int, max_bytes: float) -> None:
         self.folder, self.threshold = folder, threshold
-        self._decode, self._most_bytes = decode, most_bytes
+        self._decode, self._max_bytes = decode, max_bytes
         self._gathered: list[Visit] = []
         self._tokens = 0
         self._writer = ThreadPoolExecutor(1)
         self._waiting: deque[tuple[Future[None], int]] = deque()  # with their tokens
-        self._files: deque[tuple[Path, int]] = deque()  # with their bytes; the writer's alone
+        self._files: deque[tuple[Path, int]] = deque()  # with their sizes; only the writer thread uses it
         self._bytes = 0
 
     def observe(self, visit: Visit) -> None:
@@ -59,25 +61,25 @@ class Dumps:
         self.flush(limit=float("inf"))
         self._writer.shutdown()
 
-    def _write(self, folder: Path, visits: list[Visit]) -> None:
+    def _write(self, folder: Path, contexts: list[Visit]) -> None:
         name = f"requests-{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}-{secrets.token_hex(4)}"
         partial, path = folder / f"{name}.partial", folder / f"{name}.jsonl"
         try:
             folder.mkdir(parents=True, exist_ok=True)
             partial.touch(0o600, exist_ok=False)  # prompts are private
             with partial.open("wb") as file:
-                lines = (msgspec.json.encode(describe(visit, EVERYTHING, self._decode)) + b"\n" for visit in visits)
+                lines = (msgspec.json.encode(describe(visit, EVERYTHING, self._decode)) + b"\n" for visit in contexts)
                 size = sum(map(file.write, lines))
-            self._keep(partial.rename(path), size)
+            self._rotate(partial.rename(path), size)
         except OSError as error:
-            log.warning("%d requests are not dumped: %s", len(visits), error)
+            log.warning("%d requests are not dumped: %s", len(contexts), error)
             with suppress(OSError):
                 partial.unlink()
 
-    def _keep(self, path: Path, size: int) -> None:
+    def _rotate(self, path: Path, size: int) -> None:
         self._files.append((path, size))
         self._bytes += size
-        while self._bytes > self._most_bytes and len(self._files) > 1:
+        while self._bytes > self._max_bytes and len(self._files) > 1:
             oldest, size = self._files.popleft()
             self._bytes -= size
             oldest.unlink(missing_ok=True)
@@ -89,7 +91,7 @@ def _bytes_of(extras: Extras) -> int:
 
 
 def writable(folder: Path) -> Path:
-    """Raises `OSError` now for what would otherwise show only when the first file is due."""
+    """Creates the folder, and raises now the `OSError` that would otherwise come when the first file is written."""
     folder.mkdir(parents=True, exist_ok=True)
     tempfile.TemporaryFile(dir=folder).close()
     return folder.resolve()

@@ -23,22 +23,29 @@ _SHORT = 2048  # characters
 
 @dataclass(slots=True)
 class RequestLog:
+    """Logs failed attempts and, with `--log-requests`, every request."""
+
     decode: Decode
     is_on: bool
     level: int
 
     def observe(self, visit: Visit) -> None:
         for choice in visit.choices:
-            for attempt, leg in enumerate(choice.timeline.legs, 1):
-                if leg.failure and visit.status != 429:  # an overloaded cluster needs no flood of lines as well
-                    fields = {"request_id": visit.id, "sequence": choice.index, "attempt": attempt, **_leg(leg)}
+            for number, attempt in enumerate(choice.timeline.legs, 1):
+                if attempt.failure and visit.status != 429:  # an overloaded cluster needs no flood of lines as well
+                    fields = {
+                        "request_id": visit.id,
+                        "sequence": choice.index,
+                        "attempt": number,
+                        **_describe_attempt(attempt),
+                    }
                     log.warning("an attempt failed", extra={"fields": fields})
         if self.is_on:
             log.info("a request ended", extra={"fields": describe(visit, self.level, self.decode)})
 
 
 def describe(visit: Visit, level: int, decode: Decode) -> Json:
-    """Levels are SGLang's: 0 is metadata, 1 adds sampling parameters, 2 shortened texts, and 3 all of them."""
+    """The levels are SGLang's: 0 is metadata, 1 adds sampling parameters, 2 adds shortened texts, and 3 full texts."""
     return {
         "request_id": visit.id,
         "route": visit.route,
@@ -46,23 +53,23 @@ def describe(visit: Visit, level: int, decode: Decode) -> Json:
         "error": visit.error if level >= 2 else visit.redacted_error,
         "began": round(visit.unix_time, 6),
         "seconds": round(visit.ended - visit.began, 6),
-        "sequences": [_sequence(choice, level, decode) for choice in visit.choices],
+        "sequences": [_describe_sequence(choice, level, decode) for choice in visit.choices],
     }
 
 
-def _sequence(choice: Choice, level: int, decode: Decode) -> Json:
+def _describe_sequence(choice: Choice, level: int, decode: Decode) -> Json:
     fields: Json = {
         "prompt_tokens": len(choice.prompt),
         "cached_tokens": choice.cached_tokens,
         "completion_tokens": len(choice.tokens),
         "finish_reason": choice.finish,
         "timings": msgspec.to_builtins(choice.timeline.breakdown()) if choice.timeline.last_token else None,
-        "attempts": [_leg(leg) for leg in choice.timeline.legs],
+        "attempts": [_describe_attempt(attempt) for attempt in choice.timeline.legs],
     }
     if level >= 1:
         fields["sampling"] = msgspec.to_builtins(choice.sampling) | {"stop": choice.stops, "n": choice.samples}
         if choice.extras:
-            fields["sampling"] |= _extras(choice.extras, level)
+            fields["sampling"] |= _describe_options(choice.extras, level)
     prompt = [] if choice.extras and choice.extras.embeds else choice.prompt  # their ids stand for no text
     if level == 2:
         ids = prompt if len(prompt) <= 2 * _SHORT else prompt[:_SHORT] + prompt[-_SHORT:]
@@ -73,8 +80,8 @@ def _sequence(choice: Choice, level: int, decode: Decode) -> Json:
     return fields
 
 
-def _extras(extras: Extras, level: int) -> Json:
-    """A grammar and a plug-in's parameters are a client's own text, so they come only with its prompt."""
+def _describe_options(extras: Extras, level: int) -> Json:
+    """A grammar and a plug-in's parameters are a client's own text, so they appear only with the full prompt."""
     fields: Json = {"input_embeds": True} if extras.embeds else {}
     if extras.media:
         fields["media_tokens"] = sum(piece.rows for piece in extras.media)
@@ -91,13 +98,13 @@ def _extras(extras: Extras, level: int) -> Json:
     return fields
 
 
-def _leg(leg: Leg) -> Json:
+def _describe_attempt(attempt: Leg) -> Json:
     return {
-        "room": str(leg.room),  # most readers of JSON would round it
-        "decode_node": leg.decode,
-        "prefill_node": leg.prefill,
-        "seconds": leg.ended and round(leg.ended - leg.started, 6),
-        "failure": leg.failure,
+        "room": str(attempt.room),  # most readers of JSON would round it
+        "decode_node": attempt.decode,
+        "prefill_node": attempt.prefill,
+        "seconds": attempt.ended and round(attempt.ended - attempt.started, 6),
+        "failure": attempt.failure,
     }
 
 

@@ -1,4 +1,4 @@
-"""The router's own Prometheus series."""
+"""The router's Prometheus metrics."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -44,7 +44,7 @@ def state_of(node: NodeView) -> str:
 
 
 class Totals(Struct, frozen=True):
-    """All that adds up over a router's workers."""
+    """The metrics that are summed over a router's workers."""
 
     counts: dict[str, int]
     statuses: dict[int, int]
@@ -80,16 +80,16 @@ class RouterMetrics:
                 self._tokens["prompt_tokens"] += len(choice.prompt)
                 self._tokens["cached_tokens"] += choice.cached_tokens
             breakdown = choice.timeline.breakdown()
-            for stage, tally in self._stages.items():
+            for stage, latency in self._stages.items():
                 if breakdown.prefill_node or stage != "transfer":
-                    tally.add(getattr(breakdown, stage))
+                    latency.add(getattr(breakdown, stage))
 
     async def totals(self) -> Totals:
-        """The counts of this worker alone."""
+        """Returns this worker's own counts."""
         counts = {name: self._tokens[name] for name in _COUNTERS} | asdict(self._dispatcher.counts)
         counts |= {"num_aborted_requests": self._statuses[CLIENT_LEFT], "in_flight": self.in_flight}
         latencies = zip(_LATENCIES, (self.to_first_token, self.between_tokens, self._end_to_end), strict=True)
-        histograms = {name: tally.read() for name, tally in (*latencies, *self._stages.items())}
+        histograms = {name: latency.read() for name, latency in (*latencies, *self._stages.items())}
         return Totals(counts, dict(self._statuses), histograms)
 
     def collect(self, totals: Totals) -> Iterator[Metric]:

@@ -1,4 +1,4 @@
-"""Sets up those that hear of each request as it ends."""
+"""Builds the observers that are called as each request ends: the request log, dumps and traces."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -17,8 +17,8 @@ class Observers:
         folder = _folder("--dump-requests-folder", settings.dump_requests_folder)
         self.dump_root = _folder("--dump-requests-root", settings.dump_requests_root) or folder
         self.log = RequestLog(decode, settings.log_requests, settings.log_requests_level)
-        most_bytes = settings.dump_requests_gib * GIB / settings.workers
-        self.dumps = Dumps(decode, folder, settings.dump_requests_threshold, most_bytes)
+        max_bytes = settings.dump_requests_gib * GIB / settings.workers
+        self.dumps = Dumps(decode, folder, settings.dump_requests_threshold, max_bytes)
         self.all: list[Callable[[Visit], None]] = [self.log.observe, self.dumps.observe]
         self._closers = [self.dumps.close]
         if settings.otlp_endpoint:

@@ -12,19 +12,22 @@ BOUNDS = tuple(seconds for seconds in _DECADES if seconds <= 300)
 
 
 class Tally:
+    """A histogram of plain counts. prometheus-client's takes a lock and walks its buckets: too slow for every token."""
+
     __slots__ = ("_counts", "_seconds", "unsorted")
 
     def __init__(self) -> None:
         self._counts, self._seconds = [0] * (len(BOUNDS) + 1), 0.0
-        self.unsorted: list[float] = []  # appending is cheaper still than `add`; somebody must call `sort` in time
+        # Appending here is cheaper still than `add`. The owner must call `flush` regularly.
+        self.unsorted: list[float] = []
 
     def add(self, seconds: float, events: int = 1) -> None:
-        """Counts so many events, each with an equal share of the time."""
+        """Counts `events` events, each with an equal share of the time."""
         self._counts[bisect_left(BOUNDS, seconds / events)] += events
         self._seconds += seconds
 
     def sort(self, at_least: int = 1) -> None:
-        """Moves `unsorted` into the buckets, if it has so many entries."""
+        """Moves `pending` into the buckets, if it has at least this many entries."""
         if len(self.unsorted) >= at_least:
             seconds = np.array(self.unsorted)
             self.unsorted.clear()
@@ -38,7 +41,7 @@ class Tally:
 
 
 class Histogram(Struct, frozen=True):
-    counts: tuple[int, ...]  # up to each of `BOUNDS`, and beyond
+    counts: tuple[int, ...]  # one for each of `BUCKET_BOUNDS`, and one for the rest
     seconds: float
 
     def __add__(self, other: "Histogram") -> "Histogram":
@@ -46,5 +49,5 @@ class Histogram(Struct, frozen=True):
 
     @property
     def buckets(self) -> list[tuple[str, float]]:
-        """Each bound with the count up to it, as Prometheus wants them."""
+        """Each bound with its cumulative count, as Prometheus wants them."""
         return list(zip([*map(str, BOUNDS), "+Inf"], accumulate(self.counts), strict=True))

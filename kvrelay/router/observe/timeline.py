@@ -11,11 +11,11 @@ from kvrelay.router.observe.tally import Tally
 from kvrelay.router.routing.courses import Leg
 
 STAGES = "queue", "prefill_queue", "prefill", "transfer", "decode"
-_UNTOLD = Timing(0.0, 0.0, 0.0, 0.0, handed_off=False)
+_NO_TIMING = Timing(0.0, 0.0, 0.0, 0.0, handed_off=False)
 
 
 class Breakdown(Struct, frozen=True):
-    """Seconds that add up to `total`, and who did the work."""
+    """A sequence's seconds in each stage, which add up to `total`, and the nodes that did the work."""
 
     queue: float
     prefill_queue: float
@@ -32,9 +32,9 @@ class Breakdown(Struct, frozen=True):
 
 @dataclass(slots=True)
 class Timeline:
-    """The dispatcher, which writes `legs`, must be on the same clock."""
+    """Records when a sequence's tokens arrive. The dispatcher, which writes `attempts`, must use the same clock."""
 
-    began: float  # when the request's head came
+    began: float  # when the request's headers arrived
     legs: list[Leg]
     to_first_token: Tally
     between_tokens: Tally
@@ -61,9 +61,9 @@ class Timeline:
         self.ended = self.ended or monotonic()
 
     def breakdown(self) -> Breakdown:
-        """Once it has ended. The stages before `decode` are those of the attempt that brought the first token."""
-        timing, decode, lost, prefill_node = _UNTOLD, 0.0, 0.0, None
-        if opening := next((leg for leg in self.legs if leg.timing), None):
+        """Call it after `end`. The stages before `decode` are those of the attempt that produced the first token."""
+        timing, decode, lost, prefill_node = _NO_TIMING, 0.0, 0.0, None
+        if opening := next((attempt for attempt in self.legs if attempt.timing), None):
             timing, last = opening.timing or timing, self.legs[-1]
             prefill_node = opening.prefill if timing.handed_off else None
             decode = self.last_token - self.first_token - self.stalled

@@ -1,7 +1,7 @@
-"""Sends a trace of each request to an OpenTelemetry collector.
+"""Exports a trace of each request to an OpenTelemetry collector.
 
-The router makes the nodes' spans too, from the durations that they report, so nodes need no exporter and clocks need
-not agree.
+The router also creates the nodes' spans, from the durations that they report. So nodes need no exporter, and clocks
+need not agree.
 """
 
 import threading
@@ -54,8 +54,8 @@ class Traces:
         if visit.status >= 500:
             span.set_status(StatusCode.ERROR, visit.redacted_error)
         for choice in visit.choices[:MAX_SEQUENCES]:
-            for number, leg in enumerate(choice.timeline.legs, 1):
-                self._attempt(visit, span, leg, {"kvrelay.sequence": choice.index, "kvrelay.attempt": number})
+            for number, attempt in enumerate(choice.timeline.legs, 1):
+                self._attempt(visit, span, attempt, {"kvrelay.sequence": choice.index, "kvrelay.attempt": number})
         span.end(_nanoseconds(visit, visit.ended))
 
     def close(self) -> None:
@@ -64,8 +64,8 @@ class Traces:
         closing.start()
         closing.join(_EXIT_SECONDS)
 
-    def _attempt(self, visit: Visit, request: Span, leg: Leg, attributes: dict[str, Any]) -> None:
-        ended = leg.ended or visit.ended
+    def _attempt(self, visit: Visit, request: Span, attempt: Leg, attributes: dict[str, Any]) -> None:
+        ended = attempt.ended or visit.ended
 
         def add(tracer: Tracer, name: str, parent: Span, start: float, end: float, failure: str | None = None) -> Span:
             start, end = (_nanoseconds(visit, min(moment, ended)) for moment in (start, end))
@@ -75,25 +75,25 @@ class Traces:
             span.end(end)
             return span
 
-        attributes["kvrelay.room"] = str(leg.room)
-        decode, timing = self._node("decode", leg.decode), leg.timing
-        attempt = add(decode, "attempt", request, leg.started, ended, leg.failure)
-        if timing is None or leg.first_token is None:
-            if leg.prefill:  # how far it got is not known
-                add(self._node("prefill", leg.prefill), "handoff", attempt, leg.started, ended)
+        attributes["kvrelay.room"] = str(attempt.room)
+        decode, timing = self._node("decode", attempt.decode), attempt.timing
+        attempt_span = add(decode, "attempt", request, attempt.started, ended, attempt.failure)
+        if timing is None or attempt.first_token is None:
+            if attempt.prefill:  # how far it got is not known
+                add(self._node("prefill", attempt.prefill), "handoff", attempt_span, attempt.started, ended)
             return
         stages = {"prefill_queue": timing.prefill_queue, "prefill": timing.prefill, "transfer": timing.transfer}
-        on_the_wire = max(0.0, leg.first_token - leg.started - timing.queue - sum(stages.values()))
-        arrived = leg.started + on_the_wire / 2
-        add(decode, "queue", attempt, arrived, at := arrived + timing.queue)
-        if leg.prefill and timing.handed_off:
-            prefill = self._node("prefill", leg.prefill)
-            handoff = add(prefill, "handoff", attempt, at, at + sum(stages.values()))
+        on_the_wire = max(0.0, attempt.first_token - attempt.started - timing.queue - sum(stages.values()))
+        arrived = attempt.started + on_the_wire / 2
+        add(decode, "queue", attempt_span, arrived, at := arrived + timing.queue)
+        if attempt.prefill and timing.handed_off:
+            prefill = self._node("prefill", attempt.prefill)
+            handoff = add(prefill, "handoff", attempt_span, at, at + sum(stages.values()))
             for name, seconds in stages.items():
                 add(prefill, name, handoff, at, at := at + seconds)
         else:
-            add(decode, "prefill", attempt, at, at + timing.prefill)
-        add(decode, "decode", attempt, leg.first_token, ended)
+            add(decode, "prefill", attempt_span, at, at + timing.prefill)
+        add(decode, "decode", attempt_span, attempt.first_token, ended)
 
     def _new_node(self, role: str, node: str) -> Tracer:
         return self._new_tracer({"service.name": f"kvrelay-{role}", "service.instance.id": node}, ALWAYS_ON)

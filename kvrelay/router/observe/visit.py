@@ -1,4 +1,4 @@
-"""All that is known of one generation request, from its head to the last byte of its reply."""
+"""The state of one generation request, from its headers to the last byte of its response."""
 
 import re
 import secrets
@@ -34,12 +34,12 @@ class Visit:
         return self.error and responses.get(self.status, "Client Closed Request")
 
     def name(self, rid: object = None) -> None:
-        """Takes the client's id, if any. The header wins over the body's `rid`, as proxies have logged it."""
+        """Takes the client's request id, if any. The header wins over the body's `rid`, as proxies have logged it."""
         given = self.headers.get(ID_HEADER), rid
         self.id = next((each for each in given if isinstance(each, str) and _SANE_ID.fullmatch(each)), self.id)
 
     def fail(self, error: RequestError) -> None:
-        """The first cause stands: a client may well hang up on hearing it."""
+        """Keeps the first error, as a client may well disconnect on receiving it."""
         if self.error is None:
             self.status, self.error = error.status, str(error)
 

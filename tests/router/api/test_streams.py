@@ -79,7 +79,7 @@ def test_a_stop_string_ends_the_stream_and_its_sequence(door, chat_tokenizer):
 def test_a_stream_whose_event_cannot_be_made_fails_alone(door, monkeypatch, caplog):
     with stream(door, CHAT) as broken, stream(door, "/generate") as sound:
         broken(WORD), sound(WORD)
-        monkeypatch.setattr(openai, "_choice", None)
+        monkeypatch.setattr(openai, "_choice_json", None)
         door.node.tell(Updates([Update(each.room, [WORD], 0, None) for each in (broken, sound)]))
         eventually(lambda: door.node.aborted == [broken.room])
         assert sound(WORD)["output_ids"] == [WORD] * 2
