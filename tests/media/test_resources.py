@@ -30,7 +30,7 @@ GOOD = bare(fresh_image(seed=1))
 def test_a_decoder_that_dies_or_runs_out_of_time_fails_only_its_own_request(seeing, monkeypatch):
     stuck = "import signal, time; from kvrelay.router.media import worker as w; w.JOB_SECONDS = 1; real = w.decode\n"
     stuck += "w.decode = lambda job: time.sleep(99) if job.salt else real(job); w.serve(w._answer)"
-    monkeypatch.setattr(decoders, "_COMMAND", [sys.executable, "-c", stuck])
+    monkeypatch.setattr(decoders, "_WORKER_COMMAND", [sys.executable, "-c", stuck])
     with door_for(seeing.folder) as door, ThreadPoolExecutor(1) as threads:
         children = lambda: [each.child for each in door.service.media.decoders.processes if each.child]  # noqa: E731
         bad = body_of("<image>", image_data=GOOD, cache_salt="stuck")

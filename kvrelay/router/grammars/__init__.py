@@ -17,7 +17,7 @@ _TAG_FIELDS = ("structures", "triggers", "format", "at_least_one")
 
 
 class NamedSchema(Struct):
-    """It is enforced whatever `strict` says."""
+    """The `json_schema` of a `response_format`. It is enforced whatever `strict` says."""
 
     schema: Schema | None = None
 
@@ -41,7 +41,7 @@ class ResponseFormat(Struct):
 
 
 class Constraints(Struct, kw_only=True):
-    """Every generating route takes these, one at a time. An empty string is what a blank form field sends."""
+    """The structured output options of every generating route. At most one may be set; an empty string is unset."""
 
     json_schema: Schema | None = None
     regex: str | None = None
@@ -64,11 +64,11 @@ class Constraints(Struct, kw_only=True):
         return bool(self.structural_tag or (self.response_format and self.response_format.type == "structural_tag"))
 
     def constraint_size(self) -> int:
-        """In bytes of JSON, with which the time to translate the constraint grows."""
+        """The constraint's size in bytes of JSON, with which the time to translate it grows."""
         return len(msgspec.json.encode([getattr(self, name) for name in _FIELDS]))
 
     def grammar(self, markers: Markers = lark.NO_MARKERS) -> Grammar | None:
-        """The constraint in Lark. A large one takes a tenth of a second, so call this on a thread."""
+        """The constraint as a Lark grammar. A large one takes a tenth of a second, so call this on a thread."""
         if (field := self.constraint()) is None:
             return None
         with lark.blaming(field):

@@ -25,7 +25,11 @@ _INTEGER_FORMATS = {
 
 
 def translate(schema: Schema, is_strict: bool) -> None:
-    """Changes the schema in place. Unless it `is_strict`, a keyword that has no translation is passed over."""
+    """Rewrites the keywords of OpenAPI, Gemini and old JSON Schema drafts into draft 2020-12, in place.
+
+    llguidance ignores keywords that it does not know, so each one that changes what is valid is translated. One without
+    a translation is refused if `is_strict`, and otherwise ignored.
+    """
     targets: dict[str, object] = {}
     for part in subschemas(schema):
         _rename(part)
@@ -44,7 +48,7 @@ def translate(schema: Schema, is_strict: bool) -> None:
 
 
 def _rename(part: Schema) -> None:
-    part.pop("$schema", None)  # under an old draft, llguidance would pass over the newer keywords
+    part.pop("$schema", None)  # under an old draft, llguidance would ignore the newer keywords
     for alias in part.keys() & _ALIASES.keys():
         if (value := part.pop(alias)) is not None and part.setdefault(_ALIASES[alias], value) != value:
             raise ValueError(f"`{alias}` and `{_ALIASES[alias]}` are one keyword, and they differ")
@@ -99,7 +103,7 @@ def _refuse_unsupported(part: Schema) -> None:
 
 
 def _allow_null(part: Schema) -> None:
-    """All other keywords apply to one type only, and so allow null already."""
+    """Translates `nullable`. Keywords not changed here apply to one type only, and so allow null already."""
     if "const" in part:
         const = part.pop("const")
         part["enum"] = [const] if const in _listed(part.get("enum", [const])) else []
@@ -111,7 +115,7 @@ def _allow_null(part: Schema) -> None:
 
 
 def _keep_references(schema: Schema, targets: dict[str, object]) -> None:
-    """A `$ref` whose path led through a keyword that has moved is given a copy of its target in `$defs`."""
+    """Repoints each `$ref` whose path led through a keyword that has moved to a copy of its target in `$defs`."""
     lost = (reference for reference, target in targets.items() if referenced(schema, reference) is not target)
     names = {reference: f"kvrelay-{at}" for at, reference in enumerate(lost)}
     if names and isinstance(definitions := schema.setdefault("$defs", {}), dict):

@@ -29,8 +29,8 @@ def is_gbnf(text: str) -> bool:
 
 
 def from_gbnf(text: str) -> str:
-    """A rule that leads to no recursion becomes a terminal, which is fast, except where that would never end."""
-    rules = _read(text)
+    """Translates a grammar. A non-recursive rule becomes a terminal, which is fast, unless it could then never end."""
+    rules = _read_rules(text)
     lark.check_links(sum(1 + lexemes.count(("operator", "(")) for lexemes in rules.values()), "rules and groups")
     uses = {name: {text for kind, text in lexemes if kind == "name"} for name, lexemes in rules.items()}
     if missing := {"root"}.union(*uses.values()) - rules.keys():
@@ -42,12 +42,12 @@ def from_gbnf(text: str) -> str:
         parsed |= endless_lexemes(rules, regular, _first_characters(rules))
     terminals = {name: f"T_{numbers[name]}" for name in regular}
     names = terminals | {name: f"r_{numbers[name]}" for name in parsed}
-    lines = [f"{terminals[name]}: {' '.join(_written(rules[name], terminals))}" for name in regular]
-    lines += [f"{names[name]}: {' '.join(_written(rules[name], names))}" for name in rules if name in parsed]
+    lines = [f"{terminals[name]}: {' '.join(_lark_lexemes(rules[name], terminals))}" for name in regular]
+    lines += [f"{names[name]}: {' '.join(_lark_lexemes(rules[name], names))}" for name in rules if name in parsed]
     return "\n".join([f"start: {names['root']}", *lines])
 
 
-def _read(text: str) -> Rules:
+def _read_rules(text: str) -> Rules:
     rules: Rules = {}
     lexemes: list[tuple[str, str]] = []
     for found in _LEXEME.finditer(text):
@@ -63,15 +63,16 @@ def _read(text: str) -> Rules:
 
 
 def _without_recursion(uses: dict[str, set[str]]) -> Iterator[str]:
+    """The rules that lead to no recursion, each after those that it uses."""
     order = TopologicalSorter(uses)
-    with suppress(CycleError):  # it still gives all that no cycle holds up
+    with suppress(CycleError):  # the sorter still yields every rule that depends on no cycle
         order.prepare()
     while ready := order.get_ready():
         yield from ready
         order.done(*ready)
 
 
-def _written(lexemes: list[tuple[str, str]], names: dict[str, str]) -> Iterator[str]:
+def _lark_lexemes(lexemes: list[tuple[str, str]], names: dict[str, str]) -> Iterator[str]:
     previous = "|"
     for kind, text in [*lexemes, ("operator", "")]:
         if kind == "operator" and text in ("|", ")", "") and previous in ("|", "("):
@@ -82,7 +83,7 @@ def _written(lexemes: list[tuple[str, str]], names: dict[str, str]) -> Iterator[
             case "string":
                 previous = lark.quoted(re.sub(_ESCAPE, lambda found: _character(found[0]), text))
             case "set":
-                previous = _set(text)
+                previous = _character_class(text)
             case "any":
                 previous = "/(?s:.)/"
             case _:
@@ -91,7 +92,7 @@ def _written(lexemes: list[tuple[str, str]], names: dict[str, str]) -> Iterator[
 
 
 def _first_characters(rules: Rules) -> FirstCharacters:
-    """A bit stands for a run of code points that no string or set of the grammar tells apart."""
+    """The FIRST set of each string and set, as a bit mask. A bit is a run of code points that none tells apart."""
     atoms = {atom for lexemes in rules.values() for atom in lexemes if atom[0] in ("string", "set")}
     ranges = {(kind, text): _ranges(text) if kind == "set" else _first_range(text) for kind, text in atoms}
     edges = sorted({0, *(edge for each in ranges.values() for low, high in each for edge in (low, high + 1))})
@@ -117,15 +118,16 @@ def _ranges(text: str) -> list[tuple[int, int]]:
     return [(ord(_character(low)), ord(_character(high or low))) for low, high in members]
 
 
-def _set(text: str) -> str:
-    """Characters go by number, as a regex gives a meaning to many that GBNF does not."""
+def _character_class(text: str) -> str:
+    """A character class as a regex. Characters go by code point, as many are special in a regex but not in GBNF."""
     ranges = (rf"\x{{{low:x}}}" + (rf"-\x{{{high:x}}}" if high != low else "") for low, high in _ranges(text))
     return f"/[{'^' * text.startswith('^')}{''.join(ranges)}]/"
 
 
 def _character(written: str) -> str:
     if len(written) > 2:
-        return chr(min(int(written[2:], 16), 0x110000))  # one too many is a ValueError, and far too many is not
+        # clamped: `chr` raises ValueError here, but OverflowError far above
+        return chr(min(int(written[2:], 16), 0x110000))
     if len(written) == 2 and written[1].isalnum() and written[1] not in _CONTROLS:
         raise ValueError(f"{written} is not an escape of GBNF")
     return _CONTROLS.get(written[1], written[1]) if len(written) == 2 else written

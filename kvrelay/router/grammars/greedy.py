@@ -20,7 +20,7 @@ class _Item:
 
     name: str = ""
     group: "list[list[_Item]] | None" = None
-    may_be_left_out: bool = False
+    is_optional: bool = False
     repeats: bool = False  # without a bound
     is_nullable: bool = False
     first: int = 0
@@ -28,9 +28,10 @@ class _Item:
 
 
 def endless_lexemes(rules: Rules, regular: list[str], first_characters: FirstCharacters) -> set[str]:
-    """Those of the `regular` rules that somewhere absorb every character that may follow them.
+    """The `regular` rules that cannot be lexemes, as somewhere they absorb every character that may follow them.
 
-    `regular` lists each rule after those that it uses, and does not have `root`.
+    llguidance's lexer takes the longest match. As a lexeme, `word ::= [a-z]+` would never end in `word "s"`. FIRST and
+    FOLLOW sets find such rules. `regular` lists each rule after those that it uses, and does not have `root`.
     """
     trees = {name: _parse(iter(lexemes), first_characters) for name, lexemes in rules.items()}
     lexemes = set(regular)
@@ -48,7 +49,7 @@ def endless_lexemes(rules: Rules, regular: list[str], first_characters: FirstCha
 
 
 def _parse(lexemes: Iterator[tuple[str, str]], first_characters: FirstCharacters) -> _Item:
-    """Up to the end of a group. What is malformed is left for llguidance to refuse."""
+    """Parses up to the end of a group. Anything malformed is left for llguidance to refuse."""
     group: list[list[_Item]] = [[]]
     for kind, text in lexemes:
         if kind == "name":
@@ -63,12 +64,13 @@ def _parse(lexemes: Iterator[tuple[str, str]], first_characters: FirstCharacters
             group.append([])
         elif group[-1]:
             least, comma, most = "".join(text.split()).strip("{}").partition(",")
-            group[-1][-1].may_be_left_out |= least in ("*", "?") or not least.strip("0")
+            group[-1][-1].is_optional |= least in ("*", "?") or not least.strip("0")
             group[-1][-1].repeats |= least in ("*", "+") or bool(comma and not most)
     return _Item(group=group)
 
 
 def _summarize(item: _Item, trees: dict[str, _Item]) -> None:
+    """Computes the item's `is_nullable`, `first` and `absorbs` from those of its parts."""
     if item.name:
         rule = trees[item.name]
         item.is_nullable, item.first, item.absorbs = rule.is_nullable, rule.first, rule.absorbs
@@ -81,7 +83,7 @@ def _summarize(item: _Item, trees: dict[str, _Item]) -> None:
             is_nullable &= inner.is_nullable
         item.is_nullable |= is_nullable
         item.absorbs |= absorbs
-    item.is_nullable |= item.may_be_left_out
+    item.is_nullable |= item.is_optional
     item.absorbs |= item.first if item.repeats else 0
 
 

@@ -1,4 +1,4 @@
-"""Writes the parts of a grammar in llguidance's dialect of Lark. What is wrong with a part is a `ValueError`."""
+"""Builds grammars in llguidance's dialect of Lark. Invalid input raises `ValueError`; see `as_request_error`."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -15,14 +15,15 @@ from kvrelay.router.grammars.dialects import translate
 from kvrelay.router.grammars.schemas import close_objects, drop_idle_keywords, reference_depths
 
 Schema = str | dict[str, Any]
-Markers = Mapping[str, int]  # the tokens that llguidance never takes for their text, so that a grammar must name them
+# Added tokens by their text. llguidance never matches them as text, so a grammar must name them by id.
+Markers = Mapping[str, int]
 
-MAX_LINKS = 1024  # llguidance follows a chain of them by recursion, and some thousands overflow a node's stack
+MAX_LINKS = 1024  # nested rules or `$ref`s: llguidance follows them by recursion, and thousands overflow its stack
 
 NO_MARKERS: Markers = {}
 TEXT = "TEXT: /(?s:.*)/"
 
-# One line. Given the choice, a small model fills its whole answer with whitespace.
+# JSON on one line. Given the choice, a small model fills its whole answer with whitespace.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _LEXEME = re.compile(
     r"""(?:\#|//).* | "(?:\\.|[^"\\\n])*+"? | /(?:\\.|[^/\\])*+/? | <[^<>\s]*+>
@@ -34,6 +35,7 @@ _LEXEME = re.compile(
 
 @contextmanager
 def blaming(field: str) -> Iterator[None]:
+    """Turns errors in a grammar into a `RequestError` that names the request's field."""
     try:
         yield
     except RecursionError:
@@ -53,14 +55,14 @@ def as_object(value: Schema) -> dict[str, Any]:
 
 
 def quoted(value: object) -> str:
-    """JSON, whose strings are Lark's too, once DEL is escaped."""
+    """The value as JSON. With DEL escaped, a JSON string is also a Lark string."""
     return msgspec.json.encode(value).decode().replace("\x7f", r"\u007f")
 
 
 def json(given: Schema, is_strict: bool = True) -> str:
-    """Unless it `is_strict`, keywords that cannot be enforced are passed over, here or by the node."""
+    """The Lark for a JSON schema. Keywords that cannot be enforced are refused if `is_strict`, and else ignored."""
     schema = as_object(given if isinstance(given, str) else quoted(given))  # a copy, and within the limit
-    if "x-guidance" in schema and is_strict:  # it could have keywords dropped in silence
+    if "x-guidance" in schema and is_strict:  # it could make llguidance drop keywords silently
         raise ValueError("`x-guidance` is not supported")
     translate(schema, is_strict)
     deepest = dict(sorted(reference_depths(schema)))
@@ -89,18 +91,18 @@ def literal(text: str, markers: Markers) -> str:
 
 
 def text_until(name: str, end: str, markers: Markers) -> str:
-    """The rule `name`: free text up to the first `end`, be that a token or spelled out. It needs `TEXT`."""
+    """A rule for free text up to the first `end`, be that a token or spelled out. The grammar must include `TEXT`."""
     as_token = f" | TEXT <[{markers[end]}]>" if end in markers else ""
     return f"{name}: {name}_spelled{as_token}\n{name}_spelled[lazy]: TEXT {quoted(end)}"
 
 
 def nested(name: str, grammar: str) -> str:
-    """The rule `name`: a whole grammar, whose own names stay apart."""
+    """A rule that embeds a whole grammar, in a namespace of its own."""
     return f"{name}: %lark {{\n{grammar}\n}}"
 
 
 def from_client(grammar: str) -> str:
-    """Its schemas are treated like any other, and what would steer llguidance or the sampler is refused."""
+    """A client's Lark grammar, with its JSON schemas translated. Options for llguidance or the sampler are refused."""
     parts = ["%llguidance {}\n"]  # without this start, a brace would make it a list of grammars
     copied = at = links = 0
     while found := _LEXEME.search(grammar, at):

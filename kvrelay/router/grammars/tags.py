@@ -19,6 +19,8 @@ class Structure(Struct):
 
 
 class Tag(Struct):
+    """Free text, in which a trigger commits the model to one of the structures."""
+
     structures: Annotated[list[Structure], Meta(min_length=1, max_length=MAX_STRUCTURES)]
     triggers: Annotated[list[Delimiter], Meta(min_length=1, max_length=MAX_STRUCTURES)]
 
@@ -35,14 +37,14 @@ def from_tag(fields: dict[str, Any], markers: lark.Markers) -> str:
         if not (trigger and any(each.begin.startswith(trigger) for each in tag.structures)):
             raise ValueError(f"the trigger {trigger!r} is empty, or starts no `begin`")
     rules = [f"trigger_{at}[lazy]: TEXT {lark.quoted(trigger)}" for at, trigger in enumerate(triggers)]
-    ways = []
+    alternatives = []
     for index, each in enumerate(tag.structures):
-        fitting = [at for at, trigger in enumerate(triggers) if each.begin.startswith(trigger)]
-        if len(fitting) != 1:
+        matching = [at for at, trigger in enumerate(triggers) if each.begin.startswith(trigger)]
+        if len(matching) != 1:
             raise ValueError(f"the `begin` {each.begin!r} must start with exactly one of `triggers`")
         rules.append(f"body_{index}: {lark.json(each.schema)} {lark.literal(each.end, markers)}")
-        rest = each.begin.removeprefix(triggers[fitting[0]])
-        ways.append(f"trigger_{fitting[0]} {lark.literal(rest, markers)} body_{index}")
+        rest = each.begin.removeprefix(triggers[matching[0]])
+        alternatives.append(f"trigger_{matching[0]} {lark.literal(rest, markers)} body_{index}")
         if each.begin.startswith(tuple(markers)):
-            ways.append(f"TEXT {lark.literal(each.begin, markers)} body_{index}")
-    return "\n".join([f"start: ({' | '.join(ways)})* TEXT", lark.TEXT, *rules])
+            alternatives.append(f"TEXT {lark.literal(each.begin, markers)} body_{index}")
+    return "\n".join([f"start: ({' | '.join(alternatives)})* TEXT", lark.TEXT, *rules])

@@ -13,41 +13,53 @@ from kvrelay.router.text.chat import Chat, Template
 
 Rewrite = Callable[[list[Json]], list[Json]]  # of a chat's messages
 
-_MAX_SHAPES = 2**14  # of chats that are remembered as shown in full
+_MAX_SHAPES = 2**14  # chat shapes that are remembered as rendering completely
 
-# The rewrites, in the order in which they are resorted to: those that change the prompt least come first.
-_ESCALATION = (
+# The fallback steps, in the order in which they are tried: those that change the prompt least come first.
+_FALLBACK_STEPS = (
     *("ids", "arguments", "optional fields", "empty messages", "reasoning", "calls apart"),
     *("one system message", "alternation", "system role", "calls as text", "tools as text"),
 )
 
 
-class _LeftOut(RequestError):
-    """The template has rendered a chat without some part of it."""
+class _DroppedContent(RequestError):
+    """The template has rendered a chat, but silently dropped a part of it."""
 
 
 class ChatFitter:
+    """Renders a chat so that all of it reaches the prompt, with as few rewrites as the template needs."""
+
     def __init__(
-        self, template: Template, form: CallFormat, shows_tools: bool, rewrites: list[Rewrite], quotes: bool
+        self,
+        template: Template,
+        call_format: CallFormat,
+        renders_tools: bool,
+        rewrites: list[Rewrite],
+        quotes_arguments: bool,
     ) -> None:
-        """Every chat gets the `rewrites`. With `quotes`, the template wants a call's arguments as a string of JSON."""
-        self._template, self._form, self._rewrites, self._quotes = template, form, rewrites, quotes
-        self._always = () if shows_tools else ("calls as text", "tools as text")
-        self._shown_shapes: set[bytes] = set()
+        """`rewrites` apply to every chat. With `quotes_arguments`, the template wants arguments as a JSON string."""
+        self._template, self._call_format, self._rewrites, self._quotes_arguments = (
+            template,
+            call_format,
+            rewrites,
+            quotes_arguments,
+        )
+        self._always = () if renders_tools else ("calls as text", "tools as text")
+        self._complete_shapes: set[bytes] = set()
 
     def render(self, chat: Chat) -> str:
-        """If no rewrite helps, the error is the one for the chat as it was given."""
+        """The prompt. If no rewrite helps, raises the template's error for the chat as it was given."""
         for rewrite in self._rewrites:
             if (messages := rewrite(chat.messages)) is not chat.messages:
                 chat = replace(chat, messages=messages)
         steps, tried = [*self._always], self._rewritten(chat, self._always)
         try:
-            return self._render_whole(tried)
+            return self._render_completely(tried)
         except RequestError as error:
-            if not (isinstance(error, _LeftOut) or _may_be_our_fault(chat)):
+            if not (isinstance(error, _DroppedContent) or _deserves_fallback(chat)):
                 raise
             refusal = error
-        for step in _ESCALATION:
+        for step in _FALLBACK_STEPS:
             steps.append(step)
             previous, tried = tried, self._rewritten(chat, steps)
             if tried != previous and (prompt := self._try_render(tried)):
@@ -63,7 +75,7 @@ class ChatFitter:
         return prompt
 
     def _rewritten(self, chat: Chat, steps: Collection[str]) -> Chat:
-        """A rewrite comes before those that its result may need."""
+        """The chat after these steps. Each rewrite runs before those that its result may need."""
         has_tools = chat.tools or any("tool_calls" in each or each["role"] == "tool" for each in chat.messages)
         if not has_tools and len(steps) == len(self._always):
             return chat
@@ -71,8 +83,8 @@ class ChatFitter:
         listed = tools if "tools as text" in steps else None
         rewrites: dict[str, Rewrite] = {
             "reasoning": repairs.without_reasoning,
-            "calls as text": lambda messages: telling.with_calls_told(messages, self._form),
-            "tools as text": lambda messages: telling.with_tools_told(messages, listed, self._form),
+            "calls as text": lambda messages: telling.with_calls_told(messages, self._call_format),
+            "tools as text": lambda messages: telling.with_tools_told(messages, listed, self._call_format),
             "ids": repairs.with_short_ids,
             "arguments": repairs.with_object_arguments,
             "calls apart": telling.with_calls_apart,
@@ -85,33 +97,33 @@ class ChatFitter:
         with lark.blaming("messages"):
             for step, rewrite in rewrites.items():
                 messages = rewrite(messages) if step in steps else messages
-            if self._quotes:
+            if self._quotes_arguments:
                 messages = repairs.with_arguments(messages, telling.as_json_text)
         return replace(chat, messages=messages, tools=None if listed else tools)
 
     def _try_render(self, chat: Chat) -> str:
         try:
-            return self._render_whole(chat)
+            return self._render_completely(chat)
         except RequestError:
             return ""
 
-    def _render_whole(self, chat: Chat) -> str:
+    def _render_completely(self, chat: Chat) -> str:
         prompt = self._template.render(chat)
-        if (digest := shape_of(chat)) not in self._shown_shapes:
+        if (digest := shape_of(chat)) not in self._complete_shapes:
             probe = Probe(chat)
-            # A template that takes only certain texts refuses the probe, which then proves nothing.
+            # A template that accepts only certain texts refuses the probe, which then proves nothing.
             if (shown := self._template.try_render(probe.chat)) and (part := probe.missing_from(shown)):
-                raise _LeftOut(f"the chat template leaves out {part}")
-            if len(self._shown_shapes) >= _MAX_SHAPES:
-                self._shown_shapes.clear()
-            self._shown_shapes.add(digest)
+                raise _DroppedContent(f"the chat template leaves out {part}")
+            if len(self._complete_shapes) >= _MAX_SHAPES:
+                self._complete_shapes.clear()
+            self._complete_shapes.add(digest)
         return prompt
 
 
-def _may_be_our_fault(chat: Chat) -> bool:
-    """Whether the chat has tools, or messages that only this server's replies explain.
+def _deserves_fallback(chat: Chat) -> bool:
+    """Whether the chat has tools, or messages of a form that this server's own replies produce.
 
-    If it does not, the template's refusal is a verdict on what the client wrote, and is passed on.
+    If not, the template's refusal is about what the client wrote, and is passed on without trying rewrites.
     """
     roles = [message["role"] for message in chat.messages]
     if chat.tools or "tool" in roles or ("assistant", "assistant") in pairwise(roles):

@@ -8,11 +8,14 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, slots=True)
 class CallFormat:
-    """A block is `opener`, `lead`, JSON objects with a name and arguments, `trail` and `closer`."""
+    """How a family of models writes tool calls.
+
+    A block of calls is `opener`, `lead`, JSON objects with a name and arguments, `trail` and `closer`.
+    """
 
     opener: str
     lead: str = ""
-    separator: str = ""  # without one, each call has a block of its own
+    separator: str = ""  # between calls; without one, each call has a block of its own
     trail: str = ""
     closer: str = ""
     arguments_key: str = "arguments"
@@ -20,6 +23,7 @@ class CallFormat:
     has_short_ids: bool = False  # the template refuses any id but nine letters and digits
 
     def written(self, calls: list[str]) -> str:
+        """The text that a model writes for these calls, each given as JSON."""
         blocks = [self.separator.join(calls)] if self.separator else calls
         return "\n".join(f"{self.opener}{self.lead}{block}{self.trail}{self.closer}" for block in blocks)
 
@@ -27,7 +31,7 @@ class CallFormat:
         return self.accepted_id(f"call_{secrets.token_hex(12)}")
 
     def accepted_id(self, call_id: str) -> str:
-        """A conversation may have begun with another model."""
+        """The id in a form that the template accepts: a conversation may have begun with another model."""
         return short_id(call_id) if self.has_short_ids else call_id
 
 
@@ -44,7 +48,7 @@ FORMATS = {"qwen25": QWEN, "qwen": QWEN, "llama3": LLAMA, "mistral": MISTRAL}
 
 
 def format_of(text: str) -> CallFormat | None:
-    """The format that a text, such as a template's instructions for calls, describes. None if it is not known here."""
+    """The format that a text, such as a template's instructions for tool calls, describes. None if it is unknown."""
     if any(mark in text for mark in ("<function=", "<arg_key>", "[ARGS]")):  # known openers, but no JSON object
         return None
     if "<|start_header_id|>" in text and "ipython" in text:

@@ -11,28 +11,28 @@ from kvrelay.router.text.chat import Chat
 
 Json = dict[str, Any]
 
-_PREFIX = "7391"
-_PROBES = re.compile(rf"{_PREFIX}\d{{6}}")
+_PROBE_PREFIX = "7391"
+_PROBE_NUMBERS = re.compile(rf"{_PROBE_PREFIX}\d{{6}}")
 
 
 class Probe:
-    """A chat of the same shape as a given one. Searching for the real texts would miss those that a template quotes,
-    and find short ones by chance.
+    """A copy of a chat whose texts are unique numbers, to find out which parts a template drops.
 
-    Reasoning, and an assistant's text beside its calls, are not looked for: templates drop those on purpose.
+    Searching for the real texts would miss those that a template quotes, and find short ones by chance. Reasoning, and
+    an assistant's text beside its calls, are not checked: templates drop those on purpose.
     """
 
     def __init__(self, chat: Chat) -> None:
-        self._parts: dict[str, str] = {}  # what each number stands for, in the words of an error
+        self._parts: dict[str, str] = {}  # what each number stands for, worded for an error message
         tools = chat.tools and [*map(self._tool, chat.tools)]
         self.chat = replace(chat, messages=[*map(self._message, chat.messages)], tools=tools)
 
     def missing_from(self, prompt: str) -> str | None:
-        shown = set(_PROBES.findall(prompt))
+        shown = set(_PROBE_NUMBERS.findall(prompt))
         return next((part for number, part in self._parts.items() if number not in shown), None)
 
     def _number(self, part: str) -> str:
-        number = f"{_PREFIX}{len(self._parts):06}"
+        number = f"{_PROBE_PREFIX}{len(self._parts):06}"
         self._parts[number] = part
         return number
 
@@ -62,7 +62,7 @@ class Probe:
 
 
 def shape_of(chat: Chat) -> bytes:
-    """A digest that two chats share if a template shows the same parts of both."""
+    """A digest that two chats share if a template renders the same parts of both."""
     numbers: dict[str | None, int] = {}  # for the ids of calls, of which only equality matters
 
     def of_call(call: Json) -> tuple[int, bool, bool]:
@@ -78,4 +78,5 @@ def shape_of(chat: Chat) -> bytes:
 
 
 def parameters_with(name: str) -> Json:
+    """A JSON schema for a function with one required string parameter."""
     return {"type": "object", "properties": {name: {"type": "string", "description": "a"}}, "required": [name]}

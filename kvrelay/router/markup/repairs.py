@@ -15,9 +15,9 @@ _NO_PARAMETERS = {"type": "object", "properties": {}, "required": []}
 
 
 def with_short_ids(messages: list[Json]) -> list[Json]:
-    """Each call and result gets an id of nine characters, and each result the name of its function.
+    """Gives each call and result an id of nine characters, and each result the name of its function.
 
-    A result without an id belongs to the first call that has had none.
+    A result without an id belongs to the first call that is still unanswered.
     """
     repaired, names, unanswered = [], dict[str, str](), deque[str]()
     for place, message in enumerate(messages):
@@ -38,7 +38,7 @@ def with_short_ids(messages: list[Json]) -> list[Json]:
 
 
 def with_object_arguments(messages: list[Json]) -> list[Json]:
-    """Arguments that are no JSON object, such as those of a call that was cut short, become one."""
+    """Wraps arguments that are not a JSON object, such as those of a truncated call, in one."""
     return with_arguments(messages, lambda given: {"arguments": given} if isinstance(given, str) else given)
 
 
@@ -57,9 +57,9 @@ def with_reasoning_as(messages: list[Json], key: str) -> list[Json]:
 
 
 def with_speakers_named(messages: list[Json]) -> list[Json]:
-    """Where a role's messages have different names, each starts with its name.
+    """Prefixes each message with its `name`, where a role's messages have several names.
 
-    The assistant's never do, as the model would then start its replies with one.
+    Assistant messages are left alone, as the model would then start its replies with a name.
     """
     speakers = {(each["role"], each["name"]) for each in messages if "name" in each}
     if len(speakers) < 2:
@@ -78,28 +78,28 @@ def without_reasoning(messages: list[Json]) -> list[Json]:
 
 
 def without_empty_messages(messages: list[Json]) -> list[Json]:
-    """A reply is empty if it ends at once, or within its reasoning. It gets a space."""
+    """Gives an empty message a space. A reply is empty if it ends at once, or within its reasoning."""
     return [each if each["content"] or "tool_calls" in each else each | {"content": " "} for each in messages]
 
 
 def with_one_system_message(messages: list[Json]) -> list[Json]:
-    """The system messages at the start are joined, and later ones become the user's."""
+    """Joins the leading system messages, and turns later ones into user messages."""
     first = [*takewhile(lambda message: message["role"] == "system", messages)]
-    return ([_joined(first)] if first else []) + without_system_role(messages[len(first) :])
+    return ([_join_messages(first)] if first else []) + without_system_role(messages[len(first) :])
 
 
 def without_system_role(messages: list[Json]) -> list[Json]:
-    """A system message becomes the user's, together with the user's messages beside it."""
+    """Turns each system message into a user message, joined with the user messages beside it."""
     repaired: list[Json] = []
     for is_instruction, group in groupby(messages, lambda message: message["role"] in ("system", "user")):
         run = [*group]
         has_system = is_instruction and any(message["role"] == "system" for message in run)
-        repaired += [_joined(run) | {"role": "user"}] if has_system else run
+        repaired += [_join_messages(run) | {"role": "user"}] if has_system else run
     return repaired
 
 
 def with_alternating_roles(messages: list[Json]) -> list[Json]:
-    """The user starts, and takes turns with the assistant. Calls and their results do not count as a turn."""
+    """Makes user and assistant alternate, the user first. Tool calls and their results do not count as a turn."""
     repaired, speaker = list[Json](), None
     for (role, is_call), group in groupby(messages, lambda message: (message["role"], "tool_calls" in message)):
         if role == "assistant" and speaker is None:
@@ -109,17 +109,17 @@ def with_alternating_roles(messages: list[Json]) -> list[Json]:
             continue
         if role == speaker:
             repaired.append({"role": "assistant" if role == "user" else "user", "content": ""})
-        repaired.append(_joined([*group]))
+        repaired.append(_join_messages([*group]))
         speaker = role
     return repaired
 
 
 def with_optional_fields(tools: list[Json]) -> list[Json]:
-    """A function gets the description and the parameters that it has left out."""
+    """Gives each function an empty description and empty parameters, if it lacks them."""
     functions = ({"description": "", "parameters": {}} | tool["function"] for tool in tools)
     completed = (function | {"parameters": _NO_PARAMETERS | function["parameters"]} for function in functions)
     return [{"type": "function", "function": {"name": function["name"]} | function} for function in completed]
 
 
-def _joined(messages: list[Json]) -> Json:
+def _join_messages(messages: list[Json]) -> Json:
     return messages[-1] | {"content": "\n\n".join(filter(None, (message["content"] for message in messages)))}

@@ -9,46 +9,49 @@ from kvrelay.router.markup.formats import CallFormat
 Json = dict[str, Any]
 
 
-def with_tools_told(messages: list[Json], tools: list[Json] | None, form: CallFormat) -> list[Json]:
+def with_tools_told(messages: list[Json], tools: list[Json] | None, call_format: CallFormat) -> list[Json]:
+    """Describes the tools and the call format in the system message."""
     if not tools:
         return messages
-    example = form.written([f'{{"name": <its name>, "{form.arguments_key}": <an object that fits its parameters>}}'])
-    listing = "\n".join(_json(tool["function"]) for tool in tools)
-    told = f"These functions are at your disposal:\n{listing}\n\nTo call one, write:\n{example}"
+    example = call_format.written(
+        [f'{{"name": <its name>, "{call_format.arguments_key}": <an object that fits its parameters>}}']
+    )
+    listing = "\n".join(_dumps(tool["function"]) for tool in tools)
+    instructions = f"These functions are at your disposal:\n{listing}\n\nTo call one, write:\n{example}"
     if messages[0]["role"] == "system":
-        return [messages[0] | {"content": f"{messages[0]['content']}\n\n{told}"}, *messages[1:]]
-    return [{"role": "system", "content": told}, *messages]
+        return [messages[0] | {"content": f"{messages[0]['content']}\n\n{instructions}"}, *messages[1:]]
+    return [{"role": "system", "content": instructions}, *messages]
 
 
-def with_calls_told(messages: list[Json], form: CallFormat) -> list[Json]:
-    """The results of one turn's calls become one message of the user."""
-    told: list[Json] = []
+def with_calls_told(messages: list[Json], call_format: CallFormat) -> list[Json]:
+    """Writes tool calls into the assistant's text, and each turn's results into one user message."""
+    rewritten: list[Json] = []
     for are_results, run in groupby(messages, lambda message: message["role"] == "tool"):
         if are_results:
             results = (f"<tool_response>\n{message['content']}\n</tool_response>" for message in run)
-            told.append({"role": "user", "content": "\n".join(results)})
+            rewritten.append({"role": "user", "content": "\n".join(results)})
         else:
-            told += (_with_calls(message, form) for message in run)
-    return told
+            rewritten += (_inline_calls(message, call_format) for message in run)
+    return rewritten
 
 
-def with_calls_after_text(messages: list[Json], form: CallFormat) -> list[Json]:
-    """A message that has both text and calls becomes the text that the model would have written for both."""
-    return [_with_calls(message, form) if message["content"].strip() else message for message in messages]
+def with_calls_after_text(messages: list[Json], call_format: CallFormat) -> list[Json]:
+    """Turns a message with both text and calls into the text that the model would have written for both."""
+    return [_inline_calls(message, call_format) if message["content"].strip() else message for message in messages]
 
 
 def with_calls_apart(messages: list[Json]) -> list[Json]:
-    """Each call becomes a message of its own. A result follows the call with its id, or else that in its place."""
-    turns: list[list[Json]] = []  # a message, and the results behind it
+    """Gives each call a message of its own. A result follows the call with its id, or else the one at its index."""
+    turns: list[list[Json]] = []  # a message, and the tool results after it
     for message in messages:
         if message["role"] == "tool" and turns:
             turns[-1].append(message)
         else:
             turns.append([message])
-    return [message for first, *results in turns for message in _apart(first, results)]
+    return [message for first, *results in turns for message in _split_calls(first, results)]
 
 
-def _apart(message: Json, results: list[Json]) -> list[Json]:
+def _split_calls(message: Json, results: list[Json]) -> list[Json]:
     if len(calls := message.get("tool_calls", [])) < 2:
         return [message, *results]
     rest = {"role": "assistant", "content": ""}
@@ -59,18 +62,20 @@ def _apart(message: Json, results: list[Json]) -> list[Json]:
     return [each for turn in turns for each in turn]
 
 
-def _with_calls(message: Json, form: CallFormat) -> Json:
+def _inline_calls(message: Json, call_format: CallFormat) -> Json:
     if "tool_calls" not in message:
         return message
     functions = (call["function"] for call in message["tool_calls"])
-    calls = form.written([_json({"name": each["name"], form.arguments_key: each["arguments"]}) for each in functions])
+    calls = call_format.written(
+        [_dumps({"name": each["name"], call_format.arguments_key: each["arguments"]}) for each in functions]
+    )
     rest = {key: value for key, value in message.items() if key != "tool_calls"}
     return rest | {"content": "\n".join(filter(None, [message["content"], calls]))}
 
 
 def as_json_text(arguments: str | Json) -> str:
-    return arguments if isinstance(arguments, str) else _json(arguments)
+    return arguments if isinstance(arguments, str) else _dumps(arguments)
 
 
-def _json(value: object) -> str:
+def _dumps(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)

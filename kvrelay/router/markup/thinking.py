@@ -11,11 +11,11 @@ _SWITCHES = ("enable_thinking", "thinking")
 
 
 class ThinkingSwitches:
-    """A variable counts if its value changes what the template renders."""
+    """The template variables that turn reasoning on or off, or set its effort: those that change what it renders."""
 
     def __init__(self, template: Template, samples: list[Chat], is_opaque: bool) -> None:
-        """A template that `is_opaque` renders no sample, and is given every variable."""
-        self.prompts: set[str] = set()  # all that have been rendered
+        """An opaque template is one that renders no sample. It is given every variable."""
+        self.prompts: set[str] = set()  # every sample prompt rendered here
 
         def rendered(variables: dict[str, Any]) -> tuple[str, ...]:
             prompts = tuple(template.try_render(replace(chat, variables=variables)) for chat in samples)

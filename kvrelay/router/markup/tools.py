@@ -41,9 +41,11 @@ ToolChoice = Literal["none", "auto", "required"] | ChosenTools
 
 @dataclass(frozen=True, slots=True)
 class Offer:
-    functions: list[Function]  # that may be called
-    is_required: bool
-    is_single: bool
+    """The functions that the model may call in this reply, as `tool_choice` and `parallel_tool_calls` decide."""
+
+    functions: list[Function]
+    is_required: bool  # the reply must have a call
+    is_single: bool  # the reply may have at most one
 
     @property
     def needs_grammar(self) -> bool:
@@ -51,6 +53,7 @@ class Offer:
 
 
 def offer_of(tools: list[Tool], choice: ToolChoice, parallel: bool) -> Offer | None:
+    """Validates `tool_choice` against `tools`. None if no tool may be called."""
     declared = {tool.function.name: tool.function for tool in tools}
     if len(declared) < len(tools):
         raise RequestError("two of `tools` have the same name")

@@ -18,11 +18,11 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 # Other formats, such as playlists, have FFmpeg open the files and URLs that they name.
-_VIDEO, _SOUND = "mp4,matroska,avi", "wav,flac,mp3,ogg,aac,aiff,mp4,matroska"
+_VIDEO_FORMATS, _AUDIO_FORMATS = "mp4,matroska,avi", "wav,flac,mp3,ogg,aac,aiff,mp4,matroska"
 _SLACK_FRAMES = 1.5  # timestamps are rounded, and a last frame may have no duration
 
 
-def _opened(file: bytes, formats: str, what: str) -> InputContainer:
+def _open_container(file: bytes, formats: str, what: str) -> InputContainer:
     limits = {"format_whitelist": formats, "protocol_whitelist": "none", "max_pixels": str(MAX_PIXELS)}
     try:
         container = av.open(BytesIO(file), "r", options=limits, metadata_errors="ignore")
@@ -35,8 +35,8 @@ def _opened(file: bytes, formats: str, what: str) -> InputContainer:
 
 
 def measure_video(file: bytes) -> tuple[int, float]:
-    """Its frames, and how many it has a second. Nothing is decoded, and what a header says of them is not believed."""
-    with _opened(file, _VIDEO, "an animated image, or a video") as container:
+    """The video's frame count and frame rate, from its packets. Decodes nothing, and does not trust the header."""
+    with _open_container(file, _VIDEO_FORMATS, "an animated image, or a video") as container:
         if not container.streams.video:
             raise Unfit("has no video track")
         stream = container.streams.video[0]
@@ -50,33 +50,37 @@ def measure_video(file: bytes) -> tuple[int, float]:
                 start, end = min(start, at), max(end, at + (packet.duration or 0))
         seconds = max(0, end - start) * float(stream.time_base or 0)
         claimed = float(stream.average_rate or stream.guessed_rate or 0)  # for a browser's recording, 1,000
-        is_true = not seconds or abs(claimed * seconds - count) <= _SLACK_FRAMES  # and then it is the more exact
-        return count, claimed if is_true else count / seconds
+        is_plausible = (
+            not seconds or abs(claimed * seconds - count) <= _SLACK_FRAMES
+        )  # then the header is the more exact
+        return count, claimed if is_plausible else count / seconds
 
 
-def frames_of(file: bytes, wanted: list[int]) -> Iterator["Image"]:
-    """The frames with these numbers, turned upright: a phone leaves that to the player."""
-    with _opened(file, _VIDEO, "a video") as container:
+def frames_of(file: bytes, indices: list[int]) -> Iterator["Image"]:
+    """The frames with these indices, rotated upright: a phone leaves that to the player."""
+    with _open_container(file, _VIDEO_FORMATS, "a video") as container:
         container.streams.video[0].codec_context.options = {"max_pixels": str(MAX_PIXELS)}
-        for index, frame in enumerate(islice(container.decode(video=0), wanted[-1] + 1)):
-            if index in wanted:
+        for index, frame in enumerate(islice(container.decode(video=0), indices[-1] + 1)):
+            if index in indices:
                 yield frame.to_image().rotate(frame.rotation, expand=True)
 
 
-def samples_of(file: bytes, rate: int, most: int) -> NDArray[np.float32]:
-    """The mean of its channels, at this rate."""
-    with _opened(file, _SOUND, "a sound") as container:
+def samples_of(file: bytes, rate: int, max_samples: int) -> NDArray[np.float32]:
+    """The audio as mono samples at `rate`. Refuses a file that has more than `max_samples`."""
+    with _open_container(file, _AUDIO_FORMATS, "a sound") as container:
         if not container.streams.audio:
             raise Unfit("has no sound track")
         parts, count = [np.zeros(0, np.float32)], 0
-        for frame in _resampled(_sound_frames(container), rate):
+        for frame in _resampled(_audio_frames(container), rate):
             parts.append(frame.to_ndarray().reshape(frame.samples, -1).mean(1))
-            if (count := count + frame.samples) > most + rate // 10:  # lossy formats pad their last block
-                raise Unfit(f"is longer than the {most / rate:g} seconds that the model takes; cut it into several")
-    return np.concatenate(parts)[:most]
+            if (count := count + frame.samples) > max_samples + rate // 10:  # lossy formats pad their last block
+                raise Unfit(
+                    f"is longer than the {max_samples / rate:g} seconds that the model takes; cut it into several"
+                )
+    return np.concatenate(parts)[:max_samples]
 
 
-def _sound_frames(container: InputContainer) -> Iterator[av.AudioFrame]:
+def _audio_frames(container: InputContainer) -> Iterator[av.AudioFrame]:
     for packet in container.demux(container.streams.audio[0]):
         try:
             yield from packet.decode()
@@ -87,7 +91,7 @@ def _sound_frames(container: InputContainer) -> Iterator[av.AudioFrame]:
 
 
 def _resampled(frames: Iterator[av.AudioFrame], rate: int) -> Iterator[av.AudioFrame]:
-    """A stream may change its rate or its channels on the way."""
+    """Resamples each run of like frames apart, as a stream may change its rate or its channels on the way."""
     for _, run in groupby(frames, lambda frame: (frame.format.name, frame.layout.name, frame.sample_rate)):
         resampler = av.AudioResampler("flt", rate=rate)
         for frame in chain(run, [None]):

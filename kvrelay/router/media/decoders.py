@@ -21,21 +21,24 @@ from kvrelay.router.media.jobs import JOB_SECONDS, Decoded, Job
 
 REMEMBERED_BYTES = 256 * 2**20
 
-_MOST_PROCESSES = 8
-_ENTRY_BYTES = 2**14  # beside its pieces
-_COMMAND = [sys.executable, "-P", "-m", "kvrelay.router.media.worker"]
+_MAX_PROCESSES = 8
+_ENTRY_BYTES = 2**14  # the overhead of a cache entry
+_WORKER_COMMAND = [sys.executable, "-P", "-m", "kvrelay.router.media.worker"]
 
 
 class Decoders:
-    """A process starts when all others are busy."""
+    """The worker processes that decode media, with an LRU cache of their results: a chat repeats its images.
+
+    A process starts only when all others are busy.
+    """
 
     def __init__(self) -> None:
-        self.count = min(_MOST_PROCESSES, max(2, host.cores() // 2))
-        self._threads, self._idle = ThreadPoolExecutor(self.count, "media"), LifoQueue[_Process]()
-        self.processes = [_Process() for _ in range(self.count)]
+        self.count = min(_MAX_PROCESSES, max(2, host.cores() // 2))
+        self._threads, self._idle = ThreadPoolExecutor(self.count, "media"), LifoQueue[_WorkerProcess]()
+        self.processes = [_WorkerProcess() for _ in range(self.count)]
         for process in self.processes:
             self._idle.put(process)
-        self._remembered: OrderedDict[bytes, Decoded] = OrderedDict()
+        self._cache: OrderedDict[bytes, Decoded] = OrderedDict()
         self._bytes, self._lock = 0, threading.Lock()
 
     async def decode(self, job: Job) -> Decoded:
@@ -48,31 +51,31 @@ class Decoders:
 
     def _decode(self, job: Job) -> Decoded:
         key = sha256(message := encode(job)).digest()
-        if not (decoded := self._remembered.get(key)):
+        if not (decoded := self._cache.get(key)):
             process = self._idle.get()
             try:
                 decoded = process.answer(message)
             finally:
                 self._idle.put(process)
         if not decoded.error:
-            self._remember(key, decoded)
+            self._store(key, decoded)
         return decoded
 
-    def _remember(self, key: bytes, decoded: Decoded) -> None:
+    def _store(self, key: bytes, decoded: Decoded) -> None:
         with self._lock:
-            if self._remembered.pop(key, None) is None:
+            if self._cache.pop(key, None) is None:
                 self._bytes += decoded.size + _ENTRY_BYTES
-            self._remembered[key] = decoded
+            self._cache[key] = decoded
             while self._bytes > REMEMBERED_BYTES:
-                self._bytes -= self._remembered.popitem(last=False)[1].size + _ENTRY_BYTES
+                self._bytes -= self._cache.popitem(last=False)[1].size + _ENTRY_BYTES
 
 
-class _Process:
+class _WorkerProcess:
     child: Confined | None = None
 
     def answer(self, message: bytes) -> Decoded:
         child = self.child if self.child and self.child.poll() is None else self._start()
-        if reply := child.ask(message, 2 * JOB_SECONDS):  # its own alarm comes first, unless it is stopped
+        if reply := child.ask(message, 2 * JOB_SECONDS):  # its own alarm fires first, unless it is frozen
             return decode(reply, type=Decoded)
         is_late = child.returncode == -signal.SIGALRM
         return Decoded(error=f"takes over {JOB_SECONDS} s to decode" if is_late else "has crashed its decoder")
@@ -84,8 +87,8 @@ class _Process:
 
     def _start(self) -> Confined:
         environment = os.environ | {"OPENBLAS_NUM_THREADS": "1"}  # each thread's buffers count against its memory
-        try:  # codecs say much about a damaged file, which is not for our log
-            self.child = Confined(_COMMAND, stderr=subprocess.DEVNULL, env=environment)
+        try:  # codecs print a lot about a damaged file, which does not belong in our log
+            self.child = Confined(_WORKER_COMMAND, stderr=subprocess.DEVNULL, env=environment)
         except OSError as error:
             raise RequestError(
                 f"no process can be started to decode media: {error}", HTTPStatus.SERVICE_UNAVAILABLE

@@ -10,7 +10,7 @@ from kvrelay.router.media.jobs import Unfit
 
 
 def blocks_of(file: bytes, encoder: MediaEncoder) -> list[tuple[bytes, int]]:
-    """Cuts a .npy file of the encoder's output into pieces: each one's `Piece.data`, and its number of rows."""
+    """Splits precomputed encoder output, a .npy file, into pieces: each one's data, and its number of rows."""
     try:
         array = np.lib.format.read_array(BytesIO(file), allow_pickle=False)
     except ValueError:

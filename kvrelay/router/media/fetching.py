@@ -16,20 +16,22 @@ _REDIRECTS = 301, 302, 303, 307, 308
 
 
 class Fetcher:
-    """It uses no proxy, sends no credentials, keeps no cookies and inflates nothing."""
+    """Downloads media from the hosts in --media-hosts. Uses no proxy, credentials, cookies or decompression."""
 
     def __init__(self, hosts: str | None) -> None:
-        self._allowed = {place for entry in (hosts or "").replace(",", " ").split() for place in _places(entry)}
+        self._allowed = {
+            endpoint for entry in (hosts or "").replace(",", " ").split() for endpoint in _parse_host(entry)
+        }
 
     async def fetch(self, address: str, on_bytes: Callable[[int], None]) -> bytes:
-        """`on_bytes` hears of each part as it comes, and raises when it is too much."""
+        """The file at a URL. `on_bytes` is called with the size of each chunk, and raises to stop the download."""
         try:
             url = self._checked(URL(address))
-            async with asyncio.timeout(FETCH_SECONDS), _session() as session:
+            async with asyncio.timeout(FETCH_SECONDS), _client_session() as session:
                 for _ in range(1 + MAX_REDIRECTS):
                     async with session.get(url, allow_redirects=False) as reply:
                         if reply.status not in _REDIRECTS or "Location" not in reply.headers:
-                            return await _body(reply, on_bytes)
+                            return await _read_body(reply, on_bytes)
                         url = self._checked(url.join(URL(reply.headers["Location"])), "redirects to")
         except TimeoutError:
             raise Unfit(f"did not arrive within {FETCH_SECONDS} seconds") from None
@@ -38,7 +40,7 @@ class Fetcher:
         raise Unfit(f"redirects over {MAX_REDIRECTS} times")
 
     def _checked(self, url: URL, verb: str = "is") -> URL:
-        """The very object that is checked is then dialled, so no two parsers can disagree."""
+        """The URL, if it is allowed. The same object is then fetched, so that no two parsers can disagree about it."""
         if url.scheme not in ("http", "https") or url.raw_user or url.raw_password:
             raise Unfit(f"{verb} a URL that is not http or https, or has a user; local paths are never read")
         if (url.raw_host, url.port) not in self._allowed:
@@ -46,7 +48,7 @@ class Fetcher:
         return url
 
 
-def _places(entry: str) -> list[tuple[str, int]]:
+def _parse_host(entry: str) -> list[tuple[str, int]]:
     try:
         url = URL(f"//{entry}")
         if url.raw_host and not set(entry) & set("/*@?#"):
@@ -56,12 +58,12 @@ def _places(entry: str) -> list[tuple[str, int]]:
     raise StartupError(f"--media-hosts takes HOST or HOST:PORT, without scheme, path or wildcard, not {entry!r}")
 
 
-def _session() -> aiohttp.ClientSession:
+def _client_session() -> aiohttp.ClientSession:
     headers = {"Accept-Encoding": "identity"}
     return aiohttp.ClientSession(cookie_jar=aiohttp.DummyCookieJar(), headers=headers, auto_decompress=False)
 
 
-async def _body(reply: aiohttp.ClientResponse, on_bytes: Callable[[int], None]) -> bytes:
+async def _read_body(reply: aiohttp.ClientResponse, on_bytes: Callable[[int], None]) -> bytes:
     if reply.status != 200:
         raise Unfit(f"cannot be fetched: its host answers {reply.status}")
     parts = []

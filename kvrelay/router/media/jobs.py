@@ -17,19 +17,23 @@ Form = Literal["file", "frames", "features"]
 
 
 class Job(Struct, frozen=True):
+    """One media item for a worker process to decode."""
+
     recipe: Recipe
     kind: Kind
     form: Form
     files: list[str | int]  # base64, or an index into `fetched`
     fetched: list[bytes]
     options: Item  # without its files
-    salt: str  # so that a quick answer does not tell one tenant what another has sent
+    salt: str  # part of the cache key, so that a quick answer does not tell one tenant what another has sent
 
 
 class Decoded(Struct, frozen=True):
-    pieces: list[Piece] = []  # they all start at 0
-    text: str | None = None  # that stands in for the medium's mark, if it is known
-    error: str = ""  # what is wrong with the medium, to follow its field's name
+    """A worker's answer: the encoder's inputs for one media item, or an error."""
+
+    pieces: list[Piece] = []  # not yet placed in the prompt: all start at 0
+    text: str | None = None  # the placeholders that replace the item's tag, if known
+    error: str = ""  # what is wrong with the item, worded to follow its field's name
 
     @property
     def size(self) -> int:
@@ -37,4 +41,4 @@ class Decoded(Struct, frozen=True):
 
 
 class Unfit(Exception):
-    """A medium cannot be used. The message is worded to follow its field's name, like `Decoded.error`."""
+    """A media item cannot be used. The message is worded to follow its field's name, like `DecodedMedia.error`."""

@@ -11,10 +11,11 @@ from msgspec import Struct
 from kvrelay.protocol.errors import RequestError
 from kvrelay.router.media.items import KINDS, Item, Kind, Medium
 
-_SIGN = f"\ufdd0{secrets.token_hex(8)}\ufdd0"  # random, so that no client can type it
-SIGNS = re.compile(f"{_SIGN}({'|'.join(KINDS)}){_SIGN}")
-_KINDS: dict[str, Kind] = {f"{kind}_{form}": kind for kind in KINDS for form in ("url", "embeds")}
-_KINDS["input_audio"] = "audio"
+# Until the chat template runs, a message's content is one string, with a sentinel in place of each media item.
+_SENTINEL = f"\ufdd0{secrets.token_hex(8)}\ufdd0"  # random, so that no client can type it
+SIGNS = re.compile(f"{_SENTINEL}({'|'.join(KINDS)}){_SENTINEL}")
+_PART_MODALITIES: dict[str, Kind] = {f"{kind}_{form}": kind for kind in KINDS for form in ("url", "embeds")}
+_PART_MODALITIES["input_audio"] = "audio"
 
 
 class InputAudio(Struct):
@@ -23,6 +24,8 @@ class InputAudio(Struct):
 
 
 class Part(Struct):
+    """One part of a chat message's content."""
+
     type: Literal[
         "text",
         "refusal",
@@ -45,13 +48,13 @@ class Part(Struct):
     audio_embeds: str | Item | None = None
 
     def __post_init__(self) -> None:
-        for name in ("text", *_KINDS):
+        for name in ("text", *_PART_MODALITIES):
             if name != self.type and getattr(self, name):  # the model would never see it
                 raise ValueError(f"a part of type `{self.type}` has no use for `{name}`; give that a part of its own")
 
     @property
     def kind(self) -> Kind | None:
-        return _KINDS.get(self.type)
+        return _PART_MODALITIES.get(self.type)
 
     @property
     def value(self) -> str | Item | InputAudio:
@@ -60,27 +63,29 @@ class Part(Struct):
             raise RequestError(f"in `messages`, a part of `content` lacks its `{self.type}`")
         return value
 
-    def medium(self, kind: Kind, place: str) -> Medium:
+    def medium(self, modality: Kind, path: str) -> Medium:
         value = self.value.data if isinstance(self.value, InputAudio) else self.value
         if isinstance(value, str):
             value = Item(feature=value) if self.type.endswith("embeds") else Item(value)
-        return Medium(kind, f"{place}.{self.type}", value)
+        return Medium(modality, f"{path}.{self.type}", value)
 
 
-def sign_of(kind: Kind) -> str:
-    return f"{_SIGN}{kind}{_SIGN}"
+def sign_of(modality: Kind) -> str:
+    return f"{_SENTINEL}{modality}{_SENTINEL}"
 
 
 def joined(parts: list[Part]) -> str:
-    """Only neighbouring texts get a line break between them: what goes around a medium is up to the template."""
+    """A message's content as one string. Only adjacent texts get a line break: the template decides around media."""
     runs = groupby(parts, lambda part: part.kind)
-    return "".join(sign_of(kind) * len([*run]) if kind else "\n".join(str(p.value) for p in run) for kind, run in runs)
+    return "".join(
+        sign_of(modality) * len([*run]) if modality else "\n".join(str(p.value) for p in run) for modality, run in runs
+    )
 
 
-def media_in(role: str, content: str | list[Part] | None, place: str) -> Iterator[Medium]:
+def media_in(role: str, content: str | list[Part] | None, path: str) -> Iterator[Medium]:
     for index, part in enumerate(content if isinstance(content, list) else ()):
-        if kind := part.kind:
-            medium = part.medium(kind, f"{place}.content[{index}]")
+        if modality := part.kind:
+            item = part.medium(modality, f"{path}.content[{index}]")
             if role != "user":
-                raise medium.fault("can only be in a message of the user")
-            yield medium
+                raise item.fault("can only be in a message of the user")
+            yield item

@@ -14,14 +14,14 @@ _FORMATS = "JPEG", "PNG", "WEBP", "GIF", "AVIF", "BMP", "TIFF"
 
 
 def set_limits() -> None:
-    """Pillow then checks each header before it decodes, also those of later frames."""
+    """Makes Pillow check each header against `MAX_PIXELS` before it decodes, also those of later frames."""
     Image.MAX_IMAGE_PIXELS = MAX_PIXELS
     warnings.simplefilter("error", Image.DecompressionBombWarning)
     PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY  # an editor's history can be longer than its 1 MiB
 
 
 def opened(file: bytes) -> Image.Image | None:
-    """Only its header is read."""
+    """Reads an image's header. None if the file is not an image in an allowed format."""
     Image.init()
     try:
         return Image.open(BytesIO(file), formats=[name for name in _FORMATS if name in Image.OPEN])
@@ -38,6 +38,7 @@ def picture(file: bytes) -> Image.Image:
 
 
 def as_shown(image: Image.Image) -> Image.Image:
+    """The image as a viewer would show it: upright, in 8-bit RGB, and on white."""
     image = image.copy()  # this decodes it, and leaves an animation free to go on
     with suppress(Exception):  # viewers ignore damaged EXIF data too
         ImageOps.exif_transpose(image, in_place=True)

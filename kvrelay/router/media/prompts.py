@@ -1,4 +1,4 @@
-"""One prompt's media, and their places among its tokens."""
+"""Places a prompt's media among its tokens, by expanding each media tag into placeholder tokens."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -23,76 +23,85 @@ class Loaded(NamedTuple):
 
 
 class PromptMedia:
-    """A prompt has a mark, like `<image>`, for each medium; or, from a processor, a placeholder for each row."""
+    """The media of one prompt.
+
+    The prompt has a tag, such as `<image>`, for each item. Or it has been through a processor already, and has a
+    placeholder token for each row of the encoder's output.
+    """
 
     def __init__(self, media: list[Medium]) -> None:
         if len(media) > MAX_PROMPT_ITEMS:
             raise media[MAX_PROMPT_ITEMS].fault(f"is beyond the limit of {MAX_PROMPT_ITEMS} media in a prompt")
         self.unread, self.loaded = media, list[Loaded]()
         self.pieces: list[Piece] = []  # at their positions, once `encode` has found those
-        self.field = " and ".join(dict.fromkeys(f"`{medium.field.partition('[')[0]}`" for medium in media))
+        self.field = " and ".join(dict.fromkeys(f"`{item.field.partition('[')[0]}`" for item in media))
 
     def encode(self, tokenizer: Tokenizer, prompt: Prompt, limit: int) -> list[int]:
+        """Tokenizes the prompt with its tags expanded, and records in `pieces` where each piece starts."""
         assert tokenizer.config.media_encoder is not None
         placeholder = tokenizer.config.media_encoder.placeholder
         if (rows := sum(piece.rows for each in self.loaded for piece in each.decoded.pieces)) > limit:
             raise PromptTooLong(f"the media in {self.field} take {rows} tokens, over the limit of {limit}")
         if isinstance(prompt, Ids):
-            ids, order = self._in_ids(prompt.decode(limit), placeholder, tokenizer, limit), self._of_one_kind()
+            ids, order = self._expand_ids(prompt.decode(limit), placeholder, tokenizer, limit), self._of_one_modality()
         elif isinstance(prompt, str):
-            text, order = self._in_text(prompt)
+            text, order = self._expand_text(prompt)
             ids = tokenizer.encode(text, limit)
         else:
-            text, order = self._in_text(tokenizer.render(prompt, limit))
+            text, order = self._expand_text(tokenizer.render(prompt, limit))
             ids = tokenizer.encode_rendered(text, limit)
-        places, at = np.flatnonzero(np.array(ids, object) == placeholder), 0
+        positions, at = np.flatnonzero(np.array(ids, object) == placeholder), 0
         for piece in (piece for each in order for piece in each.decoded.pieces):
-            if len(places) != rows or places[at + piece.rows - 1] - places[at] >= piece.rows:
-                raise self._mismatch(f"; or {rows} tokens of id {placeholder} in runs, where it has {len(places)}")
-            self.pieces.append(replace(piece, start=int(places[at])))
+            if len(positions) != rows or positions[at + piece.rows - 1] - positions[at] >= piece.rows:
+                raise self._mismatch(f"; or {rows} tokens of id {placeholder} in runs, where it has {len(positions)}")
+            self.pieces.append(replace(piece, start=int(positions[at])))
             at += piece.rows
         return ids
 
     def release(self) -> None:
-        """In place, as the list is in the sequences' `Extras`, which a dump keeps for long."""
+        """Frees the media's bytes. `pieces` changes in place: sequences refer to it, and a dump keeps those."""
         self.unread, self.loaded, self.pieces[:] = [], [], [piece.blank() for piece in self.pieces]
 
-    def _in_text(self, text: str) -> tuple[str, list[Loaded]]:
-        by_mark = {MARKS[a.kind]: [b for b in self.loaded if b.kind == a.kind] for a in self.loaded}
-        if any(text.count(mark) != len(media) for mark, media in by_mark.items()):
-            if len(by_mark) > 1:
+    def _expand_text(self, text: str) -> tuple[str, list[Loaded]]:
+        by_tag = {MARKS[a.kind]: [b for b in self.loaded if b.kind == a.kind] for a in self.loaded}
+        if any(text.count(tag) != len(media) for tag, media in by_tag.items()):
+            if len(by_tag) > 1:
                 raise self._mismatch()
             return text, self.loaded
-        queues = {mark: iter(media) for mark, media in by_mark.items()}
-        parts = re.split(f"({'|'.join(map(re.escape, by_mark))})", text)
-        order = [next(queues[mark]) for mark in parts[1::2]]
-        parts[1::2] = self._texts(order)
+        queues = {tag: iter(media) for tag, media in by_tag.items()}
+        parts = re.split(f"({'|'.join(map(re.escape, by_tag))})", text)
+        order = [next(queues[tag]) for tag in parts[1::2]]
+        parts[1::2] = self._placeholder_texts(order)
         return "".join(parts), order
 
-    def _in_ids(self, ids: list[int], placeholder: int, tokenizer: Tokenizer, limit: int) -> list[int]:
+    def _expand_ids(self, ids: list[int], placeholder: int, tokenizer: Tokenizer, limit: int) -> list[int]:
         if ids.count(placeholder) != len(self.loaded):
             return ids
         if self.loaded[0].kind == "audio":  # its text is nothing but placeholders, so it needs no tokenizer
             runs = ([placeholder] * sum(piece.rows for piece in each.decoded.pieces) for each in self.loaded)
         else:
-            runs = (tokenizer.encode(text, limit, add_special_tokens=False) for text in self._texts(self.loaded))
+            runs = (
+                tokenizer.encode(text, limit, add_special_tokens=False) for text in self._placeholder_texts(self.loaded)
+            )
         return [each for token in ids for each in (next(runs) if token == placeholder else [token])]
 
-    def _of_one_kind(self) -> list[Loaded]:
+    def _of_one_modality(self) -> list[Loaded]:
         if len({each.kind for each in self.loaded}) > 1:
             raise RequestError(f"{self.field} together need a prompt of text: ids do not say which comes where")
         return self.loaded
 
-    def _texts(self, media: list[Loaded]) -> Iterator[str]:
+    def _placeholder_texts(self, media: list[Loaded]) -> Iterator[str]:
         for each in media:
             if each.decoded.text is None:
                 raise RequestError(f"in {self.field}, the features of several tiles need their `grid`")
             yield each.decoded.text
 
     def _mismatch(self, more: str = "") -> RequestError:
-        kinds = [each.kind for each in self.loaded]
-        marks = " and ".join(f"{kinds.count(kind)} of {MARKS[kind]}" for kind in dict.fromkeys(kinds))
-        return RequestError(f"for the media in {self.field}, the prompt needs exactly {marks}{more}")
+        modalities = [each.kind for each in self.loaded]
+        tags = " and ".join(
+            f"{modalities.count(modality)} of {MARKS[modality]}" for modality in dict.fromkeys(modalities)
+        )
+        return RequestError(f"for the media in {self.field}, the prompt needs exactly {tags}{more}")
 
 
 def media_of(media: Iterable[Medium]) -> PromptMedia | None:

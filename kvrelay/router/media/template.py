@@ -14,39 +14,52 @@ from kvrelay.router.text.chat import Template
 
 Json = dict[str, Any]
 
-_SPELT = MARKS | {"audio": f"<|audio_bos|>{MARKS['audio']}<|audio_eos|>\n"}  # where a template has no words of its own
+# How a media item is written if the template does not render it.
+_MEDIA_AS_TEXT = MARKS | {"audio": f"<|audio_bos|>{MARKS['audio']}<|audio_eos|>\n"}
 
 
-class _Saved(Struct):
+class _ChatTemplateFile(Struct):
     chat_template: str
 
 
 class MediaTemplate(Template):
-    """Some templates take only strings, some only lists, and few know video. This one is tried out to see which."""
+    """The chat template of a model that takes images, video or audio.
+
+    Some templates take only strings, some only lists of parts, and few know video. A trial render finds out which.
+    """
 
     media_marks = tuple(MARKS.values())
 
     def __init__(self, pretrained: Any, custom: str | None, folder: Path, encoder: MediaEncoder) -> None:
-        if (path := folder / "chat_template.json").exists():  # the processor's, which a tokenizer does not read
-            pretrained.chat_template = read_json(path, _Saved).chat_template
-        self._kind: Kind = "image" if isinstance(encoder, TileEncoder) else "audio"
+        # the processor's template, which a tokenizer does not read
+        if (path := folder / "chat_template.json").exists():
+            pretrained.chat_template = read_json(path, _ChatTemplateFile).chat_template
+        self._modality: Kind = "image" if isinstance(encoder, TileEncoder) else "audio"
         self._takes_parts = True
         super().__init__(pretrained, custom)
-        self._takes_parts = self.shows(sign_of(self._kind), MARKS[self._kind])
+        self._takes_parts = self.shows(sign_of(self._modality), MARKS[self._modality])
 
-    def _arranged(self, messages: list[Json]) -> list[Json]:
+    def _format_messages(self, messages: list[Json]) -> list[Json]:
         return [message | {"content": self._content(message["content"])} for message in messages]
 
     def _content(self, text: str) -> str | list[Json]:
-        texts_and_kinds = SIGNS.split(text)
-        if self._takes_strings and (not self._takes_parts or len(texts_and_kinds) == 1):
-            return SIGNS.sub(lambda sign: _SPELT[sign[1]], text)
-        parts = [self._part(each) if at % 2 else _text(each) for at, each in enumerate(texts_and_kinds) if each]
-        return parts or [_text("")]
+        texts_and_modalities = SIGNS.split(text)
+        if self._takes_strings and (not self._takes_parts or len(texts_and_modalities) == 1):
+            return SIGNS.sub(lambda sentinel: _MEDIA_AS_TEXT[sentinel[1]], text)
+        parts = [
+            self._media_part(each) if at % 2 else _text_part(each)
+            for at, each in enumerate(texts_and_modalities)
+            if each
+        ]
+        return parts or [_text_part("")]
 
-    def _part(self, kind: str) -> Json:
-        return {"type": kind, kind: ""} if kind == self._kind and self._takes_parts else _text(_SPELT[kind])
+    def _media_part(self, modality: str) -> Json:
+        return (
+            {"type": modality, modality: ""}
+            if modality == self._modality and self._takes_parts
+            else _text_part(_MEDIA_AS_TEXT[modality])
+        )
 
 
-def _text(text: str) -> Json:
+def _text_part(text: str) -> Json:
     return {"type": "text", "text": text}

@@ -10,6 +10,7 @@ _XING = re.compile(rb"(?s)\xff.{12,37}(?:Xing|Info)\0\0\0[\x03\x07\x0b\x0f]....(
 
 
 def is_cut_short(file: bytes) -> bool:
+    """Whether a file ends before its container says it should. FFmpeg would silently decode as much as there is."""
     if file.startswith((b"RIFF", b"FORM")):  # WAV and AVI, or AIFF
         size = int.from_bytes(file[4:8], "little" if file.startswith(b"RIFF") else "big")
         return len(file) + _SLACK_BYTES < size < _UNKNOWN_SIZE
@@ -23,7 +24,10 @@ def is_cut_short(file: bytes) -> bool:
 
 
 def _end_of_segment(file: bytes) -> int:
-    """A size has one more byte than it has leading zero bits. A live recording's is unknown, and all ones."""
+    """The end of a Matroska segment, or 0 for a live recording, whose size is all ones.
+
+    The size field has one more byte than it has leading zero bits.
+    """
     at = file.index(_SEGMENT) + len(_SEGMENT)
     width = 9 - file[at].bit_length()
     unknown = 2 ** (7 * width) - 1
@@ -32,14 +36,14 @@ def _end_of_segment(file: bytes) -> int:
 
 
 def _end_of_last_page(file: bytes) -> int:
-    """An Ogg page's header of 27 bytes ends in the number of its segments, whose sizes follow."""
+    """The end of the last Ogg page. Its 27-byte header ends in the number of its segments, whose sizes follow."""
     table = file.rindex(_OGG_PAGE) + 27
     segments = int.from_bytes(file[table - 1 : table])
     return table + segments + sum(file[table : table + segments])
 
 
 def _end_of_media_boxes(file: bytes) -> int:
-    """Other boxes do not count, as some cameras put data of their own behind an MP4."""
+    """The end of an MP4's last media box. Other boxes do not count, as some cameras append data of their own."""
     at = end = 0
     while at < len(file):
         size, kind = int.from_bytes(file[at : at + 4]), file[at + 4 : at + 8]
@@ -54,7 +58,7 @@ def _end_of_media_boxes(file: bytes) -> int:
 
 
 def _size_of_mp3(file: bytes) -> int:
-    """As the Xing header in its first frame says, or 0. An ID3 tag may come first, whose size has 7 bits to a byte."""
+    """The size in an MP3's Xing header, or 0. An ID3 tag may come first, whose size has 7 bits to a byte."""
     tag = 10 + sum(byte << 7 * at for at, byte in enumerate(file[9:5:-1])) if file.startswith(b"ID3") else 0
     header = _XING.match(file, tag)
     return int.from_bytes(header[1]) if header else 0

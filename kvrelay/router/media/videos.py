@@ -12,29 +12,29 @@ from kvrelay.router.media.jobs import MAX_FILE_FRAMES, Unfit
 from kvrelay.router.media.recipes import TileRecipe
 from kvrelay.router.media.tiling import as_tile
 
-_UNTIMED_MILLISECONDS = 100  # for which browsers show a frame that has no duration
+_UNTIMED_MILLISECONDS = 100  # how long browsers show a frame that has no duration
 
 
 def sampled(file: bytes, recipe: TileRecipe) -> tuple[list[bytes], list[float], float]:
-    """A tile for each frame that is taken, the times of those, and the whole length, in seconds."""
+    """Samples a video or an animated image: a tile per sampled frame, their timestamps, and the duration in seconds."""
     if image := pictures.opened(file):
-        (count, fps), frames_of = _measure_animation(image), partial(_frames_of_animation, image)
+        (count, fps), read_frames = _measure_animation(image), partial(_frames_of_animation, image)
     else:
         from kvrelay.router.media import containers  # animations need no FFmpeg
 
-        (count, fps), frames_of = containers.measure_video(file), partial(containers.frames_of, file)
+        (count, fps), read_frames = containers.measure_video(file), partial(containers.frames_of, file)
     if count > MAX_FILE_FRAMES:
         raise Unfit(f"has over {MAX_FILE_FRAMES} frames")
     if not (count and fps):
         raise Unfit("has no frames, or no frame rate")
-    wanted = chosen(count, fps, recipe)
-    if not (tiles := [as_tile(frame, recipe) for frame in frames_of(wanted)]):
+    indices = chosen(count, fps, recipe)
+    if not (tiles := [as_tile(frame, recipe) for frame in read_frames(indices)]):
         raise Unfit("has no frame that can be decoded")
-    return tiles, [index / fps for index in wanted[: len(tiles)]], count / fps
+    return tiles, [index / fps for index in indices[: len(tiles)]], count / fps
 
 
 def chosen(count: int, fps: float, recipe: TileRecipe) -> list[int]:
-    """Evenly spread. A long video loses a second at each end."""
+    """The frames to sample, evenly spread as by SmolVLM's processor. A long video loses a second at each end."""
     seconds, first, last = count / fps, 0, count - 1
     if seconds - 2 > recipe.max_frames * recipe.fps and int(fps) < min(last, int(count - fps)):
         first, last = int(fps), min(last, int(count - fps))
@@ -50,7 +50,7 @@ def _measure_animation(image: Image.Image) -> tuple[int, float]:
     return len(durations), 1000 * len(durations) / sum(durations)
 
 
-def _frames_of_animation(image: Image.Image, wanted: list[int]) -> Iterator[Image.Image]:
-    for index in wanted:
+def _frames_of_animation(image: Image.Image, indices: list[int]) -> Iterator[Image.Image]:
+    for index in indices:
         image.seek(index)
         yield pictures.as_shown(image)

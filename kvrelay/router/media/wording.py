@@ -1,8 +1,9 @@
-"""The text that a medium becomes in a prompt, as the model was trained to read it."""
+"""The placeholder text that a media item becomes in a prompt, in the format that the model was trained on."""
 
 from datetime import timedelta
 
-MARKS = {"image": "<image>", "video": "<video>", "audio": "<|AUDIO|>"}  # one for each medium, in a client's prompt
+# A client's prompt has one tag for each media item.
+MARKS = {"image": "<image>", "video": "<video>", "audio": "<|AUDIO|>"}
 
 _BORDER = "<fake_token_around_image>"
 _SMALL = "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen"
@@ -11,7 +12,7 @@ _TENS = {2: "twenty", 3: "thirty", 4: "forty", 5: "fifty", 6: "sixty"}
 
 
 def of_image(grid: tuple[int, int] | None, tile_rows: int) -> str:
-    """The tiles of the grid, if it is cut into any, and then one that has all of it."""
+    """The placeholders for the grid's tiles, if the image is split, and then for one tile with the whole image."""
     tile = MARKS["image"] * tile_rows
     whole = f"{_BORDER}<global-img>{tile}{_BORDER}"
     if grid is None:

@@ -20,8 +20,12 @@ def decode(job: Job) -> Decoded:
     try:
         files = [job.fetched[each] if isinstance(each, int) else _from_base64(each) for each in job.files]
         if job.form == "features":
-            return _features(job, files[0])
-        return _tiles(job, job.recipe, files) if isinstance(job.recipe, TileRecipe) else _sound(job.recipe, files[0])
+            return _decode_features(job, files[0])
+        return (
+            _decode_visual(job, job.recipe, files)
+            if isinstance(job.recipe, TileRecipe)
+            else _decode_audio(job.recipe, files[0])
+        )
     except Unfit as error:
         return Decoded(error=str(error))
     except ModuleNotFoundError as error:
@@ -33,7 +37,7 @@ def decode(job: Job) -> Decoded:
 
 
 def _from_base64(text: str) -> bytes:
-    """In either alphabet, with line breaks or not, and padded or not."""
+    """Decodes base64 in either alphabet, with or without line breaks and padding."""
     try:
         bare = text.encode("ascii").translate(_URL_SAFE, b" \t\r\n").rstrip(b"=")
         return base64.b64decode(bare + b"=" * (-len(bare) % 4), validate=True)
@@ -41,7 +45,7 @@ def _from_base64(text: str) -> bytes:
         raise Unfit("is neither base64 nor a URL; local paths are never read") from None
 
 
-def _tiles(job: Job, recipe: TileRecipe, files: list[bytes]) -> Decoded:
+def _decode_visual(job: Job, recipe: TileRecipe, files: list[bytes]) -> Decoded:
     from kvrelay.router.media import pictures, tiling, videos  # each library is needed only for its own files
 
     pictures.set_limits()
@@ -51,21 +55,21 @@ def _tiles(job: Job, recipe: TileRecipe, files: list[bytes]) -> Decoded:
         text = wording.of_image(grid, rows)
     elif job.form == "frames":
         tiles = [tiling.as_tile(pictures.picture(file), recipe) for file in files]
-        text = _of_frames(len(tiles), job, recipe)
+        text = _frame_placeholders(len(tiles), job, recipe)
     else:
         tiles, times, seconds = videos.sampled(files[0], recipe)
         text = wording.of_video(times, seconds, rows)
     return Decoded([_piece(tile, rows) for tile in tiles], text)
 
 
-def _sound(recipe: SoundRecipe, file: bytes) -> Decoded:
+def _decode_audio(recipe: SoundRecipe, file: bytes) -> Decoded:
     from kvrelay.router.media import containers
 
     data, rows = spectra.spectrum_of(containers.samples_of(file, recipe.sampling_rate, recipe.most_samples), recipe)
     return Decoded([_piece(data, rows)], wording.of_sound(rows))
 
 
-def _features(job: Job, file: bytes) -> Decoded:
+def _decode_features(job: Job, file: bytes) -> Decoded:
     recipe, grid, rows = job.recipe, job.options.grid, job.recipe.encoder.most_rows
     pieces = [_piece(*block, is_encoded=True) for block in features.blocks_of(file, recipe.encoder)]
     if isinstance(recipe, SoundRecipe):
@@ -75,13 +79,13 @@ def _features(job: Job, file: bytes) -> Decoded:
     if job.kind == "video":
         if len(pieces) > MAX_FRAMES:
             raise Unfit(f"has over {MAX_FRAMES} frames")
-        return Decoded(pieces, _of_frames(len(pieces), job, recipe))
+        return Decoded(pieces, _frame_placeholders(len(pieces), job, recipe))
     if grid and grid[0] * grid[1] + 1 != len(pieces):
         raise Unfit(f"has {len(pieces)} tiles, but its `grid` and the whole image make {grid[0] * grid[1] + 1}")
     return Decoded(pieces, wording.of_image(grid, rows) if grid or len(pieces) == 1 else None)
 
 
-def _of_frames(count: int, job: Job, recipe: TileRecipe) -> str:
+def _frame_placeholders(count: int, job: Job, recipe: TileRecipe) -> str:
     fps = job.options.fps or recipe.fps
     return wording.of_video([index / fps for index in range(count)], count / fps, recipe.encoder.most_rows)
 

@@ -27,16 +27,18 @@ from kvrelay.router.requests.fencing import Fencing, in_batches
 from kvrelay.router.routing.roster import NodeView
 
 COPIES = 2
-_REMEMBERED_SESSIONS = 2**14
+_MAX_CACHED_LOCATIONS = 2**14
 _POLL_SECONDS = 1.0
 _SUMMARY_ONLY = Query()
 
 
 @dataclass(frozen=True, slots=True)
 class Found:
-    answers: dict[NodeView, Shared]  # of all nodes that have answered
-    holders: dict[NodeView, Summary]  # of the open session, if there is one
-    is_sure: bool  # every node that was asked has answered, and no copy in doubt is left undecided
+    """What the decode nodes have answered about one session id."""
+
+    answers: dict[NodeView, Shared]  # from every node that answered
+    holders: dict[NodeView, Summary]  # the replicas of the open session, if there is one
+    is_sure: bool  # every node asked has answered, and no replica in doubt is left undecided
 
     @property
     def opened(self) -> int | None:
@@ -44,7 +46,7 @@ class Found:
 
     @property
     def current(self) -> list[NodeView]:
-        """The holders that have had room for every change."""
+        """The holders whose replicas are up to date: they have had room for every change."""
         return [node for node in self.holders if not self.answers[node].is_full]
 
     def has_turn(self, nodes: Iterable[NodeView]) -> bool:
@@ -52,75 +54,86 @@ class Found:
 
 
 @dataclass(frozen=True, slots=True)
-class _Whereabouts:
-    opened: int  # tells the session from others of its id
-    holders: dict[NodeView, int]  # with their `delistings`
+class _Location:
+    """Where a session's replicas were last seen."""
+
+    opened: int  # the generation, which distinguishes sessions that reuse an id
+    holders: dict[NodeView, int]  # each with its `delistings` at the time
 
     @property
     def is_current(self) -> bool:
-        """A holder that has been out of the directory may have missed turns."""
+        """Whether every holder has stayed in the directory. One that has left it may have missed turns."""
         return all(node.available and node.listed and node.delistings == then for node, then in self.holders.items())
 
 
 class Copies:
-    def __init__(self, desks: Desks) -> None:
-        self.fencing, self._desks = Fencing(desks), desks
-        self._whereabouts = OrderedDict[str, _Whereabouts]()  # by id, the most recently used last
-        self._mend_at = inf
-        self._relieved: set[NodeView] = set()  # that drain, and whose sessions have been copied
+    """Finds a session's replicas, and keeps `REPLICATION_FACTOR` of them on the decode nodes.
+
+    A first lookup asks every node, so a session is found wherever it is. Later turns ask only the nodes that had it.
+    Rendezvous hashing of the id picks the nodes for new replicas. A whole session is sent only to make a new replica,
+    or to merge replicas that differ.
+    """
+
+    def __init__(self, node_rpc: Desks) -> None:
+        self.fencing, self._node_rpc = Fencing(node_rpc), node_rpc
+        self._locations = OrderedDict[str, _Location]()  # by id, the most recently used last
+        self._repair_at = inf
+        self._evacuated: set[NodeView] = set()  # draining nodes whose sessions have been copied elsewhere
 
     async def find(self, name: str, query: Query = _SUMMARY_ONLY, is_use: bool = False) -> Found:
-        """Asks every decode node."""
-        found = await self._find(self._desks.nodes, name, query, is_use)
+        """Looks a session up on every decode node. `is_use` restarts its idle timeout."""
+        found = await self._find(self._node_rpc.nodes, name, query, is_use)
         self._remember(name, found.opened, found.holders)
         return found
 
     async def find_again(self, name: str, query: Query) -> Found:
-        """For a turn. Asks only the last holders, unless one has lost it or is behind, or all lack the turn."""
-        if (last := self._whereabouts.get(name)) and last.is_current:
-            self._whereabouts.move_to_end(name)
+        """Looks a session up on its last holders, and on all nodes if a holder is behind or none has the turn."""
+        if (last := self._locations.get(name)) and last.is_current:
+            self._locations.move_to_end(name)
             found = await self._find(list(last.holders), name, query, is_use=True)
             if found.opened == last.opened and len(found.current) == len(last.holders) and found.has_turn(last.holders):
                 return found
         return await self.find(name, query, is_use=True)
 
     async def read_whole(self, name: str, found: Found) -> TurnTree:
-        """The holders' copies, merged."""
+        """The whole session, merged from the replicas of all holders."""
         again = await self._find(list(found.holders), name, None)
         if again.opened != found.opened:
             raise in_doubt(f"what {name!r} holds")
         return TurnTree.of(*filter(None, (again.answers[node].session for node in again.holders)))
 
     async def survey(self) -> tuple[dict[str, dict[NodeView, Summary]], bool]:
-        """The copies of all sessions by id, and whether every node has answered."""
-        nodes, copies = self._desks.nodes, defaultdict[str, dict[NodeView, Summary]](dict)
-        held = await self._desks.ask(nodes, Census, Held)
-        for node, answer in held.items():
+        """The replicas of all sessions by id, and whether every node has answered."""
+        nodes, replicas = self._node_rpc.nodes, defaultdict[str, dict[NodeView, Summary]](dict)
+        answers = await self._node_rpc.ask(nodes, Census, Held)
+        for node, answer in answers.items():
             summaries = answer.summaries or (TurnTree(opened, 0).summary(0) for opened in answer.opened.values())
             for name, summary in zip(answer.opened, summaries, strict=False):
-                copies[name][node] = summary
-        return copies, len(held) == len(nodes)
+                replicas[name][node] = summary
+        return replicas, len(answers) == len(nodes)
 
     async def create(self, name: str, session: Session) -> None:
-        """Places the first copies of a session."""
-        spare, written = self._spare(name, ()), dict[NodeView, Shared]()
-        share = partial(Share, id=name, session=session, seconds=session.idle_seconds, query=_SUMMARY_ONLY, is_new=True)
-        while spare and (lacking := self._lacking(_merged(written))):
-            clocks = await self._desks.ask(spare[:lacking], partial(Share, id=name, query=_SUMMARY_ONLY), Shared)
-            written |= await self._write(share, clocks)
-            del spare[:lacking]
+        """Writes the first replicas of a session."""
+        candidates, written = self._candidates(name, ()), dict[NodeView, Shared]()
+        sync = partial(Share, id=name, session=session, seconds=session.idle_seconds, query=_SUMMARY_ONLY, is_new=True)
+        while candidates and (missing := self._num_missing(_merged(written))):
+            clocks = await self._node_rpc.ask(
+                candidates[:missing], partial(Share, id=name, query=_SUMMARY_ONLY), Shared
+            )
+            written |= await self._write(sync, clocks)
+            del candidates[:missing]
         _check_stored(written)
         self._remember(name, session.opened, _merged(written))
 
     async def add(self, name: str, change: Session, parent: tuple[str | None, int], holders: list[NodeView]) -> None:
-        """Sends the holders the change alone. If that leaves too few copies with it, they get the whole session."""
-        share = partial(Share, id=name, session=change, seconds=change.idle_seconds, query=_SUMMARY_ONLY, parent=parent)
-        merged = _merged(await self._desks.ask(holders, share, Shared))
-        if merged and len(merged) == len(holders) and not self._lacking(merged):
+        """Sends a change to the holders. If too few replicas have it then, the whole session is replicated again."""
+        sync = partial(Share, id=name, session=change, seconds=change.idle_seconds, query=_SUMMARY_ONLY, parent=parent)
+        merged = _merged(await self._node_rpc.ask(holders, sync, Shared))
+        if merged and len(merged) == len(holders) and not self._num_missing(merged):
             return
         found = await self.find(name)
         if any(node in found.holders for node in merged):
-            with suppress(RequestError):  # the turn is stored, and the next one tries again
+            with suppress(RequestError):  # the turn is stored, and the next turn retries the repair
                 await self._repair(name, found)
         elif found.opened == change.opened:
             await self._repair(name, found, change)
@@ -128,120 +141,121 @@ class Copies:
             raise in_doubt(f"whether {name!r} is open")
 
     async def mend(self) -> None:
-        """Runs until it is cancelled. Whenever nodes have come or gone, it copies the sessions that have one copy."""
+        """Restores the replication factor whenever nodes have joined or left. Runs until cancelled."""
         async with asyncio.TaskGroup() as group:
-            group.create_task(self._watch())
-            group.create_task(self._poll())
+            group.create_task(self._watch_membership())
+            group.create_task(self._poll_nodes())
             while True:
                 await asyncio.sleep(PROBE_SECONDS)
-                if self._desks.clock() >= self._mend_at:
-                    self._mend_at = inf
-                    await self._mend_once()
+                if self._node_rpc.clock() >= self._repair_at:
+                    self._repair_at = inf
+                    await self._repair_all()
 
-    async def _watch(self) -> None:
-        """Waits for no node, so that `Membership.watch` sees a pause only if the whole router has paused."""
+    async def _watch_membership(self) -> None:
+        """Notices changes of membership. Never awaits a node, so a pause seen here is a pause of the whole router."""
         known: object = None
         while True:
             await asyncio.sleep(PROBE_SECONDS)
-            self._desks.membership.watch()
-            if (state := ({node for node in self._desks.nodes if node.available}, self._draining())) != known:
-                known, self._mend_at = state, -inf
+            self._node_rpc.membership.watch()
+            if (state := ({node for node in self._node_rpc.nodes if node.available}, self._draining())) != known:
+                known, self._repair_at = state, -inf
 
-    async def _poll(self) -> None:
-        """Revalidates the copies of nodes that are back in the directory, and keeps those that drain waiting."""
+    async def _poll_nodes(self) -> None:
+        """Revalidates the replicas of nodes that have rejoined, and holds a draining node until its own are copied."""
         while True:
             await asyncio.sleep(_POLL_SECONDS)
-            nodes, read_at = self._desks.nodes, self._desks.clock()
+            nodes, read_at = self._node_rpc.nodes, self._node_rpc.clock()
             ready = sum(node.available for node in nodes)
-            stay = {node: ready > node.available and node not in self._relieved for node in nodes}
-            questions = {node: partial(Census, ids=[], stay=stay[node]) for node in nodes}
-            held = await self._desks.ask_each(questions, Held, _POLL_SECONDS)
-            if await self.fencing.revalidate(held, read_at, _POLL_SECONDS):
-                self._mend_at = -inf
-            await self.fencing.follow_outage(held, _POLL_SECONDS)
+            stay = {node: ready > node.available and node not in self._evacuated for node in nodes}
+            calls = {node: partial(Census, ids=[], stay=stay[node]) for node in nodes}
+            answers = await self._node_rpc.ask_each(calls, Held, _POLL_SECONDS)
+            if await self.fencing.revalidate(answers, read_at, _POLL_SECONDS):
+                self._repair_at = -inf
+            await self.fencing.follow_outage(answers, _POLL_SECONDS)
 
-    async def _mend_once(self) -> None:
-        async def mend_one(name: str) -> None:
+    async def _repair_all(self) -> None:
+        async def repair_one(name: str) -> None:
             with suppress(RequestError):
                 await self._repair(name, await self.find(name))
 
         draining = self._draining()
-        copies, _ = await self.survey()
-        uneven = [name for name, each in copies.items() if self._lacking(each) or _differ(each.values())]
-        await in_batches(map(mend_one, uneven))
-        self._relieved = draining
-        if uneven:  # a node may have been full, or have had a tombstone that was too recent
-            self._mend_at = min(self._mend_at, self._desks.clock() + 2 * CLOSE_SECONDS)
+        replicas, _ = await self.survey()
+        degraded = [name for name, each in replicas.items() if self._num_missing(each) or _differ(each.values())]
+        await in_batches(map(repair_one, degraded))
+        self._evacuated = draining
+        if degraded:  # a node may have been full, or have had a tombstone that was too recent
+            self._repair_at = min(self._repair_at, self._node_rpc.clock() + 2 * CLOSE_SECONDS)
 
     async def _repair(self, name: str, found: Found, change: Session | None = None) -> None:
-        """Gives the whole session, with the change, to its holders and to as many other nodes as it lacks copies."""
+        """Writes the whole session, with `change`, to its holders and to one more node for each missing replica."""
         if not found.holders:
             return
         size = max(size_of(summary.names, summary.tokens) for summary in found.holders.values())
         with_room = {node for node, answer in found.answers.items() if answer.room > size}
-        spare = [node for node in self._spare(name, found.holders) if node in with_room]
+        candidates = [node for node in self._candidates(name, found.holders) if node in with_room]
         can_catch_up = with_room.intersection(found.holders).difference(found.current)
         differ = _differ(found.holders[node] for node in found.current)
-        if not (change or differ or can_catch_up or (spare and self._lacking(found.current))):
+        if not (change or differ or can_catch_up or (candidates and self._num_missing(found.current))):
             return
         tree, seconds = await self.read_whole(name, found), max(each.seconds for each in found.holders.values())
         if change:
             tree.apply(tree.plan(change))
             seconds = change.idle_seconds
-        share = partial(Share, id=name, session=tree.session(), seconds=seconds, query=_SUMMARY_ONLY)
-        written = await self._write(share, {node: found.answers[node] for node in found.holders})
-        while spare and (lacking := self._lacking(_merged(written))):
-            written |= await self._write(share, {node: found.answers[node] for node in spare[:lacking]})
-            del spare[:lacking]
+        sync = partial(Share, id=name, session=tree.session(), seconds=seconds, query=_SUMMARY_ONLY)
+        written = await self._write(sync, {node: found.answers[node] for node in found.holders})
+        while candidates and (missing := self._num_missing(_merged(written))):
+            written |= await self._write(sync, {node: found.answers[node] for node in candidates[:missing]})
+            del candidates[:missing]
         self._remember(name, tree.opened, {*found.holders, *_merged(written)})
         _check_stored(written)
 
     async def _find(self, nodes: list[NodeView], name: str, query: Query | None, is_use: bool = False) -> Found:
-        read_at = self._desks.clock()
-        answers = await self._desks.ask(nodes, partial(Share, id=name, is_use=is_use, query=query), Shared)
-        copies = {node: summary for node, answer in answers.items() if (summary := _summary_of(answer))}
+        read_at = self._node_rpc.clock()
+        answers = await self._node_rpc.ask(nodes, partial(Share, id=name, is_use=is_use, query=query), Shared)
+        replicas = {node: summary for node, answer in answers.items() if (summary := _summary_of(answer))}
         is_sure = 0 < len(nodes) == len(answers)
-        still_open = {summary.opened for summary in copies.values() if summary.doubt is None}
-        if copies and not still_open:
-            doubts = [(summary.opened, summary.doubt or 0.0) for summary in copies.values()]
+        still_open = {summary.opened for summary in replicas.values() if summary.doubt is None}
+        if replicas and not still_open:
+            doubts = [(summary.opened, summary.doubt or 0.0) for summary in replicas.values()]
             evidence, _ = await self.fencing.gather_evidence([name], read_at, max(doubt for _, doubt in doubts))
             verdicts = [(opened, evidence.verdict(name, opened, doubt)) for opened, doubt in doubts]
             still_open = {opened for opened, verdict in verdicts if verdict is Verdict.OPEN}
             is_sure &= bool(still_open) or all(verdict is Verdict.CLOSED for _, verdict in verdicts)
-        opened = min(still_open, default=None)  # a second one is from an attempt to open the id, which will fail
-        return Found(answers, {node: each for node, each in copies.items() if each.opened == opened}, is_sure)
+        opened = min(still_open, default=None)  # a later one is a losing attempt to open the same id
+        return Found(answers, {node: each for node, each in replicas.items() if each.opened == opened}, is_sure)
 
-    async def _write(self, share: "partial[Share]", earlier: dict[NodeView, Shared]) -> dict[NodeView, Shared]:
-        """To the nodes that gave these earlier answers. One that sends only whole sessions is judged by its copy."""
-        questions = {node: partial(share, as_of=answer.clock) for node, answer in earlier.items()}
-        written = await self._desks.ask_each(questions, Shared)
+    async def _write(self, sync: "partial[Share]", earlier: dict[NodeView, Shared]) -> dict[NodeView, Shared]:
+        """Writes to the nodes in `earlier`. A node that does not report merges is judged by the replica it returns."""
+        calls = {node: partial(sync, as_of=answer.clock) for node, answer in earlier.items()}
+        written = await self._node_rpc.ask_each(calls, Shared)
         for node, answer in written.items():
             if answer.clock is None and (theirs := _summary_of(answer)) and not answer.is_full:
-                written[node] = replace(answer, is_merged=theirs.opened == share.keywords["session"].opened)
+                written[node] = replace(answer, is_merged=theirs.opened == sync.keywords["session"].opened)
         return written
 
     def _draining(self) -> set[NodeView]:
-        return {node for node in self._desks.nodes if node.report and node.report.draining}
+        return {node for node in self._node_rpc.nodes if node.report and node.report.draining}
 
-    def _spare(self, name: str, holders: Iterable[NodeView]) -> list[NodeView]:
-        available = {node for node in self._desks.nodes if node.available}
-        return sorted(available.difference(holders), key=partial(_lot, name))
+    def _candidates(self, name: str, holders: Iterable[NodeView]) -> list[NodeView]:
+        """The nodes that could take a new replica, in order of preference."""
+        available = {node for node in self._node_rpc.nodes if node.available}
+        return sorted(available.difference(holders), key=partial(_rendezvous_hash, name))
 
-    def _lacking(self, holders: Iterable[NodeView]) -> int:
-        """How many more copies there should be."""
+    def _num_missing(self, holders: Iterable[NodeView]) -> int:
+        """The number of replicas that are missing."""
         lasting = sum(node.available for node in holders)
-        return 0 if lasting >= COPIES else max(0, min(COPIES, sum(n.available for n in self._desks.nodes)) - lasting)
+        return 0 if lasting >= COPIES else max(0, min(COPIES, sum(n.available for n in self._node_rpc.nodes)) - lasting)
 
     def _remember(self, name: str, opened: int | None, holders: Iterable[NodeView]) -> None:
-        self._whereabouts.pop(name, None)
+        self._locations.pop(name, None)
         if opened is not None and all(node.listed for node in holders):
-            self._whereabouts[name] = _Whereabouts(opened, {node: node.delistings for node in holders})
-            if len(self._whereabouts) > _REMEMBERED_SESSIONS:
-                self._whereabouts.popitem(last=False)
+            self._locations[name] = _Location(opened, {node: node.delistings for node in holders})
+            if len(self._locations) > _MAX_CACHED_LOCATIONS:
+                self._locations.popitem(last=False)
 
 
 class InDoubt(RequestError):
-    """A refusal that is worth another attempt, as nodes may soon answer again or leave the directory."""
+    """A session's state is unknown for now. Worth a retry, as nodes may soon answer again or leave the directory."""
 
 
 def in_doubt(what: str) -> InDoubt:
@@ -250,7 +264,7 @@ def in_doubt(what: str) -> InDoubt:
 
 
 def _summary_of(answer: Shared) -> Summary | None:
-    """Also of a node that sends only whole sessions."""
+    """The summary of a node's replica, computed here for a node that sends only whole sessions."""
     if answer.summary is None and answer.session and not answer.session.is_closed:
         return TurnTree.of(answer.session).summary(answer.seconds)
     return answer.summary
@@ -272,6 +286,6 @@ def _differ(summaries: Iterable[Summary]) -> bool:
     return len({summary.digest for summary in summaries}) > 1
 
 
-def _lot(name: str, node: NodeView) -> bytes:
-    """Each session has an order of its own among the nodes, on which all routers agree."""
+def _rendezvous_hash(name: str, node: NodeView) -> bytes:
+    """A node's rendezvous hash for a session, on which all routers agree."""
     return blake2b(f"{node.name}{name}".encode(), digest_size=8).digest()

@@ -16,10 +16,10 @@ TopK = Annotated[int, Meta(ge=-1)]  # -1 and 0 are off
 MinP = Annotated[float, Meta(ge=0, le=1)]
 RepetitionPenalty = Annotated[float, Meta(gt=0, le=2)]
 
-_BAN = -100.0  # the strongest bias that nodes take
+_BAN = -100.0  # the most negative logit bias that nodes accept
 
-# What else `transformers` would act on, each with the value at which it does nothing.
-_NOT_APPLIED: dict[str, object] = {
+# Settings of `generation_config.json` that `transformers` applies and kvrelay does not, each with its neutral value.
+_UNSUPPORTED_SETTINGS: dict[str, object] = {
     **dict.fromkeys(["num_beams", "typical_p", "guidance_scale", "encoder_repetition_penalty"], 1),
     **dict.fromkeys(["no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "token_healing"], 0),
     **dict.fromkeys(["epsilon_cutoff", "eta_cutoff", "penalty_alpha", "top_h"], 0),
@@ -30,9 +30,9 @@ _NOT_APPLIED: dict[str, object] = {
 
 
 class Defaults(Struct, frozen=True):
-    """These values are OpenAI's. A model's `generation_config.json` can replace them.
+    """Sampling defaults: OpenAI's values, unless the model's `generation_config.json` overrides them.
 
-    Its `max_length` and `max_new_tokens` are not read. Published values are far below the models' contexts, and
+    Its `max_length` and `max_new_tokens` are ignored. Published values are far below the models' context lengths, and
     fine-tunes inherit them: Llama 3 has a `max_length` of 4,096, and Qwen's base models 2,048 new tokens.
     """
 
@@ -42,7 +42,7 @@ class Defaults(Struct, frozen=True):
     min_p: MinP = 0.0
     repetition_penalty: RepetitionPenalty = 1.0
     min_new_tokens: Count = 0
-    min_length: Count = 0  # with the prompt
+    min_length: Count = 0  # includes the prompt
     stop_strings: str | list[str] = []
     bias: dict[int, Annotated[float, Meta(ge=-100, le=100)]] = {}
 
@@ -51,14 +51,14 @@ class Defaults(Struct, frozen=True):
 
 
 class _TokenSettings(Struct):
-    """The settings that a bias can stand for, as long as each entry is a single token."""
+    """The settings that can be expressed as a logit bias, provided that each entry is a single token."""
 
     suppress_tokens: list[int] = []
     bad_words_ids: list[tuple[int]] = []
     sequence_bias: list[tuple[tuple[int], float]] = []
 
     def bias(self, tokenizer: Tokenizer) -> dict[int, float]:
-        """As in `transformers`, an end token is never a bad word."""
+        """The equivalent logit bias. As in `transformers`, an EOS token is never a bad word."""
         banned = [*self.suppress_tokens, *(token for (token,) in self.bad_words_ids if token not in tokenizer.eos_ids)]
         bias = {token: max(_BAN, value) for (token,), value in self.sequence_bias} | dict.fromkeys(banned, _BAN)
         return {token: value for token, value in bias.items() if 0 <= token < tokenizer.vocab_size}
@@ -70,9 +70,9 @@ def read_defaults(tokenizer: Tokenizer) -> Defaults:
     fields = {name: value for name, value in saved.items() if value is not None}
     if fields.get("do_sample") is False:
         fields["temperature"] = 0
-    not_applied = _NOT_APPLIED if tokenizer.has_text else _NOT_APPLIED | {"stop_strings": []}
+    unsupported = _UNSUPPORTED_SETTINGS if tokenizer.has_text else _UNSUPPORTED_SETTINGS | {"stop_strings": []}
     try:
-        if unused := [name for name, neutral in not_applied.items() if fields.get(name, neutral) != neutral]:
+        if unused := [name for name, neutral in unsupported.items() if fields.get(name, neutral) != neutral]:
             raise ValueError(f"kvrelay cannot apply {', '.join(unused)}")
         bias = msgspec.convert(fields, _TokenSettings).bias(tokenizer)
         return msgspec.convert(fields | {"bias": bias}, Defaults, strict=False)

@@ -25,11 +25,11 @@ Stop = Annotated[str, Meta(max_length=MAX_STOP_CHARACTERS)]
 Pattern = Annotated[str, Meta(max_length=MAX_PATTERN_CHARACTERS)]
 
 _PLUG_IN_NAME = re.compile(r"[\w.-]{1,256}")
-_NO_SHAPING = Shaping()
+_NO_LOGITS_PROCESSING = Shaping()
 
 
 class Options(Constraints, kw_only=True):
-    """Where the default is None, the model's own holds."""
+    """The sampling options that every route accepts. An option left as None takes the model's default."""
 
     n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] = 1
     temperature: Temperature | None = None
@@ -69,7 +69,7 @@ class Options(Constraints, kw_only=True):
         return self.min_new_tokens or self.min_tokens or 0
 
     def check(self, tokenizer: Tokenizer) -> None:
-        """Refuses what the fields' types cannot rule out."""
+        """Validates what the fields' types cannot express."""
         if self.stop_token_ids:
             check_ids(self.stop_token_ids, "`stop_token_ids`", tokenizer)
         if self.logit_bias:
@@ -86,11 +86,11 @@ class Options(Constraints, kw_only=True):
             raise RequestError(f"`custom_params` may take at most {MAX_CUSTOM_PARAMS_BYTES} bytes as JSON")
 
     def sampling(self, max_new_tokens: int, defaults: Defaults, tokenizer: Tokenizer) -> Sampling:
-        """A missing seed is minted here, so that every node samples alike."""
+        """The parameters for the nodes. A missing seed is chosen here, so that every node samples alike."""
         temperature = defaults.temperature if self.temperature is None else self.temperature
         top_p = defaults.top_p if self.top_p is None else self.top_p
         top_k = defaults.top_k if self.top_k is None else self.top_k
-        if not (top_p and self.do_sample):  # only the likeliest token is left, which nodes know as a temperature of 0
+        if not (top_p and self.do_sample):  # greedy, which nodes know as a temperature of 0
             temperature, top_p = 0.0, 1.0
         return Sampling(
             max_new_tokens=max_new_tokens,
@@ -105,22 +105,23 @@ class Options(Constraints, kw_only=True):
     def stops_or_default(self, defaults: Defaults) -> list[str]:
         return _listed(defaults.stop_strings) if self.stop is None and not self.ignore_eos else self.stops
 
-    def shaping(self, defaults: Defaults, default_fewest_tokens: int) -> Shaping | None:
+    def shaping(self, defaults: Defaults, default_min_tokens: int) -> Shaping | None:
+        """The logit bias, penalties, minimum length and custom logit processor, or None if the request needs none."""
         has_minimum = self.min_new_tokens is not None or self.min_tokens is not None
-        shaping = Shaping(
+        params = Shaping(
             bias=defaults.bias | self.logit_bias,
             repetition_penalty=self.repetition_penalty or defaults.repetition_penalty,
             frequency_penalty=self.frequency_penalty,
             presence_penalty=self.presence_penalty,
             processor=self.custom_logit_processor or None,
             processor_params=msgspec.json.encode(self.custom_params),
-            min_new_tokens=self.fewest_tokens if has_minimum else default_fewest_tokens,
+            min_new_tokens=self.fewest_tokens if has_minimum else default_min_tokens,
         )
-        return None if shaping == _NO_SHAPING else shaping
+        return None if params == _NO_LOGITS_PROCESSING else params
 
 
 def _listed(value: str | list[str] | None) -> list[str]:
-    """An empty string is what a blank form field sends, and means none."""
+    """The non-empty strings of an option that takes one or several. A blank form field sends an empty string."""
     return list(filter(None, [value] if isinstance(value, str) else value)) if value else []
 
 

@@ -1,4 +1,4 @@
-"""Opens and closes sessions, gives a request the history that it continues, and keeps its turn."""
+"""Multi-turn sessions: opens and closes them, prepends a session's history to a request, and stores the new turn."""
 
 import asyncio
 import secrets
@@ -24,13 +24,13 @@ RETRY_SECONDS = 8.0  # long enough for a dead node to leave the directory
 MAX_CACHED_BYTES = 2**25
 _CACHE_ENTRY_BYTES = 2048  # about what a cached history takes beside its tokens
 _LONGEST_RID = 1024  # no turn's name is as long
-_IDS_A_MESSAGE = 4096
+_IDS_PER_MESSAGE = 4096
 
 
 class SessionParams(Struct, frozen=True, forbid_unknown_fields=True):
     id: Id
-    rid: str | None = None  # the turn that is continued; without one, there is no history
-    offset: int | None = None  # cuts the history, as the end of a slice does; 0 does not
+    rid: str | None = None  # the turn to continue; without one, there is no history
+    offset: int | None = None  # truncates the history like the end of a slice; 0 keeps all of it
     replace: bool | None = None  # removes the other turns that continue that one
     drop_previous_output: bool | None = None
 
@@ -39,21 +39,21 @@ class SessionInfo(Struct, frozen=True):
     session_id: str
     idle_seconds: float  # since a turn began or ended
     timeout: float
-    turns: int  # the removed ones included
+    turns: int  # including removed turns
     tokens: int
     nodes: list[str]
 
 
 @dataclass(frozen=True, slots=True)
 class Branch:
-    """Where a request continues a session. It lasts as long as the request, so it holds no other turn's tokens."""
+    """The point at which a request continues a session. Lives as long as the request, so holds no other turn."""
 
     params: SessionParams
-    context: list[int]  # the history, which comes before the request's prompt
+    context: list[int]  # the tokens that come before the request's prompt
     change: Session  # without the new turns
     digest: int  # of the turn that is continued
     tokens: int  # in the session, less those of the replaced turns
-    holders: list[NodeView]  # that can take the new turns without the rest of the session
+    holders: list[NodeView]  # nodes that can store the new turns without being sent the whole session
 
 
 class _History(NamedTuple):
@@ -63,7 +63,7 @@ class _History(NamedTuple):
 
 
 class _HistoryCache:
-    """The history that this router last read of each session, so that nodes send only what comes after it."""
+    """An LRU cache of the history last read from each session, so that nodes send only the tokens after it."""
 
     def __init__(self) -> None:
         self._histories, self._bytes = OrderedDict[str, _History](), 0
@@ -84,32 +84,32 @@ class _HistoryCache:
 
 
 class Sessions:
-    def __init__(self, copies: Copies) -> None:
-        self._copies, self._fencing, self._cache = copies, copies.fencing, _HistoryCache()
+    def __init__(self, replicas: Copies) -> None:
+        self._replicas, self._fencing, self._cache = replicas, replicas.fencing, _HistoryCache()
 
     async def open(self, name: str | None, idle_seconds: float) -> str:
         if name:
             await _retrying(partial(self._open_named, name, idle_seconds))
         else:
-            await self._copies.create(name := secrets.token_hex(16), Session(_new_generation(), idle_seconds))
+            await self._replicas.create(name := secrets.token_hex(16), Session(_new_generation(), idle_seconds))
         return name
 
     async def close(self, names: list[str]) -> int:
-        """Returns how many of them were open."""
+        """Closes sessions by id. Returns how many of them were open."""
         closed = set[str]()
-        for start in range(0, len(names), _IDS_A_MESSAGE):
-            await _retrying(partial(self._close, names[start : start + _IDS_A_MESSAGE], closed))
+        for start in range(0, len(names), _IDS_PER_MESSAGE):
+            await _retrying(partial(self._close, names[start : start + _IDS_PER_MESSAGE], closed))
         return len(closed)
 
     async def close_all(self) -> int:
-        """Returns how many were open. The second round dates from after the last silent node has lost its lease."""
+        """Returns how many sessions were open. A second round runs once the last silent node has lost its lease."""
         closed = set[str]()
         for _ in range(2):
             await _retrying(partial(self._close, None, closed))
         return len(closed)
 
     async def close_idle(self, idle_seconds: float) -> int:
-        """Returns how many had been idle for at least so long."""
+        """Closes the sessions that have been idle for at least `idle_seconds`. Returns how many there were."""
 
         async def find_idle() -> list[str]:
             sessions, is_complete = await self.describe(idle_seconds)
@@ -120,18 +120,18 @@ class Sessions:
         return await self.close(await _retrying(find_idle))
 
     async def describe(self, idle_seconds: float = 0.0) -> tuple[list[SessionInfo], bool]:
-        """The sessions that have been idle for at least so long, by id; and whether every node has answered."""
-        copies, is_complete = await self._copies.survey()
+        """The sessions idle for at least `idle_seconds`, sorted by id, and whether every node has answered."""
+        replicas, is_complete = await self._replicas.survey()
         sessions = []
-        for name in sorted(copies):
-            latest = max(copies[name].values(), key=lambda summary: summary.seconds)
+        for name in sorted(replicas):
+            latest = max(replicas[name].values(), key=lambda summary: summary.seconds)
             if (idle := max(0.0, latest.idle_seconds - latest.seconds)) >= idle_seconds:
-                nodes = sorted(node.record.id for node in copies[name])
+                nodes = sorted(node.record.id for node in replicas[name])
                 sessions.append(SessionInfo(name, idle, latest.idle_seconds, latest.names, latest.tokens, nodes))
         return sessions, is_complete
 
     async def branch(self, params: SessionParams, rids: list[str]) -> Branch:
-        """`rids` names the turns that the request will add."""
+        """Reads the history that a request continues. `rids` names the turns that the request will add."""
         if len(rids) > MAX_TURNS:
             raise _too_many_turns()
         cached, rid = self._cache.get(params.id), params.rid and params.rid[:_LONGEST_RID]
@@ -172,22 +172,22 @@ class Sessions:
         )
 
     def keeper(self, branch: Branch, choices: list[Choice], rids: list[str]) -> Callable[[], Awaitable[None]]:
-        """What stores the choices as turns once they have ended. Those that might not fit are refused now."""
+        """Returns a function that stores the finished choices as turns. Refuses now if they might not fit."""
         kept = len(branch.context)
         if branch.tokens + sum(len(c.prompt) - kept + c.sampling.max_new_tokens for c in choices) > MAX_TOKENS:
             raise RequestError(f"the session of `session_params` could grow to over {MAX_TOKENS} tokens")
-        return partial(self._keep, branch, dict(zip(rids, choices, strict=True)))
+        return partial(self._commit, branch, dict(zip(rids, choices, strict=True)))
 
-    async def _keep(self, branch: Branch, choices: dict[str, Choice]) -> None:
-        """If the session has gone meanwhile, the answer is still right, and it is the next turn that is refused."""
+    async def _commit(self, branch: Branch, choices: dict[str, Choice]) -> None:
+        """Stores the turns. If the session has gone meanwhile, this response stands and the next turn is refused."""
         params, kept, change = branch.params, len(branch.context), branch.change
         turns = {rid: Turn(params.rid, kept, _packed(c.prompt[kept:]), _packed(c.tokens)) for rid, c in choices.items()}
         change = Session(change.opened, change.idle_seconds, turns=turns, removed=change.removed)
-        await _retrying(partial(self._copies.add, params.id, change, (params.rid, branch.digest), branch.holders))
+        await _retrying(partial(self._replicas.add, params.id, change, (params.rid, branch.digest), branch.holders))
 
     async def _open_named(self, name: str, idle_seconds: float) -> None:
-        """The copies come before the tombstones, so of two routers that open an id at once, one sees the other's."""
-        found = await self._copies.find(name)
+        """Writes replicas before tombstones, so that of two routers opening one id at once, one sees the other."""
+        found = await self._replicas.find(name)
         if found.holders:
             raise RequestError(f"`session_id` {name!r} is already open")
         closed = [(node, name, answer.summary.opened) for node, answer in found.answers.items() if answer.summary]
@@ -195,7 +195,7 @@ class Sessions:
             raise in_doubt(f"whether {name!r} is open")
         opened, is_claimed = _new_generation(), False
         try:
-            await self._copies.create(name, Session(opened, idle_seconds))
+            await self._replicas.create(name, Session(opened, idle_seconds))
             is_claimed = await self._fencing.claim(name, opened, {n: each.clock for n, each in found.answers.items()})
         finally:
             if not is_claimed:
@@ -211,23 +211,23 @@ class Sessions:
             self._cache.drop(name)
 
     async def _find(self, name: str, query: Query) -> Found:
-        """A copy in doubt is soon revalidated or dropped, which is worth waiting for."""
-        found = await self._copies.find_again(name, query)
+        """Raises `SessionInDoubt`, for a retry, if there are only replicas in doubt: they are soon kept or dropped."""
+        found = await self._replicas.find_again(name, query)
         if not found.holders and not found.is_sure and any(answer.summary for answer in found.answers.values()):
             raise in_doubt(f"whether {name!r} is open")
         return found
 
     async def _excerpts(self, name: str, query: Query, found: Found) -> tuple[list[Excerpt], list[NodeView]]:
-        """The holders' answers, and those holders, if they agree about the turn. Otherwise their copies are merged."""
+        """The holders' excerpts and those holders, if all agree on the turn; else the merged replicas' excerpt."""
         nodes = found.current if found.has_turn(found.current) else list(found.holders)
         excerpts = [excerpt for node in nodes if (excerpt := found.answers[node].excerpt)]
         if len(excerpts) == len(nodes) and len({excerpt.digest for excerpt in excerpts}) == 1:
             return excerpts, nodes
-        return [(await self._copies.read_whole(name, found)).excerpt(query)], []
+        return [(await self._replicas.read_whole(name, found)).excerpt(query)], []
 
 
 async def _retrying(attempt: Callable[[], Awaitable[T]]) -> T:
-    """The time counts from the first failure, as one attempt may wait long for a node that is frozen."""
+    """Retries on `SessionInDoubt`. The deadline runs from the first failure, as a frozen node can stall an attempt."""
     deadline = None
     while True:
         try:
@@ -236,7 +236,7 @@ async def _retrying(attempt: Callable[[], Awaitable[T]]) -> T:
             now = asyncio.get_running_loop().time()
             if now >= (deadline := deadline or now + RETRY_SECONDS):
                 raise
-        await asyncio.sleep(0.1 + secrets.randbelow(200) / 1000)  # two routers that open one id must not stay in step
+        await asyncio.sleep(0.1 + secrets.randbelow(200) / 1000)  # jitter separates two routers that open one id
 
 
 def _new_generation() -> int:

@@ -12,7 +12,7 @@ import msgspec
 
 from kvrelay.protocol.errors import RequestError, StartupError
 
-OPENER, CLOSER = "<think>", "</think>"  # of reasoning
+OPENER, CLOSER = "<think>", "</think>"  # the tags around a model's reasoning
 
 _PROBE = "Is this shown?"
 _EMPTY_REASONING = re.compile(rf"{OPENER}\s*+(?:{CLOSER}\s*+)?\Z")
@@ -20,32 +20,36 @@ _EMPTY_REASONING = re.compile(rf"{OPENER}\s*+(?:{CLOSER}\s*+)?\Z")
 
 @dataclass(frozen=True, slots=True)
 class Chat:
+    """A conversation and the arguments for rendering it with the chat template."""
+
     messages: list[dict[str, Any]]
     tools: list[dict[str, Any]] | None = None
-    variables: dict[str, Any] = field(default_factory=dict)  # of the template
+    variables: dict[str, Any] = field(default_factory=dict)  # `chat_template_kwargs`
     opens_reply: bool = True
-    continues: bool = False  # its last message
-    keeps_spaces: bool = False  # at the end of the message that it continues, even if the template trims
-    renderer: Callable[["Chat"], str] | None = None  # that is used in place of the plain template
+    continues: bool = False
+    keeps_spaces: bool = False  # of the continued message, even if the template trims it
+    renderer: Callable[["Chat"], str] | None = None  # replaces `ChatTemplate.render`
 
     def __len__(self) -> int:
-        """In characters, roughly."""
+        """The approximate size in characters."""
         return len(msgspec.json.encode((self.messages, self.tools, self.variables)))
 
     def surely_shown(self) -> str:
-        """Text that any template will show. Templates trim messages, and drop the reasoning in the assistant's."""
+        """The text that any template renders. Templates trim messages, and drop reasoning from the assistant's."""
         return "\n".join(message["content"].strip() for message in self.messages if message["role"] != "assistant")
 
 
 class Template:
-    media_marks: tuple[str, ...] = ()  # that stand for a medium in the rendered text
+    """The model's Jinja chat template, rendered by `transformers`."""
+
+    media_marks: tuple[str, ...] = ()  # the strings that stand for a media item in the rendered text
 
     def __init__(self, pretrained: Any, custom: str | None = None) -> None:
-        """`pretrained` is a tokenizer of `transformers`, and `custom` the path of a template to use instead."""
+        """`pretrained` is a `transformers` tokenizer. `custom` is the path given by --chat-template, if any."""
         self._pretrained, self._takes_strings = pretrained, True
         if custom:
             self._load(Path(custom))
-        elif isinstance(pretrained.chat_template, str):  # `transformers` would start every prompt with an editor's mark
+        elif isinstance(pretrained.chat_template, str):  # `transformers` would copy a BOM into every prompt
             pretrained.chat_template = pretrained.chat_template.removeprefix("\N{BYTE ORDER MARK}")
         own = pretrained.chat_template or ""
         self.source: str = "\n".join(own.values()) if isinstance(own, dict) else own  # there may be one just for tools
@@ -55,12 +59,12 @@ class Template:
         self.markers: dict[str, int] = {  # see `lark.Markers`
             token.content: at for at, token in added if token.special or re.fullmatch("(?s)<.*>", token.content)
         }
-        if not self.shows(_PROBE, _PROBE):  # it may want a message's content as a list of parts
+        if not self.shows(_PROBE, _PROBE):  # the template may expect content as a list of parts
             self._takes_strings = False
             self._takes_strings = not self.shows(_PROBE, _PROBE)
 
     def shows(self, content: str, expected: str) -> bool:
-        """Whether the prompt for a user's message with this content has the expected text."""
+        """Whether a user message with this content renders to a prompt that contains `expected`."""
         return expected in self.try_render(Chat([{"role": "user", "content": content}]))
 
     def try_render(self, chat: Chat) -> str:
@@ -84,28 +88,30 @@ class Template:
             raise RequestError(f"the chat template refuses {' or '.join(names)}: {str(error)[:400]}") from error
 
     def _apply(self, chat: Chat) -> str:
-        begun = chat.messages[-1]["content"] if chat.continues else ""
-        if OPENER in begun or CLOSER in begun:  # a template would rewrite or drop it, as that of a finished turn
+        prefix = chat.messages[-1]["content"] if chat.continues else ""
+        if (
+            OPENER in prefix or CLOSER in prefix
+        ):  # a template would rewrite or drop the reasoning, as in a finished turn
             opened = self._apply(replace(chat, messages=chat.messages[:-1], opens_reply=True, continues=False))
-            return (_EMPTY_REASONING.sub("", opened) if OPENER in begun else opened) + begun
+            return (_EMPTY_REASONING.sub("", opened) if OPENER in prefix else opened) + prefix
         text: str = self._pretrained.apply_chat_template(
-            self._arranged(chat.messages),
+            self._format_messages(chat.messages),
             tools=chat.tools,
             add_generation_prompt=chat.opens_reply,
             continue_final_message=chat.continues,
             tokenize=False,
             **chat.variables,
         )
-        return text.rstrip() + begun[len(begun.rstrip()) :] if chat.keeps_spaces and begun.strip() else text
+        return text.rstrip() + prefix[len(prefix.rstrip()) :] if chat.keeps_spaces and prefix.strip() else text
 
-    def _arranged(self, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        """The messages in the shape that the template wants."""
+    def _format_messages(self, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """The messages, with their content in the form that the template expects: a string or a list of parts."""
         if self._takes_strings:
             return messages
         return [message | {"content": [{"type": "text", "text": message["content"]}]} for message in messages]
 
     def _load(self, path: Path) -> None:
-        """Whether it compiles shows only when `transformers` renders it, as that adds tags of its own."""
+        """Loads a custom template. Only a trial render checks its syntax, as `transformers` adds Jinja tags."""
         try:
             self._pretrained.chat_template = source = path.read_text("utf-8-sig")
         except (OSError, UnicodeError) as error:
@@ -116,5 +122,5 @@ class Template:
             self._apply(Chat([{"role": "user", "content": "Hello"}]))
         except jinja2.TemplateSyntaxError as error:
             raise StartupError(f"--chat-template {path}, line {error.lineno}: {error.message}") from error
-        except Exception:  # it may want other messages, or variables
+        except Exception:  # the template may need other messages, or variables
             return

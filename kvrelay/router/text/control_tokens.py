@@ -1,7 +1,7 @@
-"""Keeps a client's text in a chat from being tokenized as the template's control tokens.
+"""Escapes control tokens in a chat, so that a client's text is never tokenized as one (prompt injection).
 
-Before the template runs, a separator is put into each control token that the client has spelled. The tokens that are
-whole in the rendered prompt are therefore the template's own.
+Before the template is rendered, a separator is inserted into each control token that the client has spelled out. Any
+control token that is intact in the rendered prompt therefore comes from the template.
 """
 
 import re
@@ -38,7 +38,7 @@ def unescaped(text: str) -> str:
 
 
 class ControlTokens:
-    """The special tokens, and those added tokens that are markup. Others, like Gemma's `<table>`, are ordinary text."""
+    """Control tokens are the special tokens, and added tokens that are markup. Gemma's `<table>` is plain text."""
 
     def __init__(self, backend: Tokenizer, template: Template) -> None:
         self._backend, self._added = backend, backend.get_added_tokens_decoder()
@@ -51,7 +51,7 @@ class ControlTokens:
             if token.content in special or _is_markup(token.content, written)
         }
         names = {*self._ids, *template.media_marks}
-        # A reply that is sent back keeps the markup that the model wrote in it, but cannot start another turn.
+        # An earlier reply keeps the markup that the model wrote in it, but must not be able to start another turn.
         in_replies = _REPLY_MARKERS | {name for name in self._ids.keys() - special if name not in turns}
         self._in_text, self._in_reply = (
             _starts_of(names),
@@ -59,12 +59,12 @@ class ControlTokens:
         )
         self._whole = re.compile(_trie(self._ids) if self._ids else "(?!)")
         self._all_names, self._longest = "\0".join(names), max(map(len, names), default=0)
-        # A normalizer that folds case or width would make control tokens of texts that do not spell them.
+        # A normalizer that folds case or width could turn other text into a control token.
         folds = backend.normalizer and _WIDE_CAPITAL not in backend.normalizer.normalize_str(_WIDE_CAPITAL)
         self._folds = folds and any(self._added[token_id].normalized for token_id in self._ids.values())
 
     def escape(self, chat: Chat) -> Chat:
-        """The chat itself if nothing in it needs escaping, as is usual."""
+        """The chat with its control tokens escaped. Returns the same object if there are none, as is usual."""
         texts = _strings_in([chat.messages, chat.tools, chat.variables])
         joined = "\0".join(texts)
         if found := sum(1 for _ in islice(self._in_text.finditer(joined), MAX_ESCAPES + 1)):
@@ -77,7 +77,7 @@ class ControlTokens:
         return replace(chat, messages=messages, tools=tools, variables=variables)
 
     def encode(self, rendered: str) -> list[int]:
-        """The ids of a prompt that was rendered from an escaped chat. This releases the GIL."""
+        """Tokenizes a prompt that was rendered from an escaped chat. Releases the GIL."""
         if _SEPARATOR not in rendered and not self._folds:
             ids: list[int] = self._backend.encode_batch_fast([rendered], add_special_tokens=False)[0].ids
             return ids
@@ -118,9 +118,9 @@ class ControlTokens:
 
     @cached_property
     def _aliased(self) -> tuple[Tokenizer, dict[int | None, list[int]]]:
-        """A tokenizer that knows control tokens only under secret names, and the real ids for those of its own.
+        """A tokenizer that knows control tokens only by secret aliases, and a map from its ids to the real ones.
 
-        It shares the model, and tokenizes the whole prompt at once, so all other text gets the same ids as ever.
+        It shares the real model and tokenizes the whole prompt at once, so all other text gets its usual ids.
         """
         model = self._backend.model
         aliased = Tokenizer(model)
@@ -140,7 +140,7 @@ class ControlTokens:
 
 
 def _strings_in(values: list[Any]) -> list[str]:
-    """All strings within some JSON values, keys included. The list of values is used up."""
+    """All strings within some JSON values, keys included. Empties the list."""
     strings = []
     while values:
         if isinstance(value := values.pop(), str):
@@ -160,7 +160,7 @@ def _is_markup(name: str, written: str) -> bool:
 
 
 def _sample_turns(template: Template) -> str:
-    """What the template writes around the messages of each role."""
+    """Sample prompts, which show the markup that the template writes around the messages of each role."""
     system, user, assistant = ({"role": role, "content": "a"} for role in ("system", "user", "assistant"))
     result = {"role": "tool", "content": "a", "tool_call_id": "a" * 9, "name": "a"}
     samples = [system, user], [user, assistant, user], [user, assistant, result]
@@ -168,7 +168,7 @@ def _sample_turns(template: Template) -> str:
 
 
 def _starts_of(names: Iterable[str]) -> regex.Pattern[str]:
-    """Matches the first character of each occurrence of a name, also where occurrences overlap."""
+    """A pattern for the first character of each occurrence of a name, also where occurrences overlap."""
     groups = groupby(sorted(names), lambda name: name[0])
     starts = [f"{re.escape(first)}(?={_trie(name[1:] for name in group)})" for first, group in groups]
     return regex.compile("|".join(starts) or "(?!)")  # unlike `re`, it releases the GIL while it scans a long text

@@ -14,17 +14,19 @@ from kvrelay.protocol.extras import MAX_MAGNITUDE
 
 @dataclass(frozen=True, slots=True)
 class Embeds:
+    """A prompt of input embeddings (`input_embeds`), still as undecoded JSON."""
+
     json: msgspec.Raw
-    field: str  # of the body
+    field: str  # its name in the request body, for errors
 
     def __len__(self) -> int:
-        """In characters."""
+        """The size of the JSON in characters."""
         return len(self.json)
 
     def decode(self, limit: int, config: ModelConfig) -> tuple[list[int], bytes]:
-        """Ids beyond the vocabulary, and the float32 rows that they stand for.
+        """Pseudo token ids beyond the vocabulary, and the float32 rows that they stand for.
 
-        The ids key the prefix cache, so each is a hash of all rows up to its own.
+        The ids key the prefix cache, so each is a hash of all rows up to and including its own.
         """
         width, spare_ids = config.hidden_size, 2**31 - config.vocab_size
         value = Annotated[float, msgspec.Meta(ge=-MAX_MAGNITUDE, le=MAX_MAGNITUDE)]

@@ -9,11 +9,13 @@ from kvrelay.protocol.errors import MalformedRequest, PromptTooLong
 
 @dataclass(frozen=True, slots=True)
 class Ids:
+    """A prompt of token ids, still as undecoded JSON: decoding a large batch all at once would stall every stream."""
+
     json: msgspec.Raw
-    field: str  # of the body
+    field: str  # its name in the request body, for errors
 
     def __len__(self) -> int:
-        """In characters."""
+        """The size of the JSON in characters."""
         return len(self.json)
 
     def decode(self, limit: int) -> list[int]:

@@ -5,10 +5,10 @@ from collections.abc import Container, Sequence
 from kvrelay.protocol.errors import RequestError
 from kvrelay.router.text.ids import Ids
 
-MAX_CHARACTERS = 2**24  # of a batch's copies of the suffix
+MAX_CHARACTERS = 2**24  # of all copies of the suffix in a batch
 
 # The tokens before the prefix, before the suffix, and before the middle.
-_MARKERS = {
+_FIM_TOKENS = {
     "qwen_coder": ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"),
     "star_coder": ("<fim_prefix>", "<fim_suffix>", "<fim_middle>"),
     "deepseek_coder": tuple(f"<\uff5cfim\u2581{name}\uff5c>" for name in ("begin", "hole", "end")),
@@ -16,8 +16,10 @@ _MARKERS = {
 
 
 class Infill:
+    """Fill-in-the-middle (FIM) prompts, which ask a code model for the text between a prefix and a `suffix`."""
+
     def __init__(self, template: str, vocabulary: Container[str]) -> None:
-        candidates = (markers for name, markers in _MARKERS.items() if template in (name, "auto"))
+        candidates = (markers for name, markers in _FIM_TOKENS.items() if template in (name, "auto"))
         self._template = template
         self._markers = next((each for each in candidates if all(token in vocabulary for token in each)), None)
 

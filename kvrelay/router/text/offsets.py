@@ -1,4 +1,4 @@
-"""Finds where in a text each of its tokens starts."""
+"""The character offset of each token in a text, for `text_offset` and `echo` in completions."""
 
 from typing import NamedTuple
 
@@ -6,14 +6,14 @@ from kvrelay.router.text.tokenizer import Tokenizer
 
 
 class Echo(NamedTuple):
-    """A prompt, as it is shown before its completion."""
+    """A prompt as it is echoed before its completion, with the offset of each token."""
 
     text: str
     offsets: list[int]
 
 
 def echo_of(ids: list[int], text: str | None, tokenizer: Tokenizer, skip_special_tokens: bool) -> Echo:
-    """A prompt that came as `text` is shown as it came, without the tokens that the tokenizer put around it."""
+    """The echo of a prompt. One that came as `text` is echoed verbatim, without tokens that the tokenizer added."""
     detokenizer = tokenizer.detokenizer([], skip_special_tokens and text is None)
     pieces = [detokenizer.push(token) for token in ids]
     shown = "".join(pieces) + detokenizer.flush() if text is None else text
@@ -28,7 +28,7 @@ def echo_of(ids: list[int], text: str | None, tokenizer: Tokenizer, skip_special
 
 
 class Offsets:
-    """For the tokens of an answer, a few at a time. The tokens of one character all start where it does."""
+    """The offsets of a completion's tokens, computed incrementally. All tokens of one character share its offset."""
 
     def __init__(self, tokenizer: Tokenizer, skip_special_tokens: bool, prompt: list[int], start: int) -> None:
         self.count = 0  # of the tokens so far
@@ -36,7 +36,7 @@ class Offsets:
         self._start, self._characters = start, 0
 
     def of(self, tokens: list[int], length: int | None) -> list[int]:
-        """`length` is the answer's, once it is known: a stop may have cut some tokens' text off."""
+        """The offsets of the next tokens. `length` is that of the final text, once known: a stop may have cut it."""
         offsets = []
         for token in tokens:
             offsets.append(self._start + (self._characters if length is None else min(self._characters, length)))

@@ -20,17 +20,19 @@ Match = tuple[int, int, str]  # its start, its end, and the pattern
 
 
 class TimeBudget:
-    """Processor time that all choices of a request share. Each token earns some, and little can be saved up."""
+    """A token bucket of CPU time for `stop_regex`, shared by a request's choices. Each generated token refills it."""
 
     seconds = BURST_SECONDS
 
 
 class Patterns:
+    """A request's `stop_regex` patterns, searched within limits on their size and their CPU time."""
+
     def __init__(self, patterns: list[str], budget: TimeBudget) -> None:
         self._compiled, self._budget = {pattern: _compile(pattern) for pattern in patterns}, budget
 
     def search(self, text: str, start: int) -> tuple[list[Match], int]:
-        """Each pattern's first match from `start` on, and the first place where more text could still make one."""
+        """Each pattern's first match from `start` on, and the first position where more text could still start one."""
         matches, undecided = [], len(text)
         self._budget.seconds = min(BURST_SECONDS, self._budget.seconds + SECONDS_PER_TOKEN)
         for pattern in self._compiled:
@@ -41,7 +43,7 @@ class Patterns:
         return matches, max(start, undecided)
 
     def _find(self, pattern: str, text: str, start: int) -> regex.Match[str] | None:
-        """The library's timeout counts other threads' time too, so it is not what decides."""
+        """One search, charged to the budget. The timeout of `regex` counts other threads too, so it only retries."""
         while self._budget.seconds > 0:
             began = time.thread_time()
             try:
@@ -59,26 +61,26 @@ class Patterns:
 def _compile(pattern: str) -> regex.Pattern[str]:
     if set("".join(_FLAGS.findall(pattern))) - set("aimsu-"):
         raise RequestError(f"`stop_regex` {pattern!r} may set only the flags a, i, m, s and u, and may not recurse")
-    if _unrolled(pattern) > MAX_UNROLLED:
+    if _unrolled_size(pattern) > MAX_UNROLLED:
         raise RequestError(f"`stop_regex` {pattern!r} repeats too much: unrolled, it may be over {MAX_UNROLLED} long")
     try:
         regex.compile(pattern, cache_pattern=False)  # so that an error gives a position in the client's text
-        compiled = regex.compile(_ESCAPE_OR_SET.sub(_patient, pattern), cache_pattern=False)
+        compiled = regex.compile(_ESCAPE_OR_SET.sub(_partial_boundary, pattern), cache_pattern=False)
         matches_nothing = compiled.search("", timeout=BURST_SECONDS)
-    except Exception as error:  # its parser lets several kinds through
+    except Exception as error:  # the parser of `regex` raises several kinds
         raise RequestError(f"`stop_regex` {pattern!r} is not a regular expression: {error}") from None
     if matches_nothing:
         raise RequestError(f"`stop_regex` {pattern!r} matches the empty text, so it would stop every answer at once")
     return compiled
 
 
-def _patient(part: re.Match[str]) -> str:
-    """The library gives up on a word boundary that fails at the text's end, though more text could make it hold."""
+def _partial_boundary(part: re.Match[str]) -> str:
+    """Makes a word boundary at the end of the text a partial match. `regex` fails it, though more text may come."""
     return rf"(?:{part[0]}|\Z[\s\S])" if part[0] in (r"\b", r"\B") else part[0]
 
 
-def _unrolled(pattern: str) -> int:
-    """An upper bound, as if each repeated group held all the rest."""
+def _unrolled_size(pattern: str) -> int:
+    """An upper bound on the pattern's compiled size, as if each repeated group contained all the rest."""
     size, factor = len(pattern), 1
     for after_group, count in _REPEAT.findall(pattern):
         if after_group:

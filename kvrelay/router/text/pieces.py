@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import msgspec
 from tokenizers import Tokenizer
 
-_BROKEN = "\N{REPLACEMENT CHARACTER}"
+_REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
 _SENTENCEPIECE = [
     {"type": "Replace", "pattern": {"String": "\N{LOWER ONE EIGHTH BLOCK}"}, "content": " "},
     {"type": "ByteFallback"},
@@ -15,14 +15,17 @@ _FIRST_SPACE = {"type": "Strip", "content": " ", "start": 1, "stop": 0}
 
 
 def find_pieces(tokenizer: Tokenizer, ids: Iterable[int]) -> dict[int, str]:
-    """For the tokens made of whole characters, when they follow a whole one. Empty for a decoder that is not known."""
-    if not _is_local(tokenizer) or (anchor := tokenizer.token_to_id("a")) is None:
+    """The text that each token adds after a complete character, for the tokens that are whole characters themselves.
+
+    Empty if the tokenizer's decoder is not known to treat tokens independently.
+    """
+    if not _decodes_independently(tokenizer) or (anchor := tokenizer.token_to_id("a")) is None:
         return {}
     texts = ((token, tokenizer.decode([anchor, token], skip_special_tokens=False)[1:]) for token in ids)
-    return {token: text for token, text in texts if _BROKEN not in text}
+    return {token: text for token, text in texts if _REPLACEMENT not in text}
 
 
-def _is_local(tokenizer: Tokenizer) -> bool:
+def _decodes_independently(tokenizer: Tokenizer) -> bool:
     """Whether a token can change its neighbour's text only by sharing a character with it."""
     if tokenizer.decoder is None:
         return False

@@ -8,11 +8,11 @@ LOOKBEHIND = 256  # characters already sent that a pattern can still see
 
 
 class Stops(Protocol):
-    """What a choice's text goes through, piece by piece."""
+    """The filter that a choice's text passes through, one delta at a time."""
 
     @property
     def matched(self) -> str | None:
-        """The stop that has ended the text."""
+        """The stop string or pattern that has ended the text."""
 
     def push(self, text: str) -> str: ...
 
@@ -20,15 +20,17 @@ class Stops(Protocol):
 
 
 class StopStrings:
+    """Cuts a text stream at the first stop string or pattern. Holds back any text that could be the start of one."""
+
     def __init__(self, stops: list[str], patterns: Patterns | None = None, keep: bool = False) -> None:
-        """With `keep`, the cut is behind the match."""
+        """With `keep`, the match stays in the output."""
         self.matched: str | None = None
         self.held = ""  # the end of the text, while it could be the start of a match
         self._stops, self._patterns, self._keep = stops, patterns, keep
         self._sent = ""
 
     def push(self, text: str) -> str:
-        """The text that is now safe to send."""
+        """Adds text, and returns what is now safe to send."""
         if not (text and (self._stops or self._patterns)):
             return text
         text = self.held + text
@@ -54,5 +56,5 @@ class StopStrings:
         return text[:end]
 
     def end(self, text: str) -> str:
-        """As `push` for the last piece, after which nothing is held back."""
+        """Adds the last text, and returns all that is left to send."""
         return self.push(text) + self.held

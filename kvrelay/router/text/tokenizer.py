@@ -1,4 +1,4 @@
-"""The model's tokenizer and chat template."""
+"""The model's tokenizer: encodes text and chats to token ids within a length limit, and decodes them."""
 
 from pathlib import Path
 from typing import Any
@@ -18,8 +18,8 @@ from kvrelay.router.text.ids import Ids
 from kvrelay.router.text.pieces import find_pieces
 from kvrelay.router.text.spelling import Spelling
 
-_CHARACTERS_PER_TOKEN = 6  # more than ordinary text has, so that it is tokenized only once
-_CUT_TOKENS = 256  # far more than cutting a text in the middle of a word can add to its start
+_CHARACTERS_PER_TOKEN = 6  # an overestimate, so that an ordinary prompt is tokenized only once
+_CUT_TOKENS = 256  # far more than the extra tokens that cutting a text in mid-word can produce
 
 
 Prompt = str | Chat | Ids
@@ -27,7 +27,7 @@ Prompt = str | Chat | Ids
 
 class Tokenizer:
     def __init__(self, folder: Path, chat_template: str | None = None, has_text: bool = True) -> None:
-        """Without `has_text` the vocabulary is empty: prompts are ids, and every id decodes to nothing."""
+        """With `has_text` False (--skip-tokenizer-init), prompts must be ids, and every id decodes to nothing."""
         self.folder, self.config = folder, (config := read_config(folder))
         self.digest, self.has_text = tokenizer_digest(folder), has_text
         if has_text and self.digest == NO_TOKENIZER:
@@ -53,22 +53,22 @@ class Tokenizer:
         added = self._backend.get_added_tokens_decoder()
         self.ordinary_ids = self.known_ids - {token_id for token_id, token in added.items() if token.special}
         self.pieces = find_pieces(self._backend, self.ordinary_ids)
-        self._spelling = Spelling(self._backend, self.pieces)
+        self._token_bytes = Spelling(self._backend, self.pieces)
         self.eos_ids = read_eos_ids(folder) | ({self._pretrained.eos_token_id} - {None})
 
     def encode(self, prompt: Prompt, limit: int, add_special_tokens: bool = True) -> list[int]:
-        """Refuses a text far over `limit` tokens without tokenizing all of it."""
+        """The prompt's token ids. A text far over `limit` tokens is refused without tokenizing all of it."""
         if isinstance(prompt, Ids):
             return prompt.decode(limit)
         self.require_text("a prompt of text" if isinstance(prompt, str) else "`messages`")
         if isinstance(prompt, Chat):
             return self.encode_rendered(self.render(prompt, limit), limit)
         self._check_length(prompt, limit)
-        ids: list[int] = self._tokens(prompt, add_special_tokens=add_special_tokens).ids
+        ids: list[int] = self._tokenize(prompt, add_special_tokens=add_special_tokens).ids
         return ids
 
     def encode_rendered(self, text: str, limit: int) -> list[int]:
-        """The ids of a text from `render`. No special tokens are added, as a template has its own."""
+        """The token ids of a text from `render`. Adds no special tokens, as the template writes its own."""
         self._check_length(unescaped(text), limit)
         return self._control_tokens.encode(text)
 
@@ -77,7 +77,7 @@ class Tokenizer:
         return text
 
     def decode_all(self, batch: list[list[int]], skip_special_tokens: bool) -> list[str]:
-        """Unlike `decode`, this releases the GIL."""
+        """Decodes several sequences. Unlike `decode`, releases the GIL."""
         texts: list[str] = self._backend.decode_batch(batch, skip_special_tokens=skip_special_tokens)
         return texts
 
@@ -88,18 +88,18 @@ class Tokenizer:
         return Detokenizer(self.decode, self.pieces, shown_ids, context)
 
     def token_bytes(self, token: int) -> bytes:
-        """As the token stands inside a text, with any leading space."""
-        return self._spelling[token]
+        """The token's bytes as they appear inside a text, with any leading space."""
+        return self._token_bytes[token]
 
     def token_text(self, token: int) -> str:
-        return self._spelling[token].decode(errors="replace")
+        return self._token_bytes[token].decode(errors="replace")
 
     def require_text(self, what: str) -> None:
         if not self.has_text:
             raise RequestError(f"{what} needs a tokenizer, and this router runs with --skip-tokenizer-init")
 
     def render(self, chat: Chat, limit: int) -> str:
-        """The prompt's text, in which the control tokens that the client has spelled are escaped."""
+        """Applies the chat template. Control tokens that the client has spelled out stay escaped in the result."""
         self._check_length(chat.surely_shown(), limit)
         try:
             return (chat.renderer or self.template.render)(self._control_tokens.escape(chat))
@@ -107,15 +107,15 @@ class Tokenizer:
             raise RequestError(unescaped(str(error))) from error
 
     def _check_length(self, text: str, limit: int) -> None:
-        """Tokenizes ever longer starts of a long text, until one is too long by itself."""
+        """Refuses a text that is far too long, by tokenizing ever longer prefixes of it."""
         too_long = len(text) > limit * self._longest_token
         cut = (limit + _CUT_TOKENS) * _CHARACTERS_PER_TOKEN
         while not too_long and cut < len(text):
-            too_long = len(self._tokens(text[:cut], add_special_tokens=False)) > limit + _CUT_TOKENS
+            too_long = len(self._tokenize(text[:cut], add_special_tokens=False)) > limit + _CUT_TOKENS
             cut *= 2
         if too_long:
             raise PromptTooLong(f"a prompt of {len(text)} characters cannot fit the limit of {limit} tokens")
 
-    def _tokens(self, text: str, *, add_special_tokens: bool) -> Any:
-        """Unlike the backend's `encode`, this releases the GIL."""
+    def _tokenize(self, text: str, *, add_special_tokens: bool) -> Any:
+        """The text's `Encoding`. Unlike the backend's `encode`, releases the GIL."""
         return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0]

@@ -34,8 +34,10 @@ def with_extra(value):
 @pytest.fixture
 def tokenized(chat_tokenizer, monkeypatch):
     """The length of each text that is tokenized."""
-    lengths, tokens = [], chat_tokenizer._tokens
-    monkeypatch.setattr(chat_tokenizer, "_tokens", lambda text, **how: lengths.append(len(text)) or tokens(text, **how))
+    lengths, tokens = [], chat_tokenizer._tokenize
+    monkeypatch.setattr(
+        chat_tokenizer, "_tokenize", lambda text, **how: lengths.append(len(text)) or tokens(text, **how)
+    )
     return lengths
 
 

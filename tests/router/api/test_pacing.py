@@ -27,7 +27,7 @@ class Event(msgspec.Struct):
 def stream(open_door, chat_tokenizer, monkeypatch):
     """Streams so many tokens for each choice, and gives the events' JSON. Only the pacer merges steps."""
     monkeypatch.setattr(chat_tokenizer, "context_length", 2**20)
-    monkeypatch.setattr(Generation, "_add_to_backlog", lambda self, *news: self._news.append(news))
+    monkeypatch.setattr(Generation, "_add_to_backlog", lambda self, *news: self._queue.append(news))
 
     def run(tokens, prompts=1, n=1, prompt_tokens=4, fails=False, interval=1, **fields):
         door = open_door(max_tokens=2**20)
