@@ -1,4 +1,4 @@
-"""Teaches a model to write commas, by REINFORCE. A split cluster rolls out, with each step's weights.
+"""Teaches a model to write commas, by REINFORCE. A disaggregated cluster rolls out with each step's weights.
 
 python examples/reinforce.py --rounds 8
 """
@@ -33,7 +33,7 @@ def reward(text: str) -> float:
 
 
 def trainer_logprobs(prompt: list[int], rollouts: list[dict]) -> torch.Tensor:
-    """[rollout, new token]"""
+    """The trainer's logprobs of the rollouts' tokens, as [rollout, new token]."""
     ids = torch.tensor([prompt + rollout["output_ids"] for rollout in rollouts], device=device)
     logits = model(ids[:, :-1], logits_to_keep=args.tokens).logits
     return logits.log_softmax(-1).gather(-1, ids[:, -args.tokens :, None]).squeeze(-1)
@@ -48,7 +48,7 @@ def roll_out(engine: Engine, seed: int) -> list[list[dict]]:
 
 @torch.no_grad()
 def gap(groups: list[list[dict]]) -> float:
-    """The most that the cluster's logprob of a token differs from the trainer's."""
+    """The largest difference between the cluster's logprob of a token and the trainer's."""
     ours = torch.cat([*map(trainer_logprobs, prompts, groups)]).cpu()
     theirs = [[each[0] for each in r["meta_info"]["output_token_logprobs"]] for group in groups for r in group]
     return (ours - torch.tensor(theirs)).abs().max().item()

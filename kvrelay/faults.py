@@ -1,4 +1,4 @@
-"""Fault injection. Each step of a hand-off asks this one object whether it is to go wrong."""
+"""Fault injection for tests. Each stage of a hand-off asks `Faults` whether it should fail or be delayed."""
 
 import math
 import re
@@ -32,16 +32,16 @@ class Fault(NamedTuple):
     rank: int | None  # None is a random rank for a probability, and all of them for a delay
 
 
-def parse(typed: str | None) -> dict[str, Fault]:
-    """From NAME=VALUE[@RANK], with commas."""
+def parse(spec: str | None) -> dict[str, Fault]:
+    """Parses `--faults`: comma-separated entries of NAME=VALUE[@RANK]."""
     faults = {}
-    for entry in filter(None, re.sub(r"\s", "", typed or "").split(",")):
+    for entry in filter(None, re.sub(r"\s", "", spec or "").split(",")):
         match = re.fullmatch(r"(\w+)=(\d*\.?\d+(?:e-?\d+)?)(?:@(\d{1,4}))?", entry)
         if not match or match[1] not in _ROLES or match[1] in faults:
             raise StartupError(f"--faults takes NAME=NUMBER[@RANK], not {entry!r}; each once of {', '.join(_ROLES)}")
         name, value, rank = match[1], float(match[2]), None if match[3] is None else int(match[3])
-        if value > (most := _MOST.get(name, 1)):
-            raise StartupError(f"--faults: {name} must be from 0 to {most}, not {match[2]}")
+        if value > (max_value := _MOST.get(name, 1)):
+            raise StartupError(f"--faults: {name} must be from 0 to {max_value}, not {match[2]}")
         if name in _ON_THE_FIRST_RANK and rank:
             raise StartupError(f"--faults: {name} can only happen on rank 0")
         faults[name] = Fault(value, rank)
@@ -49,37 +49,37 @@ def parse(typed: str | None) -> dict[str, Fault]:
 
 
 class Faults:
-    """A node's ranks share the seed and ask the same questions in turn, so they agree on which of them is struck."""
+    """One rank's injected faults. All ranks share the seed and ask in the same order, so they agree on which fails."""
 
     def __init__(
-        self, typed: str | None, failure_prob: float, seed: str, role: RoleName, rank: int = 0, ranks: int = 1
+        self, spec: str | None, failure_prob: float, seed: str, role: RoleName, rank: int = 0, ranks: int = 1
     ) -> None:
-        self._faults = {name: fault for name, fault in parse(typed).items() if fault.value}
+        self._faults = {name: fault for name, fault in parse(spec).items() if fault.value}
         for name, fault in self._faults.items():
             if role in _ROLES[name] and (fault.rank or 0) >= ranks:
                 raise StartupError(f"--faults: {name} is for rank {fault.rank}, but the {role} node has {ranks}")
         self._failure_prob, self._rank, self._ranks = failure_prob, rank, ranks
         self._dice = {name: Random(f"{seed} {name}") for name in (*self._faults, "fate")}
-        self._fate = lru_cache(maxsize=8192)(self._draw_fate)  # a room is asked about at each of its steps
+        self._fate = lru_cache(maxsize=8192)(self._draw_fate)  # each stage of a hand-off asks again
 
     def idle_on(self, role: RoleName) -> list[str]:
         return [name for name in self._faults if role not in _ROLES[name]]
 
     def active_on(self, role: RoleName) -> str:
-        """Empty if none is."""
+        """The faults that apply to this role, as text. Empty if there are none."""
         ours = {name: fault for name, fault in self._faults.items() if role in _ROLES[name]}
         named = [f"{name}={value:g}{'' if rank is None else f'@{rank}'}" for name, (value, rank) in ours.items()]
         return ",".join([f"failure_prob={self._failure_prob:g}"] * bool(self._failure_prob) + named)
 
     def strikes(self, name: Chance, room: int | None = None) -> bool:
-        """Whether it goes wrong on this rank. A step that serves one hand-off alone gives its room."""
-        fate = self._fate(room) if self._failure_prob and room else None
-        doomed = fate == "early" or (fate == "late" and name != "fail_write")
+        """Whether this stage fails on this rank. A stage that serves exactly one hand-off passes its room."""
+        stage = self._fate(room) if self._failure_prob and room else None
+        fails = stage == "early" or (stage == "late" and name != "fail_write")
         if fault := self._faults.get(name):
             dice = self._dice[name]
             victim = dice.randrange(1 if name in _ON_THE_FIRST_RANK else self._ranks)
-            doomed |= dice.random() < fault.value and self._rank == (victim if fault.rank is None else fault.rank)
-        return doomed
+            fails |= dice.random() < fault.value and self._rank == (victim if fault.rank is None else fault.rank)
+        return fails
 
     def seconds(self, name: Delay) -> float:
         fault = self._faults.get(name)
@@ -89,7 +89,10 @@ class Faults:
         return self._faults["move_after"].value if "move_after" in self._faults else math.inf
 
     def _draw_fate(self, _room: int) -> str | None:
-        """A hand-off must survive both sides, so each spares the square root of what is to be spared."""
+        """Decides whether a hand-off fails "early", "late" or not at all on this rank.
+
+        It must survive both nodes, so each lets it pass with the square root of the overall probability.
+        """
         dice = self._dice["fate"]
         spared, victim, when = dice.random(), dice.randrange(self._ranks), dice.choice(["early", "late"])
         return when if spared >= math.sqrt(1 - self._failure_prob) and victim == self._rank else None

@@ -1,4 +1,4 @@
-"""What this host, or this container, has to give."""
+"""The CPU cores and memory available to this process, within any cgroup limits."""
 
 import math
 import os
@@ -21,7 +21,7 @@ def cores() -> int:
 
 
 def free_memory() -> int:
-    """In bytes. Cached files count as free, in a container as on the host."""
+    """Free bytes. The page cache counts as free, in a container as on the host."""
     free = psutil.virtual_memory().available
     for group in _cgroups("memory"):
         words = _words(group / "memory.stat")
@@ -31,7 +31,7 @@ def free_memory() -> int:
             *_words(group / "memory.high"),
             *_words(group / "memory.limit_in_bytes"),
         ]
-        limits.append(stat.get("hierarchical_memory_limit", "max"))  # version 1 also tells of ancestors out of our view
+        limits.append(stat.get("hierarchical_memory_limit", "max"))  # cgroup v1: includes hidden ancestors
         kinds = ("total_rss", "total_shmem") if "total_rss" in stat else ("anon", "shmem")
         taken = sum(int(stat.get(kind, 0)) for kind in kinds)
         free = min([free, *(int(limit) - taken for limit in limits if limit.isdecimal())])

@@ -1,4 +1,4 @@
-"""Prometheus series. A node's come from its `Report`, so that the node and any router show the same."""
+"""Prometheus metrics. A node's come from its `Report`, so that the node and every router export the same values."""
 
 from collections.abc import Callable, Iterable, Iterator
 from itertools import accumulate
@@ -12,7 +12,7 @@ from kvrelay.protocol.figures import TRANSFER_BOUNDS
 from kvrelay.protocol.messages import Report
 
 Reading = tuple[NodeRecord, Report]
-Series = tuple[str, RoleName | None, Callable[[Report], float], str]  # with the one role that has it, if not both
+Series = tuple[str, RoleName | None, Callable[[Report], float], str]  # name, role (None: both), getter, help
 
 _GAUGES: list[Series] = [
     ("num_running_reqs", None, lambda r: r.queues.running, "Sequences that are being computed."),
@@ -24,8 +24,8 @@ _GAUGES: list[Series] = [
     ("queued_tokens", None, lambda r: r.queued_tokens, "Prompt tokens whose KV is not here yet."),
     ("token_usage", None, lambda r: r.pages.usage, "The share of the pool that is held or in quarantine."),
     ("gen_throughput", "decode", lambda r: r.tokens_per_second, "Tokens generated in the last second."),
-    ("spec_accept_length", "decode", lambda r: r.counters.guesses.accept_length, "Tokens for each step that guessed."),
-    ("spec_accept_rate", "decode", lambda r: r.counters.guesses.accept_rate, "The share of guesses that were right."),
+    ("spec_accept_length", "decode", lambda r: r.counters.guesses.accept_length, "Tokens per speculative step."),
+    ("spec_accept_rate", "decode", lambda r: r.counters.guesses.accept_rate, "Share of draft tokens accepted."),
     ("tail_usage", None, lambda r: r.tail_pages.usage if r.tail_pages else 0, "token_usage for windows or states."),
     ("partners", None, lambda r: r.partners, "Nodes of the other role that this one pairs with."),
     ("spent", "decode", lambda r: r.spent, "1 while it waits for its turn to restart, for pages stuck in quarantine."),
@@ -38,9 +38,9 @@ _COUNTERS: list[Series] = [
     ("storage_hit_tokens", None, lambda r: r.counters.storage_hit_tokens, "Tokens fetched from storage."),
     ("cache_query_tokens", None, lambda r: r.counters.cache_query_tokens, "Prompt tokens looked up in the cache."),
     ("decode_tokens", "decode", lambda r: r.counters.tokens_generated, "Tokens sent to routers."),
-    ("spec_draft_tokens", "decode", lambda r: r.counters.guesses.made, "Guesses that steps have checked."),
-    ("spec_accepted_tokens", "decode", lambda r: r.counters.guesses.accepted, "Of those, the right ones."),
-    ("retractions", "decode", lambda r: r.counters.retractions, "Sequences that gave up their pages to others."),
+    ("spec_draft_tokens", "decode", lambda r: r.counters.guesses.made, "Draft tokens verified."),
+    ("spec_accepted_tokens", "decode", lambda r: r.counters.guesses.accepted, "Draft tokens accepted."),
+    ("retractions", "decode", lambda r: r.counters.retractions, "Sequences retracted (preempted) to free pages."),
     ("fallbacks", "decode", lambda r: r.counters.fallbacks, "Prompts computed here, as their prefill node could not."),
     ("kv_sent_bytes", "prefill", lambda r: r.counters.kv_bytes_sent, "KV written, also for hand-offs that failed."),
     ("kv_transfer_bytes", "decode", lambda r: r.counters.kv_bytes_received, "KV of the hand-offs that succeeded."),
@@ -50,7 +50,7 @@ _LABELS = ["node", "role"]
 
 
 class Collected:
-    """Series that are read when they are asked for, as a collector to register."""
+    """A Prometheus collector that calls a function at each scrape."""
 
     def __init__(self, collect: Callable[[], Iterable[Metric]]) -> None:
         self._collect = collect
@@ -63,23 +63,23 @@ def metrics_reply(*collectors: Collected | CollectorRegistry) -> web.Response:
     return web.Response(body=b"".join(map(generate_latest, collectors)), headers={"Content-Type": CONTENT_TYPE_LATEST})
 
 
-def node_series(readings: list[Reading]) -> Iterator[Metric]:
+def node_series(reports: list[Reading]) -> Iterator[Metric]:
     for kind, table in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
         for name, role, read, text in table:
             family = kind(f"kvrelay_{name}", text, labels=_LABELS)
-            for record, report in readings:
+            for record, report in reports:
                 if role in (None, record.role):
                     family.add_metric([record.id, record.role], read(report))
             yield family
 
     pages = GaugeMetricFamily("kvrelay_pages", "The pool's pages by state.", labels=[*_LABELS, "state"])
-    used = GaugeMetricFamily("kvrelay_num_used_tokens", "Tokens' room that is held or in quarantine.", labels=_LABELS)
+    used = GaugeMetricFamily("kvrelay_num_used_tokens", "Pool tokens that are held or quarantined.", labels=_LABELS)
     size = GaugeMetricFamily("kvrelay_max_total_num_tokens", "Tokens that the pool holds.", labels=_LABELS)
     faults = GaugeMetricFamily("kvrelay_fault_injection", "1 if faults are on.", labels=[*_LABELS, "faults"])
     latency = HistogramMetricFamily(
         "kvrelay_kv_transfer_latency_ms", "What a hand-off took beyond its prefill node's work.", labels=_LABELS
     )
-    for record, report in readings:
+    for record, report in reports:
         labels, page_size = [record.id, record.role], record.fingerprint.page_size
         for state in ("free", "cached", "held", "quarantined"):
             pages.add_metric([*labels, state], getattr(report.pages, state))

@@ -1,4 +1,4 @@
-"""What an operator can set. Each field is a flag and a `KVRELAY_*` environment variable."""
+"""Settings of routers, nodes and clusters. Each field is a flag and a `KVRELAY_*` environment variable."""
 
 import pkgutil
 from dataclasses import dataclass, field
@@ -25,7 +25,7 @@ else:  # the modules of router/policies/, which are listed but not imported: tha
 
 
 def spelt(name: str) -> str:
-    """A setting's name as its flag is typed."""
+    """The command-line flag for a setting: `kv_tokens` is `--kv-tokens`."""
     return f"--{name.replace('_', '-')}"
 
 
@@ -35,10 +35,10 @@ def flag(default: Any, text: str, **options: Any) -> Any:
 
 @dataclass(frozen=True)
 class TrustSettings:
-    """How the parts of one cluster know each other."""
+    """How the processes of one cluster authenticate each other."""
 
     cluster_secret: str | None = flag(
-        None, "Authenticates the parts and encrypts their messages. Others can read a flag: prefer the variable."
+        None, "Authenticates and encrypts messages within the cluster. Others can read a flag: prefer the variable."
     )
     insecure: bool = flag(False, "Allow an address other than loopback without --cluster-secret.")
 
@@ -48,7 +48,7 @@ class TimingSettings:
     """How long routers and nodes wait."""
 
     silence_seconds: float = flag(SILENCE_SECONDS, "A node that does not answer is given up within this time.", min=2)
-    drain_seconds: float = flag(30.0, "What is under way gets this long to finish once a part is told to stop.", min=0)
+    drain_seconds: float = flag(30.0, "Requests in flight get this long to finish at a graceful shutdown.", min=0)
 
 
 @dataclass(frozen=True)
@@ -57,23 +57,25 @@ class NodeSettings:
 
     model: str = flag(DEFAULT_MODEL, "A name on the Hugging Face hub, or a folder.")
     load_format: Literal["safetensors", "dummy"] = flag("safetensors", "dummy makes seeded random weights.")
-    device: str = flag("auto", "auto, cpu, cuda, or GPUs for the ranks to take in turn: cuda:0,cuda:1.")
+    device: str = flag("auto", "auto, cpu, cuda, or GPUs to assign to the ranks round-robin: cuda:0,cuda:1.")
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = flag(
         "auto", "auto is float32 on a CPU, and the checkpoint's 16-bit type on a GPU."
     )
     quantization: Literal["auto", "fp8", "none"] = flag(
-        "auto", "fp8 rounds the layers' weights and their inputs to 8 bits. auto does so if the checkpoint is in FP8."
+        "auto", "fp8 quantizes weights and activations to 8 bits (W8A8). auto does so if the checkpoint is in FP8."
     )
-    kv_dtype: Literal["auto", "fp8"] = flag("auto", "auto is --dtype. fp8 halves a 16-bit pool, and every transfer.")
-    draft_model: str | None = flag(None, "A small model with the same tokenizer, whose guesses the model checks.")
-    draft_lookup: bool = flag(False, "Guess without a model, that a sequence repeats what it has had before.")
-    draft_tokens: int = flag(4, "The most guesses for one sequence in one step.", min=1, max=16)
-    draft_batch: int = flag(32, "With more sequences than this in a step, nothing is guessed.", min=1, max=256)
-    lora: list[str] | None = flag(None, "NAME=PATH of a PEFT adapter: a folder, or a name on the hub. Repeatable.")  # noqa: RUF009
+    kv_dtype: Literal["auto", "fp8"] = flag(
+        "auto", "The KV cache's type. auto is --dtype. fp8 halves pool and transfers."
+    )
+    draft_model: str | None = flag(None, "Speculative decoding with this draft model. It needs the same tokenizer.")
+    draft_lookup: bool = flag(False, "Speculative decoding by n-gram (prompt) lookup, without a draft model.")
+    draft_tokens: int = flag(4, "The most draft tokens per sequence and step.", min=1, max=16)
+    draft_batch: int = flag(32, "Speculative decoding is off for batches larger than this.", min=1, max=256)
+    lora: list[str] | None = flag(None, "NAME=PATH of a PEFT LoRA adapter: a folder, or a name on the hub. Repeatable.")  # noqa: RUF009
     max_loras: int | None = flag(
-        None, "Room for this many adapters. Default: none, or with --lora at least 8.", min=1, max=MAX_ADAPTERS
+        None, "Memory for this many LoRA adapters. Default: none, or with --lora at least 8.", min=1, max=MAX_ADAPTERS
     )
-    max_lora_rank: int | None = flag(None, "The highest rank that each of them may have. Default: 64.", min=1, max=512)
+    max_lora_rank: int | None = flag(None, "The highest rank of a LoRA adapter. Default: 64.", min=1, max=512)
     lora_root: str | None = flag(
         None, "/load_lora_adapter reads only folders within this. Default: any for a router on loopback, else none."
     )
@@ -84,24 +86,24 @@ class NodeSettings:
     profile_root: str | None = flag(
         None, "Profiles go within this folder. Default: a temporary one, or any for a router on loopback."
     )
-    transfer: str = flag("local", "How KV travels: local (on one host), mooncake, nixl, or an installed plug-in.")
+    transfer: str = flag("local", "The KV transfer backend: local (on one host), mooncake, nixl, or a plug-in.")
     transfer_protocol: Literal["rdma", "tcp", "ipc"] | None = flag(
         None, "For mooncake and nixl. Default: rdma with --ib-device, else tcp. ipc is nixl's, on one host."
     )
-    ib_device: str | None = flag(None, "RDMA adapters: mlx5_0,mlx5_1 for all GPUs, or 0=mlx5_0,1=mlx5_1 for each.")
+    ib_device: str | None = flag(None, "RDMA NICs: mlx5_0,mlx5_1 for all GPUs, or 0=mlx5_0,1=mlx5_1 for each.")
     kv_checksum: bool = flag(False, "Verify transferred pages before they are decoded.")
     tp_backend: Literal["auto", "nccl", "gloo"] = flag("auto", "auto is nccl on GPUs. gloo lets ranks share a GPU.")
-    kv_tokens: int | None = flag(None, "Each node's KV pool. Default: what fits on a GPU, 8192 on a CPU.", min=2)
+    kv_tokens: int | None = flag(None, "KV cache tokens per node. Default: what fits a GPU, 8192 on a CPU.", min=2)
     tail_pages: int | None = flag(
-        None, "A second pool, for a model's sliding windows or recurrent states. Default: a share of the memory.", min=1
+        None, "Pages in the state pool, for sliding windows or SSM states. Default: a share of the memory.", min=1
     )
-    host_cache_tokens: int = flag(0, "A cache of KV in each node's host memory, under its pool.", min=0)
-    host_cache_ratio: float = flag(0.0, "That cache's size, as a multiple of the pool.", min=0)
+    host_cache_tokens: int = flag(0, "Tokens of KV that each node offloads to a cache in host memory.", min=0)
+    host_cache_ratio: float = flag(0.0, "The host cache's size, as a multiple of the KV pool.", min=0)
     cache_write_policy: Literal["write_through", "selective", "write_back"] = flag(
         "write_through", "Which pages go to the lower tiers: all, those that are used again, or those near eviction."
     )
-    disk_cache: str | None = flag(None, "A folder for a cache of KV under the host's. Nodes may share it.")
-    disk_cache_gib: float = flag(32.0, "The most that the folder holds.", min=0)
+    disk_cache: str | None = flag(None, "A folder for a KV cache tier below host memory. Nodes may share it.")
+    disk_cache_gib: float = flag(32.0, "The disk cache's size limit.", min=0)
     mooncake_store: str | None = flag(None, "HOST:PORT of a Mooncake Store's master, to use in place of a folder.")
     mooncake_store_gib: float = flag(4.0, "Host memory that each rank gives to that store.", min=0)
     kv_events_config: str | None = flag(
@@ -118,9 +120,9 @@ class NodeSettings:
     max_sequences: int = flag(256, "The most sequences that hold pages on one node.", min=1, max=4096)
     max_queued: int = flag(2048, "How many more may wait on a decode node. Beyond that, the answer is 429.", min=0)
     step_tokens: int | None = flag(
-        None, "The most tokens in a step; longer prompts are chunked. Default: 8192 on a GPU, 512 on a CPU.", min=1
+        None, "The token budget of a step, for chunked prefill. Default: 8192 on a GPU, 512 on a CPU.", min=1
     )
-    reserved_decode_tokens: int = flag(256, "Room to grow, taken with each preallocation.", min=0)
+    reserved_decode_tokens: int = flag(256, "Output tokens that are preallocated with each prompt.", min=0)
     local_prefill_below: int | None = flag(
         None,
         "Fewer uncached tokens than this are prefilled on the decode node. 0 always transfers. Default: measured.",
@@ -147,12 +149,12 @@ class NodeSettings:
 
 @dataclass(frozen=True)
 class RouterSettings:
-    """What a router shows to whom, and how much it takes on."""
+    """A router's API, access control, limits and logging."""
 
     served_model_name: str | None = flag(None, "The name that clients use. Default: --model.")
     api_key: str | None = flag(None, "The bearer token that clients must send.")
     admin_key: str | None = flag(
-        None, "The bearer token for /cluster and the controls. Without it, only this host can use them, on loopback."
+        None, "The bearer token for /cluster and admin routes. Without it, only this host can use them, on loopback."
     )
     allowed_hosts: str | None = flag(
         None,
@@ -177,14 +179,14 @@ class RouterSettings:
     )
     incremental_streaming_output: bool = flag(False, "/generate streams what is new, and not all so far.")
     pairing: PairingPolicy = flag(  # noqa: RUF009
-        "cost", "How nodes are picked. cost is the lowest expected time to the first token."
+        "cost", "The routing policy. cost picks the nodes with the lowest expected TTFT."
     )
     prefix_index_pages: int = flag(
-        DEFAULT_INDEX_PAGES, "The most cached pages that a router lists. Beyond that, it lists a sample.", min=1000
+        DEFAULT_INDEX_PAGES, "The most pages in a router's prefix index. Beyond that, it keeps a sample.", min=1000
     )
     workers: int = flag(1, "Router processes on the one port. Each can use a core.", min=1, max=256)
-    max_requests: int = flag(8192, "The most requests under way at once. Beyond that, the answer is 429.", min=1)
-    max_attempts: int = flag(4, "How often in a row a sequence is tried. The last retry has no prefill node.", min=1)
+    max_requests: int = flag(8192, "The most concurrent requests. Beyond that, the answer is 429.", min=1)
+    max_attempts: int = flag(4, "Attempts in a row for one sequence. The last retry prefills locally.", min=1)
     log_requests: bool = flag(False, "Log a line for each generation request as it ends.")
     log_requests_level: int = flag(
         0, "0: metadata. 1: and sampling parameters. 2: and prompts and answers, shortened. 3: in full.", min=0, max=3
@@ -220,7 +222,7 @@ class RankSettings:
     tp: int = flag(1, "Tensor-parallel ranks, over all the node's hosts.", min=1)
     nnodes: int = flag(1, "Hosts that the ranks are spread over. Run the same command on each.", min=1)
     node_rank: int = flag(0, "Which of those hosts this is.", min=0)
-    dist_init_addr: str | None = flag(None, "HOST:PORT on host 0 where the ranks meet. Needed with --nnodes.")
+    dist_init_addr: str | None = flag(None, "HOST:PORT on host 0 for the ranks' rendezvous. Needed with --nnodes.")
     local_rank: int = flag(0, "Set for the processes that the command starts by itself.", hidden=True)
 
     @property

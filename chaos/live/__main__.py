@@ -30,8 +30,8 @@ def live(
     minutes: Annotated[
         float, typer.Option(help="For blows, and for partitions, which finishes its round of five cuts.", min=0.01)
     ] = Options.minutes,
-    every: Annotated[float, typer.Option(help="Seconds from one blow or cut to the next.", min=1)] = Options.every,
-    seed: Annotated[int, typer.Option(help="For prompts, blows and injected faults.", min=0)] = Options.seed,
+    every: Annotated[float, typer.Option(help="Seconds between injected faults.", min=1)] = Options.every,
+    seed: Annotated[int, typer.Option(help="For prompts and injected faults.", min=0)] = Options.seed,
 ) -> None:
     """Run scenarios against real kvrelay processes under load, and compare every answer with transformers."""
     if unknown := set(names or ()) - SCENARIOS.keys():
@@ -39,7 +39,7 @@ def live(
     disable_progress_bar()
     options = Options(model, transfer, tp, requests, minutes, every, seed)
     logs = Path(tempfile.mkdtemp(prefix="kvrelay-chaos-"))
-    print(f"The parts' logs, with the blows among their lines, are in {logs}", flush=True)
+    print(f"The cluster's logs, which also show the injected faults, are in {logs}", flush=True)
     failed = False
     for name in dict.fromkeys(names or SCENARIOS):
         try:

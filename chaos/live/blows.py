@@ -1,4 +1,4 @@
-"""What is done to a cluster while it serves: kills, freezes and cuts in the network."""
+"""Injects faults into a serving cluster: process kills, freezes and network partitions."""
 
 import asyncio
 import math
@@ -14,7 +14,7 @@ from chaos.live.cluster import Cluster
 from chaos.live.hosts import cut
 
 _FREEZE_SECONDS = 1, 12
-_CUT_SECONDS = (6, 12), (1, 4)  # rounds take turns: too long to be waited out, then too short to be noticed
+_CUT_SECONDS = (6, 12), (1, 4)  # alternating by round: longer than the failure timeout, then shorter
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,12 +25,12 @@ class Blow:
 
 
 class Striker:
-    """Strikes every `every` seconds, but never before the last blow is over."""
+    """Injects a fault every `every` seconds, but never before the previous one has ended."""
 
     def __init__(self, cluster: Cluster, seed: int, minutes: float, every: float) -> None:
         self.blows: list[Blow] = []
         self.killed: set[psutil.Process] = set()
-        self.spared = 0  # blows that went to another part than the last ready decode node
+        self.spared = 0  # faults that were redirected away from the last ready decode node
         self._cluster, self._chance, self._every = cluster, random.Random(seed), every
         self._count = math.ceil(minutes * 60 / every)
 
@@ -40,7 +40,7 @@ class Striker:
                 await self._strike()
 
     async def partition(self) -> None:
-        """Whole rounds, each of which has every kind of cut."""
+        """Runs whole rounds, each of which has every kind of partition."""
         for number in range(math.ceil(self._count / len(self._cuts()))):
             for kind, (these, those) in self._cuts().items():
                 sides = ([self._cluster.hosts[part] for part in side] for side in (these, those))
@@ -88,17 +88,17 @@ class Striker:
 
     @asynccontextmanager
     async def _turn(self) -> AsyncIterator[None]:
-        """The blow comes early in its turn, so that the load is there both to meet it and to see the recovery."""
+        """One interval. Its fault comes early, so that the load sees both the failure and the recovery."""
         end = time.monotonic() + self._every
         await asyncio.sleep(self._every / 10)
         yield
         await asyncio.sleep(end - time.monotonic())
 
-    async def _hold(self, kind: str, target: str, harm: AbstractContextManager[None], seconds: float) -> None:
+    async def _hold(self, kind: str, target: str, fault: AbstractContextManager[None], seconds: float) -> None:
         with self._cluster.log.open("a") as log:
             print(f"{time.strftime('%H:%M:%S')} chaos: {kind}: {target}, for {seconds:.1f} s", file=log)
         start = time.monotonic()
-        with harm:
+        with fault:
             await asyncio.sleep(seconds)
         self.blows.append(Blow(kind, start, time.monotonic()))
 

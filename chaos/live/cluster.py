@@ -1,4 +1,4 @@
-"""Starts the cluster under test, on this host or with each part on a host of its own."""
+"""Starts the cluster under test, on this host or with each process in a network namespace of its own."""
 
 import os
 import secrets
@@ -47,24 +47,24 @@ class Layout:
 class Cluster:
     layout: Layout
     url: str
-    log: Path  # of all its parts
-    hosts: dict[str, Host] = field(default_factory=dict)  # by part, if it is spread out
+    log: Path  # shared by all processes
+    hosts: dict[str, Host] = field(default_factory=dict)  # by process name, if they run on separate hosts
     children: list[Child] = field(default_factory=list)
     _secret: str = field(default_factory=secrets.token_hex)
 
     async def read(self) -> dict[str, Any]:
-        """The router's `/cluster`. While it does not answer, no part is known."""
+        """The router's `/cluster`, or an empty cluster while the router does not answer."""
         try:
             return await read_cluster(self.url, self._secret)
         except StartupError:
             return {"nodes": [], "bootstrap": {"pid": None}}
 
     def obituaries(self) -> list[str]:
-        """Of the parts that nothing will restart."""
+        """Why each dead child has exited. Nothing restarts these."""
         return [child.obituary() for child in self.children if child.process.poll() is not None]
 
     def processes(self) -> dict[psutil.Process, str]:
-        """All that run now, with their names."""
+        """All running kvrelay processes, with their names."""
         found = {}
         for child in self.children:
             if child.process.poll() is None:
@@ -80,7 +80,7 @@ class Cluster:
             self.children.append(Child(flags.get("node_id", command), command, flags))
 
     def close(self) -> None:
-        """The kernel kills what these have started."""
+        """Kills the children. The kernel then kills what they have started."""
         for child in self.children:
             child.kill()
 
@@ -101,7 +101,7 @@ def on_one_host(layout: Layout, log: Path) -> Iterator[Cluster]:
 
 @contextmanager
 def spread_out(layout: Layout, log: Path) -> Iterator[Cluster]:
-    """Within the block this thread is on the router's host, so that no cut parts the clients from it."""
+    """Gives each process a host. The caller moves to the router's, so that no partition separates clients from it."""
     parts = ["router", "bootstrap", *layout.nodes]
     with hosts(len(parts)) as made, ExitStack() as stack:
         front, directory, *_ = made
@@ -118,7 +118,7 @@ def spread_out(layout: Layout, log: Path) -> Iterator[Cluster]:
 
 
 def _name(arguments: list[str]) -> str:
-    """Empty for a process that is not a part, or has ended."""
+    """The name of a kvrelay process, from its command line. Empty for any other process, or one that has ended."""
     if "kvrelay" not in arguments:
         return ""
     command, *flags = arguments[arguments.index("kvrelay") + 1 :]
@@ -128,7 +128,7 @@ def _name(arguments: list[str]) -> str:
 
 @contextmanager
 def _standard_error_to(path: Path) -> Iterator[None]:
-    """A `Child` logs to the standard error that it inherits."""
+    """Redirects standard error, which a child process inherits for its log."""
     sys.stderr.flush()
     with path.open("ab") as log, open(os.dup(2), "wb") as ours:
         os.dup2(log.fileno(), 2)

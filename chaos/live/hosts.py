@@ -1,4 +1,4 @@
-"""Network namespaces that stand in for hosts, and cuts between them."""
+"""Network namespaces that stand in for hosts, and partitions between them."""
 
 import ctypes
 import fcntl
@@ -21,7 +21,7 @@ _NOBODY = "02:00:00:00:00:00"  # a hardware address that no interface has
 
 
 class NoNamespaces(Exception):
-    """This machine or this user cannot make them."""
+    """This machine or this user cannot create network namespaces."""
 
 
 @contextmanager
@@ -97,7 +97,7 @@ def cut(these: list[Host], those: list[Host]) -> Iterator[None]:
 
 @contextmanager
 def _new_network() -> Iterator[Network]:
-    """The kernel removes it, with its interfaces, once the last process in it has gone."""
+    """A new network namespace. The kernel removes it, with its interfaces, once its last process has gone."""
     with ExitStack() as stack:
         with _returning("net"):
             try:

@@ -1,4 +1,4 @@
-"""Concurrent clients, which judge every answer and time every stream."""
+"""Concurrent clients that check every reply against the reference and time every stream."""
 
 import asyncio
 import json
@@ -29,7 +29,7 @@ class Answer:
 
 
 async def send_all(url: str, cases: Iterator[Case]) -> list[Answer]:
-    """No client ever tries again, so whatever the cluster lets through is seen."""
+    """Sends all cases. No client retries, so every failure that the cluster lets through is seen."""
     numbered = enumerate(cases)
 
     async def client(session: aiohttp.ClientSession) -> list[Answer]:

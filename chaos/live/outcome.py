@@ -9,6 +9,8 @@ from chaos.live.watch import Life
 
 @dataclass(frozen=True, slots=True)
 class Outcome:
+    """What a scenario's run observed, and whether it passed."""
+
     title: str
     answers: list[Answer]
     near_ties: int
@@ -24,7 +26,7 @@ class Outcome:
     blows: list[Blow]
     spared: int
     leaks: list[str]
-    lives: list[Life]  # the long ones
+    lives: list[Life]  # only the long-lived ones
     deaths: list[str]  # processes that ended though nobody killed them; a restart would hide a crash or a leak
     tracebacks: int
 
@@ -32,14 +34,14 @@ class Outcome:
         return [answer for answer in self.answers if answer.verdict == verdict]
 
     def problems(self) -> list[str]:
-        """None, if the run has passed."""
+        """Why the run has failed. Empty if it has passed."""
         found = [
             f"{len(answers)} {answers[0].verdict} answers, such as: {answers[0].detail}"
             for answers in (self.judged("wrong"), self.judged("failed"))
             if answers
         ]
         found += self.leaks
-        found += [f"the memory of {life.name} has grown" for life in self.lives if not life.is_flat]
+        found += [f"the memory of {process.name} has grown" for process in self.lives if not process.is_flat]
         found += [f"{name} ended by itself" for name in self.deaths]
         if self.tracebacks:
             found.append(f"the log has {self.tracebacks} tracebacks")

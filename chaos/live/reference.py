@@ -23,7 +23,7 @@ class Case:
 @dataclass(frozen=True, slots=True)
 class Reference:
     cases: list[Case]
-    near_ties: int  # prompts that were dropped for one
+    near_ties: int  # prompts dropped for a margin under `MIN_MARGIN`
 
 
 def compute_reference(folder: Path, count: int, new_tokens: int, seed: int) -> Reference:
@@ -40,12 +40,12 @@ def compute_reference(folder: Path, count: int, new_tokens: int, seed: int) -> R
     return Reference(cases, near_ties)
 
 
-def _answered(model: Any, new_tokens: int, chance: random.Random) -> Iterator[tuple[Case, float]]:
-    """Cases without end, each with the narrowest margin by which one of its tokens won."""
+def _answered(model: Any, new_tokens: int, rng: random.Random) -> Iterator[tuple[Case, float]]:
+    """Endless cases, each with the narrowest margin by which one of its tokens won."""
     greedy = {"max_new_tokens": new_tokens, "do_sample": False, "repetition_penalty": 1.0, "eos_token_id": None}
     vocabulary = range(model.config.vocab_size)
     while True:
-        prompts = [chance.choices(vocabulary, k=chance.randint(1, _MAX_PROMPT_TOKENS)) for _ in range(_BATCH)]
+        prompts = [rng.choices(vocabulary, k=rng.randint(1, _MAX_PROMPT_TOKENS)) for _ in range(_BATCH)]
         padded = torch.tensor([[-1] * (_MAX_PROMPT_TOKENS - len(prompt)) + prompt for prompt in prompts])
         inputs = {"input_ids": padded.clamp(min=0), "attention_mask": (padded >= 0).long(), "pad_token_id": 0}
         output = model.generate(**inputs, **greedy, output_logits=True, return_dict_in_generate=True)

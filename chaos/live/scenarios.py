@@ -19,7 +19,7 @@ from kvrelay.checkpoint.files import find_model
 from kvrelay.protocol.errors import StartupError
 
 _MAX_CASES = 256  # about 20,000 prompt tokens: ten pools, so a prompt is in no cache when its turn comes again
-_DELAYS = {"KVRELAY_FAULTS": "write_delay=0.05,step_delay=0.02"}  # blows then land in mid-transfer and mid-stream
+_DELAYS = {"KVRELAY_FAULTS": "write_delay=0.05,step_delay=0.02"}  # so faults hit in mid-transfer and mid-stream
 
 
 @dataclass(frozen=True)
@@ -36,14 +36,14 @@ class Options:
 @dataclass(frozen=True)
 class Scenario:
     name: str
-    faults: dict[str, str]  # the parts' environment
+    faults: dict[str, str]  # of all processes
     prefill: int = 2
     decode: int = 2
     new_tokens: int = 48
     checksum: bool = False
     crosses_hosts: bool = False
-    needs_retries: bool = True  # without one, the faults cannot have struck
-    strikes: Callable[[Striker], Coroutine[None, None, None]] | None = None  # the load lasts as long as they do
+    needs_retries: bool = True  # without a retry, no fault can have had an effect
+    strikes: Callable[[Striker], Coroutine[None, None, None]] | None = None  # the load lasts until it returns
 
 
 FAILURES = Scenario("failures", {"DISAGGREGATION_TEST_FAILURE_PROB": "0.3"}, decode=1, new_tokens=8)
@@ -67,24 +67,24 @@ def run(scenario: Scenario, options: Options, logs: Path) -> Outcome:
         layout = Layout(model, scenario.prefill, scenario.decode, options.tp, transfer, scenario.checksum, environment)
         start = spread_out if scenario.crosses_hosts else on_one_host
         cluster = stack.enter_context(start(layout, logs / f"{scenario.name}.log"))
-        return asyncio.run(_play(scenario, options, cluster, reference))
+        return asyncio.run(_run_load(scenario, options, cluster, reference))
 
 
-async def _play(scenario: Scenario, options: Options, cluster: Cluster, reference: Reference) -> Outcome:
-    watch, striker = Watch(cluster), Striker(cluster, options.seed, options.minutes, options.every)
-    if missing := await watch.await_nodes():
+async def _run_load(scenario: Scenario, options: Options, cluster: Cluster, reference: Reference) -> Outcome:
+    monitor, striker = Watch(cluster), Striker(cluster, options.seed, options.minutes, options.every)
+    if missing := await monitor.await_nodes():
         raise StartupError(f"{'; '.join(missing)}; see {cluster.log}")
 
     async with asyncio.TaskGroup() as group:
-        following = group.create_task(watch.follow())
+        following = group.create_task(monitor.follow())
         if scenario.strikes:
-            strikes = group.create_task(scenario.strikes(striker))
-            answers = await send_all(cluster.url, takewhile(lambda _: not strikes.done(), cycle(reference.cases)))
+            injecting = group.create_task(scenario.strikes(striker))
+            answers = await send_all(cluster.url, takewhile(lambda _: not injecting.done(), cycle(reference.cases)))
         else:
             answers = await send_all(cluster.url, islice(cycle(reference.cases), options.requests))
         following.cancel()
 
-    leaks = await watch.await_clean()
+    leaks = await monitor.await_clean()
     accounted_for = cluster.processes().keys() | striker.killed
     layout = cluster.layout
     return Outcome(
@@ -92,18 +92,18 @@ async def _play(scenario: Scenario, options: Options, cluster: Cluster, referenc
         answers=answers,
         near_ties=reference.near_ties,
         needs_retries=scenario.needs_retries,
-        retries=watch.state["retries"],
-        moves=watch.state["moves"],
-        local_retries=watch.state["local_retries"],
-        rested=watch.state["rested"],
-        node_fallbacks=watch.total("decode", "fallbacks"),
-        prefill_tokens=watch.total("prefill", "prompt_tokens_computed"),
-        local_tokens=watch.total("decode", "prompt_tokens_computed"),
-        kv_bytes=watch.total("decode", "kv_bytes_received"),
+        retries=monitor.state["retries"],
+        moves=monitor.state["moves"],
+        local_retries=monitor.state["local_retries"],
+        rested=monitor.state["rested"],
+        node_fallbacks=monitor.total("decode", "fallbacks"),
+        prefill_tokens=monitor.total("prefill", "prompt_tokens_computed"),
+        local_tokens=monitor.total("decode", "prompt_tokens_computed"),
+        kv_bytes=monitor.total("decode", "kv_bytes_received"),
         blows=striker.blows,
         spared=striker.spared,
         leaks=leaks,
-        lives=[life for life in watch.lives.values() if life.is_long],
-        deaths=[life.name for process, life in watch.lives.items() if process not in accounted_for],
+        lives=[samples for samples in monitor.lives.values() if samples.is_long],
+        deaths=[samples.name for process, samples in monitor.lives.items() if process not in accounted_for],
         tracebacks=cluster.log.read_text(errors="replace").count("Traceback (most recent call last)"),
     )

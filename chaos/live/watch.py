@@ -1,4 +1,4 @@
-"""Follows a cluster's counters and processes through a run, and looks for leaks after it."""
+"""Monitors a cluster's counters and processes during a run, and looks for leaks after it."""
 
 import asyncio
 from collections.abc import Callable
@@ -23,7 +23,7 @@ Json = dict[str, Any]
 
 @dataclass(slots=True)
 class Life:
-    """One process, sampled once a second under load."""
+    """One process's resident memory and open descriptors, sampled once a second under load."""
 
     name: str
     resident: list[int] = field(default_factory=list)  # bytes
@@ -46,7 +46,7 @@ def early_and_late(samples: list[int]) -> tuple[int, int]:
 
 
 def leaks(nodes: list[Json]) -> list[str]:
-    """What keeps the nodes from being CLEAN."""
+    """A line for each node that still has sequences, or pages that are neither free nor cached."""
     return [
         f"{node['id']} has {node['sequences']} sequences and the pages {pages}"
         for node in nodes
@@ -65,7 +65,7 @@ class Watch:
         return sum(node[counter] for node in self._incarnations.values() if node["role"] == role)
 
     async def follow(self) -> None:
-        """Runs until it is cancelled. A rank is sampled from its node's first report on, as loading is no growth."""
+        """Samples until it is cancelled. A rank is sampled only once its node reports, as loading is not growth."""
         while True:
             ranks = {pid for pids in self._incarnations for pid in pids}
             for process, name in self._cluster.processes().items():
@@ -74,12 +74,12 @@ class Watch:
             await asyncio.gather(self._read(), asyncio.sleep(1))
 
     async def await_nodes(self) -> list[str]:
-        """Returns what keeps the cluster from being whole."""
+        """Waits for all nodes to be ready. Returns a line for each that is not."""
         await self._poll_until(lambda: bool(self._cluster.obituaries()) or not self._absent(), _START_SECONDS)
         return self._cluster.obituaries() or [f"{node} is not ready" for node in self._absent()]
 
     async def await_clean(self) -> list[str]:
-        """Returns what has leaked. A node that does not report is not taken to be clean."""
+        """Waits for all nodes to be idle, and returns what has leaked. A node that does not report counts as a leak."""
         missing = await self.await_nodes()
         await self._poll_until(lambda: not self._absent() and not leaks(self.state["nodes"]), CLEAN_SECONDS)
         return (missing or [f"{node} has gone silent" for node in self._absent()]) + leaks(self.state["nodes"])
@@ -91,13 +91,13 @@ class Watch:
     def _sample(self, process: psutil.Process, name: str) -> None:
         with suppress(psutil.NoSuchProcess, psutil.AccessDenied):  # it is ending
             resident, descriptors = process.memory_info().rss, process.num_fds()
-            life = self.lives.setdefault(process, Life(name))
-            life.name = name  # between its fork and its exec, a process goes by its parent's
-            life.resident.append(resident)
-            life.descriptors.append(descriptors)
+            samples = self.lives.setdefault(process, Life(name))
+            samples.name = name  # between fork and exec, a process has its parent's name
+            samples.resident.append(resident)
+            samples.descriptors.append(descriptors)
 
     async def _poll_until(self, done: Callable[[], bool], seconds: int) -> None:
-        for _ in range(seconds * _POLLS_A_SECOND):  # counted, so that a machine that stalls shortens nobody's time
+        for _ in range(seconds * _POLLS_A_SECOND):  # counted, so that a stall of the machine does not use up the time
             await self._read()
             if done():
                 return

@@ -1,1 +1,1 @@
-"""The real dispatcher, step loop, roles, scheduler and cache on virtual time. Devices and networks are models."""
+"""Deterministic simulation testing: the real dispatcher, step loop, roles, scheduler and cache under random faults."""

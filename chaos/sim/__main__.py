@@ -19,7 +19,7 @@ def main(
     replay: Annotated[int | None, typer.Option(help="Run this seed alone, and print all that happens.")] = None,
     plant: Annotated[str | None, typer.Option(help=f"Plant a bug first: {', '.join(BUGS)}.")] = None,
 ) -> None:
-    """Run seeded storms against the real logic on virtual time. Exits with 1 if an invariant breaks."""
+    """Run seeded fault scenarios against the real logic on virtual time. Exits with 1 if an invariant breaks."""
     if plant and plant not in BUGS:
         raise typer.BadParameter(f"choose from {', '.join(BUGS)}", param_hint="--plant")
     logging.disable()

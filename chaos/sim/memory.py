@@ -1,4 +1,4 @@
-"""What every page holds, and a model so small that one wrong cell in any rank changes its answer."""
+"""A KV pool that tracks what every page holds, and a hash "model" whose output changes with any wrong entry."""
 
 import struct
 from collections.abc import Iterable
@@ -35,12 +35,12 @@ def _sample(logits: int, sampling: Sampling, mask: bytes | None = None, history:
 
 
 def _values(numbers: Iterable[int]) -> bytes:
-    """They stand for float32 values."""
+    """Packs numbers into four bytes each, to stand in for float32 values."""
     return b"".join(struct.pack("I", number % 2**32) for number in numbers)
 
 
 def reference(weights: int, prompt: list[int], sampling: Sampling, extras: Extras | None) -> tuple[list[int], Details]:
-    """The answer of one engine."""
+    """The tokens and auxiliary outputs that a single engine without faults would give."""
     extras = extras or Extras(len(prompt))
     heads, answer, details = [cells_of(weights, head, prompt) for head in range(HEADS)], list[int](), Details()
     while len(answer) < sampling.max_new_tokens and not sampling.stop_ids.intersection(answer[-1:]):
@@ -57,7 +57,7 @@ def reference(weights: int, prompt: list[int], sampling: Sampling, extras: Extra
 
 
 class Memory(PagePool):
-    """The real pool, with the pages' contents beside it, and a count of the times that each has changed hands."""
+    """The real page pool, plus each page's contents and a generation count that rises when it changes owner."""
 
     def __init__(
         self, pages: int, slots: int, weights: int, heads_by_rank: list[range], tails: TailPool | None
@@ -69,7 +69,7 @@ class Memory(PagePool):
             for rank, heads in enumerate(heads_by_rank)
             for head in heads
         }
-        # They repeat the main pages' cells, against which every read is checked.
+        # The state pool's pages repeat the main pages' cells, against which every read is checked.
         self.tail_copies = {key: np.zeros((tails.pages if tails else 0, PAGE), np.int64) for key in self.copies}
         self.page_tenancy, self.slot_tenancy = np.zeros(pages, np.int64), [0] * slots
         self._kept, self._histories = [0] * slots * (1 + MOST_GUESSES), [list[int]()] * slots

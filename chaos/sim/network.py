@@ -1,4 +1,4 @@
-"""A network of real envelopes, which can be told to lose, delay or repeat some, and can be cut."""
+"""A simulated network of real envelopes that can lose, delay or duplicate messages, and can be partitioned."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from kvrelay.sim.clock import Clock
 from kvrelay.sim.network import Endpoint, Network
 
 _LATENCY = 0.001
-_LATENESS = 1.0  # at the most
+_MAX_DELAY_SECONDS = 1.0
 
 
 class FaultyNetwork(Network):
@@ -33,11 +33,11 @@ class FaultyNetwork(Network):
 
     def send(self, sender: Endpoint, peer: str, message: Message) -> bool:
         if not (sent := super().send(sender, peer, message)):
-            self._envelopes[sender.name].wrap(peer, message)  # it has had its number all the same
+            self._envelopes[sender.name].wrap(peer, message)  # an unsent message still uses up a sequence number
         return sent
 
     def unplug(self, endpoint: Endpoint, silently: bool) -> None:
-        """A process's connections are closed as it ends, unless its host goes with it."""
+        """Ends a process. Its peers see their connections close, unless `silently`: then its host has gone too."""
         endpoint.process.alive = False
         for other in self._by_host.values():
             if endpoint.name in other.dialled and not silently:
@@ -64,15 +64,15 @@ class FaultyNetwork(Network):
                 self.clock.note(target.name, "gets", event)
                 target.on_event(event)
 
-        mishap = self._dice.choice(["lost", "late", "repeated"]) if self._dice.random() < self.mishaps else None
-        if mishap:
-            self.clock.note(mishap, message)
+        fault = self._dice.choice(["lost", "late", "repeated"]) if self._dice.random() < self.mishaps else None
+        if fault:
+            self.clock.note(fault, message)
             self.mishapped += 1
-            self.trouble(_LATENESS, sender.host, target.host)
-        if mishap in (None, "repeated"):
+            self.trouble(_MAX_DELAY_SECONDS, sender.host, target.host)
+        if fault in (None, "repeated"):
             self._in_order(sender, target, arrive)
-        if mishap in ("late", "repeated"):
-            self.clock.after(self._dice.random() * _LATENESS, arrive, target.process)
+        if fault in ("late", "repeated"):
+            self.clock.after(self._dice.random() * _MAX_DELAY_SECONDS, arrive, target.process)
 
     def _in_order(self, sender: Endpoint, target: Endpoint, arrive: Callable[[], object]) -> None:
         now, channel = self.clock.now, (sender.name, target.name)

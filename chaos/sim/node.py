@@ -1,4 +1,4 @@
-"""A node that can be struck, whose pages have contents, and whose every turn is watched."""
+"""A simulated node that faults can be injected into, with page contents and invariant checks on every iteration."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
@@ -96,7 +96,7 @@ class Node(SimulatedNode):
         return self.endpoint.process.alive
 
     def kill(self, vanish: bool = False) -> None:
-        """If its host vanishes too, nobody ever gets proof that it has exited."""
+        """Ends the node. With `vanish` its host goes too, so no peer ever gets proof that it has exited."""
         self.ranks.process.alive, self.vanished = False, vanish
         self.world.network.unplug(self.endpoint, silently=vanish)
         self.world.ended(self)
@@ -107,7 +107,7 @@ class Node(SimulatedNode):
         self.world.network.trouble(seconds, self.host)
 
     def sicken(self, seconds: float) -> None:
-        """It answers probes, but fails every hand-off."""
+        """For `seconds`, the node answers probes but fails every hand-off."""
         self._set_faults(failure_prob=1)
         self.world.clock.after(seconds, lambda: self._set_faults(self.spec.failure_prob))
         self.world.network.trouble(seconds, self.host)
@@ -119,7 +119,8 @@ class Node(SimulatedNode):
             self.world.clock.note(self.name, "exits", self.loop.cause)
             self.kill()
         else:
-            self.wake(0.25 if wait == AGREE_SECONDS else max(wait, WAKING_SECONDS))  # here the other ranks ring
+            # here, finished tasks wake the loop
+            self.wake(0.25 if wait == AGREE_SECONDS else max(wait, WAKING_SECONDS))
 
     def _send(self, action: Send) -> None:
         self.watch.sent(action)
@@ -130,7 +131,7 @@ class Node(SimulatedNode):
             router.hear_of(self.name, changes)
 
     def _find_mask(self, order: FindMask) -> None:
-        """Most come within a step, and some do not."""
+        """Computes a grammar mask after a random delay, which is usually shorter than a step."""
         order.guide.matcher = (order.guide.matcher or []) + order.tokens
         found = MaskFound(order.room, order.guide, mask_after(order.guide.matcher))
         self.world.clock.after(self.world.dice.expovariate(200), lambda: self.post(found), self.endpoint.process)

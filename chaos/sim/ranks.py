@@ -1,4 +1,4 @@
-"""A node's ranks: a device that takes time over each step, and writers whose bytes land when they please."""
+"""A simulated node's ranks: steps that take random times, and KV writes that land after random delays."""
 
 from collections import defaultdict, deque
 from collections.abc import Callable
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 class Step:
     plan: StepPlan | Chores
     written: Pages
-    tenancy: list[int]  # of those, at the launch
+    tenancy: list[int]  # of the written pages, at the launch
     writes: list[Callable[[], None]]
     tokens: StepResult | None = None
 
@@ -135,7 +135,7 @@ class Ranks:
         return result
 
     def _writes_of(self, task: Push | Seal) -> list[Callable[[], None]]:
-        """One for each rank, to call once its pages are computed."""
+        """A function for each rank that starts its write, to call once the pages are computed."""
         if isinstance(task, Seal):
             fails = [faults.strikes("fail_slot", task.room) for faults in self._node.faults]
         else:
@@ -149,7 +149,7 @@ class Ranks:
             self._send(rank, task.peer)
 
     def _send(self, rank: int, name: str) -> None:
-        """One write at a time for each rank and peer. One that times out lands all the same."""
+        """Starts the next write of a rank to a peer, one at a time. A write that times out still lands later."""
         queue, node, peer = self._writes[rank, name], self._node, self._node.world.incarnations[name]
         task, progress, fails = queue[0]
         times_out = self._dice.random() < node.spec.timeouts

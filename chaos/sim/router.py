@@ -1,4 +1,4 @@
-"""A router with clients that hold every token and every refusal against what was promised."""
+"""A simulated router whose clients check every token and every refusal against the invariants."""
 
 from dataclasses import dataclass, field
 from functools import partial
@@ -30,7 +30,7 @@ class Request:
     asked_at: float
     tokens: list[int] = field(default_factory=list)
     details: Details = field(default_factory=Details)
-    answer: tuple[list[int], Details] | None = None  # of the model that began it
+    answer: tuple[list[int], Details] | None = None  # the reference output, for the weights that it began with
     siblings: list["Request"] = field(default_factory=list)
     refusal: Refused | None = None
     ended_at: float | None = None
@@ -59,14 +59,14 @@ class Router(SimulatedRouter):
         choices: int = 1,
         batch: int = 0,
     ) -> Request:
-        """Prompts that are asked with the same `batch`, other than 0, belong to one API call."""
+        """Submits a request. Prompts with the same non-zero `batch` belong to one API call."""
         samplings = (msgspec.structs.replace(sampling, seed=sampling.seed + choice) for choice in range(choices))
         courses = (Course(prompt, each, priority, extras, batch) for each in samplings)
         request, *request.siblings = (Request(course, self._clock.now) for course in courses)
         self.requests += request, *request.siblings
         self._clock.note(self.endpoint.name, "is asked", request.course, choices)
-        siblings = [(each.course, partial(self._hear, each)) for each in request.siblings]
-        self.dispatcher.submit(request.course, partial(self._hear, request), siblings)
+        siblings = [(each.course, partial(self._on_output, each)) for each in request.siblings]
+        self.dispatcher.submit(request.course, partial(self._on_output, request), siblings)
         return request
 
     def leave(self, request: Request) -> None:
@@ -82,7 +82,7 @@ class Router(SimulatedRouter):
                     raise Violation(8, f"{name} was given work, and serves another model")
         super().send(node, message)
 
-    def _hear(self, request: Request, news: News) -> None:
+    def _on_output(self, request: Request, news: News) -> None:
         course = request.course
         if request.ended_at is not None:
             raise Violation(1, f"a request that had ended heard {news}")
@@ -125,6 +125,6 @@ class Router(SimulatedRouter):
     def _check_not_long_dead(self, name: str) -> None:
         world = self._world
         died, troubled = world.deaths.get(name, self._clock.now), world.network.troubled
-        last_word = max(died, troubled[self.endpoint.host], troubled[world.incarnations[name].host])
-        if self._clock.now - last_word > world.silence_seconds:
+        last_contact = max(died, troubled[self.endpoint.host], troubled[world.incarnations[name].host])
+        if self._clock.now - last_contact > world.silence_seconds:
             raise Violation(6, f"{name} was given work {self._clock.now - died:.1f} s after its death")

@@ -1,4 +1,4 @@
-"""What one seed does: it builds a cluster, loads it, strikes it at random, and then lets it recover."""
+"""One seed's scenario: it builds a random cluster, loads it, injects random faults, and then lets it recover."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -21,10 +21,21 @@ from kvrelay.scheduler.limits import Guessing
 
 OTHER_MODEL = ModelId("other", "other", "other")  # with the same tokenizer
 _STORM_SECONDS = 6.0
-_BLOW_SECONDS = 9, 9, 9, 9, 9, 9, 9, 45  # at the most
+_BLOW_SECONDS = 9, 9, 9, 9, 9, 9, 9, 45  # upper bounds, one of which is picked
 _RECOVERY_SECONDS = 120.0
 _BATCH_WAVES = 6
-_BLOWS = ("kill", "vanish", "freeze", "freeze a rank", "sicken", "drain", "cut", "isolate", "directory", "router")
+_BLOWS = (
+    "kill",
+    "vanish",
+    "freeze",
+    "freeze a rank",
+    "fail hand-offs",
+    "drain",
+    "cut",
+    "isolate",
+    "directory",
+    "router",
+)
 
 
 def run_seed(seed: int, on_note: Callable[[str], None] | None = None) -> Counter[str]:
@@ -62,7 +73,7 @@ def run_seed(seed: int, on_note: Callable[[str], None] | None = None) -> Counter
 
 
 def _model(dice: Random) -> dict[str, Any]:
-    """What all nodes have in common."""
+    """The model's properties, which all nodes share."""
     tail = dice.choice([None, None, None, "window", "state"])
     guessing = Guessing(dice.randint(1, MOST_GUESSES), dice.choice([2, 8]), is_drafted=dice.random() < 0.8)
     guesses = tail != "state" and dice.random() < 0.3
@@ -115,22 +126,22 @@ def _extras(dice: Random, length: int) -> Extras:
 def _strike(world: World, dice: Random, tally: Counter[str]) -> None:
     if not world.nodes():
         return
-    blow, node, seconds = dice.choice(_BLOWS), dice.choice(world.nodes()), dice.random() * dice.choice(_BLOW_SECONDS)
+    fault, node, seconds = dice.choice(_BLOWS), dice.choice(world.nodes()), dice.random() * dice.choice(_BLOW_SECONDS)
     router = dice.choice(world.routers)
     others = ["bootstrap", *(r.endpoint.host for r in world.routers), *(n.host for n in world.nodes() if n is not node)]
-    world.clock.note("BLOW:", blow, node.name, f"{seconds:.1f} s")
-    tally[f"blows: {blow}"] += 1
-    match blow:
+    world.clock.note("FAULT:", fault, node.name, f"{seconds:.1f} s")
+    tally[f"faults: {fault}"] += 1
+    match fault:
         case "kill" | "vanish":
-            node.kill(vanish=blow == "vanish")
+            node.kill(vanish=fault == "vanish")
         case "freeze" | "freeze a rank":
-            node.freeze(seconds, but_the_loop=blow == "freeze a rank")
-        case "sicken":
+            node.freeze(seconds, but_the_loop=fault == "freeze a rank")
+        case "fail hand-offs":
             node.sicken(seconds)
         case "drain":
             world.clock.after(0, partial(node.post, Stopping()), node.endpoint.process)
         case "cut" | "isolate":
-            for other in others if blow == "isolate" else [dice.choice(others)]:
+            for other in others if fault == "isolate" else [dice.choice(others)]:
                 world.network.cut(node.host, other, seconds, lossy=dice.random() < 0.5)
         case "directory":
             world.stop_directory(seconds)
@@ -142,13 +153,13 @@ def _strike(world: World, dice: Random, tally: Counter[str]) -> None:
 
 
 def _check_handoffs_resume(world: World, dice: Random) -> None:
-    """No ban lasts: no pair rests for long, and while there is one that fits, some new request gets KV through one."""
+    """Invariant 7: every circuit breaker closes again, and some new request is handed off if any pair can do so."""
     router = world.routers[0]
     pairs = [(decode.name, prefill.name) for decode in world.nodes("decode") for prefill in world.nodes("prefill")]
     if not world.run_until(
         lambda: not any(starmap(router.dispatcher.pairing.rests.is_resting, pairs)), REST_SECONDS + 1
     ):
-        raise Violation(7, "a pair rests for ever")
+        raise Violation(7, "a pair's circuit breaker stays open for ever")
     if any(node.spec.local_prefill_below is None for node in world.nodes("decode")):
         return  # by the costs, a prompt this short may be better computed there
     for _ in range(16):

@@ -1,4 +1,4 @@
-"""What a storm is looking for."""
+"""The exception for a broken invariant."""
 
 
 class Violation(Exception):

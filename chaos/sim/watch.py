@@ -1,4 +1,4 @@
-"""Checks the invariants that concern one node, around each turn of its loop and on each message that it sends."""
+"""Checks the invariants that concern one node, around each loop iteration and on each message that it sends."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -21,12 +21,12 @@ if TYPE_CHECKING:
 class Watch:
     def __init__(self, node: "Node") -> None:
         self._node, self._world = node, node.world
-        self._promised: dict[int, tuple[Prefill, list[int], str]] = {}  # by room: the job, its tenancy, its writer
+        self._promised: dict[int, tuple[Prefill, list[int], str]] = {}  # by room: job, page generations, writer
         self._unanswered = Counter[Sequence]()  # seconds
         self._quarantined_at: dict[Sequence, float] = {}
-        self._next_look, self._offered, self._forks = 0.0, 0, set[int]()
+        self._next_check, self._offered, self._forks = 0.0, 0, set[int]()
         self.spent_at = -inf  # when the node last asked for a restart
-        self._most_queued = node.record.capacity  # until some request has several sequences
+        self._max_queued = node.record.capacity  # until some request has several sequences
 
     def writer_of(self, room: int) -> "Node":
         return self._world.incarnations[self._promised[room][2]]
@@ -51,7 +51,7 @@ class Watch:
         self._offered = node.role.sequences + len(submits)
         self._forks |= {sibling.room for submit in submits for sibling in submit.siblings}
         if any(submit.request or submit.siblings for submit in submits):
-            self._most_queued = MAX_OVERFLOW * node.record.capacity
+            self._max_queued = MAX_OVERFLOW * node.record.capacity
         try:
             yield
             books = node.role.books()
@@ -63,7 +63,7 @@ class Watch:
         if node.spec.role == "decode":
             if any(Abort(sequence.room) in messages for sequence in books.live):
                 raise Violation(2, f"{node.name} goes on with a sequence that was aborted")
-            if sum(not (each.admitted or each.room in self._forks) for each in books.live) > self._most_queued:
+            if sum(not (each.admitted or each.room in self._forks) for each in books.live) > self._max_queued:
                 raise Violation(5, f"{node.name} has more sequences than its queue holds")
             self._check_quarantine(books, was_spent)
             self._check_writers(books)
@@ -86,9 +86,9 @@ class Watch:
 
     def _check_writers(self, books: Books) -> None:
         node, now = self._node, self._world.clock.now
-        if now < self._next_look:
+        if now < self._next_check:
             return
-        self._next_look = now + 1
+        self._next_check = now + 1
         entrusted = Counter(self.writer_of(sequence.room).name for sequence in books.pinned)
         if max(entrusted.values(), default=0) > max(1, node.spec.slots / 2):
             raise Violation(11, f"{node.name} has given most of its slots to one writer")

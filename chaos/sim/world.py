@@ -1,4 +1,4 @@
-"""A cluster on virtual time: its parts, the directory that they share, and a supervisor that restarts nodes."""
+"""A cluster on virtual time: routers, nodes, their shared directory, and a supervisor that restarts nodes."""
 
 from collections.abc import Callable
 from functools import partial
@@ -30,12 +30,12 @@ class World:
         self.rooms = count(1)
         self.jobs_offered = 0  # to prefill nodes
         self._leases: dict[str, float] = {}
-        self._seen: dict[str, list[str]] = {}  # the directory as each part has it
+        self._seen: dict[str, list[str]] = {}  # each router's and node's copy of the directory
         self._directory_back_at = 0.0
-        self.clock.every(0.5, self._keep_directory)
+        self.clock.every(0.5, self._update_directory)
 
     def nodes(self, role: RoleName | None = None) -> list[Node]:
-        """All that are alive, or those that serve the routers' model in this role."""
+        """All live nodes, or with `role` those that serve the routers' model in that role."""
         alive = [node for node in self.incarnations.values() if node.alive]
         return [node for node in alive if (node.spec.role, node.spec.model) == (role, SERVED.model)] if role else alive
 
@@ -66,7 +66,7 @@ class World:
         return bool(condition())
 
     def settle(self, seconds: float) -> None:
-        """Every request must end, and then all that it held must come back."""
+        """Runs until every request has ended and all its memory is released. Raises `Violation` after `seconds`."""
         routers = [router for router in self.routers if router.endpoint.process.alive]
         if not self.run_until(lambda: not any(router.waiting for router in routers), seconds):
             raise Violation(6, f"{sum(len(router.waiting) for router in routers)} requests wait for ever")
@@ -84,27 +84,27 @@ class World:
             return f"{node.name} is left with {node.role.sequences} sequences and {pages}"
         return None
 
-    def _keep_directory(self) -> None:
+    def _update_directory(self) -> None:
         now = self.clock.now
         if now < self._directory_back_at:
             self._leases = dict.fromkeys(self._leases, now + LEASE_SECONDS)
             return
         for node in self.nodes():
-            if self._in_touch(node.endpoint):
+            if self._reaches_directory(node.endpoint):
                 self._leases[node.name] = now + LEASE_SECONDS
         self._leases = {name: expiry for name, expiry in self._leases.items() if expiry > now}
         records = {name: self.incarnations[name].record for name in self._leases}
         for node in self.nodes():
-            self._tell(node.endpoint, node.peers.update, records)
+            self._send_directory(node.endpoint, node.peers.update, records)
         for router in self.routers:
-            self._tell(router.endpoint, router.roster.follow, records)
+            self._send_directory(router.endpoint, router.roster.follow, records)
 
-    def _tell(
+    def _send_directory(
         self, part: Endpoint, follow: Callable[[dict[str, NodeRecord]], None], records: dict[str, NodeRecord]
     ) -> None:
-        if self._in_touch(part) and self._seen.get(part.name) != list(records):
+        if self._reaches_directory(part) and self._seen.get(part.name) != list(records):
             self._seen[part.name] = list(records)
             self.clock.after(self.dice.random() * 0.4, partial(follow, records), part.process)
 
-    def _in_touch(self, part: Endpoint) -> bool:
+    def _reaches_directory(self, part: Endpoint) -> bool:
         return part.process.frozen_until <= self.clock.now and not self.network.is_cut(part.host, "bootstrap")

@@ -63,7 +63,7 @@ router:
     port: 8000
     annotations: {}
   flags: {} # of `kvrelay router`, as in {max-requests: 1024}
-  pod: # every part takes resources, env, annotations, nodeSelector, tolerations, affinity and priorityClassName
+  pod: # every component takes resources, env, annotations, nodeSelector, tolerations, affinity and priorityClassName
     resources:
       requests: {cpu: 500m, memory: 512Mi}
 
@@ -114,7 +114,7 @@ decode:
 
 disruptionBudgets:
   enabled: true
-  maxUnavailable: 1 # of each part
+  maxUnavailable: 1 # of each component
 
 networkPolicy:
   enabled: true

@@ -1,1 +1,1 @@
-"""Measures a server under load, and a cluster beside what the hardware allows."""
+"""`kvrelay bench`: a load generator that reports TTFT, TPOT and goodput, and workloads with hardware limits."""

@@ -20,12 +20,14 @@ def adapter_name(number: int) -> str:
 
 
 def with_adapters(node: NodeSettings, config: ModelConfig, count: int, scratch: Path) -> NodeSettings:
+    """Node settings with `count` more LoRA adapters, whose random weights are written under `scratch`."""
     flags = [f"{adapter_name(n)}={_write(config, scratch / adapter_name(n), seed=n)}" for n in range(count)]
     return replace(node, lora=[*(node.lora or ()), *flags]) if flags else node
 
 
 def _write(config: ModelConfig, folder: Path, seed: int) -> Path:
-    hidden, inner, random = config.hidden_size, config.intermediate_size, np.random.default_rng(seed)
+    """Writes a PEFT adapter on all seven projections of every layer."""
+    hidden, inner, rng = config.hidden_size, config.intermediate_size, np.random.default_rng(seed)
     queries, keys = config.num_attention_heads * config.head_dim, config.num_key_value_heads * config.head_dim
     attention = {"q": (queries, hidden), "k": (keys, hidden), "v": (keys, hidden), "o": (hidden, queries)}
     mlp = {"gate": (inner, hidden), "up": (inner, hidden), "down": (hidden, inner)}
@@ -34,7 +36,7 @@ def _write(config: ModelConfig, folder: Path, seed: int) -> Path:
         for name, (outputs, inputs) in (attention | mlp).items():
             module = f"base_model.model.model.layers.{layer}.{'mlp' if name in mlp else 'self_attn'}.{name}_proj"
             for factor, shape in (("A", (RANK, inputs)), ("B", (outputs, RANK))):
-                values = 0.02 * random.standard_normal(shape, np.float32)
+                values = 0.02 * rng.standard_normal(shape, np.float32)
                 tensors[f"{module}.lora_{factor}.weight"] = values.astype(np.float16)
     folder.mkdir()
     save_file(tensors, folder / WEIGHTS_FILE)

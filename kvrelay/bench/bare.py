@@ -14,7 +14,7 @@ RANGE_BYTES = 2**20
 
 
 def spaced_ranges(source: int, destination: int, size: int) -> Ranges:
-    """`size` bytes in all, out of twice as many."""
+    """Ranges of 1 MiB with a gap of 1 MiB after each, so that none can be merged. They hold `size` bytes in all."""
     offsets = np.arange(0, 2 * size - RANGE_BYTES, 2 * RANGE_BYTES, dtype=np.int64)
     return np.stack([source + offsets, destination + offsets, np.full_like(offsets, RANGE_BYTES)], axis=1)
 
@@ -24,7 +24,10 @@ def describe(backend: Backend) -> bytes:
 
 
 def bare_writer(name: str, backend: Backend, peer: bytes, ranges: Ranges, gpu: int | None) -> Callable[[], None]:
-    """`peer` is from `describe`. A backend with no library of ours beneath it is its own yardstick."""
+    """The baseline for a hand-off: a function that writes `ranges` by calling the transfer library directly.
+
+    `peer` comes from `library_endpoint`. A backend that wraps no library is its own baseline.
+    """
     if not isinstance(backend, NetworkBackend):
         return partial(backend.connect(peer).write, ranges)
     return {"mooncake": _mooncake, "nixl": _nixl}[name](backend.library, peer, ranges, gpu)

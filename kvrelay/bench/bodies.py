@@ -9,7 +9,7 @@ from kvrelay.bench.settings import PromptFormat
 from kvrelay.sim.trace import BLOCK_TOKENS, Request
 
 GREEDY_STREAM = {"temperature": 0, "ignore_eos": True, "stream": True, "stream_options": {"include_usage": True}}
-# A token that is part of a character comes with the next one. Uncounted, the two would look like a stall.
+# A token that is part of a character is streamed with the next one. Without counts, the two would look like a stall.
 COUNTED = {"stream_options": {"include_usage": True, "continuous_usage_stats": True}}
 
 # Short and common, so that each is one token after a space, whatever the tokenizer.
@@ -22,11 +22,15 @@ _WORDS = np.array(
 
 
 class Bodies:
-    def __init__(self, form: PromptFormat, vocab_size: int, fields: dict[str, Any], seed: tuple[int, ...]) -> None:
-        """No prompt shares a prefix with one of another `seed`. Any of `fields` that is None is left out."""
-        self.route = "chat/completions" if form == "chat" else "completions"
-        self._form, self._fields, self._seed = form, fields, seed
-        self._choices = vocab_size if form == "ids" else len(_WORDS)
+    """Builds the JSON body of an OpenAI-compatible request from its lengths."""
+
+    def __init__(
+        self, prompt_format: PromptFormat, vocab_size: int, fields: dict[str, Any], seed: tuple[int, ...]
+    ) -> None:
+        """Prompts of different seeds share no prefix. `fields` are added to each body, and a None removes a field."""
+        self.route = "chat/completions" if prompt_format == "chat" else "completions"
+        self._form, self._fields, self._seed = prompt_format, fields, seed
+        self._choices = vocab_size if prompt_format == "ids" else len(_WORDS)
         self._fresh = np.random.default_rng([*seed, 1])
 
     def __call__(self, request: Request) -> bytes:

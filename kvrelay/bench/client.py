@@ -24,6 +24,8 @@ _KEEPALIVE_SECONDS = 2  # less than servers allow, so that none closes a connect
 
 @dataclass(frozen=True, slots=True)
 class Server:
+    """The OpenAI-compatible server under test."""
+
     base: str  # as in http://host:8000/v1
     api_key: str | None = None
     timeout: float = 600.0
@@ -49,7 +51,7 @@ class Server:
 
 
 class Client:
-    """One run. Its clock is in ms from its start."""
+    """Sends the streamed requests of one run, and measures its own lag. Times are in ms from the start of the run."""
 
     def __init__(self, session: aiohttp.ClientSession, url: str) -> None:
         self._session, self._url = session, url
@@ -76,16 +78,16 @@ class Client:
             stream.end(self.now(), _named(error))
 
     def summarize(self, targets: Targets, level: float | None, groups: dict[str, list[Stream]]) -> list[Summary]:
-        """Of the run so far, for each named group of its streams."""
-        seconds, late = self.now() / 1000, self._late.copy()
+        """A summary of the run so far for each named group of streams."""
+        seconds, lag_ms = self.now() / 1000, self._late.copy()
         cpu = (time.thread_time() - self._started_cpu) / seconds
         return [
-            summarize(name, level, seconds, [s.outcome() for s in streams], _gaps(streams), late, cpu, targets)
+            summarize(name, level, seconds, [s.outcome() for s in streams], _gaps(streams), lag_ms, cpu, targets)
             for name, streams in groups.items()
         ]
 
     async def tick(self) -> None:
-        """A tick is as late as a token's time would be."""
+        """Samples the event loop's lag, which delays the timestamp of a token by just as much."""
         while True:
             await self.wait_until(self.now() + _TICK_MS)
 
@@ -104,7 +106,7 @@ async def connect(server: Server, route: str) -> AsyncIterator[Client]:
 
 
 async def post(session: aiohttp.ClientSession, url: str, body: bytes = b"") -> bytes:
-    """For the named workloads, where one request that fails spoils the figure and so ends the run."""
+    """A POST that must succeed. In a named workload, one failed request spoils the measurement and so ends the run."""
     try:
         async with session.post(url, data=body, headers=_JSON, timeout=_PATIENCE) as reply:
             if reply.status != 200:

@@ -1,4 +1,4 @@
-"""Measures what a trainer on the same card does to a cluster: it has the memory released, and sends new weights."""
+"""The `control` workload: times releasing memory and updating weights, as an RL trainer on the same GPU does."""
 
 import logging
 import random
@@ -48,40 +48,42 @@ class _Figures:
 
 
 def run(cluster: ClusterSettings, node: NodeSettings, repeats: int) -> list[Figure]:
-    device, figures = find_device(next(iter(find_devices(node.device)))), _Figures()
+    device, measurements = find_device(next(iter(find_devices(node.device)))), _Figures()
     folder = find_model(node.model, weights=node.load_format != "dummy")
     config, vocab_size = AutoConfig.from_pretrained(folder), read_config(folder).vocab_size
     free_at_first = _free(device)
-    with LocalCluster(cluster, node, RouterSettings(), "127.0.0.1", 0) as running:
-        post, [single] = partial(_post, running.url), workloads.named("single")
-        timer = partial(RouterTimer(running.url, vocab_size), single)
+    with LocalCluster(cluster, node, RouterSettings(), "127.0.0.1", 0) as local:
+        post, [single] = partial(_post, local.url), workloads.named("single")
+        timer = partial(RouterTimer(local.url, vocab_size), single)
         prompt, sampling = random.choices(range(vocab_size), k=300), {"temperature": 0, "ignore_eos": True}
         probe = {"input_ids": prompt, "sampling_params": sampling, "return_logprob": True}
         answer = post("/generate", probe)["meta_info"]["output_token_logprobs"]
-        figures.add("single, at first", single.unit, single.measure(timer))
+        measurements.add("single, at first", single.unit, single.measure(timer))
         for _ in range(repeats):
             free = _free(device)
-            with figures.timing("release"):
+            with measurements.timing("release"):
                 post("/release_memory_occupation", {})
             if device.type == "cuda":
-                figures.add("freed", "% of the nodes' memory", 100 * (_free(device) - free) / (free_at_first - free))
-            with figures.timing("resume"):
+                measurements.add(
+                    "freed", "% of the nodes' memory", 100 * (_free(device) - free) / (free_at_first - free)
+                )
+            with measurements.timing("resume"):
                 post("/resume_memory_occupation", {})
             if post("/generate", probe)["meta_info"]["output_token_logprobs"] != answer:
                 raise StartupError("after a resume, the same prompt has had other tokens or logprobs")
-            figures.add("single, resumed", single.unit, single.measure(timer))
+            measurements.add("single, resumed", single.unit, single.measure(timer))
 
-        nodes, tensors = uvloop.run(read_cluster(running.url))["nodes"], _trainers_tensors(config, device)
+        nodes, tensors = uvloop.run(read_cluster(local.url))["nodes"], _trainers_tensors(config, device)
         receivers = [f"{each['id']}/{rank}" for each in nodes for rank in range(len(each["pids"]))]
         for _ in range(repeats):
             for tensor in tensors.values():
                 tensor.normal_(0, 0.02)
             first_row = tensors[name := [*tensors][-1]][:1].tolist()  # which also waits for the device
-            with figures.timing("update by IPC"), offering(tensors.items(), receivers) as handles:
+            with measurements.timing("update by IPC"), offering(tensors.items(), receivers) as handles:
                 post("/update_weights_from_ipc", {"zmq_handles": handles})
             if post("/get_weights_by_name", {"name": name, "truncate_size": 1}) != first_row:
                 raise StartupError(f"after an update, {name} is not what was sent")
-    return [Figure(name, unit, {"kvrelay": runs}) for (name, unit), runs in figures.runs.items()]
+    return [Figure(name, unit, {"kvrelay": runs}) for (name, unit), runs in measurements.runs.items()]
 
 
 def _free(device: torch.device) -> int:

@@ -1,4 +1,4 @@
-"""Where requests come from: a trace in Mooncake's format, a ShareGPT file, or ranges of lengths."""
+"""Request datasets: a trace in Mooncake's format, a ShareGPT file, or random lengths."""
 
 import json
 import logging
@@ -46,7 +46,7 @@ class _Conversation(Struct):
 
 
 def read_trace(path: Path) -> list[Request]:
-    """In order of arrival."""
+    """The requests of a Mooncake trace, in order of arrival."""
     lines = sorted(_records(path, _TraceLine), key=lambda line: line.timestamp)
     if not lines:
         raise StartupError(f"{path} has no requests")
@@ -55,7 +55,7 @@ def read_trace(path: Path) -> list[Request]:
         Request(line.input_length, max(1, line.output_length), (line.timestamp - start) / 1000, line.hash_ids or ())
         for line in lines
     ]
-    # Prompts that were cut short explain this as well as smaller blocks do, so it is no error.
+    # Truncated prompts would explain this as well as smaller blocks would, so it is only a warning.
     if overfull := sum(BLOCK_TOKENS * (len(each.blocks) - 1) >= each.prompt_tokens for each in requests):
         log.warning(
             "%d requests in %s have more hash_ids than their input_length needs. Each id is taken for %d tokens: "
@@ -80,8 +80,8 @@ def read_sharegpt(path: Path) -> list[Request]:
 
 
 def synthetic(count: int, prompt_tokens: range, output_tokens: range, seed: int) -> list[Request]:
-    draw = random.Random(seed)
-    return [Request(draw.choice(prompt_tokens), draw.choice(output_tokens)) for _ in range(count)]
+    rng = random.Random(seed)
+    return [Request(rng.choice(prompt_tokens), rng.choice(output_tokens)) for _ in range(count)]
 
 
 def _tokens(text: str) -> int:
@@ -89,7 +89,7 @@ def _tokens(text: str) -> int:
 
 
 def _records(path: Path, kind: type[T]) -> Iterator[T]:
-    """Object by object, so that a JSON array and JSON lines read alike, and a bad record has a line."""
+    """Decodes one object at a time, so that a JSON array and JSON lines both work, and an error can name its line."""
     try:
         text = path.read_text("utf-8-sig")
     except (OSError, UnicodeError) as error:

@@ -14,15 +14,18 @@ from kvrelay.router.api.expert_routes import PATHS, Distribution
 log = logging.getLogger(__name__)
 
 
-def limit(url: str, run: Timer, workload: Workload, shape: Experts, machine: Hardware) -> float:
-    """Counts the experts that a step reads, in one more run, and corrects a limit that assumed even choices."""
+def limit(url: str, timer: Timer, workload: Workload, moe: Experts, limits: Hardware) -> float:
+    """The hardware limit of an MoE decode step in ms, which depends on how many distinct experts its batch activates.
+
+    The plain limit assumes uniform routing. One more run records the expert distribution to correct it.
+    """
 
     def reads(lengths: Lengths) -> float:
         post_once(url + PATHS["start"])
-        run(lengths)
+        timer(lengths)
         nodes = msgspec.json.decode(post_once(url + PATHS["dump"]), type=Distribution).nodes
         return sum(mean(sum(layer.steps) for layer in node.layers) for node in nodes if node.role == "decode")
 
-    read, expected = workload.per_step(reads), shape.chosen(len(workload.lengths))
+    read, expected = workload.per_step(reads), moe.chosen(len(workload.lengths))
     log.info("%s: a step reads %.1f experts a layer; with even choices it would be %.1f", workload.name, read, expected)
-    return machine.limits[workload.name] + 1000 * (read - expected) * machine.expert_bytes / machine.copy_rate
+    return limits.limits[workload.name] + 1000 * (read - expected) * limits.expert_bytes / limits.copy_rate

@@ -1,4 +1,4 @@
-"""Measures what the device could do if nothing but the unavoidable work took time."""
+"""Hardware limits: what each workload would achieve if only its memory traffic or its GEMMs took time."""
 
 import statistics
 import time
@@ -16,7 +16,7 @@ from kvrelay.engine.layers.fp8 import quantize
 from kvrelay.engine.precision import Precision, choose_precision
 from kvrelay.settings import NodeSettings
 
-_PLAIN = "llama"  # the code whose layers `_prefill_seconds` can stand in for
+_PLAIN = "llama"  # the only model code whose layers `_prefill_seconds` imitates
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,7 +57,7 @@ def measure(settings: NodeSettings, config: ModelConfig, workloads: list[Workloa
 
 
 def step_bytes(config: ModelConfig, precision: Precision, device: torch.device, batch: int, context: float) -> float:
-    """A decode step reads the head, each matrix that a token needs and the caches once, and rewrites any state."""
+    """Bytes that a decode step must move: the LM head, the active weights and the KV once, and any SSM state twice."""
     head = config.vocab_size * config.hidden_size * precision.dtype.itemsize
     weights = config.parameters_read(batch) * _matrix_bytes(precision, device) + head
     entries = {"full": context, "window": min(context, config.sliding_window or 0), "recurrent": 2}
@@ -68,33 +68,33 @@ def step_bytes(config: ModelConfig, precision: Precision, device: torch.device, 
 
 
 def _matrix_bytes(precision: Precision, device: torch.device) -> int:
-    """For each value. A CPU keeps rounded weights as wide as any."""
+    """Bytes per weight. A CPU keeps FP8 weights dequantized."""
     return 1 if precision.fp8_weights and device.type != "cpu" else precision.dtype.itemsize
 
 
 def _prefill_seconds(config: ModelConfig, tokens: int, device: torch.device, precision: Precision) -> float:
-    """Every layer's matrix products and torch's best causal attention, and nothing else.
+    """Time for every layer's GEMMs and torch's fastest causal attention, and nothing else.
 
-    A token's experts count as one MLP, as if all tokens chose the same.
+    A token's experts count as one dense MLP, as if all tokens were routed alike.
     """
     random = partial(torch.randn, device=device, dtype=precision.dtype)
     hidden, heads = config.hidden_size, config.num_attention_heads
     fp8 = precision.fp8_weights and device.type == "cuda"
 
-    def products(inner: int) -> list[Callable[[], torch.Tensor]]:
+    def gemms(inner: int) -> list[Callable[[], torch.Tensor]]:
         shapes = [(config.qkv_size, hidden), (hidden, heads * config.head_dim), (2 * inner, hidden), (hidden, inner)]
         return [_product(random(tokens, inputs), 0.02 * random(outputs, inputs), fp8) for outputs, inputs in shapes]
 
     sparse = config.experts.per_token * config.experts.width if config.experts else 0
     widths = [sparse if config.has_experts(n) else config.intermediate_size for n in range(config.num_hidden_layers)]
-    layers = {width: products(width) for width in set(widths)}
+    layers = {width: gemms(width) for width in set(widths)}
     query = random(1, heads, tokens, config.head_dim)
     key, value = random(2, 1, config.num_key_value_heads, tokens, config.head_dim)
 
     def forward() -> None:
         for width in widths:
-            for product in layers[width]:
-                product()
+            for gemm in layers[width]:
+                gemm()
             scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)
 
     return _seconds(forward, device)

@@ -15,7 +15,10 @@ _MOST_LONG_PROMPTS = 40  # in a run, so that a device that cannot keep up still 
 
 
 async def measure(server: Server, lengths: Lengths, repeats: int, targets: Targets, seed: int) -> list[Summary]:
-    """`lengths` has the long prompt's, then each decoder's. The runs are summarized together."""
+    """The `interference` workload: long prompts arrive while other sequences decode.
+
+    `lengths` has the long prompt first, then each decoding sequence. All repeats are summarized together.
+    """
     long, *decoders = (Request(*pair) for pair in lengths)
     bodies = Bodies("ids", server.vocab_size, COUNTED, (seed,))
     groups: dict[str, list[Stream]] = {"decoders": [], "long prompts": []}
@@ -29,7 +32,7 @@ async def measure(server: Server, lengths: Lengths, repeats: int, targets: Targe
 async def _run(
     client: Client, bodies: Bodies, decoders: list[Request], long: Request
 ) -> tuple[list[Stream], list[Stream]]:
-    """Long prompts come for as long as the decoders all decode, so that fast and slow clusters are disturbed alike."""
+    """Sends long prompts for as long as all decoders run, so that fast and slow clusters are disturbed alike."""
     steady = [Stream(request.output_tokens) for request in decoders]
     arriving: list[Stream] = []
     async with asyncio.TaskGroup() as tasks:
@@ -38,7 +41,7 @@ async def _run(
         for stream in steady:
             await stream.begun.wait()
         for stream in steady:
-            stream.forget_gaps()  # those came of the decoders' own prompts
+            stream.forget_gaps()  # the decoders' own prefills caused those
         start = client.now()
         for number in range(_MOST_LONG_PROMPTS):
             body = bodies(long)

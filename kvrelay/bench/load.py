@@ -17,6 +17,8 @@ from kvrelay.protocol.errors import StartupError
 
 
 class RouterTimer:
+    """Times a batch of streamed completions on fresh random prompts."""
+
     def __init__(self, url: str, vocab_size: int) -> None:
         self._url, self._vocab_size = f"{url}/v1/completions", vocab_size
         self._random = np.random.default_rng(0)

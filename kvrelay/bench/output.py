@@ -11,7 +11,7 @@ from kvrelay.protocol.errors import StartupError
 
 
 def check(output: OutputSettings) -> None:
-    """Before the run, so that it is not made in vain."""
+    """Fails before the run if its results could not be written afterwards."""
     for path in filter(None, (output.json, output.plot)):
         if path.is_dir() or not (path.parent.is_dir() and os.access(path if path.exists() else path.parent, os.W_OK)):
             raise StartupError(f"cannot write {path}: name a file in a folder that exists and may be written")
@@ -27,6 +27,6 @@ def check(output: OutputSettings) -> None:
 def show(runs: dict[str, Results], plot: Path | None) -> None:
     tables.show(runs)
     if plot:
-        from kvrelay.bench.plots import draw  # an extra
+        from kvrelay.bench.plots import draw  # matplotlib is optional
 
         draw(runs, plot)

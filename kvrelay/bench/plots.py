@@ -1,4 +1,4 @@
-"""Draws the results of one run, or of several side by side."""
+"""Plots of one benchmark run, or of several side by side. Needs matplotlib."""
 
 import math
 from collections import defaultdict
@@ -16,29 +16,29 @@ from kvrelay.bench.tables import describe, number
 from kvrelay.protocol.errors import StartupError
 
 _COLUMNS = 3
-_LATENCIES = {"ttft_ms": "Time to the first token, ms", "gap_ms": "Gap between tokens, ms"}
-_LEVELS = {"rate": "requests/s offered", "concurrency": "requests under way", "speedup": "speed-up of the trace"}
+_LATENCIES = {"ttft_ms": "TTFT, ms", "gap_ms": "ITL (gap between tokens), ms"}
+_LEVELS = {"rate": "requests/s offered", "concurrency": "concurrent requests", "speedup": "speed-up of the trace"}
 
 
 def draw(runs: dict[str, Results], path: Path) -> None:
-    """A row for each load, then a panel for each workload. A run has one colour throughout."""
+    """Draws a row for each load, then a panel for each workload. A run has the same colour throughout."""
     colours = {run: f"C{index}" for index, run in enumerate(runs)}
     loads: dict[str, dict[str, list[Summary]]] = defaultdict(lambda: defaultdict(list))  # by name, then colour
-    figures: dict[tuple[str, str], list[tuple[str, Figure]]] = defaultdict(list)  # by name and unit
+    measurements: dict[tuple[str, str], list[tuple[str, Figure]]] = defaultdict(list)  # by name and unit
     for run, results in runs.items():
         for load in results.loads:
             loads[load.name][colours[run]].append(load)
-        for figure in results.figures:
-            figures[figure.name, figure.unit].append((colours[run], figure))
+        for measurement in results.figures:
+            measurements[measurement.name, measurement.unit].append((colours[run], measurement))
 
-    rows = len(loads) + math.ceil(len(figures) / _COLUMNS)
-    columns = _COLUMNS if loads else min(_COLUMNS, len(figures))
+    rows = len(loads) + math.ceil(len(measurements) / _COLUMNS)
+    columns = _COLUMNS if loads else min(_COLUMNS, len(measurements))
     canvas = Canvas(figsize=(4.2 * columns, 3.2 * rows + 0.6), layout="constrained")
     panels = (canvas.add_subplot(rows, columns, index + 1) for index in range(rows * columns))
     for lines in loads.values():
         is_sweep = len({load.level for line in lines.values() for load in line}) > 1
         (_sweep if is_sweep else _one_level)([next(panels) for _ in range(_COLUMNS)], lines)
-    for bars in figures.values():
+    for bars in measurements.values():
         _workload(next(panels), bars)
     for panel in canvas.axes:
         panel.spines[["top", "right"]].set_visible(False)
@@ -86,15 +86,17 @@ def _one_level(panels: list[Any], lines: dict[str, list[Summary]]) -> None:
 
 
 def _workload(panel: Any, bars: list[tuple[str, Figure]]) -> None:
-    """What kvrelay is compared with stands beside it, in grey."""
-    engines = [(colour, engine, median(runs)) for colour, figure in bars for engine, runs in figure.runs.items()]
+    """One workload's bars. Baselines are grey, and the hardware limit is a dashed line."""
+    engines = [
+        (colour, engine, median(runs)) for colour, measurement in bars for engine, runs in measurement.runs.items()
+    ]
     _bars(panel, [(colour if engine == "kvrelay" else "silver", value) for colour, engine, value in engines])
     if len(engines) > len(bars):
         panel.set_xticks(range(len(engines)), [engine for _, engine, _ in engines])
     ours = [index for index, (_, engine, _) in enumerate(engines) if engine == "kvrelay"]
-    for index, (_, figure) in zip(ours, bars, strict=True):
-        if figure.limit:
-            line = panel.hlines(figure.limit, index - 0.45, index + 0.45, "black", "dashed")
+    for index, (_, measurement) in zip(ours, bars, strict=True):
+        if measurement.limit:
+            line = panel.hlines(measurement.limit, index - 0.45, index + 0.45, "black", "dashed")
             panel.legend([line], ["limit"], loc="upper right", frameon=False)
     panel.set(title=bars[0][1].name, ylabel=bars[0][1].unit, ylim=(0, 1.25 * panel.dataLim.y1))
 

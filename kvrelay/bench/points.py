@@ -26,21 +26,27 @@ _CONFLICTS = {
 
 @dataclass(frozen=True, slots=True)
 class Point:
+    """One load level of a sweep: which requests are sent, and when."""
+
     name: str
     level: float
     requests: list[Request]
-    concurrency: int | None = None  # None sends each request at its time, however many are under way
+    concurrency: int | None = None  # None is an open loop: each request is sent at its time
 
 
 def points(load: LoadSettings) -> list[Point]:
     _check(load)
-    draw, seed = _source(load), load.seed or 0
+    next_requests, seed = _source(load), load.seed or 0
     if load.rate is not None:
-        return [Point("rate", rate, _poisson(draw(), rate, seed)) for rate in levels(load.rate, "--rate", float)]
+        return [
+            Point("rate", rate, _poisson(next_requests(), rate, seed)) for rate in levels(load.rate, "--rate", float)
+        ]
     if load.trace and load.concurrency is None:
         speedups = levels(load.speedup or "1", "--speedup", float)
-        return [Point("speedup", times, [replace(r, at=r.at / times) for r in draw()]) for times in speedups]
-    return [Point("concurrency", n, draw(), int(n)) for n in levels(load.concurrency or "8", "--concurrency", int)]
+        return [Point("speedup", times, [replace(r, at=r.at / times) for r in next_requests()]) for times in speedups]
+    return [
+        Point("concurrency", n, next_requests(), int(n)) for n in levels(load.concurrency or "8", "--concurrency", int)
+    ]
 
 
 def _check(load: LoadSettings) -> None:
@@ -55,7 +61,7 @@ def _check(load: LoadSettings) -> None:
 
 
 def _source(load: LoadSettings) -> Callable[[], list[Request]]:
-    """Each call gives one point's requests."""
+    """A function that returns the requests of one point each time it is called."""
     count, seed = load.requests or _DEFAULT_REQUESTS, load.seed or 0
     if load.trace:
         return read_trace(load.trace)[: load.requests].copy
@@ -69,24 +75,24 @@ def _source(load: LoadSettings) -> Callable[[], list[Request]]:
 
 
 def _poisson(requests: list[Request], rate: float, seed: int) -> list[Request]:
-    """Given their number, Poisson arrivals have exponential gaps scaled to the period. So the rate is exact."""
-    draw = random.Random(f"arrivals {seed}")
-    *times, period = accumulate((draw.expovariate(1) for _ in requests), initial=0.0)
+    """Gives the requests Poisson arrival times. The exponential gaps are scaled to the period, so the rate is exact."""
+    rng = random.Random(f"arrivals {seed}")
+    *times, period = accumulate((rng.expovariate(1) for _ in requests), initial=0.0)
     return [replace(r, at=time / period * len(requests) / rate) for r, time in zip(requests, times, strict=True)]
 
 
-def levels(typed: str, flag: str, kind: Callable[[str], float]) -> list[float]:
+def levels(text: str, flag: str, kind: Callable[[str], float]) -> list[float]:
     try:
-        found = [kind(level) for level in typed.split(",")]
+        found = [kind(level) for level in text.split(",")]
     except ValueError:
         found = []
     if not found or not all(0 < level < math.inf for level in found):
-        raise StartupError(f"{flag} takes numbers above 0, as in 4 or 1,2,4, not {typed!r}")
+        raise StartupError(f"{flag} takes numbers above 0, as in 4 or 1,2,4, not {text!r}")
     return found
 
 
-def _lengths(typed: str, flag: str) -> range:
-    ends = re.fullmatch(r"([1-9]\d{0,7})(?:-(\d{1,8}))?", typed)
+def _lengths(text: str, flag: str) -> range:
+    ends = re.fullmatch(r"([1-9]\d{0,7})(?:-(\d{1,8}))?", text)
     if not ends or not (lengths := range(int(ends[1]), int(ends[2] or ends[1]) + 1)):
-        raise StartupError(f"{flag} takes a number above 0 or a range, as in 512 or 100-1024, not {typed!r}")
+        raise StartupError(f"{flag} takes a number above 0 or a range, as in 512 or 100-1024, not {text!r}")
     return lengths

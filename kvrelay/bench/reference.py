@@ -5,14 +5,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM
 
 from kvrelay.bench.workloads import Lengths
 from kvrelay.engine.devices import find_device
 
 
 class TransformersTimer:
+    """The baseline: times `generate` of `transformers` on the same lengths, as one batch in this process."""
+
     def __init__(self, folder: Path, device: str, dtype: str) -> None:
+        from transformers import AutoModelForCausalLM  # slow to import
+
         self._model: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, device_map=None)
         self._model.to(find_device(device))
         self._model.generation_config.eos_token_id = None

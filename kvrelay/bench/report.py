@@ -7,6 +7,7 @@ from kvrelay.settings import GIB
 
 
 def show(machine: Hardware, nodes: list[dict[str, Any]], ready_seconds: float) -> None:
+    """Prints the hardware that the cluster ran on, and each node's pool size and counters."""
     weights = machine.weight_bytes
     print(f"\n{machine.name}; copies at {machine.copy_rate / 1e9:,.0f} GB/s")
     print(f"{weights / GIB:.1f} GiB of weights in {machine.dtype}; ready in {ready_seconds:.0f} s")

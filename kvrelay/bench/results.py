@@ -28,6 +28,8 @@ class Figure(Struct):
 
 
 class Results(Struct):
+    """Everything that a benchmark run found. This is the format of the `--json` file."""
+
     targets: Targets
     format_version: int = FORMAT_VERSION
     kvrelay_version: str = __version__
@@ -35,19 +37,19 @@ class Results(Struct):
     figures: list[Figure] = []
     loads: list[Summary] = []
     profile: Profile | None = None  # from the `steps` workload
-    trace: list[Request] = []  # that the `simulator` workload sent, as the last of `loads`
+    trace: list[Request] = []  # what the `simulator` workload sent; its summary is the last of `loads`
     interrupted: bool = False  # a sweep lacks its last points
 
     def judge(self, targets: Targets) -> None:
-        """Counts goodput again."""
+        """Recomputes goodput for other SLO targets."""
         self.targets = targets
         for load in self.loads:
             load.goodput = goodput(load.outcomes, load.seconds, targets)
 
 
-def write_json(found: object, path: Path) -> None:
+def write_json(value: object, path: Path) -> None:
     try:
-        path.write_bytes(msgspec.json.format(msgspec.json.encode(found, enc_hook=str), indent=1) + b"\n")
+        path.write_bytes(msgspec.json.format(msgspec.json.encode(value, enc_hook=str), indent=1) + b"\n")
     except OSError as error:
         raise StartupError(f"cannot write {path}: {error}") from error
 
@@ -63,7 +65,7 @@ def read_results(path: Path) -> Results:
 
 
 def side_by_side(paths: list[Path], changes: dict[str, float]) -> dict[str, Results]:
-    """By name, and all judged by the same targets: the first file's, with `changes`."""
+    """Saved results by name, with goodput under common targets: those of the first file, with `changes` applied."""
     distinct = len({path.stem for path in paths}) == len(paths)
     runs = {path.stem if distinct else str(path): read_results(path) for path in paths}
     for name, results in runs.items():

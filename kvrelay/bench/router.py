@@ -27,7 +27,10 @@ Trials = dict[str, dict[str, Trial]]  # by name, then by router
 
 
 def run(folder: Path, repeats: int, peer_python: str | None = None) -> list[Figure]:
-    """`folder` has a tokenizer with a chat template. `peer_python` is an interpreter that has `sglang_router`."""
+    """The `router` workload: the router's CPU time per token and per request.
+
+    `folder` has a tokenizer with a chat template. `peer_python` is an interpreter that has `sglang_router`.
+    """
     return uvloop.run(_measure(Script(folder), repeats, peer_python))
 
 
@@ -39,17 +42,17 @@ async def _measure(script: Script, repeats: int, peer_python: str | None) -> lis
         trials: Trials = {"64 whole streams": {name: partial(whole_streams, rig) for name, rig in rigs.items()}}
         for streams in (100, 1000, 5000):
             trials[f"{streams:,} open streams"] = {OURS: partial(open_streams, rigs[OURS], streams)}
-        figures = await _take_turns(trials, "µs a token", repeats)
+        measurements = await _take_turns(trials, "µs a token", repeats)
 
         trials = {"4 nodes": {name: partial(short_requests, rig) for name, rig in rigs.items()}}
         for nodes in (40, 400):
             rig = await stack.enter_async_context(ours(script, nodes))
             trials[f"{nodes} nodes"] = {OURS: partial(short_requests, rig)}
-        return figures + await _take_turns(trials, "µs a request", repeats)
+        return measurements + await _take_turns(trials, "µs a request", repeats)
 
 
 async def whole_streams(rig: Rig, streams: int = _CONNECTIONS, tokens: int = 256) -> float:
-    """From request to end, with a step every 10 ms. Tokens that shared an event count as one."""
+    """CPU µs per token over whole streams, with a step every 10 ms. Tokens that share an event count as one."""
     await _quiet(rig)
     async with crowd(rig.port, streams, range(streams), tokens) as clients:
         began = rig.cpu_seconds()
@@ -63,7 +66,7 @@ async def whole_streams(rig: Rig, streams: int = _CONNECTIONS, tokens: int = 256
 
 
 async def open_streams(rig: Rig, streams: int, tokens_in_all: int = 25_000) -> float:
-    """Without the streams' starts and ends. The more there are the slower they go, so the router is equally busy."""
+    """CPU µs per token in mid-stream. More streams are stepped more slowly, so the router is equally busy."""
     steps = tokens_in_all // streams
     async with crowd(rig.port, streams, range(streams), steps + 2) as clients:
         clients.ask()
@@ -80,7 +83,7 @@ async def open_streams(rig: Rig, streams: int, tokens_in_all: int = 25_000) -> f
 
 
 async def short_requests(rig: Rig, requests: int = 3200) -> float:
-    """Streamed answers of one token, back to back on connections that stay open."""
+    """CPU µs per request, for streamed replies of one token, sent back to back on kept-alive connections."""
     await _quiet(rig)
     async with crowd(rig.port, _CONNECTIONS, range(requests), 1) as clients:
         began = rig.cpu_seconds()
@@ -92,7 +95,7 @@ async def short_requests(rig: Rig, requests: int = 3200) -> float:
 
 
 async def _quiet(rig: Rig) -> None:
-    """Until the router has done what it was given, such as closing the connections of the trial before."""
+    """Waits until the router has finished earlier work, such as closing the previous trial's connections."""
     before = 0.0
     while (now := rig.cpu_seconds()) - before > 0.001:
         before = now
@@ -100,13 +103,13 @@ async def _quiet(rig: Rig) -> None:
 
 
 async def _take_turns(trials: Trials, unit: str, repeats: int) -> list[Figure]:
-    """So that a noisy machine disturbs them alike."""
-    figures = [Figure(name, unit, {router: [] for router in each}) for name, each in trials.items()]
-    for figure in figures * repeats:
-        for router, runs in figure.runs.items():
+    """Interleaves the repeats of all trials, so that a noisy machine disturbs them alike."""
+    measurements = [Figure(name, unit, {router: [] for router in each}) for name, each in trials.items()]
+    for measurement in measurements * repeats:
+        for router, runs in measurement.runs.items():
             try:
-                runs.append(await asyncio.wait_for(trials[figure.name][router](), _TRIAL_SECONDS))
+                runs.append(await asyncio.wait_for(trials[measurement.name][router](), _TRIAL_SECONDS))
             except TimeoutError:
-                raise StartupError(f"{router} has not answered within {_TRIAL_SECONDS} s: {figure.name}") from None
-            log.info("%s, %s: %.1f %s", figure.name, router, runs[-1], unit)
-    return figures
+                raise StartupError(f"{router} has not answered within {_TRIAL_SECONDS} s: {measurement.name}") from None
+            log.info("%s, %s: %.1f %s", measurement.name, router, runs[-1], unit)
+    return measurements

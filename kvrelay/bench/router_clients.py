@@ -21,7 +21,10 @@ _HEAD = b"POST /v1/chat/completions HTTP/1.1\r\nHost: bench\r\nContent-Type: app
 
 
 class Client(asyncio.Protocol):
-    """One connection, which asks for a streamed answer for each of its seeds in turn."""
+    """One connection that requests a streamed chat for each of its seeds in turn.
+
+    It only collects bytes while the clock runs, because an HTTP library would cost more CPU than the router does.
+    """
 
     transport: asyncio.Transport
 
@@ -48,7 +51,7 @@ class Client(asyncio.Protocol):
 
     def connection_lost(self, _error: Exception | None) -> None:
         if not self.done.done():
-            self.done.set_result(None)  # `_read` will say what is wrong with the reply
+            self.done.set_result(None)  # `_parse_reply` will say what is wrong with the reply
 
 
 class Crowd:
@@ -63,7 +66,7 @@ class Crowd:
             client.ask()
 
     def answers(self) -> dict[int, str]:
-        """By seed."""
+        """The text of each reply, by seed."""
         return {seed: _read(reply) for seed, reply in self._replies().items()}
 
     def check_open(self) -> None:
@@ -72,7 +75,7 @@ class Crowd:
                 raise StartupError(f"a stream ended early, in {[*map(_read, client.replies.values())]}")
 
     def events(self) -> int:
-        """So far."""
+        """The number of SSE events received so far."""
         return sum(reply.count(b"data: {") for reply in self._replies().values())
 
     async def finish(self) -> None:
@@ -84,7 +87,7 @@ class Crowd:
 
 @asynccontextmanager
 async def crowd(port: int, connections: int, seeds: range, tokens: int) -> AsyncIterator[Crowd]:
-    """Connections that share the seeds out."""
+    """Opens `connections` clients, and divides the seeds among them."""
     clients: list[Client] = []
 
     async def connect(numbers: range) -> None:
@@ -103,7 +106,7 @@ async def crowd(port: int, connections: int, seeds: range, tokens: int) -> Async
 
 
 def _read(reply: bytes | bytearray) -> str:
-    """The text of a stream that is whole."""
+    """The text of a complete streamed reply. Raises if it is broken."""
     socket: Any = SimpleNamespace(makefile=lambda _mode: io.BytesIO(reply))
     try:
         response = HTTPResponse(socket)

@@ -30,7 +30,7 @@ _TIMING = Timing(0.0, 0.0, 0.0, 0.0, handed_off=True)
 
 
 class Script:
-    """What the mocks say: the whole vocabulary in a random order, from a place that the request's seed picks."""
+    """The tokens that mocks generate: the whole vocabulary in a random order, from an offset that the seed picks."""
 
     def __init__(self, folder: Path) -> None:
         self.folder, self._tokenizer = folder, Tokenizer.from_file(str(folder / "tokenizer.json"))
@@ -46,6 +46,8 @@ class Script:
 
 
 class _Node:
+    """A node that gives each sequence its first token at once, and one more with each `step`."""
+
     def __init__(self, role: RoleName, fingerprint: Fingerprint, script: Script, trust: Trust) -> None:
         name, self._script = new_incarnation(), script
         self.listener = Listener(Envelopes(name), trust, HOST)
@@ -67,7 +69,7 @@ class _Node:
         for router, rooms in self.rooms.items():
             if rooms:
                 self.listener.send(router, Updates([self._update(rooms, room) for room in list(rooms)]))
-        self.read()  # sending may have swallowed the descriptor's edge
+        self.read()  # ZeroMQ's descriptor is edge-triggered, and sending may have consumed the edge
 
     def _update(self, rooms: dict[int, deque[int]], room: int, timing: Timing | None = None) -> Update:
         is_last = len(rooms[room]) == 1
@@ -93,14 +95,14 @@ class MockNodes:
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[str]:
-        """Gives the bootstrap server's URL."""
+        """Yields the bootstrap server's URL."""
         store, listener, loop = MemoryStore(), bind(HOST, 0), asyncio.get_running_loop()
         async with AsyncExitStack() as stack:
             for node in self._nodes:
                 socket = stack.enter_context(closing(node.listener)).socket
                 loop.add_reader(socket.fileno(), node.read)
                 stack.callback(loop.remove_reader, socket.fileno())
-                node.read()  # until it is found empty, a socket signals nothing
+                node.read()  # a ZeroMQ socket signals nothing until it has been drained once
                 await store.put(node.record)
             await stack.enter_async_context(serving(BootstrapServer(store, self._trust).app, listener))
             yield f"http://{HOST}:{listener.getsockname()[1]}"
@@ -123,7 +125,7 @@ class MockWorkers:
 
     @asynccontextmanager
     async def running(self, role: RoleName) -> AsyncIterator[str]:
-        """Gives one server's URL."""
+        """Yields the URL of one server."""
 
         async def describe(_request: web.Request) -> web.Response:
             return web.json_response({"model_path": str(self._script.folder), "disaggregation_mode": role})

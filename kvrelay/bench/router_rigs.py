@@ -26,18 +26,20 @@ _START_SECONDS = 60
 
 @dataclass(frozen=True, slots=True)
 class Rig:
+    """A real router process, and the mocks behind it."""
+
     port: int
     pids: list[int]
     mocks: MockNodes | MockWorkers
     script: Script
 
     def cpu_seconds(self) -> float:
-        """Of all threads, in the kernel too. /proc counts only in ticks, which is too coarse."""
+        """User and system time of all its threads. /proc counts in ticks, which are too coarse."""
         # The id of a process's CPU clock, as C's `clock_getcpuclockid` gives it. Python has no such function.
         return sum(time.clock_gettime(~pid << 3 | 2) for pid in self.pids)
 
     async def hold(self, clients: Crowd) -> None:
-        """Until every client's sequence has begun."""
+        """Waits until every client's sequence has reached a mock."""
         while self.mocks.sequences < len(clients):
             clients.check_open()
             await asyncio.sleep(0.01)
@@ -56,7 +58,7 @@ class Rig:
 
 @asynccontextmanager
 async def ours(script: Script, nodes: int, **settings: object) -> AsyncIterator[Rig]:
-    """Its links are encrypted, as those of `kvrelay up` are."""
+    """Starts a kvrelay router. Its links to the nodes are encrypted, as with `kvrelay up`."""
     secret = secrets.token_hex(16)
     mocks = MockNodes(nodes, script, Trust.of(TrustSettings(secret)))
     async with mocks.running() as bootstrap, AsyncExitStack() as stack:
@@ -69,7 +71,7 @@ async def ours(script: Script, nodes: int, **settings: object) -> AsyncIterator[
 
 @asynccontextmanager
 async def peer(script: Script, nodes: int, python: str) -> AsyncIterator[Rig]:
-    """With its cheapest policy, and no log line for a request."""
+    """Starts `sglang-router` with its cheapest policy and without request logging."""
     mocks = MockWorkers(script)
     command = [python, "-m", "sglang_router.launch_router", "--pd-disaggregation", "--policy=round_robin"]
     command += [f"--host={HOST}", f"--prometheus-host={HOST}", "--log-level=error"]
@@ -94,8 +96,10 @@ def _spawn(command: list[str]) -> "subprocess.Popen[bytes]":
         raise StartupError(f"cannot run {command[0]}: {error.strerror}") from error
 
 
-async def _once_ready(process: "subprocess.Popen[bytes]", port: int, path: str, why: Callable[[], str]) -> list[int]:
-    """The ids of all its processes."""
+async def _once_ready(
+    process: "subprocess.Popen[bytes]", port: int, path: str, exit_cause: Callable[[], str]
+) -> list[int]:
+    """Returns the ids of all the router's processes."""
     deadline = time.monotonic() + _START_SECONDS
     while process.poll() is None:
         if time.monotonic() > deadline:
@@ -105,4 +109,4 @@ async def _once_ready(process: "subprocess.Popen[bytes]", port: int, path: str, 
                 if reply.ok:
                     return [process.pid, *(child.pid for child in psutil.Process(process.pid).children())]
         await asyncio.sleep(0.1)
-    raise StartupError(why())
+    raise StartupError(exit_cause())

@@ -16,12 +16,12 @@ from kvrelay.bench.router_rigs import Rig, ours
 from kvrelay.launch.child import process_pool
 
 _STREAMS, _TOKENS = 2048, 100
-_CONNECTIONS, _REQUESTS = 256, 2048  # the requests are for each worker
+_CONNECTIONS, _REQUESTS = 256, 2048
 _MOST_WORKERS = 8  # that one process of mock nodes can keep busy
 
 
 class _Share(NamedTuple):
-    """Of one client process. The monotonic clock is the host's."""
+    """What one client process saw. Times are on the host's monotonic clock."""
 
     began: float
     ended: float
@@ -29,13 +29,13 @@ class _Share(NamedTuple):
 
 
 def run(folder: Path, repeats: int) -> list[Figure]:
-    """Half the cores are left to the clients."""
-    most = min(_MOST_WORKERS, max(2, host.cores() // 2))
-    with process_pool(most) as pool:
-        figures, script = [], Script(folder)
-        for workers in (2**power for power in range(most.bit_length())):
-            figures += uvloop.run(_measure(script, workers, _Clients(pool, most), repeats))
-    return sorted(figures, key=lambda figure: figure.unit)
+    """The `router-workers` workload: peak throughput for each number of workers. Clients get half of the cores."""
+    max_workers = min(_MOST_WORKERS, max(2, host.cores() // 2))
+    with process_pool(max_workers) as pool:
+        measurements, script = [], Script(folder)
+        for workers in (2**power for power in range(max_workers.bit_length())):
+            measurements += uvloop.run(_measure(script, workers, _Clients(pool, max_workers), repeats))
+    return sorted(measurements, key=lambda measurement: measurement.unit)
 
 
 class _Clients(NamedTuple):
@@ -57,7 +57,7 @@ async def _measure(script: Script, workers: int, clients: _Clients, repeats: int
 
 
 async def _streams(rig: Rig, clients: _Clients) -> tuple[float, float]:
-    """Tokens a second, and the cores that they keep busy."""
+    """Returns tokens per second, and the number of cores that the router kept busy."""
     streams = _STREAMS // clients.processes * clients.processes
     asking = clients.ask(rig, streams, streams, _TOKENS)
     while rig.mocks.sequences < streams and not asking.done():  # noqa: ASYNC110
@@ -69,14 +69,14 @@ async def _streams(rig: Rig, clients: _Clients) -> tuple[float, float]:
 
 
 async def _requests(rig: Rig, clients: _Clients, requests: int) -> float:
-    shares = await clients.ask(rig, _CONNECTIONS, requests, 1)
-    return requests / (_ended(rig, shares, 1) - min(share.began for share in shares))
+    results = await clients.ask(rig, _CONNECTIONS, requests, 1)
+    return requests / (_ended(rig, results, 1) - min(result.began for result in results))
 
 
-def _ended(rig: Rig, shares: list[_Share], tokens: int) -> float:
-    for share in shares:
-        rig.check(share.answers, tokens)
-    return max(share.ended for share in shares)
+def _ended(rig: Rig, results: list[_Share], tokens: int) -> float:
+    for result in results:
+        rig.check(result.answers, tokens)
+    return max(result.ended for result in results)
 
 
 def _ask(port: int, connections: int, seeds: range, tokens: int) -> _Share:

@@ -14,6 +14,7 @@ from kvrelay.bench import experts, hardware, interference, reload, report, verif
 from kvrelay.bench.adapters import with_adapters
 from kvrelay.bench.client import Server
 from kvrelay.bench.load import RouterTimer
+from kvrelay.bench.reference import TransformersTimer
 from kvrelay.bench.results import Figure, Results
 from kvrelay.bench.settings import Targets, WorkloadSettings
 from kvrelay.bench.summary import Spread
@@ -33,16 +34,16 @@ log = logging.getLogger(__name__)
 
 
 def run(
-    cluster: ClusterSettings, node: NodeSettings, named: WorkloadSettings, targets: Targets, scratch: Path
+    cluster: ClusterSettings, node: NodeSettings, settings: WorkloadSettings, targets: Targets, scratch: Path
 ) -> Results:
     device = next(iter(find_devices(node.device)))  # the limits are those of one device
     defaults = workloads.CPU_WORKLOADS if device == "cpu" else workloads.GPU_WORKLOADS
-    chosen = workloads.named(named.workloads) if named.workloads else defaults
-    if named.transformers and (node.load_format == "dummy" or not all(w in workloads.CPU_WORKLOADS for w in chosen)):
+    chosen = workloads.named(settings.workloads) if settings.workloads else defaults
+    if settings.transformers and (node.load_format == "dummy" or not all(w in workloads.CPU_WORKLOADS for w in chosen)):
         raise StartupError("--transformers needs real weights, and no workloads but short1 and short16")
     folder = find_model(node.model, weights=node.load_format != "dummy")
     config = read_config(folder)
-    if named.transformers and (config.fp8 or "fp8" in (node.quantization, node.kv_dtype)):
+    if settings.transformers and (config.fp8 or "fp8" in (node.quantization, node.kv_dtype)):
         raise StartupError("--transformers cannot be compared in FP8")
     for workload in chosen:
         if (longest := max(map(sum, workload.lengths))) > (node.max_model_len or config.max_position_embeddings):
@@ -59,9 +60,7 @@ def run(
         pool_tokens = sum(each["pages"]["total"] for each in nodes if each["role"] == "decode") * node.page_size
         ours = RouterTimer(running.url, config.vocab_size)
         others: dict[str, Timer] = {}
-        if named.transformers:
-            from kvrelay.bench.reference import TransformersTimer  # slow to import
-
+        if settings.transformers:
             others["transformers"] = TransformersTimer(folder, device, machine.dtype)
         for workload in chosen:
             _check_fits(workload, pool_tokens, cluster.decode * node.max_sequences)
@@ -72,19 +71,21 @@ def run(
             for timer in timers.values():
                 timer([(prompt, min(new, 2)) for prompt, new in workload.lengths[:16]])  # to warm up
             if workload.name == "interference":
-                measuring = interference.measure(server, workload.lengths, named.repeats, targets, number)
+                measuring = interference.measure(server, workload.lengths, settings.repeats, targets, number)
                 decoders, long = uvloop.run(measuring)
                 results.loads += [decoders, long]
                 log.info("interference, ms: gaps %s; long TTFT %s", _brief(decoders.gap_ms), _brief(long.ttft_ms))
             elif workload.name == "reload":
-                runs = uvloop.run(reload.measure(running.url, config.vocab_size, workload.lengths[0][0], named.repeats))
+                runs = uvloop.run(
+                    reload.measure(running.url, config.vocab_size, workload.lengths[0][0], settings.repeats)
+                )
                 results.figures.append(Figure(workload.name, workload.unit, runs, None))
             elif workload.name == "verify1":
-                about = config.vocab_size, workload.lengths[0], node.draft_tokens, named.repeats
+                about = config.vocab_size, workload.lengths[0], node.draft_tokens, settings.repeats
                 runs = {"kvrelay": uvloop.run(verify.measure(running.url, *about))}
                 results.figures.append(Figure(workload.name, workload.unit, runs, machine.limits.get(workload.name)))
             else:
-                runs = _measure(workload, timers, named.repeats)
+                runs = _measure(workload, timers, settings.repeats)
                 limit = machine.limits.get(workload.name)
                 if config.experts and workload.unit == "ms a step":
                     limit = experts.limit(running.url, timers["kvrelay"], workload, config.experts, machine)
@@ -100,7 +101,7 @@ def _brief(spread: Spread) -> str:
 
 
 def _check_fits(workload: Workload, pool_tokens: int, max_sequences: int) -> None:
-    """A step's time means something only if all the sequences are in the step."""
+    """A step time is meaningful only if all the workload's sequences are in the batch at once."""
     tokens, sequences = sum(map(sum, workload.lengths)), len(workload.lengths)
     if workload.unit in ("ms a step", "goodput") and (tokens > pool_tokens or sequences > max_sequences):
         raise StartupError(f"{workload.name} needs --kv-tokens {tokens} and --max-sequences {sequences}")
@@ -114,7 +115,7 @@ def _check_tails_fit(workload: Workload, nodes: list[dict[str, Any]], reach: Rea
 
 
 def _measure(workload: Workload, timers: dict[str, Timer], repeats: int) -> dict[str, list[float]]:
-    """The engines take turns, so that a noisy machine disturbs them alike."""
+    """Interleaves the engines' repeats, so that a noisy machine disturbs them alike."""
     runs: dict[str, list[float]] = {name: [] for name in timers}
     for _ in range(repeats):
         for name, timer in timers.items():

@@ -27,7 +27,7 @@ class WorkloadSettings:
     )
     repeats: int = flag(3, "Runs of each workload; the median is reported.", min=1)
     transformers: bool = flag(False, "Also time transformers' generate on short1 and short16, run for run.")
-    peer_python: str | None = flag(None, "For the router workload: a Python that has sglang-router, to measure beside.")
+    peer_python: str | None = flag(None, "For the router workload: a Python with sglang-router, to compare with.")
 
 
 @dataclass(frozen=True)
@@ -35,22 +35,22 @@ class ServerSettings:
     """A server that is already running."""
 
     url: str | None = flag(None, "Load this OpenAI-compatible server, and start no cluster.")
-    api_key: str | None = flag(None, "Its bearer token.")
+    api_key: str | None = flag(None, "That server's bearer token.")
 
 
 @dataclass(frozen=True)
 class LoadSettings:
     """What is sent, and when."""
 
-    rate: str | None = flag(None, "Poisson arrivals, in requests a second. Several, as in 1,2,4, are a sweep.")
-    concurrency: str | None = flag(None, "Requests kept under way. Several are a sweep. Default: 8.")
+    rate: str | None = flag(None, "Poisson arrivals, in requests/s. Several values, as in 1,2,4, are a sweep.")
+    concurrency: str | None = flag(None, "Concurrent requests. Several values are a sweep. Default: 8.")
     trace: Path | None = flag(None, "Replay a trace in Mooncake's format.")
     speedup: str | None = flag(None, "How many times faster the trace is replayed. Several are a sweep. Default: 1.")
     sharegpt: Path | None = flag(None, "Send the first question of each conversation in a ShareGPT file.")
-    prompt_tokens: str | None = flag(None, "Of a random prompt: a number, or a range like 100-1024. Default: 512.")
-    output_tokens: str | None = flag(None, "Of its answer, likewise. Default: 128.")
-    requests: int | None = flag(None, "At each point of a sweep. Default: 100, or a whole trace.", min=1)
-    seed: int | None = flag(None, "Decides lengths, prompts and arrivals. Default: 0.", min=0)
+    prompt_tokens: str | None = flag(None, "Random prompts' length, or a range like 100-1024. Default: 512.")
+    output_tokens: str | None = flag(None, "Output length, or a range. Default: 128.")
+    requests: int | None = flag(None, "Requests at each point of a sweep. Default: 100, or a whole trace.", min=1)
+    seed: int | None = flag(None, "The seed for lengths, prompts and arrivals. Default: 0.", min=0)
     prompt_format: PromptFormat | None = flag(
         None, "ids and text are completions. Default: text with --url or --sharegpt, else ids."
     )
@@ -60,20 +60,20 @@ class LoadSettings:
 
 @dataclass(frozen=True)
 class Targets:
-    """A request counts as goodput if it meets all of these."""
+    """Latency SLOs in ms. A request counts towards goodput if it meets all of them."""
 
-    target_ttft: float = 1000.0  # ms
+    target_ttft: float = 1000.0
     target_tpot: float = 50.0
     target_gap: float | None = None
 
 
 @dataclass(frozen=True)
 class TargetSettings:
-    """Each replaces a default of `Targets`, or with --compare a saved target."""
+    """Overrides for the default SLO targets, or with --compare for the saved ones."""
 
-    target_ttft: float | None = flag(None, "Goodput's limit on the first token's time, in ms. Default: 1000.", min=0)
-    target_tpot: float | None = flag(None, "On a request's mean time between tokens, in ms. Default: 50.", min=0)
-    target_gap: float | None = flag(None, "On a request's longest gap between tokens, in ms.", min=0)
+    target_ttft: float | None = flag(None, "Goodput's limit on TTFT, in ms. Default: 1000.", min=0)
+    target_tpot: float | None = flag(None, "Goodput's limit on a request's TPOT, in ms. Default: 50.", min=0)
+    target_gap: float | None = flag(None, "Goodput's limit on a request's longest ITL, in ms.", min=0)
 
 
 @dataclass(frozen=True)
@@ -81,4 +81,4 @@ class OutputSettings:
     """Where results go, besides the terminal."""
 
     json: Path | None = flag(None, "Save the results in this file.")
-    plot: Path | None = flag(None, "Draw them in this .png, .svg or .pdf file. Needs the plot extra.")
+    plot: Path | None = flag(None, "Plot the results in this .png, .svg or .pdf file. Needs the plot extra.")

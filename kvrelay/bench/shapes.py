@@ -1,4 +1,4 @@
-"""Writes a model folder with a well-known model's shape and a generated tokenizer, but no weights."""
+"""Model shapes for `--shape`: a folder with a well-known model's config and a generated tokenizer, but no weights."""
 
 import itertools
 import json
@@ -107,21 +107,21 @@ SHAPES: dict[str, dict[str, Any]] = {
         "logits_scaling": 8.0,
     },
 }
-# The same work, but a token's embedding outweighs all layers. So the model repeats itself, and a lookup has guesses.
+# The same work, but a token's embedding outweighs all layers. The model repeats itself, so n-gram lookup finds drafts.
 _ECHOING = {"model_type": "granite", "tie_word_embeddings": True, "embedding_multiplier": 10_000.0}
 SHAPES["llama-8b-echo"] = SHAPES["llama-8b"] | _ECHOING | {"attention_multiplier": 128**-0.5}
 
 
 def write_shape(name: str, folder: Path) -> Path:
-    version = {"transformers_version": "5.17.0"}  # without one, the tokenizer is suspected of an old Mistral fault
+    version = {"transformers_version": "5.17.0"}  # or `transformers` warns of an old Mistral tokenizer bug
     (folder / "config.json").write_text(json.dumps(SHAPES[name] | version))
     write_tokenizer(SHAPES[name]["vocab_size"], folder)
     return folder
 
 
 def write_tokenizer(vocab_size: int, folder: Path) -> None:
-    """Byte-level BPE, as real models have: all 256 bytes, then short words. Every id costs real detokenizing."""
-    space, letters = "\N{LATIN CAPITAL LETTER G WITH DOT ABOVE}", string.ascii_lowercase  # how the bytes are spelt
+    """Writes a byte-level BPE tokenizer: all 256 bytes, then short words. It costs as much as a real one."""
+    space, letters = "\N{LATIN CAPITAL LETTER G WITH DOT ABOVE}", string.ascii_lowercase  # byte-level BPE's space
     words = (space + "".join(word) for size in itertools.count(1) for word in itertools.product(letters, repeat=size))
     tokens = list(itertools.islice(itertools.chain(sorted(pre_tokenizers.ByteLevel.alphabet()), words), vocab_size))
     merges = [(word[:-1], word[-1]) for word in tokens[256:]]

@@ -47,15 +47,15 @@ _decode = msgspec.json.Decoder(_Chunk).decode
 
 
 class Stream:
-    """Times are in ms, on the clock of the run."""
+    """Records when the tokens of one streamed reply arrive. Times are in ms, on the client's clock."""
 
     def __init__(self, wanted_tokens: int) -> None:
         self.sent = self.ended = 0.0
         self.error: str | None = None
-        self.begun = asyncio.Event()  # by its first token, or its end
+        self.begun = asyncio.Event()  # set by the first token, or by the end
         self._wanted_tokens, self._usage, self._finish = wanted_tokens, _Usage(), ""
-        self._rest = b""  # of a line
-        self.times: list[float] = []  # of each chunk with text
+        self._rest = b""
+        self.times: list[float] = []  # arrival of each chunk that has text
         self._counts: list[int] = []  # tokens so far, from servers that put usage in every chunk
         self._first_steady = 0  # the chunk from which gaps count
 
@@ -66,8 +66,8 @@ class Stream:
                 self._note(_decode(event), now)
 
     def end(self, now: float, error: str | None = None) -> None:
-        whole = self._finish not in ("", "abort", "error")
-        self.error = self.error or error or (None if whole else "the reply was not a whole stream of tokens")
+        is_complete = self._finish not in ("", "abort", "error")
+        self.error = self.error or error or (None if is_complete else "the reply was not a whole stream of tokens")
         self.ended = now
         self.begun.set()
 
@@ -76,7 +76,7 @@ class Stream:
         self._first_steady = max(0, len(self.times) - 1)
 
     def gaps(self) -> np.ndarray:
-        """Between chunks. Where a chunk's tokens were counted, they share its gap."""
+        """Inter-token latencies (ITL). Where the server counted a chunk's tokens, they share its gap equally."""
         gaps = np.diff(self.times[self._first_steady :])
         if len(self._counts) < len(self.times) or not len(gaps):
             return gaps
@@ -84,7 +84,7 @@ class Stream:
         return np.repeat(gaps / tokens, tokens)
 
     def progress(self, start: float, end: float) -> tuple[float, int]:
-        """The time and the counted tokens from the first chunk to the last, of those between two times."""
+        """The time and the tokens from the first to the last of the chunks that arrived between `start` and `end`."""
         first, last = bisect_left(self.times, start), bisect_right(self.times, end) - 1
         if last <= first:
             return 0.0, 0

@@ -16,6 +16,8 @@ Spread = dict[str, float]  # the mean and `PERCENTILES`; empty if there was noth
 
 
 class Outcome(Struct, omit_defaults=True):
+    """One request's latencies and token counts."""
+
     sent_ms: float
     e2e_ms: float
     wanted_tokens: int
@@ -39,10 +41,12 @@ class Outcome(Struct, omit_defaults=True):
 
 class Goodput(Struct):
     requests_per_s: float
-    share: float  # of all requests, failed ones too
+    share: float  # of all requests, including failed ones
 
 
 class Summary(Struct):
+    """Throughput, goodput and latency percentiles at one load level."""
+
     name: str
     level: float | None  # of a sweep: the rate, concurrency or speed-up
     seconds: float
@@ -51,7 +55,7 @@ class Summary(Struct):
     output_tokens_per_s: float
     goodput: Goodput
     ttft_ms: Spread
-    gap_ms: Spread
+    gap_ms: Spread  # ITL
     tpot_ms: Spread
     e2e_ms: Spread
     client_late_ms: Spread
@@ -87,7 +91,7 @@ def summarize(
     targets: Targets,
 ) -> Summary:
     done = [outcome for outcome in outcomes if not outcome.error]
-    # Causes that differ only in a length or an id are one.
+    # Errors that differ only in a length or an id are counted together.
     causes = Counter(re.sub(r"(?<!HTTP )\b\d+\b", "N", outcome.error) for outcome in outcomes if outcome.error)
     return Summary(
         name,

@@ -34,10 +34,10 @@ def run(
     cluster: ClusterSettings, node: NodeSettings, remote: ServerSettings, load: LoadSettings, targets: Targets
 ) -> Results:
     sweep, extra, seed = points(load), _extra_body(load.extra_body or "{}"), load.seed or 0
-    form = load.prompt_format or ("text" if remote.url or load.sharegpt else "ids")
+    prompt_format = load.prompt_format or ("text" if remote.url or load.sharegpt else "ids")
     with _serving(cluster, node, remote, load.timeout) as server:
         model = _model(server, node.model)
-        bodies = partial(Bodies, form, server.vocab_size, {"model": model} | extra)
+        bodies = partial(Bodies, prompt_format, server.vocab_size, {"model": model} | extra)
         trial = Point("trial", 1, [Request(16, 2)])
         [tried] = uvloop.run(measure(server, bodies((seed, 0)), trial, targets)).outcomes
         if tried.error:
@@ -68,25 +68,25 @@ def _serving(cluster: ClusterSettings, node: NodeSettings, remote: ServerSetting
             yield Server(f"{running.url}/v1", None, timeout, config.vocab_size)
 
 
-def _model(server: Server, named: str) -> str:
-    if named != DEFAULT_MODEL:
-        return named
+def _model(server: Server, requested: str) -> str:
+    if requested != DEFAULT_MODEL:
+        return requested
     listed = uvloop.run(server.models())
-    if named not in listed and len(listed) != 1:
+    if requested not in listed and len(listed) != 1:
         raise StartupError(f"choose a --model; {server.base}/models lists {', '.join(listed[:20]) or 'none'}")
-    return named if named in listed else listed[0]
+    return requested if requested in listed else listed[0]
 
 
-def _extra_body(typed: str) -> dict[str, Any]:
+def _extra_body(text: str) -> dict[str, Any]:
     try:
-        return msgspec.json.decode(typed, type=dict[str, Any])
+        return msgspec.json.decode(text, type=dict[str, Any])
     except msgspec.DecodeError as error:
         raise StartupError(f"--extra-body takes a JSON object: {error}") from error
 
 
 async def measure(server: Server, bodies: Bodies, point: Point, targets: Targets) -> Summary:
     streams = [Stream(request.output_tokens) for request in point.requests]
-    # Each body is made when its turn comes, as those of a long trace would fill the memory.
+    # Bodies are built lazily, as those of a long trace would fill the memory.
     work = ((request, bodies(request), stream) for request, stream in zip(point.requests, streams, strict=True))
 
     async def one_after_another(client: Client) -> None:

@@ -17,12 +17,14 @@ _CAUSES_SHOWN = 10
 
 
 def show(runs: dict[str, Results]) -> None:
-    """Rows of the same workload stand together. A single run needs no name."""
-    figures = [(run, figure) for run, results in runs.items() for figure in results.figures]
+    """Prints tables in which the rows of one workload are adjacent. A single run needs no name."""
+    measurements = [(run, measurement) for run, results in runs.items() for measurement in results.figures]
     loads = [(run, load) for run, results in runs.items() for load in results.loads]
-    if figures:
-        engines = list(dict.fromkeys(engine for _, figure in figures for engine in figure.runs))
-        _print("workload", [(figure.name, run, _figure(figure, engines)) for run, figure in figures])
+    if measurements:
+        engines = list(dict.fromkeys(engine for _, measurement in measurements for engine in measurement.runs))
+        _print(
+            "workload", [(measurement.name, run, _figure(measurement, engines)) for run, measurement in measurements]
+        )
     if loads:
         for cells in (_throughput, _latencies):
             _print("load", [(load.title, run, cells(load)) for run, load in loads])
@@ -42,18 +44,18 @@ def number(value: float) -> str:
 
 
 def _share(share: float) -> str:
-    """Rounded down, so that 100% is all and 99% meets a target of 99%."""
+    """A percentage, rounded down so that 100% means all and 99% meets a target of 99%."""
     return f"{math.floor(round(1000 * share, 6)) / 10:g}%"
 
 
-def _figure(figure: Figure, engines: list[str]) -> dict[str, str]:
-    cells = {"unit": figure.unit} | dict.fromkeys([*engines, "limit", "of the limit"], "")
-    for engine, runs in figure.runs.items():
+def _figure(measurement: Figure, engines: list[str]) -> dict[str, str]:
+    cells = {"unit": measurement.unit} | dict.fromkeys([*engines, "limit", "of the limit"], "")
+    for engine, runs in measurement.runs.items():
         cells[engine] = f"{number(median(runs))} ({number(min(runs))} to {number(max(runs))})"
-    if figure.limit:
-        share = median(figure.runs["kvrelay"]) / figure.limit
-        cells["limit"] = number(figure.limit)
-        cells["of the limit"] = f"{1 / share if figure.unit == 'ms a step' else share:.0%}"
+    if measurement.limit:
+        share = median(measurement.runs["kvrelay"]) / measurement.limit
+        cells["limit"] = number(measurement.limit)
+        cells["of the limit"] = f"{1 / share if measurement.unit == 'ms a step' else share:.0%}"
     return cells
 
 
@@ -86,7 +88,7 @@ def _latencies(load: Summary) -> dict[str, str]:
 
 
 def _notes(load: Summary) -> Iterator[str]:
-    """Whatever makes the figures mean less than they seem to."""
+    """Failures, and anything else that makes the numbers less reliable than they look."""
     for cause, count in list(load.failures.items())[:_CAUSES_SHOWN]:
         yield f"{count:,} failed: {cause}"
     if len(load.failures) > _CAUSES_SHOWN:

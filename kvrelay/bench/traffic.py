@@ -12,17 +12,18 @@ _BUSY_SHARE = {"prefill": 0.15, "decode": 0.6}  # of the pool, held by sequences
 
 
 def age(pool: PagePool, role: RoleName, reserved_tokens: int, seed: int = 0) -> None:
-    """Replaces the pool's contents twenty times over, and leaves it busy.
+    """Fragments a page pool as hours of chat traffic would, with the real allocator and prefix cache.
 
-    Prompts add 100 to 4,096 tokens and answers 100 to 1,024. A third of the prompts continue a recent conversation.
+    The pool's contents are replaced twenty times, and it is left busy. Prompts add 100 to 4,096 tokens and answers 100
+    to 1,024. A third of the prompts continue a recent conversation.
     """
-    draw, busy = random.Random(seed), pool.capacity * _BUSY_SHARE[role]
+    rng, busy = random.Random(seed), pool.capacity * _BUSY_SHARE[role]
     running: list[tuple[int, int, Holding, list[int]]] = []  # a heap, by the step in which each ends
     conversations: list[list[int]] = []
     now = added = 0
     while added < 20 * pool.capacity:
-        history = draw.choice(conversations[-32:]) if conversations and draw.random() < 1 / 3 else []
-        name, new, answer = len(conversations), draw.randint(100, 4096), draw.randint(100, 1024)
+        history = rng.choice(conversations[-32:]) if conversations and rng.random() < 1 / 3 else []
+        name, new, answer = len(conversations), rng.randint(100, 4096), rng.randint(100, 1024)
         prompt = (history if len(history) < busy / 2 else []) + [name] * new
         conversations.append(prompt + [name] * answer)
         added += new

@@ -52,9 +52,9 @@ def run(cluster: ClusterSettings, node: NodeSettings, config: ModelConfig, repea
                 ours.append(_hand_off(*pair, room + 1, *pages, verify=room == 0))
                 bare.append(_seconds(single[0]("bare")))
             rates = [size / median(seconds[1:]) / 1e9 for seconds in (ours, bare)]
-            figures = f"{np.mean(runs):.1f}", f"{rates[0]:.2f}", f"{rates[1]:.2f}", f"{rates[0] / rates[1]:.0%}"
+            cells = f"{np.mean(runs):.1f}", f"{rates[0]:.2f}", f"{rates[1]:.2f}", f"{rates[0] / rates[1]:.0%}"
             pool = "aged" if aged else "fresh"
-            table.add_row(f"{sizes[0]} to {sizes[1]}", pool, *figures)
+            table.add_row(f"{sizes[0]} to {sizes[1]}", pool, *cells)
             each = {"kvrelay": [size / s / 1e9 for s in ours[1:]], "bare library": [size / s / 1e9 for s in bare[1:]]}
             results.append(Figure(f"transfer, {pool} pool", "GB/s", each))
 
@@ -65,7 +65,7 @@ def run(cluster: ClusterSettings, node: NodeSettings, config: ModelConfig, repea
 
 
 def link(node: NodeSettings, config: ModelConfig, devices: dict[str, int]) -> Link:
-    """For a profile. A hand-off of one page is two writes of next to nothing: the page, and the slot."""
+    """Measures bandwidth and latency for a device profile. A one-page hand-off is two tiny writes: page and slot."""
     node, pages = replace(node, kv_tokens=4 * PROMPT_TOKENS), np.arange(PROMPT_TOKENS // node.page_size, dtype=np.int32)
     with _nodes(node, config, (1, 1), devices) as pair:
         [(address, *_)] = pair[1]("introduce")
@@ -95,7 +95,7 @@ def _nodes(
 
 
 def _prompts(node: NodeSettings, role: RoleName, aged: bool) -> Callable[[], Pages]:
-    """Each call gives the pages that the pool would give one more new prompt."""
+    """A function that returns the pages which the pool would allocate to one more new prompt."""
     pool = PagePool((node.kv_tokens or 0) // node.page_size, node.page_size, node.max_sequences)
     if aged:
         age(pool, role, node.reserved_decode_tokens)

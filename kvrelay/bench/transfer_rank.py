@@ -29,6 +29,8 @@ from kvrelay.transfer.writers import Writers
 
 
 class _Rank:
+    """One rank in its own process, with a real KV pool, writers and checker, but no model."""
+
     def __init__(self, settings: NodeSettings, config: ModelConfig, shard: Shard) -> None:
         self._name, self._shard = settings.transfer, shard
         device, pages = find_device(settings.device), (settings.kv_tokens or 0) // settings.page_size
@@ -57,7 +59,7 @@ class _Rank:
         self._writers.open(peer)
 
     def hand_off(self, push: Push, seal: Seal) -> tuple[float, float]:
-        """As a prefill node does, band by band. Returns when it began and ended, on the host's monotonic clock."""
+        """Writes band by band, as a prefill node does. Returns the start and the end on the host's monotonic clock."""
         began = time.monotonic()
         progress, on_bands = self._writers.push(push)
         for band in self._stores[0].bands:
@@ -88,14 +90,14 @@ class _Rank:
 
 
 class Ranks:
-    """The ranks of one node. A call goes to all of them at once."""
+    """The rank processes of one node. Calling it calls a method of `_TransferRank` on all of them at once."""
 
-    def __init__(self, shares: list[NodeSettings], config: ModelConfig) -> None:
+    def __init__(self, rank_settings: list[NodeSettings], config: ModelConfig) -> None:
         context = multiprocessing.get_context("spawn")
         self._pipes, self._processes = [], []
-        for rank, settings in enumerate(shares):
+        for rank, settings in enumerate(rank_settings):
             ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(theirs, settings, config, Shard(rank, len(shares))))
+            process = context.Process(target=_serve, args=(theirs, settings, config, Shard(rank, len(rank_settings))))
             process.start()
             theirs.close()
             self._pipes.append(ours)

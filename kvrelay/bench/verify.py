@@ -11,11 +11,14 @@ from kvrelay.bench.client import post
 from kvrelay.protocol.errors import StartupError
 
 _SETTLING_TOKENS = 16
-_FEWEST_CHECKED = 0.9  # of the guesses that the steps have room for
+_FEWEST_CHECKED = 0.9  # of the draft tokens that the steps have room for
 
 
-async def measure(url: str, vocab_size: int, lengths: tuple[int, int], guesses: int, repeats: int) -> list[float]:
-    """In ms. A lookup guesses only in a text that repeats itself."""
+async def measure(url: str, vocab_size: int, lengths: tuple[int, int], draft_tokens: int, repeats: int) -> list[float]:
+    """The `verify1` workload: ms per speculative decoding step of one sequence.
+
+    N-gram lookup proposes drafts only in text that repeats itself.
+    """
     (prompt_tokens, new_tokens), runs = lengths, []
     async with aiohttp.ClientSession() as session:
 
@@ -31,8 +34,8 @@ async def measure(url: str, vocab_size: int, lengths: tuple[int, int], guesses: 
         for _ in range(repeats):
             (first, _), (seconds, reply) = await generate(prompt, 1), await generate(prompt, new_tokens)
             steps = new_tokens - 1 - reply["meta_info"].get("spec_accept_token_num", 0)
-            if (made := reply["meta_info"].get("spec_draft_token_num", 0)) < _FEWEST_CHECKED * guesses * steps:
+            if (drafted := reply["meta_info"].get("spec_draft_token_num", 0)) < _FEWEST_CHECKED * draft_tokens * steps:
                 needs = "--draft-model, or --draft-lookup with --shape llama-8b-echo"
-                raise StartupError(f"verify1 needs {needs}; {steps} steps had {made} guesses")
+                raise StartupError(f"verify1 needs {needs}; {steps} steps had {drafted} draft tokens")
             runs.append(1000 * (seconds - first) / steps)
     return runs

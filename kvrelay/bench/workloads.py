@@ -12,7 +12,7 @@ Lengths = list[tuple[int, int]]  # each sequence's prompt tokens and new tokens
 Timer = Callable[[Lengths], float]  # seconds for all those sequences, sent at once on fresh random prompts
 
 _ALONE = "transfer, control, router, router-workers, steps or simulator"
-_PROMPTS_A_RUN = 9  # where the figure is one request's time
+_PROMPTS_A_RUN = 9  # for workloads that measure one request's latency
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,7 +22,7 @@ class Workload:
     lengths: Lengths
     options: dict[str, Any] = field(default_factory=dict)  # greedy if empty
     with_options: int | None = None  # how many of the sequences have them, if not all
-    adapters: int = 0  # random ones, which the sequences take in turn
+    adapters: int = 0  # random LoRA adapters, assigned to the sequences round-robin
 
     def measure(self, seconds: Timer) -> float:
         prompt_tokens, new_tokens = map(sum, zip(*self.lengths, strict=True))
@@ -41,8 +41,8 @@ class Workload:
 
 
 def _uniform(sequences: int, low: int, high: int) -> Lengths:
-    draw = random.Random(0)
-    return [(draw.randint(low, high), draw.randint(low, high)) for _ in range(sequences)]
+    rng = random.Random(0)
+    return [(rng.randint(low, high), rng.randint(low, high)) for _ in range(sequences)]
 
 
 _SAMPLED = {"temperature": 0.8, "top_p": 0.9, "top_k": 50}
@@ -77,10 +77,10 @@ OTHER_WORKLOADS = [
     Workload("json128", "ms a step", [(1024, 257)] * 128, _ENDLESS_JSON),
     Workload("lora32", "ms a step", [(1024, 257)] * 32, adapters=8),
     Workload("long1", "ms a step", [(32_000, 257)]),
-    Workload("verify1", "ms a step", [(128, 1025)]),  # see verify.py
+    Workload("verify1", "ms a step", [(128, 1025)]),  # see `measure_verify_step`
     Workload("second", "ms", [(4096, 2)]),
-    Workload("reload", "ms", [(8192, 2)]),  # see reload.py
-    Workload("interference", "goodput", [(8192, 16)] + [(512, 768)] * 32),  # see interference.py
+    Workload("reload", "ms", [(8192, 2)]),  # see `measure_reload`
+    Workload("interference", "goodput", [(8192, 16)] + [(512, 768)] * 32),  # see `measure_interference`
 ]
 
 

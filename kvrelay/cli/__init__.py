@@ -1,4 +1,4 @@
-"""The `kvrelay` command. Each command imports its part only when it runs, as torch alone takes seconds to load."""
+"""The `kvrelay` command. Each subcommand imports what it needs only when it runs, as torch alone takes seconds."""
 
 import resource
 import sys
@@ -12,7 +12,7 @@ from kvrelay.cli.flags import NoRepeatedFlags, with_flags
 from kvrelay.launch.child import exit_now, follow_parent
 from kvrelay.protocol.errors import StartupError
 
-_PARTS = bootstrap.bootstrap, router.router, node.command("prefill"), node.command("decode")
+_SERVERS = bootstrap.bootstrap, router.router, node.command("prefill"), node.command("decode")
 _TOOLS = chat.chat, status.status, doctor.doctor, bench.bench, plan.plan
 _VARIABLES = "Each flag is also a variable: --some-flag is KVRELAY_SOME_FLAG."
 
@@ -23,7 +23,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
-for command in (up.up, *_PARTS, *_TOOLS):
+for command in (up.up, *_SERVERS, *_TOOLS):
     app.command(cls=NoRepeatedFlags, epilog=_VARIABLES)(with_flags(command))
 
 
@@ -37,8 +37,10 @@ def kvrelay(version: bool = typer.Option(False, "--version", help="Print the ver
 
 def main() -> None:
     follow_parent()
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # the usual 1,024 are too few for clients and nodes
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(
+        resource.RLIMIT_NOFILE, (hard_limit, hard_limit)
+    )  # the usual 1,024 are too few for clients and nodes
     if isinstance(sys.stdout, TextIOWrapper):  # None if it was closed
         sys.stdout.reconfigure(errors="replace")
     try:

@@ -35,42 +35,42 @@ _PROFILES, _ROUTERS = ("steps", "simulator"), ("router", "router-workers")
 def bench(
     server: ServerSettings,
     load: LoadSettings,
-    wanted: TargetSettings,
+    slo: TargetSettings,
     output: OutputSettings,
-    named: WorkloadSettings,
+    workloads: WorkloadSettings,
     cluster: ClusterSettings,
     node: NodeSettings,
     shape: Literal["llama-8b", "llama-8b-echo", "qwen3-30b-a3b", "deepseek-v2-lite", "granite-4-h-micro"] | None = flag(
         None, "Serve random weights of this shape, in place of --model."
     ),
-    compare: str | None = flag(None, "Measure nothing, but put these --json files side by side: a.json,b.json."),
+    compare: str | None = flag(None, "Do not measure: compare these --json files, as in a.json,b.json."),
 ) -> None:
-    """Measure a server under load, or beside the hardware's limits.
+    """Benchmark a server under load, or a cluster against the hardware's limits.
 
-    With --url, or a flag that describes a load, it reports latencies and goodput. Otherwise it runs named workloads.
-    Without --url it starts a cluster with the flags of `kvrelay up`.
+    With --url, or a flag that describes a load, it reports TTFT, ITL, TPOT and goodput. Otherwise it runs named
+    workloads. Without --url it starts a cluster with the flags of `kvrelay up`.
     """
     log_as("bench")
     from kvrelay.bench.output import check, show
     from kvrelay.bench.results import side_by_side, write_json
 
-    load, output, targets = at_home(load), at_home(output), Targets(**given(wanted))
+    load, output, targets = at_home(load), at_home(output), Targets(**given(slo))
     check(output)
-    of_cluster = given(cluster, node) | ({"shape": shape} if shape else {})
+    cluster_flags = given(cluster, node) | ({"shape": shape} if shape else {})
     if compare:
-        refuse([*given(server, load, named), *of_cluster, *given(output).keys() - {"plot"}], "with --compare")
+        refuse([*given(server, load, workloads), *cluster_flags, *given(output).keys() - {"plot"}], "with --compare")
         paths = [Path(name.strip()).expanduser() for name in compare.split(",")]
-        show(side_by_side(paths, given(wanted)), output.plot)
+        show(side_by_side(paths, given(slo)), output.plot)
         return
 
     if server.url:
-        refuse([name for name in of_cluster if name != "model"], "with --url")
+        refuse([name for name in cluster_flags if name != "model"], "with --url")
     else:
         refuse(given(server), "without --url")
     if load_flag := "url" if server.url else next(iter(given(load)), None):
-        refuse(given(named), f"with {spelt(load_flag)}")
+        refuse(given(workloads), f"with {spelt(load_flag)}")
     else:
-        _check_workloads(named, of_cluster, wanted, output)
+        _check_workloads(workloads, cluster_flags, slo, output)
 
     with tempfile.TemporaryDirectory(prefix="kvrelay-bench-") as scratch:
         served = _shaped(node, shape, Path(scratch)) if shape else node
@@ -79,9 +79,9 @@ def bench(
 
             results = sweep.run(cluster, served, server, load, targets)
         else:
-            results = _run_workloads(cluster, served, named, targets, shape or node.model, Path(scratch))
+            results = _run_workloads(cluster, served, workloads, targets, shape or node.model, Path(scratch))
     where = {"url": server.url} if server.url else asdict(cluster) | asdict(node) | {"shape": shape}
-    results.setup["flags"] = where | asdict(load if load_flag else named)
+    results.setup["flags"] = where | asdict(load if load_flag else workloads)
     if output.json:
         write_json(results, output.json)
     show({"": results}, output.plot)
@@ -92,56 +92,65 @@ def bench(
 
 
 def _check_workloads(
-    named: WorkloadSettings, of_cluster: dict[str, Any], wanted: TargetSettings, output: OutputSettings
+    workloads: WorkloadSettings, cluster_flags: dict[str, Any], slo: TargetSettings, output: OutputSettings
 ) -> None:
     """Refuses the flags that the named workloads would ignore."""
-    name = named.workloads or ""
+    name = workloads.workloads or ""
     if "interference" not in name:
-        refuse(given(wanted), "to these workloads")
+        refuse(given(slo), "to these workloads")
     if name != "router":
-        refuse(given(named).keys() & {"peer_python"}, "without --workloads router")
+        refuse(given(workloads).keys() & {"peer_python"}, "without --workloads router")
     if name in ("transfer", "control", *_PROFILES, *_ROUTERS):
-        refuse(given(named).keys() & {"transformers"}, f"with --workloads {name}")
+        refuse(given(workloads).keys() & {"transformers"}, f"with --workloads {name}")
     if name == "transfer":
-        refuse([each for each in of_cluster if each not in _OF_TRANSFERS], "with --workloads transfer")
+        refuse([each for each in cluster_flags if each not in _OF_TRANSFERS], "with --workloads transfer")
     elif name in _ROUTERS:
-        refuse([each for each in of_cluster if each != "model"], "to mock nodes")
+        refuse([each for each in cluster_flags if each != "model"], "to mock nodes")
     elif name in _PROFILES:
         if output.plot or not output.json:
             raise StartupError(f"--workloads {name} needs --json, for `kvrelay plan` to read, and has no --plot")
-        sizes = {"decode", "prefill_tp", "decode_tp"} | ({"prefill"} if of_cluster.get("prefill") else set())
-        refuse(of_cluster.keys() & sizes, "to a profile, which is of one device")
+        sizes = {"decode", "prefill_tp", "decode_tp"} | ({"prefill"} if cluster_flags.get("prefill") else set())
+        refuse(cluster_flags.keys() & sizes, "to a profile, which is of one device")
 
 
 def _run_workloads(
-    cluster: ClusterSettings, node: NodeSettings, named: WorkloadSettings, targets: Targets, model: str, scratch: Path
+    cluster: ClusterSettings,
+    node: NodeSettings,
+    workloads: WorkloadSettings,
+    targets: Targets,
+    model: str,
+    scratch: Path,
 ) -> "Results":
     """`model` is what the user calls it, which for a shape is not `node.model`."""
     from kvrelay.bench.results import Results
 
-    if named.workloads == "transfer":
+    if workloads.workloads == "transfer":
         from kvrelay.bench import transfer
 
         config = read_config(find_model(node.model, weights=False))
-        return Results(targets, figures=transfer.run(cluster, node, config, named.repeats))
-    if named.workloads == "control":
+        return Results(targets, figures=transfer.run(cluster, node, config, workloads.repeats))
+    if workloads.workloads == "control":
         from kvrelay.bench import control
 
-        return Results(targets, figures=control.run(cluster, node, named.repeats))
-    if named.workloads in _PROFILES:
+        return Results(targets, figures=control.run(cluster, node, workloads.repeats))
+    if workloads.workloads in _PROFILES:
         from kvrelay.bench import profiling
+        from kvrelay.plan.check import busy_trace
 
-        return profiling.run(cluster.prefill > 0, node, named, targets, model)
-    if named.workloads in _ROUTERS:
+        make_trace = busy_trace if workloads.workloads == "simulator" else None
+        return profiling.run(
+            node, targets, model=model, repeats=workloads.repeats, with_link=cluster.prefill > 0, make_trace=make_trace
+        )
+    if workloads.workloads in _ROUTERS:
         from kvrelay.bench import router, router_workers
 
         folder = find_model(node.model, weights=False)
-        if named.workloads == "router":
-            return Results(targets, figures=router.run(folder, named.repeats, named.peer_python))
-        return Results(targets, figures=router_workers.run(folder, named.repeats))
+        if workloads.workloads == "router":
+            return Results(targets, figures=router.run(folder, workloads.repeats, workloads.peer_python))
+        return Results(targets, figures=router_workers.run(folder, workloads.repeats))
     from kvrelay.bench import run
 
-    return run.run(cluster, node, named, targets, scratch)
+    return run.run(cluster, node, workloads, targets, scratch)
 
 
 def _shaped(node: NodeSettings, shape: str, folder: Path) -> NodeSettings:

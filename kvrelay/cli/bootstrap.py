@@ -9,14 +9,14 @@ from kvrelay.settings import DEFAULT_BOOTSTRAP_PORT, LogFormat, TrustSettings, f
 
 def bootstrap(
     settings: EtcdSettings,
-    trusting: TrustSettings,
+    trust_settings: TrustSettings,
     host: str = HOST,
     port: int = flag(DEFAULT_BOOTSTRAP_PORT, "The HTTP port.", min=0, max=65535),
     log_format: LogFormat = LOG_FORMAT,
 ) -> None:
     """Run a bootstrap server: the directory of live nodes."""
     log_as("bootstrap", log_format)
-    trust = Trust.of(trusting, resolve(host))
+    trust = Trust.of(trust_settings, resolve(host))
     listener = bind(host, port)
     import uvloop
 

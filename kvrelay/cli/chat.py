@@ -23,7 +23,7 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # every escape sequenc
 
 @dataclass(frozen=True)
 class Sampling:
-    """What is unset is left to the router."""
+    """Sampling parameters. The router chooses those that are not set."""
 
     temperature: float | None = flag(None, "0 is greedy. Default: the model's, or else 1.", min=0)
     top_p: float | None = flag(None, "Sample from the likeliest tokens that add up to this share.", min=0, max=1)
@@ -75,7 +75,7 @@ def _typed_lines() -> Iterator[str]:
 
 
 def _show(pieces: Generator[str, None, None], stoppable: bool) -> str:
-    """Returns as much as was shown."""
+    """Prints the reply as it streams, and returns as much of it as was printed."""
     reply = ""
     try:
         with closing(pieces), suppress(KeyboardInterrupt) if stoppable else nullcontext():
@@ -109,7 +109,7 @@ class _Router:
             return str(json.load(response)["data"][0]["id"])
 
     def reply(self, messages: list[Message]) -> Generator[str, None, None]:
-        """Closing it hangs up, which cancels the work."""
+        """Streams the reply's text. Closing the generator closes the connection, which aborts the request."""
         body = json.dumps({"messages": messages, "stream": True, "separate_reasoning": False, **self._options})
         with self._open("POST", "/v1/chat/completions", body) as response:
             for data in (line[6:].strip() for line in response if line.startswith(b"data: ")):

@@ -47,7 +47,7 @@ def doctor(
         if other is None:
             other = host, (port := stack.enter_context(held(host)))
             link_flags = {"transfer": transfer, "transfer_protocol": transfer_protocol, "ib_device": ib_device}
-            Child("doctor", "doctor", {**link_flags, "device": device, "host": host, "listen": port})  # ends with us
+            Child("doctor", "doctor", {**link_flags, "device": device, "host": host, "listen": port})  # exits with us
         rate = asyncio.run(link.measure(backend, chosen, url("http", *other)))
     print(f"{'link':<10} {rate / 1e9:.2f} GB/s by {backend.reach} on {chosen}, to {peer or 'this host'}; verified")
     exit_now()

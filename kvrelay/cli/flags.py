@@ -39,7 +39,10 @@ def same_as(settings: Any, name: str) -> Any:
 
 
 def with_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Each parameter of `command` either defaults to a `flag(...)`, or is a dataclass whose fields do."""
+    """Turns a function into a Typer command with a flag and a `KVRELAY_*` variable for each setting.
+
+    Each parameter of `command` either defaults to a `flag(...)`, or is a dataclass whose fields do.
+    """
     options: list[inspect.Parameter] = []
     classes: dict[str, Any] = {}
     for name, parameter in inspect.signature(command).parameters.items():
@@ -73,7 +76,7 @@ def _option(name: str, kind: Any, field: "dataclasses.Field[Any]") -> inspect.Pa
 
 
 def log_as(part: str, log_format: LogFormat = "text") -> None:
-    """Sends our own log to standard error, each line marked with the part's name."""
+    """Sends kvrelay's log to standard error, with the process's name `part` on each line."""
     handler = logging.StreamHandler()
     handler.setFormatter(JsonLines(part) if log_format == "json" else TextLines(part))
     logging.basicConfig(handlers=[handler], level=logging.WARNING)

@@ -16,7 +16,7 @@ T = TypeVar("T", bound="DataclassInstance")
 
 
 def at_home(group: T) -> T:
-    """A shell leaves the tilde in --json=~/run.json."""
+    """Expands `~` in a settings object's paths. A shell does not expand it in --json=~/run.json."""
     paths: dict[str, Any] = {name: each.expanduser() for name, each in vars(group).items() if isinstance(each, Path)}
     return replace(group, **paths)
 
@@ -28,6 +28,7 @@ def given(*groups: Any) -> dict[str, Any]:
 
 
 def refuse(names: Iterable[str], when: str) -> None:
+    """Raises for the first of these flags that was typed, as it does not apply `when`."""
     for name in names:
         if f"KVRELAY_{name.upper()}" not in os.environ:  # a variable may be there for another command
             raise StartupError(f"{spelt(name)} does not apply {when}")

@@ -8,14 +8,14 @@ from contextlib import contextmanager
 
 
 def hide_torch() -> None:
-    """`transformers` imports torch whenever it can, which would cost seconds and hundreds of megabytes."""
+    """Makes torch unimportable. `transformers` imports it if it can, which costs seconds and hundreds of megabytes."""
     sys.modules["torch"] = None  # type: ignore[assignment]
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
 
 
 @contextmanager
 def lasting() -> Iterator[None]:
-    """What is made within is never collected. Looking for garbage in it would take a fifth of an import's time."""
+    """Turns garbage collection off for large imports, which it slows by a fifth, and freezes what they created."""
     gc.disable()
     try:
         yield

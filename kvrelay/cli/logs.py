@@ -1,4 +1,4 @@
-"""Formats log lines. A record may have `fields`, whose values can be anybody's text and so are always quoted."""
+"""Log formats: text and JSON lines. A record's `fields` can hold untrusted text, so their values are always quoted."""
 
 import json
 import logging

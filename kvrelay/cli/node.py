@@ -23,7 +23,7 @@ def command(role: RoleName) -> Callable[..., None]:
         settings: NodeSettings,
         ranks: RankSettings,
         timing: TimingSettings,
-        trusting: TrustSettings,
+        trust_settings: TrustSettings,
         bootstrap: str = BOOTSTRAP,
         host: str = HOST,
         port: int = flag(0, "The HTTP port, for /health and /ready. 0 picks a free one.", min=0, max=65535),
@@ -35,13 +35,13 @@ def command(role: RoleName) -> Callable[..., None]:
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # until there is something to drain; an import can swallow it
         os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # or each rank warns of a host without a reverse name
         os.environ.setdefault("GOMP_SPINCOUNT", "3000")  # a waiting thread soon yields its core to another node
-        for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):  # compiled products on a CPU
-            os.environ.setdefault(cache, "32")  # each size of step adds some, and 1,024 take hundreds of megabytes
+        for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):  # compiled CPU GEMMs
+            os.environ.setdefault(cache, "32")  # each batch size adds some, and the default 1,024 take hundreds of MB
         refuse_slips(settings)
         if ranks.rank == 0:
             EventsConfig.parse(settings.kv_events_config).on(host)
         hosts = host, advertise_host, ranks.dist_init_addr and split_address(ranks.dist_init_addr)[0]
-        trust = NO_TRUST if ranks.local_rank else Trust.of(trusting, *(resolve(each) for each in hosts if each))
+        trust = NO_TRUST if ranks.local_rank else Trust.of(trust_settings, *(resolve(each) for each in hosts if each))
         http = None if ranks.local_rank else bind(host, port)
         advertised = advertised_address(host, advertise_host)
         inherited = {"advertise_host": advertised, "node_id": node_id, "log_format": log_format}

@@ -14,10 +14,11 @@ from kvrelay.settings import PairingPolicy
 _HIGHEST_LOAD = 4
 
 
-def plan(wanted: PlanSettings, scaling: ScalingSettings, output: OutputSettings, real: CheckSettings) -> None:
+def plan(settings: PlanSettings, scaling: ScalingSettings, output: OutputSettings, validation: CheckSettings) -> None:
     """Find the best split of GPUs between prefill and decode.
 
-    The real routing and scheduling play a trace on virtual time, with step times that `kvrelay bench` has measured.
+    It replays a trace through the real routing and scheduling code on virtual time, with step times that
+    `kvrelay bench` has measured.
     """
     log_as("plan")
     from kvrelay.bench.output import check as check_files
@@ -26,32 +27,34 @@ def plan(wanted: PlanSettings, scaling: ScalingSettings, output: OutputSettings,
     from kvrelay.plan.runs import Study
     from kvrelay.sim.replay import Layout
 
-    wanted, output, real = at_home(wanted), at_home(output), at_home(real)
+    settings, output, validation = at_home(settings), at_home(output), at_home(validation)
     check_files(output)
-    if real.check:
-        refuse([*given(wanted, scaling), *given(output).keys() & {"plot"}], "with --check")
-        check.show(differences := check.differences(real.check))
+    if validation.check:
+        refuse([*given(settings, scaling), *given(output).keys() & {"plot"}], "with --check")
+        check.show(differences := check.differences(validation.check))
         if output.json:
             write_json(differences, output.json)
         return
-    if not (wanted.trace and wanted.gpus):
+    if not (settings.trace and settings.gpus):
         raise StartupError("give --trace and --gpus, or --check")
-    if wanted.as_recorded:
+    if settings.as_recorded:
         refuse([*given(scaling), *given(output).keys() & {"plot"}], "with --as-recorded")
-        refuse(given(wanted).keys() & {"step_tokens"} if wanted.prefill else (), "with --as-recorded and prefill nodes")
-    _check_split(wanted.gpus, wanted.prefill, wanted.as_recorded)
-    policies, loads = _policies(wanted.pairing, wanted.as_recorded), _loads(scaling.loads)
-    profile = inputs.profile_in(wanted.profile, wanted.link_speed, is_split=wanted.prefill != 0)
-    study = Study(inputs.trace_in(wanted.trace), profile, Targets(wanted.target_ttft, wanted.target_tpot))
+        refuse(
+            given(settings).keys() & {"step_tokens"} if settings.prefill else (), "with --as-recorded and prefill nodes"
+        )
+    _check_split(settings.gpus, settings.prefill, settings.as_recorded)
+    policies, loads = _policies(settings.pairing, settings.as_recorded), _loads(scaling.loads)
+    profile = inputs.profile_in(settings.profile, settings.link_speed, is_split=settings.prefill != 0)
+    study = Study(inputs.trace_in(settings.trace), profile, Targets(settings.target_ttft, settings.target_tpot))
 
-    processes = process_pool(wanted.processes or host.cores(), "fork")
+    processes = process_pool(settings.processes or host.cores(), "fork")
     try:
-        if wanted.as_recorded:
-            sizes = wanted.prefill or 0, wanted.gpus - (wanted.prefill or 0), wanted.step_tokens
+        if settings.as_recorded:
+            sizes = settings.prefill or 0, settings.gpus - (settings.prefill or 0), settings.step_tokens
             found = search.replay(study, [Layout(*sizes, policy) for policy in policies], processes)
         else:
-            searching = search.Search(study, wanted.gpus, scaling.seconds, processes)
-            found = searching.plan(loads, wanted.prefill, wanted.step_tokens, policies[0])
+            searching = search.Search(study, settings.gpus, scaling.seconds, processes)
+            found = searching.plan(loads, settings.prefill, settings.step_tokens, policies[0])
     finally:
         processes.shutdown(cancel_futures=True)
     report.show(found)
@@ -70,19 +73,19 @@ def _check_split(gpus: int, prefill: int | None, as_recorded: bool) -> None:
         raise StartupError(f"--prefill {prefill} leaves none of --gpus {gpus} to decode")
 
 
-def _policies(typed: str, several: bool) -> list[PairingPolicy]:
+def _policies(text: str, several: bool) -> list[PairingPolicy]:
     known: dict[str, PairingPolicy] = {name: name for name in get_args(PairingPolicy)}
-    names = typed.replace(",", " ").split()
+    names = text.replace(",", " ").split()
     if not names or not known.keys() >= set(names):
-        raise StartupError(f"--pairing takes {', '.join(known)}, not {typed!r}")
+        raise StartupError(f"--pairing takes {', '.join(known)}, not {text!r}")
     if len(names) > 1 and not several:
         raise StartupError("several --pairing policies need --as-recorded")
     return [known[name] for name in names]
 
 
-def _loads(typed: str) -> list[float]:
+def _loads(text: str) -> list[float]:
     from kvrelay.bench.points import levels
 
-    if (loads := sorted(set(levels(typed, "--loads", float))))[-1] > _HIGHEST_LOAD:
+    if (loads := sorted(set(levels(text, "--loads", float))))[-1] > _HIGHEST_LOAD:
         raise StartupError(f"--loads are shares, as in 0.5,0.8, and at most {_HIGHEST_LOAD}")
     return loads

@@ -17,7 +17,7 @@ from kvrelay.settings import DEFAULT_MODEL, LogFormat, RouterSettings, TimingSet
 def router(
     settings: RouterSettings,
     timing: TimingSettings,
-    trusting: TrustSettings,
+    trust_settings: TrustSettings,
     model: str = flag(DEFAULT_MODEL, "The nodes' model, for its tokenizer: a hub name or a folder."),
     bootstrap: str = BOOTSTRAP,
     host: str = HOST,
@@ -28,7 +28,7 @@ def router(
     """Run a router."""
     log_as("router", log_format)
     logging.getLogger("asyncio").addFilter(redact_exception)
-    trust = Trust.of(trusting, resolve(host))
+    trust = Trust.of(trust_settings, resolve(host))
     listeners = bind_several(host, port, settings.workers)
     hide_torch()
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # it is given one text at a time; its threads only spin

@@ -23,19 +23,19 @@ def up(
     node: NodeSettings,
     router: RouterSettings,
     timing: TimingSettings,
-    cluster_secret: str | None = flag(None, "Needed to join parts that you start yourself. Default: a random one."),
+    cluster_secret: str | None = flag(None, "Needed to join nodes that you start yourself. Default: a random one."),
     log_format: LogFormat = LOG_FORMAT,
 ) -> None:
     """Run a whole cluster on this host.
 
-    Parts that die are restarted. On SIGINT or SIGTERM, requests under way finish first; a second signal ends them.
+    Processes that die are restarted. SIGINT or SIGTERM lets requests in flight finish; a second signal aborts them.
     """
     log_as("up", log_format)
     hide_torch()
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
-    parts = LocalCluster(cluster, node, router, host, port, timing, cluster_secret, log_format)
-    with suppress(KeyboardInterrupt), parts as running:
+    local = LocalCluster(cluster, node, router, host, port, timing, cluster_secret, log_format)
+    with suppress(KeyboardInterrupt), local as running:
         if log_format == "json":
             log.info("kvrelay is ready", extra={"fields": {"url": running.url}})
         else:

@@ -16,9 +16,9 @@ _SHUT_DOWN = "the engine has been shut down"
 
 
 class Background:
-    """An event loop on its own thread.
+    """The event loop that does an engine's I/O, on its own thread, so that any thread or loop may call it.
 
-    A cluster is started from that thread too, because the kernel kills it when the thread that started it ends.
+    A local cluster is started from this thread too, because the kernel kills it when the thread that started it ends.
     """
 
     def __init__(self) -> None:

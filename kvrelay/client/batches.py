@@ -6,7 +6,7 @@ from typing import Any
 from kvrelay.client.connection import Json
 from kvrelay.protocol.errors import RequestError
 
-_PROMPT_DEPTHS = {"text": 0, "input_ids": 1, "input_embeds": 2}  # of the lists in one prompt
+_PROMPT_DEPTHS = {"text": 0, "input_ids": 1, "input_embeds": 2}  # list nesting of one prompt
 _MEDIA = "image_data", "video_data", "audio_data"
 _COMMON = {"input_ids", "rid", "lora_path", "cache_salt", "extra_key", "priority", "model", "modalities", *_MEDIA}
 _FOR_ALL = {"modalities"}  # any other list in a batch has an entry for each prompt
@@ -21,11 +21,13 @@ GENERATE_FIELDS = _COMMON | {
 
 @dataclass(frozen=True, slots=True)
 class Batch:
+    """A batch of prompts as one request body each, so that no limit on a request's size applies to the batch."""
+
     bodies: list[Json]
-    is_cut: bool  # or else its one body is as the caller gave it
+    is_cut: bool  # if False, the only body is as the caller gave it
 
     def joined(self, replies: list[Any]) -> Any:
-        """What the router would answer for the whole."""
+        """The replies in the form that the router would give for the whole batch."""
         if not self.is_cut:
             return replies[0]
         return [result for reply in replies for result in (reply if isinstance(reply, list) else [reply])]
@@ -46,7 +48,7 @@ def known(options: Json, names: set[str], method: str) -> Json:
 
 
 def cut(fields: Json) -> Batch:
-    """A body for each prompt. A session's batch stays whole, as with `replace` each prompt would remove the others."""
+    """Makes a body for each prompt. A session's batch stays whole: with `replace`, each would remove the others."""
     body = {name: listed(value) for name, value in fields.items() if value is not None}
     prompts = [name for name in _PROMPT_DEPTHS if name in body]
     if len(prompts) != 1:

@@ -22,12 +22,12 @@ Json = dict[str, Any]
 
 MAX_IN_FLIGHT = 8192  # generation requests, each of which has a socket
 _CONNECT_SECONDS = 30.0
-GRACE_SECONDS = 60.0  # for the router to tell that a control's own deadline has passed
+GRACE_SECONDS = 60.0  # for the router to report that an admin command's own deadline has passed
 _MAX_EVENT_BYTES = 2**28
 
 
 class ControlError(RequestError):
-    """A control has failed. `nodes` has each node's result, and is empty if the router gave none."""
+    """An admin command has failed. `nodes` has each node's result, and is empty if the router gave none."""
 
     def __init__(self, message: str, status: int = 400, nodes: list[Json] | None = None) -> None:
         super().__init__(message, status)
@@ -35,11 +35,14 @@ class ControlError(RequestError):
 
 
 class Full(RequestError):
-    """The cluster has turned a request away, and may take it later."""
+    """The router answered 429, and may accept the request later."""
 
 
 class Connection:
-    """Its coroutines run on `background`. Once nothing refers to it, it closes, and stops a cluster that it started."""
+    """An HTTP client for one router, whose coroutines run on `loop`.
+
+    When it is garbage-collected it closes, and stops a cluster that it started.
+    """
 
     url: str
     flags: Json | None = None  # of a cluster that it started
@@ -47,7 +50,7 @@ class Connection:
     def __init__(self, api_key: str | None, admin_key: str | None, timeout: float) -> None:
         self.api_key, self.admin_key, self.timeout = api_key, admin_key, timeout
         self.background = Background()
-        self._places = asyncio.Semaphore(_room_for_sockets())  # for generation only, so that controls never wait
+        self._places = asyncio.Semaphore(_room_for_sockets())  # for generation only, so admin commands never wait
         weakref.finalize(self, self.background.close)
 
     async def start(self, flags: Json) -> None:
@@ -55,7 +58,7 @@ class Connection:
         await self.aim_at(await self.background.exits.enter_async_context(running(flags | keys, self.timeout)))
 
     async def aim_at(self, url: str) -> None:
-        """Unlike `join`, it does not ask whether a router is there."""
+        """Opens the HTTP session. Unlike `join`, it does not check that a router answers."""
         self.url = one_http_url(url, "`url`")
         session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
         self._session = await self.background.exits.enter_async_context(session)
@@ -69,7 +72,7 @@ class Connection:
             raise StartupError(f"cannot join {url}: {error}") from None
 
     async def ask(self, path: str, body: Json | None = None) -> Any:
-        """One of the clients' routes. Without a body it is a GET."""
+        """Calls a route with the API key. Without a body it is a GET."""
         async with self._request(path, body, self.api_key, self.timeout) as reply:
             return await _content(reply)
 
@@ -90,7 +93,7 @@ class Connection:
         raise RequestError("the stream was cut short", 503)
 
     async def control(self, path: str, fields: Json | None = None, data: bytes | None = None) -> Any:
-        """One of the operator's routes. With `data` as its body, the fields go in the query string."""
+        """Calls an admin route. With `data` as the body, the fields go in the query string."""
         key = self.admin_key or self.api_key  # a router without an admin key asks for its API key
         try:
             async with self._request(path, fields, key, self.control_seconds(fields or {}), data) as reply:
@@ -139,7 +142,7 @@ def _plain(value: Any) -> Any:
 
 
 def encode(value: object) -> bytes:
-    """msgspec would write a NaN or an infinity as null, which the router takes for an option that is not set."""
+    """JSON that rejects NaN and infinity. msgspec would write null, which the router takes for an unset option."""
     try:
         plain = msgspec.to_builtins(value, enc_hook=_plain)
         return json.dumps(plain, allow_nan=False, ensure_ascii=False, separators=(",", ":")).encode()
@@ -169,7 +172,10 @@ def _cause(body: Any) -> str:
 
 
 def _room_for_sockets() -> int:
-    """The usual limit of 1,024 open files would leave a cluster idle. Half stays for the rest of the process."""
+    """Returns how many requests may be in flight. Half of the open files are left to the rest of the process.
+
+    The usual limit of 1,024 would leave a cluster idle.
+    """
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     soft = max(soft, min(hard, 2 * MAX_IN_FLIGHT))
     resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))

@@ -13,11 +13,15 @@ from kvrelay.protocol.errors import RequestError
 Send = Callable[[int], Coroutine[Any, Any, Any]]  # given a request's index
 
 _FIRST_WINDOW = 1024  # well within what one decode node takes by default
-_GROWTH = 1 / 8  # for each answer, so that a full cluster turns about one request in nine away
+_GROWTH = 1 / 8  # per reply, so that a full cluster rejects about one request in nine
 
 
-async def feed(count: int, send: Send, patience: float, on_answer: Callable[[], None]) -> list[Any]:
-    """The replies in order. One failure aborts the rest, as does a cluster that stays full for `patience` seconds."""
+async def feed(count: int, send: Send, full_timeout: float, on_reply: Callable[[], None]) -> list[Any]:
+    """Sends `count` requests, with as many in flight as the cluster accepts, and returns the replies in order.
+
+    The window shrinks on a 429 and grows with each reply. One failure aborts the rest, and so does a cluster that stays
+    full for `full_timeout` seconds.
+    """
     replies: list[Any] = [None] * count
     waiting, window, answered_at = deque(range(count)), float(_FIRST_WINDOW), monotonic()
     running: dict[asyncio.Task[Any], int] = {}
@@ -35,14 +39,14 @@ async def feed(count: int, send: Send, patience: float, on_answer: Callable[[], 
                 waiting.appendleft(index)
                 window = max(1, len(running))
                 if not running:
-                    if monotonic() - answered_at > patience:
-                        raise RequestError(f"{error}, and has been for {patience:g} s", error.status) from None
+                    if monotonic() - answered_at > full_timeout:
+                        raise RequestError(f"{error}, and has been for {full_timeout:g} s", error.status) from None
                     await asyncio.sleep(random.uniform(0.1, 1))
             except RequestError as error:
                 raise RequestError(f"prompt {index}: {error}" if count > 1 else str(error), error.status) from None
             else:
                 window, answered_at = min(window + _GROWTH, MAX_IN_FLIGHT), monotonic()
-                on_answer()
+                on_reply()
     finally:
         for task in running:
             task.cancel()

@@ -19,6 +19,8 @@ _SECONDS = 600.0  # as the router's default for an update
 
 
 class LedGroup:
+    """A torch.distributed group for weight broadcasts. Rank 0 is this process, and the nodes' ranks are the others."""
+
     def __init__(self, connection: Connection, name: str, backend: str, address: str, node_ranks: int) -> None:
         self._connection, self._name, size = connection, name, 1 + node_ranks
         if backend not in ("nccl", "gloo") or (backend == "nccl" and not torch.cuda.is_available()):
@@ -27,10 +29,10 @@ class LedGroup:
         device = torch.device("cuda", torch.cuda.current_device()) if backend == "nccl" else torch.device("cpu")
         listener = bind(address, 0)
         port = listener.getsockname()[1]
-        meeting = _aside(lambda: Group(address, port, 0, size, name, backend, device, _SECONDS, listener))
-        place = {"master_address": address, "master_port": port, "rank_offset": 1, "world_size": size}
-        self.joined = self._control("/init_weights_update_group", place | {"backend": backend})
-        self._group = meeting.result()
+        rendezvous = _aside(lambda: Group(address, port, 0, size, name, backend, device, _SECONDS, listener))
+        membership = {"master_address": address, "master_port": port, "rank_offset": 1, "world_size": size}
+        self.joined = self._control("/init_weights_update_group", membership | {"backend": backend})
+        self._group = rendezvous.result()
         self._group.check_settings()
 
     def deliver(self, bucket: Bucket, options: Json) -> Any:
@@ -59,7 +61,7 @@ class LedGroup:
 
 
 def _aside(work: Callable[[], T]) -> Future[T]:
-    """On a thread that can be left behind: if the router refuses, no node will ever take part."""
+    """Runs `work` on a thread that can be abandoned: if the router refuses, no node will ever join the collective."""
     outcome: Future[T] = Future()
 
     def run() -> None:

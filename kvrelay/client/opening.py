@@ -9,7 +9,10 @@ from kvrelay.protocol.errors import RequestError
 
 
 async def begin(connection: Connection, options: Json) -> Any:
-    """If this is cancelled, the router still opens the update. It is then abandoned, or it would hold all requests."""
+    """Opens a weight update of several calls.
+
+    If this is cancelled, the router still opens the update. It is then abandoned, or it would block all requests.
+    """
     opening = asyncio.create_task(connection.control("/begin_weight_update", options))
     try:
         return await asyncio.shield(opening)

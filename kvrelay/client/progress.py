@@ -14,7 +14,7 @@ _shown = threading.Lock()  # two bars would draw over each other
 
 @contextmanager
 def progress(prompts: int) -> Iterator[Callable[[], None]]:
-    """Gives what to call for each prompt that is done."""
+    """Shows a bar for a large batch, on a terminal or in a notebook. Yields the function to call after each prompt."""
     if prompts < LARGE or not (console := _console()) or not _shown.acquire(blocking=False):
         yield lambda: None
         return

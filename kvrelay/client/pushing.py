@@ -15,17 +15,20 @@ Deliver = Callable[[Bucket, Json], Any]  # given whole tensors, and the update's
 _OF_THE_WHOLE = "weight_version", "abort_all_requests"
 
 
-def push(connection: Connection, tensors: Bucket, most_bytes: float, deliver: Deliver, options: Json) -> Any:
-    """With DTensors every rank of the trainer calls this. They gather together, and only rank 0 keeps and sends."""
+def push(connection: Connection, tensors: Bucket, bucket_bytes: float, deliver: Deliver, options: Json) -> Any:
+    """Sends tensors as one weight version, a bucket at a time.
+
+    With DTensors every rank of the trainer calls this. All of them gather, and only rank 0 keeps and sends the result.
+    """
 
     def send(bucket: Bucket, fields: Json) -> Any:
         gathered = [(name, each) for name, tensor in bucket for each in [whole(tensor)] if trainers.is_first]
         return trainers.first(partial(deliver, gathered, fields))
 
-    if most_bytes <= 0:
-        raise ControlError(f"`bucket_bytes` must be above 0, not {most_bytes}")
+    if bucket_bytes <= 0:
+        raise ControlError(f"`bucket_bytes` must be above 0, not {bucket_bytes}")
     run = connection.background.run
-    parts, seconds = buckets(tensors, most_bytes), connection.control_seconds(options) + GRACE_SECONDS
+    parts, seconds = buckets(tensors, bucket_bytes), connection.control_seconds(options) + GRACE_SECONDS
     with all_ranks(seconds) if is_sharded(tensors) else nullcontext(Trainers()) as trainers:
         update_id = trainers.first(lambda: options["update_id"])  # only rank 0 knows of an open update
         if update_id or len(parts) == 1:

@@ -18,6 +18,8 @@ class ScoreResult:
 
 @dataclass(frozen=True, slots=True)
 class Scoring:
+    """The arguments of `Engine.score`. Turns them into requests, and the replies into scores."""
+
     query: Any
     items: Any
     label_token_ids: Any = None

@@ -1,4 +1,4 @@
-"""Runs `kvrelay up` as a child, with an engine's keywords as its flags."""
+"""Runs `kvrelay up` as a child process, with an engine's keywords as its flags."""
 
 import asyncio
 import difflib
@@ -26,7 +26,7 @@ FLAGS |= {"cluster_secret": str, "host": str, "port": int, "log_format": LogForm
 
 
 def checked(keywords: dict[str, Any]) -> dict[str, Any]:
-    """The flags that are set. They are checked here, as the child would name a bad one only on its standard error."""
+    """Returns the flags that are set. They are checked here, as the child reports only on standard error."""
     for name in sorted(keywords.keys() - FLAGS.keys() - {"model_path"}):
         hint = "".join(f"; did you mean `{each}`?" for each in difflib.get_close_matches(name, FLAGS, 1))
         raise StartupError(f"`{name}` is not a flag of `kvrelay up`{hint}")
@@ -53,7 +53,7 @@ def _value(name: str, given: Any) -> Any:
 
 @asynccontextmanager
 async def running(flags: dict[str, Any], seconds: float) -> AsyncIterator[str]:
-    """Gives the router's URL. If `up` has to be killed, the kernel kills its parts."""
+    """Yields the router's URL. If `kvrelay up` has to be killed, the kernel kills its children."""
     cumem.set_default()  # here, before the nodes inherit it, as this process may be their trainer
     up = Child("the cluster", "up", {"host": "127.0.0.1", "port": 0} | flags)
     try:

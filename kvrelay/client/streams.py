@@ -13,6 +13,7 @@ _UNREAD_EVENTS = 16  # beyond these the sockets fill up, and the router merges s
 
 
 def events(connection: Connection, batch: Batch) -> Iterator[Json]:
+    """Passes a stream's events from the engine's thread to the caller. Dropping the iterator aborts the requests."""
     queue = _Events(_UNREAD_EVENTS)
     filling = connection.background.submit(_fill(connection, batch, queue))
     try:

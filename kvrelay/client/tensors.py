@@ -17,7 +17,7 @@ _WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module"}  # of torch.compile, and
 
 
 def checked(named_tensors: NamedTensors) -> Bucket:
-    """Detached, and under the names that `transformers` has for them. Nothing is copied."""
+    """The tensors, detached and under their names in `transformers`. Nothing is copied."""
     found: dict[str, Tensor] = {}
     for pair in named_tensors.items() if isinstance(named_tensors, Mapping) else named_tensors:
         match pair:
@@ -34,7 +34,7 @@ def checked(named_tensors: NamedTensors) -> Bucket:
 
 
 def check_finite(tensors: Bucket) -> None:
-    """Of whole tensors. A GPU that takes weights by IPC keeps no backup, so it is better not to begin."""
+    """Rejects NaN and infinity before an update begins, as a GPU that takes weights by IPC keeps no backup."""
     floats = [(name, each) for name, each in tensors if each.is_floating_point() and each.itemsize > 1]
     for device in {each.device for _, each in floats}:
         if cause := why_not_finite((name, each, each.dtype) for name, each in floats if each.device == device):
@@ -46,18 +46,18 @@ def is_sharded(tensors: Bucket) -> bool:
 
 
 def outline(tensors: Bucket) -> dict[str, list[object]]:
-    """With it, a wrong name or shape is refused before anything is written."""
+    """Names, dtypes and shapes, with which a node rejects a wrong tensor before it writes any."""
     specs = ((name, str(tensor.dtype), [*tensor.shape]) for name, tensor in tensors)
     return dict(zip(("names", "dtypes", "shapes"), map(list, zip(*specs, strict=True)), strict=True))
 
 
-def buckets(tensors: Bucket, most_bytes: float) -> list[Bucket]:
-    """A larger tensor has a bucket to itself."""
+def buckets(tensors: Bucket, max_bytes: float) -> list[Bucket]:
+    """Groups the tensors by size, in order. A tensor above `max_bytes` gets a bucket of its own."""
     found: list[Bucket] = []
     size = 0
     for name, tensor in tensors:
         own = tensor.numel() * tensor.element_size()  # of a DTensor, the whole
-        if not found or size + own > most_bytes:
+        if not found or size + own > max_bytes:
             found.append([])
             size = 0
         found[-1].append((name, tensor))
@@ -66,13 +66,13 @@ def buckets(tensors: Bucket, most_bytes: float) -> list[Bucket]:
 
 
 def whole(tensor: Tensor) -> Tensor:
-    """For a DTensor this is a collective."""
+    """Gathers a DTensor, which is a collective. Other tensors are returned as they are."""
     gathered: Tensor = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
     return gathered
 
 
 def serialized(bucket: Bucket) -> bytes:
-    """safetensors takes neither views nor tensors that share memory, so each is copied."""
+    """A bucket as safetensors. Each tensor is copied, as that format takes neither views nor shared memory."""
     if is_sharded(bucket):
         raise ControlError("DTensors cannot be sent this way; gather them with `full_tensor()`")
     return save({name: torch.empty(each.shape, dtype=each.dtype, device="cpu").copy_(each) for name, each in bucket})

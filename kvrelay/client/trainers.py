@@ -14,16 +14,18 @@ from kvrelay.protocol.errors import StartupError
 
 
 class Trainers:
-    """One process on its own."""
+    """A trainer of one process."""
 
     is_first = True
 
     def first(self, act: Callable[[], Any]) -> Any:
-        """Rank 0 calls it. Every rank gets its result, which must be plain data, or raises."""
+        """Calls `act` on rank 0. Every rank returns its result, which must be plain data, or raises its error."""
         return act()
 
 
 class _Ranks(Trainers):
+    """A torch.distributed trainer. Rank 0 acts for all ranks and broadcasts the outcome, so that none waits in vain."""
+
     def __init__(self, group: Any) -> None:
         self._group, self.is_first = group, distributed.get_rank() == 0
 
@@ -41,7 +43,7 @@ class _Ranks(Trainers):
         return result
 
     def _tell(self, outcome: object) -> None:
-        """As JSON, since torch would pickle an object."""
+        """Broadcasts as JSON, since torch would pickle an object."""
         text = torch.frombuffer(bytearray(msgspec.json.encode(outcome)), dtype=torch.uint8)
         for tensor in (torch.tensor([len(text)], device="cpu"), text):
             distributed.broadcast(tensor, 0, self._group)
@@ -58,7 +60,7 @@ class _Ranks(Trainers):
 
 @contextmanager
 def all_ranks(seconds: float) -> Iterator[Trainers]:
-    """A collective of the default group. They wait on gloo, as NCCL would keep busy the GPUs that nodes may share."""
+    """A collective of the default group. The ranks wait on gloo, as NCCL would spin on GPUs that nodes may share."""
     if not distributed.is_initialized():
         raise StartupError("this needs torch.distributed's default group: call `init_process_group` first")
     group = distributed.new_group(backend="gloo", timeout=timedelta(seconds=seconds))

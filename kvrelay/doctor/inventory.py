@@ -21,7 +21,7 @@ _PACKAGES = ("torch ", "triton ", "transformers ", "pyzmq ", "mooncake", "nixl")
 
 
 def findings(device: torch.device) -> Iterator[tuple[str, str]]:
-    """Each is a subject, and what there is to say of it."""
+    """The host's inventory, as pairs of a subject and its description."""
     installed = {f"{each.name} {each.version}" for each in metadata.distributions()}
     versions = sorted(each for each in installed if each.lower().startswith(_PACKAGES))
     yield "versions", ", ".join([f"kvrelay {__version__}", f"Python {platform.python_version()}", *versions])
@@ -63,7 +63,7 @@ def _adapters() -> Iterator[tuple[str, str]]:
 
 def _try_backend(name: str, device: torch.device) -> str:
     with open(os.devnull, "w") as nowhere:
-        os.dup2(nowhere.fileno(), 2)  # a sound Mooncake logs errors as it closes, which would stand among the findings
+        os.dup2(nowhere.fileno(), 2)  # even a healthy Mooncake logs errors as it closes, which would clutter the output
     try:
         return f"loads, as {open_backend(name, BackendOptions(device)).reach}"
     except StartupError as error:

@@ -28,7 +28,7 @@ class _Offer(msgspec.Struct):
 
 
 async def offer(backend: Backend, device: torch.device, listener: socket.socket) -> None:
-    """Serves one measurement."""
+    """The receiving end of a link test: registers a buffer, and serves one measurement."""
     memory, done = _allocate(backend, device), on_termination()
 
     async def describe(_request: web.Request) -> web.Response:
@@ -45,7 +45,7 @@ async def offer(backend: Backend, device: torch.device, listener: socket.socket)
 
 
 async def measure(backend: Backend, device: torch.device, url: str) -> float:
-    """Bytes a second, in ranges of 1 MiB. What arrives is verified."""
+    """The sending end of a link test. Returns bytes per second in ranges of 1 MiB, and verifies what arrived."""
     memory = _allocate(backend, device)
     try:
         async with aiohttp.ClientSession(

@@ -1,1 +1,1 @@
-"""A whole cluster on one host, as child processes."""
+"""Starts routers, nodes and ranks as child processes, after checking their arguments and placing them on devices."""

@@ -24,19 +24,20 @@ _MAX_BACKOFF_SECONDS = 30.0
 
 
 def follow_parent() -> None:
+    """If a `ChildProcess` started this process, makes it die with its parent."""
     if _PARENT in os.environ:
         die_with(int(os.environ[_PARENT]))
 
 
 def die_with(parent: int) -> None:
-    """In a child, has the kernel kill it when the parent ends, however that happens."""
+    """Asks the kernel to kill this process when its parent ends, however that happens."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:  # it ended before we could ask
         sys.exit(1)
 
 
 def process_pool(count: int, method: Literal["fork", "spawn"] = "spawn") -> ProcessPoolExecutor:
-    """Its workers end with this process. Those of a plain pool would wait for work for ever, and keep their memory."""
+    """A pool whose workers die with this process. A plain pool's would wait for ever, and keep their memory."""
     return ProcessPoolExecutor(count, multiprocessing.get_context(method), die_with, (os.getpid(),))
 
 
@@ -46,7 +47,7 @@ def tell_ready(url: str) -> None:
 
 
 def exit_now(error: str | None = None) -> NoReturn:
-    """From any thread. It waits for no other, as one may be stuck in a write or a collective."""
+    """Exits at once, from any thread. Other threads are not joined, as one may be stuck in a write or a collective."""
     if error is not None:
         line = " ".join(error.split())
         if _PARENT in os.environ:
@@ -58,7 +59,10 @@ def exit_now(error: str | None = None) -> NoReturn:
 
 
 class Child:
-    """A child tells why it cannot start on its standard output, so that the parent can say it once for all."""
+    """A `kvrelay` subcommand as a child process.
+
+    The child prints its startup error to its standard output, so that the parent can report it once for all children.
+    """
 
     def __init__(self, name: str, command: str, flags: dict[str, Any]) -> None:
         self.name = name
@@ -66,7 +70,7 @@ class Child:
         self._environment = os.environ | {_PARENT: str(os.getpid())}
         for flag, value in flags.items():
             option, variable = spelt(flag), f"KVRELAY_{flag.upper()}"
-            if flag.endswith(("_key", "_secret")):  # a command line is for all to see
+            if flag.endswith(("_key", "_secret")):  # any user can read a command line
                 self._environment[variable] = value or ""
             elif value is False or value == []:  # no option can say that, and an inherited variable would win
                 self._environment.pop(variable, None)
@@ -79,20 +83,22 @@ class Child:
         self._start()
 
     def url(self) -> str:
-        """Empty until the child has told that it is ready."""
+        """The child's URL. Empty until it has reported that it is ready."""
         return self._said(_READY)
 
     def obituary(self) -> str:
-        """Why it has ended: in its own words, or else by its exit status."""
-        said, code = self._said(_LAST_WORDS), self.process.returncode
-        return said or (f"{self.name} was killed by signal {-code}" if code < 0 else f"{self.name} exited with {code}")
+        """The error that the child printed, or else its exit status."""
+        message, code = self._said(_LAST_WORDS), self.process.returncode
+        return message or (
+            f"{self.name} was killed by signal {-code}" if code < 0 else f"{self.name} exited with {code}"
+        )
 
     def restart_when_due(self) -> None:
-        """For a child that has ended. One that keeps dying young waits longer each time."""
+        """Restarts a child that has exited, with exponential backoff if it keeps failing soon after its start."""
         now = time.monotonic()
         if self._restart_at is None:
-            died_young = self.process.returncode != 0 and now - self._started < 2 * _MAX_BACKOFF_SECONDS
-            self._backoff = min(2 * self._backoff or 0.5, _MAX_BACKOFF_SECONDS) if died_young else 0.0
+            failed_early = self.process.returncode != 0 and now - self._started < 2 * _MAX_BACKOFF_SECONDS
+            self._backoff = min(2 * self._backoff or 0.5, _MAX_BACKOFF_SECONDS) if failed_early else 0.0
             self._restart_at = now + self._backoff
             log.warning("restarting %s in %.1f s: %s", self.name, self._backoff, self.obituary())
         if now >= self._restart_at:
@@ -106,7 +112,7 @@ class Child:
         self._output.close()
 
     def _said(self, mark: str) -> str:
-        """Without seeking, as the child shares the file's position."""
+        """The rest of the output line after `mark`. It does not seek, as the child shares the file's position."""
         output = os.pread(self._output.fileno(), os.fstat(self._output.fileno()).st_size, 0)
         line, is_whole, _ = output.decode(errors="replace").partition(mark)[2].partition("\n")
         return line if is_whole else ""
@@ -114,7 +120,7 @@ class Child:
     def _start(self) -> None:
         self._started = time.monotonic()
         self._output = tempfile.TemporaryFile()  # noqa: SIM115
-        # In a session of its own, so that Ctrl-C reaches only the parent, which stops the parts in order.
+        # In its own session, so that Ctrl-C reaches only the parent, which stops its children in order.
         self.process = subprocess.Popen(
             self._arguments,
             env=self._environment,

@@ -1,4 +1,4 @@
-"""Starts, watches and stops the parts of a cluster on this host."""
+"""A whole cluster on this host: starts, supervises and stops its router, bootstrap server and nodes."""
 
 import http.client
 import os
@@ -22,7 +22,7 @@ from kvrelay.protocol.addresses import from_this_host, url
 from kvrelay.protocol.errors import StartupError
 from kvrelay.settings import ClusterSettings, LogFormat, NodeSettings, RouterSettings, TimingSettings
 
-_STOP_SECONDS = 5.0  # for a part that has no requests left
+_STOP_SECONDS = 5.0  # for a process that has no requests left
 
 
 class LocalCluster:
@@ -45,7 +45,7 @@ class LocalCluster:
         self._events = events.for_nodes(cluster.prefill + cluster.decode)
         self._cluster, self._node, self._router, self._timing = cluster, node, router, timing or TimingSettings()
         self._secret = (secret or "").strip() or secrets.token_hex(32)
-        self._ports = ExitStack()  # to the end, as a server may restart
+        self._ports = ExitStack()  # held until the end, as a server may restart
         self._port, self._bootstrap_port = (self._ports.enter_context(held(host, each)) for each in (port, 0))
         state = os.memfd_create("kvrelay-desired-state")  # it outlasts our children, and ends with us
         self._ports.callback(os.close, state)
@@ -70,7 +70,7 @@ class LocalCluster:
         return self
 
     def __exit__(self, *_: object) -> None:
-        """The router goes first: once its streams have ended, no node has anything left to do."""
+        """Stops the router first: once its streams have ended, no node has any work left."""
         try:
             _stop(self._servers[:1], self._timing.drain_seconds + _STOP_SECONDS)
             _stop(self._nodes, _STOP_SECONDS)
@@ -79,7 +79,7 @@ class LocalCluster:
             self._kill()
 
     def supervise(self) -> None:
-        """Restarts whatever ends, until it is interrupted."""
+        """Restarts any child that exits, until it is interrupted."""
         while True:
             time.sleep(0.25)
             for child in self._servers + self._nodes:
@@ -87,7 +87,7 @@ class LocalCluster:
                     child.restart_when_due()
 
     def _start(self) -> None:
-        # Downloaded and checked once, here, and not by every part at the same time.
+        # Downloaded and validated once, here, and not by every child at the same time.
         (folder, config, _), _ = find_fitting(self._node)
         size = self._cluster
         nodes = {f"prefill-{n}": size.prefill_tp for n in range(size.prefill)}
@@ -106,10 +106,10 @@ class LocalCluster:
         self._servers.append(Child("bootstrap", "bootstrap", common | flags))
 
         devices = find_devices(self._node.device)
-        shares = iter(share_out(replace(self._node, model=str(folder)), sum(nodes.values()), devices))
+        placed = iter(share_out(replace(self._node, model=str(folder)), sum(nodes.values()), devices))
         for (name, ranks), events in zip(nodes.items(), self._events, strict=True):
             flags = {"port": 0, "advertise_host": from_this_host(self._host), "node_id": name, "tp": ranks}
-            flags |= asdict(as_one_node(list(islice(shares, ranks))))
+            flags |= asdict(as_one_node(list(islice(placed, ranks))))
             flags["kv_events_config"] = self._node.kv_events_config and events
             # Each role has all the cores to share out: prefill comes in bursts, and would leave its half idle.
             role = name.partition("-")[0]
@@ -139,7 +139,7 @@ class LocalCluster:
 
 
 def seconds_to_stop(drain_seconds: float) -> float:
-    """The most that a cluster takes."""
+    """The longest that a cluster takes to stop."""
     return drain_seconds + 3 * _STOP_SECONDS
 
 

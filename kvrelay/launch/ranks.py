@@ -1,4 +1,4 @@
-"""Starts the other ranks that a node has on this host."""
+"""Starts a node's other tensor-parallel ranks on this host."""
 
 import threading
 from dataclasses import asdict, replace
@@ -17,7 +17,7 @@ from kvrelay.settings import NodeSettings, RankSettings
 def start_ranks(
     command: str, settings: NodeSettings, ranks: RankSettings, flags: dict[str, Any]
 ) -> tuple[NodeSettings, Meeting | None]:
-    """Returns the settings of this process's own rank, and where it meets the others."""
+    """Returns the settings of this process's own rank, and the rendezvous address of all ranks."""
     _check(ranks)
     if ranks.tp == 1:
         return settings, None

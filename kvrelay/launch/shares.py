@@ -1,4 +1,4 @@
-"""Shares a host's cores and memory out among its ranks, before any of them can take it all."""
+"""Rank placement: divides a host's devices, cores and memory among its ranks, before any of them can take it all."""
 
 import ctypes
 import json
@@ -38,7 +38,7 @@ def find_devices(flag: str) -> dict[str, int]:
 
 
 def share_out(settings: NodeSettings, ranks: int, devices: dict[str, int]) -> list[NodeSettings]:
-    """Ranks take the devices in turn. What the operator has set stays."""
+    """Settings for each rank. Devices are assigned round-robin, and what the operator has set is kept."""
     threads = threads_each(settings, ranks)
     taken = [list(devices)[rank % len(devices)] for rank in range(ranks)]
     shares = {device: round(devices[device] * MEMORY_SHARE / taken.count(device) / GIB, 2) for device in taken}
@@ -53,7 +53,7 @@ def threads_each(settings: NodeSettings, ranks: int) -> int:
 
 
 def as_one_node(ranks: list[NodeSettings]) -> NodeSettings:
-    """Settings from which a node's own `share_out` gives each rank its device again."""
+    """Node settings from which the node's own `place_ranks` gives each rank the same device again."""
     devices = ",".join(dict.fromkeys(rank.device for rank in ranks))
     return replace(ranks[0], device=devices, memory=min(rank.memory or 0 for rank in ranks))
 

@@ -1,4 +1,4 @@
-"""Refuses mistakes in a node's flags that would otherwise show only after the model has loaded, or in a command."""
+"""Validates node flags whose mistakes would otherwise show only after the model has loaded, or in an admin command."""
 
 import logging
 import os

@@ -18,7 +18,7 @@ _SIGNALS = signal.SIGINT, signal.SIGTERM
 
 
 class _InTurns:
-    """A stream that the workers share. A pipe would mix their writes of over 4 KiB."""
+    """A log stream that the workers share under a lock. A pipe would interleave their writes of over 4 KiB."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
@@ -34,9 +34,12 @@ class _InTurns:
 
 
 def run_workers(count: int, work: Callable[[int], None], once_forked: Callable[[], None]) -> None:
-    """Calls `work` with each index. SIGINT or SIGTERM becomes a SIGTERM to all; after that, Ctrl-C kills them."""
+    """Forks `count` workers that start, stop and fail together, and calls `work` in each with its index.
+
+    SIGINT or SIGTERM sends SIGTERM to all of them. After that, Ctrl-C kills them.
+    """
     forking, parent = multiprocessing.get_context("fork"), os.getpid()
-    last_words = forking.SimpleQueue()
+    errors = forking.SimpleQueue()
     for handler in logging.root.handlers:
         if isinstance(handler, logging.StreamHandler):
             handler.setStream(_InTurns(handler.stream))
@@ -48,7 +51,7 @@ def run_workers(count: int, work: Callable[[int], None], once_forked: Callable[[
         try:
             work(index)
         except StartupError as error:
-            last_words.put(str(error))
+            errors.put(str(error))
             sys.exit(1)
 
     def stop(*_: object) -> None:
@@ -74,6 +77,6 @@ def run_workers(count: int, work: Callable[[int], None], once_forked: Callable[[
             for worker in running:
                 worker.kill()
                 worker.join()
-            fate = f"was killed by signal {-code}" if code < 0 else f"exited with {code}"
-            raise StartupError(f"{ended.name} {fate}" if last_words.empty() else last_words.get())
+            cause = f"was killed by signal {-code}" if code < 0 else f"exited with {code}"
+            raise StartupError(f"{ended.name} {cause}" if errors.empty() else errors.get())
         stop()

@@ -1,8 +1,11 @@
-"""Holds the simulator against a real run that `kvrelay bench --workloads simulator` has saved."""
+"""Validates the simulator against a real run, which `kvrelay bench --workloads simulator` sends and saves."""
 
+import random
+from itertools import count
 from pathlib import Path
 
 from msgspec import Struct
+from msgspec.structs import replace
 from rich.console import Console
 from rich.table import Table
 
@@ -11,7 +14,14 @@ from kvrelay.bench.summary import Summary
 from kvrelay.bench.tables import number
 from kvrelay.plan.runs import hit_rate, summary
 from kvrelay.protocol.errors import StartupError
+from kvrelay.sim.profile import Profile
 from kvrelay.sim.replay import Layout, Replay
+from kvrelay.sim.trace import BLOCK_TOKENS, Request
+
+_SECONDS, _LOAD = 40, 0.7  # the run's length, and its share of the rate that saturates the node
+_SATURATING_REQUESTS = 400
+_NEW_TOKENS = {(100, 1000): 50, (1000, 4000): 35, (4000, 10_000): 15}  # new tokens in a prompt: percent of prompts
+_LONGEST_PROMPT = 16_000
 
 
 class Difference(Struct):
@@ -48,3 +58,27 @@ def _figures(run: Summary) -> dict[str, float]:
         **{f"{name}, {key}, ms": spread[key] for key in ("p50", "p90") for name, spread in latencies.items()},
         "cached, %": 100 * hit_rate(run),
     }
+
+
+def busy_trace(profile: Profile) -> list[Request]:
+    """A trace of Poisson arrivals, at a share of the rate that saturates the simulated node."""
+    burst = _conversations(profile, _SATURATING_REQUESTS)
+    rate = _LOAD * len(burst) / max(reply.ended for reply in Replay(profile, Layout(0, 1), burst).run())
+    rng = random.Random(0)
+    times = sorted(rng.random() * _SECONDS for _ in range(max(2, round(rate * _SECONDS))))
+    requests = _conversations(profile, len(times))
+    return [replace(request, at=at - times[0]) for request, at in zip(requests, times, strict=True)]
+
+
+def _conversations(profile: Profile, requests: int) -> list[Request]:
+    """Chat-like requests, a third of which continue a recent one. They are shorter for a node with a small pool."""
+    rng, names, made = random.Random(1), count(), list[Request]()
+    scale = min(1, profile.max_tokens / 1.25 / _LONGEST_PROMPT, profile.pool_tokens / 8 / _LONGEST_PROMPT)
+    while len(made) < requests:
+        before = rng.choice(made[-40:]) if made and rng.random() < 1 / 3 else Request(0, 0)
+        [lengths] = rng.choices(list(_NEW_TOKENS), list(_NEW_TOKENS.values()))
+        tokens = before.prompt_tokens + max(1, round(scale * rng.randint(*lengths)))
+        if tokens <= scale * _LONGEST_PROMPT:
+            blocks = (*before.blocks, *(next(names) for _ in range(tokens // BLOCK_TOKENS - len(before.blocks))))
+            made.append(Request(tokens, rng.randint(64, 400), blocks=blocks))
+    return made

@@ -9,18 +9,19 @@ from kvrelay.sim.trace import Request, lru_hit_rate, period
 
 
 class Demand(NamedTuple):
-    """A device's seconds for the mean request, in full steps and with no waiting."""
+    """Device seconds that the mean request needs, with full batches and no queueing."""
 
     prefill: float
     decode: float
 
     @property
     def rate(self) -> float:
-        """Requests a second, for each device."""
+        """Requests per second per device."""
         return 1 / (self.prefill + self.decode)
 
 
 def demand(trace: list[Request], profile: Profile, target_tpot: float) -> Demand:
+    """An analytic estimate, which only tells the search where to start and what full load is."""
     fitting = [each for each in trace if each.prompt_tokens + each.output_tokens <= profile.max_tokens]
     if not fitting:
         raise StartupError(f"no request of the trace fits into a node's {profile.max_tokens:,} tokens")
@@ -30,8 +31,8 @@ def demand(trace: list[Request], profile: Profile, target_tpot: float) -> Demand
 
     steps = [each.output_tokens for each in fitting]
     context = round(fmean([each.prompt_tokens + each.output_tokens / 2 for each in fitting], steps))
-    most = min(profile.max_sequences, profile.pool_tokens // context)
-    batches = [(rows, times.seconds(Work(rows, rows * context))) for rows in range(1, most + 1)]
+    max_batch = min(profile.max_sequences, profile.pool_tokens // context)
+    batches = [(rows, times.seconds(Work(rows, rows * context))) for rows in range(1, max_batch + 1)]
     rows, seconds = max((batch for batch in batches if 1000 * batch[1] <= target_tpot), default=batches[0])
     uncached = Demand(prefill, fmean(steps) * seconds / rows)
 

@@ -35,7 +35,7 @@ def show(plan: Plan) -> None:
 
 
 def draw(plan: Plan, path: Path) -> None:
-    from matplotlib.figure import Figure  # an extra
+    from matplotlib.figure import Figure  # an optional dependency
 
     canvas = Figure(figsize=(12.6, 4), layout="constrained")
     panels = canvas.subplots(1, 3)
@@ -48,7 +48,7 @@ def draw(plan: Plan, path: Path) -> None:
     panels[0].legend(frameon=False)
     for panel, target in zip(panels[1:], (plan.targets.target_ttft, plan.targets.target_tpot), strict=True):
         panel.axhline(target, linestyle=":", color="grey")
-    titles = "Goodput, requests/s", "Time to the first token, p90, ms", "Time a token, p90, ms"
+    titles = "Goodput, requests/s", "TTFT, p90, ms", "TPOT, p90, ms"
     for panel, title in zip(panels, titles, strict=True):
         panel.set(title=title, xlabel="requests/s offered", ylim=(0, 1.1 * panel.get_ylim()[1]))
         panel.spines[["top", "right"]].set_visible(False)

@@ -16,12 +16,14 @@ _WARM_UP = 0.25  # the share of a scaled run in which queues and batches fill; i
 
 
 class Run(Struct):
+    """The result of one simulation, with goodput counted as `kvrelay bench` counts it."""
+
     layout: Layout
-    requests: int  # that are counted
+    requests: int  # after the warm-up
     offered_per_s: float
     goodput_per_s: float
     refused: int
-    hit_rate: float  # the share of prompt tokens that nobody computed
+    hit_rate: float  # the share of prompt tokens that came from a cache
     handed_off: float  # the share of requests whose prompts a prefill node computed
     ttft_ms: Spread
     tpot_ms: Spread
@@ -30,7 +32,7 @@ class Run(Struct):
 
 @dataclass(frozen=True)
 class Study:
-    """What all runs have in common."""
+    """A trace, a device profile and SLO targets, which can be run on any cluster layout."""
 
     trace: list[Request]
     profile: Profile
@@ -46,21 +48,29 @@ class Study:
         if not requests or requests[-1].at < start:
             raise StartupError(f"no request arrives between {start:g} and {end:g} s; give more --seconds or --loads")
         gc.collect()
-        gc.disable()  # it would go through every token of every prompt, again and again
+        gc.disable()  # a collection would walk every token of every prompt
         try:
-            answers = [each for each in Replay(self.profile, layout, requests).run() if each.request.at >= start]
+            replies = [each for each in Replay(self.profile, layout, requests).run() if each.request.at >= start]
         finally:
             gc.enable()
-        found, offered = summary(answers, self.targets), len(answers) / (end - start)
-        rates = offered, offered * found.goodput.share
-        shares = hit_rate(found), sum(each.handed_off for each in answers) / len(answers)
-        latencies = found.ttft_ms, found.tpot_ms, found.e2e_ms
-        return Run(layout, len(answers), *rates, sum(found.failures.values()), *shares, *latencies)
+        found, offered = summary(replies, self.targets), len(replies) / (end - start)
+        return Run(
+            layout,
+            requests=len(replies),
+            offered_per_s=offered,
+            goodput_per_s=offered * found.goodput.share,
+            refused=sum(found.failures.values()),
+            hit_rate=hit_rate(found),
+            handed_off=sum(each.handed_off for each in replies) / len(replies),
+            ttft_ms=found.ttft_ms,
+            tpot_ms=found.tpot_ms,
+            e2e_ms=found.e2e_ms,
+        )
 
 
-def summary(answers: list[Answer], targets: Targets) -> Summary:
-    seconds = max(answer.ended for answer in answers)
-    return summarize("simulated", None, seconds, list(map(_outcome, answers)), [], [], 0.0, targets)
+def summary(replies: list[Answer], targets: Targets) -> Summary:
+    seconds = max(reply.ended for reply in replies)
+    return summarize("simulated", None, seconds, list(map(_outcome, replies)), [], [], 0.0, targets)
 
 
 def hit_rate(run: Summary) -> float:
@@ -68,14 +78,14 @@ def hit_rate(run: Summary) -> float:
     return cached / max(1, sum(each.prompt_tokens or 0 for each in run.outcomes))
 
 
-def _outcome(answer: Answer) -> Outcome:
-    request, tokens = answer.request, answer.request.output_tokens
-    outcome = Outcome(1000 * request.at, 1000 * (answer.ended - request.at), tokens)
+def _outcome(reply: Answer) -> Outcome:
+    request, tokens = reply.request, reply.request.output_tokens
+    outcome = Outcome(1000 * request.at, 1000 * (reply.ended - request.at), tokens)
     outcome.prompt_tokens = request.prompt_tokens
-    if answer.refusal:
-        outcome.error = f"HTTP {answer.refusal.status}: {answer.refusal.reason}"
+    if reply.refusal:
+        outcome.error = f"HTTP {reply.refusal.status}: {reply.refusal.reason}"
     else:
-        outcome.ttft_ms = 1000 * (answer.first_token - request.at)
-        outcome.tpot_ms = 1000 * (answer.ended - answer.first_token) / (tokens - 1) if tokens > 1 else None
-        outcome.cached_tokens, outcome.output_tokens, outcome.chunks = answer.cached_tokens, tokens, tokens
+        outcome.ttft_ms = 1000 * (reply.first_token - request.at)
+        outcome.tpot_ms = 1000 * (reply.ended - reply.first_token) / (tokens - 1) if tokens > 1 else None
+        outcome.cached_tokens, outcome.output_tokens, outcome.chunks = reply.cached_tokens, tokens, tokens
     return outcome

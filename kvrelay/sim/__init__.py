@@ -1,1 +1,1 @@
-"""A cluster on virtual time: the real dispatcher, step loops, roles, schedulers and pools, on modelled hardware."""
+"""The cluster simulator and the capacity planner: the real routing and scheduling code, on virtual time."""

@@ -8,11 +8,15 @@ from itertools import count
 
 @dataclass(eq=False, slots=True)
 class Process:
+    """The owner of scheduled actions. It can be frozen or killed."""
+
     alive: bool = True
     frozen_until: float = 0.0
 
 
 class Clock:
+    """A discrete-event clock."""
+
     def __init__(self, on_note: Callable[[str], None] | None = None) -> None:
         self.now = 0.0
         self._on_note = on_note
@@ -20,7 +24,7 @@ class Clock:
         self._order = count()
 
     def after(self, seconds: float, action: Callable[[], object], process: Process | None = None) -> None:
-        """What belongs to a process waits while it is frozen, and never happens if it has ended."""
+        """Schedules an action. It is delayed while its process is frozen, and dropped if its process has died."""
         heappush(self._events, (self.now + seconds, next(self._order), process, action))
 
     def every(self, seconds: float, action: Callable[[], object], process: Process | None = None) -> None:
@@ -41,5 +45,6 @@ class Clock:
         self.now = end
 
     def note(self, *words: object) -> None:
+        """Adds a line to the event trace, if one is being printed."""
         if self._on_note:
             self._on_note(" ".join(map(str, [f"{self.now:9.4f}", *words])))

@@ -20,7 +20,7 @@ from kvrelay.transfer.status import Progress
 class Step:
     spans: int
     seconds: float
-    growth: float  # of those, each time that it is repeated, as its contexts grow
+    growth: float  # seconds added by each repeat of the step, as its contexts grow
     end: float
     is_over: bool = False
 
@@ -32,14 +32,14 @@ class Step:
 
 
 class Links:
-    """Each node has one, in and out. A write has both ends to itself, and writes take their turns."""
+    """The KV transfer links. Each node has one; a write occupies both of its ends, so writes queue up."""
 
     def __init__(self, profile: Profile) -> None:
         self.slots: dict[str, SlotTable] = {}  # by node
         self._link, self._free_at = profile.link, dict[str, float]()
 
     def write(self, ends: tuple[str, str], size: int, start: float, end: float) -> float:
-        """When bytes have landed that a step computes, band by band, between `start` and `end`."""
+        """The time when a write completes, if a step produces its bytes band by band between `start` and `end`."""
         link, free_at = self._link, self._free_at
         assert link is not None
         seconds = size / link.bytes_per_second
@@ -53,6 +53,8 @@ class Links:
 
 
 class Device:
+    """A node's only rank. Steps and writes take as long as the profile says, and nothing is computed."""
+
     def __init__(
         self,
         name: str,
@@ -69,7 +71,7 @@ class Device:
         self._repeats = 0
 
     def catch_up(self) -> None:
-        """Before a turn of the loop: ends the steps whose time is over, and books those that were skipped."""
+        """Completes the steps whose time is over, and accounts for skipped ones. Called before each loop iteration."""
         now, steps = self._clock.now, self._steps
         if self._repeats and steps[0].end <= now:
             first, second = steps
@@ -84,11 +86,11 @@ class Device:
         while steps and steps[0].end <= now:
             steps.popleft().is_over = True
 
-    def next_news(self, stride: bool) -> float:
-        """After a turn: when a step ends that the loop must see."""
+    def next_news(self, fast_forward: bool) -> float:
+        """The time when the next step ends that the loop must see. Called after each loop iteration."""
         if not self._steps:
             return inf
-        self._repeats = repeats = self._scheduler.repeats() if stride else 0
+        self._repeats = repeats = self._scheduler.repeats() if fast_forward else 0
         first = self._steps[0]
         return first.end + repeats * (first.seconds + first.growth * (repeats + 1) / 2)
 
@@ -109,7 +111,7 @@ class Device:
         return step
 
     def do(self, chores: Chores) -> Step:
-        raise NotImplementedError("a profile has no times for draws and copies")
+        raise NotImplementedError("a profile has no times for deferred sampling or page copies")
 
     def carry_out(self, order: Assignment) -> None:
         if isinstance(order, Seal):

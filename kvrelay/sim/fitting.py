@@ -15,6 +15,7 @@ class Sample(NamedTuple):
 
 
 def step_times(samples: list[Sample]) -> StepTimes:
+    """Fits the step time model to measured steps."""
     decodes, prompts = ([each for each in samples if bool(each.work.pairs) == kind] for kind in (False, True))
     decode, [context] = _fit(decodes, decodes, ["context"])
     prompts = [Sample(work, seconds - work.context * context) for work, seconds in prompts]
@@ -22,16 +23,16 @@ def step_times(samples: list[Sample]) -> StepTimes:
     return StepTimes(decode, prompt, context, prefix, pair)
 
 
-def request_times(firsts: list[Sample], steps: StepTimes) -> tuple[float, float]:
-    """Seconds for a request and for each of its tokens, from times to first tokens that took one step."""
-    beyond = [seconds - steps.seconds(work) for work, seconds in firsts]
-    tokens = [work.context for work, _ in firsts]
-    each = max(0.0, float(np.polyfit(tokens, beyond, 1)[0]))
-    return max(0.0, beyond[0] - each * tokens[0]), each
+def request_times(ttfts: list[Sample], steps: StepTimes) -> tuple[float, float]:
+    """Fits the overhead per request and per prompt token, in seconds, to TTFTs of requests that took one step."""
+    overheads = [seconds - steps.seconds(work) for work, seconds in ttfts]
+    tokens = [work.context for work, _ in ttfts]
+    per_token = max(0.0, float(np.polyfit(tokens, overheads, 1)[0]))
+    return max(0.0, overheads[0] - per_token * tokens[0]), per_token
 
 
 def _fit(samples: list[Sample], knots: list[Sample], names: list[str]) -> tuple[list[tuple[int, float]], list[float]]:
-    """A curve through the rows of `knots`, and a cost for each name, with the least relative error."""
+    """Non-negative least squares on relative error: a curve through the rows of `knots`, and a cost for each name."""
     points, rows = sorted({each.work.rows for each in knots}), [each.work.rows for each in samples]
     weights = 1 / np.array([max(each.seconds, _SHORTEST) for each in samples])
     shares = [np.interp(rows, points, unit) for unit in np.eye(len(points))]
@@ -42,4 +43,4 @@ def _fit(samples: list[Sample], knots: list[Sample], names: list[str]) -> tuple[
         times, costs = np.split(np.linalg.lstsq(matrix, np.ones(len(samples)))[0], [len(points)])
         if costs.min() > -1e-12:
             return list(zip(points, times.clip(_SHORTEST).tolist(), strict=True)), (costs.clip(0) / scales).tolist()
-        amounts[costs.argmin()] = 0  # it was lost in the noise, and no work may save time
+        amounts[costs.argmin()] = 0  # a negative cost is noise, so fit again without it

@@ -15,7 +15,7 @@ LATENCY = 0.0002
 
 @dataclass(eq=False, slots=True)
 class Endpoint:
-    """One incarnation. Its successor has the same host, which stands for the address and port too."""
+    """One incarnation on the network. Its successor has the same `host`, which stands for address and port."""
 
     name: str
     host: str
@@ -25,6 +25,8 @@ class Endpoint:
 
 
 class Network:
+    """Delivers messages in order, after a fixed latency."""
+
     def __init__(self, clock: Clock) -> None:
         self.clock = clock
         self._by_name: dict[str, Endpoint] = {}
@@ -43,6 +45,6 @@ class Network:
         return True
 
     def _carry(self, sender: Endpoint, peer: str, target: Endpoint, message: Message) -> None:
-        if isinstance(message, Report):  # the one message that its sender goes on changing
+        if isinstance(message, Report):  # the only message that its sender keeps mutating
             message = msgspec.msgpack.decode(msgspec.msgpack.encode(message), type=Report)
         self.clock.after(LATENCY, partial(target.on_event, Received(sender.name, message)), target.process)

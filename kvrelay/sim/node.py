@@ -17,10 +17,12 @@ from kvrelay.scheduler.scheduler import Scheduler
 from kvrelay.sim.network import Endpoint, Network
 from kvrelay.transfer.slot import SlotTable
 
-WAKING_SECONDS = 0.0002  # from news to the turn that sees it
+WAKING_SECONDS = 0.0002  # from an event to the loop iteration that sees it
 
 
 class SimulatedNode(ABC):
+    """One incarnation of a node: the real step loop and role, driven by the virtual clock."""
+
     def __init__(
         self,
         network: Network,
@@ -44,7 +46,7 @@ class SimulatedNode(ABC):
         self.loop = StepLoop(self.role, scheduler, ranks, outlets, drain_seconds, review_seconds)
         self.endpoint = Endpoint(self.name, record.id, self.post)
         self._events: list[Event] = []
-        self._due = inf  # of the next turn
+        self._due = inf  # when the next loop iteration runs
         network.plug(self.endpoint)
 
     def post(self, event: Event) -> None:
@@ -68,7 +70,7 @@ class SimulatedNode(ABC):
 
     @abstractmethod
     def _turn(self, events: list[Event]) -> None:
-        """Turns the loop, and says when to `wake` if no news comes."""
+        """Runs one loop iteration, and calls `wake` with the time of the next in case no event comes first."""
 
     def _find_mask(self, order: FindMask) -> None:
         raise NotImplementedError("this node has no grammars")

@@ -11,12 +11,12 @@ Curve = Annotated[list[tuple[Size, Annotated[float, Meta(ge=1e-6, le=1e4)]]], Me
 
 
 class Work(NamedTuple):
-    """What one step computes. A span is a single token, or a chunk of a prompt."""
+    """The size of one step. Each span in it is a single decode token, or a prefill chunk."""
 
     rows: int
-    context: int = 0  # tokens that the single ones attend to
+    context: int = 0  # tokens that the decode tokens attend to
     prefix: int = 0  # tokens before the chunks
-    pairs: int = 0  # of a chunk's token and one that it attends to; 0 if the step has no chunk
+    pairs: int = 0  # query-key pairs in the chunks; 0 if the step has no chunk
 
     @staticmethod
     def of(spans: list[tuple[int, int]]) -> "Work":
@@ -33,8 +33,10 @@ class Work(NamedTuple):
 
 
 class StepTimes(Struct, frozen=True):
-    decode: Curve  # a step of single tokens, less what `Work` counts besides rows
-    prompt: Curve  # a step with a chunk
+    """A step's time: a curve over its rows, plus a cost per unit of each other field of `StepWork`."""
+
+    decode: Curve  # for a step with only decode tokens
+    prompt: Curve  # for a step with a prefill chunk
     context: Cost
     prefix: Cost
     pair: Cost
@@ -50,11 +52,11 @@ class StepTimes(Struct, frozen=True):
 
 
 class Link(Struct, frozen=True):
-    """Between a prefill node and a decode node."""
+    """The KV transfer link between a prefill node and a decode node."""
 
     bytes_per_second: Annotated[float, Meta(ge=1)]
-    write_seconds: Cost  # however little is written
-    bands: Size  # of layers, in which a step's KV leaves while the step runs
+    write_seconds: Cost  # the latency of any write
+    bands: Size  # groups of layers whose KV is sent while the step still runs
 
 
 class Profile(Struct, frozen=True):
@@ -63,7 +65,7 @@ class Profile(Struct, frozen=True):
     source: str
     steps: StepTimes
     request_seconds: Cost  # outside the steps, until the first token: HTTP, checks and messages
-    request_token_seconds: Cost  # and more for each token of the prompt
+    request_token_seconds: Cost  # added for each prompt token
     link: Link | None
     token_bytes: Size
     pool_tokens: Size
@@ -74,7 +76,7 @@ class Profile(Struct, frozen=True):
 
 
 def _along(curve: Curve, rows: int) -> float:
-    """Straight between its points, level before the first, and in proportion beyond the last."""
+    """Linear between the curve's points, constant before the first, and proportional beyond the last."""
     index = bisect_left(curve, (rows, 0))
     if index == len(curve):
         return curve[-1][1] * rows / curve[-1][0]

@@ -20,7 +20,7 @@ from kvrelay.sim.router import SimulatedRouter
 from kvrelay.sim.timed import TimedNode
 from kvrelay.sim.trace import BLOCK_TOKENS, Prompts, Request
 
-_PAGES_A_PROMPT = 32  # at the least, on average, where pages are made larger
+_PAGES_A_PROMPT = 32  # on average, when pages are made larger to speed the simulation up
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,19 +39,21 @@ class Layout:
 
 @dataclass(slots=True)
 class Answer:
-    """Times are seconds on the trace's clock."""
+    """What happened to one request. Times are seconds on the trace's clock."""
 
     request: Request
     first_token: float = inf
     ended: float = inf
-    cached_tokens: int = 0  # of the prompt, that nobody computed
-    handed_off: bool = False  # or its decode node computed the prompt
+    cached_tokens: int = 0
+    handed_off: bool = False  # False if the decode node computed the prompt
     refusal: Refused | None = None
 
 
 class Replay:
+    """Replays requests on a healthy cluster whose nodes are as fast as a device profile says."""
+
     def __init__(self, profile: Profile, layout: Layout, requests: list[Request], exact: bool = False) -> None:
-        """If `exact`, pages have their real size and the loops see every step, which takes many times as long."""
+        """With `exact`, pages have their real size and no step is fast-forwarded, which takes many times as long."""
         self.answers = [Answer(request) for request in requests]
         self.clock = Clock()
         self.clock.now = -1.0  # the cluster is up when the trace starts
@@ -70,35 +72,35 @@ class Replay:
                     node.post(PeerJoined(peer.record))
         self.router.roster.follow({node.name: node.record for node in self.nodes})
         self._prompts, self._unanswered = Prompts(), len(requests)
-        for answer in self.answers:
-            tokens = min(answer.request.prompt_tokens, profile.max_tokens)
-            way_in = profile.request_seconds + tokens * profile.request_token_seconds
-            self.clock.after(answer.request.at + way_in - self.clock.now, partial(self._ask, answer))
+        for reply in self.answers:
+            tokens = min(reply.request.prompt_tokens, profile.max_tokens)
+            overhead = profile.request_seconds + tokens * profile.request_token_seconds
+            self.clock.after(reply.request.at + overhead - self.clock.now, partial(self._ask, reply))
 
     def run(self) -> list[Answer]:
         while self._unanswered:
             self.clock.run(0.25)
         return self.answers
 
-    def _ask(self, answer: Answer) -> None:
-        tokens = min(answer.request.prompt_tokens, self._profile.max_tokens)  # that many are refused too
-        prompt = self._prompts(replace(answer.request, prompt_tokens=tokens))
-        course = Course(prompt, Sampling(answer.request.output_tokens))
-        self.router.dispatcher.submit(course, partial(self._hear, answer))
+    def _ask(self, reply: Answer) -> None:
+        tokens = min(reply.request.prompt_tokens, self._profile.max_tokens)  # a prompt of this length is refused too
+        prompt = self._prompts(replace(reply.request, prompt_tokens=tokens))
+        course = Course(prompt, Sampling(reply.request.output_tokens))
+        self.router.dispatcher.submit(course, partial(self._hear, reply))
 
-    def _hear(self, answer: Answer, news: News) -> None:
+    def _hear(self, reply: Answer, news: News) -> None:
         if isinstance(news, Refused):
-            answer.refusal = news
-        elif answer.first_token == inf:
-            answer.first_token, answer.cached_tokens = self.clock.now, news.cached_tokens
-            answer.handed_off = bool(news.timing and news.timing.handed_off)
+            reply.refusal = news
+        elif reply.first_token == inf:
+            reply.first_token, reply.cached_tokens = self.clock.now, news.cached_tokens
+            reply.handed_off = bool(news.timing and news.timing.handed_off)
         if isinstance(news, Refused) or news.finish:
-            answer.ended = self.clock.now
+            reply.ended = self.clock.now
             self._unanswered -= 1
 
 
 def _coarse_page(profile: Profile, requests: list[Request]) -> int:
-    """A trace tells of sharing only in whole blocks, so a page that divides one finds as much."""
-    most = min(sum(request.prompt_tokens for request in requests) / max(1, len(requests)), profile.pool_tokens / 8)
+    """A larger page size that simulates faster. Traces share whole blocks, so a divisor of one finds the same hits."""
+    limit = min(sum(request.prompt_tokens for request in requests) / max(1, len(requests)), profile.pool_tokens / 8)
     sizes = (BLOCK_TOKENS >> shift for shift in range(10))
-    return max([profile.page_size, *(size for size in sizes if size * _PAGES_A_PROMPT <= most)])
+    return max([profile.page_size, *(size for size in sizes if size * _PAGES_A_PROMPT <= limit)])

@@ -16,6 +16,8 @@ MAX_ATTEMPTS = RouterSettings.max_attempts
 
 
 class SimulatedRouter:
+    """A router without its HTTP side: the real dispatcher, on the simulated network."""
+
     def __init__(
         self,
         network: Network,

@@ -9,11 +9,11 @@ from kvrelay.scheduler.limits import Limits
 from kvrelay.scheduler.pace import Pace
 from kvrelay.scheduler.scheduler import Scheduler
 
-_LONGEST = 64  # steps; their pages are taken in advance
+_LONGEST = 64  # their pages are allocated in advance
 
 
 class _StridingPace(Pace):
-    skipped_seconds = 0.0  # which the loop takes for a part of the next step that ends
+    skipped_seconds = 0.0  # the loop counts these into the next step that ends
 
     def note_step(self, tokens: int, spans: int, seconds: float) -> None:
         super().note_step(tokens, spans, seconds - self.skipped_seconds)
@@ -21,7 +21,12 @@ class _StridingPace(Pace):
 
 
 class StridingScheduler(Scheduler):
-    """For sequences that are sampled plainly, and end only by length."""
+    """A scheduler that can skip steps in which nothing is decided, which is nearly all of them.
+
+    While the two steps in flight give the same sequences the same number of tokens, and no sequence can join or leave,
+    it would plan that step again and again. The device still counts each one's time, but the loop does not run.
+    This holds only for sequences that use plain sampling and end by length.
+    """
 
     pace: _StridingPace
 
@@ -30,7 +35,7 @@ class StridingScheduler(Scheduler):
         self.pace = _StridingPace()
 
     def repeats(self) -> int:
-        """How many steps may be skipped from here, unless news comes."""
+        """How many steps may be skipped from here, unless an event arrives."""
         if len(self._in_flight) != 2 or self.retracted:
             return 0
         first, second = self._in_flight
@@ -50,7 +55,7 @@ class StridingScheduler(Scheduler):
         return steps if steps > 0 and none_can_join and self._has_pages_for(steps) else 0
 
     def skip(self, steps: int, seconds: float) -> None:
-        """As if that many had been planned and digested. Their tokens are told with the next one's."""
+        """Advances as if `steps` had been scheduled and processed. Their tokens are sent with the next step's."""
         self.pace.skipped_seconds += seconds
         first, second = self._in_flight
         for index, (sequence, end, count, is_sampled) in enumerate(first):

@@ -28,7 +28,7 @@ _USUAL = NodeSettings()
 
 class _Trusting(Limits):
     def objection(self, tokens: list[int], new_tokens: int, extras: Extras | None) -> str | None:
-        """The ids are our own, and the router has seen to the length."""
+        """Skips validation: the token ids are synthetic, and the router has checked the length."""
         return None
 
 
@@ -53,15 +53,16 @@ class TimedNode(SimulatedNode):
         patience = SILENCE_SECONDS, _USUAL.quarantine_seconds, _USUAL.quarantine_limit
         policy = Policy(record.capacity, record.local_prefill_below, False, *patience)
         parts = record, self.scheduler, slots, self._device, policy, partial(publish, name)
-        super().__init__(network, *parts, review_seconds=REVIEW_SECONDS if exact else inf)  # a review decides nothing
+        # periodic reports decide nothing
+        super().__init__(network, *parts, review_seconds=REVIEW_SECONDS if exact else inf)
 
     def _turn(self, events: list[Event]) -> None:
-        """The router's probes come often enough for all deadlines."""
+        """Sets no timer for deadlines, as the router's probes wake the loop often enough."""
         self._device.catch_up()
         wait = self.loop.turn(events, self.clock.now)
-        news = self._device.next_news(self._strides)
-        is_pressed = wait == 0 or self._device.agreement.waits_for_others
-        self.wake(WAKING_SECONDS if is_pressed else news - self.clock.now + 1e-9)
+        step_end = self._device.next_news(self._strides)
+        has_work = wait == 0 or self._device.agreement.waits_for_others
+        self.wake(WAKING_SECONDS if has_work else step_end - self.clock.now + 1e-9)
 
 
 def _record(profile: Profile, role: RoleName, name: str) -> NodeRecord:

@@ -15,12 +15,12 @@ class Request(Struct, frozen=True):
     prompt_tokens: int
     output_tokens: int
     at: float = 0.0  # seconds after the first request
-    blocks: tuple[int, ...] = ()  # name the start of the prompt: equal numbers are equal tokens
-    text: str | None = None  # the prompt, if it is not to be made up
+    blocks: tuple[int, ...] = ()  # ids of the prompt's leading blocks; equal ids stand for equal tokens
+    text: str | None = None  # the prompt, unless it is synthetic
 
 
 class Prompts:
-    """Makes up tokens that are equal just where blocks are."""
+    """Generates token ids that are equal exactly where the requests' block ids are."""
 
     VOCAB = 128  # a byte each in a message
 
@@ -37,25 +37,25 @@ class Prompts:
 
 
 def period(trace: list[Request]) -> float:
-    """Its seconds, with a mean gap after the last arrival. It needs arrivals at two times."""
+    """The trace's duration, including one mean gap after the last arrival. Needs two distinct arrival times."""
     return trace[-1].at * (1 + 1 / (len({request.at for request in trace}) - 1))
 
 
 def scaled(trace: list[Request], rate: float, seconds: float) -> list[Request]:
-    """That many seconds of about `rate` requests a second: more users of the same kind, and none who types faster.
+    """A trace of about `rate` requests/s for `seconds`, made by adding users of the same kind, not by speeding them up.
 
-    Copies of the trace play at once, each from another place in it. A copy shares within itself
-    all that the trace does, as long after as the trace does. Copies share with each other only the blocks that most of
-    the trace's requests have, such as a system prompt. A part of a copy is a part of its conversations.
+    Copies of the trace play at once, each from another offset. Within a copy, prefixes are shared as in the trace and
+    after the same delays. Between copies, only the blocks that most requests have are shared, such as a system prompt.
+    A fractional copy keeps that fraction of its conversations.
     """
-    whole, times = period(trace), [request.at for request in trace]
-    copies, common = rate * whole / len(trace), _common_blocks(trace)
+    duration, times = period(trace), [request.at for request in trace]
+    copies, common = rate * duration / len(trace), _common_blocks(trace)
     numbers, requests = dict[object, int](), []
     for copy in range(ceil(copies)):
         dice, kept = Random(copy), dict[int, bool]()
-        start = copy * 0.618034 % 1 * whole  # spreads any number of copies evenly
-        for lap in range(ceil((start + seconds) / whole)):  # another lap is other users again
-            offset = start - lap * whole
+        start = copy * 0.618034 % 1 * duration  # spreads any number of copies evenly
+        for lap in range(ceil((start + seconds) / duration)):  # each lap has new users
+            offset = start - lap * duration
             for index in range(bisect_left(times, offset), bisect_left(times, offset + seconds)):
                 request = trace[index]
                 conversation = next((2 * block for block in request.blocks if block not in common), 2 * index + 1)

@@ -53,5 +53,5 @@ def test_a_failing_seed_is_named_and_replays_exactly():
     assert (result.returncode, "invariant 3" in violation) == (1, True)
 
     one, other = (simulate(f"--replay={seed}", "--plant=lease-as-proof", hash_seed=each) for each in "12")
-    assert one.stdout == other.stdout and "BLOW" in one.stdout
+    assert one.stdout == other.stdout and "FAULT" in one.stdout
     assert one.stderr.strip().rpartition("invariant 3")[2] in violation

@@ -1,4 +1,4 @@
-{{/* The parts' environment variables. */}}
+{{/* The components' environment variables. */}}
 
 {{/* One in `pod.env` replaces the chart's, as the API server refuses a name that comes twice. */}}
 {{- define "kvrelay.env" -}}

@@ -32,7 +32,7 @@ labels:
 {{ if .Values.prefill.replicas }}prefill {{ end }}decode
 {{- end }}
 
-{{/* Replicas are named one by one: behind a single address, a part could not leave one that has lost etcd. */}}
+{{/* Replicas are named one by one: behind a single address, a client could not leave one that has lost etcd. */}}
 {{- define "kvrelay.bootstrapUrls" -}}
 {{- if .Values.bootstrap.etcd.urls }}
   {{- range $index := until (int .Values.bootstrap.replicas) }}

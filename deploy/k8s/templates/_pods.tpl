@@ -1,4 +1,4 @@
-{{/* What the parts' pods have in common. */}}
+{{/* What the components' pods have in common. */}}
 
 {{/* Without the chart's version, which would restart every pod at every upgrade. */}}
 {{- define "kvrelay.podMetadata" -}}
@@ -12,7 +12,7 @@ annotations: {{ toJson . }}
 {{- define "kvrelay.podSpec" -}}
 {{- /* A Service called kvrelay would set KVRELAY_PORT. */ -}}
 enableServiceLinks: false
-{{- /* As process 1, a part that is still starting would not hear SIGTERM. */}}
+{{- /* As process 1, a program that is still starting would ignore SIGTERM. */}}
 shareProcessNamespace: true
 automountServiceAccountToken: false
 securityContext:
@@ -59,7 +59,7 @@ securityContext:
     {{- end }}
 {{- end }}
 
-{{/* Takes the path that says that the part has started, and the seconds that it has for that. */}}
+{{/* Takes the path that says that the component has started, and the seconds that it has for that. */}}
 {{- define "kvrelay.probes" -}}
 startupProbe:
   httpGet: {path: {{ first . }}, port: http}
