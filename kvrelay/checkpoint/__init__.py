@@ -1,1 +1,1 @@
-"""A model as files: where they are and what they say. Nothing here needs torch."""
+"""Model checkpoints as files: finding them, reading their configs and identifying them. Nothing here needs torch."""

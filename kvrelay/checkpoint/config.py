@@ -1,4 +1,4 @@
-"""What every part knows of a model. A family that needs more extends it, in `families/`."""
+"""The model config that routers and nodes share. A family that needs more fields subclasses it, in `families/`."""
 
 import math
 from typing import Annotated, Any, Literal, NamedTuple, Self
@@ -14,17 +14,17 @@ from kvrelay.checkpoint.rope import Rope
 from kvrelay.checkpoint.shard import Shard
 from kvrelay.protocol.errors import StartupError
 
-# What a layer keeps of a sequence: something of every token, or of the last few, or one state for all.
+# What a layer caches: KV for every token, KV for a sliding window, or one recurrent state for the whole sequence.
 Kind = Literal["full", "window", "recurrent"]
-Activation = Literal["silu", "gelu"]  # of an MLP's gate; the GELU is the one with tanh
+Activation = Literal["silu", "gelu"]  # of an MLP's gate; the GELU is the tanh approximation
 
 
 class CacheShape(NamedTuple):
-    """What the layers of one kind keep."""
+    """The shape of the cache of all layers of one kind."""
 
     kind: Kind
     layers: tuple[int, ...]
-    heads: int  # that ranks share out, as `Shard.kv_heads` says
+    heads: int  # divided among the ranks by `Shard.kv_heads`
     entry: tuple[int, ...]  # of one head in one layer: for each token, or for a recurrent state
 
     @property
@@ -33,7 +33,11 @@ class CacheShape(NamedTuple):
 
 
 class ModelConfig(Struct, frozen=True, kw_only=True):
-    """Field names are those of `config.json`, where it has them."""
+    """Field names are those of `config.json`, where it has them.
+
+    The names and values, nested structs included, are hashed into the fingerprint that stored KV pages are found by.
+    Renaming, reordering or adding a field therefore makes those pages miss.
+    """
 
     model_type: str
     code: str  # the module in `engine/models`
@@ -46,8 +50,8 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     head_dim: Size
     max_position_embeddings: Size
     rope: Rope
-    layer_kinds: tuple[Kind, ...] = ()  # if not all are full
-    sliding_window: Annotated[int, Meta(ge=2)] | None = None  # tokens that a token sees, itself among them
+    layer_kinds: tuple[Kind, ...] = ()  # empty if every layer has full attention
+    sliding_window: Annotated[int, Meta(ge=2)] | None = None  # the tokens attended to, including the query's own
     experts: Experts | None = None
     rms_norm_eps: float = 1e-6
     tie_word_embeddings: bool = False
@@ -65,7 +69,7 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     head: Literal["tokens", "classes", "none"] = "tokens"  # from `architectures`
     labels: tuple[str, ...] = ()  # of the classes
     pad_token_id: int | None = None  # only of a classifier, which skips it at the end of a prompt
-    media_encoder: MediaEncoder | None = None  # all else is then of the text model
+    media_encoder: MediaEncoder | None = None  # the other fields then describe the text model
 
     def __post_init__(self) -> None:
         if self.layer_kinds and len(self.layer_kinds) != self.num_hidden_layers:
@@ -84,7 +88,7 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
         return next((n for n in reversed(range(len(ids))) if ids[n] != self.pad_token_id), 0)
 
     def cache_entry(self, kind: Kind) -> tuple[int, tuple[int, ...]]:
-        """As in `CacheShape`: the heads, and what each keeps."""
+        """The `heads` and the `entry` of a `CacheShape`."""
         return self.num_key_value_heads, (2, self.head_dim)
 
     @property
@@ -100,7 +104,7 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
 
     @property
     def kv_values_per_token(self) -> int:
-        """That stay for as long as their sequence."""
+        """The KV values of one token in the layers with full attention."""
         return self.caches["full"].values if "full" in self.caches else 0
 
     @property
@@ -109,14 +113,14 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
 
     @property
     def mlp_parameters(self) -> int:
-        """Of all layers, be they dense or have experts."""
+        """The parameters of the MLPs of all layers, dense or MoE."""
         dense = sum(not self.has_experts(layer) for layer in range(self.num_hidden_layers))
         sparse = self.experts.parameters(self.hidden_size) if self.experts else 0
         return dense * 3 * self.hidden_size * self.intermediate_size + sparse
 
     @property
     def layer_parameters(self) -> int:
-        """In the matrices of all layers."""
+        """The parameters in the matrices of all layers: without the embedding and the LM head."""
         attention = self.qkv_size + self.num_attention_heads * self.head_dim
         return self.num_hidden_layers * self.hidden_size * attention + self.mlp_parameters
 
@@ -125,18 +129,18 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
         return (1 if self.tie_word_embeddings else 2) * self.vocab_size * self.hidden_size + self.layer_parameters
 
     def parameters_read(self, tokens: int) -> float:
-        """Of `layer_parameters`, by a step of that many tokens."""
+        """How many of `layer_parameters` a step of that many tokens is expected to read."""
         return self.layer_parameters - (self.experts.unread(self.hidden_size, tokens) if self.experts else 0)
 
     @property
     def widest(self) -> int:
-        """The most values that a layer has for one token at one time."""
+        """The most activation values that a layer holds at once for one token."""
         mlp = max(3 * self.intermediate_size, self.experts.widest(self.hidden_size) if self.experts else 0)
         return mlp + 4 * self.hidden_size + self.qkv_size
 
     @property
     def refusals(self) -> dict[str, str]:
-        """The settings, by field, that the family does not work with, and why."""
+        """The fields of the node's settings that this family does not work with, each with the reason."""
         return {}
 
     def computation(self) -> dict[str, Any]:
@@ -145,7 +149,7 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
         return {name: value for name, value in msgspec.structs.asdict(self).items() if name not in free}
 
     def sharded(self, shard: Shard) -> Self:
-        """The shape of one rank's part, as if it were a model."""
+        """The shape of one tensor-parallel rank's shard, as if that were a whole model."""
         heads, kv_heads = self.num_attention_heads, self.num_key_value_heads
         if heads % shard.ranks or (kv_heads % shard.ranks and shard.ranks % kv_heads):
             raise StartupError(f"{heads} query heads and {kv_heads} KV heads cannot be split over {shard.ranks} ranks")

@@ -22,27 +22,29 @@ _INERT_ARGUMENTS = {"trust_remote_code", "padding_side", "attn_implementation", 
 
 
 class Embedder(NamedTuple):
+    """What a sentence-transformers folder says about its embeddings, apart from the pooling."""
+
     prompt: str = ""  # the default prompt, which goes before every text
-    dimensions: int | None = None  # what an embedding is cut to if a request does not say
+    dimensions: int | None = None  # what an embedding is truncated to if the request does not say
     max_tokens: int | None = None  # sentence-transformers would drop any further tokens
-    unsupported: str | None = None  # names a setting under which our embeddings would be other than the library's
+    unsupported: str | None = None  # a setting under which our embeddings would differ from the library's
 
 
-class _Model(Struct):
+class _ModelFile(Struct):
     prompts: dict[str, str | None] = {}
     default_prompt_name: str | None = None
     truncate_dim: Size | None = None
     similarity_fn_name: str | None = None
 
 
-class _Transformer(Struct):
+class _TransformerFile(Struct):
     max_seq_length: Size | None = None
     do_lower_case: bool = False
     transformer_task: str = "feature-extraction"
     modality_config: dict[str, Any] = {}
 
 
-class _Tokenizer(Struct):
+class _TokenizerFile(Struct):
     model_max_length: Positive | None = None
 
 
@@ -50,18 +52,21 @@ def read_embedder(folder: Path) -> Embedder:
     """Without `modules.json`, sentence-transformers reads none of these files either."""
     if not read_modules(folder):
         return Embedder()
-    model = _read(folder / _MODEL_FILE, _Model)
-    transformer = _read(folder / _TRANSFORMER_FILE, _Transformer)
+    model = _read_or_default(folder / _MODEL_FILE, _ModelFile)
+    transformer = _read_or_default(folder / _TRANSFORMER_FILE, _TransformerFile)
     if (name := model.default_prompt_name) is not None and name not in {*model.prompts, "query", "document"}:
         raise StartupError(f"`default_prompt_name` in {folder / _MODEL_FILE} is {name!r}, which is not among `prompts`")
     prompt = model.prompts.get(name or "") or ""
-    longest = transformer.max_seq_length or _read(folder / "tokenizer_config.json", _Tokenizer).model_max_length
+    longest = (
+        transformer.max_seq_length
+        or _read_or_default(folder / "tokenizer_config.json", _TokenizerFile).model_max_length
+    )
     unsupported = _unsupported(folder, model, transformer, prompt)
     return Embedder(prompt, model.truncate_dim, int(longest) if longest else None, unsupported)
 
 
-def _unsupported(folder: Path, model: _Model, transformer: _Transformer, prompt: str) -> str | None:
-    modules, fields = read_modules(folder), _read(folder / _TRANSFORMER_FILE, dict[str, Any])
+def _unsupported(folder: Path, model: _ModelFile, transformer: _TransformerFile, prompt: str) -> str | None:
+    modules, fields = read_modules(folder), _read_or_default(folder / _TRANSFORMER_FILE, dict[str, Any])
     arguments = [name for name in _ARGUMENTS if set(fields.get(name) or ()) - _INERT_ARGUMENTS]
     foreign = [module.type for module in modules if not module.type.startswith("sentence_transformers.")]
     is_normalized = any(module.type.endswith(".Normalize") for module in modules)
@@ -83,5 +88,5 @@ def _unsupported(folder: Path, model: _Model, transformer: _Transformer, prompt:
     return next((cause for cause, applies in causes.items() if applies), None)
 
 
-def _read(path: Path, kind: type[T]) -> T:
+def _read_or_default(path: Path, kind: type[T]) -> T:
     return read_json(path, kind) if path.exists() else kind()

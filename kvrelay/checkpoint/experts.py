@@ -13,24 +13,26 @@ MOST_EXPERTS = 512  # a token's scores are ranked in registers
 
 
 class Groups(Struct, frozen=True):
-    """Consecutive experts form groups, and a token chooses only within its best few."""
+    """Group-limited routing: consecutive experts form groups, and a token chooses only within its best groups."""
 
     count: Size
     per_token: Size
-    judged_by: Literal[1, 2]  # a group scores the sum of its best so many: one in DeepSeek-V2, two in V3
+    judged_by: Literal[1, 2]  # a group's score is the sum of this many top scores: 1 in DeepSeek-V2, 2 in V3
 
 
 class Experts(Struct, frozen=True, kw_only=True):
-    layers: tuple[int, ...]  # that have them
+    """A mixture of experts (MoE): in place of one MLP a layer has many, and a router sends each token to a few."""
+
+    layers: tuple[int, ...]  # the MoE layers; the others are dense
     count: Size
     per_token: Size
-    width: Size  # of one, inside
+    width: Size  # the intermediate size of one expert
     scoring: Literal["softmax", "sigmoid"] = "softmax"
-    biased: bool = False  # a saved bias is added to the scores for the choice, but not for the shares
+    biased: bool = False  # a correction bias is added to the scores for the top-k choice, but not to the weights
     groups: Groups | None = None
-    normalized: bool = True  # the shares of a token's experts add up to 1, before they are scaled
+    normalized: bool = True  # a token's routing weights add up to 1, before `scale`
     scale: float = 1.0
-    shared_width: Annotated[int, Meta(ge=0)] = 0  # of all the experts together that every token goes to
+    shared_width: Annotated[int, Meta(ge=0)] = 0  # the intermediate size of all shared experts together
 
     def __post_init__(self) -> None:
         groups = self.groups or Groups(1, 1, 1)
@@ -44,11 +46,11 @@ class Experts(Struct, frozen=True, kw_only=True):
 
     @property
     def shared(self) -> int:
-        """The shared width is cut into this many experts like the others, the last filled up with zeros."""
+        """The shared width is cut into this many experts of the routed ones' size, the last padded with zeros."""
         return -(-self.shared_width // self.width)
 
     def parameters(self, hidden: int) -> int:
-        """In all layers, with their routers."""
+        """The parameters of the experts and the routers of all MoE layers."""
         return len(self.layers) * hidden * (self.count + 3 * (self.count * self.width + self.shared_width))
 
     def one_each(self, hidden: int) -> int:
@@ -56,19 +58,19 @@ class Experts(Struct, frozen=True, kw_only=True):
         return len(self.layers) * 3 * hidden * self.width
 
     def chosen(self, tokens: int) -> float:
-        """How many of a layer's experts these tokens are expected to go to, if each chooses evenly and by itself."""
+        """How many of a layer's experts these tokens are expected to activate, with uniform random routing."""
         return self.count * (1 - (1 - self.per_token / self.count) ** tokens)
 
     def unread(self, hidden: int, tokens: int) -> float:
-        """The parameters that a step of these tokens is expected to have no use for."""
+        """The parameters of the experts that a step of these tokens is expected not to activate."""
         return self.one_each(hidden) * (self.count - self.chosen(tokens))
 
     def widest(self, hidden: int) -> int:
-        """The most values that they have for one token at one time."""
+        """The most activation values that the experts hold at once for one token."""
         return (self.per_token + self.shared) * (self.width + hidden)
 
     def sharded(self, shard: Shard) -> Self:
-        """Every rank has a part of every expert, so all have the same work however the tokens choose."""
+        """Every rank has a slice of every expert, so all have the same work however the tokens are routed."""
         if not Shard(shard.ranks - 1, shard.ranks).part(self.width):
             raise StartupError(f"experts of width {self.width} cannot be split over {shard.ranks} ranks")
         width, shared_width = len(shard.part(self.width)), len(shard.part(self.shared_width))

@@ -1,4 +1,4 @@
-"""What the families' readers have in common: from the fields of a `config.json` to a `ModelConfig`."""
+"""Helpers with which each family's reader turns the fields of a Hugging Face `config.json` into a `ModelConfig`."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -10,22 +10,22 @@ from kvrelay.checkpoint.quantization import read_fp8
 from kvrelay.checkpoint.rope import checked_rope, longest_context
 
 Fields = dict[str, Any]
-Reader = Callable[[Fields], ModelConfig]  # it refuses with a `ValueError` that names the field
+Reader = Callable[[Fields], ModelConfig]  # raises a `ValueError` that names the unsupported field
 Config = TypeVar("Config", bound=ModelConfig)
 
 _KINDS: dict[str, Kind] = {"full_attention": "full", "sliding_attention": "window"}
 _MULTIPLIERS = "embedding_multiplier", "attention_multiplier", "residual_multiplier", "logits_scaling"
-# These mean the same in every family. Any other field of a `ModelConfig` counts only where a reader settles it.
+# These mean the same in every family. Any other field of a `ModelConfig` is set only if the family's reader passes it.
 _COMMON = {
     *("model_type", "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"),
     *("num_key_value_heads", "head_dim", "rms_norm_eps", "tie_word_embeddings", "dtype"),
 }
-_SETTLED = set(ModelConfig.__struct_fields__) - _COMMON
+_FAMILY_SPECIFIC = set(ModelConfig.__struct_fields__) - _COMMON
 _OTHER_HEADS = "ForTokenClassification", "ForQuestionAnswering"
 
 
 def present(saved: Fields, **defaults: Any) -> Fields:
-    """`defaults` are what `transformers` assumes where a config is silent. A null overrides one, and is left out."""
+    """Adds the `defaults` that `transformers` assumes, and drops nulls. A null in the config overrides a default."""
     return {name: value for name, value in (defaults | saved).items() if value is not None}
 
 
@@ -35,13 +35,13 @@ def aliased(saved: Fields, **aliases: str) -> Fields:
 
 
 def flags(fields: Fields, *names: str) -> Fields:
-    """The named switches, which the family's code reads. One that is absent or null is off."""
+    """The named switches. One that is absent or null is off."""
     return {name: fields.get(name, False) for name in names}
 
 
-def require(fields: Fields, **only: Any) -> None:
-    """Refuses a field that has another value than the only one that the model code handles. It may be absent."""
-    for name, value in only.items():
+def require(fields: Fields, **supported: Any) -> None:
+    """Refuses a field whose value is not the only one that the model code supports. The field may be absent."""
+    for name, value in supported.items():
         if fields.get(name, value) != value:
             raise ValueError(f"`{name}` must be {value!r}, not {fields[name]!r}")
 
@@ -54,18 +54,18 @@ def require_plain_decoder(saved: Fields) -> None:
             raise ValueError(f"`{name}` is set, and only layers that are alike and have their own KV are supported")
 
 
-def convert(fields: Fields, kind: type[Config], **settled: Any) -> Config:
-    """`settled` is what the family's reader has decided, and wins over `fields`."""
+def convert(fields: Fields, config_class: type[Config], **overrides: Any) -> Config:
+    """Builds and validates a config. `overrides` are what the family's reader has decided, and win over `fields`."""
     implied = {
         "num_key_value_heads": fields["num_attention_heads"],
         "head_dim": fields["hidden_size"] // fields["num_attention_heads"],
         "dtype": fields.get("torch_dtype", "bfloat16"),
     }
-    if "rope" not in settled:
-        settled["rope"] = checked_rope(fields)
-    derived = _head(fields) | {"fp8": read_fp8(fields), "max_position_embeddings": longest_context(fields)}
-    common = {name: value for name, value in fields.items() if name not in _SETTLED}
-    return msgspec.convert(implied | common | derived | settled, kind)
+    if "rope" not in overrides:
+        overrides["rope"] = checked_rope(fields)
+    derived = _head_fields(fields) | {"fp8": read_fp8(fields), "max_position_embeddings": longest_context(fields)}
+    common = {name: value for name, value in fields.items() if name not in _FAMILY_SPECIFIC}
+    return msgspec.convert(implied | common | derived | overrides, config_class)
 
 
 def multipliers(fields: Fields) -> Fields:
@@ -97,7 +97,7 @@ def require_full_attention(fields: Fields) -> None:
         )
 
 
-def _head(fields: Fields) -> Fields:
+def _head_fields(fields: Fields) -> Fields:
     architecture = str(next(iter(fields.get("architectures", ())), ""))
     if architecture.endswith(_OTHER_HEADS):
         raise ValueError(f"`architectures` has {architecture}, whose head is not supported")

@@ -1,4 +1,4 @@
-"""Finds a model's folder, on disk or on the hub, and identifies what is in it."""
+"""A checkpoint's files: finding the folder on disk or on the Hugging Face Hub, listing the weights and hashing them."""
 
 import json
 import logging
@@ -33,7 +33,7 @@ class _WeightIndex(msgspec.Struct):
 
 
 def find_model(model: str, *, weights: bool) -> Path:
-    """The folder that `model` names. A hub name is downloaded, with or without its weights; a URL, without."""
+    """The folder that `model` names. A hub name is downloaded, with weights if `weights`; a URL, always without."""
     if not model.strip():  # as an unset shell variable gives; it would name the working folder
         raise StartupError("--model is empty")
     folder = folder_of(Location(model)) if is_url(model) else Path(model).expanduser()
@@ -50,14 +50,14 @@ def is_url(model: str) -> bool:
 
 
 def text_files(folder: Path) -> list[str]:
-    """All that a node or a router reads but the weights."""
+    """The files that a node or a router reads, except for the weights."""
     paths = [path for pattern in _TEXT_FILES for depth in ("", "*/") for path in folder.glob(depth + pattern)]
     names = {path.relative_to(folder).as_posix() for path in paths if path.is_file()} - {MANIFEST}
     return sorted(name for name in names if re.fullmatch(rf"({NAME}/)?{NAME}(?<!\.index\.json)", name))
 
 
 def download(name: str, patterns: list[str], refusal: str) -> Path:
-    """`refusal` says why the hub was asked."""
+    """Downloads from the hub. `refusal` says why the hub was asked, and begins the message of any error."""
     from huggingface_hub import snapshot_download  # slow to import, and a folder does not need it
 
     try:
@@ -76,7 +76,7 @@ def read_json(path: Path, kind: type[T]) -> T:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """Saving into a folder that has a checkpoint can leave the old index, or the old single file, behind."""
+    """The safetensors files to read. Saving over a checkpoint can leave its old index or its single file behind."""
     single, index = (folder / name for name in PLAIN_WEIGHTS)
     names = set(read_json(index, _WeightIndex).weight_map.values()) if index.exists() else set()
     files = [folder / name for name in sorted(names)]

@@ -1,4 +1,7 @@
-"""A family that has no code here, and runs on that of `transformers`. A node may still refuse it as it loads."""
+"""The config of a model that has no code here, and runs on the `transformers` backend.
+
+A node may still refuse such a model while it loads.
+"""
 
 import dataclasses
 import json
@@ -10,8 +13,8 @@ from kvrelay.checkpoint.fields import Fields, convert, present, require, windows
 from kvrelay.checkpoint.shard import Shard
 from kvrelay.protocol.errors import StartupError
 
-_SHAPE = "vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "max_position_embeddings"
-_IF_ANY = (
+_REQUIRED = "vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "max_position_embeddings"
+_OPTIONAL = (
     *("num_key_value_heads", "head_dim", "intermediate_size", "num_experts_per_tok"),
     *("sliding_window", "layer_types", "attention_chunk_size", "id2label", "pad_token_id"),
 )
@@ -20,7 +23,7 @@ _REFUSED = (
     "attn_temperature_tuning",  # it goes by the length of the model's own cache, and only a long one would show that
 )
 # A checkpoint has no say in which code is run, or in what it returns.
-_NOT_OBEYED = (
+_IGNORED_PREFIXES = (
     "_",
     "attn_implementation",
     "auto_map",
@@ -29,7 +32,7 @@ _NOT_OBEYED = (
     "return_dict",
     "transformers_",
 )
-_NO_BEARING = re.compile(
+_NO_EFFECT_ON_OUTPUT = re.compile(
     r"source|(torch_)?dtype|architectures|use_cache|initializer_range|id2label|label2id|problem_type|"
     r"task_specific_params|(bos|eos|pad)_token_id|.*(dropout|pdrop).*"
 )
@@ -43,7 +46,7 @@ class GenericConfig(ModelConfig, frozen=True, kw_only=True):
 
     @property
     def widest(self) -> int:
-        """A generous guess, as nothing is fused and norms are computed in float32."""
+        """A generous estimate, as nothing is fused and norms are computed in float32."""
         return max(2, self.num_experts_per_tok) * super().widest
 
     @property
@@ -51,9 +54,9 @@ class GenericConfig(ModelConfig, frozen=True, kw_only=True):
         return dict.fromkeys(("quantization", "kv_dtype", "lora", "max_loras"), _WHY)
 
     def computation(self) -> dict[str, Any]:
-        """As `transformers` reads them, since a config gains the defaults when it is saved again."""
+        """The fields as `transformers` reads them, since a config gains the defaults when it is saved again."""
         fields = super().computation() | library_config(self.source).to_dict()
-        return {name: value for name, value in fields.items() if not _NO_BEARING.fullmatch(name)}
+        return {name: value for name, value in fields.items() if not _NO_EFFECT_ON_OUTPUT.fullmatch(name)}
 
     def sharded(self, shard: Shard) -> "GenericConfig":
         if shard.ranks > 1:
@@ -66,23 +69,23 @@ def read_generic(saved: Fields) -> GenericConfig:
     if saved.get("use_bidirectional_attention") not in (None, False, "vision"):  # the last leaves text causal
         raise ValueError("`use_bidirectional_attention` is set, and only causal attention is supported")
     declared = _family_fields(saved)
-    obeyed = [name for name in sorted(saved) if name in declared or not name.startswith(_NOT_OBEYED)]
-    source = json.dumps({name: saved[name] for name in obeyed})
+    names = [name for name in sorted(saved) if name in declared or not name.startswith(_IGNORED_PREFIXES)]
+    source = json.dumps({name: saved[name] for name in names})
     try:
         config = library_config(source)
-        fields = present({name: getattr(config, name, None) for name in (*_SHAPE, *_IF_ANY, *_REFUSED)})
+        fields = present({name: getattr(config, name, None) for name in (*_REQUIRED, *_OPTIONAL, *_REFUSED)})
     except Exception as error:  # each config validates itself in its own way
         raise ValueError(" ".join(str(error).split())) from error
     if refused := [name for name in _REFUSED if fields.get(name)]:
         raise ValueError(f"`{refused[0]}` does not work with {config.model_type}: {_WHY}")
-    if missing := [name for name in _SHAPE if name not in fields]:
+    if missing := [name for name in _REQUIRED if name not in fields]:
         raise ValueError(f"{config.model_type} has no `{missing[0]}`, as a decoder with plain attention would")
     if config.model_type == "falcon":
         shares_one = config.multi_query and not config.new_decoder_architecture
         fields["num_key_value_heads"] = 1 if shares_one else config.num_kv_heads
     if fields.get("sliding_window") == 0:  # some families' way to say that there is none
         del fields["sliding_window"]
-    fields["max_position_embeddings"] = _steady_context(config)
+    fields["max_position_embeddings"] = _static_rope_context(config)
     fields["id2label"] = {str(number): name for number, name in fields.get("id2label", {}).items()}
     return convert(
         {"intermediate_size": 4 * fields["hidden_size"], "architectures": [_architecture(config)]} | fields,
@@ -97,6 +100,7 @@ def read_generic(saved: Fields) -> GenericConfig:
 
 
 def library_config(source: str) -> Any:
+    """The `PreTrainedConfig` for the JSON in `TransformersBackendConfig.source`."""
     saved = json.loads(source, object_hook=lambda each: float(each["__float__"]) if "__float__" in each else each)
     return _config_class(saved).from_dict(saved)
 
@@ -121,8 +125,8 @@ def _config_class(saved: Fields) -> Any:
     return CONFIG_MAPPING[family]
 
 
-def _steady_context(config: Any) -> int:
-    """The longest context that is safe: beyond it `dynamic` and `longrope` change the rotation of cached keys too."""
+def _static_rope_context(config: Any) -> int:
+    """The longest context that is safe: beyond it, `dynamic` and `longrope` change the rotation of cached keys too."""
     saved = getattr(config, "rope_parameters", None) or {}
     lengths = [config.max_position_embeddings]
     for rope in [each for each in saved.values() if isinstance(each, dict)] or [saved]:

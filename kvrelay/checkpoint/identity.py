@@ -10,6 +10,7 @@ from kvrelay.protocol.directory import ModelId
 
 
 def identify(folder: Path) -> ModelId:
+    """Identifies the model in a folder, so that a router can tell its own nodes from those of another model."""
     config = read_config(folder)
     return ModelId(
         model_type=config.model_type,

@@ -10,19 +10,19 @@ from kvrelay.checkpoint.numbers import Size
 from kvrelay.checkpoint.shard import Shard
 from kvrelay.protocol.errors import StartupError
 
-_MOST_RANKS = 8
+_MAX_TP_SIZE = 8
 
 
 def count_slices(heads: int, groups: int) -> int:
-    """No slice has heads of two groups."""
-    return math.lcm(groups, math.gcd(heads, _MOST_RANKS))
+    """The number of slices that a Mamba-2 state is cut into for tensor parallelism. None has heads of two groups."""
+    return math.lcm(groups, math.gcd(heads, _MAX_TP_SIZE))
 
 
 class Mamba(Struct, frozen=True, kw_only=True):
-    """Field names are those of `config.json`, without `mamba_`.
+    """The shape of a Mamba-2 layer. Field names are those of `config.json`, without `mamba_`.
 
-    A slice has some heads' states, and the last inputs of the convolution for them and for their group's B and C. As
-    each has its own copy of those, a state is the same bytes at any number of ranks.
+    A slice has the SSM states of some heads, and the convolution state for them and for their group's B and C. As each
+    slice has its own copy of the latter, a state is the same bytes at any tensor-parallel size.
     """
 
     n_heads: Size
@@ -42,22 +42,22 @@ class Mamba(Struct, frozen=True, kw_only=True):
 
     @property
     def width(self) -> int:
-        """Of all heads together."""
+        """The size of all heads together."""
         return self.n_heads * self.d_head
 
     @property
     def projected(self) -> int:
-        """A token's gate, x, B, C and time steps, which come in this order."""
+        """The outputs of `in_proj`: a token's gate, x, B, C and time steps, in this order."""
         return 2 * self.width + 2 * self.n_groups * self.d_state + self.n_heads
 
     @property
     def channels(self) -> int:
-        """Of one slice's convolution: x, B and C."""
+        """The channels of one slice's convolution: x, B and C."""
         return self.width // self.slices + 2 * self.d_state
 
     @property
     def state_values(self) -> tuple[int, int]:
-        """Of one slice: [head, d_head, d_state], and then [d_conv - 1, channel]."""
+        """The sizes of one slice's SSM state, [head, d_head, d_state], and convolution state, [d_conv - 1, channel]."""
         return self.width // self.slices * self.d_state, (self.d_conv - 1) * self.channels
 
     def sharded(self, shard: Shard) -> Self:

@@ -1,4 +1,4 @@
-"""Keeps the paths that come in commands within the folder, or under the URL, that a node's flag allows."""
+"""Confines the paths in admin commands to the folder or the URL that a node's flag allows."""
 
 import os
 import re
@@ -13,19 +13,19 @@ _PLAIN_PATH = re.compile(r"[\w-][\w.-]*(/[\w-][\w.-]*)*/?", re.ASCII)
 
 
 def confined(path: str, root: str | None, flag: str) -> Path:
-    """With `root`, it must lie within that, and may be relative to it."""
+    """Resolves `path`. With `root`, the path must lie within that, and may be relative to it."""
     try:
         base = Path(root or "").expanduser().resolve()
-        place = (base / Path(path).expanduser()).resolve()
+        resolved = (base / Path(path).expanduser()).resolve()
     except (OSError, ValueError, RuntimeError) as error:  # the last two: a NUL, and a loop of links
         raise StartupError(f"it is not a folder: {error}") from error
-    if root and not place.is_relative_to(base):
+    if root and not resolved.is_relative_to(base):
         raise StartupError(f"it is not within the node's {flag}")
-    return place
+    return resolved
 
 
 def destination(path: str, root: str | None, flag: str, is_local: bool) -> str:
-    """A folder or a URL. Without `root`, only an operator on this host may name one."""
+    """The folder or URL to write to. Without `root`, only an operator on this host may name one."""
     if not (root or is_local):
         raise StartupError(f"a folder or a URL needs nodes that have {flag}")
     if root and is_url(root):
@@ -38,7 +38,7 @@ def destination(path: str, root: str | None, flag: str, is_local: bool) -> str:
 
 
 def origin(path: str, root: str | None, flag: str, is_local: bool) -> str:
-    """Where to read from: what `destination` allows, or a name on the hub, which needs no `root`."""
+    """Where to read from: what `allowed_destination` allows, or a name on the hub, which needs no `root`."""
     if not (HUB_NAME.fullmatch(path) and not os.path.exists(path)):
         return destination(path, root, flag, is_local)
     inside = destination(path, root, flag, is_local) if root else None

@@ -5,11 +5,13 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-Block = tuple[int, int]  # outputs and inputs
+Block = tuple[int, int]  # the outputs and inputs that share one scale
 
 
 class SavedFp8(Struct, frozen=True):
-    block: Block | None = None  # that shares a scale; None if a whole weight or a whole row does
+    """How a checkpoint is quantized. Every FP8 format stores each weight beside the scales to multiply it by."""
+
+    block: Block | None = None  # None if there is one scale for each tensor or each row
 
 
 class _Scheme(Struct):
@@ -31,6 +33,7 @@ class _Quantization(Struct):
 
 
 def read_fp8(config: dict[str, Any]) -> SavedFp8 | None:
+    """Reads a config's `quantization_config`, and refuses all but the FP8 formats."""
     if not (saved := config.get("quantization_config")):
         return None
     schemes = []

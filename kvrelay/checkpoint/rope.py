@@ -10,6 +10,8 @@ from kvrelay.checkpoint.numbers import Positive, Size
 
 
 class Rope(Struct, frozen=True):
+    """The parameters of a rotary position embedding (RoPE), named as in `transformers`."""
+
     rope_theta: Annotated[float, Meta(gt=1)] = 10_000.0
     rope_type: Literal["default", "linear", "llama3", "yarn"] = "default"
     factor: Annotated[float, Meta(gt=0, le=2**20)] = 1.0
@@ -25,21 +27,22 @@ class Rope(Struct, frozen=True):
     mscale_all_dim: float = 0.0
 
     def gain(self, weight: float) -> float:
-        """YaRN lengthens queries and keys by this, as attention over a longer context would be flatter."""
+        """YaRN scales queries and keys by this, as attention over a longer context would otherwise be flatter."""
         return 1 + 0.1 * weight * math.log(max(1, self.factor)) if self.rope_type != "default" else 1
 
     @property
     def amplitude(self) -> float:
-        """Of the cosines and sines."""
+        """The factor by which the cosines and sines are multiplied."""
         if self.rope_type != "yarn":
             return 1
-        if self.mscale and self.mscale_all_dim:  # DeepSeek's, which puts the second gain on the scores
+        # DeepSeek's form, which applies the second factor to the attention scores
+        if self.mscale and self.mscale_all_dim:
             return self.attention_factor or self.gain(self.mscale) / self.gain(self.mscale_all_dim)
         return self.attention_factor or self.gain(1)
 
 
 def rope_fields(fields: dict[str, Any]) -> dict[str, Any]:
-    """Of a `Rope`, also where they are spelt as `transformers` 4 did."""
+    """The fields of a `RopeConfig`, also from a config that `transformers` 4 has written."""
     saved = dict(fields.get("rope_scaling") or fields.get("rope_parameters", {}))
     rope = {"rope_theta": fields.get("rope_theta", 10_000.0), "rope_type": saved.get("type", "default")}
     rope |= {name: value for name, value in saved.items() if value is not None}
@@ -52,13 +55,13 @@ def rope_fields(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def checked_rope(fields: dict[str, Any], rotated: float = 1.0) -> dict[str, Any]:
-    """`rope_fields` for our own model code, which turns the share `rotated` of each head."""
+    """`rope_fields`, checked for our own model code, which rotates the fraction `rotated` of each head."""
     rope = rope_fields(fields)
     if nested := [name for name, value in rope.items() if isinstance(value, dict)]:
         raise ValueError(f"`rope_parameters` and `rope_scaling` cannot have an entry for {nested[0]} in this family")
     if rope["rope_type"] in ("linear", "llama3") and "factor" not in rope:
         raise ValueError(f"{rope['rope_type']} rope needs a `factor`")
-    # The plain rope of a family that turns whole heads does not read the share, but every scaled rope does.
+    # In a family that rotates whole heads, the default RoPE ignores `partial_rotary_factor`, but no scaled RoPE does.
     share = rope.get("partial_rotary_factor", fields.get("partial_rotary_factor", rotated))
     if share != rotated and (rope["rope_type"] != "default" or rotated != 1):
         raise ValueError(f"`partial_rotary_factor` must be {rotated}, not {share!r}")
@@ -66,7 +69,7 @@ def checked_rope(fields: dict[str, Any], rotated: float = 1.0) -> dict[str, Any]
 
 
 def longest_context(fields: dict[str, Any]) -> int:
-    """Qwen's configs are given YaRN to lengthen their context, and keep their `max_position_embeddings`."""
+    """The context length. Qwen's configs extend theirs with YaRN, and keep their `max_position_embeddings`."""
     stated: int = fields["max_position_embeddings"]
     if (saved := rope_fields(fields))["rope_type"] != "yarn":
         return stated

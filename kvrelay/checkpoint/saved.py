@@ -19,16 +19,18 @@ DUMMY = "dummy"  # the digest of random weights
 
 
 class Saved(NamedTuple):
+    """A model that has been found and is ready to be loaded."""
+
     folder: Path
     config: ModelConfig
-    files: list[Path]  # of weights, or the manifest of a sharded save; with none, the weights are random
+    files: list[Path]  # the weight files, or the manifest of a sharded save; empty for random weights
 
     @property
     def is_sharded(self) -> bool:
         return self.files == [self.folder / MANIFEST]
 
     def digest(self) -> str:
-        """Of the weights alone. Files are hashed only once, unless they change."""
+        """The digest of the weights alone. Files are hashed only once, unless they change."""
         if self.is_sharded:
             return read_manifest(Location(str(self.folder))).digest
         with self._reading():
@@ -59,6 +61,7 @@ def _digest(stamped: tuple[tuple[Path, tuple[int, ...]], ...]) -> str:
 
 
 def find_saved(model: str, *, weights: bool = True) -> Saved:
+    """Finds a folder, a hub name or the URL of a sharded save. Without `weights`, the weights will be random."""
     folder = find_model(model, weights=weights)
     config = read_config(folder)
     if not (folder / MANIFEST).exists():
@@ -66,5 +69,6 @@ def find_saved(model: str, *, weights: bool = True) -> Saved:
     if any((folder / name).exists() for name in PLAIN_WEIGHTS):
         raise StartupError(f"{folder} has both plain weights and {MANIFEST}; remove what is not meant")
     manifest = find_shards(folder).manifest if weights else read_manifest(Location(str(folder)))
-    config = msgspec.structs.replace(config, fp8=SavedFp8() if manifest.fp8 else None)  # the file is the original's
+    # config.json is the original checkpoint's, so the manifest decides on FP8.
+    config = msgspec.structs.replace(config, fp8=SavedFp8() if manifest.fp8 else None)
     return Saved(folder, config, [folder / MANIFEST] if weights else [])

@@ -1,4 +1,4 @@
-"""Which part of a model each rank of a node holds."""
+"""Tensor parallelism: which slice of each dimension a rank holds."""
 
 from dataclasses import dataclass
 
@@ -9,7 +9,7 @@ class Shard:
     ranks: int = 1
 
     def part(self, total: int) -> range:
-        """All parts are as long as the first, except that the last ones end at `total`."""
+        """This rank's range of a dimension. All are as long as the first, except that the last ones end at `total`."""
         size = -(-total // self.ranks)
         return range(total)[self.rank * size : (self.rank + 1) * size]
 

@@ -1,4 +1,4 @@
-"""The format of a sharded save, which lies in a folder or behind an fsspec URL, and how one is found."""
+"""The format of a sharded save, in a folder or at an fsspec URL: a manifest, and each rank's index and files."""
 
 import os
 from collections.abc import Iterator
@@ -19,10 +19,10 @@ T = TypeVar("T")
 
 FORMAT = 1
 MANIFEST = "kvrelay-save.json"
-NAME = r"[\w-][\w.-]*"  # of a file or a folder, which leads nowhere else
+NAME = r"[\w-][\w.-]*"  # of one file or folder: no slash and no `..`
 
 _ORIGIN = "origin.url"
-_MOST_TEXT_BYTES = 2**28
+_MAX_TEXT_BYTES = 2**28
 
 Name = Annotated[str, Meta(pattern=rf"\A{NAME}\Z")]
 
@@ -36,7 +36,7 @@ class Manifest(_Versioned, frozen=True):
     digest: str  # of the weights
     dtype: str
     fp8: bool
-    folder: Name  # of the ranks' files
+    folder: Name  # that has the ranks' files
     texts: list[Annotated[str, Meta(pattern=rf"\A({NAME}/)?{NAME}\Z")]]  # the config, the tokenizer and so on
 
     def index(self, rank: int) -> str:
@@ -50,7 +50,7 @@ class Piece(Struct, frozen=True, array_like=True):
 
 
 class Index(Struct, frozen=True):
-    """A rank writes it once its files are whole."""
+    """The list of one rank's files and pieces, which it writes once the files are complete."""
 
     sizes: dict[Name, int]  # of the files
     shapes: dict[str, tuple[int, ...]]
@@ -58,44 +58,46 @@ class Index(Struct, frozen=True):
 
 
 class Location:
+    """A folder on any fsspec file system. Every failure is a `CheckpointError` that names the file."""
+
     def __init__(self, url: str) -> None:
         self.url = url.rstrip("/") or url
         if "::" in url:
             raise StartupError(f"{url} is a chain of URLs, which is not supported")
-        with self._blaming("open"):
+        with self._wrapping_errors("open"):
             self._files, self._root = fsspec.url_to_fs(self.url)
         self.local = Path(self._root) if isinstance(self._files, LocalFileSystem) else None
 
     def has(self, name: str) -> bool:
-        with self._blaming("read", name):
+        with self._wrapping_errors("read", name):
             return bool(self._files.exists(self._path(name)))
 
     def size(self, name: str) -> int | None:
-        with self._blaming("read", name):
+        with self._wrapping_errors("read", name):
             size: int | None = self._files.size(self._path(name))
         return size
 
     def read(self, name: str) -> bytes:
-        with self._blaming("read", name), self._files.open(self._path(name), block_size=0) as file:
+        with self._wrapping_errors("read", name), self._files.open(self._path(name), block_size=0) as file:
             data = bytearray()
-            while len(data) <= _MOST_TEXT_BYTES and (more := file.read(2**22)):
+            while len(data) <= _MAX_TEXT_BYTES and (more := file.read(2**22)):
                 data += more
-        if len(data) > _MOST_TEXT_BYTES:
-            raise StartupError(f"{self.url}/{name} has more than {_MOST_TEXT_BYTES} bytes")
+        if len(data) > _MAX_TEXT_BYTES:
+            raise StartupError(f"{self.url}/{name} has more than {_MAX_TEXT_BYTES} bytes")
         return bytes(data)
 
     def decode(self, name: str, kind: type[T]) -> T:
-        with self._blaming("read", name):
+        with self._wrapping_errors("read", name):
             return msgspec.json.decode(self.read(name), type=kind)
 
     def fetch(self, name: str, to: Path) -> None:
-        with self._blaming("read", name):
+        with self._wrapping_errors("read", name):
             self._files.get_file(self._path(name), str(to))
 
     def write(self, name: str, data: bytes) -> None:
-        """It appears whole or not at all, even if several nodes write it at once."""
+        """Writes atomically, even if several nodes write the same file at once."""
         path = self._path(name)
-        with self._blaming("write", name):
+        with self._wrapping_errors("write", name):
             self._files.makedirs(path.rpartition("/")[0], exist_ok=True)
             self._files.pipe_file(unfinished := f"{path}.{uuid4().hex}.partial", data)
             self._files.mv(unfinished, path)
@@ -104,7 +106,7 @@ class Location:
         return f"{self._root}/{name}"
 
     @contextmanager
-    def _blaming(self, verb: str, name: str = "") -> Iterator[None]:
+    def _wrapping_errors(self, verb: str, name: str = "") -> Iterator[None]:
         try:
             yield
         except StartupError:
@@ -114,7 +116,7 @@ class Location:
 
 
 class Shards(NamedTuple):
-    """A save that is whole."""
+    """A sharded save that is complete."""
 
     url: str
     manifest: Manifest
@@ -132,7 +134,7 @@ def unfinished_ranks(location: Location, manifest: Manifest) -> list[int]:
 
 
 def find_shards(folder: Path) -> Shards:
-    """The folder may be what `folder_of` gave for a URL."""
+    """The save in a folder, which may be the copy that `local_folder` has made for a URL."""
     here = Location(str(folder))
     is_copy = folder.resolve().parent == cache_folder().resolve()
     return whole_save(Location(here.read(_ORIGIN).decode()) if is_copy else here, read_manifest(here))
@@ -149,7 +151,7 @@ def whole_save(location: Location, manifest: Manifest) -> Shards:
 
 
 def folder_of(location: Location) -> Path:
-    """Of a remote save, a copy of all but the weights."""
+    """The folder itself if it is local, or else a cached copy of everything in the save but the weights."""
     if location.local:
         return location.local
     if not location.has(MANIFEST):

@@ -1,4 +1,4 @@
-"""A step's spans as flat arrays on the host, and as the tensors that a model takes."""
+"""A step's batch: `HostBatch` has flat arrays and the slot mapping, and `ForwardBatch` a model's input tensors."""
 
 from dataclasses import dataclass
 from functools import lru_cache
@@ -14,7 +14,8 @@ from kvrelay.scheduler.step import StepPlan
 
 Ints = NDArray[np.int32]
 
-# The columns of the sampling table. The first three hold float32 bits. The last is 0, or 1 + `Span.keep`.
+# The columns of the sampling table, which has one row for each span. The first three hold float32 bits. The last is 0
+# to sample within the step, or else 1 + the row of the saved logits that the span's logits go to.
 TEMPERATURE, TOP_P, LOG_MIN_P, TOP_K, KEY_LOW, KEY_HIGH, KEEP = range(7)
 SAMPLING_COLUMNS = 7
 _GREEDY_BELOW, _UNIFORM_ABOVE = 1e-5, 1e9  # temperatures past these would overflow float32, and change nothing
@@ -22,30 +23,35 @@ _GREEDY_BELOW, _UNIFORM_ABOVE = 1e-5, 1e9  # temperatures past these would overf
 
 @dataclass(slots=True)
 class Batch:
+    """The inputs of a forward pass, on the device. A row is one token."""
+
     tokens: Tensor  # [rows]
     positions: Tensor  # [rows]
-    last_rows: Tensor | None  # [spans], the rows that are sampled from; None if all are
+    last_rows: Tensor | None  # [spans], the rows that are sampled from; None if every row is
     sampling: Tensor  # [spans, SAMPLING_COLUMNS]
-    all_rows: bool = False  # have their final states computed, and not only `last_rows`
-    embeds: tuple[Tensor, Tensor] | None = None  # rows, and the values that stand in for their tokens
+    all_rows: bool = False  # whether the final hidden states of all rows are needed, and not only of `last_rows`
+    embeds: tuple[Tensor, Tensor] | None = None  # row indexes, and the embeddings that replace their tokens'
 
     def with_embeds(self, embedded: Tensor) -> Tensor:
-        """Puts them among the tokens' embeddings, in place."""
+        """Overwrites token embeddings with the caller's embeddings and the encoded media, in place."""
         if self.embeds:
             embedded.index_copy_(0, self.embeds[0], self.embeds[1].to(embedded.dtype))
         return embedded
 
 
 class Place(NamedTuple):
-    """How pages lie in one kind of layer's cache."""
+    """The layout of pages in the cache of one kind of layer."""
 
     page_size: int
-    page_rows: int  # from one page to the next
+    page_rows: int  # the stride from one page to the next, in cache rows
     is_tail: bool = False
 
 
 class Layout:
-    """One row per token, span after span. A node that guesses waits for this, and each call of numpy counts."""
+    """A step's spans as flat arrays on the host: one row for each token, span after span.
+
+    With speculative decoding the device idles while this is built, so every call of numpy counts.
+    """
 
     def __init__(self, plan: StepPlan, page_size: int) -> None:
         self.spans, self.page_size = plan, page_size
@@ -67,7 +73,7 @@ class Layout:
         self.readings = {index: span.reading for index, span in enumerate(plan) if span.reading}
         self.reads_all_rows = any(self.counts[index] > 1 for index in self.readings)
         self.embeds = {int(self.first_rows[index]): span.embeds for index, span in enumerate(plan) if span.embeds}
-        self.media: tuple[Tensor, Tensor] | None = None  # as `Batch.embeds`, once they have been encoded
+        self.media: tuple[Tensor, Tensor] | None = None  # like `ForwardBatch.input_embeds`; set once encoded
         # Per row
         self.tokens = np.fromiter(chain.from_iterable(span.tokens for span in plan), np.int32)
         self.row_spans, self.positions = np.arange(len(plan), dtype=np.int32), self.starts
@@ -79,20 +85,21 @@ class Layout:
     def only_single_tokens(self) -> bool:
         return len(self.tokens) == len(self.counts)
 
-    def offsets(self, place: Place) -> Ints:
-        """Where each span's table begins in `pages`."""
-        return self.tail_offsets if place.is_tail else self.page_offsets
+    def offsets(self, page_layout: Place) -> Ints:
+        """Where each span's page table begins in `pages`."""
+        return self.tail_offsets if page_layout.is_tail else self.page_offsets
 
-    def locate(self, place: Place, spans: Ints, positions: Ints) -> Ints:
-        """The rows of a layer's cache that hold these positions of these spans' sequences."""
-        pages: Ints = self.pages[self.offsets(place)[spans] + positions // place.page_size]
-        return pages * place.page_rows + positions % place.page_size
+    def locate(self, page_layout: Place, spans: Ints, positions: Ints) -> Ints:
+        """The rows of a layer's KV cache that hold these positions of these spans' sequences."""
+        pages: Ints = self.pages[self.offsets(page_layout)[spans] + positions // page_layout.page_size]
+        return pages * page_layout.page_rows + positions % page_layout.page_size
 
-    def kv_rows(self, place: Place) -> Ints:
-        return self.locate(place, self.row_spans, self.positions)
+    def kv_rows(self, page_layout: Place) -> Ints:
+        """The slot mapping: for each token of the step, the row of a layer's KV cache that its KV is written to."""
+        return self.locate(page_layout, self.row_spans, self.positions)
 
     def embedded(self, width: int) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
-        """The rows that have embeddings in place of tokens, and those."""
+        """The rows that have input embeddings in place of tokens, and those embeddings as [rows, width]."""
         rows = np.concatenate([np.arange(len(each) // (4 * width)) + row for row, each in self.embeds.items()])
         return rows, np.frombuffer(bytearray().join(self.embeds.values()), np.float32).reshape(-1, width)
 
@@ -103,12 +110,13 @@ def expand(counts: Ints) -> tuple[Ints, Ints]:
     return groups, np.arange(len(groups), dtype=np.int32) - (counts.cumsum(dtype=np.int32) - counts)[groups]
 
 
-def sampling_table(samplings: list[Sampling], positions: Ints) -> Ints:
-    rows = bytearray().join([_sampling_row(s.temperature, s.top_p, s.min_p, s.top_k) for s in samplings])
+def sampling_table(params: list[Sampling], positions: Ints) -> Ints:
+    """Sampling parameters as [len(samplings), SAMPLING_COLUMNS], with the random key for each position."""
+    rows = bytearray().join([_sampling_row(s.temperature, s.top_p, s.min_p, s.top_k) for s in params])
     table = np.frombuffer(rows, np.int32).reshape(-1, SAMPLING_COLUMNS)
-    if any(s.temperature for s in samplings):
+    if any(s.temperature for s in params):
         # The noise depends on the seed and the position alone, so it does not matter which node or step samples.
-        keys = _scramble(_scramble(np.array([s.seed for s in samplings], np.uint64)) + positions.astype(np.uint64))
+        keys = _splitmix64(_splitmix64(np.array([s.seed for s in params], np.uint64)) + positions.astype(np.uint64))
         table[:, KEY_LOW:KEEP] = keys.view(np.int32).reshape(-1, 2)
     return table
 
@@ -122,8 +130,7 @@ def _sampling_row(temperature: float, top_p: float, min_p: float, top_k: int) ->
     return floats.tobytes() + np.array([top_k, 0, 0, 0], np.int32).tobytes()
 
 
-def _scramble(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """The SplitMix64 hash."""
+def _splitmix64(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
     x = x + np.uint64(0x9E3779B97F4A7C15)
     x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)

@@ -21,44 +21,54 @@ Later = Callable[[], StepResult]  # to be called once the device is done
 
 
 class DeviceWork:
+    """The model runner: computes steps, and the operations between them, on any device.
+
+    No method waits for the device. A `StepExecutor` chooses the thread and the stream that they run on.
+    """
+
     def __init__(
         self, model: Model, draft: Model | None, memory: KvMemory, sizes: Sizes, encoding: Encoding | None = None
     ) -> None:
         self.sizes, self._model, self._memory, self.encoding = sizes, model, memory, encoding
-        # It carries tokens to a later pass without a visit to the host; see `Span`.
-        self._carried = carried = torch.zeros(DRAFTED + sizes.max_spans + 1, dtype=torch.int32, device=sizes.device)
+        # Sampled tokens stay here for the next forward pass, so that they need no round trip to the host; see `Span`.
+        self._device_tokens = device_tokens = torch.zeros(
+            DRAFTED + sizes.max_spans + 1, dtype=torch.int32, device=sizes.device
+        )
         # float16 holds a bfloat16 logit exactly, with three more bits for a penalty, and samples as quickly.
         dtype = torch.float16 if sizes.precision.dtype.itemsize == 2 else torch.float32
-        kept = torch.empty(sizes.kept_rows, model.config.vocab_size, dtype=dtype, device=sizes.device)
-        self._drawer = Drawer(kept, carried[DRAWN:], model.ops.sample)
-        self._own = Passes(model, memory.own, carried, carried, kept)
-        self._drafter = Drafter(draft, memory.drafts, carried, model, sizes) if draft else None
-        self.passes: list[Passes] = [self._own, *filter(None, [self._drafter])]
+        saved_logits = torch.empty(sizes.kept_rows, model.config.vocab_size, dtype=dtype, device=sizes.device)
+        self._deferred_sampler = Drawer(saved_logits, device_tokens[DRAWN:], model.ops.sample)
+        self._target = Passes(model, memory.own, device_tokens, device_tokens, saved_logits)
+        self._proposer = Drafter(draft, memory.drafts, device_tokens, model, sizes) if draft else None
+        self.passes: list[Passes] = [self._target, *filter(None, [self._proposer])]
 
     def step(self, plan: StepPlan, on_bands: OnBands | None) -> Later:
-        if self._drafter:
-            self._drafter.guess(plan, on_bands)
-        layout = Layout(plan, self.sizes.page_size)
-        layout.media = self.encoding.rows(layout) if self.encoding else None
-        states = self._own.run(layout, on_bands)
-        tokens, reads = download(self._carried[: len(plan)]), {}
-        drafted = download(self._carried[DRAFTED:][: len(plan)]) if self._drafter else torch.zeros(0)
-        for index, reading in layout.readings.items():
-            first = int(layout.first_rows[index]) if layout.reads_all_rows else index
-            reads[index] = Read(self._model, states[first : first + len(plan[index].tokens)], reading)
+        """Proposes any draft tokens, runs the forward pass and samples."""
+        if self._proposer:
+            self._proposer.guess(plan, on_bands)
+        host_batch = Layout(plan, self.sizes.page_size)
+        host_batch.media = self.encoding.rows(host_batch) if self.encoding else None
+        states = self._target.run(host_batch, on_bands)
+        tokens, readers = download(self._device_tokens[: len(plan)]), {}
+        drafted = download(self._device_tokens[DRAFTED:][: len(plan)]) if self._proposer else torch.zeros(0)
+        for index, reading in host_batch.readings.items():
+            first = int(host_batch.first_rows[index]) if host_batch.reads_all_rows else index
+            readers[index] = Read(self._model, states[first : first + len(plan[index].tokens)], reading)
 
         def result() -> StepResult:
             failed = np.flatnonzero(tokens.numpy() == NO_TOKEN).tolist()
-            failed += [index for index, read in reads.items() if not read.is_finite()]
-            details = {index: read.details() for index, read in reads.items()}
+            failed += [index for index, reader in readers.items() if not reader.is_finite()]
+            details = {index: reader.details() for index, reader in readers.items()}
             return StepResult(tokens.tolist(), details, dict.fromkeys(failed, NON_FINITE), drafted.tolist())
 
         return result
 
     def do(self, chores: Chores) -> Later:
+        """Copies the pages of forked sequences, and then does the deferred sampling."""
         for store in self._memory.stores:
             for source, destination in chores.tail_copies if store.is_tail else chores.copies:
                 store.pages[:, :, destination] = store.pages[:, :, source]
-        if chores.copies or chores.tail_copies:  # the first rank lets those pages go once it is done, so all must be
+        # A barrier: rank 0 frees the source pages once it is done, so every rank must be done by then.
+        if chores.copies or chores.tail_copies:
             self._model.ranks.sum(torch.zeros(1, device=self.sizes.device))
-        return self._drawer.draw(chores.draws)
+        return self._deferred_sampler.draw(chores.draws)

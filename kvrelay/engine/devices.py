@@ -13,13 +13,15 @@ from kvrelay.protocol.errors import StartupError
 
 log = logging.getLogger(__name__)
 
-HOPPER = 9  # the generation that the kernels are tuned for. Its multiprocessors have twice the shared memory of most.
+# The compute capability that the kernels are tuned for. Its SMs have twice the shared memory of most others.
+HOPPER = 9
 _AMPERE = 8
 _OLDEST_DRIVERS = {12: 525, 13: 580}  # by CUDA's major version
 _STUB_LIBRARY, _NO_DEVICE = 34, 100  # the results of cuInit that mean that this process was given no GPU
 
 
 def find_device(name: str) -> torch.device:
+    """The device that `--device` names. `auto` is the first supported GPU, or else the CPU."""
     if name == "auto":
         name = _auto_device()
     if name == "cpu":
@@ -47,7 +49,7 @@ def _auto_device() -> str:
 
 
 def why_too_old(index: int) -> str | None:
-    """Before Ampere, a card has too little shared memory for the attention kernels, and no bfloat16."""
+    """Why a GPU is not supported. Before Ampere, there is no bfloat16, and too little shared memory for attention."""
     major, minor = torch.cuda.get_device_capability(index)
     if major >= _AMPERE:
         return None
@@ -56,7 +58,7 @@ def why_too_old(index: int) -> str | None:
 
 
 def why_no_gpu() -> str | None:
-    """Where torch has no GPU although this process was given one, the cause. It asks the driver itself."""
+    """Why torch sees no GPU although this process was given one, according to the driver. None if it was given none."""
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError as error:

@@ -1,6 +1,7 @@
-"""A draft model, which fills in a step's guesses just before the model itself checks them.
+"""Speculative decoding with a draft model, which proposes draft tokens just before the target model checks them.
 
-It also computes every other token of every step, so a page always holds the KV of both models, whoever has filled it.
+The draft model also computes every other token of every step, so a page always holds the KV of both models, whichever
+node has filled it. The scheduler decides which draft tokens are accepted, and has the n-gram proposer.
 """
 
 import numpy as np
@@ -17,28 +18,32 @@ from kvrelay.scheduler.step import DRAFTED, Span, StepPlan
 
 
 class Drafter(Passes):
-    """Every rank has all of it."""
+    """Runs the draft model, which is replicated on every rank."""
 
-    def __init__(self, draft: Model, stores: list[Store], carried: Tensor, target: Model, sizes: Sizes) -> None:
-        kept = torch.empty(1, draft.config.vocab_size, dtype=sizes.precision.dtype, device=sizes.device)
-        super().__init__(draft, stores, carried, carried.new_zeros(sizes.max_spans), kept)
+    def __init__(self, draft: Model, stores: list[Store], device_tokens: Tensor, target: Model, sizes: Sizes) -> None:
+        unused_logits = torch.empty(1, draft.config.vocab_size, dtype=sizes.precision.dtype, device=sizes.device)
+        super().__init__(draft, stores, device_tokens, device_tokens.new_zeros(sizes.max_spans), unused_logits)
         self._target, self._page_size = target, sizes.page_size
 
     def guess(self, plan: StepPlan, on_bands: OnBands | None) -> None:
-        """One pass for the spans that are known, and one for each further guess. All sample as the model will."""
+        """Fills in the plan's draft tokens, on the device.
+
+        One pass computes the spans whose tokens are known, and each further pass one more draft token of each sequence.
+        Every pass samples with the parameters and the seed that the target model will use.
+        """
         rounds = np.array([span.round for span in plan])
-        followers = upload(np.argsort(rounds, kind="stable") + 1 + DRAFTED, self.sampled.device)
-        for number, places in enumerate(followers.split(np.bincount(rounds).tolist())):
-            spans = [Span(s.tokens, s.start, s.pages, s.sampling) for s in plan if s.round == number]
-            self.run(Layout(spans, self._page_size), None if number else on_bands)
-            if number < rounds.max():
-                self._carried.index_copy_(0, places, self._agreed(self.sampled[: len(spans)]))
+        destinations = upload(np.argsort(rounds, kind="stable") + 1 + DRAFTED, self.sampled.device)
+        for draft_round, indexes in enumerate(destinations.split(np.bincount(rounds).tolist())):
+            spans = [Span(s.tokens, s.start, s.pages, s.sampling) for s in plan if s.round == draft_round]
+            self.run(Layout(spans, self._page_size), None if draft_round else on_bands)
+            if draft_round < rounds.max():
+                self._device_tokens.index_copy_(0, indexes, self._from_rank_0(self.sampled[: len(spans)]))
 
     def known(self, tokens: Tensor) -> Tensor:
-        """Vocabularies may be padded differently, and the ids of embeddings are beyond both."""
+        """The two vocabularies may be padded differently, and the ids of input embeddings are beyond both."""
         return tokens.clamp_(max=self.model.config.vocab_size - 1)
 
-    def _agreed(self, tokens: Tensor) -> Tensor:
-        """The first rank's, in case two GPUs round differently."""
+    def _from_rank_0(self, tokens: Tensor) -> Tensor:
+        """Gives every rank the tokens of rank 0, in case two GPUs round differently."""
         ranks, tokens = self._target.ranks, tokens.clamp(max=self._target.config.vocab_size - 1)
         return ranks.sum(tokens.zero_() if ranks.shard.rank else tokens)

@@ -1,4 +1,9 @@
-"""Samples from kept logits, once they have been shaped and masked, and scores what it has drawn."""
+"""Deferred sampling, for sequences with penalties, a grammar or logprobs.
+
+The forward pass saves their logits. Just before the next step, once the host knows the previous token and the grammar
+mask, the penalties, the logit processor and the mask are applied, in that order, and a token is sampled. Logprobs are
+those of the raw logits.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -15,35 +20,45 @@ from kvrelay.protocol.extras import Details
 from kvrelay.protocol.messages import Sampling
 from kvrelay.scheduler.step import NO_TOKEN, NON_FINITE, Draw, StepResult
 
-DRAWN_ROWS = 128  # at a time
+DRAWN_ROWS = 128  # sampled at a time, which bounds the memory
 _NO_TOKEN_LEFT = "`custom_logit_processor` has left no token to sample"
 
 
 class _Row(NamedTuple):
     draw: Draw
     sampling: Sampling
-    shaper: Shaper | None
+    penalties: Shaper | None
 
 
 class Drawer:
-    def __init__(self, kept: Tensor, drawn: Tensor, sample: Callable[[Tensor, Tensor, Tensor], Tensor]) -> None:
-        """`kept` has the logits that steps have kept, and `drawn` gets each slot's token."""
-        self._kept, self._drawn, self._sample, self._device = kept, drawn, sample, kept.device
-        self._vocab_size, self._largest = kept.shape[1], torch.finfo(kept.dtype).max
+    def __init__(
+        self, saved_logits: Tensor, slot_tokens: Tensor, sample: Callable[[Tensor, Tensor, Tensor], Tensor]
+    ) -> None:
+        """Steps write their logits to `saved_logits`. Each slot's token goes to `slot_tokens`, for the next step."""
+        self._saved_logits, self._slot_tokens, self._sample, self._device = (
+            saved_logits,
+            slot_tokens,
+            sample,
+            saved_logits.device,
+        )
+        self._vocab_size, self._largest = saved_logits.shape[1], torch.finfo(saved_logits.dtype).max
         self._bits = upload(np.left_shift(1, np.arange(8)).astype(np.uint8), self._device)
         self._all_allowed = np.packbits(
             np.arange(-(-self._vocab_size // 32) * 32) < self._vocab_size, bitorder="little"
         )
-        self._shapers: dict[int, Shaper] = {}  # by slot
+        self._penalties: dict[int, Shaper] = {}  # by slot
 
-    def draw(self, draws: list[Draw]) -> Callable[[], StepResult]:
-        """What it returns may be called once the device is done."""
+    def draw(self, requests: list[Draw]) -> Callable[[], StepResult]:
+        """Launches the sampling. The function that is returned may be called once the device is done."""
         rows = []
-        for draw in draws:
-            shaper = self._shaper(draw)
-            rows += [_Row(draw, sampling, shaper) for sampling in draw.samplings]
+        for request in requests:
+            penalties = self._update_penalties(request)
+            rows += [_Row(request, sampling, penalties) for sampling in request.samplings]
         result = StepResult([])
-        blocks = [self._block(rows[at : at + DRAWN_ROWS], at, result) for at in range(0, len(rows), DRAWN_ROWS)]
+        blocks = [
+            self._sample_block(rows[start : start + DRAWN_ROWS], start, result)
+            for start in range(0, len(rows), DRAWN_ROWS)
+        ]
 
         def finish() -> StepResult:
             for block in blocks:
@@ -52,30 +67,31 @@ class Drawer:
 
         return finish
 
-    def _shaper(self, draw: Draw) -> Shaper | None:
-        if (history := draw.history) is None:
+    def _update_penalties(self, request: Draw) -> Shaper | None:
+        """The penalties of the sequence in this slot, brought up to date with its new tokens."""
+        if (history := request.history) is None:
             return None
         start = history.output_start if history.shaping else 0
         if history.shaping:
-            self._shapers[draw.slot] = Shaper(history.shaping, history.tokens[:start], self._vocab_size)
-        self._shapers[draw.slot].see(history.tokens[start:])
-        return self._shapers[draw.slot]
+            self._penalties[request.slot] = Shaper(history.shaping, history.tokens[:start], self._vocab_size)
+        self._penalties[request.slot].see(history.tokens[start:])
+        return self._penalties[request.slot]
 
-    def _block(self, rows: list[_Row], offset: int, result: StepResult) -> Callable[[], None]:
-        logits = self._kept.index_select(0, self._indices([row.draw.kept for row in rows]))
+    def _sample_block(self, rows: list[_Row], offset: int, result: StepResult) -> Callable[[], None]:
+        logits = self._saved_logits.index_select(0, self._indices([row.draw.kept for row in rows]))
         wanted = {number: row.draw.wanted for number, row in enumerate(rows) if row.draw.wanted}
         if wanted:
             scored = self._indices(list(wanted))
             scores = Scores(logits.index_select(0, scored), list(wanted.values()))
-        self._edit(logits, rows)
-        result.errors |= {offset + number: error for number, error in self._process(logits, rows).items()}
-        self._mask(logits, rows)
+        self._apply_penalties(logits, rows)
+        result.errors |= {offset + number: error for number, error in self._run_processors(logits, rows).items()}
+        self._apply_masks(logits, rows)
         table = sampling_table([row.sampling for row in rows], np.array([row.draw.position for row in rows], np.int32))
-        tokens = self._sample(logits, upload(table, self._device), self._kept)
-        # A sibling's token goes on through the host, as it has no slot yet.
-        leads = [number for number, row in enumerate(rows) if row.sampling is row.draw.samplings[0]]
-        slots, numbers = self._indices([[rows[number].draw.slot for number in leads], leads])
-        self._drawn.index_copy_(0, slots, tokens.index_select(0, numbers))
+        tokens = self._sample(logits, upload(table, self._device), self._saved_logits)
+        # Only the first choice of a fork has a slot yet. The tokens of the others go on through the host.
+        first_choices = [number for number, row in enumerate(rows) if row.sampling is row.draw.samplings[0]]
+        slots, numbers = self._indices([[rows[number].draw.slot for number in first_choices], first_choices])
+        self._slot_tokens.index_copy_(0, slots, tokens.index_select(0, numbers))
         if wanted:
             scores.take(tokens.index_select(0, scored).clamp_(min=0))
         on_host = download(tokens)
@@ -83,47 +99,52 @@ class Drawer:
         def finish() -> None:
             result.tokens += on_host.tolist()
             for number in np.flatnonzero(on_host.numpy() == NO_TOKEN).tolist():
-                shaper = rows[number].shaper
-                is_processed = shaper and shaper.shaping.processor is not None
+                penalties = rows[number].penalties
+                is_processed = penalties and penalties.shaping.processor is not None
                 result.errors.setdefault(offset + number, _NO_TOKEN_LEFT if is_processed else NON_FINITE)
-            for place, (number, each) in enumerate(wanted.items()):
-                result.details[offset + number] = Details(output=scores.rows(slice(place, place + 1), each))
+            for position, (number, each) in enumerate(wanted.items()):
+                result.details[offset + number] = Details(output=scores.rows(slice(position, position + 1), each))
 
         return finish
 
-    def _edit(self, logits: Tensor, rows: list[_Row]) -> None:
-        entries = [(number, *row.shaper.entries) for number, row in enumerate(rows) if row.shaper]
+    def _apply_penalties(self, logits: Tensor, rows: list[_Row]) -> None:
+        """Applies the logit bias and then the repetition, frequency and presence penalties, in place."""
+        entries = [(number, *row.penalties.entries) for number, row in enumerate(rows) if row.penalties]
         if not any(len(ids) for _, ids, _ in entries):
             return
-        places = upload(np.concatenate([ids + number * self._vocab_size for number, ids, _ in entries]), self._device)
+        indexes = upload(np.concatenate([ids + number * self._vocab_size for number, ids, _ in entries]), self._device)
         edits = upload(np.concatenate([edits for _, _, edits in entries]), self._device)
-        values = logits.take(places) + edits[:, BIAS]
+        values = logits.take(indexes) + edits[:, BIAS]
         values = torch.where(values < 0, values * edits[:, REPETITION], values / edits[:, REPETITION])
         values = (values - edits[:, PENALTY]).clamp_(-self._largest, self._largest)
-        logits.view(-1).index_copy_(0, places, values.to(logits.dtype))
+        logits.view(-1).index_copy_(0, indexes, values.to(logits.dtype))
 
-    def _process(self, logits: Tensor, rows: list[_Row]) -> dict[int, str]:
+    def _run_processors(self, logits: Tensor, rows: list[_Row]) -> dict[int, str]:
+        """Runs each row's custom logit processor. Returns the errors, by row."""
         errors = {}
         for number, row in enumerate(rows):
-            if row.shaper and row.shaper.shaping.processor is not None:
+            if row.penalties and row.penalties.shaping.processor is not None:
                 values = logits[number].float()
                 try:
-                    row.shaper.process(values)
-                except Exception as error:  # whatever the plug-in has done wrong, its sequence fails alone
+                    row.penalties.process(values)
+                except Exception as error:  # whatever a plug-in raises fails only its own sequence
                     errors[number] = f"`custom_logit_processor` has failed: {repr(error)[:500]}"
                 logits[number] = values.clamp_(max=self._largest)
         return errors
 
-    def _mask(self, logits: Tensor, rows: list[_Row]) -> None:
-        masks = [self._allowed(row) for row in rows]
+    def _apply_masks(self, logits: Tensor, rows: list[_Row]) -> None:
+        masks = [self._allowed_tokens(row) for row in rows]
         if any(mask is not self._all_allowed for mask in masks):
             banned = (upload(np.stack(masks), self._device)[:, :, None] & self._bits) == 0
             logits.masked_fill_(banned.flatten(1)[:, : self._vocab_size], -torch.inf)
 
-    def _allowed(self, row: _Row) -> np.ndarray:
-        """A grammar that allows nothing but a stop id goes before `min_new_tokens`."""
+    def _allowed_tokens(self, row: _Row) -> np.ndarray:
+        """A bitmask of the allowed tokens: the grammar's, without the stop ids until `min_new_tokens` is reached.
+
+        If the grammar allows nothing but stop ids, it wins over `min_new_tokens`.
+        """
         mask = np.frombuffer(row.draw.mask, np.uint8) if row.draw.mask else self._all_allowed
-        if not row.shaper or row.draw.position >= row.shaper.output_start + row.shaper.shaping.min_new_tokens:
+        if not row.penalties or row.draw.position >= row.penalties.output_start + row.penalties.shaping.min_new_tokens:
             return mask
         without_stops = mask.copy()
         for token in row.sampling.stop_ids:

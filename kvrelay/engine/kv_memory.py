@@ -1,7 +1,7 @@
-"""How a rank's KV pool is laid out. Each kind of cache has a store: [band, head, page, layer of the band, token, ...].
+"""A rank's KV cache memory. Each kind of layer has a store: [band, head, page, layer of the band, token, ...].
 
-A band is a few layers that follow each other. Each head of each band is one region, so a run of pages is one byte range
-in it whatever the peer's number of ranks, and a band can be sent while the next is computed.
+A band is a few consecutive layers. Each head of each band is one region, so a run of pages is one byte range in it
+whatever the peer's tensor-parallel size, and a band can be sent while the next is computed.
 """
 
 from collections.abc import Callable
@@ -15,25 +15,27 @@ from kvrelay.checkpoint.shard import Shard
 from kvrelay.engine.sizing import PATTERN_BYTES, Sizes, band_layers, page_bytes, pattern_bytes
 from kvrelay.protocol.events import Pages, PageSet
 
-Allocate = Callable[[int, torch.device], Tensor]  # bytes that a transfer backend can reach
+Allocate = Callable[[int, torch.device], Tensor]  # allocates bytes that a transfer backend can reach
 
 _ALIGNMENT = 256  # bytes
 
 
 @dataclass(frozen=True, slots=True)
 class Store:
+    """The cache of all layers of one kind: full attention, sliding window or recurrent."""
+
     pages: Tensor  # bytes, as [band, head, page, byte]
-    heads: range  # of the model's
-    bands: range  # of the rank's
-    is_tail: bool  # its pages are those of the tail pool
-    # By layer: [head, row, *entry], where page `p` starts at row `p * Place.page_rows`. A state is one row a page.
+    heads: range  # which of the model's KV heads this rank holds
+    bands: range  # numbered through all stores of the rank
+    is_tail: bool  # whether its pages are those of the state pool
+    # By layer: [head, row, *entry]. Page `p` starts at row `p * PageLayout.page_rows`; a recurrent state is one row.
     layers: dict[int, Tensor]
     # Bytes for the link test, as [head, slot, byte]. They are in the pages' allocation, to be reached the same way.
     patterns: Tensor | None = None
 
     @property
     def last_layers(self) -> list[int]:
-        """Of each band."""
+        """The last layer of each band."""
         size = len(self.layers) // len(self.bands)
         return list(self.layers)[size - 1 :: size]
 
@@ -50,17 +52,19 @@ class KvMemory:
     def allocate(
         cls, config: ModelConfig, shard: Shard, sizes: Sizes, allocate: Allocate, draft: ModelConfig | None = None
     ) -> "KvMemory":
-        """All in one piece. A draft model is not split over the ranks."""
-        parts = [(shape, shard.kv_heads(shape.heads)) for shape in config.caches.values()]
-        parts += [(shape, range(shape.heads)) for shape in (draft.caches.values() if draft else ())]
-        shapes = [shape._replace(heads=len(heads)) for shape, heads in parts]
+        """Makes one allocation for all stores. A draft model is replicated, so its stores have all heads."""
+        caches = [(shape, shard.kv_heads(shape.heads)) for shape in config.caches.values()]
+        caches += [(shape, range(shape.heads)) for shape in (draft.caches.values() if draft else ())]
+        shapes = [shape._replace(heads=len(heads)) for shape, heads in caches]
         lengths = [sizes.pages_of(shape.kind) * page_bytes(shape, sizes.precision, sizes.page_size) for shape in shapes]
         aligned = [-(-length // _ALIGNMENT) * _ALIGNMENT for length in lengths]
-        pieces = aligned + [pattern_bytes(shape, sizes) for shape in shapes]
-        memory = allocate(sum(pieces), sizes.device).split(pieces)
+        split_sizes = aligned + [pattern_bytes(shape, sizes) for shape in shapes]
+        memory = allocate(sum(split_sizes), sizes.device).split(split_sizes)
         stores: list[Store] = []
-        for (shape, heads), length, pages, patterns in zip(parts, lengths, memory, memory[len(parts) :], strict=False):
-            store = _store(pages[:length], shape, heads, stores[-1].bands.stop if stores else 0, sizes)
+        for (shape, heads), length, pages, patterns in zip(
+            caches, lengths, memory, memory[len(caches) :], strict=False
+        ):
+            store = _view_as_store(pages[:length], shape, heads, stores[-1].bands.stop if stores else 0, sizes)
             stores.append(replace(store, patterns=patterns.view(len(heads), -1, PATTERN_BYTES)))
         return cls(stores[: len(config.caches)], stores[len(config.caches) :])
 
@@ -69,7 +73,7 @@ class KvMemory:
         return self.own + self.drafts
 
 
-def _store(memory: Tensor, shape: CacheShape, heads: range, first_band: int, sizes: Sizes) -> Store:
+def _view_as_store(memory: Tensor, shape: CacheShape, heads: range, first_band: int, sizes: Sizes) -> Store:
     size, pages = band_layers(len(shape.layers)), sizes.pages_of(shape.kind)
     values = memory.view(sizes.precision.cache_dtype(shape.kind))
     bands = values.view(len(shape.layers) // size, len(heads), -1, *shape.entry)

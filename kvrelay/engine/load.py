@@ -25,46 +25,46 @@ from kvrelay.protocol.errors import StartupError
 
 
 class Models(NamedTuple):
-    """All that outlasts a pool and a runner."""
+    """A rank's models. They outlive the KV memory and the executor, which are rebuilt when memory is released."""
 
     model: Model
     draft: Model | None
     encoding: Encoding | None
-    resident: Resident  # the draft's is `resident.draft`
+    resident: Resident  # those of the draft model are in `weights.draft`
 
 
-def load_models(saved: Saved, draft: Saved | None, sizes: Sizes, ranks: TensorGroup) -> Models:
-    places, of_draft = Places(ranks.shard.rank), Places()
+def load_models(checkpoint: Saved, draft: Saved | None, sizes: Sizes, ranks: TensorGroup) -> Models:
+    registry, draft_registry = Places(ranks.shard.rank), Places()
     with enough_memory(sizes.device):
-        model = load_model(saved, sizes, ranks, places)
-        drafter = load_model(draft, replace(sizes, adapters=None), TensorGroup(), of_draft) if draft else None
-        encoding = load_encoding(saved, sizes, ranks, places)
-    drafts = Resident(draft.config, of_draft, sizes) if draft else None
-    return Models(model, drafter, encoding, Resident(saved.config, places, sizes, drafts))
+        model = load_model(checkpoint, sizes, ranks, registry)
+        draft_model = load_model(draft, replace(sizes, adapters=None), TensorGroup(), draft_registry) if draft else None
+        encoding = load_encoding(checkpoint, sizes, ranks, registry)
+    draft_weights = Resident(draft.config, draft_registry, sizes) if draft else None
+    return Models(model, draft_model, encoding, Resident(checkpoint.config, registry, sizes, draft_weights))
 
 
-def load_model(saved: Saved, sizes: Sizes, ranks: TensorGroup, places: Places | None = None) -> Model:
-    build = import_module(f"kvrelay.engine.models.{saved.config.code}").build
-    kind = AdaptedParts if sizes.adapters else Parts
-    places = places or Places(ranks.shard.rank)
-    with open_weights(saved, sizes, places, saved.config.sharded(ranks.shard).parameters) as weights:
-        model: Model = build(kind(saved, weights, _ops(sizes.device), ranks, sizes))
-    torch.cuda.empty_cache()  # what the fused matrices were built from
+def load_model(checkpoint: Saved, sizes: Sizes, ranks: TensorGroup, registry: Places | None = None) -> Model:
+    """Builds this rank's shard of a model, with the code in `engine/models` that its config names."""
+    build = import_module(f"kvrelay.engine.models.{checkpoint.config.code}").build
+    factory = AdaptedParts if sizes.adapters else Parts
+    registry = registry or Places(ranks.shard.rank)
+    with open_weights(checkpoint, sizes, registry, checkpoint.config.sharded(ranks.shard).parameters) as loader:
+        model: Model = build(factory(checkpoint, loader, _ops(sizes.device), ranks, sizes))
+    torch.cuda.empty_cache()  # frees the tensors that the fused weights were built from
     return model
 
 
 @contextmanager
 def enough_memory(device: torch.device) -> Iterator[None]:
+    """Turns running out of device memory into an error that names the flags to lower."""
     try:
         yield
     except torch.OutOfMemoryError as error:
         raise StartupError(f"too little memory on {device}: lower --kv-tokens or --step-tokens") from error
 
 
-# Triton is slow to import, so only a node with a GPU does it.
-
-
 def _ops(device: torch.device) -> Ops:
+    """Triton is slow to import, so only a node with a GPU imports the kernels."""
     if device.type == "cpu":
         return TORCH_OPS
     from kvrelay.engine.kernels.ops import TRITON_OPS
@@ -72,9 +72,10 @@ def _ops(device: torch.device) -> Ops:
     return TRITON_OPS
 
 
-def make_runner(work: DeviceWork) -> Runner:
-    if work.sizes.device.type == "cpu":
-        return CpuRunner(work)
+def make_runner(runner: DeviceWork) -> Runner:
+    """Triton is slow to import, so only a node with a GPU imports the GPU's executor."""
+    if runner.sizes.device.type == "cpu":
+        return CpuRunner(runner)
     from kvrelay.engine.gpu.runner import GpuRunner
 
-    return GpuRunner(work)
+    return GpuRunner(runner)

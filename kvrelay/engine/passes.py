@@ -1,4 +1,4 @@
-"""One model's pass over the spans of a step: in a CUDA graph if one holds it, or else kernel by kernel."""
+"""One model's forward pass over a step's batch: replayed from a CUDA graph if one fits, or else launched eagerly."""
 
 from collections.abc import Callable
 
@@ -11,15 +11,20 @@ from kvrelay.engine.models import Model
 from kvrelay.engine.staging import Staged, Staging
 from kvrelay.engine.transit import upload
 
-OnBands = Callable[[range], None]  # they are numbered through all stores
+OnBands = Callable[[range], None]  # is told which bands have had their KV stored
 
 
 class Passes:
-    def __init__(self, model: Model, stores: list[Store], carried: Tensor, sampled: Tensor, kept: Tensor) -> None:
-        """A token `~i` is `carried[i]`. Each span's next token goes to `sampled`, or else its logits to `kept`."""
-        self.model, self.staging = model, Staging(model.planners, carried.device)
+    def __init__(
+        self, model: Model, stores: list[Store], device_tokens: Tensor, sampled: Tensor, saved_logits: Tensor
+    ) -> None:
+        """A placeholder token `~i` is read from `device_tokens[i]`.
+
+        Each span's next token goes to `sampled`. If its sampling is deferred, its logits go to `saved_logits`.
+        """
+        self.model, self.staging = model, Staging(model.planners, device_tokens.device)
         self.replay: Callable[[Staged], Tensor | None] = lambda _: None
-        self.sampled, self._carried, self._kept = sampled, carried, kept
+        self.sampled, self._device_tokens, self._saved_logits = sampled, device_tokens, saved_logits
         caches = {layer: cache for store in stores for layer, cache in store.layers.items()}
         self._caches = [caches[layer] for layer in sorted(caches)]
         self._band_ends = {
@@ -27,43 +32,45 @@ class Passes:
         }
         self._bands = range(stores[0].bands.start, stores[-1].bands.stop)
 
-    def run(self, layout: Layout, on_bands: OnBands | None = None) -> Tensor:
-        """Returns the final hidden states."""
-        staged = self.staging.stage(layout)
-        states = None if layout.reads_all_rows or layout.embeds or layout.media else self.replay(staged)
+    def run(self, host_batch: Layout, on_bands: OnBands | None = None) -> Tensor:
+        """Builds and uploads the metadata, and launches the pass. Returns the final hidden states."""
+        staged = self.staging.stage(host_batch)
+        states = None if host_batch.reads_all_rows or host_batch.embeds or host_batch.media else self.replay(staged)
         if states is None:
-            return self.forward(self._furnished(self.staging.send(staged.shape, staged), layout), on_bands)
+            return self.forward(self._with_eager_inputs(self.staging.send(staged.shape, staged), host_batch), on_bands)
         if on_bands:
-            on_bands(self._bands)  # a step this small has little to send
+            on_bands(self._bands)  # all at once: a step that fits a CUDA graph has little to send
         return states
 
     def forward(self, batch: Batch, on_bands: OnBands | None = None) -> Tensor:
+        """The forward pass and the sampling. This is what a CUDA graph captures."""
+
         def on_stored(layer: int) -> None:
             if on_bands and (band := self._band_ends.get(layer)) is not None:
                 on_bands(range(band, band + 1))
 
-        model, pending = self.model, self._carried.index_select(0, (~batch.tokens).clamp_(min=0))
+        model, pending = self.model, self._device_tokens.index_select(0, (~batch.tokens).clamp_(min=0))
         # A sequence that has sampled `NO_TOKEN` may be in the next step before the host knows.
         tokens = torch.where(batch.tokens < 0, pending, batch.tokens).clamp_(min=0)
         states = model.states(self.known(tokens), batch, self._caches, on_stored)
         if model.config.head == "tokens":
             last = states.index_select(0, batch.last_rows) if batch.all_rows and batch.last_rows is not None else states
-            tokens = model.ops.sample(model.logits(last), batch.sampling, self._kept)
+            tokens = model.ops.sample(model.logits(last), batch.sampling, self._saved_logits)
             self.sampled[: len(tokens)].copy_(tokens)
         return states
 
     def known(self, tokens: Tensor) -> Tensor:
-        """As ids that the model has."""
+        """Maps tokens to ids that this model has. Only a draft model can be given others."""
         return tokens
 
-    def _furnished(self, batch: Batch, layout: Layout) -> Batch:
-        """With what no CUDA graph has room for."""
-        batch.all_rows = layout.reads_all_rows
-        if layout.embeds:
-            rows, values = layout.embedded(self.model.config.hidden_size)
+    def _with_eager_inputs(self, batch: Batch, host_batch: Layout) -> Batch:
+        """Adds what no CUDA graph takes: input embeddings, encoded media, and the need for every row's hidden state."""
+        batch.all_rows = host_batch.reads_all_rows
+        if host_batch.embeds:
+            rows, values = host_batch.embedded(self.model.config.hidden_size)
             batch.embeds = upload(rows, batch.tokens.device), upload(values, batch.tokens.device)
             batch.tokens.index_fill_(0, batch.embeds[0], 0)  # their ids are beyond the vocabulary
-        if media := layout.media:
+        if media := host_batch.media:
             given = batch.embeds
             batch.embeds = (torch.cat([given[0], media[0]]), torch.cat([given[1], media[1]])) if given else media
         return batch

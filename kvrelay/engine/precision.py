@@ -13,26 +13,28 @@ from kvrelay.settings import NodeSettings
 
 @dataclass(frozen=True, slots=True)
 class Precision:
+    """The data types of the activations, the KV cache and the weights."""
+
     dtype: torch.dtype
     kv_dtype: torch.dtype
     fp8_weights: bool  # of the layers; the embedding and the head stay in `dtype`
 
     def __str__(self) -> str:
-        narrow = ["weights"] * self.fp8_weights + ["KV"] * (self.kv_dtype == FP8)
-        return str(self.dtype).removeprefix("torch.") + (f" with fp8 {' and '.join(narrow)}" if narrow else "")
+        in_fp8 = ["weights"] * self.fp8_weights + ["KV"] * (self.kv_dtype == FP8)
+        return str(self.dtype).removeprefix("torch.") + (f" with fp8 {' and '.join(in_fp8)}" if in_fp8 else "")
 
     def cache_dtype(self, kind: Kind) -> torch.dtype:
         """A recurrent state is a long sum, which would drift in fewer bits."""
         return torch.float32 if kind == "recurrent" else self.kv_dtype
 
     def weight_bytes(self, config: ModelConfig, device: torch.device) -> int:
-        """A CPU keeps the rounded weights in `dtype`."""
-        narrow = config.layer_parameters if self.fp8_weights and device.type != "cpu" else 0
-        return narrow + (_parameters(config) - narrow) * self.dtype.itemsize
+        """A CPU keeps FP8 weights dequantized, in `dtype`."""
+        in_fp8 = config.layer_parameters if self.fp8_weights and device.type != "cpu" else 0
+        return in_fp8 + (_parameter_count(config) - in_fp8) * self.dtype.itemsize
 
 
-def _parameters(config: ModelConfig) -> int:
-    """Only its code knows how many a generic model has, and that is slow to import."""
+def _parameter_count(config: ModelConfig) -> int:
+    """On the `transformers` backend only the model's code knows the count, and that is slow to import."""
     if not isinstance(config, GenericConfig):
         return config.parameters
     from kvrelay.engine.generic.library import count_parameters
@@ -42,7 +44,7 @@ def _parameters(config: ModelConfig) -> int:
 
 def choose_precision(settings: NodeSettings, config: ModelConfig, device: torch.device) -> Precision:
     """`config` is the shape of one rank's shard."""
-    dtype = _dtype(settings, config, device)
+    dtype = _choose_dtype(settings, config, device)
     fp8_weights = config.fp8 is not None if settings.quantization == "auto" else settings.quantization == "fp8"
     precision = Precision(dtype, FP8 if settings.kv_dtype == "fp8" else dtype, fp8_weights)
     if settings.kv_dtype == "fp8" and config.model_type == "qwen2":
@@ -59,9 +61,9 @@ def choose_precision(settings: NodeSettings, config: ModelConfig, device: torch.
     return precision
 
 
-def _dtype(settings: NodeSettings, config: ModelConfig, device: torch.device) -> torch.dtype:
+def _choose_dtype(settings: NodeSettings, config: ModelConfig, device: torch.device) -> torch.dtype:
     if settings.dtype != "auto":
         return {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}[settings.dtype]
     if device.type == "cpu":
-        return torch.float32  # 16-bit products are several times slower on most CPUs
+        return torch.float32  # 16-bit GEMMs are several times slower on most CPUs
     return torch.float16 if config.dtype == "float16" else torch.bfloat16

@@ -14,7 +14,7 @@ from kvrelay.protocol.errors import StartupError
 Process = Callable[[Tensor, list[int], list[int]], None]  # changes the logits in place, given the prompt and the output
 Processor = Callable[[dict[str, Any], int], Process]  # given `custom_params` and the size of the vocabulary
 
-_GROUP = "kvrelay.logit_processors"
+_ENTRY_POINT_GROUP = "kvrelay.logit_processors"
 
 
 def disallowed_tokens(params: dict[str, Any], vocab_size: int) -> Process:
@@ -31,8 +31,9 @@ def disallowed_tokens(params: dict[str, Any], vocab_size: int) -> Process:
 
 @cache
 def processors() -> dict[str, Processor]:
+    """The logit processors that a request can name: ours and the installed plug-ins. No code comes from a request."""
     found: dict[str, Processor] = {"disallowed_tokens": disallowed_tokens}
-    for entry in entry_points(group=_GROUP):
+    for entry in entry_points(group=_ENTRY_POINT_GROUP):
         try:
             found.setdefault(entry.name, entry.load())
         except Exception as error:  # importing can raise anything

@@ -1,4 +1,4 @@
-"""What the step loop asks of a device, and the runner that does it in plain torch on a CPU."""
+"""The step executor: the step loop's interface to a device, and its implementation for a CPU."""
 
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -15,33 +15,35 @@ T = TypeVar("T")
 
 
 class Runner(Protocol):
-    def launch(self, plan: StepPlan, on_bands: OnBands | None = None) -> Future[StepResult]:
-        """Starts a step behind all that was launched before, without waiting.
+    """Runs a `ModelRunner`'s work in the order of the calls, without making the caller wait for the device."""
 
-        As each band of layers has its KV in the pages, `on_bands` hears of it: once, on another thread, and before
-        the step is done.
+    def launch(self, plan: StepPlan, on_bands: OnBands | None = None) -> Future[StepResult]:
+        """Starts a step.
+
+        `on_bands` is called as each band of layers has its KV in the pages: once for each band, on another thread, and
+        before the step is done.
         """
         ...
 
     def do(self, chores: Chores) -> Future[StepResult]: ...
 
     def between_steps(self, launch: Callable[[], Callable[[], T]]) -> Future[T]:
-        """Any other work for the device, in its turn. What `launch` returns is called once that is done."""
+        """Starts any other work on the device. The function that `launch` returns is called once that is done."""
         ...
 
 
 class CpuRunner:
-    """Computes on a thread of its own, so that to the step loop a CPU is a device like any other."""
+    """Computes on a thread of its own, so that the step loop can treat a CPU like any other device."""
 
-    def __init__(self, work: DeviceWork) -> None:
-        self._work = work
+    def __init__(self, runner: DeviceWork) -> None:
+        self._runner = runner
         self._thread = ThreadPoolExecutor(1, "step", torch.set_num_threads, (torch.get_num_threads(),))
 
     def launch(self, plan: StepPlan, on_bands: OnBands | None = None) -> Future[StepResult]:
-        return self.between_steps(partial(self._work.step, plan, on_bands))
+        return self.between_steps(partial(self._runner.step, plan, on_bands))
 
     def do(self, chores: Chores) -> Future[StepResult]:
-        return self.between_steps(partial(self._work.do, chores))
+        return self.between_steps(partial(self._runner.do, chores))
 
     def between_steps(self, launch: Callable[[], Callable[[], T]]) -> Future[T]:
         return self._thread.submit(torch.inference_mode()(lambda: launch()()))

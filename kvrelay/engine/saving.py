@@ -1,4 +1,7 @@
-"""Saves a rank's weights as it holds them, so that a start has nothing to cut, round or hash."""
+"""Writes a sharded save: each rank's weights as it holds them, so that a start has nothing to shard, quantize or hash.
+
+`checkpoint/sharded_save.py` has the format, and `sources.ShardedSource` reads it.
+"""
 
 import re
 from collections import defaultdict
@@ -36,10 +39,10 @@ PATTERN = "model-rank-{rank}-part-{part}.safetensors"
 MAX_SIZE = 2**31  # bytes; a file is built in host memory, where it takes up to three times its size
 
 _SMALLEST_SIZE = 2**12
-_ENTRY_BYTES = 200  # at most, in a file's header, beside a tensor's key, which its checksum repeats
+_ENTRY_BYTES = 200  # at most, for a tensor in a file's header, beside its key, which appears twice
 
 
-class _Cut(NamedTuple):
+class _Piece(NamedTuple):
     name: str
     bounds: Bounds
     values: Tensor
@@ -59,40 +62,40 @@ class _Cut(NamedTuple):
 
 
 def save_sharded(
-    resident: Resident,
-    saved: Saved,
+    weights: Resident,
+    checkpoint: Saved,
     shard: Shard,
     url_or_folder: str,
     digest: str,
     pattern: str | None = None,
     max_size: int | None = None,
 ) -> list[str]:
-    """Returns the files of weights that it wrote: none, if a whole save with this digest is there already.
+    """Returns the weight files that this rank wrote: none, if a complete save with this digest is there already.
 
-    Steps may run meanwhile, but the weights must not change. The save is whole once every rank has returned.
+    Steps may run meanwhile, but the weights must not change. The save is complete once every rank has returned.
     """
     pattern, max_size = PATTERN if pattern is None else pattern, MAX_SIZE if max_size is None else max_size
     _check_options(pattern, max_size)
-    location, weights = Location(url_or_folder), (digest, str(resident.dtype).removeprefix("torch."), resident.fp8)
-    # So that no file is ever replaced by one with other contents.
-    contents = sha256(msgspec.json.encode([weights, pattern, max_size, "xxh3"])).hexdigest()
+    location, identity = Location(url_or_folder), (digest, str(weights.dtype).removeprefix("torch."), weights.fp8)
+    # The folder is named after its contents, so that no file is ever replaced by a different one.
+    contents = sha256(msgspec.json.encode([identity, pattern, max_size, "xxh3"])).hexdigest()
     folder = f"ranks-{shard.ranks}-{contents[:12]}"
-    manifest = Manifest(FORMAT, shard.ranks, *weights, folder, text_files(saved.folder))
-    if _is_saved(location, manifest, saved):
+    manifest = Manifest(FORMAT, shard.ranks, *identity, folder, text_files(checkpoint.folder))
+    if _is_saved(location, manifest, checkpoint):
         _verify_share(location, shard)
         return []
-    index = Index({}, resident.shapes, defaultdict(list))
-    for part, cuts in enumerate(_files(resident, max_size)):
+    index = Index({}, weights.shapes, defaultdict(list))
+    for part, pieces in enumerate(_group_into_files(weights, max_size)):
         file = pattern.format(rank=shard.rank, part=part)
-        checksums = {cut.key: checksum(digest, cut.values, cut.scales) for cut in cuts}
-        data = save({key: tensor for cut in cuts for key, tensor in cut.tensors.items()}, checksums)
+        checksums = {piece.key: checksum(digest, piece.values, piece.scales) for piece in pieces}
+        data = save({key: tensor for piece in pieces for key, tensor in piece.tensors.items()}, checksums)
         location.write(f"{folder}/{file}", data)
         index.sizes[file] = len(data)
-        for cut in cuts:
-            index.pieces[cut.name].append(Piece(file, cut.key, cut.bounds))
+        for piece in pieces:
+            index.pieces[piece.name].append(Piece(file, piece.key, piece.bounds))
     location.write(manifest.index(shard.rank), msgspec.json.encode(index))
-    if shard.rank == 0 and not _is_saved(location, manifest, saved):  # another node may have been quicker
-        source = Location(str(saved.folder))
+    if shard.rank == 0 and not _is_saved(location, manifest, checkpoint):  # another node may have been quicker
+        source = Location(str(checkpoint.folder))
         for name in manifest.texts:
             location.write(name, source.read(name))
         location.write(MANIFEST, msgspec.json.format(msgspec.json.encode(manifest)))
@@ -100,8 +103,8 @@ def save_sharded(
 
 
 def _check_options(pattern: str, max_size: int) -> None:
-    bare = pattern.replace("{rank}", "0").replace("{part}", "0")
-    if "{rank}" not in pattern or "{part}" not in pattern or not re.fullmatch(rf"{NAME}\.safetensors", bare):
+    example = pattern.replace("{rank}", "0").replace("{part}", "0")
+    if "{rank}" not in pattern or "{part}" not in pattern or not re.fullmatch(rf"{NAME}\.safetensors", example):
         raise StartupError(f"`pattern` must be a file's name with {{rank}} and {{part}}, as {PATTERN} is: {pattern!r}")
     if not re.search(r"\{(rank|part)\}.*[^\d].*\{(rank|part)\}", pattern):
         raise StartupError(f"`pattern` must keep {{rank}} and {{part}} apart: {pattern!r}")
@@ -109,10 +112,10 @@ def _check_options(pattern: str, max_size: int) -> None:
         raise StartupError(f"`max_size` must be at least {_SMALLEST_SIZE} bytes, not {max_size}")
 
 
-def _is_saved(location: Location, ours: Manifest, saved: Saved) -> bool:
-    """Refuses a place that holds other weights."""
+def _is_saved(location: Location, ours: Manifest, checkpoint: Saved) -> bool:
+    """Whether the location has a complete save of these weights. Refuses one that holds other weights."""
     if not location.has(MANIFEST):
-        config = Location(str(saved.folder)).read("config.json")
+        config = Location(str(checkpoint.folder)).read("config.json")
         if any(map(location.has, PLAIN_WEIGHTS)) or (
             location.has("config.json") and location.read("config.json") != config
         ):
@@ -127,50 +130,52 @@ def _is_saved(location: Location, ours: Manifest, saved: Saved) -> bool:
 
 
 def _verify_share(location: Location, shard: Shard) -> None:
-    """A save that is already there stands for ours only if it is undamaged. The ranks share the reading."""
-    shards = whole_save(location, read_manifest(location))
+    """An existing save can stand for ours only if it is undamaged. Each rank verifies a share of it."""
+    existing = whole_save(location, read_manifest(location))
     with ExitStack() as stack:
-        source = ShardedSource(shards, shard.rank, stack)
-        for index in shards.indexes[shard.rank :: shard.ranks]:
+        source = ShardedSource(existing, shard.rank, stack)
+        for index in existing.indexes[shard.rank :: shard.ranks]:
             for piece in (each for pieces in index.pieces.values() for each in pieces):
                 source.verify(piece)
 
 
-def _files(resident: Resident, max_size: int) -> Iterator[list[_Cut]]:
-    cuts, size = list[_Cut](), 0
-    for cut in (each for whole in _cuts(resident) for each in _within(whole, max_size)):
-        if size + cut.size > max_size:
-            yield cuts
-            cuts, size = [], 0
-        cuts.append(cut)
-        size += cut.size
-    yield cuts
+def _group_into_files(weights: Resident, max_size: int) -> Iterator[list[_Piece]]:
+    pieces, size = list[_Piece](), 0
+    for piece in (each for whole in _pieces(weights) for each in _within(whole, max_size)):
+        if size + piece.size > max_size:
+            yield pieces
+            pieces, size = [], 0
+        pieces.append(piece)
+        size += piece.size
+    yield pieces
 
 
-def _cuts(resident: Resident) -> Iterator[_Cut]:
-    for name in resident.shapes:
-        for part, piece in resident.kept(name):
-            bounds, shape = tuple((x.start, x.stop) for x in part), [x.stop - x.start for x in part]
+def _pieces(weights: Resident) -> Iterator[_Piece]:
+    for name in weights.shapes:
+        for slices, piece in weights.kept(name):
+            bounds, shape = tuple((x.start, x.stop) for x in slices), [x.stop - x.start for x in slices]
             if isinstance(piece, Scaled):
-                yield _Cut(name, bounds, piece.values.view(shape), piece.scales.view(*shape[:-1], 1))
+                yield _Piece(name, bounds, piece.values.view(shape), piece.scales.view(*shape[:-1], 1))
             else:
-                yield _Cut(name, bounds, _narrowest(piece).view(shape), None)
+                yield _Piece(name, bounds, _narrowest_exact(piece).view(shape), None)
 
 
-def _narrowest(x: Tensor) -> Tensor:
-    """A CPU computes in float32 what was mostly saved in 16 bits."""
+def _narrowest_exact(x: Tensor) -> Tensor:
+    """A 16-bit copy if that loses nothing: a CPU computes in float32 with weights that mostly came in 16 bits."""
     narrow = (x.to(dtype) for dtype in (torch.bfloat16, torch.float16) if x.dtype == torch.float32)
     return next((each for each in narrow if each.float().equal(x)), x)
 
 
-def _within(cut: _Cut, max_size: int) -> Iterator[_Cut]:
-    """Halved until each part fits into a file."""
-    if cut.size <= max_size:
-        yield cut
+def _within(piece: _Piece, max_size: int) -> Iterator[_Piece]:
+    """Halves a piece until each part fits into a file."""
+    if piece.size <= max_size:
+        yield piece
         return
-    dim = next(dim for dim, size in enumerate(cut.values.shape) if size > 1)
-    (start, stop), half = cut.bounds[dim], cut.values.shape[dim] // 2
+    dim = next(dim for dim, size in enumerate(piece.values.shape) if size > 1)
+    (start, stop), half = piece.bounds[dim], piece.values.shape[dim] // 2
     for first, length in ((0, half), (half, stop - start - half)):
-        bounds = (*cut.bounds[:dim], (start + first, start + first + length), *cut.bounds[dim + 1 :])
-        scales = cut.scales if cut.scales is None or dim == len(bounds) - 1 else cut.scales.narrow(dim, first, length)
-        yield from _within(_Cut(cut.name, bounds, cut.values.narrow(dim, first, length), scales), max_size)
+        bounds = (*piece.bounds[:dim], (start + first, start + first + length), *piece.bounds[dim + 1 :])
+        scales = (
+            piece.scales if piece.scales is None or dim == len(bounds) - 1 else piece.scales.narrow(dim, first, length)
+        )
+        yield from _within(_Piece(piece.name, bounds, piece.values.narrow(dim, first, length), scales), max_size)

@@ -9,7 +9,11 @@ from kvrelay.protocol.extras import Wanted
 
 
 class Scores:
-    """Of a block of logits. Each row is worked out as wide as the widest that is wanted, and is cut on the host."""
+    """The logprobs of a block of logits, encoded as the rows that `OutputOptions` describes.
+
+    Every row is computed as wide as the widest that is asked for, and is cut on the host. After `gather`, the other
+    methods may be called once the device is done.
+    """
 
     def __init__(self, logits: Tensor, wanted: list[Wanted]) -> None:
         """`wanted` has one entry for each row, or one for all."""
@@ -18,7 +22,7 @@ class Scores:
         self._ids = np.array([each.ids + [0] * (chosen - len(each.ids)) for each in wanted], np.int64)
 
     def take(self, tokens: Tensor) -> None:
-        """The tokens that were picked from the rows. The logprobs of all others are let go."""
+        """Keeps the logprobs of each row's token, of its top tokens and of the requested ids, and frees the rest."""
         logprobs = self._logprobs
         del self._logprobs
         top, top_ids = logprobs.topk(self._top)
@@ -27,11 +31,10 @@ class Scores:
         self._table = download(torch.cat([own, top, chosen, top_ids.int().view(torch.float32)], dim=1))
 
     def has_nan(self) -> bool:
-        """Once the device is done. One logit of NaN or of infinity makes all logprobs of its row NaN."""
+        """One logit that is NaN or infinite makes all logprobs of its row NaN."""
         return bool(np.isnan(self._table.numpy()[:, 0]).any())
 
     def rows(self, rows: slice, wanted: Wanted) -> bytes:
-        """Once the device is done."""
         table, chosen, top_ids = self._table.numpy()[rows], 1 + self._top, 1 + self._top + self._ids.shape[1]
         parts = table[:, : 1 + wanted.top], table[:, chosen:][:, : len(wanted.ids)], table[:, top_ids:][:, : wanted.top]
         return np.hstack(parts).tobytes()

@@ -19,28 +19,30 @@ Bounds = tuple[tuple[int, int], ...]
 
 
 class ShardedSource:
-    def __init__(self, shards: Shards, rank: int, stack: ExitStack) -> None:
-        self._location, self._folder, self._stack = Location(shards.url), shards.manifest.folder, stack
+    """Reads a sharded save. At the tensor-parallel size that wrote it, each rank opens only its own files."""
+
+    def __init__(self, save: Shards, rank: int, stack: ExitStack) -> None:
+        self._location, self._folder, self._stack = Location(save.url), save.manifest.folder, stack
         self._files: dict[str, safe_open] = {}
         self._pieces: dict[str, list[Piece]] = defaultdict(list)
-        self._digest, self._verified = shards.manifest.digest, set[Piece]()
-        self.shapes = shards.indexes[0].shapes
-        for index in shards.indexes[rank:] + shards.indexes[:rank]:
+        self._digest, self._verified = save.manifest.digest, set[Piece]()
+        self.shapes = save.indexes[0].shapes
+        for index in save.indexes[rank:] + save.indexes[:rank]:
             for name, pieces in index.pieces.items():
                 self._pieces[name] += pieces
 
     def has(self, name: str) -> bool:
         return name in self.shapes
 
-    def check(self, name: str, shape: Shape, part: Part) -> None:
+    def check(self, name: str, shape: Shape, slices: Part) -> None:
         """A remote file is not fetched for this."""
-        for piece, _ in self._covering(name, shape, _bounds(shape, part)):
+        for piece, _ in self._covering(name, shape, _bounds(shape, slices)):
             if self._location.local:
                 self._tensors(piece)
 
-    def read(self, name: str, shape: Shape, part: Part) -> tuple[Tensor, Tensor | None]:
-        wanted = _bounds(shape, part)
-        found = [(bounds, *self._cut(piece, bounds)) for piece, bounds in self._covering(name, shape, wanted)]
+    def read(self, name: str, shape: Shape, slices: Part) -> tuple[Tensor, Tensor | None]:
+        wanted = _bounds(shape, slices)
+        found = [(bounds, *self._read_piece(piece, bounds)) for piece, bounds in self._covering(name, shape, wanted)]
         if len(found) == 1:
             return found[0][1:]
         size, dtypes = [stop - start for start, stop in wanted], {values.dtype for _, values, _ in found}
@@ -48,16 +50,16 @@ class ShardedSource:
         if any(theirs is not None for _, _, theirs in found):
             by_row = all(bounds[-1] == wanted[-1] for bounds, _, _ in found)
             scales = torch.ones(*size[:-1], 1 if by_row else size[-1])
-        for bounds, their_values, their_scales in found:
-            values[_within(bounds, wanted)] = their_values
-            if scales is not None and their_scales is not None:
-                scales[_within(bounds, wanted)] = their_scales
+        for bounds, piece_values, piece_scales in found:
+            values[_relative_slices(bounds, wanted)] = piece_values
+            if scales is not None and piece_scales is not None:
+                scales[_relative_slices(bounds, wanted)] = piece_scales
         if scales is not None and scales.eq(scales[..., :1]).all():  # rows that were only too long for one file
             scales = scales[..., :1]
         return values, scales
 
     def verify(self, piece: Piece) -> None:
-        """Compares it with its checksum, if its file has any."""
+        """Compares a piece with its checksum, if its file has checksums."""
         if piece in self._verified:
             return
         values, scales = self._tensors(piece)
@@ -67,24 +69,24 @@ class ShardedSource:
         self._verified.add(piece)
 
     def _covering(self, name: str, shape: Shape, wanted: Bounds) -> list[tuple[Piece, Bounds]]:
-        """Each with what it contributes."""
+        """The saved pieces that together cover `wanted`, each with its overlap."""
         if name not in self.shapes:
             raise StartupError(f"the weights in {self._location.url} lack {name}")
         if self.shapes[name] != shape:
             raise StartupError(f"weight {name} has shape {self.shapes[name]}, but the config implies {shape}")
-        found, lacking = [], [wanted] if _is_something(wanted) else []
+        found, missing = [], [wanted] if _is_nonempty(wanted) else []
         for piece in self._pieces[name]:
-            if any(_is_something(_common(piece.bounds, each)) for each in lacking):
-                found.append((piece, _common(piece.bounds, wanted)))
-                lacking = [rest for each in lacking for rest in _without(each, piece.bounds)]
-        if lacking:
+            if any(_is_nonempty(_intersection(piece.bounds, each)) for each in missing):
+                found.append((piece, _intersection(piece.bounds, wanted)))
+                missing = [rest for each in missing for rest in _without(each, piece.bounds)]
+        if missing:
             raise StartupError(f"the weights in {self._location.url} lack a part of {name}")
         return found
 
-    def _cut(self, piece: Piece, bounds: Bounds) -> tuple[Tensor, Tensor | None]:
+    def _read_piece(self, piece: Piece, bounds: Bounds) -> tuple[Tensor, Tensor | None]:
         self.verify(piece)
-        (values, scales), part = self._tensors(piece), _within(bounds, piece.bounds)
-        return values[part], None if scales is None else scales[part[:-1]]
+        (values, scales), slices = self._tensors(piece), _relative_slices(bounds, piece.bounds)
+        return values[slices], None if scales is None else scales[slices[:-1]]
 
     def _tensors(self, piece: Piece) -> tuple[Tensor, Tensor | None]:
         try:
@@ -108,32 +110,32 @@ class ShardedSource:
 
 
 def checksum(digest: str, values: Tensor, scales: Tensor | None) -> str:
-    """It starts from the weights' digest, so that a file of another save does not pass."""
+    """A piece's checksum. The weights' digest is part of it, so that a file of another save does not pass."""
     hashed = xxh3_64(f"{digest} {values.dtype}".encode())
     for tensor in (values,) if scales is None else (values, scales):
         hashed.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
     return hashed.hexdigest()
 
 
-def _bounds(shape: Shape, part: Part) -> Bounds:
-    return (*((each.start, each.stop) for each in part), *((0, size) for size in shape[len(part) :]))
+def _bounds(shape: Shape, slices: Part) -> Bounds:
+    return (*((each.start, each.stop) for each in slices), *((0, size) for size in shape[len(slices) :]))
 
 
-def _within(inner: Bounds, outer: Bounds) -> Part:
+def _relative_slices(inner: Bounds, outer: Bounds) -> Part:
     return tuple(slice(start - first, stop - first) for (start, stop), (first, _) in zip(inner, outer, strict=True))
 
 
-def _common(one: Bounds, other: Bounds) -> Bounds:
+def _intersection(one: Bounds, other: Bounds) -> Bounds:
     return tuple((max(a, c), min(b, d)) for (a, b), (c, d) in zip(one, other, strict=True))
 
 
-def _is_something(bounds: Bounds) -> bool:
+def _is_nonempty(bounds: Bounds) -> bool:
     return all(start < stop for start, stop in bounds)
 
 
 def _without(whole: Bounds, hole: Bounds) -> list[Bounds]:
-    """What lies before and behind the hole, in each dimension in turn."""
-    if not _is_something(hole := _common(whole, hole)):
+    """Boxes that cover `whole` except for `hole`: what lies before and after the hole, in each dimension in turn."""
+    if not _is_nonempty(hole := _intersection(whole, hole)):
         return [whole]
     sides = [(dim, side) for dim, (a, b) in enumerate(whole) for side in ((a, hole[dim][0]), (hole[dim][1], b))]
     return [(*hole[:dim], side, *whole[dim + 1 :]) for dim, side in sides if side[0] < side[1]]

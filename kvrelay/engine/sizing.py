@@ -18,16 +18,18 @@ from kvrelay.protocol.errors import StartupError
 from kvrelay.scheduler.limits import Guessing
 from kvrelay.settings import GIB, MEMORY_SHARE, NodeSettings
 
-STAGING_BYTES = 2**26  # on the device, for each direction of the copies to and from host memory
-PATTERN_BYTES = 2**14  # of the test pattern that shows whether a link works, for each head and slot
+STAGING_BYTES = 2**26  # of device memory, for each direction of the copies to and from the host cache
+PATTERN_BYTES = 2**14  # of the link test's pattern, for each head and slot
 
 _CPU_KV_TOKENS, _CPU_STATES = 8192, 64
-_PASSAGE_TOKENS = 32_768  # of host memory, if storage is given without any
+_DEFAULT_HOST_TOKENS = 32_768  # of host cache, if a storage tier is given without one: pages pass through it
 _CUDA_OVERHEAD = 1.5 * GIB  # the context, library workspaces and graphs
-_SCORING_ROWS = 1024  # of logits, which is what a block of them takes with its logprobs in float32
-_FEWEST_BANDS = 6  # thicker bands make longer ranges, but leave more to send when a prefill ends
-_WINDOW_SHARE = 1 / 2  # of the pages
-_STATE_SHARE = 3 / 4  # of the memory; in Granite 4 and Bamba, that leaves each stream KV for 5,000 to 10,000 tokens
+_LOGPROB_ROWS = 1024  # rows of logits that take as much memory as one block with its logprobs in float32
+_MIN_BANDS = 6  # thicker bands make longer ranges, but leave more to send when a prefill ends
+_WINDOW_SHARE = 1 / 2  # the state pool's size for sliding windows, relative to the main pool's pages
+# The most of the cache's memory that recurrent states take. In Granite 4 and Bamba, that leaves each stream KV for
+# 5,000 to 10,000 tokens.
+_STATE_SHARE = 3 / 4
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,16 +48,17 @@ class Sizes:
 
     @property
     def max_tokens(self) -> int:
-        """Of one sequence."""
+        """The longest sequence that both the model and the pool allow."""
         return min(self.max_model_len, self.pages * self.page_size)
 
     @property
     def max_spans(self) -> int:
-        """In one step."""
+        """The most spans of one step: one for each sequence, and one for each draft token."""
         return self.slots + (min(self.slots, self.guessing.batch) * self.guessing.tokens if self.guessing else 0)
 
     @property
     def kept_rows(self) -> int:
+        """The rows of logits that can wait for deferred sampling."""
         return self.slots * (1 + self.guessing.tokens if self.guessing else 1)
 
     def pages_of(self, kind: Kind) -> int:
@@ -66,15 +69,15 @@ class Sizes:
 
 
 def choose_sizes(settings: NodeSettings, config: ModelConfig, shard: Shard, draft: ModelConfig | None = None) -> Sizes:
-    device, ours = find_device(settings.device), config.sharded(shard)
+    device, rank_config = find_device(settings.device), config.sharded(shard)
     if (settings.max_model_len or 0) > config.max_position_embeddings:
         raise StartupError(
             f"--max-model-len {settings.max_model_len} exceeds the model's {config.max_position_embeddings}"
         )
-    precision, step_tokens = choose_precision(settings, ours, device), choose_step_tokens(settings, device)
-    if draft:  # only for its refusals, as it takes the model's types
+    precision, step_tokens = choose_precision(settings, rank_config, device), choose_step_tokens(settings, device)
+    if draft:  # only to validate it, as the draft model takes the target's data types
         choose_precision(replace(settings, quantization="fp8" if precision.fp8_weights else "none"), draft, device)
-    is_guessing = draft or settings.draft_lookup
+    is_speculative = draft or settings.draft_lookup
     sizes = Sizes(
         device=device,
         precision=precision,
@@ -84,13 +87,14 @@ def choose_sizes(settings: NodeSettings, config: ModelConfig, shard: Shard, draf
         slots=settings.max_sequences,
         step_tokens=step_tokens,
         tail=choose_reach(config, settings.page_size, step_tokens),
-        guessing=Guessing(settings.draft_tokens, settings.draft_batch, draft is not None) if is_guessing else None,
+        guessing=Guessing(settings.draft_tokens, settings.draft_batch, draft is not None) if is_speculative else None,
         adapters=room_for(settings),
     )
-    return _with_pages(sizes, settings, [ours, *filter(None, [draft])], config.vocab_size)
+    return _with_pages(sizes, settings, [rank_config, *filter(None, [draft])], config.vocab_size)
 
 
 def choose_reach(config: ModelConfig, page_size: int, step_tokens: int) -> Reach | None:
+    """The retention policy of the state pool, or None if the model has only full attention."""
     if "recurrent" in config.layer_kinds:
         return Reach(page_size, step_tokens)
     return Reach(page_size, step_tokens, config.sliding_window) if "window" in config.layer_kinds else None
@@ -102,7 +106,7 @@ def _with_pages(sizes: Sizes, settings: NodeSettings, models: list[ModelConfig],
     budget = int(free * MEMORY_SHARE if settings.memory is None else min(free, settings.memory * GIB))
     weights = sum(precision.weight_bytes(model, device) for model in models)
     weights += sizes.adapters.values(models[0]) * precision.dtype.itemsize if sizes.adapters else 0
-    logit_rows = 2 * len(models) * sizes.max_spans + sizes.kept_rows + _SCORING_ROWS  # a step's, gathered and not
+    logit_rows = 2 * len(models) * sizes.max_spans + sizes.kept_rows + _LOGPROB_ROWS  # a step's, gathered and not
     # Twice a layer's widest moment, as the allocator keeps blocks of sizes that it has seen.
     widest = max(model.widest for model in models)  # a draft is not split, so it may be wider than a rank's part
     working = (2 * sizes.step_tokens * widest + logit_rows * vocab_size) * precision.dtype.itemsize
@@ -172,14 +176,15 @@ def choose_step_tokens(settings: NodeSettings, device: torch.device) -> int:
 
 
 def host_pages(settings: NodeSettings, pages: int) -> int:
-    """Under a pool of that many."""
+    """The size of the host cache, under a device pool of `pages`."""
     if settings.host_cache_tokens and settings.host_cache_ratio:
         raise StartupError("give --host-cache-tokens or --host-cache-ratio, not both")
     tokens = settings.host_cache_tokens or settings.host_cache_ratio * pages * settings.page_size
     if not tokens and (settings.disk_cache or settings.mooncake_store):
-        tokens = min(_PASSAGE_TOKENS, pages * settings.page_size)
+        tokens = min(_DEFAULT_HOST_TOKENS, pages * settings.page_size)
     return math.ceil(tokens / settings.page_size)
 
 
 def band_layers(layers: int) -> int:
-    return max(size for size in range(1, max(1, layers // _FEWEST_BANDS) + 1) if layers % size == 0)
+    """The most layers that divide `layers` evenly into at least `_MIN_BANDS` bands, or else 1."""
+    return max(size for size in range(1, max(1, layers // _MIN_BANDS) + 1) if layers % size == 0)

@@ -23,85 +23,91 @@ from kvrelay.protocol.errors import StartupError
 class Source(Protocol):
     def has(self, name: str) -> bool: ...
 
-    def check(self, name: str, shape: Shape, part: Part) -> None:
+    def check(self, name: str, shape: Shape, slices: Part) -> None:
         """Raises what `read` would, at little cost."""
 
-    def read(self, name: str, shape: Shape, part: Part) -> tuple[Tensor, Tensor | None]:
-        """Values, and for 8-bit ones their scales: one for each row or each value. Both may be views of a file."""
+    def read(self, name: str, shape: Shape, slices: Part) -> tuple[Tensor, Tensor | None]:
+        """A slice of a tensor, and for FP8 its scales: one for each row or each value. Both may be views of a file."""
 
 
 @contextmanager
-def open_source(saved: Saved, device: torch.device, rank: int) -> Iterator[Source]:
+def open_source(checkpoint: Saved, device: torch.device, rank: int) -> Iterator[Source]:
     with ExitStack() as stack:
-        block = saved.config.fp8.block if saved.config.fp8 else None
-        if saved.is_sharded:
-            yield ShardedSource(find_shards(saved.folder), rank, stack)
+        block = checkpoint.config.fp8.block if checkpoint.config.fp8 else None
+        if checkpoint.is_sharded:
+            yield ShardedSource(find_shards(checkpoint.folder), rank, stack)
         else:
-            yield _Files(saved.files, block, stack) if saved.files else _Seeds(device)
+            yield _SafetensorsSource(checkpoint.files, block, stack) if checkpoint.files else _RandomSource(device)
 
 
-class _Files:
+class _SafetensorsSource:
     def __init__(self, files: list[Path], block: Block | None, stack: ExitStack) -> None:
         self._folder, self._block = files[0].parent, block
-        self._places: dict[str, tuple[safe_open, str]] = {}  # by bare name: the file, and the name in it
+        self._locations: dict[str, tuple[safe_open, str]] = {}  # by name without the prefix: the file and the full name
         for path in files:
             try:
                 file = stack.enter_context(safe_open(path, framework="pt"))
             except (SafetensorError, OSError) as error:
                 raise StartupError(f"cannot read {path}: {error}") from error
-            self._places |= {bare(name): (file, name) for name in file.keys()}  # noqa: SIM118
+            self._locations |= {bare(name): (file, name) for name in file.keys()}  # noqa: SIM118
 
     def has(self, name: str) -> bool:
-        return bare(name) in self._places
+        return bare(name) in self._locations
 
-    def check(self, name: str, shape: Shape, part: Part) -> None:
-        self.read(name, shape, tuple(slice(each.start, each.start + 1) for each in part))
+    def check(self, name: str, shape: Shape, slices: Part) -> None:
+        self.read(name, shape, tuple(slice(each.start, each.start + 1) for each in slices))
 
-    def read(self, name: str, shape: Shape, part: Part) -> tuple[Tensor, Tensor | None]:
-        if bare(name) not in self._places:
+    def read(self, name: str, shape: Shape, slices: Part) -> tuple[Tensor, Tensor | None]:
+        if bare(name) not in self._locations:
             raise StartupError(f"the weights in {self._folder} lack {name}")
-        file, name = self._places[bare(name)]
+        file, name = self._locations[bare(name)]
         saved = file.get_slice(name)
         if tuple(saved.get_shape()) != shape:
             raise StartupError(f"weight {name} has shape {tuple(saved.get_shape())}, but the config implies {shape}")
-        values: Tensor = saved[part] if part else file.get_tensor(name)
+        values: Tensor = saved[slices] if slices else file.get_tensor(name)
         if not values.is_floating_point():
             raise StartupError(f"weight {name} is {values.dtype}; integer weights are not supported")
-        return values, self._scales(name, shape, part) if values.itemsize == 1 else None
+        return values, self._scales(name, shape, slices) if values.itemsize == 1 else None
 
-    def _scales(self, weight: str, shape: Shape, part: Part) -> Tensor:
-        # In spite of its name, the second is a multiplier too.
-        name = next((each for each in (f"{weight}_scale", f"{weight}_scale_inv") if bare(each) in self._places), None)
+    def _scales(self, weight: str, shape: Shape, slices: Part) -> Tensor:
+        # In spite of its name, `_scale_inv` is a multiplier too.
+        name = next(
+            (each for each in (f"{weight}_scale", f"{weight}_scale_inv") if bare(each) in self._locations), None
+        )
         if name is None:
             raise StartupError(f"the weights in {self._folder} lack {weight}_scale")
-        file, name = self._places[bare(name)]
+        file, name = self._locations[bare(name)]
         scales: Tensor = file.get_tensor(name)
         if scales.shape in ((), (1,), (1, 1), shape[:1], (shape[0], 1)):
-            return scales.reshape(-1, 1).expand(shape[0], 1)[part[:1]]
+            return scales.reshape(-1, 1).expand(shape[0], 1)[slices[:1]]
         if self._block and len(shape) == 2:
             rows, columns = torch.arange(shape[0]) // self._block[0], torch.arange(shape[1]) // self._block[1]
             if scales.shape == (int(rows[-1]) + 1, int(columns[-1]) + 1):
-                return scales[rows[part[:1]]][:, columns[part[1:]]]
+                return scales[rows[slices[:1]]][:, columns[slices[1:]]]
         raise StartupError(f"{name} has shape {tuple(scales.shape)}, which fits neither rows nor the config's blocks")
 
 
-class _Seeds:
+class _RandomSource:
+    """Random weights for `--load-format dummy`, seeded by each tensor's name."""
+
     def __init__(self, device: torch.device) -> None:
-        self._draw = partial(_draw, device)
-        self._stacks = lru_cache(2)(self._draw)  # a layer's experts may be read from two tensors in turn
+        self._random_tensor = partial(_random_tensor, device)
+        self._cached_tensor = lru_cache(2)(
+            self._random_tensor
+        )  # a layer's experts may be read from two tensors in turn
 
     def has(self, name: str) -> bool:
         return True
 
-    def check(self, name: str, shape: Shape, part: Part) -> None:
-        """Any can be drawn."""
+    def check(self, name: str, shape: Shape, slices: Part) -> None:
+        """Any tensor can be generated."""
 
-    def read(self, name: str, shape: Shape, part: Part) -> tuple[Tensor, None]:
-        return (self._stacks if len(shape) == 3 else self._draw)(name, shape)[part], None
+    def read(self, name: str, shape: Shape, slices: Part) -> tuple[Tensor, None]:
+        return (self._cached_tensor if len(shape) == 3 else self._random_tensor)(name, shape)[slices], None
 
 
-def _draw(device: torch.device, name: str, shape: Shape) -> Tensor:
-    """Each tensor is drawn whole, so that the model is the same however it is split."""
+def _random_tensor(device: torch.device, name: str, shape: Shape) -> Tensor:
+    """Each tensor is generated whole, so that the model is the same at every tensor-parallel size."""
     if name.endswith("norm.weight"):
         return torch.ones(shape, device=device)
     generator = torch.Generator(device).manual_seed(zlib.crc32(name.encode()))

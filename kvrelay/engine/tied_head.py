@@ -11,19 +11,26 @@ _ROWS_AT_ONCE = 16_384
 
 
 class SentHead:
-    """It keeps a checksum of each row, as the embedding may come in a later call of the update."""
+    """Compares an LM head that an update has sent with the tied embedding that the model uses in its place.
+
+    Only a checksum of each row is kept, as the embedding may come in a later call of the update.
+    """
 
     @torch.inference_mode()
-    def __init__(self, name: str, head: Tensor, places: Places) -> None:
+    def __init__(self, name: str, head: Tensor, registry: Places) -> None:
         self._name = name
-        alike = [held[0] for each, held in places.held.items() if held and places.shapes[each] == head.shape]
-        self._checksums = [(place, _row_checksums(head[place.part], place)) for place in alike if not place.form.fp8]
+        candidates = [
+            entries[0] for each, entries in registry.held.items() if entries and registry.shapes[each] == head.shape
+        ]
+        self._checksums = [
+            (entry, _row_checksums(head[entry.part], entry)) for entry in candidates if not entry.form.fp8
+        ]
 
     @torch.inference_mode()
     def check(self) -> None:
-        """Call it once all tensors of the update are written. Each rank compares its own rows."""
-        for place, sent in self._checksums:
-            if _row_checksums(values_of(place.home.get()), place).cpu().equal(sent.cpu()):
+        """To be called once all tensors of the update are written. Each rank compares its own rows."""
+        for entry, sent in self._checksums:
+            if _row_checksums(values_of(entry.home.get()), entry).cpu().equal(sent.cpu()):
                 return
         raise StartupError(
             f"the model has `tie_word_embeddings`, but {self._name} differs from its embedding; "
@@ -31,7 +38,10 @@ class SentHead:
         )
 
 
-def _row_checksums(rows: Tensor, place: Place) -> Tensor:
-    """Of the values in bfloat16, like the check of a checkpoint. Integer sums are the same on every device."""
-    blocks = (block.to(place.form.dtype).bfloat16().view(torch.int16) for block in rows.split(_ROWS_AT_ONCE))
+def _row_checksums(rows: Tensor, entry: Place) -> Tensor:
+    """Sums the bits of each row in bfloat16, the type that a checkpoint's head is compared in.
+
+    Integer sums are the same on every device.
+    """
+    blocks = (block.to(entry.form.dtype).bfloat16().view(torch.int16) for block in rows.split(_ROWS_AT_ONCE))
     return torch.cat([block.sum(1, dtype=torch.int16) for block in blocks])

@@ -6,10 +6,11 @@ from torch import Tensor
 
 
 def upload(array: np.ndarray, device: torch.device) -> Tensor:
+    """Copies a small array to the device, without waiting for it."""
     tensor = torch.from_numpy(array)
     return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
 
 
 def download(tensor: Tensor) -> Tensor:
-    """The copy may be read once the device has done all that has been launched so far."""
+    """Starts a copy to the host, which may be read once the device has done all that has been launched so far."""
     return tensor.to("cpu", non_blocking=True, copy=True)

@@ -1,6 +1,7 @@
-"""Gives a model its weights, and notes where each piece lies, so that it can be replaced later.
+"""The weight loader: gives a model its shards of a checkpoint, and registers each so that it can be updated in place.
 
-A model therefore uses what it is given, or views of it. Whatever else it makes of weights goes through `derived`.
+A model must therefore compute with the tensors that it is given, or with views of them. Anything else that it makes
+from weights goes through `WeightLoader.derived`.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -23,9 +24,11 @@ from kvrelay.engine.sources import Source, open_source
 
 
 class Read(NamedTuple):
+    """This rank's shard of a checkpoint tensor."""
+
     name: str
-    shape: Shape  # of the whole
-    ranges: tuple[range, ...] = ()  # of the leading dimensions
+    shape: Shape  # of the whole tensor
+    ranges: tuple[range, ...] = ()  # of the leading dimensions; the others are read whole
 
     @property
     def part(self) -> Part:
@@ -42,66 +45,66 @@ class Weights:
     fp8: bool
     on_progress: Callable[[int], None]
 
-    def take(self, name: str, shape: Shape, *part: range) -> Tensor:
-        """Reads only `part` of the leading dimensions."""
-        read, form = Read(name, shape, part), Form(self.device, self.dtype, False)
-        return self.hold(read, values_of(self._read(read, form)))
+    def take(self, name: str, shape: Shape, *ranges: range) -> Tensor:
+        """Loads a tensor, or only the given ranges of its leading dimensions. It is never quantized."""
+        spec, weight_format = Read(name, shape, ranges), Form(self.device, self.dtype, False)
+        return self.hold(spec, values_of(self._read(spec, weight_format)))
 
-    def hold(self, read: Read, tensor: Tensor) -> Tensor:
-        """Notes that `tensor` is that piece."""
-        place = Place(read.part, Form(self.device, tensor.dtype, False), Rows([tensor]), 0)
-        self.places.add(read.name, read.shape, place)
-        self.places.taken[id(tensor)] = read.name, place
+    def hold(self, spec: Read, tensor: Tensor) -> Tensor:
+        """Registers a tensor that has been loaded by other means."""
+        entry = Place(spec.part, Form(self.device, tensor.dtype, False), Rows([tensor]), 0)
+        self.places.add(spec.name, spec.shape, entry)
+        self.places.taken[id(tensor)] = spec.name, entry
         return tensor
 
-    def stacked(self, reads: Sequence[Read | Tensor], fp8: bool = False) -> Rows:
-        """Their rows, one under the other. A tensor among them is a constant."""
-        form = Form(self.device, self.dtype, fp8)
-        pieces = [self._read(each, form) if isinstance(each, Read) else each for each in reads]
-        rows = Rows([each.flatten(0, -2) if isinstance(each, Tensor) and each.dim() > 2 else each for each in pieces])
-        for number, read in enumerate(reads):
-            if isinstance(read, Read):
-                self.places.add(read.name, read.shape, Place(read.part, form, rows, number))
-        return rows
+    def stacked(self, specs: Sequence[Read | Tensor], fp8: bool = False) -> Rows:
+        """Loads several shards into one fused weight, concatenated by rows. A tensor among them is a constant."""
+        weight_format = Form(self.device, self.dtype, fp8)
+        pieces = [self._read(each, weight_format) if isinstance(each, Read) else each for each in specs]
+        fused = Rows([each.flatten(0, -2) if isinstance(each, Tensor) and each.dim() > 2 else each for each in pieces])
+        for position, spec in enumerate(specs):
+            if isinstance(spec, Read):
+                self.places.add(spec.name, spec.shape, Place(spec.part, weight_format, fused, position))
+        return fused
 
     def projection(self, matrices: Sequence[Read], biases: Sequence[Read | Tensor] = ()) -> Projection:
-        """Of a layer, so in FP8 if that is on."""
+        """Loads the weight and the bias of a linear layer. The weight is quantized to FP8 if that is on."""
         return Projection(self.stacked(matrices, self.fp8), self.stacked(biases) if biases else None)
 
-    def tied(self, taken: Tensor) -> Rows:
-        """For a product with a tensor that has another use as well."""
-        name, place = self.places.taken[id(taken)]
-        self.places.held[name].append(place._replace(rows=(rows := Rows([taken]))))
-        return rows
+    def tied(self, tensor: Tensor) -> Rows:
+        """A GEMM weight that is tied to a loaded tensor, as an LM head is to the embedding. An update sets both."""
+        name, entry = self.places.taken[id(tensor)]
+        self.places.held[name].append(entry._replace(rows=(fused := Rows([tensor]))))
+        return fused
 
-    def derived(self, function: Callable[..., Tensor], *taken: Tensor) -> Tensor:
-        """`function(*taken)`, and so again whenever one of those is replaced. Both are kept: for small ones only."""
-        result = function(*taken)
+    def derived(self, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+        """`function(*inputs)`, recomputed in place when an input is updated. The inputs are kept, so must be small."""
+        result = function(*inputs)
         self.places.others.append(result)
-        for name in {self.places.taken[id(each)][0] for each in taken}:
-            self.places.followers[name].append(lambda: result.copy_(function(*taken)))
+        for name in {self.places.taken[id(each)][0] for each in inputs}:
+            self.places.followers[name].append(lambda: result.copy_(function(*inputs)))
         return result
 
-    def _read(self, read: Read, form: Form) -> Matrix:
-        given = self.source.read(read.name, read.shape, read.part)
+    def _read(self, spec: Read, weight_format: Form) -> Matrix:
+        given = self.source.read(spec.name, spec.shape, spec.part)
         self.on_progress(given[0].numel())
-        theirs = {each.untyped_storage().data_ptr() for each in given if each is not None}
+        source_memory = {each.untyped_storage().data_ptr() for each in given if each is not None}
 
         def own(x: Tensor) -> Tensor:
-            """So that the files can be unmapped."""
-            is_theirs = x.untyped_storage().data_ptr() in theirs
-            return x.clone(memory_format=torch.contiguous_format) if is_theirs else x.contiguous()
+            """A contiguous tensor that shares no memory with the source, so that its files can be unmapped."""
+            is_shared = x.untyped_storage().data_ptr() in source_memory
+            return x.clone(memory_format=torch.contiguous_format) if is_shared else x.contiguous()
 
-        return mapped(own, form.of(*given))
+        return mapped(own, weight_format.of(*given))
 
 
 @contextmanager
-def open_weights(saved: Saved, sizes: Sizes, places: Places, parameters: int) -> Iterator[Weights]:
-    """A progress bar shows while that many are taken."""
+def open_weights(checkpoint: Saved, sizes: Sizes, registry: Places, parameters: int) -> Iterator[Weights]:
+    """Shows a progress bar that runs up to `parameters`."""
     console, precision = Console(stderr=True), sizes.precision
     with (
-        open_source(saved, sizes.device, places.rank) as source,
+        open_source(checkpoint, sizes.device, registry.rank) as source,
         Progress(console=console, disable=not console.is_terminal) as bar,
     ):
         advance = partial(bar.advance, bar.add_task("Loading weights", total=parameters))
-        yield Weights(source, places, sizes.device, precision.dtype, precision.fp8_weights, advance)
+        yield Weights(source, registry, sizes.device, precision.dtype, precision.fp8_weights, advance)

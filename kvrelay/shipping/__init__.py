@@ -1,1 +1,1 @@
-"""Both ends of the ways by which weights travel from a trainer, or another node, to a node."""
+"""Weight sync: both ends of sending weights from a trainer or another node to a node, by broadcast or by IPC."""

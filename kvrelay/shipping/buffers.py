@@ -17,17 +17,19 @@ _COUNTERS = 10_000  # in each of torch's files of reference counts
 
 
 class Unmap(msgspec.Struct, tag="unmap"):
-    """Lets the sender free one buffer before it makes a larger one."""
+    """Asks receivers to unmap the buffer, so that the sender can free it before it makes a larger one."""
 
 
 class Entry(msgspec.Struct):
+    """Where one tensor lies in the buffer."""
+
     name: str
     dtype: str
     shape: tuple[int, ...]
     offset: int
 
 
-class _Reduced(msgspec.Struct, array_like=True):
+class _ReducedTensor(msgspec.Struct, array_like=True):
     """What torch's `reduce_tensor` gives for a tensor on a GPU."""
 
     tensor_class: str
@@ -46,22 +48,22 @@ class _Reduced(msgspec.Struct, array_like=True):
 
 
 class Buffer:
-    """Holds one mapping at a time."""
+    """The receiver's mapping of the sender's buffer. There is one mapping at a time."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._memory: Tensor | None = None
         self._mapping: GpuMapping | None = None
-        self._reduced: _Reduced | None = None
+        self._reduced: _ReducedTensor | None = None
 
     def map(self, message: Any) -> None:
         self.unmap()
         handle: HostHandle | GpuHandle | Unmap
         if isinstance(message, tuple) and len(message) == 2 and message[0] == _REBUILD:
-            self._reduced = _typed(message[1], _Reduced)
+            self._reduced = _convert_message(message[1], _ReducedTensor)
             handle = _handle_in(self._reduced)
         else:
-            handle = _typed(message, HostHandle | GpuHandle | Unmap)
+            handle = _convert_message(message, HostHandle | GpuHandle | Unmap)
         try:
             if isinstance(handle, HostHandle):  # it is unmapped with its last view, so none can dangle
                 self._memory = torch.frombuffer(map_host(handle), dtype=torch.uint8)
@@ -73,7 +75,7 @@ class Buffer:
     def cut(self, message: Any) -> list[tuple[str, Tensor]]:
         if (memory := self._memory) is None:
             raise RequestError("the sender listed tensors without a buffer; does another process use its address?")
-        return [(entry.name, _view(memory, entry)) for entry in _typed(message, list[Entry])]
+        return [(entry.name, _view(memory, entry)) for entry in _convert_message(message, list[Entry])]
 
     def settle(self) -> None:
         """Waits for whatever still reads the buffer."""
@@ -98,10 +100,11 @@ class Buffer:
         return tensor_at(self._mapping.address, handle.size, self._device)
 
 
-def _handle_in(reduced: _Reduced) -> GpuHandle:
+def _handle_in(reduced: _ReducedTensor) -> GpuHandle:
     if (reduced.dtype, reduced.strides) != ("torch.uint8", (1,)):
         raise RequestError("the sender's buffer must be a contiguous tensor of uint8")
-    if len(reduced.handle) != HANDLE_BYTES and reduced.handle[1:2] != b"c":  # after a version: from cudaMalloc
+    # A version byte, and then "c" for memory from cudaMalloc.
+    if len(reduced.handle) != HANDLE_BYTES and reduced.handle[1:2] != b"c":
         raise RequestError("cannot map the sender's buffer: its torch must have expandable_segments off")
     if not (re.fullmatch(rb"/torch_[\d_]{1,60}", reduced.counter_file) and 0 <= reduced.counter < _COUNTERS):
         raise RequestError("the sender's buffer has a reference count that is not torch's")
@@ -118,7 +121,7 @@ def _view(memory: Tensor, entry: Entry) -> Tensor:
     return memory[entry.offset : end].view(dtype).view(entry.shape).data  # a view would hold its base once emptied
 
 
-def _typed(message: Any, kind: Any) -> Any:
+def _convert_message(message: Any, kind: Any) -> Any:
     try:
         return msgspec.convert(message, kind, builtin_types=(bytes,))
     except (msgspec.ValidationError, UnicodeError) as error:

@@ -21,7 +21,7 @@ from kvrelay.shipping.collective import Collective
 from kvrelay.shipping.host_memory import HostBlock, HostHandle, map_host
 
 _MEMORY_GIB = 16  # for torch's libraries and threads; the shared buffer does not count
-_LEAST_BUFFER_BYTES = 2**20
+_MIN_BUFFER_BYTES = 2**20
 
 
 class _Join(msgspec.Struct, tag=True):
@@ -40,11 +40,15 @@ class _Receive(msgspec.Struct, tag=True):
 
 
 class ConfinedGloo:
-    """The node's end, which is used like a `Collective`. Every failure is a `RuntimeError`."""
+    """A receiving rank of a gloo group, run in a child process and used like a `Collective`.
+
+    Gloo aborts a process that is sent more bytes than it expects, from a thread on which nothing can catch the error.
+    So a node receives through the child, and shares a buffer with it. Every failure is a `RuntimeError`.
+    """
 
     def __init__(self, address: str, port: int, rank: int, world_size: int, name: str, seconds: float) -> None:
         self._child = Confined([sys.executable, "-P", "-m", __name__])
-        self._block = HostBlock(_LEAST_BUFFER_BYTES)
+        self._block = HostBlock(_MIN_BUFFER_BYTES)
         try:
             self._ask(_Join(address, port, rank, world_size, name, seconds))
         except RuntimeError:
@@ -77,7 +81,7 @@ class ConfinedGloo:
 
 
 class _Receiver:
-    """The child's end. An empty answer means success."""
+    """The child process's side. An empty answer means success."""
 
     def __init__(self) -> None:
         self._handle: HostHandle | None = None

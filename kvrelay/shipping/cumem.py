@@ -1,4 +1,4 @@
-"""Keeps `NCCL_CUMEM_ENABLE` alike on the ranks of a group.
+"""Keeps `NCCL_CUMEM_ENABLE` the same on all ranks of a group. This module does not import torch.
 
 NCCL's ranks on one host share buffers either by cuMem handles or by CUDA IPC handles. Each reads the other's handle
 as its own kind, so the two kinds cannot be mixed. A process reads the variable once, when it first uses NCCL.
@@ -14,9 +14,9 @@ _NCCLS_DEFAULT = "-2"  # on wherever the driver supports it
 
 
 def set_default() -> None:
-    """Turns cuMem off unless the variable is set, as SGLang does, and so as the trainers that were written for it do.
+    """Turns cuMem off unless the variable is set. SGLang does the same, and so do the trainers written for it.
 
-    A process that has an NCCL group already may have read the variable. It gets the value that it would have read,
+    A process that already has an NCCL group may have read the variable. It gets the value that it would have read,
     which the nodes that it starts then inherit.
     """
     distributed = sys.modules.get("torch.distributed")

@@ -15,7 +15,7 @@ HANDLE_BYTES = 64
 _LAZY_ENABLE_PEER_ACCESS = 1
 
 
-class _Opaque(ctypes.Structure):
+class _CudaIpcMemHandle(ctypes.Structure):
     _fields_ = (("opaque", ctypes.c_ubyte * HANDLE_BYTES),)
 
 
@@ -26,30 +26,33 @@ class GpuHandle(msgspec.Struct, frozen=True, tag="cuda"):
 
 
 class GpuBlock:
-    """From the driver, so that it can be shared however torch's allocator is set up, and is not cached once freed."""
+    """GPU memory that another process can map by CUDA IPC.
+
+    The driver allocates it, so it can be shared however torch's allocator is set up, and is not cached once freed.
+    """
 
     def __init__(self, size: int, device: torch.device) -> None:
         self._device, self._base = device, c_uint64()
-        _bind(device)
+        _bind_context(device)
         if torch.cuda.mem_get_info(device)[0] < 2 * size:
             torch.cuda.empty_cache()
-        _call("cuMemAlloc_v2", byref(self._base), c_size_t(size))
+        _call_driver("cuMemAlloc_v2", byref(self._base), c_size_t(size))
         self.handle = share_gpu(self._base.value, size)
         self.memory = tensor_at(self._base.value, size, device)
 
     def free(self) -> None:
         del self.memory
-        _bind(self._device)
-        _call("cuMemFree_v2", self._base)
+        _bind_context(self._device)
+        _call_driver("cuMemFree_v2", self._base)
 
 
 class GpuMapping:
     def __init__(self, handle: GpuHandle, device: torch.device) -> None:
         if len(handle.handle) != HANDLE_BYTES:
             raise OSError(f"a CUDA IPC handle has {HANDLE_BYTES} bytes, not {len(handle.handle)}")
-        self._device, self._base, opaque = device, c_uint64(), _Opaque.from_buffer_copy(handle.handle)
-        _bind(device)
-        _call("cuIpcOpenMemHandle_v2", byref(self._base), opaque, _LAZY_ENABLE_PEER_ACCESS)
+        self._device, self._base, opaque = device, c_uint64(), _CudaIpcMemHandle.from_buffer_copy(handle.handle)
+        _bind_context(device)
+        _call_driver("cuIpcOpenMemHandle_v2", byref(self._base), opaque, _LAZY_ENABLE_PEER_ACCESS)
         self.address = self._base.value + handle.offset
 
     def holds(self, size: int) -> bool:
@@ -58,23 +61,23 @@ class GpuMapping:
         return base <= self.address < self.address + size <= base + mapped
 
     def close(self) -> None:
-        _bind(self._device)
-        _call("cuIpcCloseMemHandle", self._base)
+        _bind_context(self._device)
+        _call_driver("cuIpcCloseMemHandle", self._base)
 
 
 def share_gpu(address: int, size: int) -> GpuHandle:
-    base, opaque = _allocation_of(address)[0], _Opaque()
-    _call("cuIpcGetMemHandle", byref(opaque), c_uint64(base))
+    base, opaque = _allocation_of(address)[0], _CudaIpcMemHandle()
+    _call_driver("cuIpcGetMemHandle", byref(opaque), c_uint64(base))
     return GpuHandle(bytes(opaque), address - base, size)
 
 
 def tensor_at(address: int, size: int, device: torch.device) -> Tensor:
-    """Bytes that torch does not own."""
+    """A uint8 tensor over device memory that torch does not own."""
     storage = torch._C._construct_storage_from_data_pointer(address, device, size)
     return torch.empty(0, dtype=torch.uint8, device=device).set_(storage, 0, (size,), (1,))
 
 
-def _bind(device: torch.device) -> None:
+def _bind_context(device: torch.device) -> None:
     """The driver needs the device's context to be current on the calling thread."""
     torch.cuda.set_device(device)
     torch.cuda.Stream(device, priority=-1).synchronize()  # set_device alone may leave the context unbound
@@ -82,11 +85,11 @@ def _bind(device: torch.device) -> None:
 
 def _allocation_of(address: int) -> tuple[int, int]:
     base, size = c_uint64(), c_size_t()
-    _call("cuMemGetAddressRange_v2", byref(base), byref(size), c_uint64(address))
+    _call_driver("cuMemGetAddressRange_v2", byref(base), byref(size), c_uint64(address))
     return base.value, size.value
 
 
-def _call(function: str, *arguments: object) -> None:
+def _call_driver(function: str, *arguments: object) -> None:
     driver = ctypes.CDLL("libcuda.so.1")
     if status := getattr(driver, function)(*arguments):
         name = ctypes.c_char_p()

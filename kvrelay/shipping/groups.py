@@ -1,4 +1,4 @@
-"""Both ends of weights that rank 0 of a torch.distributed group broadcasts."""
+"""Weight sync by broadcast: rank 0 of a torch.distributed group sends tensors to all others, over NCCL or gloo."""
 
 import math
 import re
@@ -31,7 +31,10 @@ _UNWRITTEN = 0xFF  # as a float's last byte, it means NaN or about the type's lo
 
 
 class Group:
-    """Every failure is a `RequestError` and closes the group, as its ranks would no longer be in step."""
+    """One rank's membership of a broadcast group.
+
+    Every failure is a `RequestError` and closes the group, as its ranks would be out of sync.
+    """
 
     def __init__(
         self,
@@ -48,9 +51,10 @@ class Group:
         is_confined: bool = False,
         most_seconds: float = math.inf,
     ) -> None:
-        """May wait for the others. Rank 0 listens at `address` and `port`, or takes over a `listener` bound there.
+        """Joins the group, and may wait for the other ranks.
 
-        If `is_confined`, a rank that receives by gloo survives a broadcast that is longer than it expects.
+        Rank 0 listens at `address` and `port`, or takes over a `listener` that is bound there. If `is_confined`, a rank
+        that receives by gloo survives a broadcast that is longer than it expects.
         """
         self.name, self.seconds = name, seconds  # for each wait; it may be changed between calls
         self._most_seconds = most_seconds  # for one broadcast, whatever `seconds` is
@@ -74,32 +78,37 @@ class Group:
             return Collective(address, port, own, rank, world_size, name, self._device, seconds)
 
         failure = f"the group {name!r} did not meet at {address} port {port}"
-        self._collective: Collective | ConfinedGloo | None = _within(seconds, meet, failure)
+        self._collective: Collective | ConfinedGloo | None = _call_with_timeout(seconds, meet, failure)
 
     @property
     def closed(self) -> bool:
         return self._collective is None
 
     def check_settings(self) -> None:
-        """On rank 0, once the others have joined. It refuses a group in which NCCL would fail or hang."""
+        """Refuses a group in which NCCL would fail or hang. For rank 0, once the others have joined."""
         if isinstance(self._collective, Collective):
             with self._closing_on_failure():
-                _within(self.seconds, self._collective.check_settings, f"the group {self.name!r} cannot work")
+                _call_with_timeout(
+                    self.seconds, self._collective.check_settings, f"the group {self.name!r} cannot work"
+                )
 
     def receive(self, specs: list[Spec] | None) -> Generator[tuple[str, Tensor], None, None]:
-        """Each tensor is new: on the GPU with NCCL, on the host with gloo. Stopping early closes the group."""
+        """Yields the tensors of `specs`, or with None those that the sender announces. Stopping early closes the group.
+
+        Each tensor is newly allocated: on the GPU with NCCL, and on the host with gloo.
+        """
         with self._closing_on_failure():
             if self._rank == 0:
                 raise RequestError(f"rank 0 of the group {self.name!r} sends, and cannot receive")
-            wanted = [(name, dtype_named(dtype), shape) for name, dtype, shape in self._known(specs)]
+            wanted = [(name, dtype_named(dtype), shape) for name, dtype, shape in self._receive_specs(specs)]
             for each in wanted:
                 size_of(*each)
-            yield from map(self._take, wanted[:-1])
-            last = [self._take(each) for each in wanted[-1:]]
-        yield from last  # the ranks are in step, even if the caller never asks for more
+            yield from map(self._receive_tensor, wanted[:-1])
+            last = [self._receive_tensor(each) for each in wanted[-1:]]
+        yield from last  # outside the block: the ranks are in sync, even if the caller never asks for more
 
     def send(self, tensors: Iterable[tuple[str, Tensor]], specs: list[Spec] | None = None) -> None:
-        """With `specs`, for ranks that call `receive(None)`, announces them first and holds the tensors to them."""
+        """Broadcasts the tensors. `specs` are announced first, for ranks that call `receive(None)`, and must match."""
         with self._closing_on_failure():
             if self._rank != 0:
                 raise RequestError(f"only rank 0 of the group {self.name!r} can send")
@@ -116,9 +125,9 @@ class Group:
         collective, self._collective = self._collective, None
         if collective:
             with suppress(RequestError):  # then it ends when its last wait does
-                _within(_CLOSING_SECONDS, collective.close, "")
+                _call_with_timeout(_CLOSING_SECONDS, collective.close, "")
 
-    def _known(self, specs: list[Spec] | None) -> list[Spec]:
+    def _receive_specs(self, specs: list[Spec] | None) -> list[Spec]:
         if specs is not None:
             return specs
         size = int(self._broadcast(torch.zeros(1, dtype=torch.int64, device=self._device), "the list of tensors"))
@@ -130,7 +139,7 @@ class Group:
         except (msgspec.DecodeError, UnicodeError) as error:
             raise RequestError(f"the list of tensors is not JSON of [name, dtype, shape]: {error}") from error
 
-    def _take(self, wanted: tuple[str, torch.dtype, tuple[int, ...]]) -> tuple[str, Tensor]:
+    def _receive_tensor(self, wanted: tuple[str, torch.dtype, tuple[int, ...]]) -> tuple[str, Tensor]:
         name, dtype, shape = wanted
         tensor = torch.empty(shape, dtype=dtype, device=self._device)
         last_byte = tensor.view(-1).view(torch.uint8)[-1:].fill_(_UNWRITTEN)  # too short a broadcast raises no error
@@ -147,7 +156,7 @@ class Group:
             torch.cuda.current_stream(tensor.device).synchronize()  # the broadcast is on another thread's stream
         failure = f"the broadcast of {what} in the group {self.name!r} failed"
         seconds = min(self.seconds, self._most_seconds)
-        _within(seconds, lambda: collective.broadcast(tensor, seconds), failure)
+        _call_with_timeout(seconds, lambda: collective.broadcast(tensor, seconds), failure)
         return tensor
 
     @contextmanager
@@ -167,8 +176,8 @@ def _as_announced(tensors: Iterable[tuple[str, Tensor]], specs: list[Spec]) -> I
         yield given
 
 
-def _within(seconds: float, call: Callable[[], T], failure: str) -> T:
-    """On a thread that can be left behind: neither the store nor NCCL's set-up times out on a frozen peer."""
+def _call_with_timeout(seconds: float, call: Callable[[], T], failure: str) -> T:
+    """Calls on a thread that can be abandoned, as neither the store nor NCCL's set-up times out on a frozen peer."""
     outcome: Future[T] = Future()
 
     def run() -> None:

@@ -16,6 +16,8 @@ class HostHandle(msgspec.Struct, frozen=True, tag="memfd"):
 
 
 class HostBlock:
+    """Host memory that another process can map. As a memfd it has no path, so no crash leaves it behind."""
+
     def __init__(self, size: int) -> None:
         name = f"kvrelay-{secrets.token_hex(8)}"
         self.handle = HostHandle(os.getpid(), os.memfd_create(name), name, size)
@@ -24,14 +26,13 @@ class HostBlock:
         self.memory = torch.frombuffer(self._map, dtype=torch.uint8)
 
     def free(self) -> None:
-        """The pages go back at once, even if something still maps them. It then reads zeros."""
+        """Returns the pages at once. A process that still maps them then reads zeros."""
         self._map.madvise(mmap.MADV_REMOVE)
         os.close(self.handle.descriptor)
         del self._map, self.memory
 
 
 def map_host(handle: HostHandle) -> mmap.mmap:
-    """Raises `OSError`."""
     # O_PATH pins the file without opening it. If the pid has been reused, it could be anything.
     pinned = os.open(f"/proc/{handle.pid}/fd/{handle.descriptor}", os.O_PATH)
     try:

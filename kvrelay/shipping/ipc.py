@@ -22,8 +22,8 @@ from kvrelay.shipping.offers import offering
 __all__ = ["offering", "receive"]
 
 _ON_THIS_HOST = re.compile(r"ipc://[ -~]{1,107}|tcp://(127\.0\.0\.1|localhost|\[::1\]):[0-9]{1,5}")
-_DIALLING_SECONDS = 10  # one rank of checkpoint-engine posts the update while the others may have yet to listen
-_PARTING_SECONDS = 120
+_CONNECT_SECONDS = 10  # one rank of checkpoint-engine posts the update while the others may have yet to listen
+_LAST_MESSAGE_SECONDS = 120
 
 Check = Callable[[list[tuple[str, Tensor]]], None]
 
@@ -31,20 +31,20 @@ Check = Callable[[list[tuple[str, Tensor]]], None]
 def receive(
     zmq_handles: dict[str, str], device: torch.device, receiver: str, seconds: float, check: Check = lambda _: None
 ) -> Generator[tuple[str, Tensor], None, None]:
-    """Each tensor is a view of the sender's memory, which is emptied when the next is asked for. Keep no view of it.
+    """Yields tensors from the sender's buffer. Each is a view that is emptied when the next is asked for: keep none.
 
     `seconds` bounds each wait. Every failure is a `RequestError`; it, or closing the generator, fails the sender too.
-    `check` is given all the tensors that are in the buffer at once, before the first of them is handed out.
+    `check` is given all the tensors that are in the buffer at once, before the first of them is yielded.
     """
     if device.type == "cuda" and device.index is None:
         device = torch.device("cuda", torch.cuda.current_device())
     address = _address(zmq_handles, device, receiver)
-    with _alone_at(address), closing(_Sender(address, seconds)) as sender:
+    with _sole_receiver(address), closing(_SenderConnection(address, seconds)) as sender:
         buffer, outcome = Buffer(device), "it stopped taking tensors; the update's reply says why"
         try:
-            while (message := sender.hear()) is not None:
+            while (message := sender.receive_message()) is not None:
                 if isinstance(message, list):
-                    yield from _lend(buffer.cut(message), check)
+                    yield from _yield_views(buffer.cut(message), check)
                     buffer.settle()
                 else:
                     buffer.map(message)
@@ -58,19 +58,19 @@ def receive(
             sender.answer(outcome)
 
 
-def _lend(tensors: list[tuple[str, Tensor]], check: Check) -> Iterator[tuple[str, Tensor]]:
+def _yield_views(tensors: list[tuple[str, Tensor]], check: Check) -> Iterator[tuple[str, Tensor]]:
     try:
         check(tensors)
         for name, tensor in tensors:
             yield name, tensor
-            _empty(tensor)
+            _invalidate(tensor)
     finally:
         for _, tensor in tensors:
-            _empty(tensor)
+            _invalidate(tensor)
 
 
 @torch.inference_mode()  # in which a tensor that was made in any mode may be changed
-def _empty(tensor: Tensor) -> None:
+def _invalidate(tensor: Tensor) -> None:
     tensor.set_()  # type: ignore[call-overload]
 
 
@@ -84,11 +84,11 @@ def _address(zmq_handles: dict[str, str], device: torch.device, receiver: str) -
 
 
 @contextmanager
-def _alone_at(address: str) -> Iterator[None]:
-    """A sender would deal its messages out between two receivers. The kernel drops this claim if we die."""
-    with socket.socket(socket.AF_UNIX) as claim:
+def _sole_receiver(address: str) -> Iterator[None]:
+    """Locks the address, as a sender would split its messages between two receivers. The lock ends with the process."""
+    with socket.socket(socket.AF_UNIX) as lock:
         try:
-            claim.bind(f"\0kvrelay-receives-{hashlib.sha256(address.encode()).hexdigest()}")
+            lock.bind(f"\0kvrelay-receives-{hashlib.sha256(address.encode()).hexdigest()}")
         except OSError as error:
             raise RequestError(
                 f"another process is receiving from {address}: ranks that share a GPU need an address each in"
@@ -97,53 +97,55 @@ def _alone_at(address: str) -> Iterator[None]:
         yield
 
 
-class _Sender:
+class _SenderConnection:
+    """The receiver's connection to the sender."""
+
     def __init__(self, address: str, seconds: float) -> None:
         self._address, self._seconds = address, seconds
-        self._line, self._owed, self._answered = Line(zmq.REP), False, False
-        self._line.socket.ipv6 = "[" in address
+        self._pair, self._owes_reply, self._answered = Line(zmq.REP), False, False
+        self._pair.socket.ipv6 = "[" in address
         try:
-            self._line.socket.connect(address)
+            self._pair.socket.connect(address)
         except zmq.ZMQError as error:
-            self._line.close()
+            self._pair.close()
             raise RequestError(f"cannot dial {address}: {error.strerror}") from error
 
-    def hear(self) -> Any:
+    def receive_message(self) -> Any:
         self._answered = False
         data = self._wait(self._seconds)
-        self._owed = True
+        self._owes_reply = True
         if isinstance(message := pickles.read(data), pickles.Call):  # of an exception
-            self._owed = False
+            self._owes_reply = False
             cause = next((text for text in message.arguments if isinstance(text, str)), message.name)
             raise RequestError(f"the sender gave up: {cause[:1000]}")
-        if self._line.parted:
+        if self._pair.parted:
             raise RequestError(f"the sender at {self._address} has gone")
         return message
 
     def answer(self, error: str) -> None:
-        if self._owed:
-            self._line.socket.send(error.encode(errors="replace"))
-            self._owed, self._answered = False, True
+        if self._owes_reply:
+            self._pair.socket.send(error.encode(errors="replace"))
+            self._owes_reply, self._answered = False, True
 
     def close(self) -> None:
         if self._answered:
-            threading.Thread(target=self._see_off, name="weights-sender", daemon=True).start()
+            threading.Thread(target=self._answer_last_message, name="weights-sender", daemon=True).start()
         else:
-            self._line.close()
+            self._pair.close()
 
-    def _see_off(self) -> None:
-        """After a failure, and since 0.4 after the end, checkpoint-engine says one more thing, and waits for ever."""
-        with closing(self._line), suppress(RequestError):
-            self._wait(_PARTING_SECONDS)
-            self._line.socket.send(b"")
+    def _answer_last_message(self) -> None:
+        """After a failure, and since 0.4 after the end, checkpoint-engine sends one more message and awaits a reply."""
+        with closing(self._pair), suppress(RequestError):
+            self._wait(_LAST_MESSAGE_SECONDS)
+            self._pair.socket.send(b"")
 
     def _wait(self, seconds: float) -> bytes:
-        line, began = self._line, time.monotonic()
-        while not line.socket.poll(TICK_MILLISECONDS):
-            if line.parted and not line.socket.poll(0):
+        pair, began = self._pair, time.monotonic()
+        while not pair.socket.poll(TICK_MILLISECONDS):
+            if pair.parted and not pair.socket.poll(0):
                 raise RequestError(f"the sender at {self._address} has gone")
-            if not line.met and time.monotonic() - began > min(seconds, _DIALLING_SECONDS):
+            if not pair.met and time.monotonic() - began > min(seconds, _CONNECT_SECONDS):
                 raise RequestError(f"no sender answers at {self._address}; it must be on this host")
             if time.monotonic() - began > seconds:
                 raise RequestError(f"the sender at {self._address} was silent for {seconds:g} s")
-        return line.socket.recv_multipart()[0]
+        return pair.socket.recv_multipart()[0]

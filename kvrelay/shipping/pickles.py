@@ -1,4 +1,4 @@
-"""Reads a pickle as plain data, without an unpickler: nothing that it names is imported, called or made."""
+"""Reads a pickle as plain data, without an unpickler: nothing that it names is imported, called or constructed."""
 
 import pickletools
 from dataclasses import dataclass

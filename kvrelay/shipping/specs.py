@@ -26,7 +26,7 @@ def spec_of(name: str, tensor: Tensor) -> Spec:
 
 
 def size_of(name: str, dtype: torch.dtype, shape: Sequence[int]) -> int:
-    """In bytes."""
+    """A tensor's size in bytes. Refuses a shape that no weight can have."""
     if len(shape) > _MAX_DIMENSIONS or min(shape, default=0) < 0 or math.prod(n or 1 for n in shape) > _MAX_BYTES:
         raise RequestError(f"{name[:200]!r} has a shape that no weight can have")
     return math.prod(shape) * dtype.itemsize

@@ -1,6 +1,6 @@
-"""Reads a `config.json`, and refuses by name whatever the model code would get wrong.
+"""Reads a `config.json` into a `ModelConfig`, and refuses by name any field that the model code would get wrong.
 
-Each module here has the `READERS` of some families, by `model_type`. Any other is read as a generic model.
+Each module here has the `READERS` of some families, by `model_type`. Any other runs on the `transformers` backend.
 """
 
 import pkgutil

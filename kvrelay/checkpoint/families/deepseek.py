@@ -1,4 +1,4 @@
-"""DeepSeek-V2 and V3, which keep of each token one latent that all heads' keys and values are made from."""
+"""Configs of DeepSeek-V2 and V3, whose multi-head latent attention (MLA) caches one latent vector for each token."""
 
 from kvrelay.checkpoint.config import Kind, ModelConfig
 from kvrelay.checkpoint.fields import Fields, Reader, aliased, convert, flags, present, require, require_full_attention
@@ -14,8 +14,8 @@ class LatentConfig(ModelConfig, frozen=True, kw_only=True):
     qk_nope_head_dim: Size
     qk_rope_head_dim: Size
     v_head_dim: Size
-    q_lora_rank: Size | None = None  # queries too may come from a latent, which is not kept
-    rope_interleave: bool = False  # neighbours turn together, and not the two halves
+    q_lora_rank: Size | None = None  # queries may come from a latent too, which is not cached
+    rope_interleave: bool = False  # RoPE rotates adjacent pairs, and not the two halves
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -24,7 +24,7 @@ class LatentConfig(ModelConfig, frozen=True, kw_only=True):
 
     @property
     def latent_size(self) -> int:
-        """With the rotated part of the key, which all heads share."""
+        """The cached values of a token: the latent, and the rotated part of the key, which all heads share."""
         return self.kv_lora_rank + self.qk_rope_head_dim
 
     @property
@@ -43,7 +43,7 @@ class LatentConfig(ModelConfig, frozen=True, kw_only=True):
 
     @property
     def widest(self) -> int:
-        """A head has its query again as a latent, a token's key and value, and a result in two precisions."""
+        """Each head adds its absorbed query, a token's expanded key and value, and an output in two precisions."""
         each = self.kv_lora_rank + self.qk_nope_head_dim + 4 * self.v_head_dim
         return super().widest + self.num_attention_heads * each
 
@@ -90,12 +90,12 @@ def _v2(saved: Fields) -> ModelConfig:
 
 
 def _v3(saved: Fields) -> ModelConfig:
-    """The layers that predict further tokens are saved after the last, and are not read."""
+    """The multi-token prediction (MTP) layers are saved after the last layer, and are not read."""
     mlps = {"first_k_dense_replace": 3, "n_routed_experts": 256, "n_shared_experts": 1, "moe_intermediate_size": 2048}
-    choice = {"num_experts_per_tok": 8, "n_group": 8, "topk_group": 4}
-    shares = {"norm_topk_prob": True, "routed_scaling_factor": 2.5}
+    routing = {"num_experts_per_tok": 8, "n_group": 8, "topk_group": 4}
+    weighting = {"norm_topk_prob": True, "routed_scaling_factor": 2.5}
     saved = aliased(saved, num_local_experts="n_routed_experts")
-    fields = present(saved | {"mlp_bias": False}, rope_interleave=True, **_SIZES, **mlps, **choice, **shares)
+    fields = present(saved | {"mlp_bias": False}, rope_interleave=True, **_SIZES, **mlps, **routing, **weighting)
     require(fields, scoring_func="sigmoid", topk_method="noaux_tc")
     normalized, groups = fields.get("norm_topk_prob", False), _groups(fields, judged_by=2)
     return _read(fields, scoring="sigmoid", biased=True, normalized=normalized, groups=groups)

@@ -1,4 +1,4 @@
-"""Gemma 2 and Gemma 3, and the text model of a Gemma 3 that also sees images."""
+"""Configs of Gemma 2 and Gemma 3, and of the text model of a multimodal Gemma 3."""
 
 from typing import Any
 
@@ -22,19 +22,19 @@ _DEFAULTS = {
     "tie_word_embeddings": True,
     "pad_token_id": 0,
 }
-_OF_THE_HEAD = "architectures", "id2label", "num_labels"
-_OF_THE_WHOLE = *_OF_THE_HEAD, "quantization_config", "tie_word_embeddings"
+_HEAD_FIELDS = "architectures", "id2label", "num_labels"
+_OUTER_FIELDS = *_HEAD_FIELDS, "quantization_config", "tie_word_embeddings"
 
 
 class GemmaConfig(ModelConfig, frozen=True, kw_only=True):
-    local_layers: tuple[int, ...]  # they slide, unless the window is as long as the context
+    local_layers: tuple[int, ...]  # they have a sliding window, unless that is as long as the context
     local_rope: Rope
 
     def rope_of(self, layer: int) -> Rope:
         return self.local_rope if layer in self.local_layers else self.rope
 
 
-def _read(fields: Fields, period: int, **settled: Any) -> GemmaConfig:
+def _read(fields: Fields, period: int, **overrides: Any) -> GemmaConfig:
     """Without `layer_types`, the last of every `period` layers sees the whole context."""
     require(fields, hidden_activation="gelu_pytorch_tanh", use_bidirectional_attention=False)
     local = [n for n in range(fields["num_hidden_layers"]) if (n + 1) % period]
@@ -49,7 +49,7 @@ def _read(fields: Fields, period: int, **settled: Any) -> GemmaConfig:
         dtype="bfloat16",  # whatever it was saved in, as float16 would overflow
         final_logit_softcapping=fields.get("final_logit_softcapping"),
         local_layers=local,
-        **flags(fields, "attention_bias") | windows(fields, local.__contains__) | settled,
+        **flags(fields, "attention_bias") | windows(fields, local.__contains__) | overrides,
     )
 
 
@@ -86,10 +86,10 @@ def _gemma3_text(saved: Fields) -> GemmaConfig:
 
 
 def _gemma3(saved: Fields) -> GemmaConfig:
-    """With the vision model around it, the logits have no cap either."""
-    text = dict(saved.get("text_config") or {}) | dict.fromkeys(_OF_THE_HEAD) | {"tie_word_embeddings": True}
+    """Inside the multimodal model, `transformers` applies no soft cap to the logits either."""
+    text = dict(saved.get("text_config") or {}) | dict.fromkeys(_HEAD_FIELDS) | {"tie_word_embeddings": True}
     require_plain_decoder(text)
-    whole = {name: saved[name] for name in _OF_THE_WHOLE if name in saved}
+    whole = {name: saved[name] for name in _OUTER_FIELDS if name in saved}
     return _gemma3_text(text | whole | {"model_type": "gemma3", "final_logit_softcapping": None})
 
 

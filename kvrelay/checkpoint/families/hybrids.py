@@ -1,4 +1,4 @@
-"""The families in which most layers have a Mamba-2 state in place of attention: Granite 4 and Bamba."""
+"""Configs of the hybrid families, in which most layers are Mamba-2 in place of attention: Granite 4 and Bamba."""
 
 import math
 from typing import Self
@@ -22,7 +22,7 @@ _MAMBA_DEFAULTS = {"n_heads": 128, "n_groups": 1, "d_state": 256, "d_conv": 4, "
 
 class HybridConfig(ModelConfig, frozen=True, kw_only=True):
     mamba: Mamba
-    rotated: float  # the share of an attention head that rope turns
+    rotated: float  # the fraction of each attention head that RoPE rotates
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -56,7 +56,7 @@ class HybridConfig(ModelConfig, frozen=True, kw_only=True):
         return msgspec.structs.replace(super().sharded(shard), mamba=mamba)
 
 
-def _read(fields: Fields, **settled: object) -> ModelConfig:
+def _read(fields: Fields, **overrides: object) -> ModelConfig:
     require(fields, hidden_act="silu", number_of_conv_states=1)
     # `transformers` applies any other limit to prompts but not to decoded tokens, so there is no answer to match.
     if fields.get("time_step_limit", [0, math.inf]) not in ([0, math.inf], [0, {"__float__": "Infinity"}]):
@@ -67,7 +67,7 @@ def _read(fields: Fields, **settled: object) -> ModelConfig:
     if rest or fields.get("mamba_d_head", "auto") not in ("auto", size):
         raise ValueError(f"`mamba_n_heads` times `mamba_d_head` must be `mamba_expand` times `hidden_size`, {width}")
     mamba |= {"d_head": size, "slices": count_slices(mamba["n_heads"], mamba["n_groups"])}
-    return convert(fields, HybridConfig, code="hybrid", mamba=mamba, **flags(fields, "attention_bias"), **settled)
+    return convert(fields, HybridConfig, code="hybrid", mamba=mamba, **flags(fields, "attention_bias"), **overrides)
 
 
 def _granite(saved: Fields) -> ModelConfig:

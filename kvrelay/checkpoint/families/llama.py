@@ -1,4 +1,4 @@
-"""Llama, and the dense families that differ from it only in small things."""
+"""Configs of Llama and the dense families that run on its code: Granite, Mistral, Qwen2 and Qwen3."""
 
 from kvrelay.checkpoint.config import ModelConfig
 from kvrelay.checkpoint.fields import (
@@ -14,14 +14,14 @@ from kvrelay.checkpoint.fields import (
 )
 
 
-def _read(fields: Fields, **settled: object) -> ModelConfig:
+def _read(fields: Fields, **overrides: object) -> ModelConfig:
     require(fields, hidden_act="silu")
-    return convert(fields, ModelConfig, code="llama", **settled)
+    return convert(fields, ModelConfig, code="llama", **overrides)
 
 
-def _llama(saved: Fields, **settled: object) -> ModelConfig:
+def _llama(saved: Fields, **overrides: object) -> ModelConfig:
     require_full_attention(fields := present(saved))
-    return _read(fields, **flags(fields, "attention_bias", "mlp_bias"), **settled)
+    return _read(fields, **flags(fields, "attention_bias", "mlp_bias"), **overrides)
 
 
 def _granite(saved: Fields) -> ModelConfig:
@@ -33,10 +33,10 @@ def _mistral(saved: Fields) -> ModelConfig:
     return _read(fields, **windows(fields, lambda _: True))
 
 
-def _qwen2(saved: Fields, **settled: object) -> ModelConfig:
+def _qwen2(saved: Fields, **overrides: object) -> ModelConfig:
     window = saved.get("sliding_window", 4096) if saved.get("use_sliding_window") else None
     fields = present(saved | {"sliding_window": window, "attention_chunk_size": None})
-    return _read(fields, **windows(fields, lambda layer: layer >= fields.get("max_window_layers", 28)), **settled)
+    return _read(fields, **windows(fields, lambda layer: layer >= fields.get("max_window_layers", 28)), **overrides)
 
 
 def _qwen3(saved: Fields) -> ModelConfig:

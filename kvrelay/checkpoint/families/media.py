@@ -1,4 +1,4 @@
-"""Text models with an encoder in front: Idefics3 and SmolVLM for images and video, Qwen2-Audio for sound."""
+"""Configs of the multimodal families: Idefics3 and SmolVLM for images and video, and Qwen2-Audio for audio."""
 
 import msgspec
 
@@ -23,7 +23,7 @@ _AUDIO_ALIASES = {
 }
 
 
-def _text(saved: Fields, family: str) -> ModelConfig:
+def _text_config(saved: Fields, family: str) -> ModelConfig:
     require_plain_decoder(nested := dict(saved.get("text_config") or {}))
     text = present(nested, model_type=family)
     if (family := text["model_type"]) not in _TEXT:
@@ -34,7 +34,7 @@ def _text(saved: Fields, family: str) -> ModelConfig:
     return llama.READERS[family](_TEXT_SHAPE | _TEXT[family] | text | outer | {"architectures": ()})
 
 
-def _joined(text: ModelConfig, saved: Fields, fields: Fields, kind: type[MediaEncoder]) -> ModelConfig:
+def _with_encoder(text: ModelConfig, saved: Fields, fields: Fields, kind: type[MediaEncoder]) -> ModelConfig:
     encoder = msgspec.convert(fields | {"family": saved["model_type"], "output_size": text.hidden_size}, kind)
     if encoder.placeholder >= text.vocab_size:
         raise ValueError(f"the token that stands for media, {encoder.placeholder}, is outside the vocabulary")
@@ -50,7 +50,9 @@ def _idefics3(saved: Fields) -> ModelConfig:
     vision |= {"placeholder": saved.get("image_token_id", 128_257), "scale_factor": scale}
     if saved.get("text_config") is None:
         saved = saved | {"text_config": {"rms_norm_eps": 1e-5}}
-    return _joined(_text(saved, "llama"), saved, vision | {"positions": side**2, "merged": scale**2}, TileEncoder)
+    return _with_encoder(
+        _text_config(saved, "llama"), saved, vision | {"positions": side**2, "merged": scale**2}, TileEncoder
+    )
 
 
 def _qwen2_audio(saved: Fields) -> ModelConfig:
@@ -68,7 +70,7 @@ def _qwen2_audio(saved: Fields) -> ModelConfig:
         "merged": 2,
         "num_mel_bins": audio.get("num_mel_bins", 128),
     }
-    return _joined(_text(saved, "qwen2"), saved, fields, SoundEncoder)
+    return _with_encoder(_text_config(saved, "qwen2"), saved, fields, SoundEncoder)
 
 
 READERS: dict[str, Reader] = {"idefics3": _idefics3, "smolvlm": _idefics3, "qwen2_audio": _qwen2_audio}

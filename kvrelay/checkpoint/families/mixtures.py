@@ -1,4 +1,4 @@
-"""The families that are Llama but for a mixture of experts: Mixtral, Qwen3-MoE and Granite MoE."""
+"""Configs of the MoE families that are otherwise Llama: Mixtral, Qwen3-MoE and Granite MoE."""
 
 from kvrelay.checkpoint.config import ModelConfig
 from kvrelay.checkpoint.fields import (
@@ -15,7 +15,7 @@ from kvrelay.checkpoint.fields import (
 )
 
 
-def _read(fields: Fields, others: Fields, **experts: object) -> ModelConfig:
+def _read(fields: Fields, overrides: Fields, **experts: object) -> ModelConfig:
     require(fields, hidden_act="silu")
     implied = {
         "layers": list(range(fields["num_hidden_layers"])),
@@ -23,8 +23,8 @@ def _read(fields: Fields, others: Fields, **experts: object) -> ModelConfig:
         "per_token": fields["num_experts_per_tok"],
         "width": fields["intermediate_size"],
     }
-    settled = implied | experts
-    return convert(fields, ModelConfig, code="llama", experts=settled if settled["layers"] else None, **others)
+    moe = implied | experts
+    return convert(fields, ModelConfig, code="llama", experts=moe if moe["layers"] else None, **overrides)
 
 
 def _window(fields: Fields) -> Fields:

@@ -16,10 +16,10 @@ CONFIG_FILE = "adapter_config.json"
 
 Rank = Annotated[int, Meta(ge=1)]
 
-_MAX_BYTES = 2**20
+_MAX_CONFIG_BYTES = 2**20
 _PATTERN_SECONDS = 1.0
 # These only tell how it was trained, or where it came from, or qualify a field that is checked.
-_IDLE = {
+_IGNORED_FIELDS = {
     *("task_type", "auto_mapping", "peft_version", "base_model_name_or_path", "revision", "inference_mode"),
     *("lora_dropout", "eva_config", "corda_config", "astra_config", "lora_ga_config", "loftq_config", "runtime_config"),
     *("megatron_core", "qalora_group_size", "layers_pattern", "ensure_weight_tying"),
@@ -29,6 +29,8 @@ _IDLE = {
 
 
 class LoraConfig(Struct, frozen=True):
+    """An `adapter_config.json`: which modules are adapted, at what rank and scale."""
+
     peft_type: Literal["LORA"]
     r: Rank = 8
     lora_alpha: float = 8
@@ -39,7 +41,7 @@ class LoraConfig(Struct, frozen=True):
     exclude_modules: str | list[str] = []
     layers_to_transform: int | list[int] = []
     bias: Literal["none"] = "none"
-    # The other ways, such as PiSSA, also change the model's own weights.
+    # The other initializations, such as PiSSA, also change the base model's weights.
     init_lora_weights: bool | Literal["gaussian", "eva", "orthogonal"] = True
 
     def targets(self, module: str) -> bool:
@@ -63,14 +65,14 @@ class LoraConfig(Struct, frozen=True):
 def read_lora_config(folder: Path) -> LoraConfig:
     """A field that we do not know may be a new variant, so it is refused if it is set."""
     path = folder / CONFIG_FILE
-    if not path.is_file() or path.stat().st_size > _MAX_BYTES:
-        raise StartupError(f"there is no {CONFIG_FILE} of at most {_MAX_BYTES} bytes")
+    if not path.is_file() or path.stat().st_size > _MAX_CONFIG_BYTES:
+        raise StartupError(f"there is no {CONFIG_FILE} of at most {_MAX_CONFIG_BYTES} bytes")
     fields = {name: value for name, value in read_json(path, dict[str, Any]).items() if value is not None}
     try:
         config = msgspec.convert(fields, LoraConfig)
     except msgspec.ValidationError as error:
         raise StartupError(f"its {CONFIG_FILE} is not supported: {error!s:.400}") from error
-    if others := [name for name in fields.keys() - _IDLE - set(LoraConfig.__struct_fields__) if fields[name]]:
+    if others := [name for name in fields.keys() - _IGNORED_FIELDS - set(LoraConfig.__struct_fields__) if fields[name]]:
         raise StartupError(f"`{min(others):.200}` in its {CONFIG_FILE} is not supported")
     return config
 

@@ -51,25 +51,30 @@ class SavedAdapter(NamedTuple):
 
 
 def read_adapter(folder: Path, shapes: Shapes, max_rank: int) -> SavedAdapter:
+    """Checks an adapter's tensors against its config and the model, and reads them.
+
+    The file is read once, by hand. A memory map would crash the node if a trainer rewrote the file meanwhile, and the
+    other method of `safetensors` holds up the step loop for as long as it copies.
+    """
     config, path = read_lora_config(folder), folder / WEIGHTS_FILE
     if not path.is_file():
         raise StartupError(f"there is no {WEIGHTS_FILE}; a pickled adapter_model.bin is never read")
     try:
         with path.open("rb") as file:
             header = file.read(min(int.from_bytes(file.read(8), "little"), _MAX_HEADER_BYTES))
-            updates = _updates(msgspec.json.decode(header, type=dict[str, Any]), config, shapes, max_rank)
-            data = np.empty(_size([entry for update in updates.values() for entry in update[:2]]), np.uint8)
+            deltas = _read_deltas(msgspec.json.decode(header, type=dict[str, Any]), config, shapes, max_rank)
+            data = np.empty(_data_size([entry for delta in deltas.values() for entry in delta[:2]]), np.uint8)
             if file.readinto(data.data) < len(data):
                 raise ValueError("it is cut short")
     except (OSError, ValueError, RecursionError) as error:
         raise StartupError(f"cannot read {WEIGHTS_FILE}: {error!s:.400}") from error
-    digest = hashlib.sha256(msgspec.json.encode(updates, order="sorted"))
+    digest = hashlib.sha256(msgspec.json.encode(deltas, order="sorted"))
     digest.update(data.data)
-    return SavedAdapter(digest.hexdigest()[:32], updates, data)
+    return SavedAdapter(digest.hexdigest()[:32], deltas, data)
 
 
-def _updates(header: dict[str, Any], config: LoraConfig, shapes: Shapes, max_rank: int) -> dict[str, Update]:
-    updates = {}
+def _read_deltas(header: dict[str, Any], config: LoraConfig, shapes: Shapes, max_rank: int) -> dict[str, Update]:
+    deltas = {}
     for name in sorted(header.keys() - {"__metadata__"}):
         if not (match := _FACTOR.fullmatch(name)):
             raise StartupError(f"its tensor {name:.200} is not supported, only those of `lora_A` and `lora_B`")
@@ -82,14 +87,17 @@ def _updates(header: dict[str, Any], config: LoraConfig, shapes: Shapes, max_ran
         if (rank := config.rank(saved)) > max_rank:
             raise StartupError(f"it has rank {rank} for {saved}, and --max-lora-rank is {max_rank}")
         (outputs, inputs), stem = shapes[module], f"base_model.model.{saved}.lora_"
-        a, b = _entry(header, f"{stem}A.weight", (rank, inputs)), _entry(header, f"{stem}B.weight", (outputs, rank))
-        updates[module] = Update(a, b, config.scale(saved))
-    if not updates:
+        a, b = (
+            _checked_entry(header, f"{stem}A.weight", (rank, inputs)),
+            _checked_entry(header, f"{stem}B.weight", (outputs, rank)),
+        )
+        deltas[module] = Update(a, b, config.scale(saved))
+    if not deltas:
         raise StartupError(f"its {WEIGHTS_FILE} has no tensors")
-    return updates
+    return deltas
 
 
-def _entry(header: dict[str, Any], name: str, shape: tuple[int, int]) -> Entry:
+def _checked_entry(header: dict[str, Any], name: str, shape: tuple[int, int]) -> Entry:
     if name not in header:
         raise StartupError(f"its {WEIGHTS_FILE} lacks {name}")
     entry = msgspec.convert(header[name], Entry)
@@ -98,7 +106,7 @@ def _entry(header: dict[str, Any], name: str, shape: tuple[int, int]) -> Entry:
     return entry
 
 
-def _size(entries: list[Entry]) -> int:
+def _data_size(entries: list[Entry]) -> int:
     """Tensors follow each other without gaps, so their shapes bound what is read."""
     end = 0
     for entry in sorted(entries, key=lambda entry: entry.data_offsets):

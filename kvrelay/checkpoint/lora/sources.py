@@ -14,12 +14,14 @@ from kvrelay.protocol.errors import StartupError, blaming
 from kvrelay.protocol.wishes import ADAPTER_NAME, MAX_ADAPTERS
 from kvrelay.settings import NodeSettings
 
-CHUNK = 16  # ranks, which is the least that tensor cores take at a time
+CHUNK = 16  # LoRA ranks are padded to a multiple of this, the least that tensor cores take at a time
 
 _DEFAULT_SLOTS, _DEFAULT_RANK = 8, 64
 
 
 class AdapterRoom(NamedTuple):
+    """How many LoRA adapters a node has memory for, and up to which rank."""
+
     slots: int
     rank: int
 
@@ -28,13 +30,14 @@ class AdapterRoom(NamedTuple):
         return -(-self.rank // CHUNK)
 
     def values(self, config: ModelConfig) -> int:
-        """With both factors of seven projections in every layer."""
+        """The values to allocate, for the A and B matrices of seven projections in every layer."""
         attention = 4 * config.hidden_size + config.qkv_size + config.num_attention_heads * config.head_dim
         mlp = 3 * (config.hidden_size + config.intermediate_size)
         return self.slots * self.chunks * CHUNK * config.num_hidden_layers * (attention + mlp)
 
 
 def room_for(settings: NodeSettings) -> AdapterRoom | None:
+    """None if the node serves no adapters."""
     flagged = len(settings.lora or ())
     if flagged > (most := settings.max_loras or MAX_ADAPTERS):
         raise StartupError(f"--lora is given {flagged} times, and --max-loras allows {most}")
@@ -46,7 +49,7 @@ def room_for(settings: NodeSettings) -> AdapterRoom | None:
 
 
 def flagged_paths(settings: NodeSettings) -> dict[str, str]:
-    """By name."""
+    """The paths that `--lora` gives, by adapter name."""
     paths = {}
     for typed in settings.lora or ():
         name, _, path = typed.partition("=")
@@ -69,11 +72,12 @@ def check_flags(settings: NodeSettings) -> None:
 
 
 def names_of_base(model: str) -> tuple[str, ...]:
-    return model, PurePosixPath(model).name, "default"  # SGLang's clients say so
+    """The names by which a request can ask for the model without an adapter."""
+    return model, PurePosixPath(model).name, "default"  # SGLang's clients send "default"
 
 
 def find_adapter(path: str, root: str | None = None, hub_only: bool = False) -> Path:
-    """With `root`, a folder must lie within that, and may be relative to it."""
+    """Finds a folder or a name on the hub. With `root`, a folder must lie within that, and may be relative to it."""
     if os.path.isdir(folder := confined(path, root, "--lora-root")) and not hub_only:
         return folder
     if not HUB_NAME.fullmatch(path):

@@ -1,4 +1,4 @@
-"""CUDA graphs for the steps that are over sooner than the host could launch their kernels."""
+"""CUDA graph capture and replay, for steps that the GPU finishes sooner than the host could launch their kernels."""
 
 import gc
 from collections.abc import Callable, Iterator
@@ -15,47 +15,52 @@ from kvrelay.engine.staging import Shape, Staged, Staging
 
 _DECODE_ROWS = (1, 2, 4, 8, *TILE_ROWS, *range(288, 513, 32))
 _MIXED_ROWS = (*TILE_ROWS, *range(320, 513, 64))
-_MIXED_TILES = 8  # a step with more prompts than fit into these is launched kernel by kernel
+_MIXED_TILES = 8  # a step with more prefill tiles is launched eagerly
 
 
 class Graphs:
-    """Captures on the current stream, which must not be the default one. All read their tables from one buffer."""
+    """Captures a CUDA graph for each batch size, on the current stream, which must not be the default one.
 
-    def __init__(self, run: Callable[[Batch], Tensor], staging: Staging, sizes: Sizes) -> None:
-        self._staging = staging
-        self._shapes = [shape for size in _graph_sizes(sizes) for shape in staging.shapes(size)]
-        self._graphs: dict[Shape, tuple[torch.cuda.CUDAGraph, Tensor]] = {}  # with what each returns
+    All graphs read their inputs from one buffer, and share one memory pool.
+    """
+
+    def __init__(self, run: Callable[[Batch], Tensor], packer: Staging, sizes: Sizes) -> None:
+        self._packer = packer
+        self._layouts = [layout for size in _graph_sizes(sizes) for layout in packer.shapes(size)]
+        self._graphs: dict[Shape, tuple[torch.cuda.CUDAGraph, Tensor]] = {}  # with each one's hidden states
         pages = sizes.max_spans * -(-sizes.max_tokens // sizes.page_size) * (2 if sizes.tail else 1)
-        tables = max(shape.size for shape in self._shapes)
+        tables = max(layout.size for layout in self._layouts)
         self._buffer = torch.zeros(tables + pages, dtype=torch.int32, device=sizes.device)
-        memory = torch.cuda.graph_pool_handle()
-        for shape in reversed(self._shapes):  # largest first, so that the others reuse its memory
-            self._upload(shape, None)
+        memory_pool = torch.cuda.graph_pool_handle()
+        for layout in reversed(self._layouts):  # largest first, so that the others reuse its memory
+            self._upload(layout, None)
             # The first run compiles, and lets cuBLAS set itself up, neither of which can be captured.
-            run(staging.enter(shape, self._buffer, {}))
+            run(packer.enter(layout, self._buffer, {}))
             graph = torch.cuda.CUDAGraph()
-            with _no_collection():
-                graph.capture_begin(memory, "thread_local")  # NCCL and the transfer libraries have threads of their own
-                self._graphs[shape] = graph, run(staging.enter(shape, self._buffer, {}))
+            with _gc_disabled():
+                graph.capture_begin(
+                    memory_pool, "thread_local"
+                )  # NCCL and the transfer libraries have threads of their own
+                self._graphs[layout] = graph, run(packer.enter(layout, self._buffer, {}))
                 graph.capture_end()
 
     def replay(self, staged: Staged) -> Tensor | None:
-        """Runs the step in the smallest graph that holds it, if any does. What it returns lasts until the next."""
-        if staged.loose or not (shape := next((each for each in self._shapes if each.holds(staged.shape)), None)):
+        """Runs the step in the smallest graph that fits, if any. The hidden states are valid until the next replay."""
+        if staged.loose or not (layout := next((each for each in self._layouts if each.holds(staged.shape)), None)):
             return None
-        self._upload(shape, staged)
-        graph, states = self._graphs[shape]
+        self._upload(layout, staged)
+        graph, states = self._graphs[layout]
         graph.replay()
         return states
 
-    def _upload(self, shape: Shape, staged: Staged | None) -> None:
-        packed = self._staging.pack(shape, staged)
+    def _upload(self, layout: Shape, staged: Staged | None) -> None:
+        packed = self._packer.pack(layout, staged)
         self._buffer[: len(packed)].copy_(packed, non_blocking=True)
 
 
 @contextmanager
-def _no_collection() -> Iterator[None]:
-    """Freeing an earlier runner's graph would spoil the capture."""
+def _gc_disabled() -> Iterator[None]:
+    """Freeing the graph of an earlier executor would invalidate the capture."""
     gc.disable()
     try:
         yield
@@ -64,7 +69,7 @@ def _no_collection() -> Iterator[None]:
 
 
 def _graph_sizes(sizes: Sizes) -> list[GraphSize]:
-    """In order of preference."""
+    """In order of preference: graphs that only decode, and then graphs for mixed batches, each from small to large."""
     decode = sorted({min(rows, sizes.max_spans) for rows in _DECODE_ROWS})
     mixed = sorted({min(rows, sizes.step_tokens) for rows in _MIXED_ROWS})
     with_prompts = [GraphSize(rows, min(rows, sizes.max_spans), min(rows, _MIXED_TILES)) for rows in mixed]

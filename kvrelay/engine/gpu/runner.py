@@ -1,4 +1,4 @@
-"""Runs steps on a GPU without ever waiting for it."""
+"""The step executor for a GPU, which launches work on a stream of its own and never makes the step loop wait for it."""
 
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -21,32 +21,34 @@ _LAUNCH_SECONDS = 0.05  # the longest that the step loop waits for a step to be 
 
 
 class GpuRunner:
-    """Launches all but decode steps on a thread of its own.
+    """Launches decode steps on the caller's thread, and all others on a launcher thread.
 
     CUDA blocks the launching thread once about 1,000 launches are pending, which for a deep model is less than two
     steps. So does model code that reads a tensor. The step loop must answer probes meanwhile. A decode step in a CUDA
-    graph is a few launches, and is spared the 0.3 ms that the way through that thread can take.
+    graph is only a few launches, so it skips the launcher thread and the 0.3 ms that the switch can take.
     """
 
-    def __init__(self, work: DeviceWork) -> None:
-        self._work = work
-        self._launcher = ThreadPoolExecutor(1, "launch", _settle_in, (work.sizes.device, torch.get_num_threads()))
-        self._waiter = ThreadPoolExecutor(1, "step", torch.cuda.set_device, (work.sizes.device,))
+    def __init__(self, runner: DeviceWork) -> None:
+        self._runner = runner
+        self._launcher = ThreadPoolExecutor(
+            1, "launch", _init_launcher_thread, (runner.sizes.device, torch.get_num_threads())
+        )
+        self._waiter = ThreadPoolExecutor(1, "step", torch.cuda.set_device, (runner.sizes.device,))
         # Transfer libraries copy on the default stream, where they would wait for whole steps.
         self._stream, self._default_stream = torch.cuda.Stream(), torch.cuda.default_stream()
         self._launcher.submit(self._prepare).result()  # cuBLAS and cuDNN keep their handles and plans by thread
-        self._has_graphs = all(passes.model.can_be_captured for passes in work.passes)
-        self._on_launcher: Future[Any] | None = None  # the last work that needed that thread
-        self._last_launch: Future[None] | None = None  # on that thread, which no later launch may overtake
+        self._has_graphs = all(forward.model.can_be_captured for forward in runner.passes)
+        self._on_launcher: Future[Any] | None = None  # the last work that needed the launcher thread
+        self._last_launch: Future[None] | None = None  # on the launcher thread; no later launch may overtake it
         self._follows_other_work = False
 
     def launch(self, plan: StepPlan, on_bands: OnBands | None = None) -> Future[StepResult]:
-        step = partial(self._work.step, plan, on_bands and partial(self._report, on_bands))
+        step = partial(self._runner.step, plan, on_bands and partial(self._report_bands, on_bands))
         is_decode = all(len(span.tokens) == 1 and not span.media for span in plan)
         return self._start(step, may_block=not (is_decode and self._has_graphs))
 
     def do(self, chores: Chores) -> Future[StepResult]:
-        return self._start(partial(self._work.do, chores), may_block=False)
+        return self._start(partial(self._runner.do, chores), may_block=False)
 
     def between_steps(self, launch: Callable[[], Callable[[], T]]) -> Future[T]:
         """The next step is launched on the same thread as this work, as a profiler records only its own thread."""
@@ -71,60 +73,61 @@ class GpuRunner:
         try:
             self._stream.wait_stream(self._default_stream)  # a copy from the host can return just before it has landed
             with torch.cuda.stream(self._stream):
-                later = launch()
-                self._waiter.submit(_finish, self._mark(), later, done)
+                get_result = launch()
+                self._waiter.submit(_finish, self._record_event(), get_result, done)
         except Exception as error:
             done.set_exception(error)
 
     @torch.inference_mode()
     def _prepare(self) -> None:
-        work = self._work
+        """Captures the CUDA graphs and warms up."""
+        runner = self._runner
         self._stream.wait_stream(self._default_stream)
         with torch.cuda.stream(self._stream):
-            for passes in work.passes:
-                if passes.model.can_be_captured:
-                    passes.replay = Graphs(passes.forward, passes.staging, work.sizes).replay
-                self._warm_up(passes)
-            if work.encoding:
-                work.encoding.warm_up()
+            for model in runner.passes:
+                if model.model.can_be_captured:
+                    model.replay = Graphs(model.forward, model.staging, runner.sizes).replay
+                self._warm_up(model)
+            if runner.encoding:
+                runner.encoding.warm_up()
         torch.cuda.synchronize()
 
-    def _report(self, on_bands: OnBands, bands: range) -> None:
-        self._waiter.submit(_after, self._mark(), partial(on_bands, bands))
+    def _report_bands(self, on_bands: OnBands, bands: range) -> None:
+        self._waiter.submit(_wait_then, self._record_event(), partial(on_bands, bands))
 
-    def _mark(self) -> torch.cuda.Event:
-        """Waiting for it sleeps, unless the node guesses: then the device idles until we wake, so a core spins."""
-        event = torch.cuda.Event(blocking=self._work.sizes.guessing is None)
+    def _record_event(self) -> torch.cuda.Event:
+        """Waiting for the event sleeps. With speculative decoding it spins, as the GPU idles until the host wakes."""
+        event = torch.cuda.Event(blocking=self._runner.sizes.guessing is None)
         event.record()
         return event
 
-    def _warm_up(self, passes: Passes) -> None:
-        """Takes the memory that activations need, and compiles and plans for each size, before any request waits."""
-        sizes, staging = self._work.sizes, passes.staging
-        largest = (*TILE_ROWS, FEWEST_ROWS - 1, sizes.step_tokens)  # of the steps that each kind of product takes
+    def _warm_up(self, model: Passes) -> None:
+        """Allocates the activations' memory, and compiles and plans kernels for each size, before any request waits."""
+        sizes, packer = self._runner.sizes, model.staging
+        largest = (*TILE_ROWS, FEWEST_ROWS - 1, sizes.step_tokens)  # the most rows of each GEMM kernel
         for rows in sorted({min(size, sizes.step_tokens) for size in largest}):
-            for shape in staging.shapes(GraphSize(rows, min(rows, sizes.max_spans), 1)):
-                batch = staging.send(shape, None)
+            for layout in packer.shapes(GraphSize(rows, min(rows, sizes.max_spans), 1)):
+                batch = packer.send(layout, None)
                 batch.all_rows = True
-                states = passes.forward(batch)
-            if passes.model.config.head == "tokens":
-                passes.model.logits(states[: TILE_ROWS[-1]])
-        for planner in staging.planners:
+                states = model.forward(batch)
+            if model.model.config.head == "tokens":
+                model.model.logits(states[: TILE_ROWS[-1]])
+        for planner in packer.planners:
             planner.warm_up(sizes.step_tokens)
 
 
-def _settle_in(device: torch.device, threads: int) -> None:
+def _init_launcher_thread(device: torch.device, threads: int) -> None:
     torch.cuda.set_device(device)
     torch.set_num_threads(threads)
 
 
-def _after(event: torch.cuda.Event, later: Callable[[], T]) -> T:
+def _wait_then(event: torch.cuda.Event, get_result: Callable[[], T]) -> T:
     event.synchronize()
-    return later()
+    return get_result()
 
 
-def _finish(event: torch.cuda.Event, later: Callable[[], T], done: Future[T]) -> None:
+def _finish(event: torch.cuda.Event, get_result: Callable[[], T], done: Future[T]) -> None:
     try:
-        done.set_result(_after(event, later))
+        done.set_result(_wait_then(event, get_result))
     except Exception as error:
         done.set_exception(error)
