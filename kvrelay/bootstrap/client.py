@@ -1,4 +1,7 @@
-"""Holds a lease and keeps a copy of the directory, through any replica. While all are away, the copy stands."""
+"""The bootstrap client: holds a lease, and keeps a copy of the directory and the desired state, through any replica.
+
+While no replica answers, the copy stays as it is.
+"""
 
 import asyncio
 import logging
@@ -25,26 +28,26 @@ from kvrelay.protocol.wishes import Wishes
 log = logging.getLogger(__name__)
 
 _RENEW_SECONDS = 1.0
-_ANSWER_SECONDS = 1.5  # a renewal can wait out two frozen replicas and still be in time
+_TIMEOUT_SECONDS = 1.5  # a renewal can wait out two frozen replicas and still be in time
 _RETRY_SECONDS = 0.5
-_SURE_LEASE_SECONDS = LEASE_SECONDS - 0.6  # a server counts in ticks, and may end a lease one tick early
-_POLLS_A_SECOND = 1000  # of all nodes together, while nodes come and go
-_CHANGE_SECONDS = 3 * LEASE_SECONDS  # a server takes no change in its first lease
-_USUAL_FAILURES = 10  # as parts start in any order
-_FAILURES = (aiohttp.ClientError, TimeoutError, msgspec.DecodeError)
+_SAFE_LEASE_SECONDS = LEASE_SECONDS - 0.6  # a server counts in ticks, and may end a lease one tick early
+_MAX_POLLS_PER_SECOND = 1000  # of all nodes together, while nodes come and go
+_CHANGE_SECONDS = 3 * LEASE_SECONDS  # a new server accepts no change during its first lease period
+_FAILURES_BEFORE_WARNING = 10  # as parts start in any order
+_REQUEST_ERRORS = (aiohttp.ClientError, TimeoutError, msgspec.DecodeError)
 
 
 class BootstrapClient:
-    def __init__(self, typed: str, trust: Trust = NO_TRUST) -> None:
-        self._urls = deque(http_urls(typed, "--bootstrap"))
+    def __init__(self, urls: str, trust: Trust = NO_TRUST) -> None:
+        self._urls = deque(http_urls(urls, "--bootstrap"))
         self._headers = {"Authorization": f"Bearer {trust.token}"} if trust.token else {}
-        self.server_pid: int | None = None  # None while the server is away
+        self.server_pid: int | None = None  # None while the server is unreachable
         self.server_has_stopped = False  # the last directory says so
         self.wishes = Wishes()  # the newest that we have seen
-        # False while a new server has no record, and a part that has one may yet give it back.
+        # False while a new server has no desired state, and a client that has a copy may still restore it.
         self.knows_wishes = False
         self.lease = Lease("", 0.0, 0.0)  # ours; other threads read it
-        self._watching: aiohttp.ClientSession  # set before `server_pid` is
+        self._watch_session: aiohttp.ClientSession  # set before `server_pid` is
 
     @property
     def url(self) -> str:
@@ -52,48 +55,50 @@ class BootstrapClient:
         return self._urls[0]
 
     async def hold_lease(self, record: NodeRecord) -> None:
-        """Runs until it is cancelled, and then gives the lease up."""
+        """Registers the node and renews its lease until cancelled, and then gives the lease up."""
         body, failures = msgspec.json.encode(record), 0
         self.lease = Lease(record.incarnation, now := time.monotonic(), now)
-        async with self._session(aiohttp.ClientTimeout(_ANSWER_SECONDS)) as session:
+        async with self._session(aiohttp.ClientTimeout(_TIMEOUT_SECONDS)) as session:
             try:
                 while True:
                     sent_at = time.monotonic()
-                    if not (failure := await self._tell(session, "POST", "/nodes", body)):
-                        self.lease = self.lease.renewed(time.monotonic(), sent_at + _SURE_LEASE_SECONDS)
+                    if not (failure := await self._request(session, "POST", "/nodes", body)):
+                        self.lease = self.lease.renewed(time.monotonic(), sent_at + _SAFE_LEASE_SECONDS)
                     failures = failures + 1 if failure else 0
-                    if failures == _USUAL_FAILURES:
+                    if failures == _FAILURES_BEFORE_WARNING:
                         log.warning("cannot renew our lease; still trying: %s", failure)
                     await asyncio.sleep(_RETRY_SECONDS if failure else _RENEW_SECONDS)
             finally:
                 self.lease = self.lease._replace(until=min(self.lease.until, time.monotonic()))
-                await self._tell(session, "DELETE", f"/nodes/{record.incarnation}")
+                await self._request(session, "DELETE", f"/nodes/{record.incarnation}")
 
     async def watch(self, on_change: Callable[[dict[str, NodeRecord]], None]) -> None:
-        """Runs until it is cancelled. `on_change` gets all live nodes, by incarnation, and `wishes` is current.
+        """Long-polls the directory until cancelled.
 
-        A node is dropped only on the word of a complete directory, from a replica that has answered for a whole
-        lease: what took us off the last one may have delayed that node's renewal too.
+        `on_change` gets all live nodes, by incarnation, after the desired state has been updated.
+
+        A node is dropped only if a complete directory lacks it, from a replica that has answered for a whole lease:
+        whatever made us leave the last replica may have delayed that node's renewal too.
         """
         nodes: dict[str, NodeRecord] = {}
         directory: Directory | None = None  # the last answer of `source`
         source, trusted_at, failures = "", 0.0, 0
-        limits = aiohttp.ClientTimeout(30, connect=_ANSWER_SECONDS, sock_read=LONG_POLL_SECONDS + _ANSWER_SECONDS)
-        async with self._session(limits) as session:
-            self._watching = session
+        timeout = aiohttp.ClientTimeout(30, connect=_TIMEOUT_SECONDS, sock_read=LONG_POLL_SECONDS + _TIMEOUT_SECONDS)
+        async with self._session(timeout) as session:
+            self._watch_session = session
             while True:
                 url, asked_at = self.url, time.monotonic()
                 known = directory if url == source else None
                 try:
                     directory, stale = await _poll(session, url, known)
-                except _FAILURES as error:
+                except _REQUEST_ERRORS as error:
                     source, self.server_pid, failures = "", None, failures + 1
                     if isinstance(error, aiohttp.ClientResponseError) and error.status == 401:
-                        if failures % (6 * _USUAL_FAILURES) == 1:
+                        if failures % (6 * _FAILURES_BEFORE_WARNING) == 1:
                             log.error("the bootstrap server at %s does not share our --cluster-secret", url)
-                    elif failures == _USUAL_FAILURES:
+                    elif failures == _FAILURES_BEFORE_WARNING:
                         log.warning("the bootstrap server at %s is away; still trying: %r", url, error)
-                    self._move_on(url)
+                    self._fail_over(url)
                     await asyncio.sleep(_RETRY_SECONDS / len(self._urls))
                     continue
                 if url != source and nodes:
@@ -108,30 +113,33 @@ class BootstrapClient:
                 if directory is not known or nodes.keys() != before.keys():
                     on_change(nodes)
                 if stale:
-                    self._move_on(url)
+                    self._fail_over(url)
                     await asyncio.sleep(_RETRY_SECONDS)
                 elif directory.wishes.version < self.wishes.version:
-                    with suppress(*_FAILURES):  # the next poll tells whether it worked
+                    with suppress(*_REQUEST_ERRORS):  # the next poll tells whether it worked
                         (await session.put(f"{url}/wishes", data=msgspec.json.encode(self.wishes))).release()
                 elif nodes.keys() != before.keys():  # or a cluster's start would cost a poll for each pair of nodes
-                    await asyncio.sleep(min(len(nodes) / _POLLS_A_SECOND, LONG_POLL_SECONDS))
+                    await asyncio.sleep(min(len(nodes) / _MAX_POLLS_PER_SECOND, LONG_POLL_SECONDS))
 
     async def read_members(self) -> Members | None:
-        """Asks the server afresh, while `watch` runs. None if the server is away."""
-        if self.server_pid is not None and not self._watching.closed:
-            with suppress(*_FAILURES):
-                async with self._watching.get(f"{self.url}/nodes?members=1", raise_for_status=True) as response:
+        """Reads the current membership from the server, while `watch` runs. None if the server is unreachable."""
+        if self.server_pid is not None and not self._watch_session.closed:
+            with suppress(*_REQUEST_ERRORS):
+                async with self._watch_session.get(f"{self.url}/nodes?members=1", raise_for_status=True) as response:
                     return msgspec.json.decode(await response.read(), type=Members)
         return None
 
     async def change_wishes(self, change: Callable[[Wishes], Wishes]) -> int:
-        """While `watch` runs. `change` may be called again, on newer wishes. Returns the new version."""
+        """Changes the desired state by compare-and-swap, while `watch` runs. Returns the new version.
+
+        After a conflict, `change` is called again on the newer state.
+        """
         deadline, tried = time.monotonic() + _CHANGE_SECONDS, set[int]()
-        async with self._session(aiohttp.ClientTimeout(_ANSWER_SECONDS)) as session:
+        async with self._session(aiohttp.ClientTimeout(_TIMEOUT_SECONDS)) as session:
             while (old := self.wishes).version not in tried:  # an answer may be lost, though the change was made
                 new = replace(change(old), version=max(old.version + 1, time.time_ns() // 1000))
                 tried.add(new.version)
-                failure = await self._tell(session, "PUT", f"/wishes?after={old.version}", msgspec.json.encode(new))
+                failure = await self._request(session, "PUT", f"/wishes?after={old.version}", msgspec.json.encode(new))
                 if not failure:
                     self.wishes = max(self.wishes, new, key=lambda wishes: wishes.version)
                     return new.version
@@ -140,8 +148,8 @@ class BootstrapClient:
                 await asyncio.sleep(_RETRY_SECONDS)
         return old.version
 
-    async def _tell(self, session: aiohttp.ClientSession, method: str, path: str, body: bytes = b"") -> str | None:
-        """Tries the replicas in turn. Returns what went wrong, if none agreed."""
+    async def _request(self, session: aiohttp.ClientSession, method: str, path: str, body: bytes = b"") -> str | None:
+        """Tries the replicas in turn. Returns None on success, and else what went wrong."""
         for _ in range(len(self._urls)):
             url = self.url
             try:
@@ -151,20 +159,20 @@ class BootstrapClient:
                     if response.status == HTTPStatus.CONFLICT:  # every replica would say the same
                         return "others keep changing the record"
                     failure = f"{url} answered {response.status}: {await response.text(errors='replace')!r:.200}"
-            except _FAILURES as error:
+            except _REQUEST_ERRORS as error:
                 failure = f"{url} is away: {error!r}"
-            self._move_on(url)
+            self._fail_over(url)
         return failure
 
-    def _move_on(self, failed: str) -> None:
-        """The lease and the watch may both see one failure, which must not cost two replicas."""
+    def _fail_over(self, failed: str) -> None:
+        """Turns to the next replica. The lease and the watch may both see one failure, which must not skip two."""
         if self.url == failed:
             self._urls.rotate(-1)
 
-    def _session(self, limits: aiohttp.ClientTimeout) -> aiohttp.ClientSession:
+    def _session(self, timeout: aiohttp.ClientTimeout) -> aiohttp.ClientSession:
         # aiohttp would remember the old address of a server that has moved for longer than a lease.
         connector = aiohttp.TCPConnector(use_dns_cache=False)
-        return aiohttp.ClientSession(connector=connector, timeout=limits, headers=self._headers)
+        return aiohttp.ClientSession(connector=connector, timeout=timeout, headers=self._headers)
 
 
 async def _poll(session: aiohttp.ClientSession, url: str, known: Directory | None) -> tuple[Directory, bool]:

@@ -17,28 +17,30 @@ from kvrelay.protocol.wishes import Wishes
 
 log = logging.getLogger(__name__)
 
-_BEAT_SECONDS = 0.5
-_SILENCE_SECONDS = 2.0  # any longer without a beat, and a live node's lease may have run out
-_BEATS_PER_LISTING = 120  # bounds the harm of a watch that a firewall has dropped silently
+_PROBE_SECONDS = 0.5
+_SILENCE_SECONDS = 2.0  # any longer without an answer, and a live node's lease may have run out
+_PROBES_PER_LISTING = 120  # bounds the harm of a watch that a firewall has dropped silently
 _RETRY_SECONDS = 0.25
-_WISHES = "wishes"  # among the nodes' keys, so that one watch follows both
+_DESIRED_STATE_KEY = "wishes"  # among the nodes' keys, so that one watch follows both
 
 
 class EtcdStore(Store):
+    """Keeps leases and the desired state in etcd, with a local copy that follows it by a watch."""
+
     def __init__(self, settings: EtcdSettings) -> None:
         super().__init__()
         self._gateway = Gateway(settings)
         self._prefix = f"{settings.etcd_prefix.rstrip('/')}/nodes/".encode()
         self._range = {"key": self._prefix, "range_end": self._prefix[:-1] + b"0"}  # "0" follows "/"
-        self._last_beat: float | None = None  # None while etcd is away
+        self._last_probe_at: float | None = None  # None while etcd is unreachable
         self._steady_since, self._wishes_revision = 0.0, "0"
         self._ever_reached, self._revision = False, 0  # the newest of any entry that we have seen
-        self._complaints: set[str] = set()  # the members whose absence has been logged
+        self._logged_errors: set[str] = set()  # the members and types of error that have been logged
 
     @property
     def ready(self) -> bool:
-        """Reads the clock, so that a process that was stopped knows it before it hands out what it missed."""
-        return self._last_beat is not None and time.monotonic() - self._last_beat < _SILENCE_SECONDS
+        """Whether etcd answered lately. By the clock, so that a process that was stopped serves no stale directory."""
+        return self._last_probe_at is not None and time.monotonic() - self._last_probe_at < _SILENCE_SECONDS
 
     @property
     def complete(self) -> bool:
@@ -53,13 +55,13 @@ class EtcdStore(Store):
             except EtcdError as error:
                 if isinstance(error, Denied) and not self._ever_reached:
                     raise StartupError(f"cannot use etcd at {url}: {error}") from error
-                if (complaint := f"{url} {type(error)}") not in self._complaints:
-                    self._complaints.add(complaint)
+                if (kind := f"{url} {type(error)}") not in self._logged_errors:
+                    self._logged_errors.add(kind)
                     log.warning("cannot use etcd at %s; still trying: %s", url, error)
             await asyncio.sleep(_RETRY_SECONDS)
 
     async def put(self, record: NodeRecord) -> None:
-        key, lease = self._names(record.incarnation)
+        key, lease = self._key_and_lease(record.incarnation)
         try:
             alive = "TTL" in await self._gateway.call("lease/keepalive", {"ID": lease})
         except EtcdError:
@@ -71,23 +73,23 @@ class EtcdStore(Store):
             await self._gateway.call("kv/put", {"key": key, "value": msgspec.json.encode(record), "lease": lease})
 
     async def remove(self, incarnation: str) -> None:
-        _, lease = self._names(incarnation)
+        _, lease = self._key_and_lease(incarnation)
         await self._gateway.call("lease/revoke", {"ID": lease}, NOT_FOUND)
 
     async def replace_wishes(self, wishes: Wishes) -> bool:
-        key, _ = self._names(_WISHES)
+        key, _ = self._key_and_lease(_DESIRED_STATE_KEY)
         unchanged = {"key": key, "target": "MOD", "mod_revision": self._wishes_revision}
         put = {"request_put": {"key": key, "value": msgspec.json.encode(wishes)}}
         return bool((await self._gateway.call("kv/txn", {"compare": [unchanged], "success": [put]})).get("succeeded"))
 
     async def is_current(self) -> bool:
-        """The watch lags behind a read."""
+        """Compares the copy with a fresh read, as the watch may lag behind."""
         if not self.ready:
             raise StoreAway("etcd is away")
         listing = await self._gateway.call("kv/range", self._range | {"keys_only": True})
         return all(int(entry["create_revision"]) <= self._revision for entry in listing.get("kvs", ()))
 
-    def _names(self, incarnation: str) -> tuple[bytes, str]:
+    def _key_and_lease(self, incarnation: str) -> tuple[bytes, str]:
         """A node's key and lease ID. The ID follows from the key, so every replica knows it without asking."""
         if not self.ready:
             raise StoreAway("etcd is away")
@@ -95,25 +97,25 @@ class EtcdStore(Store):
         return key, str(int.from_bytes(hashlib.blake2b(key, digest_size=8).digest()) >> 1 | 1)
 
     async def _follow(self) -> None:
-        """Ends only with an error. A watch says nothing when etcd hangs or loses its quorum, but a read does."""
+        """Lists and watches the keys until an error. It also probes, as a watch is silent if etcd hangs."""
         try:
             while True:
                 watch = asyncio.create_task(self._watch(await self._list()))
                 try:
-                    for _ in range(_BEATS_PER_LISTING):
-                        self._note_beat()
-                        if (await asyncio.wait([watch], timeout=_BEAT_SECONDS))[0]:
+                    for _ in range(_PROBES_PER_LISTING):
+                        self._note_probe()
+                        if (await asyncio.wait([watch], timeout=_PROBE_SECONDS))[0]:
                             watch.result()
                         await self._gateway.call("kv/range", {"key": self._prefix})
                 finally:
                     watch.cancel()
                     await asyncio.gather(watch, return_exceptions=True)
         finally:
-            self._last_beat = None
+            self._last_probe_at = None
             self._note_change()
 
     async def _list(self) -> int:
-        """Returns the revision that was listed."""
+        """Replaces the copy with etcd's contents, and returns their revision."""
         listing = await self._gateway.call("kv/range", self._range)
         if "header" not in listing:
             raise Denied("it does not answer like etcd")
@@ -140,26 +142,26 @@ class EtcdStore(Store):
         self._note_change()
 
     def _set(self, name: str, entry: Json | None) -> None:
-        if name == _WISHES:
+        if name == _DESIRED_STATE_KEY:
             self.wishes, self._wishes_revision = Wishes(), entry["mod_revision"] if entry else "0"
             if entry:
                 self.wishes = msgspec.json.decode(b64decode(entry.get("value", "")), type=Wishes)
         else:
             self.records.pop(name, None)
             if entry:
-                self.records[name] = _record(name, b64decode(entry.get("value", "")))
+                self.records[name] = _decode_record(name, b64decode(entry.get("value", "")))
 
-    def _note_beat(self) -> None:
+    def _note_probe(self) -> None:
         now, was_ready = time.monotonic(), self.ready
-        self._last_beat, self._ever_reached = now, True
+        self._last_probe_at, self._ever_reached = now, True
         if not was_ready:
             log.info("following etcd at %s", self._gateway.url)
             self._steady_since = self.history.complete_since = now
-            self._complaints.clear()
+            self._logged_errors.clear()
             self._note_change()
 
 
-def _record(incarnation: str, value: bytes) -> NodeRecord:
+def _decode_record(incarnation: str, value: bytes) -> NodeRecord:
     record = msgspec.json.decode(value, type=NodeRecord)
     if record.incarnation != incarnation:
         raise ValueError("it holds the record of another incarnation")

@@ -24,9 +24,9 @@ Json = dict[str, Any]
 _INVALID_ARGUMENT, NOT_FOUND, _PERMISSION_DENIED, FAILED_PRECONDITION, _UNAUTHENTICATED = 3, 5, 7, 9, 16
 _DENIALS = (_INVALID_ARGUMENT, _PERMISSION_DENIED, _UNAUTHENTICATED)
 
-_CALL = aiohttp.ClientTimeout(total=30, connect=1, sock_read=1)
-_LOGIN = aiohttp.ClientTimeout(total=30, connect=1, sock_read=3)  # etcd hashes the password, slowly by design
-_STREAM = aiohttp.ClientTimeout(total=None, connect=1)
+_CALL_TIMEOUT = aiohttp.ClientTimeout(total=30, connect=1, sock_read=1)
+_LOGIN_TIMEOUT = aiohttp.ClientTimeout(total=30, connect=1, sock_read=3)  # etcd hashes the password, slowly by design
+_STREAM_TIMEOUT = aiohttp.ClientTimeout(total=None, connect=1)
 
 
 class EtcdError(StoreAway):
@@ -36,10 +36,12 @@ class EtcdError(StoreAway):
 
 
 class Denied(EtcdError):
-    """Waiting will not help: the certificates, the credentials or the URL are wrong."""
+    """An error that a retry will not fix: the certificates, the credentials or the URL are wrong."""
 
 
 class Gateway:
+    """A client of etcd's v3 JSON gateway, with TLS and credentials. It talks to one member at a time."""
+
     def __init__(self, settings: EtcdSettings) -> None:
         self._urls = deque(http_urls(settings.etcd or "", "--etcd"))
         if (settings.etcd_ca or settings.etcd_cert) and not all(url.startswith("https:") for url in self._urls):
@@ -56,7 +58,7 @@ class Gateway:
 
     @asynccontextmanager
     async def connected(self) -> AsyncIterator[None]:
-        """Calls are made within this block. The next block talks to the next member, with a new token."""
+        """The context for calls. The next one talks to the next member, with a new token."""
         connector = aiohttp.TCPConnector(ssl=self._tls, use_dns_cache=False)
         try:
             async with aiohttp.ClientSession(connector=connector) as self._session:
@@ -66,7 +68,7 @@ class Gateway:
             self._token = None
 
     async def call(self, path: str, body: Json, unless: int | None = None) -> Json:
-        """An error with the code `unless` gives an empty answer."""
+        """Makes one call. An error with the gRPC code `unless` gives an empty reply."""
         headers = await self._authorization()
         try:
             return await self._post(path, body, headers, unless)
@@ -81,28 +83,35 @@ class Gateway:
     async def stream(self, path: str, body: Json) -> AsyncIterator[Json]:
         headers, pending = await self._authorization(), b""
         with _as_etcd_errors():
-            async with self._request(path, body, headers, _STREAM) as response:
+            async with self._request(path, body, headers, _STREAM_TIMEOUT) as response:
                 async for chunk in response.content.iter_any():  # aiohttp's own lines have a length limit
                     *lines, pending = (pending + chunk).split(b"\n")
                     for line in filter(None, lines):
-                        yield _answer(response.status, line)
+                        yield _parse_reply(response.status, line)
 
     async def _authorization(self) -> dict[str, str]:
         async with self._logging_in:
             if self._credentials and self._token is None:
-                answer = await self._post("auth/authenticate", self._credentials, {}, FAILED_PRECONDITION, _LOGIN)
+                answer = await self._post(
+                    "auth/authenticate", self._credentials, {}, FAILED_PRECONDITION, _LOGIN_TIMEOUT
+                )
                 self._token = answer.get("token", "")
                 if not self._token:
                     log.warning("etcd at %s has authentication turned off", self.url)
         return {"Authorization": self._token} if self._token else {}
 
     async def _post(
-        self, path: str, body: Json, headers: dict[str, str], unless: int | None, limit: aiohttp.ClientTimeout = _CALL
+        self,
+        path: str,
+        body: Json,
+        headers: dict[str, str],
+        unless: int | None,
+        limit: aiohttp.ClientTimeout = _CALL_TIMEOUT,
     ) -> Json:
         try:
             with _as_etcd_errors():
                 async with self._request(path, body, headers, limit) as response:
-                    return _answer(response.status, await response.read())
+                    return _parse_reply(response.status, await response.read())
         except EtcdError as error:
             if unless is None or error.code != unless:
                 raise
@@ -119,8 +128,8 @@ class Gateway:
             yield reply
 
 
-def _answer(status: int, body: bytes) -> Json:
-    """Takes both of the gateway's shapes: a plain answer, and a stream's, which is wrapped in `result` or `error`."""
+def _parse_reply(status: int, body: bytes) -> Json:
+    """Parses both of the gateway's shapes: a plain reply, and a stream's, which is wrapped in `result` or `error`."""
     try:
         answer = msgspec.json.decode(body, type=Json)
     except ValueError:

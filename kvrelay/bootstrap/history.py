@@ -9,8 +9,13 @@ MAX_DEPARTURES = 256
 
 
 class History:
+    """The decode nodes in the directory, and those that left lately.
+
+    A node that has left may be the only one that saw a session close.
+    """
+
     def __init__(self, now: float) -> None:
-        self.complete_since = now  # a store that may have missed a change sets it anew
+        self.complete_since = now  # a store that may have missed a change resets it
         self._members: dict[str, Member] = {}
         self._departed = deque[tuple[Member, float]]()
 

@@ -27,6 +27,11 @@ class Listing(Directory, frozen=True):
 
 
 class Listings:
+    """Tells a client only what has changed in the directory since the version that it has.
+
+    Every process watches the directory. Sent whole, it would cost the square of the number of nodes for each join.
+    """
+
     def __init__(self, store: Store) -> None:
         self._store = store
         self._listed: set[str] = set()  # the incarnations of the last version that was handed out
@@ -34,7 +39,7 @@ class Listings:
         self._versions = deque[tuple[str, list[str]]](maxlen=_REMEMBERED_VERSIONS)
 
     def since(self, known: str | None) -> Listing:
-        """The whole directory, unless the version that the client knows is one that we remember."""
+        """The changes since version `known`, or the whole directory if that version is not remembered."""
         store, records, version = self._store, self._store.records, self._store.version
         if not self._versions or self._versions[0][0] != version:
             joined = [name for name in records if name not in self._listed]
@@ -46,7 +51,7 @@ class Listings:
         return Listing(version, nodes, store.complete, os.getpid(), store.wishes, store.has_stopped, left)
 
     def _changed_since(self, known: str) -> list[str] | None:
-        """In the order in which they came."""
+        """The incarnations that joined or left since version `known`, oldest first. None if it is not remembered."""
         later: list[list[str]] = []
         for version, changed in self._versions:
             if version == known:

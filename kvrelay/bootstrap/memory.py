@@ -15,6 +15,8 @@ _STOP_SECONDS = 0.2  # for the clients that are between two polls
 
 
 class MemoryStore(Store):
+    """Keeps leases in memory, and the desired state also in a file."""
+
     def __init__(self, file: StateFile | None = None) -> None:
         super().__init__()
         self._file = file
@@ -34,7 +36,7 @@ class MemoryStore(Store):
         return self._now >= LEASE_SECONDS and not self.has_stopped
 
     async def run(self) -> None:
-        """Leases run on ticks, not on the clock, so that time in which this process was stopped ends none."""
+        """Expires leases by ticks and not by the clock, so that none ends while this process is stopped."""
         while True:
             await asyncio.sleep(_TICK_SECONDS)
             await self.tick(_TICK_SECONDS)
@@ -47,7 +49,7 @@ class MemoryStore(Store):
             await self.remove(incarnation)
 
     async def stop(self) -> None:
-        """Routers learn that the server is really gone, and not just out of their reach."""
+        """Tells routers that the server has really stopped, and is not just unreachable."""
         if self.complete:
             self.has_stopped = True
             self._note_change()

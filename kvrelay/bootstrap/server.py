@@ -24,8 +24,8 @@ STALE_HEADER = "Kvrelay-Stale"  # marks a directory from a replica that cannot r
 
 class BootstrapServer:
     def __init__(self, store: Store, trust: Trust) -> None:
-        self._store, self._trust, self._listings = store, trust, Listings(store)
-        self.app = web.Application(middlewares=[self._only_for_members, _unavailable_without_store])
+        self._store, self._trust, self._change_log = store, trust, Listings(store)
+        self.app = web.Application(middlewares=[self._authenticate, _unavailable_without_store])
         self.app[GUARDS_ITSELF] = bool(trust.token)  # with a secret, a proxy may give it any name
         self.app.router.add_get("/health", healthy)
         self.app.router.add_get("/ready", self._ready)
@@ -33,11 +33,11 @@ class BootstrapServer:
         self.app.router.add_get("/nodes", self._list)
         self.app.router.add_post("/nodes", self._register)
         self.app.router.add_delete("/nodes/{incarnation}", self._remove)
-        self.app.router.add_put("/wishes", self._wish)
+        self.app.router.add_put("/wishes", self._put_desired_state)
 
     @web.middleware
-    async def _only_for_members(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        """A part with a secret is refused where we have none, as it could not talk to the others."""
+    async def _authenticate(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        """Requires the cluster's token. If we have none, a client with one is refused: it could reach no node."""
         if request.path not in ("/health", "/ready", "/metrics") and not bears(request, self._trust.token):
             raise web.HTTPUnauthorized(text="the bootstrap server has another --cluster-secret")
         return await handler(request)
@@ -53,10 +53,10 @@ class BootstrapServer:
         return metrics_reply(Collected(lambda: [nodes, ready]))
 
     async def _list(self, request: web.Request) -> web.Response:
-        """With `?after=VERSION`, waits for another version, and answers 304 if none comes.
+        """Long-polls the directory. With `?after=VERSION` it waits for another version, and answers 304 if none comes.
 
-        With `&changes=1` too, the answer may leave out the nodes that were in that version. With `?members=1`, it is
-        `Members`.
+        With `&changes=1` too, the reply may leave out the nodes that were in that version. With `?members=1`, the
+        reply is the membership with its recent history.
         """
         store, after = self._store, request.query.get("after")
         if "members" in request.query:
@@ -70,11 +70,11 @@ class BootstrapServer:
         headers = {} if store.ready else {STALE_HEADER: "1"}
         if store.version == after:
             return web.Response(status=304, headers=headers)
-        listing = self._listings.since(after if "changes" in request.query else None)
-        return web.Response(body=msgspec.json.encode(listing), headers=headers, content_type="application/json")
+        update = self._change_log.since(after if "changes" in request.query else None)
+        return web.Response(body=msgspec.json.encode(update), headers=headers, content_type="application/json")
 
     async def _register(self, request: web.Request) -> web.Response:
-        """Renewing is registering again, so a store that was emptied is whole again within one renewal."""
+        """Starts or renews a lease. Both are the same request, so an emptied store is whole again after one renewal."""
         try:
             record = msgspec.json.decode(await request.read(), type=NodeRecord)
         except (ValueError, RecursionError) as error:
@@ -88,8 +88,8 @@ class BootstrapServer:
         await self._store.remove(request.match_info["incarnation"])
         return web.Response(status=204)
 
-    async def _wish(self, request: web.Request) -> web.Response:
-        """With `?after=VERSION` it is a change to that version. Without, a part gives back what the store has lost."""
+    async def _put_desired_state(self, request: web.Request) -> web.Response:
+        """With `?after=VERSION`, a compare-and-swap. Without it, a client restores a state that the store has lost."""
         try:
             wishes = msgspec.json.decode(await request.read(), type=Wishes)
         except (ValueError, RecursionError) as error:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields
 from kvrelay.protocol.errors import StartupError
 from kvrelay.settings import flag, spelt
 
-_NEEDS = (
+_REQUIRED_WITH = (
     ("etcd_user", "etcd_password"),
     ("etcd_password", "etcd_user"),
     ("etcd_key", "etcd_cert"),
@@ -30,6 +30,6 @@ class EtcdSettings:
             raise StartupError("give --etcd or --state-file, not both")
         changed = (field.name for field in fields(self) if getattr(self, field.name) != field.default)
         given = [name for name in changed if name != "state_file"]
-        for name, needed in (*((name, "etcd") for name in given), *_NEEDS):
+        for name, needed in (*((name, "etcd") for name in given), *_REQUIRED_WITH):
             if name in given and needed not in given:
                 raise StartupError(f"{spelt(name)} needs {spelt(needed)}")

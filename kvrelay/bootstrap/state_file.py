@@ -20,7 +20,7 @@ from kvrelay.protocol.wishes import Wishes
 log = logging.getLogger(__name__)
 
 NEW_CLUSTER = Wishes(version=1)
-_MOST_BYTES = 2**20  # beyond which the older lines are dropped
+_MAX_BYTES = 2**20  # beyond which the older lines are dropped
 _LINE_START = b'\n{"version":'
 
 
@@ -49,7 +49,7 @@ class StateFile:
     def write(self, wishes: Wishes) -> None:
         line, end = b"\n" + msgspec.json.encode(wishes), self._file.seek(0, os.SEEK_END)
         self._write_at(end, line)
-        if end > max(_MOST_BYTES, len(line)):  # the copy at the end stays whole until the one at the start is
+        if end > max(_MAX_BYTES, len(line)):  # the copy at the end stays whole until the one at the start is
             self._write_at(0, line)
             self._file.truncate(len(line))
 
@@ -63,14 +63,14 @@ class StateFile:
 
 
 def begin_state_file(path: Path) -> None:
-    """For a cluster that is known to be new. With no record at all, nodes would wait for one to be given back."""
+    """Writes the state of a new cluster. With no state at all, nodes would wait for a client to restore one."""
     with closing(StateFile(path)) as file:
         file.write(NEW_CLUSTER)
 
 
 @contextmanager
 def open_state_file(path: str | None, port: int, token: str) -> Iterator[StateFile | None]:
-    """A file that is named stays. The default one is removed after an orderly stop, which may be the cluster's end."""
+    """Opens `--state-file` or the default one. Only the default one is removed after an orderly stop."""
     if path is not None:
         try:
             file: StateFile | None = StateFile(Path(path).expanduser())
@@ -85,7 +85,7 @@ def open_state_file(path: str | None, port: int, token: str) -> Iterator[StateFi
 
 
 def _open_default(port: int, token: str) -> StateFile | None:
-    """Clusters with other ports or secrets have other files. A server that cannot have one still runs."""
+    """Opens the default file, which depends on the port and the secret. A server that cannot have one still runs."""
     try:
         folder = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state") / "kvrelay"
         folder.mkdir(0o700, parents=True, exist_ok=True)

@@ -18,6 +18,8 @@ class StoreAway(Exception):
 
 
 class Store(ABC):
+    """Where a bootstrap server keeps the nodes' leases and the desired state."""
+
     def __init__(self) -> None:
         self.records: dict[str, NodeRecord] = {}  # by incarnation
         self.wishes = Wishes()
@@ -50,10 +52,10 @@ class Store(ABC):
 
     @abstractmethod
     async def replace_wishes(self, wishes: Wishes) -> bool:
-        """Stores them, unless another replica has changed them since `self.wishes`. Returns whether it has."""
+        """Stores the desired state, unless another replica has changed it meanwhile. Returns whether it was stored."""
 
     async def stop(self) -> None:  # noqa: B027
-        """Comes before the server's orderly end, while it still answers."""
+        """Called before the server's orderly exit, while it still answers."""
 
     async def is_current(self) -> bool:
         """Whether `records` has every node that had a lease when this call began."""
@@ -61,7 +63,7 @@ class Store(ABC):
 
     @property
     def version(self) -> str:
-        """Depends on the contents alone, so that it means the same on every replica and after a restart."""
+        """The directory's version. It depends only on the contents, so replicas and restarts agree on it."""
         return f"{self._digest}{self.ready:d}{self.complete:d}{self.wishes.version}"
 
     async def wait_past(self, version: str | None) -> None:

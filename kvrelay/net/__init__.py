@@ -1,1 +1,1 @@
-"""Sockets as every part uses them: ZeroMQ for messages, HTTP for the rest."""
+"""Sockets and pipes for every process: ZeroMQ for messages, HTTP for the rest."""

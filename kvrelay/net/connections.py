@@ -11,13 +11,16 @@ MAX_CONNECTIONS = 2**15  # at some 15 KiB each
 
 
 def connection_limit() -> int:
-    """A quarter of the descriptors stays free for links to nodes, files and new clients."""
+    """The most HTTP connections. A quarter of the descriptors stays free for links to nodes, files and new clients."""
     descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     return min(MAX_CONNECTIONS, descriptors * 3 // 4)
 
 
 class ConnectionPool:
-    """A protocol factory. Beyond the limit, each new connection closes the idle one that has been silent longest."""
+    """A protocol factory that keeps idle or slow connections from using up the file descriptors.
+
+    Beyond the limit, each new connection closes the idle one that has been silent longest.
+    """
 
     def __init__(self, server: web.Server, **options: Any) -> None:
         """`options` are those of aiohttp's `RequestHandler`."""
@@ -27,7 +30,7 @@ class ConnectionPool:
 
     def __call__(self) -> web.RequestHandler:
         connection = _Connection(self._server, **self._options)
-        connection.pool = self
+        connection.limiter = self
         return connection
 
     def add(self, connection: "_Connection", transport: asyncio.Transport) -> None:
@@ -43,9 +46,9 @@ class ConnectionPool:
 
 
 class _Connection(web.RequestHandler):
-    __slots__ = ("pool",)
+    __slots__ = ("limiter",)
 
-    pool: ConnectionPool
+    limiter: ConnectionPool
 
     @property
     def is_being_served(self) -> bool:
@@ -53,14 +56,14 @@ class _Connection(web.RequestHandler):
         return self._current_request is not None and self._current_request.content.is_eof()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self.pool.add(self, cast(asyncio.Transport, transport))
+        self.limiter.add(self, cast(asyncio.Transport, transport))
         super().connection_made(transport)
 
     def data_received(self, data: bytes) -> None:
-        if self in self.pool.connections:
-            self.pool.connections.move_to_end(self)
+        if self in self.limiter.connections:
+            self.limiter.connections.move_to_end(self)
         super().data_received(data)
 
     def connection_lost(self, exc: BaseException | None) -> None:
-        self.pool.connections.pop(self, None)
+        self.limiter.connections.pop(self, None)
         super().connection_lost(exc)

@@ -26,31 +26,33 @@ class EventsConfig(Struct, frozen=True, forbid_unknown_fields=True):
     max_queue_size: Size = 100_000
     bind: bool | None = None
     format: Literal["default"] = "default"
-    insecure: bool = False  # ours: token ids may leave the host in the clear
+    insecure: bool = False  # kvrelay's own key: token ids may leave the host unencrypted
 
     @classmethod
-    def parse(cls, typed: str | None) -> "EventsConfig":
+    def parse(cls, text: str | None) -> "EventsConfig":
         try:
-            fields = msgspec.json.decode(typed or "{}", type=dict[str, object])
+            fields = msgspec.json.decode(text or "{}", type=dict[str, object])
             given = {name: int(v) if isinstance(v, float) and v.is_integer() else v for name, v in fields.items()}
             return msgspec.convert({name: value for name, value in given.items() if value is not None}, cls)
         except ValueError as error:
             raise StartupError(f"{_FLAG}: {error}") from error
 
     def on(self, host: str) -> "EventsConfig":
-        """With numeric addresses, for a node that listens on `host`, for which `*` stands."""
+        """The config with numeric addresses, for a node that listens on `host`, for which `*` stands."""
         if self.publisher == "null":
             return self
         binds = self.bind
         if binds is None:
             binds = self.endpoint.startswith(("ipc://", "tcp://*:", "tcp://0.0.0.0:", "tcp://[::]:"))
-        endpoint = self._placed("endpoint", self.endpoint, host)
-        replay = self.replay_endpoint and self._placed("replay_endpoint", self.replay_endpoint, host)
+        endpoint = self._resolve_endpoint("endpoint", self.endpoint, host)
+        replay = self.replay_endpoint and self._resolve_endpoint("replay_endpoint", self.replay_endpoint, host)
         return msgspec.structs.replace(self, endpoint=endpoint, replay_endpoint=replay, bind=binds)
 
     def for_nodes(self, count: int) -> list[str]:
         """The flag for each node of one host. Node `n` adds `n` to the ports, as SGLang's data-parallel ranks do."""
-        pairs = [(_shifted(self.endpoint, n), _shifted(self.replay_endpoint or "", n)) for n in range(count)]
+        pairs = [
+            (_offset_endpoint(self.endpoint, n), _offset_endpoint(self.replay_endpoint or "", n)) for n in range(count)
+        ]
         if self.publisher != "null" and {first for first, _ in pairs} & {second for _, second in pairs}:
             raise StartupError(
                 f"{_FLAG}: each node takes the next port, so set `replay_endpoint` {count} or more apart"
@@ -60,7 +62,7 @@ class EventsConfig(Struct, frozen=True, forbid_unknown_fields=True):
         )
         return [msgspec.json.encode(config).decode() for config in configs]
 
-    def _placed(self, key: str, endpoint: str, own_host: str) -> str:
+    def _resolve_endpoint(self, key: str, endpoint: str, own_host: str) -> str:
         if endpoint.startswith("ipc://"):
             return endpoint
         if not (parts := _TCP.fullmatch(endpoint)) or not 0 < int(parts["port"]) < 2**16:
@@ -72,7 +74,7 @@ class EventsConfig(Struct, frozen=True, forbid_unknown_fields=True):
         return url("tcp", host, parts["port"])
 
 
-def _shifted(endpoint: str, by: int) -> str:
+def _offset_endpoint(endpoint: str, by: int) -> str:
     if parts := _TCP.fullmatch(endpoint):
         return f"{endpoint.rpartition(':')[0]}:{int(parts['port']) + by}"
     return f"{endpoint}.{by}" if endpoint and by else endpoint

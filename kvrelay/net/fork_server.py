@@ -16,7 +16,10 @@ _POLL_MILLISECONDS = 100
 
 
 class ForkServer:
-    """The parent's end, for any thread. The command calls `confine`, and then `serve_forks`."""
+    """A confined process that loads something once, and forks workers that share it, in milliseconds each.
+
+    This is the parent's end, for any thread. The command calls `confine`, and then `serve_forks`.
+    """
 
     def __init__(self, command: list[str], silence_seconds: float) -> None:
         """The server starts with the first worker. A server or a worker that is silent for too long is killed."""
@@ -42,40 +45,40 @@ class ForkServer:
 
 
 class ForkedWorker:
-    def __init__(self, owner: ForkServer, server: Confined, pid: int, line: Connection) -> None:
+    def __init__(self, owner: ForkServer, server: Confined, pid: int, pipe: Connection) -> None:
         self.returncode: int | None = None
-        self._owner, self._server, self._pid, self._line = owner, server, pid, line
+        self._owner, self._server, self._pid, self._pipe = owner, server, pid, pipe
         self._replies = select.poll()  # `Connection.poll` would build a selector for each message
-        self._replies.register(line, select.POLLIN)
+        self._replies.register(pipe, select.POLLIN)
 
     def ask(self, message: bytes, is_wanted: Callable[[], bool]) -> bytes | None:
-        """None if the worker has ended. It is killed once a slow reply is not wanted any more."""
+        """Returns the worker's reply, or None if it has ended. It is killed once a slow reply is no longer wanted."""
         deadline = time.monotonic() + self._owner.silence_seconds
         with suppress(EOFError, OSError):
-            self._line.send_bytes(message)
+            self._pipe.send_bytes(message)
             while not self._replies.poll(_POLL_MILLISECONDS):
                 if time.monotonic() > deadline or not is_wanted():
                     os.kill(self._pid, signal.SIGKILL)
                     break
             else:
-                return self._line.recv_bytes()
-        self._line.close()
+                return self._pipe.recv_bytes()
+        self._pipe.close()
         self.returncode = self._owner.wait(self._server, self._pid)
         return None
 
 
-def serve_forks(answer: Callable[[bytes], bytes]) -> None:
-    """Each worker answers its own messages with `answer`, until the parent hangs up."""
-    with suppress(EOFError, ConnectionError), Connection(0) as line:
+def serve_forks(handle: Callable[[bytes], bytes]) -> None:
+    """In the fork server: forks and reaps workers until the parent closes the pipe. They answer with `handle`."""
+    with suppress(EOFError, ConnectionError), Connection(0) as pipe:
         while True:
-            verb, number = line.recv_bytes().split()
+            verb, number = pipe.recv_bytes().split()
             if verb == b"fork":
-                line.send_bytes(b"%d" % _fork(recv_handle(line), int(number), answer))
+                pipe.send_bytes(b"%d" % _fork(recv_handle(pipe), int(number), handle))
             else:
-                line.send_bytes(b"%d" % os.waitstatus_to_exitcode(os.waitpid(int(number), 0)[1]))
+                pipe.send_bytes(b"%d" % os.waitstatus_to_exitcode(os.waitpid(int(number), 0)[1]))
 
 
-def _fork(descriptor: int, niceness: int, answer: Callable[[bytes], bytes]) -> int:
+def _fork(descriptor: int, niceness: int, handle: Callable[[bytes], bytes]) -> int:
     if pid := os.fork():
         os.close(descriptor)
         return pid
@@ -83,6 +86,6 @@ def _fork(descriptor: int, niceness: int, answer: Callable[[bytes], bytes]) -> i
         os.dup2(descriptor, 0)
         os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # the message of a crash could quote a client's input
         os.nice(niceness)
-        serve(answer)
+        serve(handle)
     finally:
         os._exit(1)

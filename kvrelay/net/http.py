@@ -25,24 +25,27 @@ STALL_SECONDS = 60  # for a client to take more of its reply
 GUARDS_ITSELF = web.AppKey("guards_itself", bool)
 
 
-def _is_our_fault(record: logging.LogRecord) -> bool:
-    """Broken HTTP is the client's, and its error quotes the broken line, which may hold a key."""
+def _is_server_error(record: logging.LogRecord) -> bool:
+    """A log filter that drops errors of malformed HTTP. They are the client's, and quote a line that may hold a key."""
     return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError | web.RequestPayloadError))
 
 
 log = logging.getLogger(__name__)
-log.addFilter(_is_our_fault)
+log.addFilter(_is_server_error)
 log.addFilter(redact_exception)
 
 
 @asynccontextmanager
 async def serving(app: web.Application, listener: socket.socket, grace: float = 0.1) -> AsyncIterator[None]:
-    """On the way out, requests under way get `grace` seconds to finish. A client that leaves cancels its handler."""
+    """Serves the app within the block. A client that disconnects cancels its handler.
+
+    On the way out, requests under way get `grace` seconds to finish.
+    """
     if listener.family != socket.AF_UNIX:
         # Connections inherit this. The kernel then ends one whose client has stopped reading, at no cost to any write.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(STALL_SECONDS * 1000))
         if not app.get(GUARDS_ITSELF):
-            app.middlewares.insert(0, _refusing_other_sites(is_loopback(listener.getsockname()[0])))
+            app.middlewares.insert(0, _cross_site_guard(is_loopback(listener.getsockname()[0])))
     runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=grace)
     await runner.setup()
     assert runner.server
@@ -60,7 +63,7 @@ async def serving(app: web.Application, listener: socket.socket, grace: float = 
         await runner.cleanup()
 
 
-def _refusing_other_sites(on_loopback: bool) -> Middleware:
+def _cross_site_guard(on_loopback: bool) -> Middleware:
     @web.middleware
     async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
         try:

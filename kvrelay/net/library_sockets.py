@@ -15,7 +15,7 @@ _NO_LINGER = struct.pack("ii", 1, 0)
 
 
 def reset_on_close(connection: socket.socket) -> None:
-    """Closing it, by an exit too, then sends a reset and drops what the kernel has not yet delivered."""
+    """Makes a close, by an exit too, send a TCP reset and drop what the kernel has not yet delivered."""
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _NO_LINGER)
 
 
@@ -24,7 +24,7 @@ def reset_connections_to(address: str, ports: list[int]) -> int:
     ends = [(address, port) for port in ports]
     found = [each for each in psutil.Process().net_connections("tcp") if each.raddr in ends]
     for each in found:
-        with suppress(OSError), _borrowed(each.fd) as connection:  # it may have closed meanwhile
+        with suppress(OSError), _duplicate(each.fd) as connection:  # it may have closed meanwhile
             reset_on_close(connection)
     return sum(each.status == psutil.CONN_ESTABLISHED for each in found)
 
@@ -37,12 +37,12 @@ def listeners() -> dict[int, int]:
 
 @contextmanager
 def keeping_to_loopback(address: str) -> Iterator[None]:
-    """If `address` is a loopback one, other hosts cannot reach the listeners that are opened within the block."""
+    """If `address` is a loopback one, binds the listeners that are opened within the block to that interface."""
     before = listeners()
     yield
     for descriptor in listeners().keys() - before if is_loopback(address) else ():
         try:
-            with _borrowed(descriptor) as listener:
+            with _duplicate(descriptor) as listener:
                 listener.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
         except OSError as error:
             cause = "that needs Linux 5.7, or CAP_NET_RAW" if error.errno == errno.EPERM else error
@@ -51,6 +51,6 @@ def keeping_to_loopback(address: str) -> Iterator[None]:
             ) from error
 
 
-def _borrowed(descriptor: int) -> socket.socket:
+def _duplicate(descriptor: int) -> socket.socket:
     """A second descriptor of the same socket, so that closing it leaves the library's open."""
     return socket.fromfd(descriptor, socket.AF_INET, socket.SOCK_STREAM)

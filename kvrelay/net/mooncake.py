@@ -1,6 +1,6 @@
 """What Mooncake's transfer engine and its store both read from the environment."""
 
-# Prefixes of the variables that would change the transport behind our back.
+# Prefixes of the variables that would override the transport that kvrelay chooses for Mooncake's engine or store.
 TRANSPORT_CHOICES = (
     "MC_FORCE_",
     "MC_INTRANODE_NVLINK",

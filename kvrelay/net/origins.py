@@ -21,9 +21,9 @@ PROBE_PATHS = "/health", "/ready", "/started"  # they show nothing, and load bal
 _FORWARDING_HEADER = re.compile(r"(x-)?(forwarded|original-forwarded|envoy)(-.+)?|via|.*(real|client|connecting)-ip")
 
 
-def parse_allowed_hosts(typed: str | None) -> frozenset[str]:
+def parse_allowed_hosts(text: str | None) -> frozenset[str]:
     """The names in `--allowed-hosts`."""
-    names = frozenset(filter(None, (name.strip().lower().removesuffix(".") for name in (typed or "").split(","))))
+    names = frozenset(filter(None, (name.strip().lower().removesuffix(".") for name in (text or "").split(","))))
     for name in names:
         if not re.fullmatch(r"[\w.-]+", name, re.ASCII):
             raise StartupError(f"--allowed-hosts takes names without a scheme, port or wildcard, not {name!r}")

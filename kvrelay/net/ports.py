@@ -1,4 +1,4 @@
-"""Finds this host's addresses, and takes its ports."""
+"""Resolves this host's addresses, and binds and reserves its TCP ports."""
 
 import errno
 import os
@@ -19,18 +19,18 @@ _LOCK_SECONDS = 5.0
 
 @dataclass(frozen=True, slots=True)
 class Meeting:
-    """Where a node's ranks find each other."""
+    """The address at which a node's ranks find each other."""
 
     host: str
     port: int
     listener: socket.socket | None  # on the first rank
 
 
-def split_address(typed: str) -> tuple[str, int]:
-    """From HOST:PORT, with an IPv6 address in brackets."""
-    match = re.fullmatch(r"(?:tcp://)?(?:\[(.+)\]|([^:]+)):(\d{1,5})", typed.strip())
+def split_address(text: str) -> tuple[str, int]:
+    """Parses HOST:PORT, with an IPv6 address in brackets."""
+    match = re.fullmatch(r"(?:tcp://)?(?:\[(.+)\]|([^:]+)):(\d{1,5})", text.strip())
     if not match or not 0 < int(match[3]) < 2**16:
-        raise StartupError(f"{typed!r} is not HOST:PORT")
+        raise StartupError(f"{text!r} is not HOST:PORT")
     return match[1] or match[2], int(match[3])
 
 
@@ -44,7 +44,7 @@ def resolve(host: str, family: int = socket.AF_INET) -> str:
 
 
 def advertised_address(host: str, advertise_host: str | None) -> str:
-    """Peers get a number, so that they never wait for DNS or follow a name that has moved to another process."""
+    """The address that peers are given. It is numeric, so they never wait for DNS or follow a name that has moved."""
     bound = resolve(host)
     name = advertise_host or (socket.gethostname() if is_wildcard(bound) else bound)
     address = resolve(name, socket.AF_INET6 if ":" in bound else socket.AF_INET)
@@ -63,16 +63,16 @@ def interface_with(address: str) -> str:
 
 
 def bind(host: str, port: int, shared: bool = False) -> socket.socket:
-    """Comes before anything slow, so that a busy port is reported at once. Port 0 picks a free one."""
-    with _taking(host, port) as (address, family):
+    """A listening socket. Port 0 picks a free one. Call it before anything slow, so a busy port is reported at once."""
+    with _binding(host, port) as (address, family):
         return socket.create_server((address, port), family=family, reuse_port=shared)
 
 
 def bind_several(host: str, port: int, count: int) -> list[socket.socket]:
-    """Listeners on one port, among which the kernel shares connections out.
+    """Several listeners on one port, among which the kernel distributes connections.
 
-    SO_REUSEPORT would also join another router's listeners. So `held` first checks that the port has none, and a lock
-    keeps other routers from binding between that check and our own listeners.
+    SO_REUSEPORT would also join another router's listeners. So `reserve_port` first checks that the port has none, and
+    a lock keeps other routers from binding between that check and our own listeners.
     """
     with _port_lock(host, port), held(host, port) as chosen:
         return [bind(host, chosen, shared=count > 1) for _ in range(count)]
@@ -83,7 +83,7 @@ def _port_lock(host: str, port: int) -> Iterator[None]:
     """An abstract Unix socket as a mutex. Like a port, it belongs to a network namespace and ends with its process."""
     deadline = time.monotonic() + _LOCK_SECONDS
     with socket.socket(socket.AF_UNIX) as lock:
-        with _taking(host, port):
+        with _binding(host, port):
             while True:
                 try:
                     lock.bind(f"\0kvrelay-port-{port}")
@@ -97,13 +97,13 @@ def _port_lock(host: str, port: int) -> Iterator[None]:
 
 @contextmanager
 def held(host: str, port: int = 0) -> Iterator[int]:
-    """Keeps a free port for a listener that is yet to come, or to come back, in any process.
+    """Reserves a free port for a listener that starts later, or restarts, in any process.
 
-    Linux lends a bound port to no connection, nor to one who asks for any port. As nothing listens here, whoever
-    names the port and sets SO_REUSEADDR, as servers do, can still have it.
+    Linux gives a bound port neither to an outgoing connection nor to a bind to port 0. As nothing listens here, a
+    process that names the port and sets SO_REUSEADDR, as servers do, can still bind it.
     """
     with ExitStack() as stack:
-        with _taking(host, port) as (address, family):
+        with _binding(host, port) as (address, family):
             holder = stack.enter_context(socket.socket(family))
             holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             if family == socket.AF_INET6:  # as a listener from `bind` is
@@ -112,16 +112,16 @@ def held(host: str, port: int = 0) -> Iterator[int]:
         yield holder.getsockname()[1]
 
 
-def keep_alive(line: socket.socket, seconds: int) -> None:
-    """Ends the line once the other host has been silent for so long. Its kernel answers for a frozen process."""
-    line.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+def keep_alive(connection: socket.socket, seconds: int) -> None:
+    """Ends the connection once the other host has been silent for so long. Its kernel answers for a frozen process."""
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     for option in (socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL):
-        line.setsockopt(socket.IPPROTO_TCP, option, max(1, seconds // 7))
-    line.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, seconds * 1000)
+        connection.setsockopt(socket.IPPROTO_TCP, option, max(1, seconds // 7))
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, seconds * 1000)
 
 
 @contextmanager
-def _taking(host: str, port: int) -> Iterator[tuple[str, socket.AddressFamily]]:
+def _binding(host: str, port: int) -> Iterator[tuple[str, socket.AddressFamily]]:
     address = resolve(host)
     try:
         yield address, socket.AF_INET6 if ":" in address else socket.AF_INET

@@ -1,4 +1,4 @@
-"""Asks a router how its cluster is."""
+"""Reads a router's `/cluster`, for the CLI and the benchmarks."""
 
 from typing import Any
 

@@ -23,7 +23,7 @@ MAX_MESSAGE_BYTES = 64 * 2**20
 
 # pyzmq's enums, and its helpers for multipart messages, cost several times what the calls themselves do.
 _EVENTS, _POLLIN, _NOBLOCK, _SNDMORE = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.NOBLOCK), int(zmq.SNDMORE)
-_option: Any = zmq.Socket.get
+_get_option: Any = zmq.Socket.get
 
 
 def new_incarnation() -> str:
@@ -31,11 +31,13 @@ def new_incarnation() -> str:
 
 
 class Listener:
+    """A node's ROUTER socket, which knows each peer by the incarnation that it dialled with."""
+
     def __init__(self, envelopes: Envelopes, trust: Trust, host: str) -> None:
         self._envelopes = envelopes
         self.socket = new_socket(zmq.ROUTER, trust, ipv6=":" in host)
         self.socket.router_mandatory = 1  # tell us when a message cannot be delivered
-        self.socket.router_handover = 1  # a peer that redials takes its name along
+        self.socket.router_handover = 1  # a peer that redials keeps its identity
         self.socket.linger = 1000  # ms, for the last tokens of a node that has drained
         try:
             self.socket.bind(url("tcp", host, "*"))
@@ -47,7 +49,7 @@ class Listener:
         return _send(self.socket, [peer.encode(), self._envelopes.wrap(peer, message)])
 
     def receive(self) -> Iterator[Received | Disconnected]:
-        for name, envelope, *attached in _uncopied(self.socket):
+        for name, envelope, *attached in _pending_frames(self.socket):
             if (sender := name.bytes).isalnum():
                 for event in self._envelopes.open(sender.decode(), envelope.bytes):
                     if attached:
@@ -59,7 +61,7 @@ class Listener:
 
 
 class Link:
-    """A dialled connection to one incarnation."""
+    """A DEALER socket to one incarnation, with a monitor that reports disconnects."""
 
     def __init__(self, envelopes: Envelopes, trust: Trust, peer: str, address: str) -> None:
         self._envelopes, self._peer, self._address = envelopes, peer, address
@@ -80,12 +82,12 @@ class Link:
         return False
 
     def messages(self) -> Iterator[Received | Disconnected]:
-        """For when only `socket` has signalled."""
+        """The pending messages, without a check of the monitor. For when only `socket` is readable."""
         for frames in waiting(self.socket):
             yield from self._envelopes.open(self._peer, frames[0])
 
     def receive(self) -> Iterator[Received | Disconnected]:
-        broke = bool(list(waiting(self.monitor)))  # asked first and told last: what came before the break counts
+        broke = bool(list(waiting(self.monitor)))  # read first and reported last, so that no earlier message is lost
         yield from self.messages()
         if broke:
             yield Disconnected(self._peer)
@@ -113,7 +115,7 @@ def new_socket(
 
 
 def redial(socket: "zmq.Socket[bytes]", address: str) -> None:
-    """ZeroMQ redials by itself, but never a peer that has broken its protocol or the limit on a message's size."""
+    """Reconnects. ZeroMQ does so by itself, but not to a peer that broke its protocol or the limit on message size."""
     with suppress(zmq.ZMQError):  # the address could not be dialled the first time either
         socket.disconnect(address)
         socket.connect(address)
@@ -124,11 +126,11 @@ def port_of(socket: "zmq.Socket[bytes]") -> int:
 
 
 def has_message(socket: "zmq.Socket[bytes]") -> bool:
-    return bool(_option(socket, _EVENTS) & _POLLIN)
+    return bool(_get_option(socket, _EVENTS) & _POLLIN)
 
 
 def _send(socket: "zmq.Socket[bytes]", frames: list[bytes | memoryview], copy: bool = True) -> bool:
-    """False if the queue to the peer is full, or there is none. A dialler keeps its queue while it redials."""
+    """Returns False if the queue to the peer is full, or there is none. A dialer keeps its queue while it redials."""
     try:
         for frame in frames[:-1]:
             socket.send(frame, _NOBLOCK | _SNDMORE, copy)
@@ -141,11 +143,11 @@ def _send(socket: "zmq.Socket[bytes]", frames: list[bytes | memoryview], copy: b
 
 
 def waiting(socket: "zmq.Socket[bytes]") -> Iterator[list[bytes]]:
-    return ([frame.bytes for frame in frames] for frames in _uncopied(socket))
+    return ([frame.bytes for frame in frames] for frames in _pending_frames(socket))
 
 
-def _uncopied(socket: "zmq.Socket[bytes]") -> Iterator[list[zmq.Frame]]:
-    while _option(socket, _EVENTS) & _POLLIN:
+def _pending_frames(socket: "zmq.Socket[bytes]") -> Iterator[list[zmq.Frame]]:
+    while _get_option(socket, _EVENTS) & _POLLIN:
         frames = [socket.recv(copy=False)]
         while frames[-1].more:
             frames.append(socket.recv(copy=False))

@@ -1,4 +1,4 @@
-"""What `--cluster-secret` gives: a key pair for ZeroMQ's CURVE, and a token for the bootstrap server."""
+"""Authentication within a cluster: `--cluster-secret` gives a CURVE key pair, and a token for the bootstrap server."""
 
 import hashlib
 import hmac
@@ -15,14 +15,14 @@ from kvrelay.settings import TrustSettings
 
 @dataclass(frozen=True, slots=True)
 class Trust:
-    """Without a secret, both are empty."""
+    """The credentials that are derived from the cluster secret. Without a secret, both are empty."""
 
     token: str = field(default="", repr=False)  # travels in the clear, so the key must not follow from it
     key: bytes = field(default=b"", repr=False)
 
     @classmethod
     def of(cls, settings: TrustSettings, *addresses: str) -> "Trust":
-        """For a part that listens on these addresses, which are numeric."""
+        """The credentials of a process that listens on these numeric addresses. Only loopback needs no secret."""
         if secret := (settings.cluster_secret or "").strip():  # one that was read from a file ends in a newline
             seed = hashlib.scrypt(secret.encode(errors="surrogateescape"), salt=b"kvrelay", n=2**14, r=8, p=1)
             return cls(hmac.digest(seed, b"token", "sha256").hex(), z85.encode(hmac.digest(seed, b"key", "sha256")))
@@ -31,10 +31,11 @@ class Trust:
         return cls()
 
     def secure(self, socket: "zmq.Socket[bytes]", listens: bool) -> None:
-        """Before the socket binds or dials. All parts have the same key pair, and its public half is a secret too.
+        """Turns CURVE on, before the socket binds or connects.
 
-        Without a ZAP handler, a listener takes a dialler with any key of its own. What keeps strangers out is that a
-        handshake must be encrypted to the listener's public key, which never travels in the clear. So never log it.
+        All processes have the same key pair, and its public half is a secret too. Without a ZAP handler, a listener
+        accepts a client with any key of its own. What keeps strangers out is that a handshake must be encrypted to the
+        listener's public key, which never travels in the clear. So never log it.
         """
         if self.key:
             socket.curve_secretkey = self.key

@@ -1,1 +1,1 @@
-"""The process around a role: the step loop, its sockets, and its place in the directory."""
+"""The process that serves a prefill or decode role: its step loop, ranks, sockets and registration."""

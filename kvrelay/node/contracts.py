@@ -1,4 +1,4 @@
-"""What the step loop is given. A real node and the simulators each bring their own."""
+"""The interfaces that the step loop depends on. A real node and the simulators each implement them."""
 
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
@@ -21,9 +21,11 @@ from kvrelay.scheduler.step import Chores, StepPlan, StepResult
 
 
 class Role(Protocol):
+    """A node's prefill or decode logic. Events and the time go in, and actions come out in `outbox`."""
+
     outbox: list[Action]
     draining: bool
-    spent: str | None  # why the node should start afresh
+    spent: str | None  # why the node should be restarted
 
     @property
     def is_frozen(self) -> bool: ...
@@ -46,11 +48,15 @@ class Role(Protocol):
 
 
 class Step(Protocol):
+    """A step that was launched on the device."""
+
     def done(self) -> bool: ...
     def result(self) -> StepResult: ...
 
 
 class Ranks(Protocol):
+    """All tensor-parallel ranks of a node, as the step loop drives them."""
+
     agreement: Agreement
 
     def all_answer(self) -> bool: ...
@@ -61,6 +67,8 @@ class Ranks(Protocol):
 
 
 class Outlets(NamedTuple):
+    """Where the step loop sends messages, requests for grammar masks, and KV-cache events."""
+
     send: Callable[[Send], None]
     find_mask: Callable[[FindMask], None]
     publish: Callable[[list[CacheChange]], None]

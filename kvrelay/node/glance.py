@@ -13,31 +13,33 @@ GLANCE_SECONDS = 10
 
 
 async def log_glances(role: RoleName, report: Callable[[], Report]) -> None:
-    """An idle node says so once."""
-    before, said = report(), None
+    """Logs a line of statistics periodically, for operators without Prometheus. An idle node logs it only once."""
+    before, logged = report(), None
     while True:
         await asyncio.sleep(GLANCE_SECONDS)
         now = report()
         line = glance(role, before, now, GLANCE_SECONDS)
-        if now.sequences or now.counters != before.counters or said not in (None, line):
-            log.info("%s", said := line)
+        if now.sequences or now.counters != before.counters or logged not in (None, line):
+            log.info("%s", logged := line)
         before = now
 
 
 def glance(role: RoleName, before: Report, now: Report, seconds: float) -> str:
-    def grown(counter: str) -> int:
+    """Queue depths and KV usage as of `now`, and throughput since `before`."""
+
+    def delta(counter: str) -> int:
         return int(getattr(now.counters, counter) - getattr(before.counters, counter))
 
-    queues, moved = now.queues, grown("kv_bytes_sent") + grown("kv_bytes_received")
+    queues, transferred = now.queues, delta("kv_bytes_sent") + delta("kv_bytes_received")
     parts = [
         f"running {queues.running}, queued {queues.arrival + queues.prefill}, in transfer {queues.transfer}",
         f"KV {now.pages.usage:.0%} used, {now.pages.quarantined} pages in quarantine",
-        f"cache hits {grown('cache_hit_tokens') / max(1, grown('cache_query_tokens')):.0%}",
-        f"prefill {grown('prompt_tokens_computed') / seconds:,.0f} tokens/s",
-        f"transfer {moved / seconds / 1e6:,.1f} MB/s",
+        f"cache hits {delta('cache_hit_tokens') / max(1, delta('cache_query_tokens')):.0%}",
+        f"prefill {delta('prompt_tokens_computed') / seconds:,.0f} tokens/s",
+        f"transfer {transferred / seconds / 1e6:,.1f} MB/s",
     ]
     if role == "decode":
-        parts.append(f"decode {grown('tokens_generated') / seconds:,.0f} tokens/s")
-        parts.append(f"{grown('failed_handoffs')} failed hand-offs, {grown('fallbacks')} fallbacks")
-        parts.append(f"{grown('retractions')} retractions")
+        parts.append(f"decode {delta('tokens_generated') / seconds:,.0f} tokens/s")
+        parts.append(f"{delta('failed_handoffs')} failed hand-offs, {delta('fallbacks')} fallbacks")
+        parts.append(f"{delta('retractions')} retractions")
     return "; ".join(parts)

@@ -31,12 +31,13 @@ from kvrelay.settings import NodeSettings, TimingSettings
 
 log = logging.getLogger(__name__)
 
-_LINGER_SECONDS = 1.0  # a job sent to the old role must be refused: no exit will prove that nothing came of it
+# The old role stays this long to refuse late requests: the process does not exit, so peers get no proof that way.
+_LINGER_SECONDS = 1.0
 
 
 @dataclass(frozen=True, slots=True)
 class Body:
-    """What a node's incarnations have in common."""
+    """Everything that a node's incarnations share."""
 
     id: str
     host: str
@@ -52,56 +53,61 @@ class Body:
 
 
 class Incarnation:
-    def __init__(self, body: Body, role: RoleName, before: "Incarnation | None" = None) -> None:
-        self.cause: str | None = None  # of an end that nobody asked for
-        self._body = body
-        # The desk has the sessions.
-        self._desk: Desk = before._desk if before and before._record.role == role else Desk(body.presence.lease)
-        body.rank.duty.begin_incarnation()
-        self._record: NodeRecord = _record(body, role)
-        scheduler = body.rank.new_scheduler()
-        self._role = _role(body, self._record, scheduler, self._desk)
-        body.events.start_afresh()
-        outlets = Outlets(body.mailbox.send, body.guides.find, partial(_publish, scheduler.counters, body.events))
-        self.loop = StepLoop(self._role, scheduler, body.rank, outlets, body.timing.drain_seconds)
+    """One run of a node in one role: it registers, serves and drains. The weights and the KV pool can outlast it."""
+
+    def __init__(self, node: Body, role: RoleName, previous: "Incarnation | None" = None) -> None:
+        self.cause: str | None = None  # set if the process must exit although nobody asked it to
+        self._node = node
+        # Sessions live in the RPC handler, so it is kept for as long as the role stays the same.
+        self._desk: Desk = previous._desk if previous and previous._record.role == role else Desk(node.presence.lease)
+        node.rank.duty.begin_incarnation()
+        self._record: NodeRecord = _new_record(node, role)
+        scheduler = node.rank.new_scheduler()
+        self._role = _new_role(node, self._record, scheduler, self._desk)
+        node.events.start_afresh()
+        outputs = Outlets(
+            node.mailbox.send, node.guides.find, partial(_publish_cache_changes, scheduler.counters, node.events)
+        )
+        self.loop = StepLoop(self._role, scheduler, node.rank, outputs, node.timing.drain_seconds)
 
     def run(self) -> RoleName | None:
-        """Returns the role to go on in, if there is one."""
-        body, loop = self._body, self.loop
-        peers = Peers(self._record, body.rank.backend.has_exited, body.mailbox.post)
-        body.presence.join(member := Membership(self._record, peers, lambda: loop.report, body.mailbox.post))
-        self._announce()
+        """Serves until the incarnation ends. Returns the role of the next one, or None if the node is to exit."""
+        node, loop = self._node, self.loop
+        peers = Peers(self._record, node.rank.backend.has_exited, node.mailbox.post)
+        node.presence.join(registration := Membership(self._record, peers, lambda: loop.report, node.mailbox.post))
+        self._log_ready()
         wait: float | None = 0
         while wait is not None:
-            wait = loop.turn(body.mailbox.receive(wait), time.monotonic())
+            wait = loop.turn(node.mailbox.receive(wait), time.monotonic())
         self.cause = loop.cause and f"{loop.cause}; only a new process gets them back"
-        next_role = loop.next_role if self._role.draining else self._record.role  # to release memory, or to take it
+        # Without a drain, the incarnation has ended to release or resume memory, and the role stays.
+        next_role = loop.next_role if self._role.draining else self._record.role
         if next_role:
             self._role.give_up()
-            member.leave()
+            registration.leave()
             peers.update({})
-            self._empty_the_pool()
-            body.mailbox.close()
+            self._wait_until_pool_is_unused()
+            node.mailbox.close()
             next_role = loop.next_role if self._role.draining else next_role  # a signal may have come meanwhile
         else:
-            body.mailbox.close()  # first, so that the streams that are left move without waiting for the directory
-            member.leave()
+            node.mailbox.close()  # first, so that routers retry the remaining streams without waiting for the directory
+            registration.leave()
         return None if self.cause else next_role
 
-    def _empty_the_pool(self) -> None:
-        body, start = self._body, time.monotonic()
+    def _wait_until_pool_is_unused(self) -> None:
+        node, start = self._node, time.monotonic()
         linger = _LINGER_SECONDS if self._record.has_pool else 0
         while (now := time.monotonic()) < start + linger or not self.loop.is_empty:
-            if now > start + _LINGER_SECONDS + body.settings.quarantine_seconds:
+            if now > start + _LINGER_SECONDS + node.settings.quarantine_seconds:
                 self.cause = "the pool cannot be emptied, as a write to or from it may still be under way"
                 return
-            self.loop.turn(body.mailbox.receive(0.01), time.monotonic())
+            self.loop.turn(node.mailbox.receive(0.01), time.monotonic())
 
-    def _announce(self) -> None:
-        record, sizes = self._record, self._body.rank.sizes
+    def _log_ready(self) -> None:
+        record, sizes = self._record, self._node.rank.sizes
         if record.faults:
             log.warning("*** FAULT INJECTION IS ON: %s ***", record.faults)
-        if idle := self._body.faults.idle_on(record.role):
+        if idle := self._node.faults.idle_on(record.role):
             log.info("these faults act only on the other role: %s", ", ".join(idle))
         if not record.has_pool:
             log.info("serves nothing until its memory is resumed")
@@ -111,26 +117,27 @@ class Incarnation:
         log.info(text, record.role, *about, record.fingerprint.transfer)
 
 
-def _publish(counters: Counters, events: KvEvents, changes: list[CacheChange]) -> None:
+def _publish_cache_changes(counters: Counters, events: KvEvents, changes: list[CacheChange]) -> None:
     counters.flushes += sum(change.kind == "cleared" for change in changes)
     events.publish(changes)
 
 
-def _record(body: Body, role: RoleName) -> NodeRecord:
-    incarnation, rank, ranks = new_incarnation(), body.rank, body.rank.quarters.addresses
+def _new_record(node: Body, role: RoleName) -> NodeRecord:
+    """The directory record of a new incarnation. Opens the mailbox, and validates the record by a round trip."""
+    incarnation, rank, ranks = new_incarnation(), node.rank, node.rank.quarters.addresses
     record = NodeRecord(
-        id=body.id,
+        id=node.id,
         incarnation=incarnation,
         role=role,
-        address=url("tcp", body.host, body.mailbox.open(incarnation)),
-        url=body.url,
+        address=url("tcp", node.host, node.mailbox.open(incarnation)),
+        url=node.url,
         fingerprint=rank.fingerprint,
         max_tokens=rank.sizes.max_tokens,
         ranks=tuple(RankAddress(each.pid, b"", ()) for each in ranks) if rank.duty.is_dormant else ranks,
-        capacity=rank.sizes.slots + body.settings.max_queued,
-        faults=body.faults.active_on(role),
-        local_prefill_below=body.settings.local_prefill_below,
-        events=EventsAddress(*(url("tcp", body.host, port) for port in body.events.ports)),
+        capacity=rank.sizes.slots + node.settings.max_queued,
+        faults=node.faults.active_on(role),
+        local_prefill_below=node.settings.local_prefill_below,
+        events=EventsAddress(*(url("tcp", node.host, port) for port in node.events.ports)),
         model=rank.model_id,
     )
     try:
@@ -139,11 +146,11 @@ def _record(body: Body, role: RoleName) -> NodeRecord:
         raise StartupError(f"--node-id or --advertise-host cannot be registered: {error}") from error
 
 
-def _role(body: Body, record: NodeRecord, scheduler: Scheduler, desk: Desk) -> Role:
-    settings = body.settings
+def _new_role(node: Body, record: NodeRecord, scheduler: Scheduler, desk: Desk) -> Role:
+    settings = node.settings
     if record.role == "prefill":
-        return PrefillRole(scheduler, settings.kv_checksum, body.faults, body.timing.silence_seconds)
-    limits = body.timing.silence_seconds, settings.quarantine_seconds, settings.quarantine_limit
-    move_after = body.faults.tokens_before_a_move()
+        return PrefillRole(scheduler, settings.kv_checksum, node.faults, node.timing.silence_seconds)
+    limits = node.timing.silence_seconds, settings.quarantine_seconds, settings.quarantine_limit
+    move_after = node.faults.tokens_before_a_move()
     policy = Policy(record.capacity, settings.local_prefill_below, settings.kv_checksum, *limits, move_after)
-    return DecodeRole(scheduler, body.rank.quarters.slots, record, policy, desk)
+    return DecodeRole(scheduler, node.rank.quarters.slots, record, policy, desk)

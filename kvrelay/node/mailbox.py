@@ -1,4 +1,4 @@
-"""The step loop's sockets, and the one place where it waits for them and for other threads."""
+"""The step loop's input and output: its ZeroMQ sockets, and the one poll in which it waits."""
 
 import math
 import os
@@ -15,41 +15,44 @@ from kvrelay.protocol.envelopes import Envelopes
 from kvrelay.protocol.events import Disconnected, Event, PeerForgotten, PeerJoined, Send
 from kvrelay.protocol.messages import Cancel, Prefill, Read, RoomClosed, RoomFailed
 
-_SPIN_SECONDS = 0.02
-_OF_A_HANDOFF = Prefill, Cancel, Read, RoomFailed, RoomClosed
+_BUSY_POLL_SECONDS = 0.02
+_HANDOFF_MESSAGES = Prefill, Cancel, Read, RoomFailed, RoomClosed
 
 
 class Mailbox:
+    """Merges messages from routers and peers with the events that other threads post."""
+
     def __init__(self, trust: Trust, host: str, faults: Faults) -> None:
-        self.spins = False  # before it sleeps, as a core that has slept takes a while to be quick again
+        # Whether to busy-poll before sleeping, as a core that has slept takes a while to be fast again.
+        self.spins = False
         self._trust, self._host, self._faults = trust, host, faults
         self._links: dict[str, Link] = {}  # to prefill nodes
         self._posted: deque[Event] = deque()
-        self._bell = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        self._wakeup_fd = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         self._poller = zmq.Poller()
-        self._poller.register(self._bell, zmq.POLLIN)
+        self._poller.register(self._wakeup_fd, zmq.POLLIN)
 
     def open(self, incarnation: str) -> int:
-        """Returns the port."""
+        """Starts to listen as a new incarnation. Returns the port."""
         self._envelopes = Envelopes(incarnation)
         self._listener = Listener(self._envelopes, self._trust, self._host)
         self._poller.register(self._listener.socket, zmq.POLLIN)
         return self._listener.port
 
     def post(self, *events: Event) -> None:
-        """From any thread."""
+        """Queues events for the step loop, from any thread."""
         self._posted.extend(events)
         self.wake()
 
     def wake(self) -> None:
-        """From any thread."""
-        os.eventfd_write(self._bell, 1)
+        """Ends the step loop's wait, from any thread."""
+        os.eventfd_write(self._wakeup_fd, 1)
 
     def receive(self, timeout: float) -> list[Event]:
-        """All that has happened, after waiting up to `timeout` seconds for anything to."""
+        """All pending events, after waiting up to `timeout` seconds for the first."""
         ready = self._poll(timeout)
-        if self._bell in ready:
-            os.eventfd_read(self._bell)
+        if self._wakeup_fd in ready:
+            os.eventfd_read(self._wakeup_fd)
         events: list[Event] = []
         if self._listener.socket in ready:
             events += self._listener.receive()
@@ -60,28 +63,28 @@ class Mailbox:
             match event := self._posted.popleft():
                 case PeerJoined(record) if record.role == "prefill":
                     self._dial(record)
-                # A writer that has only lost its lease keeps its link, as it may yet say that it has stopped.
+                # A prefill node that has only lost its lease keeps its link: it may still report that its writes ended.
                 case PeerForgotten(peer) if peer in self._links:
-                    self._hang_up(peer)
+                    self._close_link(peer)
             events.append(event)
         return events
 
     def send(self, action: Send) -> None:
         link = self._links.get(action.peer)
-        if isinstance(action.message, _OF_A_HANDOFF) and self._faults.strikes("lose_message"):
-            self._envelopes.wrap(action.peer, action.message)
+        if isinstance(action.message, _HANDOFF_MESSAGES) and self._faults.strikes("lose_message"):
+            self._envelopes.wrap(action.peer, action.message)  # uses up a message number, so the peer sees the gap
         elif not (link.send(action.message) if link else self._listener.send(action.peer, action.message)):
             self.post(Disconnected(action.peer))
 
     def close(self) -> None:
         for peer in list(self._links):
-            self._hang_up(peer)
+            self._close_link(peer)
         self._poller.unregister(self._listener.socket)
         self._listener.close()
         zmq.Context.instance().term()  # waits for the last messages to leave
 
     def _poll(self, timeout: float) -> dict[object, int]:
-        until = time.monotonic() + min(timeout, _SPIN_SECONDS) if self.spins else 0
+        until = time.monotonic() + min(timeout, _BUSY_POLL_SECONDS) if self.spins else 0
         while until and time.monotonic() < until:
             if ready := self._poller.poll(0):
                 return dict(ready)
@@ -93,7 +96,7 @@ class Mailbox:
             self._poller.register(link.socket, zmq.POLLIN)
             self._poller.register(link.monitor, zmq.POLLIN)
 
-    def _hang_up(self, peer: str) -> None:
+    def _close_link(self, peer: str) -> None:
         link = self._links.pop(peer)
         self._poller.unregister(link.socket)
         self._poller.unregister(link.monitor)

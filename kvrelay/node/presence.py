@@ -24,41 +24,44 @@ from kvrelay.protocol.wishes import Wishes
 
 log = logging.getLogger(__name__)
 
-_MATCH_SECONDS = 0.05
+_RECONCILE_POLL_SECONDS = 0.05
 
 
 @dataclass(slots=True)
 class Membership:
-    """One incarnation's stay in the directory."""
+    """One incarnation's entry in the directory, with what the server needs from its step loop."""
 
     record: NodeRecord
     peers: Peers
     report: Callable[[], Report]  # the step loop's latest
-    follow: Callable[[Wishes], None]  # hands them to the step loop
+    follow: Callable[[Wishes], None]  # posts it to the step loop
     is_listed: bool = False
     ending: Future[None] = field(default_factory=Future)
     ended: Future[None] = field(default_factory=Future)
 
     def leave(self) -> None:
+        """Gives the lease up, and waits until that is done."""
         self.ending.set_result(None)
         self.ended.result()
 
 
 class Presence:
-    """`/health` answers from the start; `/ready` from when the node is first in the directory, while it is in service.
+    """A node's asyncio thread: its HTTP probes and metrics, its lease, its watch on the directory, and its stats log.
 
-    It enters the directory only once it has followed the operator's wishes.
+    `/health` answers from the start. `/ready` answers once the node is in the directory, while it is in service.
+    The node registers only after it has reconciled itself with the desired state.
     """
 
     def __init__(self, listener: socket.socket, bootstrap: BootstrapClient) -> None:
         self._listener, self._bootstrap = listener, bootstrap
-        self._member: Membership | None = None
-        self._joining = Future[Membership]()  # a thread that waited for it would keep a crashed node from exiting
-        threading.Thread(target=self._main, name="presence", daemon=True).start()
+        self._registration: Membership | None = None
+        # A future, as a thread that blocked on a queue would keep a crashed node from exiting.
+        self._next_registration = Future[Membership]()
+        threading.Thread(target=self._main, name="node-server", daemon=True).start()
 
-    def join(self, member: Membership) -> None:
-        """After the last member has left."""
-        self._joining.set_result(member)
+    def join(self, registration: Membership) -> None:
+        """Registers the next incarnation. The previous one must have deregistered."""
+        self._next_registration.set_result(registration)
 
     def lease(self) -> Lease:
         return self._bootstrap.lease
@@ -68,7 +71,7 @@ class Presence:
             uvloop.run(self._run())
         except Exception:
             log.exception("the node cannot stay in the directory")
-            os._exit(1)  # to be restarted, rather than to live on unseen
+            os._exit(1)  # to be restarted, rather than to run on without a lease
 
     async def _run(self) -> None:
         app = web.Application()
@@ -76,48 +79,53 @@ class Presence:
         app.add_routes(web.get(path, handler) for path, handler in routes.items())
         async with serving(app, self._listener):
             while True:
-                self._member = await asyncio.wrap_future(self._joining)
-                self._joining = Future()
-                await self._stay(self._member)
-                self._member.ended.set_result(None)
+                self._registration = await asyncio.wrap_future(self._next_registration)
+                self._next_registration = Future()
+                await self._stay_registered(self._registration)
+                self._registration.ended.set_result(None)
 
-    async def _stay(self, member: Membership) -> None:
-        has_heard = asyncio.Event()
+    async def _stay_registered(self, registration: Membership) -> None:
+        has_state = asyncio.Event()
 
         def on_directory(nodes: dict[str, NodeRecord]) -> None:
-            member.is_listed |= member.record.incarnation in nodes
-            member.peers.update(nodes)
-            member.follow(self._bootstrap.wishes)
+            registration.is_listed |= registration.record.incarnation in nodes
+            registration.peers.update(nodes)
+            registration.follow(self._bootstrap.wishes)
             if self._bootstrap.knows_wishes:
-                has_heard.set()
+                has_state.set()
 
         async def hold_lease() -> None:
-            await has_heard.wait()
-            # Without its memory it serves nothing, and could load no adapter.
-            while member.record.has_pool and member.report().matched < self._bootstrap.wishes.version:  # noqa: ASYNC110
-                await asyncio.sleep(_MATCH_SECONDS)
-            await self._bootstrap.hold_lease(member.record)
+            await has_state.wait()
+            # A node that has released its memory serves nothing and cannot load LoRA adapters, so it need not wait.
+            while registration.record.has_pool and registration.report().matched < self._bootstrap.wishes.version:  # noqa: ASYNC110
+                await asyncio.sleep(_RECONCILE_POLL_SECONDS)
+            await self._bootstrap.hold_lease(registration.record)
 
         async with asyncio.TaskGroup() as group:
             lease, watch = hold_lease(), self._bootstrap.watch(on_directory)
-            duties = lease, watch, _check_exits(member.peers), log_glances(member.record.role, member.report)
-            tasks = [group.create_task(duty) for duty in duties]
-            await asyncio.wrap_future(member.ending)
+            coroutines = (
+                lease,
+                watch,
+                _check_exits(registration.peers),
+                log_glances(registration.record.role, registration.report),
+            )
+            tasks = [group.create_task(coroutine) for coroutine in coroutines]
+            await asyncio.wrap_future(registration.ending)
             for task in tasks:
                 task.cancel()
 
     async def _started(self, _request: web.Request) -> web.Response:
-        """Also for a node that has joined a released cluster, or lacks its weights, which no restart would mend."""
-        return web.Response(status=200 if self._member and self._member.is_listed else 503)
+        """The startup probe. It passes with released memory or missing weights too, which no restart would fix."""
+        return web.Response(status=200 if self._registration and self._registration.is_listed else 503)
 
     async def _ready(self, _request: web.Request) -> web.Response:
-        report = self._member.report() if self._member and self._member.is_listed else None
+        report = self._registration.report() if self._registration and self._registration.is_listed else None
         is_ready = report and not report.draining and report.standing.state in ("ready", "paused")
         return web.Response(status=200 if is_ready else 503)
 
     async def _metrics(self, _request: web.Request) -> web.Response:
-        readings = [(self._member.record, self._member.report())] if self._member else []
-        return metrics_reply(Collected(lambda: node_series(readings)))
+        reports = [(self._registration.record, self._registration.report())] if self._registration else []
+        return metrics_reply(Collected(lambda: node_series(reports)))
 
 
 async def _check_exits(peers: Peers) -> None:

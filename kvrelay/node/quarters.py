@@ -30,7 +30,10 @@ from kvrelay.transfer.writers import Writers
 
 @dataclass(slots=True)
 class Service:
-    """What a rank needs to serve. Its CUDA graphs hold addresses, so it outlasts neither the weights nor the pool."""
+    """Everything that a rank needs to run steps and transfers.
+
+    The CUDA graphs hold addresses, so this must be dropped before the weights or the KV pool are.
+    """
 
     runner: Runner
     writers: Writers
@@ -38,6 +41,8 @@ class Service:
 
 
 class Quarters:
+    """One rank's weights and KV pool, and all that refers to them. Each can be released and resumed."""
+
     def __init__(
         self,
         models: Models,
@@ -52,51 +57,54 @@ class Quarters:
         self._backend, self._faults, self._wake = backend, faults, wake
         self.memory: KvMemory | None = None
         self.copier: Copier | None = None
-        self._service: Service | None = None
+        self._serving: Service | None = None
 
     @property
     def service(self) -> Service:
-        if self._service is None:
+        if self._serving is None:
             raise StartupError("its memory is released")
-        return self._service
+        return self._serving
 
-    def carry_out(self, deed: Occupy) -> bytes:
-        self.occupy(deed.released)
+    def carry_out(self, command: Occupy) -> bytes:
+        self.occupy(command.released)
         return b""
 
     def occupy(self, released: frozenset[Tag]) -> None:
-        """On all ranks at once, with no step under way. After a failure it can be called again."""
-        self.group.together(lambda: self._give_up(released))
-        with enough_memory(self.sizes.device):
-            self.group.together(lambda: self._take(released))
-            if not released:
-                self._serve()
+        """Releases what `released` names, and resumes the rest.
 
-    def _give_up(self, released: frozenset[Tag]) -> None:
+        All ranks call it together, with no step under way. After a failure it can be called again.
+        """
+        self.group.together(lambda: self._release(released))
+        with enough_memory(self.sizes.device):
+            self.group.together(lambda: self._resume(released))
+            if not released:
+                self._start_serving()
+
+    def _release(self, released: frozenset[Tag]) -> None:
         if not released:
             return
-        if self._service:
-            self._service.writers.shut()
-            self._service = None
+        if self._serving:
+            self._serving.writers.shut()
+            self._serving = None
         if "kv_cache" in released and self.memory:
-            if objection := why_not_free(self._backend):
-                raise StartupError(f"it cannot release `kv_cache`: {objection}")
+            if reason := why_not_free(self._backend):
+                raise StartupError(f"it cannot release `kv_cache`: {reason}")
             if self.copier:
                 self.copier.detach()
             self._backend.free()
             self.memory = None
         if "weights" in released:
             self.models.resident.offload()
-        gc.unfreeze()  # what was made at the start may be in cycles
+        gc.unfreeze()  # objects from start-up may be in reference cycles
         gc.collect()
         gc.freeze()
         if self.sizes.device.type == "cuda":
-            torch._C._cuda_clearCublasWorkspaces()  # each runner's stream has its own
+            torch._C._cuda_clearCublasWorkspaces()  # each executor's stream has its own
             torch.cuda.empty_cache()
         else:
-            ctypes.CDLL(None).malloc_trim(0)  # else each runner's thread leaves its arena full of freed memory
+            ctypes.CDLL(None).malloc_trim(0)  # otherwise each executor's thread keeps freed memory in its arena
 
-    def _take(self, released: frozenset[Tag]) -> None:
+    def _resume(self, released: frozenset[Tag]) -> None:
         model, draft = self.models.model, self.models.draft
         if "weights" not in released:
             self.models.resident.restore()
@@ -107,7 +115,7 @@ class Quarters:
             if self.copier:
                 self.copier.attach(self.memory.stores)
 
-    def _serve(self) -> None:
+    def _start_serving(self) -> None:
         assert self.memory is not None
         models, stores, shard = self.models, self.memory.stores, self.group.shard
         runner = make_runner(DeviceWork(models.model, models.draft, self.memory, self.sizes, models.encoding))
@@ -115,4 +123,4 @@ class Quarters:
         encoded = self.group.gather(msgspec.msgpack.encode(self._address))
         self.addresses = tuple(msgspec.msgpack.decode(each, type=RankAddress) for each in encoded)
         writers = Writers(self._backend, self.addresses, shard.rank, stores, self.slots, self._wake, self._faults)
-        self._service = Service(runner, writers, Checker(stores, self.slots, self._wake, self._faults))
+        self._serving = Service(runner, writers, Checker(stores, self.slots, self._wake, self._faults))

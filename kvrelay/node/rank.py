@@ -1,4 +1,4 @@
-"""One process of a node: its shard of the model and of the KV pool, and the orders that it carries out on them."""
+"""The worker of one tensor-parallel rank: its shard of the model and of the KV pool, and the orders that it runs."""
 
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -40,13 +40,16 @@ from kvrelay.transfer.backends import open_backend
 
 
 class Rank:
-    """On the first rank, the methods also tell the others. There, `follow` calls the same methods."""
+    """One process of a node. On rank 0 the step loop calls the methods, and each first sends its order to the others.
+
+    On the other ranks, `run_order` turns those orders into the same calls.
+    """
 
     def __init__(
         self, settings: NodeSettings, group: Group, advertised: str, faults: Faults, wake: Callable[[], None]
     ) -> None:
         cumem.set_default()  # before any use of NCCL
-        self._tell = group.tell if group.shard.rank == 0 else lambda order: None
+        self._send_order = group.tell if group.shard.rank == 0 else lambda order: None
         self.all_answer, self._wake = group.all_answer, wake
         saves = saved, draft = find_fitting(settings)
         self.folder, self.model_id, config = saved.folder, identify(saved.folder), saved.config
@@ -86,20 +89,21 @@ class Rank:
             self._tiers, quarters.copier = open_tiers(settings, *kept, advertised, wake)
         if len(set(group.exchange("tiers", str(self._tiers)))) > 1:
             raise StartupError("the ranks were given different cache tiers")
-        self._profiles = Profiles(settings.profile_root, group, quarters, sizes.device)
-        self._dials = Dials(self.limits, faults.seconds("step_delay"))
-        parts = quarters, loader, self._profiles, self._dials
-        self._deeds = Deeds(doers(settings, saves, advertised, *parts), sizes.device, wake)
+        self._profiler = Profiles(settings.profile_root, group, quarters, sizes.device)
+        self._knobs = Dials(self.limits, faults.seconds("step_delay"))
+        parts = quarters, loader, self._profiler, self._knobs
+        self._commands = Deeds(doers(settings, saves, advertised, *parts), sizes.device, wake)
         self.agreement = Agreement(group.shard.rank, group.minimum)
 
     def new_scheduler(self) -> Scheduler:
-        """With empty caches."""
-        scheduler = Scheduler(new_pool(self.sizes), self._dials.limits, self._tiers, self._counters)
-        scheduler.adapters, scheduler.duty, self._dials.scheduler = self._adapters, self.duty, scheduler
+        """A scheduler with empty caches, for a new incarnation."""
+        scheduler = Scheduler(new_pool(self.sizes), self._knobs.limits, self._tiers, self._counters)
+        scheduler.adapters, scheduler.duty, self._knobs.scheduler = self._adapters, self.duty, scheduler
         return scheduler
 
     def launch(self, plan: StepPlan, pushes: list[Push]) -> Future[StepResult]:
-        self._tell(Launch(plan, pushes))
+        """Launches a step. Each push sends a band of layers as soon as the step has stored it."""
+        self._send_order(Launch(plan, pushes))
         listeners = []
         for push in pushes:
             progress, listener = self.quarters.service.writers.push(push)
@@ -110,20 +114,21 @@ class Rank:
             for listener in listeners:
                 listener(bands)
 
-        with self._profiles.step(plan):
+        with self._profiler.step(plan):
             step = self.quarters.service.runner.launch(plan, on_bands if pushes else None)
-        step = self._dials.delayed(step)
+        step = self._knobs.delayed(step)
         step.add_done_callback(lambda _: self._wake())
         return step
 
     def do(self, chores: Chores) -> Future[StepResult]:
-        self._tell(Do(chores))
+        self._send_order(Do(chores))
         done = self.quarters.service.runner.do(chores)
         done.add_done_callback(lambda _: self._wake())
         return done
 
     def carry_out(self, order: Assignment) -> None:
-        self._tell(order)
+        """Starts an order that runs beside the steps. A task's outcome comes from `agree_on_tasks`."""
+        self._send_order(order)
         match order:
             case Seal():
                 self.agreement.add(order, self.quarters.service.writers.seal(order))
@@ -133,20 +138,22 @@ class Rank:
                 assert self.quarters.copier is not None
                 self.agreement.add(order, self.quarters.copier.start(order))
             case Perform(_, command):
-                self.agreement.add(order, self._deeds.start(command.deed))
+                self.agreement.add(order, self._commands.start(command.deed))
             case Connect(peer):
                 self.quarters.service.writers.open(peer)
             case Disconnect(peer):
                 self.quarters.service.writers.close(peer)
 
     def agree(self) -> list[Outcome]:
-        """With no task under way, there is no collective."""
+        """The outcomes of tasks that all ranks agree on. With no task under way, there is no collective."""
         if not self.agreement:
             return []
-        self._tell(Agree())
+        self._send_order(Agree())
         return self.agreement.reach()
 
     def follow(self, order: Order, on_death: Callable[[str], None]) -> None:
+        """Runs one of rank 0's orders on another rank."""
+
         def check(step: Future[StepResult]) -> None:
             if step.exception():
                 on_death(f"a step failed: {step.exception()!r}")

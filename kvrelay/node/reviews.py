@@ -10,34 +10,40 @@ from kvrelay.scheduler.audit import audit
 from kvrelay.scheduler.scheduler import Scheduler
 
 REVIEW_SECONDS = 1.0
-_ASKER_SECONDS = 2.0  # in which a router that is alive has probed again
+_PROBER_SECONDS = 2.0  # a live router probes again within this time
 
 
 class Reviews:
+    """A node's load reports, and its leak check, once a second."""
+
     def __init__(self, role: Role, scheduler: Scheduler, steward: Steward, seconds: float) -> None:
         self._role, self._scheduler, self._steward, self._seconds = role, scheduler, steward, seconds
-        self._held_at, self._generated, self._tokens_per_second = 0.0, scheduler.counters.tokens_generated, 0.0
-        self._askers: dict[str, float] = {}  # when each last did
+        self._reported_at, self._generated, self._tokens_per_second = 0.0, scheduler.counters.tokens_generated, 0.0
+        self._probed_at: dict[str, float] = {}  # by router or peer
         self.latest = deepcopy(self._report())
 
-    def answer(self, asker: str, now: float) -> None:
-        self._askers[asker] = now
-        self._role.outbox.append(Send(asker, self._report()))
+    def answer(self, prober: str, now: float) -> None:
+        """Answers a probe with a fresh report."""
+        self._probed_at[prober] = now
+        self._role.outbox.append(Send(prober, self._report()))
 
     def hold_if_due(self, now: float) -> None:
-        """At once, if the node's readiness has changed. Routers hear of a new standing without having to ask."""
+        """Refreshes `latest`, at once if readiness has changed. A new status is sent to all who probed lately."""
         duty, latest = self._scheduler.duty, self.latest
-        stands_anew = (duty.state, duty.weights) != (latest.standing.state, latest.standing.weights)
-        is_as_ready = (self._role.draining, self._scheduler.adapters.matched) == (latest.draining, latest.matched)
-        if now < self._held_at + self._seconds and is_as_ready and not stands_anew:
+        status_changed = (duty.state, duty.weights) != (latest.standing.state, latest.standing.weights)
+        readiness_unchanged = (self._role.draining, self._scheduler.adapters.matched) == (
+            latest.draining,
+            latest.matched,
+        )
+        if now < self._reported_at + self._seconds and readiness_unchanged and not status_changed:
             return
         audit(self._scheduler, self._role.books())
         generated = self._scheduler.counters.tokens_generated
-        self._tokens_per_second = (generated - self._generated) / max(now - self._held_at, self._seconds)
-        self._held_at, self._generated = now, generated
+        self._tokens_per_second = (generated - self._generated) / max(now - self._reported_at, self._seconds)
+        self._reported_at, self._generated = now, generated
         self.latest = deepcopy(self._report())
-        self._askers = {asker: at for asker, at in self._askers.items() if now < at + _ASKER_SECONDS}
-        self._role.outbox += [Send(asker, self.latest) for asker in self._askers if stands_anew]
+        self._probed_at = {prober: at for prober, at in self._probed_at.items() if now < at + _PROBER_SECONDS}
+        self._role.outbox += [Send(prober, self.latest) for prober in self._probed_at if status_changed]
 
     def _report(self) -> Report:
         role, scheduler = self._role, self._scheduler

@@ -30,48 +30,50 @@ from kvrelay.settings import NodeSettings, TimingSettings
 
 @dataclass(frozen=True, slots=True)
 class Place:
-    """Where a rank stands among the others."""
+    """The identity of one rank's process within its node and cluster."""
 
     role: RoleName
     node_id: str | None
     shard: Shard
-    meeting: Meeting | None  # None if it is the only one
+    meeting: Meeting | None  # None for a node of one rank
     advertised: str  # the host's address
     on_death: Callable[[str], None]  # ends the process, from any thread, with this cause
 
 
-def follow(settings: NodeSettings, place: Place, http: socket.socket | None, bootstrap: BootstrapClient) -> None:
-    assert place.meeting is not None
+def follow(settings: NodeSettings, info: Place, http: socket.socket | None, bootstrap: BootstrapClient) -> None:
+    """The main function of the ranks other than 0. Returns when rank 0 tells them to stop."""
+    assert info.meeting is not None
     if http:
-        Presence(http, bootstrap)  # a further host answers /health, but never joins by itself
-    group = ManyRanks(place.shard, place.meeting, place.advertised, place.on_death)
-    rank = Rank(settings, group, place.advertised, _faults(settings, place, group), wake=lambda: None)
+        Presence(http, bootstrap)  # a further host answers /health, but never registers
+    group = ManyRanks(info.shard, info.meeting, info.advertised, info.on_death)
+    rank = Rank(settings, group, info.advertised, _new_faults(settings, info, group), wake=lambda: None)
     gc.freeze()
     for order in group.hear():
-        rank.follow(order, place.on_death)
+        rank.follow(order, info.on_death)
 
 
 def lead(
     settings: NodeSettings,
     timing: TimingSettings,
     trust: Trust,
-    place: Place,
+    info: Place,
     http: socket.socket,
     bootstrap: BootstrapClient,
 ) -> str | None:
-    """Returns once the node has drained: with the cause, unless it was told to."""
+    """The main function of rank 0. Returns once the node has drained: None if it was told to, and else the reason."""
     host, http_port = http.getsockname()[:2]
-    presence = Presence(http, bootstrap)
+    server = Presence(http, bootstrap)
     events = KvEvents(trust, host, EventsConfig.parse(settings.kv_events_config))
-    group = ManyRanks(place.shard, place.meeting, place.advertised, place.on_death) if place.meeting else Group()
-    faults = _faults(settings, place, group)
+    group = ManyRanks(info.shard, info.meeting, info.advertised, info.on_death) if info.meeting else Group()
+    faults = _new_faults(settings, info, group)
     mailbox = Mailbox(trust, host, faults)
-    rank = Rank(settings, group, place.advertised, faults, mailbox.wake)
-    mailbox.spins = rank.sizes.device.type == "cuda" and rank.sizes.guessing is not None  # the device waits for us
-    name, http_url = place.node_id or f"{place.role}-{secrets.token_hex(3)}", url("http", place.advertised, http_port)
-    guides = Guides(rank.folder, rank.limits.vocab_size, mailbox.post)
-    body = Body(name, place.advertised, http_url, settings, timing, faults, rank, guides, mailbox, presence, events)
-    current = Incarnation(body, place.role)
+    rank = Rank(settings, group, info.advertised, faults, mailbox.wake)
+    # Speculative decoding has no step overlap, so the device waits whenever the host does.
+    mailbox.spins = rank.sizes.device.type == "cuda" and rank.sizes.guessing is not None
+    name, http_url = info.node_id or f"{info.role}-{secrets.token_hex(3)}", url("http", info.advertised, http_port)
+    grammar_pool = Guides(rank.folder, rank.limits.vocab_size, mailbox.post)
+    node = Body(name, info.advertised, http_url, settings, timing, faults, rank, grammar_pool, mailbox, server, events)
+    current = Incarnation(node, info.role)
 
     def drain(*_: object) -> None:
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # so that a second Ctrl-C ends it
@@ -80,16 +82,16 @@ def lead(
     signal.signal(signal.SIGINT, drain)
     signal.signal(signal.SIGTERM, drain)
     gc.freeze()  # a full collection over all that torch has imported would stall every stream
-    patience = settings.watchdog_seconds or (30 if rank.sizes.device.type == "cuda" else 300)
-    start_watchdog(lambda: current.loop.pulse, patience, place.on_death)
+    watchdog_seconds = settings.watchdog_seconds or (30 if rank.sizes.device.type == "cuda" else 300)
+    start_watchdog(lambda: current.loop.pulse, watchdog_seconds, info.on_death)
     while next_role := current.run():
-        current = Incarnation(body, next_role, current)
+        current = Incarnation(node, next_role, current)
     group.tell(Stop())
     events.close()
     return current.cause
 
 
-def _faults(settings: NodeSettings, place: Place, group: Group) -> Faults:
-    seed = secrets.token_hex(8) if settings.fault_seed is None else f"{settings.fault_seed} {place.node_id}"
-    seed = f"{group.exchange('seed', seed)[0]} {place.role}"
-    return Faults(settings.faults, settings.failure_prob, seed, place.role, place.shard.rank, place.shard.ranks)
+def _new_faults(settings: NodeSettings, info: Place, group: Group) -> Faults:
+    seed = secrets.token_hex(8) if settings.fault_seed is None else f"{settings.fault_seed} {info.node_id}"
+    seed = f"{group.exchange('seed', seed)[0]} {info.role}"
+    return Faults(settings.faults, settings.failure_prob, seed, info.role, info.shard.rank, info.shard.ranks)

@@ -1,4 +1,4 @@
-"""Sees to the operator's commands and wishes, between the step loop's steps."""
+"""The step loop's side of the control plane: admin commands, node locks and the desired state."""
 
 import msgspec
 from msgspec.structs import replace
@@ -26,6 +26,8 @@ from kvrelay.scheduler.sequence import Sequence
 
 
 class Steward:
+    """Feeds control messages to the reconciler, and starts the commands that it or a router asks for."""
+
     def __init__(self, role: Role, scheduler: Scheduler, ranks: Ranks) -> None:
         self._role, self._scheduler, self._ranks, self._duty = role, scheduler, ranks, scheduler.duty
         self._flushes = 0
@@ -46,18 +48,18 @@ class Steward:
             case (Wishes() as wishes) | Received(_, Follow(wishes)):
                 self._scheduler.adapters.follow(wishes, now)
                 self._duty.follow(wishes)
-            case Received(_, Flush()):  # which the step loop has carried out
+            case Received(_, Flush()):  # the step loop has done the flush
                 self._flushes += 1
             case Received(_, Claim() as claim):
                 self._duty.grant(claim, now)
-            case Received(sender, Command(call, deed) as command):
-                if objection := self._objection(deed):
-                    self._role.outbox.append(Send(sender, Done(call, objection)))
+            case Received(sender, Command(call, command) as message):
+                if reason := self._rejection_reason(command):
+                    self._role.outbox.append(Send(sender, Done(call, reason)))
                 else:
-                    self._ranks.carry_out(Perform(sender, command))
+                    self._ranks.carry_out(Perform(sender, message))
 
     def book(self, task: Perform, outcome: Outcome, now: float) -> None:
-        """Once it is over on all ranks."""
+        """Applies the result of a command that has ended on all ranks, and answers its sender."""
         error, result = outcome.error, outcome.result
         match task.command.deed:
             case LoadAdapter():
@@ -67,13 +69,14 @@ class Steward:
             case LoadWeights() | TakeWeights() | EndUpdate():
                 taken = Taken(error, True, False) if error else msgspec.msgpack.decode(result, type=Taken)
                 if taken.is_begun:
-                    self._scheduler.flush(clears_storage=False)  # which keeps each version's pages apart
+                    self._scheduler.flush(clears_storage=False)  # storage keeps the pages of each version apart
                 self._duty.took(taken)
                 error = taken.error
         if task.sender:
             self._role.outbox.append(Send(task.sender, Done(task.command.call, error, result)))
 
     def advance(self, now: float) -> None:
+        """Expires the node's lock, and starts the next LoRA load or other change that the desired state needs."""
         duty = self._duty
         duty.lapse(now)
         if duty.gives_work_back or (duty.is_frozen and self._role.draining):
@@ -83,16 +86,19 @@ class Steward:
         if duty.state == "updating" and self._is_idle and (change := duty.next_change()):
             self._ranks.carry_out(Perform(None, Command(0, change)))
 
-    def _objection(self, deed: Deed) -> str | None:
-        if isinstance(deed, LoadAdapter | LoadWeights | EndUpdate | Occupy):
+    def _rejection_reason(self, command: Deed) -> str | None:
+        if isinstance(command, LoadAdapter | LoadWeights | EndUpdate | Occupy):
             return "only the node itself gives that command"
-        if isinstance(deed, OfWeights) and not isinstance(deed, DropSource) and self._duty.weights_are_away:
+        if isinstance(command, OfWeights) and not isinstance(command, DropSource) and self._duty.weights_are_away:
             return "its weights are released; resume them first"
-        return self._duty.accept(deed, self._is_idle) if isinstance(deed, TakeWeights) else None
+        return self._duty.accept(command, self._is_idle) if isinstance(command, TakeWeights) else None
 
     @property
     def _is_idle(self) -> bool:
-        """Pages in quarantine do not count: whatever lands in them is never read. Nor does a flush of storage."""
+        """Whether no sequence, step or copy uses the pool.
+
+        Pages in quarantine do not count, as whatever lands in them is never read. Nor does a flush of storage.
+        """
         copies = len(self._scheduler.tiers.copies) - self._storage_clears if self._scheduler.tiers else 0
         return not (self._role.books().live or self._scheduler.in_flight or copies)
 

@@ -17,7 +17,10 @@ def new_pool(sizes: Sizes) -> PagePool:
 
 
 def warm_up(runner: Runner, sizes: Sizes, limits: Limits) -> None:
-    """It has a pool and a scheduler of its own, so it leaves no cached page and moves no counter."""
+    """Runs two short generations, so that a node which registers is known to work and has loaded its kernels.
+
+    They have a pool and a scheduler of their own, so they leave no cached page and move no counter.
+    """
     scheduler = Scheduler(new_pool(sizes), limits)
     length, generates = min(4, limits.max_tokens // 2), limits.head == "tokens"
     sampling = Sampling(length * generates, temperature=1.0, top_p=0.9, stop_ids=frozenset([0]))

@@ -11,23 +11,24 @@ Page = NDArray[np.uint8]  # one rank's bytes of one page, contiguous
 
 
 class Storage(Protocol):
-    """A page is named by its key's digest. Calls block, and raise nothing: whatever fails is a page that is not there.
+    """The storage tier as one rank uses it. A page is named by the digest of its key.
 
-    `count` and `get` come from one thread, and at the same time `put` and `clear` from another.
+    Calls block, and raise nothing: any failure is a cache miss. `count` and `get` come from one thread, and at the same
+    time `put` and `clear` from another.
     """
 
     tier: Tier
 
     def count(self, digests: list[bytes]) -> int:
-        """How many pages seem to be there, from the first until one is missing. `get` and `put` count alike."""
+        """How many leading pages seem to be stored. `get` and `put` also count up to the first missing page."""
         ...
 
     def get(self, digests: list[bytes], into: list[Page]) -> int:
-        """How many have been read, whole and checked. The rest of `into` may hold anything."""
+        """Reads and checks pages, and returns how many. The rest of `into` may hold anything."""
         ...
 
     def put(self, digests: list[bytes], pages: list[Page]) -> int:
-        """How many are there now. They are the pages of one prefix, whose end is evicted before its start."""
+        """Stores the pages of one prefix, and returns how many are there now. Its end is evicted before its start."""
         ...
 
     def clear(self) -> bool:
@@ -35,9 +36,9 @@ class Storage(Protocol):
         ...
 
     def rename(self, identity: bytes) -> None:
-        """From now on the pages are another version's. No other call is under way, except perhaps `clear`."""
+        """Switches to the pages of another version of the weights. No other call but `clear` may be under way."""
         ...
 
     def take_evicted(self) -> list[bytes]:
-        """The pages that it has dropped, or found broken, since the last call, as far as it knows. Any thread."""
+        """The digests that are known to have been evicted or damaged since the last call. Any thread may call it."""
         ...

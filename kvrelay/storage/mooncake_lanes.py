@@ -32,49 +32,50 @@ _ENVIRONMENT = {
 
 
 class Lane:
-    """One thread's way to the client: a call at a time, and shared memory for its values."""
+    """One thread's channel to the client process: one call at a time, with a timeout, and shared memory for values."""
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, config: Setup) -> None:
         self.buffer = os.memfd_create("kvrelay-store")
-        os.ftruncate(self.buffer, setup.slots * setup.value_bytes)
-        self.slots = np.frombuffer(mmap.mmap(self.buffer, 0), np.uint8).reshape(setup.slots, -1)
+        os.ftruncate(self.buffer, config.slots * config.value_bytes)
+        self.slots = np.frombuffer(mmap.mmap(self.buffer, 0), np.uint8).reshape(config.slots, -1)
         self._lock = threading.Lock()
 
-    def attach(self, line: Connection, process: subprocess.Popen[str]) -> None:
+    def attach(self, pipe: Connection, process: subprocess.Popen[str]) -> None:
         with self._lock:
-            self._line, self._process = line, process
-            self._owed, self._asked = True, float("inf")  # its first word says that it has connected
+            self._pipe, self._process = pipe, process
+            self._is_pending, self._asked_at = True, float("inf")  # its first message says that it has connected
 
     def await_turn(self, seconds: float = 0.0) -> None:
-        """Raises OSError while an earlier call is unanswered. Until then the slots are the client's."""
+        """Raises `OSError` while an earlier call is unanswered. Until then the slots belong to the client."""
         with self._lock:
             self._collect(seconds)
 
     def call(self, call: Call) -> list[int]:
         with self._lock:
             self._collect(0.0)
-            self._owed, self._asked = True, time.monotonic()
-            self._line.send_bytes(json.encode(call))
+            self._is_pending, self._asked_at = True, time.monotonic()
+            self._pipe.send_bytes(json.encode(call))
             return self._collect(_CALL_SECONDS)
 
     def _collect(self, seconds: float) -> list[int]:
-        if not self._owed:
+        if not self._is_pending:
             return []
-        if not self._line.poll(seconds):
-            if time.monotonic() - self._asked > _STUCK_SECONDS:
+        if not self._pipe.poll(seconds):
+            if time.monotonic() - self._asked_at > _STUCK_SECONDS:
                 self._process.kill()
             raise TimeoutError("no answer")
         try:
-            answer = self._line.recv_bytes()
+            answer = self._pipe.recv_bytes()
         except EOFError as error:
             raise ConnectionError("its client has ended") from error
-        self._owed = False
+        self._is_pending = False
         return json.decode(answer, type=list[int])
 
 
-def open_lanes(setup: Setup, count: int) -> list[Lane]:
-    lanes = [Lane(setup) for _ in range(count)]
-    process = _start(setup, lanes)
+def open_lanes(config: Setup, count: int) -> list[Lane]:
+    """Starts the client process, which is restarted whenever it ends, and returns `count` channels to it."""
+    channels = [Lane(config) for _ in range(count)]
+    process = _start_client(config, channels)
     assert process.stdout
     if (failure := process.stdout.readline()) != "\n":
         process.communicate()
@@ -82,33 +83,35 @@ def open_lanes(setup: Setup, count: int) -> list[Lane]:
             f"--mooncake-store cannot load Mooncake ({failure.strip() or 'it crashed'}): pip install '.[mooncake]', "
             "and apt install --no-install-recommends libibverbs1 libnuma1 libcurl4"
         )
-    threading.Thread(target=_keep_running, args=(process, setup, lanes), name="store-client", daemon=True).start()
-    return lanes
+    threading.Thread(
+        target=_supervise_client, args=(process, config, channels), name="store-client", daemon=True
+    ).start()
+    return channels
 
 
-def _keep_running(process: subprocess.Popen[str], setup: Setup, lanes: list[Lane]) -> None:
+def _supervise_client(process: subprocess.Popen[str], config: Setup, channels: list[Lane]) -> None:
     while True:
         process.wait()
         time.sleep(_RESTART_SECONDS)
         with suppress(OSError):
-            process = _start(setup, lanes)
+            process = _start_client(config, channels)
 
 
-def _start(setup: Setup, lanes: list[Lane]) -> subprocess.Popen[str]:
-    pipes = [Pipe() for _ in lanes]
-    handed = [(theirs.fileno(), lane.buffer) for lane, (_, theirs) in zip(lanes, pipes, strict=True)]
-    # The node sets these for its own transfers, and they would override `Setup`.
+def _start_client(config: Setup, channels: list[Lane]) -> subprocess.Popen[str]:
+    pipes = [Pipe() for _ in channels]
+    descriptors = [(theirs.fileno(), channel.buffer) for channel, (_, theirs) in zip(channels, pipes, strict=True)]
+    # The node sets these for its own transfers, and they would override `config`.
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(TRANSPORT_CHOICES)}
     process = subprocess.Popen(
-        [sys.executable, "-P", "-m", mooncake_client.__name__, json.encode([setup, handed])],
+        [sys.executable, "-P", "-m", mooncake_client.__name__, json.encode([config, descriptors])],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=None if os.environ.get("KVRELAY_MOONCAKE_STORE_LOG") else subprocess.DEVNULL,  # many lines a second
         text=True,
-        pass_fds=[descriptor for pair in handed for descriptor in pair],
-        env=_ENVIRONMENT | inherited | ({"MC_USE_IPV6": "1"} if ":" in setup.host else {}),
+        pass_fds=[descriptor for pair in descriptors for descriptor in pair],
+        env=_ENVIRONMENT | inherited | ({"MC_USE_IPV6": "1"} if ":" in config.host else {}),
     )
-    for lane, (ours, theirs) in zip(lanes, pipes, strict=True):
+    for channel, (ours, theirs) in zip(channels, pipes, strict=True):
         theirs.close()
-        lane.attach(ours, process)
+        channel.attach(ours, process)
     return process

@@ -12,9 +12,10 @@ from kvrelay.storage.mooncake_store import MooncakeStore
 def open_storage(
     settings: NodeSettings, identity: bytes, page_bytes: int, host: str, model: str = ""
 ) -> Storage | None:
-    """`identity` is all that shapes a page's bytes but its key: the fingerprint, and this rank's heads.
+    """The storage that the settings name, if any.
 
-    `model` is the same for all versions of the weights, and says which pages a flush removes.
+    `identity` is everything but the key that determines a page's bytes: the weights, the fingerprint and this rank's
+    heads. `model` is the same for all versions of the weights, and says which pages a flush removes.
     """
     model = sha256(model.encode()).hexdigest()[:16]
     if settings.disk_cache and settings.mooncake_store:

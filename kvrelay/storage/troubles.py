@@ -8,17 +8,19 @@ from collections import deque
 log = logging.getLogger(__name__)
 
 _QUIET_SECONDS = 60.0
-_MOST_LOST = 2**18  # kept until somebody takes them
+_MAX_LOST_PAGES = 2**18  # kept until somebody takes them
 
 
 class Troubles:
+    """A storage's rate-limited warnings, and the digests of the pages that it has lost."""
+
     def __init__(self, store: str) -> None:
         self._store, self._lock = store, threading.Lock()
         self._quiet_until: dict[str, float] = {}
-        self._lost: deque[bytes] = deque(maxlen=_MOST_LOST)
+        self._lost: deque[bytes] = deque(maxlen=_MAX_LOST_PAGES)
 
     def warn(self, kind: str, cause: object) -> None:
-        """Each `kind` gets a line a minute at most."""
+        """Logs at most one line a minute for each `kind`."""
         with self._lock:
             if (now := time.monotonic()) < self._quiet_until.get(kind, 0):
                 return

@@ -1,1 +1,1 @@
-"""Moves KV pages between nodes. It sees memory only as regions of equal pages."""
+"""KV transfer between nodes. Memory is seen only as regions of equal pages."""

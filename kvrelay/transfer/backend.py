@@ -1,4 +1,4 @@
-"""What a transfer backend provides. It moves bytes between registered memory, and knows nothing of pages or rooms."""
+"""The transfer backend interface. A backend moves bytes between registered memory, and knows no pages or rooms."""
 
 from dataclasses import dataclass
 from typing import Literal, Protocol
@@ -11,12 +11,12 @@ from kvrelay.transfer.runs import Ranges
 
 @dataclass(frozen=True, slots=True)
 class BackendOptions:
-    """What a backend is made from. It raises `StartupError` for whatever of this it cannot honour."""
+    """The options for opening a backend, which raises `StartupError` for any that it cannot honour."""
 
     device: torch.device  # of the KV pool
     host: str = "127.0.0.1"  # where peers reach this process: an IPv4 or IPv6 address, or a name
     protocol: Literal["rdma", "tcp", "ipc"] | None = None
-    ib_device: str | None = None  # as typed: adapters for all GPUs, or for each
+    ib_device: str | None = None  # `--ib-device` as given: RDMA NICs for all GPUs, or for each
 
 
 class TransferError(Exception):
@@ -24,11 +24,12 @@ class TransferError(Exception):
 
     def __init__(self, message: str, *, may_still_land: bool = False) -> None:
         super().__init__(message)
-        self.may_still_land = may_still_land  # then the destination stays in quarantine for as long as we live
+        # If true, the destination pages stay in quarantine until this process has exited.
+        self.may_still_land = may_still_land
 
 
 class Connection(Protocol):
-    """A way into one incarnation's memory. Only one thread ever uses it, and never the step loop's."""
+    """A connection to one incarnation's memory. Only one thread ever uses it, and never the step loop's."""
 
     def write(self, ranges: Ranges) -> None:
         """Returns once every byte is visible to the peer. Ranges may land in any order.
@@ -44,7 +45,7 @@ class Connection(Protocol):
 class Backend(Protocol):
     @property
     def reach(self) -> str:
-        """Goes into the fingerprint: two nodes can connect only if theirs are equal."""
+        """The transport's name in the fingerprint. Two nodes can connect only if theirs are equal."""
         ...
 
     def allocate(self, size: int, device: torch.device) -> Tensor:
@@ -52,7 +53,7 @@ class Backend(Protocol):
         ...
 
     def free(self) -> None:
-        """Lets go of all that `allocate` gave out, which must not be used again. Optional: see `why_not_free`.
+        """Frees all that `allocate` returned, which must not be used again. Optional: see `why_not_free`.
 
         No write to it or from it may be under way, and peers must have closed their connections, which keep GPU memory
         alive. Earlier endpoints then serve only `has_exited`.
@@ -60,11 +61,11 @@ class Backend(Protocol):
         ...
 
     def endpoint(self) -> bytes:
-        """What a peer needs to connect. It is taken after the last `allocate`."""
+        """Opaque bytes with which a peer can connect. Called after the last `allocate`."""
         ...
 
     def connect(self, endpoint: bytes) -> Connection:
-        """May block. It does all the set-up, so that the first write is as quick as any."""
+        """Connects to a peer, and may block. It does all the set-up, so that the first write is as fast as any."""
         ...
 
     def has_exited(self, endpoint: bytes) -> bool:
@@ -73,5 +74,5 @@ class Backend(Protocol):
 
 
 def why_not_free(backend: Backend) -> str | None:
-    """None if the backend has `free`."""
+    """The reason why the backend cannot free its memory, or None if it can."""
     return None if hasattr(backend, "free") else getattr(backend, "why_no_free", "it has no way to free its memory")

@@ -21,6 +21,8 @@ _FAILED_LINK_TEST = (
 
 
 class Checker:
+    """Verifies a hand-off on one decode rank: its metadata slot, and the link test and KV checksum if it has them."""
+
     def __init__(
         self, stores: list[Store], slots: SlotTable, wake: Callable[[], None], faults: Faults = NO_FAULTS
     ) -> None:
@@ -30,28 +32,27 @@ class Checker:
     def check(self, task: Check) -> Progress:
         if self._faults.strikes("corrupt"):
             store = self._stores[0]
-            store.pages[0, 0, int(store.among(task.pages)[0]), 3] ^= (
-                0xFF  # the sign and exponent of one key, in every type
-            )
+            page = int(store.among(task.pages)[0])
+            store.pages[0, 0, page, 3] ^= 0xFF  # the sign and exponent of one key, in every dtype
         if self._faults.strikes("fail_check", task.room):
-            return _failed(Progress(), "injected fault: fail_check")
-        if objection := self._slots.objection(task.slot, task.room, task.token_count):
-            return _failed(Progress(), objection)
-        sums = [self._slots.read(task.slot, head).checksum for head in range(self._slots.heads)]
-        if not (task.needs_checksum or sums[0] or task.tests_link):
+            return _fail(Progress(), "injected fault: fail_check")
+        if reason := self._slots.objection(task.slot, task.room, task.token_count):
+            return _fail(Progress(), reason)
+        checksums = [self._slots.read(task.slot, head).checksum for head in range(self._slots.heads)]
+        if not (task.needs_checksum or checksums[0] or task.tests_link):
             return Progress(over=True)
         progress = Progress()
-        self._thread.submit(self._verify, task, sums, progress)
+        self._thread.submit(self._verify_checksums, task, checksums, progress)
         return progress
 
-    def _verify(self, task: Check, expected: list[int], progress: Progress) -> None:
+    def _verify_checksums(self, task: Check, expected: list[int], progress: Progress) -> None:
         try:
             if task.tests_link and not self._has_patterns(task.slot):
-                _failed(progress, _FAILED_LINK_TEST)
+                _fail(progress, _FAILED_LINK_TEST)
             elif (task.needs_checksum or expected[0]) and head_checksums(self._stores, task.pages) != expected:
-                _failed(progress, "the pages do not match their checksum")
-        except Exception as error:  # whatever it was, the room must hear of it
-            _failed(progress, f"the checksum failed: {error}")
+                _fail(progress, "the pages do not match their checksum")
+        except Exception as error:  # any failure must fail the hand-off
+            _fail(progress, f"the checksum failed: {error}")
         progress.over = True
         self._wake()
 
@@ -60,7 +61,7 @@ class Checker:
         return all(self._slots.has_digest(slot, head, checksum) for head, checksum in checksums)
 
 
-def _failed(progress: Progress, error: str) -> Progress:
+def _fail(progress: Progress, error: str) -> Progress:
     log.warning("a hand-off is refused: %s", error)
     progress.error, progress.over = error, True
     return progress

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 
 class Route(NamedTuple):
+    """Consecutive KV heads that one prefill rank sends to one decode rank."""
+
     sender: int
     receiver: int
     source: slice  # of the sender's own heads
@@ -13,7 +15,10 @@ class Route(NamedTuple):
 
 
 def route_heads(senders: Sequence[range], receivers: Sequence[range]) -> list[Route]:
-    """Given each rank's heads. Every copy of a head gets it exactly once; senders that hold copies share the work."""
+    """Maps KV heads between nodes of any two tensor-parallel sizes, given the heads of each rank.
+
+    Every replica of a head receives it exactly once. Senders that hold replicas of a head share the work.
+    """
     routes = []
     for receiver, wanted in enumerate(receivers):
         holders = {head: [rank for rank, held in enumerate(senders) if head in held] for head in wanted}

@@ -17,11 +17,12 @@ from kvrelay.transfer.runs import group_runs
 
 
 def page_bytes(stores: list[Store]) -> int:
+    """The size of one page on this rank, over all stores."""
     return sum(store.pages[:, :, 0].numel() for store in stores)
 
 
 def allocate_host(stores: list[Store], pages: int) -> Tensor:
-    """[page, byte]. A page is contiguous here, so it crosses the bus, or goes to a file, in one piece."""
+    """Pinned host memory as [page, byte]. A page is contiguous, so it crosses PCIe or goes to a file in one piece."""
     memory = torch.empty(pages, page_bytes(stores), dtype=torch.uint8)
     size, pool = memory.numel(), stores[0].pages
     if pool.is_cuda:  # torch's own pinned allocator would round the size up to a power of two
@@ -33,9 +34,9 @@ def allocate_host(stores: list[Store], pages: int) -> Tensor:
 
 
 class Lane:
-    """Copies in one direction at a time, beside the steps. Its calls block.
+    """Blocking copies between the host cache and the KV pool, on a CUDA stream of their own. For one thread.
 
-    Whole pages cross the bus to a buffer on the device, where spreading them over the pool's regions costs little.
+    Whole pages cross PCIe to a staging buffer on the device, where scattering them over the pool costs little.
     """
 
     def __init__(self, stores: list[Store], memory: Tensor) -> None:
@@ -56,22 +57,22 @@ class Lane:
         with torch.cuda.stream(stream) if stream else nullcontext():
             if stream:
                 stream.wait_stream(torch.cuda.default_stream(stream.device))  # on which transfers land
-            places = upload(pages.astype(np.int64), self._buffer.device)
+            indices = upload(pages.astype(np.int64), self._buffer.device)
             for start in range(0, len(pages), size):
-                self._stage(host[start : start + size], places[start : start + size], to_host)
+                self._stage(host[start : start + size], indices[start : start + size], to_host)
             if stream:
                 stream.record_event(torch.cuda.Event(blocking=True)).synchronize()
 
-    def _stage(self, host: Pages, places: Tensor, to_host: bool) -> None:
+    def _stage(self, host: Pages, indices: Tensor, to_host: bool) -> None:
         columns = self._buffer[: len(host)].split([pool[:, :, 0].numel() for pool in self._pools], dim=1)
         pairs = [
             (pool, part.unflatten(1, pool[:, :, 0].shape).permute(1, 2, 0, 3))
             for pool, part in zip(self._pools, columns, strict=True)
         ]
         for pool, staged in pairs if to_host else ():
-            staged.copy_(pool.index_select(2, places))
+            staged.copy_(pool.index_select(2, indices))
         for first, at, count in group_runs(host, np.arange(len(host), dtype=np.int32)).tolist():
-            there, here = self._host[first : first + count], self._buffer[at : at + count]
-            (there if to_host else here).copy_(here if to_host else there, non_blocking=True)
+            on_host, in_buffer = self._host[first : first + count], self._buffer[at : at + count]
+            (on_host if to_host else in_buffer).copy_(in_buffer if to_host else on_host, non_blocking=True)
         for pool, staged in () if to_host else pairs:
-            pool.index_copy_(2, places, staged)
+            pool.index_copy_(2, indices, staged)

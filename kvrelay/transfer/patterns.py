@@ -16,11 +16,11 @@ from kvrelay.transfer.backend import TransferError
 from kvrelay.transfer.checksum import region_checksums
 from kvrelay.transfer.runs import Ranges, byte_ranges
 
-_RANGES = 4  # of each pattern, as pages go in batches of several ranges too
+_RANGES_PER_PATTERN = 4  # as pages also go in batches of several ranges
 
 
 def draw_patterns(stores: list[Store]) -> list[int]:
-    """Fills the patterns that this rank sends, which follow those of the slots, and returns their checksums."""
+    """Fills this rank's own test patterns, which lie after those of the slots, and returns their checksums."""
     checksums = []
     for own in (store.patterns[:, -1:] for store in stores if store.patterns is not None):
         drawn = torch.frombuffer(bytearray(os.urandom(own.numel())), dtype=torch.uint8).view(own.shape)
@@ -35,13 +35,13 @@ def received_checksums(stores: list[Store], slot: int) -> list[int]:
 
 
 def pattern_ranges(sources: tuple[Region, ...], destinations: tuple[Region, ...], slot: int) -> Ranges:
-    """The write of each source's own pattern to the slot's place in its destination."""
+    """The byte ranges that write each source's own pattern to the slot's place in its destination."""
     size = sources[0].page_bytes
     if len(sources) != len(destinations) or any(d.page_bytes != size or slot >= d.pages - 1 for d in destinations):
         raise TransferError("the peer asks for a test pattern, but has no place for it")
     whole = byte_ranges(np.array([(sources[0].pages - 1, slot, 1)], np.int64), sources, destinations)
-    parts = np.arange(_RANGES)[:, None] * (size // _RANGES) * (1, 1, 0)
-    ranges: Ranges = (whole // (1, 1, _RANGES))[:, None] + parts
+    parts = np.arange(_RANGES_PER_PATTERN)[:, None] * (size // _RANGES_PER_PATTERN) * (1, 1, 0)
+    ranges: Ranges = (whole // (1, 1, _RANGES_PER_PATTERN))[:, None] + parts
     return ranges.reshape(-1, 3)
 
 

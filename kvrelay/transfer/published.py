@@ -10,11 +10,12 @@ from kvrelay.protocol.directory import RankAddress, Region, StoreAddress
 from kvrelay.transfer.backend import Backend
 from kvrelay.transfer.slot import SLOT_BYTES, SlotTable
 
-_PEERS = 1024  # that a prefill rank can be writing a slot to at one time
+_MAX_PEERS = 1024  # that a prefill rank can be writing a slot to at one time
 
 
 def publish(backend: Backend, stores: list[Store], slots: int) -> tuple[RankAddress, SlotTable]:
-    slots, heads = max(slots, _PEERS), [len(store.heads) for store in stores]
+    """Allocates a rank's metadata slots. Returns the addresses of its pool and slots, for peers, and the slots."""
+    slots, heads = max(slots, _MAX_PEERS), [len(store.heads) for store in stores]
     table = backend.allocate(sum(heads) * slots * SLOT_BYTES, torch.device("cpu")).zero_().view(sum(heads), slots, -1)
     addresses = tuple(
         StoreAddress(

@@ -13,7 +13,7 @@ Ranges = NDArray[np.int64]  # [ranges, 3] of (source address, destination addres
 
 
 def group_runs(source: Pages, destination: Pages) -> Runs:
-    """A run goes on for as long as both sides are contiguous."""
+    """Merges pairs of pages into runs. A run goes on for as long as both sides are contiguous."""
     is_first = np.ones(len(source), np.bool_)
     is_first[1:] = (np.diff(source) != 1) | (np.diff(destination) != 1)
     firsts = np.flatnonzero(is_first)
@@ -21,7 +21,7 @@ def group_runs(source: Pages, destination: Pages) -> Runs:
 
 
 def byte_ranges(runs: Runs, sources: Sequence[Region], destinations: Sequence[Region]) -> Ranges:
-    """Each run in each pair of regions."""
+    """The byte range of each run in each pair of regions."""
     pairs = list(zip(sources, destinations, strict=True))
     bases = np.array([(source.address, destination.address, 0) for source, destination in pairs], np.int64)
     page_bytes = np.array([source.page_bytes for source, _ in pairs], np.int64)

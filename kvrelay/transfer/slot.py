@@ -1,4 +1,4 @@
-"""The metadata slot: the last thing that a hand-off writes, and the first that the decode node checks."""
+"""Metadata slots. A hand-off writes its slot after all KV pages, and the decode node checks the slot first."""
 
 import struct
 from typing import NamedTuple
@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 from kvrelay.protocol.events import Firsts
 from kvrelay.protocol.extras import MAX_CHOICES, MAX_CHOSEN_IDS, MAX_TOP_LOGPROBS
 
-# Behind the header: each choice's first token, each one's logprob, and then the rest of a row of logprobs, which is
-# the same for all.
+# After the header come each choice's first token, each one's logprob, and then the rest of a row of logprobs, which
+# is the same for all choices.
 _HEADER = struct.Struct("<QiiQHH")
 _BODY_BYTES = 4 * (2 * MAX_CHOICES + 2 * MAX_TOP_LOGPROBS + MAX_CHOSEN_IDS)
-_DIGEST_BYTES = 8  # at the end. In a link test they cover the test pattern and the rest of the slot.
+_DIGEST_BYTES = 8  # at the end. In a link test, the digest covers the test pattern and the rest of the slot.
 # Whole cache lines, so that no two writers ever share one.
 SLOT_BYTES = -(-(_HEADER.size + _BODY_BYTES + _DIGEST_BYTES) // 64) * 64
 
@@ -27,7 +27,10 @@ class Metadata(NamedTuple):
 
 
 class SlotTable:
-    """A slot has a copy for each stored head. So a rank hears from all that send to it, without knowing them."""
+    """One rank's metadata slots.
+
+    A slot has a copy for each KV head, so a rank can check that all its senders are done without knowing them.
+    """
 
     def __init__(self, memory: NDArray[np.uint8]) -> None:
         self._memory = memory  # [head, slot, SLOT_BYTES], registered with the transfer backend
@@ -37,6 +40,7 @@ class SlotTable:
         return Metadata(*_HEADER.unpack_from(self._memory[head, slot].data)[:4])
 
     def firsts(self, slot: int) -> Firsts:
+        """The first token of each choice, with its row of logprobs if those were asked for."""
         memory = self._memory[0, slot]
         choices, row_bytes = _HEADER.unpack_from(memory.data)[4:]
         tokens, own, shared = np.split(memory[_HEADER.size :], [4 * choices, 8 * choices])
@@ -44,15 +48,15 @@ class SlotTable:
         return Firsts(tokens.view(np.int32).tolist(), rows)
 
     def objection(self, slot: int, room: int, token_count: int) -> str | None:
-        """Why the slot is not that of this room, from every sender."""
+        """The reason why the slot does not hold this room's header from every sender, or None if it does."""
         copies = (self.read(slot, head) for head in range(self.heads))
         wrong = next((copy for copy in copies if (copy.room, copy.token_count) != (room, token_count)), None)
         return wrong and f"the metadata slot holds {wrong}"
 
-    def write(self, slot: int, head: int, metadata: Metadata, firsts: Firsts) -> None:
+    def write(self, slot: int, head: int, fields: Metadata, firsts: Firsts) -> None:
         tokens, rows = firsts.tokens, firsts.rows
         row = rows[0] if rows else b""
-        header = _HEADER.pack(*metadata, len(tokens), len(row))
+        header = _HEADER.pack(*fields, len(tokens), len(row))
         data = b"".join([header, struct.pack(f"<{len(tokens)}i", *tokens), *(each[:4] for each in rows), row[4:]])
         self._memory[head, slot].data[: len(data)] = data
 

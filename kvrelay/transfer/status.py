@@ -1,4 +1,4 @@
-"""How far a hand-off has come."""
+"""The status of a hand-off, and the progress of a task on one rank."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from enum import IntEnum
 
 
 class Status(IntEnum):
-    """Ordered so that the status of a room that several ranks serve is the minimum of theirs."""
+    """The status of a hand-off. The order makes the status over several ranks the minimum of theirs."""
 
     FAILED = 0
     BOOTSTRAPPING = 1  # the peer is not in our copy of the directory yet
@@ -17,7 +17,7 @@ class Status(IntEnum):
 
 @dataclass(slots=True)
 class Progress:
-    """One rank's part of a task. A worker thread writes it, `over` last, and the step loop polls it."""
+    """One rank's progress with a task. A worker thread writes it, `over` last, and the step loop polls it."""
 
     error: str | None = None
     pages: int = 0  # as in `Outcome`

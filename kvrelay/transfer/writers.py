@@ -24,6 +24,8 @@ log = logging.getLogger(__name__)
 
 
 class Writers:
+    """Sends one prefill rank's KV pages and metadata. Each peer has a thread, so a stalled peer delays no other."""
+
     def __init__(
         self,
         backend: Backend,
@@ -36,26 +38,26 @@ class Writers:
     ) -> None:
         self._backend, self._ranks, self._rank = backend, ranks, rank
         self._stores, self._slots, self._wake, self._faults = stores, slots, wake, faults
-        self._by_peer: dict[str, _Writer] = {}
-        self._closing: dict[Future[None], str] = {}  # to the peer's id
-        self._free_slots = list(range(ranks[rank].stores[0].slots[0].pages))  # of our own, to write from
+        self._by_peer: dict[str, _PeerWriter] = {}
+        self._closing: dict[Future[None], str] = {}  # the peer's id for each pending disconnect
+        self._free_slots = list(range(ranks[rank].stores[0].slots[0].pages))  # our own slots, as sources
         self._pattern_checksums = draw_patterns(stores)
 
     def open(self, peer: NodeRecord) -> None:
-        ours = []
+        routes = []
         for store in range(len(self._stores)):
             senders, receivers = ([rank.stores[store].heads for rank in ranks] for ranks in (self._ranks, peer.ranks))
-            ours.append([route for route in route_heads(senders, receivers) if route.sender == self._rank])
-        self._by_peer[peer.incarnation] = _Writer(self._backend, self._ranks[self._rank], peer, ours)
+            routes.append([route for route in route_heads(senders, receivers) if route.sender == self._rank])
+        self._by_peer[peer.incarnation] = _PeerWriter(self._backend, self._ranks[self._rank], peer, routes)
 
     def close(self, peer: str) -> None:
-        """Drops the connections behind the writes that are queued. Left open, they keep a dead peer's pool alive."""
+        """Closes a peer's connections after its queued writes. Left open, they would keep a dead peer's pool alive."""
         if writer := self._by_peer.pop(peer, None):
             self._closing = {closing: name for closing, name in self._closing.items() if not closing.done()}
             self._closing[writer.thread.submit(writer.disconnect)] = writer.peer.id
 
     def shut(self, seconds: float = 30) -> None:
-        """Closes all, and returns once no thread has a connection or a store. Peers may then be opened again."""
+        """Disconnects all peers, and waits until no thread holds a connection or a store. They can connect again."""
         for peer in list(self._by_peer):
             self.close(peer)
         if stuck := wait(self._closing, seconds).not_done:
@@ -64,8 +66,8 @@ class Writers:
         self._closing = {}
 
     def push(self, task: Push) -> tuple[Progress, Callable[[range], None]]:
-        """Also returns what to call as bands are stored."""
-        writer, progress, left = self._by_peer[task.peer], Progress(), set(range(self._stores[-1].bands.stop))
+        """Starts to send pages. Returns the progress, and the function to call whenever bands have been stored."""
+        writer, progress, unsent_bands = self._by_peer[task.peer], Progress(), set(range(self._stores[-1].bands.stop))
         runs = [group_runs(store.among(task.source), store.among(task.destination)) for store in self._stores]
         fails = self._faults.strikes("fail_write", task.rooms[0] if len(task.rooms) == 1 else None)
 
@@ -79,40 +81,41 @@ class Writers:
         def on_bands(bands: range) -> None:
             if delay := self._faults.seconds("write_delay"):
                 writer.thread.submit(_sleep_until, time.monotonic() + delay)
-            left.difference_update(bands)
-            writer.thread.submit(self._attempt, partial(write, bands), progress, not left)
+            unsent_bands.difference_update(bands)
+            writer.thread.submit(self._run_write, partial(write, bands), progress, not unsent_bands)
 
         return progress, on_bands
 
     def seal(self, task: Seal) -> Progress:
+        """Writes the peer's metadata slot, after the test patterns if the link is to be tested."""
         writer, progress = self._by_peer[task.peer], Progress()
         fails = self._faults.strikes("fail_slot", task.room)
 
         def fill_and_write() -> None:
             if fails:
                 raise TransferError("injected fault: fail_slot")
-            sums = [0] * self._slots.heads if task.summed is None else head_checksums(self._stores, task.summed)
-            ours = self._free_slots.pop()  # a peer's writes are serial, so one for each peer is enough
+            checksums = [0] * self._slots.heads if task.summed is None else head_checksums(self._stores, task.summed)
+            source_slot = self._free_slots.pop()  # writes to a peer are serial, so one for each peer is enough
             try:
-                for head, checksum in enumerate(sums):
-                    metadata = Metadata(task.room, task.token_count, task.cached_tokens, checksum)
-                    self._slots.write(ours, head, metadata, task.firsts)
+                for head, checksum in enumerate(checksums):
+                    header = Metadata(task.room, task.token_count, task.cached_tokens, checksum)
+                    self._slots.write(source_slot, head, header, task.firsts)
                 if task.tests_link:
                     writer.write_patterns(task.slot)
                     for head, checksum in enumerate(self._pattern_checksums):
-                        self._slots.write_digest(ours, head, checksum)
-                writer.write_slot(ours, task.slot)
+                        self._slots.write_digest(source_slot, head, checksum)
+                writer.write_slot(source_slot, task.slot)
             finally:
-                self._free_slots.append(ours)
+                self._free_slots.append(source_slot)
 
-        writer.thread.submit(self._attempt, fill_and_write, progress, True)
+        writer.thread.submit(self._run_write, fill_and_write, progress, True)
         return progress
 
-    def _attempt(self, write: Callable[[], None], progress: Progress, is_last: bool) -> None:
+    def _run_write(self, write: Callable[[], None], progress: Progress, is_last: bool) -> None:
         try:
             if not progress.error:
                 write()
-        except Exception as error:  # whatever it was, the room must hear of it
+        except Exception as error:  # any failure must fail the hand-off
             log.warning("a write failed: %s", error, exc_info=not isinstance(error, TransferError))
             progress.may_still_land = not isinstance(error, TransferError) or error.may_still_land
             progress.error = f"a write failed: {error}"
@@ -125,7 +128,7 @@ def _sleep_until(due: float) -> None:
     time.sleep(max(0, due - time.monotonic()))
 
 
-class _Writer:
+class _PeerWriter:
     """Writes to the ranks of one peer. Its thread ends once nothing refers to it."""
 
     def __init__(self, backend: Backend, source: RankAddress, peer: NodeRecord, routes: list[list[Route]]) -> None:
@@ -135,7 +138,7 @@ class _Writer:
         self._closed = False
         self.thread = ThreadPoolExecutor(1, f"write-{peer.incarnation}")
         for receiver in sorted({route.receiver for each in routes for route in each}):
-            self.thread.submit(self._connect, receiver)  # if this fails, the first write tries again and tells
+            self.thread.submit(self._connect, receiver)  # on failure, the first write retries and reports it
 
     def write_pages(self, store: int, runs: Runs, bands: list[int]) -> None:
         for _, receiver, source, destination in self._routes[store]:

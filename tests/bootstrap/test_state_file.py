@@ -31,7 +31,7 @@ def test_a_server_runs_without_a_default_file_if_it_must(tmp_path, monkeypatch, 
 
 
 def test_a_named_file_stays_small_and_loses_nothing_to_a_write_that_was_cut_short(tmp_path, monkeypatch):
-    monkeypatch.setattr(state_file, "_MOST_BYTES", 500)
+    monkeypatch.setattr(state_file, "_MAX_BYTES", 500)
     for version in range(1, 20):
         with open_state_file(str(path := tmp_path / "state"), 1, "") as file:
             assert file.read().version == version - 1

@@ -30,7 +30,7 @@ def relay(tmp_path_factory):
     words.save(str(folder / "tokenizer.json"))
     relay = Relay(folder)
     guides = Guides(folder, VOCAB, lambda *found: (relay.decode.inbox.extend(found), relay.woken.set()))
-    relay.decode.loop._outlets = relay.decode.loop._outlets._replace(find_mask=guides.find)
+    relay.decode.loop._outputs = relay.decode.loop._outputs._replace(find_mask=guides.find)
     relay.words = words
     return relay
 

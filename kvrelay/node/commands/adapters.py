@@ -1,4 +1,4 @@
-"""Reads adapters into one rank's bank."""
+"""Loads LoRA adapters into one rank's adapter slots."""
 
 from kvrelay.checkpoint.lora.file import SavedAdapter, read_adapter
 from kvrelay.checkpoint.lora.sources import find_adapter, flagged_paths
@@ -15,37 +15,39 @@ from kvrelay.settings import NodeSettings
 
 class AdapterLoader:
     def __init__(self, settings: NodeSettings, model: Model) -> None:
-        self._root, self._flagged = settings.lora_root, flagged_paths(settings)
+        self._root, self._startup_paths = settings.lora_root, flagged_paths(settings)
         self._bank = next((planner.bank for planner in model.planners if isinstance(planner, Products)), None)
         if (settings.lora or settings.max_loras) and not self._bank:
             raise StartupError(f"--lora and --max-loras do not work with {model.config.model_type}")
 
     def start(self, group: Group) -> Adapters:
-        """With those of `--lora` loaded."""
-        flagged, bank = {}, self._bank
-        for name, path in self._flagged.items():
+        """Loads the adapters of `--lora`, and returns the scheduler's table of them."""
+        loaded, bank = {}, self._bank
+        for name, path in self._startup_paths.items():
             assert bank is not None
             with blaming(f"--lora {name}={path}"):
                 saved = self._read(bank, path, None)
                 if saved.digest not in bank.held:
                     bank.write(len(bank.held), saved)
-            flagged[name] = Adapter(path, saved.digest)
-        if len(set(group.exchange("adapters", str((bank and bank.room, flagged))))) > 1:
+            loaded[name] = Adapter(path, saved.digest)
+        if len(set(group.exchange("adapters", str((bank and bank.room, loaded))))) > 1:
             raise StartupError("the ranks were given different adapters, or different room for them")
-        return Adapters(bank.room.slots if bank else 0, flagged)
+        return Adapters(bank.room.slots if bank else 0, loaded)
 
-    def carry_out(self, deed: CheckAdapter | LoadAdapter) -> bytes:
-        """Returns the digest. It takes a while, so not on the step loop's thread."""
+    def carry_out(self, command: CheckAdapter | LoadAdapter) -> bytes:
+        """Checks or loads an adapter, and returns its digest. It is slow, so not for the step loop's thread."""
         if not (bank := self._bank):
             raise StartupError("it was started without --lora or --max-loras")
-        with blaming(f"the adapter at {deed.path!r}"):
-            if isinstance(deed, CheckAdapter):
-                bank.check(saved := self._read(bank, deed.path, self._root, not (self._root or deed.is_local)))
+        with blaming(f"the adapter at {command.path!r}"):
+            if isinstance(command, CheckAdapter):
+                bank.check(saved := self._read(bank, command.path, self._root, not (self._root or command.is_local)))
             else:
-                saved = self._read(bank, deed.path, None if deed.path in self._flagged.values() else self._root)
-                if saved.digest != deed.digest:
+                saved = self._read(
+                    bank, command.path, None if command.path in self._startup_paths.values() else self._root
+                )
+                if saved.digest != command.digest:
                     raise StartupError("it has changed since it was loaded into the cluster, or differs between hosts")
-                bank.write(deed.slot, saved)
+                bank.write(command.slot, saved)
         return saved.digest.encode()
 
     @staticmethod

@@ -16,23 +16,30 @@ log = logging.getLogger(__name__)
 
 
 class Doer(NamedTuple):
+    """How a rank executes some types of admin command."""
+
     deeds: Any  # a type, or a union of them
-    # On the step loop's thread, so it must not wait. If it gives a future, that has the result.
+    # Runs first, on the step loop's thread, so it must not block. If it returns a future, that has the result.
     at_once: Callable[[Any], Future[bytes] | None] = lambda _: None
-    later: Callable[[Any], bytes] | None = None  # on a thread of its own
+    later: Callable[[Any], bytes] | None = None  # runs next, on the command thread
 
 
 class Deeds:
-    def __init__(self, doers: Iterable[Doer], device: torch.device, wake: Callable[[], None]) -> None:
-        self._doers = {kind: doer for doer in doers for kind in get_args(doer.deeds) or [doer.deeds]}
-        self._wake, self._thread = wake, ThreadPoolExecutor(1, "deed", _settle_in, (device, torch.get_num_threads()))
+    """Executes admin commands on one rank: one at a time, beside the step loop."""
 
-    def start(self, deed: Deed) -> Progress:
-        progress, doer = Progress(), self._doers[type(deed)]
+    def __init__(self, handlers: Iterable[Doer], device: torch.device, wake: Callable[[], None]) -> None:
+        self._handlers = {kind: handler for handler in handlers for kind in get_args(handler.deeds) or [handler.deeds]}
+        self._wake, self._thread = (
+            wake,
+            ThreadPoolExecutor(1, "command", _init_thread, (device, torch.get_num_threads())),
+        )
+
+    def start(self, command: Deed) -> Progress:
+        progress, handler = Progress(), self._handlers[type(command)]
         try:
-            future = doer.at_once(deed)
-            if not future and doer.later:
-                future = self._thread.submit(doer.later, deed)
+            future = handler.at_once(command)
+            if not future and handler.later:
+                future = self._thread.submit(handler.later, command)
         except (RequestError, StartupError, OSError) as error:
             (future := Future[bytes]()).set_exception(error)
         if not future:
@@ -49,7 +56,7 @@ class Deeds:
         self._wake()
 
 
-def _settle_in(device: torch.device, threads: int) -> None:
+def _init_thread(device: torch.device, threads: int) -> None:
     torch.set_num_threads(threads)
     if device.type == "cuda":
         torch.cuda.set_device(device)

@@ -1,4 +1,4 @@
-"""What an operator can turn up and down while a rank runs."""
+"""Settings that an operator can change while a rank runs: scheduler limits, and an artificial step delay."""
 
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -11,24 +11,24 @@ from kvrelay.scheduler.step import StepResult
 
 class Dials:
     def __init__(self, limits: Limits, injected_delay: float) -> None:
-        self.limits = self._first = limits
-        self.scheduler: Scheduler | None = None  # the latest, which only the first rank has
+        self.limits = self._initial_limits = limits
+        self.scheduler: Scheduler | None = None  # the current one; only rank 0 has any
         self._delay = self._injected_delay = injected_delay
         self._delayer = ThreadPoolExecutor(1, "delay")
 
-    def slow_down(self, deed: SlowDown) -> None:
-        self._delay = self._injected_delay + deed.seconds
+    def slow_down(self, command: SlowDown) -> None:
+        self._delay = self._injected_delay + command.seconds
 
-    def adjust(self, deed: Adjust) -> None:
-        limits = self.limits.adjusted(deed.flags, self._first)
-        if self.scheduler and not deed.is_trial:
+    def adjust(self, command: Adjust) -> None:
+        limits = self.limits.adjusted(command.flags, self._initial_limits)
+        if self.scheduler and not command.is_trial:
             self.limits = self.scheduler.limits = limits
 
     def delayed(self, step: Future[StepResult]) -> Future[StepResult]:
-        return self._delayer.submit(_late, step, self._delay) if self._delay else step
+        return self._delayer.submit(_result_after_delay, step, self._delay) if self._delay else step
 
 
-def _late(step: Future[StepResult], seconds: float) -> StepResult:
+def _result_after_delay(step: Future[StepResult], seconds: float) -> StepResult:
     result = step.result()
     time.sleep(seconds)
     return result

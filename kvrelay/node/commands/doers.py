@@ -19,31 +19,32 @@ from kvrelay.settings import NodeSettings
 
 def doers(
     settings: NodeSettings,
-    saves: tuple[Saved, Saved | None],
+    checkpoints: tuple[Saved, Saved | None],
     host: str,
     quarters: Quarters,
     adapters: AdapterLoader,
-    profiles: Profiles,
-    dials: Dials,
+    profiler: Profiles,
+    knobs: Dials,
 ) -> list[Doer]:
+    """The handler of each admin command. A new command is one more line here."""
     models, group, device = quarters.models, quarters.group, quarters.sizes.device
     broadcasts = Broadcasts(group, device, host)
     sources = Sources(settings, broadcasts, device, group.shard.rank)
-    rename = quarters.copier.rename if quarters.copier else lambda _: None
-    updater = Updater(models.resident, group, sources, broadcasts, rename)
+    on_new_digest = quarters.copier.rename if quarters.copier else lambda _: None
+    updater = Updater(models.resident, group, sources, broadcasts, on_new_digest)
     context = RankContext(group.shard.rank, group.shard.ranks, device, models.resident)
     return [
         Doer(commands.RecordExperts, ExpertRecord(models.model, quarters).do),
         Doer(commands.CheckAdapter | commands.LoadAdapter, later=adapters.carry_out),
         Doer(commands.OfWeights, later=updater.carry_out),
         Doer(commands.OfGroups, later=broadcasts.carry_out),
-        Doer(commands.Occupy, profiles.stop, quarters.carry_out),
-        Doer(tuning.PrepareProfile, later=profiles.prepare),
-        Doer(tuning.StartProfile, profiles.start),
-        Doer(tuning.StopProfile, profiles.stop, profiles.carry_out),
-        Doer(tuning.ReadShare | tuning.AddToMerged, later=profiles.carry_out),
-        Doer(tuning.SlowDown, dials.slow_down),
-        Doer(tuning.Adjust, dials.adjust),
-        Doer(tuning.Call, later=Methods(context, group, *saves, settings.weights_root).call),
+        Doer(commands.Occupy, profiler.stop, quarters.carry_out),
+        Doer(tuning.PrepareProfile, later=profiler.prepare),
+        Doer(tuning.StartProfile, profiler.start),
+        Doer(tuning.StopProfile, profiler.stop, profiler.carry_out),
+        Doer(tuning.ReadShare | tuning.AddToMerged, later=profiler.carry_out),
+        Doer(tuning.SlowDown, knobs.slow_down),
+        Doer(tuning.Adjust, knobs.adjust),
+        Doer(tuning.Call, later=Methods(context, group, *checkpoints, settings.weights_root).call),
         Doer(tuning.FreezeGc, lambda _: gc.freeze()),
     ]

@@ -1,4 +1,4 @@
-"""Starts, stops and dumps the count of each expert's tokens. All ranks choose alike, so any has the node's."""
+"""Records the expert distribution of an MoE model: how many tokens were routed to each expert of each layer."""
 
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -18,29 +18,32 @@ from kvrelay.protocol.experts import NO_EXPERTS, ExpertCounts, LayerCounts
 
 
 class ExpertRecord:
+    """Starts, stops and dumps the record. All ranks route tokens alike, so any rank's counts are the node's."""
+
     def __init__(self, model: Model, quarters: Quarters) -> None:
         self._quarters, self._recording = quarters, False
-        self._tally = next((each for each in model.planners if isinstance(each, Tally)), None)
-        self._at_stop: Tensor | None = None  # as the tally itself never stops
+        self._counter = next((each for each in model.planners if isinstance(each, Tally)), None)
+        self._counts_at_stop: Tensor | None = None  # a copy, as the counter itself never stops
 
-    def do(self, deed: RecordExperts) -> Future[bytes]:
-        if self._tally is None:
+    def do(self, command: RecordExperts) -> Future[bytes]:
+        if self._counter is None:
             raise RequestError(NO_EXPERTS)
-        return self._quarters.service.runner.between_steps(partial(self._launch, deed, self._tally))
+        return self._quarters.service.runner.between_steps(partial(self._launch, command, self._counter))
 
-    def _launch(self, deed: RecordExperts, tally: Tally) -> Callable[[], bytes]:
-        if deed.action == "start":
+    def _launch(self, command: RecordExperts, tally: Tally) -> Callable[[], bytes]:
+        """Runs between two steps. Returns a function that gives the result once the device has caught up."""
+        if command.action == "start":
             tally.counts.zero_()
             self._recording = True
-        elif deed.action == "stop" and self._recording:
-            self._at_stop, self._recording = tally.counts.clone(), False
-        elif deed.action == "dump":
-            counts = tally.counts if self._recording else self._at_stop
+        elif command.action == "stop" and self._recording:
+            self._counts_at_stop, self._recording = tally.counts.clone(), False
+        elif command.action == "dump":
+            counts = tally.counts if self._recording else self._counts_at_stop
             on_host = torch.zeros_like(tally.counts, device="cpu") if counts is None else download(counts)
-            return partial(_encoded, self._recording, tally.layers, on_host)
+            return partial(_encode_counts, self._recording, tally.layers, on_host)
         return bytes
 
 
-def _encoded(recording: bool, layers: tuple[int, ...], counts: Tensor) -> bytes:
+def _encode_counts(recording: bool, layers: tuple[int, ...], counts: Tensor) -> bytes:
     each = [LayerCounts(layer, *both) for layer, both in zip(layers, counts.tolist(), strict=True)]
     return msgspec.msgpack.encode(ExpertCounts(recording, each))

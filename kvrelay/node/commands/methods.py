@@ -1,4 +1,4 @@
-"""The methods that an operator can call on every rank: ours, and installed plug-ins'. No code comes in a command."""
+"""`/collective_rpc`: calls a built-in or plug-in method, by name, on every rank. A command never carries code."""
 
 from collections.abc import Callable
 from importlib.metadata import entry_points
@@ -18,11 +18,11 @@ from kvrelay.protocol.errors import StartupError
 from kvrelay.protocol.tuning import Call
 
 MAX_RESULT_BYTES = 2**20
-_PLUG_INS = "kvrelay.methods"
+_ENTRY_POINT_GROUP = "kvrelay.methods"
 
 
 class RankContext(NamedTuple):
-    """A plug-in's first argument."""
+    """The first argument of a plug-in method."""
 
     number: int
     ranks: int
@@ -30,17 +30,17 @@ class RankContext(NamedTuple):
     weights: Resident
 
 
-class _Save(Struct, forbid_unknown_fields=True, kw_only=True):
+class _SaveOptions(Struct, forbid_unknown_fields=True, kw_only=True):
     pattern: str | None = None
     max_size: int | None = None
 
 
-class _ToFolder(_Save):
+class _SaveToFolder(_SaveOptions):
     path: str
     draft_path: str | None = None
 
 
-class _ToUrl(_Save):
+class _SaveToUrl(_SaveOptions):
     url: str
     draft_url: str | None = None
 
@@ -48,46 +48,49 @@ class _ToUrl(_Save):
 class Methods:
     def __init__(self, context: RankContext, ranks: Group, saved: Saved, draft: Saved | None, root: str | None) -> None:
         self._context, self._ranks, self._saved, self._draft, self._root = context, ranks, saved, draft, root
-        self._own: dict[str, Callable[[Call], object]] = {
+        self._built_in: dict[str, Callable[[Call], object]] = {
             "save_sharded_model": self._save_to_folder,
             "save_remote_model": self._save_to_url,
         }
 
     def call(self, call: Call) -> bytes:
+        """Returns a JSON list of every rank's result."""
         return b"[%s]" % b",".join(self._ranks.gather(self._ranks.together(lambda: self._result(call))))
 
     def _result(self, call: Call) -> bytes:
-        result = msgspec.json.encode(self._own.get(call.method, self._plug_in)(call))
+        result = msgspec.json.encode(self._built_in.get(call.method, self._call_plug_in)(call))
         if len(result) > MAX_RESULT_BYTES:
             raise StartupError(f"the result has {len(result)} bytes; the limit is {MAX_RESULT_BYTES}")
         return result
 
-    def _plug_in(self, call: Call) -> Any:
-        if call.method not in (found := entry_points(group=_PLUG_INS)).names:
-            raise StartupError(f"there is no method {call.method!r}; there are {', '.join([*self._own, *found.names])}")
+    def _call_plug_in(self, call: Call) -> Any:
+        if call.method not in (found := entry_points(group=_ENTRY_POINT_GROUP)).names:
+            raise StartupError(
+                f"there is no method {call.method!r}; there are {', '.join([*self._built_in, *found.names])}"
+            )
         return found[call.method].load()(self._context, **msgspec.json.decode(call.arguments))
 
     def _save_to_folder(self, call: Call) -> list[str]:
-        options = msgspec.json.decode(call.arguments, type=_ToFolder)
+        options = msgspec.json.decode(call.arguments, type=_SaveToFolder)
         return self._save(call, options, options.path, options.draft_path)
 
     def _save_to_url(self, call: Call) -> list[str]:
-        options = msgspec.json.decode(call.arguments, type=_ToUrl)
+        options = msgspec.json.decode(call.arguments, type=_SaveToUrl)
         return self._save(call, options, options.url, options.draft_url)
 
-    def _save(self, call: Call, options: _Save, place: str, draft_place: str | None) -> list[str]:
-        """Returns the files of weights."""
+    def _save(self, call: Call, options: _SaveOptions, target: str, draft_target: str | None) -> list[str]:
+        """Saves this rank's shard, and returns the paths of the weight files."""
         resident, shard = self._context.weights, self._ranks.shard
         if call.weights is None:
             raise StartupError("its weights are of no one version")
-        if draft_place and not self._draft:
+        if draft_target and not self._draft:
             raise StartupError("it has no draft model")
-        saves = [(resident, self._saved, shard, place, call.weights)]
-        if draft_place and self._draft and resident.draft and not shard.rank:  # each rank has all of the draft
-            saves.append((resident.draft, self._draft, Shard(), draft_place, self._draft.digest()))
-        places = [destination(each[3], self._root, "--weights-root", call.is_local) for each in saves]
+        saves = [(resident, self._saved, shard, target, call.weights)]
+        if draft_target and self._draft and resident.draft and not shard.rank:  # each rank has all of the draft
+            saves.append((resident.draft, self._draft, Shard(), draft_target, self._draft.digest()))
+        folders = [destination(each[3], self._root, "--weights-root", call.is_local) for each in saves]
         return [
-            f"{where}/{file}"
-            for (weights, saved, part, _, digest), where in zip(saves, places, strict=True)
-            for file in save_sharded(weights, saved, part, where, digest, options.pattern, options.max_size)
+            f"{folder}/{file}"
+            for (weights, saved, part, _, digest), folder in zip(saves, folders, strict=True)
+            for file in save_sharded(weights, saved, part, folder, digest, options.pattern, options.max_size)
         ]

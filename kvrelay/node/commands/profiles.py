@@ -28,57 +28,60 @@ from kvrelay.scheduler.step import StepPlan
 
 
 class Profiles:
+    """Executes the profiling commands on one rank."""
+
     def __init__(self, root: str | None, ranks: Group, quarters: Quarters, device: torch.device) -> None:
         self._root, self._ranks, self._quarters, self._device = root, ranks, quarters, device
         self._profile: Profile | None = None
         self._traces: Traces | None = None
-        self._share = b""
+        self._merge_data = b""
 
     def step(self, plan: StepPlan) -> AbstractContextManager[None]:
         return self._profile.step(plan) if self._profile and not self._profile.is_over else nullcontext()
 
-    def prepare(self, _deed: PrepareProfile) -> bytes:
+    def prepare(self, _command: PrepareProfile) -> bytes:
+        """Does ahead of time the slow import that the profiler would do on the step thread."""
         import_module("torch._inductor.config")
         return b""
 
-    def start(self, wanted: StartProfile) -> None:
-        """On the step loop's thread."""
+    def start(self, options: StartProfile) -> None:
+        """Starts a session, on the step loop's thread."""
         if self._profile and not self._profile.is_over:
             raise StartupError("it is being profiled already")
-        self._runner()  # which a node that has released its memory lacks
-        if wanted.folder or self._root:
-            folder = Path(destination(wanted.folder or ".", self._root, "--profile-root", wanted.is_local))
+        self._runner()  # raises if the node has released its memory
+        if options.folder or self._root:
+            folder = Path(destination(options.folder or ".", self._root, "--profile-root", options.is_local))
             if not folder.is_absolute():
                 raise StartupError("traces are written to a folder, and not to a URL")
             folder.mkdir(parents=True, exist_ok=True)
         else:
             folder = Path(tempfile.mkdtemp(prefix="kvrelay-profile-"))
-        traces = Traces(folder, wanted, self._ranks.shard.rank)
-        self._profile = Profile(wanted, traces, self._runner, self._device)
-        self._traces, self._share = traces, b""
+        traces = Traces(folder, options, self._ranks.shard.rank)
+        self._profile = Profile(options, traces, self._runner, self._device)
+        self._traces, self._merge_data = traces, b""
 
-    def stop(self, _deed: object = None) -> None:
-        """On the step loop's thread."""
+    def stop(self, _command: object = None) -> None:
+        """Stops the session, on the step loop's thread."""
         if self._profile:
             self._profile.stop()
 
-    def carry_out(self, deed: OfProfiles) -> bytes:
-        match deed:
+    def carry_out(self, command: OfProfiles) -> bytes:
+        match command:
             case ReadShare(offset):
-                return self._share[offset : offset + TRACE_PIECE_BYTES]
+                return self._merge_data[offset : offset + TRACE_PIECE_BYTES]
             case AddToMerged(data):
                 return self._traces.merge(data).encode() if self._traces and not self._ranks.shard.rank else b""
-        traces = self._ranks.together(self._finished)
-        self._share = b"".join(self._ranks.gather(traces.share or b""))
+        traces = self._ranks.together(self._await_traces)
+        self._merge_data = b"".join(self._ranks.gather(traces.share or b""))
         files = [
             file for each in self._ranks.gather(msgspec.json.encode(traces.files)) for file in msgspec.json.decode(each)
         ]
-        return msgspec.msgpack.encode(Profiled(files, None if traces.share is None else len(self._share)))
+        return msgspec.msgpack.encode(Profiled(files, None if traces.share is None else len(self._merge_data)))
 
     def _runner(self) -> Runner:
         return self._quarters.service.runner
 
-    def _finished(self) -> Traces:
+    def _await_traces(self) -> Traces:
         profile, self._profile = self._profile, None
         if not (profile and self._traces):
             raise StartupError("it is not being profiled")

@@ -20,9 +20,11 @@ Outline = list[tuple[str, tuple[int, ...], torch.dtype]]
 
 
 class Sources:
+    """Opens the sources of new weights on one rank: a checkpoint, uploaded tensors, a broadcast or IPC handles."""
+
     def __init__(self, settings: NodeSettings, broadcasts: Broadcasts, device: torch.device, rank: int) -> None:
         self._settings, self._broadcasts, self._device, self._rank = settings, broadcasts, device, rank
-        self._bytes, self._tensors = bytearray(), dict[str, Tensor]()  # of the parcel, before and after its check
+        self._bytes, self._tensors = bytearray(), dict[str, Tensor]()  # an upload, before and after it is unpacked
 
     def checkpoint(self, path: str, is_local: bool = True) -> Saved:
         with blaming(repr(path)):
@@ -30,6 +32,7 @@ class Sources:
             return find_saved(path if is_own else origin(path, self._settings.weights_root, "--weights-root", is_local))
 
     def add(self, piece: AddToParcel) -> None:
+        """Appends a piece of an upload. Offset 0 starts a new one."""
         if not piece.offset:
             self._bytes, self._tensors = bytearray(), {}
         if piece.offset != len(self._bytes) or piece.offset + len(piece.data) > MAX_PARCEL_BYTES:
@@ -37,13 +40,13 @@ class Sources:
         self._bytes += piece.data
 
     def outline(self, source: Source) -> Outline:
-        """As far as it is known before the tensors come."""
+        """The name, shape and dtype of each tensor, as far as they are known before the tensors arrive."""
         match source:
             case Parcel(size):
                 self._unpack(size)
                 return [(name, tuple(tensor.shape), tensor.dtype) for name, tensor in self._tensors.items()]
             case Broadcast(name, specs):
-                self._broadcasts[name]  # which it must have joined
+                self._broadcasts[name]  # raises unless this rank has joined the group
                 return self.outline(Announced(specs or []))
             case Announced(specs):
                 return [(name, shape, dtype_named(dtype)) for name, dtype, shape in specs]
@@ -51,11 +54,11 @@ class Sources:
 
     @property
     def parcel(self) -> list[tuple[str, Tensor]]:
-        """Its tensors, once `outline` has unpacked it."""
+        """The uploaded tensors, once `headers` has unpacked them."""
         return [*self._tensors.items()]
 
     def tensors(self, source: Source, seconds: float, check: ipc.Check) -> Generator[tuple[str, Tensor], None, None]:
-        """`check` sees each tensor before it is handed out, unless it is a parcel's, which can be checked earlier."""
+        """Yields the named tensors. `check` sees each one first, except for an upload's, which were checked earlier."""
         match source:
             case Parcel():
                 while self._tensors:
@@ -68,7 +71,7 @@ class Sources:
                 yield from ipc.receive(addresses, self._device, f"{node}/{self._rank}", seconds, check)
 
     def outruns_a_backup(self, source: Source, tensor: Tensor) -> bool:
-        """A GPU takes weights by IPC or NCCL many times faster than it could copy the old ones to the host."""
+        """Whether to skip the backup: a GPU receives by IPC or NCCL many times faster than it can copy to the host."""
         return self._device.type == "cuda" and (isinstance(source, Handles) or tensor.is_cuda)
 
     def drop(self, source: Source) -> None:

@@ -20,15 +20,21 @@ class _Trace(msgspec.Struct, rename="camel"):
 
 
 class Traces:
-    def __init__(self, folder: Path, wanted: StartProfile, rank: int) -> None:
+    """The trace files of one rank, and its share of the trace that is merged over all nodes and ranks.
+
+    Gzip streams can be concatenated. So each rank compresses its own events, and nobody parses another rank's.
+    """
+
+    def __init__(self, folder: Path, options: StartProfile, rank: int) -> None:
         self.files: list[str] = []
-        self.share = b"" if wanted.merges else None
-        self._label = f"{wanted.node} rank {rank}"
-        self._stem = f"{wanted.name}-{re.sub(r'[^A-Za-z0-9_-]', '_', wanted.node)}-rank{rank}"
-        self._folder, self._merged = folder, folder / f"{wanted.name}-merged.trace.json.gz"
+        self.share = b"" if options.merges else None
+        self._label = f"{options.node} rank {rank}"
+        self._stem = f"{options.name}-{re.sub(r'[^A-Za-z0-9_-]', '_', options.node)}-rank{rank}"
+        self._folder, self._merged = folder, folder / f"{options.name}-merged.trace.json.gz"
         self._is_merging = False
 
     def add(self, stage: str, kind: str) -> Path:
+        """Names a new file, and lists it in `files`."""
         self.files.append(str(path := self._folder / f"{self._stem}{stage and '-'}{stage}.{kind}"))
         return path
 
@@ -38,10 +44,11 @@ class Traces:
             text = plain.read_bytes()
         self.add(stage, "trace.json.gz").write_bytes(gzip.compress(text, 1))
         if self.share is not None:
-            events = [self._ours(event, stage) for event in msgspec.json.decode(text, type=_Trace).trace_events]
+            events = [self._labelled(event, stage) for event in msgspec.json.decode(text, type=_Trace).trace_events]
             self.share += gzip.compress(msgspec.json.encode(events)[1:-1] + b",", 1) if events else b""
 
     def merge(self, data: bytes | None) -> str:
+        """Appends compressed events to the merged trace, or ends it if `data` is None. Returns its path."""
         with self._merged.open("ab" if self._is_merging else "wb") as file:
             if not self._is_merging:
                 file.write(gzip.compress(b'{"traceEvents":['))
@@ -49,8 +56,8 @@ class Traces:
         self._is_merging = data is not None
         return str(self._merged)
 
-    def _ours(self, event: dict[str, Any], stage: str) -> dict[str, Any]:
-        """Processes, devices and arrows are numbered alike in every trace."""
+    def _labelled(self, event: dict[str, Any], stage: str) -> dict[str, Any]:
+        """The event with this rank's name in its ids, as every trace numbers processes, devices and flows alike."""
         event["pid"] = f"{self._label}: {event.get('pid', '')}"
         if "id" in event:
             event["id"] = f"{self._label} {stage} {event['id']}"

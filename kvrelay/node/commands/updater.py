@@ -42,45 +42,52 @@ MAX_READ_VALUES = 2**21
 
 
 class Updater:
+    """Updates, reads and sends one rank's weights. All ranks make the same calls, and come to the same result."""
+
     def __init__(
-        self, resident: Resident, ranks: Group, sources: Sources, broadcasts: Broadcasts, rename: Callable[[str], None]
+        self,
+        resident: Resident,
+        ranks: Group,
+        sources: Sources,
+        broadcasts: Broadcasts,
+        on_new_digest: Callable[[str], None],
     ) -> None:
-        """`rename` hears the digest of the weights that are being written."""
+        """`on_new_digest` is called with the digest of the new weights, once any rank has begun to write them."""
         self._resident, self._ranks, self._sources, self._broadcasts = resident, ranks, sources, broadcasts
-        self._rename = rename
+        self._on_new_digest = on_new_digest
         self._ticket, self._written = "", set[str]()
         self._is_begun = False
         self._backup = Backup(resident)
-        self._head: SentHead | None = None  # of a tied model, if the update has sent one
+        self._head: SentHead | None = None  # the LM head of a model with tied embeddings, if the update has sent one
         self._finite_digest = ""  # of the last checkpoint whose values were checked
 
-    def carry_out(self, deed: OfWeights) -> bytes:
-        match deed:
+    def carry_out(self, command: OfWeights) -> bytes:
+        match command:
             case CheckWeights(path, is_local):
-                self._check_values(*self._checked(path, is_local))
+                self._check_values(*self._open_checkpoint(path, is_local))
                 return self._finite_digest.encode()
             case LoadWeights(weights):
-                return self._changing("", weights.digest, lambda: self._load(weights))
+                return self._run_update("", weights.digest, lambda: self._load(weights))
             case AddToParcel():
-                self._sources.add(deed)
+                self._sources.add(command)
             case CheckSource(source):
-                self._ranks.together(lambda: self._check(source))
+                self._ranks.together(lambda: self._check_source(source))
             case DropSource(source):
                 self._sources.drop(source)
             case TakeWeights():
-                return self._changing(deed.ticket, deed.digest, lambda: self._take(deed))
+                return self._run_update(command.ticket, command.digest, lambda: self._receive(command))
             case EndUpdate(old):
-                return self._changing("", old.digest if old else "", partial(self._end, self._backup, bool(old)))
+                return self._run_update("", old.digest if old else "", partial(self._end, self._backup, bool(old)))
             case ReadWeight(name, rows):
                 return self._read(name, rows)
             case SendWeights(group, seconds):
                 self._send(group, seconds)
             case _:
-                assert_never(deed)
+                assert_never(command)
         return b""
 
-    def _checked(self, path: str, is_local: bool = True) -> tuple[Saved, str]:
-        """On all ranks together: the checkpoint, and its digest."""
+    def _open_checkpoint(self, path: str, is_local: bool = True) -> tuple[Saved, str]:
+        """A collective. Returns the checkpoint, whose tensors fit the model, and its digest."""
         saved = self._ranks.together(lambda: self._sources.checkpoint(path, is_local))
         self._ranks.together(lambda: self._resident.check(saved))
         return saved, digest_once(saved, self._ranks)
@@ -89,7 +96,7 @@ class Updater:
         self._ranks.together(lambda: self._resident.check_saved_values(saved))
         self._finite_digest = digest
 
-    def _check(self, source: Source) -> None:
+    def _check_source(self, source: Source) -> None:
         for name, shape, dtype in self._sources.outline(source):
             self._resident.covered(name, shape, dtype)
         if isinstance(source, Parcel):
@@ -97,23 +104,24 @@ class Updater:
         elif source == Announced([]) and self._head:  # no more tensors will come
             self._head.check()
 
-    def _changing(self, ticket: str, digest: str, write: Callable[[], None]) -> bytes:
+    def _run_update(self, ticket: str, digest: str, write: Callable[[], None]) -> bytes:
+        """Runs `write` on all ranks, and returns the encoded result. Writes under one lock id share a backup."""
         if ticket != self._ticket:
             self._ticket, self._written, self._backup, self._head = ticket, set(), Backup(self._resident), None
         self._is_begun, error = False, None
         try:
-            self._ranks.together(lambda: self._settled(write))
-        except Exception as failure:  # whatever it was, the node must know what has become of its weights
+            self._ranks.together(lambda: self._write_and_sync(write))
+        except Exception as failure:  # whatever the failure, the node must learn the state of its weights
             error = str(failure)
         ours = self._is_begun, self._written >= self._resident.shapes.keys(), self._backup.is_complete
         begun, complete, backed_up = zip(*self._ranks.gather(bytes(ours)), strict=True)
         if any(begun):
-            self._rename(digest)
+            self._on_new_digest(digest)
         if not all(backed_up):
             self._backup.discard()
         return msgspec.msgpack.encode(Taken(error, any(begun), all(complete), all(backed_up)))
 
-    def _settled(self, write: Callable[[], None]) -> None:
+    def _write_and_sync(self, write: Callable[[], None]) -> None:
         write()
         self._resident.settle()
         if torch.cuda.is_initialized():
@@ -125,7 +133,7 @@ class Updater:
                 raise StartupError(f"{weights.path} no longer has the weights of version {weights.name!r}")
 
         def check() -> Saved:
-            saved, digest = self._checked(weights.path or "")
+            saved, digest = self._open_checkpoint(weights.path or "")
             self._ranks.together(lambda: compare(digest))  # hosts may see different files
             return saved
 
@@ -134,13 +142,15 @@ class Updater:
             self._check_values(saved, weights.digest)
         self._is_begun = True
         self._ranks.together(lambda: self._resident.load(saved))
-        check()  # nobody has written to the files meanwhile
+        check()  # that the files did not change during the load
 
-    def _take(self, deed: TakeWeights) -> None:
+    def _receive(self, command: TakeWeights) -> None:
         try:
-            with closing(self._sources.tensors(deed.source, deed.seconds, self._resident.check_values)) as tensors:
+            with closing(
+                self._sources.tensors(command.source, command.seconds, self._resident.check_values)
+            ) as tensors:
                 for name, tensor in tensors:
-                    if self._sources.outruns_a_backup(deed.source, tensor):
+                    if self._sources.outruns_a_backup(command.source, tensor):
                         self._backup.discard()
                     for canonical in self._resident.covered(name, tuple(tensor.shape), tensor.dtype):
                         self._backup.add(canonical)
@@ -149,7 +159,7 @@ class Updater:
                     if not written:
                         self._head = self._resident.as_tied_head(name, tensor) or self._head
         except Exception:
-            self._sources.drop(deed.source)
+            self._sources.drop(command.source)
             raise
 
     def _end(self, backup: Backup, rolls_back: bool) -> None:
@@ -160,14 +170,15 @@ class Updater:
     def _read(self, name: str, rows: int) -> bytes:
         if not (canonical := self._resident.canonical(name)):
             raise StartupError(f"the model has no single weight {name!r}")
-        if (values := self._whole(canonical)[:rows]).numel() > MAX_READ_VALUES:
+        if (values := self._gather_tensor(canonical)[:rows]).numel() > MAX_READ_VALUES:
             raise StartupError(f"those are {values.numel()} values; lower `truncate_size` to get {MAX_READ_VALUES}")
         return msgspec.json.encode(values.float().tolist())
 
     def _send(self, name: str, seconds: float) -> None:
+        """Broadcasts all weights from rank 0 of this node. The other ranks only take part in gathering them."""
         is_first, shapes = not self._ranks.shard.rank, self._resident.shapes
         group = self._ranks.together(lambda: self._broadcasts[name] if is_first else None)
-        tensors = ((each, self._whole(each)) for each in shapes)
+        tensors = ((each, self._gather_tensor(each)) for each in shapes)
         try:
             if group:
                 specs = [(each, str(self._dtype(each)), shapes[each]) for each in shapes]
@@ -177,15 +188,15 @@ class Updater:
             self._broadcasts.leave(name)
             raise
         finally:
-            for _ in tensors if self._ranks.shard.ranks > 1 else ():  # the ranks stay in step, whatever has failed
+            for _ in tensors if self._ranks.shard.ranks > 1 else ():  # keeps the ranks in step after a failure
                 pass
 
     def _dtype(self, name: str) -> torch.dtype:
-        """Some small tensors are kept in float32."""
+        """The dtype in which a tensor is read or sent: float32 for small ones, as some of those are kept in it."""
         return torch.float32 if math.prod(self._resident.shapes[name]) < 2**20 else self._resident.dtype
 
-    def _whole(self, name: str) -> Tensor:
-        """On the host."""
+    def _gather_tensor(self, name: str) -> Tensor:
+        """A collective. Assembles a whole tensor on the host from the shards of all ranks."""
         pieces = self._ranks.together(lambda: self._resident.pieces(name))
         ours = {",".join(str(each.start or 0) for each in part): piece for part, piece in pieces}
         everyone = [ours] if self._ranks.shard.ranks == 1 else map(load, self._ranks.gather(save(ours)))

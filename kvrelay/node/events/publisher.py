@@ -15,30 +15,35 @@ from kvrelay.protocol.addresses import url
 from kvrelay.protocol.events import CacheChange
 
 BEAT_SECONDS = 1.0
-ROUTERS_BATCHES = 1024  # that are kept for replay, and that may wait for one router
-_GATHER_MS = 20  # the step loop wakes nobody, and a router hears of several steps at once
+ROUTERS_BATCHES = 1024  # kept for replay; also the most that may be queued for one router
+_POLL_MS = 20  # the thread polls, so the step loop need not wake it, and several steps make one batch
 _CLEARED = CacheChange("cleared", "GPU", np.zeros((0, 0), np.int32))
 
 
 class KvEvents:
-    def __init__(self, trust: Trust, host: str, outside: EventsConfig) -> None:
-        self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()  # the mailbox ends the shared one with each role
-        free = url("tcp", host, "*")
-        own = EventsConfig("zmq", free, free, buffer_steps=ROUTERS_BATCHES, hwm=ROUTERS_BATCHES, bind=True)
-        self._routers = RoutersStream(own, trust, self._context)
+    """Publishes a node's KV events from a thread of its own: to routers, and to the `--kv-events-config` stream."""
+
+    def __init__(self, trust: Trust, host: str, external: EventsConfig) -> None:
+        # the mailbox terminates the shared context with each incarnation
+        self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
+        any_port = url("tcp", host, "*")
+        for_routers = EventsConfig(
+            "zmq", any_port, any_port, buffer_steps=ROUTERS_BATCHES, hwm=ROUTERS_BATCHES, bind=True
+        )
+        self._routers = RoutersStream(for_routers, trust, self._context)
         self._streams: list[Stream] = [self._routers]
-        if outside.publisher == "zmq":
-            self._streams.append(Stream(outside.on(host), NO_TRUST, self._context))
+        if external.publisher == "zmq":
+            self._streams.append(Stream(external.on(host), NO_TRUST, self._context))
         assert self._routers.replays
         self.ports = port_of(self._routers.live), port_of(self._routers.replays)
         self._steps: deque[list[CacheChange]] = deque()
-        self._most_steps, self._is_open = outside.max_queue_size, True
+        self._max_queued_steps, self._is_open = external.max_queue_size, True
         self._thread = threading.Thread(target=self._run, name="kv-events", daemon=True)
         self._thread.start()
 
     def publish(self, changes: list[CacheChange]) -> None:
-        """From the step loop, which never waits. If too much is queued, consumers are told to forget what they knew."""
-        if len(self._steps) >= self._most_steps:
+        """Queues one step's changes without blocking. On overflow, consumers are told that all blocks were cleared."""
+        if len(self._steps) >= self._max_queued_steps:
             self._steps = deque([[_CLEARED, *changes]])
         else:
             self._steps.append(changes)
@@ -52,18 +57,18 @@ class KvEvents:
         self._context.destroy()
 
     def _run(self) -> None:
-        poller, beat_at = zmq.Poller(), 0.0
+        poller, next_heartbeat = zmq.Poller(), 0.0
         for stream in self._streams:
             if stream.replays:
                 poller.register(stream.replays, zmq.POLLIN)
         while self._is_open:
-            is_asked, steps = poller.poll(_GATHER_MS), self._steps
+            has_replay_request, steps = poller.poll(_POLL_MS), self._steps
             changes = [change for _ in range(len(steps)) for change in steps.popleft()]
             for stream in self._streams:
                 if changes:
                     stream.publish(changes)
-                if is_asked:
+                if has_replay_request:
                     stream.serve()
-            if (now := time.monotonic()) >= beat_at:
-                beat_at = now + BEAT_SECONDS
+            if (now := time.monotonic()) >= next_heartbeat:
+                next_heartbeat = now + BEAT_SECONDS
                 self._routers.beat()

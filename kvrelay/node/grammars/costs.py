@@ -10,7 +10,7 @@ MAX_SECONDS = 3
 
 
 class CostClass(NamedTuple):
-    """Limits in seconds of CPU time. Work that exceeds one moves to the next class, and fails in the last."""
+    """A class of grammar workers, with limits in CPU seconds. Slower work moves up a class, or fails in the last."""
 
     trial_seconds: float  # to compile a new grammar, and again for its first mask
     mask_seconds: float
@@ -27,7 +27,7 @@ COST_CLASSES = (
 
 @dataclass(slots=True)
 class GrammarCost:
-    """Shared by all sequences with one grammar, so that only one of them has to exceed a limit."""
+    """The cost class of a grammar. All its sequences share this, so that only one of them has to exceed a limit."""
 
     cost_class: int = 0
     has_passed_trial: bool = False
@@ -35,7 +35,7 @@ class GrammarCost:
 
 @dataclass(eq=False, slots=True)
 class RequestCost(Usage):
-    """Shared by the sequences of one request. Their masks may get slower as their answers grow."""
+    """The cost class of a request, shared by its sequences. Their masks may get slower as their answers grow."""
 
     cost_class: int = 0
     _mean_mask_seconds: float = 0.0

@@ -16,7 +16,7 @@ _NEGLIGIBLE_SECONDS = 1e-4
 
 @dataclass(eq=False, slots=True, weakref_slot=True)
 class Usage:
-    """The worker time that one request has had lately."""
+    """The worker time that one request has had, with exponential decay."""
 
     priority: int = 0
     serial: int = field(default_factory=count().__next__)  # a later request has a higher one
@@ -31,9 +31,9 @@ class Usage:
 
 
 class FairQueue(Generic[T]):
-    """Among requests of the highest priority, the one that has had the least time goes first.
+    """A grammar worker's queue. Among requests of the highest priority, the one with the least worker time goes first.
 
-    What work costs is not known until it has run, so a burst of slow requests would go before everyone else. Other
+    The cost of work is not known until it has run, so a burst of slow requests would go before everyone else. Other
     requests began either before that burst or after it. So a third of the worker's time goes to the newest request,
     and a third to the oldest, of those that have had less than a quantum.
     """
@@ -41,7 +41,7 @@ class FairQueue(Generic[T]):
     def __init__(self, quantum_seconds: float) -> None:
         self._quantum_seconds = quantum_seconds
         self._waiting: dict[Usage, deque[T]] = {}  # in order of arrival
-        self._served = dict.fromkeys(("least time", "newest", "oldest"), 0.0)  # seconds, by who went first
+        self._served = dict.fromkeys(("least time", "newest", "oldest"), 0.0)  # seconds, by the ordering that was used
 
     def __bool__(self) -> bool:
         return bool(self._waiting)
@@ -57,17 +57,17 @@ class FairQueue(Generic[T]):
             del self._waiting[usage]
 
     def in_order(self, now: float) -> Iterator[T]:
-        if (turn := self._turn()) == "least time":
+        if (ordering := self._next_ordering()) == "least time":
             requests, unit = list(self._waiting), _NEGLIGIBLE_SECONDS
         else:
-            requests = sorted(self._waiting, key=attrgetter("serial"), reverse=turn == "newest")
+            requests = sorted(self._waiting, key=attrgetter("serial"), reverse=ordering == "newest")
             unit = self._quantum_seconds
         requests.sort(key=lambda usage: (-usage.priority, usage.seconds(now) // unit))
         return chain.from_iterable(map(self._waiting.__getitem__, requests))
 
     def note_served(self, seconds: float) -> None:
         """Counts the time that the worker has spent on the first items of `in_order`."""
-        self._served[self._turn()] += seconds
+        self._served[self._next_ordering()] += seconds
 
-    def _turn(self) -> str:
+    def _next_ordering(self) -> str:
         return min(self._served, key=self._served.__getitem__)

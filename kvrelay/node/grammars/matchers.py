@@ -21,55 +21,58 @@ from kvrelay.node.grammars.orders import MEMORY_GIB, Answer, GrammarError, Order
 from kvrelay.node.grammars.vocabulary import Vocabulary
 
 _SLICE_SECONDS = 0.005  # after which the node chooses again whose masks come next
-_KEPT_GRAMMARS = 64
+_CACHED_GRAMMARS = 64
 _LIMITS = LLParserLimits(max_lexer_states=50_000, verbose_errors=False)  # a state takes up to 2 KB
 
 
 class Matchers:
+    """The llguidance matchers of one worker process, by key."""
+
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
-        self._compiled = lru_cache(_KEPT_GRAMMARS)(self._compile)
+        self._compiled = lru_cache(_CACHED_GRAMMARS)(self._compile)
         self._by_key: dict[int, tuple[LLMatcher, list[int]]] = {}  # with the sequence's stop ids
 
-    def answers(self, given: Orders) -> list[Answer]:
-        for key in given.forget:
+    def answers(self, batch: Orders) -> list[Answer]:
+        """Replies to as many of the leading requests as fit in a time slice, and at least to one."""
+        for key in batch.forget:
             self._by_key.pop(key, None)
-        answers, began = [], (now := time.process_time())
-        for order in given.orders:
-            answers.append(answer := self._answer(order, given))
+        replies, began = [], (now := time.process_time())
+        for request in batch.orders:
+            replies.append(reply := self._compute_mask(request, batch))
             before, now = now, time.process_time()
-            answer.seconds = now - before
+            reply.seconds = now - before
             if now - began > _SLICE_SECONDS:
                 break
-        _limit_time(0)
-        return answers
+        _limit_cpu_time(0)
+        return replies
 
-    def _answer(self, order: Order, given: Orders) -> Answer:
+    def _compute_mask(self, request: Order, batch: Orders) -> Answer:
         try:
-            if order.start:
-                _limit_time(given.start_seconds)
-                self._by_key[order.key] = self._new_matcher(order.start), order.start.stop_ids
-            matcher, stop_ids = self._by_key[order.key]
-            _limit_time(given.mask_seconds)
-            matcher.consume_tokens(order.tokens)
+            if request.start:
+                _limit_cpu_time(batch.start_seconds)
+                self._by_key[request.key] = self._new_matcher(request.start), request.start.stop_ids
+            matcher, stop_ids = self._by_key[request.key]
+            _limit_cpu_time(batch.mask_seconds)
+            matcher.consume_tokens(request.tokens)
             mask = matcher.compute_bitmask()
             if matcher.is_error():
-                self._compiled.cache_clear()  # matchers of one grammar share a lexer, whose errors last
+                self._compiled.cache_clear()  # matchers of one grammar share a lexer, whose errors persist
                 raise GrammarError(matcher.get_error())
             return Answer(self._vocabulary.with_stop_tokens(mask, matcher, stop_ids))
         except GrammarError as error:
             return Answer(None, str(error).removesuffix("<non-verbose/>"))
 
-    def _new_matcher(self, start: Start) -> LLMatcher:
-        """A matcher that has consumed the text with which the client began the answer."""
-        grammar, begun = start.grammar.text, start.grammar.begun
+    def _new_matcher(self, spec: Start) -> LLMatcher:
+        """A matcher that has consumed the answer's prefix, which the client gave with `continue_final_message`."""
+        grammar, prefix = spec.grammar.text, spec.grammar.begun
         for text in variants.for_begun_text(
-            variants.without_lax(grammar) if start.drops_lax_schemas else grammar, begun
+            variants.without_lax(grammar) if spec.drops_lax_schemas else grammar, prefix
         ):
             matcher = self._compiled(text).deep_copy()
             if matcher.is_error():
                 raise GrammarError(matcher.get_error())
-            if self._vocabulary.consume_text(matcher, begun):
+            if self._vocabulary.consume_text(matcher, prefix):
                 return matcher
         raise GrammarError("no valid answer starts with the message that `continue_final_message` continues")
 
@@ -82,7 +85,7 @@ class Matchers:
         return matcher
 
 
-def _limit_time(seconds: float) -> None:
+def _limit_cpu_time(seconds: float) -> None:
     signal.setitimer(signal.ITIMER_PROF, seconds)  # with no handler, its signal ends the process
 
 
@@ -91,7 +94,7 @@ def _serve(folder: Path, vocab_size: int) -> None:
         answers = Matchers(Vocabulary(folder, vocab_size)).answers
     except (OSError, ValueError) as error:
         refusal = Answer(None, f"llguidance cannot use the model's tokenizer.json: {getattr(error, 'strerror', error)}")
-        answers = lambda given: [refusal] * len(given.orders)  # noqa: E731
+        answers = lambda batch: [refusal] * len(batch.orders)  # noqa: E731
     gc.freeze()  # a collection in a worker would copy the pages that it shares
     serve_forks(lambda message: msgspec.msgpack.encode(answers(msgspec.msgpack.decode(message, type=Orders))))
 

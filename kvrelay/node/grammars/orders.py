@@ -16,20 +16,22 @@ class Start(Struct, array_like=True):
 
     grammar: Grammar
     stop_ids: list[int]
-    drops_lax_schemas: bool  # the arguments of a tool that is not strict may then be any object
+    drops_lax_schemas: bool  # a tool that is not strict may then have any object as arguments
 
 
 class Order(Struct, array_like=True):
+    """Asks for the mask after more tokens. With a spec, the matcher under `key` is created first."""
+
     key: int
     start: Start | None
     tokens: list[int]
 
 
 class Orders(Struct, array_like=True):
-    """A worker answers as many of the first orders as fit in a time slice. To exceed a time limit ends it."""
+    """One message to a worker. Exceeding one of its time limits ends the worker."""
 
     orders: list[Order]
-    forget: list[int]  # keys
+    forget: list[int]  # keys of matchers to drop
     start_seconds: float  # of CPU time, to create one matcher
     mask_seconds: float  # to consume one order's tokens and compute its mask
 

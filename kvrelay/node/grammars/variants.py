@@ -10,26 +10,26 @@ from kvrelay.protocol.json_schemas import SCHEMA_HOLDERS, SCHEMA_MAPS, reference
 Schema = dict[str, Any]
 
 _SCHEMA_START = re.compile(r'%json (?=\{")')
-_BLANKS = " \t\r\n"
+_WHITESPACE = " \t\r\n"
 _KEY = re.compile(r'[{,]\s*+("(?:\\.|[^"\\])*+(?:"(?=\s*+(?::|\Z))|\\?\Z))')  # the last may be unfinished
 
 
-def for_begun_text(grammar: str, begun: str) -> Iterator[str]:
-    """The grammar, and then variants that allow JSON as the client may have begun it.
+def for_begun_text(grammar: str, prefix: str) -> Iterator[str]:
+    """The grammar, and then variants that accept JSON as the client may have written it in the answer's prefix.
 
     The first variant allows its whitespace and its `\\u` escapes, and the second also its order of properties.
-    Whitespace stays bounded by the longest run in `begun`.
+    Whitespace stays bounded by the longest run in `prefix`.
     """
     yield grammar
-    longest = max(map(len, re.findall(f"[{_BLANKS}]+", begun)), default=1)
-    blanks = rf"[ \t\r\n]{{1,{longest}}}"
-    trailing = json.dumps(begun[len(begun.rstrip(_BLANKS)) :])
-    keys = list(dict.fromkeys(_KEY.findall(begun)))
+    longest = max(map(len, re.findall(f"[{_WHITESPACE}]+", prefix)), default=1)
+    whitespace = rf"[ \t\r\n]{{1,{longest}}}"
+    trailing = json.dumps(prefix[len(prefix.rstrip(_WHITESPACE)) :])
+    keys = list(dict.fromkeys(_KEY.findall(prefix)))
 
     def with_layout(schema: Schema) -> str:
-        layout = {"item_separator": ",", "key_separator": ":", "whitespace_pattern": blanks}
+        layout = {"item_separator": ",", "key_separator": ":", "whitespace_pattern": whitespace}
         schema["x-guidance"] |= layout | {"json_allow_general_unicode_escapes": True}
-        return f"(/{blanks}/? {_as_lark(schema)} {trailing}?)"
+        return f"(/{whitespace}/? {_as_lark(schema)} {trailing}?)"
 
     def position(name: str) -> int:
         spellings = json.dumps(name), json.dumps(name, ensure_ascii=False)
@@ -42,17 +42,17 @@ def for_begun_text(grammar: str, begun: str) -> Iterator[str]:
         return with_layout(schema)
 
     if _SCHEMA_START.search(grammar):
-        yield _rewritten(grammar, with_layout)
-        yield _rewritten(grammar, with_order)
+        yield _rewrite_schemas(grammar, with_layout)
+        yield _rewrite_schemas(grammar, with_order)
 
 
 def has_lax(grammar: str) -> bool:
-    """Whether it may have the schema of a tool that is not strict, which is enforced only as far as it can be."""
+    """Whether the grammar may have the schema of a tool that is not strict, which is enforced on best effort."""
     return '"lenient":true' in grammar
 
 
 def with_lax_repaired(grammar: str, compiles: Callable[[str], bool]) -> str:
-    """Each lax schema loses the keywords that llguidance cannot take, or all of them if that is not enough."""
+    """The grammar with each lenient schema stripped of the keywords that llguidance rejects, or else of all."""
 
     def repaired(schema: Schema) -> str:
         options = schema["x-guidance"]
@@ -60,17 +60,18 @@ def with_lax_repaired(grammar: str, compiles: Callable[[str], bool]) -> str:
         def is_usable(part: Schema) -> bool:
             return compiles(f"start: {_as_lark(part | {'x-guidance': options})}")
 
-        if not _is_lax(schema) or is_usable(schema):
+        if not _is_lenient(schema) or is_usable(schema):
             return _as_lark(schema)
         for part in subschemas(schema):
             _repair(part, schema, is_usable)
         return _as_lark(schema) if is_usable(schema) else _any_object(schema)
 
-    return _rewritten(grammar, repaired)
+    return _rewrite_schemas(grammar, repaired)
 
 
 def without_lax(grammar: str) -> str:
-    return _rewritten(grammar, lambda schema: _any_object(schema) if _is_lax(schema) else _as_lark(schema))
+    """The grammar with each lenient schema replaced by one that allows any object."""
+    return _rewrite_schemas(grammar, lambda schema: _any_object(schema) if _is_lenient(schema) else _as_lark(schema))
 
 
 def _repair(part: Schema, root: Schema, is_usable: Callable[[Schema], bool]) -> None:
@@ -90,7 +91,7 @@ def _repair(part: Schema, root: Schema, is_usable: Callable[[Schema], bool]) -> 
             del part[keyword]
 
 
-def _is_lax(schema: Schema) -> bool:
+def _is_lenient(schema: Schema) -> bool:
     return schema["x-guidance"].get("lenient") is True
 
 
@@ -102,8 +103,8 @@ def _as_lark(schema: Schema) -> str:
     return f"%json {json.dumps(schema, ensure_ascii=False, separators=(',', ':'))}"
 
 
-def _rewritten(grammar: str, rewrite: Callable[[Schema], str]) -> str:
-    """The router gives each schema `x-guidance`, which tells it from a literal or a comment that mentions `%json`."""
+def _rewrite_schemas(grammar: str, rewrite: Callable[[Schema], str]) -> str:
+    """Rewrites each schema. The router adds `x-guidance` to all, which tells them from text that mentions `%json`."""
     parts, copied, at = [], 0, 0
     while found := _SCHEMA_START.search(grammar, at):
         try:

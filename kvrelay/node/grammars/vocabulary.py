@@ -9,7 +9,7 @@ from kvrelay.node.grammars.orders import GrammarError
 
 
 class Vocabulary:
-    """Has exactly one token for each of the model's logits, whether `tokenizer.json` has more tokens or fewer.
+    """The model's vocabulary for llguidance: one token for each logit, whether `tokenizer.json` has more or fewer.
 
     llguidance also needs an EOS token, and gets one beyond those. Which tokens end an answer is up to each sequence.
     """
@@ -19,7 +19,8 @@ class Vocabulary:
     def __init__(self, folder: Path, size: int) -> None:
         self._file = file = LLTokenizer((folder / "tokenizer.json").read_text("utf-8-sig"), slices=[])
         known = range(min(size, file.vocab_size))
-        self.tokens = [file.decode_bytes([token]).removeprefix(b"<[%d]>" % token) for token in known]  # of a gap
+        # An id that the tokenizer lacks decodes as `<[id]>`, and is given no text.
+        self.tokens = [file.decode_bytes([token]).removeprefix(b"<[%d]>" % token) for token in known]
         self.tokens += [b""] * (size + 1 - len(known))
         self.eos_token_id = self._size = size
         self.special_token_ids = list(filter(file.is_special_token, known))

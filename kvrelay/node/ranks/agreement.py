@@ -9,7 +9,10 @@ from kvrelay.transfer.status import Progress, Status
 
 
 class Agreement:
-    """Every rank adds the same tasks in the same order, so their rows line up."""
+    """The tasks under way on one rank, and the all-reduce by which all ranks learn their outcomes in the same step.
+
+    Every rank adds the same tasks in the same order, so their rows line up. Each column is reduced with MIN.
+    """
 
     def __init__(self, rank: int, minimum: Callable[[np.ndarray], np.ndarray]) -> None:
         self._rank, self._minimum = rank, minimum
@@ -20,16 +23,18 @@ class Agreement:
 
     @property
     def waits_for_others(self) -> bool:
-        """Our part of some task is over, and nothing here will ring when theirs is."""
+        """Whether this rank has finished a task. Nothing wakes it when the other ranks finish, so it must poll."""
         return any(progress.over for _, progress in self._tasks)
 
     def add(self, task: Task, progress: Progress) -> None:
         self._tasks.append((task, progress))
 
     def rows(self) -> np.ndarray:
+        """[tasks, 5]: status, is over, no write may still land, the rank if it has failed, and pages done."""
         return np.array([self._row(progress) for _, progress in self._tasks], np.int32)
 
     def reach(self) -> list[Outcome]:
+        """A collective. Returns the tasks that have succeeded on all ranks or failed on any."""
         rows = self._minimum(self.rows()).tolist()
         outcomes = []
         for (task, progress), (status, over, all_landed, failed_rank, pages) in zip(self._tasks, rows, strict=True):

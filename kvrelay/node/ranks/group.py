@@ -30,29 +30,30 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_PATIENCE = timedelta(minutes=30)  # for the slowest rank to start, or to load its weights
-_BEAT_SECONDS = 0.2
-_BEAT, _DRAIN = b"beat", b"drain"  # all that the other ranks ever say to the first
+_TIMEOUT = timedelta(minutes=30)  # for the slowest rank to start, or to load its weights
+_HEARTBEAT_SECONDS = 0.2
+_HEARTBEAT, _DRAIN = b"beat", b"drain"  # the only messages from the other ranks to rank 0
 
 
 class Group:
-    """A node of one rank: nobody to tell, and nothing to agree on."""
+    """The collectives among a node's ranks. This base class is a node of one rank, for which they are trivial."""
 
     shard = Shard()
 
     def tensors(self, device: torch.device, backend: str) -> TensorGroup:
+        """The tensor-parallel group for the model's own collectives."""
         return TensorGroup()
 
     def exchange(self, name: str, value: T) -> list[T]:
-        """Every rank's value, by rank. For the start only: it waits for all."""
+        """Every rank's value, by rank. It waits for all, and each `name` can be used once."""
         return [value]
 
     def gather(self, data: bytes) -> list[bytes]:
-        """The same for a command, of which one runs at a time."""
+        """Every rank's bytes, by rank. For admin commands, of which one runs at a time."""
         return [data]
 
     def together(self, work: Callable[[], T]) -> T:
-        """Waits for all ranks to do theirs, and fails on all if it fails on any."""
+        """Runs `work` on each rank and waits for all. If it fails on any rank, it raises on all."""
         try:
             result = work()
         except Exception as error:
@@ -66,36 +67,42 @@ class Group:
         return table
 
     def tell(self, order: Order) -> None:
-        pass
+        """On rank 0: sends an order to the other ranks."""
 
     def all_answer(self) -> bool:
+        """On rank 0: whether no other rank is frozen or cut off."""
         return True
 
 
 class ManyRanks(Group):
-    """Orders go over plain sockets, so that a step costs no collective but the model's, and a death shows at once."""
+    """A node of several ranks, on `torch.distributed`.
 
-    def __init__(self, shard: Shard, meeting: Meeting, own_host: str, on_death: Callable[[str], None]) -> None:
+    Orders go over plain sockets, so a step costs no collective but the model's, and a dead rank is noticed at once.
+    """
+
+    def __init__(self, shard: Shard, rendezvous: Meeting, own_host: str, on_death: Callable[[str], None]) -> None:
         self.shard, self._stopping = shard, False
-        self._last_beats = dict.fromkeys(range(1, shard.ranks), 0.0)
+        self._last_heartbeats = dict.fromkeys(range(1, shard.ranks), 0.0)
         for library in ("GLOO", "NCCL"):  # or they would pick an interface by themselves
             os.environ.setdefault(f"{library}_SOCKET_IFNAME", interface_with(own_host))
         if shard.rank == 0:
-            log.info("waiting for %d ranks to meet at %s port %d", shard.ranks, meeting.host, meeting.port)
-        descriptor = meeting.listener.detach() if meeting.listener else None
+            log.info("waiting for %d ranks to meet at %s port %d", shard.ranks, rendezvous.host, rendezvous.port)
+        descriptor = rendezvous.listener.detach() if rendezvous.listener else None
         try:
             self._store = distributed.TCPStore(  # type: ignore[attr-defined]
-                meeting.host, meeting.port, None, shard.rank == 0, _PATIENCE, master_listen_fd=descriptor
+                rendezvous.host, rendezvous.port, None, shard.rank == 0, _TIMEOUT, master_listen_fd=descriptor
             )
-            self._lines = self._accept(meeting.host) if shard.rank == 0 else {0: self._dial(meeting.host)}
-            threading.Thread(target=self._watch, args=(on_death,), name="lifeline", daemon=True).start()
-            distributed.init_process_group("gloo", None, _PATIENCE, shard.ranks, shard.rank, self._store)
-            self._commands = distributed.new_group(timeout=_PATIENCE)
+            self._connections = self._accept(rendezvous.host) if shard.rank == 0 else {0: self._dial(rendezvous.host)}
+            threading.Thread(target=self._watch, args=(on_death,), name="rank-watch", daemon=True).start()
+            distributed.init_process_group("gloo", None, _TIMEOUT, shard.ranks, shard.rank, self._store)
+            self._command_group = distributed.new_group(timeout=_TIMEOUT)
         except (RuntimeError, OSError, EOFError) as error:
-            raise StartupError(f"the ranks did not meet at {meeting.host} port {meeting.port}: {error}") from error
+            raise StartupError(
+                f"the ranks did not meet at {rendezvous.host} port {rendezvous.port}: {error}"
+            ) from error
 
     def tensors(self, device: torch.device, backend: str) -> TensorGroup:
-        """A group of its own, as the model's collectives and the step loop's run on different threads."""
+        """A process group of its own, as the model's collectives and the step loop's run on different threads."""
         if backend == "auto":
             backend = "nccl" if device.type == "cuda" else "gloo"
         if backend == "nccl":
@@ -112,11 +119,11 @@ class ManyRanks(Group):
     def gather(self, data: bytes) -> list[bytes]:
         sizes = torch.zeros(self.shard.ranks, dtype=torch.int64)
         sizes[self.shard.rank] = len(data)
-        distributed.all_reduce(sizes, group=self._commands)
+        distributed.all_reduce(sizes, group=self._command_group)
         everyone = [bytearray(data if rank == self.shard.rank else size) for rank, size in enumerate(sizes.tolist())]
         for rank, each in enumerate(everyone):
             if each:
-                distributed.broadcast(torch.frombuffer(each, dtype=torch.uint8), rank, self._commands)
+                distributed.broadcast(torch.frombuffer(each, dtype=torch.uint8), rank, self._command_group)
         return [*map(bytes, everyone)]
 
     def minimum(self, table: np.ndarray) -> np.ndarray:
@@ -126,33 +133,32 @@ class ManyRanks(Group):
     def tell(self, order: Order) -> None:
         self._stopping = isinstance(order, Stop)
         data = orders.encode(order)
-        for line in self._lines.values():
-            line.send_bytes(data)
+        for connection in self._connections.values():
+            connection.send_bytes(data)
         if self._stopping:
-            for line in self._lines.values():
+            for connection in self._connections.values():
                 hang_up = select.poll()
-                hang_up.register(line, select.POLLRDHUP)
-                hang_up.poll(5000)  # if we went first, that would look like a death
+                hang_up.register(connection, select.POLLRDHUP)
+                hang_up.poll(5000)  # if rank 0 exited first, the others would take it for a crash
 
     def all_answer(self) -> bool:
-        """On the first rank: whether none of the others is frozen or cut off."""
-        return time.monotonic() - min(self._last_beats.values()) < PROBE_SECONDS
+        return time.monotonic() - min(self._last_heartbeats.values()) < PROBE_SECONDS
 
     def hear(self) -> Iterator[Order]:
-        """On the other ranks. A signal there asks the first rank to drain the whole node."""
+        """On the other ranks: yields orders until told to stop. A signal there asks rank 0 to drain the whole node."""
         for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, lambda *_: self._lines[0].send_bytes(_DRAIN))
-        threading.Thread(target=self._beat, name="beat", daemon=True).start()
-        while not isinstance(order := orders.decode(self._lines[0].recv_bytes()), Stop):
+            signal.signal(number, lambda *_: self._connections[0].send_bytes(_DRAIN))
+        threading.Thread(target=self._send_heartbeats, name="beat", daemon=True).start()
+        while not isinstance(order := orders.decode(self._connections[0].recv_bytes()), Stop):
             yield order
 
     def _accept(self, host: str) -> dict[int, Connection]:
         with bind(host, 0) as listener:
-            listener.settimeout(_PATIENCE.total_seconds())
+            listener.settimeout(_TIMEOUT.total_seconds())
             self._store.set("orders", f"{listener.getsockname()[1]} {self.shard.ranks}")
-            lines = [_line(listener.accept()[0]) for _ in range(1, self.shard.ranks)]
-        by_rank = {int(line.recv_bytes(16)): line for line in lines}
-        if len(by_rank) < len(lines):
+            connections = [_framed(listener.accept()[0]) for _ in range(1, self.shard.ranks)]
+        by_rank = {int(connection.recv_bytes(16)): connection for connection in connections}
+        if len(by_rank) < len(connections):
             raise StartupError("two hosts have the same --node-rank")
         return by_rank
 
@@ -160,32 +166,35 @@ class ManyRanks(Group):
         port, ranks = map(int, self._store.get("orders").split())
         if ranks != self.shard.ranks:
             raise StartupError(f"--tp is {self.shard.ranks} here, but {ranks} on host 0")
-        line = _line(socket.create_connection((host, port)))
-        line.send_bytes(b"%d" % self.shard.rank)
-        return line
+        connection = _framed(socket.create_connection((host, port)))
+        connection.send_bytes(b"%d" % self.shard.rank)
+        return connection
 
-    def _beat(self) -> None:
-        with suppress(OSError):  # the lifeline tells of it
+    def _send_heartbeats(self) -> None:
+        with suppress(OSError):  # `_watch` reports a broken connection
             while True:
-                self._lines[0].send_bytes(_BEAT)
-                time.sleep(_BEAT_SECONDS)
+                self._connections[0].send_bytes(_HEARTBEAT)
+                time.sleep(_HEARTBEAT_SECONDS)
 
     def _watch(self, on_death: Callable[[str], None]) -> None:
-        """On a thread, as the others may be stuck in a collective that a dead rank will never join."""
-        ranks, poller = {line.fileno(): rank for rank, line in self._lines.items()}, select.poll()
+        """Receives heartbeats, and ends the process if a rank dies.
+
+        It has its own thread, as the others may be stuck in a collective that a dead rank will never join.
+        """
+        ranks, poller = {connection.fileno(): rank for rank, connection in self._connections.items()}, select.poll()
         for descriptor in ranks:
             poller.register(descriptor, select.POLLRDHUP | (select.POLLIN if self.shard.rank == 0 else 0))
         while (event := poller.poll()[0])[1] == select.POLLIN:
-            self._last_beats[ranks[event[0]]] = time.monotonic()
-            if self._lines[ranks[event[0]]].recv_bytes(16) == _DRAIN:
+            self._last_heartbeats[ranks[event[0]]] = time.monotonic()
+            if self._connections[ranks[event[0]]].recv_bytes(16) == _DRAIN:
                 os.kill(os.getpid(), signal.SIGTERM)
-        time.sleep(0.3)  # a rank on this host has its cause told by the process that started it
+        time.sleep(0.3)  # for a rank on this host, let the launcher report the real cause first
         if not self._stopping:
             on_death(f"rank {ranks[event[0]]} has gone")
 
 
-def _line(connected: socket.socket) -> Connection:
-    """Only for its framing of bytes: nothing is pickled. A host that vanishes breaks it within five seconds."""
+def _framed(connected: socket.socket) -> Connection:
+    """A `Connection`, only for its framing: nothing is pickled. It breaks within five seconds if a host vanishes."""
     connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     keep_alive(connected, seconds=5)
     return Connection(connected.detach())

@@ -12,18 +12,18 @@ from kvrelay.protocol.directory import Fingerprint
 from kvrelay.protocol.errors import StartupError
 from kvrelay.protocol.wishes import Weights
 
-_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")  # names the host, also from within a container
+_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")  # identifies the host, also from within a container
 
 
 def fingerprint_of(saved: Saved, draft: Saved | None, sizes: Sizes, reach: str) -> Fingerprint:
-    """It has a draft model's weights, as those never change."""
+    """The fingerprint that paired nodes must share. It includes a draft model's weights, as those never change."""
     models = saved.config.computation(), draft and (draft.config.computation(), draft.digest())
     model = digest([], msgspec.json.encode(models))
     return Fingerprint(model, tokenizer_digest(saved.folder), str(sizes.precision), sizes.page_size, reach)
 
 
 def digest_once(saved: Saved, group: Group) -> str:
-    """The digest of the weights. All ranks call it, and of those that see the same files, only the first reads them."""
+    """The checkpoint's digest. All ranks call it, and of those that see the same files, only the first reads them."""
     rank, stamps = group.shard.rank, group.together(saved.stamps)
     views = group.gather(msgspec.json.encode([_BOOT_ID.read_text(), stamps]))
     reader = views.index(views[rank])
@@ -32,14 +32,14 @@ def digest_once(saved: Saved, group: Group) -> str:
 
 
 def first_weights(saved: Saved, path: str, sizes: Sizes, group: Group) -> Weights:
-    """Each kind of device draws its own random weights."""
+    """The version of the weights at start-up. Random weights differ by the type of device, so it goes into theirs."""
     weights = digest_once(saved, group)
     return Weights(weights, path=path) if saved.files else Weights(digest([], sizes.device.type.encode()))
 
 
-def check_all_ranks_are_alike(group: Group, ours: Fingerprint, weights: Weights, limits: str) -> None:
-    for rank, theirs in enumerate(group.exchange("fingerprint", ours)):
-        if differences := ours.differences(theirs):
+def check_all_ranks_are_alike(group: Group, fingerprint: Fingerprint, weights: Weights, limits: str) -> None:
+    for rank, theirs in enumerate(group.exchange("fingerprint", fingerprint)):
+        if differences := fingerprint.differences(theirs):
             raise StartupError(f"ranks {group.shard.rank} and {rank} differ: {differences}")
     if len(set(group.exchange("weights", weights.digest))) > 1:
         raise StartupError("the ranks have different weights")

@@ -9,32 +9,32 @@ from kvrelay.protocol.events import Check, Copy, Perform, Push, Seal
 from kvrelay.scheduler.step import Chores, StepPlan
 
 
-class Launch(Struct, tag=True):
+class Launch(Struct, tag="Launch"):
     plan: StepPlan
     pushes: list[Push]
 
 
-class Do(Struct, tag=True):
-    chores: Chores
+class Do(Struct, tag="Do"):
+    ops: Chores = msgspec.field(name="chores")
 
 
-class Connect(Struct, tag=True):
+class Connect(Struct, tag="Connect"):
     peer: NodeRecord
 
 
-class Disconnect(Struct, tag=True):
+class Disconnect(Struct, tag="Disconnect"):
     peer: str
 
 
-class Agree(Struct, tag=True):
+class Agree(Struct, tag="Agree"):
     """All-reduce the statuses of the tasks under way."""
 
 
-class Stop(Struct, tag=True):
+class Stop(Struct, tag="Stop"):
     pass
 
 
-Assignment = Seal | Check | Copy | Perform | Connect | Disconnect
+Assignment = Seal | Check | Copy | Perform | Connect | Disconnect  # these run beside the steps
 Order = Launch | Do | Assignment | Agree | Stop
 
 # The only values that msgspec does not know are arrays of pages.

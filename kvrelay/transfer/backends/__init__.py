@@ -15,7 +15,7 @@ _BUILT_IN = {
 
 
 def backend_names() -> list[str]:
-    """Whether or not their libraries are installed."""
+    """The names of all backends, whether or not their libraries are installed."""
     return list(_entries())
 
 

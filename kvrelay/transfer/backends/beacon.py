@@ -21,7 +21,7 @@ _SILENCE_SECONDS = 35
 
 
 class Process(msgspec.Struct, frozen=True):
-    """With this, a peer that shares our kernel and our pids can see for itself whether we are running."""
+    """Identifies a process, so that a peer in the same kernel and pid namespace can check whether it is running."""
 
     host: str
     pid: int
@@ -29,6 +29,8 @@ class Process(msgspec.Struct, frozen=True):
 
 
 class Identity(msgspec.Struct, frozen=True):
+    """The address of a process's beacon, and the token that it answers with."""
+
     address: str  # numeric
     port: int
     token: bytes  # new at every start
@@ -36,9 +38,9 @@ class Identity(msgspec.Struct, frozen=True):
 
 
 class Beacon:
-    """Sends each caller the token and the generation, and then holds the line, for the life of the process.
+    """A TCP port that greets each caller with the token and the generation, and then keeps the connection open.
 
-    A line ends in an orderly way only when the process does, which a firewall's rejection never imitates.
+    A connection is closed in an orderly way only when the process exits, which a firewall's rejection never imitates.
     """
 
     def __init__(self, address: str) -> None:
@@ -53,13 +55,13 @@ class Beacon:
         threading.Thread(target=self._serve, args=(listener,), name="beacon", daemon=True).start()
 
     def next_generation(self) -> None:
-        """Drops all lines, so that each writer asks again before it writes."""
+        """Resets all connections, so that each writer checks the generation again before it writes."""
         with self._lock:
             self.generation += 1
             for caller in list(self._callers):
-                self._hang_up(caller)
+                self._reset(caller)
 
-    def _hang_up(self, caller: socket.socket) -> None:
+    def _reset(self, caller: socket.socket) -> None:
         if caller in self._callers:
             self._callers.remove(caller)
             self._selector.unregister(caller)
@@ -70,9 +72,9 @@ class Beacon:
         self._selector.register(listener, selectors.EVENT_READ)
         while True:
             for key, _ in self._selector.select():
-                if key.data:  # callers send nothing, so this line has ended
+                if key.data:  # callers send nothing, so this connection has ended
                     with self._lock:
-                        self._hang_up(key.data)
+                        self._reset(key.data)
                     continue
                 try:
                     caller, _address = listener.accept()
@@ -91,11 +93,11 @@ class GoneError(OSError):
 
 
 class ClosedError(ConnectionError):
-    """The peer's end of the line was closed in an orderly way."""
+    """The peer closed the beacon connection in an orderly way."""
 
 
 class Line:
-    """A call to a peer's beacon. For as long as it stays up, no successor can have taken the peer's ports."""
+    """A connection to a peer's beacon. For as long as it stays up, no successor can have taken the peer's ports."""
 
     def __init__(self, peer: Identity) -> None:
         self._peer, self.greeting = peer, b""
@@ -111,16 +113,16 @@ class Line:
             raise
 
     def check(self) -> None:
-        """Raises `OSError` if the line is down. Does not block."""
+        """Raises `OSError` if the connection is down. Does not block."""
         try:
-            heard = self._socket.recv(_TOKEN_BYTES + _GENERATION_BYTES)
+            received = self._socket.recv(_TOKEN_BYTES + _GENERATION_BYTES)
         except BlockingIOError:
             return
         except ConnectionRefusedError as error:
             raise ConnectionRefusedError("its process has exited, or a firewall rejects its beacon's port") from error
-        if not heard:
+        if not received:
             raise ClosedError("it has closed the connection")
-        self.greeting += heard
+        self.greeting += received
         if not self._peer.token.startswith(self.greeting[:_TOKEN_BYTES]):
             raise GoneError("another process has taken its place")
 

@@ -1,4 +1,4 @@
-"""GPU memory for the `local` backend, and one kernel that copies any number of ranges into a peer's."""
+"""GPU memory for the `local` backend, shared by CUDA IPC, and a kernel that copies any number of ranges to a peer."""
 
 from collections.abc import Callable
 
@@ -18,6 +18,7 @@ _PIECE_BYTES = 128 * 1024  # per program
 
 
 def export(size: int, device: torch.device) -> tuple[Tensor, bytes, Callable[[], None]]:
+    """Allocates GPU memory that peers can map. Returns it, its handle, and the function that frees it."""
     block = allocate_on_gpu(size, device)
     memory = block.memory[:size]
     copy_ranges(np.array([(memory.data_ptr(), memory.data_ptr(), 16)]), device)  # compiles the kernel
@@ -40,7 +41,7 @@ class Mapped:
 
 
 def copy_ranges(ranges: Ranges, device: torch.device) -> None:
-    """Addresses and sizes are multiples of 16 bytes, as every page is."""
+    """Copies all ranges in one launch. Addresses and sizes are multiples of 16 bytes, as every page is."""
     whole, index = expand((-(-ranges[:, 2] // _PIECE_BYTES)).astype(np.int32))
     pieces = ranges[whole] + index[:, None].astype(np.int64) * (_PIECE_BYTES, _PIECE_BYTES, -_PIECE_BYTES)
     pieces[:, 2] = np.minimum(pieces[:, 2], _PIECE_BYTES)

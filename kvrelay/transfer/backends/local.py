@@ -17,7 +17,7 @@ from kvrelay.transfer.runs import Ranges
 
 
 class Mapping(Protocol):
-    """A peer's memory, seen in our address space."""
+    """A peer's memory, mapped into this process."""
 
     address: int
 
@@ -45,7 +45,8 @@ class LocalBackend:
             flag = f"--transfer-protocol {options.protocol}" if options.ib_device is None else "--ib-device"
             raise StartupError(f"--transfer local stays on one host: {flag} needs --transfer mooncake or nixl")
         self._device = options.device
-        self._blocks: list[tuple[Tensor, Callable[[], None]]] = []  # kept whatever the caller drops: a peer may write
+        # Each block and its `free`. They are kept even if the caller drops them, as a peer may still write.
+        self._blocks: list[tuple[Tensor, Callable[[], None]]] = []
         self._endpoint = _Endpoint(os.getpid(), start_time(os.getpid()), [])
 
     @property
@@ -84,8 +85,8 @@ class LocalConnection:
                 self._mappings.append((segment, _kind(segment.on_gpu).Mapped(segment.handle, device)))
         except OSError as error:
             self.close()
-            cure = "; GPUs without peer access need --transfer nixl or mooncake" * ("PEER_ACCESS" in str(error))
-            raise TransferError(f"cannot map the peer's memory: {error}{cure}") from error
+            hint = "; GPUs without peer access need --transfer nixl or mooncake" * ("PEER_ACCESS" in str(error))
+            raise TransferError(f"cannot map the peer's memory: {error}{hint}") from error
 
     def write(self, ranges: Ranges) -> None:
         if not len(ranges):
@@ -102,7 +103,7 @@ class LocalConnection:
 
 
 def this_host() -> str:
-    """Equal for processes that can see each other's pids."""
+    """A name that is equal for processes which can see each other's pids."""
     boot = Path("/proc/sys/kernel/random/boot_id").read_text()[:8]
     return f"boot {boot}, {os.readlink('/proc/self/ns/pid')}"
 
@@ -116,7 +117,7 @@ def _kind(on_gpu: bool) -> ModuleType:
 
 
 def start_time(pid: int) -> int | None:
-    """In clock ticks since boot; None once the process's last thread has gone."""
+    """A process's start time in clock ticks since boot, or None once its last thread has gone."""
     try:
         fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
     except (FileNotFoundError, ProcessLookupError):

@@ -27,31 +27,31 @@ _APT_PACKAGES = {
 def open_mooncake(options: BackendOptions) -> NetworkBackend:
     if options.protocol == "ipc":
         raise StartupError("--transfer mooncake speaks rdma or tcp: for ipc, use --transfer local or nixl")
-    protocol, adapters = choose_protocol(options)
+    protocol, nics = choose_protocol(options)
     address = own_address(options.host)
-    return NetworkBackend(f"mooncake {protocol}", address, _Mooncake(options.device, address, protocol, adapters))
+    return NetworkBackend(f"mooncake {protocol}", address, _MooncakeLibrary(options.device, address, protocol, nics))
 
 
-class _Mooncake:
-    batch_ranges = 1024  # its TCP queue for one peer; what is beyond may wait only a second for a place
+class _MooncakeLibrary:
+    batch_ranges = 1024  # the size of its TCP queue for one peer; further ranges may wait only a second for room
 
-    def __init__(self, device: torch.device, address: str, protocol: str, adapters: list[str]) -> None:
+    def __init__(self, device: torch.device, address: str, protocol: str, nics: list[str]) -> None:
         _configure(protocol, address)
         if protocol == "rdma" and device.type == "cuda":  # 0 registers by dma-buf. Mooncake's default is 1 on any host.
             os.environ.setdefault("WITH_NVIDIA_PEERMEM", "1" if has_peer_memory_module() else "0")
         self.engine = _load(device).TransferEngine()
         self._address = f"[{address}]" if ":" in address else address
-        self._greetings: dict[str, list[bytes]] = {}  # all that we have had from each address and port
+        self._greetings: dict[str, list[bytes]] = {}  # every greeting seen at each address and port
         self._lock = threading.Lock()
-        self.sockets_per_peer = _lanes() if protocol == "tcp" else 0
-        names = ",".join(adapters)
+        self.sockets_per_peer = _connections_per_peer() if protocol == "tcp" else 0
+        names = ",".join(nics)
         with keeping_to_loopback(address):  # it binds to the wildcard address, whatever it is told
             failed = self.engine.initialize(self._address, "P2PHANDSHAKE", protocol, names)
         if failed:
             raise StartupError(f"Mooncake cannot start {protocol} on {names or address}: its log above has the cause")
-        if adapters:
+        if nics:
             usable = self.engine.get_local_topology(names)
-            if not any(f'"{adapter}"' in usable for adapter in adapters):
+            if not any(f'"{nic}"' in usable for nic in nics):
                 raise StartupError(f"Mooncake cannot use {names}: is the port up, and ibverbs-providers installed?")
 
     def register(self, segment: Segment) -> None:
@@ -66,17 +66,17 @@ class _Mooncake:
     def describe(self) -> bytes:
         return f"{self._address}:{self.engine.get_rpc_port()}".encode()
 
-    def link(self, peer: Identity, description: bytes, line: Line) -> "_Link":
+    def link(self, peer: Identity, description: bytes, line: Line) -> "_MooncakeLink":
         with self._lock:
-            met = self._greetings.setdefault(description.decode(), [])
-            if line.greeting not in met:
-                met.append(line.greeting)
-        # The engine remembers a session's data port and memory for ever. Leading zeros make a new name for the port.
+            seen = self._greetings.setdefault(description.decode(), [])
+            if line.greeting not in seen:
+                seen.append(line.greeting)
+        # The engine caches a session's data port and memory for ever. Leading zeros give the same port a new name.
         host, _, port = description.decode().rpartition(":")
-        return _Link(self.engine, f"{host}:{'0' * met.index(line.greeting)}{port}")
+        return _MooncakeLink(self.engine, f"{host}:{'0' * seen.index(line.greeting)}{port}")
 
 
-class _Link:
+class _MooncakeLink:
     def __init__(self, engine: Any, session: str) -> None:
         self._engine, self._session = engine, session
 
@@ -99,10 +99,10 @@ def _configure(protocol: str, address: str) -> None:
     os.environ.setdefault("MC_LOG_LEVEL", "ERROR")
 
 
-def _lanes() -> int:
+def _connections_per_peer() -> int:
     """How many TCP connections Mooncake opens to a busy peer."""
-    typed = os.environ.get("MC_TCP_LANES_PER_PEER", os.environ.get("MC_TCP_MAX_CONNECTIONS_PER_PEER", ""))
-    return int(typed) if typed.isdecimal() and 1 <= int(typed) <= 16 else 4
+    value = os.environ.get("MC_TCP_LANES_PER_PEER", os.environ.get("MC_TCP_MAX_CONNECTIONS_PER_PEER", ""))
+    return int(value) if value.isdecimal() and 1 <= int(value) <= 16 else 4
 
 
 def _load(device: torch.device) -> Any:
@@ -114,8 +114,8 @@ def _load(device: torch.device) -> Any:
         raise StartupError(f"--transfer mooncake is not installed: {install}") from error
     except ImportError as error:
         packages = [package for library, package in _APT_PACKAGES.items() if library in str(error)]
-        cure = f"apt install --no-install-recommends {packages[0]}" if packages else f"uninstall it, then {install}"
-        raise StartupError(f"cannot load Mooncake ({error}): {cure}") from error
+        hint = f"apt install --no-install-recommends {packages[0]}" if packages else f"uninstall it, then {install}"
+        raise StartupError(f"cannot load Mooncake ({error}): {hint}") from error
     if on_gpu and not module.SUPPORT_CUDA:
         raise StartupError(
             f"this Mooncake cannot reach GPU memory: pip uninstall mooncake-transfer-engine-non-cuda, then {install}"

@@ -1,4 +1,7 @@
-"""All of a backend that does not depend on its library: memory, identity, warming, batching and exits."""
+"""The base of network backends: registration, peer identity, warm-up, batching and the detection of exits.
+
+A backend for another library implements `Library` and `Link`.
+"""
 
 import time
 from collections.abc import Callable
@@ -19,7 +22,7 @@ from kvrelay.transfer.backends.exits import Exits
 from kvrelay.transfer.backends.gpu_pool import allocate_on_gpu
 from kvrelay.transfer.runs import Ranges
 
-_SCRATCH_BYTES = 64  # at the end of every allocation, as libraries map a peer's allocations one by one
+_SCRATCH_BYTES = 64  # for warm-up writes; in every allocation, as libraries map a peer's allocations one by one
 # Mooncake keeps four sockets to a peer's port. Each must be opened, or fail once if it led to the peer's predecessor.
 _WARMING_RANGES, _WARMING_TRIES = 16, 5
 _SOCKETS_SECONDS = 3  # for a library to open all its sockets; Mooncake waits a second after one has failed
@@ -34,7 +37,7 @@ class Segment(msgspec.Struct, frozen=True):
 
 
 class Link(Protocol):
-    """A library's way to one peer."""
+    """A library's connection to one peer."""
 
     def write(self, ranges: Ranges, source: Segment, destination: Segment) -> None:
         """Returns once the batch is visible to the peer, or raises `OSError`."""
@@ -44,6 +47,8 @@ class Link(Protocol):
 
 
 class Library(Protocol):
+    """A transfer library that writes to registered memory at remote addresses."""
+
     batch_ranges: int  # the most that one `Link.write` takes; at least 16
 
     def register(self, segment: Segment) -> None: ...
@@ -53,11 +58,14 @@ class Library(Protocol):
         ...
 
     def describe(self) -> bytes:
-        """What a peer's `link` needs."""
+        """Opaque bytes that a peer passes to its `link`."""
         ...
 
     def link(self, peer: Identity, description: bytes, line: Line) -> Link:
-        """The peer has just answered on `line`, whose `greeting` differs once it has freed memory. Raises `OSError`."""
+        """Connects to a peer, or raises `OSError`.
+
+        The peer has just answered on `line`, whose `greeting` changes whenever the peer has freed its memory.
+        """
         ...
 
 
@@ -70,6 +78,7 @@ class _Endpoint(msgspec.Struct):
 
 
 def own_address(host: str) -> str:
+    """The numeric address at which peers reach this process."""
     address = resolve(host)
     if is_wildcard(address):
         raise StartupError(f"peers cannot send KV to {host}: give an address or a name of this host")
@@ -82,7 +91,8 @@ class NetworkBackend:
         self.library = library
         self._beacon = Beacon(address)
         self._exits = Exits()
-        self._memory: list[tuple[Tensor, Callable[[], None]]] = []  # kept whatever the caller drops: a peer may write
+        # Each block and its `free`. They are kept even if the caller drops them, as a peer may still write.
+        self._memory: list[tuple[Tensor, Callable[[], None]]] = []
         self._segments: list[Segment] = []
         if why_no_free:
             self.why_no_free = why_no_free
@@ -122,21 +132,21 @@ class NetworkBackend:
 
 
 class NetworkConnection:
-    """After a failure, the next write connects again, and so checks again who is there."""
+    """A link to a peer, guarded by its beacon. After a failure the next write reconnects, and checks who is there."""
 
     def __init__(self, library: Library, own: list[Segment], peer: _Endpoint) -> None:
         self._library, self._own, self._peer = library, own, peer
         self._name = f"the peer at {peer.identity.address}"
         self._line: Line | None = None
         self._link: Link | None = None
-        self._connected()
+        self._ensure_connected()
 
     def write(self, ranges: Ranges) -> None:
         if not len(ranges):
             return
-        source = _holder(self._own, ranges[:, 0], ranges[:, 2], "our")
-        destination = _holder(self._peer.segments, ranges[:, 1], ranges[:, 2], "the peer's")
-        line, link = self._connected()
+        source = _segment_containing(self._own, ranges[:, 0], ranges[:, 2], "our")
+        destination = _segment_containing(self._peer.segments, ranges[:, 1], ranges[:, 2], "the peer's")
+        line, link = self._ensure_connected()
         limit = self._library.batch_ranges
         try:
             for first in range(0, len(ranges), limit):
@@ -153,7 +163,7 @@ class NetworkConnection:
                 part.close()
         self._line = self._link = None
 
-    def _connected(self) -> tuple[Line, Link]:
+    def _ensure_connected(self) -> tuple[Line, Link]:
         if self._line and self._link:
             try:
                 self._line.check()
@@ -161,28 +171,29 @@ class NetworkConnection:
             except OSError:
                 self.close()
         try:
-            # Mooncake's first contact holds a lock that all writes need, so a frozen peer must stop us before it.
+            # Mooncake's first contact holds a lock that all writes need, so a frozen peer must be noticed before it.
             self._line = Line(self._peer.identity)
             self._line.await_greeting(self._peer.generation)
             self._link = self._library.link(self._peer.identity, self._peer.description, self._line)
-            self._warm(self._line, self._link)
-            self._end_writes_with_the_process(self._line, self._link)
+            self._warm_up(self._line, self._link)
+            self._reset_sockets_on_exit(self._line, self._link)
         except OSError as error:
             self.close()
             raise TransferError(f"cannot connect to {self._name}: {error}") from error
         return self._line, self._link
 
-    def _end_writes_with_the_process(self, line: Line, link: Link) -> None:
-        """Our exit ends a quarantine, so the kernel must not go on retransmitting a write after it.
+    def _reset_sockets_on_exit(self, line: Line, link: Link) -> None:
+        """Keeps the kernel from retransmitting a write after this process exits, as that exit ends a quarantine.
 
         A library that opens its sockets one by one as it needs them says in `sockets_per_peer` how many to wait for.
         """
         wanted = getattr(self._library, "sockets_per_peer", 0) if self._peer.ports else 0
         address, deadline = self._peer.identity.address, time.monotonic() + _SOCKETS_SECONDS
         while reset_connections_to(address, self._peer.ports) < wanted and time.monotonic() < deadline:
-            self._warm(line, link)
+            self._warm_up(line, link)
 
-    def _warm(self, line: Line, link: Link) -> None:
+    def _warm_up(self, line: Line, link: Link) -> None:
+        """Writes to the scratch bytes of each of the peer's allocations, so that the library finishes its set-up."""
         for theirs in self._peer.segments:
             ours = next((own for own in self._own if (own.gpu is None) == (theirs.gpu is None)), None)
             if ours is None:
@@ -198,7 +209,7 @@ class NetworkConnection:
                         raise
 
 
-def _holder(segments: list[Segment], starts: Ranges, sizes: Ranges, whose: str) -> Segment:
+def _segment_containing(segments: list[Segment], starts: Ranges, sizes: Ranges, whose: str) -> Segment:
     start, end = int(starts.min()), int((starts + sizes).max())
     for segment in segments:
         if segment.address <= start and end <= segment.address + segment.size:

@@ -34,20 +34,20 @@ _LONGEST_SLEEP_SECONDS = 0.005
 
 
 def open_nixl(options: BackendOptions) -> NetworkBackend:
-    protocol, adapters = choose_protocol(options)
+    protocol, nics = choose_protocol(options)
     address = own_address(options.host)
-    _configure(protocol, adapters, address, options.device)
+    _configure(protocol, nics, address, options.device)
     reach = f"nixl ipc ({this_host()})" if protocol == "ipc" else f"nixl {protocol}"
     why_no_free = None
     if protocol == "ipc" and options.device.type == "cuda":
         if os.environ.get("UCX_CUDA_IPC_CACHE") == "n":
-            reach += " without UCX's cache"  # it is the writer's that counts
+            reach += " without UCX's cache"  # the writer's cache holds the mapping, so all must agree
         else:
             why_no_free = "UCX keeps a peer's GPU memory mapped for ever, unless all nodes have UCX_CUDA_IPC_CACHE=n"
-    return NetworkBackend(reach, address, _Nixl(options.device), why_no_free)
+    return NetworkBackend(reach, address, _NixlLibrary(options.device), why_no_free)
 
 
-class _Nixl:
+class _NixlLibrary:
     batch_ranges = 4096  # posting holds the one UCX worker, which writes to other peers also need
 
     def __init__(self, device: torch.device) -> None:
@@ -55,7 +55,7 @@ class _Nixl:
         self.api = _load(on_gpu)
         self._gpu = torch.empty(0, device=device).device if on_gpu else None  # with its index
         self._thread = threading.local()
-        self._links: Counter[str] = Counter()  # by the peer's agent, which they share
+        self._links: Counter[str] = Counter()  # how many links share each remote agent
         self._greeted: dict[bytes, tuple[bytes, str]] = {}  # by a linked peer's token: its greeting and its agent
         self._lock = threading.Lock()
         self.bind_thread()
@@ -70,7 +70,7 @@ class _Nixl:
             raise StartupError(f"NIXL cannot start UCX with {transports} on {devices}: {error}") from error
 
     def bind_thread(self) -> None:
-        """UCX calls the CUDA driver, which needs the device's context to be current on the calling thread."""
+        """Makes the device's CUDA context current on the calling thread, as UCX calls the driver directly."""
         if self._gpu is not None and not hasattr(self._thread, "bound"):
             torch.cuda.set_device(self._gpu)
             torch.cuda.Stream(self._gpu).synchronize()  # set_device alone may leave the context unbound
@@ -97,7 +97,7 @@ class _Nixl:
     def describe(self) -> bytes:
         return bytes(self.agent.getLocalMD())
 
-    def link(self, peer: Identity, description: bytes, line: Line) -> "_Link":
+    def link(self, peer: Identity, description: bytes, line: Line) -> "_NixlLink":
         self.bind_thread()
         with self._lock:
             if (known := self._greeted.get(peer.token)) and known[0] != line.greeting:
@@ -108,7 +108,7 @@ class _Nixl:
                 raise OSError(f"UCX finds no way to it ({error})") from error
             self._links[name] += 1
             self._greeted[peer.token] = line.greeting, name
-        return _Link(self, name, line)
+        return _NixlLink(self, name, line)
 
     def unlink(self, name: str) -> None:
         self.bind_thread()
@@ -127,18 +127,18 @@ class _Nixl:
         return self.api.nixlRegDList(self.kind(segment), [(segment.address, segment.size, segment.gpu or 0, "")])
 
 
-class _Link:
-    def __init__(self, nixl: _Nixl, name: str, line: Line) -> None:
+class _NixlLink:
+    def __init__(self, nixl: _NixlLibrary, name: str, line: Line) -> None:
         self._nixl, self._name, self._line = nixl, name, line
 
     def write(self, ranges: Ranges, source: Segment, destination: Segment) -> None:
         self._nixl.bind_thread()
         api, agent = self._nixl.api, self._nixl.agent
         try:
-            ours, theirs = self._blocks(ranges, 0, source), self._blocks(ranges, 1, destination)
+            ours, theirs = self._descriptors(ranges, 0, source), self._descriptors(ranges, 1, destination)
             request = agent.createXferReq(api.NIXL_WRITE, ours, theirs, self._name, b"", [])
             try:
-                self._complete(request)
+                self._post_and_wait(request)
             finally:
                 agent.releaseXferReq(request)
         except Exception as error:
@@ -149,12 +149,12 @@ class _Link:
     def close(self) -> None:
         self._nixl.unlink(self._name)
 
-    def _blocks(self, ranges: Ranges, column: int, segment: Segment) -> Any:
+    def _descriptors(self, ranges: Ranges, column: int, segment: Segment) -> Any:
         blocks = np.empty((len(ranges), 3), np.uint64)  # (address, bytes, device)
         blocks[:, 0], blocks[:, 1], blocks[:, 2] = ranges[:, column], ranges[:, 2], segment.gpu or 0
         return self._nixl.api.nixlXferDList(self._nixl.kind(segment), blocks)
 
-    def _complete(self, request: int) -> None:
+    def _post_and_wait(self, request: int) -> None:
         api, agent = self._nixl.api, self._nixl.agent
         started = time.perf_counter()
         status = agent.postXferReq(request, b"")
@@ -169,14 +169,15 @@ class _Link:
             raise OSError(f"NIXL reports {status}")
 
 
-def _configure(protocol: str, adapters: list[str], address: str, device: torch.device) -> None:
-    """UCX takes lists only from the environment."""
+def _configure(protocol: str, nics: list[str], address: str, device: torch.device) -> None:
+    """Configures UCX through the environment, which is the only way to give it lists."""
     os.environ["UCX_TLS"] = _TRANSPORTS[protocol]
     if device.type != "cuda":
-        os.environ.setdefault("UCX_WARN_INVALID_CONFIG", "n")  # that those for CUDA are missing
+        # silences the warning that the CUDA transports are missing
+        os.environ.setdefault("UCX_WARN_INVALID_CONFIG", "n")
     os.environ.setdefault("NIXL_LOG_LEVEL", "WARN")
     if protocol == "rdma":
-        os.environ["UCX_NET_DEVICES"] = ",".join(f"{name}:{port}" for name in adapters for port in ports_of(name))
+        os.environ["UCX_NET_DEVICES"] = ",".join(f"{name}:{port}" for name in nics for port in ports_of(name))
         os.environ.setdefault("UCX_PROTO_EMULATION_ENABLE", "n")  # without GPUDirect, it would copy through the host
         return
     os.environ["UCX_NET_DEVICES"] = interface_with(address)
@@ -186,7 +187,7 @@ def _configure(protocol: str, adapters: list[str], address: str, device: torch.d
 
 
 def _load(on_gpu: bool) -> Any:
-    """The build for torch's CUDA. Either does for host memory."""
+    """Imports the bindings that were built for torch's CUDA version. For host memory, any build will do."""
     majors = [str(torch.version.cuda).partition(".")[0]] if on_gpu else ["12", "13"]
     installed = [package for major in majors if find_spec(package := f"nixl_cu{major}")]
     if not installed:

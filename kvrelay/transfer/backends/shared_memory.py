@@ -12,6 +12,7 @@ from kvrelay.transfer.runs import Ranges
 
 
 def export(size: int, _device: torch.device) -> tuple[Tensor, bytes, Callable[[], None]]:
+    """Allocates host memory that peers can map. Returns it, its handle, and the function that frees it."""
     block = HostBlock(size)
     return block.memory, msgspec.msgpack.encode(block.handle), block.free
 
