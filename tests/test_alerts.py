@@ -52,7 +52,7 @@ CASES = {  # the series, and the one alert that fires after 20 minutes
     "prefill nodes leave": (COLOCATED | {READY_PREFILL: ENDS}, "PrefillNodesGone"),
     "fallbacks": (SPLIT | {f"fallbacks_total{{{DECODE}}}": SOME}, "SustainedFallback"),
     "local retries": (SPLIT | {"local_retries_total{}": SOME}, "SustainedFallback"),
-    "a resting pair": (SPLIT | {"rested_total{}": SOME}, "SustainedFallback"),
+    "an open circuit breaker": (SPLIT | {"rested_total{}": SOME}, "SustainedFallback"),
     "failed hand-offs": (SPLIT | {FAILED: SOME}, "TransfersFailing"),
     "a long quarantine": (SPLIT | {QUARANTINED: ON}, "QuarantineStuck"),
     "a silent node": (SPLIT | {'nodes{role="decode",state="lost"}': ON}, "NodeLost"),
@@ -80,7 +80,7 @@ def scene(name, series, alert, minute=20):
     }
 
 
-def test_each_trouble_fires_its_own_alert_and_no_other(tmp_path):
+def test_each_problem_fires_its_own_alert_and_no_other(tmp_path):
     assert {f"Kvrelay{alert}" for _, alert in CASES.values() if alert} == {rule["alert"] for rule in RULES}
     scenes = [scene(name, *case) for name, case in CASES.items()]
     scenes.append(scene("colocated from now on", COLOCATED | {READY_PREFILL: ENDS}, None, minute=75))

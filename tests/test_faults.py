@@ -6,11 +6,11 @@ from kvrelay.protocol.errors import StartupError
 ROOMS = range(1, 4001)
 
 
-def ranks(typed=None, failure_prob=0, role="prefill", size=1, seed="7"):
-    return [Faults(typed, failure_prob, f"{seed} {role}", role, rank, size) for rank in range(size)]
+def ranks(spec=None, failure_prob=0, role="prefill", size=1, seed="7"):
+    return [Faults(spec, failure_prob, f"{seed} {role}", role, rank, size) for rank in range(size)]
 
 
-def struck(node, name, room=None):
+def failing_ranks(node, name, room=None):
     return [rank for rank, faults in enumerate(node) if faults.strikes(name, room)]
 
 
@@ -21,7 +21,7 @@ def test_that_share_of_handoffs_fails_each_on_one_rank_of_either_side(share, sha
     for room in ROOMS:
         steps = [(prefill, "fail_write", None if shared_writes else room)] * 3
         for node, name, asked in [*steps, (prefill, "fail_slot", room), (decode, "fail_check", room)]:
-            if hit := struck(node, name, asked):
+            if hit := failing_ranks(node, name, asked):
                 victims.append((node is decode, *hit))
                 break
     assert len(victims) / len(ROOMS) == pytest.approx(share, abs=0.02)
@@ -29,24 +29,25 @@ def test_that_share_of_handoffs_fails_each_on_one_rank_of_either_side(share, sha
         assert set(victims) == {(False, 0), (False, 1), (True, 0), (True, 1), (True, 2)}
 
 
-def test_a_named_fault_strikes_its_share_on_its_rank_and_repeats_with_its_seed():
+def test_a_named_fault_fails_its_share_on_its_rank_and_repeats_with_its_seed():
     runs = [
-        [struck(node, "fail_slot") for _ in ROOMS] for node in (ranks("fail_slot=.2@1", size=2, seed=s) for s in "778")
+        [failing_ranks(node, "fail_slot") for _ in ROOMS]
+        for node in (ranks("fail_slot=.2@1", size=2, seed=s) for s in "778")
     ]
     assert runs[0] == runs[1] != runs[2]
     assert (runs[0].count([1]) / len(ROOMS), runs[0].count([0])) == (pytest.approx(0.2, abs=0.02), 0)
 
 
 def test_a_node_says_which_faults_are_its_own():
-    typed = " write_delay = 0.5@1, corrupt=1e-1,step_delay=0,"
-    assert [faults.seconds("write_delay") for faults in ranks(typed, size=2)] == [0, 0.5]
-    assert ranks(typed, 0.25, size=2)[0].active_on("prefill") == "failure_prob=0.25,write_delay=0.5@1"
-    assert ranks(typed, role="decode")[0].idle_on("decode") == ["write_delay"]
-    assert (ranks(typed, role="decode")[0].active_on("decode"), NO_FAULTS.active_on("decode")) == ("corrupt=0.1", "")
+    spec = " write_delay = 0.5@1, corrupt=1e-1,step_delay=0,"
+    assert [faults.seconds("write_delay") for faults in ranks(spec, size=2)] == [0, 0.5]
+    assert ranks(spec, 0.25, size=2)[0].active_on("prefill") == "failure_prob=0.25,write_delay=0.5@1"
+    assert ranks(spec, role="decode")[0].idle_on("decode") == ["write_delay"]
+    assert (ranks(spec, role="decode")[0].active_on("decode"), NO_FAULTS.active_on("decode")) == ("corrupt=0.1", "")
 
 
 @pytest.mark.parametrize(
-    ("typed", "cause"),
+    ("spec", "cause"),
     [
         ("explode=1", "not 'explode=1'; each once of fail_job"),
         ("corrupt", "not 'corrupt'"),
@@ -59,6 +60,6 @@ def test_a_node_says_which_faults_are_its_own():
         ("fail_slot=1@1", "the prefill node has 1"),
     ],
 )
-def test_a_slip_is_named(typed, cause):
+def test_a_bad_spec_is_named(spec, cause):
     with pytest.raises(StartupError, match=cause):
-        ranks(typed)
+        ranks(spec)

@@ -37,7 +37,7 @@ def live(
     if unknown := set(names or ()) - SCENARIOS.keys():
         raise typer.BadParameter(f"{min(unknown)!r} is not one of {', '.join(SCENARIOS)}")
     disable_progress_bar()
-    options = Options(model, transfer, tp, requests, minutes, every, seed)
+    options = Options(model=model, transfer=transfer, tp=tp, requests=requests, minutes=minutes, every=every, seed=seed)
     logs = Path(tempfile.mkdtemp(prefix="kvrelay-chaos-"))
     print(f"The cluster's logs, which also show the injected faults, are in {logs}", flush=True)
     failed = False

@@ -64,7 +64,15 @@ def run(scenario: Scenario, options: Options, logs: Path) -> Outcome:
 
         transfer = "nixl" if scenario.crosses_hosts and options.transfer == "local" else options.transfer
         environment = scenario.faults | {"KVRELAY_FAULT_SEED": str(options.seed)}
-        layout = Layout(model, scenario.prefill, scenario.decode, options.tp, transfer, scenario.checksum, environment)
+        layout = Layout(
+            model=model,
+            prefill=scenario.prefill,
+            decode=scenario.decode,
+            tp=options.tp,
+            transfer=transfer,
+            checksum=scenario.checksum,
+            environment=environment,
+        )
         start = spread_out if scenario.crosses_hosts else on_one_host
         cluster = stack.enter_context(start(layout, logs / f"{scenario.name}.log"))
         return asyncio.run(_run_load(scenario, options, cluster, reference))

@@ -84,10 +84,25 @@ class Node(SimulatedNode):
         self.scheduler = WatchedScheduler(self.memory, limits)
         self.scheduler.duty = Duty(spec.model.computation, Weights(str(spec.weights)))
         self.ranks = Ranks(self)
-        timing = world.silence_seconds, spec.quarantine_seconds
-        policy = Policy(record.capacity, spec.local_prefill_below, False, *timing, quarantine_limit=0.25)
-        parts = record, self.scheduler, self.slots[0], self.ranks, policy
-        super().__init__(world.network, *parts, self._publish, spec.drain_seconds, self.faults[0])
+        policy = Policy(
+            capacity=record.capacity,
+            local_prefill_below=spec.local_prefill_below,
+            checksum=False,
+            silence_seconds=world.silence_seconds,
+            quarantine_seconds=spec.quarantine_seconds,
+            quarantine_limit=0.25,
+        )
+        super().__init__(
+            world.network,
+            record,
+            scheduler=self.scheduler,
+            slots=self.slots[0],
+            ranks=self.ranks,
+            policy=policy,
+            publish=self._publish,
+            drain_seconds=spec.drain_seconds,
+            faults=self.faults[0],
+        )
         self.peers, self.watch = Peers(record, self._has_exited, self.post), Watch(self)
         world.clock.every(EXIT_CHECK_SECONDS, self.peers.check_exits, self.endpoint.process)
 
@@ -152,8 +167,16 @@ class Node(SimulatedNode):
         stores = (StoreAddress(heads.start, (kv * len(heads),), slots * len(heads)) for heads in self.heads)
         ranks = tuple(RankAddress(0, name.encode(), (store,)) for store in stores)
         fingerprint = Fingerprint(spec.model.computation, "", "float32", PAGE, "model")
-        capacity = spec.slots + spec.queued
-        sizes = self.memory.capacity, ranks, capacity
         return NodeRecord(
-            self.host, name, spec.role, "", "", fingerprint, *sizes, "", spec.local_prefill_below, model=spec.model
+            id=self.host,
+            incarnation=name,
+            role=spec.role,
+            address="",
+            url="",
+            fingerprint=fingerprint,
+            max_tokens=self.memory.capacity,
+            ranks=ranks,
+            capacity=spec.slots + spec.queued,
+            local_prefill_below=spec.local_prefill_below,
+            model=spec.model,
         )

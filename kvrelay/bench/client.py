@@ -82,7 +82,16 @@ class Client:
         seconds, lag_ms = self.now() / 1000, self._late.copy()
         cpu = (time.thread_time() - self._started_cpu) / seconds
         return [
-            summarize(name, level, seconds, [s.outcome() for s in streams], _gaps(streams), lag_ms, cpu, targets)
+            summarize(
+                name,
+                [stream.outcome() for stream in streams],
+                seconds,
+                targets,
+                level=level,
+                gaps=_gaps(streams),
+                client_lag_ms=lag_ms,
+                client_cpu=cpu,
+            )
             for name, streams in groups.items()
         ]
 

@@ -53,7 +53,16 @@ def measure(settings: NodeSettings, config: ModelConfig, workloads: list[Workloa
     memory = gpu.total_memory if gpu else None
     one_each = config.experts.one_each(config.hidden_size) if config.experts else 0
     expert_bytes = one_each * _matrix_bytes(precision, device)
-    return Hardware(name, str(precision), weight_bytes, kv_token_bytes, expert_bytes, memory, copy_rate, limits)
+    return Hardware(
+        name=name,
+        dtype=str(precision),
+        weight_bytes=weight_bytes,
+        kv_token_bytes=kv_token_bytes,
+        expert_bytes=expert_bytes,
+        memory=memory,
+        copy_rate=copy_rate,
+        limits=limits,
+    )
 
 
 def step_bytes(config: ModelConfig, precision: Precision, device: torch.device, batch: int, context: float) -> float:

@@ -57,12 +57,24 @@ def run(
         max_tokens = min(node.max_model_len or config.max_position_embeddings, pool_tokens)
         limits = steps.Limits(pool_tokens, max_tokens, step_tokens, node.max_sequences)
         server = Server(f"{running.url}/v1", vocab_size=config.vocab_size)
-        samples, firsts = uvloop.run(steps.measure(server, limits, 2 * repeats + 1))
-        times, token_bytes = step_times(samples), config.kv_values_per_token * precision.kv_dtype.itemsize
-        sizes = token_bytes, pool_tokens, max_tokens, node.page_size, step_tokens, node.max_sequences
-        profile = Profile(source, times, *request_times(firsts, times), link, *sizes)
+        samples, ttfts = uvloop.run(steps.measure(server, limits, 2 * repeats + 1))
+        times = step_times(samples)
+        request_seconds, request_token_seconds = request_times(ttfts, times)
+        profile = Profile(
+            source=source,
+            steps=times,
+            request_seconds=request_seconds,
+            request_token_seconds=request_token_seconds,
+            link=link,
+            token_bytes=config.kv_values_per_token * precision.kv_dtype.itemsize,
+            pool_tokens=pool_tokens,
+            max_tokens=max_tokens,
+            page_size=node.page_size,
+            step_tokens=step_tokens,
+            max_sequences=node.max_sequences,
+        )
         log.info("%s", msgspec.json.encode(profile).decode())
-        results = Results(targets, setup={"steps": samples, "first_tokens": firsts}, profile=profile)
+        results = Results(targets, setup={"steps": samples, "first_tokens": ttfts}, profile=profile)
         if make_trace:
             results.trace = make_trace(profile)
             log.info("sending %d requests in %.0f s", len(results.trace), results.trace[-1].at)

@@ -51,8 +51,17 @@ class _Node:
     def __init__(self, role: RoleName, fingerprint: Fingerprint, script: Script, trust: Trust) -> None:
         name, self._script = new_incarnation(), script
         self.listener = Listener(Envelopes(name), trust, HOST)
-        address, ranks = f"tcp://{HOST}:{self.listener.port}", (RankAddress(0, b"", ()),)
-        self.record = NodeRecord(f"{role}-{name}", name, role, address, "", fingerprint, 2**20, ranks, 2**20)
+        self.record = NodeRecord(
+            id=f"{role}-{name}",
+            incarnation=name,
+            role=role,
+            address=f"tcp://{HOST}:{self.listener.port}",
+            url="",
+            fingerprint=fingerprint,
+            max_tokens=2**20,
+            ranks=(RankAddress(0, b"", ()),),
+            capacity=2**20,
+        )
         self.rooms: defaultdict[str, dict[int, deque[int]]] = defaultdict(dict)  # the tokens to come, by router
 
     def read(self) -> None:
@@ -60,7 +69,10 @@ class _Node:
             match event:
                 case Received(router, Probe()):
                     sequences = sum(map(len, self.rooms.values()))
-                    self.listener.send(router, Report(False, sequences, 0, _PAGES, Counters()))
+                    report = Report(
+                        draining=False, sequences=sequences, queued_tokens=0, pages=_PAGES, counters=Counters()
+                    )
+                    self.listener.send(router, report)
                 case Received(router, Submit(room, _, sampling)):
                     self.rooms[router][room] = deque(self._script.tokens(sampling.seed, sampling.max_new_tokens))
                     self.listener.send(router, Updates([self._update(self.rooms[router], room, _TIMING)]))

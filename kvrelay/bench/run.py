@@ -81,8 +81,10 @@ def run(
                 )
                 results.figures.append(Figure(workload.name, workload.unit, runs, None))
             elif workload.name == "verify1":
-                about = config.vocab_size, workload.lengths[0], node.draft_tokens, settings.repeats
-                runs = {"kvrelay": uvloop.run(verify.measure(running.url, *about))}
+                verifying = verify.measure(
+                    running.url, config.vocab_size, workload.lengths[0], node.draft_tokens, settings.repeats
+                )
+                runs = {"kvrelay": uvloop.run(verifying)}
                 results.figures.append(Figure(workload.name, workload.unit, runs, machine.limits.get(workload.name)))
             else:
                 runs = _measure(workload, timers, settings.repeats)

@@ -82,13 +82,14 @@ def spread(values: Iterable[float | None]) -> Spread:
 
 def summarize(
     name: str,
-    level: float | None,
-    seconds: float,
     outcomes: list[Outcome],
-    gaps: list[float],
-    client_late: list[float],
-    client_cpu: float,
+    seconds: float,
     targets: Targets,
+    *,
+    level: float | None = None,
+    gaps: Iterable[float] = (),
+    client_lag_ms: Iterable[float] = (),
+    client_cpu: float = 0.0,
 ) -> Summary:
     done = [outcome for outcome in outcomes if not outcome.error]
     # Errors that differ only in a length or an id are counted together.
@@ -105,7 +106,7 @@ def summarize(
         gap_ms=spread(gaps),
         tpot_ms=spread(outcome.tpot_ms for outcome in done),
         e2e_ms=spread(outcome.e2e_ms for outcome in done),
-        client_late_ms=spread(client_late),
+        client_late_ms=spread(client_lag_ms),
         client_cpu=client_cpu,
         outcomes=outcomes,
     )

@@ -89,7 +89,17 @@ def _nodes(
         closing(Ranks(shares[sizes[0] : sum(sizes)], config)) as decode,
     ):
         own, theirs = (tuple(address for address, *_ in side("introduce")) for side in (prefill, decode))
-        peer = NodeRecord("decode", "decode", "decode", "", "", Fingerprint("", "", "", 0, ""), 0, theirs, capacity=0)
+        peer = NodeRecord(
+            id="decode",
+            incarnation="decode",
+            role="decode",
+            address="",
+            url="",
+            fingerprint=Fingerprint("", "", "", 0, ""),
+            max_tokens=0,
+            ranks=theirs,
+            capacity=0,
+        )
         prefill("connect", own, peer)
         yield prefill, decode
 
@@ -113,9 +123,17 @@ def _prompts(node: NodeSettings, role: RoleName, aged: bool) -> Callable[[], Pag
 
 
 def _hand_off(prefill: Ranks, decode: Ranks, room: int, source: Pages, destination: Pages, verify: bool) -> float:
-    seal = Seal("decode", room, PROMPT_TOKENS, 0, Firsts([0]), 0, PageSet(source) if verify else None)
+    seal = Seal(
+        "decode",
+        room,
+        PROMPT_TOKENS,
+        cached_tokens=0,
+        firsts=Firsts([0]),
+        slot=0,
+        summed=PageSet(source) if verify else None,
+    )
     seconds = _seconds(prefill("hand_off", Push("decode", [room], PageSet(source), PageSet(destination)), seal))
-    decode("check", Check(room, PROMPT_TOKENS, 0, PageSet(destination), verify))
+    decode("check", Check(room, PROMPT_TOKENS, slot=0, pages=PageSet(destination), needs_checksum=verify))
     return seconds
 
 

@@ -34,7 +34,8 @@ class _Rank:
     def __init__(self, settings: NodeSettings, config: ModelConfig, shard: Shard) -> None:
         self._name, self._shard = settings.transfer, shard
         device, pages = find_device(settings.device), (settings.kv_tokens or 0) // settings.page_size
-        sizes = Sizes(device, choose_precision(settings, config, device), settings.page_size, pages, 0, 0, 0)
+        precision = choose_precision(settings, config, device)
+        sizes = Sizes(device, precision, settings.page_size, pages, max_model_len=0, slots=0, step_tokens=0)
         torch.set_num_threads(1)
         if device.type == "cuda":
             torch.cuda.set_device(device)

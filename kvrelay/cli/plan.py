@@ -50,8 +50,9 @@ def plan(settings: PlanSettings, scaling: ScalingSettings, output: OutputSetting
     processes = process_pool(settings.processes or host.cores(), "fork")
     try:
         if settings.as_recorded:
-            sizes = settings.prefill or 0, settings.gpus - (settings.prefill or 0), settings.step_tokens
-            found = search.replay(study, [Layout(*sizes, policy) for policy in policies], processes)
+            prefill = settings.prefill or 0
+            layouts = [Layout(prefill, settings.gpus - prefill, settings.step_tokens, policy) for policy in policies]
+            found = search.replay(study, layouts, processes)
         else:
             searching = search.Search(study, settings.gpus, scaling.seconds, processes)
             found = searching.plan(loads, settings.prefill, settings.step_tokens, policies[0])

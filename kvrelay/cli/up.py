@@ -34,7 +34,7 @@ def up(
     hide_torch()
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
-    local = LocalCluster(cluster, node, router, host, port, timing, cluster_secret, log_format)
+    local = LocalCluster(cluster, node, router, host, port, timing=timing, secret=cluster_secret, log_format=log_format)
     with suppress(KeyboardInterrupt), local as running:
         if log_format == "json":
             log.info("kvrelay is ready", extra={"fields": {"url": running.url}})

@@ -70,7 +70,7 @@ class Study:
 
 def summary(replies: list[Answer], targets: Targets) -> Summary:
     seconds = max(reply.ended for reply in replies)
-    return summarize("simulated", None, seconds, list(map(_outcome, replies)), [], [], 0.0, targets)
+    return summarize("simulated", [_outcome(reply) for reply in replies], seconds, targets)
 
 
 def hit_rate(run: Summary) -> float:

@@ -27,6 +27,7 @@ class SimulatedNode(ABC):
         self,
         network: Network,
         record: NodeRecord,
+        *,
         scheduler: Scheduler,
         slots: SlotTable,
         ranks: Ranks,

@@ -44,17 +44,36 @@ class TimedNode(SimulatedNode):
         exact: bool,
     ) -> None:
         record = _record(profile, role, f"{role}-{number}")
-        name, sizes = record.incarnation, (record.max_tokens, profile.step_tokens, _USUAL.reserved_decode_tokens)
+        name = record.incarnation
         pool = PagePool(profile.pool_tokens // profile.page_size, profile.page_size, profile.max_sequences)
-        self.scheduler = StridingScheduler(pool, (Limits if exact else _Trusting)(Prompts.VOCAB, *sizes))
+        limits = (Limits if exact else _Trusting)(
+            vocab_size=Prompts.VOCAB,
+            max_tokens=record.max_tokens,
+            step_tokens=profile.step_tokens,
+            reserved_tokens=_USUAL.reserved_decode_tokens,
+        )
+        self.scheduler = StridingScheduler(pool, limits)
         self._device = Device(name, network.clock, profile, self.scheduler, links, self.wake)
         self._strides = role == "decode" and not exact  # a prefill node has writes to start with each step
         links.slots[name] = slots = SlotTable(np.zeros((1, pool.slots, SLOT_BYTES), np.uint8))
-        patience = SILENCE_SECONDS, _USUAL.quarantine_seconds, _USUAL.quarantine_limit
-        policy = Policy(record.capacity, record.local_prefill_below, False, *patience)
-        parts = record, self.scheduler, slots, self._device, policy, partial(publish, name)
-        # periodic reports decide nothing
-        super().__init__(network, *parts, review_seconds=REVIEW_SECONDS if exact else inf)
+        policy = Policy(
+            capacity=record.capacity,
+            local_prefill_below=record.local_prefill_below,
+            checksum=False,
+            silence_seconds=SILENCE_SECONDS,
+            quarantine_seconds=_USUAL.quarantine_seconds,
+            quarantine_limit=_USUAL.quarantine_limit,
+        )
+        super().__init__(
+            network,
+            record,
+            scheduler=self.scheduler,
+            slots=slots,
+            ranks=self._device,
+            policy=policy,
+            publish=partial(publish, name),
+            review_seconds=REVIEW_SECONDS if exact else inf,  # periodic reports decide nothing
+        )
 
     def _turn(self, events: list[Event]) -> None:
         """Sets no timer for deadlines, as the router's probes wake the loop often enough."""
@@ -68,9 +87,15 @@ class TimedNode(SimulatedNode):
 def _record(profile: Profile, role: RoleName, name: str) -> NodeRecord:
     size, pages = profile.page_size, profile.pool_tokens // profile.page_size
     kv, slots = Region(0, size * profile.token_bytes, pages), Region(0, SLOT_BYTES, profile.max_sequences)
-    ranks, fingerprint = (
-        (RankAddress(0, b"", (StoreAddress(0, ((kv,),), (slots,)),)),),
-        Fingerprint("", "", "", size, ""),
+    return NodeRecord(
+        id=name,
+        incarnation=name,
+        role=role,
+        address="",
+        url="",
+        fingerprint=Fingerprint("", "", "", size, ""),
+        max_tokens=min(profile.max_tokens, pages * size),
+        ranks=(RankAddress(0, b"", (StoreAddress(0, ((kv,),), (slots,)),)),),
+        capacity=profile.max_sequences + _USUAL.max_queued,
+        local_prefill_below=_USUAL.local_prefill_below,
     )
-    limits = min(profile.max_tokens, pages * size), ranks, profile.max_sequences + _USUAL.max_queued
-    return NodeRecord(name, name, role, "", "", fingerprint, *limits, local_prefill_below=_USUAL.local_prefill_below)

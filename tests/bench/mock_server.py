@@ -1,4 +1,4 @@
-"""An OpenAI-compatible server on a thread of the test's process, with the habits of various real ones."""
+"""An OpenAI-compatible server on a thread of the test's process, with the quirks of various real ones."""
 
 import asyncio
 import json
@@ -21,7 +21,7 @@ class MockServer:
     refuses: tuple[str, ...] = ()  # fields
     takes_ids: bool = True
     faults: dict[int, str] = field(default_factory=dict)  # by the request's number, from 0
-    together: int = 1  # after the first request, none is answered until so many have been under way at once
+    together: int = 1  # after the first request, none is answered until this many are in flight
     bodies: list[dict] = field(default_factory=list)
     under_way: int = 0
     most_under_way: int = 0

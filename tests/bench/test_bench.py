@@ -9,7 +9,7 @@ from tests.support.cluster import KVRELAY, arguments
 from tests.support.models import random_model, save
 
 
-def test_each_figure_follows_from_the_times():
+def test_each_measurement_follows_from_the_times():
     def seconds(lengths):
         return 2 + 0.01 * (max(new for _, new in lengths) - 1)
 
@@ -17,7 +17,7 @@ def test_each_figure_follows_from_the_times():
     assert figures == pytest.approx([10, 16 * 4096 / 2, 16 * 64 / 2.63, 2010])
 
 
-def test_a_run_prints_each_figure_beside_its_limit(tmp_path):
+def test_a_run_prints_each_measurement_beside_its_limit(tmp_path):
     save(random_model(), tmp_path)
     (tmp_path / "model.safetensors").unlink()
     flags = arguments(model=tmp_path, load_format="dummy", workloads="single,short16", repeats=1, kv_tokens=8192)

@@ -45,7 +45,7 @@ def test_the_model_is_found_however_the_url_is_written(suffix):
 
 
 @pytest.mark.parametrize("form", ["ids", "text", "chat"])
-def test_a_closed_loop_keeps_its_number_under_way(form):
+def test_a_closed_loop_keeps_its_concurrency(form):
     with MockServer(together=3).running() as server:
         bench(url=server.url, concurrency=3, prompt_format=form, json="run.json", **SMALL, **LENIENT)
     [load] = saved()["loads"]
@@ -86,11 +86,11 @@ def test_a_trace_and_a_sharegpt_file_reach_the_server(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("habit", "tokens", "note"),
+    ("quirk", "tokens", "note"),
     [({}, 8, "a chunk held 4.00 tokens"), ({"usage": False}, 2, "the server reports no usage")],
 )
-def test_several_tokens_in_a_chunk_are_counted_and_told(habit, tokens, note):
-    with MockServer(tokens_per_chunk=4, **habit).running() as server:
+def test_several_tokens_in_a_chunk_are_counted_and_reported(quirk, tokens, note):
+    with MockServer(tokens_per_chunk=4, **quirk).running() as server:
         assert note in bench(url=server.url, json="run.json", **SMALL)
     assert {each["output_tokens"] for each in saved()["loads"][0]["outcomes"]} == {tokens}
 
@@ -115,7 +115,7 @@ def test_a_server_that_never_answers_times_out():
         bench(url=server.url, model="mock", timeout=0.05)
 
 
-def test_a_strict_server_is_told_apart_by_one_request_and_can_be_suited():
+def test_one_trial_request_detects_a_strict_server_and_extra_body_suits_it():
     with MockServer(takes_ids=False, refuses=("ignore_eos",)).running() as server:
         with pytest.raises(StartupError, match=r"HTTP 400: not understood.*--extra-body"):
             bench(url=server.url, **SMALL)
@@ -166,7 +166,7 @@ def test_a_server_that_cannot_be_used_gives_one_line():
         ({"plot": "run.txt"}, "--plot takes"),
     ],
 )
-def test_a_slip_is_named_before_anything_starts(flags, message):
+def test_a_bad_flag_is_named_before_anything_starts(flags, message):
     with pytest.raises(StartupError, match=message):
         bench(**flags)
 
@@ -183,7 +183,7 @@ def test_runs_are_compared_under_one_set_of_targets(tmp_path):
     assert {share for *_, share in shares(target_ttft=0)} == {"0"}
     assert "within 1e+09 ms, then at most 1e+09 ms a token, no gap over 5" in bench(compare="a.json", target_gap=5)
     assert "within 1000 ms, then at most 1e+09 ms" in bench(compare="a.json", target_ttft=1000)
-    assert "requests under way" in (tmp_path / "both.svg").read_text()
+    assert "concurrent requests" in (tmp_path / "both.svg").read_text()
 
     (tmp_path / "b.json").write_text('{"format_version": 2}')
     with pytest.raises(StartupError, match="format version 2"):

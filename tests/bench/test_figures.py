@@ -1,4 +1,4 @@
-"""From the times of a stream's chunks to the figures, on a made-up clock."""
+"""From the arrival times of a stream's chunks to latencies and goodput, on a fake clock."""
 
 import json
 
@@ -51,7 +51,7 @@ def test_counted_tokens_share_their_chunks_gap_and_early_gaps_can_be_forgotten()
 
 
 @pytest.mark.parametrize("tokens", [None, 1, 4])
-def test_an_answer_of_one_chunk_has_no_time_per_token(tokens):
+def test_a_reply_of_one_chunk_has_no_tpot(tokens):
     outcome = played((30, event("", "length")), (31, event("", tokens=tokens))).outcome()
     assert (outcome.error, outcome.ttft_ms, outcome.tpot_ms) == (None, 20, None)
 
@@ -69,7 +69,8 @@ def test_percentiles():
 
 
 def test_limits_failures_and_a_late_client_are_shown(tmp_path, capsys):
-    load = summarize("decoders", None, 1, [Outcome(0, 5, 1, "HTTP 503: [down]")], [], [80], 0.5, Targets())
+    failed = Outcome(0, 5, 1, "HTTP 503: [down]")
+    load = summarize("decoders", [failed], 1, Targets(), client_lag_ms=[80], client_cpu=0.5)
     figure = Figure("single", "ms a step", {"kvrelay": [4, 5, 7], "transformers": [9]}, limit=4)
     output.show({"": Results(Targets(), figures=[figure], loads=[load])}, tmp_path / "plot.svg")
     printed = " ".join(capsys.readouterr().out.split())
@@ -78,7 +79,7 @@ def test_limits_failures_and_a_late_client_are_shown(tmp_path, capsys):
     assert all(word in (tmp_path / "plot.svg").read_text() for word in ("single", "limit", "decoders"))
 
 
-def test_figures_of_one_name_have_a_panel_for_each_unit(tmp_path):
+def test_measurements_of_one_name_have_a_panel_for_each_unit(tmp_path):
     figures = [Figure("--workers 1", unit, {"kvrelay": [1]}) for unit in ("tokens/s", "cores busy")]
     output.show({"": Results(Targets(), figures=figures)}, tmp_path / "plot.svg")
     assert all(figure.unit in (tmp_path / "plot.svg").read_text() for figure in figures)

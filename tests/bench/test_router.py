@@ -13,7 +13,7 @@ from tests.support.cluster import KVRELAY
 from tests.support.models import SMOLLM
 
 
-def test_each_trial_gives_a_figure_unless_an_answer_is_wrong():
+def test_each_trial_gives_a_measurement_unless_a_reply_is_wrong():
     async def measure():
         async with ours(Script(find_model(SMOLLM, weights=False)), 4) as rig:
             assert await router.whole_streams(rig, streams=8, tokens=20) > 0

@@ -43,7 +43,7 @@ def test_corruption_without_the_checksum_fails_the_run(play):
 
 def test_a_killed_decode_node_reaches_no_client_and_comes_back(play):
     outcome = play(replace(BLOWS, prefill=1), minutes=0.05, every=3, seed=1)
-    assert (outcome.problems(), [blow.kind for blow in outcome.blows]) == ([], ["kill decode"])
+    assert (outcome.problems(), [fault.kind for fault in outcome.blows]) == ([], ["kill decode"])
     assert outcome.retries > 0
 
 
@@ -65,13 +65,13 @@ def test_kills_and_freezes_reach_no_client(play, capsys):
 
 
 @pytest.mark.long
-def test_a_death_that_no_blow_explains_fails_the_run(play):
-    async def strike_off_the_record(striker):
+def test_a_death_that_no_injected_fault_explains_fails_the_run(play):
+    async def kill_without_recording(striker):
         await striker.kill_and_freeze()
         assert striker.killed
         striker.killed.clear()
 
-    [problem] = play(replace(BLOWS, strikes=strike_off_the_record), minutes=0.05, every=3, seed=1).problems()
+    [problem] = play(replace(BLOWS, strikes=kill_without_recording), minutes=0.05, every=3, seed=1).problems()
     assert "ended by itself" in problem
 
 
@@ -113,7 +113,7 @@ def test_memory_may_settle_but_not_keep_growing():
     assert not Life("router", [100 + second // 6 for second in range(90)]).is_flat
 
 
-def test_a_cut_drops_packets_silently_until_it_heals():
+def test_a_partition_drops_packets_silently_until_it_heals():
     with hosts(2) as (here, there):
         with there.enter():
             listener = socket.create_server((there.ipv4, 0))

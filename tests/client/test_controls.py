@@ -1,4 +1,4 @@
-"""The controls that change no weights."""
+"""The engine's admin methods that change no weights."""
 
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path

@@ -185,7 +185,7 @@ def run_trainer(folder, *arguments):
     return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(2)]
 
 
-def test_two_ranks_hand_over_sharded_weights_and_both_hear_of_failures(engine, trained, tmp_path):
+def test_two_ranks_send_sharded_weights_and_both_see_failures(engine, trained, tmp_path):
     first, second = run_trainer(save(trained, tmp_path), engine.url)
     assert first["versions"] == second["versions"] == ["broadcast", "ipc", "tensor"]
     assert first["refused"] == second["refused"] == [False, False]

@@ -54,23 +54,23 @@ class Kubelet:
 
     def run(self):
         with ThreadPoolExecutor(_ADDRESSES) as threads, Services(self.machine, self._folder / "hosts") as services:
-            lives = []
+            pod_runs = []
             try:
                 while not self.stopping.wait(_TICK_SECONDS):
                     for manifest in self._release.list("pods").values():
                         uid = manifest["metadata"]["uid"]
                         if uid not in self.pods:
                             self.pods[uid] = Pod(manifest, self._free_hosts.pop(0))
-                            lives.append(threads.submit(self._live, self.pods[uid], self._folder / uid))
+                            pod_runs.append(threads.submit(self._run_pod, self.pods[uid], self._folder / uid))
                         if "deletionTimestamp" in manifest["metadata"]:
                             self.pods[uid].deleted_at = min(self.pods[uid].deleted_at, time.monotonic())
                     services.route(self._release.list("services"), self.running())
             finally:
                 self.stopping.set()
-        for life in lives:
-            life.result()
+        for pod_run in pod_runs:
+            pod_run.result()
 
-    def _live(self, pod, folder):
+    def _run_pod(self, pod, folder):
         binding = {"metadata": {"name": pod.name}, "target": {"name": "machine"}}
         self._release.call("POST", f"pods/{pod.name}/binding", binding)
         self.stopping.wait(_TICK_SECONDS)  # for the Services' names

@@ -43,12 +43,12 @@ class Site:
         assert {pod.exit_code for pod in old} == {0}
         assert {pod.exit_code for pod in self._node.pods.values()} == {0, None}
         print(f"{len(old)} pods were replaced under {len(streams)} streams")
-        return {self._author(tokens) for tokens in streams}, self.author()
+        return {self._source_model(tokens) for tokens in streams}, self.serving_model()
 
-    def author(self):
+    def serving_model(self):
         client = self._client()
         with self._node.machine.enter():
-            return self._author(_stream(client))
+            return self._source_model(_stream(client))
 
     def _client(self):
         return Client(8000, self._node.machine.ipv4, self._release.secret("llm-keys")["api-key"])
@@ -73,7 +73,7 @@ class Site:
             each.result()
 
     @torch.inference_mode()
-    def _author(self, tokens):
+    def _source_model(self, tokens):
         """The model whose greedy choice each new token is, allowing for a tie. A spliced answer has none."""
         ids = torch.tensor(tokens)
         for name, model in self._weights.items():
@@ -101,7 +101,7 @@ def test_a_change_of_weights_fails_no_request(plane, trial, weights, tmp_path):
         eventually(lambda: "prefill" not in {pod.part for pod in node.running()})
         with pytest.raises(HelmError, match="llm-test"):
             release.helm("test")
-        assert site.author() == "new"
+        assert site.serving_model() == "new"
 
 
 @pytest.mark.long

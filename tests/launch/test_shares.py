@@ -2,12 +2,12 @@ from kvrelay.launch.shares import as_one_node, share_out
 from kvrelay.settings import GIB, NodeSettings
 
 
-def test_nodes_take_gpus_in_turn_and_share_a_card_equally():
+def test_ranks_take_gpus_round_robin_and_share_one_equally():
     shares = share_out(NodeSettings(), 3, {"cuda:0": 100 * GIB, "cuda:1": 50 * GIB})
     assert [(node.device, node.memory) for node in shares] == [("cuda:0", 47), ("cuda:1", 47), ("cuda:0", 47)]
 
 
-def test_cores_are_shared_out_unless_the_operator_has_spoken(monkeypatch):
+def test_cores_are_divided_unless_threads_is_set(monkeypatch):
     monkeypatch.setattr("os.sched_getaffinity", lambda _: set(range(8)))
     assert [share_out(NodeSettings(), nodes, {"cpu": GIB})[0].threads for nodes in (1, 3, 20)] == [8, 2, 1]
     assert share_out(NodeSettings(threads=5), 2, {"cpu": GIB})[0].threads == 5

@@ -1,4 +1,4 @@
-"""A small profile with round figures, and traffic for it."""
+"""A small device profile with round numbers, and a trace for it."""
 
 import random
 
@@ -11,9 +11,9 @@ PROFILE = Profile("a test", TIMES, 0.002, 1e-6, Link(1e9, 0.001, 4), 10_000, 16_
 
 def chats(count, gap, seed=0):
     """Half of the prompts go on from an earlier one. All start with block 0."""
-    dice, made = random.Random(seed), []
+    rng, made = random.Random(seed), []
     for number in range(count):
-        before = dice.choice(made).blocks[:-1][:4] if made and dice.random() < 0.5 else ()
-        blocks = (*(before or [0]), *(100 * (number + 1) + more for more in range(dice.randint(1, 3))))
-        made.append(Request(512 * len(blocks) - dice.randrange(500), dice.randint(1, 120), number * gap, blocks))
+        before = rng.choice(made).blocks[:-1][:4] if made and rng.random() < 0.5 else ()
+        blocks = (*(before or [0]), *(100 * (number + 1) + more for more in range(rng.randint(1, 3))))
+        made.append(Request(512 * len(blocks) - rng.randrange(500), rng.randint(1, 120), number * gap, blocks))
     return made
