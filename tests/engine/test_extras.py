@@ -1,4 +1,4 @@
-"""All that goes beyond plain sampling, through the real scheduler and runner, with two launches in flight."""
+"""Penalties, logprobs, masks and forks, through the real scheduler and executor, with two launches in flight."""
 
 from collections import deque
 
@@ -66,7 +66,7 @@ def engine(folder):
 
 
 @torch.inference_mode()
-def assert_read_as_in_transformers(reference, sequence):
+def assert_outputs_match_transformers(reference, sequence):
     tokens, wanted, details = torch.tensor(sequence.tokens), sequence.extras.wanted, sequence.details
     computed = reference(tokens[None], output_hidden_states=True)
     expected = computed.logits[0, :-1].log_softmax(1)
@@ -83,12 +83,12 @@ def assert_read_as_in_transformers(reference, sequence):
 
 def test_logprobs_and_states_are_those_of_transformers_in_a_mixed_batch_and_from_a_cached_prompt(engine, reference):
     prompt, plain = fresh_prompt(601), fresh_prompt(20)
-    wishes = [EVERYTHING, Wanted(True, 333, top=128, states_from=500), Wanted(True, ids=list(range(128)))]
+    requested = [EVERYTHING, Wanted(True, 333, top=128, states_from=500), Wanted(True, ids=list(range(128)))]
     for _ in range(2):
-        sequences = [engine.add(prompt, Sampling(6, 1.0, seed=n), wanted=each) for n, each in enumerate(wishes)]
+        sequences = [engine.add(prompt, Sampling(6, 1.0, seed=n), wanted=each) for n, each in enumerate(requested)]
         assert engine.answer(plain, Sampling(12)) == greedy(reference, plain, 12)
         for sequence in sequences:
-            assert_read_as_in_transformers(reference, sequence)
+            assert_outputs_match_transformers(reference, sequence)
     assert [sequence.cached_tokens for sequence in sequences] == [0, 320, 592]
 
 
@@ -102,7 +102,7 @@ def test_no_more_logits_than_a_block_exist_at_once(folder):
 
 
 @torch.inference_mode()
-def shaped_by_hand(reference, prompt, count, shaping):
+def penalized_by_hand(reference, prompt, count, shaping):
     tokens = list(prompt)
     for _ in range(count):
         logits = reference(torch.tensor([tokens])).logits[0, -1]
@@ -116,14 +116,14 @@ def shaped_by_hand(reference, prompt, count, shaping):
     return tokens[len(prompt) :]
 
 
-def test_bias_and_penalties_each_shape_only_their_own_sequence(engine, reference):
-    shapings = [Shaping({5: 5.0, 9: -100}), Shaping(repetition_penalty=0.5), Shaping(frequency_penalty=-1.5)]
-    shapings += [Shaping(presence_penalty=-2), Shaping({3: 9.0}, 1.3, 0.7, 0.4)]
+def test_logit_bias_and_penalties_affect_only_their_own_sequence(engine, reference):
+    all_params = [Shaping({5: 5.0, 9: -100}), Shaping(repetition_penalty=0.5), Shaping(frequency_penalty=-1.5)]
+    all_params += [Shaping(presence_penalty=-2), Shaping({3: 9.0}, 1.3, 0.7, 0.4)]
     prompt = fresh_prompt(40)
-    sequences = [engine.add(prompt, Sampling(30), shaping=each) for each in shapings]
+    sequences = [engine.add(prompt, Sampling(30), shaping=each) for each in all_params]
     plain = engine.answer(prompt, Sampling(30))
-    for sequence, shaping in zip(sequences, shapings, strict=True):
-        assert plain != sequence.tokens[40:] == shaped_by_hand(reference, prompt, 30, shaping)
+    for sequence, shaping in zip(sequences, all_params, strict=True):
+        assert plain != sequence.tokens[40:] == penalized_by_hand(reference, prompt, 30, shaping)
 
 
 def test_no_stop_comes_before_min_new_tokens_unless_a_mask_allows_nothing_else(engine):
@@ -140,7 +140,7 @@ def test_siblings_answer_as_they_would_alone_from_one_prefill(engine, reference,
     assert engine.scheduler.counters.prompt_tokens_computed - before == length
     for seed, choice in enumerate([lead, *lead.forks]):
         assert choice.tokens[length:] == engine.answer(prompt, Sampling(8, 1.0, seed=seed))
-        assert_read_as_in_transformers(reference, choice)
+        assert_outputs_match_transformers(reference, choice)
 
 
 def test_embeddings_stand_in_for_tokens_across_chunks(engine, reference):
@@ -169,6 +169,6 @@ def test_a_processor_that_bans_all_that_a_mask_allows_is_an_error(engine):
     assert (sequence.tokens, sequence.error) == ([1, 2], "`custom_logit_processor` has left no token to sample")
 
 
-def test_in_bfloat16_a_drawn_token_is_the_one_that_a_step_samples(folder):
+def test_in_bfloat16_deferred_sampling_gives_the_token_that_a_step_samples(folder):
     engine, prompt, sampling = Engine(folder, "bfloat16"), fresh_prompt(10), Sampling(40, 0.9, 0.9, 50, min_p=0.02)
     assert engine.answer(prompt, sampling, wanted=Wanted(logprobs=True)) == engine.answer(prompt, sampling)

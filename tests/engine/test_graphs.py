@@ -1,4 +1,4 @@
-"""Whole answers by the GPU's path: in CUDA graphs, and beside them. Without a GPU, it is rehearsed."""
+"""Whole answers by the GPU's code path, in CUDA graphs and eagerly. Without a GPU, `fake_cuda` stands in for one."""
 
 import pytest
 
@@ -16,7 +16,7 @@ HALF_SLIDING = {"use_sliding_window": True, "sliding_window": 6, "max_window_lay
 @pytest.mark.parametrize("drafts", [pytest.param(False, marks=pytest.mark.long), True])
 def test_a_model_with_two_kinds_of_cache(drafts, tmp_path):
     model = random_model("qwen3", head_dim=16, **HALF_SLIDING)
-    # The same weights without the window, so that some of its guesses are right and some are wrong.
+    # The same weights without the window, so that some draft tokens are accepted and some are not.
     draft = {"draft_model": str(save(random_model("qwen3", head_dim=16), tmp_path / "draft")), "draft_tokens": 2}
     with as_on_a_gpu():
         relay = Relay(save(model, tmp_path / "model"), **SMALL | (draft if drafts else {}))

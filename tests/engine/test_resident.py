@@ -1,4 +1,4 @@
-"""Weights that are replaced in place, read back and offloaded. On a GPU, the graphs are captured before any of that."""
+"""Weights that are updated in place, read back and offloaded. On a GPU, the CUDA graphs are captured before that."""
 
 import copy
 import gc
@@ -74,7 +74,7 @@ def test_the_ranks_give_back_what_was_written(family, pairs):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("family", ["llama", "deepseek-v3", "granite-experts"])
-def test_fp8_is_rounded_as_at_a_start(family, dtype, pairs):
+def test_an_update_is_quantized_as_at_start_up(family, dtype, pairs):
     _, new, folder = pairs(family)
     ours, fresh = (Loaded(folder / each, quantization="fp8", dtype=dtype) for each in ("old", "new"))
     before = ours.logits()
@@ -84,7 +84,7 @@ def test_fp8_is_rounded_as_at_a_start(family, dtype, pairs):
     assert ours.logits().equal(before)
 
 
-def test_fp8_pieces_come_back_widened(pairs):
+def test_fp8_pieces_come_back_dequantized(pairs):
     _, new, folder = pairs("llama")
     residents = [resident_of(folder / "new", Shard(rank, 2), quantization="fp8") for rank in range(2)]
     torch.testing.assert_close(assembled(residents, UP), rounded(new.state_dict()[UP]))
@@ -124,7 +124,7 @@ def test_random_weights_can_be_loaded_again(pairs):
     assert ours.logits().equal(before)
 
 
-def test_a_generic_model_loads_a_checkpoint_without_its_prefix(pairs, tmp_path):
+def test_the_transformers_backend_loads_a_checkpoint_without_its_prefix(pairs, tmp_path):
     _, new, folder = pairs("gpt2")
     saved = load_file(save(new, tmp_path) / "model.safetensors")
     save_file({name.removeprefix("transformer."): x for name, x in saved.items()}, tmp_path / "model.safetensors")
@@ -134,7 +134,7 @@ def test_a_generic_model_loads_a_checkpoint_without_its_prefix(pairs, tmp_path):
     ours.assert_answers_as(new)
 
 
-def test_what_a_tensor_covers_and_why_it_is_refused(pairs):
+def test_which_weights_a_tensor_sets_and_why_it_is_refused(pairs):
     tied, experts = (resident_of(pairs(family)[2] / "old", Shard()) for family in ("qwen3-tied", "mixtral"))
     assert "lm_head.weight" not in tied.shapes
     assert tied.covered("lm_head.weight", (600, 64), torch.float32) == []
@@ -177,7 +177,7 @@ def test_a_checkpoint_that_does_not_fit_changes_nothing(config, tensors, complai
     ours.assert_answers_as(old)
 
 
-def test_a_generic_config_must_be_equal_in_what_only_its_code_reads(pairs, tmp_path):
+def test_on_the_transformers_backend_every_config_field_must_be_equal(pairs, tmp_path):
     save(generic("gpt2", scale_attn_by_inverse_layer_idx=False), tmp_path)
     with pytest.raises(StartupError, match="`scale_attn_by_inverse_layer_idx` False, and not True"):
         resident_of(pairs("gpt2")[2] / "old", Shard()).check(find_saved(str(tmp_path)))
@@ -190,7 +190,7 @@ def test_a_window_that_never_slides_is_no_difference(tmp_path):
 
 
 @pytest.mark.parametrize("family", ["llama", "deepseek-v3", "granite-experts", "olmoe"])
-def test_a_dropped_runner_frees_its_pool_and_a_second_one_answers_alike(family, pairs):
+def test_a_dropped_executor_frees_its_pool_and_a_second_one_answers_alike(family, pairs):
     ours = Loaded(pairs(family)[2] / "old")
     before, pool = ours.logits(), weakref.ref(ours.memory.own[0].pages.untyped_storage())
     del ours.runner, ours.memory
@@ -224,7 +224,7 @@ def test_offloading_keeps_views_and_goes_on_after_running_out_of_memory():
 @pytest.mark.parametrize(
     "family", ["qwen3-moe", *(pytest.param(x, marks=pytest.mark.long) for x in OURS if x != "qwen3-moe")]
 )
-def test_graphs_of_the_kernels_see_what_is_written(family, pairs):
+def test_captured_cuda_graphs_see_updated_weights(family, pairs):
     _, new, folder = pairs(family)
     with as_on_a_gpu():
         ours = Loaded(folder / "old")

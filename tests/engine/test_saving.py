@@ -50,7 +50,7 @@ def save_ranks(folder, to, ranks=1, only=None, digest="abc", settings=None, **op
     return residents
 
 
-def held(resident):
+def raw_bytes(resident):
     pieces = [(name, part, piece) for name in resident.shapes for part, piece in resident.kept(name)]
     return [
         (name, part, [x.flatten().view(torch.uint8).numpy().tobytes() for x in tensors_of(piece)])
@@ -81,7 +81,7 @@ def test_fp8_stays_bit_for_bit_and_each_rank_opens_only_its_own_small_files(fami
     assert FP8 in {tensor.dtype for file in files for tensor in load_file(file).values()}
     for file in tmp_path.glob("save/*/0-*"):
         file.write_bytes(bytes(file.stat().st_size))
-    assert held(resident_of(tmp_path / "save", Shard(1, 2))) == held(before[1])
+    assert raw_bytes(resident_of(tmp_path / "save", Shard(1, 2))) == raw_bytes(before[1])
     with pytest.raises(StartupError, match=r"cannot read 0-\d+.safetensors"):
         before[0].check(find_saved(str(tmp_path / "save")))
 
@@ -95,7 +95,7 @@ def test_another_number_of_ranks_gets_the_same_weights(before, after, tmp_path):
         assert assembled(residents, name).equal(tensor), name
 
 
-def test_fp8_of_several_ranks_is_widened_by_each_ones_scales(plain, tmp_path):
+def test_fp8_of_several_ranks_is_dequantized_with_each_ones_scales(plain, tmp_path):
     before = save_ranks(plain[1], tmp_path / "save", 2, settings={"quantization": "fp8"})
     after = resident_of(tmp_path / "save", Shard(), quantization="none")
     assert all(assembled([after], name).equal(assembled(before, name)) for name in after.shapes)
@@ -201,7 +201,7 @@ def test_nodes_of_any_size_may_save_to_one_folder_at_once(plain, tmp_path):
                 lambda x, shard: save_sharded(x, saved, shard, str(tmp_path / "save"), "abc"), residents, shards
             )
         )
-    assert held(resident_of(tmp_path / "save", Shard())) == held(residents[0])
+    assert raw_bytes(resident_of(tmp_path / "save", Shard())) == raw_bytes(residents[0])
 
 
 @pytest.mark.parametrize(
@@ -268,4 +268,4 @@ def test_a_damaged_save_is_refused_at_a_start_in_an_update_and_as_a_destination(
 def test_a_save_without_checksums_still_opens(plain, tmp_path):
     with patch("kvrelay.engine.saving.save", lambda tensors, _checksums: safetensors_bytes(tensors)):
         [resident] = save_ranks(plain[1], tmp_path)
-    assert held(resident_of(tmp_path, Shard())) == held(resident)
+    assert raw_bytes(resident_of(tmp_path, Shard())) == raw_bytes(resident)

@@ -1,4 +1,4 @@
-"""Guesses change how many steps an answer takes, and nothing else."""
+"""Speculative decoding changes how many steps an answer takes, and nothing else."""
 
 import msgspec
 import pytest
@@ -39,9 +39,9 @@ def test_a_draft_of_another_shape_has_its_kv_sent_too(model, folder, plain, tmp_
 
 
 @pytest.mark.parametrize("temperature", [0.0, 1.0])
-@pytest.mark.parametrize("extras", [None, {"shaping": Shaping(bias={7: 1e-9})}], ids=["sampled", "drawn"])
+@pytest.mark.parametrize("extras", [None, {"shaping": Shaping(bias={7: 1e-9})}], ids=["sampled", "deferred"])
 def test_a_model_that_drafts_for_itself_is_always_right(folder, temperature, extras):
-    """So the draft has the noise, and after a hand-off or from the cache it has the KV."""
+    """The draft model must sample with the same noise, and have its KV after a hand-off or a cache hit."""
     relay, prompt = Relay(folder, draft_model=str(folder)), fresh_prompt(50)
     for handed_off in (True, False):
         answer = relay.submit(
@@ -54,7 +54,7 @@ def test_a_model_that_drafts_for_itself_is_always_right(folder, temperature, ext
 
 
 @pytest.mark.parametrize("streams", [1, 3, 7])
-def test_sampled_shaped_scored_and_forked_answers_are_unchanged(plain, drafting, streams):
+def test_answers_with_sampling_penalties_logprobs_and_forks_are_unchanged(plain, drafting, streams):
     kinds = [{"wanted": Wanted(logprobs=True)}, {}, {"shaping": Shaping(repetition_penalty=1.3)}]
     prompts, both = [fresh_prompt(10 + 9 * n) for n in range(streams)], []
     for relay in (plain, drafting):
@@ -70,7 +70,7 @@ def test_sampled_shaped_scored_and_forked_answers_are_unchanged(plain, drafting,
 
 
 @pytest.mark.parametrize("end", range(1, 8))
-def test_an_answer_ends_in_the_middle_of_right_guesses(model, drafting, end):
+def test_an_answer_ends_in_the_middle_of_accepted_draft_tokens(model, drafting, end):
     prompt = fresh_prompt(20)
     whole = greedy(model, prompt, 12)
     stopped = drafting.submit(prompt, Sampling(12, stop_ids=frozenset([whole[end]])))
@@ -80,13 +80,13 @@ def test_an_answer_ends_in_the_middle_of_right_guesses(model, drafting, end):
     assert (cut.tokens, cut.finish) == (whole[:end], "length")
 
 
-def test_a_lookup_guesses_what_has_come_before(tmp_path):
+def test_the_ngram_proposer_drafts_what_has_come_before(tmp_path):
     model = random_model(tie_word_embeddings=True, initializer_range=0.05)  # it soon repeats itself
     relay = assert_equals_transformers(model, save(model, tmp_path), draft_lookup=True)
     assert relay.decode.counters.guesses.accept_length > 2
 
 
-def test_guesses_go_with_a_sliding_window_and_a_full_pool(folder, tmp_path):
+def test_drafting_works_with_a_sliding_window_and_a_full_pool(folder, tmp_path):
     model = random_model("mistral", sliding_window=24)
     relay = Relay(save(model, tmp_path), draft_model=str(folder), kv_tokens=192, reserved_decode_tokens=0)
     prompts = [fresh_prompt(20) for _ in range(4)]

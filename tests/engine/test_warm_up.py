@@ -1,4 +1,4 @@
-"""A runner that is ready has nothing left to compile."""
+"""An executor that is ready has no kernel left to compile."""
 
 import gc
 from collections import defaultdict

@@ -1,4 +1,4 @@
-"""The other end of a shipment, in a process of its own, and the tensors that both ends know."""
+"""The other end of a weight sync, in a process of its own, and the tensors that both ends know."""
 
 import os
 import signal

@@ -98,12 +98,12 @@ def both():
             yield sender, receiver, thread
 
 
-@pytest.mark.parametrize(("blow", "cause"), [("kill", "by peer"), ("freeze", "silent for 1 s|[Tt]imed out")])
-def test_a_sender_that_dies_or_stalls_is_an_error_and_the_group_can_be_made_again(port, blow, cause):
+@pytest.mark.parametrize(("fault", "cause"), [("kill", "by peer"), ("freeze", "silent for 1 s|[Tt]imed out")])
+def test_a_sender_that_dies_or_stalls_is_an_error_and_the_group_can_be_made_again(port, fault, cause):
     with other(train, port, 2, 1, 2) as trainer, closing(join(port)) as group:
         tensors = group.receive(SPECS)
         assert [next(tensors)[0] for _ in range(2)] == ["norm", "embedding"]
-        getattr(trainer, blow)()
+        getattr(trainer, fault)()
         group.seconds = 1
         with pytest.raises(RequestError, match=f"'transposed' in the group 'weights' failed: .*({cause})"):
             next(tensors)
@@ -157,20 +157,20 @@ def test_a_broadcast_that_is_shorter_than_its_spec_is_an_error(both, sent, count
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("blow", ["more bytes", "fewer bytes", "kill", "freeze"])
-def test_a_confined_rank_receives_and_fails_like_any_other_and_leaves_no_process(port, blow):
+@pytest.mark.parametrize("fault", ["more bytes", "fewer bytes", "kill", "freeze"])
+def test_a_confined_rank_receives_and_fails_like_any_other_and_leaves_no_process(port, fault):
     large = [("large", torch.randn(2**19))]
-    with other(send_each, port, [weights(), large, large[: blow.endswith("bytes")]]) as trainer:
+    with other(send_each, port, [weights(), large, large[: fault.endswith("bytes")]]) as trainer:
         before = psutil.Process().children()
         group = join(port, is_confined=True)
         assert contents(group.receive(SPECS)) == contents(weights())
         assert contents(group.receive([spec_of(*large[0])])) == contents(large)
-        if not blow.endswith("bytes"):
-            getattr(trainer, blow)()
-        group.seconds = 1 if blow == "freeze" else 30
+        if not fault.endswith("bytes"):
+            getattr(trainer, fault)()
+        group.seconds = 1 if fault == "freeze" else 30
         causes = {"more bytes": "more bytes come", "fewer bytes": "shorter", "kill": "by peer", "freeze": "silent|imed"}
-        with pytest.raises(RequestError, match=causes[blow]):
-            list(group.receive([("large", "bfloat16" if blow == "more bytes" else "float64", (2**19,))]))
+        with pytest.raises(RequestError, match=causes[fault]):
+            list(group.receive([("large", "bfloat16" if fault == "more bytes" else "float64", (2**19,))]))
         eventually(lambda: psutil.Process().children() == before)
 
 

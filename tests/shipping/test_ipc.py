@@ -117,12 +117,12 @@ def test_a_receiver_that_never_comes_is_named_to_both_ends():
     assert told.endswith("b had not taken the weights after 1 s")
 
 
-@pytest.mark.parametrize(("blow", "seconds", "cause"), [("kill", 30, "has gone"), ("freeze", 1, "silent for 1 s")])
-def test_a_sender_that_dies_or_stalls_is_an_error(blow, seconds, cause):
+@pytest.mark.parametrize(("fault", "seconds", "cause"), [("kill", 30, "has gone"), ("freeze", 1, "silent for 1 s")])
+def test_a_sender_that_dies_or_stalls_is_an_error(fault, seconds, cause):
     with other(offer, ["a"]) as sender:
         tensors = receive(sender.next(), CPU, "a", seconds)
         next(tensors)
-        getattr(sender, blow)()
+        getattr(sender, fault)()
         with pytest.raises(RequestError, match=cause):
             list(tensors)
 

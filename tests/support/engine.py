@@ -1,4 +1,4 @@
-"""Logits through the runner that a node uses, and from `transformers`."""
+"""Logits from the executor that a node uses, and from `transformers` for reference."""
 
 from dataclasses import replace
 
@@ -38,7 +38,7 @@ def runner_for(model, memory, sizes):
 
 
 def tail_for(sizes, pages, start, end):
-    """A table that has no more than a span may touch."""
+    """A page table of the state pool that has only the pages that this span may touch."""
     if not sizes.tail:
         return None
     table, touched = np.full_like(pages, -1), [*sizes.tail.needed(start), *sizes.tail.written(start, end, -1)]
@@ -103,6 +103,6 @@ def four_layers_of_the_8b(family, folder):
 
 
 def steps_of_every_kind():
-    """Two sequences, and steps that take them through graphs and single launches, paged and cuDNN attention."""
+    """Two sequences, and steps that take them through CUDA graphs and eager launches, paged and cuDNN attention."""
     steps = [[(0, 0, 2100), (1, 0, 1)], [(0, 2100, 3000)], [(0, 3000, 3001), (1, 1, 150)], [(1, 150, 500)]]
     return [fresh_prompt(3002), fresh_prompt(502)], [*steps, [(0, 3001, 3002), (1, 500, 501)], [(1, 501, 502)]]

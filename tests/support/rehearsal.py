@@ -1,7 +1,7 @@
-"""The GPU's runner, graphs and kernels on a CPU: the kernels interpreted, and a graph as a recording of its launches.
+"""Runs the GPU's executor, CUDA graphs and kernels on a CPU: Triton interprets the kernels, and a graph is a recording.
 
-It shows what a replay would get wrong for a value that was fixed at capture, or that came from the host. It says
-nothing of streams, of cuDNN, or of the kernels that need Hopper.
+This shows what a replay would get wrong because a value was fixed at capture, or came from the host. It says nothing
+about streams, cuDNN, or the kernels that need Hopper.
 """
 
 import gc
@@ -14,10 +14,19 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-_WAITING = "aten.item", "_local_scalar_dense", "nonzero", "masked_select", "unique", "bincount", "equal", "lift_fresh"
+_SYNCHRONIZING_OPS = (
+    "aten.item",
+    "_local_scalar_dense",
+    "nonzero",
+    "masked_select",
+    "unique",
+    "bincount",
+    "equal",
+    "lift_fresh",
+)
 
 
-class Recording(TorchDispatchMode):
+class FakeCudaGraph(TorchDispatchMode):
     replays = 0
 
     def capture_begin(self, *_):
@@ -37,12 +46,12 @@ class Recording(TorchDispatchMode):
         self._capturing.close()
 
     def replay(self):
-        Recording.replays += 1
+        FakeCudaGraph.replays += 1
         for launch in self._launches:
             launch()
 
     def __torch_dispatch__(self, operation, _types, arguments=(), options=None):
-        assert not any(name in str(operation) for name in _WAITING), f"a CUDA graph cannot hold {operation}"
+        assert not any(name in str(operation) for name in _SYNCHRONIZING_OPS), f"a CUDA graph cannot hold {operation}"
         call = partial(operation, *arguments, **options or {})
         result = call()
         given = {each.untyped_storage().data_ptr() for each in _tensors((arguments, options))}
@@ -57,14 +66,14 @@ class Recording(TorchDispatchMode):
         return result
 
 
-class Waits(TorchDispatchMode):
+class SyncDetector(TorchDispatchMode):
     """Stands in for `torch.cuda.set_sync_debug_mode`."""
 
     def set(self, mode):
         self.__enter__() if mode == "error" else self.__exit__(None, None, None)
 
     def __torch_dispatch__(self, operation, _types, arguments=(), options=None):
-        if any(name in str(operation) for name in _WAITING):
+        if any(name in str(operation) for name in _SYNCHRONIZING_OPS):
             raise RuntimeError(f"{operation} waits for the device")
         return operation(*arguments, **options or {})
 
@@ -81,31 +90,31 @@ def as_on_a_gpu():
         return
     from kvrelay.engine.kernels.ops import TRITON_OPS
 
-    card, before = SimpleNamespace(multi_processor_count=2, major=8), Recording.replays
+    card, before = SimpleNamespace(multi_processor_count=2, major=8), FakeCudaGraph.replays
     with (
-        _with_the_gpu_runner(),
-        patch.multiple(torch.cuda, CUDAGraph=Recording, get_device_properties=lambda _: card),
-        patch("torch.cuda.set_sync_debug_mode", Waits().set),
+        _with_the_gpu_executor(),
+        patch.multiple(torch.cuda, CUDAGraph=FakeCudaGraph, get_device_properties=lambda _: card),
+        patch("torch.cuda.set_sync_debug_mode", SyncDetector().set),
         patch("kvrelay.engine.gpu.runner._LAUNCH_SECONDS", None),  # two threads cannot use the interpreter at once
         patch("kvrelay.engine.load._ops", lambda _: TRITON_OPS),
         patch("kvrelay.engine.kernels.decode_attention.PROGRAMS", 4),
     ):
         yield
-    assert Recording.replays > before
+    assert FakeCudaGraph.replays > before
 
 
 @contextmanager
 def without_streams():
-    """The GPU's runner alone, with the CPU's layers and no graphs."""
+    """The GPU's executor alone, with the CPU's layers and no CUDA graphs."""
     if torch.cuda.is_available():
         yield
         return
-    with _with_the_gpu_runner(), patch("kvrelay.engine.gpu.runner.GpuRunner._prepare"):
+    with _with_the_gpu_executor(), patch("kvrelay.engine.gpu.runner.GpuRunner._prepare"):
         yield
 
 
 @contextmanager
-def _with_the_gpu_runner():
+def _with_the_gpu_executor():
     from kvrelay.engine.gpu.runner import GpuRunner
 
     idle = {name: Mock() for name in ("default_stream", "set_device", "synchronize", "graph_pool_handle")}
