@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable
 from pathlib import Path
-from types import ModuleType
 from typing import Protocol
 
 import msgspec
@@ -12,7 +11,7 @@ from torch import Tensor
 
 from kvrelay.protocol.errors import StartupError
 from kvrelay.transfer.backend import BackendOptions, TransferError
-from kvrelay.transfer.backends import shared_memory
+from kvrelay.transfer.backends.shared_memory import Mapped, export_host
 from kvrelay.transfer.runs import Ranges
 
 
@@ -55,8 +54,7 @@ class LocalBackend:
 
     def allocate(self, size: int, device: torch.device) -> Tensor:
         on_gpu = device.type == "cuda"
-        export: Callable[[int, torch.device], tuple[Tensor, bytes, Callable[[], None]]] = _kind(on_gpu).export
-        memory, handle, free = export(size, device)
+        memory, handle, free = _export(size, device)
         self._blocks.append((memory, free))
         self._endpoint.segments.append(_Segment(memory.data_ptr(), size, on_gpu, handle))
         return memory
@@ -82,7 +80,7 @@ class LocalConnection:
         self._mappings: list[tuple[_Segment, Mapping]] = []
         try:
             for segment in segments:
-                self._mappings.append((segment, _kind(segment.on_gpu).Mapped(segment.handle, device)))
+                self._mappings.append((segment, _map(segment, device)))
         except OSError as error:
             self.close()
             hint = "; GPUs without peer access need --transfer nixl or mooncake" * ("PEER_ACCESS" in str(error))
@@ -108,12 +106,21 @@ def this_host() -> str:
     return f"boot {boot}, {os.readlink('/proc/self/ns/pid')}"
 
 
-def _kind(on_gpu: bool) -> ModuleType:
-    if not on_gpu:
-        return shared_memory
+def _export(size: int, device: torch.device) -> tuple[Tensor, bytes, Callable[[], None]]:
+    """Allocates memory that peers can map. Returns it, its handle, and the function that frees it."""
+    if device.type != "cuda":
+        return export_host(size)
     from kvrelay.transfer.backends import cuda_ipc  # imports Triton, which is slow
 
-    return cuda_ipc
+    return cuda_ipc.export(size, device)
+
+
+def _map(segment: _Segment, device: torch.device) -> Mapping:
+    if not segment.on_gpu:
+        return Mapped(segment.handle)
+    from kvrelay.transfer.backends import cuda_ipc
+
+    return cuda_ipc.Mapped(segment.handle, device)
 
 
 def start_time(pid: int) -> int | None:

@@ -4,21 +4,20 @@ import ctypes
 from collections.abc import Callable
 
 import msgspec
-import torch
 from torch import Tensor
 
 from kvrelay.shipping.host_memory import HostBlock, HostHandle, map_host
 from kvrelay.transfer.runs import Ranges
 
 
-def export(size: int, _device: torch.device) -> tuple[Tensor, bytes, Callable[[], None]]:
+def export_host(size: int) -> tuple[Tensor, bytes, Callable[[], None]]:
     """Allocates host memory that peers can map. Returns it, its handle, and the function that frees it."""
     block = HostBlock(size)
     return block.memory, msgspec.msgpack.encode(block.handle), block.free
 
 
 class Mapped:
-    def __init__(self, handle: bytes, _device: torch.device) -> None:
+    def __init__(self, handle: bytes) -> None:
         self._map = map_host(msgspec.msgpack.decode(handle, type=HostHandle))
         self.address = ctypes.addressof(ctypes.c_char.from_buffer(self._map))
 
