@@ -18,7 +18,7 @@ def rig(hearing, ear):
     return Rig(hearing, ear)
 
 
-def test_a_chat_with_sounds_equals_transformers_across_a_hand_off(rig):
+def test_a_chat_with_audio_clips_equals_transformers_across_a_hand_off(rig):
     sounds = [fresh_sound(32_000), fresh_sound(9_001)]
     first = {"type": "input_audio", "input_audio": {"data": bare(wav(sounds[0])), "format": "wav"}}
     body = chat_body(first, text("or"), part("audio_url", data_url(wav(sounds[1]), "audio/wav")), max_tokens=NEW_TOKENS)
@@ -31,7 +31,7 @@ def test_a_chat_with_sounds_equals_transformers_across_a_hand_off(rig):
     )
 
 
-def test_sounds_of_every_length_are_right_in_one_batch(rig):
+def test_audio_clips_of_every_length_are_right_in_one_batch(rig):
     sounds = [fresh_sound(samples) for samples in (961, 1280, 1281, 1600, 1600, 1601, 31_681, 31_999)]
     answers = rig.answers(body_of("", text=[PROMPT] * len(sounds), audio_data=[bare(wav(each)) for each in sounds]))
     assert [answer.tokens for answer in answers] == [rig.expected(PROMPT, audio=[each]) for each in sounds]
@@ -58,7 +58,7 @@ def test_a_checkpoint_may_have_the_names_of_the_modules(hearing, ear, tmp_path):
     assert rig.tokens(PROMPT, audio_data=bare(wav(sound))) == rig.expected(PROMPT, audio=[sound])
 
 
-def test_many_short_sounds_are_spread_over_steps(hearing, ear):
+def test_many_short_audio_clips_are_spread_over_steps(hearing, ear):
     rig, prompts = Rig(hearing, ear, step_tokens=200), [f"{n} <|AUDIO|>" for n in range(8)]
     launch, counts = rig.relay.prefill.rank.launch, []
     rig.relay.prefill.rank.launch = lambda plan, pushes: (counts.append(len(plan)), launch(plan, pushes))[1]
@@ -77,5 +77,5 @@ def test_many_short_sounds_are_spread_over_steps(hearing, ear):
     ],
     ids=["long", "stretched", "short", "empty", "other"],
 )
-def test_a_bad_sound_is_refused(ear, item, words):
+def test_bad_audio_is_refused(ear, item, words):
     assert words in refusal(ear, body_of(PROMPT, audio_data=bare(item)))

@@ -59,7 +59,7 @@ def test_ranks_share_the_encoding_of_images(seeing, prefill_tp, decode_tp):
 
 
 @pytest.mark.long
-def test_sound_is_right_on_two_ranks_when_hand_offs_fail(hearing):
+def test_audio_is_right_on_two_ranks_when_hand_offs_fail(hearing):
     prompt, sounds = "hear <|AUDIO|> and <|AUDIO|>", [[fresh_sound(30_000), fresh_sound(4000)] for _ in range(8)]
     flags = {"prefill_tp": 2, "tp_backend": "gloo", "step_tokens": 40, "failure_prob": 0.4, "fault_seed": 1}
     with cluster(hearing.folder, **flags) as client:

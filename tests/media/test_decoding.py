@@ -149,7 +149,7 @@ def spectrum(hearing, file):
 
 
 @pytest.mark.parametrize("samples", [321, 8000, 31_800, 32_000])
-def test_a_spectrum_equals_whispers(hearing, samples):
+def test_a_spectrogram_equals_whispers(hearing, samples):
     ours = spectrum(hearing, wav(sound := fresh_sound(samples)))[:200]
     theirs = hearing.processor.feature_extractor(sound, sampling_rate=RATE)["input_features"][0].T
     assert np.allclose(ours, theirs[: len(ours)], atol=1e-4)
@@ -176,7 +176,7 @@ def chord(rate):
     ],
     ids=["8 kHz", "stereo", "nine channels", "ultrasound", "24 bits", "flac", "mp3", "ogg", "webm", "m4a"],
 )
-def test_a_sound_is_the_same_however_it_is_saved(hearing, make):
+def test_an_audio_clip_is_the_same_however_it_is_saved(hearing, make):
     expected = spectrum(hearing, wav(chord(RATE)))
     found = spectrum(hearing, make())
     assert abs(len(found) - len(expected)) <= 4
@@ -184,7 +184,7 @@ def test_a_sound_is_the_same_however_it_is_saved(hearing, make):
 
 
 @pytest.mark.parametrize("form", ["joined MP3", "padded MP3", "mono and then stereo"])
-def test_a_sound_that_was_put_together_is_heard_whole(form):
+def test_an_audio_clip_that_was_put_together_is_heard_whole(form):
     pytest.importorskip("av")
     from kvrelay.router.media.containers import samples_of
 
@@ -203,7 +203,7 @@ def refusals_when_cut(recipe, kind, file):
 @pytest.mark.parametrize(
     "form", ["wav pcm_s16le", "aiff pcm_s16be", "flac flac", "mp3 mp3", "ogg libopus", "webm libopus", "mp4 aac"]
 )
-def test_a_sound_that_is_cut_short_is_refused(hearing, form):
+def test_an_audio_clip_that_is_cut_short_is_refused(hearing, form):
     pytest.importorskip("av")
     file = recording(fresh_sound(RATE), RATE, *form.split(), movflags="empty_moov", frag_duration="100000")
     assert refusals_when_cut(recipe_of(hearing), "audio", file) == [True] * 3

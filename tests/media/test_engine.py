@@ -76,7 +76,7 @@ def test_a_template_for_lists_gets_them_also_to_continue_a_message(seeing):
     assert text == "user:<image>a<end_of_utterance>\nassistant: It is"
 
 
-def test_a_template_for_strings_gets_marks_in_them(seeing, tmp_path):
+def test_a_template_for_strings_gets_media_tags_in_them(seeing, tmp_path):
     (path := tmp_path / "own.jinja").write_text("{% for m in messages %}{{ '[' + m.content + ']' }}{% endfor %}")
     chat = Chat([{"role": "user", "content": f"a{sign_of('image')}b{sign_of('video')}"}])
     assert Tokenizer(seeing.folder, str(path)).template.render(chat) == "[a<image>b<video>]"

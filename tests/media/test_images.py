@@ -75,7 +75,7 @@ def test_what_is_cached_is_not_encoded_again(rig):
 
 
 @pytest.mark.parametrize("step_tokens", [1, 512])
-def test_a_batch_is_right_with_two_places_for_all_its_tiles(seeing, door, step_tokens, monkeypatch):
+def test_a_batch_is_right_with_two_encoder_cache_entries_for_all_its_tiles(seeing, door, step_tokens, monkeypatch):
     monkeypatch.setattr("kvrelay.checkpoint.encoders._KEPT_ROWS", 1)
     monkeypatch.setattr("kvrelay.scheduler.features._PIECE_TOKENS", 0)
     rig, (a, b) = Rig(seeing, door, step_tokens=step_tokens), (fresh_image(90, 20), fresh_image(90, 20))
@@ -86,7 +86,7 @@ def test_a_batch_is_right_with_two_places_for_all_its_tiles(seeing, door, step_t
     assert [answer.tokens for answer in rig.answers(body | {"cache_salt": "a"}, handed_off=False)] == expected
 
 
-def test_a_prompt_may_be_ids_with_marks_or_with_all_placeholders(rig):
+def test_a_prompt_may_be_ids_with_media_tags_or_with_all_placeholders(rig):
     image = fresh_image()
     ids = rig.reference.inputs(PROMPT, images=[image])["input_ids"][0].tolist()
     tokenizer = rig.reference.processor.tokenizer

@@ -105,7 +105,7 @@ def test_media_that_do_not_fit_their_request_are_refused(door, fields, words):
     assert words in refusal(door, body_of("<image>", image_data=GOOD) | fields)
 
 
-def test_marks_that_are_typed_beside_media_stay_text(door):
+def test_media_tags_that_are_typed_beside_media_stay_text(door):
     tokenizer, image, video = (
         door.service.tokenizer,
         part("image_url", GOOD),

@@ -27,7 +27,7 @@ from tests.support.cluster import eventually
 GOOD = bare(fresh_image(seed=1))
 
 
-def test_a_decoder_that_dies_or_runs_out_of_time_fails_only_its_own_request(seeing, monkeypatch):
+def test_a_worker_that_dies_or_runs_out_of_time_fails_only_its_own_request(seeing, monkeypatch):
     stuck = "import signal, time; from kvrelay.router.media import worker as w; w.JOB_SECONDS = 1; real = w.decode\n"
     stuck += "w.decode = lambda job: time.sleep(99) if job.salt else real(job); w.serve(w._answer)"
     monkeypatch.setattr(decoders, "_WORKER_COMMAND", [sys.executable, "-c", stuck])

@@ -32,7 +32,7 @@ def ask_each(client, seeing, tuned):
 
 
 @pytest.mark.long
-def test_each_comes_back_from_host_memory_and_from_the_disk(seeing, tuned, tmp_path):
+def test_an_image_or_adapters_pages_come_back_from_host_memory_and_from_the_disk(seeing, tuned, tmp_path):
     flags = {"lora": f"tuned={tuned.folder}", "disk_cache": tmp_path, "host_cache_tokens": 1024}
     with cluster(seeing.folder, kv_tokens=160, reserved_decode_tokens=0, **flags) as client:
         assert [ask_each(client, seeing, tuned) for _ in range(2)] == [[0] * 3, [128] * 3]
@@ -47,7 +47,7 @@ def test_each_comes_back_from_host_memory_and_from_the_disk(seeing, tuned, tmp_p
 
 @pytest.mark.long
 @pytest.mark.parametrize("transfer", ["mooncake", "nixl"])
-def test_each_is_handed_off_by_a_library(seeing, tuned, transfer):
+def test_an_image_or_adapters_pages_cross_each_backend(seeing, tuned, transfer):
     with private_network(), cluster(seeing.folder, lora=f"tuned={tuned.folder}", transfer=transfer) as client:
         assert ask_each(client, seeing, tuned) == [0] * 3
         assert client.total("kv_bytes_received")

@@ -167,7 +167,7 @@ def test_a_continued_message_and_its_reply_fit_the_grammar_together(world):
     assert (status, "continue_final_message" in refusal["error"]["message"]) == (400, True)
 
 
-def test_guesses_are_reported(world):
+def test_speculative_decoding_stats_are_reported(world):
     client = world.clusters["guessing"]
     meta = client.generate(models.fresh_prompt(20), 60)["meta_info"]
     assert 0 < meta["spec_accept_token_num"] < meta["spec_draft_token_num"] <= 3 * meta["spec_verify_ct"]

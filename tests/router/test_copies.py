@@ -27,7 +27,7 @@ def test_sessions_are_spread_and_stay_where_they_are_when_nodes_join():
     simulate(scenario)
 
 
-def test_an_idle_session_is_copied_again_each_time_that_a_holder_goes():
+def test_an_idle_session_is_replicated_again_each_time_that_a_holder_goes():
     async def scenario(cluster):
         (router,) = cluster.routers
         name = await router.open(None)
@@ -161,7 +161,7 @@ def test_a_late_turn_costs_what_an_early_one_does(shape, nodes, turns, monkeypat
     simulate(scenario, nodes, routers=3)
 
 
-def test_a_session_with_one_copy_is_not_sent_again_and_again_to_a_full_node():
+def test_a_session_with_one_replica_is_not_sent_again_and_again_to_a_full_node():
     async def scenario(cluster):
         (router,) = cluster.routers
         cluster.nodes[0].desk._shelf._bytes = shelf.MAX_BYTES

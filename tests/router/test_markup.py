@@ -55,7 +55,7 @@ def cuts(text, rng):
         (MISTRAL, f'[TOOL_CALLS][{F[:-1]}, "id": "abcdefghi"}}]\n\nok', "ok", BOTH[:1]),
     ],
 )
-def test_calls_are_the_same_by_character_by_piece_and_whole(form, reply, text, calls):
+def test_calls_are_the_same_by_character_by_chunk_and_whole(form, reply, text, calls):
     assert [parse(form, pieces) for pieces in cuts(reply, random.Random(0))] == [(text, calls)] * 3
 
 
@@ -103,6 +103,6 @@ def test_reasoning_is_the_same_however_it_is_cut(start, reply, expected, streams
     assert [separate(start, pieces, streams=streams) for pieces in cuts(reply, random.Random(0))] == [expected] * 3
 
 
-def test_the_format_is_told_by_the_template():
+def test_the_format_is_detected_from_the_template():
     templates = ["<tool_call>", "<|start_header_id|>ipython", "[TOOL_CALLS]", "<tool_call><function=", "tools"]
     assert list(map(format_of, templates)) == [QWEN, LLAMA, MISTRAL, None, None]

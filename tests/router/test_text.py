@@ -45,7 +45,7 @@ def test_a_character_is_held_until_it_is_whole(byte_level):
 
 
 @pytest.mark.parametrize("seed", range(100))
-def test_the_pieces_of_any_tokens_add_up_to_their_text(byte_level, seed):
+def test_the_deltas_of_any_tokens_add_up_to_their_text(byte_level, seed):
     draw = random.Random(seed)
     broken_bytes = byte_level.encode("🙂語").ids
     ids = draw.choices(range(420), k=30) + draw.choices(broken_bytes, k=100) + draw.choices(range(420), k=seed % 3)
@@ -75,7 +75,7 @@ def test_the_first_space_is_kept_after_a_prompt_that_ends_in_a_broken_character(
 
 
 @pytest.mark.parametrize("kind", ["byte_level", "sentencepiece", "metaspace"])
-def test_the_table_of_pieces_spares_the_decoder_and_changes_nothing(request, kind):
+def test_the_table_of_token_texts_spares_the_decoder_and_changes_nothing(request, kind):
     tokenizer, draw, windows = request.getfixturevalue(kind), random.Random(0), []
     size = tokenizer.get_vocab_size()
     for _ in range(100):

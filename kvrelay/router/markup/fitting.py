@@ -3,15 +3,17 @@
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from itertools import pairwise
+from typing import Any
 
 from kvrelay.protocol.errors import RequestError
 from kvrelay.router.grammars import lark
 from kvrelay.router.markup import repairs, telling
 from kvrelay.router.markup.formats import CallFormat
-from kvrelay.router.markup.probes import Json, Probe, shape_of
+from kvrelay.router.markup.probes import Probe, shape_of
 from kvrelay.router.text.chat import Chat, Template
 
-Rewrite = Callable[[list[Json]], list[Json]]  # of a chat's messages
+_Json = dict[str, Any]
+Rewrite = Callable[[list[_Json]], list[_Json]]  # of a chat's messages
 
 _MAX_SHAPES = 2**14  # chat shapes that are remembered as rendering completely
 

@@ -4,26 +4,29 @@ import json
 import os
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from kvrelay.router.markup import reasoning, repairs, telling
 from kvrelay.router.markup.calls import CallParser
 from kvrelay.router.markup.fitting import ChatFitter, Rewrite
 from kvrelay.router.markup.formats import FORMATS, QWEN, CallFormat, format_of
-from kvrelay.router.markup.probes import Json, parameters_with
+from kvrelay.router.markup.probes import parameters_with
 from kvrelay.router.markup.thinking import ThinkingSwitches
 from kvrelay.router.text.chat import CLOSER, OPENER, Chat, Template
 from kvrelay.router.text.tokenizer import Tokenizer
 from kvrelay.settings import RouterSettings
 
+_Json = dict[str, Any]
+
 _THINK_TAGS = (OPENER, CLOSER)
 
 _NAME, _VALUE = "probed_function", "probed_value"
-_USER: Json = {"role": "user", "content": "a"}
+_USER: _Json = {"role": "user", "content": "a"}
 _TOOL = {"type": "function", "function": {"name": _NAME, "description": "a", "parameters": parameters_with("a")}}
 _CALL = {"id": "a" * 9, "type": "function", "function": {"name": _NAME, "arguments": {"a": _VALUE}}}
 _BARE_CALL = _CALL | {"function": {"name": _NAME, "arguments": {}}}
-_CALLING: Json = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
-_RESULT: Json = {"role": "tool", "content": "a", "tool_call_id": "a" * 9, "name": _NAME}
+_CALLING: _Json = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
+_RESULT: _Json = {"role": "tool", "content": "a", "tool_call_id": "a" * 9, "name": _NAME}
 _PLAIN, _WITH_TOOL = Chat([_USER]), Chat([_USER], [_TOOL])
 _WITH_SYSTEM = Chat([_USER | {"role": "system"}, _USER], [_TOOL])
 _WITH_CALL = Chat([_USER, _CALLING, _RESULT], [_TOOL])
@@ -85,7 +88,7 @@ def _detect_call_format(template: Template, with_call: Chat, renders_tools: bool
 
 def _has_reasoning_tags(template: Template, thinking: ThinkingSwitches, is_opaque: bool) -> bool:
     """Whether the template writes the tags, or looks for them in an earlier reply."""
-    reply: Json = {"role": "assistant", "content": "a"}
+    reply: _Json = {"role": "assistant", "content": "a"}
     reasoned = reply | dict.fromkeys(repairs.REASONING_KEYS, "a")
     chats = [Chat([_USER, reasoned], opens_reply=False), Chat([_USER, _CALLING | reasoned, _RESULT], [_TOOL])]
     prompts = [template.source] if is_opaque else [*thinking.prompts, *map(template.try_render, chats)]
@@ -111,7 +114,7 @@ def _required_rewrites(template: Template, call_format: CallFormat | None) -> li
     return rewrites
 
 
-def _drops_value(template: Template, messages: list[Json]) -> bool:
+def _drops_value(template: Template, messages: list[_Json]) -> bool:
     prompt = template.try_render(Chat(messages, [_TOOL])) or template.try_render(Chat(messages))
     return bool(prompt) and _VALUE not in prompt
 

@@ -9,7 +9,7 @@ import msgspec
 
 from kvrelay.router.text.chat import Chat
 
-Json = dict[str, Any]
+_Json = dict[str, Any]
 
 _PROBE_PREFIX = "7391"
 _PROBE_NUMBERS = re.compile(rf"{_PROBE_PREFIX}\d{{6}}")
@@ -36,7 +36,7 @@ class Probe:
         self._parts[number] = part
         return number
 
-    def _message(self, message: Json) -> Json:
+    def _message(self, message: _Json) -> _Json:
         probe = {key: "a" if isinstance(value, str) and value else value for key, value in message.items()}
         probe |= {key: message[key] for key in ("role", "name", "tool_call_id") if key in message}
         if "tool_calls" in message:
@@ -45,13 +45,13 @@ class Probe:
             probe["content"] = self._number(f"a {message['role']} message in `messages`")
         return probe
 
-    def _call(self, call: Json) -> Json:
+    def _call(self, call: _Json) -> _Json:
         part, arguments = "the `tool_calls` in `messages`", call["function"]["arguments"]
         if arguments:
             arguments = self._number(part) if isinstance(arguments, str) else {"a": self._number(part)}
         return call | {"function": {"name": self._number(part), "arguments": arguments}}
 
-    def _tool(self, tool: Json) -> Json:
+    def _tool(self, tool: _Json) -> _Json:
         function = tool["function"] | {"name": self._number("`tools`")}
         if function.get("description"):
             function["description"] = self._number("`tools`")
@@ -65,11 +65,11 @@ def shape_of(chat: Chat) -> bytes:
     """A digest that two chats share if a template renders the same parts of both."""
     numbers: dict[str | None, int] = {}  # for the ids of calls, of which only equality matters
 
-    def of_call(call: Json) -> tuple[int, bool, bool]:
+    def of_call(call: _Json) -> tuple[int, bool, bool]:
         arguments = call["function"]["arguments"]
         return numbers.setdefault(call.get("id"), len(numbers)), isinstance(arguments, str), bool(arguments)
 
-    def of_message(message: Json) -> tuple[object, ...]:
+    def of_message(message: _Json) -> tuple[object, ...]:
         calls, answers = [*map(of_call, message.get("tool_calls", ()))], numbers.get(message.get("tool_call_id"))
         return message["role"], [*message], bool(message["content"].strip()), calls, answers
 
@@ -77,6 +77,6 @@ def shape_of(chat: Chat) -> bytes:
     return hashlib.sha256(msgspec.json.encode(shape)).digest()
 
 
-def parameters_with(name: str) -> Json:
+def parameters_with(name: str) -> _Json:
     """A JSON schema for a function with one required string parameter."""
     return {"type": "object", "properties": {name: {"type": "string", "description": "a"}}, "required": [name]}

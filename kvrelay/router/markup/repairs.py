@@ -7,14 +7,14 @@ from typing import Any
 
 from kvrelay.router.markup.formats import short_id
 
-Json = dict[str, Any]
+_Json = dict[str, Any]
 
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # under which templates read a message's reasoning
 
 _NO_PARAMETERS = {"type": "object", "properties": {}, "required": []}
 
 
-def with_short_ids(messages: list[Json]) -> list[Json]:
+def with_short_ids(messages: list[_Json]) -> list[_Json]:
     """Gives each call and result an id of nine characters, and each result the name of its function.
 
     A result without an id belongs to the first call that is still unanswered.
@@ -37,13 +37,13 @@ def with_short_ids(messages: list[Json]) -> list[Json]:
     return repaired
 
 
-def with_object_arguments(messages: list[Json]) -> list[Json]:
+def with_object_arguments(messages: list[_Json]) -> list[_Json]:
     """Wraps arguments that are not a JSON object, such as those of a truncated call, in one."""
     return with_arguments(messages, lambda given: {"arguments": given} if isinstance(given, str) else given)
 
 
-def with_arguments(messages: list[Json], convert: Callable[[Any], Any]) -> list[Json]:
-    def converted(call: Json) -> Json:
+def with_arguments(messages: list[_Json], convert: Callable[[Any], Any]) -> list[_Json]:
+    def converted(call: _Json) -> _Json:
         return call | {"function": call["function"] | {"arguments": convert(call["function"]["arguments"])}}
 
     return [
@@ -52,11 +52,11 @@ def with_arguments(messages: list[Json], convert: Callable[[Any], Any]) -> list[
     ]
 
 
-def with_reasoning_as(messages: list[Json], key: str) -> list[Json]:
+def with_reasoning_as(messages: list[_Json], key: str) -> list[_Json]:
     return [each | {key: each["reasoning_content"]} if "reasoning_content" in each else each for each in messages]
 
 
-def with_speakers_named(messages: list[Json]) -> list[Json]:
+def with_speakers_named(messages: list[_Json]) -> list[_Json]:
     """Prefixes each message with its `name`, where a role's messages have several names.
 
     Assistant messages are left alone, as the model would then start its replies with a name.
@@ -73,24 +73,24 @@ def with_speakers_named(messages: list[Json]) -> list[Json]:
     ]
 
 
-def without_reasoning(messages: list[Json]) -> list[Json]:
+def without_reasoning(messages: list[_Json]) -> list[_Json]:
     return [{key: value for key, value in message.items() if key not in REASONING_KEYS} for message in messages]
 
 
-def without_empty_messages(messages: list[Json]) -> list[Json]:
+def without_empty_messages(messages: list[_Json]) -> list[_Json]:
     """Gives an empty message a space. A reply is empty if it ends at once, or within its reasoning."""
     return [each if each["content"] or "tool_calls" in each else each | {"content": " "} for each in messages]
 
 
-def with_one_system_message(messages: list[Json]) -> list[Json]:
+def with_one_system_message(messages: list[_Json]) -> list[_Json]:
     """Joins the leading system messages, and turns later ones into user messages."""
     first = [*takewhile(lambda message: message["role"] == "system", messages)]
     return ([_join_messages(first)] if first else []) + without_system_role(messages[len(first) :])
 
 
-def without_system_role(messages: list[Json]) -> list[Json]:
+def without_system_role(messages: list[_Json]) -> list[_Json]:
     """Turns each system message into a user message, joined with the user messages beside it."""
-    repaired: list[Json] = []
+    repaired: list[_Json] = []
     for is_instruction, group in groupby(messages, lambda message: message["role"] in ("system", "user")):
         run = [*group]
         has_system = is_instruction and any(message["role"] == "system" for message in run)
@@ -98,9 +98,9 @@ def without_system_role(messages: list[Json]) -> list[Json]:
     return repaired
 
 
-def with_alternating_roles(messages: list[Json]) -> list[Json]:
+def with_alternating_roles(messages: list[_Json]) -> list[_Json]:
     """Makes user and assistant alternate, the user first. Tool calls and their results do not count as a turn."""
-    repaired, speaker = list[Json](), None
+    repaired, speaker = list[_Json](), None
     for (role, is_call), group in groupby(messages, lambda message: (message["role"], "tool_calls" in message)):
         if role == "assistant" and speaker is None:
             repaired.append({"role": (speaker := "user"), "content": ""})
@@ -114,12 +114,12 @@ def with_alternating_roles(messages: list[Json]) -> list[Json]:
     return repaired
 
 
-def with_optional_fields(tools: list[Json]) -> list[Json]:
+def with_optional_fields(tools: list[_Json]) -> list[_Json]:
     """Gives each function an empty description and empty parameters, if it lacks them."""
     functions = ({"description": "", "parameters": {}} | tool["function"] for tool in tools)
     completed = (function | {"parameters": _NO_PARAMETERS | function["parameters"]} for function in functions)
     return [{"type": "function", "function": {"name": function["name"]} | function} for function in completed]
 
 
-def _join_messages(messages: list[Json]) -> Json:
+def _join_messages(messages: list[_Json]) -> _Json:
     return messages[-1] | {"content": "\n\n".join(filter(None, (message["content"] for message in messages)))}

@@ -6,10 +6,10 @@ from typing import Any
 
 from kvrelay.router.markup.formats import CallFormat
 
-Json = dict[str, Any]
+_Json = dict[str, Any]
 
 
-def with_tools_told(messages: list[Json], tools: list[Json] | None, call_format: CallFormat) -> list[Json]:
+def with_tools_told(messages: list[_Json], tools: list[_Json] | None, call_format: CallFormat) -> list[_Json]:
     """Describes the tools and the call format in the system message."""
     if not tools:
         return messages
@@ -23,9 +23,9 @@ def with_tools_told(messages: list[Json], tools: list[Json] | None, call_format:
     return [{"role": "system", "content": instructions}, *messages]
 
 
-def with_calls_told(messages: list[Json], call_format: CallFormat) -> list[Json]:
+def with_calls_told(messages: list[_Json], call_format: CallFormat) -> list[_Json]:
     """Writes tool calls into the assistant's text, and each turn's results into one user message."""
-    rewritten: list[Json] = []
+    rewritten: list[_Json] = []
     for are_results, run in groupby(messages, lambda message: message["role"] == "tool"):
         if are_results:
             results = (f"<tool_response>\n{message['content']}\n</tool_response>" for message in run)
@@ -35,14 +35,14 @@ def with_calls_told(messages: list[Json], call_format: CallFormat) -> list[Json]
     return rewritten
 
 
-def with_calls_after_text(messages: list[Json], call_format: CallFormat) -> list[Json]:
+def with_calls_after_text(messages: list[_Json], call_format: CallFormat) -> list[_Json]:
     """Turns a message with both text and calls into the text that the model would have written for both."""
     return [_inline_calls(message, call_format) if message["content"].strip() else message for message in messages]
 
 
-def with_calls_apart(messages: list[Json]) -> list[Json]:
+def with_calls_apart(messages: list[_Json]) -> list[_Json]:
     """Gives each call a message of its own. A result follows the call with its id, or else the one at its index."""
-    turns: list[list[Json]] = []  # a message, and the tool results after it
+    turns: list[list[_Json]] = []  # a message, and the tool results after it
     for message in messages:
         if message["role"] == "tool" and turns:
             turns[-1].append(message)
@@ -51,7 +51,7 @@ def with_calls_apart(messages: list[Json]) -> list[Json]:
     return [message for first, *results in turns for message in _split_calls(first, results)]
 
 
-def _split_calls(message: Json, results: list[Json]) -> list[Json]:
+def _split_calls(message: _Json, results: list[_Json]) -> list[_Json]:
     if len(calls := message.get("tool_calls", [])) < 2:
         return [message, *results]
     rest = {"role": "assistant", "content": ""}
@@ -62,7 +62,7 @@ def _split_calls(message: Json, results: list[Json]) -> list[Json]:
     return [each for turn in turns for each in turn]
 
 
-def _inline_calls(message: Json, call_format: CallFormat) -> Json:
+def _inline_calls(message: _Json, call_format: CallFormat) -> _Json:
     if "tool_calls" not in message:
         return message
     functions = (call["function"] for call in message["tool_calls"])
@@ -73,7 +73,7 @@ def _inline_calls(message: Json, call_format: CallFormat) -> Json:
     return rest | {"content": "\n".join(filter(None, [message["content"], calls]))}
 
 
-def as_json_text(arguments: str | Json) -> str:
+def as_json_text(arguments: str | _Json) -> str:
     return arguments if isinstance(arguments, str) else _dumps(arguments)
 
 

@@ -19,8 +19,10 @@ _LONGEST_EDGE = 4096  # as in `transformers`, whatever the files say
 
 
 class TileRecipe(Struct, frozen=True, kw_only=True, tag=True):
+    """The settings of an Idefics3 or SmolVLM processor, for images and video."""
+
     encoder: TileEncoder
-    longest_edge: Size  # that an image is first given
+    longest_edge: Size  # to which an image is resized before it is split
     do_image_splitting: bool = True
     resample: Annotated[int, Meta(ge=0, le=5)] = 1  # as Pillow numbers its filters
     rescale_factor: float = 1 / 255
@@ -31,6 +33,8 @@ class TileRecipe(Struct, frozen=True, kw_only=True, tag=True):
 
 
 class SoundRecipe(Struct, frozen=True, kw_only=True, tag=True):
+    """The settings of a Whisper feature extractor."""
+
     encoder: SoundEncoder
     sampling_rate: Size = 16_000
     hop_length: Size = 160  # samples from one frame to the next
@@ -45,16 +49,24 @@ Recipe = TileRecipe | SoundRecipe
 
 
 def read_recipe(folder: Path, encoder: MediaEncoder) -> Recipe:
-    """Without such files, as beside random weights, it has the defaults."""
+    """Reads and validates the settings of the model's processor. Missing files, as with random weights, mean defaults.
+
+    `AutoProcessor` cannot do this: SmolVLM's imports torch, and a router must start without the `media` extra. So the
+    router sends these settings to the workers, which build the image processor from them.
+    """
     try:
-        return _for_tiles(folder, encoder) if isinstance(encoder, TileEncoder) else _for_sounds(folder, encoder)
+        return (
+            _read_image_config(folder, encoder)
+            if isinstance(encoder, TileEncoder)
+            else _read_audio_config(folder, encoder)
+        )
     except (ValueError, TypeError, KeyError) as error:
         raise StartupError(f"the processor in {folder} is not supported: {error}") from error
 
 
-def _for_tiles(folder: Path, encoder: TileEncoder) -> TileRecipe:
-    saved = _saved(folder, "image_processor", "preprocessor_config.json")
-    video = saved | _saved(folder, "video_processor", "video_preprocessor_config.json")
+def _read_image_config(folder: Path, encoder: TileEncoder) -> TileRecipe:
+    saved = _read_settings(folder, "image_processor", "preprocessor_config.json")
+    video = saved | _read_settings(folder, "video_processor", "video_preprocessor_config.json")
     tile = {"longest_edge": encoder.image_size}
     require(saved, do_resize=True, do_rescale=True, do_normalize=True, max_image_size=tile)
     edge = saved["size"]["longest_edge"] if "size" in saved else 4 * encoder.image_size
@@ -65,14 +77,14 @@ def _for_tiles(folder: Path, encoder: TileEncoder) -> TileRecipe:
     return msgspec.convert(saved | sampling | settled, TileRecipe)
 
 
-def _for_sounds(folder: Path, encoder: SoundEncoder) -> SoundRecipe:
-    saved = _saved(folder, "feature_extractor", "preprocessor_config.json")
+def _read_audio_config(folder: Path, encoder: SoundEncoder) -> SoundRecipe:
+    saved = _read_settings(folder, "feature_extractor", "preprocessor_config.json")
     require(saved, feature_size=encoder.num_mel_bins, dither=0, padding_value=0)
     return msgspec.convert(saved | {"encoder": msgspec.to_builtins(encoder)}, SoundRecipe)
 
 
-def _saved(folder: Path, part: str, own_file: str) -> Fields:
-    """Each part of a processor once had a file of its own."""
+def _read_settings(folder: Path, part: str, own_file: str) -> Fields:
+    """The saved settings of one part of a processor: from `processor_config.json`, or from the part's older file."""
     paths = folder / "processor_config.json", folder / own_file
     whole, own = (read_json(path, Fields) if path.exists() else {} for path in paths)
     return present(dict(whole.get(part) or own))

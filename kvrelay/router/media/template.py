@@ -12,7 +12,7 @@ from kvrelay.router.media.parts import SIGNS, sign_of
 from kvrelay.router.media.wording import MARKS
 from kvrelay.router.text.chat import Template
 
-Json = dict[str, Any]
+_Json = dict[str, Any]
 
 # How a media item is written if the template does not render it.
 _MEDIA_AS_TEXT = MARKS | {"audio": f"<|audio_bos|>{MARKS['audio']}<|audio_eos|>\n"}
@@ -39,10 +39,10 @@ class MediaTemplate(Template):
         super().__init__(pretrained, custom)
         self._takes_parts = self.shows(sign_of(self._modality), MARKS[self._modality])
 
-    def _format_messages(self, messages: list[Json]) -> list[Json]:
+    def _format_messages(self, messages: list[_Json]) -> list[_Json]:
         return [message | {"content": self._content(message["content"])} for message in messages]
 
-    def _content(self, text: str) -> str | list[Json]:
+    def _content(self, text: str) -> str | list[_Json]:
         texts_and_modalities = SIGNS.split(text)
         if self._takes_strings and (not self._takes_parts or len(texts_and_modalities) == 1):
             return SIGNS.sub(lambda sentinel: _MEDIA_AS_TEXT[sentinel[1]], text)
@@ -53,7 +53,7 @@ class MediaTemplate(Template):
         ]
         return parts or [_text_part("")]
 
-    def _media_part(self, modality: str) -> Json:
+    def _media_part(self, modality: str) -> _Json:
         return (
             {"type": modality, modality: ""}
             if modality == self._modality and self._takes_parts
@@ -61,5 +61,5 @@ class MediaTemplate(Template):
         )
 
 
-def _text_part(text: str) -> Json:
+def _text_part(text: str) -> _Json:
     return {"type": "text", "text": text}

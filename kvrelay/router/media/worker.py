@@ -2,6 +2,7 @@
 
 import base64
 import signal
+import sys
 from hashlib import sha256
 
 import msgspec
@@ -102,5 +103,7 @@ def _answer(message: bytes) -> bytes:
 
 
 if __name__ == "__main__":
+    # `transformers` imports torch if it can, which would cost each worker 5 seconds and 300 MiB.
+    sys.modules["torch"] = None  # type: ignore[assignment]
     confine(MEMORY_GIB)
     serve(_answer)

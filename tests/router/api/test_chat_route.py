@@ -104,7 +104,7 @@ def test_reasoning_is_separated_as_asked(stage):
         assert [delta["reasoning_content"] for delta in deltas if "reasoning_content" in delta] == pieces
 
 
-def test_a_template_without_tools_is_told_of_them_in_plain_messages(stage, chat_tokenizer):
+def test_a_template_without_tools_gets_them_in_plain_messages(stage, chat_tokenizer):
     actor = stage(chat_tokenizer)
     call = {"id": "a", "type": "function", "function": {"name": "weather", "arguments": '{"city": "Oslo"}'}}
     history = [*HELLO, {"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "cold"}]
@@ -150,7 +150,7 @@ def test_several_calls_can_be_sent_back_to_a_template_that_takes_one_at_a_time(s
     assert actor.prompt([*HELLO, called("g", "f"), *unnamed]) == "hi;so(g);G;(f);F;"
 
 
-def test_a_template_with_no_tools_and_no_system_message_is_still_told_of_calls(stage_with):
+def test_a_template_with_no_tools_and_no_system_message_still_gets_the_calls(stage_with):
     actor = stage_with(
         "{% for m in messages %}{{ raise_exception('no') if m.role == 'system' }}"
         "{{ m.tool_calls if m.content is none else m.content }};{% endfor %}"

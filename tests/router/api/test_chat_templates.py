@@ -198,7 +198,7 @@ def test_a_variable_counts_only_if_it_changes_the_prompt(actor_with):
     assert actor.prompt(enable_thinking=False) == "user:hi;False,none,"
 
 
-def test_a_grammar_is_given_the_begun_answer_as_the_prompt_ends_in_it(actor_with):
+def test_a_grammar_is_given_the_prefilled_answer_as_the_prompt_ends_in_it(actor_with):
     actor = actor_with(template(text="{{ m.content | trim }}", call=OPENED, end="{{ '<think>' if enable_thinking }}"))
 
     def begun(content, **fields):

@@ -48,7 +48,7 @@ def folder(chat_model, tmp_path):
     return shutil.copytree(chat_model, tmp_path / "model")
 
 
-def test_a_request_that_changes_nothing_has_no_extras(door):
+def test_a_request_that_changes_nothing_has_no_sequence_options(door):
     neutral = {"n": 1, "frequency_penalty": 0, "repetition_penalty": 1, "logit_bias": {}, "custom_params": {}}
     neutral |= {"logprobs": None, "suffix": "", "best_of": 1, "min_tokens": 0, "stop_regex": "", "min_p": 0.1}
     assert submitted(door, neutral).extras is None
@@ -64,7 +64,7 @@ def test_the_last_hidden_state_can_be_asked_for_by_name(door):
     assert submitted(door, {"return_hidden_states": "last"}).extras.wanted.states_from == 0
 
 
-def test_shaping_reaches_the_node(door):
+def test_logits_processor_params_reach_the_node(door):
     body = {"logit_bias": {"7": -100}, "repetition_penalty": 1.5, "frequency_penalty": -2, "presence_penalty": 0.5}
     body |= {"min_tokens": 3, "custom_logit_processor": "mine", "custom_params": {"x": 2.0}, "top_k": 2.0}
     assert submitted(door, body).extras.shaping == Shaping({7: -100}, 1.5, -2, 0.5, "mine", b'{"x":2.0}', 3)
