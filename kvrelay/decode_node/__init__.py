@@ -1,1 +1,1 @@
-"""The decode side of the hand-off. Events and the time go in, actions come out."""
+"""The decode side of the KV hand-off, and the sessions. Pure: events and the time go in, actions come out."""

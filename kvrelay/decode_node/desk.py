@@ -10,74 +10,78 @@ from kvrelay.protocol.errands import Census, Held, LeaseStatus, Recall, Revalida
 from kvrelay.protocol.events import Received, Send
 from kvrelay.protocol.leases import Lease
 
-STAY_SECONDS = 3.0  # for which one `Census.stay` holds
+STAY_SECONDS = 3.0  # for which one `ListReplicas.stay` holds
 _REMEMBERED_INCARNATIONS = 8
 
 
 class Desk:
+    """Answers the RPCs of routers. It outlives a node's incarnations, and so do the sessions."""
+
     def __init__(self, lease: Callable[[], Lease] = Lease) -> None:
         """`lease` gives the node's current lease. By default the node is always in the directory."""
-        self._shelf, self._lease = Shelf(), lease
+        self._store, self._lease = Shelf(), lease
         self._incarnations = deque[str](maxlen=_REMEMBERED_INCARNATIONS)
         self._stay_until = 0.0
 
     def is_needed(self, now: float) -> bool:
         """Whether a node that drains should wait, as a router has yet to copy its sessions to other nodes."""
-        return now < self._stay_until and len(self._shelf) > 0
+        return now < self._stay_until and len(self._store) > 0
 
     def serve(self, event: Received, routers: Iterable[str], now: float) -> list[Send]:
-        """`routers` has the router of each sequence on this node."""
+        """Returns the messages to send. `routers` are those to which an abort is forwarded."""
         self._follow_lease(now)
         match event.message:
-            case Recall() as recall:
-                return [Send(router, recall) for router in dict.fromkeys(routers) if router != event.sender]
-            case Share() as share:
-                return [Send(event.sender, self._share(share, now))]
-            case Census() as census:
-                return [Send(event.sender, self._census(census, now))]
+            case Recall() as abort:
+                return [Send(router, abort) for router in dict.fromkeys(routers) if router != event.sender]
+            case Share() as sync:
+                return [Send(event.sender, self._sync(sync, now))]
+            case Census() as listing:
+                return [Send(event.sender, self._list_replicas(listing, now))]
             case Revalidate(clock, evidence):
-                self._shelf.revalidate(clock, evidence, now)
+                self._store.revalidate(clock, evidence, now)
         return []
 
     def advance(self, now: float) -> None:
         self._follow_lease(now)
-        self._shelf.sweep(now)
+        self._store.sweep(now)
 
     def _follow_lease(self, now: float) -> None:
         lease = self._lease()
-        if lease.incarnation != self._shelf.lease.incarnation:
+        if lease.incarnation != self._store.lease.incarnation:
             self._incarnations.append(lease.incarnation)
-        self._shelf.follow(lease, now)
+        self._store.follow(lease, now)
 
-    def _share(self, share: Share, now: float) -> Shared:
-        shelf, name = self._shelf, share.id
-        if share.is_use:
-            shelf.renew(name, now)
-        merge = shelf.put(share, share.session, now) if share.session else None
-        copy, summary = shelf.get(name, now), shelf.summaries([name], now).get(name)
+    def _sync(self, sync: Share, now: float) -> Shared:
+        store, name = self._store, sync.id
+        if sync.is_use:
+            store.renew(name, now)
+        merge = store.put(sync, sync.session, now) if sync.session else None
+        replica, summary = store.get(name, now), store.summaries([name], now).get(name)
         return Shared(
-            share.call,
-            session=copy.tree.session() if copy and not share.query else None,
+            sync.call,
+            session=replica.tree.session() if replica and not sync.query else None,
             seconds=summary.seconds if summary else 0.0,
-            is_full=merge is Merge.FULL or (copy is not None and copy.is_behind),
+            is_full=merge is Merge.FULL or (replica is not None and replica.is_behind),
             summary=summary,
-            excerpt=copy.tree.excerpt(share.query) if copy and share.query else None,
+            excerpt=replica.tree.excerpt(sync.query) if replica and sync.query else None,
             is_merged=merge is Merge.DONE,
-            room=shelf.room(name),
+            room=store.room(name),
             clock=now,
         )
 
-    def _census(self, census: Census, now: float) -> Held:
-        shelf = self._shelf
-        if census.survivor is not None:
-            shelf.tombstones.add(census.ids, census.survivor, now, census.as_of)
-        if census.stay is not None:
-            self._stay_until = now + STAY_SECONDS if census.stay else 0.0
-        summaries = shelf.summaries(census.ids, now)
-        leased_seconds = max(0.0, now - shelf.lease.since) if now < shelf.lease.until else None
-        status = LeaseStatus(now, leased_seconds, shelf.greatest_doubt(now), list(self._incarnations))
-        held = Held(census.call, {name: each.opened for name, each in summaries.items()}, [*summaries.values()], status)
-        if census.tombstone_seconds is None:
-            return held
-        survivors, seconds = shelf.tombstones.recent(census.ids or [], census.tombstone_seconds, now)
-        return replace(held, survivors=survivors, tombstone_seconds=seconds)
+    def _list_replicas(self, listing: Census, now: float) -> Held:
+        store = self._store
+        if listing.survivor is not None:
+            store.tombstones.add(listing.ids, listing.survivor, now, listing.as_of)
+        if listing.stay is not None:
+            self._stay_until = now + STAY_SECONDS if listing.stay else 0.0
+        summaries = store.summaries(listing.ids, now)
+        leased_seconds = max(0.0, now - store.lease.since) if now < store.lease.until else None
+        status = LeaseStatus(now, leased_seconds, store.greatest_doubt(now), list(self._incarnations))
+        reply = Held(
+            listing.call, {name: each.opened for name, each in summaries.items()}, [*summaries.values()], status
+        )
+        if listing.tombstone_seconds is None:
+            return reply
+        survivors, seconds = store.tombstones.recent(listing.ids or [], listing.tombstone_seconds, now)
+        return replace(reply, survivors=survivors, tombstone_seconds=seconds)

@@ -24,6 +24,8 @@ CANCEL_INTERVAL = 1.0  # seconds; a cancel is repeated, in case it or its answer
 
 @dataclass(slots=True)
 class Handoff:
+    """One room that a prefill node, the *writer*, writes into."""
+
     sequence: Sequence
     writer: str
     slot: int
@@ -39,7 +41,10 @@ class Handoff:
 
 
 class Handoffs:
-    """Each hand-off pins its sequence's pages until the writer has said, or shown by exiting, that it has stopped."""
+    """The KV transfers into a decode node, each from preallocation until its writer has stopped.
+
+    A hand-off pins its sequence's pages until the writer has said, or shown by exiting, that it has stopped.
+    """
 
     def __init__(
         self, scheduler: Scheduler, slots: SlotTable, record: NodeRecord, policy: Policy, outbox: list[Action]
@@ -60,7 +65,7 @@ class Handoffs:
         return [handoff.sequence for handoff in self._rooms.values()]
 
     def expect_link_test(self, writer: NodeRecord) -> None:
-        """The writer's hand-offs carry a test pattern until one has passed. A writer that has none is not asked."""
+        """Asks for a test pattern with this writer's hand-offs until one has passed, if the writer has patterns."""
         if any(store.patterns for store in writer.ranks[0].stores):
             self.untested.add(writer.incarnation)
 
@@ -69,14 +74,17 @@ class Handoffs:
         return [handoff.sequence.holding for handoff in old if handoff.sequence.holding]
 
     def may_entrust(self, writer: str, sequence: Sequence) -> bool:
-        """What a writer has is lost for as long as it is frozen, so beyond one room it gets only half the pool."""
+        """Whether a writer may get another room.
+
+        A frozen one ties up its pages, so beyond one it gets half the pool.
+        """
         pool = self._scheduler.pool
         holdings = [h.sequence.holding for h in self._rooms.values() if h.writer == writer and h.sequence.holding]
         sizes = [*(len(holding.pages) for holding in holdings), pool.pages_for(self._scheduler.reservation(sequence))]
         return not holdings or pool.share_taken_by(sizes) <= 1 / 2
 
     def is_stalled(self, writer: str, now: float) -> bool:
-        """It has left a cancel unanswered."""
+        """Whether the writer has left a `Cancel` unanswered."""
         return any(h.writer == writer and now - h.quarantined_at > CANCEL_INTERVAL for h in self._rooms.values())
 
     def open(self, sequence: Sequence, writer: str, now: float) -> bool:
@@ -92,7 +100,8 @@ class Handoffs:
         self._rooms[sequence.room] = Handoff(
             sequence, writer, slot, PageSet(pages, np.array([*tail.values()], np.int32)), tests_link
         )
-        extras = sequence.extras and msgspec.structs.replace(sequence.extras, grammar=None)  # its mask will do
+        # the prefill node needs only the first mask
+        extras = sequence.extras and msgspec.structs.replace(sequence.extras, grammar=None)
         work = sequence.room, list(sequence.tokens), sequence.sampling, first_page, pages.tolist(), slot
         terms = self._checksum, sequence.priority, extras, sequence.siblings, sequence.mask, tail
         job = Prefill(*work, *terms, self._scheduler.duty.digest, sequence.request, tests_link=tests_link)
@@ -128,6 +137,7 @@ class Handoffs:
         handoff.status, handoff.error = (Status.FAILED, error) if error else (Status.SUCCESS, "")
 
     def lose(self, writer: str, reason: str, exited: bool) -> None:
+        """Fails all hand-offs from a writer. Their pages stay in quarantine unless it has exited."""
         for room in self._rooms:
             self.fail(writer, room, reason)
             if exited:
@@ -156,7 +166,7 @@ class Handoffs:
         return settled
 
     def _probe(self, now: float) -> None:
-        """Time in a writer's queue has no limit, so this is what tells a long queue from a cut in the network."""
+        """Probes the awaited writers. A writer's queue has no deadline, so only this tells it from a network cut."""
         awaited = (h.writer for h in self._rooms.values() if h.status == Status.TRANSFERRING and not h.sequence.ended)
         for writer, is_silent in self._silences.poll(now, awaited).items():
             self._outbox.append(Send(writer, Probe()))
@@ -168,6 +178,7 @@ class Handoffs:
         return handoff if handoff and handoff.writer == writer and not handoff.closed else None
 
     def _implausible(self, handoff: Handoff) -> str | None:
+        """Why the metadata that has arrived cannot be right, or None."""
         sequence, slot, firsts = handoff.sequence, self._slots.read(handoff.slot, 0), self._slots.firsts(handoff.slot)
         choices, wanted = 1 + len(sequence.siblings), sequence.extras and sequence.extras.wanted
         row_bytes = wanted.row.itemsize if wanted else 0

@@ -8,11 +8,11 @@ from kvrelay.protocol.events import Send
 from kvrelay.protocol.figures import Guesses
 from kvrelay.protocol.messages import Timing, Update, Updates
 
-_DETAIL_BYTES = 2**22  # in a message, beyond which the next update starts another
+_MAX_AUX_BYTES = 2**22  # in a message, beyond which the next update starts another
 
 
 class News:
-    """One step's: as a rule, one message for each router."""
+    """Collects one step's updates into messages: as a rule, one for each router."""
 
     def __init__(self) -> None:
         self.tokens, self.guesses = 0, Guesses()
@@ -21,7 +21,7 @@ class News:
         self._bytes = Counter[str]()
 
     def add(self, job: Job, handed_off: Timing | None, now: float) -> bool:
-        """Whether there was anything to tell."""
+        """Adds a sequence's new tokens, and returns whether there was anything to send."""
         sequence, timing, details = job.sequence, None, None
         if sequence.error:
             self.refusals.append((sequence, sequence.error, 400 if sequence.is_hopeless else 502))
@@ -35,7 +35,7 @@ class News:
         self.tokens += len(tokens)
         messages = self._messages[sequence.client]
         if sequence.extras and (details := sequence.take_details()):
-            if self._bytes[sequence.client] > _DETAIL_BYTES:
+            if self._bytes[sequence.client] > _MAX_AUX_BYTES:
                 messages.append([])
                 del self._bytes[sequence.client]
             self._bytes[sequence.client] += len(details.prompt) + len(details.states)

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, slots=True)
 class Policy:
+    """A decode node's settings."""
+
     capacity: int  # sequences, running and waiting
     local_prefill_below: int | None  # uncached tokens; None leaves it to the costs that the router has worked out
     checksum: bool

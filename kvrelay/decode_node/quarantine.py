@@ -17,35 +17,44 @@ _PARKING_SECONDS = 1.0
 
 
 class Loss:
+    """The pages and slots that some quarantined allocations tie up."""
+
     def __init__(self, holdings: list[Holding], scheduler: Scheduler) -> None:
         self._scheduler, self._pool = scheduler, scheduler.pool
         self._slots = len(holdings)
         self._pages = len(np.unique(np.concatenate([NO_PAGES, *(holding.pages for holding in holdings)])))
-        self._tail_pages = sum(holding.tail.quota for holding in holdings if holding.tail)
+        self._state_pages = sum(holding.tail.quota for holding in holdings if holding.tail)
 
     def __str__(self) -> str:
         return f"{self._pages} of {self._pool.pages} pages and {self._slots} of {self._pool.slots} slots"
 
     @property
     def share(self) -> float:
-        of_tails = self._tail_pages / self._pool.tails.pages if self._pool.tails else 0
-        return max(self._pages / self._pool.pages, self._slots / self._pool.slots, of_tails)
+        of_state_pool = self._state_pages / self._pool.tails.pages if self._pool.tails else 0
+        return max(self._pages / self._pool.pages, self._slots / self._pool.slots, of_state_pool)
 
     def blocks(self, sequence: Sequence) -> bool:
-        """Whether it would not fit even if all other sequences ended."""
+        """Whether the sequence would not fit even if all other sequences ended."""
         left = self._pool.pages - self._pages if self._slots < self._pool.slots else 0
         pages, tails = self._pool.pages_for(self._scheduler.reservation(sequence)), self._pool.tails
-        return pages > left or bool(tails and tails.reach.quota(pages, is_prompt=True) > tails.pages - self._tail_pages)
+        return pages > left or bool(
+            tails and tails.reach.quota(pages, is_prompt=True) > tails.pages - self._state_pages
+        )
 
 
 class Quarantine:
+    """Watches pages that stay in quarantine: parks or refuses the sequences that need them, and asks for a restart."""
+
     def __init__(self, scheduler: Scheduler, handoffs: Handoffs, queue: Queue, policy: Policy) -> None:
-        self.spent: str | None = None  # why the node should start afresh
+        self.spent: str | None = None
         self._scheduler, self._handoffs, self._queue, self._policy = scheduler, handoffs, queue, policy
         self._next_review = 0.0
 
     def review(self, jobs: dict[int, Job], now: float) -> list[Refusal]:
-        """A sequence that needs those pages waits aside, and is then to be handed back, in case a node is free."""
+        """Returns the sequences to refuse.
+
+        One that is blocked is parked first, then refused, as another node may be free.
+        """
         has_recovered = self.spent and not self._handoffs.quarantined_before(now)
         if now < self._next_review and not has_recovered:
             return []

@@ -11,6 +11,8 @@ from kvrelay.scheduler.sequence import Sequence, queue_order
 
 
 class Queue:
+    """The sequences that hold no memory yet. Each in its turn gets a hand-off, or is prefilled on this node."""
+
     def __init__(self, scheduler: Scheduler, handoffs: Handoffs, local_prefill_below: int | None) -> None:
         self.jobs: list[Job] = []  # by `queue_order`
         self.parked: list[Job] = []  # they wait for a quarantine to end, and hold nobody up
@@ -23,7 +25,7 @@ class Queue:
 
     @property
     def waiting(self) -> list[Sequence]:
-        """These, and those that have left to be computed here but hold nothing either."""
+        """This queue's sequences, and those that wait in the scheduler for a local prefill."""
         return [*self._scheduler.waiting, *self.sequences]
 
     def add(self, job: Job) -> None:
@@ -45,8 +47,10 @@ class Queue:
             self.add(self.parked.pop())
 
     def advance(self, now: float) -> None:
-        """Nothing passes a job that waits for pages. One that waits for its prefill node holds up only that node's, and
-        one that waits for its grammar holds up none.
+        """Starts the jobs that can start.
+
+        A job that waits for pages holds up all behind it. One that waits for its prefill node holds up only that node's
+        jobs, and one that waits for its grammar holds up none.
         """
         scheduler, awaited, started = self._scheduler, set[str | None](), []
         if scheduler.fair_share.is_due(now):
@@ -59,7 +63,7 @@ class Queue:
                 continue
             if writer is None or not self._worth_a_handoff(job):
                 scheduler.enqueue(sequence)
-            elif self._is_of_no_use(writer, job, now):
+            elif self._is_unusable(writer, job, now):
                 scheduler.counters.fallbacks += 1
                 job.prefill = None
                 scheduler.enqueue(sequence)
@@ -82,7 +86,7 @@ class Queue:
             job.judged_at = pool.version
         return True
 
-    def _is_of_no_use(self, writer: str, job: Job, now: float) -> bool:
+    def _is_unusable(self, writer: str, job: Job, now: float) -> bool:
         if writer not in self.peers:
             return now >= job.deadline
         if len(job.sequence.tokens) >= self.peers[writer].max_tokens:

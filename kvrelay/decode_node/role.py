@@ -42,10 +42,10 @@ class DecodeRole:
         self.outbox: list[Action] = []
         self.draining = False
         self.spent: str | None = None
-        self._scheduler, self._duty, self._policy = scheduler, scheduler.duty, policy
+        self._scheduler, self._duty, self._config = scheduler, scheduler.duty, policy
         self._handoffs = Handoffs(scheduler, slots, record, policy, self.outbox)
         self._jobs: dict[int, Job] = {}  # by room
-        self._probed_at: dict[str, float] = {}  # by router: one that is still reading a request must hear of its abort
+        self._probed_at: dict[str, float] = {}  # by router: one that is still reading a request must get its abort
         self._queue = Queue(scheduler, self._handoffs, policy.local_prefill_below)
         self._quarantine = Quarantine(scheduler, self._handoffs, self._queue, policy)
         self._ages, self._desk = count(), desk or Desk()
@@ -125,7 +125,7 @@ class DecodeRole:
     def advance(self, now: float) -> None:
         settled = self._handoffs.poll(now)
         timings = {
-            handoff.sequence: self._time(handoff, now) for handoff in settled if handoff.status == Status.SUCCESS
+            handoff.sequence: self._timing(handoff, now) for handoff in settled if handoff.status == Status.SUCCESS
         }
         self._publish(list(timings), now, timings)
         for handoff in settled:
@@ -161,33 +161,33 @@ class DecodeRole:
             self._hand_back(job.sequence, reason, status)
 
     def _publish(self, advanced: list[Sequence], now: float, handed_off: dict[Sequence, Timing]) -> None:
-        news = News()
+        batcher = News()
         for sequence in advanced:
             job, timing = self._jobs[sequence.room], handed_off.get(sequence)
-            self._tell(job, news, timing, now)
+            self._report(job, batcher, timing, now)
             while sequence.forks:
                 fork = sequence.forks.pop(0)
                 if self._is_in_use(fork.room):  # only a broken router would use it twice
                     self._scheduler.end(fork)
                 else:
                     self._jobs[fork.room] = job.forked(fork)
-                    self._tell(self._jobs[fork.room], news, timing, now)
-        self._scheduler.counters.tokens_generated += news.tokens
-        self._scheduler.counters.guesses.add(news.guesses)
-        self.outbox += news.sends()
-        for refusal in news.refusals:  # after the tokens, with which a router learns of forks
+                    self._report(self._jobs[fork.room], batcher, timing, now)
+        self._scheduler.counters.tokens_generated += batcher.tokens
+        self._scheduler.counters.guesses.add(batcher.guesses)
+        self.outbox += batcher.sends()
+        for refusal in batcher.refusals:  # after the tokens, with which a router learns of forks
             self._hand_back(*refusal)
 
-    def _tell(self, job: Job, news: News, handed_off: Timing | None, now: float) -> None:
-        if news.add(job, handed_off, now):
+    def _report(self, job: Job, batcher: News, handed_off: Timing | None, now: float) -> None:
+        if batcher.add(job, handed_off, now):
             if job.sequence.finish:
                 del self._jobs[job.sequence.room]
-            elif job.reported - job.sequence.prompt_length >= self._policy.move_after:
-                news.refusals.append((job.sequence, "injected fault: move_after", 503))
+            elif job.reported - job.sequence.prompt_length >= self._config.move_after:
+                batcher.refusals.append((job.sequence, "injected fault: move_after", 503))
             elif job.sequence.extras and (order := job.mask_order(now)):
                 self.outbox.append(order)
 
-    def _time(self, handoff: Handoff, now: float) -> Timing:
+    def _timing(self, handoff: Handoff, now: float) -> Timing:
         sequence, closed = handoff.sequence, handoff.closed
         assert closed is not None
         transfer = max(0, now - sequence.reserved_at - closed.queued - closed.computing)
@@ -202,14 +202,14 @@ class DecodeRole:
         has_the_weights = submit.weights in (None, self._duty.weights)
         if self.draining:
             self._refuse(router, room, "the decode node is draining", 503)
-        elif objection := self._duty.objection(has_the_weights, despite="updating" if is_finishing else None):
-            self._refuse(router, room, f"the decode node {objection}", HELD)
+        elif reason := self._duty.objection(has_the_weights, despite="updating" if is_finishing else None):
+            self._refuse(router, room, f"the decode node {reason}", HELD)
         elif not self._scheduler.adapters.serves(submit.extras):
             self._refuse(router, room, "the decode node does not have the adapter", 503)
         elif self._is_in_use(room):
             self._refuse(router, room, f"room {room} is in use", 502)
-        elif objection := self._scheduler.limits.objection(submit.prompt, new_tokens, submit.extras):
-            self._refuse(router, room, objection, 400)
+        elif reason := self._scheduler.limits.objection(submit.prompt, new_tokens, submit.extras):
+            self._refuse(router, room, reason, 400)
         else:
             sequence = Sequence(
                 room,
@@ -233,13 +233,14 @@ class DecodeRole:
                 self._hand_back(max(untouched, key=precedence), "the decode node's queue is full", 429)
 
     def _has_room_for(self, newcomer: Sequence) -> bool:
-        capacity, sequences = self._policy.capacity, (job.sequence for job in self._jobs.values())
+        capacity, sequences = self._config.capacity, (job.sequence for job in self._jobs.values())
         return len(self._jobs) <= capacity or has_room_in_queue(newcomer, sequences, capacity)
 
     def _is_in_use(self, room: int) -> bool:
         return room in self._jobs or room in self._handoffs
 
     def _hand_back(self, sequence: Sequence, reason: str, status: int, by_prefill: bool = False) -> None:
+        """Drops a sequence and refuses it, so that its router can retry it elsewhere."""
         self._drop(sequence.room)
         if self._duty.is_frozen:
             self._duty.interrupted.add(sequence.client)

@@ -1,1 +1,1 @@
-"""Who owns which KV page. No tensors here: a page is a number."""
+"""KV cache management: the page pool, the prefix cache and the host cache. No tensors here: a page is a number."""

@@ -1,4 +1,4 @@
-"""Hands out free pages in as few runs as it can, because every transferred run has a fixed cost."""
+"""The page allocator: best fit over runs of free pages, because every run that is transferred has a fixed cost."""
 
 from bisect import bisect_left, insort
 
@@ -35,6 +35,7 @@ class PageAllocator:
         return np.concatenate(runs)
 
     def in_longest_runs(self, runs: int) -> int:
+        """How many pages the longest `runs` free runs have together."""
         return sum(length for length, _ in self._by_length[-runs:])
 
     def free(self, pages: Pages) -> None:

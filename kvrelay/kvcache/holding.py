@@ -12,15 +12,15 @@ from kvrelay.protocol.keys import Chain
 
 @dataclass(eq=False, slots=True)
 class Holding:
-    """All that one sequence holds."""
+    """All the memory that one sequence holds: KV pages, a locked prefix, state pages and a metadata slot."""
 
     pages: Pages  # in token order; replaced and never changed in place, as steps in flight refer to it
     prefix: Branch  # the cached pages that it has locked
     duplicates: Pages  # its own pages before the prefix's end, where another sequence cached the same tokens first
     slot: int
-    found: int  # pages that were in the cache at first
+    found: int  # that were found in the prefix cache when it was reserved
     chain: Chain
-    tree: RadixTree  # of `prefix`; after a flush, one that nobody can find any more
+    tree: RadixTree  # the tree of `prefix`; after a flush, an old one that no lookup reaches
     tail: Tail | None = None
     quarantined: bool = False
 

@@ -1,4 +1,4 @@
-"""The cache in host memory: pages by their keys' digests, the least recently used first."""
+"""The host memory tier of the prefix cache: an LRU map from page digests to pages."""
 
 from collections import OrderedDict
 from itertools import islice, takewhile
@@ -13,28 +13,28 @@ from kvrelay.protocol.keys import Keys, blank_keys, digests
 
 
 class HostCache:
-    """A page is free once it is neither an entry's nor pinned by a copy."""
+    """Reference-counted pages. A page is free once it is neither cached nor pinned by a copy."""
 
     def __init__(self, pages: int, pool: PagePool) -> None:
         self.pages, self._pool, self._allocator = pages, pool, PageAllocator(pages)
         self._entries: OrderedDict[bytes, int] = OrderedDict()
-        self._keys, self._users = blank_keys(pages, pool.page_size), np.zeros(pages, np.int32)
+        self._keys, self._refcounts = blank_keys(pages, pool.page_size), np.zeros(pages, np.int32)
 
     def __contains__(self, digest: bytes) -> bool:
         return digest in self._entries
 
     def match(self, names: list[bytes]) -> Pages:
-        """The pages of as many of the first as are here."""
+        """The pages of the longest cached prefix of these digests."""
         return np.array([self._entries[name] for name in takewhile(self._entries.__contains__, names)], np.int32)
 
     def touch(self, names: list[bytes]) -> None:
-        """From the end, as a page is of no use without those before it."""
+        """Marks pages as used. The first is marked last, as a page is of no use without those before it."""
         for name in filter(self._entries.__contains__, reversed(names)):
             self._entries.move_to_end(name)
 
     def allocate(self, count: int) -> Pages:
-        """Pinned, and fewer if copies pin the rest."""
-        unpinned = (name for name, page in self._entries.items() if self._users[page] == 1)
+        """Evicts as needed, and returns pinned pages: fewer than `count` if copies pin the rest."""
+        unpinned = (name for name, page in self._entries.items() if self._refcounts[page] == 1)
         if victims := list(islice(unpinned, max(0, count - self._allocator.free_count))):
             evicted = np.array([self._entries.pop(name) for name in victims], np.int32)
             self._pool.changes.append(CacheChange("removed", "CPU_PINNED", self._keys[evicted]))
@@ -53,20 +53,20 @@ class HostCache:
             self._pool.changes.append(CacheChange("stored", "CPU_PINNED", keys[new]))
 
     def pin(self, pages: Pages) -> None:
-        self._users[pages] += 1
+        self._refcounts[pages] += 1
 
     def unpin(self, pages: Pages) -> None:
-        self._users[pages] -= 1
-        self._allocator.free(pages[self._users[pages] == 0])
+        self._refcounts[pages] -= 1
+        self._allocator.free(pages[self._refcounts[pages] == 0])
 
     def clear(self) -> None:
         self.unpin(np.array(list(self._entries.values()), np.int32))
         self._entries.clear()
 
     def audit(self, pinned: int) -> None:
-        """`pinned` counts the pages of all copies under way."""
-        unused = self.pages - np.count_nonzero(self._users)
-        if self._users.sum() != len(self._entries) + pinned or unused != self._allocator.free_count:
+        """Checks for leaks. `pinned` counts the pages of all copies under way."""
+        unused = self.pages - np.count_nonzero(self._refcounts)
+        if self._refcounts.sum() != len(self._entries) + pinned or unused != self._allocator.free_count:
             raise LeakError(
                 f"host pages have leaked: {len(self._entries)} are cached, {pinned} pinned, {unused} unused"
             )

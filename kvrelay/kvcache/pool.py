@@ -18,6 +18,8 @@ _SLACK = 1 / 16  # the share of the pool that the cache may have to give up for 
 
 
 class PagePool:
+    """The block manager: owns a node's KV pages and metadata slots, and the prefix cache over them."""
+
     def __init__(self, pages: int, page_size: int, slots: int, tails: TailPool | None = None) -> None:
         self.pages, self.page_size, self.slots, self.tails = pages, page_size, slots, tails
         self.version = 0  # goes up whenever a reservation that failed might now succeed
@@ -28,20 +30,20 @@ class PagePool:
         self._free_slots = list(range(slots))
         self._holdings: set[Holding] = set()
         self.changes: list[CacheChange] = []  # for the step loop to take
-        self.tenancy = np.zeros(pages, np.int64)  # how often each page has been evicted
+        self.tenancy = np.zeros(pages, np.int64)  # by page, so that a copy can tell that its page was reused
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
 
-    def share_taken_by(self, streams: list[int]) -> float:
-        """Of whatever is scarcest, by sequences of that many pages."""
-        of_tails = (
-            sum(self.tails.reach.quota(pages, False) for pages in streams) / self.tails.pages if self.tails else 0
+    def share_taken_by(self, page_counts: list[int]) -> float:
+        """The fraction of the scarcest resource (pages, slots or state pages) that sequences of these sizes take."""
+        of_state_pool = (
+            sum(self.tails.reach.quota(pages, False) for pages in page_counts) / self.tails.pages if self.tails else 0
         )
-        return max(sum(streams) / self.pages, len(streams) / self.slots, of_tails)
+        return max(sum(page_counts) / self.pages, len(page_counts) / self.slots, of_state_pool)
 
     def cached_tokens(self, chain: Chain, matched: int) -> int:
-        """How many a reservation made now would find in the cache."""
+        """How many of the first `matched` tokens a reservation made now would find in the prefix cache."""
         return self._resumable(chain, self._match(chain, matched)).depth * self.page_size
 
     def reserve(self, chain: Chain, matched: int, length: int, given: int = 0) -> Holding | None:
@@ -75,23 +77,23 @@ class PagePool:
         return True
 
     def cover(self, holding: Holding, start: int, end: int) -> Pages | None:
-        """The table of tail pages for a span, if the model has any."""
+        """Allocates the state pages that a span writes. Returns the sequence's table of them, if the model has any."""
         if not (self.tails and holding.tail):
             return None
         self.tails.cover(holding.tail, start, end)
         return holding.tail.table
 
-    def land(self, holding: Holding, landed: int, shares: bool) -> None:
-        """The KV of that many tokens is there now."""
+    def land(self, holding: Holding, landed: int, cache: bool) -> None:
+        """Notes that the KV of that many tokens is stored, and frees the state pages that have fallen behind."""
         if holding.tail:
             holding.tail.awaited = []
-        if shares:
+        if cache:
             self.share(holding, landed)
         if self.tails and holding.tail:
             self.version += self.tails.trim(holding.tail, landed)
 
     def share(self, holding: Holding, landed: int) -> None:
-        """Puts the whole pages among the first `landed` tokens into the cache."""
+        """Inserts the whole pages among the computed tokens into the prefix cache."""
         old, end = holding.prefix, landed // self.page_size
         if self.tails and holding.tail and self.is_findable(holding):
             self.tails.share(holding.tail, holding.chain.keys(end))
@@ -121,19 +123,20 @@ class PagePool:
             self._free_slots.append(holding.slot)
 
     def is_findable(self, holding: Holding) -> bool:
+        """False if the prefix cache has been flushed since the allocation was made."""
         return holding.tree is self._tree
 
     def next_to_go(self, pages: int) -> Iterator[Branch]:
-        """Those from which an allocation of this many pages may evict."""
+        """The radix nodes from which an allocation of this many pages may evict."""
         pages += int(self.pages * _SLACK) - self._allocator.free_count
-        for branch in self._tree.coldest():
+        for node in self._tree.coldest():
             if pages <= 0:
                 return
-            pages -= len(branch.pages)
-            yield branch
+            pages -= len(node.pages)
+            yield node
 
     def flush(self) -> None:
-        """Pages that sequences have locked stay theirs, and are then freed."""
+        """Empties the prefix cache. Pages that sequences have locked stay theirs, and are freed on release."""
         old, self._tree = self._tree, RadixTree()
         self._evict(old, old.evictable_pages)
         if self.tails:
@@ -142,7 +145,7 @@ class PagePool:
         self.changes.append(CacheChange("cleared", "GPU", old.root.keys))
 
     def counts(self) -> PageCounts:
-        """Counts each state from its own books, so that a leaked page shows."""
+        """Counts the pages in each state independently, so that a leaked page shows in the sum."""
         held, quarantined = self._locked_pages(), 0
         for holding in self._holdings:
             own = len(holding.duplicates) + len(holding.pages) - holding.prefix.depth
@@ -161,12 +164,12 @@ class PagePool:
         return self.tails.counts(quarantined) if self.tails else None
 
     def audit(self, owned: set[Holding]) -> None:
-        """`owned` is all that the node's sequences hold."""
+        """Checks for leaks. `owned` is all that the node's sequences hold."""
         if owned != self._holdings:
             raise LeakError(f"holdings have leaked: the pool has {len(self._holdings)}, the sequences {len(owned)}")
         if sorted(self._free_slots + [holding.slot for holding in owned]) != list(range(self.slots)):
             raise LeakError(f"slots have leaked: {len(self._free_slots)} free and {len(owned)} held, of {self.slots}")
-        locked = sum(len(branch.pages) for branch in {branch for h in owned for branch in h.prefix.path()})
+        locked = sum(len(node.pages) for node in {node for h in owned for node in h.prefix.path()})
         if locked != self._locked_pages():
             raise LeakError(f"cached pages have leaked: {self._locked_pages()} are locked, {locked} of them in use")
         self.counts()
@@ -185,7 +188,7 @@ class PagePool:
         return self._tree.match(self._tree.root, chain.keys((length - 1) // self.page_size))
 
     def _resumable(self, chain: Chain, prefix: Branch) -> Branch:
-        """As much of it as the tail pool can go on from."""
+        """The longest part of a matched prefix from which the state pool can resume."""
         if not self.tails:
             return prefix
         return self._tree.match(self._tree.root, chain.keys(self.tails.resumable(chain.keys(prefix.depth))))
@@ -201,7 +204,7 @@ class PagePool:
     def _allocate(self, count: int, after: int | None = None) -> Pages:
         allocator, tree = self._allocator, self._tree
         self._evict(tree, max(0, count - allocator.free_count))
-        # Evicting no more than is lacking would hand the same slivers round for ever. Left free, they grow together.
+        # Evicting only the shortfall would reuse the same fragments for ever. Left free, they merge into long runs.
         runs, most_free = -(-count // self._run_pages), count + int(allocator.total * _SLACK)
         while allocator.in_longest_runs(runs) < count and allocator.free_count < most_free and tree.evictable_pages:
             self._evict(tree, min(tree.evictable_pages, self._run_pages, most_free - allocator.free_count))

@@ -1,4 +1,4 @@
-"""The prefix cache: a radix tree from whole pages of tokens to the pages that hold their KV."""
+"""The prefix cache: a radix tree from whole pages of tokens to the pages that hold their KV, with LRU eviction."""
 
 from collections import OrderedDict
 from collections.abc import Iterator
@@ -12,29 +12,29 @@ from kvrelay.protocol.keys import Keys
 
 @dataclass(eq=False, slots=True)
 class Branch:
-    """Pages that follow those of `parent`."""
+    """A run of cached pages that follow those of `parent`."""
 
     keys: Keys
     pages: Pages
     parent: "Branch | None"
-    depth: int  # pages from the root to the end of this branch
-    locks: int = 0  # holders of this branch or of one below it
+    depth: int  # pages from the root to the end of this node
+    locks: int = 0  # holders of this node or of one below it
     is_offered: bool = False  # to a lower tier, since it was last used
     children: dict[bytes, "Branch"] = field(default_factory=dict)  # by their first key
 
     def path(self) -> list["Branch"]:
-        """This branch and those above it, upwards, without the root."""
-        branches, branch = [], self
-        while branch.parent is not None:
-            branches.append(branch)
-            branch = branch.parent
-        return branches
+        """This node and those above it, upwards, without the root."""
+        nodes, node = [], self
+        while node.parent is not None:
+            nodes.append(node)
+            node = node.parent
+        return nodes
 
     def prefix_keys(self) -> Keys:
-        return np.concatenate([branch.keys for branch in reversed(self.path())])
+        return np.concatenate([node.keys for node in reversed(self.path())])
 
     def prefix_pages(self) -> Pages:
-        return np.concatenate([NO_PAGES, *(branch.pages for branch in reversed(self.path()))])
+        return np.concatenate([NO_PAGES, *(node.pages for node in reversed(self.path()))])
 
 
 class RadixTree:
@@ -42,20 +42,20 @@ class RadixTree:
         self.root = Branch(np.empty((0, 0), np.int32), NO_PAGES, None, 0)
         self.locked_pages = 0
         self.evictable_pages = 0
-        # Least recently used first. Unlocking goes upwards, so a branch comes before its parent and the
+        # Least recently used first. Unlocking goes upwards, so a node comes before its parent and the
         # first entry is always a leaf.
         self._evictable: OrderedDict[Branch, None] = OrderedDict()
 
     def match(self, start: Branch, keys: Keys) -> Branch:
-        """Follows `keys` down from `start` as far as they are cached. The branch returned ends just there."""
-        branch = start
-        while len(keys) and (child := branch.children.get(keys[0].tobytes())):
+        """Follows `keys` down from `start` as far as they are cached. The node returned ends just there."""
+        node = start
+        while len(keys) and (child := node.children.get(keys[0].tobytes())):
             compared = min(len(keys), len(child.keys))
             differing = np.flatnonzero((keys[:compared] != child.keys[:compared]).any(axis=1))
             common = int(differing[0]) if len(differing) else compared
-            branch = child if common == len(child.keys) else self._split(child, common)
+            node = child if common == len(child.keys) else self._split(child, common)
             keys = keys[common:]
-        return branch
+        return node
 
     def attach(self, parent: Branch, keys: Keys, pages: Pages) -> Branch:
         """Takes over `pages` as a new leaf. The caller locks it before anything is evicted."""
@@ -66,26 +66,26 @@ class RadixTree:
         return leaf
 
     def lock(self, end: Branch) -> None:
-        for branch in end.path():
-            if not branch.locks:
-                del self._evictable[branch]
-                self.evictable_pages -= len(branch.pages)
-                self.locked_pages += len(branch.pages)
-            branch.locks, branch.is_offered = branch.locks + 1, False
+        for node in end.path():
+            if not node.locks:
+                del self._evictable[node]
+                self.evictable_pages -= len(node.pages)
+                self.locked_pages += len(node.pages)
+            node.locks, node.is_offered = node.locks + 1, False
 
     def unlock(self, end: Branch) -> None:
-        for branch in end.path():
-            branch.locks -= 1
-            if not branch.locks:
-                self._evictable[branch] = None
-                self.evictable_pages += len(branch.pages)
-                self.locked_pages -= len(branch.pages)
+        for node in end.path():
+            node.locks -= 1
+            if not node.locks:
+                self._evictable[node] = None
+                self.evictable_pages += len(node.pages)
+                self.locked_pages -= len(node.pages)
 
     def coldest(self) -> Iterator[Branch]:
         return iter(self._evictable)
 
     def evict(self, count: int) -> list[tuple[Keys, Pages]]:
-        """Gives up the `count` least recently used pages, from the ends of their prefixes."""
+        """Evicts the `count` least recently used pages, from the ends of their prefixes."""
         evicted = []
         self.evictable_pages -= count
         while count:
@@ -100,7 +100,7 @@ class RadixTree:
         return evicted
 
     def _split(self, lower: Branch, at: int) -> Branch:
-        """Moves a branch's first `at` pages to a new parent. Holders of `lower` keep all that they held."""
+        """Moves a node's first `at` pages to a new parent. Holders of `lower` keep all that they held."""
         assert lower.parent is not None
         upper = Branch(lower.keys[:at].copy(), lower.pages[:at], lower.parent, lower.parent.depth + at, lower.locks)
         lower.parent.children[upper.keys[0].tobytes()] = upper

@@ -1,1 +1,1 @@
-"""The prefill side of the hand-off. Events and the time go in, actions come out."""
+"""The prefill side of the KV hand-off. Pure: events and the time go in, actions come out."""

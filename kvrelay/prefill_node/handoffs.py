@@ -17,7 +17,10 @@ WRITE_TIMEOUT = 60.0  # seconds for which pages that are computed may wait with 
 
 @dataclass(slots=True)
 class Handoff:
-    """It pins its sequence's pages until it has succeeded or failed, and stays until its last task is over."""
+    """One room that this node writes into.
+
+    It pins its sequence until it succeeds or fails, and stays until no task runs.
+    """
 
     job: Prefill
     sequence: Sequence
@@ -30,13 +33,15 @@ class Handoff:
 
 
 class Handoffs:
+    """The KV transfers of a prefill node, each from its job's arrival until its last write is over."""
+
     def __init__(self, scheduler: Scheduler, checksum: bool, outbox: list[Action]) -> None:
         self.rooms: dict[tuple[str, int], Handoff] = {}  # by decode node and room
         self._scheduler, self._checksum, self._outbox = scheduler, checksum, outbox
         self._never_closed: set[tuple[str, int]] = set()  # rooms with a failed write that may still land
 
     def pushes(self) -> list[Push]:
-        """The pages that the step just planned will fill, by peer. A partial page and the tail go last."""
+        """The pages that the step just planned will fill, by peer. A partial page and the state pages go last."""
         pool = self._scheduler.pool
         parts: defaultdict[str, list[tuple[int, PageSet, PageSet]]] = defaultdict(list)
         for sequence in self._scheduler.running:
@@ -70,6 +75,7 @@ class Handoffs:
                 handoff.last_progress = now  # waiting behind other rooms' writes is not a stall
 
     def poll(self, now: float) -> None:
+        """Times out stalled writes, writes the metadata of finished prompts, and closes the rooms that are done."""
         for (peer, room), handoff in list(self.rooms.items()):
             sequence = handoff.sequence
             if not handoff.tasks or not sequence.ended:
@@ -104,6 +110,7 @@ class Handoffs:
             self._outbox.append(Send(handoff.sequence.client, RoomFailed(handoff.job.room, reason, declined, hopeless)))
 
     def lose(self, peer: str, reason: str, exited: bool = False) -> None:
+        """Fails all hand-offs to a decode node."""
         for handoff in self.rooms.values():
             if handoff.sequence.client == peer:
                 self.fail(handoff, reason)
@@ -111,7 +118,7 @@ class Handoffs:
             self._never_closed = {key for key in self._never_closed if key[0] != peer}
 
     def _seal(self, handoff: Handoff) -> None:
-        """Only once every page has landed, from every rank."""
+        """Fills the decode node's metadata slot. Call it only once every page has landed, from every rank."""
         job, sequence, holding = handoff.job, handoff.sequence, handoff.sequence.holding
         assert holding is not None
         sent = _pages(holding, slice(job.first_page, handoff.next_page), job.tail)

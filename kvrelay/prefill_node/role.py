@@ -107,7 +107,10 @@ class PrefillRole:
         return self._handoffs.pushes()
 
     def publish(self, advanced: list[Sequence], now: float) -> None:
-        """A step's pages left while it ran, and its token leaves in the slot. What has no fixed size leaves now."""
+        """Sends prompt logprobs and hidden states, which have no fixed size, and fails the hand-offs with an error.
+
+        A step's pages were pushed while it ran, and its token goes in the metadata slot.
+        """
         for sequence in advanced:
             handoff, details = self._rooms[sequence.client, sequence.room], sequence.details
             handoff.computed_at = now
@@ -124,7 +127,7 @@ class PrefillRole:
             self._handoffs.fail(handoff, "the prefill node is changing its role", declined=True)
 
     def hand_all_back(self, reason: str, status: int) -> None:
-        """Its jobs are the decode nodes', which cancel them."""
+        """Does nothing: a prefill node's jobs belong to decode nodes, which cancel them."""
 
     def _unstarted(self) -> list[Handoff]:
         return [handoff for handoff in self._rooms.values() if handoff.status == Status.BOOTSTRAPPING]
@@ -141,8 +144,8 @@ class PrefillRole:
         duty = self._scheduler.duty
         if self.draining:
             self._handoffs.fail(handoff, "the prefill node is draining", declined=True)
-        elif objection := duty.objection(job.weights in (None, duty.digest), despite="paused"):
-            self._handoffs.fail(handoff, f"the prefill node {objection}", declined=True)
+        elif reason := duty.objection(job.weights in (None, duty.digest), despite="paused"):
+            self._handoffs.fail(handoff, f"the prefill node {reason}", declined=True)
         elif not self._scheduler.adapters.serves(job.extras):
             self._handoffs.fail(handoff, "the prefill node does not have the adapter", declined=True)
         elif self._faults.strikes("fail_job"):
@@ -153,19 +156,19 @@ class PrefillRole:
         if peer is None:
             if now > handoff.arrived + BOOTSTRAP_TIMEOUT:
                 self._handoffs.fail(handoff, "the prefill node does not know the decode node")
-        elif objection := self._objection(handoff.job) or self._bad_destination(handoff.job, peer):
-            self._handoffs.fail(handoff, objection)
+        elif reason := self._invalid_job(handoff.job) or self._invalid_destination(handoff.job, peer):
+            self._handoffs.fail(handoff, reason)
         else:
             handoff.status = Status.WAITING_FOR_INPUT
             self._scheduler.enqueue(handoff.sequence)
 
-    def _objection(self, job: Prefill) -> str | None:
+    def _invalid_job(self, job: Prefill) -> str | None:
         limits = self._scheduler.limits
         if (job.extras and job.extras.grammar) or (job.mask is not None and len(job.mask) != limits.mask_bytes):
             return "the job has a grammar, or a mask of the wrong size"
         return limits.objection(job.tokens, 1, job.extras)
 
-    def _bad_destination(self, job: Prefill, peer: NodeRecord) -> str | None:
+    def _invalid_destination(self, job: Prefill, peer: NodeRecord) -> str | None:
         wanted = self._scheduler.pool.pages_for(len(job.tokens)) - job.first_page
         if not job.pages or len(job.pages) != wanted:
             return f"the job names {len(job.pages)} pages where {wanted} are to be sent"

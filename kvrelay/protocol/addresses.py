@@ -1,4 +1,4 @@
-"""How hosts and ports are written down."""
+"""Formatting and parsing of hosts, ports and URLs."""
 
 import ipaddress
 import re

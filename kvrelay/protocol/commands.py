@@ -13,67 +13,73 @@ MAX_PARCEL_BYTES = 2**32
 Spec = tuple[str, str, tuple[Natural, ...]]  # a tensor's name, dtype and shape
 
 
-class _Tagged(Struct, frozen=True, tag=True, array_like=True):
+class _Tagged(Struct, frozen=True, array_like=True):
     pass
 
 
-class RecordExperts(_Tagged, frozen=True):
-    """Count the tokens that go to each expert."""
+class RecordExperts(_Tagged, frozen=True, tag="RecordExperts"):
+    """Start, stop or dump the count of tokens that are routed to each MoE expert."""
 
     action: Literal["start", "stop", "dump"]
 
 
-class CheckAdapter(_Tagged, frozen=True):
-    """Read an adapter, and see that it could be loaded. The result is its digest."""
+class CheckAdapter(_Tagged, frozen=True, tag="CheckAdapter"):
+    """Validate a LoRA adapter without loading it. The result is its digest."""
 
     path: str
     is_local: bool  # the operator is on this host, and so may name any folder unless there is a `--lora-root`
 
 
-class LoadAdapter(_Tagged, frozen=True):
-    """Only from the node's own step loop, which knows the slots."""
+class LoadAdapter(_Tagged, frozen=True, tag="LoadAdapter"):
+    """Load a LoRA adapter into a slot. Only the node's own reconciler sends this, as it assigns the slots."""
 
     path: str
     digest: str
     slot: int
 
 
-class CheckWeights(_Tagged, frozen=True):
-    """See that a checkpoint could be loaded. The result is its digest."""
+class CheckWeights(_Tagged, frozen=True, tag="CheckWeights"):
+    """Validate a checkpoint without loading it. The result is its digest."""
 
     path: str
-    is_local: bool  # as for an adapter
+    is_local: bool  # as in `CheckAdapter`
 
 
-class LoadWeights(_Tagged, frozen=True):
-    """Only from the node's own step loop. The result is `Taken`."""
+class LoadWeights(_Tagged, frozen=True, tag="LoadWeights"):
+    """Load a version from disk. Only the node's own reconciler sends this. The result is a `WeightWriteResult`."""
 
     weights: Weights
 
 
-class AddToParcel(_Tagged, frozen=True):
-    """The next bytes of a safetensors file, which is kept in host memory. The first drop any other."""
+class AddToParcel(_Tagged, frozen=True, tag="AddToParcel"):
+    """The next bytes of an uploaded safetensors file, which is kept in host memory. Offset 0 starts a new upload."""
 
     offset: Natural
     data: bytes
 
 
-class Parcel(_Tagged, frozen=True):
+class Parcel(_Tagged, frozen=True, tag="Parcel"):
+    """Update source: the file that `AppendToUpload` has delivered."""
+
     size: Natural
 
 
-class Broadcast(_Tagged, frozen=True):
+class Broadcast(_Tagged, frozen=True, tag="Broadcast"):
+    """Update source: a broadcast in a process group."""
+
     group: str
     specs: list[Spec] | None  # None if the sender announces them
 
 
-class Handles(_Tagged, frozen=True):
+class Handles(_Tagged, frozen=True, tag="Handles"):
+    """Update source: IPC handles, which the sender serves at these addresses."""
+
     addresses: dict[str, str]
     node: str  # the receiver's id
 
 
-class Announced(_Tagged, frozen=True):
-    """Only to be checked. The tensors come later."""
+class Announced(_Tagged, frozen=True, tag="Announced"):
+    """Update source that can only be checked: the specs of tensors that come later."""
 
     specs: list[Spec]
 
@@ -81,20 +87,20 @@ class Announced(_Tagged, frozen=True):
 Source = Parcel | Broadcast | Handles | Announced
 
 
-class CheckSource(_Tagged, frozen=True):
-    """See that its tensors would fit, as far as that is known before they come."""
+class CheckSource(_Tagged, frozen=True, tag="CheckSource"):
+    """Check that a source's tensors would fit the model, as far as that is known before they arrive."""
 
     source: Source
 
 
-class DropSource(_Tagged, frozen=True):
-    """It will not be taken. A group is left, as its sender would stay out of step with it."""
+class DropSource(_Tagged, frozen=True, tag="DropSource"):
+    """Discard a source that will not be read. The node leaves its group, as the sender would stay out of step."""
 
     source: Source
 
 
-class TakeWeights(_Tagged, frozen=True):
-    """Under a claim that holds the node. The result is `Taken`."""
+class TakeWeights(_Tagged, frozen=True, tag="TakeWeights"):
+    """Overwrite weights from a source, under a lock that blocks admission. The result is a `WeightWriteResult`."""
 
     source: Source
     ticket: Digest
@@ -105,33 +111,36 @@ class TakeWeights(_Tagged, frozen=True):
 
 
 class Taken(Struct, frozen=True):
-    """On all ranks together."""
+    """The result of overwriting weights, on all ranks together."""
 
     error: str | None
     is_begun: bool  # something has been overwritten
-    is_complete: bool  # every tensor has come, under this ticket
-    has_backup: bool = False  # of all that has been overwritten under this ticket
+    is_complete: bool  # every tensor has arrived under this lock
+    has_backup: bool = False  # of all that has been overwritten under this lock
 
 
-class EndUpdate(_Tagged, frozen=True):
-    """Frees the backup of an update. Only from the node's own step loop. The result is `Taken`."""
+class EndUpdate(_Tagged, frozen=True, tag="EndUpdate"):
+    """Free an update's backup. Only the node's own reconciler sends this. The result is a `WeightWriteResult`."""
 
     roll_back_to: Weights | None  # the version in the backup, if it is to be restored first
 
 
-class ReadWeight(_Tagged, frozen=True):
-    """The result is JSON."""
+class ReadWeight(_Tagged, frozen=True, tag="ReadWeight"):
+    """Read the first rows of a tensor. The result is JSON."""
 
     name: str
     rows: Natural
 
 
-class FindPort(_Tagged, frozen=True):
-    """For a group that the node is to lead. The result is the number."""
+class FindPort(_Tagged, frozen=True, tag="FindPort"):
+    """Find a free port for a process group that this node will lead. The result is its number."""
 
 
-class JoinGroup(_Tagged, frozen=True):
-    """The node's ranks follow each other from `rank` on. Of a node that is to send, only the first joins, as 0."""
+class JoinGroup(_Tagged, frozen=True, tag="JoinGroup"):
+    """Join a process group, with consecutive ranks from `rank` on.
+
+    A sending node joins with its first rank only, as 0.
+    """
 
     name: str
     address: str
@@ -143,19 +152,19 @@ class JoinGroup(_Tagged, frozen=True):
     is_internal: bool = False  # all its ranks are nodes of this cluster
 
 
-class LeaveGroup(_Tagged, frozen=True):
+class LeaveGroup(_Tagged, frozen=True, tag="LeaveGroup"):
     name: str
 
 
-class SendWeights(_Tagged, frozen=True):
-    """Announce and broadcast them all."""
+class SendWeights(_Tagged, frozen=True, tag="SendWeights"):
+    """Announce and broadcast all weights to a group."""
 
     group: str
     seconds: Seconds
 
 
-class Occupy(_Tagged, frozen=True):
-    """Hold all device memory but this. Only from the node's own step loop."""
+class Occupy(_Tagged, frozen=True, tag="Occupy"):
+    """Release this device memory, and restore the rest. Only the node's own reconciler sends this."""
 
     released: frozenset[Tag]
 
@@ -166,14 +175,14 @@ OfWeights = _OfUpdates | ReadWeight | SendWeights
 Deed = RecordExperts | CheckAdapter | LoadAdapter | OfWeights | OfGroups | Occupy | Tuning
 
 
-class Command(_Tagged, frozen=True):
-    """Answered by `Done`."""
+class Command(_Tagged, frozen=True, tag="Command"):
+    """The message that carries a `RankCommand` to a node. Answered by a `CommandResult` with the same `call`."""
 
     call: int
     deed: Deed
 
 
-class Done(_Tagged, frozen=True):
+class Done(_Tagged, frozen=True, tag="Done"):
     call: int
     error: str | None  # on any rank
     result: bytes = b""  # the first rank's

@@ -4,7 +4,7 @@ from functools import cached_property
 from typing import Annotated, Literal
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 from kvrelay.protocol.wishes import Wishes
 
@@ -18,7 +18,7 @@ SocketAddress = Annotated[str, Meta(pattern=r"^tcp://[\[a-zA-Z0-9][\w.:\]-]*:\d{
 
 
 class Fingerprint(Struct, frozen=True):
-    """All that two nodes must share for one to continue from the other's KV, but for the weights, which can change."""
+    """All that two nodes must share for one to continue from the other's KV, except the weights, which can change."""
 
     model: str  # a digest of the config, and of any draft model
     tokenizer: str
@@ -52,13 +52,14 @@ class Region(Struct, frozen=True, array_like=True):
 
 
 class StoreAddress(Struct, frozen=True):
-    """One rank's part of one kind of cache."""
+    """Where one rank keeps its part of one kind of cache."""
 
-    first_head: Annotated[int, Meta(ge=0, le=2**16)]  # of the model's
+    first_head: Annotated[int, Meta(ge=0, le=2**16)]  # its index among the model's KV heads
     bands: tuple[tuple[Region, ...], ...]  # by band of layers, then by head
     slots: tuple[Region, ...]  # by head
-    is_tail: bool = False
-    patterns: tuple[Region, ...] = ()  # by head: a page for each slot's test pattern, and last the one that it sends
+    is_tail: bool = field(default=False, name="is_tail")  # it belongs to the state pool
+    # By head: a page for each slot's link test pattern, and last the page that this rank sends its own pattern from.
+    patterns: tuple[Region, ...] = ()
 
     @property
     def heads(self) -> range:
@@ -81,7 +82,7 @@ class EventsAddress(Struct, frozen=True):
 
 
 class NodeRecord(Struct, frozen=True, dict=True):
-    """What stays the same for as long as a node's incarnation lives."""
+    """A node's entry in the directory. It is constant for as long as the incarnation lives."""
 
     id: Annotated[str, Meta(min_length=1, max_length=128)]
     incarnation: Incarnation
@@ -92,19 +93,19 @@ class NodeRecord(Struct, frozen=True, dict=True):
     max_tokens: int  # the longest sequence that fits, prompt and output together
     ranks: Annotated[tuple[RankAddress, ...], Meta(min_length=1)]
     capacity: int  # the most sequences that it takes from routers, running and waiting
-    faults: str = ""  # that it injects
+    faults: str = ""  # the faults that it injects
     local_prefill_below: int | None = 0  # a decode node's fixed rule, or None if it goes by `Submit.local_below`
     events: EventsAddress | None = None
     model: ModelId | None = None
 
     @property
     def has_pool(self) -> bool:
-        """It has none while its memory is released."""
+        """False while the node's memory is released."""
         return bool(self.ranks[0].stores)
 
     @cached_property
     def page_bytes(self) -> int:
-        """Over all ranks and regions."""
+        """The size of a KV page, summed over all ranks and regions."""
         return self._page_bytes(is_tail=False)
 
     @cached_property
@@ -116,7 +117,7 @@ class NodeRecord(Struct, frozen=True, dict=True):
         return sum(region.page_bytes for store in stores for band in store.bands for region in band)
 
     def misfit(self, other: "NodeRecord") -> str | None:
-        """Why pages cannot go between the two nodes' pools."""
+        """Why pages cannot be transferred between the two nodes' pools, or None if they can."""
         if differences := self.fingerprint.differences(other.fingerprint):
             return differences
         if self._layout() != other._layout():
@@ -129,7 +130,7 @@ class NodeRecord(Struct, frozen=True, dict=True):
 
 
 def _layout(stores: tuple[StoreAddress, ...]) -> object:
-    """Of one kind of cache, on all ranks."""
+    """A comparable summary of how one kind of cache is laid out over all ranks."""
     heads = {head for store in stores for head in store.heads}
     bands = {(s.is_tail, len(s.bands), len(band) - len(s.slots)) for s in stores for band in s.bands or [()]}
     kv = {(region.page_bytes, region.pages) for store in stores for band in store.bands for region in band}
@@ -144,5 +145,5 @@ class Directory(Struct, frozen=True):
     nodes: tuple[NodeRecord, ...]
     complete: bool  # false until a new server has been up for one lease: an absent node may yet renew
     pid: int
-    wishes: Wishes = Wishes()
+    wishes: Wishes = field(default=Wishes(), name="wishes")
     is_last: bool = False  # the cluster's only server is stopping, and its directory was complete until now

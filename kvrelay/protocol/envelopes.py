@@ -1,4 +1,4 @@
-"""Numbers the messages between two incarnations, so that one which is lost, late or repeated can do no harm.
+"""Serial numbers on the messages between two incarnations, which make a lost, late or repeated message harmless.
 
 A late or repeated message is dropped. A lost one becomes `Disconnected` at both ends: at the receiver with the next
 message, and at the sender with the next one back. Whoever waits for a peer probes it, so there always is a next one.
@@ -35,20 +35,20 @@ class _Account:
     sent: int = 0
     received: int = 0
     gaps_seen: int = 0
-    gaps_told: int = 0
+    gaps_reported: int = 0
 
 
 class Envelopes:
-    """One for each incarnation, shared by all its sockets."""
+    """Encodes and decodes one incarnation's messages. All its sockets share one instance."""
 
     def __init__(self, incarnation: str) -> None:
         self.incarnation = incarnation
-        self._accounts: OrderedDict[str, _Account] = OrderedDict()
+        self._serials: OrderedDict[str, _Account] = OrderedDict()
 
     def wrap(self, peer: str, message: Message) -> bytes:
-        account = self._account(peer)
-        account.sent += 1
-        return _encode(Envelope(peer, account.sent, account.gaps_seen, message))
+        serials = self._serials_of(peer)
+        serials.sent += 1
+        return _encode(Envelope(peer, serials.sent, serials.gaps_seen, message))
 
     def open(self, peer: str, data: bytes) -> list[Received | Disconnected]:
         try:
@@ -56,18 +56,18 @@ class Envelopes:
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             log.warning("dropped a malformed message: %r", str(error))
             return []
-        if envelope.to != self.incarnation or envelope.serial <= (account := self._account(peer)).received:
+        if envelope.to != self.incarnation or envelope.serial <= (serials := self._serials_of(peer)).received:
             return []
-        we_missed, they_missed = envelope.serial > account.received + 1, envelope.gaps > account.gaps_told
-        account.received, account.gaps_told = envelope.serial, envelope.gaps
-        account.gaps_seen += we_missed
+        we_missed, they_missed = envelope.serial > serials.received + 1, envelope.gaps > serials.gaps_reported
+        serials.received, serials.gaps_reported = envelope.serial, envelope.gaps
+        serials.gaps_seen += we_missed
         received = Received(peer, envelope.message)
         return [Disconnected(peer), received] if we_missed or they_missed else [received]
 
-    def _account(self, peer: str) -> _Account:
-        if peer not in self._accounts:
-            self._accounts[peer] = _Account()
-            if len(self._accounts) > MAX_PEERS:
-                self._accounts.popitem(last=False)
-        self._accounts.move_to_end(peer)
-        return self._accounts[peer]
+    def _serials_of(self, peer: str) -> _Account:
+        if peer not in self._serials:
+            self._serials[peer] = _Account()
+            if len(self._serials) > MAX_PEERS:
+                self._serials.popitem(last=False)
+        self._serials.move_to_end(peer)
+        return self._serials[peer]

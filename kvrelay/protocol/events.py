@@ -1,11 +1,11 @@
-"""What goes into a node's role and what comes out of it. None of it leaves the node."""
+"""Events that go into a node's role, and the actions and rank tasks that come out. None of them leaves the node."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
-from msgspec import Struct
+from msgspec import Struct, field
 from numpy.typing import NDArray
 
 from kvrelay.protocol.commands import Command
@@ -21,13 +21,13 @@ NO_PAGES: Pages = np.empty(0, np.int32)
 
 
 class PageSet(Struct, frozen=True, array_like=True):
-    """Some of a sequence's pages, in each pool."""
+    """Some of a sequence's pages: those in the KV pool, and those in the state pool."""
 
     main: Pages
     tail: Pages = NO_PAGES
 
     def size_on(self, node: NodeRecord) -> int:
-        """In bytes."""
+        """The size of these pages on that node, in bytes."""
         return len(self.main) * node.page_bytes + len(self.tail) * node.tail_page_bytes
 
     @staticmethod
@@ -77,18 +77,20 @@ class Stopping:
 
 @dataclass(eq=False, slots=True, weakref_slot=True)
 class Guide:
-    """One sequence's place in its grammar."""
+    """One sequence's state in its grammar, for structured output."""
 
     grammar: Grammar
     stop_ids: frozenset[int]  # the tokens that end the sequence, which a mask allows once the answer is complete
     request: int = 0  # grammar workers are shared fairly among the requests of each priority
     priority: int = 0
-    matcher: Any = None  # opaque to all but whoever finds masks
+    matcher: Any = None  # opaque to all but the grammar worker pool
     dropped: bool = False  # nobody waits for a mask any more
 
 
 @dataclass(eq=False, slots=True)
 class FindMask:
+    """Advance a grammar, and compute the bitmask of the tokens that it allows next. Answered by `MaskReady`."""
+
     room: int
     guide: Guide
     tokens: list[int]  # of the output, since its last mask
@@ -102,10 +104,10 @@ class MaskFound:
     error: str = ""
 
 
-# A task is carried out by every rank of the node, each for its own heads.
+# Rank tasks: every rank of the node executes them, each for its own KV heads.
 
 
-class Push(Struct, frozen=True, tag=True):
+class Push(Struct, frozen=True, tag="Push"):
     """Copy our `source` pages into the peer's `destination` pages, each band as soon as a step has stored it."""
 
     peer: str
@@ -121,21 +123,21 @@ class Firsts(Struct, frozen=True):
     rows: list[bytes] = []  # of logprobs, if they are wanted
 
 
-class Seal(Struct, frozen=True, tag=True):
-    """Fill the peer's metadata slot."""
+class Seal(Struct, frozen=True, tag="Seal"):
+    """Fill the peer's metadata slot. This is the last write of a hand-off."""
 
     peer: str
     room: int
     token_count: int
     cached_tokens: int
-    firsts: Firsts
+    firsts: Firsts = field(name="firsts")
     slot: int
-    summed: PageSet | None  # the pages that were sent, if a checksum is wanted
+    summed: PageSet | None = field(name="summed")  # the pages that were sent, if a checksum is wanted
     tests_link: bool = False  # the test pattern is written first
 
 
-class Check(Struct, frozen=True, tag=True):
-    """See that the slot is this room's, and that the pages match its checksum if it has one."""
+class Check(Struct, frozen=True, tag="Check"):
+    """Verify that the metadata slot is this room's, and that the pages match its checksum if it has one."""
 
     room: int
     token_count: int
@@ -145,8 +147,8 @@ class Check(Struct, frozen=True, tag=True):
     tests_link: bool = False  # the test pattern must have arrived
 
 
-class Copy(Struct, frozen=True, tag=True):
-    """Between cache tiers: `load` and `save` are between host memory and the pool, and the others ask storage."""
+class Copy(Struct, frozen=True, tag="Copy"):
+    """A copy between cache tiers. `load` and `save` are between host memory and the pool; the others go to storage."""
 
     kind: Literal["load", "save", "count", "get", "put", "clear"]
     host: Pages
@@ -154,8 +156,10 @@ class Copy(Struct, frozen=True, tag=True):
     digests: list[bytes] = []
 
 
-class Perform(Struct, frozen=True, tag=True):
-    sender: str | None  # None is the node's own step loop
+class Perform(Struct, frozen=True, tag="Perform"):
+    """Execute an admin command on every rank."""
+
+    sender: str | None  # None if it comes from the node's own reconciler
     command: Command
 
 
@@ -164,13 +168,13 @@ Task = Push | Seal | Check | Copy | Perform
 
 @dataclass(frozen=True, slots=True)
 class Outcome:
-    """What the ranks have agreed of a task. One that has failed on some rank is told before it is over on all."""
+    """A task's result, as all ranks have agreed on it. A failure on one rank is reported early, with `over=False`."""
 
     task: Task
     error: str | None = None
     over: bool = True
     may_still_land: bool = False
-    pages: int = 0  # of a copy: how many of its first pages all ranks have done
+    pages: int = 0  # of a `TierCopy`: how many of its first pages all ranks have done
     dropped: Sequence[bytes] = ()  # digests that this rank's storage has lost meanwhile
     result: bytes = b""  # of a command, on this rank
 
@@ -186,7 +190,7 @@ class Send:
 
 @dataclass(frozen=True, slots=True)
 class CacheChange:
-    """Of a removed page only the digest need be set. `cleared` is for all tiers, and has no keys."""
+    """Pages that have entered or left a cache tier. Removed keys need only a digest; `cleared` covers all tiers."""
 
     kind: Literal["stored", "removed", "cleared"]
     tier: Tier

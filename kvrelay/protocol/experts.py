@@ -8,9 +8,11 @@ NO_EXPERTS = "the model has no experts, or runs them in the code of `transformer
 class LayerCounts(Struct, frozen=True):
     layer: int
     tokens: list[int]  # by expert
-    steps: list[int]  # in which it had any, and so was read
+    steps: list[int]  # by expert: the steps in which it had any token, so that its weights were read
 
 
 class ExpertCounts(Struct, frozen=True):
+    """The result of `RecordExperts`."""
+
     recording: bool
     layers: list[LayerCounts]

@@ -6,7 +6,7 @@ Positions count from the start of the prompt, so nothing here changes when a seq
 from typing import Annotated, Literal
 
 import numpy as np
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 from kvrelay.protocol.media import Pieces
 
@@ -22,7 +22,7 @@ Name = Annotated[str, Meta(max_length=256)]
 
 
 class Shaping(Struct, frozen=True, omit_defaults=True):
-    """Changes the logits before a token is sampled, in this order."""
+    """Logit bias, penalties and a custom logit processor, which are applied in this order before sampling."""
 
     bias: dict[Count, Annotated[float, Meta(ge=-100, le=100)]] = {}
     repetition_penalty: Annotated[float, Meta(gt=0, le=2)] = 1.0  # on the prompt's tokens too
@@ -34,14 +34,16 @@ class Shaping(Struct, frozen=True, omit_defaults=True):
 
 
 class Grammar(Struct, frozen=True):
+    """A grammar for structured output."""
+
     text: Annotated[str, Meta(max_length=MAX_GRAMMAR_CHARACTERS)]  # as llguidance takes it
-    field: Name  # of the request, for errors
+    field: Name  # the request field that it came from, for error messages
     # The start of the answer that the client wrote itself, at the prompt's end. The output goes on from it.
     begun: Annotated[str, Meta(max_length=MAX_GRAMMAR_CHARACTERS)] = ""
 
 
 class Wanted(Struct, frozen=True, omit_defaults=True):
-    """What is to be reported. Logprobs are the model's own, before shaping and temperature."""
+    """Which logprobs and hidden states to return. Logprobs are the model's own, before penalties and temperature."""
 
     logprobs: bool = False  # of the output
     prompt_from: Annotated[int, Meta(ge=1)] | None = None  # the first token of the prompt that is scored
@@ -53,34 +55,40 @@ class Wanted(Struct, frozen=True, omit_defaults=True):
 
     @property
     def row(self) -> np.dtype[np.void]:
-        """One position's logprobs: its own token's, the likeliest tokens' in falling order, and those of `ids`."""
+        """The dtype of one position's logprobs: its own token's, the top ones in falling order, and those of `ids`."""
         top, ids = (self.top,), (len(self.ids),)
         return np.dtype([("own", "<f4"), ("top", "<f4", top), ("chosen", "<f4", ids), ("top_ids", "<i4", top)])
 
 
 class Extras(Struct, frozen=True, omit_defaults=True):
+    """What a sequence asks for beyond plain sampling. Most sequences have none.
+
+    Positions count from the start of the prompt, so nothing here changes when a sequence moves to another node.
+    """
+
     output_start: Annotated[int, Meta(ge=1)]  # the length of the client's prompt; a move adds tokens behind it
-    shaping: Shaping | None = None
+    shaping: Shaping | None = field(default=None, name="shaping")
     grammar: Grammar | None = None
-    wanted: Wanted | None = None
-    # float32 rows that stand for the first tokens. Those are then ids beyond the vocabulary, as keys for the cache.
+    wanted: Wanted | None = field(default=None, name="wanted")
+    # Input embeddings: float32 rows in place of the first tokens, whose ids are then beyond the vocabulary and serve
+    # only as cache keys.
     embeds: bytes = b""
     salt: Annotated[str, Meta(max_length=1024)] = ""  # only sequences with the same one share cached pages
     media: Pieces = []
-    adapter: Name = ""  # its digest
+    adapter: Name = ""  # the digest of its LoRA adapter
 
     @property
     def scope(self) -> str:
-        """All that shapes the KV or limits its sharing, beside the tokens."""
+        """Everything besides the tokens and media that changes the KV, or limits who may share it."""
         return f"{self.salt}\0{self.adapter}" if self.adapter else self.salt
 
 
 class Details(Struct, array_like=True):
-    """What was wanted, since the last news."""
+    """The logprobs and hidden states that a sequence has produced since its last update."""
 
-    output: bytes = b""  # a `Wanted.row` for each new token
+    output: bytes = b""  # an `OutputOptions.row` for each new token
     prompt: bytes = b""  # and for each scored token of the prompt
-    states: bytes = b""  # float32 rows
+    states: bytes = b""  # hidden states, as float32 rows
 
     def extend(self, later: "Details") -> None:
         self.output += later.output

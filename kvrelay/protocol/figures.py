@@ -26,9 +26,9 @@ class PageCounts(Struct, frozen=True):
 
 
 class Guesses(Struct):
-    """How speculation has fared."""
+    """Speculative decoding statistics: how many draft tokens were proposed and accepted."""
 
-    steps: int = 0  # that have checked any guesses
+    steps: int = 0  # that have verified any draft token
     made: int = 0
     accepted: int = 0
 
@@ -43,7 +43,7 @@ class Guesses(Struct):
 
     @property
     def accept_length(self) -> float:
-        """The tokens that such a step has brought."""
+        """The mean number of tokens that a verification step has produced."""
         return (self.accepted + self.steps) / max(1, self.steps)
 
 
@@ -62,20 +62,20 @@ class Counters(Struct):
     host_hit_tokens: int = 0  # of those, the ones that were loaded from host memory
     storage_hit_tokens: int = 0  # tokens that were fetched from storage into host memory
     flushes: int = 0
-    guesses: Guesses = field(default_factory=Guesses)
+    guesses: Guesses = field(default_factory=Guesses, name="guesses")
 
 
 class Queues(Struct, frozen=True):
-    """A node's sequences by what they wait for."""
+    """How many of a node's sequences are in each stage."""
 
-    arrival: int = 0  # pages, on a decode node; on a prefill node, their decode node's entry in the directory
-    prefill: int = 0  # their turn to be computed here
+    arrival: int = 0  # waiting for pages on a decode node; on a prefill node, for their decode node's directory entry
+    prefill: int = 0  # waiting to be prefilled here
     running: int = 0
-    transfer: int = 0  # writes
+    transfer: int = 0  # waiting for their KV transfer
 
 
 class Transfers(Struct):
-    """A histogram of `Timing.transfer`, with a count up to each of `TRANSFER_BOUNDS` and one beyond."""
+    """A histogram of `AttemptTiming.transfer`, with a bucket for each of `TRANSFER_BOUNDS` and one beyond."""
 
     counts: Annotated[list[int], Meta(min_length=len(TRANSFER_BOUNDS) + 1, max_length=len(TRANSFER_BOUNDS) + 1)] = (
         field(default_factory=lambda: [0] * (len(TRANSFER_BOUNDS) + 1))
@@ -88,7 +88,7 @@ class Transfers(Struct):
 
 
 class Speeds(Struct, frozen=True):
-    """Seconds, as measured of late. 0 is not known yet."""
+    """Recently measured times, in seconds. 0 means not measured yet."""
 
     decode_step: Seconds = 0.0
     prefill_token: Seconds = 0.0

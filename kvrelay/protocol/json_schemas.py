@@ -1,4 +1,4 @@
-"""Finds the subschemas of a JSON schema. Routers and nodes both rewrite them."""
+"""Traversal of a JSON schema's subschemas, which routers and nodes both rewrite."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -9,7 +9,10 @@ SCHEMA_HOLDERS = ("items", "prefixItems", "additionalItems", "anyOf", "allOf", "
 
 
 def subschemas(root: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """Each once, with those that only a `$ref` leads to. The caller may change one before its children are visited."""
+    """Yields each subschema once, also those behind a `$ref`.
+
+    The caller may change one before its children are seen.
+    """
     pending: list[object] = [root]
     seen: dict[int, object] = {}  # it keeps them alive, so that no id is used twice
     while pending:

@@ -1,4 +1,4 @@
-"""What names a page of KV in every cache, on every node, and in a router's index.
+"""Page keys (block hashes): what identifies a page of KV in every cache tier, on every node, and in a router's index.
 
 A key is a row of int32: a SHA-256 digest, the first 8 bytes of the digest before it, and the page's tokens. Each digest
 covers the one before, so it stands for the whole prefix. A salt and an adapter come before the first. A page in which a
@@ -21,15 +21,15 @@ _DIGEST, _PARENT, _TOKENS = slice(0, 8), slice(8, 10), slice(10, None)
 
 
 class Chain:
-    """The keys of a list of tokens that may still grow. Each is worked out once."""
+    """The page keys of a list of tokens that may still grow. Each key is computed once, when it is first needed."""
 
     def __init__(self, tokens: list[int], page_size: int, salt: str = "", media: Iterable[Piece] = ()) -> None:
         self.tokens, self._page_size, self._known = tokens, page_size, 0
         self._last = sha256(salt.encode()).digest() if salt else b""
-        self._keys, self._marks = blank_keys(0, page_size), dict[int, bytes]()
+        self._keys, self._media_digests = blank_keys(0, page_size), dict[int, bytes]()
         for piece in media:
             page, mark = piece.start // page_size, piece.start.to_bytes(4) + piece.digest
-            self._marks[page] = self._marks.get(page, b"") + mark
+            self._media_digests[page] = self._media_digests.get(page, b"") + mark
 
     def keys(self, pages: int) -> Keys:
         if pages > self._known:
@@ -37,7 +37,7 @@ class Chain:
         return self._keys[:pages]
 
     def branched(self, tokens: list[int]) -> "Chain":
-        """For tokens that start with all of ours."""
+        """A chain for a fork, whose tokens start with all of this one's."""
         chain = copy(self)
         chain.tokens = tokens
         return chain
@@ -47,7 +47,9 @@ class Chain:
         tokens = np.array(self.tokens[start * size : pages * size], "<i4")
         data, last = tokens.tobytes(), self._last
         for page, offset in enumerate(range(0, len(data), 4 * size), start):
-            found.append(last := sha256(last + data[offset : offset + 4 * size] + self._marks.get(page, b"")).digest())
+            found.append(
+                last := sha256(last + data[offset : offset + 4 * size] + self._media_digests.get(page, b"")).digest()
+            )
         self._keys = keys = np.concatenate([self._keys, keys_named(found, size)])
         keys[start:, _TOKENS] = tokens.reshape(-1, size)
         keys[max(1, start) :, _PARENT] = keys[max(1, start) - 1 : -1, :2]
@@ -63,7 +65,7 @@ def blank_keys(pages: int, page_size: int) -> Keys:
 
 
 def keys_named(names: Iterable[bytes], page_size: int) -> Keys:
-    """With nothing but their digests."""
+    """Keys in which only the digest is set."""
     words = np.frombuffer(b"".join(names), np.int32).reshape(-1, 8)
     keys = blank_keys(len(words), page_size)
     keys[:, _DIGEST] = words

@@ -1,4 +1,4 @@
-"""What a node tells of its caches, in the format of SGLang 1.0's KV events."""
+"""KV cache events, which a node publishes in the format of SGLang 1.0."""
 
 from collections.abc import Iterator
 from itertools import pairwise
@@ -13,7 +13,7 @@ MAX_BATCH_PAGES = 4096  # which a router takes in within a millisecond
 END_OF_REPLAY = (-1).to_bytes(8, "big", signed=True)
 
 
-class BlockStored(Struct, tag=True):
+class BlockStored(Struct, tag="BlockStored"):
     block_hashes: list[int]  # each page continues the one before
     parent_block_hash: int | None
     token_ids: list[int]
@@ -22,12 +22,12 @@ class BlockStored(Struct, tag=True):
     medium: Tier
 
 
-class BlockRemoved(Struct, tag=True):
+class BlockRemoved(Struct, tag="BlockRemoved"):
     block_hashes: list[int]
     medium: Tier
 
 
-class AllBlocksCleared(Struct, tag=True):
+class AllBlocksCleared(Struct, tag="AllBlocksCleared"):
     pass
 
 

@@ -9,7 +9,7 @@ from kvrelay.protocol.directory import Fingerprint, RoleName
 
 
 class Lease(NamedTuple):
-    """A time, on the node's monotonic clock, throughout which the node is certainly in the directory."""
+    """An interval on a node's monotonic clock throughout which the node is certainly in the directory."""
 
     incarnation: str = ""
     since: float = -inf

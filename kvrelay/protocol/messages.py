@@ -23,9 +23,9 @@ FinishReason = Literal["stop", "length"]
 
 
 class Sampling(Struct, frozen=True):
-    """How a sequence picks its tokens and when it ends."""
+    """How a sequence samples its tokens, and when it stops."""
 
-    max_new_tokens: Count  # with 0, only the prompt is computed, for what is wanted of it
+    max_new_tokens: Count  # with 0, only the prompt is computed, for its logprobs or hidden states
     temperature: Annotated[float, Meta(ge=0)] = 0.0  # 0 is greedy
     top_p: Annotated[float, Meta(gt=0, le=1)] = 1.0
     top_k: Count = 0  # 0 is off
@@ -35,20 +35,20 @@ class Sampling(Struct, frozen=True):
 
 
 class Sibling(Struct, frozen=True, array_like=True):
-    """Another choice from the same prompt. From its first token on, it is a sequence of its own."""
+    """Another choice from the same prompt (`n` > 1). From its first token on, it is a sequence of its own."""
 
     room: Room
     seed: Seed
 
 
-class _Message(Struct, frozen=True, tag=True, array_like=True):
+class _Message(Struct, frozen=True, array_like=True):
     pass
 
 
 # Router to decode node
 
 
-class Submit(_Message, frozen=True):
+class Submit(_Message, frozen=True, tag="Submit"):
     """Generate a sequence."""
 
     room: Room
@@ -56,15 +56,15 @@ class Submit(_Message, frozen=True):
     sampling: Sampling
     prefill: str | None  # the incarnation that should compute the prompt, if any
     priority: Priority = 0
-    admitted: bool = False  # by a node before: it goes ahead of its equals, and no full queue turns it away
+    admitted: bool = False  # by a node before, so it goes ahead of its equals, and a full queue does not refuse it
     extras: Extras | None = None
     siblings: Annotated[list[Sibling], Meta(max_length=MAX_CHOICES - 1)] = []
     local_below: Count = 0  # with fewer uncached tokens, the router expects a hand-off to cost more than it saves
-    weights: Weights | None = None  # that the router takes the node to have
+    weights: Weights | None = None  # the version that the router expects the node to have
     request: RequestKey = 0
 
 
-class Abort(_Message, frozen=True):
+class Abort(_Message, frozen=True, tag="Abort"):
     """Nobody wants this sequence any more."""
 
     room: Room
@@ -74,7 +74,7 @@ class Abort(_Message, frozen=True):
 
 
 class Timing(Struct, frozen=True, array_like=True):
-    """What an attempt did, in this order, from its arrival on the decode node to its first token.
+    """Where an attempt's time to first token went, in order, from its arrival on the decode node.
 
     Each part is measured on one node's clock, so the nodes' clocks need not agree.
     """
@@ -83,11 +83,11 @@ class Timing(Struct, frozen=True, array_like=True):
     prefill_queue: Seconds  # for its turn on the prefill node
     prefill: Seconds
     transfer: Seconds  # the rest of the hand-off: what computing did not hide
-    handed_off: bool  # or the decode node computed the prompt
+    handed_off: bool  # false if the decode node computed the prompt itself
 
 
 class Update(Struct, frozen=True, array_like=True, omit_defaults=True):
-    """One sequence's news."""
+    """One sequence's new tokens and other outputs."""
 
     room: Room
     tokens: list[Count]
@@ -98,14 +98,14 @@ class Update(Struct, frozen=True, array_like=True, omit_defaults=True):
     guesses: Guesses | None = None  # since the last update, if there were any
 
 
-class Updates(_Message, frozen=True):
-    """One step's news for one router."""
+class Updates(_Message, frozen=True, tag="Updates"):
+    """One step's updates for one router."""
 
     updates: list[Update]
 
 
-class Refused(_Message, frozen=True):
-    """A sequence ended without its answer."""
+class Refused(_Message, frozen=True, tag="Refused"):
+    """A sequence was not accepted, or has ended without its answer."""
 
     room: Room
     reason: str
@@ -119,7 +119,7 @@ class Refused(_Message, frozen=True):
 # Decode node to prefill node
 
 
-class Prefill(_Message, frozen=True):
+class Prefill(_Message, frozen=True, tag="Prefill"):
     """Compute `tokens`, write the pages from `first_page` on into `pages`, then fill the metadata slot."""
 
     room: Room
@@ -133,13 +133,13 @@ class Prefill(_Message, frozen=True):
     extras: Extras | None = None
     siblings: Annotated[list[Sibling], Meta(max_length=MAX_CHOICES - 1)] = []
     mask: bytes | None = None  # a bit for each token that the grammar allows next
-    tail: dict[Count, Count] = {}  # the pages of the tail pool to write, by their index in the sequence
+    tail: dict[Count, Count] = {}  # the pages of the state pool to write, by their index in the sequence
     weights: Digest | None = None  # the decode node's
     request: RequestKey = 0
     tests_link: bool = False  # also write the test pattern, as this link has not yet shown that it works
 
 
-class Cancel(_Message, frozen=True):
+class Cancel(_Message, frozen=True, tag="Cancel"):
     """Stop writing. Always answered by `RoomClosed`, also for an unknown room, so it is safe to repeat."""
 
     room: Room
@@ -148,23 +148,23 @@ class Cancel(_Message, frozen=True):
 # Prefill node to decode node
 
 
-class Read(_Message, frozen=True):
-    """What was wanted of one chunk of the prompt."""
+class Read(_Message, frozen=True, tag="Read"):
+    """The logprobs and hidden states of one chunk of the prompt."""
 
     room: Room
     details: Details
 
 
-class RoomFailed(_Message, frozen=True):
+class RoomFailed(_Message, frozen=True, tag="RoomFailed"):
     """The hand-off will not complete. Writes may still be under way."""
 
     room: Room
     reason: str
     declined: bool = False  # nothing has gone wrong: the node is leaving
-    hopeless: bool = False  # it is the request's own fault
+    hopeless: bool = False  # the request itself is at fault, so no retry can succeed
 
 
-class RoomClosed(_Message, frozen=True):
+class RoomClosed(_Message, frozen=True, tag="RoomClosed"):
     """No more bytes will land for this room."""
 
     room: Room
@@ -176,42 +176,42 @@ class RoomClosed(_Message, frozen=True):
 # To any node, and back
 
 
-class Drain(_Message, frozen=True):
-    """Finish what is under way, and exit. Answered like a `Probe`."""
+class Drain(_Message, frozen=True, tag="Drain"):
+    """Finish the sequences that are under way, and exit. Answered like a `Probe`."""
 
-    if_spent: bool = False
+    if_spent: bool = False  # only if the node still needs a restart
 
 
-class ChangeRole(_Message, frozen=True):
+class ChangeRole(_Message, frozen=True, tag="ChangeRole"):
     """Drain, and join again as a new incarnation in this role. Answered like a `Probe`."""
 
     role: RoleName
 
 
-class Flush(_Message, frozen=True):
-    """Forget all that is cached, in every tier. What is under way goes on. Answered like a `Probe`."""
+class Flush(_Message, frozen=True, tag="Flush"):
+    """Empty the prefix cache, in every tier. Running sequences go on. Answered like a `Probe`."""
 
 
-class Probe(_Message, frozen=True):
-    """Asks for a `Report`."""
+class Probe(_Message, frozen=True, tag="Probe"):
+    """Asks for a `NodeReport`."""
 
 
-class Report(_Message, frozen=True):
-    """A node's load at this moment."""
+class Report(_Message, frozen=True, tag="Report"):
+    """A node's load and status at this moment."""
 
     draining: bool
     sequences: int
     queued_tokens: int  # waiting to be prefilled
     pages: PageCounts
     counters: Counters
-    spent: bool = False  # it has lost so much to quarantine that it should start afresh
+    spent: bool = False  # too much of its pool is stuck in quarantine
     queues: Queues = Queues()
     transfers: Transfers = field(default_factory=Transfers)
     partners: int = 0
     tokens_per_second: Amount = 0.0
     speeds: Speeds = Speeds()
-    tail_pages: PageCounts | None = None
-    matched: int = 0  # the last version of the wishes that it has followed as far as it can
+    tail_pages: PageCounts | None = None  # of the state pool
+    matched: int = 0  # the last version of the desired state whose adapters it has loaded, or failed to load
     adapters: AdapterReport = AdapterReport()
     standing: Standing = Standing()
     adapters_in_use: frozenset[str] = frozenset()  # digests

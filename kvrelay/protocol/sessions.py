@@ -51,19 +51,19 @@ class Session(Struct, frozen=True, array_like=True):
 
 
 class Summary(Struct, frozen=True, array_like=True):
-    """One node's copy of a session, without its turns."""
+    """One node's replica of a session, without its turns."""
 
     opened: Generation
     idle_seconds: Idle
     seconds: float  # until it expires
     names: int  # of turns, the removed ones included
     tokens: int
-    digest: int  # is equal for equal copies
+    digest: int  # is equal for equal replicas
     doubt: float | None = None  # the seconds for which the session may have been closed without this node's knowledge
 
 
 class Query(Struct, frozen=True, array_like=True):
-    """What a request needs to know of a session."""
+    """What a request needs to know of a session's history."""
 
     rid: str | None = None  # the turn that it continues
     replace: bool = False
@@ -72,9 +72,9 @@ class Query(Struct, frozen=True, array_like=True):
 
 
 class Excerpt(Struct, frozen=True, array_like=True):
-    """The answer to a `Query`. The turn's history is the first `cached_tokens` of the cached one, and then `rest`."""
+    """The answer to a `HistoryQuery`. The history is the first `cached_tokens` of the cached one, and then `rest`."""
 
-    digest: int | None  # of the turn's history; None if the copy lacks the turn
+    digest: int | None  # of the turn's history; None if the replica lacks the turn
     is_removed: bool = False
     is_name_taken: bool = False
     cached_tokens: Count = 0
@@ -100,12 +100,12 @@ class _Entry(NamedTuple):
 
 
 def size_of(names: int, tokens: int) -> int:
-    """The bytes that a copy of a session counts for."""
+    """The bytes that a replica counts for against a node's limit."""
     return tokens * TOKEN.itemsize + (names + 1) * _NAME_BYTES
 
 
 class TurnTree:
-    """A copy of a session. Adding a turn or answering a query takes no look at the turns that it does not concern."""
+    """A replica of a session. Adding a turn or answering a query visits only the turns that it concerns."""
 
     def __init__(self, opened: int, idle_seconds: float) -> None:
         self.opened, self.idle_seconds = opened, idle_seconds
@@ -133,13 +133,13 @@ class TurnTree:
         return Summary(self.opened, self.idle_seconds, seconds, self.names, self.tokens, self._digest, doubt)
 
     def digest_of(self, rid: str | None) -> int | None:
-        """None if there is no such turn. The empty history has the digest 0."""
+        """The digest of a turn's history, or None if there is no such turn. The empty history has the digest 0."""
         if rid is None:
             return 0
         return entry.digest if (entry := self._entries.get(rid)) else None
 
     def plan(self, other: Session) -> Change:
-        """A turn is removed with its parent, and so are two different turns that have raced for one name."""
+        """What merging `other` would change. A turn is removed with its parent, and so are two turns of one name."""
         ours, added = self._entries, dict[str, Turn]()
         raced = [rid for rid, turn in other.turns.items() if rid in ours and ours[rid].turn != turn]
         removed = self._with_descendants([*raced, *(other.removed - self._removed)])

@@ -28,7 +28,7 @@ class Verdict(Enum):
 
 
 class Evidence(Struct, frozen=True, array_like=True):
-    """The tombstones of all nodes. None is missing from the last `seconds` before the copies in doubt were read."""
+    """The tombstones of all nodes. None is missing from the last `seconds` before the replicas in doubt were read."""
 
     seconds: float
     survivors: dict[int, set[int]]  # the generations that the tombstones name, by the hash of the id
@@ -40,7 +40,15 @@ class Evidence(Struct, frozen=True, array_like=True):
 
 
 class Tombstones:
-    """One node's tombstones. It forgets the oldest ones, and knows how far back it remembers."""
+    """One node's tombstones, by which a node that has missed the close of a session comes to know of it.
+
+    Closing a session, or opening one under a chosen id, leaves a tombstone on every decode node in the directory. It
+    says that all sessions of that id have ended, except the one that it names. Only a node whose lease has run out can
+    miss one. Its replicas are then in doubt, until a router has gathered every tombstone since that time. A node
+    forgets its oldest tombstones, and knows how far back it remembers.
+
+    No two clocks are compared. Times travel as ages in seconds, or as a node's own clock that is handed back to it.
+    """
 
     def __init__(self) -> None:
         self._entries = OrderedDict[int, tuple[int, float]]()  # the survivor and the time, the newest last
@@ -48,7 +56,7 @@ class Tombstones:
         self._purged_at = -inf
 
     def add(self, names: Iterable[str] | None, survivor: int, now: float, as_of: float | None = None) -> None:
-        """None stands for every id. A message that comes late must not overwrite the tombstone of a later close."""
+        """Adds tombstones for these ids, or with None for all. A late message must not overwrite a later close's."""
         if names is None:
             self._purged_at = now
         for name in names or ():

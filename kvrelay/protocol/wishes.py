@@ -27,7 +27,7 @@ class Weights(Struct, frozen=True):
 
 
 class StartedWith(Struct, frozen=True):
-    """A node's `--model`."""
+    """The model that a node was started with: its `--model`."""
 
     model: Digest  # as in its fingerprint
     config: Digest  # as in its `ModelId`, which other flags do not change; empty if it is not known
@@ -43,12 +43,12 @@ class StartedWith(Struct, frozen=True):
 
 
 class Replacement(Struct, frozen=True):
-    """The weights that an update has put in the place of some `--model`."""
+    """The weights that an update has put in place of some `--model`."""
 
     weights: Weights
     model: Digest
     config: Digest = ""
-    replaced: frozenset[str] = frozenset()  # `StartedWith.names` of the updated nodes; empty stands for any
+    replaced: frozenset[str] = frozenset()  # `InitialModel.names` of the updated nodes; empty stands for any
 
     def binds(self, node: StartedWith) -> bool:
         is_named = not (self.replaced and node.names) or node.names & {*self.replaced, self.weights.digest}
@@ -62,13 +62,13 @@ class Adapter(Struct, frozen=True):
 
 
 class Wishes(Struct, frozen=True):
-    """One record for the whole cluster. Of two copies, the one with the higher version counts."""
+    """What the operator wants of every node. The cluster has one record; of two copies, the higher version counts."""
 
     version: Annotated[int, Meta(ge=0, le=2**62)] = 0  # Unix microseconds, so that none repeats if the record is lost
-    # They go before a node's own `--lora`, so None unloads one of those.
+    # These override a node's own `--lora`, so None unloads one of those.
     adapters: Annotated[dict[AdapterName, Adapter | None], Meta(max_length=2 * MAX_ADAPTERS)] = {}
     weights: Weights | None = None  # of the latest update
-    model: Digest = ""  # in the fingerprint of the nodes that those are for
+    model: Digest = ""  # `Fingerprint.model` of the nodes that `weights` are for
     sent: Digest = ""  # what the calls of the latest update add up to so far
     pause: PauseMode | None = None
     released: frozenset[Tag] = frozenset()
@@ -78,11 +78,11 @@ class Wishes(Struct, frozen=True):
 
     @property
     def all_replacements(self) -> tuple[Replacement, ...]:
-        """A record that has only `weights` binds every node of that model."""
+        """All overrides. A record that has only `weights` overrides them on every node of that model."""
         return self.replacements or ((Replacement(self.weights, self.model),) if self.weights else ())
 
     def weights_for(self, node: StartedWith) -> Weights | None:
-        """None if the node is to serve its own `--model`."""
+        """The version that a node should have, or None if it is to serve its own `--model`."""
         return next((each.weights for each in self.all_replacements if each.binds(node)), None)
 
     def with_replacements(self, replacements: list[Replacement]) -> "Wishes":
@@ -91,8 +91,10 @@ class Wishes(Struct, frozen=True):
 
 
 class AdapterReport(Struct, frozen=True):
+    """The state of a node's LoRA slots."""
+
     slots: int = 0
     named: dict[str, Adapter] = {}  # that requests can ask for
     resident: frozenset[str] = frozenset()  # digests: of those, and of unloaded ones whose slots are not needed yet
-    failed: dict[str, str] = {}  # why, by name
+    failed: dict[str, str] = {}  # the error, by name
     flagged: frozenset[str] = frozenset()  # the names in its `--lora`

@@ -1,1 +1,1 @@
-"""Decides what each step computes. It knows nothing of roles or tensors."""
+"""The scheduler, which decides what each step computes. It knows nothing of roles or tensors."""

@@ -16,11 +16,14 @@ RETRY_SECONDS = 60.0
 
 
 class Adapters:
-    """It outlasts a node's incarnations, as the weights do. One load is under way at a time."""
+    """Assigns LoRA adapters to a node's slots, and picks the next one to load to match the desired state.
+
+    It outlives a node's incarnations, as the weights do. One load is under way at a time.
+    """
 
     def __init__(self, slots: int = 0, flagged: dict[str, Adapter] | None = None) -> None:
-        """The `flagged` are in the first slots already, each content once."""
-        self.matched = 0  # the last version of the wishes of which all has been done, or has failed
+        """`flagged` are the adapters of `--lora`, which are in the first slots already, each content once."""
+        self.matched = 0  # the last version of the desired state whose loads have all succeeded or failed
         self._wanted = self._flagged = flagged or {}
         loaded = list(dict.fromkeys(adapter.digest for adapter in self._flagged.values()))
         self._slots = loaded + [""] * (slots - len(loaded))  # digests
@@ -28,7 +31,7 @@ class Adapters:
         self._loading: LoadAdapter | None = None
         self._failures: dict[tuple[str, str], str] = {}  # by path and digest, as another path may have the same content
         self._needed_at: dict[str, float] = {}  # when each unloaded one was last wanted, or seen with a sequence
-        self._note_change()
+        self._refresh()
 
     def serves(self, extras: Extras | None) -> bool:
         return not (extras and extras.adapter) or extras.adapter in self.report.resident
@@ -38,13 +41,13 @@ class Adapters:
             self._needed_at |= {adapter.digest: now for adapter in self.report.named.values()}
             self._wanted = {name: adapter for name, adapter in (self._flagged | wishes.adapters).items() if adapter}
             self._version, self._failures = wishes.version, {}
-            self._note_change()
+            self._refresh()
 
     def next_load(self, sequences: Callable[[], Iterable[Sequence]], now: float) -> LoadAdapter | None:
-        """`sequences` are all that the node has. An unloaded adapter keeps its slot until its own have ended."""
+        """The load to start now, if any. An unloaded adapter keeps its slot until none of `sequences` uses it."""
         if now >= self._retry_at:
             self._retry_at, self._failures = inf, {}
-            self._note_change()
+            self._refresh()
         if self._loading or not (adapter := self._missing):
             return None
         wanted = {each.digest for each in self._wanted.values()}
@@ -57,11 +60,11 @@ class Adapters:
         if now >= needed_at + GRACE_SECONDS:
             self._needed_at.pop(self._slots[slot], None)
             self._slots[slot], self._loading = "", LoadAdapter(adapter.path, adapter.digest, slot)
-            self._note_change()
+            self._refresh()
         return self._loading
 
     def loaded(self, error: str | None, now: float) -> None:
-        """Once all ranks are done."""
+        """Records the result of the load, once all ranks are done."""
         assert self._loading is not None
         load, self._loading = self._loading, None
         if error:
@@ -69,16 +72,16 @@ class Adapters:
         else:
             log.info("has loaded the adapter %s", load.path)
             self._slots[load.slot] = load.digest
-            self._note_change()
+            self._refresh()
 
     def _fail(self, source: tuple[str, str], error: str, now: float) -> None:
         names = [name for name, adapter in self._wanted.items() if _source(adapter) == source]
         log.warning("serves without the adapter %s: %s", " or ".join(names) or source[0], error)
         if names:
             self._failures[source], self._retry_at = error, now + RETRY_SECONDS if self._slots else inf
-        self._note_change()
+        self._refresh()
 
-    def _note_change(self) -> None:
+    def _refresh(self) -> None:
         wanted, resident = self._wanted.items(), frozenset(filter(None, self._slots))
         named = {name: adapter for name, adapter in wanted if adapter.digest in resident}
         lacking = {name: _source(adapter) for name, adapter in wanted if name not in named}

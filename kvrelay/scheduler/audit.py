@@ -9,7 +9,7 @@ from kvrelay.scheduler.sequence import Sequence
 
 
 class Books(NamedTuple):
-    """A role's own account of its sequences."""
+    """The sequences that a role owns, for the leak check."""
 
     live: list[Sequence]  # that somebody waits for
     kept: list[Sequence]  # of those, the ones that the scheduler does not have
@@ -17,14 +17,17 @@ class Books(NamedTuple):
 
 
 def audit(scheduler: Scheduler, books: Books) -> None:
-    """Holds between any two calls on the role and the scheduler, however busy they are."""
+    """The leak check: every sequence is in one place, and every pin, slot and page has an owner.
+
+    It holds between any two calls on the role and the scheduler, however busy they are.
+    """
     rows = Counter([*books.kept, *scheduler.waiting, *scheduler.running, *scheduler.retracted])
-    if astray := dict(rows.items() ^ Counter(books.live).items()):
-        raise LeakError(f"sequence rows have leaked: rooms {[s.room for s in astray]} are not in exactly one place")
+    if misplaced := dict(rows.items() ^ Counter(books.live).items()):
+        raise LeakError(f"sequence rows have leaked: rooms {[s.room for s in misplaced]} are not in exactly one place")
     pins = Counter([*books.pinned, *scheduler.in_flight])
-    everyone = rows.keys() | pins.keys()
-    if astray_pins := [sequence.room for sequence in everyone if sequence.pins != pins[sequence]]:
-        raise LeakError(f"pins have leaked in rooms {astray_pins}")
+    sequences = rows.keys() | pins.keys()
+    if mispinned := [sequence.room for sequence in sequences if sequence.pins != pins[sequence]]:
+        raise LeakError(f"pins have leaked in rooms {mispinned}")
     if scheduler.tiers:
         scheduler.tiers.audit()
-    scheduler.pool.audit({sequence.holding for sequence in everyone if sequence.holding})
+    scheduler.pool.audit({sequence.holding for sequence in sequences if sequence.holding})

@@ -1,7 +1,8 @@
-"""The sequences that need more than plain sampling. A step keeps their logits, and their tokens are drawn after it.
+"""Deferred sampling, for sequences with penalties, a grammar, logprobs or several choices.
 
-A draw is planned only once the token before it is known. By then the step that it follows has just begun, so the host
-has that step's time to count the token, or to find a grammar's next mask, and no other sequence waits.
+The forward pass only saves their logits. They are sampled just before the next step, once the host knows the previous
+token. By then the step that saves the logits has just begun, so the host has that step's time to count the token for
+penalties, or to compute a grammar's next mask, and no other sequence waits.
 """
 
 from math import inf
@@ -11,16 +12,18 @@ import msgspec
 from kvrelay.scheduler.sequence import Sequence
 from kvrelay.scheduler.step import DRAWN, Chores, Draw, History
 
-# A sequence's part in a launch: how far its KV then reaches, how many tokens of the result are its, and whether they
-# are to be accepted.
+# A sequence's entry in a launch: how far its KV then reaches, how many tokens of the result are its own, and whether
+# they are to be accepted.
 Part = tuple[Sequence, int, int, bool]
 
 
 class Todo:
+    """The samples and page copies that are due before the next step."""
+
     def __init__(self, slots: int) -> None:
-        self.undrawn: dict[Sequence, None] = {}  # running sequences whose logits are kept
+        self.undrawn: dict[Sequence, None] = {}  # running sequences whose logits are saved
         self.copying: list[Sequence] = []  # whose pages the copies read or write
-        self.forking: set[Sequence] = set()  # they rest until their siblings have a copy of their recurrent state
+        self.forking: set[Sequence] = set()  # not scheduled until their siblings have a copy of their recurrent state
         self._next, self._slots = Chores([], []), slots
 
     def forget(self, sequence: Sequence) -> None:
@@ -28,11 +31,11 @@ class Todo:
         self.forking.discard(sequence)
 
     def last_mask_asked_at(self) -> float:
-        """Of the masks that a draw is waiting for."""
+        """When the newest of the grammar masks that sampling waits for was requested."""
         return max((sequence.mask_asked_at for sequence in self.undrawn if lacks_mask(sequence)), default=-inf)
 
     def copy_pages(self, indices: range, source: Sequence, destination: Sequence) -> None:
-        """Those, and the tail pages that `destination` waits for."""
+        """Queues copies of the KV pages at `indices`, and of the state pages that `destination` awaits."""
         old, new = source.holding, destination.holding
         assert old and new
         self._next.copies += [(int(old.pages[index]), int(new.pages[index])) for index in indices]
@@ -43,24 +46,24 @@ class Todo:
             sequence.pins += 1
 
     def take(self) -> tuple[Chores, list[Part]] | None:
-        """A sequence whose mask is not there yet stays, and sits the next step out."""
+        """Takes all that is ready. A sequence whose grammar mask has not arrived stays, and skips the next step."""
         ready = [s for s in self.undrawn if s.planned == len(s.tokens) and not lacks_mask(s)]
         if not (ready or self.copying):
             return None
-        chores, self._next = self._next, Chores([], [])
-        chores.draws = [_draw(sequence, self._slots) for sequence in ready]
-        parts: list[Part] = [(sequence, 0, 0, False) for sequence in self.copying]
+        ops, self._next = self._next, Chores([], [])
+        ops.draws = [_draw(sequence, self._slots) for sequence in ready]
+        entries: list[Part] = [(sequence, 0, 0, False) for sequence in self.copying]
         self.copying = []
-        for sequence, draw in zip(ready, chores.draws, strict=True):
+        for sequence, sample in zip(ready, ops.draws, strict=True):
             del self.undrawn[sequence]
-            sequence.pending = DRAWN + draw.slot
+            sequence.pending = DRAWN + sample.slot
             sequence.pins += 1
-            parts.append((sequence, draw.position, len(draw.samplings), True))
-        return chores, parts
+            entries.append((sequence, sample.position, len(sample.samplings), True))
+        return ops, entries
 
 
 def is_drawn(sequence: Sequence, position: int) -> bool:
-    """Whether the token at this position is."""
+    """Whether the token at this position needs more than the sampler inside the step."""
     if position < len(sequence.tokens) or not sequence.sampling.max_new_tokens:
         return False
     if sequence.mask or (sequence.siblings and position == sequence.prompt_length):

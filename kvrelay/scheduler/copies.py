@@ -6,16 +6,18 @@ from dataclasses import dataclass
 from kvrelay.kvcache.host import HostCache
 from kvrelay.protocol.events import Copy, Outcome
 
-Then = Callable[[int, float], None]  # hears how many pages were done, and the time
+Then = Callable[[int, float], None]  # is called with the number of pages that were copied, and the time
 
 
 @dataclass(slots=True)
 class _Pending:
     copy: Copy
-    then: Then | None
+    on_copied: Then | None
 
 
 class Copies:
+    """The copies between cache tiers that are under way."""
+
     def __init__(self, host: HostCache) -> None:
         self.outbox: list[Copy] = []
         self._host = host
@@ -34,18 +36,18 @@ class Copies:
     def of_kind(self, kind: str) -> list[Copy]:
         return [pending.copy for pending in self._pending.values() if pending.copy.kind == kind]
 
-    def start(self, copy: Copy, then: Then | None = None) -> None:
-        """It takes over a pin on its host pages."""
-        self._pending[id(copy)] = _Pending(copy, then)
+    def start(self, copy: Copy, on_copied: Then | None = None) -> None:
+        """Queues a copy, which takes over the caller's pin on its host pages."""
+        self._pending[id(copy)] = _Pending(copy, on_copied)
         self.outbox.append(copy)
 
     def finish(self, outcome: Outcome, now: float) -> None:
         pending = self._pending.pop(id(outcome.task))
-        if pending.then:
-            pending.then(outcome.pages, now)
+        if pending.on_copied:
+            pending.on_copied(outcome.pages, now)
         self._host.unpin(pending.copy.host)
 
     def void(self) -> None:
-        """Nothing is to come of them."""
+        """Drops the callbacks of all pending copies, so that their results are ignored."""
         for pending in self._pending.values():
-            pending.then = None
+            pending.on_copied = None

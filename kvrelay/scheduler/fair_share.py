@@ -1,10 +1,10 @@
-"""Fair sharing: how the requests of one priority divide a node's slots, pages and queue.
+"""Fair sharing and preemption victims: how requests of one priority divide a node's slots, pages and queue.
 
-A sequence's *share* is the part of the node that it takes, of whatever is scarcest. Its *offset* is the share that its
-request has before it, so each request's first sequence has the offset 0. Three rules use these:
+A sequence's *share* is the fraction of the node that it takes, of whatever is scarcest. Its *offset* is the share that
+its request has before it, so each request's first sequence has the offset 0. Three rules use these:
 
 - A sequence with a low offset goes ahead of those with a high one.
-- If it finds no room, it preempts running sequences with a higher offset. No request loses its first sequence so.
+- If it finds no memory, it preempts running sequences with a higher offset. No request loses its first sequence so.
 - A request that has had a quantum of the node goes to the back of the queue, so that short sequences take turns too.
 
 With one sequence in each request, or with only one request, the queue stays in order of arrival.
@@ -30,7 +30,7 @@ MAX_OVERFLOW = 4  # times a queue's capacity. It takes about 30 requests, each a
 
 
 @dataclass(slots=True)
-class _Turn:
+class _QueuePlace:
     """A waiting request's place in the queue."""
 
     place: float  # compared with the ages of sequences
@@ -41,7 +41,7 @@ class FairShare:
     def __init__(self, pool: PagePool, reservation: Callable[[Sequence], int]) -> None:
         """`reservation` gives the tokens that a waiting sequence will reserve."""
         self._pool, self._reservation = pool, reservation
-        self._turns: dict[int, _Turn] = {}  # by request
+        self._places: dict[int, _QueuePlace] = {}  # by request
         self._reordered_at, self._period = -inf, _MIN_REORDER_SECONDS
         self._share_of = cache(lambda pages: pool.share_taken_by([pages]))
 
@@ -52,19 +52,19 @@ class FairShare:
         self._reordered_at, self._period = now, _MIN_REORDER_SECONDS
         return True
 
-    def reorder(self, holding: list[Sequence], waiting: list[Sequence]) -> bool:
+    def reorder(self, allocated: list[Sequence], waiting: list[Sequence]) -> bool:
         """Sets what `queue_order` reads of the waiting sequences. Returns whether the queues need sorting."""
-        requests = len({sequence.request for sequence in holding + waiting})
-        are_all_single = requests == len(holding) + len(waiting)
+        requests = len({sequence.request for sequence in allocated + waiting})
+        are_all_single = requests == len(allocated) + len(waiting)
         if requests <= 1 or are_all_single:
             reordered = [sequence for sequence in waiting if sequence.offset or sequence.claim is not None]
             for sequence in reordered:
                 sequence.offset, sequence.claim = 0.0, None
             return bool(reordered)
-        period = (len(holding) + len(waiting)) * _REORDER_SECONDS_PER_SEQUENCE
+        period = (len(allocated) + len(waiting)) * _REORDER_SECONDS_PER_SEQUENCE
         self._period = min(max(period, _MIN_REORDER_SECONDS), _MAX_REORDER_SECONDS)
-        held = {request: sum(self._shares(group)) for request, group in _by_request(holding).items()}
-        preemptible = sorted(self._preemptible(holding), key=_retraction_order)
+        held = {request: sum(self._shares(group)) for request, group in _by_request(allocated).items()}
+        preemptible = sorted(self._preemptible(allocated), key=_retraction_order)
         highest = {sequence.priority: offset for offset, sequence in preemptible}
         available_to = {
             own: max((offset for priority, offset in highest.items() if priority <= own), default=0)
@@ -73,34 +73,41 @@ class FairShare:
         levels: dict[int, float] = {}  # by priority: the lowest offset from which a waiting sequence would preempt
         newest, turns = max((sequence.age for sequence in waiting), default=0), {}
         for request, group in _by_request(waiting).items():
-            first, shares, has = group[0], self._shares(group), held.get(request, 0.0)
-            turns[request] = turn = self._turn(first, sum(shares), newest)
-            floor = min(has + self._full_demand(group), _QUANTUM) if has or first.siblings or len(group) > 1 else 0
+            first, shares, held_share = group[0], self._shares(group), held.get(request, 0.0)
+            turns[request] = turn = self._place_of(first, sum(shares), newest)
+            floor = (
+                min(held_share + self._full_demand(group), _QUANTUM)
+                if held_share or first.siblings or len(group) > 1
+                else 0
+            )
             available = available_to[first.priority]
-            for sequence, offset in zip(group, accumulate(shares, initial=has), strict=False):
-                claim = max(offset * _MARGIN, floor)
+            for sequence, offset in zip(group, accumulate(shares, initial=held_share), strict=False):
+                threshold = max(offset * _MARGIN, floor)
                 sequence.offset, sequence.place = offset, turn.place
-                sequence.claim = claim if claim < available else None
-                levels[first.priority] = min(claim, levels.get(first.priority, claim))
+                sequence.claim = threshold if threshold < available else None
+                levels[first.priority] = min(threshold, levels.get(first.priority, threshold))
         for sequence in waiting:
             if sequence.offset <= levels[sequence.priority]:  # nobody would preempt it, so it keeps its place
                 sequence.offset = 0.0
-        self._turns = turns
+        self._places = turns
         return True
 
     def victims(self, running: list[Sequence], claimant: Sequence) -> list[Sequence]:
-        """The sequences that a waiting one may preempt, the first to go first."""
+        """The sequences that a waiting one may preempt, in the order in which they should be preempted."""
         if claimant.claim is None:
             return []
         candidates = sorted(self._preemptible(running), key=_retraction_order, reverse=True)
         return [each for offset, each in candidates if offset > claimant.claim and each.priority <= claimant.priority]
 
     def first_to_retract(self, running: list[Sequence]) -> Sequence:
-        """When the pool is full: of the lowest priority, the last sequence of the request that has most."""
+        """The victim when the pool is full: at the lowest priority, the last sequence of the request that has most."""
         return max(self._offsets(running), key=_retraction_order)[1]
 
     def _preemptible(self, sequences: list[Sequence]) -> list[tuple[float, Sequence]]:
-        """A prompt that is still being computed is left alone, so every admission gains at least one token."""
+        """The sequences that are decoding, with their offsets.
+
+        A prefill is spared, so every admission gains a token.
+        """
         return [
             (offset, sequence)
             for offset, sequence in self._offsets(sequences)
@@ -112,7 +119,7 @@ class FairShare:
         return [pair for each in groups for pair in zip(accumulate(self._shares(each), initial=0), each, strict=False)]
 
     def _shares(self, group: list[Sequence]) -> list[float]:
-        """The samples of one prompt have the same age, and the first of them is charged for the prompt's pages."""
+        """Each sequence's share. Choices of one prompt have the same age, and the first pays for the prompt's pages."""
         pool, shares, last_age = self._pool, [], None
         for sequence in group:
             pages = len(sequence.holding.pages) if sequence.holding else pool.pages_for(self._reservation(sequence))
@@ -131,15 +138,15 @@ class FairShare:
                 break
         return demand
 
-    def _turn(self, first: Sequence, demand: float, newest: int) -> _Turn:
-        turn = self._turns.get(first.request) or _Turn(first.place, demand)
+    def _place_of(self, first: Sequence, demand: float, newest: int) -> _QueuePlace:
+        turn = self._places.get(first.request) or _QueuePlace(first.place, demand)
         if turn.demand - demand >= _QUANTUM:
-            return _Turn(newest + 0.5, demand)
-        return _Turn(turn.place, max(turn.demand, demand))
+            return _QueuePlace(newest + 0.5, demand)
+        return _QueuePlace(turn.place, max(turn.demand, demand))
 
 
 def has_room_in_queue(newcomer: Sequence, sequences: Iterable[Sequence], capacity: int) -> bool:
-    """Whether a full queue takes a sequence all the same: it would fit if no other request had more than its own.
+    """Whether a full queue takes a sequence anyway, because it would fit if no other request had more than its own.
 
     Requests of a higher priority count in full. Nothing that is in the queue has to make way, so the queue overflows.
     """

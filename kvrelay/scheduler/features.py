@@ -1,4 +1,4 @@
-"""Decides which pieces of media a step encodes. The engine keeps their rows in the places that are chosen here."""
+"""The multimodal encoder cache: decides which media a step encodes, and where the engine keeps the encoder's output."""
 
 from bisect import bisect_left, bisect_right
 from collections import OrderedDict
@@ -14,22 +14,22 @@ _PIECE_TOKENS = 64  # of a step's budget, on top of its rows: however short a pi
 
 
 class Features:
-    """The least recently used place is taken next, so a piece that a chunk has cut is there for the next chunk."""
+    """An LRU map from media pieces to the engine's buffers, so a piece that two chunks share is encoded once."""
 
     def __init__(self, encoder: MediaEncoder | None) -> None:
-        self._most = encoder.places if encoder else 0
+        self._capacity = encoder.places if encoder else 0
         self._places: OrderedDict[tuple[str, bytes, int], int] = OrderedDict()
 
     def flush(self) -> None:
         self._places.clear()
 
     def excerpts(self, extras: Extras, start: int, end: int) -> tuple[Excerpt, ...]:
-        """For a span, in the order in which the engine will see the spans."""
+        """The media rows of one span. Call it in the order in which the engine will see the spans."""
         found = []
         for piece in _within(extras.media, start, end):
             key = extras.salt, piece.digest, piece.rows
             if is_new := key not in self._places:
-                is_full = len(self._places) == self._most
+                is_full = len(self._places) == self._capacity
                 self._places[key] = self._places.popitem(last=False)[1] if is_full else len(self._places)
             self._places.move_to_end(key)
             first, last = max(start, piece.start), min(end, piece.end)
@@ -39,7 +39,7 @@ class Features:
 
 
 def encoding_cost(sequence: Sequence, count: int) -> int:
-    """Of its next `count` tokens, in tokens of a step's budget."""
+    """What encoding the media in the sequence's next `count` tokens costs, in tokens of a step's budget."""
     if not (sequence.extras and sequence.extras.media):
         return 0
     return _PIECE_TOKENS * len(_within(sequence.extras.media, sequence.planned, sequence.planned + count))

@@ -1,7 +1,8 @@
-"""Speculation: a step also computes guesses at a sequence's next tokens, each as a span of its own.
+"""Speculative decoding: proposing draft tokens, by n-gram lookup or a draft model, and draft token acceptance.
 
-Each of those spans is sampled as any other is. Where a guess turns out to be the very token that was sampled before
-it, its own sample stands too. So guesses change how many steps an answer takes, and nothing else.
+A step computes each draft token as a span of its own, which is sampled like any other. A draft token is accepted if it
+equals the token that was sampled before it, and then its own sample stands too. Sampling is keyed by seed and position,
+so speculation changes how many steps an answer takes, and nothing else.
 """
 
 import sys
@@ -13,11 +14,11 @@ from kvrelay.scheduler.limits import Limits
 from kvrelay.scheduler.sequence import Sequence
 from kvrelay.scheduler.step import DRAFTED, Span
 
-_MATCHED_TOKENS = (4, 3, 2)  # that a lookup tries, in turn
+_NGRAM_SIZES = (4, 3, 2)  # that a lookup tries, in this order
 
 
 def guess_spans(sequence: Sequence, last: Span, index: int, most: int, pool: PagePool, limits: Limits) -> list[Span]:
-    """At most `most`, behind the span of its last token, which is at `index` in the step."""
+    """Spans for at most `most` draft tokens, to follow `last`: the span of the newest token, at `index` in the step."""
     holding, start, wanted = sequence.holding, sequence.planned, sequence.extras and sequence.extras.wanted
     assert holding is not None and limits.guessing is not None
     guessing = limits.guessing
@@ -44,11 +45,11 @@ def guess_spans(sequence: Sequence, last: Span, index: int, most: int, pool: Pag
 
 
 def look_up(sequence: Sequence, count: int) -> list[int]:
-    """What followed when its last few tokens last came up."""
+    """Proposes the tokens that followed the most recent earlier occurrence of the sequence's last n-gram."""
     tokens = sequence.tokens
-    # Unlike bytes, characters cannot match in the middle of a token. If two ids share one, a guess is merely wrong.
+    # Unlike bytes, characters cannot match in the middle of a token. If two ids share one, a draft is merely wrong.
     sequence.spelt += "".join([chr(token % sys.maxunicode) for token in tokens[len(sequence.spelt) :]])
-    for length in _MATCHED_TOKENS:
+    for length in _NGRAM_SIZES:
         if (at := sequence.spelt.rfind(sequence.spelt[-length:], 0, -1)) >= 0:
             return list(islice(cycle(tokens[at + length : at + length + count]), count))
     return []

@@ -1,4 +1,4 @@
-"""What a node can run."""
+"""A node's scheduling limits, and the validation of a sequence against them."""
 
 from dataclasses import dataclass, replace
 
@@ -10,16 +10,18 @@ from kvrelay.protocol.tuning import Adjustments
 
 @dataclass(frozen=True, slots=True)
 class Guessing:
-    tokens: int  # for one sequence in one step
-    batch: int  # with more streams than this, a step has no time to spare
-    is_drafted: bool  # by a model; or else looked up
+    """The settings of speculative decoding."""
+
+    tokens: int  # draft tokens for one sequence in one step
+    batch: int  # with more decoding sequences than this, a step has no time to spare for drafts
+    is_drafted: bool  # or else n-gram lookup
 
 
 @dataclass(frozen=True, slots=True)
 class Limits:
     vocab_size: int
     max_tokens: int  # of one sequence, prompt and output together
-    step_tokens: int
+    step_tokens: int  # the token budget of a step, and so the chunk size of chunked prefill
     reserved_tokens: int  # room to grow, taken with each reservation
     hidden_size: int = 1
     head: str = "tokens"  # as in `ModelConfig`
@@ -32,7 +34,10 @@ class Limits:
         return -(-self.vocab_size // 32) * 4
 
     def adjusted(self, flags: Adjustments, first: "Limits") -> "Limits":
-        """The engine's buffers were made for the `first` limits."""
+        """These limits with changed flags.
+
+        None may exceed the `first` limits, for which the engine's buffers were made.
+        """
         most = first.guessing or Guessing(0, 0, False)
         bounds = {"step_tokens": first.step_tokens, "draft_tokens": most.tokens, "draft_batch": most.batch}
         for name, bound in bounds.items():
@@ -52,7 +57,7 @@ class Limits:
         return len(extras.embeds) // (4 * self.hidden_size) if extras else 0
 
     def objection(self, tokens: list[int], new_tokens: int, extras: Extras | None) -> str | None:
-        """Why a sequence could never run here. A device that is given an id beyond the vocabulary breaks for all."""
+        """Why a sequence could never run here, or None. An id beyond the vocabulary would crash the device for all."""
         if len(tokens) + new_tokens > self.max_tokens:
             return f"{len(tokens)} + {new_tokens} tokens exceed the node's limit of {self.max_tokens}"
         if new_tokens and self.head != "tokens":
@@ -63,9 +68,9 @@ class Limits:
             highest = max([highest, *named])
         if highest >= self.vocab_size:
             return f"token id {highest} is outside the vocabulary of {self.vocab_size}"
-        return self._objection_to(extras, tokens) if extras else None
+        return self._invalid_options(extras, tokens) if extras else None
 
-    def _objection_to(self, extras: Extras, tokens: list[int]) -> str | None:
+    def _invalid_options(self, extras: Extras, tokens: list[int]) -> str | None:
         embedded, wanted = self.embedded_tokens(extras), extras.wanted
         if extras.output_start > len(tokens):
             return "the output starts after the end of the tokens"

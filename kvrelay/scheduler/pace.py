@@ -4,32 +4,36 @@ from dataclasses import dataclass
 
 from kvrelay.protocol.figures import Speeds
 
-_KEPT = 0.9  # of the earlier measurements' weight, with each new one
-_FEWEST_TOKENS = 256  # of a load that is measured; a smaller one is mostly the wait for a thread
+_DECAY = 0.9  # of the earlier measurements' weight, with each new one
+_MIN_MEASURED_TOKENS = 256  # of a load that is measured; a smaller one is mostly the wait for a thread
 _RETRY_EVERY = 16  # of the loads that seem too slow, one is made all the same, in case that has changed
 
 
 @dataclass(slots=True)
 class Rate:
+    """An exponentially weighted estimate of the time that a unit of work takes."""
+
     amount: float = 0.0
     seconds: float = 0.0
     _last_end: float = 0.0
 
     def add(self, amount: float, seconds: float) -> None:
-        self.amount, self.seconds = _KEPT * self.amount + amount, _KEPT * self.seconds + seconds
+        self.amount, self.seconds = _DECAY * self.amount + amount, _DECAY * self.seconds + seconds
 
     def add_load(self, tokens: int, began: float, ended: float) -> None:
-        """Loads take turns, and the wait for one's turn is not counted."""
-        if tokens >= _FEWEST_TOKENS:
+        """Records a cache load. Loads run one after another, and the wait for earlier ones is not counted."""
+        if tokens >= _MIN_MEASURED_TOKENS:
             self.add(tokens, ended - max(began, self._last_end))
         self._last_end = ended
 
     def time_for(self, amount: float) -> float:
-        """0 until something has been measured."""
+        """The expected seconds, or 0 until something has been measured."""
         return amount * self.seconds / self.amount if self.amount else 0.0
 
 
 class Pace:
+    """How long a node's steps and cache loads take, as measured on that node."""
+
     def __init__(self) -> None:
         self.decode = Rate()  # steps that have no prompt in them
         self.prefill = Rate()  # tokens, in the others
@@ -41,7 +45,7 @@ class Pace:
         return Speeds(*(rate.time_for(1) for rate in (self.decode, self.prefill, self.host, self.storage)))
 
     def beats_prefill(self, *rates: Rate) -> bool:
-        """Whether to load pages through these, or to compute them."""
+        """Whether loading pages through these tiers is faster than computing them."""
         if not self.prefill.amount or sum(rate.time_for(1) for rate in rates) <= self.prefill.time_for(1):
             return True
         self._skipped += 1

@@ -8,10 +8,13 @@ _NEVER = 2**62
 
 
 def matchable(sequence: Sequence) -> int:
-    """How many tokens to look for in the cache: the last one is computed in any case, and no row before it is read."""
+    """How many tokens to look up in the prefix cache, which has no logits or hidden states for the rows before them.
+
+    The last of these tokens is computed in any case.
+    """
     if not (sequence.extras and sequence.extras.wanted):
         return len(sequence.tokens)
-    scored, first_state = _unread(sequence)
+    scored, first_state = _unreported_rows(sequence)
     return min(len(sequence.tokens), (scored.start if scored else _NEVER) + 1, first_state + 1)
 
 
@@ -20,9 +23,10 @@ def wanted_keys(sequence: Sequence, page_size: int) -> Keys:
 
 
 def reading(sequence: Sequence, start: int, end: int) -> Reading | None:
+    """Which rows of a span yield prompt logprobs or hidden states. Row `p` scores token `p + 1`."""
     if not (sequence.extras and sequence.extras.wanted):
         return None
-    scored, first_state = _unread(sequence)
+    scored, first_state = _unreported_rows(sequence)
     first_scored, first_state = max(start, scored.start), min(max(start, first_state), end)
     targets = sequence.tokens[first_scored + 1 : min(end, scored.stop) + 1]
     if not targets and first_state == end:
@@ -31,12 +35,12 @@ def reading(sequence: Sequence, start: int, end: int) -> Reading | None:
 
 
 def scored_tokens(sequence: Sequence) -> int:
-    """How many the next prefill must bring."""
-    return len(_unread(sequence)[0]) if sequence.extras and sequence.extras.wanted else 0
+    """How many prompt logprobs the next prefill must produce."""
+    return len(_unreported_rows(sequence)[0]) if sequence.extras and sequence.extras.wanted else 0
 
 
-def _unread(sequence: Sequence) -> tuple[range, int]:
-    """The rows to score, and the first state. What comes before a token that was told has been told with it."""
+def _unreported_rows(sequence: Sequence) -> tuple[range, int]:
+    """The rows still to score, and the first hidden state still to read. Those before a sent token went with it."""
     assert sequence.extras and sequence.extras.wanted
     wanted, output_start = sequence.extras.wanted, sequence.extras.output_start
     first_state = _NEVER if wanted.states_from is None else wanted.states_from

@@ -32,9 +32,9 @@ class Residents:
         self.running: list[Sequence] = []  # by precedence
         self.retracted: list[Sequence] = []  # for the role to take back and start again
         self.todo, self.features = Todo(pool.slots), Features(limits.media_encoder)
-        self.adapters, self.duty = Adapters(), Duty()  # unless the node gives us its own
+        self.adapters, self.duty = Adapters(), Duty()  # unless the node sets its own
         self.fair_share = FairShare(pool, self.reservation)
-        # A sequence can be preempted only once no step uses it, so it first sits the next steps out.
+        # A sequence can be preempted only once no step uses it, so it is first left out of the next steps.
         self._to_preempt: set[Sequence] = set()  # since the last plan
         self._sitting_out: set[Sequence] = set()  # of the last plan
 
@@ -43,7 +43,7 @@ class Residents:
         return list(self.tiers.loading.values()) if self.tiers else []
 
     def cached_tokens(self, sequence: Sequence) -> int:
-        """Of those that it needs, in the pool or in host memory."""
+        """How many of the sequence's tokens are cached, in the pool or in host memory."""
         size = self.pool.page_size
         tokens = self.pool.cached_tokens(sequence.chain(size), matchable(sequence))
         return tokens + len(self.tiers.host_pages(sequence, tokens // size)) * size if self.tiers else tokens
@@ -68,21 +68,21 @@ class Residents:
     def enqueue(self, sequence: Sequence) -> None:
         insort(self.waiting, sequence, key=queue_order)
 
-    def share_fairly(self, holding: Iterable[Sequence] = (), waiting: Iterable[Sequence] = ()) -> bool:
+    def share_fairly(self, allocated: Iterable[Sequence] = (), waiting: Iterable[Sequence] = ()) -> bool:
         """Reorders the queue, given the role's own sequences. Returns whether the role must sort its queue too."""
-        is_reordered = self.fair_share.reorder([*self.running, *holding], [*self.waiting, *waiting])
+        is_reordered = self.fair_share.reorder([*self.running, *allocated], [*self.waiting, *waiting])
         if is_reordered:
             self.waiting = deque(sorted(self.waiting, key=queue_order))
         return is_reordered
 
     def reservation(self, sequence: Sequence) -> int:
-        """In tokens, with room to grow."""
+        """How many tokens a sequence reserves on admission, with room to grow."""
         return min(len(sequence.tokens) + self.limits.reserved_tokens, sequence.max_kv_length)
 
     def reserve(self, sequence: Sequence, now: float = 0.0, given: int = 0) -> bool:
-        """Gives a sequence its cached prefix, pages for the rest and room to grow, or nothing.
+        """Allocates a sequence's cached prefix, pages for the rest and room to grow: all, or nothing.
 
-        The KV of the first `given` tokens will not be computed here, but written by others.
+        The KV of the first `given` tokens will not be computed here, but written by a hand-off or a fork.
         """
         while sequence.holding is None:
             if sequence.denied_at != self.pool.version:  # matching a long prompt at every step would cost milliseconds
@@ -120,7 +120,7 @@ class Residents:
             self._release(sequence)
 
     def _admit(self, now: float) -> Sequence | None:
-        """The next sequence that can be computed at once. Others pass one whose pages are on their way."""
+        """Admits the next sequence that can be computed at once. One whose pages are still loading is passed over."""
         tiers = self.tiers
         while sequence := tiers.first_ready(self.waiting, now) if tiers else next(iter(self.waiting), None):
             is_preempting = sequence.claim is not None and self._sitting_out
@@ -136,7 +136,7 @@ class Residents:
         return None
 
     def _preempt_for(self, claimant: Sequence) -> bool:
-        """Retracts one sequence of a request that has more than its share, if one can go at once."""
+        """Preempts one sequence of a request that has more than its share, if one can go at once."""
         victims = self.fair_share.victims(self.running, claimant)
         if victims and victims[0] in self._sitting_out and not victims[0].pins:
             self._retract(victims[0])
@@ -149,11 +149,12 @@ class Residents:
 
     def _land(self, sequence: Sequence, end: int) -> None:
         assert sequence.holding is not None
-        # A decoded token's page is shared later, with all the others.
-        self.pool.land(sequence.holding, end, shares=end - sequence.landed > 1)
+        # A decoded token's page is cached later, with all the others.
+        self.pool.land(sequence.holding, end, cache=end - sequence.landed > 1)
         sequence.landed = end
 
     def _retract(self, sequence: Sequence) -> None:
+        """Preempts a running sequence: frees its pages, and leaves it for the role to queue again."""
         self.running.remove(sequence)
         self._to_preempt.discard(sequence)
         self._sitting_out.discard(sequence)

@@ -34,17 +34,20 @@ class Scheduler(Residents):
         self._accept(sequence, firsts, 0)
 
     def chores(self) -> Chores | None:
-        """What is to be done before the next step."""
+        """The deferred samples and page copies to launch before the next step, if there are any."""
         if not (taken := self.todo.take()):
             return None
         self._in_flight.append(taken[1])
         return taken[0]
 
     def plan(self, now: float = 0.0) -> StepPlan:
-        """The next step, which may be empty. The step before it may still be in flight. `chores` come first."""
-        if (self._in_flight and self._waits_to_guess()) or not self._make_room():
+        """Schedules the next step, which may be empty, while the step before it may still be in flight.
+
+        Call `plan_inter_step_ops` first.
+        """
+        if (self._in_flight and self._waits_for_speculation()) or not self._make_room():
             return []
-        # Single tokens go first, so that no prompt can crowd a stream out of the step.
+        # Decodes go first, so that no prompt can crowd them out. Prompts get the rest of the budget, in chunks.
         self._sitting_out, self._to_preempt = self._to_preempt, set()
         absent = {*self.todo.undrawn, *self._loading, *self.todo.forking, *self._sitting_out}
         running = [s for s in self.running if s not in absent] if absent else self.running
@@ -55,12 +58,12 @@ class Scheduler(Residents):
         while budget and (sequence := prefilling.popleft() if prefilling else self._admit(now)):
             work.append((sequence, min(budget, len(sequence.tokens) - sequence.planned)))
             budget = max(0, budget - work[-1][1] - encoding_cost(*work[-1]))
-        # Only the streams that were counted: one just admitted may need a single token too, but the engine has no rows.
-        guessed_for = decoding if not self._in_flight and self._suits_guessing(len(decoding)) else []
-        return self._launch(work, set(guessed_for), budget)
+        # Only the decodes that were counted: one just admitted may need a single token too, but the engine has no rows.
+        speculating = decoding if not self._in_flight and self._should_speculate(len(decoding)) else []
+        return self._launch(work, set(speculating), budget)
 
     def digest(self, result: StepResult) -> list[Sequence]:
-        """Books the oldest launch in flight, and returns the sequences that it advanced."""
+        """Applies the result of the oldest launch in flight, and returns the sequences that it advanced."""
         advanced, index = [], 0
         for sequence, end, tokens, is_sampled in self._in_flight.popleft():
             if tokens and not sequence.ended and index in result.errors:  # its new KV is not to be cached
@@ -74,7 +77,7 @@ class Scheduler(Residents):
                 if is_sampled and end == len(sequence.tokens):
                     self._accept(sequence, result, index)
                     if sequence.guesses:
-                        self._follow_guesses(sequence, result, range(index + 1, index + tokens))
+                        self._accept_drafts(sequence, result, range(index + 1, index + tokens))
                 elif index in result.details:
                     sequence.details.extend(result.details[index])
                 advanced.append(sequence)
@@ -82,33 +85,33 @@ class Scheduler(Residents):
             self.unpin(sequence)
         return advanced
 
-    def _suits_guessing(self, streams: int) -> bool:
+    def _should_speculate(self, streams: int) -> bool:
         return self.limits.guessing is not None and 0 < streams <= self.limits.guessing.batch
 
-    def _waits_to_guess(self) -> bool:
-        """A guess needs the tokens before it, and the next step needs to know which guesses were right."""
+    def _waits_for_speculation(self) -> bool:
+        """Whether steps must not overlap: a draft needs the tokens before it, and the next step which were accepted."""
         if self.limits.guessing is None:
             return False
         streams = sum(len(s.tokens) - 1 <= s.planned < s.max_kv_length for s in self.running)
-        return self._suits_guessing(streams) or any(part[0].guesses for parts in self._in_flight for part in parts)
+        return self._should_speculate(streams) or any(part[0].guesses for parts in self._in_flight for part in parts)
 
-    def _launch(self, work: list[tuple[Sequence, int]], guessed_for: set[Sequence], guesses: int) -> StepPlan:
-        plan, parts = StepPlan(), list[Part]()
+    def _launch(self, work: list[tuple[Sequence, int]], speculating: set[Sequence], draft_budget: int) -> StepPlan:
+        plan, entries = StepPlan(), list[Part]()
         for sequence, count in work:
             index = len(plan)
             plan.append(next_span(sequence, count, index, self.limits, self.pool, self.todo))
             if sequence.extras and sequence.extras.media:
                 plan[-1].media = self.features.excerpts(sequence.extras, plan[-1].start, sequence.planned)
-            if guesses and sequence in guessed_for:
-                plan += guess_spans(sequence, plan[-1], index, guesses, self.pool, self.limits)
-                guesses -= len(sequence.guesses)
-            parts.append((sequence, sequence.planned, len(plan) - index, sequence not in self.todo.undrawn))
+            if draft_budget and sequence in speculating:
+                plan += guess_spans(sequence, plan[-1], index, draft_budget, self.pool, self.limits)
+                draft_budget -= len(sequence.guesses)
+            entries.append((sequence, sequence.planned, len(plan) - index, sequence not in self.todo.undrawn))
         if plan:
-            self._in_flight.append(parts)
+            self._in_flight.append(entries)
         return plan
 
     def _make_room(self) -> bool:
-        """Finds a page for each sequence's next token, retracting sequences when the pool is full."""
+        """Finds a page for each sequence's next token, preempting sequences when the pool is full."""
         for sequence in list(self.running):
             length = min(sequence.planned + 1, sequence.max_kv_length)
             while (holding := sequence.holding) and length > len(holding.pages) * self.pool.page_size:
@@ -132,8 +135,11 @@ class Scheduler(Residents):
         if sequence.finish:
             self.end(sequence)
 
-    def _follow_guesses(self, sequence: Sequence, result: StepResult, samples: range) -> None:
-        """Takes the samples behind right guesses. Without `samples` the logits were kept, and each waits for a draw."""
+    def _accept_drafts(self, sequence: Sequence, result: StepResult, samples: range) -> None:
+        """Takes the samples behind accepted draft tokens.
+
+        Without `samples` the logits were saved for deferred sampling.
+        """
         indices = iter(samples)
         while sequence.confirm_guess():
             self._land(sequence, sequence.planned)
@@ -143,7 +149,7 @@ class Scheduler(Residents):
             self._accept(sequence, result, index)
 
     def _fork(self, lead: Sequence, result: StepResult, index: int) -> None:
-        """Each sibling shares the prompt's whole pages through the cache, and gets a copy of any others."""
+        """Splits off the other choices. Each shares the prompt's whole pages through the cache, and copies the rest."""
         assert lead.holding is not None
         self.pool.share(lead.holding, lead.landed)
         self.todo.forking.discard(lead)

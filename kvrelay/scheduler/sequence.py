@@ -15,7 +15,7 @@ from kvrelay.scheduler.step import NON_FINITE
 @dataclass(eq=False, slots=True)
 class Sequence:
     room: int
-    client: str  # who hears of its progress: a router, or a decode node
+    client: str  # who gets its output: a router, or a decode node
     tokens: list[int]  # the prompt, then the accepted output
     sampling: Sampling
     age: int  # order of arrival
@@ -29,20 +29,20 @@ class Sequence:
     cached_tokens: int = 0  # of the prompt, that nobody had to compute
     finish: FinishReason | None = None
     error: str | None = None  # that has ended it
-    details: Details = field(default_factory=Details)  # that have not been told yet
+    details: Details = field(default_factory=Details)  # not sent yet
     forks: list["Sequence"] = field(default_factory=list)  # what its siblings have become, for the role to take
 
     mask: bytes | None = None  # of the tokens that its grammar allows next
     mask_asked_at: float = 0.0
-    shaped: int = 0  # tokens that its slot's shaping has seen
+    shaped: int = 0  # tokens that the logits processor of its slot has seen
 
-    guesses: list[int] = field(default_factory=list)  # at its next tokens, which its last step has computed too
+    guesses: list[int] = field(default_factory=list)  # that its last step has computed too
     confirmed: int = 0  # of those
-    guess_counts: Guesses | None = None  # that have not been told yet
-    spelt: str = ""  # a character for each of its tokens, to search in
+    guess_counts: Guesses | None = None  # not sent yet
+    spelt: str = ""  # a character for each of its tokens, for n-gram lookup
 
     is_looked_up: bool = False  # in storage
-    is_fetching: bool = False  # from there, so it holds nobody up
+    is_fetching: bool = False  # from storage, so others may pass it in the queue
     # While it waits, `FairShare` sets these three.
     offset: float = 0.0  # the share of the node that its request has before it, if that sends it behind others
     claim: float | None = None  # it may preempt the sequences whose offset is higher than this
@@ -65,7 +65,7 @@ class Sequence:
 
     @property
     def is_hopeless(self) -> bool:
-        """No other attempt would escape its error. Output that is not finite may be one node's fault."""
+        """Whether a retry would fail in the same way. Output that is not finite may be one node's fault."""
         return self.error != NON_FINITE
 
     def chain(self, page_size: int) -> Chain:
@@ -73,7 +73,7 @@ class Sequence:
         return self._chain
 
     def accept(self, token: int) -> None:
-        """Every output token passes through here, whichever node sampled it."""
+        """Appends an output token, whichever node sampled it, and checks whether the sequence has finished."""
         if self.sampling.max_new_tokens:
             self.tokens.append(token)
             self.mask = None
@@ -85,7 +85,7 @@ class Sequence:
             self.finish = "length"
 
     def confirm_guess(self) -> bool:
-        """Whether the token just accepted has been computed already."""
+        """Accepts the next draft token if it equals the token just sampled, whose KV is then computed already."""
         if self.ended or self.guesses[self.confirmed :][:1] != self.tokens[-1:]:
             self.guesses, self.confirmed = [], 0
             return False
@@ -95,7 +95,7 @@ class Sequence:
         return True
 
     def fork(self, sibling: Sibling) -> "Sequence":
-        """Before the first token. It holds nothing yet."""
+        """A copy for another choice, made before the first token. It holds no memory yet."""
         sampling = msgspec.structs.replace(self.sampling, seed=sibling.seed)
         fork = Sequence(
             sibling.room,
@@ -114,7 +114,7 @@ class Sequence:
         return fork
 
     def note_cached(self, tokens: int) -> None:
-        """Only the first prefill counts. One after a retraction finds the sequence's own work."""
+        """Records a prefix cache hit. Only the first prefill counts: one after a preemption finds its own work."""
         if len(self.tokens) == self.prompt_length:
             self.cached_tokens = tokens
 
@@ -126,12 +126,12 @@ class Sequence:
 
 
 def precedence(sequence: Sequence) -> tuple[int, bool, int]:
-    """The lowest is the most urgent, but for fair sharing between requests."""
+    """The sort key by priority and age, most urgent first. Fair sharing between requests can override it."""
     return -sequence.priority, not sequence.admitted, sequence.age
 
 
 def queue_order(sequence: Sequence) -> tuple[int, bool, float, bool, float, int]:
-    """The lowest is admitted first. One that can make room for itself passes those that must wait for room."""
-    claim = sequence.claim
-    share = sequence.offset if claim is None else claim
-    return -sequence.priority, claim is None, share, not sequence.admitted, sequence.place, sequence.age
+    """The sort key for admission. A sequence that may preempt others passes those that must wait for memory."""
+    threshold = sequence.claim
+    share = sequence.offset if threshold is None else threshold
+    return -sequence.priority, threshold is None, share, not sequence.admitted, sequence.place, sequence.age

@@ -9,7 +9,7 @@ from kvrelay.scheduler.step import Span
 
 
 def next_span(sequence: Sequence, count: int, index: int, limits: Limits, pool: PagePool, todo: Todo) -> Span:
-    """It pins the sequence."""
+    """Schedules a sequence's next `count` tokens as the span at `index` in the step, and pins the sequence."""
     assert sequence.holding is not None
     start, end = sequence.planned, sequence.planned + count
     span = Span(sequence.tokens[start:end] or [~sequence.pending], start, sequence.holding.pages, sequence.sampling)

@@ -1,4 +1,4 @@
-"""All that the scheduler and the engine share."""
+"""The interface between the scheduler and the engine: what a step computes, and what it returns."""
 
 from dataclasses import dataclass, field
 
@@ -7,14 +7,15 @@ from kvrelay.protocol.extras import Details, Shaping, Wanted
 from kvrelay.protocol.media import Piece
 from kvrelay.protocol.messages import Sampling
 
-DRAWN, DRAFTED = 2**13, 2**14  # further apart than a step has spans
+# Offsets in a reference to a token that is still being sampled (see `Span`), further apart than a step has spans.
+DRAWN, DRAFTED = 2**13, 2**14
 NO_TOKEN = -1  # what is sampled from logits that are not finite
 NON_FINITE = "the model's output is not finite; its weights, its KV or its number type may be at fault"
 
 
 @dataclass(slots=True)
 class Reading:
-    """What is wanted of a span's rows, which are counted from its first."""
+    """The rows of a span that yield prompt logprobs or hidden states, counted from the span's first."""
 
     wanted: Wanted
     first_scored: int
@@ -27,7 +28,7 @@ class Excerpt:
     """Rows of an encoded piece of media, which stand in for some of a span's tokens."""
 
     row: int  # of the span
-    place: int  # in which the engine keeps the piece's rows
+    place: int  # the engine's buffer that has the piece's rows
     first: int  # of those
     count: int
     piece: Piece | None  # if it is still to be encoded into that place
@@ -35,24 +36,24 @@ class Excerpt:
 
 @dataclass(slots=True)
 class Span:
-    """The consecutive tokens of one sequence that a step computes.
+    """The consecutive tokens of one sequence that a step computes: a prefill chunk, a decode or a draft token.
 
     A token that is still being sampled stands as `~i`, and the device fills it in, so the host can plan one step
-    ahead. `i` is the index of its span in the step before; or for a drawn token, `DRAWN` plus its slot; or for a draft
-    model's guess, `DRAFTED` plus the index of its own span.
+    ahead. `i` is the index of its span in the step before; or for a deferred sample, `DEFERRED_BASE` plus its slot; or
+    for a draft model's token, `DRAFT_BASE` plus the index of its own span.
     """
 
     tokens: list[int]
     start: int  # the position of tokens[0]
     pages: Pages
     sampling: Sampling
-    keep: int | None = None  # a row, in which the last logits wait for a `Draw`
+    keep: int | None = None  # where the last token's logits are saved for a `DeferredSample`
     reading: Reading | None = None
     embeds: bytes = b""  # float32 rows, in place of the first tokens'
     media: tuple[Excerpt, ...] = ()
-    tail: Pages | None = None  # as long as `pages`. Only those that it reads or writes can be trusted.
+    tail: Pages | None = None  # as long as `pages`; only those that it reads or writes are valid
     round: int = 0  # how many passes of the draft model it takes to find its token
-    adapter: str = ""  # its digest
+    adapter: str = ""  # the digest of its LoRA adapter
 
 
 StepPlan = list[Span]
@@ -60,7 +61,7 @@ StepPlan = list[Span]
 
 @dataclass(slots=True)
 class History:
-    """The tokens that a slot's shaping has not seen yet. With `shaping`, the slot starts afresh."""
+    """The tokens that a slot's logits processor has not seen yet. With `logits_params`, the slot starts afresh."""
 
     tokens: list[int]
     output_start: int
@@ -69,20 +70,20 @@ class History:
 
 @dataclass(slots=True)
 class Draw:
-    """Samples from a row of kept logits: one token for each of `samplings`."""
+    """Sampling from a row of saved logits: one token for each of `samplings`."""
 
     slot: int
     kept: int
     position: int
     samplings: list[Sampling]
-    history: History | None  # if the logits are shaped
+    history: History | None  # if it has penalties or another logits processor
     mask: bytes | None
-    wanted: Wanted | None  # if logprobs are
+    wanted: Wanted | None  # if logprobs are wanted
 
 
 @dataclass(slots=True)
 class Chores:
-    """What the device does between two steps, for the sequences that need more than plain sampling."""
+    """What the device does between two steps: deferred sampling, and page copies for forks."""
 
     draws: list[Draw]
     copies: list[tuple[int, int]]  # of one page to another
@@ -91,7 +92,7 @@ class Chores:
 
 @dataclass(slots=True)
 class StepResult:
-    tokens: list[int]  # one for each span, or for each sampling of each draw
+    tokens: list[int]  # one for each span, or for each sampling of each deferred sample
     details: dict[int, Details] = field(default_factory=dict)  # by index in `tokens`
     errors: dict[int, str] = field(default_factory=dict)
-    drafted: list[int] = field(default_factory=list)  # by span: its token, if a draft model has guessed that
+    drafted: list[int] = field(default_factory=list)  # by span: its token, if a draft model has proposed that

@@ -35,9 +35,11 @@ class TierPlan:
 
 
 class Tiers:
+    """Decides which pages are saved to host memory and storage, and when a sequence waits for pages from them."""
+
     def __init__(self, plan: TierPlan, pool: PagePool, pace: Pace, counters: Counters) -> None:
         self.loading: dict[int, Sequence] = {}  # by its copy's id
-        self._plan, self._pool, self._pace = plan, pool, pace
+        self._config, self._pool, self._pace = plan, pool, pace
         self._host = HostCache(plan.host_pages, pool)
         self.copies = Copies(self._host)
         self._fetches = Fetches(pool, self._host, self.copies, pace, counters) if plan.storage else None
@@ -49,29 +51,29 @@ class Tiers:
         return len(sequence.tokens) <= self._host.pages * self._pool.page_size
 
     def host_pages(self, sequence: Sequence, depth: int) -> Pages:
-        """That continue the first `depth` pages of its prompt."""
+        """The host pages that continue the first `depth` pages of the sequence."""
         return self._host.match(digests(wanted_keys(sequence, self._pool.page_size)[depth:]))
 
     def advance(self, waiting: Iterable[Sequence], now: float) -> None:
         self.first_ready(waiting, now)
-        if self._plan.policy == "write_back" and self._scanned_at != self._pool.version:
+        if self._config.policy == "write_back" and self._scanned_at != self._pool.version:
             self._scanned_at = self._pool.version
             self._write_back(int(self._pool.pages * _WRITE_BACK_SHARE))
 
     def first_ready(self, waiting: Iterable[Sequence], now: float) -> Sequence | None:
-        """Others pass a sequence whose pages are on their way from storage."""
+        """The first waiting sequence whose pages are not on their way from storage."""
         return next(iter(self._fetches.ready(waiting, now) if self._fetches else waiting), None)
 
     def may_evict(self, pages: int) -> bool:
-        """For an allocation of that many. It waits for pages that are being saved, which takes milliseconds."""
-        if self._plan.policy == "write_back":
+        """Whether allocating that many pages would spare all that are being saved. A save takes milliseconds."""
+        if self._config.policy == "write_back":
             self._write_back(pages)
         saves = [copy.pages for copy in self.copies.of_kind("save")]
-        going = [branch.pages for branch in self._pool.next_to_go(pages)] if saves else []
-        return not (going and np.isin(np.concatenate(saves), np.concatenate(going)).any())
+        evicted = [node.pages for node in self._pool.next_to_go(pages)] if saves else []
+        return not (evicted and np.isin(np.concatenate(saves), np.concatenate(evicted)).any())
 
     def load(self, sequence: Sequence, now: float) -> bool:
-        """Starts to fill the pages that it has just reserved, if that is sooner done than computing them."""
+        """Starts loading host pages into a new allocation. Returns False if computing them would be faster."""
         assert sequence.holding is not None
         depth = sequence.holding.prefix.depth
         host = self.host_pages(sequence, depth)
@@ -85,22 +87,22 @@ class Tiers:
         return True
 
     def released(self, holding: Holding, is_retracted: bool) -> None:
-        """Its pages are in the pool's cache now, and may be evicted."""
+        """Saves a released sequence's pages by the write policy, as the pool may now evict them."""
         if not self._pool.is_findable(holding):
             return
         depth = holding.prefix.depth
-        saved = {"write_through": depth, "selective": holding.found, "write_back": 0}[self._plan.policy]
+        saved = {"write_through": depth, "selective": holding.found, "write_back": 0}[self._config.policy]
         keys = holding.chain.keys(depth)
         self._save(keys, holding.prefix.prefix_pages()[: depth if is_retracted else saved])
 
     def finish(self, outcome: Outcome, now: float) -> tuple[Sequence, int] | None:
-        """For a load, returns its sequence and the tokens that it has gained."""
+        """Completes a copy. For a load, returns its sequence and the tokens that it has gained."""
         self.copies.finish(outcome, now)
         if isinstance(outcome.task, Copy) and outcome.task.kind == "clear":
             self.clear_has_failed = not outcome.pages
-        if outcome.dropped and self._plan.storage:
+        if outcome.dropped and self._config.storage:
             dropped = keys_named(outcome.dropped, self._pool.page_size)
-            self._pool.changes.append(CacheChange("removed", self._plan.storage, dropped))
+            self._pool.changes.append(CacheChange("removed", self._config.storage, dropped))
         sequence = self.loading.pop(id(outcome.task), None)
         return (sequence, outcome.pages * self._pool.page_size) if sequence else None
 
@@ -108,20 +110,23 @@ class Tiers:
         self.copies.void()
         self._saving.clear()
         self._host.clear()
-        if self._plan.storage and clears_storage:
+        if self._config.storage and clears_storage:
             self.copies.start(Copy("clear", NO_PAGES, NO_PAGES))
 
     def audit(self) -> None:
         self._host.audit(self.copies.pinned_pages)
 
     def _write_back(self, pages: int) -> None:
-        for branch in self._pool.next_to_go(pages):
-            if not branch.is_offered:
-                branch.is_offered = True
-                self._save(branch.prefix_keys(), branch.prefix_pages())
+        for node in self._pool.next_to_go(pages):
+            if not node.is_offered:
+                node.is_offered = True
+                self._save(node.prefix_keys(), node.prefix_pages())
 
     def _save(self, keys: Keys, pages: Pages) -> None:
-        """Saves the first keys' `pages`. They are not pinned: those that are evicted meanwhile are not believed."""
+        """Copies `pages`, which have the first of `keys`, to the host.
+
+        They are not pinned; any evicted are discarded.
+        """
         names = digests(keys[: self._host.pages])
         self._host.touch(names)
         lacking = [
@@ -131,29 +136,32 @@ class Tiers:
             self._put(keys, names)
             return
         lacking = lacking[: len(host)]
-        new, pages, tenancy = keys[lacking], pages[lacking], self._pool.tenancy[pages[lacking]]
+        new, pages, evictions = keys[lacking], pages[lacking], self._pool.tenancy[pages[lacking]]
         self._saving.update(digests(new))
 
-        def then(done: int, _now: float) -> None:
+        def on_copied(done: int, _now: float) -> None:
             self._saving.difference_update(digests(new))
-            good = np.flatnonzero(self._pool.tenancy[pages] == tenancy) if done else NO_PAGES
-            self._host.insert(new[good], host[good])
+            intact = np.flatnonzero(self._pool.tenancy[pages] == evictions) if done else NO_PAGES
+            self._host.insert(new[intact], host[intact])
             self._host.touch(names)
             self._put(keys, names)
 
-        self.copies.start(Copy("save", host, pages), then)
+        self.copies.start(Copy("save", host, pages), on_copied)
 
     def _put(self, keys: Keys, names: list[bytes]) -> None:
-        """All of a prefix, as storage may have lost its start. What it has, it only marks as used."""
+        """Writes a whole prefix to storage, which may have lost its start.
+
+        Pages that it has are only marked as used.
+        """
         behind = sum(len(copy.host) for copy in self.copies.of_kind("put"))
         if (
-            (tier := self._plan.storage)
+            (tier := self._config.storage)
             and behind <= self._host.pages * _PUT_SHARE
             and len(host := self._host.match(names))
         ):
 
-            def then(done: int, _now: float) -> None:
+            def on_copied(done: int, _now: float) -> None:
                 self._pool.changes += [CacheChange("stored", tier, keys[:done])] if done else []
 
             self._host.pin(host)
-            self.copies.start(Copy("put", host, NO_PAGES, names[: len(host)]), then)
+            self.copies.start(Copy("put", host, NO_PAGES, names[: len(host)]), on_copied)

@@ -25,7 +25,7 @@ def test_a_node_restarts_once_too_much_is_stuck(scene, lost, then, restarts):
     assert (decode.alive, bool(decode.loop.cause)) == (not restarts, restarts)
 
 
-def test_and_also_under_the_limit_if_that_costs_a_request(scene):
+def test_a_node_restarts_under_the_limit_if_stuck_pages_cost_a_request(scene):
     decode = scene.add("decode")
     lose_to_quarantine(scene, [8])
     request = scene.ask(length=124)
@@ -34,7 +34,7 @@ def test_and_also_under_the_limit_if_that_costs_a_request(scene):
 
 
 @pytest.mark.parametrize("frozen", [40, 40.25])
-def test_a_node_is_no_longer_spent_as_soon_as_its_pages_are_back(scene, frozen):
+def test_a_node_needs_no_restart_once_its_pages_are_back(scene, frozen):
     decode = scene.add("decode", step_seconds=0.6)
     lose_to_quarantine(scene, [40], lambda writer: writer.freeze(frozen))
     scene.ask(70, length=4)
@@ -53,7 +53,7 @@ def test_a_sequence_that_needs_those_pages_holds_nobody_up_and_gets_them_when_th
     assert decode.alive
 
 
-def test_it_goes_elsewhere_as_soon_as_it_can(scene):
+def test_a_blocked_sequence_goes_elsewhere_as_soon_as_it_can(scene):
     scene.add("decode")
     lose_to_quarantine(scene, [24])
     scene.ask(length=120)
@@ -63,7 +63,7 @@ def test_it_goes_elsewhere_as_soon_as_it_can(scene):
 
 
 @pytest.mark.parametrize("routers", [1, 3])
-def test_nodes_that_are_all_spent_at_once_restart_one_at_a_time(scene, routers):
+def test_nodes_that_all_need_a_restart_take_turns(scene, routers):
     for _ in range(routers - 1):
         scene.clock.run(0.17)
         scene.start_router()

@@ -20,7 +20,7 @@ def die_while_held(scene, mid_answer):
 
 
 @pytest.mark.parametrize("mid_answer", [True, False])
-def test_it_is_served_after_the_resume_while_new_ones_are_turned_away(scene, mid_answer):
+def test_the_request_is_served_after_the_resume_while_new_ones_are_refused(scene, mid_answer):
     request = die_while_held(scene, mid_answer)
     scene.clock.run(8)
     scene.router.roster.wishes = Wishes(1, released=frozenset(["kv_cache"]))
@@ -33,7 +33,7 @@ def test_it_is_served_after_the_resume_while_new_ones_are_turned_away(scene, mid
     assert request.is_answered
 
 
-def test_it_does_not_wait_for_ever_if_no_release_follows(scene):
+def test_the_request_does_not_wait_for_ever_if_no_release_follows(scene):
     request = die_while_held(scene, mid_answer=True)
     scene.settle(20)
     assert request.refusal.status == 503

@@ -24,7 +24,7 @@ def test_a_local_prefill_has_no_transfer_and_a_failed_attempt_has_its_cause(scen
     assert (local.timing.handed_off, local.timing.transfer, 0.5 < local.timing.prefill < 1.5) == (False, 0, True)
 
 
-def test_prompts_that_are_not_handed_off_do_not_end_a_pair_s_rest(scene):
+def test_a_local_prefill_does_not_close_a_pairs_circuit_breaker(scene):
     scene.add("decode", local_prefill_below=8), scene.add("prefill", faults="fail_job=1")
     for _ in range(10):
         scene.ask(length=20), scene.clock.run(0.1), scene.ask(length=4), scene.clock.run(0.1)

@@ -210,28 +210,28 @@ def test_few_uncached_tokens_are_computed_where_they_are():
 
 @pytest.mark.parametrize("seed", range(150))
 def test_in_any_order_of_events_an_answer_is_right_or_refused_and_nothing_leaks(seed):
-    draw = random.Random(seed)
-    limits = {"step_tokens": draw.randint(1, 30), "reserved_tokens": draw.choice([0, 8])}
-    pair = Pair(draw.randint(12, 30), draw.randint(6, 20), draw.choice([0, 0, 6]), **limits)
-    expected, aborted, faulty = {}, set(), draw.random() < 0.5
+    rng = random.Random(seed)
+    limits = {"step_tokens": rng.randint(1, 30), "reserved_tokens": rng.choice([0, 8])}
+    pair = Pair(rng.randint(12, 30), rng.randint(6, 20), rng.choice([0, 0, 6]), **limits)
+    expected, aborted, faulty = {}, set(), rng.random() < 0.5
 
     for _ in range(500):
-        chance = draw.random()
+        chance = rng.random()
         if chance < 0.04:
-            prompt = draw.choices([0, 1], [9, 1], k=draw.randint(1, 24))
-            sampling, room = Sampling(draw.randint(1, 24), stop_ids=frozenset([3])), len(expected) + 1
+            prompt = rng.choices([0, 1], [9, 1], k=rng.randint(1, 24))
+            sampling, room = Sampling(rng.randint(1, 24), stop_ids=frozenset([3])), len(expected) + 1
             expected[room] = answer(prompt, sampling)
             pair.submit(room, prompt, sampling)
         elif chance < 0.06 and expected:
-            aborted.add(room := max(1, len(expected) - draw.randrange(3)))
+            aborted.add(room := max(1, len(expected) - rng.randrange(3)))
             pair.abort(room)
         elif chance < 0.07 and faulty:
-            node, peer = draw.sample([pair.decode, pair.prefill], 2)
+            node, peer = rng.sample([pair.decode, pair.prefill], 2)
             node.inbox.append(Disconnected(peer.name))
         elif chance < 0.17 and pair.writes:
-            pair.land("injected" if faulty and draw.random() < 0.1 else None)
+            pair.land("injected" if faulty and rng.random() < 0.1 else None)
         else:
-            pair.step(draw.choice([pair.decode, pair.prefill]), finish=draw.random() < 0.7)
+            pair.step(rng.choice([pair.decode, pair.prefill]), finish=rng.random() < 0.7)
     pair.run(1500)
 
     assert faulty or not pair.refused

@@ -38,16 +38,16 @@ def test_a_double_free_is_caught():
 
 @pytest.mark.parametrize("seed", range(10))
 def test_no_page_has_two_owners_and_freed_runs_merge(seed):
-    draw, allocator, owned = random.Random(seed), PageAllocator(100), set()
+    rng, allocator, owned = random.Random(seed), PageAllocator(100), set()
     for _ in range(300):
-        if draw.random() < 0.5:
-            count = draw.randint(0, allocator.free_count)
-            pages = set(allocator.allocate(count, after=draw.randrange(100)).tolist())
+        if rng.random() < 0.5:
+            count = rng.randint(0, allocator.free_count)
+            pages = set(allocator.allocate(count, after=rng.randrange(100)).tolist())
             assert len(pages) == count
             assert pages <= set(range(100)) - owned
             owned |= pages
         else:
-            pages = draw.sample(sorted(owned), draw.randint(0, len(owned)))
+            pages = rng.sample(sorted(owned), rng.randint(0, len(owned)))
             allocator.free(np.array(pages, np.int32))
             owned -= set(pages)
     allocator.free(np.array(list(owned), np.int32))

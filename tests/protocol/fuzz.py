@@ -7,23 +7,23 @@ ODD_VALUES = [
 ]
 
 
-def damaged(value, draw):
+def damaged(value, rng):
     """A copy with one place changed."""
-    if not isinstance(value, list | tuple | dict) or not value or draw.random() < 0.08:
+    if not isinstance(value, list | tuple | dict) or not value or rng.random() < 0.08:
         alike = [odd for odd in ODD_VALUES if type(odd) is type(value)]  # these get past the decoder more often
-        return draw.choice(alike if alike and draw.random() < 0.8 else ODD_VALUES)
+        return rng.choice(alike if alike and rng.random() < 0.8 else ODD_VALUES)
     copy = dict(value) if isinstance(value, dict) else list(value)
-    key, chance = draw.choice(list(copy) if isinstance(copy, dict) else range(len(copy))), draw.random()
+    key, chance = rng.choice(list(copy) if isinstance(copy, dict) else range(len(copy))), rng.random()
     if chance < 0.06:
         del copy[key]
     elif chance < 0.12 and isinstance(copy, list):
         copy.insert(key, copy[key])
     else:
-        copy[key] = damaged(copy[key], draw)
+        copy[key] = damaged(copy[key], rng)
     return copy
 
 
-def scrambled(data, draw):
-    start = draw.randrange(len(data))
-    junk = draw.choice([draw.randbytes(draw.randint(0, 3)), b"\xdd\xff\xff\xff\xff", b"\x91" * 5000, b"[" * 5000])
-    return data[:start] + junk + data[start + draw.choice([0, 1, 2, len(data)]) :]
+def scrambled(data, rng):
+    start = rng.randrange(len(data))
+    junk = rng.choice([rng.randbytes(rng.randint(0, 3)), b"\xdd\xff\xff\xff\xff", b"\x91" * 5000, b"[" * 5000])
+    return data[:start] + junk + data[start + rng.choice([0, 1, 2, len(data)]) :]

@@ -53,13 +53,13 @@ def quiet(caplog):
     caplog.set_level(logging.ERROR)
 
 
-def through_the_wire(message, draw, tally):
+def through_the_wire(message, rng, tally):
     """The message as it is decoded after some damage, if it still is one."""
     fields = msgspec.msgpack.decode(Envelopes("peer").wrap("us", message))
-    for _ in range(draw.choice([0, 1, 1, 2])):
-        fields[3] = damaged(fields[3], draw)
+    for _ in range(rng.choice([0, 1, 1, 2])):
+        fields[3] = damaged(fields[3], rng)
     data = msgspec.msgpack.encode(fields)
-    events = Envelopes("us").open("peer", scrambled(data, draw) if draw.random() < 0.2 else data)
+    events = Envelopes("us").open("peer", scrambled(data, rng) if rng.random() < 0.2 else data)
     tally["dropped" if not events else "whole" if events[-1].message == message else "changed"] += 1
     return [event.message for event in events[-1:]]
 
@@ -67,11 +67,11 @@ def through_the_wire(message, draw, tally):
 def test_nodes(seeds):
     tally = Counter()
     for seed in range(seeds):
-        draw, pair = random.Random(seed), Pair(capacity=6, reserved_tokens=seed % 9)
+        rng, pair = random.Random(seed), Pair(capacity=6, reserved_tokens=seed % 9)
         for _ in range(200):
-            room, tokens = draw.randint(1, 8), draw.choices(range(VOCAB), k=6)
+            room, tokens = rng.randint(1, 8), rng.choices(range(VOCAB), k=6)
             sampling = Sampling(3, 0.5, 0.5, 2, 1, frozenset([3]))
-            node, sender, message = draw.choice(
+            node, sender, message = rng.choice(
                 [
                     (pair.decode, "router", Submit(room, tokens, sampling, "prefill")),
                     (pair.decode, "router", Abort(room)),
@@ -81,12 +81,12 @@ def test_nodes(seeds):
                     (pair.prefill, "decode", Cancel(room)),
                 ]
             )
-            node = draw.choice([node] * 9 + [pair.decode, pair.prefill])
-            node.inbox += [Received(sender, each) for each in through_the_wire(message, draw, tally)]
-            pair.run(draw.choice([0, 1]), land=draw.random() < 0.5)
-            if draw.random() < 0.3:
-                odd = [draw.choice([0, 5, -1, VOCAB, 2**31 - 1]) for _ in range(2)]
-                pair.decode.slots.write(draw.randrange(SLOTS), 0, Metadata(room, 6, odd[0]), Firsts(odd[1:]))
+            node = rng.choice([node] * 9 + [pair.decode, pair.prefill])
+            node.inbox += [Received(sender, each) for each in through_the_wire(message, rng, tally)]
+            pair.run(rng.choice([0, 1]), land=rng.random() < 0.5)
+            if rng.random() < 0.3:
+                odd = [rng.choice([0, 5, -1, VOCAB, 2**31 - 1]) for _ in range(2)]
+                pair.decode.slots.write(rng.randrange(SLOTS), 0, Metadata(room, 6, odd[0]), Firsts(odd[1:]))
             pair.now += 0.01
         pair.decode.inbox += [Disconnected("router"), PeerLeft("prefill", exited=False)]
         pair.now += 2
@@ -99,36 +99,36 @@ def test_nodes(seeds):
 def test_the_router(seeds):
     tally = Counter()
     for seed in range(seeds):
-        draw, rooms, heard = random.Random(seed), count(1), Counter()
+        rng, rooms, heard = random.Random(seed), count(1), Counter()
         wire = SimpleNamespace(dial=id, hang_up=id, send=lambda node, message: sendable(message))
         dispatcher = Dispatcher(Roster(wire), "t", 4, rooms.__next__)
         dispatcher.roster.follow({"d": record("d", "decode"), "e": record("e", "decode"), "p": record("p", "prefill")})
-        courses = []
+        sequences = []
         for _ in range(200):
-            if draw.random() < 0.2:
-                courses.append(course := Course([1, 2], Sampling(4)))
+            if rng.random() < 0.2:
+                sequences.append(course := Course([1, 2], Sampling(4)))
                 dispatcher.submit(course, lambda news, heard=heard: heard.update([type(news)]))
-            room = max(1, next(rooms) - draw.randint(1, 6))
-            message = draw.choice([REPORT, Refused(room, "why", 502), *[Updates([Update(room, [5], 0, None)])] * 3])
-            for each in through_the_wire(message, draw, tally):
-                dispatcher.handle(Received(draw.choice("ddep?"), each))
-            if draw.random() < 0.1:
+            room = max(1, next(rooms) - rng.randint(1, 6))
+            message = rng.choice([REPORT, Refused(room, "why", 502), *[Updates([Update(room, [5], 0, None)])] * 3])
+            for each in through_the_wire(message, rng, tally):
+                dispatcher.handle(Received(rng.choice("ddep?"), each))
+            if rng.random() < 0.1:
                 dispatcher.tick()
         dispatcher.refuse_all("the end")
-        assert heard[Refused] and all(len(course.delivered) <= 4 for course in courses)
+        assert heard[Refused] and all(len(course.delivered) <= 4 for course in sequences)
         assert [node.own_load for node in dispatcher.roster.nodes.values()] == [0, 0, 0]
     assert min(tally["dropped"], tally["changed"]) > 20 * seeds, tally
 
 
-def test_desks(seeds):
+def test_session_rpcs(seeds):
     tally = Counter()
     for seed in range(seeds):
-        draw, desk = random.Random(seed), Desk()
+        rng, desk = random.Random(seed), Desk()
         for now in range(200):
             reads = [Share(1, "s"), *(Share(1, "s", query=Query(rid, True, ["c"], ("a", 1))) for rid in "ab")]
             others = [Recall("r"), Census(1, ["t"], 1, 1.0, 1.0, True), Revalidate(1.0, Evidence(1.0, {1: {2}}))]
-            message = draw.choice([*[Share(1, "s", SESSION, 1.0, query=Query("b"), as_of=1.0)] * 4, *reads, *others])
-            for each in through_the_wire(message, draw, tally):
+            message = rng.choice([*[Share(1, "s", SESSION, 1.0, query=Query("b"), as_of=1.0)] * 4, *reads, *others])
+            for each in through_the_wire(message, rng, tally):
                 for answer in desk.serve(Received("router", each), ["router", "other"], now / 3):
                     sendable(answer.message)
                     if isinstance(answer.message, Shared) and (excerpt := answer.message.excerpt):
@@ -142,14 +142,12 @@ def sendable(message):
 
 
 def test_directory_records(seeds):
-    own, joined, draw = record("p", "prefill"), 0, random.Random(0)
+    own, joined, rng = record("p", "prefill"), 0, random.Random(0)
     fields = msgspec.to_builtins(msgspec.structs.replace(record("d", "decode"), incarnation="0" * 16))
     for _ in range(seeds * 200):
-        data = msgspec.json.encode(
-            damaged(fields, draw) if draw.random() < 0.5 else fields | damaged_ranks(fields, draw)
-        )
+        data = msgspec.json.encode(damaged(fields, rng) if rng.random() < 0.5 else fields | damaged_ranks(fields, rng))
         try:
-            peer = msgspec.json.decode(scrambled(data, draw) if draw.random() < 0.2 else data, type=NodeRecord)
+            peer = msgspec.json.decode(scrambled(data, rng) if rng.random() < 0.2 else data, type=NodeRecord)
         except (ValueError, RecursionError):  # what the bootstrap server answers with 400
             continue
         events = []
@@ -166,5 +164,5 @@ def test_directory_records(seeds):
     assert joined > 10 * seeds
 
 
-def damaged_ranks(fields, draw):
-    return {"ranks": damaged(fields["ranks"], draw)}
+def damaged_ranks(fields, rng):
+    return {"ranks": damaged(fields["ranks"], rng)}

@@ -20,32 +20,32 @@ def packed(*tokens):
     return np.array(tokens, TOKEN).tobytes()
 
 
-def put(shelf, now, session=EMPTY, name="s", **fields):
-    return shelf.put(Share(0, name, session, session.idle_seconds, **fields), session, now)
+def put(store, now, session=EMPTY, name="s", **fields):
+    return store.put(Share(0, name, session, session.idle_seconds, **fields), session, now)
 
 
-def doubt(shelf, now):
-    return shelf.summaries(["s"], now)["s"].doubt
+def doubt(store, now):
+    return store.summaries(["s"], now)["s"].doubt
 
 
 def test_copies_that_have_grown_apart_merge_alike_in_any_order():
     checked = 0
     for seed in range(100):
-        draw, copies, truths = random.Random(seed), [TurnTree.of(EMPTY) for _ in range(3)], {}
+        rng, copies, truths = random.Random(seed), [TurnTree.of(EMPTY) for _ in range(3)], {}
         for token in range(30):
-            copy, name = draw.choice(copies), str(draw.randrange(60))  # so some names race
-            if draw.random() < 0.3:
-                copy.apply(copy.plan(draw.choice(copies).session()))
+            copy, name = rng.choice(copies), str(rng.randrange(60))  # so some names race
+            if rng.random() < 0.3:
+                copy.apply(copy.plan(rng.choice(copies).session()))
             turns = copy.session().turns
-            parent = draw.choice([None, *turns])
-            context = truths[turns[parent]][: draw.randint(0, 12)] if parent else []
-            if draw.random() < 0.1 and parent:
+            parent = rng.choice([None, *turns])
+            context = truths[turns[parent]][: rng.randint(0, 12)] if parent else []
+            if rng.random() < 0.1 and parent:
                 copy.apply(copy.plan(replace(EMPTY, removed=frozenset([parent]))))
             else:
                 truths[turn := Turn(parent, len(context), packed(token), packed(-token))] = [*context, token, -token]
                 copy.apply(copy.plan(replace(EMPTY, turns={name: turn})))
         sessions = [copy.session() for copy in copies]
-        merged, other = TurnTree.of(*sessions), TurnTree.of(*draw.sample(sessions, 3), sessions[0])
+        merged, other = TurnTree.of(*sessions), TurnTree.of(*rng.sample(sessions, 3), sessions[0])
         assert (merged.session(), merged.summary(0)) == (other.session(), other.summary(0))
         turns = merged.session().turns
         assert merged.tokens == 2 * len(turns)
@@ -61,11 +61,11 @@ def test_copies_that_have_grown_apart_merge_alike_in_any_order():
 
 
 def test_a_change_is_not_merged_under_another_turn_of_the_same_name():
-    shelf, (ours, theirs) = Shelf(), (replace(EMPTY, turns={"a": Turn(None, 0, packed(n), b"")}) for n in (1, 2))
+    store, (ours, theirs) = Shelf(), (replace(EMPTY, turns={"a": Turn(None, 0, packed(n), b"")}) for n in (1, 2))
     change = replace(EMPTY, turns={"b": Turn("a", 1, b"", b"")})
-    assert put(shelf, 0, change, parent=("a", TurnTree.of(ours).digest_of("a"))) == Merge.REFUSED
-    put(shelf, 0, ours)
-    merges = [put(shelf, 0, change, parent=("a", TurnTree.of(each).digest_of("a"))) for each in (theirs, ours)]
+    assert put(store, 0, change, parent=("a", TurnTree.of(ours).digest_of("a"))) == Merge.REFUSED
+    put(store, 0, ours)
+    merges = [put(store, 0, change, parent=("a", TurnTree.of(each).digest_of("a"))) for each in (theirs, ours)]
     assert merges == [Merge.REFUSED, Merge.DONE]
 
 
@@ -81,51 +81,51 @@ def test_a_change_is_not_merged_under_another_turn_of_the_same_name():
 )
 def test_a_late_copy_does_not_bring_a_closed_session_back(as_of, is_new, merge, is_forgotten, monkeypatch):
     monkeypatch.setattr(tombstones, "MAX_TOMBSTONES", 1)
-    shelf = Shelf()
-    shelf.tombstones.add(["s", "t"] if is_forgotten else ["s"], NO_SURVIVOR, 100)
-    assert put(shelf, 1000, as_of=as_of, is_new=is_new) == merge
+    store = Shelf()
+    store.tombstones.add(["s", "t"] if is_forgotten else ["s"], NO_SURVIVOR, 100)
+    assert put(store, 1000, as_of=as_of, is_new=is_new) == merge
 
 
 def test_a_late_open_does_not_undo_the_tombstone_of_a_later_close():
-    shelf = Shelf()
-    shelf.tombstones.add(["s"], NO_SURVIVOR, 100)
-    shelf.tombstones.add(["s"], EMPTY.opened, 101, as_of=99)
-    assert put(shelf, 102, as_of=101.5) == Merge.REFUSED
+    store = Shelf()
+    store.tombstones.add(["s"], NO_SURVIVOR, 100)
+    store.tombstones.add(["s"], EMPTY.opened, 101, as_of=99)
+    assert put(store, 102, as_of=101.5) == Merge.REFUSED
 
 
 def test_one_session_neither_replaces_nor_closes_another_of_its_id():
-    shelf, other = Shelf(), Session(2, 600)
-    put(shelf, 0)
-    assert [put(shelf, 0, each) for each in (other, replace(other, is_closed=True))] == [Merge.REFUSED] * 2
-    assert shelf.summaries(None, 0) == {"s": TurnTree.of(EMPTY).summary(60)}
+    store, other = Shelf(), Session(2, 600)
+    put(store, 0)
+    assert [put(store, 0, each) for each in (other, replace(other, is_closed=True))] == [Merge.REFUSED] * 2
+    assert store.summaries(None, 0) == {"s": TurnTree.of(EMPTY).summary(60)}
 
 
 def test_a_copy_is_in_doubt_from_the_end_of_a_lease_until_there_is_evidence_for_all_that_time():
-    shelf = Shelf()
-    shelf.follow(lease := Lease("a", 0, 5), 0)
-    put(shelf, 1, as_of=1)
-    shelf.follow(lease := lease.renewed(4, 9), 4)
-    assert (doubt(shelf, 8), doubt(shelf, 10)) == (None, 1)
-    shelf.follow(lease, 19)
-    shelf.follow(lease.renewed(20, 50), 20)
+    store = Shelf()
+    store.follow(lease := Lease("a", 0, 5), 0)
+    put(store, 1, as_of=1)
+    store.follow(lease := lease.renewed(4, 9), 4)
+    assert (doubt(store, 8), doubt(store, 10)) == (None, 1)
+    store.follow(lease, 19)
+    store.follow(lease.renewed(20, 50), 20)
     for clock, seconds, left in [(19, 100, 12), (21, 11, 12), (21, 12, None)]:
-        shelf.revalidate(clock, Evidence(seconds, {}), 21)
-        assert doubt(shelf, 21) == left
+        store.revalidate(clock, Evidence(seconds, {}), 21)
+        assert doubt(store, 21) == left
 
 
 def test_a_copy_that_was_read_before_the_lease_began_is_dropped_unless_there_is_evidence():
-    shelf = Shelf()
-    shelf.follow(Lease("a", 10, 50), 10)
-    put(shelf, 11, as_of=9)
+    store = Shelf()
+    store.follow(Lease("a", 10, 50), 10)
+    put(store, 11, as_of=9)
     for now, copies in [(12, 1), (12 + DOUBT_SECONDS, 0)]:
-        shelf.revalidate(now, Evidence(1, {}), now)
-        assert len(shelf) == copies
+        store.revalidate(now, Evidence(1, {}), now)
+        assert len(store) == copies
 
 
 def test_a_session_expires_unless_it_is_used():
-    shelf = Shelf()
+    store = Shelf()
     for name, used in [("idle", 60), ("used", 50)]:
-        put(shelf, 0, name=name)
-        shelf.renew(name, used)
-    shelf.sweep(61)
-    assert (len(shelf), shelf.summaries(None, 61)["used"].seconds, shelf.get("used", 110)) == (1, 49, None)
+        put(store, 0, name=name)
+        store.renew(name, used)
+    store.sweep(61)
+    assert (len(store), store.summaries(None, 61)["used"].seconds, store.get("used", 110)) == (1, 49, None)

@@ -23,7 +23,7 @@ def paused(nodes, sequences):
     return dispatcher, lambda: Counter(leg.decode for each in courses for leg in each.legs)
 
 
-def test_they_are_spread_over_the_nodes_though_those_report_one_by_one():
+def test_waiting_sequences_are_spread_though_nodes_report_one_by_one():
     dispatcher, placed = paused(nodes := ["d1", "p1", "d2", "p2", "d3", "d4"], 100)
     for name in nodes:
         dispatcher.handle(Received(name, report()))
@@ -47,7 +47,7 @@ def test_a_node_that_is_finishing_takes_a_failed_attempt_again_but_nothing_new()
 
 
 @pytest.mark.parametrize(("spent", "asked", "answers"), [(False, ["d1", "d2", "d1"], []), (True, ["d1", "d2"], [503])])
-def test_a_spent_node_is_asked_again_only_if_it_has_since_reported_that_it_is_well(spent, asked, answers):
+def test_a_leaving_node_is_asked_again_only_after_a_healthy_report(spent, asked, answers):
     now, news = count(1), []
     dispatcher = Dispatcher(pairing_of(d1={}, d2={}).roster, "t", 4, count(1).__next__, lambda: next(now) / 100)
     dispatcher.handle(Received("d2", report(sequences=1)))

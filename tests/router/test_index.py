@@ -17,7 +17,7 @@ def overlap(index, node, prompt, extras=None):
     return [found.tokens[count] for count in index.caches[node].overlap(found.hashes)]
 
 
-def test_it_knows_exactly_what_a_pool_has_through_evictions_and_flushes():
+def test_the_index_matches_a_pool_through_evictions_and_flushes():
     dice, pool, index, prompts = random.Random(0), make_scheduler(pages=40).pool, PrefixIndex(), [[]]
     index.open("n")
     for _ in range(500):
@@ -57,7 +57,7 @@ def test_another_salt_finds_nothing_and_scored_tokens_are_not_looked_for():
     assert [overlap(index, "n", prompt, each)[0] for each in extras] == [40, 0, 8, 0]
 
 
-def test_at_its_bound_it_grows_coarse_but_forgets_no_prompt_and_invents_none():
+def test_a_full_index_grows_coarse_but_forgets_no_prompt_and_invents_none():
     index, prompts = PrefixIndex(most_pages=1000), {f"n{n}": [n] * 4001 for n in range(10)}
     for node, prompt in prompts.items():
         index.open(node)

@@ -130,7 +130,7 @@ def test_an_answer_that_has_begun_stays_with_its_model():
     assert {names(pairing.pair(begun)) for _ in range(3)} == {("d2", "p2")}
 
 
-def test_it_stays_with_its_version_too_and_waits_only_for_nodes_that_will_be_back():
+def test_an_answer_stays_with_its_weights_and_waits_only_for_nodes_that_will_be_back():
     pairing, old, new = pairing_of(d1={}, d2={}, p1={}, p2={}), Weights("old"), Weights("new")
 
     def stand(**standings):
@@ -154,20 +154,20 @@ def test_it_stays_with_its_version_too_and_waits_only_for_nodes_that_will_be_bac
 
 
 def test_whatever_happens_to_nodes_they_stay_ranked_as_if_sorted_afresh():
-    draw, pairs = random.Random(0), []
+    rng, pairs = random.Random(0), []
     pairing = pairing_of(d={}, **{f"d{n}": {"max_tokens": 1000 + n} for n in range(12)})
     roster = pairing.roster
     for _ in range(3000):
-        node = draw.choice(list(roster.nodes.values()))
-        match draw.randrange(8):
+        node = rng.choice(list(roster.nodes.values()))
+        match rng.randrange(8):
             case 0:
                 roster.probe()
             case 1:
                 roster.lose(node, "is lost")
             case 2:
-                node.note(report(sequences=draw.randrange(5), draining=node.name != "d" and draw.random() < 0.2))
+                node.note(report(sequences=rng.randrange(5), draining=node.name != "d" and rng.random() < 0.2))
             case 3 if pairs:
-                pairs.pop(draw.randrange(len(pairs))).ended()
+                pairs.pop(rng.randrange(len(pairs))).ended()
             case 4:
                 pairs.append(pairing.pair(course(1, 1)))
             case _:

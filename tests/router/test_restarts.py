@@ -14,7 +14,7 @@ def node(name, role, spent=False):
 
 
 @pytest.mark.parametrize(("prefill", "is_restarted"), [("b", True), ("another", False)])
-def test_a_spent_node_waits_for_one_that_is_missing_but_not_for_one_that_changed_its_role(prefill, is_restarted):
+def test_a_restart_waits_for_a_missing_node_but_not_for_one_that_changed_its_role(prefill, is_restarted):
     told = []
     roster = SimpleNamespace(nodes={name: node(name, "decode") for name in "ab"})
     roster.wire = SimpleNamespace(send=lambda name, message: told.append(name))

@@ -16,8 +16,8 @@ FIRST = Weights("first", path="/first")
 class Node:
     """A model of two tensors. A version has the tensors that were sent for it, and the others of its base."""
 
-    def __init__(self, dice):
-        self.dice, self.duty, self.now, self.wishes = dice, Duty("m", FIRST), 0.0, Wishes()
+    def __init__(self, rng):
+        self.rng, self.duty, self.now, self.wishes = rng, Duty("m", FIRST), 0.0, Wishes()
         self.tensors, self.versions = ["first"] * 2, {"first": ["first"] * 2, "disk": ["disk"] * 2}
         self.ticket, self.written = None, set()
 
@@ -28,7 +28,7 @@ class Node:
     def write(self, digest, which, has_backup=False):
         """It may fail at any point."""
         self.backup = [*self.tensors] if has_backup else None
-        done = which[: self.dice.choice([0, 1, 2, 2, 2])]
+        done = which[: self.rng.choice([0, 1, 2, 2, 2])]
         for index in done:
             self.tensors[index] = digest
         self.written = self.written | {*done} if digest == self.ticket else {*done}
@@ -46,33 +46,33 @@ class Node:
                 self.tensors, self.backup = self.backup if old else self.tensors, None
                 self.duty.took(Taken(None, bool(old), False))
             case Occupy():
-                self.duty.occupied(self.dice.choice([None, None, "no memory"]))
+                self.duty.occupied(self.rng.choice([None, None, "no memory"]))
 
     def update(self, ticket):
-        base, which = (self.wishes.weights or FIRST).digest, self.dice.choice([[0], [1], [0, 1]])
+        base, which = (self.wishes.weights or FIRST).digest, self.rng.choice([[0], [1], [0, 1]])
         self.versions[ticket] = [ticket if n in which else old for n, old in enumerate(self.versions[base])]
         self.duty.grant(Claim(ticket, 10, holds=True), self.now)
         if not self.duty.weights_are_away and not self.duty.accept(
             TakeWeights(Parcel(0), ticket, ticket, base, None, 1), True
         ):
-            self.write(ticket, which, has_backup=self.dice.random() < 0.5)
-        if self.dice.random() < 0.7:
+            self.write(ticket, which, has_backup=self.rng.random() < 0.5)
+        if self.rng.random() < 0.7:
             self.wish(weights=Weights(ticket))
-        if self.dice.random() < 0.7:
+        if self.rng.random() < 0.7:
             self.duty.grant(Claim(ticket, 0), self.now)
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_it_serves_only_whole_versions_and_unclaimed_only_the_wanted_one(seed):
-    node, states = Node(dice := Random(seed)), set()
+def test_a_node_serves_only_whole_versions_and_unlocked_only_the_desired_one(seed):
+    node, states = Node(rng := Random(seed)), set()
     for number in range(400):
-        match dice.randrange(10):
+        match rng.randrange(10):
             case 0:
                 node.update(f"ticket {number}")
             case 1:
                 node.wish(weights=Weights("disk", path="/disk"))
             case 2:
-                node.wish(released=frozenset(dice.choice([[], [], [], ["weights"], ["kv_cache"]])))
+                node.wish(released=frozenset(rng.choice([[], [], [], ["weights"], ["kv_cache"]])))
             case 3:
                 node.now += 11
                 node.duty.lapse(node.now)
@@ -88,7 +88,7 @@ def test_it_serves_only_whole_versions_and_unclaimed_only_the_wanted_one(seed):
     assert states == {"ready", "updating", "released", "out_of_service"}
 
 
-def test_a_second_ticket_waits_until_the_first_ends_or_lapses():
+def test_a_second_lock_waits_until_the_first_is_released_or_expires():
     duty = Duty()
     for now, claim, holder in [(0, Claim("a", 10), "a"), (5, Claim("b", 10), "a"), (6, Claim("b", 0), "a")]:
         duty.grant(claim, now)

@@ -12,7 +12,7 @@ from tests.support.fakes import PAGE, make_scheduler
 
 
 @pytest.mark.parametrize(
-    ("tokens", "guesses"),
+    ("tokens", "drafts"),
     [
         ([1, 2, 3, 4, 5, 6, 1, 2], [3, 4, 5]),
         ([1, 2, 7, 0, 0, 1, 2, 8, 0, 9, 1, 2], [8, 0, 9]),  # the latest
@@ -24,14 +24,14 @@ from tests.support.fakes import PAGE, make_scheduler
         ([1], []),
     ],
 )
-def test_a_lookup_finds_what_followed_the_last_tokens(tokens, guesses):
+def test_a_lookup_finds_what_followed_the_last_tokens(tokens, drafts):
     sequence = Sequence(1, "", tokens[:1], Sampling(9), 0)
     look_up(sequence, 3)
     sequence.tokens += tokens[1:]
-    assert look_up(sequence, 3) == guesses
+    assert look_up(sequence, 3) == drafts
 
 
-def test_no_more_than_a_batch_is_guessed_for_when_retracted_sequences_come_back():
+def test_no_more_than_a_batch_gets_drafts_when_retracted_sequences_come_back():
     """With their own work in the cache they need only one token, like a stream. The engine has no rows for more."""
     scheduler = make_scheduler(step_tokens=30)
     scheduler.limits = replace(scheduler.limits, guessing=Guessing(tokens=4, batch=1, is_drafted=True))

@@ -62,11 +62,11 @@ def test_under_pressure_the_youngest_is_retracted():
 
 @pytest.mark.parametrize("seed", range(40))
 def test_every_sequence_gets_its_answer_whatever_the_pressure(seed):
-    draw = random.Random(seed)
-    scheduler = make_scheduler(12, draw.randint(1, 8), draw.randint(1, 30), draw.choice([0, 3, 100]))
-    device, prompts = FakeDevice(12), [draw.choices([0, 1], [9, 1], k=draw.randint(1, 24)) for _ in range(20)]
-    stop_ids = frozenset([draw.randrange(VOCAB)])
-    sequences = [add(scheduler, p, draw.randint(1, 24), age, stop_ids=stop_ids) for age, p in enumerate(prompts)]
+    rng = random.Random(seed)
+    scheduler = make_scheduler(12, rng.randint(1, 8), rng.randint(1, 30), rng.choice([0, 3, 100]))
+    device, prompts = FakeDevice(12), [rng.choices([0, 1], [9, 1], k=rng.randint(1, 24)) for _ in range(20)]
+    stop_ids = frozenset([rng.randrange(VOCAB)])
+    sequences = [add(scheduler, p, rng.randint(1, 24), age, stop_ids=stop_ids) for age, p in enumerate(prompts)]
 
     for _ in range(5000):
         scheduler.waiting.extendleft(scheduler.retracted)

@@ -183,17 +183,17 @@ def test_storage_that_does_not_answer_costs_one_wait():
 
 @pytest.mark.parametrize("seed", range(60))
 def test_every_answer_is_right_whatever_the_copies_do(seed):
-    draw, storage = random.Random(seed), {}
-    node = Node(POLICIES[seed % 3], draw.randint(10, 16), draw.choice([3, 12, 60]), draw.choice([None, storage]))
+    rng, storage = random.Random(seed), {}
+    node = Node(POLICIES[seed % 3], rng.randint(10, 16), rng.choice([3, 12, 60]), rng.choice([None, storage]))
     for _ in range(600):
         node.now += 0.05
-        if draw.random() < 0.08:
-            node.add([draw.randrange(4)] * draw.randint(1, 20) + draw.choices([0, 1], k=6), draw.randint(1, 14))
-        if draw.random() < 0.004:
+        if rng.random() < 0.08:
+            node.add([rng.randrange(4)] * rng.randint(1, 20) + rng.choices([0, 1], k=6), rng.randint(1, 14))
+        if rng.random() < 0.004:
             node.scheduler.flush()
-        if node.copies and draw.random() < 0.5:
-            node.copy(draw.randrange(len(node.copies)), draw.choice([1] * 9 + [0.5]))
-        node.step(finish=draw.random() < 0.8)
+        if node.copies and rng.random() < 0.5:
+            node.copy(rng.randrange(len(node.copies)), rng.choice([1] * 9 + [0.5]))
+        node.step(finish=rng.random() < 0.8)
     node.run()
     assert len(node.told["GPU"]) == node.scheduler.pool.counts().cached
     assert node.told["CPU_PINNED"] == node.scheduler.tiers._host._entries.keys()

@@ -1,4 +1,4 @@
-"""The policies of `--pairing`. Each module here is one, by the module's name, and its `POLICY` is the class."""
+"""Routing policies, for `--pairing`. Each module here is one, by the module's name, and its `POLICY` is the class."""
 
 from abc import ABC, abstractmethod
 from importlib import import_module
@@ -18,7 +18,7 @@ class Policy(ABC):
         self.dice = dice  # seeded in a simulation
 
     @abstractmethod
-    def pick(self, ranking: Ranking, fits: Fits, costs: Costs) -> list[NodeView]:
+    def pick(self, ranking: Ranking[NodeView], fits: Fits, costs: Costs) -> list[NodeView]:
         """The nodes to try first, the best in front. `ranking` has at least one, and all are of one role.
 
         The router passes over those that are full, late, or that `fits` refuses, and goes on with the rest by load.

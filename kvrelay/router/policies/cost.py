@@ -1,4 +1,4 @@
-"""Picks the node with the lowest expected time to the first token, counting what the work costs others."""
+"""Cache-aware routing: picks the node with the lowest expected TTFT, counting what the work costs other requests."""
 
 from kvrelay.router.policies import Policy
 from kvrelay.router.routing.costs import Costs, Fits
@@ -9,7 +9,7 @@ from kvrelay.router.routing.roster import NodeView
 class Cheapest(Policy):
     reads_caches = True
 
-    def pick(self, ranking: Ranking, fits: Fits, costs: Costs) -> list[NodeView]:
+    def pick(self, ranking: Ranking[NodeView], fits: Fits, costs: Costs) -> list[NodeView]:
         record = ranking.members[0].record
         return costs.best_decodes(ranking, fits) if record.role == "decode" else costs.best_prefills(record.fingerprint)
 

@@ -7,7 +7,7 @@ from kvrelay.router.routing.roster import NodeView
 
 
 class PowerOfTwo(Policy):
-    def pick(self, ranking: Ranking, fits: Fits, costs: Costs) -> list[NodeView]:
+    def pick(self, ranking: Ranking[NodeView], fits: Fits, costs: Costs) -> list[NodeView]:
         return sorted(self.dice.sample(ranking.members, min(2, len(ranking))), key=lambda node: node.load)
 
 

@@ -7,7 +7,7 @@ from kvrelay.router.routing.roster import NodeView
 
 
 class AtRandom(Policy):
-    def pick(self, ranking: Ranking, fits: Fits, costs: Costs) -> list[NodeView]:
+    def pick(self, ranking: Ranking[NodeView], fits: Fits, costs: Costs) -> list[NodeView]:
         return [self.dice.choice(ranking.members)]
 
 

@@ -12,9 +12,9 @@ from kvrelay.router.routing.roster import NodeView
 class RoundRobin(Policy):
     def __init__(self, dice: Random) -> None:
         super().__init__(dice)
-        self._turns = WeakKeyDictionary[Ranking, int]()  # a ranking goes with its last node
+        self._turns = WeakKeyDictionary[Ranking[NodeView], int]()  # a ranking goes with its last node
 
-    def pick(self, ranking: Ranking, fits: Fits, costs: Costs) -> list[NodeView]:
+    def pick(self, ranking: Ranking[NodeView], fits: Fits, costs: Costs) -> list[NodeView]:
         turn = self._turns[ranking] = self._turns.get(ranking, -1) + 1
         return [ranking.members[turn % len(ranking)]]
 

@@ -1,1 +1,1 @@
-"""Picks the nodes for each sequence, and tries again elsewhere. `dispatch.py` is the way in. It does no I/O."""
+"""Routing: picks the nodes for each sequence, and retries elsewhere. Start at `dispatcher.py`. It does no I/O."""

@@ -6,25 +6,27 @@ from kvrelay.router.routing.roster import NodeView
 
 
 class Booking:
-    __slots__ = ("_cached", "_index", "_node", "_promises", "_tokens")
+    """Counts a prompt as load on its nodes from the moment it is sent, as reports and events lag behind a burst."""
+
+    __slots__ = ("_cached", "_expected", "_index", "_node", "_tokens")
 
     def __init__(self, index: PrefixIndex, costs: Costs, decode: NodeView, prefill: NodeView | None) -> None:
         self._index = index
         self._node = node = prefill if prefill and not costs.stays_local(decode, prefill) else decode  # that computes
         self._tokens = costs.work(node).tokens
         self._cached = costs.tokens - self._tokens
-        marks = costs.marks(decode)
-        self._promises = (
-            [index.promise(each.cache, marks) for each in dict.fromkeys((decode, node))] if marks.hashes else []
+        sampled = costs.marks(decode)
+        self._expected = (
+            [index.promise(each.cache, sampled) for each in dict.fromkeys((decode, node))] if sampled.hashes else []
         )
         decode.free_tokens -= costs.tokens
         self._count(1)
 
     def settle(self) -> None:
-        """The prompt has been computed, or never will be."""
+        """Releases the reservation, once the prompt has been computed or never will be."""
         self._count(-1)
-        for promise in self._promises:
-            self._index.settle(promise)
+        for expected in self._expected:
+            self._index.settle(expected)
 
     def _count(self, sign: int) -> None:
         if self._node.record.role == "decode":

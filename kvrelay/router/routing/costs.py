@@ -1,4 +1,4 @@
-"""What one sequence would cost on each node, in seconds: its time to the first token, and what it costs others."""
+"""The routing cost model: what a sequence would cost on each node, in seconds of its own TTFT and of others' delay."""
 
 from collections.abc import Callable
 from math import ceil
@@ -30,13 +30,16 @@ class Work(NamedTuple):
 
 
 class Costs:
-    """Without `looks_up`, the prompt is not hashed, and no node is taken to have any of it."""
+    """The costs of one attempt.
 
-    def __init__(self, roster: Roster, course: Course, local: bool, looks_up: bool) -> None:
+    Without `uses_index`, the prompt is not hashed, and no node is taken to have any of it.
+    """
+
+    def __init__(self, roster: Roster, course: Course, local: bool, uses_index: bool) -> None:
         self.tokens = len(course.prompt) + len(course.delivered)
         self.adapter = course.extras.adapter if course.extras else ""
-        self._roster, self._course, self._local, self._looks_up = roster, course, local, looks_up
-        self._marks: dict[int, Marks] = {}  # by page size
+        self._roster, self._course, self._local, self._uses_index = roster, course, local, uses_index
+        self._sampled: dict[int, Marks] = {}  # by page size
         self._overlaps: dict[NodeView, Overlap] = {}
         self._prefills: dict[Fingerprint, list[NodeView]] = {}
 
@@ -46,26 +49,26 @@ class Costs:
 
     def marks(self, node: NodeView) -> Marks:
         size = node.record.fingerprint.page_size
-        if self._looks_up and size not in self._marks:
-            self._marks[size] = self._course.prefixes.marks(size, self._roster.index.stride)
-        return self._marks.get(size, NO_MARKS)
+        if self._uses_index and size not in self._sampled:
+            self._sampled[size] = self._course.prefixes.marks(size, self._roster.index.stride)
+        return self._sampled.get(size, NO_MARKS)
 
     def best_prefills(self, fingerprint: Fingerprint) -> list[NodeView]:
         if fingerprint not in self._prefills:
             ranking = self._roster.rankings.get(fingerprint)
             nodes = self._contenders(ranking, self.can_prefill) if ranking else []
-            self._prefills[fingerprint] = sorted(nodes, key=self._of_prefill) if len(nodes) > 1 else nodes
+            self._prefills[fingerprint] = sorted(nodes, key=self._prefill_cost) if len(nodes) > 1 else nodes
         return self._prefills[fingerprint]
 
-    def best_decodes(self, ranking: Ranking, fits: Fits) -> list[NodeView]:
+    def best_decodes(self, ranking: Ranking[NodeView], fits: Fits) -> list[NodeView]:
         nodes = self._contenders(ranking, fits)
-        return sorted(nodes, key=self._of_decode) if len(nodes) > 1 else nodes
+        return sorted(nodes, key=self._decode_cost) if len(nodes) > 1 else nodes
 
     def work(self, node: NodeView) -> Work:
-        marks, rates = self.marks(node), node.ranking.rates
-        if not marks.hashes or not (overlap := self._overlap(node, marks)).storage:
+        sampled, rates = self.marks(node), node.ranking.rates
+        if not sampled.hashes or not (overlap := self._overlap(node, sampled)).storage:
             return Work(self.tokens, 0.0)
-        pool, host, storage = (marks.tokens[count] for count in overlap)
+        pool, host, storage = (sampled.tokens[count] for count in overlap)
         token = rates.prefill_token or _TOKEN
         from_host = rates.host_token or _HOST * token
         from_storage = from_host + (rates.storage_token or _STORAGE * token)
@@ -73,34 +76,34 @@ class Costs:
         return Work(self.tokens - storage, loading)
 
     def local_below(self, decode: NodeView, prefill: NodeView) -> int:
-        """With fewer uncached tokens than this, the decode node had better compute them. 0 until that is measured."""
+        """The number of uncached tokens below which a local prefill beats a hand-off. 0 until that is measured."""
         here, there = decode.ranking.rates, prefill.ranking.rates
         if not (there.prefill_token and here.handoff):
             return 0
         # Short prompts make a node look slow. That must not be what sends a long one to stall the streams.
         token = max(here.prefill_token, there.prefill_token)
         # A stream may start at any moment, so even an idle node counts as having one.
-        for_each = token * (1 + max(1, decode.load))
-        for_each -= min(here.sent_token, token / 2)  # or a link that once was slow would never be measured again
+        cost_per_token = token * (1 + max(1, decode.load))
+        cost_per_token -= min(here.sent_token, token / 2)  # or a link that once was slow would never be measured again
         saved = here.handoff + prefill.load * there.prefill_token - decode.local_tokens * token
-        if self._looks_up:
+        if self._uses_index:
             work = self.work(prefill)
             saved += work.tokens * there.prefill_token + work.loading
         else:  # the decode node alone knows what is cached, and the prefill node will have about the same
-            for_each -= there.prefill_token
-        return max(0, ceil(min(saved / for_each, self.tokens + 1)))
+            cost_per_token -= there.prefill_token
+        return max(0, ceil(min(saved / cost_per_token, self.tokens + 1)))
 
     def stays_local(self, decode: NodeView, prefill: NodeView) -> bool:
-        """What the decode node is expected to decide."""
+        """Whether the decode node is expected to compute the prompt itself."""
         fixed = decode.record.local_prefill_below
         below = self.local_below(decode, prefill) if fixed is None else fixed
         return below > 0 and self.work(decode).tokens < below
 
-    def _of_prefill(self, node: NodeView) -> float:
+    def _prefill_cost(self, node: NodeView) -> float:
         work, token = self.work(node), node.ranking.rates.prefill_token or _TOKEN
         return (node.load + WORK_WEIGHT * work.tokens) * token + work.loading
 
-    def _of_decode(self, node: NodeView) -> float:
+    def _decode_cost(self, node: NodeView) -> float:
         work, rates = self.work(node), node.ranking.rates
         partners = [] if self._local else self.best_prefills(node.record.fingerprint)
         there = partners[0].ranking.rates if partners else Rates()
@@ -114,33 +117,40 @@ class Costs:
         lacking = max(0, self.tokens - node.free_tokens) / node.pool_tokens
         return prompt + work.loading + (node.load + lacking * _STEPS_TO_TURN_OVER) * (rates.decode_step or _STEP)
 
-    def _overlap(self, node: NodeView, marks: Marks) -> Overlap:
+    def _overlap(self, node: NodeView, sampled: Marks) -> Overlap:
         if node not in self._overlaps:
-            self._overlaps[node] = node.cache.overlap(marks.hashes)
+            self._overlaps[node] = node.cache.overlap(sampled.hashes)
         return self._overlaps[node]
 
-    def _contenders(self, ranking: Ranking, fits: Fits) -> list[NodeView]:
-        """The least loaded, up to one that could start at once, and each that has more of the prompt than all before.
+    def _contenders(self, ranking: Ranking[NodeView], fits: Fits) -> list[NodeView]:
+        """The nodes worth pricing: the least loaded, up to one that could start at once, and each with a longer prefix.
 
-        To rule a node out takes one look in each tier, for the first page that all those lack.
+        To rule a node out takes one look in each tier, for the first page that all those before it lack.
         """
         found, tries = list[NodeView](), _LEAST_LOADED
-        # The most marks that any so far has in its pool and in any tier, and the hashes of the pages after those.
-        in_pool, in_any, near, far = 0, 0, None, None
+        # The longest overlap so far in a pool and in any tier, and the hashes of the pages after those.
+        in_pool, in_any, next_in_pool, next_in_any = 0, 0, None, None
         for node in ranking.at_ease():
             if not tries:
                 cache = node.cache
-                if not (near in cache.pool or near in cache.sent or far in cache.host or far in cache.storage):
+                if not (
+                    next_in_pool in cache.pool
+                    or next_in_pool in cache.sent
+                    or next_in_any in cache.host
+                    or next_in_any in cache.storage
+                ):
                     continue
             if not fits(node):
                 continue
             found.append(node)
             is_free = node.record.role == "prefill" or (node.free_tokens >= self.tokens and not node.local_tokens)
             tries = 0 if is_free else max(0, tries - 1)
-            if (marks := self.marks(node)).hashes:
-                overlap = self._overlap(node, marks)
+            if (sampled := self.marks(node)).hashes:
+                overlap = self._overlap(node, sampled)
                 in_pool, in_any = max(in_pool, overlap.pool), max(in_any, overlap.storage)
-                near, far = (marks.hashes[at] if at < len(marks.hashes) else None for at in (in_pool, in_any))
-            if not tries and near is None:
+                next_in_pool, next_in_any = (
+                    sampled.hashes[at] if at < len(sampled.hashes) else None for at in (in_pool, in_any)
+                )
+            if not tries and next_in_pool is None:
                 break
         return found

@@ -1,4 +1,4 @@
-"""What a router remembers of a sequence over its attempts, so that another node can go on with it."""
+"""A sequence as its router tracks it over all attempts, so that another node can continue it after a failure."""
 
 from collections.abc import Container
 from dataclasses import dataclass, field
@@ -67,22 +67,26 @@ class Course:
 
     @property
     def is_admitted(self) -> bool:
-        """A node has taken it before, so no full queue may turn it away."""
+        """Whether a node has taken the sequence before, so that no full queue may refuse it."""
         return bool(self.delivered or self.failures or self.weights)
 
     def rest(self) -> tuple[list[int], Sampling]:
-        """Delivered tokens become prompt. The noise depends on the position alone, so what follows is unchanged."""
+        """The prompt and parameters of the next attempt, in which the delivered tokens are part of the prompt.
+
+        Sampling noise depends on the seed and position alone, so the tokens that follow are unchanged.
+        """
         left = self.sampling.max_new_tokens - len(self.delivered)
         return self.prompt + self.delivered, msgspec.structs.replace(self.sampling, max_new_tokens=left)
 
     def could_be(self, update: Update) -> bool:
-        """A node sends at least one token, and says that it has finished when it reaches the limit."""
+        """Checks an update's length: a node sends at least one token, and finishes when it reaches the limit."""
         left = self.sampling.max_new_tokens - len(self.delivered)
         if not left:
             return bool(update.finish) and not update.tokens
         return 0 < len(update.tokens) <= (left if update.finish else left - 1)
 
     def deliver(self, update: Update, fingerprint: Fingerprint, weights: Weights | None = None) -> Update:
+        """Records an update, and returns it with the cached token count of the attempt that began the answer."""
         if not self.delivered:
             self.cached_tokens, self.fingerprint, self.weights = update.cached_tokens, fingerprint, weights
         self.delivered += update.tokens
@@ -93,9 +97,10 @@ class Course:
         return msgspec.structs.replace(update, cached_tokens=self.cached_tokens)
 
     def decline(self, node: str, status: int, waited: float, well: Container[str] = ()) -> None:
-        """After a wait, the nodes that were full or spent before it may be so no longer.
+        """Records a refusal that costs no attempt, and forgets the earlier ones that may be out of date.
 
-        Those in `well` have said so during it, however short it was.
+        After a wait, the nodes that were full or leaving before it may be so no longer. Those in `well` have reported
+        as much during it, however short it was.
         """
         if waited > _STALE_SECONDS:
             self.declined = {other: before for other, before in self.declined.items() if before == QUARANTINED}

@@ -25,7 +25,7 @@ class RetryCounts:
     retries: int = 0  # attempts after a failed one
     moves: int = 0  # of those, the ones in the middle of an answer
     local_retries: int = 0  # and the ones without a prefill node
-    rested: int = 0  # first attempts that went without one, as their pairs were resting
+    rested: int = 0  # first attempts that went without one, as the circuit breaker was open for their pairs
 
 
 @dataclass(slots=True)
@@ -43,6 +43,8 @@ class _Attempt:
 
 
 class Dispatcher:
+    """Sends sequences to nodes, passes their updates on, and retries failed attempts. Nothing else retries."""
+
     def __init__(
         self,
         roster: Roster,
@@ -54,7 +56,7 @@ class Dispatcher:
         dice: Random | None = None,
     ) -> None:
         self.roster, self.pairing = roster, Pairing(roster, tokenizer, policy, dice)
-        self.counts, self._restarts = RetryCounts(), Restarts(roster)
+        self.counts, self._restarter = RetryCounts(), Restarts(roster)
         self._max_attempts, self._mint_room, self._clock = max_attempts, mint_room, clock
         self._attempts: dict[Course, _Attempt] = {}
         self._rooms: dict[int, tuple[_Attempt, Pair]] = {}
@@ -62,10 +64,10 @@ class Dispatcher:
         self._share = 0  # of those, how many each decode node gets that opens before the next tick
 
     def submit(self, course: Course, on_news: Callable[[News], None], siblings: Sequence[Follower] = ()) -> None:
-        """`on_news` hears of the sequence until it finishes, is refused for good, or is aborted.
+        """Routes a sequence. `on_event` gets its updates until it finishes, is refused for good, or is aborted.
 
         `siblings` differ from it only in their seeds, and share its prefill. Until the first token they share its
-        fate too, of which only `on_news` hears.
+        failures too, which only `on_event` gets.
         """
         self._start(_Attempt(course, on_news, None, siblings))
 
@@ -80,9 +82,9 @@ class Dispatcher:
             attempt.on_news(Refused(0, reason, HTTPStatus.SERVICE_UNAVAILABLE))
 
     def tick(self) -> None:
-        """Once in each `PROBE_SECONDS`."""
+        """Probes the nodes, and moves sequences off silent ones. Call it once in each `PROBE_SECONDS`."""
         self.pairing.tick()
-        self._restarts.tick()
+        self._restarter.tick()
         if silent := self.roster.probe():
             self._move_from(set(silent), "has stopped answering")
         self._share = 0
@@ -106,7 +108,7 @@ class Dispatcher:
                     if (entry := self._rooms.get(update.room)) and entry[1].decode is node:
                         self._deliver(entry[0], entry[1], update)
             case Refused(room) as refusal if (entry := self._rooms.get(room)) and entry[1].decode is node:
-                self._take_back(*entry, refusal)
+                self._handle_refusal(*entry, refusal)
             case Report() as report:
                 self.roster.note(node, report)
                 if not (report.spent or report.draining):
@@ -150,13 +152,13 @@ class Dispatcher:
             self.counts.rested += pair.shuns and bool(course.sampling.max_new_tokens)
 
     def _may_wait_for_a_node(self, course: Course) -> bool:
-        """Nodes may come and go during a pause. A release of memory turns new sequences away, but loses none."""
+        """Whether nodes are expected back: they may come and go in a pause, and a release of memory loses no answer."""
         if self.roster.wishes.pause:
             return True
         return course.is_admitted and not self.pairing.has_decode_nodes and self.roster.expects_nodes_back
 
     def _review_waiting(self, changed: NodeView) -> None:
-        """After a pause the nodes report one by one, and the first must not get all that has waited.
+        """Starts a node's share of the waiting sequences, so the first to report after a pause does not get them all.
 
         The shares of nodes that stay closed are started by the next tick.
         """
@@ -183,13 +185,13 @@ class Dispatcher:
                 self.pairing.rests.succeeded(pair.decode.name, pair.prefill.name)
         if not pair.is_prefilled:
             pair.prefilled()
-            self._part_with_siblings(attempt, pair)
+            self._split_siblings(attempt, pair)
         if update.finish:
             self._end(attempt)
         attempt.on_news(attempt.course.deliver(update, pair.decode.record.fingerprint, pair.weights))
 
-    def _part_with_siblings(self, lead: _Attempt, pair: Pair) -> None:
-        """With the first token they have become sequences of their own, on the same node."""
+    def _split_siblings(self, lead: _Attempt, pair: Pair) -> None:
+        """Tracks the other choices as sequences of their own, which they have become with the first token."""
         for (course, on_news), room in zip(lead.siblings, lead.sibling_rooms, strict=True):
             course.legs.append(replace(lead.leg, room=room, timing=None, first_token=None))
             self._attempts[course] = attempt = _Attempt(course, on_news, None)
@@ -197,7 +199,7 @@ class Dispatcher:
             pair.decode.add_load(1)
         lead.siblings, lead.sibling_rooms = (), []
 
-    def _take_back(self, attempt: _Attempt, pair: Pair, refusal: Refused) -> None:
+    def _handle_refusal(self, attempt: _Attempt, pair: Pair, refusal: Refused) -> None:
         self._end(attempt)
         decode, attempt.leg.failure = pair.decode.name, refusal.reason
         if refusal.status == HOPELESS:

@@ -16,7 +16,7 @@ Shelf = dict[int, int]  # by hash. Unlike a set, a dict of numbers is never gone
 
 
 class Overlap(NamedTuple):
-    """How many of a prompt's marks a node has, down to each tier. A tier counts only where it continues those above."""
+    """How many of a prompt's sampled hashes a node has, down to each tier. A tier counts only after those above."""
 
     pool: int
     host: int
@@ -41,14 +41,14 @@ class Cache:
     def shelf(self, tier: Tier) -> Shelf:
         return self.pool if tier == "GPU" else self.host if tier == "CPU_PINNED" else self.storage
 
-    def overlap(self, marks: list[int]) -> Overlap:
-        pool = _reach(self.sent, marks, _reach(self.pool, marks, 0))
-        host = _reach(self.host, marks, pool)
-        return Overlap(pool, host, _reach(self.storage, marks, host))
+    def overlap(self, prompt: list[int]) -> Overlap:
+        pool = _first_missing(self.sent, prompt, _first_missing(self.pool, prompt, 0))
+        host = _first_missing(self.host, prompt, pool)
+        return Overlap(pool, host, _first_missing(self.storage, prompt, host))
 
 
 class Promise(NamedTuple):
-    """Pages that count as cached because a prompt with them was sent, until the node's own events say so."""
+    """Pages that count as cached because a prompt with them was sent, until the node's own events confirm them."""
 
     cache: Cache
     number: int
@@ -59,7 +59,7 @@ class PrefixIndex:
     def __init__(self, most_pages: int = DEFAULT_INDEX_PAGES) -> None:
         self.pages, self.stride = 0, 1
         self.caches: dict[str, Cache] = {}  # by incarnation
-        self._most_pages, self._promises = most_pages, 0
+        self._max_pages, self._prompts_sent = most_pages, 0
         self._settled: list[Promise] = []  # since the last tick
         self._expiring: list[Promise] = []  # settled before it, so their events will have come by the next
 
@@ -71,7 +71,7 @@ class PrefixIndex:
         del self.caches[node]
 
     def note(self, node: str, changes: list[CacheChange]) -> None:
-        """For the simulator, which has a node's changes without their being published as events."""
+        """Applies cache changes directly. The simulator has them without their being published as events."""
         for change in changes if node in self.caches else ():
             if change.kind == "cleared":
                 self.clear(node)
@@ -83,11 +83,11 @@ class PrefixIndex:
         self._add(self.caches[node].shelf(tier), self._sample(pages), 0)
 
     def remove(self, node: str, tier: Tier, pages: list[int]) -> None:
-        shelf = self.caches[node].shelf(tier)
-        self.pages -= len(shelf)
+        cached = self.caches[node].shelf(tier)
+        self.pages -= len(cached)
         for page in pages:
-            shelf.pop(page, None)
-        self.pages += len(shelf)
+            cached.pop(page, None)
+        self.pages += len(cached)
 
     def clear(self, node: str) -> None:
         cache = self.caches[node]
@@ -98,16 +98,16 @@ class PrefixIndex:
             for cache in self.caches.values():
                 cache.stride = 1
 
-    def promise(self, cache: Cache, marks: Marks) -> Promise:
-        """A prompt has just been sent there. Without this, a burst would scatter before its first event came."""
-        self._promises += 1
-        pages = marks.hashes[_reach(cache.pool, marks.hashes, 0) :]
-        self._add(cache.sent, pages, self._promises)
-        return Promise(cache, self._promises, pages)
+    def promise(self, cache: Cache, sampled: Marks) -> Promise:
+        """Counts a prompt that was just sent as cached. Otherwise a burst would scatter before its first event came."""
+        self._prompts_sent += 1
+        pages = sampled.hashes[_first_missing(cache.pool, sampled.hashes, 0) :]
+        self._add(cache.sent, pages, self._prompts_sent)
+        return Promise(cache, self._prompts_sent, pages)
 
-    def settle(self, promise: Promise) -> None:
-        """The prompt has been computed, or never will be."""
-        self._settled.append(promise)
+    def settle(self, expected: Promise) -> None:
+        """Lets expected pages expire, once their prompt has been computed or never will be."""
+        self._settled.append(expected)
 
     def tick(self) -> None:
         for cache, number, pages in self._expiring:
@@ -122,15 +122,15 @@ class PrefixIndex:
     def _sample(self, pages: list[int]) -> list[int]:
         return pages if self.stride == 1 else [page for page in pages if not page % self.stride]
 
-    def _add(self, shelf: Shelf, pages: list[int], value: int) -> None:
-        self.pages -= len(shelf)
-        shelf.update(dict.fromkeys(pages, value))
-        self.pages += len(shelf)
-        while self.pages > self._most_pages:
+    def _add(self, cached: Shelf, pages: list[int], value: int) -> None:
+        self.pages -= len(cached)
+        cached.update(dict.fromkeys(pages, value))
+        self.pages += len(cached)
+        while self.pages > self._max_pages:
             self._thin_out()
 
     def _thin_out(self) -> None:
-        """One node at a time, as all together would hold up the event loop."""
+        """Halves the sample of one node's pages. All nodes at once would hold up the event loop."""
         cache = next((cache for cache in self.caches.values() if cache.stride < self.stride), None)
         if cache is None:
             self.stride *= 2
@@ -138,14 +138,14 @@ class PrefixIndex:
         self.pages -= len(cache)
         cache.stride = stride = self.stride
         cache.pool, cache.host, cache.storage, cache.sent = (
-            {page: value for page, value in shelf.items() if not page % stride}
-            for shelf in (cache.pool, cache.host, cache.storage, cache.sent)
+            {page: value for page, value in cached.items() if not page % stride}
+            for cached in (cache.pool, cache.host, cache.storage, cache.sent)
         )
         self.pages += len(cache)
 
 
-def _reach(shelf: Shelf, marks: list[int], start: int) -> int:
-    """The first of the marks from `start` on that the shelf lacks."""
-    if start == len(marks) or marks[start] not in shelf:
+def _first_missing(cached: Shelf, prompt: list[int], start: int) -> int:
+    """The index of the first hash from `start` on that is not in `cached`."""
+    if start == len(prompt) or prompt[start] not in cached:
         return start
-    return bisect_left(marks, True, start + 1, key=lambda mark: mark not in shelf)
+    return bisect_left(prompt, True, start + 1, key=lambda page: page not in cached)

@@ -18,14 +18,14 @@ from kvrelay.router.routing.roster import NodeView, Roster
 from kvrelay.settings import PairingPolicy
 
 _MAX_FULL_NODES = 3  # that are asked for one sequence: the least loaded come first, so the others are full too
-_WORTH_A_LOOK = 48  # tokens; fewer add next to nothing to a step, cached or not
+_MIN_LOOKUP_TOKENS = 48  # tokens; fewer add next to nothing to a step, cached or not
 
 Nodes = Iterator[NodeView]  # the best first, and found only as they are needed: as a rule, the first will do
 
 
 @dataclass(slots=True)
 class Pair:
-    """Counts as load on both nodes until it is told otherwise."""
+    """The nodes of one attempt, on which it counts as load until `prefilled` and `ended` are called."""
 
     decode: NodeView
     prefill: NodeView | None
@@ -46,6 +46,8 @@ class Pair:
 
 
 class Pairing:
+    """Picks a sequence's decode node and prefill node: away from those that have failed it, then by the policy."""
+
     def __init__(
         self, roster: Roster, tokenizer: str, policy: PairingPolicy = "cost", dice: Random | None = None
     ) -> None:
@@ -63,7 +65,7 @@ class Pairing:
         return bool(self._roster.rankings.get(self._tokenizer))
 
     def page_sizes(self) -> set[int]:
-        """Those for which a prompt would be hashed."""
+        """The page sizes for which a prompt would be hashed."""
         rankings = self._roster.rankings.values() if self.looks_up else ()
         return {ranking.members[0].record.fingerprint.page_size for ranking in rankings if ranking}
 
@@ -74,12 +76,12 @@ class Pairing:
             ranking.measure()
 
     def is_held(self) -> bool:
-        """No decode node would take any sequence now, but some will again."""
+        """Whether no decode node takes any sequence now, though some will again."""
         nodes = self._roster.rankings.get(self._tokenizer) or ()
         return bool(nodes) and not any(node.takes(admitted=True) for node in nodes)
 
-    def decode_nodes(self) -> Ranking:
-        """Those that are expected to take a sequence. If there is none, the error says why."""
+    def decode_nodes(self) -> Ranking[NodeView]:
+        """The decode nodes that are expected to take a sequence. If there is none, the error says why."""
         if nodes := self._roster.rankings.get(self._tokenizer):
             return nodes
         listed = [node for node in self._roster.nodes.values() if node.record.role == "decode" and not node.lost]
@@ -93,8 +95,11 @@ class Pairing:
         raise RequestError(reason, HTTPStatus.SERVICE_UNAVAILABLE)
 
     def pair(self, course: Course, local: bool = False) -> Pair | None:
-        """None if its only nodes are held or in doubt. With no prefill node, the decode node computes the prompt."""
-        costs = Costs(self._roster, course, local, len(course.prompt) >= _WORTH_A_LOOK and self.looks_up)
+        """Picks the nodes, or returns None if the sequence must wait.
+
+        Without a prefill node, it is prefilled locally.
+        """
+        costs = Costs(self._roster, course, local, len(course.prompt) >= _MIN_LOOKUP_TOKENS and self.looks_up)
         decodes: Nodes = (node for node in self._candidates(course, costs) if node.takes(course.is_admitted))
         if course.failures:
             decodes = iter(sorted(decodes, key=lambda node: course.failures.count(Failure(node.name, None))))
@@ -117,12 +122,12 @@ class Pairing:
             is_alike = course.fingerprint in (None, node.record.fingerprint) and node.computes_as(course.weights)
             return has_room and node.has(costs.adapter) and is_alike
 
-        def is_open(node: NodeView) -> bool:
+        def is_willing(node: NodeView) -> bool:
             return node.takes(course.is_admitted) and node.name not in declined and fits(node)
 
         ranking, declined = self.decode_nodes(), course.declined
-        best = self.policy.pick(ranking, is_open, costs)
-        nodes = _if_any(node for node in _led_by(best, ranking) if node.name not in declined and fits(node))
+        best = self.policy.pick(ranking, is_willing, costs)
+        nodes = _if_any(node for node in _policy_first(best, ranking) if node.name not in declined and fits(node))
         # Where its pages are in quarantine, it can still wait.
         nodes = nodes or _if_any(node for node in ranking if declined.get(node.name) == QUARANTINED and fits(node))
         full = list(declined.values()).count(FULL)
@@ -141,7 +146,7 @@ class Pairing:
             if not (ranking := self._roster.rankings.get(decode.record.fingerprint)):
                 return decode, None
             best = self.policy.pick(ranking, costs.can_prefill, costs)
-            alike = (node for node in _led_by(best, ranking) if node.computes_as(decode.standing.weights))
+            alike = (node for node in _policy_first(best, ranking) if node.computes_as(decode.standing.weights))
             if not (partners := _if_any(filter(costs.can_prefill, alike))):
                 return decode, None
             if prefill := self._trusted(decode, partners, course):
@@ -156,7 +161,7 @@ class Pairing:
         return next((node for node in partners if not self.rests.is_resting(decode.name, node.name)), None)
 
 
-def _led_by(best: list[NodeView], ranking: Ranking) -> Nodes:
+def _policy_first(best: list[NodeView], ranking: Ranking[NodeView]) -> Nodes:
     """The policy's choices that are neither full nor late, and then the others by load."""
     tried = set()
     for node in best:
@@ -167,6 +172,6 @@ def _led_by(best: list[NodeView], ranking: Ranking) -> Nodes:
 
 
 def _if_any(nodes: Nodes) -> Nodes | None:
-    """The same nodes, or None if there are none. It looks only at the first."""
+    """The same nodes, or None if there are none. It advances the iterator only by one."""
     first = next(nodes, None)
     return chain([first], nodes) if first else None

@@ -11,17 +11,17 @@ from kvrelay.protocol.keys import chain_of, hashes
 
 
 class Marks(NamedTuple):
-    """The pages of a prompt that the index would list."""
+    """The hashes of those of a prompt's pages that the index would list at its current stride."""
 
     hashes: list[int]
-    tokens: Sequence[int]  # that the first so many marks stand for, from none to all
+    tokens: Sequence[int]  # `tokens[n]` is the length of the prefix that the first `n` hashes stand for
 
 
 NO_MARKS = Marks([], [0])
 
 
 class Prefixes:
-    """One prompt's pages. They are hashed when they are first asked for, which another thread may do ahead of time."""
+    """A prompt's page hashes, as nodes compute them. They are computed on first use, which may be on another thread."""
 
     __slots__ = ("_extras", "_hashes", "_prompt")
 
@@ -45,7 +45,7 @@ class Prefixes:
         return Marks(pages[kept].tolist(), [0, *((kept + 1) * page_size).tolist()])
 
     def _reusable(self) -> int:
-        """The last token is always computed, and so is each one whose logits or hidden state are wanted."""
+        """How many tokens a cache could supply: not the last, nor any whose logits or hidden state are wanted."""
         tokens = len(self._prompt) - 1
         if wanted := self._extras and self._extras.wanted:
             tokens = min(tokens, wanted.prompt_from - 1) if wanted.prompt_from else tokens

@@ -14,7 +14,7 @@ FEWEST_HANDOFFS = 10  # that count as a measurement: the first ones open connect
 
 @dataclass(frozen=True, slots=True)
 class Rates:
-    """Seconds. 0 is not known yet."""
+    """What work costs on one kind of node, in seconds, as those nodes have measured it. 0 means not known yet."""
 
     decode_step: float = 0.0
     prefill_token: float = 0.0
@@ -25,10 +25,10 @@ class Rates:
 
     @classmethod
     def of(cls, reports: list[tuple[Report, float]]) -> "Rates":
-        """Each report comes with the bytes that a token takes on its node.
+        """The medians over some nodes' reports, each of which comes with the bytes that a token takes on its node.
 
-        Medians, as a node's own figures depend on what it was last given: one that looked slow would get no more work,
-        and so never look better. One that is slow shows it by its queue.
+        A node's own figures depend on what it was last given: one that looked slow would get no more work, and so never
+        look better. One that is slow shows it by its queue.
         """
         rows = []
         for report, token_bytes in reports:

@@ -1,10 +1,10 @@
-"""Rests a pair of nodes whose hand-offs keep failing, so that not every sequence has to find that out for itself."""
+"""A circuit breaker for each pair of nodes, so that not every sequence has to find out that their hand-offs fail."""
 
 from dataclasses import dataclass
 
 from kvrelay.protocol.liveness import PROBE_SECONDS
 
-FAILURES_IN_A_ROW = 6  # failures are told sooner than successes, so short streaks come by chance
+FAILURES_IN_A_ROW = 6  # failures are reported sooner than successes, so short streaks come by chance
 REST_SECONDS = 4.0  # after which one sequence tries the pair again
 _FORGET_SECONDS = 60.0
 
@@ -16,7 +16,7 @@ class _Streak:
 
 
 class Rests:
-    """A pair is the incarnations of a decode node and a prefill node."""
+    """Opens for a (decode, prefill) pair of incarnations after several failures in a row, and closes on a success."""
 
     def __init__(self) -> None:
         self._streaks: dict[tuple[str, str], _Streak] = {}

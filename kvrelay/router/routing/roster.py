@@ -1,4 +1,4 @@
-"""Follows which nodes there are, which of them answer, and how loaded they are."""
+"""The node registry: which nodes there are, which of them are healthy, and how loaded they are."""
 
 import logging
 from collections import Counter
@@ -21,7 +21,7 @@ _RETURN_PROBES = 20  # after a command, for which nodes may be between two incar
 
 
 class Wire(Protocol):
-    """The connections to nodes. What comes back on them is never handled before one of these calls has returned."""
+    """The connections to nodes. A reply is never handled before the call that caused it has returned."""
 
     def dial(self, node: NodeRecord) -> None: ...
     def send(self, node: str, message: Message) -> None: ...
@@ -66,13 +66,14 @@ class NodeView:
     pool_tokens: int = 1
     token_bytes: float = 0.0
     last_turn: int = 0  # when it was last picked, counted in pairings
-    matched: int = 0  # the version of the wishes whose adapters it has; this and the next two are from its last report
+    # the version of the desired state whose adapters it has; this and the next two are from its last report
+    matched: int = 0
     adapters: AdapterReport = field(default_factory=AdapterReport)
     standing: Standing = field(default_factory=Standing)
     has_refused: bool = False  # a sequence since its last report, so `standing` is out of date
-    well_at: float = 0.0  # when it last reported that it is neither spent nor draining, on the dispatcher's clock
+    well_at: float = 0.0  # when it last reported that it neither drains nor needs a restart, on the dispatcher's clock
     cache: Cache = field(default_factory=Cache)
-    ranking: Ranking = field(default_factory=Ranking)  # which must hear of every change to its health or load
+    ranking: Ranking["NodeView"] = field(default_factory=Ranking)  # must be updated when its health or load changes
 
     @property
     def name(self) -> str:
@@ -80,7 +81,7 @@ class NodeView:
 
     @property
     def process(self) -> tuple[str, int]:
-        """It has another incarnation after a change of role, and whenever it releases or resumes its memory."""
+        """Identifies the process, whose incarnation changes with its role, and when it releases or resumes memory."""
         return self.record.id, self.record.ranks[0].pid
 
     @property
@@ -93,7 +94,7 @@ class NodeView:
 
     @property
     def expected(self) -> bool:
-        """It is available, or was so a moment ago and may only be redialling."""
+        """Whether the node is available, or was so a moment ago and may only be reconnecting."""
         if self.other_model or self.report is None or self.report.draining:
             return False
         if self.standing.state in ("released", "out_of_service"):
@@ -123,7 +124,7 @@ class NodeView:
         return weights is None or (ours is not None and ours.digest == weights.digest)
 
     def has(self, adapter: str) -> bool:
-        """By its digest. An empty one is the base model."""
+        """Whether the node has the LoRA adapter with this digest. An empty digest is the base model."""
         return not adapter or adapter in self.adapters.resident
 
     def add_load(self, load: int) -> None:
@@ -150,10 +151,11 @@ class Roster:
         index_pages: int = DEFAULT_INDEX_PAGES,
         served: ServedModel | None = None,
     ) -> None:
-        """Without `served`, every node counts as one of the router's model."""
+        """Without `served`, every node counts as serving the router's model."""
         self.wire, self.index, self._served = wire, PrefixIndex(index_pages), served
         self.nodes: dict[str, NodeView] = {}  # by incarnation
-        self.rankings: dict[str | Fingerprint, Ranking] = {}  # decode nodes by tokenizer, prefill nodes by fingerprint
+        # Decode nodes by tokenizer, and prefill nodes by fingerprint.
+        self.rankings: dict[str | Fingerprint, Ranking[NodeView]] = {}
         self.wishes = Wishes()
         self._patience = probes_in(silence_seconds)
         self._newcomers: list[NodeView] = []  # whose first reports have come since the last probe
@@ -192,7 +194,7 @@ class Roster:
 
     @property
     def weights(self) -> Weights | None:
-        """The wanted ones if any node has them, or else those that most have."""
+        """The desired weights if any node has them, or else those that most nodes have."""
         held = Counter(node.standing.weights for node in self.answering)
         wanted = self.wishes.weights
         return wanted if wanted and held[wanted] else next((each for each, _ in held.most_common() if each), None)
@@ -223,7 +225,7 @@ class Roster:
             self.wire.send(node.name, Probe())
 
     def probe(self) -> list[NodeView]:
-        """Returns the nodes that have just been silent for too long. Those out of the directory too are forgotten."""
+        """Probes all nodes, and returns those that have just been silent for too long. Forgets lost, unlisted ones."""
         self._check_newcomers()
         self._probes_since_command = 0 if self._is_under_command() else self._probes_since_command + 1
         silent, before = [], len(self.nodes)
@@ -245,11 +247,11 @@ class Roster:
         return silent
 
     def _is_under_command(self) -> bool:
-        """A node that has died counts by its last report, until it is forgotten."""
+        """Whether an admin command is changing nodes. A dead node counts by its last report, until it is forgotten."""
         return bool(self.wishes.released) or any(n.standing.state in ("updating", "released") for n in self.members)
 
     def _check_newcomers(self) -> None:
-        """Together, as finding the usual weights takes a look at every node."""
+        """Warns of new nodes with unusual weights. They are checked together, as that takes a look at every node."""
         usual = self.weights if self._newcomers else None
         for node in self._newcomers:
             if node.standing.state == "ready" and not node.computes_as(usual):
