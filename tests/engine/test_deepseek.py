@@ -80,7 +80,7 @@ def test_the_kernels_give_the_same_logits(tmp_path, monkeypatch):
 @pytest.mark.filterwarnings("ignore:overflow encountered")  # the sampler hashes
 def test_the_graphs_give_the_same_answers(tmp_path, monkeypatch):
     """The long prompt's chunks are expanded, its last in two rounds, and its context is then split."""
-    for name, value in {"SHORTEST_EXPANDED": 8, "FEWEST_SCORES": 1, "_SHORTEST_ROUND": 16}.items():
+    for name, value in {"SHORTEST_EXPANDED": 8, "FEWEST_SCORES": 1, "_MIN_CHUNK_TOKENS": 16}.items():
         monkeypatch.setattr(latent_attention, name, value)
     for name, value in {"BLOCK": 16, "PROGRAMS": 4}.items():
         monkeypatch.setattr(latent_absorbed, name, value)

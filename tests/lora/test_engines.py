@@ -95,7 +95,7 @@ def test_the_room_for_adapters_is_counted(world):
     config, settings = read_config(world.folder), {"max_loras": 256, "max_lora_rank": 500}
     model, *_ = load(world.folder, **settings)
     bank = next(planner.bank for planner in model.planners if isinstance(planner, Products))
-    assert sum(a.numel() + b.numel() for a, b, _ in bank._factors) == room_for(NodeSettings(**settings)).values(config)
+    assert sum(a.numel() + b.numel() for a, b, _ in bank._weights) == room_for(NodeSettings(**settings)).values(config)
     choose_sizes(NodeSettings(device="cpu", memory=0.5), config, Shard())
     with pytest.raises(StartupError, match="with --max-loras"):
         choose_sizes(NodeSettings(device="cpu", memory=0.5, **settings), config, Shard())
@@ -125,7 +125,7 @@ def test_by_the_gpu_s_path_it_equals_peft(world):
 def test_by_hopper_s_path_it_is_close_to_peft(tmp_path):
     """Our own product, which is only chosen for large weights, and is not for float32."""
 
-    def tiling(weight, most_parts):
+    def tiling(weight, max_splits):
         return None if len(weight) % 64 else (64, 1)
 
     model = random_model(hidden_size=128, intermediate_size=128, num_hidden_layers=1, initializer_range=0.1)

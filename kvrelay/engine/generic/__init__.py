@@ -1,1 +1,1 @@
-"""Loads a model of `transformers`, and finds out whether it can run on paged attention exactly."""
+"""Support for the Transformers backend (`models/generic.py`): loading a model, and checking that it runs exactly."""

@@ -8,8 +8,8 @@ from torch import Tensor
 from kvrelay.checkpoint.generic import GenericConfig
 from kvrelay.engine.generic.library import MaskRule, UnfitError, attending
 
-_HARMLESS = "position_ids", "cache_position"  # tensors that are passed along to any attention
-_KNOWN_AS = {"s_aux": "attention sinks", "position_bias": "a position bias"}
+_IGNORED_OPTIONS = "position_ids", "cache_position"  # tensors that every attention call is passed
+_OPTION_DESCRIPTIONS = {"s_aux": "attention sinks", "position_bias": "a position bias"}
 
 
 class Scoring(NamedTuple):
@@ -18,20 +18,21 @@ class Scoring(NamedTuple):
 
 
 def survey(body: Any, config: GenericConfig) -> list[Scoring]:
+    """Runs the model with attention stubbed out, to learn each layer's parameters and refuse unsupported ones."""
     layers: list[Scoring] = []
 
-    def note(query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any) -> Tensor:
+    def record(query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any) -> Tensor:
         if len(layers) == config.num_hidden_layers:
             raise UnfitError(f"it attends more than once in each of its {len(layers)} layers")
         _check_heads(config, query, key, value)
         _check_mask(config, len(layers), attention_mask)
         for name, option in options.items():
-            if isinstance(option, Tensor) and name not in _HARMLESS:
-                raise UnfitError(f"its attention takes {_KNOWN_AS.get(name, f'`{name}`')}")
+            if isinstance(option, Tensor) and name not in _IGNORED_OPTIONS:
+                raise UnfitError(f"its attention takes {_OPTION_DESCRIPTIONS.get(name, f'`{name}`')}")
         layers.append(Scoring(float(options.get("scaling") or config.head_dim**-0.5), options.get("softcap")))
         return torch.zeros_like(query).transpose(1, 2).contiguous()
 
-    with attending(body, note, masked=True):
+    with attending(body, record, masked=True):
         tokens = torch.ones(1, 2, dtype=torch.long, device=body.device)
         states = body(input_ids=tokens, use_cache=False).last_hidden_state
     if len(layers) < config.num_hidden_layers:
@@ -54,7 +55,7 @@ def _check_heads(config: GenericConfig, query: Tensor, key: Tensor, value: Tenso
 
 
 def _check_mask(config: GenericConfig, layer: int, mask: Any) -> None:
-    """Over the whole context, as a few tokens would show neither a window nor a chunk."""
+    """Checks the mask over the whole context, as a few tokens would reveal neither a sliding window nor chunking."""
     if not isinstance(mask, MaskRule):
         raise UnfitError(f"layer {layer} has no causal mask, or one of its own making")
     context, zero = config.max_position_embeddings, torch.tensor(0)

@@ -20,19 +20,19 @@ from kvrelay.protocol.messages import Sampling
 from kvrelay.scheduler.step import Span
 
 _LENGTH = 8
-# Of (sequence, start, end). Tokens that meet outside of attention, or are placed by their row, come out wrong.
+# Steps of (sequence, start, end). They expose a model that mixes tokens outside attention or takes positions from rows.
 _STEPS = [(0, 0, 5), (1, 0, 3)], [(1, 3, 4), (0, 5, _LENGTH)], [(1, 4, _LENGTH)]
 _TOLERANCE = 2e-3  # of a row's norm
 
 
 class InFloat32(TorchFunctionMode):
-    """Rounding to 16 bits would drown a fault. Each weight is widened only while it is used."""
+    """Runs all ops in float32, as 16-bit rounding would hide a fault. Each weight is upcast only while it is used."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return function(*tree_map(_widened, args), **tree_map(_widened, kwargs or {}))
+        return function(*tree_map(_upcast, args), **tree_map(_upcast, kwargs or {}))
 
 
-def _widened(value: Any) -> Any:
+def _upcast(value: Any) -> Any:
     if isinstance(value, Tensor) and value.dtype in (torch.float16, torch.bfloat16):
         return value.float()
     return torch.float32 if value is torch.float16 or value is torch.bfloat16 else value
@@ -40,7 +40,7 @@ def _widened(value: Any) -> Any:
 
 class Trials:
     def __init__(self, module: Any, sizes: Sizes) -> None:
-        """Notes what the model makes of each sequence, whole and alone, with its own attention."""
+        """Records the reference outputs: each sequence whole and alone, with the model's own attention."""
         self._sizes, self._pages = sizes, -(-_LENGTH // sizes.page_size)
         tokens = np.random.default_rng(0).integers(module.config.vocab_size, size=(2, 1, _LENGTH))
         self._tokens, self._expected = tokens[:, 0].tolist(), []
@@ -51,11 +51,11 @@ class Trials:
     def check_answers(self, model: Model) -> None:
         caches = self._caches(model, torch.float32)
         for step in _STEPS:
-            batch = self._enter(model, step)
+            batch = self._make_batch(model, step)
             with InFloat32():
-                ours = _outputs(model, batch, caches)
-            theirs = torch.cat([self._expected[n][start:end] for n, start, end in step])
-            error = ((ours - theirs).norm(dim=1) / (theirs - theirs.mean(1, keepdim=True)).norm(dim=1)).max()
+                actual = _outputs(model, batch, caches)
+            expected = torch.cat([self._expected[n][start:end] for n, start, end in step])
+            error = ((actual - expected).norm(dim=1) / (expected - expected.mean(1, keepdim=True)).norm(dim=1)).max()
             if not error <= _TOLERANCE:
                 raise UnfitError(
                     f"on paged attention its outputs are {error:.1%} off, so it has recurrent layers, or treats "
@@ -63,11 +63,11 @@ class Trials:
                 )
 
     def waits_for_the_gpu(self, model: Model) -> bool:
-        """A capture that failed for this reason would leave the process unusable."""
-        caches, batch = self._caches(model, self._sizes.precision.dtype), self._enter(model, _STEPS[0])
-        _outputs(model, batch, caches)  # the first time, compilers and libraries do wait
+        """Whether a forward pass synchronizes with the GPU. Finding out in a graph capture would break the process."""
+        caches, batch = self._caches(model, self._sizes.precision.dtype), self._make_batch(model, _STEPS[0])
+        _outputs(model, batch, caches)  # warm up: on the first run, compilers and libraries do synchronize
         try:
-            with _no_waiting():
+            with _forbid_synchronization():
                 _outputs(model, batch, caches)
         except RuntimeError:
             return True
@@ -79,7 +79,7 @@ class Trials:
         shape = config.num_hidden_layers, config.num_key_value_heads, rows, 2, config.head_dim
         return list(torch.zeros(shape, dtype=dtype, device=device))
 
-    def _enter(self, model: Model, step: list[tuple[int, int, int]]) -> Batch:
+    def _make_batch(self, model: Model, step: list[tuple[int, int, int]]) -> Batch:
         pages = np.arange(2 * self._pages, dtype=np.int32).reshape(2, -1)
         plan = [Span(self._tokens[n][start:end], start, pages[n], Sampling(1), tail=pages[n]) for n, start, end in step]
         staging = Staging(model.planners, self._sizes.device)
@@ -95,7 +95,7 @@ def _outputs(model: Model, batch: Batch, caches: list[Tensor]) -> Tensor:
 
 
 @contextmanager
-def _no_waiting() -> Iterator[None]:
+def _forbid_synchronization() -> Iterator[None]:
     with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
         torch.cuda.set_sync_debug_mode("error")
     try:

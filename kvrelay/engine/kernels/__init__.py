@@ -1,4 +1,4 @@
-"""The GPU path's Triton kernels. Each has a twin in `layers/` that says what it computes.
+"""The Triton kernels of the GPU path. Each has a torch reference in `layers/` that shows what it computes.
 
-No kernel is specialised on an integer that varies from step to step, so warming up compiles all that will ever run.
+No kernel is specialized on an integer that varies from step to step, so warm-up compiles all that will ever run.
 """

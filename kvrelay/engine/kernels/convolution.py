@@ -1,4 +1,4 @@
-"""Mamba-2's short convolution over the tokens, whose last inputs are part of a sequence's state."""
+"""Mamba-2's causal conv1d, fused with SiLU. Its last `d_conv - 1` inputs are the conv state of a sequence."""
 
 import math
 
@@ -12,28 +12,28 @@ from kvrelay.engine.kernels.overlap import await_inputs, early_launch
 from kvrelay.engine.layers.recurrence import Dynamics, channel_columns
 from kvrelay.engine.layers.stops import SINGLE_COLUMNS
 
-_ROWS = 16  # that a program of `all_rows` takes
+_ROWS = 16  # rows per program of `all_rows`
 
 
 class Convolution:
     def __init__(self, shape: Mamba, device: torch.device) -> None:
         self._shape = shape
-        self._block = math.gcd(shape.channels, shape.d_state)  # channels, whose inputs then lie side by side
+        self._block = math.gcd(shape.channels, shape.d_state)  # channels per program; their inputs are contiguous
         self._columns = channel_columns(shape)[:: self._block].to(device, torch.int32).contiguous()
 
-    def all_rows(self, projected: Tensor, dynamics: Dynamics, out: Tensor) -> None:
-        """As if they were one sequence, so each span's first few are wrong."""
-        _all_rows[triton.cdiv(len(out), _ROWS), len(self._columns)](
-            *(projected, self._columns, dynamics.taps, dynamics.bias, out, len(out)),
+    def all_rows(self, projected: Tensor, params: Dynamics, out: Tensor) -> None:
+        """Convolves the batch as if it were one sequence. `span_edges` then corrects each span's first few rows."""
+        _conv1d_rows_kernel[triton.cdiv(len(out), _ROWS), len(self._columns)](
+            *(projected, self._columns, params.taps, params.bias, out, len(out)),
             *(projected.stride(0), out.shape[1], self._shape.d_conv, self._block, _ROWS),
             **early_launch(out.device),
         )
 
-    def edges(self, projected: Tensor, dynamics: Dynamics, out: Tensor, histories: Tensor, spans: Tensor) -> None:
-        """Computes those, and leaves the last inputs before each stop in `histories`, which is [slice, page, value]."""
+    def edges(self, projected: Tensor, params: Dynamics, out: Tensor, conv_states: Tensor, spans: Tensor) -> None:
+        """Convolves each span's first rows, and writes `conv_states`, [slice, page, value], at each checkpoint."""
         shape, kept = self._shape, triton.next_power_of_2(self._shape.d_conv - 1)
-        _edges[len(spans), len(self._columns)](
-            *(projected, self._columns, dynamics.taps, dynamics.bias, out, histories, *histories.stride()[:2], spans),
+        _conv1d_edges_kernel[len(spans), len(self._columns)](
+            *(projected, self._columns, params.taps, params.bias, out, conv_states, *conv_states.stride()[:2], spans),
             *(projected.stride(0), out.shape[1], shape.channels, shape.d_conv, self._block, spans.shape[1]),
             *(1 if spans.shape[1] == SINGLE_COLUMNS else kept, kept),
             num_warps=1,
@@ -42,89 +42,90 @@ class Convolution:
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _all_rows(
+def _conv1d_rows_kernel(
     projected: tl.tensor,
     columns: tl.tensor,
-    taps: tl.tensor,
+    weight: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
     rows: tl.tensor,
     STRIDE: tl.constexpr,
     WIDTH: tl.constexpr,
-    TAPS: tl.constexpr,
+    D_CONV: tl.constexpr,
     BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     row, within = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None], tl.arange(0, BLOCK)[None, :]
     channel = tl.broadcast_to(tl.program_id(1) * BLOCK + within, ROWS, BLOCK)
     inputs = projected + tl.multiple_of(tl.load(columns + tl.program_id(1)), 16) + within
-    total = tl.load(bias + channel)
-    await_inputs(EARLY)
-    for tap in tl.static_range(TAPS):
-        seen = row + (tap + 1 - TAPS)
-        total += tl.load(taps + tap * WIDTH + channel) * tl.load(
+    acc = tl.load(bias + channel)
+    await_inputs(PDL)
+    for tap in tl.static_range(D_CONV):
+        seen = row + (tap + 1 - D_CONV)
+        acc += tl.load(weight + tap * WIDTH + channel) * tl.load(
             inputs + seen * STRIDE, (seen >= 0) & (row < rows), 0.0
         )
-    tl.store(out + row * WIDTH + channel, total * tl.sigmoid(total), row < rows)
+    tl.store(out + row * WIDTH + channel, acc * tl.sigmoid(acc), row < rows)
 
 
 @triton.jit
-def _edges(
+def _conv1d_edges_kernel(
     projected: tl.tensor,
     columns: tl.tensor,
-    taps: tl.tensor,
+    weight: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
-    histories: tl.tensor,
+    conv_states: tl.tensor,
     slice_stride: tl.tensor,
     page_stride: tl.tensor,
     spans: tl.tensor,
     STRIDE: tl.constexpr,
     WIDTH: tl.constexpr,
     CHANNELS: tl.constexpr,  # of a slice
-    TAPS: tl.constexpr,
+    D_CONV: tl.constexpr,
     BLOCK: tl.constexpr,
     COLUMNS: tl.constexpr,  # of `spans`
-    ROWS: tl.constexpr,  # to compute
-    KEPT: tl.constexpr,  # TAPS - 1, or the next power of two
-    EARLY: tl.constexpr,
+    ROWS: tl.constexpr,  # at the start of the span, to compute
+    KEPT: tl.constexpr,  # D_CONV - 1, rounded up to a power of two
+    PDL: tl.constexpr,
 ) -> None:
-    """One program takes BLOCK channels of one span. Its tokens are counted from its first."""
+    """One program takes BLOCK channels of one span. Token indices are relative to the span's first token."""
     span, within = spans + tl.program_id(0) * COLUMNS, tl.arange(0, BLOCK)[None, :]
     first, source, start = tl.load(span).to(tl.int64), tl.load(span + 1).to(tl.int64), tl.program_id(1) * BLOCK
     length = tl.zeros_like(first)
-    for stop in tl.static_range(2, COLUMNS, 2):
-        length = tl.maximum(length, tl.load(span + stop) - first)
+    for checkpoint in tl.static_range(2, COLUMNS, 2):
+        length = tl.maximum(length, tl.load(span + checkpoint) - first)
     inputs = projected + first * STRIDE + tl.multiple_of(tl.load(columns + tl.program_id(1)), 16) + within
-    histories += (start // CHANNELS).to(tl.int64) * slice_stride + tl.multiple_of(start % CHANNELS, BLOCK) + within
-    history = histories + source * page_stride + (TAPS - 1) * CHANNELS
-    token, total = tl.arange(0, ROWS)[:, None], tl.broadcast_to(tl.load(bias + start + within), ROWS, BLOCK)
-    await_inputs(EARLY)
+    conv_states += (start // CHANNELS).to(tl.int64) * slice_stride + tl.multiple_of(start % CHANNELS, BLOCK) + within
+    conv_state = conv_states + source * page_stride + (D_CONV - 1) * CHANNELS
+    token, acc = tl.arange(0, ROWS)[:, None], tl.broadcast_to(tl.load(bias + start + within), ROWS, BLOCK)
+    await_inputs(PDL)
 
-    for tap in tl.static_range(TAPS):
-        seen = _inputs(inputs, history, source, token + (tap + 1 - TAPS), token < length, STRIDE, CHANNELS)
-        total += tl.load(taps + tap * WIDTH + start + within) * seen
-    tl.store(out + (first + token) * WIDTH + start + within, total * tl.sigmoid(total), token < length)
+    for tap in tl.static_range(D_CONV):
+        seen = _load_inputs(inputs, conv_state, source, token + (tap + 1 - D_CONV), token < length, STRIDE, CHANNELS)
+        acc += tl.load(weight + tap * WIDTH + start + within) * seen
+    tl.store(out + (first + token) * WIDTH + start + within, acc * tl.sigmoid(acc), token < length)
 
     kept = tl.arange(0, KEPT)[:, None]
-    for stop in tl.static_range(COLUMNS - 2, 0, -2):  # backwards, as the first may overwrite the source
-        end, page = tl.load(span + stop) - first, tl.load(span + stop + 1).to(tl.int64)
-        is_real = (kept < TAPS - 1) & (end > 0)
-        last = _inputs(inputs, history, source, end + (kept + 1 - TAPS), is_real, STRIDE, CHANNELS)
+    # backwards, as the first checkpoint may overwrite the initial state
+    for checkpoint in tl.static_range(COLUMNS - 2, 0, -2):
+        end, page = tl.load(span + checkpoint) - first, tl.load(span + checkpoint + 1).to(tl.int64)
+        is_real = (kept < D_CONV - 1) & (end > 0)
+        last = _load_inputs(inputs, conv_state, source, end + (kept + 1 - D_CONV), is_real, STRIDE, CHANNELS)
         tl.debug_barrier()
-        tl.store(histories + page * page_stride + kept * CHANNELS, last, is_real)
+        tl.store(conv_states + page * page_stride + kept * CHANNELS, last, is_real)
 
 
 @triton.jit
-def _inputs(
+def _load_inputs(
     inputs: tl.tensor,
-    history: tl.tensor,  # its end
+    conv_state: tl.tensor,  # points at its end, so that negative tokens index it
     source: tl.tensor,
     token: tl.tensor,
     is_real: tl.tensor,
     STRIDE: tl.constexpr,
     CHANNELS: tl.constexpr,
 ) -> tl.tensor:
-    earlier = tl.load(history + token * CHANNELS, is_real & (token < 0) & (source >= 0), 0.0)
+    earlier = tl.load(conv_state + token * CHANNELS, is_real & (token < 0) & (source >= 0), 0.0)
     return earlier + tl.load(inputs + token * STRIDE, is_real & (token >= 0), 0.0)

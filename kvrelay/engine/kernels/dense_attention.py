@@ -12,13 +12,16 @@ SHORTEST = 2048  # below this, the paged kernel is faster
 
 
 def dense_lengths(layout: Layout, window: int | None) -> Ints:
-    """How many of each span's tokens to attend densely. The paged kernel does the rest."""
+    """How many of each span's tokens go to cuDNN: the start of a long prompt, where no key has to come from a page."""
     counts = np.minimum(layout.counts, window or layout.counts)
     return np.where((layout.starts == 0) & (counts >= SHORTEST), counts // STRIDE * STRIDE, 0)
 
 
 def dense_attention(qkv: Tensor, out: Tensor, scale: float) -> None:
-    """qkv: [tokens, heads + 2 * kv_heads, head_dim], a sequence's first tokens; out: [tokens, heads, head_dim]"""
+    """Causal attention over a sequence's first tokens.
+
+    qkv: [tokens, heads + 2 * kv_heads, head_dim]; out: [tokens, heads, head_dim]
+    """
     heads = out.shape[1]
     kv_heads = (qkv.shape[1] - heads) // 2
     query, key, value = qkv[None].transpose(1, 2).split([heads, kv_heads, kv_heads], dim=1)

@@ -18,23 +18,26 @@ from kvrelay.engine.layers.fp8 import Matrix, scales_of, values_of
 
 
 class Tiling(NamedTuple):
-    rows: int
-    outputs: int
-    inputs: int  # at a time
+    block_m: int  # rows
+    block_n: int  # outputs
+    block_k: int  # inputs
     stages: int
     warps: int
 
 
 def widen(x: Matrix, weight: Matrix, queues: Queues, tiling: Tiling) -> Tensor:
-    """silu(gate) * up, tile after tile. `weight` has each expert's interleaved rows in turn."""
+    """The first MoE GEMM, fused with SwiGLU. `weight` stacks the experts, each with its gate and up rows interleaved.
+
+    Returns [tiles * block_m, width]: each expert's rows in queue order, padded to whole tiles.
+    """
     (rows, hidden), weights, experts = values_of(x).shape, values_of(weight), len(queues.lengths)
-    outputs, entries = len(weights) // experts, queues.shares.numel()
-    tiles = min(entries, (entries + experts * (tiling.rows - 1)) // tiling.rows)  # at most
-    out = weights.new_empty(tiles * tiling.rows, outputs // 2, dtype=x.dtype)
-    _widen[(outputs // tiling.outputs, tiles)](
-        _tiled(weights, tiling.outputs, tiling.inputs),
+    outputs, entries = len(weights) // experts, queues.topk_weights.numel()
+    tiles = min(entries, (entries + experts * (tiling.block_m - 1)) // tiling.block_m)  # at most
+    out = weights.new_empty(tiles * tiling.block_m, outputs // 2, dtype=x.dtype)
+    _gate_up_kernel[(outputs // tiling.block_n, tiles)](
+        _tile_source(weights, tiling.block_n, tiling.block_k),
         *(values_of(x), *scales_of(x, weight), out, queues.lengths, queues.entries, rows),
-        *(queues.shares.shape[1], experts, triton.next_power_of_2(experts), outputs, hidden, *tiling[:3]),
+        *(queues.topk_weights.shape[1], experts, triton.next_power_of_2(experts), outputs, hidden, *tiling[:3]),
         num_stages=tiling.stages,
         num_warps=tiling.warps,
         **early_launch(out.device),
@@ -43,13 +46,16 @@ def widen(x: Matrix, weight: Matrix, queues: Queues, tiling: Tiling) -> Tensor:
 
 
 def narrow(x: Matrix, weight: Matrix, queues: Queues, tiling: Tiling, counts: Tensor) -> Tensor:
-    """From what `widen` gave to [slots, rows, hidden], times the shares. It adds to a layer's `counts` in the tally."""
+    """The second MoE GEMM, on the output of `gate_up_gemm`. Returns [slots, rows, hidden], times the top-k weights.
+
+    It also adds the queue lengths to `counts`, the layer's expert load.
+    """
     inputs, weights, experts = values_of(x), values_of(weight), len(queues.lengths)
-    (rows, slots), hidden = queues.shares.shape, len(weights) // experts
+    (rows, slots), hidden = queues.topk_weights.shape, len(weights) // experts
     out = weights.new_empty(slots, rows, hidden, dtype=x.dtype)
-    _narrow[(hidden // tiling.outputs, len(inputs) // tiling.rows)](
-        _tiled(weights, tiling.outputs, tiling.inputs),
-        _tiled(inputs, tiling.rows, tiling.inputs),
+    _down_kernel[(hidden // tiling.block_n, len(inputs) // tiling.block_m)](
+        _tile_source(weights, tiling.block_n, tiling.block_k),
+        _tile_source(inputs, tiling.block_m, tiling.block_k),
         *(weights, *scales_of(x, weight), out, *queues, counts, rows, slots, counts.shape[1], experts),
         *(triton.next_power_of_2(experts), hidden, inputs.shape[1], *tiling[:3], 128 // weights.itemsize),
         num_stages=tiling.stages,
@@ -59,7 +65,7 @@ def narrow(x: Matrix, weight: Matrix, queues: Queues, tiling: Tiling, counts: Te
     return out
 
 
-def _tiled(matrix: Tensor, rows: int, columns: int) -> Tensor | TensorDescriptor:
+def _tile_source(matrix: Tensor, rows: int, columns: int) -> Tensor | TensorDescriptor:
     """The kernel argument for `_load_tile`. Before Hopper there is no TMA, and descriptors compile to scalar loads."""
     return TensorDescriptor.from_tensor(matrix, [rows, columns]) if generation(matrix.device) >= HOPPER else matrix
 
@@ -83,17 +89,17 @@ def _load_tile(
 
 
 @triton.jit
-def _find_tile(lengths: tl.tensor, ROWS: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """This program's expert, where its tile begins in the queue, and the queue's length. Past the last tile, zeros."""
-    tiles = tl.cdiv(lengths, ROWS)
+def _find_tile(lengths: tl.tensor, BLOCK_M: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """This program's expert, its tile's offset in the queue, and the queue's length. Zeros past the last tile."""
+    tiles = tl.cdiv(lengths, BLOCK_M)
     index = tl.program_id(1) - (tl.cumsum(tiles) - tiles)
-    ours = (index >= 0) & (index < tiles)
-    expert = tl.sum(tl.where(ours, tl.arange(0, lengths.shape[0]), 0))
-    return expert, tl.sum(tl.where(ours, index, 0)) * ROWS, tl.sum(tl.where(ours, lengths, 0))
+    is_own = (index >= 0) & (index < tiles)
+    expert = tl.sum(tl.where(is_own, tl.arange(0, lengths.shape[0]), 0))
+    return expert, tl.sum(tl.where(is_own, index, 0)) * BLOCK_M, tl.sum(tl.where(is_own, lengths, 0))
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _widen(
+def _gate_up_kernel(
     weight_tiles: tl.tensor,
     x: tl.tensor,
     row_scales: tl.tensor,
@@ -104,39 +110,39 @@ def _widen(
     rows: tl.tensor,
     SLOTS: tl.constexpr,
     EXPERTS: tl.constexpr,
-    LANES: tl.constexpr,
+    EXPERTS_POW2: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
-    ROWS: tl.constexpr,
-    TILE: tl.constexpr,
-    BLOCK: tl.constexpr,
-    EARLY: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    await_inputs(EARLY)
-    lane = tl.arange(0, LANES)
-    expert, begin, length = _find_tile(tl.load(lengths + lane, lane < EXPERTS, 0), ROWS)
+    await_inputs(PDL)
+    lane = tl.arange(0, EXPERTS_POW2)
+    expert, begin, length = _find_tile(tl.load(lengths + lane, lane < EXPERTS, 0), BLOCK_M)
     if length == 0:
         return
 
-    place, first = begin + tl.arange(0, ROWS), expert * OUTPUTS + tl.program_id(0) * TILE
-    row = tl.load(entries + expert * rows + place, place < length, 0) // SLOTS
-    x += row[:, None].to(tl.int64) * INPUTS + tl.arange(0, BLOCK)[None, :]
-    total = tl.zeros([TILE, ROWS], tl.float32)
-    for start in range(0, INPUTS, BLOCK):
-        inputs = tl.load(x + start, place[:, None] < length, 0.0)
-        weights = _load_tile(weight_tiles, first, start, TILE, BLOCK, INPUTS)
-        total = tl.dot(weights, tl.trans(inputs), total, input_precision="ieee")
-    total = tl.trans(total)
+    position, first = begin + tl.arange(0, BLOCK_M), expert * OUTPUTS + tl.program_id(0) * BLOCK_N
+    row = tl.load(entries + expert * rows + position, position < length, 0) // SLOTS
+    x += row[:, None].to(tl.int64) * INPUTS + tl.arange(0, BLOCK_K)[None, :]
+    acc = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
+    for start in range(0, INPUTS, BLOCK_K):
+        inputs = tl.load(x + start, position[:, None] < length, 0.0)
+        weights = _load_tile(weight_tiles, first, start, BLOCK_N, BLOCK_K, INPUTS)
+        acc = tl.dot(weights, tl.trans(inputs), acc, input_precision="ieee")
+    acc = tl.trans(acc)
     if row_scales is not None:
-        total *= tl.load(row_scales + row)[:, None] * tl.load(output_scales + first + tl.arange(0, TILE))[None, :]
-    gate, up = tl.split(tl.permute(tl.reshape(total, [ROWS, TILE // GATE_RUN // 2, 2, GATE_RUN]), (0, 1, 3, 2)))
-    out += tl.program_id(1).to(tl.int64) * (ROWS * OUTPUTS // 2) + tl.program_id(0) * (TILE // 2)
-    at = tl.arange(0, ROWS)[:, None] * (OUTPUTS // 2) + tl.arange(0, TILE // 2)[None, :]
-    tl.store(out + at, tl.reshape(gate * tl.sigmoid(gate) * up, [ROWS, TILE // 2]))
+        acc *= tl.load(row_scales + row)[:, None] * tl.load(output_scales + first + tl.arange(0, BLOCK_N))[None, :]
+    gate, up = tl.split(tl.permute(tl.reshape(acc, [BLOCK_M, BLOCK_N // GATE_RUN // 2, 2, GATE_RUN]), (0, 1, 3, 2)))
+    out += tl.program_id(1).to(tl.int64) * (BLOCK_M * OUTPUTS // 2) + tl.program_id(0) * (BLOCK_N // 2)
+    at = tl.arange(0, BLOCK_M)[:, None] * (OUTPUTS // 2) + tl.arange(0, BLOCK_N // 2)[None, :]
+    tl.store(out + at, tl.reshape(gate * tl.sigmoid(gate) * up, [BLOCK_M, BLOCK_N // 2]))
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _narrow(
+def _down_kernel(
     weight_tiles: tl.tensor,
     x_tiles: tl.tensor,
     weight: tl.tensor,
@@ -145,46 +151,46 @@ def _narrow(
     out: tl.tensor,
     lengths: tl.tensor,
     entries: tl.tensor,
-    shares: tl.tensor,
+    topk_weights: tl.tensor,
     counts: tl.tensor,
     rows: tl.tensor,
     SLOTS: tl.constexpr,
     ROUTED: tl.constexpr,
     EXPERTS: tl.constexpr,
-    LANES: tl.constexpr,
+    EXPERTS_POW2: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
-    ROWS: tl.constexpr,
-    TILE: tl.constexpr,
-    BLOCK: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
     LINE: tl.constexpr,  # values in a cache line
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    """`_widen` has waited for the queues before it let this kernel in, so they may be read at once."""
-    lane = tl.arange(0, LANES)
+    """The queues may be read before the PDL barrier: `_gate_up_kernel` waited for them before launching this one."""
+    lane = tl.arange(0, EXPERTS_POW2)
     tokens = tl.load(lengths + lane, lane < EXPERTS, 0, cache_modifier=".cg")
     if tl.program_id(0) + tl.program_id(1) == 0:
         tl.atomic_add(counts + lane, tokens, lane < ROUTED, sem="relaxed")
         tl.atomic_add(counts + ROUTED + lane, tl.minimum(tokens, 1), lane < ROUTED, sem="relaxed")
-    expert, begin, length = _find_tile(tokens, ROWS)
-    place, first = begin + tl.arange(0, ROWS), expert * OUTPUTS + tl.program_id(0) * TILE
-    entry = tl.load(entries + expert * rows + place, place < length, 0, cache_modifier=".cg")
-    if EARLY and length > 0:
+    expert, begin, length = _find_tile(tokens, BLOCK_M)
+    position, first = begin + tl.arange(0, BLOCK_M), expert * OUTPUTS + tl.program_id(0) * BLOCK_N
+    entry = tl.load(entries + expert * rows + position, position < length, 0, cache_modifier=".cg")
+    if PDL and length > 0:
         lines = tl.minimum(tl.arange(0, 4) * LINE, INPUTS - 1)
-        prefetch(weight + (first + tl.arange(0, TILE))[:, None].to(tl.int64) * INPUTS + lines[None, :])
-    await_inputs(EARLY)
+        prefetch(weight + (first + tl.arange(0, BLOCK_N))[:, None].to(tl.int64) * INPUTS + lines[None, :])
+    await_inputs(PDL)
     if length == 0:
         return
 
-    factors = tl.load(shares + entry)
-    total = tl.zeros([TILE, ROWS], tl.float32)
-    for start in range(0, INPUTS, BLOCK):
-        inputs = _load_tile(x_tiles, tl.program_id(1) * ROWS, start, ROWS, BLOCK, INPUTS)
-        weights = _load_tile(weight_tiles, first, start, TILE, BLOCK, INPUTS)
-        total = tl.dot(weights, tl.trans(inputs), total, input_precision="ieee")
-    total = tl.trans(total)
+    factors = tl.load(topk_weights + entry)
+    acc = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
+    for start in range(0, INPUTS, BLOCK_K):
+        inputs = _load_tile(x_tiles, tl.program_id(1) * BLOCK_M, start, BLOCK_M, BLOCK_K, INPUTS)
+        weights = _load_tile(weight_tiles, first, start, BLOCK_N, BLOCK_K, INPUTS)
+        acc = tl.dot(weights, tl.trans(inputs), acc, input_precision="ieee")
+    acc = tl.trans(acc)
     if row_scales is not None:
-        factors *= tl.load(row_scales + tl.program_id(1) * ROWS + tl.arange(0, ROWS))
-        total *= tl.load(output_scales + first + tl.arange(0, TILE))[None, :]
-    at = (entry % SLOTS * rows + entry // SLOTS).to(tl.int64) * OUTPUTS + tl.program_id(0) * TILE
-    tl.store(out + at[:, None] + tl.arange(0, TILE)[None, :], total * factors[:, None], place[:, None] < length)
+        factors *= tl.load(row_scales + tl.program_id(1) * BLOCK_M + tl.arange(0, BLOCK_M))
+        acc *= tl.load(output_scales + first + tl.arange(0, BLOCK_N))[None, :]
+    at = (entry % SLOTS * rows + entry // SLOTS).to(tl.int64) * OUTPUTS + tl.program_id(0) * BLOCK_N
+    tl.store(out + at[:, None] + tl.arange(0, BLOCK_N)[None, :], acc * factors[:, None], position[:, None] < length)

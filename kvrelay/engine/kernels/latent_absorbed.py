@@ -17,158 +17,169 @@ from kvrelay.engine.layers.latent import LatentShape
 from kvrelay.engine.planner import Room
 
 PIECE_COLUMNS = tl.constexpr(6)
-BLOCK = 32  # tokens, or 16 in float32
-PROGRAMS = 264  # two for each multiprocessor of an H100, which is what its shared memory holds
-_MERGED = 256  # values of a result that one program merges
+BLOCK = 32  # tokens per iteration, or 16 in float32
+PROGRAMS = 264  # two for each SM of an H100, which is what its shared memory holds
+_MERGE_WIDTH = 256  # output values that one program merges
 
 
 class AbsorbedAttention:
+    """MLA in the absorbed form, row by row: a BMM into the latent space, split-KV attention, and a BMM back."""
+
     def __init__(self, shape: LatentShape, is_hopper: bool, dtype: torch.dtype, device: torch.device) -> None:
-        is_roomy = is_hopper and dtype.itemsize == 2
-        self._stages = 3 if is_hopper or dtype.itemsize == 2 else 2  # others may have only 99 KiB of shared memory
-        self._shape, self._heads = shape, 32 if is_roomy and shape.heads > 16 else 16  # of a program
-        self._target_pieces = max(2, PROGRAMS // triton.cdiv(shape.heads, self._heads))
-        self._partial = torch.empty(self._target_pieces, shape.heads, shape.rank, device=device)
-        self._log_totals = torch.empty(self._target_pieces, shape.heads, device=device)
+        has_shared_memory = is_hopper and dtype.itemsize == 2
+        self._stages = 3 if is_hopper or dtype.itemsize == 2 else 2  # other GPUs may have only 99 KiB of shared memory
+        self._shape, self._block_heads = shape, 32 if has_shared_memory and shape.heads > 16 else 16  # per program
+        self._target_splits = max(2, PROGRAMS // triton.cdiv(shape.heads, self._block_heads))
+        self._partial = torch.empty(self._target_splits, shape.heads, shape.rank, device=device)
+        self._lse = torch.empty(self._target_splits, shape.heads, device=device)
 
     def room(self, rows: int) -> Room:
-        pieces, merges = rows - 1 + self._target_pieces, min(rows, self._target_pieces // 2)
-        return {"rows": rows, "pieces": pieces * PIECE_COLUMNS.value, "merges": 2 * merges}
+        splits, merges = rows - 1 + self._target_splits, min(rows, self._target_splits // 2)
+        return {"rows": rows, "splits": splits * PIECE_COLUMNS.value, "merges": 2 * merges}
 
     def tables(self, layout: Layout, rows: NDArray[np.intp]) -> dict[str, Ints]:
-        """Long contexts come first. So the split ones do, and merge `i` is for `rows[i]`; their pieces fit the buffers.
+        """The step's tables of rows, splits and merges.
 
-        A piece is (index in `rows`, row, page offset, begin, end, its context's pieces); a merge (first piece, pieces).
+        A split is (index in `rows`, row, page table offset, begin, end, its context's split count). A merge is (first
+        split, split count). Long contexts come first, so those with several splits do: merge `i` is for `rows[i]`, and
+        their splits fit the buffers.
         """
         rows = rows[np.argsort(-layout.positions[rows], kind="stable")]
         ends = layout.positions[rows] + 1
         blocks = -(-ends // BLOCK)
-        shortest = max(1, int(blocks.sum()) / self._target_pieces)
+        shortest = max(1, int(blocks.sum()) / self._target_splits)
         blocks_each = -(-blocks // np.maximum(1, blocks / shortest).astype(np.int32))
         counts = -(-blocks // blocks_each)
         context, index = expand(counts)
         row, length = rows[context], blocks_each[context] * BLOCK
         begin, end = index * length, np.minimum((index + 1) * length, ends[context])
-        pieces = context, row, layout.page_offsets[layout.row_spans[row]], begin, end, counts[context]
+        splits = context, row, layout.page_offsets[layout.row_spans[row]], begin, end, counts[context]
         merges = np.stack([np.flatnonzero(index == 0), counts], axis=1, dtype=np.int32)[counts > 1]
-        return {"rows": rows.astype(np.int32), "pieces": np.stack(pieces, axis=1, dtype=np.int32), "merges": merges}
+        return {"rows": rows.astype(np.int32), "splits": np.stack(splits, axis=1, dtype=np.int32), "merges": merges}
 
     def __call__(
-        self, queries: Tensor, expansion: Tensor, cache: Tensor, out: Tensor, tables: dict[str, Tensor], pages: Tensor
+        self, queries: Tensor, kv_b_weight: Tensor, cache: Tensor, out: Tensor, tables: dict[str, Tensor], pages: Tensor
     ) -> None:
-        """Writes the tables' rows of `out`. A piece or a merge of zeros is padding."""
-        shape, rows, early = self._shape, tables["rows"], early_launch(out.device)
-        absorbed = queries.new_empty(len(rows), shape.heads, shape.rank)  # each query, and then its result
-        head_product(queries, expansion[:, : shape.plain], absorbed, rows, gathers=True)
-        _attend[(len(tables["pieces"]) // PIECE_COLUMNS.value * triton.cdiv(shape.heads, self._heads),)](
-            *(absorbed, queries, cache, tables["pieces"], pages, self._partial, self._log_totals, queries.stride(0)),
-            *(shape.scale * math.log2(math.e), *shape[:4], *shape.place[:2], self._heads),
+        """Writes the tables' rows of `out`. A split or a merge of all zeros is padding."""
+        shape, rows, pdl = self._shape, tables["rows"], early_launch(out.device)
+        absorbed = queries.new_empty(len(rows), shape.heads, shape.rank)  # holds the queries, then the outputs
+        head_product(queries, kv_b_weight[:, : shape.plain], absorbed, rows, gathers=True)
+        _mla_decode_kernel[
+            (len(tables["splits"]) // PIECE_COLUMNS.value * triton.cdiv(shape.heads, self._block_heads),)
+        ](
+            *(absorbed, queries, cache, tables["splits"], pages, self._partial, self._lse, queries.stride(0)),
+            *(shape.scale * math.log2(math.e), *shape[:4], *shape.place[:2], self._block_heads),
             16 if out.itemsize > 2 else BLOCK,
             num_warps=4,
             num_stages=self._stages,
-            **early,
+            **pdl,
         )
         if merges := len(tables["merges"]) // 2:
-            width = min(_MERGED, shape.rank)
-            _merge[(shape.heads, merges, shape.rank // width)](
-                absorbed, tables["merges"], self._partial, self._log_totals, shape.heads, shape.rank, width, **early
+            width = min(_MERGE_WIDTH, shape.rank)
+            _merge_splits_kernel[(shape.heads, merges, shape.rank // width)](
+                absorbed, tables["merges"], self._partial, self._lse, shape.heads, shape.rank, width, **pdl
             )
-        head_product(absorbed, expansion[:, shape.plain :].mT, out, rows, gathers=False)
+        head_product(absorbed, kv_b_weight[:, shape.plain :].mT, out, rows, gathers=False)
 
 
 @triton.jit
-def _attend(
+def _mla_decode_kernel(
     absorbed: tl.tensor,
     queries: tl.tensor,
     cache: tl.tensor,
-    pieces: tl.tensor,
+    splits: tl.tensor,
     pages: tl.tensor,
     partial: tl.tensor,
-    log_totals: tl.tensor,
+    lse: tl.tensor,
     query_stride: tl.tensor,
-    SCALE: tl.constexpr,  # to units of log 2
+    SCALE: tl.constexpr,  # includes log2(e), for `exp2`
     HEADS: tl.constexpr,
-    RANK: tl.constexpr,
-    PLAIN: tl.constexpr,
-    ROTATED: tl.constexpr,
-    PAGE: tl.constexpr,
+    LATENT_DIM: tl.constexpr,
+    NOPE_DIM: tl.constexpr,
+    ROPE_DIM: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
     PAGE_ROWS: tl.constexpr,
-    TILE: tl.constexpr,  # heads
+    TILE: tl.constexpr,  # heads per program
     BLOCK: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    """A latent is both key and value to all heads, so a block of them is read once for two products."""
+    """A latent is both key and value for all heads, so each block of latents is read once for two matmuls."""
     TILES: tl.constexpr = (HEADS + TILE - 1) // TILE
-    piece, heads = tl.program_id(0) // TILES, tl.program_id(0) % TILES * TILE + tl.arange(0, TILE)
-    entry, real = pieces + piece * PIECE_COLUMNS, heads < HEADS
+    split, heads = tl.program_id(0) // TILES, tl.program_id(0) % TILES * TILE + tl.arange(0, TILE)
+    entry, real = splits + split * PIECE_COLUMNS, heads < HEADS
     index, row, pages = tl.load(entry).to(tl.int64), tl.load(entry + 1).to(tl.int64), pages + tl.load(entry + 2)
     begin, end, count = tl.load(entry + 3), tl.load(entry + 4), tl.load(entry + 5)
-    ranks, turning, tokens = tl.arange(0, RANK), tl.arange(0, ROTATED), tl.arange(0, BLOCK)
-    await_inputs(EARLY)
+    latent_dims, rope_dims, tokens = tl.arange(0, LATENT_DIM), tl.arange(0, ROPE_DIM), tl.arange(0, BLOCK)
+    await_inputs(PDL)
     if count == 0:
         return
 
-    absorbed += (index * HEADS + heads[:, None]) * RANK + ranks[None, :]
-    queries += row * query_stride + heads[:, None] * (PLAIN + ROTATED) + PLAIN + turning[None, :]
+    absorbed += (index * HEADS + heads[:, None]) * LATENT_DIM + latent_dims[None, :]
+    queries += row * query_stride + heads[:, None] * (NOPE_DIM + ROPE_DIM) + NOPE_DIM + rope_dims[None, :]
     query = to_suit(tl.load(absorbed, real[:, None], 0.0), cache)
-    rotated = to_suit(tl.load(queries, real[:, None], 0.0), cache)
-    peak, total = tl.full([TILE], -float("inf"), tl.float32), tl.zeros([TILE], tl.float32)
-    result = tl.zeros([TILE, RANK], tl.float32)
-    rows = _locate(pages, begin + tokens, end, PAGE, PAGE_ROWS)
+    rope_query = to_suit(tl.load(queries, real[:, None], 0.0), cache)
+    row_max, row_sum = tl.full([TILE], -float("inf"), tl.float32), tl.zeros([TILE], tl.float32)
+    acc = tl.zeros([TILE, LATENT_DIM], tl.float32)
+    slots = _cache_slots(pages, begin + tokens, end, PAGE_SIZE, PAGE_ROWS)
     for start in range(begin, end, BLOCK):
-        at = cache + rows.to(tl.int64)[:, None] * (RANK + ROTATED)
-        latents = tl.load(at + ranks[None, :]).to(query.dtype)
-        keys = tl.load(at + RANK + turning[None, :]).to(query.dtype)
-        rows = _locate(pages, start + BLOCK + tokens, end, PAGE, PAGE_ROWS)  # a turn ahead, to cost no stage
-        scores = tl.dot(rotated, tl.trans(keys), input_precision="ieee")
+        at = cache + slots.to(tl.int64)[:, None] * (LATENT_DIM + ROPE_DIM)
+        latents = tl.load(at + latent_dims[None, :]).to(query.dtype)
+        keys = tl.load(at + LATENT_DIM + rope_dims[None, :]).to(query.dtype)
+        # Looked up one iteration ahead, so that the page table costs no pipeline stage.
+        slots = _cache_slots(pages, start + BLOCK + tokens, end, PAGE_SIZE, PAGE_ROWS)
+        scores = tl.dot(rope_query, tl.trans(keys), input_precision="ieee")
         scores = tl.dot(query, tl.trans(latents), scores, input_precision="ieee")
         scores = tl.where((start + tokens < end)[None, :], scores * SCALE, -float("inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
-        result = tl.dot(weights.to(query.dtype), latents, result * decay[:, None], input_precision="ieee")
-        peak, total = new_peak, total * decay + tl.sum(weights, 1)
-    result /= total[:, None]
+        new_max = tl.maximum(row_max, tl.max(scores, 1))
+        weights, rescale = tl.exp2(scores - new_max[:, None]), tl.exp2(row_max - new_max)
+        acc = tl.dot(weights.to(query.dtype), latents, acc * rescale[:, None], input_precision="ieee")
+        row_max, row_sum = new_max, row_sum * rescale + tl.sum(weights, 1)
+    acc /= row_sum[:, None]
     if count == 1:
-        tl.store(absorbed, result, real[:, None])
+        tl.store(absorbed, acc, real[:, None])
     else:
-        tl.store(partial + (piece * HEADS + heads[:, None]) * RANK + ranks[None, :], result, real[:, None])
-        tl.store(log_totals + piece * HEADS + heads, peak + tl.log2(total), real)
+        tl.store(partial + (split * HEADS + heads[:, None]) * LATENT_DIM + latent_dims[None, :], acc, real[:, None])
+        tl.store(lse + split * HEADS + heads, row_max + tl.log2(row_sum), real)
 
 
 @triton.jit
-def _locate(
-    pages: tl.tensor, positions: tl.tensor, end: tl.tensor, PAGE: tl.constexpr, PAGE_ROWS: tl.constexpr
+def _cache_slots(
+    pages: tl.tensor, positions: tl.tensor, end: tl.tensor, PAGE_SIZE: tl.constexpr, PAGE_ROWS: tl.constexpr
 ) -> tl.tensor:
-    """Past the end, the last row again: a stranger's could hold a NaN, which a weight of 0 does not remove."""
-    read = tl.minimum(positions, end - 1).to(tl.uint32)  # which divides faster
-    return tl.load(pages + read // PAGE) * PAGE_ROWS + (read % PAGE).to(tl.int32)
+    """Repeats the last slot past `end`: another sequence's could hold a NaN, which a weight of 0 does not remove."""
+    read = tl.minimum(positions, end - 1).to(tl.uint32)  # unsigned division is faster
+    return tl.load(pages + read // PAGE_SIZE) * PAGE_ROWS + (read % PAGE_SIZE).to(tl.int32)
 
 
 @triton.jit
-def _merge(
+def _merge_splits_kernel(
     absorbed: tl.tensor,
     merges: tl.tensor,
     partial: tl.tensor,
-    log_totals: tl.tensor,
+    lse: tl.tensor,
     HEADS: tl.constexpr,
-    RANK: tl.constexpr,
+    LATENT_DIM: tl.constexpr,
     WIDTH: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    """A softmax over the pieces of one head of one row. They are too large for the last to finish to merge them all."""
+    """Merges the splits of one head of one row. MLA's outputs are too large for the last split to merge them all."""
     AT_ONCE: tl.constexpr = 32
-    head, index, ranks = tl.program_id(0), tl.program_id(1), tl.program_id(2) * WIDTH + tl.arange(0, WIDTH)
+    head, index, latent_dims = tl.program_id(0), tl.program_id(1), tl.program_id(2) * WIDTH + tl.arange(0, WIDTH)
     first, count = tl.load(merges + 2 * index), tl.load(merges + 2 * index + 1)
-    await_inputs(EARLY, BRIEF=True)
+    await_inputs(PDL, LAUNCH_FIRST=True)
     if count == 0:
         return
-    peak, total, result = -float("inf"), 0.0, tl.zeros([WIDTH], tl.float32)
+    row_max, row_sum, acc = -float("inf"), 0.0, tl.zeros([WIDTH], tl.float32)
     for start in range(0, count, AT_ONCE):
-        pieces = start + tl.arange(0, AT_ONCE)[:, None]
-        at = (first + pieces) * HEADS + head
-        logs = tl.load(log_totals + at, pieces < count, -float("inf"))
-        values = tl.load(partial + at * RANK + ranks[None, :], pieces < count, 0.0)
-        new_peak = tl.maximum(peak, tl.max(logs))
-        weights, decay = tl.exp2(logs - new_peak), tl.exp2(peak - new_peak)
-        peak, total, result = new_peak, total * decay + tl.sum(weights), result * decay + tl.sum(values * weights, 0)
-    tl.store(absorbed + (index * HEADS + head) * RANK + ranks, result / total)
+        splits = start + tl.arange(0, AT_ONCE)[:, None]
+        at = (first + splits) * HEADS + head
+        logs = tl.load(lse + at, splits < count, -float("inf"))
+        values = tl.load(partial + at * LATENT_DIM + latent_dims[None, :], splits < count, 0.0)
+        new_max = tl.maximum(row_max, tl.max(logs))
+        weights, rescale = tl.exp2(logs - new_max), tl.exp2(row_max - new_max)
+        row_max, row_sum, acc = (
+            new_max,
+            row_sum * rescale + tl.sum(weights),
+            acc * rescale + tl.sum(values * weights, 0),
+        )
+    tl.store(absorbed + (index * HEADS + head) * LATENT_DIM + latent_dims, acc / row_sum)

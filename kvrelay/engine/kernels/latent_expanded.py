@@ -1,4 +1,7 @@
-"""Latent attention in the expanded form, for long spans. Their contexts are expanded in rounds of bounded size."""
+"""The MLA prefill kernel: attention in the expanded form, for long spans.
+
+Contexts are expanded to keys and values in chunks of bounded size, and the softmax is carried from chunk to chunk.
+"""
 
 import math
 from typing import NamedTuple
@@ -19,128 +22,137 @@ STAGES = 3
 
 
 class Tiling(NamedTuple):
-    queries: int  # of a program
-    keys: int  # at a time
+    queries: int  # per program
+    keys: int  # per iteration
     warps: int
 
 
 def choose_tiling(is_hopper: bool, dtype: torch.dtype) -> Tiling:
-    """Cards other than Hopper may have only 99 KiB of shared memory."""
+    """GPUs other than Hopper may have only 99 KiB of shared memory."""
     if dtype == torch.float32:
         return Tiling(128, 16, 16) if is_hopper else Tiling(32, 16, 4)
     return Tiling(128, 64, 8) if is_hopper else Tiling(128, 32, 8)
 
 
 class Round(NamedTuple):
-    context: Tensor  # rows of the cache
+    context: Tensor  # cache slots
     tiles: Tensor
 
 
 def plan_rounds(
-    layout: Layout, spans: NDArray[np.intp], place: Place, size: int, tile_rows: int
+    layout: Layout, spans: NDArray[np.intp], page_layout: Place, chunk_tokens: int, tile_rows: int
 ) -> tuple[Ints, Ints, list[tuple[slice, slice]]]:
-    """The cache's rows for these spans' contexts, one after the other; the tiles; and each round's part of both.
+    """Returns the cache slots of these spans' contexts, concatenated; the tile table; and each chunk's slice of both.
 
-    A tile is (first query row, queries, the first query's own key, first key, end of the keys, whether it has had keys
-    before, whether it has more to come, round). Keys are counted from the start of the round.
+    A tile is (first query row, queries, the first query's own key, first key, end of the keys, whether an earlier chunk
+    had keys for it, whether a later one has, chunk). Key indices are relative to the chunk.
     """
     ends, counts = layout.ends[spans], layout.counts[spans]
     owner, positions = expand(ends)
-    context = layout.locate(place, spans[owner].astype(np.int32), positions)
+    context = layout.locate(page_layout, spans[owner].astype(np.int32), positions)
 
     owner, index = expand(-(-counts // tile_rows))
     rows = layout.first_rows[spans][owner] + index * tile_rows
     queries, begin = np.minimum(tile_rows, counts[owner] - index * tile_rows), (np.cumsum(ends) - ends)[owner]
     own = begin + layout.positions[rows]
-    tile, later = expand((own + queries - 1) // size - begin // size + 1)
-    number = begin[tile] // size + later
-    own, begin = own[tile] - number * size, np.maximum(0, begin[tile] - number * size)
+    tile, later = expand((own + queries - 1) // chunk_tokens - begin // chunk_tokens + 1)
+    chunk = begin[tile] // chunk_tokens + later
+    own, begin = own[tile] - chunk * chunk_tokens, np.maximum(0, begin[tile] - chunk * chunk_tokens)
     end = own + queries[tile]
-    columns = rows[tile], queries[tile], own, begin, np.minimum(end, size), later > 0, end > size, number
-    tiles = np.stack(columns, axis=1, dtype=np.int32)[np.lexsort((begin - end, number))]  # long ones first in each
-    edges = np.searchsorted(tiles[:, -1], np.arange(number.max() + 2))
-    return context, tiles, [(slice(n * size, (n + 1) * size), slice(*edges[n : n + 2])) for n in range(len(edges) - 1)]
+    columns = rows[tile], queries[tile], own, begin, np.minimum(end, chunk_tokens), later > 0, end > chunk_tokens, chunk
+    tiles = np.stack(columns, axis=1, dtype=np.int32)[np.lexsort((begin - end, chunk))]  # long ones first in each
+    edges = np.searchsorted(tiles[:, -1], np.arange(chunk.max() + 2))
+    return (
+        context,
+        tiles,
+        [(slice(n * chunk_tokens, (n + 1) * chunk_tokens), slice(*edges[n : n + 2])) for n in range(len(edges) - 1)],
+    )
 
 
 def expanded_attention(
     shape: LatentShape,
     queries: Tensor,
-    expansion: Tensor,
+    kv_b_weight: Tensor,
     cache: Tensor,
     out: Tensor,
-    rounds: list[Round],
+    chunks: list[Round],
     tiling: Tiling,
 ) -> None:
-    """A row of zeros in the tiles is padding."""
-    partial = torch.empty_like(out, dtype=torch.float32)  # from one round to the next
-    log_totals = partial.new_empty(out.shape[:2])
-    for context, tiles in rounds:
-        # As integers, which torch can gather whatever the cache's type.
+    """Writes the tiles' rows of `out`. A tile of all zeros is padding."""
+    partial = torch.empty_like(out, dtype=torch.float32)  # carried from one chunk to the next
+    lse = partial.new_empty(out.shape[:2])
+    for context, tiles in chunks:
+        # Gathered as integers, because torch cannot gather every dtype that the cache may have.
         latents = cache.view(torch.int64).index_select(0, context).view(cache.dtype).to(out.dtype)
-        _attend_expanded[(shape.heads, len(tiles))](
-            *(queries, queries.stride(0), linear(latents[:, : shape.rank], expansion.flatten(0, 1)), latents, out),
-            *(tiles, partial, log_totals, shape.scale * math.log2(math.e), *shape[:5], tiling.queries, tiling.keys),
+        _mla_prefill_kernel[(shape.heads, len(tiles))](
+            *(queries, queries.stride(0), linear(latents[:, : shape.rank], kv_b_weight.flatten(0, 1)), latents, out),
+            *(tiles, partial, lse, shape.scale * math.log2(math.e), *shape[:5], tiling.queries, tiling.keys),
             num_warps=tiling.warps,
             num_stages=STAGES,
         )
 
 
 @triton.jit
-def _attend_expanded(
+def _mla_prefill_kernel(
     queries: tl.tensor,
     query_stride: tl.tensor,
-    expanded: tl.tensor,  # [keys, HEADS, PLAIN + VALUE]
-    latents: tl.tensor,  # [keys, RANK + ROTATED]
+    expanded: tl.tensor,  # [keys, HEADS, NOPE_DIM + V_DIM]
+    latents: tl.tensor,  # [keys, LATENT_DIM + ROPE_DIM]
     out: tl.tensor,
     tiles: tl.tensor,
     partial: tl.tensor,
-    log_totals: tl.tensor,
-    SCALE: tl.constexpr,  # to units of log 2
+    lse: tl.tensor,
+    SCALE: tl.constexpr,  # includes log2(e), for `exp2`
     HEADS: tl.constexpr,
-    RANK: tl.constexpr,
-    PLAIN: tl.constexpr,
-    ROTATED: tl.constexpr,
-    VALUE: tl.constexpr,
+    LATENT_DIM: tl.constexpr,
+    NOPE_DIM: tl.constexpr,
+    ROPE_DIM: tl.constexpr,
+    V_DIM: tl.constexpr,
     TILE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     head, entry = tl.program_id(0), tiles + tl.program_id(1) * TILE_COLUMNS
     first_row, count, own = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
-    begin, end, goes_on, has_more = tl.load(entry + 3), tl.load(entry + 4), tl.load(entry + 5), tl.load(entry + 6)
+    begin, end, resumes, has_more = tl.load(entry + 3), tl.load(entry + 4), tl.load(entry + 5), tl.load(entry + 6)
     index, tokens = tl.arange(0, TILE), tl.arange(0, BLOCK)
-    plains, turning, values = tl.arange(0, PLAIN)[None, :], tl.arange(0, ROTATED)[None, :], tl.arange(0, VALUE)[None, :]
+    nope_dims, rope_dims, v_dims = (
+        tl.arange(0, NOPE_DIM)[None, :],
+        tl.arange(0, ROPE_DIM)[None, :],
+        tl.arange(0, V_DIM)[None, :],
+    )
     rows, real = (first_row + index).to(tl.int64), index < count
-    queries += rows[:, None] * query_stride + head * (PLAIN + ROTATED)
-    plain, rotated = (
-        tl.load(queries + plains, real[:, None], 0.0),
-        tl.load(queries + PLAIN + turning, real[:, None], 0.0),
+    queries += rows[:, None] * query_stride + head * (NOPE_DIM + ROPE_DIM)
+    nope_query, rope_query = (
+        tl.load(queries + nope_dims, real[:, None], 0.0),
+        tl.load(queries + NOPE_DIM + rope_dims, real[:, None], 0.0),
     )
 
-    # What the rounds before have given counts as one key, whose score is their log total.
-    place = rows * HEADS + head
-    peak = tl.load(log_totals + place, real & (goes_on != 0), -float("inf"))
-    result = tl.load(partial + place[:, None] * VALUE + values, real[:, None] & (goes_on != 0), 0.0)
-    total = tl.full([TILE], 1.0, tl.float32)
-    diagonal = begin + (tl.minimum(tl.maximum(own, begin), end) - begin) // BLOCK * BLOCK  # all see all before this
+    # The output of the earlier chunks counts as one key, whose score is their log-sum-exp.
+    out_row = rows * HEADS + head
+    row_max = tl.load(lse + out_row, real & (resumes != 0), -float("inf"))
+    acc = tl.load(partial + out_row[:, None] * V_DIM + v_dims, real[:, None] & (resumes != 0), 0.0)
+    row_sum = tl.full([TILE], 1.0, tl.float32)
+    # Keys before the diagonal need no mask.
+    diagonal = begin + (tl.minimum(tl.maximum(own, begin), end) - begin) // BLOCK * BLOCK
     for masked in tl.static_range(2):
         for start in range(diagonal if masked else begin, end if masked else diagonal, BLOCK):
             keys = start + tokens
-            # Past the end, the last is read again: a stranger's could hold a NaN, which a weight of 0 does not remove.
+            # Repeat the last key past the end: another sequence's could hold a NaN, which a weight of 0 leaves one.
             read = (tl.minimum(keys, end - 1) if masked else keys).to(tl.int64)[:, None]
-            at = expanded + (read * HEADS + head) * (PLAIN + VALUE)
-            shared = tl.load(latents + read * (RANK + ROTATED) + RANK + turning)
-            scores = tl.dot(plain, tl.trans(tl.load(at + plains)), input_precision="ieee")
-            scores = tl.dot(rotated, tl.trans(shared), scores, input_precision="ieee")
+            at = expanded + (read * HEADS + head) * (NOPE_DIM + V_DIM)
+            rope_keys = tl.load(latents + read * (LATENT_DIM + ROPE_DIM) + LATENT_DIM + rope_dims)
+            scores = tl.dot(nope_query, tl.trans(tl.load(at + nope_dims)), input_precision="ieee")
+            scores = tl.dot(rope_query, tl.trans(rope_keys), scores, input_precision="ieee")
             if masked:
                 scores = tl.where(keys[None, :] <= tl.minimum(own + index, end - 1)[:, None], scores, -float("inf"))
-            new_peak = tl.maximum(peak, tl.max(scores, 1) * SCALE)
-            weights, decay = tl.exp2(scores * SCALE - new_peak[:, None]), tl.exp2(peak - new_peak)
-            block = tl.load(at + PLAIN + values)
-            result = tl.dot(weights.to(block.dtype), block, result * decay[:, None], input_precision="ieee")
-            peak, total = new_peak, total * decay + tl.sum(weights, 1)
-    result /= total[:, None]
+            new_max = tl.maximum(row_max, tl.max(scores, 1) * SCALE)
+            weights, rescale = tl.exp2(scores * SCALE - new_max[:, None]), tl.exp2(row_max - new_max)
+            block = tl.load(at + NOPE_DIM + v_dims)
+            acc = tl.dot(weights.to(block.dtype), block, acc * rescale[:, None], input_precision="ieee")
+            row_max, row_sum = new_max, row_sum * rescale + tl.sum(weights, 1)
+    acc /= row_sum[:, None]
     if has_more:
-        tl.store(partial + place[:, None] * VALUE + values, result, real[:, None])
-        tl.store(log_totals + place, peak + tl.log2(total), real)
+        tl.store(partial + out_row[:, None] * V_DIM + v_dims, acc, real[:, None])
+        tl.store(lse + out_row, row_max + tl.log2(row_sum), real)
     else:
-        tl.store(out + place[:, None] * VALUE + values, result, real[:, None])
+        tl.store(out + out_row[:, None] * V_DIM + v_dims, acc, real[:, None])

@@ -1,4 +1,4 @@
-"""Chooses between our matrix products, where they have been measured to be faster, and cuBLAS."""
+"""Linear layers on a GPU. Each call goes to a Triton GEMM where that was measured to be faster, and else to cuBLAS."""
 
 import torch
 from torch import Tensor
@@ -14,12 +14,12 @@ from kvrelay.engine.layers.fp8 import Matrix, Scaled, values_of
 from kvrelay.engine.layers.ops import Adding, Linear
 from kvrelay.engine.layers.rows import Projection
 
-_FEWEST_PROGRAMS = 64  # that keep the memory system busy
+_MIN_PROGRAMS = 64  # to saturate memory bandwidth
 
 
 def linear(projection: Projection) -> Linear:
     weight, bias = projection.weight, projection.bias
-    tiling = tiling_for(weight, most_parts=1)
+    tiling = tiling_for(weight, max_splits=1)
 
     def run(x: Matrix) -> Tensor:
         if tiling and is_few(x):
@@ -30,8 +30,9 @@ def linear(projection: Projection) -> Linear:
 
 
 def adding(projection: Projection) -> Adding:
+    """A row-parallel layer: split-K for small batches, and otherwise cuBLAS, into the residual if it can."""
     weight, bias = projection.weight, projection.bias
-    tiling = tiling_for(weight, most_parts=4)
+    tiling = tiling_for(weight, max_splits=4)
 
     def run(x: Matrix, residual: Tensor | None) -> Tensor:
         if tiling and is_few(x):
@@ -44,25 +45,27 @@ def adding(projection: Projection) -> Adding:
 
 
 class GatedProduct:
-    """Where our kernel suits, the gate's rows are interleaved with the others, so that one program has both."""
+    """The gate-up GEMM and activation. For the Triton GEMMs the two are interleaved, so that one program has both."""
 
     def __init__(self, projection: Projection, activation: Activation = "silu") -> None:
-        self.tiling, self.activation = tiling_for(projection.weight, most_parts=1), activation
+        self.tiling, self.activation = tiling_for(projection.weight, max_splits=1), activation
         if self.tiling:
-            for rows in filter(None, projection):
-                rows.interleave(GATE_RUN.value)
+            for fused in filter(None, projection):
+                fused.interleave(GATE_RUN.value)
         self.weight, self.bias = projection.weight, projection.bias
 
     def __call__(self, x: Matrix) -> Matrix:
         if self.tiling and is_few(x):
-            return product(to_suit(x, self.weight), self.weight, self.bias, *self.tiling, gate=self.activation)[0]
+            return product(to_suit(x, self.weight), self.weight, self.bias, *self.tiling, activation=self.activation)[0]
         if self.tiling and isinstance(self.weight, Tensor) and len(values_of(x)) >= FEWEST_ROWS:
             programs = torch.cuda.get_device_properties(self.weight.device).multi_processor_count
             return tall_product(values_of(x), self.weight, self.bias, self.activation, programs)
         return self.gate(library_product(x, self.weight, self.bias))
 
-    def gate(self, both: Tensor) -> Matrix:
-        return gate_mul(both, GATE_RUN.value if self.tiling else None, isinstance(self.weight, Scaled), self.activation)
+    def gate(self, gate_up: Tensor) -> Matrix:
+        return gate_mul(
+            gate_up, GATE_RUN.value if self.tiling else None, isinstance(self.weight, Scaled), self.activation
+        )
 
 
 def library_product(x: Matrix, weight: Matrix, bias: Tensor | None) -> Tensor:
@@ -78,15 +81,15 @@ def is_few(x: Matrix) -> bool:
     return len(values_of(x)) <= TILE_ROWS[-1]
 
 
-def tiling_for(weight: Matrix, most_parts: int) -> tuple[int, int] | None:
-    """The outputs of a program and the parts of the input that give each multiprocessor work, if our kernel suits."""
+def tiling_for(weight: Matrix, max_splits: int) -> tuple[int, int] | None:
+    """The (block_n, splits) that give every SM work, or None if the split-K GEMM does not suit this weight or GPU."""
     values = values_of(weight)
     (outputs, inputs), gpu = values.shape, torch.cuda.get_device_properties(values.device)
-    tile, parts = 64 if outputs // 64 <= gpu.multi_processor_count else 128, most_parts
-    while parts > 1 and (parts * outputs // tile > gpu.multi_processor_count or inputs % (256 * parts)):
-        parts //= 2
-    fits = not outputs % tile and not inputs % 16 and parts * outputs // tile >= _FEWEST_PROGRAMS
-    return (tile, parts) if fits and generation(values.device) == HOPPER and weight.dtype.itemsize == 2 else None
+    block_n, splits = 64 if outputs // 64 <= gpu.multi_processor_count else 128, max_splits
+    while splits > 1 and (splits * outputs // block_n > gpu.multi_processor_count or inputs % (256 * splits)):
+        splits //= 2
+    fits = not outputs % block_n and not inputs % 16 and splits * outputs // block_n >= _MIN_PROGRAMS
+    return (block_n, splits) if fits and generation(values.device) == HOPPER and weight.dtype.itemsize == 2 else None
 
 
 def to_suit(x: Matrix, weight: Matrix) -> Matrix:

@@ -17,22 +17,22 @@ from kvrelay.engine.kernels.product import GATE_RUN
 from kvrelay.engine.layers.fp8 import Matrix, Scaled, values_of
 from kvrelay.engine.lora.bank import Factors
 
-GROUP, CHUNK = tl.constexpr(128), tl.constexpr(sources.CHUNK)  # rows, and ranks
-HEAD = tl.constexpr(2)  # a group's table has the number of its slots, the most chunks that any has, and then the slots
+GROUP, CHUNK = tl.constexpr(128), tl.constexpr(sources.CHUNK)  # rows per group, and LoRA ranks per chunk
+HEAD = tl.constexpr(2)  # a group's table is: its number of slots, the most chunks that any has, then the slots
 
-_SHRINK_ROWS, _SHRINK_BYTES = 32, 256  # that a program takes, and of each at a time
-_SHRINK_SLOTS = 8  # side by side. With more, programs take several in turn.
+_SHRINK_ROWS, _SHRINK_BYTES = 32, 256  # rows per program, and bytes of each row per iteration
+_SHRINK_SLOTS = 8  # in parallel; with more, each program loops over several
 
 
 class Choices(NamedTuple):
-    """Of one step."""
+    """Which adapter each row of a step uses."""
 
     slots: Tensor  # [rows]
     groups: Tensor  # [groups, HEAD + the bank's slots], flat
 
 
 class Form(NamedTuple):
-    """What kernels are compiled for."""
+    """The compile-time shape of a layer's LoRA weights."""
 
     slots: int
     chunks: int
@@ -41,158 +41,168 @@ class Form(NamedTuple):
     projections: int
     second: int  # the first output of the second projection
     third: int
-    is_paired: bool  # a gate's outputs alternate with the others, in runs of `GATE_RUN`
+    is_interleaved: bool  # gate and up outputs alternate every `GATE_INTERLEAVE`
 
 
-def form_of(factors: Factors, is_paired: bool = False) -> Form:
-    (slots, chunks, projections, _, inputs), outputs = factors.a.shape, factors.bounds[-1]
-    second, third = [*factors.bounds[1:], outputs][:2]
-    return Form(slots, chunks, inputs, outputs, projections, second, third, is_paired)
+def form_of(lora: Factors, is_interleaved: bool = False) -> Form:
+    (slots, chunks, projections, _, inputs), outputs = lora.a.shape, lora.bounds[-1]
+    second, third = [*lora.bounds[1:], outputs][:2]
+    return Form(slots, chunks, inputs, outputs, projections, second, third, is_interleaved)
 
 
-def shrink(x: Matrix, factors: Factors, choices: Choices, parts: int = 1) -> Tensor:
-    """[rows, chunks, projections, parts, CHUNK], each from one part of the inputs. What no adapter has is not set."""
-    inputs, form = values_of(x), form_of(factors)
-    low = inputs.new_empty(len(inputs), form.chunks, form.projections, parts, CHUNK.value, dtype=torch.float32)
-    _shrink[(triton.cdiv(len(inputs), _SHRINK_ROWS), form.projections * parts, min(form.slots, _SHRINK_SLOTS))](
-        *(inputs, x.scales if isinstance(x, Scaled) else None, factors.a, *choices, low, len(inputs)),
+def shrink(x: Matrix, lora: Factors, mapping: Choices, splits: int = 1) -> Tensor:
+    """LoRA shrink, x @ A.T, as split-K partial sums: [rows, chunks, projections, splits, RANK_CHUNK].
+
+    Entries that belong to no adapter are left uninitialized.
+    """
+    inputs, shape = values_of(x), form_of(lora)
+    shrunk = inputs.new_empty(len(inputs), shape.chunks, shape.projections, splits, CHUNK.value, dtype=torch.float32)
+    _shrink_kernel[
+        (triton.cdiv(len(inputs), _SHRINK_ROWS), shape.projections * splits, min(shape.slots, _SHRINK_SLOTS))
+    ](
+        *(inputs, x.scales if isinstance(x, Scaled) else None, lora.a, *mapping, shrunk, len(inputs)),
         *(
-            form.slots,
-            form.chunks,
-            form.inputs,
-            form.projections,
-            parts,
+            shape.slots,
+            shape.chunks,
+            shape.inputs,
+            shape.projections,
+            splits,
             _SHRINK_ROWS,
-            _SHRINK_BYTES // factors.a.itemsize,
+            _SHRINK_BYTES // lora.a.itemsize,
         ),
         num_stages=4,
-        **early_launch(low.device),
+        **early_launch(shrunk.device),
     )
-    return low
+    return shrunk
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _shrink(
+def _shrink_kernel(
     x: tl.tensor,
     scales: tl.tensor,
     a: tl.tensor,
     row_slots: tl.tensor,
     groups: tl.tensor,
-    low: tl.tensor,
+    shrunk: tl.tensor,
     rows: tl.tensor,
     SLOTS: tl.constexpr,
     CHUNKS: tl.constexpr,
     INPUTS: tl.constexpr,
     PROJECTIONS: tl.constexpr,
-    PARTS: tl.constexpr,
+    SPLITS: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    SHARE: tl.constexpr = (INPUTS + PARTS * BLOCK - 1) // (PARTS * BLOCK) * BLOCK
+    SPLIT_SIZE: tl.constexpr = (INPUTS + SPLITS * BLOCK - 1) // (SPLITS * BLOCK) * BLOCK
     row, rank = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, CHUNK)
-    projection, part = tl.program_id(1) // PARTS, tl.program_id(1) % PARTS
+    projection, split = tl.program_id(1) // SPLITS, tl.program_id(1) % SPLITS
     table = groups + tl.program_id(0) * ROWS // GROUP * (HEAD + SLOTS)
     count, chunks, row_slot = tl.load(table), tl.load(table + 1), tl.load(row_slots + row, row < rows, -1)
-    if EARLY and tl.program_id(2) < count:  # our first weights can come while the kernel before still runs
+    if PDL and tl.program_id(2) < count:  # prefetch the first weights while the previous kernel still runs
         first = tl.load(table + HEAD + tl.program_id(2)).to(tl.int64) * CHUNKS * PROJECTIONS + projection
-        lines = tl.minimum(part * SHARE + tl.arange(0, 8) * (BLOCK // 2), INPUTS - 1)
+        lines = tl.minimum(split * SPLIT_SIZE + tl.arange(0, 8) * (BLOCK // 2), INPUTS - 1)
         prefetch(a + (first * CHUNK + rank)[:, None] * INPUTS + lines[None, :])
-    await_inputs(EARLY)  # not briefly: the product after us reads `x` as soon as it is let in
+    await_inputs(PDL)  # not LAUNCH_FIRST: the fused GEMM after this kernel reads `x` as soon as it is launched
     for index in range(tl.program_id(2), count * chunks, tl.num_programs(2)):
         slot, chunk = tl.load(table + HEAD + index % count), index // count
-        is_ours = row_slot == slot
-        if tl.max(is_ours.to(tl.int32)):
+        is_in_slot = row_slot == slot
+        if tl.max(is_in_slot.to(tl.int32)):
             ranks = a + (((slot.to(tl.int64) * CHUNKS + chunk) * PROJECTIONS + projection) * CHUNK + rank) * INPUTS
-            total = tl.zeros([ROWS, CHUNK], tl.float32)
-            for start in range(0, SHARE, BLOCK):
-                column = part * SHARE + start + tl.arange(0, BLOCK)
-                inside = (column < INPUTS)[None, :]
-                ours = tl.load(x + row[:, None].to(tl.int64) * INPUTS + column[None, :], is_ours[:, None] & inside, 0.0)
-                weights = tl.load(ranks[:, None] + column[None, :], inside, 0.0)
-                total = tl.dot(ours.to(weights.dtype), tl.trans(weights), total, input_precision="ieee")
+            acc = tl.zeros([ROWS, CHUNK], tl.float32)
+            for start in range(0, SPLIT_SIZE, BLOCK):
+                column = split * SPLIT_SIZE + start + tl.arange(0, BLOCK)
+                mask = (column < INPUTS)[None, :]
+                inputs = tl.load(
+                    x + row[:, None].to(tl.int64) * INPUTS + column[None, :], is_in_slot[:, None] & mask, 0.0
+                )
+                weights = tl.load(ranks[:, None] + column[None, :], mask, 0.0)
+                acc = tl.dot(inputs.to(weights.dtype), tl.trans(weights), acc, input_precision="ieee")
             if scales is not None:
-                total *= tl.load(scales + row, is_ours, 0.0)[:, None]
-            at = (((row * CHUNKS + chunk) * PROJECTIONS + projection) * PARTS + part) * CHUNK
-            tl.store(low + at[:, None] + rank[None, :], total, is_ours[:, None])
+                acc *= tl.load(scales + row, is_in_slot, 0.0)[:, None]
+            at = (((row * CHUNKS + chunk) * PROJECTIONS + projection) * SPLITS + split) * CHUNK
+            tl.store(shrunk + at[:, None] + rank[None, :], acc, is_in_slot[:, None])
 
 
 @triton.jit
 def updated(
-    total: tl.tensor,  # [outputs, rows], of which all are in one group
-    start: tl.tensor,  # of the outputs
+    acc: tl.tensor,  # [outputs, rows]; all rows are in one group
+    start: tl.tensor,  # the first output
     row: tl.tensor,
     row_slot: tl.tensor,
     table: tl.tensor,
     count: tl.tensor,
     chunks: tl.tensor,
     b: tl.tensor,
-    low: tl.tensor,
-    FORM: tl.constexpr,
-    PARTS: tl.constexpr,
-    AT_ONCE: tl.constexpr,  # slots, whose chunks lie side by side as the inputs of one product
+    shrunk: tl.tensor,
+    SHAPE: tl.constexpr,
+    SPLITS: tl.constexpr,
+    AT_ONCE: tl.constexpr,  # slots per iteration, whose chunks are concatenated as the K dimension of one `tl.dot`
 ) -> tl.tensor:
-    ROWS: tl.constexpr = total.shape[1]
-    output = start + tl.arange(0, total.shape[0])
-    if FORM.is_paired:
+    """Returns `acc` plus each row's shrunk values times its adapter's B."""
+    ROWS: tl.constexpr = acc.shape[1]
+    output = start + tl.arange(0, acc.shape[0])
+    if SHAPE.is_interleaved:
         projection, first, last = output // GATE_RUN % 2, 0, 1
-        output = projection * FORM.second + output // (2 * GATE_RUN) * GATE_RUN + output % GATE_RUN
+        output = projection * SHAPE.second + output // (2 * GATE_RUN) * GATE_RUN + output % GATE_RUN
     else:
-        projection, first = _projection(output, FORM), _projection(start, FORM)
-        last = _projection(start + total.shape[0] - 1, FORM)
+        projection, first = _projection_of(output, SHAPE), _projection_of(start, SHAPE)
+        last = _projection_of(start + acc.shape[0] - 1, SHAPE)
     side = tl.arange(0, AT_ONCE * CHUNK)
-    parts = low + (tl.arange(0, PARTS) * CHUNK)[:, None, None] + tl.arange(0, CHUNK)[None, None, :]
+    splits = shrunk + (tl.arange(0, SPLITS) * CHUNK)[:, None, None] + tl.arange(0, CHUNK)[None, None, :]
     for index in tl.range(tl.cdiv(count, AT_ONCE) * chunks, num_stages=1):
         chunk, place = index % chunks, index // chunks * AT_ONCE + side // CHUNK
         slot = tl.load(table + HEAD + place, place < count, -2)
-        columns = b + (slot.to(tl.int64) * FORM.chunks + chunk) * FORM.outputs * CHUNK + side % CHUNK
-        inside = (slot >= 0)[None, :] & (output < FORM.outputs)[:, None]
-        weights = tl.load(columns[None, :] + output[:, None] * CHUNK, inside, 0.0)
+        columns = b + (slot.to(tl.int64) * SHAPE.chunks + chunk) * SHAPE.outputs * CHUNK + side % CHUNK
+        mask = (slot >= 0)[None, :] & (output < SHAPE.outputs)[:, None]
+        weights = tl.load(columns[None, :] + output[:, None] * CHUNK, mask, 0.0)
         for each in tl.range(first, last + 1, num_stages=1):
-            at = ((row * FORM.chunks + chunk) * FORM.projections + each) * PARTS * CHUNK
-            own = tl.sum(tl.load(parts + at[None, :, None], (row_slot >= 0)[None, :, None], 0.0), 0)
+            at = ((row * SHAPE.chunks + chunk) * SHAPE.projections + each) * SPLITS * CHUNK
+            own = tl.sum(tl.load(splits + at[None, :, None], (row_slot >= 0)[None, :, None], 0.0), 0)
             wide = tl.broadcast_to(own.to(weights.dtype)[:, None, :], [ROWS, AT_ONCE, CHUNK])
             wide = tl.where(row_slot[:, None] == slot[None, :], tl.reshape(wide, [ROWS, AT_ONCE * CHUNK]), 0.0)
-            ours = tl.where((projection == each)[:, None], weights, 0.0) if FORM.projections > 1 else weights
-            total = tl.dot(ours, tl.trans(wide), total, input_precision="ieee")
-    return total
+            own_weights = tl.where((projection == each)[:, None], weights, 0.0) if SHAPE.projections > 1 else weights
+            acc = tl.dot(own_weights, tl.trans(wide), acc, input_precision="ieee")
+    return acc
 
 
 @triton.jit
-def _projection(output: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
-    return tl.minimum((output >= FORM.second).to(tl.int32) + (output >= FORM.third).to(tl.int32), FORM.projections - 1)
+def _projection_of(output: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
+    return tl.minimum(
+        (output >= SHAPE.second).to(tl.int32) + (output >= SHAPE.third).to(tl.int32), SHAPE.projections - 1
+    )
 
 
-def expand(out: Tensor, low: Tensor, factors: Factors, choices: Choices, is_paired: bool = False) -> Tensor:
-    """Adds to `out` in place."""
+def expand(out: Tensor, shrunk: Tensor, lora: Factors, mapping: Choices, is_interleaved: bool = False) -> Tensor:
+    """LoRA expand: adds shrunk @ B.T to `out` in place."""
     tile, rows = 64, 128 // out.itemsize
-    _expand[(triton.cdiv(out.shape[1], tile), triton.cdiv(len(out), rows))](
-        *(out, low, factors.b, *choices, len(out), form_of(factors, is_paired), low.shape[3], tile, rows),
+    _expand_kernel[(triton.cdiv(out.shape[1], tile), triton.cdiv(len(out), rows))](
+        *(out, shrunk, lora.b, *mapping, len(out), form_of(lora, is_interleaved), shrunk.shape[3], tile, rows),
         **early_launch(out.device),
     )
     return out
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _expand(
+def _expand_kernel(
     out: tl.tensor,
-    low: tl.tensor,
+    shrunk: tl.tensor,
     b: tl.tensor,
     row_slots: tl.tensor,
     groups: tl.tensor,
     rows: tl.tensor,
-    FORM: tl.constexpr,
-    PARTS: tl.constexpr,
+    SHAPE: tl.constexpr,
+    SPLITS: tl.constexpr,
     TILE: tl.constexpr,
     ROWS: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     start = tl.program_id(0) * TILE
     output, row = start + tl.arange(0, TILE), tl.program_id(1) * ROWS + tl.arange(0, ROWS)
-    table = groups + tl.program_id(1) * ROWS // GROUP * (HEAD + FORM.slots)
+    table = groups + tl.program_id(1) * ROWS // GROUP * (HEAD + SHAPE.slots)
     count, chunks, row_slot = tl.load(table), tl.load(table + 1), tl.load(row_slots + row, row < rows, -1)
-    await_inputs(EARLY)
-    at = out + row[None, :].to(tl.int64) * FORM.outputs + output[:, None]
-    inside = (row_slot >= 0)[None, :] & (output < FORM.outputs)[:, None]
-    total = tl.load(at, inside, 0.0).to(tl.float32)
-    tl.store(at, updated(total, start, row, row_slot, table, count, chunks, b, low, FORM, PARTS, 2), inside)
+    await_inputs(PDL)
+    at = out + row[None, :].to(tl.int64) * SHAPE.outputs + output[:, None]
+    mask = (row_slot >= 0)[None, :] & (output < SHAPE.outputs)[:, None]
+    acc = tl.load(at, mask, 0.0).to(tl.float32)
+    tl.store(at, updated(acc, start, row, row_slot, table, count, chunks, b, shrunk, SHAPE, SPLITS, 2), mask)

@@ -12,72 +12,77 @@ from kvrelay.engine.kernels.product import finish
 from kvrelay.engine.layers.fp8 import Matrix, scales_of, values_of
 from kvrelay.engine.lora.bank import Factors
 
-_LOW_PARTS = 8  # so that even one adapter's first half is spread over several multiprocessors
-_SHARED_BYTES = 180_000  # which lets a program start beside one of the first half
+_SHRINK_SPLITS = 8  # so that even one adapter's shrink is spread over several SMs
+_SHARED_BYTES = 180_000  # leaves enough shared memory for a program of the shrink kernel on the same SM
 
 
 def adapted_product(
     x: Matrix,
     weight: Matrix,
     bias: Tensor | None,
-    factors: Factors,
-    choices: Choices,
-    tile: int,
-    parts: int = 1,
-    gate: Activation | None = None,
+    lora: Factors,
+    mapping: Choices,
+    block_n: int,
+    splits: int = 1,
+    activation: Activation | None = None,
 ) -> Tensor:
-    """[parts, rows, outputs], for one group of rows."""
-    low = shrink(x, factors, choices, _LOW_PARTS)
+    """`splitk_gemm` with the LoRA expand fused in, for one group of rows. Returns [splits, rows, outputs]."""
+    shrunk = shrink(x, lora, mapping, _SHRINK_SPLITS)
     inputs, weights = values_of(x), values_of(weight)
     rows, outputs = max(16, triton.next_power_of_2(len(inputs))), len(weights)
-    block_bytes = 256 if tile + rows <= 192 else 128
-    block = block_bytes // weights.itemsize
-    out: Tensor = inputs.new_empty(parts, len(inputs), outputs // 2 if gate else outputs, dtype=x.dtype)
+    block_bytes = 256 if block_n + rows <= 192 else 128
+    block_k = block_bytes // weights.itemsize
+    out: Tensor = inputs.new_empty(splits, len(inputs), outputs // 2 if activation else outputs, dtype=x.dtype)
     scales = scales_of(x, weight)
-    _adapted_product[(outputs // tile, parts)](
-        *(TensorDescriptor.from_tensor(weights, [tile, block]), TensorDescriptor.from_tensor(inputs, [rows, block])),
-        *(*scales, bias, out, low, factors.b, *choices, len(inputs), form_of(factors, bool(gate))),
-        *(_LOW_PARTS, tile, rows, block, gate),
-        num_stages=min(10, _SHARED_BYTES // ((tile + rows) * block_bytes)),
-        num_warps=8 if tile > 64 else 4,  # with fewer, the adapters' weights would not fit into the registers
+    _fused_lora_gemm_kernel[(outputs // block_n, splits)](
+        *(
+            TensorDescriptor.from_tensor(weights, [block_n, block_k]),
+            TensorDescriptor.from_tensor(inputs, [rows, block_k]),
+        ),
+        *(*scales, bias, out, shrunk, lora.b, *mapping, len(inputs), form_of(lora, bool(activation))),
+        *(_SHRINK_SPLITS, block_n, rows, block_k, activation),
+        num_stages=min(10, _SHARED_BYTES // ((block_n + rows) * block_bytes)),
+        num_warps=8 if block_n > 64 else 4,  # with fewer, the adapters' weights would not fit into the registers
         **early_launch(out.device),
     )
     return out
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _adapted_product(
+def _fused_lora_gemm_kernel(
     weight_tiles: tl.tensor_descriptor,
     x_tiles: tl.tensor_descriptor,
     row_scales: tl.tensor,
     output_scales: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
-    low: tl.tensor,
+    shrunk: tl.tensor,
     b: tl.tensor,
     row_slots: tl.tensor,
     table: tl.tensor,
     rows: tl.tensor,
-    FORM: tl.constexpr,
-    LOW_PARTS: tl.constexpr,
-    TILE: tl.constexpr,
-    ROWS: tl.constexpr,
-    BLOCK: tl.constexpr,
-    GATE: tl.constexpr,
-    EARLY: tl.constexpr,
+    SHAPE: tl.constexpr,
+    SHRINK_SPLITS: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    """It runs beside the first half, which lets it in once `x` is complete, and waits for that only at its end."""
-    first, share = tl.program_id(0) * TILE, FORM.inputs // tl.num_programs(1)
-    output, row, begin = first + tl.arange(0, TILE), tl.arange(0, ROWS), tl.program_id(1) * share
-    count = tl.load(table, tl.program_id(1) == 0, 0)  # one part of the sum has the updates
+    """Runs beside the shrink kernel, which launches it once `x` is complete. Only the expand waits for the shrink."""
+    first, split_size = tl.program_id(0) * BLOCK_N, SHAPE.inputs // tl.num_programs(1)
+    output, row, begin = first + tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_M), tl.program_id(1) * split_size
+    count = tl.load(table, tl.program_id(1) == 0, 0)  # only the first split adds the LoRA update
     chunks, row_slot = tl.load(table + 1), tl.load(row_slots + row, row < rows, -1)
-    admit_next(EARLY)
+    admit_next(PDL)
 
-    total = tl.zeros([TILE, ROWS], tl.float32)
-    for start in range(begin, begin + share, BLOCK):
-        total = tl.dot(weight_tiles.load([first, start]), tl.trans(x_tiles.load([0, start])), total)
+    acc = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
+    for start in range(begin, begin + split_size, BLOCK_K):
+        acc = tl.dot(weight_tiles.load([first, start]), tl.trans(x_tiles.load([0, start])), acc)
     if row_scales is not None:
-        total *= tl.load(output_scales + output)[:, None] * tl.load(row_scales + row, row < rows, 0.0)[None, :]
-    await_previous(EARLY)
-    total = updated(total, first, row, row_slot, table, count, chunks, b, low, FORM, LOW_PARTS, 8 if ROWS <= 32 else 4)
-    finish(total, 0, None, None, bias, out, rows, FORM.outputs, GATE)
+        acc *= tl.load(output_scales + output)[:, None] * tl.load(row_scales + row, row < rows, 0.0)[None, :]
+    await_previous(PDL)
+    acc = updated(
+        acc, first, row, row_slot, table, count, chunks, b, shrunk, SHAPE, SHRINK_SPLITS, 8 if BLOCK_M <= 32 else 4
+    )
+    finish(acc, 0, None, None, bias, out, rows, SHAPE.outputs, ACTIVATION)

@@ -1,4 +1,4 @@
-"""Products with adapters on a GPU. Each size of step has a CUDA graph with them, and one without."""
+"""Linear layers with LoRA on a GPU. Each batch size has one CUDA graph with adapters and one without."""
 
 from typing import Any
 
@@ -17,7 +17,7 @@ from kvrelay.engine.lora.bank import Factors
 from kvrelay.engine.lora.products import BASE, Products
 from kvrelay.engine.planner import GraphSize, Plan, Room
 
-_FEW_ROWS = 512  # give most multiprocessors no work, unless the inputs are cut into parts
+_FEW_ROWS = 512  # up to this many rows, the shrink is split-K, or most SMs would have no work
 
 
 class TritonProducts(Products):
@@ -33,65 +33,65 @@ class TritonProducts(Products):
     def plan(self, layout: Layout) -> Plan:
         if (last := self.held_by_span(layout)) is None:
             return Plan({})
-        held, last_groups = last[layout.row_spans], groups_of(last, self.bank.room.slots)
-        groups = last_groups if layout.only_single_tokens else groups_of(held, self.bank.room.slots)
-        return Plan({"slots": held[:, 0], "groups": groups, "last_slots": last[:, 0], "last_groups": last_groups})
+        row_slots, last_groups = last[layout.row_spans], groups_of(last, self.bank.room.slots)
+        groups = last_groups if layout.only_single_tokens else groups_of(row_slots, self.bank.room.slots)
+        return Plan({"slots": row_slots[:, 0], "groups": groups, "last_slots": last[:, 0], "last_groups": last_groups})
 
     def enter(self, tables: dict[str, Tensor], pages: Tensor, loose: Any) -> None:
-        self._choices = Choices(tables["slots"], tables["groups"]) if tables else None
-        self._last = Choices(tables["last_slots"], tables["last_groups"]) if tables else None
+        self._mapping = Choices(tables["slots"], tables["groups"]) if tables else None
+        self._last_mapping = Choices(tables["last_slots"], tables["last_groups"]) if tables else None
 
     def narrow(self) -> None:
-        self._choices = self._last
+        self._mapping = self._last_mapping
 
-    def linear(self, factors: Factors, projection: Projection) -> Linear:
+    def linear(self, lora: Factors, projection: Projection) -> Linear:
         weight, bias = projection.weight, projection.bias
-        plain, tiling = linear.linear(projection), linear.tiling_for(weight, most_parts=1)
+        base, tiling = linear.linear(projection), linear.tiling_for(weight, max_splits=1)
 
         def run(x: Matrix) -> Tensor:
-            if not (choices := self._choices):
-                return plain(x)
+            if not (mapping := self._mapping):
+                return base(x)
             if tiling and _is_one_group(x):
-                return adapted_product(linear.to_suit(x, weight), weight, bias, factors, choices, *tiling)[0]
-            return _updated(plain(x), x, factors, choices)
+                return adapted_product(linear.to_suit(x, weight), weight, bias, lora, mapping, *tiling)[0]
+            return _add_lora(base(x), x, lora, mapping)
 
         return run
 
-    def adding(self, factors: Factors, projection: Projection) -> Adding:
+    def adding(self, lora: Factors, projection: Projection) -> Adding:
         weight, bias = projection.weight, projection.bias
-        plain, tiling = linear.adding(projection), linear.tiling_for(weight, most_parts=4)
+        base, tiling = linear.adding(projection), linear.tiling_for(weight, max_splits=4)
 
         def run(x: Matrix, residual: Tensor | None) -> Tensor:
-            if not (choices := self._choices):
-                return plain(x, residual)
+            if not (mapping := self._mapping):
+                return base(x, residual)
             if tiling and _is_one_group(x):
-                return adapted_product(linear.to_suit(x, weight), weight, bias, factors, choices, *tiling)
-            parts = plain(x, residual)
-            _updated(parts[0] if len(parts) or residual is None else residual, x, factors, choices)
-            return parts
+                return adapted_product(linear.to_suit(x, weight), weight, bias, lora, mapping, *tiling)
+            partials = base(x, residual)
+            _add_lora(partials[0] if len(partials) or residual is None else residual, x, lora, mapping)
+            return partials
 
         return run
 
-    def gated(self, factors: Factors, projection: Projection, activation: Activation) -> Gated:
-        plain = linear.GatedProduct(projection, activation)
-        weight, bias, tiling = plain.weight, plain.bias, plain.tiling
+    def gated(self, lora: Factors, projection: Projection, activation: Activation) -> Gated:
+        base = linear.GatedProduct(projection, activation)
+        weight, bias, tiling = base.weight, base.bias, base.tiling
 
         def run(x: Matrix) -> Matrix:
-            if not (choices := self._choices):
-                return plain(x)
+            if not (mapping := self._mapping):
+                return base(x)
             if tiling and _is_one_group(x):
                 x = linear.to_suit(x, weight)
-                return adapted_product(x, weight, bias, factors, choices, *tiling, activation)[0]
-            return plain.gate(_updated(linear.library_product(x, weight, bias), x, factors, choices, bool(tiling)))
+                return adapted_product(x, weight, bias, lora, mapping, *tiling, activation)[0]
+            return base.gate(_add_lora(linear.library_product(x, weight, bias), x, lora, mapping, bool(tiling)))
 
         return run
 
 
-def groups_of(held: Ints, slots: int) -> Ints:
-    """The table of each group of rows, from each row's slot and chunks."""
-    group = np.arange(len(held)) // GROUP.value
+def groups_of(row_slots: Ints, slots: int) -> Ints:
+    """Builds each group's table of the slots in use, from each row's (slot, chunks)."""
+    group = np.arange(len(row_slots)) // GROUP.value
     chunks = np.zeros((group[-1] + 1, slots + 1), np.int32)  # the last column is the base model's
-    chunks[group, held[:, 0]] = held[:, 1]
+    chunks[group, row_slots[:, 0]] = row_slots[:, 1]
     is_unused = chunks[:, :slots] == 0
     used_first = np.argsort(is_unused, axis=1, kind="stable")
     return np.column_stack([slots - is_unused.sum(1), chunks.max(1), used_first]).astype(np.int32)
@@ -101,6 +101,6 @@ def _is_one_group(x: Matrix) -> bool:
     return len(values_of(x)) <= int(GROUP.value)
 
 
-def _updated(out: Tensor, x: Matrix, factors: Factors, choices: Choices, is_paired: bool = False) -> Tensor:
-    parts = 4 if len(out) <= _FEW_ROWS else 1
-    return expand(out, shrink(x, factors, choices, parts), factors, choices, is_paired)
+def _add_lora(out: Tensor, x: Matrix, lora: Factors, mapping: Choices, is_interleaved: bool = False) -> Tensor:
+    splits = 4 if len(out) <= _FEW_ROWS else 1
+    return expand(out, shrink(x, lora, mapping, splits), lora, mapping, is_interleaved)

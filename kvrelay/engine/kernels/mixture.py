@@ -20,9 +20,9 @@ from kvrelay.engine.layers.ops import Adding
 from kvrelay.engine.layers.tally import Tally
 from kvrelay.protocol.errors import StartupError
 
-_GRAIN = 32  # widths are filled up with zeros to a multiple of this, so that no tile is ragged
+_ALIGNMENT = 32  # expert widths are padded with zeros to a multiple of this, so that no tile is ragged
 
-# By the rows of a tile, for widening and for narrowing: outputs, bytes of input at a time, stages and warps.
+# By block_m, for the gate-up GEMM and the down GEMM: (block_n, block_k in bytes, stages, warps).
 # None takes over 97 KiB of shared memory, so that on Hopper one program loads while another stores.
 _TILINGS = {
     16: ((64, 256, 3, 4), (64, 256, 4, 4)),
@@ -33,27 +33,30 @@ _TILINGS = {
 
 
 def mixture(shape: Experts, router: Router, experts: Iterable[Expert], tally: Tally, layer: int) -> Adding:
-    """It gives a part for each of a token's experts, so the sum is left to the next norm, and has a fixed order."""
+    """An MoE layer in four launches, whose sizes depend only on the number of rows, so that a CUDA graph can hold them.
+
+    It returns one partial sum for each of a token's experts. The next norm adds them, in a fixed order.
+    """
     hidden, counts = router.weight.shape[1], tally.of(layer)
-    if hidden % _GRAIN:
-        raise StartupError(f"on a GPU, experts need a hidden size that is a multiple of {_GRAIN}, not {hidden}")
-    width = triton.cdiv(shape.width, _GRAIN) * _GRAIN
-    gates_and_ups, downs = _stack(experts, shape.count + shape.shared, width, hidden)
-    fp8 = isinstance(downs, Scaled)
+    if hidden % _ALIGNMENT:
+        raise StartupError(f"on a GPU, experts need a hidden size that is a multiple of {_ALIGNMENT}, not {hidden}")
+    width = triton.cdiv(shape.width, _ALIGNMENT) * _ALIGNMENT
+    gate_up_weights, down_weights = _stack_experts(experts, shape.count + shape.shared, width, hidden)
+    fp8 = isinstance(down_weights, Scaled)
 
     def run(x: Matrix, _: Tensor | None) -> Tensor:
         queues = route(shape, x.widened() if isinstance(x, Scaled) else x, router, tally.real_rows)
-        tile_rows = _tile_rows(shape, len(values_of(x)), x.dtype)
-        widening, narrowing = _tilings(tile_rows, hidden, width, values_of(downs).itemsize)
-        inner = widen(quantize(x) if fp8 else x, gates_and_ups, queues, widening)
-        return narrow(quantize(inner) if fp8 else inner, downs, queues, narrowing, counts)
+        block_m = _choose_block_m(shape, len(values_of(x)), x.dtype)
+        gate_up_tiling, down_tiling = _tilings(block_m, hidden, width, values_of(down_weights).itemsize)
+        inner = widen(quantize(x) if fp8 else x, gate_up_weights, queues, gate_up_tiling)
+        return narrow(quantize(inner) if fp8 else inner, down_weights, queues, down_tiling, counts)
 
     tally.rehearse = lambda rows: run(router.weight.new_zeros(rows, hidden), None)
     return run
 
 
-def _tile_rows(shape: Experts, rows: int, dtype: torch.dtype) -> int:
-    """Enough for twice an average queue, so that most experts' weights are read once."""
+def _choose_block_m(shape: Experts, rows: int, dtype: torch.dtype) -> int:
+    """Twice the average queue length, so that most experts' weights are read once."""
     wanted = triton.next_power_of_2(triton.cdiv(2 * rows * shape.per_token, shape.count))
     return min(max(16, int(wanted)), 32 if dtype == torch.float32 else 128)
 
@@ -67,18 +70,18 @@ def _tilings(rows: int, hidden: int, width: int, value_bytes: int) -> list[Tilin
     ]
 
 
-def _stack(experts: Iterable[Expert], count: int, width: int, hidden: int) -> tuple[Matrix, Matrix]:
-    """Each expert's rows in turn. They are moved in as they come."""
+def _stack_experts(experts: Iterable[Expert], count: int, width: int, hidden: int) -> tuple[Matrix, Matrix]:
+    """Stacks all experts' weights into two matrices. Each expert is moved in as it is loaded."""
     rest = iter(experts)
     first = next(rest)
-    gates_and_ups = _room(first.gate_and_up.matrix, count * 2 * width, hidden)
-    downs = _room(first.down.matrix, count * hidden, width)
-    rooms = split(gates_and_ups, [2 * width] * count), split(downs, [hidden] * count)
-    for expert, gate_and_up, down in zip(chain([first], rest), *rooms, strict=True):
-        expert.gate_and_up.move(gate_and_up, GATE_RUN.value)
+    gate_up_weights = _empty_like(first.gate_and_up.matrix, count * 2 * width, hidden)
+    down_weights = _empty_like(first.down.matrix, count * hidden, width)
+    views = split(gate_up_weights, [2 * width] * count), split(down_weights, [hidden] * count)
+    for expert, gate_up, down in zip(chain([first], rest), *views, strict=True):
+        expert.gate_and_up.move(gate_up, GATE_RUN.value)
         expert.down.move(down)
-    return gates_and_ups, downs
+    return gate_up_weights, down_weights
 
 
-def _room(like: Matrix, *shape: int) -> Matrix:
+def _empty_like(like: Matrix, *shape: int) -> Matrix:
     return mapped(lambda each: each.new_empty(shape[: each.dim()]), like)

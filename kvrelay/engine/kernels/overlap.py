@@ -1,6 +1,6 @@
-"""Lets a kernel be launched while the one before it still runs, which Hopper and later can do.
+"""Programmatic dependent launch (PDL): on Hopper and later, a kernel can start while the previous one still runs.
 
-A decode step is some 260 short kernels, and without this the card idles for a moment between every two.
+A decode step is some 260 short kernels, and without PDL the GPU idles for a moment between every two.
 """
 
 from functools import cache
@@ -16,38 +16,38 @@ from kvrelay.engine.devices import HOPPER, generation
 
 @cache
 def early_launch(device: torch.device) -> dict[str, Any]:
-    """The launch options of a kernel that calls `await_inputs`."""
-    able = generation(device) >= HOPPER
-    return {"EARLY": able, "launch_pdl": able}
+    """The launch options of a kernel that calls `pdl_barrier`."""
+    has_pdl = generation(device) >= HOPPER
+    return {"PDL": has_pdl, "launch_pdl": has_pdl}
 
 
 @triton.jit
-def await_inputs(EARLY: tl.constexpr, BRIEF: tl.constexpr = False) -> None:
-    """Comes before the first access to anything that an earlier kernel of the step may touch.
+def await_inputs(PDL: tl.constexpr, LAUNCH_FIRST: tl.constexpr = False) -> None:
+    """Waits for the previous kernel and launches the next. Call it before touching anything that earlier kernels may.
 
-    A brief kernel lets the next one in even before that, so that a product can fetch its weights in the meantime.
+    A short kernel sets LAUNCH_FIRST, so that the GEMM after it can prefetch its weights in the meantime.
     """
-    if BRIEF:
-        admit_next(EARLY)
-        await_previous(EARLY)
+    if LAUNCH_FIRST:
+        admit_next(PDL)
+        await_previous(PDL)
     else:
-        await_previous(EARLY)
-        admit_next(EARLY)
+        await_previous(PDL)
+        admit_next(PDL)
 
 
 @triton.jit
-def await_previous(EARLY: tl.constexpr) -> None:
-    if EARLY:
+def await_previous(PDL: tl.constexpr) -> None:
+    if PDL:
         gdc_wait()
 
 
 @triton.jit
-def admit_next(EARLY: tl.constexpr) -> None:
-    if EARLY:
+def admit_next(PDL: tl.constexpr) -> None:
+    if PDL:
         gdc_launch_dependents()
 
 
 @triton.jit
 def prefetch(addresses: tl.tensor) -> None:
-    """Asks for the 128 bytes at each address to be brought into L2, and does not wait."""
+    """Prefetches the 128 bytes at each address into L2, without waiting."""
     tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [addresses], tl.int32, False, 1)

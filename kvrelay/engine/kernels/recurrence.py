@@ -19,34 +19,36 @@ from kvrelay.protocol.errors import StartupError
 
 
 class TritonRecurrence(Recurrence):
+    """Mamba-2 on a GPU: prefill spans go to the chunked scan, and decode spans to the state update."""
+
     def __init__(self, shape: Mamba, device: torch.device) -> None:
         super().__init__(shape)
         for name, size in (("mamba_d_head", shape.d_head), ("mamba_d_state", shape.d_state)):
             if size not in (16, 32, 64, 128, 256):
                 raise StartupError(f"on a GPU, {name} must be a power of two from 16 to 256, not {size}")
-        self._convolution = Convolution(shape, device)
+        self._conv1d = Convolution(shape, device)
 
     def rooms(self, size: GraphSize) -> list[Room]:
-        return [{"singles": size.spans * SINGLE_COLUMNS, "prompts": size.tiles * PROMPT_COLUMNS}]
+        return [{"decode": size.spans * SINGLE_COLUMNS, "prefill": size.tiles * PROMPT_COLUMNS}]
 
     def plan(self, layout: Layout) -> Plan:
-        return Plan({"singles": single_stops(layout), "prompts": prompt_stops(layout)})
+        return Plan({"decode": single_stops(layout), "prefill": prompt_stops(layout)})
 
     def enter(self, tables: dict[str, Tensor], pages: Tensor, loose: Any) -> None:
-        self._singles = tables["singles"].view(-1, SINGLE_COLUMNS)
-        self._prompts = tables["prompts"].view(-1, PROMPT_COLUMNS)
+        self._decode_table = tables["decode"].view(-1, SINGLE_COLUMNS)
+        self._prefill_table = tables["prefill"].view(-1, PROMPT_COLUMNS)
 
-    def run(self, projected: Tensor, dynamics: Dynamics, cache: Tensor) -> Tensor:
-        shape, (states, histories) = self.shape, cache.split(self.shape.state_values, dim=2)
+    def run(self, projected: Tensor, params: Dynamics, cache: Tensor) -> Tensor:
+        shape, (states, conv_states) = self.shape, cache.split(self.shape.state_values, dim=2)
         convolved, y = (projected.new_empty(len(projected), n) for n in (shape.slices * shape.channels, shape.width))
-        steps = projected[:, shape.projected - shape.n_heads :]
-        if len(self._prompts):
-            self._convolution.all_rows(projected, dynamics, convolved)
-        for spans, advance in ((self._prompts, scan), (self._singles, update)):
+        dt = projected[:, shape.projected - shape.n_heads :]
+        if len(self._prefill_table):
+            self._conv1d.all_rows(projected, params, convolved)
+        for spans, advance in ((self._prefill_table, scan), (self._decode_table, update)):
             if len(spans):
-                self._convolution.edges(projected, dynamics, convolved, histories, spans)
-                advance(shape, convolved, steps, dynamics, y, states, spans)
+                self._conv1d.edges(projected, params, convolved, conv_states, spans)
+                advance(shape, convolved, dt, params, y, states, spans)
         return y
 
-    def gated_norm(self, y: Tensor, projected: Tensor, norm: Norm, pooling: Pooling | None) -> Tensor:
-        return gated_norm(y, projected, norm, self.shape.n_groups, pooling)
+    def gated_norm(self, y: Tensor, projected: Tensor, norm: Norm, reduce_means: Pooling | None) -> Tensor:
+        return gated_norm(y, projected, norm, self.shape.n_groups, reduce_means)

@@ -13,38 +13,41 @@ from kvrelay.engine.kernels.overlap import await_inputs, early_launch
 from kvrelay.engine.kernels.update import softplus
 from kvrelay.engine.layers.recurrence import Dynamics
 
-# The part of a head's width that a program takes, and the tokens of a chunk: the most that stay in its registers.
-TILE, SMALL_TILE = (32, 64), (16, 16)  # the second is for float32, and for states of more than 128
-LAUNCH = {"num_warps": 4, "num_stages": 2}  # two programs fit on a multiprocessor
-_LANES, _HEADS = 32, 16  # the programs that share out a span's chunks to find their decays, and the heads of each
+# (head dimensions per program, tokens per chunk): the most that fits into registers.
+SCAN_TILE, SMALL_SCAN_TILE = (32, 64), (16, 16)  # the second is for float32, and for states of more than 128
+SCAN_LAUNCH = {"num_warps": 4, "num_stages": 2}  # two programs fit on an SM
+_DECAY_PROGRAMS, _DECAY_HEADS = 32, 16  # programs that share a span's chunks, and heads per program
 _LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 def scan(
-    shape: Mamba, convolved: Tensor, steps: Tensor, dynamics: Dynamics, y: Tensor, states: Tensor, spans: Tensor
+    shape: Mamba, convolved: Tensor, raw_dt: Tensor, params: Dynamics, y: Tensor, states: Tensor, spans: Tensor
 ) -> None:
-    """`steps` are as they were projected, and `states` is [slice, page, value]."""
-    block, chunk = TILE if y.itemsize == 2 and shape.d_state <= 128 else SMALL_TILE
-    block, early = min(block, shape.d_head), early_launch(y.device)
+    """Prefill: advances the states, [slice, page, value], by a chunked scan (SSD), and writes `y`.
+
+    A state stays in registers from its span's first token to the last. Chunks start afresh at each state checkpoint.
+    """
+    block, chunk = SCAN_TILE if y.itemsize == 2 and shape.d_state <= 128 else SMALL_SCAN_TILE
+    block, pdl = min(block, shape.d_head), early_launch(y.device)
     decays = y.new_empty(shape.n_heads, 2, len(y), dtype=torch.float32)
-    _decays[_LANES, len(spans), triton.cdiv(shape.n_heads, _HEADS)](
-        *(steps, dynamics.step_bias, dynamics.rate, decays, len(y), spans),
-        *(spans.shape[1], steps.stride(0), shape.n_heads, _HEADS, chunk),
-        **early,
+    _chunk_decays_kernel[_DECAY_PROGRAMS, len(spans), triton.cdiv(shape.n_heads, _DECAY_HEADS)](
+        *(raw_dt, params.step_bias, params.rate, decays, len(y), spans),
+        *(spans.shape[1], raw_dt.stride(0), shape.n_heads, _DECAY_HEADS, chunk),
+        **pdl,
     )
-    _scan[shape.width // block, len(spans)](
-        *(convolved, decays, len(y), dynamics.skip, y, states, *states.stride()[:2], spans, spans.shape[1]),
+    _chunk_scan_kernel[shape.width // block, len(spans)](
+        *(convolved, decays, len(y), params.skip, y, states, *states.stride()[:2], spans, spans.shape[1]),
         *(shape.slices, shape.width // shape.slices, shape.d_head, shape.d_state, block, chunk),
-        **LAUNCH,
-        **early,
+        **SCAN_LAUNCH,
+        **pdl,
     )
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _decays(
-    steps: tl.tensor,
-    step_biases: tl.tensor,
-    rates: tl.tensor,
+def _chunk_decays_kernel(
+    raw_dt: tl.tensor,
+    dt_biases: tl.tensor,
+    A_ptr: tl.tensor,
     decays: tl.tensor,
     rows: tl.tensor,
     spans: tl.tensor,
@@ -53,29 +56,29 @@ def _decays(
     HEADS: tl.constexpr,
     BLOCK: tl.constexpr,
     CHUNK: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    """For each head and row: its time step, and log2 of the decay since its chunk began."""
+    """For each head and row, stores dt and the log2 of the decay since the start of its chunk."""
     span, head = spans + tl.program_id(1) * COLUMNS, tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)[None, :]
-    step_bias, rate = tl.load(step_biases + head, head < HEADS, 0.0), tl.load(rates + head, head < HEADS, 0.0)
-    await_inputs(EARLY)
-    for stop in range(2, COLUMNS, 2):
-        # Read afresh: Triton 3.6 and 3.7 drop a value that a loop carries on only to bound an inner one.
-        begin, end = tl.load(span + stop - 2), tl.load(span + stop)
+    dt_bias, A = tl.load(dt_biases + head, head < HEADS, 0.0), tl.load(A_ptr + head, head < HEADS, 0.0)
+    await_inputs(PDL)
+    for checkpoint in range(2, COLUMNS, 2):
+        # Reloaded: Triton 3.6 and 3.7 drop a loop-carried value that is used only to bound an inner loop.
+        begin, end = tl.load(span + checkpoint - 2), tl.load(span + checkpoint)
         for first in range(begin + tl.program_id(0) * CHUNK, end, tl.num_programs(0) * CHUNK):
             row = (first + tl.arange(0, CHUNK)[:, None]).to(tl.int64)
-            inside, at = (row < end) & (head < HEADS), decays + 2 * head * rows + row
-            step = softplus(tl.load(steps + row * STRIDE + head, inside, 0.0) + step_bias)
-            tl.store(at, step, inside)
-            tl.store(at + rows, tl.cumsum(step * (rate * _LOG2_E), 0), inside)
+            mask, at = (row < end) & (head < HEADS), decays + 2 * head * rows + row
+            dt = softplus(tl.load(raw_dt + row * STRIDE + head, mask, 0.0) + dt_bias)
+            tl.store(at, dt, mask)
+            tl.store(at + rows, tl.cumsum(dt * (A * _LOG2_E), 0), mask)
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _scan(
+def _chunk_scan_kernel(
     convolved: tl.tensor,
     decays: tl.tensor,
     rows: tl.tensor,
-    skips: tl.tensor,
+    D_ptr: tl.tensor,
     y: tl.tensor,
     states: tl.tensor,
     slice_stride: tl.tensor,
@@ -83,41 +86,45 @@ def _scan(
     spans: tl.tensor,
     COLUMNS: tl.constexpr,
     SLICES: tl.constexpr,
-    X: tl.constexpr,  # the width of a slice's heads
-    HEAD: tl.constexpr,
-    STATE: tl.constexpr,
-    BLOCK: tl.constexpr,  # of a head's width
+    SLICE_WIDTH: tl.constexpr,
+    D_HEAD: tl.constexpr,
+    D_STATE: tl.constexpr,
+    BLOCK: tl.constexpr,  # head dimensions per program
     CHUNK: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    """It holds the state transposed. A chunk's tokens attend to each other, and each reads what is left of it."""
+    """Holds the state transposed. A chunk's tokens attend to each other, and each reads the decayed state."""
     start, span = tl.program_id(0) * BLOCK, spans + tl.program_id(1) * COLUMNS
-    source, skip = tl.load(span + 1).to(tl.int64), tl.load(skips + start // HEAD)
-    ours, across, token = tl.arange(0, BLOCK), tl.arange(0, STATE), tl.arange(0, CHUNK)
-    within = tl.multiple_of(start % X, BLOCK) + ours
-    states += (start // X).to(tl.int64) * slice_stride + within[None, :] * STATE + across[:, None]
-    convolved += start // X * (X + 2 * STATE)
-    decays += start // HEAD * 2 * rows
+    source, D = tl.load(span + 1).to(tl.int64), tl.load(D_ptr + start // D_HEAD)
+    head_dims, state_dims, token = tl.arange(0, BLOCK), tl.arange(0, D_STATE), tl.arange(0, CHUNK)
+    within = tl.multiple_of(start % SLICE_WIDTH, BLOCK) + head_dims
+    states += (start // SLICE_WIDTH).to(tl.int64) * slice_stride + within[None, :] * D_STATE + state_dims[:, None]
+    convolved += start // SLICE_WIDTH * (SLICE_WIDTH + 2 * D_STATE)
+    decays += start // D_HEAD * 2 * rows
     state = tl.load(states + source * page_stride, (tl.load(span + 2) > tl.load(span)) & (source >= 0), 0.0)
-    await_inputs(EARLY)
+    await_inputs(PDL)
 
-    for stop in range(2, COLUMNS, 2):
-        begin, end = tl.load(span + stop - 2), tl.load(span + stop)
+    for checkpoint in range(2, COLUMNS, 2):
+        begin, end = tl.load(span + checkpoint - 2), tl.load(span + checkpoint)
         for first in range(begin, end, CHUNK):
             row = first + token
-            inside, at = row < end, convolved + row[:, None].to(tl.int64) * (SLICES * (X + 2 * STATE))
-            x = tl.load(at + within[None, :], inside[:, None], 0.0)
-            b = tl.load(at + X + across[None, :], inside[:, None], 0.0)
-            c = tl.load(at + X + STATE + across[None, :], inside[:, None], 0.0)
-            step, logs = tl.load(decays + row, inside, 0.0), tl.load(decays + rows + tl.minimum(row, end - 1))
+            mask, at = row < end, convolved + row[:, None].to(tl.int64) * (SLICES * (SLICE_WIDTH + 2 * D_STATE))
+            x = tl.load(at + within[None, :], mask[:, None], 0.0)
+            b = tl.load(at + SLICE_WIDTH + state_dims[None, :], mask[:, None], 0.0)
+            c = tl.load(at + SLICE_WIDTH + D_STATE + state_dims[None, :], mask[:, None], 0.0)
+            dt, logs = tl.load(decays + row, mask, 0.0), tl.load(decays + rows + tl.minimum(row, end - 1))
             total = tl.load(decays + rows + tl.minimum(first + CHUNK, end) - 1)
 
-            fading = tl.exp2(tl.where(token[:, None] >= token[None, :], logs[:, None] - logs[None, :], -float("inf")))
-            weights = tl.dot(c, tl.trans(b), input_precision="ieee") * fading * step[None, :]
-            out = tl.dot(c, state.to(x.dtype), input_precision="ieee") * tl.exp2(logs)[:, None] + skip * x
+            decay_matrix = tl.exp2(
+                tl.where(token[:, None] >= token[None, :], logs[:, None] - logs[None, :], -float("inf"))
+            )
+            weights = tl.dot(c, tl.trans(b), input_precision="ieee") * decay_matrix * dt[None, :]
+            out = tl.dot(c, state.to(x.dtype), input_precision="ieee") * tl.exp2(logs)[:, None] + D * x
             out = tl.dot(weights.to(x.dtype), x, out, input_precision="ieee")
-            tl.store(y + row[:, None].to(tl.int64) * (SLICES * X) + start + ours[None, :], out, inside[:, None])
-            added = (x * (step * tl.exp2(total - logs))[:, None]).to(x.dtype)
+            tl.store(
+                y + row[:, None].to(tl.int64) * (SLICES * SLICE_WIDTH) + start + head_dims[None, :], out, mask[:, None]
+            )
+            added = (x * (dt * tl.exp2(total - logs))[:, None]).to(x.dtype)
             state = tl.dot(tl.trans(b), added, state * tl.exp2(total), input_precision="ieee")
         if end > begin:
-            tl.store(states + tl.load(span + stop + 1).to(tl.int64) * page_stride, state)
+            tl.store(states + tl.load(span + checkpoint + 1).to(tl.int64) * page_stride, state)

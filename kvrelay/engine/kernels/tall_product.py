@@ -1,6 +1,6 @@
-"""The MLP's first product for thousands of rows, on Hopper.
+"""The MLP's gate-up GEMM for large batches on Hopper, as a persistent kernel with the activation fused in.
 
-It multiplies about as fast as the library, and ends in the gate, so both halves are never written out.
+It multiplies about as fast as cuBLAS, and never writes the gate and up outputs to memory.
 """
 
 import triton
@@ -13,20 +13,20 @@ from kvrelay.engine.kernels.fused import activated
 from kvrelay.engine.kernels.overlap import await_inputs, early_launch
 from kvrelay.engine.kernels.product import GATE_RUN
 
-FEWEST_ROWS = 2048  # below this, the last wave of tiles can waste more than the gate saves
-_ROWS, _OUTPUTS, _INPUTS = tl.constexpr(128), tl.constexpr(256), tl.constexpr(64)  # of a tile
-_BAND = tl.constexpr(24)  # tiles of rows, which stay in L2 while the weight passes them
+FEWEST_ROWS = 2048  # below this, the last wave of tiles can waste more than the fusion saves
+_BLOCK_M, _BLOCK_N, _BLOCK_K = tl.constexpr(128), tl.constexpr(256), tl.constexpr(64)
+_GROUP_M = tl.constexpr(24)  # row tiles that stay in L2 while the weight streams past them
 
 
-def tall_product(x: Tensor, weight: Tensor, bias: Tensor | None, gate: Activation, programs: int) -> Tensor:
-    """[rows, outputs / 2], from a 16-bit weight whose gate is interleaved. The programs take tiles in turn."""
+def tall_product(x: Tensor, weight: Tensor, bias: Tensor | None, activation: Activation, programs: int) -> Tensor:
+    """Returns act(gate) * up, [rows, outputs / 2], from an interleaved 16-bit weight. The programs loop over tiles."""
     (rows, inputs), outputs = x.shape, len(weight)
     out = x.new_empty(rows, outputs // 2)
-    _tall_product[(programs,)](
-        TensorDescriptor.from_tensor(x, [_ROWS.value, _INPUTS.value]),
-        TensorDescriptor.from_tensor(weight, [_OUTPUTS.value, _INPUTS.value]),
-        TensorDescriptor.from_tensor(out, [_ROWS.value, _OUTPUTS.value // 2]),
-        *(bias, rows, outputs, inputs, gate),
+    _gated_gemm_kernel[(programs,)](
+        TensorDescriptor.from_tensor(x, [_BLOCK_M.value, _BLOCK_K.value]),
+        TensorDescriptor.from_tensor(weight, [_BLOCK_N.value, _BLOCK_K.value]),
+        TensorDescriptor.from_tensor(out, [_BLOCK_M.value, _BLOCK_N.value // 2]),
+        *(bias, rows, outputs, inputs, activation),
         num_warps=8,
         num_stages=3,
         **early_launch(x.device),
@@ -35,30 +35,30 @@ def tall_product(x: Tensor, weight: Tensor, bias: Tensor | None, gate: Activatio
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _tall_product(
-    x_tiles: tl.tensor_descriptor,  # the copy engine reads zeros beyond their edges, and writes nothing there
+def _gated_gemm_kernel(
+    x_tiles: tl.tensor_descriptor,  # TMA reads zeros beyond a tensor's edges, and writes nothing there
     weight_tiles: tl.tensor_descriptor,
     out_tiles: tl.tensor_descriptor,
     bias: tl.tensor,
     rows: tl.tensor,
     outputs: tl.tensor,
     inputs: tl.tensor,
-    GATE: tl.constexpr,
-    EARLY: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    """The two loops are compiled as one, so that a tile's first loads overlap the gate of the tile before."""
-    down, across = tl.cdiv(rows, _ROWS), tl.cdiv(outputs, _OUTPUTS)
-    await_inputs(EARLY)
-    for tile in tl.range(tl.program_id(0), down * across, tl.num_programs(0), flatten=True):
-        row, output = tl.swizzle2d(tile // across, tile % across, down, across, _BAND)
-        row, output = row * _ROWS, output * _OUTPUTS
-        total = tl.zeros([_ROWS, _OUTPUTS], tl.float32)
-        for start in range(0, inputs, _INPUTS):
-            total = tl.dot(x_tiles.load([row, start]), tl.trans(weight_tiles.load([output, start])), total)
+    """The two loops are flattened into one, so that a tile's first loads overlap the previous tile's epilogue."""
+    tiles_m, tiles_n = tl.cdiv(rows, _BLOCK_M), tl.cdiv(outputs, _BLOCK_N)
+    await_inputs(PDL)
+    for tile in tl.range(tl.program_id(0), tiles_m * tiles_n, tl.num_programs(0), flatten=True):
+        row, output = tl.swizzle2d(tile // tiles_n, tile % tiles_n, tiles_m, tiles_n, _GROUP_M)
+        row, output = row * _BLOCK_M, output * _BLOCK_N
+        acc = tl.zeros([_BLOCK_M, _BLOCK_N], tl.float32)
+        for start in range(0, inputs, _BLOCK_K):
+            acc = tl.dot(x_tiles.load([row, start]), tl.trans(weight_tiles.load([output, start])), acc)
         if bias is not None:
-            columns = output + tl.arange(0, _OUTPUTS)
-            total += tl.load(bias + columns, columns < outputs, 0.0)[None, :]
-        pairs = tl.reshape(total, [_ROWS, _OUTPUTS // GATE_RUN // 2, 2, GATE_RUN])
+            columns = output + tl.arange(0, _BLOCK_N)
+            acc += tl.load(bias + columns, columns < outputs, 0.0)[None, :]
+        pairs = tl.reshape(acc, [_BLOCK_M, _BLOCK_N // GATE_RUN // 2, 2, GATE_RUN])
         gate, up = tl.split(tl.permute(pairs, (0, 1, 3, 2)))
-        gated = tl.reshape(activated(gate, GATE) * up, [_ROWS, _OUTPUTS // 2])
+        gated = tl.reshape(activated(gate, ACTIVATION) * up, [_BLOCK_M, _BLOCK_N // 2])
         out_tiles.store([row, output // 2], gated.to(out_tiles.dtype))

@@ -1,1 +1,5 @@
-"""The operations that models are made of, in plain torch: the CPU path, and the reference for the kernels."""
+"""The layers that models are built from, with their torch implementations.
+
+The torch code is the CPU path, and the reference that each kernel in `kernels/` is tested against. A "row" is one token
+of the batch.
+"""

@@ -1,4 +1,4 @@
-"""Causal attention over paged KV: what a layer asks for, and how a CPU does it, by gathering each sequence's rows."""
+"""Paged causal attention: the backend interface, and the torch backend, which gathers each sequence's KV."""
 
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
@@ -12,57 +12,59 @@ from kvrelay.engine.batch import Ints, Layout, Place
 from kvrelay.engine.planner import Plan, Planner
 from kvrelay.engine.sizing import Sizes
 
-_GATHERED_TOKENS = 8192  # at a time, about; a shared prefix is gathered once for each sequence
+_GATHERED_TOKENS = 8192  # gathered at a time, roughly; a shared prefix counts once for each sequence
 
 
 class AttentionShape(NamedTuple):
-    """Of one rank."""
+    """The attention parameters of one tensor-parallel rank."""
 
     heads: int
     kv_heads: int
     head_dim: int
     scale: float
     softcap: float | None
-    window: int | None  # pages before it are no longer the sequence's
+    window: int | None  # sliding window; the pages before it no longer belong to the sequence
     place: Place
 
 
 class Attention(Planner, ABC):
-    kv_rows: Tensor  # [rows], where each token's KV is stored; -1 for padding
+    """Attention for all layers of one shape. It also builds their metadata for each step."""
+
+    kv_rows: Tensor  # [rows], the cache slot of each token's KV; -1 for padding
 
     def __init__(self, shape: AttentionShape, sizes: Sizes) -> None:
         self.shape, self.sizes = shape, sizes
 
     @abstractmethod
     def attend(self, qkv: Tensor, cache: Tensor) -> Tensor:
-        """[rows, heads, head_dim], from the queries of `qkv`, whose keys and values are in `cache` already."""
+        """Returns [rows, heads, head_dim] for the queries in `qkv`. The keys and values must already be in `cache`."""
 
 
 class GatheredAttention(Attention):
-    """Works out one step's indices and masks once, for all its layers."""
+    """Attention by gather and SDPA. A step's indices and masks are computed once and shared by all layers."""
 
     def plan(self, layout: Layout) -> Plan:
         return Plan({"kv_rows": layout.kv_rows(self.shape.place)}, layout)
 
     def enter(self, tables: dict[str, Tensor], pages: Tensor, loose: Any) -> None:
-        self.kv_rows, self._layout, self._groups = tables["kv_rows"].long(), loose, list[_Group]()
+        self.kv_rows, self._layout, self._groups = tables["kv_rows"].long(), loose, list[_SpanGroup]()
 
     def attend(self, qkv: Tensor, cache: Tensor) -> Tensor:
         self._groups = self._groups or [
-            _Group(self._layout, spans, cache, self.shape) for spans in _alike(self._layout)
+            _SpanGroup(self._layout, spans, cache, self.shape) for spans in _group_spans(self._layout)
         ]
         kv_heads, rows, _, head_dim = cache.shape
         queries = qkv[:, : -2 * kv_heads]
-        # As one list of rows over all heads: torch gathers quickly only along the first dimension.
-        flat = cache.as_strided(((kv_heads - 1) * _head_rows(cache) + rows, 2, head_dim), cache.stride()[1:])
+        # Flatten all heads into one list of slots: torch gathers quickly only along the first dimension.
+        flat = cache.as_strided(((kv_heads - 1) * _slots_per_head(cache) + rows, 2, head_dim), cache.stride()[1:])
         out = torch.empty_like(queries, memory_format=torch.contiguous_format)
         for group in self._groups:
             out.index_copy_(0, group.rows, group.attend(queries, flat))
         return out
 
 
-def _alike(layout: Layout) -> list[Ints]:
-    """Single tokens are batched with those whose context is within a factor of two, which bounds the padding."""
+def _group_spans(layout: Layout) -> list[Ints]:
+    """Groups spans into batches. Decode spans with contexts within a factor of two share one, which bounds padding."""
     single = layout.counts == 1
     size_class = np.log2(np.maximum(layout.ends, 128)).astype(np.int32)
     groups = [np.array([span]) for span in np.flatnonzero(~single)]
@@ -72,21 +74,23 @@ def _alike(layout: Layout) -> list[Ints]:
     return [spans.astype(np.int32) for spans in groups]
 
 
-class _Group:
-    """Spans with equal numbers of tokens, padded to the longest context."""
+class _SpanGroup:
+    """A batch of spans with the same number of queries, padded to the longest context."""
 
     def __init__(self, layout: Layout, spans: Ints, cache: Tensor, shape: AttentionShape) -> None:
         self._shape, window = shape, shape.window or int(layout.ends.max())
         rows = layout.first_rows[spans, None] + np.arange(layout.counts[spans[0]])  # [spans, tokens]
         begins, ends = np.maximum(0, layout.starts[spans, None] - window + 1), layout.ends[spans, None]
         context = begins + np.arange((ends - begins).max(), dtype=np.int32)  # [spans, context]
-        # Padding repeats a sequence's own last row: a stranger's could hold a NaN, which no mask removes.
+        # Padding repeats the sequence's own last slot: another sequence's could hold a NaN, which no mask removes.
         kv_rows = layout.locate(shape.place, spans[:, None], np.minimum(context, ends - 1))
-        kv_rows = kv_rows[:, None, :] + np.arange(len(cache))[:, None] * _head_rows(cache)  # [spans, heads, context]
+        kv_rows = kv_rows[:, None, :] + np.arange(len(cache))[:, None] * _slots_per_head(
+            cache
+        )  # [spans, heads, context]
         self.rows = torch.from_numpy(rows.ravel()).to(cache.device)
         self._kv_rows, self._kv_shape = torch.from_numpy(kv_rows.ravel()).to(cache.device), kv_rows.shape
-        behind = layout.positions[rows][:, None, :, None] - context[:, None, None, :]
-        self._visible = torch.from_numpy((behind >= 0) & (behind < window)).to(cache.device)
+        distance = layout.positions[rows][:, None, :, None] - context[:, None, None, :]
+        self._visible = torch.from_numpy((distance >= 0) & (distance < window)).to(cache.device)
 
     def attend(self, queries: Tensor, flat_cache: Tensor) -> Tensor:
         query = queries.index_select(0, self.rows).unflatten(0, (self._kv_shape[0], -1)).transpose(1, 2)
@@ -101,5 +105,5 @@ class _Group:
         return out.transpose(1, 2).flatten(0, 1)  # from [spans, heads, tokens, head_dim]
 
 
-def _head_rows(cache: Tensor) -> int:
+def _slots_per_head(cache: Tensor) -> int:
     return cache.stride(0) // cache.stride(1)

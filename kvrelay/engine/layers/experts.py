@@ -1,4 +1,8 @@
-"""Builds a layer's mixture of experts from one rank's share of the weights."""
+"""Builds a mixture-of-experts (MoE) block from one rank's shard of the checkpoint.
+
+Experts are tensor-parallel: every rank holds a slice of every expert. Shared experts are cut to the width of the routed
+ones, so that the same GEMM serves both.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -20,13 +24,13 @@ from kvrelay.engine.weights import Read
 
 
 class Names(NamedTuple):
-    """Of the weights within a layer. An MLP has a gate, an up and a down matrix, or the first two as one."""
+    """Weight names within a layer. An expert has a gate, an up and a down matrix, or the first two fused."""
 
     router: str
-    routed: tuple[str, ...]  # with a place for the expert's number, or else each holds all experts
+    routed: tuple[str, ...]  # with `{}` for the expert's index, unless one tensor holds all experts
     shared: tuple[str, ...] = ()
-    block: str = "mlp"  # in a model that `transformers` has loaded
-    gate: str = "gate"  # the router, within that
+    block: str = "mlp"  # the block's name in a model that `transformers` has loaded
+    gate: str = "gate"  # the router's name within that block
 
 
 _PROJECTIONS = "gate_proj", "up_proj", "down_proj"
@@ -45,70 +49,74 @@ GRANITE = Names(
 )
 
 
-def sparse_mlp(parts: Parts, layer: str, number: int, names: Names = USUAL) -> Adding:
-    """For a layer such as `model.layers.3`, as `config.experts` says."""
-    whole, weights = parts.config.experts, parts.weights
-    assert whole is not None
-    ours, name = whole.sharded(parts.ranks.shard), f"{layer}.{names.router}"
-    exact = replace(weights, dtype=torch.float32)  # the biases are large, and differ little
+def sparse_mlp(factory: Parts, layer: str, number: int, names: Names = USUAL) -> Adding:
+    """The MoE block of a layer such as `model.layers.3`, as `config.experts` describes it."""
+    config, weights = factory.config.experts, factory.weights
+    assert config is not None
+    local, name = config.sharded(factory.ranks.shard), f"{layer}.{names.router}"
+    float32_loader = replace(weights, dtype=torch.float32)  # the biases are large, and differ little between experts
     router = Router(
-        weights.take(f"{name}.weight", (whole.count, parts.config.hidden_size)),
-        exact.take(f"{name}.e_score_correction_bias", (whole.count,)) if whole.biased else None,
+        weights.take(f"{name}.weight", (config.count, factory.config.hidden_size)),
+        float32_loader.take(f"{name}.e_score_correction_bias", (config.count,)) if config.biased else None,
     )
-    experts = chain(_routed(parts, layer, names, whole), _shared(parts, layer, names, whole, ours))
-    tally = parts.planner(Tally, lambda: Tally(ours, parts.sizes.device))
-    if parts.has_kernels:
+    experts = chain(
+        _routed_experts(factory, layer, names, config), _shared_experts(factory, layer, names, config, local)
+    )
+    tally = factory.planner(Tally, lambda: Tally(local, factory.sizes.device))
+    if factory.has_kernels:
         from kvrelay.engine.kernels.mixture import mixture
     else:
         from kvrelay.engine.layers.mixture import mixture
-    mixed = mixture(ours, router, experts, tally, number)
-    _add_aliases(parts, layer, names, whole)
-    return parts.ranks.summed(mixed)
+    moe = mixture(local, router, experts, tally, number)
+    _add_aliases(factory, layer, names, config)
+    return factory.ranks.summed(moe)
 
 
-def _routed(parts: Parts, layer: str, names: Names, whole: Experts) -> Iterator[Expert]:
-    """One by one, so that no more than one is ever held twice."""
-    ours, count = parts.ranks.shard.part(whole.width), whole.count
+def _routed_experts(factory: Parts, layer: str, names: Names, config: Experts) -> Iterator[Expert]:
+    """Yields experts one at a time, so that at most one is held twice while they are stacked."""
+    columns, count = factory.ranks.shard.part(config.width), config.count
     for index in range(count):
-        reads = _reads(parts, layer, [name.format(index) for name in names.routed], whole.width, ours)
+        specs = _shard_specs(factory, layer, [name.format(index) for name in names.routed], config.width, columns)
         if "{}" not in names.routed[0]:
-            reads = [Read(name, (count, *shape), (range(index, index + 1), *part)) for name, shape, part in reads]
-        yield _expert(parts, *reads)
+            specs = [Read(name, (count, *shape), (range(index, index + 1), *part)) for name, shape, part in specs]
+        yield _load_expert(factory, *specs)
 
 
-def _shared(parts: Parts, layer: str, names: Names, whole: Experts, ours: Experts) -> Iterator[Expert]:
-    inner = parts.ranks.shard.part(whole.shared_width)
-    if whole.shared_width:  # of which this rank may have nothing
-        reads = _reads(parts, layer, names.shared, whole.shared_width, inner)
-        parts.weights.places.shapes |= {read.name: read.shape for read in reads}
-    for start in range(0, len(inner), ours.width):
-        yield _expert(parts, *_reads(parts, layer, names.shared, whole.shared_width, inner[start:][: ours.width]))
+def _shared_experts(factory: Parts, layer: str, names: Names, config: Experts, local: Experts) -> Iterator[Expert]:
+    inner = factory.ranks.shard.part(config.shared_width)
+    if config.shared_width:  # register the shapes even if this rank's slice is empty
+        specs = _shard_specs(factory, layer, names.shared, config.shared_width, inner)
+        factory.weights.places.shapes |= {spec.name: spec.shape for spec in specs}
+    for start in range(0, len(inner), local.width):
+        yield _load_expert(
+            factory, *_shard_specs(factory, layer, names.shared, config.shared_width, inner[start:][: local.width])
+        )
 
 
-def _expert(parts: Parts, gate: Read, up: Read, down: Read) -> Expert:
-    weights = parts.weights
+def _load_expert(factory: Parts, gate: Read, up: Read, down: Read) -> Expert:
+    weights = factory.weights
     return Expert(weights.stacked([gate, up], weights.fp8), weights.stacked([down], weights.fp8))
 
 
-def _reads(parts: Parts, layer: str, mlp: Sequence[str], width: int, ours: range) -> list[Read]:
-    """Of a part of the gate, up and down."""
-    hidden = parts.config.hidden_size
-    *widening, down = (f"{layer}.{name}.weight" for name in mlp)
-    reads = [Read(name, (width, hidden), (ours,)) for name in widening]
-    if len(widening) == 1:
-        reads = halves(widening[0], (width, ours), hidden)
-    return [*reads, Read(down, (hidden, width), (range(hidden), ours))]
+def _shard_specs(factory: Parts, layer: str, mlp: Sequence[str], width: int, columns: range) -> list[Read]:
+    """The gate, up and down shards for these columns of an expert's intermediate dimension."""
+    hidden = factory.config.hidden_size
+    *gate_up, down = (f"{layer}.{name}.weight" for name in mlp)
+    specs = [Read(name, (width, hidden), (columns,)) for name in gate_up]
+    if len(gate_up) == 1:
+        specs = halves(gate_up[0], (width, columns), hidden)
+    return [*specs, Read(down, (hidden, width), (range(hidden), columns))]
 
 
 def halves(name: str, inner: Split, hidden: int) -> list[Read]:
-    """Of a gate and what it gates, which are saved as one matrix."""
-    width, ours = inner
-    return [Read(name, (2 * width, hidden), (range(at + ours.start, at + ours.stop),)) for at in (0, width)]
+    """The gate and up shards of a checkpoint that stores both in one matrix."""
+    width, columns = inner
+    return [Read(name, (2 * width, hidden), (range(at + columns.start, at + columns.stop),)) for at in (0, width)]
 
 
-def _add_aliases(parts: Parts, layer: str, names: Names, whole: Experts) -> None:
-    """In memory, `transformers` has all of a layer's experts in two tensors."""
-    places, count, width, hidden = parts.weights.places, whole.count, whole.width, parts.config.hidden_size
+def _add_aliases(factory: Parts, layer: str, names: Names, config: Experts) -> None:
+    """Lets weight updates use the in-memory names of `transformers`, which has a layer's experts in two tensors."""
+    places, count, width, hidden = factory.weights.places, config.count, config.width, factory.config.hidden_size
     block, saved = f"{layer}.{names.block}", [f"{layer}.{name}.weight" for name in names.routed]
     fused = f"{block}.experts.gate_up_proj", f"{block}.experts.down_proj"
     places.rename(f"{block}.{names.gate}.weight", f"{layer}.{names.router}.weight")
@@ -120,6 +128,6 @@ def _add_aliases(parts: Parts, layer: str, names: Names, whole: Experts) -> None
     def cuts(name: str, rows: slice) -> dict[str, Callable[[Tensor], Tensor]]:
         return {name.format(index): itemgetter((index, rows)) for index in range(count)}
 
-    widening = cuts(saved[0], slice(width)) | cuts(saved[1], slice(width, None))
-    places.aliases[bare(fused[0])] = Alias((count, 2 * width, hidden), widening)
+    gate_up = cuts(saved[0], slice(width)) | cuts(saved[1], slice(width, None))
+    places.aliases[bare(fused[0])] = Alias((count, 2 * width, hidden), gate_up)
     places.aliases[bare(fused[1])] = Alias((count, hidden, width), cuts(saved[2], slice(None)))

@@ -1,4 +1,7 @@
-"""Rounding to 8-bit floats (E4M3), which keep four significant bits."""
+"""FP8 (E4M3) quantization, with one scale for each output channel of a weight and for each token of an activation.
+
+The helpers below take a `Matrix`, so that callers need not know whether it is quantized.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -8,15 +11,15 @@ from torch import Tensor
 
 FP8 = torch.float8_e4m3fn
 LARGEST = 448.0
-TINY = 1e-12  # a row of zeros is scaled as if it held this
+TINY = 1e-12  # a row of zeros is scaled as if this were its largest magnitude
 
 
 class Scaled(NamedTuple):
-    """A matrix in FP8, with a scale for each row: each output of a weight, or each token of an input."""
+    """A quantized matrix, with a scale for each row."""
 
     values: Tensor
     scales: Tensor  # [rows], float32
-    dtype: torch.dtype  # that it stands for
+    dtype: torch.dtype  # of the dequantized values
 
     def widened(self) -> Tensor:
         return (self.values.float() * self.scales[:, None]).to(self.dtype)
@@ -31,7 +34,7 @@ def quantize(x: Tensor) -> Scaled:
 
 
 def narrowed(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """FP8 has no infinity, so what is too large would become NaN."""
+    """Casts to `dtype`, clamping first for FP8: E4M3 has no infinity, so an overflow would become NaN."""
     return (x.clamp(-LARGEST, LARGEST) if dtype == FP8 else x).to(dtype)
 
 
@@ -40,7 +43,7 @@ def values_of(matrix: Matrix) -> Tensor:
 
 
 def scales_of(x: Matrix, weight: Matrix) -> tuple[Tensor | None, Tensor | None]:
-    """Of a product's two sides, if it is in FP8."""
+    """The activation and weight scales of a GEMM, or two `None`s if it is not in FP8."""
     return (x.scales, weight.scales) if isinstance(x, Scaled) and isinstance(weight, Scaled) else (None, None)
 
 
@@ -49,14 +52,14 @@ def tensors_of(matrix: Matrix) -> list[Tensor]:
 
 
 def mapped(function: Callable[[Tensor], Tensor], matrix: Matrix) -> Matrix:
-    """Its values and any scales alike."""
+    """Applies `function` to the values and, if there are any, to the scales."""
     if isinstance(matrix, Scaled):
         return Scaled(function(matrix.values), function(matrix.scales), matrix.dtype)
     return function(matrix)
 
 
 def split(matrix: Matrix, lengths: list[int]) -> list[Matrix]:
-    """Views of so many rows each."""
+    """Splits into views with these numbers of rows."""
     if isinstance(matrix, Scaled):
         both = zip(matrix.values.split(lengths), matrix.scales.split(lengths), strict=True)
         return [Scaled(values, scales, matrix.dtype) for values, scales in both]
@@ -64,7 +67,7 @@ def split(matrix: Matrix, lengths: list[int]) -> list[Matrix]:
 
 
 def stacked(matrices: Sequence[Matrix]) -> Matrix:
-    """Their rows, one matrix after the other. All are of one kind."""
+    """Concatenates along the rows. Either all matrices are quantized or none is."""
     if len(matrices) == 1:
         return matrices[0]
     values = torch.cat([values_of(matrix) for matrix in matrices])

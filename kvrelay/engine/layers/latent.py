@@ -1,7 +1,8 @@
-"""Multi-head latent attention: what a layer asks for, and how a CPU does it.
+"""Multi-head latent attention (MLA): the backend interface, and the torch backend.
 
-A head's keys and values are linear in the latents. So either the latents are *expanded* to keys and values, or the
-expansion is *absorbed*: the query is taken to the latents' space, and their weighted sum is taken back to a value.
+The cache holds one latent for each token, and each head's keys and values are linear in it. So there are two forms.
+The *expanded* form projects the latents up to keys and values. The *absorbed* form projects the query into the latent
+space, attends there, and projects the result back up to a value.
 """
 
 from abc import ABC, abstractmethod
@@ -20,11 +21,11 @@ from kvrelay.engine.planner import Plan, Planner
 
 
 class LatentShape(NamedTuple):
-    """Of one rank."""
+    """The MLA parameters of one tensor-parallel rank."""
 
     heads: int
-    rank: int  # of a latent
-    plain: int  # the part of a query or a key that is not rotated
+    rank: int  # the size of a latent
+    plain: int  # the part of a query or key head without RoPE
     rotated: int
     value: int
     interleaved: bool
@@ -33,28 +34,32 @@ class LatentShape(NamedTuple):
 
 
 class LatentAttention(Planner, ABC):
-    """A layer's cache is [rows, rank + rotated]."""
+    """MLA for all layers of a model. A layer's cache is [slots, kv_lora_rank + rope_dim]."""
 
-    def __init__(self, shape: LatentShape, rotations: Tensor) -> None:
-        self.shape, self.rotations = shape, rotations
+    def __init__(self, shape: LatentShape, cos_sin_cache: Tensor) -> None:
+        self.shape, self.rotations = shape, cos_sin_cache
 
     @abstractmethod
     def store(self, queries: Tensor, latents: Tensor, norm: Norm, positions: Tensor, cache: Tensor) -> Tensor:
-        """Takes both as [parts, rows, values] to add up. Returns the rotated queries, as [rows, heads, values]."""
+        """Applies RoPE, normalizes the latents and writes them to the cache.
+
+        `queries` and `latents` are split-K partial sums, [splits, rows, values]. Returns the rotated queries as
+        [rows, heads, nope_dim + rope_dim].
+        """
 
     @abstractmethod
-    def attend(self, queries: Tensor, expansion: Tensor, cache: Tensor) -> Tensor:
-        """[rows, heads, value], where `expansion` is [heads, plain + value, rank]."""
+    def attend(self, queries: Tensor, kv_b_weight: Tensor, cache: Tensor) -> Tensor:
+        """Returns [rows, heads, v_dim]. `kv_b_weight` is [heads, nope_dim + v_dim, kv_lora_rank]."""
 
 
 class _Span(NamedTuple):
     rows: slice
-    context: Tensor  # rows of the cache
-    visible: Tensor | None  # [1, rows, 1, context], unless all are
+    context: Tensor  # cache slots
+    visible: Tensor | None  # the causal mask, [1, rows, 1, context]; None for a single query
 
 
 class GatheredLatents(LatentAttention):
-    """Absorbs, for one span at a time."""
+    """MLA in the absorbed form, one span at a time."""
 
     def plan(self, layout: Layout) -> Plan:
         return Plan({"kv_rows": layout.kv_rows(self.shape.place)}, layout)
@@ -72,17 +77,17 @@ class GatheredLatents(LatentAttention):
         cache[self._kv_rows] = narrowed(latents, cache.dtype)
         return queries
 
-    def attend(self, queries: Tensor, expansion: Tensor, cache: Tensor) -> Tensor:
+    def attend(self, queries: Tensor, kv_b_weight: Tensor, cache: Tensor) -> Tensor:
         shape = self.shape
-        absorbed = torch.einsum("rhp,hpl->rhl", queries[:, :, : shape.plain], expansion[:, : shape.plain])
+        absorbed = torch.einsum("rhp,hpl->rhl", queries[:, :, : shape.plain], kv_b_weight[:, : shape.plain])
         absorbed = torch.cat([absorbed, queries[:, :, shape.plain :]], dim=2)
         for rows, context, visible in self._spans:
-            # Rows stand in for heads and heads for rows, so that even one token makes a matrix product.
+            # Rows and heads swap roles, so that even a single token makes a GEMM.
             latents = cache.index_select(0, context).to(queries.dtype)[None, None]
             absorbed[rows] = scaled_dot_product_attention(
                 absorbed[None, rows], latents, latents, visible, scale=shape.scale, enable_gqa=True
             )[0]
-        return torch.einsum("rhl,hvl->rhv", absorbed[:, :, : shape.rank], expansion[:, shape.plain :])
+        return torch.einsum("rhl,hvl->rhv", absorbed[:, :, : shape.rank], kv_b_weight[:, shape.plain :])
 
     def _span(self, layout: Layout, index: int) -> _Span:
         rows = slice(layout.first_rows[index], layout.last_rows[index] + 1)

@@ -1,4 +1,4 @@
-"""A Mamba-2 mixer, from one rank's share of the weights."""
+"""The Mamba-2 mixer, built from one rank's shard of the checkpoint. `ssm.py` has the recurrence itself."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -14,72 +14,72 @@ from kvrelay.engine.layers.parts import Parts
 from kvrelay.engine.layers.recurrence import Dynamics, Recurrence, TorchRecurrence, channel_columns
 from kvrelay.engine.weights import Read
 
-_PRODUCT_TILE = 128  # outputs; a GPU's fastest products need a multiple of it
+_GEMM_ALIGNMENT = 128  # the fastest GEMMs on a GPU need a multiple of this many outputs
 
 
 class MambaMixer:
-    def __init__(self, parts: Parts, name: str, whole: Mamba) -> None:
-        shard, ours = parts.ranks.shard, whole.sharded(parts.ranks.shard)
-        self._ranks, self._whole, self._groups = parts.ranks, whole, shard.kv_heads(whole.n_groups)
-        self._recurrence = parts.planner(Recurrence, lambda: _recurrence(parts, ours))
+    def __init__(self, factory: Parts, name: str, config: Mamba) -> None:
+        shard, local = factory.ranks.shard, config.sharded(factory.ranks.shard)
+        self._tp_group, self._config, self._groups = factory.ranks, config, shard.kv_heads(config.n_groups)
+        self._ssm = factory.planner(Recurrence, lambda: _make_backend(factory, local))
 
-        # This rank's rows of the projection: its gate, the x, B and C that are convolved, and its time steps.
-        inner, vectors = shard.part(whole.width), whole.n_groups * whole.d_state
-        vector = range(self._groups.start * whole.d_state, self._groups.stop * whole.d_state)
-        convolved = [inner, _moved(vector, whole.width), _moved(vector, whole.width + vectors)]
-        steps = _moved(shard.part(whole.n_heads), whole.projected - whole.n_heads)
-        rows = [inner, *(_moved(part, whole.width) for part in convolved), steps]
-        if filling := -ours.projected % _PRODUCT_TILE:
-            rows.append(range(whole.projected)[:filling])  # any will do, as nothing reads their outputs
+        # This rank's rows of `in_proj`: the gate, then x, B and C, which are convolved, then dt.
+        inner, vectors = shard.part(config.width), config.n_groups * config.d_state
+        vector = range(self._groups.start * config.d_state, self._groups.stop * config.d_state)
+        convolved = [inner, _shifted(vector, config.width), _shifted(vector, config.width + vectors)]
+        dt = _shifted(shard.part(config.n_heads), config.projected - config.n_heads)
+        rows = [inner, *(_shifted(part, config.width) for part in convolved), dt]
+        if padding := -local.projected % _GEMM_ALIGNMENT:
+            rows.append(range(config.projected)[:padding])  # any rows will do, as nothing reads their outputs
 
-        weights, shape = parts.weights, (whole.projected, parts.config.hidden_size)
+        weights, shape = factory.weights, (config.projected, factory.config.hidden_size)
         matrices = [Read(f"{name}.in_proj.weight", shape, (part,)) for part in rows]
-        biases = [Read(f"{name}.in_proj.bias", shape[:1], (part,)) for part in rows if whole.proj_bias]
-        self._project = parts.ops.linear(weights.projection(matrices, biases))
-        self._dynamics = _dynamics(parts, name, whole, convolved)
-        self._norm = Norm(weights.take(f"{name}.norm.weight", (whole.width,), inner), parts.config.rms_norm_eps)
-        self.output = parts.adding(f"{name}.out_proj", whole.proj_bias, (whole.width, inner))
+        biases = [Read(f"{name}.in_proj.bias", shape[:1], (part,)) for part in rows if config.proj_bias]
+        self._in_proj = factory.ops.linear(weights.projection(matrices, biases))
+        self._params = _load_params(factory, name, config, convolved)
+        self._norm = Norm(weights.take(f"{name}.norm.weight", (config.width,), inner), factory.config.rms_norm_eps)
+        self.output = factory.adding(f"{name}.out_proj", config.proj_bias, (config.width, inner))
 
-    def mix(self, x: Matrix, batch: Batch, cache: Tensor, stored: Callable[[], None]) -> Tensor:
-        projected = self._project(x)
-        mixed = self._recurrence.run(projected, self._dynamics, cache)
-        stored()
-        is_split = self._ranks.shard.ranks > self._whole.n_groups
-        return self._recurrence.gated_norm(mixed, projected, self._norm, self._pooled if is_split else None)
+    def mix(self, x: Matrix, batch: Batch, cache: Tensor, on_stored: Callable[[], None]) -> Tensor:
+        projected = self._in_proj(x)
+        mixed = self._ssm.run(projected, self._params, cache)
+        on_stored()
+        is_split = self._tp_group.shard.ranks > self._config.n_groups
+        return self._ssm.gated_norm(mixed, projected, self._norm, self._reduce_means if is_split else None)
 
-    def _pooled(self, means: Tensor) -> Tensor:
-        """[rows, 1], over all ranks that have a part of this rank's group."""
-        table, ours = means.new_zeros(self._whole.n_groups, *means.shape), self._groups.start
-        table[ours] = means * (self._whole.n_groups / self._ranks.shard.ranks)
-        return self._ranks.sum(table)[ours]
+    def _reduce_means(self, means: Tensor) -> Tensor:
+        """Averages the norm's mean squares, [rows, 1], over the ranks that share this rank's group."""
+        table, local = means.new_zeros(self._config.n_groups, *means.shape), self._groups.start
+        table[local] = means * (self._config.n_groups / self._tp_group.shard.ranks)
+        return self._tp_group.sum(table)[local]
 
 
-def _moved(part: range, by: int) -> range:
+def _shifted(part: range, by: int) -> range:
     return range(part.start + by, part.stop + by)
 
 
-def _dynamics(parts: Parts, name: str, whole: Mamba, convolved: list[range]) -> Dynamics:
-    weights, ours = replace(parts.weights, dtype=torch.float32), whole.sharded(parts.ranks.shard)
-    size = whole.projected - whole.width - whole.n_heads
-    channels = (channel_columns(ours) - ours.width).to(weights.device)
+def _load_params(factory: Parts, name: str, config: Mamba, convolved: list[range]) -> Dynamics:
+    weights, local = replace(factory.weights, dtype=torch.float32), config.sharded(factory.ranks.shard)
+    size = config.projected - config.width - config.n_heads
+    channels = (channel_columns(local) - local.width).to(weights.device)
 
     def by_channel(name: str, *shape: int) -> Tensor:
-        """The channels become the last dimension."""
-        taken = [weights.take(name, (size, *shape), part) for part in convolved]
-        return weights.derived(lambda *each: torch.cat(each)[channels].movedim(0, -1).contiguous(), *taken)
+        """Loads a convolution weight, with the channels last and in the order of the state's slices."""
+        shards = [weights.take(name, (size, *shape), part) for part in convolved]
+        return weights.derived(lambda *each: torch.cat(each)[channels].movedim(0, -1).contiguous(), *shards)
 
     def by_head(name: str) -> Tensor:
-        return weights.take(name, (whole.n_heads,), parts.ranks.shard.part(whole.n_heads))
+        return weights.take(name, (config.n_heads,), factory.ranks.shard.part(config.n_heads))
 
-    taps = by_channel(f"{name}.conv1d.weight", 1, whole.d_conv)[0]
-    bias = by_channel(f"{name}.conv1d.bias") if whole.conv_bias else torch.zeros_like(taps[0])
-    rate = weights.derived(lambda log: -log.exp(), by_head(f"{name}.A_log"))
-    return Dynamics(taps, bias, by_head(f"{name}.dt_bias"), rate, by_head(f"{name}.D"))
+    conv_weight = by_channel(f"{name}.conv1d.weight", 1, config.d_conv)[0]
+    conv_bias = by_channel(f"{name}.conv1d.bias") if config.conv_bias else torch.zeros_like(conv_weight[0])
+    A = weights.derived(lambda log: -log.exp(), by_head(f"{name}.A_log"))
+    return Dynamics(conv_weight, conv_bias, by_head(f"{name}.dt_bias"), A, by_head(f"{name}.D"))
 
 
-def _recurrence(parts: Parts, shape: Mamba) -> Recurrence:
-    if not parts.has_kernels:
+def _make_backend(factory: Parts, shape: Mamba) -> Recurrence:
+    if not factory.has_kernels:
         return TorchRecurrence(shape)
     from kvrelay.engine.kernels.recurrence import TritonRecurrence
 
-    return TritonRecurrence(shape, parts.sizes.device)
+    return TritonRecurrence(shape, factory.sizes.device)

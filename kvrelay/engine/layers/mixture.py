@@ -15,46 +15,50 @@ from kvrelay.engine.layers.tally import Tally
 
 
 class Router(NamedTuple):
+    """The weights of the MoE router."""
+
     weight: Tensor  # [experts, hidden]
-    bias: Tensor | None  # float32
+    bias: Tensor | None  # [experts], float32; added to the scores for selection only
 
 
 class Expert(NamedTuple):
-    """The last of the shared ones may be narrower."""
+    """One expert's MLP. The last of the shared experts may be narrower than the others."""
 
-    gate_and_up: Rows  # each [width, hidden]
+    gate_and_up: Rows  # two shards, each [width, hidden]
     down: Rows  # [hidden, width]
 
 
 def choose(shape: Experts, logits: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Each token's experts and their shares in its result, both [tokens, per token]."""
+    """Top-k routing, limited to the best groups if there are any. Returns expert ids and weights, both [rows, k]."""
     scores = logits.softmax(1) if shape.scoring == "softmax" else logits.sigmoid()
-    merits = scores if bias is None else scores + bias
+    biased_scores = scores if bias is None else scores + bias
     if groups := shape.groups:
-        grouped = merits.unflatten(1, (groups.count, -1))
+        grouped = biased_scores.unflatten(1, (groups.count, -1))
         best = grouped.topk(groups.judged_by).values.sum(2).topk(groups.per_token).indices
-        barred = torch.ones_like(grouped[:, :, 0], dtype=torch.bool).scatter_(1, best, False)
-        merits = grouped.masked_fill(barred[:, :, None], -torch.inf).flatten(1)
-    chosen = merits.topk(shape.per_token).indices
-    shares = scores.gather(1, chosen)
+        is_excluded = torch.ones_like(grouped[:, :, 0], dtype=torch.bool).scatter_(1, best, False)
+        biased_scores = grouped.masked_fill(is_excluded[:, :, None], -torch.inf).flatten(1)
+    topk_ids = biased_scores.topk(shape.per_token).indices
+    topk_weights = scores.gather(1, topk_ids)
     if shape.normalized:
-        shares /= shares.sum(1, keepdim=True) + 1e-20  # sigmoids can all be 0
-    return chosen, shares * shape.scale
+        topk_weights /= topk_weights.sum(1, keepdim=True) + 1e-20  # sigmoids can all be 0
+    return topk_ids, topk_weights * shape.scale
 
 
 def mixture(shape: Experts, router: Router, experts: Iterable[Expert], tally: Tally, layer: int) -> Adding:
-    """The shared experts come last."""
+    """An MoE layer in torch: sorts the rows by expert, and runs each expert on its rows. Shared experts come last."""
     mlps = [_mlp(expert) for expert in experts]
 
     def run(matrix: Matrix, _: Tensor | None) -> Tensor:
         x = values_of(matrix)
-        chosen, shares = choose(shape, functional.linear(x.float(), router.weight.float()), router.bias)
-        counts, order = chosen.flatten().bincount(minlength=shape.count), chosen.flatten().argsort(stable=True)
+        topk_ids, topk_weights = choose(shape, functional.linear(x.float(), router.weight.float()), router.bias)
+        counts, order = topk_ids.flatten().bincount(minlength=shape.count), topk_ids.flatten().argsort(stable=True)
         tally.add(layer, counts)
         rows = order // shape.per_token
         inputs = x.index_select(0, rows).split(counts.tolist())
         results = torch.cat([mlp(each) for mlp, each in zip(mlps, inputs, strict=False) if len(each)])
-        total = x.new_zeros(x.shape, dtype=torch.float32).index_add_(0, rows, results * shares.take(order)[:, None])
+        total = x.new_zeros(x.shape, dtype=torch.float32).index_add_(
+            0, rows, results * topk_weights.take(order)[:, None]
+        )
         for mlp in mlps[shape.count :]:
             total += mlp(x)
         return total.to(x.dtype)[None]
@@ -63,5 +67,5 @@ def mixture(shape: Experts, router: Router, experts: Iterable[Expert], tally: Ta
 
 
 def _mlp(expert: Expert) -> Linear:
-    widen, narrow = gated(Projection(expert.gate_and_up)), linear(Projection(expert.down))
-    return lambda x: narrow(widen(x))
+    gate_up, down = gated(Projection(expert.gate_and_up)), linear(Projection(expert.down))
+    return lambda x: down(gate_up(x))

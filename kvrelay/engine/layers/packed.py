@@ -1,4 +1,4 @@
-"""float32 products on a CPU, with the weight laid out once. Plain BLAS does so on every call."""
+"""Float32 GEMMs on a CPU with prepacked weights. Plain BLAS would repack the weight on every call."""
 
 from collections.abc import Callable
 from threading import RLock
@@ -19,44 +19,44 @@ class Layout(NamedTuple):
 
 
 class Packed:
-    """A matrix whose pieces can be replaced. It is packed anew once all have been, or else when it is next needed."""
+    """A prepacked weight whose shards can be replaced. It is repacked once all have been, or else on its next use."""
 
     def __init__(self, weight: Matrix, bias: Tensor | None, lengths: list[int]) -> None:
         self._bias, self._lengths, self._lock = bias, lengths, RLock()
-        self._new: dict[int, Matrix] = {}
+        self._pending: dict[int, Matrix] = {}
         self._pack(weight)
 
     def run(self, x: Tensor) -> Tensor:
-        if self._new:
+        if self._pending:
             self.settle()
-        return self._layout.product(x)
+        return self._packed.product(x)
 
-    def put(self, number: int, piece: Matrix) -> None:
+    def put(self, index: int, shard: Matrix) -> None:
         with self._lock:
-            is_scaled = isinstance(piece, Scaled)
-            self._new[number] = mapped(lambda x: x.to("cpu", None if is_scaled else self._dtype, copy=True), piece)
-            if len(self._new) == len(self._lengths):
+            is_fp8 = isinstance(shard, Scaled)
+            self._pending[index] = mapped(lambda x: x.to("cpu", None if is_fp8 else self._dtype, copy=True), shard)
+            if len(self._pending) == len(self._lengths):
                 self.settle()
 
-    def get(self, number: int) -> Matrix:
+    def get(self, index: int) -> Matrix:
         with self._lock:
-            return self._new[number] if number in self._new else self._unpacked()[number]
+            return self._pending[index] if index in self._pending else self._unpacked()[index]
 
     def settle(self) -> None:
         with self._lock:
-            if self._new:
-                old = self._unpacked() if len(self._new) < len(self._lengths) else []
-                pieces = dict(enumerate(old)) | self._new
-                self._pack(stacked([pieces[number] for number in sorted(pieces)]))
-                self._new = {}
+            if self._pending:
+                old = self._unpacked() if len(self._pending) < len(self._lengths) else []
+                shards = dict(enumerate(old)) | self._pending
+                self._pack(stacked([shards[index] for index in sorted(shards)]))
+                self._pending = {}
 
     def _pack(self, weight: Matrix) -> None:
         self._dtype, self._scales = weight.dtype, weight.scales if isinstance(weight, Scaled) else None
-        self._layout = lay_out(weight.widened() if isinstance(weight, Scaled) else weight, self._bias)
+        self._packed = lay_out(weight.widened() if isinstance(weight, Scaled) else weight, self._bias)
 
     def _unpacked(self) -> list[Matrix]:
-        """Widening is far finer than FP8, so rounding by the same scales undoes it."""
-        weight = self._layout.unpack()
+        """The shards as they were given. Float32 is far finer than FP8, so quantizing with the same scales is exact."""
+        weight = self._packed.unpack()
         if self._scales is None:
             return split(weight, self._lengths)
         values = narrowed((weight / self._scales[:, None]).nan_to_num_(), FP8)  # a scale may be 0
@@ -64,10 +64,11 @@ class Packed:
 
 
 def lay_out(weight: Tensor, bias: Tensor | None) -> Layout:
+    """Packs the weight for the fastest backend that keeps float32 accuracy: FBGEMM, oneDNN, or none."""
     if weight.is_cpu and weight.dtype == torch.float32:
-        if "fbgemm" in torch.backends.quantized.supported_engines and (layout := _in_16_bits(weight)):
-            product = layout.product
-            return layout if bias is None else Layout(lambda x: product(x).add_(bias), layout.unpack)
+        if "fbgemm" in torch.backends.quantized.supported_engines and (half := _prepack_float16(weight)):
+            gemm = half.product
+            return half if bias is None else Layout(lambda x: gemm(x).add_(bias), half.unpack)
         if torch.backends.mkldnn.is_available():
             packed, multiply = (
                 torch.ops.mkldnn._reorder_linear_weight(weight),
@@ -77,8 +78,11 @@ def lay_out(weight: Tensor, bias: Tensor | None) -> Layout:
     return Layout(lambda x: functional.linear(x, weight, bias), lambda: weight)
 
 
-def _in_16_bits(weight: Tensor) -> Layout | None:
-    """For a weight that was saved in 16 bits. Reading it is most of a small batch's time; the sums stay in float32."""
+def _prepack_float16(weight: Tensor) -> Layout | None:
+    """Packs a weight that was saved in 16 bits as float16, or returns None if that would lose precision.
+
+    Reading the weight is most of a small batch's time. Accumulation stays in float32.
+    """
     scales = torch.exp2(torch.frexp(weight.norm(torch.inf, dim=1)).exponent - 14.0)  # to the top of float16's range
     scaled = weight / scales[:, None]
     # Only values that are far below their row's largest may lose anything, and then less than a 10^11th of that.

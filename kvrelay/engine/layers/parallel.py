@@ -1,4 +1,4 @@
-"""The collectives that join a model's shards."""
+"""The collectives of tensor parallelism: all-reduce, the vocabulary-parallel embedding, and the gather of logits."""
 
 from dataclasses import dataclass
 
@@ -18,7 +18,7 @@ class TensorGroup:
 
     @property
     def can_be_captured(self) -> bool:
-        """gloo passes through the host, which a CUDA graph cannot."""
+        """Whether a CUDA graph can capture the collectives. Those of gloo pass through the host, so it cannot."""
         return self.group is None or distributed.get_backend(self.group) == "nccl"
 
     def sum(self, x: Tensor) -> Tensor:
@@ -26,25 +26,25 @@ class TensorGroup:
             distributed.all_reduce(x, group=self.group)
         return x
 
-    def summed(self, product: Adding) -> Adding:
-        """A rank adds up its own parts first, so that fewer bytes travel."""
+    def summed(self, layer: Adding) -> Adding:
+        """Adds the all-reduce to a row-parallel layer. A rank first sums its own splits, to send fewer bytes."""
 
         def run(x: Matrix, _: Tensor | None) -> Tensor:
-            parts = product(x, None)
-            return self.sum(parts.sum(0, keepdim=True) if len(parts) > 1 else parts)
+            partials = layer(x, None)
+            return self.sum(partials.sum(0, keepdim=True) if len(partials) > 1 else partials)
 
-        return product if self.group is None else run
+        return layer if self.group is None else run
 
     def embed(self, tokens: Tensor, table: Tensor, vocab_size: int) -> Tensor:
-        """`table` is this rank's part of the vocabulary."""
+        """Vocabulary-parallel embedding lookup. `table` is this rank's part of the vocabulary."""
         if self.group is None:
             return functional.embedding(tokens, table)
         rows = tokens - self.shard.part(vocab_size).start
-        ours = rows.clamp(0, len(table) - 1)
-        return self.sum(functional.embedding(ours, table) * (rows == ours)[:, None])
+        clamped = rows.clamp(0, len(table) - 1)
+        return self.sum(functional.embedding(clamped, table) * (rows == clamped)[:, None])
 
     def gather_logits(self, part: Tensor, vocab_size: int) -> Tensor:
-        """Every rank gets the very same logits, and so samples the same tokens without being told."""
+        """All-gathers the logits. Every rank gets identical ones, and so samples the same tokens with no broadcast."""
         if self.group is None:
             return part
         part = functional.pad(part, (0, -(-vocab_size // self.shard.ranks) - part.shape[1]))

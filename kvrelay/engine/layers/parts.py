@@ -1,4 +1,4 @@
-"""Makes what layers are built from, out of one rank's share of the weights."""
+"""Builds one rank's layers from a checkpoint: column-parallel and row-parallel linear layers, norms and attention."""
 
 from collections.abc import Callable, Hashable
 from typing import TypeVar, cast
@@ -23,18 +23,20 @@ P = TypeVar("P", bound=Planner)
 
 
 class Parts:
-    def __init__(self, saved: Saved, weights: Weights, ops: Ops, ranks: TensorGroup, sizes: Sizes) -> None:
-        self.saved, self.config = saved, saved.config
-        self.weights, self.ops, self.ranks, self.sizes = weights, ops, ranks, sizes
-        self.has_kernels = ops is not TORCH_OPS  # and only then may Triton be imported
+    """What a model's `build` function is given. Its methods load this rank's shard of a layer for the device's ops."""
+
+    def __init__(self, checkpoint: Saved, weights: Weights, ops: Ops, tp_group: TensorGroup, sizes: Sizes) -> None:
+        self.saved, self.config = checkpoint, checkpoint.config
+        self.weights, self.ops, self.ranks, self.sizes = weights, ops, tp_group, sizes
+        self.has_kernels = ops is not TORCH_OPS  # Triton may be imported only if this is set
         self.planners: dict[Hashable, Planner] = {}
-        self._rotations: dict[tuple[Rope, int], Tensor] = {}
+        self._cos_sin_caches: dict[tuple[Rope, int], Tensor] = {}
 
     def split(self, size: int) -> Split:
         return size, self.ranks.shard.part(size)
 
     def norm(self, name: str) -> Norm:
-        """Of the residual, which is kept divided by `residual_multiplier` so that no block has to multiply."""
+        """An RMSNorm of the residual, which is kept divided by `residual_multiplier` so that no block multiplies."""
         weight = self.weights.take(f"{name}.weight", (self.config.hidden_size,))
         return Norm(weight, self.config.rms_norm_eps / self.config.residual_multiplier**2, self.weights.fp8)
 
@@ -43,15 +45,15 @@ class Parts:
         return HeadNorm(query, key, self.config.rms_norm_eps)
 
     def linear(self, block: str, bias: bool, **outputs: Split) -> Linear:
-        """Several projections of the hidden state as one, side by side. Each rank computes its part of each."""
-        return self.ops.linear(self._stacked(block, bias, outputs))
+        """A column-parallel linear layer that fuses several projections, such as Q, K and V. Each is sharded."""
+        return self.ops.linear(self._load_column_parallel(block, bias, outputs))
 
     def gated(self, block: str, bias: bool, **outputs: Split) -> Gated:
-        """The same for a gate and what it gates."""
-        return self.ops.gated(self._stacked(block, bias, outputs), self.config.activation)
+        """The column-parallel gate and up projections of an MLP, fused with the activation."""
+        return self.ops.gated(self._load_column_parallel(block, bias, outputs), self.config.activation)
 
     def adding(self, name: str, bias: bool, inputs: Split) -> Adding:
-        """Each rank takes its part of the input, and the results are summed, so only one adds the bias."""
+        """A row-parallel linear layer: the inputs are sharded and the outputs all-reduced. Rank 0 adds the bias."""
         hidden = self.config.hidden_size
         weight = Read(f"{name}.weight", (hidden, inputs[0]), (range(hidden), inputs[1]))
         biases = [Read(f"{name}.bias", (hidden,))] * bias
@@ -60,7 +62,7 @@ class Parts:
         return self.ranks.summed(self.ops.adding(projection))
 
     def planner(self, key: Hashable, make: Callable[[], P]) -> P:
-        """Made for the first layer that asks."""
+        """The metadata builder that all layers with this key share. It is made for the first layer that asks."""
         if key not in self.planners:
             self.planners[key] = make()
         return cast(P, self.planners[key])
@@ -70,20 +72,20 @@ class Parts:
         return self.planner(shape, lambda: self.ops.attention(shape, self.sizes))
 
     def attention_shape(self, kind: Kind) -> AttentionShape:
-        ours = self.config.sharded(self.ranks.shard)
-        heads = ours.num_attention_heads, ours.num_key_value_heads, ours.head_dim
-        scoring = ours.attention_multiplier or ours.head_dim**-0.5, ours.attn_logit_softcapping
-        window = ours.sliding_window if kind == "window" else None
-        return AttentionShape(*heads, *scoring, window, self.sizes.place(ours.caches[kind]))
+        local = self.config.sharded(self.ranks.shard)
+        heads = local.num_attention_heads, local.num_key_value_heads, local.head_dim
+        scoring = local.attention_multiplier or local.head_dim**-0.5, local.attn_logit_softcapping
+        window = local.sliding_window if kind == "window" else None
+        return AttentionShape(*heads, *scoring, window, self.sizes.place(local.caches[kind]))
 
     def rotations(self, rope: Rope, dim: int) -> Tensor:
-        if (rope, dim) not in self._rotations:
-            self._rotations[rope, dim] = rotation_table(rope, dim, self.sizes.max_tokens).to(self.sizes.device)
-            self.weights.places.others.append(self._rotations[rope, dim])
-        return self._rotations[rope, dim]
+        if (rope, dim) not in self._cos_sin_caches:
+            self._cos_sin_caches[rope, dim] = rotation_table(rope, dim, self.sizes.max_tokens).to(self.sizes.device)
+            self.weights.places.others.append(self._cos_sin_caches[rope, dim])
+        return self._cos_sin_caches[rope, dim]
 
-    def _stacked(self, block: str, bias: bool, outputs: dict[str, Split]) -> Projection:
-        parts = [(f"{block}.{part}", *split) for part, split in outputs.items()]
-        matrices = [Read(f"{part}.weight", (size, self.config.hidden_size), (ours,)) for part, size, ours in parts]
-        biases = [Read(f"{part}.bias", (size,), (ours,)) for part, size, ours in parts if bias]
+    def _load_column_parallel(self, block: str, bias: bool, outputs: dict[str, Split]) -> Projection:
+        shards = [(f"{block}.{name}", *split) for name, split in outputs.items()]
+        matrices = [Read(f"{name}.weight", (size, self.config.hidden_size), (rows,)) for name, size, rows in shards]
+        biases = [Read(f"{name}.bias", (size,), (rows,)) for name, size, rows in shards if bias]
         return self.weights.projection(matrices, biases)

@@ -21,123 +21,123 @@ from kvrelay.engine.layers.stops import prompt_stops, single_stops
 from kvrelay.engine.planner import Plan, Planner
 from kvrelay.kvcache.tail import ABSENT
 
-Pooling = Callable[[Tensor], Tensor]  # from this rank's mean squares, as [rows, groups], to those of whole groups
+Pooling = Callable[[Tensor], Tensor]  # turns a rank's mean squares, [rows, groups], into those of whole groups
 
 _CHUNK = 64  # tokens
-_FAINTEST = -50.0  # the log of a decay; fainter ones change nothing, and would make slow, subnormal numbers
+_MIN_LOG_DECAY = -50.0  # smaller decays change nothing, and would make slow subnormal numbers
 
 
 class Dynamics(NamedTuple):
-    """A layer's small weights, in float32. The channels are those of each slice in turn."""
+    """A layer's SSM and convolution weights, in float32. Channels are ordered slice by slice."""
 
     taps: Tensor  # [d_conv, channels]
     bias: Tensor  # [channels]
     step_bias: Tensor  # [heads]
-    rate: Tensor
-    skip: Tensor
+    rate: Tensor  # [heads], negative
+    skip: Tensor  # [heads]
 
 
 def channel_columns(shape: Mamba) -> Tensor:
-    """Where each channel's input is among a token's projections."""
+    """For each convolution channel, the column of the `in_proj` output that feeds it."""
     x = shape.width + torch.arange(shape.width).view(shape.slices, -1)
     vectors = 2 * shape.width + torch.arange(2 * shape.n_groups * shape.d_state).view(2, shape.n_groups, -1)
     return torch.cat([x, *vectors.repeat_interleave(shape.slices // shape.n_groups, dim=1)], dim=1).flatten()
 
 
 class Recurrence(Planner, ABC):
+    """The convolution, SSM and gated norm of all Mamba-2 layers of a model."""
+
     def __init__(self, shape: Mamba) -> None:
         self.shape = shape  # of one rank
 
     @abstractmethod
-    def run(self, projected: Tensor, dynamics: Dynamics, cache: Tensor) -> Tensor:
-        """y, as [rows, width]. The cache is [slice, page, value]."""
+    def run(self, projected: Tensor, params: Dynamics, cache: Tensor) -> Tensor:
+        """Returns y, [rows, inner_size], from the `in_proj` output, and updates `cache`, [slice, page, value]."""
 
     @abstractmethod
-    def gated_norm(self, y: Tensor, projected: Tensor, norm: Norm, pooling: Pooling | None) -> Tensor:
-        """y * silu(gate), normalised by group."""
+    def gated_norm(self, y: Tensor, projected: Tensor, norm: Norm, reduce_means: Pooling | None) -> Tensor:
+        """RMSNorm of y * silu(gate), group by group. `reduce_means` is given if ranks share a group."""
 
 
 class TorchRecurrence(Recurrence):
-    """It goes span by span, and works on each state where it lies, which keeps that in the processor's cache."""
+    """The SSM in torch. It runs span by span and updates each state in place, which keeps it in the CPU's cache."""
 
     def __init__(self, shape: Mamba) -> None:
         super().__init__(shape)
         self._columns = channel_columns(shape)
 
     def plan(self, layout: Layout) -> Plan:
-        pieces = []
+        segments = []
         for row, source, *stops in (*single_stops(layout).tolist(), *prompt_stops(layout).tolist()):
             for end, page in zip(stops[::2], stops[1::2], strict=True):
                 if end > row:
-                    pieces.append((slice(row, end), source, page))
+                    segments.append((slice(row, end), source, page))
                     row, source = end, page
-        return Plan({}, pieces)
+        return Plan({}, segments)
 
     def enter(self, tables: dict[str, Tensor], pages: Tensor, loose: Any) -> None:
-        self._pieces: list[tuple[slice, int, int]] = loose  # rows, and the pages before and after them
+        self._segments: list[tuple[slice, int, int]] = loose  # rows, the page read and the page written
 
-    def run(self, projected: Tensor, dynamics: Dynamics, cache: Tensor) -> Tensor:
+    def run(self, projected: Tensor, params: Dynamics, cache: Tensor) -> Tensor:
         shape, by_head = self.shape, (self.shape.slices, -1)
-        states, histories = cache.transpose(0, 1).split(shape.state_values, dim=2)
+        states, conv_states = cache.transpose(0, 1).split(shape.state_values, dim=2)
         states = states.unflatten(2, (-1, shape.d_head, shape.d_state))
-        histories = histories.unflatten(2, (-1, shape.channels)).transpose(1, 2)
-        convolved = self._convolve(projected.index_select(1, self._columns).float(), dynamics, histories)
+        conv_states = conv_states.unflatten(2, (-1, shape.channels)).transpose(1, 2)
+        convolved = self._convolve(projected.index_select(1, self._columns).float(), params, conv_states)
         x, b, c = convolved.split([shape.width // shape.slices, shape.d_state, shape.d_state], dim=2)
         x = x.unflatten(2, (-1, shape.d_head))
-        steps = functional.softplus(
-            projected[:, shape.projected - shape.n_heads : shape.projected] + dynamics.step_bias
-        )
-        decays = (steps * dynamics.rate).clamp_(min=_FAINTEST).unflatten(1, by_head)
-        inputs, y = x * steps.unflatten(1, by_head)[..., None], torch.mul(x, dynamics.skip.view(*by_head, 1))
+        dt = functional.softplus(projected[:, shape.projected - shape.n_heads : shape.projected] + params.step_bias)
+        decays = (dt * params.rate).clamp_(min=_MIN_LOG_DECAY).unflatten(1, by_head)
+        inputs, y = x * dt.unflatten(1, by_head)[..., None], torch.mul(x, params.skip.view(*by_head, 1))
 
-        for rows, source, page in self._pieces:
+        for rows, source, page in self._segments:
             state, before = states[page], states[source] if source != ABSENT else states[page].zero_()
             for start in range(rows.start, rows.stop, _CHUNK):
                 chunk = slice(start, min(start + _CHUNK, rows.stop))
-                advance = _one_token if chunk.stop == start + 1 else _several_tokens
+                advance = _state_update if chunk.stop == start + 1 else _chunk_scan
                 y[chunk] += advance(before, state, inputs[chunk], decays[chunk], b[chunk], c[chunk])
                 before = state
         return y.flatten(1).to(projected.dtype)
 
-    def gated_norm(self, y: Tensor, projected: Tensor, norm: Norm, pooling: Pooling | None) -> Tensor:
+    def gated_norm(self, y: Tensor, projected: Tensor, norm: Norm, reduce_means: Pooling | None) -> Tensor:
         gated = functional.silu(projected[:, : y.shape[1]].float()).mul_(y).unflatten(1, (self.shape.n_groups, -1))
         means = gated.square().mean(2)
-        scales = torch.rsqrt((pooling(means) if pooling else means) + norm.eps)
+        scales = torch.rsqrt((reduce_means(means) if reduce_means else means) + norm.eps)
         return torch.mul(gated, scales[..., None]).flatten(1).mul_(norm.weight).to(y.dtype)
 
-    def _convolve(self, inputs: Tensor, dynamics: Dynamics, histories: Tensor) -> Tensor:
-        """[rows, slice, channel]. `histories` is [page, d_conv - 1, slice, channel]."""
-        inputs, kept = inputs.unflatten(1, histories.shape[2:]), histories.shape[1]
-        out = dynamics.bias.view(inputs.shape[1:]).repeat(len(inputs), 1, 1)
-        taps = dynamics.taps.view(-1, *inputs.shape[1:]).unbind()
-        for rows, source, page in self._pieces:
-            seen = torch.cat([histories[source] if source != ABSENT else histories[page].zero_(), inputs[rows]])
-            histories[page], ours = seen[-kept:], out[rows]
-            for first, tap in enumerate(taps):
+    def _convolve(self, inputs: Tensor, params: Dynamics, conv_states: Tensor) -> Tensor:
+        """The causal conv1d, as [rows, slice, channel]. `conv_states` is [page, d_conv - 1, slice, channel]."""
+        inputs, kept = inputs.unflatten(1, conv_states.shape[2:]), conv_states.shape[1]
+        out = params.bias.view(inputs.shape[1:]).repeat(len(inputs), 1, 1)
+        kernel = params.taps.view(-1, *inputs.shape[1:]).unbind()
+        for rows, source, page in self._segments:
+            seen = torch.cat([conv_states[source] if source != ABSENT else conv_states[page].zero_(), inputs[rows]])
+            conv_states[page], ours = seen[-kept:], out[rows]
+            for first, tap in enumerate(kernel):
                 ours.addcmul_(seen[first : first + len(ours)], tap)
         return functional.silu(out, inplace=True)
 
 
-def _one_token(before: Tensor, state: Tensor, inputs: Tensor, decays: Tensor, b: Tensor, c: Tensor) -> Tensor:
-    """Takes `before` to `state`, which may be the same, and returns state @ C.
+def _state_update(before: Tensor, state: Tensor, inputs: Tensor, decays: Tensor, b: Tensor, c: Tensor) -> Tensor:
+    """Advances `before` by one token into `state`, which may be the same tensor. Returns state @ C.
 
-    states: [slice, head, d_head, d_state]; inputs, which are t * x: [token, slice, head, d_head]
+    states: [slice, head, d_head, d_state]; inputs, which are dt * x: [token, slice, head, d_head]
     decays, as logs: [token, slice, head]; b and c: [token, slice, d_state]
     """
     torch.mul(before, decays[0, :, :, None, None].exp(), out=state).addcmul_(inputs[0, ..., None], b[0, :, None, None])
     return (c[0, :, None] @ state.flatten(1, 2).mT).view(inputs.shape)  # several times faster than state @ c
 
 
-def _several_tokens(before: Tensor, state: Tensor, inputs: Tensor, decays: Tensor, b: Tensor, c: Tensor) -> Tensor:
-    """The same in matrix products: the tokens attend to each other, and each reads what is left of `before`."""
+def _chunk_scan(before: Tensor, state: Tensor, inputs: Tensor, decays: Tensor, b: Tensor, c: Tensor) -> Tensor:
+    """`_state_update` for a chunk, as GEMMs (SSD): the tokens attend to each other, and read `before`, decayed."""
 
-    def faded(logs: Tensor) -> Tensor:
-        return logs.clamp(_FAINTEST, 0).exp_()
+    def decay(logs: Tensor) -> Tensor:
+        return logs.clamp(_MIN_LOG_DECAY, 0).exp_()
 
-    inputs, b, c = inputs.permute(1, 2, 0, 3), b.transpose(0, 1), c.transpose(0, 1)  # the tokens come last but one
+    inputs, b, c = inputs.permute(1, 2, 0, 3), b.transpose(0, 1), c.transpose(0, 1)  # tokens become dimension -2
     totals = decays.permute(1, 2, 0).cumsum(2)[..., None]
-    weights = faded(totals - totals.mT).mul_((c @ b.mT).tril_()[:, None])
-    y = (weights @ inputs).addcmul_(faded(totals), (before.flatten(1, 2) @ c.mT).unflatten(1, state.shape[1:3]).mT)
-    added = (inputs * faded(totals[:, :, -1:] - totals)).mT.flatten(1, 2) @ b
-    torch.addcmul(added.view(state.shape), before, faded(totals[:, :, -1:]), out=state)
+    weights = decay(totals - totals.mT).mul_((c @ b.mT).tril_()[:, None])
+    y = (weights @ inputs).addcmul_(decay(totals), (before.flatten(1, 2) @ c.mT).unflatten(1, state.shape[1:3]).mT)
+    added = (inputs * decay(totals[:, :, -1:] - totals)).mT.flatten(1, 2) @ b
+    torch.addcmul(added.view(state.shape), before, decay(totals[:, :, -1:]), out=state)
     return y.permute(2, 0, 1, 3)

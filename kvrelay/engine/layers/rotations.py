@@ -9,12 +9,12 @@ from kvrelay.checkpoint.rope import Rope
 
 
 def rotation_table(rope: Rope, head_dim: int, positions: int) -> Tensor:
-    """[positions, 2, head_dim / 2] of cosines and sines, in float32."""
+    """The cosines and sines of each position, [positions, 2, head_dim / 2] in float32, with RoPE scaling applied."""
     frequencies = 1 / rope.rope_theta ** (torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim)
     if rope.rope_type == "linear":
         frequencies /= rope.factor
     elif rope.rope_type != "default":
-        # Waves that turn often within the original context are kept, slow ones are stretched, and between is a blend.
+        # High frequencies are kept, low ones are divided by the factor, and those in between are blended.
         kept = _kept_by_yarn(rope, head_dim) if rope.rope_type == "yarn" else _kept_by_llama3(rope, frequencies)
         frequencies = kept * frequencies + (1 - kept) * frequencies / rope.factor
     angles = torch.outer(torch.arange(positions, dtype=torch.float32), frequencies)
@@ -27,7 +27,7 @@ def _kept_by_llama3(rope: Rope, frequencies: Tensor) -> Tensor:
 
 
 def _kept_by_yarn(rope: Rope, head_dim: int) -> Tensor:
-    """Its blend is linear in a wave's index, from the one that makes `beta_fast` turns to that with `beta_slow`."""
+    """YaRN's ramp, linear in the dimension: from the one that makes `beta_fast` turns to that with `beta_slow`."""
     most_turns = rope.original_max_position_embeddings / (2 * math.pi)
     fast, slow = (
         head_dim / 2 * math.log(most_turns / turns, rope.rope_theta) for turns in (rope.beta_fast, rope.beta_slow)

@@ -1,4 +1,8 @@
-"""A product's weight, made of pieces of the checkpoint. However a device lays it out, each piece stays within reach."""
+"""Fused weights: several checkpoint shards concatenated for one GEMM, such as Q, K and V.
+
+However a device lays the weight out (interleaved, padded or prepacked), each shard keeps a slot through which it can be
+read and replaced. In-place weight updates rely on that.
+"""
 
 import math
 from collections.abc import Sequence
@@ -14,80 +18,84 @@ from kvrelay.engine.layers.packed import Packed, Product
 
 
 class Home(Protocol):
-    def put(self, piece: Matrix) -> None:
-        """From any device. It keeps no reference to `piece`."""
+    """Where one shard lives within a fused weight."""
+
+    def put(self, shard: Matrix) -> None:
+        """Copies the shard in, from any device, and keeps no reference to it."""
 
     def get(self) -> Matrix:
-        """It may be a view."""
+        """Returns the shard, possibly as a view."""
 
 
 class View(NamedTuple):
-    """`target` may have its rows in runs, as one more dimension, and room to spare, which holds zeros."""
+    """A slot that is a view. `target` has one more dimension if it is interleaved, and may be padded with zeros."""
 
     target: Matrix
-    shape: tuple[int, ...]  # of the piece
+    shape: tuple[int, ...]  # of the shard
 
-    def put(self, piece: Matrix) -> None:
-        for target, given in zip(tensors_of(self.target), tensors_of(piece), strict=True):
-            room = (math.prod(target.shape[:2]), *target.shape[2:]) if self._in_runs else target.shape
-            target.copy_(_filled(given, room).reshape(target.shape))
+    def put(self, shard: Matrix) -> None:
+        for target, given in zip(tensors_of(self.target), tensors_of(shard), strict=True):
+            padded_shape = (math.prod(target.shape[:2]), *target.shape[2:]) if self._is_interleaved else target.shape
+            target.copy_(_zero_padded(given, padded_shape).reshape(target.shape))
 
     def get(self) -> Matrix:
-        whole = mapped(lambda each: each.flatten(0, 1), self.target) if self._in_runs else self.target
+        whole = mapped(lambda each: each.flatten(0, 1), self.target) if self._is_interleaved else self.target
         return mapped(lambda each: each[tuple(map(slice, self.shape[: each.dim()]))], whole)
 
     @property
-    def _in_runs(self) -> bool:
+    def _is_interleaved(self) -> bool:
         return values_of(self.target).dim() > len(self.shape)
 
 
-class _InPacked(NamedTuple):
+class _PackedSlot(NamedTuple):
     packed: Packed
-    number: int
+    position: int
 
-    def put(self, piece: Matrix) -> None:
-        self.packed.put(self.number, piece)
+    def put(self, shard: Matrix) -> None:
+        self.packed.put(self.position, shard)
 
     def get(self) -> Matrix:
-        return self.packed.get(self.number)
+        return self.packed.get(self.position)
 
 
 class Rows:
-    """Pieces, one under the other."""
+    """Shards concatenated along the output dimension."""
 
-    def __init__(self, pieces: Sequence[Matrix]) -> None:
-        self.matrix = stacked(pieces)
-        self.shapes = [tuple(values_of(piece).shape) for piece in pieces]
-        views = split(self.matrix, [shape[0] for shape in self.shapes]) if len(pieces) > 1 else pieces
+    def __init__(self, shards: Sequence[Matrix]) -> None:
+        self.matrix = stacked(shards)
+        self.shapes = [tuple(values_of(shard).shape) for shard in shards]
+        views = split(self.matrix, [shape[0] for shape in self.shapes]) if len(shards) > 1 else shards
         self.homes: list[Home] = list(map(View, views, self.shapes))
 
     def move(self, matrix: Matrix, run: int | None = None) -> None:
-        """Into `matrix`, which may be larger. Several pieces take turns in it, `run` rows at a time."""
+        """Moves the weight into `matrix`, which may be larger. With `run`, the shards alternate every `run` rows."""
         count = len(self.homes)
-        for number, shape in enumerate(self.shapes):
-            home = View(mapped(partial(_turn, number, count, run), matrix) if run else matrix, shape)
-            home.put(self.homes[number].get())
-            self.homes[number] = home
+        for position, shape in enumerate(self.shapes):
+            slot = View(mapped(partial(_interleaved_view, position, count, run), matrix) if run else matrix, shape)
+            slot.put(self.homes[position].get())
+            self.homes[position] = slot
         self.matrix = matrix
 
     def interleave(self, run: int) -> None:
         self.move(mapped(torch.empty_like, self.matrix), run)
 
     def pack(self, bias: Tensor | None) -> Product:
-        """For a CPU. After this there may be no `matrix`."""
+        """Returns the CPU GEMM for this weight. If that prepacks the weight, `matrix` is deleted."""
         if not isinstance(self.matrix, Scaled) and self.matrix.dtype != torch.float32:
             return partial(functional.linear, weight=self.matrix, bias=bias)
         packed = Packed(self.matrix, bias, [shape[0] for shape in self.shapes])
-        self.homes = [_InPacked(packed, number) for number in range(len(self.shapes))]
+        self.homes = [_PackedSlot(packed, position) for position in range(len(self.shapes))]
         del self.matrix
         return packed.run
 
     @property
     def packed(self) -> Packed | None:
-        return home.packed if isinstance(home := self.homes[0], _InPacked) else None
+        return slot.packed if isinstance(slot := self.homes[0], _PackedSlot) else None
 
 
 class Projection(NamedTuple):
+    """The weight and optional bias of a linear layer."""
+
     weights: Rows
     biases: Rows | None = None
 
@@ -100,11 +108,11 @@ class Projection(NamedTuple):
         return values_of(self.biases.matrix) if self.biases else None
 
 
-def _turn(number: int, count: int, run: int, x: Tensor) -> Tensor:
-    return torch.unflatten(x, 0, (-1, count, run))[:, number]
+def _interleaved_view(position: int, count: int, run: int, x: Tensor) -> Tensor:
+    return torch.unflatten(x, 0, (-1, count, run))[:, position]
 
 
-def _filled(x: Tensor, shape: Sequence[int]) -> Tensor:
+def _zero_padded(x: Tensor, shape: Sequence[int]) -> Tensor:
     if x.shape == tuple(shape):
         return x
     whole = x.new_zeros(shape)

@@ -1,4 +1,7 @@
-"""Sampling as an argmax over logits plus seeded Gumbel noise, so that it needs no state."""
+"""The reference sampler, which a CPU uses: temperature, top-k, top-p and min-p.
+
+Sampling is an argmax over the logits plus Gumbel noise that is keyed by seed and position, so it needs no state.
+"""
 
 import numpy as np
 from torch import Tensor
@@ -7,30 +10,31 @@ from kvrelay.engine.batch import KEEP, KEY_HIGH, KEY_LOW, LOG_MIN_P, TEMPERATURE
 from kvrelay.scheduler.step import NO_TOKEN
 
 
-def sample(logits: Tensor, sampling: Tensor, kept: Tensor) -> Tensor:
-    """One token for each row of `logits`, by the same row of the sampling table; unless that has it go to `kept`.
+def sample(logits: Tensor, sampling: Tensor, saved_logits: Tensor) -> Tensor:
+    """Samples one token for each row of `logits`, by the same row of the sampling table.
 
-    A row whose highest logit is not finite, or that holds a NaN, gives `NO_TOKEN`.
+    A row that the table marks for deferred sampling is copied to `saved_logits` instead. A row whose highest logit is
+    not finite, or that holds a NaN, gives `NO_TOKEN`.
     """
     peaks, tokens = logits.max(dim=-1)
     tokens = tokens.masked_fill_(~peaks.isfinite(), NO_TOKEN).int()
     table = sampling.cpu().numpy()
     floats, keys = table.view(np.float32), table.view(np.uint32)
     for row in np.flatnonzero(table[:, KEEP]).tolist():
-        kept[table[row, KEEP] - 1] = logits[row]
+        saved_logits[table[row, KEEP] - 1] = logits[row]
     is_sampled = (floats[:, TEMPERATURE] > 0) & (table[:, KEEP] == 0) & (tokens.cpu().numpy() != NO_TOKEN)
     for row in np.flatnonzero(is_sampled).tolist():
         scores = logits[row].float().cpu().numpy()
         scores = (scores - scores.max()) / floats[row, TEMPERATURE]
-        floor = max(_lowest_left(scores, table[row, TOP_K], floats[row, TOP_P]), floats[row, LOG_MIN_P])
-        left = np.flatnonzero(scores >= floor)
-        noise = _gumbel(left.astype(np.uint32), keys[row, KEY_LOW], keys[row, KEY_HIGH])
-        tokens[row] = int(left[np.argmax(scores[left] + noise)])
+        threshold = max(_top_k_top_p_threshold(scores, table[row, TOP_K], floats[row, TOP_P]), floats[row, LOG_MIN_P])
+        candidates = np.flatnonzero(scores >= threshold)
+        noise = _gumbel(candidates.astype(np.uint32), keys[row, KEY_LOW], keys[row, KEY_HIGH])
+        tokens[row] = int(candidates[np.argmax(scores[candidates] + noise)])
     return tokens
 
 
-def _lowest_left(scores: np.ndarray, top_k: int, top_p: float) -> float:
-    """Top-k first, then top-p of what is left, as in `transformers`. Ties are kept together."""
+def _top_k_top_p_threshold(scores: np.ndarray, top_k: int, top_p: float) -> float:
+    """The lowest score that survives top-k and then top-p, as in `transformers`. Ties are kept together."""
     if 0 < top_k < len(scores):
         scores = scores[~(scores < np.partition(scores, -top_k)[-top_k])]
     if top_p >= 1:

@@ -13,14 +13,17 @@ from kvrelay.engine.planner import GraphSize, Plan, Planner, Room
 
 
 class Tally(Planner):
-    """It also knows how many of a step's rows are real, as the others must go to no expert."""
+    """Counts the tokens routed to each expert. It is always on, so that recording does not change a step.
+
+    It also tells the kernels how many of a step's rows are real, because padding must be routed to no expert.
+    """
 
     real_rows: Tensor  # [1]
 
     def __init__(self, shape: Experts, device: torch.device) -> None:
         self.layers = shape.layers
-        self.rehearse: Callable[[int], object] = lambda _: None  # runs a layer on so many rows of padding
-        # For each layer and expert: its tokens, and the steps in which it had any.
+        self.rehearse: Callable[[int], object] = lambda _: None  # runs an MoE layer on this many rows of padding
+        # [layers, 2, experts]: the tokens routed to the expert, and the steps in which it had any.
         self.counts = torch.zeros(len(shape.layers), 2, shape.count, dtype=torch.int64, device=device)
 
     def of(self, layer: int) -> Tensor:
@@ -43,7 +46,7 @@ class Tally(Planner):
         self.real_rows = self._spans
 
     def warm_up(self, most_rows: int) -> None:
-        """The kernels' tiles double with the rows."""
+        """Runs each power of two, because the kernels' tile sizes double with the number of rows."""
         self.real_rows = self.counts.new_zeros(1, dtype=torch.int32)
         for power in range(most_rows.bit_length()):
             self.rehearse(2**power)

@@ -14,7 +14,10 @@ _ROWS_AT_ONCE = 4096
 
 
 def check_tied_head(saved: Saved, source: Source, shapes: Mapping[str, Shape]) -> None:
-    """`transformers` unties a head that is saved with other values. `shapes` has the tensors that the model reads."""
+    """Refuses a saved head that differs from the embedding, which `transformers` would silently untie.
+
+    `shapes` has the tensors that the model reads.
+    """
     if not saved.files or saved.config.head != "tokens" or _HEAD in shapes or not source.has(_HEAD):
         return
     for name in filter(_EMBEDDING.fullmatch, shapes):

@@ -1,1 +1,1 @@
-"""Many LoRA adapters in one step: each row gains the low-rank update of its own."""
+"""Multi-LoRA serving: each row of a step gets the low-rank update of its own adapter."""

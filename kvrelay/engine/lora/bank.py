@@ -1,4 +1,4 @@
-"""One rank's share of the adapters, in slots that never move, so that CUDA graphs can point at them."""
+"""One rank's shard of the LoRA weights, in slots that never move, so that CUDA graphs can point at them."""
 
 from itertools import accumulate
 from typing import NamedTuple
@@ -18,72 +18,75 @@ _DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
 
 class Factors(NamedTuple):
-    """Of one product, whose projections lie side by side. What an adapter lacks is 0 in its slot."""
+    """The A and B matrices of all slots, for one fused linear layer. What an adapter lacks is 0 in its slot.
+
+    The LoRA rank is cut into chunks of `RANK_CHUNK`, so that an adapter of low rank costs no more than it needs.
+    """
 
     a: Tensor  # [slots, chunks, projections, CHUNK, inputs]
-    b: Tensor  # [slots, chunks, outputs, CHUNK], scaled
-    bounds: list[int]  # of the projections' outputs, from 0 to all
+    b: Tensor  # [slots, chunks, outputs, CHUNK], with the adapter's scale applied
+    bounds: list[int]  # where each projection's outputs begin, and then their total
 
 
 class Held(NamedTuple):
     slot: int
-    chunks: int  # that its highest rank takes
+    chunks: int  # the rank chunks that the adapter's highest rank needs
 
 
 class _Module(NamedTuple):
-    a: Tensor  # its part of `Factors`
+    a: Tensor  # this module's view of `LoraWeights.a`
     b: Tensor
     outputs: Split
     inputs: Split
 
 
 class Bank:
-    def __init__(self, room: AdapterRoom, device: torch.device, dtype: torch.dtype) -> None:
-        self.room, self.device, self._dtype = room, device, dtype
+    def __init__(self, capacity: AdapterRoom, device: torch.device, dtype: torch.dtype) -> None:
+        self.room, self.device, self._dtype = capacity, device, dtype
         self.held: dict[str, Held] = {}  # by digest
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._modules: dict[str, _Module] = {}
-        self._factors: list[Factors] = []
+        self._weights: list[Factors] = []
 
     @property
     def shapes(self) -> dict[str, tuple[int, int]]:
         return {name: (module.outputs[0], module.inputs[0]) for name, module in self._modules.items()}
 
     def add(self, outputs: dict[str, Split], inputs: Split, adaptable: list[str]) -> Factors:
-        """Makes room for a product of these modules."""
+        """Allocates the LoRA weights for a linear layer that fuses these modules."""
         slots, chunks = self.room.slots, self.room.chunks
-        bounds = [0, *accumulate(len(ours) for _, ours in outputs.values())]
+        bounds = [0, *accumulate(len(local) for _, local in outputs.values())]
         a = torch.empty(slots, chunks, len(outputs), CHUNK, len(inputs[1]), dtype=self._dtype, device=self.device)
         b = a.new_empty(slots, chunks, bounds[-1], CHUNK)
         for n, (name, split) in enumerate(outputs.items()):
             if name in adaptable:
                 self._modules[name] = _Module(a[:, :, n], b[:, :, bounds[n] : bounds[n + 1]], split, inputs)
-        self._factors.append(Factors(a, b, bounds))
-        return self._factors[-1]
+        self._weights.append(Factors(a, b, bounds))
+        return self._weights[-1]
 
     def check(self, saved: SavedAdapter) -> None:
-        for name, update in saved.updates.items():
-            self._ours(name, update, saved.data)
+        for name, delta in saved.updates.items():
+            self._shard(name, delta, saved.data)
 
     def write(self, slot: int, saved: SavedAdapter) -> None:
-        """Into a slot that no step uses, so on any thread, and beside the steps."""
-        self.held = {digest: held for digest, held in self.held.items() if held.slot != slot}
+        """Loads an adapter into a slot that no step uses. It may therefore run on any thread, while steps run."""
+        self.held = {digest: entry for digest, entry in self.held.items() if entry.slot != slot}
         with torch.cuda.stream(self._stream):
-            for factors in self._factors:
-                factors.a[slot], factors.b[slot] = 0, 0
-            for name, update in saved.updates.items():
-                a, b = self._ours(name, update, saved.data)
+            for lora in self._weights:
+                lora.a[slot], lora.b[slot] = 0, 0
+            for name, delta in saved.updates.items():
+                a, b = self._shard(name, delta, saved.data)
                 self._modules[name].a[slot, : len(a)], self._modules[name].b[slot, : len(b)] = a, b
         if self._stream:
             self._stream.synchronize()
-        rank = max(update.a.shape[0] for update in saved.updates.values())
+        rank = max(delta.a.shape[0] for delta in saved.updates.values())
         self.held = self.held | {saved.digest: Held(slot, -(-rank // CHUNK))}
 
-    def _ours(self, name: str, update: Update, data: NDArray[np.uint8]) -> tuple[Tensor, Tensor]:
-        """In chunks. Other adapters' rows are multiplied by 0 with these, which only a finite value survives."""
+    def _shard(self, name: str, delta: Update, data: NDArray[np.uint8]) -> tuple[Tensor, Tensor]:
+        """This rank's A and B, in rank chunks. They must be finite: kernels mask other adapters' rows by a factor 0."""
         (_, outputs), (_, inputs) = self._modules[name][2:]
-        a = _tensor(update.a, data)[:, inputs.start : inputs.stop].to(self._dtype)
-        b = (_tensor(update.b, data)[outputs.start : outputs.stop].float() * update.scale).to(self._dtype)
+        a = _tensor(delta.a, data)[:, inputs.start : inputs.stop].to(self._dtype)
+        b = (_tensor(delta.b, data)[outputs.start : outputs.stop].float() * delta.scale).to(self._dtype)
         if not (a.isfinite().all() and b.isfinite().all()):
             raise StartupError(f"its values for {name} are not all finite in {self._dtype}")
         padding = -len(a) % CHUNK

@@ -1,4 +1,4 @@
-"""Builds a model so that adapters can be loaded into it."""
+"""The layer factory that builds a model with slots for LoRA adapters."""
 
 import re
 from copy import copy
@@ -10,44 +10,44 @@ from kvrelay.engine.layers.parts import Parts, Split
 from kvrelay.engine.lora.bank import Bank
 from kvrelay.engine.lora.products import Products, TorchProducts
 
-# These are given a step's rows as they are. Experts and encoders are not.
+# Only these modules get a step's rows in their order. Experts and media encoders do not.
 _ADAPTABLE = re.compile(r"model\.layers\.\d+\.(self_attn\.[qkvo]|(mlp|feed_forward)\.(gate|up|down))_proj")
-_MOST_PROJECTIONS = 3  # in one product
+_MAX_PROJECTIONS = 3  # fused into one linear layer
 
 
 class AdaptedParts(Parts):
     def linear(self, block: str, bias: bool, **outputs: Split) -> Linear:
-        return Parts.linear(self._for_stacked(block, outputs), block, bias, **outputs)
+        return Parts.linear(self._for_column_parallel(block, outputs), block, bias, **outputs)
 
     def gated(self, block: str, bias: bool, **outputs: Split) -> Gated:
-        return Parts.gated(self._for_stacked(block, outputs), block, bias, **outputs)
+        return Parts.gated(self._for_column_parallel(block, outputs), block, bias, **outputs)
 
     def adding(self, name: str, bias: bool, inputs: Split) -> Adding:
-        return Parts.adding(self._for({name: self._hidden()}, inputs), name, bias, inputs)
+        return Parts.adding(self._with_lora({name: self._hidden()}, inputs), name, bias, inputs)
 
-    def _for_stacked(self, block: str, outputs: dict[str, Split]) -> Parts:
-        return self._for({f"{block}.{name}": split for name, split in outputs.items()}, self._hidden())
+    def _for_column_parallel(self, block: str, outputs: dict[str, Split]) -> Parts:
+        return self._with_lora({f"{block}.{name}": split for name, split in outputs.items()}, self._hidden())
 
-    def _for(self, outputs: dict[str, Split], inputs: Split) -> Parts:
-        """The same parts, but the product that they make has room for adapters."""
+    def _with_lora(self, outputs: dict[str, Split], inputs: Split) -> Parts:
+        """A copy of this factory whose ops add LoRA to the layer with these modules, if any of them can be adapted."""
         adaptable = list(filter(_ADAPTABLE.fullmatch, outputs))
-        if not adaptable or len(outputs) > _MOST_PROJECTIONS:
+        if not adaptable or len(outputs) > _MAX_PROJECTIONS:
             return self
-        products, parts = self.planner(Products, self._products), copy(self)
-        factors = products.bank.add(outputs, inputs, adaptable)
-        self.weights.places.others += [factors.a, factors.b]
-        parts.ops = replace(
+        backend, factory = self.planner(Products, self._make_backend), copy(self)
+        lora = backend.bank.add(outputs, inputs, adaptable)
+        self.weights.places.others += [lora.a, lora.b]
+        factory.ops = replace(
             self.ops,
-            linear=partial(products.linear, factors),
-            gated=partial(products.gated, factors),
-            adding=partial(products.adding, factors),
+            linear=partial(backend.linear, lora),
+            gated=partial(backend.gated, lora),
+            adding=partial(backend.adding, lora),
         )
-        return parts
+        return factory
 
     def _hidden(self) -> Split:
         return self.config.hidden_size, range(self.config.hidden_size)
 
-    def _products(self) -> Products:
+    def _make_backend(self) -> Products:
         sizes = self.sizes
         assert sizes.adapters is not None
         bank = Bank(sizes.adapters, sizes.device, sizes.precision.dtype)

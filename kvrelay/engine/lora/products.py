@@ -1,4 +1,4 @@
-"""Products whose rows gain their adapters' updates: what a layer is given, and how a CPU does it."""
+"""Linear layers with LoRA: the backend interface, and the torch backend."""
 
 from abc import ABC, abstractmethod
 from itertools import pairwise
@@ -23,22 +23,22 @@ BASE = -1  # the slot of a row without an adapter
 
 
 class Products(Planner, ABC):
-    """As in `Ops`. A step without adapters runs as if there were none."""
+    """The linear layers of `Ops`, with LoRA. A step without adapters runs exactly as the base model does."""
 
     def __init__(self, bank: Bank) -> None:
         self.bank = bank
 
     @abstractmethod
-    def linear(self, factors: Factors, projection: Projection) -> Linear: ...
+    def linear(self, lora: Factors, projection: Projection) -> Linear: ...
 
     @abstractmethod
-    def gated(self, factors: Factors, projection: Projection, activation: Activation) -> Gated: ...
+    def gated(self, lora: Factors, projection: Projection, activation: Activation) -> Gated: ...
 
     @abstractmethod
-    def adding(self, factors: Factors, projection: Projection) -> Adding: ...
+    def adding(self, lora: Factors, projection: Projection) -> Adding: ...
 
     def held_by_span(self, layout: Layout) -> Ints | None:
-        """[spans, 2] as in `Held`, if any has an adapter."""
+        """Each span's `AdapterSlot` as [spans, 2], or None if no span has an adapter."""
         if not any(span.adapter for span in layout.spans):
             return None
         return np.array(
@@ -48,50 +48,52 @@ class Products(Planner, ABC):
 
 class TorchProducts(Products):
     def plan(self, layout: Layout) -> Plan:
-        held = self.held_by_span(layout)
-        return Plan({}, None if held is None else (held[layout.row_spans], held))
+        slots = self.held_by_span(layout)
+        return Plan({}, None if slots is None else (slots[layout.row_spans], slots))
 
     def enter(self, tables: dict[str, Tensor], pages: Tensor, loose: Any) -> None:
-        self._groups = _grouped(loose[0]) if loose else None
-        self._last_groups = _grouped(loose[1]) if loose else None
+        self._groups = _group_by_slot(loose[0]) if loose else None
+        self._last_groups = _group_by_slot(loose[1]) if loose else None
 
     def narrow(self) -> None:
         self._groups = self._last_groups
 
-    def linear(self, factors: Factors, projection: Projection) -> Linear:
-        product = ops.linear(projection)
-        return lambda x: self._updated(product(x), values_of(x), factors)
+    def linear(self, lora: Factors, projection: Projection) -> Linear:
+        base = ops.linear(projection)
+        return lambda x: self._add_lora(base(x), values_of(x), lora)
 
-    def gated(self, factors: Factors, projection: Projection, activation: Activation) -> Gated:
-        product = self.linear(factors, projection)
-        return lambda x: ops.GATES[activation](product(x))
+    def gated(self, lora: Factors, projection: Projection, activation: Activation) -> Gated:
+        base = self.linear(lora, projection)
+        return lambda x: ops.GATES[activation](base(x))
 
-    def adding(self, factors: Factors, projection: Projection) -> Adding:
-        product = self.linear(factors, projection)
-        return lambda x, _: product(x)[None]
+    def adding(self, lora: Factors, projection: Projection) -> Adding:
+        base = self.linear(lora, projection)
+        return lambda x, _: base(x)[None]
 
-    def _updated(self, out: Tensor, x: Tensor, factors: Factors) -> Tensor:
+    def _add_lora(self, out: Tensor, x: Tensor, lora: Factors) -> Tensor:
         if not (groups := self._groups):
             return out
-        gains, counts = x.new_zeros(len(groups.rows), out.shape[1]), groups.counts
-        widths = [end - start for start, end in pairwise(factors.bounds)]
+        deltas, counts = x.new_zeros(len(groups.rows), out.shape[1]), groups.counts
+        widths = [end - start for start, end in pairwise(lora.bounds)]
         inputs = x.index_select(0, groups.rows).split(counts)
-        for (slot, chunks), ours, gain in zip(groups.held, inputs, gains.split(counts), strict=True):
+        for (slot, chunks), rows_of_slot, delta in zip(groups.slots, inputs, deltas.split(counts), strict=True):
             for chunk in range(chunks):
-                low = functional.linear(ours, factors.a[slot, chunk].flatten(0, 1)).split(CHUNK, 1)
-                for part, each, b in zip(gain.split(widths, 1), low, factors.b[slot, chunk].split(widths), strict=True):
+                shrunk = functional.linear(rows_of_slot, lora.a[slot, chunk].flatten(0, 1)).split(CHUNK, 1)
+                for part, each, b in zip(
+                    delta.split(widths, 1), shrunk, lora.b[slot, chunk].split(widths), strict=True
+                ):
                     part.addmm_(each, b.T)
-        return out.index_add_(0, groups.rows, gains)
+        return out.index_add_(0, groups.rows, deltas)
 
 
-class _Groups(NamedTuple):
-    rows: Tensor  # that have an adapter, by slot
+class _SlotGroups(NamedTuple):
+    rows: Tensor  # the rows that have an adapter, sorted by slot
     counts: list[int]
-    held: list[list[int]]
+    slots: list[list[int]]  # an `AdapterSlot` for each group
 
 
-def _grouped(held: Ints) -> _Groups:
-    rows = np.flatnonzero(held[:, 0] != BASE)
-    rows = rows[np.argsort(held[rows, 0], kind="stable")]
-    _, firsts, counts = np.unique(held[rows, 0], return_index=True, return_counts=True)
-    return _Groups(torch.from_numpy(rows), counts.tolist(), held[rows[firsts]].tolist())
+def _group_by_slot(slots: Ints) -> _SlotGroups:
+    rows = np.flatnonzero(slots[:, 0] != BASE)
+    rows = rows[np.argsort(slots[rows, 0], kind="stable")]
+    _, firsts, counts = np.unique(slots[rows, 0], return_index=True, return_counts=True)
+    return _SlotGroups(torch.from_numpy(rows), counts.tolist(), slots[rows[firsts]].tolist())

@@ -1,1 +1,1 @@
-"""The encoders of images and sounds, and how their rows get into a step."""
+"""Multimodal encoders for images and audio."""

@@ -11,16 +11,16 @@ from kvrelay.protocol.media import SCALES_BYTES
 
 
 class TileTower:
-    """SigLIP, and the connector of Idefics3."""
+    """The SigLIP vision encoder and the pixel-shuffle connector of Idefics3."""
 
     def __init__(self, weights: Weights, encoder: TileEncoder) -> None:
         self._encoder, self._dtype = encoder, weights.dtype
-        self.longest = SCALES_BYTES + 3 * encoder.image_size**2  # of a piece's data
+        self.longest = SCALES_BYTES + 3 * encoder.image_size**2
         name, hidden, patch = "model.vision_model", encoder.hidden_size, encoder.patch_size
         self._embed = linear(weights, f"{name}.embeddings.patch_embedding", hidden, 3, patch, patch)
         self._positions = weights.take(f"{name}.embeddings.position_embedding.weight", (encoder.positions, hidden))
-        spelling = Spelling("layer_norm1", "layer_norm2", "mlp.", biased="qkv")
-        self._stack = Stack(weights, encoder, f"{name}.encoder.layers", spelling)
+        names = Spelling("layer_norm1", "layer_norm2", "mlp.", biased="qkv")
+        self._stack = Stack(weights, encoder, f"{name}.encoder.layers", names)
         self._norm = norm(weights, f"{name}.post_layernorm", encoder)
         shape = encoder.output_size, encoder.merged * hidden
         self._project = linear(weights, "model.connector.modality_projection.proj", *shape, bias=False)
@@ -37,7 +37,7 @@ class TileTower:
 
 
 class SoundTower:
-    """Whisper's encoder as Qwen2-Audio has it. Where that masks the padding of a short sound, this has none."""
+    """The Whisper encoder of Qwen2-Audio. Short audio is not padded here, so it needs no mask."""
 
     def __init__(self, weights: Weights, encoder: SoundEncoder) -> None:
         self._bins, self._dtype = encoder.num_mel_bins, weights.dtype
@@ -46,8 +46,8 @@ class SoundTower:
         self._first = linear(weights, "audio_tower.conv1", hidden, self._bins, 3)
         self._second = linear(weights, "audio_tower.conv2", hidden, hidden, 3)
         self._positions = weights.take("audio_tower.embed_positions.weight", (encoder.positions, hidden))
-        spelling = Spelling("self_attn_layer_norm", "final_layer_norm", "", biased="qv")
-        self._stack = Stack(weights, encoder, "audio_tower.layers", spelling)
+        names = Spelling("self_attn_layer_norm", "final_layer_norm", "", biased="qv")
+        self._stack = Stack(weights, encoder, "audio_tower.layers", names)
         self._norm = norm(weights, "audio_tower.layer_norm", encoder)
         self._project = linear(weights, "multi_modal_projector.linear", encoder.output_size, hidden)
 

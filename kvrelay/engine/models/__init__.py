@@ -1,4 +1,4 @@
-"""Model code. A config's `code` names a module here, whose `build(parts)` gives a `Model`."""
+"""The model families. A config's `code` names a module here, whose `build(factory)` returns a `Model`."""
 
 from collections.abc import Callable
 from typing import Protocol
@@ -17,11 +17,14 @@ class Model(Protocol):
     ops: Ops
     ranks: TensorGroup
     planners: list[Planner]
-    can_be_captured: bool  # in a CUDA graph
-    classes: Tensor  # the weight of a classification head, if it has one
+    can_be_captured: bool
+    classes: Tensor  # of the classification head, if there is one
 
     def states(self, tokens: Tensor, batch: Batch, caches: list[Tensor], on_stored: Callable[[int], None]) -> Tensor:
-        """Of each span's last token, or of all rows. `on_stored` hears of each layer once it has written its cache."""
+        """Returns the final hidden states of each span's last token, or of all rows if the batch asks for them.
+
+        `on_stored` is called with each layer's index as soon as the layer has written its cache.
+        """
         ...
 
-    def logits(self, states: Tensor) -> Tensor: ...
+    def logits(self, hidden_states: Tensor) -> Tensor: ...

@@ -1,4 +1,4 @@
-"""Gemma 2 and Gemma 3, which normalise what each block puts out as well as what it takes in."""
+"""Gemma 2 and Gemma 3, which normalize each block's output as well as its input."""
 
 import torch
 from torch import Tensor
@@ -13,59 +13,59 @@ from kvrelay.protocol.errors import StartupError
 
 
 class Gemma(Decoder):
-    def __init__(self, parts: Parts, layers: list[Layer], norm: Norm) -> None:
-        super().__init__(parts, layers, norm)
+    def __init__(self, factory: Parts, layers: list[Layer], norm: Norm) -> None:
+        super().__init__(factory, layers, norm)
         self._scale = torch.tensor(self.config.hidden_size**0.5).to(self.embedding.dtype).item()  # as in `transformers`
 
     def look_up(self, tokens: Tensor) -> Tensor:
-        """Embeddings that a request brings along have been scaled already."""
+        """Scales only the looked-up embeddings. A request's input embeddings are already scaled."""
         return super().look_up(tokens).mul_(self._scale)
 
 
-def build(parts: Parts) -> Gemma:
-    config = parts.config
+def build(factory: Parts) -> Gemma:
+    config = factory.config
     assert isinstance(config, GemmaConfig)
-    if parts.sizes.precision.dtype == torch.float16:
+    if factory.sizes.precision.dtype == torch.float16:
         raise StartupError(f"--dtype float16 does not work with {config.model_type}: its activations would overflow")
-    parts.weights.places.unused.append(r"(vision_tower|multi_modal_projector)\..*")
-    layers = [_layer(parts, config, number) for number in range(config.num_hidden_layers)]
-    return Gemma(parts, layers, _norm(parts, "model.norm", _after_mlp(len(layers) - 1)))
+    factory.weights.places.unused.append(r"(vision_tower|multi_modal_projector)\..*")
+    layers = [_layer(factory, config, number) for number in range(config.num_hidden_layers)]
+    return Gemma(factory, layers, _norm(factory, "model.norm", _post_mlp_norm_name(len(layers) - 1)))
 
 
-def _layer(parts: Parts, config: GemmaConfig, number: int) -> Layer:
+def _layer(factory: Parts, config: GemmaConfig, number: int) -> Layer:
     name, kind, rope = f"model.layers.{number}", config.kind_of(number), config.rope_of(number)
-    head_norm = None if config.model_type == "gemma2" else _head_norm(parts, f"{name}.self_attn")
-    attention = SelfAttention(parts, f"{name}.self_attn", kind, rope, config.attention_bias, head_norm)
-    attention.output = _held_back(attention.output)
+    qk_norm = None if config.model_type == "gemma2" else _qk_norm(factory, f"{name}.self_attn")
+    attention = SelfAttention(factory, f"{name}.self_attn", kind, rope, config.attention_bias, qk_norm)
+    attention.output = _without_residual(attention.output)
     return Layer(
-        _norm(parts, f"{name}.input_layernorm", _after_mlp(number - 1) if number else None),
+        _norm(factory, f"{name}.input_layernorm", _post_mlp_norm_name(number - 1) if number else None),
         attention,
-        _norm(parts, f"{name}.pre_feedforward_layernorm", f"{name}.post_attention_layernorm"),
-        _held_back(dense_mlp(parts, f"{name}.mlp", config.intermediate_size)),
+        _norm(factory, f"{name}.pre_feedforward_layernorm", f"{name}.post_attention_layernorm"),
+        _without_residual(dense_mlp(factory, f"{name}.mlp", config.intermediate_size)),
     )
 
 
-def _after_mlp(number: int) -> str:
+def _post_mlp_norm_name(number: int) -> str:
     return f"model.layers.{number}.post_feedforward_layernorm"
 
 
-def _norm(parts: Parts, name: str, after_last_block: str | None) -> Norm:
-    """One block's closing norm is done in the same pass as the next one's opening norm."""
-    norm = parts.norm(name)
-    closing = _gain(parts, parts.norm(after_last_block).weight) if after_last_block else None
-    return norm._replace(weight=_gain(parts, norm.weight), of_parts=closing)
+def _norm(factory: Parts, name: str, post_norm_name: str | None) -> Norm:
+    """A block's input norm, fused with the previous block's output norm."""
+    norm = factory.norm(name)
+    post_weight = _one_plus(factory, factory.norm(post_norm_name).weight) if post_norm_name else None
+    return norm._replace(weight=_one_plus(factory, norm.weight), of_parts=post_weight)
 
 
-def _head_norm(parts: Parts, name: str) -> HeadNorm:
-    query, key, eps = parts.head_norm(name)
-    return HeadNorm(_gain(parts, query), _gain(parts, key), eps)
+def _qk_norm(factory: Parts, name: str) -> HeadNorm:
+    query, key, eps = factory.head_norm(name)
+    return HeadNorm(_one_plus(factory, query), _one_plus(factory, key), eps)
 
 
-def _gain(parts: Parts, weight: Tensor) -> Tensor:
-    """In float32, as 16 bits would lose most of a small weight."""
-    return parts.weights.derived(lambda each: 1 + each.float(), weight)
+def _one_plus(factory: Parts, weight: Tensor) -> Tensor:
+    """Gemma's norms multiply by 1 + weight. That is kept in float32, as 16 bits would lose most of a small weight."""
+    return factory.weights.derived(lambda each: 1 + each.float(), weight)
 
 
-def _held_back(block: Adding) -> Adding:
-    """Nothing may reach the residual before it has been normalised."""
+def _without_residual(block: Adding) -> Adding:
+    """Keeps a block from accumulating into the residual: its output has to be normalized first."""
     return lambda x, _: block(x, None)

@@ -1,4 +1,4 @@
-"""Granite 4 and Bamba: Mamba-2 in most layers, and in the others attention that rotates all, half or none of a head."""
+"""Granite 4 and Bamba: Mamba-2 in most layers, and attention with full, partial or no RoPE in the others."""
 
 import torch
 from torch import Tensor
@@ -13,59 +13,60 @@ from kvrelay.engine.layers.ops import Adding, Norm
 from kvrelay.engine.layers.parts import Parts
 
 
-def build(parts: Parts) -> Decoder:
-    config = parts.config
+def build(factory: Parts) -> Decoder:
+    config = factory.config
     assert isinstance(config, HybridConfig)
-    layers, rotations = [], _rotations(parts, config)
-    parts.weights.places.others.append(rotations)
+    layers, cos_sin_cache = [], _padded_cos_sin_cache(factory, config)
+    factory.weights.places.others.append(cos_sin_cache)
     for number, kind in enumerate(config.layer_kinds):
         name = f"model.layers.{number}"
         mixer: Mixer = (
-            MambaMixer(parts, f"{name}.mamba", config.mamba)
+            MambaMixer(factory, f"{name}.mamba", config.mamba)
             if kind == "recurrent"
-            else _PartlyRotated(parts, f"{name}.self_attn", config, rotations)
+            else _PartialRopeAttention(factory, f"{name}.self_attn", config, cos_sin_cache)
         )
-        layers.append(Layer(parts.norm(f"{name}.input_layernorm"), mixer, *_mlp(parts, name, number)))
-    return Decoder(parts, layers, parts.norm("model.final_layernorm") if config.model_type == "bamba" else None)
+        layers.append(Layer(factory.norm(f"{name}.input_layernorm"), mixer, *_mlp(factory, name, number)))
+    return Decoder(factory, layers, factory.norm("model.final_layernorm") if config.model_type == "bamba" else None)
 
 
-class _PartlyRotated(SelfAttention):
-    """Rope pairs a head's first half with its second, so each half gets half of what turns, and then half of the rest.
+class _PartialRopeAttention(SelfAttention):
+    """Attention with RoPE on only a part of each head, through the kernel for full RoPE.
 
-    A score is the same in any order that queries and keys have in common.
+    That kernel pairs a head's first half with its second. So the dimensions are permuted: each half gets half of the
+    rotary ones, then half of the rest. Scores do not change, because queries and keys get the same permutation.
     """
 
-    def __init__(self, parts: Parts, name: str, config: HybridConfig, rotations: Tensor) -> None:
-        super().__init__(parts, name, "full", config.rope, config.attention_bias)
-        self.rotations = rotations
+    def __init__(self, factory: Parts, name: str, config: HybridConfig, cos_sin_cache: Tensor) -> None:
+        super().__init__(factory, name, "full", config.rope, config.attention_bias)
+        self.rotations = cos_sin_cache
         if 0 < config.rotated < 1:
-            ours, dim, project = config.sharded(parts.ranks.shard), config.head_dim, self._qkv
-            order = torch.arange(ours.qkv_size, device=rotations.device)
-            heads = order.view(-1, dim)[: -ours.num_key_value_heads]
-            turning, rest = (part.unflatten(1, (2, -1)) for part in heads.tensor_split([config.rotated_dim], dim=1))
-            heads.copy_(torch.cat([turning, rest], dim=2).flatten(1))
+            local, dim, project = config.sharded(factory.ranks.shard), config.head_dim, self._qkv
+            order = torch.arange(local.qkv_size, device=cos_sin_cache.device)
+            heads = order.view(-1, dim)[: -local.num_key_value_heads]
+            rotary, rest = (part.unflatten(1, (2, -1)) for part in heads.tensor_split([config.rotated_dim], dim=1))
+            heads.copy_(torch.cat([rotary, rest], dim=2).flatten(1))
             self._qkv = lambda x: project(x).index_select(1, order)
 
 
-def _rotations(parts: Parts, config: HybridConfig) -> Tensor:
-    """By an angle of 0 where nothing turns."""
-    cos, sin = parts.rotations(config.rope, config.rotated_dim).unbind(1)
+def _padded_cos_sin_cache(factory: Parts, config: HybridConfig) -> Tensor:
+    """The cos/sin cache for a whole head, with an angle of 0 for the dimensions without RoPE."""
+    cos, sin = factory.rotations(config.rope, config.rotated_dim).unbind(1)
     rest = 0, (config.head_dim - config.rotated_dim) // 2
     return torch.stack([functional.pad(cos, rest, value=1), functional.pad(sin, rest)], dim=1)
 
 
-def _mlp(parts: Parts, layer: str, number: int) -> tuple[Norm, Adding]:
-    if parts.config.model_type == "bamba":
-        mlp = dense_mlp(parts, f"{layer}.feed_forward", parts.config.intermediate_size)
-        return parts.norm(f"{layer}.pre_ff_layernorm"), mlp
-    if parts.config.has_experts(number):
-        return normed_mlp(parts, layer, number, GRANITE)
-    return parts.norm(f"{layer}.post_attention_layernorm"), _shared_mlp(parts, layer)
+def _mlp(factory: Parts, layer: str, number: int) -> tuple[Norm, Adding]:
+    if factory.config.model_type == "bamba":
+        mlp = dense_mlp(factory, f"{layer}.feed_forward", factory.config.intermediate_size)
+        return factory.norm(f"{layer}.pre_ff_layernorm"), mlp
+    if factory.config.has_experts(number):
+        return normed_mlp(factory, layer, number, GRANITE)
+    return factory.norm(f"{layer}.post_attention_layernorm"), _shared_mlp(factory, layer)
 
 
-def _shared_mlp(parts: Parts, layer: str) -> Adding:
-    inner, name = parts.split(parts.config.intermediate_size), f"{layer}.shared_mlp"
-    both = halves(f"{name}.input_linear.weight", inner, parts.config.hidden_size)
-    gated = parts.ops.gated(parts.weights.projection(both), "silu")
-    down = parts.adding(f"{name}.output_linear", False, inner)
-    return lambda x, residual: down(gated(x), residual)
+def _shared_mlp(factory: Parts, layer: str) -> Adding:
+    inner, name = factory.split(factory.config.intermediate_size), f"{layer}.shared_mlp"
+    specs = halves(f"{name}.input_linear.weight", inner, factory.config.hidden_size)
+    gate_up = factory.ops.gated(factory.weights.projection(specs), "silu")
+    down = factory.adding(f"{name}.output_linear", False, inner)
+    return lambda x, residual: down(gate_up(x), residual)

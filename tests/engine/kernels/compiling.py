@@ -85,7 +85,7 @@ def attention(dtype, fp8):
 def latents(dtype, fp8):
     sizes = SimpleNamespace(precision=SimpleNamespace(dtype=dtype), device=META, step_tokens=512)
     planner = PagedLatents(LatentShape(128, 512, 128, 64, 128, True, 0.1, Place(16, 32)), empty(8, 64).float(), sizes)
-    planner.enter({"kv_rows": empty(8), "rows": empty(8), "pieces": empty(48), "merges": empty(2)}, empty(16), None)
+    planner.enter({"kv_rows": empty(8), "rows": empty(8), "splits": empty(48), "merges": empty(2)}, empty(16), None)
     cache, norm = empty(1024, 576, dtype=FP8 if fp8 else dtype), Norm(empty(512, dtype=dtype), 1e-6)
     queries = planner.store(empty(1, 8, 128 * 192, dtype=dtype), empty(1, 8, 576, dtype=dtype), norm, empty(8), cache)
     planner.attend(queries, empty(128, 256, 512, dtype=dtype), cache)
@@ -98,7 +98,7 @@ def recurrence(dtype, fp8):
             n_heads=16, d_head=head, d_state=state, n_groups=1, d_conv=4, slices=2, conv_bias=True, proj_bias=False
         )
         planner, channels = TritonRecurrence(shape, META), shape.slices * shape.channels
-        planner.enter({"singles": empty(SINGLE_COLUMNS), "prompts": empty(PROMPT_COLUMNS)}, empty(16), None)
+        planner.enter({"decode": empty(SINGLE_COLUMNS), "prefill": empty(PROMPT_COLUMNS)}, empty(16), None)
         dynamics = Dynamics(*(empty(*size).float() for size in ((4, channels), (channels,), (16,), (16,), (16,))))
         projected = empty(8, shape.projected, dtype=dtype)
         y = planner.run(projected, dynamics, empty(2, 4, sum(shape.state_values)).float())
@@ -111,7 +111,7 @@ def dense_layers(dtype, fp8):
     products = object.__new__(TritonProducts)
     gated = products.gated(factors, Projection(Rows([matrix(4096, 4096, dtype, fp8)] * 2), None), "silu")
     for rows, has_adapters in itertools.product((16, 4096), (False, True)):
-        products._choices = Choices(empty(rows), empty(1024)) if has_adapters else None
+        products._mapping = Choices(empty(rows), empty(1024)) if has_adapters else None
         gated(empty(rows, 4096, dtype=dtype))
     hidden, cache = empty(8, 8192, dtype=dtype), empty(8, 1024, 2, 128, dtype=FP8 if fp8 else dtype)
     fused.add_rms_norm(hidden[None], hidden, Norm(hidden[0], 1e-6, before_fp8=fp8))

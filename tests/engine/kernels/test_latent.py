@@ -91,7 +91,7 @@ def test_absorbed_attention_equals_torch(shape, fp8, device, dtype):
 @pytest.mark.parametrize(("shape", "fp8"), [(SMALL._replace(heads=2), 0), *ON_A_GPU])
 def test_expanded_attention_equals_torch_over_several_rounds(shape, fp8, device, dtype, monkeypatch):
     monkeypatch.setattr(latent_attention, "FEWEST_SCORES", 1)
-    monkeypatch.setattr(latent_attention, "_SHORTEST_ROUND", 100)
+    monkeypatch.setattr(latent_attention, "_MIN_CHUNK_TOKENS", 100)
     assert_attends(shape, [(0, 140), (20, 1), (170, 64)], fp8, dtype, device)
 
 
@@ -106,7 +106,7 @@ def test_expanded_attention_equals_torch_over_several_rounds(shape, fp8, device,
 )
 def test_both_forms_equal_torch_by_the_code_for_older_cards(card, shape, device, dtype, monkeypatch):
     monkeypatch.setattr(latent_attention, "FEWEST_SCORES", 1)
-    monkeypatch.setattr(latent_attention, "_SHORTEST_ROUND", 100)
+    monkeypatch.setattr(latent_attention, "_MIN_CHUNK_TOKENS", 100)
     assert_attends(shape, [(20, 1), (40, 70)], False, dtype, device)
 
 
@@ -141,12 +141,12 @@ def test_pieces_cover_each_context_once_and_fit_a_graph(heads, device):
     for _ in range(100):
         ends = 1 + (2 ** random.uniform(0, random.integers(1, 17), size=random.integers(1, 100))).astype(int)
         tables = attention.plan(scattered([(end - 1, 1) for end in ends], 16)).tables
-        index, rows, _, begin, end, count = tables["pieces"].T
+        index, rows, _, begin, end, count = tables["splits"].T
         [room] = attention.rooms(GraphSize(len(ends), len(ends), 0))
         assert all(table.size <= room[name] for name, table in tables.items())
         assert (begin < end).all()
         assert np.bincount(rows, end - begin).tolist() == ends.tolist()
-        assert (count[len(attention._absorbed._partial) :] == 1).all()
+        assert (count[len(attention._decode._partial) :] == 1).all()
         assert index[tables["merges"][:, 0]].tolist() == list(range(len(tables["merges"])))
 
 

@@ -66,7 +66,7 @@ def test_the_fused_product_equals_torch(rows, bounds, parts, fp8, device, dtype)
     expected, gated = exact(x) @ exact(weight).T + bias + update, len(bounds) == 3
     if gated:
         plain = interleaved((exact(x) @ exact(weight).T + bias).T).T.to(dtype).contiguous()
-        unfused = expand(plain, shrink(x, factors, choices), factors, choices, is_paired=True)
+        unfused = expand(plain, shrink(x, factors, choices), factors, choices, is_interleaved=True)
         assert_near(unfused, interleaved(expected.T).T, dtype)
         weight, bias, expected = interleaved(weight), interleaved(bias), silu_mul(expected)
     out = adapted_product(x, weight, bias, factors, choices, 64, parts, "silu" if gated else None)

@@ -43,7 +43,7 @@ def test_the_parts_add_up_to_the_product(rows, inputs, parts, fp8, device, dtype
 def test_the_gated_product_equals_torch(rows, fp8, gate, device, dtype):
     x, weight, bias, expected = operands(rows, 256, 256, fp8, device, dtype)
     paired = Scaled(*map(interleaved, weight[:2]), dtype) if fp8 else interleaved(weight)
-    assert_near(product(x, paired, interleaved(bias), 128, gate=gate)[0], ops.GATES[gate](expected))
+    assert_near(product(x, paired, interleaved(bias), 128, activation=gate)[0], ops.GATES[gate](expected))
 
 
 @pytest.mark.parametrize("dtype", SIXTEEN_BITS, indirect=True)
