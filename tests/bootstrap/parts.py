@@ -44,7 +44,7 @@ class Replica(Part, Client):
 
 
 class Member:
-    """Watches the directory, and holds a lease if it has a name."""
+    """A bootstrap client on a thread of its own. It watches the directory, and holds a lease if it has a name."""
 
     def __init__(self, urls, name=None):
         self.client, self.record = BootstrapClient(urls), name and node(name)

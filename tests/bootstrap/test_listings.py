@@ -19,14 +19,14 @@ from tests.bootstrap.parts import node
 
 def test_a_client_ends_up_with_the_directory_however_far_behind_it_was(monkeypatch):
     monkeypatch.setattr(listings, "_REMEMBERED_VERSIONS", 8)
-    dice, store, nodes = random.Random(0), MemoryStore(), [node(str(n)) for n in range(5)]  # few, so versions recur
+    rng, store, nodes = random.Random(0), MemoryStore(), [node(str(n)) for n in range(5)]  # few, so versions recur
     server, copies, kinds = Listings(store), [None] * 6, set()
 
     async def run():
         for _ in range(1000):
-            each = dice.choice(nodes)
-            await (store.put(each) if dice.random() < 0.5 else store.remove(each.incarnation))
-            known = copies[index := dice.randrange(len(copies))]
+            each = rng.choice(nodes)
+            await (store.put(each) if rng.random() < 0.5 else store.remove(each.incarnation))
+            known = copies[index := rng.randrange(len(copies))]
             listing = server.since(known and known.version)
             copies[index] = listing.after(known)
             assert sorted(copies[index].nodes, key=id) == sorted(store.records.values(), key=id)
@@ -57,15 +57,15 @@ def test_a_watcher_is_sent_each_record_once(monkeypatch):
     assert sent == nodes
 
 
-def test_a_watcher_rests_after_a_change_for_longer_the_more_nodes_there_are(monkeypatch):
-    nodes, rests = tuple(node(str(n)) for n in range(400)), []
+def test_a_watcher_sleeps_longer_after_a_change_the_more_nodes_there_are(monkeypatch):
+    nodes, sleeps = tuple(node(str(n)) for n in range(400)), []
     answers = [(Directory(str(size), nodes[:size], True, 1), False) for size in (4, 4, 400)]
 
     async def sleep(seconds):
-        rests.append(seconds)
+        sleeps.append(seconds)
 
     monkeypatch.setattr(client, "_poll", AsyncMock(side_effect=answers))
     monkeypatch.setattr(asyncio, "sleep", sleep)
     with pytest.raises(StopAsyncIteration):  # the answers have run out
         asyncio.run(client.BootstrapClient("127.0.0.1:1").watch(len))
-    assert rests == [0.004, 0.4]
+    assert sleeps == [0.004, 0.4]

@@ -9,36 +9,36 @@ from kvrelay.transfer.status import Progress
 
 
 class Ranks:
-    """Three agreements on one task, each reached on a thread of its own."""
+    """Three ranks with one task. Each runs the collective on a thread of its own."""
 
     def __init__(self):
         self.tables, self.barrier = [], threading.Barrier(3, timeout=60)
-        self.agreements, self.progress = [Agreement(n, self.minimum) for n in range(3)], [Progress() for _ in range(3)]
-        for agreement, progress in zip(self.agreements, self.progress, strict=True):
-            agreement.add("task", progress)
+        self.by_rank, self.progress = [Agreement(n, self.minimum) for n in range(3)], [Progress() for _ in range(3)]
+        for consensus, progress in zip(self.by_rank, self.progress, strict=True):
+            consensus.add("task", progress)
 
     def minimum(self, table):
         self.tables.append(table)
         self.barrier.wait()
         return np.min(self.tables[-3:], axis=0)
 
-    def reach(self):
+    def agree(self):
         with ThreadPoolExecutor(3) as threads:
-            return list(threads.map(Agreement.reach, self.agreements))
+            return list(threads.map(Agreement.reach, self.by_rank))
 
 
 def test_a_task_succeeds_only_when_it_has_on_every_rank():
     ranks = Ranks()
     ranks.progress[0].over = ranks.progress[1].over = True
-    assert (ranks.reach(), ranks.agreements[0].waits_for_others) == ([[]] * 3, True)
+    assert (ranks.agree(), ranks.by_rank[0].waits_for_others) == ([[]] * 3, True)
     ranks.progress[2].over = True
-    assert (ranks.reach(), any(ranks.agreements)) == ([[Outcome("task")]] * 3, False)
+    assert (ranks.agree(), any(ranks.by_rank)) == ([[Outcome("task")]] * 3, False)
 
 
 def test_a_failure_on_one_rank_is_known_to_all_at_once_but_is_over_only_when_all_have_stopped():
     ranks = Ranks()
     ranks.progress[2].error, ranks.progress[2].may_still_land, ranks.progress[2].over = "no route", True, True
     told = "it failed on rank 2, whose log says why"
-    assert ranks.reach() == [[Outcome("task", error, False, True)] for error in (told, told, "no route")]
+    assert ranks.agree() == [[Outcome("task", error, False, True)] for error in (told, told, "no route")]
     ranks.progress[0].over = ranks.progress[1].over = True
-    assert (ranks.reach()[0], any(ranks.agreements)) == ([Outcome("task", told, True, True)], False)
+    assert (ranks.agree()[0], any(ranks.by_rank)) == ([Outcome("task", told, True, True)], False)

@@ -25,34 +25,34 @@ END_OF_TURN = 500  # the router's stop token, which the model's config does not 
 def relay(tmp_path_factory):
     """Its tokenizer has one token more than the model."""
     folder = save(random_model(), tmp_path_factory.mktemp("constrained"))
-    words = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    words.add_special_tokens(["<image>"])
-    words.save(str(folder / "tokenizer.json"))
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.add_special_tokens(["<image>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
     relay = Relay(folder)
     guides = Guides(folder, VOCAB, lambda *found: (relay.decode.inbox.extend(found), relay.woken.set()))
     relay.decode.loop._outputs = relay.decode.loop._outputs._replace(find_mask=guides.find)
-    relay.words = words
+    relay.tokenizer = tokenizer
     return relay
 
 
-def answer(relay, prompt, begun, delivered=(), handed_off=True):
-    extras = Extras(len(prompt), grammar=Grammar(f"start: {lark.json(SHIP)}", "json_schema", begun))
+def answer(relay, prompt, prefix, delivered=(), handed_off=True):
+    extras = Extras(len(prompt), grammar=Grammar(f"start: {lark.json(SHIP)}", "json_schema", prefix))
     sampling = Sampling(100, temperature=1.0, seed=1, stop_ids=frozenset([END_OF_TURN]))
     result = relay.submit([*prompt, *delivered], sampling, handed_off, extras=extras)
     relay.run()
     return result
 
 
-@pytest.mark.parametrize("begun", ["", '{"port": "', '{\n  "port": "Bre'])
-def test_begun_text_and_reply_are_valid_together_across_a_hand_off_and_a_move(relay, begun):
+@pytest.mark.parametrize("prefix", ["", '{"port": "', '{\n  "port": "Bre'])
+def test_prefix_and_reply_are_valid_together_across_a_hand_off_and_a_retry(relay, prefix):
     prompt = fresh_prompt(20)
-    whole = answer(relay, prompt, begun)
+    whole = answer(relay, prompt, prefix)
     assert (whole.finish, whole.tokens[-1]) == ("stop", END_OF_TURN)
-    jsonschema.validate(json.loads(begun + relay.words.decode(whole.tokens[:-1])), SHIP)
-    assert answer(relay, prompt, begun, handed_off=False).tokens == whole.tokens
-    assert answer(relay, prompt, begun, delivered=whole.tokens[:3]).tokens == whole.tokens[3:]
+    jsonschema.validate(json.loads(prefix + relay.tokenizer.decode(whole.tokens[:-1])), SHIP)
+    assert answer(relay, prompt, prefix, handed_off=False).tokens == whole.tokens
+    assert answer(relay, prompt, prefix, delivered=whole.tokens[:3]).tokens == whole.tokens[3:]
 
 
-def test_begun_text_that_is_complete_ends_at_once_and_one_that_is_invalid_is_refused(relay):
+def test_a_complete_answer_prefix_ends_at_once_and_an_invalid_one_is_refused(relay):
     assert answer(relay, fresh_prompt(20), '{"port": "", "berth": 1}').tokens == [END_OF_TURN]
     assert "`continue_final_message`" in answer(relay, fresh_prompt(20), "[").refusal

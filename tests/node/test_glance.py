@@ -14,7 +14,7 @@ def report(sequences=0, **counters):
     return Report(False, sequences, 0, IDLE, Counters(**counters))
 
 
-def test_the_line_gives_depths_as_they_are_and_counters_as_they_have_grown():
+def test_the_stats_line_has_current_queue_depths_and_the_growth_of_counters():
     before = Counters(*[1000] * len(Counters.__struct_fields__))
     grown = {"prompt_tokens_computed": 25_000, "kv_bytes_received": 15_000_000, "tokens_generated": 420}
     grown |= {"cache_query_tokens": 400, "cache_hit_tokens": 100, "failed_handoffs": 3, "fallbacks": 2}

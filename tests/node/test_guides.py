@@ -32,7 +32,7 @@ class Finder:
     def __call__(self, guide, *tokens):
         """The tokens that may come next, or the error."""
         self.ask(guide, *tokens)
-        return self.hear(guide)
+        return self.wait_for(guide)
 
     def ask(self, guide, *tokens):
         self._asked.append(guide)
@@ -41,12 +41,12 @@ class Finder:
     def processes(self):
         return set(psutil.Process().children(recursive=True)) - self._others
 
-    def leave(self):
+    def drop_all(self):
         for each in self._asked:
             each.dropped = True
 
-    def hear(self, guide):
-        """What comes for other guides before that is kept in `passed`."""
+    def wait_for(self, guide):
+        """Results for other sequences that come before this one's are kept in `passed`."""
         self.passed = []
         while (found := self.found.get(timeout=100)).guide is not guide:
             self.passed.append(found)
@@ -61,10 +61,10 @@ def find(tmp_path, monkeypatch):
     monkeypatch.setattr("kvrelay.host.cores", lambda: 1)  # so that all grammars share a process
     write_tokenizer(VOCAB, tmp_path)
     yield (finder := Finder(tmp_path))
-    finder.leave()
+    finder.drop_all()
 
 
-def guide(text, request=0):
+def new_handle(text, request=0):
     return Guide(Grammar(text, "ebnf"), frozenset([EOS]), request)
 
 
@@ -85,15 +85,15 @@ def is_busy(process):
     ids=["malformed", "crashing", "slow"],
 )
 def test_a_bad_grammar_fails_alone_and_by_name(find, text, cause):
-    other = guide('start: "abc"')
-    assert (find(other), find(other, A)) == ([A], [B])
-    error = find(guide(text))
+    bystander = new_handle('start: "abc"')
+    assert (find(bystander), find(bystander, A)) == ([A], [B])
+    error = find(new_handle(text))
     assert error.startswith("`ebnf` cannot be enforced") and cause in error
-    assert (find(other, B), find(other, C)) == ([C], [EOS])
+    assert (find(bystander, B), find(bystander, C)) == ([C], [EOS])
 
 
-def test_a_crash_among_several_orders_is_laid_at_the_right_door(capfd, find):
-    guides = [guide(text) for text in ('start: "a"', 'start: "b"', CRASHING, 'start: "c"')]
+def test_a_crash_among_several_requests_fails_only_the_grammar_that_caused_it(capfd, find):
+    guides = [new_handle(text) for text in ('start: "a"', 'start: "b"', CRASHING, 'start: "c"')]
     for each in guides:
         find.ask(each)
     errors = {found.guide: found.error for found in (find.found.get(timeout=100) for _ in guides)}
@@ -102,14 +102,14 @@ def test_a_crash_among_several_orders_is_laid_at_the_right_door(capfd, find):
 
 
 @pytest.mark.parametrize(
-    ("blow", "hits_the_server"), [(signal.SIGKILL, True), (signal.SIGABRT, False), (signal.SIGSTOP, False)]
+    ("signal_number", "hits_the_server"), [(signal.SIGKILL, True), (signal.SIGABRT, False), (signal.SIGSTOP, False)]
 )
-def test_an_answer_goes_on_when_its_processes_die_or_freeze(find, blow, hits_the_server):
-    ours = guide('start: "abc"')
+def test_an_answer_goes_on_when_its_processes_die_or_freeze(find, signal_number, hits_the_server):
+    ours = new_handle('start: "abc"')
     assert (find(ours), find(ours, A)) == ([A], [B])
     for process in [each for each in find.processes() if hits_the_server or each.parent() != psutil.Process()]:
-        process.send_signal(blow)
-    if blow == signal.SIGSTOP:
+        process.send_signal(signal_number)
+    if signal_number == signal.SIGSTOP:
         find.guides.fork_server.silence_seconds = 1
     assert find(ours, B) == [C]
     for process in find.processes():
@@ -118,19 +118,22 @@ def test_an_answer_goes_on_when_its_processes_die_or_freeze(find, blow, hits_the
 
 @pytest.mark.parametrize("requests", [1, 64])
 def test_grammars_that_are_slow_to_compile_hold_up_no_other_and_stop_when_they_leave(find, requests):
-    running, slow = guide('start: "abc"', 100), [guide(f"{SLOW_TO_COMPILE} // {n}", n % requests) for n in range(64)]
+    running, slow = (
+        new_handle('start: "abc"', 100),
+        [new_handle(f"{SLOW_TO_COMPILE} // {n}", n % requests) for n in range(64)],
+    )
     assert (find(running), find(running, A)) == ([A], [B])
     for each in slow:
         find.ask(each)
-    for each, tokens, allowed in [(running, [B], [C]), (guide('start: "b"', 101), [], [B])]:
+    for each, tokens, allowed in [(running, [B], [C]), (new_handle('start: "b"', 101), [], [B])]:
         assert (find(each, *tokens), find.passed) == (allowed, [])
-    find.leave()
+    find.drop_all()
     eventually(lambda: not any(map(is_busy, find.processes())))
-    assert (find(guide('start: "a"')), find.passed) == ([A], [])
+    assert (find(new_handle('start: "a"')), find.passed) == ([A], [])
 
 
 def test_work_that_nobody_waits_for_is_ended(find):
-    slow, last = guide(SLOW_TO_COMPILE), len(COST_CLASSES) - 1
+    slow, last = new_handle(SLOW_TO_COMPILE), len(COST_CLASSES) - 1
     find.ask(slow)
     eventually(lambda: slow.matcher.grammar_cost.cost_class == last and slow.matcher.worker._process)
     process, slow.dropped = slow.matcher.worker._process, True
@@ -139,10 +142,10 @@ def test_work_that_nobody_waits_for_is_ended(find):
 
 @pytest.mark.parametrize("requests", [1, 64])
 def test_grammars_that_are_slow_to_follow_hold_up_no_other(find, requests):
-    running = guide("start: /[a-x]+/", 100)
-    assert A in find(running) and A in find(guide(AMBIGUOUS))
+    running = new_handle("start: /[a-x]+/", 100)
+    assert A in find(running) and A in find(new_handle(AMBIGUOUS))
     for n in range(64):
-        find.ask(guide(AMBIGUOUS, n % requests), *[A] * 60)
+        find.ask(new_handle(AMBIGUOUS, n % requests), *[A] * 60)
     passed = 0
     for _ in range(8):
         assert EOS in find(running, A)
@@ -151,7 +154,7 @@ def test_grammars_that_are_slow_to_follow_hold_up_no_other(find, requests):
 
 
 def test_a_request_whose_masks_get_slow_goes_on_in_other_processes(find):
-    slow = guide(AMBIGUOUS)
+    slow = new_handle(AMBIGUOUS)
     first = find(slow)
     while not (slow.matcher.request_cost.cost_class or slow.matcher.grammar_cost.cost_class):
         assert find(slow, A) == first
@@ -184,27 +187,27 @@ def test_requests_from_before_and_after_a_burst_do_not_wait_for_it():
 
 
 def test_a_long_answer_is_replayed_whole(find):
-    assert find(guide('start: /a{2500}/ "b"'), *[A] * 2500) == [B]
+    assert find(new_handle('start: /a{2500}/ "b"'), *[A] * 2500) == [B]
 
 
-def test_a_lax_schema_that_ends_its_process_is_dropped(tmp_path, monkeypatch):
+def test_a_lenient_schema_that_ends_its_process_is_dropped(tmp_path, monkeypatch):
     monkeypatch.setattr("kvrelay.node.grammars.guides.COST_CLASSES", COST_CLASSES[1:2])  # to time out sooner
     write_tokenizer(VOCAB, tmp_path)
     find = Finder(tmp_path)
     wide = {"type": "object", "properties": {f"{n:x}": {} for n in range(20_000)}}
     answer = json.dumps({"other": 1}).encode()
-    assert find(guide(f"start: {lark.json(wide, is_strict=False)}"), *(byte - 33 for byte in answer if byte > 32)) == [
-        EOS
-    ]
+    assert find(
+        new_handle(f"start: {lark.json(wide, is_strict=False)}"), *(byte - 33 for byte in answer if byte > 32)
+    ) == [EOS]
 
 
 def test_a_vocabulary_of_whole_words_gets_a_mask_of_its_own_size(find, tmp_path):
-    assert Finder(tmp_path, 640)(guide('start: "a"')) == [A]
+    assert Finder(tmp_path, 640)(new_handle('start: "a"')) == [A]
 
 
 def test_a_token_outside_the_grammar_is_an_error(find):
-    assert "cannot be enforced" in find(guide('start: "abc"'), C)
+    assert "cannot be enforced" in find(new_handle('start: "abc"'), C)
 
 
 def test_a_model_without_a_tokenizer_refuses_grammars(tmp_path):
-    assert "tokenizer.json" in Finder(tmp_path)(guide('start: "a"'))
+    assert "tokenizer.json" in Finder(tmp_path)(new_handle('start: "a"'))

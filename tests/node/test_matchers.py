@@ -35,7 +35,7 @@ class Model:
     """Samples uniformly from each mask."""
 
     def __init__(self, folder, size=SIZE):
-        self.words = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        self.tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
         self.size, self._matchers = size, Matchers(Vocabulary(folder, size))
 
     def allowed(self, grammar, tokens=(), stop_ids=(EOS,)):
@@ -44,14 +44,14 @@ class Model:
 
     def replies(self, grammar, stop_ids=(EOS,), count=5):
         for seed in range(count):
-            dice = random.Random(seed)
-            tokens = [dice.choice(self.allowed(grammar, (), stop_ids))]
+            rng = random.Random(seed)
+            tokens = [rng.choice(self.allowed(grammar, (), stop_ids))]
             while tokens[-1] not in stop_ids:
                 assert len(tokens) < 300
                 allowed = self._ask(Order(0, None, tokens[-1:]))
-                tokens.append(dice.choice(allowed))
+                tokens.append(rng.choice(allowed))
             assert tokens[-1] in self.allowed(grammar, tokens[:-1], stop_ids)
-            yield self.words.decode(tokens[:-1], skip_special_tokens=True)
+            yield self.tokenizer.decode(tokens[:-1], skip_special_tokens=True)
 
     def _ask(self, order):
         [answer] = self._matchers.answers(Orders([order], [], 0, 0))
@@ -65,12 +65,12 @@ class Model:
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("vocabulary")
     write_tokenizer(THINK, folder)
-    words = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    words.normalizer = normalizers.NFC()
-    words.add_tokens(["<think>", "</think>"])
-    words.add_special_tokens(["<|endoftext|>", AddedToken("[END]", lstrip=True)])
-    words.add_tokens(["yesno"])
-    words.save(str(folder / "tokenizer.json"))
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.normalizer = normalizers.NFC()
+    tokenizer.add_tokens(["<think>", "</think>"])
+    tokenizer.add_special_tokens(["<|endoftext|>", AddedToken("[END]", lstrip=True)])
+    tokenizer.add_tokens(["yesno"])
+    tokenizer.save(str(folder / "tokenizer.json"))
     return folder
 
 
@@ -79,13 +79,13 @@ def model(folder):
     return Model(folder)
 
 
-def grammar(begun="", **fields):
+def grammar(prefix="", **fields):
     made = convert(fields, Constraints).grammar()
-    return Grammar(made.text, made.field, begun)
+    return Grammar(made.text, made.field, prefix)
 
 
 @pytest.mark.parametrize(
-    "begun",
+    "prefix",
     [
         '{"port": "',
         '{"port":"Le Hav',
@@ -99,22 +99,22 @@ def grammar(begun="", **fields):
         " ",
     ],
 )
-def test_begun_json_and_its_reply_are_valid_together(model, begun):
-    for reply in model.replies(grammar(begun, json_schema=SHIP)):
-        jsonschema.validate(json.loads(begun + reply), SHIP)
+def test_a_json_prefix_and_its_reply_are_valid_together(model, prefix):
+    for reply in model.replies(grammar(prefix, json_schema=SHIP)):
+        jsonschema.validate(json.loads(prefix + reply), SHIP)
 
 
 def test_a_reply_to_json_that_was_begun_on_one_line_stays_on_it(model):
     assert not any("\n" in reply for reply in model.replies(grammar('{"port": "a b', json_schema=SHIP)))
 
 
-@pytest.mark.parametrize("begun", ['{"port": "a", "berth": 1}', '{\n "port": "a",\n "berth": 1\n}\n'])
-def test_a_begun_answer_that_is_complete_can_only_end(model, begun):
-    assert model.allowed(grammar(begun, json_schema=SHIP)) == [EOS]
+@pytest.mark.parametrize("prefix", ['{"port": "a", "berth": 1}', '{\n "port": "a",\n "berth": 1\n}\n'])
+def test_an_answer_prefix_that_is_complete_can_only_end(model, prefix):
+    assert model.allowed(grammar(prefix, json_schema=SHIP)) == [EOS]
 
 
 @pytest.mark.parametrize(
-    ("begun", "fields", "pattern"),
+    ("prefix", "fields", "pattern"),
     [
         ("ab", {"regex": "abc[de]"}, "c[de]"),
         ("<think>", {"regex": "<think>[ab]"}, "[ab]"),
@@ -123,12 +123,12 @@ def test_a_begun_answer_that_is_complete_can_only_end(model, begun):
         ("<think></think>\n[ ", {"ebnf": 'start: <think> </think> %json {"const": [1]}'}, r"1\s?\] ?"),
     ],
 )
-def test_any_grammar_goes_on_from_begun_text(model, begun, fields, pattern):
-    assert all(re.fullmatch(pattern, reply) for reply in model.replies(grammar(begun, **fields)))
+def test_any_grammar_continues_from_an_answer_prefix(model, prefix, fields, pattern):
+    assert all(re.fullmatch(pattern, reply) for reply in model.replies(grammar(prefix, **fields)))
 
 
 @pytest.mark.parametrize(
-    ("begun", "fields"),
+    ("prefix", "fields"),
     [
         ("Sure! ", {"json_schema": SHIP}),
         ('{"port": 1', {"json_schema": SHIP}),
@@ -140,9 +140,9 @@ def test_any_grammar_goes_on_from_begun_text(model, begun, fields, pattern):
         ("ab", {"regex": "a"}),
     ],
 )
-def test_begun_text_that_starts_no_valid_answer_is_refused(model, begun, fields):
+def test_a_prefix_that_starts_no_valid_answer_is_refused(model, prefix, fields):
     with pytest.raises(GrammarError, match="continue_final_message"):
-        model.allowed(grammar(begun, **fields))
+        model.allowed(grammar(prefix, **fields))
 
 
 @pytest.mark.parametrize("text", ["<think>", "a</think>b", "<|endoftext|>", "a [END]", "yesno", "e\u0301"])
@@ -160,7 +160,7 @@ def test_a_literal_is_matched_as_text_whatever_the_tokenizer_makes_of_it(model, 
 
 
 def test_an_answer_ends_with_any_of_its_own_stop_tokens_and_only_once_it_is_complete(model):
-    seven, digits = model.words.token_to_id("7"), set(map(model.words.token_to_id, "0123456789"))
+    seven, digits = model.tokenizer.token_to_id("7"), set(map(model.tokenizer.token_to_id, "0123456789"))
     stop_ids, two_or_more = (END_OF_TURN, THINK, seven), grammar(regex="[0-9]{2,}")
     assert set(model.allowed(two_or_more, [seven + 1], stop_ids)) == digits - {seven}
     assert set(model.allowed(two_or_more, [seven + 1] * 2, stop_ids)) == digits | {END_OF_TURN, THINK}
@@ -176,7 +176,7 @@ def test_a_stop_token_that_the_grammar_names_may_be_sampled(model):
 
 
 def test_stop_tokens_that_leave_no_way_to_a_complete_answer_are_refused(model):
-    a = model.words.token_to_id("a")
+    a = model.tokenizer.token_to_id("a")
     with pytest.raises(GrammarError, match="needs a token of `stop_token_ids`"):
         model.allowed(grammar(regex="ab"), (), (EOS, a))
     with pytest.raises(GrammarError, match="no EOS token"):
@@ -194,7 +194,7 @@ def test_the_model_may_have_fewer_or_more_logits_than_the_tokenizer_has_tokens(f
 
 def test_a_matcher_that_exhausts_its_lexer_does_not_fail_later_ones(model):
     exponential = grammar(regex="[ab]*a[ab]{20}!")
-    noise = random.Random(0).choices([model.words.token_to_id(letter) for letter in "ab"], k=100_000)
+    noise = random.Random(0).choices([model.tokenizer.token_to_id(letter) for letter in "ab"], k=100_000)
     with pytest.raises(GrammarError, match="lexer error"):
         model.allowed(exponential, noise)
     assert model.allowed(exponential, noise[::-1][:100])
@@ -232,13 +232,13 @@ def takes(model, grammar, name, arguments):
     ],
     ids=json.dumps,
 )
-def test_a_lax_tool_loses_only_the_keywords_that_cannot_be_enforced(model, odd):
+def test_a_tool_that_is_not_strict_loses_only_the_keywords_that_cannot_be_enforced(model, odd):
     properties = {"code": odd, "day": {"type": "string", "pattern": "^[a-z]+$"}}
     parameters = {"type": "object", "properties": properties, "required": ["code", "day"]}
-    lax = required_call(parameters)
-    assert takes(model, lax, "odd", {"code": "12345", "day": "a"})
-    assert not takes(model, lax, "odd", {"code": "12345", "day": "1"})
-    assert not takes(model, lax, "dock", {})
+    lenient = required_call(parameters)
+    assert takes(model, lenient, "odd", {"code": "12345", "day": "a"})
+    assert not takes(model, lenient, "odd", {"code": "12345", "day": "1"})
+    assert not takes(model, lenient, "dock", {})
     with pytest.raises((GrammarError, ValueError)):
         model.allowed(required_call(parameters, strict=True))
 
@@ -256,8 +256,8 @@ def test_a_lax_tool_loses_only_the_keywords_that_cannot_be_enforced(model, odd):
     ],
     ids=lambda value: str(value)[:40],
 )
-def test_a_lax_tool_can_be_called_whatever_its_schema(model, parameters):
-    lax = required_call(parameters)
-    assert takes(model, lax, "odd", {"a": 1})
-    assert not takes(model, lax, "odd", None)
-    assert not takes(model, lax, "dock", {})
+def test_a_tool_that_is_not_strict_can_be_called_whatever_its_schema(model, parameters):
+    lenient = required_call(parameters)
+    assert takes(model, lenient, "odd", {"a": 1})
+    assert not takes(model, lenient, "odd", None)
+    assert not takes(model, lenient, "dock", {})

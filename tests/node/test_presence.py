@@ -14,6 +14,6 @@ raise RuntimeError(f"out of memory, with health {probe.getresponse().status}")
 """
 
 
-def test_a_node_that_crashes_before_it_has_joined_exits():
+def test_a_node_that_crashes_before_it_has_registered_exits():
     result = subprocess.run([sys.executable, "-c", CRASH_WHILE_LOADING], capture_output=True, text=True, timeout=60)
     assert (result.returncode, result.stderr.splitlines()[-1]) == (1, "RuntimeError: out of memory, with health 200")

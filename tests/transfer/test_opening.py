@@ -1,4 +1,4 @@
-"""Choosing a backend, its protocol and its adapters, and the one line that says why a choice cannot be met."""
+"""Choosing a backend, its protocol and its RDMA NICs, and the error that says why a choice cannot be met."""
 
 import os
 import sys
@@ -29,7 +29,7 @@ def sysfs(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def with_adapters(sysfs):
+def with_nics(sysfs):
     for adapter in ("fake_0", "fake_1"):
         (sysfs / adapter / "ports" / "1").mkdir(parents=True)
     return sysfs
@@ -74,11 +74,11 @@ def test_a_cpu_node_has_the_transport_that_nixl_demands_on_a_host_with_a_gpu(pro
 
 
 @pytest.mark.parametrize("name", ["mooncake", "nixl"])
-def test_adapters_that_the_library_cannot_use_never_mean_tcp(name, with_adapters):
+def test_nics_that_the_library_cannot_use_never_mean_tcp(name, with_nics):
     with private_network() as network:
         peer = Peer(network)
         try:
-            peer.run(use_sysfs, with_adapters)
+            peer.run(use_sysfs, with_nics)
             with pytest.raises(StartupError, match="fake_0"):
                 peer.start(name, BackendOptions(CPU, protocol="rdma"))
         finally:
@@ -86,7 +86,7 @@ def test_adapters_that_the_library_cannot_use_never_mean_tcp(name, with_adapters
 
 
 @pytest.mark.parametrize(
-    ("typed", "chosen"),
+    ("ib_device", "chosen"),
     [
         (None, ["fake_0", "fake_1"]),
         ("fake_1, fake_0", ["fake_1", "fake_0"]),
@@ -94,21 +94,21 @@ def test_adapters_that_the_library_cannot_use_never_mean_tcp(name, with_adapters
         ("1=fake_0,1=fake_1", ["fake_0", "fake_1"]),
     ],
 )
-def test_each_gpu_gets_its_adapters(with_adapters, typed, chosen):
-    assert adapters.choose_protocol(BackendOptions(GPU_1, protocol="rdma", ib_device=typed)) == ("rdma", chosen)
+def test_each_gpu_gets_its_nics(with_nics, ib_device, chosen):
+    assert adapters.choose_protocol(BackendOptions(GPU_1, protocol="rdma", ib_device=ib_device)) == ("rdma", chosen)
 
 
 @pytest.mark.parametrize(
-    ("typed", "message"),
+    ("ib_device", "message"),
     [
         ("fake_2", "no RDMA adapter fake_2: this host has fake_0, fake_1"),
         ("0=fake_0", "no adapter for GPU 1"),
-        *[(typed, "is neither like") for typed in ("", "fake_0,", "1=fake_0,fake_1", "x=fake_0", "1=")],
+        *[(ib_device, "is neither like") for ib_device in ("", "fake_0,", "1=fake_0,fake_1", "x=fake_0", "1=")],
     ],
 )
-def test_a_wrong_list_of_adapters_is_refused(with_adapters, typed, message):
+def test_a_wrong_list_of_nics_is_refused(with_nics, ib_device, message):
     with pytest.raises(StartupError, match=message):
-        adapters.choose_protocol(BackendOptions(GPU_1, ib_device=typed))
+        adapters.choose_protocol(BackendOptions(GPU_1, ib_device=ib_device))
 
 
 def plug_in(sysfs, place, numa_node, adapter=None, gigabits=400, state="4: ACTIVE", is_given=True):
@@ -139,7 +139,7 @@ def plug_in(sysfs, place, numa_node, adapter=None, gigabits=400, state="4: ACTIV
         ({"near": None, "near_slow": None, "same_root": None, "same_numa": None}, ["far"]),
     ],
 )
-def test_by_default_a_gpu_gets_the_nearest_adapters_that_work(sysfs, changes, chosen, monkeypatch):
+def test_by_default_a_gpu_gets_the_nearest_nics_that_work(sysfs, changes, chosen, monkeypatch):
     card = SimpleNamespace(pci_domain_id=0, pci_bus_id=0x1B, pci_device_id=0)
     monkeypatch.setattr(torch.cuda, "get_device_properties", {GPU_1: card}.get)
     plug_in(sysfs, "pci0000:10/port_a/switch/down_0/0000:1b:00.0", 0)
@@ -158,7 +158,7 @@ def test_by_default_a_gpu_gets_the_nearest_adapters_that_work(sysfs, changes, ch
 
 
 @pytest.fixture
-def engine(with_adapters, monkeypatch):
+def engine(with_nics, monkeypatch):
     """A mock of Mooncake's engine for CUDA, which has the environment that it was made in."""
     engine = Mock(**{"initialize.return_value": 0, "get_local_topology.return_value": '"fake_0"'})
 
@@ -232,7 +232,7 @@ def test_a_gpu_s_pool_comes_from_the_driver_in_whole_pages_and_goes_back_to_it(n
     block.free.assert_called_once()
 
 
-def test_unused_adapters_are_warned_of_unless_tcp_was_chosen(with_adapters, caplog):
+def test_unused_nics_are_warned_of_unless_tcp_was_chosen(with_nics, caplog):
     assert adapters.choose_protocol(BackendOptions(CPU, protocol="tcp")) == ("tcp", [])
     assert not caplog.text
     assert adapters.choose_protocol(BackendOptions(CPU)) == ("tcp", [])
@@ -240,21 +240,21 @@ def test_unused_adapters_are_warned_of_unless_tcp_was_chosen(with_adapters, capl
 
 
 @pytest.mark.parametrize(
-    ("error", "cure"),
+    ("error", "hint"),
     [
         (ModuleNotFoundError("mooncake"), "pip install '.[mooncake]'"),
         (ImportError("libibverbs.so.1: cannot open"), "apt install --no-install-recommends libibverbs1"),
         (ImportError("libcuda.so.1: cannot open"), "uninstall it, then pip install '.[mooncake]'"),
     ],
 )
-def test_a_mooncake_that_does_not_load_says_what_to_install(monkeypatch, error, cure):
+def test_a_mooncake_that_does_not_load_says_what_to_install(monkeypatch, error, hint):
     def fail(_name):
         raise error
 
     monkeypatch.setattr(mooncake, "importlib", SimpleNamespace(import_module=fail))
     with pytest.raises(StartupError) as caught:
         open_backend("mooncake", BackendOptions(CPU))
-    assert str(caught.value).endswith(cure)
+    assert str(caught.value).endswith(hint)
 
 
 def test_a_mooncake_without_cuda_is_refused_for_a_gpu(monkeypatch):

@@ -38,7 +38,7 @@ class Rank:
 
     def check(self, needs_checksum=True):
         task = Check(9, 40, 3, PageSet(DESTINATION), needs_checksum, tests_link=True)
-        return over(Checker(self.stores, self.slots, lambda: None).check(task))
+        return error_of(Checker(self.stores, self.slots, lambda: None).check(task))
 
 
 def decode_node(name="decode", size=1):
@@ -64,14 +64,14 @@ def push(writers, peer="decode", bands=range(3)):
     return progress, on_bands
 
 
-def hand_off(senders, summed=True):
+def hand_off(senders, with_checksum=True):
     for writers in senders:
-        assert over(push(writers)[0]) is None
-        seal = Seal("decode", 9, 40, 0, Firsts([5]), 3, PageSet(SOURCE) if summed else None, tests_link=True)
-        assert over(writers.seal(seal)) is None
+        assert error_of(push(writers)[0]) is None
+        seal = Seal("decode", 9, 40, 0, Firsts([5]), 3, PageSet(SOURCE) if with_checksum else None, tests_link=True)
+        assert error_of(writers.seal(seal)) is None
 
 
-def over(progress):
+def error_of(progress):
     eventually(lambda: progress.over)
     return progress.error
 
@@ -96,7 +96,7 @@ def test_the_link_test_finds_one_pair_of_ranks_that_loses_its_writes(sizes, send
     writer = senders[sender]._by_peer["decode"]
     connection = writer.thread.submit(writer._connect, receiver).result()
     connection.write = lambda ranges, write=connection.write: write(ranges[ranges[:, 2] == SLOT_BYTES])
-    hand_off(senders, summed=False)
+    hand_off(senders, with_checksum=False)
     errors = {number: error for number, rank in enumerate(ranks) if (error := rank.check(needs_checksum=False))}
     assert list(errors) == [receiver]
     assert "test pattern" in errors[receiver]
@@ -104,7 +104,7 @@ def test_the_link_test_finds_one_pair_of_ranks_that_loses_its_writes(sizes, send
 
 def test_a_pattern_is_never_written_beyond_the_places_of_the_peer_s_slots():
     [writers] = prefill_node(decode_node()[1])
-    assert "no place" in over(writers.seal(Seal("decode", 9, 40, 0, Firsts([5]), 4, None, tests_link=True)))
+    assert "no place" in error_of(writers.seal(Seal("decode", 9, 40, 0, Firsts([5]), 4, None, tests_link=True)))
 
 
 def test_a_band_lands_before_the_next_is_stored():
@@ -113,7 +113,7 @@ def test_a_band_lands_before_the_next_is_stored():
     eventually(lambda: rank.memory[0, :, DESTINATION].all())
     assert not (rank.memory[1:].any() or progress.over)
     on_bands(range(1, 3))
-    assert over(progress) is None
+    assert error_of(progress) is None
 
 
 def test_a_rank_waits_for_the_slot_of_every_sender():
@@ -132,7 +132,7 @@ def test_one_flipped_bit_fails_the_checksum_on_the_rank_that_has_it(asked_by_dec
 
 def test_a_checksum_that_was_asked_for_cannot_be_left_out():
     [rank], peer = decode_node()
-    hand_off(prefill_node(peer), summed=False)
+    hand_off(prefill_node(peer), with_checksum=False)
     assert (rank.check(needs_checksum=False), bool(rank.check())) == (None, True)
 
 
@@ -141,12 +141,12 @@ def test_a_stalled_peer_holds_up_no_other():
     slow, fast = (peer for _, peer in nodes)
     [writers] = prefill_node(slow, fast, before_connect=lambda to: to == slow.ranks[0].endpoint and resumed.wait(60))
     stalled, _ = push(writers, "slow")
-    assert (over(push(writers, "fast")[0]), stalled.over) == (None, False)
+    assert (error_of(push(writers, "fast")[0]), stalled.over) == (None, False)
     resumed.set()
-    assert over(stalled) is None
+    assert error_of(stalled) is None
 
 
-def test_a_failed_connection_is_told_and_tried_again():
+def test_a_failed_connection_is_reported_and_tried_again():
     failures = [TransferError("no route")] * 2  # on joining, and for the first write
 
     def before_connect(_endpoint):
@@ -155,7 +155,7 @@ def test_a_failed_connection_is_told_and_tried_again():
 
     _ranks, peer = decode_node()
     [writers] = prefill_node(peer, before_connect=before_connect)
-    assert [over(push(writers)[0]) for _ in range(2)] == ["a write failed: no route", None]
+    assert [error_of(push(writers)[0]) for _ in range(2)] == ["a write failed: no route", None]
 
 
 def test_a_push_whose_peer_leaves_in_mid_step_still_ends():
@@ -164,7 +164,7 @@ def test_a_push_whose_peer_leaves_in_mid_step_still_ends():
     progress, on_bands = push(writers, bands=range(1))
     writers.close("decode")
     on_bands(range(1, 3))
-    assert ("has left" in over(progress), progress.may_still_land) == (True, False)
+    assert ("has left" in error_of(progress), progress.may_still_land) == (True, False)
 
 
 def mappings_of(rank):
@@ -172,7 +172,7 @@ def mappings_of(rank):
     return Path("/proc/self/maps").read_text().count(name)
 
 
-def test_shutting_waits_for_queued_writes_unmaps_the_peer_and_lets_go_of_the_stores():
+def test_disconnect_all_waits_for_queued_writes_unmaps_the_peer_and_drops_the_stores():
     ([rank], peer), resumed = decode_node(), threading.Event()
     [writers] = prefill_node(peer, before_connect=lambda _: resumed.wait(60))
     progress = push(writers)[0]
@@ -184,7 +184,7 @@ def test_shutting_waits_for_queued_writes_unmaps_the_peer_and_lets_go_of_the_sto
     assert (progress.over, progress.error, mappings_of(rank)) == (True, None, 1)
 
     writers.open(peer)
-    assert (over(push(writers)[0]), mappings_of(rank)) == (None, 2)
+    assert (error_of(push(writers)[0]), mappings_of(rank)) == (None, 2)
     writers.shut()
     assert mappings_of(rank) == 1
     watched = weakref.ref(writers)
