@@ -39,7 +39,7 @@ def world(request, tmp_path_factory):
     return TABLE[request.param], model, save(model, folder)
 
 
-def in_halves(model, folder, scratch):
+def with_two_ranks(model, folder, scratch):
     """Each family's own tests run clusters of several ranks."""
     config = read_config(folder)
     assert config.sharded(Shard(1, 2)).parameters < config.parameters
@@ -84,7 +84,7 @@ def with_a_draft(model, folder, scratch):
 
 
 COLUMNS = {
-    "ranks": in_halves,
+    "ranks": with_two_ranks,
     "fp8 weights": rounding(quantization="fp8"),
     "fp8 kv": rounding(kv_dtype="fp8"),
     "tiers": from_host_memory,

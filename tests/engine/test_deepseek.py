@@ -79,7 +79,7 @@ def test_the_kernels_give_the_same_logits(tmp_path, monkeypatch):
 @pytest.mark.long
 @pytest.mark.filterwarnings("ignore:overflow encountered")  # the sampler hashes
 def test_the_graphs_give_the_same_answers(tmp_path, monkeypatch):
-    """The long prompt's chunks are expanded, its last in two rounds, and its context is then split."""
+    """The long prompt runs in the expanded form, its last step in two context chunks. Decode then splits its KV."""
     for name, value in {"SHORTEST_EXPANDED": 8, "FEWEST_SCORES": 1, "_MIN_CHUNK_TOKENS": 16}.items():
         monkeypatch.setattr(latent_attention, name, value)
     for name, value in {"BLOCK": 16, "PROGRAMS": 4}.items():
@@ -120,7 +120,7 @@ def test_each_decode_rank_gets_the_latents_once(prefill_tp, decode_tp, tmp_path)
 
 
 def test_a_checkpoint_as_v3_is_published_loads(tmp_path):
-    """In blocks of FP8, with one more layer that predicts a further token, and a config of `transformers` 4."""
+    """Block-wise FP8, an extra multi-token prediction layer, and a config of `transformers` 4."""
     model = deepseek(**MODELS["v3"])
     save_in_fp8(model, tmp_path, *FORMATS["deepseek"])
     saved, config = load_file(tmp_path / "model.safetensors"), json.loads((tmp_path / "config.json").read_text())

@@ -58,9 +58,9 @@ def summed_over(ranks, family, folder, files, x):
 
 @pytest.mark.parametrize("family", BLOCKS)
 @torch.no_grad()
-def test_the_ranks_parts_add_up_to_the_block(family, tmp_path):
+def test_the_ranks_outputs_add_up_to_the_block(family, tmp_path):
     model, x = random_model(family, num_hidden_layers=1, **BLOCKS[family][0]), torch.randn(1, 200, 64) / 2
-    model.set_experts_implementation("eager")  # the grouped product takes no odd widths
+    model.set_experts_implementation("eager")  # the grouped GEMM takes no odd widths
     layer = model.model.layers[0]
     if family == "deepseek_v3":
         layer.mlp.gate.e_score_correction_bias.normal_(0, 0.3)

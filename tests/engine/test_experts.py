@@ -1,4 +1,4 @@
-"""The families with experts, against `transformers`."""
+"""The MoE families against `transformers`, and the recording of expert load."""
 
 import msgspec
 import numpy as np
@@ -58,7 +58,7 @@ def test_answers_equal_transformers_across_a_hand_off(family, tmp_path):
     assert_equals_transformers(model, save(model, tmp_path))
 
 
-def test_an_fp8_checkpoint_is_served_as_its_original_is_when_rounded_at_load(tmp_path):
+def test_an_fp8_checkpoint_equals_its_original_quantized_at_load(tmp_path):
     random_model(**FAMILIES["qwen3"], initializer_range=0.05).save_pretrained(tmp_path)
     exact = logits_by_step(tmp_path, "float32", SEQUENCES, STEPS)
     rounded = logits_by_step(tmp_path, "float32", SEQUENCES, STEPS, quantization="fp8", device="cpu")

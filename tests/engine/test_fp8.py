@@ -37,11 +37,11 @@ def products(model):
 
 
 def with_fp8(model, weights=False, inputs=False, kv=False):
-    for product in products(model).values():
+    for layer in products(model).values():
         if weights:
-            product.weight.data = rounded(product.weight.data)
+            layer.weight.data = rounded(layer.weight.data)
         if inputs:
-            product.register_forward_pre_hook(lambda _, given: rounded(given[0]))
+            layer.register_forward_pre_hook(lambda _, given: rounded(given[0]))
     if kv:
         AttentionInterface.register("rounded_kv", attend_to_rounded_kv)
         model.set_attn_implementation("rounded_kv")
@@ -105,8 +105,8 @@ def save_in_fp8(model, folder, quantization_config, block, scale_name, scale_sha
     """Leaves the model with the weights that the checkpoint stands for."""
     model.save_pretrained(folder)
     saved, config = load_file(folder / "model.safetensors"), json.loads((folder / "config.json").read_text())
-    for name, product in products(model).items():
-        weight = product.weight.data
+    for name, layer in products(model).items():
+        weight = layer.weight.data
         tiles = [rows.split(block[1], 1) for rows in weight.split(block[0])]
         scales = torch.tensor([[tile.abs().max() / 448 for tile in row] for row in tiles])
         each = scales[torch.arange(len(weight)) // block[0]][:, torch.arange(weight.shape[1]) // block[1]]
@@ -118,7 +118,7 @@ def save_in_fp8(model, folder, quantization_config, block, scale_name, scale_sha
 
 
 @pytest.mark.parametrize("saved", FORMATS.values(), ids=FORMATS)
-def test_an_fp8_checkpoint_is_served_in_fp8_or_widened(saved, tmp_path):
+def test_an_fp8_checkpoint_is_served_in_fp8_or_dequantized(saved, tmp_path):
     model = random_model()
     save_in_fp8(model, tmp_path, *saved)
     exact = reference_logits(model, SEQUENCES, STEPS)

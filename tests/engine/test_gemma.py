@@ -41,7 +41,7 @@ def test_logits_and_answers_equal_transformers(options, tmp_path):
 @pytest.mark.long
 @pytest.mark.filterwarnings("ignore:overflow encountered")  # the sampler hashes
 @pytest.mark.parametrize("family", FAMILIES)
-def test_answers_by_the_path_of_a_gpu_equal_transformers(family, tmp_path):
+def test_answers_on_the_gpu_path_equal_transformers(family, tmp_path):
     model, prompts = gemma(**FAMILIES[family] | {"sliding_window": 6}), [fresh_prompt(21), fresh_prompt(3)]
     with as_on_a_gpu():
         relay = Relay(save(model, tmp_path), max_sequences=2, step_tokens=16, kv_tokens=256, page_size=4)

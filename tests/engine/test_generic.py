@@ -1,4 +1,4 @@
-"""Families that run on the model code of `transformers`."""
+"""The Transformers backend: families that run on the model code of `transformers`."""
 
 import subprocess
 import sys
@@ -67,7 +67,7 @@ def test_a_model_without_a_head_embeds_and_a_classifier_classifies(kind, states,
     np.testing.assert_allclose(np.frombuffer(answer.details.states, np.float32), expected, atol=1e-4)
 
 
-def test_it_makes_guesses_and_checks_them(tmp_path):
+def test_a_model_serves_as_draft_and_as_target(tmp_path):
     model, prompt = generic("olmo2"), fresh_prompt(50)
     [answer] = Relay(save(model, tmp_path), draft_model=str(tmp_path)).generate([prompt], 30)
     assert answer.tokens == greedy(model, prompt, 30)
@@ -95,7 +95,7 @@ def test_the_weights_are_counted_and_every_field_is_in_the_fingerprint(tmp_path)
 
 
 @pytest.mark.parametrize(("is_new", "kv_heads"), [(False, 1), (True, 2)])
-def test_falcon_has_its_own_words_for_kv_heads(is_new, kv_heads):
+def test_falcon_has_its_own_fields_for_kv_heads(is_new, kv_heads):
     fields = {"model_type": "falcon", "hidden_size": 64, "num_attention_heads": 4, "num_kv_heads": 2}
     assert read_fields(fields | {"new_decoder_architecture": is_new}).num_key_value_heads == kv_heads
 
@@ -137,7 +137,7 @@ def test_bfloat16_logits_are_as_close_to_float32_as_those_of_transformers(family
 @pytest.mark.long
 @pytest.mark.filterwarnings("ignore:overflow encountered")  # the sampler hashes
 @pytest.mark.parametrize("family", ["phi3", "gpt2", "olmoe"])
-def test_code_that_never_waits_for_the_gpu_runs_in_graphs_and_other_code_does_not(family, tmp_path):
+def test_only_code_that_never_synchronizes_runs_in_cuda_graphs(family, tmp_path):
     model, prompts = generic(family), [fresh_prompt(29), fresh_prompt(3)]
     with as_on_a_gpu():
         with patch("kvrelay.engine.models.generic.steady_rope"):  # a dynamic rope then asks for the highest position

@@ -54,7 +54,7 @@ def test_answers_equal_transformers_across_a_hand_off(options, tmp_path):
 
 @pytest.mark.filterwarnings("ignore:(overflow|invalid value) encountered")  # hashes, and rows of padding
 @pytest.mark.long
-def test_answers_by_the_path_of_a_gpu_equal_transformers(tmp_path):
+def test_answers_on_the_gpu_path_equal_transformers(tmp_path):
     few_programs = {"num_hidden_layers": 2, "mamba_expand": 1, "mamba_n_heads": 1, "mamba_d_state": 64}
     model, prompts = random_hybrid(**BAMBA | few_programs), [fresh_prompt(3), fresh_prompt(21)]
     with as_on_a_gpu():
@@ -77,7 +77,7 @@ def test_bfloat16_logits_are_as_close_to_float32_as_those_of_transformers(tmp_pa
 @pytest.mark.parametrize(
     ("settings", "most"), [({"dtype": "bfloat16"}, 0.04), ({"quantization": "fp8", "kv_dtype": "fp8"}, 0.2)]
 )
-def test_narrower_types_stay_close(settings, most, tmp_path):
+def test_bfloat16_and_fp8_stay_close_to_float32(settings, most, tmp_path):
     model = random_hybrid(**BAMBA | {"initializer_range": 0.05})
     ours = logits_by_step(save(model, tmp_path), sequences=SEQUENCES, steps=STEPS, **{"dtype": "float32"} | settings)
     assert 1e-3 < errors(ours, reference_logits(model, SEQUENCES, STEPS)).max() < most
@@ -106,7 +106,7 @@ def granite(tmp_path):
     return save(random_hybrid(**GRANITE), tmp_path)
 
 
-def test_the_spelling_of_transformers_4_means_the_same(granite):
+def test_a_config_of_transformers_4_means_the_same(granite):
     older = {"layer_types": ["mamba", "attention", "mamba"], "position_embedding_type": "nope", "time_step_limit": None}
     older |= {"rope_parameters": None, "rope_scaling": None, "rope_theta": 10_000, "num_experts_per_tok": 0}
     assert read_config(granite) == config_with(granite, **older)
@@ -159,6 +159,6 @@ def test_heads_that_the_ranks_cannot_share_are_refused(granite):
 
 
 @pytest.mark.parametrize("setting", [{"draft_lookup": 3}, {"host_cache_tokens": 64}])
-def test_what_a_state_cannot_do_is_refused(granite, setting):
+def test_settings_that_ssm_layers_do_not_support_are_refused(granite, setting):
     with pytest.raises(StartupError, match=f"--{next(iter(setting)).replace('_', '-')} does not work"):
         find_fitting(NodeSettings(model=str(granite), **setting))

@@ -1,4 +1,4 @@
-"""YaRN, for any family."""
+"""RoPE with YaRN scaling, against `transformers`."""
 
 import pytest
 import torch
@@ -33,7 +33,7 @@ YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32_76
         YARN | {"mscale": 0.5},
     ],
 )
-def test_yarn_turns_as_in_transformers(rope):
+def test_yarn_frequencies_equal_transformers(rope):
     saved = QWEN | {"rope_scaling": rope}
     ours = rotation_table(read_fields(saved).rope, 128, 2)
     frequencies, amplitude = ROPE_INIT_FUNCTIONS["yarn"](AutoConfig.for_model(**saved | {"rope_scaling": dict(rope)}))

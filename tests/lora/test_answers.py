@@ -24,7 +24,7 @@ def test_adapters_and_the_base_model_in_one_batch_equal_peft_and_share_no_pages(
 
 
 @pytest.mark.parametrize("drafts", [False, True])
-def test_guesses_and_siblings_have_the_adapter_too(world, drafts):
+def test_draft_tokens_and_siblings_use_the_adapter_too(world, drafts):
     guessing = {"draft_model": str(world.folder)} if drafts else {"draft_lookup": True}
     relay, prompt = Relay(world.folder, lora=world.flags, **guessing), fresh_prompt(9) * 3
     expected = greedy(world.models["some"], prompt, 60)

@@ -112,7 +112,7 @@ def test_of_two_loads_for_the_last_slot_one_leaves_no_trace(client):
 
 
 @pytest.mark.long
-def test_wishes_outlast_restarts_and_changes_of_role(world, tmp_path):
+def test_loaded_adapters_outlast_restarts_and_role_changes(world, tmp_path):
     for name in ("some", "patterns"):
         shutil.copytree(world.folder / name, tmp_path / name)
     with cluster(world.folder, lora=world.flags[0], decode=2, cluster_secret="ours") as client:

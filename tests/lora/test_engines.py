@@ -1,4 +1,4 @@
-"""Adapters on other families, in other types, and by the GPU's path."""
+"""LoRA on other model families, with other dtypes, and on the GPU path."""
 
 from unittest.mock import patch
 
@@ -30,7 +30,7 @@ SMALL = {"max_sequences": 2, "step_tokens": 16, "kv_tokens": 256, "page_size": 4
 
 
 def logprob_errors(relay, models, lengths, new_tokens):
-    """Of each model's output, when all are in one batch."""
+    """The mean logprob error of each model's output, when all run in one batch."""
     wanted, errors = Wanted(logprobs=True), {}
     prompts = dict(zip(models, map(fresh_prompt, lengths), strict=True))
     answers = {name: submit(relay, prompts[name], digests(relay)[name], new_tokens, wanted) for name in models}
@@ -63,7 +63,7 @@ def test_other_families_equal_peft(options, targets, tmp_path):
     assert answer.tokens == greedy(adapted, prompt, 12) != greedy(model, prompt, 12)
 
 
-def test_the_text_model_of_one_that_sees_is_adapted_and_its_encoder_is_not(tmp_path):
+def test_a_vision_model_takes_adapters_on_its_text_model_but_not_its_encoder(tmp_path):
     model, prompt = seeing(tmp_path).model, [token % 200 for token in fresh_prompt(20)]
     adapted = random_adapter(model, tmp_path / "text", spread=0.5, target_modules=r".*text_model.*_proj")
     relay = Relay(tmp_path, lora=[f"it={tmp_path}/text"], max_model_len=256)
@@ -82,7 +82,7 @@ def test_a_module_that_the_family_builds_in_its_own_way_is_refused_by_name(tmp_p
         Relay(save(model, tmp_path), lora=[f"it={tmp_path}/it"])
 
 
-def test_over_fp8_weights_it_equals_peft_over_rounded_ones(world, tmp_path):
+def test_lora_over_fp8_weights_equals_peft_over_quantized_ones(world, tmp_path):
     rounded = random_adapter(world.models[""], tmp_path, lora_alpha=16)
     for layer in (module.base_layer for module in rounded.modules() if isinstance(module, LoraLayer)):
         layer.weight.data = quantize(layer.weight.data).widened()
@@ -91,7 +91,7 @@ def test_over_fp8_weights_it_equals_peft_over_rounded_ones(world, tmp_path):
     assert logprob_errors(relay, {"it": rounded}, [9], 6)["it"] < 0.02
 
 
-def test_the_room_for_adapters_is_counted(world):
+def test_the_memory_for_adapter_slots_is_planned(world):
     config, settings = read_config(world.folder), {"max_loras": 256, "max_lora_rank": 500}
     model, *_ = load(world.folder, **settings)
     bank = next(planner.bank for planner in model.planners if isinstance(planner, Products))
@@ -103,8 +103,8 @@ def test_the_room_for_adapters_is_counted(world):
 
 @pytest.mark.long
 @pytest.mark.filterwarnings("ignore:overflow encountered")  # the sampler hashes
-def test_by_the_gpu_s_path_it_equals_peft(world):
-    """In graphs with adapters and without, and beside them, as a prompt that is scored is."""
+def test_the_gpu_path_equals_peft(world):
+    """Covers CUDA graphs with and without adapters, and an eager step, which prompt logprobs need."""
     prompts = {"patterns": fresh_prompt(21), "": fresh_prompt(3), "some": fresh_prompt(5)}
     with as_on_a_gpu():
         relay = Relay(world.folder, lora=world.flags, **SMALL)
@@ -122,8 +122,8 @@ def test_by_the_gpu_s_path_it_equals_peft(world):
 
 @pytest.mark.long
 @pytest.mark.filterwarnings("ignore:overflow encountered")
-def test_by_hopper_s_path_it_is_close_to_peft(tmp_path):
-    """Our own product, which is only chosen for large weights, and is not for float32."""
+def test_the_hopper_path_is_close_to_peft(tmp_path):
+    """Forces the split-K GEMM, which is otherwise chosen only for large 16-bit weights."""
 
     def tiling(weight, max_splits):
         return None if len(weight) % 64 else (64, 1)

@@ -100,7 +100,7 @@ def test_a_torn_file_is_named(read, folder, end):
     [{"enable_lora": None, "merge_weights": True}, {"fan_in_fan_out": True}, {"lorap_emb_lr": 1e-6}],
     ids=["peft 0.2", "copied from GPT-2's", "ms-swift"],
 )
-def test_a_config_of_another_time_or_trainer_is_the_same_adapter(world, read, folder, more, encoding):
+def test_a_config_from_an_older_peft_or_another_trainer_gives_the_same_adapter(world, read, folder, more, encoding):
     fields = {"peft_type": "LORA", "r": 4, "lora_alpha": 16, "bias": "none", "modules_to_save": None}
     (folder / CONFIG).write_text(json.dumps(fields | {"target_modules": SEVEN} | more, indent=2), encoding)
     assert read(folder) == read(world.folder / "all")
@@ -136,7 +136,7 @@ def test_the_digest_follows_the_values_and_the_scale_and_nothing_else(world, rea
         ({"max_loras": 1, "lora_root": "./absent"}, "--lora-root"),
     ],
 )
-def test_a_slip_in_the_flags_is_named(settings, complaint):
+def test_a_mistake_in_the_flags_is_named(settings, complaint):
     with pytest.raises(StartupError, match=complaint):
         check_flags(NodeSettings(**settings))
 

@@ -17,7 +17,7 @@ BAMBA = MAMBA | {"family": "bamba", "attn_layer_indices": [1]}
 
 
 def random_hybrid(**config):
-    """Its heads remember from one token to hundreds. As `transformers` sets them up, all forget within a few."""
+    """A hybrid whose Mamba heads remember from one token to hundreds. By default, all would forget within a few."""
     model = random_model(**config)
     if config.get("mamba_n_groups", 1) > 1 and not any(hasattr(module, "group_size") for module in model.modules()):
         pytest.skip("this transformers normalises all of Mamba's groups as one")

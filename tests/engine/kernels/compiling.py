@@ -56,18 +56,18 @@ def matrix(rows, columns, dtype, fp8):
     return Scaled(values, empty(rows, dtype=torch.float32), dtype) if fp8 else values
 
 
-def expert_products(dtype, fp8, rows=16):
+def moe_gemms(dtype, fp8, rows=16):
     count, hidden, width = 128, 2048, 768
     queues = Queues(empty(count), empty(count, 64), empty(64, 8, dtype=torch.float32))
-    widening, narrowing = _tilings(rows, hidden, width, 1 if fp8 else dtype.itemsize)
-    inner = widen(matrix(64, hidden, dtype, fp8), matrix(count * 2 * width, hidden, dtype, fp8), queues, widening)
+    gate_up_tiling, down_tiling = _tilings(rows, hidden, width, 1 if fp8 else dtype.itemsize)
+    inner = widen(matrix(64, hidden, dtype, fp8), matrix(count * 2 * width, hidden, dtype, fp8), queues, gate_up_tiling)
     downs, counts = matrix(count * hidden, width, dtype, fp8), empty(2, count, dtype=torch.int64)
-    narrow(matrix(*inner.shape, dtype, fp8), downs, queues, narrowing, counts)
+    narrow(matrix(*inner.shape, dtype, fp8), downs, queues, down_tiling, counts)
 
 
 def experts(dtype, fp8):
     for rows in (16, 32) if dtype == torch.float32 else (16, 32, 64, 128):
-        expert_products(dtype, fp8, rows)
+        moe_gemms(dtype, fp8, rows)
     shape = Experts(layers=(0,), count=256, per_token=8, width=256, groups=Groups(8, 4, 2))
     for rows in (1, 1000):
         route(shape, empty(rows, 7168, dtype=dtype), Router(empty(256, 7168, dtype=dtype), None), empty(1))
@@ -99,19 +99,19 @@ def recurrence(dtype, fp8):
         )
         planner, channels = TritonRecurrence(shape, META), shape.slices * shape.channels
         planner.enter({"decode": empty(SINGLE_COLUMNS), "prefill": empty(PROMPT_COLUMNS)}, empty(16), None)
-        dynamics = Dynamics(*(empty(*size).float() for size in ((4, channels), (channels,), (16,), (16,), (16,))))
+        params = Dynamics(*(empty(*size).float() for size in ((4, channels), (channels,), (16,), (16,), (16,))))
         projected = empty(8, shape.projected, dtype=dtype)
-        y = planner.run(projected, dynamics, empty(2, 4, sum(shape.state_values)).float())
+        y = planner.run(projected, params, empty(2, 4, sum(shape.state_values)).float())
         planner.gated_norm(y, projected, Norm(empty(shape.width, dtype=dtype), 1e-6), None)
 
 
 def dense_layers(dtype, fp8):
-    """The products, with adapters and without, and the element-wise kernels between them."""
-    factors = Factors(empty(8, 4, 2, 16, 4096, dtype=dtype), empty(8, 4, 8192, 16, dtype=dtype), [0, 4096, 8192])
-    products = object.__new__(TritonProducts)
-    gated = products.gated(factors, Projection(Rows([matrix(4096, 4096, dtype, fp8)] * 2), None), "silu")
+    """The GEMMs, with and without LoRA, and the elementwise kernels between them."""
+    lora = Factors(empty(8, 4, 2, 16, 4096, dtype=dtype), empty(8, 4, 8192, 16, dtype=dtype), [0, 4096, 8192])
+    backend = object.__new__(TritonProducts)
+    gated = backend.gated(lora, Projection(Rows([matrix(4096, 4096, dtype, fp8)] * 2), None), "silu")
     for rows, has_adapters in itertools.product((16, 4096), (False, True)):
-        products._mapping = Choices(empty(rows), empty(1024)) if has_adapters else None
+        backend._mapping = Choices(empty(rows), empty(1024)) if has_adapters else None
         gated(empty(rows, 4096, dtype=dtype))
     hidden, cache = empty(8, 8192, dtype=dtype), empty(8, 1024, 2, 128, dtype=FP8 if fp8 else dtype)
     fused.add_rms_norm(hidden[None], hidden, Norm(hidden[0], 1e-6, before_fp8=fp8))

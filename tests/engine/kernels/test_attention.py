@@ -70,7 +70,7 @@ def test_decode_attention_equals_torch(shape, fp8, device, dtype, assert_close):
 
 
 @pytest.mark.parametrize("window", [None, 1000])
-def test_pieces_cover_each_context_once_and_fit_their_buffers(window, device):
+def test_kv_splits_cover_each_context_once_and_fit_their_buffers(window, device):
     random = np.random.default_rng(0)
     attention = DecodeAttention(200, shape_of(32, 8, 128, 256, window=window), torch.float16, device)
     for _ in range(200):
@@ -96,6 +96,6 @@ def test_prefill_attention_equals_torch(shape, fp8, device, dtype, assert_close)
 @pytest.mark.gpu
 @pytest.mark.parametrize("card", ["sm80"], indirect=True)
 @pytest.mark.parametrize("shape", [shape_of(4, 1, 128, 64), shape_of(6, 2, 256, 16, window=170)])
-def test_attention_equals_torch_by_the_code_for_older_cards(card, shape, device, dtype, assert_close):
+def test_attention_equals_torch_on_the_pre_hopper_path(card, shape, device, dtype, assert_close):
     test_prefill_attention_equals_torch(shape, False, device, dtype, assert_close)
     test_decode_attention_equals_torch(shape, False, device, dtype, assert_close)

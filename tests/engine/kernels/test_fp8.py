@@ -13,7 +13,7 @@ pytestmark = pytest.mark.gpu
 
 
 def assert_rounded_alike(actual, expected):
-    """But for the few values that lie almost midway between two of FP8's."""
+    """Equal, except for the few values that lie almost midway between two FP8 values."""
     actual, expected = actual.float(), expected.float()
     assert (actual != expected).float().mean() < 0.01
     torch.testing.assert_close(actual, expected, rtol=1 / 8, atol=2**-9)
@@ -27,7 +27,7 @@ def test_quantize_equals_torch_also_for_a_row_of_zeros(width, device, dtype):
     assert_rounded_alike(actual.values, expected.values)
 
 
-def test_a_norm_rounds_for_the_product_after_it(device, dtype):
+def test_rms_norm_quantizes_for_the_next_gemm(device, dtype):
     x, residual = torch.randn(2, 1, 5, 576, device=device, dtype=dtype)
     weight = torch.randn(576, device=device, dtype=dtype)
     plain = ops.add_rms_norm(x.float(), residual[0].to(torch.float32, copy=True), ops.Norm(weight.float(), 1e-5))
@@ -36,13 +36,13 @@ def test_a_norm_rounds_for_the_product_after_it(device, dtype):
     assert_rounded_alike(actual.values, expected.values)
 
 
-def test_kv_is_rounded_and_saturated_in_the_pages_and_in_place(device, dtype):
+def test_fp8_kv_is_saturated_both_in_the_cache_and_in_qkv(device, dtype):
     qkv = torch.randn(2, 8, 64, device=device, dtype=dtype)
     qkv[0, :, 0] = 5000
-    rotations, rows = rotation_table(Rope(), 64, 2).to(device), torch.arange(2, device=device, dtype=torch.int32)
+    cos_sin_cache, rows = rotation_table(Rope(), 64, 2).to(device), torch.arange(2, device=device, dtype=torch.int32)
     cache, expected = torch.zeros(2, 2, 2, 2, 64, device=device, dtype=fp8.FP8)
-    rope.rope_and_store(qkv.to(torch.float32, copy=True), rotations, rows, expected, rows.long(), None)
-    fused.rope_and_store(qkv, rotations, rows, cache, rows, None)
+    rope.rope_and_store(qkv.to(torch.float32, copy=True), cos_sin_cache, rows, expected, rows.long(), None)
+    fused.rope_and_store(qkv, cos_sin_cache, rows, cache, rows, None)
 
     assert_rounded_alike(cache, expected)
     assert cache.float().max() == 448

@@ -9,10 +9,10 @@ from tests.engine.kernels.gates import interleaved
 
 
 @pytest.mark.parametrize(
-    ("width", "parts", "normed"), [(64, 0, False), (576, 1, False), (4096, 2, False), (96, 2, True)]
+    ("width", "splits", "normed"), [(64, 0, False), (576, 1, False), (4096, 2, False), (96, 2, True)]
 )
-def test_add_rms_norm_equals_torch(width, parts, normed, device, dtype, assert_close):
-    x, residual = (torch.randn(*shape, 5, width, device=device, dtype=dtype) for shape in ([parts], []))
+def test_add_rms_norm_equals_torch(width, splits, normed, device, dtype, assert_close):
+    x, residual = (torch.randn(*shape, 5, width, device=device, dtype=dtype) for shape in ([splits], []))
     weight = torch.randn(width, device=device, dtype=dtype)
     of_parts = torch.randn(width, device=device) if normed else None
     expected_residual = residual.to(torch.float32, copy=True)
@@ -23,7 +23,7 @@ def test_add_rms_norm_equals_torch(width, parts, normed, device, dtype, assert_c
 
 
 @pytest.mark.parametrize(("width", "activation"), [(96, "silu"), (1536, "gelu"), (2048, "silu")])
-def test_gate_mul_equals_torch(width, activation, device, dtype, assert_close):
+def test_act_and_mul_equals_torch(width, activation, device, dtype, assert_close):
     x = 2 * torch.randn(3, 2 * width, device=device, dtype=dtype)
     expected = ops.GATES[activation](x.float())
     assert_close(fused.gate_mul(x, None, False, activation), expected)
@@ -36,16 +36,16 @@ def test_gate_mul_equals_torch(width, activation, device, dtype, assert_close):
 def test_rope_and_store_equals_torch_and_stores_no_padding(heads, kv_heads, dim, normed, device, dtype, assert_close):
     qkv = torch.randn(4, heads + 2 * kv_heads, dim, device=device, dtype=dtype)
     pool = torch.randn(kv_heads, 21, 2, dim, device=device, dtype=dtype)  # the cache, and one row before it
-    rotations = rotation_table(Rope(), dim, 100).to(device)
+    cos_sin_cache = rotation_table(Rope(), dim, 100).to(device)
     positions = torch.tensor([0, 99, 7, 0], device=device, dtype=torch.int32)
     kv_rows = torch.tensor([19, 0, 4, -1], device=device, dtype=torch.int32)
     weights = torch.randn(2, dim, device=device, dtype=dtype)
     expected_qkv, expected_pool = qkv[:3].to(torch.float32, copy=True), pool.to(torch.float32, copy=True)
 
     norm = rope.HeadNorm(*weights.float(), 1e-6) if normed else None
-    rope.rope_and_store(expected_qkv, rotations, positions[:3], expected_pool[:, 1:], kv_rows[:3].long(), norm)
+    rope.rope_and_store(expected_qkv, cos_sin_cache, positions[:3], expected_pool[:, 1:], kv_rows[:3].long(), norm)
     norm = rope.HeadNorm(*weights, 1e-6) if normed else None
-    fused.rope_and_store(qkv, rotations, positions, pool[:, 1:], kv_rows, norm)
+    fused.rope_and_store(qkv, cos_sin_cache, positions, pool[:, 1:], kv_rows, norm)
 
     assert_close(qkv[:3], expected_qkv)
     assert_close(pool, expected_pool)

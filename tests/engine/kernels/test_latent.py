@@ -1,4 +1,4 @@
-"""The kernels of latent attention, through their planner, against the CPU's."""
+"""The MLA kernels, through their backend, against the torch backend."""
 
 from types import SimpleNamespace
 
@@ -32,7 +32,7 @@ def _interpreted_as_for_hopper(device, monkeypatch):
         monkeypatch.setattr(latent_attention, "generation", lambda _: HOPPER)
 
 
-def planner(shape, dtype, device, step_tokens=100):
+def make_backend(shape, dtype, device, step_tokens=100):
     sizes = SimpleNamespace(precision=SimpleNamespace(dtype=dtype), device=device, step_tokens=step_tokens)
     return PagedLatents(shape, rotation_table(Rope(), shape.rotated, 2048).to(device), sizes)
 
@@ -45,8 +45,8 @@ def scattered(spans, page_size):
 
 
 def both_sides(shape, spans, fp8, dtype, device, padding=0):
-    """The kernels and their reference, set for a step; and a cache with NaN wherever no sequence has written."""
-    layout, ours = scattered(spans, shape.place.page_size), planner(shape, dtype, device)
+    """Returns both backends bound to a step, its positions, and a cache with NaN wherever no sequence has written."""
+    layout, ours = scattered(spans, shape.place.page_size), make_backend(shape, dtype, device)
     staging, rows = Staging([ours], device), len(layout.tokens) + padding
     staged = staging.stage(layout)
     batch = staging.send(staging.shapes(GraphSize(rows, rows, 1))[0] if padding else staged.shape, staged)
@@ -59,11 +59,11 @@ def both_sides(shape, spans, fp8, dtype, device, padding=0):
 
 
 @pytest.mark.parametrize(("shape", "fp8"), [(SMALL, 0), (SMALL._replace(heads=17, interleaved=False), 1), *ON_A_GPU])
-@pytest.mark.parametrize("parts", [1, 2])
-def test_queries_are_rotated_and_latents_stored(shape, fp8, parts, device, dtype, assert_close):
+@pytest.mark.parametrize("splits", [1, 2])
+def test_queries_are_rotated_and_latents_stored(shape, fp8, splits, device, dtype, assert_close):
     ours, reference, positions, cache = both_sides(shape, [(30, 3), (0, 1)], fp8, dtype, device, padding=1)
     sizes = shape.heads * (shape.plain + shape.rotated), shape.rank + shape.rotated
-    given, weight = torch.randn(parts, 5, sum(sizes)).to(dtype), torch.randn(shape.rank).to(dtype)
+    given, weight = torch.randn(splits, 5, sum(sizes)).to(dtype), torch.randn(shape.rank).to(dtype)
     exact, norm = cache.cpu().float(), Norm(weight.float(), 1e-6)
     expected = reference.store(*given[:, :4].float().split(sizes, 2), norm, positions[:4].cpu(), exact)
 
@@ -76,20 +76,20 @@ def test_queries_are_rotated_and_latents_stored(shape, fp8, parts, device, dtype
 def assert_attends(shape, spans, fp8, dtype, device, padding=0):
     ours, reference, positions, cache = both_sides(shape, spans, fp8, dtype, device, padding)
     queries = torch.randn(len(positions), shape.heads, shape.plain + shape.rotated).to(dtype)
-    expansion = (torch.randn(shape.heads, shape.plain + shape.value, shape.rank) * shape.rank**-0.5).to(dtype)
-    expected = reference.attend(queries[: len(queries) - padding].float(), expansion.float(), cache.cpu().float())
-    out = ours.attend(queries.to(device), expansion.to(device), cache)[: len(expected)].cpu()
+    kv_b_weight = (torch.randn(shape.heads, shape.plain + shape.value, shape.rank) * shape.rank**-0.5).to(dtype)
+    expected = reference.attend(queries[: len(queries) - padding].float(), kv_b_weight.float(), cache.cpu().float())
+    out = ours.attend(queries.to(device), kv_b_weight.to(device), cache)[: len(expected)].cpu()
     assert ((out - expected).norm(dim=2) / expected.norm(dim=2)).max() < max(2e-5, 3 * torch.finfo(dtype).eps)
 
 
 @pytest.mark.parametrize(("shape", "fp8"), [(SMALL, 0), (SMALL._replace(heads=33, place=Place(1, 2)), 1), *ON_A_GPU])
-def test_absorbed_attention_equals_torch(shape, fp8, device, dtype):
+def test_mla_decode_equals_torch(shape, fp8, device, dtype):
     spans = [(0, 1), (63, 2), (1100, 1)] if shape.heads != 33 else [(70, 1), (3, 1)]
     assert_attends(shape, spans, fp8, dtype, device, padding=1)
 
 
 @pytest.mark.parametrize(("shape", "fp8"), [(SMALL._replace(heads=2), 0), *ON_A_GPU])
-def test_expanded_attention_equals_torch_over_several_rounds(shape, fp8, device, dtype, monkeypatch):
+def test_mla_prefill_equals_torch_over_several_context_chunks(shape, fp8, device, dtype, monkeypatch):
     monkeypatch.setattr(latent_attention, "FEWEST_SCORES", 1)
     monkeypatch.setattr(latent_attention, "_MIN_CHUNK_TOKENS", 100)
     assert_attends(shape, [(0, 140), (20, 1), (170, 64)], fp8, dtype, device)
@@ -104,14 +104,14 @@ def test_expanded_attention_equals_torch_over_several_rounds(shape, fp8, device,
     ],
     indirect=["dtype"],
 )
-def test_both_forms_equal_torch_by_the_code_for_older_cards(card, shape, device, dtype, monkeypatch):
+def test_both_forms_equal_torch_on_the_pre_hopper_path(card, shape, device, dtype, monkeypatch):
     monkeypatch.setattr(latent_attention, "FEWEST_SCORES", 1)
     monkeypatch.setattr(latent_attention, "_MIN_CHUNK_TOKENS", 100)
     assert_attends(shape, [(20, 1), (40, 70)], False, dtype, device)
 
 
 def test_warming_up_leaves_the_cache_alone(device):
-    ours = planner(SMALL, torch.float32, device)
+    ours = make_backend(SMALL, torch.float32, device)
     staging, cache = Staging([ours], device), torch.zeros(32, 80, device=device)
     positions = staging.send(staging.shapes(GraphSize(2, 2, 0))[0], None).positions
     given, norm = torch.randn(1, 2, 224, device=device), Norm(torch.ones(64, device=device), 1e-6)
@@ -122,28 +122,28 @@ def test_warming_up_leaves_the_cache_alone(device):
 
 
 @pytest.mark.parametrize(
-    ("spans", "absorbed_rows", "rounds"),
+    ("spans", "absorbed_rows", "chunks"),
     [
         ([(0, 500), (9000, 1)], 501, 0),  # it fits into a graph
         ([(0, 1000), (9000, 1), (500, 20)], 21, 1),
         ([(9000, 100)], 0, 3),
     ],
 )
-def test_only_long_spans_with_much_to_attend_to_are_expanded(spans, absorbed_rows, rounds, device):
-    plan = planner(REAL, torch.float16, device).plan(scattered(spans, 16))
-    assert (len(plan.tables["rows"]), len(plan.loose or ())) == (absorbed_rows, rounds)
+def test_only_long_spans_with_much_to_attend_to_are_expanded(spans, absorbed_rows, chunks, device):
+    plan = make_backend(REAL, torch.float16, device).plan(scattered(spans, 16))
+    assert (len(plan.tables["rows"]), len(plan.loose or ())) == (absorbed_rows, chunks)
     assert all(context.stop - context.start <= 4096 for context, _ in plan.loose or ())
 
 
 @pytest.mark.parametrize("heads", [16, 128])
-def test_pieces_cover_each_context_once_and_fit_a_graph(heads, device):
-    random, attention = np.random.default_rng(0), planner(REAL._replace(heads=heads), torch.float16, device)
+def test_kv_splits_cover_each_context_once_and_fit_a_graph(heads, device):
+    random, attention = np.random.default_rng(0), make_backend(REAL._replace(heads=heads), torch.float16, device)
     for _ in range(100):
         ends = 1 + (2 ** random.uniform(0, random.integers(1, 17), size=random.integers(1, 100))).astype(int)
         tables = attention.plan(scattered([(end - 1, 1) for end in ends], 16)).tables
         index, rows, _, begin, end, count = tables["splits"].T
-        [room] = attention.rooms(GraphSize(len(ends), len(ends), 0))
-        assert all(table.size <= room[name] for name, table in tables.items())
+        [capacity] = attention.rooms(GraphSize(len(ends), len(ends), 0))
+        assert all(table.size <= capacity[name] for name, table in tables.items())
         assert (begin < end).all()
         assert np.bincount(rows, end - begin).tolist() == ends.tolist()
         assert (count[len(attention._decode._partial) :] == 1).all()
@@ -152,4 +152,4 @@ def test_pieces_cover_each_context_once_and_fit_a_graph(heads, device):
 
 def test_a_size_that_the_kernels_lack_is_named(device):
     with pytest.raises(StartupError, match="kv_lora_rank must be a power of two from 16 to 512, not 96"):
-        planner(REAL._replace(rank=96), torch.float16, device)
+        make_backend(REAL._replace(rank=96), torch.float16, device)

@@ -19,7 +19,10 @@ def exact(x):
 
 
 def adapters(x, bounds, slots, device, dtype):
-    """For rows in these slots. The first slot is unused and holds NaN, and only the last has a second chunk."""
+    """Random LoRA weights, the mapping of rows to `slots`, and the expected update.
+
+    The first slot is unused and holds NaN, and only the last has a second rank chunk.
+    """
     inputs = x.shape[1]
     a = (torch.randn(SLOTS, 2, len(bounds) - 1, 16, inputs, device=device) / inputs**0.5).to(dtype)
     b = (torch.randn(SLOTS, 2, bounds[-1], 16, device=device) / 4).to(dtype)
@@ -29,8 +32,8 @@ def adapters(x, bounds, slots, device, dtype):
     for row, slot in enumerate(slots):
         if slot >= 0:
             update[row] = ((a[slot].float() @ x[row])[:, projection] * b[slot]).sum((0, 2))
-    held = np.array([(slot, 0 if slot < 0 else 1 + (slot == SLOTS - 1)) for slot in slots], np.int32)
-    tables = held[:, 0].copy(), groups_of(held, SLOTS).ravel()
+    row_slots = np.array([(slot, 0 if slot < 0 else 1 + (slot == SLOTS - 1)) for slot in slots], np.int32)
+    tables = row_slots[:, 0].copy(), groups_of(row_slots, SLOTS).ravel()
     return Factors(a, b, bounds), Choices(*(torch.from_numpy(table).to(device) for table in tables)), update
 
 
@@ -38,36 +41,36 @@ def assert_near(actual, expected, dtype):
     assert ((actual - expected).norm(dim=1) / expected.norm(dim=1)).max() < max(1e-5, 2 * torch.finfo(dtype).eps)
 
 
-@pytest.mark.parametrize(("fp8", "parts"), [(False, 1), pytest.param(True, 2, marks=pytest.mark.long)])
-def test_each_row_gains_its_own_adapter_s_update(fp8, parts, device, dtype):
+@pytest.mark.parametrize(("fp8", "splits"), [(False, 1), pytest.param(True, 2, marks=pytest.mark.long)])
+def test_shrink_and_expand_give_each_row_its_own_adapter(fp8, splits, device, dtype):
     slots = [3, -1, 10, 7, 3] + [2] * 30 + [-1] * 95 + [5] * 3  # two groups, and some tiles without an adapter
     x, before = torch.randn(len(slots), 200, device=device).to(dtype), torch.randn(len(slots), 88, device=device)
     x, before = quantize(x) if fp8 else x, before.to(dtype)
-    factors, choices, update = adapters(exact(x), [0, 40, 64, 88], slots, device, dtype)
-    out = expand(before.clone(), shrink(x, factors, choices, parts), factors, choices)
+    lora, mapping, update = adapters(exact(x), [0, 40, 64, 88], slots, device, dtype)
+    out = expand(before.clone(), shrink(x, lora, mapping, splits), lora, mapping)
     assert_near(out, before + update, dtype)
     assert torch.equal(out[1], before[1])
 
 
 @pytest.mark.parametrize("dtype", SIXTEEN_BITS, indirect=True)
 @pytest.mark.parametrize(
-    ("rows", "bounds", "parts", "fp8"),
+    ("rows", "bounds", "splits", "fp8"),
     [
         (1, [0, 128], 2, True),
         (2, [0, 64, 128], 1, False),
         pytest.param(40, [0, 80, 112, 128], 1, False, marks=pytest.mark.long),
     ],
 )
-def test_the_fused_product_equals_torch(rows, bounds, parts, fp8, device, dtype):
+def test_the_fused_lora_gemm_equals_torch(rows, bounds, splits, fp8, device, dtype):
     x, weight = torch.randn(rows, 512, device=device).to(dtype), (torch.randn(128, 512, device=device) / 23).to(dtype)
     x, weight = (quantize(each) if fp8 else each for each in (x, weight))
     bias, slots = torch.randn(128, device=device).to(dtype), [[*range(1, SLOTS), -1][n % SLOTS] for n in range(rows)]
-    factors, choices, update = adapters(exact(x), bounds, slots, device, dtype)
+    lora, mapping, update = adapters(exact(x), bounds, slots, device, dtype)
     expected, gated = exact(x) @ exact(weight).T + bias + update, len(bounds) == 3
     if gated:
         plain = interleaved((exact(x) @ exact(weight).T + bias).T).T.to(dtype).contiguous()
-        unfused = expand(plain, shrink(x, factors, choices), factors, choices, is_interleaved=True)
+        unfused = expand(plain, shrink(x, lora, mapping), lora, mapping, is_interleaved=True)
         assert_near(unfused, interleaved(expected.T).T, dtype)
         weight, bias, expected = interleaved(weight), interleaved(bias), silu_mul(expected)
-    out = adapted_product(x, weight, bias, factors, choices, 64, parts, "silu" if gated else None)
+    out = adapted_product(x, weight, bias, lora, mapping, 64, splits, "silu" if gated else None)
     assert_near(out.float().sum(0), expected, dtype)

@@ -42,7 +42,7 @@ class Layer:
             return (torch.randn(outputs, inputs, device=device) / inputs**0.5).to(dtype)
 
         torch.manual_seed(0)
-        bias = torch.randn(shape.count, device=device) / 5 - 0.6 if shape.biased else None  # some merits are negative
+        bias = torch.randn(shape.count, device=device) / 5 - 0.6 if shape.biased else None  # some scores are negative
         self.router, sizes = plain.Router(draw(shape.count, hidden), bias), (shape.width, hidden)
         drawn = [[draw(*sizes), draw(*sizes), draw(*sizes[::-1])] for _ in range(shape.count + shape.shared)]
         weights = [list(map(quantize, each)) if fp8 else each for each in drawn]

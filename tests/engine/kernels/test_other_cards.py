@@ -22,7 +22,7 @@ def compiled(capabilities, precisions, workloads):
 
 
 def test_expert_kernels_load_tiles_in_vectors_before_hopper_and_by_tma_on_it():
-    kernels = compiled("80,89,90", "bfloat16", "expert_products")
+    kernels = compiled("80,89,90", "bfloat16", "moe_gemms")
     assert [kernel["target"] for kernel in kernels] == ["sm_80"] * 2 + ["sm_89"] * 2 + ["sm_90a"] * 2
     for kernel in kernels[:4]:
         assert kernel["loads"]["cp.async.cg.shared.global"] >= 30, "these copies take 16 bytes each"
@@ -44,5 +44,5 @@ def test_every_kernel_fits_the_card_and_uses_only_what_the_card_has(capability, 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("card", ["sm80"], indirect=True)
-def test_a_model_is_as_close_to_float32_by_the_code_for_older_cards(card, tmp_path):
+def test_a_model_is_as_close_to_float32_on_the_pre_hopper_path(card, tmp_path):
     assert_bfloat16_is_as_close_as_transformers(four_layers_of_the_8b("llama", tmp_path), tmp_path)

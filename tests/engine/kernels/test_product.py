@@ -23,24 +23,24 @@ def operands(rows, outputs, inputs, fp8, device, dtype):
 
 
 def assert_near(actual, expected, tolerance=0.008):
-    """A few roundings to 16 bits. Tensor cores add up FP8 products with about as many."""
+    """Allows a few roundings to 16 bits. Tensor cores accumulate FP8 with about that precision."""
     assert actual.shape == expected.shape
     assert ((actual - expected).norm(dim=1) / expected.norm(dim=1)).max() < tolerance
 
 
 @pytest.mark.parametrize("dtype", SIXTEEN_BITS, indirect=True)
 @pytest.mark.parametrize("fp8", [False, True])
-@pytest.mark.parametrize(("rows", "inputs", "parts"), [(1, 528, 1), (64, 512, 2), (150, 1024, 4), (200, 16, 1)])
-def test_the_parts_add_up_to_the_product(rows, inputs, parts, fp8, device, dtype):
+@pytest.mark.parametrize(("rows", "inputs", "splits"), [(1, 528, 1), (64, 512, 2), (150, 1024, 4), (200, 16, 1)])
+def test_split_k_partials_add_up_to_the_gemm(rows, inputs, splits, fp8, device, dtype):
     x, weight, bias, expected = operands(rows, 128, inputs, fp8, device, dtype)
-    out = product(x, weight, bias, 64, parts)
-    assert (len(out), out.dtype) == (parts, dtype)
+    out = product(x, weight, bias, 64, splits)
+    assert (len(out), out.dtype) == (splits, dtype)
     assert_near(out.float().sum(0), expected)
 
 
 @pytest.mark.parametrize("dtype", SIXTEEN_BITS, indirect=True)
 @pytest.mark.parametrize(("rows", "fp8", "gate"), [(5, False, "silu"), (90, True, "silu"), (5, False, "gelu")])
-def test_the_gated_product_equals_torch(rows, fp8, gate, device, dtype):
+def test_the_split_k_gemm_with_a_fused_activation_equals_torch(rows, fp8, gate, device, dtype):
     x, weight, bias, expected = operands(rows, 256, 256, fp8, device, dtype)
     paired = Scaled(*map(interleaved, weight[:2]), dtype) if fp8 else interleaved(weight)
     assert_near(product(x, paired, interleaved(bias), 128, activation=gate)[0], ops.GATES[gate](expected))
@@ -50,7 +50,7 @@ def test_the_gated_product_equals_torch(rows, fp8, gate, device, dtype):
 @pytest.mark.parametrize(
     ("rows", "outputs", "inputs", "gate"), [(1, 64, 16, "silu"), (130, 576, 144, "gelu"), (3300, 320, 64, "silu")]
 )
-def test_the_tall_product_equals_torch_up_to_each_edge(rows, outputs, inputs, gate, device, dtype):
+def test_the_gated_gemm_equals_torch_at_ragged_edges(rows, outputs, inputs, gate, device, dtype):
     x, weight, bias, expected = operands(rows, outputs, inputs, False, device, dtype)
     assert_near(tall_product(x, interleaved(weight), interleaved(bias), gate, programs=4), ops.GATES[gate](expected))
     assert_near(tall_product(x, interleaved(weight), None, gate, programs=1), ops.GATES[gate](expected - bias))
@@ -67,7 +67,7 @@ def test_each_tiling_of_the_8b_shape_equals_torch(kind, outputs, inputs, fp8, de
     for rows in [size - 3 for size in TILE_ROWS] + [300, FEWEST_ROWS, 4500]:
         some = Scaled(x.values[:rows], x.scales[:rows], dtype) if fp8 else x[:rows]
         out = run(some, None) if kind == "adding" else run(some)
-        if isinstance(out, Scaled):  # already rounded for the next product
+        if isinstance(out, Scaled):  # already quantized for the next GEMM
             assert_near(out.widened().float(), ops.silu_mul(expected[:rows]), tolerance=0.04)
             continue
         wanted = ops.silu_mul(expected[:rows]) if kind == "gated" else expected[:rows]
@@ -76,7 +76,7 @@ def test_each_tiling_of_the_8b_shape_equals_torch(kind, outputs, inputs, fp8, de
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", ["bfloat16"], indirect=True)
-def test_a_long_prompt_s_gate_needs_memory_for_its_result_alone(device, dtype):
+def test_the_gated_gemm_allocates_only_its_result(device, dtype):
     x, weight, _, _ = operands(FEWEST_ROWS, 8192, 256, False, device, dtype)
     run = TRITON_OPS.gated(Projection(Rows(split(weight, [4096, 4096]))))
     torch.cuda.reset_peak_memory_stats()
@@ -87,7 +87,7 @@ def test_a_long_prompt_s_gate_needs_memory_for_its_result_alone(device, dtype):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("rows", [1, 300])
-def test_the_library_multiplies_fp8_into_any_type(rows, device, dtype):
+def test_cublas_multiplies_fp8_into_any_dtype(rows, device, dtype):
     x, weight, bias, expected = operands(rows, 96, 64, True, device, dtype)
     assert values_of(x).itemsize == 1
     assert_near(linear.library_product(x, weight, bias), expected)

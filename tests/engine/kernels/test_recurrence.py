@@ -20,7 +20,8 @@ SMALL = Mamba(n_heads=4, d_head=16, d_state=32, n_groups=2, d_conv=4, slices=2, 
 WIDE = Mamba(n_heads=4, d_head=64, d_state=128, n_groups=1, d_conv=4, slices=2, **BIASES)  # Granite's heads
 ON_A_CPU_LONG = () if torch.cuda.is_available() else pytest.mark.long
 PAGES = 14
-# A span is a start, an end, and the page for each index. With pages of 2 tokens, stops come sooner than the taps reach.
+# By page size. A span is a start, an end, and the state page for each page index. With pages of 2 tokens, checkpoints
+# are closer together than the convolution is wide.
 STEPS = {
     16: [
         (0, 1, {0: 1}),
@@ -34,27 +35,32 @@ STEPS = {
 }
 
 
-def by_definition(shape, projected, dynamics, cache, spans, page_size):
-    """y. It writes to `cache`."""
-    projected, (taps, bias, step_bias, rate, skip) = projected.double(), (each.double() for each in dynamics)
+def by_definition(shape, projected, params, cache, spans, page_size):
+    """Returns y, and writes the states to `cache`."""
+    projected, (conv_weight, bias, dt_bias, A, D) = projected.double(), (each.double() for each in params)
     rows, ys = iter(projected), []
     for start, end, pages in spans:
         saved = cache[:, pages[(start - 1) // page_size]] if start else torch.zeros_like(cache[:, 0])
-        state, history = saved.double().split(shape.state_values, dim=1)
-        state, history = state.reshape(shape.n_heads, shape.d_head, -1), history.unflatten(1, (-1, shape.channels))
+        state, conv_state = saved.double().split(shape.state_values, dim=1)
+        state, conv_state = (
+            state.reshape(shape.n_heads, shape.d_head, -1),
+            conv_state.unflatten(1, (-1, shape.channels)),
+        )
         for position, row in zip(range(start, end), rows, strict=False):
-            seen = torch.cat([history, row[channel_columns(shape)].view(shape.slices, 1, -1)], dim=1)
-            convolved = functional.silu((seen.transpose(0, 1).flatten(1) * taps).sum(0) + bias).view(shape.slices, -1)
+            seen = torch.cat([conv_state, row[channel_columns(shape)].view(shape.slices, 1, -1)], dim=1)
+            convolved = functional.silu((seen.transpose(0, 1).flatten(1) * conv_weight).sum(0) + bias).view(
+                shape.slices, -1
+            )
             x, b, c = convolved.tensor_split([-2 * shape.d_state, -shape.d_state], dim=1)
             x = x.reshape(shape.n_heads, -1)
             b, c = (each.repeat_interleave(shape.n_heads // shape.slices, 0)[:, None] for each in (b, c))
-            step = functional.softplus(row[: shape.projected][-shape.n_heads :] + step_bias)
-            state = (step * rate).exp()[:, None, None] * state + (step[:, None] * x)[..., None] * b
-            history = seen[:, 1:]
-            ys.append(((state * c).sum(2) + skip[:, None] * x).flatten())
+            dt = functional.softplus(row[: shape.projected][-shape.n_heads :] + dt_bias)
+            state = (dt * A).exp()[:, None, None] * state + (dt[:, None] * x)[..., None] * b
+            conv_state = seen[:, 1:]
+            ys.append(((state * c).sum(2) + D[:, None] * x).flatten())
             if position // page_size in pages:
                 cache[:, pages[position // page_size]] = torch.cat(
-                    [state.view(shape.slices, -1), history.flatten(1)], 1
+                    [state.view(shape.slices, -1), conv_state.flatten(1)], 1
                 )
     return torch.stack(ys)
 
@@ -78,10 +84,10 @@ def error(actual, expected):
     [("torch", SMALL), ("triton", SMALL), pytest.param("triton", WIDE, marks=ON_A_CPU_LONG)],
     ids=["torch", "triton", "triton-wide"],
 )
-def test_spans_leave_their_states_at_each_stop_and_touch_no_other_page(kind, shape, page_size, device, dtype):
+def test_spans_write_their_state_at_each_checkpoint_and_touch_no_other_page(kind, shape, page_size, device, dtype):
     device = device if kind == "triton" else torch.device("cpu")
-    recurrence = TritonRecurrence(shape, device) if kind == "triton" else TorchRecurrence(shape)
-    spans, staging = STEPS[page_size], Staging([recurrence], device)
+    backend = TritonRecurrence(shape, device) if kind == "triton" else TorchRecurrence(shape)
+    spans, staging = STEPS[page_size], Staging([backend], device)
     staged = staging.stage(layout := layout_of(spans, page_size))
     rows, channels, heads = len(layout.tokens), shape.slices * shape.channels, shape.n_heads
     [room] = staging.shapes(GraphSize(rows + 5, len(spans) + 1, 4)) if kind == "triton" else [staged.shape]
@@ -90,16 +96,16 @@ def test_spans_leave_their_states_at_each_stop_and_touch_no_other_page(kind, sha
     projected = torch.randn(room.lengths[None, "tokens"], -(-shape.projected // 128) * 128).to(dtype)
     projected[rows:] = torch.nan
     by_head = torch.linspace(-9, 1, heads), -torch.randn(heads).exp(), torch.randn(heads)
-    dynamics = Dynamics(0.5 * torch.randn(shape.d_conv, channels), torch.randn(channels), *by_head)
+    params = Dynamics(0.5 * torch.randn(shape.d_conv, channels), torch.randn(channels), *by_head)
     expected = torch.full((shape.slices, PAGES, sum(shape.state_values)), torch.nan)
     for start, _, pages in spans:
         if start:
             expected[:, pages[(start - 1) // page_size]].normal_()
     cache = expected.repeat_interleave(2, dim=1).to(device)[:, 1::2]  # as in a band of two layers
 
-    y = recurrence.run(projected.to(device), Dynamics(*(each.to(device) for each in dynamics)), cache)
+    y = backend.run(projected.to(device), Dynamics(*(each.to(device) for each in params)), cache)
     tolerance = max(1e-5, 2 * torch.finfo(dtype).eps)
-    assert error(y[:rows], by_definition(shape, projected, dynamics, expected, spans, page_size)) < tolerance
+    assert error(y[:rows], by_definition(shape, projected, params, expected, spans, page_size)) < tolerance
     assert torch.equal(cache.isnan().cpu(), expected.isnan())
     assert torch.equal(cache[:, 0].nan_to_num().cpu(), expected[:, 0].nan_to_num())  # where padding points
     used = ~expected[0, :, 0].isnan()
@@ -107,8 +113,8 @@ def test_spans_leave_their_states_at_each_stop_and_touch_no_other_page(kind, sha
         assert error(ours, theirs.double()) < tolerance
 
 
-@pytest.mark.parametrize("pooling", [None, lambda means: means / 2 + 1], ids=["alone", "pooled"])
-def test_the_gated_norm_equals_its_twin(pooling, device, dtype, assert_close):
+@pytest.mark.parametrize("reduce_means", [None, lambda means: means / 2 + 1], ids=["alone", "pooled"])
+def test_the_gated_norm_equals_torch(reduce_means, device, dtype, assert_close):
     y, projected, weight = (torch.randn(size, device=device).to(dtype) for size in ((3, 96), (3, 256), (96,)))
-    expected = TorchRecurrence(SMALL).gated_norm(y.float(), projected, Norm(weight, 1e-5), pooling)
-    assert_close(TritonRecurrence(SMALL, device).gated_norm(y, projected, Norm(weight, 1e-5), pooling), expected)
+    expected = TorchRecurrence(SMALL).gated_norm(y.float(), projected, Norm(weight, 1e-5), reduce_means)
+    assert_close(TritonRecurrence(SMALL, device).gated_norm(y, projected, Norm(weight, 1e-5), reduce_means), expected)

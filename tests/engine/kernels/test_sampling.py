@@ -29,7 +29,7 @@ def test_the_kernel_picks_the_tokens_that_torch_picks(vocab, device, dtype):
 
 
 @pytest.mark.parametrize("sampler", [sample, plain.sample])
-def test_kept_logits_go_to_their_slots_exactly(sampler, device, dtype):
+def test_logits_for_deferred_sampling_are_saved_exactly(sampler, device, dtype):
     logits = (4 + torch.rand(3, 9000, device=device)).to(dtype)
     kept = torch.zeros(4, 9000, device=device, dtype=torch.float16 if dtype.itemsize == 2 else dtype)
     tokens = sampler(logits, table([(0.0, 1.0, 0)] * 3, device, [3, None, 0]), kept)
