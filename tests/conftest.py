@@ -22,7 +22,7 @@ def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
     if "mooncake" in item.name.partition("[")[2] and (cause := why_mooncake_does_not_load()):
-        pytest.skip(f"needs Mooncake and its system libraries (see docs/transfer.md): {cause}")
+        pytest.skip(f"needs Mooncake and its system libraries (see docs/guides/kv-transfer.md): {cause}")
 
 
 @pytest.fixture(autouse=True, scope="session")

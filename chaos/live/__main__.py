@@ -11,7 +11,7 @@ from transformers.utils.logging import disable_progress_bar
 from chaos.live.hosts import NoNamespaces
 from chaos.live.report import print_report
 from chaos.live.scenarios import SCENARIOS, Options, run
-from kvrelay.protocol.errors import StartupError
+from kvrelay.protocol.errors import OperatorError
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -44,7 +44,7 @@ def live(
     for name in dict.fromkeys(names or SCENARIOS):
         try:
             outcome = run(SCENARIOS[name], options, logs)
-        except (StartupError, NoNamespaces) as error:
+        except (OperatorError, NoNamespaces) as error:
             print(f"FAILED: {name}: {error}", file=sys.stderr)
             failed = True
         else:

@@ -17,7 +17,7 @@ from kvrelay.launch.child import Child
 from kvrelay.net.ports import held
 from kvrelay.net.router_client import read_cluster
 from kvrelay.protocol.addresses import url
-from kvrelay.protocol.errors import StartupError
+from kvrelay.protocol.errors import OperatorError
 from kvrelay.settings import DEFAULT_BOOTSTRAP_PORT, DEFAULT_PORT
 
 _NODE_FLAGS = {"device": "cpu", "dtype": "float32", "threads": 1, "kv_tokens": 2048, "local_prefill_below": 0}
@@ -56,7 +56,7 @@ class Cluster:
         """The router's `/cluster`, or an empty cluster while the router does not answer."""
         try:
             return await read_cluster(self.url, self._secret)
-        except StartupError:
+        except OperatorError:
             return {"nodes": [], "bootstrap": {"pid": None}}
 
     def obituaries(self) -> list[str]:

@@ -2,7 +2,7 @@
 
 
 class Violation(Exception):
-    """One of the invariants in docs/architecture.md does not hold."""
+    """One of the invariants in docs/internals/architecture.md does not hold."""
 
     def __init__(self, invariant: int, what: str) -> None:
         super().__init__(f"invariant {invariant}: {what}")

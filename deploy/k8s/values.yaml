@@ -1,4 +1,4 @@
-# docs/deploying.md is the guide, and examples/ has three whole deployments.
+# docs/guides/deploying.md is the guide, and examples/ has three whole deployments.
 
 images:
   router: "" # also for bootstrap servers. Default: kvrelay-router:VERSION

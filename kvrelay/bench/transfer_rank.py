@@ -17,7 +17,7 @@ from kvrelay.engine.kv_memory import KvMemory
 from kvrelay.engine.precision import choose_precision
 from kvrelay.engine.sizing import Sizes
 from kvrelay.protocol.directory import NodeRecord, RankAddress
-from kvrelay.protocol.errors import StartupError
+from kvrelay.protocol.errors import OperatorError, StartupError
 from kvrelay.protocol.events import Check, Push, Seal
 from kvrelay.settings import NodeSettings
 from kvrelay.transfer.backend import BackendOptions
@@ -109,7 +109,7 @@ class Ranks:
             pipe.send((method, arguments))
         results = [pipe.recv() for pipe in self._pipes]
         for result in results:
-            if isinstance(result, StartupError):
+            if isinstance(result, OperatorError):
                 raise result
         return results
 
@@ -126,7 +126,7 @@ def _serve(pipe: Connection, settings: NodeSettings, config: ModelConfig, shard:
             while True:
                 method, arguments = pipe.recv()
                 pipe.send(getattr(rank, method)(*arguments))
-        except StartupError as error:
+        except OperatorError as error:
             pipe.send(error)
             while True:
                 pipe.recv()

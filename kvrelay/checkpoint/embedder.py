@@ -8,7 +8,7 @@ from msgspec import Struct
 from kvrelay.checkpoint.files import read_json
 from kvrelay.checkpoint.numbers import Positive, Size
 from kvrelay.checkpoint.pooling import pooling_config, read_modules, read_pooling
-from kvrelay.protocol.errors import StartupError
+from kvrelay.protocol.errors import CheckpointError
 
 T = TypeVar("T")
 
@@ -55,7 +55,9 @@ def read_embedder(folder: Path) -> Embedder:
     model = _read_or_default(folder / _MODEL_FILE, _ModelFile)
     transformer = _read_or_default(folder / _TRANSFORMER_FILE, _TransformerFile)
     if (name := model.default_prompt_name) is not None and name not in {*model.prompts, "query", "document"}:
-        raise StartupError(f"`default_prompt_name` in {folder / _MODEL_FILE} is {name!r}, which is not among `prompts`")
+        raise CheckpointError(
+            f"`default_prompt_name` in {folder / _MODEL_FILE} is {name!r}, which is not among `prompts`"
+        )
     prompt = model.prompts.get(name or "") or ""
     longest = (
         transformer.max_seq_length

@@ -14,7 +14,7 @@ import msgspec
 import xxhash
 
 from kvrelay.checkpoint.shards import MANIFEST, NAME, Location, folder_of
-from kvrelay.protocol.errors import StartupError
+from kvrelay.protocol.errors import CheckpointError
 
 log = logging.getLogger(__name__)
 
@@ -35,13 +35,13 @@ class _WeightIndex(msgspec.Struct):
 def find_model(model: str, *, weights: bool) -> Path:
     """The folder that `model` names. A hub name is downloaded, with weights if `weights`; a URL, always without."""
     if not model.strip():  # as an unset shell variable gives; it would name the working folder
-        raise StartupError("--model is empty")
+        raise CheckpointError("--model is empty")
     folder = folder_of(Location(model)) if is_url(model) else Path(model).expanduser()
     if folder.is_dir():
         return folder
     refusal = f"model {model!r} is not a folder"
     if model.startswith((".", "/", "~")) or is_url(model) or folder.exists():
-        raise StartupError(refusal)
+        raise CheckpointError(refusal)
     return download(model, _TEXT_FILES + (_WEIGHT_FILES if weights else []), refusal)
 
 
@@ -64,7 +64,7 @@ def download(name: str, patterns: list[str], refusal: str) -> Path:
         return Path(snapshot_download(name, allow_patterns=patterns))
     except Exception as error:  # the hub client lets its HTTP library's own errors through
         cause = str(error).strip().partition("\n")[0]
-        raise StartupError(f"{refusal}, and the hub did not supply it: {cause}") from error
+        raise CheckpointError(f"{refusal}, and the hub did not supply it: {cause}") from error
 
 
 def read_json(path: Path, kind: type[T]) -> T:
@@ -72,7 +72,7 @@ def read_json(path: Path, kind: type[T]) -> T:
     try:
         return msgspec.convert(json.loads(path.read_text("utf-8-sig")), kind)
     except (OSError, ValueError, RecursionError) as error:
-        raise StartupError(f"cannot read {path}: {error}") from error
+        raise CheckpointError(f"cannot read {path}: {error}") from error
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -84,7 +84,7 @@ def weight_files(folder: Path) -> list[Path]:
         files = [single]
     for file in files:
         if not file.is_file():
-            raise StartupError(f"{folder} has no {file.name}; for random weights use --load-format dummy")
+            raise CheckpointError(f"{folder} has no {file.name}; for random weights use --load-format dummy")
     if single.is_file() and single not in files:
         log.warning("the files in %s are read, and not %s, which `transformers` would read", index, single.name)
     return files

@@ -13,7 +13,7 @@ from kvrelay.checkpoint.families import read_config
 from kvrelay.checkpoint.files import PLAIN_WEIGHTS, digest, find_model, weight_files
 from kvrelay.checkpoint.quantization import SavedFp8
 from kvrelay.checkpoint.shards import MANIFEST, Location, find_shards, read_manifest
-from kvrelay.protocol.errors import StartupError
+from kvrelay.protocol.errors import CheckpointError
 
 DUMMY = "dummy"  # the digest of random weights
 
@@ -46,7 +46,7 @@ class Saved(NamedTuple):
         try:
             yield
         except OSError as error:
-            raise StartupError(f"cannot read the weights in {self.folder}: {error}") from error
+            raise CheckpointError(f"cannot read the weights in {self.folder}: {error}") from error
 
 
 def _stamp(file: Path) -> tuple[int, ...]:
@@ -67,7 +67,7 @@ def find_saved(model: str, *, weights: bool = True) -> Saved:
     if not (folder / MANIFEST).exists():
         return Saved(folder, config, weight_files(folder) if weights else [])
     if any((folder / name).exists() for name in PLAIN_WEIGHTS):
-        raise StartupError(f"{folder} has both plain weights and {MANIFEST}; remove what is not meant")
+        raise CheckpointError(f"{folder} has both plain weights and {MANIFEST}; remove what is not meant")
     manifest = find_shards(folder).manifest if weights else read_manifest(Location(str(folder)))
     # config.json is the original checkpoint's, so the manifest decides on FP8.
     config = msgspec.structs.replace(config, fp8=SavedFp8() if manifest.fp8 else None)

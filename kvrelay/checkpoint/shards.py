@@ -13,7 +13,7 @@ import msgspec
 from fsspec.implementations.local import LocalFileSystem
 from msgspec import Meta, Struct
 
-from kvrelay.protocol.errors import StartupError
+from kvrelay.protocol.errors import CheckpointError, OperatorError
 
 T = TypeVar("T")
 
@@ -63,7 +63,7 @@ class Location:
     def __init__(self, url: str) -> None:
         self.url = url.rstrip("/") or url
         if "::" in url:
-            raise StartupError(f"{url} is a chain of URLs, which is not supported")
+            raise CheckpointError(f"{url} is a chain of URLs, which is not supported")
         with self._wrapping_errors("open"):
             self._files, self._root = fsspec.url_to_fs(self.url)
         self.local = Path(self._root) if isinstance(self._files, LocalFileSystem) else None
@@ -83,7 +83,7 @@ class Location:
             while len(data) <= _MAX_TEXT_BYTES and (more := file.read(2**22)):
                 data += more
         if len(data) > _MAX_TEXT_BYTES:
-            raise StartupError(f"{self.url}/{name} has more than {_MAX_TEXT_BYTES} bytes")
+            raise CheckpointError(f"{self.url}/{name} has more than {_MAX_TEXT_BYTES} bytes")
         return bytes(data)
 
     def decode(self, name: str, kind: type[T]) -> T:
@@ -109,10 +109,10 @@ class Location:
     def _wrapping_errors(self, verb: str, name: str = "") -> Iterator[None]:
         try:
             yield
-        except StartupError:
+        except OperatorError:
             raise
         except Exception as error:  # each file system lets its own client's errors through
-            raise StartupError(f"cannot {verb} {self.url}/{name}: {error!r:.300}") from error
+            raise CheckpointError(f"cannot {verb} {self.url}/{name}: {error!r:.300}") from error
 
 
 class Shards(NamedTuple):
@@ -125,7 +125,7 @@ class Shards(NamedTuple):
 
 def read_manifest(location: Location) -> Manifest:
     if (version := location.decode(MANIFEST, _Versioned).format) != FORMAT:
-        raise StartupError(f"the save in {location.url} has format {version}, and only {FORMAT} can be read")
+        raise CheckpointError(f"the save in {location.url} has format {version}, and only {FORMAT} can be read")
     return location.decode(MANIFEST, Manifest)
 
 
@@ -142,11 +142,13 @@ def find_shards(folder: Path) -> Shards:
 
 def whole_save(location: Location, manifest: Manifest) -> Shards:
     if ranks := unfinished_ranks(location, manifest):
-        raise StartupError(f"the save in {location.url} is not whole: rank {ranks[0]} of {manifest.ranks} is missing")
+        raise CheckpointError(
+            f"the save in {location.url} is not whole: rank {ranks[0]} of {manifest.ranks} is missing"
+        )
     indexes = [location.decode(manifest.index(rank), Index) for rank in range(manifest.ranks)]
     for name, size in (each for index in indexes for each in index.sizes.items()):
         if (found := location.size(f"{manifest.folder}/{name}")) != size:
-            raise StartupError(f"the save in {location.url} is not whole: {name} has {found} of {size} bytes")
+            raise CheckpointError(f"the save in {location.url} is not whole: {name} has {found} of {size} bytes")
     return Shards(location.url, manifest, indexes)
 
 
@@ -155,7 +157,9 @@ def folder_of(location: Location) -> Path:
     if location.local:
         return location.local
     if not location.has(MANIFEST):
-        raise StartupError(f"{location.url} cannot be reached, or has no {MANIFEST}; a URL must be of a sharded save")
+        raise CheckpointError(
+            f"{location.url} cannot be reached, or has no {MANIFEST}; a URL must be of a sharded save"
+        )
     manifest = read_manifest(location)
     folder = cache_folder() / sha256(msgspec.json.encode([location.url, manifest])).hexdigest()[:32]
     if not (folder / MANIFEST).exists():

@@ -10,7 +10,7 @@ from kvrelay import __version__
 from kvrelay.cli import bench, bootstrap, chat, doctor, node, plan, router, status, up
 from kvrelay.cli.flags import NoRepeatedFlags, with_flags
 from kvrelay.launch.child import exit_now, follow_parent
-from kvrelay.protocol.errors import StartupError
+from kvrelay.protocol.errors import OperatorError
 
 _SERVERS = bootstrap.bootstrap, router.router, node.command("prefill"), node.command("decode")
 _TOOLS = chat.chat, status.status, doctor.doctor, bench.bench, plan.plan
@@ -45,5 +45,5 @@ def main() -> None:
         sys.stdout.reconfigure(errors="replace")
     try:
         app(prog_name="kvrelay")
-    except StartupError as error:
+    except OperatorError as error:
         exit_now(str(error))

@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 
 from kvrelay.net.keys import bearer_token
 from kvrelay.protocol.addresses import one_http_url
-from kvrelay.protocol.errors import StartupError
+from kvrelay.protocol.errors import OperatorError, StartupError
 from kvrelay.settings import DEFAULT_PORT, flag
 
 Message = dict[str, str]
@@ -53,7 +53,7 @@ def chat(
         try:
             if reply := _show(router.reply(asked), stoppable=at_terminal):
                 history = [*asked, {"role": "assistant", "content": reply}]
-        except StartupError as error:
+        except OperatorError as error:
             if not at_terminal:
                 raise
             _note(f"error: {error}")
@@ -82,7 +82,7 @@ def _show(pieces: Generator[str, None, None], stoppable: bool) -> str:
             for piece in pieces:
                 reply += piece
                 print(_CONTROLS.sub("", piece), end="", flush=True)
-    except StartupError:
+    except OperatorError:
         print(end="\n" if reply else "", flush=True)
         raise
     print(flush=True)

@@ -11,7 +11,7 @@ import torch
 from kvrelay import __version__, host
 from kvrelay.engine.devices import why_no_gpu, why_too_old
 from kvrelay.launch.child import process_pool
-from kvrelay.protocol.errors import StartupError
+from kvrelay.protocol.errors import OperatorError
 from kvrelay.settings import GIB
 from kvrelay.transfer.backend import BackendOptions
 from kvrelay.transfer.backends import backend_names, open_backend
@@ -66,5 +66,5 @@ def _try_backend(name: str, device: torch.device) -> str:
         os.dup2(nowhere.fileno(), 2)  # even a healthy Mooncake logs errors as it closes, which would clutter the output
     try:
         return f"loads, as {open_backend(name, BackendOptions(device)).reach}"
-    except StartupError as error:
+    except OperatorError as error:
         return f"does not load: {error}"

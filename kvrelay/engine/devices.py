@@ -9,7 +9,7 @@ import sys
 import torch
 
 from kvrelay import host
-from kvrelay.protocol.errors import StartupError
+from kvrelay.protocol.errors import OperatorError, StartupError
 
 log = logging.getLogger(__name__)
 
@@ -97,5 +97,5 @@ def _describe_gpus() -> dict[str, int | str]:
 if __name__ == "__main__":
     try:
         print(json.dumps(_describe_gpus()))
-    except StartupError as refusal:
+    except OperatorError as refusal:
         sys.exit(str(refusal))

@@ -19,7 +19,7 @@ from kvrelay.engine.places import Alias, Part, Places, Shape
 from kvrelay.engine.sizing import Sizes
 from kvrelay.engine.sources import Source, open_source
 from kvrelay.engine.tied_head import SentHead
-from kvrelay.protocol.errors import StartupError
+from kvrelay.protocol.errors import CommandError
 from kvrelay.shipping.finite import why_not_finite
 
 
@@ -139,7 +139,7 @@ class Resident:
     def kept(self, name: str) -> list[tuple[Part, Matrix]]:
         """Like `pieces`, in the form that the model computes with: FP8 with its scales, and an expert as a matrix."""
         if not (canonical := self.canonical(name)):
-            raise StartupError(f"the model has no weight {name}")
+            raise CommandError(f"the model has no weight {name}")
         with self._offload_lock:
             self._check_not_offloaded()
             distinct = {str(entry.part): entry for entry in reversed(self._registry.held.get(canonical, []))}
@@ -172,7 +172,7 @@ class Resident:
                 with self._offload_lock:
                     self._offloader.restore()
             except torch.OutOfMemoryError as error:
-                raise StartupError(f"too little memory on {self._sizes.device} to bring the weights back") from error
+                raise CommandError(f"too little memory on {self._sizes.device} to bring the weights back") from error
             if self.draft:
                 self.draft.restore()
             torch.cuda.synchronize(self._sizes.device)
@@ -186,13 +186,13 @@ class Resident:
         elif self._ignored.fullmatch(bare(name)):
             return Alias(shape, {})
         else:
-            raise StartupError(f"the model has no weight {name}")
+            raise CommandError(f"the model has no weight {name}")
         if tuple(shape) != alias.shape:
-            raise StartupError(f"weight {name} has shape {tuple(shape)}, but the config implies {alias.shape}")
+            raise CommandError(f"weight {name} has shape {tuple(shape)}, but the config implies {alias.shape}")
         if not dtype.is_floating_point:
-            raise StartupError(f"weight {name} is {dtype}; integer weights are not supported")
+            raise CommandError(f"weight {name} is {dtype}; integer weights are not supported")
         if dtype.itemsize == 1:
-            raise StartupError(f"weight {name} is {dtype} without its scales; send it in 16 or 32 bits")
+            raise CommandError(f"weight {name} is {dtype} without its scales; send it in 16 or 32 bits")
         return alias
 
     def _check_finite(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
@@ -203,7 +203,7 @@ class Resident:
             for dtype in {entry.form.dtype for entry in held.get(name, ())}
         )
         if cause := why_not_finite(typed):
-            raise StartupError(cause)
+            raise CommandError(cause)
 
     def _recompute_derived(self, name: str) -> None:
         for recompute in self._registry.followers.get(name, ()):
@@ -230,19 +230,19 @@ class Resident:
         ours, theirs = self._config.computation(), config.computation()
         for name in ours | theirs:
             if ours.get(name) != theirs.get(name):
-                raise StartupError(
+                raise CommandError(
                     f"the model in {checkpoint.folder} has `{name}` {theirs.get(name)!r}, and not {ours.get(name)!r}"
                 )
         if (context := config.max_position_embeddings) < min(length, self._config.max_position_embeddings):
-            raise StartupError(
+            raise CommandError(
                 f"the model in {checkpoint.folder} has a context of only {context} tokens, and not {length}"
             )
         if isinstance(config, GenericConfig) and not checkpoint.files:
-            raise StartupError(f"random weights for {config.model_type} are drawn only at a start")
+            raise CommandError(f"random weights for {config.model_type} are drawn only at a start")
 
     def _check_not_offloaded(self) -> None:
         if self._offloader.is_away:
-            raise StartupError("the weights are offloaded")
+            raise CommandError("the weights are offloaded")
 
 
 def _host_copy(x: Tensor) -> Tensor:

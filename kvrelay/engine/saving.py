@@ -33,7 +33,7 @@ from kvrelay.checkpoint.shards import (
 from kvrelay.engine.layers.fp8 import Scaled
 from kvrelay.engine.resident import Resident
 from kvrelay.engine.sharded import Bounds, ShardedSource, checksum
-from kvrelay.protocol.errors import StartupError
+from kvrelay.protocol.errors import CommandError
 
 PATTERN = "model-rank-{rank}-part-{part}.safetensors"
 MAX_SIZE = 2**31  # bytes; a file is built in host memory, where it takes up to three times its size
@@ -105,11 +105,11 @@ def save_sharded(
 def _check_options(pattern: str, max_size: int) -> None:
     example = pattern.replace("{rank}", "0").replace("{part}", "0")
     if "{rank}" not in pattern or "{part}" not in pattern or not re.fullmatch(rf"{NAME}\.safetensors", example):
-        raise StartupError(f"`pattern` must be a file's name with {{rank}} and {{part}}, as {PATTERN} is: {pattern!r}")
+        raise CommandError(f"`pattern` must be a file's name with {{rank}} and {{part}}, as {PATTERN} is: {pattern!r}")
     if not re.search(r"\{(rank|part)\}.*[^\d].*\{(rank|part)\}", pattern):
-        raise StartupError(f"`pattern` must keep {{rank}} and {{part}} apart: {pattern!r}")
+        raise CommandError(f"`pattern` must keep {{rank}} and {{part}} apart: {pattern!r}")
     if max_size < _SMALLEST_SIZE:
-        raise StartupError(f"`max_size` must be at least {_SMALLEST_SIZE} bytes, not {max_size}")
+        raise CommandError(f"`max_size` must be at least {_SMALLEST_SIZE} bytes, not {max_size}")
 
 
 def _is_saved(location: Location, ours: Manifest, checkpoint: Saved) -> bool:
@@ -119,12 +119,12 @@ def _is_saved(location: Location, ours: Manifest, checkpoint: Saved) -> bool:
         if any(map(location.has, PLAIN_WEIGHTS)) or (
             location.has("config.json") and location.read("config.json") != config
         ):
-            raise StartupError(f"{location.url} holds another model; save to a new folder")
+            raise CommandError(f"{location.url} holds another model; save to a new folder")
         return False
     if unfinished_ranks(location, theirs := read_manifest(location)):
         return False
     if (theirs.digest, theirs.dtype, theirs.fp8) != (ours.digest, ours.dtype, ours.fp8):
-        raise StartupError(f"{location.url} holds a save of other weights; delete it, or save to a new folder")
+        raise CommandError(f"{location.url} holds a save of other weights; delete it, or save to a new folder")
     whole_save(location, theirs)
     return True
 

@@ -13,7 +13,7 @@ from xxhash import xxh3_64
 
 from kvrelay.checkpoint.shards import Location, Piece, Shards, cache_folder
 from kvrelay.engine.places import Part, Shape
-from kvrelay.protocol.errors import StartupError
+from kvrelay.protocol.errors import CheckpointError
 
 Bounds = tuple[tuple[int, int], ...]
 
@@ -65,22 +65,24 @@ class ShardedSource:
         values, scales = self._tensors(piece)
         saved = (self._files[piece.file].metadata() or {}).get(piece.key)
         if saved is not None and saved != checksum(self._digest, values, scales):
-            raise StartupError(f"the save in {self._location.url} is damaged: {piece.key} in {piece.file} has changed")
+            raise CheckpointError(
+                f"the save in {self._location.url} is damaged: {piece.key} in {piece.file} has changed"
+            )
         self._verified.add(piece)
 
     def _covering(self, name: str, shape: Shape, wanted: Bounds) -> list[tuple[Piece, Bounds]]:
         """The saved pieces that together cover `wanted`, each with its overlap."""
         if name not in self.shapes:
-            raise StartupError(f"the weights in {self._location.url} lack {name}")
+            raise CheckpointError(f"the weights in {self._location.url} lack {name}")
         if self.shapes[name] != shape:
-            raise StartupError(f"weight {name} has shape {self.shapes[name]}, but the config implies {shape}")
+            raise CheckpointError(f"weight {name} has shape {self.shapes[name]}, but the config implies {shape}")
         found, missing = [], [wanted] if _is_nonempty(wanted) else []
         for piece in self._pieces[name]:
             if any(_is_nonempty(_intersection(piece.bounds, each)) for each in missing):
                 found.append((piece, _intersection(piece.bounds, wanted)))
                 missing = [rest for each in missing for rest in _without(each, piece.bounds)]
         if missing:
-            raise StartupError(f"the weights in {self._location.url} lack a part of {name}")
+            raise CheckpointError(f"the weights in {self._location.url} lack a part of {name}")
         return found
 
     def _read_piece(self, piece: Piece, bounds: Bounds) -> tuple[Tensor, Tensor | None]:
@@ -95,9 +97,9 @@ class ShardedSource:
             values = self._files[piece.file].get_tensor(piece.key)
             scales = self._files[piece.file].get_tensor(f"{piece.key}_scale") if values.itemsize == 1 else None
         except (SafetensorError, OSError) as error:
-            raise StartupError(f"cannot read {piece.file} in {self._location.url}: {error}") from error
+            raise CheckpointError(f"cannot read {piece.file} in {self._location.url}: {error}") from error
         if values.shape != tuple(stop - start for start, stop in piece.bounds):
-            raise StartupError(f"{piece.key} in {piece.file} has shape {tuple(values.shape)}")
+            raise CheckpointError(f"{piece.key} in {piece.file} has shape {tuple(values.shape)}")
         return values, scales
 
     def _path(self, file: str) -> Path:

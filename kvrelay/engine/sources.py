@@ -17,7 +17,7 @@ from kvrelay.checkpoint.saved import Saved
 from kvrelay.checkpoint.shards import find_shards
 from kvrelay.engine.places import Part, Shape
 from kvrelay.engine.sharded import ShardedSource
-from kvrelay.protocol.errors import StartupError
+from kvrelay.protocol.errors import CheckpointError
 
 
 class Source(Protocol):
@@ -48,7 +48,7 @@ class _SafetensorsSource:
             try:
                 file = stack.enter_context(safe_open(path, framework="pt"))
             except (SafetensorError, OSError) as error:
-                raise StartupError(f"cannot read {path}: {error}") from error
+                raise CheckpointError(f"cannot read {path}: {error}") from error
             self._locations |= {bare(name): (file, name) for name in file.keys()}  # noqa: SIM118
 
     def has(self, name: str) -> bool:
@@ -59,14 +59,14 @@ class _SafetensorsSource:
 
     def read(self, name: str, shape: Shape, slices: Part) -> tuple[Tensor, Tensor | None]:
         if bare(name) not in self._locations:
-            raise StartupError(f"the weights in {self._folder} lack {name}")
+            raise CheckpointError(f"the weights in {self._folder} lack {name}")
         file, name = self._locations[bare(name)]
         saved = file.get_slice(name)
         if tuple(saved.get_shape()) != shape:
-            raise StartupError(f"weight {name} has shape {tuple(saved.get_shape())}, but the config implies {shape}")
+            raise CheckpointError(f"weight {name} has shape {tuple(saved.get_shape())}, but the config implies {shape}")
         values: Tensor = saved[slices] if slices else file.get_tensor(name)
         if not values.is_floating_point():
-            raise StartupError(f"weight {name} is {values.dtype}; integer weights are not supported")
+            raise CheckpointError(f"weight {name} is {values.dtype}; integer weights are not supported")
         return values, self._scales(name, shape, slices) if values.itemsize == 1 else None
 
     def _scales(self, weight: str, shape: Shape, slices: Part) -> Tensor:
@@ -75,7 +75,7 @@ class _SafetensorsSource:
             (each for each in (f"{weight}_scale", f"{weight}_scale_inv") if bare(each) in self._locations), None
         )
         if name is None:
-            raise StartupError(f"the weights in {self._folder} lack {weight}_scale")
+            raise CheckpointError(f"the weights in {self._folder} lack {weight}_scale")
         file, name = self._locations[bare(name)]
         scales: Tensor = file.get_tensor(name)
         if scales.shape in ((), (1,), (1, 1), shape[:1], (shape[0], 1)):
@@ -84,7 +84,9 @@ class _SafetensorsSource:
             rows, columns = torch.arange(shape[0]) // self._block[0], torch.arange(shape[1]) // self._block[1]
             if scales.shape == (int(rows[-1]) + 1, int(columns[-1]) + 1):
                 return scales[rows[slices[:1]]][:, columns[slices[1:]]]
-        raise StartupError(f"{name} has shape {tuple(scales.shape)}, which fits neither rows nor the config's blocks")
+        raise CheckpointError(
+            f"{name} has shape {tuple(scales.shape)}, which fits neither rows nor the config's blocks"
+        )
 
 
 class _RandomSource:

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from kvrelay.engine.layers.fp8 import values_of
 from kvrelay.engine.places import Place, Places
-from kvrelay.protocol.errors import StartupError
+from kvrelay.protocol.errors import CheckpointError
 
 _ROWS_AT_ONCE = 16_384
 
@@ -32,7 +32,7 @@ class SentHead:
         for entry, sent in self._checksums:
             if _row_checksums(values_of(entry.home.get()), entry).cpu().equal(sent.cpu()):
                 return
-        raise StartupError(
+        raise CheckpointError(
             f"the model has `tie_word_embeddings`, but {self._name} differs from its embedding; "
             "send the same values for both in one update, or send only the embedding"
         )

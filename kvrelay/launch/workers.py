@@ -12,7 +12,7 @@ from multiprocessing.process import BaseProcess
 from typing import TextIO
 
 from kvrelay.launch.child import die_with
-from kvrelay.protocol.errors import StartupError
+from kvrelay.protocol.errors import OperatorError, StartupError
 
 _SIGNALS = signal.SIGINT, signal.SIGTERM
 
@@ -50,7 +50,7 @@ def run_workers(count: int, work: Callable[[int], None], once_forked: Callable[[
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
         try:
             work(index)
-        except StartupError as error:
+        except OperatorError as error:
             errors.put(str(error))
             sys.exit(1)
 

@@ -4,8 +4,20 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 
-class StartupError(Exception):
-    """A command cannot do its job. The message is one line that names the cause."""
+class OperatorError(Exception):
+    """An error that is reported to the operator. The message is one line that names the cause."""
+
+
+class StartupError(OperatorError):
+    """A process or a CLI command cannot start, or cannot do its job."""
+
+
+class CommandError(OperatorError):
+    """An admin command has failed while the cluster serves."""
+
+
+class CheckpointError(OperatorError):
+    """A model's or an adapter's files cannot be used, at start or in an update."""
 
 
 class RequestError(Exception):
@@ -33,5 +45,5 @@ def blaming(subject: str) -> Iterator[None]:
     """Puts `subject`, such as a flag and its value, in front of an error's message."""
     try:
         yield
-    except StartupError as error:
-        raise StartupError(f"{subject}: {error}") from error
+    except OperatorError as error:
+        raise type(error)(f"{subject}: {error}") from error

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from kvrelay.net.confined import Confined, confine, serve
-from kvrelay.protocol.errors import StartupError
+from kvrelay.protocol.errors import OperatorError
 from kvrelay.shipping.collective import Collective
 from kvrelay.shipping.host_memory import HostBlock, HostHandle, map_host
 
@@ -95,7 +95,7 @@ class _Receiver:
                     if handle != self._handle:
                         self._handle, self._memory = handle, torch.frombuffer(map_host(handle), dtype=torch.uint8)
                     self._collective.broadcast(self._memory[:size], seconds)
-        except (RuntimeError, OSError, ValueError, StartupError) as error:
+        except (RuntimeError, OSError, ValueError, OperatorError) as error:
             return (str(error) or repr(error)).encode(errors="replace")
         return b""
 

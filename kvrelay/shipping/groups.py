@@ -16,7 +16,7 @@ from torch import Tensor, distributed
 
 from kvrelay.net.ports import bind
 from kvrelay.protocol.commands import Spec
-from kvrelay.protocol.errors import RequestError, StartupError
+from kvrelay.protocol.errors import OperatorError, RequestError
 from kvrelay.shipping.collective import Collective
 from kvrelay.shipping.confined_gloo import ConfinedGloo
 from kvrelay.shipping.specs import dtype_named, size_of, spec_of
@@ -183,7 +183,7 @@ def _call_with_timeout(seconds: float, call: Callable[[], T], failure: str) -> T
     def run() -> None:
         try:
             outcome.set_result(call())
-        except (RuntimeError, OSError, ValueError, StartupError) as error:
+        except (RuntimeError, OSError, ValueError, OperatorError) as error:
             cause = re.sub(r"\[[^\]]*\.(cc|cpp|h):\d+\] ", "", str(error)).partition("\nException raised")[0]
             outcome.set_exception(RequestError(f"{failure}: {' '.join(cause.split())[:400]}"))
 

@@ -1,4 +1,4 @@
-"""Weights from a buffer that another process on this host fills, in checkpoint-engine's protocol (docs/trainers.md)."""
+"""Weights from a buffer that another process on this host fills, in checkpoint-engine's protocol (docs/guides/weight-updates.md#trainer-protocols)."""
 
 import hashlib
 import re

@@ -18,7 +18,7 @@ from typing import Any, Literal
 from msgspec import Struct, json
 
 from kvrelay.net.library_sockets import keeping_to_loopback
-from kvrelay.protocol.errors import StartupError
+from kvrelay.protocol.errors import OperatorError
 
 UNREACHABLE = -900  # the library's code for a failed call to the master
 
@@ -79,7 +79,7 @@ def _set_up(store: Any, config: Setup) -> Any:
     try:
         with keeping_to_loopback(config.host.strip("[]")):
             return store.setup(*arguments)
-    except StartupError as error:  # its share of the store must not stay open to other hosts
+    except OperatorError as error:  # its share of the store must not stay open to other hosts
         print(error, file=sys.stderr, flush=True)
         os._exit(1)
 

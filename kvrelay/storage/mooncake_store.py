@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from kvrelay.net.ports import resolve, split_address
-from kvrelay.protocol.errors import StartupError
+from kvrelay.protocol.errors import OperatorError, StartupError
 from kvrelay.protocol.events import Tier
 from kvrelay.settings import GIB, NodeSettings
 from kvrelay.storage.base import Page
@@ -156,7 +156,7 @@ def _check(codes: list[int]) -> list[int]:
 def _client_config(settings: NodeSettings, value_bytes: int, host: str) -> Setup:
     try:
         master, port = split_address(settings.mooncake_store or "")
-    except StartupError as error:
+    except OperatorError as error:
         raise StartupError(f"--mooncake-store {error}") from error
     share = int(settings.mooncake_store_gib * GIB) // _SLAB_BYTES * _SLAB_BYTES
     if settings.mooncake_store_gib and not share:

@@ -7,7 +7,7 @@ from kvrelay.checkpoint.families import read_config
 from kvrelay.checkpoint.files import digest, find_model, read_eos_ids, weight_files
 from kvrelay.checkpoint.rope import Rope
 from kvrelay.checkpoint.saved import find_saved
-from kvrelay.protocol.errors import StartupError
+from kvrelay.protocol.errors import OperatorError
 from tests.support.models import random_model
 
 MINIMAL = {
@@ -83,7 +83,7 @@ def test_only_a_window_that_can_slide_counts(read, fields, kinds):
     ],
 )
 def test_what_the_model_code_would_get_wrong_is_refused_by_name(read, fields, complaint):
-    with pytest.raises(StartupError, match=complaint):
+    with pytest.raises(OperatorError, match=complaint):
         read(**fields)
 
 
@@ -100,7 +100,7 @@ def test_missing_files_are_named(tmp_path):
         (lambda: read_config(tmp_path), r"cannot read .*config\.json"),
         (lambda: weight_files(tmp_path), r"no model\.safetensors"),
     ]:
-        with pytest.raises(StartupError, match=complaint):
+        with pytest.raises(OperatorError, match=complaint):
             call()
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from kvrelay.checkpoint.embedder import Embedder, read_embedder
-from kvrelay.protocol.errors import StartupError
+from kvrelay.protocol.errors import OperatorError
 from tests.support.embedders import PROMPTED, write_embedder
 
 
@@ -39,5 +39,5 @@ def test_what_would_give_other_embeddings_is_named(files, name, tmp_path):
 
 
 def test_a_default_prompt_that_does_not_exist_is_refused(tmp_path):
-    with pytest.raises(StartupError, match="`default_prompt_name`"):
+    with pytest.raises(OperatorError, match="`default_prompt_name`"):
         read_embedder(write_embedder(tmp_path, model={"default_prompt_name": "other"}))

@@ -1,7 +1,7 @@
 import pytest
 
 from kvrelay.checkpoint.places import destination, origin
-from kvrelay.protocol.errors import StartupError
+from kvrelay.protocol.errors import OperatorError
 
 
 def test_a_root_admits_what_is_within_it_and_the_hub(tmp_path):
@@ -17,5 +17,5 @@ def test_a_root_admits_what_is_within_it_and_the_hub(tmp_path):
 @pytest.mark.parametrize("root", ["folder", "s3://b/x", None])
 def test_all_else_is_refused(find, path, root, tmp_path):
     (tmp_path / "link").symlink_to(tmp_path.parent)
-    with pytest.raises(StartupError, match=r"--root|not a folder"):
+    with pytest.raises(OperatorError, match=r"--root|not a folder"):
         find(path, str(tmp_path) if root == "folder" else root, "--root", False)

@@ -3,15 +3,15 @@
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from tests.client.parts import marked, marked_environment
 from tests.support.cluster import eventually
 from tests.support.models import SMOLLM
+from tests.support.paths import ROOT
 
-EXAMPLE = Path(__file__).parents[2] / "examples" / "reinforce.py"
+EXAMPLE = ROOT / "examples" / "reinforce.py"
 
 
 @pytest.mark.parametrize("model", ["tiny", pytest.param(SMOLLM, marks=pytest.mark.long)])

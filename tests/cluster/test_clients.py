@@ -47,7 +47,7 @@ TASKS = {
 
 
 def program(name):
-    return shutil.which(name) or pytest.skip(f"needs {name} on the PATH (see docs/options.md)")
+    return shutil.which(name) or pytest.skip(f"needs {name} on the PATH (see docs/reference/sampling.md)")
 
 
 def run(folder, *command):

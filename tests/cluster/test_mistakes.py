@@ -5,7 +5,6 @@ import os
 import subprocess
 import sys
 from contextlib import suppress
-from pathlib import Path
 
 import psutil
 import pytest
@@ -18,8 +17,9 @@ from kvrelay.protocol.errors import StartupError
 from kvrelay.settings import NodeSettings
 from tests.cluster.test_lifecycle import assert_fails_with_one_line, have_ended, run
 from tests.support.cluster import Part, eventually
+from tests.support.paths import ROOT
 
-MAKEFILE = Path(__file__).parents[2] / "Makefile"
+MAKEFILE = ROOT / "Makefile"
 
 
 def said(*words, **variables):

@@ -1,14 +1,14 @@
 """The alerts, Grafana's panels and the manual name only what a real cluster's parts export."""
 
 import re
-from pathlib import Path
 
 import pytest
 
 from tests.support.metrics import families
 from tests.support.monitoring import GRAFANA, RULES, TARGETS
+from tests.support.paths import ROOT
 
-MANUAL = Path(__file__).parents[2] / "docs/operating.md"
+MANUAL = ROOT / "docs/guides/monitoring.md"
 OF_THE_TARGET = {"namespace", "instance"}  # Prometheus adds these
 
 

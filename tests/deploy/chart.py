@@ -4,12 +4,12 @@ import json
 import shutil
 import subprocess
 from contextlib import suppress
-from pathlib import Path
 
 import pytest
 import yaml
 
-ROOT = Path(__file__).parents[2]
+from tests.support.paths import ROOT
+
 CHART = ROOT / "deploy/k8s"
 EXAMPLES = sorted(path.stem for path in CHART.glob("examples/*.yaml"))
 
@@ -21,7 +21,7 @@ class HelmError(Exception):
 def need(*programs):
     for program in programs:
         if not shutil.which(program):
-            pytest.skip(f"needs the program {program} (see docs/deploying.md)")
+            pytest.skip(f"needs the program {program} (see docs/guides/deploying.md)")
 
 
 def helm(*arguments, example=None, values=None, is_hopeless=lambda: False):

@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 from kvrelay.checkpoint.saved import find_saved
 from kvrelay.checkpoint.shard import Shard
 from kvrelay.engine.backup import Backup
-from kvrelay.protocol.errors import StartupError
+from kvrelay.protocol.errors import OperatorError
 from tests.support.models import random_model, save
 from tests.support.residents import FAMILIES, Loaded, old_and_new, resident_of
 
@@ -32,7 +32,7 @@ def test_one_bad_value_is_found_in_tensors_and_in_a_checkpoint(tmp_path, value, 
     save_file(tensors, tmp_path / "model.safetensors")
     residents[0].check_saved_values(saved := find_saved(str(tmp_path)))
     for check in (lambda: residents[0].check_values(tensors.items()), lambda: residents[1].check_saved_values(saved)):
-        with pytest.raises(StartupError, match=f"{UP} .*{cause}"):
+        with pytest.raises(OperatorError, match=f"{UP} .*{cause}"):
             check()
 
 
@@ -40,7 +40,7 @@ def test_a_value_is_held_to_the_nodes_type_and_an_unused_tensor_to_none(tmp_path
     resident = resident_of(save(random_model(), tmp_path), Shard())
     large = torch.full(resident.shapes[UP], 1e30, dtype=torch.float64)
     resident.check_values([(UP, large), ("model.rotary_emb.inv_freq", torch.full([4], torch.nan))])
-    with pytest.raises(StartupError, match=r"overflows torch\.float32"):
+    with pytest.raises(OperatorError, match=r"overflows torch\.float32"):
         resident.check_values([(UP, large * 1e30)])
 
 
@@ -51,7 +51,7 @@ def test_the_host_waits_for_a_gpu_once_for_many_tensors(tmp_path):
     tensors[UP][5, 3] = torch.nan
     torch.cuda.set_sync_debug_mode("warn")
     try:
-        with pytest.warns(UserWarning, match="synchroniz") as waits, pytest.raises(StartupError, match=UP):
+        with pytest.warns(UserWarning, match="synchroniz") as waits, pytest.raises(OperatorError, match=UP):
             resident.check_values(tensors.items())
     finally:
         torch.cuda.set_sync_debug_mode("default")
@@ -69,7 +69,7 @@ def test_a_tied_head_is_compared_with_the_embedding(family, ranks, tmp_path):
     assert not last.as_tied_head("model.layers.61.shared_head.head.weight", head)
     head[-1, -1] += 0.1
     for other in (head, head[:, 1:]):
-        with pytest.raises(StartupError, match=r"lm_head\.weight differs"):
+        with pytest.raises(OperatorError, match=r"lm_head\.weight differs"):
             last.as_tied_head("lm_head.weight", other).check()
 
 

@@ -1,13 +1,12 @@
 """Every cell of the manual's table of what works with what."""
 
 from contextlib import nullcontext
-from pathlib import Path
 
 import pytest
 
 from kvrelay.checkpoint.families import read_config
 from kvrelay.checkpoint.shard import Shard
-from kvrelay.protocol.errors import StartupError
+from kvrelay.protocol.errors import OperatorError
 from tests.engine.test_deepseek import V3
 from tests.engine.test_gemma import FAMILIES as GEMMAS
 from tests.media.models import seeing
@@ -15,9 +14,10 @@ from tests.support.adapters import digests, random_adapter, submit
 from tests.support.generics import generic
 from tests.support.hybrids import GRANITE, random_hybrid
 from tests.support.models import fresh_prompt, greedy, random_model, save
+from tests.support.paths import ROOT
 from tests.support.relay import Relay
 
-_SECTION = (Path(__file__).parents[2] / "docs/models.md").read_text().split("## What works with what")[1]
+_SECTION = (ROOT / "docs/reference/models.md").read_text().split("## What works with what")[1]
 _LINES = [line for line in _SECTION.split("\n## ")[0].splitlines() if line.startswith("| ")]
 TABLE = {kind: cells for kind, *cells in (line.strip("| ").split(" | ") for line in _LINES[1:])}
 MODELS = {
@@ -98,7 +98,7 @@ COLUMNS = {
 def test_it_works_or_is_refused_at_start(world, column, tmp_path):
     cells, model, folder = world
     works = dict(zip(COLUMNS, cells, strict=True))[column].startswith("yes")
-    with nullcontext() if works else pytest.raises(StartupError, match=r"does not work with|--draft-model must"):
+    with nullcontext() if works else pytest.raises(OperatorError, match=r"does not work with|--draft-model must"):
         COLUMNS[column](model, folder, tmp_path)
 
 
@@ -110,7 +110,7 @@ def test_it_works_or_is_refused_at_start(world, column, tmp_path):
 def test_a_window_that_the_longest_sequence_fits_in_has_the_lower_tiers(make, tmp_path):
     model, prompt = make(), fresh_prompt(18)
     settings = {"kv_tokens": 24, "page_size": 4, "host_cache_tokens": 256}
-    with pytest.raises(StartupError, match="with --max-model-len 24 none slides"):
+    with pytest.raises(OperatorError, match="with --max-model-len 24 none slides"):
         Relay(save(model, tmp_path), max_model_len=25, **settings)
     relay = Relay(tmp_path, max_model_len=24, **settings)
     for each in (prompt, fresh_prompt(18), prompt):

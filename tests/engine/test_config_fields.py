@@ -23,7 +23,7 @@ from kvrelay.checkpoint.fit import find_fitting
 from kvrelay.checkpoint.saved import find_saved
 from kvrelay.engine.layers.parallel import TensorGroup
 from kvrelay.engine.load import load_models
-from kvrelay.protocol.errors import StartupError
+from kvrelay.protocol.errors import OperatorError
 from kvrelay.settings import NodeSettings
 from tests.support.config_fields import (
     ABSENT,
@@ -158,7 +158,7 @@ def verdict(family, changes, folder):
             whole = json.loads(AutoConfig.from_pretrained(folder).to_json_string(use_diff=False))
             return "equal" if read_config(folder).computation() == read_fields(whole).computation() else "wrong default"
         ours = our_outputs(folder)
-    except StartupError as error:
+    except OperatorError as error:
         words = re.findall(r"\w{4,}", str(changes))
         is_named = any(word in str(error).replace(str(folder), "") for word in words)
         return "refused" if is_named or theirs is None else f"refused without its name: {error}"
@@ -264,7 +264,7 @@ def test_a_field_is_applied_as_in_transformers(family, changes, tmp_path):
 )
 def test_a_field_is_refused_by_name_from_the_config_alone(family, changes, name, tmp_path):
     write_config(config_of(family, changes), tmp_path)
-    with pytest.raises(StartupError, match=rf"not supported: .*`[$.]*{name}`"):
+    with pytest.raises(OperatorError, match=rf"not supported: .*`[$.]*{name}`"):
         read_config(tmp_path)
 
 
@@ -273,7 +273,7 @@ def test_a_draft_model_is_held_to_the_same_rule(tmp_path):
         (tmp_path / name).mkdir()
         write_config(config_of("llama", changes), tmp_path / name)
     settings = NodeSettings(model=str(tmp_path / "model"), draft_model=str(tmp_path / "draft"), load_format="dummy")
-    with pytest.raises(StartupError, match=r"draft/config\.json is not supported: `is_causal`"):
+    with pytest.raises(OperatorError, match=r"draft/config\.json is not supported: `is_causal`"):
         find_fitting(settings)
 
 
@@ -310,7 +310,7 @@ def test_a_head_that_is_saved_beside_a_tied_embedding_is_not_skipped(family, is_
 
     tied, embedding = {"tie_word_embeddings": True}, "model.embed_tokens.weight"
     check(torch.clone)
-    with nullcontext() if is_served else pytest.raises(StartupError, match="set `tie_word_embeddings` to false"):
+    with nullcontext() if is_served else pytest.raises(OperatorError, match="set `tie_word_embeddings` to false"):
         check(with_another_last_row)
 
 
@@ -323,14 +323,14 @@ def test_an_update_does_not_skip_such_a_head_either(family, tmp_path):
     resident.check(find_saved(str(tmp_path)))
     with_tensors(family, tied, tmp_path, lambda saved: {"lm_head.weight": -saved["model.embed_tokens.weight"]})
     for attempt in resident.check, resident.load:
-        with pytest.raises(StartupError, match="set `tie_word_embeddings` to false"):
+        with pytest.raises(OperatorError, match="set `tie_word_embeddings` to false"):
             attempt(find_saved(str(tmp_path)))
 
 
 def test_a_model_with_an_adapter_in_its_folder_is_refused(tmp_path):
     write_config(config_of("llama"), tmp_path)
     (tmp_path / "adapter_config.json").write_text("{}")
-    with pytest.raises(StartupError, match=r"has an adapter_config\.json.*--lora"):
+    with pytest.raises(OperatorError, match=r"has an adapter_config\.json.*--lora"):
         read_config(tmp_path)
 
 
@@ -344,5 +344,5 @@ def test_fp8_kv_is_refused_for_any_family_whose_keys_have_a_large_bias(tmp_path)
     load(tmp_path, kv_dtype="fp8", **settings)
     with_tensors("llama", {"attention_bias": True}, tmp_path, lambda _: {name: -100 * torch.eye(32)[5]})
     load(tmp_path, **settings)
-    with pytest.raises(StartupError, match=f"--kv-dtype fp8 .* {name} reaches 100"):
+    with pytest.raises(OperatorError, match=f"--kv-dtype fp8 .* {name} reaches 100"):
         load(tmp_path, kv_dtype="fp8", **settings)

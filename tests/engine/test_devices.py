@@ -11,7 +11,7 @@ from kvrelay.doctor import inventory
 from kvrelay.engine import devices
 from kvrelay.engine.devices import find_device
 from kvrelay.launch import shares
-from kvrelay.protocol.errors import StartupError
+from kvrelay.protocol.errors import OperatorError
 
 CARDS = {"Tesla T4": (7, 5), "Tesla V100": (7, 0), "A100": (8, 0)}
 
@@ -43,7 +43,7 @@ def machine(monkeypatch):
         """The launcher's child, in this process."""
         try:
             return SimpleNamespace(returncode=0, stdout=json.dumps(devices._describe_gpus()), stderr="")
-        except StartupError as error:
+        except OperatorError as error:
             return SimpleNamespace(returncode=1, stdout="", stderr=f"a warning\n{error}\n")
 
     monkeypatch.setattr(shares, "subprocess", SimpleNamespace(run=probe))
@@ -66,7 +66,7 @@ def test_a_gpu_that_cannot_be_used_is_refused_with_the_cause(cause, machine):
     machine(**UNUSABLE[cause])
     for find in (find_device, shares.find_devices):
         for flag in ("auto", "cuda", "cuda:0"):
-            with pytest.raises(StartupError, match=cause):
+            with pytest.raises(OperatorError, match=cause):
                 find(flag)
     assert (find_device("cpu").type, list(shares.find_devices("cpu"))) == ("cpu", ["cpu"])
     assert cause.partition(" .")[0] in next(inventory._gpus())[1]
@@ -78,7 +78,7 @@ def test_an_old_card_beside_a_new_one_is_left_out_unless_it_is_named(machine, ca
     assert not caplog.text
     assert shares.find_devices("auto") == shares.find_devices("cuda") == {"cuda:1": 5}
     assert "cuda:0, a Tesla T4" in caplog.text
-    with pytest.raises(StartupError, match="cuda:0, a Tesla T4"):
+    with pytest.raises(OperatorError, match="cuda:0, a Tesla T4"):
         shares.find_devices("cuda:1,cuda:0")
 
 

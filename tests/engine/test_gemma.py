@@ -6,7 +6,7 @@ from transformers import AutoModelForCausalLM, Gemma3Config
 
 from kvrelay.checkpoint.families import read_fields
 from kvrelay.checkpoint.rope import Rope
-from kvrelay.protocol.errors import StartupError
+from kvrelay.protocol.errors import OperatorError
 from kvrelay.protocol.extras import Extras
 from tests.engine.test_fp8 import SEQUENCES, STEPS, assert_rounds_like, with_fp8
 from tests.support.cluster import cluster
@@ -80,7 +80,7 @@ def test_what_would_be_computed_wrongly_is_refused_by_name(field):
 
 
 def test_float16_is_refused(tmp_path):
-    with pytest.raises(StartupError, match="--dtype float16 does not work with gemma2"):
+    with pytest.raises(OperatorError, match="--dtype float16 does not work with gemma2"):
         logits_by_step(save(gemma(**FAMILIES["gemma2"]), tmp_path), "float16", [], [])
 
 

@@ -15,7 +15,7 @@ from kvrelay.checkpoint.shard import Shard
 from kvrelay.engine.layers.parallel import TensorGroup
 from kvrelay.engine.load import load_models
 from kvrelay.engine.offloading import Offloading
-from kvrelay.protocol.errors import StartupError
+from kvrelay.protocol.errors import OperatorError
 from tests.engine.test_fp8 import FORMATS, FP8, rounded, save_in_fp8
 from tests.support.engine import four_layers_of_the_8b
 from tests.support.generics import generic
@@ -149,9 +149,9 @@ def test_which_weights_a_tensor_sets_and_why_it_is_refused(pairs):
         (UP, torch.zeros(96, 64, dtype=torch.int32), "integer weights"),
         (UP, torch.zeros(96, 64, dtype=FP8), "without its scales"),
     ]:
-        with pytest.raises(StartupError, match=complaint):
+        with pytest.raises(OperatorError, match=complaint):
             tied.write(name, tensor)
-    with pytest.raises(StartupError, match="has no weight nothing"):
+    with pytest.raises(OperatorError, match="has no weight nothing"):
         tied.pieces("nothing")
 
 
@@ -172,14 +172,14 @@ def test_a_checkpoint_that_does_not_fit_changes_nothing(config, tensors, complai
     save_file({name: x for name, x in saved.items() if x is not None}, tmp_path / "model.safetensors")
     ours = Loaded(folder / "old")
     for attempt in (ours.resident.check, ours.resident.load):
-        with pytest.raises(StartupError, match=complaint):
+        with pytest.raises(OperatorError, match=complaint):
             attempt(find_saved(str(tmp_path)))
     ours.assert_answers_as(old)
 
 
 def test_on_the_transformers_backend_every_config_field_must_be_equal(pairs, tmp_path):
     save(generic("gpt2", scale_attn_by_inverse_layer_idx=False), tmp_path)
-    with pytest.raises(StartupError, match="`scale_attn_by_inverse_layer_idx` False, and not True"):
+    with pytest.raises(OperatorError, match="`scale_attn_by_inverse_layer_idx` False, and not True"):
         resident_of(pairs("gpt2")[2] / "old", Shard()).check(find_saved(str(tmp_path)))
 
 
@@ -269,7 +269,7 @@ def test_large_weights_are_written_with_little_memory_and_offloaded(quantization
         x.nbytes for x in tensors.values()
     )
     for resident in (ours.resident, ours.resident.draft):
-        with pytest.raises(StartupError, match="offloaded"):
+        with pytest.raises(OperatorError, match="offloaded"):
             resident.pieces(UP)
     ours.resident.restore(), ours.start()
     assert ours.logits().equal(expected)

@@ -21,7 +21,7 @@ from kvrelay.checkpoint.shard import Shard
 from kvrelay.checkpoint.shards import MANIFEST, Location, find_shards
 from kvrelay.engine.layers.fp8 import FP8, tensors_of
 from kvrelay.engine.saving import save_sharded
-from kvrelay.protocol.errors import StartupError
+from kvrelay.protocol.errors import OperatorError
 from tests.support.cluster import cluster
 from tests.support.models import fresh_prompt, greedy, random_model, save
 from tests.support.relay import Relay
@@ -82,7 +82,7 @@ def test_fp8_stays_bit_for_bit_and_each_rank_opens_only_its_own_small_files(fami
     for file in tmp_path.glob("save/*/0-*"):
         file.write_bytes(bytes(file.stat().st_size))
     assert raw_bytes(resident_of(tmp_path / "save", Shard(1, 2))) == raw_bytes(before[1])
-    with pytest.raises(StartupError, match=r"cannot read 0-\d+.safetensors"):
+    with pytest.raises(OperatorError, match=r"cannot read 0-\d+.safetensors"):
         before[0].check(find_saved(str(tmp_path / "save")))
 
 
@@ -129,7 +129,7 @@ def test_a_model_and_its_draft_start_from_urls(scheme, plain, tmp_path, served, 
     [answer] = Relay(f"{root}/model", draft_model=f"{root}/draft/").generate([prompt], 11)
     assert (answer.tokens, answer.guesses.accept_rate) == (greedy(model, prompt, 11), 1)
     assert not list(cache.rglob("*.safetensors"))
-    with pytest.raises(StartupError, match=r"is not a folder|has no kvrelay-save"):
+    with pytest.raises(OperatorError, match=r"is not a folder|has no kvrelay-save"):
         find_saved(f"{root}/absent")
 
 
@@ -144,16 +144,16 @@ def test_a_cluster_starts_from_a_url(plain, tmp_path, served):
 def test_a_save_is_not_loaded_until_it_is_whole_and_can_be_made_again(plain, tmp_path):
     to = tmp_path / "save"
     save_ranks(plain[1], to, 2, only=[0], digest="first")
-    with pytest.raises(StartupError, match="not whole: rank 1 of 2"):
+    with pytest.raises(OperatorError, match="not whole: rank 1 of 2"):
         find_saved(str(to))
     save_ranks(plain[1], to, 2, only=[1], digest="second")
-    with pytest.raises(StartupError, match="not whole: rank 1 of 2"):
+    with pytest.raises(OperatorError, match="not whole: rank 1 of 2"):
         find_saved(str(to))
     save_ranks(plain[1], to, 2, only=[0], digest="second")
     assert find_saved(str(to)).digest() == "second"
     os.truncate(to / find_shards(to).manifest.folder / "model-rank-1-part-0.safetensors", 1000)
     for attempt in (partial(find_saved, str(to)), partial(save_ranks, plain[1], to, digest="second")):
-        with pytest.raises(StartupError, match=r"not whole: model-rank-1-part-0.safetensors has 1000 of"):
+        with pytest.raises(OperatorError, match=r"not whole: model-rank-1-part-0.safetensors has 1000 of"):
             attempt()
 
 
@@ -168,7 +168,7 @@ def test_a_save_that_fails_at_any_file_does_not_load(plain, tmp_path):
             pytest.raises(StopIteration),
         ):
             save_sharded(resident, saved, Shard(), str(to := tmp_path / str(done)), "abc", max_size=300_000)
-        with pytest.raises(StartupError):
+        with pytest.raises(OperatorError):
             find_saved(str(to))
         save_sharded(resident, saved, Shard(), str(to), "abc")
         assert find_saved(str(to)).digest() == "abc"
@@ -179,16 +179,16 @@ def test_other_weights_are_never_overwritten(plain, tmp_path):
     again = partial(save_sharded, resident, find_saved(str(plain[1])), Shard())
     before = {file: file.read_bytes() for root in (to, plain[1]) for file in root.rglob("*.*")}
     assert again(str(to), "abc") == []
-    with pytest.raises(StartupError, match="holds a save of other weights"):
+    with pytest.raises(OperatorError, match="holds a save of other weights"):
         again(str(to), "other")
-    with pytest.raises(StartupError, match="holds another model"):
+    with pytest.raises(OperatorError, match="holds another model"):
         again(str(plain[1]), "abc")
     assert before == {file: file.read_bytes() for root in (to, plain[1]) for file in root.rglob("*.*")}
 
 
 def test_a_save_that_plain_weights_were_put_beside_is_refused(plain, tmp_path):
     save_ranks(plain[1], tmp_path / "save")
-    with pytest.raises(StartupError, match="has both"):
+    with pytest.raises(OperatorError, match="has both"):
         find_saved(str(save(plain[0], tmp_path / "save")))
 
 
@@ -216,7 +216,7 @@ def test_nodes_of_any_size_may_save_to_one_folder_at_once(plain, tmp_path):
     ],
 )
 def test_bad_options_are_refused_before_anything_is_written(to, options, complaint, plain, tmp_path):
-    with pytest.raises(StartupError, match=complaint):
+    with pytest.raises(OperatorError, match=complaint):
         save_ranks(plain[1], to.format(tmp_path), **options)
     assert not (tmp_path / "save").exists()
 
@@ -227,7 +227,7 @@ def test_bad_options_are_refused_before_anything_is_written(to, options, complai
 def test_a_manifest_that_cannot_be_followed_is_refused(change, complaint, plain, tmp_path):
     save_ranks(plain[1], to := tmp_path / "save")
     (to / MANIFEST).write_text(json.dumps(json.loads((to / MANIFEST).read_text()) | change))
-    with pytest.raises(StartupError, match=complaint):
+    with pytest.raises(OperatorError, match=complaint):
         find_saved(str(to))
 
 
@@ -261,7 +261,7 @@ def test_a_damaged_save_is_refused_at_a_start_in_an_update_and_as_a_destination(
         lambda: resident.check_saved_values(find_saved(str(tmp_path / "save"))),
         lambda: save_ranks(plain[1], tmp_path / "save", settings=settings),
     ):
-        with pytest.raises(StartupError, match=f"is damaged: .* in {file.name}"):
+        with pytest.raises(OperatorError, match=f"is damaged: .* in {file.name}"):
             use()
 
 

@@ -3,7 +3,7 @@
 import msgspec
 import pytest
 
-from kvrelay.protocol.errors import StartupError
+from kvrelay.protocol.errors import OperatorError
 from kvrelay.protocol.extras import Extras, Shaping, Wanted
 from kvrelay.protocol.messages import Sampling, Sibling
 from tests.support.generics import generic
@@ -112,13 +112,13 @@ def test_the_host_tier_keeps_the_drafts_kv(folder):
     ],
 )
 def test_a_draft_that_cannot_work_is_refused(folder, tmp_path, draft, settings, complaint):
-    with pytest.raises(StartupError, match=complaint):
+    with pytest.raises(OperatorError, match=complaint):
         Relay(folder, draft_model=str(save(random_model(**draft), tmp_path)), **settings)
 
 
 def test_a_draft_is_never_asked_for_a_position_that_it_lacks(model, folder, tmp_path):
     draft, prompt = str(save(generic("gpt2", max_position_embeddings=32), tmp_path)), fresh_prompt(22)
-    with pytest.raises(StartupError, match="give --max-model-len 32"):
+    with pytest.raises(OperatorError, match="give --max-model-len 32"):
         Relay(folder, draft_model=draft)
     [answer] = Relay(folder, draft_model=draft, max_model_len=32).generate([prompt], 10)
     assert answer.tokens == greedy(model, prompt, 10)

@@ -13,7 +13,7 @@ from kvrelay.checkpoint.shard import Shard
 from kvrelay.engine.layers.fp8 import quantize
 from kvrelay.engine.lora.products import Products
 from kvrelay.engine.sizing import choose_sizes
-from kvrelay.protocol.errors import StartupError
+from kvrelay.protocol.errors import OperatorError
 from kvrelay.protocol.extras import Wanted
 from kvrelay.settings import NodeSettings
 from tests.media.models import seeing
@@ -71,14 +71,14 @@ def test_a_vision_model_takes_adapters_on_its_text_model_but_not_its_encoder(tmp
     relay.run()
     assert answer.tokens == greedy(adapted, prompt, 12) != greedy(model, prompt, 12)
     random_adapter(model, tmp_path / "both")
-    with pytest.raises(StartupError, match=r"adapts model\.(connector|vision_model)"):
+    with pytest.raises(OperatorError, match=r"adapts model\.(connector|vision_model)"):
         Relay(tmp_path, lora=[f"it={tmp_path}/both"], max_model_len=256)
 
 
 def test_a_module_that_the_family_builds_in_its_own_way_is_refused_by_name(tmp_path):
     model = random_model(**DEEPSEEK)
     random_adapter(model, tmp_path / "it", target_modules=["o_proj", "kv_b_proj"])
-    with pytest.raises(StartupError, match=r"--lora it=.*adapts model.layers.0.self_attn.kv_b_proj"):
+    with pytest.raises(OperatorError, match=r"--lora it=.*adapts model.layers.0.self_attn.kv_b_proj"):
         Relay(save(model, tmp_path), lora=[f"it={tmp_path}/it"])
 
 
@@ -97,7 +97,7 @@ def test_the_memory_for_adapter_slots_is_planned(world):
     bank = next(planner.bank for planner in model.planners if isinstance(planner, Products))
     assert sum(a.numel() + b.numel() for a, b, _ in bank._weights) == room_for(NodeSettings(**settings)).values(config)
     choose_sizes(NodeSettings(device="cpu", memory=0.5), config, Shard())
-    with pytest.raises(StartupError, match="with --max-loras"):
+    with pytest.raises(OperatorError, match="with --max-loras"):
         choose_sizes(NodeSettings(device="cpu", memory=0.5, **settings), config, Shard())
 
 

@@ -18,7 +18,7 @@ from kvrelay.checkpoint.shard import Shard
 from kvrelay.engine.layers.parallel import TensorGroup
 from kvrelay.engine.media.encoding import load_encoding
 from kvrelay.engine.sizing import choose_sizes
-from kvrelay.protocol.errors import StartupError
+from kvrelay.protocol.errors import OperatorError
 from kvrelay.protocol.extras import Wanted
 from kvrelay.protocol.media import Piece
 from kvrelay.router.media import spectra, tiling
@@ -56,7 +56,7 @@ def test_what_a_config_leaves_out_is_as_in_transformers(family):
 )
 def test_what_would_be_computed_wrongly_is_refused_by_name(seeing, change, words, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(json.loads((seeing.folder / "config.json").read_text()) | change))
-    with pytest.raises(StartupError, match=words):
+    with pytest.raises(OperatorError, match=words):
         read_config(tmp_path)
 
 
@@ -66,7 +66,7 @@ def test_a_processor_may_have_the_older_files_and_is_refused_if_it_does_not_fit(
     recipe = read_recipe(tmp_path, encoder)
     assert (recipe.longest_edge, recipe.fps, recipe.max_frames) == (64, 2, 8)
     path.write_text(json.dumps({"max_image_size": {"longest_edge": 64}}))
-    with pytest.raises(StartupError, match="`max_image_size`"):
+    with pytest.raises(OperatorError, match="`max_image_size`"):
         read_recipe(tmp_path, encoder)
 
 
@@ -94,7 +94,7 @@ def test_the_encoder_takes_its_memory_before_the_pool():
     config = read_fields({"model_type": "qwen2_audio", "text_config": text, "audio_token_index": 0})
     settings = NodeSettings(device="cpu", memory=2)
     choose_sizes(settings, replace(config, media_encoder=None), Shard())
-    with pytest.raises(StartupError, match=r"the weights take 2\.4, working memory 0\.3"):
+    with pytest.raises(OperatorError, match=r"the weights take 2\.4, working memory 0\.3"):
         choose_sizes(settings, config, Shard())
 
 

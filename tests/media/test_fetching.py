@@ -8,7 +8,7 @@ from urllib.parse import unquote
 
 import pytest
 
-from kvrelay.protocol.errors import StartupError
+from kvrelay.protocol.errors import OperatorError
 from kvrelay.router.media import fetching, loading
 from kvrelay.router.media.fetching import Fetcher
 from tests.media.files import bare, fresh_image, saved
@@ -114,5 +114,5 @@ def test_a_stalled_host_holds_up_nobody_else_and_is_given_up(hosts, monkeypatch)
     "entry", ["*", "*.example.com", "https://example.com", "example.com/a", "a:b", "me@example.com"]
 )
 def test_the_list_takes_only_hosts(entry):
-    with pytest.raises(StartupError, match="--media-hosts takes HOST or HOST:PORT"):
+    with pytest.raises(OperatorError, match="--media-hosts takes HOST or HOST:PORT"):
         Fetcher(entry)

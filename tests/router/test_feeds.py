@@ -17,7 +17,7 @@ from kvrelay.net.trust import NO_TRUST, Trust
 from kvrelay.node.events import publisher, streams
 from kvrelay.node.events.publisher import KvEvents
 from kvrelay.protocol.directory import EventsAddress
-from kvrelay.protocol.errors import StartupError
+from kvrelay.protocol.errors import OperatorError
 from kvrelay.protocol.events import CacheChange
 from kvrelay.protocol.keys import Chain, hashes
 from kvrelay.router import feeds
@@ -240,7 +240,7 @@ def test_an_outside_consumer_gets_sglangs_frames_live_and_replayed(start_node, d
     ],
 )
 def test_a_config_that_cannot_work_is_refused_by_name(typed, named):
-    with pytest.raises(StartupError, match=named):
+    with pytest.raises(OperatorError, match=named):
         EventsConfig.parse(typed).on("127.0.0.1").for_nodes(2)
 
 

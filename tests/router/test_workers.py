@@ -16,7 +16,7 @@ import pytest
 from kvrelay.bench.router_mocks import MockNodes, Script
 from kvrelay.net.ports import bind_several
 from kvrelay.net.trust import NO_TRUST
-from kvrelay.protocol.errors import StartupError
+from kvrelay.protocol.errors import OperatorError
 from kvrelay.protocol.figures import Counters, PageCounts
 from kvrelay.protocol.messages import Drain, Report
 from tests.router.api.door import head, reply_on, scrape
@@ -194,7 +194,7 @@ def test_it_says_that_it_is_ready_or_healthy_only_once_every_worker_has(router):
 
 
 def test_a_port_that_workers_share_is_busy_for_others(router):
-    with pytest.raises(StartupError, match="in use"):
+    with pytest.raises(OperatorError, match="in use"):
         bind_several("127.0.0.1", router.port, 2)
 
 

@@ -54,7 +54,7 @@ def has_ended(process):
 def mooncake_master(*flags, started=True):
     """Whatever this thread starts inside is in the master's network."""
     if cause := why_mooncake_does_not_load():
-        pytest.skip(f"needs Mooncake and its system libraries (see docs/transfer.md): {cause}")
+        pytest.skip(f"needs Mooncake and its system libraries (see docs/guides/kv-transfer.md): {cause}")
     with private_network():
         master = Master(flags)
         try:

@@ -1,4 +1,4 @@
-# Prometheus rules for kvrelay; docs/operating.md has the remedies. Each `namespace` counts as one cluster, and
+# Prometheus rules for kvrelay; docs/guides/monitoring.md has the remedies. Each `namespace` counts as one cluster, and
 # so do all series without that label.
 groups:
   - name: kvrelay

@@ -16,7 +16,7 @@ from kvrelay.checkpoint.generic import read_generic
 from kvrelay.checkpoint.lora.config import CONFIG_FILE as ADAPTER_CONFIG
 from kvrelay.checkpoint.numbers import Size
 from kvrelay.checkpoint.shards import MANIFEST
-from kvrelay.protocol.errors import StartupError
+from kvrelay.protocol.errors import CheckpointError
 
 
 class _Counts(msgspec.Struct):
@@ -33,16 +33,16 @@ def read_config(folder: Path) -> ModelConfig:
     path = folder / "config.json"
     saved = read_json(path, Fields)
     if (folder / ADAPTER_CONFIG).exists() and not (folder / MANIFEST).exists():
-        raise StartupError(
+        raise CheckpointError(
             f"{folder} has an {ADAPTER_CONFIG}, and `transformers` would apply that adapter to the model; move the "
             "adapter to a folder of its own and give it with --lora, or delete it if it has been merged"
         )
     try:
         return read_fields(saved)
     except KeyError as error:
-        raise StartupError(f"{path} has no {error}") from error
+        raise CheckpointError(f"{path} has no {error}") from error
     except (ValueError, TypeError, ZeroDivisionError) as error:
-        raise StartupError(f"{path} is not supported: {error}") from error
+        raise CheckpointError(f"{path} is not supported: {error}") from error
 
 
 def read_fields(saved: Fields) -> ModelConfig:

@@ -10,7 +10,7 @@ import regex
 from msgspec import Meta, Struct
 
 from kvrelay.checkpoint.files import read_json
-from kvrelay.protocol.errors import StartupError
+from kvrelay.protocol.errors import CheckpointError
 
 CONFIG_FILE = "adapter_config.json"
 
@@ -66,14 +66,14 @@ def read_lora_config(folder: Path) -> LoraConfig:
     """A field that we do not know may be a new variant, so it is refused if it is set."""
     path = folder / CONFIG_FILE
     if not path.is_file() or path.stat().st_size > _MAX_CONFIG_BYTES:
-        raise StartupError(f"there is no {CONFIG_FILE} of at most {_MAX_CONFIG_BYTES} bytes")
+        raise CheckpointError(f"there is no {CONFIG_FILE} of at most {_MAX_CONFIG_BYTES} bytes")
     fields = {name: value for name, value in read_json(path, dict[str, Any]).items() if value is not None}
     try:
         config = msgspec.convert(fields, LoraConfig)
     except msgspec.ValidationError as error:
-        raise StartupError(f"its {CONFIG_FILE} is not supported: {error!s:.400}") from error
+        raise CheckpointError(f"its {CONFIG_FILE} is not supported: {error!s:.400}") from error
     if others := [name for name in fields.keys() - _IGNORED_FIELDS - set(LoraConfig.__struct_fields__) if fields[name]]:
-        raise StartupError(f"`{min(others):.200}` in its {CONFIG_FILE} is not supported")
+        raise CheckpointError(f"`{min(others):.200}` in its {CONFIG_FILE} is not supported")
     return config
 
 
@@ -91,4 +91,4 @@ def _matches(pattern: str, module: str) -> bool:
     try:
         return bool(regex.fullmatch(pattern, module, timeout=_PATTERN_SECONDS, concurrent=True))
     except (regex.error, TimeoutError) as error:
-        raise StartupError(f"the pattern {pattern!r:.200} in its {CONFIG_FILE} cannot be used: {error}") from error
+        raise CheckpointError(f"the pattern {pattern!r:.200} in its {CONFIG_FILE} cannot be used: {error}") from error

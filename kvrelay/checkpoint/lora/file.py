@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from kvrelay.checkpoint.lora.config import LoraConfig, read_lora_config
 from kvrelay.checkpoint.names import bare
-from kvrelay.protocol.errors import StartupError
+from kvrelay.protocol.errors import CheckpointError
 
 WEIGHTS_FILE = "adapter_model.safetensors"
 
@@ -58,7 +58,7 @@ def read_adapter(folder: Path, shapes: Shapes, max_rank: int) -> SavedAdapter:
     """
     config, path = read_lora_config(folder), folder / WEIGHTS_FILE
     if not path.is_file():
-        raise StartupError(f"there is no {WEIGHTS_FILE}; a pickled adapter_model.bin is never read")
+        raise CheckpointError(f"there is no {WEIGHTS_FILE}; a pickled adapter_model.bin is never read")
     try:
         with path.open("rb") as file:
             header = file.read(min(int.from_bytes(file.read(8), "little"), _MAX_HEADER_BYTES))
@@ -67,7 +67,7 @@ def read_adapter(folder: Path, shapes: Shapes, max_rank: int) -> SavedAdapter:
             if file.readinto(data.data) < len(data):
                 raise ValueError("it is cut short")
     except (OSError, ValueError, RecursionError) as error:
-        raise StartupError(f"cannot read {WEIGHTS_FILE}: {error!s:.400}") from error
+        raise CheckpointError(f"cannot read {WEIGHTS_FILE}: {error!s:.400}") from error
     digest = hashlib.sha256(msgspec.json.encode(deltas, order="sorted"))
     digest.update(data.data)
     return SavedAdapter(digest.hexdigest()[:32], deltas, data)
@@ -77,15 +77,15 @@ def _read_deltas(header: dict[str, Any], config: LoraConfig, shapes: Shapes, max
     deltas = {}
     for name in sorted(header.keys() - {"__metadata__"}):
         if not (match := _FACTOR.fullmatch(name)):
-            raise StartupError(f"its tensor {name:.200} is not supported, only those of `lora_A` and `lora_B`")
+            raise CheckpointError(f"its tensor {name:.200} is not supported, only those of `lora_A` and `lora_B`")
         saved = match[1]
         module = f"model.{bare(saved)}"
         if module not in shapes:
-            raise StartupError(f"it adapts {saved:.200}, which is not supported for this model")
+            raise CheckpointError(f"it adapts {saved:.200}, which is not supported for this model")
         if not config.targets(saved):
-            raise StartupError(f"it has tensors for {saved}, which its config does not target")
+            raise CheckpointError(f"it has tensors for {saved}, which its config does not target")
         if (rank := config.rank(saved)) > max_rank:
-            raise StartupError(f"it has rank {rank} for {saved}, and --max-lora-rank is {max_rank}")
+            raise CheckpointError(f"it has rank {rank} for {saved}, and --max-lora-rank is {max_rank}")
         (outputs, inputs), stem = shapes[module], f"base_model.model.{saved}.lora_"
         a, b = (
             _checked_entry(header, f"{stem}A.weight", (rank, inputs)),
@@ -93,16 +93,16 @@ def _read_deltas(header: dict[str, Any], config: LoraConfig, shapes: Shapes, max
         )
         deltas[module] = Update(a, b, config.scale(saved))
     if not deltas:
-        raise StartupError(f"its {WEIGHTS_FILE} has no tensors")
+        raise CheckpointError(f"its {WEIGHTS_FILE} has no tensors")
     return deltas
 
 
 def _checked_entry(header: dict[str, Any], name: str, shape: tuple[int, int]) -> Entry:
     if name not in header:
-        raise StartupError(f"its {WEIGHTS_FILE} lacks {name}")
+        raise CheckpointError(f"its {WEIGHTS_FILE} lacks {name}")
     entry = msgspec.convert(header[name], Entry)
     if entry.shape != shape:
-        raise StartupError(f"its {name} has shape {entry.shape!s:.200}, but its config and the model imply {shape}")
+        raise CheckpointError(f"its {name} has shape {entry.shape!s:.200}, but its config and the model imply {shape}")
     return entry
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from kvrelay.checkpoint.generic import GenericConfig, library_config
-from kvrelay.protocol.errors import StartupError
+from kvrelay.protocol.errors import OperatorError, StartupError
 
 Attend = Callable[..., Tensor]  # (query, key, value, mask, **options) -> [1, rows, heads, head_dim]
 
@@ -54,7 +54,7 @@ def refusing(config: GenericConfig) -> Iterator[None]:
     """Turns any failure in the `transformers` code into a refusal to serve the model."""
     try:
         yield
-    except (StartupError, torch.OutOfMemoryError):
+    except (OperatorError, torch.OutOfMemoryError):
         raise
     except Exception as error:
         cause = str(error) if isinstance(error, UnfitError) else f"its code fails with {error!r:.300}"

@@ -20,7 +20,7 @@ from kvrelay.engine.generic.library import random_module
 from kvrelay.engine.places import Alias
 from kvrelay.engine.sharded import ShardedSource
 from kvrelay.engine.weights import Read, Weights
-from kvrelay.protocol.errors import StartupError
+from kvrelay.protocol.errors import CheckpointError
 
 
 def load_module(config: GenericConfig, saved: Saved, weights: Weights) -> Any:
@@ -40,9 +40,9 @@ def load_module(config: GenericConfig, saved: Saved, weights: Weights) -> Any:
     module, report = type(empty).from_pretrained(None, config=empty.config, state_dict=tensors, **options)
     if report["mismatched_keys"]:
         name, found, implied = min(report["mismatched_keys"])
-        raise StartupError(f"weight {name} has shape {tuple(found)}, but the config implies {tuple(implied)}")
+        raise CheckpointError(f"weight {name} has shape {tuple(found)}, but the config implies {tuple(implied)}")
     if report["missing_keys"]:
-        raise StartupError(f"the weights in {saved.folder} lack {min(report['missing_keys'])}")
+        raise CheckpointError(f"the weights in {saved.folder} lack {min(report['missing_keys'])}")
     for tensor in (*module.parameters(), *module.buffers()):  # a copy, so that the files can be unmapped
         tensor.data = tensor.data.to(device, copy=True).contiguous()
     return module
@@ -52,7 +52,7 @@ def _read_file(file: Path) -> dict[str, Tensor]:
     try:
         return load_file(file)
     except (SafetensorError, OSError) as error:
-        raise StartupError(f"cannot read {file}: {error}") from error
+        raise CheckpointError(f"cannot read {file}: {error}") from error
 
 
 class _WithoutCopies(TorchFunctionMode):

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from kvrelay.checkpoint.saved import Saved
 from kvrelay.engine.places import Shape
 from kvrelay.engine.sources import Source
-from kvrelay.protocol.errors import StartupError
+from kvrelay.protocol.errors import CheckpointError
 
 _HEAD = "lm_head.weight"
 _EMBEDDING = re.compile(r"(.*\.)?(embed_tokens|embed_in|wte|word_embeddings)\.weight")
@@ -26,7 +26,7 @@ def check_tied_head(saved: Saved, source: Source, shapes: Mapping[str, Shape]) -
             part = (slice(start, min(rows, start + _ROWS_AT_ONCE)),)
             head, embedding = (source.read(each, shape, part)[0].bfloat16() for each in (_HEAD, name))
             if not head.equal(embedding):
-                raise StartupError(
+                raise CheckpointError(
                     f"the config in {saved.folder} has `tie_word_embeddings`, but {_HEAD} differs from {name}; "
                     "set `tie_word_embeddings` to false to use that head"
                 )

@@ -12,7 +12,7 @@ from torch.nn import functional
 from kvrelay.checkpoint.lora.file import Entry, SavedAdapter, Update
 from kvrelay.checkpoint.lora.sources import CHUNK, AdapterRoom
 from kvrelay.engine.layers.parts import Split
-from kvrelay.protocol.errors import StartupError
+from kvrelay.protocol.errors import CheckpointError
 
 _DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
@@ -88,7 +88,7 @@ class Bank:
         a = _tensor(delta.a, data)[:, inputs.start : inputs.stop].to(self._dtype)
         b = (_tensor(delta.b, data)[outputs.start : outputs.stop].float() * delta.scale).to(self._dtype)
         if not (a.isfinite().all() and b.isfinite().all()):
-            raise StartupError(f"its values for {name} are not all finite in {self._dtype}")
+            raise CheckpointError(f"its values for {name} are not all finite in {self._dtype}")
         padding = -len(a) % CHUNK
         a, b = functional.pad(a, (0, 0, 0, padding)), functional.pad(b, (0, padding))
         return a.unflatten(0, (-1, CHUNK)), b.unflatten(1, (-1, CHUNK)).transpose(0, 1)

@@ -7,7 +7,7 @@ from kvrelay.engine.lora.products import Products
 from kvrelay.engine.models import Model
 from kvrelay.node.ranks.group import Group
 from kvrelay.protocol.commands import CheckAdapter, LoadAdapter
-from kvrelay.protocol.errors import StartupError, blaming
+from kvrelay.protocol.errors import CommandError, StartupError, blaming
 from kvrelay.protocol.wishes import Adapter
 from kvrelay.scheduler.adapters import Adapters
 from kvrelay.settings import NodeSettings
@@ -37,7 +37,7 @@ class AdapterLoader:
     def carry_out(self, command: CheckAdapter | LoadAdapter) -> bytes:
         """Checks or loads an adapter, and returns its digest. It is slow, so not for the step loop's thread."""
         if not (bank := self._bank):
-            raise StartupError("it was started without --lora or --max-loras")
+            raise CommandError("it was started without --lora or --max-loras")
         with blaming(f"the adapter at {command.path!r}"):
             if isinstance(command, CheckAdapter):
                 bank.check(saved := self._read(bank, command.path, self._root, not (self._root or command.is_local)))
@@ -46,7 +46,7 @@ class AdapterLoader:
                     bank, command.path, None if command.path in self._startup_paths.values() else self._root
                 )
                 if saved.digest != command.digest:
-                    raise StartupError("it has changed since it was loaded into the cluster, or differs between hosts")
+                    raise CommandError("it has changed since it was loaded into the cluster, or differs between hosts")
                 bank.write(command.slot, saved)
         return saved.digest.encode()
 

@@ -11,7 +11,7 @@ import torch
 from kvrelay.net.ports import held
 from kvrelay.node.ranks.group import Group
 from kvrelay.protocol.commands import FindPort, JoinGroup, LeaveGroup, OfGroups
-from kvrelay.protocol.errors import StartupError
+from kvrelay.protocol.errors import CommandError
 from kvrelay.shipping import groups
 
 T = TypeVar("T")
@@ -32,7 +32,7 @@ class Broadcasts:
 
     def __getitem__(self, name: str) -> groups.Group:
         if name not in self._groups:
-            raise StartupError(f"it is in no group {name!r}; after a failure or a restart, make the group again")
+            raise CommandError(f"it is in no group {name!r}; after a failure or a restart, make the group again")
         return self._groups[name]
 
     def carry_out(self, command: OfGroups) -> bytes:
@@ -54,7 +54,7 @@ class Broadcasts:
         """Joins a group. It replaces any of the same name, as a trainer that restarts cannot destroy its old one."""
         self.leave(command.name)
         if len(self._groups) >= MAX_GROUPS:
-            raise StartupError(f"it is in {MAX_GROUPS} groups, which is the limit")
+            raise CommandError(f"it is in {MAX_GROUPS} groups, which is the limit")
         if command.rank or not self._ranks.shard.rank:
             place = command.address, command.port, command.rank + self._ranks.shard.rank, command.world_size
             self._groups[command.name] = groups.Group(

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, get_args
 import torch
 
 from kvrelay.protocol.commands import Deed
-from kvrelay.protocol.errors import RequestError, StartupError
+from kvrelay.protocol.errors import OperatorError, RequestError
 from kvrelay.transfer.status import Progress
 
 log = logging.getLogger(__name__)
@@ -40,7 +40,7 @@ class Deeds:
             future = handler.at_once(command)
             if not future and handler.later:
                 future = self._thread.submit(handler.later, command)
-        except (RequestError, StartupError, OSError) as error:
+        except (RequestError, OperatorError, OSError) as error:
             (future := Future[bytes]()).set_exception(error)
         if not future:
             (future := Future[bytes]()).set_result(b"")
@@ -49,7 +49,7 @@ class Deeds:
 
     def _finish(self, progress: Progress, done: Future[bytes]) -> None:
         if error := done.exception():
-            is_expected = isinstance(error, RequestError | StartupError)
+            is_expected = isinstance(error, RequestError | OperatorError)
             log.warning("a command has failed: %s", error, exc_info=None if is_expected else error)
         progress.error, progress.result = (str(error) or repr(error), b"") if error else (None, done.result())
         progress.over = True

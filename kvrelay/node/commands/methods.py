@@ -14,7 +14,7 @@ from kvrelay.checkpoint.shard import Shard
 from kvrelay.engine.resident import Resident
 from kvrelay.engine.saving import save_sharded
 from kvrelay.node.ranks.group import Group
-from kvrelay.protocol.errors import StartupError
+from kvrelay.protocol.errors import CommandError
 from kvrelay.protocol.tuning import Call
 
 MAX_RESULT_BYTES = 2**20
@@ -60,12 +60,12 @@ class Methods:
     def _result(self, call: Call) -> bytes:
         result = msgspec.json.encode(self._built_in.get(call.method, self._call_plug_in)(call))
         if len(result) > MAX_RESULT_BYTES:
-            raise StartupError(f"the result has {len(result)} bytes; the limit is {MAX_RESULT_BYTES}")
+            raise CommandError(f"the result has {len(result)} bytes; the limit is {MAX_RESULT_BYTES}")
         return result
 
     def _call_plug_in(self, call: Call) -> Any:
         if call.method not in (found := entry_points(group=_ENTRY_POINT_GROUP)).names:
-            raise StartupError(
+            raise CommandError(
                 f"there is no method {call.method!r}; there are {', '.join([*self._built_in, *found.names])}"
             )
         return found[call.method].load()(self._context, **msgspec.json.decode(call.arguments))
@@ -82,9 +82,9 @@ class Methods:
         """Saves this rank's shard, and returns the paths of the weight files."""
         resident, shard = self._context.weights, self._ranks.shard
         if call.weights is None:
-            raise StartupError("its weights are of no one version")
+            raise CommandError("its weights are of no one version")
         if draft_target and not self._draft:
-            raise StartupError("it has no draft model")
+            raise CommandError("it has no draft model")
         saves = [(resident, self._saved, shard, target, call.weights)]
         if draft_target and self._draft and resident.draft and not shard.rank:  # each rank has all of the draft
             saves.append((resident.draft, self._draft, Shard(), draft_target, self._draft.digest()))

@@ -11,7 +11,7 @@ from torch.profiler import ProfilerActivity, profile, record_function
 
 from kvrelay.engine.runner import Runner
 from kvrelay.node.commands.traces import Traces
-from kvrelay.protocol.errors import StartupError
+from kvrelay.protocol.errors import CommandError
 from kvrelay.protocol.tuning import Activity, StartProfile
 from kvrelay.scheduler.step import StepPlan
 
@@ -32,7 +32,7 @@ class Profile:
         on_gpu = device.type == "cuda"
         self._activities = options.activities or frozenset[Activity](["CPU", "GPU"] if on_gpu else ["CPU"])
         if not on_gpu and (refused := self._activities & {"GPU", "CUDA_PROFILER"}):
-            raise StartupError(f"it runs on a CPU, so it cannot record {' or '.join(sorted(refused))}")
+            raise CommandError(f"it runs on a CPU, so it cannot record {' or '.join(sorted(refused))}")
         self._options, self._traces, self._runner, self._on_gpu = options, traces, runner, on_gpu
         self._to_skip, self._steps_left = options.skipped_steps, 0
         self._stages = {"prefill", "decode"} if options.by_stage else {""}
@@ -114,4 +114,4 @@ def _dump_memory(path: Path) -> None:
 
 
 def _fail(error: Exception) -> None:
-    raise StartupError(f"the profiler has failed: {error}")
+    raise CommandError(f"the profiler has failed: {error}")

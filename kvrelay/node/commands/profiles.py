@@ -14,7 +14,7 @@ from kvrelay.node.commands.profiler import Profile
 from kvrelay.node.commands.traces import Traces
 from kvrelay.node.quarters import Quarters
 from kvrelay.node.ranks.group import Group
-from kvrelay.protocol.errors import StartupError
+from kvrelay.protocol.errors import CommandError
 from kvrelay.protocol.tuning import (
     TRACE_PIECE_BYTES,
     AddToMerged,
@@ -47,12 +47,12 @@ class Profiles:
     def start(self, options: StartProfile) -> None:
         """Starts a session, on the step loop's thread."""
         if self._profile and not self._profile.is_over:
-            raise StartupError("it is being profiled already")
+            raise CommandError("it is being profiled already")
         self._runner()  # raises if the node has released its memory
         if options.folder or self._root:
             folder = Path(destination(options.folder or ".", self._root, "--profile-root", options.is_local))
             if not folder.is_absolute():
-                raise StartupError("traces are written to a folder, and not to a URL")
+                raise CommandError("traces are written to a folder, and not to a URL")
             folder.mkdir(parents=True, exist_ok=True)
         else:
             folder = Path(tempfile.mkdtemp(prefix="kvrelay-profile-"))
@@ -84,6 +84,6 @@ class Profiles:
     def _await_traces(self) -> Traces:
         profile, self._profile = self._profile, None
         if not (profile and self._traces):
-            raise StartupError("it is not being profiled")
+            raise CommandError("it is not being profiled")
         profile.await_files()
         return self._traces

@@ -11,7 +11,7 @@ from kvrelay.checkpoint.places import origin
 from kvrelay.checkpoint.saved import Saved, find_saved
 from kvrelay.node.commands.broadcasts import Broadcasts, within
 from kvrelay.protocol.commands import MAX_PARCEL_BYTES, AddToParcel, Announced, Broadcast, Handles, Parcel, Source
-from kvrelay.protocol.errors import StartupError, blaming
+from kvrelay.protocol.errors import CommandError, blaming
 from kvrelay.settings import NodeSettings
 from kvrelay.shipping import ipc
 from kvrelay.shipping.groups import dtype_named
@@ -36,7 +36,7 @@ class Sources:
         if not piece.offset:
             self._bytes, self._tensors = bytearray(), {}
         if piece.offset != len(self._bytes) or piece.offset + len(piece.data) > MAX_PARCEL_BYTES:
-            raise StartupError("the tensors' bytes have come out of order, or are too many")
+            raise CommandError("the tensors' bytes have come out of order, or are too many")
         self._bytes += piece.data
 
     def outline(self, source: Source) -> Outline:
@@ -82,8 +82,8 @@ class Sources:
     def _unpack(self, size: int) -> None:
         data, self._bytes = bytes(self._bytes), bytearray()
         if len(data) != size:
-            raise StartupError(f"{len(data)} of the tensors' {size} bytes have come")
+            raise CommandError(f"{len(data)} of the tensors' {size} bytes have come")
         try:
             self._tensors = load(data)
         except (SafetensorError, KeyError) as error:  # the second is for a type that torch lacks
-            raise StartupError(f"the tensors are not safetensors bytes, and no pickle is read: {error}") from error
+            raise CommandError(f"the tensors are not safetensors bytes, and no pickle is read: {error}") from error

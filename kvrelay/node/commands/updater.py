@@ -35,7 +35,7 @@ from kvrelay.protocol.commands import (
     Taken,
     TakeWeights,
 )
-from kvrelay.protocol.errors import StartupError
+from kvrelay.protocol.errors import CommandError
 from kvrelay.protocol.wishes import Weights
 
 MAX_READ_VALUES = 2**21
@@ -130,7 +130,7 @@ class Updater:
     def _load(self, weights: Weights) -> None:
         def compare(digest: str) -> None:
             if digest != weights.digest:
-                raise StartupError(f"{weights.path} no longer has the weights of version {weights.name!r}")
+                raise CommandError(f"{weights.path} no longer has the weights of version {weights.name!r}")
 
         def check() -> Saved:
             saved, digest = self._open_checkpoint(weights.path or "")
@@ -169,9 +169,9 @@ class Updater:
 
     def _read(self, name: str, rows: int) -> bytes:
         if not (canonical := self._resident.canonical(name)):
-            raise StartupError(f"the model has no single weight {name!r}")
+            raise CommandError(f"the model has no single weight {name!r}")
         if (values := self._gather_tensor(canonical)[:rows]).numel() > MAX_READ_VALUES:
-            raise StartupError(f"those are {values.numel()} values; lower `truncate_size` to get {MAX_READ_VALUES}")
+            raise CommandError(f"those are {values.numel()} values; lower `truncate_size` to get {MAX_READ_VALUES}")
         return msgspec.json.encode(values.float().tolist())
 
     def _send(self, name: str, seconds: float) -> None:

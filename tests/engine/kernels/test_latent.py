@@ -17,7 +17,7 @@ from kvrelay.engine.layers.ops import Norm
 from kvrelay.engine.layers.rotations import rotation_table
 from kvrelay.engine.planner import GraphSize
 from kvrelay.engine.staging import Staging
-from kvrelay.protocol.errors import StartupError
+from kvrelay.protocol.errors import OperatorError
 from kvrelay.protocol.messages import Sampling
 from kvrelay.scheduler.step import Span
 
@@ -151,5 +151,5 @@ def test_kv_splits_cover_each_context_once_and_fit_a_graph(heads, device):
 
 
 def test_a_size_that_the_kernels_lack_is_named(device):
-    with pytest.raises(StartupError, match="kv_lora_rank must be a power of two from 16 to 512, not 96"):
+    with pytest.raises(OperatorError, match="kv_lora_rank must be a power of two from 16 to 512, not 96"):
         make_backend(REAL._replace(rank=96), torch.float16, device)

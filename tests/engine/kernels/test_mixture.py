@@ -10,7 +10,7 @@ from kvrelay.engine.layers import mixture as plain
 from kvrelay.engine.layers.fp8 import Scaled, quantize
 from kvrelay.engine.layers.rows import Rows
 from kvrelay.engine.layers.tally import Tally
-from kvrelay.protocol.errors import StartupError
+from kvrelay.protocol.errors import OperatorError
 
 
 def experts(count, per_token, width, **more):
@@ -97,7 +97,7 @@ def test_a_token_of_nans_still_goes_to_as_many_experts(device):
 
 
 def test_a_ragged_hidden_size_is_refused(device):
-    with pytest.raises(StartupError, match="multiple of 32, not 48"):
+    with pytest.raises(OperatorError, match="multiple of 32, not 48"):
         Layer(SHAPES["plain"], 48, device, torch.float32)
 
 

@@ -4,11 +4,11 @@ import json
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from tests.support.engine import assert_bfloat16_is_as_close_as_transformers, four_layers_of_the_8b
+from tests.support.paths import ROOT
 
 SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}  # the most that one program may have
 WORKLOADS = ["experts", "attention", "latents", "recurrence", "dense_layers", "transfers"]
@@ -17,7 +17,7 @@ WORKLOADS = ["experts", "attention", "latents", "recurrence", "dense_layers", "t
 def compiled(capabilities, precisions, workloads):
     program = [sys.executable, "-m", "tests.engine.kernels.compiling", str(capabilities), precisions, workloads]
     environment = os.environ | {"TRITON_INTERPRET": "0"}
-    output = subprocess.run(program, env=environment, cwd=Path(__file__).parents[3], stdout=subprocess.PIPE, check=True)
+    output = subprocess.run(program, env=environment, cwd=ROOT, stdout=subprocess.PIPE, check=True)
     return [json.loads(line) for line in output.stdout.splitlines()]
 
 

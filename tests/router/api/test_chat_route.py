@@ -7,7 +7,7 @@ import threading
 
 import pytest
 
-from kvrelay.protocol.errors import StartupError
+from kvrelay.protocol.errors import OperatorError
 from kvrelay.router.markup.calls import CallParser
 from kvrelay.router.text.chat import Chat
 from kvrelay.router.text.tokenizer import Tokenizer
@@ -241,7 +241,7 @@ def test_a_template_from_a_file_replaces_the_models_and_its_errors_are_400s(stag
     assert (status, "`chat_template_kwargs`" in reply["error"]["message"]) == (400, True)
     for content, cause in [(b"\n{% for m in messages %}", "line 2"), (b"", "never uses"), (b"\xff", "cannot read")]:
         path.write_bytes(content)
-        with pytest.raises(StartupError, match=cause):
+        with pytest.raises(OperatorError, match=cause):
             Tokenizer(chat_model, str(path))
 
 

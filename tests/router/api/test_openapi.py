@@ -2,7 +2,6 @@
 
 import json
 import re
-from pathlib import Path
 
 import pytest
 from jsonschema import Draft202012Validator
@@ -10,6 +9,7 @@ from jsonschema import Draft202012Validator
 from kvrelay.router.api.catalogue import CATALOGUE
 from kvrelay.router.api.openapi import served
 from tests.router.api.door import BODIES
+from tests.support.paths import ROOT
 
 GOOD = [
     *BODIES.items(),
@@ -42,7 +42,7 @@ def test_every_route_is_described_and_in_the_manual(door, document):
     described = {(path, method.upper()) for path, methods in document["paths"].items() for method in methods}
     assert described == set(served(door.app.router))
     assert document["paths"].keys() == CATALOGUE.keys()
-    manual = (Path(__file__).parents[3] / "docs/api.md").read_text()
+    manual = (ROOT / "docs/reference/api.md").read_text()
     assert [path for path in CATALOGUE if f"{path}`" not in manual] == []
 
 

@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 
-from kvrelay.protocol.errors import StartupError
+from kvrelay.protocol.errors import OperatorError
 from kvrelay.protocol.extras import Shaping
 from kvrelay.protocol.messages import Update, Updates
 from kvrelay.router.requests.defaults import read_defaults
@@ -125,7 +125,7 @@ def test_the_models_minimum_stops_and_banned_tokens_are_defaults_but_its_limits_
 def test_defaults_that_cannot_be_followed_are_refused_at_the_start(open_door, folder):
     for name, value in [("num_beams", 4), ("top_p", 2), ("no_repeat_ngram_size", 3), ("bad_words_ids", [[1, 2]])]:
         (folder / "generation_config.json").write_text(json.dumps({name: value, "typical_p": 1.0}))
-        with pytest.raises(StartupError, match=rf"{name}.*--sampling-defaults"):
+        with pytest.raises(OperatorError, match=rf"{name}.*--sampling-defaults"):
             read_defaults(Tokenizer(folder))
     assert submitted(open_door(Door(Tokenizer(folder), sampling_defaults="openai")), {}).extras is None
 
@@ -246,7 +246,7 @@ def test_a_chat_is_tokenized_as_it_would_be_sent(door):
 def test_without_a_tokenizer_all_that_needs_text_is_refused(open_door, folder):
     for path in folder.glob("tokenizer*"):
         path.unlink()
-    with pytest.raises(StartupError, match="--skip-tokenizer-init"):
+    with pytest.raises(OperatorError, match="--skip-tokenizer-init"):
         Tokenizer(folder)
     door = open_door(Door(Tokenizer(folder, has_text=False)))
     needs = [{"stop": "a"}, {"stop_regex": "a"}, {"regex": "a"}]

@@ -11,7 +11,7 @@ from kvrelay.bootstrap.server import BootstrapServer
 from kvrelay.net.http import serving
 from kvrelay.net.origins import check_host, parse_allowed_hosts
 from kvrelay.net.trust import NO_TRUST
-from kvrelay.protocol.errors import RequestError, StartupError
+from kvrelay.protocol.errors import OperatorError, RequestError
 from kvrelay.router.api import openapi
 from tests.router.api.door import reply_on
 from tests.support.cluster import Client
@@ -88,7 +88,7 @@ def test_allowed_hosts_open_client_routes_alone(open_door):
         assert client_and_admin(door, headers) == (200, 403)
     assert client_and_admin(door, {"Host": "llm.example", "Origin": "https://evil.example"}) == (403, 403)
     for typed in ("*", "https://llm.example", "llm.example:443"):
-        with pytest.raises(StartupError, match="--allowed-hosts"):
+        with pytest.raises(OperatorError, match="--allowed-hosts"):
             parse_allowed_hosts(typed)
 
 

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from kvrelay.protocol.errors import StartupError
+from kvrelay.protocol.errors import OperatorError
 from kvrelay.protocol.messages import Refused, Timing, Update, Updates
 from kvrelay.router.observe import traces
 from kvrelay.router.observe.observers import Observers
@@ -103,7 +103,7 @@ def test_a_collector_that_never_answers_holds_up_nothing(open_door, monkeypatch,
 
 @pytest.mark.parametrize("endpoint", ["collector:4318", "grpc://collector", "http://", "http://[", "http://a:b"])
 def test_an_endpoint_that_is_no_url_is_refused(endpoint):
-    with pytest.raises(StartupError, match="--otlp-endpoint must be"):
+    with pytest.raises(OperatorError, match="--otlp-endpoint must be"):
         Observers(RouterSettings(otlp_endpoint=endpoint), str)
 
 
