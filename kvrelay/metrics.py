@@ -1,4 +1,4 @@
-"""Prometheus metrics. A node's come from its `Report`, so that the node and every router export the same values."""
+"""Prometheus metrics. A node's come from its `NodeReport`, so that the node and every router export the same values."""
 
 from collections.abc import Callable, Iterable, Iterator
 from itertools import accumulate
@@ -8,13 +8,13 @@ from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_l
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
 from kvrelay.protocol.directory import NodeRecord, RoleName
-from kvrelay.protocol.figures import TRANSFER_BOUNDS
-from kvrelay.protocol.messages import Report
+from kvrelay.protocol.messages import NodeReport
+from kvrelay.protocol.stats import TRANSFER_BOUNDS
 
-Reading = tuple[NodeRecord, Report]
-Series = tuple[str, RoleName | None, Callable[[Report], float], str]  # name, role (None: both), getter, help
+_NodeReport = tuple[NodeRecord, NodeReport]
+_Series = tuple[str, RoleName | None, Callable[[NodeReport], float], str]  # name, role (None: both), getter, help
 
-_GAUGES: list[Series] = [
+_GAUGES: list[_Series] = [
     ("num_running_reqs", None, lambda r: r.queues.running, "Sequences that are being computed."),
     ("num_queue_reqs", None, lambda r: r.queues.prefill, "Sequences that wait for this node to compute their prompt."),
     ("num_decode_prealloc_queue_reqs", "decode", lambda r: r.queues.arrival, "Sequences that wait for pages."),
@@ -24,22 +24,27 @@ _GAUGES: list[Series] = [
     ("queued_tokens", None, lambda r: r.queued_tokens, "Prompt tokens whose KV is not here yet."),
     ("token_usage", None, lambda r: r.pages.usage, "The share of the pool that is held or in quarantine."),
     ("gen_throughput", "decode", lambda r: r.tokens_per_second, "Tokens generated in the last second."),
-    ("spec_accept_length", "decode", lambda r: r.counters.guesses.accept_length, "Tokens per speculative step."),
-    ("spec_accept_rate", "decode", lambda r: r.counters.guesses.accept_rate, "Share of draft tokens accepted."),
+    ("spec_accept_length", "decode", lambda r: r.counters.spec_stats.accept_length, "Tokens per speculative step."),
+    ("spec_accept_rate", "decode", lambda r: r.counters.spec_stats.accept_rate, "Share of draft tokens accepted."),
     ("tail_usage", None, lambda r: r.tail_pages.usage if r.tail_pages else 0, "token_usage for windows or states."),
     ("partners", None, lambda r: r.partners, "Nodes of the other role that this one pairs with."),
-    ("spent", "decode", lambda r: r.spent, "1 while it waits for its turn to restart, for pages stuck in quarantine."),
+    (
+        "spent",
+        "decode",
+        lambda r: r.needs_restart,
+        "1 while it waits for its turn to restart, for pages stuck in quarantine.",
+    ),
     ("draining", None, lambda r: r.draining, "1 once the node takes no new work."),
 ]
-_COUNTERS: list[Series] = [
+_COUNTERS: list[_Series] = [
     ("prefill_tokens", None, lambda r: r.counters.prompt_tokens_computed, "Prompt tokens computed."),
     ("cache_hit_tokens", None, lambda r: r.counters.cache_hit_tokens, "Prompt tokens found in this node's cache."),
     ("host_hit_tokens", None, lambda r: r.counters.host_hit_tokens, "Of those, the ones loaded from host memory."),
     ("storage_hit_tokens", None, lambda r: r.counters.storage_hit_tokens, "Tokens fetched from storage."),
     ("cache_query_tokens", None, lambda r: r.counters.cache_query_tokens, "Prompt tokens looked up in the cache."),
     ("decode_tokens", "decode", lambda r: r.counters.tokens_generated, "Tokens sent to routers."),
-    ("spec_draft_tokens", "decode", lambda r: r.counters.guesses.made, "Draft tokens verified."),
-    ("spec_accepted_tokens", "decode", lambda r: r.counters.guesses.accepted, "Draft tokens accepted."),
+    ("spec_draft_tokens", "decode", lambda r: r.counters.spec_stats.made, "Draft tokens verified."),
+    ("spec_accepted_tokens", "decode", lambda r: r.counters.spec_stats.accepted, "Draft tokens accepted."),
     ("retractions", "decode", lambda r: r.counters.retractions, "Sequences retracted (preempted) to free pages."),
     ("fallbacks", "decode", lambda r: r.counters.fallbacks, "Prompts computed here, as their prefill node could not."),
     ("kv_sent_bytes", "prefill", lambda r: r.counters.kv_bytes_sent, "KV written, also for hand-offs that failed."),
@@ -49,7 +54,7 @@ _COUNTERS: list[Series] = [
 _LABELS = ["node", "role"]
 
 
-class Collected:
+class CallbackCollector:
     """A Prometheus collector that calls a function at each scrape."""
 
     def __init__(self, collect: Callable[[], Iterable[Metric]]) -> None:
@@ -59,11 +64,11 @@ class Collected:
         return self._collect()
 
 
-def metrics_reply(*collectors: Collected | CollectorRegistry) -> web.Response:
+def metrics_response(*collectors: CallbackCollector | CollectorRegistry) -> web.Response:
     return web.Response(body=b"".join(map(generate_latest, collectors)), headers={"Content-Type": CONTENT_TYPE_LATEST})
 
 
-def node_series(reports: list[Reading]) -> Iterator[Metric]:
+def node_metrics(reports: list[_NodeReport]) -> Iterator[Metric]:
     for kind, table in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
         for name, role, read, text in table:
             family = kind(f"kvrelay_{name}", text, labels=_LABELS)

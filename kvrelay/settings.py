@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+from kvrelay.protocol.desired_state import MAX_ADAPTERS
 from kvrelay.protocol.errors import StartupError
 from kvrelay.protocol.liveness import SILENCE_SECONDS
-from kvrelay.protocol.wishes import MAX_ADAPTERS
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_PORT = 8000
@@ -24,7 +24,7 @@ else:  # the modules of router/policies/, which are listed but not imported: tha
     PairingPolicy = Literal[tuple(module.name for module in _POLICIES)]
 
 
-def spelt(name: str) -> str:
+def flag_name(name: str) -> str:
     """The command-line flag for a setting: `kv_tokens` is `--kv-tokens`."""
     return f"--{name.replace('_', '-')}"
 
@@ -71,7 +71,7 @@ class NodeSettings:
     draft_lookup: bool = flag(False, "Speculative decoding by n-gram (prompt) lookup, without a draft model.")
     draft_tokens: int = flag(4, "The most draft tokens per sequence and step.", min=1, max=16)
     draft_batch: int = flag(32, "Speculative decoding is off for batches larger than this.", min=1, max=256)
-    lora: list[str] | None = flag(None, "NAME=PATH of a PEFT LoRA adapter: a folder, or a name on the hub. Repeatable.")  # noqa: RUF009
+    lora: list[str] | None = flag(None, "NAME=PATH of a PEFT LoRA adapter: a folder, or a name on the hub. Repeatable.")
     max_loras: int | None = flag(
         None, "Memory for this many LoRA adapters. Default: none, or with --lora at least 8.", min=1, max=MAX_ADAPTERS
     )
@@ -178,9 +178,7 @@ class RouterSettings:
         None, "Hosts that media may be fetched from, as in images.example.com,store:9000. Default: only data URLs."
     )
     incremental_streaming_output: bool = flag(False, "/generate streams what is new, and not all so far.")
-    pairing: PairingPolicy = flag(  # noqa: RUF009
-        "cost", "The routing policy. cost picks the nodes with the lowest expected TTFT."
-    )
+    pairing: PairingPolicy = flag("cost", "The routing policy. cost picks the nodes with the lowest expected TTFT.")
     prefix_index_pages: int = flag(
         DEFAULT_INDEX_PAGES, "The most pages in a router's prefix index. Beyond that, it keeps a sample.", min=1000
     )

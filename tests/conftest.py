@@ -1,4 +1,7 @@
+"""MERGED: needs a docstring."""
+
 import gc
+import json
 import os
 import subprocess
 import sys
@@ -7,6 +10,9 @@ from functools import cache
 import pytest
 import torch
 
+from chaos.live.models import TINY, VOCAB
+from kvrelay.bench.shapes import write_tokenizer
+
 torch.set_num_threads(1)  # the reference shares its cores with clusters, and threads that wait for each other spin
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
@@ -14,7 +20,7 @@ if not torch.cuda.is_available():
 
 def pytest_addoption(parser):
     parser.addoption("--only-gpu-tests-may-skip", action="store_true", help="fail any other test that skips")
-    parser.addoption("--soak-minutes", type=float, default=1.5, help="for tests/cluster/test_soak.py")
+    parser.addoption("--soak-minutes", type=float, default=1.5, help="for tests/e2e/cluster/test_soak.py")
 
 
 def pytest_runtest_setup(item):
@@ -50,3 +56,12 @@ def pytest_runtest_makereport(item):
     if report.skipped and item.config.getoption("--only-gpu-tests-may-skip") and not item.get_closest_marker("gpu"):
         report.outcome = "failed"
     return report
+
+
+@pytest.fixture(scope="session")
+def chat_model(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("chat")
+    (folder / "config.json").write_text(json.dumps(TINY | {"model_type": "llama", "transformers_version": "5.17.0"}))
+    write_tokenizer(VOCAB, folder)
+    (folder / "chat_template.jinja").write_text("{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}")
+    return folder

@@ -13,8 +13,8 @@ from unittest.mock import patch
 import psutil
 
 from chaos.live.hosts import Host, hosts, private_network
-from kvrelay.launch.child import Child
-from kvrelay.net.ports import held
+from kvrelay.launch.child import ChildProcess
+from kvrelay.net.ports import reserve_port
 from kvrelay.net.router_client import read_cluster
 from kvrelay.protocol.addresses import url
 from kvrelay.protocol.errors import OperatorError
@@ -25,7 +25,7 @@ _NODE_FLAGS |= {"max_sequences": 16, "step_tokens": 96}  # so that the longer pr
 
 
 @dataclass(frozen=True, slots=True)
-class Layout:
+class ClusterSpec:
     model: Path
     prefill: int
     decode: int
@@ -44,12 +44,12 @@ class Layout:
 
 
 @dataclass(slots=True)
-class Cluster:
-    layout: Layout
+class LiveCluster:
+    layout: ClusterSpec
     url: str
     log: Path  # shared by all processes
     hosts: dict[str, Host] = field(default_factory=dict)  # by process name, if they run on separate hosts
-    children: list[Child] = field(default_factory=list)
+    children: list[ChildProcess] = field(default_factory=list)
     _secret: str = field(default_factory=secrets.token_hex)
 
     async def read(self) -> dict[str, Any]:
@@ -59,9 +59,9 @@ class Cluster:
         except OperatorError:
             return {"nodes": [], "bootstrap": {"pid": None}}
 
-    def obituaries(self) -> list[str]:
+    def exit_reasons(self) -> list[str]:
         """Why each dead child has exited. Nothing restarts these."""
-        return [child.obituary() for child in self.children if child.process.poll() is not None]
+        return [child.exit_reason() for child in self.children if child.process.poll() is not None]
 
     def processes(self) -> dict[psutil.Process, str]:
         """All running kvrelay processes, with their names."""
@@ -77,7 +77,7 @@ class Cluster:
     def start(self, command: str, **flags: Any) -> None:
         flags |= {"admin_key": self._secret, "cluster_secret": self._secret}
         with patch.dict(os.environ, self.layout.environment), _standard_error_to(self.log):
-            self.children.append(Child(flags.get("node_id", command), command, flags))
+            self.children.append(ChildProcess(flags.get("node_id", command), command, flags))
 
     def close(self) -> None:
         """Kills the children. The kernel then kills what they have started."""
@@ -86,13 +86,13 @@ class Cluster:
 
 
 @contextmanager
-def on_one_host(layout: Layout, log: Path) -> Iterator[Cluster]:
+def on_one_host(layout: ClusterSpec, log: Path) -> Iterator[LiveCluster]:
     """`kvrelay up`, which restarts what dies."""
     with ExitStack() as stack:
         if layout.transfer == "mooncake":  # it listens on every interface
             stack.enter_context(private_network())
-        port = stack.enter_context(held("127.0.0.1"))
-        cluster = Cluster(layout, url("http", "127.0.0.1", port), log)
+        port = stack.enter_context(reserve_port("127.0.0.1"))
+        cluster = LiveCluster(layout, url("http", "127.0.0.1", port), log)
         stack.callback(cluster.close)
         sizes = {"prefill": layout.prefill, "decode": layout.decode, "prefill_tp": layout.tp, "decode_tp": layout.tp}
         cluster.start("up", port=port, **sizes, **layout.node_flags)
@@ -100,12 +100,12 @@ def on_one_host(layout: Layout, log: Path) -> Iterator[Cluster]:
 
 
 @contextmanager
-def spread_out(layout: Layout, log: Path) -> Iterator[Cluster]:
+def on_separate_hosts(layout: ClusterSpec, log: Path) -> Iterator[LiveCluster]:
     """Gives each process a host. The caller moves to the router's, so that no partition separates clients from it."""
     parts = ["router", "bootstrap", *layout.nodes]
     with hosts(len(parts)) as made, ExitStack() as stack:
         front, directory, *_ = made
-        cluster = Cluster(layout, url("http", front.ipv4, DEFAULT_PORT), log, dict(zip(parts, made, strict=True)))
+        cluster = LiveCluster(layout, url("http", front.ipv4, DEFAULT_PORT), log, dict(zip(parts, made, strict=True)))
         stack.callback(cluster.close)
         joining = {"bootstrap": url("http", directory.ipv4, DEFAULT_BOOTSTRAP_PORT), "model": layout.model}
         flags = {node: joining | layout.node_flags | {"node_id": node, "tp": layout.tp} for node in layout.nodes}

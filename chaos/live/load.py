@@ -20,7 +20,7 @@ Verdict = Literal["right", "wrong", "failed"]
 
 
 @dataclass(frozen=True, slots=True)
-class Answer:
+class CheckedReply:
     verdict: Verdict
     detail: str
     start: float
@@ -28,12 +28,12 @@ class Answer:
     pause: float | None  # of a stream: its longest wait for an event, the first included
 
 
-async def send_all(url: str, cases: Iterator[Case]) -> list[Answer]:
+async def send_all(url: str, cases: Iterator[Case]) -> list[CheckedReply]:
     """Sends all cases. No client retries, so every failure that the cluster lets through is seen."""
     numbered = enumerate(cases)
 
-    async def client(session: aiohttp.ClientSession) -> list[Answer]:
-        return [await _ask(session, case, stream=number % _UNSTREAMED_ONE_IN > 0) for number, case in numbered]
+    async def client(session: aiohttp.ClientSession) -> list[CheckedReply]:
+        return [await _send(session, case, stream=number % _UNSTREAMED_ONE_IN > 0) for number, case in numbered]
 
     async with aiohttp.ClientSession(url, timeout=aiohttp.ClientTimeout(_HUNG_SECONDS)) as session:
         each = await asyncio.gather(*(client(session) for _ in range(_CLIENTS)))
@@ -55,7 +55,7 @@ def judge(events: list[dict[str, Any]], expected: list[int]) -> tuple[Verdict, s
     return "right", ""
 
 
-async def _ask(session: aiohttp.ClientSession, case: Case, stream: bool) -> Answer:
+async def _send(session: aiohttp.ClientSession, case: Case, stream: bool) -> CheckedReply:
     sampling = {"max_new_tokens": len(case.answer), "temperature": 0, "ignore_eos": True}
     body = {"input_ids": case.prompt, "sampling_params": sampling, "stream": stream}
     events, times = [], [time.monotonic()]
@@ -69,4 +69,4 @@ async def _ask(session: aiohttp.ClientSession, case: Case, stream: bool) -> Answ
         events.append({"error": repr(error)})
     times.append(time.monotonic())
     pause = max(later - earlier for earlier, later in pairwise(times)) if stream else None
-    return Answer(*judge(events, case.answer), times[0], times[-1], pause)
+    return CheckedReply(*judge(events, case.answer), times[0], times[-1], pause)

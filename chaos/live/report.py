@@ -1,25 +1,72 @@
-"""Prints a run's outcome."""
+"""What a run came to, and whether that is a pass."""
+
+# MERGED: Prints a run's outcome.
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 import numpy as np
 from rich.console import Console
 from rich.filesize import decimal
 from rich.table import Column, Table
 
-from chaos.live.blows import Blow
-from chaos.live.load import Answer
-from chaos.live.outcome import Outcome
+from chaos.live.injector import InjectedFault
+from chaos.live.load import CheckedReply, Verdict
+from chaos.live.monitor import FLAT_GROWTH, LONG_LIVED_SECONDS, ProcessSamples, early_and_late
 from chaos.live.reference import MIN_MARGIN
-from chaos.live.watch import FLAT_GROWTH, LONG_LIVED_SECONDS, Life, early_and_late
 
 
-def print_report(outcome: Outcome) -> None:
+@dataclass(frozen=True, slots=True)
+class RunResult:
+    """What a scenario's run observed, and whether it passed."""
+
+    title: str
+    answers: list[CheckedReply]
+    near_ties: int
+    needs_retries: bool
+    retries: int
+    moves: int
+    local_retries: int
+    rested: int
+    node_fallbacks: int
+    prefill_tokens: int
+    local_tokens: int  # of prompts
+    kv_bytes: int
+    injected: list[InjectedFault]
+    spared: int
+    leaks: list[str]
+    processes: list[ProcessSamples]  # only the long-lived ones
+    deaths: list[str]  # processes that ended though nobody killed them; a restart would hide a crash or a leak
+    tracebacks: int
+
+    def with_verdict(self, verdict: Verdict) -> list[CheckedReply]:
+        return [answer for answer in self.answers if answer.verdict == verdict]
+
+    def problems(self) -> list[str]:
+        """Why the run has failed. Empty if it has passed."""
+        found = [
+            f"{len(answers)} {answers[0].verdict} answers, such as: {answers[0].detail}"
+            for answers in (self.with_verdict("wrong"), self.with_verdict("failed"))
+            if answers
+        ]
+        found += self.leaks
+        found += [f"the memory of {process.name} has grown" for process in self.processes if not process.is_flat]
+        found += [f"{name} ended by itself" for name in self.deaths]
+        if self.tracebacks:
+            found.append(f"the log has {self.tracebacks} tracebacks")
+        if not self.kv_bytes:
+            found.append("no KV was received, so no hand-off was tested")
+        if self.needs_retries and not self.retries:
+            found.append("nothing was retried, so no fault was tested")
+        return found
+
+
+def print_report(outcome: RunResult) -> None:
     console = Console(highlight=False, markup=False)
     console.rule(outcome.title)
     console.print(_totals(outcome), "", _pauses(outcome), "")
-    if outcome.lives:
-        console.print(_memory(outcome.lives), "")
+    if outcome.processes:
+        console.print(_memory(outcome.processes), "")
     problems = outcome.problems()
     for problem in problems:
         console.print(f"FAILED: {problem}", style="bold red")
@@ -27,9 +74,9 @@ def print_report(outcome: Outcome) -> None:
         console.print("PASSED", style="bold green")
 
 
-def _totals(outcome: Outcome) -> Table:
-    right, wrong, failed = (len(outcome.judged(verdict)) for verdict in ("right", "wrong", "failed"))
-    flat = f"{sum(process.is_flat for process in outcome.lives)} of {len(outcome.lives)} long-lived processes are flat"
+def _totals(outcome: RunResult) -> Table:
+    right, wrong, failed = (len(outcome.with_verdict(verdict)) for verdict in ("right", "wrong", "failed"))
+    flat = f"{sum(process.is_flat for process in outcome.processes)} of {len(outcome.processes)} long-lived processes are flat"
     table = Table(show_header=False, box=None)
     table.add_row("requests", f"{len(outcome.answers):,}: {right:,} right, {wrong:,} wrong, {failed:,} failed")
     table.add_row("near-ties", f"{outcome.near_ties} prompts dropped before the run, for a margin under {MIN_MARGIN}")
@@ -38,37 +85,39 @@ def _totals(outcome: Outcome) -> Table:
     table.add_row("retries", f"{outcome.retries:,}, of which {outcome.moves:,} in mid-answer")
     fallbacks = outcome.local_retries, outcome.rested, outcome.node_fallbacks
     table.add_row("local fallbacks", "{:,} on a retry, {:,} with a circuit open, {:,} by nodes".format(*fallbacks))
-    if outcome.blows:
-        table.add_row("faults", f"{len(outcome.blows)}; the last ready decode node was spared {outcome.spared} times")
+    if outcome.injected:
+        table.add_row(
+            "faults", f"{len(outcome.injected)}; the last ready decode node was spared {outcome.spared} times"
+        )
     table.add_row("leaks", "NOT CLEAN" if outcome.leaks else "CLEAN")
-    table.add_row("memory", flat if outcome.lives else f"not judged: no process served for {LONG_LIVED_SECONDS} s")
+    table.add_row("memory", flat if outcome.processes else f"not judged: no process served for {LONG_LIVED_SECONDS} s")
     return table
 
 
-def _pauses(outcome: Outcome) -> Table:
+def _pauses(outcome: RunResult) -> Table:
     """The streams' longest stalls. A fault's row has every stream that was open while it lasted, on any node."""
     table = _table("longest pause, s", "faults", "streams", "over 1 s", "median", "p99", "max")
 
-    def add(name: str, faults: list[Blow], answers: Iterable[Answer]) -> None:
+    def add(name: str, faults: list[InjectedFault], answers: Iterable[CheckedReply]) -> None:
         pauses = [answer.pause for answer in answers if answer.pause is not None]
         percentiles = np.percentile(pauses, [50, 99, 100]).tolist() if pauses else []
         counts = len(faults), len(pauses), sum(pause > 1 for pause in pauses)
         table.add_row(name, *(f"{count:,}" for count in counts), *(f"{value:.2f}" for value in percentiles))
 
-    add("all", outcome.blows, outcome.answers)
-    for kind in sorted({fault.kind for fault in outcome.blows}):
-        faults = [fault for fault in outcome.blows if fault.kind == kind]
+    add("all", outcome.injected, outcome.answers)
+    for kind in sorted({fault.kind for fault in outcome.injected}):
+        faults = [fault for fault in outcome.injected if fault.kind == kind]
         add(kind, faults, (answer for answer in outcome.answers if _overlaps(answer, faults)))
-    if outcome.blows:
-        add("between faults", [], (answer for answer in outcome.answers if not _overlaps(answer, outcome.blows)))
+    if outcome.injected:
+        add("between faults", [], (answer for answer in outcome.answers if not _overlaps(answer, outcome.injected)))
     return table
 
 
-def _overlaps(answer: Answer, faults: list[Blow]) -> bool:
+def _overlaps(answer: CheckedReply, faults: list[InjectedFault]) -> bool:
     return any(answer.start <= fault.end and fault.start <= answer.end for fault in faults)
 
 
-def _memory(processes: list[Life]) -> Table:
+def _memory(processes: list[ProcessSamples]) -> Table:
     table = _table("process", "seconds", "early MiB", "late MiB", "descriptors", f"within {FLAT_GROWTH:.0%}")
     for process in sorted(processes, key=lambda process: process.name):
         resident = (f"{size / 2**20:.1f}" for size in early_and_late(process.resident))

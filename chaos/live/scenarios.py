@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from itertools import cycle, islice, takewhile
 from pathlib import Path
 
-from chaos.live.blows import Striker
-from chaos.live.cluster import Cluster, Layout, on_one_host, spread_out
+from chaos.live.cluster import ClusterSpec, LiveCluster, on_one_host, on_separate_hosts
+from chaos.live.injector import FaultInjector
 from chaos.live.load import send_all
 from chaos.live.models import random_model, save
-from chaos.live.outcome import Outcome
+from chaos.live.monitor import ClusterMonitor
 from chaos.live.reference import Reference, compute_reference
-from chaos.live.watch import Watch
+from chaos.live.report import RunResult
 from kvrelay.checkpoint.files import find_model
 from kvrelay.protocol.errors import StartupError
 
@@ -36,35 +36,35 @@ class Options:
 @dataclass(frozen=True)
 class Scenario:
     name: str
-    faults: dict[str, str]  # of all processes
+    environment: dict[str, str]  # of all processes
     prefill: int = 2
     decode: int = 2
     new_tokens: int = 48
     checksum: bool = False
     crosses_hosts: bool = False
     needs_retries: bool = True  # without a retry, no fault can have had an effect
-    strikes: Callable[[Striker], Coroutine[None, None, None]] | None = None  # the load lasts until it returns
+    inject: Callable[[FaultInjector], Coroutine[None, None, None]] | None = None  # the load lasts until it returns
 
 
 FAILURES = Scenario("failures", {"DISAGGREGATION_TEST_FAILURE_PROB": "0.3"}, decode=1, new_tokens=8)
 CORRUPTION = Scenario("corruption", {"KVRELAY_FAULTS": "corrupt=0.3"}, prefill=1, decode=1, new_tokens=8, checksum=True)
-BLOWS = Scenario("blows", _DELAYS, needs_retries=False, strikes=Striker.kill_and_freeze)
-PARTITIONS = Scenario("partitions", _DELAYS, crosses_hosts=True, strikes=Striker.partition)
+BLOWS = Scenario("blows", _DELAYS, needs_retries=False, inject=FaultInjector.kill_and_freeze)
+PARTITIONS = Scenario("partitions", _DELAYS, crosses_hosts=True, inject=FaultInjector.partition)
 SCENARIOS = {scenario.name: scenario for scenario in (FAILURES, CORRUPTION, BLOWS, PARTITIONS)}
 
 
-def run(scenario: Scenario, options: Options, logs: Path) -> Outcome:
+def run(scenario: Scenario, options: Options, logs: Path) -> RunResult:
     with ExitStack() as stack:
         if options.model:
             model = find_model(options.model, weights=True)
         else:
             model = save(random_model(), Path(stack.enter_context(tempfile.TemporaryDirectory())))
-        cases = _MAX_CASES if scenario.strikes else min(options.requests, _MAX_CASES)
+        cases = _MAX_CASES if scenario.inject else min(options.requests, _MAX_CASES)
         reference = compute_reference(model, cases, scenario.new_tokens, options.seed)
 
         transfer = "nixl" if scenario.crosses_hosts and options.transfer == "local" else options.transfer
-        environment = scenario.faults | {"KVRELAY_FAULT_SEED": str(options.seed)}
-        layout = Layout(
+        environment = scenario.environment | {"KVRELAY_FAULT_SEED": str(options.seed)}
+        layout = ClusterSpec(
             model=model,
             prefill=scenario.prefill,
             decode=scenario.decode,
@@ -73,29 +73,29 @@ def run(scenario: Scenario, options: Options, logs: Path) -> Outcome:
             checksum=scenario.checksum,
             environment=environment,
         )
-        start = spread_out if scenario.crosses_hosts else on_one_host
+        start = on_separate_hosts if scenario.crosses_hosts else on_one_host
         cluster = stack.enter_context(start(layout, logs / f"{scenario.name}.log"))
         return asyncio.run(_run_load(scenario, options, cluster, reference))
 
 
-async def _run_load(scenario: Scenario, options: Options, cluster: Cluster, reference: Reference) -> Outcome:
-    monitor, striker = Watch(cluster), Striker(cluster, options.seed, options.minutes, options.every)
+async def _run_load(scenario: Scenario, options: Options, cluster: LiveCluster, reference: Reference) -> RunResult:
+    monitor, injector = ClusterMonitor(cluster), FaultInjector(cluster, options.seed, options.minutes, options.every)
     if missing := await monitor.await_nodes():
         raise StartupError(f"{'; '.join(missing)}; see {cluster.log}")
 
     async with asyncio.TaskGroup() as group:
         following = group.create_task(monitor.follow())
-        if scenario.strikes:
-            injecting = group.create_task(scenario.strikes(striker))
+        if scenario.inject:
+            injecting = group.create_task(scenario.inject(injector))
             answers = await send_all(cluster.url, takewhile(lambda _: not injecting.done(), cycle(reference.cases)))
         else:
             answers = await send_all(cluster.url, islice(cycle(reference.cases), options.requests))
         following.cancel()
 
     leaks = await monitor.await_clean()
-    accounted_for = cluster.processes().keys() | striker.killed
+    accounted_for = cluster.processes().keys() | injector.killed
     layout = cluster.layout
-    return Outcome(
+    return RunResult(
         title=f"{scenario.name}: {layout.prefill} prefill + {layout.decode} decode, TP {layout.tp}, {layout.transfer}",
         answers=answers,
         near_ties=reference.near_ties,
@@ -108,10 +108,10 @@ async def _run_load(scenario: Scenario, options: Options, cluster: Cluster, refe
         prefill_tokens=monitor.total("prefill", "prompt_tokens_computed"),
         local_tokens=monitor.total("decode", "prompt_tokens_computed"),
         kv_bytes=monitor.total("decode", "kv_bytes_received"),
-        blows=striker.blows,
-        spared=striker.spared,
+        injected=injector.injected,
+        spared=injector.spared,
         leaks=leaks,
-        lives=[samples for samples in monitor.lives.values() if samples.is_long],
-        deaths=[samples.name for process, samples in monitor.lives.items() if process not in accounted_for],
+        processes=[samples for samples in monitor.processes.values() if samples.is_long_lived],
+        deaths=[samples.name for process, samples in monitor.processes.items() if process not in accounted_for],
         tracebacks=cluster.log.read_text(errors="replace").count("Traceback (most recent call last)"),
     )

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from chaos.sim.planted import BUGS, planted
-from chaos.sim.storm import run_seed
+from chaos.sim.scenario import run_seed
 
 
 def main(

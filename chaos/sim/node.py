@@ -5,26 +5,25 @@ from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
-from chaos.sim.memory import HEADS, PAGE, VOCAB, Memory, mask_after
+from chaos.sim.invariants import InvariantChecker
+from chaos.sim.memory import HEADS, PAGE, VOCAB, CheckedPool, mask_after
 from chaos.sim.ranks import Ranks
 from chaos.sim.router import SERVED
-from chaos.sim.watch import Watch
-from kvrelay.decode_node.policy import Policy
+from kvrelay.decode_node.handoffs import DecodeConfig
 from kvrelay.faults import Faults
-from kvrelay.kvcache.reach import Reach
-from kvrelay.kvcache.tail import TailPool
-from kvrelay.node.loop import AGREE_SECONDS
-from kvrelay.node.peers import EXIT_CHECK_SECONDS, Peers
+from kvrelay.kvcache.state_pool import RetentionPolicy, StatePool
+from kvrelay.node.control.reconciler import NodeReconciler
+from kvrelay.node.loop import CONSENSUS_POLL_SECONDS
+from kvrelay.node.peers import EXIT_CHECK_SECONDS, PeerTracker
+from kvrelay.protocol.desired_state import WeightsVersion
 from kvrelay.protocol.directory import Fingerprint, ModelId, NodeRecord, RankAddress, Region, RoleName, StoreAddress
-from kvrelay.protocol.events import CacheChange, Event, FindMask, MaskFound, Send
-from kvrelay.protocol.wishes import Weights
-from kvrelay.scheduler.duty import Duty
-from kvrelay.scheduler.limits import Guessing, Limits
+from kvrelay.protocol.events import CacheChange, ComputeMask, MaskReady, NodeEvent, Send
+from kvrelay.scheduler.limits import SchedulerLimits, SpecConfig
 from kvrelay.scheduler.scheduler import Scheduler
 from kvrelay.scheduler.sequence import Sequence
 from kvrelay.scheduler.step import StepResult
-from kvrelay.sim.node import WAKING_SECONDS, SimulatedNode
-from kvrelay.transfer.slot import SLOT_BYTES, SlotTable
+from kvrelay.sim.cluster import WAKE_UP_SECONDS, SimulatedNode
+from kvrelay.transfer.metadata import SLOT_BYTES, MetadataSlots
 
 if TYPE_CHECKING:
     from chaos.sim.world import World
@@ -51,23 +50,23 @@ class Spec:
     faults: str = ""
     failure_prob: float = 0
     timeouts: float = 0  # the share of writes that fail and land later
-    guessing: Guessing | None = None
+    spec_config: SpecConfig | None = None
     tail: Literal["window", "state"] | None = None  # of the model
     spare_tail_pages: int = 0  # beyond what one prompt needs
     model: ModelId = SERVED.model
 
-    def tails(self) -> TailPool | None:
-        reach = Reach(PAGE, self.step_tokens, _WINDOW if self.tail == "window" else None)
-        return TailPool(reach.quota(self.pages, is_prompt=True) + self.spare_tail_pages, reach) if self.tail else None
+    def state_pool(self) -> StatePool | None:
+        reach = RetentionPolicy(PAGE, self.step_tokens, _WINDOW if self.tail == "window" else None)
+        return StatePool(reach.quota(self.pages, is_prompt=True) + self.spare_tail_pages, reach) if self.tail else None
 
 
-class WatchedScheduler(Scheduler):
-    pool: Memory
+class CheckedScheduler(Scheduler):
+    pool: CheckedPool
 
-    def adopt(self, sequence: Sequence, firsts: StepResult) -> None:
-        assert sequence.holding is not None
-        self.pool.verify(sequence.holding.pages, sequence.tokens, "is decoded")
-        super().adopt(sequence, firsts)
+    def adopt(self, sequence: Sequence, first_tokens: StepResult) -> None:
+        assert sequence.allocation is not None
+        self.pool.verify(sequence.allocation.pages, sequence.tokens, "is decoded")
+        super().adopt(sequence, first_tokens)
 
 
 class Node(SimulatedNode):
@@ -76,15 +75,17 @@ class Node(SimulatedNode):
         self.started, self.vanished = world.clock.now, False
         width = max(1, HEADS // spec.tp)
         self.heads = [range(first := rank * HEADS // spec.tp, first + width) for rank in range(spec.tp)]
-        self.memory = Memory(spec.pages, spec.slots, spec.weights, self.heads, spec.tails())
-        self.slots = [SlotTable(np.zeros((width, spec.slots, SLOT_BYTES), np.uint8)) for _ in self.heads]
+        self.memory = CheckedPool(spec.pages, spec.slots, spec.weights, self.heads, spec.state_pool())
+        self.slots = [MetadataSlots(np.zeros((width, spec.slots, SLOT_BYTES), np.uint8)) for _ in self.heads]
         self._set_faults(spec.failure_prob)
         record = self._record(name)
-        limits = Limits(VOCAB, self.memory.capacity, spec.step_tokens, spec.reserved_tokens, guessing=spec.guessing)
-        self.scheduler = WatchedScheduler(self.memory, limits)
-        self.scheduler.duty = Duty(spec.model.computation, Weights(str(spec.weights)))
+        limits = SchedulerLimits(
+            VOCAB, self.memory.capacity, spec.step_tokens, spec.reserved_tokens, spec_config=spec.spec_config
+        )
+        self.scheduler = CheckedScheduler(self.memory, limits)
+        self.scheduler.reconciler = NodeReconciler(spec.model.computation, WeightsVersion(str(spec.weights)))
         self.ranks = Ranks(self)
-        policy = Policy(
+        policy = DecodeConfig(
             capacity=record.capacity,
             local_prefill_below=spec.local_prefill_below,
             checksum=False,
@@ -103,7 +104,7 @@ class Node(SimulatedNode):
             drain_seconds=spec.drain_seconds,
             faults=self.faults[0],
         )
-        self.peers, self.watch = Peers(record, self._has_exited, self.post), Watch(self)
+        self.peers, self.checker = PeerTracker(record, self._has_exited, self.post), InvariantChecker(self)
         world.clock.every(EXIT_CHECK_SECONDS, self.peers.check_exits, self.endpoint.process)
 
     @property
@@ -116,43 +117,43 @@ class Node(SimulatedNode):
         self.world.network.unplug(self.endpoint, silently=vanish)
         self.world.ended(self)
 
-    def freeze(self, seconds: float, but_the_loop: bool = False) -> None:
-        for process in [self.ranks.process] + ([] if but_the_loop else [self.endpoint.process]):
+    def freeze(self, seconds: float, ranks_only: bool = False) -> None:
+        for process in [self.ranks.process] + ([] if ranks_only else [self.endpoint.process]):
             process.frozen_until = self.world.clock.now + seconds
-        self.world.network.trouble(seconds, self.host)
+        self.world.network.mark_disturbed(seconds, self.host)
 
-    def sicken(self, seconds: float) -> None:
+    def fail_handoffs(self, seconds: float) -> None:
         """For `seconds`, the node answers probes but fails every hand-off."""
         self._set_faults(failure_prob=1)
         self.world.clock.after(seconds, lambda: self._set_faults(self.spec.failure_prob))
-        self.world.network.trouble(seconds, self.host)
+        self.world.network.mark_disturbed(seconds, self.host)
 
-    def _turn(self, events: list[Event]) -> None:
-        with self.watch.turn(events):
-            wait = self.loop.turn(events, self.world.clock.now)
+    def _iterate(self, events: list[NodeEvent]) -> None:
+        with self.checker.iteration(events):
+            wait = self.loop.run_once(events, self.world.clock.now)
         if wait is None:
-            self.world.clock.note(self.name, "exits", self.loop.cause)
+            self.world.clock.trace(self.name, "exits", self.loop.restart_reason)
             self.kill()
         else:
             # here, finished tasks wake the loop
-            self.wake(0.25 if wait == AGREE_SECONDS else max(wait, WAKING_SECONDS))
+            self.wake(0.25 if wait == CONSENSUS_POLL_SECONDS else max(wait, WAKE_UP_SECONDS))
 
     def _send(self, action: Send) -> None:
-        self.watch.sent(action)
+        self.checker.sent(action)
         super()._send(action)
 
     def _publish(self, changes: list[CacheChange]) -> None:
         for router in self.world.routers:
-            router.hear_of(self.name, changes)
+            router.publish_kv_events(self.name, changes)
 
-    def _find_mask(self, order: FindMask) -> None:
+    def _find_mask(self, order: ComputeMask) -> None:
         """Computes a grammar mask after a random delay, which is usually shorter than a step."""
-        order.guide.matcher = (order.guide.matcher or []) + order.tokens
-        found = MaskFound(order.room, order.guide, mask_after(order.guide.matcher))
-        self.world.clock.after(self.world.dice.expovariate(200), lambda: self.post(found), self.endpoint.process)
+        order.grammar_handle.matcher = (order.grammar_handle.matcher or []) + order.tokens
+        found = MaskReady(order.room, order.grammar_handle, mask_after(order.grammar_handle.matcher))
+        self.world.clock.after(self.world.rng.expovariate(200), lambda: self.post(found), self.endpoint.process)
 
     def _set_faults(self, failure_prob: float) -> None:
-        spec, seed = self.spec, str(self.world.dice.random())
+        spec, seed = self.spec, str(self.world.rng.random())
         self.faults = [Faults(spec.faults, failure_prob, seed, spec.role, rank, spec.tp) for rank in range(spec.tp)]
 
     def _has_exited(self, endpoint: bytes) -> bool:

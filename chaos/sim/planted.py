@@ -8,18 +8,16 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
-from kvrelay.decode_node.handoffs import Handoffs
-from kvrelay.decode_node.job import Job
-from kvrelay.decode_node.quarantine import Quarantine
+from kvrelay.decode_node.handoffs import DecodeJob, IncomingHandoffs, Quarantine
 from kvrelay.decode_node.role import DecodeRole
 from kvrelay.kvcache.pool import PagePool
-from kvrelay.kvcache.tail import TailPool
-from kvrelay.prefill_node.handoffs import Handoffs as Writes
+from kvrelay.kvcache.state_pool import StatePool
+from kvrelay.prefill_node.role import OutgoingHandoffs as Writes
 from kvrelay.protocol.envelopes import Envelopes
-from kvrelay.router.routing.courses import Course
+from kvrelay.router.routing.circuit_breaker import PairCircuitBreaker
 from kvrelay.router.routing.pairing import Pairing
-from kvrelay.router.routing.rests import Rests
-from kvrelay.router.routing.roster import Roster, ServedModel
+from kvrelay.router.routing.roster import NodeRegistry, ServedModel
+from kvrelay.router.routing.routed_sequence import RoutedSequence
 from kvrelay.scheduler.fair_share import FairShare
 from kvrelay.scheduler.scheduler import Scheduler
 from kvrelay.scheduler.sequence import Sequence
@@ -33,11 +31,13 @@ class Bug(NamedTuple):
 
 
 BUGS = {
-    "repeated-token": Bug(1, Course.rest, "self.prompt + self.delivered", "self.prompt + self.delivered[:-1]"),
+    "repeated-token": Bug(
+        1, RoutedSequence.remaining, "self.prompt + self.delivered", "self.prompt + self.delivered[:-1]"
+    ),
     "kept-slot": Bug(2, PagePool.release, "self._free_slots.append(holding.slot)", "pass"),
     "kept-pin": Bug(2, Writes.fail, "self._scheduler.unpin(handoff.sequence)", "pass"),
-    "lease-as-proof": Bug(3, Handoffs.lose, "if exited:", "if True:"),
-    "timeout-as-proof": Bug(3, Writes.book, "if outcome.may_still_land:", "if False:"),
+    "lease-as-proof": Bug(3, IncomingHandoffs.lose, "if exited:", "if True:"),
+    "timeout-as-proof": Bug(3, Writes.finish_task, "if outcome.may_still_land:", "if False:"),
     "freed-under-a-step": Bug(
         3, Scheduler.end, "if not sequence.pins:", "if sequence.pins == self.in_flight.count(sequence):"
     ),
@@ -49,20 +49,20 @@ BUGS = {
     "first-come": Bug(5, FairShare.is_due, "return True", "return False"),
     "endless-queue": Bug(5, DecodeRole._has_room_for, "self._policy.capacity", "10**6"),
     "untold-failure": Bug(6, DecodeRole._hand_back, "self._refuse(", "("),
-    "no-deadline": Bug(6, Roster.probe, "node.missed_probes > self._patience", "False"),
+    "no-deadline": Bug(6, NodeRegistry.probe, "node.missed_probes > self._patience", "False"),
     "nameless-messages": Bug(7, Envelopes.open, "envelope.to != self.incarnation or ", ""),
-    "ban-for-ever": Bug(7, Rests.tick, "streak.idle += PROBE_SECONDS", "pass"),
-    "no-handoff-works": Bug(7, Writes._seal, "= sequence.landed,", "= sequence.landed + 1,"),
+    "ban-for-ever": Bug(7, PairCircuitBreaker.tick, "streak.idle += PROBE_SECONDS", "pass"),
+    "no-handoff-works": Bug(7, Writes._write_metadata, "= sequence.landed,", "= sequence.landed + 1,"),
     "abort-ignored": Bug(2, DecodeRole.handle, "self._drop(room)", "pass"),
     "early-429": Bug(5, DecodeRole._has_room_for, "self._policy.capacity", "1"),
-    "writer-not-probed": Bug(6, Handoffs._probe, "if is_silent:", "if False:"),
+    "writer-not-probed": Bug(6, IncomingHandoffs._probe, "if is_silent:", "if False:"),
     "early-restart": Bug(10, Quarantine.review, "now - patience", "now"),
-    "all-to-one-writer": Bug(11, Handoffs.may_entrust, "not holdings or", "True or"),
+    "all-to-one-writer": Bug(11, IncomingHandoffs.may_entrust, "not holdings or", "True or"),
     "uncopied-page": Bug(1, Scheduler._fork, "self.todo.copy_pages(", "("),
-    "unguided-move": Bug(1, Job.mask_order, "extras.output_start", "sequence.prompt_length"),
+    "unguided-move": Bug(1, DecodeJob.mask_order, "extras.output_start", "sequence.prompt_length"),
     "stale-history": Bug(1, Scheduler._retract, "Details(), 0", "Details(), sequence.shaped"),
-    "trusted-guess": Bug(1, Sequence.confirm_guess, "[:1] != self.tokens[-1:]", " == []"),
-    "short-window": Bug(1, TailPool.trim, "self.reach.first_kept(landed)", "landed // self.reach.page_size"),
+    "trusted-guess": Bug(1, Sequence.accept_draft_token, "[:1] != self.tokens[-1:]", " == []"),
+    "short-window": Bug(1, StatePool.trim, "self.reach.first_kept(landed)", "landed // self.reach.page_size"),
     "any-model": Bug(8, ServedModel.difference, "if node.model and not", "if False and not"),
     "any-weights": Bug(1, Pairing._candidates, " and node.computes_as(course.weights)", ""),
 }

@@ -12,16 +12,15 @@ from chaos.sim.violation import Violation
 from kvrelay.bootstrap.store import LEASE_SECONDS
 from kvrelay.protocol.directory import NodeRecord, RoleName
 from kvrelay.protocol.liveness import SILENCE_SECONDS
-from kvrelay.sim.clock import Clock
-from kvrelay.sim.network import Endpoint
+from kvrelay.sim.cluster import SimulatedEndpoint, VirtualClock
 
 
 class World:
     def __init__(
-        self, seed: int, silence_seconds: float = SILENCE_SECONDS, on_note: Callable[[str], None] | None = None
+        self, seed: int, silence_seconds: float = SILENCE_SECONDS, on_trace: Callable[[str], None] | None = None
     ) -> None:
-        self.clock, self.dice = Clock(on_note), Random(seed)
-        self.network = FaultyNetwork(self.clock, self.dice)
+        self.clock, self.rng = VirtualClock(on_trace), Random(seed)
+        self.network = FaultyNetwork(self.clock, self.rng)
         self.silence_seconds = silence_seconds
         self.restart_seconds: float | None = None  # None leaves a node dead
         self.incarnations: dict[str, Node] = {}
@@ -43,7 +42,7 @@ class World:
         host = host or f"{spec.role[0]}{len(self.incarnations)}"
         node = Node(self, f"{host}.{len(self.incarnations)}", host, spec)
         self.incarnations[node.name] = node
-        self.clock.note("start", node.name, spec)
+        self.clock.trace("start", node.name, spec)
         return node
 
     def start_router(self) -> Router:
@@ -57,7 +56,7 @@ class World:
 
     def stop_directory(self, seconds: float) -> None:
         self._directory_back_at = self.clock.now + seconds
-        self.network.trouble(seconds, "bootstrap")
+        self.network.mark_disturbed(seconds, "bootstrap")
 
     def run_until(self, condition: Callable[[], object], seconds: float) -> bool:
         deadline = self.clock.now + seconds
@@ -72,13 +71,13 @@ class World:
             raise Violation(6, f"{sum(len(router.waiting) for router in routers)} requests wait for ever")
         if not self.run_until(lambda: not any(map(self._leak, self.nodes())), seconds):
             raise Violation(2, ", ".join(filter(None, map(self._leak, self.nodes()))))
-        if any(view.own_load for router in routers for view in router.roster.nodes.values()):
+        if any(view.own_load for router in routers for view in router.registry.nodes.values()):
             raise Violation(2, "a router counts load on a node that has none")
 
     def _leak(self, node: Node) -> str | None:
         """Only a write that has failed, or a writer that has vanished, may keep pages in quarantine."""
-        pages, books = node.memory.counts(), node.role.books()
-        writers = [(s.room, node.watch.writer_of(s.room)) for s in books.pinned if node.spec.role == "decode"]
+        pages, ownership = node.memory.counts(), node.role.ownership()
+        writers = [(s.room, node.checker.writer_of(s.room)) for s in ownership.pinned if node.spec.role == "decode"]
         excused = [writer.vanished or (writer.alive and room in writer.ranks.timed_out) for room, writer in writers]
         if node.role.sequences or not all(excused) or (not excused and pages.held + pages.quarantined):
             return f"{node.name} is left with {node.role.sequences} sequences and {pages}"
@@ -97,14 +96,14 @@ class World:
         for node in self.nodes():
             self._send_directory(node.endpoint, node.peers.update, records)
         for router in self.routers:
-            self._send_directory(router.endpoint, router.roster.follow, records)
+            self._send_directory(router.endpoint, router.registry.follow, records)
 
     def _send_directory(
-        self, part: Endpoint, follow: Callable[[dict[str, NodeRecord]], None], records: dict[str, NodeRecord]
+        self, part: SimulatedEndpoint, follow: Callable[[dict[str, NodeRecord]], None], records: dict[str, NodeRecord]
     ) -> None:
         if self._reaches_directory(part) and self._seen.get(part.name) != list(records):
             self._seen[part.name] = list(records)
-            self.clock.after(self.dice.random() * 0.4, partial(follow, records), part.process)
+            self.clock.after(self.rng.random() * 0.4, partial(follow, records), part.process)
 
-    def _reaches_directory(self, part: Endpoint) -> bool:
+    def _reaches_directory(self, part: SimulatedEndpoint) -> bool:
         return part.process.frozen_until <= self.clock.now and not self.network.is_cut(part.host, "bootstrap")

@@ -17,22 +17,22 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from kvrelay.bench import workloads
 from kvrelay.bench.client import post_once
-from kvrelay.bench.load import RouterTimer
-from kvrelay.bench.results import Figure
+from kvrelay.bench.results import Measurement
+from kvrelay.bench.workloads import CompletionTimer
 from kvrelay.checkpoint.families import read_config
 from kvrelay.checkpoint.files import find_model
 from kvrelay.engine.devices import find_device
 from kvrelay.launch.cluster import LocalCluster
-from kvrelay.launch.shares import find_devices
+from kvrelay.launch.placement import find_devices
 from kvrelay.net.router_client import read_cluster
 from kvrelay.protocol.errors import StartupError
 from kvrelay.settings import ClusterSettings, NodeSettings, RouterSettings
-from kvrelay.shipping.ipc import offering
+from kvrelay.weight_sync.ipc import serve_ipc_buffer
 
 log = logging.getLogger(__name__)
 
 
-class _Figures:
+class _Measurements:
     def __init__(self) -> None:
         self.runs: defaultdict[tuple[str, str], list[float]] = defaultdict(list)
 
@@ -47,25 +47,25 @@ class _Figures:
         self.add(name, "ms", 1000 * (time.perf_counter() - started))
 
 
-def run(cluster: ClusterSettings, node: NodeSettings, repeats: int) -> list[Figure]:
-    device, measurements = find_device(next(iter(find_devices(node.device)))), _Figures()
+def run(cluster: ClusterSettings, node: NodeSettings, repeats: int) -> list[Measurement]:
+    device, measurements = find_device(next(iter(find_devices(node.device)))), _Measurements()
     folder = find_model(node.model, weights=node.load_format != "dummy")
     config, vocab_size = AutoConfig.from_pretrained(folder), read_config(folder).vocab_size
-    free_at_first = _free(device)
+    free_at_first = _free_bytes(device)
     with LocalCluster(cluster, node, RouterSettings(), "127.0.0.1", 0) as local:
-        post, [single] = partial(_post, local.url), workloads.named("single")
-        timer = partial(RouterTimer(local.url, vocab_size), single)
+        post, [single] = partial(_post, local.url), workloads.find_workloads("single")
+        timer = partial(CompletionTimer(local.url, vocab_size), single)
         prompt, sampling = random.choices(range(vocab_size), k=300), {"temperature": 0, "ignore_eos": True}
         probe = {"input_ids": prompt, "sampling_params": sampling, "return_logprob": True}
         answer = post("/generate", probe)["meta_info"]["output_token_logprobs"]
         measurements.add("single, at first", single.unit, single.measure(timer))
         for _ in range(repeats):
-            free = _free(device)
+            free = _free_bytes(device)
             with measurements.timing("release"):
                 post("/release_memory_occupation", {})
             if device.type == "cuda":
                 measurements.add(
-                    "freed", "% of the nodes' memory", 100 * (_free(device) - free) / (free_at_first - free)
+                    "freed", "% of the nodes' memory", 100 * (_free_bytes(device) - free) / (free_at_first - free)
                 )
             with measurements.timing("resume"):
                 post("/resume_memory_occupation", {})
@@ -73,24 +73,24 @@ def run(cluster: ClusterSettings, node: NodeSettings, repeats: int) -> list[Figu
                 raise StartupError("after a resume, the same prompt has had other tokens or logprobs")
             measurements.add("single, resumed", single.unit, single.measure(timer))
 
-        nodes, tensors = uvloop.run(read_cluster(local.url))["nodes"], _trainers_tensors(config, device)
+        nodes, tensors = uvloop.run(read_cluster(local.url))["nodes"], _trainer_tensors(config, device)
         receivers = [f"{each['id']}/{rank}" for each in nodes for rank in range(len(each["pids"]))]
         for _ in range(repeats):
             for tensor in tensors.values():
                 tensor.normal_(0, 0.02)
             first_row = tensors[name := [*tensors][-1]][:1].tolist()  # which also waits for the device
-            with measurements.timing("update by IPC"), offering(tensors.items(), receivers) as handles:
+            with measurements.timing("update by IPC"), serve_ipc_buffer(tensors.items(), receivers) as handles:
                 post("/update_weights_from_ipc", {"zmq_handles": handles})
             if post("/get_weights_by_name", {"name": name, "truncate_size": 1}) != first_row:
                 raise StartupError(f"after an update, {name} is not what was sent")
-    return [Figure(name, unit, {"kvrelay": runs}) for (name, unit), runs in measurements.runs.items()]
+    return [Measurement(name, unit, {"kvrelay": runs}) for (name, unit), runs in measurements.runs.items()]
 
 
-def _free(device: torch.device) -> int:
+def _free_bytes(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else 0
 
 
-def _trainers_tensors(config: Any, device: torch.device) -> dict[str, Tensor]:
+def _trainer_tensors(config: Any, device: torch.device) -> dict[str, Tensor]:
     with torch.device("meta"):
         parameters = AutoModelForCausalLM.from_config(config).named_parameters()
     try:

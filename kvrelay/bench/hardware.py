@@ -12,15 +12,15 @@ from torch.nn.functional import linear, scaled_dot_product_attention
 from kvrelay.bench.workloads import Workload
 from kvrelay.checkpoint.config import ModelConfig
 from kvrelay.engine.devices import find_device
-from kvrelay.engine.layers.fp8 import quantize
-from kvrelay.engine.precision import Precision, choose_precision
+from kvrelay.engine.quantization import quantize
+from kvrelay.engine.sizing import Precision, choose_precision
 from kvrelay.settings import NodeSettings
 
-_PLAIN = "llama"  # the only model code whose layers `_prefill_seconds` imitates
+_STANDARD_MODEL = "llama"  # the only model code whose layers `_prefill_seconds` imitates
 
 
 @dataclass(frozen=True, slots=True)
-class Hardware:
+class HardwareLimits:
     name: str
     dtype: str
     weight_bytes: int
@@ -32,14 +32,14 @@ class Hardware:
 
 
 @torch.inference_mode()
-def measure(settings: NodeSettings, config: ModelConfig, workloads: list[Workload]) -> Hardware:
+def measure_limits(settings: NodeSettings, config: ModelConfig, workloads: list[Workload]) -> HardwareLimits:
     device = find_device(settings.device)
     precision = choose_precision(settings, config, device)
     weight_bytes = precision.weight_bytes(config, device)
     kv_token_bytes = config.kv_values_per_token * precision.kv_dtype.itemsize
     gpu = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
     source = torch.randint(256, (2**31 if gpu else 2**28,), dtype=torch.uint8, device=device)
-    copy_rate = 2 * source.nbytes / _seconds(partial(torch.empty_like(source).copy_, source), device)
+    copy_rate = 2 * source.nbytes / _median_seconds(partial(torch.empty_like(source).copy_, source), device)
 
     limits = {}
     for workload in workloads:
@@ -47,13 +47,13 @@ def measure(settings: NodeSettings, config: ModelConfig, workloads: list[Workloa
         if workload.unit == "ms a step":
             moved = step_bytes(config, precision, device, len(workload.lengths), prompt_tokens + new_tokens / 2)
             limits[workload.name] = 1000 * moved / copy_rate
-        elif workload.unit == "prompt tokens/s" and config.code == _PLAIN and not config.layer_kinds:
+        elif workload.unit == "prompt tokens/s" and config.code == _STANDARD_MODEL and not config.layer_kinds:
             limits[workload.name] = prompt_tokens / _prefill_seconds(config, prompt_tokens, device, precision)
     name = gpu.name if gpu else f"CPU, {torch.get_num_threads()} threads"
     memory = gpu.total_memory if gpu else None
-    one_each = config.experts.one_each(config.hidden_size) if config.experts else 0
+    one_each = config.experts.parameters_per_expert(config.hidden_size) if config.experts else 0
     expert_bytes = one_each * _matrix_bytes(precision, device)
-    return Hardware(
+    return HardwareLimits(
         name=name,
         dtype=str(precision),
         weight_bytes=weight_bytes,
@@ -92,7 +92,7 @@ def _prefill_seconds(config: ModelConfig, tokens: int, device: torch.device, pre
 
     def gemms(inner: int) -> list[Callable[[], torch.Tensor]]:
         shapes = [(config.qkv_size, hidden), (hidden, heads * config.head_dim), (2 * inner, hidden), (hidden, inner)]
-        return [_product(random(tokens, inputs), 0.02 * random(outputs, inputs), fp8) for outputs, inputs in shapes]
+        return [_gemm(random(tokens, inputs), 0.02 * random(outputs, inputs), fp8) for outputs, inputs in shapes]
 
     sparse = config.experts.per_token * config.experts.width if config.experts else 0
     widths = [sparse if config.has_experts(n) else config.intermediate_size for n in range(config.num_hidden_layers)]
@@ -106,10 +106,10 @@ def _prefill_seconds(config: ModelConfig, tokens: int, device: torch.device, pre
                 gemm()
             scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)
 
-    return _seconds(forward, device)
+    return _median_seconds(forward, device)
 
 
-def _product(x: torch.Tensor, weight: torch.Tensor, fp8: bool) -> Callable[[], torch.Tensor]:
+def _gemm(x: torch.Tensor, weight: torch.Tensor, fp8: bool) -> Callable[[], torch.Tensor]:
     if not fp8:
         return partial(linear, x, weight)
     (x8, x_scales, dtype), (weight8, weight_scales, _) = quantize(x), quantize(weight)
@@ -117,7 +117,7 @@ def _product(x: torch.Tensor, weight: torch.Tensor, fp8: bool) -> Callable[[], t
     return partial(torch._scaled_mm, x8, weight8.T, *scales, out_dtype=dtype, use_fast_accum=True)
 
 
-def _seconds(work: Callable[[], object], device: torch.device) -> float:
+def _median_seconds(work: Callable[[], object], device: torch.device) -> float:
     """The median over about a second and a half, which is long enough for a GPU's power limit to set in."""
     times: list[float] = []
     while len(times) < 2 or sum(times[1:]) < 1.5:

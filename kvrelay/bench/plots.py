@@ -10,9 +10,7 @@ from matplotlib.figure import Figure as Canvas
 from matplotlib.patches import Patch
 from matplotlib.ticker import LogLocator, NullFormatter
 
-from kvrelay.bench.results import Figure, Results
-from kvrelay.bench.summary import PERCENTILES, Summary
-from kvrelay.bench.tables import describe, number
+from kvrelay.bench.results import PERCENTILES, BenchResults, LoadSummary, Measurement, describe_targets, format_number
 from kvrelay.protocol.errors import StartupError
 
 _COLUMNS = 3
@@ -20,11 +18,11 @@ _LATENCIES = {"ttft_ms": "TTFT, ms", "gap_ms": "ITL (gap between tokens), ms"}
 _LEVELS = {"rate": "requests/s offered", "concurrency": "concurrent requests", "speedup": "speed-up of the trace"}
 
 
-def draw(runs: dict[str, Results], path: Path) -> None:
+def plot_results(runs: dict[str, BenchResults], path: Path) -> None:
     """Draws a row for each load, then a panel for each workload. A run has the same colour throughout."""
     colours = {run: f"C{index}" for index, run in enumerate(runs)}
-    loads: dict[str, dict[str, list[Summary]]] = defaultdict(lambda: defaultdict(list))  # by name, then colour
-    measurements: dict[tuple[str, str], list[tuple[str, Figure]]] = defaultdict(list)  # by name and unit
+    loads: dict[str, dict[str, list[LoadSummary]]] = defaultdict(lambda: defaultdict(list))  # by name, then colour
+    measurements: dict[tuple[str, str], list[tuple[str, Measurement]]] = defaultdict(list)  # by name and unit
     for run, results in runs.items():
         for load in results.loads:
             loads[load.name][colours[run]].append(load)
@@ -37,13 +35,13 @@ def draw(runs: dict[str, Results], path: Path) -> None:
     panels = (canvas.add_subplot(rows, columns, index + 1) for index in range(rows * columns))
     for lines in loads.values():
         is_sweep = len({load.level for line in lines.values() for load in line}) > 1
-        (_sweep if is_sweep else _one_level)([next(panels) for _ in range(_COLUMNS)], lines)
+        (_plot_sweep if is_sweep else _plot_one_level)([next(panels) for _ in range(_COLUMNS)], lines)
     for bars in measurements.values():
-        _workload(next(panels), bars)
+        _plot_workload(next(panels), bars)
     for panel in canvas.axes:
         panel.spines[["top", "right"]].set_visible(False)
     if loads:
-        canvas.suptitle(f"Good is {describe(next(iter(runs.values())).targets)}", fontsize="medium")
+        canvas.suptitle(f"Good is {describe_targets(next(iter(runs.values())).targets)}", fontsize="medium")
     if len(runs) > 1:
         handles = [Patch(color=colour, label=run) for run, colour in colours.items()]
         canvas.legend(handles=handles, loc="outside lower center", ncols=2 * columns, frameon=False)
@@ -53,7 +51,7 @@ def draw(runs: dict[str, Results], path: Path) -> None:
         raise StartupError(f"cannot write {path}: {error}") from error
 
 
-def _sweep(panels: list[Any], lines: dict[str, list[Summary]]) -> None:
+def _plot_sweep(panels: list[Any], lines: dict[str, list[LoadSummary]]) -> None:
     for colour, line in lines.items():
         line.sort(key=lambda load: load.level or 0)
         curves = [(0, "good", "o-", [load.goodput.requests_per_s for load in line])]
@@ -68,7 +66,7 @@ def _sweep(panels: list[Any], lines: dict[str, list[Summary]]) -> None:
         panel.legend(handles=panel.lines[:2], frameon=False)
 
 
-def _one_level(panels: list[Any], lines: dict[str, list[Summary]]) -> None:
+def _plot_one_level(panels: list[Any], lines: dict[str, list[LoadSummary]]) -> None:
     loads = [(colour, load) for colour, line in lines.items() for load in line]
     _bars(panels[0], [(colour, load.goodput.requests_per_s) for colour, load in loads])
     panels[0].set(title=loads[0][1].title, ylabel="Goodput, requests/s")
@@ -85,7 +83,7 @@ def _one_level(panels: list[Any], lines: dict[str, list[Summary]]) -> None:
             panel.set_ylim(0, 1.1 * panel.get_ylim()[1])
 
 
-def _workload(panel: Any, bars: list[tuple[str, Figure]]) -> None:
+def _plot_workload(panel: Any, bars: list[tuple[str, Measurement]]) -> None:
     """One workload's bars. Baselines are grey, and the hardware limit is a dashed line."""
     engines = [
         (colour, engine, median(runs)) for colour, measurement in bars for engine, runs in measurement.runs.items()
@@ -103,5 +101,5 @@ def _workload(panel: Any, bars: list[tuple[str, Figure]]) -> None:
 
 def _bars(panel: Any, bars: list[tuple[str, float]]) -> None:
     colours, values = zip(*bars, strict=True)
-    panel.bar_label(panel.bar(range(len(bars)), values, color=colours), fmt=number)
+    panel.bar_label(panel.bar(range(len(bars)), values, color=colours), fmt=format_number)
     panel.set(xticks=[], xlim=(-1, len(bars)), ylim=(0, 1.15 * max(values) or 1))

@@ -1,27 +1,134 @@
-"""Prints what a cluster ran on, and what its nodes did."""
+"""Shows results as tables and plots, and checks beforehand that their files can be written."""
 
-from typing import Any
+# MERGED: Prints the results of one run, or of several side by side.
 
-from kvrelay.bench.hardware import Hardware
-from kvrelay.settings import GIB
+import importlib
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from statistics import median
+
+from rich.console import Console
+from rich.table import Table
+
+from kvrelay.bench.results import BenchResults, LoadSummary, Measurement, Percentiles, describe_targets, format_number
+from kvrelay.bench.settings import OutputSettings
+from kvrelay.protocol.errors import StartupError
+
+_LATE_MS = 10  # beyond this, the client's own delays show in the percentiles
+_BUSY_CPU_SHARE = 0.9
+_CAUSES_SHOWN = 10
 
 
-def show(machine: Hardware, nodes: list[dict[str, Any]], ready_seconds: float) -> None:
-    """Prints the hardware that the cluster ran on, and each node's pool size and counters."""
-    weights = machine.weight_bytes
-    print(f"\n{machine.name}; copies at {machine.copy_rate / 1e9:,.0f} GB/s")
-    print(f"{weights / GIB:.1f} GiB of weights in {machine.dtype}; ready in {ready_seconds:.0f} s")
-    for node in nodes:
-        tokens = node["pages"]["total"] * node["fingerprint"]["page_size"]
-        pool = tokens * machine.kv_token_bytes
-        share = (
-            f", {pool / (machine.memory - weights):.0%} of what one copy of the weights leaves"
-            if machine.memory
-            else ""
+def print_tables(runs: dict[str, BenchResults]) -> None:
+    """Prints tables in which the rows of one workload are adjacent. A single run needs no name."""
+    measurements = [(run, measurement) for run, results in runs.items() for measurement in results.figures]
+    loads = [(run, load) for run, results in runs.items() for load in results.loads]
+    if measurements:
+        engines = list(dict.fromkeys(engine for _, measurement in measurements for engine in measurement.runs))
+        _print_table(
+            "workload",
+            [(measurement.name, run, _measurement_cells(measurement, engines)) for run, measurement in measurements],
         )
-        print(f"{node['id']}: KV for {tokens:,} tokens ({pool / GIB:.1f} GiB{share})")
-        print(
-            f"  computed {node['prompt_tokens_computed']:,} prompt tokens, "
-            f"received {node['kv_bytes_received'] / GIB:.1f} GiB of KV, "
-            f"{node['retractions']} retractions, {node['fallbacks']} fallbacks"
-        )
+    if loads:
+        for cells in (_throughput_cells, _latency_cells):
+            _print_table("load", [(load.title, run, cells(load)) for run, load in loads])
+        print(f"\nGood is {describe_targets(next(iter(runs.values())).targets)}.")
+        for run, load in loads:
+            for note in _caveats(load):
+                print(f"{', '.join(filter(None, (load.title, run)))}: {note}")
+
+
+def _format_share(share: float) -> str:
+    """A percentage, rounded down so that 100% means all and 99% meets a target of 99%."""
+    return f"{math.floor(round(1000 * share, 6)) / 10:g}%"
+
+
+def _measurement_cells(measurement: Measurement, engines: list[str]) -> dict[str, str]:
+    cells = {"unit": measurement.unit} | dict.fromkeys([*engines, "limit", "of the limit"], "")
+    for engine, runs in measurement.runs.items():
+        cells[engine] = f"{format_number(median(runs))} ({format_number(min(runs))} to {format_number(max(runs))})"
+    if measurement.limit:
+        share = median(measurement.runs["kvrelay"]) / measurement.limit
+        cells["limit"] = format_number(measurement.limit)
+        cells["of the limit"] = f"{1 / share if measurement.unit == 'ms a step' else share:.0%}"
+    return cells
+
+
+def _throughput_cells(load: LoadSummary) -> dict[str, str]:
+    prompts = sum(outcome.prompt_tokens or 0 for outcome in load.outcomes)
+    cached = [outcome.cached_tokens for outcome in load.outcomes if outcome.cached_tokens is not None]
+    return {
+        "sent": f"{len(load.outcomes):,}",
+        "failed": f"{sum(load.failures.values()):,}",
+        "requests/s": format_number(load.requests_per_s),
+        "goodput/s": format_number(load.goodput.requests_per_s),
+        "good": _format_share(load.goodput.share),
+        "prompt tokens/s": format_number(prompts / load.seconds) if prompts else "",
+        "cached": f"{sum(cached) / prompts:.0%}" if cached and prompts else "",
+        "output tokens/s": format_number(load.output_tokens_per_s),
+    }
+
+
+def _latency_cells(load: LoadSummary) -> dict[str, str]:
+    def columns(title: str, spread: Percentiles, *keys: str) -> dict[str, str]:
+        return {f"{title}\n{key}": f"{spread[key]:,.1f}" if spread else "" for key in keys}
+
+    return (
+        columns("TTFT, ms", load.ttft_ms, "p50", "p90", "p99")
+        | columns("gap", load.gap_ms, "p50", "p99", "max")
+        | columns("TPOT", load.tpot_ms, "p50", "p99")
+        | columns("end to end", load.e2e_ms, "p50", "p99")
+        | columns("client late", load.client_late_ms, "p99")
+    )
+
+
+def _caveats(load: LoadSummary) -> Iterator[str]:
+    """Failures, and anything else that makes the numbers less reliable than they look."""
+    for cause, count in list(load.failures.items())[:_CAUSES_SHOWN]:
+        yield f"{count:,} failed: {cause}"
+    if len(load.failures) > _CAUSES_SHOWN:
+        yield f"--json has {len(load.failures) - _CAUSES_SHOWN:,} more causes of failure"
+    done = [outcome for outcome in load.outcomes if not outcome.error]
+    if any(outcome.prompt_tokens is None for outcome in done):
+        yield "the server reports no usage, so each chunk counts as one token"
+    elif short := sum(outcome.output_tokens < outcome.wanted_tokens for outcome in done):
+        yield f"{short:,} answers were shorter than asked for"
+    if done and (per_chunk := sum(o.output_tokens for o in done) / sum(o.chunks for o in done)) > 1.05:
+        yield f"a chunk held {per_chunk:.2f} tokens on average"
+    if (late := load.client_late_ms.get("p99", 0)) > _LATE_MS or load.client_cpu > _BUSY_CPU_SHARE:
+        yield f"the client may be the bottleneck: {late:.0f} ms late at p99, using {load.client_cpu:.0%} of a core"
+
+
+def _print_table(heading: str, rows: list[tuple[str, str, dict[str, str]]]) -> None:
+    names = [name for name, _, _ in rows]
+    table = Table(heading, "run" if rows[0][1] else "", box=None, pad_edge=False)
+    for column in rows[0][2]:
+        table.add_column(column, justify="left" if heading == "workload" else "right")
+    for name, run, cells in sorted(rows, key=lambda row: names.index(row[0])):
+        table.add_row(name, run, *cells.values())
+    print()
+    Console(width=240, markup=False).print(table)
+
+
+def check_output_paths(output: OutputSettings) -> None:
+    """Fails before the run if its results could not be written afterwards."""
+    for path in filter(None, (output.json, output.plot)):
+        if path.is_dir() or not (path.parent.is_dir() and os.access(path if path.exists() else path.parent, os.W_OK)):
+            raise StartupError(f"cannot write {path}: name a file in a folder that exists and may be written")
+    if output.plot:
+        if output.plot.suffix.lower() not in (".png", ".svg", ".pdf"):
+            raise StartupError(f"--plot takes a .png, .svg or .pdf file, not {output.plot}")
+        try:
+            importlib.import_module("matplotlib")
+        except ImportError as error:
+            raise StartupError(f"--plot needs `pip install 'kvrelay[plot]'`: {error}") from error
+
+
+def show_results(runs: dict[str, BenchResults], plot: Path | None) -> None:
+    print_tables(runs)
+    if plot:
+        from kvrelay.bench.plots import plot_results  # matplotlib is optional
+
+        plot_results(runs, plot)

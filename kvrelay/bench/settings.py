@@ -1,7 +1,5 @@
 """The flags of `kvrelay bench`, grouped by what they apply to."""
 
-# ruff: noqa: RUF009  (`flag` makes a field)
-
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -59,7 +57,7 @@ class LoadSettings:
 
 
 @dataclass(frozen=True)
-class Targets:
+class SloTargets:
     """Latency SLOs in ms. A request counts towards goodput if it meets all of them."""
 
     target_ttft: float = 1000.0

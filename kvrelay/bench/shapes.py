@@ -108,8 +108,8 @@ SHAPES: dict[str, dict[str, Any]] = {
     },
 }
 # The same work, but a token's embedding outweighs all layers. The model repeats itself, so n-gram lookup finds drafts.
-_ECHOING = {"model_type": "granite", "tie_word_embeddings": True, "embedding_multiplier": 10_000.0}
-SHAPES["llama-8b-echo"] = SHAPES["llama-8b"] | _ECHOING | {"attention_multiplier": 128**-0.5}
+_ECHO_CONFIG = {"model_type": "granite", "tie_word_embeddings": True, "embedding_multiplier": 10_000.0}
+SHAPES["llama-8b-echo"] = SHAPES["llama-8b"] | _ECHO_CONFIG | {"attention_multiplier": 128**-0.5}
 
 
 def write_shape(name: str, folder: Path) -> Path:

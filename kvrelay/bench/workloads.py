@@ -1,48 +1,47 @@
 """The workloads, and how each turns timed runs into one figure."""
 
+# MERGED: Random adapters on all seven projections of every layer, in PEFT's format.
+# MERGED: Sends sequences to a router as streamed completions, and times them.
+# MERGED: Long prompts that arrive while other sequences decode: the load that the split exists for.
+# MERGED: Times a prompt's first token when it is computed, and again when its pages have to come from host memory.
+# MERGED: Times a step that checks guesses, on one sequence.
+
+import asyncio
 import random
+import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from statistics import median
 from typing import Any, Literal
 
+import aiohttp
+import msgspec
+import numpy as np
+import uvloop
+from safetensors.numpy import save_file
+
+from kvrelay.bench.client import (
+    GREEDY_STREAM,
+    USAGE_PER_CHUNK,
+    BodyBuilder,
+    LoadClient,
+    StreamRecorder,
+    TargetServer,
+    connect,
+    post,
+)
+from kvrelay.bench.datasets import TraceRequest
+from kvrelay.bench.results import LoadSummary
+from kvrelay.bench.settings import SloTargets
+from kvrelay.checkpoint.config import ModelConfig
+from kvrelay.checkpoint.lora import ADAPTER_CONFIG_FILE, ADAPTER_WEIGHTS_FILE, LoraConfig
+from kvrelay.net.router_client import read_cluster
 from kvrelay.protocol.errors import StartupError
+from kvrelay.settings import NodeSettings
 
-Lengths = list[tuple[int, int]]  # each sequence's prompt tokens and new tokens
-Timer = Callable[[Lengths], float]  # seconds for all those sequences, sent at once on fresh random prompts
-
-_ALONE = "transfer, control, router, router-workers, steps or simulator"
-_PROMPTS_A_RUN = 9  # for workloads that measure one request's latency
-
-
-@dataclass(frozen=True, slots=True)
-class Workload:
-    name: str
-    unit: Literal["ms a step", "prompt tokens/s", "output tokens/s", "ms", "goodput"]
-    lengths: Lengths
-    options: dict[str, Any] = field(default_factory=dict)  # greedy if empty
-    with_options: int | None = None  # how many of the sequences have them, if not all
-    adapters: int = 0  # random LoRA adapters, assigned to the sequences round-robin
-
-    def measure(self, seconds: Timer) -> float:
-        prompt_tokens, new_tokens = map(sum, zip(*self.lengths, strict=True))
-        if self.unit == "prompt tokens/s":
-            return prompt_tokens / seconds(self.lengths)
-        if self.unit == "output tokens/s":
-            return new_tokens / seconds(self.lengths)
-        if self.unit == "ms":
-            return 1000 * median(seconds(self.lengths) for _ in range(_PROMPTS_A_RUN))
-        return 1000 * self.per_step(seconds)
-
-    def per_step(self, cost: Callable[[Lengths], float]) -> float:
-        """What each decode step adds to the cost of a run."""
-        prefill_alone = cost([(prompt, 1) for prompt, _ in self.lengths])
-        return (cost(self.lengths) - prefill_alone) / (self.lengths[0][1] - 1)
-
-
-def _uniform(sequences: int, low: int, high: int) -> Lengths:
-    rng = random.Random(0)
-    return [(rng.randint(low, high), rng.randint(low, high)) for _ in range(sequences)]
+_STANDALONE_WORKLOADS = "transfer, control, router, router-workers, steps or simulator"
+_PROMPTS_PER_RUN = 9  # for workloads that measure one request's latency
 
 
 _SAMPLED = {"temperature": 0.8, "top_p": 0.9, "top_k": 50}
@@ -55,6 +54,56 @@ _RECORD = {
     "additionalProperties": False,
     "type": "object",
 }
+
+
+LORA_RANK = 16
+
+
+_LONG_PROMPT_PERIOD_MS = 600
+_MAX_LONG_PROMPTS = 40  # in a run, so that a device that cannot keep up still finishes
+
+
+_RELOAD_PROMPTS = 3
+
+
+_SETTLING_TOKENS = 16
+_MIN_DRAFTED_SHARE = 0.9  # of the draft tokens that the steps have room for
+
+
+BatchLengths = list[tuple[int, int]]  # each sequence's prompt tokens and new tokens
+BatchTimer = Callable[[BatchLengths], float]  # seconds for all those sequences, sent at once on fresh random prompts
+
+
+@dataclass(frozen=True, slots=True)
+class Workload:
+    name: str
+    unit: Literal["ms a step", "prompt tokens/s", "output tokens/s", "ms", "goodput"]
+    lengths: BatchLengths
+    options: dict[str, Any] = field(default_factory=dict)  # greedy if empty
+    with_options: int | None = None  # how many of the sequences have them, if not all
+    adapters: int = 0  # random LoRA adapters, assigned to the sequences round-robin
+
+    def measure(self, seconds: BatchTimer) -> float:
+        prompt_tokens, new_tokens = map(sum, zip(*self.lengths, strict=True))
+        if self.unit == "prompt tokens/s":
+            return prompt_tokens / seconds(self.lengths)
+        if self.unit == "output tokens/s":
+            return new_tokens / seconds(self.lengths)
+        if self.unit == "ms":
+            return 1000 * median(seconds(self.lengths) for _ in range(_PROMPTS_PER_RUN))
+        return 1000 * self.per_step(seconds)
+
+    def per_step(self, cost: Callable[[BatchLengths], float]) -> float:
+        """What each decode step adds to the cost of a run."""
+        prefill_alone = cost([(prompt, 1) for prompt, _ in self.lengths])
+        return (cost(self.lengths) - prefill_alone) / (self.lengths[0][1] - 1)
+
+
+def _uniform(sequences: int, low: int, high: int) -> BatchLengths:
+    rng = random.Random(0)
+    return [(rng.randint(low, high), rng.randint(low, high)) for _ in range(sequences)]
+
+
 _ENDLESS_JSON = {"json_schema": {"type": "array", "items": _RECORD, "minItems": 1000}, "ignore_eos": False}
 
 GPU_WORKLOADS = [
@@ -84,11 +133,182 @@ OTHER_WORKLOADS = [
 ]
 
 
-def named(names: str) -> list[Workload]:
+def find_workloads(names: str) -> list[Workload]:
     known = {workload.name: workload for workload in GPU_WORKLOADS + CPU_WORKLOADS + OTHER_WORKLOADS}
     try:
         return [known[name] for name in names.replace(",", " ").split() or [names]]
     except KeyError as error:
         raise StartupError(
-            f"there is no workload {error}; choose from {', '.join(known)}, or, alone, {_ALONE}"
+            f"there is no workload {error}; choose from {', '.join(known)}, or, alone, {_STANDALONE_WORKLOADS}"
         ) from error
+
+
+def adapter_name(number: int) -> str:
+    return f"random-{number}"
+
+
+def with_random_adapters(node: NodeSettings, config: ModelConfig, count: int, scratch: Path) -> NodeSettings:
+    """Node settings with `count` more LoRA adapters, whose random weights are written under `scratch`."""
+    flags = [
+        f"{adapter_name(n)}={_write_random_adapter(config, scratch / adapter_name(n), seed=n)}" for n in range(count)
+    ]
+    return replace(node, lora=[*(node.lora or ()), *flags]) if flags else node
+
+
+def _write_random_adapter(config: ModelConfig, folder: Path, seed: int) -> Path:
+    """Writes a PEFT adapter on all seven projections of every layer."""
+    hidden, inner, rng = config.hidden_size, config.intermediate_size, np.random.default_rng(seed)
+    queries, keys = config.num_attention_heads * config.head_dim, config.num_key_value_heads * config.head_dim
+    attention = {"q": (queries, hidden), "k": (keys, hidden), "v": (keys, hidden), "o": (hidden, queries)}
+    mlp = {"gate": (inner, hidden), "up": (inner, hidden), "down": (hidden, inner)}
+    tensors = {}
+    for layer in range(config.num_hidden_layers):
+        for name, (outputs, inputs) in (attention | mlp).items():
+            module = f"base_model.model.model.layers.{layer}.{'mlp' if name in mlp else 'self_attn'}.{name}_proj"
+            for factor, shape in (("A", (LORA_RANK, inputs)), ("B", (outputs, LORA_RANK))):
+                values = 0.02 * rng.standard_normal(shape, np.float32)
+                tensors[f"{module}.lora_{factor}.weight"] = values.astype(np.float16)
+    folder.mkdir()
+    save_file(tensors, folder / ADAPTER_WEIGHTS_FILE)
+    (folder / ADAPTER_CONFIG_FILE).write_bytes(msgspec.json.encode(LoraConfig("LORA", LORA_RANK, lora_alpha=LORA_RANK)))
+    return folder
+
+
+class CompletionTimer:
+    """Times a batch of streamed completions on fresh random prompts."""
+
+    def __init__(self, url: str, vocab_size: int) -> None:
+        self._url, self._vocab_size = f"{url}/v1/completions", vocab_size
+        self._rng = np.random.default_rng(0)
+
+    def __call__(self, workload: Workload, lengths: BatchLengths) -> float:
+        options = [workload.options if n < (workload.with_options or len(lengths)) else {} for n in range(len(lengths))]
+        if workload.adapters:
+            options = [each | {"model": adapter_name(n % workload.adapters)} for n, each in enumerate(options)]
+        requests = [(self._body(*pair, each), pair[1]) for pair, each in zip(lengths, options, strict=True)]
+        return uvloop.run(self._time(requests))
+
+    def _body(self, prompt_tokens: int, new_tokens: int, options: dict[str, Any]) -> bytes:
+        prompt = self._rng.integers(self._vocab_size, size=prompt_tokens).tolist()
+        return msgspec.json.encode({"prompt": prompt, "max_tokens": new_tokens} | GREEDY_STREAM | options)
+
+    async def _time(self, requests: list[tuple[bytes, int]]) -> float:
+        connector = aiohttp.TCPConnector(limit=0)
+        async with aiohttp.ClientSession(connector=connector) as session:
+            started = time.perf_counter()
+            await asyncio.gather(*(self._stream(session, body, new_tokens) for body, new_tokens in requests))
+            return time.perf_counter() - started
+
+    async def _stream(self, session: aiohttp.ClientSession, body: bytes, new_tokens: int) -> None:
+        """A run counts only if every token was generated and no prompt token came from a cache."""
+        events = await post(session, self._url, body)
+        last = events.rsplit(b"\n\n", 3)[-3].removeprefix(b"data: ")  # the one before [DONE]
+        usage = msgspec.json.decode(last).get("usage")
+        if not usage or usage["completion_tokens"] != new_tokens or usage["prompt_tokens_details"]["cached_tokens"]:
+            raise StartupError(f"a request for {new_tokens} tokens ended with {last.decode()}")
+
+
+async def measure_interference(
+    server: TargetServer, lengths: BatchLengths, repeats: int, targets: SloTargets, seed: int
+) -> list[LoadSummary]:
+    """The `interference` workload: long prompts arrive while other sequences decode.
+
+    `lengths` has the long prompt first, then each decoding sequence. All repeats are summarized together.
+    """
+    long, *decoders = (TraceRequest(*pair) for pair in lengths)
+    bodies = BodyBuilder("ids", server.vocab_size, USAGE_PER_CHUNK, (seed,))
+    groups: dict[str, list[StreamRecorder]] = {"decoders": [], "long prompts": []}
+    async with connect(server, bodies.route) as client:
+        for _ in range(repeats):
+            for group, streams in zip(
+                groups.values(), await _interference_run(client, bodies, decoders, long), strict=True
+            ):
+                group += streams
+        return client.summarize(targets, None, groups)
+
+
+async def _interference_run(
+    client: LoadClient, bodies: BodyBuilder, decoders: list[TraceRequest], long: TraceRequest
+) -> tuple[list[StreamRecorder], list[StreamRecorder]]:
+    """Sends long prompts for as long as all decoders run, so that fast and slow clusters are disturbed alike."""
+    steady = [StreamRecorder(request.output_tokens) for request in decoders]
+    arriving: list[StreamRecorder] = []
+    async with asyncio.TaskGroup() as tasks:
+        for request, stream in zip(decoders, steady, strict=True):
+            tasks.create_task(client.send(bodies(request), stream))
+        for stream in steady:
+            await stream.begun.wait()
+        for stream in steady:
+            stream.forget_gaps()  # the decoders' own prefills caused those
+        start = client.now()
+        for number in range(_MAX_LONG_PROMPTS):
+            body = bodies(long)
+            await client.wait_until(start + number * _LONG_PROMPT_PERIOD_MS)
+            if any(stream.ended for stream in steady):
+                break
+            arriving.append(StreamRecorder(long.output_tokens))
+            tasks.create_task(client.send(body, arriving[-1]))
+    return steady, arriving
+
+
+async def measure_reload(url: str, vocab_size: int, tokens: int, repeats: int) -> dict[str, list[float]]:
+    """The `reload` workload: TTFT in ms when a prompt is computed, and when its KV is loaded from the host cache.
+
+    The prompts of a run evict each other from the device's pool.
+    """
+    rng, runs = np.random.default_rng(1), {"kvrelay": list[float](), "recomputed": list[float]()}
+    async with aiohttp.ClientSession() as session:
+
+        async def first_token(prompt: np.ndarray) -> float:
+            body = msgspec.json.encode({"prompt": prompt.tolist(), "max_tokens": 1, "temperature": 0})
+            await asyncio.sleep(0.1)  # lets the previous prompt reach the host cache
+            started = time.perf_counter()
+            await post(session, f"{url}/v1/completions", body)
+            return 1000 * (time.perf_counter() - started)
+
+        for _ in range(repeats):
+            prompts = rng.integers(vocab_size, size=(_RELOAD_PROMPTS, tokens + 1))  # the last is always computed
+            runs["recomputed"].append(median([await first_token(prompt) for prompt in prompts]))
+            before = await _loaded_tokens(url)
+            runs["kvrelay"].append(median([await first_token(prompt) for prompt in prompts]))
+            if await _loaded_tokens(url) - before != _RELOAD_PROMPTS * tokens:
+                flags = f"--kv-tokens {2 * tokens} --host-cache-tokens {4 * tokens}"
+                raise StartupError(
+                    f"the prompts did not come whole from host memory; use one prefill node, and {flags}"
+                )
+    return runs
+
+
+async def _loaded_tokens(url: str) -> int:
+    return sum(node["host_hit_tokens"] for node in (await read_cluster(url))["nodes"])
+
+
+async def measure_verify_step(
+    url: str, vocab_size: int, lengths: tuple[int, int], draft_tokens: int, repeats: int
+) -> list[float]:
+    """The `verify1` workload: ms per speculative decoding step of one sequence.
+
+    N-gram lookup proposes drafts only in text that repeats itself.
+    """
+    (prompt_tokens, new_tokens), runs = lengths, []
+    async with aiohttp.ClientSession() as session:
+
+        async def generate(prompt: list[int], count: int) -> tuple[float, dict[str, Any]]:
+            sampling, started = {"max_new_tokens": count, "temperature": 0, "ignore_eos": True}, time.perf_counter()
+            body = msgspec.json.encode({"input_ids": prompt, "sampling_params": sampling})
+            reply = msgspec.json.decode(await post(session, f"{url}/generate", body))
+            return time.perf_counter() - started, reply
+
+        prompt = random.Random(0).choices(range(vocab_size), k=prompt_tokens)
+        prompt += (await generate(prompt, _SETTLING_TOKENS))[1]["output_ids"]
+        await generate(prompt, 1)  # so that all runs find it cached
+        for _ in range(repeats):
+            (first, _), (seconds, reply) = await generate(prompt, 1), await generate(prompt, new_tokens)
+            steps = new_tokens - 1 - reply["meta_info"].get("spec_accept_token_num", 0)
+            if (
+                drafted := reply["meta_info"].get("spec_draft_token_num", 0)
+            ) < _MIN_DRAFTED_SHARE * draft_tokens * steps:
+                needs = "--draft-model, or --draft-lookup with --shape llama-8b-echo"
+                raise StartupError(f"verify1 needs {needs}; {steps} steps had {drafted} draft tokens")
+            runs.append(1000 * (seconds - first) / steps)
+    return runs

@@ -15,15 +15,13 @@ import aiohttp
 import msgspec
 from msgspec.structs import replace
 
-from kvrelay.bootstrap.listings import Listing
-from kvrelay.bootstrap.server import LONG_POLL_SECONDS, STALE_HEADER
+from kvrelay.bootstrap.server import LONG_POLL_SECONDS, STALE_HEADER, DirectoryUpdate
 from kvrelay.bootstrap.store import LEASE_SECONDS
-from kvrelay.net.trust import NO_TRUST, Trust
+from kvrelay.net.trust import NO_AUTH, ClusterAuth
 from kvrelay.protocol.addresses import http_urls
-from kvrelay.protocol.directory import Directory, NodeRecord
+from kvrelay.protocol.desired_state import DesiredState
+from kvrelay.protocol.directory import Directory, Lease, LeaseHolders, NodeRecord
 from kvrelay.protocol.errors import RequestError
-from kvrelay.protocol.leases import Lease, Members
-from kvrelay.protocol.wishes import Wishes
 
 log = logging.getLogger(__name__)
 
@@ -38,14 +36,14 @@ _REQUEST_ERRORS = (aiohttp.ClientError, TimeoutError, msgspec.DecodeError)
 
 
 class BootstrapClient:
-    def __init__(self, urls: str, trust: Trust = NO_TRUST) -> None:
+    def __init__(self, urls: str, trust: ClusterAuth = NO_AUTH) -> None:
         self._urls = deque(http_urls(urls, "--bootstrap"))
         self._headers = {"Authorization": f"Bearer {trust.token}"} if trust.token else {}
         self.server_pid: int | None = None  # None while the server is unreachable
         self.server_has_stopped = False  # the last directory says so
-        self.wishes = Wishes()  # the newest that we have seen
+        self.desired_state = DesiredState()  # the newest that we have seen
         # False while a new server has no desired state, and a client that has a copy may still restore it.
-        self.knows_wishes = False
+        self.knows_desired_state = False
         self.lease = Lease("", 0.0, 0.0)  # ours; other threads read it
         self._watch_session: aiohttp.ClientSession  # set before `server_pid` is
 
@@ -107,41 +105,41 @@ class BootstrapClient:
                 self.server_has_stopped = directory.is_last
                 kept = {} if directory.complete and asked_at >= trusted_at else nodes
                 before, nodes = nodes, kept | {node.incarnation: node for node in directory.nodes}
-                if directory.wishes.version > self.wishes.version:
-                    self.wishes = directory.wishes
-                self.knows_wishes |= directory.complete or bool(self.wishes.version)
+                if directory.desired_state.version > self.desired_state.version:
+                    self.desired_state = directory.desired_state
+                self.knows_desired_state |= directory.complete or bool(self.desired_state.version)
                 if directory is not known or nodes.keys() != before.keys():
                     on_change(nodes)
                 if stale:
                     self._fail_over(url)
                     await asyncio.sleep(_RETRY_SECONDS)
-                elif directory.wishes.version < self.wishes.version:
+                elif directory.desired_state.version < self.desired_state.version:
                     with suppress(*_REQUEST_ERRORS):  # the next poll tells whether it worked
-                        (await session.put(f"{url}/wishes", data=msgspec.json.encode(self.wishes))).release()
+                        (await session.put(f"{url}/wishes", data=msgspec.json.encode(self.desired_state))).release()
                 elif nodes.keys() != before.keys():  # or a cluster's start would cost a poll for each pair of nodes
                     await asyncio.sleep(min(len(nodes) / _MAX_POLLS_PER_SECOND, LONG_POLL_SECONDS))
 
-    async def read_members(self) -> Members | None:
+    async def read_members(self) -> LeaseHolders | None:
         """Reads the current membership from the server, while `watch` runs. None if the server is unreachable."""
         if self.server_pid is not None and not self._watch_session.closed:
             with suppress(*_REQUEST_ERRORS):
                 async with self._watch_session.get(f"{self.url}/nodes?members=1", raise_for_status=True) as response:
-                    return msgspec.json.decode(await response.read(), type=Members)
+                    return msgspec.json.decode(await response.read(), type=LeaseHolders)
         return None
 
-    async def change_wishes(self, change: Callable[[Wishes], Wishes]) -> int:
+    async def change_desired_state(self, change: Callable[[DesiredState], DesiredState]) -> int:
         """Changes the desired state by compare-and-swap, while `watch` runs. Returns the new version.
 
         After a conflict, `change` is called again on the newer state.
         """
         deadline, tried = time.monotonic() + _CHANGE_SECONDS, set[int]()
         async with self._session(aiohttp.ClientTimeout(_TIMEOUT_SECONDS)) as session:
-            while (old := self.wishes).version not in tried:  # an answer may be lost, though the change was made
+            while (old := self.desired_state).version not in tried:  # an answer may be lost, though the change was made
                 new = replace(change(old), version=max(old.version + 1, time.time_ns() // 1000))
                 tried.add(new.version)
                 failure = await self._request(session, "PUT", f"/wishes?after={old.version}", msgspec.json.encode(new))
                 if not failure:
-                    self.wishes = max(self.wishes, new, key=lambda wishes: wishes.version)
+                    self.desired_state = max(self.desired_state, new, key=lambda desired_state: desired_state.version)
                     return new.version
                 if time.monotonic() > deadline:
                     raise RequestError(f"the bootstrap server has not taken the change: {failure}", 503)
@@ -182,4 +180,4 @@ async def _poll(session: aiohttp.ClientSession, url: str, known: Directory | Non
         stale = STALE_HEADER in response.headers
         if known and response.status == 304:
             return known, stale
-        return msgspec.json.decode(await response.read(), type=Listing).after(known), stale
+        return msgspec.json.decode(await response.read(), type=DirectoryUpdate).applied_to(known), stale

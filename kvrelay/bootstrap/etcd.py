@@ -1,21 +1,36 @@
-"""Leases in etcd, and a copy of their records that follows it."""
+"""Calls etcd's v3 JSON gateway, one member at a time, with TLS and credentials."""
+
+# MERGED: Leases in etcd, and a copy of their records that follows it.
 
 import asyncio
 import hashlib
 import logging
+import ssl
 import time
 from base64 import b64decode
+from collections import deque
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from typing import Any
 
+import aiohttp
 import msgspec
 
-from kvrelay.bootstrap.gateway import FAILED_PRECONDITION, NOT_FOUND, Denied, EtcdError, Gateway, Json
 from kvrelay.bootstrap.settings import EtcdSettings
-from kvrelay.bootstrap.store import LEASE_SECONDS, Store, StoreAway
+from kvrelay.bootstrap.store import LEASE_SECONDS, LeaseStore, StoreUnavailableError
+from kvrelay.protocol.addresses import http_urls
+from kvrelay.protocol.desired_state import DesiredState
 from kvrelay.protocol.directory import NodeRecord
 from kvrelay.protocol.errors import StartupError
-from kvrelay.protocol.wishes import Wishes
 
 log = logging.getLogger(__name__)
+
+# gRPC's status codes
+_INVALID_ARGUMENT, NOT_FOUND, _PERMISSION_DENIED, FAILED_PRECONDITION, _UNAUTHENTICATED = 3, 5, 7, 9, 16
+
+_CALL_TIMEOUT = aiohttp.ClientTimeout(total=30, connect=1, sock_read=1)
+_LOGIN_TIMEOUT = aiohttp.ClientTimeout(total=30, connect=1, sock_read=3)  # etcd hashes the password, slowly by design
+_STREAM_TIMEOUT = aiohttp.ClientTimeout(total=None, connect=1)
 
 _PROBE_SECONDS = 0.5
 _SILENCE_SECONDS = 2.0  # any longer without an answer, and a live node's lease may have run out
@@ -23,17 +38,168 @@ _PROBES_PER_LISTING = 120  # bounds the harm of a watch that a firewall has drop
 _RETRY_SECONDS = 0.25
 _DESIRED_STATE_KEY = "wishes"  # among the nodes' keys, so that one watch follows both
 
+_Json = dict[str, Any]
+_DENIALS = (_INVALID_ARGUMENT, _PERMISSION_DENIED, _UNAUTHENTICATED)
 
-class EtcdStore(Store):
+
+class EtcdError(StoreUnavailableError):
+    def __init__(self, message: str, code: int | None = None) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+class EtcdDeniedError(EtcdError):
+    """An error that a retry will not fix: the certificates, the credentials or the URL are wrong."""
+
+
+class EtcdGateway:
+    """A client of etcd's v3 JSON gateway, with TLS and credentials. It talks to one member at a time."""
+
+    def __init__(self, settings: EtcdSettings) -> None:
+        self._urls = deque(http_urls(settings.etcd or "", "--etcd"))
+        if (settings.etcd_ca or settings.etcd_cert) and not all(url.startswith("https:") for url in self._urls):
+            raise StartupError("--etcd-ca and --etcd-cert need https:// URLs in --etcd")
+        self._tls = _tls_context(settings)
+        self._credentials = settings.etcd_user and {"name": settings.etcd_user, "password": settings.etcd_password}
+        self._token: str | None = None  # empty where etcd wants none
+        self._logging_in = asyncio.Lock()
+        self._session: aiohttp.ClientSession
+
+    @property
+    def url(self) -> str:
+        return self._urls[0]
+
+    @asynccontextmanager
+    async def connected(self) -> AsyncIterator[None]:
+        """The context for calls. The next one talks to the next member, with a new token."""
+        connector = aiohttp.TCPConnector(ssl=self._tls, use_dns_cache=False)
+        try:
+            async with aiohttp.ClientSession(connector=connector) as self._session:
+                yield
+        finally:
+            self._urls.rotate(-1)
+            self._token = None
+
+    async def call(self, path: str, body: _Json, unless: int | None = None) -> _Json:
+        """Makes one call. An error with the gRPC code `unless` gives an empty reply."""
+        headers = await self._authorization()
+        try:
+            return await self._post(path, body, headers, unless)
+        except EtcdDeniedError:
+            if not self._credentials:
+                raise
+        # The token has expired, or etcd's users have changed since it was issued.
+        if self._token == headers.get("Authorization", ""):
+            self._token = None
+        return await self._post(path, body, await self._authorization(), unless)
+
+    async def stream(self, path: str, body: _Json) -> AsyncIterator[_Json]:
+        headers, pending = await self._authorization(), b""
+        with _as_etcd_errors():
+            async with self._request(path, body, headers, _STREAM_TIMEOUT) as response:
+                async for chunk in response.content.iter_any():  # aiohttp's own lines have a length limit
+                    *lines, pending = (pending + chunk).split(b"\n")
+                    for line in filter(None, lines):
+                        yield _parse_reply(response.status, line)
+
+    async def _authorization(self) -> dict[str, str]:
+        async with self._logging_in:
+            if self._credentials and self._token is None:
+                answer = await self._post(
+                    "auth/authenticate", self._credentials, {}, FAILED_PRECONDITION, _LOGIN_TIMEOUT
+                )
+                self._token = answer.get("token", "")
+                if not self._token:
+                    log.warning("etcd at %s has authentication turned off", self.url)
+        return {"Authorization": self._token} if self._token else {}
+
+    async def _post(
+        self,
+        path: str,
+        body: _Json,
+        headers: dict[str, str],
+        unless: int | None,
+        limit: aiohttp.ClientTimeout = _CALL_TIMEOUT,
+    ) -> _Json:
+        try:
+            with _as_etcd_errors():
+                async with self._request(path, body, headers, limit) as response:
+                    return _parse_reply(response.status, await response.read())
+        except EtcdError as error:
+            if unless is None or error.code != unless:
+                raise
+            return {}
+
+    @asynccontextmanager
+    async def _request(
+        self, path: str, body: _Json, headers: dict[str, str], limit: aiohttp.ClientTimeout
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        if self._session.closed:
+            raise EtcdError("the connection was given up")
+        url, data = f"{self.url}/v3/{path}", msgspec.json.encode(body)  # bytes become base64, as etcd wants them
+        async with self._session.post(url, data=data, headers=headers, timeout=limit, allow_redirects=False) as reply:
+            yield reply
+
+
+def _parse_reply(status: int, body: bytes) -> _Json:
+    """Parses both of the gateway's shapes: a plain reply, and a stream's, which is wrapped in `result` or `error`."""
+    try:
+        answer = msgspec.json.decode(body, type=_Json)
+    except ValueError:
+        if status == 404:  # etcd 3.4 leaves it off when it is given a configuration file
+            raise EtcdDeniedError("HTTP 404: it is not etcd, or lacks `enable-grpc-gateway: true`") from None
+        kind = EtcdDeniedError if status < 500 else EtcdError
+        raise kind(f"HTTP {status}: {body[:200].decode(errors='replace').strip()!r}") from None
+    if status == 200 and "error" not in answer:
+        result: _Json = answer.get("result", answer)
+        return result
+    error = answer["error"] if isinstance(answer.get("error"), dict) else answer
+    code = error.get("code", error.get("grpc_code"))
+    raise (EtcdDeniedError if code in _DENIALS else EtcdError)(error.get("message") or f"HTTP {status}", code)
+
+
+@contextmanager
+def _as_etcd_errors() -> Iterator[None]:
+    try:
+        yield
+    except TimeoutError as error:
+        raise EtcdError("it does not answer") from error
+    except (aiohttp.ClientError, OSError) as error:
+        cause: BaseException | None = error
+        while cause and type(cause) not in (ssl.SSLError, ssl.SSLCertVerificationError):
+            cause = cause.__cause__
+        if isinstance(cause, ssl.SSLCertVerificationError):
+            raise EtcdDeniedError(f"its certificate is not trusted (see --etcd-ca): {cause.verify_message}") from error
+        if isinstance(cause, ssl.SSLError) and "EOF" not in str(cause.reason):
+            raise EtcdDeniedError(f"TLS failed (see the URL's scheme and --etcd-cert): {cause.reason}") from error
+        raise EtcdError(str(error) or repr(error)) from error
+
+
+def _tls_context(settings: EtcdSettings) -> ssl.SSLContext:
+    try:
+        context = ssl.create_default_context(cafile=settings.etcd_ca)
+    except OSError as error:
+        raise StartupError(f"cannot load --etcd-ca {settings.etcd_ca}: {error.strerror}") from error
+    if settings.etcd_cert:
+        try:
+            context.load_cert_chain(settings.etcd_cert, settings.etcd_key, password="")  # or OpenSSL would prompt
+        except OSError as error:
+            files = f"--etcd-cert {settings.etcd_cert} with the key in {settings.etcd_key or settings.etcd_cert}"
+            cause = "they are no matching, unencrypted PEM pair" if isinstance(error, ssl.SSLError) else error.strerror
+            raise StartupError(f"cannot load {files}: {cause}") from error
+    return context
+
+
+class EtcdStore(LeaseStore):
     """Keeps leases and the desired state in etcd, with a local copy that follows it by a watch."""
 
     def __init__(self, settings: EtcdSettings) -> None:
         super().__init__()
-        self._gateway = Gateway(settings)
+        self._gateway = EtcdGateway(settings)
         self._prefix = f"{settings.etcd_prefix.rstrip('/')}/nodes/".encode()
         self._range = {"key": self._prefix, "range_end": self._prefix[:-1] + b"0"}  # "0" follows "/"
         self._last_probe_at: float | None = None  # None while etcd is unreachable
-        self._steady_since, self._wishes_revision = 0.0, "0"
+        self._steady_since, self._desired_state_revision = 0.0, "0"
         self._ever_reached, self._revision = False, 0  # the newest of any entry that we have seen
         self._logged_errors: set[str] = set()  # the members and types of error that have been logged
 
@@ -53,7 +219,7 @@ class EtcdStore(Store):
                 async with self._gateway.connected():
                     await self._follow()
             except EtcdError as error:
-                if isinstance(error, Denied) and not self._ever_reached:
+                if isinstance(error, EtcdDeniedError) and not self._ever_reached:
                     raise StartupError(f"cannot use etcd at {url}: {error}") from error
                 if (kind := f"{url} {type(error)}") not in self._logged_errors:
                     self._logged_errors.add(kind)
@@ -76,23 +242,23 @@ class EtcdStore(Store):
         _, lease = self._key_and_lease(incarnation)
         await self._gateway.call("lease/revoke", {"ID": lease}, NOT_FOUND)
 
-    async def replace_wishes(self, wishes: Wishes) -> bool:
+    async def replace_desired_state(self, desired_state: DesiredState) -> bool:
         key, _ = self._key_and_lease(_DESIRED_STATE_KEY)
-        unchanged = {"key": key, "target": "MOD", "mod_revision": self._wishes_revision}
-        put = {"request_put": {"key": key, "value": msgspec.json.encode(wishes)}}
+        unchanged = {"key": key, "target": "MOD", "mod_revision": self._desired_state_revision}
+        put = {"request_put": {"key": key, "value": msgspec.json.encode(desired_state)}}
         return bool((await self._gateway.call("kv/txn", {"compare": [unchanged], "success": [put]})).get("succeeded"))
 
     async def is_current(self) -> bool:
         """Compares the copy with a fresh read, as the watch may lag behind."""
         if not self.ready:
-            raise StoreAway("etcd is away")
+            raise StoreUnavailableError("etcd is away")
         listing = await self._gateway.call("kv/range", self._range | {"keys_only": True})
         return all(int(entry["create_revision"]) <= self._revision for entry in listing.get("kvs", ()))
 
     def _key_and_lease(self, incarnation: str) -> tuple[bytes, str]:
         """A node's key and lease ID. The ID follows from the key, so every replica knows it without asking."""
         if not self.ready:
-            raise StoreAway("etcd is away")
+            raise StoreUnavailableError("etcd is away")
         key = self._prefix + incarnation.encode()
         return key, str(int.from_bytes(hashlib.blake2b(key, digest_size=8).digest()) >> 1 | 1)
 
@@ -118,8 +284,8 @@ class EtcdStore(Store):
         """Replaces the copy with etcd's contents, and returns their revision."""
         listing = await self._gateway.call("kv/range", self._range)
         if "header" not in listing:
-            raise Denied("it does not answer like etcd")
-        self.records, self.wishes, self._wishes_revision, self._revision = {}, Wishes(), "0", 0
+            raise EtcdDeniedError("it does not answer like etcd")
+        self.records, self.desired_state, self._desired_state_revision, self._revision = {}, DesiredState(), "0", 0
         self._apply([{"kv": entry} for entry in listing.get("kvs", ())])
         return int(listing["header"]["revision"])
 
@@ -131,7 +297,7 @@ class EtcdStore(Store):
             self._apply(answer.get("events", ()))
         raise EtcdError("it ended the watch")
 
-    def _apply(self, events: list[Json]) -> None:
+    def _apply(self, events: list[_Json]) -> None:
         for event in events:
             key, self._revision = b64decode(event["kv"]["key"]), max(self._revision, int(event["kv"]["mod_revision"]))
             name = key.removeprefix(self._prefix).decode(errors="replace")
@@ -141,11 +307,11 @@ class EtcdStore(Store):
                 log.warning("skipping the etcd key %r: %s", key.decode(errors="replace"), error)
         self._note_change()
 
-    def _set(self, name: str, entry: Json | None) -> None:
+    def _set(self, name: str, entry: _Json | None) -> None:
         if name == _DESIRED_STATE_KEY:
-            self.wishes, self._wishes_revision = Wishes(), entry["mod_revision"] if entry else "0"
+            self.desired_state, self._desired_state_revision = DesiredState(), entry["mod_revision"] if entry else "0"
             if entry:
-                self.wishes = msgspec.json.decode(b64decode(entry.get("value", "")), type=Wishes)
+                self.desired_state = msgspec.json.decode(b64decode(entry.get("value", "")), type=DesiredState)
         else:
             self.records.pop(name, None)
             if entry:

@@ -1,8 +1,15 @@
-"""The bootstrap server's HTTP API."""
+"""Tells a client only what has changed in the directory.
+
+Every part watches the directory. Sent whole, it would cost the square of the number of nodes for each that joins.
+"""
+
+# MERGED: The bootstrap server's HTTP API.
 
 import asyncio
+import os
 import socket
 import time
+from collections import deque
 from contextlib import suppress
 
 import msgspec
@@ -10,21 +17,73 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from prometheus_client.core import GaugeMetricFamily
 
-from kvrelay.bootstrap.listings import Listings
-from kvrelay.bootstrap.store import MAX_NODES, Store, StoreAway
-from kvrelay.metrics import Collected, metrics_reply
-from kvrelay.net.http import GUARDS_ITSELF, bears, healthy, on_termination, serving
-from kvrelay.net.trust import Trust
-from kvrelay.protocol.directory import NodeRecord
-from kvrelay.protocol.wishes import Wishes
+from kvrelay.bootstrap.store import MAX_NODES, LeaseStore, StoreUnavailableError
+from kvrelay.metrics import CallbackCollector, metrics_response
+from kvrelay.net.http import GUARDS_ITSELF, has_bearer_token, healthy, on_termination, serving
+from kvrelay.net.trust import ClusterAuth
+from kvrelay.protocol.desired_state import DesiredState
+from kvrelay.protocol.directory import Directory, NodeRecord
+
+_REMEMBERED_VERSIONS = 1024
+
 
 LONG_POLL_SECONDS = 1.0  # short, as its end is how a client tells a quiet server from a frozen one
 STALE_HEADER = "Kvrelay-Stale"  # marks a directory from a replica that cannot reach its store
 
 
+class DirectoryUpdate(Directory, frozen=True):
+    """The whole directory or, with `left`, the nodes that have joined and left since the client's version."""
+
+    left: tuple[str, ...] | None = None  # incarnations
+
+    def applied_to(self, known: Directory | None) -> Directory:
+        """The whole directory, for a client that had `known` when it asked."""
+        nodes = {node.incarnation: node for node in known.nodes} if known and self.left is not None else {}
+        for name in self.left or ():
+            nodes.pop(name, None)
+        nodes.update((node.incarnation, node) for node in self.nodes)
+        return Directory(self.version, tuple(nodes.values()), self.complete, self.pid, self.desired_state, self.is_last)
+
+
+class DirectoryChangeLog:
+    """Tells a client only what has changed in the directory since the version that it has.
+
+    Every process watches the directory. Sent whole, it would cost the square of the number of nodes for each join.
+    """
+
+    def __init__(self, store: LeaseStore) -> None:
+        self._store = store
+        self._listed: set[str] = set()  # the incarnations of the last version that was handed out
+        # Each version that was handed out, the newest first, with the incarnations that came or went with it.
+        self._versions = deque[tuple[str, list[str]]](maxlen=_REMEMBERED_VERSIONS)
+
+    def since(self, known: str | None) -> DirectoryUpdate:
+        """The changes since version `known`, or the whole directory if that version is not remembered."""
+        store, records, version = self._store, self._store.records, self._store.version
+        if not self._versions or self._versions[0][0] != version:
+            joined = [name for name in records if name not in self._listed]
+            self._versions.appendleft((version, [*joined, *self._listed.difference(records)]))
+            self._listed = set(records)
+        changed = self._changed_since(known) if known else None
+        nodes = tuple(records[name] for name in (records if changed is None else changed) if name in records)
+        left = None if changed is None else tuple(name for name in changed if name not in records)
+        return DirectoryUpdate(
+            version, nodes, store.complete, os.getpid(), store.desired_state, store.has_stopped, left
+        )
+
+    def _changed_since(self, known: str) -> list[str] | None:
+        """The incarnations that joined or left since version `known`, oldest first. None if it is not remembered."""
+        later: list[list[str]] = []
+        for version, changed in self._versions:
+            if version == known:
+                return list(dict.fromkeys(name for names in reversed(later) for name in names))
+            later.append(changed)
+        return None
+
+
 class BootstrapServer:
-    def __init__(self, store: Store, trust: Trust) -> None:
-        self._store, self._trust, self._change_log = store, trust, Listings(store)
+    def __init__(self, store: LeaseStore, trust: ClusterAuth) -> None:
+        self._store, self._trust, self._change_log = store, trust, DirectoryChangeLog(store)
         self.app = web.Application(middlewares=[self._authenticate, _unavailable_without_store])
         self.app[GUARDS_ITSELF] = bool(trust.token)  # with a secret, a proxy may give it any name
         self.app.router.add_get("/health", healthy)
@@ -38,7 +97,7 @@ class BootstrapServer:
     @web.middleware
     async def _authenticate(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         """Requires the cluster's token. If we have none, a client with one is refused: it could reach no node."""
-        if request.path not in ("/health", "/ready", "/metrics") and not bears(request, self._trust.token):
+        if request.path not in ("/health", "/ready", "/metrics") and not has_bearer_token(request, self._trust.token):
             raise web.HTTPUnauthorized(text="the bootstrap server has another --cluster-secret")
         return await handler(request)
 
@@ -50,7 +109,7 @@ class BootstrapServer:
         for role in ("prefill", "decode"):
             nodes.add_metric([role], sum(record.role == role for record in self._store.records.values()))
         ready = GaugeMetricFamily("kvrelay_directory_ready", "0 while etcd is away.", self._store.ready)
-        return metrics_reply(Collected(lambda: [nodes, ready]))
+        return metrics_response(CallbackCollector(lambda: [nodes, ready]))
 
     async def _list(self, request: web.Request) -> web.Response:
         """Long-polls the directory. With `?after=VERSION` it waits for another version, and answers 304 if none comes.
@@ -61,12 +120,12 @@ class BootstrapServer:
         store, after = self._store, request.query.get("after")
         if "members" in request.query:
             if store.has_stopped:
-                raise StoreAway("the server is stopping")
+                raise StoreUnavailableError("the server is stopping")
             members = store.history.members(await store.is_current() and store.complete, time.monotonic())
             return web.Response(body=msgspec.json.encode(members), content_type="application/json")
         with suppress(TimeoutError):
             async with asyncio.timeout(LONG_POLL_SECONDS):
-                await store.wait_past(after)
+                await store.wait_for_change(after)
         headers = {} if store.ready else {STALE_HEADER: "1"}
         if store.version == after:
             return web.Response(status=304, headers=headers)
@@ -91,14 +150,17 @@ class BootstrapServer:
     async def _put_desired_state(self, request: web.Request) -> web.Response:
         """With `?after=VERSION`, a compare-and-swap. Without it, a client restores a state that the store has lost."""
         try:
-            wishes = msgspec.json.decode(await request.read(), type=Wishes)
+            desired_state = msgspec.json.decode(await request.read(), type=DesiredState)
         except (ValueError, RecursionError) as error:
             raise web.HTTPBadRequest(text=f"not a record of wishes: {error}") from error
         store, after = self._store, request.query.get("after")
         if after is not None and not store.complete:
-            raise StoreAway("the nodes may yet give back a newer record")
-        is_next = wishes.version > store.wishes.version and after in (None, str(store.wishes.version))
-        if not (is_next and await store.replace_wishes(wishes)):
+            raise StoreUnavailableError("the nodes may yet give back a newer record")
+        is_next = desired_state.version > store.desired_state.version and after in (
+            None,
+            str(store.desired_state.version),
+        )
+        if not (is_next and await store.replace_desired_state(desired_state)):
             raise web.HTTPConflict(text="the record has changed")
         return web.Response(status=204)
 
@@ -107,11 +169,11 @@ class BootstrapServer:
 async def _unavailable_without_store(request: web.Request, handler: Handler) -> web.StreamResponse:
     try:
         return await handler(request)
-    except StoreAway as error:
+    except StoreUnavailableError as error:
         raise web.HTTPServiceUnavailable(text=str(error)) from error
 
 
-async def serve(listener: socket.socket, store: Store, trust: Trust) -> None:
+async def serve(listener: socket.socket, store: LeaseStore, trust: ClusterAuth) -> None:
     terminated = on_termination()
     async with serving(BootstrapServer(store, trust).app, listener):
         tasks = [asyncio.create_task(store.run()), asyncio.create_task(terminated.wait())]

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, fields
 
 from kvrelay.protocol.errors import StartupError
-from kvrelay.settings import flag, spelt
+from kvrelay.settings import flag, flag_name
 
 _REQUIRED_WITH = (
     ("etcd_user", "etcd_password"),
@@ -32,4 +32,4 @@ class EtcdSettings:
         given = [name for name in changed if name != "state_file"]
         for name, needed in (*((name, "etcd") for name in given), *_REQUIRED_WITH):
             if name in given and needed not in given:
-                raise StartupError(f"{spelt(name)} needs {spelt(needed)}")
+                raise StartupError(f"{flag_name(name)} needs {flag_name(needed)}")

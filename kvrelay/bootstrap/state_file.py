@@ -14,12 +14,12 @@ from pathlib import Path
 
 import msgspec
 
+from kvrelay.protocol.desired_state import DesiredState
 from kvrelay.protocol.errors import StartupError
-from kvrelay.protocol.wishes import Wishes
 
 log = logging.getLogger(__name__)
 
-NEW_CLUSTER = Wishes(version=1)
+NEW_CLUSTER = DesiredState(version=1)
 _MAX_BYTES = 2**20  # beyond which the older lines are dropped
 _LINE_START = b'\n{"version":'
 
@@ -38,16 +38,16 @@ class StateFile:
             self._file.close()
             raise OSError("it holds something else than a cluster's desired state")
 
-    def read(self) -> Wishes:
+    def read(self) -> DesiredState:
         self._file.seek(0)
-        versions = [Wishes()]
+        versions = [DesiredState()]
         for line in self._file.readall().split(b"\n"):
             with suppress(ValueError):
-                versions.append(msgspec.json.decode(line, type=Wishes))
+                versions.append(msgspec.json.decode(line, type=DesiredState))
         return max(versions, key=lambda each: each.version)
 
-    def write(self, wishes: Wishes) -> None:
-        line, end = b"\n" + msgspec.json.encode(wishes), self._file.seek(0, os.SEEK_END)
+    def write(self, desired_state: DesiredState) -> None:
+        line, end = b"\n" + msgspec.json.encode(desired_state), self._file.seek(0, os.SEEK_END)
         self._write_at(end, line)
         if end > max(_MAX_BYTES, len(line)):  # the copy at the end stays whole until the one at the start is
             self._write_at(0, line)
@@ -62,7 +62,7 @@ class StateFile:
         os.fdatasync(self._file.fileno())
 
 
-def begin_state_file(path: Path) -> None:
+def init_state_file(path: Path) -> None:
     """Writes the state of a new cluster. With no state at all, nodes would wait for a client to restore one."""
     with closing(StateFile(path)) as file:
         file.write(NEW_CLUSTER)

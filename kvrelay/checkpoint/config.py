@@ -6,23 +6,26 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 import msgspec
 from msgspec import Meta, Struct
 
-from kvrelay.checkpoint.encoders import MediaEncoder
-from kvrelay.checkpoint.experts import Experts
-from kvrelay.checkpoint.numbers import Positive, Size
-from kvrelay.checkpoint.quantization import SavedFp8
-from kvrelay.checkpoint.rope import Rope
+from kvrelay.checkpoint.layer_configs import (
+    Fp8Config,
+    MediaEncoderConfig,
+    MoEConfig,
+    PositiveFloat,
+    PositiveInt,
+    RopeConfig,
+)
 from kvrelay.checkpoint.shard import Shard
 from kvrelay.protocol.errors import StartupError
 
 # What a layer caches: KV for every token, KV for a sliding window, or one recurrent state for the whole sequence.
-Kind = Literal["full", "window", "recurrent"]
+LayerKind = Literal["full", "window", "recurrent"]
 Activation = Literal["silu", "gelu"]  # of an MLP's gate; the GELU is the tanh approximation
 
 
 class CacheShape(NamedTuple):
     """The shape of the cache of all layers of one kind."""
 
-    kind: Kind
+    kind: LayerKind
     layers: tuple[int, ...]
     heads: int  # divided among the ranks by `Shard.kv_heads`
     entry: tuple[int, ...]  # of one head in one layer: for each token, or for a recurrent state
@@ -41,35 +44,35 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
 
     model_type: str
     code: str  # the module in `engine/models`
-    vocab_size: Size
-    hidden_size: Size
-    intermediate_size: Size
-    num_hidden_layers: Size
-    num_attention_heads: Size
-    num_key_value_heads: Size
-    head_dim: Size
-    max_position_embeddings: Size
-    rope: Rope
-    layer_kinds: tuple[Kind, ...] = ()  # empty if every layer has full attention
+    vocab_size: PositiveInt
+    hidden_size: PositiveInt
+    intermediate_size: PositiveInt
+    num_hidden_layers: PositiveInt
+    num_attention_heads: PositiveInt
+    num_key_value_heads: PositiveInt
+    head_dim: PositiveInt
+    max_position_embeddings: PositiveInt
+    rope: RopeConfig
+    layer_kinds: tuple[LayerKind, ...] = ()  # empty if every layer has full attention
     sliding_window: Annotated[int, Meta(ge=2)] | None = None  # the tokens attended to, including the query's own
-    experts: Experts | None = None
+    experts: MoEConfig | None = None
     rms_norm_eps: float = 1e-6
     tie_word_embeddings: bool = False
     attention_bias: bool = False
     mlp_bias: bool = False
     activation: Activation = "silu"
     embedding_multiplier: float = 1.0
-    attention_multiplier: Positive | None = None  # if not the inverse root of `head_dim`
-    residual_multiplier: Positive = 1.0
-    logits_scaling: Positive = 1.0  # a divisor
+    attention_multiplier: PositiveFloat | None = None  # if not the inverse root of `head_dim`
+    residual_multiplier: PositiveFloat = 1.0
+    logits_scaling: PositiveFloat = 1.0  # a divisor
     attn_logit_softcapping: float | None = None
     final_logit_softcapping: float | None = None
     dtype: str = "bfloat16"
-    fp8: SavedFp8 | None = None  # from `quantization_config`
+    fp8: Fp8Config | None = None  # from `quantization_config`
     head: Literal["tokens", "classes", "none"] = "tokens"  # from `architectures`
     labels: tuple[str, ...] = ()  # of the classes
     pad_token_id: int | None = None  # only of a classifier, which skips it at the end of a prompt
-    media_encoder: MediaEncoder | None = None  # the other fields then describe the text model
+    media_encoder: MediaEncoderConfig | None = None  # the other fields then describe the text model
 
     def __post_init__(self) -> None:
         if self.layer_kinds and len(self.layer_kinds) != self.num_hidden_layers:
@@ -77,7 +80,7 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
         if "window" in self.layer_kinds and (not self.sliding_window or "recurrent" in self.layer_kinds):
             raise ValueError("sliding layers need a `sliding_window`, and cannot go with recurrent ones")
 
-    def kind_of(self, layer: int) -> Kind:
+    def kind_of(self, layer: int) -> LayerKind:
         return self.layer_kinds[layer] if self.layer_kinds else "full"
 
     def has_experts(self, layer: int) -> bool:
@@ -87,18 +90,18 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
         """The position whose state a classifier reads: the last that is not padding, as in `transformers`."""
         return next((n for n in reversed(range(len(ids))) if ids[n] != self.pad_token_id), 0)
 
-    def cache_entry(self, kind: Kind) -> tuple[int, tuple[int, ...]]:
+    def cache_entry(self, kind: LayerKind) -> tuple[int, tuple[int, ...]]:
         """The `heads` and the `entry` of a `CacheShape`."""
         return self.num_key_value_heads, (2, self.head_dim)
 
     @property
-    def caches(self) -> dict[Kind, CacheShape]:
+    def caches(self) -> dict[LayerKind, CacheShape]:
         kinds = [self.kind_of(layer) for layer in range(self.num_hidden_layers)]
         layers = {kind: tuple(n for n, each in enumerate(kinds) if each == kind) for kind in sorted(set(kinds))}
         return {kind: CacheShape(kind, layers[kind], *self.cache_entry(kind)) for kind in layers}
 
     @property
-    def has_tail(self) -> bool:
+    def has_state_pool(self) -> bool:
         """Whether any layer has a sliding window or a recurrent state."""
         return any(kind != "full" for kind in self.layer_kinds)
 
@@ -130,16 +133,20 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
 
     def parameters_read(self, tokens: int) -> float:
         """How many of `layer_parameters` a step of that many tokens is expected to read."""
-        return self.layer_parameters - (self.experts.unread(self.hidden_size, tokens) if self.experts else 0)
+        return self.layer_parameters - (
+            self.experts.expected_unread_parameters(self.hidden_size, tokens) if self.experts else 0
+        )
 
     @property
-    def widest(self) -> int:
+    def peak_activation_values(self) -> int:
         """The most activation values that a layer holds at once for one token."""
-        mlp = max(3 * self.intermediate_size, self.experts.widest(self.hidden_size) if self.experts else 0)
+        mlp = max(
+            3 * self.intermediate_size, self.experts.peak_activation_values(self.hidden_size) if self.experts else 0
+        )
         return mlp + 4 * self.hidden_size + self.qkv_size
 
     @property
-    def refusals(self) -> dict[str, str]:
+    def unsupported_settings(self) -> dict[str, str]:
         """The fields of the node's settings that this family does not work with, each with the reason."""
         return {}
 
@@ -151,11 +158,13 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     def sharded(self, shard: Shard) -> Self:
         """The shape of one tensor-parallel rank's shard, as if that were a whole model."""
         heads, kv_heads = self.num_attention_heads, self.num_key_value_heads
-        if heads % shard.ranks or (kv_heads % shard.ranks and shard.ranks % kv_heads):
-            raise StartupError(f"{heads} query heads and {kv_heads} KV heads cannot be split over {shard.ranks} ranks")
+        if heads % shard.tp_size or (kv_heads % shard.tp_size and shard.tp_size % kv_heads):
+            raise StartupError(
+                f"{heads} query heads and {kv_heads} KV heads cannot be split over {shard.tp_size} ranks"
+            )
         return msgspec.structs.replace(
             self,
-            num_attention_heads=heads // shard.ranks,
+            num_attention_heads=heads // shard.tp_size,
             num_key_value_heads=len(shard.kv_heads(kv_heads)),
             intermediate_size=len(shard.part(self.intermediate_size)),
             experts=self.experts and self.experts.sharded(shard),

@@ -1,5 +1,7 @@
 """A checkpoint's files: finding the folder on disk or on the Hugging Face Hub, listing the weights and hashing them."""
 
+# MERGED: Tells which tensor or module a saved name means.
+
 import json
 import logging
 import re
@@ -13,7 +15,7 @@ from typing import TypeVar
 import msgspec
 import xxhash
 
-from kvrelay.checkpoint.shards import MANIFEST, NAME, Location, folder_of
+from kvrelay.checkpoint.sharded_save import FILE_NAME_PATTERN, MANIFEST, SaveLocation, local_folder
 from kvrelay.protocol.errors import CheckpointError
 
 log = logging.getLogger(__name__)
@@ -28,6 +30,9 @@ _WEIGHT_FILES = ["model*.safetensors"]
 _BLOCK_BYTES, _READERS = 2**22, 32
 
 
+_WRAPPERS = re.compile(r"^((language_|text_)?model\.)*")
+
+
 class _WeightIndex(msgspec.Struct):
     weight_map: dict[str, str]
 
@@ -36,7 +41,7 @@ def find_model(model: str, *, weights: bool) -> Path:
     """The folder that `model` names. A hub name is downloaded, with weights if `weights`; a URL, always without."""
     if not model.strip():  # as an unset shell variable gives; it would name the working folder
         raise CheckpointError("--model is empty")
-    folder = folder_of(Location(model)) if is_url(model) else Path(model).expanduser()
+    folder = local_folder(SaveLocation(model)) if is_url(model) else Path(model).expanduser()
     if folder.is_dir():
         return folder
     refusal = f"model {model!r} is not a folder"
@@ -53,7 +58,9 @@ def text_files(folder: Path) -> list[str]:
     """The files that a node or a router reads, except for the weights."""
     paths = [path for pattern in _TEXT_FILES for depth in ("", "*/") for path in folder.glob(depth + pattern)]
     names = {path.relative_to(folder).as_posix() for path in paths if path.is_file()} - {MANIFEST}
-    return sorted(name for name in names if re.fullmatch(rf"({NAME}/)?{NAME}(?<!\.index\.json)", name))
+    return sorted(
+        name for name in names if re.fullmatch(rf"({FILE_NAME_PATTERN}/)?{FILE_NAME_PATTERN}(?<!\.index\.json)", name)
+    )
 
 
 def download(name: str, patterns: list[str], refusal: str) -> Path:
@@ -94,11 +101,11 @@ def tokenizer_digest(folder: Path) -> str:
     """Identifies the vocabulary. Chat templates and the like stay out of it, as nodes never see them."""
     for name in ("tokenizer.json", "tokenizer.model", "vocab.json"):
         if (folder / name).is_file():
-            return digest([folder / name])
+            return hash_files([folder / name])
     return NO_TOKENIZER
 
 
-def digest(files: Iterable[Path], salt: bytes = b"") -> str:
+def hash_files(files: Iterable[Path], salt: bytes = b"") -> str:
     """A hash of every byte, fast enough for weights. It tells models apart; it does not resist forgery.
 
     Several blocks are read at once, as a network file system or an NVMe disk is far slower for a single reader.
@@ -132,3 +139,11 @@ def read_eos_ids(folder: Path) -> frozenset[int]:
         if path.exists() and (ids := read_json(path, Eos).eos_token_id) is not None:
             return frozenset([ids] if isinstance(ids, int) else ids)
     return frozenset()
+
+
+def strip_model_prefix(name: str) -> str:
+    """A tensor's or a module's name without the prefixes that depend on how the model was saved.
+
+    A model may be saved without a head, and so without `model.`, or as the text model of a multimodal one.
+    """
+    return _WRAPPERS.sub("", name)

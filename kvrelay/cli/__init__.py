@@ -7,12 +7,12 @@ from io import TextIOWrapper
 import typer
 
 from kvrelay import __version__
-from kvrelay.cli import bench, bootstrap, chat, doctor, node, plan, router, status, up
+from kvrelay.cli import bench, chat, doctor, plan, serve, status
 from kvrelay.cli.flags import NoRepeatedFlags, with_flags
-from kvrelay.launch.child import exit_now, follow_parent
+from kvrelay.launch.child import die_with_parent, exit_now
 from kvrelay.protocol.errors import OperatorError
 
-_SERVERS = bootstrap.bootstrap, router.router, node.command("prefill"), node.command("decode")
+_SERVERS = serve.bootstrap, serve.router, serve.node_command("prefill"), serve.node_command("decode")
 _TOOLS = chat.chat, status.status, doctor.doctor, bench.bench, plan.plan
 _VARIABLES = "Each flag is also a variable: --some-flag is KVRELAY_SOME_FLAG."
 
@@ -23,7 +23,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
-for command in (up.up, *_SERVERS, *_TOOLS):
+for command in (serve.up, *_SERVERS, *_TOOLS):
     app.command(cls=NoRepeatedFlags, epilog=_VARIABLES)(with_flags(command))
 
 
@@ -36,7 +36,7 @@ def kvrelay(version: bool = typer.Option(False, "--version", help="Print the ver
 
 
 def main() -> None:
-    follow_parent()
+    die_with_parent()
     _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(
         resource.RLIMIT_NOFILE, (hard_limit, hard_limit)

@@ -9,27 +9,27 @@ from kvrelay.bench.settings import (
     LoadSettings,
     OutputSettings,
     ServerSettings,
-    Targets,
+    SloTargets,
     TargetSettings,
     WorkloadSettings,
 )
 from kvrelay.checkpoint.families import read_config
 from kvrelay.checkpoint.files import find_model
-from kvrelay.cli.flags import log_as
-from kvrelay.cli.given import at_home, given, refuse
+from kvrelay.cli.flags import expand_home, given_flags, reject_flags
+from kvrelay.cli.logs import configure_logging
 from kvrelay.protocol.errors import StartupError
-from kvrelay.settings import DEFAULT_MODEL, ClusterSettings, NodeSettings, flag, spelt
+from kvrelay.settings import DEFAULT_MODEL, ClusterSettings, NodeSettings, flag, flag_name
 
 if TYPE_CHECKING:
-    from kvrelay.bench.results import Results
+    from kvrelay.bench.results import BenchResults
 
 # The transfer workload starts no nodes, only their pools, so no other flag of `kvrelay up` has a bearing on it.
-_OF_TRANSFERS = {
+_TRANSFER_FLAGS = {
     *("model", "shape", "load_format", "device", "dtype", "kv_dtype", "prefill_tp", "decode_tp"),
     *("transfer", "transfer_protocol", "ib_device", "kv_tokens", "page_size", "max_sequences"),
     "reserved_decode_tokens",
 }
-_PROFILES, _ROUTERS = ("steps", "simulator"), ("router", "router-workers")
+_PROFILE_WORKLOADS, _ROUTER_WORKLOADS = ("steps", "simulator"), ("router", "router-workers")
 
 
 def bench(
@@ -50,30 +50,33 @@ def bench(
     With --url, or a flag that describes a load, it reports TTFT, ITL, TPOT and goodput. Otherwise it runs named
     workloads. Without --url it starts a cluster with the flags of `kvrelay up`.
     """
-    log_as("bench")
-    from kvrelay.bench.output import check, show
-    from kvrelay.bench.results import side_by_side, write_json
+    configure_logging("bench")
+    from kvrelay.bench.report import check_output_paths, show_results
+    from kvrelay.bench.results import read_for_comparison, write_json
 
-    load, output, targets = at_home(load), at_home(output), Targets(**given(slo))
-    check(output)
-    cluster_flags = given(cluster, node) | ({"shape": shape} if shape else {})
+    load, output, targets = expand_home(load), expand_home(output), SloTargets(**given_flags(slo))
+    check_output_paths(output)
+    cluster_flags = given_flags(cluster, node) | ({"shape": shape} if shape else {})
     if compare:
-        refuse([*given(server, load, workloads), *cluster_flags, *given(output).keys() - {"plot"}], "with --compare")
+        reject_flags(
+            [*given_flags(server, load, workloads), *cluster_flags, *given_flags(output).keys() - {"plot"}],
+            "with --compare",
+        )
         paths = [Path(name.strip()).expanduser() for name in compare.split(",")]
-        show(side_by_side(paths, given(slo)), output.plot)
+        show_results(read_for_comparison(paths, given_flags(slo)), output.plot)
         return
 
     if server.url:
-        refuse([name for name in cluster_flags if name != "model"], "with --url")
+        reject_flags([name for name in cluster_flags if name != "model"], "with --url")
     else:
-        refuse(given(server), "without --url")
-    if load_flag := "url" if server.url else next(iter(given(load)), None):
-        refuse(given(workloads), f"with {spelt(load_flag)}")
+        reject_flags(given_flags(server), "without --url")
+    if load_flag := "url" if server.url else next(iter(given_flags(load)), None):
+        reject_flags(given_flags(workloads), f"with {flag_name(load_flag)}")
     else:
         _check_workloads(workloads, cluster_flags, slo, output)
 
     with tempfile.TemporaryDirectory(prefix="kvrelay-bench-") as scratch:
-        served = _shaped(node, shape, Path(scratch)) if shape else node
+        served = _with_shape(node, shape, Path(scratch)) if shape else node
         if load_flag:
             from kvrelay.bench import sweep
 
@@ -84,7 +87,7 @@ def bench(
     results.setup["flags"] = where | asdict(load if load_flag else workloads)
     if output.json:
         write_json(results, output.json)
-    show({"": results}, output.plot)
+    show_results({"": results}, output.plot)
     if results.interrupted:
         raise StartupError(f"interrupted after {results.loads[-1].title}")
     if failed := sum(sum(each.failures.values()) for each in results.loads):
@@ -97,63 +100,66 @@ def _check_workloads(
     """Refuses the flags that the named workloads would ignore."""
     name = workloads.workloads or ""
     if "interference" not in name:
-        refuse(given(slo), "to these workloads")
+        reject_flags(given_flags(slo), "to these workloads")
     if name != "router":
-        refuse(given(workloads).keys() & {"peer_python"}, "without --workloads router")
-    if name in ("transfer", "control", *_PROFILES, *_ROUTERS):
-        refuse(given(workloads).keys() & {"transformers"}, f"with --workloads {name}")
+        reject_flags(given_flags(workloads).keys() & {"peer_python"}, "without --workloads router")
+    if name in ("transfer", "control", *_PROFILE_WORKLOADS, *_ROUTER_WORKLOADS):
+        reject_flags(given_flags(workloads).keys() & {"transformers"}, f"with --workloads {name}")
     if name == "transfer":
-        refuse([each for each in cluster_flags if each not in _OF_TRANSFERS], "with --workloads transfer")
-    elif name in _ROUTERS:
-        refuse([each for each in cluster_flags if each != "model"], "to mock nodes")
-    elif name in _PROFILES:
+        reject_flags([each for each in cluster_flags if each not in _TRANSFER_FLAGS], "with --workloads transfer")
+    elif name in _ROUTER_WORKLOADS:
+        reject_flags([each for each in cluster_flags if each != "model"], "to mock nodes")
+    elif name in _PROFILE_WORKLOADS:
         if output.plot or not output.json:
             raise StartupError(f"--workloads {name} needs --json, for `kvrelay plan` to read, and has no --plot")
         sizes = {"decode", "prefill_tp", "decode_tp"} | ({"prefill"} if cluster_flags.get("prefill") else set())
-        refuse(cluster_flags.keys() & sizes, "to a profile, which is of one device")
+        reject_flags(cluster_flags.keys() & sizes, "to a profile, which is of one device")
 
 
 def _run_workloads(
     cluster: ClusterSettings,
     node: NodeSettings,
     workloads: WorkloadSettings,
-    targets: Targets,
+    targets: SloTargets,
     model: str,
     scratch: Path,
-) -> "Results":
+) -> "BenchResults":
     """`model` is what the user calls it, which for a shape is not `node.model`."""
-    from kvrelay.bench.results import Results
+    from kvrelay.bench.results import BenchResults
 
     if workloads.workloads == "transfer":
         from kvrelay.bench import transfer
 
         config = read_config(find_model(node.model, weights=False))
-        return Results(targets, figures=transfer.run(cluster, node, config, workloads.repeats))
+        return BenchResults(targets, figures=transfer.run(cluster, node, config, workloads.repeats))
     if workloads.workloads == "control":
         from kvrelay.bench import control
 
-        return Results(targets, figures=control.run(cluster, node, workloads.repeats))
-    if workloads.workloads in _PROFILES:
+        return BenchResults(targets, figures=control.run(cluster, node, workloads.repeats))
+    if workloads.workloads in _PROFILE_WORKLOADS:
         from kvrelay.bench import profiling
-        from kvrelay.plan.check import busy_trace
+        from kvrelay.sim.validation import busy_trace
 
         make_trace = busy_trace if workloads.workloads == "simulator" else None
         return profiling.run(
             node, targets, model=model, repeats=workloads.repeats, with_link=cluster.prefill > 0, make_trace=make_trace
         )
-    if workloads.workloads in _ROUTERS:
-        from kvrelay.bench import router, router_workers
+    if workloads.workloads in _ROUTER_WORKLOADS:
+        from kvrelay.bench import router
+        from kvrelay.bench import router as router_workers
 
         folder = find_model(node.model, weights=False)
         if workloads.workloads == "router":
-            return Results(targets, figures=router.run(folder, workloads.repeats, workloads.peer_python))
-        return Results(targets, figures=router_workers.run(folder, workloads.repeats))
+            return BenchResults(
+                targets, figures=router.measure_cpu_cost(folder, workloads.repeats, workloads.peer_python)
+            )
+        return BenchResults(targets, figures=router_workers.measure_worker_scaling(folder, workloads.repeats))
     from kvrelay.bench import run
 
     return run.run(cluster, node, workloads, targets, scratch)
 
 
-def _shaped(node: NodeSettings, shape: str, folder: Path) -> NodeSettings:
+def _with_shape(node: NodeSettings, shape: str, folder: Path) -> NodeSettings:
     from kvrelay.bench.shapes import write_shape
 
     if node.model != DEFAULT_MODEL:

@@ -15,14 +15,16 @@ from kvrelay.protocol.addresses import one_http_url
 from kvrelay.protocol.errors import OperatorError, StartupError
 from kvrelay.settings import DEFAULT_PORT, flag
 
-Message = dict[str, str]
+_Message = dict[str, str]
 
 _CONNECT_SECONDS = 10
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # every escape sequence starts with one; tab and newline pass
+_CONTROL_CHARACTERS = re.compile(
+    r"[\x00-\x08\x0b-\x1f\x7f-\x9f]"
+)  # every escape sequence starts with one; tab and newline pass
 
 
 @dataclass(frozen=True)
-class Sampling:
+class ChatSettings:
     """Sampling parameters. The router chooses those that are not set."""
 
     temperature: float | None = flag(None, "0 is greedy. Default: the model's, or else 1.", min=0)
@@ -33,16 +35,16 @@ class Sampling:
 
 
 def chat(
-    sampling: Sampling,
+    sampling: ChatSettings,
     url: str = flag(f"http://127.0.0.1:{DEFAULT_PORT}", "The router's URL."),
     api_key: str | None = flag(None, "The router's --api-key, if it has one."),
     system: str | None = flag(None, "A system prompt."),
 ) -> None:
     """Chat with the served model. Each line is a message, also when it comes from a pipe."""
-    router, at_terminal = _Router(url, api_key, sampling), sys.stdin.isatty()
+    router, at_terminal = _ChatClient(url, api_key, sampling), sys.stdin.isatty()
     sys.stdin.reconfigure(errors="replace")  # type: ignore[union-attr]
     if at_terminal:
-        _note(f"{router.model()}. Ctrl-C stops a reply, /clear forgets the chat, and Ctrl-D leaves.")
+        _print_status(f"{router.model()}. Ctrl-C stops a reply, /clear forgets the chat, and Ctrl-D leaves.")
     opening = [{"role": "system", "content": system}] if system else []
     history = opening
     for line in filter(None, map(str.strip, _typed_lines() if at_terminal else sys.stdin)):
@@ -51,12 +53,12 @@ def chat(
             continue
         asked = [*history, {"role": "user", "content": line}]
         try:
-            if reply := _show(router.reply(asked), stoppable=at_terminal):
+            if reply := _print_reply(router.reply(asked), stoppable=at_terminal):
                 history = [*asked, {"role": "assistant", "content": reply}]
         except OperatorError as error:
             if not at_terminal:
                 raise
-            _note(f"error: {error}")
+            _print_status(f"error: {error}")
 
 
 def _typed_lines() -> Iterator[str]:
@@ -68,20 +70,20 @@ def _typed_lines() -> Iterator[str]:
                 print("> ", end="", file=sys.stderr, flush=True)
             yield input("> " if sys.stdout.isatty() else "")
         except KeyboardInterrupt:
-            _note("")
+            _print_status("")
         except EOFError:
-            _note("")
+            _print_status("")
             return
 
 
-def _show(pieces: Generator[str, None, None], stoppable: bool) -> str:
+def _print_reply(pieces: Generator[str, None, None], stoppable: bool) -> str:
     """Prints the reply as it streams, and returns as much of it as was printed."""
     reply = ""
     try:
         with closing(pieces), suppress(KeyboardInterrupt) if stoppable else nullcontext():
             for piece in pieces:
                 reply += piece
-                print(_CONTROLS.sub("", piece), end="", flush=True)
+                print(_CONTROL_CHARACTERS.sub("", piece), end="", flush=True)
     except OperatorError:
         print(end="\n" if reply else "", flush=True)
         raise
@@ -89,16 +91,16 @@ def _show(pieces: Generator[str, None, None], stoppable: bool) -> str:
     return reply
 
 
-def _note(text: str) -> None:
+def _print_status(text: str) -> None:
     print(_one_line(text), file=sys.stderr, flush=True)
 
 
 def _one_line(text: str) -> str:
-    return _CONTROLS.sub("", " ".join(text.split()))
+    return _CONTROL_CHARACTERS.sub("", " ".join(text.split()))
 
 
-class _Router:
-    def __init__(self, url: str, api_key: str | None, sampling: Sampling) -> None:
+class _ChatClient:
+    def __init__(self, url: str, api_key: str | None, sampling: ChatSettings) -> None:
         self._url = one_http_url(url, "--url")
         key = bearer_token(api_key, "--api-key") or ""
         self._headers = {"Content-Type": b"application/json", "Authorization": f"Bearer {key}".encode()}
@@ -108,7 +110,7 @@ class _Router:
         with self._open("GET", "/v1/models") as response:
             return str(json.load(response)["data"][0]["id"])
 
-    def reply(self, messages: list[Message]) -> Generator[str, None, None]:
+    def reply(self, messages: list[_Message]) -> Generator[str, None, None]:
         """Streams the reply's text. Closing the generator closes the connection, which aborts the request."""
         body = json.dumps({"messages": messages, "stream": True, "separate_reasoning": False, **self._options})
         with self._open("POST", "/v1/chat/completions", body) as response:
@@ -116,7 +118,7 @@ class _Router:
                 if data == b"[DONE]":
                     return
                 if "error" in (event := json.loads(data)):
-                    raise StartupError(f"the reply failed: {_cause(event)}")
+                    raise StartupError(f"the reply failed: {_error_message(event)}")
                 yield event["choices"][0]["delta"].get("content", "")
         raise StartupError("the connection ended before the reply did")
 
@@ -131,7 +133,7 @@ class _Router:
                     connection.sock.settimeout(None)  # a reply may wait in a queue for any time
                 with connection.getresponse() as response:
                     if response.status != 200:
-                        raise StartupError(f"the router answered {response.status}: {_refusal(response)}")
+                        raise StartupError(f"the router answered {response.status}: {_http_error_message(response)}")
                     yield response
         except (OSError, HTTPException) as error:
             raise StartupError(_one_line(f"no kvrelay router answers at {self._url}: {error}")) from error
@@ -139,12 +141,12 @@ class _Router:
             raise StartupError(f"what answers at {self._url} is not a kvrelay router") from error
 
 
-def _refusal(response: HTTPResponse) -> str:
+def _http_error_message(response: HTTPResponse) -> str:
     try:
-        return _cause(json.load(response))
+        return _error_message(json.load(response))
     except (ValueError, LookupError, TypeError):  # a proxy's page
         return _one_line(response.reason)
 
 
-def _cause(body: dict[str, Any]) -> str:
+def _error_message(body: dict[str, Any]) -> str:
     return _one_line(str(body["error"]["message"]))

@@ -1,25 +1,33 @@
 """Makes flags and `KVRELAY_*` variables out of a command's parameters and settings classes."""
 
+# MERGED: Tells which flags were given, so that a command can refuse those that do not apply.
+
 import dataclasses
 import inspect
-import logging
 import math
 import os
 from collections import Counter
-from collections.abc import Callable
-from typing import Annotated, Any
+from collections.abc import Callable, Iterable
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 from typer.core import TyperCommand
 
-from kvrelay.cli.logs import JsonLines, TextLines
 from kvrelay.protocol.errors import StartupError
-from kvrelay.settings import DEFAULT_BOOTSTRAP_PORT, DEFAULT_PORT, LogFormat, flag, spelt
+from kvrelay.settings import DEFAULT_BOOTSTRAP_PORT, DEFAULT_PORT, flag, flag_name
+
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
+
 
 HOST = flag("127.0.0.1", "The address to listen on.")
 PORT = flag(DEFAULT_PORT, "The router's HTTP port.", min=0, max=65535)
 BOOTSTRAP = flag(f"http://127.0.0.1:{DEFAULT_BOOTSTRAP_PORT}", "The bootstrap server's URL, or several with commas.")
 LOG_FORMAT = flag("text", "json makes each log line an object.")
+
+T = TypeVar("T", bound="DataclassInstance")
 
 
 class NoRepeatedFlags(TyperCommand):
@@ -33,7 +41,7 @@ class NoRepeatedFlags(TyperCommand):
         return super().parse_args(ctx, args)
 
 
-def same_as(settings: Any, name: str) -> Any:
+def flag_of(settings: Any, name: str) -> Any:
     """One flag of a settings class, for a command that has no use for the others."""
     return next(field for field in dataclasses.fields(settings) if field.name == name)
 
@@ -55,7 +63,7 @@ def with_flags(command: Callable[..., None]) -> Callable[..., None]:
     def run(**values: Any) -> None:
         for name, value in values.items():
             if isinstance(value, float) and not math.isfinite(value):  # `nan` passes any bounds
-                raise StartupError(f"{spelt(name)} must be a finite number, not {value}")
+                raise StartupError(f"{flag_name(name)} must be a finite number, not {value}")
         for name, kind in classes.items():
             values[name] = kind(**{field.name: values.pop(field.name) for field in dataclasses.fields(kind)})
         command(**values)
@@ -70,15 +78,25 @@ def _option(name: str, kind: Any, field: "dataclasses.Field[Any]") -> inspect.Pa
     """Help and errors name a variable only if it is set."""
     variable = f"KVRELAY_{name.upper()}"
     options = {"envvar": variable, "show_envvar": variable in os.environ, **field.metadata}
-    option = typer.Option(spelt(name), **options)
+    option = typer.Option(flag_name(name), **options)
     annotation = Annotated[kind, option]
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=field.default, annotation=annotation)
 
 
-def log_as(part: str, log_format: LogFormat = "text") -> None:
-    """Sends kvrelay's log to standard error, with the process's name `part` on each line."""
-    handler = logging.StreamHandler()
-    handler.setFormatter(JsonLines(part) if log_format == "json" else TextLines(part))
-    logging.basicConfig(handlers=[handler], level=logging.WARNING)
-    logging.captureWarnings(log_format == "json")
-    logging.getLogger("kvrelay").setLevel(logging.INFO)
+def expand_home(group: T) -> T:
+    """Expands `~` in a settings object's paths. A shell does not expand it in --json=~/run.json."""
+    paths: dict[str, Any] = {name: each.expanduser() for name, each in vars(group).items() if isinstance(each, Path)}
+    return replace(group, **paths)
+
+
+def given_flags(*groups: Any) -> dict[str, Any]:
+    """The settings that are not at their defaults."""
+    values = ((field, getattr(group, field.name)) for group in groups for field in fields(group))
+    return {field.name: value for field, value in values if value != field.default}
+
+
+def reject_flags(names: Iterable[str], when: str) -> None:
+    """Raises for the first of these flags that was typed, as it does not apply `when`."""
+    for name in names:
+        if f"KVRELAY_{name.upper()}" not in os.environ:  # a variable may be there for another command
+            raise StartupError(f"{flag_name(name)} does not apply {when}")

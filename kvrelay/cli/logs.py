@@ -4,8 +4,10 @@ import json
 import logging
 from datetime import UTC, datetime
 
+from kvrelay.settings import LogFormat
 
-class TextLines(logging.Formatter):
+
+class TextFormatter(logging.Formatter):
     def __init__(self, part: str) -> None:
         super().__init__(f"%(asctime)s {part.replace('%', '%%')}: %(message)s", "%H:%M:%S")
 
@@ -14,7 +16,7 @@ class TextLines(logging.Formatter):
         return super().formatMessage(record) + "".join(f" {name}={value!r}" for name, value in fields.items())
 
 
-class JsonLines(logging.Formatter):
+class JsonFormatter(logging.Formatter):
     def __init__(self, part: str) -> None:
         super().__init__()
         self._part = part
@@ -30,3 +32,12 @@ class JsonLines(logging.Formatter):
         if exception := self.formatException(record.exc_info) if record.exc_info else record.exc_text:
             line["exception"] = exception
         return json.dumps(line, default=str)
+
+
+def configure_logging(part: str, log_format: LogFormat = "text") -> None:
+    """Sends kvrelay's log to standard error, with the process's name `part` on each line."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(JsonFormatter(part) if log_format == "json" else TextFormatter(part))
+    logging.basicConfig(handlers=[handler], level=logging.WARNING)
+    logging.captureWarnings(log_format == "json")
+    logging.getLogger("kvrelay").setLevel(logging.INFO)

@@ -1,17 +1,126 @@
-"""`kvrelay plan`"""
+"""The flags of `kvrelay plan`."""
 
+# MERGED: `kvrelay plan`
+# MERGED: Prints a plan, and draws it.
+
+from dataclasses import dataclass
+from pathlib import Path
 from typing import get_args
 
-from kvrelay import host
-from kvrelay.bench.settings import OutputSettings, Targets
-from kvrelay.cli.flags import log_as
-from kvrelay.cli.given import at_home, given, refuse
-from kvrelay.launch.child import process_pool
-from kvrelay.plan.settings import CheckSettings, PlanSettings, ScalingSettings
-from kvrelay.protocol.errors import StartupError
-from kvrelay.settings import PairingPolicy
+from rich.console import Console
+from rich.table import Table
 
-_HIGHEST_LOAD = 4
+from kvrelay import host
+from kvrelay.bench.results import describe_targets
+from kvrelay.bench.settings import OutputSettings, SloTargets
+from kvrelay.cli.flags import expand_home, given_flags, reject_flags
+from kvrelay.cli.logs import configure_logging
+from kvrelay.launch.child import process_pool
+from kvrelay.protocol.errors import StartupError
+from kvrelay.settings import PairingPolicy, flag
+from kvrelay.sim.planner import CapacityPlan, SimulatedRun
+
+_MAX_LOAD = 4
+
+
+@dataclass(frozen=True)
+class PlanSettings:
+    """What is simulated."""
+
+    trace: Path | None = flag(None, "The traffic, in Mooncake's format.")
+    gpus: int | None = flag(None, "GPUs in the cluster. Each is one node.", min=1, max=1024)
+    profile: Path | None = flag(None, "From `kvrelay bench --workloads steps --json`. Default: an H100 and Llama 8B.")
+    link_speed: float | None = flag(None, "GB/s between two nodes. Default: the profile's.", min=0.001)
+    target_ttft: float = flag(1000.0, "Goodput's limit on TTFT, in ms.", min=0)
+    target_tpot: float = flag(50.0, "Goodput's limit on a request's TPOT, in ms.", min=0)
+    prefill: int | None = flag(None, "Prefill nodes. Default: the best is searched for.", min=0)
+    step_tokens: int | None = flag(None, "The colocated nodes' token budget per step. Default: the best.", min=1)
+    pairing: str = flag("cost", "The routing policy. With --as-recorded, a comma-separated list to compare.")
+    as_recorded: bool = flag(False, "Do not search: replay the unscaled trace on --gpus, --prefill of them prefill.")
+    processes: int | None = flag(None, "Simulations to run in parallel. Default: one per core.", min=1, max=256)
+
+
+@dataclass(frozen=True)
+class ScalingSettings:
+    """How the trace is scaled."""
+
+    loads: str = flag("0.6,0.8,0.95,1.1", "Offered rates, as shares of the GPUs' estimated capacity.")
+    seconds: float | None = flag(
+        None, "Each run's length. Default: 30, or enough for 1,000 requests.", min=1, max=86400
+    )
+
+
+@dataclass(frozen=True)
+class CheckSettings:
+    """A real run to compare with."""
+
+    check: Path | None = flag(None, "Do not plan: compare with this file of `kvrelay bench --workloads simulator`.")
+
+
+def _print_plan(plan: CapacityPlan) -> None:
+    print(f"\nSIMULATED, not measured: {plan.gpus} GPUs with the step times of {plan.profile.source}.")
+    print(f"Good is {describe_targets(plan.targets)}.")
+    _print_runs("The search", sorted(plan.searched, key=lambda run: (-run.layout.prefill, run.layout.step_tokens or 0)))
+    _print_runs("Under rising load", plan.split + plan.colocated)
+    _print_runs("The trace as recorded", plan.replayed)
+    print()
+    if plan.lru_hit_rate is not None:
+        print(f"One LRU cache as large as the pools that compute prompts would supply {plan.lru_hit_rate:.1%}.")
+        for run in plan.replayed if plan.lru_hit_rate else ():
+            print(f"{run.layout.pairing} reaches {run.hit_rate / plan.lru_hit_rate:.0%} of that.")
+        return
+    for title, curve in (("Best split", plan.split), ("Best colocated", plan.colocated)):
+        peak = max(curve, key=lambda run: run.goodput_per_s)
+        edge = ", at the highest load that was tried" if peak is curve[-1] and len(curve) > 1 else ""
+        print(f"{title}: {peak.layout}, with a simulated goodput of {peak.goodput_per_s:.1f} requests/s{edge}.")
+    if layout := plan.recommended:
+        steps = f" --step-tokens {layout.step_tokens}" if layout.step_tokens else ""
+        print(f"Recommended: --prefill {layout.prefill} --decode {layout.decode}{steps}")
+    else:
+        print("No request met the targets. Try lower --loads, or other targets.")
+
+
+def _plot_plan(plan: CapacityPlan, path: Path) -> None:
+    from matplotlib.figure import Figure  # an optional dependency
+
+    canvas = Figure(figsize=(12.6, 4), layout="constrained")
+    panels = canvas.subplots(1, 3)
+    for curve in (plan.split, plan.colocated):
+        offered = [run.offered_per_s for run in curve]
+        panels[0].plot(offered, [run.goodput_per_s for run in curve], "o-", label=str(curve[0].layout))
+        panels[1].plot(offered, [run.ttft_ms.get("p90") for run in curve], "o-")
+        panels[2].plot(offered, [run.tpot_ms.get("p90") for run in curve], "o-")
+    panels[0].plot(offered, offered, ":", color="grey", label="all that is offered")
+    panels[0].legend(frameon=False)
+    for panel, target in zip(panels[1:], (plan.targets.target_ttft, plan.targets.target_tpot), strict=True):
+        panel.axhline(target, linestyle=":", color="grey")
+    titles = "Goodput, requests/s", "TTFT, p90, ms", "TPOT, p90, ms"
+    for panel, title in zip(panels, titles, strict=True):
+        panel.set(title=title, xlabel="requests/s offered", ylim=(0, 1.1 * panel.get_ylim()[1]))
+        panel.spines[["top", "right"]].set_visible(False)
+    canvas.suptitle(f"Simulated: {plan.gpus} GPUs. Good is {describe_targets(plan.targets)}", fontsize="medium")
+    try:
+        canvas.savefig(path, dpi=120)
+    except OSError as error:
+        raise StartupError(f"cannot write {path}: {error}") from error
+
+
+def _print_runs(title: str, runs: list[SimulatedRun]) -> None:
+    if not runs:
+        return
+    table = Table(title, "pairing", box=None, pad_edge=False)
+    for column in ("requests", "offered/s", "goodput/s", "good", "refused", "cached", "handed off"):
+        table.add_column(column, justify="right")
+    for column in ("TTFT, ms\np50", "\np90", "TPOT\np50", "\np90"):
+        table.add_column(column, justify="right")
+    for run in runs:
+        rates = f"{run.offered_per_s:.1f}", f"{run.goodput_per_s:.1f}", f"{run.goodput_per_s / run.offered_per_s:.1%}"
+        spreads = (each.get(key) for each in (run.ttft_ms, run.tpot_ms) for key in ("p50", "p90"))
+        counts = f"{run.refused:,}", f"{run.hit_rate:.1%}", f"{run.handed_off:.0%}"
+        latencies = ("" if ms is None else f"{ms:,.1f}" for ms in spreads)
+        table.add_row(str(run.layout), run.layout.pairing, f"{run.requests:,}", *rates, *counts, *latencies)
+    print()
+    Console(width=200, markup=False).print(table)
 
 
 def plan(settings: PlanSettings, scaling: ScalingSettings, output: OutputSettings, validation: CheckSettings) -> None:
@@ -20,49 +129,55 @@ def plan(settings: PlanSettings, scaling: ScalingSettings, output: OutputSetting
     It replays a trace through the real routing and scheduling code on virtual time, with step times that
     `kvrelay bench` has measured.
     """
-    log_as("plan")
-    from kvrelay.bench.output import check as check_files
+    configure_logging("plan")
+    from kvrelay.bench.report import check_output_paths as check_files
     from kvrelay.bench.results import write_json
-    from kvrelay.plan import check, inputs, report, search
-    from kvrelay.plan.runs import Study
-    from kvrelay.sim.replay import Layout
+    from kvrelay.sim import planner
+    from kvrelay.sim import validation as check
+    from kvrelay.sim.planner import Simulation
+    from kvrelay.sim.replay import ClusterLayout
 
-    settings, output, validation = at_home(settings), at_home(output), at_home(validation)
+    settings, output, validation = expand_home(settings), expand_home(output), expand_home(validation)
     check_files(output)
     if validation.check:
-        refuse([*given(settings, scaling), *given(output).keys() & {"plot"}], "with --check")
-        check.show(differences := check.differences(validation.check))
+        reject_flags([*given_flags(settings, scaling), *given_flags(output).keys() & {"plot"}], "with --check")
+        check.print_differences(differences := check.compare_with_real_run(validation.check))
         if output.json:
             write_json(differences, output.json)
         return
     if not (settings.trace and settings.gpus):
         raise StartupError("give --trace and --gpus, or --check")
     if settings.as_recorded:
-        refuse([*given(scaling), *given(output).keys() & {"plot"}], "with --as-recorded")
-        refuse(
-            given(settings).keys() & {"step_tokens"} if settings.prefill else (), "with --as-recorded and prefill nodes"
+        reject_flags([*given_flags(scaling), *given_flags(output).keys() & {"plot"}], "with --as-recorded")
+        reject_flags(
+            given_flags(settings).keys() & {"step_tokens"} if settings.prefill else (),
+            "with --as-recorded and prefill nodes",
         )
     _check_split(settings.gpus, settings.prefill, settings.as_recorded)
-    policies, loads = _policies(settings.pairing, settings.as_recorded), _loads(scaling.loads)
-    profile = inputs.profile_in(settings.profile, settings.link_speed, is_split=settings.prefill != 0)
-    study = Study(inputs.trace_in(settings.trace), profile, Targets(settings.target_ttft, settings.target_tpot))
+    policies, loads = _parse_policies(settings.pairing, settings.as_recorded), _parse_loads(scaling.loads)
+    profile = planner.load_profile(settings.profile, settings.link_speed, is_split=settings.prefill != 0)
+    study = Simulation(
+        planner.load_trace(settings.trace), profile, SloTargets(settings.target_ttft, settings.target_tpot)
+    )
 
     processes = process_pool(settings.processes or host.cores(), "fork")
     try:
         if settings.as_recorded:
             prefill = settings.prefill or 0
-            layouts = [Layout(prefill, settings.gpus - prefill, settings.step_tokens, policy) for policy in policies]
-            found = search.replay(study, layouts, processes)
+            layouts = [
+                ClusterLayout(prefill, settings.gpus - prefill, settings.step_tokens, policy) for policy in policies
+            ]
+            found = planner.replay_as_recorded(study, layouts, processes)
         else:
-            searching = search.Search(study, settings.gpus, scaling.seconds, processes)
+            searching = planner.LayoutSearch(study, settings.gpus, scaling.seconds, processes)
             found = searching.plan(loads, settings.prefill, settings.step_tokens, policies[0])
     finally:
         processes.shutdown(cancel_futures=True)
-    report.show(found)
+    _print_plan(found)
     if output.json:
         write_json(found, output.json)
     if output.plot:
-        report.draw(found, output.plot)
+        _plot_plan(found, output.plot)
 
 
 def _check_split(gpus: int, prefill: int | None, as_recorded: bool) -> None:
@@ -74,7 +189,7 @@ def _check_split(gpus: int, prefill: int | None, as_recorded: bool) -> None:
         raise StartupError(f"--prefill {prefill} leaves none of --gpus {gpus} to decode")
 
 
-def _policies(text: str, several: bool) -> list[PairingPolicy]:
+def _parse_policies(text: str, several: bool) -> list[PairingPolicy]:
     known: dict[str, PairingPolicy] = {name: name for name in get_args(PairingPolicy)}
     names = text.replace(",", " ").split()
     if not names or not known.keys() >= set(names):
@@ -84,9 +199,9 @@ def _policies(text: str, several: bool) -> list[PairingPolicy]:
     return [known[name] for name in names]
 
 
-def _loads(text: str) -> list[float]:
-    from kvrelay.bench.points import levels
+def _parse_loads(text: str) -> list[float]:
+    from kvrelay.bench.sweep import parse_levels
 
-    if (loads := sorted(set(levels(text, "--loads", float))))[-1] > _HIGHEST_LOAD:
-        raise StartupError(f"--loads are shares, as in 0.5,0.8, and at most {_HIGHEST_LOAD}")
+    if (loads := sorted(set(parse_levels(text, "--loads", float))))[-1] > _MAX_LOAD:
+        raise StartupError(f"--loads are shares, as in 0.5,0.8, and at most {_MAX_LOAD}")
     return loads

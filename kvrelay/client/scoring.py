@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from kvrelay.client.batches import Batch, cut, listed
-from kvrelay.client.connection import Json
+from kvrelay.client.batching import PromptBatch, as_list, split_batch
+from kvrelay.client.connection import JsonDict
 from kvrelay.protocol.errors import RequestError
 
 
@@ -17,7 +17,7 @@ class ScoreResult:
 
 
 @dataclass(frozen=True, slots=True)
-class Scoring:
+class ScoreQuery:
     """The arguments of `Engine.score`. Turns them into requests, and the replies into scores."""
 
     query: Any
@@ -33,18 +33,18 @@ class Scoring:
         if not 0 < self.temperature < math.inf or (self.temperature != 1 and not self.apply_softmax):
             raise RequestError("`temperature` must be above 0, and needs `apply_softmax`")
 
-    def requests(self, is_generation: bool) -> tuple[str, Batch]:
-        fields, labels = self._prompts() | {"rid": self.rid}, listed(self.label_token_ids)
+    def requests(self, is_generation: bool) -> tuple[str, PromptBatch]:
+        fields, labels = self._prompts() | {"rid": self.rid}, as_list(self.label_token_ids)
         if not is_generation:
             if self.return_token_logprobs:
                 raise RequestError("`return_token_logprobs` needs a model with a head for tokens")
-            return "/classify", cut(fields)
-        if not isinstance(labels, list) or not labels or any(listed(each) in ([], None) for each in labels):
+            return "/classify", split_batch(fields)
+        if not isinstance(labels, list) or not labels or any(as_list(each) in ([], None) for each in labels):
             raise RequestError("a model that generates needs `label_token_ids` to score")
         wanted = {"return_logprob": True, "token_ids_logprob": labels}
-        return "/generate", cut(fields | wanted | {"sampling_params": {"max_new_tokens": 1, "temperature": 0}})
+        return "/generate", split_batch(fields | wanted | {"sampling_params": {"max_new_tokens": 1, "temperature": 0}})
 
-    def result(self, replies: list[Json]) -> ScoreResult:
+    def result(self, replies: list[JsonDict]) -> ScoreResult:
         rows = [reply.get("embedding") or _logprobs(reply) for reply in replies]
         if self.apply_softmax:
             scores = [_softmax(row, self.temperature) for row in rows]
@@ -53,9 +53,9 @@ class Scoring:
         tokens = sum(reply["meta_info"]["prompt_tokens"] for reply in replies)
         return ScoreResult(scores, tokens, rows if self.return_token_logprobs else None)
 
-    def _prompts(self) -> Json:
-        query = listed(self.query)
-        items = [self.items] if isinstance(self.items, str) else [*map(listed, self.items)]
+    def _prompts(self) -> JsonDict:
+        query = as_list(self.query)
+        items = [self.items] if isinstance(self.items, str) else [*map(as_list, self.items)]
         kind = str if isinstance(query, str) else list
         if not all(isinstance(each, kind) for each in (query, *items)):
             raise RequestError("`query` and each of `items` must all be texts, or all be lists of token ids")
@@ -63,7 +63,7 @@ class Scoring:
         return {"text" if kind is str else "input_ids": prompts}
 
 
-def _logprobs(reply: Json) -> list[float]:
+def _logprobs(reply: JsonDict) -> list[float]:
     if not (positions := reply["meta_info"].get("output_token_ids_logprobs")):
         raise RequestError("the request was aborted before its prompt was scored", 409)
     return [-math.inf if logprob is None else logprob for logprob, *_ in positions[0]]

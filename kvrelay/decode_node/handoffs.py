@@ -1,29 +1,83 @@
-"""The rooms into which prefill nodes write, from preallocation until the writer has stopped."""
+"""What an operator decides about a decode node."""
 
+# MERGED: What a decode node knows of a sequence that the scheduler does not.
+# MERGED: The rooms into which prefill nodes write, from preallocation until the writer has stopped.
+# MERGED: The sequences that hold nothing yet, and where each one's prompt is computed when its turn comes.
+# MERGED: What pages that stay in quarantine cost a node, and what it does about the sequences that need them.
+
+from bisect import insort
 from dataclasses import dataclass
 
 import msgspec
 import numpy as np
 
-from kvrelay.decode_node.policy import Policy
-from kvrelay.kvcache.holding import Holding
+from kvrelay.kvcache.pool import KvAllocation
 from kvrelay.protocol.directory import NodeRecord
-from kvrelay.protocol.events import Action, Check, PageSet, Send
-from kvrelay.protocol.extras import Details
-from kvrelay.protocol.liveness import Silences
-from kvrelay.protocol.messages import Cancel, Prefill, Probe, Read, RoomClosed
-from kvrelay.scheduler.readings import scored_tokens
+from kvrelay.protocol.events import NO_PAGES, ComputeMask, GrammarHandle, PageSet, RoleAction, Send, VerifyTransfer
+from kvrelay.protocol.liveness import SilenceDetector
+from kvrelay.protocol.messages import Cancel, Prefill, Probe, PromptOutputs, RoomClosed
+from kvrelay.protocol.sampling_params import AuxOutputs
+from kvrelay.scheduler.deferred_sampling import lacks_mask
 from kvrelay.scheduler.scheduler import Scheduler
-from kvrelay.scheduler.sequence import Sequence
+from kvrelay.scheduler.sequence import Sequence, queue_order, scored_tokens
 from kvrelay.scheduler.step import StepResult
-from kvrelay.transfer.slot import SlotTable
-from kvrelay.transfer.status import Status
+from kvrelay.transfer.metadata import MetadataSlots
+from kvrelay.transfer.status import TransferStatus
 
 CANCEL_INTERVAL = 1.0  # seconds; a cancel is repeated, in case it or its answer was lost with a connection
 
+_PARKING_SECONDS = 1.0
+
+
+@dataclass(frozen=True, slots=True)
+class DecodeConfig:
+    """A decode node's settings."""
+
+    capacity: int  # sequences, running and waiting
+    local_prefill_below: int | None  # uncached tokens; None leaves it to the costs that the router has worked out
+    checksum: bool
+    silence_seconds: float  # for a prefill node to answer
+    quarantine_seconds: float  # after which pages count as stuck
+    quarantine_limit: float  # the share of the pages, or of the slots, that may be stuck
+    move_after: float = float("inf")  # for tests: tokens after which a sequence is handed back
+
+
+@dataclass(eq=False, slots=True)
+class DecodeJob:
+    """What a decode node knows of a sequence beyond what the scheduler does."""
+
+    sequence: Sequence
+    prefill: str | None
+    arrived: float
+    deadline: float  # for the prefill node to show up in the directory
+    reported: int  # how many of the sequence's tokens the router has
+    local_below: int = 0  # uncached tokens, by the router's costs
+    judged_at: int = -1  # the pool's version when it was last found worth a hand-off
+    grammar_handle: GrammarHandle | None = None
+    grammar_position: int = 0  # how many of the sequence's tokens its grammar has consumed
+
+    def forked(self, fork: Sequence) -> "DecodeJob":
+        return DecodeJob(fork, self.prefill, self.arrived, self.deadline, fork.prompt_length)
+
+    def mask_order(self, now: float) -> ComputeMask | None:
+        """Asks for the next grammar mask.
+
+        A new handle first consumes the output so far, so a grammar survives a move.
+        """
+        sequence, options = self.sequence, self.sequence.options
+        if not (options and options.grammar):
+            return None
+        if self.grammar_handle is None:
+            self.grammar_handle = GrammarHandle(
+                options.grammar, sequence.sampling.stop_ids, sequence.request, sequence.priority
+            )
+        seen = max(self.grammar_position, options.output_start)
+        self.grammar_position, sequence.mask_asked_at = len(sequence.tokens), now
+        return ComputeMask(sequence.room, self.grammar_handle, sequence.tokens[seen:])
+
 
 @dataclass(slots=True)
-class Handoff:
+class IncomingHandoff:
     """One room that a prefill node, the *writer*, writes into."""
 
     sequence: Sequence
@@ -31,7 +85,7 @@ class Handoff:
     slot: int
     pages: PageSet  # that are written
     tests_link: bool = False
-    status: Status = Status.TRANSFERRING
+    status: TransferStatus = TransferStatus.TRANSFERRING
     error: str = ""
     refusal: int = 502  # the status that the router gets, if it has failed
     closed: RoomClosed | None = None  # once the writer has stopped
@@ -40,21 +94,26 @@ class Handoff:
     quarantined_at: float = float("inf")
 
 
-class Handoffs:
+class IncomingHandoffs:
     """The KV transfers into a decode node, each from preallocation until its writer has stopped.
 
     A hand-off pins its sequence's pages until the writer has said, or shown by exiting, that it has stopped.
     """
 
     def __init__(
-        self, scheduler: Scheduler, slots: SlotTable, record: NodeRecord, policy: Policy, outbox: list[Action]
+        self,
+        scheduler: Scheduler,
+        slots: MetadataSlots,
+        record: NodeRecord,
+        policy: DecodeConfig,
+        outbox: list[RoleAction],
     ) -> None:
         self._scheduler = scheduler
         self._slots = slots
         self._record = record
-        self._checksum, self._silences = policy.checksum, Silences(policy.silence_seconds)
+        self._checksum, self._silences = policy.checksum, SilenceDetector(policy.silence_seconds)
         self._outbox = outbox
-        self._rooms: dict[int, Handoff] = {}
+        self._rooms: dict[int, IncomingHandoff] = {}
         self.untested: set[str] = set()  # the writers whose test pattern has not yet arrived intact
 
     def __contains__(self, room: int) -> bool:
@@ -69,9 +128,9 @@ class Handoffs:
         if any(store.patterns for store in writer.ranks[0].stores):
             self.untested.add(writer.incarnation)
 
-    def quarantined_before(self, time: float) -> list[Holding]:
+    def quarantined_before(self, time: float) -> list[KvAllocation]:
         old = (handoff for handoff in self._rooms.values() if handoff.quarantined_at <= time)
-        return [handoff.sequence.holding for handoff in old if handoff.sequence.holding]
+        return [handoff.sequence.allocation for handoff in old if handoff.sequence.allocation]
 
     def may_entrust(self, writer: str, sequence: Sequence) -> bool:
         """Whether a writer may get another room.
@@ -79,9 +138,14 @@ class Handoffs:
         A frozen one ties up its pages, so beyond one it gets half the pool.
         """
         pool = self._scheduler.pool
-        holdings = [h.sequence.holding for h in self._rooms.values() if h.writer == writer and h.sequence.holding]
-        sizes = [*(len(holding.pages) for holding in holdings), pool.pages_for(self._scheduler.reservation(sequence))]
-        return not holdings or pool.share_taken_by(sizes) <= 1 / 2
+        allocations = [
+            h.sequence.allocation for h in self._rooms.values() if h.writer == writer and h.sequence.allocation
+        ]
+        sizes = [
+            *(len(allocation.pages) for allocation in allocations),
+            pool.pages_for(self._scheduler.reservation(sequence)),
+        ]
+        return not allocations or pool.share_taken_by(sizes) <= 1 / 2
 
     def is_stalled(self, writer: str, now: float) -> bool:
         """Whether the writer has left a `Cancel` unanswered."""
@@ -91,30 +155,30 @@ class Handoffs:
         """Preallocates and sends the job, or does nothing if the pool is too full."""
         if not self._scheduler.reserve(sequence, now, given=len(sequence.tokens)):
             return False
-        assert sequence.holding is not None
-        first_page, slot = sequence.holding.prefix.depth, sequence.holding.slot
-        pages = sequence.holding.pages[first_page : self._scheduler.pool.pages_for(len(sequence.tokens))]
+        assert sequence.allocation is not None
+        first_page, slot = sequence.allocation.prefix.depth, sequence.allocation.slot
+        pages = sequence.allocation.pages[first_page : self._scheduler.pool.pages_for(len(sequence.tokens))]
         sequence.pins += 1
-        tail = {n: int(own.table[n]) for n in own.awaited} if (own := sequence.holding.tail) else {}
+        tail = {n: int(own.table[n]) for n in own.awaited} if (own := sequence.allocation.state) else {}
         tests_link = writer in self.untested
-        self._rooms[sequence.room] = Handoff(
+        self._rooms[sequence.room] = IncomingHandoff(
             sequence, writer, slot, PageSet(pages, np.array([*tail.values()], np.int32)), tests_link
         )
         # the prefill node needs only the first mask
-        extras = sequence.extras and msgspec.structs.replace(sequence.extras, grammar=None)
+        options = sequence.options and msgspec.structs.replace(sequence.options, grammar=None)
         work = sequence.room, list(sequence.tokens), sequence.sampling, first_page, pages.tolist(), slot
-        terms = self._checksum, sequence.priority, extras, sequence.siblings, sequence.mask, tail
-        job = Prefill(*work, *terms, self._scheduler.duty.digest, sequence.request, tests_link=tests_link)
+        terms = self._checksum, sequence.priority, options, sequence.siblings, sequence.mask, tail
+        job = Prefill(*work, *terms, self._scheduler.reconciler.digest, sequence.request, tests_link=tests_link)
         self._outbox.append(Send(writer, job))
         return True
 
     def fail(self, writer: str, room: int, reason: str, refusal: int = 502) -> None:
-        if (handoff := self._open_room(writer, room)) and handoff.status == Status.TRANSFERRING:
-            handoff.status, handoff.error, handoff.refusal = Status.FAILED, reason, refusal
+        if (handoff := self._open_room(writer, room)) and handoff.status == TransferStatus.TRANSFERRING:
+            handoff.status, handoff.error, handoff.refusal = TransferStatus.FAILED, reason, refusal
 
-    def read(self, writer: str, read: Read) -> None:
+    def read(self, writer: str, read: PromptOutputs) -> None:
         if handoff := self._open_room(writer, read.room):
-            handoff.sequence.details.extend(read.details)
+            handoff.sequence.aux_outputs.extend(read.aux_outputs)
 
     def close(self, writer: str, closed: RoomClosed) -> None:
         room = closed.room
@@ -122,10 +186,10 @@ class Handoffs:
             self.fail(writer, room, "the prefill node stopped before the end")
         if handoff := self._open_room(writer, room):
             handoff.closed = closed
-            if handoff.status == Status.TRANSFERRING and not handoff.sequence.ended:
+            if handoff.status == TransferStatus.TRANSFERRING and not handoff.sequence.ended:
                 handoff.checking, tokens = True, len(handoff.sequence.tokens)
                 self._outbox.append(
-                    Check(room, tokens, handoff.slot, handoff.pages, self._checksum, handoff.tests_link)
+                    VerifyTransfer(room, tokens, handoff.slot, handoff.pages, self._checksum, handoff.tests_link)
                 )
 
     def checked(self, room: int, error: str | None) -> None:
@@ -134,7 +198,7 @@ class Handoffs:
         if handoff.tests_link and not error:
             self.untested.discard(handoff.writer)
         error = error or self._implausible(handoff)
-        handoff.status, handoff.error = (Status.FAILED, error) if error else (Status.SUCCESS, "")
+        handoff.status, handoff.error = (TransferStatus.FAILED, error) if error else (TransferStatus.SUCCESS, "")
 
     def lose(self, writer: str, reason: str, exited: bool) -> None:
         """Fails all hand-offs from a writer. Their pages stay in quarantine unless it has exited."""
@@ -146,59 +210,227 @@ class Handoffs:
     def heard(self, writer: str) -> None:
         self._silences.heard(writer)
 
-    def poll(self, now: float) -> list[Handoff]:
+    def poll(self, now: float) -> list[IncomingHandoff]:
         """Acts on each room's status, and returns those that have just succeeded or failed."""
         self._probe(now)
         settled = []
         for room, handoff in list(self._rooms.items()):
             sequence = handoff.sequence
-            if not sequence.ended and handoff.status != Status.TRANSFERRING:
+            if not sequence.ended and handoff.status != TransferStatus.TRANSFERRING:
                 self._settle(handoff)
                 settled.append(handoff)
             if handoff.closed and not handoff.checking:
                 del self._rooms[room]
                 self._scheduler.unpin(sequence)
             elif sequence.ended and not handoff.closed and now >= handoff.next_cancel:
-                assert sequence.holding is not None
-                sequence.holding.quarantined = True
+                assert sequence.allocation is not None
+                sequence.allocation.quarantined = True
                 handoff.next_cancel, handoff.quarantined_at = now + CANCEL_INTERVAL, min(handoff.quarantined_at, now)
                 self._outbox.append(Send(handoff.writer, Cancel(room)))
         return settled
 
     def _probe(self, now: float) -> None:
         """Probes the awaited writers. A writer's queue has no deadline, so only this tells it from a network cut."""
-        awaited = (h.writer for h in self._rooms.values() if h.status == Status.TRANSFERRING and not h.sequence.ended)
+        awaited = (
+            h.writer for h in self._rooms.values() if h.status == TransferStatus.TRANSFERRING and not h.sequence.ended
+        )
         for writer, is_silent in self._silences.poll(now, awaited).items():
             self._outbox.append(Send(writer, Probe()))
             if is_silent:
                 self.lose(writer, "the prefill node does not answer the decode node", exited=False)
 
-    def _open_room(self, writer: str, room: int) -> Handoff | None:
+    def _open_room(self, writer: str, room: int) -> IncomingHandoff | None:
         handoff = self._rooms.get(room)
         return handoff if handoff and handoff.writer == writer and not handoff.closed else None
 
-    def _implausible(self, handoff: Handoff) -> str | None:
+    def _implausible(self, handoff: IncomingHandoff) -> str | None:
         """Why the metadata that has arrived cannot be right, or None."""
-        sequence, slot, firsts = handoff.sequence, self._slots.read(handoff.slot, 0), self._slots.firsts(handoff.slot)
-        choices, wanted = 1 + len(sequence.siblings), sequence.extras and sequence.extras.wanted
+        sequence, slot, first_tokens = (
+            handoff.sequence,
+            self._slots.read(handoff.slot, 0),
+            self._slots.first_tokens(handoff.slot),
+        )
+        choices, wanted = 1 + len(sequence.siblings), sequence.options and sequence.options.outputs
         row_bytes = wanted.row.itemsize if wanted else 0
         if (
-            len(firsts.tokens) != choices
-            or not all(0 <= token < self._scheduler.limits.vocab_size for token in firsts.tokens)
-            or [*map(len, firsts.rows)] != [row_bytes] * (choices if wanted and wanted.logprobs else 0)
+            len(first_tokens.tokens) != choices
+            or not all(0 <= token < self._scheduler.limits.vocab_size for token in first_tokens.tokens)
+            or [*map(len, first_tokens.rows)] != [row_bytes] * (choices if wanted and wanted.logprobs else 0)
             or not 0 <= slot.cached_tokens < slot.token_count
         ):
-            return f"the metadata slot holds {slot} and the tokens {firsts.tokens}"
-        if len(sequence.details.prompt) != scored_tokens(sequence) * row_bytes:
+            return f"the metadata slot holds {slot} and the tokens {first_tokens.tokens}"
+        if len(sequence.aux_outputs.prompt) != scored_tokens(sequence) * row_bytes:
             return "the prompt's logprobs are not all there"
         return None
 
-    def _settle(self, handoff: Handoff) -> None:
-        if handoff.status == Status.FAILED:
+    def _settle(self, handoff: IncomingHandoff) -> None:
+        if handoff.status == TransferStatus.FAILED:
             self._scheduler.counters.failed_handoffs += handoff.refusal == 502
             self._scheduler.end(handoff.sequence)
             return
-        metadata, firsts = self._slots.read(handoff.slot, head=0), self._slots.firsts(handoff.slot)
+        metadata, first_tokens = self._slots.read(handoff.slot, head=0), self._slots.first_tokens(handoff.slot)
         self._scheduler.counters.kv_bytes_received += handoff.pages.size_on(self._record)
         handoff.sequence.note_cached(metadata.cached_tokens)
-        self._scheduler.adopt(handoff.sequence, StepResult(firsts.tokens, dict(enumerate(map(Details, firsts.rows)))))
+        self._scheduler.adopt(
+            handoff.sequence, StepResult(first_tokens.tokens, dict(enumerate(map(AuxOutputs, first_tokens.rows))))
+        )
+
+
+class PreallocQueue:
+    """The sequences that hold no memory yet. Each in its turn gets a hand-off, or is prefilled on this node."""
+
+    def __init__(self, scheduler: Scheduler, handoffs: IncomingHandoffs, local_prefill_below: int | None) -> None:
+        self.jobs: list[DecodeJob] = []  # by `queue_order`
+        self.parked: list[DecodeJob] = []  # they wait for a quarantine to end, and hold nobody up
+        self.peers: dict[str, NodeRecord] = {}
+        self._scheduler, self._handoffs, self._local_prefill_below = scheduler, handoffs, local_prefill_below
+
+    @property
+    def sequences(self) -> list[Sequence]:
+        return [job.sequence for job in self.jobs + self.parked]
+
+    @property
+    def waiting(self) -> list[Sequence]:
+        """This queue's sequences, and those that wait in the scheduler for a local prefill."""
+        return [*self._scheduler.waiting, *self.sequences]
+
+    def add(self, job: DecodeJob) -> None:
+        insort(self.jobs, job, key=_order)
+
+    def remove(self, job: DecodeJob) -> None:
+        for jobs in (self.jobs, self.parked):
+            if job in jobs:
+                jobs.remove(job)
+
+    def park(self, job: DecodeJob) -> None:
+        self.remove(job)
+        if job.sequence in self._scheduler.waiting:
+            self._scheduler.waiting.remove(job.sequence)
+        self.parked.append(job)
+
+    def unpark(self) -> None:
+        while self.parked:
+            self.add(self.parked.pop())
+
+    def advance(self, now: float) -> None:
+        """Starts the jobs that can start.
+
+        A job that waits for pages holds up all behind it. One that waits for its prefill node holds up only that node's
+        jobs, and one that waits for its grammar holds up none.
+        """
+        scheduler, awaited, started = self._scheduler, set[str | None](), []
+        if scheduler.fair_share.is_due(now):
+            in_transfer = (sequence for sequence in self._handoffs.sequences if not sequence.ended)
+            if scheduler.share_fairly(in_transfer, (job.sequence for job in self.jobs)):
+                self.jobs.sort(key=_order)
+        for job in self.jobs:
+            sequence, writer = job.sequence, job.prefill
+            if writer in awaited or lacks_mask(sequence):
+                continue
+            if writer is None or not self._worth_a_handoff(job):
+                scheduler.enqueue(sequence)
+            elif self._is_unusable(writer, job, now):
+                scheduler.counters.fallbacks += 1
+                job.prefill = None
+                scheduler.enqueue(sequence)
+            elif writer not in self.peers or not self._handoffs.may_entrust(writer, sequence):
+                awaited.add(writer)
+                continue
+            elif not (self._is_next(sequence) and self._handoffs.open(sequence, writer, now)):
+                break
+            started.append(job)
+        for job in started:
+            self.jobs.remove(job)
+
+    def _worth_a_handoff(self, job: DecodeJob) -> bool:
+        pool, tokens = self._scheduler.pool, job.sequence.tokens
+        below = job.local_below if self._local_prefill_below is None else self._local_prefill_below
+        if below and job.judged_at != pool.version:
+            cached = self._scheduler.cached_tokens(job.sequence)
+            if len(tokens) - cached < below:
+                return False
+            job.judged_at = pool.version
+        return True
+
+    def _is_unusable(self, writer: str, job: DecodeJob, now: float) -> bool:
+        if writer not in self.peers:
+            return now >= job.deadline
+        if len(job.sequence.tokens) >= self.peers[writer].max_tokens:
+            return True
+        return self._handoffs.is_stalled(writer, now) and not self._handoffs.may_entrust(writer, job.sequence)
+
+    def _is_next(self, sequence: Sequence) -> bool:
+        first = next((other for other in self._scheduler.waiting if not other.is_fetching), None)
+        return first is None or queue_order(sequence) < queue_order(first)
+
+
+def _order(job: DecodeJob) -> tuple[float, ...]:
+    return queue_order(job.sequence)
+
+
+Refusal = tuple[Sequence, str, int]  # with the reason and the status
+
+
+class QuarantinedMemory:
+    """The pages and slots that some quarantined allocations tie up."""
+
+    def __init__(self, allocations: list[KvAllocation], scheduler: Scheduler) -> None:
+        self._scheduler, self._pool = scheduler, scheduler.pool
+        self._slots = len(allocations)
+        self._pages = len(np.unique(np.concatenate([NO_PAGES, *(allocation.pages for allocation in allocations)])))
+        self._state_pages = sum(allocation.state.quota for allocation in allocations if allocation.state)
+
+    def __str__(self) -> str:
+        return f"{self._pages} of {self._pool.pages} pages and {self._slots} of {self._pool.slots} slots"
+
+    @property
+    def share(self) -> float:
+        of_state_pool = self._state_pages / self._pool.state_pool.pages if self._pool.state_pool else 0
+        return max(self._pages / self._pool.pages, self._slots / self._pool.slots, of_state_pool)
+
+    def blocks(self, sequence: Sequence) -> bool:
+        """Whether the sequence would not fit even if all other sequences ended."""
+        left = self._pool.pages - self._pages if self._slots < self._pool.slots else 0
+        pages, state_pool = self._pool.pages_for(self._scheduler.reservation(sequence)), self._pool.state_pool
+        return pages > left or bool(
+            state_pool and state_pool.retention.quota(pages, is_prompt=True) > state_pool.pages - self._state_pages
+        )
+
+
+class Quarantine:
+    """Watches pages that stay in quarantine: parks or refuses the sequences that need them, and asks for a restart."""
+
+    def __init__(
+        self, scheduler: Scheduler, handoffs: IncomingHandoffs, queue: PreallocQueue, policy: DecodeConfig
+    ) -> None:
+        self.restart_reason: str | None = None
+        self._scheduler, self._handoffs, self._queue, self._policy = scheduler, handoffs, queue, policy
+        self._next_review = 0.0
+
+    def review(self, jobs: dict[int, DecodeJob], now: float) -> list[Refusal]:
+        """Returns the sequences to refuse.
+
+        One that is blocked is parked first, then refused, as another node may be free.
+        """
+        has_recovered = self.restart_reason and not self._handoffs.quarantined_before(now)
+        if now < self._next_review and not has_recovered:
+            return []
+        self._next_review, patience = now + CANCEL_INTERVAL / 2, self._policy.quarantine_seconds
+        self._queue.unpark()
+        if not (slow := self._handoffs.quarantined_before(now - min(CANCEL_INTERVAL, patience))):
+            self.restart_reason = None
+            return []
+        stalled = QuarantinedMemory(slow, self._scheduler)
+        stuck = QuarantinedMemory(self._handoffs.quarantined_before(now - patience), self._scheduler)
+        if stuck.share > self._policy.quarantine_limit:
+            self.restart_reason = f"{stuck} are stuck in quarantine, which is over --quarantine-limit"
+        refusals = []
+        for sequence in filter(stalled.blocks, self._queue.waiting):
+            if stuck.blocks(sequence):
+                self.restart_reason = f"{stuck} are stuck in quarantine, and a sequence needed them"
+                refusals.append((sequence, "the pages that it needs are stuck in quarantine", 503))
+            elif now > jobs[sequence.room].arrived + _PARKING_SECONDS:
+                refusals.append((sequence, "the pages that it needs are in quarantine", 507))
+            else:
+                self._queue.park(jobs[sequence.room])
+        return refusals

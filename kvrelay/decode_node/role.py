@@ -1,58 +1,122 @@
-"""A decode node: takes sequences from routers, has their prompts computed, and streams their tokens."""
+"""Tells routers what their sequences have gained."""
 
+# MERGED: A decode node: takes sequences from routers, has their prompts computed, and streams their tokens.
+
+from collections import Counter, defaultdict
 from itertools import chain, count
 
-from kvrelay.decode_node.desk import Desk
-from kvrelay.decode_node.handoffs import Handoff, Handoffs
-from kvrelay.decode_node.job import Job
-from kvrelay.decode_node.news import News
-from kvrelay.decode_node.policy import Policy
-from kvrelay.decode_node.quarantine import Quarantine
-from kvrelay.decode_node.queue import Queue
+from kvrelay.decode_node.handoffs import (
+    DecodeConfig,
+    DecodeJob,
+    IncomingHandoff,
+    IncomingHandoffs,
+    PreallocQueue,
+    Quarantine,
+    Refusal,
+)
+from kvrelay.decode_node.session_store import RpcHandler
 from kvrelay.protocol.directory import NodeRecord
-from kvrelay.protocol.errands import Recall
 from kvrelay.protocol.events import (
-    Action,
-    Check,
     Disconnected,
-    Event,
-    MaskFound,
-    Outcome,
+    MaskReady,
+    NodeEvent,
     PeerJoined,
     PeerLeft,
-    Push,
+    PushPages,
     Received,
+    RoleAction,
     Send,
+    TaskOutcome,
+    VerifyTransfer,
 )
-from kvrelay.protocol.figures import Queues
 from kvrelay.protocol.liveness import SILENCE_SECONDS
-from kvrelay.protocol.messages import HELD, Abort, Probe, Read, Refused, Report, RoomClosed, RoomFailed, Submit, Timing
-from kvrelay.scheduler.audit import Books
+from kvrelay.protocol.messages import (
+    HELD,
+    Abort,
+    AttemptTiming,
+    NodeReport,
+    Probe,
+    PromptOutputs,
+    Refused,
+    RoomClosed,
+    RoomFailed,
+    SequenceUpdate,
+    SequenceUpdates,
+    Submit,
+)
+from kvrelay.protocol.rpc import AbortByRid
+from kvrelay.protocol.stats import QueueLengths, SpecStats
 from kvrelay.scheduler.fair_share import has_room_in_queue
-from kvrelay.scheduler.scheduler import Scheduler
+from kvrelay.scheduler.scheduler import OwnershipSnapshot, Scheduler
 from kvrelay.scheduler.sequence import Sequence, precedence
-from kvrelay.transfer.slot import SlotTable
-from kvrelay.transfer.status import BOOTSTRAP_TIMEOUT, Status
+from kvrelay.transfer.metadata import MetadataSlots
+from kvrelay.transfer.status import BOOTSTRAP_TIMEOUT, TransferStatus
+
+_MAX_AUX_BYTES = 2**22  # in a message, beyond which the next update starts another
+
+
+class UpdateBatcher:
+    """Collects one step's updates into messages: as a rule, one for each router."""
+
+    def __init__(self) -> None:
+        self.tokens, self.spec_stats = 0, SpecStats()
+        self.refusals: list[Refusal] = []
+        self._messages: defaultdict[str, list[list[SequenceUpdate]]] = defaultdict(lambda: [[]])
+        self._bytes = Counter[str]()
+
+    def add(self, job: DecodeJob, handed_off: AttemptTiming | None, now: float) -> bool:
+        """Adds a sequence's new tokens, and returns whether there was anything to send."""
+        sequence, timing, aux_outputs = job.sequence, None, None
+        if sequence.error:
+            self.refusals.append((sequence, sequence.error, 400 if sequence.has_permanent_error else 502))
+            return False
+        if not ((tokens := sequence.tokens[job.reported :]) or sequence.finish):
+            return False
+        if job.reported == sequence.prompt_length:
+            start = sequence.reserved_at
+            timing = handed_off or AttemptTiming(start - job.arrived, 0, now - start, 0, handed_off=False)
+        job.reported += len(tokens)
+        self.tokens += len(tokens)
+        messages = self._messages[sequence.client]
+        if sequence.options and (aux_outputs := sequence.take_aux_outputs()):
+            if self._bytes[sequence.client] > _MAX_AUX_BYTES:
+                messages.append([])
+                del self._bytes[sequence.client]
+            self._bytes[sequence.client] += len(aux_outputs.prompt) + len(aux_outputs.states)
+        if spec_stats := sequence.spec_stats:
+            sequence.spec_stats = None
+            self.spec_stats.add(spec_stats)
+        about = sequence.cached_tokens, sequence.finish, timing, aux_outputs, spec_stats
+        messages[-1].append(SequenceUpdate(sequence.room, tokens, *about))
+        return True
+
+    def sends(self) -> list[Send]:
+        return [Send(router, SequenceUpdates(each)) for router, messages in self._messages.items() for each in messages]
 
 
 class DecodeRole:
     def __init__(
-        self, scheduler: Scheduler, slots: SlotTable, record: NodeRecord, policy: Policy, desk: Desk | None = None
+        self,
+        scheduler: Scheduler,
+        slots: MetadataSlots,
+        record: NodeRecord,
+        policy: DecodeConfig,
+        rpc_handler: RpcHandler | None = None,
     ) -> None:
-        self.outbox: list[Action] = []
+        self.outbox: list[RoleAction] = []
         self.draining = False
-        self.spent: str | None = None
-        self._scheduler, self._duty, self._config = scheduler, scheduler.duty, policy
-        self._handoffs = Handoffs(scheduler, slots, record, policy, self.outbox)
-        self._jobs: dict[int, Job] = {}  # by room
+        self.restart_reason: str | None = None
+        self._scheduler, self._reconciler, self._config = scheduler, scheduler.reconciler, policy
+        self._handoffs = IncomingHandoffs(scheduler, slots, record, policy, self.outbox)
+        self._jobs: dict[int, DecodeJob] = {}  # by room
         self._probed_at: dict[str, float] = {}  # by router: one that is still reading a request must get its abort
-        self._queue = Queue(scheduler, self._handoffs, policy.local_prefill_below)
+        self._queue = PreallocQueue(scheduler, self._handoffs, policy.local_prefill_below)
         self._quarantine = Quarantine(scheduler, self._handoffs, self._queue, policy)
-        self._ages, self._desk = count(), desk or Desk()
+        self._ages, self._rpc_handler = count(), rpc_handler or RpcHandler()
 
     @property
     def is_frozen(self) -> bool:
-        return self._duty.is_frozen
+        return self._reconciler.is_frozen
 
     @property
     def sequences(self) -> int:
@@ -60,24 +124,24 @@ class DecodeRole:
 
     @property
     def queued_tokens(self) -> int:
-        return sum(max(0, job.sequence.prompt_length - job.sequence.landed) for job in self._jobs.values())
+        return sum(max(0, job.sequence.prompt_length - job.sequence.num_computed) for job in self._jobs.values())
 
     @property
     def partners(self) -> int:
         return len(self._queue.peers)
 
-    def queues(self) -> Queues:
+    def queues(self) -> QueueLengths:
         in_transfer = sum(not sequence.ended for sequence in self._handoffs.sequences)
-        return Queues(
+        return QueueLengths(
             len(self._queue.sequences), len(self._scheduler.waiting), len(self._scheduler.running), in_transfer
         )
 
-    def books(self) -> Books:
+    def ownership(self) -> OwnershipSnapshot:
         pinned = self._handoffs.sequences
         kept = self._queue.sequences + [sequence for sequence in pinned if not sequence.ended]
-        return Books([job.sequence for job in self._jobs.values()], kept, pinned)
+        return OwnershipSnapshot([job.sequence for job in self._jobs.values()], kept, pinned)
 
-    def handle(self, event: Event, now: float) -> None:
+    def handle(self, event: NodeEvent, now: float) -> None:
         match event:
             case Received(router, Submit() as submit):
                 self._submit(router, submit, now)
@@ -85,24 +149,29 @@ class DecodeRole:
                 self._drop(room)
             case Received(writer, RoomFailed(room, reason, declined, hopeless)):
                 self._handoffs.fail(writer, room, reason, 503 if declined else 400 if hopeless else 502)
-            case Received(writer, Read() as read):
+            case Received(writer, PromptOutputs() as read):
                 self._handoffs.read(writer, read)
             case Received(writer, RoomClosed() as closed):
                 self._handoffs.close(writer, closed)
-            case Received(writer, Report()):
+            case Received(writer, NodeReport()):
                 self._handoffs.heard(writer)
             case Received(router, Probe()):
                 if router not in self._probed_at:
                     self._probed_at = {each: at for each, at in self._probed_at.items() if now < at + SILENCE_SECONDS}
                 self._probed_at[router] = now
             case Received():
-                routers, interrupted = (job.sequence.client for job in self._jobs.values()), self._duty.interrupted
-                self.outbox += self._desk.serve(event, chain(routers, interrupted, self._probed_at), now)
-                if event.message == Recall(None):
+                routers, interrupted = (
+                    (job.sequence.client for job in self._jobs.values()),
+                    self._reconciler.interrupted,
+                )
+                self.outbox += self._rpc_handler.serve(event, chain(routers, interrupted, self._probed_at), now)
+                if event.message == AbortByRid(None):
                     interrupted.clear()
-            case Outcome(Check(room), error, over=True):
+            case TaskOutcome(VerifyTransfer(room), error, over=True):
                 self._handoffs.checked(room, error)
-            case MaskFound(room, guide, mask, error) if (job := self._jobs.get(room)) and job.guide is guide:
+            case MaskReady(room, grammar_handle, mask, error) if (
+                job := self._jobs.get(room)
+            ) and job.grammar_handle is grammar_handle:
                 job.sequence.mask = mask
                 if error:
                     self._hand_back(job.sequence, error, 400)
@@ -125,11 +194,13 @@ class DecodeRole:
     def advance(self, now: float) -> None:
         settled = self._handoffs.poll(now)
         timings = {
-            handoff.sequence: self._timing(handoff, now) for handoff in settled if handoff.status == Status.SUCCESS
+            handoff.sequence: self._timing(handoff, now)
+            for handoff in settled
+            if handoff.status == TransferStatus.SUCCESS
         }
         self._publish(list(timings), now, timings)
         for handoff in settled:
-            if handoff.status == Status.FAILED:
+            if handoff.status == TransferStatus.FAILED:
                 reason = f"the hand-off failed: {handoff.error}" if handoff.refusal == 502 else handoff.error
                 self._hand_back(handoff.sequence, reason, handoff.refusal, by_prefill=handoff.refusal == 503)
         while self._scheduler.retracted:
@@ -139,15 +210,15 @@ class DecodeRole:
             self._queue.add(job)
         for refusal in self._quarantine.review(self._jobs, now):
             self._hand_back(*refusal)
-        self.spent = self._quarantine.spent
-        if not self._duty.is_frozen:
+        self.restart_reason = self._quarantine.restart_reason
+        if not self._reconciler.is_frozen:
             self._queue.advance(now)
-        self._desk.advance(now)
+        self._rpc_handler.advance(now)
 
     def has_sessions_to_hand_over(self, now: float) -> bool:
-        return self._desk.is_needed(now)
+        return self._rpc_handler.is_needed(now)
 
-    def pushes(self) -> list[Push]:
+    def pushes(self) -> list[PushPages]:
         return []
 
     def publish(self, advanced: list[Sequence], now: float) -> None:
@@ -160,8 +231,8 @@ class DecodeRole:
         for job in list(self._jobs.values()):
             self._hand_back(job.sequence, reason, status)
 
-    def _publish(self, advanced: list[Sequence], now: float, handed_off: dict[Sequence, Timing]) -> None:
-        batcher = News()
+    def _publish(self, advanced: list[Sequence], now: float, handed_off: dict[Sequence, AttemptTiming]) -> None:
+        batcher = UpdateBatcher()
         for sequence in advanced:
             job, timing = self._jobs[sequence.room], handed_off.get(sequence)
             self._report(job, batcher, timing, now)
@@ -173,42 +244,42 @@ class DecodeRole:
                     self._jobs[fork.room] = job.forked(fork)
                     self._report(self._jobs[fork.room], batcher, timing, now)
         self._scheduler.counters.tokens_generated += batcher.tokens
-        self._scheduler.counters.guesses.add(batcher.guesses)
+        self._scheduler.counters.spec_stats.add(batcher.spec_stats)
         self.outbox += batcher.sends()
         for refusal in batcher.refusals:  # after the tokens, with which a router learns of forks
             self._hand_back(*refusal)
 
-    def _report(self, job: Job, batcher: News, handed_off: Timing | None, now: float) -> None:
+    def _report(self, job: DecodeJob, batcher: UpdateBatcher, handed_off: AttemptTiming | None, now: float) -> None:
         if batcher.add(job, handed_off, now):
             if job.sequence.finish:
                 del self._jobs[job.sequence.room]
             elif job.reported - job.sequence.prompt_length >= self._config.move_after:
                 batcher.refusals.append((job.sequence, "injected fault: move_after", 503))
-            elif job.sequence.extras and (order := job.mask_order(now)):
+            elif job.sequence.options and (order := job.mask_order(now)):
                 self.outbox.append(order)
 
-    def _timing(self, handoff: Handoff, now: float) -> Timing:
+    def _timing(self, handoff: IncomingHandoff, now: float) -> AttemptTiming:
         sequence, closed = handoff.sequence, handoff.closed
         assert closed is not None
         transfer = max(0, now - sequence.reserved_at - closed.queued - closed.computing)
         self._scheduler.transfers.add(transfer)
         queue = sequence.reserved_at - self._jobs[sequence.room].arrived
-        return Timing(queue, closed.queued, closed.computing, transfer, handed_off=True)
+        return AttemptTiming(queue, closed.queued, closed.computing, transfer, handed_off=True)
 
     def _submit(self, router: str, submit: Submit, now: float) -> None:
         room, new_tokens = submit.room, submit.sampling.max_new_tokens
         # While it finishes its own answers before an update, it also finishes those that another node has lost.
-        is_finishing = submit.admitted and self._jobs and not self._duty.is_frozen
-        has_the_weights = submit.weights in (None, self._duty.weights)
+        is_finishing = submit.admitted and self._jobs and not self._reconciler.is_frozen
+        has_the_weights = submit.weights in (None, self._reconciler.weights)
         if self.draining:
             self._refuse(router, room, "the decode node is draining", 503)
-        elif reason := self._duty.objection(has_the_weights, despite="updating" if is_finishing else None):
+        elif reason := self._reconciler.rejection_reason(has_the_weights, despite="updating" if is_finishing else None):
             self._refuse(router, room, f"the decode node {reason}", HELD)
-        elif not self._scheduler.adapters.serves(submit.extras):
+        elif not self._scheduler.adapters.serves(submit.options):
             self._refuse(router, room, "the decode node does not have the adapter", 503)
         elif self._is_in_use(room):
             self._refuse(router, room, f"room {room} is in use", 502)
-        elif reason := self._scheduler.limits.objection(submit.prompt, new_tokens, submit.extras):
+        elif reason := self._scheduler.limits.rejection_reason(submit.prompt, new_tokens, submit.options):
             self._refuse(router, room, reason, 400)
         else:
             sequence = Sequence(
@@ -219,12 +290,14 @@ class DecodeRole:
                 age=next(self._ages),
                 priority=submit.priority,
                 admitted=submit.admitted,
-                extras=submit.extras,
+                options=submit.options,
                 siblings=submit.siblings,
                 request=submit.request,
             )
             times = now, now + BOOTSTRAP_TIMEOUT
-            self._jobs[room] = job = Job(sequence, submit.prefill if new_tokens else None, *times, len(submit.prompt))
+            self._jobs[room] = job = DecodeJob(
+                sequence, submit.prefill if new_tokens else None, *times, len(submit.prompt)
+            )
             job.local_below = submit.local_below
             self._queue.add(job)
             self.outbox += filter(None, [job.mask_order(now)])
@@ -242,15 +315,15 @@ class DecodeRole:
     def _hand_back(self, sequence: Sequence, reason: str, status: int, by_prefill: bool = False) -> None:
         """Drops a sequence and refuses it, so that its router can retry it elsewhere."""
         self._drop(sequence.room)
-        if self._duty.is_frozen:
-            self._duty.interrupted.add(sequence.client)
+        if self._reconciler.is_frozen:
+            self._reconciler.interrupted.add(sequence.client)
         self._refuse(sequence.client, sequence.room, reason, status, by_prefill)
 
     def _drop(self, room: int) -> None:
         job = self._jobs.pop(room)
         self._queue.remove(job)
-        if job.guide:
-            job.guide.dropped = True
+        if job.grammar_handle:
+            job.grammar_handle.dropped = True
         self._scheduler.end(job.sequence)
 
     def _refuse(self, router: str, room: int, reason: str, status: int, by_prefill: bool = False) -> None:

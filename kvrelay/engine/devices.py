@@ -1,12 +1,18 @@
 """Finds the device that a flag names. Run as a program, it describes each GPU in JSON."""
 
+# MERGED: Small copies between the host and a device, neither of which waits for the other.
+
 import ctypes
 import json
 import logging
 import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from kvrelay import host
 from kvrelay.protocol.errors import OperatorError, StartupError
@@ -81,7 +87,7 @@ def why_no_gpu() -> str | None:
     return f"torch {torch.__version__} has CUDA {needed}, which needs {oldest}, but this driver is for CUDA {offered}"
 
 
-def generation(device: torch.device) -> int:
+def compute_capability_major(device: torch.device) -> int:
     """A GPU's major compute capability, or 0 for a CPU."""
     return int(torch.cuda.get_device_capability(device)[0]) if device.type == "cuda" else 0
 
@@ -92,6 +98,26 @@ def _describe_gpus() -> dict[str, int | str]:
         return {}
     indexes = range(torch.cuda.device_count())
     return {f"cuda:{index}": why_too_old(index) or torch.cuda.mem_get_info(index)[0] for index in indexes}
+
+
+def upload(array: np.ndarray, device: torch.device) -> Tensor:
+    """Copies a small array to the device, without waiting for it."""
+    tensor = torch.from_numpy(array)
+    return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
+
+
+def download(tensor: Tensor) -> Tensor:
+    """Starts a copy to the host, which may be read once the device has done all that has been launched so far."""
+    return tensor.to("cpu", non_blocking=True, copy=True)
+
+
+@contextmanager
+def explain_out_of_memory(device: torch.device) -> Iterator[None]:
+    """Turns running out of device memory into an error that names the flags to lower."""
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise StartupError(f"too little memory on {device}: lower --kv-tokens or --step-tokens") from error
 
 
 if __name__ == "__main__":

@@ -12,26 +12,26 @@ from torch import Tensor
 
 from kvrelay.checkpoint.config import CacheShape, ModelConfig
 from kvrelay.checkpoint.shard import Shard
-from kvrelay.engine.sizing import PATTERN_BYTES, Sizes, band_layers, page_bytes, pattern_bytes
+from kvrelay.engine.sizing import PATTERN_BYTES, EngineSizes, layers_per_band, page_bytes, pattern_bytes
 from kvrelay.protocol.events import Pages, PageSet
 
-Allocate = Callable[[int, torch.device], Tensor]  # allocates bytes that a transfer backend can reach
+AllocateMemory = Callable[[int, torch.device], Tensor]  # allocates bytes that a transfer backend can reach
 
 _ALIGNMENT = 256  # bytes
 
 
 @dataclass(frozen=True, slots=True)
-class Store:
+class CacheStore:
     """The cache of all layers of one kind: full attention, sliding window or recurrent."""
 
     pages: Tensor  # bytes, as [band, head, page, byte]
     heads: range  # which of the model's KV heads this rank holds
     bands: range  # numbered through all stores of the rank
-    is_tail: bool  # whether its pages are those of the state pool
+    is_state: bool  # whether its pages are those of the state pool
     # By layer: [head, row, *entry]. Page `p` starts at row `p * PageLayout.page_rows`; a recurrent state is one row.
     layers: dict[int, Tensor]
     # Bytes for the link test, as [head, slot, byte]. They are in the pages' allocation, to be reached the same way.
-    patterns: Tensor | None = None
+    link_test_patterns: Tensor | None = None
 
     @property
     def last_layers(self) -> list[int]:
@@ -39,18 +39,23 @@ class Store:
         size = len(self.layers) // len(self.bands)
         return list(self.layers)[size - 1 :: size]
 
-    def among(self, pages: PageSet) -> Pages:
-        return pages.tail if self.is_tail else pages.main
+    def select_pages(self, pages: PageSet) -> Pages:
+        return pages.state if self.is_state else pages.main
 
 
 @dataclass(frozen=True, slots=True)
 class KvMemory:
-    own: list[Store]
-    drafts: list[Store]
+    target_stores: list[CacheStore]
+    draft_stores: list[CacheStore]
 
     @classmethod
     def allocate(
-        cls, config: ModelConfig, shard: Shard, sizes: Sizes, allocate: Allocate, draft: ModelConfig | None = None
+        cls,
+        config: ModelConfig,
+        shard: Shard,
+        sizes: EngineSizes,
+        allocate: AllocateMemory,
+        draft: ModelConfig | None = None,
     ) -> "KvMemory":
         """Makes one allocation for all stores. A draft model is replicated, so its stores have all heads."""
         caches = [(shape, shard.kv_heads(shape.heads)) for shape in config.caches.values()]
@@ -60,21 +65,21 @@ class KvMemory:
         aligned = [-(-length // _ALIGNMENT) * _ALIGNMENT for length in lengths]
         split_sizes = aligned + [pattern_bytes(shape, sizes) for shape in shapes]
         memory = allocate(sum(split_sizes), sizes.device).split(split_sizes)
-        stores: list[Store] = []
+        stores: list[CacheStore] = []
         for (shape, heads), length, pages, patterns in zip(
             caches, lengths, memory, memory[len(caches) :], strict=False
         ):
             store = _view_as_store(pages[:length], shape, heads, stores[-1].bands.stop if stores else 0, sizes)
-            stores.append(replace(store, patterns=patterns.view(len(heads), -1, PATTERN_BYTES)))
+            stores.append(replace(store, link_test_patterns=patterns.view(len(heads), -1, PATTERN_BYTES)))
         return cls(stores[: len(config.caches)], stores[len(config.caches) :])
 
     @property
-    def stores(self) -> list[Store]:
-        return self.own + self.drafts
+    def stores(self) -> list[CacheStore]:
+        return self.target_stores + self.draft_stores
 
 
-def _view_as_store(memory: Tensor, shape: CacheShape, heads: range, first_band: int, sizes: Sizes) -> Store:
-    size, pages = band_layers(len(shape.layers)), sizes.pages_of(shape.kind)
+def _view_as_store(memory: Tensor, shape: CacheShape, heads: range, first_band: int, sizes: EngineSizes) -> CacheStore:
+    size, pages = layers_per_band(len(shape.layers)), sizes.pages_of(shape.kind)
     values = memory.view(sizes.precision.cache_dtype(shape.kind))
     bands = values.view(len(shape.layers) // size, len(heads), -1, *shape.entry)
     if shape.kind == "recurrent":
@@ -82,4 +87,4 @@ def _view_as_store(memory: Tensor, shape: CacheShape, heads: range, first_band: 
     else:
         views = [band[:, layer * sizes.page_size :] for band in bands for layer in range(size)]
     numbers, layers = range(first_band, first_band + len(bands)), dict(zip(shape.layers, views, strict=True))
-    return Store(memory.view(len(bands), len(heads), pages, -1), heads, numbers, shape.kind != "full", layers)
+    return CacheStore(memory.view(len(bands), len(heads), pages, -1), heads, numbers, shape.kind != "full", layers)

@@ -1,4 +1,6 @@
-"""Settles every size that the settings leave to the device and the model, before anything is loaded."""
+"""The number types of an engine."""
+
+# MERGED: Settles every size that the settings leave to the device and the model, before anything is loaded.
 
 import math
 from bisect import bisect_right
@@ -7,15 +9,16 @@ from dataclasses import dataclass, replace
 import torch
 
 from kvrelay import host
-from kvrelay.checkpoint.config import CacheShape, Kind, ModelConfig
-from kvrelay.checkpoint.lora.sources import AdapterRoom, room_for
+from kvrelay.checkpoint.config import CacheShape, LayerKind, ModelConfig
+from kvrelay.checkpoint.lora import LoRACapacity, lora_capacity
 from kvrelay.checkpoint.shard import Shard
-from kvrelay.engine.batch import Place
+from kvrelay.checkpoint.transformers_config import TransformersBackendConfig
+from kvrelay.engine.batch import PageLayout
 from kvrelay.engine.devices import find_device
-from kvrelay.engine.precision import Precision, choose_precision
-from kvrelay.kvcache.reach import Reach
+from kvrelay.engine.quantization import FP8
+from kvrelay.kvcache.state_pool import RetentionPolicy
 from kvrelay.protocol.errors import StartupError
-from kvrelay.scheduler.limits import Guessing
+from kvrelay.scheduler.limits import SpecConfig
 from kvrelay.settings import GIB, MEMORY_SHARE, NodeSettings
 
 STAGING_BYTES = 2**26  # of device memory, for each direction of the copies to and from the host cache
@@ -33,7 +36,65 @@ _STATE_SHARE = 3 / 4
 
 
 @dataclass(frozen=True, slots=True)
-class Sizes:
+class Precision:
+    """The data types of the activations, the KV cache and the weights."""
+
+    dtype: torch.dtype
+    kv_dtype: torch.dtype
+    fp8_weights: bool  # of the layers; the embedding and the head stay in `dtype`
+
+    def __str__(self) -> str:
+        in_fp8 = ["weights"] * self.fp8_weights + ["KV"] * (self.kv_dtype == FP8)
+        return str(self.dtype).removeprefix("torch.") + (f" with fp8 {' and '.join(in_fp8)}" if in_fp8 else "")
+
+    def cache_dtype(self, kind: LayerKind) -> torch.dtype:
+        """A recurrent state is a long sum, which would drift in fewer bits."""
+        return torch.float32 if kind == "recurrent" else self.kv_dtype
+
+    def weight_bytes(self, config: ModelConfig, device: torch.device) -> int:
+        """A CPU keeps FP8 weights dequantized, in `dtype`."""
+        in_fp8 = config.layer_parameters if self.fp8_weights and device.type != "cpu" else 0
+        return in_fp8 + (_parameter_count(config) - in_fp8) * self.dtype.itemsize
+
+
+def _parameter_count(config: ModelConfig) -> int:
+    """On the `transformers` backend only the model's code knows the count, and that is slow to import."""
+    if not isinstance(config, TransformersBackendConfig):
+        return config.parameters
+    from kvrelay.engine.transformers_backend.modeling import count_parameters
+
+    return count_parameters(config)
+
+
+def choose_precision(settings: NodeSettings, config: ModelConfig, device: torch.device) -> Precision:
+    """`config` is the shape of one rank's shard."""
+    dtype = _choose_dtype(settings, config, device)
+    fp8_weights = config.fp8 is not None if settings.quantization == "auto" else settings.quantization == "fp8"
+    precision = Precision(dtype, FP8 if settings.kv_dtype == "fp8" else dtype, fp8_weights)
+    if settings.kv_dtype == "fp8" and config.model_type == "qwen2":
+        raise StartupError("--kv-dtype fp8 is not for qwen2, whose keys have a bias so large that it drowns the rest")
+    if device.type == "cuda":
+        name, capability = torch.cuda.get_device_name(device), torch.cuda.get_device_capability(device)
+        if (fp8_weights or settings.kv_dtype == "fp8") and capability < (8, 9):
+            raise StartupError(f"the {name} has no FP8; use --quantization none and --kv-dtype auto")
+        if fp8_weights and dtype == torch.float32 and capability[0] != 9:
+            raise StartupError(f"on the {name}, --quantization fp8 needs a --dtype of 16 bits")
+        if fp8_weights and (config.hidden_size % 16 or config.intermediate_size % 16):
+            sizes = f"{config.hidden_size} and {config.intermediate_size}"
+            raise StartupError(f"--quantization fp8 needs hidden and MLP sizes that are multiples of 16, not {sizes}")
+    return precision
+
+
+def _choose_dtype(settings: NodeSettings, config: ModelConfig, device: torch.device) -> torch.dtype:
+    if settings.dtype != "auto":
+        return {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}[settings.dtype]
+    if device.type == "cpu":
+        return torch.float32  # 16-bit GEMMs are several times slower on most CPUs
+    return torch.float16 if config.dtype == "float16" else torch.bfloat16
+
+
+@dataclass(frozen=True, slots=True)
+class EngineSizes:
     device: torch.device
     precision: Precision
     page_size: int
@@ -41,10 +102,10 @@ class Sizes:
     max_model_len: int
     slots: int  # sequences that can hold pages
     step_tokens: int
-    tail: Reach | None = None
+    retention: RetentionPolicy | None = None
     tail_pages: int = 0
-    guessing: Guessing | None = None
-    adapters: AdapterRoom | None = None
+    spec_config: SpecConfig | None = None
+    adapters: LoRACapacity | None = None
 
     @property
     def max_tokens(self) -> int:
@@ -54,21 +115,25 @@ class Sizes:
     @property
     def max_spans(self) -> int:
         """The most spans of one step: one for each sequence, and one for each draft token."""
-        return self.slots + (min(self.slots, self.guessing.batch) * self.guessing.tokens if self.guessing else 0)
+        return self.slots + (
+            min(self.slots, self.spec_config.batch) * self.spec_config.tokens if self.spec_config else 0
+        )
 
     @property
-    def kept_rows(self) -> int:
+    def saved_logits_rows(self) -> int:
         """The rows of logits that can wait for deferred sampling."""
-        return self.slots * (1 + self.guessing.tokens if self.guessing else 1)
+        return self.slots * (1 + self.spec_config.tokens if self.spec_config else 1)
 
-    def pages_of(self, kind: Kind) -> int:
+    def pages_of(self, kind: LayerKind) -> int:
         return self.pages if kind == "full" else self.tail_pages
 
-    def place(self, shape: CacheShape) -> Place:
-        return Place(self.page_size, band_layers(len(shape.layers)) * self.page_size, shape.kind != "full")
+    def page_layout(self, shape: CacheShape) -> PageLayout:
+        return PageLayout(self.page_size, layers_per_band(len(shape.layers)) * self.page_size, shape.kind != "full")
 
 
-def choose_sizes(settings: NodeSettings, config: ModelConfig, shard: Shard, draft: ModelConfig | None = None) -> Sizes:
+def choose_sizes(
+    settings: NodeSettings, config: ModelConfig, shard: Shard, draft: ModelConfig | None = None
+) -> EngineSizes:
     device, rank_config = find_device(settings.device), config.sharded(shard)
     if (settings.max_model_len or 0) > config.max_position_embeddings:
         raise StartupError(
@@ -78,7 +143,7 @@ def choose_sizes(settings: NodeSettings, config: ModelConfig, shard: Shard, draf
     if draft:  # only to validate it, as the draft model takes the target's data types
         choose_precision(replace(settings, quantization="fp8" if precision.fp8_weights else "none"), draft, device)
     is_speculative = draft or settings.draft_lookup
-    sizes = Sizes(
+    sizes = EngineSizes(
         device=device,
         precision=precision,
         page_size=settings.page_size,
@@ -86,35 +151,41 @@ def choose_sizes(settings: NodeSettings, config: ModelConfig, shard: Shard, draf
         max_model_len=settings.max_model_len or config.max_position_embeddings,
         slots=settings.max_sequences,
         step_tokens=step_tokens,
-        tail=choose_reach(config, settings.page_size, step_tokens),
-        guessing=Guessing(settings.draft_tokens, settings.draft_batch, draft is not None) if is_speculative else None,
-        adapters=room_for(settings),
+        retention=choose_retention(config, settings.page_size, step_tokens),
+        spec_config=SpecConfig(settings.draft_tokens, settings.draft_batch, draft is not None)
+        if is_speculative
+        else None,
+        adapters=lora_capacity(settings),
     )
     return _with_pages(sizes, settings, [rank_config, *filter(None, [draft])], config.vocab_size)
 
 
-def choose_reach(config: ModelConfig, page_size: int, step_tokens: int) -> Reach | None:
+def choose_retention(config: ModelConfig, page_size: int, step_tokens: int) -> RetentionPolicy | None:
     """The retention policy of the state pool, or None if the model has only full attention."""
     if "recurrent" in config.layer_kinds:
-        return Reach(page_size, step_tokens)
-    return Reach(page_size, step_tokens, config.sliding_window) if "window" in config.layer_kinds else None
+        return RetentionPolicy(page_size, step_tokens)
+    return RetentionPolicy(page_size, step_tokens, config.sliding_window) if "window" in config.layer_kinds else None
 
 
-def _with_pages(sizes: Sizes, settings: NodeSettings, models: list[ModelConfig], vocab_size: int) -> Sizes:
+def _with_pages(sizes: EngineSizes, settings: NodeSettings, models: list[ModelConfig], vocab_size: int) -> EngineSizes:
     device, precision, on_gpu = sizes.device, sizes.precision, sizes.device.type == "cuda"
     free = torch.cuda.mem_get_info(device)[0] if on_gpu else host.free_memory()
     budget = int(free * MEMORY_SHARE if settings.memory is None else min(free, settings.memory * GIB))
     weights = sum(precision.weight_bytes(model, device) for model in models)
     weights += sizes.adapters.values(models[0]) * precision.dtype.itemsize if sizes.adapters else 0
-    logit_rows = 2 * len(models) * sizes.max_spans + sizes.kept_rows + _LOGPROB_ROWS  # a step's, gathered and not
+    logit_rows = (
+        2 * len(models) * sizes.max_spans + sizes.saved_logits_rows + _LOGPROB_ROWS
+    )  # a step's, gathered and not
     # Twice a layer's widest moment, as the allocator keeps blocks of sizes that it has seen.
-    widest = max(model.widest for model in models)  # a draft is not split, so it may be wider than a rank's part
+    widest = max(
+        model.peak_activation_values for model in models
+    )  # a draft is not split, so it may be wider than a rank's part
     working = (2 * sizes.step_tokens * widest + logit_rows * vocab_size) * precision.dtype.itemsize
     if encoder := models[0].media_encoder:
         weights += encoder.parameters * precision.dtype.itemsize
         working += encoder.working_values(sizes.step_tokens) * precision.dtype.itemsize
     working += int(_CUDA_OVERHEAD) if on_gpu else 0
-    working += 3 * STAGING_BYTES if host_pages(settings, pages=2**20) else 0
+    working += 3 * STAGING_BYTES if host_cache_pages(settings, pages=2**20) else 0
 
     shapes = [shape for model in models for shape in model.caches.values()]
     each = sum(page_bytes(shape, precision, sizes.page_size) for shape in shapes if shape.kind == "full")
@@ -122,7 +193,7 @@ def _with_pages(sizes: Sizes, settings: NodeSettings, models: list[ModelConfig],
     working += sum(pattern_bytes(shape, sizes) for shape in shapes)
     left = budget - weights - working
 
-    def sized(pages: int) -> Sizes:
+    def sized(pages: int) -> EngineSizes:
         for_states = min(int(left * _STATE_SHARE), left - pages * each if settings.kv_tokens else left)
         return replace(
             sizes, pages=pages, tail_pages=_tail_pages(sizes, settings, pages, for_states // max(1, each_tail))
@@ -137,37 +208,37 @@ def _with_pages(sizes: Sizes, settings: NodeSettings, models: list[ModelConfig],
     if (pages := kv_tokens // sizes.page_size) == 0:
         raise StartupError(f"--kv-tokens {kv_tokens} is less than one page of {sizes.page_size}")
     if taken(pages) > left:
-        tail = f" with --tail-pages {sized(pages).tail_pages}" if sizes.tail else ""
+        tail = f" with --tail-pages {sized(pages).tail_pages}" if sizes.retention else ""
         raise StartupError(
             f"too little memory on {device}: {budget / GIB:.1f} GiB are available to this rank, but the weights take "
             f"{weights / GIB:.1f}{' with --max-loras' * bool(sizes.adapters)}, "
             f"working memory {working / GIB:.1f} and the cache {taken(pages) / GIB:.1f}, "
             f"for --kv-tokens {kv_tokens}{tail}"
         )
-    if sizes.tail and (settings.tail_pages or math.inf) < (fewest := _fewest_tail_pages(sizes, pages)):
+    if sizes.retention and (settings.tail_pages or math.inf) < (fewest := _fewest_tail_pages(sizes, pages)):
         raise StartupError(f"--tail-pages must be at least {fewest}, for one prompt in steps of {sizes.step_tokens}")
     return sized(pages)
 
 
-def _tail_pages(sizes: Sizes, settings: NodeSettings, pages: int, fitting: int) -> int:
-    if not sizes.tail or settings.tail_pages:
+def _tail_pages(sizes: EngineSizes, settings: NodeSettings, pages: int, fitting: int) -> int:
+    if not sizes.retention or settings.tail_pages:
         return settings.tail_pages or 0
-    if sizes.tail.window:
+    if sizes.retention.window:
         return max(_fewest_tail_pages(sizes, pages), int(pages * _WINDOW_SHARE))
-    wanted = sizes.slots * sizes.tail.quota(pages, is_prompt=True) if sizes.device.type == "cuda" else _CPU_STATES
+    wanted = sizes.slots * sizes.retention.quota(pages, is_prompt=True) if sizes.device.type == "cuda" else _CPU_STATES
     return max(_fewest_tail_pages(sizes, pages), min(pages, wanted, fitting))
 
 
-def _fewest_tail_pages(sizes: Sizes, pages: int) -> int:
-    assert sizes.tail is not None
-    return sizes.tail.quota(min(pages, -(-sizes.max_model_len // sizes.page_size)), is_prompt=True)
+def _fewest_tail_pages(sizes: EngineSizes, pages: int) -> int:
+    assert sizes.retention is not None
+    return sizes.retention.quota(min(pages, -(-sizes.max_model_len // sizes.page_size)), is_prompt=True)
 
 
 def page_bytes(shape: CacheShape, precision: Precision, page_size: int) -> int:
     return shape.values * precision.cache_dtype(shape.kind).itemsize * (1 if shape.kind == "recurrent" else page_size)
 
 
-def pattern_bytes(shape: CacheShape, sizes: Sizes) -> int:
+def pattern_bytes(shape: CacheShape, sizes: EngineSizes) -> int:
     return shape.heads * (sizes.slots + 1) * PATTERN_BYTES
 
 
@@ -175,7 +246,7 @@ def choose_step_tokens(settings: NodeSettings, device: torch.device) -> int:
     return settings.step_tokens or (8192 if device.type == "cuda" else 512)
 
 
-def host_pages(settings: NodeSettings, pages: int) -> int:
+def host_cache_pages(settings: NodeSettings, pages: int) -> int:
     """The size of the host cache, under a device pool of `pages`."""
     if settings.host_cache_tokens and settings.host_cache_ratio:
         raise StartupError("give --host-cache-tokens or --host-cache-ratio, not both")
@@ -185,6 +256,6 @@ def host_pages(settings: NodeSettings, pages: int) -> int:
     return math.ceil(tokens / settings.page_size)
 
 
-def band_layers(layers: int) -> int:
+def layers_per_band(layers: int) -> int:
     """The most layers that divide `layers` evenly into at least `_MIN_BANDS` bands, or else 1."""
     return max(size for size in range(1, max(1, layers // _MIN_BANDS) + 1) if layers % size == 0)

@@ -10,14 +10,14 @@ from dataclasses import asdict, replace
 from itertools import islice
 from pathlib import Path
 
-from kvrelay.bootstrap.state_file import begin_state_file
-from kvrelay.checkpoint.fit import find_fitting
+from kvrelay.bootstrap.state_file import init_state_file
 from kvrelay.checkpoint.shard import Shard
-from kvrelay.launch.child import Child, tell_ready
-from kvrelay.launch.shares import as_one_node, find_devices, share_out, threads_each
-from kvrelay.launch.slips import refuse_slips
-from kvrelay.net.events_config import EventsConfig
-from kvrelay.net.ports import held
+from kvrelay.checkpoint.validate_model import find_and_validate
+from kvrelay.launch.child import ChildProcess, report_ready
+from kvrelay.launch.placement import find_devices, merge_rank_settings, place_ranks, threads_per_rank
+from kvrelay.launch.validate_args import validate_node_args
+from kvrelay.net.events_config import KvEventsConfig
+from kvrelay.net.ports import reserve_port
 from kvrelay.protocol.addresses import from_this_host, url
 from kvrelay.protocol.errors import StartupError
 from kvrelay.settings import ClusterSettings, LogFormat, NodeSettings, RouterSettings, TimingSettings
@@ -39,28 +39,28 @@ class LocalCluster:
         secret: str | None = None,
         log_format: LogFormat = "text",
     ) -> None:
-        refuse_slips(node)
-        events = EventsConfig.parse(node.kv_events_config)
-        events.on(host)
+        validate_node_args(node)
+        events = KvEventsConfig.parse(node.kv_events_config)
+        events.resolved(host)
         self._events = events.for_nodes(cluster.prefill + cluster.decode)
         self._cluster, self._node, self._router, self._timing = cluster, node, router, timing or TimingSettings()
         self._secret = (secret or "").strip() or secrets.token_hex(32)
         self._ports = ExitStack()  # held until the end, as a server may restart
-        self._port, self._bootstrap_port = (self._ports.enter_context(held(host, each)) for each in (port, 0))
+        self._port, self._bootstrap_port = (self._ports.enter_context(reserve_port(host, each)) for each in (port, 0))
         state = os.memfd_create("kvrelay-desired-state")  # it outlasts our children, and ends with us
         self._ports.callback(os.close, state)
         self._state_file = Path(f"/proc/{os.getpid()}/fd/{state}")
-        begin_state_file(self._state_file)
+        init_state_file(self._state_file)
         self._host, self._log_format = host, log_format
         self.url = url("http", from_this_host(host), self._port)
-        self._servers: list[Child] = []  # the router, then the bootstrap server
-        self._nodes: list[Child] = []
+        self._servers: list[ChildProcess] = []  # the router, then the bootstrap server
+        self._nodes: list[ChildProcess] = []
 
     def __enter__(self) -> "LocalCluster":
         try:
             self._start()
             self._wait_until_ready()
-            tell_ready(self.url)
+            report_ready(self.url)
         except KeyboardInterrupt:  # the router may be serving already
             self.__exit__()
             raise
@@ -88,7 +88,7 @@ class LocalCluster:
 
     def _start(self) -> None:
         # Downloaded and validated once, here, and not by every child at the same time.
-        (folder, config, _), _ = find_fitting(self._node)
+        (folder, config, _), _ = find_and_validate(self._node)
         size = self._cluster
         nodes = {f"prefill-{n}": size.prefill_tp for n in range(size.prefill)}
         nodes |= {f"decode-{n}": size.decode_tp for n in range(size.decode)}
@@ -100,27 +100,27 @@ class LocalCluster:
 
         flags = asdict(replace(self._router, served_model_name=self._router.served_model_name or self._node.model))
         flags |= {"port": self._port, "model": folder, "wait_for_nodes": len(nodes)}
-        self._servers.append(Child("router", "router", joining | flags))
+        self._servers.append(ChildProcess("router", "router", joining | flags))
         state_file = None if os.environ.get("KVRELAY_ETCD") else self._state_file
         flags = {"port": self._bootstrap_port, "state_file": state_file}
-        self._servers.append(Child("bootstrap", "bootstrap", common | flags))
+        self._servers.append(ChildProcess("bootstrap", "bootstrap", common | flags))
 
         devices = find_devices(self._node.device)
-        placed = iter(share_out(replace(self._node, model=str(folder)), sum(nodes.values()), devices))
+        placed = iter(place_ranks(replace(self._node, model=str(folder)), sum(nodes.values()), devices))
         for (name, ranks), events in zip(nodes.items(), self._events, strict=True):
             flags = {"port": 0, "advertise_host": from_this_host(self._host), "node_id": name, "tp": ranks}
-            flags |= asdict(as_one_node(list(islice(placed, ranks))))
+            flags |= asdict(merge_rank_settings(list(islice(placed, ranks))))
             flags["kv_events_config"] = self._node.kv_events_config and events
             # Each role has all the cores to share out: prefill comes in bursts, and would leave its half idle.
             role = name.partition("-")[0]
-            flags["threads"] = threads_each(self._node, ranks * getattr(size, role))
-            self._nodes.append(Child(name, role, joining | flags))
+            flags["threads"] = threads_per_rank(self._node, ranks * getattr(size, role))
+            self._nodes.append(ChildProcess(name, role, joining | flags))
 
     def _wait_until_ready(self) -> None:
         while not self._is_ready():
             for child in self._servers + self._nodes:
                 if child.process.poll() is not None:
-                    raise StartupError(child.obituary())
+                    raise StartupError(child.exit_reason())
             time.sleep(0.1)
 
     def _is_ready(self) -> bool:
@@ -143,7 +143,7 @@ def seconds_to_stop(drain_seconds: float) -> float:
     return drain_seconds + 3 * _STOP_SECONDS
 
 
-def _stop(children: list[Child], seconds: float) -> None:
+def _stop(children: list[ChildProcess], seconds: float) -> None:
     deadline = time.monotonic() + seconds
     for child in children:
         child.process.terminate()

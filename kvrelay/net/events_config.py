@@ -13,23 +13,23 @@ from kvrelay.protocol.errors import StartupError
 _FLAG = "--kv-events-config"
 _TCP = re.compile(r"tcp://(?:\[(?P<ipv6>.+)\]|(?P<host>.+)):(?P<port>\d{1,5})", re.ASCII)
 
-Size = Annotated[int, Meta(ge=1, le=10**8)]
+_Size = Annotated[int, Meta(ge=1, le=10**8)]
 
 
-class EventsConfig(Struct, frozen=True, forbid_unknown_fields=True):
+class KvEventsConfig(Struct, frozen=True, forbid_unknown_fields=True):
     publisher: Literal["null", "zmq"] = "null"
     endpoint: str = "tcp://*:5557"
     replay_endpoint: str | None = None
     topic: str = ""
-    buffer_steps: Size = 10_000
-    hwm: Size = 100_000
-    max_queue_size: Size = 100_000
+    buffer_steps: _Size = 10_000
+    hwm: _Size = 100_000
+    max_queue_size: _Size = 100_000
     bind: bool | None = None
     format: Literal["default"] = "default"
     insecure: bool = False  # kvrelay's own key: token ids may leave the host unencrypted
 
     @classmethod
-    def parse(cls, text: str | None) -> "EventsConfig":
+    def parse(cls, text: str | None) -> "KvEventsConfig":
         try:
             fields = msgspec.json.decode(text or "{}", type=dict[str, object])
             given = {name: int(v) if isinstance(v, float) and v.is_integer() else v for name, v in fields.items()}
@@ -37,7 +37,7 @@ class EventsConfig(Struct, frozen=True, forbid_unknown_fields=True):
         except ValueError as error:
             raise StartupError(f"{_FLAG}: {error}") from error
 
-    def on(self, host: str) -> "EventsConfig":
+    def resolved(self, host: str) -> "KvEventsConfig":
         """The config with numeric addresses, for a node that listens on `host`, for which `*` stands."""
         if self.publisher == "null":
             return self

@@ -1,4 +1,6 @@
-"""Sets options on the TCP sockets that a native library opens, where the library has no setting for them."""
+"""What Mooncake's transfer engine and its store both read from the environment."""
+
+# MERGED: Sets options on the TCP sockets that a native library opens, where the library has no setting for them.
 
 import errno
 import socket
@@ -10,6 +12,19 @@ import psutil
 
 from kvrelay.protocol.addresses import is_loopback
 from kvrelay.protocol.errors import StartupError
+
+# Prefixes of the variables that would override the transport that kvrelay chooses for Mooncake's engine or store.
+MOONCAKE_TRANSPORT_VARIABLES = (
+    "MC_FORCE_",
+    "MC_INTRANODE_NVLINK",
+    "MC_MS_AUTO_DISC",
+    "MC_TCP_ENABLE_CONNECTION_POOL",  # without it, each write has a socket that we cannot set options on
+    "MC_TCP_PROTO",  # 1 reports success before the bytes arrive
+    "MC_USE_IPV6",
+    "MC_USE_TENT",
+    "MC_USE_TEV1",
+)
+
 
 _NO_LINGER = struct.pack("ii", 1, 0)
 
@@ -29,18 +44,18 @@ def reset_connections_to(address: str, ports: list[int]) -> int:
     return sum(each.status == psutil.CONN_ESTABLISHED for each in found)
 
 
-def listeners() -> dict[int, int]:
+def listening_ports() -> dict[int, int]:
     """The port of each of this process's listening descriptors."""
     connections = psutil.Process().net_connections("tcp")
     return {each.fd: each.laddr.port for each in connections if each.status == psutil.CONN_LISTEN}
 
 
 @contextmanager
-def keeping_to_loopback(address: str) -> Iterator[None]:
+def restrict_to_loopback(address: str) -> Iterator[None]:
     """If `address` is a loopback one, binds the listeners that are opened within the block to that interface."""
-    before = listeners()
+    before = listening_ports()
     yield
-    for descriptor in listeners().keys() - before if is_loopback(address) else ():
+    for descriptor in listening_ports().keys() - before if is_loopback(address) else ():
         try:
             with _duplicate(descriptor) as listener:
                 listener.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")

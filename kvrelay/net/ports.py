@@ -18,7 +18,7 @@ _LOCK_SECONDS = 5.0
 
 
 @dataclass(frozen=True, slots=True)
-class Meeting:
+class Rendezvous:
     """The address at which a node's ranks find each other."""
 
     host: str
@@ -68,13 +68,13 @@ def bind(host: str, port: int, shared: bool = False) -> socket.socket:
         return socket.create_server((address, port), family=family, reuse_port=shared)
 
 
-def bind_several(host: str, port: int, count: int) -> list[socket.socket]:
+def bind_shared(host: str, port: int, count: int) -> list[socket.socket]:
     """Several listeners on one port, among which the kernel distributes connections.
 
     SO_REUSEPORT would also join another router's listeners. So `reserve_port` first checks that the port has none, and
     a lock keeps other routers from binding between that check and our own listeners.
     """
-    with _port_lock(host, port), held(host, port) as chosen:
+    with _port_lock(host, port), reserve_port(host, port) as chosen:
         return [bind(host, chosen, shared=count > 1) for _ in range(count)]
 
 
@@ -96,7 +96,7 @@ def _port_lock(host: str, port: int) -> Iterator[None]:
 
 
 @contextmanager
-def held(host: str, port: int = 0) -> Iterator[int]:
+def reserve_port(host: str, port: int = 0) -> Iterator[int]:
     """Reserves a free port for a listener that starts later, or restarts, in any process.
 
     Linux gives a bound port neither to an outgoing connection nor to a bind to port 0. As nothing listens here, a

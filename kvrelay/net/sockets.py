@@ -1,4 +1,9 @@
-"""Messages over ZeroMQ. A node listens; whoever wants something of it dials, and is answered on the same connection."""
+"""A prompt's media travel as frames behind their message, which only ZeroMQ's own thread copies.
+
+Within the message they would be copied four times at each hop, while a step loop or a router's streams wait.
+"""
+
+# MERGED: Messages over ZeroMQ. A node listens; whoever wants something of it dials, and is answered on the same connection.
 
 import logging
 import secrets
@@ -7,14 +12,14 @@ from contextlib import suppress
 from typing import Any
 
 import zmq
+from msgspec.structs import replace
 
-from kvrelay.net.attachments import attach, detached
-from kvrelay.net.trust import Trust
+from kvrelay.net.trust import ClusterAuth
 from kvrelay.protocol.addresses import url
 from kvrelay.protocol.envelopes import Envelopes
 from kvrelay.protocol.errors import StartupError
 from kvrelay.protocol.events import Disconnected, Received
-from kvrelay.protocol.messages import Message
+from kvrelay.protocol.messages import Message, Prefill, Submit
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +28,27 @@ MAX_MESSAGE_BYTES = 64 * 2**20
 
 # pyzmq's enums, and its helpers for multipart messages, cost several times what the calls themselves do.
 _EVENTS, _POLLIN, _NOBLOCK, _SNDMORE = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.NOBLOCK), int(zmq.SNDMORE)
+
+
+def detach_media(message: Message) -> tuple[Message, list[memoryview]]:
+    """The message without its media, and the media as separate frames, which only ZeroMQ's own thread copies.
+
+    Within the message they would be copied four times at each hop, while a step loop or a router's streams wait.
+    """
+    if not (isinstance(message, Submit | Prefill) and (options := message.options) and options.media):
+        return message, []
+    blanks = [piece.blank() for piece in options.media]
+    return replace(message, options=replace(options, media=blanks)), [piece.data for piece in options.media]
+
+
+def attach_media(event: Received | Disconnected, frames: list[memoryview]) -> None:
+    """Puts media frames back into their message. If their number is wrong, the node will refuse the blank media."""
+    if isinstance(event, Received) and isinstance(event.message, Submit | Prefill) and event.message.options:
+        pieces = event.message.options.media
+        if len(pieces) == len(frames):
+            pieces[:] = [replace(piece, data=frame) for piece, frame in zip(pieces, frames, strict=True)]
+
+
 _get_option: Any = zmq.Socket.get
 
 
@@ -33,7 +59,7 @@ def new_incarnation() -> str:
 class Listener:
     """A node's ROUTER socket, which knows each peer by the incarnation that it dialled with."""
 
-    def __init__(self, envelopes: Envelopes, trust: Trust, host: str) -> None:
+    def __init__(self, envelopes: Envelopes, trust: ClusterAuth, host: str) -> None:
         self._envelopes = envelopes
         self.socket = new_socket(zmq.ROUTER, trust, ipv6=":" in host)
         self.socket.router_mandatory = 1  # tell us when a message cannot be delivered
@@ -53,17 +79,17 @@ class Listener:
             if (sender := name.bytes).isalnum():
                 for event in self._envelopes.open(sender.decode(), envelope.bytes):
                     if attached:
-                        attach(event, [frame.buffer for frame in attached])
+                        attach_media(event, [frame.buffer for frame in attached])
                     yield event
 
     def close(self) -> None:
         self.socket.close()
 
 
-class Link:
+class Dialer:
     """A DEALER socket to one incarnation, with a monitor that reports disconnects."""
 
-    def __init__(self, envelopes: Envelopes, trust: Trust, peer: str, address: str) -> None:
+    def __init__(self, envelopes: Envelopes, trust: ClusterAuth, peer: str, address: str) -> None:
         self._envelopes, self._peer, self._address = envelopes, peer, address
         self.socket = new_socket(zmq.DEALER, trust, ipv6="[" in address)
         self.socket.routing_id = envelopes.incarnation.encode()
@@ -75,7 +101,7 @@ class Link:
             log.warning("cannot dial %r: %s", address, error)
 
     def send(self, message: Message) -> bool:
-        message, attached = detached(message)
+        message, attached = detach_media(message)
         if _send(self.socket, [self._envelopes.wrap(self._peer, message), *attached], copy=not attached):
             return True
         redial(self.socket, self._address)
@@ -83,11 +109,13 @@ class Link:
 
     def messages(self) -> Iterator[Received | Disconnected]:
         """The pending messages, without a check of the monitor. For when only `socket` is readable."""
-        for frames in waiting(self.socket):
+        for frames in pending_messages(self.socket):
             yield from self._envelopes.open(self._peer, frames[0])
 
     def receive(self) -> Iterator[Received | Disconnected]:
-        broke = bool(list(waiting(self.monitor)))  # read first and reported last, so that no earlier message is lost
+        broke = bool(
+            list(pending_messages(self.monitor))
+        )  # read first and reported last, so that no earlier message is lost
         yield from self.messages()
         if broke:
             yield Disconnected(self._peer)
@@ -99,7 +127,7 @@ class Link:
 
 
 def new_socket(
-    kind: int, trust: Trust, ipv6: bool, context: "zmq.Context[zmq.Socket[bytes]] | None" = None
+    kind: int, trust: ClusterAuth, ipv6: bool, context: "zmq.Context[zmq.Socket[bytes]] | None" = None
 ) -> "zmq.Socket[bytes]":
     context = context or zmq.Context.instance()
     context.max_sockets = 2**15  # a node takes up to five; this counts only before the first is made
@@ -142,7 +170,7 @@ def _send(socket: "zmq.Socket[bytes]", frames: list[bytes | memoryview], copy: b
     return True
 
 
-def waiting(socket: "zmq.Socket[bytes]") -> Iterator[list[bytes]]:
+def pending_messages(socket: "zmq.Socket[bytes]") -> Iterator[list[bytes]]:
     return ([frame.bytes for frame in frames] for frames in _pending_frames(socket))
 
 

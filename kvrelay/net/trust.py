@@ -14,14 +14,14 @@ from kvrelay.settings import TrustSettings
 
 
 @dataclass(frozen=True, slots=True)
-class Trust:
+class ClusterAuth:
     """The credentials that are derived from the cluster secret. Without a secret, both are empty."""
 
     token: str = field(default="", repr=False)  # travels in the clear, so the key must not follow from it
     key: bytes = field(default=b"", repr=False)
 
     @classmethod
-    def of(cls, settings: TrustSettings, *addresses: str) -> "Trust":
+    def from_settings(cls, settings: TrustSettings, *addresses: str) -> "ClusterAuth":
         """The credentials of a process that listens on these numeric addresses. Only loopback needs no secret."""
         if secret := (settings.cluster_secret or "").strip():  # one that was read from a file ends in a newline
             seed = hashlib.scrypt(secret.encode(errors="surrogateescape"), salt=b"kvrelay", n=2**14, r=8, p=1)
@@ -45,4 +45,4 @@ class Trust:
                 socket.curve_publickey = socket.curve_serverkey = zmq.curve_public(self.key)
 
 
-NO_TRUST = Trust()
+NO_AUTH = ClusterAuth()

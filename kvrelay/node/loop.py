@@ -1,36 +1,97 @@
-"""The one step loop, for both roles. It runs on a node's first rank."""
+"""A node's look at itself, once a second: the leak check, and a report of its load."""
+
+# MERGED: The one step loop, for both roles. It runs on a node's first rank.
 
 from collections import deque
+from copy import deepcopy
 from typing import NamedTuple
 
-from kvrelay.node.contracts import Outlets, Ranks, Role, Step
-from kvrelay.node.ranks.orders import Connect, Disconnect
-from kvrelay.node.reviews import REVIEW_SECONDS, Reviews
-from kvrelay.node.steward import Steward
+from kvrelay.node.control.handler import ControlHandler
+from kvrelay.node.interfaces import LoopOutputs, RankExecutor, Role, StepFuture
+from kvrelay.node.rank_protocol import ConnectPeer, DisconnectPeer
 from kvrelay.protocol.directory import RoleName
 from kvrelay.protocol.events import (
-    Copy,
-    Event,
-    FindMask,
-    Outcome,
+    ComputeMask,
+    NodeEvent,
     PeerJoined,
     PeerLeft,
-    Perform,
     Received,
+    RunCommand,
     Send,
     Stopping,
+    TaskOutcome,
+    TierCopy,
 )
-from kvrelay.protocol.messages import ChangeRole, Drain, Flush, Question, Report
-from kvrelay.scheduler.scheduler import Scheduler
+from kvrelay.protocol.messages import ChangeRole, Drain, Flush, NodeReport, ReportRequest
+from kvrelay.scheduler.scheduler import Scheduler, audit
 from kvrelay.scheduler.step import StepPlan
+
+REPORT_SECONDS = 1.0
+_PROBER_SECONDS = 2.0  # a live router probes again within this time
+
 
 STEPS_IN_FLIGHT = 2  # one runs and one is queued behind it, so that the device never waits for the host
 _IDLE_SECONDS = 0.25  # how late a deadline may be noticed
-AGREE_SECONDS = 0.001  # between polls of the other ranks, once this rank has finished a task
+CONSENSUS_POLL_SECONDS = 0.001  # between polls of the other ranks, once this rank has finished a task
+
+
+class PeriodicReporter:
+    """A node's load reports, and its leak check, once a second."""
+
+    def __init__(self, role: Role, scheduler: Scheduler, control: ControlHandler, seconds: float) -> None:
+        self._role, self._scheduler, self._control, self._seconds = role, scheduler, control, seconds
+        self._reported_at, self._generated, self._tokens_per_second = 0.0, scheduler.counters.tokens_generated, 0.0
+        self._probed_at: dict[str, float] = {}  # by router or peer
+        self.latest = deepcopy(self._report())
+
+    def answer(self, prober: str, now: float) -> None:
+        """Answers a probe with a fresh report."""
+        self._probed_at[prober] = now
+        self._role.outbox.append(Send(prober, self._report()))
+
+    def report_if_due(self, now: float) -> None:
+        """Refreshes `latest`, at once if readiness has changed. A new status is sent to all who probed lately."""
+        reconciler, latest = self._scheduler.reconciler, self.latest
+        status_changed = (reconciler.state, reconciler.weights) != (latest.status.state, latest.status.weights)
+        readiness_unchanged = (self._role.draining, self._scheduler.adapters.matched) == (
+            latest.draining,
+            latest.matched,
+        )
+        if now < self._reported_at + self._seconds and readiness_unchanged and not status_changed:
+            return
+        audit(self._scheduler, self._role.ownership())
+        generated = self._scheduler.counters.tokens_generated
+        self._tokens_per_second = (generated - self._generated) / max(now - self._reported_at, self._seconds)
+        self._reported_at, self._generated = now, generated
+        self.latest = deepcopy(self._report())
+        self._probed_at = {prober: at for prober, at in self._probed_at.items() if now < at + _PROBER_SECONDS}
+        self._role.outbox += [Send(prober, self.latest) for prober in self._probed_at if status_changed]
+
+    def _report(self) -> NodeReport:
+        role, scheduler = self._role, self._scheduler
+        live = role.ownership().live if scheduler.adapters.report.slots else ()
+        return NodeReport(
+            draining=role.draining,
+            sequences=role.sequences,
+            queued_tokens=role.queued_tokens,
+            pages=scheduler.pool.counts(),
+            counters=scheduler.counters,
+            needs_restart=bool(role.restart_reason),
+            queues=role.queues(),
+            transfers=scheduler.transfers,
+            partners=role.partners,
+            tokens_per_second=self._tokens_per_second,
+            speeds=scheduler.step_times.speeds(),
+            tail_pages=scheduler.pool.state_counts(),
+            matched=scheduler.adapters.matched,
+            adapters=scheduler.adapters.report,
+            status=self._control.standing,
+            adapters_in_use=frozenset(each.options.adapter for each in live if each.options and each.options.adapter),
+        )
 
 
 class _InFlightStep(NamedTuple):
-    step: Step
+    step: StepFuture
     plan: StepPlan  # empty for inter-step ops
     time: float
 
@@ -45,64 +106,64 @@ class StepLoop:
         self,
         role: Role,
         scheduler: Scheduler,
-        ranks: Ranks,
-        outputs: Outlets,
+        ranks: RankExecutor,
+        outputs: LoopOutputs,
         drain_seconds: float,
-        review_seconds: float = REVIEW_SECONDS,
+        report_seconds: float = REPORT_SECONDS,
     ) -> None:
-        self.cause: str | None = None  # set if the drain is to end in a restart of the process
-        self.pulse = 0  # for the watchdog: increases while the loop, the device and the ranks all make progress
+        self.restart_reason: str | None = None  # set if the drain is to end in a restart of the process
+        self.heartbeat = 0  # for the watchdog: increases while the loop, the device and the ranks all make progress
         self._role, self._scheduler, self._ranks, self._outputs = role, scheduler, ranks, outputs
         self._drain_seconds = drain_seconds
         self._in_flight: deque[_InFlightStep] = deque()
         self._last_step_at, self._step_seconds = 0.0, 0.0
         self._drain_deadline = float("inf")
         self.next_role: RoleName | None = None  # the role to take once this one has drained
-        self._steward = Steward(role, scheduler, ranks)
-        self._reporter = Reviews(role, scheduler, self._steward, review_seconds)
+        self._control = ControlHandler(role, scheduler, ranks)
+        self._reporter = PeriodicReporter(role, scheduler, self._control, report_seconds)
 
     @property
-    def report(self) -> Report:
+    def report(self) -> NodeReport:
         """The latest load report. Any thread may read it."""
         return self._reporter.latest
 
     @property
     def is_empty(self) -> bool:
         """Whether nothing can read or write the KV pool any more."""
-        return not (self._role.sequences or self._role.books().pinned or self._in_flight or self._ranks.agreement)
+        return not (self._role.sequences or self._role.ownership().pinned or self._in_flight or self._ranks.consensus)
 
-    def turn(self, events: list[Event], now: float) -> float | None:
+    def run_once(self, events: list[NodeEvent], now: float) -> float | None:
         """Runs one iteration. Returns how long the caller may wait for events, or None if the incarnation is over."""
         role, ranks = self._role, self._ranks
         for event in events:
             self._handle(event, now)
         self._flush_outbox()
-        for outcome in ranks.agree():
+        for outcome in ranks.agree_on_tasks():
             self._handle_outcome(outcome, now)
-        self.pulse += ranks.all_answer() and (not self._in_flight or self._in_flight[0].step.done())
+        self.heartbeat += ranks.all_responsive() and (not self._in_flight or self._in_flight[0].step.done())
         while self._in_flight and self._in_flight[0].step.done():
             self._process_oldest_step(now)
         role.advance(now)
-        self._steward.advance(now)
-        self._reporter.hold_if_due(now)
+        self._control.advance(now)
+        self._reporter.report_if_due(now)
         self._flush_outbox()
         wait = self._launch(now)
         self._advance_caches(now)
-        if self._has_drained(now) or (self._steward.ends_the_incarnation and not role.draining):
+        if self._has_drained(now) or (self._control.needs_new_incarnation and not role.draining):
             return None
-        return min(wait, AGREE_SECONDS) if ranks.agreement.waits_for_others else wait
+        return min(wait, CONSENSUS_POLL_SECONDS) if ranks.consensus.waits_for_others else wait
 
     def _launch(self, now: float) -> float:
         """Schedules and launches the next step, if it can. Returns how long the loop may sleep."""
         scheduler, in_flight = self._scheduler, self._in_flight
         is_frozen = self._role.is_frozen  # a paused node still makes a fork's copies, which pin pages until then
-        if len(in_flight) >= STEPS_IN_FLIGHT or (is_frozen and not scheduler.todo.copying):
+        if len(in_flight) >= STEPS_IN_FLIGHT or (is_frozen and not scheduler.deferred.copying):
             return _IDLE_SECONDS
         # While a step runs, the next loses nothing by waiting for grammar masks, for up to half of a step's time.
-        if in_flight and (wait := scheduler.todo.last_mask_asked_at() + self._step_seconds / 2 - now) > 0:
+        if in_flight and (wait := scheduler.deferred.last_mask_asked_at() + self._step_seconds / 2 - now) > 0:
             return min(wait, _IDLE_SECONDS)
-        if chores := scheduler.chores():
-            in_flight.append(_InFlightStep(self._ranks.do(chores), [], now))
+        if inter_step_ops := scheduler.plan_inter_step_ops():
+            in_flight.append(_InFlightStep(self._ranks.launch_inter_step_ops(inter_step_ops), [], now))
         if plan := [] if is_frozen else scheduler.plan(now):
             in_flight.append(_InFlightStep(self._ranks.launch(plan, self._role.pushes()), plan, now))
         return 0 if scheduler.retracted or (plan and len(in_flight) < STEPS_IN_FLIGHT) else _IDLE_SECONDS
@@ -112,55 +173,55 @@ class StepLoop:
         if tiers:
             tiers.advance(self._scheduler.waiting, now)
             while tiers.copies.outbox:
-                self._ranks.carry_out(tiers.copies.outbox.pop(0))
+                self._ranks.execute(tiers.copies.outbox.pop(0))
         if changes := pool.changes:
             pool.changes = []
             self._outputs.publish(changes)
 
     def _process_oldest_step(self, now: float) -> None:
         step, plan, launched = self._in_flight.popleft()
-        self._role.publish(self._scheduler.digest(step.result()), now)
+        self._role.publish(self._scheduler.process_result(step.result()), now)
         if plan:
             self._step_seconds, self._last_step_at = now - max(launched, self._last_step_at), now
-            self._scheduler.pace.note_step(sum(len(span.tokens) for span in plan), len(plan), self._step_seconds)
+            self._scheduler.step_times.note_step(sum(len(span.tokens) for span in plan), len(plan), self._step_seconds)
 
-    def _handle_outcome(self, outcome: Outcome, now: float) -> None:
-        if isinstance(task := outcome.task, Copy):
-            self._scheduler.copied(outcome, now)
-        elif not isinstance(task, Perform):
+    def _handle_outcome(self, outcome: TaskOutcome, now: float) -> None:
+        if isinstance(task := outcome.task, TierCopy):
+            self._scheduler.finish_copy(outcome, now)
+        elif not isinstance(task, RunCommand):
             self._role.handle(outcome, now)
         elif outcome.over:
-            self._steward.book(task, outcome, now)
+            self._control.finish_command(task, outcome, now)
 
-    def _handle(self, event: Event, now: float) -> None:
+    def _handle(self, event: NodeEvent, now: float) -> None:
         role = self._role
         match event:
-            case Stopping() | Received(_, Drain(if_spent=False)):
+            case Stopping() | Received(_, Drain(only_if_needed=False)):
                 role.draining, self.next_role = True, None
-            case Received(_, Drain()) if role.spent:
-                role.draining, self.next_role, self.cause = True, None, role.spent
+            case Received(_, Drain()) if role.restart_reason:
+                role.draining, self.next_role, self.restart_reason = True, None, role.restart_reason
             case Received(_, ChangeRole(next_role)) if not role.draining:
                 role.draining, self.next_role = True, next_role
             case Received(_, Flush()):
                 self._scheduler.flush()
             case PeerJoined(record) if record.role == "decode":
-                self._ranks.carry_out(Connect(record))
+                self._ranks.execute(ConnectPeer(record))
             case PeerLeft(peer):
-                self._ranks.carry_out(Disconnect(peer))
-        self._steward.handle(event, now)
+                self._ranks.execute(DisconnectPeer(peer))
+        self._control.handle(event, now)
         role.handle(event, now)
         # A node with an unresponsive rank cannot serve, so it does not answer probes either.
-        if isinstance(event, Received) and isinstance(event.message, Question) and self._ranks.all_answer():
+        if isinstance(event, Received) and isinstance(event.message, ReportRequest) and self._ranks.all_responsive():
             self._reporter.answer(event.sender, now)
 
     def _flush_outbox(self) -> None:
         for action in self._role.outbox:
             if isinstance(action, Send):
                 self._outputs.send(action)
-            elif isinstance(action, FindMask):
+            elif isinstance(action, ComputeMask):
                 self._outputs.find_mask(action)
             else:
-                self._ranks.carry_out(action)
+                self._ranks.execute(action)
         self._role.outbox.clear()
 
     def _has_drained(self, now: float) -> bool:

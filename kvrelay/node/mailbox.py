@@ -8,26 +8,26 @@ from collections import deque
 import zmq
 
 from kvrelay.faults import Faults
-from kvrelay.net.sockets import Link, Listener
-from kvrelay.net.trust import Trust
+from kvrelay.net.sockets import Dialer, Listener
+from kvrelay.net.trust import ClusterAuth
 from kvrelay.protocol.directory import NodeRecord
 from kvrelay.protocol.envelopes import Envelopes
-from kvrelay.protocol.events import Disconnected, Event, PeerForgotten, PeerJoined, Send
-from kvrelay.protocol.messages import Cancel, Prefill, Read, RoomClosed, RoomFailed
+from kvrelay.protocol.events import Disconnected, NodeEvent, PeerForgotten, PeerJoined, Send
+from kvrelay.protocol.messages import Cancel, Prefill, PromptOutputs, RoomClosed, RoomFailed
 
 _BUSY_POLL_SECONDS = 0.02
-_HANDOFF_MESSAGES = Prefill, Cancel, Read, RoomFailed, RoomClosed
+_HANDOFF_MESSAGES = Prefill, Cancel, PromptOutputs, RoomFailed, RoomClosed
 
 
 class Mailbox:
     """Merges messages from routers and peers with the events that other threads post."""
 
-    def __init__(self, trust: Trust, host: str, faults: Faults) -> None:
+    def __init__(self, trust: ClusterAuth, host: str, faults: Faults) -> None:
         # Whether to busy-poll before sleeping, as a core that has slept takes a while to be fast again.
-        self.spins = False
+        self.busy_polls = False
         self._trust, self._host, self._faults = trust, host, faults
-        self._links: dict[str, Link] = {}  # to prefill nodes
-        self._posted: deque[Event] = deque()
+        self._links: dict[str, Dialer] = {}  # to prefill nodes
+        self._posted: deque[NodeEvent] = deque()
         self._wakeup_fd = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         self._poller = zmq.Poller()
         self._poller.register(self._wakeup_fd, zmq.POLLIN)
@@ -39,7 +39,7 @@ class Mailbox:
         self._poller.register(self._listener.socket, zmq.POLLIN)
         return self._listener.port
 
-    def post(self, *events: Event) -> None:
+    def post(self, *events: NodeEvent) -> None:
         """Queues events for the step loop, from any thread."""
         self._posted.extend(events)
         self.wake()
@@ -48,12 +48,12 @@ class Mailbox:
         """Ends the step loop's wait, from any thread."""
         os.eventfd_write(self._wakeup_fd, 1)
 
-    def receive(self, timeout: float) -> list[Event]:
+    def receive(self, timeout: float) -> list[NodeEvent]:
         """All pending events, after waiting up to `timeout` seconds for the first."""
         ready = self._poll(timeout)
         if self._wakeup_fd in ready:
             os.eventfd_read(self._wakeup_fd)
-        events: list[Event] = []
+        events: list[NodeEvent] = []
         if self._listener.socket in ready:
             events += self._listener.receive()
         for link in self._links.values():
@@ -71,7 +71,7 @@ class Mailbox:
 
     def send(self, action: Send) -> None:
         link = self._links.get(action.peer)
-        if isinstance(action.message, _HANDOFF_MESSAGES) and self._faults.strikes("lose_message"):
+        if isinstance(action.message, _HANDOFF_MESSAGES) and self._faults.should_fail("lose_message"):
             self._envelopes.wrap(action.peer, action.message)  # uses up a message number, so the peer sees the gap
         elif not (link.send(action.message) if link else self._listener.send(action.peer, action.message)):
             self.post(Disconnected(action.peer))
@@ -84,7 +84,7 @@ class Mailbox:
         zmq.Context.instance().term()  # waits for the last messages to leave
 
     def _poll(self, timeout: float) -> dict[object, int]:
-        until = time.monotonic() + min(timeout, _BUSY_POLL_SECONDS) if self.spins else 0
+        until = time.monotonic() + min(timeout, _BUSY_POLL_SECONDS) if self.busy_polls else 0
         while until and time.monotonic() < until:
             if ready := self._poller.poll(0):
                 return dict(ready)
@@ -92,7 +92,7 @@ class Mailbox:
 
     def _dial(self, peer: NodeRecord) -> None:
         if peer.incarnation not in self._links:
-            link = self._links[peer.incarnation] = Link(self._envelopes, self._trust, peer.incarnation, peer.address)
+            link = self._links[peer.incarnation] = Dialer(self._envelopes, self._trust, peer.incarnation, peer.address)
             self._poller.register(link.socket, zmq.POLLIN)
             self._poller.register(link.monitor, zmq.POLLIN)
 

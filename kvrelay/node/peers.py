@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 
 from kvrelay.protocol.directory import NodeRecord
-from kvrelay.protocol.events import Event, PeerForgotten, PeerJoined, PeerLeft
+from kvrelay.protocol.events import NodeEvent, PeerForgotten, PeerJoined, PeerLeft
 
 log = logging.getLogger(__name__)
 
@@ -13,10 +13,10 @@ EXIT_CHECK_SECONDS = 0.5
 FORGET_SECONDS = 600  # after a peer has left the directory: a host that has vanished never gives proof of an exit
 
 
-class Peers:
+class PeerTracker:
     """Turns the directory, and the transfer backend's proof of exits, into `Peer*` events for the role."""
 
-    def __init__(self, own: NodeRecord, has_exited: Callable[[bytes], bool], post: Callable[[Event], None]) -> None:
+    def __init__(self, own: NodeRecord, has_exited: Callable[[bytes], bool], post: Callable[[NodeEvent], None]) -> None:
         self._own, self._has_exited, self._post = own, has_exited, post
         self._listed: dict[str, NodeRecord] = {}  # the directory as last seen
         self._watched: dict[str, NodeRecord] = {}  # peers that have not exited, whether listed or not
@@ -32,8 +32,8 @@ class Peers:
             if record.incarnation in self._listed or record.role == self._own.role or not has_pools:
                 continue
             try:
-                if misfit := self._own.misfit(record):
-                    log.warning("will not pair with %r: %s", record.id, misfit)
+                if incompatibility := self._own.incompatibility(record):
+                    log.warning("will not pair with %r: %s", record.id, incompatibility)
                 elif not self._exited(record):
                     self._watched[record.incarnation] = record
                     self._post(PeerJoined(record))

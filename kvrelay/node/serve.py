@@ -1,79 +1,253 @@
-"""Starts one rank of a node. The first runs the step loop, in one role after another; the others follow its orders."""
+"""Ends a node whose step loop, device or ranks are stuck, so that its sequences move and it is started again."""
 
+# MERGED: A node's life in one role: it registers, serves and drains. The weights and the pool's memory can outlast it.
+# MERGED: Starts one rank of a node. The first runs the step loop, in one role after another; the others follow its orders.
+
+import faulthandler
 import gc
+import logging
 import secrets
 import signal
 import socket
+import threading
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+
+import msgspec
 
 from kvrelay.bootstrap.client import BootstrapClient
 from kvrelay.checkpoint.shard import Shard
+from kvrelay.decode_node.handoffs import DecodeConfig
+from kvrelay.decode_node.role import DecodeRole
+from kvrelay.decode_node.session_store import RpcHandler
 from kvrelay.faults import Faults
-from kvrelay.net.events_config import EventsConfig
-from kvrelay.net.ports import Meeting
-from kvrelay.net.trust import Trust
-from kvrelay.node.events.publisher import KvEvents
-from kvrelay.node.grammars.guides import Guides
-from kvrelay.node.incarnation import Body, Incarnation
+from kvrelay.net.events_config import KvEventsConfig
+from kvrelay.net.ports import Rendezvous
+from kvrelay.net.sockets import new_incarnation
+from kvrelay.net.trust import ClusterAuth
+from kvrelay.node.grammar.pool import GrammarWorkerPool
+from kvrelay.node.interfaces import LoopOutputs, Role
+from kvrelay.node.kv_events import KvEventPublisher
+from kvrelay.node.loop import StepLoop
 from kvrelay.node.mailbox import Mailbox
-from kvrelay.node.presence import Presence
-from kvrelay.node.rank import Rank
-from kvrelay.node.ranks.group import Group, ManyRanks
-from kvrelay.node.ranks.orders import Stop
-from kvrelay.node.watchdog import start_watchdog
+from kvrelay.node.peers import PeerTracker
+from kvrelay.node.rank import RankWorker
+from kvrelay.node.rank_group import DistributedRankGroup, RankGroup
+from kvrelay.node.rank_protocol import StopRanks
+from kvrelay.node.server import NodeServer, Registration
+from kvrelay.prefill_node.role import PrefillRole
 from kvrelay.protocol.addresses import url
-from kvrelay.protocol.directory import RoleName
-from kvrelay.protocol.events import Stopping
+from kvrelay.protocol.directory import EventsAddress, NodeRecord, RankAddress, RoleName
+from kvrelay.protocol.errors import StartupError
+from kvrelay.protocol.events import CacheChange, Stopping
+from kvrelay.protocol.stats import Counters
+from kvrelay.scheduler.scheduler import Scheduler
 from kvrelay.settings import NodeSettings, TimingSettings
+
+log = logging.getLogger(__name__)
+
+# The old role stays this long to refuse late requests: the process does not exit, so peers get no proof that way.
+_LINGER_SECONDS = 1.0
+
+
+def start_watchdog(heartbeat: Callable[[], int], seconds: int, on_fatal: Callable[[str], None]) -> None:
+    """Ends a node whose step loop, device or ranks are stuck, so that it is restarted and its sequences are retried.
+
+    It counts checks and not elapsed time, so it does not fire for a time in which the whole process was stopped.
+    """
+
+    def watch() -> None:
+        last, misses = heartbeat(), 0
+        while misses < seconds:
+            time.sleep(1)
+            last, misses = (now := heartbeat()), (misses + 1 if now == last else 0)
+        faulthandler.dump_traceback()
+        on_fatal(f"the step loop, a step or a rank has been stuck for {seconds} s (--watchdog-seconds)")
+
+    threading.Thread(target=watch, name="watchdog", daemon=True).start()
 
 
 @dataclass(frozen=True, slots=True)
-class Place:
+class NodeContext:
+    """Everything that a node's incarnations share."""
+
+    id: str
+    host: str
+    url: str
+    settings: NodeSettings
+    timing: TimingSettings
+    faults: Faults
+    rank: RankWorker
+    grammar_pool: GrammarWorkerPool
+    mailbox: Mailbox
+    server: NodeServer
+    events: KvEventPublisher
+
+
+class NodeIncarnation:
+    """One run of a node in one role: it registers, serves and drains. The weights and the KV pool can outlast it."""
+
+    def __init__(self, node: NodeContext, role: RoleName, previous: "NodeIncarnation | None" = None) -> None:
+        self.restart_reason: str | None = None  # set if the process must exit although nobody asked it to
+        self._node = node
+        # Sessions live in the RPC handler, so it is kept for as long as the role stays the same.
+        self._rpc_handler: RpcHandler = (
+            previous._rpc_handler if previous and previous._record.role == role else RpcHandler(node.server.lease)
+        )
+        node.rank.reconciler.begin_incarnation()
+        self._record: NodeRecord = _new_record(node, role)
+        scheduler = node.rank.new_scheduler()
+        self._role = _new_role(node, self._record, scheduler, self._rpc_handler)
+        node.events.publish_cleared()
+        outputs = LoopOutputs(
+            node.mailbox.send,
+            node.grammar_pool.request_mask,
+            partial(_publish_cache_changes, scheduler.counters, node.events),
+        )
+        self.loop = StepLoop(self._role, scheduler, node.rank, outputs, node.timing.drain_seconds)
+
+    def run(self) -> RoleName | None:
+        """Serves until the incarnation ends. Returns the role of the next one, or None if the node is to exit."""
+        node, loop = self._node, self.loop
+        peers = PeerTracker(self._record, node.rank.backend.has_exited, node.mailbox.post)
+        node.server.register(registration := Registration(self._record, peers, lambda: loop.report, node.mailbox.post))
+        self._log_ready()
+        wait: float | None = 0
+        while wait is not None:
+            wait = loop.run_once(node.mailbox.receive(wait), time.monotonic())
+        self.restart_reason = loop.restart_reason and f"{loop.restart_reason}; only a new process gets them back"
+        # Without a drain, the incarnation has ended to release or resume memory, and the role stays.
+        next_role = loop.next_role if self._role.draining else self._record.role
+        if next_role:
+            self._role.give_up()
+            registration.deregister()
+            peers.update({})
+            self._wait_until_pool_is_unused()
+            node.mailbox.close()
+            next_role = loop.next_role if self._role.draining else next_role  # a signal may have come meanwhile
+        else:
+            node.mailbox.close()  # first, so that routers retry the remaining streams without waiting for the directory
+            registration.deregister()
+        return None if self.restart_reason else next_role
+
+    def _wait_until_pool_is_unused(self) -> None:
+        node, start = self._node, time.monotonic()
+        linger = _LINGER_SECONDS if self._record.has_pool else 0
+        while (now := time.monotonic()) < start + linger or not self.loop.is_empty:
+            if now > start + _LINGER_SECONDS + node.settings.quarantine_seconds:
+                self.restart_reason = "the pool cannot be emptied, as a write to or from it may still be under way"
+                return
+            self.loop.run_once(node.mailbox.receive(0.01), time.monotonic())
+
+    def _log_ready(self) -> None:
+        record, sizes = self._record, self._node.rank.sizes
+        if record.faults:
+            log.warning("*** FAULT INJECTION IS ON: %s ***", record.faults)
+        if idle := self._node.faults.inactive_on(record.role):
+            log.info("these faults act only on the other role: %s", ", ".join(idle))
+        if not record.has_pool:
+            log.info("serves nothing until its memory is resumed")
+            return
+        about = sizes.device, len(record.ranks), record.fingerprint.kv_dtype, sizes.pages * sizes.page_size
+        text = "ready to %s on %s, TP %d, in %s, with KV for %d tokens; transfers by %s"
+        log.info(text, record.role, *about, record.fingerprint.transfer)
+
+
+def _publish_cache_changes(counters: Counters, events: KvEventPublisher, changes: list[CacheChange]) -> None:
+    counters.flushes += sum(change.kind == "cleared" for change in changes)
+    events.publish(changes)
+
+
+def _new_record(node: NodeContext, role: RoleName) -> NodeRecord:
+    """The directory record of a new incarnation. Opens the mailbox, and validates the record by a round trip."""
+    incarnation, rank, ranks = new_incarnation(), node.rank, node.rank.resources.addresses
+    record = NodeRecord(
+        id=node.id,
+        incarnation=incarnation,
+        role=role,
+        address=url("tcp", node.host, node.mailbox.open(incarnation)),
+        url=node.url,
+        fingerprint=rank.fingerprint,
+        max_tokens=rank.sizes.max_tokens,
+        ranks=tuple(RankAddress(each.pid, b"", ()) for each in ranks) if rank.reconciler.is_dormant else ranks,
+        capacity=rank.sizes.slots + node.settings.max_queued,
+        faults=node.faults.active_on(role),
+        local_prefill_below=node.settings.local_prefill_below,
+        events=EventsAddress(*(url("tcp", node.host, port) for port in node.events.ports)),
+        model=rank.model_id,
+    )
+    try:
+        return msgspec.msgpack.decode(msgspec.msgpack.encode(record), type=NodeRecord)
+    except msgspec.ValidationError as error:
+        raise StartupError(f"--node-id or --advertise-host cannot be registered: {error}") from error
+
+
+def _new_role(node: NodeContext, record: NodeRecord, scheduler: Scheduler, rpc_handler: RpcHandler) -> Role:
+    settings = node.settings
+    if record.role == "prefill":
+        return PrefillRole(scheduler, settings.kv_checksum, node.faults, node.timing.silence_seconds)
+    limits = node.timing.silence_seconds, settings.quarantine_seconds, settings.quarantine_limit
+    move_after = node.faults.tokens_before_move()
+    policy = DecodeConfig(record.capacity, settings.local_prefill_below, settings.kv_checksum, *limits, move_after)
+    return DecodeRole(scheduler, node.rank.resources.slots, record, policy, rpc_handler)
+
+
+@dataclass(frozen=True, slots=True)
+class RankInfo:
     """The identity of one rank's process within its node and cluster."""
 
     role: RoleName
     node_id: str | None
     shard: Shard
-    meeting: Meeting | None  # None for a node of one rank
+    rendezvous: Rendezvous | None  # None for a node of one rank
     advertised: str  # the host's address
-    on_death: Callable[[str], None]  # ends the process, from any thread, with this cause
+    on_fatal: Callable[[str], None]  # ends the process, from any thread, with this cause
 
 
-def follow(settings: NodeSettings, info: Place, http: socket.socket | None, bootstrap: BootstrapClient) -> None:
+def run_follower(
+    settings: NodeSettings, info: RankInfo, http: socket.socket | None, bootstrap: BootstrapClient
+) -> None:
     """The main function of the ranks other than 0. Returns when rank 0 tells them to stop."""
-    assert info.meeting is not None
+    assert info.rendezvous is not None
     if http:
-        Presence(http, bootstrap)  # a further host answers /health, but never registers
-    group = ManyRanks(info.shard, info.meeting, info.advertised, info.on_death)
-    rank = Rank(settings, group, info.advertised, _new_faults(settings, info, group), wake=lambda: None)
+        NodeServer(http, bootstrap)  # a further host answers /health, but never registers
+    group = DistributedRankGroup(info.shard, info.rendezvous, info.advertised, info.on_fatal)
+    rank = RankWorker(settings, group, info.advertised, _new_faults(settings, info, group), wake=lambda: None)
     gc.freeze()
-    for order in group.hear():
-        rank.follow(order, info.on_death)
+    for order in group.receive_orders():
+        rank.run_order(order, info.on_fatal)
 
 
-def lead(
+def run_leader(
     settings: NodeSettings,
     timing: TimingSettings,
-    trust: Trust,
-    info: Place,
+    trust: ClusterAuth,
+    info: RankInfo,
     http: socket.socket,
     bootstrap: BootstrapClient,
 ) -> str | None:
     """The main function of rank 0. Returns once the node has drained: None if it was told to, and else the reason."""
     host, http_port = http.getsockname()[:2]
-    server = Presence(http, bootstrap)
-    events = KvEvents(trust, host, EventsConfig.parse(settings.kv_events_config))
-    group = ManyRanks(info.shard, info.meeting, info.advertised, info.on_death) if info.meeting else Group()
+    server = NodeServer(http, bootstrap)
+    events = KvEventPublisher(trust, host, KvEventsConfig.parse(settings.kv_events_config))
+    group = (
+        DistributedRankGroup(info.shard, info.rendezvous, info.advertised, info.on_fatal)
+        if info.rendezvous
+        else RankGroup()
+    )
     faults = _new_faults(settings, info, group)
     mailbox = Mailbox(trust, host, faults)
-    rank = Rank(settings, group, info.advertised, faults, mailbox.wake)
+    rank = RankWorker(settings, group, info.advertised, faults, mailbox.wake)
     # Speculative decoding has no step overlap, so the device waits whenever the host does.
-    mailbox.spins = rank.sizes.device.type == "cuda" and rank.sizes.guessing is not None
+    mailbox.busy_polls = rank.sizes.device.type == "cuda" and rank.sizes.spec_config is not None
     name, http_url = info.node_id or f"{info.role}-{secrets.token_hex(3)}", url("http", info.advertised, http_port)
-    grammar_pool = Guides(rank.folder, rank.limits.vocab_size, mailbox.post)
-    node = Body(name, info.advertised, http_url, settings, timing, faults, rank, grammar_pool, mailbox, server, events)
-    current = Incarnation(node, info.role)
+    grammar_pool = GrammarWorkerPool(rank.folder, rank.limits.vocab_size, mailbox.post)
+    node = NodeContext(
+        name, info.advertised, http_url, settings, timing, faults, rank, grammar_pool, mailbox, server, events
+    )
+    current = NodeIncarnation(node, info.role)
 
     def drain(*_: object) -> None:
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # so that a second Ctrl-C ends it
@@ -83,15 +257,15 @@ def lead(
     signal.signal(signal.SIGTERM, drain)
     gc.freeze()  # a full collection over all that torch has imported would stall every stream
     watchdog_seconds = settings.watchdog_seconds or (30 if rank.sizes.device.type == "cuda" else 300)
-    start_watchdog(lambda: current.loop.pulse, watchdog_seconds, info.on_death)
+    start_watchdog(lambda: current.loop.heartbeat, watchdog_seconds, info.on_fatal)
     while next_role := current.run():
-        current = Incarnation(node, next_role, current)
-    group.tell(Stop())
+        current = NodeIncarnation(node, next_role, current)
+    group.send_order(StopRanks())
     events.close()
-    return current.cause
+    return current.restart_reason
 
 
-def _new_faults(settings: NodeSettings, info: Place, group: Group) -> Faults:
+def _new_faults(settings: NodeSettings, info: RankInfo, group: RankGroup) -> Faults:
     seed = secrets.token_hex(8) if settings.fault_seed is None else f"{settings.fault_seed} {info.node_id}"
-    seed = f"{group.exchange('seed', seed)[0]} {info.role}"
-    return Faults(settings.faults, settings.failure_prob, seed, info.role, info.shard.rank, info.shard.ranks)
+    seed = f"{group.exchange_at_startup('seed', seed)[0]} {info.role}"
+    return Faults(settings.faults, settings.failure_prob, seed, info.role, info.shard.rank, info.shard.tp_size)

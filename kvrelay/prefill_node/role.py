@@ -1,32 +1,168 @@
-"""A prefill node: takes jobs from decode nodes, and has their prompts computed and pushed."""
+"""The rooms that a prefill node writes into, from a job's arrival until its last write is over."""
 
+# MERGED: A prefill node: takes jobs from decode nodes, and has their prompts computed and pushed.
+
+from collections import defaultdict
+from dataclasses import dataclass
 from itertools import count
 
 import msgspec
+import numpy as np
 
 from kvrelay.faults import NO_FAULTS, Faults
-from kvrelay.prefill_node.handoffs import Handoff, Handoffs
+from kvrelay.kvcache.pool import KvAllocation
 from kvrelay.protocol.directory import NodeRecord
 from kvrelay.protocol.events import (
-    Action,
+    NO_PAGES,
     Disconnected,
-    Event,
-    Outcome,
+    FirstTokens,
+    NodeEvent,
+    PageSet,
     PeerJoined,
     PeerLeft,
-    Push,
+    PushPages,
     Received,
-    Seal,
+    RoleAction,
     Send,
+    TaskOutcome,
+    WriteMetadata,
 )
-from kvrelay.protocol.extras import Details
-from kvrelay.protocol.figures import Queues
-from kvrelay.protocol.liveness import SILENCE_SECONDS, Silences
-from kvrelay.protocol.messages import Cancel, Prefill, Read
-from kvrelay.scheduler.audit import Books
-from kvrelay.scheduler.scheduler import Scheduler
+from kvrelay.protocol.liveness import SILENCE_SECONDS, SilenceDetector
+from kvrelay.protocol.messages import Cancel, Prefill, PromptOutputs, RoomClosed, RoomFailed
+from kvrelay.protocol.sampling_params import AuxOutputs
+from kvrelay.protocol.stats import QueueLengths
+from kvrelay.scheduler.scheduler import OwnershipSnapshot, Scheduler
 from kvrelay.scheduler.sequence import Sequence
-from kvrelay.transfer.status import BOOTSTRAP_TIMEOUT, Status
+from kvrelay.transfer.status import BOOTSTRAP_TIMEOUT, TransferStatus
+
+WRITE_TIMEOUT = 60.0  # seconds for which pages that are computed may wait with no write to their peer ending
+
+
+@dataclass(slots=True)
+class OutgoingHandoff:
+    """One room that this node writes into.
+
+    It pins its sequence until it succeeds or fails, and stays until no task runs.
+    """
+
+    job: Prefill
+    sequence: Sequence
+    next_page: int  # the first that has not been pushed
+    arrived: float
+    last_progress: float
+    computed_at: float = 0.0
+    status: TransferStatus = TransferStatus.BOOTSTRAPPING
+    tasks: int = 0  # under way
+
+
+class OutgoingHandoffs:
+    """The KV transfers of a prefill node, each from its job's arrival until its last write is over."""
+
+    def __init__(self, scheduler: Scheduler, checksum: bool, outbox: list[RoleAction]) -> None:
+        self.rooms: dict[tuple[str, int], OutgoingHandoff] = {}  # by decode node and room
+        self._scheduler, self._checksum, self._outbox = scheduler, checksum, outbox
+        self._never_closed: set[tuple[str, int]] = set()  # rooms with a failed write that may still land
+
+    def pushes(self) -> list[PushPages]:
+        """The pages that the step just planned will fill, by peer. A partial page and the state pages go last."""
+        pool = self._scheduler.pool
+        parts: defaultdict[str, list[tuple[int, PageSet, PageSet]]] = defaultdict(list)
+        for sequence in self._scheduler.running:
+            handoff = self.rooms[sequence.client, sequence.room]
+            job, start, is_last = handoff.job, handoff.next_page, sequence.num_scheduled == sequence.prompt_length
+            end = pool.pages_for(sequence.num_scheduled) if is_last else sequence.num_scheduled // pool.page_size
+            if sequence.allocation and end > start:
+                tail = job.state_pages if is_last else {}
+                destination = job.pages[start - job.first_page : end - job.first_page], [*tail.values()]
+                theirs = PageSet(*(np.array(pages, np.int32) for pages in destination))
+                parts[sequence.client].append((job.room, _pages(sequence.allocation, slice(start, end), tail), theirs))
+                handoff.status, handoff.next_page, handoff.tasks = TransferStatus.TRANSFERRING, end, handoff.tasks + 1
+        columns = {peer: zip(*each, strict=True) for peer, each in parts.items()}
+        return [
+            PushPages(peer, list(rooms), PageSet.joined(sources), PageSet.joined(destinations))
+            for peer, (rooms, sources, destinations) in columns.items()
+        ]
+
+    def finish_task(self, task: PushPages | WriteMetadata, outcome: TaskOutcome, now: float) -> None:
+        for room in task.rooms if isinstance(task, PushPages) else [task.room]:
+            handoff = self.rooms[task.peer, room]
+            handoff.tasks -= outcome.over
+            if outcome.error:
+                self.fail(handoff, outcome.error)
+            if outcome.may_still_land:
+                self._never_closed.add((task.peer, room))
+            if isinstance(task, WriteMetadata) and handoff.status != TransferStatus.FAILED:
+                handoff.status = TransferStatus.SUCCESS
+        for handoff in self.rooms.values():
+            if handoff.tasks and handoff.sequence.client == task.peer:
+                handoff.last_progress = now  # waiting behind other rooms' writes is not a stall
+
+    def poll(self, now: float) -> None:
+        """Times out stalled writes, writes the metadata of finished prompts, and closes the rooms that are done."""
+        for (peer, room), handoff in list(self.rooms.items()):
+            sequence = handoff.sequence
+            if not handoff.tasks or not sequence.ended:
+                handoff.last_progress = now  # it waits for our own device, if for anything
+            elif now > handoff.last_progress + WRITE_TIMEOUT:
+                self.fail(handoff, f"no write to the decode node ended in {WRITE_TIMEOUT:.0f} s")
+            if handoff.tasks:
+                continue
+            if handoff.status == TransferStatus.TRANSFERRING and sequence.finish:
+                self._write_metadata(handoff)
+            elif handoff.status == TransferStatus.FAILED:
+                del self.rooms[peer, room]
+                self._close(peer, RoomClosed(room, complete=False))
+            elif handoff.status == TransferStatus.SUCCESS:
+                del self.rooms[peer, room]
+                self._scheduler.unpin(sequence)
+                start = sequence.reserved_at
+                self._close(peer, RoomClosed(room, True, start - handoff.arrived, handoff.computed_at - start))
+
+    def cancel(self, peer: str, room: int) -> None:
+        if handoff := self.rooms.get((peer, room)):
+            self.fail(handoff, "it was cancelled")
+        else:
+            self._close(peer, RoomClosed(room, complete=False))
+
+    def fail(self, handoff: OutgoingHandoff, reason: str, declined: bool = False, hopeless: bool = False) -> None:
+        if handoff.status != TransferStatus.FAILED:
+            handoff.status = TransferStatus.FAILED
+            self._scheduler.end(handoff.sequence)
+            # A stalled write must not keep pages from other peers. Whatever it reads later lands in quarantine.
+            self._scheduler.unpin(handoff.sequence)
+            self._outbox.append(Send(handoff.sequence.client, RoomFailed(handoff.job.room, reason, declined, hopeless)))
+
+    def lose(self, peer: str, reason: str, exited: bool = False) -> None:
+        """Fails all hand-offs to a decode node."""
+        for handoff in self.rooms.values():
+            if handoff.sequence.client == peer:
+                self.fail(handoff, reason)
+        if exited:
+            self._never_closed = {key for key in self._never_closed if key[0] != peer}
+
+    def _write_metadata(self, handoff: OutgoingHandoff) -> None:
+        """Fills the decode node's metadata slot. Call it only once every page has landed, from every rank."""
+        job, sequence, allocation = handoff.job, handoff.sequence, handoff.sequence.allocation
+        assert allocation is not None
+        sent = _pages(allocation, slice(job.first_page, handoff.next_page), job.state_pages)
+        summed = sent if job.checksum or self._checksum else None
+        choices = [sequence, *sequence.forks]
+        rows = [choice.aux_outputs.output for choice in choices if choice.aux_outputs.output]
+        metadata = (
+            sequence.num_computed,
+            sequence.cached_tokens,
+            FirstTokens([choice.tokens[-1] for choice in choices], rows),
+        )
+        self._outbox.append(WriteMetadata(sequence.client, job.room, *metadata, job.slot, summed, job.tests_link))
+        handoff.tasks += 1
+
+    def _close(self, peer: str, closed: RoomClosed) -> None:
+        if (peer, closed.room) not in self._never_closed:
+            self._outbox.append(Send(peer, closed))
+
+
+def _pages(allocation: KvAllocation, main: slice, tail: dict[int, int]) -> PageSet:
+    return PageSet(allocation.pages[main], allocation.state.table[[*tail]] if allocation.state else NO_PAGES)
 
 
 class PrefillRole:
@@ -37,12 +173,12 @@ class PrefillRole:
         faults: Faults = NO_FAULTS,
         silence_seconds: float = SILENCE_SECONDS,
     ) -> None:
-        self.outbox: list[Action] = []
+        self.outbox: list[RoleAction] = []
         self.draining = False
         self.is_frozen = False  # a pause lets the hand-offs that are under way end
-        self.spent: str | None = None
-        self._scheduler, self._faults, self._silences = scheduler, faults, Silences(silence_seconds)
-        self._handoffs = Handoffs(scheduler, checksum, self.outbox)
+        self.restart_reason: str | None = None
+        self._scheduler, self._faults, self._silences = scheduler, faults, SilenceDetector(silence_seconds)
+        self._handoffs = OutgoingHandoffs(scheduler, checksum, self.outbox)
         self._rooms = self._handoffs.rooms
         self._peers: dict[str, NodeRecord] = {}
         self._ages = count()
@@ -54,22 +190,22 @@ class PrefillRole:
     @property
     def queued_tokens(self) -> int:
         sequences = (handoff.sequence for handoff in self._rooms.values())
-        return sum(sequence.prompt_length - sequence.landed for sequence in sequences if not sequence.ended)
+        return sum(sequence.prompt_length - sequence.num_computed for sequence in sequences if not sequence.ended)
 
     @property
     def partners(self) -> int:
         return len(self._peers)
 
-    def queues(self) -> Queues:
+    def queues(self) -> QueueLengths:
         writing = sum(handoff.sequence.ended for handoff in self._rooms.values())
-        return Queues(len(self._unstarted()), len(self._scheduler.waiting), len(self._scheduler.running), writing)
+        return QueueLengths(len(self._unstarted()), len(self._scheduler.waiting), len(self._scheduler.running), writing)
 
-    def books(self) -> Books:
-        pinned = [handoff.sequence for handoff in self._rooms.values() if handoff.status != Status.FAILED]
+    def ownership(self) -> OwnershipSnapshot:
+        pinned = [handoff.sequence for handoff in self._rooms.values() if handoff.status != TransferStatus.FAILED]
         kept = [handoff.sequence for handoff in self._unstarted()]
-        return Books([sequence for sequence in pinned if not sequence.ended], kept, pinned)
+        return OwnershipSnapshot([sequence for sequence in pinned if not sequence.ended], kept, pinned)
 
-    def handle(self, event: Event, now: float) -> None:
+    def handle(self, event: NodeEvent, now: float) -> None:
         if isinstance(event, Received):
             self._silences.heard(event.sender)
         match event:
@@ -77,9 +213,9 @@ class PrefillRole:
                 self._open(peer, job, now)
             case Received(peer, Cancel(room)):
                 self._handoffs.cancel(peer, room)
-            case Outcome(Push() | Seal() as task):
-                self._handoffs.book(task, event, now)
-                if isinstance(task, Push) and not event.error and task.peer in self._peers:
+            case TaskOutcome(PushPages() | WriteMetadata() as task):
+                self._handoffs.finish_task(task, event, now)
+                if isinstance(task, PushPages) and not event.error and task.peer in self._peers:
                     self._scheduler.counters.kv_bytes_sent += task.source.size_on(self._peers[task.peer])
             case PeerJoined(record):
                 self._peers[record.incarnation] = record
@@ -90,7 +226,7 @@ class PrefillRole:
                 self._handoffs.lose(peer, "the connection to the decode node broke")
 
     def advance(self, now: float) -> None:
-        waiting = (peer for (peer, _), handoff in self._rooms.items() if handoff.status != Status.FAILED)
+        waiting = (peer for (peer, _), handoff in self._rooms.items() if handoff.status != TransferStatus.FAILED)
         for peer, is_silent in self._silences.poll(now, waiting).items():
             if is_silent:  # it probes us for as long as it waits, and its rooms keep pages from other peers
                 self._handoffs.lose(peer, "the prefill node does not hear from the decode node")
@@ -103,7 +239,7 @@ class PrefillRole:
     def has_sessions_to_hand_over(self, now: float) -> bool:
         return False
 
-    def pushes(self) -> list[Push]:
+    def pushes(self) -> list[PushPages]:
         return self._handoffs.pushes()
 
     def publish(self, advanced: list[Sequence], now: float) -> None:
@@ -112,15 +248,18 @@ class PrefillRole:
         A step's pages were pushed while it ran, and its token goes in the metadata slot.
         """
         for sequence in advanced:
-            handoff, details = self._rooms[sequence.client, sequence.room], sequence.details
+            handoff, aux_outputs = self._rooms[sequence.client, sequence.room], sequence.aux_outputs
             handoff.computed_at = now
             if (failed := next((each for each in (sequence, *sequence.forks) if each.error), None)) and failed.error:
-                self._handoffs.fail(handoff, failed.error, hopeless=failed.is_hopeless)
-            elif details.prompt or details.states:
+                self._handoffs.fail(handoff, failed.error, hopeless=failed.has_permanent_error)
+            elif aux_outputs.prompt or aux_outputs.states:
                 self.outbox.append(
-                    Send(sequence.client, Read(sequence.room, Details(b"", details.prompt, details.states)))
+                    Send(
+                        sequence.client,
+                        PromptOutputs(sequence.room, AuxOutputs(b"", aux_outputs.prompt, aux_outputs.states)),
+                    )
                 )
-                sequence.details = Details(details.output)
+                sequence.aux_outputs = AuxOutputs(aux_outputs.output)
 
     def give_up(self) -> None:
         for handoff in self._rooms.values():
@@ -129,8 +268,8 @@ class PrefillRole:
     def hand_all_back(self, reason: str, status: int) -> None:
         """Does nothing: a prefill node's jobs belong to decode nodes, which cancel them."""
 
-    def _unstarted(self) -> list[Handoff]:
-        return [handoff for handoff in self._rooms.values() if handoff.status == Status.BOOTSTRAPPING]
+    def _unstarted(self) -> list[OutgoingHandoff]:
+        return [handoff for handoff in self._rooms.values() if handoff.status == TransferStatus.BOOTSTRAPPING]
 
     def _open(self, peer: str, job: Prefill, now: float) -> None:
         if (peer, job.room) in self._rooms:
@@ -139,19 +278,19 @@ class PrefillRole:
         sequence = Sequence(
             job.room, peer, list(job.tokens), sampling, next(self._ages), job.priority, request=job.request, pins=1
         )
-        sequence.extras, sequence.siblings, sequence.mask = job.extras, job.siblings, job.mask
-        handoff = self._rooms[peer, job.room] = Handoff(job, sequence, job.first_page, now, now)
-        duty = self._scheduler.duty
+        sequence.options, sequence.siblings, sequence.mask = job.options, job.siblings, job.mask
+        handoff = self._rooms[peer, job.room] = OutgoingHandoff(job, sequence, job.first_page, now, now)
+        reconciler = self._scheduler.reconciler
         if self.draining:
             self._handoffs.fail(handoff, "the prefill node is draining", declined=True)
-        elif reason := duty.objection(job.weights in (None, duty.digest), despite="paused"):
+        elif reason := reconciler.rejection_reason(job.weights in (None, reconciler.digest), despite="paused"):
             self._handoffs.fail(handoff, f"the prefill node {reason}", declined=True)
-        elif not self._scheduler.adapters.serves(job.extras):
+        elif not self._scheduler.adapters.serves(job.options):
             self._handoffs.fail(handoff, "the prefill node does not have the adapter", declined=True)
-        elif self._faults.strikes("fail_job"):
+        elif self._faults.should_fail("fail_job"):
             self._handoffs.fail(handoff, "injected fault: fail_job")
 
-    def _start(self, handoff: Handoff, now: float) -> None:
+    def _start(self, handoff: OutgoingHandoff, now: float) -> None:
         peer = self._peers.get(handoff.sequence.client)
         if peer is None:
             if now > handoff.arrived + BOOTSTRAP_TIMEOUT:
@@ -159,24 +298,24 @@ class PrefillRole:
         elif reason := self._invalid_job(handoff.job) or self._invalid_destination(handoff.job, peer):
             self._handoffs.fail(handoff, reason)
         else:
-            handoff.status = Status.WAITING_FOR_INPUT
+            handoff.status = TransferStatus.WAITING_FOR_INPUT
             self._scheduler.enqueue(handoff.sequence)
 
     def _invalid_job(self, job: Prefill) -> str | None:
         limits = self._scheduler.limits
-        if (job.extras and job.extras.grammar) or (job.mask is not None and len(job.mask) != limits.mask_bytes):
+        if (job.options and job.options.grammar) or (job.mask is not None and len(job.mask) != limits.mask_bytes):
             return "the job has a grammar, or a mask of the wrong size"
-        return limits.objection(job.tokens, 1, job.extras)
+        return limits.rejection_reason(job.tokens, 1, job.options)
 
     def _invalid_destination(self, job: Prefill, peer: NodeRecord) -> str | None:
         wanted = self._scheduler.pool.pages_for(len(job.tokens)) - job.first_page
         if not job.pages or len(job.pages) != wanted:
             return f"the job names {len(job.pages)} pages where {wanted} are to be sent"
-        tails = self._scheduler.pool.tails
-        if not job.tail.keys() <= set(tails.reach.needed(len(job.tokens)) if tails else ()):
+        state_pool = self._scheduler.pool.state_pool
+        if not job.state_pages.keys() <= set(state_pool.retention.needed(len(job.tokens)) if state_pool else ()):
             return "the job names pages of the tail that its next token does not need"
         for store in (store for rank in peer.ranks for store in rank.stores):
-            highest = max(job.tail.values() if store.is_tail else job.pages, default=0)
+            highest = max(job.state_pages.values() if store.is_state else job.pages, default=0)
             if highest >= store.bands[0][0].pages or job.slot >= store.slots[0].pages:
                 return "the job names a page or a slot outside the decode node's pool"
         return None

@@ -1,20 +1,121 @@
-"""What an operator has every rank of a node do, between two steps."""
+"""The commands that look into a running node, or adjust it. None of them outlasts a restart."""
 
-from typing import Literal
+# MERGED: How a node answers `RecordExperts`.
+# MERGED: What an operator has every rank of a node do, between two steps.
 
-from msgspec import Struct
+from typing import Annotated, Literal
 
-from kvrelay.protocol.standing import Seconds
-from kvrelay.protocol.tuning import Natural, Tuning
-from kvrelay.protocol.wishes import Digest, Tag, Weights
+from msgspec import Meta, Struct
 
-MAX_PARCEL_BYTES = 2**32
+from kvrelay.protocol.desired_state import Digest, MemoryTag, TimeoutSeconds, WeightsVersion
 
-Spec = tuple[str, str, tuple[Natural, ...]]  # a tensor's name, dtype and shape
+TRACE_PIECE_BYTES = 16 * 2**20
+
+
+NO_EXPERTS = "the model has no experts, or runs them in the code of `transformers`, so there are none"
+
+
+MAX_UPLOAD_BYTES = 2**32
+
+
+Activity = Literal["CPU", "GPU", "MEM", "CUDA_PROFILER"]
+Natural = Annotated[int, Meta(ge=0)]
+ProfileSteps = Annotated[int, Meta(ge=1, le=10_000)]
+SleepSeconds = Annotated[float, Meta(ge=0, le=20)]  # seconds, which the watchdog must allow
 
 
 class _Tagged(Struct, frozen=True, array_like=True):
     pass
+
+
+class PrepareProfile(_Tagged, frozen=True, tag="PrepareProfile"):
+    """Import what the profiler needs, which would stall the steps for seconds."""
+
+
+class StartProfile(_Tagged, frozen=True, tag="StartProfile"):
+    name: Annotated[str, Meta(pattern=r"^[\w-]{1,64}\Z")]  # the prefix of its files
+    node: str
+    folder: str | None
+    is_local: bool  # the operator is on this host
+    skipped_steps: Natural
+    steps: ProfileSteps
+    activities: frozenset[Activity] | None  # None means CPU, and GPU if the node has one
+    with_stack: bool
+    record_shapes: bool
+    by_stage: bool
+    merges: bool
+
+
+class StopProfile(_Tagged, frozen=True, tag="StopProfile"):
+    """The result is a `ProfileResult`."""
+
+
+class ProfileResult(Struct, frozen=True):
+    files: list[str]  # of all ranks
+    share: int | None  # the size in bytes of this node's share of a merged trace, if one is wanted
+
+
+class ReadTraceShare(_Tagged, frozen=True, tag="ReadShare"):
+    """Read the next piece of this node's share of a merged trace."""
+
+    offset: Natural
+
+
+class AppendToMergedTrace(_Tagged, frozen=True, tag="AddToMerged"):
+    """Append a piece of some node's share to the merged trace. None ends the trace, and the result is then its path."""
+
+    data: bytes | None
+
+
+class SlowDown(_Tagged, frozen=True, tag="SlowDown"):
+    seconds: SleepSeconds
+
+
+class FreezeGc(_Tagged, frozen=True, tag="FreezeGc"):
+    pass
+
+
+class Adjustments(Struct, frozen=True, forbid_unknown_fields=True):
+    """Flags that can change while a node runs."""
+
+    step_tokens: Annotated[int, Meta(ge=1)] | None = None
+    reserved_decode_tokens: Natural | None = None
+    draft_tokens: Annotated[int, Meta(ge=1)] | None = None
+    draft_batch: Natural | None = None
+
+
+class AdjustLimits(_Tagged, frozen=True, tag="Adjust"):
+    flags: Adjustments
+    is_trial: bool  # a dry run: validate the flags and change nothing
+
+
+class CallMethod(_Tagged, frozen=True, tag="Call"):
+    """Call a registered plug-in method on every rank. The result is a JSON list, by rank."""
+
+    method: str
+    arguments: bytes  # a JSON object
+    is_local: bool
+    weights: str | None  # the digest of the node's weights
+
+
+ProfileCommand = StopProfile | ReadTraceShare | AppendToMergedTrace
+TuningCommand = PrepareProfile | StartProfile | ProfileCommand | SlowDown | FreezeGc | AdjustLimits | CallMethod
+
+
+class LayerCounts(Struct, frozen=True):
+    layer: int
+    tokens: list[int]  # by expert
+    steps: list[int]  # by expert: the steps in which it had any token, so that its weights were read
+
+
+class ExpertCounts(Struct, frozen=True):
+    """The result of `RecordExperts`."""
+
+    recording: bool
+    layers: list[LayerCounts]
+
+
+TensorSpec = tuple[str, str, tuple[Natural, ...]]  # a tensor's name, dtype and shape
 
 
 class RecordExperts(_Tagged, frozen=True, tag="RecordExperts"):
@@ -48,69 +149,69 @@ class CheckWeights(_Tagged, frozen=True, tag="CheckWeights"):
 class LoadWeights(_Tagged, frozen=True, tag="LoadWeights"):
     """Load a version from disk. Only the node's own reconciler sends this. The result is a `WeightWriteResult`."""
 
-    weights: Weights
+    weights: WeightsVersion
 
 
-class AddToParcel(_Tagged, frozen=True, tag="AddToParcel"):
+class AppendToUpload(_Tagged, frozen=True, tag="AddToParcel"):
     """The next bytes of an uploaded safetensors file, which is kept in host memory. Offset 0 starts a new upload."""
 
     offset: Natural
     data: bytes
 
 
-class Parcel(_Tagged, frozen=True, tag="Parcel"):
+class UploadedTensors(_Tagged, frozen=True, tag="Parcel"):
     """Update source: the file that `AppendToUpload` has delivered."""
 
     size: Natural
 
 
-class Broadcast(_Tagged, frozen=True, tag="Broadcast"):
+class BroadcastTensors(_Tagged, frozen=True, tag="Broadcast"):
     """Update source: a broadcast in a process group."""
 
     group: str
-    specs: list[Spec] | None  # None if the sender announces them
+    specs: list[TensorSpec] | None  # None if the sender announces them
 
 
-class Handles(_Tagged, frozen=True, tag="Handles"):
+class IpcTensors(_Tagged, frozen=True, tag="Handles"):
     """Update source: IPC handles, which the sender serves at these addresses."""
 
     addresses: dict[str, str]
     node: str  # the receiver's id
 
 
-class Announced(_Tagged, frozen=True, tag="Announced"):
+class AnnouncedTensors(_Tagged, frozen=True, tag="Announced"):
     """Update source that can only be checked: the specs of tensors that come later."""
 
-    specs: list[Spec]
+    specs: list[TensorSpec]
 
 
-Source = Parcel | Broadcast | Handles | Announced
+UpdateSource = UploadedTensors | BroadcastTensors | IpcTensors | AnnouncedTensors
 
 
 class CheckSource(_Tagged, frozen=True, tag="CheckSource"):
     """Check that a source's tensors would fit the model, as far as that is known before they arrive."""
 
-    source: Source
+    source: UpdateSource
 
 
 class DropSource(_Tagged, frozen=True, tag="DropSource"):
     """Discard a source that will not be read. The node leaves its group, as the sender would stay out of step."""
 
-    source: Source
+    source: UpdateSource
 
 
-class TakeWeights(_Tagged, frozen=True, tag="TakeWeights"):
+class ReceiveWeights(_Tagged, frozen=True, tag="TakeWeights"):
     """Overwrite weights from a source, under a lock that blocks admission. The result is a `WeightWriteResult`."""
 
-    source: Source
-    ticket: Digest
+    source: UpdateSource
+    lock_id: Digest
     digest: Digest  # of the version that the tensors make
     base: Digest | None  # of the version before the update, which has the tensors that are never sent
     previous: Digest | None  # of the update's call before this one
-    seconds: Seconds
+    seconds: TimeoutSeconds
 
 
-class Taken(Struct, frozen=True):
+class WeightWriteResult(Struct, frozen=True):
     """The result of overwriting weights, on all ranks together."""
 
     error: str | None
@@ -122,7 +223,7 @@ class Taken(Struct, frozen=True):
 class EndUpdate(_Tagged, frozen=True, tag="EndUpdate"):
     """Free an update's backup. Only the node's own reconciler sends this. The result is a `WeightWriteResult`."""
 
-    roll_back_to: Weights | None  # the version in the backup, if it is to be restored first
+    roll_back_to: WeightsVersion | None  # the version in the backup, if it is to be restored first
 
 
 class ReadWeight(_Tagged, frozen=True, tag="ReadWeight"):
@@ -148,7 +249,7 @@ class JoinGroup(_Tagged, frozen=True, tag="JoinGroup"):
     rank: Natural
     world_size: int
     backend: Literal["nccl", "gloo"]
-    seconds: Seconds
+    seconds: TimeoutSeconds
     is_internal: bool = False  # all its ranks are nodes of this cluster
 
 
@@ -160,29 +261,31 @@ class SendWeights(_Tagged, frozen=True, tag="SendWeights"):
     """Announce and broadcast all weights to a group."""
 
     group: str
-    seconds: Seconds
+    seconds: TimeoutSeconds
 
 
-class Occupy(_Tagged, frozen=True, tag="Occupy"):
+class SetReleasedMemory(_Tagged, frozen=True, tag="Occupy"):
     """Release this device memory, and restore the rest. Only the node's own reconciler sends this."""
 
-    released: frozenset[Tag]
+    released: frozenset[MemoryTag]
 
 
-OfGroups = FindPort | JoinGroup | LeaveGroup
-_OfUpdates = CheckWeights | LoadWeights | AddToParcel | CheckSource | DropSource | TakeWeights | EndUpdate
-OfWeights = _OfUpdates | ReadWeight | SendWeights
-Deed = RecordExperts | CheckAdapter | LoadAdapter | OfWeights | OfGroups | Occupy | Tuning
+GroupCommand = FindPort | JoinGroup | LeaveGroup
+_UpdateCommand = CheckWeights | LoadWeights | AppendToUpload | CheckSource | DropSource | ReceiveWeights | EndUpdate
+WeightCommand = _UpdateCommand | ReadWeight | SendWeights
+RankCommand = (
+    RecordExperts | CheckAdapter | LoadAdapter | WeightCommand | GroupCommand | SetReleasedMemory | TuningCommand
+)
 
 
 class Command(_Tagged, frozen=True, tag="Command"):
     """The message that carries a `RankCommand` to a node. Answered by a `CommandResult` with the same `call`."""
 
     call: int
-    deed: Deed
+    rank_command: RankCommand
 
 
-class Done(_Tagged, frozen=True, tag="Done"):
+class CommandResult(_Tagged, frozen=True, tag="Done"):
     call: int
     error: str | None  # on any rank
     result: bytes = b""  # the first rank's

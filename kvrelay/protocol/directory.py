@@ -1,12 +1,15 @@
 """What a node registers with the bootstrap server, and what the server hands out."""
 
+# MERGED: A node's lease in the directory, and the bootstrap server's account of the leases of all decode nodes.
+
 from functools import cached_property
-from typing import Annotated, Literal
+from math import inf
+from typing import Annotated, Literal, NamedTuple
 
 import msgspec
 from msgspec import Meta, Struct, field
 
-from kvrelay.protocol.wishes import Wishes
+from kvrelay.protocol.desired_state import DesiredState
 
 PROTOCOL_VERSION = 1
 
@@ -57,7 +60,7 @@ class StoreAddress(Struct, frozen=True):
     first_head: Annotated[int, Meta(ge=0, le=2**16)]  # its index among the model's KV heads
     bands: tuple[tuple[Region, ...], ...]  # by band of layers, then by head
     slots: tuple[Region, ...]  # by head
-    is_tail: bool = field(default=False, name="is_tail")  # it belongs to the state pool
+    is_state: bool = field(default=False, name="is_tail")  # it belongs to the state pool
     # By head: a page for each slot's link test pattern, and last the page that this rank sends its own pattern from.
     patterns: tuple[Region, ...] = ()
 
@@ -106,17 +109,17 @@ class NodeRecord(Struct, frozen=True, dict=True):
     @cached_property
     def page_bytes(self) -> int:
         """The size of a KV page, summed over all ranks and regions."""
-        return self._page_bytes(is_tail=False)
+        return self._page_bytes(is_state=False)
 
     @cached_property
-    def tail_page_bytes(self) -> int:
-        return self._page_bytes(is_tail=True)
+    def state_page_bytes(self) -> int:
+        return self._page_bytes(is_state=True)
 
-    def _page_bytes(self, is_tail: bool) -> int:
-        stores = (store for rank in self.ranks for store in rank.stores if store.is_tail == is_tail)
+    def _page_bytes(self, is_state: bool) -> int:
+        stores = (store for rank in self.ranks for store in rank.stores if store.is_state == is_state)
         return sum(region.page_bytes for store in stores for band in store.bands for region in band)
 
-    def misfit(self, other: "NodeRecord") -> str | None:
+    def incompatibility(self, other: "NodeRecord") -> str | None:
         """Why pages cannot be transferred between the two nodes' pools, or None if they can."""
         if differences := self.fingerprint.differences(other.fingerprint):
             return differences
@@ -132,7 +135,7 @@ class NodeRecord(Struct, frozen=True, dict=True):
 def _layout(stores: tuple[StoreAddress, ...]) -> object:
     """A comparable summary of how one kind of cache is laid out over all ranks."""
     heads = {head for store in stores for head in store.heads}
-    bands = {(s.is_tail, len(s.bands), len(band) - len(s.slots)) for s in stores for band in s.bands or [()]}
+    bands = {(s.is_state, len(s.bands), len(band) - len(s.slots)) for s in stores for band in s.bands or [()]}
     kv = {(region.page_bytes, region.pages) for store in stores for band in store.bands for region in band}
     slots = {(region.page_bytes, region.pages) for store in stores for region in store.slots}
     return heads, all(store.slots for store in stores), bands, [size for size, _ in kv], [size for size, _ in slots]
@@ -145,5 +148,37 @@ class Directory(Struct, frozen=True):
     nodes: tuple[NodeRecord, ...]
     complete: bool  # false until a new server has been up for one lease: an absent node may yet renew
     pid: int
-    wishes: Wishes = field(default=Wishes(), name="wishes")
+    desired_state: DesiredState = field(default=DesiredState(), name="wishes")
     is_last: bool = False  # the cluster's only server is stopping, and its directory was complete until now
+
+
+class Lease(NamedTuple):
+    """An interval on a node's monotonic clock throughout which the node is certainly in the directory."""
+
+    incarnation: str = ""
+    since: float = -inf
+    until: float = inf
+
+    def covers(self, time: float) -> bool:
+        return self.since <= time < self.until
+
+    def renewed(self, now: float, until: float) -> "Lease":
+        """A renewal that is confirmed after the lease has run out begins a new lease."""
+        return Lease(self.incarnation, self.since if now < self.until else now, until)
+
+
+class LeaseHolder(Struct, frozen=True):
+    """The part of a `NodeRecord` that says whether the node may hold a router's sessions."""
+
+    incarnation: str
+    role: RoleName
+    fingerprint: Fingerprint
+
+
+class LeaseHolders(Struct, frozen=True):
+    """The decode nodes that are in the directory at this moment, and those that have recently left it."""
+
+    nodes: list[LeaseHolder]
+    complete: bool  # as in `Directory`
+    departed: list[tuple[LeaseHolder, float]] = []  # with the seconds since each has left
+    history_seconds: float = 0.0  # for which `departed` is complete

@@ -31,7 +31,7 @@ _decode = msgspec.msgpack.Decoder(Envelope).decode
 
 
 @dataclass(slots=True)
-class _Account:
+class _PeerSerials:
     sent: int = 0
     received: int = 0
     gaps_seen: int = 0
@@ -43,7 +43,7 @@ class Envelopes:
 
     def __init__(self, incarnation: str) -> None:
         self.incarnation = incarnation
-        self._serials: OrderedDict[str, _Account] = OrderedDict()
+        self._serials: OrderedDict[str, _PeerSerials] = OrderedDict()
 
     def wrap(self, peer: str, message: Message) -> bytes:
         serials = self._serials_of(peer)
@@ -64,9 +64,9 @@ class Envelopes:
         received = Received(peer, envelope.message)
         return [Disconnected(peer), received] if we_missed or they_missed else [received]
 
-    def _serials_of(self, peer: str) -> _Account:
+    def _serials_of(self, peer: str) -> _PeerSerials:
         if peer not in self._serials:
-            self._serials[peer] = _Account()
+            self._serials[peer] = _PeerSerials()
             if len(self._serials) > MAX_PEERS:
                 self._serials.popitem(last=False)
         self._serials.move_to_end(peer)

@@ -9,11 +9,11 @@ from msgspec import Struct, field
 from numpy.typing import NDArray
 
 from kvrelay.protocol.commands import Command
+from kvrelay.protocol.desired_state import DesiredState
 from kvrelay.protocol.directory import NodeRecord
-from kvrelay.protocol.extras import Grammar
-from kvrelay.protocol.keys import Keys
 from kvrelay.protocol.messages import Message
-from kvrelay.protocol.wishes import Wishes
+from kvrelay.protocol.page_keys import PageKeys
+from kvrelay.protocol.sampling_params import Grammar
 
 Pages = NDArray[np.int32]
 Tier = Literal["GPU", "CPU_PINNED", "DISK", "EXTERNAL"]  # SGLang's names. The first is a node's pool, on a CPU too.
@@ -24,15 +24,15 @@ class PageSet(Struct, frozen=True, array_like=True):
     """Some of a sequence's pages: those in the KV pool, and those in the state pool."""
 
     main: Pages
-    tail: Pages = NO_PAGES
+    state: Pages = NO_PAGES
 
     def size_on(self, node: NodeRecord) -> int:
         """The size of these pages on that node, in bytes."""
-        return len(self.main) * node.page_bytes + len(self.tail) * node.tail_page_bytes
+        return len(self.main) * node.page_bytes + len(self.state) * node.state_page_bytes
 
     @staticmethod
     def joined(sets: Sequence["PageSet"]) -> "PageSet":
-        return PageSet(np.concatenate([each.main for each in sets]), np.concatenate([each.tail for each in sets]))
+        return PageSet(np.concatenate([each.main for each in sets]), np.concatenate([each.state for each in sets]))
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,7 +76,7 @@ class Stopping:
 
 
 @dataclass(eq=False, slots=True, weakref_slot=True)
-class Guide:
+class GrammarHandle:
     """One sequence's state in its grammar, for structured output."""
 
     grammar: Grammar
@@ -88,18 +88,18 @@ class Guide:
 
 
 @dataclass(eq=False, slots=True)
-class FindMask:
+class ComputeMask:
     """Advance a grammar, and compute the bitmask of the tokens that it allows next. Answered by `MaskReady`."""
 
     room: int
-    guide: Guide
+    grammar_handle: GrammarHandle
     tokens: list[int]  # of the output, since its last mask
 
 
 @dataclass(frozen=True, slots=True)
-class MaskFound:
+class MaskReady:
     room: int
-    guide: Guide
+    grammar_handle: GrammarHandle
     mask: bytes | None
     error: str = ""
 
@@ -107,7 +107,7 @@ class MaskFound:
 # Rank tasks: every rank of the node executes them, each for its own KV heads.
 
 
-class Push(Struct, frozen=True, tag="Push"):
+class PushPages(Struct, frozen=True, tag="Push"):
     """Copy our `source` pages into the peer's `destination` pages, each band as soon as a step has stored it."""
 
     peer: str
@@ -116,27 +116,27 @@ class Push(Struct, frozen=True, tag="Push"):
     destination: PageSet
 
 
-class Firsts(Struct, frozen=True):
+class FirstTokens(Struct, frozen=True):
     """The first token of each choice."""
 
     tokens: list[int]
     rows: list[bytes] = []  # of logprobs, if they are wanted
 
 
-class Seal(Struct, frozen=True, tag="Seal"):
+class WriteMetadata(Struct, frozen=True, tag="Seal"):
     """Fill the peer's metadata slot. This is the last write of a hand-off."""
 
     peer: str
     room: int
     token_count: int
     cached_tokens: int
-    firsts: Firsts = field(name="firsts")
+    first_tokens: FirstTokens = field(name="firsts")
     slot: int
-    summed: PageSet | None = field(name="summed")  # the pages that were sent, if a checksum is wanted
+    checksum_pages: PageSet | None = field(name="summed")  # the pages that were sent, if a checksum is wanted
     tests_link: bool = False  # the test pattern is written first
 
 
-class Check(Struct, frozen=True, tag="Check"):
+class VerifyTransfer(Struct, frozen=True, tag="Check"):
     """Verify that the metadata slot is this room's, and that the pages match its checksum if it has one."""
 
     room: int
@@ -147,7 +147,7 @@ class Check(Struct, frozen=True, tag="Check"):
     tests_link: bool = False  # the test pattern must have arrived
 
 
-class Copy(Struct, frozen=True, tag="Copy"):
+class TierCopy(Struct, frozen=True, tag="Copy"):
     """A copy between cache tiers. `load` and `save` are between host memory and the pool; the others go to storage."""
 
     kind: Literal["load", "save", "count", "get", "put", "clear"]
@@ -156,21 +156,21 @@ class Copy(Struct, frozen=True, tag="Copy"):
     digests: list[bytes] = []
 
 
-class Perform(Struct, frozen=True, tag="Perform"):
+class RunCommand(Struct, frozen=True, tag="Perform"):
     """Execute an admin command on every rank."""
 
     sender: str | None  # None if it comes from the node's own reconciler
     command: Command
 
 
-Task = Push | Seal | Check | Copy | Perform
+RankTask = PushPages | WriteMetadata | VerifyTransfer | TierCopy | RunCommand
 
 
 @dataclass(frozen=True, slots=True)
-class Outcome:
+class TaskOutcome:
     """A task's result, as all ranks have agreed on it. A failure on one rank is reported early, with `over=False`."""
 
-    task: Task
+    task: RankTask
     error: str | None = None
     over: bool = True
     may_still_land: bool = False
@@ -179,7 +179,9 @@ class Outcome:
     result: bytes = b""  # of a command, on this rank
 
 
-Event = Received | Disconnected | PeerJoined | PeerLeft | PeerForgotten | Stopping | Outcome | MaskFound | Wishes
+NodeEvent = (
+    Received | Disconnected | PeerJoined | PeerLeft | PeerForgotten | Stopping | TaskOutcome | MaskReady | DesiredState
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -194,7 +196,7 @@ class CacheChange:
 
     kind: Literal["stored", "removed", "cleared"]
     tier: Tier
-    keys: Keys
+    keys: PageKeys
 
 
-Action = Send | Seal | Check | FindMask
+RoleAction = Send | WriteMetadata | VerifyTransfer | ComputeMask

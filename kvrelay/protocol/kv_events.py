@@ -7,7 +7,7 @@ import numpy as np
 from msgspec import Struct
 
 from kvrelay.protocol.events import CacheChange, Tier
-from kvrelay.protocol.keys import hashes, parents, tokens_of
+from kvrelay.protocol.page_keys import hashes, parents, tokens_of
 
 MAX_BATCH_PAGES = 4096  # which a router takes in within a millisecond
 END_OF_REPLAY = (-1).to_bytes(8, "big", signed=True)
@@ -34,7 +34,7 @@ class AllBlocksCleared(Struct, tag="AllBlocksCleared"):
 KvEvent = BlockStored | BlockRemoved | AllBlocksCleared
 
 
-class Batch(Struct, array_like=True):
+class KvEventBatch(Struct, array_like=True):
     ts: float
     events: list[KvEvent]
     attn_dp_rank: int = 0

@@ -17,7 +17,7 @@ def probes_in(silence_seconds: float) -> int:
     return int(silence_seconds / PROBE_SECONDS) - 2
 
 
-class Silences:
+class SilenceDetector:
     """Counts the probe intervals in which each awaited peer has sent nothing."""
 
     def __init__(self, silence_seconds: float) -> None:

@@ -4,34 +4,28 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, field
 
-from kvrelay.protocol.commands import Command, Done
+from kvrelay.protocol.commands import Command, CommandResult
+from kvrelay.protocol.desired_state import AdapterReport, Digest, NodeLock, NodeStatus, SetDesiredState, WeightsVersion
 from kvrelay.protocol.directory import RoleName
-from kvrelay.protocol.errands import Errand
-from kvrelay.protocol.extras import MAX_CHOICES, Count, Details, Extras
-from kvrelay.protocol.figures import Amount, Counters, Guesses, PageCounts, Queues, Seconds, Speeds, Transfers
-from kvrelay.protocol.standing import Claim, Follow, Standing
-from kvrelay.protocol.wishes import AdapterReport, Digest, Weights
+from kvrelay.protocol.rpc import RpcMessage
+from kvrelay.protocol.sampling_params import MAX_CHOICES, AuxOutputs, Count, SamplingParams, Seed, SequenceOptions
+from kvrelay.protocol.stats import (
+    Amount,
+    Counters,
+    PageCounts,
+    QueueLengths,
+    Seconds,
+    SpecStats,
+    Speeds,
+    TransferHistogram,
+)
 
 HELD = 423  # as a refusal's status
-
-Seed = Annotated[int, Meta(ge=0)]
 Room = Annotated[int, Meta(ge=1)]  # 0 marks an empty metadata slot
 RequestKey = Annotated[int, Meta(ge=0)]  # the same for all sequences of one API call; 0 if a sequence is on its own
 Tokens = Annotated[list[Count], Meta(min_length=1)]
 Priority = Annotated[int, Meta(ge=-(2**31), le=2**31 - 1)]  # the higher is served first
 FinishReason = Literal["stop", "length"]
-
-
-class Sampling(Struct, frozen=True):
-    """How a sequence samples its tokens, and when it stops."""
-
-    max_new_tokens: Count  # with 0, only the prompt is computed, for its logprobs or hidden states
-    temperature: Annotated[float, Meta(ge=0)] = 0.0  # 0 is greedy
-    top_p: Annotated[float, Meta(gt=0, le=1)] = 1.0
-    top_k: Count = 0  # 0 is off
-    seed: Seed = 0
-    stop_ids: frozenset[int] = frozenset()
-    min_p: Annotated[float, Meta(ge=0, le=1)] = 0.0
 
 
 class Sibling(Struct, frozen=True, array_like=True):
@@ -53,14 +47,14 @@ class Submit(_Message, frozen=True, tag="Submit"):
 
     room: Room
     prompt: Tokens
-    sampling: Sampling
+    sampling: SamplingParams
     prefill: str | None  # the incarnation that should compute the prompt, if any
     priority: Priority = 0
     admitted: bool = False  # by a node before, so it goes ahead of its equals, and a full queue does not refuse it
-    extras: Extras | None = None
+    options: SequenceOptions | None = None
     siblings: Annotated[list[Sibling], Meta(max_length=MAX_CHOICES - 1)] = []
     local_below: Count = 0  # with fewer uncached tokens, the router expects a hand-off to cost more than it saves
-    weights: Weights | None = None  # the version that the router expects the node to have
+    weights: WeightsVersion | None = None  # the version that the router expects the node to have
     request: RequestKey = 0
 
 
@@ -73,7 +67,7 @@ class Abort(_Message, frozen=True, tag="Abort"):
 # Decode node to router
 
 
-class Timing(Struct, frozen=True, array_like=True):
+class AttemptTiming(Struct, frozen=True, array_like=True):
     """Where an attempt's time to first token went, in order, from its arrival on the decode node.
 
     Each part is measured on one node's clock, so the nodes' clocks need not agree.
@@ -86,22 +80,22 @@ class Timing(Struct, frozen=True, array_like=True):
     handed_off: bool  # false if the decode node computed the prompt itself
 
 
-class Update(Struct, frozen=True, array_like=True, omit_defaults=True):
+class SequenceUpdate(Struct, frozen=True, array_like=True, omit_defaults=True):
     """One sequence's new tokens and other outputs."""
 
     room: Room
     tokens: list[Count]
     cached_tokens: Count
     finish: FinishReason | None
-    timing: Timing | None = None  # with an attempt's first tokens
-    details: Details | None = None  # if any are wanted
-    guesses: Guesses | None = None  # since the last update, if there were any
+    timing: AttemptTiming | None = None  # with an attempt's first tokens
+    aux_outputs: AuxOutputs | None = None  # if any are wanted
+    spec_stats: SpecStats | None = None  # since the last update, if there were any
 
 
-class Updates(_Message, frozen=True, tag="Updates"):
+class SequenceUpdates(_Message, frozen=True, tag="Updates"):
     """One step's updates for one router."""
 
-    updates: list[Update]
+    updates: list[SequenceUpdate]
 
 
 class Refused(_Message, frozen=True, tag="Refused"):
@@ -124,16 +118,16 @@ class Prefill(_Message, frozen=True, tag="Prefill"):
 
     room: Room
     tokens: Tokens
-    sampling: Sampling
+    sampling: SamplingParams
     first_page: Count
     pages: list[Count]
     slot: Count
     checksum: bool = False
     priority: Priority = 0
-    extras: Extras | None = None
+    options: SequenceOptions | None = None
     siblings: Annotated[list[Sibling], Meta(max_length=MAX_CHOICES - 1)] = []
     mask: bytes | None = None  # a bit for each token that the grammar allows next
-    tail: dict[Count, Count] = {}  # the pages of the state pool to write, by their index in the sequence
+    state_pages: dict[Count, Count] = {}  # the pages of the state pool to write, by their index in the sequence
     weights: Digest | None = None  # the decode node's
     request: RequestKey = 0
     tests_link: bool = False  # also write the test pattern, as this link has not yet shown that it works
@@ -148,11 +142,11 @@ class Cancel(_Message, frozen=True, tag="Cancel"):
 # Prefill node to decode node
 
 
-class Read(_Message, frozen=True, tag="Read"):
+class PromptOutputs(_Message, frozen=True, tag="Read"):
     """The logprobs and hidden states of one chunk of the prompt."""
 
     room: Room
-    details: Details
+    aux_outputs: AuxOutputs
 
 
 class RoomFailed(_Message, frozen=True, tag="RoomFailed"):
@@ -161,7 +155,7 @@ class RoomFailed(_Message, frozen=True, tag="RoomFailed"):
     room: Room
     reason: str
     declined: bool = False  # nothing has gone wrong: the node is leaving
-    hopeless: bool = False  # the request itself is at fault, so no retry can succeed
+    is_permanent: bool = False  # the request itself is at fault, so no retry can succeed
 
 
 class RoomClosed(_Message, frozen=True, tag="RoomClosed"):
@@ -179,7 +173,7 @@ class RoomClosed(_Message, frozen=True, tag="RoomClosed"):
 class Drain(_Message, frozen=True, tag="Drain"):
     """Finish the sequences that are under way, and exit. Answered like a `Probe`."""
 
-    if_spent: bool = False  # only if the node still needs a restart
+    only_if_needed: bool = False  # only if the node still needs a restart
 
 
 class ChangeRole(_Message, frozen=True, tag="ChangeRole"):
@@ -196,7 +190,7 @@ class Probe(_Message, frozen=True, tag="Probe"):
     """Asks for a `NodeReport`."""
 
 
-class Report(_Message, frozen=True, tag="Report"):
+class NodeReport(_Message, frozen=True, tag="Report"):
     """A node's load and status at this moment."""
 
     draining: bool
@@ -204,19 +198,21 @@ class Report(_Message, frozen=True, tag="Report"):
     queued_tokens: int  # waiting to be prefilled
     pages: PageCounts
     counters: Counters
-    spent: bool = False  # too much of its pool is stuck in quarantine
-    queues: Queues = Queues()
-    transfers: Transfers = field(default_factory=Transfers)
+    needs_restart: bool = False  # too much of its pool is stuck in quarantine
+    queues: QueueLengths = QueueLengths()
+    transfers: TransferHistogram = field(default_factory=TransferHistogram)
     partners: int = 0
     tokens_per_second: Amount = 0.0
     speeds: Speeds = Speeds()
     tail_pages: PageCounts | None = None  # of the state pool
     matched: int = 0  # the last version of the desired state whose adapters it has loaded, or failed to load
     adapters: AdapterReport = AdapterReport()
-    standing: Standing = Standing()
+    status: NodeStatus = NodeStatus()
     adapters_in_use: frozenset[str] = frozenset()  # digests
 
 
-Question = Probe | Drain | ChangeRole | Flush | Claim
-_OfSequences = Submit | Abort | Updates | Refused | Prefill | Cancel | Read | RoomFailed | RoomClosed
-Message = _OfSequences | Question | Report | Errand | Command | Done | Follow
+ReportRequest = Probe | Drain | ChangeRole | Flush | NodeLock
+_SequenceMessage = (
+    Submit | Abort | SequenceUpdates | Refused | Prefill | Cancel | PromptOutputs | RoomFailed | RoomClosed
+)
+Message = _SequenceMessage | ReportRequest | NodeReport | RpcMessage | Command | CommandResult | SetDesiredState

@@ -4,15 +4,24 @@ A turn never changes and its name is never used again, so a copy can lack a turn
 merge in any order to the same result, so routers need not agree on who writes.
 """
 
-from collections import defaultdict
+# MERGED: Tombstones: how a node that has missed the close of a session comes to know of it.
+# MERGED: Closing a session, or opening one under a chosen id, leaves a tombstone on every decode node in the directory. It says
+# MERGED: that all sessions of that id have ended, except the one that it names. Only a node whose lease has run out can miss
+# MERGED: one. Its copies are then in doubt, until a router has gathered every tombstone since that time.
+# MERGED: No two clocks are compared. Times travel as ages in seconds, or as a node's own clock that is handed back to it.
+
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterable
+from enum import Enum, auto
+from itertools import takewhile
+from math import inf
 from typing import Annotated, NamedTuple
 
 import numpy as np
 from msgspec import Meta, Struct, msgpack
 from xxhash import xxh3_64_intdigest
 
-from kvrelay.protocol.extras import Count
+from kvrelay.protocol.sampling_params import Count
 
 MAX_TURNS = 1024  # over a session's life, the removed ones included
 MAX_TOKENS = 2**20  # in its turns together
@@ -20,12 +29,17 @@ MAX_IDLE_SECONDS = 24 * 3600
 TOKEN = np.dtype("<i4")
 _NAME_BYTES = 512  # about what a turn takes beside its tokens
 
-Id = Annotated[str, Meta(min_length=1, max_length=256)]
-Idle = Annotated[float, Meta(gt=0, le=MAX_IDLE_SECONDS)]
-Generation = Annotated[int, Meta(ge=0, le=2**62)]  # tells a session from all others that have had its id
+
+MAX_TOMBSTONES = 2**16
+CLOSE_SECONDS = 15.0  # the most from a close's first tombstone to its confirmation; a slower close is done again
+NO_SURVIVOR = 0
+
+SessionId = Annotated[str, Meta(min_length=1, max_length=256)]
+IdleSeconds = Annotated[float, Meta(gt=0, le=MAX_IDLE_SECONDS)]
+SessionGeneration = Annotated[int, Meta(ge=0, le=2**62)]  # tells a session from all others that have had its id
 
 
-class Turn(Struct, frozen=True, array_like=True):
+class SessionTurn(Struct, frozen=True, array_like=True):
     parent: str | None
     kept: Count  # tokens of the parent's history, which come before these
     prompt: bytes  # of `TOKEN`
@@ -43,18 +57,18 @@ class Turn(Struct, frozen=True, array_like=True):
 class Session(Struct, frozen=True, array_like=True):
     """A whole session, or a change to one, as it is sent."""
 
-    opened: Generation
-    idle_seconds: Idle
+    opened: SessionGeneration
+    idle_seconds: IdleSeconds
     is_closed: bool = False
-    turns: dict[str, Turn] = {}  # by rid; a parent comes before its children
+    turns: dict[str, SessionTurn] = {}  # by rid; a parent comes before its children
     removed: frozenset[str] = frozenset()
 
 
-class Summary(Struct, frozen=True, array_like=True):
+class SessionSummary(Struct, frozen=True, array_like=True):
     """One node's replica of a session, without its turns."""
 
-    opened: Generation
-    idle_seconds: Idle
+    opened: SessionGeneration
+    idle_seconds: IdleSeconds
     seconds: float  # until it expires
     names: int  # of turns, the removed ones included
     tokens: int
@@ -62,7 +76,7 @@ class Summary(Struct, frozen=True, array_like=True):
     doubt: float | None = None  # the seconds for which the session may have been closed without this node's knowledge
 
 
-class Query(Struct, frozen=True, array_like=True):
+class HistoryQuery(Struct, frozen=True, array_like=True):
     """What a request needs to know of a session's history."""
 
     rid: str | None = None  # the turn that it continues
@@ -71,7 +85,7 @@ class Query(Struct, frozen=True, array_like=True):
     cached: tuple[str | None, int] = (None, 0)  # the name and digest of a turn whose history the router has
 
 
-class Excerpt(Struct, frozen=True, array_like=True):
+class HistoryExcerpt(Struct, frozen=True, array_like=True):
     """The answer to a `HistoryQuery`. The history is the first `cached_tokens` of the cached one, and then `rest`."""
 
     digest: int | None  # of the turn's history; None if the replica lacks the turn
@@ -84,17 +98,17 @@ class Excerpt(Struct, frozen=True, array_like=True):
     replaced_tokens: int = 0  # in those turns, and in all that follows them
 
 
-class Change(NamedTuple):
+class TreeChange(NamedTuple):
     """What a merge does to a `TurnTree`, and how large the tree is afterwards."""
 
-    added: dict[str, Turn]
+    added: dict[str, SessionTurn]
     removed: set[str]
     names: int
     tokens: int
 
 
 class _Entry(NamedTuple):
-    turn: Turn
+    turn: SessionTurn
     order: int  # is greater than its parent's
     digest: int  # of the turn and of all that it continues
 
@@ -129,8 +143,8 @@ class TurnTree:
         turns = {rid: entry.turn for rid, entry in self._entries.items()}
         return Session(self.opened, self.idle_seconds, turns=turns, removed=frozenset(self._removed))
 
-    def summary(self, seconds: float, doubt: float | None = None) -> Summary:
-        return Summary(self.opened, self.idle_seconds, seconds, self.names, self.tokens, self._digest, doubt)
+    def summary(self, seconds: float, doubt: float | None = None) -> SessionSummary:
+        return SessionSummary(self.opened, self.idle_seconds, seconds, self.names, self.tokens, self._digest, doubt)
 
     def digest_of(self, rid: str | None) -> int | None:
         """The digest of a turn's history, or None if there is no such turn. The empty history has the digest 0."""
@@ -138,9 +152,9 @@ class TurnTree:
             return 0
         return entry.digest if (entry := self._entries.get(rid)) else None
 
-    def plan(self, other: Session) -> Change:
+    def plan(self, other: Session) -> TreeChange:
         """What merging `other` would change. A turn is removed with its parent, and so are two turns of one name."""
-        ours, added = self._entries, dict[str, Turn]()
+        ours, added = self._entries, dict[str, SessionTurn]()
         raced = [rid for rid, turn in other.turns.items() if rid in ours and ours[rid].turn != turn]
         removed = self._with_descendants([*raced, *(other.removed - self._removed)])
         for rid, turn in other.turns.items():
@@ -152,9 +166,9 @@ class TurnTree:
                 removed.add(rid)
         names = self.names + len(added) + sum(rid not in ours for rid in removed)
         tokens = self.tokens + sum(turn.tokens for turn in added.values()) - self._tokens_in(removed)
-        return Change(added, removed, names, tokens)
+        return TreeChange(added, removed, names, tokens)
 
-    def apply(self, change: Change) -> None:
+    def apply(self, change: TreeChange) -> None:
         for rid, turn in change.added.items():
             entry = self._entries[rid] = _Entry(turn, self.names, _hash(self.digest_of(turn.parent), turn))
             self._children[turn.parent].add(rid)
@@ -168,13 +182,13 @@ class TurnTree:
             self._digest ^= _hash(rid)
         self.tokens = change.tokens
 
-    def excerpt(self, query: Query) -> Excerpt:
+    def excerpt(self, query: HistoryQuery) -> HistoryExcerpt:
         rid, (cached, cached_digest) = query.rid, query.cached
         if (digest := self.digest_of(rid)) is None:
-            return Excerpt(None, is_removed=rid in self._removed)
+            return HistoryExcerpt(None, is_removed=rid in self._removed)
         cached_tokens, rest = self._history(rid, cached if self.digest_of(cached) == cached_digest else None)
         replaced = frozenset(self._children.get(rid, ()) if query.replace else ())
-        return Excerpt(
+        return HistoryExcerpt(
             digest,
             is_name_taken=any(name in self._entries or name in self._removed for name in query.new_rids),
             cached_tokens=cached_tokens,
@@ -217,3 +231,67 @@ class TurnTree:
 
 def _hash(*values: object) -> int:
     return xxh3_64_intdigest(msgpack.encode(values))
+
+
+class Verdict(Enum):
+    OPEN = auto()
+    CLOSED = auto()
+    UNKNOWN = auto()
+
+
+class TombstoneEvidence(Struct, frozen=True, array_like=True):
+    """The tombstones of all nodes. None is missing from the last `seconds` before the replicas in doubt were read."""
+
+    seconds: float
+    survivors: dict[int, set[int]]  # the generations that the tombstones name, by the hash of the id
+
+    def verdict(self, name: str, opened: int, doubt: float) -> Verdict:
+        if any(survivor != opened for survivor in self.survivors.get(_key(name), ())):
+            return Verdict.CLOSED
+        return Verdict.OPEN if doubt <= self.seconds else Verdict.UNKNOWN
+
+
+class Tombstones:
+    """One node's tombstones, by which a node that has missed the close of a session comes to know of it.
+
+    Closing a session, or opening one under a chosen id, leaves a tombstone on every decode node in the directory. It
+    says that all sessions of that id have ended, except the one that it names. Only a node whose lease has run out can
+    miss one. Its replicas are then in doubt, until a router has gathered every tombstone since that time. A node
+    forgets its oldest tombstones, and knows how far back it remembers.
+
+    No two clocks are compared. Times travel as ages in seconds, or as a node's own clock that is handed back to it.
+    """
+
+    def __init__(self) -> None:
+        self._entries = OrderedDict[int, tuple[int, float]]()  # the survivor and the time, the newest last
+        self._forgotten_at = -inf  # the time of the newest tombstone that is forgotten
+        self._purged_at = -inf
+
+    def add(self, names: Iterable[str] | None, survivor: int, now: float, as_of: float | None = None) -> None:
+        """Adds tombstones for these ids, or with None for all. A late message must not overwrite a later close's."""
+        if names is None:
+            self._purged_at = now
+        for name in names or ():
+            key, is_late = _key(name), as_of is not None and self.may_have_ended(name, survivor, as_of)
+            self._entries[key] = NO_SURVIVOR if is_late else survivor, now
+            self._entries.move_to_end(key)
+        while len(self._entries) > MAX_TOMBSTONES:
+            _, (_, self._forgotten_at) = self._entries.popitem(last=False)
+
+    def may_have_ended(self, name: str, opened: int, since: float) -> bool:
+        survivor, time = self._entries.get(_key(name), (opened, -inf))
+        return max(self._forgotten_at, self._purged_at, -inf if survivor == opened else time) >= since
+
+    def recent(self, names: list[str], seconds: float, now: float) -> tuple[dict[int, int], float]:
+        """The survivors of the last `seconds`, for these ids or else for all; and for how long they are complete."""
+        start, entries = now - seconds - CLOSE_SECONDS, self._entries
+        if names:
+            keys = [key for key in map(_key, names) if key in entries and entries[key][1] >= start]
+        else:
+            keys = list(takewhile(lambda key: entries[key][1] >= start, reversed(entries)))
+        complete = min(seconds, now - self._forgotten_at - CLOSE_SECONDS, now - self._purged_at)
+        return {key: entries[key][0] for key in keys}, complete
+
+
+def _key(name: str) -> int:
+    return xxh3_64_intdigest(name.encode())

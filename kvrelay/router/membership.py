@@ -6,27 +6,34 @@ from math import inf
 from typing import NamedTuple
 
 from kvrelay.bootstrap.store import LEASE_SECONDS
-from kvrelay.protocol.leases import Member, Members
-from kvrelay.router.routing.roster import Roster
+from kvrelay.protocol.directory import LeaseHolder, LeaseHolders
+from kvrelay.router.routing.roster import NodeRegistry
 
-ReadMembers = Callable[[], Awaitable[Members | None]]  # None while the bootstrap server is away
+ReadMembers = Callable[[], Awaitable[LeaseHolders | None]]  # None while the bootstrap server is away
 
 _PAUSE_SECONDS = 4.0  # a router that has not run for longer may have missed a node that came and died
 
 
-class Snapshot(NamedTuple):
+class MembershipSnapshot(NamedTuple):
     listed: set[str]  # incarnations
     is_complete: bool
     departed: list[tuple[str, float]]  # with the latest time at which each may have left, on the router's clock
     history_since: float  # from when `departed` is complete
 
 
-class Membership:
-    def __init__(self, roster: Roster, tokenizer: str, read: ReadMembers | None, clock: Callable[[], float]) -> None:
+class SessionMembership:
+    def __init__(
+        self, registry: NodeRegistry, tokenizer: str, read: ReadMembers | None, clock: Callable[[], float]
+    ) -> None:
         """Without `read` there is no bootstrap server, and the node registry serves as the directory."""
-        self._roster, self._tokenizer, self._read, self._clock = roster, tokenizer, read or self._read_roster, clock
+        self._registry, self._tokenizer, self._read, self._clock = (
+            registry,
+            tokenizer,
+            read or self._read_registry,
+            clock,
+        )
         self._lock, self._reads_begun, self._last_read = asyncio.Lock(), 0, 0
-        self._snapshot: Snapshot | None = None
+        self._snapshot: MembershipSnapshot | None = None
         self._watched: set[str] = set()
         # The nodes that are known to have run without a bootstrap server, each with the time since which
         # it has not been the only holder of any tombstone.
@@ -34,7 +41,7 @@ class Membership:
         self._outage_noted_at = -inf
         self._watched_at = self._in_touch_since = clock()
 
-    async def snapshot(self) -> Snapshot | None:
+    async def snapshot(self) -> MembershipSnapshot | None:
         """Reads the directory as the server has it after this call began. Concurrent callers share one request."""
         begun_before = self._reads_begun
         async with self._lock:
@@ -53,7 +60,7 @@ class Membership:
         That is since its last pause, or since it lost a decode node that may have been the only one to see a close.
         Call it at least once a second.
         """
-        now, nodes = self._clock(), [node for node in self._roster.members if node.record.role == "decode"]
+        now, nodes = self._clock(), [node for node in self._registry.members if node.record.role == "decode"]
         names = {node.name for node in nodes}
         if now - self._watched_at > _PAUSE_SECONDS:
             self._in_touch_since = now
@@ -65,7 +72,7 @@ class Membership:
 
     def note_outage(self, since: float) -> None:
         """Records that no node has a bootstrap server. A close then succeeds only if it reaches every node."""
-        names = (node.name for node in self._roster.members if node.record.role == "decode")
+        names = (node.name for node in self._registry.members if node.record.role == "decode")
         self.in_outage = dict.fromkeys(names, since) | self.in_outage
         self._outage_noted_at = self._clock()
 
@@ -78,16 +85,20 @@ class Membership:
         for name in names:
             self.in_outage.pop(name, None)
 
-    def _of_our_model(self, members: Members, now: float) -> Snapshot:
-        def is_ours(member: Member) -> bool:
-            node = self._roster.nodes.get(member.incarnation)
+    def _of_our_model(self, members: LeaseHolders, now: float) -> MembershipSnapshot:
+        def is_ours(member: LeaseHolder) -> bool:
+            node = self._registry.nodes.get(member.incarnation)
             is_known_other = node is not None and bool(node.other_model)
             return member.role == "decode" and member.fingerprint.tokenizer == self._tokenizer and not is_known_other
 
         listed = {member.incarnation for member in members.nodes if is_ours(member)}
         departed = [(member.incarnation, now - seconds) for member, seconds in members.departed if is_ours(member)]
-        return Snapshot(listed, members.complete, departed, now - members.history_seconds if members.complete else inf)
+        return MembershipSnapshot(
+            listed, members.complete, departed, now - members.history_seconds if members.complete else inf
+        )
 
-    async def _read_roster(self) -> Members:
-        records = [node.record for node in self._roster.members if node.listed]
-        return Members([Member(each.incarnation, each.role, each.fingerprint) for each in records], complete=True)
+    async def _read_registry(self) -> LeaseHolders:
+        records = [node.record for node in self._registry.members if node.listed]
+        return LeaseHolders(
+            [LeaseHolder(each.incarnation, each.role, each.fingerprint) for each in records], complete=True
+        )

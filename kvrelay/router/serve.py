@@ -9,36 +9,34 @@ import time
 from contextlib import closing, nullcontext
 
 from kvrelay.bootstrap.client import BootstrapClient
-from kvrelay.checkpoint.identity import identify
+from kvrelay.checkpoint.saved_model import identify_model
 from kvrelay.net.http import on_termination, serving
-from kvrelay.net.trust import Trust
+from kvrelay.net.trust import ClusterAuth
 from kvrelay.protocol.addresses import is_loopback
 from kvrelay.protocol.directory import NodeRecord
 from kvrelay.protocol.liveness import PROBE_SECONDS
-from kvrelay.router.api import adapter_routes, flushing, pause_routes, tuning_routes
-from kvrelay.router.api.admin import Admin
-from kvrelay.router.api.app import build_app
-from kvrelay.router.api.cluster import ClusterRoutes
-from kvrelay.router.api.commands import Commands
-from kvrelay.router.api.crew import Crew
-from kvrelay.router.api.intake import Intake
-from kvrelay.router.api.logging_route import LoggingRoute
-from kvrelay.router.api.visits import Visits
-from kvrelay.router.api.weight_routes import WeightRoutes
-from kvrelay.router.commands.adapters import AdapterChanges
-from kvrelay.router.commands.control import Control
-from kvrelay.router.commands.recovery import recover_weights
-from kvrelay.router.desks import Desks
-from kvrelay.router.feeds import Feeds
-from kvrelay.router.links import Links
-from kvrelay.router.observe.metrics import RouterMetrics
-from kvrelay.router.observe.observers import Observers
-from kvrelay.router.requests.copies import Copies
-from kvrelay.router.requests.service import Service
-from kvrelay.router.routing.dispatch import Dispatcher
-from kvrelay.router.routing.roster import Roster, ServedModel
-from kvrelay.router.seats import Seat
-from kvrelay.router.text.tokenizer import Tokenizer
+from kvrelay.router.admin import cluster as flushing
+from kvrelay.router.admin import lora, pause, tuning
+from kvrelay.router.admin.cluster import ClusterRoutes
+from kvrelay.router.admin.log_config import LoggingRoute
+from kvrelay.router.admin.lora import LoraUpdater
+from kvrelay.router.admin.transaction import CommandRoutes, TransactionManager
+from kvrelay.router.admin.weight_update import recover_weights
+from kvrelay.router.admin.weights import WeightRoutes
+from kvrelay.router.generation.input_processor import InputProcessor
+from kvrelay.router.generation.session_replicas import SessionReplicas
+from kvrelay.router.http.admission import Admission, RequestTracker
+from kvrelay.router.http.app import build_app
+from kvrelay.router.http.routes import AdminAuth
+from kvrelay.router.kv_events import KvEventSubscriber
+from kvrelay.router.links import NodeLinks
+from kvrelay.router.node_rpc import NodeRpcClient
+from kvrelay.router.observability.metrics import RouterMetrics
+from kvrelay.router.observability.observers import RequestObservers
+from kvrelay.router.routing.dispatcher import Dispatcher
+from kvrelay.router.routing.roster import NodeRegistry, ServedModel
+from kvrelay.router.tokenizer.tokenizer import Tokenizer
+from kvrelay.router.workers import WorkerContext, WorkerGroup
 from kvrelay.settings import RouterSettings, TimingSettings
 
 _GC_THRESHOLD = 50_000  # objects; at the default of 700, one large step has its updates examined several times
@@ -49,68 +47,79 @@ async def serve(
     tokenizer: Tokenizer,
     settings: RouterSettings,
     timing: TimingSettings,
-    trust: Trust,
+    trust: ClusterAuth,
     bootstrap_url: str,
     wait_for_nodes: int,
     listener: socket.socket,
-    seat: Seat | None = None,
+    worker: WorkerContext | None = None,
 ) -> None:
     """Runs one router. With a `WorkerContext`, it runs as one of several workers."""
-    links, bootstrap = Links(trust), BootstrapClient(bootstrap_url, trust)
-    served = ServedModel(identify(tokenizer.folder), tokenizer.digest)
-    roster = Roster(links, timing.silence_seconds, settings.prefix_index_pages, served)
+    links, bootstrap = NodeLinks(trust), BootstrapClient(bootstrap_url, trust)
+    served = ServedModel(identify_model(tokenizer.folder), tokenizer.digest)
+    registry = NodeRegistry(links, timing.silence_seconds, settings.prefix_index_pages, served)
     policy = settings.pairing, random.Random()
-    dispatcher = Dispatcher(roster, tokenizer.digest, settings.max_attempts, _mint_room, time.monotonic, *policy)
-    service = Service(settings.served_model_name or model, tokenizer, dispatcher, settings)
-    admin = Admin(settings.admin_key, is_loopback(listener.getsockname()[0]))
+    dispatcher = Dispatcher(registry, tokenizer.digest, settings.max_attempts, _mint_room, time.monotonic, *policy)
+    processor = InputProcessor(settings.served_model_name or model, tokenizer, dispatcher, settings)
+    admin = AdminAuth(settings.admin_key, is_loopback(listener.getsockname()[0]))
 
-    metrics, observers = RouterMetrics(dispatcher), Observers(settings, tokenizer.decode)
-    crew = Crew(seat, metrics, admin) if seat else None
-    totals, places = crew.totals if crew else None, seat.places if seat else None
+    metrics, observers = RouterMetrics(dispatcher), RequestObservers(settings, tokenizer.decode)
+    workers = WorkerGroup(worker, metrics, admin) if worker else None
+    totals, places = workers.totals if workers else None, worker.request_slots if worker else None
     cluster = ClusterRoutes(dispatcher, links, bootstrap, metrics, wait_for_nodes, admin, totals)
-    routes = [*cluster.routes(), *LoggingRoute(observers, admin).routes(), *flushing.routes(roster, links, admin)]
-    intake = Intake(settings.max_requests, Visits(metrics, observers.all), places)
-    desks = Desks(roster, tokenizer.digest, intake.abort, bootstrap.read_members)
-    control = Control(roster, links, desks, bootstrap)
-    links.listeners += control.handle, dispatcher.handle, desks.handle
-    routes += adapter_routes.routes(AdapterChanges(roster, links, desks, bootstrap), service.model, admin)
-    commands = Commands(control, admin)
-    routes += [*pause_routes.routes(commands), *WeightRoutes(commands).routes(), *tuning_routes.routes(commands)]
-    app = build_app(service, intake, desks, [*map(crew.share, routes)] if crew else routes, settings.api_key, admin)
+    routes = [
+        *cluster.routes(),
+        *LoggingRoute(observers, admin).routes(),
+        *flushing.flush_routes(registry, links, admin),
+    ]
+    admission = Admission(settings.max_requests, RequestTracker(metrics, observers.all), places)
+    node_rpc = NodeRpcClient(registry, tokenizer.digest, admission.abort, bootstrap.read_members)
+    transactions = TransactionManager(registry, links, node_rpc, bootstrap)
+    links.listeners += transactions.handle, dispatcher.handle, node_rpc.handle
+    routes += lora.routes(LoraUpdater(registry, links, node_rpc, bootstrap), processor.model, admin)
+    commands = CommandRoutes(transactions, admin)
+    routes += [*pause.routes(commands), *WeightRoutes(commands).routes(), *tuning.routes(commands)]
+    app = build_app(
+        processor, admission, node_rpc, [*map(workers.share, routes)] if workers else routes, settings.api_key, admin
+    )
     gc.freeze()  # a full collection over all that was imported would stall every stream
     gc.set_threshold(_GC_THRESHOLD)
 
-    feeds = Feeds(roster, trust)
+    feeds = KvEventSubscriber(registry, trust)
 
     def follow(directory: dict[str, NodeRecord]) -> None:
-        roster.wishes = bootstrap.wishes
-        roster.follow(directory)
+        registry.desired_state = bootstrap.desired_state
+        registry.follow(directory)
         if bootstrap.server_has_stopped:
-            desks.membership.note_outage(desks.clock())
+            node_rpc.membership.note_outage(node_rpc.clock())
         if dispatcher.pairing.policy.reads_caches:
-            feeds.follow()
+            feeds.subscribe_to_new_nodes()
 
     terminated, grace = on_termination(), timing.drain_seconds + 1
     async with asyncio.TaskGroup() as group:
-        duties = [*map(group.create_task, (bootstrap.watch(follow), _tick(dispatcher, feeds), Copies(desks).mend()))]
-        duties.append(group.create_task(recover_weights(control)))
+        duties = [
+            *map(
+                group.create_task,
+                (bootstrap.watch(follow), _tick(dispatcher, feeds), SessionReplicas(node_rpc).repair_forever()),
+            )
+        ]
+        duties.append(group.create_task(recover_weights(transactions)))
         with closing(observers):
             async with (
-                crew.serving() if crew else nullcontext(),
+                workers.serving() if workers else nullcontext(),
                 serving(app, listener, grace),
             ):
                 await terminated.wait()
                 loop = asyncio.get_running_loop()
                 loop.call_later(timing.drain_seconds, dispatcher.refuse_all, "the router is stopping")
-        for duty in duties:
-            duty.cancel()
+        for reconciler in duties:
+            reconciler.cancel()
 
 
 def _mint_room() -> int:
     return secrets.randbits(63) + 1
 
 
-async def _tick(dispatcher: Dispatcher, feeds: Feeds) -> None:
+async def _tick(dispatcher: Dispatcher, feeds: KvEventSubscriber) -> None:
     while True:
         await asyncio.sleep(PROBE_SECONDS)
         dispatcher.tick()

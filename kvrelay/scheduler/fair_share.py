@@ -57,9 +57,9 @@ class FairShare:
         requests = len({sequence.request for sequence in allocated + waiting})
         are_all_single = requests == len(allocated) + len(waiting)
         if requests <= 1 or are_all_single:
-            reordered = [sequence for sequence in waiting if sequence.offset or sequence.claim is not None]
+            reordered = [sequence for sequence in waiting if sequence.offset or sequence.preempt_above is not None]
             for sequence in reordered:
-                sequence.offset, sequence.claim = 0.0, None
+                sequence.offset, sequence.preempt_above = 0.0, None
             return bool(reordered)
         period = (len(allocated) + len(waiting)) * _REORDER_SECONDS_PER_SEQUENCE
         self._period = min(max(period, _MIN_REORDER_SECONDS), _MAX_REORDER_SECONDS)
@@ -84,7 +84,7 @@ class FairShare:
             for sequence, offset in zip(group, accumulate(shares, initial=held_share), strict=False):
                 threshold = max(offset * _MARGIN, floor)
                 sequence.offset, sequence.place = offset, turn.place
-                sequence.claim = threshold if threshold < available else None
+                sequence.preempt_above = threshold if threshold < available else None
                 levels[first.priority] = min(threshold, levels.get(first.priority, threshold))
         for sequence in waiting:
             if sequence.offset <= levels[sequence.priority]:  # nobody would preempt it, so it keeps its place
@@ -94,10 +94,14 @@ class FairShare:
 
     def victims(self, running: list[Sequence], claimant: Sequence) -> list[Sequence]:
         """The sequences that a waiting one may preempt, in the order in which they should be preempted."""
-        if claimant.claim is None:
+        if claimant.preempt_above is None:
             return []
         candidates = sorted(self._preemptible(running), key=_retraction_order, reverse=True)
-        return [each for offset, each in candidates if offset > claimant.claim and each.priority <= claimant.priority]
+        return [
+            each
+            for offset, each in candidates
+            if offset > claimant.preempt_above and each.priority <= claimant.priority
+        ]
 
     def first_to_retract(self, running: list[Sequence]) -> Sequence:
         """The victim when the pool is full: at the lowest priority, the last sequence of the request that has most."""
@@ -111,7 +115,7 @@ class FairShare:
         return [
             (offset, sequence)
             for offset, sequence in self._offsets(sequences)
-            if offset and sequence.prompt_length < len(sequence.tokens) <= sequence.landed + 1
+            if offset and sequence.prompt_length < len(sequence.tokens) <= sequence.num_computed + 1
         ]
 
     def _offsets(self, sequences: list[Sequence]) -> list[tuple[float, Sequence]]:
@@ -122,7 +126,9 @@ class FairShare:
         """Each sequence's share. Choices of one prompt have the same age, and the first pays for the prompt's pages."""
         pool, shares, last_age = self._pool, [], None
         for sequence in group:
-            pages = len(sequence.holding.pages) if sequence.holding else pool.pages_for(self._reservation(sequence))
+            pages = (
+                len(sequence.allocation.pages) if sequence.allocation else pool.pages_for(self._reservation(sequence))
+            )
             shared = sequence.prompt_length // pool.page_size if sequence.age == last_age else 0
             shares.append(self._share_of(pages - shared))
             last_age = sequence.age

@@ -1,41 +1,227 @@
-"""Continuous batching: each step spends one token budget on the running sequences, then on new ones."""
+"""Where a node's sequences are, and what they hold: from the queue, through a reservation, to the release."""
 
-from collections import deque
+# MERGED: Continuous batching: each step spends one token budget on the running sequences, then on new ones.
+# MERGED: Puts a sequence's next tokens into a step.
+# MERGED: The run-time leak check: every sequence is in one place, and every pin, slot and page has an owner.
+
+from bisect import insort
+from collections import Counter, deque
+from collections.abc import Iterable
+from typing import NamedTuple
 
 from kvrelay.kvcache.pool import PagePool
-from kvrelay.protocol.figures import Counters
-from kvrelay.scheduler.chores import Part
-from kvrelay.scheduler.features import encoding_cost
-from kvrelay.scheduler.guessing import guess_spans
-from kvrelay.scheduler.limits import Limits
-from kvrelay.scheduler.residents import Residents
-from kvrelay.scheduler.sequence import Sequence
-from kvrelay.scheduler.spans import next_span
-from kvrelay.scheduler.step import Chores, StepPlan, StepResult
-from kvrelay.scheduler.tiers import TierPlan
+from kvrelay.node.control.reconciler import LoraReconciler, NodeReconciler
+from kvrelay.protocol.errors import LeakError
+from kvrelay.protocol.events import TaskOutcome
+from kvrelay.protocol.sampling_params import AuxOutputs
+from kvrelay.protocol.stats import Counters, StepTimeModel, TransferHistogram
+from kvrelay.scheduler.cache_tiers import CacheTiers, TierConfig
+from kvrelay.scheduler.deferred_sampling import DeferredSamplingQueue, LaunchEntry, needs_deferred_sampling
+from kvrelay.scheduler.encoder_cache import EncoderCache, encoding_cost
+from kvrelay.scheduler.fair_share import FairShare
+from kvrelay.scheduler.limits import SchedulerLimits
+from kvrelay.scheduler.sequence import Sequence, matchable_tokens, output_rows, precedence, queue_order
+from kvrelay.scheduler.spec_decode import draft_spans
+from kvrelay.scheduler.step import InterStepOps, Span, StepPlan, StepResult
+
+
+class Residents:
+    def __init__(
+        self, pool: PagePool, limits: SchedulerLimits, tiers: TierConfig | None, counters: Counters | None = None
+    ) -> None:
+        self.pool = pool
+        self.limits = limits
+        self.counters, self.transfers, self.step_times = counters or Counters(), TransferHistogram(), StepTimeModel()
+        self.tiers = CacheTiers(tiers, pool, self.step_times, self.counters) if tiers else None
+        self.waiting: deque[Sequence] = deque()  # to be computed here; they hold nothing yet
+        self.running: list[Sequence] = []  # by precedence
+        self.retracted: list[Sequence] = []  # for the role to take back and start again
+        self.deferred, self.encoder_cache = DeferredSamplingQueue(pool.slots), EncoderCache(limits.media_encoder)
+        self.adapters, self.reconciler = LoraReconciler(), NodeReconciler()  # unless the node sets its own
+        self.fair_share = FairShare(pool, self.reservation)
+        # A sequence can be preempted only once no step uses it, so it is first left out of the next steps.
+        self._to_preempt: set[Sequence] = set()  # since the last plan
+        self._sitting_out: set[Sequence] = set()  # of the last plan
+
+    @property
+    def _loading(self) -> list[Sequence]:
+        return list(self.tiers.loading.values()) if self.tiers else []
+
+    def cached_tokens(self, sequence: Sequence) -> int:
+        """How many of the sequence's tokens are cached, in the pool or in host memory."""
+        size = self.pool.page_size
+        tokens = self.pool.cached_tokens(sequence.chain(size), matchable_tokens(sequence))
+        return tokens + len(self.tiers.host_pages(sequence, tokens // size)) * size if self.tiers else tokens
+
+    def flush(self, clears_storage: bool = True) -> None:
+        self.pool.flush()
+        self.encoder_cache.flush()
+        if self.tiers:
+            self.tiers.flush(clears_storage)
+
+    def finish_copy(self, outcome: TaskOutcome, now: float) -> None:
+        assert self.tiers is not None
+        if loaded := self.tiers.finish(outcome, now):
+            sequence, tokens = loaded
+            self.counters.host_hit_tokens += tokens
+            self.counters.cache_hit_tokens += tokens * (len(sequence.tokens) == sequence.prompt_length)
+            sequence.num_scheduled += tokens
+            self._mark_computed(sequence, sequence.num_scheduled)
+            sequence.note_cached(sequence.num_computed)
+            self.unpin(sequence)
+
+    def enqueue(self, sequence: Sequence) -> None:
+        insort(self.waiting, sequence, key=queue_order)
+
+    def share_fairly(self, allocated: Iterable[Sequence] = (), waiting: Iterable[Sequence] = ()) -> bool:
+        """Reorders the queue, given the role's own sequences. Returns whether the role must sort its queue too."""
+        is_reordered = self.fair_share.reorder([*self.running, *allocated], [*self.waiting, *waiting])
+        if is_reordered:
+            self.waiting = deque(sorted(self.waiting, key=queue_order))
+        return is_reordered
+
+    def reservation(self, sequence: Sequence) -> int:
+        """How many tokens a sequence reserves on admission, with room to grow."""
+        return min(len(sequence.tokens) + self.limits.reserved_tokens, sequence.max_kv_length)
+
+    def reserve(self, sequence: Sequence, now: float = 0.0, given: int = 0) -> bool:
+        """Allocates a sequence's cached prefix, pages for the rest and room to grow: all, or nothing.
+
+        The KV of the first `given` tokens will not be computed here, but written by a hand-off or a fork.
+        """
+        while sequence.allocation is None:
+            if sequence.denied_at != self.pool.version:  # matching a long prompt at every step would cost milliseconds
+                matched = len(sequence.tokens) if given else matchable_tokens(sequence)
+                pool, chain, length = self.pool, sequence.chain(self.pool.page_size), self.reservation(sequence)
+                if self.tiers and not self.tiers.may_evict(pool.pages_for(length - pool.cached_tokens(chain, matched))):
+                    return False
+                sequence.allocation = pool.reserve(chain, matched, length, given)
+            if sequence.allocation is None:
+                sequence.denied_at = self.pool.version
+                if not self._preempt_for(sequence):
+                    return False
+        sequence.preempt_above = None
+        sequence.num_computed = sequence.num_scheduled = sequence.allocation.prefix.depth * self.pool.page_size
+        sequence.reserved_at = now
+        if len(sequence.tokens) == sequence.prompt_length:  # after a retraction it would find its own work
+            self.counters.cache_query_tokens += sequence.prompt_length
+            self.counters.cache_hit_tokens += sequence.num_computed
+        return True
+
+    def end(self, sequence: Sequence) -> None:
+        """Stops a sequence wherever it is. Its pages come back once nothing pins them."""
+        sequence.ended = True
+        self.deferred.forget(sequence)
+        for queue in (self.running, self.waiting, self.retracted):
+            if sequence in queue:
+                queue.remove(sequence)
+                break
+        if not sequence.pins:
+            self._release(sequence)
+
+    def unpin(self, sequence: Sequence) -> None:
+        sequence.pins -= 1
+        if sequence.ended and not sequence.pins:
+            self._release(sequence)
+
+    def _admit(self, now: float) -> Sequence | None:
+        """Admits the next sequence that can be computed at once. One whose pages are still loading is passed over."""
+        tiers = self.tiers
+        while sequence := tiers.first_ready(self.waiting, now) if tiers else next(iter(self.waiting), None):
+            is_preempting = sequence.preempt_above is not None and self._sitting_out
+            # Retracted sequences are about to join the queue, and may come before this one.
+            if (self.retracted and not is_preempting) or not self.reserve(sequence, now):
+                break
+            self.waiting.remove(sequence)
+            sequence.note_cached(sequence.num_computed)
+            self._run(sequence)
+            if not (tiers and tiers.load(sequence, now)):
+                return sequence
+            sequence.pins += 1
+        return None
+
+    def _preempt_for(self, claimant: Sequence) -> bool:
+        """Preempts one sequence of a request that has more than its share, if one can go at once."""
+        victims = self.fair_share.victims(self.running, claimant)
+        if victims and victims[0] in self._sitting_out and not victims[0].pins:
+            self._retract(victims[0])
+            return True
+        self._to_preempt.update(victims)
+        return False
+
+    def _run(self, sequence: Sequence) -> None:
+        insort(self.running, sequence, key=precedence)
+
+    def _mark_computed(self, sequence: Sequence, end: int) -> None:
+        assert sequence.allocation is not None
+        # A decoded token's page is cached later, with all the others.
+        self.pool.mark_computed(sequence.allocation, end, cache=end - sequence.num_computed > 1)
+        sequence.num_computed = end
+
+    def _retract(self, sequence: Sequence) -> None:
+        """Preempts a running sequence: frees its pages, and leaves it for the role to queue again."""
+        self.running.remove(sequence)
+        self._to_preempt.discard(sequence)
+        self._sitting_out.discard(sequence)
+        self._release(sequence)
+        sequence.is_looked_up, sequence.draft_tokens, sequence.num_accepted_drafts = False, [], 0
+        self.deferred.forget(sequence)
+        sequence.aux_outputs, sequence.num_history_sent = AuxOutputs(), 0
+        self.retracted.append(sequence)
+        self.counters.retractions += 1
+
+    def _release(self, sequence: Sequence) -> None:
+        if sequence.allocation is not None:
+            self.pool.cache_prefix(sequence.allocation, sequence.num_computed)
+            if self.tiers:
+                self.tiers.released(sequence.allocation, is_retracted=not sequence.ended)
+            self.pool.release(sequence.allocation)
+            sequence.allocation = None
+            sequence.num_computed = sequence.num_scheduled = 0
+
+
+def next_span(
+    sequence: Sequence, count: int, index: int, limits: SchedulerLimits, pool: PagePool, todo: DeferredSamplingQueue
+) -> Span:
+    """Schedules a sequence's next `count` tokens as the span at `index` in the step, and pins the sequence."""
+    assert sequence.allocation is not None
+    start, end = sequence.num_scheduled, sequence.num_scheduled + count
+    span = Span(sequence.tokens[start:end] or [~sequence.pending], start, sequence.allocation.pages, sequence.sampling)
+    span.state_pages = pool.state_pages_for_span(sequence.allocation, start, end)
+    sequence.num_scheduled, sequence.pending = end, index
+    sequence.pins += 1
+    if sequence.options:
+        row_bytes = 4 * limits.hidden_size
+        span.output_rows, span.adapter = output_rows(sequence, start, end), sequence.options.adapter
+        span.embeds = sequence.options.embeds[start * row_bytes : end * row_bytes]
+    if (sequence.options or sequence.siblings) and needs_deferred_sampling(sequence, end):
+        span.logits_row, todo.awaiting_sample[sequence] = sequence.allocation.slot, None
+        if sequence.siblings:
+            todo.forking.add(sequence)
+    return span
 
 
 class Scheduler(Residents):
     def __init__(
-        self, pool: PagePool, limits: Limits, tiers: TierPlan | None = None, counters: Counters | None = None
+        self, pool: PagePool, limits: SchedulerLimits, tiers: TierConfig | None = None, counters: Counters | None = None
     ) -> None:
         super().__init__(pool, limits, tiers, counters)
-        self._in_flight: deque[list[Part]] = deque()
+        self._in_flight: deque[list[LaunchEntry]] = deque()
 
     @property
     def in_flight(self) -> list[Sequence]:
-        return [part[0] for launch in self._in_flight for part in launch] + self.todo.copying + self._loading
+        return [part[0] for launch in self._in_flight for part in launch] + self.deferred.copying + self._loading
 
-    def adopt(self, sequence: Sequence, firsts: StepResult) -> None:
+    def adopt(self, sequence: Sequence, first_tokens: StepResult) -> None:
         """Runs a reserved sequence whose KV, and next token, were computed elsewhere."""
-        sequence.planned = len(sequence.tokens)
+        sequence.num_scheduled = len(sequence.tokens)
         self._run(sequence)
-        self._land(sequence, sequence.planned)
-        self._accept(sequence, firsts, 0)
+        self._mark_computed(sequence, sequence.num_scheduled)
+        self._accept(sequence, first_tokens, 0)
 
-    def chores(self) -> Chores | None:
+    def plan_inter_step_ops(self) -> InterStepOps | None:
         """The deferred samples and page copies to launch before the next step, if there are any."""
-        if not (taken := self.todo.take()):
+        if not (taken := self.deferred.take()):
             return None
         self._in_flight.append(taken[1])
         return taken[0]
@@ -49,20 +235,20 @@ class Scheduler(Residents):
             return []
         # Decodes go first, so that no prompt can crowd them out. Prompts get the rest of the budget, in chunks.
         self._sitting_out, self._to_preempt = self._to_preempt, set()
-        absent = {*self.todo.undrawn, *self._loading, *self.todo.forking, *self._sitting_out}
+        absent = {*self.deferred.awaiting_sample, *self._loading, *self.deferred.forking, *self._sitting_out}
         running = [s for s in self.running if s not in absent] if absent else self.running
-        decoding = [s for s in running if len(s.tokens) - 1 <= s.planned < s.max_kv_length]
-        prefilling = deque(s for s in running if s.planned < len(s.tokens) - 1)
+        decoding = [s for s in running if len(s.tokens) - 1 <= s.num_scheduled < s.max_kv_length]
+        prefilling = deque(s for s in running if s.num_scheduled < len(s.tokens) - 1)
         work = [(sequence, 1) for sequence in decoding[: self.limits.step_tokens]]
         budget = self.limits.step_tokens - len(work)
         while budget and (sequence := prefilling.popleft() if prefilling else self._admit(now)):
-            work.append((sequence, min(budget, len(sequence.tokens) - sequence.planned)))
+            work.append((sequence, min(budget, len(sequence.tokens) - sequence.num_scheduled)))
             budget = max(0, budget - work[-1][1] - encoding_cost(*work[-1]))
         # Only the decodes that were counted: one just admitted may need a single token too, but the engine has no rows.
         speculating = decoding if not self._in_flight and self._should_speculate(len(decoding)) else []
         return self._launch(work, set(speculating), budget)
 
-    def digest(self, result: StepResult) -> list[Sequence]:
+    def process_result(self, result: StepResult) -> list[Sequence]:
         """Applies the result of the oldest launch in flight, and returns the sequences that it advanced."""
         advanced, index = [], 0
         for sequence, end, tokens, is_sampled in self._in_flight.popleft():
@@ -70,42 +256,46 @@ class Scheduler(Residents):
                 self._accept(sequence, result, index)
                 advanced.append(sequence)
             elif tokens and not sequence.ended:
-                self.counters.prompt_tokens_computed += max(0, min(end, sequence.prompt_length) - sequence.landed)
-                self._land(sequence, end)
-                if sequence.guesses and result.drafted:
-                    sequence.guesses = result.drafted[index + 1 : index + tokens]
+                self.counters.prompt_tokens_computed += max(0, min(end, sequence.prompt_length) - sequence.num_computed)
+                self._mark_computed(sequence, end)
+                if sequence.draft_tokens and result.draft_tokens:
+                    sequence.draft_tokens = result.draft_tokens[index + 1 : index + tokens]
                 if is_sampled and end == len(sequence.tokens):
                     self._accept(sequence, result, index)
-                    if sequence.guesses:
+                    if sequence.draft_tokens:
                         self._accept_drafts(sequence, result, range(index + 1, index + tokens))
-                elif index in result.details:
-                    sequence.details.extend(result.details[index])
+                elif index in result.aux_outputs:
+                    sequence.aux_outputs.extend(result.aux_outputs[index])
                 advanced.append(sequence)
             index += tokens
             self.unpin(sequence)
         return advanced
 
     def _should_speculate(self, streams: int) -> bool:
-        return self.limits.guessing is not None and 0 < streams <= self.limits.guessing.batch
+        return self.limits.spec_config is not None and 0 < streams <= self.limits.spec_config.batch
 
     def _waits_for_speculation(self) -> bool:
         """Whether steps must not overlap: a draft needs the tokens before it, and the next step which were accepted."""
-        if self.limits.guessing is None:
+        if self.limits.spec_config is None:
             return False
-        streams = sum(len(s.tokens) - 1 <= s.planned < s.max_kv_length for s in self.running)
-        return self._should_speculate(streams) or any(part[0].guesses for parts in self._in_flight for part in parts)
+        streams = sum(len(s.tokens) - 1 <= s.num_scheduled < s.max_kv_length for s in self.running)
+        return self._should_speculate(streams) or any(
+            part[0].draft_tokens for parts in self._in_flight for part in parts
+        )
 
     def _launch(self, work: list[tuple[Sequence, int]], speculating: set[Sequence], draft_budget: int) -> StepPlan:
-        plan, entries = StepPlan(), list[Part]()
+        plan, entries = StepPlan(), list[LaunchEntry]()
         for sequence, count in work:
             index = len(plan)
-            plan.append(next_span(sequence, count, index, self.limits, self.pool, self.todo))
-            if sequence.extras and sequence.extras.media:
-                plan[-1].media = self.features.excerpts(sequence.extras, plan[-1].start, sequence.planned)
+            plan.append(next_span(sequence, count, index, self.limits, self.pool, self.deferred))
+            if sequence.options and sequence.options.media:
+                plan[-1].media = self.encoder_cache.slices(sequence.options, plan[-1].start, sequence.num_scheduled)
             if draft_budget and sequence in speculating:
-                plan += guess_spans(sequence, plan[-1], index, draft_budget, self.pool, self.limits)
-                draft_budget -= len(sequence.guesses)
-            entries.append((sequence, sequence.planned, len(plan) - index, sequence not in self.todo.undrawn))
+                plan += draft_spans(sequence, plan[-1], index, draft_budget, self.pool, self.limits)
+                draft_budget -= len(sequence.draft_tokens)
+            entries.append(
+                (sequence, sequence.num_scheduled, len(plan) - index, sequence not in self.deferred.awaiting_sample)
+            )
         if plan:
             self._in_flight.append(entries)
         return plan
@@ -113,9 +303,9 @@ class Scheduler(Residents):
     def _make_room(self) -> bool:
         """Finds a page for each sequence's next token, preempting sequences when the pool is full."""
         for sequence in list(self.running):
-            length = min(sequence.planned + 1, sequence.max_kv_length)
-            while (holding := sequence.holding) and length > len(holding.pages) * self.pool.page_size:
-                if self.pool.grow(holding, length):
+            length = min(sequence.num_scheduled + 1, sequence.max_kv_length)
+            while (allocation := sequence.allocation) and length > len(allocation.pages) * self.pool.page_size:
+                if self.pool.grow(allocation, length):
                     break
                 if self._in_flight or self._loading:
                     return False  # those pin every candidate, and may free pages by themselves
@@ -129,8 +319,8 @@ class Scheduler(Residents):
             return
         if sequence.siblings:
             self._fork(sequence, result, index)
-        if index in result.details:
-            sequence.details.extend(result.details[index])
+        if index in result.aux_outputs:
+            sequence.aux_outputs.extend(result.aux_outputs[index])
         sequence.accept(result.tokens[index])
         if sequence.finish:
             self.end(sequence)
@@ -141,28 +331,53 @@ class Scheduler(Residents):
         Without `samples` the logits were saved for deferred sampling.
         """
         indices = iter(samples)
-        while sequence.confirm_guess():
-            self._land(sequence, sequence.planned)
+        while sequence.accept_draft_token():
+            self._mark_computed(sequence, sequence.num_scheduled)
             if (index := next(indices, None)) is None:
-                self.todo.undrawn[sequence] = None
+                self.deferred.awaiting_sample[sequence] = None
                 return
             self._accept(sequence, result, index)
 
     def _fork(self, lead: Sequence, result: StepResult, index: int) -> None:
         """Splits off the other choices. Each shares the prompt's whole pages through the cache, and copies the rest."""
-        assert lead.holding is not None
-        self.pool.share(lead.holding, lead.landed)
-        self.todo.forking.discard(lead)
+        assert lead.allocation is not None
+        self.pool.cache_prefix(lead.allocation, lead.num_computed)
+        self.deferred.forking.discard(lead)
         lead.forks, lead.siblings = [lead.fork(sibling) for sibling in lead.siblings], []
         for number, fork in enumerate(lead.forks, 1):
             self._accept(fork, result, index + number if lead.sampling.max_new_tokens else index)
             if fork.ended:
                 continue
-            if not self.reserve(fork, lead.reserved_at, given=lead.landed):
+            if not self.reserve(fork, lead.reserved_at, given=lead.num_computed):
                 self.retracted.append(fork)
                 continue
             self._run(fork)
-            self.todo.copy_pages(
-                range(fork.landed // self.pool.page_size, self.pool.pages_for(lead.landed)), lead, fork
+            self.deferred.copy_pages(
+                range(fork.num_computed // self.pool.page_size, self.pool.pages_for(lead.num_computed)), lead, fork
             )
-            fork.landed = fork.planned = lead.landed
+            fork.num_computed = fork.num_scheduled = lead.num_computed
+
+
+class OwnershipSnapshot(NamedTuple):
+    """The sequences that a role owns, for the leak check."""
+
+    live: list[Sequence]  # that somebody waits for
+    unscheduled: list[Sequence]  # of those, the ones that the scheduler does not have
+    pinned: list[Sequence]  # once for each hand-off that may touch their pages
+
+
+def audit(scheduler: Scheduler, ownership: OwnershipSnapshot) -> None:
+    """The leak check: every sequence is in one place, and every pin, slot and page has an owner.
+
+    It holds between any two calls on the role and the scheduler, however busy they are.
+    """
+    rows = Counter([*ownership.unscheduled, *scheduler.waiting, *scheduler.running, *scheduler.retracted])
+    if misplaced := dict(rows.items() ^ Counter(ownership.live).items()):
+        raise LeakError(f"sequence rows have leaked: rooms {[s.room for s in misplaced]} are not in exactly one place")
+    pins = Counter([*ownership.pinned, *scheduler.in_flight])
+    sequences = rows.keys() | pins.keys()
+    if mispinned := [sequence.room for sequence in sequences if sequence.pins != pins[sequence]]:
+        raise LeakError(f"pins have leaked in rooms {mispinned}")
+    if scheduler.tiers:
+        scheduler.tiers.audit()
+    scheduler.pool.audit({sequence.allocation for sequence in sequences if sequence.allocation})

@@ -1,15 +1,19 @@
 """One generation, as a node sees it."""
 
+# MERGED: Which rows of a sequence are read, for the prompt's logprobs or for hidden states. Row `p` scores token `p + 1`.
+
 from dataclasses import dataclass, field
 
 import msgspec
 
-from kvrelay.kvcache.holding import Holding
-from kvrelay.protocol.extras import Details, Extras
-from kvrelay.protocol.figures import Guesses
-from kvrelay.protocol.keys import Chain, chain_of
-from kvrelay.protocol.messages import FinishReason, Sampling, Sibling
-from kvrelay.scheduler.step import NON_FINITE
+from kvrelay.kvcache.pool import KvAllocation
+from kvrelay.protocol.messages import FinishReason, Sibling
+from kvrelay.protocol.page_keys import PageKeyChain, PageKeys, chain_of
+from kvrelay.protocol.sampling_params import AuxOutputs, SamplingParams, SequenceOptions
+from kvrelay.protocol.stats import SpecStats
+from kvrelay.scheduler.step import NON_FINITE, OutputRows
+
+_NEVER = 2**62
 
 
 @dataclass(eq=False, slots=True)
@@ -17,11 +21,11 @@ class Sequence:
     room: int
     client: str  # who gets its output: a router, or a decode node
     tokens: list[int]  # the prompt, then the accepted output
-    sampling: Sampling
+    sampling: SamplingParams
     age: int  # order of arrival
     priority: int = 0
     admitted: bool = False  # by another node, so it is older than its age here says
-    extras: Extras | None = None
+    options: SequenceOptions | None = None
     siblings: list[Sibling] = field(default_factory=list)  # until its first token
     request: int = 0  # the API call that it belongs to, by which a node is shared fairly
     prompt_length: int = field(init=False)
@@ -29,34 +33,34 @@ class Sequence:
     cached_tokens: int = 0  # of the prompt, that nobody had to compute
     finish: FinishReason | None = None
     error: str | None = None  # that has ended it
-    details: Details = field(default_factory=Details)  # not sent yet
+    aux_outputs: AuxOutputs = field(default_factory=AuxOutputs)  # not sent yet
     forks: list["Sequence"] = field(default_factory=list)  # what its siblings have become, for the role to take
 
     mask: bytes | None = None  # of the tokens that its grammar allows next
     mask_asked_at: float = 0.0
-    shaped: int = 0  # tokens that the logits processor of its slot has seen
+    num_history_sent: int = 0  # tokens that the logits processor of its slot has seen
 
-    guesses: list[int] = field(default_factory=list)  # that its last step has computed too
-    confirmed: int = 0  # of those
-    guess_counts: Guesses | None = None  # not sent yet
-    spelt: str = ""  # a character for each of its tokens, for n-gram lookup
+    draft_tokens: list[int] = field(default_factory=list)  # that its last step has computed too
+    num_accepted_drafts: int = 0  # of those
+    spec_stats: SpecStats | None = None  # not sent yet
+    ngram_text: str = ""  # a character for each of its tokens, for n-gram lookup
 
     is_looked_up: bool = False  # in storage
     is_fetching: bool = False  # from storage, so others may pass it in the queue
     # While it waits, `FairShare` sets these three.
     offset: float = 0.0  # the share of the node that its request has before it, if that sends it behind others
-    claim: float | None = None  # it may preempt the sequences whose offset is higher than this
+    preempt_above: float | None = None  # it may preempt the sequences whose offset is higher than this
     place: float = field(init=False)  # its age, until its request has had a turn and goes to the back
 
-    holding: Holding | None = None
+    allocation: KvAllocation | None = None
     reserved_at: float = 0.0
     denied_at: int = -1  # the pool's version when it last had no room for it
-    landed: int = 0  # tokens whose KV is in its pages
-    planned: int = 0  # the same, once the steps in flight are over
+    num_computed: int = 0  # tokens whose KV is in its pages
+    num_scheduled: int = 0  # the same, once the steps in flight are over
     pending: int = 0  # where the device has the token that it last sampled; see `Span`
     pins: int = 0  # steps and transfers that may still touch its pages
     ended: bool = False
-    _chain: Chain | None = None
+    _chain: PageKeyChain | None = None
 
     def __post_init__(self) -> None:
         self.request, self.place = self.request or self.room, self.age
@@ -64,12 +68,12 @@ class Sequence:
         self.max_kv_length = self.prompt_length + max(1, self.sampling.max_new_tokens) - 1
 
     @property
-    def is_hopeless(self) -> bool:
+    def has_permanent_error(self) -> bool:
         """Whether a retry would fail in the same way. Output that is not finite may be one node's fault."""
         return self.error != NON_FINITE
 
-    def chain(self, page_size: int) -> Chain:
-        self._chain = self._chain or chain_of(self.tokens, page_size, self.extras)
+    def chain(self, page_size: int) -> PageKeyChain:
+        self._chain = self._chain or chain_of(self.tokens, page_size, self.options)
         return self._chain
 
     def accept(self, token: int) -> None:
@@ -84,14 +88,14 @@ class Sequence:
         else:
             self.finish = "length"
 
-    def confirm_guess(self) -> bool:
+    def accept_draft_token(self) -> bool:
         """Accepts the next draft token if it equals the token just sampled, whose KV is then computed already."""
-        if self.ended or self.guesses[self.confirmed :][:1] != self.tokens[-1:]:
-            self.guesses, self.confirmed = [], 0
+        if self.ended or self.draft_tokens[self.num_accepted_drafts :][:1] != self.tokens[-1:]:
+            self.draft_tokens, self.num_accepted_drafts = [], 0
             return False
-        self.guess_counts = self.guess_counts or Guesses()
-        self.confirmed, self.planned = self.confirmed + 1, self.planned + 1
-        self.guess_counts.accepted += 1
+        self.spec_stats = self.spec_stats or SpecStats()
+        self.num_accepted_drafts, self.num_scheduled = self.num_accepted_drafts + 1, self.num_scheduled + 1
+        self.spec_stats.accepted += 1
         return True
 
     def fork(self, sibling: Sibling) -> "Sequence":
@@ -105,12 +109,12 @@ class Sequence:
             age=self.age,
             priority=self.priority,
             admitted=self.admitted,
-            extras=self.extras,
+            options=self.options,
             request=self.request,
         )
         fork.cached_tokens, fork.reserved_at = self.cached_tokens, self.reserved_at
         fork._chain = self._chain and self._chain.branched(fork.tokens)
-        fork.details.extend(self.details)
+        fork.aux_outputs.extend(self.aux_outputs)
         return fork
 
     def note_cached(self, tokens: int) -> None:
@@ -118,11 +122,11 @@ class Sequence:
         if len(self.tokens) == self.prompt_length:
             self.cached_tokens = tokens
 
-    def take_details(self) -> Details | None:
-        if not (self.extras and self.extras.wanted):
+    def take_aux_outputs(self) -> AuxOutputs | None:
+        if not (self.options and self.options.outputs):
             return None
-        details, self.details = self.details, Details()
-        return details
+        aux_outputs, self.aux_outputs = self.aux_outputs, AuxOutputs()
+        return aux_outputs
 
 
 def precedence(sequence: Sequence) -> tuple[int, bool, int]:
@@ -132,6 +136,48 @@ def precedence(sequence: Sequence) -> tuple[int, bool, int]:
 
 def queue_order(sequence: Sequence) -> tuple[int, bool, float, bool, float, int]:
     """The sort key for admission. A sequence that may preempt others passes those that must wait for memory."""
-    threshold = sequence.claim
+    threshold = sequence.preempt_above
     share = sequence.offset if threshold is None else threshold
     return -sequence.priority, threshold is None, share, not sequence.admitted, sequence.place, sequence.age
+
+
+def matchable_tokens(sequence: Sequence) -> int:
+    """How many tokens to look up in the prefix cache, which has no logits or hidden states for the rows before them.
+
+    The last of these tokens is computed in any case.
+    """
+    if not (sequence.options and sequence.options.outputs):
+        return len(sequence.tokens)
+    scored, first_state = _unreported_rows(sequence)
+    return min(len(sequence.tokens), (scored.start if scored else _NEVER) + 1, first_state + 1)
+
+
+def matchable_keys(sequence: Sequence, page_size: int) -> PageKeys:
+    return sequence.chain(page_size).keys((matchable_tokens(sequence) - 1) // page_size)
+
+
+def output_rows(sequence: Sequence, start: int, end: int) -> OutputRows | None:
+    """Which rows of a span yield prompt logprobs or hidden states. Row `p` scores token `p + 1`."""
+    if not (sequence.options and sequence.options.outputs):
+        return None
+    scored, first_state = _unreported_rows(sequence)
+    first_scored, first_state = max(start, scored.start), min(max(start, first_state), end)
+    targets = sequence.tokens[first_scored + 1 : min(end, scored.stop) + 1]
+    if not targets and first_state == end:
+        return None
+    return OutputRows(sequence.options.outputs, first_scored - start, targets, first_state - start)
+
+
+def scored_tokens(sequence: Sequence) -> int:
+    """How many prompt logprobs the next prefill must produce."""
+    return len(_unreported_rows(sequence)[0]) if sequence.options and sequence.options.outputs else 0
+
+
+def _unreported_rows(sequence: Sequence) -> tuple[range, int]:
+    """The rows still to score, and the first hidden state still to read. Those before a sent token went with it."""
+    assert sequence.options and sequence.options.outputs
+    wanted, output_start = sequence.options.outputs, sequence.options.output_start
+    first_state = _NEVER if wanted.states_from is None else wanted.states_from
+    if len(sequence.tokens) > output_start:
+        return range(0), max(first_state, len(sequence.tokens) - 1)
+    return range((wanted.prompt_from or output_start) - 1, output_start - 1), first_state

@@ -3,35 +3,39 @@
 from dataclasses import dataclass, field
 
 from kvrelay.protocol.events import Pages
-from kvrelay.protocol.extras import Details, Shaping, Wanted
-from kvrelay.protocol.media import Piece
-from kvrelay.protocol.messages import Sampling
+from kvrelay.protocol.sampling_params import (
+    AuxOutputs,
+    LogitsProcessorParams,
+    MediaPiece,
+    OutputOptions,
+    SamplingParams,
+)
 
 # Offsets in a reference to a token that is still being sampled (see `Span`), further apart than a step has spans.
-DRAWN, DRAFTED = 2**13, 2**14
+DEFERRED_BASE, DRAFT_BASE = 2**13, 2**14
 NO_TOKEN = -1  # what is sampled from logits that are not finite
 NON_FINITE = "the model's output is not finite; its weights, its KV or its number type may be at fault"
 
 
 @dataclass(slots=True)
-class Reading:
+class OutputRows:
     """The rows of a span that yield prompt logprobs or hidden states, counted from the span's first."""
 
-    wanted: Wanted
+    outputs: OutputOptions
     first_scored: int
     targets: list[int]  # the tokens that follow the scored rows
     first_state: int  # the span's length, if none is read
 
 
 @dataclass(slots=True)
-class Excerpt:
+class MediaSlice:
     """Rows of an encoded piece of media, which stand in for some of a span's tokens."""
 
     row: int  # of the span
     place: int  # the engine's buffer that has the piece's rows
     first: int  # of those
     count: int
-    piece: Piece | None  # if it is still to be encoded into that place
+    piece: MediaPiece | None  # if it is still to be encoded into that place
 
 
 @dataclass(slots=True)
@@ -46,13 +50,13 @@ class Span:
     tokens: list[int]
     start: int  # the position of tokens[0]
     pages: Pages
-    sampling: Sampling
-    keep: int | None = None  # where the last token's logits are saved for a `DeferredSample`
-    reading: Reading | None = None
+    sampling: SamplingParams
+    logits_row: int | None = None  # where the last token's logits are saved for a `DeferredSample`
+    output_rows: OutputRows | None = None
     embeds: bytes = b""  # float32 rows, in place of the first tokens'
-    media: tuple[Excerpt, ...] = ()
-    tail: Pages | None = None  # as long as `pages`; only those that it reads or writes are valid
-    round: int = 0  # how many passes of the draft model it takes to find its token
+    media: tuple[MediaSlice, ...] = ()
+    state_pages: Pages | None = None  # as long as `pages`; only those that it reads or writes are valid
+    draft_round: int = 0  # how many passes of the draft model it takes to find its token
     adapter: str = ""  # the digest of its LoRA adapter
 
 
@@ -60,39 +64,39 @@ StepPlan = list[Span]
 
 
 @dataclass(slots=True)
-class History:
+class TokenHistory:
     """The tokens that a slot's logits processor has not seen yet. With `logits_params`, the slot starts afresh."""
 
     tokens: list[int]
     output_start: int
-    shaping: Shaping | None
+    logits_params: LogitsProcessorParams | None
 
 
 @dataclass(slots=True)
-class Draw:
+class DeferredSample:
     """Sampling from a row of saved logits: one token for each of `samplings`."""
 
     slot: int
-    kept: int
+    logits_row: int
     position: int
-    samplings: list[Sampling]
-    history: History | None  # if it has penalties or another logits processor
+    samplings: list[SamplingParams]
+    history: TokenHistory | None  # if it has penalties or another logits processor
     mask: bytes | None
-    wanted: Wanted | None  # if logprobs are wanted
+    outputs: OutputOptions | None  # if logprobs are wanted
 
 
 @dataclass(slots=True)
-class Chores:
+class InterStepOps:
     """What the device does between two steps: deferred sampling, and page copies for forks."""
 
-    draws: list[Draw]
+    samples: list[DeferredSample]
     copies: list[tuple[int, int]]  # of one page to another
-    tail_copies: list[tuple[int, int]] = field(default_factory=list)
+    state_copies: list[tuple[int, int]] = field(default_factory=list)
 
 
 @dataclass(slots=True)
 class StepResult:
     tokens: list[int]  # one for each span, or for each sampling of each deferred sample
-    details: dict[int, Details] = field(default_factory=dict)  # by index in `tokens`
+    aux_outputs: dict[int, AuxOutputs] = field(default_factory=dict)  # by index in `tokens`
     errors: dict[int, str] = field(default_factory=dict)
-    drafted: list[int] = field(default_factory=list)  # by span: its token, if a draft model has proposed that
+    draft_tokens: list[int] = field(default_factory=list)  # by span: its token, if a draft model has proposed that

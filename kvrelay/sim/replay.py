@@ -7,24 +7,23 @@ from math import inf
 
 from msgspec.structs import replace
 
+from kvrelay.bench.datasets import BLOCK_TOKENS, TraceRequest
+from kvrelay.bench.profile import DeviceProfile
 from kvrelay.protocol.events import PeerJoined
-from kvrelay.protocol.messages import Refused, Sampling
-from kvrelay.router.routing.courses import Course
-from kvrelay.router.routing.dispatch import News
+from kvrelay.protocol.messages import Refused
+from kvrelay.protocol.sampling_params import SamplingParams
+from kvrelay.router.routing.dispatcher import SequenceEvent
+from kvrelay.router.routing.routed_sequence import RoutedSequence
 from kvrelay.settings import PairingPolicy, RouterSettings
-from kvrelay.sim.clock import Clock
-from kvrelay.sim.device import Links
-from kvrelay.sim.network import Network
-from kvrelay.sim.profile import Profile
-from kvrelay.sim.router import SimulatedRouter
-from kvrelay.sim.timed import TimedNode
-from kvrelay.sim.trace import BLOCK_TOKENS, Prompts, Request
+from kvrelay.sim.cluster import SimulatedNetwork, SimulatedRouter, VirtualClock
+from kvrelay.sim.timed_node import TimedLinks, TimedNode
+from kvrelay.sim.trace import SyntheticPrompts
 
-_PAGES_A_PROMPT = 32  # on average, when pages are made larger to speed the simulation up
+_MIN_PAGES_PER_PROMPT = 32  # on average, when pages are made larger to speed the simulation up
 
 
 @dataclass(frozen=True, slots=True)
-class Layout:
+class ClusterLayout:
     """A cluster, with a device for each node."""
 
     prefill: int
@@ -38,10 +37,10 @@ class Layout:
 
 
 @dataclass(slots=True)
-class Answer:
+class SimulatedReply:
     """What happened to one request. Times are seconds on the trace's clock."""
 
-    request: Request
+    request: TraceRequest
     first_token: float = inf
     ended: float = inf
     cached_tokens: int = 0
@@ -49,19 +48,21 @@ class Answer:
     refusal: Refused | None = None
 
 
-class Replay:
+class TraceReplay:
     """Replays requests on a healthy cluster whose nodes are as fast as a device profile says."""
 
-    def __init__(self, profile: Profile, layout: Layout, requests: list[Request], exact: bool = False) -> None:
+    def __init__(
+        self, profile: DeviceProfile, layout: ClusterLayout, requests: list[TraceRequest], exact: bool = False
+    ) -> None:
         """With `exact`, pages have their real size and no step is fast-forwarded, which takes many times as long."""
-        self.answers = [Answer(request) for request in requests]
-        self.clock = Clock()
+        self.replies = [SimulatedReply(request) for request in requests]
+        self.clock = VirtualClock()
         self.clock.now = -1.0  # the cluster is up when the trace starts
-        network, links = Network(self.clock), Links(profile)
+        network, links = SimulatedNetwork(self.clock), TimedLinks(profile)
         self.router = SimulatedRouter(network, "router", count(1), policy=layout.pairing)
-        self._profile = profile = profile if exact else replace(profile, page_size=_coarse_page(profile, requests))
+        self._profile = profile = profile if exact else replace(profile, page_size=_coarse_page_size(profile, requests))
         decoding = replace(profile, step_tokens=layout.step_tokens or profile.step_tokens)
-        publish = self.router.hear_of
+        publish = self.router.publish_kv_events
         self.nodes = [
             *(TimedNode(network, links, profile, "prefill", n, publish, exact) for n in range(layout.prefill)),
             *(TimedNode(network, links, decoding, "decode", n, publish, exact) for n in range(layout.decode)),
@@ -70,25 +71,25 @@ class Replay:
             for peer in self.nodes:
                 if peer.record.role != node.record.role:
                     node.post(PeerJoined(peer.record))
-        self.router.roster.follow({node.name: node.record for node in self.nodes})
-        self._prompts, self._unanswered = Prompts(), len(requests)
-        for reply in self.answers:
+        self.router.registry.follow({node.name: node.record for node in self.nodes})
+        self._prompts, self._unanswered = SyntheticPrompts(), len(requests)
+        for reply in self.replies:
             tokens = min(reply.request.prompt_tokens, profile.max_tokens)
             overhead = profile.request_seconds + tokens * profile.request_token_seconds
-            self.clock.after(reply.request.at + overhead - self.clock.now, partial(self._ask, reply))
+            self.clock.after(reply.request.at + overhead - self.clock.now, partial(self._submit, reply))
 
-    def run(self) -> list[Answer]:
+    def run(self) -> list[SimulatedReply]:
         while self._unanswered:
             self.clock.run(0.25)
-        return self.answers
+        return self.replies
 
-    def _ask(self, reply: Answer) -> None:
+    def _submit(self, reply: SimulatedReply) -> None:
         tokens = min(reply.request.prompt_tokens, self._profile.max_tokens)  # a prompt of this length is refused too
         prompt = self._prompts(replace(reply.request, prompt_tokens=tokens))
-        course = Course(prompt, Sampling(reply.request.output_tokens))
-        self.router.dispatcher.submit(course, partial(self._hear, reply))
+        routed = RoutedSequence(prompt, SamplingParams(reply.request.output_tokens))
+        self.router.dispatcher.submit(routed, partial(self._on_output, reply))
 
-    def _hear(self, reply: Answer, news: News) -> None:
+    def _on_output(self, reply: SimulatedReply, news: SequenceEvent) -> None:
         if isinstance(news, Refused):
             reply.refusal = news
         elif reply.first_token == inf:
@@ -99,8 +100,8 @@ class Replay:
             self._unanswered -= 1
 
 
-def _coarse_page(profile: Profile, requests: list[Request]) -> int:
+def _coarse_page_size(profile: DeviceProfile, requests: list[TraceRequest]) -> int:
     """A larger page size that simulates faster. Traces share whole blocks, so a divisor of one finds the same hits."""
     limit = min(sum(request.prompt_tokens for request in requests) / max(1, len(requests)), profile.pool_tokens / 8)
     sizes = (BLOCK_TOKENS >> shift for shift in range(10))
-    return max([profile.page_size, *(size for size in sizes if size * _PAGES_A_PROMPT <= limit)])
+    return max([profile.page_size, *(size for size in sizes if size * _MIN_PAGES_PER_PROMPT <= limit)])

@@ -6,20 +6,10 @@ from itertools import takewhile
 from math import ceil
 from random import Random
 
-from msgspec import Struct
-
-BLOCK_TOKENS = 512  # what one of a trace's hash ids stands for
+from kvrelay.bench.datasets import BLOCK_TOKENS, TraceRequest
 
 
-class Request(Struct, frozen=True):
-    prompt_tokens: int
-    output_tokens: int
-    at: float = 0.0  # seconds after the first request
-    blocks: tuple[int, ...] = ()  # ids of the prompt's leading blocks; equal ids stand for equal tokens
-    text: str | None = None  # the prompt, unless it is synthetic
-
-
-class Prompts:
+class SyntheticPrompts:
     """Generates token ids that are equal exactly where the requests' block ids are."""
 
     VOCAB = 128  # a byte each in a message
@@ -27,7 +17,7 @@ class Prompts:
     def __init__(self) -> None:
         self._numbers: dict[object, int] = {}
 
-    def __call__(self, request: Request) -> list[int]:
+    def __call__(self, request: TraceRequest) -> list[int]:
         tokens = [0] * request.prompt_tokens
         for start, block in zip(range(0, len(tokens), BLOCK_TOKENS), [*request.blocks, object()], strict=False):
             number = self._numbers.setdefault(block, len(self._numbers) + 1)
@@ -36,42 +26,44 @@ class Prompts:
         return tokens
 
 
-def period(trace: list[Request]) -> float:
+def trace_seconds(trace: list[TraceRequest]) -> float:
     """The trace's duration, including one mean gap after the last arrival. Needs two distinct arrival times."""
     return trace[-1].at * (1 + 1 / (len({request.at for request in trace}) - 1))
 
 
-def scaled(trace: list[Request], rate: float, seconds: float) -> list[Request]:
+def scale_trace(trace: list[TraceRequest], rate: float, seconds: float) -> list[TraceRequest]:
     """A trace of about `rate` requests/s for `seconds`, made by adding users of the same kind, not by speeding them up.
 
     Copies of the trace play at once, each from another offset. Within a copy, prefixes are shared as in the trace and
     after the same delays. Between copies, only the blocks that most requests have are shared, such as a system prompt.
     A fractional copy keeps that fraction of its conversations.
     """
-    duration, times = period(trace), [request.at for request in trace]
+    duration, times = trace_seconds(trace), [request.at for request in trace]
     copies, common = rate * duration / len(trace), _common_blocks(trace)
     numbers, requests = dict[object, int](), []
     for copy in range(ceil(copies)):
-        dice, kept = Random(copy), dict[int, bool]()
+        rng, kept = Random(copy), dict[int, bool]()
         start = copy * 0.618034 % 1 * duration  # spreads any number of copies evenly
         for lap in range(ceil((start + seconds) / duration)):  # each lap has new users
             offset = start - lap * duration
             for index in range(bisect_left(times, offset), bisect_left(times, offset + seconds)):
                 request = trace[index]
                 conversation = next((2 * block for block in request.blocks if block not in common), 2 * index + 1)
-                if kept.setdefault(conversation, dice.random() < copies - copy):
+                if kept.setdefault(conversation, rng.random() < copies - copy):
                     names = (block if block in common else (copy, lap, block) for block in request.blocks)
                     blocks = tuple(numbers.setdefault(name, len(numbers)) for name in names)
-                    requests.append(Request(request.prompt_tokens, request.output_tokens, request.at - offset, blocks))
+                    requests.append(
+                        TraceRequest(request.prompt_tokens, request.output_tokens, request.at - offset, blocks)
+                    )
     return sorted(requests, key=lambda request: request.at)
 
 
-def _common_blocks(trace: list[Request]) -> set[int]:
+def _common_blocks(trace: list[TraceRequest]) -> set[int]:
     counts = Counter(block for request in trace for block in request.blocks)
     return {block for block, count in counts.items() if 2 * count > len(trace)}
 
 
-def lru_hit_rate(trace: list[Request], tokens: int) -> float:
+def lru_hit_rate(trace: list[TraceRequest], tokens: int) -> float:
     """The share of prompt tokens that one cache of this size would supply, if each prompt entered it on arrival."""
     cache, hits = OrderedDict[int, int](), 0  # tokens by block
     held = 0

@@ -1,13 +1,34 @@
 """What a rank asks of its storage."""
 
+# MERGED: The label in front of each stored page, which shows whether it is the page that was asked for, and whole.
+# MERGED: What a store has to tell of its troubles: a line in the log now and then, and the pages that it has lost.
+
+import logging
+import struct
+import threading
+import time
+from collections import deque
+from hashlib import sha256
 from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
+from xxhash import xxh3_64
 
 from kvrelay.protocol.events import Tier
 
-Page = NDArray[np.uint8]  # one rank's bytes of one page, contiguous
+FORMAT_VERSION = 1
+
+_HEADER = struct.Struct("<8sQ32s32sQQ")  # magic, version, identity, digest, the page's bytes, its checksum
+
+
+log = logging.getLogger(__name__)
+
+_QUIET_SECONDS = 60.0
+_MAX_LOST_PAGES = 2**18  # kept until somebody takes them
+
+
+PageBytes = NDArray[np.uint8]  # one rank's bytes of one page, contiguous
 
 
 class Storage(Protocol):
@@ -23,11 +44,11 @@ class Storage(Protocol):
         """How many leading pages seem to be stored. `get` and `put` also count up to the first missing page."""
         ...
 
-    def get(self, digests: list[bytes], into: list[Page]) -> int:
+    def get(self, digests: list[bytes], into: list[PageBytes]) -> int:
         """Reads and checks pages, and returns how many. The rest of `into` may hold anything."""
         ...
 
-    def put(self, digests: list[bytes], pages: list[Page]) -> int:
+    def put(self, digests: list[bytes], pages: list[PageBytes]) -> int:
         """Stores the pages of one prefix, and returns how many are there now. Its end is evicted before its start."""
         ...
 
@@ -35,10 +56,53 @@ class Storage(Protocol):
         """Removes the model's pages, of every version of its weights and every layout. Returns whether all are gone."""
         ...
 
-    def rename(self, identity: bytes) -> None:
+    def set_identity(self, identity: bytes) -> None:
         """Switches to the pages of another version of the weights. No other call but `clear` may be under way."""
         ...
 
     def take_evicted(self) -> list[bytes]:
         """The digests that are known to have been evicted or damaged since the last call. Any thread may call it."""
         ...
+
+
+HEADER_BYTES = _HEADER.size
+
+
+class PageHeaders:
+    """Makes the header of each stored page, which shows whether it is the page that was asked for, and intact."""
+
+    def __init__(self, identity: bytes, page_bytes: int) -> None:
+        self._identity, self._page_bytes = sha256(identity).digest(), page_bytes
+        # The prefix of each page's name, so that other models, heads and formats can keep their pages beside ours.
+        self.namespace = sha256(struct.pack("<QQ", FORMAT_VERSION, page_bytes) + identity).hexdigest()[:16]
+
+    def of(self, digest: bytes, page: PageBytes) -> bytes:
+        checksum = xxh3_64()
+        checksum.update(page.data)  # which releases the GIL
+        return _HEADER.pack(
+            b"KVRELAY\0", FORMAT_VERSION, self._identity, digest, self._page_bytes, checksum.intdigest()
+        )
+
+
+class ErrorLog:
+    """A storage's rate-limited warnings, and the digests of the pages that it has lost."""
+
+    def __init__(self, store: str) -> None:
+        self._store, self._lock = store, threading.Lock()
+        self._quiet_until: dict[str, float] = {}
+        self._lost: deque[bytes] = deque(maxlen=_MAX_LOST_PAGES)
+
+    def warn(self, kind: str, cause: object) -> None:
+        """Logs at most one line a minute for each `kind`."""
+        with self._lock:
+            if (now := time.monotonic()) < self._quiet_until.get(kind, 0):
+                return
+            self._quiet_until[kind] = now + _QUIET_SECONDS
+        log.warning("%s %s (%s): what it lacks is recomputed", self._store, kind, cause)
+
+    def note_lost(self, digest: bytes) -> None:
+        self._lost.append(digest)
+
+    def take_lost(self) -> list[bytes]:
+        with self._lock:
+            return [self._lost.popleft() for _ in range(len(self._lost))]

@@ -17,7 +17,7 @@ from typing import Any, Literal
 
 from msgspec import Struct, json
 
-from kvrelay.net.library_sockets import keeping_to_loopback
+from kvrelay.net.library_sockets import restrict_to_loopback
 from kvrelay.protocol.errors import OperatorError
 
 UNREACHABLE = -900  # the library's code for a failed call to the master
@@ -26,7 +26,7 @@ _RETRY_SECONDS, _CLOSE_SECONDS = 1, 2
 _KEYS_PER_LOOKUP = 64
 
 
-class Setup(Struct, frozen=True):
+class ClientConfig(Struct, frozen=True):
     master: str
     host: str
     protocol: str
@@ -36,7 +36,7 @@ class Setup(Struct, frozen=True):
     slots: int  # values that each channel's buffer holds
 
 
-class Call(Struct, frozen=True):
+class StoreCall(Struct, frozen=True):
     """A call to the client. The reply has a code for each key, negative for a failure.
 
     Values lie in the channel's buffer, in the order of the keys. `use` looks keys up, which counts as a use for LRU.
@@ -46,7 +46,7 @@ class Call(Struct, frozen=True):
     keys: list[str]
 
 
-def main(config: Setup, channels: list[tuple[int, int]]) -> None:
+def main(config: ClientConfig, channels: list[tuple[int, int]]) -> None:
     """Runs the client. Each channel is the descriptors of a socket and of a shared buffer.
 
     The first line of output is empty, or says why the library does not load.
@@ -67,24 +67,24 @@ def main(config: Setup, channels: list[tuple[int, int]]) -> None:
     os._exit(0)
 
 
-def _connect(store: Any, config: Setup, channels: list[tuple[int, int]]) -> None:
+def _connect(store: Any, config: ClientConfig, channels: list[tuple[int, int]]) -> None:
     while _set_up(store, config):
         time.sleep(_RETRY_SECONDS)
     for pipe, buffer in channels:
         threading.Thread(target=_serve, args=(store, config, Connection(pipe), buffer), daemon=True).start()
 
 
-def _set_up(store: Any, config: Setup) -> Any:
+def _set_up(store: Any, config: ClientConfig) -> Any:
     arguments = config.host, "P2PHANDSHAKE", config.share_bytes, 0, config.protocol, config.adapters, config.master
     try:
-        with keeping_to_loopback(config.host.strip("[]")):
+        with restrict_to_loopback(config.host.strip("[]")):
             return store.setup(*arguments)
     except OperatorError as error:  # its share of the store must not stay open to other hosts
         print(error, file=sys.stderr, flush=True)
         os._exit(1)
 
 
-def _serve(store: Any, config: Setup, pipe: Connection, buffer: int) -> None:
+def _serve(store: Any, config: ClientConfig, pipe: Connection, buffer: int) -> None:
     memory = mmap.mmap(buffer, 0)
     start = ctypes.addressof(ctypes.c_char.from_buffer(memory))
     if store.register_buffer(start, len(memory)):
@@ -92,11 +92,11 @@ def _serve(store: Any, config: Setup, pipe: Connection, buffer: int) -> None:
     slots = [start + slot * config.value_bytes for slot in range(config.slots)]
     pipe.send_bytes(b"[]")  # ready
     while True:
-        call = json.decode(pipe.recv_bytes(), type=Call)
+        call = json.decode(pipe.recv_bytes(), type=StoreCall)
         pipe.send_bytes(json.encode(_answer(store, call, slots[: len(call.keys)], config.value_bytes)))
 
 
-def _answer(store: Any, call: Call, slots: list[int], size: int) -> Any:
+def _answer(store: Any, call: StoreCall, slots: list[int], size: int) -> Any:
     if store.health_check():  # it reconnects by itself
         return [UNREACHABLE] * len(call.keys)
     match call.verb:
@@ -115,4 +115,4 @@ def _answer(store: Any, call: Call, slots: list[int], size: int) -> Any:
 
 
 if __name__ == "__main__":
-    main(*json.decode(sys.argv[1], type=tuple[Setup, list[tuple[int, int]]]))
+    main(*json.decode(sys.argv[1], type=tuple[ClientConfig, list[tuple[int, int]]]))

@@ -6,7 +6,7 @@ from typing import Literal, Protocol
 import torch
 from torch import Tensor
 
-from kvrelay.transfer.runs import Ranges
+from kvrelay.transfer.ranges import Ranges
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 
 
-class Status(IntEnum):
+class TransferStatus(IntEnum):
     """The status of a hand-off. The order makes the status over several ranks the minimum of theirs."""
 
     FAILED = 0
@@ -16,7 +16,7 @@ class Status(IntEnum):
 
 
 @dataclass(slots=True)
-class Progress:
+class TaskProgress:
     """One rank's progress with a task. A worker thread writes it, `over` last, and the step loop polls it."""
 
     error: str | None = None

@@ -5,16 +5,15 @@ from copy import deepcopy
 import torch
 from peft import LoraConfig, get_peft_model
 
-from kvrelay.protocol.extras import Extras
-from kvrelay.protocol.messages import Sampling
+from kvrelay.protocol.sampling_params import SamplingParams, SequenceOptions
 
-SEVEN = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 
 
 def random_adapter(model, folder, seed=1, spread=0.1, **config):
     """A copy of the model with the adapter that has been saved in `folder`."""
     torch.manual_seed(seed)
-    adapted = get_peft_model(deepcopy(model), LoraConfig(**{"r": 4, "target_modules": SEVEN} | config)).eval()
+    adapted = get_peft_model(deepcopy(model), LoraConfig(**{"r": 4, "target_modules": PROJECTIONS} | config)).eval()
     with torch.no_grad():
         for name, parameter in adapted.named_parameters():
             if ".lora_B." in name:  # it starts as 0
@@ -28,6 +27,6 @@ def digests(relay):
     return {"": ""} | {name: each.digest for name, each in relay.decode.scheduler.adapters.report.named.items()}
 
 
-def submit(relay, prompt, digest, new_tokens=12, wanted=None, **options):
-    extras = Extras(len(prompt), wanted=wanted, adapter=digest)
-    return relay.submit(prompt, Sampling(new_tokens), extras=extras, **options)
+def submit(relay, prompt, digest, new_tokens=12, wanted=None, **fields):
+    options = SequenceOptions(len(prompt), outputs=wanted, adapter=digest)
+    return relay.submit(prompt, SamplingParams(new_tokens), options=options, **fields)

@@ -15,7 +15,9 @@ from contextlib import closing, contextmanager, suppress
 from functools import partial
 from http.client import HTTPConnection
 
-from kvrelay.net.ports import held
+import psutil
+
+from kvrelay.net.ports import reserve_port
 from kvrelay.protocol.addresses import url
 
 KVRELAY = [sys.executable, "-m", "kvrelay"]
@@ -24,7 +26,7 @@ _held_ports = deque(maxlen=64)  # older ones are let go
 
 
 def free_port(host="127.0.0.1"):
-    _held_ports.append(holder := held(host))
+    _held_ports.append(holder := reserve_port(host))
     return holder.__enter__()
 
 
@@ -51,7 +53,7 @@ def arguments(**flags):
     return [f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}") for name, value in flags.items()]
 
 
-class Part:
+class Component:
     def __init__(self, command, **flags):
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self.process = subprocess.Popen([*KVRELAY, command, *arguments(**flags)], stdout=self._log, stderr=self._log)
@@ -171,10 +173,36 @@ def cluster(model, **flags):
     """`kvrelay up`, by default in float32 and with every prompt handed off."""
     client = Client(free_port())
     defaults = {"dtype": "float32", "local_prefill_below": 0, "kv_tokens": 4096, "max_sequences": 32, "threads": 1}
-    with Part("up", model=model, port=client.port, **defaults | flags) as client.up:
+    with Component("up", model=model, port=client.port, **defaults | flags) as client.up:
         eventually(lambda: client.up.process.poll() is not None or client.status("/ready") == 200, seconds=300)
         # Until `up` has seen that too, it takes a death for a failure to start.
         eventually(lambda: client.up.process.poll() is not None or "kvrelay is ready" in client.up.output())
         assert client.up.process.poll() is None, client.up.output()
         client.note_pids()
         yield client
+
+
+def run_command(command, **flags):
+    return subprocess.run([*KVRELAY, command, *arguments(**flags)], capture_output=True, text=True, timeout=300)
+
+
+def assert_fails_with_one_line(result, cause):
+    assert (result.returncode, result.stdout) == (1, "")
+    [line] = result.stderr.splitlines()
+    assert line.startswith("kvrelay: error: ")
+    assert cause in line
+
+
+def have_ended(processes):
+    def is_alive(process):
+        try:
+            return process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    return not any(map(is_alive, processes))
+
+
+def change_role(client, name, role):
+    assert client.call(f"/cluster/nodes/{name}/role", {"role": role})[0] in (200, 202)
+    eventually(lambda: (node := client.nodes().get(name)) and (node["role"], node["state"]) == (role, "ready"))

@@ -16,12 +16,12 @@ from transformers import AutoConfig, PreTrainedConfig, modeling_rope_utils
 from transformers.modeling_layers import GenericForSequenceClassification
 
 from chaos.live.models import TINY
-from kvrelay.checkpoint.saved import find_saved
-from kvrelay.engine.batch import Layout
-from kvrelay.engine.layers.parallel import TensorGroup
-from kvrelay.engine.media.encoding import load_encoding
-from kvrelay.engine.passes import Passes
-from kvrelay.protocol.messages import Sampling
+from kvrelay.checkpoint.saved_model import find_checkpoint
+from kvrelay.engine.batch import HostBatch
+from kvrelay.engine.layers.parallel import TensorParallelGroup
+from kvrelay.engine.media.runner import load_media_encoder
+from kvrelay.engine.model_forward import ModelForward
+from kvrelay.protocol.sampling_params import SamplingParams
 from kvrelay.scheduler.step import Span
 from tests.support.engine import load, tail_for
 from tests.support.models import fresh_prompt
@@ -164,12 +164,12 @@ def _library_media(model):
 def our_outputs(folder):
     model, memory, sizes = load(folder, dtype="float32", kv_tokens=256, step_tokens=64, device="cpu")
     config, pages, tokens = model.config, np.arange(sizes.pages, dtype=np.int32), torch.zeros(4, dtype=torch.int32)
-    passes = Passes(model, memory.stores, tokens, tokens.clone(), torch.empty(1, config.vocab_size))
+    passes = ModelForward(model, memory.stores, tokens, tokens.clone(), torch.empty(1, config.vocab_size))
     steps = []
     for start, end in (0, len(PROMPT) - 1), (len(PROMPT) - 1, len(PROMPT)):
-        span = Span(PROMPT[start:end], start, pages, Sampling(1), tail=tail_for(sizes, pages, start, end))
-        layout = Layout([span], sizes.page_size)
-        layout.reads_all_rows = True
+        span = Span(PROMPT[start:end], start, pages, SamplingParams(1), state_pages=tail_for(sizes, pages, start, end))
+        layout = HostBatch([span], sizes.page_size)
+        layout.needs_all_rows = True
         steps.append(passes.run(layout))
     states = torch.cat(steps)
     if config.head != "tokens":
@@ -177,7 +177,7 @@ def our_outputs(folder):
     logits = model.logits(states)
     outputs = {"prefill": logits, "decode": logits[-1]}
     if encoder := config.media_encoder:
-        tower = load_encoding(find_saved(str(folder)), sizes, TensorGroup()).tower
+        tower = load_media_encoder(find_checkpoint(str(folder)), sizes, TensorParallelGroup()).tower
         outputs |= {"media": tower(_piece(encoder)[None])[0], "placeholder": torch.tensor(encoder.placeholder)}
     return outputs
 

@@ -6,14 +6,14 @@ import numpy as np
 import torch
 
 from kvrelay.bench.shapes import SHAPES
-from kvrelay.checkpoint.saved import find_saved
+from kvrelay.checkpoint.saved_model import find_checkpoint
 from kvrelay.checkpoint.shard import Shard
-from kvrelay.engine.device_work import DeviceWork
+from kvrelay.engine.executor import make_executor
 from kvrelay.engine.kv_memory import KvMemory
-from kvrelay.engine.layers.parallel import TensorGroup
-from kvrelay.engine.load import load_model, make_runner
+from kvrelay.engine.layers.parallel import TensorParallelGroup
+from kvrelay.engine.model_runner import ModelRunner, load_model
 from kvrelay.engine.sizing import choose_sizes
-from kvrelay.protocol.messages import Sampling
+from kvrelay.protocol.sampling_params import SamplingParams
 from kvrelay.scheduler.step import Span
 from kvrelay.settings import NodeSettings
 from tests.support.models import fresh_prompt, random_model
@@ -24,17 +24,17 @@ STEPS = [[(0, 0, 150)], [(1, 0, 31), (0, 150, 197)], [(0, 197, 198), (1, 31, 39)
 
 def load(folder, **settings):
     """A model, a pool that holds NaN, and their sizes."""
-    saved, defaults = find_saved(str(folder)), {"kv_tokens": 8192, "max_sequences": 4, "step_tokens": 4096}
+    saved, defaults = find_checkpoint(str(folder)), {"kv_tokens": 8192, "max_sequences": 4, "step_tokens": 4096}
     sizes = choose_sizes(NodeSettings(**defaults | settings), saved.config, Shard())
-    sizes = replace(sizes, tail_pages=sizes.pages if sizes.tail else 0)
+    sizes = replace(sizes, tail_pages=sizes.pages if sizes.retention else 0)
     memory = KvMemory.allocate(
         saved.config, Shard(), sizes, lambda n, device: torch.full((n,), 255, dtype=torch.uint8, device=device)
     )
-    return load_model(saved, sizes, TensorGroup()), memory, sizes
+    return load_model(saved, sizes, TensorParallelGroup()), memory, sizes
 
 
-def runner_for(model, memory, sizes):
-    return make_runner(DeviceWork(model, None, memory, sizes))
+def executor_for(model, memory, sizes):
+    return make_executor(ModelRunner(model, None, memory, sizes))
 
 
 def tail_for(sizes, pages, start, end):
@@ -51,13 +51,19 @@ def logits_by_step(folder, dtype, sequences, steps, **settings):
     model, memory, sizes = load(folder, dtype=dtype, **settings)
     seen, sample = torch.zeros(sizes.max_spans, model.config.vocab_size, device=sizes.device), model.ops.sample
     model.ops = replace(model.ops, sample=lambda x, *rest: (seen[: len(x)].copy_(x), sample(x, *rest))[1])
-    runner = runner_for(model, memory, sizes)
+    runner = executor_for(model, memory, sizes)
     pages = np.random.default_rng(0).permutation(sizes.pages).astype(np.int32).reshape(len(sequences), -1)
 
     logits = []
     for step in steps:
         plan = [
-            Span(sequences[n][start:end], start, pages[n], Sampling(1), tail=tail_for(sizes, pages[n], start, end))
+            Span(
+                sequences[n][start:end],
+                start,
+                pages[n],
+                SamplingParams(1),
+                state_pages=tail_for(sizes, pages[n], start, end),
+            )
             for n, start, end in step
         ]
         tokens = runner.launch(plan).result().tokens

@@ -7,8 +7,8 @@ import numpy as np
 
 from kvrelay.kvcache.pool import PagePool
 from kvrelay.protocol.directory import Fingerprint, NodeRecord, RankAddress, Region, StoreAddress
-from kvrelay.protocol.keys import Chain
-from kvrelay.scheduler.limits import Limits
+from kvrelay.protocol.page_keys import PageKeyChain
+from kvrelay.scheduler.limits import SchedulerLimits
 from kvrelay.scheduler.scheduler import Scheduler
 from kvrelay.scheduler.step import StepResult
 
@@ -48,15 +48,17 @@ class FakeDevice:
 
 
 def make_scheduler(pages=32, slots=8, step_tokens=10, reserved_tokens=0, tiers=None):
-    return Scheduler(PagePool(pages, PAGE, slots), Limits(VOCAB, pages * PAGE, step_tokens, reserved_tokens), tiers)
+    return Scheduler(
+        PagePool(pages, PAGE, slots), SchedulerLimits(VOCAB, pages * PAGE, step_tokens, reserved_tokens), tiers
+    )
 
 
 def reserve(pool, tokens, length):
-    return pool.reserve(Chain(tokens, pool.page_size), len(tokens), length)
+    return pool.reserve(PageKeyChain(tokens, pool.page_size), len(tokens), length)
 
 
 def cached(pool, tokens):
-    return pool.cached_tokens(Chain(tokens, pool.page_size), len(tokens))
+    return pool.cached_tokens(PageKeyChain(tokens, pool.page_size), len(tokens))
 
 
 def record(name, role, max_tokens=1000, slots=8, **fingerprint):

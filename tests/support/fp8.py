@@ -1,11 +1,22 @@
 """Has a model of `transformers` round to FP8 where a node does, and compute all else in float32."""
 
+import json
+
 import torch
+from safetensors.torch import load_file, save_file
 from torch.overrides import TorchFunctionMode
 from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
+from tests.support.engine import errors
+from tests.support.models import fresh_prompt
+
 FP8 = torch.float8_e4m3fn
+FP8_SEQUENCES = [fresh_prompt(40, seed=1), fresh_prompt(20, seed=2)]
+FP8_STEPS = [[(0, 0, 30)], [(1, 0, 18), (0, 30, 38)], [(0, 38, 39), (1, 18, 19)], [(1, 19, 20), (0, 39, 40)]]
+
+
+WHOLE, ROWS, BLOCKS = (10**6, 10**6), (1, 10**6), (64, 48)  # outputs and inputs that share a scale
 
 
 def rounded(x):
@@ -33,3 +44,59 @@ class RoundedGemms(TorchFunctionMode):
         if function is torch.nn.functional.linear and arguments[1].untyped_storage().data_ptr() in self._storages:
             arguments, self.calls = (rounded(arguments[0]), rounded(arguments[1]), *arguments[2:]), self.calls + 1
         return function(*arguments, **options or {})
+
+
+def attend_to_rounded_kv(module, query, key, value, *more, **options):
+    return sdpa_attention_forward(module, query, key.to(FP8).float(), value.to(FP8).float(), *more, **options)
+
+
+def linear_layers(model):
+    return {f"model.layers.{n}": m for n, m in model.model.layers.named_modules() if isinstance(m, torch.nn.Linear)}
+
+
+def with_fp8(model, weights=False, inputs=False, kv=False):
+    for layer in linear_layers(model).values():
+        if weights:
+            layer.weight.data = rounded(layer.weight.data)
+        if inputs:
+            layer.register_forward_pre_hook(lambda _, given: rounded(given[0]))
+    if kv:
+        AttentionInterface.register("rounded_kv", attend_to_rounded_kv)
+        model.set_attn_implementation("rounded_kv")
+    return model
+
+
+def assert_rounds_like(ours, theirs, exact):
+    """Now and then a value lies midway and falls the other way, so they are not equal, but far closer than FP8 is."""
+    assert errors(ours, theirs).median() < 0.1 * errors(theirs, exact).median()
+
+
+def compressed_tensors(**weights):
+    groups = {"group_0": {"targets": ["Linear"], "weights": {"type": "float", "num_bits": 8} | weights}}
+    return {"quant_method": "compressed-tensors", "format": "float-quantized", "config_groups": groups}
+
+
+FP8_FORMATS = {  # the config, the block, and the scales' name and shape
+    "autofp8": ({"quant_method": "fp8", "activation_scheme": "static"}, WHOLE, "weight_scale", ()),
+    "modelopt": ({"quant_method": "modelopt", "quant_algo": "FP8"}, WHOLE, "weight_scale", (1,)),
+    "fbgemm": ({"quant_method": "fbgemm_fp8"}, ROWS, "weight_scale", (-1, 1)),
+    "channels": (compressed_tensors(strategy="channel"), ROWS, "weight_scale", (-1, 1)),
+    "blocks": (compressed_tensors(strategy="block", block_structure=BLOCKS), BLOCKS, "weight_scale", None),
+    "deepseek": ({"quant_method": "fp8", "weight_block_size": BLOCKS}, BLOCKS, "weight_scale_inv", None),
+}
+
+
+def save_in_fp8(model, folder, quantization_config, block, scale_name, scale_shape):
+    """Leaves the model with the weights that the checkpoint stands for."""
+    model.save_pretrained(folder)
+    saved, config = load_file(folder / "model.safetensors"), json.loads((folder / "config.json").read_text())
+    for name, layer in linear_layers(model).items():
+        weight = layer.weight.data
+        tiles = [rows.split(block[1], 1) for rows in weight.split(block[0])]
+        scales = torch.tensor([[tile.abs().max() / 448 for tile in row] for row in tiles])
+        each = scales[torch.arange(len(weight)) // block[0]][:, torch.arange(weight.shape[1]) // block[1]]
+        saved[f"{name}.weight"] = (weight / each).to(FP8)
+        saved[f"{name}.{scale_name}"] = scales if scale_shape is None else scales.reshape(scale_shape)
+        weight.copy_(saved[f"{name}.weight"].float() * each)
+    save_file(saved, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": quantization_config}))

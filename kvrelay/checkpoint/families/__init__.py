@@ -10,28 +10,28 @@ from pathlib import Path
 import msgspec
 
 from kvrelay.checkpoint.config import ModelConfig
-from kvrelay.checkpoint.fields import Fields, Reader, require_plain_decoder
 from kvrelay.checkpoint.files import PLAIN_WEIGHTS, read_json
-from kvrelay.checkpoint.generic import read_generic
-from kvrelay.checkpoint.lora.config import CONFIG_FILE as ADAPTER_CONFIG
-from kvrelay.checkpoint.numbers import Size
-from kvrelay.checkpoint.shards import MANIFEST
+from kvrelay.checkpoint.hf_config import ConfigFields, ConfigReader, require_plain_decoder
+from kvrelay.checkpoint.layer_configs import PositiveInt
+from kvrelay.checkpoint.lora import ADAPTER_CONFIG_FILE as ADAPTER_CONFIG
+from kvrelay.checkpoint.sharded_save import MANIFEST
+from kvrelay.checkpoint.transformers_config import read_transformers_config
 from kvrelay.protocol.errors import CheckpointError
 
 
 class _Counts(msgspec.Struct):
     """Checked first: readers compute with these, and a bad one would fail there without being named."""
 
-    hidden_size: Size | None = None
-    num_hidden_layers: Size | None = None
-    num_attention_heads: Size | None = None
+    hidden_size: PositiveInt | None = None
+    num_hidden_layers: PositiveInt | None = None
+    num_attention_heads: PositiveInt | None = None
     max_position_embeddings: int | None = None
     sliding_window: int | None = None
 
 
 def read_config(folder: Path) -> ModelConfig:
     path = folder / "config.json"
-    saved = read_json(path, Fields)
+    saved = read_json(path, ConfigFields)
     if (folder / ADAPTER_CONFIG).exists() and not (folder / MANIFEST).exists():
         raise CheckpointError(
             f"{folder} has an {ADAPTER_CONFIG}, and `transformers` would apply that adapter to the model; move the "
@@ -45,15 +45,15 @@ def read_config(folder: Path) -> ModelConfig:
         raise CheckpointError(f"{path} is not supported: {error}") from error
 
 
-def read_fields(saved: Fields) -> ModelConfig:
+def read_fields(saved: ConfigFields) -> ModelConfig:
     if "configuration_files" in saved:
         raise ValueError("`configuration_files` points to other configs, and only config.json is read")
     if saved.get("transformers_weights") not in (None, *PLAIN_WEIGHTS):
         raise ValueError(f"`transformers_weights` must be {' or '.join(PLAIN_WEIGHTS)}")
     modules = (import_module(f"{__name__}.{module.name}") for module in pkgutil.iter_modules(__path__))
-    readers: dict[str, Reader] = {name: reader for module in modules for name, reader in module.READERS.items()}
+    readers: dict[str, ConfigReader] = {name: reader for module in modules for name, reader in module.READERS.items()}
     if not (reader := readers.get(str(saved.get("model_type")))):
-        return read_generic(saved)
+        return read_transformers_config(saved)
     msgspec.convert(saved, _Counts)
     require_plain_decoder(saved)
     return reader(saved)

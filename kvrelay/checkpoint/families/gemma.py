@@ -5,9 +5,17 @@ from typing import Any
 import msgspec
 
 from kvrelay.checkpoint.config import ModelConfig
-from kvrelay.checkpoint.fields import Fields, Reader, convert, flags, present, require, require_plain_decoder, windows
-from kvrelay.checkpoint.numbers import Size
-from kvrelay.checkpoint.rope import Rope, checked_rope
+from kvrelay.checkpoint.hf_config import (
+    ConfigFields,
+    ConfigReader,
+    bool_fields,
+    build_config,
+    require,
+    require_plain_decoder,
+    sliding_window_fields,
+    with_defaults,
+)
+from kvrelay.checkpoint.layer_configs import PositiveInt, RopeConfig, checked_rope
 
 # Published configs leave out much of what equals these.
 _DEFAULTS = {
@@ -28,41 +36,41 @@ _OUTER_FIELDS = *_HEAD_FIELDS, "quantization_config", "tie_word_embeddings"
 
 class GemmaConfig(ModelConfig, frozen=True, kw_only=True):
     local_layers: tuple[int, ...]  # they have a sliding window, unless that is as long as the context
-    local_rope: Rope
+    local_rope: RopeConfig
 
-    def rope_of(self, layer: int) -> Rope:
+    def rope_of(self, layer: int) -> RopeConfig:
         return self.local_rope if layer in self.local_layers else self.rope
 
 
-def _read(fields: Fields, period: int, **overrides: Any) -> GemmaConfig:
+def _read(fields: ConfigFields, period: int, **overrides: Any) -> GemmaConfig:
     """Without `layer_types`, the last of every `period` layers sees the whole context."""
     require(fields, hidden_activation="gelu_pytorch_tanh", use_bidirectional_attention=False)
     local = [n for n in range(fields["num_hidden_layers"]) if (n + 1) % period]
     if "layer_types" in fields:
         local = [n for n, name in enumerate(fields["layer_types"]) if name == "sliding_attention"]
-    return convert(
+    return build_config(
         fields,
         GemmaConfig,
         code="gemma",
         activation="gelu",
-        attention_multiplier=msgspec.convert(fields["query_pre_attn_scalar"], Size) ** -0.5,
+        attention_multiplier=msgspec.convert(fields["query_pre_attn_scalar"], PositiveInt) ** -0.5,
         dtype="bfloat16",  # whatever it was saved in, as float16 would overflow
         final_logit_softcapping=fields.get("final_logit_softcapping"),
         local_layers=local,
-        **flags(fields, "attention_bias") | windows(fields, local.__contains__) | overrides,
+        **bool_fields(fields, "attention_bias") | sliding_window_fields(fields, local.__contains__) | overrides,
     )
 
 
-def _gemma2(saved: Fields) -> GemmaConfig:
+def _gemma2(saved: ConfigFields) -> GemmaConfig:
     caps = {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0}
-    fields = present(saved, vocab_size=256_000, max_position_embeddings=8192, **_DEFAULTS | caps)
+    fields = with_defaults(saved, vocab_size=256_000, max_position_embeddings=8192, **_DEFAULTS | caps)
     return _read(
         fields, 2, local_rope=checked_rope(fields), attn_logit_softcapping=fields.get("attn_logit_softcapping")
     )
 
 
-def _gemma3_text(saved: Fields) -> GemmaConfig:
-    fields = present(saved, vocab_size=262_208, max_position_embeddings=131_072, **_DEFAULTS)
+def _gemma3_text(saved: ConfigFields) -> GemmaConfig:
+    fields = with_defaults(saved, vocab_size=262_208, max_position_embeddings=131_072, **_DEFAULTS)
     ropes, scaling = dict(fields.get("rope_parameters", {})), dict(fields.get("rope_scaling", {}))
     if "type" in scaling and "rope_type" not in scaling and not ropes:
         raise ValueError(
@@ -70,7 +78,7 @@ def _gemma3_text(saved: Fields) -> GemmaConfig:
         )
     fields.pop("original_max_position_embeddings", None)  # it counts only for a rope that all layers share
 
-    def rope(layer_type: str, theta: float, scaling: Fields) -> Fields:
+    def rope(layer_type: str, theta: float, scaling: ConfigFields) -> ConfigFields:
         own = (ropes.get(layer_type) or {}) | scaling
         if own.get("truncate", True) != (truncate := ropes.get("truncate", True)):
             raise ValueError(f"`truncate` must be {truncate}, as `transformers` does not read it by layer type")
@@ -85,7 +93,7 @@ def _gemma3_text(saved: Fields) -> GemmaConfig:
     )
 
 
-def _gemma3(saved: Fields) -> GemmaConfig:
+def _gemma3(saved: ConfigFields) -> GemmaConfig:
     """Inside the multimodal model, `transformers` applies no soft cap to the logits either."""
     text = dict(saved.get("text_config") or {}) | dict.fromkeys(_HEAD_FIELDS) | {"tie_word_embeddings": True}
     require_plain_decoder(text)
@@ -93,4 +101,4 @@ def _gemma3(saved: Fields) -> GemmaConfig:
     return _gemma3_text(text | whole | {"model_type": "gemma3", "final_logit_softcapping": None})
 
 
-READERS: dict[str, Reader] = {"gemma2": _gemma2, "gemma3_text": _gemma3_text, "gemma3": _gemma3}
+READERS: dict[str, ConfigReader] = {"gemma2": _gemma2, "gemma3_text": _gemma3_text, "gemma3": _gemma3}

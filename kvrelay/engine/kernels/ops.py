@@ -1,9 +1,9 @@
 """The operations that a model is given on a GPU."""
 
-from kvrelay.engine.kernels.attention import PagedAttention
-from kvrelay.engine.kernels.fused import add_rms_norm, rope_and_store
-from kvrelay.engine.kernels.linear import GatedProduct, adding, linear
+from kvrelay.engine.kernels.attention.backend import TritonAttention
+from kvrelay.engine.kernels.elementwise import add_rms_norm, rope_and_store
+from kvrelay.engine.kernels.gemm.dispatch import TritonGatedLinear, linear, row_parallel_linear
 from kvrelay.engine.kernels.sampling import sample
 from kvrelay.engine.layers.ops import Ops
 
-TRITON_OPS = Ops(linear, GatedProduct, adding, add_rms_norm, rope_and_store, PagedAttention, sample)
+TRITON_OPS = Ops(linear, TritonGatedLinear, row_parallel_linear, add_rms_norm, rope_and_store, TritonAttention, sample)

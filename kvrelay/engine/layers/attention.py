@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from kvrelay.engine.batch import Ints, Layout, Place
-from kvrelay.engine.planner import Plan, Planner
-from kvrelay.engine.sizing import Sizes
+from kvrelay.engine.batch import HostBatch, Ints, PageLayout
+from kvrelay.engine.metadata import MetadataBuilder, StepMetadata
+from kvrelay.engine.sizing import EngineSizes
 
 _GATHERED_TOKENS = 8192  # gathered at a time, roughly; a shared prefix counts once for each sequence
 
@@ -24,15 +24,15 @@ class AttentionShape(NamedTuple):
     scale: float
     softcap: float | None
     window: int | None  # sliding window; the pages before it no longer belong to the sequence
-    place: Place
+    page_layout: PageLayout
 
 
-class Attention(Planner, ABC):
+class AttentionBackend(MetadataBuilder, ABC):
     """Attention for all layers of one shape. It also builds their metadata for each step."""
 
-    kv_rows: Tensor  # [rows], the cache slot of each token's KV; -1 for padding
+    slot_mapping: Tensor  # [rows], the cache slot of each token's KV; -1 for padding
 
-    def __init__(self, shape: AttentionShape, sizes: Sizes) -> None:
+    def __init__(self, shape: AttentionShape, sizes: EngineSizes) -> None:
         self.shape, self.sizes = shape, sizes
 
     @abstractmethod
@@ -40,14 +40,14 @@ class Attention(Planner, ABC):
         """Returns [rows, heads, head_dim] for the queries in `qkv`. The keys and values must already be in `cache`."""
 
 
-class GatheredAttention(Attention):
+class TorchAttention(AttentionBackend):
     """Attention by gather and SDPA. A step's indices and masks are computed once and shared by all layers."""
 
-    def plan(self, layout: Layout) -> Plan:
-        return Plan({"kv_rows": layout.kv_rows(self.shape.place)}, layout)
+    def build(self, layout: HostBatch) -> StepMetadata:
+        return StepMetadata({"kv_rows": layout.slot_mapping(self.shape.page_layout)}, layout)
 
-    def enter(self, tables: dict[str, Tensor], pages: Tensor, loose: Any) -> None:
-        self.kv_rows, self._layout, self._groups = tables["kv_rows"].long(), loose, list[_SpanGroup]()
+    def bind(self, tables: dict[str, Tensor], pages: Tensor, eager_data: Any) -> None:
+        self.slot_mapping, self._layout, self._groups = tables["kv_rows"].long(), eager_data, list[_SpanGroup]()
 
     def attend(self, qkv: Tensor, cache: Tensor) -> Tensor:
         self._groups = self._groups or [
@@ -63,7 +63,7 @@ class GatheredAttention(Attention):
         return out
 
 
-def _group_spans(layout: Layout) -> list[Ints]:
+def _group_spans(layout: HostBatch) -> list[Ints]:
     """Groups spans into batches. Decode spans with contexts within a factor of two share one, which bounds padding."""
     single = layout.counts == 1
     size_class = np.log2(np.maximum(layout.ends, 128)).astype(np.int32)
@@ -77,24 +77,26 @@ def _group_spans(layout: Layout) -> list[Ints]:
 class _SpanGroup:
     """A batch of spans with the same number of queries, padded to the longest context."""
 
-    def __init__(self, layout: Layout, spans: Ints, cache: Tensor, shape: AttentionShape) -> None:
+    def __init__(self, layout: HostBatch, spans: Ints, cache: Tensor, shape: AttentionShape) -> None:
         self._shape, window = shape, shape.window or int(layout.ends.max())
         rows = layout.first_rows[spans, None] + np.arange(layout.counts[spans[0]])  # [spans, tokens]
         begins, ends = np.maximum(0, layout.starts[spans, None] - window + 1), layout.ends[spans, None]
         context = begins + np.arange((ends - begins).max(), dtype=np.int32)  # [spans, context]
         # Padding repeats the sequence's own last slot: another sequence's could hold a NaN, which no mask removes.
-        kv_rows = layout.locate(shape.place, spans[:, None], np.minimum(context, ends - 1))
-        kv_rows = kv_rows[:, None, :] + np.arange(len(cache))[:, None] * _slots_per_head(
+        slot_mapping = layout.cache_slots(shape.page_layout, spans[:, None], np.minimum(context, ends - 1))
+        slot_mapping = slot_mapping[:, None, :] + np.arange(len(cache))[:, None] * _slots_per_head(
             cache
         )  # [spans, heads, context]
         self.rows = torch.from_numpy(rows.ravel()).to(cache.device)
-        self._kv_rows, self._kv_shape = torch.from_numpy(kv_rows.ravel()).to(cache.device), kv_rows.shape
+        self._slot_mapping, self._kv_shape = torch.from_numpy(slot_mapping.ravel()).to(cache.device), slot_mapping.shape
         distance = layout.positions[rows][:, None, :, None] - context[:, None, None, :]
         self._visible = torch.from_numpy((distance >= 0) & (distance < window)).to(cache.device)
 
     def attend(self, queries: Tensor, flat_cache: Tensor) -> Tensor:
         query = queries.index_select(0, self.rows).unflatten(0, (self._kv_shape[0], -1)).transpose(1, 2)
-        key, value = flat_cache.index_select(0, self._kv_rows).to(query.dtype).unflatten(0, self._kv_shape).unbind(3)
+        key, value = (
+            flat_cache.index_select(0, self._slot_mapping).to(query.dtype).unflatten(0, self._kv_shape).unbind(3)
+        )
         scale, cap = self._shape.scale, self._shape.softcap
         if cap:
             scores = query.unflatten(1, (key.shape[1], -1)) @ key[:, :, None].mT  # [spans, kv_heads, group, ...]

@@ -1,4 +1,6 @@
-"""What all families share: an embedding, layers that each mix tokens and then transform them, and a head."""
+"""The two halves of a plain layer."""
+
+# MERGED: What all families share: an embedding, layers that each mix tokens and then transform them, and a head.
 
 from collections.abc import Callable
 from functools import partial
@@ -6,77 +8,150 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from kvrelay.engine.batch import Batch
-from kvrelay.engine.layers.fp8 import Matrix, values_of
-from kvrelay.engine.layers.ops import Adding, Norm
-from kvrelay.engine.layers.parts import Parts
-from kvrelay.engine.layers.rows import Projection
-from kvrelay.engine.layers.tying import check_tied_head
-from kvrelay.engine.weights import Read
+from kvrelay.checkpoint.config import LayerKind
+from kvrelay.checkpoint.layer_configs import RopeConfig
+from kvrelay.engine.batch import ForwardBatch
+from kvrelay.engine.layers.factory import LayerFactory, ShardedDim
+from kvrelay.engine.layers.fused_weight import Projection
+from kvrelay.engine.layers.linear import RowParallelLinear
+from kvrelay.engine.layers.moe_block import DEFAULT_MOE_NAMES, MoEWeightNames, moe_block
+from kvrelay.engine.layers.norm import QKNorm, RMSNorm
+from kvrelay.engine.quantization import FP8, Matrix, values_of
+from kvrelay.engine.weights.loader import ShardSpec
+from kvrelay.engine.weights.tied_head import check_tied_head
+from kvrelay.protocol.errors import StartupError
+
+_MAX_FP8_KEY_BIAS = 16  # above this, FP8 has steps of 2 or more, about all that a token adds to its key
+
+
+class SelfAttention:
+    """Multi-head or grouped-query attention, with a fused QKV projection, optional QK norm, and RoPE."""
+
+    def __init__(
+        self,
+        factory: LayerFactory,
+        name: str,
+        kind: LayerKind,
+        rope: RopeConfig,
+        qkv_bias: bool,
+        qk_norm: QKNorm | None = None,
+    ) -> None:
+        config, dim = factory.config, factory.config.head_dim
+        if config.num_attention_heads % config.num_key_value_heads:
+            heads = f"{config.num_key_value_heads} does not divide {config.num_attention_heads}"
+            raise StartupError(f"`num_key_value_heads` must divide `num_attention_heads`, and {heads}")
+        kv_heads = factory.tp_group.shard.kv_heads(config.num_key_value_heads)
+        queries = factory.sharded_dim(config.num_attention_heads * dim)
+        keys = config.num_key_value_heads * dim, range(kv_heads.start * dim, kv_heads.stop * dim)
+        self._ops, self._head_dim, self._qk_norm = factory.ops, dim, qk_norm
+        self._qkv = factory.column_parallel(name, qkv_bias, q_proj=queries, k_proj=keys, v_proj=keys)
+        if qkv_bias and not qk_norm and factory.sizes.precision.kv_dtype == FP8:
+            _check_key_bias(factory, f"{name}.k_proj.bias", keys)
+        self._attention, self.cos_sin_cache = factory.attention(kind), factory.cos_sin_cache(rope, dim)
+        self.output = factory.row_parallel(f"{name}.o_proj", config.attention_bias, queries)
+
+    def forward(self, x: Matrix, batch: ForwardBatch, cache: Tensor, on_stored: Callable[[], None]) -> Tensor:
+        qkv = self._qkv(x).unflatten(1, (-1, self._head_dim))
+        self._ops.rope_and_store(
+            qkv, self.cos_sin_cache, batch.positions, cache, self._attention.slot_mapping, self._qk_norm
+        )
+        on_stored()
+        return self._attention.attend(qkv, cache).flatten(1)
+
+
+def _check_key_bias(factory: LayerFactory, name: str, keys: ShardedDim) -> None:
+    """Refuses an FP8 KV cache if the key bias is large. Qwen2's is, also when converted to another family."""
+    size, local = keys
+    bias, _ = factory.weights.source.read(name, (size,), (slice(local.start, local.stop),))
+    if (largest := float(bias.abs().max())) > _MAX_FP8_KEY_BIAS:
+        raise StartupError(f"--kv-dtype fp8 would drown this model's keys in their bias: {name} reaches {largest:.0f}")
+
+
+def normed_mlp(
+    factory: LayerFactory, layer: str, number: int, names: MoEWeightNames = DEFAULT_MOE_NAMES
+) -> tuple[RMSNorm, RowParallelLinear]:
+    """The post-attention norm and the MLP, or the MoE block if this layer has one. MoE routing takes no FP8 input."""
+    norm = factory.norm(f"{layer}.post_attention_layernorm")
+    if factory.config.has_experts(number):
+        return norm._replace(fp8_output=False), moe_block(factory, layer, number, names)
+    return norm, dense_mlp(factory, f"{layer}.mlp", factory.config.intermediate_size)
+
+
+def dense_mlp(factory: LayerFactory, name: str, width: int) -> RowParallelLinear:
+    """A gated MLP (SwiGLU or GeGLU): column-parallel gate and up projections, then a row-parallel down projection."""
+    inner, bias = factory.sharded_dim(width), factory.config.mlp_bias
+    gate_up = factory.gated_column_parallel(name, bias, gate_proj=inner, up_proj=inner)
+    down = factory.row_parallel(f"{name}.down_proj", bias, inner)
+    return lambda x, residual: down(gate_up(x), residual)
 
 
 class Mixer(Protocol):
     """The block of a layer that mixes tokens and owns a cache: attention, MLA or Mamba-2."""
 
-    output: Adding
+    output: RowParallelLinear
 
-    def mix(self, x: Matrix, batch: Batch, cache: Tensor, on_stored: Callable[[], None]) -> Tensor:
+    def forward(self, x: Matrix, batch: ForwardBatch, cache: Tensor, on_stored: Callable[[], None]) -> Tensor:
         """Returns the input of the `output` projection. Calls `on_stored` as soon as the cache has been written."""
         ...
 
 
-class Layer(NamedTuple):
-    mixer_norm: Norm
+class DecoderLayer(NamedTuple):
+    mixer_norm: RMSNorm
     mixer: Mixer
-    mlp_norm: Norm
-    mlp: Adding
+    mlp_norm: RMSNorm
+    mlp: RowParallelLinear
 
 
 class Decoder:
     """A pre-norm decoder: embedding, layers, final norm, and an LM head or a classification head."""
 
-    def __init__(self, factory: Parts, layers: list[Layer], norm: Norm | None = None) -> None:
-        config, weights, tp_group = factory.config, factory.weights, factory.ranks
-        self.config, self.ops, self.ranks, self.layers = config, factory.ops, tp_group, layers
-        self.planners, self.can_be_captured = list(factory.planners.values()), tp_group.can_be_captured
+    def __init__(self, factory: LayerFactory, layers: list[DecoderLayer], norm: RMSNorm | None = None) -> None:
+        config, weights, tp_group = factory.config, factory.weights, factory.tp_group
+        self.config, self.ops, self.tp_group, self.layers = config, factory.ops, tp_group, layers
+        self.metadata_builders, self.supports_cuda_graph = (
+            list(factory.metadata_builders.values()),
+            tp_group.supports_cuda_graph,
+        )
         shape, local_vocab = (config.vocab_size, config.hidden_size), tp_group.shard.part(config.vocab_size)
-        self.embedding = weights.take("model.embed_tokens.weight", shape, local_vocab)
-        self.norm = (norm or factory.norm("model.norm"))._replace(before_fp8=False)
+        self.embedding = weights.load("model.embed_tokens.weight", shape, local_vocab)
+        self.norm = (norm or factory.norm("model.norm"))._replace(fp8_output=False)
         if config.tie_word_embeddings:
-            weights.places.unused.append(r"lm_head\.weight")
-            check_tied_head(factory.saved, weights.source, weights.places.shapes)
+            weights.registry.ignored_patterns.append(r"lm_head\.weight")
+            check_tied_head(factory.saved, weights.source, weights.registry.shapes)
         if config.head == "tokens":
-            head_specs = [Read("lm_head.weight", shape, (local_vocab,))]
-            head = weights.tied(self.embedding) if config.tie_word_embeddings else weights.stacked(head_specs)
+            head_specs = [ShardSpec("lm_head.weight", shape, (local_vocab,))]
+            head = weights.tied(self.embedding) if config.tie_word_embeddings else weights.load_fused(head_specs)
             self.head = factory.ops.linear(Projection(head))
         elif config.head == "classes":
-            self.classes = weights.take("score.weight", (len(config.labels), config.hidden_size))
+            self.classifier_weight = weights.load("score.weight", (len(config.labels), config.hidden_size))
 
-    def look_up(self, tokens: Tensor) -> Tensor:
-        return self.ranks.embed(tokens, self.embedding, self.config.vocab_size)
+    def embed_tokens(self, tokens: Tensor) -> Tensor:
+        return self.tp_group.embed(tokens, self.embedding, self.config.vocab_size)
 
-    def embed(self, tokens: Tensor, batch: Batch) -> Tensor:
-        embedded = batch.with_embeds(self.look_up(tokens))
+    def embed(self, tokens: Tensor, batch: ForwardBatch) -> Tensor:
+        embedded = batch.apply_input_embeds(self.embed_tokens(tokens))
         factor = self.config.embedding_multiplier / self.config.residual_multiplier  # see `LayerFactory.norm`
         return embedded if factor == 1 else embedded.mul_(factor)
 
-    def states(self, tokens: Tensor, batch: Batch, caches: list[Tensor], on_stored: Callable[[int], None]) -> Tensor:
+    def forward(
+        self, tokens: Tensor, batch: ForwardBatch, caches: list[Tensor], on_stored: Callable[[int], None]
+    ) -> Tensor:
         residual, add_norm = self.embed(tokens, batch), self.ops.add_rms_norm
         x = residual[None][:0]  # the previous block's partial sums, which the next norm adds to the residual
         for number, (layer, cache) in enumerate(zip(self.layers, caches, strict=True)):
-            x = layer.mixer.mix(add_norm(x, residual, layer.mixer_norm), batch, cache, partial(on_stored, number))
+            x = layer.mixer.forward(add_norm(x, residual, layer.mixer_norm), batch, cache, partial(on_stored, number))
             if layer is self.layers[-1] and batch.last_rows is not None and not batch.all_rows:
                 # The last layer's KV is stored, so only the rows that are sampled from need to go on.
                 x, residual = x.index_select(0, batch.last_rows), residual.index_select(0, batch.last_rows)
-                for planner in self.planners:
-                    planner.narrow()
+                for metadata_builder in self.metadata_builders:
+                    metadata_builder.keep_last_rows()
             x = layer.mlp(add_norm(layer.mixer.output(x, residual), residual, layer.mlp_norm), residual)
         return values_of(add_norm(x, residual, self.norm))
 
-    def logits(self, hidden_states: Tensor) -> Tensor:
+    def compute_logits(self, hidden_states: Tensor) -> Tensor:
         logits = self.head(hidden_states)
         if self.config.logits_scaling != 1:
             logits.div_(self.config.logits_scaling)
         if cap := self.config.final_logit_softcapping:
             logits.div_(cap).tanh_().mul_(cap)
-        return self.ranks.gather_logits(logits, self.config.vocab_size)
+        return self.tp_group.gather_logits(logits, self.config.vocab_size)

@@ -7,31 +7,31 @@ from torch import Tensor, distributed
 from torch.nn import functional
 
 from kvrelay.checkpoint.shard import Shard
-from kvrelay.engine.layers.fp8 import Matrix
-from kvrelay.engine.layers.ops import Adding
+from kvrelay.engine.layers.linear import RowParallelLinear
+from kvrelay.engine.quantization import Matrix
 
 
 @dataclass(frozen=True, slots=True)
-class TensorGroup:
+class TensorParallelGroup:
     shard: Shard = Shard()  # noqa: RUF009 (frozen)
     group: distributed.ProcessGroup | None = None  # None for a whole model on one rank
 
     @property
-    def can_be_captured(self) -> bool:
+    def supports_cuda_graph(self) -> bool:
         """Whether a CUDA graph can capture the collectives. Those of gloo pass through the host, so it cannot."""
         return self.group is None or distributed.get_backend(self.group) == "nccl"
 
-    def sum(self, x: Tensor) -> Tensor:
+    def all_reduce(self, x: Tensor) -> Tensor:
         if self.group is not None:
             distributed.all_reduce(x, group=self.group)
         return x
 
-    def summed(self, layer: Adding) -> Adding:
+    def with_all_reduce(self, layer: RowParallelLinear) -> RowParallelLinear:
         """Adds the all-reduce to a row-parallel layer. A rank first sums its own splits, to send fewer bytes."""
 
         def run(x: Matrix, _: Tensor | None) -> Tensor:
             partials = layer(x, None)
-            return self.sum(partials.sum(0, keepdim=True) if len(partials) > 1 else partials)
+            return self.all_reduce(partials.sum(0, keepdim=True) if len(partials) > 1 else partials)
 
         return layer if self.group is None else run
 
@@ -41,13 +41,13 @@ class TensorGroup:
             return functional.embedding(tokens, table)
         rows = tokens - self.shard.part(vocab_size).start
         clamped = rows.clamp(0, len(table) - 1)
-        return self.sum(functional.embedding(clamped, table) * (rows == clamped)[:, None])
+        return self.all_reduce(functional.embedding(clamped, table) * (rows == clamped)[:, None])
 
     def gather_logits(self, part: Tensor, vocab_size: int) -> Tensor:
         """All-gathers the logits. Every rank gets identical ones, and so samples the same tokens with no broadcast."""
         if self.group is None:
             return part
-        part = functional.pad(part, (0, -(-vocab_size // self.shard.ranks) - part.shape[1]))
-        parts = [torch.empty_like(part) for _ in range(self.shard.ranks)]
+        part = functional.pad(part, (0, -(-vocab_size // self.shard.tp_size) - part.shape[1]))
+        parts = [torch.empty_like(part) for _ in range(self.shard.tp_size)]
         distributed.all_gather(parts, part, group=self.group)
         return torch.cat(parts, dim=1)[:, :vocab_size].contiguous()

@@ -1,29 +1,48 @@
-"""Rotary position embedding, and the store of each token's key and value."""
+"""The angles by which each position turns its queries and keys."""
 
-from typing import NamedTuple
+# MERGED: Rotary position embedding, and the store of each token's key and value.
 
+import math
+
+import torch
 from torch import Tensor
-from torch.nn import functional
 
-from kvrelay.engine.layers.fp8 import narrowed
-
-
-class HeadNorm(NamedTuple):
-    """The RMSNorm that some families apply to each query and key head before RoPE."""
-
-    query: Tensor
-    key: Tensor
-    eps: float
+from kvrelay.checkpoint.layer_configs import RopeConfig
+from kvrelay.engine.layers.norm import QKNorm, rms_norm
+from kvrelay.engine.quantization import saturating_cast
 
 
-def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """RMSNorm, computed in the weight's dtype, which may be wider than that of `x`."""
-    if weight.dtype != x.dtype:
-        return rms_norm(x.to(weight.dtype), weight, eps).to(x.dtype)
-    return functional.rms_norm(x, weight.shape, weight, eps)
+def make_cos_sin_cache(rope: RopeConfig, head_dim: int, positions: int) -> Tensor:
+    """The cosines and sines of each position, [positions, 2, head_dim / 2] in float32, with RoPE scaling applied."""
+    frequencies = 1 / rope.rope_theta ** (torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim)
+    if rope.rope_type == "linear":
+        frequencies /= rope.factor
+    elif rope.rope_type != "default":
+        # High frequencies are kept, low ones are divided by the factor, and those in between are blended.
+        kept = _kept_by_yarn(rope, head_dim) if rope.rope_type == "yarn" else _kept_by_llama3(rope, frequencies)
+        frequencies = kept * frequencies + (1 - kept) * frequencies / rope.factor
+    angles = torch.outer(torch.arange(positions, dtype=torch.float32), frequencies)
+    return torch.stack([angles.cos(), angles.sin()], dim=1).mul_(rope.cos_sin_scale)
 
 
-def rotate(heads: Tensor, cos_sin: Tensor, interleaved: bool = False) -> None:
+def _kept_by_llama3(rope: RopeConfig, frequencies: Tensor) -> Tensor:
+    turns = rope.original_max_position_embeddings * frequencies / (2 * math.pi)
+    return ((turns - rope.low_freq_factor) / (rope.high_freq_factor - rope.low_freq_factor)).clamp(0, 1)
+
+
+def _kept_by_yarn(rope: RopeConfig, head_dim: int) -> Tensor:
+    """YaRN's ramp, linear in the dimension: from the one that makes `beta_fast` turns to that with `beta_slow`."""
+    most_turns = rope.original_max_position_embeddings / (2 * math.pi)
+    fast, slow = (
+        head_dim / 2 * math.log(most_turns / turns, rope.rope_theta) for turns in (rope.beta_fast, rope.beta_slow)
+    )
+    if rope.truncate:
+        fast, slow = math.floor(fast), math.ceil(slow)
+    fast, slow = max(fast, 0), min(slow, head_dim - 1)
+    return 1 - ((torch.arange(head_dim // 2) - fast) / (slow - fast or 1e-3)).clamp(0, 1)
+
+
+def apply_rope(heads: Tensor, cos_sin: Tensor, interleaved: bool = False) -> None:
     """Rotates in place. Pairs are from a head's two halves (NeoX style), or neighbours if `interleaved` (GPT-J)."""
     cos, sin = cos_sin.chunk(2, dim=1)
     first, second = (heads[..., ::2], heads[..., 1::2]) if interleaved else heads.chunk(2, dim=-1)
@@ -33,7 +52,12 @@ def rotate(heads: Tensor, cos_sin: Tensor, interleaved: bool = False) -> None:
 
 
 def rope_and_store(
-    qkv: Tensor, cos_sin_cache: Tensor | None, positions: Tensor, cache: Tensor, kv_rows: Tensor, norm: HeadNorm | None
+    qkv: Tensor,
+    cos_sin_cache: Tensor | None,
+    positions: Tensor,
+    cache: Tensor,
+    slot_mapping: Tensor,
+    norm: QKNorm | None,
 ) -> None:
     """Applies RoPE to the queries and keys of `qkv` in place, and writes the keys and values to the KV cache.
 
@@ -44,6 +68,6 @@ def rope_and_store(
         for heads, weight in ((qkv[:, : -2 * kv_heads], norm.query), (qkv[:, -2 * kv_heads : -kv_heads], norm.key)):
             heads.copy_(rms_norm(heads, weight, norm.eps))
     if cos_sin_cache is not None:
-        rotate(qkv[:, :-kv_heads], cos_sin_cache.index_select(0, positions))
-    stored = narrowed(qkv[:, -2 * kv_heads :], cache.dtype).unflatten(1, (2, kv_heads)).permute(2, 0, 1, 3)
-    cache[:, kv_rows] = stored
+        apply_rope(qkv[:, :-kv_heads], cos_sin_cache.index_select(0, positions))
+    stored = saturating_cast(qkv[:, -2 * kv_heads :], cache.dtype).unflatten(1, (2, kv_heads)).permute(2, 0, 1, 3)
+    cache[:, slot_mapping] = stored

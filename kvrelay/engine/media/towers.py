@@ -1,29 +1,108 @@
-"""The encoders. Each takes the data of some pieces of one size, as [pieces, bytes], and gives [pieces, rows, width]."""
+"""The layers that both kinds of encoder are made of. Every rank has all of them, and none is rounded to FP8."""
+
+# MERGED: The encoders. Each takes the data of some pieces of one size, as [pieces, bytes], and gives [pieces, rows, width].
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from kvrelay.checkpoint.encoders import MediaEncoder, SoundEncoder, TileEncoder
-from kvrelay.engine.media.stack import Spelling, Stack, linear, norm
-from kvrelay.engine.weights import Weights
-from kvrelay.protocol.media import SCALES_BYTES
+from kvrelay.checkpoint.layer_configs import AudioEncoderConfig, MediaEncoderConfig, VisionEncoderConfig
+from kvrelay.engine.quantization import values_of
+from kvrelay.engine.weights.loader import ShardSpec, WeightLoader
+from kvrelay.protocol.sampling_params import SCALES_BYTES
+
+# Not cuDNN, which would build a new plan for each audio length while the step loop waits.
+_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
-class TileTower:
+_TensorFunction = Callable[[Tensor], Tensor]
+
+
+class EncoderWeightNames(NamedTuple):
+    """The names of an encoder layer's modules in a checkpoint."""
+
+    attention_norm: str
+    mlp_norm: str
+    mlp: str
+    biased: str  # which of q, k and v have a bias
+
+
+class _Layer(NamedTuple):
+    attention_norm: _TensorFunction
+    qkv: _TensorFunction
+    output: _TensorFunction
+    mlp_norm: _TensorFunction
+    up: _TensorFunction
+    down: _TensorFunction
+
+
+class EncoderStack:
+    """Pre-norm transformer encoder layers, with bidirectional attention."""
+
+    def __init__(
+        self, weights: WeightLoader, encoder: MediaEncoderConfig, name: str, names: EncoderWeightNames
+    ) -> None:
+        self._heads = encoder.num_attention_heads
+        self._approximation = "none" if encoder.hidden_act == "gelu" else "tanh"
+        self._layers = [_layer(weights, encoder, f"{name}.{n}", names) for n in range(encoder.num_hidden_layers)]
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """Transforms `x`, [pieces, positions, hidden], in place."""
+        with sdpa_kernel(_ATTENTION):
+            for layer in self._layers:
+                qkv = layer.qkv(layer.attention_norm(x)).unflatten(2, (3, self._heads, -1)).permute(2, 0, 3, 1, 4)
+                x += layer.output(functional.scaled_dot_product_attention(*qkv).transpose(1, 2).flatten(2))
+                x += layer.down(functional.gelu(layer.up(layer.mlp_norm(x)), approximate=self._approximation))
+        return x
+
+
+def _linear(weights: WeightLoader, name: str, *shape: int, bias: bool = True) -> _TensorFunction:
+    """A linear layer, or a convolution on unfolded input: cuDNN would build plans, and round float32 to TF32."""
+    weight = weights.load(f"{name}.weight", shape).flatten(1)
+    return partial(functional.linear, weight=weight, bias=weights.load(f"{name}.bias", shape[:1]) if bias else None)
+
+
+def _layer_norm(weights: WeightLoader, name: str, encoder: MediaEncoderConfig) -> _TensorFunction:
+    shape = (encoder.hidden_size,)
+    weight, bias = weights.load(f"{name}.weight", shape), weights.load(f"{name}.bias", shape)
+    return partial(functional.layer_norm, normalized_shape=shape, weight=weight, bias=bias, eps=encoder.layer_norm_eps)
+
+
+def _layer(weights: WeightLoader, encoder: MediaEncoderConfig, name: str, names: EncoderWeightNames) -> _Layer:
+    hidden, inner = encoder.hidden_size, encoder.intermediate_size
+    parts = {part: f"{name}.self_attn.{part}_proj" for part in "qkv"}
+    qkv = weights.load_fused([ShardSpec(f"{each}.weight", (hidden, hidden)) for each in parts.values()])
+    zeros = torch.zeros(hidden, dtype=weights.dtype, device=weights.device)
+    biases = [ShardSpec(f"{each}.bias", (hidden,)) if part in names.biased else zeros for part, each in parts.items()]
+    return _Layer(
+        _layer_norm(weights, f"{name}.{names.attention_norm}", encoder),
+        partial(functional.linear, weight=values_of(qkv.matrix), bias=values_of(weights.load_fused(biases).matrix)),
+        _linear(weights, f"{name}.self_attn.out_proj", hidden, hidden),
+        _layer_norm(weights, f"{name}.{names.mlp_norm}", encoder),
+        _linear(weights, f"{name}.{names.mlp}fc1", inner, hidden),
+        _linear(weights, f"{name}.{names.mlp}fc2", hidden, inner),
+    )
+
+
+class VisionTower:
     """The SigLIP vision encoder and the pixel-shuffle connector of Idefics3."""
 
-    def __init__(self, weights: Weights, encoder: TileEncoder) -> None:
+    def __init__(self, weights: WeightLoader, encoder: VisionEncoderConfig) -> None:
         self._encoder, self._dtype = encoder, weights.dtype
-        self.longest = SCALES_BYTES + 3 * encoder.image_size**2
+        self.max_input_bytes = SCALES_BYTES + 3 * encoder.image_size**2
         name, hidden, patch = "model.vision_model", encoder.hidden_size, encoder.patch_size
-        self._embed = linear(weights, f"{name}.embeddings.patch_embedding", hidden, 3, patch, patch)
-        self._positions = weights.take(f"{name}.embeddings.position_embedding.weight", (encoder.positions, hidden))
-        names = Spelling("layer_norm1", "layer_norm2", "mlp.", biased="qkv")
-        self._stack = Stack(weights, encoder, f"{name}.encoder.layers", names)
-        self._norm = norm(weights, f"{name}.post_layernorm", encoder)
+        self._embed = _linear(weights, f"{name}.embeddings.patch_embedding", hidden, 3, patch, patch)
+        self._positions = weights.load(f"{name}.embeddings.position_embedding.weight", (encoder.positions, hidden))
+        names = EncoderWeightNames("layer_norm1", "layer_norm2", "mlp.", biased="qkv")
+        self._stack = EncoderStack(weights, encoder, f"{name}.encoder.layers", names)
+        self._norm = _layer_norm(weights, f"{name}.post_layernorm", encoder)
         shape = encoder.output_size, encoder.merged * hidden
-        self._project = linear(weights, "model.connector.modality_projection.proj", *shape, bias=False)
+        self._project = _linear(weights, "model.connector.modality_projection.proj", *shape, bias=False)
 
     def __call__(self, data: Tensor) -> Tensor:
         size, patch, scale = self._encoder.image_size, self._encoder.patch_size, self._encoder.scale_factor
@@ -36,20 +115,20 @@ class TileTower:
         return self._project(squares.reshape(len(x), side * side, -1))
 
 
-class SoundTower:
+class AudioTower:
     """The Whisper encoder of Qwen2-Audio. Short audio is not padded here, so it needs no mask."""
 
-    def __init__(self, weights: Weights, encoder: SoundEncoder) -> None:
+    def __init__(self, weights: WeightLoader, encoder: AudioEncoderConfig) -> None:
         self._bins, self._dtype = encoder.num_mel_bins, weights.dtype
-        self.longest = 4 * self._bins * (2 * encoder.positions + 1)
+        self.max_input_bytes = 4 * self._bins * (2 * encoder.positions + 1)
         hidden = encoder.hidden_size
-        self._first = linear(weights, "audio_tower.conv1", hidden, self._bins, 3)
-        self._second = linear(weights, "audio_tower.conv2", hidden, hidden, 3)
-        self._positions = weights.take("audio_tower.embed_positions.weight", (encoder.positions, hidden))
-        names = Spelling("self_attn_layer_norm", "final_layer_norm", "", biased="qv")
-        self._stack = Stack(weights, encoder, "audio_tower.layers", names)
-        self._norm = norm(weights, "audio_tower.layer_norm", encoder)
-        self._project = linear(weights, "multi_modal_projector.linear", encoder.output_size, hidden)
+        self._first = _linear(weights, "audio_tower.conv1", hidden, self._bins, 3)
+        self._second = _linear(weights, "audio_tower.conv2", hidden, hidden, 3)
+        self._positions = weights.load("audio_tower.embed_positions.weight", (encoder.positions, hidden))
+        names = EncoderWeightNames("self_attn_layer_norm", "final_layer_norm", "", biased="qv")
+        self._stack = EncoderStack(weights, encoder, "audio_tower.layers", names)
+        self._norm = _layer_norm(weights, "audio_tower.layer_norm", encoder)
+        self._project = _linear(weights, "multi_modal_projector.linear", encoder.output_size, hidden)
 
     def __call__(self, data: Tensor) -> Tensor:
         x = data.view(torch.float32).unflatten(1, (-1, self._bins)).to(self._dtype)
@@ -59,5 +138,5 @@ class SoundTower:
         return self._project(self._norm(x.unfold(1, 2, 2).mean(3)))
 
 
-def tower_of(weights: Weights, encoder: MediaEncoder) -> TileTower | SoundTower:
-    return TileTower(weights, encoder) if isinstance(encoder, TileEncoder) else SoundTower(weights, encoder)
+def build_tower(weights: WeightLoader, encoder: MediaEncoderConfig) -> VisionTower | AudioTower:
+    return VisionTower(weights, encoder) if isinstance(encoder, VisionEncoderConfig) else AudioTower(weights, encoder)

@@ -6,25 +6,27 @@ from typing import Protocol
 from torch import Tensor
 
 from kvrelay.checkpoint.config import ModelConfig
-from kvrelay.engine.batch import Batch
+from kvrelay.engine.batch import ForwardBatch
 from kvrelay.engine.layers.ops import Ops
-from kvrelay.engine.layers.parallel import TensorGroup
-from kvrelay.engine.planner import Planner
+from kvrelay.engine.layers.parallel import TensorParallelGroup
+from kvrelay.engine.metadata import MetadataBuilder
 
 
 class Model(Protocol):
     config: ModelConfig
     ops: Ops
-    ranks: TensorGroup
-    planners: list[Planner]
-    can_be_captured: bool
-    classes: Tensor  # of the classification head, if there is one
+    tp_group: TensorParallelGroup
+    metadata_builders: list[MetadataBuilder]
+    supports_cuda_graph: bool
+    classifier_weight: Tensor  # of the classification head, if there is one
 
-    def states(self, tokens: Tensor, batch: Batch, caches: list[Tensor], on_stored: Callable[[int], None]) -> Tensor:
+    def forward(
+        self, tokens: Tensor, batch: ForwardBatch, caches: list[Tensor], on_stored: Callable[[int], None]
+    ) -> Tensor:
         """Returns the final hidden states of each span's last token, or of all rows if the batch asks for them.
 
         `on_stored` is called with each layer's index as soon as the layer has written its cache.
         """
         ...
 
-    def logits(self, hidden_states: Tensor) -> Tensor: ...
+    def compute_logits(self, hidden_states: Tensor) -> Tensor: ...

@@ -6,59 +6,64 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from kvrelay.checkpoint.families.deepseek import LatentConfig
-from kvrelay.engine.batch import Batch
-from kvrelay.engine.layers.blocks import normed_mlp
-from kvrelay.engine.layers.decoder import Decoder, Layer
-from kvrelay.engine.layers.fp8 import Matrix
-from kvrelay.engine.layers.latent import GatheredLatents, LatentAttention, LatentShape
-from kvrelay.engine.layers.ops import Norm
-from kvrelay.engine.layers.parts import Parts
-from kvrelay.engine.layers.rows import Projection
-from kvrelay.engine.weights import Read
+from kvrelay.checkpoint.families.deepseek import MLAConfig
+from kvrelay.engine.batch import ForwardBatch
+from kvrelay.engine.layers.decoder import Decoder, DecoderLayer, normed_mlp
+from kvrelay.engine.layers.factory import LayerFactory
+from kvrelay.engine.layers.fused_weight import Projection
+from kvrelay.engine.layers.mla import MLABackend, MLAShape, TorchMLA
+from kvrelay.engine.layers.norm import RMSNorm
+from kvrelay.engine.quantization import Matrix
+from kvrelay.engine.weights.loader import ShardSpec
 from kvrelay.protocol.errors import StartupError
 
 _LATENT_EPS = 1e-6  # of the latents' norms, whatever `rms_norm_eps` is
 
 
-def build(factory: Parts) -> Decoder:
-    assert isinstance(factory.config, LatentConfig)
+def build(factory: LayerFactory) -> Decoder:
+    assert isinstance(factory.config, MLAConfig)
     # The extra layer is the multi-token prediction (MTP) head, which is not used.
-    factory.weights.places.unused.append(rf"layers\.{factory.config.num_hidden_layers}\..*")
+    factory.weights.registry.ignored_patterns.append(rf"layers\.{factory.config.num_hidden_layers}\..*")
     return Decoder(
         factory, [_layer(factory, factory.config, number) for number in range(factory.config.num_hidden_layers)]
     )
 
 
-def _layer(factory: Parts, config: LatentConfig, number: int) -> Layer:
+def _layer(factory: LayerFactory, config: MLAConfig, number: int) -> DecoderLayer:
     name = f"model.layers.{number}"
-    norm, mixer = factory.norm(f"{name}.input_layernorm"), _Mixer(factory, config, f"{name}.self_attn")
-    return Layer(norm, mixer, *normed_mlp(factory, name, number))
+    norm, mixer = factory.norm(f"{name}.input_layernorm"), MLAAttention(factory, config, f"{name}.self_attn")
+    return DecoderLayer(norm, mixer, *normed_mlp(factory, name, number))
 
 
-class _Mixer:
+class MLAAttention:
     """An MLA block. The heads are split over ranks, and every rank computes the whole latent."""
 
-    def __init__(self, factory: Parts, config: LatentConfig, name: str) -> None:
+    def __init__(self, factory: LayerFactory, config: MLAConfig, name: str) -> None:
         weights, ops, heads = factory.weights, factory.ops, config.num_attention_heads
-        rank, query_rank, queries = config.kv_lora_rank, config.q_lora_rank, factory.split(heads * config.head_dim)
+        rank, query_rank, queries = (
+            config.kv_lora_rank,
+            config.q_lora_rank,
+            factory.sharded_dim(heads * config.head_dim),
+        )
         self._ops, self._latent_size = ops, config.latent_size
-        self._attention = factory.planner(LatentAttention, partial(_make_backend, factory, config))
+        self._attention = factory.metadata_builder(MLABackend, partial(_make_backend, factory, config))
         # Not row-parallel, but it has few outputs, so it needs that op's split-K GEMM.
-        self._down = ops.adding(_load_down_projection(factory, config, name))
-        self._norm = Norm(weights.take(f"{name}.kv_a_layernorm.weight", (rank,)), _LATENT_EPS)
+        self._down = ops.row_parallel_linear(_load_down_projection(factory, config, name))
+        self._norm = RMSNorm(weights.load(f"{name}.kv_a_layernorm.weight", (rank,)), _LATENT_EPS)
         self._q_up = None
         if query_rank:
-            norm = Norm(weights.take(f"{name}.q_a_layernorm.weight", (query_rank,)), _LATENT_EPS, weights.fp8)
-            up = Read(f"{name}.q_b_proj.weight", (queries[0], query_rank), (queries[1],))
-            self._q_up = norm, ops.linear(weights.projection([up]))
+            norm = RMSNorm(weights.load(f"{name}.q_a_layernorm.weight", (query_rank,)), _LATENT_EPS, weights.fp8)
+            up = ShardSpec(f"{name}.q_b_proj.weight", (queries[0], query_rank), (queries[1],))
+            self._q_up = norm, ops.linear(weights.load_projection([up]))
         # Never in FP8: the weight is also used transposed, and a scale for each row suits only one direction.
-        size, local = factory.split(heads * (config.qk_nope_head_dim + config.v_head_dim))
-        kv_b_weight = weights.take(f"{name}.kv_b_proj.weight", (size, rank), local)
+        size, local = factory.sharded_dim(heads * (config.qk_nope_head_dim + config.v_head_dim))
+        kv_b_weight = weights.load(f"{name}.kv_b_proj.weight", (size, rank), local)
         self._kv_b_weight = kv_b_weight.view(self._attention.shape.heads, -1, rank)
-        self.output = factory.adding(f"{name}.o_proj", config.attention_bias, factory.split(heads * config.v_head_dim))
+        self.output = factory.row_parallel(
+            f"{name}.o_proj", config.attention_bias, factory.sharded_dim(heads * config.v_head_dim)
+        )
 
-    def mix(self, x: Matrix, batch: Batch, cache: Tensor, on_stored: Callable[[], None]) -> Tensor:
+    def forward(self, x: Matrix, batch: ForwardBatch, cache: Tensor, on_stored: Callable[[], None]) -> Tensor:
         queries, latents = self._down(x, None).tensor_split([-self._latent_size], dim=2)
         if self._q_up:
             norm, up = self._q_up
@@ -68,36 +73,36 @@ class _Mixer:
         return self._attention.attend(queries, self._kv_b_weight, cache[0]).flatten(1)
 
 
-def _load_down_projection(factory: Parts, config: LatentConfig, name: str) -> Projection:
+def _load_down_projection(factory: LayerFactory, config: MLAConfig, name: str) -> Projection:
     """The fused down projection. Its outputs are the queries, or their latent, followed by the KV latent."""
     weights, query_rank, size = factory.weights, config.q_lora_rank, config.latent_size
-    queries = factory.split(config.num_attention_heads * config.head_dim)
+    queries = factory.sharded_dim(config.num_attention_heads * config.head_dim)
     first = ("q_a_proj", query_rank, range(query_rank)) if query_rank else ("q_proj", *queries)
     both = first, ("kv_a_proj_with_mqa", size, range(size))
-    matrices = [Read(f"{name}.{part}.weight", (n, config.hidden_size), (local,)) for part, n, local in both]
+    matrices = [ShardSpec(f"{name}.{part}.weight", (n, config.hidden_size), (local,)) for part, n, local in both]
     if not config.attention_bias:
-        return weights.projection(matrices)
+        return weights.load_projection(matrices)
     zeros = torch.zeros(len(first[2]), dtype=weights.dtype, device=weights.device)
-    bias = Read(f"{name}.q_a_proj.bias", (query_rank,)) if query_rank else zeros
-    return weights.projection(matrices, [bias, Read(f"{name}.kv_a_proj_with_mqa.bias", (size,))])
+    bias = ShardSpec(f"{name}.q_a_proj.bias", (query_rank,)) if query_rank else zeros
+    return weights.load_projection(matrices, [bias, ShardSpec(f"{name}.kv_a_proj_with_mqa.bias", (size,))])
 
 
-def _make_backend(factory: Parts, config: LatentConfig) -> LatentAttention:
-    shape = LatentShape(
-        heads=config.sharded(factory.ranks.shard).num_attention_heads,
-        rank=config.kv_lora_rank,
-        plain=config.qk_nope_head_dim,
-        rotated=config.qk_rope_head_dim,
-        value=config.v_head_dim,
+def _make_backend(factory: LayerFactory, config: MLAConfig) -> MLABackend:
+    shape = MLAShape(
+        heads=config.sharded(factory.tp_group.shard).num_attention_heads,
+        kv_lora_rank=config.kv_lora_rank,
+        nope_dim=config.qk_nope_head_dim,
+        rope_dim=config.qk_rope_head_dim,
+        v_dim=config.v_head_dim,
         interleaved=config.rope_interleave,
         scale=config.score_scale,
-        place=factory.sizes.place(config.caches["full"]),
+        page_layout=factory.sizes.page_layout(config.caches["full"]),
     )
-    cos_sin_cache = factory.rotations(config.rope, shape.rotated)
+    cos_sin_cache = factory.cos_sin_cache(config.rope, shape.rope_dim)
     if not factory.has_kernels:
-        return GatheredLatents(shape, cos_sin_cache)
+        return TorchMLA(shape, cos_sin_cache)
     if factory.weights.fp8 and (config.q_lora_rank or 0) % 16:
         raise StartupError(f"--quantization fp8 needs a q_lora_rank that is a multiple of 16, not {config.q_lora_rank}")
-    from kvrelay.engine.kernels.latent_attention import PagedLatents  # Triton is slow to import
+    from kvrelay.engine.kernels.mla.backend import TritonMLA  # Triton is slow to import
 
-    return PagedLatents(shape, cos_sin_cache, factory.sizes)
+    return TritonMLA(shape, cos_sin_cache, factory.sizes)

@@ -10,43 +10,49 @@ import torch
 from torch import Tensor
 
 from kvrelay.checkpoint.config import ModelConfig
-from kvrelay.checkpoint.generic import GenericConfig
-from kvrelay.engine.batch import Batch
-from kvrelay.engine.generic.library import UnfitError, attending, refusing, steady_rope
-from kvrelay.engine.generic.naming import load_module, note_places
-from kvrelay.engine.generic.survey import Scoring, survey
-from kvrelay.engine.generic.trials import Trials
+from kvrelay.checkpoint.transformers_config import TransformersBackendConfig
+from kvrelay.engine.batch import ForwardBatch
+from kvrelay.engine.layers.factory import LayerFactory
 from kvrelay.engine.layers.ops import TORCH_OPS, Ops
-from kvrelay.engine.layers.parts import Parts
-from kvrelay.engine.planner import Planner
+from kvrelay.engine.metadata import MetadataBuilder
+from kvrelay.engine.transformers_backend.loader import load_module, register_weights
+from kvrelay.engine.transformers_backend.modeling import (
+    UnsupportedModelError,
+    make_rope_static,
+    refuse_on_error,
+    use_attention,
+)
+from kvrelay.engine.transformers_backend.self_check import ScoreParams, SelfCheck, probe_layers
 
 
-class Generic:
-    classes: Tensor
+class TransformersModel:
+    classifier_weight: Tensor
     _output_type: Callable[..., Any]  # of the body's output, of which the head reads more than the hidden states
 
-    def __init__(self, factory: Parts, module: Any, layers: list[Scoring], ops: Ops) -> None:
+    def __init__(self, factory: LayerFactory, module: Any, layers: list[ScoreParams], ops: Ops) -> None:
         self.config: ModelConfig = factory.config
-        self.ops, self.ranks, self.can_be_captured = ops, factory.ranks, False
+        self.ops, self.tp_group, self.supports_cuda_graph = ops, factory.tp_group, False
         self._module, self._body = module, _body_of(module)
         shapes = [factory.attention_shape(self.config.kind_of(n))._replace(**x._asdict()) for n, x in enumerate(layers)]
         attentions = {shape: ops.attention(shape, factory.sizes) for shape in dict.fromkeys(shapes)}
         self._attentions = [attentions[shape] for shape in shapes]
-        self.planners: list[Planner] = list(attentions.values())
+        self.metadata_builders: list[MetadataBuilder] = list(attentions.values())
 
-    def states(self, tokens: Tensor, batch: Batch, caches: list[Tensor], on_stored: Callable[[int], None]) -> Tensor:
+    def forward(
+        self, tokens: Tensor, batch: ForwardBatch, caches: list[Tensor], on_stored: Callable[[int], None]
+    ) -> Tensor:
         layers = enumerate(zip(self._attentions, caches, strict=True))
 
         def attend(query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> Tensor:
             number, (attention, cache) = next(layers)
             qkv = torch.cat([each[0].transpose(0, 1) for each in (query, key, value)], dim=1)
             qkv = qkv.to(value.dtype).contiguous()  # some families apply RoPE in float32, and do not cast back
-            self.ops.rope_and_store(qkv, None, batch.positions, cache, attention.kv_rows, None)
+            self.ops.rope_and_store(qkv, None, batch.positions, cache, attention.slot_mapping, None)
             on_stored(number)
             return attention.attend(qkv, cache)[None]
 
-        embedded = batch.with_embeds(self._body.get_input_embeddings()(tokens))
-        with attending(self._body, attend):
+        embedded = batch.apply_input_embeds(self._body.get_input_embeddings()(tokens))
+        with use_attention(self._body, attend):
             output = self._body(
                 inputs_embeds=embedded[None], position_ids=batch.positions[None].long(), use_cache=False
             )
@@ -58,7 +64,7 @@ class Generic:
             else hidden_states.index_select(0, batch.last_rows)
         )
 
-    def logits(self, hidden_states: Tensor) -> Tensor:
+    def compute_logits(self, hidden_states: Tensor) -> Tensor:
         """Runs the whole model with its body stubbed out, because each family scales and caps logits in its own way."""
         self._body.forward = lambda *_, **__: self._output_type(last_hidden_state=hidden_states[None])
         try:
@@ -69,20 +75,20 @@ class Generic:
 
 
 @torch.no_grad()
-def build(factory: Parts) -> Generic:
+def build(factory: LayerFactory) -> TransformersModel:
     config, sizes = factory.config, factory.sizes
-    assert isinstance(config, GenericConfig)
-    with refusing(config):
+    assert isinstance(config, TransformersBackendConfig)
+    with refuse_on_error(config):
         module = load_module(config, factory.saved, factory.weights).requires_grad_(False)
-        note_places(module, factory.weights)
-        layers = survey(_body_of(module), config)
-        self_check = Trials(module if config.head == "tokens" else _body_of(module), sizes)
-        steady_rope(module)
-        self_check.check_answers(Generic(factory, module, layers, TORCH_OPS))
-        model = Generic(factory, module, layers, factory.ops)
+        register_weights(module, factory.weights)
+        layers = probe_layers(_body_of(module), config)
+        self_check = SelfCheck(module if config.head == "tokens" else _body_of(module), sizes)
+        make_rope_static(module)
+        self_check.check_outputs(TransformersModel(factory, module, layers, TORCH_OPS))
+        model = TransformersModel(factory, module, layers, factory.ops)
         if config.head == "classes":
-            model.classes = _classifier_weight(module)
-        model.can_be_captured = factory.has_kernels and not self_check.waits_for_the_gpu(model)
+            model.classifier_weight = _classifier_weight(module)
+        model.supports_cuda_graph = factory.has_kernels and not self_check.synchronizes(model)
     return model
 
 
@@ -93,5 +99,5 @@ def _body_of(module: Any) -> Any:
 
 def _classifier_weight(module: Any) -> Tensor:
     if not isinstance(score := getattr(module, "score", None), torch.nn.Linear) or score.bias is not None:
-        raise UnfitError("its classification head is not one plain product")
+        raise UnsupportedModelError("its classification head is not one plain product")
     return score.weight

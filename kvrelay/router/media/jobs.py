@@ -1,37 +1,123 @@
-"""What a router asks of the processes that decode media, and what they may spend on it."""
+"""How a model wants its media prepared, from the files of its processor."""
 
-from typing import Literal
+# MERGED: What a router asks of the processes that decode media, and what they may spend on it.
 
-from msgspec import Struct
+from pathlib import Path
+from typing import Annotated, Literal
 
-from kvrelay.protocol.media import Piece
-from kvrelay.router.media.items import Item, Kind
-from kvrelay.router.media.recipes import Recipe
+import msgspec
+from msgspec import Meta, Struct
+
+from kvrelay.checkpoint.files import read_json
+from kvrelay.checkpoint.hf_config import ConfigFields, require, with_defaults
+from kvrelay.checkpoint.layer_configs import AudioEncoderConfig, MediaEncoderConfig, PositiveInt, VisionEncoderConfig
+from kvrelay.protocol.errors import StartupError
+from kvrelay.protocol.sampling_params import MediaPiece
+from kvrelay.router.media.inputs import MAX_FRAMES, MediaSource, Modality
+
+_LONGEST_EDGE = 4096  # as in `transformers`, whatever the files say
+
 
 MAX_PIXELS = 2**26  # of an image or a frame, as its header says
 MAX_FILE_FRAMES = 2**15  # of a video, before it is sampled
 JOB_SECONDS = 30
 MEMORY_GIB = 2
 
-Form = Literal["file", "frames", "features"]
+
+_Positive = Annotated[float, Meta(gt=0)]
 
 
-class Job(Struct, frozen=True):
+class ImageProcessorConfig(Struct, frozen=True, kw_only=True, tag=True):
+    """The settings of an Idefics3 or SmolVLM processor, for images and video."""
+
+    encoder: VisionEncoderConfig
+    longest_edge: PositiveInt  # to which an image is resized before it is split
+    do_image_splitting: bool = True
+    resample: Annotated[int, Meta(ge=0, le=5)] = 1  # as Pillow numbers its filters
+    rescale_factor: float = 1 / 255
+    image_mean: tuple[float, float, float] = (0.5, 0.5, 0.5)
+    image_std: tuple[_Positive, _Positive, _Positive] = (0.5, 0.5, 0.5)
+    fps: _Positive = 1.0  # at which a video is sampled
+    max_frames: PositiveInt = MAX_FRAMES
+
+
+class AudioProcessorConfig(Struct, frozen=True, kw_only=True, tag=True):
+    """The settings of a Whisper feature extractor."""
+
+    encoder: AudioEncoderConfig
+    sampling_rate: PositiveInt = 16_000
+    hop_length: PositiveInt = 160  # samples from one frame to the next
+    n_fft: PositiveInt = 400
+
+    @property
+    def most_samples(self) -> int:
+        return 2 * self.encoder.positions * self.hop_length
+
+
+ProcessorConfig = ImageProcessorConfig | AudioProcessorConfig
+
+
+def read_processor_config(folder: Path, encoder: MediaEncoderConfig) -> ProcessorConfig:
+    """Reads and validates the settings of the model's processor. Missing files, as with random weights, mean defaults.
+
+    `AutoProcessor` cannot do this: SmolVLM's imports torch, and a router must start without the `media` extra. So the
+    router sends these settings to the workers, which build the image processor from them.
+    """
+    try:
+        return (
+            _read_image_config(folder, encoder)
+            if isinstance(encoder, VisionEncoderConfig)
+            else _read_audio_config(folder, encoder)
+        )
+    except (ValueError, TypeError, KeyError) as error:
+        raise StartupError(f"the processor in {folder} is not supported: {error}") from error
+
+
+def _read_image_config(folder: Path, encoder: VisionEncoderConfig) -> ImageProcessorConfig:
+    saved = _read_settings(folder, "image_processor", "preprocessor_config.json")
+    video = saved | _read_settings(folder, "video_processor", "video_preprocessor_config.json")
+    tile = {"longest_edge": encoder.image_size}
+    require(saved, do_resize=True, do_rescale=True, do_normalize=True, max_image_size=tile)
+    edge = saved["size"]["longest_edge"] if "size" in saved else 4 * encoder.image_size
+    sampling = with_defaults({"fps": video.get("fps"), "max_frames": video.get("num_frames")})
+    sampling |= with_defaults(dict(video.get("video_sampling", {})))
+    sampling["max_frames"] = min(sampling.get("max_frames", MAX_FRAMES), MAX_FRAMES)
+    settled = {"encoder": msgspec.to_builtins(encoder), "longest_edge": min(edge, _LONGEST_EDGE)}
+    return msgspec.convert(saved | sampling | settled, ImageProcessorConfig)
+
+
+def _read_audio_config(folder: Path, encoder: AudioEncoderConfig) -> AudioProcessorConfig:
+    saved = _read_settings(folder, "feature_extractor", "preprocessor_config.json")
+    require(saved, feature_size=encoder.num_mel_bins, dither=0, padding_value=0)
+    return msgspec.convert(saved | {"encoder": msgspec.to_builtins(encoder)}, AudioProcessorConfig)
+
+
+def _read_settings(folder: Path, part: str, own_file: str) -> ConfigFields:
+    """The saved settings of one part of a processor: from `processor_config.json`, or from the part's older file."""
+    paths = folder / "processor_config.json", folder / own_file
+    whole, own = (read_json(path, ConfigFields) if path.exists() else {} for path in paths)
+    return with_defaults(dict(whole.get(part) or own))
+
+
+MediaForm = Literal["file", "frames", "features"]
+
+
+class MediaJob(Struct, frozen=True):
     """One media item for a worker process to decode."""
 
-    recipe: Recipe
-    kind: Kind
-    form: Form
+    config: ProcessorConfig
+    modality: Modality
+    form: MediaForm
     files: list[str | int]  # base64, or an index into `fetched`
     fetched: list[bytes]
-    options: Item  # without its files
+    options: MediaSource  # without its files
     salt: str  # part of the cache key, so that a quick answer does not tell one tenant what another has sent
 
 
-class Decoded(Struct, frozen=True):
+class DecodedMedia(Struct, frozen=True):
     """A worker's answer: the encoder's inputs for one media item, or an error."""
 
-    pieces: list[Piece] = []  # not yet placed in the prompt: all start at 0
+    pieces: list[MediaPiece] = []  # not yet placed in the prompt: all start at 0
     text: str | None = None  # the placeholders that replace the item's tag, if known
     error: str = ""  # what is wrong with the item, worded to follow its field's name
 
@@ -40,5 +126,5 @@ class Decoded(Struct, frozen=True):
         return sum(len(piece.data) for piece in self.pieces)
 
 
-class Unfit(Exception):
+class InvalidMedia(Exception):
     """A media item cannot be used. The message is worded to follow its field's name, like `DecodedMedia.error`."""

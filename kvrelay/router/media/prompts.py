@@ -9,17 +9,17 @@ import numpy as np
 from msgspec.structs import replace
 
 from kvrelay.protocol.errors import PromptTooLong, RequestError
-from kvrelay.protocol.media import Piece
-from kvrelay.router.media.items import MAX_PROMPT_ITEMS, Kind, Medium
-from kvrelay.router.media.jobs import Decoded
-from kvrelay.router.media.wording import MARKS
-from kvrelay.router.text.ids import Ids
-from kvrelay.router.text.tokenizer import Prompt, Tokenizer
+from kvrelay.protocol.sampling_params import MediaPiece
+from kvrelay.router.media.inputs import MAX_PROMPT_ITEMS, MediaItem, Modality
+from kvrelay.router.media.jobs import DecodedMedia
+from kvrelay.router.media.placeholders import MEDIA_TAGS
+from kvrelay.router.tokenizer.prompts import TokenIdsPrompt
+from kvrelay.router.tokenizer.tokenizer import Prompt, Tokenizer
 
 
-class Loaded(NamedTuple):
-    kind: Kind
-    decoded: Decoded
+class LoadedMedia(NamedTuple):
+    modality: Modality
+    decoded: DecodedMedia
 
 
 class PromptMedia:
@@ -29,11 +29,11 @@ class PromptMedia:
     placeholder token for each row of the encoder's output.
     """
 
-    def __init__(self, media: list[Medium]) -> None:
+    def __init__(self, media: list[MediaItem]) -> None:
         if len(media) > MAX_PROMPT_ITEMS:
-            raise media[MAX_PROMPT_ITEMS].fault(f"is beyond the limit of {MAX_PROMPT_ITEMS} media in a prompt")
-        self.unread, self.loaded = media, list[Loaded]()
-        self.pieces: list[Piece] = []  # at their positions, once `encode` has found those
+            raise media[MAX_PROMPT_ITEMS].error(f"is beyond the limit of {MAX_PROMPT_ITEMS} media in a prompt")
+        self.pending, self.loaded = media, list[LoadedMedia]()
+        self.pieces: list[MediaPiece] = []  # at their positions, once `encode` has found those
         self.field = " and ".join(dict.fromkeys(f"`{item.field.partition('[')[0]}`" for item in media))
 
     def encode(self, tokenizer: Tokenizer, prompt: Prompt, limit: int) -> list[int]:
@@ -42,7 +42,7 @@ class PromptMedia:
         placeholder = tokenizer.config.media_encoder.placeholder
         if (rows := sum(piece.rows for each in self.loaded for piece in each.decoded.pieces)) > limit:
             raise PromptTooLong(f"the media in {self.field} take {rows} tokens, over the limit of {limit}")
-        if isinstance(prompt, Ids):
+        if isinstance(prompt, TokenIdsPrompt):
             ids, order = self._expand_ids(prompt.decode(limit), placeholder, tokenizer, limit), self._of_one_modality()
         elif isinstance(prompt, str):
             text, order = self._expand_text(prompt)
@@ -60,10 +60,10 @@ class PromptMedia:
 
     def release(self) -> None:
         """Frees the media's bytes. `pieces` changes in place: sequences refer to it, and a dump keeps those."""
-        self.unread, self.loaded, self.pieces[:] = [], [], [piece.blank() for piece in self.pieces]
+        self.pending, self.loaded, self.pieces[:] = [], [], [piece.blank() for piece in self.pieces]
 
-    def _expand_text(self, text: str) -> tuple[str, list[Loaded]]:
-        by_tag = {MARKS[a.kind]: [b for b in self.loaded if b.kind == a.kind] for a in self.loaded}
+    def _expand_text(self, text: str) -> tuple[str, list[LoadedMedia]]:
+        by_tag = {MEDIA_TAGS[a.modality]: [b for b in self.loaded if b.modality == a.modality] for a in self.loaded}
         if any(text.count(tag) != len(media) for tag, media in by_tag.items()):
             if len(by_tag) > 1:
                 raise self._mismatch()
@@ -77,7 +77,7 @@ class PromptMedia:
     def _expand_ids(self, ids: list[int], placeholder: int, tokenizer: Tokenizer, limit: int) -> list[int]:
         if ids.count(placeholder) != len(self.loaded):
             return ids
-        if self.loaded[0].kind == "audio":  # its text is nothing but placeholders, so it needs no tokenizer
+        if self.loaded[0].modality == "audio":  # its text is nothing but placeholders, so it needs no tokenizer
             runs = ([placeholder] * sum(piece.rows for piece in each.decoded.pieces) for each in self.loaded)
         else:
             runs = (
@@ -85,25 +85,25 @@ class PromptMedia:
             )
         return [each for token in ids for each in (next(runs) if token == placeholder else [token])]
 
-    def _of_one_modality(self) -> list[Loaded]:
-        if len({each.kind for each in self.loaded}) > 1:
+    def _of_one_modality(self) -> list[LoadedMedia]:
+        if len({each.modality for each in self.loaded}) > 1:
             raise RequestError(f"{self.field} together need a prompt of text: ids do not say which comes where")
         return self.loaded
 
-    def _placeholder_texts(self, media: list[Loaded]) -> Iterator[str]:
+    def _placeholder_texts(self, media: list[LoadedMedia]) -> Iterator[str]:
         for each in media:
             if each.decoded.text is None:
                 raise RequestError(f"in {self.field}, the features of several tiles need their `grid`")
             yield each.decoded.text
 
     def _mismatch(self, more: str = "") -> RequestError:
-        modalities = [each.kind for each in self.loaded]
+        modalities = [each.modality for each in self.loaded]
         tags = " and ".join(
-            f"{modalities.count(modality)} of {MARKS[modality]}" for modality in dict.fromkeys(modalities)
+            f"{modalities.count(modality)} of {MEDIA_TAGS[modality]}" for modality in dict.fromkeys(modalities)
         )
         return RequestError(f"for the media in {self.field}, the prompt needs exactly {tags}{more}")
 
 
-def media_of(media: Iterable[Medium]) -> PromptMedia | None:
+def collect_media(media: Iterable[MediaItem]) -> PromptMedia | None:
     first = list(islice(media, MAX_PROMPT_ITEMS + 1))
     return PromptMedia(first) if first else None

@@ -1,40 +1,107 @@
-"""The process that decodes media. A file that crashes a codec, or takes all time or memory, ends only this."""
+"""Reads features that a client has computed with the model's encoder, and sends in place of a medium."""
+
+# MERGED: Whisper's log-mel spectrogram.
+# MERGED: The process that decodes media. A file that crashes a codec, or takes all time or memory, ends only this.
 
 import base64
 import signal
 import sys
 from hashlib import sha256
+from io import BytesIO
 
 import msgspec
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
 
-from kvrelay.net.confined import confine, serve
-from kvrelay.protocol.media import Piece
-from kvrelay.router.media import features, spectra, wording
-from kvrelay.router.media.items import MAX_FRAMES
-from kvrelay.router.media.jobs import JOB_SECONDS, MEMORY_GIB, Decoded, Job, Unfit
-from kvrelay.router.media.recipes import SoundRecipe, TileRecipe
+from kvrelay.checkpoint.layer_configs import MediaEncoderConfig
+from kvrelay.net.confined import confine, serve_parent
+from kvrelay.protocol.sampling_params import MAX_MAGNITUDE, MediaPiece
+from kvrelay.router.media import placeholders
+from kvrelay.router.media.inputs import MAX_FRAMES
+from kvrelay.router.media.jobs import (
+    JOB_SECONDS,
+    MEMORY_GIB,
+    AudioProcessorConfig,
+    DecodedMedia,
+    ImageProcessorConfig,
+    InvalidMedia,
+    MediaJob,
+)
 
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
 
-def decode(job: Job) -> Decoded:
+def _read_features(file: bytes, encoder: MediaEncoderConfig) -> list[tuple[bytes, int]]:
+    """Splits precomputed encoder output, a .npy file, into pieces: each one's data, and its number of rows."""
+    try:
+        array = np.lib.format.read_array(BytesIO(file), allow_pickle=False)
+    except ValueError:
+        raise InvalidMedia(
+            "must be a whole .npy file of numbers; pickles, as from `torch.save`, are never read"
+        ) from None
+    if array.dtype.kind != "f" or array.ndim < 2 or array.shape[-1] != encoder.output_size or not array.size:
+        raise InvalidMedia(
+            f"must have rows of {encoder.output_size} floats, not {array.dtype.name} in shape {array.shape}"
+        )
+    if not np.abs(array).max() <= MAX_MAGNITUDE:
+        raise InvalidMedia(f"has values that are not within ±{MAX_MAGNITUDE}")
+    rows = array.reshape(-1, encoder.output_size).astype("<f4")
+    blocks = np.split(rows, range(encoder.max_rows, len(rows), encoder.max_rows))
+    return [(block.tobytes(), len(block)) for block in blocks]
+
+
+def log_mel_spectrogram(samples: NDArray[np.float32], config: AudioProcessorConfig) -> tuple[bytes, int]:
+    """Whisper's log-mel features as [frames, mel bins] in float32, and the rows that the encoder makes of them.
+
+    The features are those of the clip padded to full length, and only the frames that the encoder reads are kept.
+
+    `WhisperFeatureExtractor` rounds its FFT to single precision, which changes the last bits of over a quarter of the
+    values. Those bytes are hashed into the keys of stored KV pages, so only the mel filters come from `transformers`.
+    """
+    from transformers.audio_utils import mel_filter_bank  # takes a second, which precomputed features need not pay
+
+    rate, size, hop = config.sampling_rate, config.n_fft, config.hop_length
+    positions = -(-len(samples) // (2 * hop))
+    if positions < config.encoder.merged:
+        raise InvalidMedia(f"is too short: the model needs over {2000 * hop / rate:g} ms")
+    if not np.isfinite(samples).all():
+        raise InvalidMedia("has samples that are not finite")
+    filters = mel_filter_bank(
+        num_frequency_bins=size // 2 + 1,
+        num_mel_filters=config.encoder.num_mel_bins,
+        min_frequency=0,
+        max_frequency=8000,
+        sampling_rate=rate,
+        norm="slaney",
+        mel_scale="slaney",
+    )
+    padded = np.pad(np.pad(samples, (0, config.most_samples - len(samples))), size // 2, "reflect")
+    frames = sliding_window_view(padded, size)[: config.most_samples : hop] * np.hanning(size + 1)[:-1]
+    logs = np.log10(np.maximum(np.abs(np.fft.rfft(frames)) ** 2 @ filters, 1e-10))
+    scaled = np.maximum(logs, logs.max() - 8) / 4 + 1
+    kept = np.pad(scaled, ((0, 1), (0, 0)))[: 2 * positions + 1]
+    return kept.astype("<f4").tobytes(), positions // config.encoder.merged
+
+
+def decode(job: MediaJob) -> DecodedMedia:
     try:
         files = [job.fetched[each] if isinstance(each, int) else _from_base64(each) for each in job.files]
         if job.form == "features":
             return _decode_features(job, files[0])
         return (
-            _decode_visual(job, job.recipe, files)
-            if isinstance(job.recipe, TileRecipe)
-            else _decode_audio(job.recipe, files[0])
+            _decode_visual(job, job.config, files)
+            if isinstance(job.config, ImageProcessorConfig)
+            else _decode_audio(job.config, files[0])
         )
-    except Unfit as error:
-        return Decoded(error=str(error))
+    except InvalidMedia as error:
+        return DecodedMedia(error=str(error))
     except ModuleNotFoundError as error:
-        return Decoded(error=f"cannot be decoded, as the router lacks {error.name}: pip install 'kvrelay[media]'")
+        return DecodedMedia(error=f"cannot be decoded, as the router lacks {error.name}: pip install 'kvrelay[media]'")
     except MemoryError:
-        return Decoded(error=f"takes over {MEMORY_GIB} GiB to decode")
+        return DecodedMedia(error=f"takes over {MEMORY_GIB} GiB to decode")
     except Exception as error:  # codecs raise whatever they like
-        return Decoded(error=f"is damaged: {str(error)[:200]}")
+        return DecodedMedia(error=f"is damaged: {str(error)[:200]}")
 
 
 def _from_base64(text: str) -> bytes:
@@ -43,61 +110,63 @@ def _from_base64(text: str) -> bytes:
         bare = text.encode("ascii").translate(_URL_SAFE, b" \t\r\n").rstrip(b"=")
         return base64.b64decode(bare + b"=" * (-len(bare) % 4), validate=True)
     except ValueError:
-        raise Unfit("is neither base64 nor a URL; local paths are never read") from None
+        raise InvalidMedia("is neither base64 nor a URL; local paths are never read") from None
 
 
-def _decode_visual(job: Job, recipe: TileRecipe, files: list[bytes]) -> Decoded:
-    from kvrelay.router.media import pictures, tiling, videos  # each library is needed only for its own files
+def _decode_visual(job: MediaJob, config: ImageProcessorConfig, files: list[bytes]) -> DecodedMedia:
+    from kvrelay.router.media import images  # each library is needed only for its own files
 
-    pictures.set_limits()
-    rows = recipe.encoder.most_rows
-    if job.kind == "image":
-        tiles, grid = tiling.tiles_of(pictures.picture(files[0]), recipe, splits=job.options.detail != "low")
-        text = wording.of_image(grid, rows)
+    images.set_limits()
+    rows = config.encoder.max_rows
+    if job.modality == "image":
+        tiles, grid = images.split_into_tiles(images.decode_image(files[0]), config, splits=job.options.detail != "low")
+        text = placeholders.image_placeholders(grid, rows)
     elif job.form == "frames":
-        tiles = [tiling.as_tile(pictures.picture(file), recipe) for file in files]
-        text = _frame_placeholders(len(tiles), job, recipe)
+        tiles = [images.as_tile(images.decode_image(file), config) for file in files]
+        text = _frame_placeholders(len(tiles), job, config)
     else:
-        tiles, times, seconds = videos.sampled(files[0], recipe)
-        text = wording.of_video(times, seconds, rows)
-    return Decoded([_piece(tile, rows) for tile in tiles], text)
+        tiles, times, seconds = images.sample_video(files[0], config)
+        text = placeholders.video_placeholders(times, seconds, rows)
+    return DecodedMedia([_piece(tile, rows) for tile in tiles], text)
 
 
-def _decode_audio(recipe: SoundRecipe, file: bytes) -> Decoded:
-    from kvrelay.router.media import containers
+def _decode_audio(config: AudioProcessorConfig, file: bytes) -> DecodedMedia:
+    from kvrelay.router.media import ffmpeg
 
-    data, rows = spectra.spectrum_of(containers.samples_of(file, recipe.sampling_rate, recipe.most_samples), recipe)
-    return Decoded([_piece(data, rows)], wording.of_sound(rows))
+    data, rows = log_mel_spectrogram(ffmpeg.decode_audio(file, config.sampling_rate, config.most_samples), config)
+    return DecodedMedia([_piece(data, rows)], placeholders.audio_placeholders(rows))
 
 
-def _decode_features(job: Job, file: bytes) -> Decoded:
-    recipe, grid, rows = job.recipe, job.options.grid, job.recipe.encoder.most_rows
-    pieces = [_piece(*block, is_encoded=True) for block in features.blocks_of(file, recipe.encoder)]
-    if isinstance(recipe, SoundRecipe):
-        return Decoded(pieces, wording.of_sound(sum(piece.rows for piece in pieces)))
+def _decode_features(job: MediaJob, file: bytes) -> DecodedMedia:
+    config, grid, rows = job.config, job.options.grid, job.config.encoder.max_rows
+    pieces = [_piece(*block, is_encoded=True) for block in _read_features(file, config.encoder)]
+    if isinstance(config, AudioProcessorConfig):
+        return DecodedMedia(pieces, placeholders.audio_placeholders(sum(piece.rows for piece in pieces)))
     if pieces[-1].rows != rows:
-        raise Unfit(f"must have {rows} rows for each tile")
-    if job.kind == "video":
+        raise InvalidMedia(f"must have {rows} rows for each tile")
+    if job.modality == "video":
         if len(pieces) > MAX_FRAMES:
-            raise Unfit(f"has over {MAX_FRAMES} frames")
-        return Decoded(pieces, _frame_placeholders(len(pieces), job, recipe))
+            raise InvalidMedia(f"has over {MAX_FRAMES} frames")
+        return DecodedMedia(pieces, _frame_placeholders(len(pieces), job, config))
     if grid and grid[0] * grid[1] + 1 != len(pieces):
-        raise Unfit(f"has {len(pieces)} tiles, but its `grid` and the whole image make {grid[0] * grid[1] + 1}")
-    return Decoded(pieces, wording.of_image(grid, rows) if grid or len(pieces) == 1 else None)
+        raise InvalidMedia(f"has {len(pieces)} tiles, but its `grid` and the whole image make {grid[0] * grid[1] + 1}")
+    return DecodedMedia(pieces, placeholders.image_placeholders(grid, rows) if grid or len(pieces) == 1 else None)
 
 
-def _frame_placeholders(count: int, job: Job, recipe: TileRecipe) -> str:
-    fps = job.options.fps or recipe.fps
-    return wording.of_video([index / fps for index in range(count)], count / fps, recipe.encoder.most_rows)
+def _frame_placeholders(count: int, job: MediaJob, config: ImageProcessorConfig) -> str:
+    fps = job.options.fps or config.fps
+    return placeholders.video_placeholders(
+        [index / fps for index in range(count)], count / fps, config.encoder.max_rows
+    )
 
 
-def _piece(data: bytes, rows: int, is_encoded: bool = False) -> Piece:
-    return Piece(0, rows, sha256(bytes([is_encoded]) + data).digest(), is_encoded, memoryview(data))
+def _piece(data: bytes, rows: int, is_encoded: bool = False) -> MediaPiece:
+    return MediaPiece(0, rows, sha256(bytes([is_encoded]) + data).digest(), is_encoded, memoryview(data))
 
 
 def _answer(message: bytes) -> bytes:
     signal.alarm(JOB_SECONDS)  # with no handler, its signal ends the process
-    answer = msgspec.msgpack.encode(decode(msgspec.msgpack.decode(message, type=Job)))
+    answer = msgspec.msgpack.encode(decode(msgspec.msgpack.decode(message, type=MediaJob)))
     signal.alarm(0)
     return answer
 
@@ -106,4 +175,4 @@ if __name__ == "__main__":
     # `transformers` imports torch if it can, which would cost each worker 5 seconds and 300 MiB.
     sys.modules["torch"] = None  # type: ignore[assignment]
     confine(MEMORY_GIB)
-    serve(_answer)
+    serve_parent(_answer)

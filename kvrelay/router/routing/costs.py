@@ -5,12 +5,10 @@ from math import ceil
 from typing import NamedTuple
 
 from kvrelay.protocol.directory import Fingerprint
-from kvrelay.router.routing.courses import Course
-from kvrelay.router.routing.index import Overlap
-from kvrelay.router.routing.prefixes import NO_MARKS, Marks
-from kvrelay.router.routing.ranking import Ranking
-from kvrelay.router.routing.rates import Rates
-from kvrelay.router.routing.roster import NodeView, Roster
+from kvrelay.router.routing.prefix_index import NO_HASHES, Overlap, SampledHashes
+from kvrelay.router.routing.ranking import Ranking, Rates
+from kvrelay.router.routing.roster import NodeRegistry, NodeView
+from kvrelay.router.routing.routed_sequence import RoutedSequence
 
 Fits = Callable[[NodeView], bool]
 
@@ -22,7 +20,7 @@ _STEPS_TO_TURN_OVER = 256  # in which a decode node's sequences are taken to giv
 _LEAST_LOADED = 8  # decode nodes that are priced at most, in search of one that has the pages
 
 
-class Work(NamedTuple):
+class PromptWork(NamedTuple):
     """What a node has left to do for a prompt."""
 
     tokens: int  # that it has in no tier
@@ -35,27 +33,27 @@ class Costs:
     Without `uses_index`, the prompt is not hashed, and no node is taken to have any of it.
     """
 
-    def __init__(self, roster: Roster, course: Course, local: bool, uses_index: bool) -> None:
-        self.tokens = len(course.prompt) + len(course.delivered)
-        self.adapter = course.extras.adapter if course.extras else ""
-        self._roster, self._course, self._local, self._uses_index = roster, course, local, uses_index
-        self._sampled: dict[int, Marks] = {}  # by page size
+    def __init__(self, registry: NodeRegistry, routed: RoutedSequence, local: bool, uses_index: bool) -> None:
+        self.tokens = len(routed.prompt) + len(routed.delivered)
+        self.adapter = routed.options.adapter if routed.options else ""
+        self._registry, self._routed, self._local, self._uses_index = registry, routed, local, uses_index
+        self._sampled: dict[int, SampledHashes] = {}  # by page size
         self._overlaps: dict[NodeView, Overlap] = {}
         self._prefills: dict[Fingerprint, list[NodeView]] = {}
 
     def can_prefill(self, node: NodeView) -> bool:
-        is_there = node.takes() and node.listed and node.name not in self._course.declined
+        is_there = node.takes() and node.listed and node.name not in self._routed.declined
         return is_there and node.record.max_tokens > self.tokens and node.has(self.adapter)
 
-    def marks(self, node: NodeView) -> Marks:
+    def sampled_hashes(self, node: NodeView) -> SampledHashes:
         size = node.record.fingerprint.page_size
         if self._uses_index and size not in self._sampled:
-            self._sampled[size] = self._course.prefixes.marks(size, self._roster.index.stride)
-        return self._sampled.get(size, NO_MARKS)
+            self._sampled[size] = self._routed.prefixes.sampled(size, self._registry.index.stride)
+        return self._sampled.get(size, NO_HASHES)
 
     def best_prefills(self, fingerprint: Fingerprint) -> list[NodeView]:
         if fingerprint not in self._prefills:
-            ranking = self._roster.rankings.get(fingerprint)
+            ranking = self._registry.rankings.get(fingerprint)
             nodes = self._contenders(ranking, self.can_prefill) if ranking else []
             self._prefills[fingerprint] = sorted(nodes, key=self._prefill_cost) if len(nodes) > 1 else nodes
         return self._prefills[fingerprint]
@@ -64,16 +62,16 @@ class Costs:
         nodes = self._contenders(ranking, fits)
         return sorted(nodes, key=self._decode_cost) if len(nodes) > 1 else nodes
 
-    def work(self, node: NodeView) -> Work:
-        sampled, rates = self.marks(node), node.ranking.rates
+    def work(self, node: NodeView) -> PromptWork:
+        sampled, rates = self.sampled_hashes(node), node.ranking.rates
         if not sampled.hashes or not (overlap := self._overlap(node, sampled)).storage:
-            return Work(self.tokens, 0.0)
+            return PromptWork(self.tokens, 0.0)
         pool, host, storage = (sampled.tokens[count] for count in overlap)
         token = rates.prefill_token or _TOKEN
         from_host = rates.host_token or _HOST * token
         from_storage = from_host + (rates.storage_token or _STORAGE * token)
         loading = (host - pool) * min(token, from_host) + (storage - host) * min(token, from_storage)
-        return Work(self.tokens - storage, loading)
+        return PromptWork(self.tokens - storage, loading)
 
     def local_below(self, decode: NodeView, prefill: NodeView) -> int:
         """The number of uncached tokens below which a local prefill beats a hand-off. 0 until that is measured."""
@@ -117,7 +115,7 @@ class Costs:
         lacking = max(0, self.tokens - node.free_tokens) / node.pool_tokens
         return prompt + work.loading + (node.load + lacking * _STEPS_TO_TURN_OVER) * (rates.decode_step or _STEP)
 
-    def _overlap(self, node: NodeView, sampled: Marks) -> Overlap:
+    def _overlap(self, node: NodeView, sampled: SampledHashes) -> Overlap:
         if node not in self._overlaps:
             self._overlaps[node] = node.cache.overlap(sampled.hashes)
         return self._overlaps[node]
@@ -130,7 +128,7 @@ class Costs:
         found, tries = list[NodeView](), _LEAST_LOADED
         # The longest overlap so far in a pool and in any tier, and the hashes of the pages after those.
         in_pool, in_any, next_in_pool, next_in_any = 0, 0, None, None
-        for node in ranking.at_ease():
+        for node in ranking.preferred():
             if not tries:
                 cache = node.cache
                 if not (
@@ -145,7 +143,7 @@ class Costs:
             found.append(node)
             is_free = node.record.role == "prefill" or (node.free_tokens >= self.tokens and not node.local_tokens)
             tries = 0 if is_free else max(0, tries - 1)
-            if (sampled := self.marks(node)).hashes:
+            if (sampled := self.sampled_hashes(node)).hashes:
                 overlap = self._overlap(node, sampled)
                 in_pool, in_any = max(in_pool, overlap.pool), max(in_any, overlap.storage)
                 next_in_pool, next_in_any = (

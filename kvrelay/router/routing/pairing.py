@@ -1,4 +1,6 @@
-"""Picks the decode node and the prefill node for a sequence: away from what has failed it, then by the policy."""
+"""Counts a prompt against its nodes from the moment it is sent, as reports and events come too late for a burst."""
+
+# MERGED: Picks the decode node and the prefill node for a sequence: away from what has failed it, then by the policy.
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -6,38 +8,70 @@ from http import HTTPStatus
 from itertools import chain
 from random import Random
 
+from kvrelay.protocol.desired_state import WeightsVersion
 from kvrelay.protocol.errors import RequestError
-from kvrelay.protocol.wishes import Weights
 from kvrelay.router.policies import load_policy
-from kvrelay.router.routing.bookings import Booking
+from kvrelay.router.routing.circuit_breaker import PairCircuitBreaker
 from kvrelay.router.routing.costs import Costs
-from kvrelay.router.routing.courses import FULL, QUARANTINED, Course, Failure
+from kvrelay.router.routing.prefix_index import PrefixIndex
 from kvrelay.router.routing.ranking import Ranking
-from kvrelay.router.routing.rests import Rests
-from kvrelay.router.routing.roster import NodeView, Roster
+from kvrelay.router.routing.roster import NodeRegistry, NodeView
+from kvrelay.router.routing.routed_sequence import FULL, QUARANTINED, FailedPair, RoutedSequence
 from kvrelay.settings import PairingPolicy
 
 _MAX_FULL_NODES = 3  # that are asked for one sequence: the least loaded come first, so the others are full too
 _MIN_LOOKUP_TOKENS = 48  # tokens; fewer add next to nothing to a step, cached or not
 
-Nodes = Iterator[NodeView]  # the best first, and found only as they are needed: as a rule, the first will do
+
+class LoadReservation:
+    """Counts a prompt as load on its nodes from the moment it is sent, as reports and events lag behind a burst."""
+
+    __slots__ = ("_cached", "_expected", "_index", "_node", "_tokens")
+
+    def __init__(self, index: PrefixIndex, costs: Costs, decode: NodeView, prefill: NodeView | None) -> None:
+        self._index = index
+        self._node = node = prefill if prefill and not costs.stays_local(decode, prefill) else decode  # that computes
+        self._tokens = costs.work(node).tokens
+        self._cached = costs.tokens - self._tokens
+        sampled = costs.sampled_hashes(decode)
+        self._expected = (
+            [index.expect(each.cache, sampled) for each in dict.fromkeys((decode, node))] if sampled.hashes else []
+        )
+        decode.free_tokens -= costs.tokens
+        self._count(1)
+
+    def settle(self) -> None:
+        """Releases the reservation, once the prompt has been computed or never will be."""
+        self._count(-1)
+        for expected in self._expected:
+            self._index.settle(expected)
+
+    def _count(self, sign: int) -> None:
+        if self._node.record.role == "decode":
+            self._node.local_tokens += sign * self._tokens
+        else:
+            self._node.own_cached += sign * self._cached
+            self._node.add_load(sign * self._tokens)
+
+
+_Candidates = Iterator[NodeView]  # the best first, and found only as they are needed: as a rule, the first will do
 
 
 @dataclass(slots=True)
-class Pair:
+class NodePair:
     """The nodes of one attempt, on which it counts as load until `prefilled` and `ended` are called."""
 
     decode: NodeView
     prefill: NodeView | None
-    shuns: bool  # it goes without a prefill node for another reason than that there is none
+    avoids_prefill: bool  # it goes without a prefill node for another reason than that there is none
     local_below: int  # with fewer uncached tokens than this, the decode node computes the prompt itself
-    booking: Booking
-    weights: Weights | None  # the decode node's, which refuses the sequence if they have changed
+    reservation: LoadReservation
+    weights: WeightsVersion | None  # the decode node's, which refuses the sequence if they have changed
     is_prefilled: bool = False
 
     def prefilled(self) -> None:
         if not self.is_prefilled:
-            self.booking.settle()
+            self.reservation.settle()
         self.is_prefilled = True
 
     def ended(self) -> None:
@@ -49,42 +83,42 @@ class Pairing:
     """Picks a sequence's decode node and prefill node: away from those that have failed it, then by the policy."""
 
     def __init__(
-        self, roster: Roster, tokenizer: str, policy: PairingPolicy = "cost", dice: Random | None = None
+        self, registry: NodeRegistry, tokenizer: str, policy: PairingPolicy = "cost", dice: Random | None = None
     ) -> None:
-        self.rests, self.policy = Rests(), load_policy(policy, dice or Random(0))
-        self._roster, self._tokenizer = roster, tokenizer
+        self.circuit_breaker, self.policy = PairCircuitBreaker(), load_policy(policy, dice or Random(0))
+        self._registry, self._tokenizer = registry, tokenizer
         self._turn = 0
 
     @property
-    def looks_up(self) -> bool:
+    def uses_prefix_index(self) -> bool:
         """Whether what the nodes have cached can change which of them are picked."""
-        return self.policy.reads_caches and any(len(ranking) > 1 for ranking in self._roster.rankings.values())
+        return self.policy.reads_caches and any(len(ranking) > 1 for ranking in self._registry.rankings.values())
 
     @property
     def has_decode_nodes(self) -> bool:
-        return bool(self._roster.rankings.get(self._tokenizer))
+        return bool(self._registry.rankings.get(self._tokenizer))
 
     def page_sizes(self) -> set[int]:
         """The page sizes for which a prompt would be hashed."""
-        rankings = self._roster.rankings.values() if self.looks_up else ()
+        rankings = self._registry.rankings.values() if self.uses_prefix_index else ()
         return {ranking.members[0].record.fingerprint.page_size for ranking in rankings if ranking}
 
     def tick(self) -> None:
-        self.rests.tick()
-        self._roster.index.tick()
-        for ranking in self._roster.rankings.values():
+        self.circuit_breaker.tick()
+        self._registry.index.tick()
+        for ranking in self._registry.rankings.values():
             ranking.measure()
 
     def is_held(self) -> bool:
         """Whether no decode node takes any sequence now, though some will again."""
-        nodes = self._roster.rankings.get(self._tokenizer) or ()
+        nodes = self._registry.rankings.get(self._tokenizer) or ()
         return bool(nodes) and not any(node.takes(admitted=True) for node in nodes)
 
     def decode_nodes(self) -> Ranking[NodeView]:
         """The decode nodes that are expected to take a sequence. If there is none, the error says why."""
-        if nodes := self._roster.rankings.get(self._tokenizer):
+        if nodes := self._registry.rankings.get(self._tokenizer):
             return nodes
-        listed = [node for node in self._roster.nodes.values() if node.record.role == "decode" and not node.lost]
+        listed = [node for node in self._registry.nodes.values() if node.record.role == "decode" and not node.lost]
         decodes, reason = [node for node in listed if not node.other_model], "no decode node is ready"
         if any(node.standing.state == "released" for node in decodes):
             reason += ": the cluster's memory is released"
@@ -94,38 +128,40 @@ class Pairing:
             reason += f": {listed[0].record.id!r} serves another model, as {listed[0].other_model}"
         raise RequestError(reason, HTTPStatus.SERVICE_UNAVAILABLE)
 
-    def pair(self, course: Course, local: bool = False) -> Pair | None:
+    def pair(self, routed: RoutedSequence, local: bool = False) -> NodePair | None:
         """Picks the nodes, or returns None if the sequence must wait.
 
         Without a prefill node, it is prefilled locally.
         """
-        costs = Costs(self._roster, course, local, len(course.prompt) >= _MIN_LOOKUP_TOKENS and self.looks_up)
-        decodes: Nodes = (node for node in self._candidates(course, costs) if node.takes(course.is_admitted))
-        if course.failures:
-            decodes = iter(sorted(decodes, key=lambda node: course.failures.count(Failure(node.name, None))))
+        costs = Costs(
+            self._registry, routed, local, len(routed.prompt) >= _MIN_LOOKUP_TOKENS and self.uses_prefix_index
+        )
+        decodes: _Candidates = (node for node in self._candidates(routed, costs) if node.takes(routed.is_admitted))
+        if routed.failures:
+            decodes = iter(sorted(decodes, key=lambda node: routed.failures.count(FailedPair(node.name, None))))
         if (best := next(decodes, None)) is None:
             return None
-        found = None if local else self._with_partner(chain([best], decodes), course, costs)
+        found = None if local else self._with_partner(chain([best], decodes), routed, costs)
         decode, prefill = found or (best, None)
         self._turn += 1
         decode.last_turn, local_below = self._turn, 0
         if prefill is not None:
-            self.rests.tried(decode.name, prefill.name)
+            self.circuit_breaker.tried(decode.name, prefill.name)
             prefill.last_turn, local_below = self._turn, costs.local_below(decode, prefill)
-        booking = Booking(self._roster.index, costs, decode, prefill)
+        booking = LoadReservation(self._registry.index, costs, decode, prefill)
         decode.add_load(1)
-        return Pair(decode, prefill, not found, local_below, booking, decode.standing.weights)
+        return NodePair(decode, prefill, not found, local_below, booking, decode.standing.weights)
 
-    def _candidates(self, course: Course, costs: Costs) -> Nodes:
+    def _candidates(self, routed: RoutedSequence, costs: Costs) -> _Candidates:
         def fits(node: NodeView) -> bool:
-            has_room = node.record.max_tokens >= len(course.prompt) + course.sampling.max_new_tokens
-            is_alike = course.fingerprint in (None, node.record.fingerprint) and node.computes_as(course.weights)
+            has_room = node.record.max_tokens >= len(routed.prompt) + routed.sampling.max_new_tokens
+            is_alike = routed.fingerprint in (None, node.record.fingerprint) and node.computes_as(routed.weights)
             return has_room and node.has(costs.adapter) and is_alike
 
         def is_willing(node: NodeView) -> bool:
-            return node.takes(course.is_admitted) and node.name not in declined and fits(node)
+            return node.takes(routed.is_admitted) and node.name not in declined and fits(node)
 
-        ranking, declined = self.decode_nodes(), course.declined
+        ranking, declined = self.decode_nodes(), routed.declined
         best = self.policy.pick(ranking, is_willing, costs)
         nodes = _if_any(node for node in _policy_first(best, ranking) if node.name not in declined and fits(node))
         # Where its pages are in quarantine, it can still wait.
@@ -135,43 +171,45 @@ class Pairing:
             raise RequestError("the queue of every decode node is full", HTTPStatus.TOO_MANY_REQUESTS)
         if not nodes:
             which = "decode node that has the adapter" if costs.adapter else "decode node"
-            if course.weights and not any(node.computes_as(course.weights) for node in ranking):
+            if routed.weights and not any(node.computes_as(routed.weights) for node in ranking):
                 which = "decode node has the weights that began the answer, so none"
             raise RequestError(f"no {which} can take the sequence", HTTPStatus.SERVICE_UNAVAILABLE)
         return nodes
 
-    def _with_partner(self, decodes: Nodes, course: Course, costs: Costs) -> tuple[NodeView, NodeView | None] | None:
+    def _with_partner(
+        self, decodes: _Candidates, routed: RoutedSequence, costs: Costs
+    ) -> tuple[NodeView, NodeView | None] | None:
         """The first decode node that has a partner which can be trusted, or that has no partner at all."""
         for decode in decodes:
-            if not (ranking := self._roster.rankings.get(decode.record.fingerprint)):
+            if not (ranking := self._registry.rankings.get(decode.record.fingerprint)):
                 return decode, None
             best = self.policy.pick(ranking, costs.can_prefill, costs)
             alike = (node for node in _policy_first(best, ranking) if node.computes_as(decode.standing.weights))
             if not (partners := _if_any(filter(costs.can_prefill, alike))):
                 return decode, None
-            if prefill := self._trusted(decode, partners, course):
+            if prefill := self._trusted(decode, partners, routed):
                 return decode, prefill
         return None
 
-    def _trusted(self, decode: NodeView, partners: Nodes, course: Course) -> NodeView | None:
-        if course.failures:
-            suspects = {failure.prefill for failure in course.failures}
-            untried = (node for node in partners if Failure(decode.name, node.name) not in course.failures)
+    def _trusted(self, decode: NodeView, partners: _Candidates, routed: RoutedSequence) -> NodeView | None:
+        if routed.failures:
+            suspects = {failure.prefill for failure in routed.failures}
+            untried = (node for node in partners if FailedPair(decode.name, node.name) not in routed.failures)
             partners = iter(sorted(untried, key=lambda node: node.name in suspects))
-        return next((node for node in partners if not self.rests.is_resting(decode.name, node.name)), None)
+        return next((node for node in partners if not self.circuit_breaker.is_open(decode.name, node.name)), None)
 
 
-def _policy_first(best: list[NodeView], ranking: Ranking[NodeView]) -> Nodes:
+def _policy_first(best: list[NodeView], ranking: Ranking[NodeView]) -> _Candidates:
     """The policy's choices that are neither full nor late, and then the others by load."""
     tried = set()
     for node in best:
-        if ranking.is_at_ease(node):
+        if ranking.is_preferred(node):
             yield node
             tried.add(node)
     yield from (node for node in ranking if node not in tried)
 
 
-def _if_any(nodes: Nodes) -> Nodes | None:
+def _if_any(nodes: _Candidates) -> _Candidates | None:
     """The same nodes, or None if there are none. It advances the iterator only by one."""
     first = next(nodes, None)
     return chain([first], nodes) if first else None

@@ -5,12 +5,11 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from kvrelay.protocol.desired_state import AdapterReport, DesiredState, NodeStatus, SetDesiredState, WeightsVersion
 from kvrelay.protocol.directory import Fingerprint, ModelId, NodeRecord
 from kvrelay.protocol.liveness import SILENCE_SECONDS, probes_in
-from kvrelay.protocol.messages import Message, Probe, Report
-from kvrelay.protocol.standing import Follow, Standing
-from kvrelay.protocol.wishes import AdapterReport, Weights, Wishes
-from kvrelay.router.routing.index import Cache, PrefixIndex
+from kvrelay.protocol.messages import Message, NodeReport, Probe
+from kvrelay.router.routing.prefix_index import NodeCacheIndex, PrefixIndex
 from kvrelay.router.routing.ranking import Ranking
 from kvrelay.settings import DEFAULT_INDEX_PAGES
 
@@ -20,7 +19,7 @@ _DOUBT_PROBES = 2  # for which a node whose connection broke may yet turn out to
 _RETURN_PROBES = 20  # after a command, for which nodes may be between two incarnations
 
 
-class Wire(Protocol):
+class NodeConnections(Protocol):
     """The connections to nodes. A reply is never handled before the call that caused it has returned."""
 
     def dial(self, node: NodeRecord) -> None: ...
@@ -52,7 +51,7 @@ class NodeView:
     """What a router knows of a node. Load is sequences on a decode node, and tokens to compute on a prefill node."""
 
     record: NodeRecord
-    report: Report | None = None  # its last
+    report: NodeReport | None = None  # its last
     other_model: str = ""  # how its model differs from the router's; such a node is shown, but given no work
     lost: bool = False  # until we hear from it again
     listed: bool = True  # in the directory, without which no decode node will know it
@@ -69,10 +68,10 @@ class NodeView:
     # the version of the desired state whose adapters it has; this and the next two are from its last report
     matched: int = 0
     adapters: AdapterReport = field(default_factory=AdapterReport)
-    standing: Standing = field(default_factory=Standing)
+    standing: NodeStatus = field(default_factory=NodeStatus)
     has_refused: bool = False  # a sequence since its last report, so `standing` is out of date
     well_at: float = 0.0  # when it last reported that it neither drains nor needs a restart, on the dispatcher's clock
-    cache: Cache = field(default_factory=Cache)
+    cache: NodeCacheIndex = field(default_factory=NodeCacheIndex)
     ranking: Ranking["NodeView"] = field(default_factory=Ranking)  # must be updated when its health or load changes
 
     @property
@@ -119,7 +118,7 @@ class NodeView:
             return admitted and self.standing.is_finishing
         return self.standing.state == "ready" or self.record.role == "prefill"
 
-    def computes_as(self, weights: Weights | None) -> bool:
+    def computes_as(self, weights: WeightsVersion | None) -> bool:
         ours = self.standing.weights
         return weights is None or (ours is not None and ours.digest == weights.digest)
 
@@ -131,9 +130,9 @@ class NodeView:
         self.own_load += load
         self.ranking.update(self)
 
-    def note(self, report: Report) -> None:
+    def note(self, report: NodeReport) -> None:
         self.report, self.matched, self.adapters = report, report.matched, report.adapters
-        self.standing, self.has_refused = report.standing, False
+        self.standing, self.has_refused = report.status, False
         total = report.sequences if self.record.role == "decode" else report.queued_tokens
         self.other_load = max(0, total - self.own_load - self.own_cached)
         pages, size = report.pages, self.record.fingerprint.page_size
@@ -143,10 +142,10 @@ class NodeView:
         self.ranking.update(self)
 
 
-class Roster:
+class NodeRegistry:
     def __init__(
         self,
-        wire: Wire,
+        wire: NodeConnections,
         silence_seconds: float = SILENCE_SECONDS,
         index_pages: int = DEFAULT_INDEX_PAGES,
         served: ServedModel | None = None,
@@ -156,7 +155,7 @@ class Roster:
         self.nodes: dict[str, NodeView] = {}  # by incarnation
         # Decode nodes by tokenizer, and prefill nodes by fingerprint.
         self.rankings: dict[str | Fingerprint, Ranking[NodeView]] = {}
-        self.wishes = Wishes()
+        self.desired_state = DesiredState()
         self._patience = probes_in(silence_seconds)
         self._newcomers: list[NodeView] = []  # whose first reports have come since the last probe
         self._probes_since_command = _RETURN_PROBES
@@ -165,7 +164,7 @@ class Roster:
         for name, record in directory.items():
             if name not in self.nodes:
                 ranking = self.rankings.setdefault(_kind(record), Ranking())
-                token_bytes = (record.page_bytes or record.tail_page_bytes) / max(1, record.fingerprint.page_size)
+                token_bytes = (record.page_bytes or record.state_page_bytes) / max(1, record.fingerprint.page_size)
                 if difference := self._served.difference(record) if self._served else "":
                     log.warning("%r gets no work, as %s", record.id, difference)
                 self.nodes[name] = NodeView(
@@ -176,8 +175,8 @@ class Roster:
                     ranking=ranking,
                 )
                 self.wire.dial(record)
-                if self.wishes.version:  # a bootstrap server that has just restarted may have given it none
-                    self.wire.send(name, Follow(self.wishes))
+                if self.desired_state.version:  # a bootstrap server that has just restarted may have given it none
+                    self.wire.send(name, SetDesiredState(self.desired_state))
                 self.wire.send(name, Probe())
         for name, node in self.nodes.items():
             node.delistings += node.listed and name not in directory
@@ -193,10 +192,10 @@ class Roster:
         return [node for node in self.members if node.report and not node.lost]
 
     @property
-    def weights(self) -> Weights | None:
+    def weights(self) -> WeightsVersion | None:
         """The desired weights if any node has them, or else those that most nodes have."""
         held = Counter(node.standing.weights for node in self.answering)
-        wanted = self.wishes.weights
+        wanted = self.desired_state.weights
         return wanted if wanted and held[wanted] else next((each for each, _ in held.most_common() if each), None)
 
     @property
@@ -204,8 +203,8 @@ class Roster:
         """Whether nodes may be away only for a command, such as a release of memory, that is under way or just over."""
         return self._probes_since_command < _RETURN_PROBES or self._is_under_command()
 
-    def note(self, node: NodeView, report: Report) -> None:
-        if node.report is None and report.standing.state == "ready" and not node.other_model:
+    def note(self, node: NodeView, report: NodeReport) -> None:
+        if node.report is None and report.status.state == "ready" and not node.other_model:
             self._newcomers.append(node)
         node.note(report)
 
@@ -216,7 +215,7 @@ class Roster:
             node.ranking.update(node)
 
     def lose(self, node: NodeView, what: str) -> None:
-        is_expected = not node.record.has_pool or self.wishes.released
+        is_expected = not node.record.has_pool or self.desired_state.released
         if node.available and not is_expected:
             log.warning("%r %s", node.record.id, what)
         if not node.lost:
@@ -248,7 +247,9 @@ class Roster:
 
     def _is_under_command(self) -> bool:
         """Whether an admin command is changing nodes. A dead node counts by its last report, until it is forgotten."""
-        return bool(self.wishes.released) or any(n.standing.state in ("updating", "released") for n in self.members)
+        return bool(self.desired_state.released) or any(
+            n.standing.state in ("updating", "released") for n in self.members
+        )
 
     def _check_newcomers(self) -> None:
         """Warns of new nodes with unusual weights. They are checked together, as that takes a look at every node."""

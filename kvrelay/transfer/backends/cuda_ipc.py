@@ -9,10 +9,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvrelay.engine.batch import expand
-from kvrelay.shipping.gpu_memory import GpuHandle, GpuMapping
+from kvrelay.engine.batch import expand_counts
 from kvrelay.transfer.backends.gpu_pool import allocate_on_gpu
-from kvrelay.transfer.runs import Ranges
+from kvrelay.transfer.ranges import Ranges
+from kvrelay.weight_sync.shared_memory import GpuHandle, GpuMapping
 
 _PIECE_BYTES = 128 * 1024  # per program
 
@@ -25,7 +25,7 @@ def export(size: int, device: torch.device) -> tuple[Tensor, bytes, Callable[[],
     return memory, msgspec.msgpack.encode(block.handle), block.free
 
 
-class Mapped:
+class CudaIpcMapping:
     def __init__(self, handle: bytes, device: torch.device) -> None:
         self._mapping = GpuMapping(msgspec.msgpack.decode(handle, type=GpuHandle), device)
         self._stream = torch.cuda.Stream(device, priority=-1)  # ahead of the next step's kernels
@@ -42,7 +42,7 @@ class Mapped:
 
 def copy_ranges(ranges: Ranges, device: torch.device) -> None:
     """Copies all ranges in one launch. Addresses and sizes are multiples of 16 bytes, as every page is."""
-    whole, index = expand((-(-ranges[:, 2] // _PIECE_BYTES)).astype(np.int32))
+    whole, index = expand_counts((-(-ranges[:, 2] // _PIECE_BYTES)).astype(np.int32))
     pieces = ranges[whole] + index[:, None].astype(np.int64) * (_PIECE_BYTES, _PIECE_BYTES, -_PIECE_BYTES)
     pieces[:, 2] = np.minimum(pieces[:, 2], _PIECE_BYTES)
     _copy[(len(pieces),)](torch.from_numpy(pieces).to(device), 4096, num_warps=8)

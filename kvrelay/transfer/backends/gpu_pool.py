@@ -7,7 +7,7 @@ for RDMA as one piece.
 import torch
 
 from kvrelay.protocol.errors import StartupError
-from kvrelay.shipping.gpu_memory import GpuBlock
+from kvrelay.weight_sync.shared_memory import GpuBlock
 
 _GPU_PAGE_BYTES = 2**21  # a dma-buf is exported for the whole allocation, whose size must be of whole pages
 

@@ -1,5 +1,8 @@
-"""The `local` backend: maps the peer's memory into this process and copies straight into it."""
+"""Host memory for the `local` backend, and copies into a peer's."""
 
+# MERGED: The `local` backend: maps the peer's memory into this process and copies straight into it.
+
+import ctypes
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -11,11 +14,30 @@ from torch import Tensor
 
 from kvrelay.protocol.errors import StartupError
 from kvrelay.transfer.backend import BackendOptions, TransferError
-from kvrelay.transfer.backends.shared_memory import Mapped, export_host
-from kvrelay.transfer.runs import Ranges
+from kvrelay.transfer.ranges import Ranges
+from kvrelay.weight_sync.shared_memory import HostBlock, HostHandle, map_host
 
 
-class Mapping(Protocol):
+def export_host(size: int) -> tuple[Tensor, bytes, Callable[[], None]]:
+    """Allocates host memory that peers can map. Returns it, its handle, and the function that frees it."""
+    block = HostBlock(size)
+    return block.memory, msgspec.msgpack.encode(block.handle), block.free
+
+
+class SharedMemoryMapping:
+    def __init__(self, handle: bytes) -> None:
+        self._map = map_host(msgspec.msgpack.decode(handle, type=HostHandle))
+        self.address = ctypes.addressof(ctypes.c_char.from_buffer(self._map))
+
+    def copy(self, ranges: Ranges) -> None:
+        for source, destination, size in ranges.tolist():
+            ctypes.memmove(destination, source, size)  # releases the GIL
+
+    def close(self) -> None:
+        self._map.close()
+
+
+class PeerMapping(Protocol):
     """A peer's memory, mapped into this process."""
 
     address: int
@@ -77,7 +99,7 @@ class LocalBackend:
 
 class LocalConnection:
     def __init__(self, segments: list[_Segment], device: torch.device) -> None:
-        self._mappings: list[tuple[_Segment, Mapping]] = []
+        self._mappings: list[tuple[_Segment, PeerMapping]] = []
         try:
             for segment in segments:
                 self._mappings.append((segment, _map(segment, device)))
@@ -115,12 +137,12 @@ def _export(size: int, device: torch.device) -> tuple[Tensor, bytes, Callable[[]
     return cuda_ipc.export(size, device)
 
 
-def _map(segment: _Segment, device: torch.device) -> Mapping:
+def _map(segment: _Segment, device: torch.device) -> PeerMapping:
     if not segment.on_gpu:
-        return Mapped(segment.handle)
+        return SharedMemoryMapping(segment.handle)
     from kvrelay.transfer.backends import cuda_ipc
 
-    return cuda_ipc.Mapped(segment.handle, device)
+    return cuda_ipc.CudaIpcMapping(segment.handle, device)
 
 
 def start_time(pid: int) -> int | None:

@@ -7,14 +7,13 @@ from typing import Any
 
 import torch
 
-from kvrelay.net.library_sockets import keeping_to_loopback
-from kvrelay.net.mooncake import TRANSPORT_CHOICES
+from kvrelay.net.library_sockets import MOONCAKE_TRANSPORT_VARIABLES, restrict_to_loopback
 from kvrelay.protocol.errors import StartupError
 from kvrelay.transfer.backend import BackendOptions, TransferError
-from kvrelay.transfer.backends.adapters import GPU_DIRECT_NEEDS, choose_protocol, has_peer_memory_module
 from kvrelay.transfer.backends.beacon import Identity, Line
 from kvrelay.transfer.backends.network import NetworkBackend, Segment, own_address
-from kvrelay.transfer.runs import Ranges
+from kvrelay.transfer.backends.nics import GPU_DIRECT_NEEDS, choose_protocol, has_peer_memory_module
+from kvrelay.transfer.ranges import Ranges
 
 _APT_PACKAGES = {
     "libibverbs": "libibverbs1",
@@ -45,7 +44,7 @@ class _MooncakeLibrary:
         self._lock = threading.Lock()
         self.sockets_per_peer = _connections_per_peer() if protocol == "tcp" else 0
         names = ",".join(nics)
-        with keeping_to_loopback(address):  # it binds to the wildcard address, whatever it is told
+        with restrict_to_loopback(address):  # it binds to the wildcard address, whatever it is told
             failed = self.engine.initialize(self._address, "P2PHANDSHAKE", protocol, names)
         if failed:
             raise StartupError(f"Mooncake cannot start {protocol} on {names or address}: its log above has the cause")
@@ -91,7 +90,7 @@ class _MooncakeLink:
 
 
 def _configure(protocol: str, address: str) -> None:
-    for name in [name for name in os.environ if name.startswith(TRANSPORT_CHOICES)]:
+    for name in [name for name in os.environ if name.startswith(MOONCAKE_TRANSPORT_VARIABLES)]:
         del os.environ[name]
     os.environ["MC_FORCE_TCP" if protocol == "tcp" else "MC_FORCE_HCA"] = "1"  # it ignores its protocol argument
     if ":" in address:

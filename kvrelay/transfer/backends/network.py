@@ -12,15 +12,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvrelay.net.library_sockets import listeners, reset_connections_to
+from kvrelay.net.library_sockets import listening_ports, reset_connections_to
 from kvrelay.net.ports import resolve
 from kvrelay.protocol.addresses import is_wildcard
 from kvrelay.protocol.errors import StartupError
 from kvrelay.transfer.backend import TransferError
-from kvrelay.transfer.backends.beacon import Beacon, Identity, Line
-from kvrelay.transfer.backends.exits import Exits
+from kvrelay.transfer.backends.beacon import Beacon, ExitDetector, Identity, Line
 from kvrelay.transfer.backends.gpu_pool import allocate_on_gpu
-from kvrelay.transfer.runs import Ranges
+from kvrelay.transfer.ranges import Ranges
 
 _SCRATCH_BYTES = 64  # for warm-up writes; in every allocation, as libraries map a peer's allocations one by one
 # Mooncake keeps four sockets to a peer's port. Each must be opened, or fail once if it led to the peer's predecessor.
@@ -90,7 +89,7 @@ class NetworkBackend:
         self.reach = f"{reach} on IPv6" if ":" in address else reach  # neither library crosses between the families
         self.library = library
         self._beacon = Beacon(address)
-        self._exits = Exits()
+        self._exits = ExitDetector()
         # Each block and its `free`. They are kept even if the caller drops them, as a peer may still write.
         self._memory: list[tuple[Tensor, Callable[[], None]]] = []
         self._segments: list[Segment] = []
@@ -113,7 +112,7 @@ class NetworkBackend:
 
     def endpoint(self) -> bytes:
         identity, generation = self._beacon.identity, self._beacon.generation
-        ports = sorted(set(listeners().values()) - {identity.port})
+        ports = sorted(set(listening_ports().values()) - {identity.port})
         return msgspec.msgpack.encode(_Endpoint(identity, self._segments, self.library.describe(), generation, ports))
 
     def connect(self, endpoint: bytes) -> "NetworkConnection":

@@ -1,0 +1,218 @@
+"""`kvrelay up`"""
+
+# MERGED: `kvrelay router`
+# MERGED: `kvrelay prefill` and `kvrelay decode`
+# MERGED: `kvrelay bootstrap`
+# MERGED: Speeds up the large imports with which a part starts.
+
+import gc
+import json
+import logging
+import os
+import signal
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import partial
+
+from kvrelay.bootstrap.settings import EtcdSettings
+from kvrelay.checkpoint.files import find_model
+from kvrelay.checkpoint.shard import Shard
+from kvrelay.cli.flags import BOOTSTRAP, HOST, LOG_FORMAT, PORT
+from kvrelay.cli.logs import configure_logging
+from kvrelay.launch.child import exit_now
+from kvrelay.launch.cluster import LocalCluster
+from kvrelay.launch.ranks import start_ranks
+from kvrelay.launch.validate_args import validate_node_args
+from kvrelay.net.events_config import KvEventsConfig
+from kvrelay.net.ports import advertised_address, bind, bind_shared, resolve, split_address
+from kvrelay.net.redaction import redact_exception
+from kvrelay.net.trust import NO_AUTH, ClusterAuth
+from kvrelay.protocol.directory import RoleName
+from kvrelay.settings import (
+    DEFAULT_BOOTSTRAP_PORT,
+    DEFAULT_MODEL,
+    ClusterSettings,
+    LogFormat,
+    NodeSettings,
+    RankSettings,
+    RouterSettings,
+    TimingSettings,
+    TrustSettings,
+    flag,
+)
+
+log = logging.getLogger(__name__)
+
+_EXAMPLE = "In two sentences, explain to a curious child why the sky is blue at noon but turns red in the evening."
+
+
+def hide_torch() -> None:
+    """Makes torch unimportable. `transformers` imports it if it can, which costs seconds and hundreds of megabytes."""
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+
+
+@contextmanager
+def gc_frozen() -> Iterator[None]:
+    """Turns garbage collection off for large imports, which it slows by a fifth, and freezes what they created."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def up(
+    *,
+    host: str = HOST,
+    port: int = PORT,
+    cluster: ClusterSettings,
+    node: NodeSettings,
+    router: RouterSettings,
+    timing: TimingSettings,
+    cluster_secret: str | None = flag(None, "Needed to join nodes that you start yourself. Default: a random one."),
+    log_format: LogFormat = LOG_FORMAT,
+) -> None:
+    """Run a whole cluster on this host.
+
+    Processes that die are restarted. SIGINT or SIGTERM lets requests in flight finish; a second signal aborts them.
+    """
+    configure_logging("up", log_format)
+    hide_torch()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
+    local = LocalCluster(cluster, node, router, host, port, timing=timing, secret=cluster_secret, log_format=log_format)
+    with suppress(KeyboardInterrupt), local as running:
+        if log_format == "json":
+            log.info("kvrelay is ready", extra={"fields": {"url": running.url}})
+        else:
+            _print_example(running.url, needs_key=bool(router.api_key))
+        running.supervise()
+
+
+def _print_example(url: str, needs_key: bool) -> None:
+    body = json.dumps({"messages": [{"role": "user", "content": _EXAMPLE}], "max_tokens": 64})
+    print(f"\nkvrelay is ready at {url}. Try:\n")
+    headers = "-H 'Content-Type: application/json'" + (" -H 'Authorization: Bearer KEY'" if needs_key else "")
+    print(f"curl {url}/v1/chat/completions {headers} -d '{body}'\n", flush=True)
+
+
+def router(
+    settings: RouterSettings,
+    timing: TimingSettings,
+    trust_settings: TrustSettings,
+    model: str = flag(DEFAULT_MODEL, "The nodes' model, for its tokenizer: a hub name or a folder."),
+    bootstrap: str = BOOTSTRAP,
+    host: str = HOST,
+    port: int = PORT,
+    wait_for_nodes: int = flag(0, "/ready answers 503 until this many nodes have joined.", min=0),
+    log_format: LogFormat = LOG_FORMAT,
+) -> None:
+    """Run a router."""
+    configure_logging("router", log_format)
+    logging.getLogger("asyncio").addFilter(redact_exception)
+    trust = ClusterAuth.from_settings(trust_settings, resolve(host))
+    listeners = bind_shared(host, port, settings.workers)
+    hide_torch()
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # it is given one text at a time; its threads only spin
+    with gc_frozen():
+        import uvloop
+
+        from kvrelay.launch.child import run_workers
+        from kvrelay.net.http import is_own_name, parse_allowed_hosts
+        from kvrelay.router.serve import serve
+        from kvrelay.router.tokenizer.tokenizer import Tokenizer
+        from kvrelay.router.workers import WorkerSockets
+
+    names = parse_allowed_hosts(settings.allowed_hosts) | (set() if is_own_name(host) else {host})
+    settings = replace(settings, allowed_hosts=",".join(names))
+    folder = find_model(model, weights=False)
+    tokenizer = Tokenizer(folder, settings.chat_template, not settings.skip_tokenizer_init)  # once, for all workers
+    serve_on = partial(serve, model, tokenizer, settings, timing, trust, bootstrap, wait_for_nodes)
+    if settings.workers == 1:
+        uvloop.run(serve_on(listeners[0]))
+    else:
+        seats = WorkerSockets(listeners, settings.max_requests)
+        run_workers(settings.workers, lambda index: uvloop.run(serve_on(*seats.take(index))), seats.close)
+
+
+def node_command(role: RoleName) -> Callable[..., None]:
+    def node(
+        settings: NodeSettings,
+        ranks: RankSettings,
+        timing: TimingSettings,
+        trust_settings: TrustSettings,
+        bootstrap: str = BOOTSTRAP,
+        host: str = HOST,
+        port: int = flag(0, "The HTTP port, for /health and /ready. 0 picks a free one.", min=0, max=65535),
+        advertise_host: str | None = flag(None, "The address that others dial. Default: --host, or the host's name."),
+        node_id: str | None = flag(None, "The node's name in /cluster. Default: its role and a random suffix."),
+        log_format: LogFormat = LOG_FORMAT,
+    ) -> None:
+        configure_logging((node_id or role) + (f" rank {ranks.rank}" if ranks.rank else ""), log_format)
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # until there is something to drain; an import can swallow it
+        os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # or each rank warns of a host without a reverse name
+        os.environ.setdefault("GOMP_SPINCOUNT", "3000")  # a waiting thread soon yields its core to another node
+        for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):  # compiled CPU GEMMs
+            os.environ.setdefault(cache, "32")  # each batch size adds some, and the default 1,024 take hundreds of MB
+        validate_node_args(settings)
+        if ranks.rank == 0:
+            KvEventsConfig.parse(settings.kv_events_config).resolved(host)
+        hosts = host, advertise_host, ranks.dist_init_addr and split_address(ranks.dist_init_addr)[0]
+        trust = (
+            NO_AUTH
+            if ranks.local_rank
+            else ClusterAuth.from_settings(trust_settings, *(resolve(each) for each in hosts if each))
+        )
+        http = None if ranks.local_rank else bind(host, port)
+        advertised = advertised_address(host, advertise_host)
+        inherited = {"advertise_host": advertised, "node_id": node_id, "log_format": log_format}
+        settings, meeting = start_ranks(role, settings, ranks, inherited)
+        with gc_frozen():
+            from kvrelay.bootstrap.client import BootstrapClient
+            from kvrelay.node.serve import RankInfo, run_follower, run_leader
+
+        place = RankInfo(role, node_id, Shard(ranks.rank, ranks.tp), meeting, advertised, exit_now)
+        directory = BootstrapClient(bootstrap, trust)
+        try:
+            if http and ranks.rank == 0:
+                exit_now(run_leader(settings, timing, trust, place, http, directory))
+            else:
+                run_follower(settings, place, http, directory)
+        except (RuntimeError, OSError, EOFError):
+            if meeting:
+                time.sleep(1)  # if another rank has died, its lifeline ends us first, with the real cause
+            raise
+        exit_now()
+
+    node.__name__, node.__doc__ = role, f"Run a {role} node."
+    return node
+
+
+def bootstrap(
+    settings: EtcdSettings,
+    trust_settings: TrustSettings,
+    host: str = HOST,
+    port: int = flag(DEFAULT_BOOTSTRAP_PORT, "The HTTP port.", min=0, max=65535),
+    log_format: LogFormat = LOG_FORMAT,
+) -> None:
+    """Run a bootstrap server: the directory of live nodes."""
+    configure_logging("bootstrap", log_format)
+    trust = ClusterAuth.from_settings(trust_settings, resolve(host))
+    listener = bind(host, port)
+    import uvloop
+
+    from kvrelay.bootstrap.etcd import EtcdStore
+    from kvrelay.bootstrap.server import serve
+    from kvrelay.bootstrap.state_file import open_state_file
+    from kvrelay.bootstrap.store import MemoryStore
+
+    if settings.etcd is not None:
+        uvloop.run(serve(listener, EtcdStore(settings), trust))
+        return
+    with open_state_file(settings.state_file, listener.getsockname()[1], trust.token) as file:
+        uvloop.run(serve(listener, MemoryStore(file), trust))

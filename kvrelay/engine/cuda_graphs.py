@@ -1,0 +1,77 @@
+"""CUDA graph capture and replay, for steps that the GPU finishes sooner than the host could launch their kernels."""
+
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from kvrelay.engine.batch import ForwardBatch
+from kvrelay.engine.kernels.gemm.splitk import TILE_ROWS
+from kvrelay.engine.metadata import BufferLayout, GraphSize, MetadataPacker, StagedStep
+from kvrelay.engine.sizing import EngineSizes
+
+_DECODE_ROWS = (1, 2, 4, 8, *TILE_ROWS, *range(288, 513, 32))
+_MIXED_ROWS = (*TILE_ROWS, *range(320, 513, 64))
+_MIXED_TILES = 8  # a step with more prefill tiles is launched eagerly
+
+
+class CudaGraphRunner:
+    """Captures a CUDA graph for each batch size, on the current stream, which must not be the default one.
+
+    All graphs read their inputs from one buffer, and share one memory pool.
+    """
+
+    def __init__(self, run: Callable[[ForwardBatch], Tensor], packer: MetadataPacker, sizes: EngineSizes) -> None:
+        self._packer = packer
+        self._layouts = [layout for size in _graph_sizes(sizes) for layout in packer.layouts(size)]
+        self._graphs: dict[BufferLayout, tuple[torch.cuda.CUDAGraph, Tensor]] = {}  # with each one's hidden states
+        pages = sizes.max_spans * -(-sizes.max_tokens // sizes.page_size) * (2 if sizes.retention else 1)
+        tables = max(layout.size for layout in self._layouts)
+        self._buffer = torch.zeros(tables + pages, dtype=torch.int32, device=sizes.device)
+        memory_pool = torch.cuda.graph_pool_handle()
+        for layout in reversed(self._layouts):  # largest first, so that the others reuse its memory
+            self._upload(layout, None)
+            # The first run compiles, and lets cuBLAS set itself up, neither of which can be captured.
+            run(packer.bind(layout, self._buffer, {}))
+            graph = torch.cuda.CUDAGraph()
+            with _gc_disabled():
+                graph.capture_begin(
+                    memory_pool, "thread_local"
+                )  # NCCL and the transfer libraries have threads of their own
+                self._graphs[layout] = graph, run(packer.bind(layout, self._buffer, {}))
+                graph.capture_end()
+
+    def replay(self, staged: StagedStep) -> Tensor | None:
+        """Runs the step in the smallest graph that fits, if any. The hidden states are valid until the next replay."""
+        if staged.eager_data or not (
+            layout := next((each for each in self._layouts if each.fits(staged.layout)), None)
+        ):
+            return None
+        self._upload(layout, staged)
+        graph, states = self._graphs[layout]
+        graph.replay()
+        return states
+
+    def _upload(self, layout: BufferLayout, staged: StagedStep | None) -> None:
+        packed = self._packer.pack(layout, staged)
+        self._buffer[: len(packed)].copy_(packed, non_blocking=True)
+
+
+@contextmanager
+def _gc_disabled() -> Iterator[None]:
+    """Freeing the graph of an earlier executor would invalidate the capture."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
+def _graph_sizes(sizes: EngineSizes) -> list[GraphSize]:
+    """In order of preference: graphs that only decode, and then graphs for mixed batches, each from small to large."""
+    decode = sorted({min(rows, sizes.max_spans) for rows in _DECODE_ROWS})
+    mixed = sorted({min(rows, sizes.step_tokens) for rows in _MIXED_ROWS})
+    with_prompts = [GraphSize(rows, min(rows, sizes.max_spans), min(rows, _MIXED_TILES)) for rows in mixed]
+    return [GraphSize(rows, rows, 0) for rows in decode] + with_prompts

@@ -1,1 +1,0 @@
-"""Support for the Transformers backend (`models/generic.py`): loading a model, and checking that it runs exactly."""

@@ -1,0 +1,168 @@
+"""The paged decode attention kernel. It uses split-KV (flash-decoding), so that any mix of contexts fills the GPU."""
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kvrelay.engine.batch import HostBatch, Ints, expand_counts
+from kvrelay.engine.kernels.attention.online_softmax import (
+    attend_block,
+    attention_constants,
+    cast_query,
+    mask_head_padding,
+    padded_width,
+)
+from kvrelay.engine.kernels.pdl import pdl_barrier, pdl_options
+from kvrelay.engine.layers.attention import AttentionShape
+from kvrelay.engine.quantization import FP8
+
+SPLIT_COLUMNS = tl.constexpr(6)
+BLOCK = 32  # tokens per iteration, or 16 if their keys would take more than 8 KiB
+PROGRAMS = 256  # enough to saturate memory bandwidth; an FP8 cache takes twice as many, as each reads half the bytes
+MIN_SPLIT_TOKENS = 64  # below this, merging costs more than splitting gains
+STAGES = 5  # loads through a page table need five pipeline stages to have two in flight
+
+
+class DecodeAttention:
+    """Cuts contexts into splits of about equal length. The last split of a context to finish merges them all."""
+
+    def __init__(self, max_spans: int, shape: AttentionShape, kv_dtype: torch.dtype, device: torch.device) -> None:
+        self._shape, self._constants = shape, attention_constants(shape)
+        self._target_splits = max(1, PROGRAMS * (2 if kv_dtype == FP8 else 1) // shape.kv_heads)
+        splits = self.max_splits(max_spans)
+        self._partial = torch.empty(splits, shape.heads, padded_width(shape.head_dim), device=device)
+        self._lse = torch.empty(splits, shape.heads, device=device)
+        self._finished = torch.zeros(splits, shape.kv_heads, dtype=torch.int32, device=device)
+
+    def max_splits(self, spans: int) -> int:
+        return spans + self._target_splits
+
+    def split_table(self, layout: HostBatch) -> Ints:
+        """One line per split: (query row, page table offset, begin, end, its context's first split and split count)."""
+        spans = (layout.counts == 1).nonzero()[0]
+        spans = spans[(-layout.ends[spans]).argsort(kind="stable")]  # long ones first, so that short ones fill in
+        ends = layout.ends[spans]
+        seen = np.minimum(ends, self._shape.window or ends)
+        longest = max(MIN_SPLIT_TOKENS, int(seen.sum()) / self._target_splits)
+        blocks = -(-seen // BLOCK)
+        blocks_each = -(-blocks // np.maximum(1, np.rint(seen / longest)).astype(np.int32))
+        counts = -(-blocks // blocks_each)
+        context, index = expand_counts(counts)
+        span, length = spans[context], blocks_each[context] * BLOCK
+        begin = (ends - seen)[context] + index * length
+        end, first_split = np.minimum(begin + length, ends[context]), np.arange(len(index)) - index
+        offset = layout.page_table_offsets(self._shape.page_layout)[span]
+        columns = layout.first_rows[span], offset, begin, end, first_split, counts[context]
+        return np.array(columns, np.int32).T.copy()
+
+    def __call__(self, qkv: Tensor, cache: Tensor, out: Tensor, splits: Tensor, pages: Tensor) -> None:
+        """Writes the decode rows of `out`. A line of zeros in `splits` is padding."""
+        heads, kv_heads, head_dim = self._shape[:3]
+        group = triton.next_power_of_2(heads // kv_heads)
+        _decode_attention_kernel[(kv_heads, len(splits))](
+            *(qkv, cache, cache.stride(0), out, splits, pages, self._partial, self._lse, self._finished),
+            GROUP=group,
+            TILE=max(16, group),
+            BLOCK=max(16, min(BLOCK, 8192 // (padded_width(head_dim) * qkv.itemsize))),
+            **self._constants,
+            num_warps=min(8, max(1, group // 16)),
+            num_stages=STAGES,
+            **pdl_options(qkv.device),
+        )
+
+
+@triton.jit
+def _decode_attention_kernel(
+    qkv: tl.tensor,
+    cache: tl.tensor,
+    head_stride: tl.tensor,
+    out: tl.tensor,
+    splits: tl.tensor,
+    pages: tl.tensor,
+    partial: tl.tensor,
+    lse: tl.tensor,
+    finished: tl.tensor,
+    SCALE: tl.constexpr,
+    SOFTCAP_SCALE: tl.constexpr,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    PAGE_ROWS: tl.constexpr,
+    GROUP: tl.constexpr,  # query heads per KV head, rounded up to a power of two
+    TILE: tl.constexpr,  # GROUP, but at least the 16 rows that `tl.dot` needs
+    BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """One program takes one split of one KV head, with all the query heads that share it."""
+    kv_head, split = tl.program_id(0), tl.program_id(1)
+    entry = splits + split * SPLIT_COLUMNS
+    row, pages = tl.load(entry), pages + tl.load(entry + 1)
+    begin, end, first_split, count = tl.load(entry + 2), tl.load(entry + 3), tl.load(entry + 4), tl.load(entry + 5)
+    pdl_barrier(PDL)
+    if count == 0:
+        return
+
+    keys, first_head = cache + kv_head.to(tl.int64) * head_stride, kv_head * (HEADS // KV_HEADS)
+    heads, real = first_head + tl.arange(0, TILE), tl.arange(0, TILE) < HEADS // KV_HEADS
+    dims = tl.arange(0, WIDTH)[None, :]
+    mask = mask_head_padding(real[:, None], dims, DIM)
+    query = tl.load(qkv + (row * (HEADS + 2 * KV_HEADS) + heads[:, None]) * DIM + dims, mask, 0.0)
+    query = cast_query(query, cache)
+    row_max = tl.full([TILE], -float("inf"), tl.float32)
+    row_sum, acc = tl.zeros([TILE], tl.float32), tl.zeros([TILE, WIDTH], tl.float32)
+    for start in range(begin, end, BLOCK):
+        positions = start + tl.arange(0, BLOCK)
+        row_max, row_sum, acc = attend_block(
+            query, row_max, row_sum, acc, keys, pages, tl.minimum(positions, end - 1), positions[None, :] <= end - 1,
+            SCALE, SOFTCAP_SCALE, DIM, PAGE_SIZE, PAGE_ROWS,
+        )  # fmt: skip
+    acc /= row_sum[:, None]
+
+    out += row * HEADS * DIM
+    if count == 1:
+        tl.store(out + heads[:, None] * DIM + dims, acc, mask)
+    else:
+        tl.store(partial + (split * HEADS + heads[:, None]) * WIDTH + dims, acc, real[:, None])
+        tl.store(lse + split * HEADS + heads, row_max + tl.log2(row_sum), real)
+        tl.debug_barrier()  # every thread's stores come before the one thread's atomic
+        counter = finished + first_split * KV_HEADS + kv_head
+        if tl.atomic_add(counter, 1, sem="acq_rel") == count - 1:
+            tl.store(counter, 0)
+            _merge_splits(out, partial, lse, first_split, count, first_head, HEADS, KV_HEADS, DIM, WIDTH, GROUP)
+
+
+@triton.jit
+def _merge_splits(
+    out: tl.tensor,
+    partial: tl.tensor,
+    lse: tl.tensor,
+    first_split: tl.tensor,
+    count: tl.tensor,
+    first_head: tl.tensor,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    GROUP: tl.constexpr,
+) -> None:
+    """Merges the splits by their log-sum-exp, a few at a time. Other programs wrote them, so the loads bypass L1."""
+    AT_ONCE: tl.constexpr = max(1, min(8, 4096 // (GROUP * WIDTH)))  # more would not fit into the registers
+    members, dims = tl.arange(0, GROUP), tl.arange(0, WIDTH)
+    heads = first_head + tl.minimum(members, HEADS // KV_HEADS - 1)
+    row_max = tl.full([GROUP], -float("inf"), tl.float32)
+    row_sum, acc = tl.zeros([GROUP], tl.float32), tl.zeros([GROUP, WIDTH], tl.float32)
+    for start in range(0, count, AT_ONCE):
+        index = start + tl.arange(0, AT_ONCE)[:, None]
+        at = (first_split + index) * HEADS + heads[None, :]  # [AT_ONCE, GROUP]
+        logs = tl.load(lse + at, index < count, -float("inf"), cache_modifier=".cg")
+        values = tl.load(partial + at[:, :, None] * WIDTH + dims, index[:, :, None] < count, 0.0, cache_modifier=".cg")
+        new_max = tl.maximum(row_max, tl.max(logs, 0))
+        weights, rescale = tl.exp2(logs - new_max[None, :]), tl.exp2(row_max - new_max)
+        acc = acc * rescale[:, None] + tl.sum(values * weights[:, :, None], 0)
+        row_max, row_sum = new_max, row_sum * rescale + tl.sum(weights, 0)
+    mask = mask_head_padding(members[:, None] < HEADS // KV_HEADS, dims, DIM)
+    tl.store(out + heads[:, None] * DIM + dims, acc / row_sum[:, None], mask)

@@ -1,0 +1,137 @@
+"""The paged prefill attention kernel: causal flash attention for spans of several tokens."""
+
+import numpy as np
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kvrelay.engine.batch import HostBatch, Ints, PageLayout, expand_counts
+from kvrelay.engine.devices import HOPPER, compute_capability_major
+from kvrelay.engine.kernels.attention.online_softmax import (
+    attend_block,
+    attention_constants,
+    cast_query,
+    mask_head_padding,
+)
+from kvrelay.engine.layers.attention import AttentionShape
+
+TILE_COLUMNS = tl.constexpr(4)
+TILE = 128  # query tokens per tile
+# BLOCK is the number of keys per iteration. SPLIT is the number of programs that share a tile, for each head.
+LAUNCH = {"BLOCK": 64, "SPLIT": 1, "num_warps": 4, "num_stages": 3}
+WIDE_LAUNCH = LAUNCH | {"num_warps": 8}  # for head sizes above 128, whose accumulators take twice the registers
+FLOAT32_LAUNCH = LAUNCH | {"BLOCK": 16, "num_warps": 16}
+
+
+def prefill_tiles(layout: HostBatch, page_layout: PageLayout, skipped: Ints) -> Ints:
+    """One line per tile: (first query row, queries, first position, page table offset).
+
+    Each span's first `skipped` tokens are left out.
+    """
+    counts = np.where(layout.counts > 1, layout.counts - skipped, 0)
+    span, index = expand_counts(-(-counts // TILE))
+    offset = skipped[span] + index * TILE
+    queries = np.minimum(TILE, layout.counts[span] - offset)
+    columns = (
+        layout.first_rows[span] + offset,
+        queries,
+        layout.starts[span] + offset,
+        layout.page_table_offsets(page_layout)[span],
+    )
+    tiles = np.stack(columns, axis=1, dtype=np.int32)
+    return tiles[np.argsort(-tiles[:, 2], kind="stable")]  # long contexts first, so that short ones fill in
+
+
+def prefill_attention(
+    shape: AttentionShape, qkv: Tensor, cache: Tensor, out: Tensor, tiles: Tensor, pages: Tensor
+) -> None:
+    """Writes the tiles' rows of `out`. A line of zeros in `tiles` is padding."""
+    launch = _launch_options(qkv)
+    _prefill_attention_kernel[(shape.heads * launch["SPLIT"], len(tiles))](
+        *(qkv, cache, cache.stride(0), out, tiles, pages),
+        WINDOW=shape.window,
+        TILE=TILE // launch["SPLIT"],
+        **attention_constants(shape),
+        **launch,
+    )
+
+
+def _launch_options(qkv: Tensor) -> dict[str, int]:
+    is_float32 = qkv.itemsize > 2
+    if qkv.shape[2] <= 128:
+        return FLOAT32_LAUNCH if is_float32 else LAUNCH
+    if compute_capability_major(qkv.device) == HOPPER:
+        return FLOAT32_LAUNCH if is_float32 else WIDE_LAUNCH
+    # GPUs other than Hopper may have only 99 KiB of shared memory.
+    return WIDE_LAUNCH | {"BLOCK": 16, "SPLIT": 4 if is_float32 else 1}
+
+
+@triton.jit
+def _prefill_attention_kernel(
+    qkv: tl.tensor,
+    cache: tl.tensor,
+    head_stride: tl.tensor,
+    out: tl.tensor,
+    tiles: tl.tensor,
+    pages: tl.tensor,
+    SCALE: tl.constexpr,
+    SOFTCAP_SCALE: tl.constexpr,
+    WINDOW: tl.constexpr,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    PAGE_ROWS: tl.constexpr,
+    TILE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    SPLIT: tl.constexpr,
+) -> None:
+    """A program packs a few of a tile's tokens with all query heads of one KV head, so that little work is masked."""
+    GROUP: tl.constexpr = HEADS // KV_HEADS
+    kv_head, first_query = tl.program_id(0) // (GROUP * SPLIT), tl.program_id(0) % (GROUP * SPLIT) * TILE
+    entry = tiles + tl.program_id(1) * TILE_COLUMNS
+    first_row, count, first_position = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
+    if first_query // GROUP >= count:
+        return
+    pages += tl.load(entry + 3)
+    keys = cache + kv_head.to(tl.int64) * head_stride
+
+    queries, dims = first_query + tl.arange(0, TILE)[:, None], tl.arange(0, WIDTH)[None, :]
+    index, head = queries // GROUP, kv_head * GROUP + queries % GROUP
+    rows, mask = (first_row + index).to(tl.int64), mask_head_padding(index < count, dims, DIM)
+    query = cast_query(tl.load(qkv + (rows * (HEADS + 2 * KV_HEADS) + head) * DIM + dims, mask, 0.0), cache)
+    # Finite with a sliding window: a query may see nothing of the first block, and inf - inf is NaN.
+    row_max = tl.full([TILE], -float("inf") if WINDOW is None else -1e30, tl.float32)
+    row_sum, acc = tl.zeros([TILE], tl.float32), tl.zeros([TILE, WIDTH], tl.float32)
+
+    end = first_position + tl.minimum(count, tl.cdiv(first_query + TILE, GROUP))
+    diagonal = (first_position + first_query // GROUP) // BLOCK * BLOCK  # the causal mask begins here
+    # No query sees a key before `first`. All queries see the keys from `unmasked` to `diagonal`.
+    first, unmasked = 0, 0
+    if WINDOW is not None:
+        first = tl.maximum(0, first_position + first_query // GROUP - WINDOW + 1)
+        unmasked = tl.minimum(diagonal, tl.cdiv(tl.maximum(0, end - WINDOW), BLOCK) * BLOCK)
+        for start in range(first // BLOCK * BLOCK, unmasked, BLOCK):
+            positions = start + tl.arange(0, BLOCK)
+            visible = positions[None, :] > first_position + index - WINDOW
+            row_max, row_sum, acc = attend_block(
+                query, row_max, row_sum, acc, keys, pages, tl.maximum(positions, first), visible,
+                SCALE, SOFTCAP_SCALE, DIM, PAGE_SIZE, PAGE_ROWS,
+            )  # fmt: skip
+    for start in range(unmasked, diagonal, BLOCK):
+        row_max, row_sum, acc = attend_block(
+            query, row_max, row_sum, acc, keys, pages, start + tl.arange(0, BLOCK), None,
+            SCALE, SOFTCAP_SCALE, DIM, PAGE_SIZE, PAGE_ROWS,
+        )  # fmt: skip
+    for start in range(diagonal, end, BLOCK):
+        positions = start + tl.arange(0, BLOCK)
+        read, visible = tl.minimum(positions, end - 1), positions[None, :] <= first_position + index
+        if WINDOW is not None:
+            read, visible = tl.maximum(read, first), visible & (positions[None, :] > first_position + index - WINDOW)
+        row_max, row_sum, acc = attend_block(
+            query, row_max, row_sum, acc, keys, pages, read, visible, SCALE, SOFTCAP_SCALE, DIM, PAGE_SIZE, PAGE_ROWS
+        )
+    if WINDOW is not None:
+        row_sum = tl.where(row_sum > 0, row_sum, 1.0)  # a query that is padding may have seen nothing
+    tl.store(out + (rows * HEADS + head) * DIM + dims, acc / row_sum[:, None], mask)

@@ -1,0 +1,101 @@
+"""Linear layers on a GPU. Each call goes to a Triton GEMM where that was measured to be faster, and else to cuBLAS."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from kvrelay.checkpoint.config import Activation
+from kvrelay.engine.devices import HOPPER, compute_capability_major
+from kvrelay.engine.kernels.elementwise import act_and_mul, quantize
+from kvrelay.engine.kernels.gemm.gated import GATED_GEMM_MIN_ROWS, gated_gemm
+from kvrelay.engine.kernels.gemm.splitk import GATE_INTERLEAVE, TILE_ROWS, splitk_gemm
+from kvrelay.engine.layers.fused_weight import Projection
+from kvrelay.engine.layers.linear import Linear, RowParallelLinear
+from kvrelay.engine.quantization import Fp8Tensor, Matrix, values_of
+
+_MIN_PROGRAMS = 64  # to saturate memory bandwidth
+
+
+def linear(projection: Projection) -> Linear:
+    weight, bias = projection.weight, projection.bias
+    tiling = splitk_tiling(weight, max_splits=1)
+
+    def run(x: Matrix) -> Tensor:
+        if tiling and _is_small_batch(x):
+            return splitk_gemm(quantize_like(x, weight), weight, bias, *tiling)[0]
+        return cublas_gemm(x, weight, bias)
+
+    return run
+
+
+def row_parallel_linear(projection: Projection) -> RowParallelLinear:
+    """A row-parallel layer: split-K for small batches, and otherwise cuBLAS, into the residual if it can."""
+    weight, bias = projection.weight, projection.bias
+    tiling = splitk_tiling(weight, max_splits=4)
+
+    def run(x: Matrix, residual: Tensor | None) -> Tensor:
+        if tiling and _is_small_batch(x):
+            return splitk_gemm(quantize_like(x, weight), weight, bias, *tiling)
+        if residual is not None and bias is None and not isinstance(weight, Fp8Tensor):
+            return residual.addmm_(values_of(x), weight.T)[None][:0]
+        return cublas_gemm(x, weight, bias)[None]
+
+    return run
+
+
+class TritonGatedLinear:
+    """The gate-up GEMM and activation. For the Triton GEMMs the two are interleaved, so that one program has both."""
+
+    def __init__(self, projection: Projection, activation: Activation = "silu") -> None:
+        self.tiling, self.activation = splitk_tiling(projection.weight, max_splits=1), activation
+        if self.tiling:
+            for fused in filter(None, projection):
+                fused.interleave(GATE_INTERLEAVE.value)
+        self.weight, self.bias = projection.weight, projection.bias
+
+    def __call__(self, x: Matrix) -> Matrix:
+        if self.tiling and _is_small_batch(x):
+            return splitk_gemm(
+                quantize_like(x, self.weight), self.weight, self.bias, *self.tiling, activation=self.activation
+            )[0]
+        if self.tiling and isinstance(self.weight, Tensor) and len(values_of(x)) >= GATED_GEMM_MIN_ROWS:
+            programs = torch.cuda.get_device_properties(self.weight.device).multi_processor_count
+            return gated_gemm(values_of(x), self.weight, self.bias, self.activation, programs)
+        return self.act_and_mul(cublas_gemm(x, self.weight, self.bias))
+
+    def act_and_mul(self, gate_up: Tensor) -> Matrix:
+        return act_and_mul(
+            gate_up, GATE_INTERLEAVE.value if self.tiling else None, isinstance(self.weight, Fp8Tensor), self.activation
+        )
+
+
+def cublas_gemm(x: Matrix, weight: Matrix, bias: Tensor | None) -> Tensor:
+    if not isinstance(weight, Fp8Tensor):
+        return functional.linear(values_of(x), weight, bias)
+    x = quantize(x)
+    scales = x.scales[:, None], weight.scales[None]
+    out = torch._scaled_mm(x.values, weight.values.T, *scales, out_dtype=x.dtype, use_fast_accum=True)
+    return out if bias is None else out.add_(bias)
+
+
+def _is_small_batch(x: Matrix) -> bool:
+    return len(values_of(x)) <= TILE_ROWS[-1]
+
+
+def splitk_tiling(weight: Matrix, max_splits: int) -> tuple[int, int] | None:
+    """The (block_n, splits) that give every SM work, or None if the split-K GEMM does not suit this weight or GPU."""
+    values = values_of(weight)
+    (outputs, inputs), gpu = values.shape, torch.cuda.get_device_properties(values.device)
+    block_n, splits = 64 if outputs // 64 <= gpu.multi_processor_count else 128, max_splits
+    while splits > 1 and (splits * outputs // block_n > gpu.multi_processor_count or inputs % (256 * splits)):
+        splits //= 2
+    fits = not outputs % block_n and not inputs % 16 and splits * outputs // block_n >= _MIN_PROGRAMS
+    return (
+        (block_n, splits)
+        if fits and compute_capability_major(values.device) == HOPPER and weight.dtype.itemsize == 2
+        else None
+    )
+
+
+def quantize_like(x: Matrix, weight: Matrix) -> Matrix:
+    return quantize(x) if isinstance(weight, Fp8Tensor) else x

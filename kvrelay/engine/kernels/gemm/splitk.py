@@ -1,0 +1,150 @@
+"""The split-K GEMM for small batches on Hopper, tiled to read the weight at full memory bandwidth.
+
+Unlike cuBLAS, it can fuse the MLP's activation, and can leave the reduction of its splits to the next kernel.
+"""
+
+from functools import cache
+
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from kvrelay.checkpoint.config import Activation
+from kvrelay.engine.kernels.elementwise import activate
+from kvrelay.engine.kernels.pdl import pdl_barrier, pdl_options, prefetch
+from kvrelay.engine.quantization import Matrix, scales_of, values_of
+
+# The batch sizes that are compiled; each is a sum of at most three powers of two. Sizes in between work, but a step is
+# faster when padded to one of these, because TMA is slow to fill in the missing rows.
+TILE_ROWS = (16, 32, 64, 96, 128, 160, 192, 224, 256)
+GATE_INTERLEAVE = tl.constexpr(
+    8
+)  # gate and up outputs alternate in runs of this many, so that one thread has each pair
+_SHARED_BYTES = 226_000
+_MAX_SMS = 132  # on any Hopper GPU
+
+
+def splitk_gemm(
+    x: Matrix, weight: Matrix, bias: Tensor | None, block_n: int, splits: int = 1, activation: Activation | None = None
+) -> Tensor:
+    """Returns the partial sums [splits, rows, outputs]. A program computes `block_n` outputs of all rows for one split.
+
+    With `activation`, the weight is an interleaved gate and up, and the result has half as many outputs.
+    """
+    inputs, weights = values_of(x), values_of(weight)
+    (rows, width), outputs = inputs.shape, len(weights)
+    groups, block_k, options = _tiling(rows, block_n, weights.itemsize, is_wide=outputs // block_n > _MAX_SMS)
+    out: Tensor = inputs.new_empty(splits, rows, outputs // 2 if activation else outputs, dtype=x.dtype)
+    scales = scales_of(x, weight)
+    _splitk_gemm_kernel[(outputs // block_n, splits)](
+        TensorDescriptor.from_tensor(weights, [block_n, block_k]),
+        *(TensorDescriptor.from_tensor(inputs, [size, block_k]) if size else None for size in groups),
+        *(
+            weights,
+            *scales,
+            bias,
+            out,
+            rows,
+            outputs,
+            width,
+            block_n,
+            *groups,
+            block_k,
+            128 // weights.itemsize,
+            activation,
+        ),
+        **options,
+        **pdl_options(out.device),
+    )
+    return out
+
+
+@cache
+def _tiling(rows: int, block_n: int, value_bytes: int, is_wide: bool) -> tuple[list[int], int, dict[str, int]]:
+    """Returns the sizes of three row groups, block_k, and launch options with enough stages to fill shared memory."""
+    rows = next(size for size in TILE_ROWS if size >= rows)
+    groups = [*(size for size in (256, 128, 64, 32, 16) if rows & size), 0, 0][:3]
+    block_bytes = 256 if block_n + rows <= 192 else 128
+    # A wide GEMM has more tiles than there are SMs. If two programs fit on one, each hides the other's epilogue.
+    sharing = 2 if is_wide and 96 <= rows <= 160 and value_bytes == 2 else 1
+    stages = min(10, _SHARED_BYTES // sharing // ((block_n + rows) * block_bytes))
+    warps = 8 // sharing if block_n * groups[0] >= 128 * 128 else 4
+    return groups, block_bytes // value_bytes, {"num_stages": stages, "num_warps": warps}
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _splitk_gemm_kernel(
+    weight_tiles: tl.tensor_descriptor,  # TMA reads zeros beyond a tensor's edges
+    a_tiles: tl.tensor_descriptor,
+    b_tiles: tl.tensor_descriptor,
+    c_tiles: tl.tensor_descriptor,
+    weight: tl.tensor,
+    row_scales: tl.tensor,
+    output_scales: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    rows: tl.tensor,
+    outputs: tl.tensor,
+    inputs: tl.tensor,
+    BLOCK_N: tl.constexpr,
+    A: tl.constexpr,  # the rows of each group
+    B: tl.constexpr,
+    C: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    LINE: tl.constexpr,  # values in a cache line
+    ACTIVATION: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """The weight is the left operand of `tl.dot`, because that one has to be 64 rows tall and the batch may not be."""
+    output, split_size = tl.program_id(0) * BLOCK_N, inputs // tl.num_programs(1)
+    begin = tl.program_id(1) * split_size
+    if PDL and ACTIVATION is None:
+        lines = tl.minimum(begin + tl.arange(0, 4) * LINE, inputs - 1)
+        prefetch(weight + (output + tl.arange(0, BLOCK_N))[:, None].to(tl.int64) * inputs + lines[None, :])
+    pdl_barrier(PDL)
+
+    a = tl.zeros([BLOCK_N, A], tl.float32)
+    b, c = tl.zeros([BLOCK_N, B or 1], tl.float32), tl.zeros([BLOCK_N, C or 1], tl.float32)
+    for start in range(begin, begin + split_size, BLOCK_K):
+        block = weight_tiles.load([output, start])
+        a = tl.dot(block, tl.trans(a_tiles.load([0, start])), a)
+        if B:
+            b = tl.dot(block, tl.trans(b_tiles.load([A, start])), b)
+        if C:
+            c = tl.dot(block, tl.trans(c_tiles.load([A + B, start])), c)
+    gemm_epilogue(a, 0, row_scales, output_scales, bias, out, rows, outputs, ACTIVATION)
+    if B:
+        gemm_epilogue(b, A, row_scales, output_scales, bias, out, rows, outputs, ACTIVATION)
+    if C:
+        gemm_epilogue(c, A + B, row_scales, output_scales, bias, out, rows, outputs, ACTIVATION)
+
+
+@triton.jit
+def gemm_epilogue(
+    acc: tl.tensor,  # [outputs, rows]
+    first_row: tl.tensor,
+    row_scales: tl.tensor,
+    output_scales: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    rows: tl.tensor,
+    outputs: tl.tensor,
+    ACTIVATION: tl.constexpr,
+) -> None:
+    """Applies the FP8 scales, the bias (in the first split only) and the activation, and stores the tile."""
+    BLOCK_N: tl.constexpr = acc.shape[0]
+    BLOCK_M: tl.constexpr = acc.shape[1]
+    output, row = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N), first_row + tl.arange(0, BLOCK_M)
+    if row_scales is not None:
+        acc *= tl.load(output_scales + output)[:, None] * tl.load(row_scales + row, row < rows, 0.0)[None, :]
+    if bias is not None:
+        acc += tl.where(tl.program_id(1) == 0, tl.load(bias + output), 0.0)[:, None]
+    if ACTIVATION is not None:
+        gate, up = tl.split(
+            tl.permute(tl.reshape(acc, [BLOCK_N // GATE_INTERLEAVE // 2, 2, GATE_INTERLEAVE, BLOCK_M]), (0, 2, 3, 1))
+        )
+        acc = tl.reshape(activate(gate, ACTIVATION) * up, [BLOCK_N // 2, BLOCK_M])
+        output, outputs = tl.program_id(0) * (BLOCK_N // 2) + tl.arange(0, BLOCK_N // 2), outputs // 2
+    at = tl.multiple_of((tl.program_id(1) * rows + row) * outputs, 16)
+    tl.store(out + at[None, :] + output[:, None], acc, row[None, :] < rows)

@@ -1,0 +1,1 @@
+"""MERGED: needs a docstring."""

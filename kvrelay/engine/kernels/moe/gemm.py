@@ -1,0 +1,282 @@
+"""The products of all experts in one launch. The queues are cut into tiles of rows, and a program finds its own.
+
+As in `engine/kernels/gemm/splitk.py` the weight is the left operand, so a tile may have as few as 16 rows.
+"""
+
+# MERGED: A mixture of experts in four launches, whose sizes depend on nothing but the step's rows.
+
+import math
+from collections.abc import Iterable
+from functools import cache
+from itertools import chain
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from kvrelay.checkpoint.layer_configs import MoEConfig
+from kvrelay.engine.devices import HOPPER, compute_capability_major
+from kvrelay.engine.kernels.elementwise import quantize
+from kvrelay.engine.kernels.gemm.splitk import GATE_INTERLEAVE
+from kvrelay.engine.kernels.moe.routing import ExpertQueues, route_tokens
+from kvrelay.engine.kernels.pdl import pdl_barrier, pdl_options, prefetch
+from kvrelay.engine.layers.linear import RowParallelLinear
+from kvrelay.engine.layers.moe import ExpertLoadCounter, ExpertWeights, MoEGate
+from kvrelay.engine.quantization import Fp8Tensor, Matrix, map_tensors, scales_of, split_rows, values_of
+from kvrelay.protocol.errors import StartupError
+
+_ALIGNMENT = 32  # expert widths are padded with zeros to a multiple of this, so that no tile is ragged
+
+# By block_m, for the gate-up GEMM and the down GEMM: (block_n, block_k in bytes, stages, warps).
+# None takes over 97 KiB of shared memory, so that on Hopper one program loads while another stores.
+_TILINGS = {
+    16: ((64, 256, 3, 4), (64, 256, 4, 4)),
+    32: ((64, 256, 3, 4), (64, 256, 4, 4)),
+    64: ((128, 128, 4, 4), (128, 128, 4, 4)),
+    128: ((128, 128, 3, 4), (128, 128, 3, 4)),
+}
+
+
+class MoETiling(NamedTuple):
+    block_m: int  # rows
+    block_n: int  # outputs
+    block_k: int  # inputs
+    stages: int
+    warps: int
+
+
+def gate_up_gemm(x: Matrix, weight: Matrix, queues: ExpertQueues, tiling: MoETiling) -> Tensor:
+    """The first MoE GEMM, fused with SwiGLU. `weight` stacks the experts, each with its gate and up rows interleaved.
+
+    Returns [tiles * block_m, width]: each expert's rows in queue order, padded to whole tiles.
+    """
+    (rows, hidden), weights, experts = values_of(x).shape, values_of(weight), len(queues.lengths)
+    outputs, entries = len(weights) // experts, queues.topk_weights.numel()
+    tiles = min(entries, (entries + experts * (tiling.block_m - 1)) // tiling.block_m)  # at most
+    out = weights.new_empty(tiles * tiling.block_m, outputs // 2, dtype=x.dtype)
+    _gate_up_kernel[(outputs // tiling.block_n, tiles)](
+        _tile_source(weights, tiling.block_n, tiling.block_k),
+        *(values_of(x), *scales_of(x, weight), out, queues.lengths, queues.entries, rows),
+        *(queues.topk_weights.shape[1], experts, triton.next_power_of_2(experts), outputs, hidden, *tiling[:3]),
+        num_stages=tiling.stages,
+        num_warps=tiling.warps,
+        **pdl_options(out.device),
+    )
+    return out
+
+
+def down_gemm(x: Matrix, weight: Matrix, queues: ExpertQueues, tiling: MoETiling, counts: Tensor) -> Tensor:
+    """The second MoE GEMM, on the output of `gate_up_gemm`. Returns [slots, rows, hidden], times the top-k weights.
+
+    It also adds the queue lengths to `counts`, the layer's expert load.
+    """
+    inputs, weights, experts = values_of(x), values_of(weight), len(queues.lengths)
+    (rows, slots), hidden = queues.topk_weights.shape, len(weights) // experts
+    out = weights.new_empty(slots, rows, hidden, dtype=x.dtype)
+    _down_kernel[(hidden // tiling.block_n, len(inputs) // tiling.block_m)](
+        _tile_source(weights, tiling.block_n, tiling.block_k),
+        _tile_source(inputs, tiling.block_m, tiling.block_k),
+        *(weights, *scales_of(x, weight), out, *queues, counts, rows, slots, counts.shape[1], experts),
+        *(triton.next_power_of_2(experts), hidden, inputs.shape[1], *tiling[:3], 128 // weights.itemsize),
+        num_stages=tiling.stages,
+        num_warps=tiling.warps,
+        **pdl_options(out.device),
+    )
+    return out
+
+
+def _tile_source(matrix: Tensor, rows: int, columns: int) -> Tensor | TensorDescriptor:
+    """The kernel argument for `_load_tile`. Before Hopper there is no TMA, and descriptors compile to scalar loads."""
+    return (
+        TensorDescriptor.from_tensor(matrix, [rows, columns])
+        if compute_capability_major(matrix.device) >= HOPPER
+        else matrix
+    )
+
+
+@triton.jit
+def _load_tile(
+    matrix: tl.tensor,  # a pointer or a tensor descriptor
+    row: tl.tensor,
+    column: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    WIDTH: tl.constexpr,  # of the matrix
+) -> tl.tensor:
+    """Loads the tile that starts at `row` and `column`. It needs no mask, as tiles divide the matrix evenly."""
+    if isinstance(matrix, tl.tensor_descriptor):
+        tile = matrix.load([row, column])
+    else:
+        rows = (row + tl.arange(0, ROWS))[:, None].to(tl.int64)
+        tile = tl.load(matrix + rows * WIDTH + tl.arange(0, COLUMNS)[None, :] + column)
+    return tile
+
+
+@triton.jit
+def _find_tile(lengths: tl.tensor, BLOCK_M: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """This program's expert, its tile's offset in the queue, and the queue's length. Zeros past the last tile."""
+    tiles = tl.cdiv(lengths, BLOCK_M)
+    index = tl.program_id(1) - (tl.cumsum(tiles) - tiles)
+    is_own = (index >= 0) & (index < tiles)
+    expert = tl.sum(tl.where(is_own, tl.arange(0, lengths.shape[0]), 0))
+    return expert, tl.sum(tl.where(is_own, index, 0)) * BLOCK_M, tl.sum(tl.where(is_own, lengths, 0))
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _gate_up_kernel(
+    weight_tiles: tl.tensor,
+    x: tl.tensor,
+    row_scales: tl.tensor,
+    output_scales: tl.tensor,
+    out: tl.tensor,
+    lengths: tl.tensor,
+    entries: tl.tensor,
+    rows: tl.tensor,
+    SLOTS: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    EXPERTS_POW2: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    pdl_barrier(PDL)
+    lane = tl.arange(0, EXPERTS_POW2)
+    expert, begin, length = _find_tile(tl.load(lengths + lane, lane < EXPERTS, 0), BLOCK_M)
+    if length == 0:
+        return
+
+    position, first = begin + tl.arange(0, BLOCK_M), expert * OUTPUTS + tl.program_id(0) * BLOCK_N
+    row = tl.load(entries + expert * rows + position, position < length, 0) // SLOTS
+    x += row[:, None].to(tl.int64) * INPUTS + tl.arange(0, BLOCK_K)[None, :]
+    acc = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
+    for start in range(0, INPUTS, BLOCK_K):
+        inputs = tl.load(x + start, position[:, None] < length, 0.0)
+        weights = _load_tile(weight_tiles, first, start, BLOCK_N, BLOCK_K, INPUTS)
+        acc = tl.dot(weights, tl.trans(inputs), acc, input_precision="ieee")
+    acc = tl.trans(acc)
+    if row_scales is not None:
+        acc *= tl.load(row_scales + row)[:, None] * tl.load(output_scales + first + tl.arange(0, BLOCK_N))[None, :]
+    gate, up = tl.split(
+        tl.permute(tl.reshape(acc, [BLOCK_M, BLOCK_N // GATE_INTERLEAVE // 2, 2, GATE_INTERLEAVE]), (0, 1, 3, 2))
+    )
+    out += tl.program_id(1).to(tl.int64) * (BLOCK_M * OUTPUTS // 2) + tl.program_id(0) * (BLOCK_N // 2)
+    at = tl.arange(0, BLOCK_M)[:, None] * (OUTPUTS // 2) + tl.arange(0, BLOCK_N // 2)[None, :]
+    tl.store(out + at, tl.reshape(gate * tl.sigmoid(gate) * up, [BLOCK_M, BLOCK_N // 2]))
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _down_kernel(
+    weight_tiles: tl.tensor,
+    x_tiles: tl.tensor,
+    weight: tl.tensor,
+    row_scales: tl.tensor,
+    output_scales: tl.tensor,
+    out: tl.tensor,
+    lengths: tl.tensor,
+    entries: tl.tensor,
+    topk_weights: tl.tensor,
+    counts: tl.tensor,
+    rows: tl.tensor,
+    SLOTS: tl.constexpr,
+    ROUTED: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    EXPERTS_POW2: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    LINE: tl.constexpr,  # values in a cache line
+    PDL: tl.constexpr,
+) -> None:
+    """The queues may be read before the PDL barrier: `_gate_up_kernel` waited for them before launching this one."""
+    lane = tl.arange(0, EXPERTS_POW2)
+    tokens = tl.load(lengths + lane, lane < EXPERTS, 0, cache_modifier=".cg")
+    if tl.program_id(0) + tl.program_id(1) == 0:
+        tl.atomic_add(counts + lane, tokens, lane < ROUTED, sem="relaxed")
+        tl.atomic_add(counts + ROUTED + lane, tl.minimum(tokens, 1), lane < ROUTED, sem="relaxed")
+    expert, begin, length = _find_tile(tokens, BLOCK_M)
+    position, first = begin + tl.arange(0, BLOCK_M), expert * OUTPUTS + tl.program_id(0) * BLOCK_N
+    entry = tl.load(entries + expert * rows + position, position < length, 0, cache_modifier=".cg")
+    if PDL and length > 0:
+        lines = tl.minimum(tl.arange(0, 4) * LINE, INPUTS - 1)
+        prefetch(weight + (first + tl.arange(0, BLOCK_N))[:, None].to(tl.int64) * INPUTS + lines[None, :])
+    pdl_barrier(PDL)
+    if length == 0:
+        return
+
+    factors = tl.load(topk_weights + entry)
+    acc = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
+    for start in range(0, INPUTS, BLOCK_K):
+        inputs = _load_tile(x_tiles, tl.program_id(1) * BLOCK_M, start, BLOCK_M, BLOCK_K, INPUTS)
+        weights = _load_tile(weight_tiles, first, start, BLOCK_N, BLOCK_K, INPUTS)
+        acc = tl.dot(weights, tl.trans(inputs), acc, input_precision="ieee")
+    acc = tl.trans(acc)
+    if row_scales is not None:
+        factors *= tl.load(row_scales + tl.program_id(1) * BLOCK_M + tl.arange(0, BLOCK_M))
+        acc *= tl.load(output_scales + first + tl.arange(0, BLOCK_N))[None, :]
+    at = (entry % SLOTS * rows + entry // SLOTS).to(tl.int64) * OUTPUTS + tl.program_id(0) * BLOCK_N
+    tl.store(out + at[:, None] + tl.arange(0, BLOCK_N)[None, :], acc * factors[:, None], position[:, None] < length)
+
+
+def triton_moe(
+    shape: MoEConfig, router: MoEGate, experts: Iterable[ExpertWeights], load_counter: ExpertLoadCounter, layer: int
+) -> RowParallelLinear:
+    """An MoE layer in four launches, whose sizes depend only on the number of rows, so that a CUDA graph can hold them.
+
+    It returns one partial sum for each of a token's experts. The next norm adds them, in a fixed order.
+    """
+    hidden, counts = router.weight.shape[1], load_counter.layer_counts(layer)
+    if hidden % _ALIGNMENT:
+        raise StartupError(f"on a GPU, experts need a hidden size that is a multiple of {_ALIGNMENT}, not {hidden}")
+    width = triton.cdiv(shape.width, _ALIGNMENT) * _ALIGNMENT
+    gate_up_weights, down_weights = _stack_experts(experts, shape.count + shape.shared_experts, width, hidden)
+    fp8 = isinstance(down_weights, Fp8Tensor)
+
+    def run(x: Matrix, _: Tensor | None) -> Tensor:
+        queues = route_tokens(shape, x.dequantize() if isinstance(x, Fp8Tensor) else x, router, load_counter.real_rows)
+        block_m = _choose_block_m(shape, len(values_of(x)), x.dtype)
+        gate_up_tiling, down_tiling = _tilings(block_m, hidden, width, values_of(down_weights).itemsize)
+        inner = gate_up_gemm(quantize(x) if fp8 else x, gate_up_weights, queues, gate_up_tiling)
+        return down_gemm(quantize(inner) if fp8 else inner, down_weights, queues, down_tiling, counts)
+
+    load_counter.run_padding = lambda rows: run(router.weight.new_zeros(rows, hidden), None)
+    return run
+
+
+def _choose_block_m(shape: MoEConfig, rows: int, dtype: torch.dtype) -> int:
+    """Twice the average queue length, so that most experts' weights are read once."""
+    wanted = triton.next_power_of_2(triton.cdiv(2 * rows * shape.per_token, shape.count))
+    return min(max(16, int(wanted)), 32 if dtype == torch.float32 else 128)
+
+
+@cache
+def _tilings(rows: int, hidden: int, width: int, value_bytes: int) -> list[MoETiling]:
+    shapes = (2 * width, hidden), (hidden, width)
+    return [
+        MoETiling(rows, math.gcd(tile, outputs), math.gcd(block // value_bytes, inputs), *launch)
+        for (outputs, inputs), (tile, block, *launch) in zip(shapes, _TILINGS[rows], strict=True)
+    ]
+
+
+def _stack_experts(experts: Iterable[ExpertWeights], count: int, width: int, hidden: int) -> tuple[Matrix, Matrix]:
+    """Stacks all experts' weights into two matrices. Each expert is moved in as it is loaded."""
+    rest = iter(experts)
+    first = next(rest)
+    gate_up_weights = _empty_like(first.gate_up.matrix, count * 2 * width, hidden)
+    down_weights = _empty_like(first.down.matrix, count * hidden, width)
+    views = split_rows(gate_up_weights, [2 * width] * count), split_rows(down_weights, [hidden] * count)
+    for expert, gate_up, down in zip(chain([first], rest), *views, strict=True):
+        expert.gate_up.move_into(gate_up, GATE_INTERLEAVE.value)
+        expert.down.move_into(down)
+    return gate_up_weights, down_weights
+
+
+def _empty_like(like: Matrix, *shape: int) -> Matrix:
+    return map_tensors(lambda each: each.new_empty(shape[: each.dim()]), like)

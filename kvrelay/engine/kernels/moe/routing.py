@@ -1,0 +1,176 @@
+"""MoE routing: one kernel computes the router logits, and one selects the top-k experts and fills their queues."""
+
+import math
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kvrelay.checkpoint.layer_configs import ExpertGroups, MoEConfig
+from kvrelay.engine.kernels.pdl import pdl_barrier, pdl_options
+from kvrelay.engine.layers.moe import MoEGate
+
+_FEW_ROWS = 256  # up to this many rows, the router GEMM is split-K, or few SMs would have work
+_EXCLUDED = tl.constexpr(-(2**31))
+
+
+class ExpertQueues(NamedTuple):
+    """The rows routed to each expert. A token has a slot for each of its experts, and an entry is `row * slots + slot`.
+
+    The order within a queue is not deterministic. No result depends on it, as a GEMM treats all its rows alike.
+    """
+
+    lengths: Tensor  # [experts], including the shared experts
+    entries: Tensor  # [experts, rows]
+    topk_weights: Tensor  # [rows, slots]
+
+
+def route_tokens(shape: MoEConfig, x: Tensor, router: MoEGate, real_rows: Tensor) -> ExpertQueues:
+    (rows, hidden), experts, slots = x.shape, shape.count + shape.shared_experts, shape.per_token + shape.shared_experts
+    lengths, entries = x.new_empty(experts, dtype=torch.int32), x.new_empty(experts, rows, dtype=torch.int32)
+    queues = ExpertQueues(lengths, entries, x.new_empty(rows, slots, dtype=torch.float32))
+    few, lanes = rows <= _FEW_ROWS, triton.next_power_of_2(shape.count)
+    tile_rows, tile, block = (16, 32, 512 // x.itemsize) if few else (64, min(128, max(16, lanes)), 128 // x.itemsize)
+    block = math.gcd(block, hidden)
+    splits = math.gcd(8, hidden // block) if few else 1
+    logits = x.new_empty(splits, rows, shape.count, dtype=torch.float32)
+    _router_logits_kernel[(triton.cdiv(rows, tile_rows), triton.cdiv(shape.count, tile), splits)](
+        *(x, router.weight, logits, lengths, real_rows, rows, shape.count, experts, triton.next_power_of_2(experts)),
+        *(hidden, hidden // splits, tile_rows, tile, block),
+        **pdl_options(x.device),
+    )
+    groups = shape.groups or ExpertGroups(1, 1, 1)
+    _select_experts_kernel[(rows,)](
+        *(logits, router.bias, *queues, real_rows, splits, shape.count, lanes, shape.per_token, slots),
+        *(groups.count, triton.next_power_of_2(groups.count), groups.per_token, groups.judged_by),
+        *(shape.scoring == "softmax", shape.normalized, shape.scale),
+        num_warps=1,
+        **pdl_options(x.device),
+    )
+    return queues
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _router_logits_kernel(
+    x: tl.tensor,
+    weight: tl.tensor,
+    logits: tl.tensor,
+    lengths: tl.tensor,
+    real_rows: tl.tensor,
+    rows: tl.tensor,
+    ROUTED: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    LANES: tl.constexpr,
+    HIDDEN: tl.constexpr,
+    SPLIT_SIZE: tl.constexpr,  # inputs per split
+    ROWS: tl.constexpr,
+    TILE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """Also resets the queue lengths: to 0 for routed experts, and to all real rows for shared experts."""
+    row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None]
+    expert, real = (tl.program_id(1) * TILE + tl.arange(0, TILE))[None, :], tl.load(real_rows)
+    inputs = tl.program_id(2) * SPLIT_SIZE + tl.arange(0, BLOCK)
+    x += row.to(tl.int64) * HIDDEN + inputs[None, :]
+    weight += tl.minimum(expert, ROUTED - 1) * HIDDEN + inputs[:, None]
+    block = tl.load(weight)
+    pdl_barrier(PDL)
+
+    total = tl.dot(tl.load(x, row < real, 0.0), block, input_precision="ieee")
+    for start in range(BLOCK, SPLIT_SIZE, BLOCK):
+        total = tl.dot(tl.load(x + start, row < real, 0.0), tl.load(weight + start), total, input_precision="ieee")
+    tl.store(logits + (tl.program_id(2) * rows + row) * ROUTED + expert, total, (row < real) & (expert < ROUTED))
+    if tl.program_id(0) + tl.program_id(1) + tl.program_id(2) == 0:
+        lane = tl.arange(0, LANES)
+        tl.store(lengths + lane, tl.where(lane < ROUTED, 0, real), lane < EXPERTS)
+
+
+@triton.jit
+def _select_experts_kernel(
+    logits: tl.tensor,
+    bias: tl.tensor,
+    lengths: tl.tensor,
+    entries: tl.tensor,
+    topk_weights: tl.tensor,
+    real_rows: tl.tensor,
+    SPLITS: tl.constexpr,
+    ROUTED: tl.constexpr,
+    LANES: tl.constexpr,
+    TOP_K: tl.constexpr,
+    SLOTS: tl.constexpr,
+    GROUPS: tl.constexpr,
+    GROUP_LANES: tl.constexpr,
+    GROUPS_PER_TOKEN: tl.constexpr,
+    GROUP_SCORE_TOP: tl.constexpr,
+    SOFTMAX: tl.constexpr,
+    NORMALIZED: tl.constexpr,
+    SCALE: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    row, rows, expert, real = tl.program_id(0), tl.num_programs(0), tl.arange(0, LANES), tl.load(real_rows)
+    exists = expert < ROUTED
+    offsets = 0.0 if bias is None else tl.load(bias + expert, exists, 0.0)
+    pdl_barrier(PDL, LAUNCH_FIRST=True)
+    if row >= real:
+        return
+
+    total = tl.zeros([LANES], tl.float32)
+    for split in tl.static_range(SPLITS):
+        total += tl.load(logits + (split * rows + row) * ROUTED + expert, exists, -float("inf"))
+    if SOFTMAX:
+        scores = tl.exp(total - tl.max(total))
+        scores /= tl.sum(scores)
+    else:
+        scores = tl.sigmoid(total)
+    biased_scores, allowed = scores + offsets, exists
+    if GROUPS > GROUPS_PER_TOKEN:
+        allowed = _in_best_groups(
+            biased_scores, ROUTED // GROUPS, GROUPS, GROUP_LANES, GROUPS_PER_TOKEN, GROUP_SCORE_TOP
+        )
+    slot = _top_ranks(biased_scores, allowed, TOP_K)
+    chosen = slot < TOP_K
+    position = tl.atomic_add(lengths + expert, 1, chosen, sem="relaxed")
+    if NORMALIZED:
+        scores /= tl.sum(tl.where(chosen, scores, 0.0)) + 1e-20
+    tl.store(topk_weights + row * SLOTS + slot, scores * SCALE, chosen)
+    tl.store(entries + expert * rows + position, row * SLOTS + slot, chosen)
+    for shared in tl.static_range(TOP_K, SLOTS):
+        tl.store(topk_weights + row * SLOTS + shared, 1.0)
+        tl.store(entries + (ROUTED + shared - TOP_K) * rows + row, row * SLOTS + shared)
+
+
+@triton.jit
+def _in_best_groups(
+    biased_scores: tl.tensor,
+    SIZE: tl.constexpr,
+    GROUPS: tl.constexpr,
+    LANES: tl.constexpr,
+    BEST: tl.constexpr,
+    GROUP_SCORE_TOP: tl.constexpr,
+) -> tl.tensor:
+    """Group-limited routing: whether each expert is in one of the BEST groups with the highest scores."""
+    expert, group = tl.arange(0, biased_scores.shape[0])[None, :], tl.arange(0, LANES)
+    belongs = expert // SIZE == group[:, None]
+    members = tl.where(belongs, biased_scores[None, :], -float("inf"))
+    group_scores, first = tl.max(members, 1, return_indices=True)
+    if GROUP_SCORE_TOP == 2:
+        group_scores += tl.max(tl.where(expert == first[:, None], -float("inf"), members), 1)
+    is_best = _top_ranks(group_scores, group < GROUPS, BEST) < BEST
+    return tl.max((belongs & is_best[:, None]).to(tl.int32), 0) > 0
+
+
+@triton.jit
+def _top_ranks(values: tl.tensor, allowed: tl.tensor, BEST: tl.constexpr) -> tl.tensor:
+    """Ranks the BEST largest allowed values from 0, and gives BEST to all others. Ranks are unique, even among NaNs."""
+    LANES: tl.constexpr = values.shape[0]
+    bits, lane = values.to(tl.int32, bitcast=True), tl.arange(0, LANES)
+    # Map the floats to integers in the same order, of which a warp finds the largest in one instruction.
+    keys = tl.where(allowed, tl.maximum(tl.where(bits < 0, bits ^ 0x7FFFFFFF, bits), _EXCLUDED + 1), _EXCLUDED)
+    ranks = tl.full([LANES], BEST, tl.int32)
+    for rank in tl.static_range(BEST):
+        is_next = lane == tl.min(tl.where(keys == tl.max(keys), lane, LANES))
+        keys, ranks = tl.where(is_next, _EXCLUDED, keys), tl.where(is_next, rank, ranks)
+    return ranks

@@ -1,0 +1,96 @@
+"""Builds one rank's layers from a checkpoint: column-parallel and row-parallel linear layers, norms and attention."""
+
+from collections.abc import Callable, Hashable
+from typing import TypeVar, cast
+
+from torch import Tensor
+
+from kvrelay.checkpoint.config import LayerKind
+from kvrelay.checkpoint.layer_configs import RopeConfig
+from kvrelay.checkpoint.saved_model import Checkpoint
+from kvrelay.engine.layers.attention import AttentionBackend, AttentionShape
+from kvrelay.engine.layers.fused_weight import Projection
+from kvrelay.engine.layers.linear import GatedLinear, Linear, RowParallelLinear
+from kvrelay.engine.layers.norm import QKNorm, RMSNorm
+from kvrelay.engine.layers.ops import TORCH_OPS, Ops
+from kvrelay.engine.layers.parallel import TensorParallelGroup
+from kvrelay.engine.layers.rope import make_cos_sin_cache
+from kvrelay.engine.metadata import MetadataBuilder
+from kvrelay.engine.sizing import EngineSizes
+from kvrelay.engine.weights.loader import ShardSpec, WeightLoader
+
+ShardedDim = tuple[int, range]  # a dimension's size, and this rank's part of it
+P = TypeVar("P", bound=MetadataBuilder)
+
+
+class LayerFactory:
+    """What a model's `build` function is given. Its methods load this rank's shard of a layer for the device's ops."""
+
+    def __init__(
+        self, checkpoint: Checkpoint, weights: WeightLoader, ops: Ops, tp_group: TensorParallelGroup, sizes: EngineSizes
+    ) -> None:
+        self.saved, self.config = checkpoint, checkpoint.config
+        self.weights, self.ops, self.tp_group, self.sizes = weights, ops, tp_group, sizes
+        self.has_kernels = ops is not TORCH_OPS  # Triton may be imported only if this is set
+        self.metadata_builders: dict[Hashable, MetadataBuilder] = {}
+        self._cos_sin_caches: dict[tuple[RopeConfig, int], Tensor] = {}
+
+    def sharded_dim(self, size: int) -> ShardedDim:
+        return size, self.tp_group.shard.part(size)
+
+    def norm(self, name: str) -> RMSNorm:
+        """An RMSNorm of the residual, which is kept divided by `residual_multiplier` so that no block multiplies."""
+        weight = self.weights.load(f"{name}.weight", (self.config.hidden_size,))
+        return RMSNorm(weight, self.config.rms_norm_eps / self.config.residual_multiplier**2, self.weights.fp8)
+
+    def qk_norm(self, name: str) -> QKNorm:
+        query, key = (self.weights.load(f"{name}.{x}_norm.weight", (self.config.head_dim,)) for x in "qk")
+        return QKNorm(query, key, self.config.rms_norm_eps)
+
+    def column_parallel(self, block: str, bias: bool, **outputs: ShardedDim) -> Linear:
+        """A column-parallel linear layer that fuses several projections, such as Q, K and V. Each is sharded."""
+        return self.ops.linear(self._load_column_parallel(block, bias, outputs))
+
+    def gated_column_parallel(self, block: str, bias: bool, **outputs: ShardedDim) -> GatedLinear:
+        """The column-parallel gate and up projections of an MLP, fused with the activation."""
+        return self.ops.gated_linear(self._load_column_parallel(block, bias, outputs), self.config.activation)
+
+    def row_parallel(self, name: str, bias: bool, inputs: ShardedDim) -> RowParallelLinear:
+        """A row-parallel linear layer: the inputs are sharded and the outputs all-reduced. Rank 0 adds the bias."""
+        hidden = self.config.hidden_size
+        weight = ShardSpec(f"{name}.weight", (hidden, inputs[0]), (range(hidden), inputs[1]))
+        biases = [ShardSpec(f"{name}.bias", (hidden,))] * bias
+        self.weights.registry.shapes |= {read.name: read.shape for read in (weight, *biases)}
+        projection = self.weights.load_projection([weight], [] if self.tp_group.shard.rank else biases)
+        return self.tp_group.with_all_reduce(self.ops.row_parallel_linear(projection))
+
+    def metadata_builder(self, key: Hashable, make: Callable[[], P]) -> P:
+        """The metadata builder that all layers with this key share. It is made for the first layer that asks."""
+        if key not in self.metadata_builders:
+            self.metadata_builders[key] = make()
+        return cast(P, self.metadata_builders[key])
+
+    def attention(self, kind: LayerKind) -> AttentionBackend:
+        shape = self.attention_shape(kind)
+        return self.metadata_builder(shape, lambda: self.ops.attention(shape, self.sizes))
+
+    def attention_shape(self, kind: LayerKind) -> AttentionShape:
+        local = self.config.sharded(self.tp_group.shard)
+        heads = local.num_attention_heads, local.num_key_value_heads, local.head_dim
+        scoring = local.attention_multiplier or local.head_dim**-0.5, local.attn_logit_softcapping
+        window = local.sliding_window if kind == "window" else None
+        return AttentionShape(*heads, *scoring, window, self.sizes.page_layout(local.caches[kind]))
+
+    def cos_sin_cache(self, rope: RopeConfig, dim: int) -> Tensor:
+        if (rope, dim) not in self._cos_sin_caches:
+            self._cos_sin_caches[rope, dim] = make_cos_sin_cache(rope, dim, self.sizes.max_tokens).to(self.sizes.device)
+            self.weights.registry.buffers.append(self._cos_sin_caches[rope, dim])
+        return self._cos_sin_caches[rope, dim]
+
+    def _load_column_parallel(self, block: str, bias: bool, outputs: dict[str, ShardedDim]) -> Projection:
+        shards = [(f"{block}.{name}", *split) for name, split in outputs.items()]
+        matrices = [
+            ShardSpec(f"{name}.weight", (size, self.config.hidden_size), (rows,)) for name, size, rows in shards
+        ]
+        biases = [ShardSpec(f"{name}.bias", (size,), (rows,)) for name, size, rows in shards if bias]
+        return self.weights.load_projection(matrices, biases)

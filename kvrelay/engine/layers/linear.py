@@ -1,0 +1,49 @@
+"""MERGED: needs a docstring."""
+
+from collections.abc import Callable
+
+from torch import Tensor
+from torch.nn import functional
+
+from kvrelay.checkpoint.config import Activation
+from kvrelay.engine.layers.fused_weight import Projection
+from kvrelay.engine.quantization import Fp8Tensor, Matrix, quantize, values_of
+
+# With an FP8 weight, a linear layer also quantizes its input, unless that is already in FP8.
+Linear = Callable[[Matrix], Tensor]
+# The fused gate and up projections of an MLP, and the activation: act(gate) * up.
+GatedLinear = Callable[[Matrix], Matrix]
+# A row-parallel output projection (o_proj, down_proj). It may accumulate into the residual in place, if that is passed.
+# It returns the split-K partial sums not yet added, as [splits, rows, hidden]; the next `add_rms_norm` reduces them.
+RowParallelLinear = Callable[[Matrix, Tensor | None], Tensor]
+
+
+def linear(projection: Projection) -> Linear:
+    """A linear layer in torch. FP8 is emulated: it quantizes as a GPU does, but saves neither memory nor time."""
+    is_fp8, gemm = isinstance(projection.weight, Fp8Tensor), projection.weights.pack(projection.bias)
+    if is_fp8:
+        return lambda x: gemm(quantize(values_of(x)).dequantize())
+    return lambda x: gemm(values_of(x))
+
+
+def gated_linear(projection: Projection, activation: Activation = "silu") -> GatedLinear:
+    gemm = linear(projection)
+    return lambda x: ACT_AND_MUL[activation](gemm(x))
+
+
+def row_parallel_linear(projection: Projection) -> RowParallelLinear:
+    gemm = linear(projection)
+    return lambda x, _: gemm(x)[None]
+
+
+def silu_and_mul(gate_up: Tensor) -> Tensor:
+    gate, up = gate_up.chunk(2, dim=-1)
+    return functional.silu(gate).mul_(up)
+
+
+def gelu_and_mul(gate_up: Tensor) -> Tensor:
+    gate, up = gate_up.chunk(2, dim=-1)
+    return functional.gelu(gate, approximate="tanh").mul_(up)
+
+
+ACT_AND_MUL = {"silu": silu_and_mul, "gelu": gelu_and_mul}

@@ -1,0 +1,87 @@
+"""The Mamba-2 mixer, built from one rank's shard of the checkpoint. `ssm.py` has the recurrence itself."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from kvrelay.checkpoint.layer_configs import MambaConfig
+from kvrelay.engine.batch import ForwardBatch
+from kvrelay.engine.layers.factory import LayerFactory
+from kvrelay.engine.layers.norm import RMSNorm
+from kvrelay.engine.layers.ssm import SsmBackend, SsmParams, TorchSsm, channel_columns
+from kvrelay.engine.quantization import Matrix
+from kvrelay.engine.weights.loader import ShardSpec
+
+_GEMM_ALIGNMENT = 128  # the fastest GEMMs on a GPU need a multiple of this many outputs
+
+
+class Mamba2Mixer:
+    def __init__(self, factory: LayerFactory, name: str, config: MambaConfig) -> None:
+        shard, local = factory.tp_group.shard, config.sharded(factory.tp_group.shard)
+        self._tp_group, self._config, self._groups = factory.tp_group, config, shard.kv_heads(config.n_groups)
+        self._ssm = factory.metadata_builder(SsmBackend, lambda: _make_backend(factory, local))
+
+        # This rank's rows of `in_proj`: the gate, then x, B and C, which are convolved, then dt.
+        inner, vectors = shard.part(config.inner_size), config.n_groups * config.d_state
+        vector = range(self._groups.start * config.d_state, self._groups.stop * config.d_state)
+        convolved = [inner, _shifted(vector, config.inner_size), _shifted(vector, config.inner_size + vectors)]
+        dt = _shifted(shard.part(config.n_heads), config.in_proj_size - config.n_heads)
+        rows = [inner, *(_shifted(part, config.inner_size) for part in convolved), dt]
+        if padding := -local.in_proj_size % _GEMM_ALIGNMENT:
+            rows.append(range(config.in_proj_size)[:padding])  # any rows will do, as nothing reads their outputs
+
+        weights, shape = factory.weights, (config.in_proj_size, factory.config.hidden_size)
+        matrices = [ShardSpec(f"{name}.in_proj.weight", shape, (part,)) for part in rows]
+        biases = [ShardSpec(f"{name}.in_proj.bias", shape[:1], (part,)) for part in rows if config.proj_bias]
+        self._in_proj = factory.ops.linear(weights.load_projection(matrices, biases))
+        self._params = _load_params(factory, name, config, convolved)
+        self._norm = RMSNorm(
+            weights.load(f"{name}.norm.weight", (config.inner_size,), inner), factory.config.rms_norm_eps
+        )
+        self.output = factory.row_parallel(f"{name}.out_proj", config.proj_bias, (config.inner_size, inner))
+
+    def forward(self, x: Matrix, batch: ForwardBatch, cache: Tensor, on_stored: Callable[[], None]) -> Tensor:
+        projected = self._in_proj(x)
+        mixed = self._ssm.run(projected, self._params, cache)
+        on_stored()
+        is_split = self._tp_group.shard.tp_size > self._config.n_groups
+        return self._ssm.gated_norm(mixed, projected, self._norm, self._reduce_means if is_split else None)
+
+    def _reduce_means(self, means: Tensor) -> Tensor:
+        """Averages the norm's mean squares, [rows, 1], over the ranks that share this rank's group."""
+        table, local = means.new_zeros(self._config.n_groups, *means.shape), self._groups.start
+        table[local] = means * (self._config.n_groups / self._tp_group.shard.tp_size)
+        return self._tp_group.all_reduce(table)[local]
+
+
+def _shifted(part: range, by: int) -> range:
+    return range(part.start + by, part.stop + by)
+
+
+def _load_params(factory: LayerFactory, name: str, config: MambaConfig, convolved: list[range]) -> SsmParams:
+    weights, local = replace(factory.weights, dtype=torch.float32), config.sharded(factory.tp_group.shard)
+    size = config.in_proj_size - config.inner_size - config.n_heads
+    channels = (channel_columns(local) - local.inner_size).to(weights.device)
+
+    def by_channel(name: str, *shape: int) -> Tensor:
+        """Loads a convolution weight, with the channels last and in the order of the state's slices."""
+        shards = [weights.load(name, (size, *shape), part) for part in convolved]
+        return weights.derived(lambda *each: torch.cat(each)[channels].movedim(0, -1).contiguous(), *shards)
+
+    def by_head(name: str) -> Tensor:
+        return weights.load(name, (config.n_heads,), factory.tp_group.shard.part(config.n_heads))
+
+    conv_weight = by_channel(f"{name}.conv1d.weight", 1, config.d_conv)[0]
+    conv_bias = by_channel(f"{name}.conv1d.bias") if config.conv_bias else torch.zeros_like(conv_weight[0])
+    A = weights.derived(lambda log: -log.exp(), by_head(f"{name}.A_log"))
+    return SsmParams(conv_weight, conv_bias, by_head(f"{name}.dt_bias"), A, by_head(f"{name}.D"))
+
+
+def _make_backend(factory: LayerFactory, shape: MambaConfig) -> SsmBackend:
+    if not factory.has_kernels:
+        return TorchSsm(shape)
+    from kvrelay.engine.kernels.mamba.backend import TritonSsm
+
+    return TritonSsm(shape, factory.sizes.device)

@@ -1,0 +1,99 @@
+"""Multi-head latent attention (MLA): the backend interface, and the torch backend.
+
+The cache holds one latent for each token, and each head's keys and values are linear in it. So there are two forms.
+The *expanded* form projects the latents up to keys and values. The *absorbed* form projects the query into the latent
+space, attends there, and projects the result back up to a value.
+"""
+
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import rms_norm, scaled_dot_product_attention
+
+from kvrelay.engine.batch import HostBatch, PageLayout
+from kvrelay.engine.layers.norm import RMSNorm
+from kvrelay.engine.layers.rope import apply_rope
+from kvrelay.engine.metadata import MetadataBuilder, StepMetadata
+from kvrelay.engine.quantization import saturating_cast
+
+
+class MLAShape(NamedTuple):
+    """The MLA parameters of one tensor-parallel rank."""
+
+    heads: int
+    kv_lora_rank: int  # the size of a latent
+    nope_dim: int  # the part of a query or key head without RoPE
+    rope_dim: int
+    v_dim: int
+    interleaved: bool
+    scale: float
+    page_layout: PageLayout
+
+
+class MLABackend(MetadataBuilder, ABC):
+    """MLA for all layers of a model. A layer's cache is [slots, kv_lora_rank + rope_dim]."""
+
+    def __init__(self, shape: MLAShape, cos_sin_cache: Tensor) -> None:
+        self.shape, self.cos_sin_cache = shape, cos_sin_cache
+
+    @abstractmethod
+    def store(self, queries: Tensor, latents: Tensor, norm: RMSNorm, positions: Tensor, cache: Tensor) -> Tensor:
+        """Applies RoPE, normalizes the latents and writes them to the cache.
+
+        `queries` and `latents` are split-K partial sums, [splits, rows, values]. Returns the rotated queries as
+        [rows, heads, nope_dim + rope_dim].
+        """
+
+    @abstractmethod
+    def attend(self, queries: Tensor, kv_b_weight: Tensor, cache: Tensor) -> Tensor:
+        """Returns [rows, heads, v_dim]. `kv_b_weight` is [heads, nope_dim + v_dim, kv_lora_rank]."""
+
+
+class _Span(NamedTuple):
+    rows: slice
+    context: Tensor  # cache slots
+    visible: Tensor | None  # the causal mask, [1, rows, 1, context]; None for a single query
+
+
+class TorchMLA(MLABackend):
+    """MLA in the absorbed form, one span at a time."""
+
+    def build(self, layout: HostBatch) -> StepMetadata:
+        return StepMetadata({"kv_rows": layout.slot_mapping(self.shape.page_layout)}, layout)
+
+    def bind(self, tables: dict[str, Tensor], pages: Tensor, eager_data: Any) -> None:
+        self._slot_mapping = tables["kv_rows"].long()
+        self._spans = [self._span(eager_data, index) for index in range(len(eager_data.counts))]
+
+    def store(self, queries: Tensor, latents: Tensor, norm: RMSNorm, positions: Tensor, cache: Tensor) -> Tensor:
+        shape, angles = self.shape, self.cos_sin_cache.index_select(0, positions)
+        queries, latents = queries.sum(0).unflatten(1, (shape.heads, -1)), latents.sum(0)
+        apply_rope(queries[:, :, shape.nope_dim :], angles, shape.interleaved)
+        apply_rope(latents[:, None, shape.kv_lora_rank :], angles, shape.interleaved)
+        latents[:, : shape.kv_lora_rank] = rms_norm(
+            latents[:, : shape.kv_lora_rank], norm.weight.shape, norm.weight, norm.eps
+        )
+        cache[self._slot_mapping] = saturating_cast(latents, cache.dtype)
+        return queries
+
+    def attend(self, queries: Tensor, kv_b_weight: Tensor, cache: Tensor) -> Tensor:
+        shape = self.shape
+        absorbed = torch.einsum("rhp,hpl->rhl", queries[:, :, : shape.nope_dim], kv_b_weight[:, : shape.nope_dim])
+        absorbed = torch.cat([absorbed, queries[:, :, shape.nope_dim :]], dim=2)
+        for rows, context, visible in self._spans:
+            # Rows and heads swap roles, so that even a single token makes a GEMM.
+            latents = cache.index_select(0, context).to(queries.dtype)[None, None]
+            absorbed[rows] = scaled_dot_product_attention(
+                absorbed[None, rows], latents, latents, visible, scale=shape.scale, enable_gqa=True
+            )[0]
+        return torch.einsum("rhl,hvl->rhv", absorbed[:, :, : shape.kv_lora_rank], kv_b_weight[:, shape.nope_dim :])
+
+    def _span(self, layout: HostBatch, index: int) -> _Span:
+        rows = slice(layout.first_rows[index], layout.last_rows[index] + 1)
+        positions = np.arange(layout.ends[index], dtype=np.int32)
+        context = layout.cache_slots(self.shape.page_layout, np.array(index), positions)
+        visible = torch.from_numpy(positions <= layout.positions[None, rows, None, None])
+        return _Span(rows, torch.from_numpy(context), visible if layout.counts[index] > 1 else None)

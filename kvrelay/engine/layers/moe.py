@@ -1,0 +1,117 @@
+"""Counts the tokens that go to each expert. It always does, so that a step is the same whether or not anybody asks."""
+
+# MERGED: What a mixture of experts computes, in plain torch.
+
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from kvrelay.checkpoint.layer_configs import MoEConfig
+from kvrelay.engine.batch import HostBatch
+from kvrelay.engine.layers.fused_weight import FusedWeight, Projection
+from kvrelay.engine.layers.linear import Linear, RowParallelLinear, gated_linear, linear
+from kvrelay.engine.metadata import GraphSize, MetadataBuilder, StepMetadata, TableCapacity
+from kvrelay.engine.quantization import Matrix, values_of
+
+
+class ExpertLoadCounter(MetadataBuilder):
+    """Counts the tokens routed to each expert. It is always on, so that recording does not change a step.
+
+    It also tells the kernels how many of a step's rows are real, because padding must be routed to no expert.
+    """
+
+    real_rows: Tensor  # [1]
+
+    def __init__(self, shape: MoEConfig, device: torch.device) -> None:
+        self.layers = shape.layers
+        self.run_padding: Callable[[int], object] = lambda _: None  # runs an MoE layer on this many rows of padding
+        # [layers, 2, experts]: the tokens routed to the expert, and the steps in which it had any.
+        self.counts = torch.zeros(len(shape.layers), 2, shape.count, dtype=torch.int64, device=device)
+
+    def layer_counts(self, layer: int) -> Tensor:
+        return self.counts[self.layers.index(layer)]
+
+    def add(self, layer: int, tokens: Tensor) -> None:
+        self.layer_counts(layer).add_(torch.stack([tokens, tokens > 0]))
+
+    def capacities(self, size: GraphSize) -> list[TableCapacity]:
+        return [{"rows": 1, "spans": 1}]
+
+    def build(self, layout: HostBatch) -> StepMetadata:
+        rows, spans = np.array([[len(layout.tokens)], [len(layout.spans)]], np.int32)
+        return StepMetadata({"rows": rows, "spans": spans})
+
+    def bind(self, tables: dict[str, Tensor], pages: Tensor, eager_data: Any) -> None:
+        self.real_rows, self._spans = tables["rows"], tables["spans"]
+
+    def keep_last_rows(self) -> None:
+        self.real_rows = self._spans
+
+    def warm_up(self, most_rows: int) -> None:
+        """Runs each power of two, because the kernels' tile sizes double with the number of rows."""
+        self.real_rows = self.counts.new_zeros(1, dtype=torch.int32)
+        for power in range(most_rows.bit_length()):
+            self.run_padding(2**power)
+
+
+class MoEGate(NamedTuple):
+    """The weights of the MoE router."""
+
+    weight: Tensor  # [experts, hidden]
+    bias: Tensor | None  # [experts], float32; added to the scores for selection only
+
+
+class ExpertWeights(NamedTuple):
+    """One expert's MLP. The last of the shared experts may be narrower than the others."""
+
+    gate_up: FusedWeight  # two shards, each [width, hidden]
+    down: FusedWeight  # [hidden, width]
+
+
+def select_experts(shape: MoEConfig, logits: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Top-k routing, limited to the best groups if there are any. Returns expert ids and weights, both [rows, k]."""
+    scores = logits.softmax(1) if shape.scoring == "softmax" else logits.sigmoid()
+    biased_scores = scores if bias is None else scores + bias
+    if groups := shape.groups:
+        grouped = biased_scores.unflatten(1, (groups.count, -1))
+        best = grouped.topk(groups.judged_by).values.sum(2).topk(groups.per_token).indices
+        is_excluded = torch.ones_like(grouped[:, :, 0], dtype=torch.bool).scatter_(1, best, False)
+        biased_scores = grouped.masked_fill(is_excluded[:, :, None], -torch.inf).flatten(1)
+    topk_ids = biased_scores.topk(shape.per_token).indices
+    topk_weights = scores.gather(1, topk_ids)
+    if shape.normalized:
+        topk_weights /= topk_weights.sum(1, keepdim=True) + 1e-20  # sigmoids can all be 0
+    return topk_ids, topk_weights * shape.scale
+
+
+def torch_moe(
+    shape: MoEConfig, router: MoEGate, experts: Iterable[ExpertWeights], load_counter: ExpertLoadCounter, layer: int
+) -> RowParallelLinear:
+    """An MoE layer in torch: sorts the rows by expert, and runs each expert on its rows. Shared experts come last."""
+    mlps = [_mlp(expert) for expert in experts]
+
+    def run(matrix: Matrix, _: Tensor | None) -> Tensor:
+        x = values_of(matrix)
+        topk_ids, topk_weights = select_experts(shape, functional.linear(x.float(), router.weight.float()), router.bias)
+        counts, order = topk_ids.flatten().bincount(minlength=shape.count), topk_ids.flatten().argsort(stable=True)
+        load_counter.add(layer, counts)
+        rows = order // shape.per_token
+        inputs = x.index_select(0, rows).split(counts.tolist())
+        results = torch.cat([mlp(each) for mlp, each in zip(mlps, inputs, strict=False) if len(each)])
+        total = x.new_zeros(x.shape, dtype=torch.float32).index_add_(
+            0, rows, results * topk_weights.take(order)[:, None]
+        )
+        for mlp in mlps[shape.count :]:
+            total += mlp(x)
+        return total.to(x.dtype)[None]
+
+    return run
+
+
+def _mlp(expert: ExpertWeights) -> Linear:
+    gate_up, down = gated_linear(Projection(expert.gate_up)), linear(Projection(expert.down))
+    return lambda x: down(gate_up(x))

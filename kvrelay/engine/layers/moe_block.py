@@ -1,0 +1,140 @@
+"""Builds a mixture-of-experts (MoE) block from one rank's shard of the checkpoint.
+
+Experts are tensor-parallel: every rank holds a slice of every expert. Shared experts are cut to the width of the routed
+ones, so that the same GEMM serves both.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from itertools import chain
+from operator import itemgetter
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from kvrelay.checkpoint.files import strip_model_prefix
+from kvrelay.checkpoint.layer_configs import MoEConfig
+from kvrelay.engine.layers.factory import LayerFactory, ShardedDim
+from kvrelay.engine.layers.linear import RowParallelLinear
+from kvrelay.engine.layers.moe import ExpertLoadCounter, ExpertWeights, MoEGate
+from kvrelay.engine.weights.loader import ShardSpec
+from kvrelay.engine.weights.registry import WeightAlias
+
+
+class MoEWeightNames(NamedTuple):
+    """Weight names within a layer. An expert has a gate, an up and a down matrix, or the first two fused."""
+
+    router: str
+    routed: tuple[str, ...]  # with `{}` for the expert's index, unless one tensor holds all experts
+    shared: tuple[str, ...] = ()
+    block: str = "mlp"  # the block's name in a model that `transformers` has loaded
+    gate: str = "gate"  # the router's name within that block
+
+
+_PROJECTIONS = "gate_proj", "up_proj", "down_proj"
+DEFAULT_MOE_NAMES = MoEWeightNames(
+    "mlp.gate",
+    tuple(f"mlp.experts.{{}}.{each}" for each in _PROJECTIONS),
+    tuple(f"mlp.shared_experts.{each}" for each in _PROJECTIONS),
+)
+MIXTRAL_MOE_NAMES = MoEWeightNames(
+    "block_sparse_moe.gate", tuple(f"block_sparse_moe.experts.{{}}.w{each}" for each in "132")
+)
+GRANITE_MOE_NAMES = MoEWeightNames(
+    "block_sparse_moe.router.layer",
+    ("block_sparse_moe.input_linear", "block_sparse_moe.output_linear"),
+    ("shared_mlp.input_linear", "shared_mlp.output_linear"),
+    "block_sparse_moe",
+    "router",
+)
+
+
+def moe_block(
+    factory: LayerFactory, layer: str, number: int, names: MoEWeightNames = DEFAULT_MOE_NAMES
+) -> RowParallelLinear:
+    """The MoE block of a layer such as `model.layers.3`, as `config.experts` describes it."""
+    config, weights = factory.config.experts, factory.weights
+    assert config is not None
+    local, name = config.sharded(factory.tp_group.shard), f"{layer}.{names.router}"
+    float32_loader = replace(weights, dtype=torch.float32)  # the biases are large, and differ little between experts
+    router = MoEGate(
+        weights.load(f"{name}.weight", (config.count, factory.config.hidden_size)),
+        float32_loader.load(f"{name}.e_score_correction_bias", (config.count,)) if config.biased else None,
+    )
+    experts = chain(
+        _routed_experts(factory, layer, names, config), _shared_experts(factory, layer, names, config, local)
+    )
+    load_counter = factory.metadata_builder(ExpertLoadCounter, lambda: ExpertLoadCounter(local, factory.sizes.device))
+    if factory.has_kernels:
+        pass
+    else:
+        from kvrelay.engine.layers.moe import torch_moe
+    moe = torch_moe(local, router, experts, load_counter, number)
+    _add_aliases(factory, layer, names, config)
+    return factory.tp_group.with_all_reduce(moe)
+
+
+def _routed_experts(
+    factory: LayerFactory, layer: str, names: MoEWeightNames, config: MoEConfig
+) -> Iterator[ExpertWeights]:
+    """Yields experts one at a time, so that at most one is held twice while they are stacked."""
+    columns, count = factory.tp_group.shard.part(config.width), config.count
+    for index in range(count):
+        specs = _shard_specs(factory, layer, [name.format(index) for name in names.routed], config.width, columns)
+        if "{}" not in names.routed[0]:
+            specs = [ShardSpec(name, (count, *shape), (range(index, index + 1), *part)) for name, shape, part in specs]
+        yield _load_expert(factory, *specs)
+
+
+def _shared_experts(
+    factory: LayerFactory, layer: str, names: MoEWeightNames, config: MoEConfig, local: MoEConfig
+) -> Iterator[ExpertWeights]:
+    inner = factory.tp_group.shard.part(config.shared_width)
+    if config.shared_width:  # register the shapes even if this rank's slice is empty
+        specs = _shard_specs(factory, layer, names.shared, config.shared_width, inner)
+        factory.weights.registry.shapes |= {spec.name: spec.shape for spec in specs}
+    for start in range(0, len(inner), local.width):
+        yield _load_expert(
+            factory, *_shard_specs(factory, layer, names.shared, config.shared_width, inner[start:][: local.width])
+        )
+
+
+def _load_expert(factory: LayerFactory, gate: ShardSpec, up: ShardSpec, down: ShardSpec) -> ExpertWeights:
+    weights = factory.weights
+    return ExpertWeights(weights.load_fused([gate, up], weights.fp8), weights.load_fused([down], weights.fp8))
+
+
+def _shard_specs(factory: LayerFactory, layer: str, mlp: Sequence[str], width: int, columns: range) -> list[ShardSpec]:
+    """The gate, up and down shards for these columns of an expert's intermediate dimension."""
+    hidden = factory.config.hidden_size
+    *gate_up, down = (f"{layer}.{name}.weight" for name in mlp)
+    specs = [ShardSpec(name, (width, hidden), (columns,)) for name in gate_up]
+    if len(gate_up) == 1:
+        specs = fused_gate_up_specs(gate_up[0], (width, columns), hidden)
+    return [*specs, ShardSpec(down, (hidden, width), (range(hidden), columns))]
+
+
+def fused_gate_up_specs(name: str, inner: ShardedDim, hidden: int) -> list[ShardSpec]:
+    """The gate and up shards of a checkpoint that stores both in one matrix."""
+    width, columns = inner
+    return [ShardSpec(name, (2 * width, hidden), (range(at + columns.start, at + columns.stop),)) for at in (0, width)]
+
+
+def _add_aliases(factory: LayerFactory, layer: str, names: MoEWeightNames, config: MoEConfig) -> None:
+    """Lets weight updates use the in-memory names of `transformers`, which has a layer's experts in two tensors."""
+    places, count, width, hidden = factory.weights.registry, config.count, config.width, factory.config.hidden_size
+    block, saved = f"{layer}.{names.block}", [f"{layer}.{name}.weight" for name in names.routed]
+    fused = f"{block}.experts.gate_up_proj", f"{block}.experts.down_proj"
+    places.add_alias(f"{block}.{names.gate}.weight", f"{layer}.{names.router}.weight")
+    if "{}" not in saved[0]:
+        for alias, name in zip(fused, saved, strict=True):
+            places.add_alias(alias, name)
+        return
+
+    def cuts(name: str, rows: slice) -> dict[str, Callable[[Tensor], Tensor]]:
+        return {name.format(index): itemgetter((index, rows)) for index in range(count)}
+
+    gate_up = cuts(saved[0], slice(width)) | cuts(saved[1], slice(width, None))
+    places.aliases[strip_model_prefix(fused[0])] = WeightAlias((count, 2 * width, hidden), gate_up)
+    places.aliases[strip_model_prefix(fused[1])] = WeightAlias((count, hidden, width), cuts(saved[2], slice(None)))

@@ -1,0 +1,137 @@
+"""Puts a rank's engine together: its shard of the models, and the runner for its device."""
+
+# MERGED: What a step and the chores between steps compute, on any device. Runners decide how that is launched.
+
+from collections.abc import Callable
+from dataclasses import replace
+from importlib import import_module
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from kvrelay.checkpoint.saved_model import Checkpoint
+from kvrelay.engine.batch import HostBatch
+from kvrelay.engine.devices import download, explain_out_of_memory
+from kvrelay.engine.kv_memory import KvMemory
+from kvrelay.engine.layers.factory import LayerFactory
+from kvrelay.engine.layers.ops import TORCH_OPS, Ops
+from kvrelay.engine.layers.parallel import TensorParallelGroup
+from kvrelay.engine.lora.factory import LoRALayerFactory
+from kvrelay.engine.media.runner import MediaEncoderRunner, load_media_encoder
+from kvrelay.engine.model_forward import BandCallback, ModelForward
+from kvrelay.engine.models import Model
+from kvrelay.engine.sampling.deferred import DeferredSampler
+from kvrelay.engine.sampling.logprobs import AuxOutputReader
+from kvrelay.engine.sizing import EngineSizes
+from kvrelay.engine.spec_decode import DraftModelProposer
+from kvrelay.engine.weights.loaded import LoadedWeights
+from kvrelay.engine.weights.loader import open_weight_loader
+from kvrelay.engine.weights.registry import WeightRegistry
+from kvrelay.scheduler.step import DEFERRED_BASE, DRAFT_BASE, NO_TOKEN, NON_FINITE, InterStepOps, StepPlan, StepResult
+
+PendingResult = Callable[[], StepResult]  # to be called once the device is done
+
+
+class ModelRunner:
+    """The model runner: computes steps, and the operations between them, on any device.
+
+    No method waits for the device. A `StepExecutor` chooses the thread and the stream that they run on.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        draft: Model | None,
+        memory: KvMemory,
+        sizes: EngineSizes,
+        encoding: MediaEncoderRunner | None = None,
+    ) -> None:
+        self.sizes, self._model, self._memory, self.encoding = sizes, model, memory, encoding
+        # Sampled tokens stay here for the next forward pass, so that they need no round trip to the host; see `Span`.
+        self._device_tokens = device_tokens = torch.zeros(
+            DRAFT_BASE + sizes.max_spans + 1, dtype=torch.int32, device=sizes.device
+        )
+        # float16 holds a bfloat16 logit exactly, with three more bits for a penalty, and samples as quickly.
+        dtype = torch.float16 if sizes.precision.dtype.itemsize == 2 else torch.float32
+        saved_logits = torch.empty(sizes.saved_logits_rows, model.config.vocab_size, dtype=dtype, device=sizes.device)
+        self._deferred_sampler = DeferredSampler(saved_logits, device_tokens[DEFERRED_BASE:], model.ops.sample)
+        self._target = ModelForward(model, memory.target_stores, device_tokens, device_tokens, saved_logits)
+        self._proposer = DraftModelProposer(draft, memory.draft_stores, device_tokens, model, sizes) if draft else None
+        self.forwards: list[ModelForward] = [self._target, *filter(None, [self._proposer])]
+
+    def run_step(self, plan: StepPlan, on_bands: BandCallback | None) -> PendingResult:
+        """Proposes any draft tokens, runs the forward pass and samples."""
+        if self._proposer:
+            self._proposer.propose(plan, on_bands)
+        host_batch = HostBatch(plan, self.sizes.page_size)
+        host_batch.media = self.encoding.embeddings(host_batch) if self.encoding else None
+        states = self._target.run(host_batch, on_bands)
+        tokens, readers = download(self._device_tokens[: len(plan)]), {}
+        drafted = download(self._device_tokens[DRAFT_BASE:][: len(plan)]) if self._proposer else torch.zeros(0)
+        for index, reading in host_batch.output_rows.items():
+            first = int(host_batch.first_rows[index]) if host_batch.needs_all_rows else index
+            readers[index] = AuxOutputReader(self._model, states[first : first + len(plan[index].tokens)], reading)
+
+        def result() -> StepResult:
+            failed = np.flatnonzero(tokens.numpy() == NO_TOKEN).tolist()
+            failed += [index for index, reader in readers.items() if not reader.is_finite()]
+            aux_outputs = {index: reader.aux_outputs() for index, reader in readers.items()}
+            return StepResult(tokens.tolist(), aux_outputs, dict.fromkeys(failed, NON_FINITE), drafted.tolist())
+
+        return result
+
+    def run_inter_step_ops(self, inter_step_ops: InterStepOps) -> PendingResult:
+        """Copies the pages of forked sequences, and then does the deferred sampling."""
+        for store in self._memory.stores:
+            for source, destination in inter_step_ops.state_copies if store.is_state else inter_step_ops.copies:
+                store.pages[:, :, destination] = store.pages[:, :, source]
+        # A barrier: rank 0 frees the source pages once it is done, so every rank must be done by then.
+        if inter_step_ops.copies or inter_step_ops.state_copies:
+            self._model.tp_group.all_reduce(torch.zeros(1, device=self.sizes.device))
+        return self._deferred_sampler.sample(inter_step_ops.samples)
+
+
+class LoadedModels(NamedTuple):
+    """A rank's models. They outlive the KV memory and the executor, which are rebuilt when memory is released."""
+
+    model: Model
+    draft: Model | None
+    encoding: MediaEncoderRunner | None
+    weights: LoadedWeights  # those of the draft model are in `weights.draft`
+
+
+def load_models(
+    checkpoint: Checkpoint, draft: Checkpoint | None, sizes: EngineSizes, ranks: TensorParallelGroup
+) -> LoadedModels:
+    registry, draft_registry = WeightRegistry(ranks.shard.rank), WeightRegistry()
+    with explain_out_of_memory(sizes.device):
+        model = load_model(checkpoint, sizes, ranks, registry)
+        draft_model = (
+            load_model(draft, replace(sizes, adapters=None), TensorParallelGroup(), draft_registry) if draft else None
+        )
+        encoding = load_media_encoder(checkpoint, sizes, ranks, registry)
+    draft_weights = LoadedWeights(draft.config, draft_registry, sizes) if draft else None
+    return LoadedModels(model, draft_model, encoding, LoadedWeights(checkpoint.config, registry, sizes, draft_weights))
+
+
+def load_model(
+    checkpoint: Checkpoint, sizes: EngineSizes, ranks: TensorParallelGroup, registry: WeightRegistry | None = None
+) -> Model:
+    """Builds this rank's shard of a model, with the code in `engine/models` that its config names."""
+    build = import_module(f"kvrelay.engine.models.{checkpoint.config.code}").build
+    factory = LoRALayerFactory if sizes.adapters else LayerFactory
+    registry = registry or WeightRegistry(ranks.shard.rank)
+    with open_weight_loader(checkpoint, sizes, registry, checkpoint.config.sharded(ranks.shard).parameters) as loader:
+        model: Model = build(factory(checkpoint, loader, _ops(sizes.device), ranks, sizes))
+    torch.cuda.empty_cache()  # frees the tensors that the fused weights were built from
+    return model
+
+
+def _ops(device: torch.device) -> Ops:
+    """Triton is slow to import, so only a node with a GPU imports the kernels."""
+    if device.type == "cpu":
+        return TORCH_OPS
+    from kvrelay.engine.kernels.ops import TRITON_OPS
+
+    return TRITON_OPS

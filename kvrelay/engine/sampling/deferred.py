@@ -1,0 +1,162 @@
+"""Deferred sampling, for sequences with penalties, a grammar or logprobs.
+
+The forward pass saves their logits. Just before the next step, once the host knows the previous token and the grammar
+mask, the penalties, the logit processor and the mask are applied, in that order, and a token is sampled. Logprobs are
+those of the raw logits.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kvrelay.engine.batch import sampling_table
+from kvrelay.engine.devices import download, upload
+from kvrelay.engine.sampling.logprobs import LogprobBlock
+from kvrelay.engine.sampling.penalties import BIAS, PENALTY, REPETITION, LogitPenalties
+from kvrelay.protocol.sampling_params import AuxOutputs, SamplingParams
+from kvrelay.scheduler.step import NO_TOKEN, NON_FINITE, DeferredSample, StepResult
+
+ROWS_PER_BLOCK = 128  # sampled at a time, which bounds the memory
+_NO_TOKEN_LEFT = "`custom_logit_processor` has left no token to sample"
+
+
+class _Row(NamedTuple):
+    draw: DeferredSample
+    sampling: SamplingParams
+    penalties: LogitPenalties | None
+
+
+class DeferredSampler:
+    def __init__(
+        self, saved_logits: Tensor, slot_tokens: Tensor, sample: Callable[[Tensor, Tensor, Tensor], Tensor]
+    ) -> None:
+        """Steps write their logits to `saved_logits`. Each slot's token goes to `slot_tokens`, for the next step."""
+        self._saved_logits, self._slot_tokens, self._sample, self._device = (
+            saved_logits,
+            slot_tokens,
+            sample,
+            saved_logits.device,
+        )
+        self._vocab_size, self._largest = saved_logits.shape[1], torch.finfo(saved_logits.dtype).max
+        self._bits = upload(np.left_shift(1, np.arange(8)).astype(np.uint8), self._device)
+        self._all_allowed = np.packbits(
+            np.arange(-(-self._vocab_size // 32) * 32) < self._vocab_size, bitorder="little"
+        )
+        self._penalties: dict[int, LogitPenalties] = {}  # by slot
+
+    def sample(self, requests: list[DeferredSample]) -> Callable[[], StepResult]:
+        """Launches the sampling. The function that is returned may be called once the device is done."""
+        rows = []
+        for request in requests:
+            penalties = self._update_penalties(request)
+            rows += [_Row(request, sampling, penalties) for sampling in request.samplings]
+        result = StepResult([])
+        blocks = [
+            self._sample_block(rows[start : start + ROWS_PER_BLOCK], start, result)
+            for start in range(0, len(rows), ROWS_PER_BLOCK)
+        ]
+
+        def finish() -> StepResult:
+            for block in blocks:
+                block()
+            return result
+
+        return finish
+
+    def _update_penalties(self, request: DeferredSample) -> LogitPenalties | None:
+        """The penalties of the sequence in this slot, brought up to date with its new tokens."""
+        if (history := request.history) is None:
+            return None
+        start = history.output_start if history.logits_params else 0
+        if history.logits_params:
+            self._penalties[request.slot] = LogitPenalties(
+                history.logits_params, history.tokens[:start], self._vocab_size
+            )
+        self._penalties[request.slot].add_output(history.tokens[start:])
+        return self._penalties[request.slot]
+
+    def _sample_block(self, rows: list[_Row], offset: int, result: StepResult) -> Callable[[], None]:
+        logits = self._saved_logits.index_select(0, self._indices([row.draw.logits_row for row in rows]))
+        wanted = {number: row.draw.outputs for number, row in enumerate(rows) if row.draw.outputs}
+        if wanted:
+            scored = self._indices(list(wanted))
+            scores = LogprobBlock(logits.index_select(0, scored), list(wanted.values()))
+        self._apply_penalties(logits, rows)
+        result.errors |= {offset + number: error for number, error in self._run_processors(logits, rows).items()}
+        self._apply_masks(logits, rows)
+        table = sampling_table([row.sampling for row in rows], np.array([row.draw.position for row in rows], np.int32))
+        tokens = self._sample(logits, upload(table, self._device), self._saved_logits)
+        # Only the first choice of a fork has a slot yet. The tokens of the others go on through the host.
+        first_choices = [number for number, row in enumerate(rows) if row.sampling is row.draw.samplings[0]]
+        slots, numbers = self._indices([[rows[number].draw.slot for number in first_choices], first_choices])
+        self._slot_tokens.index_copy_(0, slots, tokens.index_select(0, numbers))
+        if wanted:
+            scores.gather(tokens.index_select(0, scored).clamp_(min=0))
+        on_host = download(tokens)
+
+        def finish() -> None:
+            result.tokens += on_host.tolist()
+            for number in np.flatnonzero(on_host.numpy() == NO_TOKEN).tolist():
+                penalties = rows[number].penalties
+                is_processed = penalties and penalties.logits_params.processor is not None
+                result.errors.setdefault(offset + number, _NO_TOKEN_LEFT if is_processed else NON_FINITE)
+            for position, (number, each) in enumerate(wanted.items()):
+                result.aux_outputs[offset + number] = AuxOutputs(
+                    output=scores.rows(slice(position, position + 1), each)
+                )
+
+        return finish
+
+    def _apply_penalties(self, logits: Tensor, rows: list[_Row]) -> None:
+        """Applies the logit bias and then the repetition, frequency and presence penalties, in place."""
+        entries = [(number, *row.penalties.entries) for number, row in enumerate(rows) if row.penalties]
+        if not any(len(ids) for _, ids, _ in entries):
+            return
+        indexes = upload(np.concatenate([ids + number * self._vocab_size for number, ids, _ in entries]), self._device)
+        edits = upload(np.concatenate([edits for _, _, edits in entries]), self._device)
+        values = logits.take(indexes) + edits[:, BIAS]
+        values = torch.where(values < 0, values * edits[:, REPETITION], values / edits[:, REPETITION])
+        values = (values - edits[:, PENALTY]).clamp_(-self._largest, self._largest)
+        logits.view(-1).index_copy_(0, indexes, values.to(logits.dtype))
+
+    def _run_processors(self, logits: Tensor, rows: list[_Row]) -> dict[int, str]:
+        """Runs each row's custom logit processor. Returns the errors, by row."""
+        errors = {}
+        for number, row in enumerate(rows):
+            if row.penalties and row.penalties.logits_params.processor is not None:
+                values = logits[number].float()
+                try:
+                    row.penalties.run_processor(values)
+                except Exception as error:  # whatever a plug-in raises fails only its own sequence
+                    errors[number] = f"`custom_logit_processor` has failed: {repr(error)[:500]}"
+                logits[number] = values.clamp_(max=self._largest)
+        return errors
+
+    def _apply_masks(self, logits: Tensor, rows: list[_Row]) -> None:
+        masks = [self._allowed_tokens(row) for row in rows]
+        if any(mask is not self._all_allowed for mask in masks):
+            banned = (upload(np.stack(masks), self._device)[:, :, None] & self._bits) == 0
+            logits.masked_fill_(banned.flatten(1)[:, : self._vocab_size], -torch.inf)
+
+    def _allowed_tokens(self, row: _Row) -> np.ndarray:
+        """A bitmask of the allowed tokens: the grammar's, without the stop ids until `min_new_tokens` is reached.
+
+        If the grammar allows nothing but stop ids, it wins over `min_new_tokens`.
+        """
+        mask = np.frombuffer(row.draw.mask, np.uint8) if row.draw.mask else self._all_allowed
+        if (
+            not row.penalties
+            or row.draw.position >= row.penalties.output_start + row.penalties.logits_params.min_new_tokens
+        ):
+            return mask
+        without_stops = mask.copy()
+        for token in row.sampling.stop_ids:
+            if 0 <= token < self._vocab_size:
+                without_stops[token // 8] &= 0xFF ^ (1 << token % 8)
+        return without_stops if without_stops.any() else mask
+
+    def _indices(self, values: list[int] | list[list[int]]) -> Tensor:
+        return upload(np.array(values, np.int64), self._device)

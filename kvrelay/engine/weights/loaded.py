@@ -1,0 +1,369 @@
+"""Compares an output head that an update has sent with the embedding that the model uses in its place."""
+
+# MERGED: Takes tensors off a GPU and brings them back. They and their views stay the same objects, at other addresses.
+# MERGED: The weights that a rank has loaded, by their names in a checkpoint: to replace in place, to read, and to offload.
+# MERGED: Host copies of the weights that an update overwrites, from which an update that fails is rolled back.
+
+import math
+import re
+from collections.abc import Iterable, Iterator
+from threading import Lock
+
+import numpy as np
+import torch
+from torch import Tensor, UntypedStorage
+
+from kvrelay import host
+from kvrelay.checkpoint.config import ModelConfig
+from kvrelay.checkpoint.files import strip_model_prefix
+from kvrelay.checkpoint.saved_model import Checkpoint
+from kvrelay.checkpoint.transformers_config import TransformersBackendConfig
+from kvrelay.checkpoint.validate_model import limit_context
+from kvrelay.engine.quantization import Fp8Tensor, Matrix, map_tensors, tensors_of, values_of
+from kvrelay.engine.sizing import EngineSizes
+from kvrelay.engine.weights.registry import ShardEntry, Slices, TensorShape, WeightAlias, WeightRegistry
+from kvrelay.engine.weights.sources import WeightSource, open_weight_source
+from kvrelay.engine.weights.tied_head import check_tied_head
+from kvrelay.protocol.errors import CheckpointError, CommandError
+from kvrelay.weight_sync.tensors import why_not_finite
+
+_ROWS_AT_ONCE = 16_384
+
+
+_MEMORY_CHECK_BYTES = 2**26  # backed up between two checks of the free memory, which take a millisecond each
+
+
+class TiedHeadCheck:
+    """Compares an LM head that an update has sent with the tied embedding that the model uses in its place.
+
+    Only a checksum of each row is kept, as the embedding may come in a later call of the update.
+    """
+
+    @torch.inference_mode()
+    def __init__(self, name: str, head: Tensor, registry: WeightRegistry) -> None:
+        self._name = name
+        candidates = [
+            entries[0] for each, entries in registry.entries.items() if entries and registry.shapes[each] == head.shape
+        ]
+        self._checksums = [
+            (entry, _row_checksums(head[entry.slices], entry)) for entry in candidates if not entry.format.fp8
+        ]
+
+    @torch.inference_mode()
+    def check(self) -> None:
+        """To be called once all tensors of the update are written. Each rank compares its own rows."""
+        for entry, sent in self._checksums:
+            if _row_checksums(values_of(entry.slot.get()), entry).cpu().equal(sent.cpu()):
+                return
+        raise CheckpointError(
+            f"the model has `tie_word_embeddings`, but {self._name} differs from its embedding; "
+            "send the same values for both in one update, or send only the embedding"
+        )
+
+
+def _row_checksums(rows: Tensor, entry: ShardEntry) -> Tensor:
+    """Sums the bits of each row in bfloat16, the type that a checkpoint's head is compared in.
+
+    Integer sums are the same on every device.
+    """
+    blocks = (block.to(entry.format.dtype).bfloat16().view(torch.int16) for block in rows.split(_ROWS_AT_ONCE))
+    return torch.cat([block.sum(1, dtype=torch.int16) for block in blocks])
+
+
+class TensorOffloader:
+    """Moves tensors to the host and back. The tensors and their views stay the same objects, at new addresses."""
+
+    def __init__(self, tensors: Iterable[Tensor]) -> None:
+        storages = (tensor.untyped_storage() for tensor in tensors)
+        self._on_device = list({each.data_ptr(): each for each in storages if each.nbytes()}.values())
+        self._offloaded: list[tuple[UntypedStorage, Tensor]] = []  # each with its host copy
+
+    @property
+    def is_offloaded(self) -> bool:
+        return bool(self._offloaded)
+
+    def offload(self) -> None:
+        """Both directions move one storage at a time, so after a failure either can be called."""
+        self._on_device.sort(key=UntypedStorage.nbytes, reverse=True)  # so the largest come back first
+        while self._on_device:
+            # Most of the time goes into page faults, and numpy asks for huge pages, which torch does not.
+            saved = torch.from_numpy(np.empty(self._on_device[-1].nbytes(), np.uint8))
+            self._offloaded.append((self._on_device[-1], saved.copy_(_bytes(self._on_device[-1]))))
+            self._on_device.pop().resize_(0)
+
+    def restore(self) -> None:
+        while self._offloaded:
+            storage, saved = self._offloaded[-1]
+            storage.resize_(len(saved))
+            _bytes(storage).copy_(saved)
+            self._on_device.append(self._offloaded.pop()[0])
+
+
+def _bytes(storage: UntypedStorage) -> Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+class LoadedWeights:
+    """The weights of one model and its media encoder on this rank, by their names in a checkpoint.
+
+    No step may run while a method changes them.
+    """
+
+    def __init__(
+        self, config: ModelConfig, registry: WeightRegistry, sizes: EngineSizes, draft: "LoadedWeights | None" = None
+    ) -> None:
+        self.shapes = dict(sorted(registry.shapes.items()))  # of whole tensors, so the same on all ranks
+        self.dtype, self.fp8, self.draft = sizes.precision.dtype, sizes.precision.fp8_weights, draft
+        self._config, self._registry, self._sizes = config, registry, sizes
+        self._names = {strip_model_prefix(name): name for name in self.shapes}
+        self._ignored = re.compile("|".join(registry.ignored_patterns))
+        self._offloader = TensorOffloader(registry.tensors() if sizes.device.type == "cuda" else [])
+        self._offload_lock = Lock()
+
+    def names_set_by(self, name: str, shape: TensorShape, dtype: torch.dtype) -> list[str]:
+        """The canonical names of the weights that such a tensor would set. Refuses one that the model cannot take."""
+        return list(self._resolve(name, shape, dtype).extractors)
+
+    @torch.inference_mode()
+    def check_values(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
+        """Refuses whole tensors that would not be finite in the model's data type. Waits for their device once."""
+        extracted = (
+            (canonical, extract(tensor.detach()))
+            for name, tensor in tensors
+            for canonical, extract in self._resolve(name, tuple(tensor.shape), tensor.dtype).extractors.items()
+        )
+        self._check_finite(extracted)
+
+    def as_tied_head(self, name: str, tensor: Tensor) -> TiedHeadCheck | None:
+        """A check for a tensor that sets no weight, if that is an LM head: a row for each token, outside the layers."""
+        is_head = (
+            tensor.dim() == 2
+            and len(tensor) == self._config.vocab_size
+            and not strip_model_prefix(name).startswith("layers.")
+        )
+        return TiedHeadCheck(name, tensor, self._registry) if is_head and self._config.head == "tokens" else None
+
+    @torch.inference_mode()
+    def check_checkpoint_values(self, checkpoint: Checkpoint) -> None:
+        """Like `check_values`, for this rank's shards of a checkpoint. Reads all of them."""
+
+        def parts(source: WeightSource, names: list[str]) -> Iterator[tuple[str, Tensor]]:
+            for name in names:
+                for entry in self._registry.entries.get(name, ()):
+                    values, scales = source.read(name, self.shapes[name], entry.slices)
+                    yield name, values if scales is None else values.float() * scales
+
+        with open_weight_source(checkpoint, self._sizes.device, self._registry.rank) as source:
+            names, aliases = self._plan_reads(source)
+            self._check_finite(parts(source, names))
+            self.check_values((alias, source.read(alias, shape, ())[0]) for alias, shape in aliases.items())
+
+    @torch.inference_mode()
+    def copy_out(self, name: str) -> list[Matrix]:
+        """Host copies of this rank's shards of a tensor, bit for bit. `name` must be canonical."""
+        return [map_tensors(_host_copy, entry.slot.get()) for entry in self._registry.entries.get(name, ())]
+
+    @torch.inference_mode()
+    def copy_in(self, name: str, pieces: list[Matrix]) -> None:
+        """Writes back what `copy_out` gave."""
+        for entry, piece in zip(self._registry.entries.get(name, ()), pieces, strict=True):
+            entry.slot.put(piece)
+        self._recompute_derived(name)
+
+    @torch.inference_mode()
+    def write(self, name: str, tensor: Tensor) -> list[str]:
+        """Copies this rank's shards out of a whole tensor, on the current stream. Returns the names that it has set.
+
+        On a CPU, a fused weight that is written only in part is packed again by `repack`, or else by the next step.
+        """
+        self._check_not_offloaded()
+        extractors = self._resolve(name, tuple(tensor.shape), tensor.dtype).extractors
+        for canonical, extract in extractors.items():
+            whole = extract(tensor.detach())
+            for entry in self._registry.entries.get(canonical, ()):
+                entry.write(whole[entry.slices], None)
+            self._recompute_derived(canonical)
+        return list(extractors)
+
+    @torch.inference_mode()
+    def repack(self) -> None:
+        """Packs the fused weights that `write` has left unpacked, so that the next step need not."""
+        for rows in self._registry.fused_weights():
+            if rows.packed:
+                rows.packed.repack()
+
+    def check_checkpoint(self, checkpoint: Checkpoint) -> None:
+        """Raises what `load_checkpoint` would, judging by the config and the files' headers."""
+        self._check_config(checkpoint)
+        with open_weight_source(checkpoint, self._sizes.device, self._registry.rank) as source:
+            self._plan_reads(source)
+            check_tied_head(checkpoint, source, self.shapes)
+
+    @torch.inference_mode()
+    def load_checkpoint(self, checkpoint: Checkpoint) -> None:
+        """Overwrites all weights, on the current stream. Nothing is written unless `check_checkpoint` would pass."""
+        self._check_not_offloaded()
+        self._check_config(checkpoint)
+        with open_weight_source(checkpoint, self._sizes.device, self._registry.rank) as source:
+            names, aliases = self._plan_reads(source)
+            check_tied_head(checkpoint, source, self.shapes)
+            for name in names:
+                for entry in self._registry.entries.get(name, ()):
+                    entry.write(*source.read(name, self.shapes[name], entry.slices))
+                self._recompute_derived(name)
+            for alias, shape in aliases.items():
+                self.write(alias, source.read(alias, shape, ())[0])
+
+    def pieces(self, name: str) -> list[tuple[Slices, Tensor]]:
+        """This rank's shards of a tensor, dequantized and copied to the host. Those of several ranks may overlap."""
+        return [
+            (
+                part,
+                (piece.dequantize() if isinstance(piece, Fp8Tensor) else piece).view([x.stop - x.start for x in part]),
+            )
+            for part, piece in self.raw_pieces(name)
+        ]
+
+    @torch.no_grad()
+    def raw_pieces(self, name: str) -> list[tuple[Slices, Matrix]]:
+        """Like `pieces`, in the form that the model computes with: FP8 with its scales, and an expert as a matrix."""
+        if not (canonical := self.canonical_name(name)):
+            raise CommandError(f"the model has no weight {name}")
+        with self._offload_lock:
+            self._check_not_offloaded()
+            distinct = {str(entry.slices): entry for entry in reversed(self._registry.entries.get(canonical, []))}
+            return [(entry.slices, map_tensors(_host_copy, entry.slot.get())) for entry in reversed(distinct.values())]
+
+    def canonical_name(self, name: str) -> str | None:
+        """The key in `shapes` for a name or an alias. None if it is unknown, or stands for several tensors."""
+        if known := self._names.get(strip_model_prefix(name)):
+            return known
+        alias = self._registry.aliases.get(strip_model_prefix(name))
+        return next((each for each in alias.extractors if self.shapes[each] == alias.shape), None) if alias else None
+
+    def offload(self) -> None:
+        """Moves the weights to the host, with the draft model, the LoRA adapters and the rotary tables.
+
+        Nothing may use any of these until `restore`.
+        """
+        if self._sizes.device.type == "cuda":
+            torch.cuda.synchronize(self._sizes.device)
+            with self._offload_lock:
+                self._offloader.offload()
+            if self.draft:
+                self.draft.offload()
+            torch.cuda.empty_cache()
+
+    def restore(self) -> None:
+        """Brings the weights back, at new addresses. If memory runs out, this or `offload` can be called again."""
+        if self._sizes.device.type == "cuda":
+            try:
+                with self._offload_lock:
+                    self._offloader.restore()
+            except torch.OutOfMemoryError as error:
+                raise CommandError(f"too little memory on {self._sizes.device} to bring the weights back") from error
+            if self.draft:
+                self.draft.restore()
+            torch.cuda.synchronize(self._sizes.device)
+
+    def _resolve(self, name: str, shape: TensorShape, dtype: torch.dtype) -> WeightAlias:
+        """Finds the weights that a tensor sets, and checks its shape and data type."""
+        if known := self._names.get(strip_model_prefix(name)):
+            alias = WeightAlias(self.shapes[known], {known: lambda whole: whole})
+        elif strip_model_prefix(name) in self._registry.aliases:
+            alias = self._registry.aliases[strip_model_prefix(name)]
+        elif self._ignored.fullmatch(strip_model_prefix(name)):
+            return WeightAlias(shape, {})
+        else:
+            raise CommandError(f"the model has no weight {name}")
+        if tuple(shape) != alias.shape:
+            raise CommandError(f"weight {name} has shape {tuple(shape)}, but the config implies {alias.shape}")
+        if not dtype.is_floating_point:
+            raise CommandError(f"weight {name} is {dtype}; integer weights are not supported")
+        if dtype.itemsize == 1:
+            raise CommandError(f"weight {name} is {dtype} without its scales; send it in 16 or 32 bits")
+        return alias
+
+    def _check_finite(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
+        held = self._registry.entries
+        typed = (
+            (name, tensor, dtype)
+            for name, tensor in tensors
+            for dtype in {entry.format.dtype for entry in held.get(name, ())}
+        )
+        if cause := why_not_finite(typed):
+            raise CommandError(cause)
+
+    def _recompute_derived(self, name: str) -> None:
+        for recompute in self._registry.on_update.get(name, ()):
+            recompute()
+
+    def _plan_reads(self, source: WeightSource) -> tuple[list[str], dict[str, TensorShape]]:
+        """The names to read from `source`, in the order of loading, and the aliases to read in place of the rest."""
+        missing, aliases = {name for name in self.shapes if not source.has(name)}, {}
+        if isinstance(self._config, TransformersBackendConfig):  # as at start-up, only this backend takes aliases
+            known = self._registry.aliases.items()
+            aliases = {name: alias for name, alias in known if alias.extractors.keys() & missing and source.has(name)}
+        for name, alias in aliases.items():
+            source.check(name, alias.shape, tuple(slice(0, size) for size in alias.shape))
+        found = {name for alias in aliases.values() for name in alias.extractors}
+        names = [name for name in self._registry.shapes if name not in found]
+        for name in names:
+            for entry in self._registry.entries.get(name, ()):
+                source.check(name, self.shapes[name], entry.slices)
+        return names, {name: alias.shape for name, alias in aliases.items()}
+
+    def _check_config(self, checkpoint: Checkpoint) -> None:
+        length = self._sizes.max_model_len
+        config = (checkpoint if self._config.sliding_window else limit_context(checkpoint, length)).config
+        ours, theirs = self._config.computation(), config.computation()
+        for name in ours | theirs:
+            if ours.get(name) != theirs.get(name):
+                raise CommandError(
+                    f"the model in {checkpoint.folder} has `{name}` {theirs.get(name)!r}, and not {ours.get(name)!r}"
+                )
+        if (context := config.max_position_embeddings) < min(length, self._config.max_position_embeddings):
+            raise CommandError(
+                f"the model in {checkpoint.folder} has a context of only {context} tokens, and not {length}"
+            )
+        if isinstance(config, TransformersBackendConfig) and not checkpoint.files:
+            raise CommandError(f"random weights for {config.model_type} are drawn only at a start")
+
+    def _check_not_offloaded(self) -> None:
+        if self._offloader.is_offloaded:
+            raise CommandError("the weights are offloaded")
+
+
+def _host_copy(x: Tensor) -> Tensor:
+    return x.to("cpu", copy=True).contiguous()
+
+
+class WeightBackup:
+    """Host copies of the weights that an update overwrites, from which a failed update is rolled back."""
+
+    def __init__(self, resident: LoadedWeights) -> None:
+        self.is_complete = True  # every overwritten tensor has a copy
+        self._resident, self._bytes = resident, 0
+        self._next_memory_check = 0
+        self._pieces: dict[str, list[Matrix]] = {}  # by canonical name
+
+    def add(self, name: str) -> None:
+        """Backs a tensor up before it is overwritten. Gives up rather than take more memory than it leaves free."""
+        if not self.is_complete or name in self._pieces:
+            return
+        needed = self._bytes + math.prod(self._resident.shapes[name]) * self._resident.dtype.itemsize
+        if needed > self._next_memory_check:
+            if needed > (free := host.free_memory()):
+                self.discard()
+                return
+            self._next_memory_check = needed + min(_MEMORY_CHECK_BYTES, (free - needed) // 2)
+        self._pieces[name] = pieces = self._resident.copy_out(name)
+        self._bytes += sum(tensor.nbytes for piece in pieces for tensor in tensors_of(piece))
+
+    def restore(self) -> None:
+        assert self.is_complete
+        for name, pieces in self._pieces.items():
+            self._resident.copy_in(name, pieces)
+
+    def discard(self) -> None:
+        self.is_complete, self._pieces = False, {}

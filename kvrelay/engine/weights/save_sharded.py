@@ -1,0 +1,190 @@
+"""Writes a sharded save: each rank's weights as it holds them, so that a start has nothing to shard, quantize or hash.
+
+`checkpoint/sharded_save.py` has the format, and `sources.ShardedSource` reads it.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack
+from hashlib import sha256
+from typing import NamedTuple
+
+import msgspec
+import torch
+from safetensors.torch import save
+from torch import Tensor
+
+from kvrelay.checkpoint.files import PLAIN_WEIGHTS, text_files
+from kvrelay.checkpoint.saved_model import Checkpoint
+from kvrelay.checkpoint.shard import Shard
+from kvrelay.checkpoint.sharded_save import (
+    FILE_NAME_PATTERN,
+    MANIFEST,
+    SAVE_FORMAT,
+    RankIndex,
+    SavedPiece,
+    SaveLocation,
+    SaveManifest,
+    read_complete_save,
+    read_manifest,
+    unfinished_ranks,
+)
+from kvrelay.engine.quantization import Fp8Tensor
+from kvrelay.engine.weights.loaded import LoadedWeights
+from kvrelay.engine.weights.sources import Bounds, ShardedSource, checksum
+from kvrelay.protocol.errors import CommandError
+
+DEFAULT_PATTERN = "model-rank-{rank}-part-{part}.safetensors"
+DEFAULT_MAX_SIZE = 2**31  # bytes; a file is built in host memory, where it takes up to three times its size
+
+_SMALLEST_SIZE = 2**12
+_ENTRY_BYTES = 200  # at most, for a tensor in a file's header, beside its key, which appears twice
+
+
+class _Piece(NamedTuple):
+    name: str
+    bounds: Bounds
+    values: Tensor
+    scales: Tensor | None  # with 1 as the last dimension
+
+    @property
+    def key(self) -> str:
+        return f"{self.name}[{','.join(f'{start}:{stop}' for start, stop in self.bounds)}]"
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        return {self.key: self.values} | ({} if self.scales is None else {f"{self.key}_scale": self.scales})
+
+    @property
+    def size(self) -> int:
+        return sum(2 * len(key) + _ENTRY_BYTES + tensor.nbytes for key, tensor in self.tensors.items())
+
+
+def save_sharded(
+    weights: LoadedWeights,
+    checkpoint: Checkpoint,
+    shard: Shard,
+    url_or_folder: str,
+    digest: str,
+    pattern: str | None = None,
+    max_size: int | None = None,
+) -> list[str]:
+    """Returns the weight files that this rank wrote: none, if a complete save with this digest is there already.
+
+    Steps may run meanwhile, but the weights must not change. The save is complete once every rank has returned.
+    """
+    pattern, max_size = (
+        DEFAULT_PATTERN if pattern is None else pattern,
+        DEFAULT_MAX_SIZE if max_size is None else max_size,
+    )
+    _check_options(pattern, max_size)
+    location, identity = SaveLocation(url_or_folder), (digest, str(weights.dtype).removeprefix("torch."), weights.fp8)
+    # The folder is named after its contents, so that no file is ever replaced by a different one.
+    contents = sha256(msgspec.json.encode([identity, pattern, max_size, "xxh3"])).hexdigest()
+    folder = f"ranks-{shard.tp_size}-{contents[:12]}"
+    manifest = SaveManifest(SAVE_FORMAT, shard.tp_size, *identity, folder, text_files(checkpoint.folder))
+    if _is_saved(location, manifest, checkpoint):
+        _verify_share(location, shard)
+        return []
+    index = RankIndex({}, weights.shapes, defaultdict(list))
+    for part, pieces in enumerate(_group_into_files(weights, max_size)):
+        file = pattern.format(rank=shard.rank, part=part)
+        checksums = {piece.key: checksum(digest, piece.values, piece.scales) for piece in pieces}
+        data = save({key: tensor for piece in pieces for key, tensor in piece.tensors.items()}, checksums)
+        location.write(f"{folder}/{file}", data)
+        index.sizes[file] = len(data)
+        for piece in pieces:
+            index.pieces[piece.name].append(SavedPiece(file, piece.key, piece.bounds))
+    location.write(manifest.index(shard.rank), msgspec.json.encode(index))
+    if shard.rank == 0 and not _is_saved(location, manifest, checkpoint):  # another node may have been quicker
+        source = SaveLocation(str(checkpoint.folder))
+        for name in manifest.texts:
+            location.write(name, source.read(name))
+        location.write(MANIFEST, msgspec.json.format(msgspec.json.encode(manifest)))
+    return [f"{folder}/{file}" for file in index.sizes]
+
+
+def _check_options(pattern: str, max_size: int) -> None:
+    example = pattern.replace("{rank}", "0").replace("{part}", "0")
+    if (
+        "{rank}" not in pattern
+        or "{part}" not in pattern
+        or not re.fullmatch(rf"{FILE_NAME_PATTERN}\.safetensors", example)
+    ):
+        raise CommandError(
+            f"`pattern` must be a file's name with {{rank}} and {{part}}, as {DEFAULT_PATTERN} is: {pattern!r}"
+        )
+    if not re.search(r"\{(rank|part)\}.*[^\d].*\{(rank|part)\}", pattern):
+        raise CommandError(f"`pattern` must keep {{rank}} and {{part}} apart: {pattern!r}")
+    if max_size < _SMALLEST_SIZE:
+        raise CommandError(f"`max_size` must be at least {_SMALLEST_SIZE} bytes, not {max_size}")
+
+
+def _is_saved(location: SaveLocation, ours: SaveManifest, checkpoint: Checkpoint) -> bool:
+    """Whether the location has a complete save of these weights. Refuses one that holds other weights."""
+    if not location.has(MANIFEST):
+        config = SaveLocation(str(checkpoint.folder)).read("config.json")
+        if any(map(location.has, PLAIN_WEIGHTS)) or (
+            location.has("config.json") and location.read("config.json") != config
+        ):
+            raise CommandError(f"{location.url} holds another model; save to a new folder")
+        return False
+    if unfinished_ranks(location, theirs := read_manifest(location)):
+        return False
+    if (theirs.digest, theirs.dtype, theirs.fp8) != (ours.digest, ours.dtype, ours.fp8):
+        raise CommandError(f"{location.url} holds a save of other weights; delete it, or save to a new folder")
+    read_complete_save(location, theirs)
+    return True
+
+
+def _verify_share(location: SaveLocation, shard: Shard) -> None:
+    """An existing save can stand for ours only if it is undamaged. Each rank verifies a share of it."""
+    existing = read_complete_save(location, read_manifest(location))
+    with ExitStack() as stack:
+        source = ShardedSource(existing, shard.rank, stack)
+        for index in existing.indexes[shard.rank :: shard.tp_size]:
+            for piece in (each for pieces in index.pieces.values() for each in pieces):
+                source.verify(piece)
+
+
+def _group_into_files(weights: LoadedWeights, max_size: int) -> Iterator[list[_Piece]]:
+    pieces, size = list[_Piece](), 0
+    for piece in (each for whole in _pieces(weights) for each in _split_to_fit(whole, max_size)):
+        if size + piece.size > max_size:
+            yield pieces
+            pieces, size = [], 0
+        pieces.append(piece)
+        size += piece.size
+    yield pieces
+
+
+def _pieces(weights: LoadedWeights) -> Iterator[_Piece]:
+    for name in weights.shapes:
+        for slices, piece in weights.raw_pieces(name):
+            bounds, shape = tuple((x.start, x.stop) for x in slices), [x.stop - x.start for x in slices]
+            if isinstance(piece, Fp8Tensor):
+                yield _Piece(name, bounds, piece.values.view(shape), piece.scales.view(*shape[:-1], 1))
+            else:
+                yield _Piece(name, bounds, _narrowest_exact(piece).view(shape), None)
+
+
+def _narrowest_exact(x: Tensor) -> Tensor:
+    """A 16-bit copy if that loses nothing: a CPU computes in float32 with weights that mostly came in 16 bits."""
+    narrow = (x.to(dtype) for dtype in (torch.bfloat16, torch.float16) if x.dtype == torch.float32)
+    return next((each for each in narrow if each.float().equal(x)), x)
+
+
+def _split_to_fit(piece: _Piece, max_size: int) -> Iterator[_Piece]:
+    """Halves a piece until each part fits into a file."""
+    if piece.size <= max_size:
+        yield piece
+        return
+    dim = next(dim for dim, size in enumerate(piece.values.shape) if size > 1)
+    (start, stop), half = piece.bounds[dim], piece.values.shape[dim] // 2
+    for first, length in ((0, half), (half, stop - start - half)):
+        bounds = (*piece.bounds[:dim], (start + first, start + first + length), *piece.bounds[dim + 1 :])
+        scales = (
+            piece.scales if piece.scales is None or dim == len(bounds) - 1 else piece.scales.narrow(dim, first, length)
+        )
+        yield from _split_to_fit(_Piece(piece.name, bounds, piece.values.narrow(dim, first, length), scales), max_size)

@@ -1,0 +1,75 @@
+"""Rank placement: divides a host's devices, cores and memory among its ranks, before any of them can take it all."""
+
+import ctypes
+import json
+import logging
+import subprocess
+import sys
+from dataclasses import replace
+
+from kvrelay import host
+from kvrelay.checkpoint.validate_model import CACHE_TIER_SETTINGS
+from kvrelay.protocol.errors import StartupError
+from kvrelay.settings import GIB, MEMORY_SHARE, NodeSettings
+
+log = logging.getLogger(__name__)
+
+
+def find_devices(flag: str) -> dict[str, int]:
+    """The free bytes of each device that `--device` names."""
+    cpu = {"cpu": host.free_memory()}
+    if flag == "cpu":
+        return cpu
+    found, names = _find_gpus(), flag.replace(",", " ").split()
+    gpus = {name: free for name, free in found.items() if isinstance(free, int)}
+    for name in [name for name in found if name not in gpus]:
+        if name in names:
+            raise StartupError(str(found[name]))
+        if flag in ("auto", "cuda"):
+            log.warning("leaves a GPU out: %s", found[name])
+    if flag == "auto":
+        return gpus or cpu
+    names = list(gpus) if flag == "cuda" else names
+    if flag.startswith("cuda") and not gpus:
+        raise StartupError(f"--device {flag} needs a GPU, and there is none to be had: `kvrelay doctor` says why")
+    if not names or not set(names) <= gpus.keys():
+        raise StartupError(f"--device {flag!r} is not auto, cpu, or among the GPUs here: {', '.join(gpus) or 'none'}")
+    return {name: gpus[name] for name in names}
+
+
+def place_ranks(settings: NodeSettings, ranks: int, devices: dict[str, int]) -> list[NodeSettings]:
+    """Settings for each rank. Devices are assigned round-robin, and what the operator has set is kept."""
+    threads = threads_per_rank(settings, ranks)
+    taken = [list(devices)[rank % len(devices)] for rank in range(ranks)]
+    shares = {device: round(devices[device] * MEMORY_SHARE / taken.count(device) / GIB, 2) for device in taken}
+    memory = shares if settings.memory is None else dict.fromkeys(taken, settings.memory)
+    if any(getattr(settings, tier) for tier in CACHE_TIER_SETTINGS) and settings.host_memory is None:
+        settings = replace(settings, host_memory=round(host.free_memory() * MEMORY_SHARE / ranks / GIB, 2))
+    return [replace(settings, device=device, memory=memory[device], threads=threads) for device in taken]
+
+
+def threads_per_rank(settings: NodeSettings, ranks: int) -> int:
+    return settings.threads or max(1, host.cores() // ranks)
+
+
+def merge_rank_settings(ranks: list[NodeSettings]) -> NodeSettings:
+    """Node settings from which the node's own `place_ranks` gives each rank the same device again."""
+    devices = ",".join(dict.fromkeys(rank.device for rank in ranks))
+    return replace(ranks[0], device=devices, memory=min(rank.memory or 0 for rank in ranks))
+
+
+def _find_gpus() -> dict[str, int | str]:
+    """The free bytes of each GPU, or why it cannot be used. A child asks, so that this process stays without torch."""
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:  # without the driver, torch would take seconds to say the same
+        if not host.has_gpu_device_file():
+            return {}
+    probe = subprocess.run([sys.executable, "-P", "-m", "kvrelay.engine.devices"], capture_output=True, text=True)
+    complaint = probe.stderr.strip().rpartition("\n")[2]
+    if probe.returncode:
+        raise StartupError(f"cannot use the GPUs: {complaint}")
+    gpus: dict[str, int | str] = json.loads(probe.stdout.splitlines()[-1])
+    if complaint and not gpus:
+        log.warning("%s", complaint)
+    return gpus

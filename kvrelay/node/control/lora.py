@@ -1,0 +1,56 @@
+"""Loads LoRA adapters into one rank's adapter slots."""
+
+from kvrelay.checkpoint.lora import SavedAdapter, find_adapter, read_adapter, startup_adapter_paths
+from kvrelay.engine.lora.backend import LoRABackend
+from kvrelay.engine.lora.bank import LoRABank
+from kvrelay.engine.models import Model
+from kvrelay.node.control.reconciler import LoraReconciler
+from kvrelay.node.rank_group import RankGroup
+from kvrelay.protocol.commands import CheckAdapter, LoadAdapter
+from kvrelay.protocol.desired_state import LoraAdapter
+from kvrelay.protocol.errors import CommandError, StartupError, blaming
+from kvrelay.settings import NodeSettings
+
+
+class LoraLoader:
+    def __init__(self, settings: NodeSettings, model: Model) -> None:
+        self._root, self._startup_paths = settings.lora_root, startup_adapter_paths(settings)
+        self._bank = next(
+            (planner.bank for planner in model.metadata_builders if isinstance(planner, LoRABackend)), None
+        )
+        if (settings.lora or settings.max_loras) and not self._bank:
+            raise StartupError(f"--lora and --max-loras do not work with {model.config.model_type}")
+
+    def load_initial(self, group: RankGroup) -> LoraReconciler:
+        """Loads the adapters of `--lora`, and returns the scheduler's table of them."""
+        loaded, bank = {}, self._bank
+        for name, path in self._startup_paths.items():
+            assert bank is not None
+            with blaming(f"--lora {name}={path}"):
+                saved = self._read(bank, path, None)
+                if saved.digest not in bank.loaded:
+                    bank.write(len(bank.loaded), saved)
+            loaded[name] = LoraAdapter(path, saved.digest)
+        if len(set(group.exchange_at_startup("adapters", str((bank and bank.capacity, loaded))))) > 1:
+            raise StartupError("the ranks were given different adapters, or different room for them")
+        return LoraReconciler(bank.capacity.slots if bank else 0, loaded)
+
+    def execute(self, command: CheckAdapter | LoadAdapter) -> bytes:
+        """Checks or loads an adapter, and returns its digest. It is slow, so not for the step loop's thread."""
+        if not (bank := self._bank):
+            raise CommandError("it was started without --lora or --max-loras")
+        with blaming(f"the adapter at {command.path!r}"):
+            if isinstance(command, CheckAdapter):
+                bank.check(saved := self._read(bank, command.path, self._root, not (self._root or command.is_local)))
+            else:
+                saved = self._read(
+                    bank, command.path, None if command.path in self._startup_paths.values() else self._root
+                )
+                if saved.digest != command.digest:
+                    raise CommandError("it has changed since it was loaded into the cluster, or differs between hosts")
+                bank.write(command.slot, saved)
+        return saved.digest.encode()
+
+    @staticmethod
+    def _read(bank: LoRABank, path: str, root: str | None, hub_only: bool = False) -> SavedAdapter:
+        return read_adapter(find_adapter(path, root, hub_only), bank.shapes, bank.capacity.rank)

@@ -1,0 +1,360 @@
+"""The torch.distributed groups that a rank has joined, to be sent weights or to send its own."""
+
+# MERGED: Opens what an operator offers one rank as new weights: a checkpoint, a parcel, a broadcast or shared memory.
+# MERGED: Changes and reads one rank's weights. All ranks make the same calls, and come to the same result.
+
+import math
+import time
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import ExitStack, closing
+from functools import partial
+from typing import TypeVar, assert_never
+
+import msgspec
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load, save
+from torch import Tensor
+
+from kvrelay.checkpoint.allowed_paths import allowed_source
+from kvrelay.checkpoint.saved_model import Checkpoint, find_checkpoint
+from kvrelay.engine.weights.loaded import LoadedWeights, TiedHeadCheck, WeightBackup
+from kvrelay.net.ports import reserve_port
+from kvrelay.node.rank_group import RankGroup, weights_digest
+from kvrelay.protocol.commands import (
+    MAX_UPLOAD_BYTES,
+    AnnouncedTensors,
+    AppendToUpload,
+    BroadcastTensors,
+    CheckSource,
+    CheckWeights,
+    DropSource,
+    EndUpdate,
+    FindPort,
+    GroupCommand,
+    IpcTensors,
+    JoinGroup,
+    LeaveGroup,
+    LoadWeights,
+    ReadWeight,
+    ReceiveWeights,
+    SendWeights,
+    UpdateSource,
+    UploadedTensors,
+    WeightCommand,
+    WeightWriteResult,
+)
+from kvrelay.protocol.desired_state import WeightsVersion
+from kvrelay.protocol.errors import CommandError, blaming
+from kvrelay.settings import NodeSettings
+from kvrelay.weight_sync import broadcast, ipc
+from kvrelay.weight_sync.broadcast import parse_dtype
+
+T = TypeVar("T")
+
+MAX_GROUPS = 16
+_MIN_TIMEOUT_SECONDS = 0.1  # to torch, a timeout of 0 means none
+# A weight copy between nodes blocks all other commands, so a stalled node times out long before the command would.
+_INTERNAL_JOIN_SECONDS, _INTERNAL_TENSOR_SECONDS = 30.0, 120.0
+
+
+MAX_READ_VALUES = 2**21
+
+
+class BroadcastGroups:
+    """The `torch.distributed` groups that a rank has joined, to receive weights or to send its own."""
+
+    def __init__(self, ranks: RankGroup, device: torch.device, host: str) -> None:
+        self._ranks, self._device, self._host = ranks, device, host
+        self._groups: dict[str, broadcast.BroadcastGroup] = {}
+        self._reserved_port = ExitStack()  # the latest from `FindPort`, kept for the group that is to meet there
+
+    def __getitem__(self, name: str) -> broadcast.BroadcastGroup:
+        if name not in self._groups:
+            raise CommandError(f"it is in no group {name!r}; after a failure or a restart, make the group again")
+        return self._groups[name]
+
+    def execute(self, command: GroupCommand) -> bytes:
+        match command:
+            case FindPort():
+                self._reserved_port.close()
+                return b"%d" % self._reserved_port.enter_context(reserve_port(self._host))
+            case JoinGroup():
+                self._ranks.run_on_all(lambda: self._join(command))
+            case LeaveGroup(name):
+                self.leave(name)
+        return b""
+
+    def leave(self, name: str) -> None:
+        if group := self._groups.pop(name, None):
+            group.close()
+
+    def _join(self, command: JoinGroup) -> None:
+        """Joins a group. It replaces any of the same name, as a trainer that restarts cannot destroy its old one."""
+        self.leave(command.name)
+        if len(self._groups) >= MAX_GROUPS:
+            raise CommandError(f"it is in {MAX_GROUPS} groups, which is the limit")
+        if command.rank or not self._ranks.shard.rank:
+            place = command.address, command.port, command.rank + self._ranks.shard.rank, command.world_size
+            self._groups[command.name] = broadcast.BroadcastGroup(
+                *place,
+                name=command.name,
+                backend=command.backend,
+                device=self._device,
+                seconds=min(command.seconds, _INTERNAL_JOIN_SECONDS) if command.is_internal else command.seconds,
+                is_confined=not command.is_internal,  # a node sends exactly what it has announced
+                most_seconds=_INTERNAL_TENSOR_SECONDS if command.is_internal else math.inf,
+            )
+
+
+def with_deadline(seconds: float, group: broadcast.BroadcastGroup, tensors: Iterable[T]) -> Iterator[T]:
+    """Yields the tensors, and sets the group's timeout before each to what is left of `seconds`."""
+    deadline, group.seconds = time.monotonic() + seconds, max(seconds, _MIN_TIMEOUT_SECONDS)
+    for tensor in tensors:
+        yield tensor
+        group.seconds = max(deadline - time.monotonic(), _MIN_TIMEOUT_SECONDS)
+
+
+TensorHeaders = list[tuple[str, tuple[int, ...], torch.dtype]]
+
+
+class WeightSources:
+    """Opens the sources of new weights on one rank: a checkpoint, uploaded tensors, a broadcast or IPC handles."""
+
+    def __init__(self, settings: NodeSettings, broadcasts: BroadcastGroups, device: torch.device, rank: int) -> None:
+        self._settings, self._broadcasts, self._device, self._rank = settings, broadcasts, device, rank
+        self._bytes, self._tensors = bytearray(), dict[str, Tensor]()  # an upload, before and after it is unpacked
+
+    def checkpoint(self, path: str, is_local: bool = True) -> Checkpoint:
+        with blaming(repr(path)):
+            is_own = path == self._settings.model
+            return find_checkpoint(
+                path if is_own else allowed_source(path, self._settings.weights_root, "--weights-root", is_local)
+            )
+
+    def add(self, piece: AppendToUpload) -> None:
+        """Appends a piece of an upload. Offset 0 starts a new one."""
+        if not piece.offset:
+            self._bytes, self._tensors = bytearray(), {}
+        if piece.offset != len(self._bytes) or piece.offset + len(piece.data) > MAX_UPLOAD_BYTES:
+            raise CommandError("the tensors' bytes have come out of order, or are too many")
+        self._bytes += piece.data
+
+    def headers(self, source: UpdateSource) -> TensorHeaders:
+        """The name, shape and dtype of each tensor, as far as they are known before the tensors arrive."""
+        match source:
+            case UploadedTensors(size):
+                self._unpack(size)
+                return [(name, tuple(tensor.shape), tensor.dtype) for name, tensor in self._tensors.items()]
+            case BroadcastTensors(name, specs):
+                self._broadcasts[name]  # raises unless this rank has joined the group
+                return self.headers(AnnouncedTensors(specs or []))
+            case AnnouncedTensors(specs):
+                return [(name, shape, parse_dtype(dtype)) for name, dtype, shape in specs]
+        return []
+
+    @property
+    def parcel(self) -> list[tuple[str, Tensor]]:
+        """The uploaded tensors, once `headers` has unpacked them."""
+        return [*self._tensors.items()]
+
+    def tensors(
+        self, source: UpdateSource, seconds: float, check: ipc.TensorCheck
+    ) -> Generator[tuple[str, Tensor], None, None]:
+        """Yields the named tensors. `check` sees each one first, except for an upload's, which were checked earlier."""
+        match source:
+            case UploadedTensors():
+                while self._tensors:
+                    yield self._tensors.popitem()
+            case BroadcastTensors(name, specs):
+                for named in with_deadline(seconds, group := self._broadcasts[name], group.receive(specs)):
+                    check([named])
+                    yield named
+            case IpcTensors(addresses, node):
+                yield from ipc.receive_by_ipc(addresses, self._device, f"{node}/{self._rank}", seconds, check)
+
+    def is_too_fast_for_backup(self, source: UpdateSource, tensor: Tensor) -> bool:
+        """Whether to skip the backup: a GPU receives by IPC or NCCL many times faster than it can copy to the host."""
+        return self._device.type == "cuda" and (isinstance(source, IpcTensors) or tensor.is_cuda)
+
+    def drop(self, source: UpdateSource) -> None:
+        self._bytes, self._tensors = bytearray(), {}
+        if isinstance(source, BroadcastTensors):
+            self._broadcasts.leave(source.group)
+
+    def _unpack(self, size: int) -> None:
+        data, self._bytes = bytes(self._bytes), bytearray()
+        if len(data) != size:
+            raise CommandError(f"{len(data)} of the tensors' {size} bytes have come")
+        try:
+            self._tensors = load(data)
+        except (SafetensorError, KeyError) as error:  # the second is for a type that torch lacks
+            raise CommandError(f"the tensors are not safetensors bytes, and no pickle is read: {error}") from error
+
+
+class WeightUpdater:
+    """Updates, reads and sends one rank's weights. All ranks make the same calls, and come to the same result."""
+
+    def __init__(
+        self,
+        resident: LoadedWeights,
+        ranks: RankGroup,
+        sources: WeightSources,
+        broadcasts: BroadcastGroups,
+        on_new_digest: Callable[[str], None],
+    ) -> None:
+        """`on_new_digest` is called with the digest of the new weights, once any rank has begun to write them."""
+        self._resident, self._ranks, self._sources, self._broadcasts = resident, ranks, sources, broadcasts
+        self._on_new_digest = on_new_digest
+        self._lock_id, self._written = "", set[str]()
+        self._is_begun = False
+        self._backup = WeightBackup(resident)
+        self._head: TiedHeadCheck | None = (
+            None  # the LM head of a model with tied embeddings, if the update has sent one
+        )
+        self._finite_digest = ""  # of the last checkpoint whose values were checked
+
+    def execute(self, command: WeightCommand) -> bytes:
+        match command:
+            case CheckWeights(path, is_local):
+                self._check_values(*self._open_checkpoint(path, is_local))
+                return self._finite_digest.encode()
+            case LoadWeights(weights):
+                return self._run_update("", weights.digest, lambda: self._load(weights))
+            case AppendToUpload():
+                self._sources.add(command)
+            case CheckSource(source):
+                self._ranks.run_on_all(lambda: self._check_source(source))
+            case DropSource(source):
+                self._sources.drop(source)
+            case ReceiveWeights():
+                return self._run_update(command.lock_id, command.digest, lambda: self._receive(command))
+            case EndUpdate(old):
+                return self._run_update("", old.digest if old else "", partial(self._end, self._backup, bool(old)))
+            case ReadWeight(name, rows):
+                return self._read(name, rows)
+            case SendWeights(group, seconds):
+                self._send(group, seconds)
+            case _:
+                assert_never(command)
+        return b""
+
+    def _open_checkpoint(self, path: str, is_local: bool = True) -> tuple[Checkpoint, str]:
+        """A collective. Returns the checkpoint, whose tensors fit the model, and its digest."""
+        saved = self._ranks.run_on_all(lambda: self._sources.checkpoint(path, is_local))
+        self._ranks.run_on_all(lambda: self._resident.check_checkpoint(saved))
+        return saved, weights_digest(saved, self._ranks)
+
+    def _check_values(self, saved: Checkpoint, digest: str) -> None:
+        self._ranks.run_on_all(lambda: self._resident.check_checkpoint_values(saved))
+        self._finite_digest = digest
+
+    def _check_source(self, source: UpdateSource) -> None:
+        for name, shape, dtype in self._sources.headers(source):
+            self._resident.names_set_by(name, shape, dtype)
+        if isinstance(source, UploadedTensors):
+            self._resident.check_values(self._sources.parcel)
+        elif source == AnnouncedTensors([]) and self._head:  # no more tensors will come
+            self._head.check()
+
+    def _run_update(self, lock_id: str, digest: str, write: Callable[[], None]) -> bytes:
+        """Runs `write` on all ranks, and returns the encoded result. Writes under one lock id share a backup."""
+        if lock_id != self._lock_id:
+            self._lock_id, self._written, self._backup, self._head = lock_id, set(), WeightBackup(self._resident), None
+        self._is_begun, error = False, None
+        try:
+            self._ranks.run_on_all(lambda: self._write_and_sync(write))
+        except Exception as failure:  # whatever the failure, the node must learn the state of its weights
+            error = str(failure)
+        ours = self._is_begun, self._written >= self._resident.shapes.keys(), self._backup.is_complete
+        begun, complete, backed_up = zip(*self._ranks.all_gather(bytes(ours)), strict=True)
+        if any(begun):
+            self._on_new_digest(digest)
+        if not all(backed_up):
+            self._backup.discard()
+        return msgspec.msgpack.encode(WeightWriteResult(error, any(begun), all(complete), all(backed_up)))
+
+    def _write_and_sync(self, write: Callable[[], None]) -> None:
+        write()
+        self._resident.repack()
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+
+    def _load(self, weights: WeightsVersion) -> None:
+        def compare(digest: str) -> None:
+            if digest != weights.digest:
+                raise CommandError(f"{weights.path} no longer has the weights of version {weights.name!r}")
+
+        def check() -> Checkpoint:
+            saved, digest = self._open_checkpoint(weights.path or "")
+            self._ranks.run_on_all(lambda: compare(digest))  # hosts may see different files
+            return saved
+
+        saved = check()
+        if any(self._ranks.all_gather(b"unchecked" * (self._finite_digest != weights.digest))):
+            self._check_values(saved, weights.digest)
+        self._is_begun = True
+        self._ranks.run_on_all(lambda: self._resident.load_checkpoint(saved))
+        check()  # that the files did not change during the load
+
+    def _receive(self, command: ReceiveWeights) -> None:
+        try:
+            with closing(
+                self._sources.tensors(command.source, command.seconds, self._resident.check_values)
+            ) as tensors:
+                for name, tensor in tensors:
+                    if self._sources.is_too_fast_for_backup(command.source, tensor):
+                        self._backup.discard()
+                    for canonical in self._resident.names_set_by(name, tuple(tensor.shape), tensor.dtype):
+                        self._backup.add(canonical)
+                        self._is_begun = True
+                    self._written.update(written := self._resident.write(name, tensor))
+                    if not written:
+                        self._head = self._resident.as_tied_head(name, tensor) or self._head
+        except Exception:
+            self._sources.drop(command.source)
+            raise
+
+    def _end(self, backup: WeightBackup, rolls_back: bool) -> None:
+        self._is_begun = rolls_back
+        if rolls_back:
+            backup.restore()
+
+    def _read(self, name: str, rows: int) -> bytes:
+        if not (canonical := self._resident.canonical_name(name)):
+            raise CommandError(f"the model has no single weight {name!r}")
+        if (values := self._gather_tensor(canonical)[:rows]).numel() > MAX_READ_VALUES:
+            raise CommandError(f"those are {values.numel()} values; lower `truncate_size` to get {MAX_READ_VALUES}")
+        return msgspec.json.encode(values.float().tolist())
+
+    def _send(self, name: str, seconds: float) -> None:
+        """Broadcasts all weights from rank 0 of this node. The other ranks only take part in gathering them."""
+        is_first, shapes = not self._ranks.shard.rank, self._resident.shapes
+        group = self._ranks.run_on_all(lambda: self._broadcasts[name] if is_first else None)
+        tensors = ((each, self._gather_tensor(each)) for each in shapes)
+        try:
+            if group:
+                specs = [(each, str(self._dtype(each)), shapes[each]) for each in shapes]
+                group.seconds = seconds
+                group.send(with_deadline(seconds, group, tensors), specs)
+        except Exception:
+            self._broadcasts.leave(name)
+            raise
+        finally:
+            for _ in tensors if self._ranks.shard.tp_size > 1 else ():  # keeps the ranks in step after a failure
+                pass
+
+    def _dtype(self, name: str) -> torch.dtype:
+        """The dtype in which a tensor is read or sent: float32 for small ones, as some of those are kept in it."""
+        return torch.float32 if math.prod(self._resident.shapes[name]) < 2**20 else self._resident.dtype
+
+    def _gather_tensor(self, name: str) -> Tensor:
+        """A collective. Assembles a whole tensor on the host from the shards of all ranks."""
+        pieces = self._ranks.run_on_all(lambda: self._resident.pieces(name))
+        ours = {",".join(str(each.start or 0) for each in part): piece for part, piece in pieces}
+        everyone = [ours] if self._ranks.shard.tp_size == 1 else map(load, self._ranks.all_gather(save(ours)))
+        whole = torch.empty(self._resident.shapes[name], dtype=self._dtype(name))
+        for corner, piece in (item for each in everyone for item in each.items()):
+            starts = map(int, filter(None, corner.split(",")))
+            whole[tuple(slice(at, at + size) for at, size in zip(starts, piece.shape, strict=False))] = piece
+        return whole

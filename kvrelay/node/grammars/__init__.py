@@ -1,1 +1,0 @@
-"""Finds the tokens that a grammar allows next, in processes apart from the node."""

@@ -1,0 +1,247 @@
+"""The ranks of one node: how they meet, talk, and end together."""
+
+# MERGED: What a rank computes with, which must be the same on all ranks of its node.
+
+import logging
+import os
+import select
+import signal
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from datetime import timedelta
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+import numpy as np
+import torch
+from torch import distributed
+
+from kvrelay.checkpoint.files import hash_files, tokenizer_digest
+from kvrelay.checkpoint.saved_model import Checkpoint
+from kvrelay.checkpoint.shard import Shard
+from kvrelay.engine.layers.parallel import TensorParallelGroup
+from kvrelay.engine.sizing import EngineSizes
+from kvrelay.net.ports import Rendezvous, bind, interface_with, keep_alive
+from kvrelay.node import rank_protocol
+from kvrelay.node.rank_protocol import RankOrder, StopRanks
+from kvrelay.protocol.desired_state import WeightsVersion
+from kvrelay.protocol.directory import Fingerprint
+from kvrelay.protocol.errors import StartupError
+from kvrelay.protocol.liveness import PROBE_SECONDS
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_TIMEOUT = timedelta(minutes=30)  # for the slowest rank to start, or to load its weights
+_HEARTBEAT_SECONDS = 0.2
+_HEARTBEAT, _DRAIN = b"beat", b"drain"  # the only messages from the other ranks to rank 0
+
+
+_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")  # identifies the host, also from within a container
+
+
+class RankGroup:
+    """The collectives among a node's ranks. This base class is a node of one rank, for which they are trivial."""
+
+    shard = Shard()
+
+    def new_tensor_group(self, device: torch.device, backend: str) -> TensorParallelGroup:
+        """The tensor-parallel group for the model's own collectives."""
+        return TensorParallelGroup()
+
+    def exchange_at_startup(self, name: str, value: T) -> list[T]:
+        """Every rank's value, by rank. It waits for all, and each `name` can be used once."""
+        return [value]
+
+    def all_gather(self, data: bytes) -> list[bytes]:
+        """Every rank's bytes, by rank. For admin commands, of which one runs at a time."""
+        return [data]
+
+    def run_on_all(self, work: Callable[[], T]) -> T:
+        """Runs `work` on each rank and waits for all. If it fails on any rank, it raises on all."""
+        try:
+            result = work()
+        except Exception as error:
+            self.all_gather(f"on rank {self.shard.rank}, {error}".encode(errors="replace"))
+            raise
+        if failure := next(filter(None, self.all_gather(b"")), None):
+            raise StartupError(failure.decode())
+        return result
+
+    def all_reduce_min(self, table: np.ndarray) -> np.ndarray:
+        return table
+
+    def send_order(self, order: RankOrder) -> None:
+        """On rank 0: sends an order to the other ranks."""
+
+    def all_responsive(self) -> bool:
+        """On rank 0: whether no other rank is frozen or cut off."""
+        return True
+
+
+class DistributedRankGroup(RankGroup):
+    """A node of several ranks, on `torch.distributed`.
+
+    Orders go over plain sockets, so a step costs no collective but the model's, and a dead rank is noticed at once.
+    """
+
+    def __init__(self, shard: Shard, rendezvous: Rendezvous, own_host: str, on_fatal: Callable[[str], None]) -> None:
+        self.shard, self._stopping = shard, False
+        self._last_heartbeats = dict.fromkeys(range(1, shard.tp_size), 0.0)
+        for library in ("GLOO", "NCCL"):  # or they would pick an interface by themselves
+            os.environ.setdefault(f"{library}_SOCKET_IFNAME", interface_with(own_host))
+        if shard.rank == 0:
+            log.info("waiting for %d ranks to meet at %s port %d", shard.tp_size, rendezvous.host, rendezvous.port)
+        descriptor = rendezvous.listener.detach() if rendezvous.listener else None
+        try:
+            self._store = distributed.TCPStore(  # type: ignore[attr-defined]
+                rendezvous.host, rendezvous.port, None, shard.rank == 0, _TIMEOUT, master_listen_fd=descriptor
+            )
+            self._connections = self._accept(rendezvous.host) if shard.rank == 0 else {0: self._dial(rendezvous.host)}
+            threading.Thread(target=self._watch, args=(on_fatal,), name="rank-watch", daemon=True).start()
+            distributed.init_process_group("gloo", None, _TIMEOUT, shard.tp_size, shard.rank, self._store)
+            self._command_group = distributed.new_group(timeout=_TIMEOUT)
+        except (RuntimeError, OSError, EOFError) as error:
+            raise StartupError(
+                f"the ranks did not meet at {rendezvous.host} port {rendezvous.port}: {error}"
+            ) from error
+
+    def new_tensor_group(self, device: torch.device, backend: str) -> TensorParallelGroup:
+        """A process group of its own, as the model's collectives and the step loop's run on different threads."""
+        if backend == "auto":
+            backend = "nccl" if device.type == "cuda" else "gloo"
+        if backend == "nccl":
+            card = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else ""
+            if len(set(self.exchange_at_startup("card", card))) < self.shard.tp_size:
+                raise StartupError("NCCL needs a GPU for each rank; to share one, or for a CPU, use --tp-backend gloo")
+        return TensorParallelGroup(self.shard, distributed.new_group(backend=backend))
+
+    def exchange_at_startup(self, name: str, value: T) -> list[T]:
+        self._store.set(f"{name}/{self.shard.rank}", msgspec.msgpack.encode(value))  # type: ignore[arg-type]
+        everyone = (self._store.get(f"{name}/{rank}") for rank in range(self.shard.tp_size))
+        return [msgspec.msgpack.decode(data, type=type(value)) for data in everyone]
+
+    def all_gather(self, data: bytes) -> list[bytes]:
+        sizes = torch.zeros(self.shard.tp_size, dtype=torch.int64)
+        sizes[self.shard.rank] = len(data)
+        distributed.all_reduce(sizes, group=self._command_group)
+        everyone = [bytearray(data if rank == self.shard.rank else size) for rank, size in enumerate(sizes.tolist())]
+        for rank, each in enumerate(everyone):
+            if each:
+                distributed.broadcast(torch.frombuffer(each, dtype=torch.uint8), rank, self._command_group)
+        return [*map(bytes, everyone)]
+
+    def all_reduce_min(self, table: np.ndarray) -> np.ndarray:
+        distributed.all_reduce(torch.from_numpy(table), distributed.ReduceOp.MIN)
+        return table
+
+    def send_order(self, order: RankOrder) -> None:
+        self._stopping = isinstance(order, StopRanks)
+        data = rank_protocol.encode(order)
+        for connection in self._connections.values():
+            connection.send_bytes(data)
+        if self._stopping:
+            for connection in self._connections.values():
+                hang_up = select.poll()
+                hang_up.register(connection, select.POLLRDHUP)
+                hang_up.poll(5000)  # if rank 0 exited first, the others would take it for a crash
+
+    def all_responsive(self) -> bool:
+        return time.monotonic() - min(self._last_heartbeats.values()) < PROBE_SECONDS
+
+    def receive_orders(self) -> Iterator[RankOrder]:
+        """On the other ranks: yields orders until told to stop. A signal there asks rank 0 to drain the whole node."""
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda *_: self._connections[0].send_bytes(_DRAIN))
+        threading.Thread(target=self._send_heartbeats, name="beat", daemon=True).start()
+        while not isinstance(order := rank_protocol.decode(self._connections[0].recv_bytes()), StopRanks):
+            yield order
+
+    def _accept(self, host: str) -> dict[int, Connection]:
+        with bind(host, 0) as listener:
+            listener.settimeout(_TIMEOUT.total_seconds())
+            self._store.set("orders", f"{listener.getsockname()[1]} {self.shard.tp_size}")
+            connections = [_framed(listener.accept()[0]) for _ in range(1, self.shard.tp_size)]
+        by_rank = {int(connection.recv_bytes(16)): connection for connection in connections}
+        if len(by_rank) < len(connections):
+            raise StartupError("two hosts have the same --node-rank")
+        return by_rank
+
+    def _dial(self, host: str) -> Connection:
+        port, ranks = map(int, self._store.get("orders").split())
+        if ranks != self.shard.tp_size:
+            raise StartupError(f"--tp is {self.shard.tp_size} here, but {ranks} on host 0")
+        connection = _framed(socket.create_connection((host, port)))
+        connection.send_bytes(b"%d" % self.shard.rank)
+        return connection
+
+    def _send_heartbeats(self) -> None:
+        with suppress(OSError):  # `_watch` reports a broken connection
+            while True:
+                self._connections[0].send_bytes(_HEARTBEAT)
+                time.sleep(_HEARTBEAT_SECONDS)
+
+    def _watch(self, on_fatal: Callable[[str], None]) -> None:
+        """Receives heartbeats, and ends the process if a rank dies.
+
+        It has its own thread, as the others may be stuck in a collective that a dead rank will never join.
+        """
+        ranks, poller = {connection.fileno(): rank for rank, connection in self._connections.items()}, select.poll()
+        for descriptor in ranks:
+            poller.register(descriptor, select.POLLRDHUP | (select.POLLIN if self.shard.rank == 0 else 0))
+        while (event := poller.poll()[0])[1] == select.POLLIN:
+            self._last_heartbeats[ranks[event[0]]] = time.monotonic()
+            if self._connections[ranks[event[0]]].recv_bytes(16) == _DRAIN:
+                os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(0.3)  # for a rank on this host, let the launcher report the real cause first
+        if not self._stopping:
+            on_fatal(f"rank {ranks[event[0]]} has gone")
+
+
+def _framed(connected: socket.socket) -> Connection:
+    """A `Connection`, only for its framing: nothing is pickled. It breaks within five seconds if a host vanishes."""
+    connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    keep_alive(connected, seconds=5)
+    return Connection(connected.detach())
+
+
+def fingerprint_of(saved: Checkpoint, draft: Checkpoint | None, sizes: EngineSizes, reach: str) -> Fingerprint:
+    """The fingerprint that paired nodes must share. It includes a draft model's weights, as those never change."""
+    models = saved.config.computation(), draft and (draft.config.computation(), draft.digest())
+    model = hash_files([], msgspec.json.encode(models))
+    return Fingerprint(model, tokenizer_digest(saved.folder), str(sizes.precision), sizes.page_size, reach)
+
+
+def weights_digest(saved: Checkpoint, group: RankGroup) -> str:
+    """The checkpoint's digest. All ranks call it, and of those that see the same files, only the first reads them."""
+    rank, stamps = group.shard.rank, group.run_on_all(saved.stamps)
+    views = group.all_gather(msgspec.json.encode([_BOOT_ID.read_text(), stamps]))
+    reader = views.index(views[rank])
+    own = group.run_on_all(saved.digest if reader == rank else str)
+    return group.all_gather(own.encode())[reader].decode()
+
+
+def initial_weights(saved: Checkpoint, path: str, sizes: EngineSizes, group: RankGroup) -> WeightsVersion:
+    """The version of the weights at start-up. Random weights differ by the type of device, so it goes into theirs."""
+    weights = weights_digest(saved, group)
+    return (
+        WeightsVersion(weights, path=path)
+        if saved.files
+        else WeightsVersion(hash_files([], sizes.device.type.encode()))
+    )
+
+
+def check_ranks_match(group: RankGroup, fingerprint: Fingerprint, weights: WeightsVersion, limits: str) -> None:
+    for rank, theirs in enumerate(group.exchange_at_startup("fingerprint", fingerprint)):
+        if differences := fingerprint.differences(theirs):
+            raise StartupError(f"ranks {group.shard.rank} and {rank} differ: {differences}")
+    if len(set(group.exchange_at_startup("weights", weights.digest))) > 1:
+        raise StartupError("the ranks have different weights")
+    if len(all_limits := set(group.exchange_at_startup("limits", limits))) > 1:
+        raise StartupError(f"the ranks were given different limits: {' and '.join(sorted(all_limits))}")

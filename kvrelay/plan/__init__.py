@@ -1,1 +1,0 @@
-"""Finds how to split a cluster for a trace, by simulating it."""

@@ -1,0 +1,93 @@
+"""Page keys (block hashes): what identifies a page of KV in every cache tier, on every node, and in a router's index.
+
+A key is a row of int32: a SHA-256 digest, the first 8 bytes of the digest before it, and the page's tokens. Each digest
+covers the one before, so it stands for the whole prefix. A salt and an adapter come before the first. A page in which a
+piece of media begins also has that piece's digest hashed in, as its tokens are the same for all pieces.
+"""
+
+from collections.abc import Iterable
+from copy import copy
+from hashlib import sha256
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvrelay.protocol.sampling_params import MediaPiece, SequenceOptions
+
+PageKeys = NDArray[np.int32]  # [pages, 10 + page size]
+
+_DIGEST, _PARENT, _TOKENS = slice(0, 8), slice(8, 10), slice(10, None)
+
+
+class PageKeyChain:
+    """The page keys of a list of tokens that may still grow. Each key is computed once, when it is first needed."""
+
+    def __init__(self, tokens: list[int], page_size: int, salt: str = "", media: Iterable[MediaPiece] = ()) -> None:
+        self.tokens, self._page_size, self._known = tokens, page_size, 0
+        self._last = sha256(salt.encode()).digest() if salt else b""
+        self._keys, self._media_digests = blank_keys(0, page_size), dict[int, bytes]()
+        for piece in media:
+            page, mark = piece.start // page_size, piece.start.to_bytes(4) + piece.digest
+            self._media_digests[page] = self._media_digests.get(page, b"") + mark
+
+    def keys(self, pages: int) -> PageKeys:
+        if pages > self._known:
+            self._extend(pages)
+        return self._keys[:pages]
+
+    def branched(self, tokens: list[int]) -> "PageKeyChain":
+        """A chain for a fork, whose tokens start with all of this one's."""
+        chain = copy(self)
+        chain.tokens = tokens
+        return chain
+
+    def _extend(self, pages: int) -> None:
+        start, size, found = self._known, self._page_size, []
+        tokens = np.array(self.tokens[start * size : pages * size], "<i4")
+        data, last = tokens.tobytes(), self._last
+        for page, offset in enumerate(range(0, len(data), 4 * size), start):
+            found.append(
+                last := sha256(last + data[offset : offset + 4 * size] + self._media_digests.get(page, b"")).digest()
+            )
+        self._keys = keys = np.concatenate([self._keys, keys_from_digests(found, size)])
+        keys[start:, _TOKENS] = tokens.reshape(-1, size)
+        keys[max(1, start) :, _PARENT] = keys[max(1, start) - 1 : -1, :2]
+        self._known, self._last = pages, last
+
+
+def chain_of(tokens: list[int], page_size: int, options: SequenceOptions | None) -> PageKeyChain:
+    return (
+        PageKeyChain(tokens, page_size, options.cache_scope, options.media)
+        if options
+        else PageKeyChain(tokens, page_size)
+    )
+
+
+def blank_keys(pages: int, page_size: int) -> PageKeys:
+    return np.zeros((pages, _TOKENS.start + page_size), np.int32)
+
+
+def keys_from_digests(names: Iterable[bytes], page_size: int) -> PageKeys:
+    """Keys in which only the digest is set."""
+    words = np.frombuffer(b"".join(names), np.int32).reshape(-1, 8)
+    keys = blank_keys(len(words), page_size)
+    keys[:, _DIGEST] = words
+    return keys
+
+
+def digests(keys: PageKeys) -> list[bytes]:
+    return list(np.ascontiguousarray(keys[:, _DIGEST]).view("V32").ravel().tolist())
+
+
+def hashes(keys: PageKeys) -> NDArray[np.int64]:
+    """The signed first 64 bits of each digest, as SGLang's events have them."""
+    return np.ascontiguousarray(keys[:, :2]).view(">i8").ravel().astype(np.int64)
+
+
+def parents(keys: PageKeys) -> NDArray[np.int64]:
+    """The hash of the page before each; 0 for a first page."""
+    return hashes(keys[:, _PARENT])
+
+
+def tokens_of(keys: PageKeys) -> NDArray[np.int32]:
+    return keys[:, _TOKENS]

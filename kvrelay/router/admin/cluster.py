@@ -1,0 +1,210 @@
+"""The routes that tell how the cluster is, and that act on its nodes."""
+
+# MERGED: SGLang's `/flush_cache`. Any worker can serve it, as the others learn of it from the nodes' events.
+
+import asyncio
+import dataclasses
+from collections.abc import Awaitable, Callable, Iterable
+from functools import partial
+from time import monotonic
+from typing import Any
+
+import msgspec
+from aiohttp import web
+
+from kvrelay.bootstrap.client import BootstrapClient
+from kvrelay.metrics import CallbackCollector, metrics_response, node_metrics
+from kvrelay.net.http import healthy
+from kvrelay.protocol.directory import RoleName
+from kvrelay.protocol.errors import RequestError
+from kvrelay.protocol.messages import ChangeRole, Drain, Flush, NodeReport, Probe, ReportRequest
+from kvrelay.protocol.stats import Counters, PageCounts
+from kvrelay.router.http import bodies
+from kvrelay.router.http.bodies import read_admin_body
+from kvrelay.router.http.responses import json_response
+from kvrelay.router.http.routes import AdminAuth, routes_for
+from kvrelay.router.links import NodeLinks
+from kvrelay.router.observability.metrics import MetricTotals, RouterMetrics, node_state
+from kvrelay.router.routing.dispatcher import Dispatcher
+from kvrelay.router.routing.roster import NodeRegistry, NodeView
+
+ROLE_SECONDS = 10.0  # for a node to serve in its new role, before the answer is 202
+_NO_REPORT = NodeReport(False, 0, 0, PageCounts(0, 0, 0, 0, 0), Counters())
+
+
+PATH = "/flush_cache"
+FLUSH_SECONDS = 5.0
+STORAGE_FLUSH_SECONDS = 600.0  # to remove the pages, for a node that keeps answering
+
+
+class RoleChangeRequest(msgspec.Struct, forbid_unknown_fields=True):
+    role: RoleName
+
+
+class ClusterRoutes:
+    def __init__(
+        self,
+        dispatcher: Dispatcher,
+        links: NodeLinks,
+        bootstrap: BootstrapClient,
+        metrics: RouterMetrics,
+        wait_for_nodes: int,
+        admin: AdminAuth,
+        totals: Callable[[], Awaitable[MetricTotals]] | None = None,
+    ) -> None:
+        """`totals` are those of all workers, if there are several."""
+        self._dispatcher, self._links, self._bootstrap = dispatcher, links, bootstrap
+        self._metrics, self._awaited_nodes = metrics, wait_for_nodes
+        self._admin, self._totals = admin, totals or metrics.totals
+        self._changing: set[NodeView] = set()  # told to change role, which their reports may not show yet
+
+    def routes(self) -> list[web.RouteDef]:
+        return [
+            web.get("/health", healthy),
+            web.get("/ready", self._ready),
+            web.get("/metrics", self._scrape),
+            web.get("/cluster", self._admin.only(self._cluster)),
+            web.post("/cluster/nodes/{id}/drain", self._admin.only(self._drain)),
+            web.post("/cluster/nodes/{id}/role", self._admin.only(self._change_role)),
+        ]
+
+    async def _ready(self, _request: web.Request) -> web.Response:
+        joined = sum(node.available for node in self._answering())
+        if joined < self._awaited_nodes:
+            raise RequestError(f"{joined} of {self._awaited_nodes} nodes have joined", 503)
+        self._awaited_nodes = 0  # from now on, one decode node is enough to serve
+        if not any(node.available for node in self._dispatcher.pairing.decode_nodes()):
+            raise RequestError("no decode node is connected", 503)
+        return web.Response()
+
+    async def _scrape(self, request: web.Request) -> web.Response:
+        own = CallbackCollector(partial(self._metrics.collect, await self._totals()))
+        if request.query.get("nodes") == "0":
+            return metrics_response(own)
+        await self._links.ask([node.name for node in self._answering()], Probe())
+        # Prometheus refuses a series that comes twice, so of two incarnations the later one stands for its id.
+        readings = {node.record.id: (node.record, node.report) for node in self._answering() if node.report}
+        return metrics_response(own, CallbackCollector(lambda: node_metrics(list(readings.values()))))
+
+    async def _cluster(self, _request: web.Request) -> web.Response:
+        await self._links.ask([node.name for node in self._answering()], Probe())
+        bootstrap = {"url": self._bootstrap.url, "pid": self._bootstrap.server_pid}
+        nodes = [_describe_node(node) for node in sorted(self._answering(), key=lambda node: node.record.id)]
+        counts = (await self._totals()).counts
+        retries = {name: counts[name] for name in dataclasses.asdict(self._dispatcher.counts)}
+        return json_response({"bootstrap": bootstrap, **retries, "nodes": nodes})
+
+    async def _drain(self, request: web.Request) -> web.Response:
+        node = self._node_by_id(request.match_info["id"])
+        await self._links.ask([node.name], Drain())
+        return json_response(_describe_node(node), 200 if node_state(node) == "draining" else 202)
+
+    async def _change_role(self, request: web.Request) -> web.Response:
+        role = bodies.convert(await read_admin_body(request), RoleChangeRequest).role
+        node = self._node_by_id(request.match_info["id"])
+        if node_state(node) == "draining" or node in self._changing:
+            raise RequestError(f"{node.record.id!r} is draining", 409)
+        if node.record.role == role:
+            return await self._once_serving(node, role)
+        if self._serving() - self._changing == {node}:
+            raise RequestError(f"{node.record.id!r} is the last decode node that is ready", 409)
+        self._changing.add(node)
+        try:
+            await self._links.ask([node.name], ChangeRole(role))
+            return await self._once_serving(node, role)
+        finally:
+            self._changing.remove(node)
+
+    async def _once_serving(self, node: NodeView, role: RoleName) -> web.Response:
+        deadline = monotonic() + ROLE_SECONDS
+        while monotonic() < deadline:
+            for each in self._answering():
+                if each.available and (each.record.id, each.record.role) == (node.record.id, role):
+                    return json_response(_describe_node(each))
+            await asyncio.sleep(0.05)
+        return json_response(_describe_node(node), 202)
+
+    def _serving(self) -> set[NodeView]:
+        """The available decode nodes that this router can use. One with another tokenizer may be ready too."""
+        try:
+            return {node for node in self._dispatcher.pairing.decode_nodes() if node.available}
+        except RequestError:
+            return set()
+
+    def _node_by_id(self, node_id: str) -> NodeView:
+        nodes = [node for node in self._answering() if node.record.id == node_id]
+        if not nodes:
+            raise RequestError(f"no node called {node_id[:200]!r} answers", 404)
+        if len(nodes) > 1:
+            raise RequestError(f"{len(nodes)} nodes are called {node_id!r}; send SIGTERM to the one you mean", 409)
+        return nodes[0]
+
+    def _answering(self) -> list[NodeView]:
+        return [node for node in self._dispatcher.registry.nodes.values() if not node.lost]
+
+
+def _describe_node(node: NodeView) -> dict[str, Any]:
+    record, report = node.record, node.report or _NO_REPORT
+    return {
+        "id": record.id,
+        "role": record.role,
+        "state": node_state(node),
+        "pids": [rank.pid for rank in record.ranks],
+        "sequences": report.sequences,
+        "pages": report.pages,
+        **({"tail_pages": report.tail_pages} if report.tail_pages else {}),
+        **msgspec.structs.asdict(report.counters),
+        "indexed_pages": len(node.cache),
+        "adapters": report.adapters.named,
+        "failed_adapters": report.adapters.failed,
+        "weights": report.status.weights,
+        "released": sorted(report.status.released),
+        "failure": node.other_model or report.status.failure,
+        "url": record.url,
+        "fingerprint": record.fingerprint,
+        "faults": record.faults,
+    }
+
+
+def flush_routes(registry: NodeRegistry, links: NodeLinks, admin: AdminAuth) -> list[web.RouteDef]:
+    return routes_for("GET POST", PATH, admin.only(partial(_flush_caches, registry, links)))
+
+
+async def _flush_caches(registry: NodeRegistry, links: NodeLinks, _request: web.Request) -> web.Response:
+    """Flushes every node's caches. Any worker can do so, as the others learn of it from the nodes' KV events.
+
+    A report may have been sent before the flush arrived, so only its count of flushes shows that a node has done ours.
+    """
+
+    async def ask(nodes: Iterable[NodeView], question: ReportRequest) -> None:
+        await links.ask([node.name for node in nodes if node.name in registry.nodes], question)
+
+    async def wait_for(is_late: Callable[[NodeView], bool], seconds: float) -> None:
+        deadline = monotonic() + seconds
+        while (late := [*filter(is_late, before)]) and monotonic() < deadline:
+            await asyncio.sleep(0.01)
+            await ask(late, Probe())
+
+    def is_silent(node: NodeView) -> bool:
+        return _flush_count(node) <= before[node]
+
+    await ask([node for node in registry.members if not node.lost], Probe())
+    if not (before := {node: _flush_count(node) for node in registry.members if node.listed or not node.lost}):
+        return web.Response(status=503, text="Nothing was flushed, as no node answers.\n")
+    await ask(before, Flush())
+    await wait_for(is_silent, FLUSH_SECONDS)
+    await wait_for(lambda node: node.standing.storage_flush == "under_way" and not node.lost, STORAGE_FLUSH_SECONDS)
+    for trouble, nodes in {
+        "did not answer": [*filter(is_silent, before)],
+        "could not clear their storage": [node for node in before if node.standing.storage_flush != "done"],
+    }.items():
+        if names := ", ".join(sorted(node.record.id for node in nodes)):
+            return web.Response(status=503, text=f"Not all caches were flushed. These nodes {trouble}: {names}\n")
+    return web.Response(text=f"Cache flushed.\nNodes: {len(before)}. Requests under way were not disturbed.\n")
+
+
+def _flush_count(node: NodeView) -> int:
+    """The node's count of flushes. The counter is only a fallback, as a weight update raises it too."""
+    if node.standing.flushes is not None:
+        return node.standing.flushes
+    return node.report.counters.flushes if node.report else 0

@@ -1,0 +1,173 @@
+"""The template variables that turn a model's reasoning on or off, and set its effort."""
+
+# MERGED: Which markup the served model writes, by the flags or else by what its chat template renders.
+
+import json
+import os
+from dataclasses import replace
+from functools import partial
+from typing import Any, Literal, get_args
+
+from kvrelay.router.chat import reasoning_parser, template_fallback
+from kvrelay.router.chat.template import THINK_END, THINK_START, ChatPrompt, ChatTemplate
+from kvrelay.router.chat.template_fallback import FallbackRenderer, MessageRewrite, parameters_with
+from kvrelay.router.chat.tool_call_parser import (
+    QWEN,
+    TOOL_CALL_FORMATS,
+    ToolCallFormat,
+    ToolCallParser,
+    detect_tool_call_format,
+)
+from kvrelay.router.tokenizer.tokenizer import Tokenizer
+from kvrelay.settings import RouterSettings
+
+_SWITCHES = ("enable_thinking", "thinking")
+
+_THINK_TAGS = (THINK_START, THINK_END)
+
+_NAME, _VALUE = "probed_function", "probed_value"
+
+
+ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+
+
+class ThinkingSwitches:
+    """The template variables that turn reasoning on or off, or set its effort: those that change what it renders."""
+
+    def __init__(self, template: ChatTemplate, samples: list[ChatPrompt], is_opaque: bool) -> None:
+        """An opaque template is one that renders no sample. It is given every variable."""
+        self.prompts: set[str] = set()  # every sample prompt rendered here
+
+        def rendered(variables: dict[str, Any]) -> tuple[str, ...]:
+            prompts = tuple(template.try_render(replace(chat, variables=variables)) for chat in samples)
+            self.prompts.update(prompts)
+            return prompts
+
+        names = [name for name in _SWITCHES if is_opaque or rendered({name: True}) != rendered({name: False})]
+        self.on: dict[str, Any] = dict.fromkeys(names, True)
+        efforts = {rendered(self.on | {"reasoning_effort": effort}) for effort in get_args(ReasoningEffort)}
+        self.has_effort = is_opaque or len(efforts) > 1
+
+        off: dict[str, Any] = dict.fromkeys(names, False)
+        if self.has_effort and (is_opaque or any(rendered(off | {"reasoning_effort": "none"}))):
+            off["reasoning_effort"] = "none"
+        is_obeyed = names or not any(prompt.rstrip().endswith(THINK_START) for prompt in rendered(off))
+        self.off = off if is_obeyed else {}
+
+
+_Json = dict[str, Any]
+_USER: _Json = {"role": "user", "content": "a"}
+_TOOL = {"type": "function", "function": {"name": _NAME, "description": "a", "parameters": parameters_with("a")}}
+_CALL = {"id": "a" * 9, "type": "function", "function": {"name": _NAME, "arguments": {"a": _VALUE}}}
+_BARE_CALL = _CALL | {"function": {"name": _NAME, "arguments": {}}}
+_CALLING: _Json = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
+_RESULT: _Json = {"role": "tool", "content": "a", "tool_call_id": "a" * 9, "name": _NAME}
+_PLAIN, _WITH_TOOL = ChatPrompt([_USER]), ChatPrompt([_USER], [_TOOL])
+_WITH_SYSTEM = ChatPrompt([_USER | {"role": "system"}, _USER], [_TOOL])
+_WITH_CALL = ChatPrompt([_USER, _CALLING, _RESULT], [_TOOL])
+
+
+class ChatCapabilities:
+    """The model's tool-call format and reasoning style, and what its chat template can render.
+
+    --tool-call-parser and --reasoning-parser decide. With `auto`, sample chats are rendered to find out.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, settings: RouterSettings) -> None:
+        template = tokenizer.template
+        # A template that needs a request's variables renders no sample. Each request then shows what it drops.
+        is_opaque = not any(map(template.try_render, (_PLAIN, _WITH_SYSTEM)))
+        self.renders_tools = is_opaque or any(_NAME in template.try_render(chat) for chat in (_WITH_TOOL, _WITH_SYSTEM))
+        self.renders_documents = _VALUE in template.try_render(
+            replace(_PLAIN, variables={"documents": [{"title": _VALUE, "text": _VALUE}]})
+        )
+        quoted = replace(
+            _WITH_CALL, messages=template_fallback.with_arguments(_WITH_CALL.messages, template_fallback.as_json_text)
+        )
+        quotes_arguments = _VALUE not in template.try_render(_WITH_CALL) and _VALUE in template.try_render(quoted)
+
+        native_format = TOOL_CALL_FORMATS.get(settings.tool_call_parser)
+        if settings.tool_call_parser == "auto" and is_opaque:
+            native_format = detect_tool_call_format(template.source)
+        elif settings.tool_call_parser == "auto":  # if the template renders no tools, the prompt asks for Qwen's format
+            native_format = _detect_call_format(
+                template, quoted if quotes_arguments else _WITH_CALL, self.renders_tools
+            )
+        self.supports_auto_tool_choice = native_format is not None  # otherwise only a grammar makes its calls parseable
+        self.call_format = native_format or QWEN
+
+        self.reasoning_start = reasoning_parser.REASONING_STARTS.get(settings.reasoning_parser)
+        self.thinking = ThinkingSwitches(template, [_PLAIN, _WITH_SYSTEM], is_opaque)
+        if settings.reasoning_parser == "auto" and _has_reasoning_tags(template, self.thinking, is_opaque):
+            self.reasoning_start = "before"
+        rewrites = _required_rewrites(template, native_format if self.renders_tools else None)
+        self.renderer = FallbackRenderer(template, self.call_format, self.renders_tools, rewrites, quotes_arguments)
+
+        marks = (self.call_format.opener, self.call_format.closer, *(_THINK_TAGS if self.reasoning_start else ()))
+        hidden = {template.markers[mark] for mark in marks if mark in template.markers} - tokenizer.ordinary_ids
+        self.visible_ids = tokenizer.ordinary_ids | hidden if hidden else None  # a parser must see its special tokens
+
+
+def _detect_call_format(template: ChatTemplate, with_call: ChatPrompt, renders_tools: bool) -> ToolCallFormat | None:
+    """The format whose parser finds a call that the template has rendered, or else the one that it describes."""
+    before = template.try_render(_WITH_TOOL) or template.try_render(_WITH_SYSTEM)
+    prompt = template.try_render(with_call)
+    if json.dumps(_CALL) in prompt:  # a call that is copied verbatim says nothing about what the model writes
+        return detect_tool_call_format(template.source) or (None if renders_tools else QWEN)
+    if _VALUE not in prompt:
+        return detect_tool_call_format(before) if renders_tools else QWEN
+    reply = prompt[len(os.path.commonprefix([before, prompt])) :]  # noqa: RUF071
+    for call_format in TOOL_CALL_FORMATS.values():
+        for text in (prompt[max(0, prompt.rfind(call_format.opener, 0, prompt.find(_VALUE))) :], reply):
+            _, calls = ToolCallParser(call_format, {_NAME}).feed(text, is_last=True)
+            if any(_VALUE in call.arguments for call in calls) and call_format.arguments_key in text:
+                return call_format
+    return None if renders_tools else QWEN
+
+
+def _has_reasoning_tags(template: ChatTemplate, thinking: ThinkingSwitches, is_opaque: bool) -> bool:
+    """Whether the template writes the tags, or looks for them in an earlier reply."""
+    reply: _Json = {"role": "assistant", "content": "a"}
+    reasoned = reply | dict.fromkeys(template_fallback.REASONING_KEYS, "a")
+    chats = [
+        ChatPrompt([_USER, reasoned], add_generation_prompt=False),
+        ChatPrompt([_USER, _CALLING | reasoned, _RESULT], [_TOOL]),
+    ]
+    prompts = [template.source] if is_opaque else [*thinking.prompts, *map(template.try_render, chats)]
+    if any(tag in prompt for tag in _THINK_TAGS for prompt in prompts):
+        return True
+    tagged = reply | {"content": f"{THINK_START}{_VALUE}{THINK_END}{_NAME}"}
+    prompt = template.try_render(ChatPrompt([_USER, tagged, _USER, reply, _USER]))
+    return _NAME in prompt and _VALUE not in prompt
+
+
+def _required_rewrites(template: ChatTemplate, call_format: ToolCallFormat | None) -> list[MessageRewrite]:
+    """The rewrites that every chat needs, for the optional parts of a message that the template would drop."""
+    rewrites: list[MessageRewrite] = []
+    if (key := _reasoning_key(template)) != "reasoning_content":
+        rewrites.append(partial(template_fallback.with_reasoning_as, key=key))
+    if _drops_value(template, [_USER | {"name": _VALUE}]):
+        rewrites.append(template_fallback.with_speakers_named)
+    talking = [_USER, _CALLING | {"content": _VALUE, "tool_calls": [_BARE_CALL]}, _RESULT]
+    if call_format and _drops_value(template, talking):
+        rewrite = partial(template_fallback.with_calls_after_text, call_format=call_format)
+        if _VALUE in template.try_render(
+            ChatPrompt([*rewrite(talking), _USER | {"role": "assistant"}, _USER], [_TOOL])
+        ):
+            rewrites.append(rewrite)
+    return rewrites
+
+
+def _drops_value(template: ChatTemplate, messages: list[_Json]) -> bool:
+    prompt = template.try_render(ChatPrompt(messages, [_TOOL])) or template.try_render(ChatPrompt(messages))
+    return bool(prompt) and _VALUE not in prompt
+
+
+def _reasoning_key(template: ChatTemplate) -> str:
+    """The key under which the template reads the reasoning that led to a call."""
+    chats = {
+        key: ChatPrompt([_USER, _CALLING | {key: "probed_reasoning"}, _RESULT])
+        for key in template_fallback.REASONING_KEYS
+    }
+    keys = (key for key, chat in chats.items() if "probed_reasoning" in template.try_render(chat))
+    return next(keys, template_fallback.REASONING_KEYS[0])

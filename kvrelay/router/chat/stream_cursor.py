@@ -1,0 +1,123 @@
+"""A cursor over streamed text. A parser is a generator, written as if it had the whole text, and yields for more."""
+
+import re
+from collections.abc import Callable, Generator
+from typing import TypeVar
+
+T = TypeVar("T")
+Parsing = Generator[None, None, T]  # a parser, which yields when it needs more text
+
+_WHITESPACE = re.compile(r"\s*")
+_IN_STRING = re.compile(r'[^"\\]*')
+_BETWEEN_STRINGS = re.compile(r'[^"{}\[\],<]*')
+_DEPTHS = {"{": 1, "[": 1, "}": -1, "]": -1}
+
+
+class StreamCursor:
+    """Reads a text stream forwards only. Consumed text is held until it is taken, so none can get lost."""
+
+    def __init__(self) -> None:
+        self._text, self._position, self._is_over = "", 0, False
+        self._held: list[str] = []
+        self._sink: Callable[[str], None] | None = None
+
+    def feed(self, parser: Parsing[None], text: str, is_last: bool) -> None:
+        """Adds a chunk of text, and runs the parser until it needs more."""
+        self._text, self._position, self._is_over = self._text[self._position :] + text, 0, is_last
+        next(parser, None)
+        if self._sink:
+            self._sink(self.take())
+
+    def take(self) -> str:
+        """Returns the text consumed since the last `take`."""
+        held, self._held = self._held, []
+        return "".join(held)
+
+    def stream_to(self, sink: Callable[[str], None], reading: Parsing[None]) -> Parsing[None]:
+        """Passes the held text to `sink`, and then whatever `reading` consumes, chunk by chunk."""
+        self._sink = sink
+        yield from reading
+        self._sink = None
+        sink(self.take())
+
+    def capture(self, reading: Parsing[None]) -> Parsing[str]:
+        """Returns the text that `reading` consumes. That text stays held."""
+        start = len(self._held)
+        yield from reading
+        return "".join(self._held[start:])
+
+    def peek(self) -> Parsing[str]:
+        """The next character, or an empty string at the end of the stream."""
+        while self._position == len(self._text) and not self._is_over:
+            yield
+        return self._text[self._position : self._position + 1]
+
+    def accept(self, literal: str) -> Parsing[bool]:
+        """Consumes `literal` if it comes next."""
+        while (ahead := self._text[self._position : self._position + len(literal)]) != literal:
+            if self._is_over or not literal.startswith(ahead):
+                return False
+            yield
+        self._read(len(literal))
+        return True
+
+    def until(self, marker: str) -> Parsing[None]:
+        """Consumes the text before the marker, or all of it if there is none."""
+        while (found := self._text.find(marker, self._position)) < 0 and not self._is_over:
+            start = self._text.find(marker[0], max(self._position, len(self._text) - len(marker)))
+            while start >= 0 and not marker.startswith(self._text[start:]):
+                start = self._text.find(marker[0], start + 1)
+            self._read_to(start)
+            yield
+        self._read_to(found)
+
+    def rest(self) -> Parsing[None]:
+        while (yield from self.peek()):
+            self._read_to(-1)
+
+    def whitespace(self) -> Parsing[None]:
+        return self._consume_all(_WHITESPACE)
+
+    def json_value(self) -> Parsing[None]:
+        """Consumes a JSON value by matching brackets. A `<` outside strings is taken for the next marker."""
+        depth = 0
+        while (mark := (yield from self.peek())) not in ("", "<") and (depth or mark not in ",]}"):
+            self._read(1)
+            if mark == '"':
+                yield from self._rest_of_string()
+            elif mark not in _DEPTHS:
+                yield from self._consume_all(_BETWEEN_STRINGS)
+            if not (depth := depth + _DEPTHS.get(mark, 0)):
+                return
+
+    def _rest_of_string(self) -> Parsing[None]:
+        yield from self._consume_all(_IN_STRING)
+        while (yield from self.accept("\\")):
+            self._read(len((yield from self.peek())))
+            yield from self._consume_all(_IN_STRING)
+        yield from self.accept('"')
+
+    def _consume_all(self, pattern: re.Pattern[str]) -> Parsing[None]:
+        while (yield from self.peek()) and (found := pattern.match(self._text, self._position)) and found[0]:
+            self._read_to(found.end())
+
+    def _read_to(self, end: int) -> None:
+        self._read((len(self._text) if end < 0 else end) - self._position)
+
+    def _read(self, characters: int) -> None:
+        self._held.append(self._text[self._position : self._position + characters])
+        self._position += characters
+
+
+class WhitespaceTrimmer:
+    """Holds whitespace back until more text follows it."""
+
+    def __init__(self) -> None:
+        self.held = ""
+
+    def push(self, text: str) -> str:
+        if not (body := text.rstrip()):
+            self.held += text
+            return ""
+        passed, self.held = self.held + body, text[len(body) :]
+        return passed

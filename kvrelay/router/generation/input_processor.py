@@ -1,0 +1,234 @@
+"""Bounds the logprobs and hidden states that one request may ask for, as the router holds them all."""
+
+# MERGED: Turns what a request asks into sequences that can fit, with the cheap checks before the costly work.
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TypeVar
+
+import msgspec
+
+from kvrelay import host
+from kvrelay.protocol.errors import PromptTooLong, RequestError
+from kvrelay.protocol.sampling_params import MAX_CHOSEN_IDS, MAX_TOP_LOGPROBS, Grammar, OutputOptions, SequenceOptions
+from kvrelay.router.generation.options import (
+    GenerationInput,
+    SamplingDefaults,
+    SamplingOptions,
+    check_token_ids,
+    read_sampling_defaults,
+)
+from kvrelay.router.generation.output_processor import Choice, Generation
+from kvrelay.router.generation.stop_strings import RegexTimeBudget, StopPatterns
+from kvrelay.router.media.loader import MediaLoader
+from kvrelay.router.routing.dispatcher import Dispatcher
+from kvrelay.router.tokenizer.prompts import EmbedsPrompt
+from kvrelay.router.tokenizer.tokenizer import Tokenizer
+from kvrelay.settings import RouterSettings
+
+MAX_LOGPROBS = 2**20
+MAX_STATE_VALUES = 2**22  # of `return_hidden_states`
+
+_TOP_LOGPROBS_FIELDS = "`top_logprobs` (`logprobs` in a completion, `top_logprobs_num` on /generate)"
+
+
+T = TypeVar("T")
+
+MAX_SEQUENCES = 4096  # in one request: its prompts times `n`
+
+_TINY_PROMPT = 2**9  # characters; tokenizing so few on the event loop costs less than the rest of the request
+_LONG_PROMPT = 2**14  # characters; tokenizing so many takes milliseconds
+_SEED_STRIDE = 0x9E3779B97F4A7C15  # between a prompt's choices, so that requests with adjacent seeds share none
+
+
+def _check_output_options(wanted: OutputOptions, tokenizer: Tokenizer) -> None:
+    """Validates a request's logprob options, as far as that is possible without its prompt."""
+    if not 0 <= wanted.top <= (limit := min(MAX_TOP_LOGPROBS, tokenizer.vocab_size)):
+        raise RequestError(f"{_TOP_LOGPROBS_FIELDS} must be from 0 to {limit}, not {wanted.top}")
+    if len(wanted.ids) > MAX_CHOSEN_IDS:
+        raise RequestError(f"`token_ids_logprob` has {len(wanted.ids)} ids; the limit is {MAX_CHOSEN_IDS}")
+    check_token_ids(wanted.ids, "`token_ids_logprob`", tokenizer)
+
+
+def _resolve_positions(wanted: OutputOptions, prompt_tokens: int) -> OutputOptions:
+    """Validates the options' positions against the prompt, and resolves a `states_from` of -1 to its last token."""
+    if wanted.prompt_from is not None and not 1 <= wanted.prompt_from <= prompt_tokens:
+        raise RequestError(f"`logprob_start_len` is outside the prompt's {prompt_tokens} tokens")
+    return msgspec.structs.replace(wanted, states_from=prompt_tokens - 1) if wanted.states_from == -1 else wanted
+
+
+class LogprobBudget:
+    """The logprobs and hidden-state values that one request may still ask for. The router holds them all in memory."""
+
+    def __init__(self, hidden_size: int) -> None:
+        self._logprobs, self._states, self._hidden_size = MAX_LOGPROBS, MAX_STATE_VALUES, hidden_size
+
+    def affordable_new_tokens(self, wanted: OutputOptions, prompt_tokens: int, choices: int, limit: int) -> int:
+        """The new tokens that each of `choices` can afford, up to `limit`. For a request that sets no `max_tokens`."""
+        for left, (fixed, per_token) in zip(
+            (self._logprobs, self._states), self._costs(wanted, prompt_tokens), strict=True
+        ):
+            if per_token:
+                limit = min(limit, max(1, (left // choices - fixed) // per_token))
+        return limit
+
+    def spend(self, wanted: OutputOptions, prompt_tokens: int, new_tokens: int, choices: int) -> None:
+        logprobs, states = (
+            choices * (fixed + per_token * new_tokens) for fixed, per_token in self._costs(wanted, prompt_tokens)
+        )
+        self._logprobs -= logprobs
+        self._states -= states
+        if self._logprobs < 0:
+            raise RequestError(
+                f"the request may need over {MAX_LOGPROBS} logprobs; "
+                f"ask for fewer tokens or choices, or lower {_TOP_LOGPROBS_FIELDS}"
+            )
+        if self._states < 0:
+            raise RequestError(
+                f"the request may need over {MAX_STATE_VALUES} values of `return_hidden_states`; "
+                "ask for fewer prompts, tokens or choices"
+            )
+
+    def _costs(self, wanted: OutputOptions, prompt_tokens: int) -> tuple[tuple[int, int], tuple[int, int]]:
+        """One choice's cost in logprobs and in hidden-state values, each as (for the prompt, per new token).
+
+        Embeddings and classifications are free: they are one vector per prompt, and are serialized one at a time.
+        """
+        row, width = 1 + wanted.top + len(wanted.ids), self._hidden_size
+        logprobs = row * (prompt_tokens - (wanted.prompt_from or prompt_tokens)), row * wanted.logprobs
+        if wanted.states_from is None or wanted.states != "each":
+            return logprobs, (0, 0)
+        return logprobs, (width * (prompt_tokens - wanted.states_from), width)
+
+
+@dataclass(slots=True)
+class _Batch:
+    """The state that the prompts of one request share while they are processed."""
+
+    size: int  # prompts times `n`
+    limit: int  # the most tokens in a sequence, prompt and output together
+    allowance: LogprobBudget
+    pattern_time: RegexTimeBudget = field(default_factory=RegexTimeBudget)
+    choices: list[Choice] = field(default_factory=list)
+
+
+class InputProcessor:
+    """Validates and tokenizes a request's inputs. Every route that generates or embeds goes through `prepare`."""
+
+    def __init__(self, model: str, tokenizer: Tokenizer, dispatcher: Dispatcher, settings: RouterSettings) -> None:
+        self.model, self.tokenizer, self.dispatcher, self.settings = model, tokenizer, dispatcher, settings
+        self.defaults = (
+            read_sampling_defaults(tokenizer) if settings.sampling_defaults == "model" else SamplingDefaults()
+        )
+        self.media = MediaLoader(tokenizer, settings.media_hosts)
+        # Tokenizing on the event loop would stall every stream, and in one pool long prompts would starve short ones.
+        threads = min(4, max(1, host.cores() // 2))
+        self._short_prompt_pool, self._long_prompt_pool = ThreadPoolExecutor(threads), ThreadPoolExecutor(threads)
+
+    async def prepare(self, inputs: list[GenerationInput], priority: int) -> Generation:
+        """Builds the `Generation` for one request's prompts, without starting it.
+
+        Prompts are tokenized one at a time, so a large batch interleaves with other requests and stops at a bad prompt.
+        """
+        n = inputs[0].options.n
+        for index, item in enumerate(inputs):
+            if not index or item.options is not inputs[index - 1].options:
+                item.options.check(self.tokenizer)
+            if item.options.n != n:
+                raise RequestError("all prompts of a batch need the same `n`")
+            self._check(item)
+        if (size := len(inputs) * n) > MAX_SEQUENCES:
+            raise RequestError(f"{len(inputs)} prompts times `n` make {size} choices; the limit is {MAX_SEQUENCES}")
+        nodes = self.dispatcher.pairing.decode_nodes()
+        if size > nodes.capacity:
+            what = f"{size} prompts" if n == 1 else f"{size} choices, with `n`"
+            raise RequestError(f"the batch has {what}; the decode nodes take {nodes.capacity} between them")
+        limit = min(self.tokenizer.context_length, nodes.max_tokens)
+        batch = _Batch(size, limit, LogprobBudget(self.tokenizer.config.hidden_size))
+        if with_media := [(item.media, item.salt) for item in inputs if item.media]:
+            await self.media.load(with_media)
+        for item in inputs:
+            characters, is_slow = len(item.prompt), item.options.stop_regex or item.history or item.media
+            if not batch.choices and characters <= _TINY_PROMPT and not is_slow:
+                self._add_choices(item, batch)
+            else:
+                await self.run_in_thread(characters, self._add_choices, item, batch)
+        return Generation(batch.choices, priority, self.dispatcher)
+
+    async def build_grammar(self, options: SamplingOptions) -> Grammar | None:
+        markers = self.tokenizer.template.markers
+        if not options.constraint():
+            return None
+        return await self.run_in_thread(options.constraint_size(), options.grammar, markers)
+
+    async def run_in_thread(self, characters: int, work: Callable[..., T], *arguments: object) -> T:
+        """Runs CPU-bound work on a text of `characters` in the thread pool for texts of that size."""
+        threads = self._long_prompt_pool if characters > _LONG_PROMPT else self._short_prompt_pool
+        return await asyncio.get_running_loop().run_in_executor(threads, work, *arguments)
+
+    def _check(self, item: GenerationInput) -> None:
+        wanted, options = item.wanted, item.options
+        scores_prompt = wanted is not None and wanted.prompt_from is not None
+        if self.tokenizer.config.head != "tokens" and (item.max_new_tokens != 0 or scores_prompt or not wanted):
+            raise RequestError(f"{self.model!r} has no head for tokens, so it cannot generate or score; it can embed")
+        if wanted:
+            _check_output_options(wanted, self.tokenizer)
+        if item.grammar:
+            self.tokenizer.require_text(f"`{item.grammar.field}`")
+            if options.ignore_eos or options.requested_min_tokens:
+                name = "`ignore_eos`" if options.ignore_eos else "`min_new_tokens` or `min_tokens`"
+                raise RequestError(f"{name} cannot go with `{item.grammar.field}`, whose end must end the answer")
+        if isinstance(item.prompt, EmbedsPrompt) and (scores_prompt or item.history):
+            why = (
+                "cannot be scored (`logprob_start_len`)"
+                if scores_prompt
+                else "cannot continue a session (`session_params`)"
+            )
+            raise RequestError(f"`{item.prompt.field}` has no token ids, so it {why}")
+
+    def _add_choices(self, item: GenerationInput, batch: _Batch) -> None:
+        options, first = item.options, len(batch.choices)
+        patterns = StopPatterns(options.stop_patterns, batch.pattern_time) if options.stop_regex else None
+        ids, embeds = self._encode(item, batch.limit)
+        new_tokens = batch.limit - len(ids) if item.max_new_tokens is None else item.max_new_tokens
+        if wanted := item.wanted and _resolve_positions(item.wanted, len(ids)):
+            if wanted.states == "classified":
+                wanted = msgspec.structs.replace(wanted, states_from=self.tokenizer.config.classified_position(ids))
+            if item.max_new_tokens is None:
+                new_tokens = batch.allowance.affordable_new_tokens(wanted, len(ids), batch.size - first, new_tokens)
+            batch.allowance.spend(wanted, len(ids), new_tokens, options.n)
+        if options.requested_min_tokens > new_tokens:
+            raise RequestError(f"`min_new_tokens` or `min_tokens` is above the limit of {new_tokens} new tokens")
+        default_min_tokens = 0 if item.grammar else min(new_tokens, self.defaults.min_tokens_for(len(ids)))
+        logits_params, grammar = (
+            (options.logits_processor_params(self.defaults, default_min_tokens), item.grammar)
+            if new_tokens
+            else (None, None)
+        )
+        asked = logits_params, grammar, wanted, embeds, item.salt, item.media.pieces if item.media else [], item.adapter
+        sequence_options = SequenceOptions(len(ids), *asked) if any(asked) else None
+        sampling = options.sampling_params(new_tokens, self.defaults, self.tokenizer)
+        stops = options.stops_or_default(self.defaults)
+        for index in range(first, first + options.n):
+            if index > first:
+                sampling = msgspec.structs.replace(sampling, seed=(sampling.seed + _SEED_STRIDE) % 2**64)
+            batch.choices.append(Choice(index, item, ids, sampling, sequence_options, self.tokenizer, patterns, stops))
+
+    def _encode(self, item: GenerationInput, limit: int) -> tuple[list[int], bytes]:
+        """The prompt's token ids, and the input embeddings that they stand for, if any."""
+        if isinstance(item.prompt, EmbedsPrompt):
+            ids, embeds = item.prompt.decode(limit, self.tokenizer.config)
+        else:
+            encode = partial(item.media.encode, self.tokenizer) if item.media else self.tokenizer.encode
+            ids, embeds = item.history + encode(item.prompt, limit), b""
+            check_token_ids(ids, "the prompt", self.tokenizer)
+        if not ids:
+            raise RequestError("the prompt is empty")
+        context, new_tokens = self.tokenizer.context_length, 1 if item.max_new_tokens is None else item.max_new_tokens
+        for bound, what in ((context, "the model's context length"), (limit, "what a decode node can hold")):
+            if len(ids) + new_tokens > bound:
+                raise PromptTooLong(f"{len(ids)} prompt tokens and {new_tokens} new ones exceed {what}, {bound} tokens")
+        return ids, embeds

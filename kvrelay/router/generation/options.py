@@ -1,0 +1,235 @@
+"""How to sample where a request does not say."""
+
+# MERGED: The sampling options that every route takes, and their limits.
+
+import re
+import secrets
+from dataclasses import dataclass, field
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Struct
+
+from kvrelay.checkpoint.files import read_json
+from kvrelay.protocol.errors import RequestError, StartupError
+from kvrelay.protocol.sampling_params import (
+    MAX_CHOICES,
+    Count,
+    Grammar,
+    LogitsProcessorParams,
+    OutputOptions,
+    Penalty,
+    SamplingParams,
+)
+from kvrelay.router.grammar.structured_output import StructuredOutputOptions
+from kvrelay.router.media.prompts import PromptMedia
+from kvrelay.router.tokenizer.prompts import EmbedsPrompt
+from kvrelay.router.tokenizer.tokenizer import Prompt, Tokenizer
+
+_BAN = -100.0  # the most negative logit bias that nodes accept
+
+# Settings of `generation_config.json` that `transformers` applies and kvrelay does not, each with its neutral value.
+_UNSUPPORTED_SETTINGS: dict[str, object] = {
+    **dict.fromkeys(["num_beams", "typical_p", "guidance_scale", "encoder_repetition_penalty"], 1),
+    **dict.fromkeys(["no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "token_healing"], 0),
+    **dict.fromkeys(["epsilon_cutoff", "eta_cutoff", "penalty_alpha", "top_h"], 0),
+    **dict.fromkeys(["begin_suppress_tokens", "force_words_ids", "constraints"], []),  # noqa: RUF024
+    **dict.fromkeys(["forced_bos_token_id", "forced_eos_token_id", "exponential_decay_length_penalty"]),
+    **dict.fromkeys(["watermarking_config", "dola_layers", "max_time"]),
+}
+
+
+MAX_STOPS = 64
+MAX_STOP_CHARACTERS = 1024
+MAX_STOP_PATTERNS = 16
+MAX_PATTERN_CHARACTERS = 256
+MAX_BIASES = 1024
+MAX_CUSTOM_PARAMS_BYTES = 2**14
+
+_PLUG_IN_NAME = re.compile(r"[\w.-]{1,256}")
+_NO_LOGITS_PROCESSING = LogitsProcessorParams()
+
+
+Temperature = Annotated[float, Meta(ge=0)]
+TopP = Annotated[float, Meta(ge=0, le=1)]  # 0 is greedy
+TopK = Annotated[int, Meta(ge=-1)]  # -1 and 0 are off
+MinP = Annotated[float, Meta(ge=0, le=1)]
+RepetitionPenalty = Annotated[float, Meta(gt=0, le=2)]
+
+
+class SamplingDefaults(Struct, frozen=True):
+    """Sampling defaults: OpenAI's values, unless the model's `generation_config.json` overrides them.
+
+    Its `max_length` and `max_new_tokens` are ignored. Published values are far below the models' context lengths, and
+    fine-tunes inherit them: Llama 3 has a `max_length` of 4,096, and Qwen's base models 2,048 new tokens.
+    """
+
+    temperature: Temperature = 1.0
+    top_p: TopP = 1.0
+    top_k: TopK = -1
+    min_p: MinP = 0.0
+    repetition_penalty: RepetitionPenalty = 1.0
+    min_new_tokens: Count = 0
+    min_length: Count = 0  # includes the prompt
+    stop_strings: str | list[str] = []
+    bias: dict[int, Annotated[float, Meta(ge=-100, le=100)]] = {}
+
+    def min_tokens_for(self, prompt_tokens: int) -> int:
+        return self.min_new_tokens or max(0, self.min_length - prompt_tokens)
+
+
+class _TokenSettings(Struct):
+    """The settings that can be expressed as a logit bias, provided that each entry is a single token."""
+
+    suppress_tokens: list[int] = []
+    bad_words_ids: list[tuple[int]] = []
+    sequence_bias: list[tuple[tuple[int], float]] = []
+
+    def bias(self, tokenizer: Tokenizer) -> dict[int, float]:
+        """The equivalent logit bias. As in `transformers`, an EOS token is never a bad word."""
+        banned = [*self.suppress_tokens, *(token for (token,) in self.bad_words_ids if token not in tokenizer.eos_ids)]
+        bias = {token: max(_BAN, value) for (token,), value in self.sequence_bias} | dict.fromkeys(banned, _BAN)
+        return {token: value for token, value in bias.items() if 0 <= token < tokenizer.vocab_size}
+
+
+def read_sampling_defaults(tokenizer: Tokenizer) -> SamplingDefaults:
+    path = tokenizer.folder / "generation_config.json"
+    saved = read_json(path, dict[str, Any]) if path.exists() and tokenizer.config.head == "tokens" else {}
+    fields = {name: value for name, value in saved.items() if value is not None}
+    if fields.get("do_sample") is False:
+        fields["temperature"] = 0
+    unsupported = _UNSUPPORTED_SETTINGS if tokenizer.has_text else _UNSUPPORTED_SETTINGS | {"stop_strings": []}
+    try:
+        if unused := [name for name, neutral in unsupported.items() if fields.get(name, neutral) != neutral]:
+            raise ValueError(f"kvrelay cannot apply {', '.join(unused)}")
+        bias = msgspec.convert(fields, _TokenSettings).bias(tokenizer)
+        return msgspec.convert(fields | {"bias": bias}, SamplingDefaults, strict=False)
+    except ValueError as error:
+        raise StartupError(f"{path}: {error}; --sampling-defaults openai leaves it unread") from error
+
+
+_StopString = Annotated[str, Meta(max_length=MAX_STOP_CHARACTERS)]
+_StopPattern = Annotated[str, Meta(max_length=MAX_PATTERN_CHARACTERS)]
+
+
+class SamplingOptions(StructuredOutputOptions, kw_only=True):
+    """The sampling options that every route accepts. An option left as None takes the model's default."""
+
+    n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] = 1
+    temperature: Temperature | None = None
+    do_sample: bool = True  # as in TGI, false is greedy
+    top_p: TopP | None = None
+    top_k: TopK | None = None
+    min_p: MinP | None = None
+    seed: int | None = None
+    repetition_penalty: RepetitionPenalty | None = None
+    frequency_penalty: Penalty = 0.0
+    presence_penalty: Penalty = 0.0
+    logit_bias: Annotated[dict[int, Annotated[float, Meta(ge=-100, le=100)]], Meta(max_length=MAX_BIASES)] = {}
+    custom_logit_processor: str | None = None
+    custom_params: dict[str, Any] = {}
+    min_new_tokens: Count | None = None
+    min_tokens: Count | None = None  # vLLM's name for the same
+    stop: _StopString | Annotated[list[_StopString], Meta(max_length=MAX_STOPS)] | None = None
+    stop_regex: _StopPattern | Annotated[list[_StopPattern], Meta(max_length=MAX_STOP_PATTERNS)] = []
+    stop_token_ids: Annotated[list[int], Meta(max_length=MAX_STOPS)] = []
+    ignore_eos: bool = False
+    no_stop_trim: bool = False
+    include_stop_str_in_output: bool = False  # vLLM's name for the same
+    skip_special_tokens: bool = True
+    spaces_between_special_tokens: bool = True  # either way, a `tokenizers` tokenizer adds none
+    stream_interval: Annotated[int, Meta(ge=1)] = 1
+
+    @property
+    def stops(self) -> list[str]:
+        return _listed(self.stop)
+
+    @property
+    def stop_patterns(self) -> list[str]:
+        return _listed(self.stop_regex)
+
+    @property
+    def requested_min_tokens(self) -> int:
+        return self.min_new_tokens or self.min_tokens or 0
+
+    def check(self, tokenizer: Tokenizer) -> None:
+        """Validates what the fields' types cannot express."""
+        if self.stop_token_ids:
+            check_token_ids(self.stop_token_ids, "`stop_token_ids`", tokenizer)
+        if self.logit_bias:
+            check_token_ids(list(self.logit_bias), "`logit_bias`", tokenizer)
+        if self.min_tokens and self.min_tokens != self.requested_min_tokens:
+            raise RequestError("`min_tokens` and `min_new_tokens` are one option, and they differ")
+        if self.stops or self.stop_patterns:
+            tokenizer.require_text("`stop`" if self.stops else "`stop_regex`")
+        if self.custom_logit_processor and not _PLUG_IN_NAME.fullmatch(self.custom_logit_processor):
+            raise RequestError("`custom_logit_processor` is the name of an installed plug-in; code is never run")
+        if self.custom_params and not self.custom_logit_processor:
+            raise RequestError("`custom_params` needs a `custom_logit_processor` to read it")
+        if self.custom_params and len(msgspec.json.encode(self.custom_params)) > MAX_CUSTOM_PARAMS_BYTES:
+            raise RequestError(f"`custom_params` may take at most {MAX_CUSTOM_PARAMS_BYTES} bytes as JSON")
+
+    def sampling_params(self, max_new_tokens: int, defaults: SamplingDefaults, tokenizer: Tokenizer) -> SamplingParams:
+        """The parameters for the nodes. A missing seed is chosen here, so that every node samples alike."""
+        temperature = defaults.temperature if self.temperature is None else self.temperature
+        top_p = defaults.top_p if self.top_p is None else self.top_p
+        top_k = defaults.top_k if self.top_k is None else self.top_k
+        if not (top_p and self.do_sample):  # greedy, which nodes know as a temperature of 0
+            temperature, top_p = 0.0, 1.0
+        return SamplingParams(
+            max_new_tokens=max_new_tokens,
+            temperature=temperature,
+            top_p=top_p,
+            top_k=top_k if 0 < top_k < tokenizer.vocab_size else 0,
+            min_p=defaults.min_p if self.min_p is None else self.min_p,
+            seed=secrets.randbits(64) if self.seed is None else self.seed % 2**64,
+            stop_ids=frozenset(self.stop_token_ids).union(() if self.ignore_eos else tokenizer.eos_ids),
+        )
+
+    def stops_or_default(self, defaults: SamplingDefaults) -> list[str]:
+        return _listed(defaults.stop_strings) if self.stop is None and not self.ignore_eos else self.stops
+
+    def logits_processor_params(
+        self, defaults: SamplingDefaults, default_min_tokens: int
+    ) -> LogitsProcessorParams | None:
+        """The logit bias, penalties, minimum length and custom logit processor, or None if the request needs none."""
+        has_minimum = self.min_new_tokens is not None or self.min_tokens is not None
+        params = LogitsProcessorParams(
+            bias=defaults.bias | self.logit_bias,
+            repetition_penalty=self.repetition_penalty or defaults.repetition_penalty,
+            frequency_penalty=self.frequency_penalty,
+            presence_penalty=self.presence_penalty,
+            processor=self.custom_logit_processor or None,
+            processor_params=msgspec.json.encode(self.custom_params),
+            min_new_tokens=self.requested_min_tokens if has_minimum else default_min_tokens,
+        )
+        return None if params == _NO_LOGITS_PROCESSING else params
+
+
+def _listed(value: str | list[str] | None) -> list[str]:
+    """The non-empty strings of an option that takes one or several. A blank form field sends an empty string."""
+    return list(filter(None, [value] if isinstance(value, str) else value)) if value else []
+
+
+def check_token_ids(ids: list[int], where: str, tokenizer: Tokenizer) -> None:
+    for token in (min(ids, default=0), max(ids, default=0)):
+        if not 0 <= token < tokenizer.vocab_size:
+            raise RequestError(
+                f"token id {token} in {where} is outside the vocabulary, 0 to {tokenizer.vocab_size - 1}"
+            )
+
+
+@dataclass(slots=True)
+class GenerationInput:
+    """One prompt and its options, independent of the API dialect. It becomes `options.n` choices."""
+
+    prompt: Prompt | EmbedsPrompt
+    options: SamplingOptions
+    max_new_tokens: int | None  # None means as many as fit
+    grammar: Grammar | None = None
+    wanted: OutputOptions | None = None  # a `states_from` of -1 stands for the prompt's last token
+    history: list[int] = field(default_factory=list)  # a session's tokens, which come before the prompt
+    visible_ids: frozenset[int] | None = None  # the tokens that decode to text; overrides `skip_special_tokens`
+    salt: str = ""
+    media: PromptMedia | None = None
+    adapter: str = ""  # the LoRA adapter's digest

@@ -1,0 +1,116 @@
+"""Builds grammars in llguidance's dialect of Lark. Invalid input raises `ValueError`; see `as_request_error`."""
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from json import JSONDecoder
+from typing import Any
+
+import msgspec
+from llguidance import regex_to_lark
+
+from kvrelay.protocol.errors import RequestError
+from kvrelay.protocol.sampling_params import MAX_GRAMMAR_CHARACTERS
+from kvrelay.router.grammar.json_schema import close_objects, drop_no_op_keywords, reference_depths, translate_dialects
+
+SchemaInput = str | dict[str, Any]
+# Added tokens by their text. llguidance never matches them as text, so a grammar must name them by id.
+Markers = Mapping[str, int]
+
+MAX_LINKS = 1024  # nested rules or `$ref`s: llguidance follows them by recursion, and thousands overflow its stack
+
+NO_MARKERS: Markers = {}
+TEXT = "TEXT: /(?s:.*)/"
+
+# JSON on one line. Given the choice, a small model fills its whole answer with whitespace.
+_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+_LEXEME = re.compile(
+    r"""(?:\#|//).* | "(?:\\.|[^"\\\n])*+"? | /(?:\\.|[^/\\])*+/? | <[^<>\s]*+>
+    | (?P<link>[:(\[]) | (?P<json>%json\s*)
+    | (?P<refused>%llguidance(?!\s*\{\s*\}) | \b(?:temperature|max_tokens|stop)(?=\s*=))""",
+    re.VERBOSE,
+)
+
+
+@contextmanager
+def as_request_error(field: str) -> Iterator[None]:
+    """Turns errors in a grammar into a `RequestError` that names the request's field."""
+    try:
+        yield
+    except RecursionError:
+        raise RequestError(f"`{field}` is nested too deeply") from None
+    except ValueError as error:
+        raise RequestError(f"`{field}`: {str(error)[:400]}") from None
+
+
+def within_limit(text: str) -> str:
+    if len(text) > MAX_GRAMMAR_CHARACTERS:
+        raise ValueError(f"the grammar has {len(text)} characters; the limit is {MAX_GRAMMAR_CHARACTERS}")
+    return text
+
+
+def as_object(value: SchemaInput) -> dict[str, Any]:
+    return msgspec.json.decode(within_limit(value), type=dict[str, Any]) if isinstance(value, str) else value
+
+
+def quoted(value: object) -> str:
+    """The value as JSON. With DEL escaped, a JSON string is also a Lark string."""
+    return msgspec.json.encode(value).decode().replace("\x7f", r"\u007f")
+
+
+def json(given: SchemaInput, is_strict: bool = True) -> str:
+    """The Lark for a JSON schema. Keywords that cannot be enforced are refused if `is_strict`, and else ignored."""
+    schema = as_object(given if isinstance(given, str) else quoted(given))  # a copy, and within the limit
+    if "x-guidance" in schema and is_strict:  # it could make llguidance drop keywords silently
+        raise ValueError("`x-guidance` is not supported")
+    translate_dialects(schema, is_strict)
+    deepest = dict(sorted(reference_depths(schema)))
+    check_links(sum(deepest.values()), "levels that lead to a `$ref`")
+    drop_no_op_keywords(schema)
+    close_objects(schema)
+    return f"%json {quoted(schema | {'x-guidance': _LAYOUT | {'lenient': not is_strict}})}"
+
+
+def check_links(count: int, what: str) -> None:
+    if count > MAX_LINKS:
+        raise ValueError(f"there are over {MAX_LINKS} {what}")
+
+
+def regex(pattern: str) -> str:
+    if (len(pattern) - len(pattern.rstrip("\\"))) % 2:  # llguidance would drop it
+        raise ValueError("it ends in a lone backslash")
+    return f"/{regex_to_lark(pattern, 'dw')}/"
+
+
+def literal(text: str, markers: Markers) -> str:
+    """The Lark for exactly this text. Any markers in it are matched as tokens."""
+    inside = sorted((marker for marker in markers if marker in text), key=len, reverse=True)
+    parts = re.split(f"({'|'.join(map(re.escape, inside))})", text) if inside else [text]
+    return " ".join(f"<[{markers[part]}]>" if part in markers else quoted(part) for part in parts if part)
+
+
+def text_until(name: str, end: str, markers: Markers) -> str:
+    """A rule for free text up to the first `end`, be that a token or spelled out. The grammar must include `TEXT`."""
+    as_token = f" | TEXT <[{markers[end]}]>" if end in markers else ""
+    return f"{name}: {name}_spelled{as_token}\n{name}_spelled[lazy]: TEXT {quoted(end)}"
+
+
+def nested(name: str, grammar: str) -> str:
+    """A rule that embeds a whole grammar, in a namespace of its own."""
+    return f"{name}: %lark {{\n{grammar}\n}}"
+
+
+def sanitize(grammar: str) -> str:
+    """A client's Lark grammar, with its JSON schemas translated. Options for llguidance or the sampler are refused."""
+    parts = ["%llguidance {}\n"]  # without this start, a brace would make it a list of grammars
+    copied = at = links = 0
+    while found := _LEXEME.search(grammar, at):
+        at, links = found.end(), links + bool(found["link"])
+        check_links(links, "rules and groups")
+        if found["refused"]:
+            raise ValueError(f"`{found['refused']}` options are not supported")
+        if found["json"]:
+            start, (_, at) = at, JSONDecoder().raw_decode(grammar, at)
+            parts += [grammar[copied : found.start()], json(grammar[start:at])]
+            copied = at
+    return "".join(parts) + grammar[copied:]

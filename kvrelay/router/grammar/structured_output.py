@@ -1,0 +1,136 @@
+"""Translates a structural tag: free text, in which a trigger commits the model to one of some structures."""
+
+# MERGED: The options that constrain an answer, and the grammar that each stands for. Nodes compile it.
+
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from kvrelay.protocol.errors import RequestError
+from kvrelay.protocol.sampling_params import Grammar
+from kvrelay.router.grammar import lark
+from kvrelay.router.grammar.gbnf import gbnf_to_lark, is_gbnf
+from kvrelay.router.grammar.lark import Markers, SchemaInput
+
+_FIELDS = ("json_schema", "regex", "ebnf", "structural_tag", "response_format")
+_TAG_FIELDS = ("structures", "triggers", "format", "at_least_one")
+
+
+MAX_STRUCTURES = 256
+
+
+class NamedSchema(Struct):
+    """The `json_schema` of a `response_format`. It is enforced whatever `strict` says."""
+
+    schema: SchemaInput | None = None
+
+
+class ResponseFormat(Struct):
+    type: Literal["text", "json_object", "json_schema", "structural_tag"]
+    json_schema: NamedSchema | None = None
+    schema: SchemaInput | None = None  # where llama.cpp's clients put it
+    structures: list[Any] | None = None
+    triggers: list[Any] | None = None
+    format: Any = None
+    at_least_one: bool | None = None
+
+    def to_lark(self, markers: Markers) -> str:
+        if self.type == "structural_tag":
+            return _structural_tag_to_lark({name: getattr(self, name) for name in _TAG_FIELDS}, markers)
+        schema = self.json_schema.schema if self.json_schema else self.schema
+        if schema is None and self.type == "json_schema":
+            raise ValueError("the type json_schema needs `json_schema.schema`")
+        return "start: " + lark.json({"type": "object"} if schema is None else schema)
+
+
+class StructuredOutputOptions(Struct, kw_only=True):
+    """The structured output options of every generating route. At most one may be set; an empty string is unset."""
+
+    json_schema: SchemaInput | None = None
+    regex: str | None = None
+    ebnf: str | None = None
+    structural_tag: str | dict[str, Any] | None = None
+    response_format: ResponseFormat | None = None
+
+    def constraint(self) -> str | None:
+        """The name of the one field that is set, if any."""
+        if not (self.regex or self.ebnf or self.response_format) and self.json_schema is self.structural_tag is None:
+            return None
+        given = [name for name in _FIELDS if getattr(self, name) not in (None, "")]
+        if self.response_format and self.response_format.type == "text":
+            given.remove("response_format")
+        if len(given) > 1:
+            raise RequestError(f"only one of `{'` and `'.join(given)}` may be set")
+        return given[0] if given else None
+
+    def has_structural_tag(self) -> bool:
+        return bool(self.structural_tag or (self.response_format and self.response_format.type == "structural_tag"))
+
+    def constraint_size(self) -> int:
+        """The constraint's size in bytes of JSON, with which the time to translate it grows."""
+        return len(msgspec.json.encode([getattr(self, name) for name in _FIELDS]))
+
+    def grammar(self, markers: Markers = lark.NO_MARKERS) -> Grammar | None:
+        """The constraint as a Lark grammar. A large one takes a tenth of a second, so call this on a thread."""
+        if (field := self.constraint()) is None:
+            return None
+        with lark.as_request_error(field):
+            return Grammar(lark.within_limit(self._to_lark(field, markers)), field)
+
+    def _to_lark(self, field: str, markers: Markers) -> str:
+        value = getattr(self, field)
+        if isinstance(value, str):
+            value = lark.within_limit(value)
+        match field:
+            case "json_schema":
+                return "start: " + lark.json(value)
+            case "regex":
+                return "start: " + lark.regex(value)
+            case "ebnf":
+                value = value.removeprefix("\N{BYTE ORDER MARK}")
+                return gbnf_to_lark(value) if is_gbnf(value) else lark.sanitize(value)
+            case "structural_tag":
+                return _structural_tag_to_lark(lark.as_object(value), markers)
+        return ResponseFormat.to_lark(value, markers)
+
+
+_Delimiter = Annotated[str, Meta(max_length=1024)]
+
+
+class _Structure(Struct):
+    begin: _Delimiter
+    schema: lark.SchemaInput
+    end: _Delimiter
+
+
+class _StructuralTag(Struct):
+    """Free text, in which a trigger commits the model to one of the structures."""
+
+    structures: Annotated[list[_Structure], Meta(min_length=1, max_length=MAX_STRUCTURES)]
+    triggers: Annotated[list[_Delimiter], Meta(min_length=1, max_length=MAX_STRUCTURES)]
+
+
+def _structural_tag_to_lark(fields: dict[str, Any], markers: lark.Markers) -> str:
+    if fields.get("format") is not None:
+        raise ValueError("`format` is not supported; give `structures` and `triggers`")
+    if fields.get("at_least_one"):
+        raise ValueError("`at_least_one` is not supported")
+    lark.within_limit(lark.quoted(fields))
+    tag = msgspec.convert(fields, _StructuralTag)
+    triggers = list(dict.fromkeys(tag.triggers))
+    for trigger in triggers:
+        if not (trigger and any(each.begin.startswith(trigger) for each in tag.structures)):
+            raise ValueError(f"the trigger {trigger!r} is empty, or starts no `begin`")
+    rules = [f"trigger_{at}[lazy]: TEXT {lark.quoted(trigger)}" for at, trigger in enumerate(triggers)]
+    alternatives = []
+    for index, each in enumerate(tag.structures):
+        matching = [at for at, trigger in enumerate(triggers) if each.begin.startswith(trigger)]
+        if len(matching) != 1:
+            raise ValueError(f"the `begin` {each.begin!r} must start with exactly one of `triggers`")
+        rules.append(f"body_{index}: {lark.json(each.schema)} {lark.literal(each.end, markers)}")
+        rest = each.begin.removeprefix(triggers[matching[0]])
+        alternatives.append(f"trigger_{matching[0]} {lark.literal(rest, markers)} body_{index}")
+        if each.begin.startswith(tuple(markers)):
+            alternatives.append(f"TEXT {lark.literal(each.begin, markers)} body_{index}")
+    return "\n".join([f"start: ({' | '.join(alternatives)})* TEXT", lark.TEXT, *rules])

@@ -1,0 +1,244 @@
+"""The one place at which a generation request begins and ends, for all that observe it."""
+
+# MERGED: Takes a generation request in, if there is room for it, and sees it through to the last byte of its reply.
+
+import asyncio
+import logging
+from asyncio import CancelledError
+from collections import OrderedDict
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from multiprocessing.synchronize import Semaphore
+from time import monotonic
+from typing import Any
+
+from aiohttp import web
+
+from kvrelay.net.redaction import redact_exception
+from kvrelay.protocol.errors import RequestError
+from kvrelay.router.generation.output_processor import Choice, Generation, OutputConsumer
+from kvrelay.router.http.bodies import BodyReader, read_multipart_file
+from kvrelay.router.http.responses import ErrorDialect, HttpHandler, write_json_response
+from kvrelay.router.http.sse import SseFormat, SseStream, WriteBatcher
+from kvrelay.router.observability.metrics import RouterMetrics
+from kvrelay.router.observability.request_context import CLIENT_LEFT, ID_HEADER, RequestContext
+
+log = logging.getLogger(__name__)
+
+REQUEST_CONTEXT = web.RequestKey("visit", RequestContext)
+_REQUEST_ID = web.RequestKey("id", str)  # outlives the context, as an error response does
+
+_CLIENT_DISCONNECTED = RequestError("the client has left", CLIENT_LEFT)
+
+
+MAX_EARLY_ABORTS = 4096
+
+_LONGEST_RID = 512
+_QUICKLY_PARSED = 2**12  # characters, in which finding tool calls takes some milliseconds at most
+log.addFilter(redact_exception)
+
+RequestObserver = Callable[[RequestContext], None]  # called as each request ends
+
+
+class RequestTracker:
+    """The one place where a generation request begins and ends, for metrics, logs and traces."""
+
+    def __init__(self, metrics: RouterMetrics, observers: Sequence[RequestObserver] = ()) -> None:
+        self._metrics, self._observers = metrics, [metrics.count, *observers]
+
+    @contextmanager
+    def track(self, request: web.Request) -> Iterator[None]:
+        context = request[REQUEST_CONTEXT] = RequestContext(request.method, request.path, request.headers)
+        context.adopt_client_id()
+        self._metrics.in_flight += 1
+        try:
+            yield
+            if request.transport is None or request.transport.is_closing():
+                context.fail(_CLIENT_DISCONNECTED)
+        except RequestError as error:
+            context.fail(error)
+            raise
+        except (CancelledError, ConnectionError):
+            context.fail(_CLIENT_DISCONNECTED)
+            raise
+        except Exception as error:
+            context.fail(RequestError(type(error).__name__, 500))
+            log.exception("a request broke", extra={"fields": {"request_id": context.id}})
+            raise
+        finally:
+            request[_REQUEST_ID] = request.pop(REQUEST_CONTEXT).id  # an idle connection keeps its last request
+            self._end(context)
+
+    def attach(self, context: RequestContext, generation: Generation) -> None:
+        context.choices = generation.choices
+        generation.start_timelines(context.began, self._metrics.ttft, self._metrics.itl)
+
+    def _end(self, context: RequestContext) -> None:
+        context.end()
+        for observe in self._observers:
+            try:
+                observe(context)
+            except Exception:  # neither the client nor the other observers should suffer
+                log.exception("a request could not be recorded", extra={"fields": {"request_id": context.id}})
+        context.headers = {}  # A dump keeps the context for a while, and the headers hold the API key.
+        self._metrics.in_flight -= 1
+
+
+async def add_id_header(request: web.Request, response: web.StreamResponse) -> None:
+    if request_id := request[REQUEST_CONTEXT].id if REQUEST_CONTEXT in request else request.get(_REQUEST_ID):
+        response.headers[ID_HEADER] = request_id
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class PreparedRequest:
+    """A validated request, ready to run. It holds no part of the body, which may be far larger."""
+
+    generation: Generation
+    events: SseFormat | None  # None unless the response is streamed
+    full_response: Callable[[], object]  # builds the response of a request that is not streamed
+    rids: Sequence[str] = ()  # of the choices, if they have their own
+    finalize: Callable[[], Awaitable[None]] | None = None  # runs before the response ends, as to save a session's turn
+    is_plain: bool = True  # `full_response` does not parse tool calls or reasoning
+
+    @property
+    def may_be_slow(self) -> bool:
+        """Whether `full_response` may take so long that it belongs on a thread."""
+        choices = self.generation.choices
+        if not self.is_plain and sum(choice.text_length for choice in choices) > _QUICKLY_PARSED:
+            return True
+        return any(choice.aux_outputs for choice in choices)
+
+    async def run(self, reader: OutputConsumer) -> None:
+        await self.generation.run(reader)
+        if self.finalize:
+            await self.finalize()
+
+    def choices_of(self, rid: str) -> list[Choice]:
+        """Returns all choices of the prompts that have a choice with this `rid`."""
+        choices = self.generation.choices
+        starts = {at - choices[at].sample_index for at, name in enumerate(self.rids) if name == rid}
+        return [choice for start in starts for choice in choices[start : start + choices[start].num_samples]]
+
+
+# A route's function from a body and a request id to a runnable request.
+PrepareRequest = Callable[[dict[str, Any], str], Awaitable[PreparedRequest]]
+
+
+class Admission:
+    """Admission control: enforces `--max-requests`, runs each admitted request to its last byte, and applies aborts."""
+
+    def __init__(self, max_requests: int, visits: RequestTracker, shared_slots: Semaphore | None = None) -> None:
+        """`shared_slots` counts the requests that the workers of one router may still admit between them."""
+        self.requests, self.body_reader, self.tracker = 0, BodyReader(), visits
+        self._max_requests, self._batcher = max_requests, WriteBatcher()
+        self._shared_slots = shared_slots
+        self.handlers: set[HttpHandler] = set()  # of the routes that generate, whose requests are counted and logged
+        self._running: dict[PreparedRequest, tuple[str, ...]] = {}  # with the ids of each whole request
+        # when each id was aborted that no running request had
+        self._early_aborts: OrderedDict[str, float] = OrderedDict()
+        self._all_aborted_at = 0.0
+
+    def handler(self, prepare: PrepareRequest, error_dialect: ErrorDialect, file_as: str | None = None) -> HttpHandler:
+        """With `file_as`, the body is a form, and the JSON in its part `file` is that field."""
+
+        async def handle(request: web.Request) -> web.StreamResponse:
+            """Takes a slot only once the body has arrived, so that slow senders keep nobody out."""
+            if self.requests >= self._max_requests or (self._shared_slots and not self._shared_slots.get_value()):
+                raise self._too_many_requests()
+            has_slot = False
+            try:
+                async with (
+                    read_multipart_file(self.body_reader, request, file_as)
+                    if file_as
+                    else self.body_reader.read(request) as body
+                ):
+                    request[REQUEST_CONTEXT].adopt_client_id(rid := body.get("rid"))
+                    self._take_slot()
+                    has_slot, request_id = True, request[REQUEST_CONTEXT].id
+                    ids = _request_ids(request_id, rid)
+                    prepared = await prepare(body, request_id)
+                del body, rid  # they may be far larger than the prepared request
+                return await self._serve(request, prepared, ids, error_dialect)
+            finally:
+                if has_slot:
+                    self._release_slot()
+
+        self.handlers.add(handle)
+        return handle
+
+    def abort(self, rid: str | None) -> None:
+        """Aborts a request, or with None all. A shared id aborts nothing, as the requests may be different clients'."""
+        found = self.find(rid)
+        if rid is None or len(found) == 1:
+            for prepared, choices in found.items():
+                prepared.generation.abort(choices)
+        if rid is None:
+            self._all_aborted_at = monotonic()
+        elif not found:
+            self._early_aborts[rid] = monotonic()
+            self._early_aborts.move_to_end(rid)
+            if len(self._early_aborts) > MAX_EARLY_ABORTS:
+                self._early_aborts.popitem(last=False)
+
+    def find(self, rid: str | None) -> dict[PreparedRequest, list[Choice]]:
+        """Returns the running requests that have this id, each with the choices that the id refers to."""
+        return {
+            prepared: choices
+            for prepared, ids in self._running.items()
+            if (choices := _matching_choices(prepared, ids, rid))
+        }
+
+    def _take_slot(self) -> None:
+        if self.requests >= self._max_requests or (self._shared_slots and not self._shared_slots.acquire(block=False)):
+            raise self._too_many_requests()
+        self.requests += 1
+
+    def _release_slot(self) -> None:
+        self.requests -= 1
+        if self._shared_slots:
+            self._shared_slots.release()
+
+    def _too_many_requests(self) -> RequestError:
+        return RequestError(f"the router has its limit of {self._max_requests} requests under way", 429)
+
+    def _apply_early_aborts(self, prepared: PreparedRequest, ids: tuple[str, ...], began: float) -> None:
+        """Applies the aborts that arrived after the request's headers, while its body was read or tokenized."""
+        if self._all_aborted_at > began:
+            prepared.generation.abort(prepared.generation.choices)
+        for rid in (*ids, *prepared.rids):
+            if self._early_aborts.pop(rid, 0.0) > began:
+                prepared.generation.abort(_matching_choices(prepared, ids, rid))
+
+    async def _serve(
+        self, request: web.Request, prepared: PreparedRequest, ids: tuple[str, ...], error_dialect: ErrorDialect
+    ) -> web.StreamResponse:
+        self.tracker.attach(request[REQUEST_CONTEXT], prepared.generation)
+        self._running[prepared] = ids
+        try:
+            if self._early_aborts or self._all_aborted_at:
+                self._apply_early_aborts(prepared, ids, request[REQUEST_CONTEXT].began)
+            async with prepared.generation:
+                if prepared.events:
+                    stream = SseStream(request, prepared.events, self._batcher)
+                    return await stream.send(prepared.run, error_dialect, request[REQUEST_CONTEXT].fail)
+                await prepared.run(OutputConsumer())
+        finally:
+            del self._running[prepared]
+        return await write_json_response(
+            request,
+            await asyncio.to_thread(prepared.full_response) if prepared.may_be_slow else prepared.full_response(),
+        )
+
+
+def _request_ids(request_id: str, rid: object) -> tuple[str, ...]:
+    """Returns a request's ids: its own, the two that OpenAI responses derive from it, and the body's `rid`."""
+    ids = request_id, f"cmpl-{request_id}", f"chatcmpl-{request_id}"
+    return (*ids, rid[:_LONGEST_RID]) if isinstance(rid, str) else ids
+
+
+def _matching_choices(prepared: PreparedRequest, ids: tuple[str, ...], rid: str | None) -> list[Choice]:
+    """Matches whole ids only: with a short prefix, a client could abort other clients' requests."""
+    if rid is None or rid in ids:
+        return prepared.generation.choices
+    return prepared.choices_of(rid) if rid in prepared.rids else []

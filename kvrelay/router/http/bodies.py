@@ -1,0 +1,396 @@
+"""Measures JSON piece by piece before it is parsed, as the parser stalls every stream for as long as it runs."""
+
+# MERGED: Lets 2.0 stand where an integer is wanted, as many languages write every number so.
+# MERGED: Decodes and checks the fields of a request's body.
+# MERGED: Reads request bodies, within limits on their size, their time, and the memory that they hold together.
+# MERGED: Reads the JSON file in a form, within the limits that hold for any body.
+
+import asyncio
+import codecs
+import re
+import warnings
+import zlib
+from collections import OrderedDict
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from dataclasses import dataclass
+from functools import cache
+from itertools import accumulate
+from typing import Any, TypeVar
+
+import msgspec
+from aiohttp import BodyPartReader, web
+from aiohttp.http import HttpProcessingError
+from msgspec import Raw, inspect
+
+from kvrelay.protocol.errors import MalformedRequest, RequestError
+from kvrelay.router.tokenizer.prompts import EmbedsPrompt, TokenIdsPrompt
+
+MAX_DEPTH = 64
+MAX_VALUES = 2**21  # most of which can only be token ids
+MAX_STRUCTURES = 2**17  # strings, arrays and objects, which cost far more than numbers
+MAX_DIGITS = 100  # parsing an integer takes quadratic time
+
+_DIGITS, _BRACKETS = b"0123456789", b"[]{}"
+
+
+_MAX_INNER_ITEMS = 128  # No list of integers inside another list may be longer.
+
+
+_T = TypeVar("_T")
+
+MAX_PROMPTS = 2048  # in one request, as for OpenAI's embeddings
+_MAY_HOLD_IDS = ("prompt", "input_ids", "input_embeds", "input", "tokens")
+_LIST_OF_LISTS = re.compile(rb"\[\s*+\[")
+_LIST_OF_TABLES = re.compile(rb"\[\s*+\[\s*+\[")
+_LIST_OF_NO_TEXTS = re.compile(rb'\[\s*+[^"]')
+
+
+MAX_BODY_BYTES = 16 * 2**20  # once inflated
+MAX_HELD_BYTES = 256 * 2**20
+BODY_SECONDS = 60
+PIECE_BYTES = 2**16  # a body of up to one piece is read even if the budget is full
+
+
+_MULTIPART_EXPECTED = "the body must be multipart/form-data whose only part, `file`, is one JSON value"
+_NORMALIZE_MARKS = bytes.maketrans(_DIGITS + _BRACKETS, b"0" * 10 + b"[][]")
+_NO_MARKS = bytes(set(range(256)) - set(_DIGITS + _BRACKETS + b'",'))
+
+
+class JsonLimitScanner:
+    """Checks the size and depth of JSON piece by piece, before parsing, as the parser blocks the event loop.
+
+    Well-formedness is left to the parser, which stops at the first error.
+    """
+
+    def __init__(self) -> None:
+        self._depth = self._commas = self._opened = self._quotes = 0
+        self._escape = self._digits = b""  # what the previous piece ended in
+
+    def add(self, piece: bytes) -> None:
+        marks = self._marks_outside_strings(piece)
+        self._commas += marks.count(b",")
+        self._opened += marks.count(b"[")
+        if self._commas >= MAX_VALUES:
+            raise RequestError(f"the body has over {MAX_VALUES} values", 413)
+        if self._opened + self._quotes // 2 > MAX_STRUCTURES:
+            raise RequestError(f"the body has over {MAX_STRUCTURES} strings, arrays and objects", 413)
+
+        numbers = self._digits + marks
+        self._digits = numbers[-MAX_DIGITS:]
+        if b"0" * (MAX_DIGITS + 1) in numbers:
+            raise MalformedRequest(f"the body has a number of over {MAX_DIGITS} digits")
+
+        steps = (1 if bracket == ord("[") else -1 for bracket in marks.translate(None, b"0,"))
+        depths = list(accumulate(steps, initial=self._depth))
+        self._depth = depths[-1]
+        if max(depths) > MAX_DEPTH:
+            raise MalformedRequest(f"the body's JSON is nested over {MAX_DEPTH} deep")
+        if self._depth < 0:
+            raise MalformedRequest("the body's JSON closes more than it opens")
+
+    def _marks_outside_strings(self, piece: bytes) -> bytes:
+        """Reduces the JSON outside strings to commas, `0` for any digit, and `[` and `]` for both kinds of bracket."""
+        unescaped = (self._escape + piece).replace(b"\\\\", b"").replace(b'\\"', b"")
+        self._escape = b"\\" if unescaped.endswith(b"\\") else b""
+        parts = unescaped.translate(_NORMALIZE_MARKS, _NO_MARKS).split(b'"')
+        outside = parts[self._quotes % 2 :: 2]
+        self._quotes += len(parts) - 1
+        return b"".join(outside)
+
+
+_type_info = cache(inspect.type_info)
+
+
+def with_whole_numbers(value: object, kind: type, max_items: int) -> object:
+    """Turns 2.0 into 2 where `kind` wants an integer, as many languages write every number as a float.
+
+    The type guides the conversion, so values that are passed on as they came (a schema, a tool call's arguments) do not
+    change. A list of over `max_items` is skipped, as no list of integers may be longer.
+    """
+    return _floats_to_ints(value, _type_info(kind), max_items)
+
+
+def _floats_to_ints(value: object, kind: inspect.Type, max_items: int) -> object:
+    match kind, value:
+        case inspect.IntType(), float(number) if number.is_integer():
+            return int(number)
+        case inspect.Metadata(type=inner), _:
+            return _floats_to_ints(value, inner, max_items)
+        case inspect.UnionType(types=members), _:
+            for member in members:
+                value = _floats_to_ints(value, member, max_items)
+        case inspect.ListType(item_type=item), list(items) if len(items) <= max_items:
+            return [_floats_to_ints(each, item, _MAX_INNER_ITEMS) for each in items]
+        case inspect.StructType(fields=fields), dict(given):
+            kinds = {field.encode_name: field.type for field in fields if field.encode_name in given}
+            return given | {name: _floats_to_ints(given[name], each, max_items) for name, each in kinds.items()}
+    return value
+
+
+Json = dict[str, Any]
+_decode_object = msgspec.json.Decoder(dict[str, Raw]).decode
+
+# Fields that would change the output but are not implemented, each with the values at which it has no effect.
+Unsupported = Mapping[str, tuple[object, ...]]
+
+
+def decode_fields(body: bytearray) -> Json:
+    """Decodes a JSON object. A list that may hold token ids or embeddings stays raw, to be decoded per prompt."""
+    try:
+        fields = _decode_object(memoryview(body)[3 * body.startswith(codecs.BOM_UTF8) :])
+        return {name: raw if _holds_ids(name, raw) else msgspec.json.decode(raw) for name, raw in fields.items()}
+    except ValueError as error:
+        raise MalformedRequest(f"the body is not a JSON object in UTF-8: {error}") from None
+
+
+def _holds_ids(name: str, raw: Raw) -> bool:
+    return name in _MAY_HOLD_IDS and bool(_LIST_OF_NO_TEXTS.match(raw))
+
+
+def parse(fields: Json, kind: type[_T], unsupported: Unsupported) -> _T:
+    """Rejects `unsupported` fields, and validates the rest against the struct. A null counts as an absent field."""
+    given = {name: value for name, value in fields.items() if value is not None}
+    reject_unsupported(given, unsupported)
+    return convert(given, kind)
+
+
+def reject_unsupported(fields: Json, unsupported: Unsupported, place: str = "") -> None:
+    """Raises if an unsupported field has a value with an effect. `place` is the object's path in the body."""
+    for name in sorted(fields.keys() & unsupported.keys()):
+        value = fields[name]  # 0 is not false here: `logprobs: 0` asks for the chosen tokens' logprobs
+        neutral = (None, *unsupported[name])
+        if not any(value == each and isinstance(value, bool) == isinstance(each, bool) for each in neutral):
+            raise RequestError(f"`{place}{name}` is not supported")
+
+
+def convert(value: object, kind: type[_T], name: str | None = None) -> _T:
+    """Like `msgspec.convert`, but accepts 2.0 for 2, and reports a validation error as the client's."""
+    try:
+        try:
+            return msgspec.convert(value, kind, str_keys=True)
+        except msgspec.ValidationError as error:
+            if "got `float`" not in str(error):
+                raise
+            return msgspec.convert(with_whole_numbers(value, kind, MAX_PROMPTS), kind, str_keys=True)
+    except msgspec.ValidationError as error:
+        cause = str(error)
+        if len(cause) > 400:  # The message can quote a value of any length, and ends with the field's path.
+            cause = f"{cause[:200]}...{cause[-200:]}"
+        raise MalformedRequest(f"`{name}`: {cause}" if name else cause) from error
+
+
+def as_batch(prompt: object, name: str) -> tuple[Sequence[str | TokenIdsPrompt], bool]:
+    """Returns the prompts in a text, a list of token ids, or a list of either, and whether they came as a batch."""
+    if isinstance(prompt, str):
+        return [prompt], False
+    if isinstance(prompt, list):
+        return convert(_within_limit(prompt, name), list[str], name), True
+    if not isinstance(prompt, Raw):
+        raise MalformedRequest(f"`{name}` is a text, a list of token ids, or a list of either")
+    if _LIST_OF_LISTS.match(prompt):
+        return [
+            TokenIdsPrompt(each, name) for each in _within_limit(msgspec.json.decode(prompt, type=list[Raw]), name)
+        ], True
+    return [TokenIdsPrompt(prompt, name)], False
+
+
+def as_id_batch(value: object, name: str) -> tuple[Sequence[str | TokenIdsPrompt], bool]:
+    """Like `as_batch`, for a field that takes no text."""
+    if not isinstance(value, Raw):
+        raise MalformedRequest(f"`{name}` is a list of token ids, or a list of those, and not text")
+    return as_batch(value, name)
+
+
+def as_embeds(value: object, name: str) -> tuple[Sequence[EmbedsPrompt], bool]:
+    """Returns the prompts in a list of embedding rows, or in a list of those, and whether they came as a batch."""
+    if not isinstance(value, Raw):
+        raise MalformedRequest(f"`{name}` is a list of rows of numbers, or a list of those")
+    if _LIST_OF_TABLES.match(value):
+        return [
+            EmbedsPrompt(each, name) for each in _within_limit(msgspec.json.decode(value, type=list[Raw]), name)
+        ], True
+    return [EmbedsPrompt(value, name)], False
+
+
+def _within_limit(prompts: list[_T], name: str) -> list[_T]:
+    if len(prompts) > MAX_PROMPTS:
+        raise RequestError(f"`{name}` has {len(prompts)} prompts; the limit is {MAX_PROMPTS}")
+    return prompts
+
+
+def per_prompt(value: object, prompts: int, name: str) -> list[Any]:
+    """Returns a value for each prompt, from a field that holds one for all prompts or a list with one for each."""
+    if not isinstance(value, list):
+        return [value] * prompts
+    if len(value) != prompts:
+        raise RequestError(f"`{name}` has {len(value)} entries for {prompts} prompts")
+    return value
+
+
+def token_limit(value: int | None, name: str) -> int | None:
+    if value is not None and value < 0:
+        raise RequestError(f"`{name}` must be at least 0, not {value}")
+    return value
+
+
+@dataclass(eq=False, slots=True)
+class _Upload:
+    size: int = 0  # bytes counted against the budget
+    timer: asyncio.Timeout | None = None  # None if the whole body had arrived before reading began
+    is_evicted: bool = False
+
+
+class BodyReader:
+    """Reads request bodies, within limits on their size, their time, and the memory that they hold together.
+
+    When the memory budget is full, the unfinished bodies that have gone longest without progress are evicted.
+    """
+
+    def __init__(self) -> None:
+        self.held_bytes = 0
+        self._unfinished: OrderedDict[_Upload, asyncio.Timeout] = OrderedDict()  # oldest progress first
+
+    def read(self, request: web.Request) -> AbstractAsyncContextManager[Json]:
+        """Reads the body as JSON, whatever its content type says: `curl -d` labels JSON as a form."""
+        _check_size(request.content_length or 0)
+        return self.gather(request, _inflated(request) if _is_compressed(request) else _pieces(request), decode_fields)
+
+    @asynccontextmanager
+    async def gather(
+        self, request: web.Request, pieces: AsyncIterator[bytes], decode: Callable[[bytearray], Json]
+    ) -> AsyncIterator[Json]:
+        """Reads and decodes `pieces`, whose bytes count against the budget until the block ends.
+
+        Only received bytes count, so a client takes nothing from others by announcing a large `Content-Length`.
+        """
+        upload = _Upload()
+        try:
+            try:
+                async with nullcontext() if request.content.is_eof() else asyncio.timeout(BODY_SECONDS) as upload.timer:
+                    body = await self._receive(upload, pieces)
+            except TimeoutError:
+                late = RequestError(f"the body did not arrive within {BODY_SECONDS} seconds", 408)
+                raise _budget_is_full() if upload.is_evicted else late from None
+            finally:
+                self._unfinished.pop(upload, None)
+            yield decode(body)
+        finally:
+            self.held_bytes -= upload.size
+
+    async def _receive(self, upload: _Upload, pieces: AsyncIterator[bytes]) -> bytearray:
+        body, outline = bytearray(), JsonLimitScanner()
+        async for piece in pieces:
+            _check_size(len(body) + len(piece))
+            self._hold(upload, len(piece))
+            outline.add(piece)
+            body += piece
+            if len(body) > PIECE_BYTES:
+                await asyncio.sleep(0)  # Buffered or decompressed pieces come without yielding to the event loop.
+        return body
+
+    def _hold(self, upload: _Upload, size: int) -> None:
+        if upload.is_evicted:
+            raise _budget_is_full()
+        before, upload.size = upload.size, upload.size + size
+        self.held_bytes += size
+        if upload.timer:
+            self._unfinished[upload] = upload.timer
+            if upload.size // PIECE_BYTES > before // PIECE_BYTES:  # a trickle of bytes is no progress
+                self._unfinished.move_to_end(upload)
+        while self.held_bytes > MAX_HELD_BYTES and next(iter(self._unfinished), upload) is not upload:
+            self._evict(*self._unfinished.popitem(last=False))
+        if self.held_bytes > MAX_HELD_BYTES and upload.size > PIECE_BYTES:
+            raise _budget_is_full()
+
+    def _evict(self, upload: _Upload, timer: asyncio.Timeout) -> None:
+        self.held_bytes -= upload.size
+        upload.size, upload.is_evicted = 0, True
+        if not timer.expired():
+            timer.reschedule(0)
+
+
+def _budget_is_full() -> RequestError:
+    return RequestError(f"the router holds its limit of {MAX_HELD_BYTES >> 20} MiB of bodies", 429)
+
+
+async def read_admin_body(request: web.Request) -> Json:
+    """Reads the optional body of an admin request, outside the budget that clients' bodies share."""
+    if request.query:  # Ignoring `?tags=weights` would release everything.
+        raise RequestError(f"{next(iter(request.query))[:200]!r} goes in a JSON body, and not in the query")
+    if not request.body_exists:
+        return {}
+    async with BodyReader().read(request) as fields:
+        return fields
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_BODY_BYTES:
+        raise RequestError(f"the body is over the limit of {MAX_BODY_BYTES >> 20} MiB", 413)
+
+
+def _is_compressed(request: web.Request) -> bool:
+    encoding = request.headers.get("Content-Encoding", "").lower()
+    if encoding not in ("", "identity", "gzip", "deflate"):
+        raise RequestError(f"the content encoding {encoding[:200]!r} is not gzip or deflate", 415)
+    return encoding in ("gzip", "deflate")
+
+
+async def _pieces(request: web.Request) -> AsyncIterator[bytes]:
+    while not request.content.at_eof():
+        try:
+            piece = await request.content.read(PIECE_BYTES)
+        except (web.RequestPayloadError, HttpProcessingError):
+            raise MalformedRequest("the body's chunked encoding is broken") from None
+        yield piece
+
+
+async def _inflated(request: web.Request) -> AsyncIterator[bytes]:
+    inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)  # tells gzip from deflate by the header
+    try:
+        async for piece in _pieces(request):
+            yield inflater.decompress(piece, PIECE_BYTES)
+            while inflater.unconsumed_tail and not inflater.eof:
+                yield inflater.decompress(inflater.unconsumed_tail, PIECE_BYTES)
+            if inflater.unused_data:
+                raise MalformedRequest("the compressed body goes on after its end")
+    except zlib.error as error:
+        raise MalformedRequest(f"the compressed body is broken: {error}") from None
+    if not inflater.eof:
+        raise MalformedRequest("the compressed body is cut short")
+
+
+warnings.filterwarnings("ignore", module=r"aiohttp\.multipart")  # its warnings quote a client's malformed header
+
+
+def read_multipart_file(uploads: BodyReader, request: web.Request, field: str) -> AbstractAsyncContextManager[Json]:
+    """Like `BodyReader.read`, for a multipart form. The JSON in its part `file` becomes the body's only field."""
+
+    def decode(file: bytearray) -> Json:
+        file[: 3 * file.startswith(codecs.BOM_UTF8)] = b'{"%b":' % field.encode()  # in place, as it can be large
+        file += b"}"
+        if len(fields := decode_fields(file)) > 1:
+            raise MalformedRequest(_MULTIPART_EXPECTED)
+        return fields
+
+    return uploads.gather(request, _file_pieces(request), decode)
+
+
+async def _file_pieces(request: web.Request) -> AsyncIterator[bytes]:
+    if request.content_type != "multipart/form-data":
+        raise MalformedRequest(_MULTIPART_EXPECTED)
+    if request.query:
+        raise RequestError(
+            f"`{min(request.query)[:200]}` is not supported: this route takes no options; /generate does"
+        )
+    try:
+        parts = await request.multipart()
+        part = await parts.next()
+        if not isinstance(part, BodyPartReader) or part.name != "file":
+            raise MalformedRequest(_MULTIPART_EXPECTED)
+        while not part.at_eof():
+            yield await part.read_chunk(PIECE_BYTES)
+        if await parts.next() is not None:  # An option or a cache salt there would be ignored.
+            raise MalformedRequest(_MULTIPART_EXPECTED)
+    except (ValueError, AssertionError, RuntimeError, HttpProcessingError, web.RequestPayloadError):  # a broken form
+        raise MalformedRequest(_MULTIPART_EXPECTED) from None

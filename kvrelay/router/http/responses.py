@@ -1,0 +1,108 @@
+"""Writes whole replies."""
+
+# MERGED: Turns an error into a reply, in OpenAI's form or in SGLang's.
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import suppress
+from http import HTTPStatus
+from typing import NamedTuple
+
+import msgspec
+from aiohttp import HttpVersion11, web
+
+from kvrelay.protocol.errors import MalformedRequest, PromptTooLong, RequestError
+from kvrelay.router.http.bodies import Json
+
+_ERROR_HEADERS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    409: {"X-Should-Retry": "false"},  # or OpenAI's client would send an aborted request again
+    429: {"Retry-After": "1"},
+}
+
+
+HttpHandler = Callable[[web.Request], Awaitable[web.StreamResponse]]
+
+encode = msgspec.json.Encoder().encode
+
+
+class StreamedJsonList(NamedTuple):
+    """A JSON response around one list, whose items are encoded only as fast as the client reads them."""
+
+    opening: bytes  # up to and including the list's bracket
+    items: Iterator[object]
+    closing: bytes
+
+
+def json_response(body: object, status: int = 200) -> web.Response:
+    return web.Response(body=encode(body), status=status, content_type="application/json")
+
+
+async def write_json_response(request: web.Request, body: object) -> web.StreamResponse:
+    """Returns only once the response is written, so that a slow reader's request keeps its admission slot."""
+    if isinstance(body, StreamedJsonList):
+        return await _write_long_list(request, body)
+    response = json_response(body)
+    with suppress(ConnectionError):  # the client has left
+        await response.prepare(request)
+        await response.write_eof()
+    return response
+
+
+async def _write_long_list(request: web.Request, body: StreamedJsonList) -> web.StreamResponse:
+    response = web.StreamResponse(headers={"Content-Type": "application/json"})
+    if request.version < HttpVersion11:  # without chunks, only the connection's end marks the reply's
+        response.force_close()
+    with suppress(ConnectionError):
+        await response.prepare(request)
+        await response.write(body.opening)
+        for index, item in enumerate(body.items):
+            await response.write(b"," * bool(index) + encode(item))
+            await asyncio.sleep(0)  # a write lets other streams run only if the client is slow
+        await response.write_eof(body.closing)
+    return response
+
+
+ErrorDialect = Callable[[RequestError], Json]
+
+
+class UnknownModel(RequestError):
+    def __init__(self, asked: str, served: str) -> None:
+        super().__init__(f"`model` {asked[:200]!r} is not served here; {served!r} is", 404)
+
+
+class WrongMethod(RequestError):
+    def __init__(self, method: str, path: str, allowed: list[str]) -> None:
+        super().__init__(f"{path!r} takes {' or '.join(allowed)}, not {method}", 405)
+        self.allowed = allowed
+
+
+def error_response(error: RequestError, error_dialect: ErrorDialect) -> web.Response:
+    response = json_response(error_dialect(error), error.status)
+    response.headers.update(_ERROR_HEADERS.get(error.status, {}))
+    if isinstance(error, WrongMethod):
+        response.headers["Allow"] = ", ".join(error.allowed)
+    return response
+
+
+def openai_error(error: RequestError) -> Json:
+    """OpenAI's error body. Frameworks act on `code`, for example by dropping a chat's oldest messages."""
+    kind, code = "invalid_request_error" if error.status < 500 else "server_error", None
+    match error:
+        case PromptTooLong():
+            code = "context_length_exceeded"
+        case UnknownModel():
+            code = "model_not_found"
+        case RequestError(status=401):
+            kind, code = "authentication_error", "invalid_api_key"
+        case RequestError(status=429):
+            kind, code = "rate_limit_error", "rate_limit_exceeded"
+    return {"error": {"message": str(error), "type": kind, "param": None, "code": code}}
+
+
+def native_error(error: RequestError) -> Json:
+    """SGLang's error body, for 0.5 (flat fields) and 1.0 (nested, or a string for a malformed body) at once."""
+    fields = {"message": str(error), "type": HTTPStatus(error.status).phrase.replace(" ", ""), "code": error.status}
+    retryable = error.status in (408, 429, 503)
+    nested = str(error) if isinstance(error, MalformedRequest) else fields | {"retryable": retryable}
+    return {"error": nested, "object": "error", **fields}

@@ -1,0 +1,303 @@
+"""`model` and `lora_path`: the base model, or which adapter."""
+
+# MERGED: `cache_salt` and `extra_key`: only requests that agree in both share cached pages.
+# MERGED: The request fields that change the answer in other servers. Each is another name for one of ours, or is refused.
+# MERGED: They are those of OpenAI, vLLM, SGLang, llama.cpp, TGI, Ollama, OpenRouter, DeepSeek, Anthropic, Mistral and DashScope.
+
+from collections import Counter
+from collections.abc import Mapping
+from functools import cache
+from hashlib import sha256
+from typing import Annotated, Protocol, TypeVar
+
+import msgspec
+from msgspec import Meta
+
+from kvrelay.checkpoint.lora import base_model_names
+from kvrelay.protocol.errors import RequestError
+from kvrelay.router.generation.input_processor import InputProcessor
+from kvrelay.router.generation.options import GenerationInput
+from kvrelay.router.http import bodies
+from kvrelay.router.http.bodies import MAX_PROMPTS, Json, Unsupported, per_prompt
+from kvrelay.router.http.responses import UnknownModel
+from kvrelay.router.routing.roster import NodeView
+
+# Other servers select a LoRA adapter with these. If they were ignored, the base model would answer.
+OTHER_ADAPTER_FIELDS: Unsupported = dict.fromkeys(
+    ["lora_name", "lora_id", "lora_request", "lora", "adapter_id"], ("", [])
+)
+
+
+_T = TypeVar("_T")
+THINKING_BUDGETS = (
+    "thinking_token_budget thinking_budget thinking_budget_tokens reasoning_budget reasoning_budget_tokens "
+    "max_thinking_tokens"
+)
+
+SAMPLING_ALIASES = {
+    "repeat_penalty": "repetition_penalty",
+    "stop_sequences": "stop",
+    "random_seed": "seed",
+    "n_cmpl": "n",
+    "grammar": "ebnf",
+}
+
+
+LoraPath = str | Annotated[list[str | None], Meta(max_length=MAX_PROMPTS)]  # a name for all prompts, or one for each
+_names_of_base = cache(base_model_names)  # parsing a path for each request would add 5% to a short one
+
+
+class HasModelFields(Protocol):
+    model: str | None
+    lora_path: LoraPath
+
+
+def served_adapters(processor: InputProcessor) -> list[str]:
+    """Returns the names of the LoRA adapters that some decode node has loaded."""
+    nodes = processor.dispatcher.registry.rankings.get(processor.tokenizer.digest) or ()
+    return sorted({name for node in nodes for name in node.adapters.named if _is_current(processor, node, name)})
+
+
+def resolve_model_name(processor: InputProcessor, asked: str | None) -> str:
+    """Returns the name that a response gives for the requested model or adapter. Raises if it is not served."""
+    return _adapter_in(processor, asked) or processor.model
+
+
+def resolve_adapters(processor: InputProcessor, body: HasModelFields, inputs: list[GenerationInput]) -> None:
+    """Sets each input's adapter by digest, so that a sequence keeps its adapter if the name is unloaded or reused."""
+    by_model = _adapter_in(processor, body.model)
+    if not (given := body.lora_path or by_model):
+        return
+    names = [name or "" for name in per_prompt(given, len(inputs), "lora_path")]
+    if by_model and set(names) != {by_model}:
+        raise RequestError(f"`model` names the adapter {by_model!r}, and `lora_path` something else")
+    digests = {name: _adapter_digest(processor, name) for name in set(names) if name}
+    for name, digest in digests.items():
+        if not digest:
+            raise _missing_adapter_error(
+                processor, name, RequestError(f"`lora_path` {name[:200]!r} is not the name of a loaded adapter")
+            )
+    for each, name in zip(inputs, names, strict=True):
+        each.adapter = digests.get(name, "")
+
+
+def _adapter_in(processor: InputProcessor, model: str | None) -> str:
+    """The adapter that `model` names, as `adapter` or as `base:adapter`. Empty for the base model."""
+    if not model:
+        return ""
+    base, _, name = model.rpartition(":")
+    name = name if base in _names_of_base(processor.model) else model
+    if _adapter_digest(processor, name):
+        return name
+    if model in _names_of_base(processor.model):
+        return ""
+    raise _missing_adapter_error(processor, name, UnknownModel(model, processor.model))
+
+
+def _adapter_digest(processor: InputProcessor, name: str) -> str:
+    """Returns the digest of the named adapter, or "". Where nodes differ the majority wins, so all routers agree."""
+    nodes = processor.dispatcher.registry.rankings.get(processor.tokenizer.digest) or ()
+    if not (holders := [node for node in nodes if name in node.adapters.named and _is_current(processor, node, name)]):
+        return ""
+    counts = Counter(node.adapters.named[name].digest for node in holders)
+    return max(counts, key=lambda digest: (counts[digest], digest))
+
+
+def _is_current(processor: InputProcessor, node: NodeView, name: str) -> bool:
+    """Whether the node's adapter is the desired one. A frozen or cut-off node may have an older one of that name."""
+    desired_state, adapter = processor.dispatcher.registry.desired_state, node.adapters.named.get(name)
+    desired_adapter = desired_state.adapters.get(name, adapter) if node.matched < desired_state.version else adapter
+    return bool(adapter and desired_adapter and adapter.digest == desired_adapter.digest)
+
+
+def _missing_adapter_error(processor: InputProcessor, name: str, unknown: RequestError) -> RequestError:
+    """Returns `unknown` if the adapter surely does not exist, and otherwise a 503."""
+    registry = processor.dispatcher.registry
+    if registry.desired_state.adapters.get(name) or any(
+        _is_current(processor, node, name) for node in registry.members
+    ):
+        return RequestError(f"no decode node that has the adapter {name!r} is ready", 503)
+    if not registry.rankings.get(processor.tokenizer.digest):  # one that is starting may have it in its `--lora`
+        return RequestError(f"no decode node is ready, so it is not known whether {name[:200]!r} is an adapter", 503)
+    return unknown
+
+
+_OneSalt = Annotated[str, Meta(max_length=1024)]
+CacheSalt = _OneSalt | Annotated[list[_OneSalt | None], Meta(max_length=MAX_PROMPTS)]  # for all prompts, or for each
+
+
+class HasSaltFields(Protocol):
+    cache_salt: CacheSalt
+    extra_key: CacheSalt
+
+
+def cache_salts(body: HasSaltFields, prompts: int) -> list[str]:
+    """Returns a digest of `cache_salt` and `extra_key` for each prompt. Only prompts that agree in both share KV pages.
+
+    The nodes get a digest so that the client's own text goes no further.
+    """
+    if isinstance(body.cache_salt, str) and isinstance(body.extra_key, str):
+        return [_salt_digest(body.cache_salt, body.extra_key)] * prompts
+    salts, keys = per_prompt(body.cache_salt, prompts, "cache_salt"), per_prompt(body.extra_key, prompts, "extra_key")
+    return [_salt_digest(salt or "", key or "") for salt, key in zip(salts, keys, strict=True)]
+
+
+def _salt_digest(salt: str, key: str) -> str:
+    return sha256(msgspec.json.encode([salt, key])).hexdigest() if salt or key else ""
+
+
+def _table(names: str, *neutral: object) -> Unsupported:
+    return dict.fromkeys(names.split(), neutral)
+
+
+UNSUPPORTED_IN_SAMPLING: Unsupported = {
+    **_table("typical_p typ_p tfs_z tfs length_penalty beam_width num_beams guidance_scale", 1),
+    **_table("top_a mirostat dry_multiplier xtc_probability dynatemp_range no_repeat_ngram_size n_indent", 0),
+    **_table("epsilon_cutoff eta_cutoff penalty_alpha top_h smoothing_factor min_length", 0),
+    **_table("top_n_sigma t_max_predict_ms", -1, 0),
+    **_table("adaptive_target", -1),
+    **_table("min_keep", 0, 1),
+    **_table("use_beam_search early_stopping watermarking grammar_lazy ebnf_full_assistant", False),
+    **_table("watermark", False, {"enabled": False}),
+    **_table("bad_words bad_words_ids allowed_token_ids banned_strings banned_regex samplers grammar_triggers", []),
+    **_table("repetition_detection vllm_xargs extra_args", {}),
+    **_table("logits_processors trace_decode_token_ids", []),
+    **_table("guided_json guided_regex guided_choice guided_grammar guided_whitespace_pattern structured_outputs"),
+    **_table("penalty_prompt truncate_prompt_tokens max_input_tokens"),
+    **_table("truncate", False),
+    **_table("detokenize", True),
+}
+_MEDIA_OPTIONS: Unsupported = {
+    **_table("mm_processor_kwargs media_io_kwargs images_config video_config image_config doc_split_options", {}),
+    **_table("max_dynamic_patch min_dynamic_patch image_max_dynamic_patch video_max_dynamic_patch"),
+    **_table("use_audio_in_video vl_high_resolution_images", False),
+}
+_UNSUPPORTED_IN_GENERATION: Unsupported = {
+    **UNSUPPORTED_IN_SAMPLING,
+    **OTHER_ADAPTER_FIELDS,
+    **_MEDIA_OPTIONS,
+    **_table("prompt_logprobs prompt_logprob_token_ids"),
+    **_table("return_routed_experts return_sampling_mask return_tokens_as_token_ids return_token_offsets", False),
+    **_table("return_token_ids return_tokens return_prompt_text return_full_text post_sampling_probs", False),
+    **_table("return_flat_raw_top_logprobs return_flat_raw_output_top_logprobs return_flat_raw_sampling_mask", False),
+    **_table("n_probs top_n_tokens", 0),
+    **_table("logprob_token_ids response_fields images", []),
+    **_table("options parameters", {}),  # in which Ollama and TGI have their sampling options
+    **_table("system system_prompt template format", ""),
+}
+UNSUPPORTED_IN_OPENAI: Unsupported = {
+    **_UNSUPPORTED_IN_GENERATION,
+    **_table("audio web_search_options search_parameters session_params input_ids input_embeds prompt_embeds"),
+    **_table("return_prompt_token_ids return_meta_info return_input_ids_in_sglext return_output_ids_in_sglext", False),
+    **_table("enable_search enable_code_interpreter", False),
+    **_table("functions plugins transforms models", []),
+    **_table("modalities", ["text"]),
+}
+UNSUPPORTED_IN_COMPLETIONS: Unsupported = {
+    **_table(THINKING_BUDGETS, -1),
+    **_table("tools context", []),
+    **_table("top_logprobs", 0),
+    **_table("add_special_tokens raw", True),
+}
+UNSUPPORTED_IN_TOKENIZE: Unsupported = {
+    **_table("return_token_strs with_pieces", False),
+    **_table("parse_special", True),
+}
+UNSUPPORTED_IN_CHAT: Unsupported = {
+    **UNSUPPORTED_IN_TOKENIZE,
+    **_table("chat_template"),  # a template is code, which no client may have the router run
+    **_table("moderation task prompt_mode preserve_thinking clear_thinking deferred_tools"),
+    **_table("translation_options ocr_options asr_options output_config", {}),
+    **_table("echo add_special_tokens safe_prompt disable_reasoning", False),
+    **_table("suffix tool_prompt guideline", ""),
+    **_table("mcp_servers", []),
+    **_table("function_call", "none"),
+    **_table("best_of", 1),
+    **_table("verbosity", "medium"),
+    **_table("reasoning_format", "auto", "deepseek", "parsed"),
+    **_table("result_format", "message"),
+    **_table("incremental_output", True),
+}
+UNSUPPORTED_IN_GENERATE: Unsupported = {
+    **_UNSUPPORTED_IN_GENERATION,
+    **_table(THINKING_BUDGETS, -1),
+    **_table("data_parallel_rank routed_dp_rank disagg_prefill_dp_rank session_id positional_embed_overrides"),
+    **_table("token_ids_logprob_rows decision_layout multi_item_delimiter_indices token_indices_to_pool logprobs"),
+    **_table("background require_reasoning return_indexer_topk return_bytes return_entropy", False),
+    **_table("bidir_prefix_len", 0),
+    **_table("add_special_tokens", True),
+}
+
+# The objects within a body. A path goes through every item of a list.
+_UNSUPPORTED_IN_NESTED: dict[tuple[str, ...], Unsupported] = {
+    ("stream_options",): _table("include_internal_content", False),
+    ("response_format",): _table("value"),
+    ("thinking",): _table("clear_thinking keep"),
+    ("reasoning",): {**_table("enable reasoning_effort mode"), **_table("context summary", "auto")},
+    ("tool_choice",): _table("disable_parallel_tool_use", False),
+    ("tools",): {**_table("defer_loading strict", False), **_table("parameters input_schema input_examples", {}, [])},
+    ("tools", "function"): {
+        **_table("defer_loading", False),
+        **_table("arguments input_schema input_examples", {}, []),
+    },
+    ("messages",): {
+        **_table("tools tool_responses", []),
+        **_table("configuration_update task tool_plan response_format"),
+        **_table("phase", "final_answer"),
+    },
+    ("messages", "content"): {
+        **_table("min_pixels max_pixels total_pixels resized_height resized_width fps nframes max_frames"),
+        **_table("max_dynamic_patch min_dynamic_patch image video audio file"),
+        **_table("detail", "auto", "high"),
+        **_table("modalities", "image", "multi-images"),
+    },
+}
+OPENAI_ALIASES = {
+    **SAMPLING_ALIASES,
+    **dict.fromkeys(["max_new_tokens", "max_output_tokens", "n_predict", "num_predict"], "max_tokens"),
+    "sampling_seed": "seed",
+}
+CHAT_ALIASES = {
+    **OPENAI_ALIASES,
+    **dict.fromkeys(THINKING_BUDGETS.split(), "thinking_token_budget"),
+    "chat_template_args": "chat_template_kwargs",
+}
+
+
+def parse_with_aliases(fields: Json, kind: type[_T], unsupported: Unsupported, aliases: Mapping[str, str]) -> _T:
+    """Like `bodies.parse`, also for nested objects. `aliases` maps other servers' field names to ours."""
+    given = [name for name in sorted(fields.keys() & aliases.keys()) if fields[name] is not None]
+    for name in given:
+        if name in ("n_predict", "num_predict") and fields[name] == -1:  # which is llama.cpp's default
+            continue
+        if fields.get(aliases[name]) not in (None, fields[name]):
+            raise RequestError(f"`{name}` and `{aliases[name]}` are one option, and they differ")
+        fields = fields | {aliases[name]: fields[name]}
+    try:
+        body = bodies.parse(fields, kind, unsupported)
+    except RequestError as error:
+        if renamed := [name for name in given if aliases[name] in str(error)]:
+            raise type(error)(f"`{renamed[0]}` is taken as `{aliases[renamed[0]]}`: {error}") from None
+        raise
+    for path, table in _UNSUPPORTED_IN_NESTED.items():
+        if fields.get(path[0]) and hasattr(body, path[0]):
+            _reject_nested(fields[path[0]], path[1:], table, f"{path[0]}.")
+    if fields.get("repeat_last_n") not in (None, -1) and _has_penalty(fields):
+        raise RequestError("`repeat_last_n` is not supported: penalties see all tokens")
+    return body
+
+
+def _reject_nested(value: object, path: tuple[str, ...], table: Unsupported, place: str) -> None:
+    if isinstance(value, list):
+        for index, item in enumerate(value):
+            if isinstance(item, dict) and (path or not table.keys().isdisjoint(item)):
+                _reject_nested(item, path, table, f"{place[:-1]}[{index}].")
+    elif isinstance(value, dict) and path:
+        _reject_nested(value.get(path[0]), path[1:], table, f"{place}{path[0]}.")
+    elif isinstance(value, dict):
+        bodies.reject_unsupported(value, table, place)
+
+
+def _has_penalty(fields: Json) -> bool:
+    repeats = fields.get("repetition_penalty") not in (None, 1)
+    return repeats or bool(fields.get("frequency_penalty") or fields.get("presence_penalty"))

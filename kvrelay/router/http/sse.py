@@ -1,0 +1,195 @@
+"""Merges a stream's steps into fewer events, for `stream_interval` and to bound the size of a cumulative stream."""
+
+# MERGED: Writes a reply as server-sent events.
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+
+from aiohttp import HttpVersion11, hdrs, web
+
+from kvrelay.protocol.errors import RequestError
+from kvrelay.router.generation.output_processor import Choice, OutputConsumer
+from kvrelay.router.http.responses import ErrorDialect, encode
+
+FREE_BYTES = 2**20  # The start of a cumulative stream, in which every step gets an event.
+BYTES_PER_TOKEN = 2**10  # After that, the stream may take this much per token, besides the repetitions.
+REPETITIONS = 8  # How often each token's text, id and logprobs may be repeated.
+
+
+_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache"}
+_FRAMING = len(b"data: \n\n")
+_FEW_TOKENS = 16
+
+
+StepEncoder = Callable[[Choice, str], bytes | None]
+
+
+def with_stream_interval(encode_step: StepEncoder, choices: list[Choice]) -> StepEncoder:
+    """Merges steps into one event per `stream_interval` tokens. A choice's first and last tokens never wait."""
+    if all(choice.stream_interval == 1 for choice in choices):
+        return encode_step
+    waiting: dict[Choice, list[str]] = {choice: [] for choice in choices}
+    due = dict.fromkeys(choices, 0)  # in tokens
+
+    def encode_steps(choice: Choice, text: str) -> bytes | None:
+        waiting[choice].append(text)
+        if len(choice.tokens) < due[choice] and not choice.finish:
+            return None
+        text, waiting[choice], due[choice] = "".join(waiting[choice]), [], len(choice.tokens) + choice.stream_interval
+        return encode_step(choice, text)
+
+    return encode_steps
+
+
+class CumulativePacer:
+    """Spaces out the events of a cumulative stream, so that the stream's size is linear in the output's.
+
+    After an event, a choice waits for enough tokens to pay for that event's bytes. It waits at most until its output
+    has doubled, as an event may be large only because of the prompt's logprobs.
+    """
+
+    def __init__(self, encode_cumulative: Callable[[Choice], bytes]) -> None:
+        self._encode_cumulative, self._sent_bytes = encode_cumulative, 0
+        self._first: dict[Choice, tuple[int, int]] = {}  # the tokens and bytes of each choice's first event
+        self._last: dict[Choice, tuple[int, int]] = {}  # the tokens of its last event, and at which the next is due
+
+    def is_due(self, choice: Choice) -> bool:
+        """A choice's first and last steps are always due."""
+        return choice not in self._last or len(choice.tokens) >= self._last[choice][1] or bool(choice.finish)
+
+    def event(self, choice: Choice, _text: str) -> bytes:
+        event, tokens, gap = self._encode_cumulative(choice), len(choice.tokens), 0
+        first_tokens, first_bytes = self._first.setdefault(choice, (tokens, len(event)))
+        self._sent_bytes += len(event)
+        if self._sent_bytes > FREE_BYTES:
+            growth = max(0, len(event) - first_bytes) // max(1, tokens - first_tokens)  # in bytes per token
+            gap = min(tokens, len(event) // (BYTES_PER_TOKEN + REPETITIONS * growth))
+        self._last[choice] = tokens, tokens + max(gap, choice.stream_interval)
+        return event
+
+    def unsent(self) -> list[Choice]:
+        """The choices that have tokens which no event has shown yet."""
+        return [choice for choice, (tokens, _) in self._last.items() if len(choice.tokens) > tokens]
+
+
+@dataclass(frozen=True, slots=True)
+class SseFormat:
+    """How a route encodes its stream. Each event is JSON."""
+
+    encode_step: Callable[[Choice, str], bytes | None]  # given the text that the choice has gained
+    final_events: Callable[[], Iterable[bytes]] = tuple
+    pacer: CumulativePacer | None = None  # says which steps get no event
+
+
+class WriteBatcher:
+    """Makes the socket writes of one iteration of the event loop back to back.
+
+    If the interpreter and the kernel's network code alternate for each token, both run from cold CPU caches.
+    """
+
+    def __init__(self) -> None:
+        self._writes: list[tuple[asyncio.Transport, bytes]] = []
+
+    def put(self, transport: asyncio.Transport, data: bytes) -> None:
+        if not self._writes:
+            asyncio.get_running_loop().call_soon(self.flush)
+        self._writes.append((transport, data))
+
+    def flush(self) -> None:
+        writes, self._writes = self._writes, []
+        for transport, data in writes:
+            if not transport.is_closing():
+                transport.write(data)
+
+
+class _Response(web.StreamResponse):
+    _send_headers_immediately = False  # they leave in one write with the first event
+
+
+class SseStream(OutputConsumer):
+    """Writes one response as server-sent events.
+
+    While the client keeps up, `on_text` writes each event straight to the transport, without waking the request's task.
+    The headers wait for the first event, so that a failure before it still gets its HTTP status.
+    """
+
+    def __init__(self, request: web.Request, events: SseFormat, batcher: WriteBatcher) -> None:
+        self.is_ready = False
+        self._request, self._response, self._batcher = request, _Response(headers=_HEADERS), batcher
+        self._protocol, self._encode_step, self._final_events = (
+            request.protocol,
+            events.encode_step,
+            events.final_events,
+        )
+        self._pacer = events.pacer
+        self._held: list[bytes] = []  # events that the request's task must write, as they could not go at once
+        self._large: tuple[Choice, str] | None = None  # a step for the task to encode on a thread
+        self._tokens_sent: dict[Choice, int] = {}  # how many tokens were sent, of choices with logprobs or states
+        if request.version < HttpVersion11:  # without chunks, only the connection's end marks the reply's
+            self._response.force_close()
+
+    async def send(
+        self,
+        run: Callable[[OutputConsumer], Awaitable[None]],
+        error_dialect: ErrorDialect,
+        on_error_event: Callable[[RequestError], None],
+    ) -> web.StreamResponse:
+        with suppress(ConnectionError):  # the client has left
+            try:
+                await run(self)
+                await self._encode_large()
+                self._held += self._final_events()
+            except RequestError as error:
+                if not self._response.prepared:
+                    raise
+                on_error_event(error)
+                for choice in self._pacer.unsent() if self._pacer else ():
+                    self._large = choice, ""
+                    await self._encode_large()
+                self._held.append(encode(error_dialect(error)))
+            self._held.append(b"[DONE]")
+            await self._response.write_eof(await self._release())
+        return self._response
+
+    def on_text(self, choice: Choice, text: str) -> None:
+        if self._pacer and not self._pacer.is_due(choice):
+            return
+        if choice.aux_outputs and self._may_be_large(choice):
+            self._large, self.is_ready = (choice, text), False
+            return
+        if (event := self._encode_step(choice, text)) is None:
+            return
+        protocol = self._protocol
+        if self.is_ready and not choice.finish and protocol.transport and not protocol.writing_paused:
+            # One HTTP chunk. aiohttp can write it only from a task.
+            self._batcher.put(protocol.transport, b"%x\r\ndata: %b\n\n\r\n" % (len(event) + _FRAMING, event))
+        else:
+            self._held.append(event)
+            self.is_ready = False
+
+    async def catch_up(self) -> None:
+        await self._encode_large()
+        if self._held:
+            await self._response.write(await self._release())
+            await self._request.writer.drain()
+            self.is_ready = hdrs.TRANSFER_ENCODING in self._response.headers  # HTTP/1.0 has no chunks
+
+    def _may_be_large(self, choice: Choice) -> bool:
+        """The first event has the prompt's logprobs, the last has hidden states, and a slow reader's has many steps."""
+        before, self._tokens_sent[choice] = self._tokens_sent.get(choice), len(choice.tokens)
+        return before is None or bool(choice.finish) or len(choice.tokens) - before > _FEW_TOKENS
+
+    async def _encode_large(self) -> None:
+        """Encodes the deferred step on a thread. No choice changes meanwhile, as the stream is not ready."""
+        step, self._large = self._large, None
+        if step and (event := await asyncio.to_thread(self._encode_step, *step)) is not None:
+            self._held.append(event)
+
+    async def _release(self) -> bytes:
+        """Takes the held events, once the headers and the batcher's earlier writes are on their way."""
+        await self._response.prepare(self._request)
+        self._batcher.flush()
+        held, self._held = self._held, []
+        return b"".join([b"data: %b\n\n" % event for event in held])

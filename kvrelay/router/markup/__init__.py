@@ -1,1 +1,0 @@
-"""What a model writes beside its answer: tool calls and reasoning."""

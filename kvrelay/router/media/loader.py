@@ -1,0 +1,313 @@
+"""Fetches a medium from a host that the operator has listed."""
+
+# MERGED: Hands media to the processes that decode them, and remembers the last results: a chat repeats its images.
+# MERGED: Fetches and decodes a request's media, within limits on their time and on the memory that they hold.
+
+import asyncio
+import os
+import re
+import signal
+import subprocess
+import sys
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from hashlib import sha256
+from http import HTTPStatus
+from queue import LifoQueue
+
+import aiohttp
+from msgspec.msgpack import decode, encode
+from msgspec.structs import replace
+from yarl import URL
+
+from kvrelay import host
+from kvrelay.net.confined import ConfinedProcess
+from kvrelay.protocol.errors import RequestError, StartupError
+from kvrelay.protocol.sampling_params import MAX_MEDIA_BYTES, MAX_PIECES
+from kvrelay.router.media.inputs import MAX_FRAMES, MediaItem, Modality
+from kvrelay.router.media.jobs import (
+    JOB_SECONDS,
+    DecodedMedia,
+    ImageProcessorConfig,
+    InvalidMedia,
+    MediaForm,
+    MediaJob,
+    read_processor_config,
+)
+from kvrelay.router.media.prompts import LoadedMedia, PromptMedia
+from kvrelay.router.tokenizer.tokenizer import Tokenizer
+
+FETCH_SECONDS = 10
+MAX_REDIRECTS = 3
+
+_REDIRECTS = 301, 302, 303, 307, 308
+
+
+CACHE_BYTES = 256 * 2**20
+
+_MAX_PROCESSES = 8
+_ENTRY_BYTES = 2**14  # the overhead of a cache entry
+_WORKER_COMMAND = [sys.executable, "-P", "-m", "kvrelay.router.media.worker"]
+
+
+MAX_FETCHED_BYTES = 32 * 2**20  # for one media item
+MAX_REQUEST_BYTES = 512 * 2**20
+MAX_HELD_BYTES = 2 * 2**30  # for all requests under way, which keep their pieces for a retry
+REQUEST_SECONDS = 120
+
+_ITEMS_IN_PARALLEL = 4  # media items of one request, so that requests share the workers
+_SCHEME = re.compile(r"(?i)\s{0,8}[a-z][a-z0-9+.-]{0,30}:")
+_DATA_URL = re.compile(r"(?i)\s{0,8}data:([^,]{0,256});base64,")
+_LONGEST_URL = 8192
+
+
+class MediaFetcher:
+    """Downloads media from the hosts in --media-hosts. Uses no proxy, credentials, cookies or decompression."""
+
+    def __init__(self, hosts: str | None) -> None:
+        self._allowed = {
+            endpoint for entry in (hosts or "").replace(",", " ").split() for endpoint in _parse_host(entry)
+        }
+
+    async def fetch(self, address: str, on_bytes: Callable[[int], None]) -> bytes:
+        """The file at a URL. `on_bytes` is called with the size of each chunk, and raises to stop the download."""
+        try:
+            url = self._checked(URL(address))
+            async with asyncio.timeout(FETCH_SECONDS), _client_session() as session:
+                for _ in range(1 + MAX_REDIRECTS):
+                    async with session.get(url, allow_redirects=False) as reply:
+                        if reply.status not in _REDIRECTS or "Location" not in reply.headers:
+                            return await _read_body(reply, on_bytes)
+                        url = self._checked(url.join(URL(reply.headers["Location"])), "redirects to")
+        except TimeoutError:
+            raise InvalidMedia(f"did not arrive within {FETCH_SECONDS} seconds") from None
+        except (aiohttp.ClientError, OSError, ValueError) as error:  # their texts can quote what the host has said
+            raise InvalidMedia(f"cannot be fetched: {type(error).__name__}") from None
+        raise InvalidMedia(f"redirects over {MAX_REDIRECTS} times")
+
+    def _checked(self, url: URL, verb: str = "is") -> URL:
+        """The URL, if it is allowed. The same object is then fetched, so that no two parsers can disagree about it."""
+        if url.scheme not in ("http", "https") or url.raw_user or url.raw_password:
+            raise InvalidMedia(f"{verb} a URL that is not http or https, or has a user; local paths are never read")
+        if (url.raw_host, url.port) not in self._allowed:
+            raise InvalidMedia(f"{verb} a URL whose host is not in the router's --media-hosts; send a data URL")
+        return url
+
+
+def _parse_host(entry: str) -> list[tuple[str, int]]:
+    try:
+        url = URL(f"//{entry}")
+        if url.raw_host and not set(entry) & set("/*@?#"):
+            return [(url.raw_host, port) for port in ([url.explicit_port] if url.explicit_port else [80, 443])]
+    except ValueError:
+        pass
+    raise StartupError(f"--media-hosts takes HOST or HOST:PORT, without scheme, path or wildcard, not {entry!r}")
+
+
+def _client_session() -> aiohttp.ClientSession:
+    headers = {"Accept-Encoding": "identity"}
+    return aiohttp.ClientSession(cookie_jar=aiohttp.DummyCookieJar(), headers=headers, auto_decompress=False)
+
+
+async def _read_body(reply: aiohttp.ClientResponse, on_bytes: Callable[[int], None]) -> bytes:
+    if reply.status != 200:
+        raise InvalidMedia(f"cannot be fetched: its host answers {reply.status}")
+    parts = []
+    async for part in reply.content.iter_any():
+        on_bytes(len(part))
+        parts.append(part)
+    return b"".join(parts)
+
+
+class MediaWorkerPool:
+    """The worker processes that decode media, with an LRU cache of their results: a chat repeats its images.
+
+    A process starts only when all others are busy.
+    """
+
+    def __init__(self) -> None:
+        self.count = min(_MAX_PROCESSES, max(2, host.cores() // 2))
+        self._threads, self._idle = ThreadPoolExecutor(self.count, "media"), LifoQueue[_WorkerProcess]()
+        self.processes = [_WorkerProcess() for _ in range(self.count)]
+        for process in self.processes:
+            self._idle.put(process)
+        self._cache: OrderedDict[bytes, DecodedMedia] = OrderedDict()
+        self._bytes, self._lock = 0, threading.Lock()
+
+    async def decode(self, job: MediaJob) -> DecodedMedia:
+        return await asyncio.get_running_loop().run_in_executor(self._threads, self._decode, job)
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        for process in self.processes:
+            process.end()
+
+    def _decode(self, job: MediaJob) -> DecodedMedia:
+        key = sha256(message := encode(job)).digest()
+        if not (decoded := self._cache.get(key)):
+            process = self._idle.get()
+            try:
+                decoded = process.answer(message)
+            finally:
+                self._idle.put(process)
+        if not decoded.error:
+            self._store(key, decoded)
+        return decoded
+
+    def _store(self, key: bytes, decoded: DecodedMedia) -> None:
+        with self._lock:
+            if self._cache.pop(key, None) is None:
+                self._bytes += decoded.size + _ENTRY_BYTES
+            self._cache[key] = decoded
+            while self._bytes > CACHE_BYTES:
+                self._bytes -= self._cache.popitem(last=False)[1].size + _ENTRY_BYTES
+
+
+class _WorkerProcess:
+    child: ConfinedProcess | None = None
+
+    def answer(self, message: bytes) -> DecodedMedia:
+        child = self.child if self.child and self.child.poll() is None else self._start()
+        if reply := child.ask(message, 2 * JOB_SECONDS):  # its own alarm fires first, unless it is frozen
+            return decode(reply, type=DecodedMedia)
+        is_late = child.returncode == -signal.SIGALRM
+        return DecodedMedia(error=f"takes over {JOB_SECONDS} s to decode" if is_late else "has crashed its decoder")
+
+    def end(self) -> None:
+        if self.child:
+            self.child.kill()
+            self.child.wait()
+
+    def _start(self) -> ConfinedProcess:
+        environment = os.environ | {"OPENBLAS_NUM_THREADS": "1"}  # each thread's buffers count against its memory
+        try:  # codecs print a lot about a damaged file, which does not belong in our log
+            self.child = ConfinedProcess(_WORKER_COMMAND, stderr=subprocess.DEVNULL, env=environment)
+        except OSError as error:
+            raise RequestError(
+                f"no process can be started to decode media: {error}", HTTPStatus.SERVICE_UNAVAILABLE
+            ) from error
+        return self.child
+
+
+class MediaLoader:
+    """Fetches and decodes the media of requests, within limits on their time and on the memory that they hold."""
+
+    def __init__(self, tokenizer: Tokenizer, hosts: str | None) -> None:
+        encoder = tokenizer.config.media_encoder
+        self.config = read_processor_config(tokenizer.folder, encoder) if encoder else None
+        self.fetcher, self.workers, self.held_bytes = MediaFetcher(hosts), MediaWorkerPool(), 0
+
+    @property
+    def modalities(self) -> tuple[Modality, ...]:
+        """The modalities that the model takes besides text."""
+        return (
+            ("image", "video") if isinstance(self.config, ImageProcessorConfig) else ("audio",) if self.config else ()
+        )
+
+    async def load(self, prompts: list[tuple[PromptMedia, str]]) -> None:
+        """Loads each prompt's media under its cache salt. They are held until the calling task, the request's, ends."""
+        for item in (item for prompt, _ in prompts for item in prompt.pending):
+            if item.modality not in self.modalities:
+                raise item.error(f"is not for this model, which takes only {' and '.join(('text', *self.modalities))}")
+        load, task = _RequestLoad(self, prompts), asyncio.current_task()
+        assert task is not None
+        task.add_done_callback(lambda _: load.release())
+        try:
+            async with asyncio.timeout(REQUEST_SECONDS):
+                await load.run()
+        except TimeoutError:
+            cause = f"the media in {prompts[0][0].field} were not ready within {REQUEST_SECONDS} seconds"
+            raise RequestError(cause, HTTPStatus.REQUEST_TIMEOUT) from None
+
+    async def close(self, _app: object) -> None:
+        self.workers.close()
+
+
+class _RequestLoad:
+    """Loads one request's media, and counts the bytes that they hold."""
+
+    def __init__(self, loader: MediaLoader, prompts: list[tuple[PromptMedia, str]]) -> None:
+        self._loader, self._prompts, self._bytes = loader, prompts, 0
+
+    async def run(self) -> None:
+        for prompt, _ in self._prompts:
+            prompt.loaded = [LoadedMedia(medium.modality, DecodedMedia()) for medium in prompt.pending]
+        queue = ((prompt, salt, index) for prompt, salt in self._prompts for index in range(len(prompt.pending)))
+        # Not a `TaskGroup`: its errors are in a cycle, which would keep the body until the next garbage collection.
+        tasks = [asyncio.create_task(self._work(queue)) for _ in range(_ITEMS_IN_PARALLEL)]
+        try:
+            await asyncio.gather(*tasks)
+        finally:
+            while tasks:
+                tasks.pop().cancel()
+        for prompt, _ in self._prompts:
+            prompt.pending = []
+
+    def release(self) -> None:
+        self._loader.held_bytes -= self._bytes
+        for prompt, _ in self._prompts:
+            prompt.release()
+
+    async def _work(self, queue: Iterator[tuple[PromptMedia, str, int]]) -> None:
+        for prompt, salt, index in queue:
+            item = prompt.pending[index]
+            try:
+                prompt.loaded[index] = LoadedMedia(item.modality, await self._load_item(item, salt))
+            except InvalidMedia as error:
+                raise item.error(str(error)) from None
+            pieces = [piece for each in prompt.loaded for piece in each.decoded.pieces]
+            if len(pieces) > MAX_PIECES or sum(len(piece.data) for piece in pieces) > MAX_MEDIA_BYTES:
+                limit = f"{MAX_MEDIA_BYTES >> 20} MiB or {MAX_PIECES} pieces"
+                raise item.error(f"takes the decoded media of its prompt over the limit of {limit}")
+
+    async def _load_item(self, item: MediaItem, salt: str) -> DecodedMedia:
+        assert self._loader.config is not None
+        size, fetched, files = 0, list[bytes](), list[str | int]()
+
+        def count(more: int) -> None:
+            nonlocal size
+            self._hold(more)
+            if (size := size + more) > MAX_FETCHED_BYTES:
+                raise InvalidMedia(f"has over {MAX_FETCHED_BYTES >> 20} MiB")
+
+        form, sources = _sources(item)
+        for source in sources:
+            if data := _DATA_URL.match(source):
+                files.append(source[data.end() :])
+            elif not _SCHEME.match(source):
+                files.append(source)
+            elif len(source) > _LONGEST_URL or source.lstrip().lower().startswith("data:"):
+                raise InvalidMedia(f"is a data URL without `;base64`, or another URL of over {_LONGEST_URL} characters")
+            else:
+                files.append(len(fetched))
+                fetched.append(await self._loader.fetcher.fetch(source.strip(), count))
+        options = replace(item.source, url=None, frames=None, feature=None)
+        job = MediaJob(self._loader.config, item.modality, form, files, fetched, options, salt)
+        decoded = await self._loader.workers.decode(job)
+        if decoded.error:
+            raise InvalidMedia(decoded.error)
+        self._hold(decoded.size - size)
+        return decoded
+
+    def _hold(self, more: int) -> None:
+        self._bytes += more
+        self._loader.held_bytes += more
+        if self._bytes > MAX_REQUEST_BYTES:
+            raise InvalidMedia(f"takes the media of its request over the limit of {MAX_REQUEST_BYTES >> 20} MiB")
+        if self._loader.held_bytes > MAX_HELD_BYTES:
+            cause = f"the router holds its limit of {MAX_HELD_BYTES >> 30} GiB of media"
+            raise RequestError(cause, HTTPStatus.TOO_MANY_REQUESTS)
+
+
+def _sources(item: MediaItem) -> tuple[MediaForm, list[str]]:
+    """The form of an item, and its files. vLLM's clients list frames in one data URL, of the type video/jpeg."""
+    source = item.source
+    if item.modality == "video" and (data := _DATA_URL.match(source.url or "")) and data[1] == "video/jpeg":
+        if len(frames := data.string[data.end() :].split(",", MAX_FRAMES)) > MAX_FRAMES:
+            raise InvalidMedia(f"has over {MAX_FRAMES} frames")
+        return "frames", frames
+    if source.frames:
+        return "frames", source.frames
+    return ("features", [source.feature or ""]) if source.url is None else ("file", [source.url])

@@ -1,0 +1,171 @@
+"""`/tokenize` and `/detokenize`, which need no node."""
+
+# MERGED: SGLang's `/parse_function_call` and `/separate_reasoning`, for text that came from `/generate`.
+
+from collections.abc import Awaitable, Callable, Sequence, Sized
+from typing import Annotated, Any, Literal, TypeVar
+
+from aiohttp import web
+from msgspec import Meta, Raw, Struct
+
+from kvrelay.protocol.errors import MalformedRequest, RequestError
+from kvrelay.router.chat.capabilities import ChatCapabilities
+from kvrelay.router.chat.reasoning_parser import REASONING_STARTS, ReasoningParser
+from kvrelay.router.chat.tool_call_parser import TOOL_CALL_FORMATS, ToolCallParser
+from kvrelay.router.chat.tool_choice import Tools, select_tools
+from kvrelay.router.generation.input_processor import InputProcessor
+from kvrelay.router.generation.options import check_token_ids
+from kvrelay.router.http import bodies, shared_fields
+from kvrelay.router.http.bodies import BodyReader, Json
+from kvrelay.router.http.responses import HttpHandler, encode, json_response
+from kvrelay.router.http.shared_fields import cache_salts, resolve_model_name
+from kvrelay.router.media.inputs import NO_MEDIA
+from kvrelay.router.media.prompts import PromptMedia
+from kvrelay.router.native.info import max_model_len
+from kvrelay.router.openai.chat import conversation_for_template
+from kvrelay.router.openai.chat_request import ChatRequest, parse_chat
+from kvrelay.router.tokenizer.prompts import TokenIdsPrompt
+from kvrelay.router.tokenizer.tokenizer import Tokenizer
+
+MAX_CHARACTERS = 2**21  # of a request's texts, or of its ids as JSON
+_UNSUPPORTED: bodies.Unsupported = {**NO_MEDIA, **shared_fields.UNSUPPORTED_IN_TOKENIZE}
+
+
+MAX_TEXT_CHARACTERS = 2**20
+
+
+class TokenizeRequest(Struct):
+    prompt: str | Annotated[list[str], Meta(max_length=bodies.MAX_PROMPTS)]
+    model: str | None = None
+    add_special_tokens: bool = True
+
+
+class DetokenizeRequest(Struct):
+    tokens: Any  # see `bodies.as_id_batch`
+    model: str | None = None
+    skip_special_tokens: bool = True
+
+
+def tokenize_routes(
+    processor: InputProcessor, uploads: BodyReader, capabilities: ChatCapabilities
+) -> list[web.RouteDef]:
+    tokenizer = processor.tokenizer
+
+    def count_chat(body: ChatRequest, media: PromptMedia | None) -> Json:
+        selection = select_tools(body.tools, body.tool_choice, body.parallel_tool_calls)
+        chat = conversation_for_template(body, selection, capabilities)
+        _checked_size([chat], "messages")
+        ids = media.encode(tokenizer, chat, MAX_CHARACTERS) if media else tokenizer.encode(chat, MAX_CHARACTERS)
+        return {"tokens": ids, "count": len(ids)}
+
+    async def tokenize_chat(fields: Json) -> Json:
+        if fields.get("prompt") is not None:
+            raise RequestError("only one of `prompt` and `messages` may be set")
+        body = parse_chat(fields)
+        resolve_model_name(processor, body.model)
+        body.earlier_tool_calls()  # checks their size
+        if media := body.media():
+            await processor.media.load([(media, cache_salts(body, 1)[0])])
+        return await processor.run_in_thread(len(encode(body)), count_chat, body, media)
+
+    async def tokenize_texts(fields: Json) -> Json:
+        if isinstance(fields.get("prompt"), Raw):  # a list that starts with no text, which is left unparsed
+            raise MalformedRequest("`prompt` is a text, or a list of one or more texts")
+        body = shared_fields.parse_with_aliases(
+            fields, TokenizeRequest, _UNSUPPORTED, {"add_special": "add_special_tokens"}
+        )
+        resolve_model_name(processor, body.model)
+        texts = [body.prompt] if isinstance(body.prompt, str) else body.prompt
+        ids = await processor.run_in_thread(
+            _checked_size(texts, "prompt"), _encode_texts, texts, tokenizer, body.add_special_tokens
+        )
+        each: Json = {"tokens": ids, "count": [*map(len, ids)]}
+        return {name: values[0] for name, values in each.items()} if isinstance(body.prompt, str) else each
+
+    async def tokenize(fields: Json) -> Json:
+        counted = await (tokenize_texts if fields.get("messages") is None else tokenize_chat)(fields)
+        return counted | {"max_model_len": max_model_len(processor)}
+
+    async def detokenize(fields: Json) -> Json:
+        body = bodies.parse(fields, DetokenizeRequest, {})
+        resolve_model_name(processor, body.model)
+        lists, is_batch = bodies.as_id_batch(body.tokens, "tokens")
+        texts = await processor.run_in_thread(
+            _checked_size(lists, "tokens"), _decode_ids, lists, tokenizer, body.skip_special_tokens
+        )
+        return {"text": texts if is_batch else texts[0]}
+
+    def handler(answer: Callable[[Json], Awaitable[Json]]) -> HttpHandler:
+        async def handle(request: web.Request) -> web.Response:
+            tokenizer.require_text(request.path)
+            async with uploads.read(request) as fields:
+                return json_response(await answer(fields))
+
+        return handle
+
+    answers = {"tokenize": tokenize, "detokenize": detokenize}
+    return [web.post(f"{root}/{name}", handler(answer)) for root in ("", "/v1") for name, answer in answers.items()]
+
+
+def _checked_size(prompts: Sequence[Sized], name: str) -> int:
+    if (size := sum(map(len, prompts))) > MAX_CHARACTERS:
+        raise RequestError(f"`{name}` has {size} characters; the limit is {MAX_CHARACTERS}")
+    return size
+
+
+def _encode_texts(texts: list[str], tokenizer: Tokenizer, add_special_tokens: bool) -> list[list[int]]:
+    """A text may be longer than the context: finding that out is what the route is for."""
+    return [tokenizer.encode(text, MAX_CHARACTERS, add_special_tokens) for text in texts]
+
+
+def _decode_ids(lists: list[TokenIdsPrompt], tokenizer: Tokenizer, skip_special_tokens: bool) -> list[str]:
+    batch = [each.decode(MAX_CHARACTERS) for each in lists]
+    for ids in batch:
+        check_token_ids(ids, "`tokens`", tokenizer)
+    return tokenizer.decode_batch(batch, skip_special_tokens)
+
+
+class _TextRequest(Struct):
+    text: Annotated[str, Meta(max_length=MAX_TEXT_CHARACTERS)]
+
+
+class ParseFunctionCallRequest(_TextRequest):
+    tools: Tools = []
+    tool_call_parser: Literal["qwen25", "qwen", "llama3", "mistral"] | None = None
+
+
+class SeparateReasoningRequest(_TextRequest):
+    reasoning_parser: Literal["qwen3", "qwen3-thinking", "deepseek-r1"]
+
+
+_T = TypeVar("_T", bound=_TextRequest)
+
+
+def parser_routes(processor: InputProcessor, uploads: BodyReader, capabilities: ChatCapabilities) -> list[web.RouteDef]:
+    def parse_calls(body: ParseFunctionCallRequest) -> Json:
+        if not (body.tool_call_parser or capabilities.supports_auto_tool_choice):
+            raise RequestError("`tool_call_parser` is needed, as this router has none of its own")
+        call_format = TOOL_CALL_FORMATS[body.tool_call_parser] if body.tool_call_parser else capabilities.call_format
+        indices = {tool.function.name: at for at, tool in enumerate(body.tools)}
+        text, parts = ToolCallParser(call_format, indices, only_whole=True).feed(body.text, is_last=True)
+        calls = [
+            {"tool_index": indices[str(each.name)], "name": each.name, "parameters": each.arguments} for each in parts
+        ]
+        return {"normal_text": text, "calls": calls}
+
+    def separate(body: SeparateReasoningRequest) -> Json:
+        thought, text = ReasoningParser(REASONING_STARTS[body.reasoning_parser]).feed(body.text, is_last=True)
+        return {"reasoning_text": thought, "text": text}
+
+    def handler(kind: type[_T], work: Callable[[_T], Json]) -> HttpHandler:
+        async def handle(request: web.Request) -> web.Response:
+            async with uploads.read(request) as fields:
+                body = bodies.parse(fields, kind, {})
+                return json_response(await processor.run_in_thread(len(body.text), work, body))
+
+        return handle
+
+    return [
+        web.post("/parse_function_call", handler(ParseFunctionCallRequest, parse_calls)),
+        web.post("/separate_reasoning", handler(SeparateReasoningRequest, separate)),
+    ]

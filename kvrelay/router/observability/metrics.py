@@ -1,0 +1,129 @@
+"""The router's Prometheus metrics."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import asdict
+from itertools import product
+from typing import get_args
+
+from msgspec import Struct
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+
+from kvrelay.protocol.desired_state import NodeState
+from kvrelay.router.observability.latency import STAGES, HistogramSnapshot, LatencyHistogram
+from kvrelay.router.observability.request_context import CLIENT_LEFT, RequestContext
+from kvrelay.router.routing.dispatcher import Dispatcher
+from kvrelay.router.routing.roster import NodeView
+
+_COUNTERS = {
+    "num_aborted_requests": "Requests whose client left.",
+    "prompt_tokens": "Tokens of the prompts that were computed, once for all their choices.",
+    "generation_tokens": "Tokens generated for clients.",
+    "cached_tokens": "Prompt tokens that no node had to compute.",
+    "retries": "Attempts after a failed one.",
+    "moves": "Retries in the middle of an answer.",
+    "local_retries": "Retries without a prefill node.",
+    "rested": "First attempts without a prefill node, as their pairs were resting.",
+}
+_LATENCIES = {
+    "time_to_first_token": "From a request's head to a sequence's first token.",
+    "inter_token_latency": "Between a sequence's tokens, as they reach the router.",
+    "e2e_request_latency": "From head to last byte, of the requests that succeeded.",
+}
+_STATUSES = 200, 400, 429, CLIENT_LEFT, 500, 503  # shown from 0 on, or `rate` would miss the first of each
+_STATES = "starting", *get_args(NodeState), "draining", "lost", "other_model"
+
+
+def node_state(node: NodeView) -> str:
+    if node.other_model and not node.lost:
+        return "other_model"
+    if node.report is None:
+        return "starting"
+    return "lost" if node.lost else "draining" if node.report.draining else node.standing.state
+
+
+class MetricTotals(Struct, frozen=True):
+    """The metrics that are summed over a router's workers."""
+
+    counts: dict[str, int]
+    statuses: dict[int, int]
+    histograms: dict[str, HistogramSnapshot]
+
+    def __add__(self, other: "MetricTotals") -> "MetricTotals":
+        return MetricTotals(
+            {name: count + other.counts[name] for name, count in self.counts.items()},
+            {each: self.statuses.get(each, 0) + other.statuses.get(each, 0) for each in self.statuses | other.statuses},
+            {name: histogram + other.histograms[name] for name, histogram in self.histograms.items()},
+        )
+
+
+class RouterMetrics:
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self.in_flight = 0
+        self.ttft, self.itl = LatencyHistogram(), LatencyHistogram()
+        self._dispatcher = dispatcher
+        self._end_to_end, self._stages = LatencyHistogram(), {stage: LatencyHistogram() for stage in STAGES}
+        self._statuses = Counter(dict.fromkeys(_STATUSES, 0))
+        self._tokens = Counter[str]()
+
+    def count(self, context: RequestContext) -> None:
+        self.itl.flush(at_least=4096)
+        self._statuses[context.status] += 1
+        if context.status == 200:
+            self._end_to_end.add(context.ended - context.began)
+        for choice in context.choices:
+            if not (choice.tokens or choice.timeline.last_token):
+                continue
+            self._tokens["generation_tokens"] += len(choice.tokens)
+            if not choice.sample_index:  # the others share its prefill
+                self._tokens["prompt_tokens"] += len(choice.prompt)
+                self._tokens["cached_tokens"] += choice.cached_tokens
+            breakdown = choice.timeline.breakdown()
+            for stage, latency in self._stages.items():
+                if breakdown.prefill_node or stage != "transfer":
+                    latency.add(getattr(breakdown, stage))
+
+    async def totals(self) -> MetricTotals:
+        """Returns this worker's own counts."""
+        counts = {name: self._tokens[name] for name in _COUNTERS} | asdict(self._dispatcher.counts)
+        counts |= {"num_aborted_requests": self._statuses[CLIENT_LEFT], "in_flight": self.in_flight}
+        latencies = zip(_LATENCIES, (self.ttft, self.itl, self._end_to_end), strict=True)
+        histograms = {name: latency.snapshot() for name, latency in (*latencies, *self._stages.items())}
+        return MetricTotals(counts, dict(self._statuses), histograms)
+
+    def collect(self, totals: MetricTotals) -> Iterator[Metric]:
+        yield from _histograms(totals.histograms)
+        yield from _counters(totals)
+        yield from self._gauges(totals.counts)
+
+    def _gauges(self, counts: dict[str, int]) -> Iterator[Metric]:
+        yield GaugeMetricFamily("kvrelay_requests_in_flight", "Generation requests under way.", counts["in_flight"])
+        hit_rate = counts["cached_tokens"] / max(1, counts["prompt_tokens"])
+        yield GaugeMetricFamily("kvrelay_cache_hit_rate", "The cached share of all prompt tokens so far.", hit_rate)
+        nodes = GaugeMetricFamily("kvrelay_nodes", "The nodes that this router knows of.", labels=["role", "state"])
+        known: list[object] = [
+            (node.record.role, node_state(node)) for node in self._dispatcher.registry.nodes.values()
+        ]
+        for labels in product(("prefill", "decode"), _STATES):
+            nodes.add_metric(labels, known.count(labels))
+        yield nodes
+
+
+def _histograms(histograms: dict[str, HistogramSnapshot]) -> Iterator[Metric]:
+    for name, text in _LATENCIES.items():
+        yield HistogramMetricFamily(f"kvrelay_{name}_seconds", text, histograms[name].buckets, histograms[name].seconds)
+    stages = HistogramMetricFamily(
+        "kvrelay_per_stage_req_latency_seconds", "A sequence's time in each stage.", labels=["stage"]
+    )
+    for stage in STAGES:
+        stages.add_metric([stage], histograms[stage].buckets, histograms[stage].seconds)
+    yield stages
+
+
+def _counters(totals: MetricTotals) -> Iterator[Metric]:
+    requests = CounterMetricFamily("kvrelay_num_requests", "Generation requests that ended.", labels=["status"])
+    for status, count in sorted(totals.statuses.items()):
+        requests.add_metric([str(status)], count)
+    yield requests
+    for name, text in _COUNTERS.items():
+        yield CounterMetricFamily(f"kvrelay_{name}", text, totals.counts[name])

@@ -1,1 +1,0 @@
-"""What a router tells of its requests: timings, metrics, logs, dumps and traces."""

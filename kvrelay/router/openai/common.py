@@ -1,0 +1,192 @@
+"""What the bodies of OpenAI's generating routes share."""
+
+# MERGED: What OpenAI's generating routes share: the reply around its choices, whole or in chunks.
+# MERGED: Logprobs in OpenAI's two shapes.
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from functools import lru_cache, partial
+from typing import Literal
+
+import numpy as np
+from msgspec import Struct
+
+from kvrelay.protocol.messages import Priority
+from kvrelay.router.generation.options import SamplingOptions
+from kvrelay.router.generation.output_processor import Choice, Generation, LogprobRows
+from kvrelay.router.http import bodies, shared_fields
+from kvrelay.router.http.admission import PreparedRequest
+from kvrelay.router.http.bodies import Json
+from kvrelay.router.http.responses import encode
+from kvrelay.router.http.shared_fields import CacheSalt, LoraPath
+from kvrelay.router.http.sse import SseFormat, with_stream_interval
+from kvrelay.router.media.inputs import NO_MEDIA
+from kvrelay.router.tokenizer.tokenizer import Tokenizer
+
+UNSUPPORTED: bodies.Unsupported = {
+    **shared_fields.UNSUPPORTED_IN_OPENAI,
+    **NO_MEDIA,
+}  # a chat has its media in `content`
+
+
+_PLACEHOLDER = "\0"  # placeholder for the text in a chunk template
+
+
+_MIN_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
+
+
+class StreamOptions(Struct):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class OpenAIRequest(SamplingOptions, kw_only=True):
+    """The fields that the chat and completions APIs share."""
+
+    model: str | None = None
+    lora_path: LoraPath = ""
+    priority: Priority = 0
+    cache_salt: CacheSalt = ""
+    extra_key: CacheSalt = ""
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+    max_tokens: int | None = None
+    max_completion_tokens: int | None = None
+    return_hidden_states: bool | Literal["last"] = False  # the last either way
+
+    def token_limit(self, default: int | None) -> int | None:
+        for name in ("max_completion_tokens", "max_tokens"):
+            if getattr(self, name) is not None:
+                return bodies.token_limit(getattr(self, name), name)
+        return default
+
+
+class ResponseFormatter(ABC):
+    """Formats one request's choices for a route. A result may set `logprobs` and `finish_reason`."""
+
+    is_plain = True  # The chunks between the first and the last differ only in their text, which is never empty.
+
+    @abstractmethod
+    def full(self, choice: Choice) -> Json: ...
+
+    @abstractmethod
+    def delta(self, choice: Choice, text: str) -> Json | None:
+        """Formats the text that the choice has just gained. Returns None if there is nothing to send yet."""
+
+
+def response_head(model: str, reply_id: str, kind: str) -> Json:
+    return {"id": reply_id, "object": kind, "created": int(time.time()), "model": model}
+
+
+def prepared_request(
+    generation: Generation, body: OpenAIRequest, head: Json, formatter: ResponseFormatter
+) -> PreparedRequest:
+    options = body.stream_options or StreamOptions()
+    chunks = _sse_format(generation.choices, options, head, formatter) if body.stream else None
+    return PreparedRequest(
+        generation, chunks, partial(_full_response, generation.choices, head, formatter), is_plain=formatter.is_plain
+    )
+
+
+def _choice_json(choice: Choice, content: Json) -> Json:
+    fields = {"index": choice.index, "logprobs": None, "finish_reason": choice.finish, **content}
+    return fields | {"matched_stop": choice.matched} if choice.finish else fields
+
+
+def _timings(choices: list[Choice]) -> Json:
+    """Timings stand outside `choices`, so that equal outputs still have equal choices."""
+    return {"choice_timings": [choice.timeline.breakdown() for choice in choices]}
+
+
+def _full_response(choices: list[Choice], head: Json, formatter: ResponseFormatter) -> Json:
+    answers = [_choice_json(each, formatter.full(each)) for each in choices]
+    return {**head, "choices": answers, "usage": _usage(choices), **_timings(choices)}
+
+
+def _sse_format(choices: list[Choice], options: StreamOptions, head: Json, formatter: ResponseFormatter) -> SseFormat:
+    chunk_templates: dict[
+        Choice, tuple[bytes, bytes]
+    ] = {}  # the JSON before and after the text, which most chunks share
+
+    def chunk(choice: Choice, text: str) -> bytes | None:
+        if (content := formatter.delta(choice, text)) is None:
+            return None
+        usage = _usage([choice]) if options.continuous_usage_stats else None
+        fields = {**head, "choices": [_choice_json(choice, content)], "usage": usage}
+        return encode(fields | _timings([choice]) if choice.finish else fields)
+
+    def plain_chunk(choice: Choice, text: str) -> bytes | None:
+        if not (text or choice.finish):
+            return None
+        if choice.finish or options.continuous_usage_stats or len(text) == choice.text_length:
+            return chunk(choice, text)
+        if choice not in chunk_templates:
+            before, _, after = (chunk(choice, _PLACEHOLDER) or b"").rpartition(encode(_PLACEHOLDER))
+            chunk_templates[choice] = before, after
+        return encode(text).join(chunk_templates[choice])
+
+    def at_end() -> list[bytes]:
+        return [encode({**head, "choices": [], "usage": _usage(choices)})] if options.include_usage else []
+
+    return SseFormat(with_stream_interval(plain_chunk if formatter.is_plain else chunk, choices), at_end)
+
+
+def _usage(choices: list[Choice]) -> Json:
+    """Counts a prompt once, however many choices it has."""
+    firsts = choices[:: choices[0].num_samples]
+    prompt, completion = sum(len(c.prompt) for c in firsts), sum(len(c.tokens) for c in choices)
+    return {
+        "prompt_tokens": prompt,
+        "completion_tokens": completion,
+        "total_tokens": prompt + completion,
+        "prompt_tokens_details": {"cached_tokens": sum(choice.cached_tokens for choice in firsts)},
+    }
+
+
+def chat_logprobs(choice: Choice, start: int, end: int, tokenizer: Tokenizer) -> Json:
+    """Returns the chat API's `logprobs` object for `choice.tokens[start:end]`."""
+    assert choice.aux_outputs
+
+    def entry(token: int, logprob: float) -> Json:
+        return {"token": tokenizer.token_text(token), "logprob": logprob, "bytes": tuple(tokenizer.token_bytes(token))}
+
+    tokens = choice.tokens[start:end]
+    rows = zip(tokens, _unpacked(choice.aux_outputs.output_logprobs(start, start + len(tokens))), strict=True)
+    content = [entry(token, own) | {"top_logprobs": [entry(*each) for each in top]} for token, (own, top) in rows]
+    return {"content": content, "refusal": None}
+
+
+def completion_logprobs(tokens: list[int], rows: LogprobRows, offsets: list[int], tokenizer: Tokenizer) -> Json:
+    """Returns the completions API's `logprobs` object, in which a token is always among its own top logprobs.
+
+    `rows` belong to the last tokens, as a prompt's first token has no logprob.
+    """
+    names = [_token_key(token, tokenizer) for token in tokens]
+    unscored = len(tokens) - len(rows)
+    logprobs: list[float | None] = [None] * unscored
+    tops: list[dict[str, float] | None] = [None] * unscored
+    for name, (own, top) in zip(names[unscored:], _unpacked(rows), strict=True):
+        likeliest: dict[str, float] = {}
+        for token, logprob in top:
+            likeliest.setdefault(_token_key(token, tokenizer), logprob)  # two tokens can be spelt alike
+        likeliest.setdefault(name, own)
+        logprobs.append(own)
+        tops.append(likeliest)
+    return {"tokens": names, "token_logprobs": logprobs, "top_logprobs": tops, "text_offset": offsets}
+
+
+def _unpacked(rows: LogprobRows) -> Iterator[tuple[float, Iterator[tuple[int, float]]]]:
+    owns, tops = np.fmax(rows["own"], _MIN_LOGPROB), np.fmax(rows["top"], _MIN_LOGPROB)
+    for own, ids, logprobs in zip(owns.tolist(), rows["top_ids"], tops, strict=True):
+        yield own, zip(ids.tolist(), logprobs.tolist(), strict=True)
+
+
+@lru_cache(2**16)
+def _token_key(token: int, tokenizer: Tokenizer) -> str:
+    """Returns a token's key in `top_logprobs`. Tokens without text of their own must not all get the same key."""
+    spelling = tokenizer.token_bytes(token)
+    try:
+        return spelling.decode() or f"token_id:{token}"
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)

@@ -1,0 +1,126 @@
+"""`/v1/completions`: the request body, and the formatting of its choices."""
+
+from typing import Annotated, Any
+
+import numpy as np
+from aiohttp import web
+from msgspec import Meta, Raw
+
+from kvrelay.protocol.errors import RequestError
+from kvrelay.protocol.sampling_params import MAX_TOP_LOGPROBS, OutputOptions
+from kvrelay.router.generation.input_processor import InputProcessor
+from kvrelay.router.generation.options import GenerationInput
+from kvrelay.router.generation.output_processor import Choice
+from kvrelay.router.http import bodies, shared_fields
+from kvrelay.router.http.admission import Admission, PreparedRequest
+from kvrelay.router.http.bodies import Json
+from kvrelay.router.http.responses import encode, openai_error
+from kvrelay.router.http.shared_fields import cache_salts, resolve_adapters, resolve_model_name
+from kvrelay.router.openai import common
+from kvrelay.router.openai.common import ResponseFormatter, completion_logprobs, prepared_request, response_head
+from kvrelay.router.tokenizer.offsets import EchoedPrompt, TextOffsets, echo_prompt
+from kvrelay.router.tokenizer.prompts import FimTemplate, TokenIdsPrompt
+from kvrelay.router.tokenizer.tokenizer import Tokenizer
+
+UNSUPPORTED: bodies.Unsupported = {**common.UNSUPPORTED, **shared_fields.UNSUPPORTED_IN_COMPLETIONS}
+
+
+class CompletionRequest(common.OpenAIRequest, kw_only=True):
+    prompt: Any  # see `bodies.as_batch`
+    suffix: str = ""
+    echo: bool = False
+    logprobs: Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)] | bool = False  # true is as 0
+    best_of: int | None = None
+
+    def output_options(self) -> OutputOptions | None:
+        states_from = -1 if self.return_hidden_states else None
+        if self.logprobs is False:
+            return OutputOptions(states_from=states_from) if self.return_hidden_states else None
+        top = 0 if self.logprobs is True else self.logprobs
+        return OutputOptions(logprobs=True, prompt_from=1 if self.echo else None, top=top, states_from=states_from)
+
+
+def routes(processor: InputProcessor, admission: Admission) -> list[web.RouteDef]:
+    tokenizer = processor.tokenizer
+    infill = FimTemplate(processor.settings.completion_template, tokenizer.vocabulary)
+
+    async def complete(fields: Json, request_id: str) -> PreparedRequest:
+        body = shared_fields.parse_with_aliases(fields, CompletionRequest, UNSUPPORTED, shared_fields.OPENAI_ALIASES)
+        head = response_head(resolve_model_name(processor, body.model), f"cmpl-{request_id}", "text_completion")
+        tokenizer.require_text("the text of a completion (/generate answers in ids)")
+        if body.best_of not in (None, 1, body.n):
+            raise RequestError("`best_of` is not supported, unless it equals `n`")
+        prompts, _ = bodies.as_batch(body.prompt, "prompt")
+        if body.suffix and body.echo:
+            raise RequestError("`echo` cannot go with `suffix`")
+        if body.suffix:
+            prompts = await processor.run_in_thread(len(body.suffix), infill.build_prompts, prompts, body.suffix)
+        limit, grammar, wanted = (
+            body.token_limit(default=16),
+            await processor.build_grammar(body),
+            body.output_options(),
+        )
+        salted = zip(prompts, cache_salts(body, len(prompts)), strict=True)
+        inputs = [GenerationInput(each, body, limit, grammar, wanted, salt=salt) for each, salt in salted]
+        resolve_adapters(processor, body, inputs)
+        generation = await processor.prepare(inputs, body.priority)
+        if not (body.echo or wanted):
+            return prepared_request(generation, body, head, _TextFormatter())
+        firsts = zip(prompts, generation.choices[:: body.n], strict=True)
+        echoes = [await echo(prompt, choice, body) for prompt, choice in firsts] if body.echo else []
+        return prepared_request(generation, body, head, _DetailedFormatter(tokenizer, echoes, body.skip_special_tokens))
+
+    async def echo(prompt: str | TokenIdsPrompt, choice: Choice, body: CompletionRequest) -> EchoedPrompt:
+        text = prompt if isinstance(prompt, str) else None
+        return await processor.run_in_thread(
+            len(prompt), echo_prompt, choice.prompt, text, tokenizer, body.skip_special_tokens
+        )
+
+    return [web.post("/v1/completions", admission.handler(complete, openai_error))]
+
+
+class _TextFormatter(ResponseFormatter):
+    def full(self, choice: Choice) -> Json:
+        return {"text": choice.text}
+
+    def delta(self, choice: Choice, text: str) -> Json:
+        return {"text": text}
+
+
+class _DetailedFormatter(ResponseFormatter):
+    """Formats choices that echo the prompt, or that have logprobs or a hidden state."""
+
+    is_plain = False
+
+    def __init__(self, tokenizer: Tokenizer, echoes: list[EchoedPrompt], skip_special_tokens: bool) -> None:
+        self._tokenizer, self._echoes, self._skip_special_tokens = tokenizer, echoes, skip_special_tokens
+        self._offsets: dict[Choice, TextOffsets] = {}  # for the choices that have been sent
+
+    def full(self, choice: Choice) -> Json:
+        return self.delta(choice, choice.text) or {}
+
+    def delta(self, choice: Choice, text: str) -> Json | None:
+        echo = EchoedPrompt("", [])
+        if choice not in self._offsets:
+            echo = self._echoes[choice.index // choice.num_samples] if self._echoes else echo
+            self._offsets[choice] = TextOffsets(
+                self._tokenizer, self._skip_special_tokens, choice.prompt, len(echo.text)
+            )
+        content: Json = {"text": echo.text + text}
+        if aux := choice.aux_outputs:
+            if aux.wanted.logprobs:
+                content["logprobs"] = Raw(encode(self._logprobs(choice, echo)))
+            if choice.finish and aux.wanted.states_from is not None:
+                content["hidden_states"] = aux.hidden_states(self._tokenizer.config.hidden_size)[-1:].ravel().tolist()
+        return content if content["text"] or choice.finish or "logprobs" in content else None
+
+    def _logprobs(self, choice: Choice, echo: EchoedPrompt) -> Json:
+        assert choice.aux_outputs
+        offsets = self._offsets[choice]
+        tokens = choice.tokens[offsets.count :]
+        rows = choice.aux_outputs.output_logprobs(offsets.count, len(choice.tokens))
+        starts = offsets.advance(tokens, choice.text_length if choice.finish else None)
+        if echo.offsets:
+            tokens, starts = choice.prompt + tokens, echo.offsets + starts
+            rows = np.concatenate([choice.aux_outputs.prompt_logprobs(), rows])
+        return completion_logprobs(tokens, rows, starts, self._tokenizer)

@@ -1,0 +1,237 @@
+"""The routes that give a vector for each prompt: OpenAI's `/v1/embeddings`, and SGLang's `/encode` and `/classify`."""
+
+from base64 import b64encode
+from collections.abc import Sequence
+from functools import partial
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from aiohttp import web
+from msgspec import Meta, Struct
+from numpy.typing import NDArray
+
+from kvrelay.checkpoint.sentence_transformers import EmbedderConfig, read_embedder_config, read_pooling
+from kvrelay.protocol.errors import PromptTooLong, RequestError
+from kvrelay.protocol.messages import Priority
+from kvrelay.protocol.sampling_params import OutputOptions
+from kvrelay.router.generation.input_processor import InputProcessor
+from kvrelay.router.generation.options import GenerationInput, SamplingOptions
+from kvrelay.router.generation.output_processor import Choice, Generation
+from kvrelay.router.http import bodies
+from kvrelay.router.http.admission import Admission, PreparedRequest
+from kvrelay.router.http.bodies import Json
+from kvrelay.router.http.responses import StreamedJsonList, encode, native_error, openai_error
+from kvrelay.router.http.routes import routes_for
+from kvrelay.router.http.shared_fields import (
+    OTHER_ADAPTER_FIELDS,
+    CacheSalt,
+    LoraPath,
+    cache_salts,
+    resolve_adapters,
+    resolve_model_name,
+)
+from kvrelay.router.media.inputs import NO_MEDIA, MediaFields, MediaItem
+from kvrelay.router.media.prompts import collect_media
+from kvrelay.router.native.generate import Rid
+from kvrelay.router.tokenizer.prompts import TokenIdsPrompt
+
+Dimensions = Annotated[int, Meta(ge=1)]
+EmbeddingVector = NDArray[np.float32]
+
+_MAX_BUFFERED_VALUES = 2**16  # A response with more values is written one vector at a time.
+
+_POOLINGS = {
+    "lasttoken": OutputOptions(states_from=-1, states="summed"),
+    "mean": OutputOptions(states_from=0, states="summed"),
+}
+_CLASSIFIED = OutputOptions(states_from=-1, states="classified")
+# Fields that change the output in vLLM, SGLang, TEI or a hosted API, with the values at which they do not.
+_UNSUPPORTED: bodies.Unsupported = {
+    **OTHER_ADAPTER_FIELDS,
+    **dict.fromkeys(["input_embeds", "messages", "output_dimension"], ()),
+    **dict.fromkeys(["embed_overrides", "embed_override_token_id", "positional_embed_overrides"], ()),
+    **dict.fromkeys(["truncate_prompt_tokens", "multi_item_delimiter_indices"], ()),
+    **dict.fromkeys(["prompt_name", "instruction", "input_type", "task", "chat_template"], ("",)),
+    **dict.fromkeys(["chat_template_kwargs", "mm_processor_kwargs", "media_io_kwargs"], ({},)),
+    **dict.fromkeys(["add_special_tokens", "normalize", "normalized"], (True,)),
+    **dict.fromkeys(["is_cross_encoder_request", "stream", "background", "late_chunking"], (False,)),
+    **dict.fromkeys(["return_pooled_hidden_states", "return_prompt_token_ids"], (False,)),
+    **dict.fromkeys(["add_generation_prompt", "continue_final_message"], (False,)),
+    **dict.fromkeys(["truncation_side", "truncation_direction"], ("right", "Right")),
+    **dict.fromkeys(["embed_dtype", "output_dtype", "embedding_type"], ("float32", "float")),
+    "embedding_types": (["float"],),
+    "endianness": ("native", "little"),
+    "truncate": (False, "NONE"),
+}
+# In vLLM, the activation is what scales an embedding to length 1, and what turns logits into probabilities.
+_ACTIVATIONS = "use_activation", "activation", "softmax"
+_FOR_EMBEDDINGS = {**_UNSUPPORTED, **dict.fromkeys(_ACTIVATIONS, (True,))}
+_FOR_LOGITS = {**_UNSUPPORTED, **dict.fromkeys(_ACTIVATIONS, (False,)), "raw_scores": (True,)}
+_WITHOUT_MEDIA = {**_FOR_EMBEDDINGS, **NO_MEDIA}
+
+
+class EmbeddingRequest(Struct):
+    input: Any  # see `bodies.as_batch`
+    model: str | None = None
+    lora_path: LoraPath = ""
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: Dimensions | None = None
+    priority: Priority = 0
+    cache_salt: CacheSalt = ""
+    extra_key: CacheSalt = ""
+
+
+class EncodeRequest(MediaFields):
+    text: str | Annotated[list[str], Meta(min_length=1)] | None = None
+    input_ids: Any = None  # see `bodies.as_id_batch`
+    model: str | None = None
+    lora_path: LoraPath = ""
+    rid: Rid | list[Rid] | None = None
+    encoding_format: Literal["float"] = "float"
+    dimensions: Dimensions | None = None
+    priority: Priority = 0
+    cache_salt: CacheSalt = ""
+    extra_key: CacheSalt = ""
+
+    def prompts(self) -> tuple[Sequence[str | TokenIdsPrompt], bool]:
+        if (self.text is None) == (self.input_ids is None):
+            raise RequestError("exactly one of `text` and `input_ids` is needed")
+        if self.text is not None:
+            return bodies.as_batch(self.text, "text")
+        return bodies.as_id_batch(self.input_ids, "input_ids")
+
+
+def routes(processor: InputProcessor, admission: Admission) -> list[web.RouteDef]:
+    vectors = EmbeddingService(processor)
+    return [
+        web.post("/v1/embeddings", admission.handler(vectors.embed, openai_error)),
+        *routes_for("POST PUT", "/encode", admission.handler(vectors.encode, native_error)),
+        *routes_for("POST PUT", "/classify", admission.handler(vectors.classify, native_error)),
+    ]
+
+
+class EmbeddingService:
+    def __init__(self, processor: InputProcessor) -> None:
+        self._processor, self._config = processor, processor.tokenizer.config
+        self._pooling = read_pooling(processor.tokenizer.folder)
+        self._embedder = read_embedder_config(processor.tokenizer.folder)
+
+    async def embed(self, fields: Json, _request_id: str) -> PreparedRequest:
+        body = bodies.parse(fields, EmbeddingRequest, _WITHOUT_MEDIA)
+        model = resolve_model_name(self._processor, body.model)
+        prompts, _ = bodies.as_batch(body.input, "input")
+        generation = await self._prepare(prompts, self._pooled(body.dimensions), body)
+        listed = partial(self._listed, model, generation.choices, body.dimensions, body.encoding_format)
+        return PreparedRequest(
+            generation, None, listed, finalize=partial(self._recompute_if_weights_changed, generation)
+        )
+
+    async def encode(self, fields: Json, request_id: str) -> PreparedRequest:
+        """As in SGLang, a model with a classification head returns its logits."""
+        body = bodies.parse(fields, EncodeRequest, _FOR_LOGITS if self._config.labels else _FOR_EMBEDDINGS)
+        prompts, is_batch = body.prompts()
+        rids, dimensions = body.rid or request_id, body.dimensions
+        if isinstance(rids, str):
+            rids = [f"{rids}_{index}" for index in range(len(prompts))] if is_batch else [rids]
+        rids = bodies.per_prompt(rids, len(prompts), "rid")
+        if dimensions and self._config.labels:
+            raise RequestError("`dimensions` cannot shorten a classifier's logits")
+        wanted = _CLASSIFIED if self._config.labels else self._pooled(dimensions)
+        generation = await self._prepare(prompts, wanted, body, body.media(len(prompts), is_batch))
+
+        def whole() -> object:
+            results = (self._result(choice, rids[choice.index], dimensions) for choice in generation.choices)
+            if not is_batch:
+                return next(results)
+            return StreamedJsonList(b"[", results, b"]") if self._is_long(generation.choices) else [*results]
+
+        return PreparedRequest(generation, None, whole, rids, partial(self._recompute_if_weights_changed, generation))
+
+    async def classify(self, fields: Json, request_id: str) -> PreparedRequest:
+        if not self._config.labels:
+            raise RequestError(f"{self._processor.model!r} has no classification head; /encode gives its embeddings")
+        return await self.encode(fields, request_id)
+
+    def _pooled(self, dimensions: int | None) -> OutputOptions:
+        if self._pooling not in _POOLINGS:
+            raise RequestError(f"this model pools by {self._pooling}; only lasttoken and mean are supported")
+        if cause := self._embedder.unsupported:
+            raise RequestError(f"this model's embeddings need {cause}, which is not supported")
+        if dimensions and dimensions > self._config.hidden_size:
+            raise RequestError(f"`dimensions` can be at most {self._config.hidden_size}, not {dimensions}")
+        return _POOLINGS[self._pooling]
+
+    async def _prepare(
+        self,
+        prompts: Sequence[str | TokenIdsPrompt],
+        wanted: OutputOptions,
+        body: EmbeddingRequest | EncodeRequest,
+        media: Sequence[list[MediaItem]] = (),
+    ) -> Generation:
+        embedder = EmbedderConfig() if wanted is _CLASSIFIED else self._embedder
+        prompts = [embedder.prompt + each if isinstance(each, str) else each for each in prompts]
+        options, salted = SamplingOptions(seed=0), zip(prompts, cache_salts(body, len(prompts)), strict=True)
+        inputs = [GenerationInput(each, options, 0, wanted=wanted, salt=salt) for each, salt in salted]
+        for ask, own in zip(inputs, media, strict=False):
+            ask.media = collect_media(own)
+        resolve_adapters(self._processor, body, inputs)
+        generation = await self._processor.prepare(inputs, body.priority)
+        if (most := embedder.max_tokens) and (longest := max(len(each.prompt) for each in generation.choices)) > most:
+            raise PromptTooLong(f"{longest} prompt tokens exceed the model's `max_seq_length`, {most} tokens")
+        return generation
+
+    async def _recompute_if_weights_changed(self, generation: Generation) -> None:
+        """Recomputes a batch that a weight update has split, as embeddings of two versions cannot be compared."""
+        choices, tokenizer, dispatcher = generation.choices, self._processor.tokenizer, self._processor.dispatcher
+        if len({choice.weights.digest for choice in choices if choice.weights}) < 2:
+            return
+        ask = GenerationInput(
+            "", SamplingOptions(), 0
+        )  # A choice reads only text options from it, and these choices have no text.
+        copies = [
+            Choice(each.index, ask, each.prompt, each.sampling, each.sequence_options, tokenizer) for each in choices
+        ]
+        again = Generation(copies, generation.sequences[0].priority, dispatcher)
+        for routed in again.sequences:
+            routed.weights = dispatcher.registry.weights
+        await again.run_unobserved()
+        for choice, copy in zip(choices, copies, strict=True):
+            choice.aux_outputs, choice.weights = copy.aux_outputs, copy.weights
+
+    def _vector(self, choice: Choice, dimensions: int | None) -> EmbeddingVector:
+        """Returns a classifier's logits, or the embedding. That is scaled to length 1, so a sum equals mean pooling."""
+        assert choice.aux_outputs
+        if choice.aux_outputs.wanted.states == "classified":
+            logits: EmbeddingVector = choice.aux_outputs.hidden_states(len(self._config.labels))[
+                :1
+            ].ravel()  # further rows are padding's
+            return logits
+        dimensions = dimensions or self._embedder.dimensions
+        pooled: EmbeddingVector = choice.aux_outputs.hidden_states(self._config.hidden_size).sum(0)[:dimensions]
+        return pooled / np.float32(np.linalg.norm(pooled) or 1)
+
+    def _listed(self, model: str, choices: list[Choice], dimensions: int | None, encoding: str) -> object:
+        def entry(choice: Choice) -> Json:
+            vector = self._vector(choice, dimensions)
+            shown = b64encode(vector.astype("<f4").tobytes()).decode() if encoding == "base64" else vector.tolist()
+            return {"object": "embedding", "index": choice.index, "embedding": shown}
+
+        usage = dict.fromkeys(["prompt_tokens", "total_tokens"], sum(len(choice.prompt) for choice in choices))
+        fields = {"object": "list", "model": model, "usage": usage}
+        if self._is_long(choices):
+            return StreamedJsonList(encode(fields)[:-1] + b',"data":[', map(entry, choices), b"]}")
+        return fields | {"data": [*map(entry, choices)]}
+
+    def _is_long(self, choices: list[Choice]) -> bool:
+        return len(choices) * self._config.hidden_size > _MAX_BUFFERED_VALUES
+
+    def _result(self, choice: Choice, rid: str, dimensions: int | None) -> Json:
+        meta = {
+            "id": rid,
+            "finish_reason": {"type": "length", "length": 0},
+            "prompt_tokens": len(choice.prompt),
+            "cached_tokens": choice.cached_tokens,
+            "weight_version": choice.weights and choice.weights.name,
+            "e2e_latency": choice.timeline.breakdown().total,
+        }
+        return {"embedding": self._vector(choice, dimensions).tolist(), "meta_info": meta}

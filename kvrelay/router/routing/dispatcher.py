@@ -1,0 +1,301 @@
+"""Has decode nodes that are spent start afresh, one at a time: one frozen writer wears them all out at once."""
+
+# MERGED: Sends sequences to nodes, brings their news back, and tries again where an attempt fails.
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from http import HTTPStatus
+from itertools import islice
+from math import ceil
+from random import Random
+
+from kvrelay.protocol.errors import RequestError
+from kvrelay.protocol.events import Disconnected, Received
+from kvrelay.protocol.liveness import PROBE_SECONDS
+from kvrelay.protocol.messages import (
+    HELD,
+    Abort,
+    Drain,
+    NodeReport,
+    Probe,
+    Refused,
+    SequenceUpdate,
+    SequenceUpdates,
+    Sibling,
+    Submit,
+)
+from kvrelay.router.routing.pairing import NodePair, Pairing
+from kvrelay.router.routing.roster import NodeRegistry, NodeView
+from kvrelay.router.routing.routed_sequence import FAILED, HOPELESS, LEAVING, AttemptRecord, FailedPair, RoutedSequence
+from kvrelay.settings import PairingPolicy
+
+_COMEBACK_SECONDS = 300.0  # for a decode node that has gone to be replaced
+_AGREEMENT_SECONDS = 1.5  # for all routers to see the same nodes, and so pick the same one
+
+
+class RollingRestarter:
+    """Restarts the decode nodes that need it, one at a time: one frozen writer fills all their quarantines at once."""
+
+    def __init__(self, registry: NodeRegistry) -> None:
+        self._registry = registry
+        self._usual: set[str] = set()  # the decode nodes that there were lately
+        self._short_for = 0.0  # seconds for which there have been fewer
+        self._due: list[NodeView] = []
+        self._due_for = 0.0  # seconds for which the same nodes have needed a restart
+
+    def tick(self) -> None:
+        decodes = [node for node in self._registry.nodes.values() if node.available and node.record.role == "decode"]
+        self._usual -= {node.record.id for node in self._registry.nodes.values() if node.record.role == "prefill"}
+        self._short_for += PROBE_SECONDS
+        if len(decodes) >= len(self._usual) or self._short_for > _COMEBACK_SECONDS:
+            self._usual, self._short_for = {node.record.id for node in decodes}, 0
+        due = [node for node in decodes if node.report and node.report.needs_restart]
+        self._due, self._due_for = due, self._due_for + PROBE_SECONDS if due == self._due else 0
+        if due and self._due_for >= _AGREEMENT_SECONDS and not self._short_for:
+            node = min(due, key=lambda node: node.name)
+            is_alone = sum(other.record.fingerprint == node.record.fingerprint for other in decodes) == 1
+            if not (is_alone and node.report and node.report.sequences):
+                self._registry.wire.send(node.name, Drain(only_if_needed=True))
+
+
+SequenceEvent = SequenceUpdate | Refused
+SiblingSequence = tuple[RoutedSequence, Callable[[SequenceEvent], None]]
+
+
+@dataclass(slots=True)
+class RetryCounts:
+    retries: int = 0  # attempts after a failed one
+    moves: int = 0  # of those, the ones in the middle of an answer
+    local_retries: int = 0  # and the ones without a prefill node
+    rested: int = 0  # first attempts that went without one, as the circuit breaker was open for their pairs
+
+
+@dataclass(slots=True)
+class _Attempt:
+    routed: RoutedSequence
+    on_event: Callable[[SequenceEvent], None]
+    after: str | None  # what went wrong with the attempt before
+    siblings: Sequence[SiblingSequence] = ()  # until the first token
+    sibling_rooms: list[int] = field(default_factory=list)
+
+    @property
+    def attempt_record(self) -> AttemptRecord:
+        """The record of this attempt. There is none while it waits for a node."""
+        return self.routed.attempt_records[-1]
+
+
+class Dispatcher:
+    """Sends sequences to nodes, passes their updates on, and retries failed attempts. Nothing else retries."""
+
+    def __init__(
+        self,
+        registry: NodeRegistry,
+        tokenizer: str,
+        max_attempts: int,
+        mint_room: Callable[[], int],
+        clock: Callable[[], float] = lambda: 0.0,
+        policy: PairingPolicy = "cost",
+        dice: Random | None = None,
+    ) -> None:
+        self.registry, self.pairing = registry, Pairing(registry, tokenizer, policy, dice)
+        self.counts, self._restarter = RetryCounts(), RollingRestarter(registry)
+        self._max_attempts, self._mint_room, self._clock = max_attempts, mint_room, clock
+        self._attempts: dict[RoutedSequence, _Attempt] = {}
+        self._rooms: dict[int, tuple[_Attempt, NodePair]] = {}
+        self._waiting: dict[RoutedSequence, _Attempt] = {}  # those without a room
+        self._share = 0  # of those, how many each decode node gets that opens before the next tick
+
+    def submit(
+        self,
+        routed: RoutedSequence,
+        on_event: Callable[[SequenceEvent], None],
+        siblings: Sequence[SiblingSequence] = (),
+    ) -> None:
+        """Routes a sequence. `on_event` gets its updates until it finishes, is refused for good, or is aborted.
+
+        `siblings` differ from it only in their seeds, and share its prefill. Until the first token they share its
+        failures too, which only `on_event` gets.
+        """
+        self._start(_Attempt(routed, on_event, None, siblings))
+
+    def abort(self, routed: RoutedSequence) -> None:
+        if (attempt := self._attempts.get(routed)) and (pair := self._end(attempt)):
+            for room in (attempt.attempt_record.room, *attempt.sibling_rooms):  # the node may have forked already
+                self.registry.wire.send(pair.decode.name, Abort(room))
+
+    def refuse_all(self, reason: str) -> None:
+        for routed, attempt in list(self._attempts.items()):
+            self.abort(routed)
+            attempt.on_event(Refused(0, reason, HTTPStatus.SERVICE_UNAVAILABLE))
+
+    def tick(self) -> None:
+        """Probes the nodes, and moves sequences off silent ones. Call it once in each `PROBE_SECONDS`."""
+        self.pairing.tick()
+        self._restarter.tick()
+        if silent := self.registry.probe():
+            self._move_from(set(silent), "has stopped answering")
+        self._share = 0
+        self._start_waiting()
+
+    def handle(self, event: Received | Disconnected) -> None:
+        node = self.registry.nodes.get(event.sender if isinstance(event, Received) else event.peer)
+        if node is None:
+            return
+        if isinstance(event, Disconnected):
+            self.registry.lose(node, "has lost its connection")
+            if node.record.role == "decode":  # whether a prefill node has finished, its decode nodes know better
+                self._move_from({node}, "has lost its connection")
+            return
+        before = node.openness
+        if not isinstance(event.message, Refused):  # a node can refuse work though one of its ranks is frozen
+            self.registry.heard(node)
+        match event.message:
+            case SequenceUpdates(updates):
+                for update in updates:
+                    if (entry := self._rooms.get(update.room)) and entry[1].decode is node:
+                        self._deliver(entry[0], entry[1], update)
+            case Refused(room) as refusal if (entry := self._rooms.get(room)) and entry[1].decode is node:
+                self._handle_refusal(*entry, refusal)
+            case NodeReport() as report:
+                self.registry.note(node, report)
+                if not (report.needs_restart or report.draining):
+                    node.well_at = self._clock()
+        if self._waiting and node.record.role == "decode" and before != node.openness:
+            self._review_waiting(node)
+
+    def _start(self, attempt: _Attempt) -> None:
+        routed = attempt.routed
+        self._waiting.pop(routed, None)
+        is_last = 0 < len(routed.failures) == self._max_attempts - 1  # then a hand-off is one risk too many
+        try:
+            pair = self.pairing.pair(routed, local=is_last or not routed.sampling.max_new_tokens)
+        except RequestError as error:
+            if not self._may_wait_for_a_node(routed):
+                self._attempts.pop(routed, None)
+                reason = f"{attempt.after}, and {error}" if attempt.after else str(error)
+                attempt.on_event(Refused(0, reason, error.status))
+                return
+            pair = None
+        self._attempts[routed] = attempt
+        if pair is None:
+            self._waiting[routed] = attempt
+            return
+        room = self._mint_room()
+        self._rooms[room] = attempt, pair
+        prefill, prefill_id = (pair.prefill.name, pair.prefill.record.id) if pair.prefill else (None, None)
+        routed.attempt_records.append(AttemptRecord(room, pair.decode.record.id, prefill_id, self._clock()))
+        attempt.sibling_rooms, siblings = [], []
+        for sibling, _ in attempt.siblings:
+            attempt.sibling_rooms.append(self._mint_room())
+            siblings.append(Sibling(attempt.sibling_rooms[-1], sibling.sampling.seed))
+        terms = prefill, routed.priority, routed.is_admitted, routed.options, siblings, pair.local_below, pair.weights
+        prompt, sampling = routed.remaining()
+        self.registry.wire.send(pair.decode.name, Submit(room, prompt, sampling, *terms, routed.request))
+        if attempt.after:
+            self.counts.retries += 1
+            self.counts.moves += bool(routed.delivered)
+            self.counts.local_retries += prefill is None
+        else:
+            self.counts.rested += pair.avoids_prefill and bool(routed.sampling.max_new_tokens)
+
+    def _may_wait_for_a_node(self, routed: RoutedSequence) -> bool:
+        """Whether nodes are expected back: they may come and go in a pause, and a release of memory loses no answer."""
+        if self.registry.desired_state.pause:
+            return True
+        return routed.is_admitted and not self.pairing.has_decode_nodes and self.registry.expects_nodes_back
+
+    def _review_waiting(self, changed: NodeView) -> None:
+        """Starts a node's share of the waiting sequences, so the first to report after a pause does not get them all.
+
+        The shares of nodes that stay closed are started by the next tick.
+        """
+        if not changed.expected:  # those that only it could take are refused
+            self._start_waiting()
+        elif changed.takes(admitted=True):
+            self._share = max(self._share, ceil(len(self._waiting) / len(changed.ranking)))
+            self._start_waiting(self._share)
+
+    def _start_waiting(self, most: int | None = None) -> None:
+        if self._waiting and self.pairing.is_held():
+            return
+        for attempt in list(islice(self._waiting.values(), most)):
+            self._start(attempt)
+
+    def _deliver(self, attempt: _Attempt, pair: NodePair, update: SequenceUpdate) -> None:
+        if not attempt.routed.is_plausible(update):
+            self.abort(attempt.routed)
+            self._retry(attempt, FailedPair(pair.decode.name, None), "the decode node sent the wrong number of tokens")
+            return
+        if update.timing:
+            attempt.attempt_record.timing, attempt.attempt_record.first_token = update.timing, self._clock()
+            if pair.prefill and update.timing.handed_off:
+                self.pairing.circuit_breaker.succeeded(pair.decode.name, pair.prefill.name)
+        if not pair.is_prefilled:
+            pair.prefilled()
+            self._split_siblings(attempt, pair)
+        if update.finish:
+            self._end(attempt)
+        attempt.on_event(attempt.routed.deliver(update, pair.decode.record.fingerprint, pair.weights))
+
+    def _split_siblings(self, lead: _Attempt, pair: NodePair) -> None:
+        """Tracks the other choices as sequences of their own, which they have become with the first token."""
+        for (routed, on_event), room in zip(lead.siblings, lead.sibling_rooms, strict=True):
+            routed.attempt_records.append(replace(lead.attempt_record, room=room, timing=None, first_token=None))
+            self._attempts[routed] = attempt = _Attempt(routed, on_event, None)
+            self._rooms[room] = attempt, replace(pair)
+            pair.decode.add_load(1)
+        lead.siblings, lead.sibling_rooms = (), []
+
+    def _handle_refusal(self, attempt: _Attempt, pair: NodePair, refusal: Refused) -> None:
+        self._end(attempt)
+        decode, attempt.attempt_record.failure = pair.decode.name, refusal.reason
+        if refusal.status == HOPELESS:
+            attempt.on_event(refusal)
+        elif refusal.status == HELD:
+            attempt.attempt_record.failure = None
+            if attempt.attempt_record.first_token is None:
+                attempt.routed.attempt_records.pop()
+            if not pair.decode.has_refused:
+                pair.decode.has_refused = True
+                self.registry.wire.send(decode, Probe())
+            self._start(replace(attempt, after=None))
+        elif refusal.status == FAILED:
+            if pair.prefill:
+                self.pairing.circuit_breaker.failed(decode, pair.prefill.name)
+            self._retry(attempt, FailedPair(decode, pair.prefill.name if pair.prefill else None), refusal.reason)
+        else:  # nothing has failed, so this costs no attempt
+            node = pair.prefill.name if refusal.by_prefill and pair.prefill else decode
+            routed, began, known = attempt.routed, attempt.attempt_record.started, self.registry.nodes
+            well = [name for name in routed.declined if name in known and known[name].well_at > began]
+            routed.decline(node, refusal.status, self._clock() - began, well)
+            after = refusal.reason if refusal.status == LEAVING else None
+            self._start(replace(attempt, after=after))
+
+    def _move_from(self, nodes: set[NodeView], what: str) -> None:
+        for attempt, pair in list(self._rooms.values()):
+            if pair.decode in nodes:
+                failure, role = FailedPair(pair.decode.name, None), "decode"
+            elif pair.prefill and pair.prefill in nodes and not pair.is_prefilled:
+                failure, role = FailedPair(pair.decode.name, pair.prefill.name), "prefill"
+            else:
+                continue
+            self.abort(attempt.routed)
+            self._retry(attempt, failure, f"the {role} node {what}")
+
+    def _retry(self, attempt: _Attempt, failure: FailedPair, reason: str) -> None:
+        attempt.routed.fail(failure)
+        attempt.attempt_record.failure = reason
+        if len(attempt.routed.failures) < self._max_attempts:
+            self._start(replace(attempt, after=reason))
+        else:
+            reason = f"{reason}, in attempt {self._max_attempts}, the last"
+            attempt.on_event(Refused(attempt.attempt_record.room, reason, HTTPStatus.SERVICE_UNAVAILABLE))
+
+    def _end(self, attempt: _Attempt) -> NodePair | None:
+        del self._attempts[attempt.routed]
+        if self._waiting.pop(attempt.routed, None):
+            return None
+        _, pair = self._rooms.pop(attempt.attempt_record.room)
+        pair.ended()
+        attempt.attempt_record.ended = self._clock()
+        return pair

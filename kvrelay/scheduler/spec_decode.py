@@ -1,0 +1,65 @@
+"""Speculative decoding: proposing draft tokens, by n-gram lookup or a draft model, and draft token acceptance.
+
+A step computes each draft token as a span of its own, which is sampled like any other. A draft token is accepted if it
+equals the token that was sampled before it, and then its own sample stands too. Sampling is keyed by seed and position,
+so speculation changes how many steps an answer takes, and nothing else.
+"""
+
+import sys
+from itertools import cycle, islice, takewhile
+
+from kvrelay.kvcache.pool import PagePool
+from kvrelay.protocol.stats import SpecStats
+from kvrelay.scheduler.limits import SchedulerLimits
+from kvrelay.scheduler.sequence import Sequence
+from kvrelay.scheduler.step import DRAFT_BASE, Span
+
+_NGRAM_SIZES = (4, 3, 2)  # that a lookup tries, in this order
+
+
+def draft_spans(
+    sequence: Sequence, last: Span, index: int, most: int, pool: PagePool, limits: SchedulerLimits
+) -> list[Span]:
+    """Spans for at most `most` draft tokens, to follow `last`: the span of the newest token, at `index` in the step."""
+    allocation, start, wanted = (
+        sequence.allocation,
+        sequence.num_scheduled,
+        sequence.options and sequence.options.outputs,
+    )
+    assert allocation is not None and limits.spec_config is not None
+    spec_config = limits.spec_config
+    if start != len(sequence.tokens) or start == sequence.prompt_length or (wanted and wanted.states_from is not None):
+        return []
+    most = min(most, spec_config.tokens, sequence.max_kv_length - start)
+    if start + most > len(allocation.pages) * pool.page_size and not pool.grow(allocation, start + most):
+        most = len(allocation.pages) * pool.page_size - start
+    if spec_config.uses_draft_model:
+        tokens = [~(DRAFT_BASE + index + number) for number in range(1, most + 1)]
+    else:
+        tokens = list(
+            takewhile(limits.vocab_size.__gt__, ngram_propose(sequence, most))
+        )  # the others stand for embeddings
+    if not tokens:
+        return []
+    sequence.draft_tokens, sequence.spec_stats = tokens, sequence.spec_stats or SpecStats()
+    sequence.spec_stats.add(SpecStats(1, len(tokens)))
+    tail, spans = pool.state_pages_for_span(allocation, start, start + len(tokens)), []
+    for number, token in enumerate(tokens, 1):
+        span = Span(
+            [token], last.start + number, allocation.pages, last.sampling, state_pages=tail, adapter=last.adapter
+        )
+        span.logits_row = None if last.logits_row is None else last.logits_row + number * pool.slots
+        span.draft_round = number * spec_config.uses_draft_model
+        spans.append(span)
+    return spans
+
+
+def ngram_propose(sequence: Sequence, count: int) -> list[int]:
+    """Proposes the tokens that followed the most recent earlier occurrence of the sequence's last n-gram."""
+    tokens = sequence.tokens
+    # Unlike bytes, characters cannot match in the middle of a token. If two ids share one, a draft is merely wrong.
+    sequence.ngram_text += "".join([chr(token % sys.maxunicode) for token in tokens[len(sequence.ngram_text) :]])
+    for length in _NGRAM_SIZES:
+        if (at := sequence.ngram_text.rfind(sequence.ngram_text[-length:], 0, -1)) >= 0:
+            return list(islice(cycle(tokens[at + length : at + length + count]), count))
+    return []

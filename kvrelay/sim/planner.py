@@ -1,0 +1,257 @@
+"""Reads a trace and a profile, and refuses what could not be simulated."""
+
+# MERGED: What a trace asks of the devices, by arithmetic alone. It only tells the search where to look.
+# MERGED: One simulated run, judged as `kvrelay bench` judges a real one.
+# MERGED: Finds the best split and the best colocated cluster, and puts both under rising load.
+
+import gc
+import logging
+from concurrent.futures import Executor, Future
+from dataclasses import dataclass
+from math import inf
+from pathlib import Path
+from statistics import fmean
+from typing import Literal, NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from kvrelay.bench.datasets import TraceRequest, read_trace
+from kvrelay.bench.profile import DeviceProfile, LinkProfile, StepWork
+from kvrelay.bench.results import LoadSummary, Percentiles, RequestOutcome, read_results, summarize
+from kvrelay.bench.settings import SloTargets
+from kvrelay.protocol.errors import StartupError
+from kvrelay.settings import PairingPolicy
+from kvrelay.sim.replay import ClusterLayout, SimulatedReply, TraceReplay
+from kvrelay.sim.trace import lru_hit_rate, scale_trace, trace_seconds
+
+DEFAULT_PROFILE = Path(__file__).with_name("h100-llama-8b.json")
+_MAX_TRACE_HOURS = 24  # idle nodes take time to simulate too
+_DEFAULT_LINK = LinkProfile(1, write_seconds=0.0005, bands=8)
+
+
+_WARM_UP = 0.25  # the share of a scaled run in which queues and batches fill; its requests are not counted
+
+
+log = logging.getLogger(__name__)
+
+_SEARCH_GPUS = 16  # a larger cluster takes the proportions that are best for this one
+_SEARCH_LOAD = 0.95
+_STEP_TOKENS = 128, 256, 512, 1024, 2048, 4096, 8192, 16_384
+_REQUESTS, _MIN_SECONDS = 1000, 30  # in a run at full load
+
+
+def load_trace(path: Path) -> list[TraceRequest]:
+    trace = read_trace(path)
+    if not trace[-1].at:
+        raise StartupError(f"all requests in {path} have one timestamp, so it has no rate")
+    if trace[-1].at > _MAX_TRACE_HOURS * 3600:
+        raise StartupError(f"{path} spans more than {_MAX_TRACE_HOURS} hours; its timestamps should be in ms")
+    return trace
+
+
+def load_profile(path: Path | None, link_speed: float | None, is_split: bool) -> DeviceProfile:
+    if not (profile := read_results(path or DEFAULT_PROFILE).profile):
+        raise StartupError(f"{path} has no profile; `kvrelay bench --workloads steps --json FILE` measures one")
+    if link_speed:
+        return replace(profile, link=replace(profile.link or _DEFAULT_LINK, bytes_per_second=1e9 * link_speed))
+    if is_split and not profile.link:
+        raise StartupError("the profile was measured with --prefill 0, so give --link-speed")
+    return profile
+
+
+class DeviceDemand(NamedTuple):
+    """Device seconds that the mean request needs, with full batches and no queueing."""
+
+    prefill: float
+    decode: float
+
+    @property
+    def rate(self) -> float:
+        """Requests per second per device."""
+        return 1 / (self.prefill + self.decode)
+
+
+def estimate_demand(trace: list[TraceRequest], profile: DeviceProfile, target_tpot: float) -> DeviceDemand:
+    """An analytic estimate, which only tells the search where to start and what full load is."""
+    fitting = [each for each in trace if each.prompt_tokens + each.output_tokens <= profile.max_tokens]
+    if not fitting:
+        raise StartupError(f"no request of the trace fits into a node's {profile.max_tokens:,} tokens")
+    times, full = profile.steps, profile.step_tokens
+    token = times.seconds(StepWork(full, pairs=1)) / full
+    prefill = fmean(each.prompt_tokens * (token + each.prompt_tokens / 2 * times.pair) for each in fitting)
+
+    steps = [each.output_tokens for each in fitting]
+    context = round(fmean([each.prompt_tokens + each.output_tokens / 2 for each in fitting], steps))
+    max_batch = min(profile.max_sequences, profile.pool_tokens // context)
+    batches = [(rows, times.seconds(StepWork(rows, rows * context))) for rows in range(1, max_batch + 1)]
+    rows, seconds = max((batch for batch in batches if 1000 * batch[1] <= target_tpot), default=batches[0])
+    uncached = DeviceDemand(prefill, fmean(steps) * seconds / rows)
+
+    # However many copies of the trace a cluster takes, each has the pools of as many nodes as it keeps busy.
+    pools = len(trace) / trace_seconds(trace) / uncached.rate
+    return DeviceDemand(prefill * (1 - lru_hit_rate(fitting, round(pools * profile.pool_tokens))), uncached.decode)
+
+
+class SimulatedRun(Struct):
+    """The result of one simulation, with goodput counted as `kvrelay bench` counts it."""
+
+    layout: ClusterLayout
+    requests: int  # after the warm-up
+    offered_per_s: float
+    goodput_per_s: float
+    refused: int
+    hit_rate: float  # the share of prompt tokens that came from a cache
+    handed_off: float  # the share of requests whose prompts a prefill node computed
+    ttft_ms: Percentiles
+    tpot_ms: Percentiles
+    e2e_ms: Percentiles
+
+
+@dataclass(frozen=True)
+class Simulation:
+    """A trace, a device profile and SLO targets, which can be run on any cluster layout."""
+
+    trace: list[TraceRequest]
+    profile: DeviceProfile
+    targets: SloTargets
+
+    def as_recorded(self, layout: ClusterLayout) -> SimulatedRun:
+        return self._run(layout, self.trace, 0, trace_seconds(self.trace))
+
+    def at_rate(self, layout: ClusterLayout, rate: float, seconds: float) -> SimulatedRun:
+        return self._run(layout, scale_trace(self.trace, rate, seconds), _WARM_UP * seconds, seconds)
+
+    def _run(self, layout: ClusterLayout, requests: list[TraceRequest], start: float, end: float) -> SimulatedRun:
+        if not requests or requests[-1].at < start:
+            raise StartupError(f"no request arrives between {start:g} and {end:g} s; give more --seconds or --loads")
+        gc.collect()
+        gc.disable()  # a collection would walk every token of every prompt
+        try:
+            replies = [each for each in TraceReplay(self.profile, layout, requests).run() if each.request.at >= start]
+        finally:
+            gc.enable()
+        found, offered = summarize_replies(replies, self.targets), len(replies) / (end - start)
+        return SimulatedRun(
+            layout,
+            requests=len(replies),
+            offered_per_s=offered,
+            goodput_per_s=offered * found.goodput.share,
+            refused=sum(found.failures.values()),
+            hit_rate=cache_hit_rate(found),
+            handed_off=sum(each.handed_off for each in replies) / len(replies),
+            ttft_ms=found.ttft_ms,
+            tpot_ms=found.tpot_ms,
+            e2e_ms=found.e2e_ms,
+        )
+
+
+def summarize_replies(replies: list[SimulatedReply], targets: SloTargets) -> LoadSummary:
+    seconds = max(reply.ended for reply in replies)
+    return summarize("simulated", [_outcome(reply) for reply in replies], seconds, targets)
+
+
+def cache_hit_rate(run: LoadSummary) -> float:
+    cached = sum(each.cached_tokens or 0 for each in run.outcomes)
+    return cached / max(1, sum(each.prompt_tokens or 0 for each in run.outcomes))
+
+
+def _outcome(reply: SimulatedReply) -> RequestOutcome:
+    request, tokens = reply.request, reply.request.output_tokens
+    outcome = RequestOutcome(1000 * request.at, 1000 * (reply.ended - request.at), tokens)
+    outcome.prompt_tokens = request.prompt_tokens
+    if reply.refusal:
+        outcome.error = f"HTTP {reply.refusal.status}: {reply.refusal.reason}"
+    else:
+        outcome.ttft_ms = 1000 * (reply.first_token - request.at)
+        outcome.tpot_ms = 1000 * (reply.ended - reply.first_token) / (tokens - 1) if tokens > 1 else None
+        outcome.cached_tokens, outcome.output_tokens, outcome.chunks = reply.cached_tokens, tokens, tokens
+    return outcome
+
+
+class CapacityPlan(Struct, kw_only=True):
+    """The planner's result. This is the format of the `--json` file."""
+
+    simulated: Literal[True] = True
+    format_version: int = 1
+    gpus: int
+    targets: SloTargets
+    profile: DeviceProfile
+    searched: list[SimulatedRun] = []
+    split: list[SimulatedRun] = []  # by load
+    colocated: list[SimulatedRun] = []
+    recommended: ClusterLayout | None = None  # the one with the highest goodput, if either has any
+    replayed: list[SimulatedRun] = []  # by pairing policy
+    lru_hit_rate: float | None = None  # of one cache as large as the pools of the nodes that compute prompts
+
+
+class LayoutSearch:
+    """Finds the best prefill/decode split and the best colocated cluster, and runs both at each load."""
+
+    def __init__(self, study: Simulation, gpus: int, seconds: float | None, processes: Executor) -> None:
+        self._study, self._gpus, self._seconds, self._processes = study, gpus, seconds, processes
+        self._demand = estimate_demand(study.trace, study.profile, study.targets.target_tpot)
+        self._runs: dict[tuple[ClusterLayout, float], Future[SimulatedRun]] = {}
+
+    def plan(
+        self, loads: list[float], prefill: int | None, step_tokens: int | None, pairing: PairingPolicy
+    ) -> CapacityPlan:
+        """Searches for whichever of `prefill` and `step_tokens` is None."""
+        gpus, search_gpus, max_step_tokens = self._gpus, min(self._gpus, _SEARCH_GPUS), self._study.profile.step_tokens
+        searches = []
+        if prefill is None:
+            splits = [ClusterLayout(count, search_gpus - count, None, pairing) for count in range(1, search_gpus)]
+            searches.append((splits, round(search_gpus * self._demand.prefill * self._demand.rate) - 1))
+        if step_tokens is None:
+            sizes = sorted({min(size, max_step_tokens) for size in _STEP_TOKENS})
+            searches.append(
+                ([ClusterLayout(0, search_gpus, size, pairing) for size in sizes], _STEP_TOKENS.index(1024))
+            )
+        for best in self._hill_climb(searches):
+            prefill, step_tokens = prefill or round(best.prefill * gpus / search_gpus), step_tokens or best.step_tokens
+        searched = [run.result() for run in self._runs.values()]
+
+        assert prefill
+        layouts = ClusterLayout(prefill, gpus - prefill, None, pairing), ClusterLayout(0, gpus, step_tokens, pairing)
+        curves = [[self._start(layout, load) for load in loads] for layout in layouts]
+        split, colocated = ([run.result() for run in curve] for curve in curves)
+        peak = max(colocated + split, key=lambda run: run.goodput_per_s)  # on a tie, the simpler cluster
+        plan = CapacityPlan(gpus=gpus, targets=self._study.targets, profile=self._study.profile, searched=searched)
+        plan.split, plan.colocated, plan.recommended = split, colocated, peak.layout if peak.goodput_per_s else None
+        return plan
+
+    def _hill_climb(self, searches: list[tuple[list[ClusterLayout], int]]) -> list[ClusterLayout]:
+        """Hill-climbs along each list of candidates, from its start index to a layout that beats both neighbours."""
+        positions = [min(max(0, start), len(layouts) - 1) for layouts, start in searches]
+        while True:
+            rounds = [self._start_neighbours(layouts, at) for (layouts, _), at in zip(searches, positions, strict=True)]
+            best = [max(runs, key=lambda near: _score(runs[near].result())) for runs in rounds]
+            if best == positions:
+                return [layouts[at] for (layouts, _), at in zip(searches, positions, strict=True)]
+            positions = best
+
+    def _start_neighbours(self, layouts: list[ClusterLayout], at: int) -> dict[int, Future[SimulatedRun]]:
+        nearby = (near for near in (at, at - 1, at + 1) if 0 <= near < len(layouts))
+        return {near: self._start(layouts[near], _SEARCH_LOAD) for near in nearby}
+
+    def _start(self, layout: ClusterLayout, load: float) -> Future[SimulatedRun]:
+        if (layout, load) not in self._runs:
+            rate = (layout.prefill + layout.decode) * self._demand.rate
+            seconds = self._seconds or max(_MIN_SECONDS, _REQUESTS / rate)
+            log.info("simulating %s: %.0f s of %.1f requests/s", layout, seconds, load * rate)
+            self._runs[layout, load] = self._processes.submit(self._study.at_rate, layout, load * rate, seconds)
+        return self._runs[layout, load]
+
+
+def replay_as_recorded(study: Simulation, layouts: list[ClusterLayout], processes: Executor) -> CapacityPlan:
+    """Replays the unscaled trace on each of the layouts, which differ only in their routing policy."""
+    prefill, decode = layouts[0].prefill, layouts[0].decode
+    runs = processes.map(study.as_recorded, layouts)
+    ideal = lru_hit_rate(study.trace, (prefill or decode) * study.profile.pool_tokens)
+    plan = CapacityPlan(gpus=prefill + decode, targets=study.targets, profile=study.profile)
+    plan.replayed, plan.lru_hit_rate = list(runs), ideal
+    return plan
+
+
+def _score(run: SimulatedRun) -> tuple[float, float]:
+    return run.goodput_per_s, -run.ttft_ms.get("p90", inf)

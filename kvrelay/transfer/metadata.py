@@ -1,0 +1,70 @@
+"""Metadata slots. A hand-off writes its slot after all KV pages, and the decode node checks the slot first."""
+
+import struct
+from typing import NamedTuple
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from kvrelay.protocol.events import FirstTokens
+from kvrelay.protocol.sampling_params import MAX_CHOICES, MAX_CHOSEN_IDS, MAX_TOP_LOGPROBS
+
+# After the header come each choice's first token, each one's logprob, and then the rest of a row of logprobs, which
+# is the same for all choices.
+_HEADER = struct.Struct("<QiiQHH")
+_BODY_BYTES = 4 * (2 * MAX_CHOICES + 2 * MAX_TOP_LOGPROBS + MAX_CHOSEN_IDS)
+_DIGEST_BYTES = 8  # at the end. In a link test, the digest covers the test pattern and the rest of the slot.
+# Whole cache lines, so that no two writers ever share one.
+SLOT_BYTES = -(-(_HEADER.size + _BODY_BYTES + _DIGEST_BYTES) // 64) * 64
+
+
+class SlotHeader(NamedTuple):
+    room: int
+    token_count: int  # whose KV the pages now hold
+    cached_tokens: int  # of those, how many the prefill node did not compute
+    checksum: int = 0  # of this head's pages; 0 is none
+
+
+class MetadataSlots:
+    """One rank's metadata slots.
+
+    A slot has a copy for each KV head, so a rank can check that all its senders are done without knowing them.
+    """
+
+    def __init__(self, memory: NDArray[np.uint8]) -> None:
+        self._memory = memory  # [head, slot, SLOT_BYTES], registered with the transfer backend
+        self.heads = len(memory)
+
+    def read(self, slot: int, head: int) -> SlotHeader:
+        return SlotHeader(*_HEADER.unpack_from(self._memory[head, slot].data)[:4])
+
+    def first_tokens(self, slot: int) -> FirstTokens:
+        """The first token of each choice, with its row of logprobs if those were asked for."""
+        memory = self._memory[0, slot]
+        choices, row_bytes = _HEADER.unpack_from(memory.data)[4:]
+        tokens, own, shared = np.split(memory[_HEADER.size :], [4 * choices, 8 * choices])
+        rows = [each.tobytes() + shared[: row_bytes - 4].tobytes() for each in own.reshape(-1, 4)] if row_bytes else []
+        return FirstTokens(tokens.view(np.int32).tolist(), rows)
+
+    def rejection_reason(self, slot: int, room: int, token_count: int) -> str | None:
+        """The reason why the slot does not hold this room's header from every sender, or None if it does."""
+        copies = (self.read(slot, head) for head in range(self.heads))
+        wrong = next((copy for copy in copies if (copy.room, copy.token_count) != (room, token_count)), None)
+        return wrong and f"the metadata slot holds {wrong}"
+
+    def write(self, slot: int, head: int, fields: SlotHeader, first_tokens: FirstTokens) -> None:
+        tokens, rows = first_tokens.tokens, first_tokens.rows
+        row = rows[0] if rows else b""
+        header = _HEADER.pack(*fields, len(tokens), len(row))
+        data = b"".join([header, struct.pack(f"<{len(tokens)}i", *tokens), *(each[:4] for each in rows), row[4:]])
+        self._memory[head, slot].data[: len(data)] = data
+
+    def write_digest(self, slot: int, head: int, pattern_checksum: int) -> None:
+        self._memory[head, slot].data[-_DIGEST_BYTES:] = self._digest(slot, head, pattern_checksum)
+
+    def has_digest(self, slot: int, head: int, pattern_checksum: int) -> bool:
+        return self._memory[head, slot, -_DIGEST_BYTES:].tobytes() == self._digest(slot, head, pattern_checksum)
+
+    def _digest(self, slot: int, head: int, pattern_checksum: int) -> bytes:
+        return xxhash.xxh3_64_digest(self._memory[head, slot, :-_DIGEST_BYTES].data, seed=pattern_checksum)

@@ -1,8 +1,0 @@
-import pytest
-
-from tests.control.versions import Versions
-
-
-@pytest.fixture(scope="session")
-def versions(tmp_path_factory):
-    return Versions(tmp_path_factory.mktemp("versions"))

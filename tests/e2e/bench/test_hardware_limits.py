@@ -1,0 +1,59 @@
+import json
+import re
+import subprocess
+
+import msgspec
+import pytest
+import torch
+
+from chaos.live.models import TINY
+from kvrelay.bench.hardware import measure_limits, step_bytes
+from kvrelay.bench.shapes import SHAPES
+from kvrelay.bench.workloads import Workload
+from kvrelay.checkpoint.families import read_fields
+from kvrelay.engine.quantization import FP8
+from kvrelay.engine.sizing import Precision
+from kvrelay.settings import NodeSettings
+from tests.support.cluster import KVRELAY, arguments
+from tests.support.models import random_model, save
+
+GPU, BF16 = torch.device("cuda"), Precision(torch.bfloat16, torch.bfloat16, False)
+LLAMA, QWEN = read_fields(SHAPES["llama-8b"]), read_fields(SHAPES["qwen3-30b-a3b"])
+
+
+def test_a_dense_step_reads_all_but_the_embedding():
+    assert step_bytes(LLAMA, BF16, GPU, 32, 1000) == pytest.approx(15.01e9 + 32_000 * 2**17, rel=0.001)
+    fp8 = Precision(torch.bfloat16, FP8, True)
+    assert step_bytes(LLAMA, fp8, GPU, 32, 1000) == pytest.approx(8.03e9 + 32_000 * 2**16, rel=0.001)
+
+
+def test_a_window_is_read_only_as_far_as_it_reaches():
+    sliding = msgspec.structs.replace(LLAMA, layer_kinds=("full", "window") * 16, sliding_window=100)
+    assert step_bytes(sliding, BF16, GPU, 1, 1000) == step_bytes(LLAMA, BF16, GPU, 1, 550)
+
+
+def test_a_step_reads_only_the_experts_that_are_chosen():
+    more = step_bytes(QWEN, BF16, GPU, 32, 0) - step_bytes(QWEN, BF16, GPU, 1, 0)
+    assert more == pytest.approx((111.8 - 8) * 48 * 3 * 2048 * 768 * 2, rel=0.001)
+
+
+@pytest.mark.long
+def test_only_plain_layers_have_a_prefill_limit():
+    config = read_fields(TINY | {"model_type": "mixtral"})
+    settings, workloads = NodeSettings(device="cpu"), [Workload("prefill", "prompt tokens/s", [(64, 1)])]
+    assert measure_limits(settings, config, workloads).limits["prefill"] > 0
+    assert not measure_limits(settings, msgspec.structs.replace(config, code="deepseek"), workloads).limits
+
+
+@pytest.mark.long
+def test_the_limit_follows_the_experts_that_the_nodes_have_read(tmp_path):
+    shape = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1, "hidden_size": 32}
+    save(random_model("mixtral", num_local_experts=64, **shape), tmp_path)
+    flags = arguments(model=tmp_path, workloads="single,batch32", repeats=1, kv_tokens=48_000, prefill=0, threads=1)
+    run = subprocess.run([*KVRELAY, "bench", *flags, f"--json={tmp_path}/run.json"], capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+
+    single, batch = map(float, re.findall(r"a step reads ([\d.]+) experts", run.stderr))
+    assert single == pytest.approx(2, abs=0.1)
+    assert 10 < batch < 45
+    assert all(figure["limit"] > 0 for figure in json.loads((tmp_path / "run.json").read_text())["figures"])

@@ -1,0 +1,74 @@
+import json
+import re
+import subprocess
+
+import pytest
+
+from kvrelay.bench import workloads
+from tests.support.cluster import KVRELAY, arguments
+from tests.support.models import random_model, save
+
+
+def test_each_measurement_follows_from_the_times():
+    def seconds(lengths):
+        return 2 + 0.01 * (max(new for _, new in lengths) - 1)
+
+    figures = [workload.measure(seconds) for workload in workloads.find_workloads("batch32, prefill,short16,second")]
+    assert figures == pytest.approx([10, 16 * 4096 / 2, 16 * 64 / 2.63, 2010])
+
+
+def test_a_run_prints_each_measurement_beside_its_limit(tmp_path):
+    save(random_model(), tmp_path)
+    (tmp_path / "model.safetensors").unlink()
+    flags = arguments(model=tmp_path, load_format="dummy", workloads="single,short16", repeats=1, kv_tokens=8192)
+    run = subprocess.run([*KVRELAY, "bench", *flags, f"--json={tmp_path}/run.json"], capture_output=True, text=True)
+
+    assert run.returncode == 0, run.stderr
+    assert re.search(r"single +ms a step +[\d.]+ \(.*\) +[\d.]+ +\d+%", run.stdout)
+    assert re.search(r"decode-0: .*\n  computed 0 prompt tokens", run.stdout)
+    saved = json.loads((tmp_path / "run.json").read_text())
+    assert [(each["name"], bool(each["limit"])) for each in saved["figures"]] == [("single", True), ("short16", False)]
+
+
+def on_a_tiny_cluster(folder, **flags):
+    shape = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1, "hidden_size": 32}
+    save(random_model(max_position_embeddings=32_768, **shape), folder)
+    flags = arguments(model=folder, kv_tokens=200_000, threads=1, json=folder / "run.json", **flags)
+    run = subprocess.run([*KVRELAY, "bench", *flags], capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    return json.loads((folder / "run.json").read_text())
+
+
+@pytest.mark.long
+def test_the_other_workloads_share_one_cluster(tmp_path):
+    saved = on_a_tiny_cluster(tmp_path, workloads="sampled128,long1,second,interference", repeats=1)
+    limits = {figure["name"]: bool(figure["limit"]) for figure in saved["figures"]}
+    assert limits == {"sampled128": True, "long1": True, "second": False}
+    decoders, long = saved["loads"]
+    assert [each["output_tokens"] for each in decoders["outcomes"]] == [768] * 32
+    assert {(each["prompt_tokens"], each["cached_tokens"]) for each in long["outcomes"]} == {(8192, 0)}
+
+
+@pytest.mark.long
+def test_the_control_benchmark_releases_resumes_and_updates(tmp_path):
+    figures = on_a_tiny_cluster(tmp_path, workloads="control", repeats=2)["figures"]
+    runs = {figure["name"]: len(figure["runs"]["kvrelay"]) for figure in figures}
+    assert (runs["resume"], runs["update by IPC"], runs["single, at first"]) == (2, 2, 1)
+
+
+@pytest.mark.long
+def test_a_traces_prefixes_are_found_in_the_cache_at_each_point_anew(tmp_path):
+    lines = [{"timestamp": n, "input_length": 700, "output_length": 2, "hash_ids": [0, n]} for n in (1, 2)]
+    (tmp_path / "trace.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    saved = on_a_tiny_cluster(tmp_path, trace=tmp_path / "trace.jsonl", concurrency="1,1")
+    assert [[each["cached_tokens"] for each in load["outcomes"]] for load in saved["loads"]] == [[0, 512]] * 2
+
+
+@pytest.mark.long
+def test_the_transfer_benchmark_verifies_and_reports_both_pools(tmp_path):
+    save(random_model(), tmp_path)
+    flags = arguments(model=tmp_path, workloads="transfer", transfer="nixl", decode_tp=2, repeats=1)
+    run = subprocess.run([*KVRELAY, "bench", *flags], capture_output=True, text=True)
+
+    assert run.returncode == 0, run.stderr
+    assert re.findall(r"1 to 2 +(\w+) +[\d.]+ +[\d.]+ +[\d.]+ +\d+%", run.stdout) == ["fresh", "aged"]

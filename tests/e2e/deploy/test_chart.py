@@ -1,0 +1,346 @@
+"""What the chart renders, and what it refuses to."""
+
+import json
+import re
+from typing import get_args
+
+import pytest
+import typer.main
+import yaml
+
+from kvrelay import __version__
+from kvrelay.cli import app
+from kvrelay.protocol.desired_state import NodeState
+from kvrelay.settings import PairingPolicy
+from tests.e2e.deploy.chart import CHART, EXAMPLES, HelmError, container_of, pod_of, render, selects
+from tests.support.monitoring import RULES
+
+PARTS = "router", "bootstrap", "prefill", "decode"
+SCHEMA = json.loads((CHART / "values.schema.json").read_text())
+PROMETHEUS = {"namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": "monitoring"}}}
+ETCD = {"urls": ["https://a:2379", "https://b:2379"], "caSecret": "ca", "clientSecret": "tls", "loginSecret": "login"}
+STORE = {"storage.mooncake.master": "master:50051"}
+INGRESS = {"ingress.enabled": True, "ingress.host": "llm.example"}
+
+
+def parsed(objects, part):
+    """The settings that the real command line makes of a container's arguments. It must know the variables too."""
+    container = container_of(objects, part)
+    assert container["command"][-2:] == ["kvrelay", part]
+    command = typer.main.get_command(app).commands[part]
+    variables = {variable["name"] for variable in container["env"] if variable["name"].startswith("KVRELAY_")}
+    assert variables <= {f"KVRELAY_{option.name.upper()}" for option in command.params}
+    return command.make_context(part, list(container["args"])).params
+
+
+@pytest.mark.parametrize("example", EXAMPLES)
+def test_the_commands_take_what_the_examples_give_them(example):
+    objects = render(example=example)
+    router, _, prefill, decode = (parsed(objects, part) for part in PARTS)
+    assert router["model"] == prefill["model"] == decode["model"]
+    assert container_of(objects, "decode")["image"] == f"kvrelay-node:{__version__}"
+
+
+def test_adapters_reach_both_pools():
+    objects = render(
+        {"adapters": {"paths": {"a": "/models/a", "b": "org/b"}, "max": 3, "maxRank": 8, "root": "/models"}}
+    )
+    for settings in (parsed(objects, "prefill"), parsed(objects, "decode")):
+        assert list(settings["lora"]) == ["a=/models/a", "b=org/b"]
+        assert (settings["max_loras"], settings["max_lora_rank"], settings["lora_root"]) == (3, 8, "/models")
+
+
+@pytest.mark.parametrize("root", ["/models/runs", "s3://bucket/runs"])
+def test_both_pools_update_their_weights_from_one_place(root):
+    objects = render({"model.weightsRoot": root, "model.volume.persistentVolumeClaim.claimName": "models"})
+    assert [parsed(objects, part)["weights_root"] for part in ("prefill", "decode")] == [root, root]
+
+
+def test_every_flag_in_the_schema_reaches_its_command():
+    def least(schema):
+        rules = schema["properties"]
+        some = {"string": "/models/dumps", "boolean": True}
+        return {
+            flag: rule.get("default")
+            or some.get(rule.get("type"))
+            or rule.get("enum", [max(rule.get("minimum", 0), 1)])[0]
+            for flag, rule in rules.items()
+        }
+
+    decode = least(SCHEMA["definitions"]["pool"]["properties"]["flags"]) | {"kv-tokens": 2_000_000, "max-queued": 0}
+    flags = {
+        "router": least(SCHEMA["properties"]["router"]["properties"]["flags"]),
+        "prefill": {
+            f: decode[f] for f in SCHEMA["properties"]["prefill"]["properties"]["flags"]["propertyNames"]["enum"]
+        },
+        "decode": decode,
+    }
+    volume = {"persistentVolumeClaim": {"claimName": "models"}}
+    objects = render({f"{part}.flags": given for part, given in flags.items()} | {"model.volume": volume})
+    assert {"name": "models"} | volume in pod_of(objects, "router")["spec"]["volumes"]  # for the flags that are paths
+    for part, given in flags.items():
+        settings = parsed(objects, part)
+        assert {flag: settings[flag.replace("-", "_")] for flag in given} == given
+
+
+def test_what_must_be_equal_reaches_both_pools():
+    model = {"dtype": "float16", "pageSize": 64, "loadFormat": "dummy", "quantization": "none", "kvDtype": "fp8"}
+    transfer = {"backend": "mooncake", "protocol": "rdma", "checksum": True}
+    transfer["rdma"] = {"resources": {"rdma/hca": 1}, "devices": "0=mlx5_0,1=mlx5_1"}
+    objects = render({"model": model, "transfer": transfer, "drainSeconds": 0, "decode": {"tp": 2, "gpus": 2}})
+    wanted = {"dtype": "float16", "page_size": 64, "load_format": "dummy", "drain_seconds": 0, "kv_checksum": True}
+    wanted |= {"transfer": "mooncake", "transfer_protocol": "rdma", "ib_device": "0=mlx5_0,1=mlx5_1", "device": "cuda"}
+    wanted |= {"quantization": "none", "kv_dtype": "fp8"}
+    for part, ranks in (("prefill", 1), ("decode", 2)):
+        assert parsed(objects, part).items() >= (wanted | {"tp": ranks}).items()
+        assert container_of(objects, part)["resources"]["limits"] == {"nvidia.com/gpu": ranks, "rdma/hca": 1}
+
+
+@pytest.mark.parametrize("volume", [{}, {"persistentVolumeClaim": {"claimName": "pages"}}])
+def test_the_disk_cache_lies_on_a_volume_with_room_for_it(volume):
+    objects = render({"storage.disk": {"gib": 99.5, "volume": volume}})
+    for part in ("prefill", "decode"):
+        settings, mounts = parsed(objects, part), container_of(objects, part)["volumeMounts"]
+        assert (settings["disk_cache_gib"], settings["mooncake_store"]) == (99.5, None)
+        (name,) = [mount["name"] for mount in mounts if mount["mountPath"] == settings["disk_cache"]]
+        source = volume or {"emptyDir": {"sizeLimit": "101Gi"}}
+        assert {"name": name} | source in pod_of(objects, part)["spec"]["volumes"]
+
+
+@pytest.mark.parametrize("limit", ["8193Mi", "9G", 9_000_000_000])
+def test_both_pools_join_a_mooncake_store_that_fits_their_memory(limit):
+    objects = render(STORE | {"storage.mooncake.gib": 8, "decode.pod.resources.limits.memory": limit})
+    wanted = {"mooncake_store": "master:50051", "mooncake_store_gib": 8, "disk_cache": None}
+    for part in ("prefill", "decode"):
+        assert parsed(objects, part).items() >= wanted.items()
+
+
+def test_the_ingress_does_not_pass_a_flush():
+    (rule,) = render(INGRESS)["Ingress/llm-router"]["spec"]["rules"]
+    paths = [each["path"] for each in rule["http"]["paths"]]
+    assert "/v1" in paths
+    assert not [path for path in paths if "/flush_cache".startswith(path)]
+
+
+def test_null_empties_what_may_be_empty():
+    names = [f"{part}.pod" for part in PARTS] + [f"{part}.flags" for part in ("router", "prefill", "decode")]
+    objects = render(dict.fromkeys([*names, "transfer.rdma.resources"]))
+    assert not container_of(objects, "router")["resources"]
+    assert container_of(objects, "decode")["resources"] == {"limits": {"nvidia.com/gpu": 1}}
+
+
+def test_logs_and_traces_are_set_up():
+    objects = render({"logFormat": "json", "router.otlpEndpoint": "http://collector:4318"})
+    assert parsed(objects, "router")["otlp_endpoint"] == "http://collector:4318"
+    for part in PARTS:
+        assert {"name": "KVRELAY_LOG_FORMAT", "value": "json"} in container_of(objects, part)["env"]
+
+
+def test_a_colocated_cluster_has_nothing_of_prefill():
+    objects = render({"prefill.replicas": 0, "transfer.backend": "local"})
+    assert not [name for name in objects if "prefill" in name]
+    assert parsed(objects, "decode")["transfer_protocol"] is None
+
+
+def test_parts_get_every_bootstrap_replica_and_replicas_get_their_files():
+    objects = render({"bootstrap": {"replicas": 2, "etcd": ETCD}})
+    assert objects["Service/llm-bootstraps"]["spec"]["clusterIP"] == "None"
+    for part in ("router", "prefill", "decode"):
+        replicas = parsed(objects, part)["bootstrap"].split(",")
+        assert replicas == [f"http://llm-bootstrap-{index}.llm-bootstraps:8998" for index in (0, 1)]
+    volumes = {volume["name"]: volume.get("secret") for volume in pod_of(objects, "bootstrap")["spec"]["volumes"]}
+    secrets = {
+        mount["mountPath"]: volumes[mount["name"]] for mount in container_of(objects, "bootstrap")["volumeMounts"]
+    }
+    settings = parsed(objects, "bootstrap")
+    for flag, secret, key in (("ca", "ca", "ca.crt"), ("cert", "tls", "tls.crt"), ("key", "tls", "tls.key")):
+        folder, _, name = settings[f"etcd_{flag}"].rpartition("/")
+        assert (secrets[folder]["secretName"], name) == (secret, key)
+
+
+def test_a_bootstrap_server_keeps_the_desired_state_on_its_volume():
+    objects = render({"bootstrap.volume": (source := {"persistentVolumeClaim": {"claimName": "state"}})})
+    folder = parsed(objects, "bootstrap")["state_file"].rpartition("/")[0]
+    assert {"name": "state", "mountPath": folder} in container_of(objects, "bootstrap")["volumeMounts"]
+    assert {"name": "state"} | source in pod_of(objects, "bootstrap")["spec"]["volumes"]
+
+
+def test_the_grace_period_outlasts_the_pause_and_the_drain():
+    objects = render({"drainSeconds": 900, "router.pauseSeconds": 60})
+    for part, pause in (("router", 60), ("prefill", 0), ("decode", 0)):
+        assert parsed(objects, part)["drain_seconds"] == 900
+        assert pod_of(objects, part)["spec"]["terminationGracePeriodSeconds"] > pause + 900
+
+
+def test_a_variable_replaces_the_charts_and_the_library_path_outlives_ipc_lock():
+    given = [{"name": "HF_HOME", "value": "/models/hub"}, {"name": "HOME", "value": "/tmp/home"}]
+    objects = render({f"{part}.pod.env": given for part in PARTS}, example="rdma")
+    for part in PARTS:
+        assert [each for each in container_of(objects, part)["env"] if "HOME" in each["name"]] == given
+    node = container_of(objects, "decode")
+    assert node["command"][3:5] == ["env", "LD_LIBRARY_PATH=$(LD_LIBRARY_PATH)"]
+    (path,) = [each["value"] for each in node["env"] if each["name"] == "LD_LIBRARY_PATH"]
+    assert f" LD_LIBRARY_PATH={path} " in (CHART.parent / "docker/node.Dockerfile").read_text()
+
+
+def test_no_service_link_can_set_a_flag():
+    objects = render()
+    assert {pod_of(objects, part)["spec"]["enableServiceLinks"] for part in PARTS} == {False}
+
+
+def test_policies_admit_only_the_cluster_itself_and_prometheus():
+    objects = render({"networkPolicy.metricsFrom": [PROMETHEUS]})
+    labels = {part: pod_of(objects, part)["metadata"]["labels"] for part in PARTS}
+    labels["another release"] = labels["decode"] | {"app.kubernetes.io/instance": "other"}
+    policies = [each["spec"] for each in objects.values() if each["kind"] == "NetworkPolicy"]
+    for part in ("bootstrap", "prefill", "decode"):
+        (policy,) = [each for each in policies if selects(each["podSelector"], labels[part])]
+        members, metrics = policy["ingress"]
+        (peer,) = members["from"]
+        assert {name for name in labels if selects(peer["podSelector"], labels[name])} == {
+            "router",
+            "prefill",
+            "decode",
+        }
+        assert metrics == {"from": [PROMETHEUS], "ports": [{"port": "http"}]}
+
+
+def test_a_trainer_reaches_every_port_of_the_nodes_and_no_bootstrap_server():
+    trainer = {"podSelector": {"matchLabels": {"app": "trainer"}}}
+    objects = render({"networkPolicy.trainersFrom": [trainer]})
+    further = {part: objects[f"NetworkPolicy/llm-{part}"]["spec"]["ingress"][1:] for part in PARTS[1:]}
+    assert further == {"bootstrap": [], "prefill": [{"from": [trainer]}], "decode": [{"from": [trainer]}]}
+
+
+def test_commands_reach_routers_that_are_not_ready():
+    objects = render()
+    control = objects["Service/llm-control"]["spec"]
+    assert control["publishNotReadyAddresses"]
+    assert control["selector"] == pod_of(objects, "router")["metadata"]["labels"]
+    assert [port["port"] for port in control["ports"]] == [parsed(objects, "router")["port"]]
+    assert "publishNotReadyAddresses" not in objects["Service/llm-router"]["spec"]
+
+
+def test_a_node_need_not_be_ready_to_count_as_started():
+    node = container_of(render(), "decode")
+    assert [node[f"{probe}Probe"]["httpGet"]["path"] for probe in ("startup", "readiness")] == ["/started", "/ready"]
+
+
+def test_a_node_that_is_not_ready_is_still_within_its_budget():
+    objects = render()
+    budgets = {part: objects[f"PodDisruptionBudget/llm-{part}"]["spec"] for part in PARTS}
+    guarded = {part for part, spec in budgets.items() if spec["unhealthyPodEvictionPolicy"] == "IfHealthyBudget"}
+    assert guarded == {"prefill", "decode"}
+
+
+@pytest.mark.parametrize("alert", ["KvrelayNoDecodeNode", "KvrelayPrefillNodesGone"])
+def test_a_state_that_was_asked_for_is_not_taken_for_a_missing_node(alert):
+    (query,) = [rule["expr"] for rule in RULES if rule["alert"] == alert]
+    (counted,) = re.findall(r'state=~?"([^"]*)"}\)? == 0', query)
+    assert {state for state in get_args(NodeState) if not re.fullmatch(counted, state)} == {"out_of_service"}
+
+
+def test_each_part_is_scraped_once():
+    objects = render({"monitoring.serviceMonitor": True, "networkPolicy.metricsFrom": [PROMETHEUS]})
+    monitor = objects["ServiceMonitor/llm-metrics"]["spec"]
+    (endpoint,) = monitor["endpoints"]
+    assert endpoint["params"] == {"nodes": ["0"]}
+    scraped = [
+        part
+        for service in objects.values()
+        if service["kind"] == "Service" and selects(monitor["selector"], service["metadata"]["labels"])
+        if endpoint["port"] in [port["name"] for port in service["spec"]["ports"]]
+        for part in PARTS
+        if selects({"matchLabels": service["spec"]["selector"]}, pod_of(objects, part)["metadata"]["labels"])
+    ]
+    assert sorted(scraped) == sorted(PARTS)
+
+
+def test_the_alerts_and_the_dashboard_arrive_unchanged():
+    objects = render({"monitoring": {"alerts": True, "dashboard": True, "labels": {"release": "prometheus"}}})
+    rules, dashboard = objects["PrometheusRule/llm-alerts"], objects["ConfigMap/llm-dashboard"]
+    assert rules["spec"] == yaml.safe_load((CHART / "files/alerts.yaml").read_text())
+    assert dashboard["data"] == {"kvrelay.json": (CHART / "files/grafana.json").read_text()}
+    assert dashboard["metadata"]["labels"].items() >= {"release": "prometheus", "grafana_dashboard": "1"}.items()
+
+
+def test_an_autoscaler_alone_sets_its_pools_size():
+    objects = render({"decode": {"replicas": 2, "autoscaling": {"enabled": True}}})
+    assert "replicas" not in objects["Deployment/llm-decode"]["spec"]
+    assert objects["Deployment/llm-prefill"]["spec"]["replicas"] == 1
+    (scaler,) = [each["spec"] for each in objects.values() if each["kind"] == "HorizontalPodAutoscaler"]
+    assert (scaler["scaleTargetRef"]["name"], scaler["minReplicas"]) == ("llm-decode", 2)
+    assert scaler["metrics"][0]["pods"]["metric"] == {"name": "kvrelay_token_usage"}
+
+
+def test_your_own_keys_replace_the_charts():
+    objects = render({"keys": {"existingSecret": "mine", "requireApiKey": False}})
+    assert "llm-keys" not in json.dumps(objects)
+    sources = {each["name"]: each.get("valueFrom") for each in container_of(objects, "router")["env"]}
+    assert sources["KVRELAY_ADMIN_KEY"] == {"secretKeyRef": {"name": "mine", "key": "admin-key"}}
+    assert "KVRELAY_API_KEY" not in sources
+
+
+@pytest.mark.parametrize("flags", [{}, {"local-prefill-below": 0}, {"local-prefill-below": 2_000_000}])
+def test_helm_test_knows_the_length_that_is_handed_off(flags):
+    objects = render({"decode.flags": flags})
+    (container,) = objects["Pod/llm-test"]["spec"]["containers"]
+    length = parsed(objects, "decode")["local_prefill_below"]
+    assert {"name": "HANDED_OFF_FROM", "value": "measured" if length is None else str(length)} in container["env"]
+
+
+@pytest.mark.parametrize(
+    ("values", "cause"),
+    [
+        ({"transfer.backend": "local"}, "cannot cross pods"),
+        ({"transfer.protocol": "ipc"}, "transfer.protocol"),
+        ({"transfer.protocol": "rdma"}, "needs transfer.rdma.resources"),
+        ({"transfer.rdma.ipcLock": True}, "KV would go over TCP"),
+        ({"transfer.hostNetwork": True}, "no policy can close"),
+        ({"model.name": "/models/mine"}, "with model.volume"),
+        ({"model.name": "/data/mine", "model.volume.hostPath.path": "/data"}, "under /models"),
+        ({"model.weightsRoot": "/models/runs"}, "each pod would have to itself"),
+        ({"model.weightsRoot": "/runs"}, "model.weightsRoot"),
+        ({"router.flags.chat-template": "/models/chat.jinja"}, "without model.volume.*router.flags.chat-template"),
+        ({"router.flags.pairing": "round_robbin"}, "pairing.*must be one of 'cost', "),
+        ({"decode.tp": 2}, "decode.gpus is 1 but decode.tp is 2"),
+        ({"prefill.gpus": 2}, "prefill.gpus is 2 but prefill.tp is 1"),
+        ({"decode.gpus": 0, "decode.flags.tp-backend": "nccl"}, "nccl needs decode.gpus"),
+        ({"prefill.gpus": 0}, "set model.dtype"),
+        ({"prefill.replicas": 0, "prefill.autoscaling.enabled": True}, "between 1 and maxReplicas"),
+        ({"decode.replicas": 5, "decode.autoscaling.enabled": True}, "between 1 and maxReplicas"),
+        ({"decode.autoscaling.target": 70}, "decode.autoscaling.target"),
+        ({"decode.replicas": 0}, "decode.replicas"),
+        ({"bootstrap.replicas": 2}, "set bootstrap.etcd.urls"),
+        ({"bootstrap.etcd.loginSecret": "login"}, "has no urls"),
+        ({"bootstrap.etcd": ETCD | {"urls": ["http://a:2379"]}}, "need https://"),
+        ({"bootstrap": {"etcd": ETCD, "volume": {"emptyDir": {}}}}, "remove bootstrap.volume"),
+        ({"monitoring.serviceMonitor": True}, "keep Prometheus out"),
+        ({"ingress.enabled": True}, "needs ingress.host"),
+        (INGRESS | {"ingress.paths": ["/v1", "/"]}, "would expose /flush_cache"),
+        (INGRESS | {"ingress.paths": ["/flush_cache"]}, "would expose /flush_cache"),
+        (STORE | {"storage.disk.gib": 1}, "not both"),
+        (STORE | {"decode": {"tp": 2, "gpus": 2, "pod": {"resources": {"limits": {"memory": "8Gi"}}}}}, "the 8 GiB"),
+        ({"storage.mooncake.master": "master"}, "storage.mooncake.master"),
+        ({"storage.disk.volume.hostPath.path": "/nvme"}, "needs storage.disk.gib"),
+        ({"prefill": None}, "missing property 'prefill'"),
+        ({"decode.autoscaling": None}, "missing property 'autoscaling'"),
+        ({"decode.replica": 2}, "'replica' not allowed"),
+        ({"decode.flags.page-size": 32}, "'page-size' not allowed"),
+        ({"prefill.flags.local-prefill-below": 0}, "local-prefill-below"),
+    ],
+    ids=lambda each: each if isinstance(each, str) else "",
+)
+def test_what_cannot_work_is_refused(values, cause):
+    with pytest.raises(HelmError, match=cause):
+        render(values)
+
+
+def test_the_schema_lists_the_packages_routing_policies():
+    listed = SCHEMA["properties"]["router"]["properties"]["flags"]["properties"]["pairing"]["enum"]
+    assert sorted(listed) == sorted(get_args(PairingPolicy)), "update `pairing` in deploy/k8s/values.schema.json"
+
+
+def test_a_release_name_that_no_service_can_have_is_refused():
+    with pytest.raises(HelmError, match="begin it with a letter"):
+        render(release="8b")

@@ -1,0 +1,57 @@
+"""The simulator: that the real logic passes it, that it can fail, and that a seed replays."""
+
+import logging
+import os
+import subprocess
+import sys
+
+import pytest
+
+from chaos.sim.planted import BUGS, planted
+from chaos.sim.scenario import run_seed
+from chaos.sim.violation import Violation
+
+
+@pytest.fixture(autouse=True)
+def quiet(caplog):
+    caplog.set_level(logging.ERROR)
+
+
+def simulate(*arguments, hash_seed="random"):
+    command, environment = [sys.executable, "-m", "chaos.sim", *arguments], os.environ | {"PYTHONHASHSEED": hash_seed}
+    return subprocess.run(command, env=environment, capture_output=True, text=True)
+
+
+@pytest.mark.timeout(3600)
+@pytest.mark.parametrize("seeds", [100, pytest.param(10_000, marks=pytest.mark.long)])
+def test_every_invariant_holds(seeds):
+    result = simulate(f"--seeds={seeds}")
+    print(result.stdout, result.stderr)
+    assert (result.returncode, result.stdout.splitlines()[-1]) == (0, f"{seeds:,} of {seeds:,} seeds passed")
+    for happening in (
+        "moves",
+        "retractions",
+        "restarts for quarantine",
+        "requests: 429",
+        "messages lost",
+        "passed a batch",
+    ):
+        assert happening in result.stdout
+
+
+@pytest.mark.parametrize("name", BUGS)
+def test_a_planted_bug_is_found(name):
+    with planted(name), pytest.raises(Violation) as found:
+        for seed in range(200):
+            run_seed(seed)
+    assert found.value.invariant == BUGS[name].invariant
+
+
+def test_a_failing_seed_is_named_and_replays_exactly():
+    result = simulate("--seeds=12", "--plant=lease-as-proof")
+    seed, _, violation = result.stdout.splitlines()[0].removeprefix("seed ").partition(": ")
+    assert (result.returncode, "invariant 3" in violation) == (1, True)
+
+    one, other = (simulate(f"--replay={seed}", "--plant=lease-as-proof", hash_seed=each) for each in "12")
+    assert one.stdout == other.stdout and "FAULT" in one.stdout
+    assert one.stderr.strip().rpartition("invariant 3")[2] in violation

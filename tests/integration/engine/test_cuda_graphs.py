@@ -1,0 +1,31 @@
+"""Whole answers by the GPU's code path, in CUDA graphs and eagerly. Without a GPU, `fake_cuda` stands in for one."""
+
+import pytest
+
+from kvrelay.protocol.sampling_params import OutputOptions, SamplingParams, SequenceOptions
+from tests.support.fake_cuda import as_on_a_gpu
+from tests.support.in_process_nodes import InProcessNodes
+from tests.support.models import greedy, random_model, save
+
+SMALL = {"max_sequences": 2, "step_tokens": 16, "kv_tokens": 256, "page_size": 4}
+HALF_SLIDING = {"use_sliding_window": True, "sliding_window": 6, "max_window_layers": 1}
+
+
+@pytest.mark.filterwarnings("ignore:overflow encountered")  # the sampler hashes
+@pytest.mark.parametrize("drafts", [pytest.param(False, marks=pytest.mark.long), True])
+def test_a_model_with_two_kinds_of_cache(drafts, tmp_path):
+    model = random_model("qwen3", head_dim=16, **HALF_SLIDING)
+    # The same weights without the window, so that some draft tokens are accepted and some are not.
+    draft = {"draft_model": str(save(random_model("qwen3", head_dim=16), tmp_path / "draft")), "draft_tokens": 2}
+    with as_on_a_gpu():
+        relay = InProcessNodes(save(model, tmp_path / "model"), **SMALL | (draft if drafts else {}))
+        prompts = [list(range(21)), [1, 2, 3]]
+        scored = relay.submit(
+            prompts[0],
+            SamplingParams(5),
+            options=SequenceOptions(21, outputs=OutputOptions(logprobs=True, prompt_from=9)),
+        )
+        [plain] = relay.generate(prompts[1:], 7)
+    assert [scored.tokens, plain.tokens] == [greedy(model, prompts[0], 5), greedy(model, prompts[1], 7)]
+    spec_stats = relay.decode.counters.spec_stats
+    assert (0 < spec_stats.accepted < spec_stats.made) == drafts

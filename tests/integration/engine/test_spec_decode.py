@@ -1,0 +1,136 @@
+"""Speculative decoding changes how many steps an answer takes, and nothing else."""
+
+import msgspec
+import pytest
+
+from kvrelay.protocol.errors import OperatorError
+from kvrelay.protocol.messages import Sibling
+from kvrelay.protocol.sampling_params import LogitsProcessorParams, OutputOptions, SamplingParams, SequenceOptions
+from tests.support.families import random_generic
+from tests.support.in_process_nodes import InProcessNodes, assert_equals_transformers
+from tests.support.models import blurred, fresh_prompt, greedy, random_model, save
+
+
+@pytest.fixture(scope="module")
+def model():
+    return random_model()
+
+
+@pytest.fixture(scope="module")
+def folder(model, tmp_path_factory):
+    return save(model, tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="module")
+def plain(folder):
+    return InProcessNodes(folder)
+
+
+@pytest.fixture(scope="module")
+def drafting(model, folder, tmp_path_factory):
+    return InProcessNodes(
+        folder, draft_model=str(save(blurred(model), tmp_path_factory.mktemp("draft"))), draft_batch=4
+    )
+
+
+def test_a_draft_of_another_shape_has_its_kv_sent_too(model, folder, plain, tmp_path):
+    draft = random_model(seed=1, num_hidden_layers=3, hidden_size=32, num_attention_heads=2, num_key_value_heads=1)
+    relay = assert_equals_transformers(model, folder, draft_model=str(save(draft, tmp_path)))
+    assert relay.decode.record.page_bytes - plain.decode.record.page_bytes == 16 * 3 * 2 * 16 * 4
+    assert "model" in relay.decode.record.incompatibility(plain.prefill.record)
+
+
+@pytest.mark.parametrize("temperature", [0.0, 1.0])
+@pytest.mark.parametrize(
+    "extras", [None, {"shaping": LogitsProcessorParams(bias={7: 1e-9})}], ids=["sampled", "deferred"]
+)
+def test_a_model_that_drafts_for_itself_is_always_right(folder, temperature, options):
+    """The draft model must sample with the same noise, and have its KV after a hand-off or a cache hit."""
+    relay, prompt = InProcessNodes(folder, draft_model=str(folder)), fresh_prompt(50)
+    for handed_off in (True, False):
+        answer = relay.submit(
+            prompt,
+            SamplingParams(41, temperature, seed=5),
+            handed_off,
+            options=options and SequenceOptions(50, **options),
+        )
+        relay.run()
+        assert msgspec.structs.astuple(answer.spec_stats) == (8, 32, 32)
+        prompt = prompt + answer.tokens[:-1]
+        prompt = prompt[:50] if options else prompt
+
+
+@pytest.mark.parametrize("streams", [1, 3, 7])
+def test_answers_with_sampling_penalties_logprobs_and_forks_are_unchanged(plain, drafting, streams):
+    kinds = [{"wanted": OutputOptions(logprobs=True)}, {}, {"shaping": LogitsProcessorParams(repetition_penalty=1.3)}]
+    prompts, both = [fresh_prompt(10 + 9 * n) for n in range(streams)], []
+    for relay in (plain, drafting):
+        room, sibling = relay.room()
+        answers = [sibling]
+        for n, prompt in enumerate(prompts):
+            fields = {
+                "extras": SequenceOptions(len(prompt), **kinds[n % 3]),
+                "siblings": [] if n else [Sibling(room, 99)],
+            }
+            answers.append(relay.submit(prompt, SamplingParams(30 + 5 * n, 0.7, 0.9, seed=n), **fields))
+        relay.run()
+        both.append([(answer.tokens, len(answer.aux_outputs.output)) for answer in answers])
+    assert both[0] == both[1]
+    assert 0 < answers[-1].spec_stats.accepted < answers[-1].spec_stats.made
+
+
+@pytest.mark.parametrize("end", range(1, 8))
+def test_an_answer_ends_in_the_middle_of_accepted_draft_tokens(model, drafting, end):
+    prompt = fresh_prompt(20)
+    whole = greedy(model, prompt, 12)
+    stopped = drafting.submit(prompt, SamplingParams(12, stop_ids=frozenset([whole[end]])))
+    cut = drafting.submit(prompt, SamplingParams(end))
+    drafting.run()
+    assert (stopped.tokens, stopped.finish) == (whole[: whole.index(whole[end]) + 1], "stop")
+    assert (cut.tokens, cut.finish) == (whole[:end], "length")
+
+
+def test_the_ngram_proposer_drafts_what_has_come_before(tmp_path):
+    model = random_model(tie_word_embeddings=True, initializer_range=0.05)  # it soon repeats itself
+    relay = assert_equals_transformers(model, save(model, tmp_path), draft_lookup=True)
+    assert relay.decode.counters.spec_stats.accept_length > 2
+
+
+def test_drafting_works_with_a_sliding_window_and_a_full_pool(folder, tmp_path):
+    model = random_model("mistral", sliding_window=24)
+    relay = InProcessNodes(save(model, tmp_path), draft_model=str(folder), kv_tokens=192, reserved_decode_tokens=0)
+    prompts = [fresh_prompt(20) for _ in range(4)]
+    assert [each.tokens for each in relay.generate(prompts, 90)] == [greedy(model, each, 90) for each in prompts]
+    assert relay.decode.counters.retractions
+
+
+def test_the_host_tier_keeps_the_drafts_kv(folder):
+    relay = InProcessNodes(
+        folder, draft_model=str(folder), kv_tokens=128, host_cache_tokens=1024, reserved_decode_tokens=0
+    )
+    prompt = fresh_prompt(97)
+    for each in (prompt, fresh_prompt(100), prompt):
+        [answer] = relay.generate([each], 11, handed_off=False)
+    assert (relay.decode.counters.host_hit_tokens > 0, answer.spec_stats.accept_rate) == (True, 1)
+
+
+@pytest.mark.parametrize(
+    ("draft", "settings", "complaint"),
+    [
+        ({"vocab_size": 700}, {}, "same tokenizer"),
+        ({"family": "mistral", "sliding_window": 8}, {}, "neither sliding windows"),
+        ({}, {"draft_lookup": True}, "not both"),
+        ({"family": "qwen2"}, {"kv_dtype": "fp8"}, "not for qwen2"),
+    ],
+)
+def test_a_draft_that_cannot_work_is_refused(folder, tmp_path, draft, settings, complaint):
+    with pytest.raises(OperatorError, match=complaint):
+        InProcessNodes(folder, draft_model=str(save(random_model(**draft), tmp_path)), **settings)
+
+
+def test_a_draft_is_never_asked_for_a_position_that_it_lacks(model, folder, tmp_path):
+    draft, prompt = str(save(random_generic("gpt2", max_position_embeddings=32), tmp_path)), fresh_prompt(22)
+    with pytest.raises(OperatorError, match="give --max-model-len 32"):
+        InProcessNodes(folder, draft_model=draft)
+    [answer] = InProcessNodes(folder, draft_model=draft, max_model_len=32).generate([prompt], 10)
+    assert answer.tokens == greedy(model, prompt, 10)

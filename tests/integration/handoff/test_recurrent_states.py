@@ -1,0 +1,170 @@
+"""Recurrent states through the tail pool of two real nodes. Every answer is that of `transformers`."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+
+from kvrelay.protocol.events import Received
+from kvrelay.protocol.messages import Abort, Sibling
+from kvrelay.protocol.sampling_params import OutputOptions, SamplingParams, SequenceOptions
+from tests.support.families import GRANITE_HYBRID, random_hybrid
+from tests.support.in_process_nodes import InProcessNodes
+from tests.support.models import fresh_prompt, save
+
+STATE_BYTES = 2 * 8 * (16 * 16 + 3 * 48) * 4  # layers, slices, a head's state and its convolution's, float32
+PAGE_BYTES = 16 * 2 * 2 * 16 * 4  # tokens, heads, key and value, head size, float32
+either_way = pytest.mark.parametrize("handed_off", [True, False], ids=["handed-off", "local"])
+
+
+@pytest.fixture(scope="module")
+def model():
+    return random_hybrid(**GRANITE_HYBRID)
+
+
+@pytest.fixture(scope="module")
+def folder(model, tmp_path_factory):
+    return save(model, tmp_path_factory.mktemp("hybrid"))
+
+
+class Checked(InProcessNodes):
+    """It scores each answer in one pass of the model, which tells a wrong state far sooner than a wrong token would."""
+
+    def __init__(self, model, folder, **settings):
+        super().__init__(folder, **settings)
+        self.model, self.unchecked = model, []
+
+    def ask(self, prompt, new_tokens, choices=1, prompt_from=None, logprobs=True, **options):
+        """With one choice, greedily. Without logprobs, a step samples by itself and the next is planned ahead."""
+        wanted = OutputOptions(logprobs=True, prompt_from=prompt_from) if logprobs or choices > 1 else None
+        others = [self.room() for _ in range(choices - 1)]
+        options |= {
+            "extras": SequenceOptions(len(prompt), outputs=wanted),
+            "siblings": [Sibling(n, n) for n, _ in others],
+        }
+        answers = [
+            self.submit(prompt, SamplingParams(new_tokens, 2.0 * (choices > 1)), **options),
+            *(a for _, a in others),
+        ]
+        self.unchecked += [(prompt, wanted, answer) for answer in answers]
+        return answers
+
+    @torch.inference_mode()
+    def run(self):
+        super().run()
+        while self.unchecked:
+            prompt, wanted, answer = self.unchecked.pop()
+            assert not answer.refusal
+            tokens = torch.tensor(prompt + answer.tokens)
+            scores = self.model(tokens[None], use_cache=False).logits[0, :-1].log_softmax(1)
+            theirs = scores.gather(1, tokens[1:, None])[:, 0]
+            if not wanted:
+                assert (scores.amax(1) - theirs)[len(prompt) - 1 :].le(5e-4).all()
+            elif answer.tokens:
+                ours = np.frombuffer(answer.aux_outputs.prompt + answer.aux_outputs.output, wanted.row)["own"]
+                np.testing.assert_allclose(ours, theirs[(wanted.prompt_from or len(prompt)) - 1 :], atol=5e-4)
+
+    def hit(self, prompt, new_tokens=3, **options):
+        [answer] = self.ask(prompt, new_tokens, **options)
+        self.run()
+        assert answer.finish == "length"
+        return answer.cached_tokens
+
+
+@either_way
+def test_a_shared_system_prompt_gets_a_checkpoint_from_the_second_request(model, folder, handed_off):
+    relay, system = Checked(model, folder, step_tokens=200), fresh_prompt(70)
+    hits = [relay.hit(system + fresh_prompt(length), handed_off=handed_off) for length in (60, 45, 30, 3)]
+    assert hits == [0, 0, 64, 64]
+
+
+@either_way
+def test_a_prompt_that_ends_with_a_page_is_resumed_only_where_a_state_is(model, folder, handed_off):
+    relay, prompt = Checked(model, folder, step_tokens=200), fresh_prompt(64)
+    prompts = prompt, prompt + fresh_prompt(1), prompt, prompt, prompt[:40]
+    assert [relay.hit(each, handed_off=handed_off) for each in prompts] == [0, 64, 0, 48, 0]
+
+
+def test_one_state_is_sent_with_each_prompt_however_long_or_cached(model, folder):
+    relay, long = Checked(model, folder), fresh_prompt(150)
+    for prompt, pages in ((fresh_prompt(1), 1), (fresh_prompt(32), 2), (long, 10), (long, 1)):
+        before = relay.prefill.counters.kv_bytes_sent
+        relay.hit(prompt)
+        assert relay.prefill.counters.kv_bytes_sent - before == pages * PAGE_BYTES + STATE_BYTES
+    assert relay.decode.counters.kv_bytes_received == relay.prefill.counters.kv_bytes_sent
+
+
+@either_way
+@pytest.mark.parametrize("length", [1, 32, 47])
+def test_choices_fork_from_one_state(model, folder, handed_off, length):
+    relay = Checked(model, folder)
+    answers = relay.ask(fresh_prompt(length), 20, choices=3, handed_off=handed_off)
+    relay.run()
+    assert len({tuple(answer.tokens) for answer in answers if len(answer.tokens) == 20}) == 3
+    assert sum(node.counters.prompt_tokens_computed for node in relay.nodes) == length
+
+
+@either_way
+def test_prompt_logprobs_are_computed_from_a_state_before_them(model, folder, handed_off):
+    relay, prompt = Checked(model, folder, step_tokens=32), fresh_prompt(100)
+    hits = [relay.hit(prompt, prompt_from=first, handed_off=handed_off) for first in (None, 99, 60, 60, 1)]
+    assert hits == [0, 96, 32, 48, 0]  # each step leaves a state
+
+
+@either_way
+def test_retracted_sequences_go_on_as_if_nothing_had_happened(model, folder, handed_off):
+    relay = Checked(model, folder, kv_tokens=160, tail_pages=30, reserved_decode_tokens=0)
+    answers = [
+        answer for length in (5, 16, 30) for answer in relay.ask(fresh_prompt(length), 60, handed_off=handed_off)
+    ]
+    relay.run()
+    assert [len(answer.tokens) for answer in answers] == [60] * 3
+    assert relay.decode.counters.retractions
+
+
+@either_way
+def test_a_flush_forgets_states_and_spares_running_sequences(model, folder, handed_off):
+    relay, prompt = Checked(model, folder), fresh_prompt(50)
+    relay.hit(prompt, handed_off=handed_off)
+    [running] = relay.ask(prompt + fresh_prompt(3), 30, handed_off=handed_off)
+    while not running.tokens:
+        for node in relay.nodes:
+            node.turn()
+    for node in relay.nodes:
+        node.scheduler.flush()
+    relay.run()
+    assert (running.cached_tokens, len(running.tokens)) == (48, 30)
+    assert [node.scheduler.pool.state_counts().cached for node in relay.nodes] == [0, 0]
+    assert relay.hit(prompt, handed_off=handed_off) == 0
+
+
+@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.long) for seed in range(2, 32))])
+def test_a_storm_in_small_pools_changes_no_answer_and_leaks_nothing(model, folder, seed):
+    """Requests that go on from each other's tokens, with forks, aborts and flushes, in pools that are far too small."""
+    dice = random.Random(seed)
+    settings = {"page_size": (1, 16, 2, 4)[seed % 4], "step_tokens": dice.choice([7, 16, 40]), "kv_tokens": 192}
+    relay = Checked(
+        model, folder, tail_pages=dice.choice([7, 10, 24]), reserved_decode_tokens=dice.choice([0, 8]), **settings
+    )
+    history, awaited = [([], None)], []
+    for _ in range(14):
+        earlier, answer = dice.choice(history)
+        earlier = earlier + (answer.tokens if answer else [])
+        prompt = earlier[: dice.choice([dice.randrange(60), 90])] + fresh_prompt(dice.choice([1, 2, 16, 25]))
+        choices = dice.choice([1, 1, 3])
+        options = {"handed_off": dice.random() < 0.6, "prompt_from": dice.choice([None, None, len(prompt) // 2 + 1])}
+        answers = relay.ask(prompt, dice.randint(1, 20), choices, logprobs=dice.random() < 0.5, **options)
+        history.append((prompt, answers[0]))
+        for _ in range(dice.choice([0, 3, 40])):
+            if min(node.turn() for node in relay.nodes):
+                relay.woken.wait(0.002)
+                relay.woken.clear()
+        if dice.random() < 0.2:
+            relay.decode.inbox.append(Received("router", Abort(relay.room()[0] - 1)))
+        else:
+            awaited += answers
+        if dice.random() < 0.05:
+            dice.choice(relay.nodes).scheduler.flush()
+    relay.run()
+    assert all(answer.finish for answer in awaited)

@@ -1,0 +1,125 @@
+"""Small random models with Mamba-2 layers."""
+
+# MERGED: Small random models of families that have no code here.
+
+from copy import deepcopy
+
+import pytest
+import torch
+
+from tests.support.models import random_model
+
+MAMBA = {"mamba_n_heads": 8, "mamba_d_state": 16, "mamba_chunk_size": 32, "num_hidden_layers": 3}
+
+
+LONGROPE = {"rope_type": "longrope", "short_factor": [1.5] * 8, "long_factor": [4.0] * 8}
+DYNAMIC = {"rope_type": "dynamic", "factor": 2.0}
+
+
+_MLA = {"kv_lora_rank": 32, "qk_nope_head_dim": 32, "qk_rope_head_dim": 16, "v_head_dim": 16}
+_DEEPSEEK_EXPERTS = {
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 32,
+    "first_k_dense_replace": 1,
+}
+DEEPSEEK_GROUPS = {"n_group": 4, "topk_group": 2, "routed_scaling_factor": 2.5}
+
+
+_SMALL_GEMMA = {"head_dim": 32, "query_pre_attn_scalar": 20, "sliding_window": 24, "num_hidden_layers": 3}
+
+
+_QWEN3_MOE = {
+    "family": "qwen3_moe",
+    "head_dim": 32,
+    "num_experts": 12,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 40,
+}
+GRANITE_HYBRID = MAMBA | {
+    "family": "granitemoehybrid",
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "num_local_experts": 0,
+    "shared_intermediate_size": 80,
+    "attention_multiplier": 0.2,
+}
+BAMBA = MAMBA | {"family": "bamba", "attn_layer_indices": [1]}
+
+
+def random_hybrid(**config):
+    """A hybrid whose Mamba heads remember from one token to hundreds. By default, all would forget within a few."""
+    model = random_model(**config)
+    if config.get("mamba_n_groups", 1) > 1 and not any(hasattr(module, "group_size") for module in model.modules()):
+        pytest.skip("this transformers normalises all of Mamba's groups as one")
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            if name.endswith("A_log"):
+                parameter.copy_(torch.linspace(-6, 1, len(parameter)))
+            elif name.endswith("dt_bias"):
+                parameter -= 3
+    return model
+
+
+GENERIC_FAMILIES = {
+    "olmo2": {},
+    "phi3": {"rope_parameters": LONGROPE, "original_max_position_embeddings": 256, "sliding_window": 24},
+    "gpt2": {"num_key_value_heads": 4, "scale_attn_by_inverse_layer_idx": True, "tie_word_embeddings": True},
+    "cohere2": {"sliding_window": 24, "layer_types": ["sliding_attention", "full_attention"]},
+}
+MORE_GENERIC_FAMILIES = {
+    "gpt_neox": {"num_key_value_heads": 4, "rope_parameters": DYNAMIC},
+    "opt": {"num_key_value_heads": 4, "init_std": 0.25},
+    "olmo3": {"sliding_window": 24, "num_hidden_layers": 4},
+    "olmoe": {"num_experts": 4, "num_experts_per_tok": 2},
+    "gemma": {"head_dim": 24},
+    "gpt_bigcode": {"num_key_value_heads": 1},
+    **{family: {} for family in ("starcoder2", "cohere", "smollm3", "phi", "stablelm", "glm4", "nemotron")},
+}
+
+
+def random_generic(family, **options):
+    options = (GENERIC_FAMILIES | MORE_GENERIC_FAMILIES).get(family, {}) | options
+    return random_model(family, **{"attn_implementation": "eager", "pad_token_id": 0} | deepcopy(options))
+
+
+DEEPSEEK_V2 = {"family": "deepseek_v2", "num_key_value_heads": 4, "q_lora_rank": None, **_MLA, **_DEEPSEEK_EXPERTS}
+DEEPSEEK_V3 = DEEPSEEK_V2 | DEEPSEEK_GROUPS | {"family": "deepseek_v3", "q_lora_rank": 48}
+
+
+def random_deepseek(**options):
+    model = random_model(**options)
+    for name, buffer in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            buffer.normal_(0, 0.1)
+    return model
+
+
+_GEMMA3 = _SMALL_GEMMA | {
+    "sliding_window_pattern": 3,
+    "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+    "final_logit_softcapping": 5.0,
+}
+GEMMA_FAMILIES = {
+    "gemma2": {"family": "gemma2", "attn_logit_softcapping": 4.0, "final_logit_softcapping": 5.0} | _SMALL_GEMMA,
+    "gemma3": {"family": "gemma3_text"} | _GEMMA3,
+}
+
+
+def random_gemma(**options):
+    return random_model(attn_implementation="eager", **options)  # the other implementations may ignore the cap
+
+
+MOE_FAMILIES = {
+    "mixtral": {"family": "mixtral"},
+    "qwen3": _QWEN3_MOE | {"norm_topk_prob": True},
+    "qwen3-partly-dense": _QWEN3_MOE | {"num_hidden_layers": 6, "decoder_sparse_step": 2, "mlp_only_layers": [3]},
+    "granite": {
+        "family": "granitemoe",
+        "num_experts_per_tok": 4,
+        "tie_word_embeddings": True,
+        "embedding_multiplier": 3.0,
+        "residual_multiplier": 0.4,
+        "attention_multiplier": 0.25,
+        "logits_scaling": 2.0,
+    },
+}

@@ -1,0 +1,20 @@
+"""MERGED: needs a docstring."""
+
+from contextlib import closing
+
+from kvrelay.net.sockets import Dialer, Listener
+from kvrelay.net.trust import NO_AUTH, ClusterAuth
+from kvrelay.protocol.envelopes import Envelopes
+from kvrelay.settings import TrustSettings
+
+
+def trust(secret):
+    return ClusterAuth.from_settings(TrustSettings(secret), "127.0.0.1")
+
+
+def listen(trust=NO_AUTH):
+    return closing(Listener(Envelopes("node"), trust, "127.0.0.1"))
+
+
+def dial(port, trust=NO_AUTH, peer="node", name="router"):
+    return closing(Dialer(Envelopes(name), trust, peer, f"tcp://127.0.0.1:{port}"))

@@ -1,0 +1,166 @@
+"""Compiles the kernels for a card that need not be present, at the shapes that take the most shared memory.
+
+    python -m tests.unit.engine.kernels.compile_kernels CAPABILITY,... PRECISION,... WORKLOAD,...
+
+It prints a line of JSON for each compiled kernel. It is a program, because the tests' own Triton is the interpreter.
+"""
+
+import itertools
+import json
+import re
+import sys
+from collections import Counter
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import numpy as np
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from kvrelay.checkpoint.layer_configs import ExpertGroups, MambaConfig, MoEConfig
+from kvrelay.engine.batch import PageLayout
+from kvrelay.engine.kernels import elementwise
+from kvrelay.engine.kernels.attention.decode import DecodeAttention
+from kvrelay.engine.kernels.attention.prefill import prefill_attention
+from kvrelay.engine.kernels.lora.backend import TritonLoRA
+from kvrelay.engine.kernels.lora.shrink_expand import LoRAMapping
+from kvrelay.engine.kernels.mamba.backend import TritonSsm
+from kvrelay.engine.kernels.mla.backend import TritonMLA
+from kvrelay.engine.kernels.moe.gemm import _tilings, down_gemm, gate_up_gemm
+from kvrelay.engine.kernels.moe.routing import ExpertQueues, route_tokens
+from kvrelay.engine.kernels.sampling import sample
+from kvrelay.engine.layers.attention import AttentionShape
+from kvrelay.engine.layers.fused_weight import FusedWeight, Projection
+from kvrelay.engine.layers.mla import MLAShape
+from kvrelay.engine.layers.moe import MoEGate
+from kvrelay.engine.layers.norm import RMSNorm
+from kvrelay.engine.layers.ssm import DECODE_COLUMNS, PREFILL_COLUMNS, SsmParams
+from kvrelay.engine.lora.bank import LoRAWeights
+from kvrelay.engine.quantization import FP8, Fp8Tensor
+from kvrelay.transfer.backends.cuda_ipc import copy_ranges
+from tests.unit.engine.kernels.helpers import as_generation
+
+META = torch.device("meta")
+
+
+def empty(*shape, dtype=torch.int32):
+    return torch.empty(shape, dtype=dtype, device=META)
+
+
+def matrix(rows, columns, dtype, fp8):
+    values = empty(rows, columns, dtype=FP8 if fp8 else dtype)
+    return Fp8Tensor(values, empty(rows, dtype=torch.float32), dtype) if fp8 else values
+
+
+def moe_gemms(dtype, fp8, rows=16):
+    count, hidden, width = 128, 2048, 768
+    queues = ExpertQueues(empty(count), empty(count, 64), empty(64, 8, dtype=torch.float32))
+    gate_up_tiling, down_tiling = _tilings(rows, hidden, width, 1 if fp8 else dtype.itemsize)
+    inner = gate_up_gemm(
+        matrix(64, hidden, dtype, fp8), matrix(count * 2 * width, hidden, dtype, fp8), queues, gate_up_tiling
+    )
+    downs, counts = matrix(count * hidden, width, dtype, fp8), empty(2, count, dtype=torch.int64)
+    down_gemm(matrix(*inner.shape, dtype, fp8), downs, queues, down_tiling, counts)
+
+
+def experts(dtype, fp8):
+    for rows in (16, 32) if dtype == torch.float32 else (16, 32, 64, 128):
+        moe_gemms(dtype, fp8, rows)
+    shape = MoEConfig(layers=(0,), count=256, per_token=8, width=256, groups=ExpertGroups(8, 4, 2))
+    for rows in (1, 1000):
+        route_tokens(shape, empty(rows, 7168, dtype=dtype), MoEGate(empty(256, 7168, dtype=dtype), None), empty(1))
+
+
+def attention(dtype, fp8):
+    for heads, dim, window in ((32, 64, None), (32, 128, None), (128, 128, 1024), (8, 256, None), (32, 256, 1024)):
+        shape = AttentionShape(heads, 2, dim, 0.1, None, window, PageLayout(16, 64, bool(window)))
+        qkv, out = empty(8, heads + 4, dim, dtype=dtype), empty(8, heads, dim, dtype=dtype)
+        cache = empty(2, 1024, 2, dim, dtype=FP8 if fp8 else dtype)
+        prefill_attention(shape, qkv, cache, out, empty(1, 4), empty(16))
+        DecodeAttention(8, shape, cache.dtype, META)(qkv, cache, out, empty(1, 6), empty(16))
+
+
+def latents(dtype, fp8):
+    sizes = SimpleNamespace(precision=SimpleNamespace(dtype=dtype), device=META, step_tokens=512)
+    metadata_builder = TritonMLA(
+        MLAShape(128, 512, 128, 64, 128, True, 0.1, PageLayout(16, 32)), empty(8, 64).float(), sizes
+    )
+    metadata_builder.bind(
+        {"kv_rows": empty(8), "rows": empty(8), "splits": empty(48), "merges": empty(2)}, empty(16), None
+    )
+    cache, norm = empty(1024, 576, dtype=FP8 if fp8 else dtype), RMSNorm(empty(512, dtype=dtype), 1e-6)
+    queries = metadata_builder.store(
+        empty(1, 8, 128 * 192, dtype=dtype), empty(1, 8, 576, dtype=dtype), norm, empty(8), cache
+    )
+    metadata_builder.attend(queries, empty(128, 256, 512, dtype=dtype), cache)
+    metadata_builder.warm_up(8)
+
+
+def recurrence(dtype, fp8):
+    for head, state in ((64, 128), (256, 256)):
+        shape = MambaConfig(
+            n_heads=16, d_head=head, d_state=state, n_groups=1, d_conv=4, slices=2, conv_bias=True, proj_bias=False
+        )
+        metadata_builder, channels = TritonSsm(shape, META), shape.slices * shape.conv_channels
+        metadata_builder.bind({"decode": empty(DECODE_COLUMNS), "prefill": empty(PREFILL_COLUMNS)}, empty(16), None)
+        params = SsmParams(*(empty(*size).float() for size in ((4, channels), (channels,), (16,), (16,), (16,))))
+        projected = empty(8, shape.in_proj_size, dtype=dtype)
+        y = metadata_builder.run(projected, params, empty(2, 4, sum(shape.state_values)).float())
+        metadata_builder.gated_norm(y, projected, RMSNorm(empty(shape.inner_size, dtype=dtype), 1e-6), None)
+
+
+def dense_layers(dtype, fp8):
+    """The GEMMs, with and without LoRA, and the elementwise kernels between them."""
+    lora = LoRAWeights(empty(8, 4, 2, 16, 4096, dtype=dtype), empty(8, 4, 8192, 16, dtype=dtype), [0, 4096, 8192])
+    backend = object.__new__(TritonLoRA)
+    gated = backend.gated_linear(lora, Projection(FusedWeight([matrix(4096, 4096, dtype, fp8)] * 2), None), "silu")
+    for rows, has_adapters in itertools.product((16, 4096), (False, True)):
+        backend._mapping = LoRAMapping(empty(rows), empty(1024)) if has_adapters else None
+        gated(empty(rows, 4096, dtype=dtype))
+    hidden, cache = empty(8, 8192, dtype=dtype), empty(8, 1024, 2, 128, dtype=FP8 if fp8 else dtype)
+    elementwise.add_rms_norm(hidden[None], hidden, RMSNorm(hidden[0], 1e-6, fp8_output=fp8))
+    elementwise.rope_and_store(empty(8, 48, 128, dtype=dtype), empty(8, 128).float(), empty(8), cache, empty(8), None)
+    logits = empty(8, 128_256, dtype=dtype)
+    sample(logits, empty(8, 7), logits)
+
+
+def transfers(dtype, fp8):
+    copy_ranges(np.array([(0, 16, 16)]), META)
+
+
+def compile_and_report(kernel, *arguments, grid, warmup, run=triton.JITFunction.run, **options):
+    compiled = run(kernel, *arguments, grid=grid, warmup=True, **options)
+    ptx = compiled.asm["ptx"]
+    report = {
+        "name": compiled.name,
+        "target": re.search(r"\.target (\w+)", ptx)[1],
+        "shared_bytes": compiled.metadata.shared,
+        "is_launched_early": compiled.metadata.launch_pdl,
+        "has_descriptors": "tensordesc" in str(compiled.src.signature),
+        "loads": Counter(re.findall(r"\b(?:ld\.global|cp\.async\.(?:c[ag]|bulk\.tensor))[.\w]*", ptx)),
+    }
+    print(json.dumps(report), flush=True)
+
+
+def compile_for(capability, precisions, workloads):
+    target = GPUTarget("cuda", capability, 32)
+    # Triton keeps a target for each device, so each capability is a device of its own.
+    driver = {"get_current_target": lambda: target, "get_current_device": lambda: capability, "get_current_stream": int}
+    triton.runtime.driver.set_active(SimpleNamespace(**driver))
+    with (
+        as_generation(capability // 10),
+        patch.object(triton.JITFunction, "run", compile_and_report),
+        patch("torch.cuda.get_device_properties", lambda _: SimpleNamespace(multi_processor_count=108)),
+    ):
+        for workload, precision in itertools.product(workloads, precisions):
+            if precision != "fp8":
+                globals()[workload](getattr(torch, precision), fp8=False)
+            elif capability >= 89:
+                globals()[workload](torch.bfloat16, fp8=True)
+
+
+if __name__ == "__main__":
+    capabilities, precisions, workloads = (argument.split(",") for argument in sys.argv[1:])
+    for capability in capabilities:
+        compile_for(int(capability), precisions, workloads)

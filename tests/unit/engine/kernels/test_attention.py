@@ -1,0 +1,109 @@
+import numpy as np
+import pytest
+import torch
+
+from kvrelay.engine.batch import HostBatch, PageLayout
+from kvrelay.engine.kernels.attention.decode import DecodeAttention
+from kvrelay.engine.kernels.attention.prefill import prefill_attention, prefill_tiles
+from kvrelay.engine.layers.attention import AttentionShape, TorchAttention
+from kvrelay.engine.quantization import FP8
+from kvrelay.protocol.sampling_params import SamplingParams
+from kvrelay.scheduler.step import Span
+
+
+def shape_of(heads, kv_heads, dim, page_size, scale=None, softcap=None, window=None):
+    place = PageLayout(page_size, 2 * page_size, bool(window))  # the second layer of a band of two
+    return AttentionShape(heads, kv_heads, dim, scale or dim**-0.5, softcap, window, place)
+
+
+# With whether the KV is in FP8.
+SHAPES = [
+    (shape_of(4, 1, 128, 64), False),
+    (shape_of(6, 2, 64, 16), False),
+    (shape_of(2, 2, 32, 1), False),
+    (shape_of(4, 1, 128, 16), True),
+    (shape_of(2, 1, 256, 16, scale=0.08, softcap=2.0, window=170), False),
+    (shape_of(1, 1, 80, 4, window=5), False),
+    pytest.param(shape_of(3, 1, 96, 16, window=64), True, marks=pytest.mark.long),
+    pytest.param(shape_of(2, 2, 8, 16, softcap=1.0), False, marks=pytest.mark.long),
+]
+
+
+def scattered_step(spans, shape, fp8, device, dtype):
+    """A step whose pages lie anywhere in a pool that holds NaN wherever no query has to look."""
+    heads, kv_heads, dim, page_size = *shape[:3], shape.place.page_size
+    page_counts = [-(-(start + count) // page_size) for start, count in spans]
+    pages = np.random.default_rng(0).permutation(sum(page_counts) + 3).astype(np.int32)
+    plan = [
+        Span(
+            [0] * count,
+            start,
+            table * (not shape.window),
+            SamplingParams(1),
+            state_pages=table if shape.window else None,
+        )
+        for (start, count), table in zip(spans, np.split(pages, np.cumsum(page_counts)), strict=False)
+    ]
+    layout = HostBatch(plan, page_size)
+    cache = torch.full((kv_heads, len(pages) * 2 * page_size, 2, dim), torch.nan, device=device)
+    cache = cache.to(FP8 if fp8 else dtype)[:, page_size:]
+    for span, (start, end) in enumerate(zip(layout.starts, layout.ends, strict=True)):
+        rows = layout.cache_slots(
+            shape.place, np.array(span), np.arange(max(0, start + 1 - (shape.window or end)), end)
+        )
+        cache[:, rows] = torch.randn(kv_heads, len(rows), 2, dim, device=device).to(cache.dtype)
+    qkv = torch.randn(len(layout.tokens), heads + 2 * kv_heads, dim, device=device, dtype=dtype)
+    reference = TorchAttention(shape, None)
+    reference.bind({"kv_rows": torch.zeros(0)}, None, layout)
+    expected = reference.attend(qkv.float(), cache.float())
+    return layout, qkv, cache, expected
+
+
+def padded(table, device):
+    return torch.from_numpy(np.vstack([table, np.zeros_like(table[:2])])).to(device)
+
+
+@pytest.mark.parametrize(("shape", "fp8"), SHAPES)
+def test_decode_attention_equals_torch(shape, fp8, device, dtype, assert_close):
+    spans = [(start, 1) for start in (0, 15, 16, 63, 64, 900, 150)]
+    layout, qkv, cache, expected = scattered_step(spans, shape, fp8, device, dtype)
+    attention = DecodeAttention(len(spans), shape, cache.dtype, device)
+    pieces, pages = attention.split_table(layout), torch.from_numpy(layout.pages).to(device)
+    assert shape.window or pieces[:, 5].max() > 8, "the merge should take more than one round"
+
+    for _layer in range(2):  # the second finds the counters as the first left them
+        out = torch.full_like(expected, torch.nan, dtype=dtype)
+        attention(qkv, cache, out, padded(pieces, device), pages)
+        assert_close(out, expected)
+
+
+@pytest.mark.parametrize("window", [None, 1000])
+def test_kv_splits_cover_each_context_once_and_fit_their_buffers(window, device):
+    random = np.random.default_rng(0)
+    attention = DecodeAttention(200, shape_of(32, 8, 128, 256, window=window), torch.float16, device)
+    for _ in range(200):
+        ends = random.integers(1, 2 ** random.integers(1, 17), size=random.integers(1, 200), endpoint=True)
+        plan = [Span([0], end - 1, np.zeros(-(-end // 256), np.int32), SamplingParams(1)) for end in ends]
+        rows, _, begin, end, _, _ = attention.split_table(HostBatch(plan, 256)).T
+        assert len(rows) <= attention.max_splits(len(plan))
+        assert (begin < end).all()
+        assert np.bincount(rows, end - begin).tolist() == np.minimum(ends, window or ends).tolist()
+
+
+@pytest.mark.parametrize(("shape", "fp8"), SHAPES)
+def test_prefill_attention_equals_torch(shape, fp8, device, dtype, assert_close):
+    spans = [(0, 2), (0, 129), (70, 128), (200, 5)]
+    layout, qkv, cache, expected = scattered_step(spans, shape, fp8, device, dtype)
+    tiles = padded(prefill_tiles(layout, shape.place, np.zeros(len(spans), np.int32)), device)
+
+    out = torch.full_like(expected, torch.nan, dtype=dtype)
+    prefill_attention(shape, qkv, cache, out, tiles, torch.from_numpy(layout.pages).to(device))
+    assert_close(out, expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("card", ["sm80"], indirect=True)
+@pytest.mark.parametrize("shape", [shape_of(4, 1, 128, 64), shape_of(6, 2, 256, 16, window=170)])
+def test_attention_equals_torch_on_the_pre_hopper_path(card, shape, device, dtype, assert_close):
+    test_prefill_attention_equals_torch(shape, False, device, dtype, assert_close)
+    test_decode_attention_equals_torch(shape, False, device, dtype, assert_close)

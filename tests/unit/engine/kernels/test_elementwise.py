@@ -1,0 +1,57 @@
+import pytest
+import torch
+
+from kvrelay.checkpoint.layer_configs import RopeConfig
+from kvrelay.engine.kernels import elementwise
+from kvrelay.engine.layers import linear, rope
+from kvrelay.engine.layers import norm as norm_module
+from kvrelay.engine.layers.rope import make_cos_sin_cache
+from tests.unit.engine.kernels.helpers import interleaved
+
+
+@pytest.mark.parametrize(
+    ("width", "splits", "normed"), [(64, 0, False), (576, 1, False), (4096, 2, False), (96, 2, True)]
+)
+def test_add_rms_norm_equals_torch(width, splits, normed, device, dtype, assert_close):
+    x, residual = (torch.randn(*shape, 5, width, device=device, dtype=dtype) for shape in ([splits], []))
+    weight = torch.randn(width, device=device, dtype=dtype)
+    post_norm_weight = torch.randn(width, device=device) if normed else None
+    expected_residual = residual.to(torch.float32, copy=True)
+    expected = norm_module.add_rms_norm(
+        x.float(), expected_residual, norm_module.RMSNorm(weight.float(), 1e-5, post_norm_weight=post_norm_weight)
+    )
+
+    assert_close(
+        elementwise.add_rms_norm(x, residual, norm_module.RMSNorm(weight, 1e-5, post_norm_weight=post_norm_weight)),
+        expected,
+    )
+    assert_close(residual, expected_residual)
+
+
+@pytest.mark.parametrize(("width", "activation"), [(96, "silu"), (1536, "gelu"), (2048, "silu")])
+def test_act_and_mul_equals_torch(width, activation, device, dtype, assert_close):
+    x = 2 * torch.randn(3, 2 * width, device=device, dtype=dtype)
+    expected = linear.ACT_AND_MUL[activation](x.float())
+    assert_close(elementwise.act_and_mul(x, None, False, activation), expected)
+    assert_close(elementwise.act_and_mul(interleaved(x.T).T.contiguous(), 8, False, activation), expected)
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim", "normed"), [(9, 3, 64, False), (32, 8, 128, True), (2, 1, 80, True)]
+)
+def test_rope_and_store_equals_torch_and_stores_no_padding(heads, kv_heads, dim, normed, device, dtype, assert_close):
+    qkv = torch.randn(4, heads + 2 * kv_heads, dim, device=device, dtype=dtype)
+    pool = torch.randn(kv_heads, 21, 2, dim, device=device, dtype=dtype)  # the cache, and one row before it
+    cos_sin_cache = make_cos_sin_cache(RopeConfig(), dim, 100).to(device)
+    positions = torch.tensor([0, 99, 7, 0], device=device, dtype=torch.int32)
+    slot_mapping = torch.tensor([19, 0, 4, -1], device=device, dtype=torch.int32)
+    weights = torch.randn(2, dim, device=device, dtype=dtype)
+    expected_qkv, expected_pool = qkv[:3].to(torch.float32, copy=True), pool.to(torch.float32, copy=True)
+
+    norm = norm_module.QKNorm(*weights.float(), 1e-6) if normed else None
+    rope.rope_and_store(expected_qkv, cos_sin_cache, positions[:3], expected_pool[:, 1:], slot_mapping[:3].long(), norm)
+    norm = norm_module.QKNorm(*weights, 1e-6) if normed else None
+    elementwise.rope_and_store(qkv, cos_sin_cache, positions, pool[:, 1:], slot_mapping, norm)
+
+    assert_close(qkv[:3], expected_qkv)
+    assert_close(pool, expected_pool)

@@ -1,0 +1,158 @@
+"""The MLA kernels, through their backend, against the torch backend."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+from kvrelay.checkpoint.layer_configs import RopeConfig
+from kvrelay.engine.batch import HostBatch, PageLayout
+from kvrelay.engine.devices import HOPPER
+from kvrelay.engine.kernels.mla import backend
+from kvrelay.engine.kernels.mla.backend import TritonMLA
+from kvrelay.engine.layers.mla import MLAShape, TorchMLA
+from kvrelay.engine.layers.norm import RMSNorm
+from kvrelay.engine.layers.rope import make_cos_sin_cache
+from kvrelay.engine.metadata import GraphSize, MetadataPacker
+from kvrelay.engine.quantization import FP8
+from kvrelay.protocol.errors import OperatorError
+from kvrelay.protocol.sampling_params import SamplingParams
+from kvrelay.scheduler.step import Span
+
+SMALL = MLAShape(3, 64, 32, 16, 16, True, 0.1, PageLayout(16, 32))  # in a band of two layers
+REAL = MLAShape(16, 512, 128, 64, 128, True, 0.1, PageLayout(16, 32))
+ON_A_GPU = [pytest.param(REAL._replace(heads=n), fp8, marks=pytest.mark.gpu) for n in (16, 128) for fp8 in (0, 1)]
+
+
+@pytest.fixture(autouse=True)
+def _interpreted_as_for_hopper(device, monkeypatch):
+    if device.type == "cpu":
+        monkeypatch.setattr(backend, "compute_capability_major", lambda _: HOPPER)
+
+
+def make_backend(shape, dtype, device, step_tokens=100):
+    sizes = SimpleNamespace(precision=SimpleNamespace(dtype=dtype), device=device, step_tokens=step_tokens)
+    return TritonMLA(shape, make_cos_sin_cache(RopeConfig(), shape.rotated, 2048).to(device), sizes)
+
+
+def scattered(spans, page_size):
+    page_counts = [-(-(start + count) // page_size) for start, count in spans]
+    tables = np.split(np.random.default_rng(0).permutation(sum(page_counts)).astype(np.int32), np.cumsum(page_counts))
+    plan = [
+        Span([0] * count, start, table, SamplingParams(1)) for (start, count), table in zip(spans, tables, strict=False)
+    ]
+    return HostBatch(plan, page_size)
+
+
+def both_sides(shape, spans, fp8, dtype, device, padding=0):
+    """Returns both backends bound to a step, its positions, and a cache with NaN wherever no sequence has written."""
+    layout, ours = scattered(spans, shape.place.page_size), make_backend(shape, dtype, device)
+    staging, rows = MetadataPacker([ours], device), len(layout.tokens) + padding
+    staged = staging.stage(layout)
+    batch = staging.upload(staging.layouts(GraphSize(rows, rows, 1))[0] if padding else staged.layout, staged)
+    reference = TorchMLA(shape, ours.cos_sin_cache.cpu())
+    reference.bind({"kv_rows": torch.from_numpy(layout.slot_mapping(shape.place))}, None, layout)
+    cache = torch.full((len(layout.pages) * shape.place.page_rows, shape.rank + shape.rotated), torch.nan)
+    for span, end in enumerate(layout.ends):
+        cache[layout.cache_slots(shape.place, np.array(span), np.arange(end))] = torch.randn(end, cache.shape[1])
+    return ours, reference, batch.positions, cache.to(FP8 if fp8 else dtype).to(device)
+
+
+@pytest.mark.parametrize(("shape", "fp8"), [(SMALL, 0), (SMALL._replace(heads=17, interleaved=False), 1), *ON_A_GPU])
+@pytest.mark.parametrize("splits", [1, 2])
+def test_queries_are_rotated_and_latents_stored(shape, fp8, splits, device, dtype, assert_close):
+    ours, reference, positions, cache = both_sides(shape, [(30, 3), (0, 1)], fp8, dtype, device, padding=1)
+    sizes = shape.heads * (shape.plain + shape.rotated), shape.rank + shape.rotated
+    given, weight = torch.randn(splits, 5, sum(sizes)).to(dtype), torch.randn(shape.rank).to(dtype)
+    exact, norm = cache.cpu().float(), RMSNorm(weight.float(), 1e-6)
+    expected = reference.store(*given[:, :4].float().split(sizes, 2), norm, positions[:4].cpu(), exact)
+
+    queries = ours.store(*given.to(device).split(sizes, 2), RMSNorm(weight.to(device), 1e-6), positions, cache)
+    assert_close(queries[:4].cpu(), expected)
+    step = torch.finfo(cache.dtype).eps  # the interpreter does not round FP8 to the nearest
+    torch.testing.assert_close(cache.cpu().float(), exact, rtol=4 * step, atol=max(1e-5, step / 8), equal_nan=True)
+
+
+def assert_attends(shape, spans, fp8, dtype, device, padding=0):
+    ours, reference, positions, cache = both_sides(shape, spans, fp8, dtype, device, padding)
+    queries = torch.randn(len(positions), shape.heads, shape.plain + shape.rotated).to(dtype)
+    kv_b_weight = (torch.randn(shape.heads, shape.plain + shape.value, shape.rank) * shape.rank**-0.5).to(dtype)
+    expected = reference.attend(queries[: len(queries) - padding].float(), kv_b_weight.float(), cache.cpu().float())
+    out = ours.attend(queries.to(device), kv_b_weight.to(device), cache)[: len(expected)].cpu()
+    assert ((out - expected).norm(dim=2) / expected.norm(dim=2)).max() < max(2e-5, 3 * torch.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize(
+    ("shape", "fp8"), [(SMALL, 0), (SMALL._replace(heads=33, page_layout=PageLayout(1, 2)), 1), *ON_A_GPU]
+)
+def test_mla_decode_equals_torch(shape, fp8, device, dtype):
+    spans = [(0, 1), (63, 2), (1100, 1)] if shape.heads != 33 else [(70, 1), (3, 1)]
+    assert_attends(shape, spans, fp8, dtype, device, padding=1)
+
+
+@pytest.mark.parametrize(("shape", "fp8"), [(SMALL._replace(heads=2), 0), *ON_A_GPU])
+def test_mla_prefill_equals_torch_over_several_context_chunks(shape, fp8, device, dtype, monkeypatch):
+    monkeypatch.setattr(backend, "MIN_EXPANDED_SCORES", 1)
+    monkeypatch.setattr(backend, "_MIN_CHUNK_TOKENS", 100)
+    assert_attends(shape, [(0, 140), (20, 1), (170, 64)], fp8, dtype, device)
+
+
+@pytest.mark.parametrize("card", ["sm80"], indirect=True)
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [
+        (SMALL._replace(heads=1), "float32"),
+        *(pytest.param(REAL, dtype, marks=pytest.mark.gpu) for dtype in ("float32", "bfloat16")),
+    ],
+    indirect=["dtype"],
+)
+def test_both_forms_equal_torch_on_the_pre_hopper_path(card, shape, device, dtype, monkeypatch):
+    monkeypatch.setattr(backend, "MIN_EXPANDED_SCORES", 1)
+    monkeypatch.setattr(backend, "_MIN_CHUNK_TOKENS", 100)
+    assert_attends(shape, [(20, 1), (40, 70)], False, dtype, device)
+
+
+def test_warming_up_leaves_the_cache_alone(device):
+    ours = make_backend(SMALL, torch.float32, device)
+    staging, cache = MetadataPacker([ours], device), torch.zeros(32, 80, device=device)
+    positions = staging.upload(staging.layouts(GraphSize(2, 2, 0))[0], None).positions
+    given, norm = torch.randn(1, 2, 224, device=device), RMSNorm(torch.ones(64, device=device), 1e-6)
+    queries = ours.store(*given.split([144, 80], 2), norm, positions, cache)
+    ours.attend(queries, torch.randn(3, 48, 64, device=device), cache)
+    ours.warm_up(100)
+    assert not cache.any()
+
+
+@pytest.mark.parametrize(
+    ("spans", "absorbed_rows", "chunks"),
+    [
+        ([(0, 500), (9000, 1)], 501, 0),  # it fits into a graph
+        ([(0, 1000), (9000, 1), (500, 20)], 21, 1),
+        ([(9000, 100)], 0, 3),
+    ],
+)
+def test_only_long_spans_with_much_to_attend_to_are_expanded(spans, absorbed_rows, chunks, device):
+    plan = make_backend(REAL, torch.float16, device).plan(scattered(spans, 16))
+    assert (len(plan.tables["rows"]), len(plan.eager_data or ())) == (absorbed_rows, chunks)
+    assert all(context.stop - context.start <= 4096 for context, _ in plan.eager_data or ())
+
+
+@pytest.mark.parametrize("heads", [16, 128])
+def test_kv_splits_cover_each_context_once_and_fit_a_graph(heads, device):
+    random, attention = np.random.default_rng(0), make_backend(REAL._replace(heads=heads), torch.float16, device)
+    for _ in range(100):
+        ends = 1 + (2 ** random.uniform(0, random.integers(1, 17), size=random.integers(1, 100))).astype(int)
+        tables = attention.plan(scattered([(end - 1, 1) for end in ends], 16)).tables
+        index, rows, _, begin, end, count = tables["splits"].T
+        [capacity] = attention.rooms(GraphSize(len(ends), len(ends), 0))
+        assert all(table.size <= capacity[name] for name, table in tables.items())
+        assert (begin < end).all()
+        assert np.bincount(rows, end - begin).tolist() == ends.tolist()
+        assert (count[len(attention._decode._partial) :] == 1).all()
+        assert index[tables["merges"][:, 0]].tolist() == list(range(len(tables["merges"])))
+
+
+def test_a_size_that_the_kernels_lack_is_named(device):
+    with pytest.raises(OperatorError, match="kv_lora_rank must be a power of two from 16 to 512, not 96"):
+        make_backend(REAL._replace(kv_lora_rank=96), torch.float16, device)

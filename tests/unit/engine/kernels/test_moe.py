@@ -1,0 +1,118 @@
+import pytest
+import torch
+
+from kvrelay.checkpoint.layer_configs import ExpertGroups, MoEConfig
+from kvrelay.engine.devices import HOPPER
+from kvrelay.engine.kernels.moe import gemm
+from kvrelay.engine.kernels.moe import gemm as kernels
+from kvrelay.engine.kernels.moe.routing import route_tokens
+from kvrelay.engine.layers import moe as plain
+from kvrelay.engine.layers.fused_weight import FusedWeight
+from kvrelay.engine.layers.moe import ExpertLoadCounter
+from kvrelay.engine.quantization import Fp8Tensor, quantize
+from kvrelay.protocol.errors import OperatorError
+
+
+def experts(count, per_token, width, **more):
+    return MoEConfig(layers=(0,), count=count, per_token=per_token, width=width, **more)
+
+
+V3 = {"scoring": "sigmoid", "biased": True, "scale": 2.5}
+SHAPES = {
+    "plain": experts(6, 2, 40),
+    "deepseek-v2": experts(15, 4, 32, groups=ExpertGroups(5, 2, 1), normalized=False, scale=16.0, shared_width=64),
+    "deepseek-v3": experts(12, 3, 32, groups=ExpertGroups(3, 2, 2), shared_width=32, **V3),
+}
+PUBLISHED = {  # with the hidden size
+    "qwen3-30b-a3b": (experts(128, 8, 768), 2048),
+    "deepseek-v2-lite": (experts(64, 6, 1408, normalized=False, shared_width=2816), 2048),
+    "deepseek-v3-on-8-ranks": (experts(256, 8, 256, groups=ExpertGroups(8, 4, 2), shared_width=256, **V3), 7168),
+}
+
+
+def experts_of(matrices):
+    return [plain.ExpertWeights(FusedWeight([gate, up]), FusedWeight([down])) for gate, up, down in matrices]
+
+
+class Layer:
+    """The kernels, beside plain torch in float32."""
+
+    def __init__(self, shape, hidden, device, dtype, fp8=False):
+        def draw(outputs, inputs):
+            return (torch.randn(outputs, inputs, device=device) / inputs**0.5).to(dtype)
+
+        torch.manual_seed(0)
+        bias = torch.randn(shape.count, device=device) / 5 - 0.6 if shape.biased else None  # some scores are negative
+        self.router, sizes = plain.MoEGate(draw(shape.count, hidden), bias), (shape.width, hidden)
+        drawn = [[draw(*sizes), draw(*sizes), draw(*sizes[::-1])] for _ in range(shape.count + shape.shared)]
+        weights = [list(map(quantize, each)) if fp8 else each for each in drawn]
+        wide = [
+            [m._replace(dtype=torch.float32) if isinstance(m, Fp8Tensor) else m.float() for m in e] for e in weights
+        ]
+        self.load_counter, self.plain_load_counter = ExpertLoadCounter(shape, device), ExpertLoadCounter(shape, device)
+        self.ours = kernels.triton_moe(shape, self.router, experts_of(weights), self.load_counter, 0)
+        self.plain = plain.torch_moe(shape, self.router, experts_of(wide), self.plain_load_counter, 0)
+        self.draw = lambda rows: draw(rows, hidden) * hidden**0.5
+
+    def run(self, x, padding=0):
+        self.load_counter.real_rows = torch.tensor([len(x)], dtype=torch.int32, device=x.device)
+        return self.ours(torch.cat([x, x.new_full((padding, x.shape[1]), torch.nan)]), None)[:, : len(x)]
+
+    def errors(self, x, padding=0):
+        ours, exact = self.run(x, padding).float().sum(0), self.plain(x.float(), None)[0]
+        return (ours - exact).norm(dim=1) / exact.norm(dim=1)
+
+
+@pytest.mark.parametrize(
+    ("name", "rows", "hidden", "dtype"),
+    [
+        ("plain", 1, 512, "float32"),
+        ("plain", 40, 96, "float16"),
+        ("deepseek-v2", 9, 96, "float32"),
+        ("deepseek-v3", 20, 96, "float32"),
+        pytest.param("deepseek-v3", 300, 256, "float16", marks=pytest.mark.long),
+    ],
+    indirect=["dtype"],
+)
+def test_the_kernels_equal_torch_and_leave_padding_out(name, rows, hidden, device, dtype):
+    layer = Layer(SHAPES[name], hidden, device, dtype)
+    assert layer.errors(layer.draw(rows), padding=3).max() < (1e-5 if dtype == torch.float32 else 0.002)
+    assert layer.load_counter.counts.equal(layer.plain_load_counter.counts)
+
+
+def test_tiles_loaded_through_descriptors_equal_torch(device, monkeypatch):
+    monkeypatch.setattr(gemm, "compute_capability_major", lambda _: HOPPER)
+    layer = Layer(SHAPES["plain"], 64, device, torch.float32)
+    assert layer.errors(layer.draw(3), padding=1).max() < 1e-5
+
+
+def test_fp8_is_rounded_as_in_torch(device, monkeypatch):
+    monkeypatch.setattr(kernels, "quantize", quantize)  # the interpreter rounds wrongly
+    layer = Layer(SHAPES["plain"], 64, device, torch.float16, fp8=True)
+    assert layer.errors(layer.draw(5)).max() < 0.02
+
+
+def test_a_token_of_nans_still_goes_to_as_many_experts(device):
+    layer = Layer(SHAPES["deepseek-v3"], 32, device, torch.float32)
+    x, real_rows = layer.draw(2).fill_(torch.nan), torch.tensor([2], dtype=torch.int32, device=device)
+    assert route_tokens(SHAPES["deepseek-v3"], x, layer.router, real_rows).lengths.sum() == 2 * (3 + 1)
+
+
+def test_a_ragged_hidden_size_is_refused(device):
+    with pytest.raises(OperatorError, match="multiple of 32, not 48"):
+        Layer(SHAPES["plain"], 48, device, torch.float32)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("card", "fp8"), [(None, False), (None, True), ("sm80", False), ("sm89", True)], indirect=["card"]
+)
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_every_tiling_equals_torch_and_gives_the_same_bits_each_time(name, card, fp8, device):
+    layer = Layer(*PUBLISHED[name], device, torch.bfloat16, fp8)
+    for rows in (1, 30, 130, 250, 500, 1000, 8190):
+        x = layer.draw(rows)
+        errors = layer.errors(x, padding=2)
+        assert errors.isfinite().all()
+        assert errors.quantile(0.998) < (0.05 if fp8 else 0.008)  # a tie for the last slot may fall either way
+        assert layer.run(x, 2).equal(layer.run(x, 2))

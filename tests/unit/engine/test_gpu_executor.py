@@ -1,0 +1,51 @@
+"""The GPU's executor never blocks the step loop."""
+
+import threading
+
+import pytest
+
+from tests.support.engine import executor_for, load
+from tests.support.fake_cuda import without_streams
+from tests.support.models import random_model, save
+
+
+@pytest.fixture
+def executor(tmp_path):
+    with without_streams():
+        yield executor_for(*load(save(random_model(), tmp_path), dtype="float32", kv_tokens=64, step_tokens=16))
+
+
+def test_a_launch_that_blocks_does_not_block_the_caller_and_keeps_its_place(executor):
+    queue_has_room, order = threading.Event(), []
+
+    def blocked():
+        assert queue_has_room.wait(60)
+        return lambda: order.append("first")
+
+    steps = executor.run_between_steps(blocked), executor.run_between_steps(lambda: lambda: order.append("second"))
+    assert not any(step.done() for step in steps)
+    queue_has_room.set()
+    assert ([step.result(60) for step in steps], order) == ([None, None], ["first", "second"])
+
+
+def test_an_error_in_a_launch_or_after_it_is_the_steps_result(executor):
+    for launch in (lambda: 1 / 0, lambda: lambda: 1 / 0):
+        assert isinstance(executor.run_between_steps(launch).exception(60), ZeroDivisionError)
+
+
+def test_a_decode_step_does_not_overtake_one_that_is_still_being_launched(executor):
+    prefill_may_end, decode_may_end, order = threading.Event(), threading.Event(), []
+
+    def launch(name, event=None):
+        assert not event or event.wait(60)
+        order.append(name)
+        return lambda: None
+
+    prefill = executor._start(lambda: launch("prefill", prefill_may_end), may_block=True)
+    executor._start(lambda: launch("first decode", decode_may_end), may_block=False)
+    prefill_may_end.set()
+    prefill.result(60)
+    last = executor._start(lambda: launch("second decode"), may_block=False)
+    decode_may_end.set()
+    last.result(60)
+    assert order == ["prefill", "first decode", "second decode"]

@@ -1,0 +1,55 @@
+import pytest
+
+from kvrelay.bench.shapes import write_shape
+from kvrelay.checkpoint.families import read_config
+from kvrelay.checkpoint.shard import Shard
+from kvrelay.engine.sizing import choose_sizes, layers_per_band
+from kvrelay.protocol.errors import OperatorError
+from kvrelay.settings import NodeSettings
+from tests.support.models import random_model
+
+
+@pytest.fixture
+def config(tmp_path):
+    random_model().config.save_pretrained(tmp_path)
+    return read_config(tmp_path)
+
+
+def test_a_sequence_is_limited_by_the_model_the_flag_and_the_pool(config):
+    choices = [{}, {"max_model_len": 100}, {"kv_tokens": 70}]
+    assert [choose_sizes(NodeSettings(device="cpu", **each), config, Shard()).max_tokens for each in choices] == [
+        2048,
+        100,
+        64,
+    ]
+
+
+@pytest.mark.parametrize(
+    ("flags", "complaint"),
+    [
+        ({"max_model_len": 2049}, "--max-model-len 2049 exceeds the model's 2048"),
+        ({"kv_tokens": 15}, "less than one page"),
+        ({"kv_tokens": 10**12}, "too little memory"),
+        ({"device": "tpu"}, "--device 'tpu'"),
+        ({"device": "cuda:99"}, "--device cuda:99"),
+        ({"memory": 0}, "too little memory"),
+    ],
+)
+def test_what_cannot_work_is_refused_by_name(config, flags, complaint):
+    with pytest.raises(OperatorError, match=complaint):
+        choose_sizes(NodeSettings(**flags), config, Shard())
+
+
+def test_the_benchmark_shape_is_that_of_llama_8b(tmp_path):
+    config = read_config(write_shape("llama-8b", tmp_path))
+    norms = (2 * 32 + 1) * 4096
+    assert (config.parameters + norms, 2 * config.kv_values_per_token) == (8_030_261_248, 128 * 1024)
+
+
+def test_bands_divide_the_layers_evenly():
+    assert [layers_per_band(layers) for layers in (2, 28, 30, 32, 61, 80)] == [1, 4, 5, 4, 1, 10]
+
+
+def test_heads_that_cannot_be_split_are_refused(config):
+    with pytest.raises(OperatorError, match="4 query heads and 2 KV heads cannot be split over 3 ranks"):
+        choose_sizes(NodeSettings(), config, Shard(0, 3))

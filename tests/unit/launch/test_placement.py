@@ -1,0 +1,27 @@
+from kvrelay.launch.placement import merge_rank_settings, place_ranks
+from kvrelay.settings import GIB, NodeSettings
+
+
+def test_ranks_take_gpus_round_robin_and_share_one_equally():
+    shares = place_ranks(NodeSettings(), 3, {"cuda:0": 100 * GIB, "cuda:1": 50 * GIB})
+    assert [(node.device, node.memory) for node in shares] == [("cuda:0", 47), ("cuda:1", 47), ("cuda:0", 47)]
+
+
+def test_cores_are_divided_unless_threads_is_set(monkeypatch):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: set(range(8)))
+    assert [place_ranks(NodeSettings(), nodes, {"cpu": GIB})[0].threads for nodes in (1, 3, 20)] == [8, 2, 1]
+    assert place_ranks(NodeSettings(threads=5), 2, {"cpu": GIB})[0].threads == 5
+
+
+def test_host_memory_is_shared_out_too():
+    assert [node.memory for node in place_ranks(NodeSettings(), 2, {"cpu": 100 * GIB})] == [47, 47]
+
+
+def test_a_node_is_given_its_ranks_gpus_and_the_least_of_their_shares():
+    shares = place_ranks(NodeSettings(), 3, {"cuda:0": 100 * GIB, "cuda:1": 100 * GIB})
+    assert (merge_rank_settings(shares[1:]).device, merge_rank_settings(shares[1:]).memory) == ("cuda:1,cuda:0", 47)
+
+
+def test_host_caches_share_the_free_memory(monkeypatch):
+    monkeypatch.setattr("kvrelay.host.free_memory", lambda: 100 * 2**30)
+    assert {each.host_memory for each in place_ranks(NodeSettings(host_cache_ratio=2), 4, {"cuda:0": 1})} == {23.5}

@@ -1,0 +1,107 @@
+"""The parsers of tool calls and reasoning."""
+
+import json
+import random
+from collections import Counter
+from itertools import pairwise
+
+import pytest
+
+from kvrelay.router.chat.reasoning_parser import ReasoningParser
+from kvrelay.router.chat.tool_call_parser import LLAMA, MISTRAL, QWEN, ToolCallParser, detect_tool_call_format
+
+ARGUMENTS = json.dumps({"a": ['}"\\', {"b": "</tool_call>é"}], "c": -1.5}, ensure_ascii=False)
+F, G, UNDECLARED = (f'{{"name": "{name}", "arguments": {ARGUMENTS}}}' for name in "fgh")
+BOTH = [("f", ARGUMENTS), ("g", ARGUMENTS)]
+
+
+def parse(form, pieces, **options):
+    parser, text, calls = ToolCallParser(form, {"f", "g"}, **options), "", []
+    for at, piece in enumerate(pieces, 1):
+        said, parts = parser.feed(piece, at == len(pieces))
+        text += said
+        for part in parts:
+            calls += [(part.name, "")] if part.name else []
+            calls[part.index] = (calls[part.index][0], calls[part.index][1] + part.arguments)
+    return text, calls
+
+
+def separate(start, pieces, **options):
+    parser = ReasoningParser(start, **options)
+    results = [parser.feed(piece, at == len(pieces)) for at, piece in enumerate(pieces, 1)]
+    return tuple(map("".join, zip(*results, strict=True)))
+
+
+def cuts(text, rng):
+    points = sorted(rng.choices(range(len(text) + 1), k=len(text) // 4))
+    return [[text], [*text, ""], [text[start:end] for start, end in pairwise([0, *points, len(text)])]]
+
+
+@pytest.mark.parametrize(
+    ("form", "reply", "text", "calls"),
+    [
+        (QWEN, f"I'll look.\n{QWEN.render([F, G])}\n", "I'll look.", BOTH),
+        (QWEN, f"<tool_call>{F}</tool_call>\nDone", "Done", BOTH[:1]),
+        (QWEN, QWEN.render([UNDECLARED, G]), QWEN.render([UNDECLARED]), BOTH[1:]),
+        (QWEN, '<tool_call>{"arguments": {"a": 1}, "name": "f"}</tool_call>', "", [("f", '{"a": 1}')]),
+        (QWEN, '<tool_call>{"name": "f", "arguments": "{\\"a\\": 1}"}', "", [("f", '{"a": 1}')]),
+        (QWEN, '<tool_call>{"name": "f"}</tool_call>', "", [("f", "{}")]),
+        (QWEN, '<tool_call>{"name": "f", "arguments": {"a": "cut', "", [("f", '{"a": "cut')]),
+        (QWEN, '<tool_call>{"name": "f", "arguments": {"a": 1</tool_call>b', "b", [("f", '{"a": 1')]),
+        (LLAMA, f"So: <|python_tag|>{F}; {G}", "So:", BOTH),
+        (LLAMA, f'\n{{"type": "function", "name": "f", "parameters": {ARGUMENTS}}}\n{G}', "", BOTH),
+        (MISTRAL, f"Well [TOOL_CALLS] [{F}, {G}]", "Well", BOTH),
+        (MISTRAL, f'[TOOL_CALLS][{F[:-1]}, "id": "abcdefghi"}}]\n\nok', "ok", BOTH[:1]),
+    ],
+)
+def test_calls_are_the_same_by_character_by_chunk_and_whole(form, reply, text, calls):
+    assert [parse(form, pieces) for pieces in cuts(reply, random.Random(0))] == [(text, calls)] * 3
+
+
+@pytest.mark.parametrize("form", [QWEN, LLAMA, MISTRAL])
+def test_what_is_no_call_stays_text_to_the_character(form):
+    cut = form.written([F])[: len(form.opener) + 12]
+    for reply in [" a <tool [TOOL <|py\n", '{"city": 1} ', f"a {F}", form.written([UNDECLARED]), form.opener, cut]:
+        assert [parse(form, pieces) for pieces in cuts(reply, random.Random(0))] == [(reply, [])] * 3
+    broken = form.written([F.replace("-1.5", "oops")])
+    assert parse(form, [broken], only_whole=True) == (broken, [])
+
+
+@pytest.mark.parametrize("form", [QWEN, LLAMA, MISTRAL])
+def test_a_damaged_reply_parses_alike_however_it_is_cut_and_loses_no_word(form):
+    rng, scraps = random.Random(1), [*'{}[]",;:\\< \n', form.opener, form.closer, '"name"', '"arguments"', "W"]
+    for _ in range(300):
+        reply = "W " * rng.randrange(2) + form.written(rng.choices([F, G, UNDECLARED], k=2)).replace("é", "W") + " W"
+        for _ in range(rng.randrange(4)):
+            at = rng.randrange(len(reply))
+            reply = reply[:at] + rng.choice(scraps) + reply[at + rng.choice([0, 1, 5, 1000]) :]
+        whole, *others = (parse(form, pieces) for pieces in cuts(reply, rng))
+        assert others == [whole] * 2, reply
+        assert Counter(whole[0] + "".join(arguments for _, arguments in whole[1]))["W"] == reply.count("W"), reply
+
+
+def test_text_and_arguments_come_as_soon_as_they_are_certain():
+    parser = ToolCallParser(QWEN, {"f"})
+    assert parser.feed("a <b <tool", False) == ("a <b", [])
+    assert parser.feed('_call>{"name": "f", "arguments": {"a": "x', False)[1][0].arguments == '{"a": "x'
+    assert parser.feed("y", False)[1][0].arguments == "y"
+
+
+@pytest.mark.parametrize(
+    ("start", "reply", "expected"),
+    [
+        ("before", "\n<think>\na </b>\n</think>\n\nc </think> ", ("a </b>", "c </think> ")),
+        ("before", " <thin a <think>b</think>", ("", " <thin a <think>b</think>")),
+        ("before", "<think>cut </thi", ("cut </thi", "")),
+        ("inside", "a</think>b", ("a", "b")),
+        ("inside", "<think>a</think>", ("a", "")),
+    ],
+)
+@pytest.mark.parametrize("streams", [True, False])
+def test_reasoning_is_the_same_however_it_is_cut(start, reply, expected, streams):
+    assert [separate(start, pieces, streams=streams) for pieces in cuts(reply, random.Random(0))] == [expected] * 3
+
+
+def test_the_format_is_detected_from_the_template():
+    templates = ["<tool_call>", "<|start_header_id|>ipython", "[TOOL_CALLS]", "<tool_call><function=", "tools"]
+    assert list(map(detect_tool_call_format, templates)) == [QWEN, LLAMA, MISTRAL, None, None]

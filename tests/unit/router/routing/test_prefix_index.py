@@ -1,0 +1,81 @@
+import random
+
+import pytest
+
+from kvrelay.protocol.sampling_params import OutputOptions, SequenceOptions
+from kvrelay.router.routing.prefix_index import PrefixIndex, PromptHashes
+from tests.support.fakes import PAGE, cached, make_scheduler, reserve
+
+
+def marks(prompt, stride=1, options=None):
+    return PromptHashes(prompt, options).sampled(PAGE, stride)
+
+
+def overlap(index, node, prompt, options=None):
+    found = marks(prompt, index.stride, options)
+    return [found.tokens[count] for count in index.caches[node].overlap(found.hashes)]
+
+
+def test_the_index_matches_a_pool_through_evictions_and_flushes():
+    dice, pool, index, prompts = random.Random(0), make_scheduler(pages=40).pool, PrefixIndex(), [[]]
+    index.open("n")
+    for _ in range(500):
+        prompts.append(prompt := dice.choice(prompts[-20:])[: dice.randrange(50)] + dice.choices(range(9), k=9))
+        pool.share(allocation := reserve(pool, prompt, len(prompt)), len(prompt))
+        pool.release(allocation)
+        if dice.random() < 0.01:
+            pool.flush()
+        index.note("n", pool.changes)
+        pool.changes.clear()
+        assert index.pages == pool.counts().cached
+        assert [overlap(index, "n", each)[0] for each in prompts[1:][-9:]] == [
+            cached(pool, p) for p in prompts[1:][-9:]
+        ]
+
+
+@pytest.mark.parametrize(("host_from", "expected"), [(0, [8, 20, 28]), (2, [8, 20, 28]), (3, [8, 8, 8])])
+def test_a_lower_tier_counts_only_where_it_continues_the_prefix(host_from, expected):
+    index, prompt = PrefixIndex(), list(range(40))
+    index.open("n")
+    pages = marks(prompt).hashes
+    for tier, part in (("GPU", pages[:2]), ("CPU_PINNED", pages[host_from:5]), ("DISK", pages[5:7])):
+        index.store("n", tier, part)
+    assert overlap(index, "n", prompt) == expected
+
+
+def test_another_salt_finds_nothing_and_scored_tokens_are_not_looked_for():
+    index, prompt = PrefixIndex(), list(range(41))
+    index.open("n")
+    index.store("n", "GPU", marks(prompt).hashes)
+    options = (
+        None,
+        SequenceOptions(41, salt="a"),
+        SequenceOptions(41, outputs=OutputOptions(prompt_from=10)),
+        SequenceOptions(41, outputs=OutputOptions(states_from=0)),
+    )
+    assert [overlap(index, "n", prompt, each)[0] for each in options] == [40, 0, 8, 0]
+
+
+def test_a_full_index_grows_coarse_but_forgets_no_prompt_and_invents_none():
+    index, prompts = PrefixIndex(most_pages=1000), {f"n{n}": [n] * 4001 for n in range(10)}
+    for node, prompt in prompts.items():
+        index.open(node)
+        index.store(node, "GPU", marks(prompt[:3001]).hashes)
+        assert index.pages == sum(map(len, index.caches.values())) <= 1000
+    assert all(2700 < overlap(index, node, prompt)[0] <= 3000 for node, prompt in prompts.items())
+    for node in prompts:
+        index.clear(node)
+    assert (index.pages, index.stride) == (0, 1)
+
+
+def test_a_prompt_that_was_sent_counts_until_its_events_must_have_come():
+    index, prompt = PrefixIndex(), list(range(41))
+    first, second = (index.expect(index.open("n"), marks(prompt[:length])) for length in (41, 21))
+    seen = []
+    for promise in (None, first, second):
+        if promise:
+            index.settle(promise)
+        for _ in range(2):
+            index.tick()
+            seen.append(overlap(index, "n", prompt)[0])
+    assert (seen, index.pages) == ([40, 40, 40, 20, 20, 0], 0)

@@ -1,0 +1,60 @@
+import msgspec
+import pytest
+
+from kvrelay.bench.datasets import TraceRequest
+from kvrelay.bench.profile import StepWork
+from kvrelay.sim.replay import ClusterLayout, TraceReplay
+from tests.support.profiles import PROFILE, TIMES, chats
+
+MESSAGES = 0.003  # seconds, at the most
+
+
+def test_a_lone_request_takes_the_sum_of_its_steps():
+    [answer] = TraceReplay(PROFILE, ClusterLayout(0, 1), [TraceRequest(1500, 200)]).run()
+    prompt = sum(TIMES.seconds(StepWork.of([span])) for span in [(0, 1024), (1024, 476)])
+    assert 0 < answer.first_token - (0.002 + 1500e-6 + prompt) < MESSAGES
+    decode = sum(TIMES.seconds(StepWork(1, context)) for context in range(1500, 1699))
+    assert answer.ended - answer.first_token == pytest.approx(decode, abs=1e-6)
+
+
+def test_a_slow_link_delays_the_first_token_by_its_bytes():
+    slow = msgspec.structs.replace(PROFILE, link=msgspec.structs.replace(PROFILE.link, bytes_per_second=1e7))
+    [answer] = TraceReplay(slow, ClusterLayout(1, 1), [TraceRequest(1024, 2)]).run()
+    first_band = TIMES.seconds(StepWork.of([(0, 1024)])) / 4
+    assert answer.handed_off and 0 < answer.first_token - (0.003 + first_band + 1.024 + 0.002) < MESSAGES
+
+
+@pytest.mark.parametrize(
+    "layout", [ClusterLayout(0, 1, 128), ClusterLayout(0, 2, None, "round_robin"), ClusterLayout(1, 1)]
+)
+def test_skipping_steps_changes_no_time(layout):
+    roomy = msgspec.structs.replace(PROFILE, pool_tokens=2**17, page_size=64)
+    quick, exact = (TraceReplay(roomy, layout, chats(16, 0.2), exact).run() for exact in (False, True))
+    assert [each.cached_tokens for each in quick] == [each.cached_tokens for each in exact]
+    for moment in ("first_token", "ended"):
+        ours, theirs = ([getattr(each, moment) for each in answers] for answers in (quick, exact))
+        assert ours == pytest.approx(theirs, abs=0.002)
+
+
+def test_a_pool_that_overflows_retracts_and_leaks_nothing():
+    small = msgspec.structs.replace(PROFILE, pool_tokens=4096)
+    replay = TraceReplay(small, ClusterLayout(0, 1, 256), [TraceRequest(600, 900, n / 10) for n in range(6)])
+    assert not any(answer.refusal for answer in replay.run())
+    [node] = replay.nodes
+    assert node.scheduler.counters.retractions and node.scheduler.counters.tokens_generated == 6 * 900
+    node.scheduler.pool.audit(set())
+
+
+def test_the_default_policy_finds_prefixes_that_round_robin_misses():
+    def cached(policy):
+        return sum(
+            answer.cached_tokens
+            for answer in TraceReplay(PROFILE, ClusterLayout(4, 1, None, policy), chats(30, 0.5)).run()
+        )
+
+    assert cached("cost") > 1.2 * cached("round_robin")
+
+
+def test_a_request_that_no_node_could_hold_is_refused():
+    huge, small = TraceReplay(PROFILE, ClusterLayout(1, 1), [TraceRequest(10**12, 1), TraceRequest(10, 1)]).run()
+    assert huge.refusal and not small.refusal

@@ -1,0 +1,195 @@
+"""Writers and checkers of several ranks, all in this process, on the real `local` backend."""
+
+import re
+import threading
+import weakref
+from pathlib import Path
+
+import msgspec
+import numpy as np
+import pytest
+import torch
+
+from kvrelay.checkpoint.shard import Shard
+from kvrelay.engine.kv_memory import CacheStore
+from kvrelay.protocol.events import FirstTokens, PageSet, PushPages, VerifyTransfer, WriteMetadata
+from kvrelay.transfer.backend import BackendOptions, TransferError
+from kvrelay.transfer.backends.local import LocalBackend
+from kvrelay.transfer.metadata import SLOT_BYTES
+from kvrelay.transfer.sender import KvSender, publish_pool
+from kvrelay.transfer.verify import TransferVerifier
+from tests.support.cluster import eventually
+from tests.support.fakes import record
+
+CPU = torch.device("cpu")
+KV = torch.randint(1, 256, (3, 2, 8, 64), dtype=torch.uint8)  # band, head, page, byte
+SOURCE, DESTINATION = np.array([1, 2, 5], np.int32), np.array([6, 7, 0], np.int32)
+
+
+class Rank:
+    def __init__(self, shard):
+        self.backend, heads = LocalBackend(BackendOptions(CPU)), shard.kv_heads(2)
+        self.whole = KV[:, heads.start : heads.stop]
+        self.memory = self.backend.allocate(self.whole.numel(), CPU).view(self.whole.shape)
+        patterns = self.backend.allocate(len(heads) * 5 * 256, CPU).view(len(heads), 5, 256)
+        self.stores = [CacheStore(self.memory, heads, range(3), False, {}, patterns)]
+        self.address, self.slots = publish_pool(self.backend, self.stores, 4)
+
+    def check(self, needs_checksum=True):
+        task = VerifyTransfer(9, 40, 3, PageSet(DESTINATION), needs_checksum, tests_link=True)
+        return error_of(TransferVerifier(self.stores, self.slots, lambda: None).verify(task))
+
+
+def decode_node(name="decode", size=1):
+    ranks = [Rank(Shard(rank, size)) for rank in range(size)]
+    return ranks, msgspec.structs.replace(record(name, "decode"), ranks=tuple(rank.address for rank in ranks))
+
+
+def prefill_node(*peers, size=1, before_connect=lambda endpoint: None):
+    ranks = [Rank(Shard(rank, size)) for rank in range(size)]
+    addresses, writers = tuple(rank.address for rank in ranks), []
+    for index, rank in enumerate(ranks):
+        rank.memory.copy_(rank.whole)
+        rank.backend.connect = lambda to, connect=rank.backend.connect: (before_connect(to), connect(to))[1]
+        writers.append(KvSender(rank.backend, addresses, index, rank.stores, rank.slots, lambda: None))
+        for peer in peers:
+            writers[-1].connect(peer)
+    return writers
+
+
+def push(writers, peer="decode", bands=range(3)):
+    progress, on_bands = writers.push(PushPages(peer, [9], PageSet(SOURCE), PageSet(DESTINATION)))
+    on_bands(bands)
+    return progress, on_bands
+
+
+def hand_off(senders, with_checksum=True):
+    for writers in senders:
+        assert error_of(push(writers)[0]) is None
+        seal = WriteMetadata(
+            "decode", 9, 40, 0, FirstTokens([5]), 3, PageSet(SOURCE) if with_checksum else None, tests_link=True
+        )
+        assert error_of(writers.write_metadata(seal)) is None
+
+
+def error_of(progress):
+    eventually(lambda: progress.over)
+    return progress.error
+
+
+@pytest.mark.parametrize("prefill_size", [1, 2, 4])
+@pytest.mark.parametrize("decode_size", [1, 2, 4])
+def test_each_rank_gets_its_own_heads_and_nothing_else(prefill_size, decode_size):
+    ranks, peer = decode_node(size=decode_size)
+    hand_off(prefill_node(peer, size=prefill_size))
+    for rank in ranks:
+        expected = torch.zeros_like(rank.whole)
+        expected[:, :, DESTINATION] = rank.whole[:, :, SOURCE]
+        assert (rank.memory.equal(expected), rank.check()) == (True, None)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "sender", "receiver"), [((2, 1), 0, 0), ((2, 1), 1, 0), ((1, 4), 0, 3), ((4, 4), 3, 3)]
+)
+def test_the_link_test_finds_one_pair_of_ranks_that_loses_its_writes(sizes, sender, receiver):
+    ranks, peer = decode_node(size=sizes[1])
+    senders = prefill_node(peer, size=sizes[0])
+    writer = senders[sender]._by_peer["decode"]
+    connection = writer.thread.submit(writer._connect, receiver).result()
+    connection.write = lambda ranges, write=connection.write: write(ranges[ranges[:, 2] == SLOT_BYTES])
+    hand_off(senders, with_checksum=False)
+    errors = {number: error for number, rank in enumerate(ranks) if (error := rank.check(needs_checksum=False))}
+    assert list(errors) == [receiver]
+    assert "test pattern" in errors[receiver]
+
+
+def test_a_pattern_is_never_written_beyond_the_places_of_the_peer_s_slots():
+    [writers] = prefill_node(decode_node()[1])
+    assert "no place" in error_of(
+        writers.write_metadata(WriteMetadata("decode", 9, 40, 0, FirstTokens([5]), 4, None, tests_link=True))
+    )
+
+
+def test_a_band_lands_before_the_next_is_stored():
+    [rank], peer = decode_node()
+    progress, on_bands = push(*prefill_node(peer), bands=range(1))
+    eventually(lambda: rank.memory[0, :, DESTINATION].all())
+    assert not (rank.memory[1:].any() or progress.over)
+    on_bands(range(1, 3))
+    assert error_of(progress) is None
+
+
+def test_a_rank_waits_for_the_slot_of_every_sender():
+    [rank], peer = decode_node()
+    hand_off(prefill_node(peer, size=2)[:1])
+    assert "metadata slot" in rank.check()
+
+
+@pytest.mark.parametrize("asked_by_decode", [True, False])
+def test_one_flipped_bit_fails_the_checksum_on_the_rank_that_has_it(asked_by_decode):
+    ranks, peer = decode_node(size=2)
+    hand_off(prefill_node(peer))
+    ranks[1].memory[2, 0, 7, 63] ^= 1
+    assert [rank.check(asked_by_decode) for rank in ranks] == [None, "the pages do not match their checksum"]
+
+
+def test_a_checksum_that_was_asked_for_cannot_be_left_out():
+    [rank], peer = decode_node()
+    hand_off(prefill_node(peer), with_checksum=False)
+    assert (rank.check(needs_checksum=False), bool(rank.check())) == (None, True)
+
+
+def test_a_stalled_peer_holds_up_no_other():
+    nodes, resumed = [decode_node("slow"), decode_node("fast")], threading.Event()
+    slow, fast = (peer for _, peer in nodes)
+    [writers] = prefill_node(slow, fast, before_connect=lambda to: to == slow.ranks[0].endpoint and resumed.wait(60))
+    stalled, _ = push(writers, "slow")
+    assert (error_of(push(writers, "fast")[0]), stalled.over) == (None, False)
+    resumed.set()
+    assert error_of(stalled) is None
+
+
+def test_a_failed_connection_is_reported_and_tried_again():
+    failures = [TransferError("no route")] * 2  # on joining, and for the first write
+
+    def before_connect(_endpoint):
+        if failures:
+            raise failures.pop()
+
+    _ranks, peer = decode_node()
+    [writers] = prefill_node(peer, before_connect=before_connect)
+    assert [error_of(push(writers)[0]) for _ in range(2)] == ["a write failed: no route", None]
+
+
+def test_a_push_whose_peer_leaves_in_mid_step_still_ends():
+    _ranks, peer = decode_node()
+    [writers] = prefill_node(peer)
+    progress, on_bands = push(writers, bands=range(1))
+    writers.close("decode")
+    on_bands(range(1, 3))
+    assert ("has left" in error_of(progress), progress.may_still_land) == (True, False)
+
+
+def mappings_of(rank):
+    name = re.search(rb"kvrelay-[0-9a-f]{16}", rank.address.endpoint)[0].decode()
+    return Path("/proc/self/maps").read_text().count(name)
+
+
+def test_disconnect_all_waits_for_queued_writes_unmaps_the_peer_and_drops_the_stores():
+    ([rank], peer), resumed = decode_node(), threading.Event()
+    [writers] = prefill_node(peer, before_connect=lambda _: resumed.wait(60))
+    progress = push(writers)[0]
+    writers.close("decode")
+    with pytest.raises(TransferError, match=f"writes to {peer.id} have not ended"):
+        writers.disconnect_all(0.1)
+    resumed.set()
+    writers.disconnect_all()
+    assert (progress.over, progress.error, mappings_of(rank)) == (True, None, 1)
+
+    writers.open(peer)
+    assert (error_of(push(writers)[0]), mappings_of(rank)) == (None, 2)
+    writers.disconnect_all()
+    assert mappings_of(rank) == 1
+    watched = weakref.ref(writers)
+    del writers
+    assert watched() is None
