@@ -30,7 +30,7 @@ async def set_pause(transaction: AdminTransaction, mode: PauseMode | None) -> No
 
 async def quiesce(transaction: AdminTransaction, participants: list[Participant], aborts: bool) -> None:
     """Makes new requests wait on these nodes, and waits for the running ones to finish or be aborted."""
-    await transaction.claim(participants, holds=True)
+    await transaction.claim(participants, blocks_admission=True)
     if aborts:
         transaction.abort_all_requests()
     await _await_quiet(transaction, participants)

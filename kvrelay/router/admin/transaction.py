@@ -210,7 +210,7 @@ class AdminTransaction:
         desired_state = self.desired_state
         for participant in self._reachable(participants):
             self._links.send(participant.node.name, SetDesiredState(desired_state))
-        await self.claim(participants, follows=True)
+        await self.claim(participants, reconciles=True)
         await self.wait_until(
             participants,
             lambda each: each.standing.followed >= desired_state.version and each.standing.is_settled,
