@@ -39,9 +39,9 @@ def executor_for(model, memory, sizes):
 
 def tail_for(sizes, pages, start, end):
     """A page table of the state pool that has only the pages that this span may touch."""
-    if not sizes.tail:
+    if not sizes.retention:
         return None
-    table, touched = np.full_like(pages, -1), [*sizes.tail.needed(start), *sizes.tail.written(start, end, -1)]
+    table, touched = np.full_like(pages, -1), [*sizes.retention.needed(start), *sizes.retention.written(start, end, -1)]
     table[touched] = pages[touched]
     return table
 

@@ -121,6 +121,6 @@ def _with_the_gpu_executor():
     idle |= {name: type(name, (Mock,), {}) for name in ("Stream", "Event")}  # others' annotations need classes
     with (
         patch.multiple(torch.cuda, stream=nullcontext, **idle),
-        patch("kvrelay.engine.model_runner.CpuRunner", GpuExecutor),
+        patch("kvrelay.engine.executor.CpuExecutor", GpuExecutor),
     ):
         yield
