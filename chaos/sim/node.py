@@ -83,7 +83,6 @@ class Node(SimulatedNode):
             VOCAB, self.memory.capacity, spec.step_tokens, spec.reserved_tokens, spec_config=spec.spec_config
         )
         self.scheduler = CheckedScheduler(self.memory, limits)
-        self.scheduler.reconciler = NodeReconciler(spec.model.computation, WeightsVersion(str(spec.weights)))
         self.ranks = Ranks(self)
         policy = DecodeConfig(
             capacity=record.capacity,
@@ -103,6 +102,7 @@ class Node(SimulatedNode):
             publish=self._publish,
             drain_seconds=spec.drain_seconds,
             faults=self.faults[0],
+            reconciler=NodeReconciler(spec.model.computation, WeightsVersion(str(spec.weights))),
         )
         self.peers, self.checker = PeerTracker(record, self._has_exited, self.post), InvariantChecker(self)
         world.clock.every(EXIT_CHECK_SECONDS, self.peers.check_exits, self.endpoint.process)

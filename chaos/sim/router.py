@@ -117,7 +117,7 @@ class Router(SimulatedRouter):
             since = max(node.started, troubled[node.host], troubled[self.endpoint.host])
             known = node.name in self.registry.nodes or troubled["bootstrap"] < settled
             fits = len(routed.prompt) + routed.sampling.max_new_tokens <= node.record.max_tokens
-            same_model = routed.weights in (None, node.scheduler.reconciler.weights)
+            same_model = routed.weights in (None, node.reconciler.weights)
             is_spent = node.role.restart_reason or node.checker.spent_at > self._clock.now - _MESSAGE_SECONDS
             if since < settled and known and fits and same_model and not (node.role.draining or is_spent):
                 raise Violation(10, f"{node.name} could have served a request that got {refusal}")

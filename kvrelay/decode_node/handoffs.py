@@ -15,9 +15,10 @@ from kvrelay.kvcache.pool import KvAllocation
 from kvrelay.protocol.directory import NodeRecord
 from kvrelay.protocol.events import NO_PAGES, ComputeMask, GrammarHandle, PageSet, RoleAction, Send, VerifyTransfer
 from kvrelay.protocol.liveness import SilenceDetector
-from kvrelay.protocol.messages import Cancel, Prefill, Probe, PromptOutputs, RoomClosed
+from kvrelay.protocol.messages import Cancel, Prefill, Probe, PromptOutputs, RefusalStatus, RoomClosed
 from kvrelay.protocol.sampling_params import AuxOutputs
 from kvrelay.scheduler.deferred_sampling import lacks_mask
+from kvrelay.scheduler.limits import AdmissionState
 from kvrelay.scheduler.scheduler import Scheduler
 from kvrelay.scheduler.sequence import Sequence, queue_order, scored_tokens
 from kvrelay.scheduler.step import StepResult
@@ -87,7 +88,7 @@ class IncomingHandoff:
     tests_link: bool = False
     status: TransferStatus = TransferStatus.TRANSFERRING
     error: str = ""
-    refusal: int = 502  # the status that the router gets, if it has failed
+    refusal: int = RefusalStatus.FAILED  # the status that the router gets, if it has failed
     closed: RoomClosed | None = None  # once the writer has stopped
     checking: bool = False  # the ranks are reading the slot and the pages
     next_cancel: float = 0.0
@@ -103,12 +104,14 @@ class IncomingHandoffs:
     def __init__(
         self,
         scheduler: Scheduler,
+        reconciler: AdmissionState,
         slots: MetadataSlots,
         record: NodeRecord,
         policy: DecodeConfig,
         outbox: list[RoleAction],
     ) -> None:
         self._scheduler = scheduler
+        self._reconciler = reconciler
         self._slots = slots
         self._record = record
         self._checksum, self._silences = policy.checksum, SilenceDetector(policy.silence_seconds)
@@ -168,11 +171,11 @@ class IncomingHandoffs:
         options = sequence.options and msgspec.structs.replace(sequence.options, grammar=None)
         work = sequence.room, list(sequence.tokens), sequence.sampling, first_page, pages.tolist(), slot
         terms = self._checksum, sequence.priority, options, sequence.siblings, sequence.mask, tail
-        job = Prefill(*work, *terms, self._scheduler.reconciler.digest, sequence.request, tests_link=tests_link)
+        job = Prefill(*work, *terms, self._reconciler.digest, sequence.request, tests_link=tests_link)
         self._outbox.append(Send(writer, job))
         return True
 
-    def fail(self, writer: str, room: int, reason: str, refusal: int = 502) -> None:
+    def fail(self, writer: str, room: int, reason: str, refusal: int = RefusalStatus.FAILED) -> None:
         if (handoff := self._open_room(writer, room)) and handoff.status == TransferStatus.TRANSFERRING:
             handoff.status, handoff.error, handoff.refusal = TransferStatus.FAILED, reason, refusal
 
@@ -265,7 +268,7 @@ class IncomingHandoffs:
 
     def _settle(self, handoff: IncomingHandoff) -> None:
         if handoff.status == TransferStatus.FAILED:
-            self._scheduler.counters.failed_handoffs += handoff.refusal == 502
+            self._scheduler.counters.failed_handoffs += handoff.refusal == RefusalStatus.FAILED
             self._scheduler.end(handoff.sequence)
             return
         metadata, first_tokens = self._slots.read(handoff.slot, head=0), self._slots.first_tokens(handoff.slot)
@@ -368,7 +371,7 @@ def _order(job: DecodeJob) -> tuple[float, ...]:
     return queue_order(job.sequence)
 
 
-Refusal = tuple[Sequence, str, int]  # with the reason and the status
+Refusal = tuple[Sequence, str, RefusalStatus]  # with the reason and the status
 
 
 class QuarantinedMemory:
@@ -428,9 +431,9 @@ class Quarantine:
         for sequence in filter(stalled.blocks, self._queue.waiting):
             if stuck.blocks(sequence):
                 self.restart_reason = f"{stuck} are stuck in quarantine, and a sequence needed them"
-                refusals.append((sequence, "the pages that it needs are stuck in quarantine", 503))
+                refusals.append((sequence, "the pages that it needs are stuck in quarantine", RefusalStatus.LEAVING))
             elif now > jobs[sequence.room].arrived + _PARKING_SECONDS:
-                refusals.append((sequence, "the pages that it needs are in quarantine", 507))
+                refusals.append((sequence, "the pages that it needs are in quarantine", RefusalStatus.QUARANTINED))
             else:
                 self._queue.park(jobs[sequence.room])
         return refusals

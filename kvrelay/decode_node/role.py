@@ -31,12 +31,12 @@ from kvrelay.protocol.events import (
 )
 from kvrelay.protocol.liveness import SILENCE_SECONDS
 from kvrelay.protocol.messages import (
-    HELD,
     Abort,
     AttemptTiming,
     NodeReport,
     Probe,
     PromptOutputs,
+    RefusalStatus,
     Refused,
     RoomClosed,
     RoomFailed,
@@ -47,6 +47,7 @@ from kvrelay.protocol.messages import (
 from kvrelay.protocol.rpc import AbortByRid
 from kvrelay.protocol.stats import QueueLengths, SpecStats
 from kvrelay.scheduler.fair_share import has_room_in_queue
+from kvrelay.scheduler.limits import AdmissionState
 from kvrelay.scheduler.scheduler import OwnershipSnapshot, Scheduler
 from kvrelay.scheduler.sequence import Sequence, precedence
 from kvrelay.transfer.metadata import MetadataSlots
@@ -68,7 +69,13 @@ class UpdateBatcher:
         """Adds a sequence's new tokens, and returns whether there was anything to send."""
         sequence, timing, aux_outputs = job.sequence, None, None
         if sequence.error:
-            self.refusals.append((sequence, sequence.error, 400 if sequence.has_permanent_error else 502))
+            self.refusals.append(
+                (
+                    sequence,
+                    sequence.error,
+                    RefusalStatus.INVALID if sequence.has_permanent_error else RefusalStatus.FAILED,
+                )
+            )
             return False
         if not ((tokens := sequence.tokens[job.reported :]) or sequence.finish):
             return False
@@ -100,18 +107,20 @@ class DecodeRole:
         scheduler: Scheduler,
         slots: MetadataSlots,
         record: NodeRecord,
-        policy: DecodeConfig,
+        config: DecodeConfig,
+        *,
+        reconciler: AdmissionState,
         rpc_handler: RpcHandler | None = None,
     ) -> None:
         self.outbox: list[RoleAction] = []
         self.draining = False
         self.restart_reason: str | None = None
-        self._scheduler, self._reconciler, self._config = scheduler, scheduler.reconciler, policy
-        self._handoffs = IncomingHandoffs(scheduler, slots, record, policy, self.outbox)
+        self._scheduler, self._reconciler, self._config = scheduler, reconciler, config
+        self._handoffs = IncomingHandoffs(scheduler, reconciler, slots, record, config, self.outbox)
         self._jobs: dict[int, DecodeJob] = {}  # by room
         self._probed_at: dict[str, float] = {}  # by router: one that is still reading a request must get its abort
-        self._queue = PreallocQueue(scheduler, self._handoffs, policy.local_prefill_below)
-        self._quarantine = Quarantine(scheduler, self._handoffs, self._queue, policy)
+        self._queue = PreallocQueue(scheduler, self._handoffs, config.local_prefill_below)
+        self._quarantine = Quarantine(scheduler, self._handoffs, self._queue, config)
         self._ages, self._rpc_handler = count(), rpc_handler or RpcHandler()
 
     @property
@@ -148,7 +157,12 @@ class DecodeRole:
             case Received(router, Abort(room)) if room in self._jobs and self._jobs[room].sequence.client == router:
                 self._drop(room)
             case Received(writer, RoomFailed(room, reason, declined, hopeless)):
-                self._handoffs.fail(writer, room, reason, 503 if declined else 400 if hopeless else 502)
+                self._handoffs.fail(
+                    writer,
+                    room,
+                    reason,
+                    RefusalStatus.LEAVING if declined else RefusalStatus.INVALID if hopeless else RefusalStatus.FAILED,
+                )
             case Received(writer, PromptOutputs() as read):
                 self._handoffs.read(writer, read)
             case Received(writer, RoomClosed() as closed):
@@ -174,7 +188,7 @@ class DecodeRole:
             ) and job.grammar_handle is grammar_handle:
                 job.sequence.mask = mask
                 if error:
-                    self._hand_back(job.sequence, error, 400)
+                    self._hand_back(job.sequence, error, RefusalStatus.INVALID)
             case PeerJoined(record):
                 self._queue.peers[record.incarnation] = record
                 self._handoffs.expect_link_test(record)
@@ -189,7 +203,7 @@ class DecodeRole:
                 self._handoffs.lose(peer, "the connection to the prefill node broke", exited=False)
                 # A router that has redialled already may not know that these are lost, so it is told.
                 for job in [job for job in self._jobs.values() if job.sequence.client == peer]:
-                    self._hand_back(job.sequence, "the connection to the decode node broke", 502)
+                    self._hand_back(job.sequence, "the connection to the decode node broke", RefusalStatus.FAILED)
 
     def advance(self, now: float) -> None:
         settled = self._handoffs.poll(now)
@@ -201,8 +215,14 @@ class DecodeRole:
         self._publish(list(timings), now, timings)
         for handoff in settled:
             if handoff.status == TransferStatus.FAILED:
-                reason = f"the hand-off failed: {handoff.error}" if handoff.refusal == 502 else handoff.error
-                self._hand_back(handoff.sequence, reason, handoff.refusal, by_prefill=handoff.refusal == 503)
+                reason = (
+                    f"the hand-off failed: {handoff.error}"
+                    if handoff.refusal == RefusalStatus.FAILED
+                    else handoff.error
+                )
+                self._hand_back(
+                    handoff.sequence, reason, handoff.refusal, by_prefill=handoff.refusal == RefusalStatus.LEAVING
+                )
         while self._scheduler.retracted:
             job, tiers = self._jobs[self._scheduler.retracted.pop().room], self._scheduler.tiers
             if tiers and tiers.can_hold(job.sequence):
@@ -225,7 +245,7 @@ class DecodeRole:
         self._publish(advanced, now, {})
 
     def give_up(self) -> None:
-        self.hand_all_back("the decode node is changing its role", 503)
+        self.hand_all_back("the decode node is changing its role", RefusalStatus.LEAVING)
 
     def hand_all_back(self, reason: str, status: int) -> None:
         for job in list(self._jobs.values()):
@@ -254,7 +274,7 @@ class DecodeRole:
             if job.sequence.finish:
                 del self._jobs[job.sequence.room]
             elif job.reported - job.sequence.prompt_length >= self._config.move_after:
-                batcher.refusals.append((job.sequence, "injected fault: move_after", 503))
+                batcher.refusals.append((job.sequence, "injected fault: move_after", RefusalStatus.LEAVING))
             elif job.sequence.options and (order := job.mask_order(now)):
                 self.outbox.append(order)
 
@@ -272,15 +292,15 @@ class DecodeRole:
         is_finishing = submit.admitted and self._jobs and not self._reconciler.is_frozen
         has_the_weights = submit.weights in (None, self._reconciler.weights)
         if self.draining:
-            self._refuse(router, room, "the decode node is draining", 503)
+            self._refuse(router, room, "the decode node is draining", RefusalStatus.LEAVING)
         elif reason := self._reconciler.rejection_reason(has_the_weights, despite="updating" if is_finishing else None):
-            self._refuse(router, room, f"the decode node {reason}", HELD)
-        elif not self._scheduler.adapters.serves(submit.options):
-            self._refuse(router, room, "the decode node does not have the adapter", 503)
+            self._refuse(router, room, f"the decode node {reason}", RefusalStatus.HELD)
+        elif not self._reconciler.has_adapter_for(submit.options):
+            self._refuse(router, room, "the decode node does not have the adapter", RefusalStatus.LEAVING)
         elif self._is_in_use(room):
-            self._refuse(router, room, f"room {room} is in use", 502)
+            self._refuse(router, room, f"room {room} is in use", RefusalStatus.FAILED)
         elif reason := self._scheduler.limits.rejection_reason(submit.prompt, new_tokens, submit.options):
-            self._refuse(router, room, reason, 400)
+            self._refuse(router, room, reason, RefusalStatus.INVALID)
         else:
             sequence = Sequence(
                 room,
@@ -303,7 +323,9 @@ class DecodeRole:
             self.outbox += filter(None, [job.mask_order(now)])
             if not (submit.admitted or self._has_room_for(sequence)):
                 untouched = (s for s in self._queue.waiting if not s.admitted and len(s.tokens) == s.prompt_length)
-                self._hand_back(max(untouched, key=precedence), "the decode node's queue is full", 429)
+                self._hand_back(
+                    max(untouched, key=precedence), "the decode node's queue is full", RefusalStatus.QUEUE_FULL
+                )
 
     def _has_room_for(self, newcomer: Sequence) -> bool:
         capacity, sequences = self._config.capacity, (job.sequence for job in self._jobs.values())

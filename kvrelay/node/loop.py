@@ -7,6 +7,7 @@ from copy import deepcopy
 from typing import NamedTuple
 
 from kvrelay.node.control.handler import ControlHandler
+from kvrelay.node.control.reconciler import NodeReconciler
 from kvrelay.node.interfaces import LoopOutputs, RankExecutor, Role, StepFuture
 from kvrelay.node.rank_protocol import ConnectPeer, DisconnectPeer
 from kvrelay.protocol.directory import RoleName
@@ -38,7 +39,10 @@ CONSENSUS_POLL_SECONDS = 0.001  # between polls of the other ranks, once this ra
 class PeriodicReporter:
     """A node's load reports, and its leak check, once a second."""
 
-    def __init__(self, role: Role, scheduler: Scheduler, control: ControlHandler, seconds: float) -> None:
+    def __init__(
+        self, role: Role, scheduler: Scheduler, control: ControlHandler, reconciler: NodeReconciler, seconds: float
+    ) -> None:
+        self._reconciler = reconciler
         self._role, self._scheduler, self._control, self._seconds = role, scheduler, control, seconds
         self._reported_at, self._generated, self._tokens_per_second = 0.0, scheduler.counters.tokens_generated, 0.0
         self._probed_at: dict[str, float] = {}  # by router or peer
@@ -51,9 +55,9 @@ class PeriodicReporter:
 
     def report_if_due(self, now: float) -> None:
         """Refreshes `latest`, at once if readiness has changed. A new status is sent to all who probed lately."""
-        reconciler, latest = self._scheduler.reconciler, self.latest
+        reconciler, latest = self._reconciler, self.latest
         status_changed = (reconciler.state, reconciler.weights) != (latest.status.state, latest.status.weights)
-        readiness_unchanged = (self._role.draining, self._scheduler.adapters.matched) == (
+        readiness_unchanged = (self._role.draining, reconciler.lora.matched) == (
             latest.draining,
             latest.matched,
         )
@@ -68,8 +72,8 @@ class PeriodicReporter:
         self._role.outbox += [Send(prober, self.latest) for prober in self._probed_at if status_changed]
 
     def _report(self) -> NodeReport:
-        role, scheduler = self._role, self._scheduler
-        live = role.ownership().live if scheduler.adapters.report.slots else ()
+        role, scheduler, lora = self._role, self._scheduler, self._reconciler.lora
+        live = role.ownership().live if lora.report.slots else ()
         return NodeReport(
             draining=role.draining,
             sequences=role.sequences,
@@ -83,8 +87,8 @@ class PeriodicReporter:
             tokens_per_second=self._tokens_per_second,
             speeds=scheduler.step_times.speeds(),
             tail_pages=scheduler.pool.state_counts(),
-            matched=scheduler.adapters.matched,
-            adapters=scheduler.adapters.report,
+            matched=lora.matched,
+            adapters=lora.report,
             status=self._control.standing,
             adapters_in_use=frozenset(each.options.adapter for each in live if each.options and each.options.adapter),
         )
@@ -110,6 +114,8 @@ class StepLoop:
         outputs: LoopOutputs,
         drain_seconds: float,
         report_seconds: float = REPORT_SECONDS,
+        *,
+        reconciler: NodeReconciler,
     ) -> None:
         self.restart_reason: str | None = None  # set if the drain is to end in a restart of the process
         self.heartbeat = 0  # for the watchdog: increases while the loop, the device and the ranks all make progress
@@ -119,8 +125,8 @@ class StepLoop:
         self._last_step_at, self._step_seconds = 0.0, 0.0
         self._drain_deadline = float("inf")
         self.next_role: RoleName | None = None  # the role to take once this one has drained
-        self._control = ControlHandler(role, scheduler, ranks)
-        self._reporter = PeriodicReporter(role, scheduler, self._control, report_seconds)
+        self._control = ControlHandler(role, scheduler, ranks, reconciler)
+        self._reporter = PeriodicReporter(role, scheduler, self._control, reconciler, report_seconds)
 
     @property
     def report(self) -> NodeReport:

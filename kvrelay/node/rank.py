@@ -89,7 +89,7 @@ class RankWorker:
             saved, draft, sizes, group.new_tensor_group(sizes.device, settings.tp_backend)
         )
         loader = LoraLoader(settings, models.model)
-        self._adapters, self._counters = loader.load_initial(group), Counters()
+        self.reconciler.lora, self._counters = loader.load_initial(group), Counters()
         self.resources = resources = DeviceResources(models, sizes, self.limits, group, backend, faults, wake)
         resources.set_released(frozenset())
         self._tiers: TierConfig | None = None
@@ -107,7 +107,7 @@ class RankWorker:
     def new_scheduler(self) -> Scheduler:
         """A scheduler with empty caches, for a new incarnation."""
         scheduler = Scheduler(new_pool(self.sizes), self._knobs.limits, self._tiers, self._counters)
-        scheduler.adapters, scheduler.reconciler, self._knobs.scheduler = self._adapters, self.reconciler, scheduler
+        self._knobs.scheduler = scheduler
         return scheduler
 
     def launch(self, plan: StepPlan, pushes: list[PushPages]) -> Future[StepResult]:

@@ -106,7 +106,9 @@ class NodeIncarnation:
             node.grammar_pool.request_mask,
             partial(_publish_cache_changes, scheduler.counters, node.events),
         )
-        self.loop = StepLoop(self._role, scheduler, node.rank, outputs, node.timing.drain_seconds)
+        self.loop = StepLoop(
+            self._role, scheduler, node.rank, outputs, node.timing.drain_seconds, reconciler=node.rank.reconciler
+        )
 
     def run(self) -> RoleName | None:
         """Serves until the incarnation ends. Returns the role of the next one, or None if the node is to exit."""
@@ -187,11 +189,19 @@ def _new_record(node: NodeContext, role: RoleName) -> NodeRecord:
 def _new_role(node: NodeContext, record: NodeRecord, scheduler: Scheduler, rpc_handler: RpcHandler) -> Role:
     settings = node.settings
     if record.role == "prefill":
-        return PrefillRole(scheduler, settings.kv_checksum, node.faults, node.timing.silence_seconds)
+        return PrefillRole(
+            scheduler,
+            reconciler=node.rank.reconciler,
+            checksum=settings.kv_checksum,
+            faults=node.faults,
+            silence_seconds=node.timing.silence_seconds,
+        )
     limits = node.timing.silence_seconds, settings.quarantine_seconds, settings.quarantine_limit
     move_after = node.faults.tokens_before_move()
     policy = DecodeConfig(record.capacity, settings.local_prefill_below, settings.kv_checksum, *limits, move_after)
-    return DecodeRole(scheduler, node.rank.resources.slots, record, policy, rpc_handler)
+    return DecodeRole(
+        scheduler, node.rank.resources.slots, record, policy, reconciler=node.rank.reconciler, rpc_handler=rpc_handler
+    )
 
 
 @dataclass(frozen=True, slots=True)

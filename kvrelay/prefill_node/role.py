@@ -31,6 +31,7 @@ from kvrelay.protocol.liveness import SILENCE_SECONDS, SilenceDetector
 from kvrelay.protocol.messages import Cancel, Prefill, PromptOutputs, RoomClosed, RoomFailed
 from kvrelay.protocol.sampling_params import AuxOutputs
 from kvrelay.protocol.stats import QueueLengths
+from kvrelay.scheduler.limits import AdmissionState
 from kvrelay.scheduler.scheduler import OwnershipSnapshot, Scheduler
 from kvrelay.scheduler.sequence import Sequence
 from kvrelay.transfer.status import BOOTSTRAP_TIMEOUT, TransferStatus
@@ -169,6 +170,8 @@ class PrefillRole:
     def __init__(
         self,
         scheduler: Scheduler,
+        *,
+        reconciler: AdmissionState,
         checksum: bool = False,
         faults: Faults = NO_FAULTS,
         silence_seconds: float = SILENCE_SECONDS,
@@ -179,7 +182,7 @@ class PrefillRole:
         self.restart_reason: str | None = None
         self._scheduler, self._faults, self._silences = scheduler, faults, SilenceDetector(silence_seconds)
         self._handoffs = OutgoingHandoffs(scheduler, checksum, self.outbox)
-        self._rooms = self._handoffs.rooms
+        self._reconciler, self._rooms = reconciler, self._handoffs.rooms
         self._peers: dict[str, NodeRecord] = {}
         self._ages = count()
 
@@ -280,12 +283,12 @@ class PrefillRole:
         )
         sequence.options, sequence.siblings, sequence.mask = job.options, job.siblings, job.mask
         handoff = self._rooms[peer, job.room] = OutgoingHandoff(job, sequence, job.first_page, now, now)
-        reconciler = self._scheduler.reconciler
+        reconciler = self._reconciler
         if self.draining:
             self._handoffs.fail(handoff, "the prefill node is draining", declined=True)
         elif reason := reconciler.rejection_reason(job.weights in (None, reconciler.digest), despite="paused"):
             self._handoffs.fail(handoff, f"the prefill node {reason}", declined=True)
-        elif not self._scheduler.adapters.serves(job.options):
+        elif not reconciler.has_adapter_for(job.options):
             self._handoffs.fail(handoff, "the prefill node does not have the adapter", declined=True)
         elif self._faults.should_fail("fail_job"):
             self._handoffs.fail(handoff, "injected fault: fail_job")

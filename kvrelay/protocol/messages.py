@@ -1,5 +1,6 @@
 """The messages between routers and nodes. They hold token ids, never text."""
 
+from enum import IntEnum
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, field
@@ -20,7 +21,6 @@ from kvrelay.protocol.stats import (
     TransferHistogram,
 )
 
-HELD = 423  # as a refusal's status
 Room = Annotated[int, Meta(ge=1)]  # 0 marks an empty metadata slot
 RequestKey = Annotated[int, Meta(ge=0)]  # the same for all sequences of one API call; 0 if a sequence is on its own
 Tokens = Annotated[list[Count], Meta(min_length=1)]
@@ -98,15 +98,23 @@ class SequenceUpdates(_Message, frozen=True, tag="Updates"):
     updates: list[SequenceUpdate]
 
 
+class RefusalStatus(IntEnum):
+    """Why a node refuses a sequence, as an HTTP status. Only `FAILED` counts against the sequence's attempts."""
+
+    INVALID = 400  # the request is at fault, so no retry can succeed
+    HELD = 423  # the node is paused or updating, or has other weights than the router thought
+    QUEUE_FULL = 429
+    FAILED = 502  # this attempt has failed
+    LEAVING = 503  # the node is draining or needs a restart, or lacks the adapter
+    QUARANTINED = 507  # the pages that the sequence needs are in quarantine
+
+
 class Refused(_Message, frozen=True, tag="Refused"):
     """A sequence was not accepted, or has ended without its answer."""
 
     room: Room
     reason: str
-    # HTTP. 400: no attempt could do better. 502: this one has failed. The others cost no attempt, and say that the
-    # node is full (429), is leaving or spent (503), has the pages that it needs in quarantine (507), or stands
-    # otherwise than the router thought (`HELD`).
-    status: int
+    status: int  # a `RefusalStatus`, or any other HTTP status
     by_prefill: bool = False  # it is the prefill node that is leaving
 
 

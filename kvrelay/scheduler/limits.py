@@ -1,9 +1,11 @@
 """A node's scheduling limits, and the validation of a sequence against them."""
 
 from dataclasses import dataclass, replace
+from typing import Protocol
 
 from kvrelay.checkpoint.layer_configs import MediaEncoderConfig
 from kvrelay.protocol.commands import Adjustments
+from kvrelay.protocol.desired_state import NodeState, WeightsVersion
 from kvrelay.protocol.errors import StartupError
 from kvrelay.protocol.sampling_params import SequenceOptions
 
@@ -97,3 +99,18 @@ class SchedulerLimits:
         ):
             return f"`custom_logit_processor` is the name of a plug-in, one of {', '.join(self.processors)}"
         return None
+
+
+class AdmissionState(Protocol):
+    """What a role must know of its node's state to admit work. `NodeReconciler` provides it."""
+
+    weights: WeightsVersion | None
+    interrupted: set[str]  # the routers that have been given sequences back during a pause
+
+    @property
+    def is_frozen(self) -> bool: ...
+    @property
+    def digest(self) -> str | None: ...
+
+    def rejection_reason(self, has_the_weights: bool, despite: NodeState | None = None) -> str | None: ...
+    def has_adapter_for(self, options: SequenceOptions | None) -> bool: ...

@@ -10,7 +10,6 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from kvrelay.kvcache.pool import PagePool
-from kvrelay.node.control.reconciler import LoraReconciler, NodeReconciler
 from kvrelay.protocol.errors import LeakError
 from kvrelay.protocol.events import TaskOutcome
 from kvrelay.protocol.sampling_params import AuxOutputs
@@ -37,7 +36,6 @@ class Residents:
         self.running: list[Sequence] = []  # by precedence
         self.retracted: list[Sequence] = []  # for the role to take back and start again
         self.deferred, self.encoder_cache = DeferredSamplingQueue(pool.slots), EncoderCache(limits.media_encoder)
-        self.adapters, self.reconciler = LoraReconciler(), NodeReconciler()  # unless the node sets its own
         self.fair_share = FairShare(pool, self.reservation)
         # A sequence can be preempted only once no step uses it, so it is first left out of the next steps.
         self._to_preempt: set[Sequence] = set()  # since the last plan

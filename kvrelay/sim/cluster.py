@@ -17,6 +17,7 @@ import msgspec
 from kvrelay.decode_node.handoffs import DecodeConfig
 from kvrelay.decode_node.role import DecodeRole
 from kvrelay.faults import NO_FAULTS, Faults
+from kvrelay.node.control.reconciler import NodeReconciler
 from kvrelay.node.interfaces import LoopOutputs, RankExecutor, Role
 from kvrelay.node.loop import REPORT_SECONDS, StepLoop
 from kvrelay.prefill_node.role import PrefillRole
@@ -145,15 +146,17 @@ class SimulatedNode(ABC):
         drain_seconds: float = inf,
         faults: Faults = NO_FAULTS,
         report_seconds: float = REPORT_SECONDS,
+        reconciler: NodeReconciler | None = None,
     ) -> None:
+        self.reconciler = reconciler = reconciler or NodeReconciler()
         self.record, self.name, self.clock, self._network = record, record.incarnation, network.clock, network
         self.role: Role = (
-            PrefillRole(scheduler, False, faults, policy.silence_seconds)
+            PrefillRole(scheduler, reconciler=reconciler, faults=faults, silence_seconds=policy.silence_seconds)
             if record.role == "prefill"
-            else DecodeRole(scheduler, slots, record, policy)
+            else DecodeRole(scheduler, slots, record, policy, reconciler=reconciler)
         )
         outlets = LoopOutputs(self._send, self._find_mask, publish)
-        self.loop = StepLoop(self.role, scheduler, ranks, outlets, drain_seconds, report_seconds)
+        self.loop = StepLoop(self.role, scheduler, ranks, outlets, drain_seconds, report_seconds, reconciler=reconciler)
         self.endpoint = SimulatedEndpoint(self.name, record.id, self.post)
         self._events: list[NodeEvent] = []
         self._due = inf  # when the next loop iteration runs

@@ -24,7 +24,7 @@ def random_adapter(model, folder, seed=1, spread=0.1, **config):
 
 def digests(relay):
     """By name, with "" for the base model."""
-    return {"": ""} | {name: each.digest for name, each in relay.decode.scheduler.adapters.report.named.items()}
+    return {"": ""} | {name: each.digest for name, each in relay.decode.rank.reconciler.lora.report.named.items()}
 
 
 def submit(relay, prompt, digest, new_tokens=12, wanted=None, **fields):

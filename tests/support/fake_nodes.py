@@ -6,6 +6,7 @@ import numpy as np
 
 from kvrelay.decode_node.handoffs import DecodeConfig
 from kvrelay.decode_node.role import DecodeRole
+from kvrelay.node.control.reconciler import NodeReconciler
 from kvrelay.prefill_node.role import PrefillRole
 from kvrelay.protocol.events import PeerJoined, PushPages, Received, TaskOutcome, VerifyTransfer, WriteMetadata
 from kvrelay.protocol.messages import Abort, Refused, Submit
@@ -35,9 +36,14 @@ class FakeNodePair:
     def __init__(self, decode_pages=32, prefill_pages=32, local_prefill_below=0, joined=True, capacity=99, **limits):
         policy = DecodeConfig(capacity, local_prefill_below, False, 5, quarantine_seconds=10**6, quarantine_limit=0.25)
         self.decode = FakeNode(
-            "decode", decode_pages, lambda *given: DecodeRole(*given, record("decode", "decode"), policy), **limits
+            "decode",
+            decode_pages,
+            lambda *given: DecodeRole(*given, record("decode", "decode"), policy, reconciler=NodeReconciler()),
+            **limits,
         )
-        self.prefill = FakeNode("prefill", prefill_pages, lambda scheduler, _: PrefillRole(scheduler), **limits)
+        self.prefill = FakeNode(
+            "prefill", prefill_pages, lambda scheduler, _: PrefillRole(scheduler, reconciler=NodeReconciler()), **limits
+        )
         self.now = 0.0
         self.writes = deque()  # under way
         self.tokens, self.finished, self.refused = defaultdict(list), {}, {}  # as the router sees them, by room

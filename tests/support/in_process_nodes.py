@@ -69,11 +69,13 @@ class InProcessNode:
         self.scheduler, self.inbox = rank.new_scheduler(), deque()
         self.counters, policy = self.scheduler.counters, DecodeConfig(999, 0, True, 10**6, 10**6, 1)
         if name == "prefill":
-            self.role = PrefillRole(self.scheduler, silence_seconds=10**6)
+            self.role = PrefillRole(self.scheduler, reconciler=rank.reconciler, silence_seconds=10**6)
         else:
-            self.role = DecodeRole(self.scheduler, rank.resources.slots, self.record, policy)
+            self.role = DecodeRole(
+                self.scheduler, rank.resources.slots, self.record, policy, reconciler=rank.reconciler
+            )
         outlets = LoopOutputs(lambda send: relay.deliver(name, send), None, lambda changes: None)
-        self.loop = StepLoop(self.role, self.scheduler, rank, outlets, 10)
+        self.loop = StepLoop(self.role, self.scheduler, rank, outlets, 10, reconciler=rank.reconciler)
 
     def turn(self):
         events = [self.inbox.popleft() for _ in range(len(self.inbox))]

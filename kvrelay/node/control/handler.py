@@ -3,6 +3,7 @@
 import msgspec
 from msgspec.structs import replace
 
+from kvrelay.node.control.reconciler import NodeReconciler
 from kvrelay.node.interfaces import RankExecutor, Role
 from kvrelay.protocol.commands import (
     Command,
@@ -19,7 +20,7 @@ from kvrelay.protocol.commands import (
 )
 from kvrelay.protocol.desired_state import DesiredState, NodeLock, NodeStatus, SetDesiredState
 from kvrelay.protocol.events import NodeEvent, Received, RunCommand, Send, TaskOutcome
-from kvrelay.protocol.messages import HELD, Flush
+from kvrelay.protocol.messages import Flush, RefusalStatus
 from kvrelay.scheduler.scheduler import Scheduler
 from kvrelay.scheduler.sequence import Sequence
 
@@ -27,8 +28,8 @@ from kvrelay.scheduler.sequence import Sequence
 class ControlHandler:
     """Feeds control messages to the reconciler, and starts the commands that it or a router asks for."""
 
-    def __init__(self, role: Role, scheduler: Scheduler, ranks: RankExecutor) -> None:
-        self._role, self._scheduler, self._ranks, self._reconciler = role, scheduler, ranks, scheduler.reconciler
+    def __init__(self, role: Role, scheduler: Scheduler, ranks: RankExecutor, reconciler: NodeReconciler) -> None:
+        self._role, self._scheduler, self._ranks, self._reconciler = role, scheduler, ranks, reconciler
         self._flushes = 0
 
     @property
@@ -45,7 +46,7 @@ class ControlHandler:
     def handle(self, event: NodeEvent, now: float) -> None:
         match event:
             case (DesiredState() as desired_state) | Received(_, SetDesiredState(desired_state)):
-                self._scheduler.adapters.follow(desired_state, now)
+                self._reconciler.lora.follow(desired_state, now)
                 self._reconciler.follow(desired_state)
             case Received(_, Flush()):  # the step loop has done the flush
                 self._flushes += 1
@@ -62,7 +63,7 @@ class ControlHandler:
         error, result = outcome.error, outcome.result
         match task.command.rank_command:
             case LoadAdapter():
-                self._scheduler.adapters.loaded(error, now)
+                self._reconciler.lora.loaded(error, now)
             case SetReleasedMemory():
                 self._reconciler.finish_memory_change(error)
             case LoadWeights() | ReceiveWeights() | EndUpdate():
@@ -83,8 +84,8 @@ class ControlHandler:
         reconciler = self._reconciler
         reconciler.expire_lock(now)
         if reconciler.gives_work_back or (reconciler.is_frozen and self._role.draining):
-            self._role.hand_all_back("the decode node is paused", HELD)
-        if not reconciler.weights_are_released and (load := self._scheduler.adapters.next_load(self._sequences, now)):
+            self._role.hand_all_back("the decode node is paused", RefusalStatus.HELD)
+        if not reconciler.weights_are_released and (load := self._reconciler.lora.next_load(self._sequences, now)):
             self._ranks.execute(RunCommand(None, Command(0, load)))
         if reconciler.state == "updating" and self._is_idle and (change := reconciler.next_change()):
             self._ranks.execute(RunCommand(None, Command(0, change)))

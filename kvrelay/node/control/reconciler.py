@@ -1,6 +1,7 @@
-"""Whether a node may serve, and what it must do to its weights and its memory to be as the operator wants it."""
+"""The reconcilers, which bring a node's weights, memory and LoRA adapters to the desired state.
 
-# MERGED: Which adapter is in which of a node's slots, and what to load next to match the operator's wishes.
+They only decide: whether the node may serve, and which command to execute next. They do no I/O and read no clock.
+"""
 
 import logging
 from collections.abc import Callable, Iterable
@@ -63,6 +64,7 @@ class NodeReconciler:
     """
 
     def __init__(self, model: str = "", weights: WeightsVersion | None = None, config: str = "") -> None:
+        self.lora = LoraReconciler()  # a node that has LoRA slots replaces it, once it has loaded its `--lora`
         self._initial_weights = weights or WeightsVersion()
         self._initial_model = InitialModel(model, config, self._initial_weights)
         self._desired_weights = self._initial_weights
@@ -107,6 +109,9 @@ class NodeReconciler:
         if self.state not in ("ready", despite):
             return _REJECTION_REASONS[self.state]
         return None if has_the_weights else "has other weights"
+
+    def has_adapter_for(self, options: SequenceOptions | None) -> bool:
+        return self.lora.serves(options)
 
     def begin_incarnation(self) -> None:
         self.is_dormant = bool(self.released or self._desired_state.released)

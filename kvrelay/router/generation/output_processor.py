@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from kvrelay.protocol.desired_state import WeightsVersion
 from kvrelay.protocol.errors import RequestError
-from kvrelay.protocol.messages import FinishReason, Refused, SequenceUpdate
+from kvrelay.protocol.messages import FinishReason, RefusalStatus, Refused, SequenceUpdate
 from kvrelay.protocol.sampling_params import AuxOutputs, OutputOptions, SamplingParams, SequenceOptions
 from kvrelay.protocol.stats import SpecStats
 from kvrelay.router.chat.template import ChatPrompt
@@ -24,7 +24,7 @@ from kvrelay.router.generation.options import GenerationInput
 from kvrelay.router.generation.stop_strings import StopMatcher, StopPatterns, StopStringMatcher
 from kvrelay.router.observability.latency import LatencyHistogram, SequenceTimeline
 from kvrelay.router.routing.dispatcher import Dispatcher, SequenceEvent
-from kvrelay.router.routing.routed_sequence import HOPELESS, RoutedSequence
+from kvrelay.router.routing.routed_sequence import RoutedSequence
 from kvrelay.router.tokenizer.tokenizer import Tokenizer
 
 _TOKENS_BETWEEN_PAUSES = 2**15  # prompt tokens; hashing and sending so many takes milliseconds
@@ -303,7 +303,7 @@ class Generation:
     def _queue_refusal(self, choice: Choice, refusal: Refused) -> None:
         sequence = self.sequences[choice.index]
         if (
-            refusal.status == HOPELESS
+            refusal.status == RefusalStatus.INVALID
             and sequence.attempt_records
             and sequence.attempt_records[-1].failure == refusal.reason
         ):

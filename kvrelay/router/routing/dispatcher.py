@@ -13,11 +13,11 @@ from kvrelay.protocol.errors import RequestError
 from kvrelay.protocol.events import Disconnected, Received
 from kvrelay.protocol.liveness import PROBE_SECONDS
 from kvrelay.protocol.messages import (
-    HELD,
     Abort,
     Drain,
     NodeReport,
     Probe,
+    RefusalStatus,
     Refused,
     SequenceUpdate,
     SequenceUpdates,
@@ -26,7 +26,7 @@ from kvrelay.protocol.messages import (
 )
 from kvrelay.router.routing.pairing import NodePair, Pairing
 from kvrelay.router.routing.roster import NodeRegistry, NodeView
-from kvrelay.router.routing.routed_sequence import FAILED, HOPELESS, LEAVING, AttemptRecord, FailedPair, RoutedSequence
+from kvrelay.router.routing.routed_sequence import AttemptRecord, FailedPair, RoutedSequence
 from kvrelay.settings import PairingPolicy
 
 _COMEBACK_SECONDS = 300.0  # for a decode node that has gone to be replaced
@@ -249,9 +249,9 @@ class Dispatcher:
     def _handle_refusal(self, attempt: _Attempt, pair: NodePair, refusal: Refused) -> None:
         self._end(attempt)
         decode, attempt.attempt_record.failure = pair.decode.name, refusal.reason
-        if refusal.status == HOPELESS:
+        if refusal.status == RefusalStatus.INVALID:
             attempt.on_event(refusal)
-        elif refusal.status == HELD:
+        elif refusal.status == RefusalStatus.HELD:
             attempt.attempt_record.failure = None
             if attempt.attempt_record.first_token is None:
                 attempt.routed.attempt_records.pop()
@@ -259,7 +259,7 @@ class Dispatcher:
                 pair.decode.has_refused = True
                 self.registry.wire.send(decode, Probe())
             self._start(replace(attempt, after=None))
-        elif refusal.status == FAILED:
+        elif refusal.status == RefusalStatus.FAILED:
             if pair.prefill:
                 self.pairing.circuit_breaker.failed(decode, pair.prefill.name)
             self._retry(attempt, FailedPair(decode, pair.prefill.name if pair.prefill else None), refusal.reason)
@@ -268,7 +268,7 @@ class Dispatcher:
             routed, began, known = attempt.routed, attempt.attempt_record.started, self.registry.nodes
             well = [name for name in routed.declined if name in known and known[name].well_at > began]
             routed.decline(node, refusal.status, self._clock() - began, well)
-            after = refusal.reason if refusal.status == LEAVING else None
+            after = refusal.reason if refusal.status == RefusalStatus.LEAVING else None
             self._start(replace(attempt, after=after))
 
     def _move_from(self, nodes: set[NodeView], what: str) -> None:

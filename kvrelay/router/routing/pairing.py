@@ -10,13 +10,14 @@ from random import Random
 
 from kvrelay.protocol.desired_state import WeightsVersion
 from kvrelay.protocol.errors import RequestError
+from kvrelay.protocol.messages import RefusalStatus
 from kvrelay.router.policies import load_policy
 from kvrelay.router.routing.circuit_breaker import PairCircuitBreaker
 from kvrelay.router.routing.costs import Costs
 from kvrelay.router.routing.prefix_index import PrefixIndex
 from kvrelay.router.routing.ranking import Ranking
 from kvrelay.router.routing.roster import NodeRegistry, NodeView
-from kvrelay.router.routing.routed_sequence import FULL, QUARANTINED, FailedPair, RoutedSequence
+from kvrelay.router.routing.routed_sequence import FailedPair, RoutedSequence
 from kvrelay.settings import PairingPolicy
 
 _MAX_FULL_NODES = 3  # that are asked for one sequence: the least loaded come first, so the others are full too
@@ -165,8 +166,10 @@ class Pairing:
         best = self.policy.pick(ranking, is_willing, costs)
         nodes = _if_any(node for node in _policy_first(best, ranking) if node.name not in declined and fits(node))
         # Where its pages are in quarantine, it can still wait.
-        nodes = nodes or _if_any(node for node in ranking if declined.get(node.name) == QUARANTINED and fits(node))
-        full = list(declined.values()).count(FULL)
+        nodes = nodes or _if_any(
+            node for node in ranking if declined.get(node.name) == RefusalStatus.QUARANTINED and fits(node)
+        )
+        full = list(declined.values()).count(RefusalStatus.QUEUE_FULL)
         if full >= _MAX_FULL_NODES or (full and not nodes):
             raise RequestError("the queue of every decode node is full", HTTPStatus.TOO_MANY_REQUESTS)
         if not nodes:

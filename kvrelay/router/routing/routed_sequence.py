@@ -2,25 +2,17 @@
 
 from collections.abc import Container
 from dataclasses import dataclass, field
-from http import HTTPStatus
 from typing import NamedTuple
 
 import msgspec
 
 from kvrelay.protocol.desired_state import WeightsVersion
 from kvrelay.protocol.directory import Fingerprint
-from kvrelay.protocol.messages import AttemptTiming, SequenceUpdate
+from kvrelay.protocol.messages import AttemptTiming, RefusalStatus, SequenceUpdate
 from kvrelay.protocol.sampling_params import SamplingParams, SequenceOptions
 from kvrelay.router.routing.prefix_index import PromptHashes
 
 _STALE_SECONDS = 1.0
-
-# What the status of a node's refusal means.
-HOPELESS = HTTPStatus.BAD_REQUEST  # no attempt could do better
-FAILED = HTTPStatus.BAD_GATEWAY
-FULL = HTTPStatus.TOO_MANY_REQUESTS
-LEAVING = HTTPStatus.SERVICE_UNAVAILABLE  # the node is draining, or spent
-QUARANTINED = HTTPStatus.INSUFFICIENT_STORAGE  # the pages that the sequence needs are in quarantine
 
 
 class FailedPair(NamedTuple):
@@ -105,8 +97,12 @@ class RoutedSequence:
         as much during it, however short it was.
         """
         if waited > _STALE_SECONDS:
-            self.declined = {other: before for other, before in self.declined.items() if before == QUARANTINED}
-        self.declined = {other: why for other, why in self.declined.items() if why != LEAVING or other not in well}
+            self.declined = {
+                other: before for other, before in self.declined.items() if before == RefusalStatus.QUARANTINED
+            }
+        self.declined = {
+            other: why for other, why in self.declined.items() if why != RefusalStatus.LEAVING or other not in well
+        }
         self.declined[node] = status
 
     def fail(self, failure: FailedPair) -> None:

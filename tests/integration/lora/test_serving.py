@@ -38,7 +38,7 @@ def test_draft_tokens_and_siblings_use_the_adapter_too(world, drafts):
 def test_an_adapter_that_a_node_lacks_is_never_the_base_model(world):
     relay, prompt = InProcessNodes(world.folder, lora=world.flags), fresh_prompt(20)
     unknown = submit(relay, prompt, "0" * 32)
-    relay.prefill.scheduler.adapters = reconciler.LoraReconciler()
+    relay.prefill.rank.reconciler.lora = reconciler.LoraReconciler()
     only_here = submit(relay, prompt, digests(relay)["all"])
     relay.run()
     assert (unknown.tokens, unknown.refusal) == ([], "the decode node does not have the adapter")
