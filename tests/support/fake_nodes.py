@@ -1,15 +1,20 @@
-"""A real decode role and a real prefill role on fake devices. The test decides what happens when."""
+"""A decode node and a prefill node with real step loops, on fake ranks. The test decides what happens when."""
 
 from collections import defaultdict, deque
+from concurrent.futures import Future
+from math import inf
 
 import numpy as np
 
 from kvrelay.decode_node.handoffs import DecodeConfig
 from kvrelay.decode_node.role import DecodeRole
 from kvrelay.node.control.reconciler import NodeReconciler
+from kvrelay.node.interfaces import LoopOutputs
+from kvrelay.node.loop import StepLoop
+from kvrelay.node.rank_protocol import TaskConsensus
 from kvrelay.prefill_node.role import PrefillRole
 from kvrelay.protocol.events import PeerJoined, PushPages, Received, TaskOutcome, VerifyTransfer, WriteMetadata
-from kvrelay.protocol.messages import Abort, Refused, Submit
+from kvrelay.protocol.messages import Abort, Refused, SequenceUpdates, Submit
 from kvrelay.protocol.sampling_params import SamplingParams
 from kvrelay.scheduler.scheduler import audit
 from kvrelay.transfer.metadata import SLOT_BYTES, MetadataSlots, SlotHeader
@@ -18,14 +23,54 @@ from tests.support.fakes import PAGE, FakeDevice, make_scheduler, record
 SLOTS = 8
 
 
+class FakeRanks:
+    """A `RankExecutor` whose steps and writes end only when the test ends them."""
+
+    def __init__(self, device, slots, writes):
+        self.consensus, self.outcomes = TaskConsensus(0, lambda rows: rows), []
+        self._device, self._slots, self._writes = device, slots, writes
+        self._in_flight = deque()
+
+    def all_responsive(self):
+        return True
+
+    def launch(self, plan, pushes):
+        self._device.steps.append(plan)
+        self._in_flight.append((step := Future(), pushes))
+        return step
+
+    def finish_step(self):
+        """Ends the oldest step, if there is one, and starts its pushes."""
+        if self._in_flight:
+            step, pushes = self._in_flight.popleft()
+            step.set_result(self._device.finish_step())
+            self._writes.extend(pushes)
+
+    def execute(self, order):
+        if isinstance(order, WriteMetadata):
+            self._writes.append(order)
+        elif isinstance(order, VerifyTransfer):
+            error = self._slots.rejection_reason(order.slot, order.room, order.token_count)
+            self.outcomes.append(TaskOutcome(order, error))
+
+    def agree_on_tasks(self):
+        outcomes, self.outcomes = self.outcomes, []
+        return outcomes
+
+
 class FakeNode:
-    def __init__(self, name, pages, make_role, **limits):
-        self.name, self.device = name, FakeDevice(pages)
-        self.scheduler = make_scheduler(pages, SLOTS, **limits)
+    def __init__(self, pair, name, pages, config=None, **limits):
+        self.name, self.device, self.inbox = name, FakeDevice(pages), deque()
+        self.scheduler, reconciler = make_scheduler(pages, SLOTS, **limits), NodeReconciler()
         self.slots = MetadataSlots(np.zeros((1, SLOTS, SLOT_BYTES), np.uint8))
-        self.role = make_role(self.scheduler, self.slots)
         self.record = record(name, name, pages * PAGE, SLOTS)
-        self.inbox, self.pushes = deque(), deque()  # the pushes of each step in flight
+        self.ranks = FakeRanks(self.device, self.slots, pair.writes)
+        if name == "decode":
+            self.role = DecodeRole(self.scheduler, self.slots, self.record, config, reconciler=reconciler)
+        else:
+            self.role = PrefillRole(self.scheduler, reconciler=reconciler)
+        outputs = LoopOutputs(lambda send: pair.deliver(name, send), None, lambda changes: None)
+        self.loop = StepLoop(self.role, self.scheduler, self.ranks, outputs, inf, reconciler=reconciler)
 
     @property
     def pages(self):
@@ -34,19 +79,19 @@ class FakeNode:
 
 class FakeNodePair:
     def __init__(self, decode_pages=32, prefill_pages=32, local_prefill_below=0, joined=True, capacity=99, **limits):
-        policy = DecodeConfig(capacity, local_prefill_below, False, 5, quarantine_seconds=10**6, quarantine_limit=0.25)
-        self.decode = FakeNode(
-            "decode",
-            decode_pages,
-            lambda *given: DecodeRole(*given, record("decode", "decode"), policy, reconciler=NodeReconciler()),
-            **limits,
-        )
-        self.prefill = FakeNode(
-            "prefill", prefill_pages, lambda scheduler, _: PrefillRole(scheduler, reconciler=NodeReconciler()), **limits
+        config = DecodeConfig(
+            capacity=capacity,
+            local_prefill_below=local_prefill_below,
+            checksum=False,
+            silence_seconds=5,
+            quarantine_seconds=10**6,
+            quarantine_limit=0.25,
         )
         self.now = 0.0
         self.writes = deque()  # under way
         self.tokens, self.finished, self.refused = defaultdict(list), {}, {}  # as the router sees them, by room
+        self.decode = FakeNode(self, "decode", decode_pages, config, **limits)
+        self.prefill = FakeNode(self, "prefill", prefill_pages, **limits)
         if joined:
             self.join()
 
@@ -55,27 +100,17 @@ class FakeNodePair:
         self.prefill.inbox.append(PeerJoined(self.decode.record))
 
     def submit(self, room, prompt, sampling=None):
-        self.decode.inbox.append(
-            Received("router", Submit(room, list(prompt), sampling or SamplingParams(3), "prefill"))
-        )
+        submit = Submit(room, list(prompt), sampling or SamplingParams(3), "prefill")
+        self.decode.inbox.append(Received("router", submit))
 
     def abort(self, room):
         self.decode.inbox.append(Received("router", Abort(room)))
 
     def step(self, node, finish=True):
-        """One turn of the step loop."""
-        while node.inbox:
-            node.role.handle(node.inbox.popleft(), self.now)
-        if finish and node.device.steps:
-            node.role.publish(node.scheduler.digest(node.device.finish_step()), self.now)
-            self.writes += node.pushes.popleft()
-        node.role.advance(self.now)
-        for action in node.role.outbox:
-            self._execute(node, action)
-        node.role.outbox.clear()
-        if len(node.device.steps) < 2 and (plan := node.scheduler.plan(self.now)):
-            node.device.steps.append(plan)
-            node.pushes.append(node.role.pushes())
+        """One iteration of the node's step loop, and the leak check. With `finish`, its oldest step ends first."""
+        if finish:
+            node.ranks.finish_step()
+        node.loop.run_once([node.inbox.popleft() for _ in range(len(node.inbox))], self.now)
         audit(node.scheduler, node.role.ownership())
 
     def land(self, error=None, may_still_land=False):
@@ -85,7 +120,7 @@ class FakeNodePair:
                 self.decode.device.kv[destination.main] = -7 if error else self.prefill.device.kv[source.main]
             case WriteMetadata(_, room, token_count, cached_tokens, first_tokens, slot) if not error:
                 self.decode.slots.write(slot, 0, SlotHeader(room, token_count, cached_tokens), first_tokens)
-        self.prefill.inbox.append(TaskOutcome(task, error, may_still_land=may_still_land))
+        self.prefill.ranks.outcomes.append(TaskOutcome(task, error, may_still_land=may_still_land))
 
     def run(self, turns=50, land=True):
         for _ in range(turns):
@@ -98,24 +133,14 @@ class FakeNodePair:
         for node in (self.decode, self.prefill):
             assert (node.role.sequences, node.pages.held, node.pages.quarantined) == (0, 0, 0)
 
-    def _execute(self, sender, action):
-        if isinstance(action, WriteMetadata):
-            self.writes.append(action)
-        elif isinstance(action, VerifyTransfer):
-            sender.inbox.append(
-                TaskOutcome(action, sender.slots.rejection_reason(action.slot, action.room, action.token_count))
-            )
-        else:
-            self._deliver(sender, action)
-
-    def _deliver(self, sender, action):
-        message = action.message
-        if action.peer != "router":
-            getattr(self, action.peer).inbox.append(Received(sender.name, message))
-        elif isinstance(message, Refused):
-            self.refused[message.room] = message
-        else:
-            for update in message.updates:
-                self.tokens[update.room] += update.tokens
-                if update.finish:
-                    self.finished[update.room] = update
+    def deliver(self, sender, send):
+        match send.message:
+            case message if send.peer != "router":
+                getattr(self, send.peer).inbox.append(Received(sender, message))
+            case Refused() as refusal:
+                self.refused[refusal.room] = refusal
+            case SequenceUpdates(updates):
+                for update in updates:
+                    self.tokens[update.room] += update.tokens
+                    if update.finish:
+                        self.finished[update.room] = update

@@ -18,12 +18,12 @@ class Scene(World):
         return node
 
     def ask(self, new_tokens=4, length=10, priority=0):
-        return self.router.ask(self.dice.choices(range(50), k=length), SamplingParams(new_tokens), priority)
+        return self.router.ask(self.rng.choices(range(50), k=length), SamplingParams(new_tokens), priority)
 
     def ask_batch(self, prompts, new_tokens, length=10, priority=0, choices=1):
         """One API call. Returns all its sequences."""
-        key, sampling = self.dice.getrandbits(60), SamplingParams(new_tokens)
-        asked = [self.dice.choices(range(50), k=length) for _ in range(prompts)]
+        key, sampling = self.rng.getrandbits(60), SamplingParams(new_tokens)
+        asked = [self.rng.choices(range(50), k=length) for _ in range(prompts)]
         leads = [self.router.ask(prompt, sampling, priority, None, choices, key) for prompt in asked]
         return [each for lead in leads for each in (lead, *lead.siblings)]
 
