@@ -317,9 +317,9 @@ class _WorkerProxy:
     def _fail(self, job: ComputeMask, error: str) -> None:
         """Tries again without lenient schemas if the grammar has any, and otherwise reports the error."""
         state = job.grammar_handle.matcher
-        if not state.start.drops_lax_schemas and has_lenient_schema(state.start.grammar.text):
+        if not state.start.drops_lenient_schemas and has_lenient_schema(state.start.grammar.text):
             state.leave()
-            state.start.drops_lax_schemas, state.has_crashed = True, False
+            state.start.drops_lenient_schemas, state.has_crashed = True, False
             state.grammar_cost = self._pool.cost_of(state.start)
             self._requeue(job)
         else:
