@@ -1,7 +1,5 @@
 """Calls etcd's v3 JSON gateway, one member at a time, with TLS and credentials."""
 
-# MERGED: Leases in etcd, and a copy of their records that follows it.
-
 import asyncio
 import hashlib
 import logging

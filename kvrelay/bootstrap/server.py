@@ -3,8 +3,6 @@
 Every part watches the directory. Sent whole, it would cost the square of the number of nodes for each that joins.
 """
 
-# MERGED: The bootstrap server's HTTP API.
-
 import asyncio
 import os
 import socket

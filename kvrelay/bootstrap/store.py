@@ -1,8 +1,5 @@
 """The decode nodes that have recently left the directory. One of them alone may have seen a session close."""
 
-# MERGED: What the bootstrap server asks of the place that keeps its leases, and the operator's wishes.
-# MERGED: Leases in memory, and the desired state also in a file.
-
 import asyncio
 import hashlib
 import logging

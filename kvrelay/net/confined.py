@@ -1,7 +1,5 @@
 """A child process for work that may crash, or take all time or memory. It answers messages over a pipe."""
 
-# MERGED: A confined process that loads something once, and forks workers that share it. A new worker takes milliseconds.
-
 import os
 import resource
 import select

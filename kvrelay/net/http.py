@@ -4,9 +4,6 @@ Such a page can send a form or a `fetch` to any address (cross-site request forg
 name at this host, it can also read the replies (DNS rebinding). Programs send none of the headers that mark a page.
 """
 
-# MERGED: Limits an HTTP server's connections, so that idle or slow ones cannot use up its file descriptors.
-# MERGED: Runs a part's HTTP server.
-
 import asyncio
 import hmac
 import ipaddress

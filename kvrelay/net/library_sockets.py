@@ -1,7 +1,5 @@
 """What Mooncake's transfer engine and its store both read from the environment."""
 
-# MERGED: Sets options on the TCP sockets that a native library opens, where the library has no setting for them.
-
 import errno
 import socket
 import struct

@@ -3,8 +3,6 @@
 Within the message they would be copied four times at each hop, while a step loop or a router's streams wait.
 """
 
-# MERGED: Messages over ZeroMQ. A node listens; whoever wants something of it dials, and is answered on the same connection.
-
 import logging
 import secrets
 from collections.abc import Iterator

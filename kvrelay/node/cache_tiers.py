@@ -1,7 +1,5 @@
 """One rank's pages in host memory, and the copies between them and its pool."""
 
-# MERGED: One rank's copies between its pool, host memory and storage. Reads and writes have threads of their own.
-
 import logging
 import math
 import weakref

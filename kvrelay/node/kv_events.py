@@ -1,7 +1,5 @@
 """Numbers batches of KV events, publishes them, and replays them to whoever has missed some."""
 
-# MERGED: Publishes what a node's caches gain and lose, on a thread of its own: to routers, and to whom else it is told to.
-
 import threading
 import time
 from collections import defaultdict, deque

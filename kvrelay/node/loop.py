@@ -1,7 +1,5 @@
 """A node's look at itself, once a second: the leak check, and a report of its load."""
 
-# MERGED: The one step loop, for both roles. It runs on a node's first rank.
-
 from collections import deque
 from copy import deepcopy
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """The ranks of one node: how they meet, talk, and end together."""
 
-# MERGED: What a rank computes with, which must be the same on all ranks of its node.
-
 import logging
 import os
 import select

@@ -1,7 +1,5 @@
 """What a node's first rank, which alone decides, tells the others. Every rank carries out the same orders in turn."""
 
-# MERGED: Keeps the tasks under way, and has the ranks agree on each, so that all end a room in the same step.
-
 from collections.abc import Callable
 
 import msgspec

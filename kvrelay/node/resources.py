@@ -1,7 +1,5 @@
 """Generations that need no peer, so that a node which registers is known to work, and has loaded its kernels."""
 
-# MERGED: What one rank keeps in device memory, and all that refers to it. Each part can be given up, and taken again.
-
 import ctypes
 import gc
 from collections.abc import Callable

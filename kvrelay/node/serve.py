@@ -1,9 +1,5 @@
 """Ends a node whose step loop, device or ranks are stuck, so that its sequences move and it is started again."""
 
-# MERGED: A node's life in one role: it registers, serves and drains. The weights and the pool's memory can outlast it.
-# MERGED: Starts one rank of a node.
-# MERGED: The first runs the step loop, in one role after another; the others follow its orders.
-
 import faulthandler
 import gc
 import logging

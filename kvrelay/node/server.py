@@ -1,7 +1,5 @@
 """The line that a node logs now and then, for whoever has no Prometheus at hand."""
 
-# MERGED: What a node does beside its step loop, on one thread: its HTTP port, its lease, its watch on peers and its log.
-
 import asyncio
 import logging
 import os

@@ -1,8 +1,5 @@
 """What a rank asks of its storage."""
 
-# MERGED: The label in front of each stored page, which shows whether it is the page that was asked for, and whole.
-# MERGED: What a store has to tell of its troubles: a line in the log now and then, and the pages that it has lost.
-
 import logging
 import struct
 import threading

@@ -3,12 +3,6 @@
 A page's name is a hash that does not show its model. The record is an empty file, `models/FAMILY-MODEL`.
 """
 
-# MERGED: Keeps a folder of pages within its size, together with all other processes that use it.
-# MERGED: A file's modification time is its last use. A ledger has the folder's totals, and is locked while files are given room
-# MERGED: or evicted. It is charged before a file is made and credited after one is gone, so a crash only makes it too high, and
-# MERGED: every survey sets it right.
-# MERGED: Storage in a folder: a file for each page, which appears under its name only once it is written.
-
 import errno
 import fcntl
 import heapq

@@ -1,7 +1,5 @@
 """Keeps a client process of Mooncake Store running, and calls it without ever waiting long."""
 
-# MERGED: Storage in Mooncake Store: memory that the ranks of a cluster pool, and a master that knows where each page is.
-
 import mmap
 import os
 import subprocess

@@ -1,7 +1,5 @@
 """Which rank sends which KV heads to which, between nodes of any two tensor-parallel sizes."""
 
-# MERGED: Turns pairs of pages into as few byte ranges as possible.
-
 from collections.abc import Sequence
 from itertools import groupby
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """Makes a rank's pool reachable: adds its metadata slots, and says where both are."""
 
-# MERGED: One prefill rank's writes: off the step loop, on one thread per peer, so that a stalled peer delays no other.
-
 import logging
 import os
 import time

@@ -1,10 +1,5 @@
 """Hashes pages where they lie."""
 
-# MERGED: The link test, which finds a link that reports success but loses or garbles what is written.
-# MERGED: Each sending rank has a random pattern for each of its heads. Until a hand-off between two nodes has passed, each one
-# MERGED: also writes the patterns into the receivers' pools, and its metadata slot carries their checksums.
-# MERGED: One decode rank's check of what has landed in a room.
-
 import logging
 import os
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Carries out an operator's commands on one rank: one at a time, and beside the step loop."""
 
-# MERGED: Which part of a rank carries out which command. A new command is one more line here.
-
 import gc
 import logging
 from collections.abc import Callable, Iterable

@@ -3,9 +3,6 @@
 Pieces of gzip can be joined as they are. So each rank compresses its own events, and nobody parses another's.
 """
 
-# MERGED: Records some of a rank's steps with torch's profiler, which must be started and stopped on the steps' own thread.
-# MERGED: Carries out the commands that profile one rank.
-
 import gzip
 import re
 import tempfile

@@ -1,8 +1,5 @@
 """The torch.distributed groups that a rank has joined, to be sent weights or to send its own."""
 
-# MERGED: Opens what an operator offers one rank as new weights: a checkpoint, a parcel, a broadcast or shared memory.
-# MERGED: Changes and reads one rank's weights. All ranks make the same calls, and come to the same result.
-
 import math
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator

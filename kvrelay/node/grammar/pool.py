@@ -1,10 +1,9 @@
-"""The order in which one grammar worker serves the requests that wait for it."""
+"""The pool of processes that compile grammars and compute token masks, so that no grammar can stall or crash a node.
 
-# MERGED: What a node has learned about the cost of grammars, and the cost classes that keep slow ones from quick ones.
-# MERGED: Has grammars compiled and their masks found in other processes, so that no grammar can stall or crash a node.
-# MERGED: llguidance cannot be interrupted, except by ending its process. So each cost class has workers of its own, and quick
-# MERGED: work never waits for more than a short time limit. A new grammar is first compiled by a trial worker, which holds no
-# MERGED: stream's matcher and so loses nothing when it is ended.
+llguidance cannot be interrupted, except by ending its process. So each cost class has workers of its own, and quick
+work never waits for more than a short time limit. A new grammar is first compiled by a trial worker, which holds no
+stream's matcher and so loses nothing when it is ended.
+"""
 
 import signal
 import sys

@@ -1,9 +1,5 @@
 """The model's vocabulary, in the form in which llguidance computes token masks over it."""
 
-# MERGED: The processes that run llguidance for a node.
-# MERGED: The library's own limits do not bound everything: a long chain of rules overflows its stack, and some grammars take
-# MERGED: minutes. Here such a grammar ends a process that is cheap to start again, and not the node.
-
 import gc
 import re
 import signal

@@ -1,7 +1,5 @@
 """A port that says which incarnation is behind an address, which neither transfer library can tell."""
 
-# MERGED: Gathers the evidence that a writer has exited, and that nothing it sent is left in our sockets.
-
 import os
 import secrets
 import select

@@ -1,7 +1,5 @@
 """Host memory for the `local` backend, and copies into a peer's."""
 
-# MERGED: The `local` backend: maps the peer's memory into this process and copies straight into it.
-
 import ctypes
 import os
 from collections.abc import Callable
