@@ -1,1 +1,1 @@
-"""The directory of live nodes: its server, and the client that every other part runs."""
+"""The bootstrap server, which keeps the directory of live nodes and the desired state, and its client."""

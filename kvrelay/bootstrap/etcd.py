@@ -1,4 +1,4 @@
-"""Calls etcd's v3 JSON gateway, one member at a time, with TLS and credentials."""
+"""The bootstrap server's store in etcd, and the client of etcd's JSON gateway that it uses."""
 
 import asyncio
 import hashlib
@@ -23,8 +23,11 @@ from kvrelay.protocol.errors import StartupError
 
 log = logging.getLogger(__name__)
 
+_Json = dict[str, Any]
+
 # gRPC's status codes
 _INVALID_ARGUMENT, NOT_FOUND, _PERMISSION_DENIED, FAILED_PRECONDITION, _UNAUTHENTICATED = 3, 5, 7, 9, 16
+_DENIALS = (_INVALID_ARGUMENT, _PERMISSION_DENIED, _UNAUTHENTICATED)
 
 _CALL_TIMEOUT = aiohttp.ClientTimeout(total=30, connect=1, sock_read=1)
 _LOGIN_TIMEOUT = aiohttp.ClientTimeout(total=30, connect=1, sock_read=3)  # etcd hashes the password, slowly by design
@@ -35,9 +38,6 @@ _SILENCE_SECONDS = 2.0  # any longer without an answer, and a live node's lease 
 _PROBES_PER_LISTING = 120  # bounds the harm of a watch that a firewall has dropped silently
 _RETRY_SECONDS = 0.25
 _DESIRED_STATE_KEY = "wishes"  # among the nodes' keys, so that one watch follows both
-
-_Json = dict[str, Any]
-_DENIALS = (_INVALID_ARGUMENT, _PERMISSION_DENIED, _UNAUTHENTICATED)
 
 
 class EtcdError(StoreUnavailableError):

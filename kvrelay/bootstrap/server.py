@@ -1,7 +1,4 @@
-"""Tells a client only what has changed in the directory.
-
-Every part watches the directory. Sent whole, it would cost the square of the number of nodes for each that joins.
-"""
+"""The bootstrap server's HTTP API: leases, long polls of the directory, and changes to the desired state."""
 
 import asyncio
 import os
@@ -22,11 +19,10 @@ from kvrelay.net.trust import ClusterAuth
 from kvrelay.protocol.desired_state import DesiredState
 from kvrelay.protocol.directory import Directory, NodeRecord
 
-_REMEMBERED_VERSIONS = 1024
-
-
 LONG_POLL_SECONDS = 1.0  # short, as its end is how a client tells a quiet server from a frozen one
 STALE_HEADER = "Kvrelay-Stale"  # marks a directory from a replica that cannot reach its store
+
+_REMEMBERED_VERSIONS = 1024
 
 
 class DirectoryUpdate(Directory, frozen=True):

@@ -1,4 +1,4 @@
-"""The decode nodes that have recently left the directory. One of them alone may have seen a session close."""
+"""The bootstrap server's store of leases and the desired state: the interface, and the one in memory."""
 
 import asyncio
 import hashlib
@@ -11,17 +11,19 @@ from kvrelay.bootstrap.state_file import NEW_CLUSTER, StateFile
 from kvrelay.protocol.desired_state import DesiredState
 from kvrelay.protocol.directory import LeaseHolder, LeaseHolders, NodeRecord
 
-MAX_DEPARTURES = 256
-
+log = logging.getLogger(__name__)
 
 LEASE_SECONDS = 5.0
 MAX_NODES = 10_000
 
-
-log = logging.getLogger(__name__)
+MAX_DEPARTURES = 256
 
 _TICK_SECONDS = 0.5
 _STOP_SECONDS = 0.2  # for the clients that are between two polls
+
+
+class StoreUnavailableError(Exception):
+    """The store cannot be reached or cannot do what was asked. The message says why."""
 
 
 class MembershipHistory:
@@ -47,10 +49,6 @@ class MembershipHistory:
     def members(self, complete: bool, now: float) -> LeaseHolders:
         departed = [(member, now - time) for member, time in self._departed]
         return LeaseHolders(list(self._members.values()), complete, departed, now - self.complete_since)
-
-
-class StoreUnavailableError(Exception):
-    """The store cannot be reached or cannot do what was asked. The message says why."""
 
 
 class LeaseStore(ABC):

@@ -1,4 +1,4 @@
-"""A child process for work that may crash, or take all time or memory. It answers messages over a pipe."""
+"""Confined child processes, for work that may crash or take unbounded time or memory. They answer over a pipe."""
 
 import os
 import resource

@@ -1,7 +1,8 @@
-"""Checks of `Host` and `Origin`, which keep other sites' pages in a browser away from a server that has no key.
+"""The HTTP server that every process runs, with its limit on connections and its checks of `Host` and `Origin`.
 
-Such a page can send a form or a `fetch` to any address (cross-site request forgery). If its owner points the site's
-name at this host, it can also read the replies (DNS rebinding). Programs send none of the headers that mark a page.
+Those checks keep other sites' pages in a browser away from a server that has no key. Such a page can send a form or a
+`fetch` to any address (cross-site request forgery). If its owner points the site's name at this host, it can also read
+the replies (DNS rebinding). Programs send none of the headers that mark a page.
 """
 
 import asyncio
@@ -27,22 +28,19 @@ from kvrelay.net.redaction import redact_exception
 from kvrelay.protocol.addresses import is_loopback
 from kvrelay.protocol.errors import RequestError, StartupError
 
-PROBE_PATHS = "/health", "/ready", "/started"  # they show nothing, and load balancers send them any `Host`
-
-_FORWARDING_HEADER = re.compile(r"(x-)?(forwarded|original-forwarded|envoy)(-.+)?|via|.*(real|client|connecting)-ip")
-
-
-MAX_CONNECTIONS = 2**15  # at some 15 KiB each
-
+log = logging.getLogger(__name__)
 
 IDLE_SECONDS = 75  # for a request's whole head, since the connection's start or last reply; proxies reuse one for 60
 STALL_SECONDS = 60  # for a client to take more of its reply
 
+MAX_CONNECTIONS = 2**15  # at some 15 KiB each
+
+PROBE_PATHS = "/health", "/ready", "/started"  # they show nothing, and load balancers send them any `Host`
+
+_FORWARDING_HEADER = re.compile(r"(x-)?(forwarded|original-forwarded|envoy)(-.+)?|via|.*(real|client|connecting)-ip")
+
 # An app sets this if it needs a key, or calls `check_host` and `check_origin` itself.
 GUARDS_ITSELF = web.AppKey("guards_itself", bool)
-
-
-log = logging.getLogger(__name__)
 
 
 def parse_allowed_hosts(text: str | None) -> frozenset[str]:
@@ -217,20 +215,6 @@ async def serving(app: web.Application, listener: socket.socket, grace: float = 
         await runner.cleanup()
 
 
-def _cross_site_guard(on_loopback: bool) -> Middleware:
-    @web.middleware
-    async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
-        try:
-            if request.path not in PROBE_PATHS:
-                check_host(request, on_loopback)
-                check_origin(request)
-        except RequestError as error:
-            raise web.HTTPForbidden(text=str(error)) from None
-        return await handler(request)
-
-    return guard
-
-
 def on_termination() -> asyncio.Event:
     """An event that SIGINT or SIGTERM sets. After that, Ctrl-C ends the process at once."""
     event = asyncio.Event()
@@ -253,3 +237,17 @@ def has_bearer_token(request: web.Request, token: str) -> bool:
 
 async def healthy(_request: web.Request) -> web.Response:
     return web.Response()
+
+
+def _cross_site_guard(on_loopback: bool) -> Middleware:
+    @web.middleware
+    async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
+        try:
+            if request.path not in PROBE_PATHS:
+                check_host(request, on_loopback)
+                check_origin(request)
+        except RequestError as error:
+            raise web.HTTPForbidden(text=str(error)) from None
+        return await handler(request)
+
+    return guard

@@ -1,4 +1,4 @@
-"""What Mooncake's transfer engine and its store both read from the environment."""
+"""Controls the TCP sockets that a native transfer library opens, where the library has no setting for them."""
 
 import errno
 import socket
@@ -22,7 +22,6 @@ MOONCAKE_TRANSPORT_VARIABLES = (
     "MC_USE_TENT",
     "MC_USE_TEV1",
 )
-
 
 _NO_LINGER = struct.pack("ii", 1, 0)
 

@@ -1,7 +1,4 @@
-"""A prompt's media travel as frames behind their message, which only ZeroMQ's own thread copies.
-
-Within the message they would be copied four times at each hop, while a step loop or a router's streams wait.
-"""
+"""Messages over ZeroMQ. A node listens; routers and peers dial it, and are answered on the same connection."""
 
 import logging
 import secrets
@@ -26,26 +23,6 @@ MAX_MESSAGE_BYTES = 64 * 2**20
 
 # pyzmq's enums, and its helpers for multipart messages, cost several times what the calls themselves do.
 _EVENTS, _POLLIN, _NOBLOCK, _SNDMORE = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.NOBLOCK), int(zmq.SNDMORE)
-
-
-def detach_media(message: Message) -> tuple[Message, list[memoryview]]:
-    """The message without its media, and the media as separate frames, which only ZeroMQ's own thread copies.
-
-    Within the message they would be copied four times at each hop, while a step loop or a router's streams wait.
-    """
-    if not (isinstance(message, Submit | Prefill) and (options := message.options) and options.media):
-        return message, []
-    blanks = [piece.blank() for piece in options.media]
-    return replace(message, options=replace(options, media=blanks)), [piece.data for piece in options.media]
-
-
-def attach_media(event: Received | Disconnected, frames: list[memoryview]) -> None:
-    """Puts media frames back into their message. If their number is wrong, the node will refuse the blank media."""
-    if isinstance(event, Received) and isinstance(event.message, Submit | Prefill) and event.message.options:
-        pieces = event.message.options.media
-        if len(pieces) == len(frames):
-            pieces[:] = [replace(piece, data=frame) for piece, frame in zip(pieces, frames, strict=True)]
-
 
 _get_option: Any = zmq.Socket.get
 
@@ -155,6 +132,18 @@ def has_message(socket: "zmq.Socket[bytes]") -> bool:
     return bool(_get_option(socket, _EVENTS) & _POLLIN)
 
 
+def pending_messages(socket: "zmq.Socket[bytes]") -> Iterator[list[bytes]]:
+    return ([frame.bytes for frame in frames] for frames in _pending_frames(socket))
+
+
+def _pending_frames(socket: "zmq.Socket[bytes]") -> Iterator[list[zmq.Frame]]:
+    while _get_option(socket, _EVENTS) & _POLLIN:
+        frames = [socket.recv(copy=False)]
+        while frames[-1].more:
+            frames.append(socket.recv(copy=False))
+        yield frames
+
+
 def _send(socket: "zmq.Socket[bytes]", frames: list[bytes | memoryview], copy: bool = True) -> bool:
     """Returns False if the queue to the peer is full, or there is none. A dialer keeps its queue while it redials."""
     try:
@@ -168,13 +157,20 @@ def _send(socket: "zmq.Socket[bytes]", frames: list[bytes | memoryview], copy: b
     return True
 
 
-def pending_messages(socket: "zmq.Socket[bytes]") -> Iterator[list[bytes]]:
-    return ([frame.bytes for frame in frames] for frames in _pending_frames(socket))
+def detach_media(message: Message) -> tuple[Message, list[memoryview]]:
+    """The message without its media, and the media as separate frames, which only ZeroMQ's own thread copies.
+
+    Within the message they would be copied four times at each hop, while a step loop or a router's streams wait.
+    """
+    if not (isinstance(message, Submit | Prefill) and (options := message.options) and options.media):
+        return message, []
+    blanks = [piece.blank() for piece in options.media]
+    return replace(message, options=replace(options, media=blanks)), [piece.data for piece in options.media]
 
 
-def _pending_frames(socket: "zmq.Socket[bytes]") -> Iterator[list[zmq.Frame]]:
-    while _get_option(socket, _EVENTS) & _POLLIN:
-        frames = [socket.recv(copy=False)]
-        while frames[-1].more:
-            frames.append(socket.recv(copy=False))
-        yield frames
+def attach_media(event: Received | Disconnected, frames: list[memoryview]) -> None:
+    """Puts media frames back into their message. If their number is wrong, the node will refuse the blank media."""
+    if isinstance(event, Received) and isinstance(event.message, Submit | Prefill) and event.message.options:
+        pieces = event.message.options.media
+        if len(pieces) == len(frames):
+            pieces[:] = [replace(piece, data=frame) for piece, frame in zip(pieces, frames, strict=True)]

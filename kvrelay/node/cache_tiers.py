@@ -1,4 +1,4 @@
-"""One rank's pages in host memory, and the copies between them and its pool."""
+"""KV offloading on one rank: the host cache's memory, and copies between the pool, that memory and storage."""
 
 import logging
 import math
@@ -29,6 +29,8 @@ from kvrelay.transfer.status import TaskProgress
 log = logging.getLogger(__name__)
 
 _THREAD_BY_KIND = {"load": "load", "save": "save", "count": "get", "get": "get", "put": "put", "clear": "put"}
+
+PageFormat = list[object]  # everything that determines a page's bytes, apart from its key and the weights
 
 
 def page_bytes(stores: list[CacheStore]) -> int:
@@ -91,9 +93,6 @@ class HostCopyStream:
             (on_host if to_host else in_buffer).copy_(in_buffer if to_host else on_host, non_blocking=True)
         for pool, staged in () if to_host else pairs:
             pool.index_copy_(2, indices, staged)
-
-
-PageFormat = list[object]  # everything that determines a page's bytes, apart from its key and the weights
 
 
 class TierCopier:
@@ -171,18 +170,11 @@ def open_tiers(
         raise StartupError(f"{cause}; lower --host-cache-tokens, --host-cache-ratio or --mooncake-store-gib")
     # The transfer backend and the protocol version are left out, as they do not affect a page's contents.
     layout = [(len(store.bands), [*store.heads]) for store in stores]
-    page_format: PageFormat = [
-        fingerprint.model,
-        fingerprint.tokenizer,
-        fingerprint.kv_dtype,
-        fingerprint.page_size,
-        layout,
-    ]
-    storage = open_storage(
-        settings, _storage_identity(weights_digest, page_format), page_bytes(stores), address, fingerprint.model
-    )
-    plan = TierConfig(pages, settings.cache_write_policy, storage.tier if storage else None)
-    return plan, TierCopier(stores, pages, storage, page_format, wake)
+    model = fingerprint.model
+    page_format: PageFormat = [model, fingerprint.tokenizer, fingerprint.kv_dtype, fingerprint.page_size, layout]
+    storage = open_storage(settings, _storage_identity(weights_digest, page_format), page_bytes(stores), address, model)
+    config = TierConfig(pages, settings.cache_write_policy, storage.tier if storage else None)
+    return config, TierCopier(stores, pages, storage, page_format, wake)
 
 
 def _storage_identity(weights_digest: str, page_format: PageFormat) -> bytes:

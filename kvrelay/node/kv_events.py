@@ -1,4 +1,4 @@
-"""Numbers batches of KV events, publishes them, and replays them to whoever has missed some."""
+"""Publishes KV events, which say what a node's caches gain and lose, to routers and to outside subscribers."""
 
 import threading
 import time
@@ -31,7 +31,6 @@ from kvrelay.protocol.kv_events import (
 MAX_BUFFER_BYTES = 64 * 2**20  # of batches that are kept for replay
 MAX_LISTED_PAGES = 2**20  # per tier. A shared store does not tell each node what it evicts, so the list needs a bound.
 _MAX_REQUEST_BYTES = 2**12
-
 
 HEARTBEAT_SECONDS = 1.0
 ROUTER_BUFFER_BATCHES = 1024  # kept for replay; also the most that may be queued for one router

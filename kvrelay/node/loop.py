@@ -28,7 +28,6 @@ from kvrelay.scheduler.step import StepPlan
 REPORT_SECONDS = 1.0
 _PROBER_SECONDS = 2.0  # a live router probes again within this time
 
-
 STEPS_IN_FLIGHT = 2  # one runs and one is queued behind it, so that the device never waits for the host
 _IDLE_SECONDS = 0.25  # how late a deadline may be noticed
 CONSENSUS_POLL_SECONDS = 0.001  # between polls of the other ranks, once this rank has finished a task

@@ -1,4 +1,4 @@
-"""The ranks of one node: how they meet, talk, and end together."""
+"""The ranks of one node: their rendezvous, their collectives, and the check that all have the same model."""
 
 import logging
 import os
@@ -29,7 +29,7 @@ from kvrelay.node import rank_protocol
 from kvrelay.node.rank_protocol import RankOrder, StopRanks
 from kvrelay.protocol.desired_state import WeightsVersion
 from kvrelay.protocol.directory import Fingerprint
-from kvrelay.protocol.errors import StartupError
+from kvrelay.protocol.errors import OperatorError, StartupError
 from kvrelay.protocol.liveness import PROBE_SECONDS
 
 log = logging.getLogger(__name__)
@@ -39,7 +39,6 @@ T = TypeVar("T")
 _TIMEOUT = timedelta(minutes=30)  # for the slowest rank to start, or to load its weights
 _HEARTBEAT_SECONDS = 0.2
 _HEARTBEAT, _DRAIN = b"beat", b"drain"  # the only messages from the other ranks to rank 0
-
 
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")  # identifies the host, also from within a container
 
@@ -69,7 +68,7 @@ class RankGroup:
             self.all_gather(f"on rank {self.shard.rank}, {error}".encode(errors="replace"))
             raise
         if failure := next(filter(None, self.all_gather(b"")), None):
-            raise StartupError(failure.decode())
+            raise OperatorError(failure.decode())
         return result
 
     def all_reduce_min(self, table: np.ndarray) -> np.ndarray:

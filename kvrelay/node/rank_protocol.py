@@ -45,9 +45,8 @@ class StopRanks(Struct, tag="Stop"):
     pass
 
 
-AsyncOrder = (
-    WriteMetadata | VerifyTransfer | TierCopy | RunCommand | ConnectPeer | DisconnectPeer
-)  # these run beside the steps
+# The orders that run beside the steps.
+AsyncOrder = WriteMetadata | VerifyTransfer | TierCopy | RunCommand | ConnectPeer | DisconnectPeer
 RankOrder = LaunchStep | LaunchInterStepOps | AsyncOrder | AgreeOnTasks | StopRanks
 
 # The only values that msgspec does not know are arrays of pages.

@@ -1,4 +1,4 @@
-"""The line that a node logs now and then, for whoever has no Prometheus at hand."""
+"""What a node does beside its step loop: HTTP probes and metrics, its lease in the directory, and the stats log."""
 
 import asyncio
 import logging
@@ -25,39 +25,6 @@ log = logging.getLogger(__name__)
 STATS_SECONDS = 10
 
 _RECONCILE_POLL_SECONDS = 0.05
-
-
-async def log_stats(role: RoleName, report: Callable[[], NodeReport]) -> None:
-    """Logs a line of statistics periodically, for operators without Prometheus. An idle node logs it only once."""
-    before, logged = report(), None
-    while True:
-        await asyncio.sleep(STATS_SECONDS)
-        now = report()
-        line = format_stats(role, before, now, STATS_SECONDS)
-        if now.sequences or now.counters != before.counters or logged not in (None, line):
-            log.info("%s", logged := line)
-        before = now
-
-
-def format_stats(role: RoleName, before: NodeReport, now: NodeReport, seconds: float) -> str:
-    """Queue depths and KV usage as of `now`, and throughput since `before`."""
-
-    def delta(counter: str) -> int:
-        return int(getattr(now.counters, counter) - getattr(before.counters, counter))
-
-    queues, transferred = now.queues, delta("kv_bytes_sent") + delta("kv_bytes_received")
-    parts = [
-        f"running {queues.running}, queued {queues.arrival + queues.prefill}, in transfer {queues.transfer}",
-        f"KV {now.pages.usage:.0%} used, {now.pages.quarantined} pages in quarantine",
-        f"cache hits {delta('cache_hit_tokens') / max(1, delta('cache_query_tokens')):.0%}",
-        f"prefill {delta('prompt_tokens_computed') / seconds:,.0f} tokens/s",
-        f"transfer {transferred / seconds / 1e6:,.1f} MB/s",
-    ]
-    if role == "decode":
-        parts.append(f"decode {delta('tokens_generated') / seconds:,.0f} tokens/s")
-        parts.append(f"{delta('failed_handoffs')} failed hand-offs, {delta('fallbacks')} fallbacks")
-        parts.append(f"{delta('retractions')} retractions")
-    return "; ".join(parts)
 
 
 @dataclass(slots=True)
@@ -127,24 +94,23 @@ class NodeServer:
             if self._bootstrap.knows_desired_state:
                 has_state.set()
 
+        def is_reconciled() -> bool:
+            return registration.report().matched >= self._bootstrap.desired_state.version
+
         async def hold_lease() -> None:
             await has_state.wait()
             # A node that has released its memory serves nothing and cannot load LoRA adapters, so it need not wait.
-            while (
-                registration.record.has_pool and registration.report().matched < self._bootstrap.desired_state.version
-            ):
+            while registration.record.has_pool and not is_reconciled():  # noqa: ASYNC110
                 await asyncio.sleep(_RECONCILE_POLL_SECONDS)
             await self._bootstrap.hold_lease(registration.record)
 
         async with asyncio.TaskGroup() as group:
-            lease, watch = hold_lease(), self._bootstrap.watch(on_directory)
-            coroutines = (
-                lease,
-                watch,
-                _check_exits(registration.peers),
-                log_stats(registration.record.role, registration.report),
-            )
-            tasks = [group.create_task(coroutine) for coroutine in coroutines]
+            tasks = [
+                group.create_task(hold_lease()),
+                group.create_task(self._bootstrap.watch(on_directory)),
+                group.create_task(_check_exits(registration.peers)),
+                group.create_task(log_stats(registration.record.role, registration.report)),
+            ]
             await asyncio.wrap_future(registration.ending)
             for task in tasks:
                 task.cancel()
@@ -167,3 +133,36 @@ async def _check_exits(peers: PeerTracker) -> None:
     while True:
         await asyncio.sleep(EXIT_CHECK_SECONDS)
         peers.check_exits()
+
+
+async def log_stats(role: RoleName, report: Callable[[], NodeReport]) -> None:
+    """Logs a line of statistics periodically, for operators without Prometheus. An idle node logs it only once."""
+    before, logged = report(), None
+    while True:
+        await asyncio.sleep(STATS_SECONDS)
+        now = report()
+        line = format_stats(role, before, now, STATS_SECONDS)
+        if now.sequences or now.counters != before.counters or logged not in (None, line):
+            log.info("%s", logged := line)
+        before = now
+
+
+def format_stats(role: RoleName, before: NodeReport, now: NodeReport, seconds: float) -> str:
+    """Queue depths and KV usage as of `now`, and throughput since `before`."""
+
+    def delta(counter: str) -> int:
+        return int(getattr(now.counters, counter) - getattr(before.counters, counter))
+
+    queues, transferred = now.queues, delta("kv_bytes_sent") + delta("kv_bytes_received")
+    parts = [
+        f"running {queues.running}, queued {queues.arrival + queues.prefill}, in transfer {queues.transfer}",
+        f"KV {now.pages.usage:.0%} used, {now.pages.quarantined} pages in quarantine",
+        f"cache hits {delta('cache_hit_tokens') / max(1, delta('cache_query_tokens')):.0%}",
+        f"prefill {delta('prompt_tokens_computed') / seconds:,.0f} tokens/s",
+        f"transfer {transferred / seconds / 1e6:,.1f} MB/s",
+    ]
+    if role == "decode":
+        parts.append(f"decode {delta('tokens_generated') / seconds:,.0f} tokens/s")
+        parts.append(f"{delta('failed_handoffs')} failed hand-offs, {delta('fallbacks')} fallbacks")
+        parts.append(f"{delta('retractions')} retractions")
+    return "; ".join(parts)

@@ -1,4 +1,4 @@
-"""What a rank asks of its storage."""
+"""The storage interface, and what its implementations share: the header of a stored page, and the error log."""
 
 import logging
 import struct
@@ -14,18 +14,18 @@ from xxhash import xxh3_64
 
 from kvrelay.protocol.events import Tier
 
+log = logging.getLogger(__name__)
+
+PageBytes = NDArray[np.uint8]  # one rank's bytes of one page, contiguous
+
 FORMAT_VERSION = 1
 
 _HEADER = struct.Struct("<8sQ32s32sQQ")  # magic, version, identity, digest, the page's bytes, its checksum
 
-
-log = logging.getLogger(__name__)
+HEADER_BYTES = _HEADER.size
 
 _QUIET_SECONDS = 60.0
 _MAX_LOST_PAGES = 2**18  # kept until somebody takes them
-
-
-PageBytes = NDArray[np.uint8]  # one rank's bytes of one page, contiguous
 
 
 class Storage(Protocol):
@@ -60,9 +60,6 @@ class Storage(Protocol):
     def take_evicted(self) -> list[bytes]:
         """The digests that are known to have been evicted or damaged since the last call. Any thread may call it."""
         ...
-
-
-HEADER_BYTES = _HEADER.size
 
 
 class PageHeaders:

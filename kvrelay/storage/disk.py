@@ -1,7 +1,4 @@
-"""Records which model each namespace of pages in a folder belongs to, so that a flush can spare other models' pages.
-
-A page's name is a hash that does not show its model. The record is an empty file, `models/FAMILY-MODEL`.
-"""
+"""The disk cache: KV pages as files in a folder that several processes can share, within a quota."""
 
 import errno
 import fcntl
@@ -22,11 +19,10 @@ from kvrelay.protocol.errors import StartupError
 from kvrelay.protocol.events import Tier
 from kvrelay.storage.base import HEADER_BYTES, ErrorLog, PageBytes, PageHeaders
 
-_OWNER_RECORD_GLOB = "[0-9a-f]" * 16 + "-" + "[0-9a-f]" * 16
-
-
 MAX_FILES = 2**20  # bounds the time of a scan
 PAGE_FILE = re.compile(r"(?P<family>[0-9a-f]{16})-(?P<digest>[0-9a-f]{64})\.kvpage(\.[0-9a-f]{16}\.part)?")
+
+_OWNER_RECORD_GLOB = "[0-9a-f]" * 16 + "-" + "[0-9a-f]" * 16
 
 _TOTALS = struct.Struct("<QQQ")  # bytes, files, and a check of both
 _CHECK = 0x6B7672656C617921
@@ -34,46 +30,9 @@ _BLOCK_BYTES = 4096
 _MAX_EVICTION_CANDIDATES = 2**16  # remembered from a scan
 _LOCK_SECONDS = 2.0
 
-
 _READERS, _WRITERS = 8, 2
 _THREAD_BYTES = 2**20  # less is not worth another thread
 _BATCH_PAGES = 64  # for which space is reserved at once
-
-
-def record_owner(folder: Path, namespace: str, model: str) -> None:
-    """Records which model a namespace of pages belongs to, so that a flush can spare other models' pages.
-
-    A page's name is a hash that does not show its model. The record is an empty file, `models/NAMESPACE-MODEL`.
-    """
-    (folder / "models").mkdir(0o700, exist_ok=True)
-    os.close(os.open(folder / "models" / f"{namespace}-{model}", os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600))
-
-
-def namespaces_of_other_models(folder: Path, model: str) -> set[str]:
-    return {record.name[:16] for record in (folder / "models").glob(_OWNER_RECORD_GLOB) if record.name[17:] != model}
-
-
-def forget_owners(folder: Path, namespaces_in_use: Container[str]) -> None:
-    """Removes the records of namespaces that have no page left, as each version of the weights makes a new one."""
-    for record in (folder / "models").glob(_OWNER_RECORD_GLOB):
-        if record.name[:16] not in namespaces_in_use:
-            record.unlink(missing_ok=True)
-
-
-def size_on_disk(size: int) -> int:
-    return -(-size // _BLOCK_BYTES) * _BLOCK_BYTES
-
-
-def open_private(path: str, flags: int) -> int:
-    """An opener that follows no symlink, does not block on a FIFO, and creates files that only their owner can read."""
-    return os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600)
-
-
-def page_files(folder: Path) -> Iterator[os.DirEntry[str]]:
-    with os.scandir(folder) as entries:
-        yield from (
-            entry for entry in entries if PAGE_FILE.fullmatch(entry.name) and entry.is_file(follow_symlinks=False)
-        )
 
 
 class DiskQuota:
@@ -163,15 +122,6 @@ class DiskQuota:
     def _add_to_ledger(self, size: int, files: int) -> None:
         self._bytes, self._files = max(0, self._bytes + size), max(0, self._files + files)
         os.pwrite(self._ledger, _TOTALS.pack(self._bytes, self._files, self._bytes ^ self._files ^ _CHECK), 0)
-
-
-def _lock(descriptor: int) -> None:
-    deadline = time.monotonic() + _LOCK_SECONDS  # its holder may be frozen
-    while time.monotonic() < deadline:
-        with suppress(BlockingIOError):
-            return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        time.sleep(0.002)
-    raise TimeoutError("another process keeps its ledger locked")
 
 
 class DiskStorage:
@@ -357,3 +307,48 @@ class DiskStorage:
 
     def _file(self, digest: bytes) -> str:
         return f"{self.path}/{self._name(digest)}"
+
+
+def size_on_disk(size: int) -> int:
+    return -(-size // _BLOCK_BYTES) * _BLOCK_BYTES
+
+
+def open_private(path: str, flags: int) -> int:
+    """An opener that follows no symlink, does not block on a FIFO, and creates files that only their owner can read."""
+    return os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600)
+
+
+def page_files(folder: Path) -> Iterator[os.DirEntry[str]]:
+    with os.scandir(folder) as entries:
+        yield from (
+            entry for entry in entries if PAGE_FILE.fullmatch(entry.name) and entry.is_file(follow_symlinks=False)
+        )
+
+
+def record_owner(folder: Path, namespace: str, model: str) -> None:
+    """Records which model a namespace of pages belongs to, so that a flush can spare other models' pages.
+
+    A page's name is a hash that does not show its model. The record is an empty file, `models/NAMESPACE-MODEL`.
+    """
+    (folder / "models").mkdir(0o700, exist_ok=True)
+    os.close(os.open(folder / "models" / f"{namespace}-{model}", os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600))
+
+
+def namespaces_of_other_models(folder: Path, model: str) -> set[str]:
+    return {record.name[:16] for record in (folder / "models").glob(_OWNER_RECORD_GLOB) if record.name[17:] != model}
+
+
+def forget_owners(folder: Path, namespaces_in_use: Container[str]) -> None:
+    """Removes the records of namespaces that have no page left, as each version of the weights makes a new one."""
+    for record in (folder / "models").glob(_OWNER_RECORD_GLOB):
+        if record.name[:16] not in namespaces_in_use:
+            record.unlink(missing_ok=True)
+
+
+def _lock(descriptor: int) -> None:
+    deadline = time.monotonic() + _LOCK_SECONDS  # its holder may be frozen
+    while time.monotonic() < deadline:
+        with suppress(BlockingIOError):
+            return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        time.sleep(0.002)
+    raise TimeoutError("another process keeps its ledger locked")

@@ -1,4 +1,7 @@
-"""Keeps a client process of Mooncake Store running, and calls it without ever waiting long."""
+"""Storage in Mooncake Store: memory that the ranks of a cluster pool, and a master that knows where each page is.
+
+The library runs in a child process (`mooncake_client.py`), which is called with timeouts and restarted if it ends.
+"""
 
 import mmap
 import os
@@ -36,7 +39,6 @@ _ENVIRONMENT = {
     "MC_STORE_CLIENT_METRIC": "0",
     "MC_STORE_RPC_CLIENT_IO_THREADS": "2",
 }
-
 
 _BATCH_BYTES, _BATCH_PAGES = 2**25, 256  # of a call with values. The library queues 1024 for one peer over TCP.
 _BATCH_KEYS = 1024  # of a call without: it fits a socket's buffer, so a frozen client cannot block the sender

@@ -10,6 +10,9 @@ from numpy.typing import NDArray
 from kvrelay.protocol.directory import Region
 from kvrelay.protocol.events import Pages
 
+Runs = NDArray[np.int64]  # [runs, 3] of (first source page, first destination page, pages)
+Ranges = NDArray[np.int64]  # [ranges, 3] of (source address, destination address, bytes)
+
 
 class HeadRoute(NamedTuple):
     """Consecutive KV heads that one prefill rank sends to one decode rank."""
@@ -38,10 +41,6 @@ def route_heads(senders: Sequence[range], receivers: Sequence[range]) -> list[He
                 )
             )
     return routes
-
-
-Runs = NDArray[np.int64]  # [runs, 3] of (first source page, first destination page, pages)
-Ranges = NDArray[np.int64]  # [ranges, 3] of (source address, destination address, bytes)
 
 
 def group_runs(source: Pages, destination: Pages) -> Runs:

@@ -21,10 +21,9 @@ from kvrelay.transfer.ranges import HeadRoute, Runs, byte_ranges, group_runs, ro
 from kvrelay.transfer.status import TaskProgress
 from kvrelay.transfer.verify import fill_test_patterns, head_checksums, pattern_ranges
 
-_MAX_PEERS = 1024  # that a prefill rank can be writing a slot to at one time
-
-
 log = logging.getLogger(__name__)
+
+_MAX_PEERS = 1024  # that a prefill rank can be writing a slot to at one time
 
 
 def publish_pool(backend: Backend, stores: list[CacheStore], slots: int) -> tuple[RankAddress, MetadataSlots]:

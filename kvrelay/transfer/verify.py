@@ -19,13 +19,11 @@ from kvrelay.transfer.metadata import MetadataSlots
 from kvrelay.transfer.ranges import Ranges, byte_ranges
 from kvrelay.transfer.status import TaskProgress
 
+log = logging.getLogger(__name__)
+
 _CHUNK_BYTES = 32 * 2**20
 
-
 _RANGES_PER_PATTERN = 4  # as pages also go in batches of several ranges
-
-
-log = logging.getLogger(__name__)
 
 _FAILED_LINK_TEST = (
     "the test pattern did not arrive intact, so this link loses or garbles writes: between GPUs, peer access may be "

@@ -1,7 +1,4 @@
-"""The files of one rank's profile, and its share of the trace that is merged over all nodes and ranks.
-
-Pieces of gzip can be joined as they are. So each rank compresses its own events, and nobody parses another's.
-"""
+"""Profiling of one rank's steps with torch's profiler, and the trace files that it writes."""
 
 import gzip
 import re
@@ -234,11 +231,8 @@ class RankProfiler:
                 return self._traces.merge(data).encode() if self._traces and not self._ranks.shard.rank else b""
         traces = self._ranks.run_on_all(self._await_traces)
         self._merge_data = b"".join(self._ranks.all_gather(traces.share or b""))
-        files = [
-            file
-            for each in self._ranks.all_gather(msgspec.json.encode(traces.files))
-            for file in msgspec.json.decode(each)
-        ]
+        files_by_rank = self._ranks.all_gather(msgspec.json.encode(traces.files))
+        files = [file for each in files_by_rank for file in msgspec.json.decode(each)]
         return msgspec.msgpack.encode(ProfileResult(files, None if traces.share is None else len(self._merge_data)))
 
     def _runner(self) -> StepExecutor:

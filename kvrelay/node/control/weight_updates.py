@@ -1,4 +1,4 @@
-"""The torch.distributed groups that a rank has joined, to be sent weights or to send its own."""
+"""In-place weight updates on one rank, from a checkpoint, an upload, a broadcast or IPC handles."""
 
 import math
 import time
@@ -42,20 +42,21 @@ from kvrelay.protocol.commands import (
     WeightWriteResult,
 )
 from kvrelay.protocol.desired_state import WeightsVersion
-from kvrelay.protocol.errors import CommandError, blaming
+from kvrelay.protocol.errors import CommandError, OperatorError, blaming
 from kvrelay.settings import NodeSettings
 from kvrelay.weight_sync import broadcast, ipc
 from kvrelay.weight_sync.broadcast import parse_dtype
 
 T = TypeVar("T")
 
+TensorHeaders = list[tuple[str, tuple[int, ...], torch.dtype]]
+
 MAX_GROUPS = 16
+
+MAX_READ_VALUES = 2**21
 _MIN_TIMEOUT_SECONDS = 0.1  # to torch, a timeout of 0 means none
 # A weight copy between nodes blocks all other commands, so a stalled node times out long before the command would.
 _INTERNAL_JOIN_SECONDS, _INTERNAL_TENSOR_SECONDS = 30.0, 120.0
-
-
-MAX_READ_VALUES = 2**21
 
 
 class BroadcastGroups:
@@ -75,7 +76,10 @@ class BroadcastGroups:
         match command:
             case FindPort():
                 self._reserved_port.close()
-                return b"%d" % self._reserved_port.enter_context(reserve_port(self._host))
+                try:
+                    return b"%d" % self._reserved_port.enter_context(reserve_port(self._host))
+                except OperatorError as error:
+                    raise CommandError(str(error)) from error
             case JoinGroup():
                 self._ranks.run_on_all(lambda: self._join(command))
             case LeaveGroup(name):
@@ -110,9 +114,6 @@ def with_deadline(seconds: float, group: broadcast.BroadcastGroup, tensors: Iter
     for tensor in tensors:
         yield tensor
         group.seconds = max(deadline - time.monotonic(), _MIN_TIMEOUT_SECONDS)
-
-
-TensorHeaders = list[tuple[str, tuple[int, ...], torch.dtype]]
 
 
 class WeightSources:

@@ -1,1 +1,1 @@
-"""MERGED: needs a docstring."""
+"""Constrained decoding: token masks for grammars, computed by llguidance in separate processes."""

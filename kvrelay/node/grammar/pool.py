@@ -30,12 +30,10 @@ from kvrelay.protocol.events import ComputeMask, MaskReady
 
 T = TypeVar("T")
 
-_HALF_LIFE_SECONDS = 0.5
-_NEGLIGIBLE_SECONDS = 1e-4
-
-
 MAX_SECONDS = 3
 
+_HALF_LIFE_SECONDS = 0.5
+_NEGLIGIBLE_SECONDS = 1e-4
 
 _MAX_WORKERS = 8  # for the streams of one cost class
 _SILENCE_SECONDS = 60  # timeout for a process that is stopped or stuck, and so uses no CPU time
@@ -44,6 +42,12 @@ _COST_EXPIRY_SECONDS = 600  # so that one slow moment does not count against a g
 _MAX_BATCH_REQUESTS = 128
 _MAX_REQUEST_TOKENS = 1024
 _MAX_ERROR_CHARACTERS = 500
+
+_ERROR_BY_RETURN_CODE: dict[int | None, str] = {
+    -signal.SIGPROF: f"it takes over {MAX_SECONDS} s to compile or to follow",
+    -signal.SIGSEGV: "it is nested too deeply",
+    -signal.SIGABRT: f"it takes over {MEMORY_GIB} GiB",
+}
 
 
 @dataclass(eq=False, slots=True, weakref_slot=True)
@@ -142,19 +146,12 @@ class RequestCost(WorkerUsage):
             self.cost_class += 1
 
 
-_ERROR_BY_RETURN_CODE: dict[int | None, str] = {
-    -signal.SIGPROF: f"it takes over {MAX_SECONDS} s to compile or to follow",
-    -signal.SIGSEGV: "it is nested too deeply",
-    -signal.SIGABRT: f"it takes over {MEMORY_GIB} GiB",
-}
-
-
 @dataclass(slots=True)
 class _MatcherState:
     """The node's record of one sequence's matcher, from which any worker can rebuild it."""
 
     key: int
-    start: MatcherSpec
+    spec: MatcherSpec
     grammar_cost: GrammarCost
     request_cost: RequestCost
     tokens: list[int] = field(default_factory=list)  # every output token so far
@@ -186,19 +183,18 @@ class GrammarWorkerPool:
 
     def request_mask(self, job: ComputeMask) -> None:
         """Queues the computation of a sequence's next mask, and returns at once."""
-        grammar_handle = job.grammar_handle
-        if grammar_handle.matcher is None:
-            start = MatcherSpec(grammar_handle.grammar, list(grammar_handle.stop_ids), drops_lenient_schemas=False)
-            request_cost = self._request_costs.setdefault(grammar_handle.request, RequestCost(grammar_handle.priority))
-            grammar_handle.matcher = _MatcherState(next(self._keys), start, self.cost_of(start), request_cost)
-            weakref.finalize(grammar_handle, grammar_handle.matcher.leave)
-        grammar_handle.matcher.tokens += job.tokens
+        handle = job.grammar_handle
+        if handle.matcher is None:
+            spec = MatcherSpec(handle.grammar, list(handle.stop_ids), drops_lenient_schemas=False)
+            request_cost = self._request_costs.setdefault(handle.request, RequestCost(handle.priority))
+            handle.matcher = _MatcherState(next(self._keys), spec, self.cost_of(spec), request_cost)
+            weakref.finalize(handle, handle.matcher.leave)
+        handle.matcher.tokens += job.tokens
         self.enqueue(job)
 
-    def cost_of(self, start: MatcherSpec) -> GrammarCost:
-        return self._grammar_costs(
-            hash(start.grammar), start.drops_lenient_schemas, time.monotonic() // _COST_EXPIRY_SECONDS
-        )
+    def cost_of(self, spec: MatcherSpec) -> GrammarCost:
+        period = time.monotonic() // _COST_EXPIRY_SECONDS
+        return self._grammar_costs(hash(spec.grammar), spec.drops_lenient_schemas, period)
 
     def worker_for(self, state: _MatcherState) -> "_WorkerProxy":
         if not state.grammar_cost.has_passed_trial:
@@ -207,7 +203,7 @@ class GrammarWorkerPool:
         return workers[state.key % len(workers)]
 
     def enqueue(self, job: ComputeMask) -> None:
-        state = job.grammar_handle.matcher
+        state: _MatcherState = job.grammar_handle.matcher
         if (worker := self.worker_for(state)) is not state.worker:
             state.leave()
             state.worker = worker
@@ -221,10 +217,11 @@ class _WorkerProxy:
         self.forgotten: deque[int] = deque()  # keys of matchers to drop; any thread appends
         self._pool, self._cost_class = pool, cost_class
         limits = COST_CLASSES[cost_class]
-        self._seconds = (limits.trial_seconds,) * 2 if is_for_trials else (MAX_SECONDS, limits.mask_seconds)
+        self._compile_seconds = limits.trial_seconds if is_for_trials else MAX_SECONDS
+        self._mask_seconds = limits.trial_seconds if is_for_trials else limits.mask_seconds
         self._queue = FairQueue[ComputeMask](limits.trial_seconds)  # only the worker's thread uses it
         self._arrivals: deque[ComputeMask] = deque()
-        self._thread, self._is_woken = ThreadPoolExecutor(1, "guide"), False
+        self._thread, self._is_woken = ThreadPoolExecutor(1, "grammar"), False
         self._process: ForkedWorker | None = None
 
     def submit(self, job: ComputeMask) -> None:
@@ -246,7 +243,7 @@ class _WorkerProxy:
         """The next jobs. One that needs a new matcher goes alone. After a crash all do, so the culprit is found."""
         jobs: list[ComputeMask] = []
         for job in list(islice(self._queue.in_order(time.monotonic()), _MAX_BATCH_REQUESTS)):
-            state = job.grammar_handle.matcher
+            state: _MatcherState = job.grammar_handle.matcher
             if job.grammar_handle.dropped or self._pool.worker_for(state) is not self:
                 self._requeue(job)
             elif state.process and state.process is self._process:
@@ -258,15 +255,15 @@ class _WorkerProxy:
     def _serve(self, jobs: list[ComputeMask]) -> None:
         began = time.monotonic()
         try:
-            self._process = process = self._process or self._pool.fork_server.fork(
-                COST_CLASSES[self._cost_class].niceness
-            )
+            if not self._process:
+                self._process = self._pool.fork_server.fork(COST_CLASSES[self._cost_class].niceness)
         except OSError as error:
             self._fail(jobs[0], f"no process can be started to follow it: {error}")
             return
+        process = self._process
         requests = [_mask_request(each.grammar_handle.matcher, process) for each in jobs]
         forget = [self.forgotten.popleft() for _ in range(len(self.forgotten))]
-        message = encode(MaskBatch(requests, forget, *self._seconds))
+        message = encode(MaskBatch(requests, forget, self._compile_seconds, self._mask_seconds))
         # Short work is left to finish even if it is not wanted, as killing its process would cost other streams more.
         reply = process.ask(
             message, lambda: not self._cost_class or not all(each.grammar_handle.dropped for each in jobs)
@@ -282,30 +279,31 @@ class _WorkerProxy:
             if len(jobs) == 1:
                 self._handle_crash(jobs[0], process.returncode, now)
 
-    def _accept(self, job: ComputeMask, request: MaskRequest, answer: MaskReply, now: float) -> MaskReady | None:
+    def _accept(self, job: ComputeMask, request: MaskRequest, reply: MaskReply, now: float) -> MaskReady | None:
         """Records a reply. Returns the mask, unless it is an error or more tokens have to be replayed."""
-        state = job.grammar_handle.matcher
+        state: _MatcherState = job.grammar_handle.matcher
         state.process, state.has_crashed = self._process, False
         state.consumed = len(request.tokens) + (0 if request.spec else state.consumed)
-        state.request_cost.charge(answer.seconds, now)
-        if not answer.mask:
-            self._fail(job, answer.error)
+        state.request_cost.charge(reply.seconds, now)
+        if not reply.mask:
+            self._fail(job, reply.error)
             return None
         state.grammar_cost.has_passed_trial = True
         if not request.spec:
-            state.request_cost.note_mask(answer.seconds)
+            state.request_cost.note_mask(reply.seconds)
         if state.consumed < len(state.tokens):
             return None
         self._queue.remove(state.request_cost, job)
-        return MaskReady(job.room, job.grammar_handle, answer.mask)
+        return MaskReady(job.room, job.grammar_handle, reply.mask)
 
     def _handle_crash(self, job: ComputeMask, return_code: int | None, now: float) -> None:
         """Handles a process that died on one job.
 
         CPU time is limited for each job, but memory for all together. So a crash counts only if it repeats.
         """
-        state, timed_out = job.grammar_handle.matcher, return_code == -signal.SIGPROF
-        state.request_cost.charge(self._seconds[1], now)
+        state: _MatcherState = job.grammar_handle.matcher
+        timed_out = return_code == -signal.SIGPROF
+        state.request_cost.charge(self._mask_seconds, now)
         if timed_out and self._cost_class + 1 < len(COST_CLASSES):
             state.grammar_cost.cost_class = max(state.grammar_cost.cost_class, self._cost_class + 1)
         elif timed_out or state.has_crashed:
@@ -315,11 +313,11 @@ class _WorkerProxy:
 
     def _fail(self, job: ComputeMask, error: str) -> None:
         """Tries again without lenient schemas if the grammar has any, and otherwise reports the error."""
-        state = job.grammar_handle.matcher
-        if not state.start.drops_lenient_schemas and has_lenient_schema(state.start.grammar.text):
+        state: _MatcherState = job.grammar_handle.matcher
+        if not state.spec.drops_lenient_schemas and has_lenient_schema(state.spec.grammar.text):
             state.leave()
-            state.start.drops_lenient_schemas, state.has_crashed = True, False
-            state.grammar_cost = self._pool.cost_of(state.start)
+            state.spec.drops_lenient_schemas, state.has_crashed = True, False
+            state.grammar_cost = self._pool.cost_of(state.spec)
             self._requeue(job)
         else:
             self._queue.remove(state.request_cost, job)
@@ -336,4 +334,4 @@ def _mask_request(state: _MatcherState, process: ForkedWorker) -> MaskRequest:
     """The next request for a matcher. A long answer is replayed over several, between which others are served."""
     if state.process is process:
         return MaskRequest(state.key, None, state.tokens[state.consumed : state.consumed + _MAX_REQUEST_TOKENS])
-    return MaskRequest(state.key, state.start, state.tokens[:_MAX_REQUEST_TOKENS])
+    return MaskRequest(state.key, state.spec, state.tokens[:_MAX_REQUEST_TOKENS])

@@ -1,4 +1,8 @@
-"""The model's vocabulary, in the form in which llguidance computes token masks over it."""
+"""The grammar worker: the child process that runs llguidance for a node.
+
+The library's own limits do not bound everything: a long chain of rules overflows its stack, and some grammars take
+minutes. Here such a grammar ends a process that is cheap to start again, and not the node.
+"""
 
 import gc
 import re
@@ -134,9 +138,9 @@ class GrammarWorker:
     def _new_matcher(self, spec: MatcherSpec) -> LLMatcher:
         """A matcher that has consumed the answer's prefix, which the client gave with `continue_final_message`."""
         grammar, prefix = spec.grammar.text, spec.grammar.begun
-        for text in variants.for_answer_prefix(
-            variants.drop_lenient_schemas(grammar) if spec.drops_lenient_schemas else grammar, prefix
-        ):
+        if spec.drops_lenient_schemas:
+            grammar = variants.drop_lenient_schemas(grammar)
+        for text in variants.for_answer_prefix(grammar, prefix):
             matcher = self._compiled(text).deep_copy()
             if matcher.is_error():
                 raise GrammarError(matcher.get_error())
@@ -159,14 +163,13 @@ def _limit_cpu_time(seconds: float) -> None:
 
 def _serve(folder: Path, vocab_size: int) -> None:
     try:
-        answers = GrammarWorker(GrammarVocabulary(folder, vocab_size)).compute_masks
+        compute = GrammarWorker(GrammarVocabulary(folder, vocab_size)).compute_masks
     except (OSError, ValueError) as error:
-        refusal = MaskReply(
-            None, f"llguidance cannot use the model's tokenizer.json: {getattr(error, 'strerror', error)}"
-        )
-        answers = lambda batch: [refusal] * len(batch.requests)  # noqa: E731
+        cause = getattr(error, "strerror", error)
+        refusal = MaskReply(None, f"llguidance cannot use the model's tokenizer.json: {cause}")
+        compute = lambda batch: [refusal] * len(batch.requests)  # noqa: E731
     gc.freeze()  # a collection in a worker would copy the pages that it shares
-    serve_forks(lambda message: msgspec.msgpack.encode(answers(msgspec.msgpack.decode(message, type=MaskBatch))))
+    serve_forks(lambda message: msgspec.msgpack.encode(compute(msgspec.msgpack.decode(message, type=MaskBatch))))
 
 
 if __name__ == "__main__":

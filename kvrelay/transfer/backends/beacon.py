@@ -1,4 +1,8 @@
-"""A port that says which incarnation is behind an address, which neither transfer library can tell."""
+"""Peer identity and proof of exit for the network backends.
+
+Neither transfer library can tell which process is behind an address. So each process runs a beacon: a port that
+answers with a token which is new at every start.
+"""
 
 import os
 import secrets
@@ -19,7 +23,6 @@ from kvrelay.transfer.backends.local import start_time, this_host
 _TOKEN_BYTES, _GENERATION_BYTES = 16, 8
 _GREETING_SECONDS = 60
 _SILENCE_SECONDS = 35
-
 
 _SCAN_SECONDS = 0.4  # between two scans of the sockets: time for a library to store what it has read
 _FORGET_SECONDS = 60

@@ -1,4 +1,4 @@
-"""Host memory for the `local` backend, and copies into a peer's."""
+"""The `local` backend: maps the peer's memory into this process, as a memfd or by CUDA IPC, and copies into it."""
 
 import ctypes
 import os
@@ -16,10 +16,14 @@ from kvrelay.transfer.ranges import Ranges
 from kvrelay.weight_sync.shared_memory import HostBlock, HostHandle, map_host
 
 
-def export_host(size: int) -> tuple[Tensor, bytes, Callable[[], None]]:
-    """Allocates host memory that peers can map. Returns it, its handle, and the function that frees it."""
-    block = HostBlock(size)
-    return block.memory, msgspec.msgpack.encode(block.handle), block.free
+class PeerMapping(Protocol):
+    """A peer's memory, mapped into this process."""
+
+    address: int
+
+    def copy(self, ranges: Ranges) -> None: ...
+
+    def close(self) -> None: ...
 
 
 class SharedMemoryMapping:
@@ -33,16 +37,6 @@ class SharedMemoryMapping:
 
     def close(self) -> None:
         self._map.close()
-
-
-class PeerMapping(Protocol):
-    """A peer's memory, mapped into this process."""
-
-    address: int
-
-    def copy(self, ranges: Ranges) -> None: ...
-
-    def close(self) -> None: ...
 
 
 class _Segment(msgspec.Struct):
@@ -120,16 +114,11 @@ class LocalConnection:
             self._mappings.pop()[1].close()
 
 
-def this_host() -> str:
-    """A name that is equal for processes which can see each other's pids."""
-    boot = Path("/proc/sys/kernel/random/boot_id").read_text()[:8]
-    return f"boot {boot}, {os.readlink('/proc/self/ns/pid')}"
-
-
 def _export(size: int, device: torch.device) -> tuple[Tensor, bytes, Callable[[], None]]:
     """Allocates memory that peers can map. Returns it, its handle, and the function that frees it."""
     if device.type != "cuda":
-        return export_host(size)
+        block = HostBlock(size)
+        return block.memory, msgspec.msgpack.encode(block.handle), block.free
     from kvrelay.transfer.backends import cuda_ipc  # imports Triton, which is slow
 
     return cuda_ipc.export(size, device)
@@ -141,6 +130,12 @@ def _map(segment: _Segment, device: torch.device) -> PeerMapping:
     from kvrelay.transfer.backends import cuda_ipc
 
     return cuda_ipc.CudaIpcMapping(segment.handle, device)
+
+
+def this_host() -> str:
+    """A name that is equal for processes which can see each other's pids."""
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text()[:8]
+    return f"boot {boot}, {os.readlink('/proc/self/ns/pid')}"
 
 
 def start_time(pid: int) -> int | None:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from kvrelay.net.library_sockets import MOONCAKE_TRANSPORT_VARIABLES, restrict_to_loopback
-from kvrelay.protocol.errors import StartupError
+from kvrelay.protocol.errors import OperatorError, StartupError
 from kvrelay.transfer.backend import BackendOptions, TransferError
 from kvrelay.transfer.backends.beacon import Identity, Line
 from kvrelay.transfer.backends.network import NetworkBackend, Segment, own_address
@@ -56,7 +56,7 @@ class _MooncakeLibrary:
     def register(self, segment: Segment) -> None:
         if self.engine.register_memory(segment.address, segment.size):
             needs = "" if segment.gpu is None else f"; {GPU_DIRECT_NEEDS}"
-            raise StartupError(f"Mooncake cannot register {segment.size} bytes: see `ulimit -l`{needs}")
+            raise OperatorError(f"Mooncake cannot register {segment.size} bytes: see `ulimit -l`{needs}")
 
     def deregister(self, segment: Segment) -> None:
         if self.engine.unregister_memory(segment.address):

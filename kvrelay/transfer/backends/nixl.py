@@ -17,7 +17,7 @@ import numpy as np
 import torch
 
 from kvrelay.net.ports import interface_with
-from kvrelay.protocol.errors import StartupError
+from kvrelay.protocol.errors import OperatorError, StartupError
 from kvrelay.transfer.backend import BackendOptions, TransferError
 from kvrelay.transfer.backends.beacon import Identity, Line
 from kvrelay.transfer.backends.local import this_host
@@ -85,7 +85,7 @@ class _NixlLibrary:
             self.agent.registerMem(self._registration(segment), self._ucx)
         except Exception as error:
             memory = "host memory" if segment.gpu is None else f"GPU {segment.gpu}"
-            raise StartupError(f"NIXL cannot register {segment.size} bytes of {memory}: {error}") from error
+            raise OperatorError(f"NIXL cannot register {segment.size} bytes of {memory}: {error}") from error
 
     def deregister(self, segment: Segment) -> None:
         self.bind_thread()
