@@ -1,6 +1,7 @@
-"""Rounds the input of an FP8 product, with a scale for each token."""
+"""The fused kernels between a layer's GEMMs: FP8 quantization, RMSNorm, the gated activation, and RoPE.
 
-# MERGED: The element-wise work between a layer's matrix products, one pass over memory each.
+Each makes one pass over memory.
+"""
 
 from typing import cast
 
@@ -71,8 +72,8 @@ def add_rms_norm(partials: Tensor, residual: Tensor, norm: RMSNorm) -> Matrix:
         norm.post_norm_weight,
         values,
         scales,
-        norm.eps,
-        len(partials),
+        EPS=norm.eps,
+        SPLITS=len(partials),
         **row_launch_options(residual),
     )
     return out
@@ -114,7 +115,9 @@ def act_and_mul(gate_up: Tensor, interleave: int | None, fp8_output: bool, activ
     """act(gate) * up. Gate and up alternate every `interleave` columns, or else are the two halves of a row."""
     rows, width = gate_up.shape[0], gate_up.shape[1] // 2
     out, values, scales = allocate_rows(gate_up, width, fp8_output)
-    _act_and_mul_kernel[(rows,)](gate_up, values, scales, interleave or width, activation, **row_launch_options(values))
+    _act_and_mul_kernel[(rows,)](
+        gate_up, values, scales, INTERLEAVE=interleave or width, ACTIVATION=activation, **row_launch_options(values)
+    )
     return out
 
 
@@ -158,8 +161,20 @@ def rope_and_store(
     rows, all_heads, head_dim = qkv.shape
     query_norm, key_norm, eps = norm or (None, None, 0.0)
     _rope_and_store_kernel[(rows, triton.cdiv(all_heads, 16))](
-        *(qkv, cos_sin_cache, positions, cache, cache.stride(0), slot_mapping, query_norm, key_norm),
-        *(eps, all_heads, len(cache), head_dim, triton.next_power_of_2(head_dim // 2), 16),
+        qkv,
+        cos_sin_cache,
+        positions,
+        cache,
+        cache.stride(0),
+        slot_mapping,
+        query_norm,
+        key_norm,
+        EPS=eps,
+        ALL_HEADS=all_heads,
+        KV_HEADS=len(cache),
+        DIM=head_dim,
+        HALF=triton.next_power_of_2(head_dim // 2),
+        BLOCK=16,
         **pdl_options(qkv.device),
     )
 

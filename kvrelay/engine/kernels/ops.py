@@ -1,4 +1,4 @@
-"""The operations that a model is given on a GPU."""
+"""The `Ops` table for a GPU."""
 
 from kvrelay.engine.kernels.attention.backend import TritonAttention
 from kvrelay.engine.kernels.elementwise import add_rms_norm, rope_and_store
@@ -6,4 +6,12 @@ from kvrelay.engine.kernels.gemm.dispatch import TritonGatedLinear, linear, row_
 from kvrelay.engine.kernels.sampling import sample
 from kvrelay.engine.layers.ops import Ops
 
-TRITON_OPS = Ops(linear, TritonGatedLinear, row_parallel_linear, add_rms_norm, rope_and_store, TritonAttention, sample)
+TRITON_OPS = Ops(
+    linear=linear,
+    gated_linear=TritonGatedLinear,
+    row_parallel_linear=row_parallel_linear,
+    add_rms_norm=add_rms_norm,
+    rope_and_store=rope_and_store,
+    attention=TritonAttention,
+    sample=sample,
+)

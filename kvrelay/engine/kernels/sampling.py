@@ -22,7 +22,17 @@ def sample(logits: Tensor, sampling: Tensor, saved_logits: Tensor) -> Tensor:
     tokens = torch.empty(rows, dtype=torch.int32, device=logits.device)
     block = min(8192, triton.next_power_of_2(vocab))
     bits = _SIGNIFICANT_BITS[logits.dtype]
-    _sample_kernel[(rows,)](logits, sampling, saved_logits, tokens, SAMPLING_COLUMNS, bits, vocab, block, num_warps=16)
+    _sample_kernel[(rows,)](
+        logits,
+        sampling,
+        saved_logits,
+        tokens,
+        COLUMNS=SAMPLING_COLUMNS,
+        BITS=bits,
+        VOCAB=vocab,
+        BLOCK=block,
+        num_warps=16,
+    )
     return tokens
 
 

@@ -43,15 +43,15 @@ class AttentionBackend(MetadataBuilder, ABC):
 class TorchAttention(AttentionBackend):
     """Attention by gather and SDPA. A step's indices and masks are computed once and shared by all layers."""
 
-    def build(self, layout: HostBatch) -> StepMetadata:
-        return StepMetadata({"kv_rows": layout.slot_mapping(self.shape.page_layout)}, layout)
+    def build(self, batch: HostBatch) -> StepMetadata:
+        return StepMetadata({"slot_mapping": batch.slot_mapping(self.shape.page_layout)}, batch)
 
     def bind(self, tables: dict[str, Tensor], pages: Tensor, eager_data: Any) -> None:
-        self.slot_mapping, self._layout, self._groups = tables["kv_rows"].long(), eager_data, list[_SpanGroup]()
+        self.slot_mapping, self._batch, self._groups = tables["slot_mapping"].long(), eager_data, list[_SpanGroup]()
 
     def attend(self, qkv: Tensor, cache: Tensor) -> Tensor:
         self._groups = self._groups or [
-            _SpanGroup(self._layout, spans, cache, self.shape) for spans in _group_spans(self._layout)
+            _SpanGroup(self._batch, spans, cache, self.shape) for spans in _group_spans(self._batch)
         ]
         kv_heads, rows, _, head_dim = cache.shape
         queries = qkv[:, : -2 * kv_heads]
@@ -63,10 +63,10 @@ class TorchAttention(AttentionBackend):
         return out
 
 
-def _group_spans(layout: HostBatch) -> list[Ints]:
+def _group_spans(batch: HostBatch) -> list[Ints]:
     """Groups spans into batches. Decode spans with contexts within a factor of two share one, which bounds padding."""
-    single = layout.counts == 1
-    size_class = np.log2(np.maximum(layout.ends, 128)).astype(np.int32)
+    single = batch.counts == 1
+    size_class = np.log2(np.maximum(batch.ends, 128)).astype(np.int32)
     groups = [np.array([span]) for span in np.flatnonzero(~single)]
     for size in np.unique(size_class[single]):
         spans, at_once = np.flatnonzero(single & (size_class == size)), max(1, _GATHERED_TOKENS >> size)
@@ -77,26 +77,22 @@ def _group_spans(layout: HostBatch) -> list[Ints]:
 class _SpanGroup:
     """A batch of spans with the same number of queries, padded to the longest context."""
 
-    def __init__(self, layout: HostBatch, spans: Ints, cache: Tensor, shape: AttentionShape) -> None:
-        self._shape, window = shape, shape.window or int(layout.ends.max())
-        rows = layout.first_rows[spans, None] + np.arange(layout.counts[spans[0]])  # [spans, tokens]
-        begins, ends = np.maximum(0, layout.starts[spans, None] - window + 1), layout.ends[spans, None]
+    def __init__(self, batch: HostBatch, spans: Ints, cache: Tensor, shape: AttentionShape) -> None:
+        self._shape, window = shape, shape.window or int(batch.ends.max())
+        rows = batch.first_rows[spans, None] + np.arange(batch.counts[spans[0]])  # [spans, tokens]
+        begins, ends = np.maximum(0, batch.starts[spans, None] - window + 1), batch.ends[spans, None]
         context = begins + np.arange((ends - begins).max(), dtype=np.int32)  # [spans, context]
         # Padding repeats the sequence's own last slot: another sequence's could hold a NaN, which no mask removes.
-        slot_mapping = layout.cache_slots(shape.page_layout, spans[:, None], np.minimum(context, ends - 1))
-        slot_mapping = slot_mapping[:, None, :] + np.arange(len(cache))[:, None] * _slots_per_head(
-            cache
-        )  # [spans, heads, context]
+        slots = batch.cache_slots(shape.page_layout, spans[:, None], np.minimum(context, ends - 1))
+        slots = slots[:, None, :] + np.arange(len(cache))[:, None] * _slots_per_head(cache)  # [spans, heads, context]
         self.rows = torch.from_numpy(rows.ravel()).to(cache.device)
-        self._slot_mapping, self._kv_shape = torch.from_numpy(slot_mapping.ravel()).to(cache.device), slot_mapping.shape
-        distance = layout.positions[rows][:, None, :, None] - context[:, None, None, :]
+        self._slots, self._kv_shape = torch.from_numpy(slots.ravel()).to(cache.device), slots.shape
+        distance = batch.positions[rows][:, None, :, None] - context[:, None, None, :]
         self._visible = torch.from_numpy((distance >= 0) & (distance < window)).to(cache.device)
 
     def attend(self, queries: Tensor, flat_cache: Tensor) -> Tensor:
         query = queries.index_select(0, self.rows).unflatten(0, (self._kv_shape[0], -1)).transpose(1, 2)
-        key, value = (
-            flat_cache.index_select(0, self._slot_mapping).to(query.dtype).unflatten(0, self._kv_shape).unbind(3)
-        )
+        key, value = flat_cache.index_select(0, self._slots).to(query.dtype).unflatten(0, self._kv_shape).unbind(3)
         scale, cap = self._shape.scale, self._shape.softcap
         if cap:
             scores = query.unflatten(1, (key.shape[1], -1)) @ key[:, :, None].mT  # [spans, kv_heads, group, ...]

@@ -1,6 +1,4 @@
-"""The two halves of a plain layer."""
-
-# MERGED: What all families share: an embedding, layers that each mix tokens and then transform them, and a head.
+"""The decoder-only transformer that the model families share, with its standard attention and MLP blocks."""
 
 from collections.abc import Callable
 from functools import partial
@@ -11,9 +9,9 @@ from torch import Tensor
 from kvrelay.checkpoint.config import LayerKind
 from kvrelay.checkpoint.layer_configs import RopeConfig
 from kvrelay.engine.batch import ForwardBatch
-from kvrelay.engine.layers.factory import LayerFactory, ShardedDim
+from kvrelay.engine.layers.factory import LayerFactory
 from kvrelay.engine.layers.fused_weight import Projection
-from kvrelay.engine.layers.linear import RowParallelLinear
+from kvrelay.engine.layers.linear import RowParallelLinear, ShardedDim
 from kvrelay.engine.layers.moe_block import DEFAULT_MOE_NAMES, MoEWeightNames, moe_block
 from kvrelay.engine.layers.norm import QKNorm, RMSNorm
 from kvrelay.engine.quantization import FP8, Matrix, values_of
@@ -22,6 +20,76 @@ from kvrelay.engine.weights.tied_head import check_tied_head
 from kvrelay.protocol.errors import StartupError
 
 _MAX_FP8_KEY_BIAS = 16  # above this, FP8 has steps of 2 or more, about all that a token adds to its key
+
+
+class Mixer(Protocol):
+    """The block of a layer that mixes tokens and owns a cache: attention, MLA or Mamba-2."""
+
+    output: RowParallelLinear
+
+    def forward(self, x: Matrix, batch: ForwardBatch, cache: Tensor, on_stored: Callable[[], None]) -> Tensor:
+        """Returns the input of the `output` projection. Calls `on_stored` as soon as the cache has been written."""
+        ...
+
+
+class DecoderLayer(NamedTuple):
+    mixer_norm: RMSNorm
+    mixer: Mixer
+    mlp_norm: RMSNorm
+    mlp: RowParallelLinear
+
+
+class Decoder:
+    """A pre-norm decoder: embedding, layers, final norm, and an LM head or a classification head."""
+
+    def __init__(self, factory: LayerFactory, layers: list[DecoderLayer], norm: RMSNorm | None = None) -> None:
+        config, weights, tp_group = factory.config, factory.weights, factory.tp_group
+        self.config, self.ops, self.tp_group, self.layers = config, factory.ops, tp_group, layers
+        self.metadata_builders = list(factory.metadata_builders.values())
+        self.supports_cuda_graph = tp_group.supports_cuda_graph
+        shape, local_vocab = (config.vocab_size, config.hidden_size), tp_group.shard.part(config.vocab_size)
+        self.embedding = weights.load("model.embed_tokens.weight", shape, local_vocab)
+        self.norm = (norm or factory.norm("model.norm"))._replace(fp8_output=False)
+        if config.tie_word_embeddings:
+            weights.registry.ignored_patterns.append(r"lm_head\.weight")
+            check_tied_head(factory.checkpoint, weights.source, weights.registry.shapes)
+        if config.head == "tokens":
+            head_specs = [ShardSpec("lm_head.weight", shape, (local_vocab,))]
+            head = weights.tied(self.embedding) if config.tie_word_embeddings else weights.load_fused(head_specs)
+            self.head = factory.ops.linear(Projection(head))
+        elif config.head == "classes":
+            self.classifier_weight = weights.load("score.weight", (len(config.labels), config.hidden_size))
+
+    def embed_tokens(self, tokens: Tensor) -> Tensor:
+        return self.tp_group.embed(tokens, self.embedding, self.config.vocab_size)
+
+    def embed(self, tokens: Tensor, batch: ForwardBatch) -> Tensor:
+        embedded = batch.apply_input_embeds(self.embed_tokens(tokens))
+        factor = self.config.embedding_multiplier / self.config.residual_multiplier  # see `LayerFactory.norm`
+        return embedded if factor == 1 else embedded.mul_(factor)
+
+    def forward(
+        self, tokens: Tensor, batch: ForwardBatch, caches: list[Tensor], on_stored: Callable[[int], None]
+    ) -> Tensor:
+        residual, add_norm = self.embed(tokens, batch), self.ops.add_rms_norm
+        x = residual[None][:0]  # the previous block's partial sums, which the next norm adds to the residual
+        for number, (layer, cache) in enumerate(zip(self.layers, caches, strict=True)):
+            x = layer.mixer.forward(add_norm(x, residual, layer.mixer_norm), batch, cache, partial(on_stored, number))
+            if layer is self.layers[-1] and batch.last_rows is not None and not batch.all_rows:
+                # The last layer's KV is stored, so only the rows that are sampled from need to go on.
+                x, residual = x.index_select(0, batch.last_rows), residual.index_select(0, batch.last_rows)
+                for metadata_builder in self.metadata_builders:
+                    metadata_builder.keep_last_rows()
+            x = layer.mlp(add_norm(layer.mixer.output(x, residual), residual, layer.mlp_norm), residual)
+        return values_of(add_norm(x, residual, self.norm))
+
+    def compute_logits(self, hidden_states: Tensor) -> Tensor:
+        logits = self.head(hidden_states)
+        if self.config.logits_scaling != 1:
+            logits.div_(self.config.logits_scaling)
+        if cap := self.config.final_logit_softcapping:
+            logits.div_(cap).tanh_().mul_(cap)
+        return self.tp_group.gather_logits(logits, self.config.vocab_size)
 
 
 class SelfAttention:
@@ -83,75 +151,3 @@ def dense_mlp(factory: LayerFactory, name: str, width: int) -> RowParallelLinear
     gate_up = factory.gated_column_parallel(name, bias, gate_proj=inner, up_proj=inner)
     down = factory.row_parallel(f"{name}.down_proj", bias, inner)
     return lambda x, residual: down(gate_up(x), residual)
-
-
-class Mixer(Protocol):
-    """The block of a layer that mixes tokens and owns a cache: attention, MLA or Mamba-2."""
-
-    output: RowParallelLinear
-
-    def forward(self, x: Matrix, batch: ForwardBatch, cache: Tensor, on_stored: Callable[[], None]) -> Tensor:
-        """Returns the input of the `output` projection. Calls `on_stored` as soon as the cache has been written."""
-        ...
-
-
-class DecoderLayer(NamedTuple):
-    mixer_norm: RMSNorm
-    mixer: Mixer
-    mlp_norm: RMSNorm
-    mlp: RowParallelLinear
-
-
-class Decoder:
-    """A pre-norm decoder: embedding, layers, final norm, and an LM head or a classification head."""
-
-    def __init__(self, factory: LayerFactory, layers: list[DecoderLayer], norm: RMSNorm | None = None) -> None:
-        config, weights, tp_group = factory.config, factory.weights, factory.tp_group
-        self.config, self.ops, self.tp_group, self.layers = config, factory.ops, tp_group, layers
-        self.metadata_builders, self.supports_cuda_graph = (
-            list(factory.metadata_builders.values()),
-            tp_group.supports_cuda_graph,
-        )
-        shape, local_vocab = (config.vocab_size, config.hidden_size), tp_group.shard.part(config.vocab_size)
-        self.embedding = weights.load("model.embed_tokens.weight", shape, local_vocab)
-        self.norm = (norm or factory.norm("model.norm"))._replace(fp8_output=False)
-        if config.tie_word_embeddings:
-            weights.registry.ignored_patterns.append(r"lm_head\.weight")
-            check_tied_head(factory.saved, weights.source, weights.registry.shapes)
-        if config.head == "tokens":
-            head_specs = [ShardSpec("lm_head.weight", shape, (local_vocab,))]
-            head = weights.tied(self.embedding) if config.tie_word_embeddings else weights.load_fused(head_specs)
-            self.head = factory.ops.linear(Projection(head))
-        elif config.head == "classes":
-            self.classifier_weight = weights.load("score.weight", (len(config.labels), config.hidden_size))
-
-    def embed_tokens(self, tokens: Tensor) -> Tensor:
-        return self.tp_group.embed(tokens, self.embedding, self.config.vocab_size)
-
-    def embed(self, tokens: Tensor, batch: ForwardBatch) -> Tensor:
-        embedded = batch.apply_input_embeds(self.embed_tokens(tokens))
-        factor = self.config.embedding_multiplier / self.config.residual_multiplier  # see `LayerFactory.norm`
-        return embedded if factor == 1 else embedded.mul_(factor)
-
-    def forward(
-        self, tokens: Tensor, batch: ForwardBatch, caches: list[Tensor], on_stored: Callable[[int], None]
-    ) -> Tensor:
-        residual, add_norm = self.embed(tokens, batch), self.ops.add_rms_norm
-        x = residual[None][:0]  # the previous block's partial sums, which the next norm adds to the residual
-        for number, (layer, cache) in enumerate(zip(self.layers, caches, strict=True)):
-            x = layer.mixer.forward(add_norm(x, residual, layer.mixer_norm), batch, cache, partial(on_stored, number))
-            if layer is self.layers[-1] and batch.last_rows is not None and not batch.all_rows:
-                # The last layer's KV is stored, so only the rows that are sampled from need to go on.
-                x, residual = x.index_select(0, batch.last_rows), residual.index_select(0, batch.last_rows)
-                for metadata_builder in self.metadata_builders:
-                    metadata_builder.keep_last_rows()
-            x = layer.mlp(add_norm(layer.mixer.output(x, residual), residual, layer.mlp_norm), residual)
-        return values_of(add_norm(x, residual, self.norm))
-
-    def compute_logits(self, hidden_states: Tensor) -> Tensor:
-        logits = self.head(hidden_states)
-        if self.config.logits_scaling != 1:
-            logits.div_(self.config.logits_scaling)
-        if cap := self.config.final_logit_softcapping:
-            logits.div_(cap).tanh_().mul_(cap)
-        return self.tp_group.gather_logits(logits, self.config.vocab_size)

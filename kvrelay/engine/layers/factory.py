@@ -10,7 +10,7 @@ from kvrelay.checkpoint.layer_configs import RopeConfig
 from kvrelay.checkpoint.saved_model import Checkpoint
 from kvrelay.engine.layers.attention import AttentionBackend, AttentionShape
 from kvrelay.engine.layers.fused_weight import Projection
-from kvrelay.engine.layers.linear import GatedLinear, Linear, RowParallelLinear
+from kvrelay.engine.layers.linear import GatedLinear, Linear, RowParallelLinear, ShardedDim
 from kvrelay.engine.layers.norm import QKNorm, RMSNorm
 from kvrelay.engine.layers.ops import TORCH_OPS, Ops
 from kvrelay.engine.layers.parallel import TensorParallelGroup
@@ -19,8 +19,7 @@ from kvrelay.engine.metadata import MetadataBuilder
 from kvrelay.engine.sizing import EngineSizes
 from kvrelay.engine.weights.loader import ShardSpec, WeightLoader
 
-ShardedDim = tuple[int, range]  # a dimension's size, and this rank's part of it
-P = TypeVar("P", bound=MetadataBuilder)
+_Builder = TypeVar("_Builder", bound=MetadataBuilder)
 
 
 class LayerFactory:
@@ -29,7 +28,7 @@ class LayerFactory:
     def __init__(
         self, checkpoint: Checkpoint, weights: WeightLoader, ops: Ops, tp_group: TensorParallelGroup, sizes: EngineSizes
     ) -> None:
-        self.saved, self.config = checkpoint, checkpoint.config
+        self.checkpoint, self.config = checkpoint, checkpoint.config
         self.weights, self.ops, self.tp_group, self.sizes = weights, ops, tp_group, sizes
         self.has_kernels = ops is not TORCH_OPS  # Triton may be imported only if this is set
         self.metadata_builders: dict[Hashable, MetadataBuilder] = {}
@@ -60,15 +59,15 @@ class LayerFactory:
         hidden = self.config.hidden_size
         weight = ShardSpec(f"{name}.weight", (hidden, inputs[0]), (range(hidden), inputs[1]))
         biases = [ShardSpec(f"{name}.bias", (hidden,))] * bias
-        self.weights.registry.shapes |= {read.name: read.shape for read in (weight, *biases)}
+        self.weights.registry.shapes |= {spec.name: spec.shape for spec in (weight, *biases)}
         projection = self.weights.load_projection([weight], [] if self.tp_group.shard.rank else biases)
         return self.tp_group.with_all_reduce(self.ops.row_parallel_linear(projection))
 
-    def metadata_builder(self, key: Hashable, make: Callable[[], P]) -> P:
+    def metadata_builder(self, key: Hashable, make: Callable[[], _Builder]) -> _Builder:
         """The metadata builder that all layers with this key share. It is made for the first layer that asks."""
         if key not in self.metadata_builders:
             self.metadata_builders[key] = make()
-        return cast(P, self.metadata_builders[key])
+        return cast(_Builder, self.metadata_builders[key])
 
     def attention(self, kind: LayerKind) -> AttentionBackend:
         shape = self.attention_shape(kind)
@@ -76,10 +75,15 @@ class LayerFactory:
 
     def attention_shape(self, kind: LayerKind) -> AttentionShape:
         local = self.config.sharded(self.tp_group.shard)
-        heads = local.num_attention_heads, local.num_key_value_heads, local.head_dim
-        scoring = local.attention_multiplier or local.head_dim**-0.5, local.attn_logit_softcapping
-        window = local.sliding_window if kind == "window" else None
-        return AttentionShape(*heads, *scoring, window, self.sizes.page_layout(local.caches[kind]))
+        return AttentionShape(
+            heads=local.num_attention_heads,
+            kv_heads=local.num_key_value_heads,
+            head_dim=local.head_dim,
+            scale=local.attention_multiplier or local.head_dim**-0.5,
+            softcap=local.attn_logit_softcapping,
+            window=local.sliding_window if kind == "window" else None,
+            page_layout=self.sizes.page_layout(local.caches[kind]),
+        )
 
     def cos_sin_cache(self, rope: RopeConfig, dim: int) -> Tensor:
         if (rope, dim) not in self._cos_sin_caches:

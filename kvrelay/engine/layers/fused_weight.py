@@ -71,9 +71,8 @@ class FusedWeight:
         """Moves the weight into `matrix`, which may be larger. With `run`, the shards alternate every `run` rows."""
         count = len(self.slots)
         for position, shape in enumerate(self.shapes):
-            slot = ViewSlot(
-                map_tensors(partial(_interleaved_view, position, count, run), matrix) if run else matrix, shape
-            )
+            target = map_tensors(partial(_interleaved_view, position, count, run), matrix) if run else matrix
+            slot = ViewSlot(target, shape)
             slot.put(self.slots[position].get())
             self.slots[position] = slot
         self.matrix = matrix

@@ -1,4 +1,7 @@
-"""MERGED: needs a docstring."""
+"""Linear layers (column-parallel, gated and row-parallel): their call signatures, and their torch implementations.
+
+`LayerFactory` shards their weights over the tensor-parallel ranks, and adds the all-reduce.
+"""
 
 from collections.abc import Callable
 
@@ -8,6 +11,8 @@ from torch.nn import functional
 from kvrelay.checkpoint.config import Activation
 from kvrelay.engine.layers.fused_weight import Projection
 from kvrelay.engine.quantization import Fp8Tensor, Matrix, quantize, values_of
+
+ShardedDim = tuple[int, range]  # a dimension's size, and this rank's part of it
 
 # With an FP8 weight, a linear layer also quantizes its input, unless that is already in FP8.
 Linear = Callable[[Matrix], Tensor]

@@ -18,6 +18,8 @@ _GEMM_ALIGNMENT = 128  # the fastest GEMMs on a GPU need a multiple of this many
 
 
 class Mamba2Mixer:
+    """`in_proj`, the convolution and SSM, the gated norm, and a row-parallel `out_proj`. Heads are split over ranks."""
+
     def __init__(self, factory: LayerFactory, name: str, config: MambaConfig) -> None:
         shard, local = factory.tp_group.shard, config.sharded(factory.tp_group.shard)
         self._tp_group, self._config, self._groups = factory.tp_group, config, shard.kv_heads(config.n_groups)
@@ -82,6 +84,6 @@ def _load_params(factory: LayerFactory, name: str, config: MambaConfig, convolve
 def _make_backend(factory: LayerFactory, shape: MambaConfig) -> SsmBackend:
     if not factory.has_kernels:
         return TorchSsm(shape)
-    from kvrelay.engine.kernels.mamba.backend import TritonSsm
+    from kvrelay.engine.kernels.mamba import TritonSsm
 
     return TritonSsm(shape, factory.sizes.device)

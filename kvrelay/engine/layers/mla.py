@@ -61,21 +61,20 @@ class _Span(NamedTuple):
 class TorchMLA(MLABackend):
     """MLA in the absorbed form, one span at a time."""
 
-    def build(self, layout: HostBatch) -> StepMetadata:
-        return StepMetadata({"kv_rows": layout.slot_mapping(self.shape.page_layout)}, layout)
+    def build(self, batch: HostBatch) -> StepMetadata:
+        return StepMetadata({"slot_mapping": batch.slot_mapping(self.shape.page_layout)}, batch)
 
     def bind(self, tables: dict[str, Tensor], pages: Tensor, eager_data: Any) -> None:
-        self._slot_mapping = tables["kv_rows"].long()
+        self._slot_mapping = tables["slot_mapping"].long()
         self._spans = [self._span(eager_data, index) for index in range(len(eager_data.counts))]
 
     def store(self, queries: Tensor, latents: Tensor, norm: RMSNorm, positions: Tensor, cache: Tensor) -> Tensor:
-        shape, angles = self.shape, self.cos_sin_cache.index_select(0, positions)
+        shape, cos_sin = self.shape, self.cos_sin_cache.index_select(0, positions)
         queries, latents = queries.sum(0).unflatten(1, (shape.heads, -1)), latents.sum(0)
-        apply_rope(queries[:, :, shape.nope_dim :], angles, shape.interleaved)
-        apply_rope(latents[:, None, shape.kv_lora_rank :], angles, shape.interleaved)
-        latents[:, : shape.kv_lora_rank] = rms_norm(
-            latents[:, : shape.kv_lora_rank], norm.weight.shape, norm.weight, norm.eps
-        )
+        apply_rope(queries[:, :, shape.nope_dim :], cos_sin, shape.interleaved)
+        apply_rope(latents[:, None, shape.kv_lora_rank :], cos_sin, shape.interleaved)
+        compressed = latents[:, : shape.kv_lora_rank]
+        compressed.copy_(rms_norm(compressed, norm.weight.shape, norm.weight, norm.eps))
         cache[self._slot_mapping] = saturating_cast(latents, cache.dtype)
         return queries
 
@@ -91,9 +90,9 @@ class TorchMLA(MLABackend):
             )[0]
         return torch.einsum("rhl,hvl->rhv", absorbed[:, :, : shape.kv_lora_rank], kv_b_weight[:, shape.nope_dim :])
 
-    def _span(self, layout: HostBatch, index: int) -> _Span:
-        rows = slice(layout.first_rows[index], layout.last_rows[index] + 1)
-        positions = np.arange(layout.ends[index], dtype=np.int32)
-        context = layout.cache_slots(self.shape.page_layout, np.array(index), positions)
-        visible = torch.from_numpy(positions <= layout.positions[None, rows, None, None])
-        return _Span(rows, torch.from_numpy(context), visible if layout.counts[index] > 1 else None)
+    def _span(self, batch: HostBatch, index: int) -> _Span:
+        rows = slice(batch.first_rows[index], batch.last_rows[index] + 1)
+        positions = np.arange(batch.ends[index], dtype=np.int32)
+        context = batch.cache_slots(self.shape.page_layout, np.array(index), positions)
+        visible = torch.from_numpy(positions <= batch.positions[None, rows, None, None])
+        return _Span(rows, torch.from_numpy(context), visible if batch.counts[index] > 1 else None)

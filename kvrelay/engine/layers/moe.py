@@ -1,6 +1,7 @@
-"""Counts the tokens that go to each expert. It always does, so that a step is the same whether or not anybody asks."""
+"""Mixture of experts (MoE) in torch: top-k routing, the experts' MLPs, and the counter of expert load.
 
-# MERGED: What a mixture of experts computes, in plain torch.
+`moe_block.py` builds a layer from a checkpoint.
+"""
 
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -16,6 +17,20 @@ from kvrelay.engine.layers.fused_weight import FusedWeight, Projection
 from kvrelay.engine.layers.linear import Linear, RowParallelLinear, gated_linear, linear
 from kvrelay.engine.metadata import GraphSize, MetadataBuilder, StepMetadata, TableCapacity
 from kvrelay.engine.quantization import Matrix, values_of
+
+
+class MoEGate(NamedTuple):
+    """The weights of the MoE router."""
+
+    weight: Tensor  # [experts, hidden]
+    bias: Tensor | None  # [experts], float32; added to the scores for selection only
+
+
+class ExpertWeights(NamedTuple):
+    """One expert's MLP. The last of the shared experts may be narrower than the others."""
+
+    gate_up: FusedWeight  # two shards, each [width, hidden]
+    down: FusedWeight  # [hidden, width]
 
 
 class ExpertLoadCounter(MetadataBuilder):
@@ -41,8 +56,8 @@ class ExpertLoadCounter(MetadataBuilder):
     def capacities(self, size: GraphSize) -> list[TableCapacity]:
         return [{"rows": 1, "spans": 1}]
 
-    def build(self, layout: HostBatch) -> StepMetadata:
-        rows, spans = np.array([[len(layout.tokens)], [len(layout.spans)]], np.int32)
+    def build(self, batch: HostBatch) -> StepMetadata:
+        rows, spans = np.array([[len(batch.tokens)], [len(batch.spans)]], np.int32)
         return StepMetadata({"rows": rows, "spans": spans})
 
     def bind(self, tables: dict[str, Tensor], pages: Tensor, eager_data: Any) -> None:
@@ -56,20 +71,6 @@ class ExpertLoadCounter(MetadataBuilder):
         self.real_rows = self.counts.new_zeros(1, dtype=torch.int32)
         for power in range(most_rows.bit_length()):
             self.run_padding(2**power)
-
-
-class MoEGate(NamedTuple):
-    """The weights of the MoE router."""
-
-    weight: Tensor  # [experts, hidden]
-    bias: Tensor | None  # [experts], float32; added to the scores for selection only
-
-
-class ExpertWeights(NamedTuple):
-    """One expert's MLP. The last of the shared experts may be narrower than the others."""
-
-    gate_up: FusedWeight  # two shards, each [width, hidden]
-    down: FusedWeight  # [hidden, width]
 
 
 def select_experts(shape: MoEConfig, logits: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -102,9 +103,8 @@ def torch_moe(
         rows = order // shape.per_token
         inputs = x.index_select(0, rows).split(counts.tolist())
         results = torch.cat([mlp(each) for mlp, each in zip(mlps, inputs, strict=False) if len(each)])
-        total = x.new_zeros(x.shape, dtype=torch.float32).index_add_(
-            0, rows, results * topk_weights.take(order)[:, None]
-        )
+        total = x.new_zeros(x.shape, dtype=torch.float32)
+        total.index_add_(0, rows, results * topk_weights.take(order)[:, None])
         for mlp in mlps[shape.count :]:
             total += mlp(x)
         return total.to(x.dtype)[None]

@@ -15,9 +15,9 @@ from torch import Tensor
 
 from kvrelay.checkpoint.files import strip_model_prefix
 from kvrelay.checkpoint.layer_configs import MoEConfig
-from kvrelay.engine.layers.factory import LayerFactory, ShardedDim
-from kvrelay.engine.layers.linear import RowParallelLinear
-from kvrelay.engine.layers.moe import ExpertLoadCounter, ExpertWeights, MoEGate
+from kvrelay.engine.layers.factory import LayerFactory
+from kvrelay.engine.layers.linear import RowParallelLinear, ShardedDim
+from kvrelay.engine.layers.moe import ExpertLoadCounter, ExpertWeights, MoEGate, torch_moe
 from kvrelay.engine.weights.loader import ShardSpec
 from kvrelay.engine.weights.registry import WeightAlias
 
@@ -34,19 +34,19 @@ class MoEWeightNames(NamedTuple):
 
 _PROJECTIONS = "gate_proj", "up_proj", "down_proj"
 DEFAULT_MOE_NAMES = MoEWeightNames(
-    "mlp.gate",
-    tuple(f"mlp.experts.{{}}.{each}" for each in _PROJECTIONS),
-    tuple(f"mlp.shared_experts.{each}" for each in _PROJECTIONS),
+    router="mlp.gate",
+    routed=tuple(f"mlp.experts.{{}}.{each}" for each in _PROJECTIONS),
+    shared=tuple(f"mlp.shared_experts.{each}" for each in _PROJECTIONS),
 )
 MIXTRAL_MOE_NAMES = MoEWeightNames(
-    "block_sparse_moe.gate", tuple(f"block_sparse_moe.experts.{{}}.w{each}" for each in "132")
+    router="block_sparse_moe.gate", routed=tuple(f"block_sparse_moe.experts.{{}}.w{each}" for each in "132")
 )
 GRANITE_MOE_NAMES = MoEWeightNames(
-    "block_sparse_moe.router.layer",
-    ("block_sparse_moe.input_linear", "block_sparse_moe.output_linear"),
-    ("shared_mlp.input_linear", "shared_mlp.output_linear"),
-    "block_sparse_moe",
-    "router",
+    router="block_sparse_moe.router.layer",
+    routed=("block_sparse_moe.input_linear", "block_sparse_moe.output_linear"),
+    shared=("shared_mlp.input_linear", "shared_mlp.output_linear"),
+    block="block_sparse_moe",
+    gate="router",
 )
 
 
@@ -67,10 +67,11 @@ def moe_block(
     )
     load_counter = factory.metadata_builder(ExpertLoadCounter, lambda: ExpertLoadCounter(local, factory.sizes.device))
     if factory.has_kernels:
-        pass
+        from kvrelay.engine.kernels.moe_gemm import triton_moe
+
+        moe = triton_moe(local, router, experts, load_counter, number)
     else:
-        from kvrelay.engine.layers.moe import torch_moe
-    moe = torch_moe(local, router, experts, load_counter, number)
+        moe = torch_moe(local, router, experts, load_counter, number)
     _add_aliases(factory, layer, names, config)
     return factory.tp_group.with_all_reduce(moe)
 
@@ -95,9 +96,8 @@ def _shared_experts(
         specs = _shard_specs(factory, layer, names.shared, config.shared_width, inner)
         factory.weights.registry.shapes |= {spec.name: spec.shape for spec in specs}
     for start in range(0, len(inner), local.width):
-        yield _load_expert(
-            factory, *_shard_specs(factory, layer, names.shared, config.shared_width, inner[start:][: local.width])
-        )
+        columns = inner[start : start + local.width]
+        yield _load_expert(factory, *_shard_specs(factory, layer, names.shared, config.shared_width, columns))
 
 
 def _load_expert(factory: LayerFactory, gate: ShardSpec, up: ShardSpec, down: ShardSpec) -> ExpertWeights:
@@ -123,18 +123,20 @@ def fused_gate_up_specs(name: str, inner: ShardedDim, hidden: int) -> list[Shard
 
 def _add_aliases(factory: LayerFactory, layer: str, names: MoEWeightNames, config: MoEConfig) -> None:
     """Lets weight updates use the in-memory names of `transformers`, which has a layer's experts in two tensors."""
-    places, count, width, hidden = factory.weights.registry, config.count, config.width, factory.config.hidden_size
+    registry, count, width, hidden = factory.weights.registry, config.count, config.width, factory.config.hidden_size
     block, saved = f"{layer}.{names.block}", [f"{layer}.{name}.weight" for name in names.routed]
     fused = f"{block}.experts.gate_up_proj", f"{block}.experts.down_proj"
-    places.add_alias(f"{block}.{names.gate}.weight", f"{layer}.{names.router}.weight")
+    registry.add_alias(f"{block}.{names.gate}.weight", f"{layer}.{names.router}.weight")
     if "{}" not in saved[0]:
         for alias, name in zip(fused, saved, strict=True):
-            places.add_alias(alias, name)
+            registry.add_alias(alias, name)
         return
 
-    def cuts(name: str, rows: slice) -> dict[str, Callable[[Tensor], Tensor]]:
+    def extractors(name: str, rows: slice) -> dict[str, Callable[[Tensor], Tensor]]:
         return {name.format(index): itemgetter((index, rows)) for index in range(count)}
 
-    gate_up = cuts(saved[0], slice(width)) | cuts(saved[1], slice(width, None))
-    places.aliases[strip_model_prefix(fused[0])] = WeightAlias((count, 2 * width, hidden), gate_up)
-    places.aliases[strip_model_prefix(fused[1])] = WeightAlias((count, hidden, width), cuts(saved[2], slice(None)))
+    gate_up = extractors(saved[0], slice(width)) | extractors(saved[1], slice(width, None))
+    registry.aliases[strip_model_prefix(fused[0])] = WeightAlias((count, 2 * width, hidden), gate_up)
+    registry.aliases[strip_model_prefix(fused[1])] = WeightAlias(
+        (count, hidden, width), extractors(saved[2], slice(None))
+    )

@@ -1,9 +1,18 @@
-"""MERGED: needs a docstring."""
+"""RMSNorm in torch: plain, fused with the residual add, and on query and key heads."""
 
 from typing import NamedTuple
 
 from torch import Tensor
 from torch.nn import functional
+
+
+class RMSNorm(NamedTuple):
+    """The parameters of an RMSNorm."""
+
+    weight: Tensor
+    eps: float
+    fp8_output: bool = False  # the next GEMM is in FP8, so the norm may quantize its output
+    post_norm_weight: Tensor | None = None  # Gemma: the block's output is normalized with this before it is added
 
 
 class QKNorm(NamedTuple):
@@ -19,15 +28,6 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     if weight.dtype != x.dtype:
         return rms_norm(x.to(weight.dtype), weight, eps).to(x.dtype)
     return functional.rms_norm(x, weight.shape, weight, eps)
-
-
-class RMSNorm(NamedTuple):
-    """The parameters of an RMSNorm."""
-
-    weight: Tensor
-    eps: float
-    fp8_output: bool = False  # the next GEMM is in FP8, so the norm may quantize its output
-    post_norm_weight: Tensor | None = None  # Gemma: the block's output is normalized with this before it is added
 
 
 def add_rms_norm(partials: Tensor, residual: Tensor, norm: RMSNorm) -> Tensor:

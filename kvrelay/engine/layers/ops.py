@@ -34,4 +34,12 @@ class Ops:
     sample: Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
-TORCH_OPS = Ops(linear, gated_linear, row_parallel_linear, add_rms_norm, rope_and_store, TorchAttention, sample)
+TORCH_OPS = Ops(
+    linear=linear,
+    gated_linear=gated_linear,
+    row_parallel_linear=row_parallel_linear,
+    add_rms_norm=add_rms_norm,
+    rope_and_store=rope_and_store,
+    attention=TorchAttention,
+    sample=sample,
+)

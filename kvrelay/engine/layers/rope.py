@@ -1,6 +1,4 @@
-"""The angles by which each position turns its queries and keys."""
-
-# MERGED: Rotary position embedding, and the store of each token's key and value.
+"""Rotary position embedding (RoPE) in torch, with linear, Llama 3 and YaRN scaling, and the KV cache write after it."""
 
 import math
 

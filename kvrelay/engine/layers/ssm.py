@@ -1,9 +1,10 @@
-"""Where in the tail pool each span finds its recurrent state, and after which tokens it leaves one there."""
+"""Mamba-2's state space model (SSM): the backend interface, the state tables of a step, and the torch backend.
 
-# MERGED: What Mamba-2 computes between its two products, and how a CPU does it.
-# MERGED: A short convolution over the tokens gives x, B and C. With its own time step t, each head then does
-# MERGED:     state = exp(t * rate) * state + t * outer(x, B)
-# MERGED:     y = state @ C + skip * x
+A short causal convolution over the tokens gives x, B and C. With its own time step dt, each head then computes
+
+    state = exp(dt * A) * state + dt * outer(x, B)
+    y = state @ C + D * x
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -29,31 +30,6 @@ _CHUNK = 64  # tokens
 _MIN_LOG_DECAY = -50.0  # smaller decays change nothing, and would make slow subnormal numbers
 
 
-def decode_state_table(layout: HostBatch) -> Ints:
-    """The state table of the spans of one token, which have one checkpoint each."""
-    pages = layout.pages[layout.state_offsets + layout.starts // layout.page_size]
-    table: Ints = np.stack([layout.first_rows, _initial_pages(layout), layout.first_rows + 1, pages], axis=1)
-    return table.compress(layout.counts == 1, axis=0)
-
-
-def prefill_state_table(layout: HostBatch) -> Ints:
-    """The state table of the spans of several tokens."""
-    spans, size = np.flatnonzero(layout.counts > 1), layout.page_size
-    table = np.zeros((len(spans), PREFILL_COLUMNS), np.int32)
-    table[:, 0], table[:, 1] = layout.first_rows[spans], _initial_pages(layout)[spans]
-    for line, span in zip(table, spans, strict=True):
-        start, end, pages = layout.starts[span], layout.ends[span], layout.pages[layout.state_offsets[span] :]
-        written = start // size + np.flatnonzero(pages[start // size : -(-end // size)] != ABSENT)
-        checkpoints = line[2:].reshape(-1, 2)[: len(written)]
-        checkpoints[:, 0], checkpoints[:, 1] = line[0] + np.minimum((written + 1) * size, end) - start, pages[written]
-    return table
-
-
-def _initial_pages(layout: HostBatch) -> Ints:
-    pages = layout.pages[layout.state_offsets + (layout.starts - 1) // layout.page_size]
-    return np.where(layout.starts > 0, pages, np.int32(ABSENT))
-
-
 GroupMeanReduce = Callable[[Tensor], Tensor]  # turns a rank's mean squares, [rows, groups], into those of whole groups
 
 
@@ -65,13 +41,6 @@ class SsmParams(NamedTuple):
     dt_bias: Tensor  # [heads]
     A: Tensor  # [heads], negative
     D: Tensor  # [heads]
-
-
-def channel_columns(shape: MambaConfig) -> Tensor:
-    """For each convolution channel, the column of the `in_proj` output that feeds it."""
-    x = shape.inner_size + torch.arange(shape.inner_size).view(shape.slices, -1)
-    vectors = 2 * shape.inner_size + torch.arange(2 * shape.n_groups * shape.d_state).view(2, shape.n_groups, -1)
-    return torch.cat([x, *vectors.repeat_interleave(shape.slices // shape.n_groups, dim=1)], dim=1).flatten()
 
 
 class SsmBackend(MetadataBuilder, ABC):
@@ -89,6 +58,38 @@ class SsmBackend(MetadataBuilder, ABC):
         """RMSNorm of y * silu(gate), group by group. `reduce_means` is given if ranks share a group."""
 
 
+def channel_columns(shape: MambaConfig) -> Tensor:
+    """For each convolution channel, the column of the `in_proj` output that feeds it."""
+    x = shape.inner_size + torch.arange(shape.inner_size).view(shape.slices, -1)
+    vectors = 2 * shape.inner_size + torch.arange(2 * shape.n_groups * shape.d_state).view(2, shape.n_groups, -1)
+    return torch.cat([x, *vectors.repeat_interleave(shape.slices // shape.n_groups, dim=1)], dim=1).flatten()
+
+
+def decode_state_table(batch: HostBatch) -> Ints:
+    """The state table of the spans of one token, which have one checkpoint each."""
+    pages = batch.pages[batch.state_offsets + batch.starts // batch.page_size]
+    table: Ints = np.stack([batch.first_rows, _initial_pages(batch), batch.first_rows + 1, pages], axis=1)
+    return table.compress(batch.counts == 1, axis=0)
+
+
+def prefill_state_table(batch: HostBatch) -> Ints:
+    """The state table of the spans of several tokens."""
+    spans, size = np.flatnonzero(batch.counts > 1), batch.page_size
+    table = np.zeros((len(spans), PREFILL_COLUMNS), np.int32)
+    table[:, 0], table[:, 1] = batch.first_rows[spans], _initial_pages(batch)[spans]
+    for line, span in zip(table, spans, strict=True):
+        start, end, pages = batch.starts[span], batch.ends[span], batch.pages[batch.state_offsets[span] :]
+        written = start // size + np.flatnonzero(pages[start // size : -(-end // size)] != ABSENT)
+        checkpoints = line[2:].reshape(-1, 2)[: len(written)]
+        checkpoints[:, 0], checkpoints[:, 1] = line[0] + np.minimum((written + 1) * size, end) - start, pages[written]
+    return table
+
+
+def _initial_pages(batch: HostBatch) -> Ints:
+    pages = batch.pages[batch.state_offsets + (batch.starts - 1) // batch.page_size]
+    return np.where(batch.starts > 0, pages, np.int32(ABSENT))
+
+
 class TorchSsm(SsmBackend):
     """The SSM in torch. It runs span by span and updates each state in place, which keeps it in the CPU's cache."""
 
@@ -96,10 +97,10 @@ class TorchSsm(SsmBackend):
         super().__init__(shape)
         self._columns = channel_columns(shape)
 
-    def build(self, layout: HostBatch) -> StepMetadata:
+    def build(self, batch: HostBatch) -> StepMetadata:
         segments = []
-        for row, source, *stops in (*decode_state_table(layout).tolist(), *prefill_state_table(layout).tolist()):
-            for end, page in zip(stops[::2], stops[1::2], strict=True):
+        for row, source, *checkpoints in (*decode_state_table(batch).tolist(), *prefill_state_table(batch).tolist()):
+            for end, page in zip(checkpoints[::2], checkpoints[1::2], strict=True):
                 if end > row:
                     segments.append((slice(row, end), source, page))
                     row, source = end, page
@@ -142,9 +143,9 @@ class TorchSsm(SsmBackend):
         kernel = params.conv_weight.view(-1, *inputs.shape[1:]).unbind()
         for rows, source, page in self._segments:
             seen = torch.cat([conv_states[source] if source != ABSENT else conv_states[page].zero_(), inputs[rows]])
-            conv_states[page], ours = seen[-kept:], out[rows]
+            conv_states[page], span_out = seen[-kept:], out[rows]
             for first, tap in enumerate(kernel):
-                ours.addcmul_(seen[first : first + len(ours)], tap)
+                span_out.addcmul_(seen[first : first + len(span_out)], tap)
         return functional.silu(out, inplace=True)
 
 

@@ -37,19 +37,21 @@ class LoRABackend(MetadataBuilder, ABC):
     @abstractmethod
     def row_parallel_linear(self, lora: LoRAWeights, projection: Projection) -> RowParallelLinear: ...
 
-    def span_slots(self, layout: HostBatch) -> Ints | None:
+    def span_slots(self, batch: HostBatch) -> Ints | None:
         """Each span's `AdapterSlot` as [spans, 2], or None if no span has an adapter."""
-        if not any(span.adapter for span in layout.spans):
+        if not any(span.adapter for span in batch.spans):
             return None
         return np.array(
-            [self.bank.loaded[span.adapter] if span.adapter else (NO_ADAPTER, 0) for span in layout.spans], np.int32
+            [self.bank.loaded[span.adapter] if span.adapter else (NO_ADAPTER, 0) for span in batch.spans], np.int32
         )
 
 
 class TorchLoRA(LoRABackend):
-    def build(self, layout: HostBatch) -> StepMetadata:
-        slots = self.span_slots(layout)
-        return StepMetadata({}, None if slots is None else (slots[layout.row_spans], slots))
+    """LoRA in torch: sorts the rows by adapter, and runs shrink and expand once for each adapter."""
+
+    def build(self, batch: HostBatch) -> StepMetadata:
+        slots = self.span_slots(batch)
+        return StepMetadata({}, None if slots is None else (slots[batch.row_spans], slots))
 
     def bind(self, tables: dict[str, Tensor], pages: Tensor, eager_data: Any) -> None:
         self._groups = _group_by_slot(eager_data[0]) if eager_data else None
@@ -79,9 +81,8 @@ class TorchLoRA(LoRABackend):
         for (slot, chunks), rows_of_slot, delta in zip(groups.slots, inputs, deltas.split(counts), strict=True):
             for chunk in range(chunks):
                 shrunk = functional.linear(rows_of_slot, lora.a[slot, chunk].flatten(0, 1)).split(RANK_CHUNK, 1)
-                for part, each, b in zip(
-                    delta.split(widths, 1), shrunk, lora.b[slot, chunk].split(widths), strict=True
-                ):
+                b_by_projection = lora.b[slot, chunk].split(widths)
+                for part, each, b in zip(delta.split(widths, 1), shrunk, b_by_projection, strict=True):
                     part.addmm_(each, b.T)
         return out.index_add_(0, groups.rows, deltas)
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from kvrelay.checkpoint.lora import RANK_CHUNK, LoRACapacity, LoRADelta, SafetensorsEntry, SavedAdapter
-from kvrelay.engine.layers.factory import ShardedDim
+from kvrelay.engine.layers.linear import ShardedDim
 from kvrelay.protocol.errors import CheckpointError
 
 _DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
@@ -22,8 +22,8 @@ class LoRAWeights(NamedTuple):
     The LoRA rank is cut into chunks of `RANK_CHUNK`, so that an adapter of low rank costs no more than it needs.
     """
 
-    a: Tensor  # [slots, chunks, projections, CHUNK, inputs]
-    b: Tensor  # [slots, chunks, outputs, CHUNK], with the adapter's scale applied
+    a: Tensor  # [slots, chunks, projections, RANK_CHUNK, inputs]
+    b: Tensor  # [slots, chunks, outputs, RANK_CHUNK], with the adapter's scale applied
     bounds: list[int]  # where each projection's outputs begin, and then their total
 
 
@@ -33,13 +33,15 @@ class AdapterSlot(NamedTuple):
 
 
 class _Module(NamedTuple):
-    a: Tensor  # this module's view of `LoraWeights.a`
+    a: Tensor  # this module's view of `LoRAWeights.a`
     b: Tensor
     outputs: ShardedDim
     inputs: ShardedDim
 
 
 class LoRABank:
+    """One rank's shard of the adapters, in slots that never move, so that CUDA graphs can point at them."""
+
     def __init__(self, capacity: LoRACapacity, device: torch.device, dtype: torch.dtype) -> None:
         self.capacity, self.device, self._dtype = capacity, device, dtype
         self.loaded: dict[str, AdapterSlot] = {}  # by digest
@@ -83,7 +85,7 @@ class LoRABank:
 
     def _shard(self, name: str, delta: LoRADelta, data: NDArray[np.uint8]) -> tuple[Tensor, Tensor]:
         """This rank's A and B, in rank chunks. They must be finite: kernels mask other adapters' rows by a factor 0."""
-        (_, outputs), (_, inputs) = self._modules[name][2:]
+        (_, outputs), (_, inputs) = self._modules[name].outputs, self._modules[name].inputs
         a = _tensor(delta.a, data)[:, inputs.start : inputs.stop].to(self._dtype)
         b = (_tensor(delta.b, data)[outputs.start : outputs.stop].float() * delta.scale).to(self._dtype)
         if not (a.isfinite().all() and b.isfinite().all()):

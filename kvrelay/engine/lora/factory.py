@@ -5,8 +5,8 @@ from copy import copy
 from dataclasses import replace
 from functools import partial
 
-from kvrelay.engine.layers.factory import LayerFactory, ShardedDim
-from kvrelay.engine.layers.linear import GatedLinear, Linear, RowParallelLinear
+from kvrelay.engine.layers.factory import LayerFactory
+from kvrelay.engine.layers.linear import GatedLinear, Linear, RowParallelLinear, ShardedDim
 from kvrelay.engine.lora.backend import LoRABackend, TorchLoRA
 from kvrelay.engine.lora.bank import LoRABank
 
@@ -16,6 +16,8 @@ _MAX_PROJECTIONS = 3  # fused into one linear layer
 
 
 class LoRALayerFactory(LayerFactory):
+    """A `LayerFactory` whose linear layers have slots for LoRA adapters."""
+
     def column_parallel(self, block: str, bias: bool, **outputs: ShardedDim) -> Linear:
         return LayerFactory.column_parallel(self._for_column_parallel(block, outputs), block, bias, **outputs)
 
@@ -53,6 +55,6 @@ class LoRALayerFactory(LayerFactory):
         bank = LoRABank(sizes.adapters, sizes.device, sizes.precision.dtype)
         if not self.has_kernels:
             return TorchLoRA(bank)
-        from kvrelay.engine.kernels.lora.backend import TritonLoRA
+        from kvrelay.engine.kernels.lora import TritonLoRA
 
         return TritonLoRA(bank)

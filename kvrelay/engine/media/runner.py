@@ -23,7 +23,7 @@ class MediaEncoderRunner:
 
     def __init__(
         self,
-        saved: Checkpoint,
+        checkpoint: Checkpoint,
         encoder: MediaEncoderConfig,
         sizes: EngineSizes,
         tp_group: TensorParallelGroup,
@@ -31,7 +31,7 @@ class MediaEncoderRunner:
     ) -> None:
         self._device, self._tp_group = sizes.device, tp_group
         self._width, self._batch_size = encoder.output_size, encoder.pieces_per_batch(sizes.step_tokens)
-        with open_weight_loader(saved, sizes, registry, encoder.parameters) as weights:
+        with open_weight_loader(checkpoint, sizes, registry, encoder.parameters) as weights:
             self.tower = build_tower(weights, encoder)
         shape = encoder.cache_entries, encoder.max_rows, self._width
         self._cache = torch.empty(shape, dtype=sizes.precision.dtype, device=self._device)
@@ -41,9 +41,9 @@ class MediaEncoderRunner:
         """Runs the largest batch, to reserve its memory and load its kernels."""
         self.tower(self._upload([memoryview(bytes(self.tower.max_input_bytes))] * self._batch_size))
 
-    def embeddings(self, layout: HostBatch) -> tuple[Tensor, Tensor] | None:
+    def embeddings(self, host_batch: HostBatch) -> tuple[Tensor, Tensor] | None:
         """The step's placeholder rows and their embeddings, as in `ForwardBatch.input_embeds`."""
-        spans = zip(layout.first_rows.tolist(), layout.spans, strict=True)
+        spans = zip(host_batch.first_rows.tolist(), host_batch.spans, strict=True)
         if not (slices := [(first + each.row, each) for first, span in spans for each in span.media]):
             return None
         fresh = iter(self._encode([each.piece for _, each in slices if each.piece]))
@@ -80,7 +80,7 @@ class MediaEncoderRunner:
 
 
 def load_media_encoder(
-    saved: Checkpoint, sizes: EngineSizes, tp_group: TensorParallelGroup, registry: WeightRegistry | None = None
+    checkpoint: Checkpoint, sizes: EngineSizes, tp_group: TensorParallelGroup, registry: WeightRegistry | None = None
 ) -> MediaEncoderRunner | None:
-    encoder = saved.config.media_encoder
-    return MediaEncoderRunner(saved, encoder, sizes, tp_group, registry or WeightRegistry()) if encoder else None
+    encoder = checkpoint.config.media_encoder
+    return MediaEncoderRunner(checkpoint, encoder, sizes, tp_group, registry or WeightRegistry()) if encoder else None

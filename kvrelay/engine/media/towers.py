@@ -1,6 +1,4 @@
-"""The layers that both kinds of encoder are made of. Every rank has all of them, and none is rounded to FP8."""
-
-# MERGED: The encoders. Each takes the data of some pieces of one size, as [pieces, bytes], and gives [pieces, rows, width].
+"""The vision and audio encoders."""
 
 from collections.abc import Callable
 from functools import partial
@@ -30,6 +28,59 @@ class EncoderWeightNames(NamedTuple):
     mlp_norm: str
     mlp: str
     biased: str  # which of q, k and v have a bias
+
+
+class VisionTower:
+    """The SigLIP vision encoder and the pixel-shuffle connector of Idefics3."""
+
+    def __init__(self, weights: WeightLoader, encoder: VisionEncoderConfig) -> None:
+        self._encoder, self._dtype = encoder, weights.dtype
+        self.max_input_bytes = SCALES_BYTES + 3 * encoder.image_size**2
+        name, hidden, patch = "model.vision_model", encoder.hidden_size, encoder.patch_size
+        self._embed = _linear(weights, f"{name}.embeddings.patch_embedding", hidden, 3, patch, patch)
+        self._positions = weights.load(f"{name}.embeddings.position_embedding.weight", (encoder.positions, hidden))
+        names = EncoderWeightNames("layer_norm1", "layer_norm2", "mlp.", biased="qkv")
+        self._stack = EncoderStack(weights, encoder, f"{name}.encoder.layers", names)
+        self._norm = _layer_norm(weights, f"{name}.post_layernorm", encoder)
+        shape = encoder.output_size, encoder.merged * hidden
+        self._project = _linear(weights, "model.connector.modality_projection.proj", *shape, bias=False)
+
+    def __call__(self, data: Tensor) -> Tensor:
+        size, patch, scale = self._encoder.image_size, self._encoder.patch_size, self._encoder.scale_factor
+        factors, offsets = data[:, :SCALES_BYTES].flatten().view(torch.float32).view(-1, 2, 1, 1, 3).unbind(1)
+        pixels = torch.addcmul(offsets, data[:, SCALES_BYTES:].unflatten(1, (size, size, 3)), factors).to(self._dtype)
+        patches = pixels.unfold(1, patch, patch).unfold(2, patch, patch)  # [pieces, y, x, colour, y within, x within]
+        x = self._norm(self._stack(self._embed(patches.flatten(3).flatten(1, 2)) + self._positions))
+        side = size // patch // scale
+        squares = x.view(len(x), side, scale, side, -1).transpose(2, 3)
+        return self._project(squares.reshape(len(x), side * side, -1))
+
+
+class AudioTower:
+    """The Whisper encoder of Qwen2-Audio. Short audio is not padded here, so it needs no mask."""
+
+    def __init__(self, weights: WeightLoader, encoder: AudioEncoderConfig) -> None:
+        self._bins, self._dtype = encoder.num_mel_bins, weights.dtype
+        self.max_input_bytes = 4 * self._bins * (2 * encoder.positions + 1)
+        hidden = encoder.hidden_size
+        self._first = _linear(weights, "audio_tower.conv1", hidden, self._bins, 3)
+        self._second = _linear(weights, "audio_tower.conv2", hidden, hidden, 3)
+        self._positions = weights.load("audio_tower.embed_positions.weight", (encoder.positions, hidden))
+        names = EncoderWeightNames("self_attn_layer_norm", "final_layer_norm", "", biased="qv")
+        self._stack = EncoderStack(weights, encoder, "audio_tower.layers", names)
+        self._norm = _layer_norm(weights, "audio_tower.layer_norm", encoder)
+        self._project = _linear(weights, "multi_modal_projector.linear", encoder.output_size, hidden)
+
+    def __call__(self, data: Tensor) -> Tensor:
+        x = data.view(torch.float32).unflatten(1, (-1, self._bins)).to(self._dtype)
+        for convolve, stride in ((self._first, 1), (self._second, 2)):
+            x = functional.gelu(convolve(functional.pad(x, (0, 0, 1, 0)).unfold(1, 3, stride).flatten(2)))
+        x = self._stack(x + self._positions[: x.shape[1]])
+        return self._project(self._norm(x.unfold(1, 2, 2).mean(3)))
+
+
+def build_tower(weights: WeightLoader, encoder: MediaEncoderConfig) -> VisionTower | AudioTower:
+    return VisionTower(weights, encoder) if isinstance(encoder, VisionEncoderConfig) else AudioTower(weights, encoder)
 
 
 class _Layer(NamedTuple):
@@ -87,56 +138,3 @@ def _layer(weights: WeightLoader, encoder: MediaEncoderConfig, name: str, names:
         _linear(weights, f"{name}.{names.mlp}fc1", inner, hidden),
         _linear(weights, f"{name}.{names.mlp}fc2", hidden, inner),
     )
-
-
-class VisionTower:
-    """The SigLIP vision encoder and the pixel-shuffle connector of Idefics3."""
-
-    def __init__(self, weights: WeightLoader, encoder: VisionEncoderConfig) -> None:
-        self._encoder, self._dtype = encoder, weights.dtype
-        self.max_input_bytes = SCALES_BYTES + 3 * encoder.image_size**2
-        name, hidden, patch = "model.vision_model", encoder.hidden_size, encoder.patch_size
-        self._embed = _linear(weights, f"{name}.embeddings.patch_embedding", hidden, 3, patch, patch)
-        self._positions = weights.load(f"{name}.embeddings.position_embedding.weight", (encoder.positions, hidden))
-        names = EncoderWeightNames("layer_norm1", "layer_norm2", "mlp.", biased="qkv")
-        self._stack = EncoderStack(weights, encoder, f"{name}.encoder.layers", names)
-        self._norm = _layer_norm(weights, f"{name}.post_layernorm", encoder)
-        shape = encoder.output_size, encoder.merged * hidden
-        self._project = _linear(weights, "model.connector.modality_projection.proj", *shape, bias=False)
-
-    def __call__(self, data: Tensor) -> Tensor:
-        size, patch, scale = self._encoder.image_size, self._encoder.patch_size, self._encoder.scale_factor
-        factors, offsets = data[:, :SCALES_BYTES].flatten().view(torch.float32).view(-1, 2, 1, 1, 3).unbind(1)
-        pixels = torch.addcmul(offsets, data[:, SCALES_BYTES:].unflatten(1, (size, size, 3)), factors).to(self._dtype)
-        patches = pixels.unfold(1, patch, patch).unfold(2, patch, patch)  # [pieces, y, x, colour, y within, x within]
-        x = self._norm(self._stack(self._embed(patches.flatten(3).flatten(1, 2)) + self._positions))
-        side = size // patch // scale
-        squares = x.view(len(x), side, scale, side, -1).transpose(2, 3)
-        return self._project(squares.reshape(len(x), side * side, -1))
-
-
-class AudioTower:
-    """The Whisper encoder of Qwen2-Audio. Short audio is not padded here, so it needs no mask."""
-
-    def __init__(self, weights: WeightLoader, encoder: AudioEncoderConfig) -> None:
-        self._bins, self._dtype = encoder.num_mel_bins, weights.dtype
-        self.max_input_bytes = 4 * self._bins * (2 * encoder.positions + 1)
-        hidden = encoder.hidden_size
-        self._first = _linear(weights, "audio_tower.conv1", hidden, self._bins, 3)
-        self._second = _linear(weights, "audio_tower.conv2", hidden, hidden, 3)
-        self._positions = weights.load("audio_tower.embed_positions.weight", (encoder.positions, hidden))
-        names = EncoderWeightNames("self_attn_layer_norm", "final_layer_norm", "", biased="qv")
-        self._stack = EncoderStack(weights, encoder, "audio_tower.layers", names)
-        self._norm = _layer_norm(weights, "audio_tower.layer_norm", encoder)
-        self._project = _linear(weights, "multi_modal_projector.linear", encoder.output_size, hidden)
-
-    def __call__(self, data: Tensor) -> Tensor:
-        x = data.view(torch.float32).unflatten(1, (-1, self._bins)).to(self._dtype)
-        for convolve, stride in ((self._first, 1), (self._second, 2)):
-            x = functional.gelu(convolve(functional.pad(x, (0, 0, 1, 0)).unfold(1, 3, stride).flatten(2)))
-        x = self._stack(x + self._positions[: x.shape[1]])
-        return self._project(self._norm(x.unfold(1, 2, 2).mean(3)))
-
-
-def build_tower(weights: WeightLoader, encoder: MediaEncoderConfig) -> VisionTower | AudioTower:
-    return VisionTower(weights, encoder) if isinstance(encoder, VisionEncoderConfig) else AudioTower(weights, encoder)

@@ -21,12 +21,11 @@ _LATENT_EPS = 1e-6  # of the latents' norms, whatever `rms_norm_eps` is
 
 
 def build(factory: LayerFactory) -> Decoder:
-    assert isinstance(factory.config, MLAConfig)
+    config = factory.config
+    assert isinstance(config, MLAConfig)
     # The extra layer is the multi-token prediction (MTP) head, which is not used.
-    factory.weights.registry.ignored_patterns.append(rf"layers\.{factory.config.num_hidden_layers}\..*")
-    return Decoder(
-        factory, [_layer(factory, factory.config, number) for number in range(factory.config.num_hidden_layers)]
-    )
+    factory.weights.registry.ignored_patterns.append(rf"layers\.{config.num_hidden_layers}\..*")
+    return Decoder(factory, [_layer(factory, config, number) for number in range(config.num_hidden_layers)])
 
 
 def _layer(factory: LayerFactory, config: MLAConfig, number: int) -> DecoderLayer:
@@ -40,11 +39,8 @@ class MLAAttention:
 
     def __init__(self, factory: LayerFactory, config: MLAConfig, name: str) -> None:
         weights, ops, heads = factory.weights, factory.ops, config.num_attention_heads
-        rank, query_rank, queries = (
-            config.kv_lora_rank,
-            config.q_lora_rank,
-            factory.sharded_dim(heads * config.head_dim),
-        )
+        rank, query_rank = config.kv_lora_rank, config.q_lora_rank
+        queries, values = factory.sharded_dim(heads * config.head_dim), factory.sharded_dim(heads * config.v_head_dim)
         self._ops, self._latent_size = ops, config.latent_size
         self._attention = factory.metadata_builder(MLABackend, partial(_make_backend, factory, config))
         # Not row-parallel, but it has few outputs, so it needs that op's split-K GEMM.
@@ -59,9 +55,7 @@ class MLAAttention:
         size, local = factory.sharded_dim(heads * (config.qk_nope_head_dim + config.v_head_dim))
         kv_b_weight = weights.load(f"{name}.kv_b_proj.weight", (size, rank), local)
         self._kv_b_weight = kv_b_weight.view(self._attention.shape.heads, -1, rank)
-        self.output = factory.row_parallel(
-            f"{name}.o_proj", config.attention_bias, factory.sharded_dim(heads * config.v_head_dim)
-        )
+        self.output = factory.row_parallel(f"{name}.o_proj", config.attention_bias, values)
 
     def forward(self, x: Matrix, batch: ForwardBatch, cache: Tensor, on_stored: Callable[[], None]) -> Tensor:
         queries, latents = self._down(x, None).tensor_split([-self._latent_size], dim=2)

@@ -58,11 +58,9 @@ class TransformersModel:
             )
         hidden_states: Tensor = output.last_hidden_state[0]
         self._output_type = type(output)
-        return (
-            hidden_states
-            if batch.last_rows is None or batch.all_rows
-            else hidden_states.index_select(0, batch.last_rows)
-        )
+        if batch.last_rows is None or batch.all_rows:
+            return hidden_states
+        return hidden_states.index_select(0, batch.last_rows)
 
     def compute_logits(self, hidden_states: Tensor) -> Tensor:
         """Runs the whole model with its body stubbed out, because each family scales and caps logits in its own way."""
@@ -79,7 +77,7 @@ def build(factory: LayerFactory) -> TransformersModel:
     config, sizes = factory.config, factory.sizes
     assert isinstance(config, TransformersBackendConfig)
     with refuse_on_error(config):
-        module = load_module(config, factory.saved, factory.weights).requires_grad_(False)
+        module = load_module(config, factory.checkpoint, factory.weights).requires_grad_(False)
         register_weights(module, factory.weights)
         layers = probe_layers(_body_of(module), config)
         self_check = SelfCheck(module if config.head == "tokens" else _body_of(module), sizes)
@@ -99,5 +97,5 @@ def _body_of(module: Any) -> Any:
 
 def _classifier_weight(module: Any) -> Tensor:
     if not isinstance(score := getattr(module, "score", None), torch.nn.Linear) or score.bias is not None:
-        raise UnsupportedModelError("its classification head is not one plain product")
+        raise UnsupportedModelError("its classification head is not a single linear layer without a bias")
     return score.weight

@@ -1,6 +1,7 @@
-"""Runs a model once without attention, to see what each of its layers asks for."""
+"""Checks at startup that a `transformers` model runs exactly on paged attention, and whether a CUDA graph can hold it.
 
-# MERGED: Tries a model on a few tokens, to see whether it answers as it does by itself, and whether a graph can hold it.
+`probe_layers` looks at what each layer asks of attention. `SelfCheck` then compares outputs on a few tokens.
+"""
 
 import warnings
 from collections.abc import Iterator
@@ -28,6 +29,10 @@ _OPTION_DESCRIPTIONS = {"s_aux": "attention sinks", "position_bias": "a position
 
 _LENGTH = 8
 _TOLERANCE = 2e-3  # of a row's norm
+
+
+# Steps of (sequence, start, end). They expose a model that mixes tokens outside attention or takes positions from rows.
+_STEPS = [(0, 0, 5), (1, 0, 3)], [(1, 3, 4), (0, 5, _LENGTH)], [(1, 4, _LENGTH)]
 
 
 class ScoreParams(NamedTuple):
@@ -88,30 +93,13 @@ def _check_mask(config: TransformersBackendConfig, layer: int, mask: Any) -> Non
         )
 
 
-# Steps of (sequence, start, end). They expose a model that mixes tokens outside attention or takes positions from rows.
-_STEPS = [(0, 0, 5), (1, 0, 3)], [(1, 3, 4), (0, 5, _LENGTH)], [(1, 4, _LENGTH)]
-
-
-class InFloat32(TorchFunctionMode):
-    """Runs all ops in float32, as 16-bit rounding would hide a fault. Each weight is upcast only while it is used."""
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return function(*tree_map(_upcast, args), **tree_map(_upcast, kwargs or {}))
-
-
-def _upcast(value: Any) -> Any:
-    if isinstance(value, Tensor) and value.dtype in (torch.float16, torch.bfloat16):
-        return value.float()
-    return torch.float32 if value is torch.float16 or value is torch.bfloat16 else value
-
-
 class SelfCheck:
     def __init__(self, module: Any, sizes: EngineSizes) -> None:
         """Records the reference outputs: each sequence whole and alone, with the model's own attention."""
         self._sizes, self._pages = sizes, -(-_LENGTH // sizes.page_size)
         tokens = np.random.default_rng(0).integers(module.config.vocab_size, size=(2, 1, _LENGTH))
         self._tokens, self._expected = tokens[:, 0].tolist(), []
-        with InFloat32():
+        with _InFloat32():
             for ids in torch.tensor(tokens, device=sizes.device):
                 self._expected.append(module(input_ids=ids, use_cache=False)[0][0])
 
@@ -119,7 +107,7 @@ class SelfCheck:
         caches = self._caches(model, torch.float32)
         for step in _STEPS:
             batch = self._make_batch(model, step)
-            with InFloat32():
+            with _InFloat32():
                 actual = _outputs(model, batch, caches)
             expected = torch.cat([self._expected[n][start:end] for n, start, end in step])
             error = ((actual - expected).norm(dim=1) / (expected - expected.mean(1, keepdim=True)).norm(dim=1)).max()
@@ -148,15 +136,28 @@ class SelfCheck:
 
     def _make_batch(self, model: Model, step: list[tuple[int, int, int]]) -> ForwardBatch:
         pages = np.arange(2 * self._pages, dtype=np.int32).reshape(2, -1)
-        plan = [
+        spans = [
             Span(self._tokens[n][start:end], start, pages[n], SamplingParams(1), state_pages=pages[n])
             for n, start, end in step
         ]
-        staging = MetadataPacker(model.metadata_builders, self._sizes.device)
-        staged = staging.stage(HostBatch(plan, self._sizes.page_size))
-        batch = staging.upload(staged.layout, staged)
+        packer = MetadataPacker(model.metadata_builders, self._sizes.device)
+        staged = packer.stage(HostBatch(spans, self._sizes.page_size))
+        batch = packer.upload(staged.layout, staged)
         batch.all_rows = True
         return batch
+
+
+class _InFloat32(TorchFunctionMode):
+    """Runs all ops in float32, as 16-bit rounding would hide a fault. Each weight is upcast only while it is used."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return function(*tree_map(_upcast, args), **tree_map(_upcast, kwargs or {}))
+
+
+def _upcast(value: Any) -> Any:
+    if isinstance(value, Tensor) and value.dtype in (torch.float16, torch.bfloat16):
+        return value.float()
+    return torch.float32 if value is torch.float16 or value is torch.bfloat16 else value
 
 
 def _outputs(model: Model, batch: ForwardBatch, caches: list[Tensor]) -> Tensor:

@@ -13,12 +13,12 @@ _EMBEDDING = re.compile(r"(.*\.)?(embed_tokens|embed_in|wte|word_embeddings)\.we
 _COMPARED_ROWS = 4096
 
 
-def check_tied_head(saved: Checkpoint, source: WeightSource, shapes: Mapping[str, TensorShape]) -> None:
+def check_tied_head(checkpoint: Checkpoint, source: WeightSource, shapes: Mapping[str, TensorShape]) -> None:
     """Refuses a saved head that differs from the embedding, which `transformers` would silently untie.
 
     `shapes` has the tensors that the model reads.
     """
-    if not saved.files or saved.config.head != "tokens" or _HEAD in shapes or not source.has(_HEAD):
+    if not checkpoint.files or checkpoint.config.head != "tokens" or _HEAD in shapes or not source.has(_HEAD):
         return
     for name in filter(_EMBEDDING.fullmatch, shapes):
         rows, _ = shape = shapes[name]
@@ -27,6 +27,6 @@ def check_tied_head(saved: Checkpoint, source: WeightSource, shapes: Mapping[str
             head, embedding = (source.read(each, shape, part)[0].bfloat16() for each in (_HEAD, name))
             if not head.equal(embedding):
                 raise CheckpointError(
-                    f"the config in {saved.folder} has `tie_word_embeddings`, but {_HEAD} differs from {name}; "
+                    f"the config in {checkpoint.folder} has `tie_word_embeddings`, but {_HEAD} differs from {name}; "
                     "set `tie_word_embeddings` to false to use that head"
                 )

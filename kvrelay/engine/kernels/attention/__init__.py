@@ -1,1 +1,1 @@
-"""MERGED: needs a docstring."""
+"""Paged attention kernels, for multi-head and grouped-query attention."""

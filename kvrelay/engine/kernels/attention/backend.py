@@ -1,6 +1,4 @@
-"""cuDNN's causal attention, for the start of a long prompt, where no key has to come from a page."""
-
-# MERGED: Cuts a step's attention up for the three kernels that do it on a GPU.
+"""The GPU attention backend: it divides a step between the decode kernel, the prefill kernel and cuDNN."""
 
 from typing import Any
 
@@ -26,31 +24,10 @@ CUDNN_MIN_LENGTH = 2048  # below this, the paged kernel is faster
 _NO_TILES = np.empty((0, TILE_COLUMNS.value), np.int32)
 
 
-def cudnn_lengths(layout: HostBatch, window: int | None) -> Ints:
-    """How many of each span's tokens go to cuDNN: the start of a long prompt, where no key has to come from a page."""
-    counts = np.minimum(layout.counts, window or layout.counts)
-    return np.where(
-        (layout.starts == 0) & (counts >= CUDNN_MIN_LENGTH), counts // CUDNN_LENGTH_STEP * CUDNN_LENGTH_STEP, 0
-    )
-
-
-def cudnn_attention(qkv: Tensor, out: Tensor, scale: float) -> None:
-    """Causal attention over a sequence's first tokens.
-
-    qkv: [tokens, heads + 2 * kv_heads, head_dim]; out: [tokens, heads, head_dim]
-    """
-    heads = out.shape[1]
-    kv_heads = (qkv.shape[1] - heads) // 2
-    query, key, value = qkv[None].transpose(1, 2).split([heads, kv_heads, kv_heads], dim=1)
-    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-        result = scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale, enable_gqa=True)
-    out.copy_(result[0].transpose(0, 1))
-
-
 class TritonAttention(AttentionBackend):
     """Paged attention on a GPU. Decode spans, prefill tiles and the start of long prompts each have a kernel."""
 
-    padding = {"kv_rows": -1}
+    padding = {"slot_mapping": -1}
 
     def __init__(self, shape: AttentionShape, sizes: EngineSizes) -> None:
         super().__init__(shape, sizes)
@@ -65,22 +42,24 @@ class TritonAttention(AttentionBackend):
 
     def capacities(self, size: GraphSize) -> list[TableCapacity]:
         splits = self._decode.max_splits(size.spans) * SPLIT_COLUMNS.value
-        return [{"kv_rows": size.rows, "splits": splits, "tiles": size.tiles * TILE_COLUMNS.value}]
+        return [{"slot_mapping": size.rows, "splits": splits, "tiles": size.tiles * TILE_COLUMNS.value}]
 
-    def build(self, layout: HostBatch) -> StepMetadata:
-        tables = {"kv_rows": layout.slot_mapping(self.shape.page_layout), "splits": self._decode.split_table(layout)}
-        if layout.only_single_tokens:
+    def build(self, batch: HostBatch) -> StepMetadata:
+        tables = {
+            "slot_mapping": batch.slot_mapping(self.shape.page_layout),
+            "splits": self._decode.split_table(batch),
+        }
+        if batch.only_single_tokens:
             return StepMetadata(tables | {"tiles": _NO_TILES})
-        lengths = cudnn_lengths(layout, self.shape.window) * self._uses_cudnn
+        lengths = cudnn_lengths(batch, self.shape.window) * self._uses_cudnn
         cudnn_rows = [
-            slice(int(layout.first_rows[i]), int(layout.first_rows[i] + lengths[i])) for i in lengths.nonzero()[0]
+            slice(int(batch.first_rows[i]), int(batch.first_rows[i] + lengths[i])) for i in lengths.nonzero()[0]
         ]
-        return StepMetadata(
-            tables | {"tiles": prefill_tiles(layout, self.shape.page_layout, lengths)}, cudnn_rows or None
-        )
+        tiles = prefill_tiles(batch, self.shape.page_layout, skipped=lengths)
+        return StepMetadata(tables | {"tiles": tiles}, eager_data=cudnn_rows or None)
 
     def bind(self, tables: dict[str, Tensor], pages: Tensor, eager_data: Any) -> None:
-        self.slot_mapping, self._pages, self._cudnn_rows = tables["kv_rows"], pages, eager_data or []
+        self.slot_mapping, self._pages, self._cudnn_rows = tables["slot_mapping"], pages, eager_data or []
         self._splits = tables["splits"].view(-1, SPLIT_COLUMNS.value)
         self._tiles = tables["tiles"].view(-1, TILE_COLUMNS.value)
 
@@ -96,12 +75,31 @@ class TritonAttention(AttentionBackend):
 
     def warm_up(self, most_rows: int) -> None:
         """Runs each length that cuDNN can get, because it builds a plan for each."""
-        heads, kv_heads, head_dim, scale = self.shape[:4]
+        if not self._uses_cudnn:
+            return
+        heads, kv_heads, head_dim = self.shape.heads, self.shape.kv_heads, self.shape.head_dim
         like = torch.empty(0, dtype=self.sizes.precision.dtype, device=self.sizes.device)
-        for rows in (
-            range(CUDNN_MIN_LENGTH, min(most_rows, self.shape.window or most_rows) + 1, CUDNN_LENGTH_STEP)
-            if self._uses_cudnn
-            else ()
-        ):
+        for rows in range(CUDNN_MIN_LENGTH, min(most_rows, self.shape.window or most_rows) + 1, CUDNN_LENGTH_STEP):
             qkv = like.new_zeros(rows, heads + 2 * kv_heads, head_dim)
-            cudnn_attention(qkv, like.new_empty(rows, heads, head_dim), scale)
+            cudnn_attention(qkv, like.new_empty(rows, heads, head_dim), self.shape.scale)
+
+
+def cudnn_lengths(batch: HostBatch, window: int | None) -> Ints:
+    """How many of each span's tokens go to cuDNN: the start of a long prompt, where no key has to come from a page."""
+    counts = np.minimum(batch.counts, window or batch.counts)
+    return np.where(
+        (batch.starts == 0) & (counts >= CUDNN_MIN_LENGTH), counts // CUDNN_LENGTH_STEP * CUDNN_LENGTH_STEP, 0
+    )
+
+
+def cudnn_attention(qkv: Tensor, out: Tensor, scale: float) -> None:
+    """Causal attention over a sequence's first tokens.
+
+    qkv: [tokens, heads + 2 * kv_heads, head_dim]; out: [tokens, heads, head_dim]
+    """
+    heads = out.shape[1]
+    kv_heads = (qkv.shape[1] - heads) // 2
+    query, key, value = qkv[None].transpose(1, 2).split([heads, kv_heads, kv_heads], dim=1)
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        result = scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale, enable_gqa=True)
+    out.copy_(result[0].transpose(0, 1))

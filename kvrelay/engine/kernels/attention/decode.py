@@ -39,11 +39,11 @@ class DecodeAttention:
     def max_splits(self, spans: int) -> int:
         return spans + self._target_splits
 
-    def split_table(self, layout: HostBatch) -> Ints:
+    def split_table(self, batch: HostBatch) -> Ints:
         """One line per split: (query row, page table offset, begin, end, its context's first split and split count)."""
-        spans = (layout.counts == 1).nonzero()[0]
-        spans = spans[(-layout.ends[spans]).argsort(kind="stable")]  # long ones first, so that short ones fill in
-        ends = layout.ends[spans]
+        spans = (batch.counts == 1).nonzero()[0]
+        spans = spans[(-batch.ends[spans]).argsort(kind="stable")]  # long ones first, so that short ones fill in
+        ends = batch.ends[spans]
         seen = np.minimum(ends, self._shape.window or ends)
         longest = max(MIN_SPLIT_TOKENS, int(seen.sum()) / self._target_splits)
         blocks = -(-seen // BLOCK)
@@ -53,16 +53,24 @@ class DecodeAttention:
         span, length = spans[context], blocks_each[context] * BLOCK
         begin = (ends - seen)[context] + index * length
         end, first_split = np.minimum(begin + length, ends[context]), np.arange(len(index)) - index
-        offset = layout.page_table_offsets(self._shape.page_layout)[span]
-        columns = layout.first_rows[span], offset, begin, end, first_split, counts[context]
+        offset = batch.page_table_offsets(self._shape.page_layout)[span]
+        columns = batch.first_rows[span], offset, begin, end, first_split, counts[context]
         return np.array(columns, np.int32).T.copy()
 
     def __call__(self, qkv: Tensor, cache: Tensor, out: Tensor, splits: Tensor, pages: Tensor) -> None:
         """Writes the decode rows of `out`. A line of zeros in `splits` is padding."""
-        heads, kv_heads, head_dim = self._shape[:3]
+        heads, kv_heads, head_dim = self._shape.heads, self._shape.kv_heads, self._shape.head_dim
         group = triton.next_power_of_2(heads // kv_heads)
         _decode_attention_kernel[(kv_heads, len(splits))](
-            *(qkv, cache, cache.stride(0), out, splits, pages, self._partial, self._lse, self._finished),
+            qkv,
+            cache,
+            cache.stride(0),
+            out,
+            splits,
+            pages,
+            self._partial,
+            self._lse,
+            self._finished,
             GROUP=group,
             TILE=max(16, group),
             BLOCK=max(16, min(BLOCK, 8192 // (padded_width(head_dim) * qkv.itemsize))),

@@ -23,20 +23,20 @@ WIDE_LAUNCH = LAUNCH | {"num_warps": 8}  # for head sizes above 128, whose accum
 FLOAT32_LAUNCH = LAUNCH | {"BLOCK": 16, "num_warps": 16}
 
 
-def prefill_tiles(layout: HostBatch, page_layout: PageLayout, skipped: Ints) -> Ints:
+def prefill_tiles(batch: HostBatch, page_layout: PageLayout, skipped: Ints) -> Ints:
     """One line per tile: (first query row, queries, first position, page table offset).
 
     Each span's first `skipped` tokens are left out.
     """
-    counts = np.where(layout.counts > 1, layout.counts - skipped, 0)
+    counts = np.where(batch.counts > 1, batch.counts - skipped, 0)
     span, index = expand_counts(-(-counts // TILE))
     offset = skipped[span] + index * TILE
-    queries = np.minimum(TILE, layout.counts[span] - offset)
+    queries = np.minimum(TILE, batch.counts[span] - offset)
     columns = (
-        layout.first_rows[span] + offset,
+        batch.first_rows[span] + offset,
         queries,
-        layout.starts[span] + offset,
-        layout.page_table_offsets(page_layout)[span],
+        batch.starts[span] + offset,
+        batch.page_table_offsets(page_layout)[span],
     )
     tiles = np.stack(columns, axis=1, dtype=np.int32)
     return tiles[np.argsort(-tiles[:, 2], kind="stable")]  # long contexts first, so that short ones fill in
@@ -48,7 +48,12 @@ def prefill_attention(
     """Writes the tiles' rows of `out`. A line of zeros in `tiles` is padding."""
     launch = _launch_options(qkv)
     _prefill_attention_kernel[(shape.heads * launch["SPLIT"], len(tiles))](
-        *(qkv, cache, cache.stride(0), out, tiles, pages),
+        qkv,
+        cache,
+        cache.stride(0),
+        out,
+        tiles,
+        pages,
         WINDOW=shape.window,
         TILE=TILE // launch["SPLIT"],
         **attention_constants(shape),

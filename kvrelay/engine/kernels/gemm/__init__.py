@@ -1,1 +1,1 @@
-"""MERGED: needs a docstring."""
+"""Dense GEMM kernels."""

@@ -90,11 +90,8 @@ def splitk_tiling(weight: Matrix, max_splits: int) -> tuple[int, int] | None:
     while splits > 1 and (splits * outputs // block_n > gpu.multi_processor_count or inputs % (256 * splits)):
         splits //= 2
     fits = not outputs % block_n and not inputs % 16 and splits * outputs // block_n >= _MIN_PROGRAMS
-    return (
-        (block_n, splits)
-        if fits and compute_capability_major(values.device) == HOPPER and weight.dtype.itemsize == 2
-        else None
-    )
+    is_hopper = compute_capability_major(values.device) == HOPPER
+    return (block_n, splits) if fits and is_hopper and weight.dtype.itemsize == 2 else None
 
 
 def quantize_like(x: Matrix, weight: Matrix) -> Matrix:

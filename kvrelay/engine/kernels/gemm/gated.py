@@ -19,14 +19,21 @@ _GROUP_M = tl.constexpr(24)  # row tiles that stay in L2 while the weight stream
 
 
 def gated_gemm(x: Tensor, weight: Tensor, bias: Tensor | None, activation: Activation, programs: int) -> Tensor:
-    """Returns act(gate) * up, [rows, outputs / 2], from an interleaved 16-bit weight. The programs loop over tiles."""
+    """The MLP's gate-up GEMM for large batches: a persistent kernel that never writes gate and up to memory.
+
+    Returns act(gate) * up, [rows, outputs / 2], from an interleaved 16-bit weight.
+    """
     (rows, inputs), outputs = x.shape, len(weight)
     out = x.new_empty(rows, outputs // 2)
     _gated_gemm_kernel[(programs,)](
         TensorDescriptor.from_tensor(x, [_BLOCK_M.value, _BLOCK_K.value]),
         TensorDescriptor.from_tensor(weight, [_BLOCK_N.value, _BLOCK_K.value]),
         TensorDescriptor.from_tensor(out, [_BLOCK_M.value, _BLOCK_N.value // 2]),
-        *(bias, rows, outputs, inputs, activation),
+        bias,
+        rows,
+        outputs,
+        inputs,
+        ACTIVATION=activation,
         num_warps=8,
         num_stages=3,
         **pdl_options(x.device),

@@ -18,9 +18,8 @@ from kvrelay.engine.quantization import Matrix, scales_of, values_of
 # The batch sizes that are compiled; each is a sum of at most three powers of two. Sizes in between work, but a step is
 # faster when padded to one of these, because TMA is slow to fill in the missing rows.
 TILE_ROWS = (16, 32, 64, 96, 128, 160, 192, 224, 256)
-GATE_INTERLEAVE = tl.constexpr(
-    8
-)  # gate and up outputs alternate in runs of this many, so that one thread has each pair
+# Gate and up outputs alternate in runs of this many, so that one thread has each pair.
+GATE_INTERLEAVE = tl.constexpr(8)
 _SHARED_BYTES = 226_000
 _MAX_SMS = 132  # on any Hopper GPU
 
@@ -28,32 +27,39 @@ _MAX_SMS = 132  # on any Hopper GPU
 def splitk_gemm(
     x: Matrix, weight: Matrix, bias: Tensor | None, block_n: int, splits: int = 1, activation: Activation | None = None
 ) -> Tensor:
-    """Returns the partial sums [splits, rows, outputs]. A program computes `block_n` outputs of all rows for one split.
+    """The split-K GEMM for small batches, tiled to read the weight at full memory bandwidth.
 
+    Returns the partial sums [splits, rows, outputs]. A program computes `block_n` outputs of all rows for one split.
     With `activation`, the weight is an interleaved gate and up, and the result has half as many outputs.
     """
     inputs, weights = values_of(x), values_of(weight)
     (rows, width), outputs = inputs.shape, len(weights)
     groups, block_k, options = _tiling(rows, block_n, weights.itemsize, is_wide=outputs // block_n > _MAX_SMS)
     out: Tensor = inputs.new_empty(splits, rows, outputs // 2 if activation else outputs, dtype=x.dtype)
-    scales = scales_of(x, weight)
+    row_scales, output_scales = scales_of(x, weight)
+    a_tiles, b_tiles, c_tiles = (
+        TensorDescriptor.from_tensor(inputs, [size, block_k]) if size else None for size in groups
+    )
     _splitk_gemm_kernel[(outputs // block_n, splits)](
         TensorDescriptor.from_tensor(weights, [block_n, block_k]),
-        *(TensorDescriptor.from_tensor(inputs, [size, block_k]) if size else None for size in groups),
-        *(
-            weights,
-            *scales,
-            bias,
-            out,
-            rows,
-            outputs,
-            width,
-            block_n,
-            *groups,
-            block_k,
-            128 // weights.itemsize,
-            activation,
-        ),
+        a_tiles,
+        b_tiles,
+        c_tiles,
+        weights,
+        row_scales,
+        output_scales,
+        bias,
+        out,
+        rows,
+        outputs,
+        width,
+        BLOCK_N=block_n,
+        A=groups[0],
+        B=groups[1],
+        C=groups[2],
+        BLOCK_K=block_k,
+        LINE=128 // weights.itemsize,
+        ACTIVATION=activation,
         **options,
         **pdl_options(out.device),
     )

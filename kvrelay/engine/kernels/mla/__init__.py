@@ -1,1 +1,1 @@
-"""MERGED: needs a docstring."""
+"""Multi-head latent attention (MLA) kernels. `layers/mla.py` explains the absorbed and the expanded form."""

@@ -1,6 +1,4 @@
-"""Shares a step's latent attention out between the absorbed and the expanded form, on a GPU."""
-
-# MERGED: All the element-wise work before latent attention, in one launch.
+"""The GPU MLA backend, which divides a step between MLA decode and MLA prefill, and its kernel that stores latents."""
 
 from functools import partial
 from typing import Any
@@ -38,6 +36,83 @@ MIN_EXPANDED_SCORES = 2**22  # over all such spans; fewer do not repay running w
 _MIN_CHUNK_TOKENS = 4096
 
 
+class TritonMLA(MLABackend):
+    """MLA on a GPU. Long spans run in the expanded form (prefill), and all other rows in the absorbed form (decode).
+
+    The expanded form takes a third of the arithmetic for each score, but first a GEMM over the whole context.
+    """
+
+    padding = {"slot_mapping": -1, "rows": -1}
+
+    def __init__(self, shape: MLAShape, cos_sin_cache: Tensor, sizes: EngineSizes) -> None:
+        super().__init__(shape, cos_sin_cache)
+        for name, size, limit in (
+            ("kv_lora_rank", shape.kv_lora_rank, 512),
+            ("qk_nope_head_dim", shape.nope_dim, 128),
+            ("qk_rope_head_dim", shape.rope_dim, 64),
+            ("v_head_dim", shape.v_dim, 128),
+        ):
+            if size.bit_count() != 1 or not 16 <= size <= limit:
+                raise StartupError(f"on a GPU, {name} must be a power of two from 16 to {limit}, not {size}")
+        is_hopper, dtype = compute_capability_major(sizes.device) == HOPPER, sizes.precision.dtype
+        self._tiling = choose_tiling(is_hopper, dtype)
+        self._decode = MLADecode(shape, is_hopper, dtype, sizes.device)
+        self._sizes, self._chunk_tokens = sizes, max(_MIN_CHUNK_TOKENS, sizes.step_tokens)
+
+    def capacities(self, size: GraphSize) -> list[TableCapacity]:
+        return [{"slot_mapping": size.rows} | self._decode.capacity(size.rows)]
+
+    def build(self, batch: HostBatch) -> StepMetadata:
+        is_expanded = self._spans_to_expand(batch)
+        tables = self._decode.tables(batch, np.flatnonzero(~is_expanded[batch.row_spans]))
+        tables["slot_mapping"] = batch.slot_mapping(self.shape.page_layout)
+        if not is_expanded.any():
+            return StepMetadata(tables)
+        spans = np.flatnonzero(is_expanded)
+        tables["context"], tables["tiles"], chunks = plan_context_chunks(
+            batch, spans, self.shape.page_layout, self._chunk_tokens, self._tiling.queries
+        )
+        return StepMetadata(tables, chunks)
+
+    def bind(self, tables: dict[str, Tensor], pages: Tensor, eager_data: Any) -> None:
+        self._tables, self._pages = tables, pages
+        self._chunks = [
+            ContextChunk(tables["context"][context], tables["tiles"].view(-1, TILE_COLUMNS.value)[tiles])
+            for context, tiles in eager_data or ()
+        ]
+
+    def store(self, queries: Tensor, latents: Tensor, norm: RMSNorm, positions: Tensor, cache: Tensor) -> Tensor:
+        store_latents(
+            self.shape, queries, latents, norm, self.cos_sin_cache, positions, cache, self._tables["slot_mapping"]
+        )
+        return torch.unflatten(queries[0], 1, (self.shape.heads, -1))
+
+    def attend(self, queries: Tensor, kv_b_weight: Tensor, cache: Tensor) -> Tensor:
+        out = queries.new_empty(len(queries), self.shape.heads, self.shape.v_dim)
+        if len(self._tables["rows"]):
+            self._decode(queries, kv_b_weight, cache, out, self._tables, self._pages)
+        if self._chunks:
+            mla_prefill(self.shape, queries, kv_b_weight, cache, out, self._chunks, self._tiling)
+        return out
+
+    def warm_up(self, most_rows: int) -> None:
+        """Compiles the prefill kernel, which a step of padding never reaches."""
+        shape, sizes = self.shape, self._sizes
+        zeros = partial(torch.zeros, dtype=sizes.precision.dtype, device=sizes.device)
+        queries, out = zeros(1, shape.heads, shape.nope_dim + shape.rope_dim), zeros(1, shape.heads, shape.v_dim)
+        kv_b_weight = zeros(shape.heads, shape.nope_dim + shape.v_dim, shape.kv_lora_rank)
+        cache = zeros(1, shape.kv_lora_rank + shape.rope_dim)
+        padding = ContextChunk(
+            zeros(self._chunk_tokens, dtype=torch.int32), zeros(1, TILE_COLUMNS.value, dtype=torch.int32)
+        )
+        mla_prefill(shape, queries, kv_b_weight, cache, out, [padding], self._tiling)
+
+    def _spans_to_expand(self, batch: HostBatch) -> NDArray[np.bool_]:
+        is_long = batch.counts >= MIN_EXPANDED_SPAN
+        scores = self.shape.heads * batch.positions[is_long[batch.row_spans]].sum(dtype=np.int64)
+        return is_long if scores >= MIN_EXPANDED_SCORES else np.zeros_like(is_long)
+
+
 def store_latents(
     shape: MLAShape,
     queries: Tensor,
@@ -50,9 +125,24 @@ def store_latents(
 ) -> None:
     """`MLABackend.store` in one launch. The summed and rotated queries are left in their first split."""
     _store_latents_kernel[(len(slot_mapping), 1 + triton.cdiv(shape.heads, _STORE_HEADS))](
-        *(queries, latents, norm.weight, cos_sin_cache, positions, cache, slot_mapping),
-        *(len(queries), queries.stride(1), len(latents), latents.stride(1), norm.eps),
-        *(shape.heads, shape.kv_lora_rank, shape.nope_dim, shape.rope_dim, shape.interleaved, _STORE_HEADS),
+        queries,
+        latents,
+        norm.weight,
+        cos_sin_cache,
+        positions,
+        cache,
+        slot_mapping,
+        QUERY_SPLITS=len(queries),
+        QUERY_STRIDE=queries.stride(1),
+        LATENT_SPLITS=len(latents),
+        LATENT_STRIDE=latents.stride(1),
+        EPS=norm.eps,
+        HEADS=shape.heads,
+        LATENT_DIM=shape.kv_lora_rank,
+        NOPE_DIM=shape.nope_dim,
+        ROPE_DIM=shape.rope_dim,
+        INTERLEAVED=shape.interleaved,
+        BLOCK=_STORE_HEADS,
         **pdl_options(cache.device),
     )
 
@@ -130,78 +220,3 @@ def _apply_rope(x: tl.tensor, cos: tl.tensor, sin: tl.tensor, INTERLEAVED: tl.co
     if not INTERLEAVED:
         pairs = tl.permute(pairs, (0, 2, 1))
     return tl.reshape(pairs, [HEADS, 2 * HALF])
-
-
-class TritonMLA(MLABackend):
-    """MLA on a GPU. Long spans run in the expanded form (prefill), and all other rows in the absorbed form (decode).
-
-    The expanded form takes a third of the arithmetic for each score, but first a GEMM over the whole context.
-    """
-
-    padding = {"kv_rows": -1, "rows": -1}
-
-    def __init__(self, shape: MLAShape, cos_sin_cache: Tensor, sizes: EngineSizes) -> None:
-        super().__init__(shape, cos_sin_cache)
-        for name, size, limit in (
-            ("kv_lora_rank", shape.kv_lora_rank, 512),
-            ("qk_nope_head_dim", shape.nope_dim, 128),
-            ("qk_rope_head_dim", shape.rope_dim, 64),
-            ("v_head_dim", shape.v_dim, 128),
-        ):
-            if size.bit_count() != 1 or not 16 <= size <= limit:
-                raise StartupError(f"on a GPU, {name} must be a power of two from 16 to {limit}, not {size}")
-        is_hopper, dtype = compute_capability_major(sizes.device) == HOPPER, sizes.precision.dtype
-        self._tiling = choose_tiling(is_hopper, dtype)
-        self._decode = MLADecode(shape, is_hopper, dtype, sizes.device)
-        self._sizes, self._chunk_tokens = sizes, max(_MIN_CHUNK_TOKENS, sizes.step_tokens)
-
-    def capacities(self, size: GraphSize) -> list[TableCapacity]:
-        return [{"kv_rows": size.rows} | self._decode.capacity(size.rows)]
-
-    def build(self, layout: HostBatch) -> StepMetadata:
-        is_expanded = self._spans_to_expand(layout)
-        tables = self._decode.tables(layout, np.flatnonzero(~is_expanded[layout.row_spans]))
-        tables["kv_rows"] = layout.slot_mapping(self.shape.page_layout)
-        if not is_expanded.any():
-            return StepMetadata(tables)
-        spans = np.flatnonzero(is_expanded)
-        tables["context"], tables["tiles"], chunks = plan_context_chunks(
-            layout, spans, self.shape.page_layout, self._chunk_tokens, self._tiling.queries
-        )
-        return StepMetadata(tables, chunks)
-
-    def bind(self, tables: dict[str, Tensor], pages: Tensor, eager_data: Any) -> None:
-        self._tables, self._pages = tables, pages
-        self._chunks = [
-            ContextChunk(tables["context"][context], tables["tiles"].view(-1, TILE_COLUMNS.value)[tiles])
-            for context, tiles in eager_data or ()
-        ]
-
-    def store(self, queries: Tensor, latents: Tensor, norm: RMSNorm, positions: Tensor, cache: Tensor) -> Tensor:
-        store_latents(self.shape, queries, latents, norm, self.cos_sin_cache, positions, cache, self._tables["kv_rows"])
-        return torch.unflatten(queries[0], 1, (self.shape.heads, -1))
-
-    def attend(self, queries: Tensor, kv_b_weight: Tensor, cache: Tensor) -> Tensor:
-        out = queries.new_empty(len(queries), self.shape.heads, self.shape.v_dim)
-        if len(self._tables["rows"]):
-            self._decode(queries, kv_b_weight, cache, out, self._tables, self._pages)
-        if self._chunks:
-            mla_prefill(self.shape, queries, kv_b_weight, cache, out, self._chunks, self._tiling)
-        return out
-
-    def warm_up(self, most_rows: int) -> None:
-        """Compiles the prefill kernel, which a step of padding never reaches."""
-        shape, sizes = self.shape, self._sizes
-        zeros = partial(torch.zeros, dtype=sizes.precision.dtype, device=sizes.device)
-        queries, out = zeros(1, shape.heads, shape.nope_dim + shape.rope_dim), zeros(1, shape.heads, shape.v_dim)
-        kv_b_weight = zeros(shape.heads, shape.nope_dim + shape.v_dim, shape.kv_lora_rank)
-        cache = zeros(1, shape.kv_lora_rank + shape.rope_dim)
-        padding = ContextChunk(
-            zeros(self._chunk_tokens, dtype=torch.int32), zeros(1, TILE_COLUMNS.value, dtype=torch.int32)
-        )
-        mla_prefill(shape, queries, kv_b_weight, cache, out, [padding], self._tiling)
-
-    def _spans_to_expand(self, layout: HostBatch) -> NDArray[np.bool_]:
-        is_long = layout.counts >= MIN_EXPANDED_SPAN
-        scores = self.shape.heads * layout.positions[is_long[layout.row_spans]].sum(dtype=np.int64)
-        return is_long if scores >= MIN_EXPANDED_SCORES else np.zeros_like(is_long)

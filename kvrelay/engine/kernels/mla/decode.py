@@ -1,6 +1,4 @@
-"""Latent attention in the absorbed form, row by row, split over the context so that even one row fills the card."""
-
-# MERGED: A matrix product with a weight of its own for each head.
+"""The MLA decode kernel: attention in the absorbed form, with split-KV so that even one row fills the GPU."""
 
 import math
 
@@ -27,65 +25,6 @@ PROGRAMS = 264  # two for each SM of an H100, which is what its shared memory ho
 _MERGE_WIDTH = 256  # output values that one program merges
 
 
-def per_head_bmm(x: Tensor, weight: Tensor, out: Tensor, rows: Tensor, gathers: bool) -> None:
-    """A batched matmul with one weight for each head.
-
-    x: [rows, heads, inputs]; weight: [heads, inputs, outputs]; out: [rows, heads, outputs]
-    It gathers `rows` of `x` if `gathers`, and otherwise scatters to `rows` of `out`. A row of -1 is padding.
-    """
-    heads, inputs, outputs = weight.shape
-    tile = min(outputs, max(16, _BMM_WEIGHTS // inputs))
-    _bmm_kernel[(outputs // tile, heads, triton.cdiv(len(rows), _BMM_ROWS))](
-        *(
-            x,
-            weight,
-            out,
-            rows,
-            len(rows),
-            *x.stride()[:2],
-            *weight.stride(),
-            inputs,
-            outputs,
-            tile,
-            _BMM_ROWS,
-            gathers,
-        ),
-        **pdl_options(x.device),
-    )
-
-
-@triton.jit(do_not_specialize=["count"])
-def _bmm_kernel(
-    x: tl.tensor,
-    weight: tl.tensor,
-    out: tl.tensor,
-    rows: tl.tensor,
-    count: tl.tensor,
-    x_row_stride: tl.tensor,
-    X_HEAD_STRIDE: tl.constexpr,
-    W_HEAD_STRIDE: tl.constexpr,
-    W_INPUT_STRIDE: tl.constexpr,
-    W_OUTPUT_STRIDE: tl.constexpr,
-    INPUTS: tl.constexpr,
-    OUTPUTS: tl.constexpr,
-    TILE: tl.constexpr,
-    ROWS: tl.constexpr,
-    GATHERS: tl.constexpr,
-    PDL: tl.constexpr,
-) -> None:
-    """A program loads all its weights before the PDL barrier, while the previous kernel still runs."""
-    head, inputs = tl.program_id(1), tl.arange(0, INPUTS)
-    outputs = tl.program_id(0) * TILE + tl.arange(0, TILE)[None, :]
-    index = tl.program_id(2).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    row = tl.load(rows + index, index < count, -1).to(tl.int64)
-    block = tl.load(weight + head * W_HEAD_STRIDE + inputs[:, None] * W_INPUT_STRIDE + outputs * W_OUTPUT_STRIDE)
-    pdl_barrier(PDL, LAUNCH_FIRST=True)
-    source, destination = row if GATHERS else index, index if GATHERS else row
-    values = tl.load(x + source * x_row_stride + head * X_HEAD_STRIDE + inputs[None, :], row >= 0, 0.0)
-    result = tl.dot(values, block, input_precision="ieee")
-    tl.store(out + (destination * tl.num_programs(1) + head) * OUTPUTS + outputs, result, row >= 0)
-
-
 class MLADecode:
     """MLA in the absorbed form, row by row: a BMM into the latent space, split-KV attention, and a BMM back."""
 
@@ -101,15 +40,15 @@ class MLADecode:
         splits, merges = rows - 1 + self._target_splits, min(rows, self._target_splits // 2)
         return {"rows": rows, "splits": splits * SPLIT_COLUMNS.value, "merges": 2 * merges}
 
-    def tables(self, layout: HostBatch, rows: NDArray[np.intp]) -> dict[str, Ints]:
+    def tables(self, batch: HostBatch, rows: NDArray[np.intp]) -> dict[str, Ints]:
         """The step's tables of rows, splits and merges.
 
         A split is (index in `rows`, row, page table offset, begin, end, its context's split count). A merge is (first
         split, split count). Long contexts come first, so those with several splits do: merge `i` is for `rows[i]`, and
         their splits fit the buffers.
         """
-        rows = rows[np.argsort(-layout.positions[rows], kind="stable")]
-        ends = layout.positions[rows] + 1
+        rows = rows[np.argsort(-batch.positions[rows], kind="stable")]
+        ends = batch.positions[rows] + 1
         blocks = -(-ends // BLOCK)
         shortest = max(1, int(blocks.sum()) / self._target_splits)
         blocks_each = -(-blocks // np.maximum(1, blocks / shortest).astype(np.int32))
@@ -117,7 +56,7 @@ class MLADecode:
         context, index = expand_counts(counts)
         row, length = rows[context], blocks_each[context] * BLOCK
         begin, end = index * length, np.minimum((index + 1) * length, ends[context])
-        splits = context, row, layout.page_offsets[layout.row_spans[row]], begin, end, counts[context]
+        splits = context, row, batch.page_offsets[batch.row_spans[row]], begin, end, counts[context]
         merges = np.stack([np.flatnonzero(index == 0), counts], axis=1, dtype=np.int32)[counts > 1]
         return {"rows": rows.astype(np.int32), "splits": np.stack(splits, axis=1, dtype=np.int32), "merges": merges}
 
@@ -128,12 +67,25 @@ class MLADecode:
         shape, rows, pdl = self._shape, tables["rows"], pdl_options(out.device)
         absorbed = queries.new_empty(len(rows), shape.heads, shape.kv_lora_rank)  # holds the queries, then the outputs
         per_head_bmm(queries, kv_b_weight[:, : shape.nope_dim], absorbed, rows, gathers=True)
-        _mla_decode_kernel[
-            (len(tables["splits"]) // SPLIT_COLUMNS.value * triton.cdiv(shape.heads, self._block_heads),)
-        ](
-            *(absorbed, queries, cache, tables["splits"], pages, self._partial, self._lse, queries.stride(0)),
-            *(shape.scale * math.log2(math.e), *shape[:4], *shape.page_layout[:2], self._block_heads),
-            16 if out.itemsize > 2 else BLOCK,
+        grid = (len(tables["splits"]) // SPLIT_COLUMNS.value * triton.cdiv(shape.heads, self._block_heads),)
+        _mla_decode_kernel[grid](
+            absorbed,
+            queries,
+            cache,
+            tables["splits"],
+            pages,
+            self._partial,
+            self._lse,
+            queries.stride(0),
+            SCALE=shape.scale * math.log2(math.e),
+            HEADS=shape.heads,
+            LATENT_DIM=shape.kv_lora_rank,
+            NOPE_DIM=shape.nope_dim,
+            ROPE_DIM=shape.rope_dim,
+            PAGE_SIZE=shape.page_layout.page_size,
+            PAGE_ROWS=shape.page_layout.page_rows,
+            TILE=self._block_heads,
+            BLOCK=16 if out.itemsize > 2 else BLOCK,
             num_warps=4,
             num_stages=self._stages,
             **pdl,
@@ -141,7 +93,14 @@ class MLADecode:
         if merges := len(tables["merges"]) // 2:
             width = min(_MERGE_WIDTH, shape.kv_lora_rank)
             _merge_splits_kernel[(shape.heads, merges, shape.kv_lora_rank // width)](
-                absorbed, tables["merges"], self._partial, self._lse, shape.heads, shape.kv_lora_rank, width, **pdl
+                absorbed,
+                tables["merges"],
+                self._partial,
+                self._lse,
+                HEADS=shape.heads,
+                LATENT_DIM=shape.kv_lora_rank,
+                WIDTH=width,
+                **pdl,
             )
         per_head_bmm(absorbed, kv_b_weight[:, shape.nope_dim :].mT, out, rows, gathers=False)
 
@@ -247,3 +206,63 @@ def _merge_splits_kernel(
             acc * rescale + tl.sum(values * weights, 0),
         )
     tl.store(absorbed + (index * HEADS + head) * LATENT_DIM + latent_dims, acc / row_sum)
+
+
+def per_head_bmm(x: Tensor, weight: Tensor, out: Tensor, rows: Tensor, gathers: bool) -> None:
+    """A batched matmul with one weight for each head.
+
+    x: [rows, heads, inputs]; weight: [heads, inputs, outputs]; out: [rows, heads, outputs]
+    It gathers `rows` of `x` if `gathers`, and otherwise scatters to `rows` of `out`. A row of -1 is padding.
+    """
+    heads, inputs, outputs = weight.shape
+    tile = min(outputs, max(16, _BMM_WEIGHTS // inputs))
+    _bmm_kernel[(outputs // tile, heads, triton.cdiv(len(rows), _BMM_ROWS))](
+        x,
+        weight,
+        out,
+        rows,
+        len(rows),
+        x.stride(0),
+        X_HEAD_STRIDE=x.stride(1),
+        W_HEAD_STRIDE=weight.stride(0),
+        W_INPUT_STRIDE=weight.stride(1),
+        W_OUTPUT_STRIDE=weight.stride(2),
+        INPUTS=inputs,
+        OUTPUTS=outputs,
+        TILE=tile,
+        ROWS=_BMM_ROWS,
+        GATHERS=gathers,
+        **pdl_options(x.device),
+    )
+
+
+@triton.jit(do_not_specialize=["count"])
+def _bmm_kernel(
+    x: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
+    rows: tl.tensor,
+    count: tl.tensor,
+    x_row_stride: tl.tensor,
+    X_HEAD_STRIDE: tl.constexpr,
+    W_HEAD_STRIDE: tl.constexpr,
+    W_INPUT_STRIDE: tl.constexpr,
+    W_OUTPUT_STRIDE: tl.constexpr,
+    INPUTS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    TILE: tl.constexpr,
+    ROWS: tl.constexpr,
+    GATHERS: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """A program loads all its weights before the PDL barrier, while the previous kernel still runs."""
+    head, inputs = tl.program_id(1), tl.arange(0, INPUTS)
+    outputs = tl.program_id(0) * TILE + tl.arange(0, TILE)[None, :]
+    index = tl.program_id(2).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    row = tl.load(rows + index, index < count, -1).to(tl.int64)
+    block = tl.load(weight + head * W_HEAD_STRIDE + inputs[:, None] * W_INPUT_STRIDE + outputs * W_OUTPUT_STRIDE)
+    pdl_barrier(PDL, LAUNCH_FIRST=True)
+    source, destination = row if GATHERS else index, index if GATHERS else row
+    values = tl.load(x + source * x_row_stride + head * X_HEAD_STRIDE + inputs[None, :], row >= 0, 0.0)
+    result = tl.dot(values, block, input_precision="ieee")
+    tl.store(out + (destination * tl.num_programs(1) + head) * OUTPUTS + outputs, result, row >= 0)

@@ -40,21 +40,21 @@ class ContextChunk(NamedTuple):
 
 
 def plan_context_chunks(
-    layout: HostBatch, spans: NDArray[np.intp], page_layout: PageLayout, chunk_tokens: int, tile_rows: int
+    batch: HostBatch, spans: NDArray[np.intp], page_layout: PageLayout, chunk_tokens: int, tile_rows: int
 ) -> tuple[Ints, Ints, list[tuple[slice, slice]]]:
     """Returns the cache slots of these spans' contexts, concatenated; the tile table; and each chunk's slice of both.
 
     A tile is (first query row, queries, the first query's own key, first key, end of the keys, whether an earlier chunk
     had keys for it, whether a later one has, chunk). Key indices are relative to the chunk.
     """
-    ends, counts = layout.ends[spans], layout.counts[spans]
+    ends, counts = batch.ends[spans], batch.counts[spans]
     owner, positions = expand_counts(ends)
-    context = layout.cache_slots(page_layout, spans[owner].astype(np.int32), positions)
+    context = batch.cache_slots(page_layout, spans[owner].astype(np.int32), positions)
 
     owner, index = expand_counts(-(-counts // tile_rows))
-    rows = layout.first_rows[spans][owner] + index * tile_rows
+    rows = batch.first_rows[spans][owner] + index * tile_rows
     queries, begin = np.minimum(tile_rows, counts[owner] - index * tile_rows), (np.cumsum(ends) - ends)[owner]
-    own = begin + layout.positions[rows]
+    own = begin + batch.positions[rows]
     tile, later = expand_counts((own + queries - 1) // chunk_tokens - begin // chunk_tokens + 1)
     chunk = begin[tile] // chunk_tokens + later
     own, begin = own[tile] - chunk * chunk_tokens, np.maximum(0, begin[tile] - chunk * chunk_tokens)
@@ -62,11 +62,10 @@ def plan_context_chunks(
     columns = rows[tile], queries[tile], own, begin, np.minimum(end, chunk_tokens), later > 0, end > chunk_tokens, chunk
     tiles = np.stack(columns, axis=1, dtype=np.int32)[np.lexsort((begin - end, chunk))]  # long ones first in each
     edges = np.searchsorted(tiles[:, -1], np.arange(chunk.max() + 2))
-    return (
-        context,
-        tiles,
-        [(slice(n * chunk_tokens, (n + 1) * chunk_tokens), slice(*edges[n : n + 2])) for n in range(len(edges) - 1)],
-    )
+    slices = [
+        (slice(n * chunk_tokens, (n + 1) * chunk_tokens), slice(*edges[n : n + 2])) for n in range(len(edges) - 1)
+    ]
+    return context, tiles, slices
 
 
 def mla_prefill(
@@ -85,14 +84,22 @@ def mla_prefill(
         # Gathered as integers, because torch cannot gather every dtype that the cache may have.
         latents = cache.view(torch.int64).index_select(0, context).view(cache.dtype).to(out.dtype)
         _mla_prefill_kernel[(shape.heads, len(tiles))](
-            *(
-                queries,
-                queries.stride(0),
-                linear(latents[:, : shape.kv_lora_rank], kv_b_weight.flatten(0, 1)),
-                latents,
-                out,
-            ),
-            *(tiles, partial, lse, shape.scale * math.log2(math.e), *shape[:5], tiling.queries, tiling.keys),
+            queries,
+            queries.stride(0),
+            linear(latents[:, : shape.kv_lora_rank], kv_b_weight.flatten(0, 1)),
+            latents,
+            out,
+            tiles,
+            partial,
+            lse,
+            SCALE=shape.scale * math.log2(math.e),
+            HEADS=shape.heads,
+            LATENT_DIM=shape.kv_lora_rank,
+            NOPE_DIM=shape.nope_dim,
+            ROPE_DIM=shape.rope_dim,
+            V_DIM=shape.v_dim,
+            TILE=tiling.queries,
+            BLOCK=tiling.keys,
             num_warps=tiling.warps,
             num_stages=STAGES,
         )

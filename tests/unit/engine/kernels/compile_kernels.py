@@ -23,12 +23,11 @@ from kvrelay.engine.batch import PageLayout
 from kvrelay.engine.kernels import elementwise
 from kvrelay.engine.kernels.attention.decode import DecodeAttention
 from kvrelay.engine.kernels.attention.prefill import prefill_attention
-from kvrelay.engine.kernels.lora.backend import TritonLoRA
-from kvrelay.engine.kernels.lora.shrink_expand import LoRAMapping
-from kvrelay.engine.kernels.mamba.backend import TritonSsm
+from kvrelay.engine.kernels.lora import LoRAMapping, TritonLoRA
+from kvrelay.engine.kernels.mamba import TritonSsm
 from kvrelay.engine.kernels.mla.backend import TritonMLA
-from kvrelay.engine.kernels.moe.gemm import _tilings, down_gemm, gate_up_gemm
-from kvrelay.engine.kernels.moe.routing import ExpertQueues, route_tokens
+from kvrelay.engine.kernels.moe_gemm import _tilings, down_gemm, gate_up_gemm
+from kvrelay.engine.kernels.moe_routing import ExpertQueues, route_tokens
 from kvrelay.engine.kernels.sampling import sample
 from kvrelay.engine.layers.attention import AttentionShape
 from kvrelay.engine.layers.fused_weight import FusedWeight, Projection
@@ -87,7 +86,7 @@ def latents(dtype, fp8):
         MLAShape(128, 512, 128, 64, 128, True, 0.1, PageLayout(16, 32)), empty(8, 64).float(), sizes
     )
     metadata_builder.bind(
-        {"kv_rows": empty(8), "rows": empty(8), "splits": empty(48), "merges": empty(2)}, empty(16), None
+        {"slot_mapping": empty(8), "rows": empty(8), "splits": empty(48), "merges": empty(2)}, empty(16), None
     )
     cache, norm = empty(1024, 576, dtype=FP8 if fp8 else dtype), RMSNorm(empty(512, dtype=dtype), 1e-6)
     queries = metadata_builder.store(

@@ -54,7 +54,7 @@ def scattered_step(spans, shape, fp8, device, dtype):
         cache[:, rows] = torch.randn(kv_heads, len(rows), 2, dim, device=device).to(cache.dtype)
     qkv = torch.randn(len(layout.tokens), heads + 2 * kv_heads, dim, device=device, dtype=dtype)
     reference = TorchAttention(shape, None)
-    reference.bind({"kv_rows": torch.zeros(0)}, None, layout)
+    reference.bind({"slot_mapping": torch.zeros(0)}, None, layout)
     expected = reference.attend(qkv.float(), cache.float())
     return layout, qkv, cache, expected
 

@@ -2,8 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from kvrelay.engine.kernels.lora.backend import group_tables
-from kvrelay.engine.kernels.lora.shrink_expand import LoRAMapping, fused_lora_gemm, lora_expand, lora_shrink
+from kvrelay.engine.kernels.lora import LoRAMapping, fused_lora_gemm, group_tables, lora_expand, lora_shrink
 from kvrelay.engine.layers.linear import silu_and_mul
 from kvrelay.engine.lora.bank import LoRAWeights
 from kvrelay.engine.quantization import Fp8Tensor, quantize

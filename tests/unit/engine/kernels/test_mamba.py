@@ -7,7 +7,7 @@ from torch.nn import functional
 
 from kvrelay.checkpoint.layer_configs import MambaConfig
 from kvrelay.engine.batch import HostBatch
-from kvrelay.engine.kernels.mamba.backend import TritonSsm
+from kvrelay.engine.kernels.mamba import TritonSsm
 from kvrelay.engine.layers.norm import RMSNorm
 from kvrelay.engine.layers.ssm import SsmParams, TorchSsm, channel_columns
 from kvrelay.engine.metadata import GraphSize, MetadataPacker

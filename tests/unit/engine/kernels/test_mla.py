@@ -52,7 +52,7 @@ def both_sides(shape, spans, fp8, dtype, device, padding=0):
     staged = staging.stage(layout)
     batch = staging.upload(staging.layouts(GraphSize(rows, rows, 1))[0] if padding else staged.layout, staged)
     reference = TorchMLA(shape, ours.cos_sin_cache.cpu())
-    reference.bind({"kv_rows": torch.from_numpy(layout.slot_mapping(shape.place))}, None, layout)
+    reference.bind({"slot_mapping": torch.from_numpy(layout.slot_mapping(shape.place))}, None, layout)
     cache = torch.full((len(layout.pages) * shape.place.page_rows, shape.rank + shape.rotated), torch.nan)
     for span, end in enumerate(layout.ends):
         cache[layout.cache_slots(shape.place, np.array(span), np.arange(end))] = torch.randn(end, cache.shape[1])

@@ -1,11 +1,11 @@
 import pytest
 import torch
+from kvrelay.engine.kernels.moe import gemm
+from kvrelay.engine.kernels.moe import gemm as kernels
 
 from kvrelay.checkpoint.layer_configs import ExpertGroups, MoEConfig
 from kvrelay.engine.devices import HOPPER
-from kvrelay.engine.kernels.moe import gemm
-from kvrelay.engine.kernels.moe import gemm as kernels
-from kvrelay.engine.kernels.moe.routing import route_tokens
+from kvrelay.engine.kernels.moe_routing import route_tokens
 from kvrelay.engine.layers import moe as plain
 from kvrelay.engine.layers.fused_weight import FusedWeight
 from kvrelay.engine.layers.moe import ExpertLoadCounter

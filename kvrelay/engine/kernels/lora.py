@@ -1,27 +1,32 @@
-"""The two halves of an adapter's update: down to its rank, and up into a product's outputs.
+"""The LoRA kernels: shrink (down to the adapter's rank), expand (up into a layer's outputs), and a GEMM fused with it.
 
-Rows are taken in groups. A group's table lists the slots that its rows use, and each of those is multiplied with all
-rows at hand, of which a mask keeps its own. So a step reads each adapter once, and needs no sorting.
+Rows are taken in groups. A group's table lists the slots that its rows use. Each of those slots is multiplied with all
+of the group's rows, and a mask keeps its own. So a step reads each adapter once, and needs no sorting.
 """
 
-# MERGED: The product of few rows, as in engine/kernels/gemm/splitk.py, with the second half of the adapters' updates before its end.
+from typing import Any, NamedTuple
 
-from typing import NamedTuple
-
+import numpy as np
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from kvrelay.checkpoint import lora as sources
 from kvrelay.checkpoint.config import Activation
+from kvrelay.checkpoint.lora import RANK_CHUNK
+from kvrelay.engine.batch import HostBatch, Ints
+from kvrelay.engine.kernels.gemm import dispatch
 from kvrelay.engine.kernels.gemm.splitk import GATE_INTERLEAVE, gemm_epilogue
 from kvrelay.engine.kernels.pdl import pdl_barrier, pdl_launch_dependents, pdl_options, pdl_wait, prefetch
+from kvrelay.engine.layers.fused_weight import Projection
+from kvrelay.engine.layers.linear import GatedLinear, Linear, RowParallelLinear
+from kvrelay.engine.lora.backend import NO_ADAPTER, LoRABackend
 from kvrelay.engine.lora.bank import LoRAWeights
+from kvrelay.engine.metadata import GraphSize, StepMetadata, TableCapacity
 from kvrelay.engine.quantization import Fp8Tensor, Matrix, scales_of, values_of
 
-GROUP_ROWS, CHUNK = tl.constexpr(128), tl.constexpr(sources.RANK_CHUNK)  # rows per group, and LoRA ranks per chunk
+GROUP_ROWS, CHUNK = tl.constexpr(128), tl.constexpr(RANK_CHUNK)  # rows per group, and LoRA ranks per chunk
 TABLE_HEADER = tl.constexpr(2)  # a group's table is: its number of slots, the most chunks that any has, then the slots
 
 _SHRINK_ROWS, _SHRINK_BYTES = 32, 256  # rows per program, and bytes of each row per iteration
@@ -32,11 +37,14 @@ _SHRINK_SPLITS = 8  # so that even one adapter's shrink is spread over several S
 _SHARED_BYTES = 180_000  # leaves enough shared memory for a program of the shrink kernel on the same SM
 
 
+_FEW_ROWS = 512  # up to this many rows, the shrink is split-K, or most SMs would have no work
+
+
 class LoRAMapping(NamedTuple):
     """Which adapter each row of a step uses."""
 
     slots: Tensor  # [rows]
-    groups: Tensor  # [groups, HEAD + the bank's slots], flat
+    groups: Tensor  # [groups, TABLE_HEADER + the bank's slots], flat
 
 
 class LoRAShape(NamedTuple):
@@ -52,6 +60,96 @@ class LoRAShape(NamedTuple):
     is_interleaved: bool  # gate and up outputs alternate every `GATE_INTERLEAVE`
 
 
+class TritonLoRA(LoRABackend):
+    """Linear layers with LoRA on a GPU. Each batch size has one CUDA graph with adapters and one without."""
+
+    padding = {"slots": NO_ADAPTER, "last_slots": NO_ADAPTER}
+
+    def capacities(self, size: GraphSize) -> list[TableCapacity]:
+        def table(rows: int) -> int:
+            return int(-(-rows // GROUP_ROWS.value) * (TABLE_HEADER.value + self.bank.capacity.slots))
+
+        rows, spans, _ = size
+        return [{}, {"slots": rows, "groups": table(rows), "last_slots": spans, "last_groups": table(spans)}]
+
+    def build(self, batch: HostBatch) -> StepMetadata:
+        if (last := self.span_slots(batch)) is None:
+            return StepMetadata({})
+        row_slots, last_groups = last[batch.row_spans], group_tables(last, self.bank.capacity.slots)
+        groups = last_groups if batch.only_single_tokens else group_tables(row_slots, self.bank.capacity.slots)
+        return StepMetadata(
+            {"slots": row_slots[:, 0], "groups": groups, "last_slots": last[:, 0], "last_groups": last_groups}
+        )
+
+    def bind(self, tables: dict[str, Tensor], pages: Tensor, eager_data: Any) -> None:
+        self._mapping = LoRAMapping(tables["slots"], tables["groups"]) if tables else None
+        self._last_mapping = LoRAMapping(tables["last_slots"], tables["last_groups"]) if tables else None
+
+    def keep_last_rows(self) -> None:
+        self._mapping = self._last_mapping
+
+    def linear(self, lora: LoRAWeights, projection: Projection) -> Linear:
+        weight, bias = projection.weight, projection.bias
+        base, tiling = dispatch.linear(projection), dispatch.splitk_tiling(weight, max_splits=1)
+
+        def run(x: Matrix) -> Tensor:
+            if not (mapping := self._mapping):
+                return base(x)
+            if tiling and _is_one_group(x):
+                return fused_lora_gemm(dispatch.quantize_like(x, weight), weight, bias, lora, mapping, *tiling)[0]
+            return _add_lora(base(x), x, lora, mapping)
+
+        return run
+
+    def row_parallel_linear(self, lora: LoRAWeights, projection: Projection) -> RowParallelLinear:
+        weight, bias = projection.weight, projection.bias
+        base, tiling = dispatch.row_parallel_linear(projection), dispatch.splitk_tiling(weight, max_splits=4)
+
+        def run(x: Matrix, residual: Tensor | None) -> Tensor:
+            if not (mapping := self._mapping):
+                return base(x, residual)
+            if tiling and _is_one_group(x):
+                return fused_lora_gemm(dispatch.quantize_like(x, weight), weight, bias, lora, mapping, *tiling)
+            partials = base(x, residual)
+            _add_lora(partials[0] if len(partials) or residual is None else residual, x, lora, mapping)
+            return partials
+
+        return run
+
+    def gated_linear(self, lora: LoRAWeights, projection: Projection, activation: Activation) -> GatedLinear:
+        base = dispatch.TritonGatedLinear(projection, activation)
+        weight, bias, tiling = base.weight, base.bias, base.tiling
+
+        def run(x: Matrix) -> Matrix:
+            if not (mapping := self._mapping):
+                return base(x)
+            if tiling and _is_one_group(x):
+                x = dispatch.quantize_like(x, weight)
+                return fused_lora_gemm(x, weight, bias, lora, mapping, *tiling, activation)[0]
+            return base.act_and_mul(_add_lora(dispatch.cublas_gemm(x, weight, bias), x, lora, mapping, bool(tiling)))
+
+        return run
+
+
+def group_tables(row_slots: Ints, slots: int) -> Ints:
+    """Builds each group's table of the slots in use, from each row's (slot, chunks)."""
+    group = np.arange(len(row_slots)) // GROUP_ROWS.value
+    chunks = np.zeros((group[-1] + 1, slots + 1), np.int32)  # the last column is the base model's
+    chunks[group, row_slots[:, 0]] = row_slots[:, 1]
+    is_unused = chunks[:, :slots] == 0
+    used_first = np.argsort(is_unused, axis=1, kind="stable")
+    return np.column_stack([slots - is_unused.sum(1), chunks.max(1), used_first]).astype(np.int32)
+
+
+def _is_one_group(x: Matrix) -> bool:
+    return len(values_of(x)) <= int(GROUP_ROWS.value)
+
+
+def _add_lora(out: Tensor, x: Matrix, lora: LoRAWeights, mapping: LoRAMapping, is_interleaved: bool = False) -> Tensor:
+    splits = 4 if len(out) <= _FEW_ROWS else 1
+    return lora_expand(out, lora_shrink(x, lora, mapping, splits), lora, mapping, is_interleaved)
+
+
 def _shape_of(lora: LoRAWeights, is_interleaved: bool = False) -> LoRAShape:
     (slots, chunks, projections, _, inputs), outputs = lora.a.shape, lora.bounds[-1]
     second, third = [*lora.bounds[1:], outputs][:2]
@@ -65,19 +163,22 @@ def lora_shrink(x: Matrix, lora: LoRAWeights, mapping: LoRAMapping, splits: int 
     """
     inputs, shape = values_of(x), _shape_of(lora)
     shrunk = inputs.new_empty(len(inputs), shape.chunks, shape.projections, splits, CHUNK.value, dtype=torch.float32)
-    _shrink_kernel[
-        (triton.cdiv(len(inputs), _SHRINK_ROWS), shape.projections * splits, min(shape.slots, _SHRINK_SLOTS))
-    ](
-        *(inputs, x.scales if isinstance(x, Fp8Tensor) else None, lora.a, *mapping, shrunk, len(inputs)),
-        *(
-            shape.slots,
-            shape.chunks,
-            shape.inputs,
-            shape.projections,
-            splits,
-            _SHRINK_ROWS,
-            _SHRINK_BYTES // lora.a.itemsize,
-        ),
+    grid = (triton.cdiv(len(inputs), _SHRINK_ROWS), shape.projections * splits, min(shape.slots, _SHRINK_SLOTS))
+    _shrink_kernel[grid](
+        inputs,
+        x.scales if isinstance(x, Fp8Tensor) else None,
+        lora.a,
+        mapping.slots,
+        mapping.groups,
+        shrunk,
+        len(inputs),
+        SLOTS=shape.slots,
+        CHUNKS=shape.chunks,
+        INPUTS=shape.inputs,
+        PROJECTIONS=shape.projections,
+        SPLITS=splits,
+        ROWS=_SHRINK_ROWS,
+        BLOCK=_SHRINK_BYTES // lora.a.itemsize,
         num_stages=4,
         **pdl_options(shrunk.device),
     )
@@ -189,7 +290,16 @@ def lora_expand(
     """LoRA expand: adds shrunk @ B.T to `out` in place."""
     tile, rows = 64, 128 // out.itemsize
     _expand_kernel[(triton.cdiv(out.shape[1], tile), triton.cdiv(len(out), rows))](
-        *(out, shrunk, lora.b, *mapping, len(out), _shape_of(lora, is_interleaved), shrunk.shape[3], tile, rows),
+        out,
+        shrunk,
+        lora.b,
+        mapping.slots,
+        mapping.groups,
+        len(out),
+        SHAPE=_shape_of(lora, is_interleaved),
+        SPLITS=shrunk.shape[3],
+        TILE=tile,
+        ROWS=rows,
         **pdl_options(out.device),
     )
     return out
@@ -237,14 +347,25 @@ def fused_lora_gemm(
     block_bytes = 256 if block_n + rows <= 192 else 128
     block_k = block_bytes // weights.itemsize
     out: Tensor = inputs.new_empty(splits, len(inputs), outputs // 2 if activation else outputs, dtype=x.dtype)
-    scales = scales_of(x, weight)
+    row_scales, output_scales = scales_of(x, weight)
     _fused_lora_gemm_kernel[(outputs // block_n, splits)](
-        *(
-            TensorDescriptor.from_tensor(weights, [block_n, block_k]),
-            TensorDescriptor.from_tensor(inputs, [rows, block_k]),
-        ),
-        *(*scales, bias, out, shrunk, lora.b, *mapping, len(inputs), _shape_of(lora, bool(activation))),
-        *(_SHRINK_SPLITS, block_n, rows, block_k, activation),
+        TensorDescriptor.from_tensor(weights, [block_n, block_k]),
+        TensorDescriptor.from_tensor(inputs, [rows, block_k]),
+        row_scales,
+        output_scales,
+        bias,
+        out,
+        shrunk,
+        lora.b,
+        mapping.slots,
+        mapping.groups,
+        len(inputs),
+        SHAPE=_shape_of(lora, bool(activation)),
+        SHRINK_SPLITS=_SHRINK_SPLITS,
+        BLOCK_N=block_n,
+        BLOCK_M=rows,
+        BLOCK_K=block_k,
+        ACTIVATION=activation,
         num_stages=min(10, _SHARED_BYTES // ((block_n + rows) * block_bytes)),
         num_warps=8 if block_n > 64 else 4,  # with fewer, the adapters' weights would not fit into the registers
         **pdl_options(out.device),

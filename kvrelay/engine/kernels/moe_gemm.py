@@ -1,9 +1,8 @@
-"""The products of all experts in one launch. The queues are cut into tiles of rows, and a program finds its own.
+"""The MoE GEMM: a grouped GEMM over all experts in one launch, and the fused MoE layer that is built from it.
 
-As in `engine/kernels/gemm/splitk.py` the weight is the left operand, so a tile may have as few as 16 rows.
+The experts' queues are cut into tiles of rows, and each program finds its own tile. As in the split-K GEMM, the weight
+is the left operand, so a tile may have as few as 16 rows.
 """
-
-# MERGED: A mixture of experts in four launches, whose sizes depend on nothing but the step's rows.
 
 import math
 from collections.abc import Iterable
@@ -21,7 +20,7 @@ from kvrelay.checkpoint.layer_configs import MoEConfig
 from kvrelay.engine.devices import HOPPER, compute_capability_major
 from kvrelay.engine.kernels.elementwise import quantize
 from kvrelay.engine.kernels.gemm.splitk import GATE_INTERLEAVE
-from kvrelay.engine.kernels.moe.routing import ExpertQueues, route_tokens
+from kvrelay.engine.kernels.moe_routing import ExpertQueues, route_tokens
 from kvrelay.engine.kernels.pdl import pdl_barrier, pdl_options, prefetch
 from kvrelay.engine.layers.linear import RowParallelLinear
 from kvrelay.engine.layers.moe import ExpertLoadCounter, ExpertWeights, MoEGate
@@ -48,6 +47,63 @@ class MoETiling(NamedTuple):
     warps: int
 
 
+def triton_moe(
+    shape: MoEConfig, router: MoEGate, experts: Iterable[ExpertWeights], load_counter: ExpertLoadCounter, layer: int
+) -> RowParallelLinear:
+    """An MoE layer in four launches, whose sizes depend only on the number of rows, so that a CUDA graph can hold them.
+
+    It returns one partial sum for each of a token's experts. The next norm adds them, in a fixed order.
+    """
+    hidden, counts = router.weight.shape[1], load_counter.layer_counts(layer)
+    if hidden % _ALIGNMENT:
+        raise StartupError(f"on a GPU, experts need a hidden size that is a multiple of {_ALIGNMENT}, not {hidden}")
+    width = triton.cdiv(shape.width, _ALIGNMENT) * _ALIGNMENT
+    gate_up_weights, down_weights = _stack_experts(experts, shape.count + shape.shared_experts, width, hidden)
+    fp8 = isinstance(down_weights, Fp8Tensor)
+
+    def run(x: Matrix, _: Tensor | None) -> Tensor:
+        queues = route_tokens(shape, x.dequantize() if isinstance(x, Fp8Tensor) else x, router, load_counter.real_rows)
+        block_m = _choose_block_m(shape, len(values_of(x)), x.dtype)
+        gate_up_tiling, down_tiling = _tilings(block_m, hidden, width, values_of(down_weights).itemsize)
+        inner = gate_up_gemm(quantize(x) if fp8 else x, gate_up_weights, queues, gate_up_tiling)
+        return down_gemm(quantize(inner) if fp8 else inner, down_weights, queues, down_tiling, counts)
+
+    load_counter.run_padding = lambda rows: run(router.weight.new_zeros(rows, hidden), None)
+    return run
+
+
+def _choose_block_m(shape: MoEConfig, rows: int, dtype: torch.dtype) -> int:
+    """Twice the average queue length, so that most experts' weights are read once."""
+    wanted = triton.next_power_of_2(triton.cdiv(2 * rows * shape.per_token, shape.count))
+    return min(max(16, int(wanted)), 32 if dtype == torch.float32 else 128)
+
+
+@cache
+def _tilings(rows: int, hidden: int, width: int, value_bytes: int) -> list[MoETiling]:
+    shapes = (2 * width, hidden), (hidden, width)
+    return [
+        MoETiling(rows, math.gcd(tile, outputs), math.gcd(block // value_bytes, inputs), *launch)
+        for (outputs, inputs), (tile, block, *launch) in zip(shapes, _TILINGS[rows], strict=True)
+    ]
+
+
+def _stack_experts(experts: Iterable[ExpertWeights], count: int, width: int, hidden: int) -> tuple[Matrix, Matrix]:
+    """Stacks all experts' weights into two matrices. Each expert is moved in as it is loaded."""
+    rest = iter(experts)
+    first = next(rest)
+    gate_up_weights = _empty_like(first.gate_up.matrix, count * 2 * width, hidden)
+    down_weights = _empty_like(first.down.matrix, count * hidden, width)
+    views = split_rows(gate_up_weights, [2 * width] * count), split_rows(down_weights, [hidden] * count)
+    for expert, gate_up, down in zip(chain([first], rest), *views, strict=True):
+        expert.gate_up.move_into(gate_up, GATE_INTERLEAVE.value)
+        expert.down.move_into(down)
+    return gate_up_weights, down_weights
+
+
+def _empty_like(like: Matrix, *shape: int) -> Matrix:
+    return map_tensors(lambda each: each.new_empty(shape[: each.dim()]), like)
+
+
 def gate_up_gemm(x: Matrix, weight: Matrix, queues: ExpertQueues, tiling: MoETiling) -> Tensor:
     """The first MoE GEMM, fused with SwiGLU. `weight` stacks the experts, each with its gate and up rows interleaved.
 
@@ -57,10 +113,24 @@ def gate_up_gemm(x: Matrix, weight: Matrix, queues: ExpertQueues, tiling: MoETil
     outputs, entries = len(weights) // experts, queues.topk_weights.numel()
     tiles = min(entries, (entries + experts * (tiling.block_m - 1)) // tiling.block_m)  # at most
     out = weights.new_empty(tiles * tiling.block_m, outputs // 2, dtype=x.dtype)
+    row_scales, output_scales = scales_of(x, weight)
     _gate_up_kernel[(outputs // tiling.block_n, tiles)](
         _tile_source(weights, tiling.block_n, tiling.block_k),
-        *(values_of(x), *scales_of(x, weight), out, queues.lengths, queues.entries, rows),
-        *(queues.topk_weights.shape[1], experts, triton.next_power_of_2(experts), outputs, hidden, *tiling[:3]),
+        values_of(x),
+        row_scales,
+        output_scales,
+        out,
+        queues.lengths,
+        queues.entries,
+        rows,
+        SLOTS=queues.topk_weights.shape[1],
+        EXPERTS=experts,
+        EXPERTS_POW2=triton.next_power_of_2(experts),
+        OUTPUTS=outputs,
+        INPUTS=hidden,
+        BLOCK_M=tiling.block_m,
+        BLOCK_N=tiling.block_n,
+        BLOCK_K=tiling.block_k,
         num_stages=tiling.stages,
         num_warps=tiling.warps,
         **pdl_options(out.device),
@@ -76,11 +146,29 @@ def down_gemm(x: Matrix, weight: Matrix, queues: ExpertQueues, tiling: MoETiling
     inputs, weights, experts = values_of(x), values_of(weight), len(queues.lengths)
     (rows, slots), hidden = queues.topk_weights.shape, len(weights) // experts
     out = weights.new_empty(slots, rows, hidden, dtype=x.dtype)
+    row_scales, output_scales = scales_of(x, weight)
     _down_kernel[(hidden // tiling.block_n, len(inputs) // tiling.block_m)](
         _tile_source(weights, tiling.block_n, tiling.block_k),
         _tile_source(inputs, tiling.block_m, tiling.block_k),
-        *(weights, *scales_of(x, weight), out, *queues, counts, rows, slots, counts.shape[1], experts),
-        *(triton.next_power_of_2(experts), hidden, inputs.shape[1], *tiling[:3], 128 // weights.itemsize),
+        weights,
+        row_scales,
+        output_scales,
+        out,
+        queues.lengths,
+        queues.entries,
+        queues.topk_weights,
+        counts,
+        rows,
+        SLOTS=slots,
+        ROUTED=counts.shape[1],
+        EXPERTS=experts,
+        EXPERTS_POW2=triton.next_power_of_2(experts),
+        OUTPUTS=hidden,
+        INPUTS=inputs.shape[1],
+        BLOCK_M=tiling.block_m,
+        BLOCK_N=tiling.block_n,
+        BLOCK_K=tiling.block_k,
+        LINE=128 // weights.itemsize,
         num_stages=tiling.stages,
         num_warps=tiling.warps,
         **pdl_options(out.device),
@@ -90,11 +178,8 @@ def down_gemm(x: Matrix, weight: Matrix, queues: ExpertQueues, tiling: MoETiling
 
 def _tile_source(matrix: Tensor, rows: int, columns: int) -> Tensor | TensorDescriptor:
     """The kernel argument for `_load_tile`. Before Hopper there is no TMA, and descriptors compile to scalar loads."""
-    return (
-        TensorDescriptor.from_tensor(matrix, [rows, columns])
-        if compute_capability_major(matrix.device) >= HOPPER
-        else matrix
-    )
+    has_tma = compute_capability_major(matrix.device) >= HOPPER
+    return TensorDescriptor.from_tensor(matrix, [rows, columns]) if has_tma else matrix
 
 
 @triton.jit
@@ -223,60 +308,3 @@ def _down_kernel(
         acc *= tl.load(output_scales + first + tl.arange(0, BLOCK_N))[None, :]
     at = (entry % SLOTS * rows + entry // SLOTS).to(tl.int64) * OUTPUTS + tl.program_id(0) * BLOCK_N
     tl.store(out + at[:, None] + tl.arange(0, BLOCK_N)[None, :], acc * factors[:, None], position[:, None] < length)
-
-
-def triton_moe(
-    shape: MoEConfig, router: MoEGate, experts: Iterable[ExpertWeights], load_counter: ExpertLoadCounter, layer: int
-) -> RowParallelLinear:
-    """An MoE layer in four launches, whose sizes depend only on the number of rows, so that a CUDA graph can hold them.
-
-    It returns one partial sum for each of a token's experts. The next norm adds them, in a fixed order.
-    """
-    hidden, counts = router.weight.shape[1], load_counter.layer_counts(layer)
-    if hidden % _ALIGNMENT:
-        raise StartupError(f"on a GPU, experts need a hidden size that is a multiple of {_ALIGNMENT}, not {hidden}")
-    width = triton.cdiv(shape.width, _ALIGNMENT) * _ALIGNMENT
-    gate_up_weights, down_weights = _stack_experts(experts, shape.count + shape.shared_experts, width, hidden)
-    fp8 = isinstance(down_weights, Fp8Tensor)
-
-    def run(x: Matrix, _: Tensor | None) -> Tensor:
-        queues = route_tokens(shape, x.dequantize() if isinstance(x, Fp8Tensor) else x, router, load_counter.real_rows)
-        block_m = _choose_block_m(shape, len(values_of(x)), x.dtype)
-        gate_up_tiling, down_tiling = _tilings(block_m, hidden, width, values_of(down_weights).itemsize)
-        inner = gate_up_gemm(quantize(x) if fp8 else x, gate_up_weights, queues, gate_up_tiling)
-        return down_gemm(quantize(inner) if fp8 else inner, down_weights, queues, down_tiling, counts)
-
-    load_counter.run_padding = lambda rows: run(router.weight.new_zeros(rows, hidden), None)
-    return run
-
-
-def _choose_block_m(shape: MoEConfig, rows: int, dtype: torch.dtype) -> int:
-    """Twice the average queue length, so that most experts' weights are read once."""
-    wanted = triton.next_power_of_2(triton.cdiv(2 * rows * shape.per_token, shape.count))
-    return min(max(16, int(wanted)), 32 if dtype == torch.float32 else 128)
-
-
-@cache
-def _tilings(rows: int, hidden: int, width: int, value_bytes: int) -> list[MoETiling]:
-    shapes = (2 * width, hidden), (hidden, width)
-    return [
-        MoETiling(rows, math.gcd(tile, outputs), math.gcd(block // value_bytes, inputs), *launch)
-        for (outputs, inputs), (tile, block, *launch) in zip(shapes, _TILINGS[rows], strict=True)
-    ]
-
-
-def _stack_experts(experts: Iterable[ExpertWeights], count: int, width: int, hidden: int) -> tuple[Matrix, Matrix]:
-    """Stacks all experts' weights into two matrices. Each expert is moved in as it is loaded."""
-    rest = iter(experts)
-    first = next(rest)
-    gate_up_weights = _empty_like(first.gate_up.matrix, count * 2 * width, hidden)
-    down_weights = _empty_like(first.down.matrix, count * hidden, width)
-    views = split_rows(gate_up_weights, [2 * width] * count), split_rows(down_weights, [hidden] * count)
-    for expert, gate_up, down in zip(chain([first], rest), *views, strict=True):
-        expert.gate_up.move_into(gate_up, GATE_INTERLEAVE.value)
-        expert.down.move_into(down)
-    return gate_up_weights, down_weights
-
-
-def _empty_like(like: Matrix, *shape: int) -> Matrix:
-    return map_tensors(lambda each: each.new_empty(shape[: each.dim()]), like)

@@ -1,1 +1,0 @@
-"""MERGED: needs a docstring."""
