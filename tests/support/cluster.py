@@ -59,7 +59,7 @@ class Component:
         self.process = subprocess.Popen([*KVRELAY, command, *arguments(**flags)], stdout=self._log, stderr=self._log)
 
     def output(self):
-        """Without seeking, as the part shares the file's position, and would write over what it has said."""
+        """Reads without seeking: the child shares the file's position, and would overwrite its own output."""
         return os.pread(self._log.fileno(), os.fstat(self._log.fileno()).st_size, 0).decode(errors="replace")
 
     def __enter__(self):

@@ -47,7 +47,7 @@ def test_only_the_pages_that_decode_lacks_are_sent(split, reference):
     assert (pages, reply["meta_info"]["cached_tokens"]) == (3, 4 * PAGE)
 
 
-@pytest.mark.parametrize("prefill", [1, 0])
+@pytest.mark.parametrize("prefill", [1, pytest.param(0, marks=pytest.mark.long)])
 def test_retracted_sequences_lose_and_repeat_nothing(tiny, reference, prefill):
     prompts = [fresh_prompt(20 + n) for n in range(8)]
     with cluster(tiny, prefill=prefill, kv_tokens=512, reserved_decode_tokens=0, page_size=4) as small:

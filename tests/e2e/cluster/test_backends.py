@@ -1,4 +1,4 @@
-"""Whole clusters on Mooncake and NIXL, each in a network of its own, as Mooncake listens on every interface."""
+"""Whole clusters on Mooncake and NIXL, each in a network namespace. By default, `test_hosts.py` covers Mooncake."""
 
 import itertools
 import os
@@ -35,7 +35,10 @@ def network():
 
 @pytest.mark.parametrize(
     ("transfer", "protocol"),
-    [("mooncake", "tcp"), ("nixl", "tcp"), pytest.param("nixl", "ipc", marks=pytest.mark.long)],
+    [
+        ("nixl", "tcp"),
+        *(pytest.param(*link, marks=pytest.mark.long) for link in [("mooncake", "tcp"), ("nixl", "ipc")]),
+    ],
 )
 def test_answers_equal_transformers(tiny, reference, transfer, protocol):
     prompts = [fresh_prompt(length) for length in (1, 16, 17, 100, 1000)]

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.gpu
 TOLERANCE = 0.15  # how far a chosen token's logit may lie below the best, in standard deviations of the logits
 
 
-@pytest.mark.parametrize(("width", "decode_tp"), [(1, 1), (4, 2)], ids=["narrow", "wide-enough-for-our-products"])
+@pytest.mark.parametrize(("width", "decode_tp"), [(1, 1), (4, 2)], ids=["narrow", "wide-enough-for-our-gemms"])
 def test_the_split_answer_is_the_references_within_the_tolerance(width, decode_tp, tmp_path):
     shape = {"hidden_size": 1024 * width, "intermediate_size": 2048 * width, "num_attention_heads": 8 * width}
     shape |= {"num_hidden_layers": 4, "max_position_embeddings": 8192, "initializer_range": 0.04 / width**0.5}

@@ -1,4 +1,4 @@
-"""Windows, latents, a draft's KV and recurrent states on the network backends, with sequences that keep moving."""
+"""Sliding windows, MLA, a draft model's KV and SSM states on the network backends, with sequences that keep moving."""
 
 import pytest
 
@@ -11,7 +11,7 @@ pytestmark = pytest.mark.long
 
 
 @pytest.mark.parametrize("transfer", ["mooncake", "nixl"])
-@pytest.mark.parametrize("kind", ["window-with-a-latent-draft", "recurrent"])
+@pytest.mark.parametrize("kind", ["window-with-an-mla-draft", "recurrent"])
 def test_answers_equal_transformers(kind, transfer, tmp_path):
     model = random_hybrid(**GRANITE_HYBRID) if kind == "recurrent" else random_model("mistral", sliding_window=24)
     flags = {} if kind == "recurrent" else {"draft_model": save(random_model(**DEEPSEEK_V3), tmp_path / "draft")}

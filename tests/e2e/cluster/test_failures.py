@@ -52,13 +52,13 @@ def test_a_prefill_node_that_is_told_to_stop_finishes_its_transfers_and_exits_wi
     assert f"{name} exited with 0" in four.up.output()
 
 
-@pytest.mark.parametrize("blow", ["drain", "freeze"])
-def test_a_sampled_stream_moves_with_no_token_lost_repeated_or_changed(four, blow):
+@pytest.mark.parametrize("event", ["drain", "freeze"])
+def test_a_sampled_stream_moves_with_no_token_lost_repeated_or_changed(four, event):
     prompt, moves = fresh_prompt(5), count(four, "moves")
     options = {"temperature": 1.0, "seed": 5}
     with four.open("/generate", generate_body(prompt, 250, **options) | {"stream": True}) as stream:
         name = busy(four, "decode")
-        if blow == "drain":
+        if event == "drain":
             with four.open(f"/cluster/nodes/{name}/drain", b"") as reply:
                 assert (reply.status, json.load(reply)["state"]) == (200, "draining")
             seen = events(stream.read())

@@ -53,7 +53,7 @@ def test_status_shows_each_node_or_says_that_no_router_answers(split):
     assert_fails_with_one_line(run_command("status", url=f"127.0.0.1:{free_port()}"), "no kvrelay router answers")
 
 
-def test_the_parts_are_separate_processes_and_only_nodes_load_torch(split):
+def test_components_are_separate_processes_and_only_nodes_load_torch(split):
     children = psutil.Process(split.up.process.pid).children()
     with_torch = {child.pid for child in children if any("libtorch" in area.path for area in child.memory_maps())}
     assert len(children) == 4
@@ -77,6 +77,7 @@ def test_every_node_gets_work_and_sigterm_lets_streams_finish(tiny, reference):
         assert "Traceback" not in client.up.output()
 
 
+@pytest.mark.long
 def test_nodes_that_leave_or_die_in_mid_stream_cost_no_token(tiny, reference):
     prompts = [fresh_prompt(150) for _ in range(12)]
     with cluster(tiny, prefill=2, decode=2, step_tokens=16) as client:
@@ -88,7 +89,7 @@ def test_nodes_that_leave_or_die_in_mid_stream_cost_no_token(tiny, reference):
         assert client.call("/cluster")[1]["retries"] >= 6
 
 
-def test_parts_that_die_are_restarted_and_none_outlives_up(tiny, reference):
+def test_components_that_die_are_restarted_and_none_outlives_up(tiny, reference):
     def kill(name):
         [pid] = client.nodes()[name]["pids"]
         os.kill(pid, signal.SIGKILL)
@@ -127,28 +128,28 @@ def test_parts_that_die_are_restarted_and_none_outlives_up(tiny, reference):
         eventually(lambda: have_ended(children))
 
 
-def test_parts_join_in_any_order_and_pair_only_where_they_fit(tiny, reference, tmp_path):
+def test_components_join_in_any_order_and_only_compatible_nodes_pair(tiny, reference, tmp_path):
     other_model = models.random_model(seed=1)
     client, port = Client(free_port(), admin_key="sesame"), free_port()
     joining = {"model": tiny, "bootstrap": f"localhost:{port}"}
     node = joining | {"dtype": "float32", "kv_tokens": 4096, "max_sequences": 8, "threads": 1, "local_prefill_below": 0}
     other = node | {"model": models.save(other_model, tmp_path)}
-    with ExitStack() as parts:
-        decode = parts.enter_context(Component("decode", node_id="d", **node))
-        parts.enter_context(Component("prefill", node_id="small", **node | {"kv_tokens": 512}))
-        router = parts.enter_context(Component("router", port=client.port, admin_key="sesame", **joining))
+    with ExitStack() as stack:
+        decode = stack.enter_context(Component("decode", node_id="d", **node))
+        stack.enter_context(Component("prefill", node_id="small", **node | {"kv_tokens": 512}))
+        router = stack.enter_context(Component("router", port=client.port, admin_key="sesame", **joining))
         eventually(lambda: client.status("/health") == 200)
         assert (client.status("/ready"), client.call("/generate", {"text": "a"})[0]) == (503, 503)
 
-        parts.enter_context(Component("bootstrap", port=port))
+        stack.enter_context(Component("bootstrap", port=port))
         eventually(lambda: [node["state"] for node in client.nodes().values()] == ["ready"] * 2, seconds=200)
         assert Client(client.port).status("/cluster") == 401
         for length in (500, 600):  # the second is too long for the prefill node
             assert client.generate(prompt := fresh_prompt(length), 9)["output_ids"] == greedy(reference, prompt, 9)
         assert client.nodes()["d"]["prompt_tokens_computed"] == 600
 
-        parts.enter_context(Component("prefill", node_id="other-p", **other))
-        parts.enter_context(Component("decode", node_id="other-d", **other))
+        stack.enter_context(Component("prefill", node_id="other-p", **other))
+        stack.enter_context(Component("decode", node_id="other-d", **other))
         eventually(lambda: [node["state"] for node in client.nodes().values()] == ["ready"] * 4, seconds=200)
         prompts = [fresh_prompt(40) for _ in range(8)]
         for prompt, answer in zip(prompts, client.generate_at_once(prompts, 9), strict=True):
@@ -196,17 +197,17 @@ def test_a_node_of_another_architecture_is_shown_and_never_answers(tiny, referen
     client, port = Client(free_port()), free_port()
     joining = {"model": tiny, "bootstrap": f"localhost:{port}"}
     node = joining | {"dtype": "float32", "kv_tokens": 4096, "threads": 1}
-    with ExitStack() as parts:
-        parts.enter_context(Component("bootstrap", port=port))
-        parts.enter_context(Component("router", port=client.port, **joining))
+    with ExitStack() as stack:
+        stack.enter_context(Component("bootstrap", port=port))
+        stack.enter_context(Component("router", port=client.port, **joining))
         other = models.save(models.random_model("qwen3"), tmp_path)
-        parts.enter_context(Component("decode", node_id="other", **node | {"model": other}))
+        stack.enter_context(Component("decode", node_id="other", **node | {"model": other}))
         shown = eventually(lambda: client.status("/health") == 200 and client.nodes().get("other"), seconds=200)
         assert (shown["state"], "qwen3" in shown["failure"], client.status("/ready")) == ("other_model", True, 503)
         status, reply = client.call("/generate", {"text": "a"})
         assert (status, "another model" in reply["message"]) == (503, True)
 
-        parts.enter_context(Component("decode", node_id="own", **node))
+        stack.enter_context(Component("decode", node_id="own", **node))
         eventually(lambda: client.status("/ready") == 200, seconds=200)
         prompts = [fresh_prompt(40) for _ in range(8)]
         assert client.generate_at_once(prompts, 9) == [greedy(reference, prompt, 9) for prompt in prompts]

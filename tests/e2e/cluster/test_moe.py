@@ -14,7 +14,7 @@ GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 @pytest.mark.parametrize(("prefill_tp", "decode_tp"), [(1, 2), pytest.param(2, 1, marks=pytest.mark.long)])
 def test_answers_equal_transformers_and_every_nodes_tokens_are_counted_once(prefill_tp, decode_tp, tmp_path):
     model, prompts = random_model("mixtral", intermediate_size=45), [fresh_prompt(length) for length in (1, 17, 100)]
-    model.set_experts_implementation("eager")  # the grouped product takes no odd widths
+    model.set_experts_implementation("eager")  # the grouped GEMM takes no odd widths
     with cluster(save(model, tmp_path), prefill_tp=prefill_tp, decode_tp=decode_tp, tp_backend="gloo") as client:
         with client.open(EXPERT_RECORD_PATHS["start"], b"") as reply:
             assert reply.read() == b"Recording started. Nodes: 2.\n"

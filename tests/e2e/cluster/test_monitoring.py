@@ -1,4 +1,4 @@
-"""The alerts, Grafana's panels and the manual name only what a real cluster's parts export."""
+"""The alerts, Grafana's panels and the manual name only what a real cluster's components export."""
 
 import re
 

@@ -13,7 +13,7 @@ PAGE_BYTES = 16 * 2 * 2 * 2 * 16 * 4  # tokens, layers, keys and values, heads, 
 
 
 @pytest.fixture(scope="module")
-def parts(tiny):
+def components(tiny):
     """With this seed the first transfer is good, and the second fails once its bytes are written."""
     client, port = Client(free_port()), free_port()
     common = {"model": tiny, "bootstrap": f"127.0.0.1:{port}", "silence_seconds": 120}
@@ -33,9 +33,9 @@ def parts(tiny):
 
 
 @pytest.fixture
-def cluster(parts):
-    yield parts
-    parts.assert_clean()
+def cluster(components):
+    yield components
+    components.assert_clean()
 
 
 def read(url, *names):

@@ -32,6 +32,11 @@ def turn(router, session, prompt, parent=None, **params):
     )
 
 
+def holders_of(router, session):
+    listed = router.call("/list_sessions")[1].get("sessions", [])
+    return [node for each in listed if each["session_id"] == session for node in each["nodes"]]
+
+
 def test_turns_branch_through_either_router(routers, reference):
     first, second = routers
     session, opening = first.post("/open_session", {"capacity_of_str_len": 1000}), fresh_prompt(20)
@@ -141,7 +146,7 @@ def test_a_node_that_drains_waits_until_its_sessions_are_copied(tiny):
     with cluster(tiny, prefill=0, decode=3) as router:
         session = router.post("/open_session", {})
         said = turn(router, session, fresh_prompt(20))["meta_info"]["id"]
-        holders = router.call("/list_sessions")[1]["sessions"][0]["nodes"]
+        holders = holders_of(router, session)
         time.sleep(2)  # for the router to tell the nodes that it is there, which it does each second
         for name in holders:
             os.kill(router.pids[name][0], signal.SIGTERM)
@@ -158,7 +163,7 @@ def test_an_idle_session_outlives_a_rolling_restart_but_not_the_loss_of_both_nod
     for name in ("decode-0", "decode-1"):
         os.kill(first.pids[name][0], signal.SIGTERM)
         first.await_successor(name)
-        time.sleep(2)  # as an operator would, for the routers to make the second copy
+        eventually(lambda: len(holders_of(first, session)) == 2)
     leaf = turn(second, session, [5], root["meta_info"]["id"])
     assert leaf["output_ids"] == greedy(reference, [*opening, *root["output_ids"], 5], 4)
     for name in ("decode-0", "decode-1"):

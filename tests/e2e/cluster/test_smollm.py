@@ -103,7 +103,7 @@ def test_it_drafts_for_its_larger_sibling(tokenizer):
             reply = client.generate(prompt, 48, ignore_eos=False)
             assert reply["output_ids"] == greedy(model, prompt, 48, tokenizer.eos_token_id)
         client.assert_no_fallback()
-        guesses = eventually(lambda: (node := client.nodes()["decode-0"])["sequences"] == 0 and node["guesses"])
-    steps, made, accepted = guesses["steps"], guesses["made"], guesses["accepted"]
-    print(f"{accepted} of {made} guesses were right, in {steps} steps")
+        stats = eventually(lambda: (node := client.nodes()["decode-0"])["sequences"] == 0 and node["guesses"])
+    steps, made, accepted = stats["steps"], stats["made"], stats["accepted"]
+    print(f"{accepted} of {made} draft tokens were accepted, in {steps} steps")
     assert accepted > made / 3

@@ -8,7 +8,7 @@ from tests.support.models import blurred, fresh_prompt, greedy, random_model, sa
 
 pytestmark = pytest.mark.long
 
-DRAWN = {"temperature": 1.0, "seed": 1, "n": 3, "repetition_penalty": 1.2}
+SAMPLED = {"temperature": 1.0, "seed": 1, "n": 3, "repetition_penalty": 1.2}
 
 
 @pytest.fixture(scope="module")
@@ -50,17 +50,19 @@ def test_answers_equal_transformers_and_each_rank_gets_the_drafts_kv(model, draf
     assert drafting.generate_at_once(prompts, 24) == expected
     assert drafting.generate_at_once(prompts, 24) == expected  # from the caches
     assert drafting.total("kv_bytes_sent") == drafting.total("kv_bytes_received") > 0
-    guesses = eventually(lambda: (node := drafting.nodes()["decode-0"])["sequences"] == 0 and node["guesses"])
-    assert guesses["made"] / 8 < guesses["accepted"] < guesses["made"]
+    stats = eventually(lambda: (node := drafting.nodes()["decode-0"])["sequences"] == 0 and node["guesses"])
+    assert stats["made"] / 8 < stats["accepted"] < stats["made"]
 
 
-@pytest.mark.parametrize("options", [DRAWN, DRAWN | {"regex": "[a-z ]+", "ignore_eos": False}], ids=["free", "regex"])
-def test_drawn_answers_are_unchanged(plain, drafting, options):
+@pytest.mark.parametrize(
+    "options", [SAMPLED, SAMPLED | {"regex": "[a-z ]+", "ignore_eos": False}], ids=["free", "regex"]
+)
+def test_sampled_answers_are_unchanged(plain, drafting, options):
     body = generate_body(fresh_prompt(50), 20, **options) | {"return_logprob": True}
     assert_same(*([*map(told, client.post("/generate", body))] for client in (drafting, plain)))
 
 
-def test_a_stop_string_cuts_right_guesses_short(plain, drafting):
+def test_a_stop_string_cuts_accepted_draft_tokens_short(plain, drafting):
     prompt = fresh_prompt(30)
     text = plain.generate(prompt, 30)["text"]
     for start in range(4, len(text) - 3, 3):

@@ -24,7 +24,7 @@ def uneven(tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("prefill_tp", "decode_tp"),
-    [(1, 2), (4, 2), pytest.param(2, 1, marks=pytest.mark.long), pytest.param(2, 4, marks=pytest.mark.long)],
+    [(4, 2), *(pytest.param(*sizes, marks=pytest.mark.long) for sizes in [(1, 2), (2, 1), (2, 4)])],
 )
 def test_answers_equal_transformers_at_any_two_sizes(uneven, prefill_tp, decode_tp):
     model, folder = uneven
@@ -45,7 +45,13 @@ def test_answers_equal_transformers_at_any_two_sizes(uneven, prefill_tp, decode_
         assert not any(word in client.up.output() for word in ("Traceback", "has gone"))
 
 
-def test_options_that_are_drawn_or_read_give_the_same_answer_on_several_ranks(uneven):
+@pytest.fixture(scope="module")
+def two_ranks(tiny):
+    with cluster(tiny, prefill_tp=2, decode_tp=2, tp_backend="gloo") as client:
+        yield client
+
+
+def test_penalties_grammars_and_logprobs_give_the_same_answer_on_several_ranks(two_ranks, colocated):
     options = {
         "n": 3,
         "temperature": 1.0,
@@ -56,18 +62,15 @@ def test_options_that_are_drawn_or_read_give_the_same_answer_on_several_ranks(un
     }
     body = generate_body(fresh_prompt(50), 10, **options)
     body |= {"return_logprob": True, "logprob_start_len": 0, "top_logprobs_num": 2, "return_hidden_states": True}
-    with cluster(uneven[1], prefill=0) as one, cluster(uneven[1], prefill_tp=2, decode_tp=2, tp_backend="gloo") as many:
-        assert_same(many.post("/generate", body), one.post("/generate", body))
-        many.assert_clean()
-        many.assert_no_fallback()
+    assert_same(two_ranks.post("/generate", body), colocated.post("/generate", body))
+    two_ranks.assert_clean()
+    two_ranks.assert_no_fallback()
 
 
-def test_a_dead_rank_ends_its_whole_node_which_starts_again(uneven):
-    model, folder = uneven
-    with cluster(folder, prefill=0, decode_tp=2, tp_backend="gloo") as client:
-        first, second = client.pids["decode-0"]
-        os.kill(second, signal.SIGKILL)
-        eventually(lambda: not psutil.pid_exists(first))
-        eventually(lambda: "rank 1 was killed by signal 9" in client.up.output())
-        eventually(lambda: client.status("/ready") == 200, seconds=200)
-        assert client.generate(prompt := fresh_prompt(20), 5)["output_ids"] == greedy(model, prompt, 5)
+def test_a_dead_rank_ends_its_whole_node_which_starts_again(two_ranks, reference):
+    first, second = two_ranks.pids["decode-0"]
+    os.kill(second, signal.SIGKILL)
+    eventually(lambda: not psutil.pid_exists(first))
+    eventually(lambda: "rank 1 was killed by signal 9" in two_ranks.up.output())
+    two_ranks.await_successor("decode-0")
+    assert two_ranks.generate(prompt := fresh_prompt(20), 5)["output_ids"] == greedy(reference, prompt, 5)
