@@ -173,8 +173,12 @@ def our_outputs(folder):
         steps.append(passes.run(layout))
     states = torch.cat(steps)
     if config.head != "tokens":
-        return {"prefill": states[config.classified_position(PROMPT)] @ model.classes.T if config.labels else states}
-    logits = model.logits(states)
+        return {
+            "prefill": states[config.classified_position(PROMPT)] @ model.classifier_weight.T
+            if config.labels
+            else states
+        }
+    logits = model.compute_logits(states)
     outputs = {"prefill": logits, "decode": logits[-1]}
     if encoder := config.media_encoder:
         tower = load_media_encoder(find_checkpoint(str(folder)), sizes, TensorParallelGroup()).tower

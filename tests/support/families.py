@@ -1,6 +1,4 @@
-"""Small random models with Mamba-2 layers."""
-
-# MERGED: Small random models of families that have no code here.
+"""Small random models of the MoE, DeepSeek, Gemma and Mamba families, and of some for the Transformers backend."""
 
 from copy import deepcopy
 
@@ -9,12 +7,27 @@ import torch
 
 from tests.support.models import random_model
 
-MAMBA = {"mamba_n_heads": 8, "mamba_d_state": 16, "mamba_chunk_size": 32, "num_hidden_layers": 3}
-
-
-LONGROPE = {"rope_type": "longrope", "short_factor": [1.5] * 8, "long_factor": [4.0] * 8}
-DYNAMIC = {"rope_type": "dynamic", "factor": 2.0}
-
+_QWEN3_MOE = {
+    "family": "qwen3_moe",
+    "head_dim": 32,
+    "num_experts": 12,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 40,
+}
+MOE_FAMILIES = {
+    "mixtral": {"family": "mixtral"},
+    "qwen3": _QWEN3_MOE | {"norm_topk_prob": True},
+    "qwen3-partly-dense": _QWEN3_MOE | {"num_hidden_layers": 6, "decoder_sparse_step": 2, "mlp_only_layers": [3]},
+    "granite": {
+        "family": "granitemoe",
+        "num_experts_per_tok": 4,
+        "tie_word_embeddings": True,
+        "embedding_multiplier": 3.0,
+        "residual_multiplier": 0.4,
+        "attention_multiplier": 0.25,
+        "logits_scaling": 2.0,
+    },
+}
 
 _MLA = {"kv_lora_rank": 32, "qk_nope_head_dim": 32, "qk_rope_head_dim": 16, "v_head_dim": 16}
 _DEEPSEEK_EXPERTS = {
@@ -23,19 +36,34 @@ _DEEPSEEK_EXPERTS = {
     "moe_intermediate_size": 32,
     "first_k_dense_replace": 1,
 }
-DEEPSEEK_GROUPS = {"n_group": 4, "topk_group": 2, "routed_scaling_factor": 2.5}
-
+_DEEPSEEK_GROUPS = {"n_group": 4, "topk_group": 2, "routed_scaling_factor": 2.5}
+DEEPSEEK_V2 = {"family": "deepseek_v2", "num_key_value_heads": 4, "q_lora_rank": None, **_MLA, **_DEEPSEEK_EXPERTS}
+DEEPSEEK_V3 = DEEPSEEK_V2 | _DEEPSEEK_GROUPS | {"family": "deepseek_v3", "q_lora_rank": 48}
+_YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 32.0, "original_max_position_embeddings": 64}
+DEEPSEEK_DENSE = {"first_k_dense_replace": 2}
+DEEPSEEK_MODELS = {
+    "v2-lite": DEEPSEEK_V2 | {"rope_parameters": _YARN | {"mscale": 0.707, "mscale_all_dim": 0.707}},
+    "v2": DEEPSEEK_V2
+    | _DEEPSEEK_GROUPS
+    | {"q_lora_rank": 48, "topk_method": "group_limited_greedy", "rms_norm_eps": 0.01},
+    "v2-dense-biased": DEEPSEEK_V2 | DEEPSEEK_DENSE | {"attention_bias": True, "mlp_bias": True},
+    "v3": DEEPSEEK_V3 | {"rope_parameters": _YARN | {"mscale": 1.0, "mscale_all_dim": 0.5}},
+    "v3-biased-in-halves": DEEPSEEK_V3 | {"attention_bias": True, "rope_interleave": False, "norm_topk_prob": False},
+}
+DEEPSEEK_PAGE_BYTES = 16 * 2 * (32 + 16) * 4  # tokens, layers, latent and rotated key, float32
 
 _SMALL_GEMMA = {"head_dim": 32, "query_pre_attn_scalar": 20, "sliding_window": 24, "num_hidden_layers": 3}
-
-
-_QWEN3_MOE = {
-    "family": "qwen3_moe",
-    "head_dim": 32,
-    "num_experts": 12,
-    "num_experts_per_tok": 3,
-    "moe_intermediate_size": 40,
+_GEMMA3 = _SMALL_GEMMA | {
+    "sliding_window_pattern": 3,
+    "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+    "final_logit_softcapping": 5.0,
 }
+GEMMA_FAMILIES = {
+    "gemma2": {"family": "gemma2", "attn_logit_softcapping": 4.0, "final_logit_softcapping": 5.0} | _SMALL_GEMMA,
+    "gemma3": {"family": "gemma3_text"} | _GEMMA3,
+}
+
+MAMBA = {"mamba_n_heads": 8, "mamba_d_state": 16, "mamba_chunk_size": 32, "num_hidden_layers": 3}
 GRANITE_HYBRID = MAMBA | {
     "family": "granitemoehybrid",
     "layer_types": ["linear_attention", "full_attention", "linear_attention"],
@@ -45,21 +73,8 @@ GRANITE_HYBRID = MAMBA | {
 }
 BAMBA = MAMBA | {"family": "bamba", "attn_layer_indices": [1]}
 
-
-def random_hybrid(**config):
-    """A hybrid whose Mamba heads remember from one token to hundreds. By default, all would forget within a few."""
-    model = random_model(**config)
-    if config.get("mamba_n_groups", 1) > 1 and not any(hasattr(module, "group_size") for module in model.modules()):
-        pytest.skip("this transformers normalises all of Mamba's groups as one")
-    with torch.no_grad():
-        for name, parameter in model.named_parameters():
-            if name.endswith("A_log"):
-                parameter.copy_(torch.linspace(-6, 1, len(parameter)))
-            elif name.endswith("dt_bias"):
-                parameter -= 3
-    return model
-
-
+LONGROPE = {"rope_type": "longrope", "short_factor": [1.5] * 8, "long_factor": [4.0] * 8}
+DYNAMIC = {"rope_type": "dynamic", "factor": 2.0}
 GENERIC_FAMILIES = {
     "olmo2": {},
     "phi3": {"rope_parameters": LONGROPE, "original_max_position_embeddings": 256, "sliding_window": 24},
@@ -77,15 +92,6 @@ MORE_GENERIC_FAMILIES = {
 }
 
 
-def random_generic(family, **options):
-    options = (GENERIC_FAMILIES | MORE_GENERIC_FAMILIES).get(family, {}) | options
-    return random_model(family, **{"attn_implementation": "eager", "pad_token_id": 0} | deepcopy(options))
-
-
-DEEPSEEK_V2 = {"family": "deepseek_v2", "num_key_value_heads": 4, "q_lora_rank": None, **_MLA, **_DEEPSEEK_EXPERTS}
-DEEPSEEK_V3 = DEEPSEEK_V2 | DEEPSEEK_GROUPS | {"family": "deepseek_v3", "q_lora_rank": 48}
-
-
 def random_deepseek(**options):
     model = random_model(**options)
     for name, buffer in model.named_buffers():
@@ -94,32 +100,24 @@ def random_deepseek(**options):
     return model
 
 
-_GEMMA3 = _SMALL_GEMMA | {
-    "sliding_window_pattern": 3,
-    "rope_scaling": {"rope_type": "linear", "factor": 8.0},
-    "final_logit_softcapping": 5.0,
-}
-GEMMA_FAMILIES = {
-    "gemma2": {"family": "gemma2", "attn_logit_softcapping": 4.0, "final_logit_softcapping": 5.0} | _SMALL_GEMMA,
-    "gemma3": {"family": "gemma3_text"} | _GEMMA3,
-}
-
-
 def random_gemma(**options):
-    return random_model(attn_implementation="eager", **options)  # the other implementations may ignore the cap
+    return random_model(attn_implementation="eager", **options)
 
 
-MOE_FAMILIES = {
-    "mixtral": {"family": "mixtral"},
-    "qwen3": _QWEN3_MOE | {"norm_topk_prob": True},
-    "qwen3-partly-dense": _QWEN3_MOE | {"num_hidden_layers": 6, "decoder_sparse_step": 2, "mlp_only_layers": [3]},
-    "granite": {
-        "family": "granitemoe",
-        "num_experts_per_tok": 4,
-        "tie_word_embeddings": True,
-        "embedding_multiplier": 3.0,
-        "residual_multiplier": 0.4,
-        "attention_multiplier": 0.25,
-        "logits_scaling": 2.0,
-    },
-}
+def random_hybrid(**config):
+    """A hybrid whose Mamba heads remember from one token to hundreds. By default, all would forget within a few."""
+    model = random_model(**config)
+    if config.get("mamba_n_groups", 1) > 1 and not any(hasattr(module, "group_size") for module in model.modules()):
+        pytest.skip("this transformers normalises all of Mamba's groups as one")
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            if name.endswith("A_log"):
+                parameter.copy_(torch.linspace(-6, 1, len(parameter)))
+            elif name.endswith("dt_bias"):
+                parameter -= 3
+    return model
+
+
+def random_generic(family, **options):
+    options = (GENERIC_FAMILIES | MORE_GENERIC_FAMILIES).get(family, {}) | options
+    return random_model(family, **{"attn_implementation": "eager", "pad_token_id": 0} | deepcopy(options))

@@ -1,4 +1,4 @@
-"""Has a model of `transformers` round to FP8 where a node does, and compute all else in float32."""
+"""FP8 references: `transformers` models that round where a node does, and checkpoints in each FP8 format."""
 
 import json
 
@@ -46,10 +46,6 @@ class RoundedGemms(TorchFunctionMode):
         return function(*arguments, **options or {})
 
 
-def attend_to_rounded_kv(module, query, key, value, *more, **options):
-    return sdpa_attention_forward(module, query, key.to(FP8).float(), value.to(FP8).float(), *more, **options)
-
-
 def linear_layers(model):
     return {f"model.layers.{n}": m for n, m in model.model.layers.named_modules() if isinstance(m, torch.nn.Linear)}
 
@@ -61,8 +57,7 @@ def with_fp8(model, weights=False, inputs=False, kv=False):
         if inputs:
             layer.register_forward_pre_hook(lambda _, given: rounded(given[0]))
     if kv:
-        AttentionInterface.register("rounded_kv", attend_to_rounded_kv)
-        model.set_attn_implementation("rounded_kv")
+        with_rounded_kv(model)
     return model
 
 

@@ -10,6 +10,7 @@ from functools import partial
 import pytest
 import torch
 
+from tests.support.adapters import model_with_adapters
 from tests.support.cluster import Client, Component, cluster, eventually, free_port, generate_body
 from tests.support.hosts import private_network
 from tests.support.models import fresh_prompt, greedy
@@ -30,6 +31,11 @@ def listed(client):
 
 def has_everywhere(client, names):
     return all(node["adapters"].keys() == names for node in client.nodes().values())
+
+
+@pytest.fixture(scope="module")
+def world(tmp_path_factory):
+    return model_with_adapters(tmp_path_factory.mktemp("lora"))
 
 
 @pytest.fixture(scope="module")

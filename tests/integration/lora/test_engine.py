@@ -31,15 +31,15 @@ SMALL = {"max_sequences": 2, "step_tokens": 16, "kv_tokens": 256, "page_size": 4
 
 def logprob_errors(relay, models, lengths, new_tokens):
     """The mean logprob error of each model's output, when all run in one batch."""
-    wanted, errors = OutputOptions(logprobs=True), {}
+    outputs, errors = OutputOptions(logprobs=True), {}
     prompts = dict(zip(models, map(fresh_prompt, lengths), strict=True))
-    answers = {name: submit(relay, prompts[name], digests(relay)[name], new_tokens, wanted) for name in models}
+    answers = {name: submit(relay, prompts[name], digests(relay)[name], new_tokens, outputs) for name in models}
     relay.run()
     for name, answer in answers.items():
         with torch.inference_mode():
             logits = models[name](torch.tensor([prompts[name] + answer.tokens], device=models[name].device)).logits
         exact = logits[0, -new_tokens - 1 : -1].log_softmax(1)[range(new_tokens), answer.tokens].cpu().numpy()
-        errors[name] = np.abs(np.frombuffer(answer.aux_outputs.output, wanted.row)["own"] - exact).mean()
+        errors[name] = np.abs(np.frombuffer(answer.aux_outputs.output, outputs.row)["own"] - exact).mean()
     return errors
 
 

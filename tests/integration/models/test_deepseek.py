@@ -13,7 +13,6 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from kvrelay.bench.shapes import SHAPES
 from kvrelay.checkpoint.families import read_fields
 from kvrelay.engine.kernels.mla import backend, decode
-from tests.support.cluster import cluster
 from tests.support.engine import (
     SEQUENCES,
     assert_logits_equal,
@@ -24,26 +23,20 @@ from tests.support.engine import (
     steps_of_every_kind,
 )
 from tests.support.fake_cuda import as_on_a_gpu
-from tests.support.families import DEEPSEEK_GROUPS, DEEPSEEK_V2, DEEPSEEK_V3, random_deepseek
+from tests.support.families import (
+    DEEPSEEK_DENSE,
+    DEEPSEEK_MODELS,
+    DEEPSEEK_PAGE_BYTES,
+    DEEPSEEK_V2,
+    DEEPSEEK_V3,
+    random_deepseek,
+)
 from tests.support.fp8 import FP8, FP8_FORMATS, assert_rounds_like, rounded, save_in_fp8
 from tests.support.in_process_nodes import InProcessNodes, assert_equals_transformers
 from tests.support.models import fresh_prompt, greedy, random_model, save
 
-YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 32.0, "original_max_position_embeddings": 64}
-DENSE = {"first_k_dense_replace": 2}
-PAGE_BYTES = 16 * 2 * (32 + 16) * 4  # tokens, layers, latent and rotated key, float32
-MODELS = {
-    "v2-lite": DEEPSEEK_V2 | {"rope_parameters": YARN | {"mscale": 0.707, "mscale_all_dim": 0.707}},
-    "v2": DEEPSEEK_V2
-    | DEEPSEEK_GROUPS
-    | {"q_lora_rank": 48, "topk_method": "group_limited_greedy", "rms_norm_eps": 0.01},
-    "v2-dense-biased": DEEPSEEK_V2 | DENSE | {"attention_bias": True, "mlp_bias": True},
-    "v3": DEEPSEEK_V3 | {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 0.5}},
-    "v3-biased-in-halves": DEEPSEEK_V3 | {"attention_bias": True, "rope_interleave": False, "norm_topk_prob": False},
-}
 
-
-@pytest.mark.parametrize("options", MODELS.values(), ids=MODELS)
+@pytest.mark.parametrize("options", DEEPSEEK_MODELS.values(), ids=DEEPSEEK_MODELS)
 def test_float32_logits_equal_transformers(options, tmp_path):
     model = random_deepseek(**options)
     model.save_pretrained(tmp_path)
@@ -52,15 +45,17 @@ def test_float32_logits_equal_transformers(options, tmp_path):
 
 @pytest.mark.parametrize("name", ["v2-lite", "v3"])
 def test_answers_equal_transformers_across_a_hand_off(name, tmp_path):
-    model = random_deepseek(**MODELS[name])
+    model = random_deepseek(**DEEPSEEK_MODELS[name])
     assert_equals_transformers(model, save(model, tmp_path))
 
 
 def test_the_kernels_give_the_same_logits(tmp_path, monkeypatch):
     """On a CPU, under the interpreter. The steps are expanded, mixed and absorbed."""
-    sizes = load(save(model := random_deepseek(**MODELS["v2-lite"]), tmp_path), dtype="float32", step_tokens=50)[2]
+    sizes = load(
+        save(model := random_deepseek(**DEEPSEEK_MODELS["v2-lite"]), tmp_path), dtype="float32", step_tokens=50
+    )[2]
     kernels = partial(backend.TritonMLA, sizes=sizes)
-    monkeypatch.setattr("kvrelay.engine.models.deepseek.GatheredLatents", kernels)
+    monkeypatch.setattr("kvrelay.engine.models.deepseek.TorchMLA", kernels)
     monkeypatch.setattr(backend, "MIN_EXPANDED_SCORES", 1)
     steps = [[(0, 0, 64)], [(1, 0, 2), (0, 64, 128)], [(0, 128, 129), (1, 2, 3)]]
     assert_logits_equal(model, tmp_path, steps)
@@ -70,11 +65,14 @@ def test_the_kernels_give_the_same_logits(tmp_path, monkeypatch):
 @pytest.mark.filterwarnings("ignore:overflow encountered")  # the sampler hashes
 def test_the_graphs_give_the_same_answers(tmp_path, monkeypatch):
     """The long prompt runs in the expanded form, its last step in two context chunks. Decode then splits its KV."""
-    for name, value in {"SHORTEST_EXPANDED": 8, "FEWEST_SCORES": 1, "_MIN_CHUNK_TOKENS": 16}.items():
+    for name, value in {"MIN_EXPANDED_SPAN": 8, "MIN_EXPANDED_SCORES": 1, "_MIN_CHUNK_TOKENS": 16}.items():
         monkeypatch.setattr(backend, name, value)
     for name, value in {"BLOCK": 16, "PROGRAMS": 4}.items():
         monkeypatch.setattr(decode, name, value)
-    model, prompts = random_deepseek(**MODELS["v3-biased-in-halves"] | DENSE), [fresh_prompt(28), fresh_prompt(3)]
+    model, prompts = (
+        random_deepseek(**DEEPSEEK_MODELS["v3-biased-in-halves"] | DEEPSEEK_DENSE),
+        [fresh_prompt(28), fresh_prompt(3)],
+    )
     with as_on_a_gpu():
         answers = InProcessNodes(save(model, tmp_path), max_sequences=2, step_tokens=16, page_size=4).generate(
             prompts, 5
@@ -89,31 +87,16 @@ def test_a_model_that_drafts_for_itself_is_always_right(tmp_path):
     assert msgspec.structs.astuple(answer.spec_stats) == (4, 16, 16)
 
 
-@pytest.mark.parametrize(("kv_dtype", "page_bytes"), [("auto", PAGE_BYTES), ("fp8", PAGE_BYTES // 4)])
+@pytest.mark.parametrize(("kv_dtype", "page_bytes"), [("auto", DEEPSEEK_PAGE_BYTES), ("fp8", DEEPSEEK_PAGE_BYTES // 4)])
 def test_only_the_latents_are_sent(kv_dtype, page_bytes, tmp_path):
     relay = InProcessNodes(save(random_deepseek(**DEEPSEEK_V2), tmp_path), kv_dtype=kv_dtype)
     relay.generate([fresh_prompt(100)], 2)
     assert relay.decode.counters.kv_bytes_received == 7 * page_bytes
 
 
-@pytest.mark.parametrize(
-    ("prefill_tp", "decode_tp"), [(2, 2), *(pytest.param(*sizes, marks=pytest.mark.long) for sizes in ((2, 1), (1, 2)))]
-)
-def test_each_decode_rank_gets_the_latents_once(prefill_tp, decode_tp, tmp_path):
-    model = random_deepseek(**MODELS["v3-biased-in-halves" if prefill_tp == decode_tp else "v2-lite"])
-    prompts = [fresh_prompt(length) for length in (1, 16, 17, 100)]
-    flags = {"prefill_tp": prefill_tp, "decode_tp": decode_tp, "tp_backend": "gloo", "kv_checksum": True}
-    with cluster(save(model, tmp_path), step_tokens=40, **flags) as client:
-        assert client.generate_at_once(prompts, 12) == [greedy(model, prompt, 12) for prompt in prompts]
-        moved = (1 + 1 + 2 + 7) * decode_tp * PAGE_BYTES
-        assert client.total("kv_bytes_sent") == client.total("kv_bytes_received") == moved
-        client.assert_clean()
-        client.assert_no_fallback()
-
-
 def test_a_checkpoint_as_v3_is_published_loads(tmp_path):
     """Block-wise FP8, an extra multi-token prediction layer, and a config of `transformers` 4."""
-    model = random_deepseek(**MODELS["v3"])
+    model = random_deepseek(**DEEPSEEK_MODELS["v3"])
     save_in_fp8(model, tmp_path, *FP8_FORMATS["deepseek"])
     saved, config = load_file(tmp_path / "model.safetensors"), json.loads((tmp_path / "config.json").read_text())
     saved |= {name.replace("layers.1", "layers.2"): each.clone() for name, each in saved.items() if "layers.1" in name}
@@ -148,7 +131,10 @@ def with_fp8(model, weights, latents):
 
 @pytest.mark.parametrize(("quantization", "kv_dtype"), [("fp8", "auto"), ("auto", "fp8")])
 def test_fp8_logits_are_those_of_transformers_with_the_same_rounding(quantization, kv_dtype, tmp_path):
-    model, steps = random_deepseek(**DEEPSEEK_V3 | DENSE), [[(1, 0, 18)], *([(1, n, n + 1)] for n in range(18, 24))]
+    model, steps = (
+        random_deepseek(**DEEPSEEK_V3 | DEEPSEEK_DENSE),
+        [[(1, 0, 18)], *([(1, n, n + 1)] for n in range(18, 24))],
+    )
     model.save_pretrained(tmp_path)
     exact = reference_logits(model, SEQUENCES, steps)
     theirs = reference_logits(with_fp8(model, quantization == "fp8", kv_dtype == "fp8"), SEQUENCES, steps)

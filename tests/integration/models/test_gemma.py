@@ -8,7 +8,6 @@ from kvrelay.checkpoint.families import read_fields
 from kvrelay.checkpoint.layer_configs import RopeConfig
 from kvrelay.protocol.errors import OperatorError
 from kvrelay.protocol.sampling_params import SequenceOptions
-from tests.support.cluster import cluster
 from tests.support.engine import assert_logits_equal, errors, logits_by_step, reference_logits, steps_of_every_kind
 from tests.support.fake_cuda import as_on_a_gpu
 from tests.support.families import GEMMA_FAMILIES, random_gemma
@@ -94,17 +93,6 @@ def test_sliding_layers_send_only_the_pages_of_their_window(length, window_pages
     page_bytes = 16 * 2 * 2 * 32 * 4  # of a layer: tokens, heads, key and value, head size, float32
     expected = (-(-length // 16) + 2 * window_pages) * page_bytes
     assert relay.prefill.counters.kv_bytes_sent == relay.decode.counters.kv_bytes_received == expected
-
-
-@pytest.mark.long
-@pytest.mark.parametrize(("family", "prefill_tp", "decode_tp"), [("gemma3", 2, 1), ("gemma2", 1, 2)])
-def test_answers_equal_transformers_at_two_sizes(family, prefill_tp, decode_tp, tmp_path):
-    model, prompts = random_gemma(**GEMMA_FAMILIES[family]), [fresh_prompt(length) for length in (1, 17, 150)]
-    flags = {"prefill_tp": prefill_tp, "decode_tp": decode_tp, "tp_backend": "gloo", "kv_checksum": True}
-    with cluster(save(model, tmp_path), step_tokens=40, **flags) as client:
-        assert client.generate_at_once(prompts, 30) == [greedy(model, prompt, 30) for prompt in prompts]
-        client.assert_clean()
-        client.assert_no_fallback()
 
 
 @pytest.mark.gpu

@@ -25,7 +25,7 @@ def perplexity(folder, windows, **settings):
         span = Span(tokens[:-1].tolist(), 0, np.arange(WINDOW // sizes.page_size, dtype=np.int32), SamplingParams(1))
         layout = HostBatch([span], sizes.page_size)
         layout.needs_all_rows = True
-        logits = model.logits(passes.run(layout))
+        logits = model.compute_logits(passes.run(layout))
         losses.append(torch.nn.functional.cross_entropy(logits, tokens[1:]))
     return torch.stack(losses).mean().exp().item()
 

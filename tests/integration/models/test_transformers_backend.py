@@ -7,12 +7,11 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 import torch
-from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
+from transformers import AutoModel, AutoModelForSequenceClassification
 
 from kvrelay.checkpoint.families import read_config, read_fields
 from kvrelay.engine.sizing import Precision
 from kvrelay.protocol.sampling_params import OutputOptions, SamplingParams, SequenceOptions
-from tests.support.cluster import cluster
 from tests.support.engine import (
     errors,
     four_layers_of_the_8b,
@@ -46,14 +45,14 @@ def test_answers_equal_transformers_across_a_hand_off(family, tmp_path):
 def test_logprobs_and_states_of_input_embeddings_equal_transformers(cohere):
     (model, folder), prompt = cohere, fresh_prompt(70)
     expected = model(torch.tensor([prompt]), output_hidden_states=True)
-    wanted, embeds = OutputOptions(prompt_from=1, states_from=0), model.get_input_embeddings()(torch.tensor(prompt))
+    outputs, embeds = OutputOptions(prompt_from=1, states_from=0), model.get_input_embeddings()(torch.tensor(prompt))
     relay, options = InProcessNodes(folder), SequenceOptions(70, embeds=embeds.numpy().tobytes())
-    scored = relay.submit(prompt, SamplingParams(1), options=SequenceOptions(70, outputs=wanted))
+    scored = relay.submit(prompt, SamplingParams(1), options=SequenceOptions(70, outputs=outputs))
     embedded = relay.submit(range(VOCAB, VOCAB + 70), SamplingParams(8), options=options)
     relay.run()
 
     logprobs = expected.logits[0].log_softmax(1)[range(69), prompt[1:]]
-    np.testing.assert_allclose(np.frombuffer(scored.aux_outputs.prompt, wanted.row)["own"], logprobs, atol=1e-4)
+    np.testing.assert_allclose(np.frombuffer(scored.aux_outputs.prompt, outputs.row)["own"], logprobs, atol=1e-4)
     states = np.frombuffer(scored.aux_outputs.states, np.float32)
     np.testing.assert_allclose(states, expected.hidden_states[-1].flatten(), atol=1e-4)
     assert embedded.tokens == greedy(model, prompt, 8)
@@ -119,17 +118,6 @@ assert read_fields({"model_type": "gpt2", "n_positions": 77}).max_position_embed
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
-@pytest.mark.long
-@pytest.mark.parametrize("name", ["distilbert/distilgpt2", "EleutherAI/pythia-70m"])
-def test_real_weights_answer_as_in_transformers(name):
-    model, tokenizer = AutoModelForCausalLM.from_pretrained(name, dtype="float32"), AutoTokenizer.from_pretrained(name)
-    texts = ["The capital of France is", "One, two, three. " * 40]
-    with cluster(name, step_tokens=100, kv_checksum=True) as client:
-        assert client.generate_at_once(texts, 24) == [greedy(model, tokenizer.encode(text), 24) for text in texts]
-        client.assert_clean()
-        client.assert_no_fallback()
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", ["olmo2", "starcoder2"])
 def test_bfloat16_logits_are_as_close_to_float32_as_those_of_transformers(family, tmp_path):
@@ -145,7 +133,9 @@ def test_bfloat16_logits_are_as_close_to_float32_as_those_of_transformers(family
 def test_only_code_that_never_synchronizes_runs_in_cuda_graphs(family, tmp_path):
     model, prompts = random_generic(family), [fresh_prompt(29), fresh_prompt(3)]
     with as_on_a_gpu():
-        with patch("kvrelay.engine.models.generic.steady_rope"):  # a dynamic rope then asks for the highest position
+        with patch(
+            "kvrelay.engine.models.generic.make_rope_static"
+        ):  # a dynamic rope then asks for the highest position
             assert not load(save(random_generic("gpt_neox"), tmp_path / "waiting"))[0].supports_cuda_graph
         relay = InProcessNodes(
             save(model, tmp_path / family), max_sequences=2, step_tokens=16, kv_tokens=256, page_size=4

@@ -63,7 +63,7 @@ def moe_gemms(dtype, fp8, rows=16):
     down_gemm(matrix(*inner.shape, dtype, fp8), downs, queues, down_tiling, counts)
 
 
-def experts(dtype, fp8):
+def moe(dtype, fp8):
     for rows in (16, 32) if dtype == torch.float32 else (16, 32, 64, 128):
         moe_gemms(dtype, fp8, rows)
     shape = MoEConfig(layers=(0,), count=256, per_token=8, width=256, groups=ExpertGroups(8, 4, 2))
@@ -80,33 +80,27 @@ def attention(dtype, fp8):
         DecodeAttention(8, shape, cache.dtype, META)(qkv, cache, out, empty(1, 6), empty(16))
 
 
-def latents(dtype, fp8):
+def mla(dtype, fp8):
     sizes = SimpleNamespace(precision=SimpleNamespace(dtype=dtype), device=META, step_tokens=512)
-    metadata_builder = TritonMLA(
-        MLAShape(128, 512, 128, 64, 128, True, 0.1, PageLayout(16, 32)), empty(8, 64).float(), sizes
-    )
-    metadata_builder.bind(
-        {"slot_mapping": empty(8), "rows": empty(8), "splits": empty(48), "merges": empty(2)}, empty(16), None
-    )
+    backend = TritonMLA(MLAShape(128, 512, 128, 64, 128, True, 0.1, PageLayout(16, 32)), empty(8, 64).float(), sizes)
+    backend.bind({"slot_mapping": empty(8), "rows": empty(8), "splits": empty(48), "merges": empty(2)}, empty(16), None)
     cache, norm = empty(1024, 576, dtype=FP8 if fp8 else dtype), RMSNorm(empty(512, dtype=dtype), 1e-6)
-    queries = metadata_builder.store(
-        empty(1, 8, 128 * 192, dtype=dtype), empty(1, 8, 576, dtype=dtype), norm, empty(8), cache
-    )
-    metadata_builder.attend(queries, empty(128, 256, 512, dtype=dtype), cache)
-    metadata_builder.warm_up(8)
+    queries = backend.store(empty(1, 8, 128 * 192, dtype=dtype), empty(1, 8, 576, dtype=dtype), norm, empty(8), cache)
+    backend.attend(queries, empty(128, 256, 512, dtype=dtype), cache)
+    backend.warm_up(8)
 
 
-def recurrence(dtype, fp8):
+def mamba(dtype, fp8):
     for head, state in ((64, 128), (256, 256)):
         shape = MambaConfig(
             n_heads=16, d_head=head, d_state=state, n_groups=1, d_conv=4, slices=2, conv_bias=True, proj_bias=False
         )
-        metadata_builder, channels = TritonSsm(shape, META), shape.slices * shape.conv_channels
-        metadata_builder.bind({"decode": empty(DECODE_COLUMNS), "prefill": empty(PREFILL_COLUMNS)}, empty(16), None)
+        backend, channels = TritonSsm(shape, META), shape.slices * shape.conv_channels
+        backend.bind({"decode": empty(DECODE_COLUMNS), "prefill": empty(PREFILL_COLUMNS)}, empty(16), None)
         params = SsmParams(*(empty(*size).float() for size in ((4, channels), (channels,), (16,), (16,), (16,))))
         projected = empty(8, shape.in_proj_size, dtype=dtype)
-        y = metadata_builder.run(projected, params, empty(2, 4, sum(shape.state_values)).float())
-        metadata_builder.gated_norm(y, projected, RMSNorm(empty(shape.inner_size, dtype=dtype), 1e-6), None)
+        y = backend.run(projected, params, empty(2, 4, sum(shape.state_values)).float())
+        backend.gated_norm(y, projected, RMSNorm(empty(shape.inner_size, dtype=dtype), 1e-6), None)
 
 
 def dense_layers(dtype, fp8):
@@ -135,7 +129,7 @@ def compile_and_report(kernel, *arguments, grid, warmup, run=triton.JITFunction.
         "name": compiled.name,
         "target": re.search(r"\.target (\w+)", ptx)[1],
         "shared_bytes": compiled.metadata.shared,
-        "is_launched_early": compiled.metadata.launch_pdl,
+        "uses_pdl": compiled.metadata.launch_pdl,
         "has_descriptors": "tensordesc" in str(compiled.src.signature),
         "loads": Counter(re.findall(r"\b(?:ld\.global|cp\.async\.(?:c[ag]|bulk\.tensor))[.\w]*", ptx)),
     }

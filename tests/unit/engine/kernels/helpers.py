@@ -1,11 +1,18 @@
-"""MERGED: needs a docstring."""
+"""Helpers of the kernel tests."""
 
-import sys
+import pkgutil
 from contextlib import ExitStack, contextmanager
+from importlib import import_module
 from unittest.mock import patch
 
+import pytest
+import torch
+
+from kvrelay.engine import kernels
 from kvrelay.engine.kernels import pdl
 from kvrelay.engine.kernels.gemm.splitk import GATE_INTERLEAVE
+
+LONG_ON_A_CPU = () if torch.cuda.is_available() else pytest.mark.long  # the interpreter is slow
 
 
 def interleaved(gate_then_up):
@@ -15,11 +22,11 @@ def interleaved(gate_then_up):
 
 @contextmanager
 def as_generation(major):
-    """Makes the kernels choose the code that they would on a card of this generation."""
+    """Makes the kernels choose the code that they would on a GPU with this major compute capability."""
     with ExitStack() as stack:
-        for name, module in list(sys.modules.items()):
-            if name.startswith("kvrelay.engine.kernels.") and hasattr(module, "generation"):
-                stack.enter_context(patch.object(module, "generation", lambda _: major))
+        for found in pkgutil.walk_packages(kernels.__path__, f"{kernels.__name__}."):
+            if hasattr(module := import_module(found.name), "compute_capability_major"):
+                stack.enter_context(patch.object(module, "compute_capability_major", lambda _: major))
         pdl.pdl_options.cache_clear()
         stack.callback(pdl.pdl_options.cache_clear)
         yield

@@ -9,29 +9,39 @@ from kvrelay.engine.layers.attention import AttentionShape, TorchAttention
 from kvrelay.engine.quantization import FP8
 from kvrelay.protocol.sampling_params import SamplingParams
 from kvrelay.scheduler.step import Span
+from tests.unit.engine.kernels.helpers import LONG_ON_A_CPU
 
 
 def shape_of(heads, kv_heads, dim, page_size, scale=None, softcap=None, window=None):
-    place = PageLayout(page_size, 2 * page_size, bool(window))  # the second layer of a band of two
-    return AttentionShape(heads, kv_heads, dim, scale or dim**-0.5, softcap, window, place)
+    page_layout = PageLayout(page_size, 2 * page_size, bool(window))  # the second layer of a band of two
+    return AttentionShape(heads, kv_heads, dim, scale or dim**-0.5, softcap, window, page_layout)
 
 
-# With whether the KV is in FP8.
+# The shape, whether the KV is in FP8, and the one dtype that a CPU tries by default. A GPU tries all.
 SHAPES = [
-    (shape_of(4, 1, 128, 64), False),
-    (shape_of(6, 2, 64, 16), False),
-    (shape_of(2, 2, 32, 1), False),
-    (shape_of(4, 1, 128, 16), True),
-    (shape_of(2, 1, 256, 16, scale=0.08, softcap=2.0, window=170), False),
-    (shape_of(1, 1, 80, 4, window=5), False),
-    pytest.param(shape_of(3, 1, 96, 16, window=64), True, marks=pytest.mark.long),
-    pytest.param(shape_of(2, 2, 8, 16, softcap=1.0), False, marks=pytest.mark.long),
+    (shape_of(4, 1, 128, 64), False, None),
+    (shape_of(6, 2, 64, 16), False, "float32"),
+    (shape_of(2, 2, 32, 1), False, None),
+    (shape_of(4, 1, 128, 16), True, "float16"),
+    (shape_of(2, 1, 256, 16, scale=0.08, softcap=2.0, window=170), False, "float16"),
+    (shape_of(1, 1, 80, 4, window=5), False, "float32"),
+    (shape_of(1, 1, 32, 1), False, "float16"),
+    (shape_of(3, 1, 96, 16, window=64), True, None),
+    (shape_of(2, 2, 8, 16, softcap=1.0), False, None),
+]
+CASES = [
+    *(
+        pytest.param(shape, fp8, dtype, marks=() if dtype == default else LONG_ON_A_CPU)
+        for shape, fp8, default in SHAPES
+        for dtype in ("float32", "float16")
+    ),
+    *(pytest.param(shape, fp8, "bfloat16", marks=pytest.mark.gpu) for shape, fp8, _ in SHAPES),
 ]
 
 
 def scattered_step(spans, shape, fp8, device, dtype):
     """A step whose pages lie anywhere in a pool that holds NaN wherever no query has to look."""
-    heads, kv_heads, dim, page_size = *shape[:3], shape.place.page_size
+    heads, kv_heads, dim, page_size = *shape[:3], shape.page_layout.page_size
     page_counts = [-(-(start + count) // page_size) for start, count in spans]
     pages = np.random.default_rng(0).permutation(sum(page_counts) + 3).astype(np.int32)
     plan = [
@@ -49,7 +59,7 @@ def scattered_step(spans, shape, fp8, device, dtype):
     cache = cache.to(FP8 if fp8 else dtype)[:, page_size:]
     for span, (start, end) in enumerate(zip(layout.starts, layout.ends, strict=True)):
         rows = layout.cache_slots(
-            shape.place, np.array(span), np.arange(max(0, start + 1 - (shape.window or end)), end)
+            shape.page_layout, np.array(span), np.arange(max(0, start + 1 - (shape.window or end)), end)
         )
         cache[:, rows] = torch.randn(kv_heads, len(rows), 2, dim, device=device).to(cache.dtype)
     qkv = torch.randn(len(layout.tokens), heads + 2 * kv_heads, dim, device=device, dtype=dtype)
@@ -63,17 +73,17 @@ def padded(table, device):
     return torch.from_numpy(np.vstack([table, np.zeros_like(table[:2])])).to(device)
 
 
-@pytest.mark.parametrize(("shape", "fp8"), SHAPES)
+@pytest.mark.parametrize(("shape", "fp8", "dtype"), CASES, indirect=["dtype"])
 def test_decode_attention_equals_torch(shape, fp8, device, dtype, assert_close):
     spans = [(start, 1) for start in (0, 15, 16, 63, 64, 900, 150)]
     layout, qkv, cache, expected = scattered_step(spans, shape, fp8, device, dtype)
     attention = DecodeAttention(len(spans), shape, cache.dtype, device)
-    pieces, pages = attention.split_table(layout), torch.from_numpy(layout.pages).to(device)
-    assert shape.window or pieces[:, 5].max() > 8, "the merge should take more than one round"
+    splits, pages = attention.split_table(layout), torch.from_numpy(layout.pages).to(device)
+    assert shape.window or splits[:, 5].max() > 8, "the merge should take more than one round"
 
     for _layer in range(2):  # the second finds the counters as the first left them
         out = torch.full_like(expected, torch.nan, dtype=dtype)
-        attention(qkv, cache, out, padded(pieces, device), pages)
+        attention(qkv, cache, out, padded(splits, device), pages)
         assert_close(out, expected)
 
 
@@ -90,11 +100,11 @@ def test_kv_splits_cover_each_context_once_and_fit_their_buffers(window, device)
         assert np.bincount(rows, end - begin).tolist() == np.minimum(ends, window or ends).tolist()
 
 
-@pytest.mark.parametrize(("shape", "fp8"), SHAPES)
+@pytest.mark.parametrize(("shape", "fp8", "dtype"), CASES, indirect=["dtype"])
 def test_prefill_attention_equals_torch(shape, fp8, device, dtype, assert_close):
     spans = [(0, 2), (0, 129), (70, 128), (200, 5)]
     layout, qkv, cache, expected = scattered_step(spans, shape, fp8, device, dtype)
-    tiles = padded(prefill_tiles(layout, shape.place, np.zeros(len(spans), np.int32)), device)
+    tiles = padded(prefill_tiles(layout, shape.page_layout, np.zeros(len(spans), np.int32)), device)
 
     out = torch.full_like(expected, torch.nan, dtype=dtype)
     prefill_attention(shape, qkv, cache, out, tiles, torch.from_numpy(layout.pages).to(device))

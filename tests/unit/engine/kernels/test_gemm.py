@@ -66,7 +66,8 @@ def test_the_gated_gemm_equals_torch_at_ragged_edges(rows, outputs, inputs, gate
 @pytest.mark.gpu
 @pytest.mark.parametrize(("dtype", "fp8"), [("bfloat16", False), ("bfloat16", True)], indirect=["dtype"])
 @pytest.mark.parametrize(
-    ("kind", "outputs", "inputs"), [("linear", 6144, 4096), ("adding", 4096, 14336), ("gated", 28672, 4096)]
+    ("kind", "outputs", "inputs"),
+    [("linear", 6144, 4096), ("row_parallel_linear", 4096, 14336), ("gated_linear", 28672, 4096)],
 )
 def test_each_tiling_of_the_8b_shape_equals_torch(kind, outputs, inputs, fp8, device, dtype):
     x, weight, bias, expected = operands(4500, outputs, inputs, fp8, device, dtype)
@@ -75,12 +76,12 @@ def test_each_tiling_of_the_8b_shape_equals_torch(kind, outputs, inputs, fp8, de
     )
     for rows in [size - 3 for size in TILE_ROWS] + [300, GATED_GEMM_MIN_ROWS, 4500]:
         some = Fp8Tensor(x.values[:rows], x.scales[:rows], dtype) if fp8 else x[:rows]
-        out = run(some, None) if kind == "adding" else run(some)
+        out = run(some, None) if kind == "row_parallel_linear" else run(some)
         if isinstance(out, Fp8Tensor):  # already quantized for the next GEMM
             assert_near(out.dequantize().float(), linear_module.silu_and_mul(expected[:rows]), tolerance=0.04)
             continue
-        wanted = linear_module.silu_and_mul(expected[:rows]) if kind == "gated" else expected[:rows]
-        assert_near(out.float().sum(0) if kind == "adding" else out, wanted)
+        wanted = linear_module.silu_and_mul(expected[:rows]) if kind == "gated_linear" else expected[:rows]
+        assert_near(out.float().sum(0) if kind == "row_parallel_linear" else out, wanted)
 
 
 @pytest.mark.gpu

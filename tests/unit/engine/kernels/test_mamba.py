@@ -13,11 +13,11 @@ from kvrelay.engine.layers.ssm import SsmParams, TorchSsm, channel_columns
 from kvrelay.engine.metadata import GraphSize, MetadataPacker
 from kvrelay.protocol.sampling_params import SamplingParams
 from kvrelay.scheduler.step import Span
+from tests.unit.engine.kernels.helpers import LONG_ON_A_CPU
 
 BIASES = {"conv_bias": True, "proj_bias": False}
 SMALL = MambaConfig(n_heads=4, d_head=16, d_state=32, n_groups=2, d_conv=4, slices=2, **BIASES)
 WIDE = MambaConfig(n_heads=4, d_head=64, d_state=128, n_groups=1, d_conv=4, slices=2, **BIASES)  # Granite's heads
-ON_A_CPU_LONG = () if torch.cuda.is_available() else pytest.mark.long
 PAGES = 14
 # By page size. A span is a start, an end, and the state page for each page index. With pages of 2 tokens, checkpoints
 # are closer together than the convolution is wide.
@@ -80,7 +80,7 @@ def error(actual, expected):
 @pytest.mark.parametrize("page_size", STEPS)
 @pytest.mark.parametrize(
     ("kind", "shape"),
-    [("torch", SMALL), ("triton", SMALL), pytest.param("triton", WIDE, marks=ON_A_CPU_LONG)],
+    [("torch", SMALL), ("triton", SMALL), pytest.param("triton", WIDE, marks=LONG_ON_A_CPU)],
     ids=["torch", "triton", "triton-wide"],
 )
 def test_spans_write_their_state_at_each_checkpoint_and_touch_no_other_page(kind, shape, page_size, device, dtype):

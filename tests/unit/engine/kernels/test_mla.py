@@ -33,7 +33,7 @@ def _interpreted_as_for_hopper(device, monkeypatch):
 
 def make_backend(shape, dtype, device, step_tokens=100):
     sizes = SimpleNamespace(precision=SimpleNamespace(dtype=dtype), device=device, step_tokens=step_tokens)
-    return TritonMLA(shape, make_cos_sin_cache(RopeConfig(), shape.rotated, 2048).to(device), sizes)
+    return TritonMLA(shape, make_cos_sin_cache(RopeConfig(), shape.rope_dim, 2048).to(device), sizes)
 
 
 def scattered(spans, page_size):
@@ -47,15 +47,17 @@ def scattered(spans, page_size):
 
 def both_sides(shape, spans, fp8, dtype, device, padding=0):
     """Returns both backends bound to a step, its positions, and a cache with NaN wherever no sequence has written."""
-    layout, ours = scattered(spans, shape.place.page_size), make_backend(shape, dtype, device)
-    staging, rows = MetadataPacker([ours], device), len(layout.tokens) + padding
-    staged = staging.stage(layout)
-    batch = staging.upload(staging.layouts(GraphSize(rows, rows, 1))[0] if padding else staged.layout, staged)
+    layout, ours = scattered(spans, shape.page_layout.page_size), make_backend(shape, dtype, device)
+    packer, rows = MetadataPacker([ours], device), len(layout.tokens) + padding
+    staged = packer.stage(layout)
+    batch = packer.upload(packer.layouts(GraphSize(rows, rows, 1))[0] if padding else staged.layout, staged)
     reference = TorchMLA(shape, ours.cos_sin_cache.cpu())
-    reference.bind({"slot_mapping": torch.from_numpy(layout.slot_mapping(shape.place))}, None, layout)
-    cache = torch.full((len(layout.pages) * shape.place.page_rows, shape.rank + shape.rotated), torch.nan)
+    reference.bind({"slot_mapping": torch.from_numpy(layout.slot_mapping(shape.page_layout))}, None, layout)
+    cache = torch.full(
+        (len(layout.pages) * shape.page_layout.page_rows, shape.kv_lora_rank + shape.rope_dim), torch.nan
+    )
     for span, end in enumerate(layout.ends):
-        cache[layout.cache_slots(shape.place, np.array(span), np.arange(end))] = torch.randn(end, cache.shape[1])
+        cache[layout.cache_slots(shape.page_layout, np.array(span), np.arange(end))] = torch.randn(end, cache.shape[1])
     return ours, reference, batch.positions, cache.to(FP8 if fp8 else dtype).to(device)
 
 
@@ -63,8 +65,8 @@ def both_sides(shape, spans, fp8, dtype, device, padding=0):
 @pytest.mark.parametrize("splits", [1, 2])
 def test_queries_are_rotated_and_latents_stored(shape, fp8, splits, device, dtype, assert_close):
     ours, reference, positions, cache = both_sides(shape, [(30, 3), (0, 1)], fp8, dtype, device, padding=1)
-    sizes = shape.heads * (shape.plain + shape.rotated), shape.rank + shape.rotated
-    given, weight = torch.randn(splits, 5, sum(sizes)).to(dtype), torch.randn(shape.rank).to(dtype)
+    sizes = shape.heads * (shape.nope_dim + shape.rope_dim), shape.kv_lora_rank + shape.rope_dim
+    given, weight = torch.randn(splits, 5, sum(sizes)).to(dtype), torch.randn(shape.kv_lora_rank).to(dtype)
     exact, norm = cache.cpu().float(), RMSNorm(weight.float(), 1e-6)
     expected = reference.store(*given[:, :4].float().split(sizes, 2), norm, positions[:4].cpu(), exact)
 
@@ -76,8 +78,10 @@ def test_queries_are_rotated_and_latents_stored(shape, fp8, splits, device, dtyp
 
 def assert_attends(shape, spans, fp8, dtype, device, padding=0):
     ours, reference, positions, cache = both_sides(shape, spans, fp8, dtype, device, padding)
-    queries = torch.randn(len(positions), shape.heads, shape.plain + shape.rotated).to(dtype)
-    kv_b_weight = (torch.randn(shape.heads, shape.plain + shape.value, shape.rank) * shape.rank**-0.5).to(dtype)
+    queries = torch.randn(len(positions), shape.heads, shape.nope_dim + shape.rope_dim).to(dtype)
+    kv_b_weight = (
+        torch.randn(shape.heads, shape.nope_dim + shape.v_dim, shape.kv_lora_rank) * shape.kv_lora_rank**-0.5
+    ).to(dtype)
     expected = reference.attend(queries[: len(queries) - padding].float(), kv_b_weight.float(), cache.cpu().float())
     out = ours.attend(queries.to(device), kv_b_weight.to(device), cache)[: len(expected)].cpu()
     assert ((out - expected).norm(dim=2) / expected.norm(dim=2)).max() < max(2e-5, 3 * torch.finfo(dtype).eps)
@@ -115,8 +119,8 @@ def test_both_forms_equal_torch_on_the_pre_hopper_path(card, shape, device, dtyp
 
 def test_warming_up_leaves_the_cache_alone(device):
     ours = make_backend(SMALL, torch.float32, device)
-    staging, cache = MetadataPacker([ours], device), torch.zeros(32, 80, device=device)
-    positions = staging.upload(staging.layouts(GraphSize(2, 2, 0))[0], None).positions
+    packer, cache = MetadataPacker([ours], device), torch.zeros(32, 80, device=device)
+    positions = packer.upload(packer.layouts(GraphSize(2, 2, 0))[0], None).positions
     given, norm = torch.randn(1, 2, 224, device=device), RMSNorm(torch.ones(64, device=device), 1e-6)
     queries = ours.store(*given.split([144, 80], 2), norm, positions, cache)
     ours.attend(queries, torch.randn(3, 48, 64, device=device), cache)
@@ -133,7 +137,7 @@ def test_warming_up_leaves_the_cache_alone(device):
     ],
 )
 def test_only_long_spans_with_much_to_attend_to_are_expanded(spans, absorbed_rows, chunks, device):
-    plan = make_backend(REAL, torch.float16, device).plan(scattered(spans, 16))
+    plan = make_backend(REAL, torch.float16, device).build(scattered(spans, 16))
     assert (len(plan.tables["rows"]), len(plan.eager_data or ())) == (absorbed_rows, chunks)
     assert all(context.stop - context.start <= 4096 for context, _ in plan.eager_data or ())
 
@@ -143,9 +147,9 @@ def test_kv_splits_cover_each_context_once_and_fit_a_graph(heads, device):
     random, attention = np.random.default_rng(0), make_backend(REAL._replace(heads=heads), torch.float16, device)
     for _ in range(100):
         ends = 1 + (2 ** random.uniform(0, random.integers(1, 17), size=random.integers(1, 100))).astype(int)
-        tables = attention.plan(scattered([(end - 1, 1) for end in ends], 16)).tables
+        tables = attention.build(scattered([(end - 1, 1) for end in ends], 16)).tables
         index, rows, _, begin, end, count = tables["splits"].T
-        [capacity] = attention.rooms(GraphSize(len(ends), len(ends), 0))
+        [capacity] = attention.capacities(GraphSize(len(ends), len(ends), 0))
         assert all(table.size <= capacity[name] for name, table in tables.items())
         assert (begin < end).all()
         assert np.bincount(rows, end - begin).tolist() == ends.tolist()

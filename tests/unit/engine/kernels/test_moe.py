@@ -1,10 +1,9 @@
 import pytest
 import torch
-from kvrelay.engine.kernels.moe import gemm
-from kvrelay.engine.kernels.moe import gemm as kernels
 
 from kvrelay.checkpoint.layer_configs import ExpertGroups, MoEConfig
 from kvrelay.engine.devices import HOPPER
+from kvrelay.engine.kernels import moe_gemm
 from kvrelay.engine.kernels.moe_routing import route_tokens
 from kvrelay.engine.layers import moe as plain
 from kvrelay.engine.layers.fused_weight import FusedWeight
@@ -44,7 +43,7 @@ class Layer:
         torch.manual_seed(0)
         bias = torch.randn(shape.count, device=device) / 5 - 0.6 if shape.biased else None  # some scores are negative
         self.router, sizes = plain.MoEGate(draw(shape.count, hidden), bias), (shape.width, hidden)
-        drawn = [[draw(*sizes), draw(*sizes), draw(*sizes[::-1])] for _ in range(shape.count + shape.shared)]
+        drawn = [[draw(*sizes), draw(*sizes), draw(*sizes[::-1])] for _ in range(shape.count + shape.shared_experts)]
         weights = [list(map(quantize, each)) if fp8 else each for each in drawn]
         wide = [
             [m._replace(dtype=torch.float32) if isinstance(m, Fp8Tensor) else m.float() for m in e] for e in weights
@@ -81,7 +80,7 @@ def test_the_kernels_equal_torch_and_leave_padding_out(name, rows, hidden, devic
 
 
 def test_tiles_loaded_through_descriptors_equal_torch(device, monkeypatch):
-    monkeypatch.setattr(gemm, "compute_capability_major", lambda _: HOPPER)
+    monkeypatch.setattr(moe_gemm, "compute_capability_major", lambda _: HOPPER)
     layer = Layer(SHAPES["plain"], 64, device, torch.float32)
     assert layer.errors(layer.draw(3), padding=1).max() < 1e-5
 

@@ -11,7 +11,7 @@ from tests.support.engine import assert_bfloat16_is_as_close_as_transformers, fo
 from tests.support.paths import ROOT
 
 SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}  # the most that one program may have
-WORKLOADS = ["experts", "attention", "latents", "recurrence", "dense_layers", "transfers"]
+WORKLOADS = ["moe", "attention", "mla", "mamba", "dense_layers", "transfers"]
 
 
 def compiled(capabilities, precisions, workloads):
@@ -46,7 +46,7 @@ def test_every_kernel_fits_the_card_and_uses_only_what_the_card_has(capability, 
     assert kernels
     for kernel in kernels:
         assert kernel["shared_bytes"] <= SHARED_KIB[capability] * 1024, kernel
-        assert capability >= 90 or not (kernel["has_descriptors"] or kernel["is_launched_early"]), kernel
+        assert capability >= 90 or not (kernel["has_descriptors"] or kernel["uses_pdl"]), kernel
 
 
 @pytest.mark.gpu

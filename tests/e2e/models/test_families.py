@@ -1,0 +1,45 @@
+"""Model families on real clusters, against `transformers`."""
+
+import pytest
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from tests.support.cluster import cluster
+from tests.support.families import DEEPSEEK_MODELS, DEEPSEEK_PAGE_BYTES, GEMMA_FAMILIES, random_deepseek, random_gemma
+from tests.support.models import fresh_prompt, greedy, save
+
+
+@pytest.mark.parametrize(
+    ("prefill_tp", "decode_tp"), [(2, 2), *(pytest.param(*sizes, marks=pytest.mark.long) for sizes in ((2, 1), (1, 2)))]
+)
+def test_each_decode_rank_gets_the_latents_once(prefill_tp, decode_tp, tmp_path):
+    model = random_deepseek(**DEEPSEEK_MODELS["v3-biased-in-halves" if prefill_tp == decode_tp else "v2-lite"])
+    prompts = [fresh_prompt(length) for length in (1, 16, 17, 100)]
+    flags = {"prefill_tp": prefill_tp, "decode_tp": decode_tp, "tp_backend": "gloo", "kv_checksum": True}
+    with cluster(save(model, tmp_path), step_tokens=40, **flags) as client:
+        assert client.generate_at_once(prompts, 12) == [greedy(model, prompt, 12) for prompt in prompts]
+        moved = (1 + 1 + 2 + 7) * decode_tp * DEEPSEEK_PAGE_BYTES
+        assert client.total("kv_bytes_sent") == client.total("kv_bytes_received") == moved
+        client.assert_clean()
+        client.assert_no_fallback()
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("family", "prefill_tp", "decode_tp"), [("gemma3", 2, 1), ("gemma2", 1, 2)])
+def test_gemma_equals_transformers_across_tensor_parallel_sizes(family, prefill_tp, decode_tp, tmp_path):
+    model, prompts = random_gemma(**GEMMA_FAMILIES[family]), [fresh_prompt(length) for length in (1, 17, 150)]
+    flags = {"prefill_tp": prefill_tp, "decode_tp": decode_tp, "tp_backend": "gloo", "kv_checksum": True}
+    with cluster(save(model, tmp_path), step_tokens=40, **flags) as client:
+        assert client.generate_at_once(prompts, 30) == [greedy(model, prompt, 30) for prompt in prompts]
+        client.assert_clean()
+        client.assert_no_fallback()
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["distilbert/distilgpt2", "EleutherAI/pythia-70m"])
+def test_the_transformers_backend_serves_real_weights(name):
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(name, dtype="float32"), AutoTokenizer.from_pretrained(name)
+    texts = ["The capital of France is", "One, two, three. " * 40]
+    with cluster(name, step_tokens=100, kv_checksum=True) as client:
+        assert client.generate_at_once(texts, 24) == [greedy(model, tokenizer.encode(text), 24) for text in texts]
+        client.assert_clean()
+        client.assert_no_fallback()
