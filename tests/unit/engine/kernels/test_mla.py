@@ -16,7 +16,7 @@ from kvrelay.engine.layers.norm import RMSNorm
 from kvrelay.engine.layers.rope import make_cos_sin_cache
 from kvrelay.engine.metadata import GraphSize, MetadataPacker
 from kvrelay.engine.quantization import FP8
-from kvrelay.protocol.errors import OperatorError
+from kvrelay.protocol.errors import StartupError
 from kvrelay.protocol.sampling_params import SamplingParams
 from kvrelay.scheduler.step import Span
 
@@ -158,5 +158,5 @@ def test_kv_splits_cover_each_context_once_and_fit_a_graph(heads, device):
 
 
 def test_a_size_that_the_kernels_lack_is_named(device):
-    with pytest.raises(OperatorError, match="kv_lora_rank must be a power of two from 16 to 512, not 96"):
+    with pytest.raises(StartupError, match="kv_lora_rank must be a power of two from 16 to 512, not 96"):
         make_backend(REAL._replace(kv_lora_rank=96), torch.float16, device)

@@ -9,7 +9,7 @@ from kvrelay.engine.layers import moe as plain
 from kvrelay.engine.layers.fused_weight import FusedWeight
 from kvrelay.engine.layers.moe import ExpertLoadCounter
 from kvrelay.engine.quantization import Fp8Tensor, quantize
-from kvrelay.protocol.errors import OperatorError
+from kvrelay.protocol.errors import StartupError
 
 
 def experts(count, per_token, width, **more):
@@ -49,7 +49,7 @@ class Layer:
             [m._replace(dtype=torch.float32) if isinstance(m, Fp8Tensor) else m.float() for m in e] for e in weights
         ]
         self.load_counter, self.plain_load_counter = ExpertLoadCounter(shape, device), ExpertLoadCounter(shape, device)
-        self.ours = kernels.triton_moe(shape, self.router, experts_of(weights), self.load_counter, 0)
+        self.ours = moe_gemm.triton_moe(shape, self.router, experts_of(weights), self.load_counter, 0)
         self.plain = plain.torch_moe(shape, self.router, experts_of(wide), self.plain_load_counter, 0)
         self.draw = lambda rows: draw(rows, hidden) * hidden**0.5
 
@@ -86,7 +86,7 @@ def test_tiles_loaded_through_descriptors_equal_torch(device, monkeypatch):
 
 
 def test_fp8_is_rounded_as_in_torch(device, monkeypatch):
-    monkeypatch.setattr(kernels, "quantize", quantize)  # the interpreter rounds wrongly
+    monkeypatch.setattr(moe_gemm, "quantize", quantize)  # the interpreter rounds wrongly
     layer = Layer(SHAPES["plain"], 64, device, torch.float16, fp8=True)
     assert layer.errors(layer.draw(5)).max() < 0.02
 
@@ -98,7 +98,7 @@ def test_a_token_of_nans_still_goes_to_as_many_experts(device):
 
 
 def test_a_ragged_hidden_size_is_refused(device):
-    with pytest.raises(OperatorError, match="multiple of 32, not 48"):
+    with pytest.raises(StartupError, match="multiple of 32, not 48"):
         Layer(SHAPES["plain"], 48, device, torch.float32)
 
 
