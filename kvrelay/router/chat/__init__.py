@@ -1,1 +1,1 @@
-"""MERGED: needs a docstring."""
+"""Chat templates, tool calling, and the tool-call and reasoning parsers."""

@@ -1,6 +1,4 @@
-"""The template variables that turn a model's reasoning on or off, and set its effort."""
-
-# MERGED: Which markup the served model writes, by the flags or else by what its chat template renders.
+"""Detects the tool-call parser and the reasoning parser that a model needs, by rendering sample chats."""
 
 import json
 import os
@@ -21,14 +19,66 @@ from kvrelay.router.chat.tool_call_parser import (
 from kvrelay.router.tokenizer.tokenizer import Tokenizer
 from kvrelay.settings import RouterSettings
 
-_SWITCHES = ("enable_thinking", "thinking")
+ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+_Json = dict[str, Any]
 
+_SWITCHES = ("enable_thinking", "thinking")
 _THINK_TAGS = (THINK_START, THINK_END)
 
 _NAME, _VALUE = "probed_function", "probed_value"
+_USER: _Json = {"role": "user", "content": "a"}
+_TOOL = {"type": "function", "function": {"name": _NAME, "description": "a", "parameters": parameters_with("a")}}
+_CALL = {"id": "a" * 9, "type": "function", "function": {"name": _NAME, "arguments": {"a": _VALUE}}}
+_BARE_CALL = _CALL | {"function": {"name": _NAME, "arguments": {}}}
+_CALLING: _Json = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
+_RESULT: _Json = {"role": "tool", "content": "a", "tool_call_id": "a" * 9, "name": _NAME}
+_PLAIN, _WITH_TOOL = ChatPrompt([_USER]), ChatPrompt([_USER], [_TOOL])
+_WITH_SYSTEM = ChatPrompt([_USER | {"role": "system"}, _USER], [_TOOL])
+_WITH_CALL = ChatPrompt([_USER, _CALLING, _RESULT], [_TOOL])
 
 
-ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+class ChatCapabilities:
+    """The model's tool-call format and reasoning style, and what its chat template can render.
+
+    --tool-call-parser and --reasoning-parser decide. With `auto`, sample chats are rendered to find out.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, settings: RouterSettings) -> None:
+        template = tokenizer.template
+        # A template that needs a request's variables renders no sample. Each request then shows what it drops.
+        is_opaque = not any(map(template.try_render, (_PLAIN, _WITH_SYSTEM)))
+        self.renders_tools = is_opaque or any(_NAME in template.try_render(chat) for chat in (_WITH_TOOL, _WITH_SYSTEM))
+        with_documents = replace(_PLAIN, variables={"documents": [{"title": _VALUE, "text": _VALUE}]})
+        self.renders_documents = _VALUE in template.try_render(with_documents)
+        quoted_messages = template_fallback.with_arguments(_WITH_CALL.messages, template_fallback.as_json_text)
+        quoted = replace(_WITH_CALL, messages=quoted_messages)
+        quotes_arguments = _VALUE not in template.try_render(_WITH_CALL) and _VALUE in template.try_render(quoted)
+
+        native_format = TOOL_CALL_FORMATS.get(settings.tool_call_parser)
+        if settings.tool_call_parser == "auto" and is_opaque:
+            native_format = detect_tool_call_format(template.source)
+        elif settings.tool_call_parser == "auto":  # if the template renders no tools, the prompt asks for Qwen's format
+            with_call = quoted if quotes_arguments else _WITH_CALL
+            native_format = _detect_call_format(template, with_call, self.renders_tools)
+        self.supports_auto_tool_choice = native_format is not None  # otherwise only a grammar makes its calls parseable
+        self.call_format = native_format or QWEN
+
+        self.reasoning_start = reasoning_parser.REASONING_STARTS.get(settings.reasoning_parser)
+        self.thinking = ThinkingSwitches(template, [_PLAIN, _WITH_SYSTEM], is_opaque)
+        if settings.reasoning_parser == "auto" and _has_reasoning_tags(template, self.thinking, is_opaque):
+            self.reasoning_start = "before"
+        rewrites = _required_rewrites(template, native_format if self.renders_tools else None)
+        self.renderer = FallbackRenderer(
+            template,
+            self.call_format,
+            renders_tools=self.renders_tools,
+            rewrites=rewrites,
+            quotes_arguments=quotes_arguments,
+        )
+
+        tags = (self.call_format.opener, self.call_format.closer, *(_THINK_TAGS if self.reasoning_start else ()))
+        hidden = {template.markers[tag] for tag in tags if tag in template.markers} - tokenizer.ordinary_ids
+        self.visible_ids = tokenizer.ordinary_ids | hidden if hidden else None  # a parser must see its special tokens
 
 
 class ThinkingSwitches:
@@ -53,59 +103,6 @@ class ThinkingSwitches:
             off["reasoning_effort"] = "none"
         is_obeyed = names or not any(prompt.rstrip().endswith(THINK_START) for prompt in rendered(off))
         self.off = off if is_obeyed else {}
-
-
-_Json = dict[str, Any]
-_USER: _Json = {"role": "user", "content": "a"}
-_TOOL = {"type": "function", "function": {"name": _NAME, "description": "a", "parameters": parameters_with("a")}}
-_CALL = {"id": "a" * 9, "type": "function", "function": {"name": _NAME, "arguments": {"a": _VALUE}}}
-_BARE_CALL = _CALL | {"function": {"name": _NAME, "arguments": {}}}
-_CALLING: _Json = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
-_RESULT: _Json = {"role": "tool", "content": "a", "tool_call_id": "a" * 9, "name": _NAME}
-_PLAIN, _WITH_TOOL = ChatPrompt([_USER]), ChatPrompt([_USER], [_TOOL])
-_WITH_SYSTEM = ChatPrompt([_USER | {"role": "system"}, _USER], [_TOOL])
-_WITH_CALL = ChatPrompt([_USER, _CALLING, _RESULT], [_TOOL])
-
-
-class ChatCapabilities:
-    """The model's tool-call format and reasoning style, and what its chat template can render.
-
-    --tool-call-parser and --reasoning-parser decide. With `auto`, sample chats are rendered to find out.
-    """
-
-    def __init__(self, tokenizer: Tokenizer, settings: RouterSettings) -> None:
-        template = tokenizer.template
-        # A template that needs a request's variables renders no sample. Each request then shows what it drops.
-        is_opaque = not any(map(template.try_render, (_PLAIN, _WITH_SYSTEM)))
-        self.renders_tools = is_opaque or any(_NAME in template.try_render(chat) for chat in (_WITH_TOOL, _WITH_SYSTEM))
-        self.renders_documents = _VALUE in template.try_render(
-            replace(_PLAIN, variables={"documents": [{"title": _VALUE, "text": _VALUE}]})
-        )
-        quoted = replace(
-            _WITH_CALL, messages=template_fallback.with_arguments(_WITH_CALL.messages, template_fallback.as_json_text)
-        )
-        quotes_arguments = _VALUE not in template.try_render(_WITH_CALL) and _VALUE in template.try_render(quoted)
-
-        native_format = TOOL_CALL_FORMATS.get(settings.tool_call_parser)
-        if settings.tool_call_parser == "auto" and is_opaque:
-            native_format = detect_tool_call_format(template.source)
-        elif settings.tool_call_parser == "auto":  # if the template renders no tools, the prompt asks for Qwen's format
-            native_format = _detect_call_format(
-                template, quoted if quotes_arguments else _WITH_CALL, self.renders_tools
-            )
-        self.supports_auto_tool_choice = native_format is not None  # otherwise only a grammar makes its calls parseable
-        self.call_format = native_format or QWEN
-
-        self.reasoning_start = reasoning_parser.REASONING_STARTS.get(settings.reasoning_parser)
-        self.thinking = ThinkingSwitches(template, [_PLAIN, _WITH_SYSTEM], is_opaque)
-        if settings.reasoning_parser == "auto" and _has_reasoning_tags(template, self.thinking, is_opaque):
-            self.reasoning_start = "before"
-        rewrites = _required_rewrites(template, native_format if self.renders_tools else None)
-        self.renderer = FallbackRenderer(template, self.call_format, self.renders_tools, rewrites, quotes_arguments)
-
-        marks = (self.call_format.opener, self.call_format.closer, *(_THINK_TAGS if self.reasoning_start else ()))
-        hidden = {template.markers[mark] for mark in marks if mark in template.markers} - tokenizer.ordinary_ids
-        self.visible_ids = tokenizer.ordinary_ids | hidden if hidden else None  # a parser must see its special tokens
 
 
 def _detect_call_format(template: ChatTemplate, with_call: ChatPrompt, renders_tools: bool) -> ToolCallFormat | None:

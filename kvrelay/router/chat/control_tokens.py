@@ -27,7 +27,7 @@ _ALIAS = f"<{secrets.token_hex(12)}:{{}}>"
 _REPLY_MARKERS = {
     THINK_START,
     THINK_END,
-    *(mark for form in TOOL_CALL_FORMATS.values() for mark in (form.opener, form.closer)),
+    *(marker for each in TOOL_CALL_FORMATS.values() for marker in (each.opener, each.closer)),
 } - {"]"}
 _WIDE_CAPITAL = "\N{FULLWIDTH LATIN CAPITAL LETTER A}"
 _BETWEEN_BARS = re.compile(r"<[|\uff5c].+[|\uff5c]>")
@@ -57,10 +57,8 @@ class ControlTokenEscaper:
         names = {*self._ids, *template.media_tags}
         # An earlier reply keeps the markup that the model wrote in it, but must not be able to start another turn.
         in_replies = _REPLY_MARKERS | {name for name in self._ids.keys() - special if name not in turns}
-        self._in_text, self._in_reply = (
-            _starts_of(names),
-            _starts_of(names - in_replies.difference(template.media_tags)),
-        )
+        self._in_text = _starts_of(names)
+        self._in_reply = _starts_of(names - in_replies.difference(template.media_tags))
         self._whole = re.compile(_trie(self._ids) if self._ids else "(?!)")
         self._all_names, self._longest = "\0".join(names), max(map(len, names), default=0)
         # A normalizer that folds case or width could turn other text into a control token.

@@ -25,9 +25,8 @@ def grammar_after_reasoning(grammar: str, start: ReasoningStart, markers: lark.M
     if start == "after":
         return grammar
     thought = "thought" if start == "inside" else f"({lark.literal(THINK_START, markers)} thought)?"
-    if (
-        start == "inside" and THINK_START in markers
-    ):  # free text excludes marker tokens, but the model may write this one
+    # Free text excludes marker tokens, but the model may write the opening one itself.
+    if start == "inside" and THINK_START in markers:
         thought = f"{lark.literal(THINK_START, markers)}? thought"
     rules = [r"thought: text /\n\n?/?", lark.text_until("text", THINK_END, markers), lark.TEXT]
     return "\n".join([f"start: {thought} answer", *rules, lark.nested("answer", grammar)])

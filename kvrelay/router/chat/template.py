@@ -1,6 +1,4 @@
-"""Turns a conversation into the text of a prompt."""
-
-# MERGED: The chat template of a model that takes media, which wants a message's content as a list of parts.
+"""The chat template: renders a conversation into the text of a prompt."""
 
 import inspect
 import re
@@ -16,16 +14,16 @@ from msgspec import Struct
 from kvrelay.checkpoint.files import read_json
 from kvrelay.checkpoint.layer_configs import MediaEncoderConfig, VisionEncoderConfig
 from kvrelay.protocol.errors import RequestError, StartupError
-from kvrelay.router.media.inputs import SENTINELS, Modality, sentinel_for
-from kvrelay.router.media.placeholders import MEDIA_TAGS
+from kvrelay.router.media.inputs import MEDIA_TAGS, SENTINELS, Modality, sentinel_for
+
+_Json = dict[str, Any]
 
 THINK_START, THINK_END = "<think>", "</think>"  # the tags around a model's reasoning
 
 _PROBE = "Is this shown?"
-
+_EMPTY_REASONING = re.compile(rf"{THINK_START}\s*+(?:{THINK_END}\s*+)?\Z")
 # How a media item is written if the template does not render it.
 _MEDIA_AS_TEXT = MEDIA_TAGS | {"audio": f"<|audio_bos|>{MEDIA_TAGS['audio']}<|audio_eos|>\n"}
-_EMPTY_REASONING = re.compile(rf"{THINK_START}\s*+(?:{THINK_END}\s*+)?\Z")
 
 
 @dataclass(frozen=True, slots=True)
@@ -103,9 +101,8 @@ class ChatTemplate:
 
     def _apply(self, chat: ChatPrompt) -> str:
         prefix = chat.messages[-1]["content"] if chat.continue_final_message else ""
-        if (
-            THINK_START in prefix or THINK_END in prefix
-        ):  # a template would rewrite or drop the reasoning, as in a finished turn
+        # A template would rewrite or drop the prefix's reasoning, as it does in a finished turn.
+        if THINK_START in prefix or THINK_END in prefix:
             opened = self._apply(
                 replace(chat, messages=chat.messages[:-1], add_generation_prompt=True, continue_final_message=False)
             )
@@ -140,9 +137,6 @@ class ChatTemplate:
             raise StartupError(f"--chat-template {path}, line {error.lineno}: {error.message}") from error
         except Exception:  # the template may need other messages, or variables
             return
-
-
-_Json = dict[str, Any]
 
 
 class _ChatTemplateFile(Struct):
@@ -181,11 +175,9 @@ class MultimodalChatTemplate(ChatTemplate):
         return parts or [_text_part("")]
 
     def _media_part(self, modality: str) -> _Json:
-        return (
-            {"type": modality, modality: ""}
-            if modality == self._modality and self._takes_parts
-            else _text_part(_MEDIA_AS_TEXT[modality])
-        )
+        if modality == self._modality and self._takes_parts:
+            return {"type": modality, modality: ""}
+        return _text_part(_MEDIA_AS_TEXT[modality])
 
 
 def _text_part(text: str) -> _Json:

@@ -1,8 +1,8 @@
-"""Renders a chat so that all of it reaches the prompt, with as few rewrites as the template needs."""
+"""Fallbacks for a chat template that refuses a chat, or silently drops a part of it.
 
-# MERGED: Finds out what a chat template leaves out of a prompt, by rendering a chat whose texts are unique numbers.
-# MERGED: Rewrites of a chat's messages that keep what they say, for a template that refuses or drops them as they are.
-# MERGED: Rewrites tools, calls and results, for a chat template that would drop or refuse them.
+The messages are rewritten, with their meaning intact, until the template renders all of them. For a template that
+knows no tools, the tools, calls and results become plain text.
+"""
 
 import hashlib
 import json
@@ -20,23 +20,126 @@ from kvrelay.router.chat.template import ChatPrompt, ChatTemplate
 from kvrelay.router.chat.tool_call_parser import ToolCallFormat, short_id
 from kvrelay.router.grammar import lark
 
-_PROBE_PREFIX = "7391"
+_Json = dict[str, Any]
+MessageRewrite = Callable[[list[_Json]], list[_Json]]  # of a chat's messages
 
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # under which templates read a message's reasoning
-
-_NO_PARAMETERS = {"type": "object", "properties": {}, "required": []}
-
-_MAX_SHAPES = 2**14  # chat shapes that are remembered as rendering completely
 
 # The fallback steps, in the order in which they are tried: those that change the prompt least come first.
 _FALLBACK_STEPS = (
     *("ids", "arguments", "optional fields", "empty messages", "reasoning", "calls apart"),
     *("one system message", "alternation", "system role", "calls as text", "tools as text"),
 )
-
-
-_Json = dict[str, Any]
+_MAX_SHAPES = 2**14  # chat shapes that are remembered as rendering completely
+_NO_PARAMETERS = {"type": "object", "properties": {}, "required": []}
+_PROBE_PREFIX = "7391"
 _PROBE_NUMBERS = re.compile(rf"{_PROBE_PREFIX}\d{{6}}")
+
+
+class _DroppedContent(RequestError):
+    """The template has rendered a chat, but silently dropped a part of it."""
+
+
+class FallbackRenderer:
+    """Renders a chat so that all of it reaches the prompt, with as few rewrites as the template needs."""
+
+    def __init__(
+        self,
+        template: ChatTemplate,
+        call_format: ToolCallFormat,
+        renders_tools: bool,
+        rewrites: list[MessageRewrite],
+        quotes_arguments: bool,
+    ) -> None:
+        """`rewrites` apply to every chat. With `quotes_arguments`, the template wants arguments as a JSON string."""
+        self._template, self._call_format = template, call_format
+        self._rewrites, self._quotes_arguments = rewrites, quotes_arguments
+        self._always = () if renders_tools else ("calls as text", "tools as text")
+        self._complete_shapes: set[bytes] = set()
+
+    def render(self, chat: ChatPrompt) -> str:
+        """The prompt. If no rewrite helps, raises the template's error for the chat as it was given."""
+        for rewrite in self._rewrites:
+            if (messages := rewrite(chat.messages)) is not chat.messages:
+                chat = replace(chat, messages=messages)
+        steps, tried = [*self._always], self._rewritten(chat, self._always)
+        try:
+            return self._render_completely(tried)
+        except RequestError as error:
+            if not (isinstance(error, _DroppedContent) or _deserves_fallback(chat)):
+                raise
+            refusal = error
+        for step in _FALLBACK_STEPS:
+            steps.append(step)
+            previous, tried = tried, self._rewritten(chat, steps)
+            if tried != previous and (prompt := self._try_render(tried)):
+                return self._without_needless_steps(chat, steps, tried, prompt)
+        raise refusal
+
+    def _without_needless_steps(self, chat: ChatPrompt, steps: list[str], fitted: ChatPrompt, prompt: str) -> str:
+        for step in reversed(steps[len(self._always) : -1]):
+            fewer = [*self._always, *(each for each in steps if each != step)]
+            candidate = self._rewritten(chat, fewer)
+            if shorter := prompt if candidate == fitted else self._try_render(candidate):
+                steps, fitted, prompt = fewer, candidate, shorter
+        return prompt
+
+    def _rewritten(self, chat: ChatPrompt, steps: Collection[str]) -> ChatPrompt:
+        """The chat after these steps. Each rewrite runs before those that its result may need."""
+        has_tools = chat.tools or any("tool_calls" in each or each["role"] == "tool" for each in chat.messages)
+        if not has_tools and len(steps) == len(self._always):
+            return chat
+        tools = with_optional_fields(chat.tools) if chat.tools and "optional fields" in steps else chat.tools
+        listed = tools if "tools as text" in steps else None
+        rewrites: dict[str, MessageRewrite] = {
+            "reasoning": without_reasoning,
+            "calls as text": lambda messages: with_calls_as_text(messages, self._call_format),
+            "tools as text": lambda messages: with_tools_as_text(messages, listed, self._call_format),
+            "ids": with_short_ids,
+            "arguments": with_object_arguments,
+            "calls apart": with_one_call_per_message,
+            "one system message": with_one_system_message,
+            "system role": without_system_role,
+            "alternation": with_alternating_roles,
+            "empty messages": without_empty_messages,
+        }
+        messages = chat.messages
+        with lark.as_request_error("messages"):
+            for step, rewrite in rewrites.items():
+                messages = rewrite(messages) if step in steps else messages
+            if self._quotes_arguments:
+                messages = with_arguments(messages, as_json_text)
+        return replace(chat, messages=messages, tools=None if listed else tools)
+
+    def _try_render(self, chat: ChatPrompt) -> str:
+        try:
+            return self._render_completely(chat)
+        except RequestError:
+            return ""
+
+    def _render_completely(self, chat: ChatPrompt) -> str:
+        prompt = self._template.render(chat)
+        if (digest := _shape_digest(chat)) not in self._complete_shapes:
+            probe = _ProbeChat(chat)
+            # A template that accepts only certain texts refuses the probe, which then proves nothing.
+            if (shown := self._template.try_render(probe.chat)) and (part := probe.missing_from(shown)):
+                raise _DroppedContent(f"the chat template leaves out {part}")
+            if len(self._complete_shapes) >= _MAX_SHAPES:
+                self._complete_shapes.clear()
+            self._complete_shapes.add(digest)
+        return prompt
+
+
+def _deserves_fallback(chat: ChatPrompt) -> bool:
+    """Whether the chat has tools, or messages of a form that this server's own replies produce.
+
+    If not, the template's refusal is about what the client wrote, and is passed on without trying rewrites.
+    """
+    roles = [message["role"] for message in chat.messages]
+    if chat.tools or "tool" in roles or ("assistant", "assistant") in pairwise(roles):
+        return True
+    replies = (message for message in chat.messages if message["role"] == "assistant")
+    return any(not reply["content"].strip() or reply.keys() & {"tool_calls", "reasoning_content"} for reply in replies)
 
 
 class _ProbeChat:
@@ -293,116 +396,3 @@ def as_json_text(arguments: str | _Json) -> str:
 
 def _dumps(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)
-
-
-MessageRewrite = Callable[[list[_Json]], list[_Json]]  # of a chat's messages
-
-
-class _DroppedContent(RequestError):
-    """The template has rendered a chat, but silently dropped a part of it."""
-
-
-class FallbackRenderer:
-    """Renders a chat so that all of it reaches the prompt, with as few rewrites as the template needs."""
-
-    def __init__(
-        self,
-        template: ChatTemplate,
-        call_format: ToolCallFormat,
-        renders_tools: bool,
-        rewrites: list[MessageRewrite],
-        quotes_arguments: bool,
-    ) -> None:
-        """`rewrites` apply to every chat. With `quotes_arguments`, the template wants arguments as a JSON string."""
-        self._template, self._call_format, self._rewrites, self._quotes_arguments = (
-            template,
-            call_format,
-            rewrites,
-            quotes_arguments,
-        )
-        self._always = () if renders_tools else ("calls as text", "tools as text")
-        self._complete_shapes: set[bytes] = set()
-
-    def render(self, chat: ChatPrompt) -> str:
-        """The prompt. If no rewrite helps, raises the template's error for the chat as it was given."""
-        for rewrite in self._rewrites:
-            if (messages := rewrite(chat.messages)) is not chat.messages:
-                chat = replace(chat, messages=messages)
-        steps, tried = [*self._always], self._rewritten(chat, self._always)
-        try:
-            return self._render_completely(tried)
-        except RequestError as error:
-            if not (isinstance(error, _DroppedContent) or _deserves_fallback(chat)):
-                raise
-            refusal = error
-        for step in _FALLBACK_STEPS:
-            steps.append(step)
-            previous, tried = tried, self._rewritten(chat, steps)
-            if tried != previous and (prompt := self._try_render(tried)):
-                return self._without_needless_steps(chat, steps, tried, prompt)
-        raise refusal
-
-    def _without_needless_steps(self, chat: ChatPrompt, steps: list[str], fitted: ChatPrompt, prompt: str) -> str:
-        for step in reversed(steps[len(self._always) : -1]):
-            fewer = [*self._always, *(each for each in steps if each != step)]
-            candidate = self._rewritten(chat, fewer)
-            if shorter := prompt if candidate == fitted else self._try_render(candidate):
-                steps, fitted, prompt = fewer, candidate, shorter
-        return prompt
-
-    def _rewritten(self, chat: ChatPrompt, steps: Collection[str]) -> ChatPrompt:
-        """The chat after these steps. Each rewrite runs before those that its result may need."""
-        has_tools = chat.tools or any("tool_calls" in each or each["role"] == "tool" for each in chat.messages)
-        if not has_tools and len(steps) == len(self._always):
-            return chat
-        tools = with_optional_fields(chat.tools) if chat.tools and "optional fields" in steps else chat.tools
-        listed = tools if "tools as text" in steps else None
-        rewrites: dict[str, MessageRewrite] = {
-            "reasoning": without_reasoning,
-            "calls as text": lambda messages: with_calls_as_text(messages, self._call_format),
-            "tools as text": lambda messages: with_tools_as_text(messages, listed, self._call_format),
-            "ids": with_short_ids,
-            "arguments": with_object_arguments,
-            "calls apart": with_one_call_per_message,
-            "one system message": with_one_system_message,
-            "system role": without_system_role,
-            "alternation": with_alternating_roles,
-            "empty messages": without_empty_messages,
-        }
-        messages = chat.messages
-        with lark.as_request_error("messages"):
-            for step, rewrite in rewrites.items():
-                messages = rewrite(messages) if step in steps else messages
-            if self._quotes_arguments:
-                messages = with_arguments(messages, as_json_text)
-        return replace(chat, messages=messages, tools=None if listed else tools)
-
-    def _try_render(self, chat: ChatPrompt) -> str:
-        try:
-            return self._render_completely(chat)
-        except RequestError:
-            return ""
-
-    def _render_completely(self, chat: ChatPrompt) -> str:
-        prompt = self._template.render(chat)
-        if (digest := _shape_digest(chat)) not in self._complete_shapes:
-            probe = _ProbeChat(chat)
-            # A template that accepts only certain texts refuses the probe, which then proves nothing.
-            if (shown := self._template.try_render(probe.chat)) and (part := probe.missing_from(shown)):
-                raise _DroppedContent(f"the chat template leaves out {part}")
-            if len(self._complete_shapes) >= _MAX_SHAPES:
-                self._complete_shapes.clear()
-            self._complete_shapes.add(digest)
-        return prompt
-
-
-def _deserves_fallback(chat: ChatPrompt) -> bool:
-    """Whether the chat has tools, or messages of a form that this server's own replies produce.
-
-    If not, the template's refusal is about what the client wrote, and is passed on without trying rewrites.
-    """
-    roles = [message["role"] for message in chat.messages]
-    if chat.tools or "tool" in roles or ("assistant", "assistant") in pairwise(roles):
-        return True
-    replies = (message for message in chat.messages if message["role"] == "assistant")
-    return any(not reply["content"].strip() or reply.keys() & {"tool_calls", "reasoning_content"} for reply in replies)

@@ -1,6 +1,4 @@
-"""How each family of models writes a tool call."""
-
-# MERGED: Takes the tool calls out of a reply. The result does not depend on how the text is cut into pieces.
+"""The tool-call parser (--tool-call-parser), and the format in which each family of models writes function calls."""
 
 import hashlib
 import re
@@ -16,6 +14,7 @@ from kvrelay.router.chat.stream_cursor import Parsing, StreamCursor, WhitespaceT
 T = TypeVar("T")
 
 _ARGUMENT_KEYS = ("arguments", "parameters")
+_CALL_KEYS = ("name", *_ARGUMENT_KEYS, "type", "id")
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,28 +46,11 @@ class ToolCallFormat:
         return short_id(call_id) if self.has_short_ids else call_id
 
 
-def short_id(call_id: str) -> str:
-    """An id of nine letters and digits, as Mistral's templates demand."""
-    return call_id if re.fullmatch("[a-zA-Z0-9]{9}", call_id) else hashlib.sha256(call_id.encode()).hexdigest()[:9]
-
-
 QWEN = ToolCallFormat("<tool_call>", lead="\n", trail="\n", closer="</tool_call>")
 LLAMA = ToolCallFormat("<|python_tag|>", separator="; ", arguments_key="parameters", opener_is_optional=True)
 MISTRAL = ToolCallFormat("[TOOL_CALLS]", lead="[", separator=", ", closer="]", has_short_ids=True)
 
 TOOL_CALL_FORMATS = {"qwen25": QWEN, "qwen": QWEN, "llama3": LLAMA, "mistral": MISTRAL}
-
-
-def detect_tool_call_format(text: str) -> ToolCallFormat | None:
-    """The format that a text, such as a template's instructions for tool calls, describes. None if it is unknown."""
-    if any(mark in text for mark in ("<function=", "<arg_key>", "[ARGS]")):  # known openers, but no JSON object
-        return None
-    if "<|start_header_id|>" in text and "ipython" in text:
-        return LLAMA
-    return next((each for each in TOOL_CALL_FORMATS.values() if each.opener in text), None)
-
-
-_CALL_KEYS = ("name", *_ARGUMENT_KEYS, "type", "id")
 
 
 @dataclass(slots=True)
@@ -176,6 +158,20 @@ class ToolCallParser:
         if text := self._trimmer.push(text):
             self._texts.append(text.lstrip() if self.count and not self._has_text else text)
             self._has_text = True
+
+
+def detect_tool_call_format(text: str) -> ToolCallFormat | None:
+    """The format that a text, such as a template's instructions for tool calls, describes. None if it is unknown."""
+    if any(mark in text for mark in ("<function=", "<arg_key>", "[ARGS]")):  # known openers, but no JSON object
+        return None
+    if "<|start_header_id|>" in text and "ipython" in text:
+        return LLAMA
+    return next((each for each in TOOL_CALL_FORMATS.values() if each.opener in text), None)
+
+
+def short_id(call_id: str) -> str:
+    """An id of nine letters and digits, as Mistral's templates demand."""
+    return call_id if re.fullmatch("[a-zA-Z0-9]{9}", call_id) else hashlib.sha256(call_id.encode()).hexdigest()[:9]
 
 
 def _try_decode(json: str, kind: type[T]) -> T | None:

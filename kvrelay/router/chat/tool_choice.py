@@ -1,6 +1,4 @@
-"""The tools that a request declares, and which of them the model may or must call."""
-
-# MERGED: The grammar that makes a model keep to the tools on offer.
+"""A request's `tools` and `tool_choice`, and the grammar that holds the model to them."""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -14,7 +12,6 @@ from kvrelay.router.chat.tool_call_parser import ToolCallFormat
 from kvrelay.router.grammar import lark
 
 MAX_TOOLS = 512
-
 
 _TEXT_THAT_IS_NO_OBJECT = r"TEXT: /\s*([^{\s](?s:.*))?/"
 _NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
@@ -91,10 +88,8 @@ def tool_call_grammar(
 
     A required call must come first: a model that may write text before it, but may not stop, runs to its token limit.
     """
-    opener, closing = (
-        lark.literal(call_format.opener, markers),
-        lark.literal(call_format.trail + call_format.closer, markers),
-    )
+    opener = lark.literal(call_format.opener, markers)
+    closing = lark.literal(call_format.trail + call_format.closer, markers)
     # Some of Mistral's tokenizers put a space before the bracket.
     lead = '" "? "["' if call_format.lead == "[" else lark.literal(call_format.lead, markers)
     room = MAX_GRAMMAR_CHARACTERS - _OTHER_RULES_CHARACTERS - len(answer or "")

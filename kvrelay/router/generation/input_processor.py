@@ -1,6 +1,4 @@
-"""Bounds the logprobs and hidden states that one request may ask for, as the router holds them all."""
-
-# MERGED: Turns what a request asks into sequences that can fit, with the cheap checks before the costly work.
+"""Input processing: validates and tokenizes a request's prompts, with the cheap checks before the costly work."""
 
 import asyncio
 from collections.abc import Callable
@@ -29,35 +27,16 @@ from kvrelay.router.tokenizer.prompts import EmbedsPrompt
 from kvrelay.router.tokenizer.tokenizer import Tokenizer
 from kvrelay.settings import RouterSettings
 
-MAX_LOGPROBS = 2**20
-MAX_STATE_VALUES = 2**22  # of `return_hidden_states`
-
-_TOP_LOGPROBS_FIELDS = "`top_logprobs` (`logprobs` in a completion, `top_logprobs_num` on /generate)"
-
-
 T = TypeVar("T")
 
 MAX_SEQUENCES = 4096  # in one request: its prompts times `n`
+MAX_LOGPROBS = 2**20
+MAX_STATE_VALUES = 2**22  # of `return_hidden_states`
 
 _TINY_PROMPT = 2**9  # characters; tokenizing so few on the event loop costs less than the rest of the request
 _LONG_PROMPT = 2**14  # characters; tokenizing so many takes milliseconds
 _SEED_STRIDE = 0x9E3779B97F4A7C15  # between a prompt's choices, so that requests with adjacent seeds share none
-
-
-def _check_output_options(wanted: OutputOptions, tokenizer: Tokenizer) -> None:
-    """Validates a request's logprob options, as far as that is possible without its prompt."""
-    if not 0 <= wanted.top <= (limit := min(MAX_TOP_LOGPROBS, tokenizer.vocab_size)):
-        raise RequestError(f"{_TOP_LOGPROBS_FIELDS} must be from 0 to {limit}, not {wanted.top}")
-    if len(wanted.ids) > MAX_CHOSEN_IDS:
-        raise RequestError(f"`token_ids_logprob` has {len(wanted.ids)} ids; the limit is {MAX_CHOSEN_IDS}")
-    check_token_ids(wanted.ids, "`token_ids_logprob`", tokenizer)
-
-
-def _resolve_positions(wanted: OutputOptions, prompt_tokens: int) -> OutputOptions:
-    """Validates the options' positions against the prompt, and resolves a `states_from` of -1 to its last token."""
-    if wanted.prompt_from is not None and not 1 <= wanted.prompt_from <= prompt_tokens:
-        raise RequestError(f"`logprob_start_len` is outside the prompt's {prompt_tokens} tokens")
-    return msgspec.structs.replace(wanted, states_from=prompt_tokens - 1) if wanted.states_from == -1 else wanted
+_TOP_LOGPROBS_FIELDS = "`top_logprobs` (`logprobs` in a completion, `top_logprobs_num` on /generate)"
 
 
 class LogprobBudget:
@@ -66,19 +45,17 @@ class LogprobBudget:
     def __init__(self, hidden_size: int) -> None:
         self._logprobs, self._states, self._hidden_size = MAX_LOGPROBS, MAX_STATE_VALUES, hidden_size
 
-    def affordable_new_tokens(self, wanted: OutputOptions, prompt_tokens: int, choices: int, limit: int) -> int:
+    def affordable_new_tokens(self, outputs: OutputOptions, prompt_tokens: int, choices: int, limit: int) -> int:
         """The new tokens that each of `choices` can afford, up to `limit`. For a request that sets no `max_tokens`."""
-        for left, (fixed, per_token) in zip(
-            (self._logprobs, self._states), self._costs(wanted, prompt_tokens), strict=True
-        ):
+        costs = self._costs(outputs, prompt_tokens)
+        for left, (fixed, per_token) in zip((self._logprobs, self._states), costs, strict=True):
             if per_token:
                 limit = min(limit, max(1, (left // choices - fixed) // per_token))
         return limit
 
-    def spend(self, wanted: OutputOptions, prompt_tokens: int, new_tokens: int, choices: int) -> None:
-        logprobs, states = (
-            choices * (fixed + per_token * new_tokens) for fixed, per_token in self._costs(wanted, prompt_tokens)
-        )
+    def spend(self, outputs: OutputOptions, prompt_tokens: int, new_tokens: int, choices: int) -> None:
+        costs = self._costs(outputs, prompt_tokens)
+        logprobs, states = (choices * (fixed + per_token * new_tokens) for fixed, per_token in costs)
         self._logprobs -= logprobs
         self._states -= states
         if self._logprobs < 0:
@@ -92,16 +69,16 @@ class LogprobBudget:
                 "ask for fewer prompts, tokens or choices"
             )
 
-    def _costs(self, wanted: OutputOptions, prompt_tokens: int) -> tuple[tuple[int, int], tuple[int, int]]:
+    def _costs(self, outputs: OutputOptions, prompt_tokens: int) -> tuple[tuple[int, int], tuple[int, int]]:
         """One choice's cost in logprobs and in hidden-state values, each as (for the prompt, per new token).
 
         Embeddings and classifications are free: they are one vector per prompt, and are serialized one at a time.
         """
-        row, width = 1 + wanted.top + len(wanted.ids), self._hidden_size
-        logprobs = row * (prompt_tokens - (wanted.prompt_from or prompt_tokens)), row * wanted.logprobs
-        if wanted.states_from is None or wanted.states != "each":
+        row, width = 1 + outputs.top + len(outputs.ids), self._hidden_size
+        logprobs = row * (prompt_tokens - (outputs.prompt_from or prompt_tokens)), row * outputs.logprobs
+        if outputs.states_from is None or outputs.states != "each":
             return logprobs, (0, 0)
-        return logprobs, (width * (prompt_tokens - wanted.states_from), width)
+        return logprobs, (width * (prompt_tokens - outputs.states_from), width)
 
 
 @dataclass(slots=True)
@@ -110,8 +87,8 @@ class _Batch:
 
     size: int  # prompts times `n`
     limit: int  # the most tokens in a sequence, prompt and output together
-    allowance: LogprobBudget
-    pattern_time: RegexTimeBudget = field(default_factory=RegexTimeBudget)
+    logprob_budget: LogprobBudget
+    regex_budget: RegexTimeBudget = field(default_factory=RegexTimeBudget)
     choices: list[Choice] = field(default_factory=list)
 
 
@@ -120,9 +97,8 @@ class InputProcessor:
 
     def __init__(self, model: str, tokenizer: Tokenizer, dispatcher: Dispatcher, settings: RouterSettings) -> None:
         self.model, self.tokenizer, self.dispatcher, self.settings = model, tokenizer, dispatcher, settings
-        self.defaults = (
-            read_sampling_defaults(tokenizer) if settings.sampling_defaults == "model" else SamplingDefaults()
-        )
+        uses_model_defaults = settings.sampling_defaults == "model"
+        self.defaults = read_sampling_defaults(tokenizer) if uses_model_defaults else SamplingDefaults()
         self.media = MediaLoader(tokenizer, settings.media_hosts)
         # Tokenizing on the event loop would stall every stream, and in one pool long prompts would starve short ones.
         threads = min(4, max(1, host.cores() // 2))
@@ -170,46 +146,53 @@ class InputProcessor:
         return await asyncio.get_running_loop().run_in_executor(threads, work, *arguments)
 
     def _check(self, item: GenerationInput) -> None:
-        wanted, options = item.wanted, item.options
-        scores_prompt = wanted is not None and wanted.prompt_from is not None
-        if self.tokenizer.config.head != "tokens" and (item.max_new_tokens != 0 or scores_prompt or not wanted):
+        outputs, options = item.wanted, item.options
+        scores_prompt = outputs is not None and outputs.prompt_from is not None
+        if self.tokenizer.config.head != "tokens" and (item.max_new_tokens != 0 or scores_prompt or not outputs):
             raise RequestError(f"{self.model!r} has no head for tokens, so it cannot generate or score; it can embed")
-        if wanted:
-            _check_output_options(wanted, self.tokenizer)
+        if outputs:
+            _check_output_options(outputs, self.tokenizer)
         if item.grammar:
             self.tokenizer.require_text(f"`{item.grammar.field}`")
             if options.ignore_eos or options.requested_min_tokens:
                 name = "`ignore_eos`" if options.ignore_eos else "`min_new_tokens` or `min_tokens`"
                 raise RequestError(f"{name} cannot go with `{item.grammar.field}`, whose end must end the answer")
-        if isinstance(item.prompt, EmbedsPrompt) and (scores_prompt or item.history):
-            why = (
-                "cannot be scored (`logprob_start_len`)"
-                if scores_prompt
-                else "cannot continue a session (`session_params`)"
-            )
-            raise RequestError(f"`{item.prompt.field}` has no token ids, so it {why}")
+        if isinstance(item.prompt, EmbedsPrompt):
+            why = f"`{item.prompt.field}` has no token ids, so it"
+            if scores_prompt:
+                raise RequestError(f"{why} cannot be scored (`logprob_start_len`)")
+            if item.history:
+                raise RequestError(f"{why} cannot continue a session (`session_params`)")
 
     def _add_choices(self, item: GenerationInput, batch: _Batch) -> None:
-        options, first = item.options, len(batch.choices)
-        patterns = StopPatterns(options.stop_patterns, batch.pattern_time) if options.stop_regex else None
+        options, first, budget = item.options, len(batch.choices), batch.logprob_budget
+        patterns = StopPatterns(options.stop_patterns, batch.regex_budget) if options.stop_regex else None
         ids, embeds = self._encode(item, batch.limit)
         new_tokens = batch.limit - len(ids) if item.max_new_tokens is None else item.max_new_tokens
-        if wanted := item.wanted and _resolve_positions(item.wanted, len(ids)):
-            if wanted.states == "classified":
-                wanted = msgspec.structs.replace(wanted, states_from=self.tokenizer.config.classified_position(ids))
+        if outputs := item.wanted and _resolve_positions(item.wanted, len(ids)):
+            if outputs.states == "classified":
+                outputs = msgspec.structs.replace(outputs, states_from=self.tokenizer.config.classified_position(ids))
             if item.max_new_tokens is None:
-                new_tokens = batch.allowance.affordable_new_tokens(wanted, len(ids), batch.size - first, new_tokens)
-            batch.allowance.spend(wanted, len(ids), new_tokens, options.n)
+                new_tokens = budget.affordable_new_tokens(outputs, len(ids), batch.size - first, new_tokens)
+            budget.spend(outputs, len(ids), new_tokens, options.n)
         if options.requested_min_tokens > new_tokens:
             raise RequestError(f"`min_new_tokens` or `min_tokens` is above the limit of {new_tokens} new tokens")
-        default_min_tokens = 0 if item.grammar else min(new_tokens, self.defaults.min_tokens_for(len(ids)))
-        logits_params, grammar = (
-            (options.logits_processor_params(self.defaults, default_min_tokens), item.grammar)
-            if new_tokens
-            else (None, None)
+        logits_params = None
+        if new_tokens:
+            default_min_tokens = 0 if item.grammar else min(new_tokens, self.defaults.min_tokens_for(len(ids)))
+            logits_params = options.logits_processor_params(self.defaults, default_min_tokens)
+        sequence_options: SequenceOptions | None = SequenceOptions(
+            output_start=len(ids),
+            logits_params=logits_params,
+            grammar=item.grammar if new_tokens else None,
+            outputs=outputs,
+            embeds=embeds,
+            salt=item.salt,
+            media=item.media.pieces if item.media else [],
+            adapter=item.adapter,
         )
-        asked = logits_params, grammar, wanted, embeds, item.salt, item.media.pieces if item.media else [], item.adapter
-        sequence_options = SequenceOptions(len(ids), *asked) if any(asked) else None
+        if sequence_options == SequenceOptions(output_start=len(ids)):
+            sequence_options = None  # plain sampling, which is the nodes' fast path
         sampling = options.sampling_params(new_tokens, self.defaults, self.tokenizer)
         stops = options.stops_or_default(self.defaults)
         for index in range(first, first + options.n):
@@ -232,3 +215,19 @@ class InputProcessor:
             if len(ids) + new_tokens > bound:
                 raise PromptTooLong(f"{len(ids)} prompt tokens and {new_tokens} new ones exceed {what}, {bound} tokens")
         return ids, embeds
+
+
+def _check_output_options(outputs: OutputOptions, tokenizer: Tokenizer) -> None:
+    """Validates a request's logprob options, as far as that is possible without its prompt."""
+    if not 0 <= outputs.top <= (limit := min(MAX_TOP_LOGPROBS, tokenizer.vocab_size)):
+        raise RequestError(f"{_TOP_LOGPROBS_FIELDS} must be from 0 to {limit}, not {outputs.top}")
+    if len(outputs.ids) > MAX_CHOSEN_IDS:
+        raise RequestError(f"`token_ids_logprob` has {len(outputs.ids)} ids; the limit is {MAX_CHOSEN_IDS}")
+    check_token_ids(outputs.ids, "`token_ids_logprob`", tokenizer)
+
+
+def _resolve_positions(outputs: OutputOptions, prompt_tokens: int) -> OutputOptions:
+    """Validates the options' positions against the prompt, and resolves a `states_from` of -1 to its last token."""
+    if outputs.prompt_from is not None and not 1 <= outputs.prompt_from <= prompt_tokens:
+        raise RequestError(f"`logprob_start_len` is outside the prompt's {prompt_tokens} tokens")
+    return msgspec.structs.replace(outputs, states_from=prompt_tokens - 1) if outputs.states_from == -1 else outputs

@@ -1,6 +1,4 @@
-"""How to sample where a request does not say."""
-
-# MERGED: The sampling options that every route takes, and their limits.
+"""A request's sampling options: their limits, the model's defaults, and their translation to `SamplingParams`."""
 
 import re
 import secrets
@@ -26,6 +24,15 @@ from kvrelay.router.media.prompts import PromptMedia
 from kvrelay.router.tokenizer.prompts import EmbedsPrompt
 from kvrelay.router.tokenizer.tokenizer import Prompt, Tokenizer
 
+MAX_STOPS = 64
+MAX_STOP_CHARACTERS = 1024
+MAX_STOP_PATTERNS = 16
+MAX_PATTERN_CHARACTERS = 256
+MAX_BIASES = 1024
+MAX_CUSTOM_PARAMS_BYTES = 2**14
+
+_PLUG_IN_NAME = re.compile(r"[\w.-]{1,256}")
+_NO_LOGITS_PROCESSING = LogitsProcessorParams()
 _BAN = -100.0  # the most negative logit bias that nodes accept
 
 # Settings of `generation_config.json` that `transformers` applies and kvrelay does not, each with its neutral value.
@@ -38,23 +45,13 @@ _UNSUPPORTED_SETTINGS: dict[str, object] = {
     **dict.fromkeys(["watermarking_config", "dola_layers", "max_time"]),
 }
 
-
-MAX_STOPS = 64
-MAX_STOP_CHARACTERS = 1024
-MAX_STOP_PATTERNS = 16
-MAX_PATTERN_CHARACTERS = 256
-MAX_BIASES = 1024
-MAX_CUSTOM_PARAMS_BYTES = 2**14
-
-_PLUG_IN_NAME = re.compile(r"[\w.-]{1,256}")
-_NO_LOGITS_PROCESSING = LogitsProcessorParams()
-
-
 Temperature = Annotated[float, Meta(ge=0)]
 TopP = Annotated[float, Meta(ge=0, le=1)]  # 0 is greedy
 TopK = Annotated[int, Meta(ge=-1)]  # -1 and 0 are off
 MinP = Annotated[float, Meta(ge=0, le=1)]
 RepetitionPenalty = Annotated[float, Meta(gt=0, le=2)]
+_StopString = Annotated[str, Meta(max_length=MAX_STOP_CHARACTERS)]
+_StopPattern = Annotated[str, Meta(max_length=MAX_PATTERN_CHARACTERS)]
 
 
 class SamplingDefaults(Struct, frozen=True):
@@ -76,40 +73,6 @@ class SamplingDefaults(Struct, frozen=True):
 
     def min_tokens_for(self, prompt_tokens: int) -> int:
         return self.min_new_tokens or max(0, self.min_length - prompt_tokens)
-
-
-class _TokenSettings(Struct):
-    """The settings that can be expressed as a logit bias, provided that each entry is a single token."""
-
-    suppress_tokens: list[int] = []
-    bad_words_ids: list[tuple[int]] = []
-    sequence_bias: list[tuple[tuple[int], float]] = []
-
-    def bias(self, tokenizer: Tokenizer) -> dict[int, float]:
-        """The equivalent logit bias. As in `transformers`, an EOS token is never a bad word."""
-        banned = [*self.suppress_tokens, *(token for (token,) in self.bad_words_ids if token not in tokenizer.eos_ids)]
-        bias = {token: max(_BAN, value) for (token,), value in self.sequence_bias} | dict.fromkeys(banned, _BAN)
-        return {token: value for token, value in bias.items() if 0 <= token < tokenizer.vocab_size}
-
-
-def read_sampling_defaults(tokenizer: Tokenizer) -> SamplingDefaults:
-    path = tokenizer.folder / "generation_config.json"
-    saved = read_json(path, dict[str, Any]) if path.exists() and tokenizer.config.head == "tokens" else {}
-    fields = {name: value for name, value in saved.items() if value is not None}
-    if fields.get("do_sample") is False:
-        fields["temperature"] = 0
-    unsupported = _UNSUPPORTED_SETTINGS if tokenizer.has_text else _UNSUPPORTED_SETTINGS | {"stop_strings": []}
-    try:
-        if unused := [name for name, neutral in unsupported.items() if fields.get(name, neutral) != neutral]:
-            raise ValueError(f"kvrelay cannot apply {', '.join(unused)}")
-        bias = msgspec.convert(fields, _TokenSettings).bias(tokenizer)
-        return msgspec.convert(fields | {"bias": bias}, SamplingDefaults, strict=False)
-    except ValueError as error:
-        raise StartupError(f"{path}: {error}; --sampling-defaults openai leaves it unread") from error
-
-
-_StopString = Annotated[str, Meta(max_length=MAX_STOP_CHARACTERS)]
-_StopPattern = Annotated[str, Meta(max_length=MAX_PATTERN_CHARACTERS)]
 
 
 class SamplingOptions(StructuredOutputOptions, kw_only=True):
@@ -206,19 +169,6 @@ class SamplingOptions(StructuredOutputOptions, kw_only=True):
         return None if params == _NO_LOGITS_PROCESSING else params
 
 
-def _listed(value: str | list[str] | None) -> list[str]:
-    """The non-empty strings of an option that takes one or several. A blank form field sends an empty string."""
-    return list(filter(None, [value] if isinstance(value, str) else value)) if value else []
-
-
-def check_token_ids(ids: list[int], where: str, tokenizer: Tokenizer) -> None:
-    for token in (min(ids, default=0), max(ids, default=0)):
-        if not 0 <= token < tokenizer.vocab_size:
-            raise RequestError(
-                f"token id {token} in {where} is outside the vocabulary, 0 to {tokenizer.vocab_size - 1}"
-            )
-
-
 @dataclass(slots=True)
 class GenerationInput:
     """One prompt and its options, independent of the API dialect. It becomes `options.n` choices."""
@@ -233,3 +183,46 @@ class GenerationInput:
     salt: str = ""
     media: PromptMedia | None = None
     adapter: str = ""  # the LoRA adapter's digest
+
+
+def check_token_ids(ids: list[int], where: str, tokenizer: Tokenizer) -> None:
+    for token in (min(ids, default=0), max(ids, default=0)):
+        if not 0 <= token < tokenizer.vocab_size:
+            raise RequestError(
+                f"token id {token} in {where} is outside the vocabulary, 0 to {tokenizer.vocab_size - 1}"
+            )
+
+
+def read_sampling_defaults(tokenizer: Tokenizer) -> SamplingDefaults:
+    path = tokenizer.folder / "generation_config.json"
+    saved = read_json(path, dict[str, Any]) if path.exists() and tokenizer.config.head == "tokens" else {}
+    fields = {name: value for name, value in saved.items() if value is not None}
+    if fields.get("do_sample") is False:
+        fields["temperature"] = 0
+    unsupported = _UNSUPPORTED_SETTINGS if tokenizer.has_text else _UNSUPPORTED_SETTINGS | {"stop_strings": []}
+    try:
+        if unused := [name for name, neutral in unsupported.items() if fields.get(name, neutral) != neutral]:
+            raise ValueError(f"kvrelay cannot apply {', '.join(unused)}")
+        bias = msgspec.convert(fields, _TokenSettings).bias(tokenizer)
+        return msgspec.convert(fields | {"bias": bias}, SamplingDefaults, strict=False)
+    except ValueError as error:
+        raise StartupError(f"{path}: {error}; --sampling-defaults openai leaves it unread") from error
+
+
+class _TokenSettings(Struct):
+    """The settings that can be expressed as a logit bias, provided that each entry is a single token."""
+
+    suppress_tokens: list[int] = []
+    bad_words_ids: list[tuple[int]] = []
+    sequence_bias: list[tuple[tuple[int], float]] = []
+
+    def bias(self, tokenizer: Tokenizer) -> dict[int, float]:
+        """The equivalent logit bias. As in `transformers`, an EOS token is never a bad word."""
+        banned = [*self.suppress_tokens, *(token for (token,) in self.bad_words_ids if token not in tokenizer.eos_ids)]
+        bias = {token: max(_BAN, value) for (token,), value in self.sequence_bias} | dict.fromkeys(banned, _BAN)
+        return {token: value for token, value in bias.items() if 0 <= token < tokenizer.vocab_size}
+
+
+def _listed(value: str | list[str] | None) -> list[str]:
+    """The non-empty strings of an option that takes one or several. A blank form field sends an empty string."""
+    return list(filter(None, [value] if isinstance(value, str) else value)) if value else []

@@ -1,7 +1,7 @@
-"""The logprobs and hidden states that have come for one choice."""
+"""Output processing: runs a request's sequences, and turns the nodes' token updates into text and logprobs.
 
-# MERGED: One sequence as its client sees it: what was asked, and the text so far.
-# MERGED: Runs one request's sequences, from their start to their last token.
+`Generation._on_update` and `Choice.accept` run for every token.
+"""
 
 import asyncio
 import secrets
@@ -12,6 +12,7 @@ from time import monotonic
 from typing import Literal
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from kvrelay.protocol.desired_state import WeightsVersion
@@ -27,19 +28,18 @@ from kvrelay.router.routing.dispatcher import Dispatcher, SequenceEvent
 from kvrelay.router.routing.routed_sequence import RoutedSequence
 from kvrelay.router.tokenizer.tokenizer import Tokenizer
 
+LogprobRows = NDArray[np.void]  # structured rows, of the dtype `OutputOptions.row`
+
 _TOKENS_BETWEEN_PAUSES = 2**15  # prompt tokens; hashing and sending so many takes milliseconds
 _TOKENS_PER_SUBMIT = 2**8  # the fixed cost of submitting a sequence, in prompt tokens
 _MAX_INLINE_HASH_TOKENS = 2**13  # tokens, about half a millisecond; longer prompts are hashed on a thread
 
 
-LogprobRows = NDArray[np.void]  # structured rows, of the dtype `OutputOptions.row`
-
-
 class AuxOutputBuffer:
     """The logprobs and hidden states that one choice has received, kept in their packed wire format."""
 
-    def __init__(self, wanted: OutputOptions) -> None:
-        self.wanted, self._row = wanted, wanted.row
+    def __init__(self, outputs: OutputOptions) -> None:
+        self.wanted, self._row = outputs, outputs.row
         self._output, self._prompt, self._states = bytearray(), bytearray(), bytearray()
 
     def add(self, aux_outputs: AuxOutputs) -> None:
@@ -74,40 +74,45 @@ class Choice:
     def __init__(
         self,
         index: int,
-        ask: GenerationInput,
+        source: GenerationInput,
         prompt: list[int],
         sampling: SamplingParams,
-        options: SequenceOptions | None,
+        sequence_options: SequenceOptions | None,
         tokenizer: Tokenizer,
         patterns: StopPatterns | None = None,
         stops: list[str] | None = None,
     ) -> None:
         """Choices are numbered by prompt, then by sample. `stops` overrides the stop strings of the options."""
-        self.num_samples, self.sample_index, self.sequence_options = ask.options.n, index % ask.options.n, options
-        self.aux_outputs = AuxOutputBuffer(options.outputs) if options and options.outputs else None
-        self.index, self.prompt, self.sampling, self.stops = index, prompt, sampling, stops or ask.options.stops
-        self.text_length = 0  # of `text`
-        self._text_parts: list[str] = []  # joined on demand: appending to one string would copy it for each token
+        options, outputs = source.options, sequence_options and sequence_options.outputs
+        self.index, self.num_samples, self.sample_index = index, options.n, index % options.n
+        self.prompt, self.sampling, self.sequence_options = prompt, sampling, sequence_options
+        self.stream_interval = options.stream_interval
+
         self.tokens: list[int] = []
+        self.text_length = 0
+        self._text_parts: list[str] = []  # joined on demand: appending to one string would copy it for each token
+        self.aux_outputs = AuxOutputBuffer(outputs) if outputs else None
+        self._hidden_size = tokenizer.config.hidden_size
         self.cached_tokens, self.spec_stats = 0, SpecStats()
         self.weights: WeightsVersion | None = None  # the weight version that generated it, once known
         self.finish: FinishReason | Literal["abort"] | None = None
         self.matched: int | str | None = None  # the stop token or stop string that ended it
-        self.stream_interval = ask.options.stream_interval
+
+        self.stops = stops or options.stops
+        self.has_stops = bool(self.stops or patterns)
+        self._keeps_stop = options.no_stop_trim or options.include_stop_str_in_output
+        # The chat route wraps this, so that stop strings do not cut reasoning or tool calls.
+        self.stop_matcher: StopMatcher = StopStringMatcher(self.stops, patterns, self._keeps_stop)
+
         # A chat reply starts a new text, so it gets no leading space from the prompt.
-        context = [] if isinstance(ask.prompt, ChatPrompt) and not ask.prompt.continue_final_message else prompt
-        visible_ids = ask.visible_ids
-        if ask.grammar and ask.options.skip_special_tokens and ask.options.has_structural_tag():
+        context = [] if isinstance(source.prompt, ChatPrompt) and not source.prompt.continue_final_message else prompt
+        visible_ids = source.visible_ids
+        if source.grammar and options.skip_special_tokens and options.has_structural_tag():
             # The grammar allows only two kinds of special token: those in its tags, which must show, and stop tokens.
             visible_ids = tokenizer.known_ids
-            if ask.options.no_stop_trim or ask.options.include_stop_str_in_output:
+            if self._keeps_stop:
                 visible_ids -= sampling.stop_ids - tokenizer.ordinary_ids
-        self._detokenizer = tokenizer.detokenizer(context, ask.options.skip_special_tokens, visible_ids)
-        self._keeps_stop = ask.options.no_stop_trim or ask.options.include_stop_str_in_output
-        self.stop_matcher: StopMatcher = StopStringMatcher(
-            self.stops, patterns, self._keeps_stop
-        )  # a route may wrap it
-        self.has_stops, self._hidden_size = bool(self.stops or patterns), tokenizer.config.hidden_size
+        self._detokenizer = tokenizer.detokenizer(context, options.skip_special_tokens, visible_ids)
 
     @property
     def text(self) -> str:
@@ -224,15 +229,14 @@ class Generation:
     def abort(self, choices: list[Choice]) -> None:
         """Ends these choices after the updates already received. The choices of one prompt must be aborted together."""
         for choice in choices:
-            sequence, wanted = self.sequences[choice.index], choice.aux_outputs and choice.aux_outputs.wanted
+            sequence, outputs = self.sequences[choice.index], choice.aux_outputs and choice.aux_outputs.wanted
             self._dispatcher.abort(sequence)
             self._aborted.add(choice)
-            if wanted and (wanted.prompt_from or wanted.states_from is not None) and not sequence.delivered:
-                event: SequenceEvent = Refused(
-                    0, "the request was aborted before its prompt was computed", HTTPStatus.CONFLICT
-                )
+            if outputs and (outputs.prompt_from or outputs.states_from is not None) and not sequence.delivered:
+                reason = "the request was aborted before its prompt was computed"
+                event: SequenceEvent = Refused(room=0, reason=reason, status=HTTPStatus.CONFLICT)
             else:
-                event = _Aborted(0, [], sequence.cached_tokens, "length")
+                event = _Aborted(room=0, tokens=[], cached_tokens=sequence.cached_tokens, finish="length")
             self._queue.append((choice, event))
         self._wake()
 
@@ -257,7 +261,7 @@ class Generation:
                 sent += _TOKENS_BETWEEN_PAUSES * bool(choice.sequence_options and choice.sequence_options.media)
                 sent += _TOKENS_PER_SUBMIT + len(choice.prompt)
             else:
-                self._queue.append((choice, SequenceUpdate(0, [], 0, "length")))
+                self._queue.append((choice, SequenceUpdate(room=0, tokens=[], cached_tokens=0, finish="length")))
 
     async def _apply_queued(self) -> None:
         choice, event = self._queue.popleft()
@@ -302,13 +306,10 @@ class Generation:
 
     def _queue_refusal(self, choice: Choice, refusal: Refused) -> None:
         sequence = self.sequences[choice.index]
-        if (
-            refusal.status == RefusalStatus.INVALID
-            and sequence.attempt_records
-            and sequence.attempt_records[-1].failure == refusal.reason
-        ):
+        attempts = sequence.attempt_records
+        if refusal.status == RefusalStatus.INVALID and attempts and attempts[-1].failure == refusal.reason:
             # The reason may quote a grammar or a plug-in's parameters, and attempts go into logs and traces.
-            sequence.attempt_records[-1].failure = "the node found the request invalid"
+            attempts[-1].failure = "the node found the request invalid"
         if sequence.delivered:
             self._queue.append((choice, refusal))
         else:
@@ -329,9 +330,7 @@ class Generation:
             if backlog.aux_outputs and update.aux_outputs:
                 backlog.aux_outputs.extend(update.aux_outputs)
         else:
-            backlog = SequenceUpdate(
-                update.room, [*update.tokens], update.cached_tokens, None, None, update.aux_outputs, SpecStats()
-            )
+            backlog = replace(update, tokens=[*update.tokens], timing=None, spec_stats=SpecStats())
             self._backlogs[choice] = backlog
             self._queue.append((choice, backlog))
         if backlog.spec_stats and update.spec_stats:

@@ -1,9 +1,4 @@
-"""Ends sessions for good, and finds out whether a copy in doubt is still open. See `protocol/sessions.py`."""
-
-# MERGED: Finds the copies of a session, and keeps two of each on the decode nodes.
-# MERGED: Every node is asked, so a session is found wherever it is. Its next turns ask only the nodes that had it then.
-# MERGED: A hash of its id picks the nodes that get any copies which it lacks. A whole session is sent only to make a new copy,
-# MERGED: or to merge copies that differ.
+"""Session replication: keeps each session on two decode nodes, and makes sure that a closed one never returns."""
 
 import asyncio
 from collections import OrderedDict, defaultdict
@@ -39,153 +34,21 @@ from kvrelay.router.routing.roster import NodeView
 
 T = TypeVar("T")
 
-_OUTAGE_NOTICE_SECONDS = 10.0  # a router notices an outage within this time after the nodes' leases end
-
-
 REPLICATION_FACTOR = 2
+
 _MAX_CACHED_LOCATIONS = 2**14
 _POLL_SECONDS = 1.0
+_OUTAGE_NOTICE_SECONDS = 10.0  # a router notices an outage within this time after the nodes' leases end
 _SUMMARY_ONLY = HistoryQuery()
 
 
-class SessionFencing:
-    """Closes sessions for good, and decides whether a replica in doubt is still open. See `Tombstones`."""
-
-    def __init__(self, node_rpc: NodeRpcClient) -> None:
-        self._node_rpc = node_rpc
-
-    async def close(self, names: list[str] | None, closed: set[str]) -> bool:
-        """Closes these sessions, or all if None, and adds the ids that were open to `closed`.
-
-        Returns whether they are certain never to be served again.
-        """
-        began, nodes = self._node_rpc.clock(), self._node_rpc.decode_nodes
-        answers = await self._node_rpc.ask(nodes, partial(ListReplicas, ids=names, survivor=NO_SURVIVOR), ReplicaList)
-        replicas = _replicas_in(answers, names)
-        closed.update(name for _, name, _ in replicas)
-        return await self.drop(replicas) and await self._has_reached_all(nodes, answers, began)
-
-    async def claim(self, name: str, opened: int, clocks: Mapping[NodeView, float | None]) -> bool:
-        """Claims an id for a session whose replicas are in place. Returns whether no other session can have that id."""
-        began, nodes = self._node_rpc.clock(), self._node_rpc.decode_nodes
-        list_sessions = partial(ListReplicas, ids=[name], survivor=opened)
-        answers = await self._node_rpc.ask_each(
-            {node: partial(list_sessions, as_of=clock) for node, clock in clocks.items()}, ReplicaList
-        )
-        generations = {generation for _, _, generation in _replicas_in(answers, [name])}
-        return generations == {opened} and await self._has_reached_all(nodes, answers, began)
-
-    async def drop(self, replicas: Iterable[tuple[NodeView, str, int]]) -> bool:
-        """Deletes replicas, each given as (node, id, generation). Returns whether every node has answered."""
-
-        async def drop_one(node: NodeView, name: str, opened: int) -> bool:
-            closed = Session(opened, MAX_IDLE_SECONDS, is_closed=True)
-            return bool(
-                await self._node_rpc.ask(
-                    [node], partial(SyncSession, id=name, session=closed, query=HistoryQuery()), SyncSessionReply
-                )
-            )
-
-        return all(await _gather_in_batches(drop_one(*replica) for replica in replicas))
-
-    async def revalidate(self, answers: dict[NodeView, ReplicaList], read_at: float, seconds: float) -> bool:
-        """Sends the tombstone evidence to the nodes that have replicas in doubt. Returns whether there are any."""
-        statuses = {node: answer.status for node, answer in answers.items() if answer.status}
-        doubts = {node: status.doubt for node, status in statuses.items() if status.doubt is not None}
-        if doubts:
-            evidence, has_directory = await self.gather_evidence([], read_at, max(doubts.values()), seconds)
-            for node in doubts if has_directory else ():  # otherwise this router may not know of every node
-                self._node_rpc.notify(node, RevalidateReplicas(statuses[node].clock, evidence))
-        return bool(doubts)
-
-    async def follow_outage(self, latest: dict[NodeView, ReplicaList], seconds: float) -> None:
-        """Tracks an outage of the bootstrap server from the nodes' latest answers.
-
-        Once no node has a lease and all have the same tombstones, losing any one of them loses no tombstone.
-        """
-        node_rpc, membership, nodes = self._node_rpc, self._node_rpc.membership, self._node_rpc.decode_nodes
-        membership.note_leases(node.name for node, answer in latest.items() if _has_lease(answer))
-        # A snapshot ends the outage for the nodes that the server knows.
-        if membership.in_outage and await membership.snapshot():
-            return
-        is_new = any(node.name not in membership.in_outage for node in nodes)
-        if not (is_new and _is_outage(nodes, latest) and all(answer.status for answer in latest.values())):
-            return
-        list_sessions = partial(ListReplicas, ids=[], tombstone_seconds=_OUTAGE_NOTICE_SECONDS)
-        answers = await node_rpc.ask(nodes, list_sessions, ReplicaList, seconds)
-        if (
-            _is_outage(node_rpc.decode_nodes, answers)
-            and len({frozenset(a.survivors.items()) for a in answers.values()}) == 1
-        ):
-            membership.note_outage(node_rpc.clock() - min(answer.tombstone_seconds for answer in answers.values()))
-
-    async def gather_evidence(
-        self, names: list[str], read_at: float, doubt: float, seconds: float = RPC_TIMEOUT_SECONDS
-    ) -> tuple[TombstoneEvidence, bool]:
-        """The tombstone evidence for replicas read at `read_at`, and whether the bootstrap server has answered.
-
-        The tombstones are complete since any answering node began its lease. They are also complete since a time from
-        which every decode node is present to answer, by the bootstrap server's history or by this router's own.
-        """
-        node_rpc, nodes = self._node_rpc, self._node_rpc.decode_nodes
-        age = doubt + node_rpc.clock() - read_at + 2 * RPC_TIMEOUT_SECONDS  # includes time for the calls below
-        answers = await node_rpc.ask(
-            nodes, partial(ListReplicas, ids=names, tombstone_seconds=age), ReplicaList, seconds
-        )
-        now, directory = node_rpc.clock(), await node_rpc.membership.snapshot()
-
-        present = {node.name for node in answers}
-        survivors, by_one_node = defaultdict[int, set[int]](set), inf
-        for answer in answers.values():
-            for key, survivor in answer.survivors.items():
-                survivors[key].add(survivor)
-            if status := answer.status:
-                present.update(status.incarnations)
-                if status.leased_seconds is not None:
-                    by_one_node = min(by_one_node, now - min(status.leased_seconds, answer.tombstone_seconds))
-
-        silent = {node.name for node in node_rpc.decode_nodes if node not in answers}
-        if directory:  # they may have found a server that this router cannot reach
-            silent.difference_update(node_rpc.membership.in_outage)
-        by_all_nodes = inf if silent else node_rpc.membership.watch()
-        if directory:
-            by_all_nodes = min(by_all_nodes, directory.history_since) if directory.listed <= present else inf
-            by_all_nodes = max([by_all_nodes, *(time for name, time in directory.departed if name not in present)])
-        by_all_nodes = max([by_all_nodes, *(now - answer.tombstone_seconds for answer in answers.values())])
-        return TombstoneEvidence(read_at - min(by_one_node, by_all_nodes), dict(survivors)), directory is not None
-
-    async def _has_reached_all(self, nodes: list[NodeView], answers: dict[NodeView, ReplicaList], began: float) -> bool:
-        """Whether every silent node is out of the directory, and therefore knows that its replicas are in doubt."""
-        directory = await self._node_rpc.membership.snapshot()
-        if self._node_rpc.clock() - began > CLOSE_SECONDS:
-            return False
-        if directory is None:
-            return _is_outage(nodes, answers)
-        has_leased_node = any(answer.status is None or _has_lease(answer) for answer in answers.values())
-        return directory.is_complete and has_leased_node and set() < directory.listed <= {node.name for node in answers}
+class SessionInDoubt(RequestError):
+    """A session's state is unknown for now. Worth a retry, as nodes may soon answer again or leave the directory."""
 
 
-async def _gather_in_batches(calls: Iterable[Awaitable[T]]) -> list[T]:
-    """Awaits the calls a few at a time, which leaves RPC slots free for the turns of other sessions."""
-    results, pending = list[T](), iter(calls)
-    while batch := list(islice(pending, MAX_CONCURRENT_RPCS // 2)):
-        results += await asyncio.gather(*batch)
-    return results
-
-
-def _has_lease(answer: ReplicaList) -> bool:
-    return answer.status is not None and answer.status.leased_seconds is not None
-
-
-def _is_outage(nodes: list[NodeView], answers: dict[NodeView, ReplicaList]) -> bool:
-    """Whether the bootstrap server is down, and not just unreachable from here: no node has a lease either."""
-    return bool(answers) and answers.keys() >= set(nodes) and not any(map(_has_lease, answers.values()))
-
-
-def _replicas_in(answers: dict[NodeView, ReplicaList], names: list[str] | None) -> list[tuple[NodeView, str, int]]:
-    wanted = set(names or ())
-    replicas = ((node, name, opened) for node, answer in answers.items() for name, opened in answer.opened.items())
-    return [(node, name, opened) for node, name, opened in replicas if names is None or name in wanted]
+def in_doubt(what: str) -> SessionInDoubt:
+    cause = "a decode node or the bootstrap server does not answer, or has only just come back"
+    return SessionInDoubt(f"it is not known {what}: {cause}", HTTPStatus.SERVICE_UNAVAILABLE)
 
 
 @dataclass(frozen=True, slots=True)
@@ -377,16 +240,17 @@ class SessionReplicas:
             nodes, partial(SyncSession, id=name, is_use=is_use, query=query), SyncSessionReply
         )
         replicas = {node: summary for node, answer in answers.items() if (summary := _summary_of(answer))}
-        is_sure = 0 < len(nodes) == len(answers)
+        is_conclusive = 0 < len(nodes) == len(answers)
         still_open = {summary.opened for summary in replicas.values() if summary.doubt is None}
         if replicas and not still_open:
             doubts = [(summary.opened, summary.doubt or 0.0) for summary in replicas.values()]
             evidence, _ = await self.fencing.gather_evidence([name], read_at, max(doubt for _, doubt in doubts))
             verdicts = [(opened, evidence.verdict(name, opened, doubt)) for opened, doubt in doubts]
             still_open = {opened for opened, verdict in verdicts if verdict is Verdict.OPEN}
-            is_sure &= bool(still_open) or all(verdict is Verdict.CLOSED for _, verdict in verdicts)
+            is_conclusive &= bool(still_open) or all(verdict is Verdict.CLOSED for _, verdict in verdicts)
         opened = min(still_open, default=None)  # a later one is a losing attempt to open the same id
-        return SessionLookup(answers, {node: each for node, each in replicas.items() if each.opened == opened}, is_sure)
+        holders = {node: summary for node, summary in replicas.items() if summary.opened == opened}
+        return SessionLookup(answers, holders, is_conclusive)
 
     async def _write(
         self, sync: "partial[SyncSession]", earlier: dict[NodeView, SyncSessionReply]
@@ -410,11 +274,10 @@ class SessionReplicas:
     def _num_missing(self, holders: Iterable[NodeView]) -> int:
         """The number of replicas that are missing."""
         lasting = sum(node.available for node in holders)
-        return (
-            0
-            if lasting >= REPLICATION_FACTOR
-            else max(0, min(REPLICATION_FACTOR, sum(n.available for n in self._node_rpc.decode_nodes)) - lasting)
-        )
+        if lasting >= REPLICATION_FACTOR:
+            return 0
+        available = sum(node.available for node in self._node_rpc.decode_nodes)
+        return max(0, min(REPLICATION_FACTOR, available) - lasting)
 
     def _remember(self, name: str, opened: int | None, holders: Iterable[NodeView]) -> None:
         self._locations.pop(name, None)
@@ -424,13 +287,116 @@ class SessionReplicas:
                 self._locations.popitem(last=False)
 
 
-class SessionInDoubt(RequestError):
-    """A session's state is unknown for now. Worth a retry, as nodes may soon answer again or leave the directory."""
+class SessionFencing:
+    """Closes sessions for good, and decides whether a replica in doubt is still open. See `Tombstones`."""
 
+    def __init__(self, node_rpc: NodeRpcClient) -> None:
+        self._node_rpc = node_rpc
 
-def in_doubt(what: str) -> SessionInDoubt:
-    cause = "a decode node or the bootstrap server does not answer, or has only just come back"
-    return SessionInDoubt(f"it is not known {what}: {cause}", HTTPStatus.SERVICE_UNAVAILABLE)
+    async def close(self, names: list[str] | None, closed: set[str]) -> bool:
+        """Closes these sessions, or all if None, and adds the ids that were open to `closed`.
+
+        Returns whether they are certain never to be served again.
+        """
+        began, nodes = self._node_rpc.clock(), self._node_rpc.decode_nodes
+        answers = await self._node_rpc.ask(nodes, partial(ListReplicas, ids=names, survivor=NO_SURVIVOR), ReplicaList)
+        replicas = _replicas_in(answers, names)
+        closed.update(name for _, name, _ in replicas)
+        return await self.drop(replicas) and await self._has_reached_all(nodes, answers, began)
+
+    async def claim(self, name: str, opened: int, clocks: Mapping[NodeView, float | None]) -> bool:
+        """Claims an id for a session whose replicas are in place. Returns whether no other session can have that id."""
+        began, nodes = self._node_rpc.clock(), self._node_rpc.decode_nodes
+        list_replicas = partial(ListReplicas, ids=[name], survivor=opened)
+        answers = await self._node_rpc.ask_each(
+            {node: partial(list_replicas, as_of=clock) for node, clock in clocks.items()}, ReplicaList
+        )
+        generations = {generation for _, _, generation in _replicas_in(answers, [name])}
+        return generations == {opened} and await self._has_reached_all(nodes, answers, began)
+
+    async def drop(self, replicas: Iterable[tuple[NodeView, str, int]]) -> bool:
+        """Deletes replicas, each given as (node, id, generation). Returns whether every node has answered."""
+
+        async def drop_one(node: NodeView, name: str, opened: int) -> bool:
+            closed = Session(opened, MAX_IDLE_SECONDS, is_closed=True)
+            sync = partial(SyncSession, id=name, session=closed, query=_SUMMARY_ONLY)
+            return bool(await self._node_rpc.ask([node], sync, SyncSessionReply))
+
+        return all(await _gather_in_batches(drop_one(*replica) for replica in replicas))
+
+    async def revalidate(self, answers: dict[NodeView, ReplicaList], read_at: float, seconds: float) -> bool:
+        """Sends the tombstone evidence to the nodes that have replicas in doubt. Returns whether there are any."""
+        statuses = {node: answer.status for node, answer in answers.items() if answer.status}
+        doubts = {node: status.doubt for node, status in statuses.items() if status.doubt is not None}
+        if doubts:
+            evidence, has_directory = await self.gather_evidence([], read_at, max(doubts.values()), seconds)
+            for node in doubts if has_directory else ():  # otherwise this router may not know of every node
+                self._node_rpc.notify(node, RevalidateReplicas(statuses[node].clock, evidence))
+        return bool(doubts)
+
+    async def follow_outage(self, latest: dict[NodeView, ReplicaList], seconds: float) -> None:
+        """Tracks an outage of the bootstrap server from the nodes' latest answers.
+
+        Once no node has a lease and all have the same tombstones, losing any one of them loses no tombstone.
+        """
+        node_rpc, membership, nodes = self._node_rpc, self._node_rpc.membership, self._node_rpc.decode_nodes
+        membership.note_leases(node.name for node, answer in latest.items() if _has_lease(answer))
+        # A snapshot ends the outage for the nodes that the server knows.
+        if membership.in_outage and await membership.snapshot():
+            return
+        is_new = any(node.name not in membership.in_outage for node in nodes)
+        if not (is_new and _is_outage(nodes, latest) and all(answer.status for answer in latest.values())):
+            return
+        list_replicas = partial(ListReplicas, ids=[], tombstone_seconds=_OUTAGE_NOTICE_SECONDS)
+        answers = await node_rpc.ask(nodes, list_replicas, ReplicaList, seconds)
+        distinct_tombstones = {frozenset(answer.survivors.items()) for answer in answers.values()}
+        if _is_outage(node_rpc.decode_nodes, answers) and len(distinct_tombstones) == 1:
+            membership.note_outage(node_rpc.clock() - min(answer.tombstone_seconds for answer in answers.values()))
+
+    async def gather_evidence(
+        self, names: list[str], read_at: float, doubt: float, seconds: float = RPC_TIMEOUT_SECONDS
+    ) -> tuple[TombstoneEvidence, bool]:
+        """The tombstone evidence for replicas read at `read_at`, and whether the bootstrap server has answered.
+
+        The tombstones are complete since any answering node began its lease. They are also complete since a time from
+        which every decode node is present to answer, by the bootstrap server's history or by this router's own.
+        """
+        node_rpc, nodes = self._node_rpc, self._node_rpc.decode_nodes
+        age = doubt + node_rpc.clock() - read_at + 2 * RPC_TIMEOUT_SECONDS  # includes time for the calls below
+        answers = await node_rpc.ask(
+            nodes, partial(ListReplicas, ids=names, tombstone_seconds=age), ReplicaList, seconds
+        )
+        now, directory = node_rpc.clock(), await node_rpc.membership.snapshot()
+
+        present = {node.name for node in answers}
+        survivors, by_one_node = defaultdict[int, set[int]](set), inf
+        for answer in answers.values():
+            for key, survivor in answer.survivors.items():
+                survivors[key].add(survivor)
+            if status := answer.status:
+                present.update(status.incarnations)
+                if status.leased_seconds is not None:
+                    by_one_node = min(by_one_node, now - min(status.leased_seconds, answer.tombstone_seconds))
+
+        silent = {node.name for node in node_rpc.decode_nodes if node not in answers}
+        if directory:  # they may have found a server that this router cannot reach
+            silent.difference_update(node_rpc.membership.in_outage)
+        by_all_nodes = inf if silent else node_rpc.membership.watch()
+        if directory:
+            by_all_nodes = min(by_all_nodes, directory.history_since) if directory.listed <= present else inf
+            by_all_nodes = max([by_all_nodes, *(time for name, time in directory.departed if name not in present)])
+        by_all_nodes = max([by_all_nodes, *(now - answer.tombstone_seconds for answer in answers.values())])
+        return TombstoneEvidence(read_at - min(by_one_node, by_all_nodes), dict(survivors)), directory is not None
+
+    async def _has_reached_all(self, nodes: list[NodeView], answers: dict[NodeView, ReplicaList], began: float) -> bool:
+        """Whether every silent node is out of the directory, and therefore knows that its replicas are in doubt."""
+        directory = await self._node_rpc.membership.snapshot()
+        if self._node_rpc.clock() - began > CLOSE_SECONDS:
+            return False
+        if directory is None:
+            return _is_outage(nodes, answers)
+        has_leased_node = any(answer.status is None or _has_lease(answer) for answer in answers.values())
+        return directory.is_complete and has_leased_node and set() < directory.listed <= {node.name for node in answers}
 
 
 def _summary_of(answer: SyncSessionReply) -> SessionSummary | None:
@@ -459,3 +425,26 @@ def _differ(summaries: Iterable[SessionSummary]) -> bool:
 def _rendezvous_hash(name: str, node: NodeView) -> bytes:
     """A node's rendezvous hash for a session, on which all routers agree."""
     return blake2b(f"{node.name}{name}".encode(), digest_size=8).digest()
+
+
+async def _gather_in_batches(calls: Iterable[Awaitable[T]]) -> list[T]:
+    """Awaits the calls a few at a time, which leaves RPC slots free for the turns of other sessions."""
+    results, pending = list[T](), iter(calls)
+    while batch := list(islice(pending, MAX_CONCURRENT_RPCS // 2)):
+        results += await asyncio.gather(*batch)
+    return results
+
+
+def _has_lease(answer: ReplicaList) -> bool:
+    return answer.status is not None and answer.status.leased_seconds is not None
+
+
+def _is_outage(nodes: list[NodeView], answers: dict[NodeView, ReplicaList]) -> bool:
+    """Whether the bootstrap server is down, and not just unreachable from here: no node has a lease either."""
+    return bool(answers) and answers.keys() >= set(nodes) and not any(map(_has_lease, answers.values()))
+
+
+def _replicas_in(answers: dict[NodeView, ReplicaList], names: list[str] | None) -> list[tuple[NodeView, str, int]]:
+    wanted = set(names or ())
+    replicas = ((node, name, opened) for node, answer in answers.items() for name, opened in answer.opened.items())
+    return [(node, name, opened) for node, name, opened in replicas if names is None or name in wanted]

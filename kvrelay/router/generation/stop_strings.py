@@ -1,6 +1,4 @@
-"""Searches a growing text for a client's regular expressions, within limits on their size and their time."""
-
-# MERGED: Cuts a stream of text at the first stop string or pattern, and never lets a fragment of one through.
+"""Stop strings and `stop_regex`: cuts a text stream at the first match, and never lets a part of one through."""
 
 import re
 import time
@@ -11,6 +9,7 @@ import regex
 
 from kvrelay.protocol.errors import RequestError
 
+LOOKBEHIND = 256  # characters already sent that a pattern can still see
 MAX_UNROLLED = 2**14  # the compiler writes out every repetition that a match must have
 BURST_SECONDS = 0.02
 SECONDS_PER_TOKEN = 0.00025
@@ -19,10 +18,19 @@ _REPEAT = re.compile(r"([)}]?)(?:\+|\{(\d+))")
 _FLAGS = re.compile(r"(?<!\\)(?:\\\\)*\(\?([a-zA-Z0-9-]+)[:)]")
 _ESCAPE_OR_SET = re.compile(r"\\.|\[\^?\]?(?:\\.|\[:\w+:\]|[^\]\\])*+\]", re.DOTALL)
 
-
-LOOKBEHIND = 256  # characters already sent that a pattern can still see
-
 _Match = tuple[int, int, str]  # its start, its end, and the pattern
+
+
+class StopMatcher(Protocol):
+    """The filter that a choice's text passes through, one delta at a time."""
+
+    @property
+    def matched(self) -> str | None:
+        """The stop string or pattern that has ended the text."""
+
+    def push(self, text: str) -> str: ...
+
+    def end(self, text: str) -> str: ...
 
 
 class RegexTimeBudget:
@@ -61,51 +69,6 @@ class StopPatterns:
             finally:
                 self._budget.seconds -= time.thread_time() - began
         raise RequestError(f"`stop_regex` {pattern!r} takes too long to match")
-
-
-@lru_cache(64)
-def _compile(pattern: str) -> regex.Pattern[str]:
-    if set("".join(_FLAGS.findall(pattern))) - set("aimsu-"):
-        raise RequestError(f"`stop_regex` {pattern!r} may set only the flags a, i, m, s and u, and may not recurse")
-    if _unrolled_size(pattern) > MAX_UNROLLED:
-        raise RequestError(f"`stop_regex` {pattern!r} repeats too much: unrolled, it may be over {MAX_UNROLLED} long")
-    try:
-        regex.compile(pattern, cache_pattern=False)  # so that an error gives a position in the client's text
-        compiled = regex.compile(_ESCAPE_OR_SET.sub(_partial_boundary, pattern), cache_pattern=False)
-        matches_nothing = compiled.search("", timeout=BURST_SECONDS)
-    except Exception as error:  # the parser of `regex` raises several kinds
-        raise RequestError(f"`stop_regex` {pattern!r} is not a regular expression: {error}") from None
-    if matches_nothing:
-        raise RequestError(f"`stop_regex` {pattern!r} matches the empty text, so it would stop every answer at once")
-    return compiled
-
-
-def _partial_boundary(part: re.Match[str]) -> str:
-    """Makes a word boundary at the end of the text a partial match. `regex` fails it, though more text may come."""
-    return rf"(?:{part[0]}|\Z[\s\S])" if part[0] in (r"\b", r"\B") else part[0]
-
-
-def _unrolled_size(pattern: str) -> int:
-    """An upper bound on the pattern's compiled size, as if each repeated group contained all the rest."""
-    size, factor = len(pattern), 1
-    for after_group, count in _REPEAT.findall(pattern):
-        if after_group:
-            factor *= int(count or 1) + 1
-        else:
-            size += int(count or 1)
-    return size * factor
-
-
-class StopMatcher(Protocol):
-    """The filter that a choice's text passes through, one delta at a time."""
-
-    @property
-    def matched(self) -> str | None:
-        """The stop string or pattern that has ended the text."""
-
-    def push(self, text: str) -> str: ...
-
-    def end(self, text: str) -> str: ...
 
 
 class StopStringMatcher:
@@ -147,3 +110,36 @@ class StopStringMatcher:
     def end(self, text: str) -> str:
         """Adds the last text, and returns all that is left to send."""
         return self.push(text) + self.held
+
+
+@lru_cache(64)
+def _compile(pattern: str) -> regex.Pattern[str]:
+    if set("".join(_FLAGS.findall(pattern))) - set("aimsu-"):
+        raise RequestError(f"`stop_regex` {pattern!r} may set only the flags a, i, m, s and u, and may not recurse")
+    if _unrolled_size(pattern) > MAX_UNROLLED:
+        raise RequestError(f"`stop_regex` {pattern!r} repeats too much: unrolled, it may be over {MAX_UNROLLED} long")
+    try:
+        regex.compile(pattern, cache_pattern=False)  # so that an error gives a position in the client's text
+        compiled = regex.compile(_ESCAPE_OR_SET.sub(_partial_boundary, pattern), cache_pattern=False)
+        matches_nothing = compiled.search("", timeout=BURST_SECONDS)
+    except Exception as error:  # the parser of `regex` raises several kinds
+        raise RequestError(f"`stop_regex` {pattern!r} is not a regular expression: {error}") from None
+    if matches_nothing:
+        raise RequestError(f"`stop_regex` {pattern!r} matches the empty text, so it would stop every answer at once")
+    return compiled
+
+
+def _partial_boundary(part: re.Match[str]) -> str:
+    """Makes a word boundary at the end of the text a partial match. `regex` fails it, though more text may come."""
+    return rf"(?:{part[0]}|\Z[\s\S])" if part[0] in (r"\b", r"\B") else part[0]
+
+
+def _unrolled_size(pattern: str) -> int:
+    """An upper bound on the pattern's compiled size, as if each repeated group contained all the rest."""
+    size, factor = len(pattern), 1
+    for after_group, count in _REPEAT.findall(pattern):
+        if after_group:
+            factor *= int(count or 1) + 1
+        else:
+            size += int(count or 1)
+    return size * factor

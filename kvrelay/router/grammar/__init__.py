@@ -1,1 +1,1 @@
-"""MERGED: needs a docstring."""
+"""Structured output: translates each kind of constraint into one Lark grammar for llguidance."""

@@ -1,11 +1,8 @@
 """Translates GBNF, the EBNF of llama.cpp and XGrammar, to Lark.
 
-llguidance's own translator garbles `\\u` escapes and knows no rule that goes on in the next line. It also leaves `root`
-to a greedy lexer, under which `word "s"` never ends.
+llguidance's own translator garbles `\\u` escapes, and fails on a rule that continues on the next line. It also leaves
+`root` to a greedy lexer, under which `word "s"` never ends.
 """
-
-# MERGED: Finds the rules of a GBNF grammar that cannot be lexemes, from their FIRST and FOLLOW sets.
-# MERGED: llguidance's lexer takes the longest text that it can. As a lexeme, `word ::= [a-z]+` would never end in `word "s"`.
 
 import re
 from collections.abc import Callable, Iterator
@@ -16,10 +13,12 @@ from graphlib import CycleError, TopologicalSorter
 
 from kvrelay.router.grammar import lark
 
+_Rules = dict[str, list[tuple[str, str]]]  # each rule's lexemes: the kind, and the text
+# Sets of characters are bit masks. The lowest bit stands for the end of the answer.
+_FirstCharacters = Callable[[str, str], int]
+
 _END = 1
 _PASSES = 8  # over each rule, at most, to bound the time
-
-
 _FIRST_RULE = re.compile(r"(?:\s|#.*)*+[\w-]++\s*::=")
 _LEXEME = re.compile(
     r"""(?P<blank>\s+|\#.*) | (?P<rule>[\w-]++)\s*::= | (?P<name>[\w-]+)
@@ -29,96 +28,6 @@ _LEXEME = re.compile(
 )
 _ESCAPE = r"\\(?:x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8}|.)"
 _CONTROLS = dict(zip("abefnrtv0", "\a\b\x1b\f\n\r\t\v\0", strict=True))
-
-
-_Rules = dict[str, list[tuple[str, str]]]  # each rule's lexemes: the kind, and the text
-# Sets of characters are bit masks. The lowest bit stands for the end of the answer.
-_FirstCharacters = Callable[[str, str], int]
-
-
-@dataclass(slots=True)
-class _Item:
-    """A string, a set, a rule's name, or a group of alternatives, with any repetition."""
-
-    name: str = ""
-    group: "list[list[_Item]] | None" = None
-    is_optional: bool = False
-    repeats: bool = False  # without a bound
-    is_nullable: bool = False
-    first: int = 0
-    absorbs: int = 0  # the characters that can extend it without a bound, once it is complete
-
-
-def _endless_lexemes(rules: _Rules, regular: list[str], first_characters: _FirstCharacters) -> set[str]:
-    """The `regular` rules that cannot be lexemes, as somewhere they absorb every character that may follow them.
-
-    llguidance's lexer takes the longest match. As a lexeme, `word ::= [a-z]+` would never end in `word "s"`. FIRST and
-    FOLLOW sets find such rules. `regular` lists each rule after those that it uses, and does not have `root`.
-    """
-    trees = {name: _parse(iter(lexemes), first_characters) for name, lexemes in rules.items()}
-    lexemes = set(regular)
-    recursive = [name for name in rules if name not in lexemes]
-    for name in [*regular, *recursive[::-1] * _PASSES]:
-        _summarize(trees[name], trees)
-    follow, pending = {"root": {_END}}, [("root", _END)]  # a rule has a FOLLOW set for each place where it is used
-    for name, after_rule in pending:
-        for used, after in _uses(trees[name], after_rule):
-            is_parsed = used not in lexemes or (after and not after & ~trees[used].absorbs)
-            if is_parsed and after not in (known := follow.setdefault(used, set())) and len(known) < _PASSES:
-                known.add(after)
-                pending.append((used, after))
-    return follow.keys() & lexemes
-
-
-def _parse(lexemes: Iterator[tuple[str, str]], first_characters: _FirstCharacters) -> _Item:
-    """Parses up to the end of a group. Anything malformed is left for llguidance to refuse."""
-    group: list[list[_Item]] = [[]]
-    for kind, text in lexemes:
-        if kind == "name":
-            group[-1].append(_Item(name=text))
-        elif kind != "operator":
-            group[-1].append(_Item(is_nullable=kind == "string" and not text, first=first_characters(kind, text)))
-        elif text == "(":
-            group[-1].append(_parse(lexemes, first_characters))
-        elif text == ")":
-            break
-        elif text == "|":
-            group.append([])
-        elif group[-1]:
-            least, comma, most = "".join(text.split()).strip("{}").partition(",")
-            group[-1][-1].is_optional |= least in ("*", "?") or not least.strip("0")
-            group[-1][-1].repeats |= least in ("*", "+") or bool(comma and not most)
-    return _Item(group=group)
-
-
-def _summarize(item: _Item, trees: dict[str, _Item]) -> None:
-    """Computes the item's `is_nullable`, `first` and `absorbs` from those of its parts."""
-    if item.name:
-        rule = trees[item.name]
-        item.is_nullable, item.first, item.absorbs = rule.is_nullable, rule.first, rule.absorbs
-    for sequence in item.group or ():
-        is_nullable, absorbs = True, 0
-        for inner in sequence:
-            _summarize(inner, trees)
-            item.first |= inner.first if is_nullable else 0
-            absorbs = inner.absorbs | (absorbs if inner.is_nullable else 0)
-            is_nullable &= inner.is_nullable
-        item.is_nullable |= is_nullable
-        item.absorbs |= absorbs
-    item.is_nullable |= item.is_optional
-    item.absorbs |= item.first if item.repeats else 0
-
-
-def _uses(item: _Item, after: int) -> Iterator[tuple[str, int]]:
-    """Each use of a rule, with the characters that may follow it there."""
-    after |= item.first if item.repeats else 0
-    if item.name:
-        yield item.name, after
-    for sequence in item.group or ():
-        following = after
-        for inner in reversed(sequence):
-            yield from _uses(inner, following)
-            following = inner.first | (following if inner.is_nullable else 0)
 
 
 def is_gbnf(text: str) -> bool:
@@ -228,3 +137,88 @@ def _character(written: str) -> str:
     if len(written) == 2 and written[1].isalnum() and written[1] not in _CONTROLS:
         raise ValueError(f"{written} is not an escape of GBNF")
     return _CONTROLS.get(written[1], written[1]) if len(written) == 2 else written
+
+
+@dataclass(slots=True)
+class _Item:
+    """A string, a set, a rule's name, or a group of alternatives, with any repetition."""
+
+    name: str = ""
+    group: "list[list[_Item]] | None" = None
+    is_optional: bool = False
+    repeats: bool = False  # without a bound
+    is_nullable: bool = False
+    first: int = 0
+    absorbs: int = 0  # the characters that can extend it without a bound, once it is complete
+
+
+def _endless_lexemes(rules: _Rules, regular: list[str], first_characters: _FirstCharacters) -> set[str]:
+    """The `regular` rules that cannot be lexemes, as somewhere they absorb every character that may follow them.
+
+    llguidance's lexer takes the longest match. As a lexeme, `word ::= [a-z]+` would never end in `word "s"`. FIRST and
+    FOLLOW sets find such rules. `regular` lists each rule after those that it uses, and does not have `root`.
+    """
+    trees = {name: _parse(iter(lexemes), first_characters) for name, lexemes in rules.items()}
+    lexemes = set(regular)
+    recursive = [name for name in rules if name not in lexemes]
+    for name in [*regular, *recursive[::-1] * _PASSES]:
+        _summarize(trees[name], trees)
+    follow, pending = {"root": {_END}}, [("root", _END)]  # a rule has a FOLLOW set for each place where it is used
+    for name, after_rule in pending:
+        for used, after in _uses(trees[name], after_rule):
+            is_parsed = used not in lexemes or (after and not after & ~trees[used].absorbs)
+            if is_parsed and after not in (known := follow.setdefault(used, set())) and len(known) < _PASSES:
+                known.add(after)
+                pending.append((used, after))
+    return follow.keys() & lexemes
+
+
+def _parse(lexemes: Iterator[tuple[str, str]], first_characters: _FirstCharacters) -> _Item:
+    """Parses up to the end of a group. Anything malformed is left for llguidance to refuse."""
+    group: list[list[_Item]] = [[]]
+    for kind, text in lexemes:
+        if kind == "name":
+            group[-1].append(_Item(name=text))
+        elif kind != "operator":
+            group[-1].append(_Item(is_nullable=kind == "string" and not text, first=first_characters(kind, text)))
+        elif text == "(":
+            group[-1].append(_parse(lexemes, first_characters))
+        elif text == ")":
+            break
+        elif text == "|":
+            group.append([])
+        elif group[-1]:
+            least, comma, most = "".join(text.split()).strip("{}").partition(",")
+            group[-1][-1].is_optional |= least in ("*", "?") or not least.strip("0")
+            group[-1][-1].repeats |= least in ("*", "+") or bool(comma and not most)
+    return _Item(group=group)
+
+
+def _summarize(item: _Item, trees: dict[str, _Item]) -> None:
+    """Computes the item's `is_nullable`, `first` and `absorbs` from those of its parts."""
+    if item.name:
+        rule = trees[item.name]
+        item.is_nullable, item.first, item.absorbs = rule.is_nullable, rule.first, rule.absorbs
+    for sequence in item.group or ():
+        is_nullable, absorbs = True, 0
+        for inner in sequence:
+            _summarize(inner, trees)
+            item.first |= inner.first if is_nullable else 0
+            absorbs = inner.absorbs | (absorbs if inner.is_nullable else 0)
+            is_nullable &= inner.is_nullable
+        item.is_nullable |= is_nullable
+        item.absorbs |= absorbs
+    item.is_nullable |= item.is_optional
+    item.absorbs |= item.first if item.repeats else 0
+
+
+def _uses(item: _Item, after: int) -> Iterator[tuple[str, int]]:
+    """Each use of a rule, with the characters that may follow it there."""
+    after |= item.first if item.repeats else 0
+    if item.name:
+        yield item.name, after
+    for sequence in item.group or ():
+        following = after
+        for inner in reversed(sequence):
+            yield from _uses(inner, following)
+            following = inner.first | (following if inner.is_nullable else 0)

@@ -1,9 +1,4 @@
-"""Rewrites the keywords of OpenAPI, of Gemini and of old JSON Schema drafts into draft 2020-12.
-
-llguidance passes over a keyword that it does not know. So each one that changes what is valid is translated or refused.
-"""
-
-# MERGED: Walks a JSON schema, to narrow and to measure it.
+"""Normalizes a client's JSON schema for llguidance: translates other dialects, and closes open objects."""
 
 import re
 from collections.abc import Iterator
@@ -11,12 +6,20 @@ from typing import Any
 
 from kvrelay.protocol.json_schemas import referenced, subschemas
 
+_Schema = dict[str, Any]
+
 _COUNTS = ("minItems", "maxItems", "minLength", "maxLength", "minProperties", "maxProperties")
+_CAMEL_CASE = (*_COUNTS, "anyOf", "oneOf", "allOf", "additionalProperties", "prefixItems", "propertyOrdering")
+_ALIASES = {re.sub("([A-Z])", r"_\1", name).lower(): name for name in (*_CAMEL_CASE, "uniqueItems")}  # Gemini's SDK
+_ALIASES |= {"x-nullable": "nullable", "divisibleBy": "multipleOf"}
 _UNSUPPORTED = {"extends", "disallow", "requires", "maxDecimal", "minimumCanEqual", "maximumCanEqual"}
 _COMBINERS = ("$ref", "allOf", "oneOf", "anyOf")
 _EXACT_INTEGERS = 2**53  # llguidance holds numbers as doubles
-
-
+_INTEGER_FORMATS = {
+    f"{sign}int{bits}": (max(low, -_EXACT_INTEGERS), min(low + 2**bits - 1, _EXACT_INTEGERS))
+    for bits in (8, 16, 32, 64)
+    for sign, low in (("", -(2 ** (bits - 1))), ("u", 0))
+}
 _SHAPE_KEYWORDS = {
     "properties",
     "required",
@@ -32,17 +35,6 @@ _NO_OP_VALUES: dict[str, list[object]] = {
     "uniqueItems": [False],
     "propertyNames": [{"type": "string"}],
     "format": ["binary", "password", "path", "enum"],
-}
-
-
-_Schema = dict[str, Any]
-_CAMEL_CASE = (*_COUNTS, "anyOf", "oneOf", "allOf", "additionalProperties", "prefixItems", "propertyOrdering")
-_ALIASES = {re.sub("([A-Z])", r"_\1", name).lower(): name for name in (*_CAMEL_CASE, "uniqueItems")}  # Gemini's SDK
-_ALIASES |= {"x-nullable": "nullable", "divisibleBy": "multipleOf"}
-_INTEGER_FORMATS = {
-    f"{sign}int{bits}": (max(low, -_EXACT_INTEGERS), min(low + 2**bits - 1, _EXACT_INTEGERS))
-    for bits in (8, 16, 32, 64)
-    for sign, low in (("", -(2 ** (bits - 1))), ("u", 0))
 }
 
 
@@ -67,6 +59,42 @@ def translate_dialects(schema: _Schema, is_strict: bool) -> None:
         if part.pop("nullable", False):
             _allow_null(part)
     _keep_references(schema, targets)
+
+
+def drop_no_op_keywords(schema: dict[str, Any]) -> None:
+    """Removes keywords from Pydantic, Zod and Gemini that rule nothing out, but that llguidance would refuse."""
+    for part in subschemas(schema):
+        for keyword, values in _NO_OP_VALUES.items():
+            if part.get(keyword) in values:
+                del part[keyword]
+
+
+def close_objects(schema: dict[str, Any]) -> None:
+    """Forbids additional properties in an object that lists its properties, unless its schema mentions others.
+
+    The output is still valid, and otherwise a model would invent keys until its tokens run out. Where schemas are
+    combined, closing one could exclude another's keys, so then nothing is changed.
+    """
+    parts = list(subschemas(schema))
+    if any(map(_combines, parts)):
+        return
+    for part in parts:
+        listed, required = part.get("properties"), part.get("required", [])
+        if (
+            listed
+            and isinstance(listed, dict)
+            and isinstance(required, list)
+            and not part.keys() & _EXTRA_PROPERTY_KEYWORDS
+        ):
+            part["additionalProperties"] = not all(str(name) in listed for name in required)
+
+
+def reference_depths(value: object, depth: int = 1) -> Iterator[tuple[str, int]]:
+    """Each `$ref` in a schema, with the depth at which it is nested."""
+    if isinstance(value, dict) and isinstance(target := value.get("$ref"), str):
+        yield target, depth
+    for inner in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        yield from reference_depths(inner, depth + 1)
 
 
 def _rename(part: _Schema) -> None:
@@ -155,42 +183,6 @@ def _as_integer(value: object) -> object:
     if isinstance(value, float) and value.is_integer():
         return int(value)
     return int(value) if isinstance(value, str) and re.fullmatch("-?[0-9]{1,19}", value) else value
-
-
-def drop_no_op_keywords(schema: dict[str, Any]) -> None:
-    """Removes keywords from Pydantic, Zod and Gemini that rule nothing out, but that llguidance would refuse."""
-    for part in subschemas(schema):
-        for keyword, values in _NO_OP_VALUES.items():
-            if part.get(keyword) in values:
-                del part[keyword]
-
-
-def close_objects(schema: dict[str, Any]) -> None:
-    """Forbids additional properties in an object that lists its properties, unless its schema mentions others.
-
-    The output is still valid, and otherwise a model would invent keys until its tokens run out. Where schemas are
-    combined, closing one could exclude another's keys, so then nothing is changed.
-    """
-    parts = list(subschemas(schema))
-    if any(map(_combines, parts)):
-        return
-    for part in parts:
-        listed, required = part.get("properties"), part.get("required", [])
-        if (
-            listed
-            and isinstance(listed, dict)
-            and isinstance(required, list)
-            and not part.keys() & _EXTRA_PROPERTY_KEYWORDS
-        ):
-            part["additionalProperties"] = not all(str(name) in listed for name in required)
-
-
-def reference_depths(value: object, depth: int = 1) -> Iterator[tuple[str, int]]:
-    """Each `$ref` in a schema, with the depth at which it is nested."""
-    if isinstance(value, dict) and isinstance(target := value.get("$ref"), str):
-        yield target, depth
-    for inner in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
-        yield from reference_depths(inner, depth + 1)
 
 
 def _combines(part: dict[str, Any]) -> bool:

@@ -1,6 +1,7 @@
-"""Translates a structural tag: free text, in which a trigger commits the model to one of some structures."""
+"""Structured output (guided or constrained decoding): the request's options, and the grammar that each stands for.
 
-# MERGED: The options that constrain an answer, and the grammar that each stands for. Nodes compile it.
+A JSON schema, regex, EBNF grammar, structural tag or `response_format` becomes Lark here. Decode nodes compile that.
+"""
 
 from typing import Annotated, Any, Literal
 
@@ -13,11 +14,10 @@ from kvrelay.router.grammar import lark
 from kvrelay.router.grammar.gbnf import gbnf_to_lark, is_gbnf
 from kvrelay.router.grammar.lark import Markers, SchemaInput
 
+MAX_STRUCTURES = 256
+
 _FIELDS = ("json_schema", "regex", "ebnf", "structural_tag", "response_format")
 _TAG_FIELDS = ("structures", "triggers", "format", "at_least_one")
-
-
-MAX_STRUCTURES = 256
 
 
 class NamedSchema(Struct):

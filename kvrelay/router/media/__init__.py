@@ -1,1 +1,1 @@
-"""From the images, video and audio in a request to the pieces that nodes encode."""
+"""Multimodal preprocessing: from a request's images, video and audio to the pieces that nodes encode."""

@@ -1,7 +1,4 @@
-"""Decodes an image into what a viewer would show: upright, in 8-bit RGB, and on white."""
-
-# MERGED: Splits an image into tiles with the Idefics3 processor of `transformers`.
-# MERGED: Samples a video or an animated image into frames, as SmolVLM's processor does.
+"""Image and video preprocessing: decodes files with Pillow, splits images into tiles, and samples a video's frames."""
 
 import warnings
 from collections.abc import Iterator
@@ -18,8 +15,6 @@ from kvrelay.router.media.jobs import MAX_FILE_FRAMES, MAX_PIXELS, ImageProcesso
 
 # Pillow knows many more, and for one of them it would run Ghostscript.
 _FORMATS = "JPEG", "PNG", "WEBP", "GIF", "AVIF", "BMP", "TIFF"
-
-
 _UNTIMED_MILLISECONDS = 100  # how long browsers show a frame that has no duration
 
 

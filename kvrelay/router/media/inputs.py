@@ -1,6 +1,4 @@
-"""How a request gives a medium, in a chat's content part or in `/generate`'s fields."""
-
-# MERGED: A chat's content parts. Until the template runs, a message is one string with a sign in each medium's place.
+"""Multimodal inputs as requests give them: a chat's content parts, and the media fields of `/generate`."""
 
 import re
 import secrets
@@ -18,18 +16,20 @@ MAX_FRAMES = 64  # of a video, as the model sees it
 MAX_PROMPT_ITEMS = 64
 MAX_REQUEST_ITEMS = 256
 
+Modality = Literal["image", "video", "audio"]
+MODALITIES: tuple[Modality, ...] = "image", "video", "audio"
+# The empty values of the media fields, for routes that would otherwise drop media silently.
+NO_MEDIA: dict[str, tuple[object, ...]] = {f"{modality}_data": ([],) for modality in MODALITIES}
+
+# A client's prompt has one tag for each media item.
+MEDIA_TAGS = {"image": "<image>", "video": "<video>", "audio": "<|AUDIO|>"}
 
 # Until the chat template runs, a message's content is one string, with a sentinel in place of each media item.
 _SENTINEL = f"\ufdd0{secrets.token_hex(8)}\ufdd0"  # random, so that no client can type it
+SENTINELS = re.compile(f"{_SENTINEL}({'|'.join(MODALITIES)}){_SENTINEL}")
 
-
-Modality = Literal["image", "video", "audio"]
-MODALITIES: tuple[Modality, ...] = "image", "video", "audio"
-
-NO_MEDIA: dict[str, tuple[object, ...]] = {
-    f"{kind}_data": ([],) for kind in MODALITIES
-}  # for routes that would drop them
-
+_PART_MODALITIES: dict[str, Modality] = {f"{each}_{form}": each for each in MODALITIES for form in ("url", "embeds")}
+_PART_MODALITIES["input_audio"] = "audio"
 _Frames = Annotated[list[str], Meta(min_length=1, max_length=MAX_FRAMES)]
 _GridSide = Annotated[int, Meta(ge=1, le=64)]
 
@@ -129,11 +129,6 @@ def _parse_item(modality: Modality, name: str, value: Any) -> MediaItem:
         return MediaItem(modality, name, msgspec.convert({"frames": value} if is_frames else value, MediaSource))
     except msgspec.ValidationError as error:
         raise MalformedRequest(f"`{name}`: {str(error)[:400]}") from None
-
-
-SENTINELS = re.compile(f"{_SENTINEL}({'|'.join(MODALITIES)}){_SENTINEL}")
-_PART_MODALITIES: dict[str, Modality] = {f"{kind}_{form}": kind for kind in MODALITIES for form in ("url", "embeds")}
-_PART_MODALITIES["input_audio"] = "audio"
 
 
 class InputAudio(Struct):

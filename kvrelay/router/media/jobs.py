@@ -1,6 +1,4 @@
-"""How a model wants its media prepared, from the files of its processor."""
-
-# MERGED: What a router asks of the processes that decode media, and what they may spend on it.
+"""What a router sends its media workers, and gets back: the model's processor settings, jobs and their limits."""
 
 from pathlib import Path
 from typing import Annotated, Literal
@@ -15,16 +13,15 @@ from kvrelay.protocol.errors import StartupError
 from kvrelay.protocol.sampling_params import MediaPiece
 from kvrelay.router.media.inputs import MAX_FRAMES, MediaSource, Modality
 
-_LONGEST_EDGE = 4096  # as in `transformers`, whatever the files say
-
-
 MAX_PIXELS = 2**26  # of an image or a frame, as its header says
 MAX_FILE_FRAMES = 2**15  # of a video, before it is sampled
 JOB_SECONDS = 30
 MEMORY_GIB = 2
 
+_LONGEST_EDGE = 4096  # as in `transformers`, whatever the files say
 
 _Positive = Annotated[float, Meta(gt=0)]
+MediaForm = Literal["file", "frames", "features"]
 
 
 class ImageProcessorConfig(Struct, frozen=True, kw_only=True, tag=True):
@@ -50,56 +47,11 @@ class AudioProcessorConfig(Struct, frozen=True, kw_only=True, tag=True):
     n_fft: PositiveInt = 400
 
     @property
-    def most_samples(self) -> int:
+    def max_samples(self) -> int:
         return 2 * self.encoder.positions * self.hop_length
 
 
 ProcessorConfig = ImageProcessorConfig | AudioProcessorConfig
-
-
-def read_processor_config(folder: Path, encoder: MediaEncoderConfig) -> ProcessorConfig:
-    """Reads and validates the settings of the model's processor. Missing files, as with random weights, mean defaults.
-
-    `AutoProcessor` cannot do this: SmolVLM's imports torch, and a router must start without the `media` extra. So the
-    router sends these settings to the workers, which build the image processor from them.
-    """
-    try:
-        return (
-            _read_image_config(folder, encoder)
-            if isinstance(encoder, VisionEncoderConfig)
-            else _read_audio_config(folder, encoder)
-        )
-    except (ValueError, TypeError, KeyError) as error:
-        raise StartupError(f"the processor in {folder} is not supported: {error}") from error
-
-
-def _read_image_config(folder: Path, encoder: VisionEncoderConfig) -> ImageProcessorConfig:
-    saved = _read_settings(folder, "image_processor", "preprocessor_config.json")
-    video = saved | _read_settings(folder, "video_processor", "video_preprocessor_config.json")
-    tile = {"longest_edge": encoder.image_size}
-    require(saved, do_resize=True, do_rescale=True, do_normalize=True, max_image_size=tile)
-    edge = saved["size"]["longest_edge"] if "size" in saved else 4 * encoder.image_size
-    sampling = with_defaults({"fps": video.get("fps"), "max_frames": video.get("num_frames")})
-    sampling |= with_defaults(dict(video.get("video_sampling", {})))
-    sampling["max_frames"] = min(sampling.get("max_frames", MAX_FRAMES), MAX_FRAMES)
-    settled = {"encoder": msgspec.to_builtins(encoder), "longest_edge": min(edge, _LONGEST_EDGE)}
-    return msgspec.convert(saved | sampling | settled, ImageProcessorConfig)
-
-
-def _read_audio_config(folder: Path, encoder: AudioEncoderConfig) -> AudioProcessorConfig:
-    saved = _read_settings(folder, "feature_extractor", "preprocessor_config.json")
-    require(saved, feature_size=encoder.num_mel_bins, dither=0, padding_value=0)
-    return msgspec.convert(saved | {"encoder": msgspec.to_builtins(encoder)}, AudioProcessorConfig)
-
-
-def _read_settings(folder: Path, part: str, own_file: str) -> ConfigFields:
-    """The saved settings of one part of a processor: from `processor_config.json`, or from the part's older file."""
-    paths = folder / "processor_config.json", folder / own_file
-    whole, own = (read_json(path, ConfigFields) if path.exists() else {} for path in paths)
-    return with_defaults(dict(whole.get(part) or own))
-
-
-MediaForm = Literal["file", "frames", "features"]
 
 
 class MediaJob(Struct, frozen=True):
@@ -128,3 +80,43 @@ class DecodedMedia(Struct, frozen=True):
 
 class InvalidMedia(Exception):
     """A media item cannot be used. The message is worded to follow its field's name, like `DecodedMedia.error`."""
+
+
+def read_processor_config(folder: Path, encoder: MediaEncoderConfig) -> ProcessorConfig:
+    """Reads and validates the settings of the model's processor. Missing files, as with random weights, mean defaults.
+
+    `AutoProcessor` cannot do this: SmolVLM's imports torch, and a router must start without the `media` extra. So the
+    router sends these settings to the workers, which build the image processor from them.
+    """
+    try:
+        if isinstance(encoder, VisionEncoderConfig):
+            return _read_image_config(folder, encoder)
+        return _read_audio_config(folder, encoder)
+    except (ValueError, TypeError, KeyError) as error:
+        raise StartupError(f"the processor in {folder} is not supported: {error}") from error
+
+
+def _read_image_config(folder: Path, encoder: VisionEncoderConfig) -> ImageProcessorConfig:
+    saved = _read_settings(folder, "image_processor", "preprocessor_config.json")
+    video = saved | _read_settings(folder, "video_processor", "video_preprocessor_config.json")
+    tile = {"longest_edge": encoder.image_size}
+    require(saved, do_resize=True, do_rescale=True, do_normalize=True, max_image_size=tile)
+    edge = saved["size"]["longest_edge"] if "size" in saved else 4 * encoder.image_size
+    sampling = with_defaults({"fps": video.get("fps"), "max_frames": video.get("num_frames")})
+    sampling |= with_defaults(dict(video.get("video_sampling", {})))
+    sampling["max_frames"] = min(sampling.get("max_frames", MAX_FRAMES), MAX_FRAMES)
+    settled = {"encoder": msgspec.to_builtins(encoder), "longest_edge": min(edge, _LONGEST_EDGE)}
+    return msgspec.convert(saved | sampling | settled, ImageProcessorConfig)
+
+
+def _read_audio_config(folder: Path, encoder: AudioEncoderConfig) -> AudioProcessorConfig:
+    saved = _read_settings(folder, "feature_extractor", "preprocessor_config.json")
+    require(saved, feature_size=encoder.num_mel_bins, dither=0, padding_value=0)
+    return msgspec.convert(saved | {"encoder": msgspec.to_builtins(encoder)}, AudioProcessorConfig)
+
+
+def _read_settings(folder: Path, part: str, own_file: str) -> ConfigFields:
+    """The saved settings of one part of a processor: from `processor_config.json`, or from the part's older file."""
+    paths = folder / "processor_config.json", folder / own_file
+    whole, own = (read_json(path, ConfigFields) if path.exists() else {} for path in paths)
+    return with_defaults(dict(whole.get(part) or own))

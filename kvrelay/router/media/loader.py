@@ -1,7 +1,4 @@
-"""Fetches a medium from a host that the operator has listed."""
-
-# MERGED: Hands media to the processes that decode them, and remembers the last results: a chat repeats its images.
-# MERGED: Fetches and decodes a request's media, within limits on their time and on the memory that they hold.
+"""Loads a request's media within limits on time and memory: fetches URLs, and decodes files in worker processes."""
 
 import asyncio
 import os
@@ -39,28 +36,144 @@ from kvrelay.router.media.jobs import (
 from kvrelay.router.media.prompts import LoadedMedia, PromptMedia
 from kvrelay.router.tokenizer.tokenizer import Tokenizer
 
-FETCH_SECONDS = 10
-MAX_REDIRECTS = 3
-
-_REDIRECTS = 301, 302, 303, 307, 308
-
-
-CACHE_BYTES = 256 * 2**20
-
-_MAX_PROCESSES = 8
-_ENTRY_BYTES = 2**14  # the overhead of a cache entry
-_WORKER_COMMAND = [sys.executable, "-P", "-m", "kvrelay.router.media.worker"]
-
-
 MAX_FETCHED_BYTES = 32 * 2**20  # for one media item
 MAX_REQUEST_BYTES = 512 * 2**20
 MAX_HELD_BYTES = 2 * 2**30  # for all requests under way, which keep their pieces for a retry
 REQUEST_SECONDS = 120
+FETCH_SECONDS = 10
+MAX_REDIRECTS = 3
+CACHE_BYTES = 256 * 2**20
 
 _ITEMS_IN_PARALLEL = 4  # media items of one request, so that requests share the workers
 _SCHEME = re.compile(r"(?i)\s{0,8}[a-z][a-z0-9+.-]{0,30}:")
 _DATA_URL = re.compile(r"(?i)\s{0,8}data:([^,]{0,256});base64,")
 _LONGEST_URL = 8192
+_REDIRECTS = 301, 302, 303, 307, 308
+_MAX_PROCESSES = 8
+_ENTRY_BYTES = 2**14  # the overhead of a cache entry
+_WORKER_COMMAND = [sys.executable, "-P", "-m", "kvrelay.router.media.worker"]
+
+
+class MediaLoader:
+    """Fetches and decodes the media of requests, within limits on their time and on the memory that they hold."""
+
+    def __init__(self, tokenizer: Tokenizer, hosts: str | None) -> None:
+        encoder = tokenizer.config.media_encoder
+        self.config = read_processor_config(tokenizer.folder, encoder) if encoder else None
+        self.fetcher, self.workers, self.held_bytes = MediaFetcher(hosts), MediaWorkerPool(), 0
+
+    @property
+    def modalities(self) -> tuple[Modality, ...]:
+        """The modalities that the model takes besides text."""
+        if self.config is None:
+            return ()
+        return ("image", "video") if isinstance(self.config, ImageProcessorConfig) else ("audio",)
+
+    async def load(self, prompts: list[tuple[PromptMedia, str]]) -> None:
+        """Loads each prompt's media under its cache salt. They are held until the calling task, the request's, ends."""
+        for item in (item for prompt, _ in prompts for item in prompt.pending):
+            if item.modality not in self.modalities:
+                raise item.error(f"is not for this model, which takes only {' and '.join(('text', *self.modalities))}")
+        load, task = _RequestLoad(self, prompts), asyncio.current_task()
+        assert task is not None
+        task.add_done_callback(lambda _: load.release())
+        try:
+            async with asyncio.timeout(REQUEST_SECONDS):
+                await load.run()
+        except TimeoutError:
+            cause = f"the media in {prompts[0][0].field} were not ready within {REQUEST_SECONDS} seconds"
+            raise RequestError(cause, HTTPStatus.REQUEST_TIMEOUT) from None
+
+    async def close(self, _app: object) -> None:
+        self.workers.close()
+
+
+class _RequestLoad:
+    """Loads one request's media, and counts the bytes that they hold."""
+
+    def __init__(self, loader: MediaLoader, prompts: list[tuple[PromptMedia, str]]) -> None:
+        self._loader, self._prompts, self._bytes = loader, prompts, 0
+
+    async def run(self) -> None:
+        for prompt, _ in self._prompts:
+            prompt.loaded = [LoadedMedia(item.modality, DecodedMedia()) for item in prompt.pending]
+        queue = ((prompt, salt, index) for prompt, salt in self._prompts for index in range(len(prompt.pending)))
+        # Not a `TaskGroup`: its errors are in a cycle, which would keep the body until the next garbage collection.
+        tasks = [asyncio.create_task(self._work(queue)) for _ in range(_ITEMS_IN_PARALLEL)]
+        try:
+            await asyncio.gather(*tasks)
+        finally:
+            while tasks:
+                tasks.pop().cancel()
+        for prompt, _ in self._prompts:
+            prompt.pending = []
+
+    def release(self) -> None:
+        self._loader.held_bytes -= self._bytes
+        for prompt, _ in self._prompts:
+            prompt.release()
+
+    async def _work(self, queue: Iterator[tuple[PromptMedia, str, int]]) -> None:
+        for prompt, salt, index in queue:
+            item = prompt.pending[index]
+            try:
+                prompt.loaded[index] = LoadedMedia(item.modality, await self._load_item(item, salt))
+            except InvalidMedia as error:
+                raise item.error(str(error)) from None
+            pieces = [piece for each in prompt.loaded for piece in each.decoded.pieces]
+            if len(pieces) > MAX_PIECES or sum(len(piece.data) for piece in pieces) > MAX_MEDIA_BYTES:
+                limit = f"{MAX_MEDIA_BYTES >> 20} MiB or {MAX_PIECES} pieces"
+                raise item.error(f"takes the decoded media of its prompt over the limit of {limit}")
+
+    async def _load_item(self, item: MediaItem, salt: str) -> DecodedMedia:
+        assert self._loader.config is not None
+        size, fetched, files = 0, list[bytes](), list[str | int]()
+
+        def count(more: int) -> None:
+            nonlocal size
+            self._hold(more)
+            if (size := size + more) > MAX_FETCHED_BYTES:
+                raise InvalidMedia(f"has over {MAX_FETCHED_BYTES >> 20} MiB")
+
+        form, sources = _sources(item)
+        for source in sources:
+            if data := _DATA_URL.match(source):
+                files.append(source[data.end() :])
+            elif not _SCHEME.match(source):
+                files.append(source)
+            elif len(source) > _LONGEST_URL or source.lstrip().lower().startswith("data:"):
+                raise InvalidMedia(f"is a data URL without `;base64`, or another URL of over {_LONGEST_URL} characters")
+            else:
+                files.append(len(fetched))
+                fetched.append(await self._loader.fetcher.fetch(source.strip(), count))
+        options = replace(item.source, url=None, frames=None, feature=None)
+        job = MediaJob(self._loader.config, item.modality, form, files, fetched, options, salt)
+        decoded = await self._loader.workers.decode(job)
+        if decoded.error:
+            raise InvalidMedia(decoded.error)
+        self._hold(decoded.size - size)
+        return decoded
+
+    def _hold(self, more: int) -> None:
+        self._bytes += more
+        self._loader.held_bytes += more
+        if self._bytes > MAX_REQUEST_BYTES:
+            raise InvalidMedia(f"takes the media of its request over the limit of {MAX_REQUEST_BYTES >> 20} MiB")
+        if self._loader.held_bytes > MAX_HELD_BYTES:
+            cause = f"the router holds its limit of {MAX_HELD_BYTES >> 30} GiB of media"
+            raise RequestError(cause, HTTPStatus.TOO_MANY_REQUESTS)
+
+
+def _sources(item: MediaItem) -> tuple[MediaForm, list[str]]:
+    """The form of an item, and its files. vLLM's clients list frames in one data URL, of the type video/jpeg."""
+    source = item.source
+    if item.modality == "video" and (data := _DATA_URL.match(source.url or "")) and data[1] == "video/jpeg":
+        if len(frames := data.string[data.end() :].split(",", MAX_FRAMES)) > MAX_FRAMES:
+            raise InvalidMedia(f"has over {MAX_FRAMES} frames")
+        return "frames", frames
+    if source.frames:
+        return "frames", source.frames
+    return ("features", [source.feature or ""]) if source.url is None else ("file", [source.url])
 
 
 class MediaFetcher:
@@ -189,125 +302,3 @@ class _WorkerProcess:
                 f"no process can be started to decode media: {error}", HTTPStatus.SERVICE_UNAVAILABLE
             ) from error
         return self.child
-
-
-class MediaLoader:
-    """Fetches and decodes the media of requests, within limits on their time and on the memory that they hold."""
-
-    def __init__(self, tokenizer: Tokenizer, hosts: str | None) -> None:
-        encoder = tokenizer.config.media_encoder
-        self.config = read_processor_config(tokenizer.folder, encoder) if encoder else None
-        self.fetcher, self.workers, self.held_bytes = MediaFetcher(hosts), MediaWorkerPool(), 0
-
-    @property
-    def modalities(self) -> tuple[Modality, ...]:
-        """The modalities that the model takes besides text."""
-        return (
-            ("image", "video") if isinstance(self.config, ImageProcessorConfig) else ("audio",) if self.config else ()
-        )
-
-    async def load(self, prompts: list[tuple[PromptMedia, str]]) -> None:
-        """Loads each prompt's media under its cache salt. They are held until the calling task, the request's, ends."""
-        for item in (item for prompt, _ in prompts for item in prompt.pending):
-            if item.modality not in self.modalities:
-                raise item.error(f"is not for this model, which takes only {' and '.join(('text', *self.modalities))}")
-        load, task = _RequestLoad(self, prompts), asyncio.current_task()
-        assert task is not None
-        task.add_done_callback(lambda _: load.release())
-        try:
-            async with asyncio.timeout(REQUEST_SECONDS):
-                await load.run()
-        except TimeoutError:
-            cause = f"the media in {prompts[0][0].field} were not ready within {REQUEST_SECONDS} seconds"
-            raise RequestError(cause, HTTPStatus.REQUEST_TIMEOUT) from None
-
-    async def close(self, _app: object) -> None:
-        self.workers.close()
-
-
-class _RequestLoad:
-    """Loads one request's media, and counts the bytes that they hold."""
-
-    def __init__(self, loader: MediaLoader, prompts: list[tuple[PromptMedia, str]]) -> None:
-        self._loader, self._prompts, self._bytes = loader, prompts, 0
-
-    async def run(self) -> None:
-        for prompt, _ in self._prompts:
-            prompt.loaded = [LoadedMedia(medium.modality, DecodedMedia()) for medium in prompt.pending]
-        queue = ((prompt, salt, index) for prompt, salt in self._prompts for index in range(len(prompt.pending)))
-        # Not a `TaskGroup`: its errors are in a cycle, which would keep the body until the next garbage collection.
-        tasks = [asyncio.create_task(self._work(queue)) for _ in range(_ITEMS_IN_PARALLEL)]
-        try:
-            await asyncio.gather(*tasks)
-        finally:
-            while tasks:
-                tasks.pop().cancel()
-        for prompt, _ in self._prompts:
-            prompt.pending = []
-
-    def release(self) -> None:
-        self._loader.held_bytes -= self._bytes
-        for prompt, _ in self._prompts:
-            prompt.release()
-
-    async def _work(self, queue: Iterator[tuple[PromptMedia, str, int]]) -> None:
-        for prompt, salt, index in queue:
-            item = prompt.pending[index]
-            try:
-                prompt.loaded[index] = LoadedMedia(item.modality, await self._load_item(item, salt))
-            except InvalidMedia as error:
-                raise item.error(str(error)) from None
-            pieces = [piece for each in prompt.loaded for piece in each.decoded.pieces]
-            if len(pieces) > MAX_PIECES or sum(len(piece.data) for piece in pieces) > MAX_MEDIA_BYTES:
-                limit = f"{MAX_MEDIA_BYTES >> 20} MiB or {MAX_PIECES} pieces"
-                raise item.error(f"takes the decoded media of its prompt over the limit of {limit}")
-
-    async def _load_item(self, item: MediaItem, salt: str) -> DecodedMedia:
-        assert self._loader.config is not None
-        size, fetched, files = 0, list[bytes](), list[str | int]()
-
-        def count(more: int) -> None:
-            nonlocal size
-            self._hold(more)
-            if (size := size + more) > MAX_FETCHED_BYTES:
-                raise InvalidMedia(f"has over {MAX_FETCHED_BYTES >> 20} MiB")
-
-        form, sources = _sources(item)
-        for source in sources:
-            if data := _DATA_URL.match(source):
-                files.append(source[data.end() :])
-            elif not _SCHEME.match(source):
-                files.append(source)
-            elif len(source) > _LONGEST_URL or source.lstrip().lower().startswith("data:"):
-                raise InvalidMedia(f"is a data URL without `;base64`, or another URL of over {_LONGEST_URL} characters")
-            else:
-                files.append(len(fetched))
-                fetched.append(await self._loader.fetcher.fetch(source.strip(), count))
-        options = replace(item.source, url=None, frames=None, feature=None)
-        job = MediaJob(self._loader.config, item.modality, form, files, fetched, options, salt)
-        decoded = await self._loader.workers.decode(job)
-        if decoded.error:
-            raise InvalidMedia(decoded.error)
-        self._hold(decoded.size - size)
-        return decoded
-
-    def _hold(self, more: int) -> None:
-        self._bytes += more
-        self._loader.held_bytes += more
-        if self._bytes > MAX_REQUEST_BYTES:
-            raise InvalidMedia(f"takes the media of its request over the limit of {MAX_REQUEST_BYTES >> 20} MiB")
-        if self._loader.held_bytes > MAX_HELD_BYTES:
-            cause = f"the router holds its limit of {MAX_HELD_BYTES >> 30} GiB of media"
-            raise RequestError(cause, HTTPStatus.TOO_MANY_REQUESTS)
-
-
-def _sources(item: MediaItem) -> tuple[MediaForm, list[str]]:
-    """The form of an item, and its files. vLLM's clients list frames in one data URL, of the type video/jpeg."""
-    source = item.source
-    if item.modality == "video" and (data := _DATA_URL.match(source.url or "")) and data[1] == "video/jpeg":
-        if len(frames := data.string[data.end() :].split(",", MAX_FRAMES)) > MAX_FRAMES:
-            raise InvalidMedia(f"has over {MAX_FRAMES} frames")
-        return "frames", frames
-    if source.frames:
-        return "frames", source.frames
-    return ("features", [source.feature or ""]) if source.url is None else ("file", [source.url])

@@ -10,9 +10,8 @@ from msgspec.structs import replace
 
 from kvrelay.protocol.errors import PromptTooLong, RequestError
 from kvrelay.protocol.sampling_params import MediaPiece
-from kvrelay.router.media.inputs import MAX_PROMPT_ITEMS, MediaItem, Modality
+from kvrelay.router.media.inputs import MAX_PROMPT_ITEMS, MEDIA_TAGS, MediaItem, Modality
 from kvrelay.router.media.jobs import DecodedMedia
-from kvrelay.router.media.placeholders import MEDIA_TAGS
 from kvrelay.router.tokenizer.prompts import TokenIdsPrompt
 from kvrelay.router.tokenizer.tokenizer import Prompt, Tokenizer
 

@@ -1,11 +1,12 @@
-"""Reads features that a client has computed with the model's encoder, and sends in place of a medium."""
+"""The worker process that turns a media file into the encoder's inputs, and the placeholder text for the prompt.
 
-# MERGED: Whisper's log-mel spectrogram.
-# MERGED: The process that decodes media. A file that crashes a codec, or takes all time or memory, ends only this.
+A file that crashes a codec, or takes all time or memory, ends only this process.
+"""
 
 import base64
 import signal
 import sys
+from datetime import timedelta
 from hashlib import sha256
 from io import BytesIO
 
@@ -17,8 +18,7 @@ from numpy.typing import NDArray
 from kvrelay.checkpoint.layer_configs import MediaEncoderConfig
 from kvrelay.net.confined import confine, serve_parent
 from kvrelay.protocol.sampling_params import MAX_MAGNITUDE, MediaPiece
-from kvrelay.router.media import placeholders
-from kvrelay.router.media.inputs import MAX_FRAMES
+from kvrelay.router.media.inputs import MAX_FRAMES, MEDIA_TAGS
 from kvrelay.router.media.jobs import (
     JOB_SECONDS,
     MEMORY_GIB,
@@ -31,24 +31,62 @@ from kvrelay.router.media.jobs import (
 
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
+# The words of the placeholder text, in the format that the models were trained on.
+_BORDER = "<fake_token_around_image>"
+_SMALL = "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen"
+_NUMBERS = f"{_SMALL} seventeen eighteen nineteen".split()
+_TENS = {2: "twenty", 3: "thirty", 4: "forty", 5: "fifty", 6: "sixty"}
 
-def _read_features(file: bytes, encoder: MediaEncoderConfig) -> list[tuple[bytes, int]]:
-    """Splits precomputed encoder output, a .npy file, into pieces: each one's data, and its number of rows."""
+
+def decode(job: MediaJob) -> DecodedMedia:
     try:
-        array = np.lib.format.read_array(BytesIO(file), allow_pickle=False)
+        files = [job.fetched[each] if isinstance(each, int) else _from_base64(each) for each in job.files]
+        if job.form == "features":
+            return _decode_features(job, files[0])
+        if isinstance(job.config, ImageProcessorConfig):
+            return _decode_visual(job, job.config, files)
+        return _decode_audio(job.config, files[0])
+    except InvalidMedia as error:
+        return DecodedMedia(error=str(error))
+    except ModuleNotFoundError as error:
+        return DecodedMedia(error=f"cannot be decoded, as the router lacks {error.name}: pip install 'kvrelay[media]'")
+    except MemoryError:
+        return DecodedMedia(error=f"takes over {MEMORY_GIB} GiB to decode")
+    except Exception as error:  # codecs raise whatever they like
+        return DecodedMedia(error=f"is damaged: {str(error)[:200]}")
+
+
+def _from_base64(text: str) -> bytes:
+    """Decodes base64 in either alphabet, with or without line breaks and padding."""
+    try:
+        bare = text.encode("ascii").translate(_URL_SAFE, b" \t\r\n").rstrip(b"=")
+        return base64.b64decode(bare + b"=" * (-len(bare) % 4), validate=True)
     except ValueError:
-        raise InvalidMedia(
-            "must be a whole .npy file of numbers; pickles, as from `torch.save`, are never read"
-        ) from None
-    if array.dtype.kind != "f" or array.ndim < 2 or array.shape[-1] != encoder.output_size or not array.size:
-        raise InvalidMedia(
-            f"must have rows of {encoder.output_size} floats, not {array.dtype.name} in shape {array.shape}"
-        )
-    if not np.abs(array).max() <= MAX_MAGNITUDE:
-        raise InvalidMedia(f"has values that are not within ±{MAX_MAGNITUDE}")
-    rows = array.reshape(-1, encoder.output_size).astype("<f4")
-    blocks = np.split(rows, range(encoder.max_rows, len(rows), encoder.max_rows))
-    return [(block.tobytes(), len(block)) for block in blocks]
+        raise InvalidMedia("is neither base64 nor a URL; local paths are never read") from None
+
+
+def _decode_visual(job: MediaJob, config: ImageProcessorConfig, files: list[bytes]) -> DecodedMedia:
+    from kvrelay.router.media import images  # each library is needed only for its own files
+
+    images.set_limits()
+    rows = config.encoder.max_rows
+    if job.modality == "image":
+        tiles, grid = images.split_into_tiles(images.decode_image(files[0]), config, splits=job.options.detail != "low")
+        text = image_placeholders(grid, rows)
+    elif job.form == "frames":
+        tiles = [images.as_tile(images.decode_image(file), config) for file in files]
+        text = _frame_placeholders(len(tiles), job, config)
+    else:
+        tiles, times, seconds = images.sample_video(files[0], config)
+        text = video_placeholders(times, seconds, rows)
+    return DecodedMedia([_piece(tile, rows) for tile in tiles], text)
+
+
+def _decode_audio(config: AudioProcessorConfig, file: bytes) -> DecodedMedia:
+    from kvrelay.router.media import ffmpeg
+
+    data, rows = log_mel_spectrogram(ffmpeg.decode_audio(file, config.sampling_rate, config.max_samples), config)
+    return DecodedMedia([_piece(data, rows)], audio_placeholders(rows))
 
 
 def log_mel_spectrogram(samples: NDArray[np.float32], config: AudioProcessorConfig) -> tuple[bytes, int]:
@@ -76,72 +114,19 @@ def log_mel_spectrogram(samples: NDArray[np.float32], config: AudioProcessorConf
         norm="slaney",
         mel_scale="slaney",
     )
-    padded = np.pad(np.pad(samples, (0, config.most_samples - len(samples))), size // 2, "reflect")
-    frames = sliding_window_view(padded, size)[: config.most_samples : hop] * np.hanning(size + 1)[:-1]
+    padded = np.pad(np.pad(samples, (0, config.max_samples - len(samples))), size // 2, "reflect")
+    frames = sliding_window_view(padded, size)[: config.max_samples : hop] * np.hanning(size + 1)[:-1]
     logs = np.log10(np.maximum(np.abs(np.fft.rfft(frames)) ** 2 @ filters, 1e-10))
     scaled = np.maximum(logs, logs.max() - 8) / 4 + 1
     kept = np.pad(scaled, ((0, 1), (0, 0)))[: 2 * positions + 1]
     return kept.astype("<f4").tobytes(), positions // config.encoder.merged
 
 
-def decode(job: MediaJob) -> DecodedMedia:
-    try:
-        files = [job.fetched[each] if isinstance(each, int) else _from_base64(each) for each in job.files]
-        if job.form == "features":
-            return _decode_features(job, files[0])
-        return (
-            _decode_visual(job, job.config, files)
-            if isinstance(job.config, ImageProcessorConfig)
-            else _decode_audio(job.config, files[0])
-        )
-    except InvalidMedia as error:
-        return DecodedMedia(error=str(error))
-    except ModuleNotFoundError as error:
-        return DecodedMedia(error=f"cannot be decoded, as the router lacks {error.name}: pip install 'kvrelay[media]'")
-    except MemoryError:
-        return DecodedMedia(error=f"takes over {MEMORY_GIB} GiB to decode")
-    except Exception as error:  # codecs raise whatever they like
-        return DecodedMedia(error=f"is damaged: {str(error)[:200]}")
-
-
-def _from_base64(text: str) -> bytes:
-    """Decodes base64 in either alphabet, with or without line breaks and padding."""
-    try:
-        bare = text.encode("ascii").translate(_URL_SAFE, b" \t\r\n").rstrip(b"=")
-        return base64.b64decode(bare + b"=" * (-len(bare) % 4), validate=True)
-    except ValueError:
-        raise InvalidMedia("is neither base64 nor a URL; local paths are never read") from None
-
-
-def _decode_visual(job: MediaJob, config: ImageProcessorConfig, files: list[bytes]) -> DecodedMedia:
-    from kvrelay.router.media import images  # each library is needed only for its own files
-
-    images.set_limits()
-    rows = config.encoder.max_rows
-    if job.modality == "image":
-        tiles, grid = images.split_into_tiles(images.decode_image(files[0]), config, splits=job.options.detail != "low")
-        text = placeholders.image_placeholders(grid, rows)
-    elif job.form == "frames":
-        tiles = [images.as_tile(images.decode_image(file), config) for file in files]
-        text = _frame_placeholders(len(tiles), job, config)
-    else:
-        tiles, times, seconds = images.sample_video(files[0], config)
-        text = placeholders.video_placeholders(times, seconds, rows)
-    return DecodedMedia([_piece(tile, rows) for tile in tiles], text)
-
-
-def _decode_audio(config: AudioProcessorConfig, file: bytes) -> DecodedMedia:
-    from kvrelay.router.media import ffmpeg
-
-    data, rows = log_mel_spectrogram(ffmpeg.decode_audio(file, config.sampling_rate, config.most_samples), config)
-    return DecodedMedia([_piece(data, rows)], placeholders.audio_placeholders(rows))
-
-
 def _decode_features(job: MediaJob, file: bytes) -> DecodedMedia:
     config, grid, rows = job.config, job.options.grid, job.config.encoder.max_rows
     pieces = [_piece(*block, is_encoded=True) for block in _read_features(file, config.encoder)]
     if isinstance(config, AudioProcessorConfig):
-        return DecodedMedia(pieces, placeholders.audio_placeholders(sum(piece.rows for piece in pieces)))
+        return DecodedMedia(pieces, audio_placeholders(sum(piece.rows for piece in pieces)))
     if pieces[-1].rows != rows:
         raise InvalidMedia(f"must have {rows} rows for each tile")
     if job.modality == "video":
@@ -150,14 +135,58 @@ def _decode_features(job: MediaJob, file: bytes) -> DecodedMedia:
         return DecodedMedia(pieces, _frame_placeholders(len(pieces), job, config))
     if grid and grid[0] * grid[1] + 1 != len(pieces):
         raise InvalidMedia(f"has {len(pieces)} tiles, but its `grid` and the whole image make {grid[0] * grid[1] + 1}")
-    return DecodedMedia(pieces, placeholders.image_placeholders(grid, rows) if grid or len(pieces) == 1 else None)
+    return DecodedMedia(pieces, image_placeholders(grid, rows) if grid or len(pieces) == 1 else None)
+
+
+def _read_features(file: bytes, encoder: MediaEncoderConfig) -> list[tuple[bytes, int]]:
+    """Splits precomputed encoder output, a .npy file, into pieces: each one's data, and its number of rows."""
+    try:
+        array = np.lib.format.read_array(BytesIO(file), allow_pickle=False)
+    except ValueError:
+        raise InvalidMedia(
+            "must be a whole .npy file of numbers; pickles, as from `torch.save`, are never read"
+        ) from None
+    if array.dtype.kind != "f" or array.ndim < 2 or array.shape[-1] != encoder.output_size or not array.size:
+        raise InvalidMedia(
+            f"must have rows of {encoder.output_size} floats, not {array.dtype.name} in shape {array.shape}"
+        )
+    if not np.abs(array).max() <= MAX_MAGNITUDE:
+        raise InvalidMedia(f"has values that are not within ±{MAX_MAGNITUDE}")
+    rows = array.reshape(-1, encoder.output_size).astype("<f4")
+    blocks = np.split(rows, range(encoder.max_rows, len(rows), encoder.max_rows))
+    return [(block.tobytes(), len(block)) for block in blocks]
 
 
 def _frame_placeholders(count: int, job: MediaJob, config: ImageProcessorConfig) -> str:
     fps = job.options.fps or config.fps
-    return placeholders.video_placeholders(
-        [index / fps for index in range(count)], count / fps, config.encoder.max_rows
+    return video_placeholders([index / fps for index in range(count)], count / fps, config.encoder.max_rows)
+
+
+def image_placeholders(grid: tuple[int, int] | None, tile_rows: int) -> str:
+    """The placeholders for the grid's tiles, if the image is split, and then for one tile with the whole image."""
+    tile = MEDIA_TAGS["image"] * tile_rows
+    whole = f"{_BORDER}<global-img>{tile}{_BORDER}"
+    if grid is None:
+        return whole
+    lines = ("".join(f"{_BORDER}<row_{y + 1}_col_{x + 1}>{tile}" for x in range(grid[1])) for y in range(grid[0]))
+    return "\n".join([*lines, "", whole])
+
+
+def video_placeholders(times: list[float], seconds: float, tile_rows: int) -> str:
+    count, length = _in_words(len(times)), timedelta(seconds=int(seconds))
+    frames = "".join(
+        f"\nFrame from {int(at) // 60:02}:{int(at) % 60:02}:{image_placeholders(None, tile_rows)}" for at in times
     )
+    return f"You are provided the following series of {count} frames from a {length} [H:MM:SS] video.\n{frames}\n\n"
+
+
+def audio_placeholders(rows: int) -> str:
+    return MEDIA_TAGS["audio"] * rows
+
+
+def _in_words(number: int) -> str:
+    tens, ones = divmod(number, 10)
+    return _NUMBERS[number] if tens < 2 else _TENS[tens] + f"-{_NUMBERS[ones]}" * bool(ones)
 
 
 def _piece(data: bytes, rows: int, is_encoded: bool = False) -> MediaPiece:

@@ -1,1 +1,1 @@
-"""MERGED: needs a docstring."""
+"""Text to token ids, and back."""

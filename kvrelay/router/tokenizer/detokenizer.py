@@ -1,7 +1,4 @@
-"""Turns a stream of tokens into a stream of text, at a constant cost per token."""
-
-# MERGED: Finds the text that each token adds, where that does not depend on what came before.
-# MERGED: The bytes that each token stands for, which need not be whole characters.
+"""The incremental detokenizer, and the tables of each token's text and bytes."""
 
 import re
 from collections.abc import Callable, Container, Iterable, Mapping
@@ -10,22 +7,23 @@ from itertools import chain
 import msgspec
 from tokenizers import Tokenizer
 
+_Decode = Callable[[list[int]], str]
+
 _REPLACEMENT = "\N{REPLACEMENT CHARACTER}"  # what the bytes of an incomplete character decode to
 _CHARACTER_BYTES = 4
 _MAX_WINDOW = 32
+
 _SENTENCEPIECE = [
     {"type": "Replace", "pattern": {"String": "\N{LOWER ONE EIGHTH BLOCK}"}, "content": " "},
     {"type": "ByteFallback"},
     {"type": "Fuse"},
 ]
 _FIRST_SPACE = {"type": "Strip", "content": " ", "start": 1, "stop": 0}
-
-
 _BYTE_FALLBACK = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
 # A byte-level vocabulary writes a printable byte as itself, and the others as the characters from U+0100 on.
 _PRINTABLE = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
-
-_Decode = Callable[[list[int]], str]
+_BYTE_OF = {0x100 + index: byte for index, byte in enumerate(sorted(set(range(256)) - _PRINTABLE))}
 
 
 class IncrementalDetokenizer:
@@ -99,9 +97,6 @@ def _decodes_independently(tokenizer: Tokenizer) -> bool:
     decoder = msgspec.json.decode(tokenizer.decoder.__getstate__())
     steps = decoder.get("decoders")
     return decoder["type"] in ("ByteLevel", "Metaspace") or steps in (_SENTENCEPIECE, [*_SENTENCEPIECE, _FIRST_SPACE])
-
-
-_BYTE_OF = {0x100 + index: byte for index, byte in enumerate(sorted(set(range(256)) - _PRINTABLE))}
 
 
 class TokenBytes(dict[int, bytes]):

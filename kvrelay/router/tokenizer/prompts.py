@@ -1,7 +1,4 @@
-"""A prompt of token ids that is still JSON: decoded all at once, a large batch would stall every stream."""
-
-# MERGED: A prompt of embeddings that is still JSON.
-# MERGED: Makes a prompt that asks a code model for what goes between a prefix and a suffix.
+"""Prompts other than text and chats: token ids, input embeddings, and fill-in-the-middle."""
 
 import hashlib
 from collections.abc import Container, Sequence
