@@ -71,7 +71,7 @@ def split_into_tiles(
         do_normalize=False,
         do_pad=False,
     )
-    output = processor(image, return_row_col_info=True)
+    output = processor.preprocess(image, return_row_col_info=True)
     tiles = [_pack_tile(tile.transpose(1, 2, 0).tobytes(), config) for tile in output["pixel_values"][0]]
     [[rows]], [[columns]] = output["rows"], output["cols"]
     return tiles, (rows, columns) if rows else None

@@ -13,20 +13,20 @@ RED, BLUE = (Image.new("RGB", (50, 30), colour) for colour in ("red", "blue"))
 
 
 @pytest.fixture(scope="module")
-def tuned(seeing, tmp_path_factory):
+def tuned(vlm, tmp_path_factory):
     folder = tmp_path_factory.mktemp("tuned")
-    model = random_adapter(seeing.model, folder, target_modules=r".*text_model.*\.(q|v|down)_proj", lora_alpha=32)
-    return seeing._replace(folder=folder, model=model)
+    model = random_adapter(vlm.model, folder, target_modules=r".*text_model.*\.(q|v|down)_proj", lora_alpha=32)
+    return vlm._replace(folder=folder, model=model)
 
 
-def ask_each(client, seeing, tuned):
+def ask_each(client, vlm, tuned):
     """Returns the cached tokens."""
     cached, answers = [], set()
-    for image, reference, name in [(RED, seeing, None), (BLUE, seeing, None), (RED, tuned, "tuned")]:
+    for image, reference, name in [(RED, vlm, None), (BLUE, vlm, None), (RED, tuned, "tuned")]:
         result = client.post(
             "/generate", generate_body(PROMPT, 8) | {"image_data": to_base64(image), "lora_path": name}
         )
-        assert result["output_ids"] == reference.greedy(seeing.inputs(PROMPT, images=[image]), 8)
+        assert result["output_ids"] == reference.greedy(vlm.inputs(PROMPT, images=[image]), 8)
         cached.append(result["meta_info"]["cached_tokens"])
         answers.add(tuple(result["output_ids"]))
     assert len(answers) == 3
@@ -34,23 +34,23 @@ def ask_each(client, seeing, tuned):
 
 
 @pytest.mark.long
-def test_an_image_or_adapters_pages_come_back_from_host_memory_and_from_the_disk(seeing, tuned, tmp_path):
+def test_an_image_or_adapters_pages_come_back_from_host_memory_and_from_the_disk(vlm, tuned, tmp_path):
     flags = {"lora": f"tuned={tuned.folder}", "disk_cache": tmp_path, "host_cache_tokens": 1024}
-    with cluster(seeing.folder, kv_tokens=160, reserved_decode_tokens=0, **flags) as client:
-        assert [ask_each(client, seeing, tuned) for _ in range(2)] == [[0] * 3, [128] * 3]
+    with cluster(vlm.folder, kv_tokens=160, reserved_decode_tokens=0, **flags) as client:
+        assert [ask_each(client, vlm, tuned) for _ in range(2)] == [[0] * 3, [128] * 3]
         assert client.total("host_hit_tokens") >= 3 * 96
         eventually(lambda: len([*tmp_path.rglob("*.kvpage")]) >= 3 * 8)
         client.assert_clean()
-    with cluster(seeing.folder, prefill=0, **flags) as client:
-        assert ask_each(client, seeing, tuned) == [128] * 3
+    with cluster(vlm.folder, prefill=0, **flags) as client:
+        assert ask_each(client, vlm, tuned) == [128] * 3
         client.open("/flush_cache", b"").close()
-        ask_each(client, seeing, tuned)
+        ask_each(client, vlm, tuned)
 
 
 @pytest.mark.long
 @pytest.mark.parametrize("transfer", ["mooncake", "nixl"])
-def test_an_image_or_adapters_pages_cross_each_backend(seeing, tuned, transfer):
-    with private_network(), cluster(seeing.folder, lora=f"tuned={tuned.folder}", transfer=transfer) as client:
-        assert ask_each(client, seeing, tuned) == [0] * 3
+def test_an_image_or_adapters_pages_cross_each_backend(vlm, tuned, transfer):
+    with private_network(), cluster(vlm.folder, lora=f"tuned={tuned.folder}", transfer=transfer) as client:
+        assert ask_each(client, vlm, tuned) == [0] * 3
         assert client.total("kv_bytes_received")
         client.assert_no_fallback()

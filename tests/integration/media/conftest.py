@@ -5,28 +5,28 @@ from tests.support import media_models
 
 
 @pytest.fixture(scope="session")
-def seeing(tmp_path_factory):
-    return media_models.vision_model(tmp_path_factory.mktemp("seeing"))
+def vlm(tmp_path_factory):
+    return media_models.vision_model(tmp_path_factory.mktemp("vlm"))
 
 
 @pytest.fixture(scope="session")
-def hearing(tmp_path_factory):
-    return media_models.audio_model(tmp_path_factory.mktemp("hearing"))
+def audio_lm(tmp_path_factory):
+    return media_models.audio_model(tmp_path_factory.mktemp("audio_lm"))
 
 
 @pytest.fixture(scope="module")
-def router(seeing):
-    with router_for(seeing.folder) as router:
+def router(vlm):
+    with router_for(vlm.folder) as router:
         yield router
 
 
 @pytest.fixture(scope="module")
-def ear(hearing):
+def audio_router(audio_lm):
     pytest.importorskip("av")
-    with router_for(hearing.folder) as router:
+    with router_for(audio_lm.folder) as router:
         yield router
 
 
 @pytest.fixture
-def rig(seeing, router):
-    return MediaHarness(seeing, router)
+def harness(vlm, router):
+    return MediaHarness(vlm, router)

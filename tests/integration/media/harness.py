@@ -12,10 +12,10 @@ NEW_TOKENS = 10
 
 class MediaHarness:
     def __init__(self, reference, router, **settings):
-        self.reference, self.router, self.relay = reference, router, InProcessNodes(reference.folder, **settings)
+        self.reference, self.router, self.nodes = reference, router, InProcessNodes(reference.folder, **settings)
         self.encoded = dict.fromkeys(["prefill", "decode"], 0)  # pieces
         for name in self.encoded:
-            encoding = getattr(self.relay, name).rank.models.encoding
+            encoding = getattr(self.nodes, name).rank.models.encoding
             encoding.tower = self._counting(name, encoding.tower)
 
     def _counting(self, name, tower):
@@ -31,11 +31,11 @@ class MediaHarness:
         return [*self.router.node.submits]
 
     def start(self, submit, **options):
-        return self.relay.submit(submit.prompt, submit.sampling, options=submit.options, **options)
+        return self.nodes.submit(submit.prompt, submit.sampling, options=submit.options, **options)
 
     def answers(self, body, path="/generate", **options):
         answers = [self.start(submit, **options) for submit in self.submits(body, path)]
-        self.relay.run()
+        self.nodes.run()
         assert not any(answer.refusal for answer in answers), answers
         return answers
 

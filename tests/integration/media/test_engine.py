@@ -53,37 +53,37 @@ def test_what_a_config_leaves_out_is_as_in_transformers(family):
         ({"quantization_config": {"quant_method": "fp8"}}, "`quantization_config`"),
     ],
 )
-def test_what_would_be_computed_wrongly_is_refused_by_name(seeing, change, words, tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps(json.loads((seeing.folder / "config.json").read_text()) | change))
+def test_what_would_be_computed_wrongly_is_refused_by_name(vlm, change, words, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(json.loads((vlm.folder / "config.json").read_text()) | change))
     with pytest.raises(OperatorError, match=words):
         read_config(tmp_path)
 
 
-def test_a_processor_may_have_the_older_files_and_is_refused_if_it_does_not_fit(seeing, tmp_path):
-    encoder, path = read_config(seeing.folder).media_encoder, tmp_path / "preprocessor_config.json"
+def test_a_processor_may_have_the_older_files_and_is_refused_if_it_does_not_fit(vlm, tmp_path):
+    encoder, path = read_config(vlm.folder).media_encoder, tmp_path / "preprocessor_config.json"
     path.write_text(json.dumps({"size": {"longest_edge": 64}, "video_sampling": {"fps": 2, "max_frames": 8}}))
-    recipe = read_processor_config(tmp_path, encoder)
-    assert (recipe.longest_edge, recipe.fps, recipe.max_frames) == (64, 2, 8)
+    config = read_processor_config(tmp_path, encoder)
+    assert (config.longest_edge, config.fps, config.max_frames) == (64, 2, 8)
     path.write_text(json.dumps({"max_image_size": {"longest_edge": 64}}))
     with pytest.raises(OperatorError, match="`max_image_size`"):
         read_processor_config(tmp_path, encoder)
 
 
-def test_a_template_for_lists_gets_them_also_to_continue_a_message(seeing):
+def test_a_template_for_lists_gets_them_also_to_continue_a_message(vlm):
     messages = [{"role": "user", "content": f"{sentinel_for('image')}a"}, {"role": "assistant", "content": "It is"}]
-    text = Tokenizer(seeing.folder).template.render(
+    text = Tokenizer(vlm.folder).template.render(
         ChatPrompt(messages, add_generation_prompt=False, continue_final_message=True)
     )
     assert text == "user:<image>a<end_of_utterance>\nassistant: It is"
 
 
-def test_a_template_for_strings_gets_media_tags_in_them(seeing, tmp_path):
+def test_a_template_for_strings_gets_media_tags_in_them(vlm, tmp_path):
     (path := tmp_path / "own.jinja").write_text("{% for m in messages %}{{ '[' + m.content + ']' }}{% endfor %}")
     chat = ChatPrompt([{"role": "user", "content": f"a{sentinel_for('image')}b{sentinel_for('video')}"}])
-    assert Tokenizer(seeing.folder, str(path)).template.render(chat) == "[a<image>b<video>]"
+    assert Tokenizer(vlm.folder, str(path)).template.render(chat) == "[a<image>b<video>]"
 
 
-@pytest.mark.parametrize("name", ["seeing", "hearing"])
+@pytest.mark.parametrize("name", ["vlm", "audio_lm"])
 def test_the_encoders_weights_are_counted(name, request):
     reference = request.getfixturevalue(name)
     theirs = [p for n, p in reference.model.named_parameters() if not re.search("text_model|language_model|lm_head", n)]
@@ -100,60 +100,60 @@ def test_the_encoder_takes_its_memory_before_the_pool():
 
 
 @pytest.mark.parametrize("settings", [{"load_format": "dummy"}, {"quantization": "fp8"}, {"dtype": "bfloat16"}])
-def test_an_image_shapes_the_answer_with_other_weights(seeing, router, settings):
-    rig = MediaHarness(seeing, router, **settings)
-    submits = [rig.submits(body_of("a <image>", image_data=to_base64(fresh_image())))[0] for _ in range(2)]
+def test_an_image_shapes_the_answer_with_other_weights(vlm, router, settings):
+    harness = MediaHarness(vlm, router, **settings)
+    submits = [harness.submits(body_of("a <image>", image_data=to_base64(fresh_image())))[0] for _ in range(2)]
     wanted = OutputOptions(states_from=len(submits[0].prompt) - 1)
-    answers = [rig.start(replace(each, options=replace(each.options, wanted=wanted))) for each in submits]
-    rig.relay.run()
+    answers = [harness.start(replace(each, options=replace(each.options, outputs=wanted))) for each in submits]
+    harness.nodes.run()
     one, other = (np.frombuffer(answer.aux_outputs.states, np.float32) for answer in answers)
     assert np.isfinite([one, other]).all() and not np.allclose(one[:64], other[:64], atol=1e-4)
 
 
-def test_a_draft_model_changes_no_answer(seeing, router, tmp_path):
+def test_a_draft_model_changes_no_answer(vlm, router, tmp_path):
     random_model().save_pretrained(tmp_path)
-    shutil.copy(seeing.folder / "tokenizer.json", tmp_path)
-    rig, image = MediaHarness(seeing, router, draft_model=str(tmp_path)), fresh_image()
-    assert rig.tokens("a <image>", image_data=to_base64(image)) == rig.expected("a <image>", images=[image])
+    shutil.copy(vlm.folder / "tokenizer.json", tmp_path)
+    harness, image = MediaHarness(vlm, router, draft_model=str(tmp_path)), fresh_image()
+    assert harness.tokens("a <image>", image_data=to_base64(image)) == harness.expected("a <image>", images=[image])
 
 
-def test_an_adapter_of_the_text_model_equals_peft(seeing, router, tmp_path):
+def test_an_adapter_of_the_text_model_equals_peft(vlm, router, tmp_path):
     targets, image = r".*text_model.*\.(q|v|down)_proj", fresh_image()
-    adapted = seeing._replace(model=random_adapter(seeing.model, tmp_path, spread=0.5, target_modules=targets))
-    rig, inputs = MediaHarness(seeing, router, lora=[f"it={tmp_path}"]), seeing.inputs("a <image>", images=[image])
-    [submit] = rig.submits(body_of("a <image>", image_data=to_base64(image)))
-    ours = rig.start(replace(submit, options=replace(submit.options, adapter=digests(rig.relay)["it"])))
-    base = rig.start(submit)
-    rig.relay.run()
-    assert ours.tokens == adapted.greedy(inputs, NEW_TOKENS) != seeing.greedy(inputs, NEW_TOKENS) == base.tokens
+    adapted = vlm._replace(model=random_adapter(vlm.model, tmp_path, spread=0.5, target_modules=targets))
+    harness, inputs = MediaHarness(vlm, router, lora=[f"it={tmp_path}"]), vlm.inputs("a <image>", images=[image])
+    [submit] = harness.submits(body_of("a <image>", image_data=to_base64(image)))
+    ours = harness.start(replace(submit, options=replace(submit.options, adapter=digests(harness.nodes)["it"])))
+    base = harness.start(submit)
+    harness.nodes.run()
+    assert ours.tokens == adapted.greedy(inputs, NEW_TOKENS) != vlm.greedy(inputs, NEW_TOKENS) == base.tokens
 
 
 @pytest.mark.long
-def test_a_step_with_media_stays_out_of_the_graphs(seeing, router):
+def test_a_step_with_media_stays_out_of_the_graphs(vlm, router):
     image = fresh_image(9, 9)
     body = generate_body("a<image>", 3) | {"image_data": {"url": to_base64(image), "detail": "low"}}
     with as_on_a_gpu():
-        [answer] = MediaHarness(seeing, router, max_sequences=1, step_tokens=16, kv_tokens=64).answers(body)
-    assert answer.tokens == seeing.greedy(seeing.inputs("a<image>", images=[image], do_image_splitting=False), 3)
+        [answer] = MediaHarness(vlm, router, max_sequences=1, step_tokens=16, kv_tokens=64).answers(body)
+    assert answer.tokens == vlm.greedy(vlm.inputs("a<image>", images=[image], do_image_splitting=False), 3)
 
 
-@pytest.mark.parametrize("name", ["seeing", "hearing"])
+@pytest.mark.parametrize("name", ["vlm", "audio_lm"])
 @torch.inference_mode()
 def test_in_bfloat16_the_encoder_is_as_close_to_float32_as_that_of_transformers(name, request):
     """On a GPU if there is one, where it also must not wait for the device."""
     reference, seen = request.getfixturevalue(name), []
     saved = find_checkpoint(str(reference.folder))
     sizes = choose_sizes(NodeSettings(dtype="bfloat16", kv_tokens=64), saved.config, Shard())
-    encoding, recipe = (
+    encoding, config = (
         load_media_encoder(saved, sizes, TensorParallelGroup()),
         read_processor_config(saved.folder, saved.config.media_encoder),
     )
-    if name == "seeing":
+    if name == "vlm":
         inputs = reference.inputs("<image>", images=[image := fresh_image()])
-        data = [(tile, 16) for tile in images.split_into_tiles(image, recipe, splits=True)[0]]
+        data = [(tile, 16) for tile in images.split_into_tiles(image, config, splits=True)[0]]
     else:
         inputs = reference.inputs("<|AUDIO|>", audio=[sound := fresh_sound(32_000)])
-        data = [worker.log_mel_spectrogram(sound, recipe)]
+        data = [worker.log_mel_spectrogram(sound, config)]
     for dtype in (torch.float32, torch.bfloat16):
         model = copy.deepcopy(reference.model).to(dtype)
         last = next(m for n, m in model.named_modules() if n.endswith(("connector", "multi_modal_projector")))

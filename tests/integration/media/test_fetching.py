@@ -47,8 +47,8 @@ def serving():
 
 
 @pytest.fixture(scope="module")
-def hosts(seeing):
-    with serving() as listed, serving() as other, router_for(seeing.folder, media_hosts=listed.place) as router:
+def hosts(vlm):
+    with serving() as listed, serving() as other, router_for(vlm.folder, media_hosts=listed.place) as router:
         yield router, listed, other
         assert other.asked == []
 

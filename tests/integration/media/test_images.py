@@ -26,33 +26,33 @@ TILES = 7  # of a `fresh_image`
 
 @pytest.mark.parametrize("family", ["idefics3", "smolvlm"])
 def test_a_chat_with_images_equals_transformers_across_a_hand_off(family, router, tmp_path):
-    rig, images = (
+    harness, images = (
         MediaHarness(media_models.vision_model(tmp_path, family), router),
         [fresh_image(), fresh_image(20, 90)],
     )
     first, second = (part("image_url", data_url(image)) for image in images)
     body = chat_body(first, text("or"), second, text("which?"), max_tokens=NEW_TOKENS)
-    prompt = rig.reference.chat({"type": "image"}, text("or"), {"type": "image"}, text("which?"))
-    ids = rig.reference.inputs(prompt, images=images)["input_ids"][0].tolist()
-    assert rig.submits(body, CHAT)[0].prompt == router.post("/tokenize", body)["tokens"] == ids
-    assert rig.answers(body, CHAT)[0].tokens == rig.expected(prompt, images=images)
-    assert rig.encoded == {"prefill": TILES + 4, "decode": 0}  # once each, though chunks of 40 cut tiles of 16 rows
-    assert rig.relay.decode.counters.prompt_tokens_computed == 0 < rig.relay.decode.counters.kv_bytes_received
+    prompt = harness.reference.chat({"type": "image"}, text("or"), {"type": "image"}, text("which?"))
+    ids = harness.reference.inputs(prompt, images=images)["input_ids"][0].tolist()
+    assert harness.submits(body, CHAT)[0].prompt == router.post("/tokenize", body)["tokens"] == ids
+    assert harness.answers(body, CHAT)[0].tokens == harness.expected(prompt, images=images)
+    assert harness.encoded == {"prefill": TILES + 4, "decode": 0}  # once each, though chunks of 40 cut tiles of 16 rows
+    assert harness.nodes.decode.counters.prompt_tokens_computed == 0 < harness.nodes.decode.counters.kv_bytes_received
 
-    [plain] = rig.answers(chat_body(text("no image"), max_tokens=NEW_TOKENS), CHAT)
-    assert plain.tokens == rig.expected(rig.reference.chat(text("no image")))
+    [plain] = harness.answers(chat_body(text("no image"), max_tokens=NEW_TOKENS), CHAT)
+    assert plain.tokens == harness.expected(harness.reference.chat(text("no image")))
 
 
-def test_one_text_with_a_red_image_and_then_a_blue_one_gets_each_its_own_answer(rig):
+def test_one_text_with_a_red_image_and_then_a_blue_one_gets_each_its_own_answer(harness):
     red, blue = (Image.new("RGB", (50, 30), colour) for colour in ("red", "blue"))
-    expected = [rig.expected(PROMPT, images=[image]) for image in (red, blue)]
-    answers = [rig.answers(body_of(PROMPT, image_data=to_base64(image)))[0] for image in (red, blue, red)]
+    expected = [harness.expected(PROMPT, images=[image]) for image in (red, blue)]
+    answers = [harness.answers(body_of(PROMPT, image_data=to_base64(image)))[0] for image in (red, blue, red)]
     assert [answer.tokens for answer in answers] == [*expected, expected[0]] != [expected[0]] * 3
     assert [answer.cached_tokens for answer in answers] == [0, 0, 128]
 
 
-def test_the_routers_index_names_pages_as_nodes_do_and_by_their_images(rig):
-    submits = [rig.submits(body_of(f"{'a ' * 20}{PROMPT}", image_data=to_base64(fresh_image())))[0] for _ in range(2)]
+def test_the_routers_index_names_pages_as_nodes_do_and_by_their_images(harness):
+    submits = [harness.submits(body_of(f"{'a ' * 20}{PROMPT}", image_data=to_base64(fresh_image())))[0] for _ in range(2)]
     one, other = (PromptHashes(each.prompt, each.options).hashed(16) for each in submits)
     sequence = Sequence(1, "", submits[0].prompt, SamplingParams(1), 0, options=submits[0].options)
     assert one.tolist() == hashes(sequence.chain(16).keys(len(one))).tolist()
@@ -60,68 +60,68 @@ def test_the_routers_index_names_pages_as_nodes_do_and_by_their_images(rig):
     assert np.flatnonzero(one == other).tolist() == [*range(submits[0].options.media[0].start // 16)] != []
 
 
-def test_what_is_cached_is_not_encoded_again(rig):
+def test_what_is_cached_is_not_encoded_again(harness):
     image = fresh_image()
 
     def encoded(prompt, **fields):
-        before = rig.encoded["prefill"]
-        assert rig.tokens(prompt, image_data=to_base64(image), **fields) == rig.expected(prompt, images=[image])
-        return rig.encoded["prefill"] - before
+        before = harness.encoded["prefill"]
+        assert harness.tokens(prompt, image_data=to_base64(image), **fields) == harness.expected(prompt, images=[image])
+        return harness.encoded["prefill"] - before
 
     assert [encoded(PROMPT), encoded(f"now {PROMPT}"), encoded(PROMPT, cache_salt="theirs")] == [TILES, 0, TILES]
-    rig.relay.prefill.scheduler.encoder_cache.flush()
+    harness.nodes.prefill.scheduler.encoder_cache.flush()
     assert encoded(f"{PROMPT} {'b ' * 20}") == 1  # the last tile, which reaches into a page that was not whole
-    rig.relay.prefill.scheduler.encoder_cache.flush()
+    harness.nodes.prefill.scheduler.encoder_cache.flush()
     assert encoded(f"{PROMPT} {'b ' * 21}") == 0
-    rig.relay.prefill.scheduler.flush()
+    harness.nodes.prefill.scheduler.flush()
     assert encoded(f"so {PROMPT}") == TILES
 
 
 @pytest.mark.parametrize("step_tokens", [1, 512])
-def test_a_batch_is_right_with_two_encoder_cache_entries_for_all_its_tiles(seeing, router, step_tokens, monkeypatch):
+def test_a_batch_is_right_with_two_encoder_cache_entries_for_all_its_tiles(vlm, router, step_tokens, monkeypatch):
     monkeypatch.setattr("kvrelay.checkpoint.layer_configs._KEPT_ROWS", 1)
     monkeypatch.setattr("kvrelay.scheduler.encoder_cache._PIECE_TOKENS", 0)
-    rig, (a, b) = MediaHarness(seeing, router, step_tokens=step_tokens), (fresh_image(90, 20), fresh_image(90, 20))
+    harness, (a, b) = MediaHarness(vlm, router, step_tokens=step_tokens), (fresh_image(90, 20), fresh_image(90, 20))
     prompts, images = ["<image> a", "none", "b <image><image>"], [[a], [], [b, a]]
     body = body_of("", text=prompts, image_data=[to_base64(a), None, [{"url": data_url(b)}, to_base64(a)]])
-    expected = [rig.expected(prompt, images=each or None) for prompt, each in zip(prompts, images, strict=True)]
-    assert [answer.tokens for answer in rig.answers(body)] == expected
-    assert [answer.tokens for answer in rig.answers(body | {"cache_salt": "a"}, handed_off=False)] == expected
+    expected = [harness.expected(prompt, images=each or None) for prompt, each in zip(prompts, images, strict=True)]
+    assert [answer.tokens for answer in harness.answers(body)] == expected
+    assert [answer.tokens for answer in harness.answers(body | {"cache_salt": "a"}, handed_off=False)] == expected
 
 
-def test_a_prompt_may_be_ids_with_media_tags_or_with_all_placeholders(rig):
+def test_a_prompt_may_be_ids_with_media_tags_or_with_all_placeholders(harness):
     image = fresh_image()
-    ids = rig.reference.inputs(PROMPT, images=[image])["input_ids"][0].tolist()
-    tokenizer = rig.reference.processor.tokenizer
+    ids = harness.reference.inputs(PROMPT, images=[image])["input_ids"][0].tolist()
+    tokenizer = harness.reference.processor.tokenizer
     prompts = PROMPT, tokenizer.encode(PROMPT), ids, tokenizer.decode(ids)
-    submits = [rig.submits(body_of(prompt, image_data=[[to_base64(image)]]))[0] for prompt in prompts]
-    with router_for(rig.reference.folder, has_text=False) as router:
+    submits = [harness.submits(body_of(prompt, image_data=[[to_base64(image)]]))[0] for prompt in prompts]
+    with router_for(harness.reference.folder, has_text=False) as router:
         router.post("/generate", body_of(ids, image_data=to_base64(image)))
     assert all((each.prompt, each.options) == (ids, submits[0].options) for each in [*submits, *router.node.submits])
 
 
-def test_low_detail_is_one_tile(rig):
+def test_low_detail_is_one_tile(harness):
     image = fresh_image()
-    expected = rig.expected(PROMPT, images=[image], do_image_splitting=False)
-    assert (rig.tokens(PROMPT, image_data={"url": to_base64(image), "detail": "low"}), rig.encoded["prefill"]) == (
+    expected = harness.expected(PROMPT, images=[image], do_image_splitting=False)
+    assert (harness.tokens(PROMPT, image_data={"url": to_base64(image), "detail": "low"}), harness.encoded["prefill"]) == (
         expected,
         1,
     )
 
 
-def test_precomputed_features_give_the_same_answer_without_the_encoder(rig):
-    image, model = fresh_image(), rig.reference.model.model
-    inputs = rig.reference.inputs(PROMPT, images=[image])
+def test_precomputed_features_give_the_same_answer_without_the_encoder(harness):
+    image, model = fresh_image(), harness.reference.model.model
+    inputs = harness.reference.inputs(PROMPT, images=[image])
     with torch.inference_mode():
         feature = to_base64(
             npy(model.connector(model.vision_model(inputs["pixel_values"][0]).last_hidden_state).numpy())
         )
-    expected, item = rig.reference.greedy(inputs, NEW_TOKENS), {"feature": feature, "grid": [2, 3]}
-    assert rig.tokens(PROMPT, image_data=item) == expected
-    assert rig.tokens(inputs["input_ids"][0].tolist(), image_data={"feature": feature}, cache_salt="a") == expected
+    expected, item = harness.reference.greedy(inputs, NEW_TOKENS), {"feature": feature, "grid": [2, 3]}
+    assert harness.tokens(PROMPT, image_data=item) == expected
+    assert harness.tokens(inputs["input_ids"][0].tolist(), image_data={"feature": feature}, cache_salt="a") == expected
     body = chat_body({"type": "image_embeds", "image_embeds": item}, max_tokens=NEW_TOKENS)
-    assert rig.answers(body, CHAT)[0].tokens == rig.expected(rig.reference.chat({"type": "image"}), images=[image])
-    assert rig.encoded["prefill"] == 0
+    assert harness.answers(body, CHAT)[0].tokens == harness.expected(harness.reference.chat({"type": "image"}), images=[image])
+    assert harness.encoded["prefill"] == 0
 
 
 def video_text(indices, fps, seconds, monkeypatch):
@@ -133,78 +133,78 @@ def video_text(indices, fps, seconds, monkeypatch):
     return processing_smolvlm.SmolVLMProcessor.replace_video_token(processor, video, 0)
 
 
-def test_a_video_is_its_frames_in_smolvlms_words(rig, monkeypatch):
-    frames, processor = [fresh_image() for _ in range(6)], rig.reference.processor
+def test_a_video_is_its_frames_in_smolvlms_words(harness, monkeypatch):
+    frames, processor = [fresh_image() for _ in range(6)], harness.reference.processor
 
     def expected(prompt, indices, fps, seconds):
         inputs = processor.tokenizer(prompt.replace("<video>", video_text(indices, fps, seconds, monkeypatch)))
         options = {"do_resize": False, "do_image_splitting": False, "return_tensors": "pt"}
         pixels = processor.image_processor([frames[index] for index in indices], **options)["pixel_values"]
-        return rig.reference.greedy({"input_ids": torch.tensor([inputs.input_ids]), "pixel_values": pixels}, NEW_TOKENS)
+        return harness.reference.greedy({"input_ids": torch.tensor([inputs.input_ids]), "pixel_values": pixels}, NEW_TOKENS)
 
     listed, prompt = [*map(to_base64, frames[:3])], "see <video> and say"
     for item in ([listed], f"data:video/jpeg;base64,{','.join(listed)}"):
-        assert rig.tokens(prompt, video_data=item) == expected(prompt, [0, 1, 2], 1, 3)
-    assert rig.tokens(prompt, video_data={"frames": listed, "fps": 0.01}) == expected(prompt, [0, 1, 2], 0.01, 300)
+        assert harness.tokens(prompt, video_data=item) == expected(prompt, [0, 1, 2], 1, 3)
+    assert harness.tokens(prompt, video_data={"frames": listed, "fps": 0.01}) == expected(prompt, [0, 1, 2], 0.01, 300)
     animation = saved(frames[0], save_all=True, append_images=frames[1:], duration=500)
-    [answer] = rig.answers(chat_body(part("video_url", data_url(animation)), max_tokens=NEW_TOKENS), CHAT)
-    assert answer.tokens == expected(rig.reference.chat(text("<video>")), [0, 2, 5], 2, 3)
+    [answer] = harness.answers(chat_body(part("video_url", data_url(animation)), max_tokens=NEW_TOKENS), CHAT)
+    assert answer.tokens == expected(harness.reference.chat(text("<video>")), [0, 2, 5], 2, 3)
 
 
-def test_images_and_videos_keep_their_order_in_a_prompt(rig):
+def test_images_and_videos_keep_their_order_in_a_prompt(harness):
     image, frame = to_base64(fresh_image()), to_base64(fresh_image())
-    [mixed] = rig.submits(body_of("<video> <image> <video>", image_data=image, video_data=[[frame], [frame]]))
-    [alone] = rig.submits(body_of("<image>", image_data=image))
+    [mixed] = harness.submits(body_of("<video> <image> <video>", image_data=image, video_data=[[frame], [frame]]))
+    [alone] = harness.submits(body_of("<image>", image_data=image))
     assert [piece.data for piece in mixed.options.media[1:-1]] == [piece.data for piece in alone.options.media]
 
 
-def test_penalties_and_prompt_logprobs_see_the_placeholders_as_transformers_does(rig):
+def test_penalties_and_prompt_logprobs_see_the_placeholders_as_transformers_does(harness):
     image = fresh_image()
-    inputs, body = rig.reference.inputs(PROMPT, images=[image]), body_of(PROMPT, image_data=to_base64(image))
+    inputs, body = harness.reference.inputs(PROMPT, images=[image]), body_of(PROMPT, image_data=to_base64(image))
     body["sampling_params"]["repetition_penalty"] = 0.3
-    [submit] = rig.submits(body)
+    [submit] = harness.submits(body)
     wanted = OutputOptions(logprobs=True, prompt_from=1)
-    answer = rig.start(replace(submit, options=replace(submit.options, wanted=wanted)))
-    rig.relay.run()
+    answer = harness.start(replace(submit, options=replace(submit.options, outputs=wanted)))
+    harness.nodes.run()
     with torch.inference_mode():
-        logprobs = rig.reference.model(**inputs).logits[0, :-1].log_softmax(1).gather(1, inputs["input_ids"].T[1:])
+        logprobs = harness.reference.model(**inputs).logits[0, :-1].log_softmax(1).gather(1, inputs["input_ids"].T[1:])
     assert np.allclose(np.frombuffer(answer.aux_outputs.prompt, wanted.row)["own"], logprobs[:, 0], atol=2e-3)
-    assert answer.tokens == rig.reference.greedy(inputs, NEW_TOKENS, repetition_penalty=0.3)
+    assert answer.tokens == harness.reference.greedy(inputs, NEW_TOKENS, repetition_penalty=0.3)
 
 
 @pytest.mark.parametrize("guessing", [{}, {"draft_lookup": True}])
-def test_choices_and_retracted_sequences_keep_their_images(seeing, router, spec_config):
-    rig = MediaHarness(seeing, router, kv_tokens=320, reserved_decode_tokens=0, **spec_config)
+def test_choices_and_retracted_sequences_keep_their_images(vlm, router, spec_config):
+    harness = MediaHarness(vlm, router, kv_tokens=320, reserved_decode_tokens=0, **spec_config)
     images, answers = [fresh_image(90, 20) for _ in range(3)], []
     for image in images:
-        [submit] = rig.submits(body_of(PROMPT, image_data=to_base64(image)))
-        room, sibling = rig.relay.room()
-        answers += rig.start(replace(submit, sampling=SamplingParams(60)), siblings=[Sibling(room, 0)]), sibling
-    rig.relay.run()
-    expected = [seeing.greedy(seeing.inputs(PROMPT, images=[image]), 60) for image in images]
+        [submit] = harness.submits(body_of(PROMPT, image_data=to_base64(image)))
+        room, sibling = harness.nodes.room()
+        answers += harness.start(replace(submit, sampling=SamplingParams(60)), siblings=[Sibling(room, 0)]), sibling
+    harness.nodes.run()
+    expected = [vlm.greedy(vlm.inputs(PROMPT, images=[image]), 60) for image in images]
     assert [answer.tokens for answer in answers] == [each for each in expected for _ in range(2)]
-    assert rig.relay.decode.counters.retractions > 0
+    assert harness.nodes.decode.counters.retractions > 0
 
 
-def test_embeddings_and_images_share_a_step(seeing, router):
-    rig, image, prompt = MediaHarness(seeing, router, step_tokens=512), fresh_image(), fresh_prompt(9)
-    rows = seeing.model.get_input_embeddings().weight[prompt].detach().numpy().tobytes()
-    [submit] = rig.submits(body_of(PROMPT, image_data=to_base64(image)))
-    embedded = rig.relay.submit([VOCAB + 1] * 9, SamplingParams(NEW_TOKENS), options=SequenceOptions(9, embeds=rows))
-    with_image = rig.start(submit)
-    rig.relay.run()
-    assert embedded.tokens == seeing.greedy({"input_ids": torch.tensor([prompt])}, NEW_TOKENS)
-    assert with_image.tokens == rig.expected(PROMPT, images=[image])
+def test_embeddings_and_images_share_a_step(vlm, router):
+    harness, image, prompt = MediaHarness(vlm, router, step_tokens=512), fresh_image(), fresh_prompt(9)
+    rows = vlm.model.get_input_embeddings().weight[prompt].detach().numpy().tobytes()
+    [submit] = harness.submits(body_of(PROMPT, image_data=to_base64(image)))
+    embedded = harness.nodes.submit([VOCAB + 1] * 9, SamplingParams(NEW_TOKENS), options=SequenceOptions(9, embeds=rows))
+    with_image = harness.start(submit)
+    harness.nodes.run()
+    assert embedded.tokens == vlm.greedy({"input_ids": torch.tensor([prompt])}, NEW_TOKENS)
+    assert with_image.tokens == harness.expected(PROMPT, images=[image])
 
 
-def test_a_node_refuses_pieces_that_do_not_fit_and_goes_on(rig):
+def test_a_node_refuses_pieces_that_do_not_fit_and_goes_on(harness):
     image = fresh_image()
-    [submit] = rig.submits(body_of(PROMPT, image_data=to_base64(image)))
+    [submit] = harness.submits(body_of(PROMPT, image_data=to_base64(image)))
     first, second, *_ = submit.options.media
     wrong = [[second, first], [first, first], [replace(first, start=len(submit.prompt) - 1)]]
     wrong += [[replace(first, **change)] for change in ({"rows": 15}, {"data": b""}, {"is_encoded": True})]
-    refused = [rig.start(replace(submit, options=replace(submit.options, media=media))) for media in wrong]
-    good = rig.start(submit)
-    rig.relay.run()
+    refused = [harness.start(replace(submit, options=replace(submit.options, media=media))) for media in wrong]
+    good = harness.start(submit)
+    harness.nodes.run()
     assert all("the media do not fit" in answer.refusal for answer in refused)
-    assert good.tokens == rig.expected(PROMPT, images=[image])
+    assert good.tokens == harness.expected(PROMPT, images=[image])

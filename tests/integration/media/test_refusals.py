@@ -165,12 +165,12 @@ def test_no_file_is_read_from_the_routers_disk(router, tmp_path):
     )
 
 
-def test_damaged_files_and_bodies_get_an_answer_or_a_400(router, ear):
+def test_damaged_files_and_bodies_get_an_answer_or_a_400(router, audio_router):
     draw, image = random.Random(0), fresh_image()
     files = [(router, "<image>", "image_data", saved(image, kind)) for kind in ("PNG", "JPEG", "GIF", "WEBP", "TIFF")]
     files += [
         (router, "<video>", "video_data", movie([image] * 3, 1)),
-        (ear, "<|AUDIO|>", "audio_data", wav(fresh_sound(999))),
+        (audio_router, "<|AUDIO|>", "audio_data", wav(fresh_sound(999))),
     ]
     statuses = set()
     for target, prompt, name, file in files * 12:

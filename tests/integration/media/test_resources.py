@@ -22,11 +22,11 @@ from tests.support.media_files import data_url, fresh_image, saved, to_base64
 GOOD = to_base64(fresh_image(seed=1))
 
 
-def test_a_worker_that_dies_or_runs_out_of_time_fails_only_its_own_request(seeing, monkeypatch):
+def test_a_worker_that_dies_or_runs_out_of_time_fails_only_its_own_request(vlm, monkeypatch):
     stuck = "import signal, time; from kvrelay.router.media import worker as w; w.JOB_SECONDS = 1; real = w.decode\n"
     stuck += "w.decode = lambda job: time.sleep(99) if job.salt else real(job); w.serve(w._answer)"
     monkeypatch.setattr(loader, "_WORKER_COMMAND", [sys.executable, "-c", stuck])
-    with router_for(seeing.folder) as router, ThreadPoolExecutor(1) as threads:
+    with router_for(vlm.folder) as router, ThreadPoolExecutor(1) as threads:
         children = lambda: [each.child for each in router.service.media.workers.processes if each.child]  # noqa: E731
         bad = body_of("<image>", image_data=GOOD, cache_salt="stuck")
         killed = threads.submit(refusal, router, bad)
@@ -39,7 +39,7 @@ def test_a_worker_that_dies_or_runs_out_of_time_fails_only_its_own_request(seein
 
 
 def test_a_missing_library_is_named_with_what_to_install(router, monkeypatch):
-    job = MediaJob(router.service.media.recipe, "video", "file", [0], [b"a video"], MediaSource(), "")
+    job = MediaJob(router.service.media.config, "video", "file", [0], [b"a video"], MediaSource(), "")
     monkeypatch.setitem(sys.modules, "av", None)
     monkeypatch.delitem(sys.modules, "kvrelay.router.media.ffmpeg", raising=False)
     monkeypatch.delattr("kvrelay.router.media.ffmpeg", raising=False)
@@ -78,8 +78,8 @@ def test_refused_and_abandoned_requests_are_freed_without_the_garbage_collector(
         gc.enable()
 
 
-def test_logs_and_dumps_have_no_media_and_keep_none(seeing, tmp_path):
-    with router_for(seeing.folder, dump_requests_folder=str(tmp_path)) as router:
+def test_logs_and_dumps_have_no_media_and_keep_none(vlm, tmp_path):
+    with router_for(vlm.folder, dump_requests_folder=str(tmp_path)) as router:
         router.post("/generate", body_of("<image>", image_data=data_url(fresh_image(300, 300))))
         eventually(lambda: router.service.media.held_bytes == 0)
         [visit] = router.observers.dumps._gathered
