@@ -172,9 +172,9 @@ def test_penalties_and_prompt_logprobs_see_the_placeholders_as_transformers_does
     assert answer.tokens == harness.reference.greedy(inputs, NEW_TOKENS, repetition_penalty=0.3)
 
 
-@pytest.mark.parametrize("guessing", [{}, {"draft_lookup": True}])
-def test_choices_and_retracted_sequences_keep_their_images(vlm, router, spec_config):
-    harness = MediaHarness(vlm, router, kv_tokens=320, reserved_decode_tokens=0, **spec_config)
+@pytest.mark.parametrize("spec_settings", [{}, {"draft_lookup": True}])
+def test_choices_and_retracted_sequences_keep_their_images(vlm, router, spec_settings):
+    harness = MediaHarness(vlm, router, kv_tokens=320, reserved_decode_tokens=0, **spec_settings)
     images, answers = [fresh_image(90, 20) for _ in range(3)], []
     for image in images:
         [submit] = harness.submits(body_of(PROMPT, image_data=to_base64(image)))

@@ -23,7 +23,8 @@ GOOD = to_base64(fresh_image(seed=1))
 
 
 def test_a_worker_that_dies_or_runs_out_of_time_fails_only_its_own_request(vlm, monkeypatch):
-    stuck = "import signal, time; from kvrelay.router.media import worker as w; w.JOB_SECONDS = 1; real = w.decode\n"
+    stuck = "import signal, time; from kvrelay.router.media import images, worker as w\n"
+    stuck += "w.JOB_SECONDS = 1; real = w.decode\n"
     stuck += "w.decode = lambda job: time.sleep(99) if job.salt else real(job); w.serve(w._answer)"
     monkeypatch.setattr(loader, "_WORKER_COMMAND", [sys.executable, "-c", stuck])
     with router_for(vlm.folder) as router, ThreadPoolExecutor(1) as threads:
