@@ -17,7 +17,7 @@ _WARPERS = {"top_k": TopKLogitsWarper, "top_p": TopPLogitsWarper, "min_p": MinPL
 
 
 @torch.inference_mode()
-def generate(model, words, prompt, params, fields, choice):
+def generate(model, tokenizer, prompt, params, fields, choice):
     """The new ids, before any stop string is applied."""
     stop_ids = params.get("stop_token_ids", []) + ([] if params["ignore_eos"] else [EOS])
     options = {
@@ -40,7 +40,7 @@ def generate(model, words, prompt, params, fields, choice):
             scores[0, token] -= params.get("frequency_penalty", 0) * count + params.get("presence_penalty", 0)
         if step := params.get("custom_params", {}).get("step"):
             scores[0, len(prompt) + step * len(output)] += 1000
-        scores[0, ~allowed(words, params, output)] = -torch.inf
+        scores[0, ~allowed(tokenizer, params, output)] = -torch.inf
         return _noisy(scores, params, choice, len(prompt) + len(output)) if params["temperature"] else scores
 
     mask = torch.ones(1, len(prompt), dtype=torch.long)
@@ -48,13 +48,13 @@ def generate(model, words, prompt, params, fields, choice):
     return tokens[0, start:].tolist()
 
 
-def allowed(words, params, output):
+def allowed(tokenizer, params, output):
     constraints = StructuredOutputOptions(
         **{name: params[name] for name in StructuredOutputOptions.__struct_fields__ if name in params}
     )
     if not (grammar := constraints.grammar()):
         return torch.ones(VOCAB, dtype=torch.bool)
-    matcher = LLMatcher(LLTokenizer(words.to_str(), VOCAB, EOS), grammar.text)
+    matcher = LLMatcher(LLTokenizer(tokenizer.to_str(), VOCAB, EOS), grammar.text)
     assert matcher.consume_tokens(output)
     return torch.tensor(list(matcher.compute_logit_bias())[:VOCAB]) > 0
 

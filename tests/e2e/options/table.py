@@ -110,5 +110,5 @@ TABLE = {
 ELSEWHERE = {"model", "text", "stream", "stream_options", "session_params", "spaces_between_special_tokens"}
 ELSEWHERE |= {"add_generation_prompt", "reasoning_effort", "stream_reasoning", "documents", "do_sample"}
 ELSEWHERE |= {"enable_thinking", "think", "thinking", "reasoning", "thinking_token_budget", "include_reasoning"}
-ELSEWHERE |= {"image_data", "video_data", "audio_data", "modalities"}  # they need other models: see tests/media
-ELSEWHERE |= {"lora_path"}  # see tests/lora
+ELSEWHERE |= {"image_data", "video_data", "audio_data", "modalities"}  # see tests/integration/media
+ELSEWHERE |= {"lora_path"}  # see tests/integration/lora

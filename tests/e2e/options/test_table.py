@@ -1,10 +1,13 @@
-"""For every option, in float32: split, colocated and moved in mid-stream agree, and agree with `transformers`."""
+"""Every option, in float32, gives the answer of `transformers`, and the same answer in every kind of deployment.
+
+Starting a node costs more than many requests, so the default run has two clusters. Every option runs on the one that
+uses the most code, and those that keep state also on the one that moves sequences. `long` runs the full matrix.
+"""
 
 import json
 import os
 import random
 import re
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from types import SimpleNamespace
 
@@ -27,20 +30,22 @@ def counting(params, vocab_size):
         logits[len(prompt) + params["step"] * len(output)] += 1000
     return process
 """
-WAYS = {
+DEPLOYMENTS = {
     "colocated": {"prefill": 0},
     "split": {"kv_checksum": True},
-    "moved": {"decode": 2, "faults": "move_after=3"},
-    "guessing": {"kv_checksum": True, "draft_tokens": 3},
+    "moved": {"decode": 2, "faults": "move_after=3"},  # to the other decode node, in mid-stream
+    "speculative": {"kv_checksum": True, "draft_tokens": 3},  # split, and with a draft model
 }
+# Rows with state that the next node must rebuild after a move.
+STATEFUL = {"all at once", "min_new_tokens", "installed processor", "input_embeds", "stop", "echo", "tool_choice"}
 NAMES = "token_logprobs", "top_logprobs", "token_ids_logprobs"
 FILL_TOKENS = ["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"]
 
 
 @pytest.fixture(scope="module")
-def world(tmp_path_factory):
+def testbed(tmp_path_factory):
     model, folder = models.random_model(), tmp_path_factory.mktemp("options")
-    words = write_marked_tokenizer(models.save(model, folder))
+    tokenizer = write_marked_tokenizer(models.save(model, folder))
     saved = (folder / "tokenizer.json").read_text()
     for old, new in zip(("[TOOL_CALLS]", "<|python_tag|>", "<pad>"), FILL_TOKENS, strict=True):
         saved = saved.replace(old, new)
@@ -52,23 +57,32 @@ def world(tmp_path_factory):
     )
     with pytest.MonkeyPatch.context() as patch, ExitStack() as stack:
         patch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
-        flags = {"step_tokens": 40, "reasoning_parser": "qwen3"}
         draft = models.save(models.blurred(model), tmp_path_factory.mktemp("draft"))
         (draft / "tokenizer.json").write_text(saved)
-        ways = WAYS | {"guessing": WAYS["guessing"] | {"draft_model": draft}}
-        clusters = {way: stack.enter_context(cluster(folder, **flags | own)) for way, own in ways.items()}
-        yield SimpleNamespace(model=model, words=words.from_str(saved), clusters=clusters)
-        for client in clusters.values():
-            client.assert_clean()
-        clusters["split"].assert_no_fallback()
-        assert {node["fallbacks"] for node in clusters["moved"].nodes().values()} == {0}
+        started = {}
+
+        def client(deployment):
+            """Starts the cluster on its first use."""
+            if deployment not in started:
+                flags = {"step_tokens": 40, "reasoning_parser": "qwen3"} | DEPLOYMENTS[deployment]
+                flags |= {"draft_model": draft} if "draft_tokens" in flags else {}
+                started[deployment] = stack.enter_context(cluster(folder, **flags))
+            return started[deployment]
+
+        yield SimpleNamespace(model=model, tokenizer=tokenizer.from_str(saved), client=client)
+        for deployment, each in started.items():
+            each.assert_clean()
+            if deployment == "split":
+                each.assert_no_fallback()
+            elif deployment == "moved":
+                assert {node["fallbacks"] for node in each.nodes().values()} == {0}
 
 
-def request(world, name):
+def request(testbed, name):
     prompt = random.Random(name).choices(range(256, 590), k=PROMPT_TOKENS)
-    embeds = world.model.get_input_embeddings().weight[prompt].tolist()
+    embeds = testbed.model.get_input_embeddings().weight[prompt].tolist()
     plain = SimpleNamespace(
-        ids=models.greedy(world.model, prompt, NEW_TOKENS), decode=world.words.decode, embeds=embeds
+        ids=models.greedy(testbed.model, prompt, NEW_TOKENS), decode=testbed.tokenizer.decode, embeds=embeds
     )
     params, fields = (
         {key: each(plain) if callable(each) else each for key, each in part.items()} for part in TABLE[name][:2]
@@ -81,13 +95,13 @@ def request(world, name):
     return given | {"max_tokens": NEW_TOKENS} | params | fields, prompt, plain.ids
 
 
-def expected_answer(world, prompt, body, choice):
+def expected_answer(testbed, prompt, body, choice):
     params = body["sampling_params"]
-    ids = reference.generate(world.model, world.words, prompt, params, body, choice)
+    ids = reference.generate(testbed.model, testbed.tokenizer, prompt, params, body, choice)
     stop = params.get("stop_regex") or re.escape(params.get("stop", "no such text"))
     for count in range(1, len(ids) + 1):
         shown = [token for token in ids[:count] if token not in params.get("stop_token_ids", ())]
-        text = world.words.decode(shown, skip_special_tokens=params.get("skip_special_tokens", True))
+        text = testbed.tokenizer.decode(shown, skip_special_tokens=params.get("skip_special_tokens", True))
         if match := re.search(stop, text):
             keeps = params.get("no_stop_trim") or params.get("include_stop_str_in_output")
             return ids[:count], text[: match.end() if keeps else match.start()]
@@ -95,9 +109,9 @@ def expected_answer(world, prompt, body, choice):
 
 
 @torch.inference_mode()
-def assert_readings(world, prompt, body, result):
+def assert_aux_outputs(testbed, prompt, body, result):
     tokens, meta = prompt + result["output_ids"], result["meta_info"]
-    computed = world.model(torch.tensor([tokens[:-1]]), output_hidden_states=True)
+    computed = testbed.model(torch.tensor([tokens[:-1]]), output_hidden_states=True)
     if body.get("return_hidden_states"):
         of_prompt, *later = meta["hidden_states"]
         assert_same(of_prompt + later, computed.hidden_states[-1][0].tolist())
@@ -120,29 +134,47 @@ def assert_readings(world, prompt, body, result):
 
 @pytest.mark.filterwarnings("ignore:Passing `repetition_penalty` with `inputs_embeds`")
 @pytest.mark.parametrize("name", TABLE)
-def test_every_way_gives_the_answer_of_transformers(world, name):
-    route, (body, prompt, plain) = TABLE[name].route, request(world, name)
-    moved, moves = world.clusters["moved"], world.clusters["moved"].call("/cluster")[1]["moves"]
-    with ThreadPoolExecutor() as threads:
-        colocated, *others = threads.map(lambda client: client.post(route, body), world.clusters.values())
-    assert moved.call("/cluster")[1]["moves"] > moves
-    for other in (*others, world.clusters["split"].post(route, body)):  # the last finds its prompt in the caches
-        assert_same(other, colocated)
+def test_an_option_gives_the_answer_of_transformers(testbed, name):
+    route, (body, prompt, plain) = TABLE[name].route, request(testbed, name)
+    answer = testbed.client("speculative").post(route, body)
+    assert_same(testbed.client("speculative").post(route, body), answer)  # this one finds its prompt in the caches
     if route != "/generate":
         return
 
-    results = colocated if isinstance(colocated, list) else [colocated]
-    last_events = {event.get("index", 0): event for event in moved.stream(route, body)}
+    results = answer if isinstance(answer, list) else [answer]
     for choice, result in enumerate(results):
-        assert_same(last_events[choice] | {"index": choice}, result | {"index": choice})
-        assert (result["output_ids"], result["text"]) == expected_answer(world, prompt, body, choice)
-        assert_readings(world, prompt, body, result)
+        assert (result["output_ids"], result["text"]) == expected_answer(testbed, prompt, body, choice)
+        assert_aux_outputs(testbed, prompt, body, result)
     assert len({tuple(result["output_ids"]) for result in results}) == body["sampling_params"].get("n", 1)
     assert not TABLE[name].params or results[0]["output_ids"] != plain  # or the row would prove nothing
 
 
-def test_the_choices_of_a_prompt_cost_one_prefill_and_one_transfer(world):
-    split, costs = world.clusters["split"], []
+@pytest.mark.parametrize(
+    "name", [name if name in STATEFUL else pytest.param(name, marks=pytest.mark.long) for name in TABLE]
+)
+def test_moving_a_sequence_changes_no_answer(testbed, name):
+    route, (body, _, _), moved = TABLE[name].route, request(testbed, name), testbed.client("moved")
+    expected, moves = testbed.client("speculative").post(route, body), moved.call("/cluster")[1]["moves"]
+    assert_same(moved.post(route, body), expected)
+    assert moved.call("/cluster")[1]["moves"] > moves
+    if route == "/generate":
+        last_events = {event.get("index", 0): event for event in moved.stream(route, body)}
+        for choice, result in enumerate(expected if isinstance(expected, list) else [expected]):
+            assert_same(last_events[choice] | {"index": choice}, result | {"index": choice})
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("deployment", ["colocated", "split"])
+@pytest.mark.parametrize("name", TABLE)
+def test_the_deployment_changes_no_answer(testbed, name, deployment):
+    route, (body, _, _) = TABLE[name].route, request(testbed, name)
+    expected = testbed.client("speculative").post(route, body)
+    for _ in range(2):  # the second finds its prompt in the caches
+        assert_same(testbed.client(deployment).post(route, body), expected)
+
+
+def test_the_choices_of_a_prompt_cost_one_prefill_and_one_transfer(testbed):
+    split, costs = testbed.client("speculative"), []
     for n in (1, 16):
         before = split.total("prompt_tokens_computed"), split.total("kv_bytes_received")
         split.generate(models.fresh_prompt(PROMPT_TOKENS), 5, temperature=1.0, n=n)
@@ -150,31 +182,36 @@ def test_the_choices_of_a_prompt_cost_one_prefill_and_one_transfer(world):
     assert costs[0] == costs[1] > (PROMPT_TOKENS - 1, 0)
 
 
-def test_a_continued_message_and_its_reply_fit_the_grammar_together(world):
-    def reply(client, begun, **fields):
-        messages = [{"role": "user", "content": "Where?"}, {"role": "assistant", "content": begun}]
+@pytest.mark.parametrize(
+    "deployment",
+    ["moved", "speculative", *(pytest.param(each, marks=pytest.mark.long) for each in ("colocated", "split"))],
+)
+def test_a_continued_message_and_its_reply_fit_the_grammar_together(testbed, deployment):
+    client = testbed.client(deployment)
+
+    def reply(prefix, **fields):
+        messages = [{"role": "user", "content": "Where?"}, {"role": "assistant", "content": prefix}]
         body = {"messages": messages, "continue_final_message": True, "max_tokens": 60, "seed": 1} | fields
         return client.post(CHAT, body)["choices"][0]["message"]
 
     valid, call = [{"city": "Oslo"}, {"city": "Zürich"}], '<tool_call>\n{"name": "weather", "arguments": {"city": "Z'
-    for client in world.clusters.values():
-        for thought, begun in [("", '{"city": "'), ("<think>Hm.</think>\n\n", '{\n  "city": ')]:
-            assert json.loads(begun + reply(client, thought + begun, json_schema=CITY)["content"]) in valid
-        [made] = reply(client, f"I will look. {call}", tools=TOOLS, tool_choice=TOOLS[0])["tool_calls"]
-        assert json.loads(made["function"]["arguments"]) == valid[1]
+    for reasoning, prefix in [("", '{"city": "'), ("<think>Hm.</think>\n\n", '{\n  "city": ')]:
+        assert json.loads(prefix + reply(reasoning + prefix, json_schema=CITY)["content"]) in valid
+    [made] = reply(f"I will look. {call}", tools=TOOLS, tool_choice=TOOLS[0])["tool_calls"]
+    assert json.loads(made["function"]["arguments"]) == valid[1]
     body = {"messages": [{"role": "assistant", "content": "No", "prefix": True}], "json_schema": CITY}
-    status, refusal = world.clusters["split"].call(CHAT, body)
+    status, refusal = client.call(CHAT, body)
     assert (status, "continue_final_message" in refusal["error"]["message"]) == (400, True)
 
 
-def test_speculative_decoding_stats_are_reported(world):
-    client = world.clusters["guessing"]
+def test_speculative_decoding_stats_are_reported(testbed):
+    client = testbed.client("speculative")
     meta = client.generate(models.fresh_prompt(20), 60)["meta_info"]
     assert 0 < meta["spec_accept_token_num"] < meta["spec_draft_token_num"] <= 3 * meta["spec_verify_ct"]
     assert meta["spec_accept_rate"] == meta["spec_accept_token_num"] / meta["spec_draft_token_num"]
     assert meta["spec_accept_length"] == pytest.approx(59 / meta["spec_verify_ct"], rel=0.1)
     eventually(lambda: client.call("/server_info")[1]["internal_states"][0].get("avg_spec_accept_length", 0) > 1)
-    assert "spec_verify_ct" not in world.clusters["split"].generate([1, 2, 3], 5)["meta_info"]
+    assert "spec_verify_ct" not in testbed.client("moved").generate([1, 2, 3], 5)["meta_info"]
 
 
 def test_the_table_has_every_option():
@@ -185,3 +222,4 @@ def test_the_table_has_every_option():
     }
     used = {name for row in TABLE.values() for name in (*row.params, *row.fields)}
     assert options - used - ELSEWHERE == {"sampling_params"}
+    assert TABLE.keys() >= STATEFUL

@@ -52,7 +52,9 @@ def test_one_text_with_a_red_image_and_then_a_blue_one_gets_each_its_own_answer(
 
 
 def test_the_routers_index_names_pages_as_nodes_do_and_by_their_images(harness):
-    submits = [harness.submits(body_of(f"{'a ' * 20}{PROMPT}", image_data=to_base64(fresh_image())))[0] for _ in range(2)]
+    submits = [
+        harness.submits(body_of(f"{'a ' * 20}{PROMPT}", image_data=to_base64(fresh_image())))[0] for _ in range(2)
+    ]
     one, other = (PromptHashes(each.prompt, each.options).hashed(16) for each in submits)
     sequence = Sequence(1, "", submits[0].prompt, SamplingParams(1), 0, options=submits[0].options)
     assert one.tolist() == hashes(sequence.chain(16).keys(len(one))).tolist()
@@ -103,7 +105,10 @@ def test_a_prompt_may_be_ids_with_media_tags_or_with_all_placeholders(harness):
 def test_low_detail_is_one_tile(harness):
     image = fresh_image()
     expected = harness.expected(PROMPT, images=[image], do_image_splitting=False)
-    assert (harness.tokens(PROMPT, image_data={"url": to_base64(image), "detail": "low"}), harness.encoded["prefill"]) == (
+    assert (
+        harness.tokens(PROMPT, image_data={"url": to_base64(image), "detail": "low"}),
+        harness.encoded["prefill"],
+    ) == (
         expected,
         1,
     )
@@ -120,7 +125,9 @@ def test_precomputed_features_give_the_same_answer_without_the_encoder(harness):
     assert harness.tokens(PROMPT, image_data=item) == expected
     assert harness.tokens(inputs["input_ids"][0].tolist(), image_data={"feature": feature}, cache_salt="a") == expected
     body = chat_body({"type": "image_embeds", "image_embeds": item}, max_tokens=NEW_TOKENS)
-    assert harness.answers(body, CHAT)[0].tokens == harness.expected(harness.reference.chat({"type": "image"}), images=[image])
+    assert harness.answers(body, CHAT)[0].tokens == harness.expected(
+        harness.reference.chat({"type": "image"}), images=[image]
+    )
     assert harness.encoded["prefill"] == 0
 
 
@@ -140,7 +147,9 @@ def test_a_video_is_its_frames_in_smolvlms_words(harness, monkeypatch):
         inputs = processor.tokenizer(prompt.replace("<video>", video_text(indices, fps, seconds, monkeypatch)))
         options = {"do_resize": False, "do_image_splitting": False, "return_tensors": "pt"}
         pixels = processor.image_processor([frames[index] for index in indices], **options)["pixel_values"]
-        return harness.reference.greedy({"input_ids": torch.tensor([inputs.input_ids]), "pixel_values": pixels}, NEW_TOKENS)
+        return harness.reference.greedy(
+            {"input_ids": torch.tensor([inputs.input_ids]), "pixel_values": pixels}, NEW_TOKENS
+        )
 
     listed, prompt = [*map(to_base64, frames[:3])], "see <video> and say"
     for item in ([listed], f"data:video/jpeg;base64,{','.join(listed)}"):
@@ -190,7 +199,9 @@ def test_embeddings_and_images_share_a_step(vlm, router):
     harness, image, prompt = MediaHarness(vlm, router, step_tokens=512), fresh_image(), fresh_prompt(9)
     rows = vlm.model.get_input_embeddings().weight[prompt].detach().numpy().tobytes()
     [submit] = harness.submits(body_of(PROMPT, image_data=to_base64(image)))
-    embedded = harness.nodes.submit([VOCAB + 1] * 9, SamplingParams(NEW_TOKENS), options=SequenceOptions(9, embeds=rows))
+    embedded = harness.nodes.submit(
+        [VOCAB + 1] * 9, SamplingParams(NEW_TOKENS), options=SequenceOptions(9, embeds=rows)
+    )
     with_image = harness.start(submit)
     harness.nodes.run()
     assert embedded.tokens == vlm.greedy({"input_ids": torch.tensor([prompt])}, NEW_TOKENS)

@@ -23,9 +23,9 @@ GOOD = to_base64(fresh_image(seed=1))
 
 
 def test_a_worker_that_dies_or_runs_out_of_time_fails_only_its_own_request(vlm, monkeypatch):
-    stuck = "import signal, time; from kvrelay.router.media import images, worker as w\n"
+    stuck = "import sys, time; sys.modules['torch'] = None; from kvrelay.router.media import images, worker as w\n"
     stuck += "w.JOB_SECONDS = 1; real = w.decode\n"
-    stuck += "w.decode = lambda job: time.sleep(99) if job.salt else real(job); w.serve(w._answer)"
+    stuck += "w.decode = lambda job: time.sleep(99) if job.salt else real(job); w.serve_parent(w._answer)"
     monkeypatch.setattr(loader, "_WORKER_COMMAND", [sys.executable, "-c", stuck])
     with router_for(vlm.folder) as router, ThreadPoolExecutor(1) as threads:
         children = lambda: [each.child for each in router.service.media.workers.processes if each.child]  # noqa: E731
@@ -84,7 +84,7 @@ def test_logs_and_dumps_have_no_media_and_keep_none(vlm, tmp_path):
         router.post("/generate", body_of("<image>", image_data=data_url(fresh_image(300, 300))))
         eventually(lambda: router.service.media.held_bytes == 0)
         [visit] = router.observers.dumps._gathered
-        assert [piece.data for piece in visit.choices[0].options.media] == [b""] * 10
+        assert [piece.data for piece in visit.choices[0].sequence_options.media] == [b""] * 10
     [dump] = tmp_path.iterdir()
     assert json.loads(dump.read_text())["sequences"][0]["sampling"]["media_tokens"] == 160
     assert dump.stat().st_size < 4000

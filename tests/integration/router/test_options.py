@@ -63,7 +63,7 @@ def test_a_choices_last_chunk_names_what_stopped_it(router, chat_tokenizer):
 
 
 def test_the_last_hidden_state_can_be_asked_for_by_name(router):
-    assert submitted(router, {"return_hidden_states": "last"}).options.wanted.states_from == 0
+    assert submitted(router, {"return_hidden_states": "last"}).options.outputs.states_from == 0
 
 
 def test_logits_processor_params_reach_the_node(router):

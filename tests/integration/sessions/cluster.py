@@ -69,7 +69,7 @@ class Part:
     def __init__(self, cluster, kind):
         self.cluster, self.name = cluster, f"{kind}{next(cluster.numbers)}"
         self.is_frozen, self.is_dead, self.held_back = False, False, []
-        self._offset = cluster.dice.uniform(0, 1e6)
+        self._offset = cluster.rng.uniform(0, 1e6)
         self.context = contextvars.copy_context()
         self.context.run(_PART.set, self)
         cluster.parts.append(self)
@@ -188,12 +188,12 @@ class Node(Part):
 class Router(Part):
     def __init__(self, cluster):
         super().__init__(cluster, "router")
-        self.wall_clock_error = cluster.dice.randint(-(10**13), 10**13)  # up to some hours
+        self.wall_clock_error = cluster.rng.randint(-(10**13), 10**13)  # up to some hours
         self.registry, self.asked = NodeRegistry(self), []
         self.node_rpc = NodeRpcClient(self.registry, "t", print, self._read_members, self.clock)
         self.sessions = SessionManager(SessionReplicas(self.node_rpc))
-        for reconciler in (self._watch(), self._probe(), SessionReplicas(self.node_rpc).repair_forever()):
-            self.start(reconciler)
+        for task in (self._watch(), self._probe(), SessionReplicas(self.node_rpc).repair_forever()):
+            self.start(task)
 
     def open(self, name="s", timeout=3600):
         return self.start(self.sessions.open(name, timeout))
@@ -206,13 +206,13 @@ class Router(Part):
 
         async def take():
             branch = await self.sessions.branch(SessionParams(name, after, **params), [rid])
-            await self.keeper(branch, rid, output)()
+            await self.prepare_commit(branch, rid, output)()
             return branch.history
 
         return self.start(take())
 
-    def keeper(self, branch, rid, output):
-        choice = SimpleNamespace(prompt=branch.context, tokens=list(output), sampling=SamplingParams(1))
+    def prepare_commit(self, branch, rid, output):
+        choice = SimpleNamespace(prompt=branch.history, tokens=list(output), sampling=SamplingParams(1))
         return self.sessions.prepare_commit(branch, [choice], [rid])
 
     def dial(self, node):
@@ -250,7 +250,7 @@ class Router(Part):
             if seen := await self.cluster.ask_bootstrap(self, lambda it: (dict(it.records), it.is_complete)):
                 known = seen[0] if seen[1] else known | seen[0]
                 self.registry.follow(known)
-            await asyncio.sleep(self.cluster.dice.uniform(0.2, 1))
+            await asyncio.sleep(self.cluster.rng.uniform(0.2, 1))
 
     async def _probe(self):
         while True:
@@ -260,7 +260,7 @@ class Router(Part):
 
 class Cluster:
     def __init__(self, loop, seed):
-        self.loop, self.dice, self.numbers = loop, random.Random(seed), count()
+        self.loop, self.rng, self.numbers = loop, random.Random(seed), count()
         self.parts, self.incarnations, self.traffic, self.latency = [], {}, Counter(), 0.001
         self._cut, self._queues = set(), defaultdict(deque)
         self.bootstrap = Bootstrap(self)
@@ -324,7 +324,7 @@ class Cluster:
             self.loop.call_soon(handler, *args, context=link[1].context.copy())
 
     def _delay(self):
-        return self.latency * self.dice.random() ** 3
+        return self.latency * self.rng.random() ** 3
 
 
 def simulate(scenario, nodes=3, routers=1, seed=0):
@@ -332,10 +332,10 @@ def simulate(scenario, nodes=3, routers=1, seed=0):
 
     async def main():
         cluster = Cluster(asyncio.get_running_loop(), seed)
-        dice = cluster.dice
+        rng = cluster.rng
         wall = SimpleNamespace(time_ns=lambda: 10**18 + int(cluster.loop.time() * 1e9) + _PART.get().wall_clock_error)
         draws = SimpleNamespace(
-            randbits=dice.getrandbits, randbelow=dice.randrange, token_hex=lambda size: dice.randbytes(size).hex()
+            randbits=rng.getrandbits, randbelow=rng.randrange, token_hex=lambda size: rng.randbytes(size).hex()
         )
         with ExitStack() as stack:
             stack.enter_context(patch.multiple(sessions, time=wall, secrets=draws))

@@ -360,24 +360,24 @@ class RandomRun:
     """Clients use two ids through any router, while parts freeze, die, start and are cut off."""
 
     def __init__(self, cluster):
-        self.cluster, self.dice, self.tally, self.numbers = cluster, cluster.dice, Counter(), count(1)
+        self.cluster, self.rng, self.tally, self.numbers = cluster, cluster.rng, Counter(), count(1)
         self.seen, self.ended = defaultdict(set), defaultdict(set)  # generations, by id
         self.opening = Counter()  # calls under way, by id and router
         self.histories = defaultdict(dict)  # by id and rid
         self.is_split, self.wrong = False, []
 
     async def run(self, steps):
-        cluster, dice = self.cluster, self.dice
-        cluster.latency = dice.choice([0.001, 0.3, 1])
+        cluster, rng = self.cluster, self.rng
+        cluster.latency = rng.choice([0.001, 0.3, 1])
         watching = asyncio.create_task(self._watch_for_a_split())
         for _ in range(steps):
-            if dice.random() < 0.45:
+            if rng.random() < 0.45:
                 self._disturb()
-            for _ in range(dice.randrange(3)):
+            for _ in range(rng.randrange(3)):
                 if routers := [router for router in cluster.routers if not router.is_frozen]:
-                    router = dice.choice(routers)
-                    router.start(self._call(router, dice.choice("st")))
-            await asyncio.sleep(dice.choice([0, 0.1, 0.5, 2, 7]))
+                    router = rng.choice(routers)
+                    router.start(self._call(router, rng.choice("st")))
+            await asyncio.sleep(rng.choice([0, 0.1, 0.5, 2, 7]))
         cluster.latency = 0.001
         self._recover()
         await asyncio.sleep(LONG)
@@ -394,20 +394,20 @@ class RandomRun:
         return self.tally + Counter(splits=self.is_split)
 
     def _disturb(self):
-        cluster, dice = self.cluster, self.dice
+        cluster, rng = self.cluster, self.rng
         parts = [part for part in cluster.parts if not part.is_dead]
-        holders, some = cluster.holders(dice.choice("st")), dice.sample(parts, min(len(parts), dice.randint(1, 2)))
+        holders, some = cluster.holders(rng.choice("st")), rng.sample(parts, min(len(parts), rng.randint(1, 2)))
         others = [node for node in cluster.nodes if node not in holders]
-        match dice.randrange(13):
+        match rng.randrange(13):
             case 0 | 1:
-                each(dice.choice([holders, holders, some]), "freeze")
+                each(rng.choice([holders, holders, some]), "freeze")
             case 2:
-                side = holders + dice.choice([[], some])
+                side = holders + rng.choice([[], some])
                 cluster.cut(side, [part for part in parts if part not in side])
             case 3:
-                cluster.cut(dice.choice([holders, some]), dice.sample(parts, len(parts) // 2))
+                cluster.cut(rng.choice([holders, some]), rng.sample(parts, len(parts) // 2))
             case 4 | 5:
-                each(dice.choice([others, some[:1], holders[:1]]), "kill")
+                each(rng.choice([others, some[:1], holders[:1]]), "kill")
             case 6:
                 cluster.restart_bootstrap()
             case 7:
@@ -416,11 +416,11 @@ class RandomRun:
             case 8 if len(cluster.nodes) < 5:
                 Node(cluster)
             case 9 if running := [node for node in cluster.nodes if not node.is_frozen]:
-                node = dice.choice(running)
-                node.is_draining = dice.random() < 0.5
+                node = rng.choice(running)
+                node.is_draining = rng.random() < 0.5
                 node.release_memory()
             case 10:
-                each([cluster.bootstrap], dice.choice(["stop", "kill"]))
+                each([cluster.bootstrap], rng.choice(["stop", "kill"]))
             case _:
                 self._recover()
 
@@ -448,7 +448,7 @@ class RandomRun:
                         self.is_split = True
 
     async def _call(self, router, name):
-        call = self.dice.choices(["turn", "open", "close", "purge"], [8, 5, 3, 0.3])[0]
+        call = self.rng.choices(["turn", "open", "close", "purge"], [8, 5, 3, 0.3])[0]
         if call == "turn":
             return await self._turn(router, name)
         names = "st" if call == "purge" else name
@@ -457,7 +457,7 @@ class RandomRun:
         try:
             with suppress(RequestError):
                 if call == "open":
-                    await router.sessions.open(name, self.dice.choice([3, 600, 600]))
+                    await router.sessions.open(name, self.rng.choice([3, 600, 600]))
                 else:
                     await (router.sessions.close([name]) if call == "close" else router.sessions.close_all())
                 self.tally[call] += 1
@@ -479,15 +479,15 @@ class RandomRun:
 
     async def _turn(self, router, name):
         ended, histories, token = set(self.ended[name]), self.histories[name], next(self.numbers)
-        after = self.dice.choice([None, *list(histories)[-2:]])
+        after = self.rng.choice([None, *list(histories)[-2:]])
         with suppress(RequestError):
             branch = await router.sessions.branch(SessionParams(name, after), [str(token)])
-            if branch.context != histories.get(after, []) or (branch.change.opened in ended and not self.is_split):
+            if branch.history != histories.get(after, []) or (branch.change.opened in ended and not self.is_split):
                 self.wrong.append((self.cluster.loop.time(), router, name, branch))
             self.tally["turn"] += 1
-            await asyncio.sleep(self.dice.choice([0, 0, 3]))
-            histories[str(token)] = [*branch.context, token]
-            await router.keeper(branch, str(token), [token])()
+            await asyncio.sleep(self.rng.choice([0, 0, 3]))
+            histories[str(token)] = [*branch.history, token]
+            await router.prepare_commit(branch, str(token), [token])()
 
 
 @pytest.mark.parametrize("seeds", [range(16), pytest.param(range(16, 600), marks=pytest.mark.long)])

@@ -15,8 +15,8 @@ F, G, UNDECLARED = (f'{{"name": "{name}", "arguments": {ARGUMENTS}}}' for name i
 BOTH = [("f", ARGUMENTS), ("g", ARGUMENTS)]
 
 
-def parse(form, pieces, **options):
-    parser, text, calls = ToolCallParser(form, {"f", "g"}, **options), "", []
+def parse(call_format, pieces, **options):
+    parser, text, calls = ToolCallParser(call_format, {"f", "g"}, **options), "", []
     for at, piece in enumerate(pieces, 1):
         said, parts = parser.feed(piece, at == len(pieces))
         text += said
@@ -38,7 +38,7 @@ def cuts(text, rng):
 
 
 @pytest.mark.parametrize(
-    ("form", "reply", "text", "calls"),
+    ("call_format", "reply", "text", "calls"),
     [
         (QWEN, f"I'll look.\n{QWEN.render([F, G])}\n", "I'll look.", BOTH),
         (QWEN, f"<tool_call>{F}</tool_call>\nDone", "Done", BOTH[:1]),
@@ -54,28 +54,40 @@ def cuts(text, rng):
         (MISTRAL, f'[TOOL_CALLS][{F[:-1]}, "id": "abcdefghi"}}]\n\nok', "ok", BOTH[:1]),
     ],
 )
-def test_calls_are_the_same_by_character_by_chunk_and_whole(form, reply, text, calls):
-    assert [parse(form, pieces) for pieces in cuts(reply, random.Random(0))] == [(text, calls)] * 3
+def test_calls_are_the_same_by_character_by_chunk_and_whole(call_format, reply, text, calls):
+    assert [parse(call_format, pieces) for pieces in cuts(reply, random.Random(0))] == [(text, calls)] * 3
 
 
-@pytest.mark.parametrize("form", [QWEN, LLAMA, MISTRAL])
-def test_what_is_no_call_stays_text_to_the_character(form):
-    cut = form.written([F])[: len(form.opener) + 12]
-    for reply in [" a <tool [TOOL <|py\n", '{"city": 1} ', f"a {F}", form.written([UNDECLARED]), form.opener, cut]:
-        assert [parse(form, pieces) for pieces in cuts(reply, random.Random(0))] == [(reply, [])] * 3
-    broken = form.written([F.replace("-1.5", "oops")])
-    assert parse(form, [broken], only_whole=True) == (broken, [])
+@pytest.mark.parametrize("call_format", [QWEN, LLAMA, MISTRAL])
+def test_what_is_no_call_stays_text_to_the_character(call_format):
+    cut = call_format.render([F])[: len(call_format.opener) + 12]
+    for reply in [
+        " a <tool [TOOL <|py\n",
+        '{"city": 1} ',
+        f"a {F}",
+        call_format.render([UNDECLARED]),
+        call_format.opener,
+        cut,
+    ]:
+        assert [parse(call_format, pieces) for pieces in cuts(reply, random.Random(0))] == [(reply, [])] * 3
+    broken = call_format.render([F.replace("-1.5", "oops")])
+    assert parse(call_format, [broken], only_whole=True) == (broken, [])
 
 
-@pytest.mark.parametrize("form", [QWEN, LLAMA, MISTRAL])
-def test_a_damaged_reply_parses_alike_however_it_is_cut_and_loses_no_word(form):
-    rng, scraps = random.Random(1), [*'{}[]",;:\\< \n', form.opener, form.closer, '"name"', '"arguments"', "W"]
+@pytest.mark.parametrize("call_format", [QWEN, LLAMA, MISTRAL])
+def test_a_damaged_reply_parses_alike_however_it_is_cut_and_loses_no_word(call_format):
+    rng, scraps = (
+        random.Random(1),
+        [*'{}[]",;:\\< \n', call_format.opener, call_format.closer, '"name"', '"arguments"', "W"],
+    )
     for _ in range(300):
-        reply = "W " * rng.randrange(2) + form.written(rng.choices([F, G, UNDECLARED], k=2)).replace("é", "W") + " W"
+        reply = (
+            "W " * rng.randrange(2) + call_format.render(rng.choices([F, G, UNDECLARED], k=2)).replace("é", "W") + " W"
+        )
         for _ in range(rng.randrange(4)):
             at = rng.randrange(len(reply))
             reply = reply[:at] + rng.choice(scraps) + reply[at + rng.choice([0, 1, 5, 1000]) :]
-        whole, *others = (parse(form, pieces) for pieces in cuts(reply, rng))
+        whole, *others = (parse(call_format, pieces) for pieces in cuts(reply, rng))
         assert others == [whole] * 2, reply
         assert Counter(whole[0] + "".join(arguments for _, arguments in whole[1]))["W"] == reply.count("W"), reply
 
