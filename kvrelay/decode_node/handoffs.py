@@ -1,12 +1,13 @@
-"""What an operator decides about a decode node."""
+"""The decode side of the KV hand-off: the queue, preallocation, the transfer, and quarantine.
 
-# MERGED: What a decode node knows of a sequence that the scheduler does not.
-# MERGED: The rooms into which prefill nodes write, from preallocation until the writer has stopped.
-# MERGED: The sequences that hold nothing yet, and where each one's prompt is computed when its turn comes.
-# MERGED: What pages that stay in quarantine cost a node, and what it does about the sequences that need them.
+A sequence waits in the `PreallocQueue` until its pages can be reserved. `IncomingHandoffs` then sends them to a prefill
+node in a `Prefill`, and verifies what arrives. The pages of a hand-off that has failed or was cancelled stay in
+quarantine until the writer is known to have stopped, and `Quarantine` deals with those that stay there long.
+"""
 
 from bisect import insort
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
@@ -88,7 +89,7 @@ class IncomingHandoff:
     tests_link: bool = False
     status: TransferStatus = TransferStatus.TRANSFERRING
     error: str = ""
-    refusal: int = RefusalStatus.FAILED  # the status that the router gets, if it has failed
+    refusal: RefusalStatus = RefusalStatus.FAILED  # the status that the router gets, if it has failed
     closed: RoomClosed | None = None  # once the writer has stopped
     checking: bool = False  # the ranks are reading the slot and the pages
     next_cancel: float = 0.0
@@ -107,14 +108,14 @@ class IncomingHandoffs:
         reconciler: AdmissionState,
         slots: MetadataSlots,
         record: NodeRecord,
-        policy: DecodeConfig,
+        config: DecodeConfig,
         outbox: list[RoleAction],
     ) -> None:
         self._scheduler = scheduler
         self._reconciler = reconciler
         self._slots = slots
         self._record = record
-        self._checksum, self._silences = policy.checksum, SilenceDetector(policy.silence_seconds)
+        self._checksum, self._silences = config.checksum, SilenceDetector(config.silence_seconds)
         self._outbox = outbox
         self._rooms: dict[int, IncomingHandoff] = {}
         self.untested: set[str] = set()  # the writers whose test pattern has not yet arrived intact
@@ -138,17 +139,12 @@ class IncomingHandoffs:
     def may_entrust(self, writer: str, sequence: Sequence) -> bool:
         """Whether a writer may get another room.
 
-        A frozen one ties up its pages, so beyond one it gets half the pool.
+        A frozen writer ties up its rooms' pages, so beyond one room it gets at most half the pool.
         """
         pool = self._scheduler.pool
-        allocations = [
-            h.sequence.allocation for h in self._rooms.values() if h.writer == writer and h.sequence.allocation
-        ]
-        sizes = [
-            *(len(allocation.pages) for allocation in allocations),
-            pool.pages_for(self._scheduler.reservation(sequence)),
-        ]
-        return not allocations or pool.share_taken_by(sizes) <= 1 / 2
+        sequences = (handoff.sequence for handoff in self._rooms.values() if handoff.writer == writer)
+        held = [len(each.allocation.pages) for each in sequences if each.allocation]
+        return not held or pool.share_taken_by([*held, pool.pages_for(self._scheduler.reservation(sequence))]) <= 1 / 2
 
     def is_stalled(self, writer: str, now: float) -> bool:
         """Whether the writer has left a `Cancel` unanswered."""
@@ -158,24 +154,35 @@ class IncomingHandoffs:
         """Preallocates and sends the job, or does nothing if the pool is too full."""
         if not self._scheduler.reserve(sequence, now, given=len(sequence.tokens)):
             return False
-        assert sequence.allocation is not None
-        first_page, slot = sequence.allocation.prefix.depth, sequence.allocation.slot
-        pages = sequence.allocation.pages[first_page : self._scheduler.pool.pages_for(len(sequence.tokens))]
+        allocation, tests_link = sequence.allocation, writer in self.untested
+        assert allocation is not None
+        first_page = allocation.prefix.depth
+        pages = allocation.pages[first_page : self._scheduler.pool.pages_for(len(sequence.tokens))]
+        state_pages = {n: int(state.table[n]) for n in state.awaited} if (state := allocation.state) else {}
+        written = PageSet(pages, np.array([*state_pages.values()], np.int32))
         sequence.pins += 1
-        tail = {n: int(own.table[n]) for n in own.awaited} if (own := sequence.allocation.state) else {}
-        tests_link = writer in self.untested
-        self._rooms[sequence.room] = IncomingHandoff(
-            sequence, writer, slot, PageSet(pages, np.array([*tail.values()], np.int32)), tests_link
+        self._rooms[sequence.room] = IncomingHandoff(sequence, writer, allocation.slot, written, tests_link)
+        job = Prefill(
+            room=sequence.room,
+            tokens=list(sequence.tokens),
+            sampling=sequence.sampling,
+            first_page=first_page,
+            pages=pages.tolist(),
+            slot=allocation.slot,
+            checksum=self._checksum,
+            priority=sequence.priority,
+            options=sequence.options and msgspec.structs.replace(sequence.options, grammar=None),  # the mask will do
+            siblings=sequence.siblings,
+            mask=sequence.mask,
+            state_pages=state_pages,
+            weights=self._reconciler.digest,
+            request=sequence.request,
+            tests_link=tests_link,
         )
-        # the prefill node needs only the first mask
-        options = sequence.options and msgspec.structs.replace(sequence.options, grammar=None)
-        work = sequence.room, list(sequence.tokens), sequence.sampling, first_page, pages.tolist(), slot
-        terms = self._checksum, sequence.priority, options, sequence.siblings, sequence.mask, tail
-        job = Prefill(*work, *terms, self._reconciler.digest, sequence.request, tests_link=tests_link)
         self._outbox.append(Send(writer, job))
         return True
 
-    def fail(self, writer: str, room: int, reason: str, refusal: int = RefusalStatus.FAILED) -> None:
+    def fail(self, writer: str, room: int, reason: str, refusal: RefusalStatus = RefusalStatus.FAILED) -> None:
         if (handoff := self._open_room(writer, room)) and handoff.status == TransferStatus.TRANSFERRING:
             handoff.status, handoff.error, handoff.refusal = TransferStatus.FAILED, reason, refusal
 
@@ -190,10 +197,16 @@ class IncomingHandoffs:
         if handoff := self._open_room(writer, room):
             handoff.closed = closed
             if handoff.status == TransferStatus.TRANSFERRING and not handoff.sequence.ended:
-                handoff.checking, tokens = True, len(handoff.sequence.tokens)
-                self._outbox.append(
-                    VerifyTransfer(room, tokens, handoff.slot, handoff.pages, self._checksum, handoff.tests_link)
+                handoff.checking = True
+                verify = VerifyTransfer(
+                    room=room,
+                    token_count=len(handoff.sequence.tokens),
+                    slot=handoff.slot,
+                    pages=handoff.pages,
+                    needs_checksum=self._checksum,
+                    tests_link=handoff.tests_link,
                 )
+                self._outbox.append(verify)
 
     def checked(self, room: int, error: str | None) -> None:
         handoff = self._rooms[room]
@@ -248,17 +261,14 @@ class IncomingHandoffs:
 
     def _implausible(self, handoff: IncomingHandoff) -> str | None:
         """Why the metadata that has arrived cannot be right, or None."""
-        sequence, slot, first_tokens = (
-            handoff.sequence,
-            self._slots.read(handoff.slot, 0),
-            self._slots.first_tokens(handoff.slot),
-        )
-        choices, wanted = 1 + len(sequence.siblings), sequence.options and sequence.options.outputs
-        row_bytes = wanted.row.itemsize if wanted else 0
+        sequence = handoff.sequence
+        slot, first_tokens = self._slots.read(handoff.slot, head=0), self._slots.first_tokens(handoff.slot)
+        choices, outputs = 1 + len(sequence.siblings), sequence.options and sequence.options.outputs
+        row_bytes = outputs.row.itemsize if outputs else 0
         if (
             len(first_tokens.tokens) != choices
             or not all(0 <= token < self._scheduler.limits.vocab_size for token in first_tokens.tokens)
-            or [*map(len, first_tokens.rows)] != [row_bytes] * (choices if wanted and wanted.logprobs else 0)
+            or [*map(len, first_tokens.rows)] != [row_bytes] * (choices if outputs and outputs.logprobs else 0)
             or not 0 <= slot.cached_tokens < slot.token_count
         ):
             return f"the metadata slot holds {slot} and the tokens {first_tokens.tokens}"
@@ -274,9 +284,8 @@ class IncomingHandoffs:
         metadata, first_tokens = self._slots.read(handoff.slot, head=0), self._slots.first_tokens(handoff.slot)
         self._scheduler.counters.kv_bytes_received += handoff.pages.size_on(self._record)
         handoff.sequence.note_cached(metadata.cached_tokens)
-        self._scheduler.adopt(
-            handoff.sequence, StepResult(first_tokens.tokens, dict(enumerate(map(AuxOutputs, first_tokens.rows))))
-        )
+        logprobs = dict(enumerate(map(AuxOutputs, first_tokens.rows)))
+        self._scheduler.adopt(handoff.sequence, StepResult(first_tokens.tokens, logprobs))
 
 
 class PreallocQueue:
@@ -371,7 +380,12 @@ def _order(job: DecodeJob) -> tuple[float, ...]:
     return queue_order(job.sequence)
 
 
-Refusal = tuple[Sequence, str, RefusalStatus]  # with the reason and the status
+class Refusal(NamedTuple):
+    """A sequence that is to be handed back to its router."""
+
+    sequence: Sequence
+    reason: str
+    status: RefusalStatus
 
 
 class QuarantinedMemory:
@@ -404,36 +418,39 @@ class Quarantine:
     """Watches pages that stay in quarantine: parks or refuses the sequences that need them, and asks for a restart."""
 
     def __init__(
-        self, scheduler: Scheduler, handoffs: IncomingHandoffs, queue: PreallocQueue, policy: DecodeConfig
+        self, scheduler: Scheduler, handoffs: IncomingHandoffs, queue: PreallocQueue, config: DecodeConfig
     ) -> None:
         self.restart_reason: str | None = None
-        self._scheduler, self._handoffs, self._queue, self._policy = scheduler, handoffs, queue, policy
+        self._scheduler, self._handoffs, self._queue, self._config = scheduler, handoffs, queue, config
         self._next_review = 0.0
 
     def review(self, jobs: dict[int, DecodeJob], now: float) -> list[Refusal]:
         """Returns the sequences to refuse.
 
-        One that is blocked is parked first, then refused, as another node may be free.
+        A sequence that needs quarantined pages is parked for a moment, and then refused, as another node may be free.
         """
         has_recovered = self.restart_reason and not self._handoffs.quarantined_before(now)
         if now < self._next_review and not has_recovered:
             return []
-        self._next_review, patience = now + CANCEL_INTERVAL / 2, self._policy.quarantine_seconds
+        self._next_review, patience = now + CANCEL_INTERVAL / 2, self._config.quarantine_seconds
         self._queue.unpark()
         if not (slow := self._handoffs.quarantined_before(now - min(CANCEL_INTERVAL, patience))):
             self.restart_reason = None
             return []
         stalled = QuarantinedMemory(slow, self._scheduler)
         stuck = QuarantinedMemory(self._handoffs.quarantined_before(now - patience), self._scheduler)
-        if stuck.share > self._policy.quarantine_limit:
+        if stuck.share > self._config.quarantine_limit:
             self.restart_reason = f"{stuck} are stuck in quarantine, which is over --quarantine-limit"
         refusals = []
         for sequence in filter(stalled.blocks, self._queue.waiting):
             if stuck.blocks(sequence):
                 self.restart_reason = f"{stuck} are stuck in quarantine, and a sequence needed them"
-                refusals.append((sequence, "the pages that it needs are stuck in quarantine", RefusalStatus.LEAVING))
+                reason = "the pages that it needs are stuck in quarantine"
+                refusals.append(Refusal(sequence, reason, RefusalStatus.LEAVING))
             elif now > jobs[sequence.room].arrived + _PARKING_SECONDS:
-                refusals.append((sequence, "the pages that it needs are in quarantine", RefusalStatus.QUARANTINED))
+                refusals.append(
+                    Refusal(sequence, "the pages that it needs are in quarantine", RefusalStatus.QUARANTINED)
+                )
             else:
                 self._queue.park(jobs[sequence.room])
         return refusals

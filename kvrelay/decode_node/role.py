@@ -1,6 +1,4 @@
-"""Tells routers what their sequences have gained."""
-
-# MERGED: A decode node: takes sequences from routers, has their prompts computed, and streams their tokens.
+"""The decode role: admits sequences from routers, has their prompts prefilled, and streams their tokens back."""
 
 from collections import Counter, defaultdict
 from itertools import chain, count
@@ -69,19 +67,16 @@ class UpdateBatcher:
         """Adds a sequence's new tokens, and returns whether there was anything to send."""
         sequence, timing, aux_outputs = job.sequence, None, None
         if sequence.error:
-            self.refusals.append(
-                (
-                    sequence,
-                    sequence.error,
-                    RefusalStatus.INVALID if sequence.has_permanent_error else RefusalStatus.FAILED,
-                )
-            )
+            status = RefusalStatus.INVALID if sequence.has_permanent_error else RefusalStatus.FAILED
+            self.refusals.append(Refusal(sequence, sequence.error, status))
             return False
         if not ((tokens := sequence.tokens[job.reported :]) or sequence.finish):
             return False
         if job.reported == sequence.prompt_length:
             start = sequence.reserved_at
-            timing = handed_off or AttemptTiming(start - job.arrived, 0, now - start, 0, handed_off=False)
+            timing = handed_off or AttemptTiming(
+                queue=start - job.arrived, prefill_queue=0, prefill=now - start, transfer=0, handed_off=False
+            )
         job.reported += len(tokens)
         self.tokens += len(tokens)
         messages = self._messages[sequence.client]
@@ -93,8 +88,11 @@ class UpdateBatcher:
         if spec_stats := sequence.spec_stats:
             sequence.spec_stats = None
             self.spec_stats.add(spec_stats)
-        about = sequence.cached_tokens, sequence.finish, timing, aux_outputs, spec_stats
-        messages[-1].append(SequenceUpdate(sequence.room, tokens, *about))
+        messages[-1].append(
+            SequenceUpdate(
+                sequence.room, tokens, sequence.cached_tokens, sequence.finish, timing, aux_outputs, spec_stats
+            )
+        )
         return True
 
     def sends(self) -> list[Send]:
@@ -102,6 +100,8 @@ class UpdateBatcher:
 
 
 class DecodeRole:
+    """The `Role` that the step loop drives on a decode node."""
+
     def __init__(
         self,
         scheduler: Scheduler,
@@ -142,13 +142,16 @@ class DecodeRole:
     def queues(self) -> QueueLengths:
         in_transfer = sum(not sequence.ended for sequence in self._handoffs.sequences)
         return QueueLengths(
-            len(self._queue.sequences), len(self._scheduler.waiting), len(self._scheduler.running), in_transfer
+            arrival=len(self._queue.sequences),
+            prefill=len(self._scheduler.waiting),
+            running=len(self._scheduler.running),
+            transfer=in_transfer,
         )
 
     def ownership(self) -> OwnershipSnapshot:
         pinned = self._handoffs.sequences
-        kept = self._queue.sequences + [sequence for sequence in pinned if not sequence.ended]
-        return OwnershipSnapshot([job.sequence for job in self._jobs.values()], kept, pinned)
+        unscheduled = self._queue.sequences + [sequence for sequence in pinned if not sequence.ended]
+        return OwnershipSnapshot([job.sequence for job in self._jobs.values()], unscheduled, pinned)
 
     def handle(self, event: NodeEvent, now: float) -> None:
         match event:
@@ -156,13 +159,8 @@ class DecodeRole:
                 self._submit(router, submit, now)
             case Received(router, Abort(room)) if room in self._jobs and self._jobs[room].sequence.client == router:
                 self._drop(room)
-            case Received(writer, RoomFailed(room, reason, declined, hopeless)):
-                self._handoffs.fail(
-                    writer,
-                    room,
-                    reason,
-                    RefusalStatus.LEAVING if declined else RefusalStatus.INVALID if hopeless else RefusalStatus.FAILED,
-                )
+            case Received(writer, RoomFailed() as failed):
+                self._handoffs.fail(writer, failed.room, failed.reason, _refusal_status(failed))
             case Received(writer, PromptOutputs() as read):
                 self._handoffs.read(writer, read)
             case Received(writer, RoomClosed() as closed):
@@ -174,18 +172,14 @@ class DecodeRole:
                     self._probed_at = {each: at for each, at in self._probed_at.items() if now < at + SILENCE_SECONDS}
                 self._probed_at[router] = now
             case Received():
-                routers, interrupted = (
-                    (job.sequence.client for job in self._jobs.values()),
-                    self._reconciler.interrupted,
-                )
+                routers = (job.sequence.client for job in self._jobs.values())
+                interrupted = self._reconciler.interrupted
                 self.outbox += self._rpc_handler.serve(event, chain(routers, interrupted, self._probed_at), now)
                 if event.message == AbortByRid(None):
                     interrupted.clear()
             case TaskOutcome(VerifyTransfer(room), error, over=True):
                 self._handoffs.checked(room, error)
-            case MaskReady(room, grammar_handle, mask, error) if (
-                job := self._jobs.get(room)
-            ) and job.grammar_handle is grammar_handle:
+            case MaskReady(room, handle, mask, error) if (job := self._jobs.get(room)) and job.grammar_handle is handle:
                 job.sequence.mask = mask
                 if error:
                     self._hand_back(job.sequence, error, RefusalStatus.INVALID)
@@ -215,21 +209,16 @@ class DecodeRole:
         self._publish(list(timings), now, timings)
         for handoff in settled:
             if handoff.status == TransferStatus.FAILED:
-                reason = (
-                    f"the hand-off failed: {handoff.error}"
-                    if handoff.refusal == RefusalStatus.FAILED
-                    else handoff.error
-                )
-                self._hand_back(
-                    handoff.sequence, reason, handoff.refusal, by_prefill=handoff.refusal == RefusalStatus.LEAVING
-                )
+                status = handoff.refusal
+                reason = f"the hand-off failed: {handoff.error}" if status == RefusalStatus.FAILED else handoff.error
+                self._hand_back(handoff.sequence, reason, status, by_prefill=status == RefusalStatus.LEAVING)
         while self._scheduler.retracted:
             job, tiers = self._jobs[self._scheduler.retracted.pop().room], self._scheduler.tiers
             if tiers and tiers.can_hold(job.sequence):
                 job.prefill = None  # its pages are being saved, and it resumes from there
             self._queue.add(job)
         for refusal in self._quarantine.review(self._jobs, now):
-            self._hand_back(*refusal)
+            self._hand_back(refusal.sequence, refusal.reason, refusal.status)
         self.restart_reason = self._quarantine.restart_reason
         if not self._reconciler.is_frozen:
             self._queue.advance(now)
@@ -255,26 +244,26 @@ class DecodeRole:
         batcher = UpdateBatcher()
         for sequence in advanced:
             job, timing = self._jobs[sequence.room], handed_off.get(sequence)
-            self._report(job, batcher, timing, now)
+            self._add_update(job, batcher, timing, now)
             while sequence.forks:
                 fork = sequence.forks.pop(0)
                 if self._is_in_use(fork.room):  # only a broken router would use it twice
                     self._scheduler.end(fork)
                 else:
                     self._jobs[fork.room] = job.forked(fork)
-                    self._report(self._jobs[fork.room], batcher, timing, now)
+                    self._add_update(self._jobs[fork.room], batcher, timing, now)
         self._scheduler.counters.tokens_generated += batcher.tokens
         self._scheduler.counters.spec_stats.add(batcher.spec_stats)
         self.outbox += batcher.sends()
         for refusal in batcher.refusals:  # after the tokens, with which a router learns of forks
-            self._hand_back(*refusal)
+            self._hand_back(refusal.sequence, refusal.reason, refusal.status)
 
-    def _report(self, job: DecodeJob, batcher: UpdateBatcher, handed_off: AttemptTiming | None, now: float) -> None:
+    def _add_update(self, job: DecodeJob, batcher: UpdateBatcher, handed_off: AttemptTiming | None, now: float) -> None:
         if batcher.add(job, handed_off, now):
             if job.sequence.finish:
                 del self._jobs[job.sequence.room]
             elif job.reported - job.sequence.prompt_length >= self._config.move_after:
-                batcher.refusals.append((job.sequence, "injected fault: move_after", RefusalStatus.LEAVING))
+                batcher.refusals.append(Refusal(job.sequence, "injected fault: move_after", RefusalStatus.LEAVING))
             elif job.sequence.options and (order := job.mask_order(now)):
                 self.outbox.append(order)
 
@@ -284,7 +273,9 @@ class DecodeRole:
         transfer = max(0, now - sequence.reserved_at - closed.queued - closed.computing)
         self._scheduler.transfers.add(transfer)
         queue = sequence.reserved_at - self._jobs[sequence.room].arrived
-        return AttemptTiming(queue, closed.queued, closed.computing, transfer, handed_off=True)
+        return AttemptTiming(
+            queue=queue, prefill_queue=closed.queued, prefill=closed.computing, transfer=transfer, handed_off=True
+        )
 
     def _submit(self, router: str, submit: Submit, now: float) -> None:
         room, new_tokens = submit.room, submit.sampling.max_new_tokens
@@ -302,30 +293,36 @@ class DecodeRole:
         elif reason := self._scheduler.limits.rejection_reason(submit.prompt, new_tokens, submit.options):
             self._refuse(router, room, reason, RefusalStatus.INVALID)
         else:
-            sequence = Sequence(
-                room,
-                router,
-                list(submit.prompt),
-                submit.sampling,
-                age=next(self._ages),
-                priority=submit.priority,
-                admitted=submit.admitted,
-                options=submit.options,
-                siblings=submit.siblings,
-                request=submit.request,
-            )
-            times = now, now + BOOTSTRAP_TIMEOUT
-            self._jobs[room] = job = DecodeJob(
-                sequence, submit.prefill if new_tokens else None, *times, len(submit.prompt)
-            )
-            job.local_below = submit.local_below
-            self._queue.add(job)
-            self.outbox += filter(None, [job.mask_order(now)])
-            if not (submit.admitted or self._has_room_for(sequence)):
-                untouched = (s for s in self._queue.waiting if not s.admitted and len(s.tokens) == s.prompt_length)
-                self._hand_back(
-                    max(untouched, key=precedence), "the decode node's queue is full", RefusalStatus.QUEUE_FULL
-                )
+            self._enqueue(router, submit, now)
+
+    def _enqueue(self, router: str, submit: Submit, now: float) -> None:
+        """Queues a new sequence. If the queue is then too long, its least urgent sequence is refused."""
+        sequence = Sequence(
+            room=submit.room,
+            client=router,
+            tokens=list(submit.prompt),
+            sampling=submit.sampling,
+            age=next(self._ages),
+            priority=submit.priority,
+            admitted=submit.admitted,
+            options=submit.options,
+            siblings=submit.siblings,
+            request=submit.request,
+        )
+        self._jobs[submit.room] = job = DecodeJob(
+            sequence,
+            prefill=submit.prefill if submit.sampling.max_new_tokens else None,
+            arrived=now,
+            deadline=now + BOOTSTRAP_TIMEOUT,
+            reported=len(submit.prompt),
+            local_below=submit.local_below,
+        )
+        self._queue.add(job)
+        if order := job.mask_order(now):
+            self.outbox.append(order)
+        if not (submit.admitted or self._has_room_for(sequence)):
+            unstarted = (s for s in self._queue.waiting if not s.admitted and len(s.tokens) == s.prompt_length)
+            self._hand_back(max(unstarted, key=precedence), "the decode node's queue is full", RefusalStatus.QUEUE_FULL)
 
     def _has_room_for(self, newcomer: Sequence) -> bool:
         capacity, sequences = self._config.capacity, (job.sequence for job in self._jobs.values())
@@ -350,3 +347,9 @@ class DecodeRole:
 
     def _refuse(self, router: str, room: int, reason: str, status: int, by_prefill: bool = False) -> None:
         self.outbox.append(Send(router, Refused(room, reason, status, by_prefill)))
+
+
+def _refusal_status(failed: RoomFailed) -> RefusalStatus:
+    if failed.declined:
+        return RefusalStatus.LEAVING
+    return RefusalStatus.INVALID if failed.is_permanent else RefusalStatus.FAILED

@@ -1,6 +1,4 @@
-"""A node's copies of clients' sessions, within limits and until they expire."""
-
-# MERGED: Answers what routers ask of a decode node, other than sequences.
+"""A decode node's session replicas, and the handler of the RPCs by which routers reach them."""
 
 from collections import deque
 from collections.abc import Callable, Iterable

@@ -1,6 +1,4 @@
-"""The one object through which a sequence holds pages and a metadata slot."""
-
-# MERGED: A node's pages and metadata slots: which are free, cached or held.
+"""The KV page pool: which of a node's pages and metadata slots are free, in the prefix cache, or held by a sequence."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass

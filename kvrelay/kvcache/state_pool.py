@@ -1,8 +1,9 @@
-"""How far back a layer looks that does not keep every token, and so which pages of the tail pool a sequence needs."""
+"""The state pool, sized by `--tail-pages`: pages for sliding-window KV and recurrent (SSM) states.
 
-# MERGED: A second pool, for what a sequence needs only to go on from where it is: a sliding window, or a recurrent state.
-# MERGED: A page is cached under the digest of the main page at the same place. Each sequence is promised the most that it can
-# MERGED: need at once, and takes pages as it goes, so no step ever finds the pool empty.
+A sequence needs these only to continue from where it is. A state page is cached under the digest of the KV page at the
+same index. Each sequence reserves a quota, the most that it can need at once, and takes pages as it goes, so no step
+ever finds the pool empty.
+"""
 
 from collections import Counter, OrderedDict
 from dataclasses import dataclass, field
@@ -80,8 +81,8 @@ class StateAllocation:
 
 
 class StatePool:
-    def __init__(self, pages: int, reach: RetentionPolicy) -> None:
-        self.pages, self.retention = pages, reach
+    def __init__(self, pages: int, retention: RetentionPolicy) -> None:
+        self.pages, self.retention = pages, retention
         self._allocator, self._reserved = PageAllocator(pages), 0
         self._refcounts = Counter[int]()  # by page
         self._page_by_digest: dict[bytes, int] = {}
@@ -101,61 +102,61 @@ class StatePool:
     def has_room(self, pages: int, is_prompt: bool) -> bool:
         return self._reserved + self.retention.quota(pages, is_prompt) <= self.pages
 
-    def open(self, tail: StateAllocation, keys: PageKeys, length: int) -> None:
+    def open(self, state: StateAllocation, keys: PageKeys, length: int) -> None:
         """Takes the pages needed after `length` tokens: cached ones among `keys`, or else new ones to await."""
         needed = self.retention.needed(length)
         found = {
             n: self._page_by_digest.get(name) for n, name in enumerate(digests(keys[needed.start :]), needed.start)
         }
-        tail.first, tail.awaited = needed.start, [index for index in needed if found.get(index) is None]
-        self._reserve_quota(tail, len(tail.table))
+        state.first, state.awaited = needed.start, [index for index in needed if found.get(index) is None]
+        self._reserve_quota(state, len(state.table))
         for index, page in found.items():
             if page is not None:
-                tail.table[index] = page
+                state.table[index] = page
                 self._refcounts[page] += 1
                 self._evictable.pop(page, None)
-        self._take(tail, tail.awaited)
+        self._take(state, state.awaited)
 
-    def grow(self, tail: StateAllocation, pages: int) -> bool:
+    def grow(self, state: StateAllocation, pages: int) -> bool:
         """Extends the table to that many entries, if the larger quota can be reserved."""
-        if self._reserved - tail.quota + self.retention.quota(pages, tail.prompt_length > 0) > self.pages:
+        if self._reserved - state.quota + self.retention.quota(pages, state.prompt_length > 0) > self.pages:
             return False
-        if pages > len(tail.table):
-            tail.table = np.concatenate([tail.table, np.full(pages - len(tail.table), ABSENT, np.int32)])
-        self._reserve_quota(tail, pages)
+        if pages > len(state.table):
+            state.table = np.concatenate([state.table, np.full(pages - len(state.table), ABSENT, np.int32)])
+        self._reserve_quota(state, pages)
         return True
 
-    def allocate_for_span(self, tail: StateAllocation, start: int, end: int) -> None:
-        if end - start > 1 or tail.table[start // self.retention.page_size] == ABSENT:
+    def allocate_for_span(self, state: StateAllocation, start: int, end: int) -> None:
+        if end - start > 1 or state.table[start // self.retention.page_size] == ABSENT:
             self._take(
-                tail, [n for n in self.retention.written(start, end, tail.checkpoint) if tail.table[n] == ABSENT]
+                state, [n for n in self.retention.written(start, end, state.checkpoint) if state.table[n] == ABSENT]
             )
 
-    def cache(self, tail: StateAllocation, keys: PageKeys) -> None:
+    def cache(self, state: StateAllocation, keys: PageKeys) -> None:
         """Caches the sequence's state pages that have one of these keys."""
-        if tail.awaited:
+        if state.awaited:
             return
-        indices = tail.first + np.flatnonzero(tail.table[tail.first : len(keys)] != ABSENT)
-        for name, page in zip(digests(keys[indices]), tail.table[indices].tolist(), strict=True):
+        indices = state.first + np.flatnonzero(state.table[state.first : len(keys)] != ABSENT)
+        for name, page in zip(digests(keys[indices]), state.table[indices].tolist(), strict=True):
             if name not in self._page_by_digest and page not in self._digest_by_page:
                 self._page_by_digest[name], self._digest_by_page[page] = page, name
 
-    def trim(self, tail: StateAllocation, num_computed: int) -> bool:
+    def trim(self, state: StateAllocation, num_computed: int) -> bool:
         """Frees the pages that have fallen behind.
 
         Returns whether the quota has shrunk, which makes room for others.
         """
-        if (first := self.retention.first_kept(num_computed)) > tail.first:
-            self._drop_before(tail, first)
-        if not 0 < tail.prompt_length <= num_computed:
+        if (first := self.retention.first_kept(num_computed)) > state.first:
+            self._drop_before(state, first)
+        if not 0 < state.prompt_length <= num_computed:
             return False
-        tail.prompt_length = 0
-        self._reserve_quota(tail, len(tail.table))
+        state.prompt_length = 0
+        self._reserve_quota(state, len(state.table))
         return True
 
-    def release(self, tail: StateAllocation) -> None:
-        self._drop_before(tail, len(tail.table))
-        self._reserve_quota(tail, 0)
+    def release(self, state: StateAllocation) -> None:
+        self._drop_before(state, len(state.table))
+        self._reserve_quota(state, 0)
 
     def flush(self) -> None:
         self._allocator.free(np.array(list(self._evictable), np.int32))
@@ -165,39 +166,39 @@ class StatePool:
         free, held = self._allocator.free_count, len(self._refcounts) - quarantined
         counts = PageCounts(self.pages, free, len(self._evictable), held, quarantined)
         if free + len(self._evictable) + len(self._refcounts) != self.pages:
-            raise LeakError(f"tail pages have leaked: {counts}")
+            raise LeakError(f"state pages have leaked: {counts}")
         return counts
 
-    def audit(self, state_pool: list[StateAllocation]) -> None:
-        if Counter(page for tail in state_pool for page in tail.pages) != self._refcounts:
-            raise LeakError(f"tail pages have leaked: {len(self._refcounts)} have users, but not those that hold them")
-        if sum(tail.quota for tail in state_pool) != self._reserved or any(len(t.pages) > t.quota for t in state_pool):
-            raise LeakError(f"promises of tail pages have leaked: {self._reserved} are on the books")
+    def audit(self, states: list[StateAllocation]) -> None:
+        if Counter(page for state in states for page in state.pages) != self._refcounts:
+            raise LeakError(f"state pages have leaked: {len(self._refcounts)} have users, but not those that hold them")
+        if sum(state.quota for state in states) != self._reserved or any(len(t.pages) > t.quota for t in states):
+            raise LeakError(f"quotas of state pages have leaked: {self._reserved} are reserved")
         unused = len(self._digest_by_page) - sum(page in self._digest_by_page for page in self._refcounts)
         if not (len(self._page_by_digest) == len(self._digest_by_page) and unused == len(self._evictable)):
             raise LeakError(
-                f"cached tail pages have leaked: {unused} are unused, and {len(self._evictable)} can be evicted"
+                f"cached state pages have leaked: {unused} are unused, and {len(self._evictable)} can be evicted"
             )
 
-    def _reserve_quota(self, tail: StateAllocation, pages: int) -> None:
-        self._reserved -= tail.quota
-        tail.quota = self.retention.quota(pages, tail.prompt_length > 0)
-        self._reserved += tail.quota
+    def _reserve_quota(self, state: StateAllocation, pages: int) -> None:
+        self._reserved -= state.quota
+        state.quota = self.retention.quota(pages, state.prompt_length > 0)
+        self._reserved += state.quota
 
-    def _take(self, tail: StateAllocation, indices: list[int]) -> None:
+    def _take(self, state: StateAllocation, indices: list[int]) -> None:
         if not indices:
             return
         evicted = [self._evictable.popitem(last=False)[0] for _ in range(len(indices) - self._allocator.free_count)]
         for page in evicted:
             del self._page_by_digest[self._digest_by_page.pop(page)]
         self._allocator.free(np.array(evicted, np.int32))
-        tail.table = tail.table.copy()
-        tail.table[indices] = pages = self._allocator.allocate(len(indices))
+        state.table = state.table.copy()
+        state.table[indices] = pages = self._allocator.allocate(len(indices))
         self._refcounts.update(pages.tolist())
 
-    def _drop_before(self, tail: StateAllocation, first: int) -> None:
+    def _drop_before(self, state: StateAllocation, first: int) -> None:
         """Drops the pages before `first`. The table may go on naming them, as nothing reads that far back."""
-        behind, freed, tail.first = tail.table[tail.first : first], [], first
+        behind, freed, state.first = state.table[state.first : first], [], first
         for page in behind[behind != ABSENT].tolist():
             self._refcounts[page] -= 1
             if not self._refcounts[page]:

@@ -1,6 +1,7 @@
-"""The rooms that a prefill node writes into, from a job's arrival until its last write is over."""
+"""The prefill role: takes jobs from decode nodes, computes their prompts, and transfers the KV as it is computed.
 
-# MERGED: A prefill node: takes jobs from decode nodes, and has their prompts computed and pushed.
+Like the decode role it is pure: events and the time go in, and actions come out.
+"""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -73,10 +74,13 @@ class OutgoingHandoffs:
             job, start, is_last = handoff.job, handoff.next_page, sequence.num_scheduled == sequence.prompt_length
             end = pool.pages_for(sequence.num_scheduled) if is_last else sequence.num_scheduled // pool.page_size
             if sequence.allocation and end > start:
-                tail = job.state_pages if is_last else {}
-                destination = job.pages[start - job.first_page : end - job.first_page], [*tail.values()]
-                theirs = PageSet(*(np.array(pages, np.int32) for pages in destination))
-                parts[sequence.client].append((job.room, _pages(sequence.allocation, slice(start, end), tail), theirs))
+                state_pages = job.state_pages if is_last else {}
+                source = _pages(sequence.allocation, slice(start, end), state_pages)
+                destination = PageSet(
+                    main=np.array(job.pages[start - job.first_page : end - job.first_page], np.int32),
+                    state=np.array([*state_pages.values()], np.int32),
+                )
+                parts[sequence.client].append((job.room, source, destination))
                 handoff.status, handoff.next_page, handoff.tasks = TransferStatus.TRANSFERRING, end, handoff.tasks + 1
         columns = {peer: zip(*each, strict=True) for peer, each in parts.items()}
         return [
@@ -117,7 +121,8 @@ class OutgoingHandoffs:
                 del self.rooms[peer, room]
                 self._scheduler.unpin(sequence)
                 start = sequence.reserved_at
-                self._close(peer, RoomClosed(room, True, start - handoff.arrived, handoff.computed_at - start))
+                queued, computing = start - handoff.arrived, handoff.computed_at - start
+                self._close(peer, RoomClosed(room, complete=True, queued=queued, computing=computing))
 
     def cancel(self, peer: str, room: int) -> None:
         if handoff := self.rooms.get((peer, room)):
@@ -125,13 +130,14 @@ class OutgoingHandoffs:
         else:
             self._close(peer, RoomClosed(room, complete=False))
 
-    def fail(self, handoff: OutgoingHandoff, reason: str, declined: bool = False, hopeless: bool = False) -> None:
+    def fail(self, handoff: OutgoingHandoff, reason: str, declined: bool = False, is_permanent: bool = False) -> None:
         if handoff.status != TransferStatus.FAILED:
             handoff.status = TransferStatus.FAILED
             self._scheduler.end(handoff.sequence)
             # A stalled write must not keep pages from other peers. Whatever it reads later lands in quarantine.
             self._scheduler.unpin(handoff.sequence)
-            self._outbox.append(Send(handoff.sequence.client, RoomFailed(handoff.job.room, reason, declined, hopeless)))
+            failed = RoomFailed(handoff.job.room, reason, declined=declined, is_permanent=is_permanent)
+            self._outbox.append(Send(handoff.sequence.client, failed))
 
     def lose(self, peer: str, reason: str, exited: bool = False) -> None:
         """Fails all hand-offs to a decode node."""
@@ -146,15 +152,19 @@ class OutgoingHandoffs:
         job, sequence, allocation = handoff.job, handoff.sequence, handoff.sequence.allocation
         assert allocation is not None
         sent = _pages(allocation, slice(job.first_page, handoff.next_page), job.state_pages)
-        summed = sent if job.checksum or self._checksum else None
         choices = [sequence, *sequence.forks]
         rows = [choice.aux_outputs.output for choice in choices if choice.aux_outputs.output]
-        metadata = (
-            sequence.num_computed,
-            sequence.cached_tokens,
-            FirstTokens([choice.tokens[-1] for choice in choices], rows),
+        task = WriteMetadata(
+            peer=sequence.client,
+            room=job.room,
+            token_count=sequence.num_computed,
+            cached_tokens=sequence.cached_tokens,
+            first_tokens=FirstTokens([choice.tokens[-1] for choice in choices], rows),
+            slot=job.slot,
+            checksum_pages=sent if job.checksum or self._checksum else None,
+            tests_link=job.tests_link,
         )
-        self._outbox.append(WriteMetadata(sequence.client, job.room, *metadata, job.slot, summed, job.tests_link))
+        self._outbox.append(task)
         handoff.tasks += 1
 
     def _close(self, peer: str, closed: RoomClosed) -> None:
@@ -162,11 +172,13 @@ class OutgoingHandoffs:
             self._outbox.append(Send(peer, closed))
 
 
-def _pages(allocation: KvAllocation, main: slice, tail: dict[int, int]) -> PageSet:
-    return PageSet(allocation.pages[main], allocation.state.table[[*tail]] if allocation.state else NO_PAGES)
+def _pages(allocation: KvAllocation, main: slice, state: dict[int, int]) -> PageSet:
+    return PageSet(allocation.pages[main], allocation.state.table[[*state]] if allocation.state else NO_PAGES)
 
 
 class PrefillRole:
+    """The `Role` that the step loop drives on a prefill node."""
+
     def __init__(
         self,
         scheduler: Scheduler,
@@ -201,12 +213,17 @@ class PrefillRole:
 
     def queues(self) -> QueueLengths:
         writing = sum(handoff.sequence.ended for handoff in self._rooms.values())
-        return QueueLengths(len(self._unstarted()), len(self._scheduler.waiting), len(self._scheduler.running), writing)
+        return QueueLengths(
+            arrival=len(self._unstarted()),
+            prefill=len(self._scheduler.waiting),
+            running=len(self._scheduler.running),
+            transfer=writing,
+        )
 
     def ownership(self) -> OwnershipSnapshot:
         pinned = [handoff.sequence for handoff in self._rooms.values() if handoff.status != TransferStatus.FAILED]
-        kept = [handoff.sequence for handoff in self._unstarted()]
-        return OwnershipSnapshot([sequence for sequence in pinned if not sequence.ended], kept, pinned)
+        unscheduled = [handoff.sequence for handoff in self._unstarted()]
+        return OwnershipSnapshot([sequence for sequence in pinned if not sequence.ended], unscheduled, pinned)
 
     def handle(self, event: NodeEvent, now: float) -> None:
         if isinstance(event, Received):
@@ -254,7 +271,7 @@ class PrefillRole:
             handoff, aux_outputs = self._rooms[sequence.client, sequence.room], sequence.aux_outputs
             handoff.computed_at = now
             if (failed := next((each for each in (sequence, *sequence.forks) if each.error), None)) and failed.error:
-                self._handoffs.fail(handoff, failed.error, hopeless=failed.has_permanent_error)
+                self._handoffs.fail(handoff, failed.error, is_permanent=failed.has_permanent_error)
             elif aux_outputs.prompt or aux_outputs.states:
                 self.outbox.append(
                     Send(
@@ -279,10 +296,20 @@ class PrefillRole:
             return  # a repeat: an answer would be taken for the live job's
         sampling = msgspec.structs.replace(job.sampling, max_new_tokens=1)
         sequence = Sequence(
-            job.room, peer, list(job.tokens), sampling, next(self._ages), job.priority, request=job.request, pins=1
+            room=job.room,
+            client=peer,
+            tokens=list(job.tokens),
+            sampling=sampling,
+            age=next(self._ages),
+            priority=job.priority,
+            options=job.options,
+            siblings=job.siblings,
+            request=job.request,
+            mask=job.mask,
+            pins=1,
         )
-        sequence.options, sequence.siblings, sequence.mask = job.options, job.siblings, job.mask
-        handoff = self._rooms[peer, job.room] = OutgoingHandoff(job, sequence, job.first_page, now, now)
+        handoff = OutgoingHandoff(job, sequence, next_page=job.first_page, arrived=now, last_progress=now)
+        self._rooms[peer, job.room] = handoff
         reconciler = self._reconciler
         if self.draining:
             self._handoffs.fail(handoff, "the prefill node is draining", declined=True)
@@ -316,7 +343,7 @@ class PrefillRole:
             return f"the job names {len(job.pages)} pages where {wanted} are to be sent"
         state_pool = self._scheduler.pool.state_pool
         if not job.state_pages.keys() <= set(state_pool.retention.needed(len(job.tokens)) if state_pool else ()):
-            return "the job names pages of the tail that its next token does not need"
+            return "the job names pages of the state pool that its next token does not need"
         for store in (store for rank in peer.ranks for store in rank.stores):
             highest = max(job.state_pages.values() if store.is_state else job.pages, default=0)
             if highest >= store.bands[0][0].pages or job.slot >= store.slots[0].pages:

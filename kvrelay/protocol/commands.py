@@ -1,7 +1,4 @@
-"""The commands that look into a running node, or adjust it. None of them outlasts a restart."""
-
-# MERGED: How a node answers `RecordExperts`.
-# MERGED: What an operator has every rank of a node do, between two steps.
+"""Rank commands: the admin operations that every rank of a node executes, on a thread beside the steps."""
 
 from typing import Annotated, Literal
 
@@ -24,104 +21,14 @@ ProfileSteps = Annotated[int, Meta(ge=1, le=10_000)]
 SleepSeconds = Annotated[float, Meta(ge=0, le=20)]  # seconds, which the watchdog must allow
 
 
+TensorSpec = tuple[str, str, tuple[Natural, ...]]  # a tensor's name, dtype and shape
+
+
 class _Tagged(Struct, frozen=True, array_like=True):
     pass
 
 
-class PrepareProfile(_Tagged, frozen=True, tag="PrepareProfile"):
-    """Import what the profiler needs, which would stall the steps for seconds."""
-
-
-class StartProfile(_Tagged, frozen=True, tag="StartProfile"):
-    name: Annotated[str, Meta(pattern=r"^[\w-]{1,64}\Z")]  # the prefix of its files
-    node: str
-    folder: str | None
-    is_local: bool  # the operator is on this host
-    skipped_steps: Natural
-    steps: ProfileSteps
-    activities: frozenset[Activity] | None  # None means CPU, and GPU if the node has one
-    with_stack: bool
-    record_shapes: bool
-    by_stage: bool
-    merges: bool
-
-
-class StopProfile(_Tagged, frozen=True, tag="StopProfile"):
-    """The result is a `ProfileResult`."""
-
-
-class ProfileResult(Struct, frozen=True):
-    files: list[str]  # of all ranks
-    share: int | None  # the size in bytes of this node's share of a merged trace, if one is wanted
-
-
-class ReadTraceShare(_Tagged, frozen=True, tag="ReadShare"):
-    """Read the next piece of this node's share of a merged trace."""
-
-    offset: Natural
-
-
-class AppendToMergedTrace(_Tagged, frozen=True, tag="AddToMerged"):
-    """Append a piece of some node's share to the merged trace. None ends the trace, and the result is then its path."""
-
-    data: bytes | None
-
-
-class SlowDown(_Tagged, frozen=True, tag="SlowDown"):
-    seconds: SleepSeconds
-
-
-class FreezeGc(_Tagged, frozen=True, tag="FreezeGc"):
-    pass
-
-
-class Adjustments(Struct, frozen=True, forbid_unknown_fields=True):
-    """Flags that can change while a node runs."""
-
-    step_tokens: Annotated[int, Meta(ge=1)] | None = None
-    reserved_decode_tokens: Natural | None = None
-    draft_tokens: Annotated[int, Meta(ge=1)] | None = None
-    draft_batch: Natural | None = None
-
-
-class AdjustLimits(_Tagged, frozen=True, tag="Adjust"):
-    flags: Adjustments
-    is_trial: bool  # a dry run: validate the flags and change nothing
-
-
-class CallMethod(_Tagged, frozen=True, tag="Call"):
-    """Call a registered plug-in method on every rank. The result is a JSON list, by rank."""
-
-    method: str
-    arguments: bytes  # a JSON object
-    is_local: bool
-    weights: str | None  # the digest of the node's weights
-
-
-ProfileCommand = StopProfile | ReadTraceShare | AppendToMergedTrace
-TuningCommand = PrepareProfile | StartProfile | ProfileCommand | SlowDown | FreezeGc | AdjustLimits | CallMethod
-
-
-class LayerCounts(Struct, frozen=True):
-    layer: int
-    tokens: list[int]  # by expert
-    steps: list[int]  # by expert: the steps in which it had any token, so that its weights were read
-
-
-class ExpertCounts(Struct, frozen=True):
-    """The result of `RecordExperts`."""
-
-    recording: bool
-    layers: list[LayerCounts]
-
-
-TensorSpec = tuple[str, str, tuple[Natural, ...]]  # a tensor's name, dtype and shape
-
-
-class RecordExperts(_Tagged, frozen=True, tag="RecordExperts"):
-    """Start, stop or dump the count of tokens that are routed to each MoE expert."""
-
-    action: Literal["start", "stop", "dump"]
+# LoRA adapters
 
 
 class CheckAdapter(_Tagged, frozen=True, tag="CheckAdapter"):
@@ -137,6 +44,9 @@ class LoadAdapter(_Tagged, frozen=True, tag="LoadAdapter"):
     path: str
     digest: str
     slot: int
+
+
+# Weight updates, and device memory
 
 
 class CheckWeights(_Tagged, frozen=True, tag="CheckWeights"):
@@ -233,6 +143,13 @@ class ReadWeight(_Tagged, frozen=True, tag="ReadWeight"):
     rows: Natural
 
 
+class SendWeights(_Tagged, frozen=True, tag="SendWeights"):
+    """Announce and broadcast all weights to a group."""
+
+    group: str
+    seconds: TimeoutSeconds
+
+
 class FindPort(_Tagged, frozen=True, tag="FindPort"):
     """Find a free port for a process group that this node will lead. The result is its number."""
 
@@ -257,22 +174,111 @@ class LeaveGroup(_Tagged, frozen=True, tag="LeaveGroup"):
     name: str
 
 
-class SendWeights(_Tagged, frozen=True, tag="SendWeights"):
-    """Announce and broadcast all weights to a group."""
-
-    group: str
-    seconds: TimeoutSeconds
-
-
 class SetReleasedMemory(_Tagged, frozen=True, tag="Occupy"):
     """Release this device memory, and restore the rest. Only the node's own reconciler sends this."""
 
     released: frozenset[MemoryTag]
 
 
+# Inspecting and tuning a running node. None of this outlasts a restart.
+
+
+class RecordExperts(_Tagged, frozen=True, tag="RecordExperts"):
+    """Start, stop or dump the count of tokens that are routed to each MoE expert."""
+
+    action: Literal["start", "stop", "dump"]
+
+
+class LayerCounts(Struct, frozen=True):
+    layer: int
+    tokens: list[int]  # by expert
+    steps: list[int]  # by expert: the steps in which it had any token, so that its weights were read
+
+
+class ExpertCounts(Struct, frozen=True):
+    """The result of `RecordExperts`."""
+
+    recording: bool
+    layers: list[LayerCounts]
+
+
+class PrepareProfile(_Tagged, frozen=True, tag="PrepareProfile"):
+    """Import what the profiler needs, which would stall the steps for seconds."""
+
+
+class StartProfile(_Tagged, frozen=True, tag="StartProfile"):
+    name: Annotated[str, Meta(pattern=r"^[\w-]{1,64}\Z")]  # the prefix of its files
+    node: str
+    folder: str | None
+    is_local: bool  # the operator is on this host
+    skipped_steps: Natural
+    steps: ProfileSteps
+    activities: frozenset[Activity] | None  # None means CPU, and GPU if the node has one
+    with_stack: bool
+    record_shapes: bool
+    by_stage: bool
+    merges: bool
+
+
+class StopProfile(_Tagged, frozen=True, tag="StopProfile"):
+    """The result is a `ProfileResult`."""
+
+
+class ProfileResult(Struct, frozen=True):
+    files: list[str]  # of all ranks
+    share: int | None  # the size in bytes of this node's share of a merged trace, if one is wanted
+
+
+class ReadTraceShare(_Tagged, frozen=True, tag="ReadShare"):
+    """Read the next piece of this node's share of a merged trace."""
+
+    offset: Natural
+
+
+class AppendToMergedTrace(_Tagged, frozen=True, tag="AddToMerged"):
+    """Append a piece of some node's share to the merged trace. None ends the trace, and the result is then its path."""
+
+    data: bytes | None
+
+
+class SlowDown(_Tagged, frozen=True, tag="SlowDown"):
+    seconds: SleepSeconds
+
+
+class FreezeGc(_Tagged, frozen=True, tag="FreezeGc"):
+    pass
+
+
+class Adjustments(Struct, frozen=True, forbid_unknown_fields=True):
+    """Flags that can change while a node runs."""
+
+    step_tokens: Annotated[int, Meta(ge=1)] | None = None
+    reserved_decode_tokens: Natural | None = None
+    draft_tokens: Annotated[int, Meta(ge=1)] | None = None
+    draft_batch: Natural | None = None
+
+
+class AdjustLimits(_Tagged, frozen=True, tag="Adjust"):
+    flags: Adjustments
+    is_trial: bool  # a dry run: validate the flags and change nothing
+
+
+class CallMethod(_Tagged, frozen=True, tag="Call"):
+    """Call a registered plug-in method on every rank. The result is a JSON list, by rank."""
+
+    method: str
+    arguments: bytes  # a JSON object
+    is_local: bool
+    weights: str | None  # the digest of the node's weights
+
+
 GroupCommand = FindPort | JoinGroup | LeaveGroup
 _UpdateCommand = CheckWeights | LoadWeights | AppendToUpload | CheckSource | DropSource | ReceiveWeights | EndUpdate
 WeightCommand = _UpdateCommand | ReadWeight | SendWeights
+
+
+ProfileCommand = StopProfile | ReadTraceShare | AppendToMergedTrace
+TuningCommand = PrepareProfile | StartProfile | ProfileCommand | SlowDown | FreezeGc | AdjustLimits | CallMethod
 RankCommand = (
     RecordExperts | CheckAdapter | LoadAdapter | WeightCommand | GroupCommand | SetReleasedMemory | TuningCommand
 )

@@ -1,6 +1,8 @@
-"""What the operator wants of every node, and how far a node has come with it."""
+"""The cluster's desired state (weights, LoRA adapters, pause, released memory), and each node's status towards it.
 
-# MERGED: How a router reserves a node for an operator's command, and how the node stands with it.
+Routers write the desired state to the bootstrap server, under a lock on every node. Each node reconciles itself with
+it, also after a restart (`node/control/reconciler.py`).
+"""
 
 from typing import Annotated, Literal
 
@@ -21,6 +23,11 @@ VersionName = Annotated[str, Meta(min_length=1, max_length=128)]
 WeightsPath = Annotated[str, Meta(min_length=1, max_length=1024)]
 PauseMode = Literal["abort", "retract", "in_place"]
 MemoryTag = Literal["kv_cache", "weights", "cuda_graph"]
+
+
+TimeoutSeconds = Annotated[float, Meta(ge=0, le=MAX_SECONDS)]
+# Requests wait for a node that is paused or updating. They do not wait for one that is released or out of service.
+NodeState = Literal["ready", "paused", "updating", "released", "out_of_service"]
 
 
 class WeightsVersion(Struct, frozen=True):
@@ -95,19 +102,10 @@ class DesiredState(Struct, frozen=True):
         return replace(self, weights=weights, model=model, replacements=tuple(replacements[:MAX_UPDATED_MODELS]))
 
 
-class AdapterReport(Struct, frozen=True):
-    """The state of a node's LoRA slots."""
+class SetDesiredState(Struct, frozen=True, tag="Follow", array_like=True):
+    """A router's copy of the desired state, which may be newer than the node's."""
 
-    slots: int = 0
-    named: dict[str, LoraAdapter] = {}  # that requests can ask for
-    resident: frozenset[str] = frozenset()  # digests: of those, and of unloaded ones whose slots are not needed yet
-    failed: dict[str, str] = {}  # the error, by name
-    flagged: frozenset[str] = frozenset()  # the names in its `--lora`
-
-
-TimeoutSeconds = Annotated[float, Meta(ge=0, le=MAX_SECONDS)]
-# Requests wait for a node that is paused or updating. They do not wait for one that is released or out of service.
-NodeState = Literal["ready", "paused", "updating", "released", "out_of_service"]
+    desired_state: DesiredState
 
 
 class NodeLock(Struct, frozen=True, tag="Claim", array_like=True):
@@ -124,10 +122,14 @@ class NodeLock(Struct, frozen=True, tag="Claim", array_like=True):
     number: int = 0  # tells the answer to this one from earlier reports
 
 
-class SetDesiredState(Struct, frozen=True, tag="Follow", array_like=True):
-    """A router's copy of the desired state, which may be newer than the node's."""
+class AdapterReport(Struct, frozen=True):
+    """The state of a node's LoRA slots."""
 
-    desired_state: DesiredState
+    slots: int = 0
+    named: dict[str, LoraAdapter] = {}  # that requests can ask for
+    resident: frozenset[str] = frozenset()  # digests: of those, and of unloaded ones whose slots are not needed yet
+    failed: dict[str, str] = {}  # the error, by name
+    flagged: frozenset[str] = frozenset()  # the names in its `--lora`
 
 
 class NodeStatus(Struct, frozen=True):

@@ -1,6 +1,4 @@
-"""What a node registers with the bootstrap server, and what the server hands out."""
-
-# MERGED: A node's lease in the directory, and the bootstrap server's account of the leases of all decode nodes.
+"""Service discovery: the record that a node registers with the bootstrap server, its lease, and the directory."""
 
 from functools import cached_property
 from math import inf

@@ -37,7 +37,7 @@ class PromptTooLong(RequestError):
 
 
 class LeakError(Exception):
-    """A node's books do not add up. It ends, as it can no longer vouch for whose a page is."""
+    """The leak check has failed. The node exits, as it can no longer be sure who owns a page."""
 
 
 @contextmanager

@@ -26,7 +26,7 @@ class _Rpc(Struct, frozen=True, array_like=True):
     pass
 
 
-class AbortByRid(_Rpc, frozen=True, tag="Recall"):
+class AbortByRid(Struct, frozen=True, tag="Recall", array_like=True):
     """Abort a client's request, or with None all of them. A node forwards this to the routers of its sequences."""
 
     rid: str | None

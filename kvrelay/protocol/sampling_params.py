@@ -1,7 +1,4 @@
-"""Images, video and audio as nodes get them: decoded, checked, and cut to what an encoder takes at once."""
-
-# MERGED: What a sequence can ask for beyond plain sampling, and what it gets beside its tokens.
-# MERGED: Positions count from the start of the prompt, so nothing here changes when a sequence moves to another node.
+"""A sequence's parameters: sampling, logit penalties, grammar, logprobs and hidden states, media, and LoRA adapter."""
 
 from typing import Annotated, Literal
 
@@ -20,34 +17,24 @@ MAX_CHOSEN_IDS = 128
 MAX_GRAMMAR_CHARACTERS = 2**18
 MAX_MAGNITUDE = 65504  # in embeddings that a request brings: finite in every type that a node computes in
 
-
-class MediaPiece(Struct, frozen=True, array_like=True):
-    """An image tile, a video frame or an audio clip: decoded, checked, and cut to what an encoder takes at once.
-
-    It stands for consecutive tokens of the prompt. Those keep the placeholder's id, and so are real tokens.
-    """
-
-    start: Annotated[int, Meta(ge=0, le=2**31 - 1)]
-    rows: Annotated[int, Meta(ge=1, le=2**31 - 1)]
-    digest: Annotated[bytes, Meta(min_length=32, max_length=32)]  # SHA-256 of what follows, for the cache keys
-    is_encoded: bool  # true if `data` is already the encoder's output, as float32 rows
-    # A tile: a factor and then an offset for each colour, in float32, then its pixels as RGB bytes.
-    # A sound: its log-mel spectrogram, frame by frame, in float32.
-    data: memoryview
-
-    @property
-    def end(self) -> int:
-        return self.start + self.rows
-
-    def blank(self) -> "MediaPiece":
-        return replace(self, data=memoryview(b""))
-
-
-MediaPieces = Annotated[list[MediaPiece], Meta(max_length=MAX_PIECES)]  # in the order of their positions
-
 Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
+
+
+Seed = Annotated[int, Meta(ge=0)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 ShortName = Annotated[str, Meta(max_length=256)]
+
+
+class SamplingParams(Struct, frozen=True):
+    """How a sequence samples its tokens, and when it stops."""
+
+    max_new_tokens: Count  # with 0, only the prompt is computed, for its logprobs or hidden states
+    temperature: Annotated[float, Meta(ge=0)] = 0.0  # 0 is greedy
+    top_p: Annotated[float, Meta(gt=0, le=1)] = 1.0
+    top_k: Count = 0  # 0 is off
+    seed: Seed = 0
+    stop_ids: frozenset[int] = frozenset()
+    min_p: Annotated[float, Meta(ge=0, le=1)] = 0.0
 
 
 class LogitsProcessorParams(Struct, frozen=True, omit_defaults=True):
@@ -89,6 +76,31 @@ class OutputOptions(Struct, frozen=True, omit_defaults=True):
         return np.dtype([("own", "<f4"), ("top", "<f4", top), ("chosen", "<f4", ids), ("top_ids", "<i4", top)])
 
 
+class MediaPiece(Struct, frozen=True, array_like=True):
+    """An image tile, a video frame or an audio clip: decoded, checked, and cut to what an encoder takes at once.
+
+    It stands for consecutive tokens of the prompt. Those keep the placeholder's id, and so are real tokens.
+    """
+
+    start: Annotated[int, Meta(ge=0, le=2**31 - 1)]
+    rows: Annotated[int, Meta(ge=1, le=2**31 - 1)]
+    digest: Annotated[bytes, Meta(min_length=32, max_length=32)]  # SHA-256 of what follows, for the cache keys
+    is_encoded: bool  # true if `data` is already the encoder's output, as float32 rows
+    # A tile: a factor and then an offset for each colour, in float32, then its pixels as RGB bytes.
+    # A sound: its log-mel spectrogram, frame by frame, in float32.
+    data: memoryview
+
+    @property
+    def end(self) -> int:
+        return self.start + self.rows
+
+    def blank(self) -> "MediaPiece":
+        return replace(self, data=memoryview(b""))
+
+
+MediaPieces = Annotated[list[MediaPiece], Meta(max_length=MAX_PIECES)]  # in the order of their positions
+
+
 class SequenceOptions(Struct, frozen=True, omit_defaults=True):
     """What a sequence asks for beyond plain sampling. Most sequences have none.
 
@@ -123,18 +135,3 @@ class AuxOutputs(Struct, array_like=True):
         self.output += later.output
         self.prompt += later.prompt
         self.states += later.states
-
-
-Seed = Annotated[int, Meta(ge=0)]
-
-
-class SamplingParams(Struct, frozen=True):
-    """How a sequence samples its tokens, and when it stops."""
-
-    max_new_tokens: Count  # with 0, only the prompt is computed, for its logprobs or hidden states
-    temperature: Annotated[float, Meta(ge=0)] = 0.0  # 0 is greedy
-    top_p: Annotated[float, Meta(gt=0, le=1)] = 1.0
-    top_k: Count = 0  # 0 is off
-    seed: Seed = 0
-    stop_ids: frozenset[int] = frozenset()
-    min_p: Annotated[float, Meta(ge=0, le=1)] = 0.0

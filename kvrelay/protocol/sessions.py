@@ -1,14 +1,8 @@
-"""A client's session: a tree of turns, of which several nodes hold copies.
+"""Sessions: a client's tree of turns, which is replicated on several decode nodes, and the tombstones of closed ones.
 
-A turn never changes and its name is never used again, so a copy can lack a turn but cannot have a wrong one. Copies
-merge in any order to the same result, so routers need not agree on who writes.
+A turn never changes and its name is never used again, so a replica can lack a turn but cannot have a wrong one.
+Replicas merge in any order to the same result, so routers need not agree on who writes.
 """
-
-# MERGED: Tombstones: how a node that has missed the close of a session comes to know of it.
-# MERGED: Closing a session, or opening one under a chosen id, leaves a tombstone on every decode node in the directory. It says
-# MERGED: that all sessions of that id have ended, except the one that it names. Only a node whose lease has run out can miss
-# MERGED: one. Its copies are then in doubt, until a router has gathered every tombstone since that time.
-# MERGED: No two clocks are compared. Times travel as ages in seconds, or as a node's own clock that is handed back to it.
 
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterable

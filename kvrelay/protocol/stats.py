@@ -1,6 +1,4 @@
-"""What a node counts and measures, for its reports."""
-
-# MERGED: How long a node's work takes, as it has been measured there.
+"""The statistics that a node keeps and reports: page counts, counters, queue lengths and step times."""
 
 from bisect import bisect_left
 from dataclasses import dataclass

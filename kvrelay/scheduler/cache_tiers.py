@@ -1,8 +1,7 @@
-"""The copies between cache tiers that are under way."""
+"""The hierarchical prefix cache: offloading KV pages to host memory and storage, and loading them back.
 
-# MERGED: Brings the pages of the sequences that are next in the queue from storage into host memory.
-# MERGED: The caches under the pool: which pages are saved to them, and when a sequence waits for pages from them.
-# MERGED: The ranks make each copy as a task, beside the steps. Whatever goes wrong with one, its pages are just not there.
+The ranks make each copy as a task, beside the steps. Whatever goes wrong with one, its pages are simply a cache miss.
+"""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -26,7 +25,17 @@ _WRITE_BACK_SHARE = 1 / 8  # of the pool, that is kept free or saved, so that fe
 _PUT_SHARE = 1 / 2  # of the host's pages, that may wait for storage. Beyond that, pages are not stored.
 
 
+WritePolicy = Literal["write_through", "selective", "write_back"]
+
+
 OnCopied = Callable[[int, float], None]  # is called with the number of pages that were copied, and the time
+
+
+@dataclass(frozen=True, slots=True)
+class TierConfig:
+    host_pages: int
+    policy: WritePolicy = "write_through"
+    storage: Tier | None = None
 
 
 @dataclass(slots=True)
@@ -148,16 +157,6 @@ class StoragePrefetcher:
 
         fetch.copy = TierCopy("get", host, NO_PAGES, fetch.copy.digests[: len(host)])
         self._copies.start(fetch.copy, on_copied)
-
-
-WritePolicy = Literal["write_through", "selective", "write_back"]
-
-
-@dataclass(frozen=True, slots=True)
-class TierConfig:
-    host_pages: int
-    policy: WritePolicy = "write_through"
-    storage: Tier | None = None
 
 
 class CacheTiers:

@@ -92,11 +92,11 @@ def _deferred_sample(sequence: Sequence, slots: int) -> DeferredSample:
     wanted = options.outputs if options and options.outputs and options.outputs.logprobs else None
     slot = sequence.allocation.slot
     return DeferredSample(
-        slot,
-        slot + sequence.num_accepted_drafts * slots,
-        len(tokens),
-        [sequence.sampling, *others],
-        history,
-        sequence.mask,
-        wanted,
+        slot=slot,
+        logits_row=slot + sequence.num_accepted_drafts * slots,
+        position=len(tokens),
+        samplings=[sequence.sampling, *others],
+        history=history,
+        mask=sequence.mask,
+        outputs=wanted,
     )

@@ -6,7 +6,7 @@ from typing import Protocol
 from kvrelay.checkpoint.layer_configs import MediaEncoderConfig
 from kvrelay.protocol.commands import Adjustments
 from kvrelay.protocol.desired_state import NodeState, WeightsVersion
-from kvrelay.protocol.errors import StartupError
+from kvrelay.protocol.errors import CommandError
 from kvrelay.protocol.sampling_params import SequenceOptions
 
 
@@ -44,7 +44,7 @@ class SchedulerLimits:
         bounds = {"step_tokens": first.step_tokens, "draft_tokens": most.tokens, "draft_batch": most.batch}
         for name, bound in bounds.items():
             if (getattr(flags, name) or 0) > bound:
-                raise StartupError(f"`{name}` can be at most what the node was started with, which is {bound}")
+                raise CommandError(f"`{name}` can be at most what the node was started with, which is {bound}")
         spec_config = self.spec_config and replace(
             self.spec_config,
             tokens=flags.draft_tokens or self.spec_config.tokens,

@@ -1,8 +1,10 @@
-"""Where a node's sequences are, and what they hold: from the queue, through a reservation, to the release."""
+"""The scheduler: continuous batching with chunked prefill, admission and preemption.
 
-# MERGED: Continuous batching: each step spends one token budget on the running sequences, then on new ones.
-# MERGED: Puts a sequence's next tokens into a step.
-# MERGED: The run-time leak check: every sequence is in one place, and every pin, slot and page has an owner.
+Each step spends one token budget: on running decodes, then on prompt chunks, then on draft tokens. A sequence goes from
+`waiting` to `running` once its pages are reserved. When the pool is full it may be preempted (*retracted*): its pages
+are freed, and its role queues it again. Two steps are in flight, so each *pins* its sequences, whose pages are not
+freed until its result has been processed.
+"""
 
 from bisect import insort
 from collections import Counter, deque
@@ -20,13 +22,15 @@ from kvrelay.scheduler.encoder_cache import EncoderCache, encoding_cost
 from kvrelay.scheduler.fair_share import FairShare
 from kvrelay.scheduler.limits import SchedulerLimits
 from kvrelay.scheduler.sequence import Sequence, matchable_tokens, output_rows, precedence, queue_order
-from kvrelay.scheduler.spec_decode import draft_spans
+from kvrelay.scheduler.spec_decode import accept_draft_token, draft_spans
 from kvrelay.scheduler.step import InterStepOps, Span, StepPlan, StepResult
 
 
-class Residents:
+class Scheduler:
+    """Owns a node's queues and page pool. The step loop calls `plan`, and later `process_result` for each launch."""
+
     def __init__(
-        self, pool: PagePool, limits: SchedulerLimits, tiers: TierConfig | None, counters: Counters | None = None
+        self, pool: PagePool, limits: SchedulerLimits, tiers: TierConfig | None = None, counters: Counters | None = None
     ) -> None:
         self.pool = pool
         self.limits = limits
@@ -37,36 +41,72 @@ class Residents:
         self.retracted: list[Sequence] = []  # for the role to take back and start again
         self.deferred, self.encoder_cache = DeferredSamplingQueue(pool.slots), EncoderCache(limits.media_encoder)
         self.fair_share = FairShare(pool, self.reservation)
+        self._in_flight: deque[list[LaunchEntry]] = deque()
         # A sequence can be preempted only once no step uses it, so it is first left out of the next steps.
         self._to_preempt: set[Sequence] = set()  # since the last plan
         self._sitting_out: set[Sequence] = set()  # of the last plan
 
     @property
+    def in_flight(self) -> list[Sequence]:
+        return [entry[0] for launch in self._in_flight for entry in launch] + self.deferred.copying + self._loading
+
+    @property
     def _loading(self) -> list[Sequence]:
         return list(self.tiers.loading.values()) if self.tiers else []
 
-    def cached_tokens(self, sequence: Sequence) -> int:
-        """How many of the sequence's tokens are cached, in the pool or in host memory."""
-        size = self.pool.page_size
-        tokens = self.pool.cached_tokens(sequence.chain(size), matchable_tokens(sequence))
-        return tokens + len(self.tiers.host_pages(sequence, tokens // size)) * size if self.tiers else tokens
+    def plan(self, now: float = 0.0) -> StepPlan:
+        """Schedules the next step, which may be empty, while the step before it may still be in flight.
 
-    def flush(self, clears_storage: bool = True) -> None:
-        self.pool.flush()
-        self.encoder_cache.flush()
-        if self.tiers:
-            self.tiers.flush(clears_storage)
+        Call `plan_inter_step_ops` first.
+        """
+        if (self._in_flight and self._waits_for_speculation()) or not self._make_room():
+            return []
+        self._sitting_out, self._to_preempt = self._to_preempt, set()
+        absent = {*self.deferred.awaiting_sample, *self._loading, *self.deferred.forking, *self._sitting_out}
+        running = [s for s in self.running if s not in absent] if absent else self.running
+        decoding = [s for s in running if len(s.tokens) - 1 <= s.num_scheduled < s.max_kv_length]
+        prefilling = deque(s for s in running if s.num_scheduled < len(s.tokens) - 1)
+        # Decodes go first, so that no prompt can crowd them out. Chunked prefill gets the rest of the budget.
+        work = [(sequence, 1) for sequence in decoding[: self.limits.step_tokens]]
+        budget = self.limits.step_tokens - len(work)
+        while budget and (sequence := prefilling.popleft() if prefilling else self._admit(now)):
+            chunk = min(budget, len(sequence.tokens) - sequence.num_scheduled)
+            work.append((sequence, chunk))
+            budget = max(0, budget - chunk - encoding_cost(sequence, chunk))
+        # Only the decodes that were counted: one just admitted may need a single token too, but the engine has no rows.
+        speculating = decoding if not self._in_flight and self._should_speculate(len(decoding)) else []
+        return self._build_plan(work, set(speculating), budget)
 
-    def finish_copy(self, outcome: TaskOutcome, now: float) -> None:
-        assert self.tiers is not None
-        if loaded := self.tiers.finish(outcome, now):
-            sequence, tokens = loaded
-            self.counters.host_hit_tokens += tokens
-            self.counters.cache_hit_tokens += tokens * (len(sequence.tokens) == sequence.prompt_length)
-            sequence.num_scheduled += tokens
-            self._mark_computed(sequence, sequence.num_scheduled)
-            sequence.note_cached(sequence.num_computed)
+    def plan_inter_step_ops(self) -> InterStepOps | None:
+        """The deferred samples and page copies to launch before the next step, if there are any."""
+        if not (taken := self.deferred.take()):
+            return None
+        ops, entries = taken
+        self._in_flight.append(entries)
+        return ops
+
+    def process_result(self, result: StepResult) -> list[Sequence]:
+        """Applies the result of the oldest launch in flight, and returns the sequences that it advanced."""
+        advanced, index = [], 0
+        for sequence, end, tokens, is_sampled in self._in_flight.popleft():
+            if tokens and not sequence.ended and index in result.errors:  # its new KV is not to be cached
+                self._accept(sequence, result, index)
+                advanced.append(sequence)
+            elif tokens and not sequence.ended:
+                self.counters.prompt_tokens_computed += max(0, min(end, sequence.prompt_length) - sequence.num_computed)
+                self._mark_computed(sequence, end)
+                if sequence.draft_tokens and result.draft_tokens:
+                    sequence.draft_tokens = result.draft_tokens[index + 1 : index + tokens]
+                if is_sampled and end == len(sequence.tokens):
+                    self._accept(sequence, result, index)
+                    if sequence.draft_tokens:
+                        self._accept_drafts(sequence, result, range(index + 1, index + tokens))
+                elif index in result.aux_outputs:
+                    sequence.aux_outputs.extend(result.aux_outputs[index])
+                advanced.append(sequence)
+            index += tokens
             self.unpin(sequence)
+        return advanced
 
     def enqueue(self, sequence: Sequence) -> None:
         insort(self.waiting, sequence, key=queue_order)
@@ -77,6 +117,12 @@ class Residents:
         if is_reordered:
             self.waiting = deque(sorted(self.waiting, key=queue_order))
         return is_reordered
+
+    def cached_tokens(self, sequence: Sequence) -> int:
+        """How many of the sequence's tokens are cached, in the pool or in host memory."""
+        size = self.pool.page_size
+        tokens = self.pool.cached_tokens(sequence.chain(size), matchable_tokens(sequence))
+        return tokens + len(self.tiers.host_pages(sequence, tokens // size)) * size if self.tiers else tokens
 
     def reservation(self, sequence: Sequence) -> int:
         """How many tokens a sequence reserves on admission, with room to grow."""
@@ -106,6 +152,13 @@ class Residents:
             self.counters.cache_hit_tokens += sequence.num_computed
         return True
 
+    def adopt(self, sequence: Sequence, first_tokens: StepResult) -> None:
+        """Runs a reserved sequence whose KV, and next token, were computed elsewhere."""
+        sequence.num_scheduled = len(sequence.tokens)
+        self._run(sequence)
+        self._mark_computed(sequence, sequence.num_scheduled)
+        self._accept(sequence, first_tokens, 0)
+
     def end(self, sequence: Sequence) -> None:
         """Stops a sequence wherever it is. Its pages come back once nothing pins them."""
         sequence.ended = True
@@ -121,6 +174,24 @@ class Residents:
         sequence.pins -= 1
         if sequence.ended and not sequence.pins:
             self._release(sequence)
+
+    def finish_copy(self, outcome: TaskOutcome, now: float) -> None:
+        """Completes a copy between cache tiers. Tokens that it has loaded count as computed."""
+        assert self.tiers is not None
+        if loaded := self.tiers.finish(outcome, now):
+            sequence, tokens = loaded
+            self.counters.host_hit_tokens += tokens
+            self.counters.cache_hit_tokens += tokens * (len(sequence.tokens) == sequence.prompt_length)
+            sequence.num_scheduled += tokens
+            self._mark_computed(sequence, sequence.num_scheduled)
+            sequence.note_cached(sequence.num_computed)
+            self.unpin(sequence)
+
+    def flush(self, clears_storage: bool = True) -> None:
+        self.pool.flush()
+        self.encoder_cache.flush()
+        if self.tiers:
+            self.tiers.flush(clears_storage)
 
     def _admit(self, now: float) -> Sequence | None:
         """Admits the next sequence that can be computed at once. One whose pages are still loading is passed over."""
@@ -138,165 +209,56 @@ class Residents:
             sequence.pins += 1
         return None
 
-    def _preempt_for(self, claimant: Sequence) -> bool:
-        """Preempts one sequence of a request that has more than its share, if one can go at once."""
-        victims = self.fair_share.victims(self.running, claimant)
-        if victims and victims[0] in self._sitting_out and not victims[0].pins:
-            self._retract(victims[0])
-            return True
-        self._to_preempt.update(victims)
-        return False
-
     def _run(self, sequence: Sequence) -> None:
         insort(self.running, sequence, key=precedence)
 
-    def _mark_computed(self, sequence: Sequence, end: int) -> None:
-        assert sequence.allocation is not None
-        # A decoded token's page is cached later, with all the others.
-        self.pool.mark_computed(sequence.allocation, end, cache=end - sequence.num_computed > 1)
-        sequence.num_computed = end
+    def _build_plan(self, work: list[tuple[Sequence, int]], speculating: set[Sequence], draft_budget: int) -> StepPlan:
+        plan, entries = StepPlan(), list[LaunchEntry]()
+        for sequence, count in work:
+            index = len(plan)
+            plan.append(self._next_span(sequence, count, index))
+            if draft_budget and sequence in speculating:
+                plan += draft_spans(sequence, plan[-1], index, draft_budget, self.pool, self.limits)
+                draft_budget -= len(sequence.draft_tokens)
+            is_sampled = sequence not in self.deferred.awaiting_sample
+            entries.append((sequence, sequence.num_scheduled, len(plan) - index, is_sampled))
+        if plan:
+            self._in_flight.append(entries)
+        return plan
 
-    def _retract(self, sequence: Sequence) -> None:
-        """Preempts a running sequence: frees its pages, and leaves it for the role to queue again."""
-        self.running.remove(sequence)
-        self._to_preempt.discard(sequence)
-        self._sitting_out.discard(sequence)
-        self._release(sequence)
-        sequence.is_looked_up, sequence.draft_tokens, sequence.num_accepted_drafts = False, [], 0
-        self.deferred.forget(sequence)
-        sequence.aux_outputs, sequence.num_history_sent = AuxOutputs(), 0
-        self.retracted.append(sequence)
-        self.counters.retractions += 1
+    def _next_span(self, sequence: Sequence, count: int, index: int) -> Span:
+        """Schedules a sequence's next `count` tokens as the span at `index` in the step, and pins the sequence."""
+        allocation, options, start = sequence.allocation, sequence.options, sequence.num_scheduled
+        assert allocation is not None
+        end = start + count
+        span = Span(sequence.tokens[start:end] or [~sequence.pending], start, allocation.pages, sequence.sampling)
+        span.state_pages = self.pool.state_pages_for_span(allocation, start, end)
+        sequence.num_scheduled, sequence.pending = end, index
+        sequence.pins += 1
+        if options:
+            row_bytes = 4 * self.limits.hidden_size
+            span.output_rows, span.adapter = output_rows(sequence, start, end), options.adapter
+            span.embeds = options.embeds[start * row_bytes : end * row_bytes]
+            if options.media:
+                span.media = self.encoder_cache.slices(options, start, end)
+        if (options or sequence.siblings) and needs_deferred_sampling(sequence, end):
+            span.logits_row = allocation.slot
+            self.deferred.awaiting_sample[sequence] = None
+            if sequence.siblings:
+                self.deferred.forking.add(sequence)
+        return span
 
-    def _release(self, sequence: Sequence) -> None:
-        if sequence.allocation is not None:
-            self.pool.cache_prefix(sequence.allocation, sequence.num_computed)
-            if self.tiers:
-                self.tiers.released(sequence.allocation, is_retracted=not sequence.ended)
-            self.pool.release(sequence.allocation)
-            sequence.allocation = None
-            sequence.num_computed = sequence.num_scheduled = 0
-
-
-def next_span(
-    sequence: Sequence, count: int, index: int, limits: SchedulerLimits, pool: PagePool, todo: DeferredSamplingQueue
-) -> Span:
-    """Schedules a sequence's next `count` tokens as the span at `index` in the step, and pins the sequence."""
-    assert sequence.allocation is not None
-    start, end = sequence.num_scheduled, sequence.num_scheduled + count
-    span = Span(sequence.tokens[start:end] or [~sequence.pending], start, sequence.allocation.pages, sequence.sampling)
-    span.state_pages = pool.state_pages_for_span(sequence.allocation, start, end)
-    sequence.num_scheduled, sequence.pending = end, index
-    sequence.pins += 1
-    if sequence.options:
-        row_bytes = 4 * limits.hidden_size
-        span.output_rows, span.adapter = output_rows(sequence, start, end), sequence.options.adapter
-        span.embeds = sequence.options.embeds[start * row_bytes : end * row_bytes]
-    if (sequence.options or sequence.siblings) and needs_deferred_sampling(sequence, end):
-        span.logits_row, todo.awaiting_sample[sequence] = sequence.allocation.slot, None
-        if sequence.siblings:
-            todo.forking.add(sequence)
-    return span
-
-
-class Scheduler(Residents):
-    def __init__(
-        self, pool: PagePool, limits: SchedulerLimits, tiers: TierConfig | None = None, counters: Counters | None = None
-    ) -> None:
-        super().__init__(pool, limits, tiers, counters)
-        self._in_flight: deque[list[LaunchEntry]] = deque()
-
-    @property
-    def in_flight(self) -> list[Sequence]:
-        return [part[0] for launch in self._in_flight for part in launch] + self.deferred.copying + self._loading
-
-    def adopt(self, sequence: Sequence, first_tokens: StepResult) -> None:
-        """Runs a reserved sequence whose KV, and next token, were computed elsewhere."""
-        sequence.num_scheduled = len(sequence.tokens)
-        self._run(sequence)
-        self._mark_computed(sequence, sequence.num_scheduled)
-        self._accept(sequence, first_tokens, 0)
-
-    def plan_inter_step_ops(self) -> InterStepOps | None:
-        """The deferred samples and page copies to launch before the next step, if there are any."""
-        if not (taken := self.deferred.take()):
-            return None
-        self._in_flight.append(taken[1])
-        return taken[0]
-
-    def plan(self, now: float = 0.0) -> StepPlan:
-        """Schedules the next step, which may be empty, while the step before it may still be in flight.
-
-        Call `plan_inter_step_ops` first.
-        """
-        if (self._in_flight and self._waits_for_speculation()) or not self._make_room():
-            return []
-        # Decodes go first, so that no prompt can crowd them out. Prompts get the rest of the budget, in chunks.
-        self._sitting_out, self._to_preempt = self._to_preempt, set()
-        absent = {*self.deferred.awaiting_sample, *self._loading, *self.deferred.forking, *self._sitting_out}
-        running = [s for s in self.running if s not in absent] if absent else self.running
-        decoding = [s for s in running if len(s.tokens) - 1 <= s.num_scheduled < s.max_kv_length]
-        prefilling = deque(s for s in running if s.num_scheduled < len(s.tokens) - 1)
-        work = [(sequence, 1) for sequence in decoding[: self.limits.step_tokens]]
-        budget = self.limits.step_tokens - len(work)
-        while budget and (sequence := prefilling.popleft() if prefilling else self._admit(now)):
-            work.append((sequence, min(budget, len(sequence.tokens) - sequence.num_scheduled)))
-            budget = max(0, budget - work[-1][1] - encoding_cost(*work[-1]))
-        # Only the decodes that were counted: one just admitted may need a single token too, but the engine has no rows.
-        speculating = decoding if not self._in_flight and self._should_speculate(len(decoding)) else []
-        return self._launch(work, set(speculating), budget)
-
-    def process_result(self, result: StepResult) -> list[Sequence]:
-        """Applies the result of the oldest launch in flight, and returns the sequences that it advanced."""
-        advanced, index = [], 0
-        for sequence, end, tokens, is_sampled in self._in_flight.popleft():
-            if tokens and not sequence.ended and index in result.errors:  # its new KV is not to be cached
-                self._accept(sequence, result, index)
-                advanced.append(sequence)
-            elif tokens and not sequence.ended:
-                self.counters.prompt_tokens_computed += max(0, min(end, sequence.prompt_length) - sequence.num_computed)
-                self._mark_computed(sequence, end)
-                if sequence.draft_tokens and result.draft_tokens:
-                    sequence.draft_tokens = result.draft_tokens[index + 1 : index + tokens]
-                if is_sampled and end == len(sequence.tokens):
-                    self._accept(sequence, result, index)
-                    if sequence.draft_tokens:
-                        self._accept_drafts(sequence, result, range(index + 1, index + tokens))
-                elif index in result.aux_outputs:
-                    sequence.aux_outputs.extend(result.aux_outputs[index])
-                advanced.append(sequence)
-            index += tokens
-            self.unpin(sequence)
-        return advanced
-
-    def _should_speculate(self, streams: int) -> bool:
-        return self.limits.spec_config is not None and 0 < streams <= self.limits.spec_config.batch
+    def _should_speculate(self, decodes: int) -> bool:
+        return self.limits.spec_config is not None and 0 < decodes <= self.limits.spec_config.batch
 
     def _waits_for_speculation(self) -> bool:
         """Whether steps must not overlap: a draft needs the tokens before it, and the next step which were accepted."""
         if self.limits.spec_config is None:
             return False
-        streams = sum(len(s.tokens) - 1 <= s.num_scheduled < s.max_kv_length for s in self.running)
-        return self._should_speculate(streams) or any(
-            part[0].draft_tokens for parts in self._in_flight for part in parts
-        )
-
-    def _launch(self, work: list[tuple[Sequence, int]], speculating: set[Sequence], draft_budget: int) -> StepPlan:
-        plan, entries = StepPlan(), list[LaunchEntry]()
-        for sequence, count in work:
-            index = len(plan)
-            plan.append(next_span(sequence, count, index, self.limits, self.pool, self.deferred))
-            if sequence.options and sequence.options.media:
-                plan[-1].media = self.encoder_cache.slices(sequence.options, plan[-1].start, sequence.num_scheduled)
-            if draft_budget and sequence in speculating:
-                plan += draft_spans(sequence, plan[-1], index, draft_budget, self.pool, self.limits)
-                draft_budget -= len(sequence.draft_tokens)
-            entries.append(
-                (sequence, sequence.num_scheduled, len(plan) - index, sequence not in self.deferred.awaiting_sample)
-            )
-        if plan:
-            self._in_flight.append(entries)
-        return plan
+        decodes = sum(len(s.tokens) - 1 <= s.num_scheduled < s.max_kv_length for s in self.running)
+        if self._should_speculate(decodes):
+            return True
+        return any(entry[0].draft_tokens for launch in self._in_flight for entry in launch)
 
     def _make_room(self) -> bool:
         """Finds a page for each sequence's next token, preempting sequences when the pool is full."""
@@ -309,6 +271,27 @@ class Scheduler(Residents):
                     return False  # those pin every candidate, and may free pages by themselves
                 self._retract(self.fair_share.first_to_retract(self.running))
         return True
+
+    def _preempt_for(self, claimant: Sequence) -> bool:
+        """Preempts one sequence of a request that has more than its share, if one can go at once."""
+        victims = self.fair_share.victims(self.running, claimant)
+        if victims and victims[0] in self._sitting_out and not victims[0].pins:
+            self._retract(victims[0])
+            return True
+        self._to_preempt.update(victims)
+        return False
+
+    def _retract(self, sequence: Sequence) -> None:
+        """Preempts a running sequence: frees its pages, and leaves it for the role to queue again."""
+        self.running.remove(sequence)
+        self._to_preempt.discard(sequence)
+        self._sitting_out.discard(sequence)
+        self._release(sequence)
+        sequence.is_looked_up, sequence.draft_tokens, sequence.num_accepted_drafts = False, [], 0
+        self.deferred.forget(sequence)
+        sequence.aux_outputs, sequence.num_history_sent = AuxOutputs(), 0
+        self.retracted.append(sequence)
+        self.counters.retractions += 1
 
     def _accept(self, sequence: Sequence, result: StepResult, index: int) -> None:
         if index in result.errors:
@@ -329,7 +312,7 @@ class Scheduler(Residents):
         Without `samples` the logits were saved for deferred sampling.
         """
         indices = iter(samples)
-        while sequence.accept_draft_token():
+        while accept_draft_token(sequence):
             self._mark_computed(sequence, sequence.num_scheduled)
             if (index := next(indices, None)) is None:
                 self.deferred.awaiting_sample[sequence] = None
@@ -350,10 +333,24 @@ class Scheduler(Residents):
                 self.retracted.append(fork)
                 continue
             self._run(fork)
-            self.deferred.copy_pages(
-                range(fork.num_computed // self.pool.page_size, self.pool.pages_for(lead.num_computed)), lead, fork
-            )
+            uncached = range(fork.num_computed // self.pool.page_size, self.pool.pages_for(lead.num_computed))
+            self.deferred.copy_pages(uncached, lead, fork)
             fork.num_computed = fork.num_scheduled = lead.num_computed
+
+    def _mark_computed(self, sequence: Sequence, end: int) -> None:
+        assert sequence.allocation is not None
+        # A decoded token's page is cached later, with all the others.
+        self.pool.mark_computed(sequence.allocation, end, cache=end - sequence.num_computed > 1)
+        sequence.num_computed = end
+
+    def _release(self, sequence: Sequence) -> None:
+        if sequence.allocation is not None:
+            self.pool.cache_prefix(sequence.allocation, sequence.num_computed)
+            if self.tiers:
+                self.tiers.released(sequence.allocation, is_retracted=not sequence.ended)
+            self.pool.release(sequence.allocation)
+            sequence.allocation = None
+            sequence.num_computed = sequence.num_scheduled = 0
 
 
 class OwnershipSnapshot(NamedTuple):

@@ -1,6 +1,4 @@
-"""One generation, as a node sees it."""
-
-# MERGED: Which rows of a sequence are read, for the prompt's logprobs or for hidden states. Row `p` scores token `p + 1`.
+"""A sequence: one generation as a node sees it, its order in the queues, and which of its rows are reported."""
 
 from dataclasses import dataclass, field
 
@@ -87,16 +85,6 @@ class Sequence:
                 self.finish = "length"
         else:
             self.finish = "length"
-
-    def accept_draft_token(self) -> bool:
-        """Accepts the next draft token if it equals the token just sampled, whose KV is then computed already."""
-        if self.ended or self.draft_tokens[self.num_accepted_drafts :][:1] != self.tokens[-1:]:
-            self.draft_tokens, self.num_accepted_drafts = [], 0
-            return False
-        self.spec_stats = self.spec_stats or SpecStats()
-        self.num_accepted_drafts, self.num_scheduled = self.num_accepted_drafts + 1, self.num_scheduled + 1
-        self.spec_stats.accepted += 1
-        return True
 
     def fork(self, sibling: Sibling) -> "Sequence":
         """A copy for another choice, made before the first token. It holds no memory yet."""

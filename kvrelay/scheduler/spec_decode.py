@@ -21,37 +21,46 @@ def draft_spans(
     sequence: Sequence, last: Span, index: int, most: int, pool: PagePool, limits: SchedulerLimits
 ) -> list[Span]:
     """Spans for at most `most` draft tokens, to follow `last`: the span of the newest token, at `index` in the step."""
-    allocation, start, wanted = (
-        sequence.allocation,
-        sequence.num_scheduled,
-        sequence.options and sequence.options.outputs,
-    )
-    assert allocation is not None and limits.spec_config is not None
-    spec_config = limits.spec_config
-    if start != len(sequence.tokens) or start == sequence.prompt_length or (wanted and wanted.states_from is not None):
+    allocation, spec_config, start = sequence.allocation, limits.spec_config, sequence.num_scheduled
+    assert allocation is not None and spec_config is not None
+    outputs = sequence.options and sequence.options.outputs
+    reports_states = outputs and outputs.states_from is not None
+    if start != len(sequence.tokens) or start == sequence.prompt_length or reports_states:
         return []
     most = min(most, spec_config.tokens, sequence.max_kv_length - start)
     if start + most > len(allocation.pages) * pool.page_size and not pool.grow(allocation, start + most):
         most = len(allocation.pages) * pool.page_size - start
     if spec_config.uses_draft_model:
         tokens = [~(DRAFT_BASE + index + number) for number in range(1, most + 1)]
-    else:
-        tokens = list(
-            takewhile(limits.vocab_size.__gt__, ngram_propose(sequence, most))
-        )  # the others stand for embeddings
+    else:  # ids beyond the vocabulary stand for input embeddings
+        tokens = list(takewhile(limits.vocab_size.__gt__, ngram_propose(sequence, most)))
     if not tokens:
         return []
     sequence.draft_tokens, sequence.spec_stats = tokens, sequence.spec_stats or SpecStats()
-    sequence.spec_stats.add(SpecStats(1, len(tokens)))
-    tail, spans = pool.state_pages_for_span(allocation, start, start + len(tokens)), []
+    sequence.spec_stats.add(SpecStats(steps=1, made=len(tokens)))
+    state_pages, spans = pool.state_pages_for_span(allocation, start, start + len(tokens)), []
     for number, token in enumerate(tokens, 1):
-        span = Span(
-            [token], last.start + number, allocation.pages, last.sampling, state_pages=tail, adapter=last.adapter
-        )
+        span = Span([token], last.start + number, allocation.pages, last.sampling)
+        span.state_pages, span.adapter = state_pages, last.adapter
         span.logits_row = None if last.logits_row is None else last.logits_row + number * pool.slots
         span.draft_round = number * spec_config.uses_draft_model
         spans.append(span)
     return spans
+
+
+def accept_draft_token(sequence: Sequence) -> bool:
+    """Draft token acceptance: accepts the next draft if it equals the token just sampled, whose KV is then computed.
+
+    The first mismatch rejects all the remaining drafts.
+    """
+    if sequence.ended or sequence.draft_tokens[sequence.num_accepted_drafts :][:1] != sequence.tokens[-1:]:
+        sequence.draft_tokens, sequence.num_accepted_drafts = [], 0
+        return False
+    sequence.num_accepted_drafts += 1
+    sequence.num_scheduled += 1
+    sequence.spec_stats = sequence.spec_stats or SpecStats()
+    sequence.spec_stats.accepted += 1
+    return True
 
 
 def ngram_propose(sequence: Sequence, count: int) -> list[int]:

@@ -1,6 +1,4 @@
-"""Has decode nodes that are spent start afresh, one at a time: one frozen writer wears them all out at once."""
-
-# MERGED: Sends sequences to nodes, brings their news back, and tries again where an attempt fails.
+"""The dispatcher: sends sequences to nodes, retries and migrates them after failures, and has nodes restart in turn."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -33,31 +31,6 @@ _COMEBACK_SECONDS = 300.0  # for a decode node that has gone to be replaced
 _AGREEMENT_SECONDS = 1.5  # for all routers to see the same nodes, and so pick the same one
 
 
-class RollingRestarter:
-    """Restarts the decode nodes that need it, one at a time: one frozen writer fills all their quarantines at once."""
-
-    def __init__(self, registry: NodeRegistry) -> None:
-        self._registry = registry
-        self._usual: set[str] = set()  # the decode nodes that there were lately
-        self._short_for = 0.0  # seconds for which there have been fewer
-        self._due: list[NodeView] = []
-        self._due_for = 0.0  # seconds for which the same nodes have needed a restart
-
-    def tick(self) -> None:
-        decodes = [node for node in self._registry.nodes.values() if node.available and node.record.role == "decode"]
-        self._usual -= {node.record.id for node in self._registry.nodes.values() if node.record.role == "prefill"}
-        self._short_for += PROBE_SECONDS
-        if len(decodes) >= len(self._usual) or self._short_for > _COMEBACK_SECONDS:
-            self._usual, self._short_for = {node.record.id for node in decodes}, 0
-        due = [node for node in decodes if node.report and node.report.needs_restart]
-        self._due, self._due_for = due, self._due_for + PROBE_SECONDS if due == self._due else 0
-        if due and self._due_for >= _AGREEMENT_SECONDS and not self._short_for:
-            node = min(due, key=lambda node: node.name)
-            is_alone = sum(other.record.fingerprint == node.record.fingerprint for other in decodes) == 1
-            if not (is_alone and node.report and node.report.sequences):
-                self._registry.wire.send(node.name, Drain(only_if_needed=True))
-
-
 SequenceEvent = SequenceUpdate | Refused
 SiblingSequence = tuple[RoutedSequence, Callable[[SequenceEvent], None]]
 
@@ -79,7 +52,7 @@ class _Attempt:
     sibling_rooms: list[int] = field(default_factory=list)
 
     @property
-    def attempt_record(self) -> AttemptRecord:
+    def record(self) -> AttemptRecord:
         """The record of this attempt. There is none while it waits for a node."""
         return self.routed.attempt_records[-1]
 
@@ -116,11 +89,11 @@ class Dispatcher:
         `siblings` differ from it only in their seeds, and share its prefill. Until the first token they share its
         failures too, which only `on_event` gets.
         """
-        self._start(_Attempt(routed, on_event, None, siblings))
+        self._start(_Attempt(routed, on_event, after=None, siblings=siblings))
 
     def abort(self, routed: RoutedSequence) -> None:
         if (attempt := self._attempts.get(routed)) and (pair := self._end(attempt)):
-            for room in (attempt.attempt_record.room, *attempt.sibling_rooms):  # the node may have forked already
+            for room in (attempt.record.room, *attempt.sibling_rooms):  # the node may have forked already
                 self.registry.wire.send(pair.decode.name, Abort(room))
 
     def refuse_all(self, reason: str) -> None:
@@ -155,7 +128,7 @@ class Dispatcher:
                     if (entry := self._rooms.get(update.room)) and entry[1].decode is node:
                         self._deliver(entry[0], entry[1], update)
             case Refused(room) as refusal if (entry := self._rooms.get(room)) and entry[1].decode is node:
-                self._handle_refusal(*entry, refusal)
+                self._handle_refusal(entry[0], entry[1], refusal)
             case NodeReport() as report:
                 self.registry.note(node, report)
                 if not (report.needs_restart or report.draining):
@@ -188,9 +161,21 @@ class Dispatcher:
         for sibling, _ in attempt.siblings:
             attempt.sibling_rooms.append(self._mint_room())
             siblings.append(Sibling(attempt.sibling_rooms[-1], sibling.sampling.seed))
-        terms = prefill, routed.priority, routed.is_admitted, routed.options, siblings, pair.local_below, pair.weights
         prompt, sampling = routed.remaining()
-        self.registry.wire.send(pair.decode.name, Submit(room, prompt, sampling, *terms, routed.request))
+        submit = Submit(
+            room=room,
+            prompt=prompt,
+            sampling=sampling,
+            prefill=prefill,
+            priority=routed.priority,
+            admitted=routed.is_admitted,
+            options=routed.options,
+            siblings=siblings,
+            local_below=pair.local_below,
+            weights=pair.weights,
+            request=routed.request,
+        )
+        self.registry.wire.send(pair.decode.name, submit)
         if attempt.after:
             self.counts.retries += 1
             self.counts.moves += bool(routed.delivered)
@@ -227,7 +212,7 @@ class Dispatcher:
             self._retry(attempt, FailedPair(pair.decode.name, None), "the decode node sent the wrong number of tokens")
             return
         if update.timing:
-            attempt.attempt_record.timing, attempt.attempt_record.first_token = update.timing, self._clock()
+            attempt.record.timing, attempt.record.first_token = update.timing, self._clock()
             if pair.prefill and update.timing.handed_off:
                 self.pairing.circuit_breaker.succeeded(pair.decode.name, pair.prefill.name)
         if not pair.is_prefilled:
@@ -240,20 +225,20 @@ class Dispatcher:
     def _split_siblings(self, lead: _Attempt, pair: NodePair) -> None:
         """Tracks the other choices as sequences of their own, which they have become with the first token."""
         for (routed, on_event), room in zip(lead.siblings, lead.sibling_rooms, strict=True):
-            routed.attempt_records.append(replace(lead.attempt_record, room=room, timing=None, first_token=None))
-            self._attempts[routed] = attempt = _Attempt(routed, on_event, None)
+            routed.attempt_records.append(replace(lead.record, room=room, timing=None, first_token=None))
+            self._attempts[routed] = attempt = _Attempt(routed, on_event, after=None)
             self._rooms[room] = attempt, replace(pair)
             pair.decode.add_load(1)
         lead.siblings, lead.sibling_rooms = (), []
 
     def _handle_refusal(self, attempt: _Attempt, pair: NodePair, refusal: Refused) -> None:
         self._end(attempt)
-        decode, attempt.attempt_record.failure = pair.decode.name, refusal.reason
+        decode, attempt.record.failure = pair.decode.name, refusal.reason
         if refusal.status == RefusalStatus.INVALID:
             attempt.on_event(refusal)
         elif refusal.status == RefusalStatus.HELD:
-            attempt.attempt_record.failure = None
-            if attempt.attempt_record.first_token is None:
+            attempt.record.failure = None
+            if attempt.record.first_token is None:
                 attempt.routed.attempt_records.pop()
             if not pair.decode.has_refused:
                 pair.decode.has_refused = True
@@ -265,7 +250,7 @@ class Dispatcher:
             self._retry(attempt, FailedPair(decode, pair.prefill.name if pair.prefill else None), refusal.reason)
         else:  # nothing has failed, so this costs no attempt
             node = pair.prefill.name if refusal.by_prefill and pair.prefill else decode
-            routed, began, known = attempt.routed, attempt.attempt_record.started, self.registry.nodes
+            routed, began, known = attempt.routed, attempt.record.started, self.registry.nodes
             well = [name for name in routed.declined if name in known and known[name].well_at > began]
             routed.decline(node, refusal.status, self._clock() - began, well)
             after = refusal.reason if refusal.status == RefusalStatus.LEAVING else None
@@ -284,18 +269,43 @@ class Dispatcher:
 
     def _retry(self, attempt: _Attempt, failure: FailedPair, reason: str) -> None:
         attempt.routed.fail(failure)
-        attempt.attempt_record.failure = reason
+        attempt.record.failure = reason
         if len(attempt.routed.failures) < self._max_attempts:
             self._start(replace(attempt, after=reason))
         else:
             reason = f"{reason}, in attempt {self._max_attempts}, the last"
-            attempt.on_event(Refused(attempt.attempt_record.room, reason, HTTPStatus.SERVICE_UNAVAILABLE))
+            attempt.on_event(Refused(attempt.record.room, reason, HTTPStatus.SERVICE_UNAVAILABLE))
 
     def _end(self, attempt: _Attempt) -> NodePair | None:
         del self._attempts[attempt.routed]
         if self._waiting.pop(attempt.routed, None):
             return None
-        _, pair = self._rooms.pop(attempt.attempt_record.room)
+        _, pair = self._rooms.pop(attempt.record.room)
         pair.ended()
-        attempt.attempt_record.ended = self._clock()
+        attempt.record.ended = self._clock()
         return pair
+
+
+class RollingRestarter:
+    """Restarts the decode nodes that need it, one at a time: one frozen writer fills all their quarantines at once."""
+
+    def __init__(self, registry: NodeRegistry) -> None:
+        self._registry = registry
+        self._usual: set[str] = set()  # the decode nodes that there were lately
+        self._short_for = 0.0  # seconds for which there have been fewer
+        self._due: list[NodeView] = []
+        self._due_for = 0.0  # seconds for which the same nodes have needed a restart
+
+    def tick(self) -> None:
+        decodes = [node for node in self._registry.nodes.values() if node.available and node.record.role == "decode"]
+        self._usual -= {node.record.id for node in self._registry.nodes.values() if node.record.role == "prefill"}
+        self._short_for += PROBE_SECONDS
+        if len(decodes) >= len(self._usual) or self._short_for > _COMEBACK_SECONDS:
+            self._usual, self._short_for = {node.record.id for node in decodes}, 0
+        due = [node for node in decodes if node.report and node.report.needs_restart]
+        self._due, self._due_for = due, self._due_for + PROBE_SECONDS if due == self._due else 0
+        if due and self._due_for >= _AGREEMENT_SECONDS and not self._short_for:
+            node = min(due, key=lambda node: node.name)
+            is_alone = sum(other.record.fingerprint == node.record.fingerprint for other in decodes) == 1
+            if not (is_alone and node.report and node.report.sequences):
+                self._registry.wire.send(node.name, Drain(only_if_needed=True))

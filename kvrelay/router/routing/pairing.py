@@ -1,6 +1,4 @@
-"""Counts a prompt against its nodes from the moment it is sent, as reports and events come too late for a burst."""
-
-# MERGED: Picks the decode node and the prefill node for a sequence: away from what has failed it, then by the policy.
+"""Pairing: the choice of a decode node and a prefill node for an attempt, and the load that it puts on them."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -22,6 +20,9 @@ from kvrelay.settings import PairingPolicy
 
 _MAX_FULL_NODES = 3  # that are asked for one sequence: the least loaded come first, so the others are full too
 _MIN_LOOKUP_TOKENS = 48  # tokens; fewer add next to nothing to a step, cached or not
+
+
+_Candidates = Iterator[NodeView]  # the best first, and found only as they are needed: as a rule, the first will do
 
 
 class LoadReservation:
@@ -53,9 +54,6 @@ class LoadReservation:
         else:
             self._node.own_cached += sign * self._cached
             self._node.add_load(sign * self._tokens)
-
-
-_Candidates = Iterator[NodeView]  # the best first, and found only as they are needed: as a rule, the first will do
 
 
 @dataclass(slots=True)
@@ -149,9 +147,16 @@ class Pairing:
         if prefill is not None:
             self.circuit_breaker.tried(decode.name, prefill.name)
             prefill.last_turn, local_below = self._turn, costs.local_below(decode, prefill)
-        booking = LoadReservation(self._registry.index, costs, decode, prefill)
+        reservation = LoadReservation(self._registry.index, costs, decode, prefill)
         decode.add_load(1)
-        return NodePair(decode, prefill, not found, local_below, booking, decode.standing.weights)
+        return NodePair(
+            decode=decode,
+            prefill=prefill,
+            avoids_prefill=not found,
+            local_below=local_below,
+            reservation=reservation,
+            weights=decode.standing.weights,
+        )
 
     def _candidates(self, routed: RoutedSequence, costs: Costs) -> _Candidates:
         def fits(node: NodeView) -> bool:

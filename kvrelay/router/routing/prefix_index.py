@@ -1,8 +1,8 @@
-"""Names a prompt's pages as the nodes do, so that they can be looked up in the index."""
+"""The router's prefix index, for cache-aware routing: which pages each node has cached, by tier, from its KV events.
 
-# MERGED: Which pages each node has cached, by tier, as its events have told.
-# MERGED: A page's hash stands for its whole prefix, so an overlap is found by bisection, and any sample of the pages will do: an
-# MERGED: index that reaches its bound lists only the hashes that are multiples of a stride. It grows coarse, but never blind.
+A page's hash stands for its whole prefix, so an overlap is found by bisection, and any sample of the pages will do: an
+index that reaches its bound lists only the hashes that are multiples of a stride. It grows coarse, but never blind.
+"""
 
 from bisect import bisect_left
 from collections.abc import Sequence

@@ -1,6 +1,7 @@
-"""What work costs on one kind of node, from what those nodes have measured."""
+"""Rankings: groups of interchangeable nodes in order of load, with the speeds that they have measured.
 
-# MERGED: Keeps nodes in order of load as they change, so that picking one takes no look at the others.
+A ranking stays sorted as loads change, so that picking a node takes no look at the others.
+"""
 
 from bisect import bisect_left, insort
 from collections.abc import Iterable, Iterator
