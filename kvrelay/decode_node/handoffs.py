@@ -18,7 +18,6 @@ from kvrelay.protocol.events import NO_PAGES, ComputeMask, GrammarHandle, PageSe
 from kvrelay.protocol.liveness import SilenceDetector
 from kvrelay.protocol.messages import Cancel, Prefill, Probe, PromptOutputs, RefusalStatus, RoomClosed
 from kvrelay.protocol.sampling_params import AuxOutputs
-from kvrelay.scheduler.deferred_sampling import lacks_mask
 from kvrelay.scheduler.limits import AdmissionState
 from kvrelay.scheduler.scheduler import Scheduler
 from kvrelay.scheduler.sequence import Sequence, queue_order, scored_tokens
@@ -337,7 +336,7 @@ class PreallocQueue:
                 self.jobs.sort(key=_order)
         for job in self.jobs:
             sequence, writer = job.sequence, job.prefill
-            if writer in awaited or lacks_mask(sequence):
+            if writer in awaited or sequence.lacks_mask:
                 continue
             if writer is None or not self._worth_a_handoff(job):
                 scheduler.enqueue(sequence)

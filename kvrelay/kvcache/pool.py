@@ -195,7 +195,9 @@ class PagePool:
     def audit(self, owned: set[KvAllocation]) -> None:
         """Checks for leaks. `owned` is all that the node's sequences hold."""
         if owned != self._allocations:
-            raise LeakError(f"holdings have leaked: the pool has {len(self._allocations)}, the sequences {len(owned)}")
+            raise LeakError(
+                f"allocations have leaked: the pool has {len(self._allocations)}, the sequences {len(owned)}"
+            )
         if sorted(self._free_slots + [allocation.slot for allocation in owned]) != list(range(self.slots)):
             raise LeakError(f"slots have leaked: {len(self._free_slots)} free and {len(owned)} held, of {self.slots}")
         locked = sum(len(node.pages) for node in {node for h in owned for node in h.prefix.path()})

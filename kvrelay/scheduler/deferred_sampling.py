@@ -32,7 +32,7 @@ class DeferredSamplingQueue:
 
     def last_mask_asked_at(self) -> float:
         """When the newest of the grammar masks that sampling waits for was requested."""
-        return max((sequence.mask_asked_at for sequence in self.awaiting_sample if lacks_mask(sequence)), default=-inf)
+        return max((sequence.mask_asked_at for sequence in self.awaiting_sample if sequence.lacks_mask), default=-inf)
 
     def copy_pages(self, indices: range, source: Sequence, destination: Sequence) -> None:
         """Queues copies of the KV pages at `indices`, and of the state pages that `destination` awaits."""
@@ -47,7 +47,7 @@ class DeferredSamplingQueue:
 
     def take(self) -> tuple[InterStepOps, list[LaunchEntry]] | None:
         """Takes all that is ready. A sequence whose grammar mask has not arrived stays, and skips the next step."""
-        ready = [s for s in self.awaiting_sample if s.num_scheduled == len(s.tokens) and not lacks_mask(s)]
+        ready = [s for s in self.awaiting_sample if s.num_scheduled == len(s.tokens) and not s.lacks_mask]
         if not (ready or self.copying):
             return None
         ops, self._next = self._next, InterStepOps([], [])
@@ -72,10 +72,6 @@ def needs_deferred_sampling(sequence: Sequence, position: int) -> bool:
     return bool(
         options and (options.logits_params or options.grammar or (options.outputs and options.outputs.logprobs))
     )
-
-
-def lacks_mask(sequence: Sequence) -> bool:
-    return bool(sequence.options and sequence.options.grammar and not sequence.mask)
 
 
 def _deferred_sample(sequence: Sequence, slots: int) -> DeferredSample:

@@ -79,7 +79,8 @@ class Scheduler:
 
     def plan_inter_step_ops(self) -> InterStepOps | None:
         """The deferred samples and page copies to launch before the next step, if there are any."""
-        if not (taken := self.deferred.take()):
+        deferred = self.deferred
+        if not ((deferred.awaiting_sample or deferred.copying) and (taken := deferred.take())):
             return None
         ops, entries = taken
         self._in_flight.append(entries)
@@ -162,7 +163,8 @@ class Scheduler:
     def end(self, sequence: Sequence) -> None:
         """Stops a sequence wherever it is. Its pages come back once nothing pins them."""
         sequence.ended = True
-        self.deferred.forget(sequence)
+        if self.deferred.awaiting_sample or self.deferred.forking:
+            self.deferred.forget(sequence)
         for queue in (self.running, self.waiting, self.retracted):
             if sequence in queue:
                 queue.remove(sequence)

@@ -70,6 +70,11 @@ class Sequence:
         """Whether a retry would fail in the same way. Output that is not finite may be one node's fault."""
         return self.error != NON_FINITE
 
+    @property
+    def lacks_mask(self) -> bool:
+        """Whether the sequence has a grammar whose next mask has not been computed yet."""
+        return bool(self.options and self.options.grammar and not self.mask)
+
     def chain(self, page_size: int) -> PageKeyChain:
         self._chain = self._chain or chain_of(self.tokens, page_size, self.options)
         return self._chain

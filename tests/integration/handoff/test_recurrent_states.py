@@ -40,7 +40,7 @@ class Checked(InProcessNodes):
         wanted = OutputOptions(logprobs=True, prompt_from=prompt_from) if logprobs or choices > 1 else None
         others = [self.room() for _ in range(choices - 1)]
         options |= {
-            "extras": SequenceOptions(len(prompt), outputs=wanted),
+            "options": SequenceOptions(len(prompt), outputs=wanted),
             "siblings": [Sibling(n, n) for n, _ in others],
         }
         answers = [

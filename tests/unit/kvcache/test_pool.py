@@ -15,7 +15,7 @@ from tests.support.fakes import cached, reserve
 
 def cache(pool, tokens):
     allocation = reserve(pool, tokens, len(tokens))
-    pool.share(allocation, len(tokens))
+    pool.cache_prefix(allocation, len(tokens))
     pool.release(allocation)
 
 

@@ -34,7 +34,7 @@ class Node:
     def step(self, finish=True):
         scheduler = self.scheduler
         if finish and self.device.steps:
-            scheduler.digest(self.device.finish_step())
+            scheduler.process_result(self.device.finish_step())
         while scheduler.retracted:
             scheduler.enqueue(scheduler.retracted.pop())
         if len(self.device.steps) < 2 and (plan := scheduler.plan(self.now)):

@@ -11,7 +11,7 @@ LEAKS = {
     "rows": lambda scheduler, sequence: scheduler.running.remove(sequence),
     "rows have": lambda scheduler, sequence: scheduler.waiting.append(sequence),
     "pins": lambda scheduler, sequence: scheduler.unpin(sequence),
-    "holdings": lambda scheduler, sequence: reserve(scheduler.pool, [9], 1),
+    "allocations": lambda scheduler, sequence: reserve(scheduler.pool, [9], 1),
     "slots": lambda scheduler, sequence: setattr(sequence.allocation, "slot", 0),
     "cached pages": lambda scheduler, sequence: setattr(
         sequence.allocation, "prefix", sequence.allocation.prefix.parent
@@ -24,7 +24,7 @@ LEAKS = {
 def test_a_leak_is_found_while_a_step_is_in_flight(what):
     scheduler, sequence = make_scheduler(), Sequence(1, "", list(range(9)), SamplingParams(5), age=0)
     scheduler.enqueue(sequence)
-    scheduler.plan(), scheduler.digest(StepResult([1])), scheduler.plan()
+    scheduler.plan(), scheduler.process_result(StepResult([1])), scheduler.plan()
     audit(scheduler, ownership := OwnershipSnapshot([sequence], [], []))
 
     LEAKS[what](scheduler, sequence)

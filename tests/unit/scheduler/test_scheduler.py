@@ -21,7 +21,7 @@ def test_a_long_prompt_is_chunked_and_never_crowds_out_a_stream():
     scheduler = make_scheduler(step_tokens=10)
     add(scheduler, range(25), 5, age=1)
     assert shape(scheduler.plan()) == [(0, 10)]
-    scheduler.digest(StepResult([0]))
+    scheduler.process_result(StepResult([0]))
 
     younger = Sequence(9, "", [1, 2, 3], SamplingParams(5), age=2)
     scheduler.reserve(younger)
@@ -43,9 +43,9 @@ def test_pages_come_back_only_after_the_last_step_that_touches_them():
     sequence = add(scheduler, [1, 2], 9, stop_ids=frozenset([7]))
     scheduler.plan(), scheduler.plan()
 
-    assert scheduler.digest(StepResult([7])) == [sequence]
+    assert scheduler.process_result(StepResult([7])) == [sequence]
     assert (sequence.finish, scheduler.pool.counts().held) == ("stop", 1)
-    assert scheduler.digest(StepResult([8])) == []
+    assert scheduler.process_result(StepResult([8])) == []
     assert (sequence.tokens, scheduler.pool.counts().held) == ([1, 2, 7], 0)
 
 
@@ -54,7 +54,7 @@ def test_under_pressure_the_youngest_is_retracted():
     oldest, youngest = add(scheduler, [1] * 4, 4, age=0), add(scheduler, [2] * 4, 4, age=1)
     scheduler.plan()
     assert scheduler.plan() == []  # nothing is taken from a step in flight
-    scheduler.digest(StepResult([5, 6]))
+    scheduler.process_result(StepResult([5, 6]))
 
     assert shape(scheduler.plan()) == [(4, 1)]
     assert (scheduler.running, scheduler.retracted, youngest.tokens) == ([oldest], [youngest], [2, 2, 2, 2, 6])
@@ -75,7 +75,7 @@ def test_every_sequence_gets_its_answer_whatever_the_pressure(seed):
             assert sum(len(span.tokens) for span in plan) <= scheduler.limits.step_tokens
             device.steps.append(plan)
         elif device.steps:
-            scheduler.digest(device.finish_step())
+            scheduler.process_result(device.finish_step())
 
     for prompt, sequence in zip(prompts, sequences, strict=True):
         assert sequence.tokens[len(prompt) :] == answer(prompt, sequence.sampling)

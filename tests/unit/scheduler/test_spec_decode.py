@@ -41,7 +41,7 @@ def test_no_more_than_a_batch_gets_drafts_when_retracted_sequences_come_back():
         scheduler.adopt(sequence, StepResult([7]))
     scheduler._retract(retracted)
     scheduler.enqueue(scheduler.retracted.pop())
-    assert [span.round for span in scheduler.plan()] == [0, 1, 2, 3, 4, 0]
+    assert [span.draft_round for span in scheduler.plan()] == [0, 1, 2, 3, 4, 0]
 
 
 @pytest.mark.parametrize("token", [300, 256], ids=["unlike", "alike across tokens"])

@@ -8,44 +8,15 @@ from msgspec.structs import replace
 
 from kvrelay.protocol.desired_state import NodeStatus, WeightsVersion
 from kvrelay.protocol.errors import RequestError
-from kvrelay.protocol.messages import NodeReport
-from kvrelay.protocol.sampling_params import SamplingParams
-from kvrelay.protocol.stats import Counters, PageCounts
-from kvrelay.router.routing.pairing import Pairing
 from kvrelay.router.routing.roster import NodeRegistry, NodeView
-from kvrelay.router.routing.routed_sequence import FailedPair, RoutedSequence
+from kvrelay.router.routing.routed_sequence import FailedPair
 from tests.support.fakes import record
-
-FRESH = count()
-
-
-def report(sequences=0, queued_tokens=0, draining=False):
-    return NodeReport(draining, sequences, queued_tokens, PageCounts(10**6, 10**6, 0, 0, 0), Counters())
-
-
-def pairing_of(**nodes):
-    """Names that start with d are decode nodes."""
-    records = [record(name, "decode" if name[0] == "d" else "prefill", **options) for name, options in nodes.items()]
-    registry = NodeRegistry(SimpleNamespace(dial=id, hang_up=id, send=lambda *_: None))
-    registry.follow({each.id: each for each in records})
-    for node in registry.nodes.values():
-        node.note(report())
-    pairing = Pairing(registry, "t")
-    pairing.registry, pairing.nodes = registry, registry.nodes
-    return pairing
-
-
-def routed(prompt_tokens, new_tokens, **history):
-    return RoutedSequence([next(FRESH)] * prompt_tokens, SamplingParams(new_tokens), **history)
-
-
-def names(pair):
-    return pair.decode.record.id, pair.prefill and pair.prefill.record.id
+from tests.support.routing import names, new_sequence, pairing_of, report
 
 
 def test_a_burst_is_spread_over_all_nodes_and_the_load_returns_to_zero():
     pairing = pairing_of(d1={}, d2={}, p1={}, p2={})
-    pairs = [pairing.pair(routed(100, 10)) for _ in range(20)]
+    pairs = [pairing.pair(new_sequence(100, 10)) for _ in range(20)]
     assert Counter(name for pair in pairs for name in names(pair)) == {"d1": 10, "d2": 10, "p1": 10, "p2": 10}
 
     pairs[0].prefilled()
@@ -56,26 +27,26 @@ def test_a_burst_is_spread_over_all_nodes_and_the_load_returns_to_zero():
 
 def test_prefill_load_is_tokens_and_decode_load_is_sequences():
     pairing = pairing_of(d1={}, d2={}, p1={}, p2={})
-    picks = [names(pairing.pair(routed(tokens, 1))) for tokens in (900, 10, 10, 10)]
+    picks = [names(pairing.pair(new_sequence(tokens, 1))) for tokens in (900, 10, 10, 10)]
     assert picks == [("d1", "p1"), ("d2", "p2"), ("d1", "p2"), ("d2", "p2")]
 
 
 def test_other_routers_load_counts_and_our_own_is_not_counted_twice():
     pairing = pairing_of(d1={}, d2={})
-    pairing.pair(routed(1, 1))
+    pairing.pair(new_sequence(1, 1))
     pairing.nodes["d1"].note(report(sequences=1))
     pairing.nodes["d2"].note(report(sequences=2))
-    assert [names(pairing.pair(routed(1, 1)))[0] for _ in range(2)] == ["d1", "d2"]
+    assert [names(pairing.pair(new_sequence(1, 1)))[0] for _ in range(2)] == ["d1", "d2"]
 
 
 @pytest.mark.parametrize("unlike", [{"model": "x"}, {"kv_dtype": "float16"}, {"page_size": 8}, {"max_tokens": 100}])
 def test_a_prefill_node_that_is_unlike_or_too_small_is_not_paired(unlike):
-    assert names(pairing_of(d={}, p=unlike).pair(routed(100, 1))) == ("d", None)
+    assert names(pairing_of(d={}, p=unlike).pair(new_sequence(100, 1))) == ("d", None)
 
 
 def test_a_long_sequence_goes_where_it_fits():
     pairing = pairing_of(d1={"max_tokens": 100}, d2={"max_tokens": 200})
-    assert (pairing.decode_nodes().max_tokens, {names(pairing.pair(routed(90, 11)))[0] for _ in range(3)}) == (
+    assert (pairing.decode_nodes().max_tokens, {names(pairing.pair(new_sequence(90, 11)))[0] for _ in range(3)}) == (
         200,
         {"d2"},
     )
@@ -94,10 +65,10 @@ def fall_silent(registry, name):
 def test_a_node_that_is_silent_or_draining_gets_nothing(leave):
     pairing = pairing_of(d={}, p={})
     leave(pairing.registry, "p")
-    assert names(pairing.pair(routed(1, 1))) == ("d", None)
+    assert names(pairing.pair(new_sequence(1, 1))) == ("d", None)
     leave(pairing.registry, "d")
     with pytest.raises(RequestError, match="no decode node") as refusal:
-        pairing.pair(routed(1, 1))
+        pairing.pair(new_sequence(1, 1))
     assert refusal.value.status == 503
 
 
@@ -113,22 +84,22 @@ def test_a_node_that_is_silent_or_draining_gets_nothing(leave):
 def test_a_retry_takes_another_pair_and_at_last_none(failures, picks):
     pairing = pairing_of(d1={}, d2={}, p1={}, p2={})
     assert {
-        names(pairing.pair(routed(1, 1, failures=[FailedPair(*each) for each in failures]))) for _ in range(4)
+        names(pairing.pair(new_sequence(1, 1, failures=[FailedPair(*each) for each in failures]))) for _ in range(4)
     } == picks
 
 
 def test_the_only_decode_node_is_tried_again_unless_it_has_declined():
     pairing = pairing_of(d={})
-    assert names(pairing.pair(routed(1, 1, failures=[FailedPair("d", None)]))) == ("d", None)
+    assert names(pairing.pair(new_sequence(1, 1, failures=[FailedPair("d", None)]))) == ("d", None)
     for status in (429, 503):
         with pytest.raises(RequestError) as refusal:
-            pairing.pair(routed(1, 1, declined={"d": status}))
+            pairing.pair(new_sequence(1, 1, declined={"d": status}))
         assert refusal.value.status == status
 
 
 def test_an_answer_that_has_begun_stays_with_its_model():
     pairing = pairing_of(d1={"model": "x"}, d2={}, p1={"model": "x"}, p2={})
-    begun = routed(1, 5, delivered=[7], fingerprint=pairing.nodes["d2"].record.fingerprint)
+    begun = new_sequence(1, 5, delivered=[7], fingerprint=pairing.nodes["d2"].record.fingerprint)
     assert {names(pairing.pair(begun)) for _ in range(3)} == {("d2", "p2")}
 
 
@@ -137,7 +108,7 @@ def test_an_answer_stays_with_its_weights_and_waits_only_for_nodes_that_will_be_
 
     def stand(**standings):
         for name, standing in standings.items():
-            pairing.nodes[name].note(replace(report(), standing=standing))
+            pairing.nodes[name].note(replace(report(), status=standing))
 
     stand(
         d1=NodeStatus(weights=new),
@@ -145,12 +116,12 @@ def test_an_answer_stays_with_its_weights_and_waits_only_for_nodes_that_will_be_
         d2=NodeStatus("updating", old, is_finishing=True),
         p2=NodeStatus(weights=old),
     )
-    begun = routed(1, 5, delivered=[7], weights=old)
-    assert [names(pairing.pair(each)) for each in (routed(1, 5), begun)] == [("d1", "p1"), ("d2", "p2")]
+    begun = new_sequence(1, 5, delivered=[7], weights=old)
+    assert [names(pairing.pair(each)) for each in (new_sequence(1, 5), begun)] == [("d1", "p1"), ("d2", "p2")]
     stand(d2=NodeStatus("updating", old))  # it may be about to end its incarnation, which would cost an attempt
     assert pairing.pair(begun) is None
     stand(d1=NodeStatus("paused", new), d2=NodeStatus("out_of_service", None))
-    assert pairing.pair(routed(1, 5)) is None
+    assert pairing.pair(new_sequence(1, 5)) is None
     with pytest.raises(RequestError, match="the weights that began the answer"):
         pairing.pair(begun)
 
@@ -171,7 +142,7 @@ def test_whatever_happens_to_nodes_they_stay_ranked_as_if_sorted_afresh():
             case 3 if pairs:
                 pairs.pop(rng.randrange(len(pairs))).ended()
             case 4:
-                pairs.append(pairing.pair(routed(1, 1)))
+                pairs.append(pairing.pair(new_sequence(1, 1)))
             case _:
                 registry.heard(node)
         registry.heard(registry.nodes["d"])
@@ -189,7 +160,7 @@ def test_a_router_that_starts_compares_all_nodes_weights_once_and_names_the_odd_
     monkeypatch.setattr(NodeRegistry, "answering", property(lambda self: [next(looks), answering(self)][1]))
     for name, node in registry.nodes.items():
         registry.note(
-            node, replace(report(), standing=NodeStatus(weights=WeightsVersion("odd" if name == "d0" else "usual")))
+            node, replace(report(), status=NodeStatus(weights=WeightsVersion("odd" if name == "d0" else "usual")))
         )
     registry.probe()
     assert next(looks) == 1 and [message.split()[0] for message in caplog.messages] == ["'d0'"]
@@ -200,5 +171,5 @@ def test_pairing_looks_at_no_more_nodes_when_there_are_many(monkeypatch):
     looks, expected = Counter(), NodeView.expected.fget
     for pairing in pairings:
         monkeypatch.setattr(NodeView, "expected", property(lambda node, p=pairing: looks.update([p]) or expected(node)))
-        pairing.pair(routed(10, 1)).ended()
+        pairing.pair(new_sequence(10, 1)).ended()
     assert looks[pairings[0]] == looks[pairings[1]] > 0

@@ -11,7 +11,7 @@ from kvrelay.router.routing.pairing import Pairing
 from kvrelay.router.routing.routed_sequence import FailedPair, RoutedSequence
 from kvrelay.settings import PairingPolicy
 from tests.support.fakes import PAGE
-from tests.unit.router.routing.test_pairing import names, pairing_of, report, routed
+from tests.support.routing import names, new_sequence, pairing_of, report
 
 PROMPT = list(range(801))
 
@@ -85,11 +85,11 @@ def test_a_decode_node_with_free_pages_beats_one_with_fewer_sequences():
     pairing = pairing_of(d1={}, d2={}, p={})
     tell(pairing, "d1", sequences=1, pages=PageCounts(250, 5, 5, 240, 0))
     tell(pairing, "d2", sequences=5, pages=PageCounts(250, 100, 110, 40, 0))
-    assert names(pairing.pair(routed(800, 1)))[0] == "d2"
+    assert names(pairing.pair(new_sequence(800, 1)))[0] == "d2"
 
 
 def test_nothing_is_prefilled_locally_until_a_handoff_has_been_measured():
-    assert pairing_of(d={}, p={}).pair(routed(5, 1)).local_below == 0
+    assert pairing_of(d={}, p={}).pair(new_sequence(5, 1)).local_below == 0
 
 
 @pytest.mark.parametrize("others", [{}, {"p2": {}}])
@@ -101,7 +101,7 @@ def test_a_local_prefill_must_save_more_than_it_costs_the_streams(others, tokens
     pairing = measured(d={}, p1={}, **others)
     for name in pairing.nodes:
         tell(pairing, name, sequences=streams, queued_tokens=queued * (name != "d"))
-    pair = pairing.pair(routed(tokens, 1))
+    pair = pairing.pair(new_sequence(tokens, 1))
     assert (tokens < pair.local_below, pair.decode.local_tokens, pair.prefill.own_load) == (
         (True, tokens, 0) if is_local else (False, 0, tokens)
     )
@@ -116,12 +116,12 @@ def test_a_slow_start_does_not_keep_long_prompts_on_the_decode_node(slow_handoff
         transfers.add(seconds)
     tell(pairing, "d", transfers=transfers, counters=Counters(kv_bytes_received=10), speeds=Speeds(0.01, 1e-6))
     pairing.tick()
-    assert pairing.pair(routed(900, 1)).local_below < 30
+    assert pairing.pair(new_sequence(900, 1)).local_below < 30
 
 
 def test_a_fixed_rule_is_expected_to_hold_whatever_the_costs():
     pairing = measured(rule=0, d={}, p={})
-    assert pairing.pair(routed(5, 1)).prefill.own_load == 5
+    assert pairing.pair(new_sequence(5, 1)).prefill.own_load == 5
 
 
 @pytest.mark.parametrize(("policy", "nodes"), [("cost", ["d", "p"]), ("round_robin", ["d", "p1", "p2"])])

@@ -21,7 +21,7 @@ def test_the_index_matches_a_pool_through_evictions_and_flushes():
     index.open("n")
     for _ in range(500):
         prompts.append(prompt := dice.choice(prompts[-20:])[: dice.randrange(50)] + dice.choices(range(9), k=9))
-        pool.share(allocation := reserve(pool, prompt, len(prompt)), len(prompt))
+        pool.cache_prefix(allocation := reserve(pool, prompt, len(prompt)), len(prompt))
         pool.release(allocation)
         if dice.random() < 0.01:
             pool.flush()
