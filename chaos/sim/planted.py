@@ -20,7 +20,7 @@ from kvrelay.router.routing.roster import NodeRegistry, ServedModel
 from kvrelay.router.routing.routed_sequence import RoutedSequence
 from kvrelay.scheduler.fair_share import FairShare
 from kvrelay.scheduler.scheduler import Scheduler
-from kvrelay.scheduler.sequence import Sequence
+from kvrelay.scheduler.spec_decode import accept_draft_token
 
 
 class Bug(NamedTuple):
@@ -34,37 +34,39 @@ BUGS = {
     "repeated-token": Bug(
         1, RoutedSequence.remaining, "self.prompt + self.delivered", "self.prompt + self.delivered[:-1]"
     ),
-    "kept-slot": Bug(2, PagePool.release, "self._free_slots.append(holding.slot)", "pass"),
+    "kept-slot": Bug(2, PagePool.release, "self._free_slots.append(allocation.slot)", "pass"),
     "kept-pin": Bug(2, Writes.fail, "self._scheduler.unpin(handoff.sequence)", "pass"),
     "lease-as-proof": Bug(3, IncomingHandoffs.lose, "if exited:", "if True:"),
     "timeout-as-proof": Bug(3, Writes.finish_task, "if outcome.may_still_land:", "if False:"),
     "freed-under-a-step": Bug(
         3, Scheduler.end, "if not sequence.pins:", "if sequence.pins == self.in_flight.count(sequence):"
     ),
-    "short-push": Bug(4, Writes.pushes, "pool.pages_for(sequence.planned) if is_last else ", ""),
-    "cached-early": Bug(4, Scheduler._release, "holding, sequence.landed", "holding, len(sequence.tokens)"),
+    "short-push": Bug(4, Writes.pushes, "pool.pages_for(sequence.num_scheduled) if is_last else ", ""),
+    "cached-early": Bug(4, Scheduler._release, "allocation, sequence.num_computed", "allocation, len(sequence.tokens)"),
     "oldest-retracted": Bug(
         5, Scheduler._make_room, "self.fair_share.first_to_retract(self.running)", "self.running[0]"
     ),
     "first-come": Bug(5, FairShare.is_due, "return True", "return False"),
-    "endless-queue": Bug(5, DecodeRole._has_room_for, "self._policy.capacity", "10**6"),
+    "endless-queue": Bug(5, DecodeRole._has_room_for, "self._config.capacity", "10**6"),
     "untold-failure": Bug(6, DecodeRole._hand_back, "self._refuse(", "("),
     "no-deadline": Bug(6, NodeRegistry.probe, "node.missed_probes > self._patience", "False"),
     "nameless-messages": Bug(7, Envelopes.open, "envelope.to != self.incarnation or ", ""),
     "ban-for-ever": Bug(7, PairCircuitBreaker.tick, "streak.idle += PROBE_SECONDS", "pass"),
-    "no-handoff-works": Bug(7, Writes._write_metadata, "= sequence.landed,", "= sequence.landed + 1,"),
+    "no-handoff-works": Bug(7, Writes._write_metadata, "=sequence.num_computed,", "=sequence.num_computed + 1,"),
     "abort-ignored": Bug(2, DecodeRole.handle, "self._drop(room)", "pass"),
-    "early-429": Bug(5, DecodeRole._has_room_for, "self._policy.capacity", "1"),
+    "early-429": Bug(5, DecodeRole._has_room_for, "self._config.capacity", "1"),
     "writer-not-probed": Bug(6, IncomingHandoffs._probe, "if is_silent:", "if False:"),
     "early-restart": Bug(10, Quarantine.review, "now - patience", "now"),
-    "all-to-one-writer": Bug(11, IncomingHandoffs.may_entrust, "not holdings or", "True or"),
-    "uncopied-page": Bug(1, Scheduler._fork, "self.todo.copy_pages(", "("),
-    "unguided-move": Bug(1, DecodeJob.mask_order, "extras.output_start", "sequence.prompt_length"),
-    "stale-history": Bug(1, Scheduler._retract, "Details(), 0", "Details(), sequence.shaped"),
-    "trusted-guess": Bug(1, Sequence.accept_draft_token, "[:1] != self.tokens[-1:]", " == []"),
-    "short-window": Bug(1, StatePool.trim, "self.reach.first_kept(landed)", "landed // self.reach.page_size"),
+    "all-to-one-writer": Bug(11, IncomingHandoffs.may_entrust, "not held or", "True or"),
+    "uncopied-page": Bug(1, Scheduler._fork, "self.deferred.copy_pages(", "("),
+    "unguided-move": Bug(1, DecodeJob.mask_order, "options.output_start", "sequence.prompt_length"),
+    "stale-history": Bug(1, Scheduler._retract, "AuxOutputs(), 0", "AuxOutputs(), sequence.num_history_sent"),
+    "trusted-guess": Bug(1, accept_draft_token, "[:1] != sequence.tokens[-1:]", " == []"),
+    "short-window": Bug(
+        1, StatePool.trim, "self.retention.first_kept(num_computed)", "num_computed // self.retention.page_size"
+    ),
     "any-model": Bug(8, ServedModel.difference, "if node.model and not", "if False and not"),
-    "any-weights": Bug(1, Pairing._candidates, " and node.computes_as(course.weights)", ""),
+    "any-weights": Bug(1, Pairing._candidates, " and node.computes_as(routed.weights)", ""),
 }
 
 

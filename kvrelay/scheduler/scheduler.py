@@ -16,13 +16,13 @@ from kvrelay.protocol.errors import LeakError
 from kvrelay.protocol.events import TaskOutcome
 from kvrelay.protocol.sampling_params import AuxOutputs
 from kvrelay.protocol.stats import Counters, StepTimeModel, TransferHistogram
+from kvrelay.scheduler import spec_decode
 from kvrelay.scheduler.cache_tiers import CacheTiers, TierConfig
 from kvrelay.scheduler.deferred_sampling import DeferredSamplingQueue, LaunchEntry, needs_deferred_sampling
 from kvrelay.scheduler.encoder_cache import EncoderCache, encoding_cost
 from kvrelay.scheduler.fair_share import FairShare
 from kvrelay.scheduler.limits import SchedulerLimits
 from kvrelay.scheduler.sequence import Sequence, matchable_tokens, output_rows, precedence, queue_order
-from kvrelay.scheduler.spec_decode import accept_draft_token, draft_spans
 from kvrelay.scheduler.step import InterStepOps, Span, StepPlan, StepResult
 
 
@@ -220,7 +220,7 @@ class Scheduler:
             index = len(plan)
             plan.append(self._next_span(sequence, count, index))
             if draft_budget and sequence in speculating:
-                plan += draft_spans(sequence, plan[-1], index, draft_budget, self.pool, self.limits)
+                plan += spec_decode.draft_spans(sequence, plan[-1], index, draft_budget, self.pool, self.limits)
                 draft_budget -= len(sequence.draft_tokens)
             is_sampled = sequence not in self.deferred.awaiting_sample
             entries.append((sequence, sequence.num_scheduled, len(plan) - index, is_sampled))
@@ -314,7 +314,7 @@ class Scheduler:
         Without `samples` the logits were saved for deferred sampling.
         """
         indices = iter(samples)
-        while accept_draft_token(sequence):
+        while spec_decode.accept_draft_token(sequence):
             self._mark_computed(sequence, sequence.num_scheduled)
             if (index := next(indices, None)) is None:
                 self.deferred.awaiting_sample[sequence] = None
