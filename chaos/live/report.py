@@ -1,6 +1,4 @@
-"""What a run came to, and whether that is a pass."""
-
-# MERGED: Prints a run's outcome.
+"""A run's result: whether it passed, and the tables that show it."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -76,7 +74,7 @@ def print_report(outcome: RunResult) -> None:
 
 def _totals(outcome: RunResult) -> Table:
     right, wrong, failed = (len(outcome.with_verdict(verdict)) for verdict in ("right", "wrong", "failed"))
-    flat = f"{sum(process.is_flat for process in outcome.processes)} of {len(outcome.processes)} long-lived processes are flat"
+    flat = f"{sum(each.is_flat for each in outcome.processes)} of {len(outcome.processes)} long-lived ones are flat"
     table = Table(show_header=False, box=None)
     table.add_row("requests", f"{len(outcome.answers):,}: {right:,} right, {wrong:,} wrong, {failed:,} failed")
     table.add_row("near-ties", f"{outcome.near_ties} prompts dropped before the run, for a margin under {MIN_MARGIN}")

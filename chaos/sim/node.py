@@ -1,33 +1,57 @@
-"""A simulated node that faults can be injected into, with page contents and invariant checks on every iteration."""
+"""A simulated node that faults can be injected into: its loop, its ranks, and the checks of its invariants."""
 
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from functools import partial
+from itertools import product
+from math import inf
+from random import Random
+from typing import Literal, Protocol
 
 import numpy as np
 
-from chaos.sim.invariants import InvariantChecker
 from chaos.sim.memory import HEADS, PAGE, VOCAB, CheckedPool, mask_after
-from chaos.sim.ranks import Ranks
-from chaos.sim.router import SERVED
+from chaos.sim.network import FaultyNetwork
+from chaos.sim.violation import Violation
 from kvrelay.decode_node.handoffs import DecodeConfig
 from kvrelay.faults import Faults
 from kvrelay.kvcache.state_pool import RetentionPolicy, StatePool
 from kvrelay.node.control.reconciler import NodeReconciler
 from kvrelay.node.loop import CONSENSUS_POLL_SECONDS
 from kvrelay.node.peers import EXIT_CHECK_SECONDS, PeerTracker
+from kvrelay.node.rank_protocol import AsyncOrder, TaskConsensus
 from kvrelay.protocol.desired_state import WeightsVersion
 from kvrelay.protocol.directory import Fingerprint, ModelId, NodeRecord, RankAddress, Region, RoleName, StoreAddress
-from kvrelay.protocol.events import CacheChange, ComputeMask, MaskReady, NodeEvent, Send
+from kvrelay.protocol.errors import LeakError
+from kvrelay.protocol.events import (
+    CacheChange,
+    ComputeMask,
+    MaskReady,
+    NodeEvent,
+    Pages,
+    PushPages,
+    RankTask,
+    Received,
+    Send,
+    TaskOutcome,
+    VerifyTransfer,
+    WriteMetadata,
+)
+from kvrelay.protocol.messages import Abort, NodeReport, Prefill, Probe, Refused, Submit
+from kvrelay.router.routing.roster import ServedModel
+from kvrelay.scheduler.fair_share import MAX_OVERFLOW
 from kvrelay.scheduler.limits import SchedulerLimits, SpecConfig
-from kvrelay.scheduler.scheduler import Scheduler
-from kvrelay.scheduler.sequence import Sequence
-from kvrelay.scheduler.step import StepResult
-from kvrelay.sim.cluster import WAKE_UP_SECONDS, SimulatedNode
-from kvrelay.transfer.metadata import SLOT_BYTES, MetadataSlots
+from kvrelay.scheduler.scheduler import OwnershipSnapshot, Scheduler, audit
+from kvrelay.scheduler.sequence import Sequence, precedence
+from kvrelay.scheduler.step import DEFERRED_BASE, InterStepOps, StepPlan, StepResult
+from kvrelay.sim.cluster import WAKE_UP_SECONDS, SimulatedNode, SimulatedProcess, VirtualClock
+from kvrelay.transfer.metadata import SLOT_BYTES, MetadataSlots, SlotHeader
+from kvrelay.transfer.ranges import route_heads
+from kvrelay.transfer.status import TaskProgress
 
-if TYPE_CHECKING:
-    from chaos.sim.world import World
-
+SERVED = ServedModel(ModelId("served", "served", "served"), tokenizer="")
 _WINDOW = 7
 
 
@@ -60,6 +84,23 @@ class Spec:
         return StatePool(reach.quota(self.pages, is_prompt=True) + self.spare_tail_pages, reach) if self.tail else None
 
 
+class Environment(Protocol):
+    """What nodes and routers see of the `World` that they run in."""
+
+    clock: VirtualClock
+    rng: Random
+    network: FaultyNetwork
+    silence_seconds: float
+    incarnations: dict[str, "Node"]
+    deaths: dict[str, float]
+    rooms: Iterator[int]
+    jobs_offered: int
+
+    def nodes(self, role: RoleName | None = None) -> list["Node"]: ...
+    def ended(self, node: "Node") -> None: ...
+    def publish_kv_events(self, node: str, changes: list[CacheChange]) -> None: ...
+
+
 class CheckedScheduler(Scheduler):
     pool: CheckedPool
 
@@ -70,7 +111,7 @@ class CheckedScheduler(Scheduler):
 
 
 class Node(SimulatedNode):
-    def __init__(self, world: "World", name: str, host: str, spec: Spec) -> None:
+    def __init__(self, world: Environment, name: str, host: str, spec: Spec) -> None:
         self.world, self.host, self.spec = world, host, spec
         self.started, self.vanished = world.clock.now, False
         width = max(1, HEADS // spec.tp)
@@ -99,7 +140,7 @@ class Node(SimulatedNode):
             slots=self.slots[0],
             ranks=self.ranks,
             policy=policy,
-            publish=self._publish,
+            publish=partial(world.publish_kv_events, name),
             drain_seconds=spec.drain_seconds,
             faults=self.faults[0],
             reconciler=NodeReconciler(spec.model.computation, WeightsVersion(str(spec.weights))),
@@ -142,10 +183,6 @@ class Node(SimulatedNode):
         self.checker.sent(action)
         super()._send(action)
 
-    def _publish(self, changes: list[CacheChange]) -> None:
-        for router in self.world.routers:
-            router.publish_kv_events(self.name, changes)
-
     def _find_mask(self, order: ComputeMask) -> None:
         """Computes a grammar mask after a random delay, which is usually shorter than a step."""
         order.grammar_handle.matcher = (order.grammar_handle.matcher or []) + order.tokens
@@ -181,3 +218,287 @@ class Node(SimulatedNode):
             local_prefill_below=spec.local_prefill_below,
             model=spec.model,
         )
+
+
+@dataclass(slots=True)
+class Step:
+    plan: StepPlan | InterStepOps
+    written: Pages
+    generation: list[int]  # of the written pages, at the launch
+    writes: list[Callable[[], None]]
+    tokens: StepResult | None = None
+
+    def done(self) -> bool:
+        return self.tokens is not None
+
+    def result(self) -> StepResult:
+        assert self.tokens is not None
+        return self.tokens
+
+
+class Ranks:
+    """A node's ranks: steps that take random times, and KV writes that land after random delays."""
+
+    def __init__(self, node: Node) -> None:
+        self.process = SimulatedProcess()  # apart from the loop's, as a rank can freeze alone
+        self.on_the_wire = 0  # writes that will land even if this node dies
+        self.timed_out: set[int] = set()  # rooms
+        self._node, self._clock, self._rng = node, node.world.clock, node.world.rng
+        self._minimum = np.empty(0)
+        self._agreements = [TaskConsensus(rank, lambda _: self._minimum) for rank in range(node.spec.tp)]
+        self.consensus = self._agreements[0]
+        self._steps: deque[Step] = deque()
+        self._sampled = [0] * (DEFERRED_BASE + node.spec.slots)
+        self._writes: defaultdict[tuple[int, str], deque[tuple[PushPages | WriteMetadata, TaskProgress, bool]]] = (
+            defaultdict(deque)
+        )
+
+    def all_responsive(self) -> bool:
+        return self.process.frozen_until <= self._clock.now
+
+    def launch(self, plan: StepPlan, pushes: list[PushPages]) -> Step:
+        written = np.concatenate([s.pages[s.start // PAGE : (s.start + len(s.tokens) - 1) // PAGE + 1] for s in plan])
+        writes = [write for push in pushes for write in self._writes_of(push)]
+        return self._start(plan, written, writes)
+
+    def launch_inter_step_ops(self, inter_step_ops: InterStepOps) -> Step:
+        return self._start(inter_step_ops, np.array(inter_step_ops.copies, np.int32).reshape(-1, 2)[:, 1], [])
+
+    def _start(self, plan: StepPlan | InterStepOps, written: Pages, writes: list[Callable[[], None]]) -> Step:
+        self._steps.append(step := Step(plan, written, self._node.memory.page_generation[written].tolist(), writes))
+        if len(self._steps) == 1:
+            self._start_step()
+        return step
+
+    def execute(self, order: AsyncOrder) -> None:
+        if isinstance(order, WriteMetadata):
+            for write in self._writes_of(order):
+                write()
+        elif isinstance(order, VerifyTransfer):
+            for progress, slots, faults in zip(self._add(order), self._node.slots, self._node.faults, strict=True):
+                error = slots.rejection_reason(order.slot, order.room, order.token_count)
+                error = "injected" if faults.should_fail("fail_check", order.room) else error
+                self._clock.after(self._rng.random() / 100, partial(self._finish, progress, error), self.process)
+
+    def agree_on_tasks(self) -> list[TaskOutcome]:
+        if not self.consensus:
+            return []
+        self._minimum = np.minimum.reduce([consensus.rows() for consensus in self._agreements])
+        outcomes = [consensus.agree() for consensus in self._agreements]
+        return outcomes[0]
+
+    def _add(self, task: RankTask) -> list[TaskProgress]:
+        parts = [TaskProgress() for _ in range(self._node.spec.tp)]
+        for consensus, progress in zip(self._agreements, parts, strict=True):
+            consensus.add(task, progress)
+        return parts
+
+    def _finish(self, progress: TaskProgress, error: str | None) -> None:
+        progress.error, progress.over = error, True
+        self._node.wake()
+
+    def _start_step(self) -> None:
+        seconds = self._node.spec.step_seconds / (20 if isinstance(self._steps[0].plan, InterStepOps) else 1)
+        self._clock.after(seconds * (0.5 + self._rng.random()), self._end_step, self.process)
+
+    def _end_step(self) -> None:
+        step, memory = self._steps.popleft(), self._node.memory
+        if memory.page_generation[step.written].tolist() != step.generation:
+            raise Violation(3, f"a step of {self._node.name} wrote to a page that had been given up")
+        step.tokens = self._do(step.plan) if isinstance(step.plan, InterStepOps) else self._compute(step.plan)
+        for write in step.writes:
+            write()
+        if self._steps:
+            self._start_step()
+        self._node.wake()
+
+    def _compute(self, plan: StepPlan) -> StepResult:
+        result, likeliest = StepResult([]), 0
+        for span in plan:
+            if span.draft_round:  # a draft model is often right
+                tokens = [likeliest if self._rng.random() < 0.7 else 0]
+            else:
+                tokens = [token if token >= 0 else self._sampled[~token] for token in span.tokens]
+            likeliest = self._node.memory.compute(span, tokens, result)
+            result.draft_tokens += (
+                tokens[:1] if (spec_config := self._node.spec.spec_config) and spec_config.uses_draft_model else []
+            )
+        self._sampled[: len(plan)] = result.tokens
+        return result
+
+    def _do(self, inter_step_ops: InterStepOps) -> StepResult:
+        result, memory = StepResult([]), self._node.memory
+        for pairs, copies in (
+            (inter_step_ops.copies, memory.copies),
+            (inter_step_ops.state_copies, memory.state_copies),
+        ):
+            for (source, destination), copy in product(pairs, copies.values()):
+                copy[destination] = copy[source]
+        for draw in inter_step_ops.samples:
+            memory.draw(draw, result)
+            self._sampled[DEFERRED_BASE + draw.slot] = result.tokens[-len(draw.samplings)]
+        return result
+
+    def _writes_of(self, task: PushPages | WriteMetadata) -> list[Callable[[], None]]:
+        """A function for each rank that starts its write, to call once the pages are computed."""
+        if isinstance(task, WriteMetadata):
+            fails = [faults.should_fail("fail_slot", task.room) for faults in self._node.faults]
+        else:
+            room = task.rooms[0] if len(task.rooms) == 1 else None
+            fails = [faults.should_fail("fail_write", room) for faults in self._node.faults]
+        return [partial(self._queue, rank, task, part, fails[rank]) for rank, part in enumerate(self._add(task))]
+
+    def _queue(self, rank: int, task: PushPages | WriteMetadata, progress: TaskProgress, fails: bool) -> None:
+        self._writes[rank, task.peer].append((task, progress, fails))
+        if len(self._writes[rank, task.peer]) == 1:
+            self._send(rank, task.peer)
+
+    def _send(self, rank: int, name: str) -> None:
+        """Starts the next write of a rank to a peer, one at a time. A write that times out still lands later."""
+        queue, node, peer = self._writes[rank, name], self._node, self._node.world.incarnations[name]
+        task, progress, fails = queue[0]
+        times_out = self._rng.random() < node.spec.timeouts
+
+        def end(error: str | None) -> None:
+            progress.may_still_land = times_out
+            self._finish(progress, error)
+            queue.popleft()
+            if queue:
+                self._send(rank, name)
+
+        def land() -> None:
+            if node.world.network.is_cut(node.host, peer.host):
+                self._clock.after(0.5, land)
+                return
+            self.on_the_wire -= 1
+            if peer.alive:
+                self._copy(rank, task, peer)
+            if not times_out:
+                error = "injected" if fails else None if peer.alive else "the peer has gone"
+                self._clock.after(0, partial(end, error), self.process)
+
+        def commit() -> None:
+            self.on_the_wire += 1
+            self._clock.after(self._rng.expovariate(1 if times_out else 500), land)
+            if times_out:
+                self.timed_out.update(_rooms(task))
+                end("timed out")
+
+        self._clock.after(
+            node.faults[rank].delay_seconds("write_delay") * isinstance(task, PushPages), commit, self.process
+        )
+
+    def _copy(self, rank: int, task: PushPages | WriteMetadata, peer: Node) -> None:
+        node = self._node
+        self._clock.trace(node.name, "rank", rank, "lands", task)
+        if node.memory.weights != peer.memory.weights:
+            raise Violation(8, f"{node.name} wrote to {peer.name}, which has other weights")
+        for room in _rooms(task):
+            if not peer.checker.still_holds(room):
+                raise Violation(3, f"{node.name} wrote for room {room} to memory that {peer.name} had given up")
+        for sender, receiver, source, destination in route_heads(node.heads, peer.heads):
+            for index, head in enumerate(node.heads[sender][source] if sender == rank else (), destination.start):
+                if isinstance(task, PushPages):
+                    pages = node.memory.copies[rank, head][task.source.main]
+                    peer.memory.copies[receiver, head][task.destination.main] = pages
+                    pages = node.memory.state_copies[rank, head][task.source.state]
+                    peer.memory.state_copies[receiver, head][task.destination.state] = pages
+                else:
+                    metadata = SlotHeader(task.room, task.token_count, task.cached_tokens)
+                    peer.slots[receiver].write(task.slot, index, metadata, task.first_tokens)
+
+
+def _rooms(task: PushPages | WriteMetadata) -> list[int]:
+    return task.rooms if isinstance(task, PushPages) else [task.room]
+
+
+class InvariantChecker:
+    """Checks the invariants of one node, around each loop iteration and on each message that it sends."""
+
+    def __init__(self, node: Node) -> None:
+        self._node, self._world = node, node.world
+        self._promised: dict[int, tuple[Prefill, list[int], str]] = {}  # by room: job, page generations, writer
+        self._unanswered = Counter[Sequence]()  # seconds
+        self._quarantined_at: dict[Sequence, float] = {}
+        self._next_check, self._offered, self._forks = 0.0, 0, set[int]()
+        self.spent_at = -inf  # when the node last asked for a restart
+        self._max_queued = node.record.capacity  # until some request has several sequences
+
+    def writer_of(self, room: int) -> Node:
+        return self._world.incarnations[self._promised[room][2]]
+
+    def still_holds(self, room: int) -> bool:
+        job, generation, _ = self._promised[room]
+        return self._generation(job) == generation
+
+    def sent(self, action: Send) -> None:
+        match action.message:
+            case Prefill(room) as job:
+                self._promised[room] = job, self._generation(job), action.peer
+                self._world.jobs_offered += 1
+            case Refused(status=429) if self._offered <= self._node.record.capacity:
+                raise Violation(5, f"{self._node.name} answered 429 though it was not full")
+
+    @contextmanager
+    def iteration(self, events: list[NodeEvent]) -> Iterator[None]:
+        node, messages = self._node, [event.message for event in events if isinstance(event, Received)]
+        scheduler, was_spent = node.scheduler, node.role.restart_reason
+        submits = [message for message in messages if isinstance(message, Submit)]
+        self._offered = node.role.sequences + len(submits)
+        self._forks |= {sibling.room for submit in submits for sibling in submit.siblings}
+        if any(submit.request or submit.siblings for submit in submits):
+            self._max_queued = MAX_OVERFLOW * node.record.capacity
+        try:
+            yield
+            ownership = node.role.ownership()
+            if not all(isinstance(message, Probe | NodeReport) for message in messages) or scheduler.running:
+                audit(scheduler, ownership)
+        except LeakError as error:
+            raise Violation(2, f"on {node.name}, {error}") from error
+        self._check_retractions(scheduler.retracted, scheduler.running)
+        if node.spec.role == "decode":
+            if any(Abort(sequence.room) in messages for sequence in ownership.live):
+                raise Violation(2, f"{node.name} goes on with a sequence that was aborted")
+            if sum(not (each.admitted or each.room in self._forks) for each in ownership.live) > self._max_queued:
+                raise Violation(5, f"{node.name} has more sequences than its queue holds")
+            self._check_quarantine(ownership, was_spent)
+            self._check_writers(ownership)
+
+    def _check_retractions(self, retracted: list[Sequence], running: list[Sequence]) -> None:
+        """A request may lose its later sequences to others, but its first only to one that came before it."""
+        for out in retracted:
+            others = [each for each in running + retracted if each is not out]
+            is_first = not any(each.request == out.request and precedence(each) <= precedence(out) for each in others)
+            if is_first and any(precedence(out) < precedence(kept) for kept in running):
+                raise Violation(5, f"{self._node.name} retracted a sequence for one that came after it")
+
+    def _check_quarantine(self, ownership: OwnershipSnapshot, was_spent: str | None) -> None:
+        node, now = self._node, self._world.clock.now
+        self._quarantined_at = {s: self._quarantined_at.get(s, now) for s in ownership.pinned if s.ended}
+        longest = now - min(self._quarantined_at.values(), default=now)
+        self.spent_at = now if node.role.restart_reason else self.spent_at
+        if node.role.restart_reason and not was_spent and longest < node.spec.quarantine_seconds - 0.5:
+            raise Violation(10, f"{node.name} asks for a restart before its pages are stuck")
+
+    def _check_writers(self, ownership: OwnershipSnapshot) -> None:
+        node, now = self._node, self._world.clock.now
+        if now < self._next_check:
+            return
+        self._next_check = now + 1
+        entrusted = Counter(self.writer_of(sequence.room).name for sequence in ownership.pinned)
+        if max(entrusted.values(), default=0) > max(1, node.spec.slots / 2):
+            raise Violation(11, f"{node.name} has given most of its slots to one writer")
+        waiting = [s for s in ownership.pinned if not s.ended and self._is_unresponsive(self.writer_of(s.room))]
+        self._unanswered = Counter({sequence: self._unanswered[sequence] + 1 for sequence in waiting})
+        if max(self._unanswered.values(), default=0) > self._world.silence_seconds + 2:
+            raise Violation(6, f"{node.name} still waits for a writer that has long been silent")
+
+    def _is_unresponsive(self, writer: Node) -> bool:
+        if self._node.ranks.process.frozen_until > self._world.clock.now:
+            return False  # it may be waiting for its own check
+        frozen = writer.ranks.process.frozen_until > self._world.clock.now
+        return frozen or not writer.alive or self._world.network.is_cut(self._node.host, writer.host)
+
+    def _generation(self, job: Prefill) -> list[int]:
+        memory = self._node.memory
+        return [memory.slot_generation[job.slot], *memory.page_generation[job.pages].tolist()]

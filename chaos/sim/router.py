@@ -2,24 +2,18 @@
 
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING
 
 import msgspec
 
 from chaos.sim.memory import VOCAB, reference
+from chaos.sim.node import SERVED, Environment
 from chaos.sim.violation import Violation
-from kvrelay.protocol.directory import ModelId
 from kvrelay.protocol.messages import Message, Refused, Submit
 from kvrelay.protocol.sampling_params import AuxOutputs, SamplingParams, SequenceOptions
 from kvrelay.router.routing.dispatcher import SequenceEvent
-from kvrelay.router.routing.roster import ServedModel
 from kvrelay.router.routing.routed_sequence import RoutedSequence
 from kvrelay.sim.cluster import MAX_ATTEMPTS, SimulatedRouter
 
-if TYPE_CHECKING:
-    from chaos.sim.world import World
-
-SERVED = ServedModel(ModelId("served", "served", "served"), tokenizer="")
 _MESSAGE_SECONDS = 0.01  # a node can recover while its refusal is on the way
 _SETTLING_SECONDS = 3.0  # for a router to learn that a node has started, or is well again
 
@@ -41,7 +35,7 @@ class Request:
 
 
 class Router(SimulatedRouter):
-    def __init__(self, world: "World", name: str) -> None:
+    def __init__(self, world: Environment, name: str) -> None:
         super().__init__(world.network, name, world.rooms, world.silence_seconds, served=SERVED)
         self.requests: list[Request] = []
         self._world = world

@@ -84,7 +84,7 @@ def _model(rng: Random) -> dict[str, Any]:
     tail = rng.choice([None, None, None, "window", "state"])
     spec_config = SpecConfig(rng.randint(1, MAX_DRAFT_TOKENS), rng.choice([2, 8]), uses_draft_model=rng.random() < 0.8)
     guesses = tail != "state" and rng.random() < 0.3
-    return {"tail": tail, "spare_tail_pages": rng.choice([0, 6, 30]), "guessing": spec_config if guesses else None}
+    return {"tail": tail, "spare_tail_pages": rng.choice([0, 6, 30]), "spec_config": spec_config if guesses else None}
 
 
 def _spec(rng: Random, role: RoleName, weights: int) -> Spec:

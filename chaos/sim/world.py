@@ -1,16 +1,17 @@
 """A cluster on virtual time: routers, nodes, their shared directory, and a supervisor that restarts nodes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import count
 from random import Random
 
 from chaos.sim.network import FaultyNetwork
-from chaos.sim.node import Node, Spec
-from chaos.sim.router import SERVED, Router
+from chaos.sim.node import SERVED, Node, Spec
+from chaos.sim.router import Router
 from chaos.sim.violation import Violation
 from kvrelay.bootstrap.store import LEASE_SECONDS
 from kvrelay.protocol.directory import NodeRecord, RoleName
+from kvrelay.protocol.events import CacheChange
 from kvrelay.protocol.liveness import SILENCE_SECONDS
 from kvrelay.sim.cluster import SimulatedEndpoint, VirtualClock
 
@@ -26,7 +27,7 @@ class World:
         self.incarnations: dict[str, Node] = {}
         self.deaths: dict[str, float] = {}
         self.routers: list[Router] = []
-        self.rooms = count(1)
+        self.rooms: Iterator[int] = count(1)
         self.jobs_offered = 0  # to prefill nodes
         self._leases: dict[str, float] = {}
         self._seen: dict[str, list[str]] = {}  # each router's and node's copy of the directory
@@ -53,6 +54,10 @@ class World:
         self.deaths[node.name] = self.clock.now
         if self.restart_seconds is not None:
             self.clock.after(self.restart_seconds, partial(self.start, node.spec, node.host))
+
+    def publish_kv_events(self, node: str, changes: list[CacheChange]) -> None:
+        for router in self.routers:
+            router.publish_kv_events(node, changes)
 
     def stop_directory(self, seconds: float) -> None:
         self._directory_back_at = self.clock.now + seconds

@@ -1,7 +1,4 @@
-"""Follows one streamed reply, and notes when its tokens arrive."""
-
-# MERGED: Turns a request's lengths into the JSON that an OpenAI-compatible server takes.
-# MERGED: Sends streamed requests to an OpenAI-compatible server, and watches that it keeps up itself.
+"""The HTTP client of the load generator: builds requests, streams their replies, and times each token."""
 
 import asyncio
 import gc
@@ -26,7 +23,6 @@ from kvrelay.protocol.errors import StartupError
 GREEDY_STREAM = {"temperature": 0, "ignore_eos": True, "stream": True, "stream_options": {"include_usage": True}}
 # A token that is part of a character is streamed with the next one. Without counts, the two would look like a stall.
 USAGE_PER_CHUNK = {"stream_options": {"include_usage": True, "continuous_usage_stats": True}}
-
 # Short and common, so that each is one token after a space, whatever the tokenizer.
 _WORDS = np.array(
     "the and for are but not you all any can had her was one our out day get has him his how man new now old see two "  # noqa: SIM905
@@ -34,12 +30,66 @@ _WORDS = np.array(
     "pay red run sea set sun top try".split(),
     dtype=object,
 )
-
-
 _JSON = {"Content-Type": "application/json"}
 _TICK_MS = 10
 _POST_TIMEOUT = aiohttp.ClientTimeout(3600)
 _KEEPALIVE_SECONDS = 2  # less than servers allow, so that none closes a connection just as it is reused
+
+
+@dataclass(frozen=True, slots=True)
+class TargetServer:
+    """The OpenAI-compatible server under test."""
+
+    base: str  # as in http://host:8000/v1
+    api_key: str | None = None
+    timeout: float = 600.0
+    vocab_size: int = 512  # if it is not known, ids that every model has
+
+    def session(self) -> aiohttp.ClientSession:
+        key = {"Authorization": f"Bearer {self.api_key}"} if self.api_key else {}
+        return aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEPALIVE_SECONDS),
+            headers=_JSON | key,
+            timeout=aiohttp.ClientTimeout(self.timeout),
+        )
+
+    async def models(self) -> list[str]:
+        url = f"{self.base}/models"
+        try:
+            async with self.session() as session, session.get(url, allow_redirects=False) as reply:
+                if reply.status != 200:
+                    raise StartupError(
+                        f"{url} answered {await _describe_http_error(reply)}; check --url and --api-key, or --model"
+                    )
+                return [model["id"] for model in msgspec.json.decode(await reply.read())["data"]]
+        except (aiohttp.ClientError, TimeoutError, msgspec.DecodeError, KeyError, TypeError) as error:
+            raise StartupError(f"no list of models at {url}: {_describe_exception(error)}") from error
+
+
+class BodyBuilder:
+    """Builds the JSON body of an OpenAI-compatible request from its lengths."""
+
+    def __init__(
+        self, prompt_format: PromptFormat, vocab_size: int, fields: dict[str, Any], seed: tuple[int, ...]
+    ) -> None:
+        """Prompts of different seeds share no prefix. `fields` are added to each body, and a None removes a field."""
+        self.route = "chat/completions" if prompt_format == "chat" else "completions"
+        self._format, self._fields, self._seed = prompt_format, fields, seed
+        self._vocab_size = vocab_size if prompt_format == "ids" else len(_WORDS)
+        self._rng = np.random.default_rng([*seed, 1])
+
+    def __call__(self, request: TraceRequest) -> bytes:
+        prompt = request.text or self._synthetic_prompt(request)
+        body = {"messages": [{"role": "user", "content": prompt}]} if self._format == "chat" else {"prompt": prompt}
+        fields = body | {"max_tokens": request.output_tokens} | GREEDY_STREAM | self._fields
+        return msgspec.json.encode({name: value for name, value in fields.items() if value is not None})
+
+    def _synthetic_prompt(self, request: TraceRequest) -> Any:
+        sources = [np.random.default_rng([*self._seed, 2, block % 2**64]) for block in request.blocks]
+        shared = [source.integers(self._vocab_size, size=BLOCK_TOKENS) for source in sources]
+        own = self._rng.integers(self._vocab_size, size=max(0, request.prompt_tokens - BLOCK_TOKENS * len(shared)))
+        tokens = np.concatenate([*shared, own])[: request.prompt_tokens]
+        return tokens.tolist() if self._format == "ids" else " ".join(_WORDS[tokens].tolist())
 
 
 class _Delta(Struct, gc=False):
@@ -152,62 +202,6 @@ class StreamRecorder:
                 self.begun.set()
                 if chunk.usage and chunk.usage.completion_tokens:
                     self._counts.append(chunk.usage.completion_tokens)
-
-
-class BodyBuilder:
-    """Builds the JSON body of an OpenAI-compatible request from its lengths."""
-
-    def __init__(
-        self, prompt_format: PromptFormat, vocab_size: int, fields: dict[str, Any], seed: tuple[int, ...]
-    ) -> None:
-        """Prompts of different seeds share no prefix. `fields` are added to each body, and a None removes a field."""
-        self.route = "chat/completions" if prompt_format == "chat" else "completions"
-        self._format, self._fields, self._seed = prompt_format, fields, seed
-        self._vocab_size = vocab_size if prompt_format == "ids" else len(_WORDS)
-        self._rng = np.random.default_rng([*seed, 1])
-
-    def __call__(self, request: TraceRequest) -> bytes:
-        prompt = request.text or self._synthetic_prompt(request)
-        body = {"messages": [{"role": "user", "content": prompt}]} if self._format == "chat" else {"prompt": prompt}
-        fields = body | {"max_tokens": request.output_tokens} | GREEDY_STREAM | self._fields
-        return msgspec.json.encode({name: value for name, value in fields.items() if value is not None})
-
-    def _synthetic_prompt(self, request: TraceRequest) -> Any:
-        sources = [np.random.default_rng([*self._seed, 2, block % 2**64]) for block in request.blocks]
-        shared = [source.integers(self._vocab_size, size=BLOCK_TOKENS) for source in sources]
-        own = self._rng.integers(self._vocab_size, size=max(0, request.prompt_tokens - BLOCK_TOKENS * len(shared)))
-        tokens = np.concatenate([*shared, own])[: request.prompt_tokens]
-        return tokens.tolist() if self._format == "ids" else " ".join(_WORDS[tokens].tolist())
-
-
-@dataclass(frozen=True, slots=True)
-class TargetServer:
-    """The OpenAI-compatible server under test."""
-
-    base: str  # as in http://host:8000/v1
-    api_key: str | None = None
-    timeout: float = 600.0
-    vocab_size: int = 512  # if it is not known, ids that every model has
-
-    def session(self) -> aiohttp.ClientSession:
-        key = {"Authorization": f"Bearer {self.api_key}"} if self.api_key else {}
-        return aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEPALIVE_SECONDS),
-            headers=_JSON | key,
-            timeout=aiohttp.ClientTimeout(self.timeout),
-        )
-
-    async def models(self) -> list[str]:
-        url = f"{self.base}/models"
-        try:
-            async with self.session() as session, session.get(url, allow_redirects=False) as reply:
-                if reply.status != 200:
-                    raise StartupError(
-                        f"{url} answered {await _describe_http_error(reply)}; check --url and --api-key, or --model"
-                    )
-                return [model["id"] for model in msgspec.json.decode(await reply.read())["data"]]
-        except (aiohttp.ClientError, TimeoutError, msgspec.DecodeError, KeyError, TypeError) as error:
-            raise StartupError(f"no list of models at {url}: {_describe_exception(error)}") from error
 
 
 class LoadClient:

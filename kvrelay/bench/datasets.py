@@ -14,13 +14,10 @@ from msgspec import Meta, Struct, field
 
 from kvrelay.protocol.errors import StartupError
 
-BLOCK_TOKENS = 512  # what one of a trace's hash ids stands for
-
-
 log = logging.getLogger(__name__)
 
+BLOCK_TOKENS = 512  # what one of a trace's hash ids stands for
 T = TypeVar("T")
-
 _CHARACTERS_PER_TOKEN = 4
 _MAX_TOKENS = 2**24  # more is a mistake, and making up such a prompt would fill the memory
 _USER_ROLES = ("human", "user")

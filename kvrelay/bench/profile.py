@@ -1,6 +1,7 @@
-"""How long a model's work takes on one kind of device: all that the simulator knows of hardware."""
+"""Device profiles: how long a model's steps and transfers take, and how that is fitted to measurements.
 
-# MERGED: Turns measured steps into a profile's step times.
+A profile is all that the simulator knows of hardware.
+"""
 
 from bisect import bisect_left
 from typing import Annotated, NamedTuple
@@ -9,8 +10,6 @@ import numpy as np
 from msgspec import Meta, Struct
 
 _MIN_STEP_SECONDS = 1e-5  # seconds; noise can make a step's own time seem to be none
-
-
 _Seconds = Annotated[float, Meta(ge=0, le=1e4)]  # seconds
 _Count = Annotated[int, Meta(ge=1, le=2**30)]
 TimeCurve = Annotated[list[tuple[_Count, Annotated[float, Meta(ge=1e-6, le=1e4)]]], Meta(min_length=2)]  # rows, seconds

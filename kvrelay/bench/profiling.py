@@ -1,6 +1,4 @@
-"""The `steps` workload, which measures a profile, and `simulator`, which adds a run to hold the simulator against."""
-
-# MERGED: Times a colocated node's steps from outside, by the tokens of sequences that decode in them.
+"""The `steps` and `simulator` workloads, which measure a device profile on a real colocated node."""
 
 import asyncio
 import logging
@@ -39,6 +37,58 @@ _LONGEST_PREFIX = 48 * BLOCK_TOKENS
 _DECODE_TOKENS = 160
 _COUNTED_STREAMS = 3  # per batch; usage in every chunk of every stream would keep the router busy
 _SETTLING_CHUNKS = 3  # to wait for before and after a prompt
+
+
+def run(
+    node: NodeSettings,
+    targets: SloTargets,
+    *,
+    model: str,
+    repeats: int,
+    with_link: bool,
+    make_trace: Callable[[DeviceProfile], list[TraceRequest]] | None = None,
+) -> BenchResults:
+    """Measures a device profile. With `make_trace`, also sends that trace, for the simulator to be validated on."""
+    devices = find_devices(node.device)
+    device = torch.device(next(iter(devices)))
+    config = read_config(find_model(node.model, weights=node.load_format != "dummy"))
+    if config.has_state_pool:
+        raise StartupError("the simulator knows neither sliding windows nor recurrent layers, so they have no profile")
+    precision = choose_precision(node, config, device)
+    source = f"{torch.cuda.get_device_name(device) if device.type == 'cuda' else 'a CPU'}, {model} in {precision}"
+    step_tokens = choose_step_tokens(node, device)
+    node = replace(node, step_tokens=step_tokens)  # a node does not tell which it has chosen
+    link = transfer.measure_link(node, config, devices) if with_link else None
+    with LocalCluster(ClusterSettings(prefill=0), node, RouterSettings(), "127.0.0.1", 0) as running:
+        [described] = asyncio.run(read_cluster(running.url))["nodes"]
+        pool_tokens = described["pages"]["total"] * node.page_size
+        max_tokens = min(node.max_model_len or config.max_position_embeddings, pool_tokens)
+        limits = NodeCapacity(pool_tokens, max_tokens, step_tokens, node.max_sequences)
+        server = TargetServer(f"{running.url}/v1", vocab_size=config.vocab_size)
+        samples, ttfts = uvloop.run(measure_steps(server, limits, 2 * repeats + 1))
+        times = fit_step_times(samples)
+        request_seconds, request_token_seconds = fit_request_times(ttfts, times)
+        profile = DeviceProfile(
+            source=source,
+            steps=times,
+            request_seconds=request_seconds,
+            request_token_seconds=request_token_seconds,
+            link=link,
+            token_bytes=config.kv_values_per_token * precision.kv_dtype.itemsize,
+            pool_tokens=pool_tokens,
+            max_tokens=max_tokens,
+            page_size=node.page_size,
+            step_tokens=step_tokens,
+            max_sequences=node.max_sequences,
+        )
+        log.info("%s", msgspec.json.encode(profile).decode())
+        results = BenchResults(targets, setup={"steps": samples, "first_tokens": ttfts}, profile=profile)
+        if make_trace:
+            results.trace = make_trace(profile)
+            log.info("sending %d requests in %.0f s", len(results.trace), results.trace[-1].at)
+            bodies, point = BodyBuilder("ids", config.vocab_size, {}, (2,)), SweepPoint("speedup", 1, results.trace)
+            results.loads.append(uvloop.run(sweep.measure_point(server, bodies, point, targets)))
+    return results
 
 
 @dataclass(frozen=True, slots=True)
@@ -162,55 +212,3 @@ async def _wait_for_chunks(stream: StreamRecorder) -> bool:
 def _logged_sample(work: StepWork, seconds: float, what: str = "step") -> StepSample:
     log.info("%s of %s: %.2f ms", what, work, 1000 * seconds)
     return StepSample(work, seconds)
-
-
-def run(
-    node: NodeSettings,
-    targets: SloTargets,
-    *,
-    model: str,
-    repeats: int,
-    with_link: bool,
-    make_trace: Callable[[DeviceProfile], list[TraceRequest]] | None = None,
-) -> BenchResults:
-    """Measures a device profile. With `make_trace`, also sends that trace, for the simulator to be validated on."""
-    devices = find_devices(node.device)
-    device = torch.device(next(iter(devices)))
-    config = read_config(find_model(node.model, weights=node.load_format != "dummy"))
-    if config.has_state_pool:
-        raise StartupError("the simulator knows neither sliding windows nor recurrent layers, so they have no profile")
-    precision = choose_precision(node, config, device)
-    source = f"{torch.cuda.get_device_name(device) if device.type == 'cuda' else 'a CPU'}, {model} in {precision}"
-    step_tokens = choose_step_tokens(node, device)
-    node = replace(node, step_tokens=step_tokens)  # a node does not tell which it has chosen
-    link = transfer.measure_link(node, config, devices) if with_link else None
-    with LocalCluster(ClusterSettings(prefill=0), node, RouterSettings(), "127.0.0.1", 0) as running:
-        [described] = asyncio.run(read_cluster(running.url))["nodes"]
-        pool_tokens = described["pages"]["total"] * node.page_size
-        max_tokens = min(node.max_model_len or config.max_position_embeddings, pool_tokens)
-        limits = NodeCapacity(pool_tokens, max_tokens, step_tokens, node.max_sequences)
-        server = TargetServer(f"{running.url}/v1", vocab_size=config.vocab_size)
-        samples, ttfts = uvloop.run(measure_steps(server, limits, 2 * repeats + 1))
-        times = fit_step_times(samples)
-        request_seconds, request_token_seconds = fit_request_times(ttfts, times)
-        profile = DeviceProfile(
-            source=source,
-            steps=times,
-            request_seconds=request_seconds,
-            request_token_seconds=request_token_seconds,
-            link=link,
-            token_bytes=config.kv_values_per_token * precision.kv_dtype.itemsize,
-            pool_tokens=pool_tokens,
-            max_tokens=max_tokens,
-            page_size=node.page_size,
-            step_tokens=step_tokens,
-            max_sequences=node.max_sequences,
-        )
-        log.info("%s", msgspec.json.encode(profile).decode())
-        results = BenchResults(targets, setup={"steps": samples, "first_tokens": ttfts}, profile=profile)
-        if make_trace:
-            results.trace = make_trace(profile)
-            log.info("sending %d requests in %.0f s", len(results.trace), results.trace[-1].at)
-            bodies, point = BodyBuilder("ids", config.vocab_size, {}, (2,)), SweepPoint("speedup", 1, results.trace)
-            results.loads.append(uvloop.run(sweep.measure_point(server, bodies, point, targets)))
-    return results

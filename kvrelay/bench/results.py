@@ -1,6 +1,4 @@
-"""Turns the outcomes of a run's requests into percentiles and goodput."""
-
-# MERGED: What a run found, and its JSON file.
+"""Benchmark results: each request's latencies, their percentiles, goodput, and the JSON file that holds them."""
 
 import math
 import re
@@ -22,10 +20,7 @@ from kvrelay.checkpoint.files import read_json
 from kvrelay.protocol.errors import StartupError
 
 PERCENTILES = {"p50": 50, "p90": 90, "p99": 99, "p99.9": 99.9, "max": 100}
-
-
 FORMAT_VERSION = 1  # goes up when a field is removed or changes its meaning
-
 Percentiles = dict[str, float]  # the mean and `PERCENTILES`; empty if there was nothing to measure
 
 
@@ -81,17 +76,33 @@ class LoadSummary(Struct):
         return self.name if self.level is None else f"{self.name} {self.level:g}"
 
 
-def goodput(outcomes: list[RequestOutcome], seconds: float, targets: SloTargets) -> Goodput:
-    good = sum(outcome.meets(targets) for outcome in outcomes)
-    return Goodput(good / seconds, good / max(1, len(outcomes)))
+class Measurement(Struct):
+    """What one named workload measured."""
+
+    name: str
+    unit: str
+    runs: dict[str, list[float]]  # by engine: kvrelay, then what it is compared with
+    limit: float | None = None
 
 
-def percentiles_of(values: Iterable[float | None]) -> Percentiles:
-    known = np.array([value for value in values if value is not None])
-    if not len(known):
-        return {}
-    percentiles = np.percentile(known, list(PERCENTILES.values())).tolist()
-    return {"mean": float(known.mean()), **dict(zip(PERCENTILES, percentiles, strict=True))}
+class BenchResults(Struct):
+    """Everything that a benchmark run found. This is the format of the `--json` file."""
+
+    targets: SloTargets
+    format_version: int = FORMAT_VERSION
+    kvrelay_version: str = __version__
+    setup: dict[str, Any] = {}  # the flags, and what is known of the machine and the cluster
+    figures: list[Measurement] = []
+    loads: list[LoadSummary] = []
+    profile: DeviceProfile | None = None  # from the `steps` workload
+    trace: list[TraceRequest] = []  # what the `simulator` workload sent; its summary is the last of `loads`
+    interrupted: bool = False  # a sweep lacks its last points
+
+    def apply_targets(self, targets: SloTargets) -> None:
+        """Recomputes goodput for other SLO targets."""
+        self.targets = targets
+        for load in self.loads:
+            load.goodput = goodput(load.outcomes, load.seconds, targets)
 
 
 def summarize(
@@ -126,33 +137,17 @@ def summarize(
     )
 
 
-class Measurement(Struct):
-    """What one named workload measured."""
-
-    name: str
-    unit: str
-    runs: dict[str, list[float]]  # by engine: kvrelay, then what it is compared with
-    limit: float | None = None
+def goodput(outcomes: list[RequestOutcome], seconds: float, targets: SloTargets) -> Goodput:
+    good = sum(outcome.meets(targets) for outcome in outcomes)
+    return Goodput(good / seconds, good / max(1, len(outcomes)))
 
 
-class BenchResults(Struct):
-    """Everything that a benchmark run found. This is the format of the `--json` file."""
-
-    targets: SloTargets
-    format_version: int = FORMAT_VERSION
-    kvrelay_version: str = __version__
-    setup: dict[str, Any] = {}  # the flags, and what is known of the machine and the cluster
-    figures: list[Measurement] = []
-    loads: list[LoadSummary] = []
-    profile: DeviceProfile | None = None  # from the `steps` workload
-    trace: list[TraceRequest] = []  # what the `simulator` workload sent; its summary is the last of `loads`
-    interrupted: bool = False  # a sweep lacks its last points
-
-    def apply_targets(self, targets: SloTargets) -> None:
-        """Recomputes goodput for other SLO targets."""
-        self.targets = targets
-        for load in self.loads:
-            load.goodput = goodput(load.outcomes, load.seconds, targets)
+def percentiles_of(values: Iterable[float | None]) -> Percentiles:
+    known = np.array([value for value in values if value is not None])
+    if not len(known):
+        return {}
+    percentiles = np.percentile(known, list(PERCENTILES.values())).tolist()
+    return {"mean": float(known.mean()), **dict(zip(PERCENTILES, percentiles, strict=True))}
 
 
 def write_json(value: object, path: Path) -> None:

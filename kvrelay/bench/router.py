@@ -1,6 +1,4 @@
-"""Measures the CPU time that a router spends on a token and on a request, with mock nodes behind it."""
-
-# MERGED: Measures what a router carries with more and more workers, when it is given all that it can take.
+"""The `router` and `router-workers` workloads: a router's CPU cost and peak throughput, against mock nodes."""
 
 import asyncio
 import logging
@@ -26,12 +24,9 @@ OURS, PEER = "kvrelay", "sglang-router"
 _CONNECTIONS = 64
 _TOKENS_PER_SECOND = 10_000  # over all open streams, which two cores carry beside the clients and the mocks
 _TRIAL_SECONDS = 120
-
-
 _SCALING_STREAMS, _SCALING_TOKENS = 2048, 100
 _SCALING_CONNECTIONS, _REQUESTS_PER_WORKER = 256, 2048
 _MAX_WORKERS = 8  # that one process of mock nodes can keep busy
-
 _Trial = Callable[[], Awaitable[float]]
 _Trials = dict[str, dict[str, _Trial]]  # by name, then by router
 

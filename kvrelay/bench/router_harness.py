@@ -1,7 +1,4 @@
-"""Stand-ins for what is behind a router. Each gives a sequence its first token at once, and one more with each step."""
-
-# MERGED: Chat clients that only gather bytes while the clock runs, as an HTTP library would cost more than the router does.
-# MERGED: A real router process with mocks behind it: ours, or `sglang-router`.
+"""The harness for router benchmarks: mock nodes, lightweight clients, and a real router process between them."""
 
 import asyncio
 import io
@@ -46,13 +43,9 @@ from kvrelay.settings import TrustSettings
 HOST = "127.0.0.1"
 _PAGES = PageCounts(30_000, 30_000, 0, 0, 0)  # about an H100's
 _TIMING = AttemptTiming(0.0, 0.0, 0.0, 0.0, handed_off=True)
-
-
 _PROMPT = "In two sentences, explain to a curious child why the sky is blue at noon but turns red in the evening."
 _CONNECT_CONCURRENCY = 64  # connections at a time
 _HEAD = b"POST /v1/chat/completions HTTP/1.1\r\nHost: bench\r\nContent-Type: application/json\r\n"
-
-
 _START_SECONDS = 60
 
 

@@ -1,12 +1,12 @@
-"""One benchmark run: the hardware's limits first, then the named workloads on one cluster."""
-
-# MERGED: The limit of a decode step with experts, which depends on how many of them its tokens choose between them.
-# MERGED: Times `generate` of `transformers` on the same lengths, as one batch in this process.
-# MERGED: Prints what a cluster ran on, and what its nodes did.
+"""Runs named workloads on a cluster that is started for them."""
 
 import asyncio
 import logging
+import random
 import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -16,16 +16,24 @@ from typing import Any
 import msgspec
 import torch
 import uvloop
+from torch import Tensor
 
 from kvrelay.bench import hardware, workloads
-from kvrelay.bench import workloads as interference
-from kvrelay.bench import workloads as reload
-from kvrelay.bench import workloads as verify
 from kvrelay.bench.client import TargetServer, post_once
 from kvrelay.bench.hardware import HardwareLimits
 from kvrelay.bench.results import BenchResults, Measurement, Percentiles
 from kvrelay.bench.settings import SloTargets, WorkloadSettings
-from kvrelay.bench.workloads import BatchLengths, BatchTimer, CompletionTimer, Workload, with_random_adapters
+from kvrelay.bench.workloads import (
+    BatchLengths,
+    BatchTimer,
+    CompletionTimer,
+    Workload,
+    measure_interference,
+    measure_reload,
+    measure_verify_step,
+    with_random_adapters,
+)
+from kvrelay.checkpoint.config import ModelConfig
 from kvrelay.checkpoint.families import read_config
 from kvrelay.checkpoint.files import find_model
 from kvrelay.checkpoint.layer_configs import MoEConfig
@@ -39,8 +47,108 @@ from kvrelay.net.router_client import read_cluster
 from kvrelay.protocol.errors import StartupError
 from kvrelay.router.admin.tuning import EXPERT_RECORD_PATHS, ExpertDistribution
 from kvrelay.settings import GIB, ClusterSettings, NodeSettings, RouterSettings
+from kvrelay.weight_sync.ipc import serve_ipc_buffer
 
 log = logging.getLogger(__name__)
+
+
+def run_workloads(
+    cluster: ClusterSettings, node: NodeSettings, settings: WorkloadSettings, targets: SloTargets, scratch: Path
+) -> BenchResults:
+    """Measures the hardware's limits, then starts one cluster and runs the named workloads on it."""
+    device = next(iter(find_devices(node.device)))  # the limits are those of one device
+    defaults = workloads.CPU_WORKLOADS if device == "cpu" else workloads.GPU_WORKLOADS
+    chosen = workloads.find_workloads(settings.workloads) if settings.workloads else defaults
+    if settings.transformers and (node.load_format == "dummy" or not all(w in workloads.CPU_WORKLOADS for w in chosen)):
+        raise StartupError("--transformers needs real weights, and no workloads but short1 and short16")
+    folder = find_model(node.model, weights=node.load_format != "dummy")
+    config = read_config(folder)
+    if settings.transformers and (config.fp8 or "fp8" in (node.quantization, node.kv_dtype)):
+        raise StartupError("--transformers cannot be compared in FP8")
+    for workload in chosen:
+        if (longest := max(map(sum, workload.lengths))) > (node.max_model_len or config.max_position_embeddings):
+            raise StartupError(f"{workload.name} needs a model, and a --max-model-len, of {longest} tokens")
+    # In a process of its own, which gives all its GPU memory back before the nodes take theirs.
+    with process_pool(1) as child:
+        machine = child.submit(hardware.measure_limits, replace(node, device=device), config, chosen).result()
+
+    node = with_random_adapters(node, config, max(workload.adapters for workload in chosen), scratch)
+    started = time.monotonic()
+    with LocalCluster(cluster, node, RouterSettings(), "127.0.0.1", 0) as running:
+        ready_seconds = time.monotonic() - started
+        nodes = asyncio.run(read_cluster(running.url))["nodes"]
+        pool_tokens = sum(each["pages"]["total"] for each in nodes if each["role"] == "decode") * node.page_size
+        baselines: dict[str, BatchTimer] = {}
+        if settings.transformers:
+            baselines["transformers"] = TransformersTimer(folder, device, machine.dtype)
+        for workload in chosen:
+            _check_fits(workload, pool_tokens, cluster.decode * node.max_sequences)
+            _check_state_pool_fits(workload, nodes, choose_retention(config, node.page_size, 0))
+        runner = _WorkloadRunner(running.url, config, machine, baselines, settings.repeats, BenchResults(targets))
+        for number, workload in enumerate(chosen):
+            runner.measure(workload, seed=number, draft_tokens=node.draft_tokens)
+        nodes = asyncio.run(read_cluster(running.url))["nodes"]
+    _print_setup(machine, nodes, ready_seconds)
+    results = runner.results
+    results.setup = {"hardware": asdict(machine), "ready_seconds": ready_seconds, "nodes": nodes}
+    return results
+
+
+class _WorkloadRunner:
+    """Measures workloads on a running cluster, and adds them to `results`."""
+
+    def __init__(
+        self,
+        url: str,
+        config: ModelConfig,
+        machine: HardwareLimits,
+        baselines: dict[str, BatchTimer],
+        repeats: int,
+        results: BenchResults,
+    ) -> None:
+        self.results = results
+        self._url, self._config, self._machine = url, config, machine
+        self._baselines, self._repeats = baselines, repeats
+        self._timer = CompletionTimer(url, config.vocab_size)
+
+    def measure(self, workload: Workload, *, seed: int, draft_tokens: int) -> None:
+        url, vocab_size, lengths = self._url, self._config.vocab_size, workload.lengths
+        timers: dict[str, BatchTimer] = {"kvrelay": partial(self._timer, workload), **self._baselines}
+        for timer in timers.values():
+            timer([(prompt, min(new, 2)) for prompt, new in lengths[:16]])  # to warm up
+        limit = self._machine.limits.get(workload.name)
+        match workload.name:
+            case "interference":
+                self._measure_interference(workload, seed)
+                return
+            case "reload":
+                runs = uvloop.run(measure_reload(url, vocab_size, lengths[0][0], self._repeats))
+            case "verify1":
+                verifying = measure_verify_step(url, vocab_size, lengths[0], draft_tokens, self._repeats)
+                runs = {"kvrelay": uvloop.run(verifying)}
+            case _:
+                runs = _measure_interleaved(workload, timers, self._repeats)
+                if self._config.experts and workload.unit == "ms a step":
+                    limit = _moe_step_limit(url, timers["kvrelay"], workload, self._config.experts, self._machine)
+        self.results.figures.append(Measurement(workload.name, workload.unit, runs, limit))
+
+    def _measure_interference(self, workload: Workload, seed: int) -> None:
+        server = TargetServer(f"{self._url}/v1", vocab_size=self._config.vocab_size)
+        measuring = measure_interference(server, workload.lengths, self._repeats, self.results.targets, seed)
+        decoders, long = uvloop.run(measuring)
+        self.results.loads += [decoders, long]
+        gaps, ttfts = _format_percentiles(decoders.gap_ms), _format_percentiles(long.ttft_ms)
+        log.info("interference, ms: gaps %s; long TTFT %s", gaps, ttfts)
+
+
+def _measure_interleaved(workload: Workload, timers: dict[str, BatchTimer], repeats: int) -> dict[str, list[float]]:
+    """Interleaves the engines' repeats, so that a noisy machine disturbs them alike."""
+    runs: dict[str, list[float]] = {name: [] for name in timers}
+    for _ in range(repeats):
+        for name, timer in timers.items():
+            runs[name].append(workload.measure(timer))
+            log.info("%s, %s: %.2f %s", workload.name, name, runs[name][-1], workload.unit)
+    return runs
 
 
 def _moe_step_limit(url: str, timer: BatchTimer, workload: Workload, moe: MoEConfig, limits: HardwareLimits) -> float:
@@ -60,24 +168,18 @@ def _moe_step_limit(url: str, timer: BatchTimer, workload: Workload, moe: MoECon
     return limits.limits[workload.name] + 1000 * (read - expected) * limits.expert_bytes / limits.copy_rate
 
 
-class TransformersTimer:
-    """The baseline: times `generate` of `transformers` on the same lengths, as one batch in this process."""
+def _check_fits(workload: Workload, pool_tokens: int, max_sequences: int) -> None:
+    """A step time is meaningful only if all the workload's sequences are in the batch at once."""
+    tokens, sequences = sum(map(sum, workload.lengths)), len(workload.lengths)
+    if workload.unit in ("ms a step", "goodput") and (tokens > pool_tokens or sequences > max_sequences):
+        raise StartupError(f"{workload.name} needs --kv-tokens {tokens} and --max-sequences {sequences}")
 
-    def __init__(self, folder: Path, device: str, dtype: str) -> None:
-        from transformers import AutoModelForCausalLM  # slow to import
 
-        self._model: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, device_map=None)
-        self._model.to(find_device(device))
-        self._model.generation_config.eos_token_id = None
-
-    def __call__(self, lengths: BatchLengths) -> float:
-        [(prompt_tokens, new_tokens)] = set(lengths)
-        prompts = torch.randint(self._model.config.vocab_size, (len(lengths), prompt_tokens), device=self._model.device)
-        started = time.perf_counter()
-        mask = torch.ones_like(prompts)
-        output = self._model.generate(prompts, attention_mask=mask, max_new_tokens=new_tokens, do_sample=False).cpu()
-        assert output.shape[1] == prompt_tokens + new_tokens
-        return time.perf_counter() - started
+def _check_state_pool_fits(workload: Workload, nodes: list[dict[str, Any]], reach: RetentionPolicy | None) -> None:
+    if reach and workload.unit in ("ms a step", "goodput"):
+        needed = sum(reach.quota(-(-sum(each) // reach.page_size), is_prompt=False) for each in workload.lengths)
+        if needed > sum(each["tail_pages"]["total"] for each in nodes if each["role"] == "decode"):
+            raise StartupError(f"{workload.name} needs --tail-pages {needed}")
 
 
 def _print_setup(machine: HardwareLimits, nodes: list[dict[str, Any]], ready_seconds: float) -> None:
@@ -101,102 +203,100 @@ def _print_setup(machine: HardwareLimits, nodes: list[dict[str, Any]], ready_sec
         )
 
 
-def run(
-    cluster: ClusterSettings, node: NodeSettings, settings: WorkloadSettings, targets: SloTargets, scratch: Path
-) -> BenchResults:
-    device = next(iter(find_devices(node.device)))  # the limits are those of one device
-    defaults = workloads.CPU_WORKLOADS if device == "cpu" else workloads.GPU_WORKLOADS
-    chosen = workloads.find_workloads(settings.workloads) if settings.workloads else defaults
-    if settings.transformers and (node.load_format == "dummy" or not all(w in workloads.CPU_WORKLOADS for w in chosen)):
-        raise StartupError("--transformers needs real weights, and no workloads but short1 and short16")
-    folder = find_model(node.model, weights=node.load_format != "dummy")
-    config = read_config(folder)
-    if settings.transformers and (config.fp8 or "fp8" in (node.quantization, node.kv_dtype)):
-        raise StartupError("--transformers cannot be compared in FP8")
-    for workload in chosen:
-        if (longest := max(map(sum, workload.lengths))) > (node.max_model_len or config.max_position_embeddings):
-            raise StartupError(f"{workload.name} needs a model, and a --max-model-len, of {longest} tokens")
-    # In a process of its own, which gives all its GPU memory back before the nodes take theirs.
-    with process_pool(1) as child:
-        machine = child.submit(hardware.measure_limits, replace(node, device=device), config, chosen).result()
-
-    node = with_random_adapters(node, config, max(workload.adapters for workload in chosen), scratch)
-    started = time.monotonic()
-    with LocalCluster(cluster, node, RouterSettings(), "127.0.0.1", 0) as running:
-        ready_seconds = time.monotonic() - started
-        nodes = asyncio.run(read_cluster(running.url))["nodes"]
-        pool_tokens = sum(each["pages"]["total"] for each in nodes if each["role"] == "decode") * node.page_size
-        ours = CompletionTimer(running.url, config.vocab_size)
-        others: dict[str, BatchTimer] = {}
-        if settings.transformers:
-            others["transformers"] = TransformersTimer(folder, device, machine.dtype)
-        for workload in chosen:
-            _check_fits(workload, pool_tokens, cluster.decode * node.max_sequences)
-            _check_state_pool_fits(workload, nodes, choose_retention(config, node.page_size, 0))
-        results, server = BenchResults(targets), TargetServer(f"{running.url}/v1", vocab_size=config.vocab_size)
-        for number, workload in enumerate(chosen):
-            timers: dict[str, BatchTimer] = {"kvrelay": partial(ours, workload), **others}
-            for timer in timers.values():
-                timer([(prompt, min(new, 2)) for prompt, new in workload.lengths[:16]])  # to warm up
-            if workload.name == "interference":
-                measuring = interference.measure_interference(
-                    server, workload.lengths, settings.repeats, targets, number
-                )
-                decoders, long = uvloop.run(measuring)
-                results.loads += [decoders, long]
-                log.info(
-                    "interference, ms: gaps %s; long TTFT %s",
-                    _format_percentiles(decoders.gap_ms),
-                    _format_percentiles(long.ttft_ms),
-                )
-            elif workload.name == "reload":
-                runs = uvloop.run(
-                    reload.measure_reload(running.url, config.vocab_size, workload.lengths[0][0], settings.repeats)
-                )
-                results.figures.append(Measurement(workload.name, workload.unit, runs, None))
-            elif workload.name == "verify1":
-                verifying = verify.measure_verify_step(
-                    running.url, config.vocab_size, workload.lengths[0], node.draft_tokens, settings.repeats
-                )
-                runs = {"kvrelay": uvloop.run(verifying)}
-                results.figures.append(
-                    Measurement(workload.name, workload.unit, runs, machine.limits.get(workload.name))
-                )
-            else:
-                runs = _measure_interleaved(workload, timers, settings.repeats)
-                limit = machine.limits.get(workload.name)
-                if config.experts and workload.unit == "ms a step":
-                    limit = _moe_step_limit(running.url, timers["kvrelay"], workload, config.experts, machine)
-                results.figures.append(Measurement(workload.name, workload.unit, runs, limit))
-        nodes = asyncio.run(read_cluster(running.url))["nodes"]
-    _print_setup(machine, nodes, ready_seconds)
-    results.setup = {"hardware": asdict(machine), "ready_seconds": ready_seconds, "nodes": nodes}
-    return results
-
-
 def _format_percentiles(spread: Percentiles) -> str:
     return ", ".join(f"{key} {value:.1f}" for key, value in spread.items())
 
 
-def _check_fits(workload: Workload, pool_tokens: int, max_sequences: int) -> None:
-    """A step time is meaningful only if all the workload's sequences are in the batch at once."""
-    tokens, sequences = sum(map(sum, workload.lengths)), len(workload.lengths)
-    if workload.unit in ("ms a step", "goodput") and (tokens > pool_tokens or sequences > max_sequences):
-        raise StartupError(f"{workload.name} needs --kv-tokens {tokens} and --max-sequences {sequences}")
+class TransformersTimer:
+    """The baseline: times `generate` of `transformers` on the same lengths, as one batch in this process."""
+
+    def __init__(self, folder: Path, device: str, dtype: str) -> None:
+        from transformers import AutoModelForCausalLM  # slow to import
+
+        self._model: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, device_map=None)
+        self._model.to(find_device(device))
+        self._model.generation_config.eos_token_id = None
+
+    def __call__(self, lengths: BatchLengths) -> float:
+        [(prompt_tokens, new_tokens)] = set(lengths)
+        prompts = torch.randint(self._model.config.vocab_size, (len(lengths), prompt_tokens), device=self._model.device)
+        started = time.perf_counter()
+        mask = torch.ones_like(prompts)
+        output = self._model.generate(prompts, attention_mask=mask, max_new_tokens=new_tokens, do_sample=False).cpu()
+        assert output.shape[1] == prompt_tokens + new_tokens
+        return time.perf_counter() - started
 
 
-def _check_state_pool_fits(workload: Workload, nodes: list[dict[str, Any]], reach: RetentionPolicy | None) -> None:
-    if reach and workload.unit in ("ms a step", "goodput"):
-        needed = sum(reach.quota(-(-sum(each) // reach.page_size), is_prompt=False) for each in workload.lengths)
-        if needed > sum(each["tail_pages"]["total"] for each in nodes if each["role"] == "decode"):
-            raise StartupError(f"{workload.name} needs --tail-pages {needed}")
+def run_control(cluster: ClusterSettings, node: NodeSettings, repeats: int) -> list[Measurement]:
+    """The `control` workload: times releasing memory and updating weights, as an RL trainer on the same GPU does."""
+    device, measurements = find_device(next(iter(find_devices(node.device)))), _Measurements()
+    folder = find_model(node.model, weights=node.load_format != "dummy")
+    vocab_size = read_config(folder).vocab_size
+    free_at_first = _free_bytes(device)
+    with LocalCluster(cluster, node, RouterSettings(), "127.0.0.1", 0) as local:
+        post, [single] = partial(_post, local.url), workloads.find_workloads("single")
+        timer = partial(CompletionTimer(local.url, vocab_size), single)
+        prompt, sampling = random.choices(range(vocab_size), k=300), {"temperature": 0, "ignore_eos": True}
+        probe = {"input_ids": prompt, "sampling_params": sampling, "return_logprob": True}
+        answer = post("/generate", probe)["meta_info"]["output_token_logprobs"]
+        measurements.add("single, at first", single.unit, single.measure(timer))
+        for _ in range(repeats):
+            free = _free_bytes(device)
+            with measurements.timing("release"):
+                post("/release_memory_occupation", {})
+            if device.type == "cuda":
+                measurements.add(
+                    "freed", "% of the nodes' memory", 100 * (_free_bytes(device) - free) / (free_at_first - free)
+                )
+            with measurements.timing("resume"):
+                post("/resume_memory_occupation", {})
+            if post("/generate", probe)["meta_info"]["output_token_logprobs"] != answer:
+                raise StartupError("after a resume, the same prompt has had other tokens or logprobs")
+            measurements.add("single, resumed", single.unit, single.measure(timer))
+
+        nodes, tensors = uvloop.run(read_cluster(local.url))["nodes"], _trainer_tensors(folder, device)
+        receivers = [f"{each['id']}/{rank}" for each in nodes for rank in range(len(each["pids"]))]
+        for _ in range(repeats):
+            for tensor in tensors.values():
+                tensor.normal_(0, 0.02)
+            first_row = tensors[name := [*tensors][-1]][:1].tolist()  # which also waits for the device
+            with measurements.timing("update by IPC"), serve_ipc_buffer(tensors.items(), receivers) as handles:
+                post("/update_weights_from_ipc", {"zmq_handles": handles})
+            if post("/get_weights_by_name", {"name": name, "truncate_size": 1}) != first_row:
+                raise StartupError(f"after an update, {name} is not what was sent")
+    return [Measurement(name, unit, {"kvrelay": runs}) for (name, unit), runs in measurements.runs.items()]
 
 
-def _measure_interleaved(workload: Workload, timers: dict[str, BatchTimer], repeats: int) -> dict[str, list[float]]:
-    """Interleaves the engines' repeats, so that a noisy machine disturbs them alike."""
-    runs: dict[str, list[float]] = {name: [] for name in timers}
-    for _ in range(repeats):
-        for name, timer in timers.items():
-            runs[name].append(workload.measure(timer))
-            log.info("%s, %s: %.2f %s", workload.name, name, runs[name][-1], workload.unit)
-    return runs
+class _Measurements:
+    def __init__(self) -> None:
+        self.runs: defaultdict[tuple[str, str], list[float]] = defaultdict(list)
+
+    def add(self, name: str, unit: str, value: float) -> None:
+        self.runs[name, unit].append(value)
+        log.info("%s: %.2f %s", name, value, unit)
+
+    @contextmanager
+    def timing(self, name: str) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        self.add(name, "ms", 1000 * (time.perf_counter() - started))
+
+
+def _free_bytes(device: torch.device) -> int:
+    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else 0
+
+
+def _trainer_tensors(folder: Path, device: torch.device) -> dict[str, Tensor]:
+    from transformers import AutoConfig, AutoModelForCausalLM  # slow to import
+
+    config = AutoConfig.from_pretrained(folder)
+    with torch.device("meta"):
+        parameters = AutoModelForCausalLM.from_config(config).named_parameters()
+    try:
+        return {name: torch.empty(each.shape, dtype=torch.bfloat16, device=device) for name, each in parameters}
+    except torch.OutOfMemoryError as error:
+        raise StartupError("the nodes leave no room for a trainer's copy of the weights; lower --memory") from error
+
+
+def _post(url: str, path: str, body: dict[str, Any]) -> Any:
+    return msgspec.json.decode(post_once(url + path, msgspec.json.encode(body)))

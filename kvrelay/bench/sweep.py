@@ -1,6 +1,4 @@
-"""Reads the load flags into the points of a sweep: which requests each sends, and when."""
-
-# MERGED: Puts each point of a sweep to a server: one that is running, or a cluster that is started for it.
+"""Load sweeps: turns the load flags into points, and sends each to a running server or to a cluster started for it."""
 
 import asyncio
 import logging
@@ -30,6 +28,8 @@ from kvrelay.protocol.addresses import one_http_url
 from kvrelay.protocol.errors import StartupError
 from kvrelay.settings import DEFAULT_MODEL, ClusterSettings, NodeSettings, RouterSettings, flag_name
 
+log = logging.getLogger(__name__)
+
 _DEFAULT_REQUESTS = 100
 _CONFLICTS = {
     "trace": ("sharegpt", "prompt_tokens", "output_tokens"),
@@ -37,9 +37,6 @@ _CONFLICTS = {
     "rate": ("concurrency", "speedup"),
     "concurrency": ("speedup",),
 }
-
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +47,56 @@ class SweepPoint:
     level: float
     requests: list[TraceRequest]
     concurrency: int | None = None  # None is an open loop: each request is sent at its time
+
+
+def run(
+    cluster: ClusterSettings, node: NodeSettings, remote: ServerSettings, load: LoadSettings, targets: SloTargets
+) -> BenchResults:
+    sweep, extra, seed = sweep_points(load), _extra_body(load.extra_body or "{}"), load.seed or 0
+    prompt_format = load.prompt_format or ("text" if remote.url or load.sharegpt else "ids")
+    with _serving(cluster, node, remote, load.timeout) as server:
+        model = _served_model(server, node.model)
+        bodies = partial(BodyBuilder, prompt_format, server.vocab_size, {"model": model} | extra)
+        trial = SweepPoint("trial", 1, [TraceRequest(16, 2)])
+        [tried] = uvloop.run(measure_point(server, bodies((seed, 0)), trial, targets)).outcomes
+        if tried.error:
+            raise StartupError(
+                f"a trial request to {server.base} failed: {tried.error} "
+                "(--prompt-format and --extra-body change what is sent)"
+            )
+        results = BenchResults(targets, setup={"served_model": model})
+        try:
+            for number, point in enumerate(sweep, 1):
+                log.info("%s %g: sending %d requests", point.name, point.level, len(point.requests))
+                results.loads.append(uvloop.run(measure_point(server, bodies((seed, number)), point, targets)))
+        except KeyboardInterrupt:
+            if not results.loads:
+                raise
+            results.interrupted = True
+    return results
+
+
+async def measure_point(
+    server: TargetServer, bodies: BodyBuilder, point: SweepPoint, targets: SloTargets
+) -> LoadSummary:
+    streams = [StreamRecorder(request.output_tokens) for request in point.requests]
+    # Bodies are built lazily, as those of a long trace would fill the memory.
+    work = ((request, bodies(request), stream) for request, stream in zip(point.requests, streams, strict=True))
+
+    async def one_after_another(client: LoadClient) -> None:
+        for _, body, stream in work:
+            await client.send(body, stream)
+
+    async with connect(server, bodies.route) as client:
+        async with asyncio.TaskGroup() as tasks:
+            if point.concurrency:
+                for _ in range(min(point.concurrency, len(streams))):
+                    tasks.create_task(one_after_another(client))
+            else:
+                for request, body, stream in work:
+                    await client.wait_until(1000 * request.at)
+                    tasks.create_task(client.send(body, stream))
+        return client.summarize(targets, point.level, {point.name: streams})[0]
 
 
 def sweep_points(load: LoadSettings) -> list[SweepPoint]:
@@ -69,6 +116,16 @@ def sweep_points(load: LoadSettings) -> list[SweepPoint]:
         SweepPoint("concurrency", n, next_requests(), int(n))
         for n in parse_levels(load.concurrency or "8", "--concurrency", int)
     ]
+
+
+def parse_levels(text: str, flag: str, kind: Callable[[str], float]) -> list[float]:
+    try:
+        found = [kind(level) for level in text.split(",")]
+    except ValueError:
+        found = []
+    if not found or not all(0 < level < math.inf for level in found):
+        raise StartupError(f"{flag} takes numbers above 0, as in 4 or 1,2,4, not {text!r}")
+    return found
 
 
 def _check_load_flags(load: LoadSettings) -> None:
@@ -103,48 +160,11 @@ def _poisson(requests: list[TraceRequest], rate: float, seed: int) -> list[Trace
     return [replace(r, at=time / period * len(requests) / rate) for r, time in zip(requests, times, strict=True)]
 
 
-def parse_levels(text: str, flag: str, kind: Callable[[str], float]) -> list[float]:
-    try:
-        found = [kind(level) for level in text.split(",")]
-    except ValueError:
-        found = []
-    if not found or not all(0 < level < math.inf for level in found):
-        raise StartupError(f"{flag} takes numbers above 0, as in 4 or 1,2,4, not {text!r}")
-    return found
-
-
 def _parse_lengths(text: str, flag: str) -> range:
     ends = re.fullmatch(r"([1-9]\d{0,7})(?:-(\d{1,8}))?", text)
     if not ends or not (lengths := range(int(ends[1]), int(ends[2] or ends[1]) + 1)):
         raise StartupError(f"{flag} takes a number above 0 or a range, as in 512 or 100-1024, not {text!r}")
     return lengths
-
-
-def run(
-    cluster: ClusterSettings, node: NodeSettings, remote: ServerSettings, load: LoadSettings, targets: SloTargets
-) -> BenchResults:
-    sweep, extra, seed = sweep_points(load), _extra_body(load.extra_body or "{}"), load.seed or 0
-    prompt_format = load.prompt_format or ("text" if remote.url or load.sharegpt else "ids")
-    with _serving(cluster, node, remote, load.timeout) as server:
-        model = _served_model(server, node.model)
-        bodies = partial(BodyBuilder, prompt_format, server.vocab_size, {"model": model} | extra)
-        trial = SweepPoint("trial", 1, [TraceRequest(16, 2)])
-        [tried] = uvloop.run(measure_point(server, bodies((seed, 0)), trial, targets)).outcomes
-        if tried.error:
-            raise StartupError(
-                f"a trial request to {server.base} failed: {tried.error} "
-                "(--prompt-format and --extra-body change what is sent)"
-            )
-        results = BenchResults(targets, setup={"served_model": model})
-        try:
-            for number, point in enumerate(sweep, 1):
-                log.info("%s %g: sending %d requests", point.name, point.level, len(point.requests))
-                results.loads.append(uvloop.run(measure_point(server, bodies((seed, number)), point, targets)))
-        except KeyboardInterrupt:
-            if not results.loads:
-                raise
-            results.interrupted = True
-    return results
 
 
 @contextmanager
@@ -174,26 +194,3 @@ def _extra_body(text: str) -> dict[str, Any]:
         return msgspec.json.decode(text, type=dict[str, Any])
     except msgspec.DecodeError as error:
         raise StartupError(f"--extra-body takes a JSON object: {error}") from error
-
-
-async def measure_point(
-    server: TargetServer, bodies: BodyBuilder, point: SweepPoint, targets: SloTargets
-) -> LoadSummary:
-    streams = [StreamRecorder(request.output_tokens) for request in point.requests]
-    # Bodies are built lazily, as those of a long trace would fill the memory.
-    work = ((request, bodies(request), stream) for request, stream in zip(point.requests, streams, strict=True))
-
-    async def one_after_another(client: LoadClient) -> None:
-        for _, body, stream in work:
-            await client.send(body, stream)
-
-    async with connect(server, bodies.route) as client:
-        async with asyncio.TaskGroup() as tasks:
-            if point.concurrency:
-                for _ in range(min(point.concurrency, len(streams))):
-                    tasks.create_task(one_after_another(client))
-            else:
-                for request, body, stream in work:
-                    await client.wait_until(1000 * request.at)
-                    tasks.create_task(client.send(body, stream))
-        return client.summarize(targets, point.level, {point.name: streams})[0]

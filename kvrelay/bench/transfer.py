@@ -1,8 +1,4 @@
-"""The transfer benchmark: hand-offs between real pools, in turn with the bare library on the same memory."""
-
-# MERGED: One rank for the transfer benchmark: a real pool, writers and checker, but no model, in a process of its own.
-# MERGED: The yardstick for a hand-off: the transfer library called directly, with ranges of 1 MiB that are not adjacent.
-# MERGED: Ages a page pool as hours of chat traffic would, with the real allocator and prefix cache.
+"""The `transfer` workload: KV hand-offs between real pools, beside the bare transfer library on the same memory."""
 
 import heapq
 import multiprocessing
@@ -46,11 +42,7 @@ from kvrelay.transfer.status import TaskProgress
 from kvrelay.transfer.verify import TransferVerifier
 
 RANGE_BYTES = 2**20
-
-
 _BUSY_SHARE = {"prefill": 0.15, "decode": 0.6}  # of the pool, held by sequences that are under way
-
-
 PROMPT_TOKENS = 4096
 _POOL_TOKENS = 32_768
 _HANDOFFS = 5  # for each repeat
@@ -211,35 +203,6 @@ def _serve_rank(pipe: Connection, settings: NodeSettings, config: ModelConfig, s
                 pipe.recv()
 
 
-def age_pool(pool: PagePool, role: RoleName, reserved_tokens: int, seed: int = 0) -> None:
-    """Fragments a page pool as hours of chat traffic would, with the real allocator and prefix cache.
-
-    The pool's contents are replaced twenty times, and it is left busy. Prompts add 100 to 4,096 tokens and answers 100
-    to 1,024. A third of the prompts continue a recent conversation.
-    """
-    rng, busy = random.Random(seed), pool.capacity * _BUSY_SHARE[role]
-    running: list[tuple[int, int, KvAllocation, list[int]]] = []  # a heap, by the step in which each ends
-    conversations: list[list[int]] = []
-    now = added = 0
-    while added < 20 * pool.capacity:
-        history = rng.choice(conversations[-32:]) if conversations and rng.random() < 1 / 3 else []
-        name, new, answer = len(conversations), rng.randint(100, 4096), rng.randint(100, 1024)
-        prompt = (history if len(history) < busy / 2 else []) + [name] * new
-        conversations.append(prompt + [name] * answer)
-        added += new
-        decoded = answer if role == "decode" else 0
-        while running and sum(len(entry[3]) for entry in running) + len(prompt) + decoded > busy:
-            now, _, finished, tokens = heapq.heappop(running)
-            grew = pool.grow(finished, len(tokens))
-            pool.cache_prefix(finished, len(tokens) if grew else 0)
-            pool.release(finished)
-        if allocation := pool.reserve(
-            PageKeyChain(conversations[-1], pool.page_size), len(prompt), len(prompt) + min(decoded, reserved_tokens)
-        ):
-            pool.cache_prefix(allocation, len(prompt))
-            heapq.heappush(running, (now + decoded, name, allocation, prompt + [name] * decoded))
-
-
 def run(cluster: ClusterSettings, node: NodeSettings, config: ModelConfig, repeats: int) -> list[Measurement]:
     node = replace(node, kv_tokens=node.kv_tokens or _POOL_TOKENS)
     if node.kv_tokens and node.kv_tokens < 4 * PROMPT_TOKENS:
@@ -285,6 +248,35 @@ def measure_link(node: NodeSettings, config: ModelConfig, devices: dict[str, int
         )
     size = len(pages) * sum(region.page_bytes for band in address.stores[0].bands for region in band)
     return LinkProfile(size / max(whole - least, whole / 2), least / 2, len(address.stores[0].bands))
+
+
+def age_pool(pool: PagePool, role: RoleName, reserved_tokens: int, seed: int = 0) -> None:
+    """Fragments a page pool as hours of chat traffic would, with the real allocator and prefix cache.
+
+    The pool's contents are replaced twenty times, and it is left busy. Prompts add 100 to 4,096 tokens and answers 100
+    to 1,024. A third of the prompts continue a recent conversation.
+    """
+    rng, busy = random.Random(seed), pool.capacity * _BUSY_SHARE[role]
+    running: list[tuple[int, int, KvAllocation, list[int]]] = []  # a heap, by the step in which each ends
+    conversations: list[list[int]] = []
+    now = added = 0
+    while added < 20 * pool.capacity:
+        history = rng.choice(conversations[-32:]) if conversations and rng.random() < 1 / 3 else []
+        name, new, answer = len(conversations), rng.randint(100, 4096), rng.randint(100, 1024)
+        prompt = (history if len(history) < busy / 2 else []) + [name] * new
+        conversations.append(prompt + [name] * answer)
+        added += new
+        decoded = answer if role == "decode" else 0
+        while running and sum(len(entry[3]) for entry in running) + len(prompt) + decoded > busy:
+            now, _, finished, tokens = heapq.heappop(running)
+            grew = pool.grow(finished, len(tokens))
+            pool.cache_prefix(finished, len(tokens) if grew else 0)
+            pool.release(finished)
+        if allocation := pool.reserve(
+            PageKeyChain(conversations[-1], pool.page_size), len(prompt), len(prompt) + min(decoded, reserved_tokens)
+        ):
+            pool.cache_prefix(allocation, len(prompt))
+            heapq.heappush(running, (now + decoded, name, allocation, prompt + [name] * decoded))
 
 
 @contextmanager

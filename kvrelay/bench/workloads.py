@@ -1,10 +1,4 @@
-"""The workloads, and how each turns timed runs into one figure."""
-
-# MERGED: Random adapters on all seven projections of every layer, in PEFT's format.
-# MERGED: Sends sequences to a router as streamed completions, and times them.
-# MERGED: Long prompts that arrive while other sequences decode: the load that the split exists for.
-# MERGED: Times a prompt's first token when it is computed, and again when its pages have to come from host memory.
-# MERGED: Times a step that checks guesses, on one sequence.
+"""The named workloads of `kvrelay bench`, and how each is measured on a running cluster."""
 
 import asyncio
 import random
@@ -42,34 +36,12 @@ from kvrelay.settings import NodeSettings
 
 _STANDALONE_WORKLOADS = "transfer, control, router, router-workers, steps or simulator"
 _PROMPTS_PER_RUN = 9  # for workloads that measure one request's latency
-
-
-_SAMPLED = {"temperature": 0.8, "top_p": 0.9, "top_k": 50}
-_RECORD = {
-    "properties": {
-        "name": {"type": "string", "maxLength": 24},
-        "size": {"type": "integer", "maximum": 999, "minimum": 0},
-    },
-    "required": ["name", "size"],
-    "additionalProperties": False,
-    "type": "object",
-}
-
-
 LORA_RANK = 16
-
-
 _LONG_PROMPT_PERIOD_MS = 600
 _MAX_LONG_PROMPTS = 40  # in a run, so that a device that cannot keep up still finishes
-
-
 _RELOAD_PROMPTS = 3
-
-
 _SETTLING_TOKENS = 16
 _MIN_DRAFTED_SHARE = 0.9  # of the draft tokens that the steps have room for
-
-
 BatchLengths = list[tuple[int, int]]  # each sequence's prompt tokens and new tokens
 BatchTimer = Callable[[BatchLengths], float]  # seconds for all those sequences, sent at once on fresh random prompts
 
@@ -104,6 +76,16 @@ def _uniform(sequences: int, low: int, high: int) -> BatchLengths:
     return [(rng.randint(low, high), rng.randint(low, high)) for _ in range(sequences)]
 
 
+_SAMPLED = {"temperature": 0.8, "top_p": 0.9, "top_k": 50}
+_RECORD = {
+    "properties": {
+        "name": {"type": "string", "maxLength": 24},
+        "size": {"type": "integer", "maximum": 999, "minimum": 0},
+    },
+    "required": ["name", "size"],
+    "additionalProperties": False,
+    "type": "object",
+}
 _ENDLESS_JSON = {"json_schema": {"type": "array", "items": _RECORD, "minItems": 1000}, "ignore_eos": False}
 
 GPU_WORKLOADS = [
@@ -141,37 +123,6 @@ def find_workloads(names: str) -> list[Workload]:
         raise StartupError(
             f"there is no workload {error}; choose from {', '.join(known)}, or, alone, {_STANDALONE_WORKLOADS}"
         ) from error
-
-
-def adapter_name(number: int) -> str:
-    return f"random-{number}"
-
-
-def with_random_adapters(node: NodeSettings, config: ModelConfig, count: int, scratch: Path) -> NodeSettings:
-    """Node settings with `count` more LoRA adapters, whose random weights are written under `scratch`."""
-    flags = [
-        f"{adapter_name(n)}={_write_random_adapter(config, scratch / adapter_name(n), seed=n)}" for n in range(count)
-    ]
-    return replace(node, lora=[*(node.lora or ()), *flags]) if flags else node
-
-
-def _write_random_adapter(config: ModelConfig, folder: Path, seed: int) -> Path:
-    """Writes a PEFT adapter on all seven projections of every layer."""
-    hidden, inner, rng = config.hidden_size, config.intermediate_size, np.random.default_rng(seed)
-    queries, keys = config.num_attention_heads * config.head_dim, config.num_key_value_heads * config.head_dim
-    attention = {"q": (queries, hidden), "k": (keys, hidden), "v": (keys, hidden), "o": (hidden, queries)}
-    mlp = {"gate": (inner, hidden), "up": (inner, hidden), "down": (hidden, inner)}
-    tensors = {}
-    for layer in range(config.num_hidden_layers):
-        for name, (outputs, inputs) in (attention | mlp).items():
-            module = f"base_model.model.model.layers.{layer}.{'mlp' if name in mlp else 'self_attn'}.{name}_proj"
-            for factor, shape in (("A", (LORA_RANK, inputs)), ("B", (outputs, LORA_RANK))):
-                values = 0.02 * rng.standard_normal(shape, np.float32)
-                tensors[f"{module}.lora_{factor}.weight"] = values.astype(np.float16)
-    folder.mkdir()
-    save_file(tensors, folder / ADAPTER_WEIGHTS_FILE)
-    (folder / ADAPTER_CONFIG_FILE).write_bytes(msgspec.json.encode(LoraConfig("LORA", LORA_RANK, lora_alpha=LORA_RANK)))
-    return folder
 
 
 class CompletionTimer:
@@ -312,3 +263,34 @@ async def measure_verify_step(
                 raise StartupError(f"verify1 needs {needs}; {steps} steps had {drafted} draft tokens")
             runs.append(1000 * (seconds - first) / steps)
     return runs
+
+
+def adapter_name(number: int) -> str:
+    return f"random-{number}"
+
+
+def with_random_adapters(node: NodeSettings, config: ModelConfig, count: int, scratch: Path) -> NodeSettings:
+    """Node settings with `count` more LoRA adapters, whose random weights are written under `scratch`."""
+    flags = [
+        f"{adapter_name(n)}={_write_random_adapter(config, scratch / adapter_name(n), seed=n)}" for n in range(count)
+    ]
+    return replace(node, lora=[*(node.lora or ()), *flags]) if flags else node
+
+
+def _write_random_adapter(config: ModelConfig, folder: Path, seed: int) -> Path:
+    """Writes a PEFT adapter on all seven projections of every layer."""
+    hidden, inner, rng = config.hidden_size, config.intermediate_size, np.random.default_rng(seed)
+    queries, keys = config.num_attention_heads * config.head_dim, config.num_key_value_heads * config.head_dim
+    attention = {"q": (queries, hidden), "k": (keys, hidden), "v": (keys, hidden), "o": (hidden, queries)}
+    mlp = {"gate": (inner, hidden), "up": (inner, hidden), "down": (hidden, inner)}
+    tensors = {}
+    for layer in range(config.num_hidden_layers):
+        for name, (outputs, inputs) in (attention | mlp).items():
+            module = f"base_model.model.model.layers.{layer}.{'mlp' if name in mlp else 'self_attn'}.{name}_proj"
+            for factor, shape in (("A", (LORA_RANK, inputs)), ("B", (outputs, LORA_RANK))):
+                values = 0.02 * rng.standard_normal(shape, np.float32)
+                tensors[f"{module}.lora_{factor}.weight"] = values.astype(np.float16)
+    folder.mkdir()
+    save_file(tensors, folder / ADAPTER_WEIGHTS_FILE)
+    (folder / ADAPTER_CONFIG_FILE).write_bytes(msgspec.json.encode(LoraConfig("LORA", LORA_RANK, lora_alpha=LORA_RANK)))
+    return folder

@@ -133,12 +133,12 @@ def _run_workloads(
         config = read_config(find_model(node.model, weights=False))
         return BenchResults(targets, figures=transfer.run(cluster, node, config, workloads.repeats))
     if workloads.workloads == "control":
-        from kvrelay.bench import control
+        from kvrelay.bench import run
 
-        return BenchResults(targets, figures=control.run(cluster, node, workloads.repeats))
+        return BenchResults(targets, figures=run.run_control(cluster, node, workloads.repeats))
     if workloads.workloads in _PROFILE_WORKLOADS:
         from kvrelay.bench import profiling
-        from kvrelay.sim.validation import busy_trace
+        from kvrelay.sim.planner import busy_trace
 
         make_trace = busy_trace if workloads.workloads == "simulator" else None
         return profiling.run(
@@ -146,17 +146,16 @@ def _run_workloads(
         )
     if workloads.workloads in _ROUTER_WORKLOADS:
         from kvrelay.bench import router
-        from kvrelay.bench import router as router_workers
 
         folder = find_model(node.model, weights=False)
         if workloads.workloads == "router":
             return BenchResults(
                 targets, figures=router.measure_cpu_cost(folder, workloads.repeats, workloads.peer_python)
             )
-        return BenchResults(targets, figures=router_workers.measure_worker_scaling(folder, workloads.repeats))
+        return BenchResults(targets, figures=router.measure_worker_scaling(folder, workloads.repeats))
     from kvrelay.bench import run
 
-    return run.run(cluster, node, workloads, targets, scratch)
+    return run.run_workloads(cluster, node, workloads, targets, scratch)
 
 
 def _with_shape(node: NodeSettings, shape: str, folder: Path) -> NodeSettings:

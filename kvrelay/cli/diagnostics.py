@@ -1,6 +1,4 @@
-"""What is installed and attached."""
-
-# MERGED: Measures a backend between two processes, which may be on two hosts: one offers memory, and the other fills it.
+"""The checks of `kvrelay doctor`: the host's inventory, and a transfer backend's bandwidth between two processes."""
 
 import asyncio
 import os
@@ -31,8 +29,6 @@ from kvrelay.transfer.backends import backend_names, open_backend
 from kvrelay.transfer.backends.nics import SYSFS, ports_of
 
 _PACKAGES = ("torch ", "triton ", "transformers ", "pyzmq ", "mooncake", "nixl")  # the last two have several builds
-
-
 _BYTES = 128 * RANGE_BYTES
 _PEER_TIMEOUT_SECONDS = 60  # for the other side to start
 

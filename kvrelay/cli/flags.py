@@ -1,6 +1,4 @@
-"""Makes flags and `KVRELAY_*` variables out of a command's parameters and settings classes."""
-
-# MERGED: Tells which flags were given, so that a command can refuse those that do not apply.
+"""Flags and `KVRELAY_*` variables: makes them from settings classes, and rejects those that do not apply."""
 
 import dataclasses
 import inspect
@@ -21,12 +19,10 @@ from kvrelay.settings import DEFAULT_BOOTSTRAP_PORT, DEFAULT_PORT, flag, flag_na
 if TYPE_CHECKING:
     from _typeshed import DataclassInstance
 
-
 HOST = flag("127.0.0.1", "The address to listen on.")
 PORT = flag(DEFAULT_PORT, "The router's HTTP port.", min=0, max=65535)
 BOOTSTRAP = flag(f"http://127.0.0.1:{DEFAULT_BOOTSTRAP_PORT}", "The bootstrap server's URL, or several with commas.")
 LOG_FORMAT = flag("text", "json makes each log line an object.")
-
 T = TypeVar("T", bound="DataclassInstance")
 
 

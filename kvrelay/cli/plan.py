@@ -1,24 +1,22 @@
-"""The flags of `kvrelay plan`."""
-
-# MERGED: `kvrelay plan`
-# MERGED: Prints a plan, and draws it.
+"""`kvrelay plan`: the capacity planner's flags and output."""
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import get_args
+from typing import TYPE_CHECKING, get_args
 
 from rich.console import Console
 from rich.table import Table
 
 from kvrelay import host
-from kvrelay.bench.results import describe_targets
 from kvrelay.bench.settings import OutputSettings, SloTargets
 from kvrelay.cli.flags import expand_home, given_flags, reject_flags
 from kvrelay.cli.logs import configure_logging
 from kvrelay.launch.child import process_pool
 from kvrelay.protocol.errors import StartupError
 from kvrelay.settings import PairingPolicy, flag
-from kvrelay.sim.planner import CapacityPlan, SimulatedRun
+
+if TYPE_CHECKING:
+    from kvrelay.sim.planner import CapacityPlan, Difference, SimulatedRun
 
 _MAX_LOAD = 4
 
@@ -57,72 +55,6 @@ class CheckSettings:
     check: Path | None = flag(None, "Do not plan: compare with this file of `kvrelay bench --workloads simulator`.")
 
 
-def _print_plan(plan: CapacityPlan) -> None:
-    print(f"\nSIMULATED, not measured: {plan.gpus} GPUs with the step times of {plan.profile.source}.")
-    print(f"Good is {describe_targets(plan.targets)}.")
-    _print_runs("The search", sorted(plan.searched, key=lambda run: (-run.layout.prefill, run.layout.step_tokens or 0)))
-    _print_runs("Under rising load", plan.split + plan.colocated)
-    _print_runs("The trace as recorded", plan.replayed)
-    print()
-    if plan.lru_hit_rate is not None:
-        print(f"One LRU cache as large as the pools that compute prompts would supply {plan.lru_hit_rate:.1%}.")
-        for run in plan.replayed if plan.lru_hit_rate else ():
-            print(f"{run.layout.pairing} reaches {run.hit_rate / plan.lru_hit_rate:.0%} of that.")
-        return
-    for title, curve in (("Best split", plan.split), ("Best colocated", plan.colocated)):
-        peak = max(curve, key=lambda run: run.goodput_per_s)
-        edge = ", at the highest load that was tried" if peak is curve[-1] and len(curve) > 1 else ""
-        print(f"{title}: {peak.layout}, with a simulated goodput of {peak.goodput_per_s:.1f} requests/s{edge}.")
-    if layout := plan.recommended:
-        steps = f" --step-tokens {layout.step_tokens}" if layout.step_tokens else ""
-        print(f"Recommended: --prefill {layout.prefill} --decode {layout.decode}{steps}")
-    else:
-        print("No request met the targets. Try lower --loads, or other targets.")
-
-
-def _plot_plan(plan: CapacityPlan, path: Path) -> None:
-    from matplotlib.figure import Figure  # an optional dependency
-
-    canvas = Figure(figsize=(12.6, 4), layout="constrained")
-    panels = canvas.subplots(1, 3)
-    for curve in (plan.split, plan.colocated):
-        offered = [run.offered_per_s for run in curve]
-        panels[0].plot(offered, [run.goodput_per_s for run in curve], "o-", label=str(curve[0].layout))
-        panels[1].plot(offered, [run.ttft_ms.get("p90") for run in curve], "o-")
-        panels[2].plot(offered, [run.tpot_ms.get("p90") for run in curve], "o-")
-    panels[0].plot(offered, offered, ":", color="grey", label="all that is offered")
-    panels[0].legend(frameon=False)
-    for panel, target in zip(panels[1:], (plan.targets.target_ttft, plan.targets.target_tpot), strict=True):
-        panel.axhline(target, linestyle=":", color="grey")
-    titles = "Goodput, requests/s", "TTFT, p90, ms", "TPOT, p90, ms"
-    for panel, title in zip(panels, titles, strict=True):
-        panel.set(title=title, xlabel="requests/s offered", ylim=(0, 1.1 * panel.get_ylim()[1]))
-        panel.spines[["top", "right"]].set_visible(False)
-    canvas.suptitle(f"Simulated: {plan.gpus} GPUs. Good is {describe_targets(plan.targets)}", fontsize="medium")
-    try:
-        canvas.savefig(path, dpi=120)
-    except OSError as error:
-        raise StartupError(f"cannot write {path}: {error}") from error
-
-
-def _print_runs(title: str, runs: list[SimulatedRun]) -> None:
-    if not runs:
-        return
-    table = Table(title, "pairing", box=None, pad_edge=False)
-    for column in ("requests", "offered/s", "goodput/s", "good", "refused", "cached", "handed off"):
-        table.add_column(column, justify="right")
-    for column in ("TTFT, ms\np50", "\np90", "TPOT\np50", "\np90"):
-        table.add_column(column, justify="right")
-    for run in runs:
-        rates = f"{run.offered_per_s:.1f}", f"{run.goodput_per_s:.1f}", f"{run.goodput_per_s / run.offered_per_s:.1%}"
-        spreads = (each.get(key) for each in (run.ttft_ms, run.tpot_ms) for key in ("p50", "p90"))
-        counts = f"{run.refused:,}", f"{run.hit_rate:.1%}", f"{run.handed_off:.0%}"
-        latencies = ("" if ms is None else f"{ms:,.1f}" for ms in spreads)
-        table.add_row(str(run.layout), run.layout.pairing, f"{run.requests:,}", *rates, *counts, *latencies)
-    print()
-    Console(width=200, markup=False).print(table)
-
-
 def plan(settings: PlanSettings, scaling: ScalingSettings, output: OutputSettings, validation: CheckSettings) -> None:
     """Find the best split of GPUs between prefill and decode.
 
@@ -130,18 +62,16 @@ def plan(settings: PlanSettings, scaling: ScalingSettings, output: OutputSetting
     `kvrelay bench` has measured.
     """
     configure_logging("plan")
-    from kvrelay.bench.report import check_output_paths as check_files
+    from kvrelay.bench.report import check_output_paths
     from kvrelay.bench.results import write_json
     from kvrelay.sim import planner
-    from kvrelay.sim import validation as check
-    from kvrelay.sim.planner import Simulation
     from kvrelay.sim.replay import ClusterLayout
 
     settings, output, validation = expand_home(settings), expand_home(output), expand_home(validation)
-    check_files(output)
+    check_output_paths(output)
     if validation.check:
         reject_flags([*given_flags(settings, scaling), *given_flags(output).keys() & {"plot"}], "with --check")
-        check.print_differences(differences := check.compare_with_real_run(validation.check))
+        _print_differences(differences := planner.compare_with_real_run(validation.check))
         if output.json:
             write_json(differences, output.json)
         return
@@ -156,7 +86,7 @@ def plan(settings: PlanSettings, scaling: ScalingSettings, output: OutputSetting
     _check_split(settings.gpus, settings.prefill, settings.as_recorded)
     policies, loads = _parse_policies(settings.pairing, settings.as_recorded), _parse_loads(scaling.loads)
     profile = planner.load_profile(settings.profile, settings.link_speed, is_split=settings.prefill != 0)
-    study = Simulation(
+    simulation = planner.Simulation(
         planner.load_trace(settings.trace), profile, SloTargets(settings.target_ttft, settings.target_tpot)
     )
 
@@ -167,9 +97,9 @@ def plan(settings: PlanSettings, scaling: ScalingSettings, output: OutputSetting
             layouts = [
                 ClusterLayout(prefill, settings.gpus - prefill, settings.step_tokens, policy) for policy in policies
             ]
-            found = planner.replay_as_recorded(study, layouts, processes)
+            found = planner.replay_as_recorded(simulation, layouts, processes)
         else:
-            searching = planner.LayoutSearch(study, settings.gpus, scaling.seconds, processes)
+            searching = planner.LayoutSearch(simulation, settings.gpus, scaling.seconds, processes)
             found = searching.plan(loads, settings.prefill, settings.step_tokens, policies[0])
     finally:
         processes.shutdown(cancel_futures=True)
@@ -205,3 +135,85 @@ def _parse_loads(text: str) -> list[float]:
     if (loads := sorted(set(parse_levels(text, "--loads", float))))[-1] > _MAX_LOAD:
         raise StartupError(f"--loads are shares, as in 0.5,0.8, and at most {_MAX_LOAD}")
     return loads
+
+
+def _print_plan(plan: "CapacityPlan") -> None:
+    from kvrelay.bench.results import describe_targets
+
+    print(f"\nSIMULATED, not measured: {plan.gpus} GPUs with the step times of {plan.profile.source}.")
+    print(f"Good is {describe_targets(plan.targets)}.")
+    _print_runs("The search", sorted(plan.searched, key=lambda run: (-run.layout.prefill, run.layout.step_tokens or 0)))
+    _print_runs("Under rising load", plan.split + plan.colocated)
+    _print_runs("The trace as recorded", plan.replayed)
+    print()
+    if plan.lru_hit_rate is not None:
+        print(f"One LRU cache as large as the pools that compute prompts would supply {plan.lru_hit_rate:.1%}.")
+        for run in plan.replayed if plan.lru_hit_rate else ():
+            print(f"{run.layout.pairing} reaches {run.hit_rate / plan.lru_hit_rate:.0%} of that.")
+        return
+    for title, curve in (("Best split", plan.split), ("Best colocated", plan.colocated)):
+        peak = max(curve, key=lambda run: run.goodput_per_s)
+        edge = ", at the highest load that was tried" if peak is curve[-1] and len(curve) > 1 else ""
+        print(f"{title}: {peak.layout}, with a simulated goodput of {peak.goodput_per_s:.1f} requests/s{edge}.")
+    if layout := plan.recommended:
+        steps = f" --step-tokens {layout.step_tokens}" if layout.step_tokens else ""
+        print(f"Recommended: --prefill {layout.prefill} --decode {layout.decode}{steps}")
+    else:
+        print("No request met the targets. Try lower --loads, or other targets.")
+
+
+def _print_runs(title: str, runs: list["SimulatedRun"]) -> None:
+    if not runs:
+        return
+    table = Table(title, "pairing", box=None, pad_edge=False)
+    for column in ("requests", "offered/s", "goodput/s", "good", "refused", "cached", "handed off"):
+        table.add_column(column, justify="right")
+    for column in ("TTFT, ms\np50", "\np90", "TPOT\np50", "\np90"):
+        table.add_column(column, justify="right")
+    for run in runs:
+        rates = f"{run.offered_per_s:.1f}", f"{run.goodput_per_s:.1f}", f"{run.goodput_per_s / run.offered_per_s:.1%}"
+        spreads = (each.get(key) for each in (run.ttft_ms, run.tpot_ms) for key in ("p50", "p90"))
+        counts = f"{run.refused:,}", f"{run.hit_rate:.1%}", f"{run.handed_off:.0%}"
+        latencies = ("" if ms is None else f"{ms:,.1f}" for ms in spreads)
+        table.add_row(str(run.layout), run.layout.pairing, f"{run.requests:,}", *rates, *counts, *latencies)
+    print()
+    Console(width=200, markup=False).print(table)
+
+
+def _print_differences(found: list["Difference"]) -> None:
+    from kvrelay.bench.results import format_number
+
+    table = Table("", box=None, pad_edge=False)
+    for column in ("measured", "simulated", "difference"):
+        table.add_column(column, justify="right")
+    for each in found:
+        difference = f"{each.simulated / each.measured - 1:+.1%}" if each.measured else ""
+        table.add_row(each.name, format_number(each.measured), format_number(each.simulated), difference)
+    Console(width=120, markup=False).print(table)
+
+
+def _plot_plan(plan: "CapacityPlan", path: Path) -> None:
+    from matplotlib.figure import Figure  # an optional dependency
+
+    from kvrelay.bench.results import describe_targets
+
+    canvas = Figure(figsize=(12.6, 4), layout="constrained")
+    panels = canvas.subplots(1, 3)
+    for curve in (plan.split, plan.colocated):
+        offered = [run.offered_per_s for run in curve]
+        panels[0].plot(offered, [run.goodput_per_s for run in curve], "o-", label=str(curve[0].layout))
+        panels[1].plot(offered, [run.ttft_ms.get("p90") for run in curve], "o-")
+        panels[2].plot(offered, [run.tpot_ms.get("p90") for run in curve], "o-")
+    panels[0].plot(offered, offered, ":", color="grey", label="all that is offered")
+    panels[0].legend(frameon=False)
+    for panel, target in zip(panels[1:], (plan.targets.target_ttft, plan.targets.target_tpot), strict=True):
+        panel.axhline(target, linestyle=":", color="grey")
+    titles = "Goodput, requests/s", "TTFT, p90, ms", "TPOT, p90, ms"
+    for panel, title in zip(panels, titles, strict=True):
+        panel.set(title=title, xlabel="requests/s offered", ylim=(0, 1.1 * panel.get_ylim()[1]))
+        panel.spines[["top", "right"]].set_visible(False)
+    canvas.suptitle(f"Simulated: {plan.gpus} GPUs. Good is {describe_targets(plan.targets)}", fontsize="medium")
+    try:
+        canvas.savefig(path, dpi=120)
+    except OSError as error:
+        raise StartupError(f"cannot write {path}: {error}") from error

@@ -1,9 +1,4 @@
-"""`kvrelay up`"""
-
-# MERGED: `kvrelay router`
-# MERGED: `kvrelay prefill` and `kvrelay decode`
-# MERGED: `kvrelay bootstrap`
-# MERGED: Speeds up the large imports with which a part starts.
+"""The commands that run servers: `kvrelay up`, `router`, `prefill`, `decode` and `bootstrap`."""
 
 import gc
 import json
@@ -22,9 +17,9 @@ from kvrelay.checkpoint.files import find_model
 from kvrelay.checkpoint.shard import Shard
 from kvrelay.cli.flags import BOOTSTRAP, HOST, LOG_FORMAT, PORT
 from kvrelay.cli.logs import configure_logging
-from kvrelay.launch.child import exit_now
+from kvrelay.launch.child import exit_now, run_workers
 from kvrelay.launch.cluster import LocalCluster
-from kvrelay.launch.ranks import start_ranks
+from kvrelay.launch.placement import start_ranks
 from kvrelay.launch.validate_args import validate_node_args
 from kvrelay.net.events_config import KvEventsConfig
 from kvrelay.net.ports import advertised_address, bind, bind_shared, resolve, split_address
@@ -47,23 +42,6 @@ from kvrelay.settings import (
 log = logging.getLogger(__name__)
 
 _EXAMPLE = "In two sentences, explain to a curious child why the sky is blue at noon but turns red in the evening."
-
-
-def hide_torch() -> None:
-    """Makes torch unimportable. `transformers` imports it if it can, which costs seconds and hundreds of megabytes."""
-    sys.modules["torch"] = None  # type: ignore[assignment]
-    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
-
-
-@contextmanager
-def gc_frozen() -> Iterator[None]:
-    """Turns garbage collection off for large imports, which it slows by a fifth, and freezes what they created."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        gc.enable()
 
 
 def up(
@@ -115,14 +93,13 @@ def router(
     """Run a router."""
     configure_logging("router", log_format)
     logging.getLogger("asyncio").addFilter(redact_exception)
-    trust = ClusterAuth.from_settings(trust_settings, resolve(host))
+    auth = ClusterAuth.from_settings(trust_settings, resolve(host))
     listeners = bind_shared(host, port, settings.workers)
     hide_torch()
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # it is given one text at a time; its threads only spin
     with gc_frozen():
         import uvloop
 
-        from kvrelay.launch.child import run_workers
         from kvrelay.net.http import is_own_name, parse_allowed_hosts
         from kvrelay.router.serve import serve
         from kvrelay.router.tokenizer.tokenizer import Tokenizer
@@ -132,12 +109,12 @@ def router(
     settings = replace(settings, allowed_hosts=",".join(names))
     folder = find_model(model, weights=False)
     tokenizer = Tokenizer(folder, settings.chat_template, not settings.skip_tokenizer_init)  # once, for all workers
-    serve_on = partial(serve, model, tokenizer, settings, timing, trust, bootstrap, wait_for_nodes)
+    serve_on = partial(serve, model, tokenizer, settings, timing, auth, bootstrap, wait_for_nodes)
     if settings.workers == 1:
         uvloop.run(serve_on(listeners[0]))
     else:
-        seats = WorkerSockets(listeners, settings.max_requests)
-        run_workers(settings.workers, lambda index: uvloop.run(serve_on(*seats.take(index))), seats.close)
+        sockets = WorkerSockets(listeners, settings.max_requests)
+        run_workers(settings.workers, lambda index: uvloop.run(serve_on(*sockets.take(index))), sockets.close)
 
 
 def node_command(role: RoleName) -> Callable[..., None]:
@@ -163,7 +140,7 @@ def node_command(role: RoleName) -> Callable[..., None]:
         if ranks.rank == 0:
             KvEventsConfig.parse(settings.kv_events_config).resolved(host)
         hosts = host, advertise_host, ranks.dist_init_addr and split_address(ranks.dist_init_addr)[0]
-        trust = (
+        auth = (
             NO_AUTH
             if ranks.local_rank
             else ClusterAuth.from_settings(trust_settings, *(resolve(each) for each in hosts if each))
@@ -171,20 +148,20 @@ def node_command(role: RoleName) -> Callable[..., None]:
         http = None if ranks.local_rank else bind(host, port)
         advertised = advertised_address(host, advertise_host)
         inherited = {"advertise_host": advertised, "node_id": node_id, "log_format": log_format}
-        settings, meeting = start_ranks(role, settings, ranks, inherited)
+        settings, rendezvous = start_ranks(role, settings, ranks, inherited)
         with gc_frozen():
             from kvrelay.bootstrap.client import BootstrapClient
             from kvrelay.node.serve import RankInfo, run_follower, run_leader
 
-        place = RankInfo(role, node_id, Shard(ranks.rank, ranks.tp), meeting, advertised, exit_now)
-        directory = BootstrapClient(bootstrap, trust)
+        rank = RankInfo(role, node_id, Shard(ranks.rank, ranks.tp), rendezvous, advertised, exit_now)
+        directory = BootstrapClient(bootstrap, auth)
         try:
             if http and ranks.rank == 0:
-                exit_now(run_leader(settings, timing, trust, place, http, directory))
+                exit_now(run_leader(settings, timing, auth, rank, http, directory))
             else:
-                run_follower(settings, place, http, directory)
+                run_follower(settings, rank, http, directory)
         except (RuntimeError, OSError, EOFError):
-            if meeting:
+            if rendezvous:
                 time.sleep(1)  # if another rank has died, its lifeline ends us first, with the real cause
             raise
         exit_now()
@@ -202,7 +179,7 @@ def bootstrap(
 ) -> None:
     """Run a bootstrap server: the directory of live nodes."""
     configure_logging("bootstrap", log_format)
-    trust = ClusterAuth.from_settings(trust_settings, resolve(host))
+    auth = ClusterAuth.from_settings(trust_settings, resolve(host))
     listener = bind(host, port)
     import uvloop
 
@@ -212,7 +189,24 @@ def bootstrap(
     from kvrelay.bootstrap.store import MemoryStore
 
     if settings.etcd is not None:
-        uvloop.run(serve(listener, EtcdStore(settings), trust))
+        uvloop.run(serve(listener, EtcdStore(settings), auth))
         return
-    with open_state_file(settings.state_file, listener.getsockname()[1], trust.token) as file:
-        uvloop.run(serve(listener, MemoryStore(file), trust))
+    with open_state_file(settings.state_file, listener.getsockname()[1], auth.token) as file:
+        uvloop.run(serve(listener, MemoryStore(file), auth))
+
+
+def hide_torch() -> None:
+    """Makes torch unimportable. `transformers` imports it if it can, which costs seconds and hundreds of megabytes."""
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+
+
+@contextmanager
+def gc_frozen() -> Iterator[None]:
+    """Turns garbage collection off for large imports, which it slows by a fifth, and freezes what they created."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()

@@ -1,7 +1,4 @@
-"""The thread that does an engine's I/O, so that callers may be on any thread, with or without an event loop."""
-
-# MERGED: HTTP to a router: keys, bodies, deadlines, and its errors as exceptions.
-# MERGED: Opens an update of several calls, and abandons one that will not be finished.
+"""The engine's HTTP connection to a router: its I/O thread, keys, deadlines, and errors as exceptions."""
 
 import asyncio
 import io
@@ -23,13 +20,24 @@ from kvrelay.protocol.addresses import one_http_url
 from kvrelay.protocol.errors import RequestError, StartupError
 
 T = TypeVar("T")
-
 _SHUT_DOWN = "the engine has been shut down"
-
 MAX_IN_FLIGHT = 8192  # generation requests, each of which has a socket
 _CONNECT_SECONDS = 30.0
 GRACE_SECONDS = 60.0  # for the router to report that an admin command's own deadline has passed
 _MAX_EVENT_BYTES = 2**28
+JsonDict = dict[str, Any]
+
+
+class ControlError(RequestError):
+    """An admin command has failed. `nodes` has each node's result, and is empty if the router gave none."""
+
+    def __init__(self, message: str, status: int = 400, nodes: list[JsonDict] | None = None) -> None:
+        super().__init__(message, status)
+        self.nodes = nodes or []
+
+
+class ClusterFullError(RequestError):
+    """The router answered 429, and may accept the request later."""
 
 
 class EventLoopThread:
@@ -94,21 +102,6 @@ class EventLoopThread:
             for task in tasks:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
-
-
-JsonDict = dict[str, Any]
-
-
-class ControlError(RequestError):
-    """An admin command has failed. `nodes` has each node's result, and is empty if the router gave none."""
-
-    def __init__(self, message: str, status: int = 400, nodes: list[JsonDict] | None = None) -> None:
-        super().__init__(message, status)
-        self.nodes = nodes or []
-
-
-class ClusterFullError(RequestError):
-    """The router answered 429, and may accept the request later."""
 
 
 class RouterConnection:
@@ -178,6 +171,12 @@ class RouterConnection:
         except RequestError as error:
             raise ControlError(f"{path}: {error}", error.status, getattr(error, "nodes", None)) from None
 
+    def call_sync(self, path: str, body: JsonDict | None = None) -> Any:
+        return self.loop.run(self.call(path, body))
+
+    def control_sync(self, path: str, fields: JsonDict | None = None, data: bytes | None = None) -> Any:
+        return self.loop.run(self.control(path, fields, data))
+
     def control_seconds(self, fields: JsonDict) -> float:
         own = fields.get("timeout")
         return max(self.timeout, own + GRACE_SECONDS) if isinstance(own, int | float) else self.timeout
@@ -214,12 +213,23 @@ class RouterConnection:
             raise RequestError(f"no answer from the router at {self.url}: {error!r}", 503) from None
 
 
-def _to_builtin(value: Any) -> Any:
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
-    if hasattr(value, "tolist"):  # an array or a tensor
-        return value.tolist()
-    raise RequestError(f"a {type(value).__name__} cannot be sent as JSON")
+async def begin_update(connection: RouterConnection, options: JsonDict) -> Any:
+    """Opens a weight update of several calls.
+
+    If this is cancelled, the router still opens the update. It is then abandoned, or it would block all requests.
+    """
+    opening = asyncio.create_task(connection.control("/begin_weight_update", options))
+    try:
+        return await asyncio.shield(opening)
+    except asyncio.CancelledError:
+        with suppress(RequestError):
+            await abandon_update(connection, (await opening)["update_id"])
+        raise
+
+
+async def abandon_update(connection: RouterConnection, update_id: str) -> None:
+    with suppress(RequestError):  # the router may have abandoned it already, after a failure
+        await connection.control("/end_weight_update", {"update_id": update_id, "abandon": True})
 
 
 def encode_json(value: object) -> bytes:
@@ -229,6 +239,14 @@ def encode_json(value: object) -> bytes:
         return json.dumps(plain, allow_nan=False, ensure_ascii=False, separators=(",", ":")).encode()
     except (ValueError, TypeError) as error:
         raise RequestError(f"the arguments cannot be sent as JSON: {error}") from error
+
+
+def _to_builtin(value: Any) -> Any:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if hasattr(value, "tolist"):  # an array or a tensor
+        return value.tolist()
+    raise RequestError(f"a {type(value).__name__} cannot be sent as JSON")
 
 
 def _query_value(value: object) -> str:
@@ -261,22 +279,3 @@ def _raise_open_file_limit() -> int:
     soft = max(soft, min(hard, 2 * MAX_IN_FLIGHT))
     resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
     return min(MAX_IN_FLIGHT, soft // 2)
-
-
-async def begin_update(connection: RouterConnection, options: JsonDict) -> Any:
-    """Opens a weight update of several calls.
-
-    If this is cancelled, the router still opens the update. It is then abandoned, or it would block all requests.
-    """
-    opening = asyncio.create_task(connection.control("/begin_weight_update", options))
-    try:
-        return await asyncio.shield(opening)
-    except asyncio.CancelledError:
-        with suppress(RequestError):
-            await abandon_update(connection, (await opening)["update_id"])
-        raise
-
-
-async def abandon_update(connection: RouterConnection, update_id: str) -> None:
-    with suppress(RequestError):  # the router may have abandoned it already, after a failure
-        await connection.control("/end_weight_update", {"update_id": update_id, "abandon": True})

@@ -1,57 +1,97 @@
-"""The engine's methods that generate, embed and score."""
-
-# MERGED: The engine's methods that act on every node. Each gives the router's reply, or raises `ControlError`.
-# MERGED: The engine's methods that load and unload adapters.
-# MERGED: `Engine`: how it starts or joins a cluster, and shuts down. Its other methods are in its base classes.
+"""`Engine`, the Python API. Its methods mirror the router's routes."""
 
 import math
 import os
-import shutil
-import tempfile
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Coroutine, Mapping, Sequence
 from os import PathLike
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
-from urllib.parse import urlsplit
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
-from kvrelay.client.batching import (
-    ENCODE_FIELDS,
-    GENERATE_FIELDS,
-    PromptBatch,
+from kvrelay.client.connection import GRACE_SECONDS, ControlError, JsonDict, RouterConnection
+from kvrelay.client.inference import (
+    ScoreQuery,
+    ScoreResult,
+    async_run_batch,
     async_stream_events,
     check_options,
-    progress_bar,
-    send_batch,
-    split_batch,
+    embedding_batch,
+    generation_batch,
+    rerank_pairs,
+    run_batch,
     stream_events,
 )
-from kvrelay.client.connection import GRACE_SECONDS, ControlError, JsonDict, RouterConnection, encode_json
 from kvrelay.client.local_cluster import validate_flags
-from kvrelay.client.scoring import ScoreQuery, ScoreResult
-from kvrelay.client.weights import WeightSender
+from kvrelay.client.weights import BUCKET_BYTES, DEFAULT_GROUP, LoraSender, WeightSender, WeightUpdateKeywords
 from kvrelay.net.keys import bearer_token
-from kvrelay.protocol.addresses import is_loopback
-from kvrelay.protocol.errors import RequestError, StartupError
+from kvrelay.protocol.errors import StartupError
 
 if TYPE_CHECKING:
     from kvrelay.client.tensors import TrainerTensors
 
+TIMEOUT = 3600.0
 PROFILE_FIELDS = {
     *("output_dir", "start_step", "num_steps", "activities", "with_stack", "record_shapes"),
     *("profile_by_stage", "merge_profiles", "timeout"),
 }
 
-
-TIMEOUT = 3600.0
-
-
 PromptArgument = str | Sequence[str] | None
 SamplingArgument = JsonDict | Sequence[JsonDict] | None
 
 
-class Inference:
-    def __init__(self, connection: RouterConnection) -> None:
-        self._connection, self._background = connection, connection.loop
+class Engine:
+    """Starts a cluster on this host, with any flags of `kvrelay up` as keywords; or joins the one at `url`.
+
+    `timeout` is the most seconds to wait for the start, for an answer, and for room in a cluster that is full.
+    """
+
+    def __init__(
+        self,
+        *,
+        url: str | None = None,
+        api_key: str | None = None,
+        admin_key: str | None = None,
+        timeout: float = TIMEOUT,
+        **flags: Any,
+    ) -> None:
+        flags = validate_flags(flags)
+        if url is not None and flags:
+            raise StartupError(f"`{min(flags)}` does not apply with `url`, as that cluster is already running")
+        connection = self._connect(api_key, admin_key, timeout)
+        self._open(connection.start(flags) if url is None else connection.join(url))
+
+    @classmethod
+    def on_all_ranks(cls, **keywords: Any) -> Self:
+        """Every rank of a torch.distributed trainer calls this. Rank 0 starts or joins, and the others get its URL."""
+        from kvrelay.client.tensors import trainer_ranks
+
+        engine, timeout = cls.__new__(cls), keywords.get("timeout", TIMEOUT)
+
+        def start() -> str:
+            cls.__init__(engine, **keywords)
+            return engine.url
+
+        with trainer_ranks(timeout + GRACE_SECONDS) as trainers:
+            url = trainers.on_rank_zero(start)
+        if not trainers.is_rank_zero:  # the router is not contacted, as this rank may not reach it
+            engine._open(engine._connect(keywords.get("api_key"), keywords.get("admin_key"), timeout).open_session(url))
+        return engine
+
+    @property
+    def url(self) -> str:
+        """The router's URL."""
+        return self._connection.url
+
+    def shutdown(self) -> None:
+        """Aborts this engine's requests, and stops a cluster that it started. It may be called again."""
+        self._weights.close()
+        self._connection.loop.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.shutdown()
+
+    # Inference
 
     def generate(
         self,
@@ -62,12 +102,14 @@ class Inference:
         stream: bool = False,
         **options: Any,
     ) -> Any:
-        """What `/generate` answers, for a batch of any size; `options` are its other fields.
+        """Returns what `/generate` answers, for a batch of any size. `options` are its other fields.
 
-        With `stream`, an iterator over its events. That sends nothing until it is read, and aborts once it is dropped.
+        With `stream`, returns an iterator of events. It sends nothing until it is read, and aborts if it is dropped.
         """
-        batch = _to_generate(prompt, sampling_params, input_ids, options)
-        return stream_events(self._connection, batch) if stream else self._answers("/generate", batch)
+        batch = generation_batch(prompt, sampling_params, input_ids, options)
+        if stream:
+            return stream_events(self._connection, batch)
+        return run_batch(self._connection, "/generate", batch)
 
     async def async_generate(
         self,
@@ -78,18 +120,18 @@ class Inference:
         stream: bool = False,
         **options: Any,
     ) -> Any:
-        """As `generate`. Cancelling it aborts."""
-        batch = _to_generate(prompt, sampling_params, input_ids, options)
-        return async_stream_events(self._connection, batch) if stream else await self._async_answers("/generate", batch)
+        """Like `generate`. Cancelling the call aborts its requests."""
+        batch = generation_batch(prompt, sampling_params, input_ids, options)
+        if stream:
+            return async_stream_events(self._connection, batch)
+        return await async_run_batch(self._connection, "/generate", batch)
 
     def encode(self, prompt: PromptArgument = None, **options: Any) -> Any:
-        """What `/encode` answers; `options` are its other fields."""
-        return self._answers("/encode", split_batch({"text": prompt} | check_options(options, ENCODE_FIELDS, "encode")))
+        """Returns the embeddings that `/encode` answers with. `options` are its other fields."""
+        return run_batch(self._connection, "/encode", embedding_batch(prompt, options))
 
     async def async_encode(self, prompt: PromptArgument = None, **options: Any) -> Any:
-        return await self._async_answers(
-            "/encode", split_batch({"text": prompt} | check_options(options, ENCODE_FIELDS, "encode"))
-        )
+        return await async_run_batch(self._connection, "/encode", embedding_batch(prompt, options))
 
     def score(
         self,
@@ -105,7 +147,8 @@ class Inference:
         `options` are `temperature`, `return_token_logprobs` and `rid`.
         """
         scoring = ScoreQuery(query, items, label_token_ids, apply_softmax, item_first, **options)
-        return scoring.result(self._answers(*scoring.requests(self.get_model_info()["is_generation"])))
+        path, batch = scoring.requests(self.get_model_info()["is_generation"])
+        return scoring.result(run_batch(self._connection, path, batch))
 
     async def async_score(
         self,
@@ -117,24 +160,13 @@ class Inference:
         **options: Any,
     ) -> ScoreResult:
         scoring = ScoreQuery(query, items, label_token_ids, apply_softmax, item_first, **options)
-        model = await self._background.run_async(self._connection.call("/model_info"))
-        return scoring.result(await self._async_answers(*scoring.requests(model["is_generation"])))
+        model = await self._connection.loop.run_async(self._connection.call("/model_info"))
+        path, batch = scoring.requests(model["is_generation"])
+        return scoring.result(await async_run_batch(self._connection, path, batch))
 
     def rerank(self, prompt: Sequence[Sequence[str]]) -> list[JsonDict]:
         """A classifier's logits for each pair of a query and a document, as `encode` gives them."""
-        if not all(len(pair) == 2 and not isinstance(pair, str) for pair in prompt):
-            raise RequestError("`rerank` takes a list of pairs, each of a query and a document")
-        if (model := self.get_model_info())["is_generation"]:
-            raise RequestError(
-                f"`rerank` needs a classification head, which {model['model_path']!r} lacks; try `score`"
-            )
-
-        async def send(index: int) -> Any:
-            query, document = (await self._connection.infer("/tokenize", {"prompt": prompt[index]}))["tokens"]
-            return await self._connection.infer("/classify", {"input_ids": query + document})
-
-        with progress_bar(len(prompt)) as advance:
-            return self._background.run(send_batch(len(prompt), send, self._connection.timeout, advance))
+        return rerank_pairs(self._connection, prompt)
 
     def open_session(
         self,
@@ -143,49 +175,164 @@ class Inference:
         streaming: bool = False,
         timeout: float | None = None,
     ) -> str:
-        """Its id, for `session_params`."""
+        """Returns the session's id, for `session_params`."""
         body = {"capacity_of_str_len": capacity_of_str_len, "session_id": session_id, "streaming": streaming}
-        return str(self._background.run(self._connection.call("/open_session", body | {"timeout": timeout})))
+        return str(self._connection.call_sync("/open_session", body | {"timeout": timeout}))
 
     def close_session(self, session_id: str) -> None:
-        self._background.run(self._connection.call("/close_session", {"session_id": session_id}))
+        self._connection.call_sync("/close_session", {"session_id": session_id})
 
     def get_model_info(self) -> JsonDict:
-        return dict(self._background.run(self._connection.call("/model_info")))
+        return dict(self._connection.call_sync("/model_info"))
 
     def get_server_info(self) -> JsonDict:
-        return dict(self._background.run(self._connection.call("/server_info")))
+        return dict(self._connection.call_sync("/server_info"))
 
-    def _answers(self, path: str, batch: PromptBatch) -> Any:
-        with progress_bar(len(batch.bodies)) as advance:
-            return batch.join_replies(self._background.run(self._fed(path, batch, advance)))
+    # Weight updates
 
-    async def _async_answers(self, path: str, batch: PromptBatch) -> Any:
-        with progress_bar(len(batch.bodies)) as advance:
-            return batch.join_replies(await self._background.run_async(self._fed(path, batch, advance)))
+    def begin_weight_update(self, **options: Unpack[WeightUpdateKeywords]) -> Any:
+        """This engine's updates until `end_weight_update` make one version. Meanwhile new requests wait."""
+        return self._weights.begin(options)
 
-    async def _fed(self, path: str, batch: PromptBatch, advance: Callable[[], None]) -> list[Any]:
-        connection, bodies = self._connection, batch.bodies
-        return await send_batch(len(bodies), lambda at: connection.infer(path, bodies[at]), connection.timeout, advance)
+    def end_weight_update(self, abandon: bool = False) -> Any:
+        """Commits or abandons the open update. Call it after a failure too, or later updates would join that one."""
+        return self._weights.end(abandon)
 
+    def update_weights_from_disk(
+        self,
+        model_path: str | PathLike[str],
+        load_format: str | None = None,
+        *,
+        rolling: bool = False,
+        **options: Unpack[WeightUpdateKeywords],
+    ) -> Any:
+        if self._weights.update_id:
+            raise ControlError("an update from disk cannot be part of the open one; call `end_weight_update` first")
+        fields = {"model_path": model_path, "load_format": load_format, "rolling": rolling}
+        return self._connection.control_sync(
+            "/update_weights_from_disk", fields | self._weights.request_fields(options)
+        )
 
-def _to_generate(
-    prompt: PromptArgument, sampling_params: SamplingArgument, input_ids: Any, options: JsonDict
-) -> PromptBatch:
-    named = {"text": prompt, "sampling_params": sampling_params, "input_ids": input_ids}
-    return split_batch(check_options(options, GENERATE_FIELDS, "generate") | named)
+    def update_weights_from_node(
+        self, source: str | None = None, abort_all_requests: bool = False, timeout: float | None = None
+    ) -> Any:
+        """Copies the current version to the nodes that lack it."""
+        fields = {"source": source, "abort_all_requests": abort_all_requests, "timeout": timeout}
+        return self._connection.control_sync("/update_weights_from_node", fields)
 
+    def update_weights_from_tensor(
+        self,
+        named_tensors: "TrainerTensors",
+        load_format: str | None = None,
+        *,
+        bucket_bytes: int = BUCKET_BYTES,
+        **options: Unpack[WeightUpdateKeywords],
+    ) -> Any:
+        """From `named_parameters()` or a state dict, as one version. With DTensors, every rank calls this."""
+        return self._weights.send_by_http(named_tensors, load_format, bucket_bytes, options)
 
-_Path = str | PathLike[str]
+    def update_weights_from_ipc(
+        self,
+        named_tensors: "TrainerTensors | Mapping[str, str] | None" = None,
+        *,
+        zmq_handles: Mapping[str, str] | None = None,
+        **options: Unpack[WeightUpdateKeywords],
+    ) -> Any:
+        """Nodes on this host copy the tensors out of shared memory; or they take what another sender offers."""
+        if (named_tensors is None) == (zmq_handles is None):
+            raise ControlError("exactly one of `named_tensors` and `zmq_handles` is needed")
+        given: Any = zmq_handles if named_tensors is None else named_tensors
+        if zmq_handles is not None or (isinstance(given, Mapping) and isinstance(next(iter(given.values()), 0), str)):
+            return self._connection.control_sync(
+                "/update_weights_from_ipc", {"zmq_handles": dict(given)} | self._weights.request_fields(options)
+            )
+        return self._weights.send_by_ipc(given, options)
 
+    def init_weights_update_group(
+        self,
+        master_address: str,
+        master_port: int,
+        rank_offset: int,
+        world_size: int,
+        group_name: str = DEFAULT_GROUP,
+        backend: str = "nccl",
+    ) -> Any:
+        """Every rank of every node joins the caller's group. Returns once all have joined."""
+        membership = {"master_address": master_address, "master_port": master_port, "rank_offset": rank_offset}
+        group = {"world_size": world_size, "group_name": group_name, "backend": backend}
+        return self._connection.control_sync("/init_weights_update_group", membership | group)
 
-class Controls:
-    def __init__(self, connection: RouterConnection) -> None:
-        self._connection, self._background = connection, connection.loop
+    def update_weights_from_distributed(
+        self,
+        names: Sequence[str],
+        dtypes: Sequence[Any],
+        shapes: Sequence[Sequence[int]],
+        group_name: str = DEFAULT_GROUP,
+        load_format: str | None = None,
+        **options: Unpack[WeightUpdateKeywords],
+    ) -> Any:
+        """Returns once the group's rank 0 has broadcast those tensors, in that order."""
+        specs = {"names": [*names], "dtypes": [*map(str, dtypes)], "shapes": [*map(list, shapes)]}
+        fields = specs | {"group_name": group_name, "load_format": load_format}
+        return self._connection.control_sync(
+            "/update_weights_from_distributed", fields | self._weights.request_fields(options)
+        )
+
+    def lead_weights_update_group(
+        self, group_name: str = DEFAULT_GROUP, backend: str = "nccl", master_address: str = "127.0.0.1"
+    ) -> Any:
+        """Makes a group for `broadcast_weights`. Its rank 0 is this process, which nodes reach at `master_address`."""
+        return self._weights.lead_group(group_name, backend, master_address)
+
+    def broadcast_weights(
+        self, named_tensors: "TrainerTensors", group_name: str = DEFAULT_GROUP, **options: Unpack[WeightUpdateKeywords]
+    ) -> Any:
+        """As `update_weights_from_tensor`, but over a group that this engine leads."""
+        return self._weights.broadcast(named_tensors, group_name, options)
+
+    def destroy_weights_update_group(self, group_name: str = DEFAULT_GROUP) -> Any:
+        try:
+            return self._connection.control_sync("/destroy_weights_update_group", {"group_name": group_name})
+        finally:
+            self._weights.leave_group(group_name)
+
+    def get_weights_by_name(self, name: str, truncate_size: int = 100) -> Any:
+        return self._connection.control_sync("/get_weights_by_name", {"name": name, "truncate_size": truncate_size})
+
+    def get_weight_version(self) -> str:
+        return str(self._connection.call_sync("/model_info")["weight_version"])
+
+    def update_weight_version(self, new_version: str, abort_all_requests: bool = True) -> Any:
+        fields = {"new_version": new_version, "abort_all_requests": abort_all_requests}
+        return self._connection.control_sync("/update_weight_version", fields)
+
+    # LoRA adapters
+
+    def load_lora_adapter(self, lora_name: str, lora_path: str | PathLike[str], pinned: bool = False) -> Any:
+        return self._connection.loop.run(self._adapters.load(lora_name, lora_path, pinned))
+
+    async def async_load_lora_adapter(
+        self, lora_name: str, lora_path: str | PathLike[str], pinned: bool = False
+    ) -> Any:
+        return await self._connection.loop.run_async(self._adapters.load(lora_name, lora_path, pinned))
+
+    def unload_lora_adapter(self, lora_name: str) -> Any:
+        return self._connection.loop.run(self._adapters.unload(lora_name))
+
+    async def async_unload_lora_adapter(self, lora_name: str) -> Any:
+        return await self._connection.loop.run_async(self._adapters.unload(lora_name))
+
+    def load_lora_adapter_from_tensors(
+        self, lora_name: str, tensors: "TrainerTensors", config_dict: JsonDict, pinned: bool = False
+    ) -> Any:
+        """From PEFT's state dict and config, through a temporary folder that lasts as long as the adapter."""
+        return self._adapters.load_tensors(lora_name, tensors, config_dict, pinned)
+
+    # Admin commands. Each returns the router's reply, or raises `ControlError`.
 
     def get_cluster(self) -> Any:
         """Each node's state and counters."""
-        return self._background.run(self._connection.control("/cluster"))
+        return self._connection.control_sync("/cluster")
 
     def flush_cache(self) -> Any:
         return self._control("flush_cache")
@@ -193,7 +340,7 @@ class Controls:
     def abort_request(self, rid: str | None = None, abort_all: bool = False) -> None:
         """`rid` is a result's `meta_info.id`."""
         connection, body = self._connection, {"rid": rid, "abort_all": abort_all}
-        self._background.run((connection.control if abort_all else connection.call)("/abort_request", body))
+        self._connection.loop.run((connection.control if abort_all else connection.call)("/abort_request", body))
 
     def pause_generation(self, mode: str = "abort", timeout: float | None = None) -> Any:
         return self._control("pause_generation", mode=mode, timeout=timeout)
@@ -269,7 +416,7 @@ class Controls:
         """Calls a registered method on every rank, or on one node's. The reply's `nodes` have their `results`."""
         return self._control("collective_rpc", method=method, kwargs=kwargs, node=node, timeout=timeout)
 
-    def save_sharded_model(self, path: _Path, **options: Any) -> Any:
+    def save_sharded_model(self, path: str | PathLike[str], **options: Any) -> Any:
         """`options` are `pattern`, `max_size`, and those of `collective_rpc`."""
         return self.collective_rpc("save_sharded_model", path=path, **_without_none(options))
 
@@ -278,139 +425,24 @@ class Controls:
         return self.collective_rpc("save_remote_model", url=url, **_without_none(options))
 
     def _control(self, route: str, /, **fields: Any) -> Any:
-        return self._background.run(self._connection.control(f"/{route}", fields))
-
-
-def _without_none(values: JsonDict) -> JsonDict:
-    return {name: value for name, value in values.items() if value is not None}
-
-
-class Adapters:
-    def __init__(self, connection: RouterConnection) -> None:
-        self._connection, self._background = connection, connection.loop
-        self._folders: dict[str, Path] = {}  # of those that came as tensors: a node that restarts reads them again
-
-    def load_lora_adapter(self, lora_name: str, lora_path: str | PathLike[str], pinned: bool = False) -> Any:
-        return self._background.run(self._load(lora_name, lora_path, pinned))
-
-    async def async_load_lora_adapter(
-        self, lora_name: str, lora_path: str | PathLike[str], pinned: bool = False
-    ) -> Any:
-        return await self._background.run_async(self._load(lora_name, lora_path, pinned))
-
-    def unload_lora_adapter(self, lora_name: str) -> Any:
-        return self._background.run(self._unload(lora_name))
-
-    async def async_unload_lora_adapter(self, lora_name: str) -> Any:
-        return await self._background.run_async(self._unload(lora_name))
-
-    def load_lora_adapter_from_tensors(
-        self, lora_name: str, tensors: "TrainerTensors", config_dict: JsonDict, pinned: bool = False
-    ) -> Any:
-        """From PEFT's state dict and config, through a temporary folder that lasts as long as the adapter."""
-        from kvrelay.checkpoint.lora import ADAPTER_CONFIG_FILE, ADAPTER_WEIGHTS_FILE
-        from kvrelay.client.tensors import serialize_bucket, validate_tensors
-
-        flags, host = self._connection.flags, urlsplit(self._connection.url).hostname or ""
-        if flags is None and not is_loopback(host):
-            raise ControlError("`load_lora_adapter_from_tensors` needs a cluster on this host; use `load_lora_adapter`")
-        files = {
-            ADAPTER_CONFIG_FILE: encode_json({"peft_type": "LORA"} | config_dict),
-            ADAPTER_WEIGHTS_FILE: serialize_bucket(validate_tensors(tensors)),
-        }
-        root = (flags or {}).get("lora_root")
-        folder = Path(tempfile.mkdtemp(prefix="kvrelay-lora-", dir=root and Path(root).expanduser().resolve()))
-        if flags is not None:  # one that was joined keeps its adapters
-            self._background.exit_stack.callback(shutil.rmtree, folder, ignore_errors=True)
-        try:
-            for name, content in files.items():
-                (folder / name).write_bytes(content)
-            reply = self.load_lora_adapter(lora_name, folder, pinned)
-        except Exception:
-            shutil.rmtree(folder, ignore_errors=True)
-            raise
-        self._folders[lora_name] = folder
-        return reply
-
-    async def _load(self, name: str, path: str | PathLike[str], pinned: bool) -> Any:
-        fields = {"lora_name": name, "lora_path": path, "pinned": pinned}
-        return await self._connection.control("/load_lora_adapter", fields)
-
-    async def _unload(self, name: str) -> Any:
-        reply = await self._connection.control("/unload_lora_adapter", {"lora_name": name})
-        if folder := self._folders.pop(name, None):
-            shutil.rmtree(folder, ignore_errors=True)
-        return reply
-
-
-class Engine(Inference, WeightSender, Adapters, Controls):
-    """Starts a cluster on this host, with any flags of `kvrelay up` as keywords; or joins the one at `url`.
-
-    `timeout` is the most seconds to wait for the start, for an answer, and for room in a cluster that is full.
-    """
-
-    def __init__(
-        self,
-        *,
-        url: str | None = None,
-        api_key: str | None = None,
-        admin_key: str | None = None,
-        timeout: float = TIMEOUT,
-        **flags: Any,
-    ) -> None:
-        flags = validate_flags(flags)
-        if url is not None and flags:
-            raise StartupError(f"`{min(flags)}` does not apply with `url`, as that cluster is already running")
-        connection = self._connect(api_key, admin_key, timeout)
-        self._open(connection.start(flags) if url is None else connection.join(url))
-
-    @classmethod
-    def on_all_ranks(cls, **keywords: Any) -> Self:
-        """Every rank of a torch.distributed trainer calls this. Rank 0 starts or joins, and the others get its URL."""
-        from kvrelay.client.tensors import trainer_ranks
-
-        engine, timeout = cls.__new__(cls), keywords.get("timeout", TIMEOUT)
-
-        def start() -> str:
-            cls.__init__(engine, **keywords)
-            return engine.url
-
-        with trainer_ranks(timeout + GRACE_SECONDS) as trainers:
-            url = trainers.on_rank_zero(start)
-        if not trainers.is_rank_zero:  # without a word to the router, which may be out of its reach
-            engine._open(engine._connect(keywords.get("api_key"), keywords.get("admin_key"), timeout).open_session(url))
-        return engine
-
-    @property
-    def url(self) -> str:
-        """The router's."""
-        return self._connection.url
-
-    def shutdown(self) -> None:
-        """Aborts this engine's requests, and stops a cluster that it started. It may be called again."""
-        for name in [*self._groups]:
-            self._leave(name)
-        self._background.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.shutdown()
+        return self._connection.control_sync(f"/{route}", fields)
 
     def _connect(self, api_key: str | None, admin_key: str | None, timeout: float) -> RouterConnection:
         if not 0 < timeout < math.inf:
             raise StartupError(f"`timeout` must be a number of seconds above 0, not {timeout}")
         api_key = bearer_token(api_key or os.environ.get("KVRELAY_API_KEY"), "`api_key`")
         admin_key = bearer_token(admin_key or os.environ.get("KVRELAY_ADMIN_KEY"), "`admin_key`")
-        connection = RouterConnection(api_key, admin_key, timeout)
-        for part in (Inference, WeightSender, Adapters, Controls):
-            part.__init__(self, connection)
-        return connection
+        self._connection = RouterConnection(api_key, admin_key, timeout)
+        self._weights, self._adapters = WeightSender(self._connection), LoraSender(self._connection)
+        return self._connection
 
     def _open(self, opening: Coroutine[Any, Any, None]) -> None:
         try:
-            self._background.run(opening)
+            self._connection.loop.run(opening)
         except BaseException:
             self.shutdown()
             raise
+
+
+def _without_none(values: JsonDict) -> JsonDict:
+    return {name: value for name, value in values.items() if value is not None}

@@ -1,8 +1,4 @@
-"""A trainer's tensors, as buckets that can be sent."""
-
-# MERGED: Lets a trainer's rank 0 act for all its ranks, which hear how that went instead of waiting for it in vain.
-# MERGED: Sends a trainer's tensors as one version, a bucket at a time.
-# MERGED: A torch.distributed group whose rank 0 is the engine, and whose other ranks are the nodes'.
+"""The part of weight updates that needs torch: a trainer's tensors in buckets, its ranks, and broadcast groups."""
 
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -33,17 +29,12 @@ from kvrelay.weight_sync.broadcast import BroadcastGroup, tensor_spec
 from kvrelay.weight_sync.tensors import why_not_finite
 
 _WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module"}  # of torch.compile, and of activation checkpointing
-
 _WHOLE_UPDATE_OPTIONS = "weight_version", "abort_all_requests"
-
-
 T = TypeVar("T")
-
 _GROUP_TIMEOUT_SECONDS = 600.0  # as the router's default for an update
-
-
 TrainerTensors = Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]
 TensorBucket = list[tuple[str, Tensor]]
+BucketSender = Callable[[TensorBucket, JsonDict], Any]  # given whole tensors, and the update's options
 
 
 def validate_tensors(named_tensors: TrainerTensors) -> TensorBucket:
@@ -108,6 +99,43 @@ def serialize_bucket(bucket: TensorBucket) -> bytes:
     return save({name: torch.empty(each.shape, dtype=each.dtype, device="cpu").copy_(each) for name, each in bucket})
 
 
+def push_weights(
+    connection: RouterConnection, tensors: TensorBucket, bucket_bytes: float, deliver: BucketSender, options: JsonDict
+) -> Any:
+    """Sends tensors as one weight version, a bucket at a time.
+
+    With DTensors every rank of the trainer calls this. All of them gather, and only rank 0 keeps and sends the result.
+    """
+
+    def send(bucket: TensorBucket, fields: JsonDict) -> Any:
+        gathered = [(name, each) for name, tensor in bucket for each in [full_tensor(tensor)] if trainers.is_rank_zero]
+        return trainers.on_rank_zero(partial(deliver, gathered, fields))
+
+    if bucket_bytes <= 0:
+        raise ControlError(f"`bucket_bytes` must be above 0, not {bucket_bytes}")
+    run = connection.loop.run
+    parts, seconds = split_into_buckets(tensors, bucket_bytes), connection.control_seconds(options) + GRACE_SECONDS
+    with trainer_ranks(seconds) if is_sharded(tensors) else nullcontext(SingleTrainer()) as trainers:
+        update_id = trainers.on_rank_zero(lambda: options["update_id"])  # only rank 0 knows of an open update
+        if update_id or len(parts) == 1:
+            return [send(bucket, options) for bucket in parts][-1]
+        update_id = trainers.on_rank_zero(lambda: run(begin_update(connection, options | tensor_specs(tensors))))[
+            "update_id"
+        ]
+        begun = {"update_id": update_id}
+        try:
+            for bucket in parts:
+                send(
+                    bucket,
+                    {name: value for name, value in options.items() if name not in _WHOLE_UPDATE_OPTIONS} | begun,
+                )
+        except BaseException:
+            if trainers.is_rank_zero:
+                run(abandon_update(connection, update_id))
+            raise
+        return trainers.on_rank_zero(lambda: connection.control_sync("/end_weight_update", begun))
+
+
 class SingleTrainer:
     """A trainer of one process."""
 
@@ -165,46 +193,6 @@ def trainer_ranks(seconds: float) -> Iterator[SingleTrainer]:
         distributed.destroy_process_group(group)
 
 
-BucketSender = Callable[[TensorBucket, JsonDict], Any]  # given whole tensors, and the update's options
-
-
-def push_weights(
-    connection: RouterConnection, tensors: TensorBucket, bucket_bytes: float, deliver: BucketSender, options: JsonDict
-) -> Any:
-    """Sends tensors as one weight version, a bucket at a time.
-
-    With DTensors every rank of the trainer calls this. All of them gather, and only rank 0 keeps and sends the result.
-    """
-
-    def send(bucket: TensorBucket, fields: JsonDict) -> Any:
-        gathered = [(name, each) for name, tensor in bucket for each in [full_tensor(tensor)] if trainers.is_rank_zero]
-        return trainers.on_rank_zero(partial(deliver, gathered, fields))
-
-    if bucket_bytes <= 0:
-        raise ControlError(f"`bucket_bytes` must be above 0, not {bucket_bytes}")
-    run = connection.loop.run
-    parts, seconds = split_into_buckets(tensors, bucket_bytes), connection.control_seconds(options) + GRACE_SECONDS
-    with trainer_ranks(seconds) if is_sharded(tensors) else nullcontext(SingleTrainer()) as trainers:
-        update_id = trainers.on_rank_zero(lambda: options["update_id"])  # only rank 0 knows of an open update
-        if update_id or len(parts) == 1:
-            return [send(bucket, options) for bucket in parts][-1]
-        update_id = trainers.on_rank_zero(lambda: run(begin_update(connection, options | tensor_specs(tensors))))[
-            "update_id"
-        ]
-        begun = {"update_id": update_id}
-        try:
-            for bucket in parts:
-                send(
-                    bucket,
-                    {name: value for name, value in options.items() if name not in _WHOLE_UPDATE_OPTIONS} | begun,
-                )
-        except BaseException:
-            if trainers.is_rank_zero:
-                run(abandon_update(connection, update_id))
-            raise
-        return trainers.on_rank_zero(lambda: run(connection.control("/end_weight_update", begun)))
-
-
 class EngineLedGroup:
     """A torch.distributed group for weight broadcasts. Rank 0 is this process, and the nodes' ranks are the others."""
 
@@ -233,8 +221,8 @@ class EngineLedGroup:
         self._group.seconds = options["timeout"] or _GROUP_TIMEOUT_SECONDS
         sending = _in_daemon_thread(lambda: self._group.send(bucket))
         try:
-            outline = {"names": names, "dtypes": dtypes, "shapes": shapes}
-            reply = self._control("/update_weights_from_distributed", options | outline)
+            specs = {"names": names, "dtypes": dtypes, "shapes": shapes}
+            reply = self._control("/update_weights_from_distributed", options | specs)
         except BaseException as error:
             ours = sending.exception() if sending.done() else None
             self.close()
@@ -246,7 +234,7 @@ class EngineLedGroup:
         self._group.close()
 
     def _control(self, path: str, fields: JsonDict) -> Any:
-        return self._connection.loop.run(self._connection.control(path, fields | {"group_name": self._name}))
+        return self._connection.control_sync(path, fields | {"group_name": self._name})
 
 
 def _in_daemon_thread(work: Callable[[], T]) -> Future[T]:

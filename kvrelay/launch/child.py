@@ -1,6 +1,4 @@
-"""A part as a child process: the parent's handle on it, and what the child does to hold up its end."""
-
-# MERGED: Runs one part as several forked processes, which start, stop and fail together.
+"""Child processes: the parent's handle on one, the child's side of that contract, and forked workers."""
 
 import ctypes
 import fcntl
@@ -28,8 +26,6 @@ _ERROR_PREFIX = "kvrelay: "  # libraries print to the standard output too
 _READY_PREFIX = "kvrelay serves at "
 _PR_SET_PDEATHSIG = 1
 _MAX_BACKOFF_SECONDS = 30.0
-
-
 _SIGNALS = signal.SIGINT, signal.SIGTERM
 
 

@@ -1,8 +1,4 @@
-"""Virtual time, and the processes that can be frozen in it or ended."""
-
-# MERGED: Carries messages between simulated parts, in order.
-# MERGED: One incarnation of a node: the real step loop and role, turned by the clock.
-# MERGED: A router without its HTTP side: the real dispatcher, on the simulated network.
+"""The parts of a simulated cluster: a virtual clock, a network, and the real node and router logic driven by them."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -41,11 +37,7 @@ from kvrelay.settings import PairingPolicy, RouterSettings
 from kvrelay.transfer.metadata import MetadataSlots
 
 NETWORK_LATENCY = 0.0002
-
-
 WAKE_UP_SECONDS = 0.0002  # from an event to the loop iteration that sees it
-
-
 MAX_ATTEMPTS = RouterSettings.max_attempts
 
 

@@ -1,13 +1,11 @@
-"""Reads a trace and a profile, and refuses what could not be simulated."""
-
-# MERGED: What a trace asks of the devices, by arithmetic alone. It only tells the search where to look.
-# MERGED: One simulated run, judged as `kvrelay bench` judges a real one.
-# MERGED: Finds the best split and the best colocated cluster, and puts both under rising load.
+"""The capacity planner: finds the best prefill/decode split for a trace by simulation, and validates the simulator."""
 
 import gc
 import logging
+import random
 from concurrent.futures import Executor, Future
 from dataclasses import dataclass
+from itertools import count
 from math import inf
 from pathlib import Path
 from statistics import fmean
@@ -16,29 +14,28 @@ from typing import Literal, NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
-from kvrelay.bench.datasets import TraceRequest, read_trace
+from kvrelay.bench.datasets import BLOCK_TOKENS, TraceRequest, read_trace
 from kvrelay.bench.profile import DeviceProfile, LinkProfile, StepWork
 from kvrelay.bench.results import LoadSummary, Percentiles, RequestOutcome, read_results, summarize
 from kvrelay.bench.settings import SloTargets
 from kvrelay.protocol.errors import StartupError
 from kvrelay.settings import PairingPolicy
-from kvrelay.sim.replay import ClusterLayout, SimulatedReply, TraceReplay
-from kvrelay.sim.trace import lru_hit_rate, scale_trace, trace_seconds
+from kvrelay.sim.replay import ClusterLayout, SimulatedReply, TraceReplay, lru_hit_rate, scale_trace, trace_seconds
+
+log = logging.getLogger(__name__)
 
 DEFAULT_PROFILE = Path(__file__).with_name("h100-llama-8b.json")
 _MAX_TRACE_HOURS = 24  # idle nodes take time to simulate too
 _DEFAULT_LINK = LinkProfile(1, write_seconds=0.0005, bands=8)
-
-
 _WARM_UP = 0.25  # the share of a scaled run in which queues and batches fill; its requests are not counted
-
-
-log = logging.getLogger(__name__)
-
 _SEARCH_GPUS = 16  # a larger cluster takes the proportions that are best for this one
 _SEARCH_LOAD = 0.95
 _STEP_TOKENS = 128, 256, 512, 1024, 2048, 4096, 8192, 16_384
 _REQUESTS, _MIN_SECONDS = 1000, 30  # in a run at full load
+_VALIDATION_SECONDS, _VALIDATION_LOAD = 40, 0.7  # the load is a share of the rate that saturates the node
+_SATURATING_REQUESTS = 400
+_NEW_TOKENS = {(100, 1000): 50, (1000, 4000): 35, (4000, 10_000): 15}  # new tokens in a prompt: percent of prompts
+_LONGEST_PROMPT = 16_000
 
 
 def load_trace(path: Path) -> list[TraceRequest]:
@@ -188,16 +185,20 @@ class CapacityPlan(Struct, kw_only=True):
 class LayoutSearch:
     """Finds the best prefill/decode split and the best colocated cluster, and runs both at each load."""
 
-    def __init__(self, study: Simulation, gpus: int, seconds: float | None, processes: Executor) -> None:
-        self._study, self._gpus, self._seconds, self._processes = study, gpus, seconds, processes
-        self._demand = estimate_demand(study.trace, study.profile, study.targets.target_tpot)
+    def __init__(self, simulation: Simulation, gpus: int, seconds: float | None, processes: Executor) -> None:
+        self._simulation, self._gpus, self._seconds, self._processes = simulation, gpus, seconds, processes
+        self._demand = estimate_demand(simulation.trace, simulation.profile, simulation.targets.target_tpot)
         self._runs: dict[tuple[ClusterLayout, float], Future[SimulatedRun]] = {}
 
     def plan(
         self, loads: list[float], prefill: int | None, step_tokens: int | None, pairing: PairingPolicy
     ) -> CapacityPlan:
         """Searches for whichever of `prefill` and `step_tokens` is None."""
-        gpus, search_gpus, max_step_tokens = self._gpus, min(self._gpus, _SEARCH_GPUS), self._study.profile.step_tokens
+        gpus, search_gpus, max_step_tokens = (
+            self._gpus,
+            min(self._gpus, _SEARCH_GPUS),
+            self._simulation.profile.step_tokens,
+        )
         searches = []
         if prefill is None:
             splits = [ClusterLayout(count, search_gpus - count, None, pairing) for count in range(1, search_gpus)]
@@ -216,7 +217,9 @@ class LayoutSearch:
         curves = [[self._start(layout, load) for load in loads] for layout in layouts]
         split, colocated = ([run.result() for run in curve] for curve in curves)
         peak = max(colocated + split, key=lambda run: run.goodput_per_s)  # on a tie, the simpler cluster
-        plan = CapacityPlan(gpus=gpus, targets=self._study.targets, profile=self._study.profile, searched=searched)
+        plan = CapacityPlan(
+            gpus=gpus, targets=self._simulation.targets, profile=self._simulation.profile, searched=searched
+        )
         plan.split, plan.colocated, plan.recommended = split, colocated, peak.layout if peak.goodput_per_s else None
         return plan
 
@@ -239,19 +242,74 @@ class LayoutSearch:
             rate = (layout.prefill + layout.decode) * self._demand.rate
             seconds = self._seconds or max(_MIN_SECONDS, _REQUESTS / rate)
             log.info("simulating %s: %.0f s of %.1f requests/s", layout, seconds, load * rate)
-            self._runs[layout, load] = self._processes.submit(self._study.at_rate, layout, load * rate, seconds)
+            self._runs[layout, load] = self._processes.submit(self._simulation.at_rate, layout, load * rate, seconds)
         return self._runs[layout, load]
 
 
-def replay_as_recorded(study: Simulation, layouts: list[ClusterLayout], processes: Executor) -> CapacityPlan:
+def replay_as_recorded(simulation: Simulation, layouts: list[ClusterLayout], processes: Executor) -> CapacityPlan:
     """Replays the unscaled trace on each of the layouts, which differ only in their routing policy."""
     prefill, decode = layouts[0].prefill, layouts[0].decode
-    runs = processes.map(study.as_recorded, layouts)
-    ideal = lru_hit_rate(study.trace, (prefill or decode) * study.profile.pool_tokens)
-    plan = CapacityPlan(gpus=prefill + decode, targets=study.targets, profile=study.profile)
+    runs = processes.map(simulation.as_recorded, layouts)
+    ideal = lru_hit_rate(simulation.trace, (prefill or decode) * simulation.profile.pool_tokens)
+    plan = CapacityPlan(gpus=prefill + decode, targets=simulation.targets, profile=simulation.profile)
     plan.replayed, plan.lru_hit_rate = list(runs), ideal
     return plan
 
 
 def _score(run: SimulatedRun) -> tuple[float, float]:
     return run.goodput_per_s, -run.ttft_ms.get("p90", inf)
+
+
+class Difference(Struct):
+    name: str
+    measured: float
+    simulated: float
+
+
+def compare_with_real_run(path: Path) -> list[Difference]:
+    """Validates the simulator against a run that `kvrelay bench --workloads simulator` has saved."""
+    saved = read_results(path)
+    if not (saved.profile and saved.trace and saved.loads):
+        raise StartupError(f"{path} is not from `kvrelay bench --workloads simulator`")
+    if failures := saved.loads[-1].failures:
+        raise StartupError(f"requests of the run in {path} failed: {', '.join(failures)}")
+    simulated = summarize_replies(TraceReplay(saved.profile, ClusterLayout(0, 1), saved.trace).run(), saved.targets)
+    ours = _key_metrics(simulated)
+    return [Difference(name, value, ours[name]) for name, value in _key_metrics(saved.loads[-1]).items()]
+
+
+def _key_metrics(run: LoadSummary) -> dict[str, float]:
+    latencies = {"first token": run.ttft_ms, "time a token": run.tpot_ms, "end to end": run.e2e_ms}
+    return {
+        "output tokens/s": run.output_tokens_per_s,
+        **{f"{name}, {key}, ms": spread[key] for key in ("p50", "p90") for name, spread in latencies.items()},
+        "cached, %": 100 * cache_hit_rate(run),
+    }
+
+
+def busy_trace(profile: DeviceProfile) -> list[TraceRequest]:
+    """A trace of Poisson arrivals, at a share of the rate that saturates the simulated node."""
+    burst = _conversations(profile, _SATURATING_REQUESTS)
+    rate = (
+        _VALIDATION_LOAD
+        * len(burst)
+        / max(reply.ended for reply in TraceReplay(profile, ClusterLayout(0, 1), burst).run())
+    )
+    rng = random.Random(0)
+    times = sorted(rng.random() * _VALIDATION_SECONDS for _ in range(max(2, round(rate * _VALIDATION_SECONDS))))
+    requests = _conversations(profile, len(times))
+    return [replace(request, at=at - times[0]) for request, at in zip(requests, times, strict=True)]
+
+
+def _conversations(profile: DeviceProfile, requests: int) -> list[TraceRequest]:
+    """Chat-like requests, a third of which continue a recent one. They are shorter for a node with a small pool."""
+    rng, names, made = random.Random(1), count(), list[TraceRequest]()
+    scale = min(1, profile.max_tokens / 1.25 / _LONGEST_PROMPT, profile.pool_tokens / 8 / _LONGEST_PROMPT)
+    while len(made) < requests:
+        before = rng.choice(made[-40:]) if made and rng.random() < 1 / 3 else TraceRequest(0, 0)
+        [lengths] = rng.choices(list(_NEW_TOKENS), list(_NEW_TOKENS.values()))
+        tokens = before.prompt_tokens + max(1, round(scale * rng.randint(*lengths)))
+        if tokens <= scale * _LONGEST_PROMPT:
+            blocks = (*before.blocks, *(next(names) for _ in range(tokens // BLOCK_TOKENS - len(before.blocks))))
+            made.append(TraceRequest(tokens, rng.randint(64, 400), blocks=blocks))
+    return made

@@ -1,11 +1,4 @@
-"""Lets a node pass over steps in which nothing is decided, which is nearly all of them.
-
-While the two steps in flight give the same sequences the same number of tokens, and nothing could join or leave, the
-scheduler would plan that step again and again. The device still counts each one's time, but the loop is not turned.
-"""
-
-# MERGED: A node's one rank, which takes as long over steps and writes as a profile says, and computes nothing.
-# MERGED: A node that is as fast as a profile says.
+"""A simulated node that computes nothing, and takes as long over steps and KV writes as a device profile says."""
 
 from collections import deque
 from collections.abc import Callable
@@ -38,13 +31,11 @@ from kvrelay.scheduler.scheduler import Scheduler
 from kvrelay.scheduler.step import InterStepOps, StepPlan, StepResult
 from kvrelay.settings import NodeSettings
 from kvrelay.sim.cluster import WAKE_UP_SECONDS, SimulatedNetwork, SimulatedNode, VirtualClock
-from kvrelay.sim.trace import SyntheticPrompts
 from kvrelay.transfer.metadata import SLOT_BYTES, MetadataSlots, SlotHeader
 from kvrelay.transfer.status import TaskProgress
 
+VOCAB_SIZE = 128  # so that a token takes one byte in a message
 _MAX_SKIPPED_STEPS = 64  # their pages are allocated in advance
-
-
 _DEFAULTS = NodeSettings()
 
 
@@ -257,7 +248,7 @@ class TimedNode(SimulatedNode):
         name = record.incarnation
         pool = PagePool(profile.pool_tokens // profile.page_size, profile.page_size, profile.max_sequences)
         limits = (SchedulerLimits if exact else _UncheckedLimits)(
-            vocab_size=SyntheticPrompts.VOCAB,
+            vocab_size=VOCAB_SIZE,
             max_tokens=record.max_tokens,
             step_tokens=profile.step_tokens,
             reserved_tokens=_DEFAULTS.reserved_decode_tokens,

@@ -11,7 +11,7 @@ import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from kvrelay import Engine, RequestError
-from kvrelay.client.batching import ENCODE_FIELDS, GENERATE_FIELDS
+from kvrelay.client.inference import ENCODE_FIELDS, GENERATE_FIELDS
 from kvrelay.router.native.generate import GenerateRequest
 from kvrelay.router.openai.embeddings import EncodeRequest
 from tests.e2e.client.helpers import SMALL, await_idle, interrupted_once, next_logprobs, params, total

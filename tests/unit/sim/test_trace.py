@@ -1,7 +1,7 @@
 import pytest
 
 from kvrelay.bench.datasets import TraceRequest
-from kvrelay.sim.trace import SyntheticPrompts, lru_hit_rate, scale_trace, trace_seconds
+from kvrelay.sim.replay import SyntheticPrompts, lru_hit_rate, scale_trace, trace_seconds
 from tests.support.profiles import chats
 
 

@@ -1,14 +1,11 @@
-"""Cuts a batch into a request for each prompt. No limit on a request's size then applies to the batch."""
-
-# MERGED: Keeps as many of a batch's requests under way as the cluster takes.
-# MERGED: The bar that a large batch shows on a terminal or in a notebook.
-# MERGED: Hands a stream's events from the background thread to its reader. Dropping the iterator aborts the requests.
+"""The engine's inference calls: splits a batch into requests, paces them, streams events, and computes scores."""
 
 import asyncio
+import math
 import random
 import threading
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from time import monotonic
@@ -23,13 +20,9 @@ from kvrelay.protocol.errors import RequestError
 _PROMPT_DEPTHS = {"text": 0, "input_ids": 1, "input_embeds": 2}  # list nesting of one prompt
 _MEDIA_FIELDS = "image_data", "video_data", "audio_data"
 _SHARED_LIST_FIELDS = {"modalities"}  # any other list in a batch has an entry for each prompt
-
 _INITIAL_WINDOW = 1024  # well within what one decode node takes by default
 _WINDOW_GROWTH = 1 / 8  # per reply, so that a full cluster rejects about one request in nine
-
-
 _MIN_PROMPTS_FOR_BAR = 32  # prompts
-
 _MAX_UNREAD_EVENTS = 16  # beyond these the sockets fill up, and the router merges steps
 _COMMON_FIELDS = {
     "input_ids",
@@ -42,13 +35,15 @@ _COMMON_FIELDS = {
     "modalities",
     *_MEDIA_FIELDS,
 }
-
 ENCODE_FIELDS = _COMMON_FIELDS | {"dimensions"}
 GENERATE_FIELDS = _COMMON_FIELDS | {
     *("input_embeds", "session_params", "custom_logit_processor", "return_hidden_states", "return_prompt_token_ids"),
     *("return_logprob", "logprob_start_len", "top_logprobs_num", "token_ids_logprob", "return_text_in_logprobs"),
     *("bootstrap_host", "bootstrap_port", "bootstrap_room"),  # SGLang's routers set these; ours pairs by itself
 }
+_Sender = Callable[[int], Coroutine[Any, Any, Any]]  # given a request's index
+_bar_lock = threading.Lock()  # two bars would draw over each other
+_EventQueue = asyncio.Queue[JsonDict | Exception | None]
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,6 +64,15 @@ class PromptBatch:
         if not self.is_split:
             return event
         return event | {"index": index * _num_choices(self.bodies[index]) + event.get("index", 0)}
+
+
+def generation_batch(prompt: Any, sampling_params: Any, input_ids: Any, options: JsonDict) -> PromptBatch:
+    arguments = {"text": prompt, "sampling_params": sampling_params, "input_ids": input_ids}
+    return split_batch(check_options(options, GENERATE_FIELDS, "generate") | arguments)
+
+
+def embedding_batch(prompt: Any, options: JsonDict) -> PromptBatch:
+    return split_batch({"text": prompt} | check_options(options, ENCODE_FIELDS, "encode"))
 
 
 def check_options(options: JsonDict, names: set[str], method: str) -> JsonDict:
@@ -126,7 +130,21 @@ def _num_choices(body: JsonDict) -> int:
     return (params.get("n") or 1) if isinstance(params, dict) else 1
 
 
-_Sender = Callable[[int], Coroutine[Any, Any, Any]]  # given a request's index
+def run_batch(connection: RouterConnection, path: str, batch: PromptBatch) -> Any:
+    with progress_bar(len(batch.bodies)) as advance:
+        return connection.loop.run(_post_batch(connection, path, batch, advance))
+
+
+async def async_run_batch(connection: RouterConnection, path: str, batch: PromptBatch) -> Any:
+    with progress_bar(len(batch.bodies)) as advance:
+        return await connection.loop.run_async(_post_batch(connection, path, batch, advance))
+
+
+async def _post_batch(connection: RouterConnection, path: str, batch: PromptBatch, on_reply: Callable[[], None]) -> Any:
+    async def send(index: int) -> Any:
+        return await connection.infer(path, batch.bodies[index])
+
+    return batch.join_replies(await send_batch(len(batch.bodies), send, connection.timeout, on_reply))
 
 
 async def send_batch(count: int, send: _Sender, full_timeout: float, on_reply: Callable[[], None]) -> list[Any]:
@@ -167,9 +185,6 @@ async def send_batch(count: int, send: _Sender, full_timeout: float, on_reply: C
     return replies
 
 
-_bar_lock = threading.Lock()  # two bars would draw over each other
-
-
 @contextmanager
 def progress_bar(prompts: int) -> Iterator[Callable[[], None]]:
     """Shows a bar for a large batch, on a terminal or in a notebook. Yields the function to call after each prompt."""
@@ -190,9 +205,6 @@ def _console() -> Console | None:
     if console.is_jupyter:  # rich's own way there needs ipywidgets, and a notebook redraws a line as a terminal does
         return Console(force_jupyter=False, force_terminal=True, force_interactive=True)
     return console if console.is_interactive else None
-
-
-_EventQueue = asyncio.Queue[JsonDict | Exception | None]
 
 
 def stream_events(connection: RouterConnection, batch: PromptBatch) -> Iterator[JsonDict]:
@@ -235,3 +247,84 @@ async def _next_event(queue: _EventQueue) -> JsonDict | None:
     if isinstance(event, Exception):
         raise event
     return event
+
+
+def rerank_pairs(connection: RouterConnection, pairs: Sequence[Sequence[str]]) -> list[JsonDict]:
+    if not all(len(pair) == 2 and not isinstance(pair, str) for pair in pairs):
+        raise RequestError("`rerank` takes a list of pairs, each of a query and a document")
+    if (model := connection.call_sync("/model_info"))["is_generation"]:
+        raise RequestError(f"`rerank` needs a classification head, which {model['model_path']!r} lacks; try `score`")
+
+    async def send(index: int) -> Any:
+        query, document = (await connection.infer("/tokenize", {"prompt": pairs[index]}))["tokens"]
+        return await connection.infer("/classify", {"input_ids": query + document})
+
+    with progress_bar(len(pairs)) as advance:
+        return connection.loop.run(send_batch(len(pairs), send, connection.timeout, advance))
+
+
+@dataclass(frozen=True, slots=True)
+class ScoreResult:
+    scores: list[list[float]]  # [item, label]
+    prompt_tokens: int
+    token_logprobs: list[list[float]] | None = None  # the same shape, over the whole vocabulary
+
+
+@dataclass(frozen=True, slots=True)
+class ScoreQuery:
+    """The arguments of `Engine.score`. Turns them into requests, and the replies into scores."""
+
+    query: Any
+    items: Any
+    label_token_ids: Any = None
+    apply_softmax: bool = False
+    item_first: bool = False
+    temperature: float = 1.0
+    return_token_logprobs: bool = False
+    rid: str | None = None
+
+    def __post_init__(self) -> None:
+        if not 0 < self.temperature < math.inf or (self.temperature != 1 and not self.apply_softmax):
+            raise RequestError("`temperature` must be above 0, and needs `apply_softmax`")
+
+    def requests(self, is_generation: bool) -> tuple[str, PromptBatch]:
+        fields, labels = self._prompts() | {"rid": self.rid}, as_list(self.label_token_ids)
+        if not is_generation:
+            if self.return_token_logprobs:
+                raise RequestError("`return_token_logprobs` needs a model with a head for tokens")
+            return "/classify", split_batch(fields)
+        if not isinstance(labels, list) or not labels or any(as_list(each) in ([], None) for each in labels):
+            raise RequestError("a model that generates needs `label_token_ids` to score")
+        wanted = {"return_logprob": True, "token_ids_logprob": labels}
+        return "/generate", split_batch(fields | wanted | {"sampling_params": {"max_new_tokens": 1, "temperature": 0}})
+
+    def result(self, replies: list[JsonDict]) -> ScoreResult:
+        rows = [reply.get("embedding") or _logprobs(reply) for reply in replies]
+        if self.apply_softmax:
+            scores = [_softmax(row, self.temperature) for row in rows]
+        else:
+            scores = [reply.get("embedding") or [*map(math.exp, _logprobs(reply))] for reply in replies]
+        tokens = sum(reply["meta_info"]["prompt_tokens"] for reply in replies)
+        return ScoreResult(scores, tokens, rows if self.return_token_logprobs else None)
+
+    def _prompts(self) -> JsonDict:
+        query = as_list(self.query)
+        items = [self.items] if isinstance(self.items, str) else [*map(as_list, self.items)]
+        kind = str if isinstance(query, str) else list
+        if not all(isinstance(each, kind) for each in (query, *items)):
+            raise RequestError("`query` and each of `items` must all be texts, or all be lists of token ids")
+        prompts = [item + query if self.item_first else query + item for item in items]
+        return {"text" if kind is str else "input_ids": prompts}
+
+
+def _logprobs(reply: JsonDict) -> list[float]:
+    if not (positions := reply["meta_info"].get("output_token_ids_logprobs")):
+        raise RequestError("the request was aborted before its prompt was scored", 409)
+    return [-math.inf if logprob is None else logprob for logprob, *_ in positions[0]]
+
+
+def _softmax(row: list[float], temperature: float) -> list[float]:
+    most = max(row)
+    weights = [math.exp((value - most) / temperature) for value in row]
+    total = sum(weights)
+    return [weight / total for weight in weights]
