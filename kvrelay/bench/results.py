@@ -17,7 +17,7 @@ from kvrelay.bench.datasets import TraceRequest
 from kvrelay.bench.profile import DeviceProfile
 from kvrelay.bench.settings import SloTargets
 from kvrelay.checkpoint.files import read_json
-from kvrelay.protocol.errors import StartupError
+from kvrelay.protocol.errors import CheckpointError, StartupError
 
 PERCENTILES = {"p50": 50, "p90": 90, "p99": 99, "p99.9": 99.9, "max": 100}
 FORMAT_VERSION = 1  # goes up when a field is removed or changes its meaning
@@ -162,9 +162,12 @@ class _Versioned(Struct):
 
 
 def read_results(path: Path) -> BenchResults:
-    if (version := read_json(path, _Versioned).format_version) != FORMAT_VERSION:
-        raise StartupError(f"{path} has format version {version}; this kvrelay reads {FORMAT_VERSION}")
-    return read_json(path, BenchResults)
+    try:
+        if (version := read_json(path, _Versioned).format_version) != FORMAT_VERSION:
+            raise StartupError(f"{path} has format version {version}; this kvrelay reads {FORMAT_VERSION}")
+        return read_json(path, BenchResults)
+    except CheckpointError as error:
+        raise StartupError(str(error)) from error
 
 
 def read_for_comparison(paths: list[Path], changes: dict[str, float]) -> dict[str, BenchResults]:

@@ -153,7 +153,7 @@ def node_command(role: RoleName) -> Callable[..., None]:
             from kvrelay.bootstrap.client import BootstrapClient
             from kvrelay.node.serve import RankInfo, run_follower, run_leader
 
-        rank = RankInfo(role, node_id, Shard(ranks.rank, ranks.tp), rendezvous, advertised, exit_now)
+        rank = RankInfo(role, node_id, Shard(ranks.rank, ranks.tp), rendezvous, advertised, on_fatal=exit_now)
         directory = BootstrapClient(bootstrap, auth)
         try:
             if http and ranks.rank == 0:

@@ -174,7 +174,7 @@ def test_nothing_is_offered_by_ipc_if_a_tensor_is_not_finite(engine, trained):
 def run_trainer(folder, *arguments):
     """Returns what each of its two ranks has reported."""
     environment = marked_environment()
-    command = [sys.executable, Path(__file__).with_name("tests/e2e/client/trainer.py"), folder, *arguments]
+    command = [sys.executable, Path(__file__).with_name("trainer.py"), folder, *arguments]
     ranks = [subprocess.Popen(command, env=environment | {"RANK": str(rank)}) for rank in range(2)]
     try:
         assert [rank.wait(300) for rank in ranks] == [0, 0]

@@ -22,7 +22,7 @@ LENIENT = {"target_ttft": 1e9, "target_tpot": 1e9}
 @pytest.fixture(autouse=True)
 def _in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("kvrelay.cli.bench.log_as", lambda _: None)  # it would change the whole process's logging
+    monkeypatch.setattr("kvrelay.cli.bench.configure_logging", lambda _: None)  # logging is process-wide
 
 
 def bench(**flags):

@@ -30,7 +30,7 @@ SMALL = {"trace": "trace.jsonl", "profile": "profile.json", "gpus": 3}
 @pytest.fixture(autouse=True)
 def _in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("kvrelay.cli.plan.log_as", lambda _: None)  # it would change the whole process's logging
+    monkeypatch.setattr("kvrelay.cli.plan.configure_logging", lambda _: None)  # logging is process-wide
     Path("trace.jsonl").write_text("\n".join(LINES))
     write_json(BenchResults(SloTargets(), profile=PROFILE), Path("profile.json"))
 

@@ -6,12 +6,12 @@ import sys
 
 LOGGING = """
 import logging, signal
-from kvrelay.cli.logs import JsonLines
-from kvrelay.launch.workers import run_workers
+from kvrelay.cli.logs import JsonFormatter
+from kvrelay.launch.child import run_workers
 
 signal.signal(signal.SIGTERM, signal.SIG_IGN)  # or the first to finish would stop the others
 logging.basicConfig()
-logging.root.handlers[0].setFormatter(JsonLines("part"))
+logging.root.handlers[0].setFormatter(JsonFormatter("part"))
 run_workers(3, lambda index: [logging.warning(str(index) * 100_000) for _ in range(20)], lambda: None)
 """
 
