@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from kvrelay.checkpoint.lora import check_lora_flags, find_adapter, read_adapter
 from kvrelay.engine.lora.backend import LoRABackend
-from kvrelay.protocol.errors import OperatorError
+from kvrelay.protocol.errors import CheckpointError, StartupError
 from kvrelay.settings import NodeSettings
 from tests.support.adapters import PROJECTIONS, random_adapter
 from tests.support.engine import load
@@ -54,7 +54,7 @@ def folder(world, tmp_path):
 )
 def test_what_peft_can_save_and_we_cannot_run_is_named(world, read, config, complaint, tmp_path):
     random_adapter(world.models[""], tmp_path, **config)
-    with pytest.raises(OperatorError, match=complaint):
+    with pytest.raises(CheckpointError, match=complaint):
         read(tmp_path)
 
 
@@ -73,7 +73,7 @@ def test_what_peft_can_save_and_we_cannot_run_is_named(world, read, config, comp
 )
 def test_a_config_that_does_not_fit_is_named(read, folder, fields, complaint):
     change_config(folder, CONFIG, **fields)
-    with pytest.raises(OperatorError, match=complaint):
+    with pytest.raises(CheckpointError, match=complaint):
         read(folder)
 
 
@@ -84,14 +84,14 @@ def test_a_config_that_does_not_fit_is_named(read, folder, fields, complaint):
 def test_a_tensor_that_does_not_fit_is_named(read, folder, tensor, complaint):
     tensors = load_file(folder / WEIGHTS) | {FACTOR.format("B"): tensor}
     save_file({name: each.clone() for name, each in tensors.items() if each is not None}, folder / WEIGHTS)
-    with pytest.raises(OperatorError, match=complaint):
+    with pytest.raises(CheckpointError, match=complaint):
         read(folder)
 
 
 @pytest.mark.parametrize("end", [0, 5, 300, -1])
 def test_a_torn_file_is_named(read, folder, end):
     (folder / WEIGHTS).write_bytes((folder / WEIGHTS).read_bytes()[:end])
-    with pytest.raises(OperatorError, match=f"cannot read {WEIGHTS}"):
+    with pytest.raises(CheckpointError, match=f"cannot read {WEIGHTS}"):
         read(folder)
 
 
@@ -109,7 +109,7 @@ def test_a_config_from_an_older_peft_or_another_trainer_gives_the_same_adapter(w
 
 def test_a_pickle_is_not_read(read, folder):
     (folder / WEIGHTS).rename(folder / "adapter_model.bin")
-    with pytest.raises(OperatorError, match="never read"):
+    with pytest.raises(CheckpointError, match="never read"):
         read(folder)
 
 
@@ -138,7 +138,7 @@ def test_the_digest_follows_the_values_and_the_scale_and_nothing_else(world, rea
     ],
 )
 def test_a_mistake_in_the_flags_is_named(settings, complaint):
-    with pytest.raises(OperatorError, match=complaint):
+    with pytest.raises(StartupError, match=complaint):
         check_lora_flags(NodeSettings(**settings))
 
 
@@ -147,7 +147,7 @@ def test_folders_are_confined(folder, tmp_path):
     (root / "out").symlink_to(folder)
     assert find_adapter("it", str(tmp_path)) == find_adapter(str(folder), str(tmp_path)) == folder
     for path in ("out", "../it", str(folder)):
-        with pytest.raises(OperatorError, match="not within"):
+        with pytest.raises(CheckpointError, match="not within"):
             find_adapter(path, str(root))
-    with pytest.raises(OperatorError, match="needs nodes that have --lora-root"):
+    with pytest.raises(StartupError, match="needs nodes that have --lora-root"):
         find_adapter(str(folder), hub_only=True)

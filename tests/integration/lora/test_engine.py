@@ -13,7 +13,7 @@ from kvrelay.checkpoint.shard import Shard
 from kvrelay.engine.lora.backend import LoRABackend
 from kvrelay.engine.quantization import quantize
 from kvrelay.engine.sizing import choose_sizes
-from kvrelay.protocol.errors import OperatorError
+from kvrelay.protocol.errors import CheckpointError, StartupError
 from kvrelay.protocol.sampling_params import OutputOptions
 from kvrelay.settings import NodeSettings
 from tests.support.adapters import PROJECTIONS, digests, random_adapter, submit
@@ -71,14 +71,14 @@ def test_a_vision_model_takes_adapters_on_its_text_model_but_not_its_encoder(tmp
     relay.run()
     assert answer.tokens == greedy(adapted, prompt, 12) != greedy(model, prompt, 12)
     random_adapter(model, tmp_path / "both")
-    with pytest.raises(OperatorError, match=r"adapts model\.(connector|vision_model)"):
+    with pytest.raises(CheckpointError, match=r"adapts model\.(connector|vision_model)"):
         InProcessNodes(tmp_path, lora=[f"it={tmp_path}/both"], max_model_len=256)
 
 
 def test_a_module_that_the_family_builds_in_its_own_way_is_refused_by_name(tmp_path):
     model = random_model(**DEEPSEEK)
     random_adapter(model, tmp_path / "it", target_modules=["o_proj", "kv_b_proj"])
-    with pytest.raises(OperatorError, match=r"--lora it=.*adapts model.layers.0.self_attn.kv_b_proj"):
+    with pytest.raises(CheckpointError, match=r"--lora it=.*adapts model.layers.0.self_attn.kv_b_proj"):
         InProcessNodes(save(model, tmp_path), lora=[f"it={tmp_path}/it"])
 
 
@@ -103,7 +103,7 @@ def test_the_memory_for_adapter_slots_is_planned(world):
         config
     )
     choose_sizes(NodeSettings(device="cpu", memory=0.5), config, Shard())
-    with pytest.raises(OperatorError, match="with --max-loras"):
+    with pytest.raises(StartupError, match="with --max-loras"):
         choose_sizes(NodeSettings(device="cpu", memory=0.5, **settings), config, Shard())
 
 

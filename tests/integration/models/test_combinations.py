@@ -6,7 +6,7 @@ import pytest
 
 from kvrelay.checkpoint.families import read_config
 from kvrelay.checkpoint.shard import Shard
-from kvrelay.protocol.errors import OperatorError
+from kvrelay.protocol.errors import StartupError
 from tests.support.adapters import digests, random_adapter, submit
 from tests.support.families import DEEPSEEK_V3, GRANITE_HYBRID, random_generic, random_hybrid
 from tests.support.families import GEMMA_FAMILIES as GEMMAS
@@ -99,7 +99,7 @@ COLUMNS = {
 def test_it_works_or_is_refused_at_start(world, column, tmp_path):
     cells, model, folder = world
     works = dict(zip(COLUMNS, cells, strict=True))[column].startswith("yes")
-    with nullcontext() if works else pytest.raises(OperatorError, match=r"does not work with|--draft-model must"):
+    with nullcontext() if works else pytest.raises(StartupError, match=r"does not work with|--draft-model must"):
         COLUMNS[column](model, folder, tmp_path)
 
 
@@ -111,7 +111,7 @@ def test_it_works_or_is_refused_at_start(world, column, tmp_path):
 def test_a_window_that_the_longest_sequence_fits_in_has_the_lower_tiers(make, tmp_path):
     model, prompt = make(), fresh_prompt(18)
     settings = {"kv_tokens": 24, "page_size": 4, "host_cache_tokens": 256}
-    with pytest.raises(OperatorError, match="with --max-model-len 24 none slides"):
+    with pytest.raises(StartupError, match="with --max-model-len 24 none slides"):
         InProcessNodes(save(model, tmp_path), max_model_len=25, **settings)
     relay = InProcessNodes(tmp_path, max_model_len=24, **settings)
     for each in (prompt, fresh_prompt(18), prompt):

@@ -23,7 +23,7 @@ from kvrelay.checkpoint.saved_model import find_checkpoint
 from kvrelay.checkpoint.validate_model import find_and_validate
 from kvrelay.engine.layers.parallel import TensorParallelGroup
 from kvrelay.engine.model_runner import load_models
-from kvrelay.protocol.errors import OperatorError
+from kvrelay.protocol.errors import CheckpointError, OperatorError, StartupError
 from kvrelay.settings import NodeSettings
 from tests.support.config_fields import (
     ABSENT,
@@ -264,7 +264,7 @@ def test_a_field_is_applied_as_in_transformers(family, changes, tmp_path):
 )
 def test_a_field_is_refused_by_name_from_the_config_alone(family, changes, name, tmp_path):
     write_config(config_of(family, changes), tmp_path)
-    with pytest.raises(OperatorError, match=rf"not supported: .*`[$.]*{name}`"):
+    with pytest.raises(CheckpointError, match=rf"not supported: .*`[$.]*{name}`"):
         read_config(tmp_path)
 
 
@@ -273,7 +273,7 @@ def test_a_draft_model_is_held_to_the_same_rule(tmp_path):
         (tmp_path / name).mkdir()
         write_config(config_of("llama", changes), tmp_path / name)
     settings = NodeSettings(model=str(tmp_path / "model"), draft_model=str(tmp_path / "draft"), load_format="dummy")
-    with pytest.raises(OperatorError, match=r"draft/config\.json is not supported: `is_causal`"):
+    with pytest.raises(CheckpointError, match=r"draft/config\.json is not supported: `is_causal`"):
         find_and_validate(settings)
 
 
@@ -310,7 +310,7 @@ def test_a_head_that_is_saved_beside_a_tied_embedding_is_not_skipped(family, is_
 
     tied, embedding = {"tie_word_embeddings": True}, "model.embed_tokens.weight"
     check(torch.clone)
-    with nullcontext() if is_served else pytest.raises(OperatorError, match="set `tie_word_embeddings` to false"):
+    with nullcontext() if is_served else pytest.raises(CheckpointError, match="set `tie_word_embeddings` to false"):
         check(with_another_last_row)
 
 
@@ -323,14 +323,14 @@ def test_an_update_does_not_skip_such_a_head_either(family, tmp_path):
     resident.check_checkpoint(find_checkpoint(str(tmp_path)))
     with_tensors(family, tied, tmp_path, lambda saved: {"lm_head.weight": -saved["model.embed_tokens.weight"]})
     for attempt in resident.check_checkpoint, resident.load_checkpoint:
-        with pytest.raises(OperatorError, match="set `tie_word_embeddings` to false"):
+        with pytest.raises(CheckpointError, match="set `tie_word_embeddings` to false"):
             attempt(find_checkpoint(str(tmp_path)))
 
 
 def test_a_model_with_an_adapter_in_its_folder_is_refused(tmp_path):
     write_config(config_of("llama"), tmp_path)
     (tmp_path / "adapter_config.json").write_text("{}")
-    with pytest.raises(OperatorError, match=r"has an adapter_config\.json.*--lora"):
+    with pytest.raises(CheckpointError, match=r"has an adapter_config\.json.*--lora"):
         read_config(tmp_path)
 
 
@@ -344,5 +344,5 @@ def test_fp8_kv_is_refused_for_any_family_whose_keys_have_a_large_bias(tmp_path)
     load(tmp_path, kv_dtype="fp8", **settings)
     with_tensors("llama", {"attention_bias": True}, tmp_path, lambda _: {name: -100 * torch.eye(32)[5]})
     load(tmp_path, **settings)
-    with pytest.raises(OperatorError, match=f"--kv-dtype fp8 .* {name} reaches 100"):
+    with pytest.raises(StartupError, match=f"--kv-dtype fp8 .* {name} reaches 100"):
         load(tmp_path, kv_dtype="fp8", **settings)

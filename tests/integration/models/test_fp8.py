@@ -8,7 +8,7 @@ from kvrelay.checkpoint.shard import Shard
 from kvrelay.engine.sizing import choose_sizes
 from kvrelay.engine.weights.loader import open_weight_loader
 from kvrelay.engine.weights.registry import WeightRegistry
-from kvrelay.protocol.errors import OperatorError
+from kvrelay.protocol.errors import CheckpointError, StartupError
 from kvrelay.settings import NodeSettings
 from tests.support.engine import errors, four_layers_of_the_8b, logits_by_step, reference_logits, steps_of_every_kind
 from tests.support.fp8 import (
@@ -42,7 +42,7 @@ def test_qwen2_may_have_its_weights_in_fp8_but_not_its_keys(tmp_path):
     assert (
         logits_by_step(tmp_path, "float32", FP8_SEQUENCES, FP8_STEPS, quantization="fp8", device="cpu").isfinite().all()
     )
-    with pytest.raises(OperatorError, match="--kv-dtype fp8 is not for qwen2"):
+    with pytest.raises(StartupError, match="--kv-dtype fp8 is not for qwen2"):
         logits_by_step(tmp_path, "float32", [], [], kv_dtype="fp8", device="cpu")
 
 
@@ -101,5 +101,5 @@ def test_a_rank_reads_its_part_of_a_weight_with_the_right_scales(name, tmp_path)
 )
 def test_what_could_be_misread_is_refused(saved, complaint, tmp_path):
     save_in_fp8(random_model(), tmp_path, *saved)
-    with pytest.raises(OperatorError, match=complaint):
+    with pytest.raises(CheckpointError, match=complaint):
         logits_by_step(tmp_path, "float32", [], [], device="cpu")

@@ -6,7 +6,7 @@ from transformers import AutoModelForCausalLM, Gemma3Config
 
 from kvrelay.checkpoint.families import read_fields
 from kvrelay.checkpoint.layer_configs import RopeConfig
-from kvrelay.protocol.errors import OperatorError
+from kvrelay.protocol.errors import StartupError
 from kvrelay.protocol.sampling_params import SequenceOptions
 from tests.support.engine import assert_logits_equal, errors, logits_by_step, reference_logits, steps_of_every_kind
 from tests.support.fake_cuda import as_on_a_gpu
@@ -65,7 +65,7 @@ def test_what_would_be_computed_wrongly_is_refused_by_name(field):
 
 
 def test_float16_is_refused(tmp_path):
-    with pytest.raises(OperatorError, match="--dtype float16 does not work with gemma2"):
+    with pytest.raises(StartupError, match="--dtype float16 does not work with gemma2"):
         logits_by_step(save(random_gemma(**GEMMA_FAMILIES["gemma2"]), tmp_path), "float16", [], [])
 
 

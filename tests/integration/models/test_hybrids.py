@@ -8,7 +8,7 @@ from kvrelay.checkpoint.families import read_config, read_fields
 from kvrelay.checkpoint.shard import Shard
 from kvrelay.checkpoint.validate_model import find_and_validate
 from kvrelay.engine.sizing import choose_sizes
-from kvrelay.protocol.errors import OperatorError
+from kvrelay.protocol.errors import CheckpointError, StartupError
 from kvrelay.settings import NodeSettings
 from tests.support.adapters import PROJECTIONS, digests, random_adapter, submit
 from tests.support.engine import (
@@ -92,7 +92,7 @@ def test_an_adapter_of_attention_has_states_of_its_own_and_one_of_mamba_is_refus
         relay.run()
         assert (answer.tokens, answer.cached_tokens) == (greedy(reference, prompt, 12), cached)
     random_adapter(model, tmp_path / "it", target_modules=["in_proj"])
-    with pytest.raises(OperatorError, match=r"adapts model\.layers\.0\.mamba\.in_proj"):
+    with pytest.raises(CheckpointError, match=r"adapts model\.layers\.0\.mamba\.in_proj"):
         InProcessNodes(tmp_path, lora=[f"it={tmp_path}/it"])
 
 
@@ -133,7 +133,7 @@ def test_memory_is_planned_for_all_matrices(options, tmp_path):
     ids=lambda change: next(iter(change)),
 )
 def test_what_the_code_would_get_wrong_is_refused_by_name(granite, change):
-    with pytest.raises(OperatorError, match=next(iter(change))):
+    with pytest.raises(CheckpointError, match=next(iter(change))):
         config_with(granite, **change)
 
 
@@ -149,16 +149,16 @@ def test_a_cpu_keeps_a_few_states_or_as_many_as_fit(settings, states, monkeypatc
 
 def test_states_that_do_not_fit_are_refused_with_their_number_and_size(monkeypatch):
     monkeypatch.setattr("kvrelay.host.free_memory", lambda: 2**36)
-    with pytest.raises(OperatorError, match=r"the cache 72\.9, for --kv-tokens 8192 with --tail-pages 1000"):
+    with pytest.raises(StartupError, match=r"the cache 72\.9, for --kv-tokens 8192 with --tail-pages 1000"):
         choose_sizes(NodeSettings(device="cpu", tail_pages=1000), read_fields(SHAPES["granite-4-h-micro"]), Shard())
 
 
 def test_heads_that_the_ranks_cannot_share_are_refused(granite):
-    with pytest.raises(OperatorError, match="2 Mamba heads in 1 groups cannot be split over 4 ranks"):
+    with pytest.raises(StartupError, match="2 Mamba heads in 1 groups cannot be split over 4 ranks"):
         config_with(granite, mamba_n_heads=2, mamba_d_head=64).sharded(Shard(0, 4))
 
 
 @pytest.mark.parametrize("setting", [{"draft_lookup": 3}, {"host_cache_tokens": 64}])
 def test_settings_that_ssm_layers_do_not_support_are_refused(granite, setting):
-    with pytest.raises(OperatorError, match=f"--{next(iter(setting)).replace('_', '-')} does not work"):
+    with pytest.raises(StartupError, match=f"--{next(iter(setting)).replace('_', '-')} does not work"):
         find_and_validate(NodeSettings(model=str(granite), **setting))

@@ -3,7 +3,7 @@
 import pytest
 
 from kvrelay.bench.shapes import SHAPES
-from kvrelay.protocol.errors import OperatorError
+from kvrelay.protocol.errors import CheckpointError
 from tests.support.engine import (
     assert_bfloat16_is_as_close_as_transformers,
     assert_logits_equal,
@@ -56,7 +56,7 @@ def test_bfloat16_logits_are_as_close_to_float32_as_those_of_transformers(family
 def test_weights_that_do_not_fit_the_config_are_named(change, complaint, tmp_path):
     random_model().save_pretrained(tmp_path)
     random_model(**change).config.save_pretrained(tmp_path)
-    with pytest.raises(OperatorError, match=complaint):
+    with pytest.raises(CheckpointError, match=complaint):
         logits_by_step(tmp_path, "float32", [], [])
 
 
@@ -64,7 +64,7 @@ def test_a_torn_weight_file_is_named(tmp_path):
     random_model().save_pretrained(tmp_path)
     file = tmp_path / "model.safetensors"
     file.write_bytes(file.read_bytes()[:-100])
-    with pytest.raises(OperatorError, match=r"cannot read .*model\.safetensors"):
+    with pytest.raises(CheckpointError, match=r"cannot read .*model\.safetensors"):
         logits_by_step(tmp_path, "float32", [], [])
 
 

@@ -107,9 +107,8 @@ def test_falcon_has_its_own_fields_for_kv_heads(is_new, kv_heads):
 def test_a_native_config_is_read_without_transformers_and_any_other_without_torch():
     script = """
 import sys
-from unittest.mock import patch
 from kvrelay.checkpoint.families import read_fields
-from kvrelay.cli.imports import hide_torch
+from kvrelay.cli.serve import hide_torch
 read_fields({"model_type": "gemma2"})
 assert "transformers" not in sys.modules
 hide_torch()

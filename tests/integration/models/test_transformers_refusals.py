@@ -5,7 +5,7 @@ import pytest
 from kvrelay.checkpoint.families import read_config, read_fields
 from kvrelay.checkpoint.shard import Shard
 from kvrelay.checkpoint.validate_model import find_and_validate
-from kvrelay.protocol.errors import OperatorError
+from kvrelay.protocol.errors import CheckpointError, StartupError
 from kvrelay.settings import NodeSettings
 from tests.support.engine import load
 from tests.support.families import random_generic
@@ -13,7 +13,7 @@ from tests.support.models import change_config, save
 
 
 def test_longrope_is_served_up_to_its_original_context(tmp_path):
-    with pytest.raises(OperatorError, match="--max-model-len 257 exceeds the model's 256"):
+    with pytest.raises(StartupError, match="--max-model-len 257 exceeds the model's 256"):
         load(save(random_generic("phi3"), tmp_path), max_model_len=257)
 
 
@@ -51,7 +51,7 @@ def test_a_config_that_cannot_run_exactly_is_refused_by_name(fields, complaint):
     ],
 )
 def test_a_model_that_cannot_run_exactly_is_refused_with_the_reason(family, options, complaint, tmp_path):
-    with pytest.raises(OperatorError, match=f"{family} cannot be served: .*{complaint}"):
+    with pytest.raises(StartupError, match=f"{family} cannot be served: .*{complaint}"):
         load(save(random_generic(family, **options), tmp_path), dtype="bfloat16")
 
 
@@ -61,21 +61,21 @@ def test_a_model_that_cannot_run_exactly_is_refused_with_the_reason(family, opti
 )
 def test_weights_that_do_not_fit_the_config_are_named(change, complaint, tmp_path):
     change_config(save(random_generic("olmo2"), tmp_path), **change)
-    with pytest.raises(OperatorError, match=complaint):
+    with pytest.raises(CheckpointError, match=complaint):
         load(tmp_path)
 
 
 def test_a_torn_weight_file_is_named(tmp_path):
     file = save(random_generic("olmo2"), tmp_path) / "model.safetensors"
     file.write_bytes(file.read_bytes()[:-100])
-    with pytest.raises(OperatorError, match=r"cannot read .*model\.safetensors"):
+    with pytest.raises(CheckpointError, match=r"cannot read .*model\.safetensors"):
         load(tmp_path)
 
 
 def test_settings_that_need_our_own_model_code_are_refused_by_name(tmp_path):
     save(random_generic("cohere2"), tmp_path)
     for name, value in {"quantization": "fp8", "kv_dtype": "fp8", "max_loras": 2, "lora": ["it=./it"]}.items():
-        with pytest.raises(OperatorError, match=f"--{name.replace('_', '-')} does not work with cohere2"):
+        with pytest.raises(StartupError, match=f"--{name.replace('_', '-')} does not work with cohere2"):
             find_and_validate(NodeSettings(model=str(tmp_path), **{name: value}))
-    with pytest.raises(OperatorError, match="tensor parallelism does not work with cohere2"):
+    with pytest.raises(StartupError, match="tensor parallelism does not work with cohere2"):
         read_config(tmp_path).sharded(Shard(0, 2))
