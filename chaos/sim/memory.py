@@ -107,7 +107,7 @@ class CheckedPool(PagePool):
                 copy[span.pages[position // PAGE], position % PAGE] = cell
             heads.append(cells + new)
             if span.state_pages is not None:
-                self._use_tail(self.state_copies[rank, head], span.state_pages, heads[-1], span.start)
+                self._use_state_pages(self.state_copies[rank, head], span.state_pages, heads[-1], span.start)
         if reading := span.output_rows:
             rows = heads[0][span.start :]
             scores = map(sum, zip(rows[reading.first_scored :], reading.targets, strict=False))
@@ -119,13 +119,13 @@ class CheckedPool(PagePool):
         result.tokens.append(_sample(_logits(heads), span.sampling) if span.logits_row is None else 0)
         return _sample(_logits(heads), span.sampling)
 
-    def _use_tail(self, copy: np.ndarray, table: Pages, cells: list[int], start: int) -> None:
+    def _use_state_pages(self, copy: np.ndarray, table: Pages, cells: list[int], start: int) -> None:
         assert self.state_pool is not None
         window = self.state_pool.retention.window
         for position in range(max(0, start - (window or 2) + 1), start):
             page = table[position // PAGE]
             if page == ABSENT or copy[page, position % PAGE if window else 0] != cells[position]:
-                raise Violation(1, f"a step reads position {position} from a tail page that does not hold it")
+                raise Violation(1, f"a step reads position {position} from a state page that does not hold it")
         for position in range(start, len(cells)):
             if (page := table[position // PAGE]) != ABSENT:
                 copy[page, position % PAGE if window else 0] = cells[position]

@@ -75,13 +75,17 @@ class Spec:
     failure_prob: float = 0
     timeouts: float = 0  # the share of writes that fail and land later
     spec_config: SpecConfig | None = None
-    tail: Literal["window", "state"] | None = None  # of the model
+    tail: Literal["window", "state"] | None = None  # what the model keeps in the state pool
     spare_tail_pages: int = 0  # beyond what one prompt needs
     model: ModelId = SERVED.model
 
     def state_pool(self) -> StatePool | None:
-        reach = RetentionPolicy(PAGE, self.step_tokens, _WINDOW if self.tail == "window" else None)
-        return StatePool(reach.quota(self.pages, is_prompt=True) + self.spare_tail_pages, reach) if self.tail else None
+        retention = RetentionPolicy(PAGE, self.step_tokens, _WINDOW if self.tail == "window" else None)
+        return (
+            StatePool(retention.quota(self.pages, is_prompt=True) + self.spare_tail_pages, retention)
+            if self.tail
+            else None
+        )
 
 
 class Environment(Protocol):

@@ -76,25 +76,25 @@ class Router(SimulatedRouter):
                     raise Violation(8, f"{name} was given work, and serves another model")
         super().send(node, message)
 
-    def _on_output(self, request: Request, news: SequenceEvent) -> None:
+    def _on_output(self, request: Request, event: SequenceEvent) -> None:
         routed = request.routed
         if request.ended_at is not None:
-            raise Violation(1, f"a request that had ended heard {news}")
-        if isinstance(news, Refused):
-            self._clock.trace(self.endpoint.name, "answers", news)
+            raise Violation(1, f"a request that had ended heard {event}")
+        if isinstance(event, Refused):
+            self._clock.trace(self.endpoint.name, "answers", event)
             for each in (request, *(() if request.answer else request.siblings)):
-                each.refusal, each.ended_at = news, self._clock.now
-            self._check_refusal(routed, news)
+                each.refusal, each.ended_at = event, self._clock.now
+            self._check_refusal(routed, event)
             return
         assert routed.weights is not None
         weights = int(routed.weights.digest)
         request.answer = request.answer or reference(weights, routed.prompt, routed.sampling, routed.options)
-        request.tokens += news.tokens
-        request.aux_outputs.extend(news.aux_outputs or AuxOutputs())
-        if request.tokens != request.answer[0][: len(request.tokens)] or bool(news.finish) != request.is_answered:
+        request.tokens += event.tokens
+        request.aux_outputs.extend(event.aux_outputs or AuxOutputs())
+        if request.tokens != request.answer[0][: len(request.tokens)] or bool(event.finish) != request.is_answered:
             given = request.tokens, request.aux_outputs
-            raise Violation(1, f"the answer is {given} ({news.finish}) and should be {request.answer}")
-        if news.finish:
+            raise Violation(1, f"the answer is {given} ({event.finish}) and should be {request.answer}")
+        if event.finish:
             request.ended_at = self._clock.now
 
     def _check_refusal(self, routed: RoutedSequence, refusal: Refused) -> None:

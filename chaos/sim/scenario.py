@@ -83,8 +83,12 @@ def _model(rng: Random) -> dict[str, Any]:
     """The model's properties, which all nodes share."""
     tail = rng.choice([None, None, None, "window", "state"])
     spec_config = SpecConfig(rng.randint(1, MAX_DRAFT_TOKENS), rng.choice([2, 8]), uses_draft_model=rng.random() < 0.8)
-    guesses = tail != "state" and rng.random() < 0.3
-    return {"tail": tail, "spare_tail_pages": rng.choice([0, 6, 30]), "spec_config": spec_config if guesses else None}
+    speculates = tail != "state" and rng.random() < 0.3
+    return {
+        "tail": tail,
+        "spare_tail_pages": rng.choice([0, 6, 30]),
+        "spec_config": spec_config if speculates else None,
+    }
 
 
 def _spec(rng: Random, role: RoleName, weights: int) -> Spec:

@@ -91,13 +91,13 @@ class TraceReplay:
         routed = RoutedSequence(prompt, SamplingParams(reply.request.output_tokens))
         self.router.dispatcher.submit(routed, partial(self._on_output, reply))
 
-    def _on_output(self, reply: SimulatedReply, news: SequenceEvent) -> None:
-        if isinstance(news, Refused):
-            reply.refusal = news
+    def _on_output(self, reply: SimulatedReply, event: SequenceEvent) -> None:
+        if isinstance(event, Refused):
+            reply.refusal = event
         elif reply.first_token == inf:
-            reply.first_token, reply.cached_tokens = self.clock.now, news.cached_tokens
-            reply.handed_off = bool(news.timing and news.timing.handed_off)
-        if isinstance(news, Refused) or news.finish:
+            reply.first_token, reply.cached_tokens = self.clock.now, event.cached_tokens
+            reply.handed_off = bool(event.timing and event.timing.handed_off)
+        if isinstance(event, Refused) or event.finish:
             reply.ended = self.clock.now
             self._unanswered -= 1
 

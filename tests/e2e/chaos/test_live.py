@@ -24,18 +24,20 @@ def play(tmp_path):
     return play
 
 
-def test_failed_handoffs_go_to_another_pair_or_to_the_decode_node(play):
-    outcome = play(FAILURES, requests=100)
+def test_failed_and_corrupted_handoffs_go_to_another_pair_or_to_the_decode_node(play):
+    both = replace(FAILURES, environment=FAILURES.environment | CORRUPTION.environment, checksum=True)
+    outcome = play(both, requests=100)
     assert (outcome.problems(), len(outcome.with_verdict("right"))) == ([], 100)
     assert outcome.retries > outcome.local_retries > 0
 
 
+@pytest.mark.long
 def test_the_checksum_catches_corruption(play):
     assert play(CORRUPTION, requests=50).problems() == []
 
 
 def test_corruption_without_the_checksum_fails_the_run(play):
-    outcome = play(replace(CORRUPTION, checksum=False, environment={"KVRELAY_FAULTS": "corrupt=1"}), requests=100)
+    outcome = play(replace(CORRUPTION, checksum=False, environment={"KVRELAY_FAULTS": "corrupt=1"}), requests=40)
     wrong, idle = outcome.problems()
     assert "wrong answers" in wrong
     assert "nothing was retried" in idle

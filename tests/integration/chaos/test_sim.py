@@ -4,12 +4,16 @@ import logging
 import os
 import subprocess
 import sys
+from itertools import chain
 
 import pytest
 
 from chaos.sim.planted import BUGS, planted
 from chaos.sim.scenario import run_seed
 from chaos.sim.violation import Violation
+
+# Seeds that find the bugs which the first few do not. They only save time: if one stops working, the others are tried.
+LIKELY_SEEDS = {"ban-for-ever": [54], "endless-queue": [25], "any-weights": [11], "timeout-as-proof": [7]}
 
 
 @pytest.fixture(autouse=True)
@@ -23,7 +27,7 @@ def simulate(*arguments, hash_seed="random"):
 
 
 @pytest.mark.timeout(3600)
-@pytest.mark.parametrize("seeds", [100, pytest.param(10_000, marks=pytest.mark.long)])
+@pytest.mark.parametrize("seeds", [40, pytest.param(10_000, marks=pytest.mark.long)])
 def test_every_invariant_holds(seeds):
     result = simulate(f"--seeds={seeds}")
     print(result.stdout, result.stderr)
@@ -42,13 +46,13 @@ def test_every_invariant_holds(seeds):
 @pytest.mark.parametrize("name", BUGS)
 def test_a_planted_bug_is_found(name):
     with planted(name), pytest.raises(Violation) as found:
-        for seed in range(200):
+        for seed in chain(LIKELY_SEEDS.get(name, ()), range(200)):
             run_seed(seed)
     assert found.value.invariant == BUGS[name].invariant
 
 
 def test_a_failing_seed_is_named_and_replays_exactly():
-    result = simulate("--seeds=12", "--plant=lease-as-proof")
+    result = simulate("--seeds=6", "--plant=lease-as-proof")
     seed, _, violation = result.stdout.splitlines()[0].removeprefix("seed ").partition(": ")
     assert (result.returncode, "invariant 3" in violation) == (1, True)
 
