@@ -70,6 +70,7 @@ class Choice:
     """One sequence as the client sees it. Detokenizes its tokens incrementally and applies the stop strings."""
 
     timeline: SequenceTimeline  # set before the sequence starts
+    stop_matcher: StopMatcher  # set if `has_stops`; the chat route wraps it to spare reasoning and tool calls
 
     def __init__(
         self,
@@ -101,8 +102,8 @@ class Choice:
         self.stops = stops or options.stops
         self.has_stops = bool(self.stops or patterns)
         self._keeps_stop = options.no_stop_trim or options.include_stop_str_in_output
-        # The chat route wraps this, so that stop strings do not cut reasoning or tool calls.
-        self.stop_matcher: StopMatcher = StopStringMatcher(self.stops, patterns, self._keeps_stop)
+        if self.has_stops:
+            self.stop_matcher = StopStringMatcher(self.stops, patterns, self._keeps_stop)
 
         # A chat reply starts a new text, so it gets no leading space from the prompt.
         context = [] if isinstance(source.prompt, ChatPrompt) and not source.prompt.continue_final_message else prompt
@@ -139,10 +140,13 @@ class Choice:
                 delta += self.stop_matcher.push(self._detokenizer.push(token))
                 if self.stop_matcher.matched:
                     break
-        if update.finish and not self.stop_matcher.matched:
-            delta += self.stop_matcher.end(self._detokenizer.flush())
+        if update.finish:
+            if not self.has_stops:
+                delta += self._detokenizer.flush()
+            elif not self.stop_matcher.matched:
+                delta += self.stop_matcher.end(self._detokenizer.flush())
         self.finish = update.finish
-        if self.stop_matcher.matched:
+        if self.has_stops and self.stop_matcher.matched:
             self.finish, self.matched = "stop", self.stop_matcher.matched
             if self.aux_outputs:
                 self.aux_outputs.truncate(len(self.prompt), len(self.tokens), self._hidden_size)

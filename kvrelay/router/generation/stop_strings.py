@@ -83,7 +83,7 @@ class StopStringMatcher:
 
     def push(self, text: str) -> str:
         """Adds text, and returns what is now safe to send."""
-        if not (text and (self._stops or self._patterns)):
+        if not text:
             return text
         text = self.held + text
         found = [(at, at + len(stop), stop) for stop in self._stops if (at := text.find(stop)) >= 0]
