@@ -1,4 +1,4 @@
-"""Sound from a request's body to the tokens, against `transformers` with its own processor."""
+"""Audio from a request's body to the tokens, against `transformers` with its own processor."""
 
 import re
 import shutil

@@ -1,4 +1,4 @@
-"""Files as people save them become what the processors of `transformers` make of the same picture or sound."""
+"""Files as people save them become what the processors of `transformers` make of the same image or audio."""
 
 from types import SimpleNamespace
 

@@ -1,4 +1,4 @@
-"""A bad medium fails alone, with the name of its field, and leaves the router as it was."""
+"""A bad media item fails alone, with the name of its field, and leaves the router as it was."""
 
 import json
 import random

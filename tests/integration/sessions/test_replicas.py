@@ -1,4 +1,4 @@
-"""Where the copies of sessions are as nodes come and go, and what a turn costs."""
+"""Where the replicas of sessions are as nodes come and go, and what a turn costs."""
 
 import asyncio
 

@@ -20,7 +20,7 @@ def smollm():
 
 @pytest.fixture(scope="module")
 def sentencepiece(tmp_path_factory):
-    """As in Llama 2: a start token and a space go before a text, and rare characters are spelt in bytes."""
+    """As in Llama 2: a start token and a space go before a text, and rare characters are spelled in bytes."""
     tokens = [f"<0x{byte:02X}>" for byte in range(256)] + ["▁", "a", "b", "▁a", "<s>"]
     backend = Backend(models.BPE({token: n for n, token in enumerate(tokens)}, [("▁", "a")], byte_fallback=True))
     backend.add_special_tokens(["<s>"])
