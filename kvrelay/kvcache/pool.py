@@ -56,11 +56,9 @@ class PagePool:
 
     def share_taken_by(self, page_counts: list[int]) -> float:
         """The fraction of the scarcest resource (pages, slots or state pages) that sequences of these sizes take."""
-        of_state_pool = (
-            sum(self.state_pool.retention.quota(pages, False) for pages in page_counts) / self.state_pool.pages
-            if self.state_pool
-            else 0
-        )
+        states, of_state_pool = self.state_pool, 0.0
+        if states:
+            of_state_pool = sum(states.retention.quota(pages, is_prompt=False) for pages in page_counts) / states.pages
         return max(sum(page_counts) / self.pages, len(page_counts) / self.slots, of_state_pool)
 
     def cached_tokens(self, chain: PageKeyChain, matched: int) -> int:

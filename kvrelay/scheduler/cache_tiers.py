@@ -94,13 +94,8 @@ class StoragePrefetcher:
     def __init__(
         self, pool: PagePool, host: HostCache, copies: PendingCopies, step_times: StepTimeModel, counters: Counters
     ) -> None:
-        self._pool, self._host, self._copies, self._step_times, self._counters = (
-            pool,
-            host,
-            copies,
-            step_times,
-            counters,
-        )
+        self._pool, self._host, self._copies = pool, host, copies
+        self._step_times, self._counters = step_times, counters
         self._fetches: dict[Sequence, _Fetch] = {}
 
     def ready(self, waiting: Iterable[Sequence], now: float) -> list[Sequence]:
