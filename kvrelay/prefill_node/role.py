@@ -273,12 +273,8 @@ class PrefillRole:
             if (failed := next((each for each in (sequence, *sequence.forks) if each.error), None)) and failed.error:
                 self._handoffs.fail(handoff, failed.error, is_permanent=failed.has_permanent_error)
             elif aux_outputs.prompt or aux_outputs.states:
-                self.outbox.append(
-                    Send(
-                        sequence.client,
-                        PromptOutputs(sequence.room, AuxOutputs(b"", aux_outputs.prompt, aux_outputs.states)),
-                    )
-                )
+                of_prompt = AuxOutputs(prompt=aux_outputs.prompt, states=aux_outputs.states)
+                self.outbox.append(Send(sequence.client, PromptOutputs(sequence.room, of_prompt)))
                 sequence.aux_outputs = AuxOutputs(aux_outputs.output)
 
     def give_up(self) -> None:

@@ -95,10 +95,10 @@ class Sequence:
         """A copy for another choice, made before the first token. It holds no memory yet."""
         sampling = msgspec.structs.replace(self.sampling, seed=sibling.seed)
         fork = Sequence(
-            sibling.room,
-            self.client,
-            list(self.tokens),
-            sampling,
+            room=sibling.room,
+            client=self.client,
+            tokens=list(self.tokens),
+            sampling=sampling,
             age=self.age,
             priority=self.priority,
             admitted=self.admitted,

@@ -4,19 +4,19 @@ import itertools
 import threading
 import time
 from collections import defaultdict, deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
 
-from kvrelay.decode_node.handoffs import DecodeConfig
-from kvrelay.decode_node.role import DecodeRole
+from kvrelay.decode_node.session_store import RpcHandler
 from kvrelay.faults import NO_FAULTS
 from kvrelay.node.interfaces import LoopOutputs
 from kvrelay.node.loop import StepLoop
 from kvrelay.node.rank import RankWorker
 from kvrelay.node.rank_group import RankGroup
-from kvrelay.prefill_node.role import PrefillRole
+from kvrelay.node.serve import _new_role
 from kvrelay.protocol.commands import Command, CommandResult
 from kvrelay.protocol.directory import NodeRecord
 from kvrelay.protocol.events import PeerJoined, Received
@@ -28,6 +28,9 @@ from kvrelay.settings import NodeSettings
 from tests.support.models import fresh_prompt, greedy
 
 DEFAULTS = {"dtype": "float32", "kv_tokens": 2048, "max_sequences": 8, "step_tokens": 40, "threads": 1}
+# Every prompt is handed off and checksummed, and no node is given up however slow the machine is.
+ROLE_SETTINGS = {"local_prefill_below": 0, "kv_checksum": True, "quarantine_seconds": 10**6, "quarantine_limit": 1}
+TIMING = SimpleNamespace(silence_seconds=10**6, drain_seconds=10)
 
 
 class InProcessBackend:
@@ -64,18 +67,23 @@ class InProcessNode:
         with patch("kvrelay.node.rank.open_backend", return_value=relay.backend):
             self.rank = rank = RankWorker(settings, RankGroup(), "127.0.0.1", NO_FAULTS, relay.woken.set)
         self.record = NodeRecord(
-            name, name, name, "", "", rank.fingerprint, rank.sizes.max_tokens, rank.resources.addresses, 999
+            id=name,
+            incarnation=name,
+            role=name,
+            address="",
+            url="",
+            fingerprint=rank.fingerprint,
+            max_tokens=rank.sizes.max_tokens,
+            ranks=rank.resources.addresses,
+            capacity=999,
         )
         self.scheduler, self.inbox = rank.new_scheduler(), deque()
-        self.counters, policy = self.scheduler.counters, DecodeConfig(999, 0, True, 10**6, 10**6, 1)
-        if name == "prefill":
-            self.role = PrefillRole(self.scheduler, reconciler=rank.reconciler, silence_seconds=10**6)
-        else:
-            self.role = DecodeRole(
-                self.scheduler, rank.resources.slots, self.record, policy, reconciler=rank.reconciler
-            )
-        outlets = LoopOutputs(lambda send: relay.deliver(name, send), None, lambda changes: None)
-        self.loop = StepLoop(self.role, self.scheduler, rank, outlets, 10, reconciler=rank.reconciler)
+        self.counters = self.scheduler.counters
+        settings = replace(settings, **ROLE_SETTINGS)
+        context = SimpleNamespace(settings=settings, rank=rank, faults=NO_FAULTS, timing=TIMING)
+        self.role = _new_role(context, self.record, self.scheduler, RpcHandler())
+        outputs = LoopOutputs(lambda send: relay.deliver(name, send), None, lambda changes: None)
+        self.loop = StepLoop(self.role, self.scheduler, rank, outputs, TIMING.drain_seconds, reconciler=rank.reconciler)
 
     def turn(self):
         events = [self.inbox.popleft() for _ in range(len(self.inbox))]
