@@ -62,21 +62,21 @@ class _WithoutCopies(TorchFunctionMode):
 
 def register_weights(module: Any, weights: WeightLoader) -> None:
     """Registers where each checkpoint tensor lives, for weight updates. `transformers` renames and fuses some."""
-    places, tensors = weights.registry, _weights_of(module)
-    for name, pieces in _checkpoint_views(module, tensors).items():
-        cuts = {saved: partial(_view_like, like) for saved, like in pieces.items()}
-        for saved, cut in cuts.items():
-            piece = cut(tensors[name])
-            weights.register(ShardSpec(saved, tuple(piece.shape)), piece)
-            places.add_alias(_toggle_prefix(module, saved), saved)
+    registry, tensors = weights.registry, _weights_of(module)
+    for name, views in _checkpoint_views(module, tensors).items():
+        extractors = {saved: partial(_view_like, like) for saved, like in views.items()}
+        for saved, extract in extractors.items():
+            shard = extract(tensors[name])
+            weights.register(ShardSpec(saved, tuple(shard.shape)), shard)
+            registry.add_alias(_toggle_prefix(module, saved), saved)
         for alias in (name, _toggle_prefix(module, name)):
-            places.aliases[strip_model_prefix(alias)] = WeightAlias(tuple(tensors[name].shape), dict(cuts))
+            registry.aliases[strip_model_prefix(alias)] = WeightAlias(tuple(tensors[name].shape), dict(extractors))
     others = {*module.state_dict(), *dict(module.named_buffers())} - tensors.keys()
-    places.ignored_patterns += [
+    registry.ignored_patterns += [
         re.escape(strip_model_prefix(each)) for name in others for each in (name, _toggle_prefix(module, name))
     ]
-    places.ignored_patterns += [f".*(?:{pattern}).*" for pattern in module._keys_to_ignore_on_load_unexpected or ()]
-    places.buffers += module.buffers()
+    registry.ignored_patterns += [f".*(?:{pattern}).*" for pattern in module._keys_to_ignore_on_load_unexpected or ()]
+    registry.buffers += module.buffers()
 
 
 def _weights_of(module: Any) -> dict[str, Tensor]:
