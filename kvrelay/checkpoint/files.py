@@ -1,7 +1,5 @@
 """A checkpoint's files: finding the folder on disk or on the Hugging Face Hub, listing the weights and hashing them."""
 
-# MERGED: Tells which tensor or module a saved name means.
-
 import json
 import logging
 import re
@@ -28,7 +26,6 @@ PLAIN_WEIGHTS = "model.safetensors", "model.safetensors.index.json"
 _TEXT_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]  # in subfolders too, as 1_Pooling/config.json is
 _WEIGHT_FILES = ["model*.safetensors"]
 _BLOCK_BYTES, _READERS = 2**22, 32
-
 
 _WRAPPERS = re.compile(r"^((language_|text_)?model\.)*")
 

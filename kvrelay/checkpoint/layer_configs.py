@@ -1,10 +1,4 @@
-"""The ranges that numbers in a config are held to."""
-
-# MERGED: How a config describes its rotary position embedding.
-# MERGED: Reads a config's `quantization_config`. All FP8 formats store each weight beside the scales to multiply it by.
-# MERGED: A mixture of experts: in place of one MLP a layer has many, and a router that sends each token to a few.
-# MERGED: The shape of a Mamba-2 layer, and how its state is cut into slices that ranks share out.
-# MERGED: What every part knows of the encoder that turns a model's images or sounds into rows of its prompt.
+"""The parts of a model's config: RoPE, FP8 quantization, MoE, Mamba-2 and the media encoders."""
 
 import math
 from typing import Annotated, Any, Literal, Self
@@ -18,13 +12,9 @@ from kvrelay.protocol.sampling_params import SCALES_BYTES, MediaPiece
 
 MAX_EXPERTS = 512  # a token's scores are ranked in registers
 
-
-_MAX_TP_SIZE = 8
-
-
-_KEPT_ROWS = 2**14
-_BATCH_POSITIONS = 2**14
-
+_MAX_TP_SIZE = 8  # that a Mamba-2 state is sliced for
+_KEPT_ROWS = 2**14  # in a node's encoder cache
+_BATCH_POSITIONS = 2**14  # the most that a media encoder computes at once
 
 PositiveInt = Annotated[int, Meta(gt=0)]
 PositiveFloat = Annotated[float, Meta(gt=0)]
@@ -329,9 +319,8 @@ class _EncoderConfig(Struct, frozen=True, kw_only=True, tag=True):
         raise NotImplementedError
 
 
-class VisionEncoderConfig(
-    _EncoderConfig, frozen=True, kw_only=True, tag="TileEncoder"
-):  # the tag is hashed into fingerprints
+# The encoders' tags are hashed into fingerprints, so they must not change.
+class VisionEncoderConfig(_EncoderConfig, frozen=True, kw_only=True, tag="TileEncoder"):
     """A vision encoder for square tiles. A position is a patch of pixels, and a square of patches makes a row."""
 
     image_size: PositiveInt
@@ -346,9 +335,7 @@ class VisionEncoderConfig(
         return self.max_rows if size == SCALES_BYTES + 3 * self.image_size**2 else None
 
 
-class AudioEncoderConfig(
-    _EncoderConfig, frozen=True, kw_only=True, tag="SoundEncoder"
-):  # the tag is hashed into fingerprints
+class AudioEncoderConfig(_EncoderConfig, frozen=True, kw_only=True, tag="SoundEncoder"):
     """An audio encoder for log-mel spectrograms. A position is two frames, and also sees the frame after them."""
 
     num_mel_bins: PositiveInt

@@ -1,10 +1,4 @@
-"""LoRA adapters as PEFT saves them."""
-
-# MERGED: An `adapter_config.json`: which modules are adapted, at what rank and scale.
-# MERGED: Checks an adapter's tensors against its config and the model, and reads them.
-# MERGED: The file is read once, by hand. A mapping would end the node if a trainer rewrote the file meanwhile, and the library's
-# MERGED: other way holds up the step loop for as long as it copies.
-# MERGED: Where a node's adapters come from, and how much room it keeps for them.
+"""LoRA adapters as PEFT saves them: finding one, reading and checking its files, and the flags that configure them."""
 
 import hashlib
 import math
@@ -28,6 +22,9 @@ from kvrelay.protocol.errors import CheckpointError, StartupError, blaming
 from kvrelay.settings import NodeSettings
 
 ADAPTER_CONFIG_FILE = "adapter_config.json"
+ADAPTER_WEIGHTS_FILE = "adapter_model.safetensors"
+
+RANK_CHUNK = 16  # LoRA ranks are padded to a multiple of this, the least that tensor cores take at a time
 
 _MAX_CONFIG_BYTES = 2**20
 _PATTERN_SECONDS = 1.0
@@ -40,19 +37,15 @@ _IGNORED_FIELDS = {
     "fan_in_fan_out",  # PEFT itself turns it off for linear layers
 }
 
-
-ADAPTER_WEIGHTS_FILE = "adapter_model.safetensors"
-
 _MAX_HEADER_BYTES = 2**24
 _FACTOR = re.compile(r"base_model\.model\.(.+)\.lora_[AB]\.weight")
 _VALUE_BYTES = {"F32": 4, "F16": 2, "BF16": 2}
 
-
-RANK_CHUNK = 16  # LoRA ranks are padded to a multiple of this, the least that tensor cores take at a time
-
 _DEFAULT_SLOTS, _DEFAULT_RANK = 8, 64
 
 LoRARank = Annotated[int, Meta(ge=1)]
+ModuleShapes = Mapping[str, tuple[int, int]]  # the outputs and inputs of each module that can be adapted
+ByteOffset = Annotated[int, Meta(ge=0)]
 
 
 class LoraConfig(Struct, frozen=True):
@@ -82,10 +75,8 @@ class LoraConfig(Struct, frozen=True):
         return self.rank_pattern.get(_first_ending(self.rank_pattern, module), self.r)
 
     def scale(self, module: str) -> float:
-        alpha, rank = (
-            self.alpha_pattern.get(_first_ending(self.alpha_pattern, module), self.lora_alpha),
-            self.rank(module),
-        )
+        alpha = self.alpha_pattern.get(_first_ending(self.alpha_pattern, module), self.lora_alpha)
+        rank = self.rank(module)
         return alpha / (math.sqrt(rank) if self.use_rslora else rank)
 
 
@@ -121,10 +112,6 @@ def _matches(pattern: str, module: str) -> bool:
         raise CheckpointError(
             f"the pattern {pattern!r:.200} in its {ADAPTER_CONFIG_FILE} cannot be used: {error}"
         ) from error
-
-
-ModuleShapes = Mapping[str, tuple[int, int]]  # the outputs and inputs of each module that can be adapted
-ByteOffset = Annotated[int, Meta(ge=0)]
 
 
 class SafetensorsEntry(Struct, frozen=True):
@@ -186,10 +173,8 @@ def _read_deltas(
         if (rank := config.rank(saved)) > max_rank:
             raise CheckpointError(f"it has rank {rank} for {saved}, and --max-lora-rank is {max_rank}")
         (outputs, inputs), stem = shapes[module], f"base_model.model.{saved}.lora_"
-        a, b = (
-            _checked_entry(header, f"{stem}A.weight", (rank, inputs)),
-            _checked_entry(header, f"{stem}B.weight", (outputs, rank)),
-        )
+        a = _checked_entry(header, f"{stem}A.weight", (rank, inputs))
+        b = _checked_entry(header, f"{stem}B.weight", (outputs, rank))
         deltas[module] = LoRADelta(a, b, config.scale(saved))
     if not deltas:
         raise CheckpointError(f"its {ADAPTER_WEIGHTS_FILE} has no tensors")
@@ -277,5 +262,5 @@ def find_adapter(path: str, root: str | None = None, hub_only: bool = False) -> 
     if os.path.isdir(folder := resolve_within(path, root, "--lora-root")) and not hub_only:
         return folder
     if not HUB_NAME.fullmatch(path):
-        raise StartupError("a folder needs nodes that have --lora-root" if hub_only else "it is not a folder")
+        raise CheckpointError("a folder needs nodes that have --lora-root" if hub_only else "it is not a folder")
     return download(path, [ADAPTER_CONFIG_FILE, ADAPTER_WEIGHTS_FILE], "it is no folder that may be read")

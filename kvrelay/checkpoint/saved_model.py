@@ -1,6 +1,4 @@
-"""A model that has been found, and is ready to be loaded."""
-
-# MERGED: Identifies the model in a folder, so that a router can tell its own nodes from those of another model.
+"""A checkpoint that has been found and is ready to be loaded, and the digests that identify it."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -1,6 +1,4 @@
-"""Reads how a sentence-transformers folder makes one vector out of a text's hidden states."""
-
-# MERGED: Reads what a sentence-transformers folder says about its embeddings, beside how they are pooled.
+"""Reads the settings of a sentence-transformers embedding model: its pooling, default prompt and output size."""
 
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -11,11 +9,9 @@ from kvrelay.checkpoint.files import read_json
 from kvrelay.checkpoint.layer_configs import PositiveFloat, PositiveInt
 from kvrelay.protocol.errors import CheckpointError
 
-_OLD_PREFIX = "pooling_mode_"  # of one flag for each mode
-
-
 T = TypeVar("T")
 
+_OLD_PREFIX = "pooling_mode_"  # of one flag for each mode
 _MODEL_FILE, _TRANSFORMER_FILE = "config_sentence_transformers.json", "sentence_bert_config.json"
 # These hold arguments for the model, its config and its tokenizer, each under its old and its new name.
 _ARGUMENTS = (

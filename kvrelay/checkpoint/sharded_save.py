@@ -25,6 +25,7 @@ _ORIGIN = "origin.url"
 _MAX_TEXT_BYTES = 2**28
 
 FileName = Annotated[str, Meta(pattern=rf"\A{FILE_NAME_PATTERN}\Z")]
+_RelativePath = Annotated[str, Meta(pattern=rf"\A({FILE_NAME_PATTERN}/)?{FILE_NAME_PATTERN}\Z")]
 
 
 class _Versioned(Struct, frozen=True):
@@ -37,9 +38,7 @@ class SaveManifest(_Versioned, frozen=True):
     dtype: str
     fp8: bool
     folder: FileName  # that has the ranks' files
-    texts: list[
-        Annotated[str, Meta(pattern=rf"\A({FILE_NAME_PATTERN}/)?{FILE_NAME_PATTERN}\Z")]
-    ]  # the config, the tokenizer and so on
+    texts: list[_RelativePath]  # the config, the tokenizer and so on
 
     def index(self, rank: int) -> str:
         return f"{self.folder}/rank-{rank}.index.json"

@@ -67,9 +67,8 @@ class HostBatch:
         self.pages = np.concatenate([span.pages for span in plan])
         self.state_offsets = self.page_offsets + len(self.pages)
         if plan[0].state_pages is not None:
-            self.pages = np.concatenate(
-                [self.pages, *(span.state_pages for span in plan if span.state_pages is not None)]
-            )
+            state_tables = [span.state_pages for span in plan if span.state_pages is not None]
+            self.pages = np.concatenate([self.pages, *state_tables])
         self.sampling = sampling_table([span.sampling for span in plan], self.ends)
         self.sampling[:, LOGITS_ROW] = [0 if span.logits_row is None else 1 + span.logits_row for span in plan]
         self.output_rows = {index: span.output_rows for index, span in enumerate(plan) if span.output_rows}
@@ -113,7 +112,7 @@ def expand_counts(counts: Ints) -> tuple[Ints, Ints]:
 
 
 def sampling_table(params: list[SamplingParams], positions: Ints) -> Ints:
-    """Sampling parameters as [len(samplings), SAMPLING_COLUMNS], with the random key for each position."""
+    """Sampling parameters as [len(params), SAMPLING_COLUMNS], with the random key for each position."""
     rows = bytearray().join([_sampling_row(s.temperature, s.top_p, s.min_p, s.top_k) for s in params])
     table = np.frombuffer(rows, np.int32).reshape(-1, SAMPLING_COLUMNS)
     if any(s.temperature for s in params):

@@ -8,13 +8,22 @@ import torch
 from torch import Tensor
 
 from kvrelay.engine.batch import ForwardBatch
+from kvrelay.engine.kernels.gemm.gated import GATED_GEMM_MIN_ROWS
 from kvrelay.engine.kernels.gemm.splitk import TILE_ROWS
 from kvrelay.engine.metadata import BufferLayout, GraphSize, MetadataPacker, StagedStep
+from kvrelay.engine.model_forward import ModelForward
 from kvrelay.engine.sizing import EngineSizes
 
 _DECODE_ROWS = (1, 2, 4, 8, *TILE_ROWS, *range(288, 513, 32))
 _MIXED_ROWS = (*TILE_ROWS, *range(320, 513, 64))
 _MIXED_TILES = 8  # a step with more prefill tiles is launched eagerly
+
+
+def capture_and_warm_up(model_forward: ModelForward, sizes: EngineSizes) -> None:
+    """Prepares a model on the current stream, so that no request waits for a capture, a compiler or an allocation."""
+    if model_forward.model.supports_cuda_graph:
+        model_forward.replay_graph = CudaGraphRunner(model_forward.forward, model_forward.packer, sizes).replay
+    _warm_up_eager_steps(model_forward, sizes)
 
 
 class CudaGraphRunner:
@@ -37,17 +46,16 @@ class CudaGraphRunner:
             run(packer.bind(layout, self._buffer, {}))
             graph = torch.cuda.CUDAGraph()
             with _gc_disabled():
-                graph.capture_begin(
-                    memory_pool, "thread_local"
-                )  # NCCL and the transfer libraries have threads of their own
+                # Not the global capture mode: NCCL and the transfer libraries have threads of their own.
+                graph.capture_begin(memory_pool, "thread_local")
                 self._graphs[layout] = graph, run(packer.bind(layout, self._buffer, {}))
                 graph.capture_end()
 
     def replay(self, staged: StagedStep) -> Tensor | None:
         """Runs the step in the smallest graph that fits, if any. The hidden states are valid until the next replay."""
-        if staged.eager_data or not (
-            layout := next((each for each in self._layouts if each.fits(staged.layout)), None)
-        ):
+        if staged.eager_data:
+            return None
+        if not (layout := next((each for each in self._layouts if each.fits(staged.layout)), None)):
             return None
         self._upload(layout, staged)
         graph, states = self._graphs[layout]
@@ -75,3 +83,18 @@ def _graph_sizes(sizes: EngineSizes) -> list[GraphSize]:
     mixed = sorted({min(rows, sizes.step_tokens) for rows in _MIXED_ROWS})
     with_prompts = [GraphSize(rows, min(rows, sizes.max_spans), min(rows, _MIXED_TILES)) for rows in mixed]
     return [GraphSize(rows, rows, 0) for rows in decode] + with_prompts
+
+
+def _warm_up_eager_steps(model_forward: ModelForward, sizes: EngineSizes) -> None:
+    """Runs steps of padding, which allocate the activations' memory and compile and plan the kernels of each size."""
+    model, packer = model_forward.model, model_forward.packer
+    largest = (*TILE_ROWS, GATED_GEMM_MIN_ROWS - 1, sizes.step_tokens)  # the most rows of each GEMM kernel
+    for rows in sorted({min(size, sizes.step_tokens) for size in largest}):
+        for layout in packer.layouts(GraphSize(rows, min(rows, sizes.max_spans), tiles=1)):
+            batch = packer.upload(layout, None)
+            batch.all_rows = True
+            states = model_forward.forward(batch)
+        if model.config.head == "tokens":
+            model.compute_logits(states[: TILE_ROWS[-1]])
+    for builder in packer.metadata_builders:
+        builder.warm_up(sizes.step_tokens)

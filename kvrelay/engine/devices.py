@@ -1,6 +1,7 @@
-"""Finds the device that a flag names. Run as a program, it describes each GPU in JSON."""
+"""Devices: finding the one that `--device` names, saying why a GPU cannot be used, and small copies to and from it.
 
-# MERGED: Small copies between the host and a device, neither of which waits for the other.
+Run as a program, this module describes each GPU in JSON, for the launcher.
+"""
 
 import ctypes
 import json
@@ -112,12 +113,12 @@ def download(tensor: Tensor) -> Tensor:
 
 
 @contextmanager
-def explain_out_of_memory(device: torch.device) -> Iterator[None]:
+def explain_out_of_memory(device: torch.device, error_class: type[OperatorError] = StartupError) -> Iterator[None]:
     """Turns running out of device memory into an error that names the flags to lower."""
     try:
         yield
     except torch.OutOfMemoryError as error:
-        raise StartupError(f"too little memory on {device}: lower --kv-tokens or --step-tokens") from error
+        raise error_class(f"too little memory on {device}: lower --kv-tokens or --step-tokens") from error
 
 
 if __name__ == "__main__":

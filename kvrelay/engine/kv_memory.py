@@ -64,14 +64,13 @@ class KvMemory:
         lengths = [sizes.pages_of(shape.kind) * page_bytes(shape, sizes.precision, sizes.page_size) for shape in shapes]
         aligned = [-(-length // _ALIGNMENT) * _ALIGNMENT for length in lengths]
         split_sizes = aligned + [pattern_bytes(shape, sizes) for shape in shapes]
-        memory = allocate(sum(split_sizes), sizes.device).split(split_sizes)
+        blocks = allocate(sum(split_sizes), sizes.device).split(split_sizes)
+        page_blocks, pattern_blocks = blocks[: len(caches)], blocks[len(caches) :]
         stores: list[CacheStore] = []
-        for (shape, heads), length, pages, patterns in zip(
-            caches, lengths, memory, memory[len(caches) :], strict=False
-        ):
+        for (shape, heads), length, pages, patterns in zip(caches, lengths, page_blocks, pattern_blocks, strict=True):
             store = _view_as_store(pages[:length], shape, heads, stores[-1].bands.stop if stores else 0, sizes)
             stores.append(replace(store, link_test_patterns=patterns.view(len(heads), -1, PATTERN_BYTES)))
-        return cls(stores[: len(config.caches)], stores[len(config.caches) :])
+        return cls(target_stores=stores[: len(config.caches)], draft_stores=stores[len(config.caches) :])
 
     @property
     def stores(self) -> list[CacheStore]:
@@ -86,5 +85,10 @@ def _view_as_store(memory: Tensor, shape: CacheShape, heads: range, first_band: 
         views = [band[:, layer::size] for band in bands for layer in range(size)]
     else:
         views = [band[:, layer * sizes.page_size :] for band in bands for layer in range(size)]
-    numbers, layers = range(first_band, first_band + len(bands)), dict(zip(shape.layers, views, strict=True))
-    return CacheStore(memory.view(len(bands), len(heads), pages, -1), heads, numbers, shape.kind != "full", layers)
+    return CacheStore(
+        pages=memory.view(len(bands), len(heads), pages, -1),
+        heads=heads,
+        bands=range(first_band, first_band + len(bands)),
+        is_state=shape.kind != "full",
+        layers=dict(zip(shape.layers, views, strict=True)),
+    )

@@ -1,6 +1,4 @@
-"""How a kind of layer learns what it needs to know of a step: where its cache lies, say, or which rows are real."""
-
-# MERGED: Carries all that a step needs to the device in one copy: its own tables, its planners', and then its pages.
+"""Per-step metadata: the builder that each kind of layer has, and the packing of all tables into one upload."""
 
 from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple
@@ -40,7 +38,7 @@ class MetadataBuilder:
         """A CUDA graph is captured for each capacity, with all tables padding. A step runs in the first that fits."""
         return [{}]
 
-    def build(self, layout: HostBatch) -> StepMetadata:
+    def build(self, host_batch: HostBatch) -> StepMetadata:
         """Computes the step's tables, on the host."""
         return StepMetadata({})
 
@@ -50,11 +48,11 @@ class MetadataBuilder:
     def keep_last_rows(self) -> None:
         """Notes that for the rest of this step only the last row of each span is computed."""
 
-    def warm_up(self, most_rows: int) -> None:
+    def warm_up(self, max_rows: int) -> None:
         """Compiles the kernels that steps of padding do not reach."""
 
 
-TableKey = tuple[MetadataBuilder | None, str]
+TableKey = tuple[MetadataBuilder | None, str]  # a table's builder, or None for the batch's own, and its name
 
 
 class BufferLayout:
@@ -92,11 +90,9 @@ class MetadataPacker:
         """The layouts to capture for a graph size: one for each combination of the builders' capacities."""
         inputs = {"tokens": size.rows, "positions": size.rows, "sampling": size.spans * SAMPLING_COLUMNS}
         choices = [_keyed(None, inputs | {"last_rows": size.spans if size.tiles else 0})]
-        for metadata_builder in self.metadata_builders:
+        for builder in self.metadata_builders:
             choices = [
-                before | _keyed(metadata_builder, capacity)
-                for before in choices
-                for capacity in metadata_builder.capacities(size)
+                before | _keyed(builder, capacity) for before in choices for capacity in builder.capacities(size)
             ]
         return [BufferLayout(lengths) for lengths in choices]
 
@@ -104,11 +100,11 @@ class MetadataPacker:
         inputs = {"tokens": host_batch.tokens, "positions": host_batch.positions, "sampling": host_batch.sampling}
         tables: dict[TableKey, Ints] = {(None, name): table for name, table in inputs.items()}
         eager_data = {}
-        for metadata_builder in self.metadata_builders:
-            metadata = metadata_builder.build(host_batch)
-            tables |= {(metadata_builder, name): table for name, table in metadata.tables.items()}
+        for builder in self.metadata_builders:
+            metadata = builder.build(host_batch)
+            tables |= {(builder, name): table for name, table in metadata.tables.items()}
             if metadata.eager_data is not None:
-                eager_data[metadata_builder] = metadata.eager_data
+                eager_data[builder] = metadata.eager_data
         lengths = {name: table.size for name, table in tables.items()}
         tables[None, "last_rows"] = host_batch.last_rows
         lengths[None, "last_rows"] = 0 if host_batch.only_single_tokens else len(host_batch.last_rows)
@@ -121,14 +117,10 @@ class MetadataPacker:
         packed = torch.empty(size, dtype=torch.int32, pin_memory=self._device.type == "cuda")
         host = packed.numpy()
         host[: layout.size + 1] = 0
-        for (metadata_builder, name), where in layout.slices.items():
-            if metadata_builder and name in metadata_builder.padding:
-                host[where] = metadata_builder.padding[name]
-            if (
-                staged
-                and where.stop > where.start
-                and (table := staged.tables.get((metadata_builder, name))) is not None
-            ):
+        for (builder, name), where in layout.slices.items():
+            if builder and name in builder.padding:
+                host[where] = builder.padding[name]
+            if staged and where.stop > where.start and (table := staged.tables.get((builder, name))) is not None:
                 host[where][: table.size] = table.ravel()
         if staged:
             host[layout.size :] = staged.pages
@@ -137,17 +129,16 @@ class MetadataPacker:
     def bind(self, layout: BufferLayout, buffer: Tensor, eager_data: dict[MetadataBuilder, Any]) -> ForwardBatch:
         """Points the batch and the builders at their tables in `buffer`, which is on the device."""
         tables: dict[MetadataBuilder | None, dict[str, Tensor]] = {
-            metadata_builder: {} for metadata_builder in (None, *self.metadata_builders)
+            builder: {} for builder in (None, *self.metadata_builders)
         }
-        for (metadata_builder, name), where in layout.slices.items():
-            tables[metadata_builder][name] = buffer[where]
-        for metadata_builder in self.metadata_builders:
-            metadata_builder.bind(tables[metadata_builder], buffer[layout.size :], eager_data.get(metadata_builder))
+        for (builder, name), where in layout.slices.items():
+            tables[builder][name] = buffer[where]
+        for builder in self.metadata_builders:
+            builder.bind(tables[builder], buffer[layout.size :], eager_data.get(builder))
         inputs = tables[None]
         last_rows = inputs["last_rows"] if len(inputs["last_rows"]) else None
-        return ForwardBatch(
-            inputs["tokens"], inputs["positions"], last_rows, inputs["sampling"].view(-1, SAMPLING_COLUMNS)
-        )
+        sampling = inputs["sampling"].view(-1, SAMPLING_COLUMNS)
+        return ForwardBatch(inputs["tokens"], inputs["positions"], last_rows, sampling)
 
     def upload(self, layout: BufferLayout, staged: StagedStep | None) -> ForwardBatch:
         """Packs, uploads and binds a step that is launched eagerly."""
@@ -155,5 +146,5 @@ class MetadataPacker:
         return self.bind(layout, buffer, staged.eager_data if staged else {})
 
 
-def _keyed(metadata_builder: MetadataBuilder | None, capacity: TableCapacity) -> dict[TableKey, int]:
-    return {(metadata_builder, name): length for name, length in capacity.items()}
+def _keyed(builder: MetadataBuilder | None, capacity: TableCapacity) -> dict[TableKey, int]:
+    return {(builder, name): length for name, length in capacity.items()}

@@ -35,13 +35,11 @@ class ModelForward:
     def run(self, host_batch: HostBatch, on_bands: BandCallback | None = None) -> Tensor:
         """Builds and uploads the metadata, and launches the pass. Returns the final hidden states."""
         staged = self.packer.stage(host_batch)
-        states = (
-            None if host_batch.needs_all_rows or host_batch.embeds or host_batch.media else self.replay_graph(staged)
-        )
+        must_run_eagerly = host_batch.needs_all_rows or host_batch.embeds or host_batch.media
+        states = None if must_run_eagerly else self.replay_graph(staged)
         if states is None:
-            return self.forward(
-                self._with_eager_inputs(self.packer.upload(staged.layout, staged), host_batch), on_bands
-            )
+            batch = self.packer.upload(staged.layout, staged)
+            return self.forward(self._with_eager_inputs(batch, host_batch), on_bands)
         if on_bands:
             on_bands(self._bands)  # all at once: a step that fits a CUDA graph has little to send
         return states

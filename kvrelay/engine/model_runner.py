@@ -1,6 +1,4 @@
-"""Puts a rank's engine together: its shard of the models, and the runner for its device."""
-
-# MERGED: What a step and the chores between steps compute, on any device. Runners decide how that is launched.
+"""The model runner, which computes a step, and the loading of the models that it runs."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -34,7 +32,7 @@ PendingResult = Callable[[], StepResult]  # to be called once the device is done
 
 
 class ModelRunner:
-    """The model runner: computes steps, and the operations between them, on any device.
+    """Computes steps, and the operations between them, on any device.
 
     No method waits for the device. A `StepExecutor` chooses the thread and the stream that they run on.
     """
@@ -49,14 +47,15 @@ class ModelRunner:
     ) -> None:
         self.sizes, self._model, self._memory, self.encoding = sizes, model, memory, encoding
         # Sampled tokens stay here for the next forward pass, so that they need no round trip to the host; see `Span`.
-        self._device_tokens = device_tokens = torch.zeros(
-            DRAFT_BASE + sizes.max_spans + 1, dtype=torch.int32, device=sizes.device
-        )
+        device_tokens = torch.zeros(DRAFT_BASE + sizes.max_spans + 1, dtype=torch.int32, device=sizes.device)
+        self._device_tokens = device_tokens
         # float16 holds a bfloat16 logit exactly, with three more bits for a penalty, and samples as quickly.
         dtype = torch.float16 if sizes.precision.dtype.itemsize == 2 else torch.float32
         saved_logits = torch.empty(sizes.saved_logits_rows, model.config.vocab_size, dtype=dtype, device=sizes.device)
         self._deferred_sampler = DeferredSampler(saved_logits, device_tokens[DEFERRED_BASE:], model.ops.sample)
-        self._target = ModelForward(model, memory.target_stores, device_tokens, device_tokens, saved_logits)
+        self._target = ModelForward(
+            model, memory.target_stores, device_tokens, sampled=device_tokens, saved_logits=saved_logits
+        )
         self._proposer = DraftModelProposer(draft, memory.draft_stores, device_tokens, model, sizes) if draft else None
         self.forwards: list[ModelForward] = [self._target, *filter(None, [self._proposer])]
 
@@ -68,16 +67,16 @@ class ModelRunner:
         host_batch.media = self.encoding.embeddings(host_batch) if self.encoding else None
         states = self._target.run(host_batch, on_bands)
         tokens, readers = download(self._device_tokens[: len(plan)]), {}
-        drafted = download(self._device_tokens[DRAFT_BASE:][: len(plan)]) if self._proposer else torch.zeros(0)
-        for index, reading in host_batch.output_rows.items():
+        draft_tokens = download(self._device_tokens[DRAFT_BASE:][: len(plan)]) if self._proposer else torch.zeros(0)
+        for index, rows in host_batch.output_rows.items():
             first = int(host_batch.first_rows[index]) if host_batch.needs_all_rows else index
-            readers[index] = AuxOutputReader(self._model, states[first : first + len(plan[index].tokens)], reading)
+            readers[index] = AuxOutputReader(self._model, states[first : first + len(plan[index].tokens)], rows)
 
         def result() -> StepResult:
             failed = np.flatnonzero(tokens.numpy() == NO_TOKEN).tolist()
             failed += [index for index, reader in readers.items() if not reader.is_finite()]
             aux_outputs = {index: reader.aux_outputs() for index, reader in readers.items()}
-            return StepResult(tokens.tolist(), aux_outputs, dict.fromkeys(failed, NON_FINITE), drafted.tolist())
+            return StepResult(tokens.tolist(), aux_outputs, dict.fromkeys(failed, NON_FINITE), draft_tokens.tolist())
 
         return result
 
@@ -102,28 +101,29 @@ class LoadedModels(NamedTuple):
 
 
 def load_models(
-    checkpoint: Checkpoint, draft: Checkpoint | None, sizes: EngineSizes, ranks: TensorParallelGroup
+    checkpoint: Checkpoint, draft: Checkpoint | None, sizes: EngineSizes, tp_group: TensorParallelGroup
 ) -> LoadedModels:
-    registry, draft_registry = WeightRegistry(ranks.shard.rank), WeightRegistry()
+    """Loads this rank's shard of the target model, its media encoder, and the whole of any draft model."""
+    registry, draft_registry = WeightRegistry(tp_group.shard.rank), WeightRegistry()
+    draft_sizes = replace(sizes, adapters=None)
     with explain_out_of_memory(sizes.device):
-        model = load_model(checkpoint, sizes, ranks, registry)
-        draft_model = (
-            load_model(draft, replace(sizes, adapters=None), TensorParallelGroup(), draft_registry) if draft else None
-        )
-        encoding = load_media_encoder(checkpoint, sizes, ranks, registry)
+        model = load_model(checkpoint, sizes, tp_group, registry)
+        draft_model = load_model(draft, draft_sizes, TensorParallelGroup(), draft_registry) if draft else None
+        encoding = load_media_encoder(checkpoint, sizes, tp_group, registry)
     draft_weights = LoadedWeights(draft.config, draft_registry, sizes) if draft else None
     return LoadedModels(model, draft_model, encoding, LoadedWeights(checkpoint.config, registry, sizes, draft_weights))
 
 
 def load_model(
-    checkpoint: Checkpoint, sizes: EngineSizes, ranks: TensorParallelGroup, registry: WeightRegistry | None = None
+    checkpoint: Checkpoint, sizes: EngineSizes, tp_group: TensorParallelGroup, registry: WeightRegistry | None = None
 ) -> Model:
     """Builds this rank's shard of a model, with the code in `engine/models` that its config names."""
     build = import_module(f"kvrelay.engine.models.{checkpoint.config.code}").build
     factory = LoRALayerFactory if sizes.adapters else LayerFactory
-    registry = registry or WeightRegistry(ranks.shard.rank)
-    with open_weight_loader(checkpoint, sizes, registry, checkpoint.config.sharded(ranks.shard).parameters) as loader:
-        model: Model = build(factory(checkpoint, loader, _ops(sizes.device), ranks, sizes))
+    registry = registry or WeightRegistry(tp_group.shard.rank)
+    parameters = checkpoint.config.sharded(tp_group.shard).parameters
+    with open_weight_loader(checkpoint, sizes, registry, parameters) as loader:
+        model: Model = build(factory(checkpoint, loader, _ops(sizes.device), tp_group, sizes))
     torch.cuda.empty_cache()  # frees the tensors that the fused weights were built from
     return model
 

@@ -1,6 +1,4 @@
-"""The number types of an engine."""
-
-# MERGED: Settles every size that the settings leave to the device and the model, before anything is loaded.
+"""Sizing: chooses the data types, the size of the KV cache and every other capacity, before anything is loaded."""
 
 import math
 from bisect import bisect_right
@@ -57,13 +55,72 @@ class Precision:
         return in_fp8 + (_parameter_count(config) - in_fp8) * self.dtype.itemsize
 
 
-def _parameter_count(config: ModelConfig) -> int:
-    """On the `transformers` backend only the model's code knows the count, and that is slow to import."""
-    if not isinstance(config, TransformersBackendConfig):
-        return config.parameters
-    from kvrelay.engine.transformers_backend.modeling import count_parameters
+@dataclass(frozen=True, slots=True)
+class EngineSizes:
+    """The device, the data types and every capacity that an engine is built for."""
 
-    return count_parameters(config)
+    device: torch.device
+    precision: Precision
+    page_size: int
+    pages: int
+    max_model_len: int
+    slots: int  # sequences that can hold pages
+    step_tokens: int
+    retention: RetentionPolicy | None = None  # of the state pool, if there is one
+    tail_pages: int = 0  # of the state pool, as `--tail-pages` names them
+    spec_config: SpecConfig | None = None
+    adapters: LoRACapacity | None = None
+
+    @property
+    def max_tokens(self) -> int:
+        """The longest sequence that both the model and the pool allow."""
+        return min(self.max_model_len, self.pages * self.page_size)
+
+    @property
+    def max_spans(self) -> int:
+        """The most spans of one step: one for each sequence, and one for each draft token."""
+        spec = self.spec_config
+        return self.slots + (min(self.slots, spec.batch) * spec.tokens if spec else 0)
+
+    @property
+    def saved_logits_rows(self) -> int:
+        """The rows of logits that can wait for deferred sampling."""
+        return self.slots * (1 + self.spec_config.tokens if self.spec_config else 1)
+
+    def pages_of(self, kind: LayerKind) -> int:
+        return self.pages if kind == "full" else self.tail_pages
+
+    def page_layout(self, shape: CacheShape) -> PageLayout:
+        return PageLayout(self.page_size, layers_per_band(len(shape.layers)) * self.page_size, shape.kind != "full")
+
+
+def choose_sizes(
+    settings: NodeSettings, config: ModelConfig, shard: Shard, draft: ModelConfig | None = None
+) -> EngineSizes:
+    device, rank_config = find_device(settings.device), config.sharded(shard)
+    if (settings.max_model_len or 0) > config.max_position_embeddings:
+        raise StartupError(
+            f"--max-model-len {settings.max_model_len} exceeds the model's {config.max_position_embeddings}"
+        )
+    precision, step_tokens = choose_precision(settings, rank_config, device), choose_step_tokens(settings, device)
+    if draft:  # only to validate it, as the draft model takes the target's data types
+        choose_precision(replace(settings, quantization="fp8" if precision.fp8_weights else "none"), draft, device)
+    spec_config = None
+    if draft or settings.draft_lookup:
+        spec_config = SpecConfig(settings.draft_tokens, settings.draft_batch, uses_draft_model=draft is not None)
+    sizes = EngineSizes(
+        device=device,
+        precision=precision,
+        page_size=settings.page_size,
+        pages=0,
+        max_model_len=settings.max_model_len or config.max_position_embeddings,
+        slots=settings.max_sequences,
+        step_tokens=step_tokens,
+        retention=choose_retention(config, settings.page_size, step_tokens),
+        spec_config=spec_config,
+        adapters=lora_capacity(settings),
+    )
+    return _with_pool_sizes(sizes, settings, [rank_config, *filter(None, [draft])], config.vocab_size)
 
 
 def choose_precision(settings: NodeSettings, config: ModelConfig, device: torch.device) -> Precision:
@@ -93,71 +150,8 @@ def _choose_dtype(settings: NodeSettings, config: ModelConfig, device: torch.dev
     return torch.float16 if config.dtype == "float16" else torch.bfloat16
 
 
-@dataclass(frozen=True, slots=True)
-class EngineSizes:
-    device: torch.device
-    precision: Precision
-    page_size: int
-    pages: int
-    max_model_len: int
-    slots: int  # sequences that can hold pages
-    step_tokens: int
-    retention: RetentionPolicy | None = None
-    tail_pages: int = 0
-    spec_config: SpecConfig | None = None
-    adapters: LoRACapacity | None = None
-
-    @property
-    def max_tokens(self) -> int:
-        """The longest sequence that both the model and the pool allow."""
-        return min(self.max_model_len, self.pages * self.page_size)
-
-    @property
-    def max_spans(self) -> int:
-        """The most spans of one step: one for each sequence, and one for each draft token."""
-        return self.slots + (
-            min(self.slots, self.spec_config.batch) * self.spec_config.tokens if self.spec_config else 0
-        )
-
-    @property
-    def saved_logits_rows(self) -> int:
-        """The rows of logits that can wait for deferred sampling."""
-        return self.slots * (1 + self.spec_config.tokens if self.spec_config else 1)
-
-    def pages_of(self, kind: LayerKind) -> int:
-        return self.pages if kind == "full" else self.tail_pages
-
-    def page_layout(self, shape: CacheShape) -> PageLayout:
-        return PageLayout(self.page_size, layers_per_band(len(shape.layers)) * self.page_size, shape.kind != "full")
-
-
-def choose_sizes(
-    settings: NodeSettings, config: ModelConfig, shard: Shard, draft: ModelConfig | None = None
-) -> EngineSizes:
-    device, rank_config = find_device(settings.device), config.sharded(shard)
-    if (settings.max_model_len or 0) > config.max_position_embeddings:
-        raise StartupError(
-            f"--max-model-len {settings.max_model_len} exceeds the model's {config.max_position_embeddings}"
-        )
-    precision, step_tokens = choose_precision(settings, rank_config, device), choose_step_tokens(settings, device)
-    if draft:  # only to validate it, as the draft model takes the target's data types
-        choose_precision(replace(settings, quantization="fp8" if precision.fp8_weights else "none"), draft, device)
-    is_speculative = draft or settings.draft_lookup
-    sizes = EngineSizes(
-        device=device,
-        precision=precision,
-        page_size=settings.page_size,
-        pages=0,
-        max_model_len=settings.max_model_len or config.max_position_embeddings,
-        slots=settings.max_sequences,
-        step_tokens=step_tokens,
-        retention=choose_retention(config, settings.page_size, step_tokens),
-        spec_config=SpecConfig(settings.draft_tokens, settings.draft_batch, draft is not None)
-        if is_speculative
-        else None,
-        adapters=lora_capacity(settings),
-    )
-    return _with_pages(sizes, settings, [rank_config, *filter(None, [draft])], config.vocab_size)
+def choose_step_tokens(settings: NodeSettings, device: torch.device) -> int:
+    return settings.step_tokens or (8192 if device.type == "cuda" else 512)
 
 
 def choose_retention(config: ModelConfig, page_size: int, step_tokens: int) -> RetentionPolicy | None:
@@ -167,83 +161,12 @@ def choose_retention(config: ModelConfig, page_size: int, step_tokens: int) -> R
     return RetentionPolicy(page_size, step_tokens, config.sliding_window) if "window" in config.layer_kinds else None
 
 
-def _with_pages(sizes: EngineSizes, settings: NodeSettings, models: list[ModelConfig], vocab_size: int) -> EngineSizes:
-    device, precision, on_gpu = sizes.device, sizes.precision, sizes.device.type == "cuda"
-    free = torch.cuda.mem_get_info(device)[0] if on_gpu else host.free_memory()
-    budget = int(free * MEMORY_SHARE if settings.memory is None else min(free, settings.memory * GIB))
-    weights = sum(precision.weight_bytes(model, device) for model in models)
-    weights += sizes.adapters.values(models[0]) * precision.dtype.itemsize if sizes.adapters else 0
-    logit_rows = (
-        2 * len(models) * sizes.max_spans + sizes.saved_logits_rows + _LOGPROB_ROWS
-    )  # a step's, gathered and not
-    # Twice a layer's widest moment, as the allocator keeps blocks of sizes that it has seen.
-    widest = max(
-        model.peak_activation_values for model in models
-    )  # a draft is not split, so it may be wider than a rank's part
-    working = (2 * sizes.step_tokens * widest + logit_rows * vocab_size) * precision.dtype.itemsize
-    if encoder := models[0].media_encoder:
-        weights += encoder.parameters * precision.dtype.itemsize
-        working += encoder.working_values(sizes.step_tokens) * precision.dtype.itemsize
-    working += int(_CUDA_OVERHEAD) if on_gpu else 0
-    working += 3 * STAGING_BYTES if host_cache_pages(settings, pages=2**20) else 0
-
-    shapes = [shape for model in models for shape in model.caches.values()]
-    each = sum(page_bytes(shape, precision, sizes.page_size) for shape in shapes if shape.kind == "full")
-    each_tail = sum(page_bytes(shape, precision, sizes.page_size) for shape in shapes if shape.kind != "full")
-    working += sum(pattern_bytes(shape, sizes) for shape in shapes)
-    left = budget - weights - working
-
-    def sized(pages: int) -> EngineSizes:
-        for_states = min(int(left * _STATE_SHARE), left - pages * each if settings.kv_tokens else left)
-        return replace(
-            sizes, pages=pages, tail_pages=_tail_pages(sizes, settings, pages, for_states // max(1, each_tail))
-        )
-
-    def taken(pages: int) -> int:
-        return pages * each + sized(pages).tail_pages * each_tail
-
-    longest = sizes.slots * -(-sizes.max_model_len // sizes.page_size)
-    fitting = bisect_right(range(left // each + 1 if each else longest + 1), left, key=taken) - 1
-    kv_tokens = settings.kv_tokens or (max(fitting, 2) * sizes.page_size if on_gpu else _CPU_KV_TOKENS)
-    if (pages := kv_tokens // sizes.page_size) == 0:
-        raise StartupError(f"--kv-tokens {kv_tokens} is less than one page of {sizes.page_size}")
-    if taken(pages) > left:
-        tail = f" with --tail-pages {sized(pages).tail_pages}" if sizes.retention else ""
-        raise StartupError(
-            f"too little memory on {device}: {budget / GIB:.1f} GiB are available to this rank, but the weights take "
-            f"{weights / GIB:.1f}{' with --max-loras' * bool(sizes.adapters)}, "
-            f"working memory {working / GIB:.1f} and the cache {taken(pages) / GIB:.1f}, "
-            f"for --kv-tokens {kv_tokens}{tail}"
-        )
-    if sizes.retention and (settings.tail_pages or math.inf) < (fewest := _fewest_tail_pages(sizes, pages)):
-        raise StartupError(f"--tail-pages must be at least {fewest}, for one prompt in steps of {sizes.step_tokens}")
-    return sized(pages)
-
-
-def _tail_pages(sizes: EngineSizes, settings: NodeSettings, pages: int, fitting: int) -> int:
-    if not sizes.retention or settings.tail_pages:
-        return settings.tail_pages or 0
-    if sizes.retention.window:
-        return max(_fewest_tail_pages(sizes, pages), int(pages * _WINDOW_SHARE))
-    wanted = sizes.slots * sizes.retention.quota(pages, is_prompt=True) if sizes.device.type == "cuda" else _CPU_STATES
-    return max(_fewest_tail_pages(sizes, pages), min(pages, wanted, fitting))
-
-
-def _fewest_tail_pages(sizes: EngineSizes, pages: int) -> int:
-    assert sizes.retention is not None
-    return sizes.retention.quota(min(pages, -(-sizes.max_model_len // sizes.page_size)), is_prompt=True)
-
-
 def page_bytes(shape: CacheShape, precision: Precision, page_size: int) -> int:
     return shape.values * precision.cache_dtype(shape.kind).itemsize * (1 if shape.kind == "recurrent" else page_size)
 
 
 def pattern_bytes(shape: CacheShape, sizes: EngineSizes) -> int:
     return shape.heads * (sizes.slots + 1) * PATTERN_BYTES
-
-
-def choose_step_tokens(settings: NodeSettings, device: torch.device) -> int:
-    return settings.step_tokens or (8192 if device.type == "cuda" else 512)
 
 
 def host_cache_pages(settings: NodeSettings, pages: int) -> int:
@@ -259,3 +182,89 @@ def host_cache_pages(settings: NodeSettings, pages: int) -> int:
 def layers_per_band(layers: int) -> int:
     """The most layers that divide `layers` evenly into at least `_MIN_BANDS` bands, or else 1."""
     return max(size for size in range(1, max(1, layers // _MIN_BANDS) + 1) if layers % size == 0)
+
+
+def _with_pool_sizes(
+    sizes: EngineSizes, settings: NodeSettings, models: list[ModelConfig], vocab_size: int
+) -> EngineSizes:
+    """Sizes the KV pool and the state pool, from the memory that the weights and the steps leave."""
+    device, precision, on_gpu = sizes.device, sizes.precision, sizes.device.type == "cuda"
+    free = torch.cuda.mem_get_info(device)[0] if on_gpu else host.free_memory()
+    budget = int(free * MEMORY_SHARE if settings.memory is None else min(free, settings.memory * GIB))
+    weights, working = _weight_bytes(sizes, models), _working_bytes(sizes, settings, models, vocab_size)
+    left = budget - weights - working
+
+    shapes = [shape for model in models for shape in model.caches.values()]
+    per_page = sum(page_bytes(shape, precision, sizes.page_size) for shape in shapes if shape.kind == "full")
+    per_state_page = sum(page_bytes(shape, precision, sizes.page_size) for shape in shapes if shape.kind != "full")
+
+    def state_pages(pages: int) -> int:
+        for_states = min(int(left * _STATE_SHARE), left - pages * per_page if settings.kv_tokens else left)
+        return _state_pages(sizes, settings, pages, fitting=for_states // max(1, per_state_page))
+
+    def cache_bytes(pages: int) -> int:
+        return pages * per_page + state_pages(pages) * per_state_page
+
+    useful = sizes.slots * -(-sizes.max_model_len // sizes.page_size)
+    fitting = bisect_right(range(left // per_page + 1 if per_page else useful + 1), left, key=cache_bytes) - 1
+    kv_tokens = settings.kv_tokens or (max(fitting, 2) * sizes.page_size if on_gpu else _CPU_KV_TOKENS)
+    if (pages := kv_tokens // sizes.page_size) == 0:
+        raise StartupError(f"--kv-tokens {kv_tokens} is less than one page of {sizes.page_size}")
+    if cache_bytes(pages) > left:
+        state_flag = f" with --tail-pages {state_pages(pages)}" if sizes.retention else ""
+        raise StartupError(
+            f"too little memory on {device}: {budget / GIB:.1f} GiB are available to this rank, but the weights take "
+            f"{weights / GIB:.1f}{' with --max-loras' * bool(sizes.adapters)}, "
+            f"working memory {working / GIB:.1f} and the cache {cache_bytes(pages) / GIB:.1f}, "
+            f"for --kv-tokens {kv_tokens}{state_flag}"
+        )
+    if sizes.retention and (settings.tail_pages or math.inf) < (fewest := _min_state_pages(sizes, pages)):
+        raise StartupError(f"--tail-pages must be at least {fewest}, for one prompt in steps of {sizes.step_tokens}")
+    return replace(sizes, pages=pages, tail_pages=state_pages(pages))
+
+
+def _weight_bytes(sizes: EngineSizes, models: list[ModelConfig]) -> int:
+    """The weights of the target model's shard, which comes first, with its adapters and encoder, and of any draft."""
+    target = models[0]
+    values = sizes.adapters.values(target) if sizes.adapters else 0
+    values += target.media_encoder.parameters if target.media_encoder else 0
+    model_bytes = sum(sizes.precision.weight_bytes(model, sizes.device) for model in models)
+    return model_bytes + values * sizes.precision.dtype.itemsize
+
+
+def _parameter_count(config: ModelConfig) -> int:
+    """On the `transformers` backend only the model's code knows the count, and that is slow to import."""
+    if not isinstance(config, TransformersBackendConfig):
+        return config.parameters
+    from kvrelay.engine.transformers_backend.modeling import count_parameters
+
+    return count_parameters(config)
+
+
+def _working_bytes(sizes: EngineSizes, settings: NodeSettings, models: list[ModelConfig], vocab_size: int) -> int:
+    """All memory but the weights and the pools: activations, logits, buffers and CUDA's own."""
+    # A draft model is not sharded, so its activations may be larger than those of the target's shard.
+    peak = max(model.peak_activation_values for model in models)
+    values = 2 * sizes.step_tokens * peak  # twice, as the allocator keeps blocks of every size that it has seen
+    step_logit_rows = 2 * len(models) * sizes.max_spans  # before and after the all-gather
+    values += (step_logit_rows + sizes.saved_logits_rows + _LOGPROB_ROWS) * vocab_size
+    if encoder := models[0].media_encoder:
+        values += encoder.working_values(sizes.step_tokens)
+    working = values * sizes.precision.dtype.itemsize
+    working += int(_CUDA_OVERHEAD) if sizes.device.type == "cuda" else 0
+    working += 3 * STAGING_BYTES if host_cache_pages(settings, pages=2**20) else 0
+    return working + sum(pattern_bytes(shape, sizes) for model in models for shape in model.caches.values())
+
+
+def _state_pages(sizes: EngineSizes, settings: NodeSettings, pages: int, fitting: int) -> int:
+    if not sizes.retention or settings.tail_pages:
+        return settings.tail_pages or 0
+    if sizes.retention.window:
+        return max(_min_state_pages(sizes, pages), int(pages * _WINDOW_SHARE))
+    wanted = sizes.slots * sizes.retention.quota(pages, is_prompt=True) if sizes.device.type == "cuda" else _CPU_STATES
+    return max(_min_state_pages(sizes, pages), min(pages, wanted, fitting))
+
+
+def _min_state_pages(sizes: EngineSizes, pages: int) -> int:
+    assert sizes.retention is not None
+    return sizes.retention.quota(min(pages, -(-sizes.max_model_len // sizes.page_size)), is_prompt=True)

@@ -47,5 +47,5 @@ class DraftModelProposer(ModelForward):
 
     def _from_rank_0(self, tokens: Tensor) -> Tensor:
         """Gives every rank the tokens of rank 0, in case two GPUs round differently."""
-        ranks, tokens = self._target.tp_group, tokens.clamp(max=self._target.config.vocab_size - 1)
-        return ranks.all_reduce(tokens.zero_() if ranks.shard.rank else tokens)
+        tp_group, tokens = self._target.tp_group, tokens.clamp(max=self._target.config.vocab_size - 1)
+        return tp_group.all_reduce(tokens.zero_() if tp_group.shard.rank else tokens)

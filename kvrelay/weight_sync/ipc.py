@@ -1,8 +1,8 @@
-"""A ZeroMQ socket between one sender of weights and one receiver, which knows whether the other is there."""
+"""Weight sync by IPC: a sender on this host fills a shared buffer again and again, and the receivers copy from it.
 
-# MERGED: A sender's buffer as a receiver sees it: mapped from a handle, and cut into tensors.
-# MERGED: Weights from a buffer that another process on this host fills, in checkpoint-engine's protocol (docs/guides/weight-updates.md#trainer-protocols).
-# MERGED: A trainer's end of an update by IPC: one buffer, filled again and again, which all receivers read at once.
+`serve_ipc_buffer` is the sender's side, and `receive_by_ipc` the receiver's. They speak checkpoint-engine's protocol
+(docs/guides/weight-updates.md#trainer-protocols).
+"""
 
 import hashlib
 import pickle
@@ -39,10 +39,8 @@ from kvrelay.weight_sync.tensors import parse_dtype, tensor_bytes, tensor_spec
 MAX_MESSAGE_BYTES = 16 * 2**20
 POLL_MILLISECONDS = 50  # between two checks of a silent socket
 
-
 _REBUILD = "torch.multiprocessing.reductions.rebuild_cuda_tensor"
 _COUNTERS = 10_000  # in each of torch's files of reference counts
-
 
 BUFFER_BYTES = 256 * 2**20
 _ALIGNMENT = 256
@@ -52,6 +50,8 @@ _DISCONNECT_SECONDS = 2
 _ON_THIS_HOST = re.compile(r"ipc://[ -~]{1,107}|tcp://(127\.0\.0\.1|localhost|\[::1\]):[0-9]{1,5}")
 _CONNECT_SECONDS = 10  # one rank of checkpoint-engine posts the update while the others may have yet to listen
 _LAST_MESSAGE_SECONDS = 120
+
+TensorCheck = Callable[[list[tuple[str, Tensor]]], None]
 
 
 class PairSocket:
@@ -98,105 +98,6 @@ class BufferEntry(msgspec.Struct):
     dtype: str
     shape: tuple[int, ...]
     offset: int
-
-
-class _ReducedTensor(msgspec.Struct, array_like=True):
-    """What torch's `reduce_tensor` gives for a tensor on a GPU."""
-
-    tensor_class: str
-    shape: tuple[int]
-    strides: tuple[int]
-    offset: int
-    storage_class: str
-    dtype: str
-    device: int
-    handle: bytes
-    storage_size: int
-    storage_offset: int
-    requires_grad: bool
-    counter_file: bytes
-    counter: int
-
-
-class MappedBuffer:
-    """The receiver's mapping of the sender's buffer. There is one mapping at a time."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._memory: Tensor | None = None
-        self._mapping: GpuMapping | None = None
-        self._reduced: _ReducedTensor | None = None
-
-    def map(self, message: Any) -> None:
-        self.unmap()
-        handle: HostHandle | GpuHandle | UnmapBuffer
-        if isinstance(message, tuple) and len(message) == 2 and message[0] == _REBUILD:
-            self._reduced = _convert_message(message[1], _ReducedTensor)
-            handle = _handle_in(self._reduced)
-        else:
-            handle = _convert_message(message, HostHandle | GpuHandle | UnmapBuffer)
-        try:
-            if isinstance(handle, HostHandle):  # it is unmapped with its last view, so none can dangle
-                self._memory = torch.frombuffer(map_host(handle), dtype=torch.uint8)
-            elif isinstance(handle, GpuHandle):
-                self._memory = self._map_gpu(handle)
-        except OSError as error:
-            raise RequestError(f"cannot map the sender's buffer, which must be on this host: {error}") from error
-
-    def tensors(self, message: Any) -> list[tuple[str, Tensor]]:
-        if (memory := self._memory) is None:
-            raise RequestError("the sender listed tensors without a buffer; does another process use its address?")
-        return [(entry.name, _view(memory, entry)) for entry in _convert_message(message, list[BufferEntry])]
-
-    def synchronize(self) -> None:
-        """Waits for whatever still reads the buffer."""
-        if self._device.type == "cuda":
-            torch.cuda.synchronize(self._device)
-
-    def unmap(self) -> None:
-        mapping, reduced = self._mapping, self._reduced
-        self._memory = self._mapping = self._reduced = None
-        if mapping:
-            self.synchronize()
-            mapping.close()
-        if mapping and reduced:  # or the sender's torch would never free the buffer
-            torch.UntypedStorage._release_ipc_counter_cuda(reduced.counter_file, reduced.counter)
-
-    def _map_gpu(self, handle: GpuHandle) -> Tensor:
-        if self._device.type != "cuda":
-            raise RequestError(f"the sender's buffer is on a GPU, and this rank is on {self._device}")
-        self._mapping = GpuMapping(handle, self._device)
-        if not self._mapping.holds(handle.size):
-            raise OSError(f"its allocation does not have {handle.size} bytes at offset {handle.offset}")
-        return tensor_at(self._mapping.address, handle.size, self._device)
-
-
-def _handle_in(reduced: _ReducedTensor) -> GpuHandle:
-    if (reduced.dtype, reduced.strides) != ("torch.uint8", (1,)):
-        raise RequestError("the sender's buffer must be a contiguous tensor of uint8")
-    # A version byte, and then "c" for memory from cudaMalloc.
-    if len(reduced.handle) != HANDLE_BYTES and reduced.handle[1:2] != b"c":
-        raise RequestError("cannot map the sender's buffer: its torch must have expandable_segments off")
-    if not (re.fullmatch(rb"/torch_[\d_]{1,60}", reduced.counter_file) and 0 <= reduced.counter < _COUNTERS):
-        raise RequestError("the sender's buffer has a reference count that is not torch's")
-    return GpuHandle(reduced.handle[-HANDLE_BYTES:], reduced.storage_offset + reduced.offset, reduced.shape[0])
-
-
-def _view(memory: Tensor, entry: BufferEntry) -> Tensor:
-    dtype, name = parse_dtype(entry.dtype), entry.name[:200]
-    end = entry.offset + tensor_bytes(name, dtype, entry.shape)
-    if not 0 <= entry.offset <= end <= len(memory):
-        raise RequestError(f"{name!r} lies outside the sender's buffer of {len(memory)} bytes")
-    if entry.offset % dtype.itemsize or memory.data_ptr() % dtype.itemsize:
-        raise RequestError(f"{name!r} is not aligned to the {dtype.itemsize} bytes of its dtype")
-    return memory[entry.offset : end].view(dtype).view(entry.shape).data  # a view would hold its base once emptied
-
-
-def _convert_message(message: Any, kind: Any) -> Any:
-    try:
-        return msgspec.convert(message, kind, builtin_types=(bytes,))
-    except (msgspec.ValidationError, UnicodeError) as error:
-        raise RequestError(f"the sender's message is malformed: {str(error)[:200]}") from error
 
 
 @contextmanager
@@ -270,7 +171,7 @@ class _BufferServer:
             self._flush()
         destination = self._block.memory[self._used : self._used + tensor.nbytes]
         destination.view(tensor.dtype).view(tensor.shape).copy_(tensor)
-        self._entries.append(BufferEntry(*tensor_spec(name, tensor), self._used))
+        self._entries.append(BufferEntry(*tensor_spec(name, tensor), offset=self._used))
         self._used += size
 
     def _replace_block(self, size: int) -> HostBlock | GpuBlock:
@@ -295,9 +196,8 @@ class _ReceiverConnections:
     def __init__(self, names: list[str], seconds: float) -> None:
         self.addresses = {name: f"ipc://@kvrelay-weights-{secrets.token_hex(16)}" for name in names}
         self.withdrawn, self._seconds = threading.Event(), seconds
-        self._pairs = {
-            name: PairSocket(zmq.DEALER) for name in self.addresses
-        }  # unlike REQ, it can give up at any time
+        # Unlike a REQ socket, a DEALER can send a failure while it waits for an answer.
+        self._pairs = {name: PairSocket(zmq.DEALER) for name in self.addresses}
         for name, pair in self._pairs.items():
             pair.socket.bind(self.addresses[name])
 
@@ -320,14 +220,13 @@ class _ReceiverConnections:
         """Reports a failure to all receivers, also late ones. Waits for each to unmap the buffer and disconnect."""
         data, unsent = pickle.dumps(RuntimeError(cause), 4), dict(self._pairs)
         deadline = time.monotonic() + self._seconds
-        while (
-            left := [pair for pair in self._pairs.values() if not pair.has_disconnected]
-        ) and time.monotonic() < deadline:
+        while time.monotonic() < deadline:
+            if not (left := [pair for pair in self._pairs.values() if not pair.has_disconnected]):
+                break
             _send_to_connected(unsent, data)
             if self.withdrawn.is_set():
-                deadline = min(
-                    deadline, time.monotonic() + _DISCONNECT_SECONDS * any(pair.has_connected for pair in left)
-                )
+                grace = _DISCONNECT_SECONDS if any(pair.has_connected for pair in left) else 0
+                deadline = min(deadline, time.monotonic() + grace)
             time.sleep(POLL_MILLISECONDS / 1000)
 
     def close(self) -> None:
@@ -352,11 +251,6 @@ def _has_answered(name: str, pair: PairSocket) -> bool:
     if has_gone:
         raise RequestError(f"{name} has gone")
     return False
-
-
-__all__ = ["receive_by_ipc", "serve_ipc_buffer"]
-
-TensorCheck = Callable[[list[tuple[str, Tensor]]], None]
 
 
 def receive_by_ipc(
@@ -484,3 +378,102 @@ class _SenderConnection:
             if time.monotonic() - began > seconds:
                 raise RequestError(f"the sender at {self._address} was silent for {seconds:g} s")
         return pair.socket.recv_multipart()[0]
+
+
+class _ReducedTensor(msgspec.Struct, array_like=True):
+    """What torch's `reduce_tensor` gives for a tensor on a GPU."""
+
+    tensor_class: str
+    shape: tuple[int]
+    strides: tuple[int]
+    offset: int
+    storage_class: str
+    dtype: str
+    device: int
+    handle: bytes
+    storage_size: int
+    storage_offset: int
+    requires_grad: bool
+    counter_file: bytes
+    counter: int
+
+
+class MappedBuffer:
+    """The receiver's mapping of the sender's buffer. There is one mapping at a time."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._memory: Tensor | None = None
+        self._mapping: GpuMapping | None = None
+        self._reduced: _ReducedTensor | None = None
+
+    def map(self, message: Any) -> None:
+        self.unmap()
+        handle: HostHandle | GpuHandle | UnmapBuffer
+        if isinstance(message, tuple) and len(message) == 2 and message[0] == _REBUILD:
+            self._reduced = _convert_message(message[1], _ReducedTensor)
+            handle = _handle_in(self._reduced)
+        else:
+            handle = _convert_message(message, HostHandle | GpuHandle | UnmapBuffer)
+        try:
+            if isinstance(handle, HostHandle):  # it is unmapped with its last view, so none can dangle
+                self._memory = torch.frombuffer(map_host(handle), dtype=torch.uint8)
+            elif isinstance(handle, GpuHandle):
+                self._memory = self._map_gpu(handle)
+        except OSError as error:
+            raise RequestError(f"cannot map the sender's buffer, which must be on this host: {error}") from error
+
+    def tensors(self, message: Any) -> list[tuple[str, Tensor]]:
+        if (memory := self._memory) is None:
+            raise RequestError("the sender listed tensors without a buffer; does another process use its address?")
+        return [(entry.name, _view(memory, entry)) for entry in _convert_message(message, list[BufferEntry])]
+
+    def synchronize(self) -> None:
+        """Waits for whatever still reads the buffer."""
+        if self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)
+
+    def unmap(self) -> None:
+        mapping, reduced = self._mapping, self._reduced
+        self._memory = self._mapping = self._reduced = None
+        if mapping:
+            self.synchronize()
+            mapping.close()
+        if mapping and reduced:  # or the sender's torch would never free the buffer
+            torch.UntypedStorage._release_ipc_counter_cuda(reduced.counter_file, reduced.counter)
+
+    def _map_gpu(self, handle: GpuHandle) -> Tensor:
+        if self._device.type != "cuda":
+            raise RequestError(f"the sender's buffer is on a GPU, and this rank is on {self._device}")
+        self._mapping = GpuMapping(handle, self._device)
+        if not self._mapping.holds(handle.size):
+            raise OSError(f"its allocation does not have {handle.size} bytes at offset {handle.offset}")
+        return tensor_at(self._mapping.address, handle.size, self._device)
+
+
+def _handle_in(reduced: _ReducedTensor) -> GpuHandle:
+    if (reduced.dtype, reduced.strides) != ("torch.uint8", (1,)):
+        raise RequestError("the sender's buffer must be a contiguous tensor of uint8")
+    # A version byte, and then "c" for memory from cudaMalloc.
+    if len(reduced.handle) != HANDLE_BYTES and reduced.handle[1:2] != b"c":
+        raise RequestError("cannot map the sender's buffer: its torch must have expandable_segments off")
+    if not (re.fullmatch(rb"/torch_[\d_]{1,60}", reduced.counter_file) and 0 <= reduced.counter < _COUNTERS):
+        raise RequestError("the sender's buffer has a reference count that is not torch's")
+    return GpuHandle(reduced.handle[-HANDLE_BYTES:], reduced.storage_offset + reduced.offset, reduced.shape[0])
+
+
+def _view(memory: Tensor, entry: BufferEntry) -> Tensor:
+    dtype, name = parse_dtype(entry.dtype), entry.name[:200]
+    end = entry.offset + tensor_bytes(name, dtype, entry.shape)
+    if not 0 <= entry.offset <= end <= len(memory):
+        raise RequestError(f"{name!r} lies outside the sender's buffer of {len(memory)} bytes")
+    if entry.offset % dtype.itemsize or memory.data_ptr() % dtype.itemsize:
+        raise RequestError(f"{name!r} is not aligned to the {dtype.itemsize} bytes of its dtype")
+    return memory[entry.offset : end].view(dtype).view(entry.shape).data  # a view would hold its base once emptied
+
+
+def _convert_message(message: Any, kind: Any) -> Any:
+    try:
+        return msgspec.convert(message, kind, builtin_types=(bytes,))
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise RequestError(f"the sender's message is malformed: {str(error)[:200]}") from error

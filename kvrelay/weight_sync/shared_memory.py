@@ -1,8 +1,8 @@
-"""Host memory that another process can map. It has no name in any file system, so no crash leaves it behind."""
+"""Host and GPU memory that another process can map. Every failure is an `OSError`.
 
-# MERGED: GPU memory that another process can map. Everything here raises `OSError`.
-# MERGED: The driver is called directly, because torch's own sharing counts references through files that a killed process
-# MERGED: leaves behind.
+The CUDA driver is called directly, because torch's own sharing counts references through files that a killed process
+leaves behind.
+"""
 
 import ctypes
 import mmap

@@ -1,6 +1,4 @@
-"""How a tensor is described before its bytes come."""
-
-# MERGED: Finds weights that are NaN or infinite, or that would overflow the type that they are kept in.
+"""Describes and checks the tensors of a weight update: their data types, their shapes, and that they are finite."""
 
 import math
 from collections.abc import Iterable, Sequence

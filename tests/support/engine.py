@@ -6,12 +6,12 @@ import numpy as np
 import torch
 
 from kvrelay.bench.shapes import SHAPES
-from kvrelay.checkpoint.saved_model import find_checkpoint
 from kvrelay.checkpoint.shard import Shard
+from kvrelay.checkpoint.validate_model import find_and_validate
 from kvrelay.engine.executor import make_executor
 from kvrelay.engine.kv_memory import KvMemory
 from kvrelay.engine.layers.parallel import TensorParallelGroup
-from kvrelay.engine.model_runner import ModelRunner, load_model
+from kvrelay.engine.model_runner import ModelRunner, load_models
 from kvrelay.engine.sizing import choose_sizes
 from kvrelay.protocol.sampling_params import SamplingParams
 from kvrelay.scheduler.step import Span
@@ -22,15 +22,42 @@ SEQUENCES = [fresh_prompt(200, seed=1), fresh_prompt(40, seed=2)]
 STEPS = [[(0, 0, 150)], [(1, 0, 31), (0, 150, 197)], [(0, 197, 198), (1, 31, 39)], [(1, 39, 40), (0, 198, 199)]]
 
 
-def load(folder, **settings):
-    """A model, a pool that holds NaN, and their sizes."""
-    saved, defaults = find_checkpoint(str(folder)), {"kv_tokens": 8192, "max_sequences": 4, "step_tokens": 4096}
-    sizes = choose_sizes(NodeSettings(**defaults | settings), saved.config, Shard())
+def load_rank(folder, shard=None, draft=None, **flags):
+    """A rank's models and sizes, found and loaded as a node does. The state pool is as large as the KV pool."""
+    shard = shard or Shard()
+    settings = NodeSettings(model=str(folder), draft_model=draft and str(draft), **flags)
+    checkpoint, draft = find_and_validate(settings)
+    sizes = choose_sizes(settings, checkpoint.config, shard, draft and draft.config)
     sizes = replace(sizes, tail_pages=sizes.pages if sizes.retention else 0)
-    memory = KvMemory.allocate(
-        saved.config, Shard(), sizes, lambda n, device: torch.full((n,), 255, dtype=torch.uint8, device=device)
+    return load_models(checkpoint, draft, sizes, TensorParallelGroup(shard)), sizes
+
+
+def allocate_kv(model, sizes, fill):
+    return KvMemory.allocate(
+        model.config, Shard(), sizes, lambda size, device: torch.full((size,), fill, dtype=torch.uint8, device=device)
     )
-    return load_model(saved, sizes, TensorParallelGroup()), memory, sizes
+
+
+def load(folder, **flags):
+    """A model, a KV pool that holds NaN, and their sizes."""
+    models, sizes = load_rank(folder, **{"kv_tokens": 8192, "max_sequences": 4, "step_tokens": 4096} | flags)
+    return models.model, allocate_kv(models.model, sizes, fill=255), sizes
+
+
+def record_logits(model, sizes):
+    """A tensor into which every step of the model copies its logits, also from within a CUDA graph."""
+    recorded, sample = torch.zeros(sizes.max_spans, model.config.vocab_size, device=sizes.device), model.ops.sample
+
+    def record_and_sample(logits, *rest):
+        recorded[: len(logits)].copy_(logits)
+        return sample(logits, *rest)
+
+    model.ops = replace(model.ops, sample=record_and_sample)
+    return recorded
+
+
+def greedy_span(sizes, tokens, start, end, pages):
+    return Span(tokens[start:end], start, pages, SamplingParams(1), state_pages=tail_for(sizes, pages, start, end))
 
 
 def executor_for(model, memory, sizes):
@@ -49,24 +76,14 @@ def tail_for(sizes, pages, start, end):
 def logits_by_step(folder, dtype, sequences, steps, **settings):
     """Runs `steps`, each a list of (sequence, start, end), and returns the logits at the end of every span."""
     model, memory, sizes = load(folder, dtype=dtype, **settings)
-    seen, sample = torch.zeros(sizes.max_spans, model.config.vocab_size, device=sizes.device), model.ops.sample
-    model.ops = replace(model.ops, sample=lambda x, *rest: (seen[: len(x)].copy_(x), sample(x, *rest))[1])
-    runner = executor_for(model, memory, sizes)
+    seen = record_logits(model, sizes)
+    executor = executor_for(model, memory, sizes)
     pages = np.random.default_rng(0).permutation(sizes.pages).astype(np.int32).reshape(len(sequences), -1)
 
     logits = []
     for step in steps:
-        plan = [
-            Span(
-                sequences[n][start:end],
-                start,
-                pages[n],
-                SamplingParams(1),
-                state_pages=tail_for(sizes, pages[n], start, end),
-            )
-            for n, start, end in step
-        ]
-        tokens = runner.launch(plan).result().tokens
+        plan = [greedy_span(sizes, sequences[n], start, end, pages[n]) for n, start, end in step]
+        tokens = executor.launch(plan).result().tokens
         logits.append(seen[: len(plan)].clone())
         assert tokens == logits[-1].argmax(1).tolist()
     return torch.cat(logits).cpu()

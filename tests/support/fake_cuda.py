@@ -95,7 +95,7 @@ def as_on_a_gpu():
         _with_the_gpu_executor(),
         patch.multiple(torch.cuda, CUDAGraph=FakeCudaGraph, get_device_properties=lambda _: card),
         patch("torch.cuda.set_sync_debug_mode", SyncDetector().set),
-        patch("kvrelay.engine.gpu_executor._LAUNCH_SECONDS", None),  # two threads cannot use the interpreter at once
+        patch("kvrelay.engine.executor._LAUNCH_SECONDS", None),  # two threads cannot use the interpreter at once
         patch("kvrelay.engine.model_runner._ops", lambda _: TRITON_OPS),
         patch("kvrelay.engine.kernels.attention.decode.PROGRAMS", 4),
     ):
@@ -109,13 +109,13 @@ def without_streams():
     if torch.cuda.is_available():
         yield
         return
-    with _with_the_gpu_executor(), patch("kvrelay.engine.gpu_executor.GpuExecutor._prepare"):
+    with _with_the_gpu_executor(), patch("kvrelay.engine.executor.GpuExecutor._prepare"):
         yield
 
 
 @contextmanager
 def _with_the_gpu_executor():
-    from kvrelay.engine.gpu_executor import GpuExecutor
+    from kvrelay.engine.executor import GpuExecutor
 
     idle = {name: Mock() for name in ("default_stream", "set_device", "synchronize", "graph_pool_handle")}
     idle |= {name: type(name, (Mock,), {}) for name in ("Stream", "Event")}  # others' annotations need classes

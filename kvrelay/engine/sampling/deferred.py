@@ -24,7 +24,9 @@ _NO_TOKEN_LEFT = "`custom_logit_processor` has left no token to sample"
 
 
 class _Row(NamedTuple):
-    draw: DeferredSample
+    """One token to sample. The choices of a fork are rows with the same request."""
+
+    request: DeferredSample
     sampling: SamplingParams
     penalties: LogitPenalties | None
 
@@ -34,17 +36,12 @@ class DeferredSampler:
         self, saved_logits: Tensor, slot_tokens: Tensor, sample: Callable[[Tensor, Tensor, Tensor], Tensor]
     ) -> None:
         """Steps write their logits to `saved_logits`. Each slot's token goes to `slot_tokens`, for the next step."""
-        self._saved_logits, self._slot_tokens, self._sample, self._device = (
-            saved_logits,
-            slot_tokens,
-            sample,
-            saved_logits.device,
-        )
+        self._saved_logits, self._slot_tokens = saved_logits, slot_tokens
+        self._sample, self._device = sample, saved_logits.device
         self._vocab_size, self._largest = saved_logits.shape[1], torch.finfo(saved_logits.dtype).max
         self._bits = upload(np.left_shift(1, np.arange(8)).astype(np.uint8), self._device)
-        self._all_allowed = np.packbits(
-            np.arange(-(-self._vocab_size // 32) * 32) < self._vocab_size, bitorder="little"
-        )
+        mask_bits = -(-self._vocab_size // 32) * 32  # a grammar's mask has whole 32-bit words
+        self._all_allowed = np.packbits(np.arange(mask_bits) < self._vocab_size, bitorder="little")
         self._penalties: dict[int, LogitPenalties] = {}  # by slot
 
     def sample(self, requests: list[DeferredSample]) -> Callable[[], StepResult]:
@@ -70,43 +67,43 @@ class DeferredSampler:
         """The penalties of the sequence in this slot, brought up to date with its new tokens."""
         if (history := request.history) is None:
             return None
-        start = history.output_start if history.logits_params else 0
-        if history.logits_params:
-            self._penalties[request.slot] = LogitPenalties(
-                history.logits_params, history.tokens[:start], self._vocab_size
-            )
+        start = 0
+        if params := history.logits_params:  # a new sequence in this slot
+            start = history.output_start
+            self._penalties[request.slot] = LogitPenalties(params, history.tokens[:start], self._vocab_size)
         self._penalties[request.slot].add_output(history.tokens[start:])
         return self._penalties[request.slot]
 
     def _sample_block(self, rows: list[_Row], offset: int, result: StepResult) -> Callable[[], None]:
-        logits = self._saved_logits.index_select(0, self._indices([row.draw.logits_row for row in rows]))
-        wanted = {number: row.draw.outputs for number, row in enumerate(rows) if row.draw.outputs}
-        if wanted:
-            scored = self._indices(list(wanted))
-            scores = LogprobBlock(logits.index_select(0, scored), list(wanted.values()))
+        logits = self._saved_logits.index_select(0, self._indices([row.request.logits_row for row in rows]))
+        logprob_options = {number: row.request.outputs for number, row in enumerate(rows) if row.request.outputs}
+        if logprob_options:
+            logprob_rows = self._indices(list(logprob_options))
+            logprobs = LogprobBlock(logits.index_select(0, logprob_rows), list(logprob_options.values()))
         self._apply_penalties(logits, rows)
         result.errors |= {offset + number: error for number, error in self._run_processors(logits, rows).items()}
         self._apply_masks(logits, rows)
-        table = sampling_table([row.sampling for row in rows], np.array([row.draw.position for row in rows], np.int32))
+        table = sampling_table(
+            [row.sampling for row in rows], np.array([row.request.position for row in rows], np.int32)
+        )
         tokens = self._sample(logits, upload(table, self._device), self._saved_logits)
         # Only the first choice of a fork has a slot yet. The tokens of the others go on through the host.
-        first_choices = [number for number, row in enumerate(rows) if row.sampling is row.draw.samplings[0]]
-        slots, numbers = self._indices([[rows[number].draw.slot for number in first_choices], first_choices])
+        first_choices = [number for number, row in enumerate(rows) if row.sampling is row.request.samplings[0]]
+        slots, numbers = self._indices([[rows[number].request.slot for number in first_choices], first_choices])
         self._slot_tokens.index_copy_(0, slots, tokens.index_select(0, numbers))
-        if wanted:
-            scores.gather(tokens.index_select(0, scored).clamp_(min=0))
+        if logprob_options:
+            logprobs.gather(tokens.index_select(0, logprob_rows).clamp_(min=0))
         on_host = download(tokens)
 
         def finish() -> None:
             result.tokens += on_host.tolist()
             for number in np.flatnonzero(on_host.numpy() == NO_TOKEN).tolist():
                 penalties = rows[number].penalties
-                is_processed = penalties and penalties.logits_params.processor is not None
-                result.errors.setdefault(offset + number, _NO_TOKEN_LEFT if is_processed else NON_FINITE)
-            for position, (number, each) in enumerate(wanted.items()):
-                result.aux_outputs[offset + number] = AuxOutputs(
-                    output=scores.rows(slice(position, position + 1), each)
-                )
+                error = _NO_TOKEN_LEFT if penalties and penalties.has_processor else NON_FINITE
+                result.errors.setdefault(offset + number, error)
+            for position, (number, each) in enumerate(logprob_options.items()):
+                encoded = logprobs.rows(slice(position, position + 1), each)
+                result.aux_outputs[offset + number] = AuxOutputs(output=encoded)
 
         return finish
 
@@ -126,7 +123,7 @@ class DeferredSampler:
         """Runs each row's custom logit processor. Returns the errors, by row."""
         errors = {}
         for number, row in enumerate(rows):
-            if row.penalties and row.penalties.logits_params.processor is not None:
+            if row.penalties and row.penalties.has_processor:
                 values = logits[number].float()
                 try:
                     row.penalties.run_processor(values)
@@ -146,11 +143,8 @@ class DeferredSampler:
 
         If the grammar allows nothing but stop ids, it wins over `min_new_tokens`.
         """
-        mask = np.frombuffer(row.draw.mask, np.uint8) if row.draw.mask else self._all_allowed
-        if (
-            not row.penalties
-            or row.draw.position >= row.penalties.output_start + row.penalties.logits_params.min_new_tokens
-        ):
+        mask = np.frombuffer(row.request.mask, np.uint8) if row.request.mask else self._all_allowed
+        if not row.penalties or row.request.position >= row.penalties.first_stop_position:
             return mask
         without_stops = mask.copy()
         for token in row.sampling.stop_ids:

@@ -1,6 +1,4 @@
-"""Logprobs, in the rows that `OutputOptions.row` describes."""
-
-# MERGED: Reads what is wanted of a step's hidden states: the prompt's logprobs, the states, or what they pool to.
+"""Logprobs of output and prompt tokens, and the other auxiliary outputs of a step: hidden states and class scores."""
 
 import numpy as np
 import torch
@@ -21,11 +19,11 @@ class LogprobBlock:
     methods may be called once the device is done.
     """
 
-    def __init__(self, logits: Tensor, wanted: list[OutputOptions]) -> None:
-        """`wanted` has one entry for each row, or one for all."""
+    def __init__(self, logits: Tensor, options: list[OutputOptions]) -> None:
+        """`options` has one entry for each row, or one for all."""
         self._logprobs = torch.log_softmax(logits, dim=1, dtype=torch.float32)
-        self._top, chosen = max(each.top for each in wanted), max(len(each.ids) for each in wanted)
-        self._ids = np.array([each.ids + [0] * (chosen - len(each.ids)) for each in wanted], np.int64)
+        self._top, chosen = max(each.top for each in options), max(len(each.ids) for each in options)
+        self._ids = np.array([each.ids + [0] * (chosen - len(each.ids)) for each in options], np.int64)
 
     def gather(self, tokens: Tensor) -> None:
         """Keeps the logprobs of each row's token, of its top tokens and of the requested ids, and frees the rest."""
@@ -40,10 +38,14 @@ class LogprobBlock:
         """One logit that is NaN or infinite makes all logprobs of its row NaN."""
         return bool(np.isnan(self._table.numpy()[:, 0]).any())
 
-    def rows(self, rows: slice, wanted: OutputOptions) -> bytes:
+    def rows(self, rows: slice, options: OutputOptions) -> bytes:
         table, chosen, top_ids = self._table.numpy()[rows], 1 + self._top, 1 + self._top + self._ids.shape[1]
-        parts = table[:, : 1 + wanted.top], table[:, chosen:][:, : len(wanted.ids)], table[:, top_ids:][:, : wanted.top]
-        return np.hstack(parts).tobytes()
+        columns = (
+            table[:, : 1 + options.top],
+            table[:, chosen:][:, : len(options.ids)],
+            table[:, top_ids:][:, : options.top],
+        )
+        return np.hstack(columns).tobytes()
 
 
 class AuxOutputReader:
@@ -52,19 +54,19 @@ class AuxOutputReader:
     The constructor launches the work. The methods may be called once the device is done.
     """
 
-    def __init__(self, model: Model, states: Tensor, reading: OutputRows) -> None:
-        self._wanted = reading.outputs
+    def __init__(self, model: Model, states: Tensor, rows: OutputRows) -> None:
+        self._options = rows.outputs
         self._blocks: list[LogprobBlock] = []
-        scored = states[reading.first_scored :][: len(reading.targets)]
-        targets = upload(np.array(reading.targets, np.int64), states.device)
+        scored = states[rows.first_scored :][: len(rows.targets)]
+        targets = upload(np.array(rows.targets, np.int64), states.device)
         for start in range(0, len(scored), LOGPROB_BLOCK_ROWS):
             block = slice(start, start + LOGPROB_BLOCK_ROWS)
-            self._blocks.append(LogprobBlock(model.compute_logits(scored[block]), [reading.outputs]))
+            self._blocks.append(LogprobBlock(model.compute_logits(scored[block]), [rows.outputs]))
             self._blocks[-1].gather(targets[block])
-        states = states[reading.first_state :].float()
-        if reading.outputs.states == "summed":
+        states = states[rows.first_state :].float()
+        if rows.outputs.states == "summed":
             states = states.sum(0, keepdim=True)[: len(states)]
-        elif reading.outputs.states == "classified":
+        elif rows.outputs.states == "classified":
             states = states @ model.classifier_weight.float().T
         self._states = download(states)
 
@@ -72,5 +74,5 @@ class AuxOutputReader:
         return bool(np.isfinite(self._states.numpy()).all()) and not any(each.has_nan() for each in self._blocks)
 
     def aux_outputs(self) -> AuxOutputs:
-        prompt = b"".join(scores.rows(slice(None), self._wanted) for scores in self._blocks)
+        prompt = b"".join(block.rows(slice(None), self._options) for block in self._blocks)
         return AuxOutputs(prompt=prompt, states=self._states.numpy().tobytes())

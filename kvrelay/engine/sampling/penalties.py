@@ -1,6 +1,7 @@
-"""Logit processors, which a request picks by name from the installed plug-ins. No code ever comes from a request."""
+"""Logit penalties (repetition penalty, frequency penalty, presence penalty), logit bias and custom logit processors.
 
-# MERGED: One sequence's bias, penalties and processor, kept up to date as its tokens come.
+This module keeps each sequence's state on the host. `DeferredSampler` applies it to the logits.
+"""
 
 from collections import Counter
 from collections.abc import Callable
@@ -19,19 +20,82 @@ from kvrelay.protocol.sampling_params import LogitsProcessorParams
 
 _ENTRY_POINT_GROUP = "kvrelay.logit_processors"
 
-
 # The columns of an entry. The logit bias is added, the repetition penalty divides a positive logit and multiplies a
 # negative one, and the sum of the frequency and presence penalties is subtracted.
 BIAS, REPETITION, PENALTY = range(3)
 _NO_EDIT = np.array([0, 1, 0], np.float32)
 
+# Changes the logits in place, given the prompt and the output so far.
+LogitProcessor = Callable[[Tensor, list[int], list[int]], None]
+# Makes one sequence's processor, given `custom_params` and the size of the vocabulary.
+LogitProcessorFactory = Callable[[dict[str, Any], int], LogitProcessor]
 
-LogitProcessor = Callable[
-    [Tensor, list[int], list[int]], None
-]  # changes the logits in place, given the prompt and the output
-LogitProcessorFactory = Callable[
-    [dict[str, Any], int], LogitProcessor
-]  # given `custom_params` and the size of the vocabulary
+
+class LogitPenalties:
+    """One sequence's logit bias, penalties and logit processor, kept up to date as its tokens arrive.
+
+    Only tokens that are biased or have occurred have an entry, so a step costs no pass over the vocabulary.
+    """
+
+    def __init__(self, params: LogitsProcessorParams, prompt: list[int], vocab_size: int) -> None:
+        self._params, self._vocab_size = params, vocab_size
+        self.has_processor = params.processor is not None
+        self.first_stop_position = len(prompt) + params.min_new_tokens  # no stop id may come before it
+        self._repetition = max(params.repetition_penalty, 1e-30)  # not 0 in float32
+        self._prompt, self._output, self._counts = prompt, list[int](), Counter[int]()
+        self._processor: LogitProcessor | None = None
+
+        seen = np.array(prompt if self._repetition != 1 else [], np.int64)
+        # Ids beyond the vocabulary stand for input embeddings.
+        seen, biased = seen[seen < vocab_size], np.array(list(params.bias), np.int64)
+        has_entry = np.zeros(vocab_size, bool)
+        has_entry[seen] = has_entry[biased] = True
+        self._ids = self._sorted_ids = np.flatnonzero(has_entry)
+        self._edits = np.tile(_NO_EDIT, (len(self._ids), 1))
+        self._edits[self._ids.searchsorted(biased), BIAS] = list(params.bias.values())
+        has_entry[biased], has_entry[seen] = False, True
+        self._edits[has_entry[self._ids], REPETITION] = self._repetition
+        self._entry_indexes: dict[int, int] = {}  # the index of each output token's entry
+        self._size = len(self._ids)
+
+    @property
+    def entries(self) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
+        """The token ids, and for each a row of `BIAS`, `REPETITION` and `PENALTY`."""
+        return self._ids[: self._size], self._edits[: self._size]
+
+    def add_output(self, output: list[int]) -> None:
+        params = self._params
+        self._output += output
+        if self._repetition != 1 or params.frequency_penalty or params.presence_penalty:
+            for token in output:
+                self._counts[token] += 1
+                index, penalty = self._entry_index(token), params.frequency_penalty * self._counts[token]
+                self._edits[index, REPETITION:] = self._repetition, penalty + params.presence_penalty
+
+    def run_processor(self, logits: Tensor) -> None:
+        """Runs the custom logit processor, which may raise anything."""
+        assert self._params.processor is not None
+        if self._processor is None:
+            self._prompt = [token for token in self._prompt if token < self._vocab_size]
+            custom_params = msgspec.json.decode(self._params.processor_params, type=dict)
+            self._processor = logit_processors()[self._params.processor](custom_params, self._vocab_size)
+        self._processor(logits, self._prompt, self._output)
+
+    def _entry_index(self, token: int) -> int:
+        if token not in self._entry_indexes:
+            index = int(self._sorted_ids.searchsorted(token))
+            is_there = index < len(self._sorted_ids) and self._sorted_ids[index] == token
+            self._entry_indexes[token] = index if is_there else self._append(token)
+        return self._entry_indexes[token]
+
+    def _append(self, token: int) -> int:
+        if self._size == len(self._ids):
+            more = 64 + self._size // 2
+            self._ids = np.concatenate([self._ids, np.empty(more, np.int64)])
+            self._edits = np.concatenate([self._edits, np.tile(_NO_EDIT, (more, 1))])
+        self._ids[self._size] = token
+        self._size += 1
+        return self._size - 1
 
 
 def disallowed_tokens(params: dict[str, Any], vocab_size: int) -> LogitProcessor:
@@ -56,68 +120,3 @@ def logit_processors() -> dict[str, LogitProcessorFactory]:
         except Exception as error:  # importing can raise anything
             raise StartupError(f"cannot load the logit processor {entry.name!r}: {error!r}") from error
     return found
-
-
-class LogitPenalties:
-    """One sequence's logit bias, penalties and logit processor, kept up to date as its tokens arrive.
-
-    Only tokens that are biased or have occurred have an entry, so a step costs no pass over the vocabulary.
-    """
-
-    def __init__(self, logits_params: LogitsProcessorParams, prompt: list[int], vocab_size: int) -> None:
-        self.logits_params, self.output_start, self._vocab_size = logits_params, len(prompt), vocab_size
-        self._repetition = max(logits_params.repetition_penalty, 1e-30)  # not 0 in float32
-        self._prompt, self._output, self._counts = prompt, list[int](), Counter[int]()
-        self._processor: LogitProcessor | None = None
-
-        seen = np.array(prompt if self._repetition != 1 else [], np.int64)
-        # Ids beyond the vocabulary stand for input embeddings.
-        seen, biased = seen[seen < vocab_size], np.array(list(logits_params.bias), np.int64)
-        has_entry = np.zeros(vocab_size, bool)
-        has_entry[seen] = has_entry[biased] = True
-        self._ids = self._sorted_ids = np.flatnonzero(has_entry)
-        self._edits = np.tile(_NO_EDIT, (len(self._ids), 1))
-        self._edits[self._ids.searchsorted(biased), BIAS] = list(logits_params.bias.values())
-        has_entry[biased], has_entry[seen] = False, True
-        self._edits[has_entry[self._ids], REPETITION] = self._repetition
-        self._entry_indexes: dict[int, int] = {}  # the index of each output token's entry
-        self._size = len(self._ids)
-
-    @property
-    def entries(self) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
-        """The token ids, and for each a row of `BIAS`, `REPETITION` and `PENALTY`."""
-        return self._ids[: self._size], self._edits[: self._size]
-
-    def add_output(self, output: list[int]) -> None:
-        logits_params = self.logits_params
-        self._output += output
-        if self._repetition != 1 or logits_params.frequency_penalty or logits_params.presence_penalty:
-            for token in output:
-                self._counts[token] += 1
-                index, penalty = self._entry_index(token), logits_params.frequency_penalty * self._counts[token]
-                self._edits[index, REPETITION:] = self._repetition, penalty + logits_params.presence_penalty
-
-    def run_processor(self, logits: Tensor) -> None:
-        """Runs the custom logit processor, which may raise anything."""
-        assert self.logits_params.processor is not None
-        if self._processor is None:
-            self._prompt = [token for token in self._prompt if token < self._vocab_size]
-            params = msgspec.json.decode(self.logits_params.processor_params, type=dict)
-            self._processor = logit_processors()[self.logits_params.processor](params, self._vocab_size)
-        self._processor(logits, self._prompt, self._output)
-
-    def _entry_index(self, token: int) -> int:
-        if token not in self._entry_indexes:
-            index = int(self._sorted_ids.searchsorted(token))
-            is_there = index < len(self._sorted_ids) and self._sorted_ids[index] == token
-            self._entry_indexes[token] = index if is_there else self._append(token)
-        return self._entry_indexes[token]
-
-    def _append(self, token: int) -> int:
-        if self._size == len(self._ids):
-            more = 64 + self._size // 2
-            self._ids = np.concatenate([self._ids, np.empty(more, np.int64)])
-            self._edits = np.concatenate([self._edits, np.tile(_NO_EDIT, (more, 1))])
-        self._ids[self._size] = token
-        self._size += 1
-        return self._size - 1

@@ -1,8 +1,4 @@
-"""Compares an output head that an update has sent with the embedding that the model uses in its place."""
-
-# MERGED: Takes tensors off a GPU and brings them back. They and their views stay the same objects, at other addresses.
-# MERGED: The weights that a rank has loaded, by their names in a checkpoint: to replace in place, to read, and to offload.
-# MERGED: Host copies of the weights that an update overwrites, from which an update that fails is rolled back.
+"""The weights of a running model: in-place updates with their checks and rollback, reading back, and offloading."""
 
 import math
 import re
@@ -27,9 +23,7 @@ from kvrelay.engine.weights.tied_head import check_tied_head
 from kvrelay.protocol.errors import CheckpointError, CommandError
 from kvrelay.weight_sync.tensors import why_not_finite
 
-_ROWS_AT_ONCE = 16_384
-
-
+_CHECKSUM_ROWS = 16_384  # at a time
 _MEMORY_CHECK_BYTES = 2**26  # backed up between two checks of the free memory, which take a millisecond each
 
 
@@ -66,7 +60,7 @@ def _row_checksums(rows: Tensor, entry: ShardEntry) -> Tensor:
 
     Integer sums are the same on every device.
     """
-    blocks = (block.to(entry.format.dtype).bfloat16().view(torch.int16) for block in rows.split(_ROWS_AT_ONCE))
+    blocks = (block.to(entry.format.dtype).bfloat16().view(torch.int16) for block in rows.split(_CHECKSUM_ROWS))
     return torch.cat([block.sum(1, dtype=torch.int16) for block in blocks])
 
 
@@ -88,18 +82,18 @@ class TensorOffloader:
         while self._on_device:
             # Most of the time goes into page faults, and numpy asks for huge pages, which torch does not.
             saved = torch.from_numpy(np.empty(self._on_device[-1].nbytes(), np.uint8))
-            self._offloaded.append((self._on_device[-1], saved.copy_(_bytes(self._on_device[-1]))))
+            self._offloaded.append((self._on_device[-1], saved.copy_(_as_bytes(self._on_device[-1]))))
             self._on_device.pop().resize_(0)
 
     def restore(self) -> None:
         while self._offloaded:
             storage, saved = self._offloaded[-1]
             storage.resize_(len(saved))
-            _bytes(storage).copy_(saved)
+            _as_bytes(storage).copy_(saved)
             self._on_device.append(self._offloaded.pop()[0])
 
 
-def _bytes(storage: UntypedStorage) -> Tensor:
+def _as_bytes(storage: UntypedStorage) -> Tensor:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
@@ -136,18 +130,15 @@ class LoadedWeights:
 
     def as_tied_head(self, name: str, tensor: Tensor) -> TiedHeadCheck | None:
         """A check for a tensor that sets no weight, if that is an LM head: a row for each token, outside the layers."""
-        is_head = (
-            tensor.dim() == 2
-            and len(tensor) == self._config.vocab_size
-            and not strip_model_prefix(name).startswith("layers.")
-        )
+        in_a_layer = strip_model_prefix(name).startswith("layers.")
+        is_head = tensor.dim() == 2 and len(tensor) == self._config.vocab_size and not in_a_layer
         return TiedHeadCheck(name, tensor, self._registry) if is_head and self._config.head == "tokens" else None
 
     @torch.inference_mode()
     def check_checkpoint_values(self, checkpoint: Checkpoint) -> None:
         """Like `check_values`, for this rank's shards of a checkpoint. Reads all of them."""
 
-        def parts(source: WeightSource, names: list[str]) -> Iterator[tuple[str, Tensor]]:
+        def shards(source: WeightSource, names: list[str]) -> Iterator[tuple[str, Tensor]]:
             for name in names:
                 for entry in self._registry.entries.get(name, ()):
                     values, scales = source.read(name, self.shapes[name], entry.slices)
@@ -155,7 +146,7 @@ class LoadedWeights:
 
         with open_weight_source(checkpoint, self._sizes.device, self._registry.rank) as source:
             names, aliases = self._plan_reads(source)
-            self._check_finite(parts(source, names))
+            self._check_finite(shards(source, names))
             self.check_values((alias, source.read(alias, shape, ())[0]) for alias, shape in aliases.items())
 
     @torch.inference_mode()
@@ -188,9 +179,9 @@ class LoadedWeights:
     @torch.inference_mode()
     def repack(self) -> None:
         """Packs the fused weights that `write` has left unpacked, so that the next step need not."""
-        for rows in self._registry.fused_weights():
-            if rows.packed:
-                rows.packed.repack()
+        for fused in self._registry.fused_weights():
+            if fused.packed:
+                fused.packed.repack()
 
     def check_checkpoint(self, checkpoint: Checkpoint) -> None:
         """Raises what `load_checkpoint` would, judging by the config and the files' headers."""
@@ -216,13 +207,11 @@ class LoadedWeights:
 
     def pieces(self, name: str) -> list[tuple[Slices, Tensor]]:
         """This rank's shards of a tensor, dequantized and copied to the host. Those of several ranks may overlap."""
-        return [
-            (
-                part,
-                (piece.dequantize() if isinstance(piece, Fp8Tensor) else piece).view([x.stop - x.start for x in part]),
-            )
-            for part, piece in self.raw_pieces(name)
-        ]
+        pieces = []
+        for slices, piece in self.raw_pieces(name):
+            values = piece.dequantize() if isinstance(piece, Fp8Tensor) else piece
+            pieces.append((slices, values.view([each.stop - each.start for each in slices])))
+        return pieces
 
     @torch.no_grad()
     def raw_pieces(self, name: str) -> list[tuple[Slices, Matrix]]:
@@ -275,24 +264,24 @@ class LoadedWeights:
         elif self._ignored.fullmatch(strip_model_prefix(name)):
             return WeightAlias(shape, {})
         else:
-            raise CommandError(f"the model has no weight {name}")
+            raise CheckpointError(f"the model has no weight {name}")
         if tuple(shape) != alias.shape:
-            raise CommandError(f"weight {name} has shape {tuple(shape)}, but the config implies {alias.shape}")
+            raise CheckpointError(f"weight {name} has shape {tuple(shape)}, but the config implies {alias.shape}")
         if not dtype.is_floating_point:
-            raise CommandError(f"weight {name} is {dtype}; integer weights are not supported")
+            raise CheckpointError(f"weight {name} is {dtype}; integer weights are not supported")
         if dtype.itemsize == 1:
-            raise CommandError(f"weight {name} is {dtype} without its scales; send it in 16 or 32 bits")
+            raise CheckpointError(f"weight {name} is {dtype} without its scales; send it in 16 or 32 bits")
         return alias
 
     def _check_finite(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
-        held = self._registry.entries
+        entries = self._registry.entries
         typed = (
             (name, tensor, dtype)
             for name, tensor in tensors
-            for dtype in {entry.format.dtype for entry in held.get(name, ())}
+            for dtype in {entry.format.dtype for entry in entries.get(name, ())}
         )
         if cause := why_not_finite(typed):
-            raise CommandError(cause)
+            raise CheckpointError(cause)
 
     def _recompute_derived(self, name: str) -> None:
         for recompute in self._registry.on_update.get(name, ()):
@@ -319,31 +308,27 @@ class LoadedWeights:
         ours, theirs = self._config.computation(), config.computation()
         for name in ours | theirs:
             if ours.get(name) != theirs.get(name):
-                raise CommandError(
+                raise CheckpointError(
                     f"the model in {checkpoint.folder} has `{name}` {theirs.get(name)!r}, and not {ours.get(name)!r}"
                 )
         if (context := config.max_position_embeddings) < min(length, self._config.max_position_embeddings):
-            raise CommandError(
+            raise CheckpointError(
                 f"the model in {checkpoint.folder} has a context of only {context} tokens, and not {length}"
             )
         if isinstance(config, TransformersBackendConfig) and not checkpoint.files:
-            raise CommandError(f"random weights for {config.model_type} are drawn only at a start")
+            raise CheckpointError(f"random weights for {config.model_type} are drawn only at a start")
 
     def _check_not_offloaded(self) -> None:
         if self._offloader.is_offloaded:
             raise CommandError("the weights are offloaded")
 
 
-def _host_copy(x: Tensor) -> Tensor:
-    return x.to("cpu", copy=True).contiguous()
-
-
 class WeightBackup:
     """Host copies of the weights that an update overwrites, from which a failed update is rolled back."""
 
-    def __init__(self, resident: LoadedWeights) -> None:
+    def __init__(self, weights: LoadedWeights) -> None:
         self.is_complete = True  # every overwritten tensor has a copy
-        self._resident, self._bytes = resident, 0
+        self._weights, self._bytes = weights, 0
         self._next_memory_check = 0
         self._pieces: dict[str, list[Matrix]] = {}  # by canonical name
 
@@ -351,19 +336,23 @@ class WeightBackup:
         """Backs a tensor up before it is overwritten. Gives up rather than take more memory than it leaves free."""
         if not self.is_complete or name in self._pieces:
             return
-        needed = self._bytes + math.prod(self._resident.shapes[name]) * self._resident.dtype.itemsize
+        needed = self._bytes + math.prod(self._weights.shapes[name]) * self._weights.dtype.itemsize
         if needed > self._next_memory_check:
             if needed > (free := host.free_memory()):
                 self.discard()
                 return
             self._next_memory_check = needed + min(_MEMORY_CHECK_BYTES, (free - needed) // 2)
-        self._pieces[name] = pieces = self._resident.copy_out(name)
+        self._pieces[name] = pieces = self._weights.copy_out(name)
         self._bytes += sum(tensor.nbytes for piece in pieces for tensor in tensors_of(piece))
 
     def restore(self) -> None:
         assert self.is_complete
         for name, pieces in self._pieces.items():
-            self._resident.copy_in(name, pieces)
+            self._weights.copy_in(name, pieces)
 
     def discard(self) -> None:
         self.is_complete, self._pieces = False, {}
+
+
+def _host_copy(x: Tensor) -> Tensor:
+    return x.to("cpu", copy=True).contiguous()

@@ -47,12 +47,13 @@ class WeightLoader:
 
     def load(self, name: str, shape: TensorShape, *ranges: range) -> Tensor:
         """Loads a tensor, or only the given ranges of its leading dimensions. It is never quantized."""
-        spec, weight_format = ShardSpec(name, shape, ranges), WeightFormat(self.device, self.dtype, False)
+        spec, weight_format = ShardSpec(name, shape, ranges), WeightFormat(self.device, self.dtype, fp8=False)
         return self.register(spec, values_of(self._read(spec, weight_format)))
 
     def register(self, spec: ShardSpec, tensor: Tensor) -> Tensor:
         """Registers a tensor that has been loaded by other means."""
-        entry = ShardEntry(spec.slices, WeightFormat(self.device, tensor.dtype, False), FusedWeight([tensor]), 0)
+        weight_format = WeightFormat(self.device, tensor.dtype, fp8=False)
+        entry = ShardEntry(spec.slices, weight_format, FusedWeight([tensor]), position=0)
         self.registry.add(spec.name, spec.shape, entry)
         self.registry.by_tensor_id[id(tensor)] = spec.name, entry
         return tensor

@@ -71,6 +71,12 @@ class WeightAlias(NamedTuple):
 
 
 class WeightRegistry:
+    """Where each checkpoint tensor lies on a rank, recorded while the model is built.
+
+    Weights are fused, sharded, quantized and repacked as they load. The registry lets them be overwritten, read back
+    and saved later, by their names in the checkpoint.
+    """
+
     def __init__(self, rank: int = 0) -> None:
         self.rank = rank
         self.shapes: dict[str, TensorShape] = {}  # whole shapes, also of tensors that only other ranks hold
@@ -93,6 +99,5 @@ class WeightRegistry:
 
     def tensors(self) -> list[Tensor]:
         """All tensors that offloading has to move."""
-        return [
-            each for fused in self.fused_weights() if not fused.packed for each in tensors_of(fused.matrix)
-        ] + self.buffers
+        matrices = [fused.matrix for fused in self.fused_weights() if not fused.packed]
+        return [tensor for matrix in matrices for tensor in tensors_of(matrix)] + self.buffers

@@ -74,20 +74,26 @@ def save_sharded(
 
     Steps may run meanwhile, but the weights must not change. The save is complete once every rank has returned.
     """
-    pattern, max_size = (
-        DEFAULT_PATTERN if pattern is None else pattern,
-        DEFAULT_MAX_SIZE if max_size is None else max_size,
-    )
+    pattern = DEFAULT_PATTERN if pattern is None else pattern
+    max_size = DEFAULT_MAX_SIZE if max_size is None else max_size
     _check_options(pattern, max_size)
-    location, identity = SaveLocation(url_or_folder), (digest, str(weights.dtype).removeprefix("torch."), weights.fp8)
+    location, dtype = SaveLocation(url_or_folder), str(weights.dtype).removeprefix("torch.")
     # The folder is named after its contents, so that no file is ever replaced by a different one.
-    contents = sha256(msgspec.json.encode([identity, pattern, max_size, "xxh3"])).hexdigest()
+    contents = sha256(msgspec.json.encode([(digest, dtype, weights.fp8), pattern, max_size, "xxh3"])).hexdigest()
     folder = f"ranks-{shard.tp_size}-{contents[:12]}"
-    manifest = SaveManifest(SAVE_FORMAT, shard.tp_size, *identity, folder, text_files(checkpoint.folder))
+    manifest = SaveManifest(
+        format=SAVE_FORMAT,
+        ranks=shard.tp_size,
+        digest=digest,
+        dtype=dtype,
+        fp8=weights.fp8,
+        folder=folder,
+        texts=text_files(checkpoint.folder),
+    )
     if _is_saved(location, manifest, checkpoint):
         _verify_share(location, shard)
         return []
-    index = RankIndex({}, weights.shapes, defaultdict(list))
+    index = RankIndex(sizes={}, shapes=weights.shapes, pieces=defaultdict(list))
     for part, pieces in enumerate(_group_into_files(weights, max_size)):
         file = pattern.format(rank=shard.rank, part=part)
         checksums = {piece.key: checksum(digest, piece.values, piece.scales) for piece in pieces}
@@ -107,11 +113,8 @@ def save_sharded(
 
 def _check_options(pattern: str, max_size: int) -> None:
     example = pattern.replace("{rank}", "0").replace("{part}", "0")
-    if (
-        "{rank}" not in pattern
-        or "{part}" not in pattern
-        or not re.fullmatch(rf"{FILE_NAME_PATTERN}\.safetensors", example)
-    ):
+    has_both_fields = "{rank}" in pattern and "{part}" in pattern
+    if not (has_both_fields and re.fullmatch(rf"{FILE_NAME_PATTERN}\.safetensors", example)):
         raise CommandError(
             f"`pattern` must be a file's name with {{rank}} and {{part}}, as {DEFAULT_PATTERN} is: {pattern!r}"
         )
@@ -184,7 +187,7 @@ def _split_to_fit(piece: _Piece, max_size: int) -> Iterator[_Piece]:
     (start, stop), half = piece.bounds[dim], piece.values.shape[dim] // 2
     for first, length in ((0, half), (half, stop - start - half)):
         bounds = (*piece.bounds[:dim], (start + first, start + first + length), *piece.bounds[dim + 1 :])
-        scales = (
-            piece.scales if piece.scales is None or dim == len(bounds) - 1 else piece.scales.narrow(dim, first, length)
-        )
+        scales = piece.scales
+        if scales is not None and dim != len(bounds) - 1:  # both halves of a row keep its scale
+            scales = scales.narrow(dim, first, length)
         yield from _split_to_fit(_Piece(piece.name, bounds, piece.values.narrow(dim, first, length), scales), max_size)

@@ -27,7 +27,7 @@ from tests.support.in_process_nodes import InProcessNodes
 from tests.support.models import fresh_prompt, greedy, random_model, save
 from tests.support.weight_pairs import FAMILIES, LoadedEngine, assembled, loaded_weights, old_and_new
 
-SOME = "qwen3-tied", "granite-experts", "deepseek-v3", "seeing", "olmoe"
+SOME = "qwen3-tied", "granite-experts", "deepseek-v3", "vision", "olmoe"
 
 
 @pytest.fixture(autouse=True)
@@ -44,14 +44,14 @@ def plain(tmp_path_factory):
 
 def save_ranks(folder, to, ranks=1, only=None, digest="abc", settings=None, **options):
     shards = [Shard(rank, ranks) for rank in only or range(ranks)]
-    residents = [loaded_weights(folder, shard, **settings or {}) for shard in shards]
-    for resident, shard in zip(residents, shards, strict=True):
-        save_sharded(resident, find_checkpoint(str(folder)), shard, str(to), digest, **options)
-    return residents
+    all_ranks = [loaded_weights(folder, shard, **settings or {}) for shard in shards]
+    for weights, shard in zip(all_ranks, shards, strict=True):
+        save_sharded(weights, find_checkpoint(str(folder)), shard, str(to), digest, **options)
+    return all_ranks
 
 
-def raw_bytes(resident):
-    pieces = [(name, part, piece) for name in resident.shapes for part, piece in resident.kept(name)]
+def raw_bytes(weights):
+    pieces = [(name, part, piece) for name in weights.shapes for part, piece in weights.raw_pieces(name)]
     return [
         (name, part, [x.flatten().view(torch.uint8).numpy().tobytes() for x in tensors_of(piece)])
         for name, part, piece in pieces
@@ -83,16 +83,16 @@ def test_fp8_stays_bit_for_bit_and_each_rank_opens_only_its_own_small_files(fami
         file.write_bytes(bytes(file.stat().st_size))
     assert raw_bytes(loaded_weights(tmp_path / "save", Shard(1, 2))) == raw_bytes(before[1])
     with pytest.raises(OperatorError, match=r"cannot read 0-\d+.safetensors"):
-        before[0].check(find_checkpoint(str(tmp_path / "save")))
+        before[0].check_checkpoint(find_checkpoint(str(tmp_path / "save")))
 
 
 @pytest.mark.parametrize(("before", "after"), [(2, 1), (1, 4), (4, 2)])
 def test_another_number_of_ranks_gets_the_same_weights(before, after, tmp_path):
     old_and_new("granite-experts", tmp_path)
     save_ranks(tmp_path / "old", tmp_path / "save", before)
-    residents = [loaded_weights(tmp_path / "save", Shard(rank, after)) for rank in range(after)]
+    all_ranks = [loaded_weights(tmp_path / "save", Shard(rank, after)) for rank in range(after)]
     for name, tensor in load_file(tmp_path / "old/model.safetensors").items():
-        assert assembled(residents, name).equal(tensor), name
+        assert assembled(all_ranks, name).equal(tensor), name
 
 
 def test_fp8_of_several_ranks_is_dequantized_with_each_ones_scales(plain, tmp_path):
@@ -120,8 +120,8 @@ def test_a_model_and_its_draft_start_from_urls(scheme, plain, tmp_path, served, 
     (model, folder), prompt = plain, fresh_prompt(20)
     root = f"memory://{uuid4().hex}" if scheme == "memory" else f"file://{tmp_path}"
     ours = LoadedEngine(folder, draft=folder).weights
-    for name, resident in (("model", ours), ("draft", ours.draft)):
-        save_sharded(resident, find_checkpoint(str(folder)), Shard(), f"{root}/{name}", name, max_size=300_000)
+    for name, weights in (("model", ours), ("draft", ours.draft)):
+        save_sharded(weights, find_checkpoint(str(folder)), Shard(), f"{root}/{name}", name, max_size=300_000)
     root = served if scheme == "http" else root
     texts = find_model(f"{root}/model", weights=False)
     assert tokenizer_digest(texts) == tokenizer_digest(folder)
@@ -158,25 +158,25 @@ def test_a_save_is_not_loaded_until_it_is_whole_and_can_be_made_again(plain, tmp
 
 
 def test_a_save_that_fails_at_any_file_does_not_load(plain, tmp_path):
-    resident, saved, write = loaded_weights(plain[1], Shard()), find_checkpoint(str(plain[1])), SaveLocation.write
+    weights, saved, write = loaded_weights(plain[1], Shard()), find_checkpoint(str(plain[1])), SaveLocation.write
     with patch.object(SaveLocation, "write", autospec=True, side_effect=write) as counted:
-        save_sharded(resident, saved, Shard(), str(tmp_path / "whole"), "abc", max_size=300_000)
+        save_sharded(weights, saved, Shard(), str(tmp_path / "whole"), "abc", max_size=300_000)
     for done in range(1, counted.call_count):
         writes = iter([write] * done)
         with (
             patch.object(SaveLocation, "write", lambda *given, writes=writes: next(writes)(*given)),
             pytest.raises(StopIteration),
         ):
-            save_sharded(resident, saved, Shard(), str(to := tmp_path / str(done)), "abc", max_size=300_000)
+            save_sharded(weights, saved, Shard(), str(to := tmp_path / str(done)), "abc", max_size=300_000)
         with pytest.raises(OperatorError):
             find_checkpoint(str(to))
-        save_sharded(resident, saved, Shard(), str(to), "abc")
+        save_sharded(weights, saved, Shard(), str(to), "abc")
         assert find_checkpoint(str(to)).digest() == "abc"
 
 
 def test_other_weights_are_never_overwritten(plain, tmp_path):
-    [resident] = save_ranks(plain[1], to := tmp_path / "save")
-    again = partial(save_sharded, resident, find_checkpoint(str(plain[1])), Shard())
+    [weights] = save_ranks(plain[1], to := tmp_path / "save")
+    again = partial(save_sharded, weights, find_checkpoint(str(plain[1])), Shard())
     before = {file: file.read_bytes() for root in (to, plain[1]) for file in root.rglob("*.*")}
     assert again(str(to), "abc") == []
     with pytest.raises(OperatorError, match="holds a save of other weights"):
@@ -194,14 +194,14 @@ def test_a_save_that_plain_weights_were_put_beside_is_refused(plain, tmp_path):
 
 def test_nodes_of_any_size_may_save_to_one_folder_at_once(plain, tmp_path):
     shards, saved = [Shard(), Shard(), Shard(0, 2), Shard(1, 2)], find_checkpoint(str(plain[1]))
-    residents = [loaded_weights(plain[1], shard) for shard in shards]
+    all_ranks = [loaded_weights(plain[1], shard) for shard in shards]
     with ThreadPoolExecutor(4) as threads:
         list(
             threads.map(
-                lambda x, shard: save_sharded(x, saved, shard, str(tmp_path / "save"), "abc"), residents, shards
+                lambda x, shard: save_sharded(x, saved, shard, str(tmp_path / "save"), "abc"), all_ranks, shards
             )
         )
-    assert raw_bytes(loaded_weights(tmp_path / "save", Shard())) == raw_bytes(residents[0])
+    assert raw_bytes(loaded_weights(tmp_path / "save", Shard())) == raw_bytes(all_ranks[0])
 
 
 @pytest.mark.parametrize(
@@ -249,7 +249,7 @@ def flip_a_bit(file):
 @pytest.mark.parametrize("damage", ["a bit", "a file of another save"])
 @pytest.mark.parametrize("settings", [{}, {"quantization": "fp8"}], ids=["plain", "fp8"])
 def test_a_damaged_save_is_refused_at_a_start_in_an_update_and_as_a_destination(plain, tmp_path, damage, settings):
-    [resident] = save_ranks(plain[1], tmp_path / "save", settings=settings)
+    [weights] = save_ranks(plain[1], tmp_path / "save", settings=settings)
     [file] = tmp_path.glob("save/ranks-*/*.safetensors")
     if damage == "a bit":
         flip_a_bit(file)
@@ -258,7 +258,7 @@ def test_a_damaged_save_is_refused_at_a_start_in_an_update_and_as_a_destination(
         shutil.copy(*tmp_path.glob("other/ranks-*/*.safetensors"), file)
     for use in (
         lambda: loaded_weights(tmp_path / "save", Shard(), **settings),
-        lambda: resident.check_checkpoint_values(find_checkpoint(str(tmp_path / "save"))),
+        lambda: weights.check_checkpoint_values(find_checkpoint(str(tmp_path / "save"))),
         lambda: save_ranks(plain[1], tmp_path / "save", settings=settings),
     ):
         with pytest.raises(OperatorError, match=f"is damaged: .* in {file.name}"):
@@ -267,5 +267,5 @@ def test_a_damaged_save_is_refused_at_a_start_in_an_update_and_as_a_destination(
 
 def test_a_save_without_checksums_still_opens(plain, tmp_path):
     with patch("kvrelay.engine.weights.save_sharded.save", lambda tensors, _checksums: safetensors_bytes(tensors)):
-        [resident] = save_ranks(plain[1], tmp_path)
-    assert raw_bytes(loaded_weights(tmp_path, Shard())) == raw_bytes(resident)
+        [weights] = save_ranks(plain[1], tmp_path)
+    assert raw_bytes(loaded_weights(tmp_path, Shard())) == raw_bytes(weights)

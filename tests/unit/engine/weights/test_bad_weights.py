@@ -26,36 +26,36 @@ BAD = [
 def test_one_bad_value_is_found_in_tensors_and_in_a_checkpoint(tmp_path, value, settings, cause):
     tensors = (model := random_model()).state_dict()
     save(model, tmp_path)
-    residents = [loaded_weights(tmp_path, Shard(rank, 2), **settings) for rank in range(2)]
-    residents[0].check_values(tensors.items())
+    all_ranks = [loaded_weights(tmp_path, Shard(rank, 2), **settings) for rank in range(2)]
+    all_ranks[0].check_values(tensors.items())
     tensors[UP][-1, 3] = value  # in the second rank's part
     save_file(tensors, tmp_path / "model.safetensors")
-    residents[0].check_checkpoint_values(saved := find_checkpoint(str(tmp_path)))
+    all_ranks[0].check_checkpoint_values(saved := find_checkpoint(str(tmp_path)))
     for check in (
-        lambda: residents[0].check_values(tensors.items()),
-        lambda: residents[1].check_checkpoint_values(saved),
+        lambda: all_ranks[0].check_values(tensors.items()),
+        lambda: all_ranks[1].check_checkpoint_values(saved),
     ):
         with pytest.raises(OperatorError, match=f"{UP} .*{cause}"):
             check()
 
 
 def test_a_value_is_held_to_the_nodes_type_and_an_unused_tensor_to_none(tmp_path):
-    resident = loaded_weights(save(random_model(), tmp_path), Shard())
-    large = torch.full(resident.shapes[UP], 1e30, dtype=torch.float64)
-    resident.check_values([(UP, large), ("model.rotary_emb.inv_freq", torch.full([4], torch.nan))])
+    weights = loaded_weights(save(random_model(), tmp_path), Shard())
+    large = torch.full(weights.shapes[UP], 1e30, dtype=torch.float64)
+    weights.check_values([(UP, large), ("model.rotary_emb.inv_freq", torch.full([4], torch.nan))])
     with pytest.raises(OperatorError, match=r"overflows torch\.float32"):
-        resident.check_values([(UP, large * 1e30)])
+        weights.check_values([(UP, large * 1e30)])
 
 
 @pytest.mark.gpu
 def test_the_host_waits_for_a_gpu_once_for_many_tensors(tmp_path):
-    resident = loaded_weights(save(model := random_model(), tmp_path), Shard())
+    weights = loaded_weights(save(model := random_model(), tmp_path), Shard())
     tensors = model.cuda().bfloat16().state_dict()
     tensors[UP][5, 3] = torch.nan
     torch.cuda.set_sync_debug_mode("warn")
     try:
         with pytest.warns(UserWarning, match="synchroniz") as waits, pytest.raises(OperatorError, match=UP):
-            resident.check_values(tensors.items())
+            weights.check_values(tensors.items())
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert len(waits) == 1
@@ -99,8 +99,8 @@ def test_a_backup_brings_back_the_same_answers(family, quantization, tmp_path):
 
 
 def test_a_backup_gives_up_before_the_hosts_memory_runs_out(tmp_path):
-    backup = WeightBackup(resident := loaded_weights(save(random_model(), tmp_path), Shard()))
-    with patch("kvrelay.host.free_memory", return_value=5 * torch.Size(resident.shapes[UP]).numel()):
+    backup = WeightBackup(weights := loaded_weights(save(random_model(), tmp_path), Shard()))
+    with patch("kvrelay.host.free_memory", return_value=5 * torch.Size(weights.shapes[UP]).numel()):
         backup.add(UP)
         assert backup.is_complete
         backup.add(UP.replace("up_", "gate_"))
@@ -108,8 +108,8 @@ def test_a_backup_gives_up_before_the_hosts_memory_runs_out(tmp_path):
 
 
 def test_a_backup_of_many_small_tensors_reads_the_free_memory_once(tmp_path):
-    backup = WeightBackup(resident := loaded_weights(save(random_model(), tmp_path), Shard()))
+    backup = WeightBackup(weights := loaded_weights(save(random_model(), tmp_path), Shard()))
     with patch("kvrelay.host.free_memory", return_value=2**30) as free_memory:
-        for name in resident.shapes:
+        for name in weights.shapes:
             backup.add(name)
     assert (backup.is_complete, free_memory.call_count) == (True, 1)

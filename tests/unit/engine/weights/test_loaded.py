@@ -72,13 +72,13 @@ def test_a_model_becomes_another_by_its_state_dict_by_loading_and_by_saved_tenso
 def test_the_ranks_give_back_what_was_written(family, pairs):
     _, new, folder = pairs(family)
     ranks = 1 if family in GENERIC else 4
-    residents = [loaded_weights(folder / "old", Shard(rank, ranks)) for rank in range(ranks)]
-    for resident in residents:
-        assert resident.shapes == residents[0].shapes
+    all_ranks = [loaded_weights(folder / "old", Shard(rank, ranks)) for rank in range(ranks)]
+    for weights in all_ranks:
+        assert weights.shapes == all_ranks[0].shapes
         for name, tensor in new.state_dict().items():
-            resident.write(name, tensor)
+            weights.write(name, tensor)
     for name, tensor in load_file(folder / "new/model.safetensors").items():
-        assert assembled(residents, residents[0].canonical(name)).equal(tensor), name
+        assert assembled(all_ranks, all_ranks[0].canonical_name(name)).equal(tensor), name
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -95,8 +95,8 @@ def test_an_update_is_quantized_as_at_start_up(family, dtype, pairs):
 
 def test_fp8_pieces_come_back_dequantized(pairs):
     _, new, folder = pairs("llama")
-    residents = [loaded_weights(folder / "new", Shard(rank, 2), quantization="fp8") for rank in range(2)]
-    torch.testing.assert_close(assembled(residents, UP), rounded(new.state_dict()[UP]))
+    all_ranks = [loaded_weights(folder / "new", Shard(rank, 2), quantization="fp8") for rank in range(2)]
+    torch.testing.assert_close(assembled(all_ranks, UP), rounded(new.state_dict()[UP]))
 
 
 @pytest.mark.parametrize("quantization", ["fp8", "none"])
@@ -189,7 +189,7 @@ def test_a_checkpoint_that_does_not_fit_changes_nothing(config, tensors, complai
 def test_on_the_transformers_backend_every_config_field_must_be_equal(pairs, tmp_path):
     save(random_generic("gpt2", scale_attn_by_inverse_layer_idx=False), tmp_path)
     with pytest.raises(OperatorError, match="`scale_attn_by_inverse_layer_idx` False, and not True"):
-        loaded_weights(pairs("gpt2")[2] / "old", Shard()).check(find_checkpoint(str(tmp_path)))
+        loaded_weights(pairs("gpt2")[2] / "old", Shard()).check_checkpoint(find_checkpoint(str(tmp_path)))
 
 
 def test_a_window_that_never_slides_is_no_difference(tmp_path):
@@ -281,8 +281,8 @@ def test_large_weights_are_written_with_little_memory_and_offloaded(quantization
     assert held - torch.cuda.memory_allocated() > (0.75 if quantization == "fp8" else 1) * sum(
         x.nbytes for x in tensors.values()
     )
-    for resident in (ours.weights, ours.weights.draft):
+    for weights in (ours.weights, ours.weights.draft):
         with pytest.raises(OperatorError, match="offloaded"):
-            resident.pieces(UP)
+            weights.pieces(UP)
     ours.weights.restore(), ours.start()
     assert ours.logits().equal(expected)
