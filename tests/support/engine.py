@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from kvrelay.bench.shapes import SHAPES
+from kvrelay.checkpoint.saved_model import find_checkpoint
 from kvrelay.checkpoint.shard import Shard
 from kvrelay.checkpoint.validate_model import find_and_validate
 from kvrelay.engine.executor import make_executor
@@ -23,13 +24,15 @@ STEPS = [[(0, 0, 150)], [(1, 0, 31), (0, 150, 197)], [(0, 197, 198), (1, 31, 39)
 
 
 def load_rank(folder, shard=None, draft=None, **flags):
-    """A rank's models and sizes, found and loaded as a node does. The state pool is as large as the KV pool."""
-    shard = shard or Shard()
-    settings = NodeSettings(model=str(folder), draft_model=draft and str(draft), **flags)
-    checkpoint, draft = find_and_validate(settings)
-    sizes = choose_sizes(settings, checkpoint.config, shard, draft and draft.config)
+    """A rank's models and sizes, found and loaded as a node does. The state pool is as large as the KV pool.
+
+    A `draft` is only loaded: the sizes are those of an engine without speculative decoding.
+    """
+    shard, settings = shard or Shard(), NodeSettings(model=str(folder), **flags)
+    checkpoint, _ = find_and_validate(settings)
+    sizes = choose_sizes(settings, checkpoint.config, shard)
     sizes = replace(sizes, tail_pages=sizes.pages if sizes.retention else 0)
-    return load_models(checkpoint, draft, sizes, TensorParallelGroup(shard)), sizes
+    return load_models(checkpoint, draft and find_checkpoint(str(draft)), sizes, TensorParallelGroup(shard)), sizes
 
 
 def allocate_kv(model, sizes, fill):

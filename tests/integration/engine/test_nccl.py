@@ -38,7 +38,7 @@ def nccl():
     distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
     with (
         patch.object(RankGroup, "new_tensor_group", group),
-        patch("tests.support.engine.TensorGroup", group),
+        patch("tests.support.engine.TensorParallelGroup", group),
         counted(distributed, "all_reduce"),
         counted(distributed, "all_gather"),
         counted(torch.cuda.CUDAGraph, "replay"),

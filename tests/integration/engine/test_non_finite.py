@@ -34,7 +34,7 @@ def llama(tmp_path_factory):
 
 @pytest.mark.parametrize("handed_off", [True, False])
 @pytest.mark.parametrize(
-    ("sampling", "shaping", "wanted"),
+    ("sampling", "logits_params", "outputs"),
     [
         (SamplingParams(5), None, None),
         (SamplingParams(5, temperature=1.0, top_p=0.5), None, None),
@@ -49,10 +49,10 @@ def llama(tmp_path_factory):
     ],
     ids=["greedy", "sampled", "logprobs", "processor", "scored", "embedded"],
 )
-def test_a_prompt_fails_alone(llama, sampling, logits_params, wanted, handed_off):
+def test_a_prompt_fails_alone(llama, sampling, logits_params, outputs, handed_off):
     relay, _, answer = llama
     prompt = [*fresh_prompt(50), answer[2], *fresh_prompt(50)]
-    options = SequenceOptions(len(prompt), logits_params, outputs=wanted) if logits_params or wanted else None
+    options = SequenceOptions(len(prompt), logits_params, outputs=outputs) if logits_params or outputs else None
     failed = relay.submit(prompt, sampling, handed_off and sampling.max_new_tokens, options=options)
     [beside] = relay.generate([PROMPT], 3)
     assert (NON_FINITE in failed.refusal, failed.tokens, beside.tokens) == (True, [], answer)

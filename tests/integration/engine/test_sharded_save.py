@@ -21,7 +21,7 @@ from kvrelay.checkpoint.shard import Shard
 from kvrelay.checkpoint.sharded_save import MANIFEST, SaveLocation, find_sharded_save
 from kvrelay.engine.quantization import FP8, tensors_of
 from kvrelay.engine.weights.save_sharded import save_sharded
-from kvrelay.protocol.errors import OperatorError
+from kvrelay.protocol.errors import CheckpointError, CommandError
 from tests.support.cluster import cluster
 from tests.support.in_process_nodes import InProcessNodes
 from tests.support.models import fresh_prompt, greedy, random_model, save
@@ -82,7 +82,7 @@ def test_fp8_stays_bit_for_bit_and_each_rank_opens_only_its_own_small_files(fami
     for file in tmp_path.glob("save/*/0-*"):
         file.write_bytes(bytes(file.stat().st_size))
     assert raw_bytes(loaded_weights(tmp_path / "save", Shard(1, 2))) == raw_bytes(before[1])
-    with pytest.raises(OperatorError, match=r"cannot read 0-\d+.safetensors"):
+    with pytest.raises(CheckpointError, match=r"cannot read 0-\d+.safetensors"):
         before[0].check_checkpoint(find_checkpoint(str(tmp_path / "save")))
 
 
@@ -129,7 +129,7 @@ def test_a_model_and_its_draft_start_from_urls(scheme, plain, tmp_path, served, 
     [answer] = InProcessNodes(f"{root}/model", draft_model=f"{root}/draft/").generate([prompt], 11)
     assert (answer.tokens, answer.spec_stats.accept_rate) == (greedy(model, prompt, 11), 1)
     assert not list(cache.rglob("*.safetensors"))
-    with pytest.raises(OperatorError, match=r"is not a folder|has no kvrelay-save"):
+    with pytest.raises(CheckpointError, match=r"is not a folder|has no kvrelay-save"):
         find_checkpoint(f"{root}/absent")
 
 
@@ -144,16 +144,16 @@ def test_a_cluster_starts_from_a_url(plain, tmp_path, served):
 def test_a_save_is_not_loaded_until_it_is_whole_and_can_be_made_again(plain, tmp_path):
     to = tmp_path / "save"
     save_ranks(plain[1], to, 2, only=[0], digest="first")
-    with pytest.raises(OperatorError, match="not whole: rank 1 of 2"):
+    with pytest.raises(CheckpointError, match="not whole: rank 1 of 2"):
         find_checkpoint(str(to))
     save_ranks(plain[1], to, 2, only=[1], digest="second")
-    with pytest.raises(OperatorError, match="not whole: rank 1 of 2"):
+    with pytest.raises(CheckpointError, match="not whole: rank 1 of 2"):
         find_checkpoint(str(to))
     save_ranks(plain[1], to, 2, only=[0], digest="second")
     assert find_checkpoint(str(to)).digest() == "second"
     os.truncate(to / find_sharded_save(to).manifest.folder / "model-rank-1-part-0.safetensors", 1000)
     for attempt in (partial(find_checkpoint, str(to)), partial(save_ranks, plain[1], to, digest="second")):
-        with pytest.raises(OperatorError, match=r"not whole: model-rank-1-part-0.safetensors has 1000 of"):
+        with pytest.raises(CheckpointError, match=r"not whole: model-rank-1-part-0.safetensors has 1000 of"):
             attempt()
 
 
@@ -168,7 +168,7 @@ def test_a_save_that_fails_at_any_file_does_not_load(plain, tmp_path):
             pytest.raises(StopIteration),
         ):
             save_sharded(weights, saved, Shard(), str(to := tmp_path / str(done)), "abc", max_size=300_000)
-        with pytest.raises(OperatorError):
+        with pytest.raises(CheckpointError):
             find_checkpoint(str(to))
         save_sharded(weights, saved, Shard(), str(to), "abc")
         assert find_checkpoint(str(to)).digest() == "abc"
@@ -179,16 +179,16 @@ def test_other_weights_are_never_overwritten(plain, tmp_path):
     again = partial(save_sharded, weights, find_checkpoint(str(plain[1])), Shard())
     before = {file: file.read_bytes() for root in (to, plain[1]) for file in root.rglob("*.*")}
     assert again(str(to), "abc") == []
-    with pytest.raises(OperatorError, match="holds a save of other weights"):
+    with pytest.raises(CommandError, match="holds a save of other weights"):
         again(str(to), "other")
-    with pytest.raises(OperatorError, match="holds another model"):
+    with pytest.raises(CommandError, match="holds another model"):
         again(str(plain[1]), "abc")
     assert before == {file: file.read_bytes() for root in (to, plain[1]) for file in root.rglob("*.*")}
 
 
 def test_a_save_that_plain_weights_were_put_beside_is_refused(plain, tmp_path):
     save_ranks(plain[1], tmp_path / "save")
-    with pytest.raises(OperatorError, match="has both"):
+    with pytest.raises(CheckpointError, match="has both"):
         find_checkpoint(str(save(plain[0], tmp_path / "save")))
 
 
@@ -216,7 +216,7 @@ def test_nodes_of_any_size_may_save_to_one_folder_at_once(plain, tmp_path):
     ],
 )
 def test_bad_options_are_refused_before_anything_is_written(to, options, complaint, plain, tmp_path):
-    with pytest.raises(OperatorError, match=complaint):
+    with pytest.raises((CommandError, CheckpointError), match=complaint):
         save_ranks(plain[1], to.format(tmp_path), **options)
     assert not (tmp_path / "save").exists()
 
@@ -227,13 +227,13 @@ def test_bad_options_are_refused_before_anything_is_written(to, options, complai
 def test_a_manifest_that_cannot_be_followed_is_refused(change, complaint, plain, tmp_path):
     save_ranks(plain[1], to := tmp_path / "save")
     (to / MANIFEST).write_text(json.dumps(json.loads((to / MANIFEST).read_text()) | change))
-    with pytest.raises(OperatorError, match=complaint):
+    with pytest.raises(CheckpointError, match=complaint):
         find_checkpoint(str(to))
 
 
 def test_plain_files_are_hashed_once_until_they_change(tmp_path):
     saved = find_checkpoint(str(save(random_model(), tmp_path)))
-    with patch("kvrelay.checkpoint.saved_model.digest", side_effect=hash_files) as hashed:
+    with patch("kvrelay.checkpoint.saved_model.hash_files", side_effect=hash_files) as hashed:
         assert saved.digest() == saved.digest() == (first := hash_files(saved.files))
         assert hashed.call_count == 1
         save(random_model(seed=1), tmp_path)
@@ -261,7 +261,7 @@ def test_a_damaged_save_is_refused_at_a_start_in_an_update_and_as_a_destination(
         lambda: weights.check_checkpoint_values(find_checkpoint(str(tmp_path / "save"))),
         lambda: save_ranks(plain[1], tmp_path / "save", settings=settings),
     ):
-        with pytest.raises(OperatorError, match=f"is damaged: .* in {file.name}"):
+        with pytest.raises(CheckpointError, match=f"is damaged: .* in {file.name}"):
             use()
 
 

@@ -3,7 +3,7 @@
 import msgspec
 import pytest
 
-from kvrelay.protocol.errors import OperatorError
+from kvrelay.protocol.errors import StartupError
 from kvrelay.protocol.messages import Sibling
 from kvrelay.protocol.sampling_params import LogitsProcessorParams, OutputOptions, SamplingParams, SequenceOptions
 from tests.support.families import random_generic
@@ -42,7 +42,7 @@ def test_a_draft_of_another_shape_has_its_kv_sent_too(model, folder, plain, tmp_
 
 @pytest.mark.parametrize("temperature", [0.0, 1.0])
 @pytest.mark.parametrize(
-    "extras", [None, {"shaping": LogitsProcessorParams(bias={7: 1e-9})}], ids=["sampled", "deferred"]
+    "options", [None, {"logits_params": LogitsProcessorParams(bias={7: 1e-9})}], ids=["sampled", "deferred"]
 )
 def test_a_model_that_drafts_for_itself_is_always_right(folder, temperature, options):
     """The draft model must sample with the same noise, and have its KV after a hand-off or a cache hit."""
@@ -62,14 +62,18 @@ def test_a_model_that_drafts_for_itself_is_always_right(folder, temperature, opt
 
 @pytest.mark.parametrize("streams", [1, 3, 7])
 def test_answers_with_sampling_penalties_logprobs_and_forks_are_unchanged(plain, drafting, streams):
-    kinds = [{"wanted": OutputOptions(logprobs=True)}, {}, {"shaping": LogitsProcessorParams(repetition_penalty=1.3)}]
+    kinds = [
+        {"outputs": OutputOptions(logprobs=True)},
+        {},
+        {"logits_params": LogitsProcessorParams(repetition_penalty=1.3)},
+    ]
     prompts, both = [fresh_prompt(10 + 9 * n) for n in range(streams)], []
     for relay in (plain, drafting):
         room, sibling = relay.room()
         answers = [sibling]
         for n, prompt in enumerate(prompts):
             fields = {
-                "extras": SequenceOptions(len(prompt), **kinds[n % 3]),
+                "options": SequenceOptions(len(prompt), **kinds[n % 3]),
                 "siblings": [] if n else [Sibling(room, 99)],
             }
             answers.append(relay.submit(prompt, SamplingParams(30 + 5 * n, 0.7, 0.9, seed=n), **fields))
@@ -124,13 +128,13 @@ def test_the_host_tier_keeps_the_drafts_kv(folder):
     ],
 )
 def test_a_draft_that_cannot_work_is_refused(folder, tmp_path, draft, settings, complaint):
-    with pytest.raises(OperatorError, match=complaint):
+    with pytest.raises(StartupError, match=complaint):
         InProcessNodes(folder, draft_model=str(save(random_model(**draft), tmp_path)), **settings)
 
 
 def test_a_draft_is_never_asked_for_a_position_that_it_lacks(model, folder, tmp_path):
     draft, prompt = str(save(random_generic("gpt2", max_position_embeddings=32), tmp_path)), fresh_prompt(22)
-    with pytest.raises(OperatorError, match="give --max-model-len 32"):
+    with pytest.raises(StartupError, match="give --max-model-len 32"):
         InProcessNodes(folder, draft_model=draft)
     [answer] = InProcessNodes(folder, draft_model=draft, max_model_len=32).generate([prompt], 10)
     assert answer.tokens == greedy(model, prompt, 10)

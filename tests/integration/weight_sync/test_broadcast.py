@@ -1,7 +1,7 @@
 """Weights over torch.distributed, with a trainer's side made the way that SGLang's users make it."""
 
 import os
-import time
+import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from datetime import timedelta
@@ -15,7 +15,8 @@ from torch.distributed import distributed_c10d as c10d
 from kvrelay.net.ports import bind, reserve_port
 from kvrelay.protocol.errors import RequestError
 from kvrelay.weight_sync import nccl_cumem
-from kvrelay.weight_sync.broadcast import BroadcastGroup, parse_dtype, tensor_spec
+from kvrelay.weight_sync.broadcast import BroadcastGroup
+from kvrelay.weight_sync.tensors import parse_dtype, tensor_spec
 from tests.integration.weight_sync.peer_process import contents, other, weights
 from tests.support.cluster import eventually
 
@@ -56,7 +57,7 @@ def train(port, size, rounds, count=None):
             tensor = tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor  # gloo knows no float8
             distributed.broadcast(tensor.contiguous(), src=0, group=group)
     yield "sent"
-    time.sleep(300)
+    signal.pause()  # until the test kills this process
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
@@ -179,7 +180,7 @@ def send_each(port, rounds):
     for tensors in rounds:
         group.send(tensors)
     yield "sent"
-    time.sleep(300)
+    signal.pause()  # until the test kills this process
 
 
 def test_tensors_that_differ_from_their_announcement_are_not_sent(both):

@@ -3,7 +3,7 @@
 import gc
 import os
 import secrets
-import time
+import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
@@ -31,13 +31,13 @@ def take(handles, name, device="cpu"):
 def take_one(handles, name):
     tensors = receive_by_ipc(handles, CPU, name, 60)
     yield next(tensors)[0]
-    time.sleep(300)
+    signal.pause()  # until the test kills this process
 
 
 def offer(names):
     with serve_ipc_buffer(weights(), names, buffer_bytes=1024) as handles:
         yield handles
-        time.sleep(300)
+        signal.pause()  # until the test kills this process
 
 
 def failure_of(handles):

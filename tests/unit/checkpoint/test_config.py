@@ -7,7 +7,7 @@ from kvrelay.checkpoint.families import read_config
 from kvrelay.checkpoint.files import find_model, hash_files, read_eos_ids, weight_files
 from kvrelay.checkpoint.layer_configs import RopeConfig
 from kvrelay.checkpoint.saved_model import find_checkpoint
-from kvrelay.protocol.errors import OperatorError
+from kvrelay.protocol.errors import CheckpointError
 from tests.support.models import random_model
 
 MINIMAL = {
@@ -83,7 +83,7 @@ def test_only_a_window_that_can_slide_counts(read, fields, kinds):
     ],
 )
 def test_what_the_model_code_would_get_wrong_is_refused_by_name(read, fields, complaint):
-    with pytest.raises(OperatorError, match=complaint):
+    with pytest.raises(CheckpointError, match=complaint):
         read(**fields)
 
 
@@ -100,7 +100,7 @@ def test_missing_files_are_named(tmp_path):
         (lambda: read_config(tmp_path), r"cannot read .*config\.json"),
         (lambda: weight_files(tmp_path), r"no model\.safetensors"),
     ]:
-        with pytest.raises(OperatorError, match=complaint):
+        with pytest.raises(CheckpointError, match=complaint):
             call()
 
 

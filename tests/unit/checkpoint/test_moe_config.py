@@ -6,7 +6,7 @@ from kvrelay.bench.shapes import SHAPES
 from kvrelay.checkpoint.families import read_config, read_fields
 from kvrelay.checkpoint.layer_configs import ExpertGroups, MoEConfig
 from kvrelay.checkpoint.shard import Shard
-from kvrelay.protocol.errors import OperatorError
+from kvrelay.protocol.errors import CheckpointError, StartupError
 
 QWEN = SHAPES["qwen3-30b-a3b"]
 
@@ -38,7 +38,7 @@ def test_a_qwen_may_have_no_experts_at_all(change):
 )
 def test_what_cannot_be_run_is_named(change, complaint, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(QWEN | change))
-    with pytest.raises(OperatorError, match=complaint):
+    with pytest.raises(CheckpointError, match=complaint):
         read_config(tmp_path)
 
 
@@ -51,5 +51,5 @@ def test_groups_must_be_even_and_leave_enough_to_choose_from(groups):
 
 
 def test_every_rank_must_get_some_of_the_width():
-    with pytest.raises(OperatorError, match="width 6 cannot be split over 4 ranks"):
+    with pytest.raises(StartupError, match="width 6 cannot be split over 4 ranks"):
         MoEConfig(layers=(0,), count=2, per_token=1, width=6).sharded(Shard(0, 4))

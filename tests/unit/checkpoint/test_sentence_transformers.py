@@ -5,7 +5,7 @@ import json
 import pytest
 
 from kvrelay.checkpoint.sentence_transformers import EmbedderConfig, read_embedder_config, read_pooling
-from kvrelay.protocol.errors import OperatorError
+from kvrelay.protocol.errors import CheckpointError
 from tests.support.embedders import PROMPTED, write_embedder
 
 
@@ -61,5 +61,5 @@ def test_what_would_give_other_embeddings_is_named(files, name, tmp_path):
 
 
 def test_a_default_prompt_that_does_not_exist_is_refused(tmp_path):
-    with pytest.raises(OperatorError, match="`default_prompt_name`"):
+    with pytest.raises(CheckpointError, match="`default_prompt_name`"):
         read_embedder_config(write_embedder(tmp_path, model={"default_prompt_name": "other"}))

@@ -11,7 +11,7 @@ from kvrelay.cli import diagnostics
 from kvrelay.engine import devices
 from kvrelay.engine.devices import find_device
 from kvrelay.launch import placement
-from kvrelay.protocol.errors import OperatorError
+from kvrelay.protocol.errors import OperatorError, StartupError
 
 CARDS = {"Tesla T4": (7, 5), "Tesla V100": (7, 0), "A100": (8, 0)}
 
@@ -66,7 +66,7 @@ def test_a_gpu_that_cannot_be_used_is_refused_with_the_cause(cause, machine):
     machine(**UNUSABLE[cause])
     for find in (find_device, placement.find_devices):
         for flag in ("auto", "cuda", "cuda:0"):
-            with pytest.raises(OperatorError, match=cause):
+            with pytest.raises(StartupError, match=cause):
                 find(flag)
     assert (find_device("cpu").type, list(placement.find_devices("cpu"))) == ("cpu", ["cpu"])
     assert cause.partition(" .")[0] in next(diagnostics._gpus())[1]
@@ -78,7 +78,7 @@ def test_an_old_card_beside_a_new_one_is_left_out_unless_it_is_named(machine, ca
     assert not caplog.text
     assert placement.find_devices("auto") == placement.find_devices("cuda") == {"cuda:1": 5}
     assert "cuda:0, a Tesla T4" in caplog.text
-    with pytest.raises(OperatorError, match="cuda:0, a Tesla T4"):
+    with pytest.raises(StartupError, match="cuda:0, a Tesla T4"):
         placement.find_devices("cuda:1,cuda:0")
 
 

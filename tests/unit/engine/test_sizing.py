@@ -4,7 +4,7 @@ from kvrelay.bench.shapes import write_shape
 from kvrelay.checkpoint.families import read_config
 from kvrelay.checkpoint.shard import Shard
 from kvrelay.engine.sizing import choose_sizes, layers_per_band
-from kvrelay.protocol.errors import OperatorError
+from kvrelay.protocol.errors import StartupError
 from kvrelay.settings import NodeSettings
 from tests.support.models import random_model
 
@@ -36,7 +36,7 @@ def test_a_sequence_is_limited_by_the_model_the_flag_and_the_pool(config):
     ],
 )
 def test_what_cannot_work_is_refused_by_name(config, flags, complaint):
-    with pytest.raises(OperatorError, match=complaint):
+    with pytest.raises(StartupError, match=complaint):
         choose_sizes(NodeSettings(**flags), config, Shard())
 
 
@@ -51,5 +51,5 @@ def test_bands_divide_the_layers_evenly():
 
 
 def test_heads_that_cannot_be_split_are_refused(config):
-    with pytest.raises(OperatorError, match="4 query heads and 2 KV heads cannot be split over 3 ranks"):
+    with pytest.raises(StartupError, match="4 query heads and 2 KV heads cannot be split over 3 ranks"):
         choose_sizes(NodeSettings(), config, Shard(0, 3))

@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 from kvrelay.checkpoint.saved_model import find_checkpoint
 from kvrelay.checkpoint.shard import Shard
 from kvrelay.engine.weights.loaded import WeightBackup
-from kvrelay.protocol.errors import OperatorError
+from kvrelay.protocol.errors import CheckpointError
 from tests.support.models import random_model, save
 from tests.support.weight_pairs import FAMILIES, LoadedEngine, loaded_weights, old_and_new
 
@@ -35,7 +35,7 @@ def test_one_bad_value_is_found_in_tensors_and_in_a_checkpoint(tmp_path, value, 
         lambda: all_ranks[0].check_values(tensors.items()),
         lambda: all_ranks[1].check_checkpoint_values(saved),
     ):
-        with pytest.raises(OperatorError, match=f"{UP} .*{cause}"):
+        with pytest.raises(CheckpointError, match=f"{UP} .*{cause}"):
             check()
 
 
@@ -43,7 +43,7 @@ def test_a_value_is_held_to_the_nodes_type_and_an_unused_tensor_to_none(tmp_path
     weights = loaded_weights(save(random_model(), tmp_path), Shard())
     large = torch.full(weights.shapes[UP], 1e30, dtype=torch.float64)
     weights.check_values([(UP, large), ("model.rotary_emb.inv_freq", torch.full([4], torch.nan))])
-    with pytest.raises(OperatorError, match=r"overflows torch\.float32"):
+    with pytest.raises(CheckpointError, match=r"overflows torch\.float32"):
         weights.check_values([(UP, large * 1e30)])
 
 
@@ -54,7 +54,7 @@ def test_the_host_waits_for_a_gpu_once_for_many_tensors(tmp_path):
     tensors[UP][5, 3] = torch.nan
     torch.cuda.set_sync_debug_mode("warn")
     try:
-        with pytest.warns(UserWarning, match="synchroniz") as waits, pytest.raises(OperatorError, match=UP):
+        with pytest.warns(UserWarning, match="synchroniz") as waits, pytest.raises(CheckpointError, match=UP):
             weights.check_values(tensors.items())
     finally:
         torch.cuda.set_sync_debug_mode("default")
@@ -72,7 +72,7 @@ def test_a_tied_head_is_compared_with_the_embedding(family, ranks, tmp_path):
     assert not last.as_tied_head("model.layers.61.shared_head.head.weight", head)
     head[-1, -1] += 0.1
     for other in (head, head[:, 1:]):
-        with pytest.raises(OperatorError, match=r"lm_head\.weight differs"):
+        with pytest.raises(CheckpointError, match=r"lm_head\.weight differs"):
             last.as_tied_head("lm_head.weight", other).check()
 
 

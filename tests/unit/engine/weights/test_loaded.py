@@ -11,11 +11,8 @@ from safetensors.torch import load_file, save_file
 
 from kvrelay.checkpoint.saved_model import find_checkpoint
 from kvrelay.checkpoint.shard import Shard
-from kvrelay.checkpoint.validate_model import limit_context
-from kvrelay.engine.layers.parallel import TensorParallelGroup
-from kvrelay.engine.model_runner import load_models
 from kvrelay.engine.weights.loaded import TensorOffloader
-from kvrelay.protocol.errors import OperatorError
+from kvrelay.protocol.errors import CheckpointError, CommandError
 from tests.support.engine import four_layers_of_the_8b
 from tests.support.fake_cuda import as_on_a_gpu
 from tests.support.families import random_generic
@@ -29,7 +26,6 @@ from tests.support.weight_pairs import (
     assembled,
     loaded_weights,
     old_and_new,
-    sized,
 )
 
 UP = "model.layers.0.mlp.up_proj.weight"
@@ -158,9 +154,9 @@ def test_which_weights_a_tensor_sets_and_why_it_is_refused(pairs):
         (UP, torch.zeros(96, 64, dtype=torch.int32), "integer weights"),
         (UP, torch.zeros(96, 64, dtype=FP8), "without its scales"),
     ]:
-        with pytest.raises(OperatorError, match=complaint):
+        with pytest.raises(CheckpointError, match=complaint):
             tied.write(name, tensor)
-    with pytest.raises(OperatorError, match="has no weight nothing"):
+    with pytest.raises(CommandError, match="has no weight nothing"):
         tied.pieces("nothing")
 
 
@@ -181,23 +177,23 @@ def test_a_checkpoint_that_does_not_fit_changes_nothing(config, tensors, complai
     save_file({name: x for name, x in saved.items() if x is not None}, tmp_path / "model.safetensors")
     ours = LoadedEngine(folder / "old")
     for attempt in (ours.weights.check_checkpoint, ours.weights.load_checkpoint):
-        with pytest.raises(OperatorError, match=complaint):
+        with pytest.raises(CheckpointError, match=complaint):
             attempt(find_checkpoint(str(tmp_path)))
     ours.assert_answers_as(old)
 
 
 def test_on_the_transformers_backend_every_config_field_must_be_equal(pairs, tmp_path):
     save(random_generic("gpt2", scale_attn_by_inverse_layer_idx=False), tmp_path)
-    with pytest.raises(OperatorError, match="`scale_attn_by_inverse_layer_idx` False, and not True"):
+    with pytest.raises(CheckpointError, match="`scale_attn_by_inverse_layer_idx` False, and not True"):
         loaded_weights(pairs("gpt2")[2] / "old", Shard()).check_checkpoint(find_checkpoint(str(tmp_path)))
 
 
 def test_a_window_that_never_slides_is_no_difference(tmp_path):
-    saved = find_checkpoint(str(save(random_model("mistral", sliding_window=24), tmp_path)))
-    served = limit_context(saved, 20)
-    load_models(served, None, sized(served, Shard(), max_model_len=20), TensorParallelGroup()).weights.check_checkpoint(
-        saved
-    )
+    model = random_model("mistral", sliding_window=24)
+    ours = LoadedEngine(save(model, tmp_path), max_model_len=20)
+    assert ours.models.model.config.sliding_window is None
+    ours.weights.load_checkpoint(find_checkpoint(str(tmp_path)))
+    ours.assert_answers_as(model)
 
 
 @pytest.mark.parametrize("family", ["llama", "deepseek-v3", "granite-experts", "olmoe"])
@@ -282,7 +278,7 @@ def test_large_weights_are_written_with_little_memory_and_offloaded(quantization
         x.nbytes for x in tensors.values()
     )
     for weights in (ours.weights, ours.weights.draft):
-        with pytest.raises(OperatorError, match="offloaded"):
+        with pytest.raises(CommandError, match="offloaded"):
             weights.pieces(UP)
     ours.weights.restore(), ours.start()
     assert ours.logits().equal(expected)
