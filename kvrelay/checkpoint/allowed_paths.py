@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from kvrelay.checkpoint.files import is_url
-from kvrelay.protocol.errors import CheckpointError, CommandError
+from kvrelay.protocol.errors import CheckpointError
 
 HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
@@ -20,20 +20,20 @@ def resolve_within(path: str, root: str | None, flag: str) -> Path:
     except (OSError, ValueError, RuntimeError) as error:  # the last two: a NUL, and a loop of links
         raise CheckpointError(f"it is not a folder: {error}") from error
     if root and not resolved.is_relative_to(base):
-        raise CommandError(f"it is not within the node's {flag}")
+        raise CheckpointError(f"it is not within the node's {flag}")
     return resolved
 
 
 def allowed_destination(path: str, root: str | None, flag: str, is_local: bool) -> str:
     """The folder or URL to write to. Without `root`, only an operator on this host may name one."""
     if not (root or is_local):
-        raise CommandError(f"a folder or a URL needs nodes that have {flag}")
+        raise CheckpointError(f"a folder or a URL needs nodes that have {flag}")
     if root and is_url(root):
         if not _PLAIN_PATH.fullmatch(rest := path.removeprefix(base := f"{root.rstrip('/')}/")):
-            raise CommandError(f"it is not within the node's {flag}")
+            raise CheckpointError(f"it is not within the node's {flag}")
         return base + rest
     if root and is_url(path):
-        raise CommandError(f"it is not within the node's {flag}")
+        raise CheckpointError(f"it is not within the node's {flag}")
     return path if is_url(path) else str(resolve_within(path, root, flag))
 
 

@@ -262,5 +262,5 @@ def find_adapter(path: str, root: str | None = None, hub_only: bool = False) -> 
     if os.path.isdir(folder := resolve_within(path, root, "--lora-root")) and not hub_only:
         return folder
     if not HUB_NAME.fullmatch(path):
-        raise CheckpointError("a folder needs nodes that have --lora-root" if hub_only else "it is not a folder")
+        raise StartupError("a folder needs nodes that have --lora-root" if hub_only else "it is not a folder")
     return download(path, [ADAPTER_CONFIG_FILE, ADAPTER_WEIGHTS_FILE], "it is no folder that may be read")
