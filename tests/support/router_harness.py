@@ -1,13 +1,10 @@
-"""A router's real HTTP server and dispatcher on a thread of the test's process, with a stand-in decode node."""
-
-# MERGED: A stand-in node whose logprobs and hidden states say which position they belong to.
+"""A router with its production wiring, on a thread of the test's process, in front of a fake decode node."""
 
 import asyncio
 import socket
 import time
 from contextlib import asynccontextmanager, closing, contextmanager
 from http.client import HTTPConnection, HTTPResponse
-from itertools import count
 from types import SimpleNamespace
 
 import msgspec
@@ -22,22 +19,8 @@ from kvrelay.protocol.messages import Abort, NodeReport, Probe, Refused, Sequenc
 from kvrelay.protocol.rpc import RpcMessage
 from kvrelay.protocol.sampling_params import AuxOutputs
 from kvrelay.protocol.stats import Counters, PageCounts
-from kvrelay.router.admin import cluster as flushing
-from kvrelay.router.admin import lora, pause, tuning
-from kvrelay.router.admin.cluster import ClusterRoutes
-from kvrelay.router.admin.log_config import LoggingRoute
-from kvrelay.router.admin.lora import LoraUpdater
-from kvrelay.router.admin.transaction import CommandRoutes, TransactionManager
-from kvrelay.router.admin.weights import WeightRoutes
-from kvrelay.router.generation.input_processor import InputProcessor
-from kvrelay.router.http.admission import Admission, RequestTracker
-from kvrelay.router.http.app import build_app
-from kvrelay.router.http.routes import AdminAuth
-from kvrelay.router.node_rpc import NodeRpcClient
-from kvrelay.router.observability.metrics import RouterMetrics
-from kvrelay.router.observability.observers import RequestObservers
-from kvrelay.router.routing.dispatcher import Dispatcher
 from kvrelay.router.routing.roster import NodeRegistry
+from kvrelay.router.serve import build_router
 from kvrelay.settings import RouterSettings
 from tests.support.background import in_background
 from tests.support.cluster import Client, eventually
@@ -52,13 +35,14 @@ BODIES = {
 
 
 class FakeDecodeNode:
-    """The router's `NodeConnections`. It decodes each message as a node would, and answers as `mode` says."""
+    """Stands in for `NodeLinks`. It decodes each message as a node would, and answers as `mode` says."""
 
     def __init__(self):
         self.mode = "answer"  # with a token or two; or "hold", or "full"
         self.submits, self.aborted, self.undecodable, self.asked = [], [], [], []
         self._ours, self._theirs = Envelopes("d"), Envelopes("router")
         self._rpc_handler = RpcHandler()
+        self.listeners = []
 
     def dial(self, node):
         pass
@@ -90,8 +74,8 @@ class FakeDecodeNode:
 
     def tell(self, *messages):
         """From any thread. The router handles them all before it does anything else."""
-        events, parts = [Received("d", each) for each in messages], (self.dispatcher, self.node_rpc)
-        self.loop.call_soon_threadsafe(lambda: [part.handle(event) for event in events for part in parts])
+        events = [Received("d", each) for each in messages]
+        self.loop.call_soon_threadsafe(lambda: [listener(event) for event in events for listener in self.listeners])
 
     def rooms(self, count):
         eventually(lambda: len(self.submits) >= count)
@@ -99,30 +83,25 @@ class FakeDecodeNode:
 
 
 class RouterHarness(Client):
-    def __init__(
-        self, tokenizer, api_key=None, admin_key=None, max_requests=100, capacity=2304, max_tokens=2048, **flags
-    ):
+    def __init__(self, tokenizer, capacity=2304, max_tokens=2048, **flags):
+        """`capacity` and `max_tokens` are the node's. `flags` are `RouterSettings`."""
         self._listener = socket.create_server(("127.0.0.1", 0))
         super().__init__(self._listener.getsockname()[1])
         self.node = FakeDecodeNode()
-        self.dispatcher = Dispatcher(NodeRegistry(self.node), tokenizer.digest, 4, count(1).__next__, time.monotonic)
-        self.metrics = RouterMetrics(self.dispatcher)
-        self.observers = RequestObservers(RouterSettings(**flags), tokenizer.decode)
-        self.admission = Admission(max_requests, RequestTracker(self.metrics, self.observers.all))
-        self._record = msgspec.structs.replace(
-            record("d", "decode", max_tokens, tokenizer=tokenizer.digest), capacity=capacity
+        node_record = record("d", "decode", max_tokens, tokenizer=tokenizer.digest)
+        self._record = msgspec.structs.replace(node_record, capacity=capacity)
+        router = build_router(
+            model="tiny",
+            tokenizer=tokenizer,
+            settings=RouterSettings(**flags),
+            registry=NodeRegistry(self.node),
+            links=self.node,
+            bootstrap=SimpleNamespace(url="", server_pid=None, read_members=None),
+            on_loopback=True,
         )
-        bootstrap, admin = SimpleNamespace(url="", server_pid=None), AdminAuth(admin_key, True)
-        cluster = ClusterRoutes(self.dispatcher, self.node, bootstrap, self.metrics, 0, admin)
-        routes = [*cluster.routes(), *LoggingRoute(self.observers, admin).routes()]
-        routes += flushing.flush_routes(self.dispatcher.registry, self.node, admin)
-        self.node_rpc = NodeRpcClient(self.dispatcher.registry, tokenizer.digest, self.admission.abort)
-        changes = LoraUpdater(self.dispatcher.registry, self.node, self.node_rpc, None)
-        routes += lora.routes(changes, "tiny", admin)
-        commands = CommandRoutes(TransactionManager(self.dispatcher.registry, self.node, self.node_rpc, None), admin)
-        routes += [*pause.routes(commands), *WeightRoutes(commands).routes(), *tuning.routes(commands)]
-        self.service = service = InputProcessor("tiny", tokenizer, self.dispatcher, RouterSettings(**flags))
-        self.app = build_app(service, self.admission, self.node_rpc, routes, api_key, admin)
+        self.app, self.routes, self.dispatcher = router.app, router.routes, router.dispatcher
+        self.service, self.admission, self.node_rpc = router.processor, router.admission, router.node_rpc
+        self.metrics, self.observers = router.metrics, router.observers
 
     @contextmanager
     def running(self):
@@ -131,11 +110,7 @@ class RouterHarness(Client):
 
     @asynccontextmanager
     async def _serving(self):
-        self.node.loop, self.node.dispatcher, self.node.node_rpc = (
-            asyncio.get_running_loop(),
-            self.dispatcher,
-            self.node_rpc,
-        )
+        self.node.loop = asyncio.get_running_loop()
         self.dispatcher.registry.follow({"d": self._record})
         async with serving(self.app, self._listener):
             yield
@@ -151,6 +126,10 @@ class RouterHarness(Client):
         line = socket.create_connection(("127.0.0.1", self.port), timeout=60)
         line.sendall(data)
         return line
+
+    def operations(self):
+        """Each route's path with each of its methods."""
+        return [(route.public_path, method) for route in self.routes for method in route.methods.split()]
 
     def settle(self):
         """Observers hear of a request only after its client has."""
@@ -184,6 +163,7 @@ def reply_on(line):
 
 
 def logprob_rows(wanted, positions):
+    """Logprobs whose values say which position they belong to."""
     table = np.zeros(len(positions), wanted.row)
     for at, position in enumerate(positions):
         ranks = np.arange(wanted.top)

@@ -1,10 +1,8 @@
-"""The routes that tell how the cluster is, and that act on its nodes."""
-
-# MERGED: SGLang's `/flush_cache`. Any worker can serve it, as the others learn of it from the nodes' events.
+"""The admin routes that describe the cluster, drain a node, change a node's role, and flush the caches."""
 
 import asyncio
 import dataclasses
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from time import monotonic
 from typing import Any
@@ -13,18 +11,16 @@ import msgspec
 from aiohttp import web
 
 from kvrelay.bootstrap.client import BootstrapClient
-from kvrelay.metrics import CallbackCollector, metrics_response, node_metrics
-from kvrelay.net.http import healthy
 from kvrelay.protocol.directory import RoleName
 from kvrelay.protocol.errors import RequestError
 from kvrelay.protocol.messages import ChangeRole, Drain, Flush, NodeReport, Probe, ReportRequest
 from kvrelay.protocol.stats import Counters, PageCounts
 from kvrelay.router.http import bodies
+from kvrelay.router.http.app import Auth, Route, RouteDoc, ServedBy
 from kvrelay.router.http.bodies import read_admin_body
-from kvrelay.router.http.responses import json_response
-from kvrelay.router.http.routes import AdminAuth, routes_for
+from kvrelay.router.http.responses import json_response, openai_error
 from kvrelay.router.links import NodeLinks
-from kvrelay.router.observability.metrics import MetricTotals, RouterMetrics, node_state
+from kvrelay.router.observability.metrics import ReadTotals, node_state
 from kvrelay.router.routing.dispatcher import Dispatcher
 from kvrelay.router.routing.roster import NodeRegistry, NodeView
 
@@ -32,7 +28,6 @@ ROLE_SECONDS = 10.0  # for a node to serve in its new role, before the answer is
 _NO_REPORT = NodeReport(False, 0, 0, PageCounts(0, 0, 0, 0, 0), Counters())
 
 
-PATH = "/flush_cache"
 FLUSH_SECONDS = 5.0
 STORAGE_FLUSH_SECONDS = 600.0  # to remove the pages, for a node that keeps answering
 
@@ -43,48 +38,30 @@ class RoleChangeRequest(msgspec.Struct, forbid_unknown_fields=True):
 
 class ClusterRoutes:
     def __init__(
-        self,
-        dispatcher: Dispatcher,
-        links: NodeLinks,
-        bootstrap: BootstrapClient,
-        metrics: RouterMetrics,
-        wait_for_nodes: int,
-        admin: AdminAuth,
-        totals: Callable[[], Awaitable[MetricTotals]] | None = None,
+        self, dispatcher: Dispatcher, links: NodeLinks, bootstrap: BootstrapClient, totals: ReadTotals
     ) -> None:
-        """`totals` are those of all workers, if there are several."""
-        self._dispatcher, self._links, self._bootstrap = dispatcher, links, bootstrap
-        self._metrics, self._awaited_nodes = metrics, wait_for_nodes
-        self._admin, self._totals = admin, totals or metrics.totals
+        self._dispatcher, self._links, self._bootstrap, self._totals = dispatcher, links, bootstrap, totals
         self._changing: set[NodeView] = set()  # told to change role, which their reports may not show yet
 
-    def routes(self) -> list[web.RouteDef]:
+    def routes(self) -> list[Route]:
+        admin = partial(Route, errors=openai_error, auth=Auth.ADMIN_KEY)
+        # One worker must know of all drains and role changes at once, to keep the last decode node.
+        on_one_worker = partial(admin, "POST", served_by=ServedBy.FIRST_WORKER)
         return [
-            web.get("/health", healthy),
-            web.get("/ready", self._ready),
-            web.get("/metrics", self._scrape),
-            web.get("/cluster", self._admin.only(self._cluster)),
-            web.post("/cluster/nodes/{id}/drain", self._admin.only(self._drain)),
-            web.post("/cluster/nodes/{id}/role", self._admin.only(self._change_role)),
+            admin("GET", "/cluster", self._cluster, RouteDoc("Give each node's state, pages and counters")),
+            on_one_worker("/cluster/nodes/{id}/drain", self._drain, RouteDoc("Have a node finish its work and exit")),
+            on_one_worker(
+                "/cluster/nodes/{id}/role",
+                self._change_role,
+                RouteDoc("Give a node the other role", [RoleChangeRequest]),
+            ),
+            admin(
+                "GET POST",
+                "/flush_cache",
+                partial(_flush_caches, self._dispatcher.registry, self._links),
+                RouteDoc("Empty every node's caches", response=str, media_type="text/plain"),
+            ),
         ]
-
-    async def _ready(self, _request: web.Request) -> web.Response:
-        joined = sum(node.available for node in self._answering())
-        if joined < self._awaited_nodes:
-            raise RequestError(f"{joined} of {self._awaited_nodes} nodes have joined", 503)
-        self._awaited_nodes = 0  # from now on, one decode node is enough to serve
-        if not any(node.available for node in self._dispatcher.pairing.decode_nodes()):
-            raise RequestError("no decode node is connected", 503)
-        return web.Response()
-
-    async def _scrape(self, request: web.Request) -> web.Response:
-        own = CallbackCollector(partial(self._metrics.collect, await self._totals()))
-        if request.query.get("nodes") == "0":
-            return metrics_response(own)
-        await self._links.ask([node.name for node in self._answering()], Probe())
-        # Prometheus refuses a series that comes twice, so of two incarnations the later one stands for its id.
-        readings = {node.record.id: (node.record, node.report) for node in self._answering() if node.report}
-        return metrics_response(own, CallbackCollector(lambda: node_metrics(list(readings.values()))))
 
     async def _cluster(self, _request: web.Request) -> web.Response:
         await self._links.ask([node.name for node in self._answering()], Probe())
@@ -164,10 +141,6 @@ def _describe_node(node: NodeView) -> dict[str, Any]:
         "fingerprint": record.fingerprint,
         "faults": record.faults,
     }
-
-
-def flush_routes(registry: NodeRegistry, links: NodeLinks, admin: AdminAuth) -> list[web.RouteDef]:
-    return routes_for("GET POST", PATH, admin.only(partial(_flush_caches, registry, links)))
 
 
 async def _flush_caches(registry: NodeRegistry, links: NodeLinks, _request: web.Request) -> web.Response:

@@ -1,6 +1,4 @@
-"""Loads and unloads adapters across the cluster. It changes the wishes, which every node follows by itself."""
-
-# MERGED: SGLang's `/load_lora_adapter` and `/unload_lora_adapter`. Any worker can serve them.
+"""`/load_lora_adapter` and `/unload_lora_adapter`: changes the LoRA adapters of every node at run time."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable
@@ -20,9 +18,9 @@ from kvrelay.protocol.errors import RequestError
 from kvrelay.protocol.liveness import PROBE_SECONDS
 from kvrelay.protocol.messages import Probe
 from kvrelay.router.http import bodies
+from kvrelay.router.http.app import Auth, Route, RouteDoc
 from kvrelay.router.http.bodies import Json, read_admin_body
-from kvrelay.router.http.responses import HttpHandler, json_response
-from kvrelay.router.http.routes import AdminAuth
+from kvrelay.router.http.responses import json_response, native_error
 from kvrelay.router.links import NodeLinks
 from kvrelay.router.node_rpc import NodeRpcClient
 from kvrelay.router.routing.roster import NodeRegistry, NodeView
@@ -31,8 +29,6 @@ LOAD_SECONDS = 300.0  # Allowed for a download, and again for the sequences of a
 UNLOAD_SECONDS = 10.0
 _POLL_SECONDS = 0.05
 
-
-LOAD, UNLOAD = "/load_lora_adapter", "/unload_lora_adapter"
 
 ErrorsByNode = dict[NodeView, str | None]  # each node's error
 
@@ -184,27 +180,27 @@ class UnloadLoraRequest(Struct):
     lora_name: AdapterName
 
 
-def routes(changes: LoraUpdater, model: str, admin: AdminAuth) -> list[web.RouteDef]:
+def routes(updater: LoraUpdater, model: str, on_loopback: bool) -> list[Route]:
     async def load(fields: Json) -> ErrorsByNode:
         body = bodies.parse(fields, LoadLoraRequest, {})
         if body.lora_name in base_model_names(model):
             raise RequestError(f"`lora_name` {body.lora_name!r} is a name of the model itself")
-        if not (results := await changes.load(body.lora_name, body.lora_path, body.pinned, admin.on_loopback)):
+        if not (results := await updater.load(body.lora_name, body.lora_path, body.pinned, on_loopback)):
             raise RequestError("the nodes have stopped answering", 503)
         return results
 
     async def unload(fields: Json) -> ErrorsByNode:
-        return await changes.unload(bodies.parse(fields, UnloadLoraRequest, {}).lora_name)
+        return await updater.unload(bodies.parse(fields, UnloadLoraRequest, {}).lora_name)
 
-    def handler(change: Callable[[Json], Awaitable[ErrorsByNode]]) -> HttpHandler:
+    def route(path: str, change: Callable[[Json], Awaitable[ErrorsByNode]], doc: RouteDoc) -> Route:
         async def handle(request: web.Request) -> web.Response:
             fields = await read_admin_body(request)
             # A client that disconnects must not leave the change half done.
-            return await asyncio.shield(reply(change(fields)))
+            return await asyncio.shield(respond(change(fields)))
 
-        return admin.only(handle)
+        return Route("POST", path, handle, doc, errors=native_error, auth=Auth.ADMIN_KEY)
 
-    async def reply(change: Awaitable[ErrorsByNode]) -> web.Response:
+    async def respond(change: Awaitable[ErrorsByNode]) -> web.Response:
         try:
             results = sorted((node.record.id, error or "") for node, error in (await change).items())
             message = next((f"{node}: {error}" for node, error in results if error), "")
@@ -213,10 +209,13 @@ def routes(changes: LoraUpdater, model: str, admin: AdminAuth) -> list[web.Route
             results, message, status = [], str(error), error.status
         loaded = {
             name: {"lora_name": name, "lora_path": each.path, "lora_id": each.digest, "pinned": each.pinned}
-            for name, each in changes.loaded.items()
+            for name, each in updater.loaded.items()
         }
         nodes = [{"id": node, "success": not error, "error_message": error} for node, error in results]
         body = {"success": not message, "error_message": message, "loaded_adapters": loaded, "nodes": nodes}
         return json_response(body, status)
 
-    return [web.post(LOAD, handler(load)), web.post(UNLOAD, handler(unload))]
+    return [
+        route("/load_lora_adapter", load, RouteDoc("Load an adapter on every node", [LoadLoraRequest])),
+        route("/unload_lora_adapter", unload, RouteDoc("Unload an adapter from every node", [UnloadLoraRequest])),
+    ]

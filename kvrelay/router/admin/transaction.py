@@ -1,7 +1,8 @@
-"""An operator's turn with the cluster. It claims every node, in one order, so the commands of all routers queue."""
+"""Admin transactions: how a command that acts on every node is run.
 
-# MERGED: Gives an operator's commands their turns, one after the other.
-# MERGED: What the routes that act on every node share: the admin key, the body, a turn, and the reply.
+The router takes an expiring lock on every node, in a fixed order, so the commands of all routers queue and cannot
+deadlock. It then sends commands to the ranks, and writes the new desired state to the bootstrap server.
+"""
 
 import asyncio
 import secrets
@@ -34,9 +35,9 @@ from kvrelay.protocol.errors import RequestError
 from kvrelay.protocol.events import Disconnected, Received
 from kvrelay.protocol.messages import NodeReport, Probe
 from kvrelay.router.http import bodies
+from kvrelay.router.http.app import Auth, Route, RouteDoc
 from kvrelay.router.http.bodies import Json, read_admin_body
-from kvrelay.router.http.responses import HttpHandler, json_response
-from kvrelay.router.http.routes import AdminAuth, routes_for
+from kvrelay.router.http.responses import json_response, native_error
 from kvrelay.router.links import NodeLinks
 from kvrelay.router.node_rpc import NodeRpcClient
 from kvrelay.router.observability.metrics import node_state
@@ -57,13 +58,13 @@ class Participant:
     """A node in a transaction, followed through any number of incarnations."""
 
     node: NodeView  # the latest
-    claim: NodeLock | None = None  # once it is granted
+    lock: NodeLock | None = None  # once it is granted
     error: str = ""
     response_fields: dict[str, Any] = field(default_factory=dict)  # extra fields for its entry in the response
     is_gone: bool = False  # it reconciles with the desired state by itself if it returns
 
     @property
-    def standing(self) -> NodeStatus:
+    def status(self) -> NodeStatus:
         return self.node.standing
 
     @property
@@ -71,35 +72,29 @@ class Participant:
         return self.node.record.role
 
     @property
-    def started_with(self) -> InitialModel:
+    def initial_model(self) -> InitialModel:
         record = self.node.record
         config = record.model.computation if record.model else ""
-        return InitialModel(record.fingerprint.model, config, self.standing.first)
+        return InitialModel(record.fingerprint.model, config, self.status.first)
 
 
 class AdminTransaction:
-    def __init__(
-        self,
-        registry: NodeRegistry,
-        links: NodeLinks,
-        node_rpc: NodeRpcClient,
-        bootstrap: BootstrapClient,
-        lock_id: str,
-        nodes: Iterable[NodeView],
-        deadline: float,
-    ) -> None:
+    """One command's locks on the nodes, and what it can do while it holds them."""
+
+    def __init__(self, manager: "TransactionManager", lock_id: str, nodes: Iterable[NodeView], deadline: float) -> None:
         self.lock_id, self.deadline = lock_id, deadline
         self.participants = [*map(Participant, sorted(nodes, key=attrgetter("process")))]
         self.keep_locks_seconds = 0.0  # how long the locks outlive the transaction
-        self._registry, self._links, self._node_rpc, self._bootstrap = registry, links, node_rpc, bootstrap
+        self._registry, self._links = manager.registry, manager.links
+        self._node_rpc, self._bootstrap = manager.node_rpc, manager.bootstrap
 
     @property
     def present(self) -> list[Participant]:
-        return [participant for participant in self.participants if not participant.is_gone]
+        return [each for each in self.participants if not each.is_gone]
 
     @property
     def has_failed(self) -> bool:
-        return not self.present or any(participant.error for participant in self.present)
+        return not self.present or any(each.error for each in self.present)
 
     @property
     def desired_state(self) -> DesiredState:
@@ -108,8 +103,8 @@ class AdminTransaction:
     @property
     def weights(self) -> WeightsVersion | None:
         """The current version, though it may be that no node has it."""
-        wished = (self.desired_state.weights_for(participant.started_with) for participant in self.participants)
-        return next(filter(None, wished), None) or self._registry.weights
+        desired = (self.desired_state.weights_for(each.initial_model) for each in self.participants)
+        return next(filter(None, desired), None) or self._registry.weights
 
     @property
     def seconds_left(self) -> float:
@@ -118,25 +113,23 @@ class AdminTransaction:
     async def begin(self) -> None:
         """Locks the nodes in a fixed order, so that two routers cannot deadlock."""
         for participant in self.participants:
-            granted = participant.standing.lock
-            claim = granted if granted and granted.lock_id == self.lock_id else NodeLock(self.lock_id, 0)
-            participant.claim = replace(claim, seconds=LOCK_SECONDS)
-            await self.claim([participant])
+            granted = participant.status.lock
+            lock = granted if granted and granted.lock_id == self.lock_id else NodeLock(self.lock_id, 0)
+            participant.lock = replace(lock, seconds=LOCK_SECONDS)
+            await self.update_locks([participant])
             if participant.error and not participant.is_gone:
                 raise RequestError("other commands have kept this one waiting for its `timeout`", HTTPStatus.CONFLICT)
         # The last transaction may have been another router's, whose desired state reached the nodes before us.
         await self.wait_until(
-            self.present, lambda each: each.standing.followed <= self.desired_state.version, "agreed with us"
+            self.present, lambda each: each.status.followed <= self.desired_state.version, "agreed with us"
         )
 
-    async def claim(self, participants: list[Participant], **changes: Any) -> None:
+    async def update_locks(self, participants: list[Participant], **changes: Any) -> None:
         """Resends the nodes' locks with these changes. On return, their statuses reflect everything sent so far."""
         for participant in participants:
-            assert participant.claim is not None
-            participant.claim = replace(participant.claim, number=participant.claim.number + 1, **changes)
-        await self.wait_until(
-            participants, lambda participant: participant.standing.lock == participant.claim, "answered"
-        )
+            assert participant.lock is not None
+            participant.lock = replace(participant.lock, number=participant.lock.number + 1, **changes)
+        await self.wait_until(participants, lambda each: each.status.lock == each.lock, "answered")
 
     async def wait_until(
         self, participants: list[Participant], is_done: Callable[[Participant], bool], what: str, seconds: float = inf
@@ -159,20 +152,18 @@ class AdminTransaction:
                 await asyncio.sleep(pause := min(2 * pause, _LAST_POLL_SECONDS))
 
     async def run_command(
-        self, rank_command: RankCommand, participants: list[Participant] | None = None
+        self, command: RankCommand, participants: list[Participant] | None = None
     ) -> dict[Participant, bytes]:
         """Runs a command on these nodes (by default, all). Returns the successful results; failures go to `error`."""
-        return await self.run_commands(
-            dict.fromkeys(self.present if participants is None else participants, rank_command)
-        )
+        return await self.run_commands(dict.fromkeys(self.present if participants is None else participants, command))
 
-    async def run_commands(self, deeds: Mapping[Participant, RankCommand]) -> dict[Participant, bytes]:
+    async def run_commands(self, commands: Mapping[Participant, RankCommand]) -> dict[Participant, bytes]:
         calls = {
-            each: self._node_rpc.start_command(each.node, rank_command)
-            for each, rank_command in deeds.items()
+            each: self._node_rpc.start_command(each.node, command)
+            for each, command in commands.items()
             if not each.is_gone
         }
-        while waiting := [call for participant, call in calls.items() if not call.done() and not participant.node.lost]:
+        while waiting := [call for each, call in calls.items() if not call.done() and not each.node.lost]:
             await asyncio.wait(waiting, timeout=_LAST_POLL_SECONDS)
             if not self.seconds_left:
                 break
@@ -210,10 +201,10 @@ class AdminTransaction:
         desired_state = self.desired_state
         for participant in self._reachable(participants):
             self._links.send(participant.node.name, SetDesiredState(desired_state))
-        await self.claim(participants, reconciles=True)
+        await self.update_locks(participants, reconciles=True)
         await self.wait_until(
             participants,
-            lambda each: each.standing.followed >= desired_state.version and each.standing.is_settled,
+            lambda each: each.status.followed >= desired_state.version and each.status.is_settled,
             "done it",
         )
 
@@ -226,31 +217,29 @@ class AdminTransaction:
         """Unlocks prefill nodes first, or the requests that have waited would be served without them."""
         self.deadline = monotonic() + _UNLOCK_SECONDS
         for role in ("prefill", "decode"):
-            participants = [
-                participant for participant in self.participants if participant.claim and participant.role == role
-            ]
+            participants = [each for each in self.participants if each.lock and each.role == role]
             for participant in participants:
-                assert participant.claim is not None
-                participant.claim = replace(participant.claim, seconds=self.keep_locks_seconds)
+                assert participant.lock is not None
+                participant.lock = replace(participant.lock, seconds=self.keep_locks_seconds)
             while (participants := self._reachable(participants)) and self.seconds_left:
                 await self._send_locks(participants)
                 participants = [each for each in participants if not self._has_ended(each)]
 
     def _has_ended(self, participant: Participant) -> bool:
-        granted = participant.standing.lock
-        return not granted or granted.lock_id != self.lock_id or granted == participant.claim
+        granted = participant.status.lock
+        return not granted or granted.lock_id != self.lock_id or granted == participant.lock
 
     async def _send_locks(self, participants: list[Participant]) -> None:
-        asked = (self._links.ask([each.node.name], each.claim) for each in self._reachable(participants) if each.claim)
+        asked = (self._links.ask([each.node.name], each.lock) for each in self._reachable(participants) if each.lock)
         await asyncio.gather(*asked)
 
     def _reachable(self, participants: list[Participant]) -> list[Participant]:
         """Returns the nodes that answer, after moving each participant to its process's latest incarnation."""
-        if any(participant.node.lost for participant in participants):
+        if any(each.node.lost for each in participants):
             successors = {node.process: node for node in self._registry.answering}
             for participant in participants:
                 participant.node = successors.get(participant.node.process, participant.node)
-        return [participant for participant in participants if not participant.node.lost]
+        return [each for each in participants if not each.node.lost]
 
 
 class TransactionManager:
@@ -275,11 +264,9 @@ class TransactionManager:
         self, seconds: float = DEFAULT_TIMEOUT_SECONDS, lock_id: str | None = None
     ) -> AsyncIterator[AdminTransaction]:
         """Opens a transaction. Given a lock id, it resumes an earlier one whose locks were kept."""
-        deadline, parts = monotonic() + seconds, (self.registry, self.links, self.node_rpc, self.bootstrap)
+        deadline = monotonic() + seconds
         async with _acquire_within(self._queue_within_an_update if lock_id else self._queue, seconds):
-            transaction = AdminTransaction(
-                *parts, lock_id or secrets.token_hex(16), await self._nodes(lock_id), deadline
-            )
+            transaction = AdminTransaction(self, lock_id or secrets.token_hex(16), await self._nodes(lock_id), deadline)
             renewing = asyncio.create_task(transaction.renew_locks())
             try:
                 await transaction.begin()
@@ -325,24 +312,28 @@ CommandAction = Callable[[AdminTransaction, _Body], Awaitable[Json | web.Respons
 
 
 class CommandRoutes:
-    def __init__(self, transactions: TransactionManager, admin: AdminAuth) -> None:
-        self.transactions, self.admin = transactions, admin
+    """Declares the routes whose action runs in a transaction, and builds their standard response."""
 
-    def routes(
+    def __init__(self, transactions: TransactionManager, on_loopback: bool) -> None:
+        self._transactions = transactions
+        self.on_loopback = on_loopback  # Nodes allow any local path only to a router that is bound to loopback.
+
+    def route(
         self,
         methods: str,
         path: str,
+        summary: str,
         kind: type[_Body],
         act: CommandAction[_Body],
+        *,
         unsupported: bodies.Unsupported | None = None,
-    ) -> list[web.RouteDef]:
+        response: Any = Json,
+    ) -> Route:
         async def handle(request: web.Request) -> web.Response:
             return await self.run(bodies.parse(await read_admin_body(request), kind, unsupported or {}), act)
 
-        return self.guarded(methods, path, handle)
-
-    def guarded(self, methods: str, path: str, handle: HttpHandler) -> list[web.RouteDef]:
-        return routes_for(methods, path, self.admin.only(handle))
+        doc = RouteDoc(summary, [kind], response=response)
+        return Route(methods, path, handle, doc, errors=native_error, auth=Auth.ADMIN_KEY)
 
     async def run(self, body: _Body, act: CommandAction[_Body]) -> web.Response:
         # A client that disconnects must not leave the command half done.
@@ -351,13 +342,11 @@ class CommandRoutes:
     async def _run(self, body: _Body, act: CommandAction[_Body]) -> web.Response:
         transaction = None
         try:
-            async with self.transactions.transaction(body.timeout, getattr(body, "update_id", None)) as transaction:
+            async with self._transactions.transaction(body.timeout, getattr(body, "update_id", None)) as transaction:
                 extra = await act(transaction, body)
         except RequestError as error:
             nodes = (
-                [_describe_participant(participant, str(error)) for participant in transaction.participants]
-                if transaction
-                else []
+                [_describe_participant(each, str(error)) for each in transaction.participants] if transaction else []
             )
             return json_response({"success": False, "message": str(error), "nodes": nodes}, error.status)
         if isinstance(extra, web.Response) and not transaction.has_failed:
@@ -367,21 +356,14 @@ class CommandRoutes:
 
 def _outcome(transaction: AdminTransaction, extra: Json) -> web.Response:
     """Builds the response. A node that has gone is no failure: if it returns, it reconciles with the desired state."""
-    errors = "; ".join(
-        f"{participant.node.record.id}: {participant.error}"
-        for participant in transaction.participants
-        if participant.error
-    )
+    errors = "; ".join(f"{each.node.record.id}: {each.error}" for each in transaction.participants if each.error)
     message = errors or f"Done on {len(transaction.participants)} node{'s' * (len(transaction.participants) > 1)}."
-    nodes = [
-        _describe_participant(participant, participant.error) | participant.response_fields
-        for participant in transaction.participants
-    ]
+    nodes = [_describe_participant(each, each.error) | each.response_fields for each in transaction.participants]
     body = {"success": not transaction.has_failed, "message": message, **extra, "nodes": nodes}
     return json_response(body, 400 if transaction.has_failed else 200)
 
 
 def _describe_participant(participant: Participant, error: str) -> Json:
-    record, weights = participant.node.record, None if participant.node.lost else participant.standing.weights
+    record, weights = participant.node.record, None if participant.node.lost else participant.status.weights
     identity = {"id": record.id, "role": record.role, "success": not error, "message": error}
     return identity | {"state": node_state(participant.node), "weight_version": weights and weights.name}

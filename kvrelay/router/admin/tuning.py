@@ -1,6 +1,4 @@
-"""SGLang's routes that profile and adjust a running cluster, and the one that calls a method on every rank."""
-
-# MERGED: SGLang's routes that record how tokens are spread over experts. A dump comes in the reply; no file is written.
+"""The routes that inspect and tune running nodes: profiling, expert distribution, runtime flags, `/collective_rpc`."""
 
 import gc
 import secrets
@@ -38,13 +36,18 @@ from kvrelay.router.admin.transaction import AdminTransaction, CommandRequest, C
 from kvrelay.router.admin.weight_update import node_with_weights
 from kvrelay.router.admin.weights import ShortString
 from kvrelay.router.http import bodies
+from kvrelay.router.http.app import Auth, Route, RouteDoc
 from kvrelay.router.http.bodies import Json
-from kvrelay.router.http.responses import json_response
-from kvrelay.router.http.routes import AdminAuth, routes_for
+from kvrelay.router.http.responses import json_response, native_error
 from kvrelay.router.node_rpc import NodeRpcClient
 from kvrelay.router.routing.roster import NodeView
 
 _ON_ONE_NODE = "save_sharded_model", "save_remote_model"  # as all would write the same files
+
+
+_RecordAction = Literal["start", "stop", "dump"]
+_RECORD_ACTIONS: tuple[_RecordAction, ...] = "start", "stop", "dump"
+EXPERT_RECORD_PATHS = {action: f"/{action}_expert_distribution_record" for action in _RECORD_ACTIONS}
 
 
 class StartProfileRequest(CommandRequest):
@@ -72,27 +75,65 @@ class CollectiveRpcRequest(CommandRequest):
     node: ShortString | None = None  # the id of the only one to call it on
 
 
-def routes(commands: CommandRoutes) -> list[web.RouteDef]:
-    is_local = commands.admin.on_loopback
+class NodeExpertCounts(ExpertCounts, frozen=True):
+    id: str
+    role: str
+
+
+class ExpertDistribution(Struct):
+    nodes: list[NodeExpertCounts]
+
+
+def routes(commands: CommandRoutes, node_rpc: NodeRpcClient) -> list[Route]:
+    def record(action: _RecordAction, doc: RouteDoc) -> Route:
+        handler = partial(_record_experts, node_rpc, action)
+        return Route("GET POST", EXPERT_RECORD_PATHS[action], handler, doc, errors=native_error, auth=Auth.ADMIN_KEY)
+
+    start_profile = partial(_start_profile, commands.on_loopback)
+    collective_rpc = partial(_collective_rpc, commands.on_loopback)
+    route = commands.route
     return [
-        *commands.routes("GET POST", "/start_profile", StartProfileRequest, partial(_start_profile, is_local)),
-        *commands.routes("GET POST", "/stop_profile", CommandRequest, _stop_profile),
-        *commands.routes("POST PUT", "/set_internal_state", SetInternalStateRequest, _set_internal_state),
-        *commands.routes("GET POST", "/slow_down", SlowDownRequest, _slow_down),
-        *commands.routes("GET POST", "/freeze_gc", CommandRequest, _freeze_gc),
-        *commands.routes("POST", "/collective_rpc", CollectiveRpcRequest, partial(_collective_rpc, commands)),
+        route("GET POST", "/start_profile", "Record the next steps of every rank", StartProfileRequest, start_profile),
+        route("GET POST", "/stop_profile", "End that, and name the traces", CommandRequest, _stop_profile),
+        route(
+            "POST PUT",
+            "/set_internal_state",
+            "Change flags of the running nodes",
+            SetInternalStateRequest,
+            _set_internal_state,
+            response=list[bool],
+        ),
+        route("GET POST", "/slow_down", "Make every step take longer", SlowDownRequest, _slow_down),
+        route(
+            "GET POST", "/freeze_gc", "Exempt all objects so far from garbage collection", CommandRequest, _freeze_gc
+        ),
+        route(
+            "POST", "/collective_rpc", "Call a registered method on every rank", CollectiveRpcRequest, collective_rpc
+        ),
+        record("start", RouteDoc("Count each expert's tokens, from zero", response=str, media_type="text/plain")),
+        record("stop", RouteDoc("Stop counting them", response=str, media_type="text/plain")),
+        record("dump", RouteDoc("Give the counts, by node and layer", response=ExpertDistribution)),
     ]
 
 
 async def _start_profile(is_local: bool, transaction: AdminTransaction, body: StartProfileRequest) -> None:
     """Starts the profiler on all nodes, or on none."""
     name = f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{secrets.token_hex(2)}"
-    what = body.start_step, body.num_steps, body.activities, body.with_stack, body.record_shapes
-    terms = body.output_dir, is_local, *what, body.profile_by_stage, body.merge_profiles
-    await transaction.run_command(PrepareProfile())
-    started = await transaction.run_commands(
-        {each: StartProfile(name, each.node.record.id, *terms) for each in transaction.present}
+    start = partial(
+        StartProfile,
+        name=name,
+        folder=body.output_dir,
+        is_local=is_local,
+        skipped_steps=body.start_step,
+        steps=body.num_steps,
+        activities=body.activities,
+        with_stack=body.with_stack,
+        record_shapes=body.record_shapes,
+        by_stage=body.profile_by_stage,
+        merges=body.merge_profiles,
     )
+    await transaction.run_command(PrepareProfile())
+    started = await transaction.run_commands({each: start(node=each.node.record.id) for each in transaction.present})
     if transaction.has_failed:
         await transaction.run_command(StopProfile(), [*started])
 
@@ -121,7 +162,7 @@ async def _set_internal_state(transaction: AdminTransaction, body: SetInternalSt
     await transaction.run_command(AdjustLimits(flags, is_trial=True))
     if not transaction.has_failed:
         await transaction.run_command(AdjustLimits(flags, is_trial=False))
-    return json_response([not participant.error for participant in transaction.participants])
+    return json_response([not each.error for each in transaction.participants])
 
 
 async def _slow_down(transaction: AdminTransaction, body: SlowDownRequest) -> None:
@@ -133,38 +174,18 @@ async def _freeze_gc(transaction: AdminTransaction, _body: CommandRequest) -> No
     await transaction.run_command(FreezeGc())
 
 
-async def _collective_rpc(commands: CommandRoutes, transaction: AdminTransaction, body: CollectiveRpcRequest) -> None:
+async def _collective_rpc(is_local: bool, transaction: AdminTransaction, body: CollectiveRpcRequest) -> None:
     targets = transaction.present
     if body.node or body.method in _ON_ONE_NODE:
         targets = [node_with_weights(transaction, transaction.weights, body.node)]
-    terms = body.method, msgspec.json.encode(body.kwargs), commands.admin.on_loopback
-    calls = {each: CallMethod(*terms, ours.digest if (ours := each.standing.weights) else None) for each in targets}
+    call = partial(CallMethod, method=body.method, arguments=msgspec.json.encode(body.kwargs), is_local=is_local)
+    calls = {each: call(weights=ours.digest if (ours := each.status.weights) else None) for each in targets}
     for participant, results in (await transaction.run_commands(calls)).items():
         participant.response_fields["results"] = msgspec.Raw(results)
 
 
-_RecordAction = Literal["start", "stop", "dump"]
-_RECORD_ACTIONS: tuple[_RecordAction, ...] = "start", "stop", "dump"
-EXPERT_RECORD_PATHS = {action: f"/{action}_expert_distribution_record" for action in _RECORD_ACTIONS}
-
-
-class NodeExpertCounts(ExpertCounts, frozen=True):
-    id: str
-    role: str
-
-
-class ExpertDistribution(Struct):
-    nodes: list[NodeExpertCounts]
-
-
-def expert_routes(node_rpc: NodeRpcClient, admin: AdminAuth) -> list[web.RouteDef]:
-    handlers = {
-        path: admin.only(partial(_record_experts, node_rpc, action)) for action, path in EXPERT_RECORD_PATHS.items()
-    }
-    return [route for path, handler in handlers.items() for route in routes_for("GET POST", path, handler)]
-
-
 async def _record_experts(node_rpc: NodeRpcClient, action: _RecordAction, _request: web.Request) -> web.Response:
+    """A dump comes in the response. Unlike in SGLang, no file is written."""
     answers = await node_rpc.broadcast_command(RecordExperts(action))
     if not answers:
         raise RequestError("there is no node to record experts on", 503)

@@ -1,13 +1,13 @@
-"""Takes a cluster from one version of the weights to the next. The change of the wishes is what commits it."""
+"""Weight updates: the steps from one version to the next, and copies between nodes over torch.distributed.
 
-# MERGED: Puts nodes into torch.distributed groups: with a trainer, with another cluster, or with each other.
-# MERGED: Copies weights to the nodes that lack them and cannot load them, such as one that restarts after a tensor update.
-# MERGED: Every router and worker does this. Their turns queue like any other commands, so the later ones find nothing to do.
+`weights.py` has the routes.
+"""
 
 import asyncio
 import logging
 import random
 from collections.abc import AsyncIterable, Callable
+from functools import partial
 from itertools import accumulate, filterfalse
 from time import monotonic
 from urllib.parse import urlsplit
@@ -54,9 +54,9 @@ class WeightUpdate:
     def __init__(self, transaction: AdminTransaction, version: str | None, aborts: bool) -> None:
         self._transaction, self._aborts = transaction, aborts
         self._old = transaction.weights
-        begun_as = next((participant.claim.version for participant in transaction.present if participant.claim), None)
+        begun_as = next((each.lock.version for each in transaction.present if each.lock), None)
         self._version = version or begun_as or (self._old or WeightsVersion()).name
-        self._nodes = first, *others = [participant.started_with for participant in transaction.participants]
+        self._nodes = first, *others = [each.initial_model for each in transaction.participants]
         if not all(each.is_of(first.model, first.config) for each in others):
             raise RequestError("the nodes serve different models")
         self._replaced = [*filter(self._is_ours, transaction.desired_state.all_replacements)]
@@ -71,12 +71,9 @@ class WeightUpdate:
         if transaction.has_failed:
             return
         new = WeightsVersion(digests.pop().decode(), self._version, path)
-        await self._write_replacements([self._replacement(new)])
-        for wave in (
-            [[participant] for participant in _interleaved(transaction.present)]
-            if is_rolling
-            else [transaction.present]
-        ):
+        await self._write_overrides([self._override(new)])
+        waves = [[each] for each in _interleaved(transaction.present)] if is_rolling else [transaction.present]
+        for wave in waves:
             await self._settle(wave, new)
             is_lost = any(not each.is_gone for each in wave) and all(each.error for each in wave)
             if is_lost and self._is_reversible():
@@ -88,8 +85,8 @@ class WeightUpdate:
         self._transaction.require_bootstrap()
         if not self._aborts:
             check_nothing_is_interrupted(self._transaction.present)
-        if not any(participant.claim and participant.claim.blocks_admission for participant in participants):
-            decodes = (participant.node.report for participant in participants if participant.role == "decode")
+        if not any(each.lock and each.lock.blocks_admission for each in participants):
+            decodes = (each.node.report for each in participants if each.role == "decode")
             self.waited_for = sum(report.sequences for report in decodes if report)
             await quiesce(self._transaction, participants, self._aborts)
 
@@ -127,38 +124,36 @@ class WeightUpdate:
         if is_ready:
             await transaction.change_desired_state(self._with_one_more_call)
             calls = self._calls(transaction.desired_state)
-            terms = (
-                transaction.lock_id,
-                self._digest(calls) or "",
-                base,
-                self._digest(calls - 1),
-                transaction.seconds_left,
+            receive = partial(
+                ReceiveWeights,
+                lock_id=transaction.lock_id,
+                digest=self._digest(calls) or "",
+                base=base,
+                previous=self._digest(calls - 1),
+                seconds=transaction.seconds_left,
             )
-            await transaction.run_commands(
-                {each: ReceiveWeights(source_for(each), *terms) for each in transaction.present}
-            )
+            await transaction.run_commands({each: receive(source_for(each)) for each in transaction.present})
 
     async def keep_open(self, seconds: float) -> None:
         """Keeps the locks beyond this transaction, for the update's next call."""
-        await self._transaction.claim(self._transaction.present, version=self._version)
+        await self._transaction.update_locks(self._transaction.present, version=self._version)
         self._transaction.keep_locks_seconds = seconds
 
     async def commit(self) -> None:
         """Commits if some decode node has a complete new version. Otherwise every changed node rolls back."""
         transaction = self._transaction
-        await (
-            transaction.set_desired_state()
-        )  # Refreshes our copy of the desired state, as the last call may have been another router's.
-        await transaction.claim(transaction.present)
+        # Refreshes our copy of the desired state, as the last call may have been another router's.
+        await transaction.set_desired_state()
+        await transaction.update_locks(transaction.present)
         digest = self._digest(self._calls(transaction.desired_state))
-        whole = [participant for participant in transaction.present if digest and participant.standing.update == digest]
+        whole = [each for each in transaction.present if digest and each.status.update == digest]
         # Told that no more tensors will come, the nodes compare a tied head with its embedding.
         passed = await transaction.run_command(CheckSource(AnnouncedTensors([])), whole)
-        if digest and any(participant.role == "decode" for participant in passed):
+        if digest and any(each.role == "decode" for each in passed):
             await self.adopt(WeightsVersion(digest, self._version))
             return
         for participant in transaction.present:
-            if digest and participant.standing.update != digest:
+            if digest and participant.status.update != digest:
                 participant.error = participant.error or _INCOMPLETE
         await self.abandon()
 
@@ -166,18 +161,13 @@ class WeightUpdate:
         await self._transaction.reconcile(self._transaction.present)
 
     async def adopt(self, new: WeightsVersion) -> None:
-        await self._write_replacements([self._replacement(new)])
+        await self._write_overrides([self._override(new)])
         await self._settle(self._transaction.present, new)
 
     async def rename(self) -> None:
-        if not (
-            self._old and any(participant.node.computes_as(self._old) for participant in self._transaction.present)
-        ):
+        if not (self._old and any(each.node.computes_as(self._old) for each in self._transaction.present)):
             raise RequestError("no node has the current version")
-        if any(
-            not participant.node.computes_as(self._old) and participant.node.expected
-            for participant in self._transaction.present
-        ):
+        if any(not each.node.computes_as(self._old) and each.node.expected for each in self._transaction.present):
             raise RequestError("the nodes serve different weights")
         if self._aborts:
             self._transaction.abort_all_requests()
@@ -200,17 +190,17 @@ class WeightUpdate:
         sent = self._digest(self._calls(desired_state) + 1)
         return replace(desired_state, sent=sent, sent_earlier=tuple(others[:MAX_UPDATED_MODELS]))
 
-    def _is_ours(self, replacement: WeightsOverride) -> bool:
-        return any(map(replacement.applies_to, self._nodes))
+    def _is_ours(self, override: WeightsOverride) -> bool:
+        return any(map(override.applies_to, self._nodes))
 
-    def _replacement(self, new: WeightsVersion) -> WeightsOverride:
+    def _override(self, new: WeightsVersion) -> WeightsOverride:
         """Also binds the nodes that earlier updates bound, as some of those may be down."""
         names = frozenset[str]().union(*(n.names for n in self._nodes), *(each.replaced for each in self._replaced))
         is_known = all(node.names for node in self._nodes) and len(names) <= _MAX_REPLACED
         return WeightsOverride(new, self._nodes[0].model, self._nodes[0].config, names if is_known else frozenset())
 
-    async def _write_replacements(self, ours: list[WeightsOverride]) -> None:
-        """Writes this model's replacements to the desired state. Other models keep their weights."""
+    async def _write_overrides(self, ours: list[WeightsOverride]) -> None:
+        """Writes this model's weight overrides to the desired state. Other models keep their weights."""
 
         def change(desired_state: DesiredState) -> DesiredState:
             return desired_state.with_replacements([*ours, *filterfalse(self._is_ours, desired_state.all_replacements)])
@@ -220,25 +210,21 @@ class WeightUpdate:
     def _is_reversible(self) -> bool:
         """Whether the previous version is on disk, or no node has begun to overwrite it."""
         version = self._transaction.desired_state.version
-        following = [
-            participant
-            for participant in self._transaction.present
-            if participant.claim and participant.claim.reconciles
-        ]
-        have_stopped = all(each.standing.followed >= version and each.standing.is_settled for each in following)
+        following = [each for each in self._transaction.present if each.lock and each.lock.reconciles]
+        have_stopped = all(each.status.followed >= version and each.status.is_settled for each in following)
         is_intact = have_stopped and all(each.node.computes_as(self._old) for each in following)
         return bool(self._old and (self._old.path or is_intact))
 
     async def _settle(self, participants: list[Participant], new: WeightsVersion) -> None:
         await self._transaction.reconcile(participants)
         for participant in participants:
-            if participant.standing.weights != new:
-                participant.error = participant.error or participant.standing.failure
+            if participant.status.weights != new:
+                participant.error = participant.error or participant.status.failure
 
     async def _revert(self) -> None:
         transaction = self._transaction
         transaction.deadline = max(transaction.deadline, monotonic() + DEFAULT_TIMEOUT_SECONDS)
-        await self._write_replacements(self._replaced)
+        await self._write_overrides(self._replaced)
         await transaction.reconcile(transaction.present)
         for participant in transaction.present:
             participant.error = participant.error or "the update was taken back, as another node has failed"
@@ -246,12 +232,8 @@ class WeightUpdate:
 
 def _interleaved(participants: list[Participant]) -> list[Participant]:
     """Orders a rolling update so that both versions have their share of both roles throughout."""
-    roles = [
-        [participant for participant in participants if participant.role == role] for role in ("prefill", "decode")
-    ]
-    positions = {
-        participant: (number + 0.5) / len(alike) for alike in roles for number, participant in enumerate(alike)
-    }
+    roles = [[each for each in participants if each.role == role] for role in ("prefill", "decode")]
+    positions = {each: (number + 0.5) / len(alike) for alike in roles for number, each in enumerate(alike)}
     return sorted(participants, key=positions.__getitem__)
 
 
@@ -263,7 +245,7 @@ async def join_group(
     if end > group.world_size:
         raise RequestError(f"the nodes have {end - group.rank} ranks, so `world_size` must be at least {end}")
     ranks = dict(zip(receivers, firsts, strict=True)) | ({sender: 0} if sender else {})
-    await transaction.run_commands({participant: replace(group, rank=rank) for participant, rank in ranks.items()})
+    await transaction.run_commands({each: replace(group, rank=rank) for each, rank in ranks.items()})
 
 
 def node_with_weights(
@@ -272,7 +254,7 @@ def node_with_weights(
     """Returns the node with this name or, without a name, the first node that has these weights."""
     for participant in transaction.present:
         is_meant = participant.node.record.id == name if name else weights and participant.node.computes_as(weights)
-        if is_meant and participant.standing.weights and host in (None, host_of(participant)):
+        if is_meant and participant.status.weights and host in (None, host_of(participant)):
             return participant
     which = f" called {name!r}" if name else f" at {host!r}" if host else ""
     raise RequestError(f"no node{which} has the weights")
@@ -284,9 +266,9 @@ def host_of(participant: Participant) -> str:
 
 async def copy_from(transaction: AdminTransaction, update: WeightUpdate, source: Participant) -> None:
     """Copies the source's weights to the nodes that have different ones. The source keeps serving."""
-    weights = source.standing.weights
+    weights = source.status.weights
     assert weights is not None
-    receivers = [participant for participant in transaction.present if not participant.node.computes_as(weights)]
+    receivers = [each for each in transaction.present if not each.node.computes_as(weights)]
     if receivers:
         await update.begin(receivers)
         await copy_weights(transaction, source, receivers)
@@ -295,22 +277,34 @@ async def copy_from(transaction: AdminTransaction, update: WeightUpdate, source:
 
 async def copy_weights(transaction: AdminTransaction, source: Participant, receivers: list[Participant]) -> None:
     """Broadcasts the source's weights to quiesced receivers, which adopt them once the desired state names them."""
-    weights = source.standing.weights
-    if (
-        transaction.has_failed
-        or not weights
-        or not (port := (await transaction.run_command(FindPort(), [source])).get(source))
-    ):
+    weights = source.status.weights
+    if transaction.has_failed or not weights:
+        return
+    if not (port := (await transaction.run_command(FindPort(), [source])).get(source)):
         return
     name, size = transaction.lock_id, 1 + sum(len(each.node.record.ranks) for each in receivers)
-    group = JoinGroup(name, host_of(source), int(port), 1, size, "gloo", transaction.seconds_left, is_internal=True)
+    group = JoinGroup(
+        name=name,
+        address=host_of(source),
+        port=int(port),
+        rank=1,
+        world_size=size,
+        backend="gloo",
+        seconds=transaction.seconds_left,
+        is_internal=True,
+    )
     await join_group(transaction, group, receivers, source)
     if not transaction.has_failed:
-        take = ReceiveWeights(
-            BroadcastTensors(name, None), transaction.lock_id, weights.digest, None, None, transaction.seconds_left
+        receive = ReceiveWeights(
+            BroadcastTensors(name, None),
+            lock_id=transaction.lock_id,
+            digest=weights.digest,
+            base=None,
+            previous=None,
+            seconds=transaction.seconds_left,
         )
         await transaction.run_commands(
-            {source: SendWeights(name, transaction.seconds_left), **dict.fromkeys(receivers, take)}
+            {source: SendWeights(name, transaction.seconds_left), **dict.fromkeys(receivers, receive)}
         )
     await transaction.run_command(LeaveGroup(name), [source, *receivers])
 
@@ -340,7 +334,7 @@ async def recover_weights(transactions: TransactionManager) -> None:
 
 async def _copy_once(transaction: AdminTransaction, to_one_node: bool) -> bool:
     """Returns whether the copy succeeded. Retries go `to_one_node`, as one bad receiver fails its whole group."""
-    participants = {participant.node: participant for participant in transaction.present}
+    participants = {each.node: each for each in transaction.present}
     if transaction.has_failed or not (copies := _possible_copies([*participants])):
         return not transaction.has_failed
     source, nodes = random.choice([*copies.items()])

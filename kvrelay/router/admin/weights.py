@@ -1,11 +1,9 @@
-"""The bodies of the routes that change and read weights."""
-
-# MERGED: SGLang's routes that change and read a cluster's weights.
+"""The routes that update and read weights, for RL trainers and rollouts. `weight_update.py` has their steps."""
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 from aiohttp import web
@@ -28,7 +26,9 @@ from kvrelay.router.admin import weight_update
 from kvrelay.router.admin.transaction import AdminTransaction, CommandRequest, CommandRoutes
 from kvrelay.router.admin.weight_update import WeightUpdate
 from kvrelay.router.http import bodies
+from kvrelay.router.http.app import Auth, Route, RouteDoc
 from kvrelay.router.http.bodies import Json, Unsupported, read_admin_body
+from kvrelay.router.http.responses import native_error
 
 # KV computed with the old weights would give wrong output, so the cache is always flushed.
 UNSUPPORTED: Unsupported = {"flush_cache": (True,), "load_format": ("auto", "safetensors")}
@@ -134,27 +134,68 @@ class WeightRoutes:
     def __init__(self, commands: CommandRoutes) -> None:
         self._commands = commands
 
-    def routes(self) -> list[web.RouteDef]:
-        post = partial(self._commands.routes, "POST", unsupported=UNSUPPORTED)
+    def routes(self) -> list[Route]:
+        post = partial(self._commands.route, "POST", unsupported=UNSUPPORTED)
         return [
-            *post("/update_weights_from_disk", UpdateFromDiskRequest, self._from_disk),
-            *self._commands.guarded("POST", "/update_weights_from_tensor", self._from_tensor),
-            *post("/update_weights_from_distributed", UpdateFromDistributedRequest, self._from_group),
-            *post("/update_weights_from_ipc", UpdateFromIpcRequest, self._from_ipc),
-            *post("/update_weights_from_node", UpdateFromNodeRequest, self._from_node),
-            *post("/begin_weight_update", BeginUpdateRequest, self._begin),
-            *post("/end_weight_update", EndUpdateRequest, self._end),
-            *post("/update_weight_version", UpdateVersionRequest, self._rename),
-            *post("/init_weights_update_group", InitUpdateGroupRequest, self._join),
-            *post("/destroy_weights_update_group", DestroyUpdateGroupRequest, self._leave),
-            *post("/init_weights_send_group_for_remote_instance", InitSendGroupRequest, self._join_to_send),
-            *post("/send_weights_to_remote_instance", SendWeightsRequest, self._send),
-            *self._commands.routes("GET POST", "/get_weights_by_name", GetWeightsRequest, self._look_up),
+            post(
+                "/update_weights_from_disk", "Load a checkpoint on every node", UpdateFromDiskRequest, self._from_disk
+            ),
+            post(
+                "/update_weights_from_distributed",
+                "Overwrite weights with a group's broadcasts",
+                UpdateFromDistributedRequest,
+                self._from_group,
+            ),
+            post(
+                "/update_weights_from_ipc",
+                "Overwrite weights from memory on the nodes' host",
+                UpdateFromIpcRequest,
+                self._from_ipc,
+            ),
+            post(
+                "/update_weights_from_node",
+                "Copy one node's weights to those that lack them",
+                UpdateFromNodeRequest,
+                self._from_node,
+            ),
+            post("/begin_weight_update", "Open an update of several calls", BeginUpdateRequest, self._begin),
+            post("/end_weight_update", "Make an open update one version, or abandon it", EndUpdateRequest, self._end),
+            post("/update_weight_version", "Rename the weights' version", UpdateVersionRequest, self._rename),
+            post(
+                "/init_weights_update_group",
+                "Join a trainer's torch.distributed group",
+                InitUpdateGroupRequest,
+                self._join,
+            ),
+            post("/destroy_weights_update_group", "Leave a group", DestroyUpdateGroupRequest, self._leave),
+            post(
+                "/init_weights_send_group_for_remote_instance",
+                "Have a node lead a group",
+                InitSendGroupRequest,
+                self._join_to_send,
+            ),
+            post("/send_weights_to_remote_instance", "Have it broadcast its weights", SendWeightsRequest, self._send),
+            Route(
+                "POST",
+                "/update_weights_from_tensor",
+                self._from_tensor,
+                RouteDoc("Overwrite weights with safetensors bytes", [UpdateFromTensorRequest]),
+                errors=native_error,
+                auth=Auth.ADMIN_KEY,
+            ),
+            self._commands.route(
+                "GET POST",
+                "/get_weights_by_name",
+                "Give a weight's first rows",
+                GetWeightsRequest,
+                self._get_weights,
+                response=list[Any],
+            ),
         ]
 
     async def _from_disk(self, transaction: AdminTransaction, body: UpdateFromDiskRequest) -> Json:
         update = WeightUpdate(transaction, body.weight_version, body.abort_all_requests)
-        await update.from_disk(body.model_path, self._commands.admin.on_loopback, body.rolling)
+        await update.from_disk(body.model_path, self._commands.on_loopback, body.rolling)
         return {"num_paused_requests": update.waited_for}
 
     async def _from_tensor(self, request: web.Request) -> web.Response:
@@ -221,28 +262,41 @@ class WeightRoutes:
         return {"new_version": body.new_version}
 
     async def _join(self, transaction: AdminTransaction, body: InitUpdateGroupRequest) -> None:
-        place = body.master_address, body.master_port, body.rank_offset, body.world_size
-        await weight_update.join_group(
-            transaction, JoinGroup(body.group_name, *place, body.backend, body.timeout), transaction.present
+        group = JoinGroup(
+            name=body.group_name,
+            address=body.master_address,
+            port=body.master_port,
+            rank=body.rank_offset,
+            world_size=body.world_size,
+            backend=body.backend,
+            seconds=body.timeout,
         )
+        await weight_update.join_group(transaction, group, transaction.present)
 
     async def _leave(self, transaction: AdminTransaction, body: DestroyUpdateGroupRequest) -> None:
         await transaction.run_command(LeaveGroup(body.group_name))
 
     async def _join_to_send(self, transaction: AdminTransaction, body: InitSendGroupRequest) -> None:
         sender = weight_update.node_with_weights(transaction, transaction.weights, host=body.master_address)
-        place = body.master_address, bodies.convert(int(body.ports), _Port, "ports"), 0, body.world_size
-        await transaction.run_command(JoinGroup(body.group_name, *place, body.backend, body.timeout), [sender])
+        group = JoinGroup(
+            name=body.group_name,
+            address=body.master_address,
+            port=bodies.convert(int(body.ports), _Port, "ports"),
+            rank=0,
+            world_size=body.world_size,
+            backend=body.backend,
+            seconds=body.timeout,
+        )
+        await transaction.run_command(group, [sender])
 
     async def _send(self, transaction: AdminTransaction, body: SendWeightsRequest) -> None:
         sender = weight_update.node_with_weights(transaction, transaction.weights, host=body.master_address)
         await transaction.run_command(SendWeights(body.group_name, transaction.seconds_left), [sender])
 
-    async def _look_up(self, transaction: AdminTransaction, body: GetWeightsRequest) -> web.Response:
+    async def _get_weights(self, transaction: AdminTransaction, body: GetWeightsRequest) -> web.Response:
         holder = weight_update.node_with_weights(transaction, transaction.weights)
-        if (
-            values := (await transaction.run_command(ReadWeight(body.name, body.truncate_size), [holder])).get(holder)
-        ) is None:
+        results = await transaction.run_command(ReadWeight(body.name, body.truncate_size), [holder])
+        if (values := results.get(holder)) is None:
             raise RequestError(f"{holder.node.record.id}: {holder.error}")
         return web.Response(body=values, content_type="application/json")
 

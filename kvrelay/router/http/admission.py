@@ -1,6 +1,4 @@
-"""The one place at which a generation request begins and ends, for all that observe it."""
-
-# MERGED: Takes a generation request in, if there is room for it, and sees it through to the last byte of its reply.
+"""Admission control, and the life of a generation request from its headers to the last byte of its response."""
 
 import asyncio
 import logging
@@ -9,24 +7,26 @@ from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from http import HTTPStatus
 from multiprocessing.synchronize import Semaphore
 from time import monotonic
-from typing import Any
 
 from aiohttp import web
 
 from kvrelay.net.redaction import redact_exception
 from kvrelay.protocol.errors import RequestError
 from kvrelay.router.generation.output_processor import Choice, Generation, OutputConsumer
-from kvrelay.router.http.bodies import BodyReader, read_multipart_file
-from kvrelay.router.http.responses import ErrorDialect, HttpHandler, write_json_response
+from kvrelay.router.http.app import Route, RouteDoc
+from kvrelay.router.http.bodies import BodyReader, Json, read_multipart_file
+from kvrelay.router.http.responses import ErrorDialect, write_json_response
 from kvrelay.router.http.sse import SseFormat, SseStream, WriteBatcher
 from kvrelay.router.observability.metrics import RouterMetrics
-from kvrelay.router.observability.request_context import CLIENT_LEFT, ID_HEADER, RequestContext
+from kvrelay.router.observability.request_log import CLIENT_LEFT, ID_HEADER, RequestContext
 
 log = logging.getLogger(__name__)
+log.addFilter(redact_exception)
 
-REQUEST_CONTEXT = web.RequestKey("visit", RequestContext)
+REQUEST_CONTEXT = web.RequestKey("context", RequestContext)
 _REQUEST_ID = web.RequestKey("id", str)  # outlives the context, as an error response does
 
 _CLIENT_DISCONNECTED = RequestError("the client has left", CLIENT_LEFT)
@@ -36,7 +36,6 @@ MAX_EARLY_ABORTS = 4096
 
 _LONGEST_RID = 512
 _QUICKLY_PARSED = 2**12  # characters, in which finding tool calls takes some milliseconds at most
-log.addFilter(redact_exception)
 
 RequestObserver = Callable[[RequestContext], None]  # called as each request ends
 
@@ -109,8 +108,8 @@ class PreparedRequest:
             return True
         return any(choice.aux_outputs for choice in choices)
 
-    async def run(self, reader: OutputConsumer) -> None:
-        await self.generation.run(reader)
+    async def run(self, consumer: OutputConsumer) -> None:
+        await self.generation.run(consumer)
         if self.finalize:
             await self.finalize()
 
@@ -122,25 +121,33 @@ class PreparedRequest:
 
 
 # A route's function from a body and a request id to a runnable request.
-PrepareRequest = Callable[[dict[str, Any], str], Awaitable[PreparedRequest]]
+PrepareRequest = Callable[[Json, str], Awaitable[PreparedRequest]]
 
 
 class Admission:
     """Admission control: enforces `--max-requests`, runs each admitted request to its last byte, and applies aborts."""
 
-    def __init__(self, max_requests: int, visits: RequestTracker, shared_slots: Semaphore | None = None) -> None:
+    def __init__(self, max_requests: int, tracker: RequestTracker, shared_slots: Semaphore | None = None) -> None:
         """`shared_slots` counts the requests that the workers of one router may still admit between them."""
-        self.requests, self.body_reader, self.tracker = 0, BodyReader(), visits
+        self.requests, self.body_reader, self.tracker = 0, BodyReader(), tracker
         self._max_requests, self._batcher = max_requests, WriteBatcher()
         self._shared_slots = shared_slots
-        self.handlers: set[HttpHandler] = set()  # of the routes that generate, whose requests are counted and logged
         self._running: dict[PreparedRequest, tuple[str, ...]] = {}  # with the ids of each whole request
         # when each id was aborted that no running request had
         self._early_aborts: OrderedDict[str, float] = OrderedDict()
         self._all_aborted_at = 0.0
 
-    def handler(self, prepare: PrepareRequest, error_dialect: ErrorDialect, file_as: str | None = None) -> HttpHandler:
-        """With `file_as`, the body is a form, and the JSON in its part `file` is that field."""
+    def route(
+        self,
+        methods: str,
+        path: str,
+        prepare: PrepareRequest,
+        doc: RouteDoc,
+        *,
+        errors: ErrorDialect,
+        file_as: str | None = None,
+    ) -> Route:
+        """Declares a route that generates. With `file_as`, the body is a form, whose part `file` is that field."""
 
         async def handle(request: web.Request) -> web.StreamResponse:
             """Takes a slot only once the body has arrived, so that slow senders keep nobody out."""
@@ -148,24 +155,20 @@ class Admission:
                 raise self._too_many_requests()
             has_slot = False
             try:
-                async with (
-                    read_multipart_file(self.body_reader, request, file_as)
-                    if file_as
-                    else self.body_reader.read(request) as body
-                ):
+                reader = self.body_reader
+                async with read_multipart_file(reader, request, file_as) if file_as else reader.read(request) as body:
                     request[REQUEST_CONTEXT].adopt_client_id(rid := body.get("rid"))
                     self._take_slot()
                     has_slot, request_id = True, request[REQUEST_CONTEXT].id
                     ids = _request_ids(request_id, rid)
                     prepared = await prepare(body, request_id)
                 del body, rid  # they may be far larger than the prepared request
-                return await self._serve(request, prepared, ids, error_dialect)
+                return await self._serve(request, prepared, ids, errors)
             finally:
                 if has_slot:
                     self._release_slot()
 
-        self.handlers.add(handle)
-        return handle
+        return Route(methods, path, handle, doc, errors=errors, track=self.tracker.track)
 
     def abort(self, rid: str | None) -> None:
         """Aborts a request, or with None all. A shared id aborts nothing, as the requests may be different clients'."""
@@ -200,7 +203,9 @@ class Admission:
             self._shared_slots.release()
 
     def _too_many_requests(self) -> RequestError:
-        return RequestError(f"the router has its limit of {self._max_requests} requests under way", 429)
+        return RequestError(
+            f"the router has its limit of {self._max_requests} requests under way", HTTPStatus.TOO_MANY_REQUESTS
+        )
 
     def _apply_early_aborts(self, prepared: PreparedRequest, ids: tuple[str, ...], began: float) -> None:
         """Applies the aborts that arrived after the request's headers, while its body was read or tokenized."""
@@ -211,7 +216,7 @@ class Admission:
                 prepared.generation.abort(_matching_choices(prepared, ids, rid))
 
     async def _serve(
-        self, request: web.Request, prepared: PreparedRequest, ids: tuple[str, ...], error_dialect: ErrorDialect
+        self, request: web.Request, prepared: PreparedRequest, ids: tuple[str, ...], errors: ErrorDialect
     ) -> web.StreamResponse:
         self.tracker.attach(request[REQUEST_CONTEXT], prepared.generation)
         self._running[prepared] = ids
@@ -221,14 +226,12 @@ class Admission:
             async with prepared.generation:
                 if prepared.events:
                     stream = SseStream(request, prepared.events, self._batcher)
-                    return await stream.send(prepared.run, error_dialect, request[REQUEST_CONTEXT].fail)
+                    return await stream.send(prepared.run, errors, request[REQUEST_CONTEXT].fail)
                 await prepared.run(OutputConsumer())
         finally:
             del self._running[prepared]
-        return await write_json_response(
-            request,
-            await asyncio.to_thread(prepared.full_response) if prepared.may_be_slow else prepared.full_response(),
-        )
+        body = await asyncio.to_thread(prepared.full_response) if prepared.may_be_slow else prepared.full_response()
+        return await write_json_response(request, body)
 
 
 def _request_ids(request_id: str, rid: object) -> tuple[str, ...]:

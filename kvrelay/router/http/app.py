@@ -1,120 +1,270 @@
-"""Puts the routes together, behind the API key."""
+"""The route table. Each `Route` declares its methods, auth, error dialect and OpenAPI entry, once."""
 
-from contextlib import nullcontext
+import asyncio
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import KW_ONLY, dataclass, field
+from enum import Enum, auto
+from http import HTTPStatus
+from typing import Any
 
+import msgspec
 from aiohttp import web
 
-from kvrelay.net.http import GUARDS_ITSELF, PROBE_PATHS, check_host, check_origin, has_bearer_token, parse_allowed_hosts
+from kvrelay import __version__
+from kvrelay.net.http import GUARDS_ITSELF, check_host, check_origin, has_bearer_token, is_direct
 from kvrelay.protocol.errors import RequestError
-from kvrelay.router.admin import cluster, log_config, lora, tuning
-from kvrelay.router.chat.capabilities import ChatCapabilities
-from kvrelay.router.generation.input_processor import InputProcessor
-from kvrelay.router.generation.session_replicas import SessionReplicas
-from kvrelay.router.generation.sessions import SessionManager
-from kvrelay.router.http import monitoring, openapi
-from kvrelay.router.http.admission import Admission, add_id_header
-from kvrelay.router.http.openapi import COMMANDS
-from kvrelay.router.http.responses import HttpHandler, WrongMethod, error_response, native_error, openai_error
-from kvrelay.router.http.routes import AdminAuth, check_api_key, check_either_key
-from kvrelay.router.native import abort, generate, info, text
-from kvrelay.router.native import info as loads
-from kvrelay.router.native import sessions as session_routes
-from kvrelay.router.node_rpc import NodeRpcClient
-from kvrelay.router.openai import chat, completions, embeddings
+from kvrelay.router.http.bodies import Json
+from kvrelay.router.http.responses import ErrorDialect, HttpHandler, WrongMethod, encode, error_response, openai_error
 
-# Every other route needs the API key.
-_OPEN = {"/health", monitoring.PATH, "/ready", "/metrics", "/dashboard", "/dashboard/{file}"}
-_BEHIND_ADMIN_KEY = {
-    "/cluster",
-    "/cluster/nodes/{id}/drain",
-    "/cluster/nodes/{id}/role",
-    log_config.PATH,
-    cluster.PATH,
-    session_routes.LIST,
-    session_routes.PURGE,
-    *tuning.EXPERT_RECORD_PATHS.values(),
-    lora.LOAD,
-    lora.UNLOAD,
-    *COMMANDS,
-}
-_WITHOUT_API_KEY = _OPEN | {abort.PATH}
+_JSON = "application/json"
 
 
-def build_app(
-    processor: InputProcessor,
-    admission: Admission,
-    node_rpc: NodeRpcClient,
-    cluster_routes: list[web.RouteDef],
-    api_key: str | None,
-    admin: AdminAuth,
-) -> web.Application:
-    sessions, capabilities = (
-        SessionManager(SessionReplicas(node_rpc)),
-        ChatCapabilities(processor.tokenizer, processor.settings),
-    )
-    routes = [
-        *chat.routes(processor, admission, capabilities),
-        *completions.routes(processor, admission),
-        *generate.routes(processor, admission, sessions),
-        *embeddings.routes(processor, admission),
-        *text.tokenize_routes(processor, admission.body_reader, capabilities),
-        *text.parser_routes(processor, admission.body_reader, capabilities),
-        *session_routes.routes(sessions, admission.body_reader),
-        *abort.routes(node_rpc, admission, api_key, admin),
-        *session_routes.admin_routes(sessions, admin),
-        *tuning.expert_routes(node_rpc, admin),
-        *monitoring.health_routes(processor),
-        *info.routes(processor),
-        *loads.load_routes(processor),
-    ]
-    sglang_paths = {route.path for route in routes if not route.path.startswith("/v1/")}
-    sglang_paths |= {*COMMANDS, lora.LOAD, lora.UNLOAD}
-    allowed_hosts = parse_allowed_hosts(processor.settings.allowed_hosts)
+class Auth(Enum):
+    """Who may call a route. On a router without `--api-key`, checks of `Host` and `Origin` keep other sites out."""
 
-    def authorize(request: web.Request, path: str) -> None:
-        if path in _BEHIND_ADMIN_KEY:
-            admin.check(request, "this route")
-            if not admin.key:  # an admin route is never more open than a client's
-                check_api_key(request, api_key)
-        elif api_key:
-            if path not in _WITHOUT_API_KEY:
-                check_api_key(request, api_key)
-        elif path not in PROBE_PATHS and not (admin.key and has_bearer_token(request, admin.key)):
-            check_host(request, admin.on_loopback, allowed_hosts)
-            if not path.startswith("/dashboard"):  # another site may link to it
-                check_origin(request, allowed_hosts)
+    PROBE = auto()  # anyone, with any `Host`: it reveals nothing, and load balancers call it
+    PAGE = auto()  # no key, and another site may link to it
+    NO_KEY = auto()
+    API_KEY = auto()
+    EITHER_KEY = auto()
+    ADMIN_KEY = auto()
+
+
+class ServedBy(Enum):
+    """Which of a router's workers handle a request."""
+
+    ANY_WORKER = auto()  # the one that accepted the connection
+    FIRST_WORKER = auto()
+    ALL_WORKERS = auto()
+
+
+@dataclass(frozen=True, slots=True)
+class RouteDoc:
+    """A route's OpenAPI entry."""
+
+    summary: str
+    bodies: Sequence[type] = ()  # the structs that validate the body, which matches any one of them
+    _: KW_ONLY
+    response: Any = Json  # its type; None is an empty response
+    media_type: str = _JSON  # of the response
+    query: Sequence[str] = ()
+    takes_file: bool = False
+    # The alternative types of the first body's fields that are decoded later, as msgspec has no union of lists.
+    field_types: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    nested_body: type | None = None  # a struct in `field_types` that is parsed like a body, but takes no unknown field
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    methods: str  # separated by spaces
+    path: str  # in aiohttp's syntax
+    handler: HttpHandler
+    doc: RouteDoc
+    _: KW_ONLY
+    errors: ErrorDialect
+    auth: Auth = Auth.API_KEY
+    served_by: ServedBy = ServedBy.ANY_WORKER
+    # Entered before the auth check, so that a generation request is counted and logged even if that fails.
+    track: Callable[[web.Request], AbstractContextManager[object]] = nullcontext
+
+    @property
+    def public_path(self) -> str:
+        """The path without the regular expressions of its parameters."""
+        return re.sub(r":[^}]*}", "}", self.path)
+
+    def add_to(self, app: web.Application) -> list[web.AbstractRoute]:
+        """Only a route whose sole method is GET also takes HEAD. SGLang's routes with GET and POST change state."""
+        methods = ["GET", "HEAD"] if self.methods == "GET" else self.methods.split()
+        return [app.router.add_route(method, self.path, self.handler) for method in methods]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Authorizer:
+    """Checks a request's bearer token or, where the router has no key, where the request comes from."""
+
+    api_key: str | None = field(repr=False)
+    admin_key: str | None = field(repr=False)
+    on_loopback: bool
+    allowed_hosts: frozenset[str]
+
+    def check(self, request: web.Request, auth: Auth) -> None:
+        if auth is Auth.ADMIN_KEY:
+            self.check_admin(request, "this route")
+            if not self.admin_key:  # An admin route is never more open than a client's.
+                self._check_api_key(request)
+        elif self.api_key:
+            if auth is Auth.API_KEY:
+                self._check_api_key(request)
+            elif auth is Auth.EITHER_KEY:
+                self.check_either_key(request)
+        elif auth is not Auth.PROBE and not self._has_admin_key(request):
+            check_host(request, self.on_loopback, self.allowed_hosts)
+            if auth is not Auth.PAGE:
+                check_origin(request, self.allowed_hosts)
+
+    def check_admin(self, request: web.Request, what: str) -> None:
+        if self.admin_key:
+            if not self._has_admin_key(request):
+                raise RequestError(f"{what} needs the router's --admin-key as a bearer token", HTTPStatus.UNAUTHORIZED)
+        elif not self.on_loopback:
+            cause = f"a router that is not bound to loopback needs --admin-key to serve {what}"
+            raise RequestError(cause, HTTPStatus.FORBIDDEN)
+        elif not is_direct(request):
+            cause = "is served only at a loopback address, and not through a proxy or to another site's page"
+            raise RequestError(f"without --admin-key, {what} {cause}", HTTPStatus.FORBIDDEN)
+
+    def check_either_key(self, request: web.Request) -> None:
+        if not self._has_admin_key(request):
+            self._check_api_key(request)
+
+    def _check_api_key(self, request: web.Request) -> None:
+        if self.api_key and not has_bearer_token(request, self.api_key):
+            raise RequestError("this route needs the router's --api-key as a bearer token", HTTPStatus.UNAUTHORIZED)
+
+    def _has_admin_key(self, request: web.Request) -> bool:
+        return bool(self.admin_key and has_bearer_token(request, self.admin_key))
+
+
+def build_app(routes: Sequence[Route], authorizer: Authorizer) -> web.Application:
+    """Mounts the routes behind their auth checks, and turns each `RequestError` into a response in their dialect."""
+    by_path = {route.path: route for route in routes}
 
     @web.middleware
     async def guard(request: web.Request, handler: HttpHandler) -> web.StreamResponse:
-        match = request.match_info
+        route = mounted.get(request.match_info.route)
         try:
-            if (resource := match.route.resource) is None:
-                check_either_key(request, api_key, admin)
-                raise _unrouted(request)
-            with admission.tracker.track(request) if match.handler in admission.handlers else nullcontext():
-                authorize(request, resource.canonical)
+            if route is None:
+                route = by_path.get(request.path)  # A wrong method gets its error in the path's dialect.
+                authorizer.check_either_key(request)
+                raise _no_such_route(request, routes)
+            with route.track(request):
+                authorizer.check(request, route.auth)
                 return await handler(request)
         except RequestError as error:
-            error.__traceback__ = error.__context__ = None  # they can make a cycle, which would keep the body for long
-            return error_response(error, native_error if request.path in sglang_paths else openai_error)
+            error.__traceback__ = error.__context__ = None  # They can form a cycle, which would keep the body alive.
+            return error_response(error, route.errors if route else openai_error)
 
     app = web.Application(middlewares=[guard])
     app[GUARDS_ITSELF] = True
-    app.on_cleanup.append(processor.media.close)
-    app.on_response_prepare.append(add_id_header)
-    app.add_routes([*routes, *cluster_routes, *monitoring.dashboard_routes(), *openapi.routes(_keys_of)])
+    mounted = {each: route for route in routes for each in route.add_to(app)}
     return app
 
 
-def _unrouted(request: web.Request) -> RequestError:
+def _no_such_route(request: web.Request, routes: Iterable[Route]) -> RequestError:
     path = request.path[:200]
-    if isinstance(refusal := request.match_info.http_exception, web.HTTPMethodNotAllowed):
-        return WrongMethod(request.method, path, sorted(refusal.allowed_methods))
-    known = ", ".join(f"{method} {path}" for path, method in openapi.served(request.app.router))
-    return RequestError(f"there is no {request.method} {path!r}; the routes are {known}", 404)
+    if isinstance(mismatch := request.match_info.http_exception, web.HTTPMethodNotAllowed):
+        return WrongMethod(request.method, path, sorted(mismatch.allowed_methods))
+    known = ", ".join(f"{method} {route.public_path}" for route, method in _operations(routes))
+    return RequestError(f"there is no {request.method} {path!r}; the routes are {known}", HTTPStatus.NOT_FOUND)
 
 
-def _keys_of(path: str) -> list[str]:
-    if path == abort.PATH:
-        return ["api-key", "admin-key"]
-    return [] if path in _OPEN else ["admin-key" if path in _BEHIND_ADMIN_KEY else "api-key"]
+def _operations(routes: Iterable[Route]) -> list[tuple[Route, str]]:
+    """Returns each route with each of its methods but HEAD, sorted by path and method."""
+    routes = sorted(routes, key=lambda route: route.public_path)
+    return [(route, method) for route in routes for method in sorted(route.methods.split())]
+
+
+# OpenAPI 3.1, generated from the routes and the structs that validate their bodies.
+
+_SECURITY_SCHEMES = {
+    Auth.API_KEY: ["api-key"],
+    Auth.ADMIN_KEY: ["admin-key"],
+    Auth.EITHER_KEY: ["api-key", "admin-key"],
+}
+_FORM_SCHEMA = {"type": "object", "required": ["file"], "properties": {"file": {"contentMediaType": _JSON}}}
+_ERROR_SCHEMA = {
+    "type": "object",
+    "required": ["error"],
+    "properties": {"error": {"type": ["object", "string"], "properties": {"message": {"type": "string"}}}},
+}
+
+
+def openapi_route(others: Sequence[Route]) -> Route:
+    """Returns `/openapi.json`, which describes the other routes and itself."""
+    document = b""
+
+    async def serve(_request: web.Request) -> web.Response:
+        nonlocal document
+        document = document or encode(await asyncio.to_thread(_openapi_document, routes))
+        return web.Response(body=document, content_type=_JSON)
+
+    routes = [*others, Route("GET", "/openapi.json", serve, RouteDoc("Give this description"), errors=openai_error)]
+    return routes[-1]
+
+
+def _openapi_document(routes: Sequence[Route]) -> Json:
+    schemas, components = _schemas([route.doc for route in routes])
+    paths: dict[str, Json] = {}
+    for route, method in _operations(routes):
+        paths.setdefault(route.public_path, {})[method.lower()] = _operation(route, method, schemas)
+    bearer = {"type": "http", "scheme": "bearer"}
+    keys = {name: bearer | {"description": f"Needed if the router has --{name}"} for name in ("api-key", "admin-key")}
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "kvrelay", "version": __version__},
+        "paths": paths,
+        "components": {"schemas": components | {"Error": _ERROR_SCHEMA}, "securitySchemes": keys},
+    }
+
+
+def _schemas(docs: Sequence[RouteDoc]) -> tuple[dict[object, Json], Json]:
+    """Returns the JSON schema of each type, and the components that those schemas refer to."""
+    bodies = [body for doc in docs for body in doc.bodies]
+    field_types = [each for doc in docs for alternatives in doc.field_types.values() for each in alternatives]
+    types = [*bodies, *(doc.response for doc in docs), *field_types]
+    found, components = msgspec.json.schema_components(types, ref_template="#/components/schemas/{name}")
+    schemas = dict(zip(types, found, strict=True))
+    for doc in docs:
+        for name, alternatives in doc.field_types.items():
+            components[doc.bodies[0].__name__]["properties"][name] = _any_of([schemas[each] for each in alternatives])
+        if doc.nested_body:
+            components[doc.nested_body.__name__]["additionalProperties"] = False
+            bodies.append(doc.nested_body)
+    for body in set(bodies):  # In a body, a null counts as an absent field.
+        component = components[body.__name__]
+        for name in component["properties"].keys() - component["required"]:
+            component["properties"][name] = _nullable(component["properties"][name])
+    return schemas, components
+
+
+def _operation(route: Route, method: str, schemas: dict[object, Json]) -> Json:
+    doc = route.doc
+    operation: Json = {
+        "summary": doc.summary,
+        "security": [{name: []} for name in _SECURITY_SCHEMES.get(route.auth, ())],
+        "responses": _responses(doc, schemas),
+        "parameters": [
+            *(_parameter(name, "path") for name in re.findall(r"{(\w+)}", route.public_path)),
+            *(_parameter(name, "query") for name in doc.query),
+        ],
+    }
+    if doc.takes_file:
+        operation["requestBody"] = {"required": True, "content": {"multipart/form-data": {"schema": _FORM_SCHEMA}}}
+    elif doc.bodies:
+        schema = _any_of([schemas[body] for body in doc.bodies])
+        operation["requestBody"] = {"required": method != "GET", "content": {_JSON: {"schema": schema}}}
+    return operation
+
+
+def _responses(doc: RouteDoc, schemas: dict[object, Json]) -> Json:
+    content = {} if doc.response is None else {doc.media_type: {"schema": schemas[doc.response]}}
+    if doc.bodies and hasattr(doc.bodies[0], "stream"):
+        content["text/event-stream"] = {"schema": {"type": "string"}}
+    error = {_JSON: {"schema": {"$ref": "#/components/schemas/Error"}}}
+    return {"2XX": {"description": "Done", "content": content}, "default": {"description": "Refused", "content": error}}
+
+
+def _parameter(name: str, place: str) -> Json:
+    return {"name": name, "in": place, "required": place == "path", "schema": {"type": "string"}}
+
+
+def _any_of(schemas: list[Json]) -> Json:
+    return schemas[0] if len(schemas) == 1 else {"anyOf": schemas}
+
+
+def _nullable(schema: Json) -> Json:
+    null, default = {"type": "null"}, {"default": schema.pop("default")} if "default" in schema else {}
+    members = schema.get("anyOf", [schema])
+    return {"anyOf": members if null in members else [*members, null], **default}

@@ -1,9 +1,4 @@
-"""Measures JSON piece by piece before it is parsed, as the parser stalls every stream for as long as it runs."""
-
-# MERGED: Lets 2.0 stand where an integer is wanted, as many languages write every number so.
-# MERGED: Decodes and checks the fields of a request's body.
-# MERGED: Reads request bodies, within limits on their size, their time, and the memory that they hold together.
-# MERGED: Reads the JSON file in a form, within the limits that hold for any body.
+"""Request bodies: reading them within limits, decoding their JSON, and validating their fields."""
 
 import asyncio
 import codecs
@@ -26,35 +21,43 @@ from msgspec import Raw, inspect
 from kvrelay.protocol.errors import MalformedRequest, RequestError
 from kvrelay.router.tokenizer.prompts import EmbedsPrompt, TokenIdsPrompt
 
-MAX_DEPTH = 64
-MAX_VALUES = 2**21  # most of which can only be token ids
-MAX_STRUCTURES = 2**17  # strings, arrays and objects, which cost far more than numbers
-MAX_DIGITS = 100  # parsing an integer takes quadratic time
-
-_DIGITS, _BRACKETS = b"0123456789", b"[]{}"
-
-
-_MAX_INNER_ITEMS = 128  # No list of integers inside another list may be longer.
-
-
-_T = TypeVar("_T")
-
-MAX_PROMPTS = 2048  # in one request, as for OpenAI's embeddings
-_MAY_HOLD_IDS = ("prompt", "input_ids", "input_embeds", "input", "tokens")
-_LIST_OF_LISTS = re.compile(rb"\[\s*+\[")
-_LIST_OF_TABLES = re.compile(rb"\[\s*+\[\s*+\[")
-_LIST_OF_NO_TEXTS = re.compile(rb'\[\s*+[^"]')
-
-
 MAX_BODY_BYTES = 16 * 2**20  # once inflated
 MAX_HELD_BYTES = 256 * 2**20
 BODY_SECONDS = 60
 PIECE_BYTES = 2**16  # a body of up to one piece is read even if the budget is full
 
+MAX_DEPTH = 64
+MAX_VALUES = 2**21  # most of which can only be token ids
+MAX_STRUCTURES = 2**17  # strings, arrays and objects, which cost far more than numbers
+MAX_DIGITS = 100  # parsing an integer takes quadratic time
+MAX_PROMPTS = 2048  # in one request, as for OpenAI's embeddings
+_MAX_INNER_ITEMS = 128  # No list of integers inside another list may be longer.
 
-_MULTIPART_EXPECTED = "the body must be multipart/form-data whose only part, `file`, is one JSON value"
+_DIGITS, _BRACKETS = b"0123456789", b"[]{}"
 _NORMALIZE_MARKS = bytes.maketrans(_DIGITS + _BRACKETS, b"0" * 10 + b"[][]")
 _NO_MARKS = bytes(set(range(256)) - set(_DIGITS + _BRACKETS + b'",'))
+_MAY_HOLD_IDS = ("prompt", "input_ids", "input_embeds", "input", "tokens")
+_LIST_OF_LISTS = re.compile(rb"\[\s*+\[")
+_LIST_OF_TABLES = re.compile(rb"\[\s*+\[\s*+\[")
+_LIST_OF_NO_TEXTS = re.compile(rb'\[\s*+[^"]')
+_MULTIPART_EXPECTED = "the body must be multipart/form-data whose only part, `file`, is one JSON value"
+
+_T = TypeVar("_T")
+Json = dict[str, Any]
+# Fields that would change the output but are not implemented, each with the values at which it has no effect.
+Unsupported = Mapping[str, tuple[object, ...]]
+
+# The true types of the fields that are decoded per prompt, for `RouteDoc.field_types`.
+TOKEN_IDS_TYPES = list[int], list[list[int]]
+PROMPT_TYPES = str, list[str], *TOKEN_IDS_TYPES
+
+_decode_object = msgspec.json.Decoder(dict[str, Raw]).decode
+_type_info = cache(inspect.type_info)
+
+warnings.filterwarnings("ignore", module=r"aiohttp\.multipart")  # its warnings quote a client's malformed header
+
+
+# Reading.
 
 
 class JsonLimitScanner:
@@ -97,141 +100,6 @@ class JsonLimitScanner:
         outside = parts[self._quotes % 2 :: 2]
         self._quotes += len(parts) - 1
         return b"".join(outside)
-
-
-_type_info = cache(inspect.type_info)
-
-
-def with_whole_numbers(value: object, kind: type, max_items: int) -> object:
-    """Turns 2.0 into 2 where `kind` wants an integer, as many languages write every number as a float.
-
-    The type guides the conversion, so values that are passed on as they came (a schema, a tool call's arguments) do not
-    change. A list of over `max_items` is skipped, as no list of integers may be longer.
-    """
-    return _floats_to_ints(value, _type_info(kind), max_items)
-
-
-def _floats_to_ints(value: object, kind: inspect.Type, max_items: int) -> object:
-    match kind, value:
-        case inspect.IntType(), float(number) if number.is_integer():
-            return int(number)
-        case inspect.Metadata(type=inner), _:
-            return _floats_to_ints(value, inner, max_items)
-        case inspect.UnionType(types=members), _:
-            for member in members:
-                value = _floats_to_ints(value, member, max_items)
-        case inspect.ListType(item_type=item), list(items) if len(items) <= max_items:
-            return [_floats_to_ints(each, item, _MAX_INNER_ITEMS) for each in items]
-        case inspect.StructType(fields=fields), dict(given):
-            kinds = {field.encode_name: field.type for field in fields if field.encode_name in given}
-            return given | {name: _floats_to_ints(given[name], each, max_items) for name, each in kinds.items()}
-    return value
-
-
-Json = dict[str, Any]
-_decode_object = msgspec.json.Decoder(dict[str, Raw]).decode
-
-# Fields that would change the output but are not implemented, each with the values at which it has no effect.
-Unsupported = Mapping[str, tuple[object, ...]]
-
-
-def decode_fields(body: bytearray) -> Json:
-    """Decodes a JSON object. A list that may hold token ids or embeddings stays raw, to be decoded per prompt."""
-    try:
-        fields = _decode_object(memoryview(body)[3 * body.startswith(codecs.BOM_UTF8) :])
-        return {name: raw if _holds_ids(name, raw) else msgspec.json.decode(raw) for name, raw in fields.items()}
-    except ValueError as error:
-        raise MalformedRequest(f"the body is not a JSON object in UTF-8: {error}") from None
-
-
-def _holds_ids(name: str, raw: Raw) -> bool:
-    return name in _MAY_HOLD_IDS and bool(_LIST_OF_NO_TEXTS.match(raw))
-
-
-def parse(fields: Json, kind: type[_T], unsupported: Unsupported) -> _T:
-    """Rejects `unsupported` fields, and validates the rest against the struct. A null counts as an absent field."""
-    given = {name: value for name, value in fields.items() if value is not None}
-    reject_unsupported(given, unsupported)
-    return convert(given, kind)
-
-
-def reject_unsupported(fields: Json, unsupported: Unsupported, place: str = "") -> None:
-    """Raises if an unsupported field has a value with an effect. `place` is the object's path in the body."""
-    for name in sorted(fields.keys() & unsupported.keys()):
-        value = fields[name]  # 0 is not false here: `logprobs: 0` asks for the chosen tokens' logprobs
-        neutral = (None, *unsupported[name])
-        if not any(value == each and isinstance(value, bool) == isinstance(each, bool) for each in neutral):
-            raise RequestError(f"`{place}{name}` is not supported")
-
-
-def convert(value: object, kind: type[_T], name: str | None = None) -> _T:
-    """Like `msgspec.convert`, but accepts 2.0 for 2, and reports a validation error as the client's."""
-    try:
-        try:
-            return msgspec.convert(value, kind, str_keys=True)
-        except msgspec.ValidationError as error:
-            if "got `float`" not in str(error):
-                raise
-            return msgspec.convert(with_whole_numbers(value, kind, MAX_PROMPTS), kind, str_keys=True)
-    except msgspec.ValidationError as error:
-        cause = str(error)
-        if len(cause) > 400:  # The message can quote a value of any length, and ends with the field's path.
-            cause = f"{cause[:200]}...{cause[-200:]}"
-        raise MalformedRequest(f"`{name}`: {cause}" if name else cause) from error
-
-
-def as_batch(prompt: object, name: str) -> tuple[Sequence[str | TokenIdsPrompt], bool]:
-    """Returns the prompts in a text, a list of token ids, or a list of either, and whether they came as a batch."""
-    if isinstance(prompt, str):
-        return [prompt], False
-    if isinstance(prompt, list):
-        return convert(_within_limit(prompt, name), list[str], name), True
-    if not isinstance(prompt, Raw):
-        raise MalformedRequest(f"`{name}` is a text, a list of token ids, or a list of either")
-    if _LIST_OF_LISTS.match(prompt):
-        return [
-            TokenIdsPrompt(each, name) for each in _within_limit(msgspec.json.decode(prompt, type=list[Raw]), name)
-        ], True
-    return [TokenIdsPrompt(prompt, name)], False
-
-
-def as_id_batch(value: object, name: str) -> tuple[Sequence[str | TokenIdsPrompt], bool]:
-    """Like `as_batch`, for a field that takes no text."""
-    if not isinstance(value, Raw):
-        raise MalformedRequest(f"`{name}` is a list of token ids, or a list of those, and not text")
-    return as_batch(value, name)
-
-
-def as_embeds(value: object, name: str) -> tuple[Sequence[EmbedsPrompt], bool]:
-    """Returns the prompts in a list of embedding rows, or in a list of those, and whether they came as a batch."""
-    if not isinstance(value, Raw):
-        raise MalformedRequest(f"`{name}` is a list of rows of numbers, or a list of those")
-    if _LIST_OF_TABLES.match(value):
-        return [
-            EmbedsPrompt(each, name) for each in _within_limit(msgspec.json.decode(value, type=list[Raw]), name)
-        ], True
-    return [EmbedsPrompt(value, name)], False
-
-
-def _within_limit(prompts: list[_T], name: str) -> list[_T]:
-    if len(prompts) > MAX_PROMPTS:
-        raise RequestError(f"`{name}` has {len(prompts)} prompts; the limit is {MAX_PROMPTS}")
-    return prompts
-
-
-def per_prompt(value: object, prompts: int, name: str) -> list[Any]:
-    """Returns a value for each prompt, from a field that holds one for all prompts or a list with one for each."""
-    if not isinstance(value, list):
-        return [value] * prompts
-    if len(value) != prompts:
-        raise RequestError(f"`{name}` has {len(value)} entries for {prompts} prompts")
-    return value
-
-
-def token_limit(value: int | None, name: str) -> int | None:
-    if value is not None and value < 0:
-        raise RequestError(f"`{name}` must be at least 0, not {value}")
-    return value
 
 
 @dataclass(eq=False, slots=True)
@@ -279,11 +147,11 @@ class BodyReader:
             self.held_bytes -= upload.size
 
     async def _receive(self, upload: _Upload, pieces: AsyncIterator[bytes]) -> bytearray:
-        body, outline = bytearray(), JsonLimitScanner()
+        body, scanner = bytearray(), JsonLimitScanner()
         async for piece in pieces:
             _check_size(len(body) + len(piece))
             self._hold(upload, len(piece))
-            outline.add(piece)
+            scanner.add(piece)
             body += piece
             if len(body) > PIECE_BYTES:
                 await asyncio.sleep(0)  # Buffered or decompressed pieces come without yielding to the event loop.
@@ -360,10 +228,7 @@ async def _inflated(request: web.Request) -> AsyncIterator[bytes]:
         raise MalformedRequest("the compressed body is cut short")
 
 
-warnings.filterwarnings("ignore", module=r"aiohttp\.multipart")  # its warnings quote a client's malformed header
-
-
-def read_multipart_file(uploads: BodyReader, request: web.Request, field: str) -> AbstractAsyncContextManager[Json]:
+def read_multipart_file(reader: BodyReader, request: web.Request, field: str) -> AbstractAsyncContextManager[Json]:
     """Like `BodyReader.read`, for a multipart form. The JSON in its part `file` becomes the body's only field."""
 
     def decode(file: bytearray) -> Json:
@@ -373,7 +238,7 @@ def read_multipart_file(uploads: BodyReader, request: web.Request, field: str) -
             raise MalformedRequest(_MULTIPART_EXPECTED)
         return fields
 
-    return uploads.gather(request, _file_pieces(request), decode)
+    return reader.gather(request, _file_pieces(request), decode)
 
 
 async def _file_pieces(request: web.Request) -> AsyncIterator[bytes]:
@@ -394,3 +259,131 @@ async def _file_pieces(request: web.Request) -> AsyncIterator[bytes]:
             raise MalformedRequest(_MULTIPART_EXPECTED)
     except (ValueError, AssertionError, RuntimeError, HttpProcessingError, web.RequestPayloadError):  # a broken form
         raise MalformedRequest(_MULTIPART_EXPECTED) from None
+
+
+# Decoding and validation.
+
+
+def decode_fields(body: bytearray) -> Json:
+    """Decodes a JSON object. A list that may hold token ids or embeddings stays raw, to be decoded per prompt."""
+    try:
+        fields = _decode_object(memoryview(body)[3 * body.startswith(codecs.BOM_UTF8) :])
+        return {name: raw if _holds_ids(name, raw) else msgspec.json.decode(raw) for name, raw in fields.items()}
+    except ValueError as error:
+        raise MalformedRequest(f"the body is not a JSON object in UTF-8: {error}") from None
+
+
+def _holds_ids(name: str, raw: Raw) -> bool:
+    return name in _MAY_HOLD_IDS and bool(_LIST_OF_NO_TEXTS.match(raw))
+
+
+def parse(fields: Json, kind: type[_T], unsupported: Unsupported) -> _T:
+    """Rejects `unsupported` fields, and validates the rest against the struct. A null counts as an absent field."""
+    given = {name: value for name, value in fields.items() if value is not None}
+    reject_unsupported(given, unsupported)
+    return convert(given, kind)
+
+
+def reject_unsupported(fields: Json, unsupported: Unsupported, place: str = "") -> None:
+    """Raises if an unsupported field has a value with an effect. `place` is the object's path in the body."""
+    for name in sorted(fields.keys() & unsupported.keys()):
+        value = fields[name]  # 0 is not false here: `logprobs: 0` asks for the chosen tokens' logprobs
+        neutral = (None, *unsupported[name])
+        if not any(value == each and isinstance(value, bool) == isinstance(each, bool) for each in neutral):
+            raise RequestError(f"`{place}{name}` is not supported")
+
+
+def convert(value: object, kind: type[_T], name: str | None = None) -> _T:
+    """Like `msgspec.convert`, but accepts 2.0 for 2, and reports a validation error as the client's."""
+    try:
+        try:
+            return msgspec.convert(value, kind, str_keys=True)
+        except msgspec.ValidationError as error:
+            if "got `float`" not in str(error):
+                raise
+            return msgspec.convert(_with_whole_numbers(value, kind, MAX_PROMPTS), kind, str_keys=True)
+    except msgspec.ValidationError as error:
+        cause = str(error)
+        if len(cause) > 400:  # The message can quote a value of any length, and ends with the field's path.
+            cause = f"{cause[:200]}...{cause[-200:]}"
+        raise MalformedRequest(f"`{name}`: {cause}" if name else cause) from error
+
+
+def _with_whole_numbers(value: object, kind: type, max_items: int) -> object:
+    """Turns 2.0 into 2 where `kind` wants an integer, as many languages write every number as a float.
+
+    The type guides the conversion, so values that are passed on as they came (a schema, a tool call's arguments) do not
+    change. A list of over `max_items` is skipped, as no list of integers may be longer.
+    """
+    return _floats_to_ints(value, _type_info(kind), max_items)
+
+
+def _floats_to_ints(value: object, kind: inspect.Type, max_items: int) -> object:
+    match kind, value:
+        case inspect.IntType(), float(number) if number.is_integer():
+            return int(number)
+        case inspect.Metadata(type=inner), _:
+            return _floats_to_ints(value, inner, max_items)
+        case inspect.UnionType(types=members), _:
+            for member in members:
+                value = _floats_to_ints(value, member, max_items)
+        case inspect.ListType(item_type=item), list(items) if len(items) <= max_items:
+            return [_floats_to_ints(each, item, _MAX_INNER_ITEMS) for each in items]
+        case inspect.StructType(fields=fields), dict(given):
+            kinds = {field.encode_name: field.type for field in fields if field.encode_name in given}
+            return given | {name: _floats_to_ints(given[name], each, max_items) for name, each in kinds.items()}
+    return value
+
+
+def as_batch(prompt: object, name: str) -> tuple[Sequence[str | TokenIdsPrompt], bool]:
+    """Returns the prompts in a text, a list of token ids, or a list of either, and whether they came as a batch."""
+    if isinstance(prompt, str):
+        return [prompt], False
+    if isinstance(prompt, list):
+        return convert(_within_limit(prompt, name), list[str], name), True
+    if not isinstance(prompt, Raw):
+        raise MalformedRequest(f"`{name}` is a text, a list of token ids, or a list of either")
+    if _LIST_OF_LISTS.match(prompt):
+        return [
+            TokenIdsPrompt(each, name) for each in _within_limit(msgspec.json.decode(prompt, type=list[Raw]), name)
+        ], True
+    return [TokenIdsPrompt(prompt, name)], False
+
+
+def as_id_batch(value: object, name: str) -> tuple[Sequence[str | TokenIdsPrompt], bool]:
+    """Like `as_batch`, for a field that takes no text."""
+    if not isinstance(value, Raw):
+        raise MalformedRequest(f"`{name}` is a list of token ids, or a list of those, and not text")
+    return as_batch(value, name)
+
+
+def as_embeds(value: object, name: str) -> tuple[Sequence[EmbedsPrompt], bool]:
+    """Returns the prompts in a list of embedding rows, or in a list of those, and whether they came as a batch."""
+    if not isinstance(value, Raw):
+        raise MalformedRequest(f"`{name}` is a list of rows of numbers, or a list of those")
+    if _LIST_OF_TABLES.match(value):
+        return [
+            EmbedsPrompt(each, name) for each in _within_limit(msgspec.json.decode(value, type=list[Raw]), name)
+        ], True
+    return [EmbedsPrompt(value, name)], False
+
+
+def _within_limit(prompts: list[_T], name: str) -> list[_T]:
+    if len(prompts) > MAX_PROMPTS:
+        raise RequestError(f"`{name}` has {len(prompts)} prompts; the limit is {MAX_PROMPTS}")
+    return prompts
+
+
+def per_prompt(value: object, prompts: int, name: str) -> list[Any]:
+    """Returns a value for each prompt, from a field that holds one for all prompts or a list with one for each."""
+    if not isinstance(value, list):
+        return [value] * prompts
+    if len(value) != prompts:
+        raise RequestError(f"`{name}` has {len(value)} entries for {prompts} prompts")
+    return value
+
+
+def token_limit(value: int | None, name: str) -> int | None:
+    if value is not None and value < 0:
+        raise RequestError(f"`{name}` must be at least 0, not {value}")
+    return value

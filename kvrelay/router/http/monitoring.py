@@ -1,8 +1,7 @@
-"""`/health_generate`, which shows that the cluster serves by having it compute one token."""
-
-# MERGED: Serves the live page. Its files hold no data: it reads `/metrics` and sends prompts as any client would.
+"""The routes for monitoring: health checks, readiness, Prometheus metrics and the dashboard. None needs a key."""
 
 import asyncio
+from functools import partial
 from http import HTTPStatus
 from importlib.resources import files
 from pathlib import PurePosixPath
@@ -10,13 +9,20 @@ from pathlib import PurePosixPath
 from aiohttp import web
 from msgspec import Raw
 
+from kvrelay.metrics import CallbackCollector, metrics_response, node_metrics
+from kvrelay.net.http import healthy
 from kvrelay.protocol.errors import RequestError
+from kvrelay.protocol.messages import Probe
 from kvrelay.protocol.sampling_params import OutputOptions
 from kvrelay.router.generation.input_processor import InputProcessor
 from kvrelay.router.generation.options import GenerationInput, SamplingOptions
+from kvrelay.router.http.app import Auth, Route, RouteDoc, ServedBy
+from kvrelay.router.http.responses import native_error, openai_error
+from kvrelay.router.links import NodeLinks
+from kvrelay.router.observability.metrics import ReadTotals, RouterMetrics
+from kvrelay.router.routing.roster import NodeView
 from kvrelay.router.tokenizer.prompts import TokenIdsPrompt
 
-PATH = "/health_generate"
 HEALTH_GENERATE_SECONDS = 20.0
 
 
@@ -31,31 +37,82 @@ _DASHBOARD_HEADERS = {
 }
 
 
-def health_routes(processor: InputProcessor) -> list[web.RouteDef]:
-    probe: asyncio.Task[str | None] | None = None
+class MonitoringRoutes:
+    def __init__(
+        self,
+        processor: InputProcessor,
+        links: NodeLinks,
+        metrics: RouterMetrics,
+        totals: ReadTotals,
+        wait_for_nodes: int,
+    ) -> None:
+        self._processor, self._dispatcher, self._links = processor, processor.dispatcher, links
+        self._metrics, self._totals, self._awaited_nodes = metrics, totals, wait_for_nodes
+        self._probe: asyncio.Task[str | None] | None = None
 
-    async def check(_request: web.Request) -> web.Response:
+    def routes(self) -> list[Route]:
+        probe = partial(Route, "GET", errors=openai_error, auth=Auth.PROBE, served_by=ServedBy.ALL_WORKERS)
+        return [
+            probe("/health", healthy, RouteDoc("Succeed while the router runs", response=None)),
+            probe("/ready", self._ready, RouteDoc("Succeed while a request could be served", response=None)),
+            Route(
+                "GET",
+                "/health_generate",
+                self._health_generate,
+                RouteDoc("Succeed if a node computes a token in time", response=None),
+                errors=native_error,
+                auth=Auth.NO_KEY,
+            ),
+            Route(
+                "GET",
+                "/metrics",
+                self._scrape,
+                RouteDoc("Give Prometheus series", response=str, media_type="text/plain", query=["nodes"]),
+                errors=openai_error,
+                auth=Auth.NO_KEY,
+            ),
+            *_dashboard_routes(),
+        ]
+
+    async def _ready(self, _request: web.Request) -> web.Response:
+        joined = sum(node.available for node in self._answering())
+        if joined < self._awaited_nodes:
+            raise RequestError(f"{joined} of {self._awaited_nodes} nodes have joined", 503)
+        self._awaited_nodes = 0  # from now on, one decode node is enough to serve
+        if not any(node.available for node in self._dispatcher.pairing.decode_nodes()):
+            raise RequestError("no decode node is connected", 503)
+        return web.Response()
+
+    async def _health_generate(self, _request: web.Request) -> web.Response:
         """Has the cluster compute one token. The route needs no key, so concurrent callers share one probe."""
-        nonlocal probe
-        if probe is None or probe.done():
-            probe = asyncio.create_task(_probe_failure(processor))
-        if failure := await asyncio.shield(probe):
+        if self._probe is None or self._probe.done():
+            self._probe = asyncio.create_task(_probe_failure(self._processor))
+        if failure := await asyncio.shield(self._probe):
             raise RequestError(failure, HTTPStatus.SERVICE_UNAVAILABLE)
         return web.Response()
 
-    return [web.get(PATH, check)]
+    async def _scrape(self, request: web.Request) -> web.Response:
+        own = CallbackCollector(partial(self._metrics.collect, await self._totals()))
+        if request.query.get("nodes") == "0":
+            return metrics_response(own)
+        await self._links.ask([node.name for node in self._answering()], Probe())
+        # Prometheus refuses a series that comes twice, so of two incarnations the later one stands for its id.
+        reports = {node.record.id: (node.record, node.report) for node in self._answering() if node.report}
+        return metrics_response(own, CallbackCollector(lambda: node_metrics(list(reports.values()))))
+
+    def _answering(self) -> list[NodeView]:
+        return [node for node in self._dispatcher.registry.nodes.values() if not node.lost]
 
 
 async def _probe_failure(processor: InputProcessor) -> str | None:
-    prompt, generates = TokenIdsPrompt(Raw(b"[0]"), "the probe"), processor.tokenizer.config.head == "tokens"
-    ask = (
-        GenerationInput(prompt, SamplingOptions(), 1)
-        if generates
-        else GenerationInput(prompt, SamplingOptions(), 0, wanted=OutputOptions(states_from=-1))
-    )
+    prompt = TokenIdsPrompt(Raw(b"[0]"), "the probe")
+    if processor.tokenizer.config.head == "tokens":
+        probe = GenerationInput(prompt, SamplingOptions(), 1)
+    else:
+        probe = GenerationInput(prompt, SamplingOptions(), 0, wanted=OutputOptions(states_from=-1))
     try:
         async with asyncio.timeout(HEALTH_GENERATE_SECONDS):
-            generation = await processor.prepare([ask], priority=0)
+            generation = await processor.prepare([probe], priority=0)
             await generation.run_unobserved()
     except TimeoutError:
         return f"no node has computed the probe within {HEALTH_GENERATE_SECONDS:g} seconds"
@@ -64,7 +121,7 @@ async def _probe_failure(processor: InputProcessor) -> str | None:
     return None
 
 
-def dashboard_routes() -> list[web.RouteDef]:
+def _dashboard_routes() -> list[Route]:
     """Serves the dashboard's static files. The page reads `/metrics` and sends prompts like any other client."""
     folder = files(__package__) / "static"
     types = {
@@ -80,4 +137,10 @@ def dashboard_routes() -> list[web.RouteDef]:
             raise RequestError(f"the page has no file {name[:200]!r}", 404)
         return web.Response(body=contents[name], content_type=types[name], charset="utf-8", headers=_DASHBOARD_HEADERS)
 
-    return [web.get("/dashboard", serve), web.get("/dashboard/{file:[^/]*}", serve)]
+    page = partial(Route, "GET", errors=openai_error, auth=Auth.PAGE)
+    return [
+        page("/dashboard", serve, RouteDoc("Serve the live page", response=str, media_type="text/html")),
+        page(
+            "/dashboard/{file:[^/]*}", serve, RouteDoc("Serve a file of the live page", response=str, media_type="*/*")
+        ),
+    ]

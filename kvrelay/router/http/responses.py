@@ -1,6 +1,4 @@
-"""Writes whole replies."""
-
-# MERGED: Turns an error into a reply, in OpenAI's form or in SGLang's.
+"""JSON responses, and the error bodies of the OpenAI and native dialects."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterator

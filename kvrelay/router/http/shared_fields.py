@@ -1,8 +1,8 @@
-"""`model` and `lora_path`: the base model, or which adapter."""
+"""Request fields that all dialects share: `model` and `lora_path`, the cache salt, and other servers' fields.
 
-# MERGED: `cache_salt` and `extra_key`: only requests that agree in both share cached pages.
-# MERGED: The request fields that change the answer in other servers. Each is another name for one of ours, or is refused.
-# MERGED: They are those of OpenAI, vLLM, SGLang, llama.cpp, TGI, Ollama, OpenRouter, DeepSeek, Anthropic, Mistral and DashScope.
+A field that changes the output in another server is either an alias of one of ours, or is rejected. The tables cover
+OpenAI, vLLM, SGLang, llama.cpp, TGI, Ollama, OpenRouter, DeepSeek, Anthropic, Mistral and DashScope.
+"""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -22,28 +22,14 @@ from kvrelay.router.http.bodies import MAX_PROMPTS, Json, Unsupported, per_promp
 from kvrelay.router.http.responses import UnknownModel
 from kvrelay.router.routing.roster import NodeView
 
-# Other servers select a LoRA adapter with these. If they were ignored, the base model would answer.
-OTHER_ADAPTER_FIELDS: Unsupported = dict.fromkeys(
-    ["lora_name", "lora_id", "lora_request", "lora", "adapter_id"], ("", [])
-)
-
-
 _T = TypeVar("_T")
-THINKING_BUDGETS = (
-    "thinking_token_budget thinking_budget thinking_budget_tokens reasoning_budget reasoning_budget_tokens "
-    "max_thinking_tokens"
-)
-
-SAMPLING_ALIASES = {
-    "repeat_penalty": "repetition_penalty",
-    "stop_sequences": "stop",
-    "random_seed": "seed",
-    "n_cmpl": "n",
-    "grammar": "ebnf",
-}
 
 
+Rid = Annotated[str, Meta(max_length=256)]  # every event repeats it
 LoraPath = str | Annotated[list[str | None], Meta(max_length=MAX_PROMPTS)]  # a name for all prompts, or one for each
+_OneSalt = Annotated[str, Meta(max_length=1024)]
+CacheSalt = _OneSalt | Annotated[list[_OneSalt | None], Meta(max_length=MAX_PROMPTS)]  # for all prompts, or for each
+
 _names_of_base = cache(base_model_names)  # parsing a path for each request would add 5% to a short one
 
 
@@ -56,6 +42,13 @@ def served_adapters(processor: InputProcessor) -> list[str]:
     """Returns the names of the LoRA adapters that some decode node has loaded."""
     nodes = processor.dispatcher.registry.rankings.get(processor.tokenizer.digest) or ()
     return sorted({name for node in nodes for name in node.adapters.named if _is_current(processor, node, name)})
+
+
+def max_model_len(processor: InputProcessor) -> int:
+    """The most tokens that a sequence can have. While no decode node is ready, that is the model's context length."""
+    tokenizer = processor.tokenizer
+    nodes = processor.dispatcher.registry.rankings.get(tokenizer.digest)
+    return min(tokenizer.context_length, nodes.max_tokens) if nodes else tokenizer.context_length
 
 
 def resolve_model_name(processor: InputProcessor, asked: str | None) -> str:
@@ -122,10 +115,6 @@ def _missing_adapter_error(processor: InputProcessor, name: str, unknown: Reques
     return unknown
 
 
-_OneSalt = Annotated[str, Meta(max_length=1024)]
-CacheSalt = _OneSalt | Annotated[list[_OneSalt | None], Meta(max_length=MAX_PROMPTS)]  # for all prompts, or for each
-
-
 class HasSaltFields(Protocol):
     cache_salt: CacheSalt
     extra_key: CacheSalt
@@ -144,6 +133,18 @@ def cache_salts(body: HasSaltFields, prompts: int) -> list[str]:
 
 def _salt_digest(salt: str, key: str) -> str:
     return sha256(msgspec.json.encode([salt, key])).hexdigest() if salt or key else ""
+
+
+# Other servers' fields.
+
+# Other servers select a LoRA adapter with these. If they were ignored, the base model would answer.
+OTHER_ADAPTER_FIELDS: Unsupported = dict.fromkeys(
+    ["lora_name", "lora_id", "lora_request", "lora", "adapter_id"], ("", [])
+)
+THINKING_BUDGETS = (
+    "thinking_token_budget thinking_budget thinking_budget_tokens reasoning_budget reasoning_budget_tokens "
+    "max_thinking_tokens"
+)
 
 
 def _table(names: str, *neutral: object) -> Unsupported:
@@ -251,6 +252,13 @@ _UNSUPPORTED_IN_NESTED: dict[tuple[str, ...], Unsupported] = {
         **_table("detail", "auto", "high"),
         **_table("modalities", "image", "multi-images"),
     },
+}
+SAMPLING_ALIASES = {
+    "repeat_penalty": "repetition_penalty",
+    "stop_sequences": "stop",
+    "random_seed": "seed",
+    "n_cmpl": "n",
+    "grammar": "ebnf",
 }
 OPENAI_ALIASES = {
     **SAMPLING_ALIASES,

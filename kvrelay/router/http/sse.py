@@ -1,6 +1,4 @@
-"""Merges a stream's steps into fewer events, for `stream_interval` and to bound the size of a cumulative stream."""
-
-# MERGED: Writes a reply as server-sent events.
+"""Streams a response as server-sent events (SSE), and paces the events."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable
@@ -104,10 +102,6 @@ class WriteBatcher:
                 transport.write(data)
 
 
-class _Response(web.StreamResponse):
-    _send_headers_immediately = False  # they leave in one write with the first event
-
-
 class SseStream(OutputConsumer):
     """Writes one response as server-sent events.
 
@@ -117,18 +111,12 @@ class SseStream(OutputConsumer):
 
     def __init__(self, request: web.Request, events: SseFormat, batcher: WriteBatcher) -> None:
         self.is_ready = False
-        self._request, self._response, self._batcher = request, _Response(headers=_HEADERS), batcher
-        self._protocol, self._encode_step, self._final_events = (
-            request.protocol,
-            events.encode_step,
-            events.final_events,
-        )
-        self._pacer = events.pacer
+        self._request, self._protocol, self._batcher = request, request.protocol, batcher
+        self._response = _new_response(request)
+        self._encode_step, self._final_events, self._pacer = events.encode_step, events.final_events, events.pacer
         self._held: list[bytes] = []  # events that the request's task must write, as they could not go at once
         self._large: tuple[Choice, str] | None = None  # a step for the task to encode on a thread
-        self._tokens_sent: dict[Choice, int] = {}  # how many tokens were sent, of choices with logprobs or states
-        if request.version < HttpVersion11:  # without chunks, only the connection's end marks the reply's
-            self._response.force_close()
+        self._tokens_sent: dict[Choice, int] = {}  # for choices with logprobs or hidden states
 
     async def send(
         self,
@@ -150,7 +138,7 @@ class SseStream(OutputConsumer):
                     await self._encode_large()
                 self._held.append(encode(error_dialect(error)))
             self._held.append(b"[DONE]")
-            await self._response.write_eof(await self._release())
+            await self._request.writer.write_eof(await self._release())
         return self._response
 
     def on_text(self, choice: Choice, text: str) -> None:
@@ -193,3 +181,14 @@ class SseStream(OutputConsumer):
         self._batcher.flush()
         held, self._held = self._held, []
         return b"".join([b"data: %b\n\n" % event for event in held])
+
+
+def _new_response(request: web.Request) -> web.StreamResponse:
+    """A chunked `Response` sends its headers in one write with the first event; a `StreamResponse` takes two writes."""
+    if request.version < HttpVersion11:  # Without chunks, only the connection's end marks the response's.
+        response = web.StreamResponse(headers=_HEADERS)
+        response.force_close()
+    else:
+        response = web.Response(headers=_HEADERS)
+        response.enable_chunked_encoding()
+    return response

@@ -1,1 +1,1 @@
-"""MERGED: needs a docstring."""
+"""The native API, which is SGLang's: `/generate`, `/encode`, tokenizing, sessions and server information."""

@@ -1,8 +1,4 @@
-"""The body of `/generate`, most of whose fields hold one value for all prompts or a list with one for each."""
-
-# MERGED: Logprobs and hidden states in SGLang's shapes. Each position is turned into JSON once, however often it is sent.
-# MERGED: What `/generate` answers: a result for each choice, whole, or as events that hold all so far or only what is new.
-# MERGED: SGLang's native routes, `/generate` and `/generate_from_file`.
+"""`/generate`, `/generate_from_file` and `/abort_request`: the request body, the results, and the routes."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -25,19 +21,18 @@ from kvrelay.router.generation.output_processor import AuxOutputBuffer, Choice, 
 from kvrelay.router.generation.sessions import SessionManager, SessionParams
 from kvrelay.router.http import bodies, shared_fields
 from kvrelay.router.http.admission import Admission, PreparedRequest
+from kvrelay.router.http.app import Auth, Authorizer, Route, RouteDoc
 from kvrelay.router.http.bodies import Json
 from kvrelay.router.http.responses import encode, native_error
-from kvrelay.router.http.routes import routes_for
-from kvrelay.router.http.shared_fields import CacheSalt, LoraPath, cache_salts, resolve_adapters
+from kvrelay.router.http.shared_fields import CacheSalt, LoraPath, Rid, cache_salts, resolve_adapters
 from kvrelay.router.http.sse import CumulativePacer, SseFormat, with_stream_interval
-from kvrelay.router.media.inputs import MediaFields
+from kvrelay.router.media.inputs import MODALITIES, MediaFields, media_field_types
 from kvrelay.router.media.prompts import collect_media
+from kvrelay.router.node_rpc import NodeRpcClient
 from kvrelay.router.tokenizer.prompts import EmbedsPrompt, TokenIdsPrompt
 from kvrelay.router.tokenizer.tokenizer import Prompt, Tokenizer
 
 _DEFAULT_NEW_TOKENS = 128
-UNSUPPORTED = shared_fields.UNSUPPORTED_IN_GENERATE
-_OTHER_NAMES = shared_fields.SAMPLING_ALIASES
 
 _LOGPROB_FIELDS = "token_logprobs", "top_logprobs", "token_ids_logprobs"
 _ENCODE_BATCH = 16  # Positions per call of the JSON encoder, which holds the GIL.
@@ -51,7 +46,6 @@ _ABORTED = {"message": "aborted by /abort_request", "status_code": None, "err_ty
 _FILE_PARAMS = {"temperature": 0, "max_new_tokens": 512}  # as SGLang fixes them
 
 
-Rid = Annotated[str, Meta(max_length=256)]  # every event repeats it
 _LogprobStart = Annotated[int, Meta(ge=-1, lt=2**31 - 1)]
 _TopLogprobs = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
 _ChosenIds = Annotated[list[Count], Meta(max_length=MAX_CHOSEN_IDS)]
@@ -77,7 +71,13 @@ class ReturnOptions(Struct, frozen=True):
         states_from = -1 if self.states == "last" else 0 if self.states else None
         if not self.logprobs:
             return OutputOptions(states_from=states_from) if self.states else None
-        return OutputOptions(True, self.start + 1 if self.start >= 0 else None, self.top, self.ids, states_from)
+        return OutputOptions(
+            logprobs=True,
+            prompt_from=self.start + 1 if self.start >= 0 else None,
+            top=self.top,
+            ids=self.ids,
+            states_from=states_from,
+        )
 
 
 class GenerateRequest(MediaFields):
@@ -156,10 +156,10 @@ class GenerateRequest(MediaFields):
 _TOP_LEVEL_OPTIONS = {
     name: name for name in set(NativeSamplingParams.__struct_fields__) - set(GenerateRequest.__struct_fields__)
 }
-_TOP_LEVEL_OPTIONS |= _OTHER_NAMES | {"max_tokens": "max_new_tokens"}
+_TOP_LEVEL_OPTIONS |= shared_fields.SAMPLING_ALIASES | {"max_tokens": "max_new_tokens"}
 
 
-def with_top_level_options(fields: Json) -> Json:
+def _with_top_level_options(fields: Json) -> Json:
     """Accepts sampling options at the top level, as vLLM's `/generate` does. `sampling_params` overrides them."""
     options = {
         _TOP_LEVEL_OPTIONS[name]: value
@@ -179,11 +179,11 @@ def with_top_level_options(fields: Json) -> Json:
 def _parse_sampling_params(fields: Json) -> NativeSamplingParams:
     given = {name for name, value in fields.items() if value is not None}
     if unknown := given.difference(
-        NativeSamplingParams.__struct_fields__, shared_fields.UNSUPPORTED_IN_SAMPLING, _OTHER_NAMES
+        NativeSamplingParams.__struct_fields__, shared_fields.UNSUPPORTED_IN_SAMPLING, shared_fields.SAMPLING_ALIASES
     ):
         raise RequestError(f"`sampling_params` has no field {min(unknown)[:200]!r}")
     params = shared_fields.parse_with_aliases(
-        fields, NativeSamplingParams, shared_fields.UNSUPPORTED_IN_SAMPLING, _OTHER_NAMES
+        fields, NativeSamplingParams, shared_fields.UNSUPPORTED_IN_SAMPLING, shared_fields.SAMPLING_ALIASES
     )
     bodies.token_limit(params.max_new_tokens, "max_new_tokens")
     if fields.get("max_new_tokens", 0) is None:  # here alone, null differs from absent: it means as many as fit
@@ -248,7 +248,7 @@ class LogprobsEncoder:
         return list(zip(logprobs, ids, map(self._text_of, ids), strict=True))
 
 
-def hidden_states(choice: Choice, states: NDArray[np.float32], only_last: bool) -> object:
+def _hidden_states(choice: Choice, states: NDArray[np.float32], only_last: bool) -> object:
     """Returns the prompt's rows as one entry, then a row for each later token. A stop string may leave rows over."""
     steps = max(0, len(choice.tokens) - 1)
     if only_last:
@@ -332,7 +332,7 @@ class GenerateResults:
                 meta |= self._logprobs_of(choice, options).read(choice, aux)
             if options.states and choice.finish:
                 states = aux.hidden_states(self.tokenizer.config.hidden_size)
-                meta["hidden_states"] = hidden_states(choice, states, only_last=options.states == "last")
+                meta["hidden_states"] = _hidden_states(choice, states, only_last=options.states == "last")
         result: Json = {"text": text, "output_ids": tokens, "meta_info": meta}
         if not self.tokenizer.has_text:
             del result["text"]
@@ -368,20 +368,40 @@ def _finish_reason(choice: Choice) -> Json:
     )
 
 
-def routes(processor: InputProcessor, admission: Admission, sessions: SessionManager) -> list[web.RouteDef]:
-    async def from_file(fields: Json, request_id: str) -> PreparedRequest:
-        return await _generate(processor, sessions, fields | {"sampling_params": _FILE_PARAMS}, request_id)
+def routes(processor: InputProcessor, admission: Admission, sessions: SessionManager) -> list[Route]:
+    generate = partial(_generate, processor, sessions)
 
+    async def from_file(fields: Json, request_id: str) -> PreparedRequest:
+        return await generate(fields | {"sampling_params": _FILE_PARAMS}, request_id)
+
+    doc = RouteDoc(
+        "Continue or score texts, token ids or embeddings",
+        [GenerateRequest],
+        response=Json | list[Json],
+        field_types={
+            "input_ids": bodies.TOKEN_IDS_TYPES,
+            "input_embeds": (list[list[float]], list[list[list[float]]]),
+            "sampling_params": (NativeSamplingParams, list[NativeSamplingParams]),
+            **{f"{modality}_data": media_field_types(modality) for modality in MODALITIES},
+        },
+        nested_body=NativeSamplingParams,
+    )
+    file_doc = RouteDoc("Continue the embeddings in a JSON file", response=Json | list[Json], takes_file=True)
     return [
-        *routes_for("POST PUT", "/generate", admission.handler(partial(_generate, processor, sessions), native_error)),
-        web.post("/generate_from_file", admission.handler(from_file, native_error, file_as="input_embeds")),
+        admission.route("POST PUT", "/generate", generate, doc, errors=native_error),
+        admission.route(
+            "POST", "/generate_from_file", from_file, file_doc, errors=native_error, file_as="input_embeds"
+        ),
     ]
 
 
 async def _generate(
     processor: InputProcessor, sessions: SessionManager, fields: Json, request_id: str
 ) -> PreparedRequest:
-    body, tokenizer = bodies.parse(with_top_level_options(fields), GenerateRequest, UNSUPPORTED), processor.tokenizer
+    body, tokenizer = (
+        bodies.parse(_with_top_level_options(fields), GenerateRequest, shared_fields.UNSUPPORTED_IN_GENERATE),
+        processor.tokenizer,
+    )
     prompts, is_batch = body.prompts()
     params, returns = body.params(len(prompts)), body.return_options(len(prompts))
     if body.return_text_in_logprobs:
@@ -409,7 +429,13 @@ async def _generate(
 
     choices = generation.choices
     results = GenerateResults(
-        tokenizer, choices, rids, returns, is_list, body.return_text_in_logprobs, body.return_prompt_token_ids
+        tokenizer=tokenizer,
+        choices=choices,
+        rids=rids,
+        return_options=returns,
+        is_list=is_list,
+        with_token_texts=body.return_text_in_logprobs,
+        with_prompt_ids=body.return_prompt_token_ids,
     )
     events = _sse_format(results, processor.settings.incremental_streaming_output) if body.stream else None
     return PreparedRequest(
@@ -435,3 +461,27 @@ def _continuation(prompt: Prompt | EmbedsPrompt, tokenizer: Tokenizer) -> TokenI
         if ids[:1] == marked != bare:
             del ids[0]
     return TokenIdsPrompt(Raw(encode(ids)), "input_ids")
+
+
+class AbortRequest(Struct):
+    rid: Annotated[str, Meta(max_length=512)] = ""
+    abort_all: bool = False
+
+
+def abort_route(admission: Admission, node_rpc: NodeRpcClient, authorizer: Authorizer) -> Route:
+    """A client may abort a request whose id it knows. Only the operator may abort all requests."""
+
+    async def abort(request: web.Request) -> web.Response:
+        async with admission.body_reader.read(request) as fields:
+            body = bodies.parse(fields, AbortRequest, {})
+        if body.abort_all:
+            authorizer.check_admin(request, "`abort_all`")
+        elif not body.rid:
+            raise RequestError("`rid` or `abort_all` is needed")
+        elif (count := len(admission.find(body.rid))) > 1:
+            raise RequestError(f"{count} requests have this `rid`, so none is aborted; hang up to end your own", 409)
+        node_rpc.abort_everywhere(None if body.abort_all else body.rid)
+        return web.Response()
+
+    doc = RouteDoc("End a request, or with the admin key all of them", [AbortRequest], response=None)
+    return Route("POST", "/abort_request", abort, doc, errors=native_error, auth=Auth.EITHER_KEY)

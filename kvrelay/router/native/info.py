@@ -1,8 +1,5 @@
-"""`/get_load` and `/v1/loads`. Each decode node stands where SGLang has a data-parallel rank."""
+"""The routes that describe the model, the server and the load of each decode node."""
 
-# MERGED: The routes that describe the model and the server.
-
-import time
 from collections.abc import Callable
 from datetime import UTC, datetime
 
@@ -14,9 +11,10 @@ from kvrelay.protocol.directory import NodeRecord
 from kvrelay.protocol.errors import RequestError
 from kvrelay.protocol.messages import NodeReport
 from kvrelay.router.generation.input_processor import InputProcessor
+from kvrelay.router.http.app import Route, RouteDoc
 from kvrelay.router.http.bodies import Json
-from kvrelay.router.http.responses import HttpHandler, json_response
-from kvrelay.router.http.shared_fields import resolve_model_name, served_adapters
+from kvrelay.router.http.responses import json_response, native_error, openai_error
+from kvrelay.router.http.shared_fields import max_model_len
 
 # An allow-list, so that a new setting is not shown to clients by accident.
 _PUBLIC_SETTINGS = (
@@ -43,22 +41,36 @@ class DecodeNodeLoad(Struct, frozen=True):
     spec_accept_length: float
 
 
-def load_routes(processor: InputProcessor) -> list[web.RouteDef]:
-    async def bare(_request: web.Request) -> web.Response:
-        return json_response(node_loads(processor))
+def routes(processor: InputProcessor) -> list[Route]:
+    def get(path: str, describe: Callable[[InputProcessor], object], doc: RouteDoc) -> Route:
+        async def handle(_request: web.Request) -> web.Response:
+            return json_response(describe(processor))
 
-    async def stamped(request: web.Request) -> web.Response:
+        return Route("GET", path, handle, doc, errors=native_error)
+
+    async def loads_with_time(request: web.Request) -> web.Response:
         if request.query.get("format", "json") != "json":
             raise RequestError("`format` can only be json; Prometheus text is at /metrics")
-        loads = node_loads(processor)
+        loads = _node_loads(processor)
         if (rank := request.query.get("dp_rank")) and not (loads := [e for e in loads if str(e.dp_rank) == rank]):
             raise RequestError(f"`dp_rank` {rank[:200]!r} is not the number of a decode node")
         return json_response({"timestamp": datetime.now(UTC), "version": __version__, "loads": loads})
 
-    return [web.get("/get_load", bare), web.get("/v1/loads", stamped)]
+    model_doc = RouteDoc("Describe the model, in SGLang's fields")
+    server_doc = RouteDoc("Give the router's settings and limits")
+    loads_doc = RouteDoc("Give each decode node's load, and the time", query=["dp_rank"])
+    return [
+        get("/model_info", _model_info, model_doc),
+        get("/get_model_info", _model_info, model_doc),
+        get("/server_info", _server_info, server_doc),
+        get("/get_server_info", _server_info, server_doc),
+        get("/get_weight_version", _weight_version, RouteDoc("Give the name of the weights' version")),
+        get("/get_load", _node_loads, RouteDoc("Give each decode node's load", response=list[DecodeNodeLoad])),
+        Route("GET", "/v1/loads", loads_with_time, loads_doc, errors=openai_error),
+    ]
 
 
-def node_loads(processor: InputProcessor) -> list[DecodeNodeLoad]:
+def _node_loads(processor: InputProcessor) -> list[DecodeNodeLoad]:
     """Returns the load of each ready decode node, as of its last report."""
     nodes = sorted(
         processor.dispatcher.registry.rankings.get(processor.tokenizer.digest, ()), key=lambda n: n.record.id
@@ -86,47 +98,9 @@ def _load(rank: int, record: NodeRecord, report: NodeReport) -> DecodeNodeLoad:
     )
 
 
-def routes(processor: InputProcessor) -> list[web.RouteDef]:
-    started = int(time.time())
-
-    def card(name: str) -> Json:
-        identity = {"id": name, "object": "model", "created": started, "owned_by": "kvrelay"}
-        parent = None if name == processor.model else processor.model
-        return {**identity, "root": name, "parent": parent, "max_model_len": max_model_len(processor)}
-
-    def cards() -> Json:
-        return {"object": "list", "data": [*map(card, [processor.model, *served_adapters(processor)])]}
-
-    async def one_model(request: web.Request) -> web.Response:
-        return json_response(card(resolve_model_name(processor, request.match_info["id"])))
-
-    model, server = _showing(lambda: _model_info(processor)), _showing(lambda: _server_info(processor))
-    return [
-        web.get("/v1/models", _showing(cards)),
-        web.get("/v1/models/{id:.+}", one_model),
-        web.get("/get_weight_version", _showing(lambda: {"weight_version": _weight_version(processor)})),
-        *(web.get(path, model) for path in ("/model_info", "/get_model_info")),
-        *(web.get(path, server) for path in ("/server_info", "/get_server_info")),
-    ]
-
-
-def _showing(describe: Callable[[], Json]) -> HttpHandler:
-    async def show(_request: web.Request) -> web.Response:
-        return json_response(describe())
-
-    return show
-
-
-def max_model_len(processor: InputProcessor) -> int:
-    """The most tokens that a sequence can have. While no decode node is ready, that is the model's context length."""
-    tokenizer = processor.tokenizer
-    nodes = processor.dispatcher.registry.rankings.get(tokenizer.digest)
-    return min(tokenizer.context_length, nodes.max_tokens) if nodes else tokenizer.context_length
-
-
-def _weight_version(processor: InputProcessor) -> str | None:
+def _weight_version(processor: InputProcessor) -> Json:
     weights = processor.dispatcher.registry.weights
-    return weights.name if weights else None
+    return {"weight_version": weights.name if weights else None}
 
 
 def _model_info(processor: InputProcessor) -> Json:
@@ -138,13 +112,13 @@ def _model_info(processor: InputProcessor) -> Json:
         "has_image_understanding": "image" in processor.media.modalities,
         "has_audio_understanding": "audio" in processor.media.modalities,
         "preferred_sampling_params": None,
-        "weight_version": _weight_version(processor),
+        **_weight_version(processor),
         "disaggregation_mode": "null",  # SGLang's word for a server that answers whole requests, as a router does
     }
 
 
 def _server_info(processor: InputProcessor) -> Json:
-    loads, longest = node_loads(processor), max_model_len(processor)
+    loads, longest = _node_loads(processor), max_model_len(processor)
     return {
         **_model_info(processor),
         **{name: getattr(processor.settings, name) for name in _PUBLIC_SETTINGS},

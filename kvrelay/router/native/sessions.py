@@ -1,5 +1,6 @@
 """SGLang's `/open_session` and `/close_session`, and the operator's routes that list and purge sessions."""
 
+from functools import partial
 from typing import Annotated
 
 import msgspec
@@ -11,11 +12,10 @@ from kvrelay.protocol.sampling_params import ShortName
 from kvrelay.protocol.sessions import IdleSeconds, SessionId
 from kvrelay.router.generation.sessions import SessionInfo, SessionManager
 from kvrelay.router.http import bodies
+from kvrelay.router.http.app import Auth, Route, RouteDoc
 from kvrelay.router.http.bodies import BodyReader, read_admin_body
-from kvrelay.router.http.responses import json_response
-from kvrelay.router.http.routes import AdminAuth, routes_for
+from kvrelay.router.http.responses import json_response, native_error
 
-LIST, PURGE = "/list_sessions", "/purge_sessions"
 MAX_LISTED = 1000
 MAX_PURGED_IDS = 10_000
 
@@ -55,24 +55,17 @@ class PurgeSessionsResponse(Struct):
     purged: int
 
 
-def routes(sessions: SessionManager, uploads: BodyReader) -> list[web.RouteDef]:
+def routes(sessions: SessionManager, reader: BodyReader) -> list[Route]:
     async def open_session(request: web.Request) -> web.Response:
-        async with uploads.read(request) as fields:
+        async with reader.read(request) as fields:
             body = bodies.parse(fields, OpenSessionRequest, {"streaming": (False,)})
             return json_response(await sessions.open(body.session_id, body.timeout))
 
     async def close_session(request: web.Request) -> web.Response:
-        async with uploads.read(request) as fields:
+        async with reader.read(request) as fields:
             await sessions.close([bodies.parse(fields, CloseSessionRequest, {}).session_id])
         return web.Response()
 
-    return [
-        *routes_for("GET POST", "/open_session", open_session),
-        *routes_for("GET POST", "/close_session", close_session),
-    ]
-
-
-def admin_routes(sessions: SessionManager, admin: AdminAuth) -> list[web.RouteDef]:
     async def list_sessions(request: web.Request) -> web.Response:
         try:
             query = msgspec.convert(dict(request.query), ListSessionsQuery, strict=False)
@@ -95,4 +88,31 @@ def admin_routes(sessions: SessionManager, admin: AdminAuth) -> list[web.RouteDe
             return json_response(PurgeSessionsResponse(await sessions.close_idle(body.idle_seconds)))
         return json_response(PurgeSessionsResponse(await sessions.close(body.session_ids or [])))
 
-    return [web.get(LIST, admin.only(list_sessions)), web.post(PURGE, admin.only(purge_sessions))]
+    client = partial(Route, "GET POST", errors=native_error)
+    admin = partial(Route, errors=native_error, auth=Auth.ADMIN_KEY)
+    return [
+        client(
+            "/open_session",
+            open_session,
+            RouteDoc("Open a session, and give its id", [OpenSessionRequest], response=str),
+        ),
+        client("/close_session", close_session, RouteDoc("Close a session", [CloseSessionRequest], response=None)),
+        admin(
+            "GET",
+            "/list_sessions",
+            list_sessions,
+            RouteDoc(
+                "List the open sessions", response=ListSessionsResponse, query=ListSessionsQuery.__struct_fields__
+            ),
+        ),
+        admin(
+            "POST",
+            "/purge_sessions",
+            purge_sessions,
+            RouteDoc(
+                "Close all sessions, or those that are idle or named",
+                [PurgeSessionsRequest],
+                response=PurgeSessionsResponse,
+            ),
+        ),
+    ]

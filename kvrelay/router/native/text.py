@@ -1,6 +1,4 @@
-"""`/tokenize` and `/detokenize`, which need no node."""
-
-# MERGED: SGLang's `/parse_function_call` and `/separate_reasoning`, for text that came from `/generate`.
+"""The text routes that need no node: `/tokenize`, `/detokenize`, `/parse_function_call`, `/separate_reasoning`."""
 
 from collections.abc import Awaitable, Callable, Sequence, Sized
 from typing import Annotated, Any, Literal, TypeVar
@@ -16,12 +14,12 @@ from kvrelay.router.chat.tool_choice import Tools, select_tools
 from kvrelay.router.generation.input_processor import InputProcessor
 from kvrelay.router.generation.options import check_token_ids
 from kvrelay.router.http import bodies, shared_fields
+from kvrelay.router.http.app import Route, RouteDoc
 from kvrelay.router.http.bodies import BodyReader, Json
-from kvrelay.router.http.responses import HttpHandler, encode, json_response
-from kvrelay.router.http.shared_fields import cache_salts, resolve_model_name
+from kvrelay.router.http.responses import HttpHandler, encode, json_response, native_error, openai_error
+from kvrelay.router.http.shared_fields import cache_salts, max_model_len, resolve_model_name
 from kvrelay.router.media.inputs import NO_MEDIA
 from kvrelay.router.media.prompts import PromptMedia
-from kvrelay.router.native.info import max_model_len
 from kvrelay.router.openai.chat import conversation_for_template
 from kvrelay.router.openai.chat_request import ChatRequest, parse_chat
 from kvrelay.router.tokenizer.prompts import TokenIdsPrompt
@@ -46,9 +44,7 @@ class DetokenizeRequest(Struct):
     skip_special_tokens: bool = True
 
 
-def tokenize_routes(
-    processor: InputProcessor, uploads: BodyReader, capabilities: ChatCapabilities
-) -> list[web.RouteDef]:
+def tokenize_routes(processor: InputProcessor, reader: BodyReader, capabilities: ChatCapabilities) -> list[Route]:
     tokenizer = processor.tokenizer
 
     def count_chat(body: ChatRequest, media: PromptMedia | None) -> Json:
@@ -98,13 +94,21 @@ def tokenize_routes(
     def handler(answer: Callable[[Json], Awaitable[Json]]) -> HttpHandler:
         async def handle(request: web.Request) -> web.Response:
             tokenizer.require_text(request.path)
-            async with uploads.read(request) as fields:
+            async with reader.read(request) as fields:
                 return json_response(await answer(fields))
 
         return handle
 
-    answers = {"tokenize": tokenize, "detokenize": detokenize}
-    return [web.post(f"{root}/{name}", handler(answer)) for root in ("", "/v1") for name, answer in answers.items()]
+    tokenize_doc = RouteDoc("Turn texts or a chat into token ids", [TokenizeRequest, ChatRequest])
+    detokenize_doc = RouteDoc(
+        "Turn token ids into text", [DetokenizeRequest], field_types={"tokens": bodies.TOKEN_IDS_TYPES}
+    )
+    return [
+        Route("POST", "/tokenize", handler(tokenize), tokenize_doc, errors=native_error),
+        Route("POST", "/v1/tokenize", handler(tokenize), tokenize_doc, errors=openai_error),
+        Route("POST", "/detokenize", handler(detokenize), detokenize_doc, errors=native_error),
+        Route("POST", "/v1/detokenize", handler(detokenize), detokenize_doc, errors=openai_error),
+    ]
 
 
 def _checked_size(prompts: Sequence[Sized], name: str) -> int:
@@ -141,7 +145,7 @@ class SeparateReasoningRequest(_TextRequest):
 _T = TypeVar("_T", bound=_TextRequest)
 
 
-def parser_routes(processor: InputProcessor, uploads: BodyReader, capabilities: ChatCapabilities) -> list[web.RouteDef]:
+def parser_routes(processor: InputProcessor, reader: BodyReader, capabilities: ChatCapabilities) -> list[Route]:
     def parse_calls(body: ParseFunctionCallRequest) -> Json:
         if not (body.tool_call_parser or capabilities.supports_auto_tool_choice):
             raise RequestError("`tool_call_parser` is needed, as this router has none of its own")
@@ -154,18 +158,18 @@ def parser_routes(processor: InputProcessor, uploads: BodyReader, capabilities: 
         return {"normal_text": text, "calls": calls}
 
     def separate(body: SeparateReasoningRequest) -> Json:
-        thought, text = ReasoningParser(REASONING_STARTS[body.reasoning_parser]).feed(body.text, is_last=True)
-        return {"reasoning_text": thought, "text": text}
+        reasoning, text = ReasoningParser(REASONING_STARTS[body.reasoning_parser]).feed(body.text, is_last=True)
+        return {"reasoning_text": reasoning, "text": text}
 
-    def handler(kind: type[_T], work: Callable[[_T], Json]) -> HttpHandler:
+    def route(path: str, summary: str, kind: type[_T], work: Callable[[_T], Json]) -> Route:
         async def handle(request: web.Request) -> web.Response:
-            async with uploads.read(request) as fields:
+            async with reader.read(request) as fields:
                 body = bodies.parse(fields, kind, {})
                 return json_response(await processor.run_in_thread(len(body.text), work, body))
 
-        return handle
+        return Route("POST", path, handle, RouteDoc(summary, [kind]), errors=native_error)
 
     return [
-        web.post("/parse_function_call", handler(ParseFunctionCallRequest, parse_calls)),
-        web.post("/separate_reasoning", handler(SeparateReasoningRequest, separate)),
+        route("/parse_function_call", "Find the tool calls in a text", ParseFunctionCallRequest, parse_calls),
+        route("/separate_reasoning", "Part a text's reasoning from its answer", SeparateReasoningRequest, separate),
     ]

@@ -1,1 +1,1 @@
-"""MERGED: needs a docstring."""
+"""What the router records about its requests: latencies, metrics, logs, dumps and traces."""

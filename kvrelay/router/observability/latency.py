@@ -1,6 +1,4 @@
-"""Histograms as plain counts. prometheus-client's take a lock and walk their buckets, which is too much per token."""
-
-# MERGED: Follows when a sequence's tokens come, and says where its time went.
+"""Latency: histograms for TTFT and ITL, and each sequence's timeline and breakdown by stage."""
 
 from bisect import bisect_left
 from dataclasses import dataclass
@@ -18,9 +16,10 @@ from kvrelay.router.routing.routed_sequence import AttemptRecord
 _DECADES = [float(f"{step}e{power}") for power in range(-3, 3) for step in (1, 1.5, 2, 3, 5, 7)]
 
 
+BUCKET_BOUNDS = tuple(seconds for seconds in _DECADES if seconds <= 300)
+
 STAGES = "queue", "prefill_queue", "prefill", "transfer", "decode"
 _NO_TIMING = AttemptTiming(0.0, 0.0, 0.0, 0.0, handed_off=False)
-BUCKET_BOUNDS = tuple(seconds for seconds in _DECADES if seconds <= 300)
 
 
 class LatencyHistogram:

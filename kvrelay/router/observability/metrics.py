@@ -1,7 +1,7 @@
 """The router's Prometheus metrics."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import asdict
 from itertools import product
 from typing import get_args
@@ -11,7 +11,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 
 from kvrelay.protocol.desired_state import NodeState
 from kvrelay.router.observability.latency import STAGES, HistogramSnapshot, LatencyHistogram
-from kvrelay.router.observability.request_context import CLIENT_LEFT, RequestContext
+from kvrelay.router.observability.request_log import CLIENT_LEFT, RequestContext
 from kvrelay.router.routing.dispatcher import Dispatcher
 from kvrelay.router.routing.roster import NodeView
 
@@ -55,6 +55,9 @@ class MetricTotals(Struct, frozen=True):
             {each: self.statuses.get(each, 0) + other.statuses.get(each, 0) for each in self.statuses | other.statuses},
             {name: histogram + other.histograms[name] for name, histogram in self.histograms.items()},
         )
+
+
+ReadTotals = Callable[[], Awaitable[MetricTotals]]  # of all the router's workers
 
 
 class RouterMetrics:

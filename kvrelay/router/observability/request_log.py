@@ -1,37 +1,78 @@
-"""Says what became of a request, in as much detail as is wanted."""
-
-# MERGED: Writes whole requests to files of JSON lines, on a thread of its own. Dumps give way; requests never do.
+"""The record of one generation request (`RequestContext`), and how it is logged and dumped to files."""
 
 import logging
+import re
 import secrets
 import tempfile
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from http.client import responses
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
+from kvrelay.protocol.errors import RequestError
 from kvrelay.protocol.sampling_params import SequenceOptions
 from kvrelay.router.generation.output_processor import Choice
-from kvrelay.router.observability.request_context import RequestContext
 from kvrelay.router.routing.routed_sequence import AttemptRecord
 
 log = logging.getLogger(__name__)
+
+CLIENT_LEFT = 499  # nginx's status for it
+ID_HEADER = "X-Request-Id"
+_SANE_ID = re.compile(r"[\w.:/+=@;-]{1,128}", re.ASCII)  # it goes into headers and logs
 
 FULL_DETAIL = 3
 _SHORT = 2048  # characters
 
 FILE_TOKENS = 2**20  # A file is written at this size, whatever the threshold.
+MAX_WAITING_TOKENS = 2 * FILE_TOKENS  # waiting for the disk
 _TOKEN_BYTES = 50  # of memory
 _SEQUENCE_TOKENS = 100  # The rest of a sequence takes as much memory as this many tokens.
 
-Json = dict[str, Any]
+_Json = dict[str, Any]
 DecodeTokens = Callable[[list[int]], str]
+
+
+@dataclass(eq=False, slots=True)
+class RequestContext:
+    """The state of one generation request, from its headers to the last byte of its response."""
+
+    method: str
+    route: str
+    headers: Mapping[str, str]
+    id: str = field(default_factory=lambda: secrets.token_hex(16))
+    began: float = field(default_factory=time.monotonic)
+    unix_time: float = field(default_factory=time.time)  # of `began`
+    choices: list[Choice] = field(default_factory=list)  # once the request is found valid
+    ended: float = 0.0
+    status: int = 200  # of a stream that ends in an error, the error's
+    error: str | None = None  # as the client got it, so it may quote the client's own text
+
+    @property
+    def redacted_error(self) -> str | None:
+        """The name of the error's status, for logs and traces that must hold no client's text."""
+        return self.error and responses.get(self.status, "Client Closed Request")
+
+    def adopt_client_id(self, rid: object = None) -> None:
+        """Takes the client's request id, if any. The header wins over the body's `rid`, as proxies have logged it."""
+        given = self.headers.get(ID_HEADER), rid
+        self.id = next((each for each in given if isinstance(each, str) and _SANE_ID.fullmatch(each)), self.id)
+
+    def fail(self, error: RequestError) -> None:
+        """Keeps the first error, as a client may well disconnect on receiving it."""
+        if self.error is None:
+            self.status, self.error = error.status, str(error)
+
+    def end(self) -> None:
+        for choice in self.choices:
+            choice.timeline.end()
+        self.ended = time.monotonic()
 
 
 @dataclass(slots=True)
@@ -57,7 +98,7 @@ class RequestLog:
             log.info("a request ended", extra={"fields": describe_request(context, self.level, self.decode)})
 
 
-def describe_request(context: RequestContext, level: int, decode: DecodeTokens) -> Json:
+def describe_request(context: RequestContext, level: int, decode: DecodeTokens) -> _Json:
     """The levels are SGLang's: 0 is metadata, 1 adds sampling parameters, 2 adds shortened texts, and 3 full texts."""
     return {
         "request_id": context.id,
@@ -70,8 +111,8 @@ def describe_request(context: RequestContext, level: int, decode: DecodeTokens) 
     }
 
 
-def _describe_sequence(choice: Choice, level: int, decode: DecodeTokens) -> Json:
-    fields: Json = {
+def _describe_sequence(choice: Choice, level: int, decode: DecodeTokens) -> _Json:
+    fields: _Json = {
         "prompt_tokens": len(choice.prompt),
         "cached_tokens": choice.cached_tokens,
         "completion_tokens": len(choice.tokens),
@@ -95,9 +136,9 @@ def _describe_sequence(choice: Choice, level: int, decode: DecodeTokens) -> Json
     return fields
 
 
-def _describe_options(options: SequenceOptions, level: int) -> Json:
+def _describe_options(options: SequenceOptions, level: int) -> _Json:
     """A grammar and a plug-in's parameters are a client's own text, so they appear only with the full prompt."""
-    fields: Json = {"input_embeds": True} if options.embeds else {}
+    fields: _Json = {"input_embeds": True} if options.embeds else {}
     if options.media:
         fields["media_tokens"] = sum(piece.rows for piece in options.media)
     if options.logits_params:
@@ -113,7 +154,7 @@ def _describe_options(options: SequenceOptions, level: int) -> Json:
     return fields
 
 
-def _describe_attempt(attempt: AttemptRecord) -> Json:
+def _describe_attempt(attempt: AttemptRecord) -> _Json:
     return {
         "room": str(attempt.room),  # most readers of JSON would round it
         "decode_node": attempt.decode,
@@ -125,9 +166,6 @@ def _describe_attempt(attempt: AttemptRecord) -> Json:
 
 def _shorten(text: str) -> str:
     return text if len(text) <= _SHORT else f"{text[: _SHORT // 2]} ... {text[-_SHORT // 2 :]}"
-
-
-MAX_WAITING_TOKENS = 2 * FILE_TOKENS  # waiting for the disk
 
 
 class RequestDumper:

@@ -18,7 +18,7 @@ from opentelemetry.trace import Span, SpanKind, StatusCode, Tracer, set_span_in_
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from kvrelay import __version__
-from kvrelay.router.observability.request_context import RequestContext
+from kvrelay.router.observability.request_log import RequestContext
 from kvrelay.router.routing.routed_sequence import AttemptRecord
 
 MAX_SEQUENCES = 8  # of a batch, that get spans: making them for a thousand would stall every stream

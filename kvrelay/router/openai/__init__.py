@@ -1,1 +1,1 @@
-"""MERGED: needs a docstring."""
+"""The OpenAI API: chat, completions, embeddings and models."""

@@ -1,22 +1,22 @@
-"""`/v1/chat/completions`: from a body to a prompt and a grammar, and the choice of how to show the reply."""
-
-# MERGED: Turns a chat request into a conversation for the template, and a grammar for the reply.
-# MERGED: Shows a choice as the assistant's message, whole or in deltas.
+"""`/v1/chat/completions`: turns a request into a prompt and a grammar, and the output into a message or deltas."""
 
 from collections import defaultdict
 from dataclasses import dataclass, replace
 from os.path import commonprefix
 
 import msgspec
-from aiohttp import web
 from msgspec import Raw
 
 from kvrelay.protocol.errors import RequestError
 from kvrelay.protocol.sampling_params import MAX_GRAMMAR_CHARACTERS, Grammar
-from kvrelay.router.chat import reasoning_parser
 from kvrelay.router.chat.capabilities import ChatCapabilities
 from kvrelay.router.chat.control_tokens import unescape
-from kvrelay.router.chat.reasoning_parser import ReasoningParser, ReasoningStart
+from kvrelay.router.chat.reasoning_parser import (
+    ReasoningParser,
+    ReasoningStart,
+    find_reasoning_start,
+    grammar_after_reasoning,
+)
 from kvrelay.router.chat.template import THINK_END, ChatPrompt
 from kvrelay.router.chat.tool_call_parser import ToolCallDelta, ToolCallFormat, ToolCallParser
 from kvrelay.router.chat.tool_choice import ToolSelection, select_tools, tool_call_grammar
@@ -26,6 +26,7 @@ from kvrelay.router.generation.output_processor import Choice
 from kvrelay.router.generation.stop_strings import StopMatcher
 from kvrelay.router.grammar import lark
 from kvrelay.router.http.admission import Admission, PreparedRequest
+from kvrelay.router.http.app import Route, RouteDoc
 from kvrelay.router.http.bodies import Json
 from kvrelay.router.http.responses import encode, openai_error
 from kvrelay.router.http.shared_fields import cache_salts, resolve_adapters, resolve_model_name
@@ -35,6 +36,58 @@ from kvrelay.router.tokenizer.tokenizer import Tokenizer
 
 # The prompt's last tokens are searched for a reasoning tag: enough for a tag in pieces, and whitespace.
 _END_TOKENS = 16
+
+
+def routes(processor: InputProcessor, admission: Admission, capabilities: ChatCapabilities) -> list[Route]:
+    tokenizer = processor.tokenizer
+
+    def build_input(body: ChatRequest, selection: ToolSelection | None) -> tuple[ChatPrompt, GenerationInput]:
+        prompt = conversation_for_template(body, selection, capabilities)
+        grammar = _response_grammar(body, selection, prompt, tokenizer, capabilities)
+        chat_input = GenerationInput(
+            prompt, body, body.token_limit(default=None), grammar, body.output_options(), salt=cache_salts(body, 1)[0]
+        )
+        chat_input.media = body.media()
+        if body.skip_special_tokens and (selection or capabilities.reasoning_start):
+            chat_input.visible_ids = capabilities.visible_ids
+        return prompt, chat_input
+
+    async def chat(fields: Json, request_id: str) -> PreparedRequest:
+        body = parse_chat(fields)
+        kind = "chat.completion.chunk" if body.stream else "chat.completion"
+        head = response_head(resolve_model_name(processor, body.model), f"chatcmpl-{request_id}", kind)
+        selection = select_tools(body.tools, body.tool_choice, body.parallel_tool_calls)
+        if body.earlier_tool_calls() or selection or body.constraint():  # Only these can take long to translate.
+            prompt, chat_input = await processor.run_in_thread(len(encode(body)), build_input, body, selection)
+        else:
+            prompt, chat_input = build_input(body, selection)
+        resolve_adapters(processor, body, [chat_input])
+        generation = await processor.prepare([chat_input], body.priority)
+
+        start: ReasoningStart = "after"
+        hides_reasoning = bool(capabilities.reasoning_start and body.hiding_field())
+        if capabilities.reasoning_start and (body.separate_reasoning or hides_reasoning):
+            end = tokenizer.decode(generation.choices[0].prompt[-_END_TOKENS:])
+            start = find_reasoning_start(prompt, end, capabilities.reasoning_start)
+        if not (selection or chat_input.wanted) and start == "after" and body.n == 1:
+            return prepared_request(generation, body, head, PlainChatFormatter())
+        functions = frozenset(function.name for function in selection.functions) if selection else frozenset()
+        call_format = capabilities.call_format
+        if selection and chat_input.grammar and not selection.is_required and body.constraint() == "response_format":
+            call_format = replace(call_format, opener_is_optional=False)  # an object at the start is the answer
+        call_prefix = _tool_call_prefix(_assistant_prefix(prompt, capabilities), call_format) if selection else ""
+        config = ParserConfig(
+            call_format=call_format,
+            functions=functions,
+            reasoning=start,
+            streams_reasoning=body.stream_reasoning,
+            shows_reasoning=not hides_reasoning,
+            call_prefix=call_prefix,
+        )
+        return prepared_request(generation, body, head, ParsingChatFormatter(config, tokenizer, generation.choices))
+
+    doc = RouteDoc("Answer a chat", [ChatRequest])
+    return [admission.route("POST", "/v1/chat/completions", chat, doc, errors=openai_error)]
 
 
 def conversation_for_template(
@@ -61,24 +114,23 @@ def conversation_for_template(
         variables=variables | body.chat_template_kwargs,
         add_generation_prompt=not continues and body.add_generation_prompt is not False,
         continue_final_message=continues,
-        keep_trailing_space=bool(
-            body.constraint() or (selection and selection.needs_grammar)
-        ),  # the grammar continues from them
+        # A grammar continues from the trailing space.
+        keep_trailing_space=bool(body.constraint() or (selection and selection.needs_grammar)),
         renderer=capabilities.renderer.render,
     )
 
 
-def assistant_prefix(chat: ChatPrompt, capabilities: ChatCapabilities) -> str:
+def _assistant_prefix(chat: ChatPrompt, capabilities: ChatCapabilities) -> str:
     """Returns the text of the assistant message that is being continued, without its reasoning."""
     prefix: str = chat.messages[-1]["content"] if chat.continue_final_message else ""
     if not (capabilities.reasoning_start and prefix):
         return prefix
     if THINK_END in prefix:
         return prefix.partition(THINK_END)[2].lstrip()
-    return prefix if reasoning_parser.find_reasoning_start(chat, "", "before") == "after" else ""
+    return prefix if find_reasoning_start(chat, "", "before") == "after" else ""
 
 
-def tool_call_prefix(prefix: str, call_format: ToolCallFormat) -> str:
+def _tool_call_prefix(prefix: str, call_format: ToolCallFormat) -> str:
     """Returns the end of an assistant prefix, from where its first tool call may start."""
     if call_format.opener_is_optional and prefix.lstrip().startswith("{"):
         return prefix.lstrip()
@@ -87,7 +139,7 @@ def tool_call_prefix(prefix: str, call_format: ToolCallFormat) -> str:
     return opener + rest or next(filter(prefix.endswith, starts), "")
 
 
-def response_grammar(
+def _response_grammar(
     body: ChatRequest,
     selection: ToolSelection | None,
     chat: ChatPrompt,
@@ -96,7 +148,7 @@ def response_grammar(
 ) -> Grammar | None:
     """Returns the grammar that `response_format`, the structured-output fields and the tools put on the response."""
     markers = tokenizer.template.markers
-    grammar, prefix = body.grammar(markers), assistant_prefix(chat, capabilities)
+    grammar, prefix = body.grammar(markers), _assistant_prefix(chat, capabilities)
     is_format = body.response_format is not None and body.response_format.type.startswith("json")
     if is_format or body.json_schema is not None:  # JSON may start with whitespace, but its grammar does not
         prefix = prefix.lstrip()
@@ -106,7 +158,7 @@ def response_grammar(
         if selection.is_required and not capabilities.renders_tools:  # such a model does not know when to stop calling
             selection = replace(selection, is_single=True)
         if selection.is_required:  # the client may have put words before the call
-            prefix = tool_call_prefix(prefix, capabilities.call_format)
+            prefix = _tool_call_prefix(prefix, capabilities.call_format)
         with lark.as_request_error("tools"):
             text = tool_call_grammar(selection, capabilities.call_format, grammar.text if grammar else None, markers)
         grammar = Grammar(text, "tools` or `response_format" if grammar else "tools")
@@ -116,13 +168,13 @@ def response_grammar(
         raise RequestError(
             f"with `{grammar.field}`, `continue_final_message` takes at most {MAX_GRAMMAR_CHARACTERS} characters"
         )
-    start: reasoning_parser.ReasoningStart = "after"
+    start: ReasoningStart = "after"
     if capabilities.reasoning_start:
-        start = reasoning_parser.find_reasoning_start(
+        start = find_reasoning_start(
             chat, unescape(tokenizer.render(chat, tokenizer.context_length)), capabilities.reasoning_start
         )
     with lark.as_request_error(grammar.field):
-        text = lark.within_limit(reasoning_parser.grammar_after_reasoning(grammar.text, start, markers))
+        text = lark.within_limit(grammar_after_reasoning(grammar.text, start, markers))
     return Grammar(text, grammar.field, prefix)
 
 
@@ -146,7 +198,7 @@ class ParserConfig:
     reasoning: ReasoningStart
     streams_reasoning: bool
     shows_reasoning: bool = True
-    begun_calls: str = ""  # the end of a continued message, from where a tool call may start
+    call_prefix: str = ""  # the end of a continued message, from where a tool call may start
 
 
 class _MessageParser:
@@ -164,9 +216,9 @@ class _MessageParser:
         self._stops: StopMatcher | None = None
         self._reasoning_texts, self._texts, self._parts = list[str](), list[str](), list[ToolCallDelta]()
         self._held_prefix = ""  # text that the client already has, in case it turns out not to be a tool call
-        if self._calls and config.begun_calls:
-            said, self._parts = self._calls.feed(config.begun_calls, is_last=False)
-            self._held_prefix = "" if self._parts else config.begun_calls.removeprefix(said)
+        if self._calls and config.call_prefix:
+            content, self._parts = self._calls.feed(config.call_prefix, is_last=False)
+            self._held_prefix = "" if self._parts else config.call_prefix.removeprefix(content)
 
     @property
     def has_calls(self) -> bool:
@@ -272,47 +324,3 @@ class ParsingChatFormatter(ResponseFormatter):
         return {
             "hidden_states": choice.aux_outputs.hidden_states(self._tokenizer.config.hidden_size)[-1:].ravel().tolist()
         }
-
-
-def routes(processor: InputProcessor, admission: Admission, capabilities: ChatCapabilities) -> list[web.RouteDef]:
-    tokenizer = processor.tokenizer
-
-    def ask_of(body: ChatRequest, selection: ToolSelection | None) -> tuple[ChatPrompt, GenerationInput]:
-        prompt = conversation_for_template(body, selection, capabilities)
-        grammar = response_grammar(body, selection, prompt, tokenizer, capabilities)
-        ask = GenerationInput(
-            prompt, body, body.token_limit(default=None), grammar, body.output_options(), salt=cache_salts(body, 1)[0]
-        )
-        ask.media = body.media()
-        if body.skip_special_tokens and (selection or capabilities.reasoning_start):
-            ask.visible_ids = capabilities.visible_ids
-        return prompt, ask
-
-    async def chat(fields: Json, request_id: str) -> PreparedRequest:
-        body = parse_chat(fields)
-        kind = "chat.completion.chunk" if body.stream else "chat.completion"
-        head = response_head(resolve_model_name(processor, body.model), f"chatcmpl-{request_id}", kind)
-        selection = select_tools(body.tools, body.tool_choice, body.parallel_tool_calls)
-        if body.earlier_tool_calls() or selection or body.constraint():  # Only these can take long to translate.
-            prompt, ask = await processor.run_in_thread(len(encode(body)), ask_of, body, selection)
-        else:
-            prompt, ask = ask_of(body, selection)
-        resolve_adapters(processor, body, [ask])
-        generation = await processor.prepare([ask], body.priority)
-
-        start: reasoning_parser.ReasoningStart = "after"
-        hides_reasoning = bool(capabilities.reasoning_start and body.hiding_field())
-        if capabilities.reasoning_start and (body.separate_reasoning or hides_reasoning):
-            end = tokenizer.decode(generation.choices[0].prompt[-_END_TOKENS:])
-            start = reasoning_parser.find_reasoning_start(prompt, end, capabilities.reasoning_start)
-        if not (selection or ask.wanted) and start == "after" and body.n == 1:
-            return prepared_request(generation, body, head, PlainChatFormatter())
-        functions = frozenset(function.name for function in selection.functions) if selection else frozenset()
-        form = capabilities.call_format
-        if selection and ask.grammar and not selection.is_required and body.constraint() == "response_format":
-            form = replace(form, opener_is_optional=False)  # an object at the start is the answer
-        begun = tool_call_prefix(assistant_prefix(prompt, capabilities), form) if selection else ""
-        markup = ParserConfig(form, functions, start, body.stream_reasoning, not hides_reasoning, begun)
-        return prepared_request(generation, body, head, ParsingChatFormatter(markup, tokenizer, generation.choices))
-
-    return [web.post("/v1/chat/completions", admission.handler(chat, openai_error))]

@@ -1,6 +1,4 @@
-"""The ways in which a chat request can ask for reasoning, in the words of several servers."""
-
-# MERGED: The body of a chat request.
+"""The body of a chat request: its messages, and the fields by which various servers ask for reasoning."""
 
 from contextlib import suppress
 from itertools import takewhile
@@ -21,14 +19,13 @@ from kvrelay.router.media.inputs import ContentPart, join_content_parts, media_i
 from kvrelay.router.media.prompts import PromptMedia, collect_media
 from kvrelay.router.openai import common
 
-_SWITCHES = "reasoning_effort", "enable_thinking", "think", "thinking", "reasoning", "thinking_token_budget"
-
-
 MAX_MESSAGES = 4096
 # For all tool calls together. Arguments are JSON inside strings, which the body's limits do not see.
 MAX_ARGUMENT_CHARACTERS = 2**21
 
 UNSUPPORTED: bodies.Unsupported = {**common.UNSUPPORTED, **shared_fields.UNSUPPORTED_IN_CHAT}
+
+_SWITCHES = "reasoning_effort", "enable_thinking", "think", "thinking", "reasoning", "thinking_token_budget"
 _switches_of, _UNSET = attrgetter(*_SWITCHES), (None,) * len(_SWITCHES)
 
 

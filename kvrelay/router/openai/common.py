@@ -1,7 +1,4 @@
-"""What the bodies of OpenAI's generating routes share."""
-
-# MERGED: What OpenAI's generating routes share: the reply around its choices, whole or in chunks.
-# MERGED: Logprobs in OpenAI's two shapes.
+"""What the OpenAI routes share: the model list, common request fields, the response envelope, and logprobs."""
 
 import time
 from abc import ABC, abstractmethod
@@ -10,30 +7,53 @@ from functools import lru_cache, partial
 from typing import Literal
 
 import numpy as np
+from aiohttp import web
 from msgspec import Struct
 
 from kvrelay.protocol.messages import Priority
+from kvrelay.router.generation.input_processor import InputProcessor
 from kvrelay.router.generation.options import SamplingOptions
 from kvrelay.router.generation.output_processor import Choice, Generation, LogprobRows
 from kvrelay.router.http import bodies, shared_fields
 from kvrelay.router.http.admission import PreparedRequest
+from kvrelay.router.http.app import Route, RouteDoc
 from kvrelay.router.http.bodies import Json
-from kvrelay.router.http.responses import encode
-from kvrelay.router.http.shared_fields import CacheSalt, LoraPath
+from kvrelay.router.http.responses import encode, json_response, openai_error
+from kvrelay.router.http.shared_fields import CacheSalt, LoraPath, max_model_len, resolve_model_name, served_adapters
 from kvrelay.router.http.sse import SseFormat, with_stream_interval
 from kvrelay.router.media.inputs import NO_MEDIA
 from kvrelay.router.tokenizer.tokenizer import Tokenizer
 
-UNSUPPORTED: bodies.Unsupported = {
-    **shared_fields.UNSUPPORTED_IN_OPENAI,
-    **NO_MEDIA,
-}  # a chat has its media in `content`
+# A chat has its media in `content`.
+UNSUPPORTED: bodies.Unsupported = {**shared_fields.UNSUPPORTED_IN_OPENAI, **NO_MEDIA}
 
 
 _PLACEHOLDER = "\0"  # placeholder for the text in a chunk template
 
 
 _MIN_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
+
+
+def model_routes(processor: InputProcessor) -> list[Route]:
+    started = int(time.time())
+
+    def card(name: str) -> Json:
+        identity = {"id": name, "object": "model", "created": started, "owned_by": "kvrelay"}
+        parent = None if name == processor.model else processor.model
+        return {**identity, "root": name, "parent": parent, "max_model_len": max_model_len(processor)}
+
+    async def list_models(_request: web.Request) -> web.Response:
+        return json_response({"object": "list", "data": [*map(card, [processor.model, *served_adapters(processor)])]})
+
+    async def get_model(request: web.Request) -> web.Response:
+        return json_response(card(resolve_model_name(processor, request.match_info["id"])))
+
+    return [
+        Route("GET", "/v1/models", list_models, RouteDoc("List the model and its adapters"), errors=openai_error),
+        Route(
+            "GET", "/v1/models/{id:.+}", get_model, RouteDoc("Describe the model, or an adapter"), errors=openai_error
+        ),
+    ]
 
 
 class StreamOptions(Struct):
@@ -75,8 +95,8 @@ class ResponseFormatter(ABC):
         """Formats the text that the choice has just gained. Returns None if there is nothing to send yet."""
 
 
-def response_head(model: str, reply_id: str, kind: str) -> Json:
-    return {"id": reply_id, "object": kind, "created": int(time.time()), "model": model}
+def response_head(model: str, response_id: str, kind: str) -> Json:
+    return {"id": response_id, "object": kind, "created": int(time.time()), "model": model}
 
 
 def prepared_request(
@@ -105,9 +125,8 @@ def _full_response(choices: list[Choice], head: Json, formatter: ResponseFormatt
 
 
 def _sse_format(choices: list[Choice], options: StreamOptions, head: Json, formatter: ResponseFormatter) -> SseFormat:
-    chunk_templates: dict[
-        Choice, tuple[bytes, bytes]
-    ] = {}  # the JSON before and after the text, which most chunks share
+    # The JSON before and after the text, which most of a choice's chunks share.
+    chunk_templates: dict[Choice, tuple[bytes, bytes]] = {}
 
     def chunk(choice: Choice, text: str) -> bytes | None:
         if (content := formatter.delta(choice, text)) is None:
@@ -126,10 +145,10 @@ def _sse_format(choices: list[Choice], options: StreamOptions, head: Json, forma
             chunk_templates[choice] = before, after
         return encode(text).join(chunk_templates[choice])
 
-    def at_end() -> list[bytes]:
+    def final_events() -> list[bytes]:
         return [encode({**head, "choices": [], "usage": _usage(choices)})] if options.include_usage else []
 
-    return SseFormat(with_stream_interval(plain_chunk if formatter.is_plain else chunk, choices), at_end)
+    return SseFormat(with_stream_interval(plain_chunk if formatter.is_plain else chunk, choices), final_events)
 
 
 def _usage(choices: list[Choice]) -> Json:

@@ -3,7 +3,6 @@
 from typing import Annotated, Any
 
 import numpy as np
-from aiohttp import web
 from msgspec import Meta, Raw
 
 from kvrelay.protocol.errors import RequestError
@@ -13,6 +12,7 @@ from kvrelay.router.generation.options import GenerationInput
 from kvrelay.router.generation.output_processor import Choice
 from kvrelay.router.http import bodies, shared_fields
 from kvrelay.router.http.admission import Admission, PreparedRequest
+from kvrelay.router.http.app import Route, RouteDoc
 from kvrelay.router.http.bodies import Json
 from kvrelay.router.http.responses import encode, openai_error
 from kvrelay.router.http.shared_fields import cache_salts, resolve_adapters, resolve_model_name
@@ -40,7 +40,7 @@ class CompletionRequest(common.OpenAIRequest, kw_only=True):
         return OutputOptions(logprobs=True, prompt_from=1 if self.echo else None, top=top, states_from=states_from)
 
 
-def routes(processor: InputProcessor, admission: Admission) -> list[web.RouteDef]:
+def routes(processor: InputProcessor, admission: Admission) -> list[Route]:
     tokenizer = processor.tokenizer
     infill = FimTemplate(processor.settings.completion_template, tokenizer.vocabulary)
 
@@ -55,11 +55,8 @@ def routes(processor: InputProcessor, admission: Admission) -> list[web.RouteDef
             raise RequestError("`echo` cannot go with `suffix`")
         if body.suffix:
             prompts = await processor.run_in_thread(len(body.suffix), infill.build_prompts, prompts, body.suffix)
-        limit, grammar, wanted = (
-            body.token_limit(default=16),
-            await processor.build_grammar(body),
-            body.output_options(),
-        )
+        limit = body.token_limit(default=16)
+        grammar, wanted = await processor.build_grammar(body), body.output_options()
         salted = zip(prompts, cache_salts(body, len(prompts)), strict=True)
         inputs = [GenerationInput(each, body, limit, grammar, wanted, salt=salt) for each, salt in salted]
         resolve_adapters(processor, body, inputs)
@@ -76,7 +73,8 @@ def routes(processor: InputProcessor, admission: Admission) -> list[web.RouteDef
             len(prompt), echo_prompt, choice.prompt, text, tokenizer, body.skip_special_tokens
         )
 
-    return [web.post("/v1/completions", admission.handler(complete, openai_error))]
+    doc = RouteDoc("Continue, fill in or score texts", [CompletionRequest], field_types={"prompt": bodies.PROMPT_TYPES})
+    return [admission.route("POST", "/v1/completions", complete, doc, errors=openai_error)]
 
 
 class _TextFormatter(ResponseFormatter):

@@ -1,12 +1,11 @@
-"""The routes that give a vector for each prompt: OpenAI's `/v1/embeddings`, and SGLang's `/encode` and `/classify`."""
+"""`/v1/embeddings`, and the pooling that the native `/encode` and `/classify` share with it."""
 
 from base64 import b64encode
 from collections.abc import Sequence
 from functools import partial
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Protocol
 
 import numpy as np
-from aiohttp import web
 from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
@@ -19,20 +18,21 @@ from kvrelay.router.generation.options import GenerationInput, SamplingOptions
 from kvrelay.router.generation.output_processor import Choice, Generation
 from kvrelay.router.http import bodies
 from kvrelay.router.http.admission import Admission, PreparedRequest
+from kvrelay.router.http.app import Route, RouteDoc
 from kvrelay.router.http.bodies import Json
-from kvrelay.router.http.responses import StreamedJsonList, encode, native_error, openai_error
-from kvrelay.router.http.routes import routes_for
+from kvrelay.router.http.responses import StreamedJsonList, encode, openai_error
 from kvrelay.router.http.shared_fields import (
     OTHER_ADAPTER_FIELDS,
     CacheSalt,
+    HasModelFields,
+    HasSaltFields,
     LoraPath,
     cache_salts,
     resolve_adapters,
     resolve_model_name,
 )
-from kvrelay.router.media.inputs import NO_MEDIA, MediaFields, MediaItem
+from kvrelay.router.media.inputs import NO_MEDIA, MediaItem
 from kvrelay.router.media.prompts import collect_media
-from kvrelay.router.native.generate import Rid
 from kvrelay.router.tokenizer.prompts import TokenIdsPrompt
 
 Dimensions = Annotated[int, Meta(ge=1)]
@@ -44,7 +44,7 @@ _POOLINGS = {
     "lasttoken": OutputOptions(states_from=-1, states="summed"),
     "mean": OutputOptions(states_from=0, states="summed"),
 }
-_CLASSIFIED = OutputOptions(states_from=-1, states="classified")
+CLASSIFIER_OUTPUT = OutputOptions(states_from=-1, states="classified")
 # Fields that change the output in vLLM, SGLang, TEI or a hosted API, with the values at which they do not.
 _UNSUPPORTED: bodies.Unsupported = {
     **OTHER_ADAPTER_FIELDS,
@@ -65,9 +65,8 @@ _UNSUPPORTED: bodies.Unsupported = {
 }
 # In vLLM, the activation is what scales an embedding to length 1, and what turns logits into probabilities.
 _ACTIVATIONS = "use_activation", "activation", "softmax"
-_FOR_EMBEDDINGS = {**_UNSUPPORTED, **dict.fromkeys(_ACTIVATIONS, (True,))}
-_FOR_LOGITS = {**_UNSUPPORTED, **dict.fromkeys(_ACTIVATIONS, (False,)), "raw_scores": (True,)}
-_WITHOUT_MEDIA = {**_FOR_EMBEDDINGS, **NO_MEDIA}
+UNSUPPORTED_FOR_EMBEDDINGS = {**_UNSUPPORTED, **dict.fromkeys(_ACTIVATIONS, (True,))}
+UNSUPPORTED_FOR_LOGITS = {**_UNSUPPORTED, **dict.fromkeys(_ACTIVATIONS, (False,)), "raw_scores": (True,)}
 
 
 class EmbeddingRequest(Struct):
@@ -81,78 +80,19 @@ class EmbeddingRequest(Struct):
     extra_key: CacheSalt = ""
 
 
-class EncodeRequest(MediaFields):
-    text: str | Annotated[list[str], Meta(min_length=1)] | None = None
-    input_ids: Any = None  # see `bodies.as_id_batch`
-    model: str | None = None
-    lora_path: LoraPath = ""
-    rid: Rid | list[Rid] | None = None
-    encoding_format: Literal["float"] = "float"
-    dimensions: Dimensions | None = None
-    priority: Priority = 0
-    cache_salt: CacheSalt = ""
-    extra_key: CacheSalt = ""
-
-    def prompts(self) -> tuple[Sequence[str | TokenIdsPrompt], bool]:
-        if (self.text is None) == (self.input_ids is None):
-            raise RequestError("exactly one of `text` and `input_ids` is needed")
-        if self.text is not None:
-            return bodies.as_batch(self.text, "text")
-        return bodies.as_id_batch(self.input_ids, "input_ids")
-
-
-def routes(processor: InputProcessor, admission: Admission) -> list[web.RouteDef]:
-    vectors = EmbeddingService(processor)
-    return [
-        web.post("/v1/embeddings", admission.handler(vectors.embed, openai_error)),
-        *routes_for("POST PUT", "/encode", admission.handler(vectors.encode, native_error)),
-        *routes_for("POST PUT", "/classify", admission.handler(vectors.classify, native_error)),
-    ]
+class _EmbeddingFields(HasModelFields, HasSaltFields, Protocol):
+    priority: Priority
 
 
 class EmbeddingService:
+    """Runs prompts for their pooled hidden states or a classifier's logits, in either dialect."""
+
     def __init__(self, processor: InputProcessor) -> None:
         self._processor, self._config = processor, processor.tokenizer.config
         self._pooling = read_pooling(processor.tokenizer.folder)
         self._embedder = read_embedder_config(processor.tokenizer.folder)
 
-    async def embed(self, fields: Json, _request_id: str) -> PreparedRequest:
-        body = bodies.parse(fields, EmbeddingRequest, _WITHOUT_MEDIA)
-        model = resolve_model_name(self._processor, body.model)
-        prompts, _ = bodies.as_batch(body.input, "input")
-        generation = await self._prepare(prompts, self._pooled(body.dimensions), body)
-        listed = partial(self._listed, model, generation.choices, body.dimensions, body.encoding_format)
-        return PreparedRequest(
-            generation, None, listed, finalize=partial(self._recompute_if_weights_changed, generation)
-        )
-
-    async def encode(self, fields: Json, request_id: str) -> PreparedRequest:
-        """As in SGLang, a model with a classification head returns its logits."""
-        body = bodies.parse(fields, EncodeRequest, _FOR_LOGITS if self._config.labels else _FOR_EMBEDDINGS)
-        prompts, is_batch = body.prompts()
-        rids, dimensions = body.rid or request_id, body.dimensions
-        if isinstance(rids, str):
-            rids = [f"{rids}_{index}" for index in range(len(prompts))] if is_batch else [rids]
-        rids = bodies.per_prompt(rids, len(prompts), "rid")
-        if dimensions and self._config.labels:
-            raise RequestError("`dimensions` cannot shorten a classifier's logits")
-        wanted = _CLASSIFIED if self._config.labels else self._pooled(dimensions)
-        generation = await self._prepare(prompts, wanted, body, body.media(len(prompts), is_batch))
-
-        def whole() -> object:
-            results = (self._result(choice, rids[choice.index], dimensions) for choice in generation.choices)
-            if not is_batch:
-                return next(results)
-            return StreamedJsonList(b"[", results, b"]") if self._is_long(generation.choices) else [*results]
-
-        return PreparedRequest(generation, None, whole, rids, partial(self._recompute_if_weights_changed, generation))
-
-    async def classify(self, fields: Json, request_id: str) -> PreparedRequest:
-        if not self._config.labels:
-            raise RequestError(f"{self._processor.model!r} has no classification head; /encode gives its embeddings")
-        return await self.encode(fields, request_id)
-
-    def _pooled(self, dimensions: int | None) -> OutputOptions:
+    def pooling_options(self, dimensions: int | None) -> OutputOptions:
         if self._pooling not in _POOLINGS:
             raise RequestError(f"this model pools by {self._pooling}; only lasttoken and mean are supported")
         if cause := self._embedder.unsupported:
@@ -161,35 +101,34 @@ class EmbeddingService:
             raise RequestError(f"`dimensions` can be at most {self._config.hidden_size}, not {dimensions}")
         return _POOLINGS[self._pooling]
 
-    async def _prepare(
+    async def prepare(
         self,
         prompts: Sequence[str | TokenIdsPrompt],
         wanted: OutputOptions,
-        body: EmbeddingRequest | EncodeRequest,
+        body: _EmbeddingFields,
         media: Sequence[list[MediaItem]] = (),
     ) -> Generation:
-        embedder = EmbedderConfig() if wanted is _CLASSIFIED else self._embedder
+        embedder = EmbedderConfig() if wanted is CLASSIFIER_OUTPUT else self._embedder
         prompts = [embedder.prompt + each if isinstance(each, str) else each for each in prompts]
         options, salted = SamplingOptions(seed=0), zip(prompts, cache_salts(body, len(prompts)), strict=True)
         inputs = [GenerationInput(each, options, 0, wanted=wanted, salt=salt) for each, salt in salted]
-        for ask, own in zip(inputs, media, strict=False):
-            ask.media = collect_media(own)
+        for each_input, items in zip(inputs, media, strict=False):
+            each_input.media = collect_media(items)
         resolve_adapters(self._processor, body, inputs)
         generation = await self._processor.prepare(inputs, body.priority)
         if (most := embedder.max_tokens) and (longest := max(len(each.prompt) for each in generation.choices)) > most:
             raise PromptTooLong(f"{longest} prompt tokens exceed the model's `max_seq_length`, {most} tokens")
         return generation
 
-    async def _recompute_if_weights_changed(self, generation: Generation) -> None:
+    async def recompute_if_weights_changed(self, generation: Generation) -> None:
         """Recomputes a batch that a weight update has split, as embeddings of two versions cannot be compared."""
         choices, tokenizer, dispatcher = generation.choices, self._processor.tokenizer, self._processor.dispatcher
         if len({choice.weights.digest for choice in choices if choice.weights}) < 2:
             return
-        ask = GenerationInput(
-            "", SamplingOptions(), 0
-        )  # A choice reads only text options from it, and these choices have no text.
+        # A choice reads only text options from its input, and these choices have no text.
+        blank = GenerationInput("", SamplingOptions(), 0)
         copies = [
-            Choice(each.index, ask, each.prompt, each.sampling, each.sequence_options, tokenizer) for each in choices
+            Choice(each.index, blank, each.prompt, each.sampling, each.sequence_options, tokenizer) for each in choices
         ]
         again = Generation(copies, generation.sequences[0].priority, dispatcher)
         for routed in again.sequences:
@@ -198,40 +137,44 @@ class EmbeddingService:
         for choice, copy in zip(choices, copies, strict=True):
             choice.aux_outputs, choice.weights = copy.aux_outputs, copy.weights
 
-    def _vector(self, choice: Choice, dimensions: int | None) -> EmbeddingVector:
+    def vector(self, choice: Choice, dimensions: int | None) -> EmbeddingVector:
         """Returns a classifier's logits, or the embedding. That is scaled to length 1, so a sum equals mean pooling."""
         assert choice.aux_outputs
         if choice.aux_outputs.wanted.states == "classified":
-            logits: EmbeddingVector = choice.aux_outputs.hidden_states(len(self._config.labels))[
-                :1
-            ].ravel()  # further rows are padding's
-            return logits
+            rows: EmbeddingVector = choice.aux_outputs.hidden_states(len(self._config.labels))
+            return rows[:1].ravel()  # further rows belong to padding
         dimensions = dimensions or self._embedder.dimensions
         pooled: EmbeddingVector = choice.aux_outputs.hidden_states(self._config.hidden_size).sum(0)[:dimensions]
         return pooled / np.float32(np.linalg.norm(pooled) or 1)
 
-    def _listed(self, model: str, choices: list[Choice], dimensions: int | None, encoding: str) -> object:
+    def is_large(self, choices: list[Choice]) -> bool:
+        return len(choices) * self._config.hidden_size > _MAX_BUFFERED_VALUES
+
+
+def routes(processor: InputProcessor, admission: Admission, embeddings: EmbeddingService) -> list[Route]:
+    unsupported = {**UNSUPPORTED_FOR_EMBEDDINGS, **NO_MEDIA}
+
+    async def embed(fields: Json, _request_id: str) -> PreparedRequest:
+        body = bodies.parse(fields, EmbeddingRequest, unsupported)
+        model = resolve_model_name(processor, body.model)
+        prompts, _ = bodies.as_batch(body.input, "input")
+        generation = await embeddings.prepare(prompts, embeddings.pooling_options(body.dimensions), body)
+        respond = partial(response, model, generation.choices, body.dimensions, body.encoding_format)
+        return PreparedRequest(
+            generation, None, respond, finalize=partial(embeddings.recompute_if_weights_changed, generation)
+        )
+
+    def response(model: str, choices: list[Choice], dimensions: int | None, encoding: str) -> object:
         def entry(choice: Choice) -> Json:
-            vector = self._vector(choice, dimensions)
-            shown = b64encode(vector.astype("<f4").tobytes()).decode() if encoding == "base64" else vector.tolist()
-            return {"object": "embedding", "index": choice.index, "embedding": shown}
+            vector = embeddings.vector(choice, dimensions)
+            encoded = b64encode(vector.astype("<f4").tobytes()).decode() if encoding == "base64" else vector.tolist()
+            return {"object": "embedding", "index": choice.index, "embedding": encoded}
 
         usage = dict.fromkeys(["prompt_tokens", "total_tokens"], sum(len(choice.prompt) for choice in choices))
         fields = {"object": "list", "model": model, "usage": usage}
-        if self._is_long(choices):
+        if embeddings.is_large(choices):
             return StreamedJsonList(encode(fields)[:-1] + b',"data":[', map(entry, choices), b"]}")
         return fields | {"data": [*map(entry, choices)]}
 
-    def _is_long(self, choices: list[Choice]) -> bool:
-        return len(choices) * self._config.hidden_size > _MAX_BUFFERED_VALUES
-
-    def _result(self, choice: Choice, rid: str, dimensions: int | None) -> Json:
-        meta = {
-            "id": rid,
-            "finish_reason": {"type": "length", "length": 0},
-            "prompt_tokens": len(choice.prompt),
-            "cached_tokens": choice.cached_tokens,
-            "weight_version": choice.weights and choice.weights.name,
-            "e2e_latency": choice.timeline.breakdown().total,
-        }
-        return {"embedding": self._vector(choice, dimensions).tolist(), "meta_info": meta}
+    doc = RouteDoc("Embed texts", [EmbeddingRequest], field_types={"input": bodies.PROMPT_TYPES})
+    return [admission.route("POST", "/v1/embeddings", embed, doc, errors=openai_error)]

@@ -12,8 +12,8 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from kvrelay import Engine, RequestError
 from kvrelay.client.inference import ENCODE_FIELDS, GENERATE_FIELDS
+from kvrelay.router.native.encode import EncodeRequest
 from kvrelay.router.native.generate import GenerateRequest
-from kvrelay.router.openai.embeddings import EncodeRequest
 from tests.e2e.client.helpers import SMALL, await_idle, interrupted_once, next_logprobs, params, total
 from tests.support.answers import assert_same
 from tests.support.cluster import Client, eventually

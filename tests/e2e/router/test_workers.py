@@ -21,7 +21,7 @@ from kvrelay.protocol.messages import Drain, NodeReport
 from kvrelay.protocol.stats import Counters, PageCounts
 from tests.support.background import in_background
 from tests.support.cluster import Client, Component, events, eventually, frozen, generate_body
-from tests.support.router_harness import reply_on, request_head, scrape
+from tests.support.router_harness import request_head, scrape
 
 WORKERS, MAX_REQUESTS = 3, 40  # so many connections all but certainly reach every worker
 
@@ -130,20 +130,6 @@ def test_a_malformed_form_is_not_quoted_on_standard_error(router):
         client.call("/generate_from_file", b"--b\r\nContent-Disposition: private words\r\n\r\n\r\n--b--\r\n")[0] == 400
     )
     assert "private" not in router.part.output()
-
-
-@pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
-def test_the_workers_own_sockets_refuse_other_users(router):
-    [address] = {line.laddr for line in router.workers[0].net_connections("unix") if "kvrelay-router" in line.laddr}
-    for user, status in [(0, 200), (65534, 403)]:
-        with socket.socket(socket.AF_UNIX) as line:
-            os.seteuid(user)
-            try:
-                line.connect(address.replace("@", "\0"))
-            finally:
-                os.seteuid(0)
-            line.sendall(b"GET /totals HTTP/1.0\r\n\r\n")
-            assert reply_on(line).status == status
 
 
 def test_a_change_of_logging_reaches_all_workers(router):

@@ -7,8 +7,10 @@ from typer.testing import CliRunner
 
 from kvrelay.cli import app
 from kvrelay.net.http import healthy
+from kvrelay.router.http.app import Route, RouteDoc
+from kvrelay.router.http.responses import openai_error
 from tests.support.cluster import Client, Component, eventually, free_port
-from tests.support.router_harness import BODIES, RouterHarness, reply_on, request_head
+from tests.support.router_harness import BODIES, reply_on, request_head
 
 API_KEY, ADMIN_KEY = "sk-for-clients", "sk-for-admins"
 
@@ -52,10 +54,10 @@ def test_probes_are_open_and_admin_routes_take_the_admin_key_alone(router):
     assert [call(router, key, "/flush_cache", body)[0] for key in (None, API_KEY) for body in (None, {})] == [401] * 4
 
 
-def test_a_new_or_unknown_route_is_closed(start_router, chat_tokenizer):
-    router = RouterHarness(chat_tokenizer, api_key=API_KEY)
-    router.app.router.add_get("/cluster/new", healthy)
-    start_router(router)
+def test_a_new_or_unknown_route_is_closed(start_router, monkeypatch):
+    new = Route("GET", "/cluster/new", healthy, RouteDoc("Say nothing of auth"), errors=openai_error)
+    monkeypatch.setattr("kvrelay.router.serve.model_routes", lambda _: [new])
+    router = start_router(api_key=API_KEY)
     assert [call(router, key, "/cluster/new")[0] for key in (None, API_KEY)] == [401, 200]
     assert [call(router, key, "/health/more")[0] for key in (None, API_KEY)] == [401, 404]
 

@@ -13,7 +13,7 @@ def test_what_cannot_be_recorded_is_explained(router, path, error, status, compl
     async def command(_):
         return {node: CommandResult(0, error) for node in router.dispatcher.registry.nodes.values() if error}
 
-    monkeypatch.setattr(router.node_rpc, "command", command)
+    monkeypatch.setattr(router.node_rpc, "broadcast_command", command)
     answered, body = router.call(path)
     assert answered == status
     assert complaint in str(body)
@@ -24,7 +24,7 @@ def test_they_take_the_admin_key_alone(start_router, monkeypatch):
         return {}
 
     router = start_router(api_key="client", admin_key="admin")
-    monkeypatch.setattr(router.node_rpc, "command", no_nodes)
+    monkeypatch.setattr(router.node_rpc, "broadcast_command", no_nodes)
     for key, status in [("", 401), ("client", 401), ("admin", 503)]:
         router.headers = {"Authorization": f"Bearer {key}"}
         assert [router.call(path, body)[0] for path in EXPERT_RECORD_PATHS.values() for body in (None, {})] == [

@@ -6,7 +6,6 @@ import re
 import pytest
 from jsonschema import Draft202012Validator
 
-from kvrelay.router.http.openapi import CATALOGUE, served
 from tests.support.paths import ROOT
 from tests.support.router_harness import BODIES
 
@@ -39,18 +38,19 @@ def document(router):
 
 def test_every_route_is_described_and_in_the_manual(router, document):
     described = {(path, method.upper()) for path, methods in document["paths"].items() for method in methods}
-    assert described == set(served(router.app.router))
-    assert document["paths"].keys() == CATALOGUE.keys()
+    assert described == set(router.operations())
+    mounted = {(each.resource.canonical, each.method) for each in router.app.router.routes()}
+    assert described == {(path, method) for path, method in mounted if method != "HEAD"}
     manual = (ROOT / "docs/reference/api.md").read_text()
-    assert [path for path in CATALOGUE if f"{path}`" not in manual] == []
+    assert [path for path in document["paths"] if f"{path}`" not in manual] == []
 
 
-def test_the_schemas_are_valid_and_no_field_of_a_body_is_left_untyped(document):
+def test_the_schemas_are_valid_and_no_field_of_a_body_is_left_untyped(router, document):
     schemas = document["components"]["schemas"]
     assert set(re.findall(r'"#/components/schemas/([^"]+)"', json.dumps(document))) == schemas.keys()
     for schema in schemas.values():
         Draft202012Validator.check_schema(schema)
-    for body in {body for entry in CATALOGUE.values() for body in entry.bodies}:
+    for body in {body for route in router.routes for body in route.doc.bodies}:
         for name, field in schemas[body.__name__]["properties"].items():
             assert all(field.get("anyOf", [field])), (body, name)
 

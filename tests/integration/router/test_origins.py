@@ -11,7 +11,6 @@ from kvrelay.bootstrap.store import MemoryStore
 from kvrelay.net.http import check_host, parse_allowed_hosts, serving
 from kvrelay.net.trust import NO_AUTH
 from kvrelay.protocol.errors import OperatorError, RequestError
-from kvrelay.router.http import openapi
 from tests.support.background import in_background
 from tests.support.cluster import Client
 from tests.support.router_harness import reply_on
@@ -61,7 +60,7 @@ def client_and_admin(router, headers):
 
 
 def test_no_route_but_the_probes_serves_another_sites_page(router):
-    for path, method in openapi.served(router.app.router):
+    for path, method in router.operations():
         for headers in OTHER_SITES:
             is_open = path in ("/health", "/ready") or (
                 path.startswith("/dashboard") and "evil" not in str(headers.get("Host"))

@@ -5,6 +5,7 @@ import logging
 from contextlib import contextmanager
 
 import pytest
+from aiohttp.http_writer import StreamWriter
 
 from kvrelay.protocol.messages import Refused, SequenceUpdate, SequenceUpdates
 from kvrelay.router.openai import common
@@ -71,6 +72,15 @@ def test_a_move_and_an_error_keep_their_place_among_tokens_of_the_same_moment(ro
         )
         *steps, error = events(step.rest())
     assert ([len(each["output_ids"]) for each in steps], error["message"]) == ([3, 4], "it is hopeless")
+
+
+def test_the_headers_leave_in_one_write_with_the_first_event(router, monkeypatch):
+    """A write of their own would cost every stream a system call, and its client a wake-up."""
+    sent_alone = []
+    monkeypatch.setattr(StreamWriter, "send_headers", sent_alone.append)
+    with stream(router, CHAT) as step:
+        assert step(WORD)["choices"][0]["delta"]["role"] == "assistant"
+    assert not sent_alone
 
 
 def test_a_stop_string_ends_the_stream_and_its_sequence(router, chat_tokenizer):
