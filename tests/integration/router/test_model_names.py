@@ -84,7 +84,7 @@ def test_another_servers_field_for_one_is_not_ignored(router, path):
 
 
 @pytest.mark.parametrize(
-    ("wishes", "status"),
+    ("desired_state", "status"),
     [
         (DesiredState(3, {"a": LoraAdapter("/a", "new")}), 503),
         (DesiredState(3, {"a": None}), 404),
