@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import secrets
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -17,6 +18,11 @@ from kvrelay.protocol.liveness import PROBE_SECONDS
 from kvrelay.protocol.messages import Message, NodeReport, ReportRequest
 
 log = logging.getLogger(__name__)
+
+
+def new_room() -> int:
+    """Returns a random id for one attempt. Nodes hear from several routers, which must not pick the same one."""
+    return secrets.randbits(63) + 1
 
 
 class NodeLinks:

@@ -3,7 +3,6 @@
 import asyncio
 import gc
 import random
-import secrets
 import socket
 import time
 from contextlib import closing, nullcontext
@@ -32,7 +31,7 @@ from kvrelay.router.http.admission import Admission, RequestTracker, add_id_head
 from kvrelay.router.http.app import Authorizer, Route, build_app, openapi_route
 from kvrelay.router.http.monitoring import MonitoringRoutes
 from kvrelay.router.kv_events import KvEventSubscriber
-from kvrelay.router.links import NodeLinks
+from kvrelay.router.links import NodeLinks, new_room
 from kvrelay.router.native import encode, generate, info, sessions, text
 from kvrelay.router.node_rpc import NodeRpcClient
 from kvrelay.router.observability.metrics import RouterMetrics
@@ -81,7 +80,7 @@ def build_router(
         registry,
         tokenizer.digest,
         max_attempts=settings.max_attempts,
-        mint_room=_mint_room,
+        mint_room=new_room,
         clock=time.monotonic,
         policy=settings.pairing,
         dice=random.Random(),
@@ -203,10 +202,6 @@ async def serve(
                 loop.call_later(timing.drain_seconds, dispatcher.refuse_all, "the router is stopping")
         for task in background:
             task.cancel()
-
-
-def _mint_room() -> int:
-    return secrets.randbits(63) + 1
 
 
 async def _tick(dispatcher: Dispatcher, kv_events: KvEventSubscriber) -> None:

@@ -1,7 +1,5 @@
 """Makes seeded requests that are nearly right, and judges the replies."""
 
-# MERGED: Damages what is sent: its structure, its values, or its bytes.
-
 import copy
 import gzip
 import json

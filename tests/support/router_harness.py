@@ -175,7 +175,7 @@ def send_token(router, index, width, *, room=None, finish=None):
     """Token `index` of the last sequence's answer."""
     submit = router.node.submits[-1]
     length, aux_outputs = len(submit.prompt), None
-    if wanted := submit.options and submit.options.wanted:
+    if wanted := submit.options and submit.options.outputs:
         aux_outputs = AuxOutputs(logprob_rows(wanted, [length + index] * wanted.logprobs))
         if not index and wanted.prompt_from:
             aux_outputs.prompt = logprob_rows(wanted, range(wanted.prompt_from, length))

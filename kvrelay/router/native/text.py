@@ -10,7 +10,7 @@ from kvrelay.protocol.errors import MalformedRequest, RequestError
 from kvrelay.router.chat.capabilities import ChatCapabilities
 from kvrelay.router.chat.reasoning_parser import REASONING_STARTS, ReasoningParser
 from kvrelay.router.chat.tool_call_parser import TOOL_CALL_FORMATS, ToolCallParser
-from kvrelay.router.chat.tool_choice import Tools, select_tools
+from kvrelay.router.chat.tool_choice import Tools
 from kvrelay.router.generation.input_processor import InputProcessor
 from kvrelay.router.generation.options import check_token_ids
 from kvrelay.router.http import bodies, shared_fields
@@ -48,8 +48,7 @@ def tokenize_routes(processor: InputProcessor, reader: BodyReader, capabilities:
     tokenizer = processor.tokenizer
 
     def count_chat(body: ChatRequest, media: PromptMedia | None) -> Json:
-        selection = select_tools(body.tools, body.tool_choice, body.parallel_tool_calls)
-        chat = conversation_for_template(body, selection, capabilities)
+        chat = conversation_for_template(body, body.tool_selection(), capabilities)
         _checked_size([chat], "messages")
         ids = media.encode(tokenizer, chat, MAX_CHARACTERS) if media else tokenizer.encode(chat, MAX_CHARACTERS)
         return {"tokens": ids, "count": len(ids)}

@@ -19,7 +19,7 @@ from kvrelay.router.chat.reasoning_parser import (
 )
 from kvrelay.router.chat.template import THINK_END, ChatPrompt
 from kvrelay.router.chat.tool_call_parser import ToolCallDelta, ToolCallFormat, ToolCallParser
-from kvrelay.router.chat.tool_choice import ToolSelection, select_tools, tool_call_grammar
+from kvrelay.router.chat.tool_choice import ToolSelection, tool_call_grammar
 from kvrelay.router.generation.input_processor import InputProcessor
 from kvrelay.router.generation.options import GenerationInput
 from kvrelay.router.generation.output_processor import Choice
@@ -56,7 +56,7 @@ def routes(processor: InputProcessor, admission: Admission, capabilities: ChatCa
         body = parse_chat(fields)
         kind = "chat.completion.chunk" if body.stream else "chat.completion"
         head = response_head(resolve_model_name(processor, body.model), f"chatcmpl-{request_id}", kind)
-        selection = select_tools(body.tools, body.tool_choice, body.parallel_tool_calls)
+        selection = body.tool_selection()
         if body.earlier_tool_calls() or selection or body.constraint():  # Only these can take long to translate.
             prompt, chat_input = await processor.run_in_thread(len(encode(body)), build_input, body, selection)
         else:

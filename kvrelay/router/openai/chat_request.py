@@ -12,7 +12,7 @@ from kvrelay.protocol.errors import RequestError
 from kvrelay.protocol.sampling_params import MAX_TOP_LOGPROBS, OutputOptions
 from kvrelay.router.chat.capabilities import ChatCapabilities, ReasoningEffort
 from kvrelay.router.chat.tool_call_parser import ToolCallFormat
-from kvrelay.router.chat.tool_choice import ToolChoice, Tools
+from kvrelay.router.chat.tool_choice import ToolChoice, Tools, ToolSelection, select_tools
 from kvrelay.router.http import bodies, shared_fields
 from kvrelay.router.http.bodies import Json, JsonLimitScanner
 from kvrelay.router.media.inputs import ContentPart, join_content_parts, media_in_message
@@ -229,10 +229,17 @@ class ChatRequest(ThinkingRequest, kw_only=True):
             messages[: len(roles)] = [messages[0] | {"content": content}]
         return messages
 
+    def tool_selection(self) -> ToolSelection | None:
+        if not self.tools and self.tool_choice in ("auto", "none"):
+            return None
+        return select_tools(self.tools, self.tool_choice, self.parallel_tool_calls)
+
     def media(self) -> PromptMedia | None:
-        with_parts = ((at, each) for at, each in enumerate(self.messages) if isinstance(each.content, list))
+        with_parts = [(at, each) for at, each in enumerate(self.messages) if isinstance(each.content, list)]
+        if not with_parts:
+            return None
         return collect_media(
-            m for at, each in with_parts for m in media_in_message(each.role, each.content, f"messages[{at}]")
+            item for at, each in with_parts for item in media_in_message(each.role, each.content, f"messages[{at}]")
         )
 
     def output_options(self) -> OutputOptions | None:

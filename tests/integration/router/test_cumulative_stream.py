@@ -37,7 +37,7 @@ def stream(start_router, chat_tokenizer, monkeypatch):
             reply = reader.submit(lambda: connection.getresponse().read())
             router.node.rooms(prompts)
             rooms = [room for each in router.node.submits for room in (each.room, *(s.room for s in each.siblings))]
-            wanted = (options := router.node.submits[0].options) and options.wanted
+            wanted = (options := router.node.submits[0].options) and options.outputs
             row = wanted and logprob_rows(wanted, [1])
             for index in range(tokens):
                 scored = (

@@ -60,7 +60,7 @@ def test_a_classifier_reads_the_last_token_that_is_not_padding(start_router, tmp
     for ids, position in zip(PADDED, [2, 3, 0], strict=True):
         rows = [[n, -n] for n in range(position, len(ids))]
         submit, reply = answered(router, "/classify", {"input_ids": ids}, rows)
-        assert (submit.options.wanted.states_from, reply["embedding"]) == (position, rows[0])
+        assert (submit.options.outputs.states_from, reply["embedding"]) == (position, rows[0])
 
 
 @pytest.mark.long

@@ -37,7 +37,7 @@ def form(content, name="file"):
 
 def test_logprobs_are_triples_and_the_first_of_the_prompt_has_none(router):
     meta = answer(router, SCORED, steps=2)["meta_info"]
-    assert router.node.submits[0].options.wanted == OutputOptions(True, 2, 2, [7])
+    assert router.node.submits[0].options.outputs == OutputOptions(True, 2, 2, [7])
     assert meta["input_token_logprobs"] == [[None, 2, None], [-2, 3, None], [-3, 4, None]]
     assert meta["output_token_logprobs"] == [[-4, WORD, None], [-5, WORD + 1, None]]
     top = [[[-at, 10, None], [-at - 0.25, 11, None]] for at in range(6)]
@@ -88,8 +88,8 @@ def test_a_batch_may_have_options_for_each_prompt(router):
     assert (first["id"], second["id"]) == ("x", "y")
     assert "output_top_logprobs" in second.keys() - first.keys()
     first, second = (submit.options for submit in router.node.submits)
-    assert (first.logits_params.processor, first.wanted) == ("plug", None)
-    assert (second.logits_params, second.wanted) == (None, OutputOptions(True, None, 3, [5]))
+    assert (first.logits_params.processor, first.outputs) == ("plug", None)
+    assert (second.logits_params, second.outputs) == (None, OutputOptions(True, None, 3, [5]))
 
 
 @pytest.mark.parametrize(

@@ -54,12 +54,12 @@ def start_node(monkeypatch):
 class Router:
     def __init__(self, trust=TRUST):
         self.registry = NodeRegistry(SimpleNamespace(dial=id, hang_up=id, send=lambda *_: None))
-        self.feeds = kv_events.KvEventSubscriber(self.registry, trust)
+        self.subscriber = kv_events.KvEventSubscriber(self.registry, trust)
 
     def follow(self, name, node):
         address = EventsAddress(*(f"tcp://127.0.0.1:{port}" for port in node.ports))
         self.registry.follow({name: msgspec.structs.replace(record(name, "prefill"), events=address)})
-        self.feeds.subscribe_to_new_nodes()
+        self.subscriber.subscribe_to_new_nodes()
 
     async def learns(self, name, pool, host=()):
         cache, wanted = self.registry.nodes[name].cache, [{h for k in each for h in hashes(k)} for each in (pool, host)]
@@ -71,16 +71,16 @@ class Router:
         self.registry.follow({})
         for _ in range(20):
             self.registry.probe()
-            self.feeds.tick()
+            self.subscriber.tick()
 
     def close(self):
         self.forget_all()
-        assert (self.registry.index.pages, self.feeds._feeds) == (0, {})
+        assert (self.registry.index.pages, self.subscriber._feeds) == (0, {})
 
 
 @pytest.mark.parametrize("missed", [1, 3, 9])  # the last is beyond the buffer
 def test_a_router_makes_up_for_lost_batches_even_if_none_follows(start_node, monkeypatch, missed):
-    async def scene():
+    async def scenario():
         with closing(Router()) as router:
             router.follow("n", node := start_node())
             tell(node, "stored", keys(0))
@@ -94,11 +94,11 @@ def test_a_router_makes_up_for_lost_batches_even_if_none_follows(start_node, mon
             node.publish_cleared()
             await router.learns("n", [])
 
-    asyncio.run(scene())
+    asyncio.run(scenario())
 
 
 def test_a_new_router_learns_all_from_a_snapshot_and_follows_a_node_that_starts_again(start_node):
-    async def scene():
+    async def scenario():
         node, many = start_node(), [keys(n, 3000) for n in range(6)]
         for each in many:
             tell(node, "stored", each)
@@ -110,34 +110,36 @@ def test_a_new_router_learns_all_from_a_snapshot_and_follows_a_node_that_starts_
             tell(node, "stored", keys(7))
             await router.learns("new", [keys(7)])
 
-    asyncio.run(scene())
+    asyncio.run(scenario())
 
 
 def test_a_replay_that_is_never_answered_is_asked_for_again(start_node, monkeypatch):
-    async def scene():
+    async def scenario():
         node, asked = start_node(), []
         tell(node, "stored", keys(0))
         with closing(Router()) as router:
             with monkeypatch.context() as patch:
-                patch.setattr(node._routers, "serve", lambda: asked.append(node._routers.replays.recv_multipart()))
+                patch.setattr(
+                    node._routers, "serve_replay", lambda: asked.append(node._routers.replays.recv_multipart())
+                )
                 router.follow("n", node)
                 eventually(lambda: asked)
             for _ in range(kv_events.SILENT_TICKS + 1):
-                router.feeds.tick()
+                router.subscriber.tick()
             await router.learns("n", [keys(0)])
 
-    asyncio.run(scene())
+    asyncio.run(scenario())
 
 
 def test_a_feed_comes_back_after_a_batch_that_was_too_large(start_node, monkeypatch):
     monkeypatch.setattr(sockets, "MAX_MESSAGE_BYTES", 4096)
 
-    async def scene():
+    async def scenario():
         with closing(Router()) as router:
             router.follow("n", node := start_node())
             tell(node, "stored", keys(0))
             await router.learns("n", [keys(0)])
-            feed = router.feeds._feeds["n"]
+            feed = router.subscriber._feeds["n"]
             with feed._live.get_monitor_socket(zmq.EVENT_DISCONNECTED) as breaks:
                 eventually(lambda: tell(node, "removed", keys(1, 1000)) or breaks.poll(50))
                 feed._live.disable_monitor()
@@ -146,14 +148,14 @@ def test_a_feed_comes_back_after_a_batch_that_was_too_large(start_node, monkeypa
             while feed.has_news():
                 feed.take_one()
             for _ in range(kv_events.SILENT_TICKS + 1):
-                router.feeds.tick()
+                router.subscriber.tick()
             await router.learns("n", [keys(0), keys(7)])
 
-    asyncio.run(scene())
+    asyncio.run(scenario())
 
 
 def test_without_the_secret_nothing_is_heard(start_node):
-    async def scene():
+    async def scenario():
         with closing(Router(NO_AUTH)) as stranger, closing(Router()) as router:
             stranger.follow("n", node := start_node())
             router.follow("n", node)
@@ -162,18 +164,18 @@ def test_without_the_secret_nothing_is_heard(start_node):
                 await router.learns("n", map(keys, range(n + 1)))
             assert stranger.registry.index.pages == 0
 
-    asyncio.run(scene())
+    asyncio.run(scenario())
 
 
 def test_a_node_lists_no_more_of_a_tier_than_its_bound(start_node, monkeypatch):
-    async def scene():
+    async def scenario():
         monkeypatch.setattr(node_events, "MAX_LISTED_PAGES", 5000)
         with closing(Router()) as router:
             router.follow("n", node := start_node())
             tell(node, "stored", keys(0, 6000))
             await router.learns("n", [keys(0, 6000)[4096:]])
 
-    asyncio.run(scene())
+    asyncio.run(scenario())
 
 
 @pytest.fixture
@@ -256,7 +258,7 @@ def test_the_index_recovers_from_a_shortage_of_descriptors(start_node, monkeypat
     async def run():
         with closing(Router()) as router:
             router.follow("p", node)
-            router.feeds.tick()
+            router.subscriber.tick()
             await router.learns("p", [keys(0)])
 
     monkeypatch.setattr(kv_events, "new_socket", scarce)

@@ -49,7 +49,8 @@ def test_by_default_only_failed_attempts_are_logged(router, logged):
         connection.getresponse().read()
     router.settle()
     [line] = logged("an attempt failed")
-    assert line.fields.items() >= {"request_id": "mine", "room": "1", "decode_node": "d", "failure": "it broke"}.items()
+    expected = {"request_id": "mine", "room": str(router.node.rooms(1)[0]), "decode_node": "d", "failure": "it broke"}
+    assert line.fields.items() >= expected.items()
     assert not logged("a request ended")
 
 

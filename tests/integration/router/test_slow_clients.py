@@ -20,7 +20,7 @@ STREAM = {"text": "a", "sampling_params": {"max_new_tokens": None}, "stream": Tr
 
 @pytest.fixture
 def allocation(start_router, chat_tokenizer, monkeypatch):
-    """Opens a door for long answers, whose tokens the test sends."""
+    """Starts a router for long answers, whose tokens the test sends."""
     monkeypatch.setattr(chat_tokenizer, "context_length", 2**20)
 
     def start():
@@ -85,7 +85,7 @@ def test_a_stream_that_nobody_reads_is_cut_off_and_aborted(allocation, monkeypat
 @pytest.mark.parametrize("patience", [0.5, 60])
 def test_a_whole_reply_counts_until_it_is_read_or_cut_off(allocation, chat_tokenizer, monkeypatch, patience):
     monkeypatch.setattr(http, "STALL_SECONDS", patience)
-    monkeypatch.setattr(chat_tokenizer, "pieces", {})
+    monkeypatch.setattr(chat_tokenizer, "token_texts", {})
     monkeypatch.setattr(chat_tokenizer, "decode", lambda ids: "a" * 2**20 * len(ids))
     router = allocation()
     with router.sent("/generate", STREAM | {"stream": False}) as connection:
@@ -111,7 +111,7 @@ def test_waiting_for_tokens_is_neither_idle_nor_stalled(allocation, monkeypatch)
 
 @pytest.mark.parametrize("path", ["/generate", "/v1/completions"])
 def test_an_event_of_2_mb_is_delivered_whole(allocation, chat_tokenizer, monkeypatch, path):
-    monkeypatch.setattr(chat_tokenizer, "pieces", {})
+    monkeypatch.setattr(chat_tokenizer, "token_texts", {})
     monkeypatch.setattr(chat_tokenizer, "decode", lambda ids: "é\n" * 500 * len(ids))
     router = allocation()
     with router.sent(path, STREAM | {"prompt": "a", "max_tokens": 2000}) as connection:

@@ -40,7 +40,8 @@ def test_a_request_is_traced_across_its_attempts_and_nodes(traced):
         room = router.node.rooms(2)[1]
         [routed] = router.dispatcher._attempts
         routed.attempt_records[1].prefill = "p"
-        time.sleep(0.02)  # what the node says it took
+        seen = time.monotonic()
+        eventually(lambda: time.monotonic() > seen + 0.015)  # The attempt must last as long as the node says.
         router.node.tell(
             SequenceUpdates(
                 [SequenceUpdate(room, [WORD], 0, "stop", AttemptTiming(0.001, 0.002, 0.004, 0.008, handed_off=True))]
@@ -115,9 +116,9 @@ def test_the_extra_is_needed_only_for_traces():
     script = """
 import sys
 sys.modules["opentelemetry"] = sys.modules["torch"] = None
-from kvrelay.router.observe.observers import Observers, RouterSettings
-Observers(RouterSettings(), str)
+from kvrelay.router.observability.observers import RequestObservers, RouterSettings
+RequestObservers(RouterSettings(), str)
 print("off is fine")
-Observers(RouterSettings(otlp_endpoint="http://127.0.0.1:1"), str)"""
+RequestObservers(RouterSettings(otlp_endpoint="http://127.0.0.1:1"), str)"""
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert ("off is fine" in result.stdout, "pip install 'kvrelay[otel]'" in result.stderr) == (True, True)

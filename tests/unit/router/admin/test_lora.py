@@ -16,7 +16,7 @@ THEIRS = {"sql": LoraAdapter("/theirs", "theirs")}
 
 
 class Cluster:
-    """One node. As soon as our load is in the wishes, another router changes them to `later`."""
+    """One node. As soon as our load is in the desired state, another router changes that to `later`."""
 
     def __init__(self, later, has_loaded):
         self.node, self.desired_state = NodeView(record("d", "decode"), adapters=AdapterReport(1)), DesiredState()
@@ -25,7 +25,7 @@ class Cluster:
     async def ask(self, nodes, question):
         pass
 
-    async def command(self, rank_command, seconds):
+    async def broadcast_command(self, rank_command, seconds):
         return {self.node: CommandResult(0, None, b"ours")}
 
     async def change_desired_state(self, change):

@@ -11,22 +11,22 @@ from tests.support.fakes import record
 
 
 def test_tensors_reach_every_node_in_order_but_only_a_few_nodes_at_once():
-    members = [Participant(NodeView(record(str(n), "decode"))) for n in range(100)]
+    participants = [Participant(NodeView(record(str(n), "decode"))) for n in range(100)]
     received, at_once = defaultdict(bytes), []
 
-    async def command(rank_command, some=members):
+    async def command(rank_command, some=participants):
         at_once.append(len(some))
-        for member in some:
-            received[member] += rank_command.data
+        for participant in some:
+            received[participant] += rank_command.data
 
     async def pieces():
         yield b"first, "
         yield b"second"
 
     transaction = SimpleNamespace(
-        members=members, present=members, weights=None, desired_state=DesiredState(), command=command
+        participants=participants, present=participants, weights=None, desired_state=DesiredState(), run_command=command
     )
     update = WeightUpdate(transaction, None, aborts=False)
     update.overwrite = AsyncMock()
     asyncio.run(update.from_bytes(pieces()))
-    assert received == dict.fromkeys(members, b"first, second") and max(at_once) <= 16
+    assert received == dict.fromkeys(participants, b"first, second") and max(at_once) <= 16
