@@ -25,8 +25,8 @@ from kvrelay.client.connection import (
 from kvrelay.net.ports import bind
 from kvrelay.protocol.errors import StartupError
 from kvrelay.weight_sync import nccl_cumem
-from kvrelay.weight_sync.broadcast import BroadcastGroup, tensor_spec
-from kvrelay.weight_sync.tensors import why_not_finite
+from kvrelay.weight_sync.broadcast import BroadcastGroup
+from kvrelay.weight_sync.tensors import tensor_spec, why_not_finite
 
 _WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module"}  # of torch.compile, and of activation checkpointing
 _WHOLE_UPDATE_OPTIONS = "weight_version", "abort_all_requests"
