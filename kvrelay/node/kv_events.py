@@ -27,6 +27,7 @@ from kvrelay.protocol.kv_events import (
     events_of,
     in_batches,
 )
+from kvrelay.protocol.stats import Counters
 
 MAX_BUFFER_BYTES = 64 * 2**20  # of batches that are kept for replay
 MAX_LISTED_PAGES = 2**20  # per tier. A shared store does not tell each node what it evicts, so the list needs a bound.
@@ -168,6 +169,11 @@ class KvEventPublisher:
             self._steps = deque([[_CLEARED, *changes]])
         else:
             self._steps.append(changes)
+
+    def count_and_publish(self, counters: Counters, changes: list[CacheChange]) -> None:
+        """As `publish`, and counts the flushes among the changes."""
+        counters.flushes += sum(change.kind == "cleared" for change in changes)
+        self.publish(changes)
 
     def publish_cleared(self) -> None:
         self.publish([_CLEARED])

@@ -1,4 +1,4 @@
-"""A node's look at itself, once a second: the leak check, and a report of its load."""
+"""The step loop, which drives a node's role, scheduler and ranks, and reports its load. It does no I/O itself."""
 
 from collections import deque
 from copy import deepcopy
@@ -25,70 +25,12 @@ from kvrelay.protocol.messages import ChangeRole, Drain, Flush, NodeReport, Repo
 from kvrelay.scheduler.scheduler import Scheduler, audit
 from kvrelay.scheduler.step import StepPlan
 
+STEPS_IN_FLIGHT = 2  # one runs and one is queued behind it, so that the device never waits for the host
+CONSENSUS_POLL_SECONDS = 0.001  # between polls of the other ranks, once this rank has finished a task
+_IDLE_SECONDS = 0.25  # how late a deadline may be noticed
+
 REPORT_SECONDS = 1.0
 _PROBER_SECONDS = 2.0  # a live router probes again within this time
-
-STEPS_IN_FLIGHT = 2  # one runs and one is queued behind it, so that the device never waits for the host
-_IDLE_SECONDS = 0.25  # how late a deadline may be noticed
-CONSENSUS_POLL_SECONDS = 0.001  # between polls of the other ranks, once this rank has finished a task
-
-
-class PeriodicReporter:
-    """A node's load reports, and its leak check, once a second."""
-
-    def __init__(
-        self, role: Role, scheduler: Scheduler, control: ControlHandler, reconciler: NodeReconciler, seconds: float
-    ) -> None:
-        self._reconciler = reconciler
-        self._role, self._scheduler, self._control, self._seconds = role, scheduler, control, seconds
-        self._reported_at, self._generated, self._tokens_per_second = 0.0, scheduler.counters.tokens_generated, 0.0
-        self._probed_at: dict[str, float] = {}  # by router or peer
-        self.latest = deepcopy(self._report())
-
-    def answer(self, prober: str, now: float) -> None:
-        """Answers a probe with a fresh report."""
-        self._probed_at[prober] = now
-        self._role.outbox.append(Send(prober, self._report()))
-
-    def report_if_due(self, now: float) -> None:
-        """Refreshes `latest`, at once if readiness has changed. A new status is sent to all who probed lately."""
-        reconciler, latest = self._reconciler, self.latest
-        status_changed = (reconciler.state, reconciler.weights) != (latest.status.state, latest.status.weights)
-        readiness_unchanged = (self._role.draining, reconciler.lora.matched) == (
-            latest.draining,
-            latest.matched,
-        )
-        if now < self._reported_at + self._seconds and readiness_unchanged and not status_changed:
-            return
-        audit(self._scheduler, self._role.ownership())
-        generated = self._scheduler.counters.tokens_generated
-        self._tokens_per_second = (generated - self._generated) / max(now - self._reported_at, self._seconds)
-        self._reported_at, self._generated = now, generated
-        self.latest = deepcopy(self._report())
-        self._probed_at = {prober: at for prober, at in self._probed_at.items() if now < at + _PROBER_SECONDS}
-        self._role.outbox += [Send(prober, self.latest) for prober in self._probed_at if status_changed]
-
-    def _report(self) -> NodeReport:
-        role, scheduler, lora = self._role, self._scheduler, self._reconciler.lora
-        live = role.ownership().live if lora.report.slots else ()
-        return NodeReport(
-            draining=role.draining,
-            sequences=role.sequences,
-            queued_tokens=role.queued_tokens,
-            pages=scheduler.pool.counts(),
-            counters=scheduler.counters,
-            needs_restart=bool(role.restart_reason),
-            queues=role.queues(),
-            transfers=scheduler.transfers,
-            partners=role.partners,
-            tokens_per_second=self._tokens_per_second,
-            speeds=scheduler.step_times.speeds(),
-            tail_pages=scheduler.pool.state_counts(),
-            matched=lora.matched,
-            adapters=lora.report,
-            status=self._control.standing,
-            adapters_in_use=frozenset(each.options.adapter for each in live if each.options and each.options.adapter),
-        )
 
 
 class _InFlightStep(NamedTuple):
@@ -234,3 +176,58 @@ class StepLoop:
         is_copying = self._scheduler.tiers and self._scheduler.tiers.copies
         is_busy = self._role.sequences or self._in_flight or is_copying or self._role.has_sessions_to_hand_over(now)
         return now >= self._drain_deadline or not is_busy
+
+
+class PeriodicReporter:
+    """A node's load reports, and its leak check, once a second."""
+
+    def __init__(
+        self, role: Role, scheduler: Scheduler, control: ControlHandler, reconciler: NodeReconciler, seconds: float
+    ) -> None:
+        self._reconciler = reconciler
+        self._role, self._scheduler, self._control, self._seconds = role, scheduler, control, seconds
+        self._reported_at, self._generated, self._tokens_per_second = 0.0, scheduler.counters.tokens_generated, 0.0
+        self._probed_at: dict[str, float] = {}  # by router or peer
+        self.latest = deepcopy(self._report())
+
+    def answer(self, prober: str, now: float) -> None:
+        """Answers a probe with a fresh report."""
+        self._probed_at[prober] = now
+        self._role.outbox.append(Send(prober, self._report()))
+
+    def report_if_due(self, now: float) -> None:
+        """Refreshes `latest`, at once if readiness has changed. A new status is sent to all who probed lately."""
+        reconciler, latest = self._reconciler, self.latest
+        status_changed = (reconciler.state, reconciler.weights) != (latest.status.state, latest.status.weights)
+        readiness_changed = (self._role.draining, reconciler.lora.matched) != (latest.draining, latest.matched)
+        if now < self._reported_at + self._seconds and not (readiness_changed or status_changed):
+            return
+        audit(self._scheduler, self._role.ownership())
+        generated = self._scheduler.counters.tokens_generated
+        self._tokens_per_second = (generated - self._generated) / max(now - self._reported_at, self._seconds)
+        self._reported_at, self._generated = now, generated
+        self.latest = deepcopy(self._report())
+        self._probed_at = {prober: at for prober, at in self._probed_at.items() if now < at + _PROBER_SECONDS}
+        self._role.outbox += [Send(prober, self.latest) for prober in self._probed_at if status_changed]
+
+    def _report(self) -> NodeReport:
+        role, scheduler, lora = self._role, self._scheduler, self._reconciler.lora
+        live = role.ownership().live if lora.report.slots else ()
+        return NodeReport(
+            draining=role.draining,
+            sequences=role.sequences,
+            queued_tokens=role.queued_tokens,
+            pages=scheduler.pool.counts(),
+            counters=scheduler.counters,
+            needs_restart=bool(role.restart_reason),
+            queues=role.queues(),
+            transfers=scheduler.transfers,
+            partners=role.partners,
+            tokens_per_second=self._tokens_per_second,
+            speeds=scheduler.step_times.speeds(),
+            tail_pages=scheduler.pool.state_counts(),
+            matched=lora.matched,
+            adapters=lora.report,
+            status=self._control.status,
+            adapters_in_use=frozenset(each.options.adapter for each in live if each.options and each.options.adapter),
+        )

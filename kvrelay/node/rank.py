@@ -1,24 +1,34 @@
 """The worker of one tensor-parallel rank: its shard of the model and of the KV pool, and the orders that it runs."""
 
+import ctypes
+import gc
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import replace
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
 
+import msgspec
 import torch
 
 from kvrelay import host
-from kvrelay.checkpoint.saved_model import identify_model
+from kvrelay.checkpoint.saved_model import Checkpoint, identify_model
 from kvrelay.checkpoint.validate_model import find_and_validate
-from kvrelay.engine.model_runner import load_models
+from kvrelay.engine.devices import explain_out_of_memory
+from kvrelay.engine.executor import StepExecutor, make_executor
+from kvrelay.engine.kv_memory import KvMemory
+from kvrelay.engine.model_runner import LoadedModels, ModelRunner, load_models
 from kvrelay.engine.sampling.penalties import logit_processors
-from kvrelay.engine.sizing import choose_sizes, host_cache_pages
+from kvrelay.engine.sizing import EngineSizes, choose_sizes, host_cache_pages
 from kvrelay.faults import Faults
-from kvrelay.node.cache_tiers import open_tiers
-from kvrelay.node.control.executor import CommandExecutor, command_handlers
-from kvrelay.node.control.knobs import RuntimeKnobs
+from kvrelay.kvcache.pool import PagePool
+from kvrelay.kvcache.state_pool import StatePool
+from kvrelay.node.cache_tiers import TierCopier, open_tiers
+from kvrelay.node.control.collective_rpc import CollectiveRpc, RankContext
+from kvrelay.node.control.executor import CommandExecutor, CommandHandler, RuntimeKnobs
 from kvrelay.node.control.lora import LoraLoader
-from kvrelay.node.control.profiling import RankProfiler
+from kvrelay.node.control.profiling import ExpertDistributionRecorder, RankProfiler
 from kvrelay.node.control.reconciler import NodeReconciler
+from kvrelay.node.control.weight_updates import BroadcastGroups, WeightSources, WeightUpdater
 from kvrelay.node.rank_group import RankGroup, check_ranks_match, fingerprint_of, initial_weights
 from kvrelay.node.rank_protocol import (
     AgreeOnTasks,
@@ -30,18 +40,124 @@ from kvrelay.node.rank_protocol import (
     RankOrder,
     TaskConsensus,
 )
-from kvrelay.node.resources import DeviceResources, new_pool
-from kvrelay.protocol.errors import StartupError
+from kvrelay.protocol import commands
+from kvrelay.protocol.desired_state import MemoryTag
+from kvrelay.protocol.directory import RankAddress
+from kvrelay.protocol.errors import CommandError, StartupError
 from kvrelay.protocol.events import PushPages, RunCommand, TaskOutcome, TierCopy, VerifyTransfer, WriteMetadata
+from kvrelay.protocol.sampling_params import LogitsProcessorParams, OutputOptions, SamplingParams, SequenceOptions
 from kvrelay.protocol.stats import Counters
 from kvrelay.scheduler.cache_tiers import TierConfig
 from kvrelay.scheduler.limits import SchedulerLimits
 from kvrelay.scheduler.scheduler import Scheduler
+from kvrelay.scheduler.sequence import Sequence
 from kvrelay.scheduler.step import InterStepOps, StepPlan, StepResult
 from kvrelay.settings import NodeSettings
-from kvrelay.transfer.backend import BackendOptions
+from kvrelay.transfer.backend import Backend, BackendOptions, why_not_free
 from kvrelay.transfer.backends import open_backend
+from kvrelay.transfer.sender import KvSender, publish_pool
+from kvrelay.transfer.verify import TransferVerifier
 from kvrelay.weight_sync import nccl_cumem
+
+
+@dataclass(slots=True)
+class ServingResources:
+    """Everything that a rank needs to run steps and transfers.
+
+    The CUDA graphs hold addresses, so this must be dropped before the weights or the KV pool are.
+    """
+
+    executor: StepExecutor
+    sender: KvSender
+    verifier: TransferVerifier
+
+
+class DeviceResources:
+    """One rank's weights and KV pool, and all that refers to them. Each can be released and resumed."""
+
+    def __init__(
+        self,
+        models: LoadedModels,
+        sizes: EngineSizes,
+        limits: SchedulerLimits,
+        group: RankGroup,
+        backend: Backend,
+        faults: Faults,
+        wake: Callable[[], None],
+    ) -> None:
+        self.models, self.sizes, self._limits, self.group = models, sizes, limits, group
+        self._backend, self._faults, self._wake = backend, faults, wake
+        self.memory: KvMemory | None = None
+        self.copier: TierCopier | None = None
+        self._serving: ServingResources | None = None
+
+    @property
+    def serving(self) -> ServingResources:
+        if self._serving is None:
+            raise CommandError("its memory is released")
+        return self._serving
+
+    def execute(self, command: commands.SetReleasedMemory) -> bytes:
+        self.set_released(command.released)
+        return b""
+
+    def set_released(self, released: frozenset[MemoryTag]) -> None:
+        """Releases what `released` names, and resumes the rest.
+
+        All ranks call it together, with no step under way. After a failure it can be called again.
+        """
+        self.group.run_on_all(lambda: self._release(released))
+        with explain_out_of_memory(self.sizes.device):
+            self.group.run_on_all(lambda: self._resume(released))
+            if not released:
+                self._start_serving()
+
+    def _release(self, released: frozenset[MemoryTag]) -> None:
+        if not released:
+            return
+        if self._serving:
+            self._serving.sender.disconnect_all()
+            self._serving = None
+        if "kv_cache" in released and self.memory:
+            if reason := why_not_free(self._backend):
+                raise CommandError(f"it cannot release `kv_cache`: {reason}")
+            if self.copier:
+                self.copier.detach()
+            self._backend.free()
+            self.memory = None
+        if "weights" in released:
+            self.models.weights.offload()
+        gc.unfreeze()  # objects from start-up may be in reference cycles
+        gc.collect()
+        gc.freeze()
+        if self.sizes.device.type == "cuda":
+            torch._C._cuda_clearCublasWorkspaces()  # each executor's stream has its own
+            torch.cuda.empty_cache()
+        else:
+            ctypes.CDLL(None).malloc_trim(0)  # otherwise each executor's thread keeps freed memory in its arena
+
+    def _resume(self, released: frozenset[MemoryTag]) -> None:
+        model, draft = self.models.model, self.models.draft
+        if "weights" not in released:
+            self.models.weights.restore()
+        if "kv_cache" not in released and not self.memory:
+            self.memory = KvMemory.allocate(
+                model.config, self.group.shard, self.sizes, self._backend.allocate, draft.config if draft else None
+            )
+            self._address, self.slots = publish_pool(self._backend, self.memory.stores, self.sizes.slots)
+            if self.copier:
+                self.copier.attach(self.memory.stores)
+
+    def _start_serving(self) -> None:
+        assert self.memory is not None
+        models, stores, shard = self.models, self.memory.stores, self.group.shard
+        executor = make_executor(ModelRunner(models.model, models.draft, self.memory, self.sizes, models.encoding))
+        _warm_up(executor, self.sizes, self._limits)
+        encoded = self.group.all_gather(msgspec.msgpack.encode(self._address))
+        self.addresses = tuple(msgspec.msgpack.decode(each, type=RankAddress) for each in encoded)
+        sender = KvSender(self._backend, self.addresses, shard.rank, stores, self.slots, self._wake, self._faults)
+        verifier = TransferVerifier(stores, self.slots, self._wake, self._faults)
+        self._serving = ServingResources(executor, sender, verifier)
 
 
 class RankWorker:
@@ -56,13 +172,14 @@ class RankWorker:
         nccl_cumem.set_default()  # before any use of NCCL
         self._send_order = group.send_order if group.shard.rank == 0 else lambda order: None
         self.all_responsive, self._wake = group.all_responsive, wake
-        saves = saved, draft = find_and_validate(settings)
+        saved, draft = find_and_validate(settings)
         self.folder, self.model_id, config = saved.folder, identify_model(saved.folder), saved.config
         sizes = choose_sizes(settings, config, group.shard, draft.config if draft else None)
-        pages, tail_pages = (
-            min(group.exchange_at_startup(name, getattr(sizes, name))) for name in ("pages", "tail_pages")
+        self.sizes = sizes = replace(
+            sizes,
+            pages=min(group.exchange_at_startup("pages", sizes.pages)),
+            tail_pages=min(group.exchange_at_startup("tail_pages", sizes.tail_pages)),
         )
-        self.sizes = sizes = replace(sizes, pages=pages, tail_pages=tail_pages)
         self.limits = SchedulerLimits(
             vocab_size=config.vocab_size,
             max_tokens=sizes.max_tokens,
@@ -85,28 +202,35 @@ class RankWorker:
         check_ranks_match(group, self.fingerprint, weights, f"{self.limits}, {sizes.slots} sequences")
         self.reconciler = NodeReconciler(self.fingerprint.model, weights, self.model_id.computation)
 
-        self.models = models = load_models(
-            saved, draft, sizes, group.new_tensor_group(sizes.device, settings.tp_backend)
-        )
-        loader = LoraLoader(settings, models.model)
-        self.reconciler.lora, self._counters = loader.load_initial(group), Counters()
+        tensor_group = group.new_tensor_group(sizes.device, settings.tp_backend)
+        self.models = models = load_models(saved, draft, sizes, tensor_group)
+        lora = LoraLoader(settings, models.model)
+        self.reconciler.lora, self._counters = lora.load_initial(group), Counters()
         self.resources = resources = DeviceResources(models, sizes, self.limits, group, backend, faults, wake)
         resources.set_released(frozenset())
         self._tiers: TierConfig | None = None
         if (pages := host_cache_pages(settings, sizes.pages)) and resources.memory:
-            kept = self.fingerprint, weights.digest, resources.memory.stores, pages
-            self._tiers, resources.copier = open_tiers(settings, *kept, advertised, wake)
+            self._tiers, resources.copier = open_tiers(
+                settings,
+                fingerprint=self.fingerprint,
+                weights_digest=weights.digest,
+                stores=resources.memory.stores,
+                pages=pages,
+                address=advertised,
+                wake=wake,
+            )
         if len(set(group.exchange_at_startup("tiers", str(self._tiers)))) > 1:
             raise StartupError("the ranks were given different cache tiers")
-        self._profiler = RankProfiler(settings.profile_root, group, resources, sizes.device)
+
+        self._profiler = RankProfiler(settings.profile_root, group, self._executor, sizes.device)
         self._knobs = RuntimeKnobs(self.limits, faults.delay_seconds("step_delay"))
-        parts = resources, loader, self._profiler, self._knobs
-        self._commands = CommandExecutor(command_handlers(settings, saves, advertised, *parts), sizes.device, wake)
+        handlers = self._command_handlers(settings, saved, draft, advertised, lora)
+        self._commands = CommandExecutor(handlers, sizes.device, wake)
         self.consensus = TaskConsensus(group.shard.rank, group.all_reduce_min)
 
     def new_scheduler(self) -> Scheduler:
         """A scheduler with empty caches, for a new incarnation."""
-        scheduler = Scheduler(new_pool(self.sizes), self._knobs.limits, self._tiers, self._counters)
+        scheduler = Scheduler(_new_pool(self.sizes), self._knobs.limits, self._tiers, self._counters)
         self._knobs.scheduler = scheduler
         return scheduler
 
@@ -115,7 +239,7 @@ class RankWorker:
         self._send_order(LaunchStep(plan, pushes))
         listeners = []
         for push in pushes:
-            progress, listener = self.resources.serving.writers.push(push)
+            progress, listener = self.resources.serving.sender.push(push)
             self.consensus.add(push, progress)
             listeners.append(listener)
 
@@ -123,15 +247,17 @@ class RankWorker:
             for listener in listeners:
                 listener(bands)
 
-        with self._profiler.step(plan):
-            step = self.resources.serving.runner.launch(plan, on_bands if pushes else None)
-        step = self._knobs.delayed(step)
+        profile = self._profiler.session
+        with profile.step(plan) if profile else nullcontext():
+            step = self._executor().launch(plan, on_bands if pushes else None)
+        if self._knobs.delay:
+            step = self._knobs.delayed(step)
         step.add_done_callback(lambda _: self._wake())
         return step
 
     def launch_inter_step_ops(self, inter_step_ops: InterStepOps) -> Future[StepResult]:
         self._send_order(LaunchInterStepOps(inter_step_ops))
-        done = self.resources.serving.runner.launch_inter_step_ops(inter_step_ops)
+        done = self._executor().launch_inter_step_ops(inter_step_ops)
         done.add_done_callback(lambda _: self._wake())
         return done
 
@@ -140,18 +266,18 @@ class RankWorker:
         self._send_order(order)
         match order:
             case WriteMetadata():
-                self.consensus.add(order, self.resources.serving.writers.write_metadata(order))
+                self.consensus.add(order, self.resources.serving.sender.write_metadata(order))
             case VerifyTransfer():
-                self.consensus.add(order, self.resources.serving.checker.verify(order))
+                self.consensus.add(order, self.resources.serving.verifier.verify(order))
             case TierCopy():
                 assert self.resources.copier is not None
                 self.consensus.add(order, self.resources.copier.start(order))
             case RunCommand(_, command):
                 self.consensus.add(order, self._commands.start(command.rank_command))
             case ConnectPeer(peer):
-                self.resources.serving.writers.connect(peer)
+                self.resources.serving.sender.connect(peer)
             case DisconnectPeer(peer):
-                self.resources.serving.writers.disconnect(peer)
+                self.resources.serving.sender.disconnect(peer)
 
     def agree_on_tasks(self) -> list[TaskOutcome]:
         """The outcomes of tasks that all ranks agree on. With no task under way, there is no collective."""
@@ -176,3 +302,61 @@ class RankWorker:
                 self.agree_on_tasks()
             case WriteMetadata() | VerifyTransfer() | TierCopy() | RunCommand() | ConnectPeer() | DisconnectPeer():
                 self.execute(order)
+
+    def _executor(self) -> StepExecutor:
+        return self.resources.serving.executor
+
+    def _command_handlers(
+        self, settings: NodeSettings, saved: Checkpoint, draft: Checkpoint | None, advertised: str, lora: LoraLoader
+    ) -> list[CommandHandler]:
+        """The handler of each admin command. A new command is one more line here."""
+        resources, profiler, weights = self.resources, self._profiler, self.models.weights
+        group, device = resources.group, self.sizes.device
+        broadcasts = BroadcastGroups(group, device, advertised)
+        sources = WeightSources(settings, broadcasts, device, group.shard.rank)
+        on_new_digest = resources.copier.set_weights_digest if resources.copier else lambda _: None
+        updater = WeightUpdater(weights, group, sources, broadcasts, on_new_digest)
+        experts = ExpertDistributionRecorder(self.models.model, self._executor)
+        context = RankContext(group.shard.rank, group.shard.tp_size, device, weights)
+        rpc = CollectiveRpc(context, group, saved, draft, settings.weights_root)
+        return [
+            CommandHandler(commands.RecordExperts, inline=experts.execute),
+            CommandHandler(commands.CheckAdapter | commands.LoadAdapter, background=lora.execute),
+            CommandHandler(commands.WeightCommand, background=updater.execute),
+            CommandHandler(commands.GroupCommand, background=broadcasts.execute),
+            CommandHandler(commands.SetReleasedMemory, inline=profiler.stop, background=resources.execute),
+            CommandHandler(commands.PrepareProfile, background=profiler.prepare),
+            CommandHandler(commands.StartProfile, inline=profiler.start),
+            CommandHandler(commands.StopProfile, inline=profiler.stop, background=profiler.execute),
+            CommandHandler(commands.ReadTraceShare | commands.AppendToMergedTrace, background=profiler.execute),
+            CommandHandler(commands.SlowDown, inline=self._knobs.slow_down),
+            CommandHandler(commands.AdjustLimits, inline=self._knobs.adjust),
+            CommandHandler(commands.CallMethod, background=rpc.call),
+            CommandHandler(commands.FreezeGc, inline=lambda _: gc.freeze()),
+        ]
+
+
+def _new_pool(sizes: EngineSizes) -> PagePool:
+    state_pool = StatePool(sizes.tail_pages, sizes.retention) if sizes.retention else None
+    return PagePool(sizes.pages, sizes.page_size, sizes.slots, state_pool)
+
+
+def _warm_up(executor: StepExecutor, sizes: EngineSizes, limits: SchedulerLimits) -> None:
+    """Runs two short generations, so that a node which registers is known to work and has loaded its kernels.
+
+    They have a pool and a scheduler of their own, so they leave no cached page and move no counter.
+    """
+    scheduler = Scheduler(_new_pool(sizes), limits)
+    length, generates = min(4, limits.max_tokens // 2), limits.head == "tokens"
+    sampling = SamplingParams(length * generates, temperature=1.0, top_p=0.9, stop_ids=frozenset([0]))
+    logits_params = LogitsProcessorParams(repetition_penalty=1.1, min_new_tokens=length)
+    outputs = OutputOptions(logprobs=True, prompt_from=1 if generates else None, top=1, ids=[0], states_from=0)
+    for options in (None, SequenceOptions(length, logits_params, outputs=outputs)):
+        scheduler.waiting.append(Sequence(1, "", [0] * length, sampling, age=0, options=options))
+    while True:
+        if inter_step_ops := scheduler.plan_inter_step_ops():
+            scheduler.process_result(executor.launch_inter_step_ops(inter_step_ops).result())
+        elif plan := scheduler.plan():
+            scheduler.process_result(executor.launch(plan).result())
+        else:
+            return

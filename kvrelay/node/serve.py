@@ -1,4 +1,7 @@
-"""Ends a node whose step loop, device or ranks are stuck, so that its sequences move and it is started again."""
+"""The main functions of a node's ranks.
+
+Rank 0 runs the step loop, in one incarnation after another. The other ranks run the orders that it sends them.
+"""
 
 import faulthandler
 import gc
@@ -38,8 +41,7 @@ from kvrelay.prefill_node.role import PrefillRole
 from kvrelay.protocol.addresses import url
 from kvrelay.protocol.directory import EventsAddress, NodeRecord, RankAddress, RoleName
 from kvrelay.protocol.errors import StartupError
-from kvrelay.protocol.events import CacheChange, Stopping
-from kvrelay.protocol.stats import Counters
+from kvrelay.protocol.events import Stopping
 from kvrelay.scheduler.scheduler import Scheduler
 from kvrelay.settings import NodeSettings, TimingSettings
 
@@ -49,21 +51,16 @@ log = logging.getLogger(__name__)
 _LINGER_SECONDS = 1.0
 
 
-def start_watchdog(heartbeat: Callable[[], int], seconds: int, on_fatal: Callable[[str], None]) -> None:
-    """Ends a node whose step loop, device or ranks are stuck, so that it is restarted and its sequences are retried.
+@dataclass(frozen=True, slots=True)
+class RankInfo:
+    """The identity of one rank's process within its node and cluster."""
 
-    It counts checks and not elapsed time, so it does not fire for a time in which the whole process was stopped.
-    """
-
-    def watch() -> None:
-        last, misses = heartbeat(), 0
-        while misses < seconds:
-            time.sleep(1)
-            last, misses = (now := heartbeat()), (misses + 1 if now == last else 0)
-        faulthandler.dump_traceback()
-        on_fatal(f"the step loop, a step or a rank has been stuck for {seconds} s (--watchdog-seconds)")
-
-    threading.Thread(target=watch, name="watchdog", daemon=True).start()
+    role: RoleName
+    node_id: str | None
+    shard: Shard
+    rendezvous: Rendezvous | None  # None for a node of one rank
+    advertised: str  # the host's address
+    on_fatal: Callable[[str], None]  # ends the process, from any thread, with this cause
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,6 +80,69 @@ class NodeContext:
     events: KvEventPublisher
 
 
+def run_leader(
+    settings: NodeSettings,
+    timing: TimingSettings,
+    trust: ClusterAuth,
+    info: RankInfo,
+    http: socket.socket,
+    bootstrap: BootstrapClient,
+) -> str | None:
+    """The main function of rank 0. Returns once the node has drained: None if it was told to, and else the reason."""
+    host, http_port = http.getsockname()[:2]
+    server = NodeServer(http, bootstrap)
+    events = KvEventPublisher(trust, host, KvEventsConfig.parse(settings.kv_events_config))
+    group = _join_ranks(info, info.rendezvous) if info.rendezvous else RankGroup()
+    faults = _new_faults(settings, info, group)
+    mailbox = Mailbox(trust, host, faults)
+    rank = RankWorker(settings, group, info.advertised, faults, mailbox.wake)
+    # Speculative decoding has no step overlap, so the device waits whenever the host does.
+    mailbox.busy_polls = rank.sizes.device.type == "cuda" and rank.sizes.spec_config is not None
+    node = NodeContext(
+        id=info.node_id or f"{info.role}-{secrets.token_hex(3)}",
+        host=info.advertised,
+        url=url("http", info.advertised, http_port),
+        settings=settings,
+        timing=timing,
+        faults=faults,
+        rank=rank,
+        grammar_pool=GrammarWorkerPool(rank.folder, rank.limits.vocab_size, mailbox.post),
+        mailbox=mailbox,
+        server=server,
+        events=events,
+    )
+    current = NodeIncarnation(node, info.role)
+
+    def drain(*_: object) -> None:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # so that a second Ctrl-C ends it
+        mailbox.post(Stopping())
+
+    signal.signal(signal.SIGINT, drain)
+    signal.signal(signal.SIGTERM, drain)
+    gc.freeze()  # a full collection over all that torch has imported would stall every stream
+    watchdog_seconds = settings.watchdog_seconds or (30 if rank.sizes.device.type == "cuda" else 300)
+    _start_watchdog(lambda: current.loop.heartbeat, watchdog_seconds, info.on_fatal)
+    while next_role := current.run():
+        current = NodeIncarnation(node, next_role, current)
+    group.send_order(StopRanks())
+    events.close()
+    return current.restart_reason
+
+
+def run_follower(
+    settings: NodeSettings, info: RankInfo, http: socket.socket | None, bootstrap: BootstrapClient
+) -> None:
+    """The main function of the ranks other than 0. Returns when rank 0 tells them to stop."""
+    assert info.rendezvous is not None
+    if http:
+        NodeServer(http, bootstrap)  # a further host answers /health, but never registers
+    group = _join_ranks(info, info.rendezvous)
+    rank = RankWorker(settings, group, info.advertised, _new_faults(settings, info, group), wake=lambda: None)
+    gc.freeze()
+    for order in group.receive_orders():
+        rank.run_order(order, info.on_fatal)
+
+
 class NodeIncarnation:
     """One run of a node in one role: it registers, serves and drains. The weights and the KV pool can outlast it."""
 
@@ -99,9 +159,9 @@ class NodeIncarnation:
         self._role = _new_role(node, self._record, scheduler, self._rpc_handler)
         node.events.publish_cleared()
         outputs = LoopOutputs(
-            node.mailbox.send,
-            node.grammar_pool.request_mask,
-            partial(_publish_cache_changes, scheduler.counters, node.events),
+            send=node.mailbox.send,
+            find_mask=node.grammar_pool.request_mask,
+            publish=partial(node.events.count_and_publish, scheduler.counters),
         )
         self.loop = StepLoop(
             self._role, scheduler, node.rank, outputs, node.timing.drain_seconds, reconciler=node.rank.reconciler
@@ -149,14 +209,15 @@ class NodeIncarnation:
         if not record.has_pool:
             log.info("serves nothing until its memory is resumed")
             return
-        about = sizes.device, len(record.ranks), record.fingerprint.kv_dtype, sizes.pages * sizes.page_size
-        text = "ready to %s on %s, TP %d, in %s, with KV for %d tokens; transfers by %s"
-        log.info(text, record.role, *about, record.fingerprint.transfer)
-
-
-def _publish_cache_changes(counters: Counters, events: KvEventPublisher, changes: list[CacheChange]) -> None:
-    counters.flushes += sum(change.kind == "cleared" for change in changes)
-    events.publish(changes)
+        log.info(
+            "ready to %s on %s, TP %d, in %s, with KV for %d tokens; transfers by %s",
+            record.role,
+            sizes.device,
+            len(record.ranks),
+            record.fingerprint.kv_dtype,
+            sizes.pages * sizes.page_size,
+            record.fingerprint.transfer,
+        )
 
 
 def _new_record(node: NodeContext, role: RoleName) -> NodeRecord:
@@ -193,86 +254,42 @@ def _new_role(node: NodeContext, record: NodeRecord, scheduler: Scheduler, rpc_h
             faults=node.faults,
             silence_seconds=node.timing.silence_seconds,
         )
-    limits = node.timing.silence_seconds, settings.quarantine_seconds, settings.quarantine_limit
-    move_after = node.faults.tokens_before_move()
-    policy = DecodeConfig(record.capacity, settings.local_prefill_below, settings.kv_checksum, *limits, move_after)
+    config = DecodeConfig(
+        capacity=record.capacity,
+        local_prefill_below=settings.local_prefill_below,
+        checksum=settings.kv_checksum,
+        silence_seconds=node.timing.silence_seconds,
+        quarantine_seconds=settings.quarantine_seconds,
+        quarantine_limit=settings.quarantine_limit,
+        move_after=node.faults.tokens_before_move(),
+    )
     return DecodeRole(
-        scheduler, node.rank.resources.slots, record, policy, reconciler=node.rank.reconciler, rpc_handler=rpc_handler
+        scheduler, node.rank.resources.slots, record, config, reconciler=node.rank.reconciler, rpc_handler=rpc_handler
     )
 
 
-@dataclass(frozen=True, slots=True)
-class RankInfo:
-    """The identity of one rank's process within its node and cluster."""
-
-    role: RoleName
-    node_id: str | None
-    shard: Shard
-    rendezvous: Rendezvous | None  # None for a node of one rank
-    advertised: str  # the host's address
-    on_fatal: Callable[[str], None]  # ends the process, from any thread, with this cause
-
-
-def run_follower(
-    settings: NodeSettings, info: RankInfo, http: socket.socket | None, bootstrap: BootstrapClient
-) -> None:
-    """The main function of the ranks other than 0. Returns when rank 0 tells them to stop."""
-    assert info.rendezvous is not None
-    if http:
-        NodeServer(http, bootstrap)  # a further host answers /health, but never registers
-    group = DistributedRankGroup(info.shard, info.rendezvous, info.advertised, info.on_fatal)
-    rank = RankWorker(settings, group, info.advertised, _new_faults(settings, info, group), wake=lambda: None)
-    gc.freeze()
-    for order in group.receive_orders():
-        rank.run_order(order, info.on_fatal)
-
-
-def run_leader(
-    settings: NodeSettings,
-    timing: TimingSettings,
-    trust: ClusterAuth,
-    info: RankInfo,
-    http: socket.socket,
-    bootstrap: BootstrapClient,
-) -> str | None:
-    """The main function of rank 0. Returns once the node has drained: None if it was told to, and else the reason."""
-    host, http_port = http.getsockname()[:2]
-    server = NodeServer(http, bootstrap)
-    events = KvEventPublisher(trust, host, KvEventsConfig.parse(settings.kv_events_config))
-    group = (
-        DistributedRankGroup(info.shard, info.rendezvous, info.advertised, info.on_fatal)
-        if info.rendezvous
-        else RankGroup()
-    )
-    faults = _new_faults(settings, info, group)
-    mailbox = Mailbox(trust, host, faults)
-    rank = RankWorker(settings, group, info.advertised, faults, mailbox.wake)
-    # Speculative decoding has no step overlap, so the device waits whenever the host does.
-    mailbox.busy_polls = rank.sizes.device.type == "cuda" and rank.sizes.spec_config is not None
-    name, http_url = info.node_id or f"{info.role}-{secrets.token_hex(3)}", url("http", info.advertised, http_port)
-    grammar_pool = GrammarWorkerPool(rank.folder, rank.limits.vocab_size, mailbox.post)
-    node = NodeContext(
-        name, info.advertised, http_url, settings, timing, faults, rank, grammar_pool, mailbox, server, events
-    )
-    current = NodeIncarnation(node, info.role)
-
-    def drain(*_: object) -> None:
-        signal.signal(signal.SIGINT, signal.SIG_DFL)  # so that a second Ctrl-C ends it
-        mailbox.post(Stopping())
-
-    signal.signal(signal.SIGINT, drain)
-    signal.signal(signal.SIGTERM, drain)
-    gc.freeze()  # a full collection over all that torch has imported would stall every stream
-    watchdog_seconds = settings.watchdog_seconds or (30 if rank.sizes.device.type == "cuda" else 300)
-    start_watchdog(lambda: current.loop.heartbeat, watchdog_seconds, info.on_fatal)
-    while next_role := current.run():
-        current = NodeIncarnation(node, next_role, current)
-    group.send_order(StopRanks())
-    events.close()
-    return current.restart_reason
+def _join_ranks(info: RankInfo, rendezvous: Rendezvous) -> DistributedRankGroup:
+    return DistributedRankGroup(info.shard, rendezvous, info.advertised, info.on_fatal)
 
 
 def _new_faults(settings: NodeSettings, info: RankInfo, group: RankGroup) -> Faults:
     seed = secrets.token_hex(8) if settings.fault_seed is None else f"{settings.fault_seed} {info.node_id}"
     seed = f"{group.exchange_at_startup('seed', seed)[0]} {info.role}"
     return Faults(settings.faults, settings.failure_prob, seed, info.role, info.shard.rank, info.shard.tp_size)
+
+
+def _start_watchdog(heartbeat: Callable[[], int], seconds: int, on_fatal: Callable[[str], None]) -> None:
+    """Ends a node whose step loop, device or ranks are stuck, so that it is restarted and its sequences are retried.
+
+    It counts checks and not elapsed time, so it does not fire for a time in which the whole process was stopped.
+    """
+
+    def watch() -> None:
+        last, misses = heartbeat(), 0
+        while misses < seconds:
+            time.sleep(1)
+            last, misses = (now := heartbeat()), (misses + 1 if now == last else 0)
+        faulthandler.dump_traceback()
+        on_fatal(f"the step loop, a step or a rank has been stuck for {seconds} s (--watchdog-seconds)")
+
+    threading.Thread(target=watch, name="watchdog", daemon=True).start()

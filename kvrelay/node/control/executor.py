@@ -1,7 +1,7 @@
-"""Carries out an operator's commands on one rank: one at a time, and beside the step loop."""
+"""Executes admin commands on one rank, and holds the settings that they can change while it runs."""
 
-import gc
 import logging
+import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
@@ -9,19 +9,11 @@ from typing import Any, NamedTuple, get_args
 
 import torch
 
-from kvrelay.checkpoint.saved_model import Checkpoint
-from kvrelay.node.control.collective_rpc import CollectiveRpc, RankContext
-from kvrelay.node.control.expert_distribution import ExpertDistributionRecorder
-from kvrelay.node.control.knobs import RuntimeKnobs
-from kvrelay.node.control.lora import LoraLoader
-from kvrelay.node.control.profiling import RankProfiler
-from kvrelay.node.control.weight_updates import BroadcastGroups, WeightSources, WeightUpdater
-from kvrelay.node.resources import DeviceResources
-from kvrelay.protocol import commands
-from kvrelay.protocol import commands as tuning
-from kvrelay.protocol.commands import RankCommand
+from kvrelay.protocol.commands import AdjustLimits, RankCommand, SlowDown
 from kvrelay.protocol.errors import OperatorError, RequestError
-from kvrelay.settings import NodeSettings
+from kvrelay.scheduler.limits import SchedulerLimits
+from kvrelay.scheduler.scheduler import Scheduler
+from kvrelay.scheduler.step import StepResult
 from kvrelay.transfer.status import TaskProgress
 
 log = logging.getLogger(__name__)
@@ -43,9 +35,9 @@ class CommandExecutor:
         self._handlers = {
             kind: handler for handler in handlers for kind in get_args(handler.commands) or [handler.commands]
         }
-        self._wake, self._thread = (
-            wake,
-            ThreadPoolExecutor(1, "command", _init_thread, (device, torch.get_num_threads())),
+        self._wake = wake
+        self._thread = ThreadPoolExecutor(
+            1, "command", initializer=_init_thread, initargs=(device, torch.get_num_threads())
         )
 
     def start(self, command: RankCommand) -> TaskProgress:
@@ -76,36 +68,29 @@ def _init_thread(device: torch.device, threads: int) -> None:
         torch.cuda.set_device(device)
 
 
-def command_handlers(
-    settings: NodeSettings,
-    checkpoints: tuple[Checkpoint, Checkpoint | None],
-    host: str,
-    resources: DeviceResources,
-    adapters: LoraLoader,
-    profiler: RankProfiler,
-    knobs: RuntimeKnobs,
-) -> list[CommandHandler]:
-    """The handler of each admin command. A new command is one more line here."""
-    models, group, device = resources.models, resources.group, resources.sizes.device
-    broadcasts = BroadcastGroups(group, device, host)
-    sources = WeightSources(settings, broadcasts, device, group.shard.rank)
-    on_new_digest = resources.copier.set_weights_digest if resources.copier else lambda _: None
-    updater = WeightUpdater(models.weights, group, sources, broadcasts, on_new_digest)
-    context = RankContext(group.shard.rank, group.shard.tp_size, device, models.weights)
-    return [
-        CommandHandler(commands.RecordExperts, ExpertDistributionRecorder(models.model, resources).execute),
-        CommandHandler(commands.CheckAdapter | commands.LoadAdapter, background=adapters.execute),
-        CommandHandler(commands.WeightCommand, background=updater.execute),
-        CommandHandler(commands.GroupCommand, background=broadcasts.execute),
-        CommandHandler(commands.SetReleasedMemory, profiler.stop, resources.execute),
-        CommandHandler(tuning.PrepareProfile, background=profiler.prepare),
-        CommandHandler(tuning.StartProfile, profiler.start),
-        CommandHandler(tuning.StopProfile, profiler.stop, profiler.execute),
-        CommandHandler(tuning.ReadTraceShare | tuning.AppendToMergedTrace, background=profiler.execute),
-        CommandHandler(tuning.SlowDown, knobs.slow_down),
-        CommandHandler(tuning.AdjustLimits, knobs.adjust),
-        CommandHandler(
-            tuning.CallMethod, background=CollectiveRpc(context, group, *checkpoints, settings.weights_root).call
-        ),
-        CommandHandler(tuning.FreezeGc, lambda _: gc.freeze()),
-    ]
+class RuntimeKnobs:
+    """The settings that an operator can change at run time: scheduler limits, and an artificial step delay."""
+
+    def __init__(self, limits: SchedulerLimits, injected_delay: float) -> None:
+        self.limits = self._initial_limits = limits
+        self.scheduler: Scheduler | None = None  # the current one; only rank 0 has any
+        self.delay = self._injected_delay = injected_delay
+        self._delayer = ThreadPoolExecutor(1, "delay")
+
+    def slow_down(self, command: SlowDown) -> None:
+        self.delay = self._injected_delay + command.seconds
+
+    def adjust(self, command: AdjustLimits) -> None:
+        limits = self.limits.adjusted(command.flags, self._initial_limits)
+        if self.scheduler and not command.is_trial:
+            self.limits = self.scheduler.limits = limits
+
+    def delayed(self, step: Future[StepResult]) -> Future[StepResult]:
+        """A future that is done `delay` seconds after the step."""
+        return self._delayer.submit(_result_after_delay, step, self.delay)
+
+
+def _result_after_delay(step: Future[StepResult], seconds: float) -> StepResult:
+    result = step.result()
+    time.sleep(seconds)
+    return result

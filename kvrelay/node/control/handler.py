@@ -33,11 +33,11 @@ class ControlHandler:
         self._flushes = 0
 
     @property
-    def standing(self) -> NodeStatus:
+    def status(self) -> NodeStatus:
         is_still = not (self._scheduler.in_flight or self._role.queues().transfer)
-        standing, tiers = self._reconciler.status(self._is_idle, is_still), self._scheduler.tiers
+        status, tiers = self._reconciler.status(self._is_idle, is_still), self._scheduler.tiers
         storage = "under_way" if self._storage_clears else "failed" if tiers and tiers.clear_has_failed else "done"
-        return replace(standing, flushes=self._flushes, storage_flush=storage)
+        return replace(status, flushes=self._flushes, storage_flush=storage)
 
     @property
     def needs_new_incarnation(self) -> bool:
@@ -50,8 +50,8 @@ class ControlHandler:
                 self._reconciler.follow(desired_state)
             case Received(_, Flush()):  # the step loop has done the flush
                 self._flushes += 1
-            case Received(_, NodeLock() as claim):
-                self._reconciler.grant_lock(claim, now)
+            case Received(_, NodeLock() as lock):
+                self._reconciler.grant_lock(lock, now)
             case Received(sender, Command(call, command) as message):
                 if reason := self._rejection_reason(command):
                     self._role.outbox.append(Send(sender, CommandResult(call, reason)))
@@ -67,15 +67,14 @@ class ControlHandler:
             case SetReleasedMemory():
                 self._reconciler.finish_memory_change(error)
             case LoadWeights() | ReceiveWeights() | EndUpdate():
-                taken = (
-                    WeightWriteResult(error, True, False)
-                    if error
-                    else msgspec.msgpack.decode(result, type=WeightWriteResult)
-                )
-                if taken.is_begun:
+                if error:
+                    write = WeightWriteResult(error, is_begun=True, is_complete=False)
+                else:
+                    write = msgspec.msgpack.decode(result, type=WeightWriteResult)
+                if write.is_begun:
                     self._scheduler.flush(clears_storage=False)  # storage keeps the pages of each version apart
-                self._reconciler.finish_weight_write(taken)
-                error = taken.error
+                self._reconciler.finish_weight_write(write)
+                error = write.error
         if task.sender:
             self._role.outbox.append(Send(task.sender, CommandResult(task.command.call, error, result)))
 
@@ -85,7 +84,7 @@ class ControlHandler:
         reconciler.expire_lock(now)
         if reconciler.gives_work_back or (reconciler.is_frozen and self._role.draining):
             self._role.hand_all_back("the decode node is paused", RefusalStatus.HELD)
-        if not reconciler.weights_are_released and (load := self._reconciler.lora.next_load(self._sequences, now)):
+        if not reconciler.weights_are_released and (load := reconciler.lora.next_load(self._sequences, now)):
             self._ranks.execute(RunCommand(None, Command(0, load)))
         if reconciler.state == "updating" and self._is_idle and (change := reconciler.next_change()):
             self._ranks.execute(RunCommand(None, Command(0, change)))
@@ -93,11 +92,8 @@ class ControlHandler:
     def _rejection_reason(self, command: RankCommand) -> str | None:
         if isinstance(command, LoadAdapter | LoadWeights | EndUpdate | SetReleasedMemory):
             return "only the node itself gives that command"
-        if (
-            isinstance(command, WeightCommand)
-            and not isinstance(command, DropSource)
-            and self._reconciler.weights_are_released
-        ):
+        needs_weights = isinstance(command, WeightCommand) and not isinstance(command, DropSource)
+        if needs_weights and self._reconciler.weights_are_released:
             return "its weights are released; resume them first"
         return self._reconciler.accept(command, self._is_idle) if isinstance(command, ReceiveWeights) else None
 

@@ -1,11 +1,11 @@
-"""Profiling of one rank's steps with torch's profiler, and the trace files that it writes."""
+"""Profiling of one rank: traces of its steps from torch's profiler, and an MoE model's expert distribution."""
 
 import gzip
 import re
 import tempfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -13,23 +13,30 @@ from typing import Any
 
 import msgspec
 import torch
+from torch import Tensor
 from torch.profiler import ProfilerActivity, profile, record_function
 
 from kvrelay.checkpoint.allowed_paths import allowed_destination
+from kvrelay.engine.devices import download
 from kvrelay.engine.executor import StepExecutor
+from kvrelay.engine.layers.moe import ExpertLoadCounter
+from kvrelay.engine.models import Model
 from kvrelay.node.rank_group import RankGroup
-from kvrelay.node.resources import DeviceResources
 from kvrelay.protocol.commands import (
+    NO_EXPERTS,
     TRACE_PIECE_BYTES,
     Activity,
     AppendToMergedTrace,
+    ExpertCounts,
+    LayerCounts,
     PrepareProfile,
     ProfileCommand,
     ProfileResult,
     ReadTraceShare,
+    RecordExperts,
     StartProfile,
 )
-from kvrelay.protocol.errors import CommandError
+from kvrelay.protocol.errors import CommandError, RequestError
 from kvrelay.scheduler.step import StepPlan
 
 _MEMORY_EVENTS = 100_000
@@ -94,14 +101,14 @@ class ProfileSession:
     """
 
     def __init__(
-        self, options: StartProfile, traces: TraceFiles, runner: Callable[[], StepExecutor], device: torch.device
+        self, options: StartProfile, traces: TraceFiles, executor: Callable[[], StepExecutor], device: torch.device
     ) -> None:
-        """`runner` is a getter, as a reference to the executor would keep memory alive that is to be released."""
+        """`executor` is a getter, as a reference would keep memory alive that is to be released."""
         on_gpu = device.type == "cuda"
         self._activities = options.activities or frozenset[Activity](["CPU", "GPU"] if on_gpu else ["CPU"])
         if not on_gpu and (refused := self._activities & {"GPU", "CUDA_PROFILER"}):
             raise CommandError(f"it runs on a CPU, so it cannot record {' or '.join(sorted(refused))}")
-        self._options, self._traces, self._runner, self._on_gpu = options, traces, runner, on_gpu
+        self._options, self._traces, self._executor, self._on_gpu = options, traces, executor, on_gpu
         self._to_skip, self._steps_left = options.skipped_steps, 0
         self._stages = {"prefill", "decode"} if options.by_stage else {""}
         self._stage: str | None = None
@@ -114,6 +121,10 @@ class ProfileSession:
 
     @contextmanager
     def step(self, plan: StepPlan) -> Iterator[None]:
+        """The context in which a step is launched. It starts and stops the recording as needed."""
+        if self.is_over:
+            yield
+            return
         tokens = sum(len(span.tokens) for span in plan)
         kind = "prefill" if tokens > len(plan) else "decode"
         self._to_skip -= 1
@@ -155,7 +166,7 @@ class ProfileSession:
                 self._pending.append(self._writer.submit(_fail, error))
             return lambda: None
 
-        self._pending.append(self._runner().run_between_steps(launch))
+        self._pending.append(self._executor().run_between_steps(launch))
 
     def _record(self, stage: str) -> None:
         stack, activities, options = self._recording, self._activities, self._options
@@ -188,14 +199,13 @@ def _fail(error: Exception) -> None:
 class RankProfiler:
     """Executes the profiling commands on one rank."""
 
-    def __init__(self, root: str | None, ranks: RankGroup, resources: DeviceResources, device: torch.device) -> None:
-        self._root, self._ranks, self._resources, self._device = root, ranks, resources, device
-        self._profile: ProfileSession | None = None
+    def __init__(
+        self, root: str | None, ranks: RankGroup, executor: Callable[[], StepExecutor], device: torch.device
+    ) -> None:
+        self._root, self._ranks, self._executor, self._device = root, ranks, executor, device
+        self.session: ProfileSession | None = None  # sees each step, from the start of a profile until its stop
         self._traces: TraceFiles | None = None
         self._merge_data = b""
-
-    def step(self, plan: StepPlan) -> AbstractContextManager[None]:
-        return self._profile.step(plan) if self._profile and not self._profile.is_over else nullcontext()
 
     def prepare(self, _command: PrepareProfile) -> bytes:
         """Does ahead of time the slow import that the profiler would do on the step thread."""
@@ -204,9 +214,9 @@ class RankProfiler:
 
     def start(self, options: StartProfile) -> None:
         """Starts a session, on the step loop's thread."""
-        if self._profile and not self._profile.is_over:
+        if self.session and not self.session.is_over:
             raise CommandError("it is being profiled already")
-        self._runner()  # raises if the node has released its memory
+        self._executor()  # raises if the node has released its memory
         if options.folder or self._root:
             folder = Path(allowed_destination(options.folder or ".", self._root, "--profile-root", options.is_local))
             if not folder.is_absolute():
@@ -215,13 +225,13 @@ class RankProfiler:
         else:
             folder = Path(tempfile.mkdtemp(prefix="kvrelay-profile-"))
         traces = TraceFiles(folder, options, self._ranks.shard.rank)
-        self._profile = ProfileSession(options, traces, self._runner, self._device)
+        self.session = ProfileSession(options, traces, self._executor, self._device)
         self._traces, self._merge_data = traces, b""
 
     def stop(self, _command: object = None) -> None:
         """Stops the session, on the step loop's thread."""
-        if self._profile:
-            self._profile.stop()
+        if self.session:
+            self.session.stop()
 
     def execute(self, command: ProfileCommand) -> bytes:
         match command:
@@ -235,12 +245,41 @@ class RankProfiler:
         files = [file for each in files_by_rank for file in msgspec.json.decode(each)]
         return msgspec.msgpack.encode(ProfileResult(files, None if traces.share is None else len(self._merge_data)))
 
-    def _runner(self) -> StepExecutor:
-        return self._resources.serving.runner
-
     def _await_traces(self) -> TraceFiles:
-        profile, self._profile = self._profile, None
-        if not (profile and self._traces):
+        session, self.session = self.session, None
+        if not (session and self._traces):
             raise CommandError("it is not being profiled")
-        profile.await_files()
+        session.await_files()
         return self._traces
+
+
+class ExpertDistributionRecorder:
+    """Records how many tokens go to each expert. All ranks route alike, so any rank's counts are the node's."""
+
+    def __init__(self, model: Model, executor: Callable[[], StepExecutor]) -> None:
+        self._executor, self._recording = executor, False
+        self._counter = next((each for each in model.metadata_builders if isinstance(each, ExpertLoadCounter)), None)
+        self._counts_at_stop: Tensor | None = None  # a copy, as the counter itself never stops
+
+    def execute(self, command: RecordExperts) -> Future[bytes]:
+        if self._counter is None:
+            raise RequestError(NO_EXPERTS)
+        return self._executor().run_between_steps(partial(self._launch, command, self._counter))
+
+    def _launch(self, command: RecordExperts, counter: ExpertLoadCounter) -> Callable[[], bytes]:
+        """Runs between two steps. Returns a function that gives the result once the device has caught up."""
+        if command.action == "start":
+            counter.counts.zero_()
+            self._recording = True
+        elif command.action == "stop" and self._recording:
+            self._counts_at_stop, self._recording = counter.counts.clone(), False
+        elif command.action == "dump":
+            counts = counter.counts if self._recording else self._counts_at_stop
+            on_host = torch.zeros_like(counter.counts, device="cpu") if counts is None else download(counts)
+            return partial(_encode_counts, self._recording, counter.layers, on_host)
+        return bytes
+
+
+def _encode_counts(recording: bool, layers: tuple[int, ...], counts: Tensor) -> bytes:
+    each = [LayerCounts(layer, *both) for layer, both in zip(layers, counts.tolist(), strict=True)]
+    return msgspec.msgpack.encode(ExpertCounts(recording, each))

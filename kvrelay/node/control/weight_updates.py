@@ -96,9 +96,11 @@ class BroadcastGroups:
         if len(self._groups) >= MAX_GROUPS:
             raise CommandError(f"it is in {MAX_GROUPS} groups, which is the limit")
         if command.rank or not self._ranks.shard.rank:
-            place = command.address, command.port, command.rank + self._ranks.shard.rank, command.world_size
             self._groups[command.name] = broadcast.BroadcastGroup(
-                *place,
+                address=command.address,
+                port=command.port,
+                rank=command.rank + self._ranks.shard.rank,
+                world_size=command.world_size,
                 name=command.name,
                 backend=command.backend,
                 device=self._device,

@@ -173,7 +173,7 @@ def test_a_pause_settles_though_a_hand_off_forks_during_it(versions):
     def is_settled():
         for node in relay.nodes:
             node.turn()
-        return sibling.tokens and relay.decode.loop._control.standing.is_settled
+        return sibling.tokens and relay.decode.loop._control.status.is_settled
 
     eventually(is_settled, seconds=10)
     assert (len(lead.tokens), len(sibling.tokens)) == (1, 1)
