@@ -1,4 +1,7 @@
+"""Replicas of the bootstrap server on a real etcd. An outage takes two or three leases, so most kinds are `long`."""
+
 import time
+from itertools import cycle
 
 import msgspec
 import pytest
@@ -46,10 +49,8 @@ def test_a_lease_lasts_while_it_is_renewed_through_any_replica(etcd, replicas):
     key = f"/kvrelay/nodes/{live.incarnation}".encode()
     stored = etcd.call("kv/range", key=key)["kvs"]
 
-    while "dead" in first.names() | second.names():
-        first, second = second, first
-        first.renew(live)
-        time.sleep(0.5)
+    in_turn = cycle(replicas)
+    eventually(lambda: next(in_turn).renew(live) and "dead" not in first.names() | second.names())
     assert etcd.call("kv/range", key=key)["kvs"] == stored
 
     for replica in replicas:
@@ -58,6 +59,7 @@ def test_a_lease_lasts_while_it_is_renewed_through_any_replica(etcd, replicas):
     assert not etcd.keys()
 
 
+@pytest.mark.long
 def test_clients_leave_a_frozen_replica(replicas, members):
     first, second = replicas
     with frozen(first.process.pid):
@@ -75,7 +77,7 @@ def test_clients_leave_a_replica_that_is_dead_or_cannot_reach_etcd(etcd):
             assert router.client.url == sound.url
 
 
-@pytest.mark.parametrize("wiped", [False, True])
+@pytest.mark.parametrize("wiped", [pytest.param(False, marks=pytest.mark.long), True])
 def test_a_restart_of_etcd_drops_no_live_node(etcd, replicas, members, wiped):
     etcd.stop()
     for replica in replicas:
@@ -88,12 +90,14 @@ def test_a_restart_of_etcd_drops_no_live_node(etcd, replicas, members, wiped):
     assert_only_the_dead_node_goes(members)
 
 
+@pytest.mark.long
 def test_leases_that_ran_out_in_a_frozen_etcd_drop_no_live_node(etcd, members):
     with frozen(etcd.process.pid):
-        time.sleep(LEASE_SECONDS + 1)
+        time.sleep(LEASE_SECONDS + 1)  # the length of the outage: a frozen etcd cannot be asked about its leases
     assert_only_the_dead_node_goes(members)
 
 
+@pytest.mark.long
 def test_leases_that_ran_out_while_every_replica_was_away_drop_no_live_node(etcd, replicas, members):
     first, second = replicas
     eventually(first.complete)
@@ -105,7 +109,9 @@ def test_leases_that_ran_out_while_every_replica_was_away_drop_no_live_node(etcd
     assert_only_the_dead_node_goes(members)
 
 
-@pytest.mark.parametrize(("host", "name"), [("::1", "[::1]"), ("127.0.0.1", "localhost")])
+@pytest.mark.parametrize(
+    ("host", "name"), [("::1", "[::1]"), pytest.param("127.0.0.1", "localhost", marks=pytest.mark.long)]
+)
 def test_parts_start_in_any_order_on_any_kind_of_address(tmp_path, host, name):
     etcd, port = Etcd(tmp_path, host), free_port(host)
     with Member(f"{name}:{port}", "early") as early, Replica(port, host, etcd=f"{name}:{etcd.port}") as replica:

@@ -33,15 +33,15 @@ def test_tls_and_credentials_last_through_a_restart_of_etcd(secured):
         assert "sesame" not in replica.output()
 
 
-def test_a_token_that_has_expired_is_renewed(secured):
-    async def read_with_a_pause():
+def test_a_token_that_etcd_no_longer_knows_is_renewed(secured):
+    async def read_twice():
         gateway = EtcdGateway(EtcdSettings(**secured[1]))
         async with gateway.connected():
             await gateway.call("kv/range", {"key": b"/kvrelay/a"})
-            await asyncio.sleep(3)
+            gateway._token = "expired.1"  # etcd forgets a token that has expired
             return await gateway.call("kv/range", {"key": b"/kvrelay/a"})
 
-    assert "header" in asyncio.run(read_with_a_pause())
+    assert "header" in asyncio.run(read_twice())
 
 
 @pytest.mark.parametrize(

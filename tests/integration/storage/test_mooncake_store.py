@@ -21,9 +21,9 @@ from tests.support.stored_pages import PAGE_BYTES, page_of, prefix
 RANK = """
 import json, sys
 from kvrelay.settings import NodeSettings
-from kvrelay.storage import mooncake_lanes
-from kvrelay.storage.opening import open_storage
-from tests.storage.pages import get, prefix, put
+from kvrelay.storage import mooncake_store as module
+from kvrelay.storage.factory import open_storage
+from tests.support.stored_pages import get, prefix, put
 
 master, gib, identity, size = json.loads(sys.argv[1])
 settings = NodeSettings(mooncake_store=master, mooncake_store_gib=gib)
@@ -116,7 +116,7 @@ def test_ranks_share_right_pages_and_clear_only_their_own():
             assert taker("[digest.hex() for digest in store.take_evicted()]") == [prefix(name, 6)[3].hex()]
             assert giver.put(name) == taker.get(name) == 6
 
-        taker("store.rename(b'the next version')")
+        taker("store.set_identity(b'the next version')")
         assert taker.put("a") == 6
         assert taker("store.clear()")
         assert (giver.count("a"), giver.get("a"), other.get("a", 20)) == (0, 0, 20)
@@ -166,7 +166,7 @@ def test_a_client_that_freezes_or_dies_costs_misses_and_is_replaced():
         assert giver.get("a") == taker.get("a") == 0
         eventually(lambda: giver.put("a") == taker.get("a") == 6)
 
-        giver("setattr(mooncake_lanes, '_STUCK_SECONDS', 0)")
+        giver("setattr(module, '_STUCK_SECONDS', 0)")
         with stopped(giver.client().pid):
             assert giver.get("a") == 0
             eventually(lambda: giver.put("b") == giver.get("b") == 6)

@@ -58,6 +58,13 @@ class Peer:
         os.kill(self._process.pid, signal.SIGSTOP)
         eventually(lambda: psutil.Process(self._process.pid).status() == psutil.STATUS_STOPPED)
 
+    def has_unread_input(self):
+        """Whether bytes or callers are waiting at any of the process's TCP sockets."""
+        folder = Path(f"/proc/{self._process.pid}")
+        own = {os.readlink(descriptor) for descriptor in (folder / "fd").iterdir()}
+        rows = [line.split() for table in folder.glob("net/tcp*") for line in table.read_text().splitlines()[1:]]
+        return any(int(row[4].partition(":")[2], 16) for row in rows if f"socket:[{row[9]}]" in own)
+
     def kill(self):
         self._process.kill()
         self._process.join()
@@ -108,6 +115,9 @@ class _Worker:
                 self._connections[endpoint].write(ranges)
 
         self._pending[endpoint] = self._threads.setdefault(endpoint, ThreadPoolExecutor(1)).submit(work)
+
+    def is_finished(self, endpoint):
+        return self._pending[endpoint].done()
 
     def finish(self, endpoint):
         self._pending.pop(endpoint).result()

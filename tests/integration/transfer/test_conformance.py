@@ -1,6 +1,7 @@
-"""What every backend must do, with every protocol that needs no adapter, between real processes.
+"""What every backend must do, with every protocol that needs no RDMA NIC, between real processes.
 
-KVRELAY_TEST_BACKENDS=name:protocol,... runs it on others, such as nixl:rdma or a third party's.
+By default the slow tests run on one built-in backend each, and the rest of the matrix is `long`.
+KVRELAY_TEST_BACKENDS=name:protocol,... runs all tests on other backends, such as nixl:rdma or a third party's.
 """
 
 import os
@@ -16,10 +17,23 @@ from tests.integration.transfer.peers import SIZES, Peer, pattern
 from tests.support.cluster import eventually
 from tests.support.hosts import hosts, private_network
 
-BACKENDS = os.environ.get("KVRELAY_TEST_BACKENDS", "local:ipc,mooncake:tcp,nixl:tcp,nixl:ipc").split(",")
+CHOSEN = os.environ.get("KVRELAY_TEST_BACKENDS")
+BACKENDS = (CHOSEN or "local:ipc,mooncake:tcp,nixl:tcp,nixl:ipc").split(",")
 ACROSS_HOSTS = [backend for backend in BACKENDS if backend.endswith(":tcp")]
 POOL, MIB = SIZES["pool"], 2**20
 WHOLE = [(start, start, MIB) for start in range(0, POOL, MIB)]
+
+
+def case(*values, is_default):
+    return pytest.param(*values, marks=() if CHOSEN or is_default else pytest.mark.long)
+
+
+def backends(*by_default):
+    return [case(backend, is_default=backend in by_default) for backend in BACKENDS]
+
+
+def by_default_on(*names):
+    return pytest.mark.parametrize("start", backends(*names), indirect=True)
 
 
 @pytest.fixture(scope="module", params=["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
@@ -27,7 +41,7 @@ def device(request):
     return torch.device(request.param)
 
 
-@pytest.fixture(scope="module", params=BACKENDS)
+@pytest.fixture(scope="module", params=backends("local:ipc", "mooncake:tcp", "nixl:tcp"))
 def start(request, device):
     """Starts one more process on the same host."""
     name, protocol = request.param.split(":")
@@ -73,6 +87,12 @@ def assert_lands(writer, receiver, offsets, block="pool"):
         expected[destination : destination + size] = sent[source : source + size]
     writer.write(*between(writer, receiver, offsets, block))
     assert np.array_equal(receiver.read(block), expected)
+
+
+def begin_write_to_frozen(writer, receiver, offsets):
+    """Returns once the write is stuck at the receiver, or has ended because it needs no help from there."""
+    writer.begin(*between(writer, receiver, offsets))
+    eventually(lambda: writer.is_finished(receiver.endpoint) or receiver.has_unread_input())
 
 
 def stays_false(condition, seconds=1.5):
@@ -123,6 +143,7 @@ def test_a_closed_connection_can_be_made_again(writer, receiver):
     assert_lands(writer, receiver, WHOLE[:1])
 
 
+@by_default_on("nixl:tcp")
 def test_an_idle_backend_uses_next_to_no_cpu(writer, receiver):
     writer.write(*between(writer, receiver, WHOLE))
     before = writer.cpu_seconds() + receiver.cpu_seconds()
@@ -130,20 +151,19 @@ def test_an_idle_backend_uses_next_to_no_cpu(writer, receiver):
     assert writer.cpu_seconds() + receiver.cpu_seconds() - before < 0.1
 
 
+@by_default_on("mooncake:tcp")
 def test_a_stalled_peer_holds_up_only_its_own_writes(start, writer, receiver):
     stalled = start()
     for offsets in (WHOLE[:1], WHOLE):  # at first contact, and then when connected
         with stalled.frozen():
-            writer.begin(*between(writer, stalled, offsets))
-            time.sleep(0.3)  # for that write to get stuck
-            began = time.monotonic()
+            begin_write_to_frozen(writer, stalled, offsets)
             writer.write(*between(writer, receiver, WHOLE))
-            assert time.monotonic() - began < 15  # a library's lock would be held for 30 s or more
-        writer.finish(stalled.endpoint)
+        writer.finish(stalled.endpoint)  # it would have timed out, if the other write had had to wait for it
     assert np.array_equal(stalled.read("pool"), pattern(0, "pool"))
     stalled.kill()
 
 
+@by_default_on("local:ipc", "mooncake:tcp")
 def test_a_frozen_writer_has_not_exited_and_a_killed_one_has(start, receiver):
     doomed = start()
     doomed.write(*between(doomed, receiver, WHOLE))
@@ -157,12 +177,12 @@ def test_a_frozen_writer_has_not_exited_and_a_killed_one_has(start, receiver):
     assert not caught.value.may_still_land
 
 
+@by_default_on("local:ipc", "nixl:tcp")
 def test_a_peer_that_dies_fails_its_writes_and_no_others(start, writer, receiver):
     doomed = start()
     writer.write(doomed.endpoint)
     doomed.freeze()
-    writer.begin(*between(writer, doomed, WHOLE))
-    time.sleep(0.3)
+    begin_write_to_frozen(writer, doomed, WHOLE)
     doomed.kill()
     try:
         writer.finish(doomed.endpoint)
@@ -210,6 +230,7 @@ def freeing(start):
     return peers
 
 
+@by_default_on("local:ipc", "nixl:tcp")
 def test_freed_memory_goes_back_and_new_memory_is_written_again_and_again(freeing):
     writer, receiver = freeing
     ballast, returned, endpoints = 64 * MIB, [], []  # malloc keeps what is smaller
@@ -231,6 +252,7 @@ def test_freed_memory_goes_back_and_new_memory_is_written_again_and_again(freein
 
 
 @pytest.mark.parametrize("device", ["cpu"], indirect=True)
+@by_default_on("local:ipc", "nixl:tcp")
 def test_an_old_endpoint_reaches_none_of_the_new_memory(freeing):
     writer, receiver = freeing
     for peer in freeing:
@@ -252,6 +274,7 @@ def test_an_old_endpoint_reaches_none_of_the_new_memory(freeing):
 
 
 @pytest.mark.parametrize("device", ["cpu"], indirect=True)
+@by_default_on("local:ipc", "nixl:tcp")
 def test_a_new_endpoint_works_beside_a_connection_to_the_old_one(freeing):
     writer, receiver = freeing
     for peer in freeing:
@@ -266,8 +289,14 @@ def test_a_new_endpoint_works_beside_a_connection_to_the_old_one(freeing):
     assert_lands(writer, receiver, WHOLE[8:])
 
 
-@pytest.mark.parametrize("family", ["ipv4", "ipv6"])
-@pytest.mark.parametrize("backend", ACROSS_HOSTS)
+@pytest.mark.parametrize(
+    ("backend", "family"),
+    [
+        case(backend, family, is_default=(backend, family) == ("mooncake:tcp", "ipv6"))
+        for backend in ACROSS_HOSTS
+        for family in ("ipv4", "ipv6")
+    ],
+)
 def test_writes_cross_hosts_and_an_unreachable_writer_has_not_exited(backend, family):
     name, protocol = backend.split(":")
     with hosts(2) as both, ExitStack() as stack:

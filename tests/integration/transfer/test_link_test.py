@@ -28,7 +28,7 @@ def nodes(model, tmp_path_factory):
 def relay(nodes):
     """With a link that is new to the decode node."""
     for store in nodes.decode.rank.resources.memory.stores:
-        store.patterns[:, :-1] = 0
+        store.link_test_patterns[:, :-1] = 0
     nodes.decode.inbox += [PeerLeft("prefill", exited=False), PeerJoined(nodes.prefill.record)]
     return nodes
 
@@ -69,9 +69,9 @@ def test_nothing_is_decoded_or_cached_from_a_faulty_link_until_it_is_mended(rela
 
 def patterns_written_by_a_hand_off(relay):
     [store] = relay.decode.rank.resources.memory.stores
-    store.patterns[:, :-1] = 0
+    store.link_test_patterns[:, :-1] = 0
     relay.generate([fresh_prompt(20)], 1)
-    return int(torch.count_nonzero(store.patterns[:, :-1].any(2)))
+    return int(torch.count_nonzero(store.link_test_patterns[:, :-1].any(2)))
 
 
 def test_only_the_first_hand_off_of_a_sound_link_carries_the_pattern(relay, model):

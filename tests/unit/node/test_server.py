@@ -1,4 +1,4 @@
-"""MERGED: needs a docstring."""
+"""A node's stats log, and the server thread's part in a crash."""
 
 import asyncio
 import logging
@@ -17,10 +17,10 @@ IDLE = PageCounts(100, 100, 0, 0, 0)
 CRASH_WHILE_LOADING = """
 import http.client, socket
 from kvrelay.bootstrap.client import BootstrapClient
-from kvrelay.node.presence import Presence
+from kvrelay.node.server import NodeServer
 
 listener = socket.create_server(("127.0.0.1", 0))
-Presence(listener, BootstrapClient(f"127.0.0.1:{listener.getsockname()[1]}"))
+NodeServer(listener, BootstrapClient(f"127.0.0.1:{listener.getsockname()[1]}"))
 probe = http.client.HTTPConnection(*listener.getsockname())
 probe.request("GET", "/health")
 raise RuntimeError(f"out of memory, with health {probe.getresponse().status}")

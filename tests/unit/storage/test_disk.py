@@ -211,7 +211,7 @@ def test_a_clear_removes_every_version_and_layout_of_its_model_and_pages_whose_m
     put(opened(tmp_path, identity=b"before a restart"), A), put(opened(tmp_path, identity=b"other heads"), B)
     put(other := opened(tmp_path, identity=b"other", model="other"), C)
     put(storage := opened(tmp_path), A)
-    storage.rename(b"half an update")
+    storage.set_identity(b"half an update")
     assert storage.clear()
     assert (blocks_in(storage), get(other, C), len([*storage.path.glob("models/*")])) == (6, 6, 1)
 

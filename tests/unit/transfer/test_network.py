@@ -1,7 +1,6 @@
 """Identity and exits, which the network backends share."""
 
 import socket
-import time
 from contextlib import closing
 from unittest.mock import patch
 
@@ -90,14 +89,14 @@ def test_only_a_library_that_can_deregister_gives_a_backend_that_can_free():
     assert [segment.address for segment in deregistered] == [address]
 
 
-def test_an_exit_counts_only_once_our_sockets_have_been_read():
+def test_an_exit_counts_only_once_our_sockets_have_been_read(monkeypatch):
+    monkeypatch.setattr("kvrelay.transfer.backends.beacon._SCAN_SECONDS", 0)  # so that each call scans
     gone, exits = replace(Beacon("127.0.0.1").identity, token=bytes(16)), ExitDetector()
     with socket.create_server(("127.0.0.1", 0)) as listener:
         with socket.create_connection(listener.getsockname()) as writer:
             writer.sendall(bytes(1000))
-        for _ in range(15):
-            assert not exits.has_exited(gone)
-            time.sleep(0.1)
+        eventually(lambda: exits.has_exited(gone) or exits._watches[gone]._gone)
+        assert not any(exits.has_exited(gone) for _ in range(5))
         with listener.accept()[0] as accepted:
             accepted.recv(1000)
             eventually(lambda: exits.has_exited(gone))

@@ -1,4 +1,4 @@
-"""MERGED: needs a docstring."""
+"""Head routes, runs of pages, byte ranges and metadata slots."""
 
 import itertools
 from collections import Counter

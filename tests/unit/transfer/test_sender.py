@@ -1,4 +1,4 @@
-"""Writers and checkers of several ranks, all in this process, on the real `local` backend."""
+"""Senders and verifiers of several ranks, all in this process, on the real `local` backend."""
 
 import re
 import threading
@@ -47,29 +47,29 @@ def decode_node(name="decode", size=1):
 
 def prefill_node(*peers, size=1, before_connect=lambda endpoint: None):
     ranks = [Rank(Shard(rank, size)) for rank in range(size)]
-    addresses, writers = tuple(rank.address for rank in ranks), []
+    addresses, senders = tuple(rank.address for rank in ranks), []
     for index, rank in enumerate(ranks):
         rank.memory.copy_(rank.whole)
         rank.backend.connect = lambda to, connect=rank.backend.connect: (before_connect(to), connect(to))[1]
-        writers.append(KvSender(rank.backend, addresses, index, rank.stores, rank.slots, lambda: None))
+        senders.append(KvSender(rank.backend, addresses, index, rank.stores, rank.slots, lambda: None))
         for peer in peers:
-            writers[-1].connect(peer)
-    return writers
+            senders[-1].connect(peer)
+    return senders
 
 
-def push(writers, peer="decode", bands=range(3)):
-    progress, on_bands = writers.push(PushPages(peer, [9], PageSet(SOURCE), PageSet(DESTINATION)))
+def push(sender, peer="decode", bands=range(3)):
+    progress, on_bands = sender.push(PushPages(peer, [9], PageSet(SOURCE), PageSet(DESTINATION)))
     on_bands(bands)
     return progress, on_bands
 
 
 def hand_off(senders, with_checksum=True):
-    for writers in senders:
-        assert error_of(push(writers)[0]) is None
+    for sender in senders:
+        assert error_of(push(sender)[0]) is None
         seal = WriteMetadata(
             "decode", 9, 40, 0, FirstTokens([5]), 3, PageSet(SOURCE) if with_checksum else None, tests_link=True
         )
-        assert error_of(writers.write_metadata(seal)) is None
+        assert error_of(sender.write_metadata(seal)) is None
 
 
 def error_of(progress):
@@ -104,9 +104,9 @@ def test_the_link_test_finds_one_pair_of_ranks_that_loses_its_writes(sizes, send
 
 
 def test_a_pattern_is_never_written_beyond_the_places_of_the_peer_s_slots():
-    [writers] = prefill_node(decode_node()[1])
+    [sender] = prefill_node(decode_node()[1])
     assert "no place" in error_of(
-        writers.write_metadata(WriteMetadata("decode", 9, 40, 0, FirstTokens([5]), 4, None, tests_link=True))
+        sender.write_metadata(WriteMetadata("decode", 9, 40, 0, FirstTokens([5]), 4, None, tests_link=True))
     )
 
 
@@ -142,9 +142,9 @@ def test_a_checksum_that_was_asked_for_cannot_be_left_out():
 def test_a_stalled_peer_holds_up_no_other():
     nodes, resumed = [decode_node("slow"), decode_node("fast")], threading.Event()
     slow, fast = (peer for _, peer in nodes)
-    [writers] = prefill_node(slow, fast, before_connect=lambda to: to == slow.ranks[0].endpoint and resumed.wait(60))
-    stalled, _ = push(writers, "slow")
-    assert (error_of(push(writers, "fast")[0]), stalled.over) == (None, False)
+    [sender] = prefill_node(slow, fast, before_connect=lambda to: to == slow.ranks[0].endpoint and resumed.wait(60))
+    stalled, _ = push(sender, "slow")
+    assert (error_of(push(sender, "fast")[0]), stalled.over) == (None, False)
     resumed.set()
     assert error_of(stalled) is None
 
@@ -157,15 +157,15 @@ def test_a_failed_connection_is_reported_and_tried_again():
             raise failures.pop()
 
     _ranks, peer = decode_node()
-    [writers] = prefill_node(peer, before_connect=before_connect)
-    assert [error_of(push(writers)[0]) for _ in range(2)] == ["a write failed: no route", None]
+    [sender] = prefill_node(peer, before_connect=before_connect)
+    assert [error_of(push(sender)[0]) for _ in range(2)] == ["a write failed: no route", None]
 
 
 def test_a_push_whose_peer_leaves_in_mid_step_still_ends():
     _ranks, peer = decode_node()
-    [writers] = prefill_node(peer)
-    progress, on_bands = push(writers, bands=range(1))
-    writers.close("decode")
+    [sender] = prefill_node(peer)
+    progress, on_bands = push(sender, bands=range(1))
+    sender.disconnect("decode")
     on_bands(range(1, 3))
     assert ("has left" in error_of(progress), progress.may_still_land) == (True, False)
 
@@ -177,19 +177,19 @@ def mappings_of(rank):
 
 def test_disconnect_all_waits_for_queued_writes_unmaps_the_peer_and_drops_the_stores():
     ([rank], peer), resumed = decode_node(), threading.Event()
-    [writers] = prefill_node(peer, before_connect=lambda _: resumed.wait(60))
-    progress = push(writers)[0]
-    writers.close("decode")
+    [sender] = prefill_node(peer, before_connect=lambda _: resumed.wait(60))
+    progress = push(sender)[0]
+    sender.disconnect("decode")
     with pytest.raises(TransferError, match=f"writes to {peer.id} have not ended"):
-        writers.disconnect_all(0.1)
+        sender.disconnect_all(0.1)
     resumed.set()
-    writers.disconnect_all()
+    sender.disconnect_all()
     assert (progress.over, progress.error, mappings_of(rank)) == (True, None, 1)
 
-    writers.open(peer)
-    assert (error_of(push(writers)[0]), mappings_of(rank)) == (None, 2)
-    writers.disconnect_all()
+    sender.connect(peer)
+    assert (error_of(push(sender)[0]), mappings_of(rank)) == (None, 2)
+    sender.disconnect_all()
     assert mappings_of(rank) == 1
-    watched = weakref.ref(writers)
-    del writers
+    watched = weakref.ref(sender)
+    del sender
     assert watched() is None
