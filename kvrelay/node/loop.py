@@ -105,8 +105,10 @@ class StepLoop:
         if len(in_flight) >= STEPS_IN_FLIGHT or (is_frozen and not scheduler.deferred.copying):
             return _IDLE_SECONDS
         # While a step runs, the next loses nothing by waiting for grammar masks, for up to half of a step's time.
-        if in_flight and (wait := scheduler.deferred.last_mask_asked_at() + self._step_seconds / 2 - now) > 0:
-            return min(wait, _IDLE_SECONDS)
+        if in_flight and scheduler.deferred.awaiting_sample:
+            wait = scheduler.deferred.last_mask_asked_at() + self._step_seconds / 2 - now
+            if wait > 0:
+                return min(wait, _IDLE_SECONDS)
         if inter_step_ops := scheduler.plan_inter_step_ops():
             in_flight.append(_InFlightStep(self._ranks.launch_inter_step_ops(inter_step_ops), [], now))
         if plan := [] if is_frozen else scheduler.plan(now):

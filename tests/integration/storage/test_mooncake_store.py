@@ -19,15 +19,15 @@ from tests.support.mooncake_master import Master, has_ended, mooncake_master
 from tests.support.stored_pages import PAGE_BYTES, page_of, prefix
 
 RANK = """
-import json, sys
+import hashlib, json, sys
 from kvrelay.settings import NodeSettings
 from kvrelay.storage import mooncake_store as module
-from kvrelay.storage.factory import open_storage
 from tests.support.stored_pages import get, prefix, put
 
 master, gib, identity, size = json.loads(sys.argv[1])
 settings = NodeSettings(mooncake_store=master, mooncake_store_gib=gib)
-store = open_storage(settings, identity.encode(), size, "127.0.0.1", model=identity)
+model = hashlib.sha256(identity.encode()).hexdigest()[:16]
+store = module.MooncakeStore(settings, model, identity.encode(), size, "127.0.0.1")
 for line in sys.stdin:
     print(json.dumps(eval(line)), flush=True)
 """
