@@ -1,4 +1,4 @@
-"""MERGED: needs a docstring."""
+"""A node's listener and a router's dialer on loopback."""
 
 from contextlib import closing
 

@@ -82,14 +82,14 @@ class CollectiveRpc:
 
     def _save(self, call: CallMethod, options: _SaveOptions, target: str, draft_target: str | None) -> list[str]:
         """Saves this rank's shard, and returns the paths of the weight files."""
-        resident, shard = self._context.weights, self._ranks.shard
+        loaded, shard = self._context.weights, self._ranks.shard
         if call.weights is None:
             raise CommandError("its weights are of no one version")
         if draft_target and not self._draft:
             raise CommandError("it has no draft model")
-        saves = [(resident, self._saved, shard, target, call.weights)]
-        if draft_target and self._draft and resident.draft and not shard.rank:  # each rank has all of the draft
-            saves.append((resident.draft, self._draft, Shard(), draft_target, self._draft.digest()))
+        saves = [(loaded, self._saved, shard, target, call.weights)]
+        if draft_target and self._draft and loaded.draft and not shard.rank:  # each rank has all of the draft
+            saves.append((loaded.draft, self._draft, Shard(), draft_target, self._draft.digest()))
         folders = [allowed_destination(each[3], self._root, "--weights-root", call.is_local) for each in saves]
         return [
             f"{folder}/{file}"

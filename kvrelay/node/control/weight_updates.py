@@ -154,7 +154,7 @@ class WeightSources:
         return []
 
     @property
-    def parcel(self) -> list[tuple[str, Tensor]]:
+    def uploaded(self) -> list[tuple[str, Tensor]]:
         """The uploaded tensors, once `headers` has unpacked them."""
         return [*self._tensors.items()]
 
@@ -197,18 +197,18 @@ class WeightUpdater:
 
     def __init__(
         self,
-        resident: LoadedWeights,
+        weights: LoadedWeights,
         ranks: RankGroup,
         sources: WeightSources,
         broadcasts: BroadcastGroups,
         on_new_digest: Callable[[str], None],
     ) -> None:
         """`on_new_digest` is called with the digest of the new weights, once any rank has begun to write them."""
-        self._resident, self._ranks, self._sources, self._broadcasts = resident, ranks, sources, broadcasts
+        self._weights, self._ranks, self._sources, self._broadcasts = weights, ranks, sources, broadcasts
         self._on_new_digest = on_new_digest
         self._lock_id, self._written = "", set[str]()
         self._is_begun = False
-        self._backup = WeightBackup(resident)
+        self._backup = WeightBackup(weights)
         self._head: TiedHeadCheck | None = (
             None  # the LM head of a model with tied embeddings, if the update has sent one
         )
@@ -242,31 +242,31 @@ class WeightUpdater:
     def _open_checkpoint(self, path: str, is_local: bool = True) -> tuple[Checkpoint, str]:
         """A collective. Returns the checkpoint, whose tensors fit the model, and its digest."""
         saved = self._ranks.run_on_all(lambda: self._sources.checkpoint(path, is_local))
-        self._ranks.run_on_all(lambda: self._resident.check_checkpoint(saved))
+        self._ranks.run_on_all(lambda: self._weights.check_checkpoint(saved))
         return saved, weights_digest(saved, self._ranks)
 
     def _check_values(self, saved: Checkpoint, digest: str) -> None:
-        self._ranks.run_on_all(lambda: self._resident.check_checkpoint_values(saved))
+        self._ranks.run_on_all(lambda: self._weights.check_checkpoint_values(saved))
         self._finite_digest = digest
 
     def _check_source(self, source: UpdateSource) -> None:
         for name, shape, dtype in self._sources.headers(source):
-            self._resident.names_set_by(name, shape, dtype)
+            self._weights.names_set_by(name, shape, dtype)
         if isinstance(source, UploadedTensors):
-            self._resident.check_values(self._sources.parcel)
+            self._weights.check_values(self._sources.uploaded)
         elif source == AnnouncedTensors([]) and self._head:  # no more tensors will come
             self._head.check()
 
     def _run_update(self, lock_id: str, digest: str, write: Callable[[], None]) -> bytes:
         """Runs `write` on all ranks, and returns the encoded result. Writes under one lock id share a backup."""
         if lock_id != self._lock_id:
-            self._lock_id, self._written, self._backup, self._head = lock_id, set(), WeightBackup(self._resident), None
+            self._lock_id, self._written, self._backup, self._head = lock_id, set(), WeightBackup(self._weights), None
         self._is_begun, error = False, None
         try:
             self._ranks.run_on_all(lambda: self._write_and_sync(write))
         except Exception as failure:  # whatever the failure, the node must learn the state of its weights
             error = str(failure)
-        ours = self._is_begun, self._written >= self._resident.shapes.keys(), self._backup.is_complete
+        ours = self._is_begun, self._written >= self._weights.shapes.keys(), self._backup.is_complete
         begun, complete, backed_up = zip(*self._ranks.all_gather(bytes(ours)), strict=True)
         if any(begun):
             self._on_new_digest(digest)
@@ -276,7 +276,7 @@ class WeightUpdater:
 
     def _write_and_sync(self, write: Callable[[], None]) -> None:
         write()
-        self._resident.repack()
+        self._weights.repack()
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()
 
@@ -294,23 +294,21 @@ class WeightUpdater:
         if any(self._ranks.all_gather(b"unchecked" * (self._finite_digest != weights.digest))):
             self._check_values(saved, weights.digest)
         self._is_begun = True
-        self._ranks.run_on_all(lambda: self._resident.load_checkpoint(saved))
+        self._ranks.run_on_all(lambda: self._weights.load_checkpoint(saved))
         check()  # that the files did not change during the load
 
     def _receive(self, command: ReceiveWeights) -> None:
         try:
-            with closing(
-                self._sources.tensors(command.source, command.seconds, self._resident.check_values)
-            ) as tensors:
+            with closing(self._sources.tensors(command.source, command.seconds, self._weights.check_values)) as tensors:
                 for name, tensor in tensors:
                     if self._sources.is_too_fast_for_backup(command.source, tensor):
                         self._backup.discard()
-                    for canonical in self._resident.names_set_by(name, tuple(tensor.shape), tensor.dtype):
+                    for canonical in self._weights.names_set_by(name, tuple(tensor.shape), tensor.dtype):
                         self._backup.add(canonical)
                         self._is_begun = True
-                    self._written.update(written := self._resident.write(name, tensor))
+                    self._written.update(written := self._weights.write(name, tensor))
                     if not written:
-                        self._head = self._resident.as_tied_head(name, tensor) or self._head
+                        self._head = self._weights.as_tied_head(name, tensor) or self._head
         except Exception:
             self._sources.drop(command.source)
             raise
@@ -321,7 +319,7 @@ class WeightUpdater:
             backup.restore()
 
     def _read(self, name: str, rows: int) -> bytes:
-        if not (canonical := self._resident.canonical_name(name)):
+        if not (canonical := self._weights.canonical_name(name)):
             raise CommandError(f"the model has no single weight {name!r}")
         if (values := self._gather_tensor(canonical)[:rows]).numel() > MAX_READ_VALUES:
             raise CommandError(f"those are {values.numel()} values; lower `truncate_size` to get {MAX_READ_VALUES}")
@@ -329,7 +327,7 @@ class WeightUpdater:
 
     def _send(self, name: str, seconds: float) -> None:
         """Broadcasts all weights from rank 0 of this node. The other ranks only take part in gathering them."""
-        is_first, shapes = not self._ranks.shard.rank, self._resident.shapes
+        is_first, shapes = not self._ranks.shard.rank, self._weights.shapes
         group = self._ranks.run_on_all(lambda: self._broadcasts[name] if is_first else None)
         tensors = ((each, self._gather_tensor(each)) for each in shapes)
         try:
@@ -346,14 +344,14 @@ class WeightUpdater:
 
     def _dtype(self, name: str) -> torch.dtype:
         """The dtype in which a tensor is read or sent: float32 for small ones, as some of those are kept in it."""
-        return torch.float32 if math.prod(self._resident.shapes[name]) < 2**20 else self._resident.dtype
+        return torch.float32 if math.prod(self._weights.shapes[name]) < 2**20 else self._weights.dtype
 
     def _gather_tensor(self, name: str) -> Tensor:
         """A collective. Assembles a whole tensor on the host from the shards of all ranks."""
-        pieces = self._ranks.run_on_all(lambda: self._resident.pieces(name))
+        pieces = self._ranks.run_on_all(lambda: self._weights.pieces(name))
         ours = {",".join(str(each.start or 0) for each in part): piece for part, piece in pieces}
         everyone = [ours] if self._ranks.shard.tp_size == 1 else map(load, self._ranks.all_gather(save(ours)))
-        whole = torch.empty(self._resident.shapes[name], dtype=self._dtype(name))
+        whole = torch.empty(self._weights.shapes[name], dtype=self._dtype(name))
         for corner, piece in (item for each in everyone for item in each.items()):
             starts = map(int, filter(None, corner.split(",")))
             whole[tuple(slice(at, at + size) for at, size in zip(starts, piece.shape, strict=False))] = piece

@@ -1,4 +1,4 @@
-"""MERGED: needs a docstring."""
+"""Messages over real ZeroMQ sockets, with and without a cluster secret."""
 
 import resource
 import select
