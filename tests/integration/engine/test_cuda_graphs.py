@@ -12,13 +12,15 @@ HALF_SLIDING = {"use_sliding_window": True, "sliding_window": 6, "max_window_lay
 
 
 @pytest.mark.filterwarnings("ignore:overflow encountered")  # the sampler hashes
-@pytest.mark.parametrize("drafts", [pytest.param(False, marks=pytest.mark.long), True])
-def test_a_model_with_two_kinds_of_cache(drafts, tmp_path):
+@pytest.mark.parametrize("draft_batch", [1, *(pytest.param(size, marks=pytest.mark.long) for size in (0, 2))])
+def test_a_model_with_two_kinds_of_cache(draft_batch, tmp_path):
+    """A larger `draft_batch` has more graphs to capture, which is slow without a GPU. With 0 there is no draft."""
     model = random_model("qwen3", head_dim=16, **HALF_SLIDING)
     # The same weights without the window, so that some draft tokens are accepted and some are not.
-    draft = {"draft_model": str(save(random_model("qwen3", head_dim=16), tmp_path / "draft")), "draft_tokens": 2}
+    draft = str(save(random_model("qwen3", head_dim=16), tmp_path / "draft"))
+    flags = {"draft_model": draft, "draft_tokens": 2, "draft_batch": draft_batch} if draft_batch else {}
     with as_on_a_gpu():
-        relay = InProcessNodes(save(model, tmp_path / "model"), **SMALL | (draft if drafts else {}))
+        relay = InProcessNodes(save(model, tmp_path / "model"), **SMALL | flags)
         prompts = [list(range(21)), [1, 2, 3]]
         scored = relay.submit(
             prompts[0],
@@ -28,4 +30,4 @@ def test_a_model_with_two_kinds_of_cache(drafts, tmp_path):
         [plain] = relay.generate(prompts[1:], 7)
     assert [scored.tokens, plain.tokens] == [greedy(model, prompts[0], 5), greedy(model, prompts[1], 7)]
     spec_stats = relay.decode.counters.spec_stats
-    assert (0 < spec_stats.accepted < spec_stats.made) == drafts
+    assert (0 < spec_stats.accepted < spec_stats.made) == bool(draft_batch)
