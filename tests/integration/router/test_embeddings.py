@@ -17,7 +17,7 @@ INPUTS = {"/v1/embeddings": "input", "/encode": "input_ids", "/classify": "input
 
 @pytest.fixture
 def open_model(start_router, chat_tokenizer, monkeypatch):
-    """Opens a door whose model has these fields in its config. The test gives the vectors."""
+    """Starts a router whose model has these fields in its config. The test gives the vectors."""
 
     def start(**fields):
         monkeypatch.setattr(chat_tokenizer, "config", msgspec.structs.replace(chat_tokenizer.config, **fields))
