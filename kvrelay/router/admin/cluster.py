@@ -4,6 +4,7 @@ import asyncio
 import dataclasses
 from collections.abc import Callable, Iterable
 from functools import partial
+from http import HTTPStatus
 from time import monotonic
 from typing import Any
 
@@ -80,11 +81,11 @@ class ClusterRoutes:
         role = bodies.convert(await read_admin_body(request), RoleChangeRequest).role
         node = self._node_by_id(request.match_info["id"])
         if node_state(node) == "draining" or node in self._changing:
-            raise RequestError(f"{node.record.id!r} is draining", 409)
+            raise RequestError(f"{node.record.id!r} is draining", HTTPStatus.CONFLICT)
         if node.record.role == role:
             return await self._once_serving(node, role)
         if self._serving() - self._changing == {node}:
-            raise RequestError(f"{node.record.id!r} is the last decode node that is ready", 409)
+            raise RequestError(f"{node.record.id!r} is the last decode node that is ready", HTTPStatus.CONFLICT)
         self._changing.add(node)
         try:
             await self._links.ask([node.name], ChangeRole(role))
@@ -111,9 +112,11 @@ class ClusterRoutes:
     def _node_by_id(self, node_id: str) -> NodeView:
         nodes = [node for node in self._answering() if node.record.id == node_id]
         if not nodes:
-            raise RequestError(f"no node called {node_id[:200]!r} answers", 404)
+            raise RequestError(f"no node called {node_id[:200]!r} answers", HTTPStatus.NOT_FOUND)
         if len(nodes) > 1:
-            raise RequestError(f"{len(nodes)} nodes are called {node_id!r}; send SIGTERM to the one you mean", 409)
+            raise RequestError(
+                f"{len(nodes)} nodes are called {node_id!r}; send SIGTERM to the one you mean", HTTPStatus.CONFLICT
+            )
         return nodes[0]
 
     def _answering(self) -> list[NodeView]:

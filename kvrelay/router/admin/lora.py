@@ -186,7 +186,7 @@ def routes(updater: LoraUpdater, model: str, on_loopback: bool) -> list[Route]:
         if body.lora_name in base_model_names(model):
             raise RequestError(f"`lora_name` {body.lora_name!r} is a name of the model itself")
         if not (results := await updater.load(body.lora_name, body.lora_path, body.pinned, on_loopback)):
-            raise RequestError("the nodes have stopped answering", 503)
+            raise RequestError("the nodes have stopped answering", HTTPStatus.SERVICE_UNAVAILABLE)
         return results
 
     async def unload(fields: Json) -> ErrorsByNode:

@@ -4,6 +4,7 @@ import gc
 import secrets
 import time
 from functools import partial
+from http import HTTPStatus
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -188,11 +189,13 @@ async def _record_experts(node_rpc: NodeRpcClient, action: _RecordAction, _reque
     """A dump comes in the response. Unlike in SGLang, no file is written."""
     answers = await node_rpc.broadcast_command(RecordExperts(action))
     if not answers:
-        raise RequestError("there is no node to record experts on", 503)
+        raise RequestError("there is no node to record experts on", HTTPStatus.SERVICE_UNAVAILABLE)
     if not (answers := {node: done for node, done in answers.items() if done.error != NO_EXPERTS}):
         raise RequestError(f"{NO_EXPERTS} to record")
     if failures := sorted(f"{node.record.id}: {done.error}" for node, done in answers.items() if done.error):
-        raise RequestError(f"not every node could {action} its record ({'; '.join(failures)})", 503)
+        raise RequestError(
+            f"not every node could {action} its record ({'; '.join(failures)})", HTTPStatus.SERVICE_UNAVAILABLE
+        )
     if action != "dump":
         return web.Response(text=f"Recording {'started' if action == 'start' else 'stopped'}. Nodes: {len(answers)}.\n")
     nodes = (_expert_counts(node, done.result) for node, done in answers.items())

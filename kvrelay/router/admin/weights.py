@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
+from http import HTTPStatus
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -303,7 +304,9 @@ class WeightRoutes:
 
 def _options_from_query(request: web.Request) -> UpdateCallRequest:
     if (request.content_length or 0) > MAX_UPLOAD_BYTES:
-        raise RequestError(f"the body is over the limit of {MAX_UPLOAD_BYTES >> 30} GiB", 413)
+        raise RequestError(
+            f"the body is over the limit of {MAX_UPLOAD_BYTES >> 30} GiB", HTTPStatus.REQUEST_ENTITY_TOO_LARGE
+        )
     query = {name: value.lower() if name == "flush_cache" else value for name, value in request.query.items()}
     for name, neutral in UNSUPPORTED.items():
         if name in query and query[name] not in (str(each).lower() for each in neutral):
@@ -321,7 +324,7 @@ async def _body_pieces(request: web.Request, transaction: AdminTransaction) -> A
         except asyncio.IncompleteReadError as last:
             yield last.partial
         except (TimeoutError, ConnectionError, web.RequestPayloadError) as error:
-            raise RequestError("the body has not all come within the `timeout`", 408) from error
+            raise RequestError("the body has not all come within the `timeout`", HTTPStatus.REQUEST_TIMEOUT) from error
 
 
 async def _one_piece(data: bytes, _transaction: AdminTransaction) -> AsyncIterator[bytes]:

@@ -62,7 +62,7 @@ class RequestTracker:
             context.fail(_CLIENT_DISCONNECTED)
             raise
         except Exception as error:
-            context.fail(RequestError(type(error).__name__, 500))
+            context.fail(RequestError(type(error).__name__, HTTPStatus.INTERNAL_SERVER_ERROR))
             log.exception("a request broke", extra={"fields": {"request_id": context.id}})
             raise
         finally:

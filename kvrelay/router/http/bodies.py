@@ -10,6 +10,7 @@ from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cache
+from http import HTTPStatus
 from itertools import accumulate
 from typing import Any, TypeVar
 
@@ -75,9 +76,11 @@ class JsonLimitScanner:
         self._commas += marks.count(b",")
         self._opened += marks.count(b"[")
         if self._commas >= MAX_VALUES:
-            raise RequestError(f"the body has over {MAX_VALUES} values", 413)
+            raise RequestError(f"the body has over {MAX_VALUES} values", HTTPStatus.REQUEST_ENTITY_TOO_LARGE)
         if self._opened + self._quotes // 2 > MAX_STRUCTURES:
-            raise RequestError(f"the body has over {MAX_STRUCTURES} strings, arrays and objects", 413)
+            raise RequestError(
+                f"the body has over {MAX_STRUCTURES} strings, arrays and objects", HTTPStatus.REQUEST_ENTITY_TOO_LARGE
+            )
 
         numbers = self._digits + marks
         self._digits = numbers[-MAX_DIGITS:]
@@ -138,7 +141,9 @@ class BodyReader:
                 async with nullcontext() if request.content.is_eof() else asyncio.timeout(BODY_SECONDS) as upload.timer:
                     body = await self._receive(upload, pieces)
             except TimeoutError:
-                late = RequestError(f"the body did not arrive within {BODY_SECONDS} seconds", 408)
+                late = RequestError(
+                    f"the body did not arrive within {BODY_SECONDS} seconds", HTTPStatus.REQUEST_TIMEOUT
+                )
                 raise _budget_is_full() if upload.is_evicted else late from None
             finally:
                 self._unfinished.pop(upload, None)
@@ -179,7 +184,9 @@ class BodyReader:
 
 
 def _budget_is_full() -> RequestError:
-    return RequestError(f"the router holds its limit of {MAX_HELD_BYTES >> 20} MiB of bodies", 429)
+    return RequestError(
+        f"the router holds its limit of {MAX_HELD_BYTES >> 20} MiB of bodies", HTTPStatus.TOO_MANY_REQUESTS
+    )
 
 
 async def read_admin_body(request: web.Request) -> Json:
@@ -194,13 +201,17 @@ async def read_admin_body(request: web.Request) -> Json:
 
 def _check_size(size: int) -> None:
     if size > MAX_BODY_BYTES:
-        raise RequestError(f"the body is over the limit of {MAX_BODY_BYTES >> 20} MiB", 413)
+        raise RequestError(
+            f"the body is over the limit of {MAX_BODY_BYTES >> 20} MiB", HTTPStatus.REQUEST_ENTITY_TOO_LARGE
+        )
 
 
 def _is_compressed(request: web.Request) -> bool:
     encoding = request.headers.get("Content-Encoding", "").lower()
     if encoding not in ("", "identity", "gzip", "deflate"):
-        raise RequestError(f"the content encoding {encoding[:200]!r} is not gzip or deflate", 415)
+        raise RequestError(
+            f"the content encoding {encoding[:200]!r} is not gzip or deflate", HTTPStatus.UNSUPPORTED_MEDIA_TYPE
+        )
     return encoding in ("gzip", "deflate")
 
 

@@ -77,10 +77,10 @@ class MonitoringRoutes:
     async def _ready(self, _request: web.Request) -> web.Response:
         joined = sum(node.available for node in self._answering())
         if joined < self._awaited_nodes:
-            raise RequestError(f"{joined} of {self._awaited_nodes} nodes have joined", 503)
+            raise RequestError(f"{joined} of {self._awaited_nodes} nodes have joined", HTTPStatus.SERVICE_UNAVAILABLE)
         self._awaited_nodes = 0  # from now on, one decode node is enough to serve
         if not any(node.available for node in self._dispatcher.pairing.decode_nodes()):
-            raise RequestError("no decode node is connected", 503)
+            raise RequestError("no decode node is connected", HTTPStatus.SERVICE_UNAVAILABLE)
         return web.Response()
 
     async def _health_generate(self, _request: web.Request) -> web.Response:
@@ -134,7 +134,7 @@ def _dashboard_routes() -> list[Route]:
         if not name:
             raise web.HTTPFound("../dashboard")  # every link is relative, so that a proxy may add a prefix
         if name not in contents:
-            raise RequestError(f"the page has no file {name[:200]!r}", 404)
+            raise RequestError(f"the page has no file {name[:200]!r}", HTTPStatus.NOT_FOUND)
         return web.Response(body=contents[name], content_type=types[name], charset="utf-8", headers=_DASHBOARD_HEADERS)
 
     page = partial(Route, "GET", errors=openai_error, auth=Auth.PAGE)

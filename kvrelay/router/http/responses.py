@@ -49,7 +49,7 @@ async def write_json_response(request: web.Request, body: object) -> web.StreamR
 
 async def _write_long_list(request: web.Request, body: StreamedJsonList) -> web.StreamResponse:
     response = web.StreamResponse(headers={"Content-Type": "application/json"})
-    if request.version < HttpVersion11:  # without chunks, only the connection's end marks the reply's
+    if request.version < HttpVersion11:  # without chunks, only the connection's end marks the response's
         response.force_close()
     with suppress(ConnectionError):
         await response.prepare(request)
@@ -66,12 +66,12 @@ ErrorDialect = Callable[[RequestError], Json]
 
 class UnknownModel(RequestError):
     def __init__(self, asked: str, served: str) -> None:
-        super().__init__(f"`model` {asked[:200]!r} is not served here; {served!r} is", 404)
+        super().__init__(f"`model` {asked[:200]!r} is not served here; {served!r} is", HTTPStatus.NOT_FOUND)
 
 
 class WrongMethod(RequestError):
     def __init__(self, method: str, path: str, allowed: list[str]) -> None:
-        super().__init__(f"{path!r} takes {' or '.join(allowed)}, not {method}", 405)
+        super().__init__(f"{path!r} takes {' or '.join(allowed)}, not {method}", HTTPStatus.METHOD_NOT_ALLOWED)
         self.allowed = allowed
 
 

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Mapping
 from functools import cache
 from hashlib import sha256
+from http import HTTPStatus
 from typing import Annotated, Protocol, TypeVar
 
 import msgspec
@@ -109,9 +110,12 @@ def _missing_adapter_error(processor: InputProcessor, name: str, unknown: Reques
     if registry.desired_state.adapters.get(name) or any(
         _is_current(processor, node, name) for node in registry.members
     ):
-        return RequestError(f"no decode node that has the adapter {name!r} is ready", 503)
+        return RequestError(f"no decode node that has the adapter {name!r} is ready", HTTPStatus.SERVICE_UNAVAILABLE)
     if not registry.rankings.get(processor.tokenizer.digest):  # one that is starting may have it in its `--lora`
-        return RequestError(f"no decode node is ready, so it is not known whether {name[:200]!r} is an adapter", 503)
+        return RequestError(
+            f"no decode node is ready, so it is not known whether {name[:200]!r} is an adapter",
+            HTTPStatus.SERVICE_UNAVAILABLE,
+        )
     return unknown
 
 

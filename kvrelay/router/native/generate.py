@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from http import HTTPStatus
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -479,7 +480,9 @@ def abort_route(admission: Admission, node_rpc: NodeRpcClient, authorizer: Autho
         elif not body.rid:
             raise RequestError("`rid` or `abort_all` is needed")
         elif (count := len(admission.find(body.rid))) > 1:
-            raise RequestError(f"{count} requests have this `rid`, so none is aborted; hang up to end your own", 409)
+            raise RequestError(
+                f"{count} requests have this `rid`, so none is aborted; hang up to end your own", HTTPStatus.CONFLICT
+            )
         node_rpc.abort_everywhere(None if body.abort_all else body.rid)
         return web.Response()
 

@@ -124,9 +124,8 @@ def _describe_sequence(choice: Choice, level: int, decode: DecodeTokens) -> _Jso
         fields["sampling"] = msgspec.to_builtins(choice.sampling) | {"stop": choice.stops, "n": choice.num_samples}
         if choice.sequence_options:
             fields["sampling"] |= _describe_options(choice.sequence_options, level)
-    prompt = (
-        [] if choice.sequence_options and choice.sequence_options.embeds else choice.prompt
-    )  # their ids stand for no text
+    # The ids of input embeddings stand for no text.
+    prompt = [] if choice.sequence_options and choice.sequence_options.embeds else choice.prompt
     if level == 2:
         ids = prompt if len(prompt) <= 2 * _SHORT else prompt[:_SHORT] + prompt[-_SHORT:]
         fields |= {"prompt": _shorten(decode(ids)), "text": _shorten(choice.text)}
@@ -188,7 +187,7 @@ class RequestDumper:
         for choice in context.choices:
             self._tokens += _SEQUENCE_TOKENS + len(choice.prompt) + len(choice.tokens) + sum(map(len, choice.stops))
             if options := choice.sequence_options:
-                choice.aux_outputs = None  # the reply is written, and a dump has no use for them
+                choice.aux_outputs = None  # the response is written, and a dump has no use for them
                 self._tokens += _bytes_of(options) // _TOKEN_BYTES
         if len(self._gathered) >= self.threshold or self._tokens >= FILE_TOKENS:
             self.flush()
