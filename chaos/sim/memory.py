@@ -8,7 +8,7 @@ import numpy as np
 from chaos.sim.violation import Violation
 from kvrelay.kvcache.pool import KvAllocation, PagePool
 from kvrelay.kvcache.state_pool import ABSENT, StatePool
-from kvrelay.protocol.events import Pages
+from kvrelay.protocol.pages import Pages
 from kvrelay.protocol.sampling_params import AuxOutputs, SamplingParams, SequenceOptions
 from kvrelay.scheduler.step import DeferredSample, Span, StepResult
 

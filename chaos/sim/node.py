@@ -19,37 +19,34 @@ from kvrelay.decode_node.handoffs import DecodeConfig
 from kvrelay.faults import Faults
 from kvrelay.kvcache.state_pool import RetentionPolicy, StatePool
 from kvrelay.node.control.reconciler import NodeReconciler
+from kvrelay.node.interfaces import AsyncOrder, TaskConsensus
 from kvrelay.node.loop import CONSENSUS_POLL_SECONDS
 from kvrelay.node.peers import EXIT_CHECK_SECONDS, PeerTracker
-from kvrelay.node.rank_protocol import AsyncOrder, TaskConsensus
 from kvrelay.protocol.desired_state import WeightsVersion
 from kvrelay.protocol.directory import Fingerprint, ModelId, NodeRecord, RankAddress, Region, RoleName, StoreAddress
 from kvrelay.protocol.errors import LeakError
 from kvrelay.protocol.events import (
-    CacheChange,
     ComputeMask,
     MaskReady,
     NodeEvent,
-    Pages,
     PushPages,
     RankTask,
     Received,
     Send,
     TaskOutcome,
+    TaskProgress,
     VerifyTransfer,
     WriteMetadata,
 )
 from kvrelay.protocol.messages import Abort, NodeReport, Prefill, Probe, Refused, Submit
+from kvrelay.protocol.pages import CacheChange, Pages
 from kvrelay.router.routing.roster import ServedModel
 from kvrelay.scheduler.fair_share import MAX_OVERFLOW
-from kvrelay.scheduler.limits import SchedulerLimits, SpecConfig
 from kvrelay.scheduler.scheduler import OwnershipSnapshot, Scheduler, audit
-from kvrelay.scheduler.sequence import Sequence, precedence
+from kvrelay.scheduler.sequence import SchedulerLimits, Sequence, SpecConfig, precedence
 from kvrelay.scheduler.step import DEFERRED_BASE, InterStepOps, StepPlan, StepResult
 from kvrelay.sim.cluster import WAKE_UP_SECONDS, SimulatedNode, SimulatedProcess, VirtualClock
-from kvrelay.transfer.metadata import SLOT_BYTES, MetadataSlots, SlotHeader
-from kvrelay.transfer.ranges import route_heads
-from kvrelay.transfer.status import TaskProgress
+from kvrelay.transfer.layout import SLOT_BYTES, MetadataSlots, SlotHeader, route_heads
 
 SERVED = ServedModel(ModelId("served", "served", "served"), tokenizer="")
 _WINDOW = 7
@@ -187,7 +184,7 @@ class Node(SimulatedNode):
         self.checker.sent(action)
         super()._send(action)
 
-    def _find_mask(self, order: ComputeMask) -> None:
+    def _compute_mask(self, order: ComputeMask) -> None:
         """Computes a grammar mask after a random delay, which is usually shorter than a step."""
         order.grammar_handle.matcher = (order.grammar_handle.matcher or []) + order.tokens
         found = MaskReady(order.room, order.grammar_handle, mask_after(order.grammar_handle.matcher))

@@ -12,10 +12,9 @@ from kvrelay.decode_node.handoffs import DecodeJob, IncomingHandoffs, Quarantine
 from kvrelay.decode_node.role import DecodeRole
 from kvrelay.kvcache.pool import PagePool
 from kvrelay.kvcache.state_pool import StatePool
-from kvrelay.prefill_node.role import OutgoingHandoffs as Writes
+from kvrelay.prefill_node import OutgoingHandoffs as Writes
 from kvrelay.protocol.envelopes import Envelopes
-from kvrelay.router.routing.circuit_breaker import PairCircuitBreaker
-from kvrelay.router.routing.pairing import Pairing
+from kvrelay.router.routing.pairing import PairCircuitBreaker, Pairing
 from kvrelay.router.routing.roster import NodeRegistry, ServedModel
 from kvrelay.router.routing.routed_sequence import RoutedSequence
 from kvrelay.scheduler.fair_share import FairShare

@@ -21,8 +21,8 @@ from kvrelay.protocol.sampling_params import (
     SamplingParams,
     SequenceOptions,
 )
-from kvrelay.router.routing.circuit_breaker import OPEN_SECONDS
-from kvrelay.scheduler.limits import SpecConfig
+from kvrelay.router.routing.pairing import OPEN_SECONDS
+from kvrelay.scheduler.sequence import SpecConfig
 
 OTHER_MODEL = ModelId("other", "other", "other")  # with the same tokenizer
 _LOAD_SECONDS = 6.0

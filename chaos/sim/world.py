@@ -11,8 +11,8 @@ from chaos.sim.router import Router
 from chaos.sim.violation import Violation
 from kvrelay.bootstrap.store import LEASE_SECONDS
 from kvrelay.protocol.directory import NodeRecord, RoleName
-from kvrelay.protocol.events import CacheChange
 from kvrelay.protocol.liveness import SILENCE_SECONDS
+from kvrelay.protocol.pages import CacheChange
 from kvrelay.sim.cluster import SimulatedEndpoint, VirtualClock
 
 

@@ -28,10 +28,10 @@ from kvrelay.bootstrap.server import BootstrapServer
 from kvrelay.bootstrap.store import MemoryStore
 from kvrelay.checkpoint.files import tokenizer_digest
 from kvrelay.launch.child import ChildProcess, die_with
+from kvrelay.net.auth import ClusterAuth
 from kvrelay.net.http import healthy, serving
 from kvrelay.net.ports import bind, reserve_port
 from kvrelay.net.sockets import Listener, new_incarnation
-from kvrelay.net.trust import ClusterAuth
 from kvrelay.protocol.directory import Fingerprint, NodeRecord, RankAddress, RoleName
 from kvrelay.protocol.envelopes import Envelopes
 from kvrelay.protocol.errors import StartupError

@@ -33,10 +33,9 @@ from kvrelay.bench.workloads import (
     measure_verify_step,
     with_random_adapters,
 )
-from kvrelay.checkpoint.config import ModelConfig
+from kvrelay.checkpoint.config import ModelConfig, MoEConfig
 from kvrelay.checkpoint.families import read_config
 from kvrelay.checkpoint.files import find_model
-from kvrelay.checkpoint.layer_configs import MoEConfig
 from kvrelay.engine.devices import find_device
 from kvrelay.engine.sizing import choose_retention
 from kvrelay.kvcache.state_pool import RetentionPolicy

@@ -23,7 +23,7 @@ from kvrelay.bench.settings import LoadSettings, ServerSettings, SloTargets
 from kvrelay.checkpoint.families import read_config
 from kvrelay.checkpoint.files import find_model
 from kvrelay.launch.cluster import LocalCluster
-from kvrelay.net.keys import bearer_token
+from kvrelay.net.auth import bearer_token
 from kvrelay.protocol.addresses import one_http_url
 from kvrelay.protocol.errors import StartupError
 from kvrelay.settings import DEFAULT_MODEL, ClusterSettings, NodeSettings, RouterSettings, flag_name

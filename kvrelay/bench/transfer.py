@@ -21,8 +21,7 @@ from rich.table import Table
 
 from kvrelay.bench.profile import LinkProfile
 from kvrelay.bench.results import Measurement
-from kvrelay.checkpoint.config import ModelConfig
-from kvrelay.checkpoint.shard import Shard
+from kvrelay.checkpoint.config import ModelConfig, Shard
 from kvrelay.engine.devices import find_device
 from kvrelay.engine.kv_memory import KvMemory
 from kvrelay.engine.sizing import EngineSizes, choose_precision
@@ -30,16 +29,14 @@ from kvrelay.kvcache.pool import KvAllocation, PagePool
 from kvrelay.launch.placement import find_devices, place_ranks
 from kvrelay.protocol.directory import Fingerprint, NodeRecord, RankAddress, RoleName
 from kvrelay.protocol.errors import OperatorError, StartupError
-from kvrelay.protocol.events import FirstTokens, Pages, PageSet, PushPages, VerifyTransfer, WriteMetadata
-from kvrelay.protocol.page_keys import PageKeyChain
+from kvrelay.protocol.events import FirstTokens, PushPages, TaskProgress, VerifyTransfer, WriteMetadata
+from kvrelay.protocol.pages import PageKeyChain, Pages, PageSet
 from kvrelay.settings import ClusterSettings, NodeSettings
 from kvrelay.transfer.backend import Backend, BackendOptions
 from kvrelay.transfer.backends import open_backend
 from kvrelay.transfer.backends.network import NetworkBackend
-from kvrelay.transfer.ranges import Ranges, group_runs
-from kvrelay.transfer.sender import KvSender, publish_pool
-from kvrelay.transfer.status import TaskProgress
-from kvrelay.transfer.verify import TransferVerifier
+from kvrelay.transfer.connector import KvSender, TransferVerifier, publish_pool
+from kvrelay.transfer.layout import Ranges, group_runs
 
 RANGE_BYTES = 2**20
 _BUSY_SHARE = {"prefill": 0.15, "decode": 0.6}  # of the pool, held by sequences that are under way

@@ -17,7 +17,7 @@ from msgspec.structs import replace
 
 from kvrelay.bootstrap.server import LONG_POLL_SECONDS, STALE_HEADER, DirectoryUpdate
 from kvrelay.bootstrap.store import LEASE_SECONDS
-from kvrelay.net.trust import NO_AUTH, ClusterAuth
+from kvrelay.net.auth import NO_AUTH, ClusterAuth
 from kvrelay.protocol.addresses import http_urls
 from kvrelay.protocol.desired_state import DesiredState
 from kvrelay.protocol.directory import Directory, Lease, LeaseHolders, NodeRecord
@@ -36,9 +36,9 @@ _REQUEST_ERRORS = (aiohttp.ClientError, TimeoutError, msgspec.DecodeError)
 
 
 class BootstrapClient:
-    def __init__(self, urls: str, trust: ClusterAuth = NO_AUTH) -> None:
+    def __init__(self, urls: str, auth: ClusterAuth = NO_AUTH) -> None:
         self._urls = deque(http_urls(urls, "--bootstrap"))
-        self._headers = {"Authorization": f"Bearer {trust.token}"} if trust.token else {}
+        self._headers = {"Authorization": f"Bearer {auth.token}"} if auth.token else {}
         self.server_pid: int | None = None  # None while the server is unreachable
         self.server_has_stopped = False  # the last directory says so
         self.desired_state = DesiredState()  # the newest that we have seen

@@ -14,8 +14,8 @@ from prometheus_client.core import GaugeMetricFamily
 
 from kvrelay.bootstrap.store import MAX_NODES, LeaseStore, StoreUnavailableError
 from kvrelay.metrics import CallbackCollector, metrics_response
+from kvrelay.net.auth import ClusterAuth
 from kvrelay.net.http import GUARDS_ITSELF, has_bearer_token, healthy, on_termination, serving
-from kvrelay.net.trust import ClusterAuth
 from kvrelay.protocol.desired_state import DesiredState
 from kvrelay.protocol.directory import Directory, NodeRecord
 
@@ -76,10 +76,10 @@ class DirectoryChangeLog:
 
 
 class BootstrapServer:
-    def __init__(self, store: LeaseStore, trust: ClusterAuth) -> None:
-        self._store, self._trust, self._change_log = store, trust, DirectoryChangeLog(store)
+    def __init__(self, store: LeaseStore, auth: ClusterAuth) -> None:
+        self._store, self._auth, self._change_log = store, auth, DirectoryChangeLog(store)
         self.app = web.Application(middlewares=[self._authenticate, _unavailable_without_store])
-        self.app[GUARDS_ITSELF] = bool(trust.token)  # with a secret, a proxy may give it any name
+        self.app[GUARDS_ITSELF] = bool(auth.token)  # with a secret, a proxy may give it any name
         self.app.router.add_get("/health", healthy)
         self.app.router.add_get("/ready", self._ready)
         self.app.router.add_get("/metrics", self._metrics)
@@ -91,7 +91,7 @@ class BootstrapServer:
     @web.middleware
     async def _authenticate(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         """Requires the cluster's token. If we have none, a client with one is refused: it could reach no node."""
-        if request.path not in ("/health", "/ready", "/metrics") and not has_bearer_token(request, self._trust.token):
+        if request.path not in ("/health", "/ready", "/metrics") and not has_bearer_token(request, self._auth.token):
             raise web.HTTPUnauthorized(text="the bootstrap server has another --cluster-secret")
         return await handler(request)
 
@@ -167,9 +167,9 @@ async def _unavailable_without_store(request: web.Request, handler: Handler) -> 
         raise web.HTTPServiceUnavailable(text=str(error)) from error
 
 
-async def serve(listener: socket.socket, store: LeaseStore, trust: ClusterAuth) -> None:
+async def serve(listener: socket.socket, store: LeaseStore, auth: ClusterAuth) -> None:
     terminated = on_termination()
-    async with serving(BootstrapServer(store, trust).app, listener):
+    async with serving(BootstrapServer(store, auth).app, listener):
         tasks = [asyncio.create_task(store.run()), asyncio.create_task(terminated.wait())]
         done, pending = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         for task in pending:

@@ -1,21 +1,376 @@
-"""The model config that routers and nodes share. A family that needs more fields subclasses it, in `families/`."""
+"""Tensor parallelism: which slice of each dimension a rank holds."""
+
+# MERGED: The parts of a model's config: RoPE, FP8 quantization, MoE, Mamba-2 and the media encoders.
+# MERGED: The model config that routers and nodes share. A family that needs more fields subclasses it, in `families/`.
 
 import math
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import msgspec
 from msgspec import Meta, Struct
 
-from kvrelay.checkpoint.layer_configs import (
-    Fp8Config,
-    MediaEncoderConfig,
-    MoEConfig,
-    PositiveFloat,
-    PositiveInt,
-    RopeConfig,
-)
-from kvrelay.checkpoint.shard import Shard
 from kvrelay.protocol.errors import StartupError
+from kvrelay.protocol.sampling_params import SCALES_BYTES, MediaPiece
+
+MAX_EXPERTS = 512  # a token's scores are ranked in registers
+
+_MAX_TP_SIZE = 8  # that a Mamba-2 state is sliced for
+_KEPT_ROWS = 2**14  # in a node's encoder cache
+_BATCH_POSITIONS = 2**14  # the most that a media encoder computes at once
+
+
+@dataclass(frozen=True, slots=True)
+class Shard:
+    rank: int = 0
+    tp_size: int = 1
+
+    def part(self, total: int) -> range:
+        """This rank's range of a dimension. All are as long as the first, except that the last ones end at `total`."""
+        size = -(-total // self.tp_size)
+        return range(total)[self.rank * size : (self.rank + 1) * size]
+
+    def kv_heads(self, total: int) -> range:
+        """With more ranks than KV heads, neighbouring ranks each hold a copy of the same head."""
+        first = self.rank * total // self.tp_size
+        return range(first, first + max(1, total // self.tp_size))
+
+
+PositiveInt = Annotated[int, Meta(gt=0)]
+PositiveFloat = Annotated[float, Meta(gt=0)]
+
+
+class RopeConfig(Struct, frozen=True):
+    """The parameters of a rotary position embedding (RoPE), named as in `transformers`."""
+
+    rope_theta: Annotated[float, Meta(gt=1)] = 10_000.0
+    rope_type: Literal["default", "linear", "llama3", "yarn"] = "default"
+    factor: Annotated[float, Meta(gt=0, le=2**20)] = 1.0
+    low_freq_factor: float = 1.0
+    high_freq_factor: float = 4.0
+    original_max_position_embeddings: PositiveInt = 8192
+    # YaRN's
+    beta_fast: PositiveFloat = 32.0
+    beta_slow: PositiveFloat = 1.0
+    truncate: bool = True
+    attention_factor: PositiveFloat | None = None
+    mscale: float = 0.0
+    mscale_all_dim: float = 0.0
+
+    def yarn_mscale(self, weight: float) -> float:
+        """YaRN scales queries and keys by this, as attention over a longer context would otherwise be flatter."""
+        return 1 + 0.1 * weight * math.log(max(1, self.factor)) if self.rope_type != "default" else 1
+
+    @property
+    def cos_sin_scale(self) -> float:
+        """The factor by which the cosines and sines are multiplied."""
+        if self.rope_type != "yarn":
+            return 1
+        # DeepSeek's form, which applies the second factor to the attention scores
+        if self.mscale and self.mscale_all_dim:
+            return self.attention_factor or self.yarn_mscale(self.mscale) / self.yarn_mscale(self.mscale_all_dim)
+        return self.attention_factor or self.yarn_mscale(1)
+
+
+def rope_fields(fields: dict[str, Any]) -> dict[str, Any]:
+    """The fields of a `RopeConfig`, also from a config that `transformers` 4 has written."""
+    saved = dict(fields.get("rope_scaling") or fields.get("rope_parameters", {}))
+    rope = {"rope_theta": fields.get("rope_theta", 10_000.0), "rope_type": saved.get("type", "default")}
+    rope |= {name: value for name, value in saved.items() if value is not None}
+    if rope["rope_type"] in ("yarn", "llama3"):
+        longest, name = fields["max_position_embeddings"], "original_max_position_embeddings"
+        rope[name] = fields.get(name, rope.get(name, longest))  # the outer field wins
+        if rope["rope_type"] == "yarn" and "factor" not in rope:
+            rope["factor"] = longest / rope[name]
+    return rope
+
+
+def checked_rope(fields: dict[str, Any], rotated: float = 1.0) -> dict[str, Any]:
+    """`rope_fields`, checked for our own model code, which rotates the fraction `rotated` of each head."""
+    rope = rope_fields(fields)
+    if nested := [name for name, value in rope.items() if isinstance(value, dict)]:
+        raise ValueError(f"`rope_parameters` and `rope_scaling` cannot have an entry for {nested[0]} in this family")
+    if rope["rope_type"] in ("linear", "llama3") and "factor" not in rope:
+        raise ValueError(f"{rope['rope_type']} rope needs a `factor`")
+    # In a family that rotates whole heads, the default RoPE ignores `partial_rotary_factor`, but no scaled RoPE does.
+    share = rope.get("partial_rotary_factor", fields.get("partial_rotary_factor", rotated))
+    if share != rotated and (rope["rope_type"] != "default" or rotated != 1):
+        raise ValueError(f"`partial_rotary_factor` must be {rotated}, not {share!r}")
+    return rope
+
+
+def longest_context(fields: dict[str, Any]) -> int:
+    """The context length. Qwen's configs extend theirs with YaRN, and keep their `max_position_embeddings`."""
+    stated: int = fields["max_position_embeddings"]
+    if (saved := rope_fields(fields))["rope_type"] != "yarn":
+        return stated
+    rope = msgspec.convert(saved, RopeConfig)
+    return max(stated, int(rope.factor * rope.original_max_position_embeddings))
+
+
+ScaleBlock = tuple[int, int]  # the outputs and inputs that share one scale
+
+
+class Fp8Config(Struct, frozen=True):
+    """How a checkpoint is quantized. Every FP8 format stores each weight beside the scales to multiply it by."""
+
+    block: ScaleBlock | None = None  # None if there is one scale for each tensor or each row
+
+
+class _Scheme(Struct):
+    type: str = "int"
+    num_bits: int = 8
+    block_structure: ScaleBlock | None = None
+
+
+class _SchemeGroup(Struct):
+    weights: _Scheme | None = None
+
+
+class _Quantization(Struct):
+    quant_method: str
+    quant_algo: str | None = None
+    weight_block_size: ScaleBlock | None = None
+    config_groups: dict[str, _SchemeGroup] = {}
+    transform_config: dict[str, Any] | None = None  # rotations, which the model code would have to undo
+
+
+def read_fp8_config(config: dict[str, Any]) -> Fp8Config | None:
+    """Reads a config's `quantization_config`, and refuses all but the FP8 formats."""
+    if not (saved := config.get("quantization_config")):
+        return None
+    schemes = []
+    match quantization := msgspec.convert(saved, _Quantization):
+        case _Quantization("fp8" | "fbgemm_fp8") | _Quantization("modelopt", "FP8" | "FP8_PER_CHANNEL_PER_TOKEN"):
+            return Fp8Config(quantization.weight_block_size)
+        case _Quantization("compressed-tensors") if not quantization.transform_config:
+            schemes = [group.weights for group in quantization.config_groups.values() if group.weights]
+    if schemes and all((scheme.type, scheme.num_bits) == ("float", 8) for scheme in schemes):
+        return Fp8Config(next((scheme.block_structure for scheme in schemes if scheme.block_structure), None))
+    raise ValueError(f"this {quantization.quant_method} quantization_config is not one of the FP8 formats")
+
+
+class ExpertGroups(Struct, frozen=True):
+    """Group-limited routing: consecutive experts form groups, and a token chooses only within its best groups."""
+
+    count: PositiveInt
+    per_token: PositiveInt
+    judged_by: Literal[1, 2]  # a group's score is the sum of this many top scores: 1 in DeepSeek-V2, 2 in V3
+
+
+class MoEConfig(Struct, frozen=True, kw_only=True):
+    """A mixture of experts (MoE): in place of one MLP a layer has many, and a router sends each token to a few."""
+
+    layers: tuple[int, ...]  # the MoE layers; the others are dense
+    count: PositiveInt
+    per_token: PositiveInt
+    width: PositiveInt  # the intermediate size of one expert
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    biased: bool = False  # a correction bias is added to the scores for the top-k choice, but not to the weights
+    groups: ExpertGroups | None = None
+    normalized: bool = True  # a token's routing weights add up to 1, before `scale`
+    scale: float = 1.0
+    shared_width: Annotated[int, Meta(ge=0)] = 0  # the intermediate size of all shared experts together
+
+    def __post_init__(self) -> None:
+        groups = self.groups or ExpertGroups(1, 1, 1)
+        size, rest = divmod(self.count, groups.count)
+        if self.count > MAX_EXPERTS:
+            raise ValueError(f"it has {self.count} experts, and at most {MAX_EXPERTS} are supported")
+        if rest or size < groups.judged_by or groups.per_token > groups.count:
+            raise ValueError(f"{self.count} experts do not make {groups.count} groups to choose {groups.per_token} of")
+        if self.per_token > size * groups.per_token:
+            raise ValueError(f"`num_experts_per_tok` is {self.per_token}, of {size * groups.per_token} to choose from")
+
+    @property
+    def shared_experts(self) -> int:
+        """The shared width is cut into this many experts of the routed ones' size, the last padded with zeros."""
+        return -(-self.shared_width // self.width)
+
+    def parameters(self, hidden: int) -> int:
+        """The parameters of the experts and the routers of all MoE layers."""
+        return len(self.layers) * hidden * (self.count + 3 * (self.count * self.width + self.shared_width))
+
+    def parameters_per_expert(self, hidden: int) -> int:
+        """The parameters of one expert from each layer."""
+        return len(self.layers) * 3 * hidden * self.width
+
+    def expected_active(self, tokens: int) -> float:
+        """How many of a layer's experts these tokens are expected to activate, with uniform random routing."""
+        return self.count * (1 - (1 - self.per_token / self.count) ** tokens)
+
+    def expected_unread_parameters(self, hidden: int, tokens: int) -> float:
+        """The parameters of the experts that a step of these tokens is expected not to activate."""
+        return self.parameters_per_expert(hidden) * (self.count - self.expected_active(tokens))
+
+    def peak_activation_values(self, hidden: int) -> int:
+        """The most activation values that the experts hold at once for one token."""
+        return (self.per_token + self.shared_experts) * (self.width + hidden)
+
+    def sharded(self, shard: Shard) -> Self:
+        """Every rank has a slice of every expert, so all have the same work however the tokens are routed."""
+        if not Shard(shard.tp_size - 1, shard.tp_size).part(self.width):
+            raise StartupError(f"experts of width {self.width} cannot be split over {shard.tp_size} ranks")
+        width, shared_width = len(shard.part(self.width)), len(shard.part(self.shared_width))
+        return msgspec.structs.replace(self, width=width, shared_width=shared_width)
+
+
+def count_slices(heads: int, groups: int) -> int:
+    """The number of slices that a Mamba-2 state is cut into for tensor parallelism. None has heads of two groups."""
+    return math.lcm(groups, math.gcd(heads, _MAX_TP_SIZE))
+
+
+class MambaConfig(Struct, frozen=True, kw_only=True):
+    """The shape of a Mamba-2 layer. Field names are those of `config.json`, without `mamba_`.
+
+    A slice has the SSM states of some heads, and the convolution state for them and for their group's B and C. As each
+    slice has its own copy of the latter, a state is the same bytes at any tensor-parallel size.
+    """
+
+    n_heads: PositiveInt
+    d_head: PositiveInt
+    d_state: PositiveInt
+    n_groups: PositiveInt  # of heads, which share B, C and the norm
+    d_conv: int
+    conv_bias: bool
+    proj_bias: bool
+    slices: PositiveInt
+
+    def __post_init__(self) -> None:
+        if not 2 <= self.d_conv <= 8:
+            raise ValueError(f"`mamba_d_conv` must be from 2 to 8, not {self.d_conv}")
+        if self.n_heads % self.n_groups:
+            raise ValueError(f"`mamba_n_groups` must divide `mamba_n_heads`, and {self.n_groups} does not")
+
+    @property
+    def inner_size(self) -> int:
+        """The size of all heads together."""
+        return self.n_heads * self.d_head
+
+    @property
+    def in_proj_size(self) -> int:
+        """The outputs of `in_proj`: a token's gate, x, B, C and time steps, in this order."""
+        return 2 * self.inner_size + 2 * self.n_groups * self.d_state + self.n_heads
+
+    @property
+    def conv_channels(self) -> int:
+        """The channels of one slice's convolution: x, B and C."""
+        return self.inner_size // self.slices + 2 * self.d_state
+
+    @property
+    def state_values(self) -> tuple[int, int]:
+        """The sizes of one slice's SSM state, [head, d_head, d_state], and convolution state, [d_conv - 1, channel]."""
+        return self.inner_size // self.slices * self.d_state, (self.d_conv - 1) * self.conv_channels
+
+    def sharded(self, shard: Shard) -> Self:
+        if self.slices % shard.tp_size or (self.n_groups % shard.tp_size and shard.tp_size % self.n_groups):
+            raise StartupError(
+                f"{self.n_heads} Mamba heads in {self.n_groups} groups cannot be split over {shard.tp_size} ranks"
+            )
+        heads, groups = self.n_heads // shard.tp_size, len(shard.kv_heads(self.n_groups))
+        return msgspec.structs.replace(self, n_heads=heads, n_groups=groups, slices=self.slices // shard.tp_size)
+
+
+class _EncoderConfig(Struct, frozen=True, kw_only=True, tag=True):
+    """A multimodal encoder: transformer layers with bidirectional attention within each piece of media.
+
+    A piece is an image tile or a stretch of audio. Its encoded rows replace the embeddings of placeholder tokens.
+    """
+
+    family: str  # the checkpoint's `model_type`
+    placeholder: Annotated[int, Meta(ge=0)]  # the id of the tokens that the encoder's rows replace
+    output_size: PositiveInt  # the text model's hidden size
+    hidden_size: PositiveInt
+    intermediate_size: PositiveInt
+    num_hidden_layers: PositiveInt
+    num_attention_heads: PositiveInt
+    hidden_act: Literal["gelu", "gelu_pytorch_tanh"]
+    layer_norm_eps: float
+    positions: PositiveInt  # the most that one piece has
+    merged: PositiveInt  # how many positions are merged into one row
+
+    def __post_init__(self) -> None:
+        if self.hidden_size % self.num_attention_heads:
+            raise ValueError(
+                f"its encoder cannot split {self.hidden_size} values into {self.num_attention_heads} heads"
+            )
+
+    @property
+    def max_rows(self) -> int:
+        """The most rows that one piece is encoded into."""
+        return self.positions // self.merged
+
+    @property
+    def cache_entries(self) -> int:
+        """How many encoded pieces a node's encoder cache holds."""
+        return max(2, _KEPT_ROWS // self.max_rows)
+
+    @property
+    def parameters(self) -> int:
+        layer = 4 * self.hidden_size + 2 * self.intermediate_size
+        return self.hidden_size * (self.num_hidden_layers * layer + self.positions + self._outer_width)
+
+    def pieces_per_batch(self, step_tokens: int) -> int:
+        return max(1, min(_BATCH_POSITIONS, 2 * step_tokens) // self.positions)
+
+    def working_values(self, step_tokens: int) -> int:
+        """Twice a batch's peak activations, as for the text model, plus the rows in the encoder cache and in a step."""
+        widest = 2 * self.intermediate_size + 6 * self.hidden_size
+        rows = (self.cache_entries + 4) * self.max_rows + 4 * step_tokens
+        return 2 * self.pieces_per_batch(step_tokens) * self.positions * widest + rows * self.output_size
+
+    def accepts(self, pieces: list[MediaPiece], prompt_tokens: int) -> bool:
+        """Whether the pieces have valid sizes, and lie within the prompt without overlapping."""
+        limits = [*(piece.start for piece in pieces[1:]), prompt_tokens]
+        return all(piece.end <= limit and self._fits(piece) for piece, limit in zip(pieces, limits, strict=True))
+
+    def _fits(self, piece: MediaPiece) -> bool:
+        if piece.is_encoded:
+            return piece.rows <= self.max_rows and len(piece.data) == 4 * piece.rows * self.output_size
+        return self._rows_of(len(piece.data)) == piece.rows
+
+    @property
+    def _outer_width(self) -> int:
+        """The parameters of the input and output projections together, divided by `hidden_size`."""
+        raise NotImplementedError
+
+    def _rows_of(self, size: int) -> int | None:
+        """The rows that a piece of `size` bytes is encoded into, or None if no piece has that size."""
+        raise NotImplementedError
+
+
+# The encoders' tags are hashed into fingerprints, so they must not change.
+class VisionEncoderConfig(_EncoderConfig, frozen=True, kw_only=True, tag="TileEncoder"):
+    """A vision encoder for square tiles. A position is a patch of pixels, and a square of patches makes a row."""
+
+    image_size: PositiveInt
+    patch_size: PositiveInt
+    scale_factor: PositiveInt
+
+    @property
+    def _outer_width(self) -> int:
+        return 3 * self.patch_size**2 + self.merged * self.output_size
+
+    def _rows_of(self, size: int) -> int | None:
+        return self.max_rows if size == SCALES_BYTES + 3 * self.image_size**2 else None
+
+
+class AudioEncoderConfig(_EncoderConfig, frozen=True, kw_only=True, tag="SoundEncoder"):
+    """An audio encoder for log-mel spectrograms. A position is two frames, and also sees the frame after them."""
+
+    num_mel_bins: PositiveInt
+
+    @property
+    def _outer_width(self) -> int:
+        return 3 * (self.num_mel_bins + self.hidden_size) + self.output_size
+
+    def _rows_of(self, size: int) -> int | None:
+        positions, rest = divmod(size - 4 * self.num_mel_bins, 8 * self.num_mel_bins)
+        return None if rest or positions > self.positions else positions // self.merged
+
+
+MediaEncoderConfig = VisionEncoderConfig | AudioEncoderConfig
+
 
 # What a layer caches: KV for every token, KV for a sliding window, or one recurrent state for the whole sequence.
 LayerKind = Literal["full", "window", "recurrent"]

@@ -14,9 +14,8 @@ import regex
 from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
-from kvrelay.checkpoint.allowed_paths import HUB_NAME, resolve_within
 from kvrelay.checkpoint.config import ModelConfig
-from kvrelay.checkpoint.files import download, read_json, strip_model_prefix
+from kvrelay.checkpoint.files import HUB_NAME, download, read_json, resolve_within, strip_model_prefix
 from kvrelay.protocol.desired_state import ADAPTER_NAME, MAX_ADAPTERS
 from kvrelay.protocol.errors import CheckpointError, StartupError, blaming
 from kvrelay.settings import NodeSettings

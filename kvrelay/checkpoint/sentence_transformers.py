@@ -5,8 +5,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from msgspec import Struct
 
+from kvrelay.checkpoint.config import PositiveFloat, PositiveInt
 from kvrelay.checkpoint.files import read_json
-from kvrelay.checkpoint.layer_configs import PositiveFloat, PositiveInt
 from kvrelay.protocol.errors import CheckpointError
 
 T = TypeVar("T")

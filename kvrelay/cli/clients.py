@@ -18,7 +18,7 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from kvrelay.net.keys import bearer_token
+from kvrelay.net.auth import bearer_token
 from kvrelay.protocol.addresses import one_http_url
 from kvrelay.protocol.errors import OperatorError, StartupError
 from kvrelay.settings import DEFAULT_PORT, flag

@@ -13,18 +13,18 @@ from dataclasses import replace
 from functools import partial
 
 from kvrelay.bootstrap.settings import EtcdSettings
+from kvrelay.checkpoint.config import Shard
 from kvrelay.checkpoint.files import find_model
-from kvrelay.checkpoint.shard import Shard
 from kvrelay.cli.flags import BOOTSTRAP, HOST, LOG_FORMAT, PORT
 from kvrelay.cli.logs import configure_logging
 from kvrelay.launch.child import exit_now, run_workers
 from kvrelay.launch.cluster import LocalCluster
 from kvrelay.launch.placement import start_ranks
 from kvrelay.launch.validate_args import validate_node_args
+from kvrelay.net.auth import NO_AUTH, ClusterAuth
 from kvrelay.net.events_config import KvEventsConfig
 from kvrelay.net.ports import advertised_address, bind, bind_shared, resolve, split_address
 from kvrelay.net.redaction import redact_exception
-from kvrelay.net.trust import NO_AUTH, ClusterAuth
 from kvrelay.protocol.directory import RoleName
 from kvrelay.settings import (
     DEFAULT_BOOTSTRAP_PORT,
@@ -102,7 +102,7 @@ def router(
 
         from kvrelay.net.http import is_own_name, parse_allowed_hosts
         from kvrelay.router.serve import serve
-        from kvrelay.router.tokenizer.tokenizer import Tokenizer
+        from kvrelay.router.tokenizer import Tokenizer
         from kvrelay.router.workers import WorkerSockets
 
     names = parse_allowed_hosts(settings.allowed_hosts) | (set() if is_own_name(host) else {host})
@@ -185,8 +185,7 @@ def bootstrap(
 
     from kvrelay.bootstrap.etcd import EtcdStore
     from kvrelay.bootstrap.server import serve
-    from kvrelay.bootstrap.state_file import open_state_file
-    from kvrelay.bootstrap.store import MemoryStore
+    from kvrelay.bootstrap.store import MemoryStore, open_state_file
 
     if settings.etcd is not None:
         uvloop.run(serve(listener, EtcdStore(settings), auth))

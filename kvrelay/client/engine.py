@@ -21,7 +21,7 @@ from kvrelay.client.inference import (
 )
 from kvrelay.client.local_cluster import validate_flags
 from kvrelay.client.weights import BUCKET_BYTES, DEFAULT_GROUP, LoraSender, WeightSender, WeightUpdateKeywords
-from kvrelay.net.keys import bearer_token
+from kvrelay.net.auth import bearer_token
 from kvrelay.protocol.errors import StartupError
 
 if TYPE_CHECKING:

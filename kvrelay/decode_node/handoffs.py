@@ -14,16 +14,15 @@ import numpy as np
 
 from kvrelay.kvcache.pool import KvAllocation
 from kvrelay.protocol.directory import NodeRecord
-from kvrelay.protocol.events import NO_PAGES, ComputeMask, GrammarHandle, PageSet, RoleAction, Send, VerifyTransfer
+from kvrelay.protocol.events import ComputeMask, GrammarHandle, RoleAction, Send, TransferStatus, VerifyTransfer
 from kvrelay.protocol.liveness import SilenceDetector
 from kvrelay.protocol.messages import Cancel, Prefill, Probe, PromptOutputs, RefusalStatus, RoomClosed
+from kvrelay.protocol.pages import NO_PAGES, PageSet
 from kvrelay.protocol.sampling_params import AuxOutputs
-from kvrelay.scheduler.limits import AdmissionState
 from kvrelay.scheduler.scheduler import Scheduler
-from kvrelay.scheduler.sequence import Sequence, queue_order, scored_tokens
+from kvrelay.scheduler.sequence import AdmissionState, Sequence, queue_order, scored_tokens
 from kvrelay.scheduler.step import StepResult
-from kvrelay.transfer.metadata import MetadataSlots
-from kvrelay.transfer.status import TransferStatus
+from kvrelay.transfer.layout import MetadataSlots
 
 CANCEL_INTERVAL = 1.0  # seconds; a cancel is repeated, in case it or its answer was lost with a connection
 

@@ -15,6 +15,7 @@ from kvrelay.decode_node.handoffs import (
 from kvrelay.decode_node.session_store import RpcHandler
 from kvrelay.protocol.directory import NodeRecord
 from kvrelay.protocol.events import (
+    BOOTSTRAP_TIMEOUT,
     Disconnected,
     MaskReady,
     NodeEvent,
@@ -25,11 +26,13 @@ from kvrelay.protocol.events import (
     RoleAction,
     Send,
     TaskOutcome,
+    TransferStatus,
     VerifyTransfer,
 )
 from kvrelay.protocol.liveness import SILENCE_SECONDS
 from kvrelay.protocol.messages import (
     Abort,
+    AbortByRid,
     AttemptTiming,
     NodeReport,
     Probe,
@@ -42,14 +45,11 @@ from kvrelay.protocol.messages import (
     SequenceUpdates,
     Submit,
 )
-from kvrelay.protocol.rpc import AbortByRid
 from kvrelay.protocol.stats import QueueLengths, SpecStats
 from kvrelay.scheduler.fair_share import has_room_in_queue
-from kvrelay.scheduler.limits import AdmissionState
 from kvrelay.scheduler.scheduler import OwnershipSnapshot, Scheduler
-from kvrelay.scheduler.sequence import Sequence, precedence
-from kvrelay.transfer.metadata import MetadataSlots
-from kvrelay.transfer.status import BOOTSTRAP_TIMEOUT, TransferStatus
+from kvrelay.scheduler.sequence import AdmissionState, Sequence, precedence
+from kvrelay.transfer.layout import MetadataSlots
 
 _MAX_AUX_BYTES = 2**22  # in a message, beyond which the next update starts another
 

@@ -10,22 +10,20 @@ from msgspec.structs import replace
 
 from kvrelay.protocol.directory import Lease
 from kvrelay.protocol.events import Received, Send
-from kvrelay.protocol.rpc import (
-    AbortByRid,
-    LeaseStatus,
-    ListReplicas,
-    ReplicaList,
-    RevalidateReplicas,
-    SyncSession,
-    SyncSessionReply,
-)
+from kvrelay.protocol.messages import AbortByRid
 from kvrelay.protocol.sessions import (
     CLOSE_SECONDS,
     MAX_IDLE_SECONDS,
     MAX_TOKENS,
     MAX_TURNS,
+    LeaseStatus,
+    ListReplicas,
+    ReplicaList,
+    RevalidateReplicas,
     Session,
     SessionSummary,
+    SyncSession,
+    SyncSessionReply,
     TombstoneEvidence,
     Tombstones,
     TurnTree,

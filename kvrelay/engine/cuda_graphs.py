@@ -7,10 +7,8 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from kvrelay.engine.batch import ForwardBatch
-from kvrelay.engine.kernels.gemm.gated import GATED_GEMM_MIN_ROWS
-from kvrelay.engine.kernels.gemm.splitk import TILE_ROWS
-from kvrelay.engine.metadata import BufferLayout, GraphSize, MetadataPacker, StagedStep
+from kvrelay.engine.batch import BufferLayout, ForwardBatch, GraphSize, MetadataPacker, StagedStep
+from kvrelay.engine.kernels.gemm import GATED_GEMM_MIN_ROWS, TILE_ROWS
 from kvrelay.engine.model_forward import ModelForward
 from kvrelay.engine.sizing import EngineSizes
 

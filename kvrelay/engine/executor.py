@@ -117,8 +117,8 @@ class GpuExecutor:
         with torch.cuda.stream(self._stream):
             for model_forward in runner.forwards:
                 capture_and_warm_up(model_forward, runner.sizes)
-            if runner.encoding:
-                runner.encoding.warm_up()
+            if runner.media_encoder:
+                runner.media_encoder.warm_up()
         torch.cuda.synchronize()
 
     def _report_bands(self, on_bands: BandCallback, bands: range) -> None:

@@ -10,10 +10,9 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from kvrelay.checkpoint.config import CacheShape, ModelConfig
-from kvrelay.checkpoint.shard import Shard
+from kvrelay.checkpoint.config import CacheShape, ModelConfig, Shard
 from kvrelay.engine.sizing import PATTERN_BYTES, EngineSizes, layers_per_band, page_bytes, pattern_bytes
-from kvrelay.protocol.events import Pages, PageSet
+from kvrelay.protocol.pages import Pages, PageSet
 
 AllocateMemory = Callable[[int, torch.device], Tensor]  # allocates bytes that a transfer backend can reach
 

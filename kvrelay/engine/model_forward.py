@@ -5,10 +5,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from kvrelay.engine.batch import ForwardBatch, HostBatch
+from kvrelay.engine.batch import ForwardBatch, HostBatch, MetadataPacker, StagedStep
 from kvrelay.engine.devices import upload
 from kvrelay.engine.kv_memory import CacheStore
-from kvrelay.engine.metadata import MetadataPacker, StagedStep
 from kvrelay.engine.models import Model
 
 BandCallback = Callable[[range], None]  # is told which bands have had their KV stored

@@ -12,11 +12,10 @@ from kvrelay.checkpoint.saved_model import Checkpoint
 from kvrelay.engine.batch import HostBatch
 from kvrelay.engine.devices import download, explain_out_of_memory
 from kvrelay.engine.kv_memory import KvMemory
-from kvrelay.engine.layers.factory import LayerFactory
+from kvrelay.engine.layers.factory import LayerFactory, LoRALayerFactory
 from kvrelay.engine.layers.ops import TORCH_OPS, Ops
 from kvrelay.engine.layers.parallel import TensorParallelGroup
-from kvrelay.engine.lora.factory import LoRALayerFactory
-from kvrelay.engine.media.runner import MediaEncoderRunner, load_media_encoder
+from kvrelay.engine.media_encoder import MediaEncoderRunner, load_media_encoder
 from kvrelay.engine.model_forward import BandCallback, ModelForward
 from kvrelay.engine.models import Model
 from kvrelay.engine.sampling.deferred import DeferredSampler
@@ -24,8 +23,7 @@ from kvrelay.engine.sampling.logprobs import AuxOutputReader
 from kvrelay.engine.sizing import EngineSizes
 from kvrelay.engine.spec_decode import DraftModelProposer
 from kvrelay.engine.weights.loaded import LoadedWeights
-from kvrelay.engine.weights.loader import open_weight_loader
-from kvrelay.engine.weights.registry import WeightRegistry
+from kvrelay.engine.weights.loader import WeightRegistry, open_weight_loader
 from kvrelay.scheduler.step import DEFERRED_BASE, DRAFT_BASE, NO_TOKEN, NON_FINITE, InterStepOps, StepPlan, StepResult
 
 PendingResult = Callable[[], StepResult]  # to be called once the device is done
@@ -45,7 +43,7 @@ class ModelRunner:
         sizes: EngineSizes,
         encoding: MediaEncoderRunner | None = None,
     ) -> None:
-        self.sizes, self._model, self._memory, self.encoding = sizes, model, memory, encoding
+        self.sizes, self._model, self._memory, self.media_encoder = sizes, model, memory, encoding
         # Sampled tokens stay here for the next forward pass, so that they need no round trip to the host; see `Span`.
         device_tokens = torch.zeros(DRAFT_BASE + sizes.max_spans + 1, dtype=torch.int32, device=sizes.device)
         self._device_tokens = device_tokens
@@ -64,7 +62,7 @@ class ModelRunner:
         if self._proposer:
             self._proposer.propose(plan, on_bands)
         host_batch = HostBatch(plan, self.sizes.page_size)
-        host_batch.media = self.encoding.embeddings(host_batch) if self.encoding else None
+        host_batch.media = self.media_encoder.embeddings(host_batch) if self.media_encoder else None
         states = self._target.run(host_batch, on_bands)
         tokens, readers = download(self._device_tokens[: len(plan)]), {}
         draft_tokens = download(self._device_tokens[DRAFT_BASE:][: len(plan)]) if self._proposer else torch.zeros(0)
@@ -96,7 +94,7 @@ class LoadedModels(NamedTuple):
 
     model: Model
     draft: Model | None
-    encoding: MediaEncoderRunner | None
+    media_encoder: MediaEncoderRunner | None
     weights: LoadedWeights  # those of the draft model are in `weights.draft`
 
 

@@ -7,16 +7,15 @@ from dataclasses import dataclass, replace
 import torch
 
 from kvrelay import host
-from kvrelay.checkpoint.config import CacheShape, LayerKind, ModelConfig
+from kvrelay.checkpoint.config import CacheShape, LayerKind, ModelConfig, Shard
+from kvrelay.checkpoint.hf_config import TransformersBackendConfig
 from kvrelay.checkpoint.lora import LoRACapacity, lora_capacity
-from kvrelay.checkpoint.shard import Shard
-from kvrelay.checkpoint.transformers_config import TransformersBackendConfig
 from kvrelay.engine.batch import PageLayout
 from kvrelay.engine.devices import find_device
 from kvrelay.engine.quantization import FP8
 from kvrelay.kvcache.state_pool import RetentionPolicy
 from kvrelay.protocol.errors import StartupError
-from kvrelay.scheduler.limits import SpecConfig
+from kvrelay.scheduler.sequence import SpecConfig
 from kvrelay.settings import GIB, MEMORY_SHARE, NodeSettings
 
 STAGING_BYTES = 2**26  # of device memory, for each direction of the copies to and from the host cache

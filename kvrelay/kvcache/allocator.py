@@ -4,7 +4,7 @@ from bisect import bisect_left, insort
 
 import numpy as np
 
-from kvrelay.protocol.events import NO_PAGES, Pages
+from kvrelay.protocol.pages import NO_PAGES, Pages
 
 
 class PageAllocator:

@@ -9,8 +9,7 @@ from kvrelay.kvcache.allocator import PageAllocator
 from kvrelay.kvcache.prefix_cache import RadixNode, RadixTree
 from kvrelay.kvcache.state_pool import ABSENT, StateAllocation, StatePool
 from kvrelay.protocol.errors import LeakError
-from kvrelay.protocol.events import NO_PAGES, CacheChange, Pages
-from kvrelay.protocol.page_keys import PageKeyChain
+from kvrelay.protocol.pages import NO_PAGES, CacheChange, PageKeyChain, Pages
 from kvrelay.protocol.stats import PageCounts
 
 _RUN_TOKENS = 2048  # the mean length of run that an allocation aims for

@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from kvrelay.protocol.events import NO_PAGES, Pages
-from kvrelay.protocol.page_keys import PageKeys
+from kvrelay.protocol.pages import NO_PAGES, PageKeys, Pages
 
 
 @dataclass(eq=False, slots=True)

@@ -13,8 +13,7 @@ import numpy as np
 
 from kvrelay.kvcache.allocator import PageAllocator
 from kvrelay.protocol.errors import LeakError
-from kvrelay.protocol.events import Pages
-from kvrelay.protocol.page_keys import PageKeys, digests
+from kvrelay.protocol.pages import PageKeys, Pages, digests
 from kvrelay.protocol.stats import PageCounts
 
 _DECODED_AHEAD = 17  # tokens in flight, with the most draft tokens

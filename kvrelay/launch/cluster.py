@@ -10,9 +10,9 @@ from dataclasses import asdict, replace
 from itertools import islice
 from pathlib import Path
 
-from kvrelay.bootstrap.state_file import init_state_file
-from kvrelay.checkpoint.shard import Shard
-from kvrelay.checkpoint.validate_model import find_and_validate
+from kvrelay.bootstrap.store import init_state_file
+from kvrelay.checkpoint.config import Shard
+from kvrelay.checkpoint.saved_model import find_and_validate
 from kvrelay.launch.child import ChildProcess, report_ready
 from kvrelay.launch.placement import find_devices, merge_rank_settings, place_ranks, threads_per_rank
 from kvrelay.launch.validate_args import validate_node_args

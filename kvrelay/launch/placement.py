@@ -13,8 +13,8 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from kvrelay import host
-from kvrelay.checkpoint.shard import Shard
-from kvrelay.checkpoint.validate_model import CACHE_TIER_SETTINGS, find_and_validate
+from kvrelay.checkpoint.config import Shard
+from kvrelay.checkpoint.saved_model import CACHE_TIER_SETTINGS, find_and_validate
 from kvrelay.launch.child import ChildProcess, exit_now
 from kvrelay.net.ports import Rendezvous, bind, split_address
 from kvrelay.protocol.addresses import url

@@ -9,7 +9,7 @@ from typing import Any
 import zmq
 from msgspec.structs import replace
 
-from kvrelay.net.trust import ClusterAuth
+from kvrelay.net.auth import ClusterAuth
 from kvrelay.protocol.addresses import url
 from kvrelay.protocol.envelopes import Envelopes
 from kvrelay.protocol.errors import StartupError
@@ -34,9 +34,9 @@ def new_incarnation() -> str:
 class Listener:
     """A node's ROUTER socket, which knows each peer by the incarnation that it dialled with."""
 
-    def __init__(self, envelopes: Envelopes, trust: ClusterAuth, host: str) -> None:
+    def __init__(self, envelopes: Envelopes, auth: ClusterAuth, host: str) -> None:
         self._envelopes = envelopes
-        self.socket = new_socket(zmq.ROUTER, trust, ipv6=":" in host)
+        self.socket = new_socket(zmq.ROUTER, auth, ipv6=":" in host)
         self.socket.router_mandatory = 1  # tell us when a message cannot be delivered
         self.socket.router_handover = 1  # a peer that redials keeps its identity
         self.socket.linger = 1000  # ms, for the last tokens of a node that has drained
@@ -64,9 +64,9 @@ class Listener:
 class Dialer:
     """A DEALER socket to one incarnation, with a monitor that reports disconnects."""
 
-    def __init__(self, envelopes: Envelopes, trust: ClusterAuth, peer: str, address: str) -> None:
+    def __init__(self, envelopes: Envelopes, auth: ClusterAuth, peer: str, address: str) -> None:
         self._envelopes, self._peer, self._address = envelopes, peer, address
-        self.socket = new_socket(zmq.DEALER, trust, ipv6="[" in address)
+        self.socket = new_socket(zmq.DEALER, auth, ipv6="[" in address)
         self.socket.routing_id = envelopes.incarnation.encode()
         self.socket.linger = 0
         self.monitor = self.socket.get_monitor_socket(zmq.EVENT_DISCONNECTED, f"inproc://{secrets.token_hex(8)}")
@@ -102,7 +102,7 @@ class Dialer:
 
 
 def new_socket(
-    kind: int, trust: ClusterAuth, ipv6: bool, context: "zmq.Context[zmq.Socket[bytes]] | None" = None
+    kind: int, auth: ClusterAuth, ipv6: bool, context: "zmq.Context[zmq.Socket[bytes]] | None" = None
 ) -> "zmq.Socket[bytes]":
     context = context or zmq.Context.instance()
     context.max_sockets = 2**15  # a node takes up to five; this counts only before the first is made
@@ -113,7 +113,7 @@ def new_socket(
     # Left to itself, TCP would back off for minutes in a partition, and hold a vanished host's connection for ever.
     socket.tcp_maxrt, socket.connect_timeout = 10_000, 2000  # ms
     socket.tcp_keepalive, socket.tcp_keepalive_idle, socket.tcp_keepalive_intvl = 1, 5, 1  # on, and seconds
-    trust.secure(socket, listens=kind in (zmq.ROUTER, zmq.PUB))
+    auth.secure(socket, listens=kind in (zmq.ROUTER, zmq.PUB))
     return socket
 
 

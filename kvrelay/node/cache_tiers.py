@@ -1,11 +1,14 @@
 """KV offloading on one rank: the host cache's memory, and copies between the pool, that memory and storage."""
 
+# MERGED: Opens the storage that the settings name.
+
 import logging
 import math
 import weakref
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from hashlib import sha256
 
 import msgspec
 import numpy as np
@@ -18,17 +21,37 @@ from kvrelay.engine.kv_memory import CacheStore
 from kvrelay.engine.sizing import STAGING_BYTES
 from kvrelay.protocol.directory import Fingerprint
 from kvrelay.protocol.errors import StartupError
-from kvrelay.protocol.events import Pages, TierCopy
+from kvrelay.protocol.events import TaskProgress, TierCopy
+from kvrelay.protocol.pages import Pages
 from kvrelay.scheduler.cache_tiers import TierConfig
 from kvrelay.settings import GIB, NodeSettings
 from kvrelay.storage.base import Storage
-from kvrelay.storage.factory import open_storage
-from kvrelay.transfer.ranges import group_runs
-from kvrelay.transfer.status import TaskProgress
+from kvrelay.storage.disk import DiskStorage
+from kvrelay.storage.mooncake_store import MooncakeStore
+from kvrelay.transfer.layout import group_runs
 
 log = logging.getLogger(__name__)
 
 _THREAD_BY_KIND = {"load": "load", "save": "save", "count": "get", "get": "get", "put": "put", "clear": "put"}
+
+
+def open_storage(
+    settings: NodeSettings, identity: bytes, page_bytes: int, host: str, model: str = ""
+) -> Storage | None:
+    """The storage that the settings name, if any.
+
+    `identity` is everything but the key that determines a page's bytes: the weights, the fingerprint and this rank's
+    heads. `model` is the same for all versions of the weights, and says which pages a flush removes.
+    """
+    model = sha256(model.encode()).hexdigest()[:16]
+    if settings.disk_cache and settings.mooncake_store:
+        raise StartupError("give --disk-cache or --mooncake-store, not both")
+    if settings.disk_cache:
+        return DiskStorage(settings.disk_cache, int(settings.disk_cache_gib * GIB), model, identity, page_bytes)
+    if settings.mooncake_store:
+        return MooncakeStore(settings, model, identity, page_bytes, host)
+    return None
+
 
 PageFormat = list[object]  # everything that determines a page's bytes, apart from its key and the weights
 

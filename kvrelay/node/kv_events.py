@@ -10,20 +10,21 @@ import msgspec
 import numpy as np
 import zmq
 
+from kvrelay.net.auth import NO_AUTH, ClusterAuth
 from kvrelay.net.events_config import KvEventsConfig
 from kvrelay.net.sockets import new_socket, pending_messages, port_of
-from kvrelay.net.trust import NO_AUTH, ClusterAuth
 from kvrelay.protocol.addresses import url
 from kvrelay.protocol.errors import StartupError
-from kvrelay.protocol.events import CacheChange, Tier
-from kvrelay.protocol.kv_events import (
+from kvrelay.protocol.pages import (
     END_OF_REPLAY,
     MAX_BATCH_PAGES,
     AllBlocksCleared,
     BlockRemoved,
     BlockStored,
+    CacheChange,
     KvEvent,
     KvEventBatch,
+    Tier,
     events_of,
     in_batches,
 )
@@ -42,9 +43,9 @@ _CLEARED = CacheChange("cleared", "GPU", np.zeros((0, 0), np.int32))
 class KvEventStream:
     """Numbered batches of KV events on a PUB socket, with replay on a ROUTER socket. The format is SGLang's."""
 
-    def __init__(self, config: KvEventsConfig, trust: ClusterAuth, context: "zmq.Context[zmq.Socket[bytes]]") -> None:
+    def __init__(self, config: KvEventsConfig, auth: ClusterAuth, context: "zmq.Context[zmq.Socket[bytes]]") -> None:
         def open_socket(kind: int, endpoint: str, binds: bool, queued: int) -> "zmq.Socket[bytes]":
-            socket = new_socket(kind, trust, "[" in endpoint, context)
+            socket = new_socket(kind, auth, "[" in endpoint, context)
             socket.sndhwm, socket.rcvhwm, socket.maxmsgsize, socket.linger = queued, 16, _MAX_REQUEST_BYTES, 0
             try:
                 (socket.bind if binds else socket.connect)(endpoint)
@@ -91,8 +92,8 @@ class KvEventStream:
 class RouterKvEventStream(KvEventStream):
     """The KV-event stream for routers. It omits token ids, and fills a gap of any size with a snapshot."""
 
-    def __init__(self, config: KvEventsConfig, trust: ClusterAuth, context: "zmq.Context[zmq.Socket[bytes]]") -> None:
-        super().__init__(config, trust, context)
+    def __init__(self, config: KvEventsConfig, auth: ClusterAuth, context: "zmq.Context[zmq.Socket[bytes]]") -> None:
+        super().__init__(config, auth, context)
         # the cached pages of each tier, oldest first
         self._listed: defaultdict[Tier, dict[int, None]] = defaultdict(dict)
         self._page_size = 0
@@ -145,14 +146,14 @@ def _encode_batch(events: list[KvEvent]) -> bytes:
 class KvEventPublisher:
     """Publishes a node's KV events from a thread of its own: to routers, and to the `--kv-events-config` stream."""
 
-    def __init__(self, trust: ClusterAuth, host: str, external: KvEventsConfig) -> None:
+    def __init__(self, auth: ClusterAuth, host: str, external: KvEventsConfig) -> None:
         # the mailbox terminates the shared context with each incarnation
         self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
         any_port = url("tcp", host, "*")
         for_routers = KvEventsConfig(
             "zmq", any_port, any_port, buffer_steps=ROUTER_BUFFER_BATCHES, hwm=ROUTER_BUFFER_BATCHES, bind=True
         )
-        self._routers = RouterKvEventStream(for_routers, trust, self._context)
+        self._routers = RouterKvEventStream(for_routers, auth, self._context)
         self._streams: list[KvEventStream] = [self._routers]
         if external.publisher == "zmq":
             self._streams.append(KvEventStream(external.resolved(host), NO_AUTH, self._context))

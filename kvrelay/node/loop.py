@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 from kvrelay.node.control.handler import ControlHandler
 from kvrelay.node.control.reconciler import NodeReconciler
-from kvrelay.node.interfaces import LoopOutputs, RankExecutor, Role, StepFuture
-from kvrelay.node.rank_protocol import ConnectPeer, DisconnectPeer
+from kvrelay.node.interfaces import ConnectPeer, DisconnectPeer, LoopOutputs, RankExecutor, Role, StepFuture
 from kvrelay.protocol.directory import RoleName
 from kvrelay.protocol.events import (
     ComputeMask,
@@ -166,7 +165,7 @@ class StepLoop:
             if isinstance(action, Send):
                 self._outputs.send(action)
             elif isinstance(action, ComputeMask):
-                self._outputs.find_mask(action)
+                self._outputs.compute_mask(action)
             else:
                 self._ranks.execute(action)
         self._role.outbox.clear()

@@ -8,8 +8,8 @@ from collections import deque
 import zmq
 
 from kvrelay.faults import Faults
+from kvrelay.net.auth import ClusterAuth
 from kvrelay.net.sockets import Dialer, Listener
-from kvrelay.net.trust import ClusterAuth
 from kvrelay.protocol.directory import NodeRecord
 from kvrelay.protocol.envelopes import Envelopes
 from kvrelay.protocol.events import Disconnected, NodeEvent, PeerForgotten, PeerJoined, Send
@@ -22,10 +22,10 @@ _HANDOFF_MESSAGES = Prefill, Cancel, PromptOutputs, RoomFailed, RoomClosed
 class Mailbox:
     """Merges messages from routers and peers with the events that other threads post."""
 
-    def __init__(self, trust: ClusterAuth, host: str, faults: Faults) -> None:
+    def __init__(self, auth: ClusterAuth, host: str, faults: Faults) -> None:
         # Whether to busy-poll before sleeping, as a core that has slept takes a while to be fast again.
         self.busy_polls = False
-        self._trust, self._host, self._faults = trust, host, faults
+        self._auth, self._host, self._faults = auth, host, faults
         self._links: dict[str, Dialer] = {}  # to prefill nodes
         self._posted: deque[NodeEvent] = deque()
         self._wakeup_fd = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
@@ -35,7 +35,7 @@ class Mailbox:
     def open(self, incarnation: str) -> int:
         """Starts to listen as a new incarnation. Returns the port."""
         self._envelopes = Envelopes(incarnation)
-        self._listener = Listener(self._envelopes, self._trust, self._host)
+        self._listener = Listener(self._envelopes, self._auth, self._host)
         self._poller.register(self._listener.socket, zmq.POLLIN)
         return self._listener.port
 
@@ -92,7 +92,7 @@ class Mailbox:
 
     def _dial(self, peer: NodeRecord) -> None:
         if peer.incarnation not in self._links:
-            link = self._links[peer.incarnation] = Dialer(self._envelopes, self._trust, peer.incarnation, peer.address)
+            link = self._links[peer.incarnation] = Dialer(self._envelopes, self._auth, peer.incarnation, peer.address)
             self._poller.register(link.socket, zmq.POLLIN)
             self._poller.register(link.monitor, zmq.POLLIN)
 

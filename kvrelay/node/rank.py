@@ -11,8 +11,7 @@ import msgspec
 import torch
 
 from kvrelay import host
-from kvrelay.checkpoint.saved_model import Checkpoint, identify_model
-from kvrelay.checkpoint.validate_model import find_and_validate
+from kvrelay.checkpoint.saved_model import Checkpoint, find_and_validate, identify_model
 from kvrelay.engine.devices import explain_out_of_memory
 from kvrelay.engine.executor import StepExecutor, make_executor
 from kvrelay.engine.kv_memory import KvMemory
@@ -29,8 +28,7 @@ from kvrelay.node.control.lora import LoraLoader
 from kvrelay.node.control.profiling import ExpertDistributionRecorder, RankProfiler
 from kvrelay.node.control.reconciler import NodeReconciler
 from kvrelay.node.control.weight_updates import BroadcastGroups, WeightSources, WeightUpdater
-from kvrelay.node.rank_group import RankGroup, check_ranks_match, fingerprint_of, initial_weights
-from kvrelay.node.rank_protocol import (
+from kvrelay.node.interfaces import (
     AgreeOnTasks,
     AsyncOrder,
     ConnectPeer,
@@ -40,6 +38,7 @@ from kvrelay.node.rank_protocol import (
     RankOrder,
     TaskConsensus,
 )
+from kvrelay.node.rank_group import RankGroup, check_ranks_match, fingerprint_of, initial_weights
 from kvrelay.protocol import commands
 from kvrelay.protocol.desired_state import MemoryTag
 from kvrelay.protocol.directory import RankAddress
@@ -48,15 +47,13 @@ from kvrelay.protocol.events import PushPages, RunCommand, TaskOutcome, TierCopy
 from kvrelay.protocol.sampling_params import LogitsProcessorParams, OutputOptions, SamplingParams, SequenceOptions
 from kvrelay.protocol.stats import Counters
 from kvrelay.scheduler.cache_tiers import TierConfig
-from kvrelay.scheduler.limits import SchedulerLimits
 from kvrelay.scheduler.scheduler import Scheduler
-from kvrelay.scheduler.sequence import Sequence
+from kvrelay.scheduler.sequence import SchedulerLimits, Sequence
 from kvrelay.scheduler.step import InterStepOps, StepPlan, StepResult
 from kvrelay.settings import NodeSettings
 from kvrelay.transfer.backend import Backend, BackendOptions, why_not_free
 from kvrelay.transfer.backends import open_backend
-from kvrelay.transfer.sender import KvSender, publish_pool
-from kvrelay.transfer.verify import TransferVerifier
+from kvrelay.transfer.connector import KvSender, TransferVerifier, publish_pool
 from kvrelay.weight_sync import nccl_cumem
 
 
@@ -151,7 +148,7 @@ class DeviceResources:
     def _start_serving(self) -> None:
         assert self.memory is not None
         models, stores, shard = self.models, self.memory.stores, self.group.shard
-        executor = make_executor(ModelRunner(models.model, models.draft, self.memory, self.sizes, models.encoding))
+        executor = make_executor(ModelRunner(models.model, models.draft, self.memory, self.sizes, models.media_encoder))
         _warm_up(executor, self.sizes, self._limits)
         encoded = self.group.all_gather(msgspec.msgpack.encode(self._address))
         self.addresses = tuple(msgspec.msgpack.decode(each, type=RankAddress) for each in encoded)

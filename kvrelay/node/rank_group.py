@@ -19,14 +19,14 @@ import numpy as np
 import torch
 from torch import distributed
 
+from kvrelay.checkpoint.config import Shard
 from kvrelay.checkpoint.files import hash_files, tokenizer_digest
 from kvrelay.checkpoint.saved_model import Checkpoint
-from kvrelay.checkpoint.shard import Shard
 from kvrelay.engine.layers.parallel import TensorParallelGroup
 from kvrelay.engine.sizing import EngineSizes
 from kvrelay.net.ports import Rendezvous, bind, interface_with, keep_alive
-from kvrelay.node import rank_protocol
-from kvrelay.node.rank_protocol import RankOrder, StopRanks
+from kvrelay.node import interfaces
+from kvrelay.node.interfaces import RankOrder, StopRanks
 from kvrelay.protocol.desired_state import WeightsVersion
 from kvrelay.protocol.directory import Fingerprint
 from kvrelay.protocol.errors import OperatorError, StartupError
@@ -140,7 +140,7 @@ class DistributedRankGroup(RankGroup):
 
     def send_order(self, order: RankOrder) -> None:
         self._stopping = isinstance(order, StopRanks)
-        data = rank_protocol.encode(order)
+        data = interfaces.encode(order)
         for connection in self._connections.values():
             connection.send_bytes(data)
         if self._stopping:
@@ -157,7 +157,7 @@ class DistributedRankGroup(RankGroup):
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: self._connections[0].send_bytes(_DRAIN))
         threading.Thread(target=self._send_heartbeats, name="beat", daemon=True).start()
-        while not isinstance(order := rank_protocol.decode(self._connections[0].recv_bytes()), StopRanks):
+        while not isinstance(order := interfaces.decode(self._connections[0].recv_bytes()), StopRanks):
             yield order
 
     def _accept(self, host: str) -> dict[int, Connection]:

@@ -18,26 +18,25 @@ from functools import partial
 import msgspec
 
 from kvrelay.bootstrap.client import BootstrapClient
-from kvrelay.checkpoint.shard import Shard
+from kvrelay.checkpoint.config import Shard
 from kvrelay.decode_node.handoffs import DecodeConfig
 from kvrelay.decode_node.role import DecodeRole
 from kvrelay.decode_node.session_store import RpcHandler
 from kvrelay.faults import Faults
+from kvrelay.net.auth import ClusterAuth
 from kvrelay.net.events_config import KvEventsConfig
 from kvrelay.net.ports import Rendezvous
 from kvrelay.net.sockets import new_incarnation
-from kvrelay.net.trust import ClusterAuth
 from kvrelay.node.grammar.pool import GrammarWorkerPool
-from kvrelay.node.interfaces import LoopOutputs, Role
+from kvrelay.node.interfaces import LoopOutputs, Role, StopRanks
 from kvrelay.node.kv_events import KvEventPublisher
 from kvrelay.node.loop import StepLoop
 from kvrelay.node.mailbox import Mailbox
 from kvrelay.node.peers import PeerTracker
 from kvrelay.node.rank import RankWorker
 from kvrelay.node.rank_group import DistributedRankGroup, RankGroup
-from kvrelay.node.rank_protocol import StopRanks
 from kvrelay.node.server import NodeServer, Registration
-from kvrelay.prefill_node.role import PrefillRole
+from kvrelay.prefill_node import PrefillRole
 from kvrelay.protocol.addresses import url
 from kvrelay.protocol.directory import EventsAddress, NodeRecord, RankAddress, RoleName
 from kvrelay.protocol.errors import StartupError
@@ -83,7 +82,7 @@ class NodeContext:
 def run_leader(
     settings: NodeSettings,
     timing: TimingSettings,
-    trust: ClusterAuth,
+    auth: ClusterAuth,
     info: RankInfo,
     http: socket.socket,
     bootstrap: BootstrapClient,
@@ -91,10 +90,10 @@ def run_leader(
     """The main function of rank 0. Returns once the node has drained: None if it was told to, and else the reason."""
     host, http_port = http.getsockname()[:2]
     server = NodeServer(http, bootstrap)
-    events = KvEventPublisher(trust, host, KvEventsConfig.parse(settings.kv_events_config))
+    events = KvEventPublisher(auth, host, KvEventsConfig.parse(settings.kv_events_config))
     group = _join_ranks(info, info.rendezvous) if info.rendezvous else RankGroup()
     faults = _new_faults(settings, info, group)
-    mailbox = Mailbox(trust, host, faults)
+    mailbox = Mailbox(auth, host, faults)
     rank = RankWorker(settings, group, info.advertised, faults, mailbox.wake)
     # Speculative decoding has no step overlap, so the device waits whenever the host does.
     mailbox.busy_polls = rank.sizes.device.type == "cuda" and rank.sizes.spec_config is not None
@@ -156,11 +155,11 @@ class NodeIncarnation:
         node.rank.reconciler.begin_incarnation()
         self._record: NodeRecord = _new_record(node, role)
         scheduler = node.rank.new_scheduler()
-        self._role = _new_role(node, self._record, scheduler, self._rpc_handler)
+        self._role = new_role(node, self._record, scheduler, self._rpc_handler)
         node.events.publish_cleared()
         outputs = LoopOutputs(
             send=node.mailbox.send,
-            find_mask=node.grammar_pool.request_mask,
+            compute_mask=node.grammar_pool.request_mask,
             publish=partial(node.events.count_and_publish, scheduler.counters),
         )
         self.loop = StepLoop(
@@ -244,7 +243,7 @@ def _new_record(node: NodeContext, role: RoleName) -> NodeRecord:
         raise StartupError(f"--node-id or --advertise-host cannot be registered: {error}") from error
 
 
-def _new_role(node: NodeContext, record: NodeRecord, scheduler: Scheduler, rpc_handler: RpcHandler) -> Role:
+def new_role(node: NodeContext, record: NodeRecord, scheduler: Scheduler, rpc_handler: RpcHandler) -> Role:
     settings = node.settings
     if record.role == "prefill":
         return PrefillRole(

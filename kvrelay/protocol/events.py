@@ -2,37 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import Any, Literal
 
-import numpy as np
 from msgspec import Struct, field
-from numpy.typing import NDArray
 
 from kvrelay.protocol.commands import Command
 from kvrelay.protocol.desired_state import DesiredState
 from kvrelay.protocol.directory import NodeRecord
 from kvrelay.protocol.messages import Message
-from kvrelay.protocol.page_keys import PageKeys
+from kvrelay.protocol.pages import Pages, PageSet
 from kvrelay.protocol.sampling_params import Grammar
 
-Pages = NDArray[np.int32]
-Tier = Literal["GPU", "CPU_PINNED", "DISK", "EXTERNAL"]  # SGLang's names. The first is a node's pool, on a CPU too.
-NO_PAGES: Pages = np.empty(0, np.int32)
-
-
-class PageSet(Struct, frozen=True, array_like=True):
-    """Some of a sequence's pages: those in the KV pool, and those in the state pool."""
-
-    main: Pages
-    state: Pages = NO_PAGES
-
-    def size_on(self, node: NodeRecord) -> int:
-        """The size of these pages on that node, in bytes."""
-        return len(self.main) * node.page_bytes + len(self.state) * node.state_page_bytes
-
-    @staticmethod
-    def joined(sets: Sequence["PageSet"]) -> "PageSet":
-        return PageSet(np.concatenate([each.main for each in sets]), np.concatenate([each.state for each in sets]))
+# Seconds for which a peer that another part has named may be missing from our copy of the directory.
+BOOTSTRAP_TIMEOUT = 3.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -190,13 +173,26 @@ class Send:
     message: Message
 
 
-@dataclass(frozen=True, slots=True)
-class CacheChange:
-    """Pages that have entered or left a cache tier. Removed keys need only a digest; `cleared` covers all tiers."""
-
-    kind: Literal["stored", "removed", "cleared"]
-    tier: Tier
-    keys: PageKeys
-
-
 RoleAction = Send | WriteMetadata | VerifyTransfer | ComputeMask
+
+
+class TransferStatus(IntEnum):
+    """The status of a hand-off. The order makes the status over several ranks the minimum of theirs."""
+
+    FAILED = 0
+    BOOTSTRAPPING = 1  # the peer is not in our copy of the directory yet
+    WAITING_FOR_INPUT = 2  # for pages to be reserved or computed
+    TRANSFERRING = 3
+    SUCCESS = 4
+
+
+@dataclass(slots=True)
+class TaskProgress:
+    """One rank's progress with a task. A worker thread writes it, `over` last, and the step loop polls it."""
+
+    error: str | None = None
+    pages: int = 0  # as in `Outcome`
+    dropped: Sequence[bytes] = ()
+    result: bytes = b""
+    may_still_land: bool = False
+    over: bool = False

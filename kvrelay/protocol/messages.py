@@ -8,8 +8,8 @@ from msgspec import Meta, Struct, field
 from kvrelay.protocol.commands import Command, CommandResult
 from kvrelay.protocol.desired_state import AdapterReport, Digest, NodeLock, NodeStatus, SetDesiredState, WeightsVersion
 from kvrelay.protocol.directory import RoleName
-from kvrelay.protocol.rpc import RpcMessage
 from kvrelay.protocol.sampling_params import MAX_CHOICES, AuxOutputs, Count, SamplingParams, Seed, SequenceOptions
+from kvrelay.protocol.sessions import ListReplicas, ReplicaList, RevalidateReplicas, SyncSession, SyncSessionReply
 from kvrelay.protocol.stats import (
     Amount,
     Counters,
@@ -20,6 +20,16 @@ from kvrelay.protocol.stats import (
     Speeds,
     TransferHistogram,
 )
+
+
+class AbortByRid(Struct, frozen=True, tag="Recall", array_like=True):
+    """Abort a client's request, or with None all of them. A node forwards this to the routers of its sequences."""
+
+    rid: str | None
+
+
+RpcMessage = AbortByRid | SyncSession | SyncSessionReply | ListReplicas | ReplicaList | RevalidateReplicas
+
 
 Room = Annotated[int, Meta(ge=1)]  # 0 marks an empty metadata slot
 RequestKey = Annotated[int, Meta(ge=0)]  # the same for all sequences of one API call; 0 if a sequence is on its own

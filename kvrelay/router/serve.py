@@ -12,8 +12,8 @@ from aiohttp import web
 
 from kvrelay.bootstrap.client import BootstrapClient
 from kvrelay.checkpoint.saved_model import identify_model
+from kvrelay.net.auth import ClusterAuth
 from kvrelay.net.http import on_termination, parse_allowed_hosts, serving
-from kvrelay.net.trust import ClusterAuth
 from kvrelay.protocol.addresses import is_loopback
 from kvrelay.protocol.directory import NodeRecord
 from kvrelay.protocol.liveness import PROBE_SECONDS
@@ -30,17 +30,15 @@ from kvrelay.router.generation.sessions import SessionManager
 from kvrelay.router.http.admission import Admission, RequestTracker, add_id_header
 from kvrelay.router.http.app import Authorizer, Route, build_app, openapi_route
 from kvrelay.router.http.monitoring import MonitoringRoutes
-from kvrelay.router.kv_events import KvEventSubscriber
-from kvrelay.router.links import NodeLinks, new_room
+from kvrelay.router.links import KvEventSubscriber, NodeLinks, NodeRpcClient, new_room
 from kvrelay.router.native import encode, generate, info, sessions, text
-from kvrelay.router.node_rpc import NodeRpcClient
 from kvrelay.router.observability.metrics import RouterMetrics
 from kvrelay.router.observability.observers import LoggingRoute, RequestObservers
 from kvrelay.router.openai import chat, completions, embeddings
 from kvrelay.router.openai.common import model_routes
 from kvrelay.router.routing.dispatcher import Dispatcher
 from kvrelay.router.routing.roster import NodeRegistry, ServedModel
-from kvrelay.router.tokenizer.tokenizer import Tokenizer
+from kvrelay.router.tokenizer import Tokenizer
 from kvrelay.router.workers import WorkerContext, WorkerGroup
 from kvrelay.settings import RouterSettings, TimingSettings
 

@@ -3,18 +3,22 @@
 The ranks make each copy as a task, beside the steps. Whatever goes wrong with one, its pages are simply a cache miss.
 """
 
+# MERGED: The host memory tier of the prefix cache: an LRU map from page digests to pages.
+
+from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
+from itertools import islice, takewhile
 from typing import Literal
 
 import numpy as np
 
-from kvrelay.kvcache.host_cache import HostCache
+from kvrelay.kvcache.allocator import PageAllocator
 from kvrelay.kvcache.pool import KvAllocation, PagePool
-from kvrelay.protocol.events import NO_PAGES, CacheChange, Pages, TaskOutcome, Tier, TierCopy
-from kvrelay.protocol.page_keys import PageKeys, digests, keys_from_digests
+from kvrelay.protocol.errors import LeakError
+from kvrelay.protocol.events import TaskOutcome, TierCopy
+from kvrelay.protocol.pages import NO_PAGES, CacheChange, PageKeys, Pages, Tier, blank_keys, digests, keys_from_digests
 from kvrelay.protocol.stats import Counters, StepTimeModel
 from kvrelay.scheduler.sequence import Sequence, matchable_keys, matchable_tokens
 
@@ -23,6 +27,66 @@ _MIN_FETCH_SECONDS = 1.0  # seconds that a sequence waits for storage, if its pr
 
 _WRITE_BACK_SHARE = 1 / 8  # of the pool, that is kept free or saved, so that few evictions wait for a copy
 _PUT_SHARE = 1 / 2  # of the host's pages, that may wait for storage. Beyond that, pages are not stored.
+
+
+class HostCache:
+    """Reference-counted pages. A page is free once it is neither cached nor pinned by a copy."""
+
+    def __init__(self, pages: int, pool: PagePool) -> None:
+        self.pages, self._pool, self._allocator = pages, pool, PageAllocator(pages)
+        self._entries: OrderedDict[bytes, int] = OrderedDict()
+        self._keys, self._refcounts = blank_keys(pages, pool.page_size), np.zeros(pages, np.int32)
+
+    def __contains__(self, digest: bytes) -> bool:
+        return digest in self._entries
+
+    def match(self, names: list[bytes]) -> Pages:
+        """The pages of the longest cached prefix of these digests."""
+        return np.array([self._entries[name] for name in takewhile(self._entries.__contains__, names)], np.int32)
+
+    def touch(self, names: list[bytes]) -> None:
+        """Marks pages as used. The first is marked last, as a page is of no use without those before it."""
+        for name in filter(self._entries.__contains__, reversed(names)):
+            self._entries.move_to_end(name)
+
+    def allocate(self, count: int) -> Pages:
+        """Evicts as needed, and returns pinned pages: fewer than `count` if copies pin the rest."""
+        unpinned = (name for name, page in self._entries.items() if self._refcounts[page] == 1)
+        if victims := list(islice(unpinned, max(0, count - self._allocator.free_count))):
+            evicted = np.array([self._entries.pop(name) for name in victims], np.int32)
+            self._pool.changes.append(CacheChange("removed", "CPU_PINNED", self._keys[evicted]))
+            self.unpin(evicted)
+        pages = self._allocator.allocate(min(count, self._allocator.free_count))
+        self.pin(pages)
+        return pages
+
+    def insert(self, keys: PageKeys, pages: Pages) -> None:
+        names = digests(keys)
+        new = [index for index, name in enumerate(names) if name not in self._entries]
+        self._entries.update((names[index], int(pages[index])) for index in new)
+        self._keys[pages[new]] = keys[new]
+        self.pin(pages[new])
+        if new:
+            self._pool.changes.append(CacheChange("stored", "CPU_PINNED", keys[new]))
+
+    def pin(self, pages: Pages) -> None:
+        self._refcounts[pages] += 1
+
+    def unpin(self, pages: Pages) -> None:
+        self._refcounts[pages] -= 1
+        self._allocator.free(pages[self._refcounts[pages] == 0])
+
+    def clear(self) -> None:
+        self.unpin(np.array(list(self._entries.values()), np.int32))
+        self._entries.clear()
+
+    def audit(self, pinned: int) -> None:
+        """Checks for leaks. `pinned` counts the pages of all copies under way."""
+        unused = self.pages - np.count_nonzero(self._refcounts)
+        if self._refcounts.sum() != len(self._entries) + pinned or unused != self._allocator.free_count:
+            raise LeakError(
+                f"host pages have leaked: {len(self._entries)} are cached, {pinned} pinned, {unused} unused"
+            )
 
 
 WritePolicy = Literal["write_through", "selective", "write_back"]

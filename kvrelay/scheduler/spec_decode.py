@@ -10,8 +10,7 @@ from itertools import cycle, islice, takewhile
 
 from kvrelay.kvcache.pool import PagePool
 from kvrelay.protocol.stats import SpecStats
-from kvrelay.scheduler.limits import SchedulerLimits
-from kvrelay.scheduler.sequence import Sequence
+from kvrelay.scheduler.sequence import SchedulerLimits, Sequence
 from kvrelay.scheduler.step import DRAFT_BASE, Span
 
 _NGRAM_SIZES = (4, 3, 2)  # that a lookup tries, in this order

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from kvrelay.protocol.events import Pages
+from kvrelay.protocol.pages import Pages
 from kvrelay.protocol.sampling_params import (
     AuxOutputs,
     LogitsProcessorParams,

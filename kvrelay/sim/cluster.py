@@ -16,25 +16,17 @@ from kvrelay.faults import NO_FAULTS, Faults
 from kvrelay.node.control.reconciler import NodeReconciler
 from kvrelay.node.interfaces import LoopOutputs, RankExecutor, Role
 from kvrelay.node.loop import REPORT_SECONDS, StepLoop
-from kvrelay.prefill_node.role import PrefillRole
+from kvrelay.prefill_node import PrefillRole
 from kvrelay.protocol.directory import NodeRecord
-from kvrelay.protocol.events import (
-    CacheChange,
-    ComputeMask,
-    Disconnected,
-    NodeEvent,
-    PeerForgotten,
-    PeerJoined,
-    Received,
-    Send,
-)
+from kvrelay.protocol.events import ComputeMask, Disconnected, NodeEvent, PeerForgotten, PeerJoined, Received, Send
 from kvrelay.protocol.liveness import PROBE_SECONDS, SILENCE_SECONDS
 from kvrelay.protocol.messages import Message, NodeReport
+from kvrelay.protocol.pages import CacheChange
 from kvrelay.router.routing.dispatcher import Dispatcher
 from kvrelay.router.routing.roster import NodeRegistry, ServedModel
 from kvrelay.scheduler.scheduler import Scheduler
 from kvrelay.settings import PairingPolicy, RouterSettings
-from kvrelay.transfer.metadata import MetadataSlots
+from kvrelay.transfer.layout import MetadataSlots
 
 NETWORK_LATENCY = 0.0002
 WAKE_UP_SECONDS = 0.0002  # from an event to the loop iteration that sees it
@@ -147,7 +139,7 @@ class SimulatedNode(ABC):
             if record.role == "prefill"
             else DecodeRole(scheduler, slots, record, policy, reconciler=reconciler)
         )
-        outlets = LoopOutputs(self._send, self._find_mask, publish)
+        outlets = LoopOutputs(self._send, self._compute_mask, publish)
         self.loop = StepLoop(self.role, scheduler, ranks, outlets, drain_seconds, report_seconds, reconciler=reconciler)
         self.endpoint = SimulatedEndpoint(self.name, record.id, self.post)
         self._events: list[NodeEvent] = []
@@ -177,7 +169,7 @@ class SimulatedNode(ABC):
     def _iterate(self, events: list[NodeEvent]) -> None:
         """Runs one loop iteration, and calls `wake` with the time of the next in case no event comes first."""
 
-    def _find_mask(self, order: ComputeMask) -> None:
+    def _compute_mask(self, order: ComputeMask) -> None:
         raise NotImplementedError("this node has no grammars")
 
     def _send(self, action: Send) -> None:

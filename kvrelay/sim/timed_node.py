@@ -11,28 +11,28 @@ import numpy as np
 from kvrelay.bench.profile import DeviceProfile, StepWork
 from kvrelay.decode_node.handoffs import DecodeConfig
 from kvrelay.kvcache.pool import PagePool
+from kvrelay.node.interfaces import AsyncOrder, TaskConsensus
 from kvrelay.node.loop import REPORT_SECONDS
-from kvrelay.node.rank_protocol import AsyncOrder, TaskConsensus
 from kvrelay.protocol.directory import Fingerprint, NodeRecord, RankAddress, Region, RoleName, StoreAddress
 from kvrelay.protocol.events import (
-    CacheChange,
     NodeEvent,
     PushPages,
     RankTask,
     TaskOutcome,
+    TaskProgress,
     VerifyTransfer,
     WriteMetadata,
 )
 from kvrelay.protocol.liveness import SILENCE_SECONDS
+from kvrelay.protocol.pages import CacheChange
 from kvrelay.protocol.sampling_params import SequenceOptions
 from kvrelay.protocol.stats import StepTimeModel
-from kvrelay.scheduler.limits import SchedulerLimits
 from kvrelay.scheduler.scheduler import Scheduler
+from kvrelay.scheduler.sequence import SchedulerLimits
 from kvrelay.scheduler.step import InterStepOps, StepPlan, StepResult
 from kvrelay.settings import NodeSettings
 from kvrelay.sim.cluster import WAKE_UP_SECONDS, SimulatedNetwork, SimulatedNode, VirtualClock
-from kvrelay.transfer.metadata import SLOT_BYTES, MetadataSlots, SlotHeader
-from kvrelay.transfer.status import TaskProgress
+from kvrelay.transfer.layout import SLOT_BYTES, MetadataSlots, SlotHeader
 
 VOCAB_SIZE = 128  # so that a token takes one byte in a message
 _MAX_SKIPPED_STEPS = 64  # their pages are allocated in advance

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_64
 
-from kvrelay.protocol.events import Tier
+from kvrelay.protocol.pages import Tier
 
 log = logging.getLogger(__name__)
 

@@ -16,7 +16,7 @@ from itertools import count, takewhile
 from pathlib import Path
 
 from kvrelay.protocol.errors import StartupError
-from kvrelay.protocol.events import Tier
+from kvrelay.protocol.pages import Tier
 from kvrelay.storage.base import HEADER_BYTES, ErrorLog, PageBytes, PageHeaders
 
 MAX_FILES = 2**20  # bounds the time of a scan

@@ -17,7 +17,7 @@ from typing import Any, Literal
 
 from msgspec import Struct, json
 
-from kvrelay.net.library_sockets import restrict_to_loopback
+from kvrelay.net.ports import restrict_to_loopback
 from kvrelay.protocol.errors import OperatorError
 
 UNREACHABLE = -900  # the library's code for a failed call to the master

@@ -18,10 +18,9 @@ from pathlib import Path
 import numpy as np
 from msgspec import json
 
-from kvrelay.net.library_sockets import MOONCAKE_TRANSPORT_VARIABLES
-from kvrelay.net.ports import resolve, split_address
+from kvrelay.net.ports import MOONCAKE_TRANSPORT_VARIABLES, resolve, split_address
 from kvrelay.protocol.errors import OperatorError, StartupError
-from kvrelay.protocol.events import Tier
+from kvrelay.protocol.pages import Tier
 from kvrelay.settings import GIB, NodeSettings
 from kvrelay.storage import mooncake_client
 from kvrelay.storage.base import HEADER_BYTES, ErrorLog, PageBytes, PageHeaders

@@ -1,12 +1,20 @@
 """The transfer backend interface. A backend moves bytes between registered memory, and knows no pages or rooms."""
 
+# MERGED: GPU memory for a KV pool, from the driver and not from torch's allocator.
+# MERGED: Under `expandable_segments` or `backend:cudaMallocAsync`, torch's memory cannot be shared by CUDA IPC or be registered
+# MERGED: for RDMA as one piece.
+
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
 import torch
 from torch import Tensor
 
-from kvrelay.transfer.ranges import Ranges
+from kvrelay.protocol.errors import OperatorError
+from kvrelay.transfer.layout import Ranges
+from kvrelay.weight_sync.shared_memory import GpuBlock
+
+_GPU_PAGE_BYTES = 2**21  # a dma-buf is exported for the whole allocation, whose size must be of whole pages
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,3 +84,17 @@ class Backend(Protocol):
 def why_not_free(backend: Backend) -> str | None:
     """The reason why the backend cannot free its memory, or None if it can."""
     return None if hasattr(backend, "free") else getattr(backend, "why_no_free", "it has no way to free its memory")
+
+
+def allocate_on_gpu(size: int, device: torch.device) -> GpuBlock:
+    """Allocates at least `size` bytes for a KV pool, from the CUDA driver and not from torch's allocator.
+
+    Under `expandable_segments` or `backend:cudaMallocAsync`, torch's memory cannot be shared by CUDA IPC or be
+    registered for RDMA as one piece.
+    """
+    try:
+        return GpuBlock(-(-size // _GPU_PAGE_BYTES) * _GPU_PAGE_BYTES, device)
+    except OSError as error:
+        if "OUT_OF_MEMORY" in str(error):
+            raise torch.OutOfMemoryError(str(error)) from error
+        raise OperatorError(f"cannot allocate {size} bytes on {device} for transfers: {error}") from error

@@ -3,7 +3,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from kvrelay.router.tokenizer.tokenizer import Tokenizer
+from kvrelay.router.tokenizer import Tokenizer
 from tests.support.router_harness import RouterHarness
 
 

@@ -6,9 +6,8 @@ import numpy as np
 import torch
 
 from kvrelay.bench.shapes import SHAPES
-from kvrelay.checkpoint.saved_model import find_checkpoint
-from kvrelay.checkpoint.shard import Shard
-from kvrelay.checkpoint.validate_model import find_and_validate
+from kvrelay.checkpoint.config import Shard
+from kvrelay.checkpoint.saved_model import find_and_validate, find_checkpoint
 from kvrelay.engine.executor import make_executor
 from kvrelay.engine.kv_memory import KvMemory
 from kvrelay.engine.layers.parallel import TensorParallelGroup
@@ -60,14 +59,16 @@ def record_logits(model, sizes):
 
 
 def greedy_span(sizes, tokens, start, end, pages):
-    return Span(tokens[start:end], start, pages, SamplingParams(1), state_pages=tail_for(sizes, pages, start, end))
+    return Span(
+        tokens[start:end], start, pages, SamplingParams(1), state_pages=state_pages_for(sizes, pages, start, end)
+    )
 
 
 def executor_for(model, memory, sizes):
     return make_executor(ModelRunner(model, None, memory, sizes))
 
 
-def tail_for(sizes, pages, start, end):
+def state_pages_for(sizes, pages, start, end):
     """A page table of the state pool that has only the pages that this span may touch."""
     if not sizes.retention:
         return None

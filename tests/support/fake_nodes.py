@@ -9,15 +9,14 @@ import numpy as np
 from kvrelay.decode_node.handoffs import DecodeConfig
 from kvrelay.decode_node.role import DecodeRole
 from kvrelay.node.control.reconciler import NodeReconciler
-from kvrelay.node.interfaces import LoopOutputs
+from kvrelay.node.interfaces import LoopOutputs, TaskConsensus
 from kvrelay.node.loop import StepLoop
-from kvrelay.node.rank_protocol import TaskConsensus
-from kvrelay.prefill_node.role import PrefillRole
+from kvrelay.prefill_node import PrefillRole
 from kvrelay.protocol.events import PeerJoined, PushPages, Received, TaskOutcome, VerifyTransfer, WriteMetadata
 from kvrelay.protocol.messages import Abort, Refused, SequenceUpdates, Submit
 from kvrelay.protocol.sampling_params import SamplingParams
 from kvrelay.scheduler.scheduler import audit
-from kvrelay.transfer.metadata import SLOT_BYTES, MetadataSlots, SlotHeader
+from kvrelay.transfer.layout import SLOT_BYTES, MetadataSlots, SlotHeader
 from tests.support.fakes import PAGE, FakeDevice, make_scheduler, record
 
 SLOTS = 8

@@ -7,9 +7,9 @@ import numpy as np
 
 from kvrelay.kvcache.pool import PagePool
 from kvrelay.protocol.directory import Fingerprint, NodeRecord, RankAddress, Region, StoreAddress
-from kvrelay.protocol.page_keys import PageKeyChain
-from kvrelay.scheduler.limits import SchedulerLimits
+from kvrelay.protocol.pages import PageKeyChain
 from kvrelay.scheduler.scheduler import Scheduler
+from kvrelay.scheduler.sequence import SchedulerLimits
 from kvrelay.scheduler.step import StepResult
 
 VOCAB = 50

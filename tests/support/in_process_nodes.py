@@ -16,7 +16,7 @@ from kvrelay.node.interfaces import LoopOutputs
 from kvrelay.node.loop import StepLoop
 from kvrelay.node.rank import RankWorker
 from kvrelay.node.rank_group import RankGroup
-from kvrelay.node.serve import _new_role
+from kvrelay.node.serve import new_role
 from kvrelay.protocol.commands import Command, CommandResult
 from kvrelay.protocol.directory import NodeRecord
 from kvrelay.protocol.events import PeerJoined, Received
@@ -81,7 +81,7 @@ class InProcessNode:
         self.counters = self.scheduler.counters
         settings = replace(settings, **ROLE_SETTINGS)
         context = SimpleNamespace(settings=settings, rank=rank, faults=NO_FAULTS, timing=TIMING)
-        self.role = _new_role(context, self.record, self.scheduler, RpcHandler())
+        self.role = new_role(context, self.record, self.scheduler, RpcHandler())
         outputs = LoopOutputs(lambda send: relay.deliver(name, send), None, lambda changes: None)
         self.loop = StepLoop(self.role, self.scheduler, rank, outputs, TIMING.drain_seconds, reconciler=rank.reconciler)
 

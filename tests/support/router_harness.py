@@ -15,8 +15,16 @@ from kvrelay.decode_node.session_store import RpcHandler
 from kvrelay.net.http import serving
 from kvrelay.protocol.envelopes import Envelopes
 from kvrelay.protocol.events import Received
-from kvrelay.protocol.messages import Abort, NodeReport, Probe, Refused, SequenceUpdate, SequenceUpdates, Submit
-from kvrelay.protocol.rpc import RpcMessage
+from kvrelay.protocol.messages import (
+    Abort,
+    NodeReport,
+    Probe,
+    Refused,
+    RpcMessage,
+    SequenceUpdate,
+    SequenceUpdates,
+    Submit,
+)
 from kvrelay.protocol.sampling_params import AuxOutputs
 from kvrelay.protocol.stats import Counters, PageCounts
 from kvrelay.router.routing.roster import NodeRegistry
@@ -100,7 +108,7 @@ class RouterHarness(Client):
             on_loopback=True,
         )
         self.app, self.routes, self.dispatcher = router.app, router.routes, router.dispatcher
-        self.service, self.admission, self.node_rpc = router.processor, router.admission, router.node_rpc
+        self.processor, self.admission, self.node_rpc = router.processor, router.admission, router.node_rpc
         self.metrics, self.observers = router.metrics, router.observers
 
     @contextmanager

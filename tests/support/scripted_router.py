@@ -9,7 +9,7 @@ from llguidance import LLMatcher, LLTokenizer
 from chaos.live.models import EOS
 from kvrelay.protocol.messages import SequenceUpdate, SequenceUpdates, Submit
 from kvrelay.router.chat.tool_call_parser import TOOL_CALL_FORMATS
-from kvrelay.router.tokenizer.tokenizer import Tokenizer
+from kvrelay.router.tokenizer import Tokenizer
 from tests.support.chat import write_marked_tokenizer
 from tests.support.router_harness import RouterHarness
 

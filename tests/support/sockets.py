@@ -2,8 +2,8 @@
 
 from contextlib import closing
 
+from kvrelay.net.auth import NO_AUTH, ClusterAuth
 from kvrelay.net.sockets import Dialer, Listener
-from kvrelay.net.trust import NO_AUTH, ClusterAuth
 from kvrelay.protocol.envelopes import Envelopes
 from kvrelay.settings import TrustSettings
 

@@ -74,7 +74,7 @@ class LoadedEngine:
         """Allocates the KV memory and makes the executor, as a node does at start-up and when it resumes."""
         model = self.models.model
         self.memory = allocate_kv(model, self.sizes, fill=0)
-        self.executor = make_executor(ModelRunner(model, None, self.memory, self.sizes, self.models.encoding))
+        self.executor = make_executor(ModelRunner(model, None, self.memory, self.sizes, self.models.media_encoder))
 
     def write(self, tensors):
         return [each for name, tensor in tensors.items() for each in self.weights.write(name, tensor)]
@@ -89,7 +89,7 @@ class LoadedEngine:
     @torch.inference_mode()
     def outputs(self):
         """The logits, and what any encoder makes of a piece."""
-        if not (encoding := self.models.encoding):
+        if not (encoding := self.models.media_encoder):
             return self.logits()
         data = torch.full((1, encoding.tower.max_input_bytes), 62, dtype=torch.uint8, device=self.sizes.device)
         return torch.cat([self.logits().flatten(), encoding.tower(data).flatten().cpu()])

@@ -9,13 +9,11 @@ from pathlib import Path
 
 import msgspec
 
-from kvrelay.checkpoint.config import ModelConfig
+from kvrelay.checkpoint.config import ModelConfig, PositiveInt
 from kvrelay.checkpoint.files import PLAIN_WEIGHTS, read_json
-from kvrelay.checkpoint.hf_config import ConfigFields, ConfigReader, require_plain_decoder
-from kvrelay.checkpoint.layer_configs import PositiveInt
+from kvrelay.checkpoint.hf_config import ConfigFields, ConfigReader, read_transformers_config, require_plain_decoder
 from kvrelay.checkpoint.lora import ADAPTER_CONFIG_FILE as ADAPTER_CONFIG
 from kvrelay.checkpoint.sharded_save import MANIFEST
-from kvrelay.checkpoint.transformers_config import read_transformers_config
 from kvrelay.protocol.errors import CheckpointError
 
 

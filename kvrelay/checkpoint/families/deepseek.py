@@ -1,6 +1,6 @@
 """Configs of DeepSeek-V2 and V3, whose multi-head latent attention (MLA) caches one latent vector for each token."""
 
-from kvrelay.checkpoint.config import LayerKind, ModelConfig
+from kvrelay.checkpoint.config import LayerKind, ModelConfig, PositiveInt
 from kvrelay.checkpoint.hf_config import (
     ConfigFields,
     ConfigReader,
@@ -11,7 +11,6 @@ from kvrelay.checkpoint.hf_config import (
     resolve_aliases,
     with_defaults,
 )
-from kvrelay.checkpoint.layer_configs import PositiveInt
 
 _SIZES = {"q_lora_rank": 1536, "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from kvrelay.checkpoint.config import ModelConfig
+from kvrelay.checkpoint.config import ModelConfig, PositiveInt, RopeConfig, checked_rope
 from kvrelay.checkpoint.hf_config import (
     ConfigFields,
     ConfigReader,
@@ -15,7 +15,6 @@ from kvrelay.checkpoint.hf_config import (
     sliding_window_fields,
     with_defaults,
 )
-from kvrelay.checkpoint.layer_configs import PositiveInt, RopeConfig, checked_rope
 
 # Published configs leave out much of what equals these.
 _DEFAULTS = {

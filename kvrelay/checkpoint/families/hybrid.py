@@ -5,7 +5,7 @@ from typing import Self
 
 import msgspec
 
-from kvrelay.checkpoint.config import LayerKind, ModelConfig
+from kvrelay.checkpoint.config import LayerKind, MambaConfig, ModelConfig, Shard, checked_rope, count_slices
 from kvrelay.checkpoint.hf_config import (
     ConfigFields,
     ConfigReader,
@@ -16,8 +16,6 @@ from kvrelay.checkpoint.hf_config import (
     resolve_aliases,
     with_defaults,
 )
-from kvrelay.checkpoint.layer_configs import MambaConfig, checked_rope, count_slices
-from kvrelay.checkpoint.shard import Shard
 
 _KINDS: dict[str, LayerKind] = {
     "full_attention": "full",

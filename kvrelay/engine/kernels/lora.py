@@ -15,15 +15,13 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from kvrelay.checkpoint.config import Activation
 from kvrelay.checkpoint.lora import RANK_CHUNK
-from kvrelay.engine.batch import HostBatch, Ints
-from kvrelay.engine.kernels.gemm import dispatch
-from kvrelay.engine.kernels.gemm.splitk import GATE_INTERLEAVE, gemm_epilogue
+from kvrelay.engine.batch import GraphSize, HostBatch, Ints, StepMetadata, TableCapacity
+from kvrelay.engine.kernels import linear
+from kvrelay.engine.kernels.gemm import GATE_INTERLEAVE, gemm_epilogue
 from kvrelay.engine.kernels.pdl import pdl_barrier, pdl_launch_dependents, pdl_options, pdl_wait, prefetch
 from kvrelay.engine.layers.fused_weight import Projection
 from kvrelay.engine.layers.linear import GatedLinear, Linear, RowParallelLinear
-from kvrelay.engine.lora.backend import NO_ADAPTER, LoRABackend
-from kvrelay.engine.lora.bank import LoRAWeights
-from kvrelay.engine.metadata import GraphSize, StepMetadata, TableCapacity
+from kvrelay.engine.layers.lora import NO_ADAPTER, LoRABackend, LoRAWeights
 from kvrelay.engine.quantization import Fp8Tensor, Matrix, scales_of, values_of
 
 GROUP_ROWS, CHUNK = tl.constexpr(128), tl.constexpr(RANK_CHUNK)  # rows per group, and LoRA ranks per chunk
@@ -90,26 +88,26 @@ class TritonLoRA(LoRABackend):
 
     def linear(self, lora: LoRAWeights, projection: Projection) -> Linear:
         weight, bias = projection.weight, projection.bias
-        base, tiling = dispatch.linear(projection), dispatch.splitk_tiling(weight, max_splits=1)
+        base, tiling = linear.linear(projection), linear.splitk_tiling(weight, max_splits=1)
 
         def run(x: Matrix) -> Tensor:
             if not (mapping := self._mapping):
                 return base(x)
             if tiling and _is_one_group(x):
-                return fused_lora_gemm(dispatch.quantize_like(x, weight), weight, bias, lora, mapping, *tiling)[0]
+                return fused_lora_gemm(linear.quantize_like(x, weight), weight, bias, lora, mapping, *tiling)[0]
             return _add_lora(base(x), x, lora, mapping)
 
         return run
 
     def row_parallel_linear(self, lora: LoRAWeights, projection: Projection) -> RowParallelLinear:
         weight, bias = projection.weight, projection.bias
-        base, tiling = dispatch.row_parallel_linear(projection), dispatch.splitk_tiling(weight, max_splits=4)
+        base, tiling = linear.row_parallel_linear(projection), linear.splitk_tiling(weight, max_splits=4)
 
         def run(x: Matrix, residual: Tensor | None) -> Tensor:
             if not (mapping := self._mapping):
                 return base(x, residual)
             if tiling and _is_one_group(x):
-                return fused_lora_gemm(dispatch.quantize_like(x, weight), weight, bias, lora, mapping, *tiling)
+                return fused_lora_gemm(linear.quantize_like(x, weight), weight, bias, lora, mapping, *tiling)
             partials = base(x, residual)
             _add_lora(partials[0] if len(partials) or residual is None else residual, x, lora, mapping)
             return partials
@@ -117,16 +115,16 @@ class TritonLoRA(LoRABackend):
         return run
 
     def gated_linear(self, lora: LoRAWeights, projection: Projection, activation: Activation) -> GatedLinear:
-        base = dispatch.TritonGatedLinear(projection, activation)
+        base = linear.TritonGatedLinear(projection, activation)
         weight, bias, tiling = base.weight, base.bias, base.tiling
 
         def run(x: Matrix) -> Matrix:
             if not (mapping := self._mapping):
                 return base(x)
             if tiling and _is_one_group(x):
-                x = dispatch.quantize_like(x, weight)
+                x = linear.quantize_like(x, weight)
                 return fused_lora_gemm(x, weight, bias, lora, mapping, *tiling, activation)[0]
-            return base.act_and_mul(_add_lora(dispatch.cublas_gemm(x, weight, bias), x, lora, mapping, bool(tiling)))
+            return base.act_and_mul(_add_lora(linear.cublas_gemm(x, weight, bias), x, lora, mapping, bool(tiling)))
 
         return run
 

@@ -11,8 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvrelay.checkpoint.layer_configs import MambaConfig
-from kvrelay.engine.batch import HostBatch
+from kvrelay.checkpoint.config import MambaConfig
+from kvrelay.engine.batch import GraphSize, HostBatch, StepMetadata, TableCapacity
 from kvrelay.engine.kernels.elementwise import row_launch_options
 from kvrelay.engine.kernels.pdl import pdl_barrier, pdl_options
 from kvrelay.engine.layers.norm import RMSNorm
@@ -26,7 +26,6 @@ from kvrelay.engine.layers.ssm import (
     decode_state_table,
     prefill_state_table,
 )
-from kvrelay.engine.metadata import GraphSize, StepMetadata, TableCapacity
 from kvrelay.protocol.errors import StartupError
 
 _CONV_ROWS = 16  # rows per program of `all_rows`

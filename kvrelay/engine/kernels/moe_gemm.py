@@ -16,10 +16,10 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from kvrelay.checkpoint.layer_configs import MoEConfig
+from kvrelay.checkpoint.config import MoEConfig
 from kvrelay.engine.devices import HOPPER, compute_capability_major
 from kvrelay.engine.kernels.elementwise import quantize
-from kvrelay.engine.kernels.gemm.splitk import GATE_INTERLEAVE
+from kvrelay.engine.kernels.gemm import GATE_INTERLEAVE
 from kvrelay.engine.kernels.moe_routing import ExpertQueues, route_tokens
 from kvrelay.engine.kernels.pdl import pdl_barrier, pdl_options, prefetch
 from kvrelay.engine.layers.linear import RowParallelLinear

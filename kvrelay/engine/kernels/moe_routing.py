@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvrelay.checkpoint.layer_configs import ExpertGroups, MoEConfig
+from kvrelay.checkpoint.config import ExpertGroups, MoEConfig
 from kvrelay.engine.kernels.pdl import pdl_barrier, pdl_options
 from kvrelay.engine.layers.moe import MoEGate
 

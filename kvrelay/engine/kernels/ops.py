@@ -2,7 +2,7 @@
 
 from kvrelay.engine.kernels.attention.backend import TritonAttention
 from kvrelay.engine.kernels.elementwise import add_rms_norm, rope_and_store
-from kvrelay.engine.kernels.gemm.dispatch import TritonGatedLinear, linear, row_parallel_linear
+from kvrelay.engine.kernels.linear import TritonGatedLinear, linear, row_parallel_linear
 from kvrelay.engine.kernels.sampling import sample
 from kvrelay.engine.layers.ops import Ops
 

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from kvrelay.engine.batch import HostBatch, Ints, PageLayout
-from kvrelay.engine.metadata import MetadataBuilder, StepMetadata
+from kvrelay.engine.batch import HostBatch, Ints, MetadataBuilder, PageLayout, StepMetadata
 from kvrelay.engine.sizing import EngineSizes
 
 _GATHERED_TOKENS = 8192  # gathered at a time, roughly; a shared prefix counts once for each sequence

@@ -6,8 +6,7 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from kvrelay.checkpoint.config import LayerKind
-from kvrelay.checkpoint.layer_configs import RopeConfig
+from kvrelay.checkpoint.config import LayerKind, RopeConfig
 from kvrelay.engine.batch import ForwardBatch
 from kvrelay.engine.layers.factory import LayerFactory
 from kvrelay.engine.layers.fused_weight import Projection
@@ -15,8 +14,7 @@ from kvrelay.engine.layers.linear import RowParallelLinear, ShardedDim
 from kvrelay.engine.layers.moe_block import DEFAULT_MOE_NAMES, MoEWeightNames, moe_block
 from kvrelay.engine.layers.norm import QKNorm, RMSNorm
 from kvrelay.engine.quantization import FP8, Matrix, values_of
-from kvrelay.engine.weights.loader import ShardSpec
-from kvrelay.engine.weights.tied_head import check_tied_head
+from kvrelay.engine.weights.loader import ShardSpec, check_tied_head
 from kvrelay.protocol.errors import StartupError
 
 _MAX_FP8_KEY_BIAS = 16  # above this, FP8 has steps of 2 or more, about all that a token adds to its key

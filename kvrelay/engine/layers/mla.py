@@ -13,10 +13,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import rms_norm, scaled_dot_product_attention
 
-from kvrelay.engine.batch import HostBatch, PageLayout
+from kvrelay.engine.batch import HostBatch, MetadataBuilder, PageLayout, StepMetadata
 from kvrelay.engine.layers.norm import RMSNorm
 from kvrelay.engine.layers.rope import apply_rope
-from kvrelay.engine.metadata import MetadataBuilder, StepMetadata
 from kvrelay.engine.quantization import saturating_cast
 
 

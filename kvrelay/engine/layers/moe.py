@@ -11,11 +11,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from kvrelay.checkpoint.layer_configs import MoEConfig
-from kvrelay.engine.batch import HostBatch
+from kvrelay.checkpoint.config import MoEConfig
+from kvrelay.engine.batch import GraphSize, HostBatch, MetadataBuilder, StepMetadata, TableCapacity
 from kvrelay.engine.layers.fused_weight import FusedWeight, Projection
 from kvrelay.engine.layers.linear import Linear, RowParallelLinear, gated_linear, linear
-from kvrelay.engine.metadata import GraphSize, MetadataBuilder, StepMetadata, TableCapacity
 from kvrelay.engine.quantization import Matrix, values_of
 
 

@@ -13,13 +13,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from kvrelay.checkpoint.config import MoEConfig
 from kvrelay.checkpoint.files import strip_model_prefix
-from kvrelay.checkpoint.layer_configs import MoEConfig
 from kvrelay.engine.layers.factory import LayerFactory
 from kvrelay.engine.layers.linear import RowParallelLinear, ShardedDim
 from kvrelay.engine.layers.moe import ExpertLoadCounter, ExpertWeights, MoEGate, torch_moe
-from kvrelay.engine.weights.loader import ShardSpec
-from kvrelay.engine.weights.registry import WeightAlias
+from kvrelay.engine.weights.loader import ShardSpec, WeightAlias
 
 
 class MoEWeightNames(NamedTuple):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, distributed
 from torch.nn import functional
 
-from kvrelay.checkpoint.shard import Shard
+from kvrelay.checkpoint.config import Shard
 from kvrelay.engine.layers.linear import RowParallelLinear
 from kvrelay.engine.quantization import Matrix
 

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from kvrelay.checkpoint.layer_configs import RopeConfig
+from kvrelay.checkpoint.config import RopeConfig
 from kvrelay.engine.layers.norm import QKNorm, rms_norm
 from kvrelay.engine.quantization import saturating_cast
 

@@ -15,10 +15,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from kvrelay.checkpoint.layer_configs import MambaConfig
-from kvrelay.engine.batch import HostBatch, Ints
+from kvrelay.checkpoint.config import MambaConfig
+from kvrelay.engine.batch import HostBatch, Ints, MetadataBuilder, StepMetadata
 from kvrelay.engine.layers.norm import RMSNorm
-from kvrelay.engine.metadata import MetadataBuilder, StepMetadata
 from kvrelay.kvcache.state_pool import ABSENT
 
 # A state table has a line for each span: its first row, and the page of the state pool that it starts from (`ABSENT`

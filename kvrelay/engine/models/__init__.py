@@ -6,10 +6,9 @@ from typing import Protocol
 from torch import Tensor
 
 from kvrelay.checkpoint.config import ModelConfig
-from kvrelay.engine.batch import ForwardBatch
+from kvrelay.engine.batch import ForwardBatch, MetadataBuilder
 from kvrelay.engine.layers.ops import Ops
 from kvrelay.engine.layers.parallel import TensorParallelGroup
-from kvrelay.engine.metadata import MetadataBuilder
 
 
 class Model(Protocol):

@@ -10,11 +10,10 @@ import torch
 from torch import Tensor
 
 from kvrelay.checkpoint.config import ModelConfig
-from kvrelay.checkpoint.transformers_config import TransformersBackendConfig
-from kvrelay.engine.batch import ForwardBatch
+from kvrelay.checkpoint.hf_config import TransformersBackendConfig
+from kvrelay.engine.batch import ForwardBatch, MetadataBuilder
 from kvrelay.engine.layers.factory import LayerFactory
 from kvrelay.engine.layers.ops import TORCH_OPS, Ops
-from kvrelay.engine.metadata import MetadataBuilder
 from kvrelay.engine.transformers_backend.loader import load_module, register_weights
 from kvrelay.engine.transformers_backend.modeling import (
     UnsupportedModelError,

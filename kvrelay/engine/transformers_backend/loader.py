@@ -14,11 +14,10 @@ from torch.overrides import TorchFunctionMode
 from transformers.core_model_loading import revert_weight_conversion
 
 from kvrelay.checkpoint.files import strip_model_prefix
+from kvrelay.checkpoint.hf_config import TransformersBackendConfig
 from kvrelay.checkpoint.saved_model import Checkpoint
-from kvrelay.checkpoint.transformers_config import TransformersBackendConfig
 from kvrelay.engine.transformers_backend.modeling import random_module
-from kvrelay.engine.weights.loader import ShardSpec, WeightLoader
-from kvrelay.engine.weights.registry import WeightAlias
+from kvrelay.engine.weights.loader import ShardSpec, WeightAlias, WeightLoader
 from kvrelay.engine.weights.sources import ShardedSource
 from kvrelay.protocol.errors import CheckpointError
 

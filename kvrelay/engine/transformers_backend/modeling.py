@@ -12,7 +12,7 @@ import transformers
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from kvrelay.checkpoint.transformers_config import TransformersBackendConfig, pretrained_config
+from kvrelay.checkpoint.hf_config import TransformersBackendConfig, pretrained_config
 from kvrelay.protocol.errors import OperatorError, StartupError
 
 Attend = Callable[..., Tensor]  # (query, key, value, mask, **options) -> [1, rows, heads, head_dim]

@@ -14,9 +14,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 
-from kvrelay.checkpoint.transformers_config import TransformersBackendConfig
-from kvrelay.engine.batch import ForwardBatch, HostBatch
-from kvrelay.engine.metadata import MetadataPacker
+from kvrelay.checkpoint.hf_config import TransformersBackendConfig
+from kvrelay.engine.batch import ForwardBatch, HostBatch, MetadataPacker
 from kvrelay.engine.models import Model
 from kvrelay.engine.sizing import EngineSizes
 from kvrelay.engine.transformers_backend.modeling import MaskRule, UnsupportedModelError, use_attention

@@ -12,14 +12,12 @@ from torch import Tensor, UntypedStorage
 from kvrelay import host
 from kvrelay.checkpoint.config import ModelConfig
 from kvrelay.checkpoint.files import strip_model_prefix
-from kvrelay.checkpoint.saved_model import Checkpoint
-from kvrelay.checkpoint.transformers_config import TransformersBackendConfig
-from kvrelay.checkpoint.validate_model import limit_context
+from kvrelay.checkpoint.hf_config import TransformersBackendConfig
+from kvrelay.checkpoint.saved_model import Checkpoint, limit_context
 from kvrelay.engine.quantization import Fp8Tensor, Matrix, map_tensors, tensors_of, values_of
 from kvrelay.engine.sizing import EngineSizes
-from kvrelay.engine.weights.registry import ShardEntry, Slices, TensorShape, WeightAlias, WeightRegistry
-from kvrelay.engine.weights.sources import WeightSource, open_weight_source
-from kvrelay.engine.weights.tied_head import check_tied_head
+from kvrelay.engine.weights.loader import ShardEntry, WeightAlias, WeightRegistry, check_tied_head
+from kvrelay.engine.weights.sources import Slices, TensorShape, WeightSource, open_weight_source
 from kvrelay.protocol.errors import CheckpointError, CommandError
 from kvrelay.weight_sync.tensors import why_not_finite
 

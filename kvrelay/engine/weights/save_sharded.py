@@ -15,9 +15,9 @@ import torch
 from safetensors.torch import save
 from torch import Tensor
 
+from kvrelay.checkpoint.config import Shard
 from kvrelay.checkpoint.files import PLAIN_WEIGHTS, text_files
 from kvrelay.checkpoint.saved_model import Checkpoint
-from kvrelay.checkpoint.shard import Shard
 from kvrelay.checkpoint.sharded_save import (
     FILE_NAME_PATTERN,
     MANIFEST,

@@ -14,12 +14,15 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from xxhash import xxh3_64
 
+from kvrelay.checkpoint.config import ScaleBlock
 from kvrelay.checkpoint.files import strip_model_prefix
-from kvrelay.checkpoint.layer_configs import ScaleBlock
 from kvrelay.checkpoint.saved_model import Checkpoint
 from kvrelay.checkpoint.sharded_save import SavedPiece, SaveLocation, ShardedSave, cache_folder, find_sharded_save
-from kvrelay.engine.weights.registry import Slices, TensorShape
 from kvrelay.protocol.errors import CheckpointError
+
+TensorShape = tuple[int, ...]
+Slices = tuple[slice, ...]
+
 
 Bounds = tuple[tuple[int, int], ...]  # the start and the stop in each dimension
 

@@ -8,9 +8,9 @@ import msgspec
 import torch
 from msgspec import Struct
 
-from kvrelay.checkpoint.allowed_paths import allowed_destination
+from kvrelay.checkpoint.config import Shard
+from kvrelay.checkpoint.files import allowed_destination
 from kvrelay.checkpoint.saved_model import Checkpoint
-from kvrelay.checkpoint.shard import Shard
 from kvrelay.engine.weights.loaded import LoadedWeights
 from kvrelay.engine.weights.save_sharded import save_sharded
 from kvrelay.node.rank_group import RankGroup

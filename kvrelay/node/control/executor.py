@@ -11,10 +11,10 @@ import torch
 
 from kvrelay.protocol.commands import AdjustLimits, RankCommand, SlowDown
 from kvrelay.protocol.errors import OperatorError, RequestError
-from kvrelay.scheduler.limits import SchedulerLimits
+from kvrelay.protocol.events import TaskProgress
 from kvrelay.scheduler.scheduler import Scheduler
+from kvrelay.scheduler.sequence import SchedulerLimits
 from kvrelay.scheduler.step import StepResult
-from kvrelay.transfer.status import TaskProgress
 
 log = logging.getLogger(__name__)
 

@@ -1,8 +1,7 @@
 """Loads LoRA adapters into one rank's adapter slots."""
 
 from kvrelay.checkpoint.lora import SavedAdapter, find_adapter, read_adapter, startup_adapter_paths
-from kvrelay.engine.lora.backend import LoRABackend
-from kvrelay.engine.lora.bank import LoRABank
+from kvrelay.engine.layers.lora import LoRABackend, LoRABank
 from kvrelay.engine.models import Model
 from kvrelay.node.control.reconciler import LoraReconciler
 from kvrelay.node.rank_group import RankGroup

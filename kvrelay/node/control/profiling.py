@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.profiler import ProfilerActivity, profile, record_function
 
-from kvrelay.checkpoint.allowed_paths import allowed_destination
+from kvrelay.checkpoint.files import allowed_destination
 from kvrelay.engine.devices import download
 from kvrelay.engine.executor import StepExecutor
 from kvrelay.engine.layers.moe import ExpertLoadCounter

@@ -13,7 +13,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load, save
 from torch import Tensor
 
-from kvrelay.checkpoint.allowed_paths import allowed_source
+from kvrelay.checkpoint.files import allowed_source
 from kvrelay.checkpoint.saved_model import Checkpoint, find_checkpoint
 from kvrelay.engine.weights.loaded import LoadedWeights, TiedHeadCheck, WeightBackup
 from kvrelay.net.ports import reserve_port

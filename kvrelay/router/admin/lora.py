@@ -21,8 +21,7 @@ from kvrelay.router.http import bodies
 from kvrelay.router.http.app import Auth, Route, RouteDoc
 from kvrelay.router.http.bodies import Json, read_admin_body
 from kvrelay.router.http.responses import json_response, native_error
-from kvrelay.router.links import NodeLinks
-from kvrelay.router.node_rpc import NodeRpcClient
+from kvrelay.router.links import NodeLinks, NodeRpcClient
 from kvrelay.router.routing.roster import NodeRegistry, NodeView
 
 LOAD_SECONDS = 300.0  # Allowed for a download, and again for the sequences of an unloaded adapter to free its slot.

@@ -38,8 +38,7 @@ from kvrelay.router.http import bodies
 from kvrelay.router.http.app import Auth, Route, RouteDoc
 from kvrelay.router.http.bodies import Json, read_admin_body
 from kvrelay.router.http.responses import json_response, native_error
-from kvrelay.router.links import NodeLinks
-from kvrelay.router.node_rpc import NodeRpcClient
+from kvrelay.router.links import NodeLinks, NodeRpcClient
 from kvrelay.router.observability.metrics import node_state
 from kvrelay.router.routing.roster import NodeRegistry, NodeView
 

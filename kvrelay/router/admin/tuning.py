@@ -40,7 +40,7 @@ from kvrelay.router.http import bodies
 from kvrelay.router.http.app import Auth, Route, RouteDoc
 from kvrelay.router.http.bodies import Json
 from kvrelay.router.http.responses import json_response, native_error
-from kvrelay.router.node_rpc import NodeRpcClient
+from kvrelay.router.links import NodeRpcClient
 from kvrelay.router.routing.roster import NodeView
 
 _ON_ONE_NODE = "save_sharded_model", "save_remote_model"  # as all would write the same files

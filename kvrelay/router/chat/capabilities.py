@@ -16,7 +16,7 @@ from kvrelay.router.chat.tool_call_parser import (
     ToolCallParser,
     detect_tool_call_format,
 )
-from kvrelay.router.tokenizer.tokenizer import Tokenizer
+from kvrelay.router.tokenizer import Tokenizer
 from kvrelay.settings import RouterSettings
 
 ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]

@@ -1,29 +1,53 @@
 """The chat template: renders a conversation into the text of a prompt."""
 
+# MERGED: Escapes control tokens in a chat, so that a client's text is never tokenized as one (prompt injection).
+# MERGED: Before the template is rendered, a separator is inserted into each control token that the client has spelled out. Any
+# MERGED: control token that is intact in the rendered prompt therefore comes from the template.
+
 import inspect
 import re
-from collections.abc import Callable
+import secrets
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import groupby, islice
 from pathlib import Path
 from typing import Any
 
 import jinja2
 import msgspec
+import regex
 from msgspec import Struct
+from tokenizers import AddedToken, Tokenizer
 
+from kvrelay.checkpoint.config import MediaEncoderConfig, VisionEncoderConfig
 from kvrelay.checkpoint.files import read_json
-from kvrelay.checkpoint.layer_configs import MediaEncoderConfig, VisionEncoderConfig
 from kvrelay.protocol.errors import RequestError, StartupError
+from kvrelay.router.chat.tool_call_parser import TOOL_CALL_FORMATS
 from kvrelay.router.media.inputs import MEDIA_TAGS, SENTINELS, Modality, sentinel_for
-
-_Json = dict[str, Any]
 
 THINK_START, THINK_END = "<think>", "</think>"  # the tags around a model's reasoning
 
 _PROBE = "Is this shown?"
-_EMPTY_REASONING = re.compile(rf"{THINK_START}\s*+(?:{THINK_END}\s*+)?\Z")
 # How a media item is written if the template does not render it.
 _MEDIA_AS_TEXT = MEDIA_TAGS | {"audio": f"<|audio_bos|>{MEDIA_TAGS['audio']}<|audio_eos|>\n"}
+
+
+MAX_ESCAPES = 2**17  # in one chat
+
+# Digits pass unchanged through whatever a template does to a string, such as `tojson` or `upper`.
+_SEPARATOR = str(10**19 + secrets.randbelow(10**19))
+_ALIAS = f"<{secrets.token_hex(12)}:{{}}>"
+_WIDE_CAPITAL = "\N{FULLWIDTH LATIN CAPITAL LETTER A}"
+_BETWEEN_BARS = re.compile(r"<[|\uff5c].+[|\uff5c]>")
+_WORD_AND_PUNCTUATION = re.compile(r"(?s)(?=.*\w)(?=.*[^\w\s])")
+# A template can complete these parts of a token, as when it writes a schema's key between angle brackets.
+_TOKEN_END = re.compile(r"[^\s<>\[\]]*+[>\]]")
+_TOKEN_START = re.compile(r"(?:[<\[]|\A[|/\uff5c])[^\s<>\[\]]*+\Z")
+
+
+_Json = dict[str, Any]
+_EMPTY_REASONING = re.compile(rf"{THINK_START}\s*+(?:{THINK_END}\s*+)?\Z")
 
 
 @dataclass(frozen=True, slots=True)
@@ -182,3 +206,156 @@ class MultimodalChatTemplate(ChatTemplate):
 
 def _text_part(text: str) -> _Json:
     return {"type": "text", "text": text}
+
+
+_REPLY_MARKERS = {
+    THINK_START,
+    THINK_END,
+    *(marker for each in TOOL_CALL_FORMATS.values() for marker in (each.opener, each.closer)),
+} - {"]"}
+
+
+def unescape(text: str) -> str:
+    return text.replace(_SEPARATOR, "")
+
+
+class ControlTokenEscaper:
+    """Control tokens are the special tokens, and added tokens that are markup. Gemma's `<table>` is plain text."""
+
+    def __init__(self, backend: Tokenizer, template: ChatTemplate) -> None:
+        self._backend, self._added = backend, backend.get_added_tokens_decoder()
+        turns = _sample_turns(template)
+        written = template.source + turns
+        special = {token.content for token in self._added.values() if token.special and token.content.strip()}
+        self._ids = {
+            token.content: token_id
+            for token_id, token in self._added.items()
+            if token.content in special or _is_markup(token.content, written)
+        }
+        names = {*self._ids, *template.media_tags}
+        # An earlier reply keeps the markup that the model wrote in it, but must not be able to start another turn.
+        in_replies = _REPLY_MARKERS | {name for name in self._ids.keys() - special if name not in turns}
+        self._in_text = _starts_of(names)
+        self._in_reply = _starts_of(names - in_replies.difference(template.media_tags))
+        self._whole = re.compile(_trie(self._ids) if self._ids else "(?!)")
+        self._all_names, self._longest = "\0".join(names), max(map(len, names), default=0)
+        # A normalizer that folds case or width could turn other text into a control token.
+        folds = backend.normalizer and _WIDE_CAPITAL not in backend.normalizer.normalize_str(_WIDE_CAPITAL)
+        self._folds = folds and any(self._added[token_id].normalized for token_id in self._ids.values())
+
+    def escape(self, chat: ChatPrompt) -> ChatPrompt:
+        """The chat with its control tokens escaped. Returns the same object if there are none, as is usual."""
+        texts = _strings_in([chat.messages, chat.tools, chat.variables])
+        joined = "\0".join(texts)
+        if found := sum(1 for _ in islice(self._in_text.finditer(joined), MAX_ESCAPES + 1)):
+            if found > MAX_ESCAPES:
+                raise RequestError(f"`messages` and `tools` spell over {MAX_ESCAPES} of the model's control tokens")
+        elif all(self._with_ends_escaped(text) is text for text in texts if not text.isidentifier()):
+            return chat
+        messages = [*map(self._escaped_message, chat.messages)]
+        tools, variables = (self._escaped(each, self._in_text) for each in (chat.tools, chat.variables))
+        return replace(chat, messages=messages, tools=tools, variables=variables)
+
+    def encode(self, rendered: str) -> list[int]:
+        """Tokenizes a prompt that was rendered from an escaped chat. Releases the GIL."""
+        if _SEPARATOR not in rendered and not self._folds:
+            ids: list[int] = self._backend.encode_batch_fast([rendered], add_special_tokens=False)[0].ids
+            return ids
+
+        def alias_of(token: re.Match[str]) -> str:
+            is_escaped = len(token[0]) == 1 and rendered.startswith(_SEPARATOR, token.end())
+            return token[0] if is_escaped else _ALIAS.format(self._ids[token[0]])
+
+        aliased, real_ids = self._aliased
+        text = unescape(self._whole.sub(alias_of, rendered))
+        ids = aliased.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        return [real for token in ids for real in real_ids.get(token, (token,))]
+
+    def _escaped_message(self, message: dict[str, Any]) -> dict[str, Any]:
+        in_content = self._in_reply if message["role"] == "assistant" else self._in_text
+        return {
+            key: value if key == "role" else self._escaped(value, in_content if "content" in key else self._in_text)
+            for key, value in message.items()
+        }
+
+    def _escaped(self, value: Any, starts: regex.Pattern[str]) -> Any:
+        if isinstance(value, dict):
+            return {self._escaped(key, starts): self._escaped(item, starts) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self._escaped(item, starts) for item in value]
+        if isinstance(value, str):
+            return self._with_ends_escaped(starts.sub(lambda start: start[0] + _SEPARATOR, value))
+        return value
+
+    def _with_ends_escaped(self, text: str) -> str:
+        body = text.lstrip()
+        if (found := _TOKEN_END.match(body, 0, self._longest)) and found[0] in self._all_names:
+            text = text[: len(text) - len(body)] + _SEPARATOR + body
+        body = text.rstrip()
+        if (found := _TOKEN_START.search(body, max(0, len(body) - self._longest))) and found[0] in self._all_names:
+            text = body + _SEPARATOR + text[len(body) :]
+        return text
+
+    @cached_property
+    def _aliased(self) -> tuple[Tokenizer, dict[int | None, list[int]]]:
+        """A tokenizer that knows control tokens only by secret aliases, and a map from its ids to the real ones.
+
+        It shares the real model and tokenizes the whole prompt at once, so all other text gets its usual ids.
+        """
+        model = self._backend.model
+        aliased = Tokenizer(model)
+        aliased.normalizer, aliased.pre_tokenizer = self._backend.normalizer, self._backend.pre_tokenizer
+        tokens = self._added | {
+            token_id: AddedToken(_ALIAS.format(token_id), lstrip=token.lstrip, rstrip=token.rstrip, normalized=False)
+            for token_id, token in self._added.items()
+            if token.content in self._ids
+        }
+        aliased.add_tokens([*tokens.values()])
+        real_ids = {aliased.token_to_id(token.content): [token_id] for token_id, token in tokens.items()}
+        # Some models find a control token in plain text by themselves. It is then spelled character by character.
+        for name, token_id in self._ids.items():
+            if model.token_to_id(name) == token_id and name != getattr(model, "unk_token", None):
+                real_ids[token_id] = [piece.id for character in name for piece in model.tokenize(character)]
+        return aliased, real_ids
+
+
+def _strings_in(values: list[Any]) -> list[str]:
+    """All strings within some JSON values, keys included. Empties the list."""
+    strings = []
+    while values:
+        if isinstance(value := values.pop(), str):
+            strings.append(value)
+        elif isinstance(value, dict):
+            strings += value
+            values += value.values()
+        elif isinstance(value, list):
+            values += value
+    return strings
+
+
+def _is_markup(name: str, written: str) -> bool:
+    if name in _REPLY_MARKERS or _BETWEEN_BARS.fullmatch(name):
+        return True
+    return bool(_WORD_AND_PUNCTUATION.match(name)) and name in written
+
+
+def _sample_turns(template: ChatTemplate) -> str:
+    """Sample prompts, which show the markup that the template writes around the messages of each role."""
+    system, user, assistant = ({"role": role, "content": "a"} for role in ("system", "user", "assistant"))
+    result = {"role": "tool", "content": "a", "tool_call_id": "a" * 9, "name": "a"}
+    samples = [system, user], [user, assistant, user], [user, assistant, result]
+    return "".join(template.try_render(ChatPrompt(messages, add_generation_prompt=False)) for messages in samples)
+
+
+def _starts_of(names: Iterable[str]) -> regex.Pattern[str]:
+    """A pattern for the first character of each occurrence of a name, also where occurrences overlap."""
+    groups = groupby(sorted(names), lambda name: name[0])
+    starts = [f"{re.escape(first)}(?={_trie(name[1:] for name in group)})" for first, group in groups]
+    return regex.compile("|".join(starts) or "(?!)")  # unlike `re`, it releases the GIL while it scans a long text
+
+
+def _trie(names: Iterable[str]) -> str:
+    """A pattern for the longest of the names. A plain alternation would try thousands of them at each bracket."""
+    groups = groupby(sorted(names, reverse=True), lambda name: name[:1])
+    branches = [first and re.escape(first) + _trie(name[1:] for name in group) for first, group in groups]
+    return branches[0] if len(branches) == 1 else f"(?:{'|'.join(branches)})"

@@ -23,8 +23,7 @@ from kvrelay.router.generation.output_processor import Choice, Generation
 from kvrelay.router.generation.stop_strings import RegexTimeBudget, StopPatterns
 from kvrelay.router.media.loader import MediaLoader
 from kvrelay.router.routing.dispatcher import Dispatcher
-from kvrelay.router.tokenizer.prompts import EmbedsPrompt
-from kvrelay.router.tokenizer.tokenizer import Tokenizer
+from kvrelay.router.tokenizer import EmbedsPrompt, Tokenizer
 from kvrelay.settings import RouterSettings
 
 T = TypeVar("T")
@@ -146,7 +145,7 @@ class InputProcessor:
         return await asyncio.get_running_loop().run_in_executor(threads, work, *arguments)
 
     def _check(self, item: GenerationInput) -> None:
-        outputs, options = item.wanted, item.options
+        outputs, options = item.outputs, item.options
         scores_prompt = outputs is not None and outputs.prompt_from is not None
         if self.tokenizer.config.head != "tokens" and (item.max_new_tokens != 0 or scores_prompt or not outputs):
             raise RequestError(f"{self.model!r} has no head for tokens, so it cannot generate or score; it can embed")
@@ -169,7 +168,7 @@ class InputProcessor:
         patterns = StopPatterns(options.stop_patterns, batch.regex_budget) if options.stop_regex else None
         ids, embeds = self._encode(item, batch.limit)
         new_tokens = batch.limit - len(ids) if item.max_new_tokens is None else item.max_new_tokens
-        if outputs := item.wanted and _resolve_positions(item.wanted, len(ids)):
+        if outputs := item.outputs and _resolve_positions(item.outputs, len(ids)):
             if outputs.states == "classified":
                 outputs = msgspec.structs.replace(outputs, states_from=self.tokenizer.config.classified_position(ids))
             if item.max_new_tokens is None:

@@ -20,9 +20,8 @@ from kvrelay.protocol.sampling_params import (
     SamplingParams,
 )
 from kvrelay.router.grammar.structured_output import StructuredOutputOptions
-from kvrelay.router.media.prompts import PromptMedia
-from kvrelay.router.tokenizer.prompts import EmbedsPrompt
-from kvrelay.router.tokenizer.tokenizer import Prompt, Tokenizer
+from kvrelay.router.media.loader import PromptMedia
+from kvrelay.router.tokenizer import EmbedsPrompt, Prompt, Tokenizer
 
 MAX_STOPS = 64
 MAX_STOP_CHARACTERS = 1024
@@ -177,7 +176,7 @@ class GenerationInput:
     options: SamplingOptions
     max_new_tokens: int | None  # None means as many as fit
     grammar: Grammar | None = None
-    wanted: OutputOptions | None = None  # a `states_from` of -1 stands for the prompt's last token
+    outputs: OutputOptions | None = None  # a `states_from` of -1 stands for the prompt's last token
     history: list[int] = field(default_factory=list)  # a session's tokens, which come before the prompt
     visible_ids: frozenset[int] | None = None  # the tokens that decode to text; overrides `skip_special_tokens`
     salt: str = ""

@@ -26,7 +26,7 @@ from kvrelay.router.generation.stop_strings import StopMatcher, StopPatterns, St
 from kvrelay.router.observability.latency import LatencyHistogram, SequenceTimeline
 from kvrelay.router.routing.dispatcher import Dispatcher, SequenceEvent
 from kvrelay.router.routing.routed_sequence import RoutedSequence
-from kvrelay.router.tokenizer.tokenizer import Tokenizer
+from kvrelay.router.tokenizer import Tokenizer
 
 LogprobRows = NDArray[np.void]  # structured rows, of the dtype `OutputOptions.row`
 
@@ -39,7 +39,7 @@ class AuxOutputBuffer:
     """The logprobs and hidden states that one choice has received, kept in their packed wire format."""
 
     def __init__(self, outputs: OutputOptions) -> None:
-        self.wanted, self._row = outputs, outputs.row
+        self.options, self._row = outputs, outputs.row
         self._output, self._prompt, self._states = bytearray(), bytearray(), bytearray()
 
     def add(self, aux_outputs: AuxOutputs) -> None:
@@ -50,8 +50,8 @@ class AuxOutputBuffer:
     def truncate(self, prompt_tokens: int, tokens: int, width: int) -> None:
         """Drops the rows after the first `tokens` output tokens: a stop string can match in the middle of an update."""
         del self._output[tokens * self._row.itemsize :]
-        if self.wanted.states_from is not None:
-            del self._states[(prompt_tokens + tokens - 1 - self.wanted.states_from) * width * 4 :]
+        if self.options.states_from is not None:
+            del self._states[(prompt_tokens + tokens - 1 - self.options.states_from) * width * 4 :]
 
     def output_logprobs(self, start: int, end: int) -> LogprobRows:
         """The rows for the choice's `tokens[start:end]`."""
@@ -233,7 +233,7 @@ class Generation:
     def abort(self, choices: list[Choice]) -> None:
         """Ends these choices after the updates already received. The choices of one prompt must be aborted together."""
         for choice in choices:
-            sequence, outputs = self.sequences[choice.index], choice.aux_outputs and choice.aux_outputs.wanted
+            sequence, outputs = self.sequences[choice.index], choice.aux_outputs and choice.aux_outputs.options
             self._dispatcher.abort(sequence)
             self._aborted.add(choice)
             if outputs and (outputs.prompt_from or outputs.states_from is not None) and not sequence.delivered:

@@ -16,20 +16,24 @@ from msgspec.structs import replace
 
 from kvrelay.protocol.errors import RequestError
 from kvrelay.protocol.liveness import PROBE_SECONDS
-from kvrelay.protocol.rpc import ListReplicas, ReplicaList, RevalidateReplicas, SyncSession, SyncSessionReply
 from kvrelay.protocol.sessions import (
     CLOSE_SECONDS,
     MAX_IDLE_SECONDS,
     NO_SURVIVOR,
     HistoryQuery,
+    ListReplicas,
+    ReplicaList,
+    RevalidateReplicas,
     Session,
     SessionSummary,
+    SyncSession,
+    SyncSessionReply,
     TombstoneEvidence,
     TurnTree,
     Verdict,
     size_of,
 )
-from kvrelay.router.node_rpc import MAX_CONCURRENT_RPCS, RPC_TIMEOUT_SECONDS, NodeRpcClient
+from kvrelay.router.links import MAX_CONCURRENT_RPCS, RPC_TIMEOUT_SECONDS, NodeRpcClient
 from kvrelay.router.routing.roster import NodeView
 
 T = TypeVar("T")

@@ -20,7 +20,7 @@ from aiohttp.http import HttpProcessingError
 from msgspec import Raw, inspect
 
 from kvrelay.protocol.errors import MalformedRequest, RequestError
-from kvrelay.router.tokenizer.prompts import EmbedsPrompt, TokenIdsPrompt
+from kvrelay.router.tokenizer import EmbedsPrompt, TokenIdsPrompt
 
 MAX_BODY_BYTES = 16 * 2**20  # once inflated
 MAX_HELD_BYTES = 256 * 2**20

@@ -21,7 +21,7 @@ from kvrelay.router.http.responses import native_error, openai_error
 from kvrelay.router.links import NodeLinks
 from kvrelay.router.observability.metrics import ReadTotals, RouterMetrics
 from kvrelay.router.routing.roster import NodeView
-from kvrelay.router.tokenizer.prompts import TokenIdsPrompt
+from kvrelay.router.tokenizer import TokenIdsPrompt
 
 HEALTH_GENERATE_SECONDS = 20.0
 
@@ -109,7 +109,7 @@ async def _probe_failure(processor: InputProcessor) -> str | None:
     if processor.tokenizer.config.head == "tokens":
         probe = GenerationInput(prompt, SamplingOptions(), 1)
     else:
-        probe = GenerationInput(prompt, SamplingOptions(), 0, wanted=OutputOptions(states_from=-1))
+        probe = GenerationInput(prompt, SamplingOptions(), 0, outputs=OutputOptions(states_from=-1))
     try:
         async with asyncio.timeout(HEALTH_GENERATE_SECONDS):
             generation = await processor.prepare([probe], priority=0)

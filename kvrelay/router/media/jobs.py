@@ -6,9 +6,9 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta, Struct
 
+from kvrelay.checkpoint.config import AudioEncoderConfig, MediaEncoderConfig, PositiveInt, VisionEncoderConfig
 from kvrelay.checkpoint.files import read_json
 from kvrelay.checkpoint.hf_config import ConfigFields, require, with_defaults
-from kvrelay.checkpoint.layer_configs import AudioEncoderConfig, MediaEncoderConfig, PositiveInt, VisionEncoderConfig
 from kvrelay.protocol.errors import StartupError
 from kvrelay.protocol.sampling_params import MediaPiece
 from kvrelay.router.media.inputs import MAX_FRAMES, MediaSource, Modality

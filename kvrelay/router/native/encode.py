@@ -24,7 +24,7 @@ from kvrelay.router.openai.embeddings import (
     Dimensions,
     EmbeddingService,
 )
-from kvrelay.router.tokenizer.prompts import TokenIdsPrompt
+from kvrelay.router.tokenizer import TokenIdsPrompt
 
 
 class EncodeRequest(MediaFields):

@@ -27,11 +27,10 @@ from kvrelay.router.http.bodies import Json
 from kvrelay.router.http.responses import encode, native_error
 from kvrelay.router.http.shared_fields import CacheSalt, LoraPath, Rid, cache_salts, resolve_adapters
 from kvrelay.router.http.sse import CumulativePacer, SseFormat, with_stream_interval
+from kvrelay.router.links import NodeRpcClient
 from kvrelay.router.media.inputs import MODALITIES, MediaFields, media_field_types
-from kvrelay.router.media.prompts import collect_media
-from kvrelay.router.node_rpc import NodeRpcClient
-from kvrelay.router.tokenizer.prompts import EmbedsPrompt, TokenIdsPrompt
-from kvrelay.router.tokenizer.tokenizer import Prompt, Tokenizer
+from kvrelay.router.media.loader import collect_media
+from kvrelay.router.tokenizer import EmbedsPrompt, Prompt, TokenIdsPrompt, Tokenizer
 
 _DEFAULT_NEW_TOKENS = 128
 
@@ -289,7 +288,7 @@ class GenerateResults:
     def check_repeated(self) -> None:
         """Rejects a cumulative stream in which every event would repeat too many prompt logprobs."""
         for choice in self.choices:
-            if choice.aux_outputs and (wanted := choice.aux_outputs.wanted).prompt_from:
+            if choice.aux_outputs and (wanted := choice.aux_outputs.options).prompt_from:
                 count = (len(choice.prompt) - wanted.prompt_from) * (1 + wanted.top + len(wanted.ids))
                 if count > MAX_REPEATED_LOGPROBS:
                     cause = f"with `stream`, every event would repeat {count} logprobs of the prompt"

@@ -19,11 +19,10 @@ from kvrelay.router.http.bodies import BodyReader, Json
 from kvrelay.router.http.responses import HttpHandler, encode, json_response, native_error, openai_error
 from kvrelay.router.http.shared_fields import cache_salts, max_model_len, resolve_model_name
 from kvrelay.router.media.inputs import NO_MEDIA
-from kvrelay.router.media.prompts import PromptMedia
+from kvrelay.router.media.loader import PromptMedia
 from kvrelay.router.openai.chat import conversation_for_template
 from kvrelay.router.openai.chat_request import ChatRequest, parse_chat
-from kvrelay.router.tokenizer.prompts import TokenIdsPrompt
-from kvrelay.router.tokenizer.tokenizer import Tokenizer
+from kvrelay.router.tokenizer import TokenIdsPrompt, Tokenizer
 
 MAX_CHARACTERS = 2**21  # of a request's texts, or of its ids as JSON
 _UNSUPPORTED: bodies.Unsupported = {**NO_MEDIA, **shared_fields.UNSUPPORTED_IN_TOKENIZE}

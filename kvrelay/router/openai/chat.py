@@ -10,14 +10,13 @@ from msgspec import Raw
 from kvrelay.protocol.errors import RequestError
 from kvrelay.protocol.sampling_params import MAX_GRAMMAR_CHARACTERS, Grammar
 from kvrelay.router.chat.capabilities import ChatCapabilities
-from kvrelay.router.chat.control_tokens import unescape
 from kvrelay.router.chat.reasoning_parser import (
     ReasoningParser,
     ReasoningStart,
     find_reasoning_start,
     grammar_after_reasoning,
 )
-from kvrelay.router.chat.template import THINK_END, ChatPrompt
+from kvrelay.router.chat.template import THINK_END, ChatPrompt, unescape
 from kvrelay.router.chat.tool_call_parser import ToolCallDelta, ToolCallFormat, ToolCallParser
 from kvrelay.router.chat.tool_choice import ToolSelection, tool_call_grammar
 from kvrelay.router.generation.input_processor import InputProcessor
@@ -32,7 +31,7 @@ from kvrelay.router.http.responses import encode, openai_error
 from kvrelay.router.http.shared_fields import cache_salts, resolve_adapters, resolve_model_name
 from kvrelay.router.openai.chat_request import ChatRequest, parse_chat
 from kvrelay.router.openai.common import ResponseFormatter, chat_logprobs, prepared_request, response_head
-from kvrelay.router.tokenizer.tokenizer import Tokenizer
+from kvrelay.router.tokenizer import Tokenizer
 
 # The prompt's last tokens are searched for a reasoning tag: enough for a tag in pieces, and whitespace.
 _END_TOKENS = 16
@@ -69,7 +68,7 @@ def routes(processor: InputProcessor, admission: Admission, capabilities: ChatCa
         if capabilities.reasoning_start and (body.separate_reasoning or hides_reasoning):
             end = tokenizer.decode(generation.choices[0].prompt[-_END_TOKENS:])
             start = find_reasoning_start(prompt, end, capabilities.reasoning_start)
-        if not (selection or chat_input.wanted) and start == "after" and body.n == 1:
+        if not (selection or chat_input.outputs) and start == "after" and body.n == 1:
             return prepared_request(generation, body, head, PlainChatFormatter())
         functions = frozenset(function.name for function in selection.functions) if selection else frozenset()
         call_format = capabilities.call_format
@@ -312,14 +311,14 @@ class ParsingChatFormatter(ResponseFormatter):
     def _choice_fields(self, choice: Choice, parser: _MessageParser) -> Json:
         """Returns the choice's fields outside `message`: `finish_reason` and `logprobs`."""
         fields: Json = {"finish_reason": "tool_calls"} if choice.finish == "stop" and parser.has_calls else {}
-        if choice.aux_outputs and choice.aux_outputs.wanted.logprobs:
+        if choice.aux_outputs and choice.aux_outputs.options.logprobs:
             start, parser.tokens_sent = parser.tokens_sent, len(choice.tokens)
             fields["logprobs"] = Raw(encode(chat_logprobs(choice, start, parser.tokens_sent, self._tokenizer)))
         return fields
 
     def _hidden_states(self, choice: Choice) -> Json:
         """Returns the hidden state that a finished choice's last token was sampled from."""
-        if not (choice.finish and choice.aux_outputs and choice.aux_outputs.wanted.states_from is not None):
+        if not (choice.finish and choice.aux_outputs and choice.aux_outputs.options.states_from is not None):
             return {}
         return {
             "hidden_states": choice.aux_outputs.hidden_states(self._tokenizer.config.hidden_size)[-1:].ravel().tolist()

@@ -16,7 +16,7 @@ from kvrelay.router.chat.tool_choice import ToolChoice, Tools, ToolSelection, se
 from kvrelay.router.http import bodies, shared_fields
 from kvrelay.router.http.bodies import Json, JsonLimitScanner
 from kvrelay.router.media.inputs import ContentPart, join_content_parts, media_in_message
-from kvrelay.router.media.prompts import PromptMedia, collect_media
+from kvrelay.router.media.loader import PromptMedia, collect_media
 from kvrelay.router.openai import common
 
 MAX_MESSAGES = 4096

@@ -22,7 +22,7 @@ from kvrelay.router.http.responses import encode, json_response, openai_error
 from kvrelay.router.http.shared_fields import CacheSalt, LoraPath, max_model_len, resolve_model_name, served_adapters
 from kvrelay.router.http.sse import SseFormat, with_stream_interval
 from kvrelay.router.media.inputs import NO_MEDIA
-from kvrelay.router.tokenizer.tokenizer import Tokenizer
+from kvrelay.router.tokenizer import Tokenizer
 
 # A chat has its media in `content`.
 UNSUPPORTED: bodies.Unsupported = {**shared_fields.UNSUPPORTED_IN_OPENAI, **NO_MEDIA}

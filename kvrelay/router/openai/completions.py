@@ -1,6 +1,7 @@
 """`/v1/completions`: the request body, and the formatting of its choices."""
 
-from typing import Annotated, Any
+from collections.abc import Container, Sequence
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 from msgspec import Meta, Raw
@@ -18,11 +19,84 @@ from kvrelay.router.http.responses import encode, openai_error
 from kvrelay.router.http.shared_fields import cache_salts, resolve_adapters, resolve_model_name
 from kvrelay.router.openai import common
 from kvrelay.router.openai.common import ResponseFormatter, completion_logprobs, prepared_request, response_head
-from kvrelay.router.tokenizer.offsets import EchoedPrompt, TextOffsets, echo_prompt
-from kvrelay.router.tokenizer.prompts import FimTemplate, TokenIdsPrompt
-from kvrelay.router.tokenizer.tokenizer import Tokenizer
+from kvrelay.router.tokenizer import TokenIdsPrompt, Tokenizer
+
+MAX_SUFFIX_CHARACTERS = 2**24  # of all copies of the suffix in a batch
+
+# The tokens before the prefix, before the suffix, and before the middle.
+_FIM_TOKENS = {
+    "qwen_coder": ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"),
+    "star_coder": ("<fim_prefix>", "<fim_suffix>", "<fim_middle>"),
+    "deepseek_coder": tuple(f"<\uff5cfim\u2581{name}\uff5c>" for name in ("begin", "hole", "end")),
+}
+
 
 UNSUPPORTED: bodies.Unsupported = {**common.UNSUPPORTED, **shared_fields.UNSUPPORTED_IN_COMPLETIONS}
+
+
+class FimTemplate:
+    """Fill-in-the-middle (FIM) prompts, which ask a code model for the text between a prefix and a `suffix`."""
+
+    def __init__(self, template: str, vocabulary: Container[str]) -> None:
+        candidates = (markers for name, markers in _FIM_TOKENS.items() if template in (name, "auto"))
+        self._template = template
+        self._markers = next((each for each in candidates if all(token in vocabulary for token in each)), None)
+
+    def build_prompts(self, prefixes: Sequence[str | TokenIdsPrompt], suffix: str) -> list[str]:
+        if not self._markers:
+            raise RequestError(
+                f"`suffix` needs the tokens of --completion-template {self._template}, which this model lacks"
+            )
+        texts = [prefix for prefix in prefixes if isinstance(prefix, str)]
+        if len(texts) < len(prefixes):
+            raise RequestError("`suffix` needs a `prompt` of text, not of ids")
+        if len(texts) * len(suffix) > MAX_SUFFIX_CHARACTERS:
+            raise RequestError(f"a copy of `suffix` for each prompt makes over {MAX_SUFFIX_CHARACTERS} characters")
+        for marker in self._markers:
+            if any(marker in text for text in (*texts, suffix)):
+                raise RequestError(f"`prompt` and `suffix` may not hold {marker}: the model would fill another gap")
+        before, between, after = self._markers
+        return [f"{before}{text}{between}{suffix}{after}" for text in texts]
+
+
+class EchoedPrompt(NamedTuple):
+    """A prompt as it is echoed before its completion, with the offset of each token."""
+
+    text: str
+    offsets: list[int]
+
+
+def echo_prompt(ids: list[int], text: str | None, tokenizer: Tokenizer, skip_special_tokens: bool) -> EchoedPrompt:
+    """The echo of a prompt. One that came as `text` is echoed verbatim, without tokens that the tokenizer added."""
+    detokenizer = tokenizer.detokenizer([], skip_special_tokens and text is None)
+    pieces = [detokenizer.push(token) for token in ids]
+    shown = "".join(pieces) + detokenizer.flush() if text is None else text
+    offsets, at = [], 0
+    for token, piece in zip(ids, pieces, strict=True):
+        offsets.append(min(at, len(shown)))
+        if shown.startswith(piece, at):
+            at += len(piece)
+        elif token in tokenizer.ordinary_ids:  # it has the space that SentencePiece adds, or the text was normalized
+            at += len(piece.removeprefix(" "))
+    return EchoedPrompt(shown, offsets)
+
+
+class TextOffsets:
+    """The offsets of a completion's tokens, computed incrementally. All tokens of one character share its offset."""
+
+    def __init__(self, tokenizer: Tokenizer, skip_special_tokens: bool, prompt: list[int], start: int) -> None:
+        self.count = 0  # of the tokens so far
+        self._detokenizer = tokenizer.detokenizer(prompt, skip_special_tokens)
+        self._start, self._characters = start, 0
+
+    def advance(self, tokens: list[int], length: int | None) -> list[int]:
+        """The offsets of the next tokens. `length` is that of the final text, once known: a stop may have cut it."""
+        offsets = []
+        for token in tokens:
+            offsets.append(self._start + (self._characters if length is None else min(self._characters, length)))
+            self._characters += len(self._detokenizer.push(token))
+        self.count += len(tokens)
+        return offsets
 
 
 class CompletionRequest(common.OpenAIRequest, kw_only=True):
@@ -106,9 +180,9 @@ class _DetailedFormatter(ResponseFormatter):
             )
         content: Json = {"text": echo.text + text}
         if aux := choice.aux_outputs:
-            if aux.wanted.logprobs:
+            if aux.options.logprobs:
                 content["logprobs"] = Raw(encode(self._logprobs(choice, echo)))
-            if choice.finish and aux.wanted.states_from is not None:
+            if choice.finish and aux.options.states_from is not None:
                 content["hidden_states"] = aux.hidden_states(self._tokenizer.config.hidden_size)[-1:].ravel().tolist()
         return content if content["text"] or choice.finish or "logprobs" in content else None
 

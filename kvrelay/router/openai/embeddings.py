@@ -32,8 +32,8 @@ from kvrelay.router.http.shared_fields import (
     resolve_model_name,
 )
 from kvrelay.router.media.inputs import NO_MEDIA, MediaItem
-from kvrelay.router.media.prompts import collect_media
-from kvrelay.router.tokenizer.prompts import TokenIdsPrompt
+from kvrelay.router.media.loader import collect_media
+from kvrelay.router.tokenizer import TokenIdsPrompt
 
 Dimensions = Annotated[int, Meta(ge=1)]
 EmbeddingVector = NDArray[np.float32]
@@ -111,7 +111,7 @@ class EmbeddingService:
         embedder = EmbedderConfig() if wanted is CLASSIFIER_OUTPUT else self._embedder
         prompts = [embedder.prompt + each if isinstance(each, str) else each for each in prompts]
         options, salted = SamplingOptions(seed=0), zip(prompts, cache_salts(body, len(prompts)), strict=True)
-        inputs = [GenerationInput(each, options, 0, wanted=wanted, salt=salt) for each, salt in salted]
+        inputs = [GenerationInput(each, options, 0, outputs=wanted, salt=salt) for each, salt in salted]
         for each_input, items in zip(inputs, media, strict=False):
             each_input.media = collect_media(items)
         resolve_adapters(self._processor, body, inputs)
@@ -140,7 +140,7 @@ class EmbeddingService:
     def vector(self, choice: Choice, dimensions: int | None) -> EmbeddingVector:
         """Returns a classifier's logits, or the embedding. That is scaled to length 1, so a sum equals mean pooling."""
         assert choice.aux_outputs
-        if choice.aux_outputs.wanted.states == "classified":
+        if choice.aux_outputs.options.states == "classified":
             rows: EmbeddingVector = choice.aux_outputs.hidden_states(len(self._config.labels))
             return rows[:1].ravel()  # further rows belong to padding
         dimensions = dimensions or self._embedder.dimensions

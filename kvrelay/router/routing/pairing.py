@@ -1,5 +1,7 @@
 """Pairing: the choice of a decode node and a prefill node for an attempt, and the load that it puts on them."""
 
+# MERGED: A circuit breaker for each pair of nodes, so that not every sequence has to find out that their hand-offs fail.
+
 from collections.abc import Iterator
 from dataclasses import dataclass
 from http import HTTPStatus
@@ -8,9 +10,9 @@ from random import Random
 
 from kvrelay.protocol.desired_state import WeightsVersion
 from kvrelay.protocol.errors import RequestError
+from kvrelay.protocol.liveness import PROBE_SECONDS
 from kvrelay.protocol.messages import RefusalStatus
 from kvrelay.router.policies import load_policy
-from kvrelay.router.routing.circuit_breaker import PairCircuitBreaker
 from kvrelay.router.routing.costs import Costs
 from kvrelay.router.routing.prefix_index import PrefixIndex
 from kvrelay.router.routing.ranking import Ranking
@@ -18,8 +20,46 @@ from kvrelay.router.routing.roster import NodeRegistry, NodeView
 from kvrelay.router.routing.routed_sequence import FailedPair, RoutedSequence
 from kvrelay.settings import PairingPolicy
 
+FAILURES_IN_A_ROW = 6  # failures are reported sooner than successes, so short streaks come by chance
+OPEN_SECONDS = 4.0  # after which one sequence tries the pair again
+_FORGET_SECONDS = 60.0
+
+
 _MAX_FULL_NODES = 3  # that are asked for one sequence: the least loaded come first, so the others are full too
 _MIN_LOOKUP_TOKENS = 48  # tokens; fewer add next to nothing to a step, cached or not
+
+
+@dataclass(slots=True)
+class _Streak:
+    failures: int = 0
+    idle: float = 0.0  # seconds since the last failure or trial
+
+
+class PairCircuitBreaker:
+    """Opens for a (decode, prefill) pair of incarnations after several failures in a row, and closes on a success."""
+
+    def __init__(self) -> None:
+        self._streaks: dict[tuple[str, str], _Streak] = {}
+
+    def is_open(self, decode: str, prefill: str) -> bool:
+        streak = self._streaks.get((decode, prefill))
+        return streak is not None and streak.failures >= FAILURES_IN_A_ROW and streak.idle < OPEN_SECONDS
+
+    def tried(self, decode: str, prefill: str) -> None:
+        if streak := self._streaks.get((decode, prefill)):
+            streak.idle = 0
+
+    def failed(self, decode: str, prefill: str) -> None:
+        streak = self._streaks.setdefault((decode, prefill), _Streak())
+        streak.failures, streak.idle = streak.failures + 1, 0
+
+    def succeeded(self, decode: str, prefill: str) -> None:
+        self._streaks.pop((decode, prefill), None)
+
+    def tick(self) -> None:
+        for streak in self._streaks.values():
+            streak.idle += PROBE_SECONDS
+        self._streaks = {pair: streak for pair, streak in self._streaks.items() if streak.idle < _FORGET_SECONDS}
 
 
 _Candidates = Iterator[NodeView]  # the best first, and found only as they are needed: as a rule, the first will do

@@ -11,8 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from kvrelay.protocol.events import CacheChange, Tier
-from kvrelay.protocol.page_keys import chain_of, hashes
+from kvrelay.protocol.pages import CacheChange, Tier, chain_of, hashes
 from kvrelay.protocol.sampling_params import SequenceOptions
 from kvrelay.settings import DEFAULT_INDEX_PAGES
 

@@ -16,8 +16,7 @@ from pathlib import Path
 
 import msgspec
 
-from kvrelay.net.library_sockets import reset_on_close
-from kvrelay.net.ports import bind, keep_alive
+from kvrelay.net.ports import bind, keep_alive, reset_on_close
 from kvrelay.transfer.backends.local import start_time, this_host
 
 _TOKEN_BYTES, _GENERATION_BYTES = 16, 8

@@ -10,8 +10,8 @@ import triton.language as tl
 from torch import Tensor
 
 from kvrelay.engine.batch import expand_counts
-from kvrelay.transfer.backends.gpu_pool import allocate_on_gpu
-from kvrelay.transfer.ranges import Ranges
+from kvrelay.transfer.backend import allocate_on_gpu
+from kvrelay.transfer.layout import Ranges
 from kvrelay.weight_sync.shared_memory import GpuHandle, GpuMapping
 
 _PIECE_BYTES = 128 * 1024  # per program

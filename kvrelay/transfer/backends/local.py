@@ -12,7 +12,7 @@ from torch import Tensor
 
 from kvrelay.protocol.errors import StartupError
 from kvrelay.transfer.backend import BackendOptions, TransferError
-from kvrelay.transfer.ranges import Ranges
+from kvrelay.transfer.layout import Ranges
 from kvrelay.weight_sync.shared_memory import HostBlock, HostHandle, map_host
 
 

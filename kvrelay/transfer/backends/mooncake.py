@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from kvrelay.net.library_sockets import MOONCAKE_TRANSPORT_VARIABLES, restrict_to_loopback
+from kvrelay.net.ports import MOONCAKE_TRANSPORT_VARIABLES, restrict_to_loopback
 from kvrelay.protocol.errors import OperatorError, StartupError
 from kvrelay.transfer.backend import BackendOptions, TransferError
 from kvrelay.transfer.backends.beacon import Identity, Line
 from kvrelay.transfer.backends.network import NetworkBackend, Segment, own_address
 from kvrelay.transfer.backends.nics import GPU_DIRECT_NEEDS, choose_protocol, has_peer_memory_module
-from kvrelay.transfer.ranges import Ranges
+from kvrelay.transfer.layout import Ranges
 
 _APT_PACKAGES = {
     "libibverbs": "libibverbs1",

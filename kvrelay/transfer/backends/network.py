@@ -12,14 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvrelay.net.library_sockets import listening_ports, reset_connections_to
-from kvrelay.net.ports import resolve
+from kvrelay.net.ports import listening_ports, reset_connections_to, resolve
 from kvrelay.protocol.addresses import is_wildcard
 from kvrelay.protocol.errors import StartupError
-from kvrelay.transfer.backend import TransferError
+from kvrelay.transfer.backend import TransferError, allocate_on_gpu
 from kvrelay.transfer.backends.beacon import Beacon, ExitDetector, Identity, Line
-from kvrelay.transfer.backends.gpu_pool import allocate_on_gpu
-from kvrelay.transfer.ranges import Ranges
+from kvrelay.transfer.layout import Ranges
 
 _SCRATCH_BYTES = 64  # for warm-up writes; in every allocation, as libraries map a peer's allocations one by one
 # Mooncake keeps four sockets to a peer's port. Each must be opened, or fail once if it led to the peer's predecessor.

@@ -23,7 +23,7 @@ from kvrelay.transfer.backends.beacon import Identity, Line
 from kvrelay.transfer.backends.local import this_host
 from kvrelay.transfer.backends.network import NetworkBackend, Segment, own_address
 from kvrelay.transfer.backends.nics import GPU_DIRECT_NEEDS, choose_protocol, ports_of
-from kvrelay.transfer.ranges import Ranges
+from kvrelay.transfer.layout import Ranges
 
 # UCX's transports. Within one host, TCP carries UCX's own messages. NIXL will not start without `cuda_copy` wherever
 # the PCI bus has an NVIDIA card, even for a process that cannot use it.

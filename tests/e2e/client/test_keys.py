@@ -1,5 +1,5 @@
 from kvrelay import Engine
-from kvrelay.router.tokenizer.tokenizer import Tokenizer
+from kvrelay.router.tokenizer import Tokenizer
 from tests.support.router_harness import RouterHarness
 
 

@@ -12,8 +12,8 @@ import msgspec
 import pytest
 import zmq
 
+from kvrelay.net.auth import NO_AUTH
 from kvrelay.net.sockets import Dialer
-from kvrelay.net.trust import NO_AUTH
 from kvrelay.protocol.directory import Directory
 from kvrelay.protocol.envelopes import Envelopes
 from kvrelay.protocol.messages import Submit

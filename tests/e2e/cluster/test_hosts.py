@@ -6,7 +6,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from kvrelay.net.trust import ClusterAuth
+from kvrelay.net.auth import ClusterAuth
 from kvrelay.protocol.addresses import url
 from kvrelay.settings import TrustSettings
 from tests.support.cluster import Client, Component, eventually

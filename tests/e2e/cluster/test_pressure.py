@@ -11,8 +11,8 @@ import msgspec
 import psutil
 import pytest
 
+from kvrelay.net.auth import ClusterAuth
 from kvrelay.net.sockets import Dialer, new_incarnation
-from kvrelay.net.trust import ClusterAuth
 from kvrelay.protocol.directory import Directory
 from kvrelay.protocol.envelopes import Envelopes
 from kvrelay.protocol.messages import Refused, SequenceUpdates, Submit

@@ -14,8 +14,8 @@ import psutil
 import pytest
 
 from kvrelay.bench.router_harness import MockNodes, TokenScript
+from kvrelay.net.auth import NO_AUTH
 from kvrelay.net.ports import bind_shared
-from kvrelay.net.trust import NO_AUTH
 from kvrelay.protocol.errors import OperatorError
 from kvrelay.protocol.messages import Drain, NodeReport
 from kvrelay.protocol.stats import Counters, PageCounts

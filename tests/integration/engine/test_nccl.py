@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import distributed
 
-from kvrelay.checkpoint.shard import Shard
+from kvrelay.checkpoint.config import Shard
 from kvrelay.engine.layers.parallel import TensorParallelGroup
 from kvrelay.node.rank_group import RankGroup
 from tests.support.engine import assert_bfloat16_is_as_close_as_transformers, four_layers_of_the_8b

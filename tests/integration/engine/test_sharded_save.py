@@ -15,9 +15,9 @@ import torch
 from safetensors.torch import load_file
 from safetensors.torch import save as safetensors_bytes
 
+from kvrelay.checkpoint.config import Shard
 from kvrelay.checkpoint.files import find_model, hash_files, tokenizer_digest
 from kvrelay.checkpoint.saved_model import find_checkpoint
-from kvrelay.checkpoint.shard import Shard
 from kvrelay.checkpoint.sharded_save import MANIFEST, SaveLocation, find_sharded_save
 from kvrelay.engine.quantization import FP8, tensors_of
 from kvrelay.engine.weights.save_sharded import save_sharded

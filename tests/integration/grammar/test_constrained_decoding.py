@@ -29,7 +29,7 @@ def relay(tmp_path_factory):
     tokenizer.save(str(folder / "tokenizer.json"))
     relay = InProcessNodes(folder)
     guides = GrammarWorkerPool(folder, VOCAB, lambda *found: (relay.decode.inbox.extend(found), relay.woken.set()))
-    relay.decode.loop._outputs = relay.decode.loop._outputs._replace(find_mask=guides.request_mask)
+    relay.decode.loop._outputs = relay.decode.loop._outputs._replace(compute_mask=guides.request_mask)
     relay.tokenizer = tokenizer
     return relay
 

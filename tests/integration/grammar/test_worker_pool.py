@@ -11,7 +11,7 @@ from kvrelay.node.grammar.pool import COST_CLASSES, FairQueue, GrammarWorkerPool
 from kvrelay.protocol.events import ComputeMask, GrammarHandle
 from kvrelay.protocol.sampling_params import Grammar
 from kvrelay.router.grammar import lark
-from kvrelay.scheduler.limits import SchedulerLimits
+from kvrelay.scheduler.sequence import SchedulerLimits
 from tests.support.cluster import eventually
 from tests.support.models import EOS, VOCAB
 

@@ -1,7 +1,6 @@
 from kvrelay.protocol.events import Received, Send
 from kvrelay.protocol.liveness import SILENCE_SECONDS
-from kvrelay.protocol.messages import Probe
-from kvrelay.protocol.rpc import AbortByRid
+from kvrelay.protocol.messages import AbortByRid, Probe
 from tests.support.fake_nodes import FakeNodePair
 
 

@@ -17,6 +17,7 @@ from kvrelay.protocol.envelopes import Envelopes
 from kvrelay.protocol.events import Disconnected, FirstTokens, PeerJoined, PeerLeft, Received
 from kvrelay.protocol.messages import (
     Abort,
+    AbortByRid,
     Cancel,
     NodeReport,
     Prefill,
@@ -27,15 +28,22 @@ from kvrelay.protocol.messages import (
     SequenceUpdates,
     Submit,
 )
-from kvrelay.protocol.rpc import AbortByRid, ListReplicas, RevalidateReplicas, SyncSession, SyncSessionReply
 from kvrelay.protocol.sampling_params import SamplingParams
-from kvrelay.protocol.sessions import HistoryQuery, Session, SessionTurn, TombstoneEvidence
+from kvrelay.protocol.sessions import (
+    HistoryQuery,
+    ListReplicas,
+    RevalidateReplicas,
+    Session,
+    SessionTurn,
+    SyncSession,
+    SyncSessionReply,
+    TombstoneEvidence,
+)
 from kvrelay.protocol.stats import Counters, PageCounts
 from kvrelay.router.routing.dispatcher import Dispatcher
 from kvrelay.router.routing.roster import NodeRegistry
 from kvrelay.router.routing.routed_sequence import RoutedSequence
-from kvrelay.transfer.metadata import SlotHeader
-from kvrelay.transfer.ranges import byte_ranges, route_heads
+from kvrelay.transfer.layout import SlotHeader, byte_ranges, route_heads
 from tests.support.fake_nodes import SLOTS, FakeNodePair
 from tests.support.fakes import VOCAB, record
 from tests.support.fuzz import damaged, scrambled

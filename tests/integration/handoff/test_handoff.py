@@ -4,12 +4,11 @@ import random
 
 import pytest
 
-from kvrelay.prefill_node.role import WRITE_TIMEOUT
-from kvrelay.protocol.events import Disconnected, PeerLeft, Received, WriteMetadata
+from kvrelay.prefill_node import WRITE_TIMEOUT
+from kvrelay.protocol.events import BOOTSTRAP_TIMEOUT, Disconnected, PeerLeft, Received, WriteMetadata
 from kvrelay.protocol.messages import NodeReport, Prefill, RoomClosed, RoomFailed
 from kvrelay.protocol.sampling_params import SamplingParams
 from kvrelay.protocol.stats import Counters
-from kvrelay.transfer.status import BOOTSTRAP_TIMEOUT
 from tests.support.fake_nodes import FakeNodePair
 from tests.support.fakes import VOCAB, answer, cached
 

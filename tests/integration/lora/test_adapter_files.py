@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from kvrelay.checkpoint.lora import check_lora_flags, find_adapter, read_adapter
-from kvrelay.engine.lora.backend import LoRABackend
+from kvrelay.engine.layers.lora import LoRABackend
 from kvrelay.protocol.errors import CheckpointError, StartupError
 from kvrelay.settings import NodeSettings
 from tests.support.adapters import PROJECTIONS, random_adapter

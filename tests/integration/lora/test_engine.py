@@ -7,10 +7,10 @@ import pytest
 import torch
 from peft.tuners.lora import LoraLayer
 
+from kvrelay.checkpoint.config import Shard
 from kvrelay.checkpoint.families import read_config
 from kvrelay.checkpoint.lora import lora_capacity
-from kvrelay.checkpoint.shard import Shard
-from kvrelay.engine.lora.backend import LoRABackend
+from kvrelay.engine.layers.lora import LoRABackend
 from kvrelay.engine.quantization import quantize
 from kvrelay.engine.sizing import choose_sizes
 from kvrelay.protocol.errors import CheckpointError, StartupError
@@ -138,7 +138,7 @@ def test_the_hopper_path_is_close_to_peft(tmp_path):
 
     model = random_model(hidden_size=128, intermediate_size=128, num_hidden_layers=1, initializer_range=0.1)
     models = {"it": random_adapter(model, tmp_path / "it", r=20, lora_alpha=40), "": model}
-    with as_on_a_gpu(), patch("kvrelay.engine.kernels.gemm.dispatch.splitk_tiling", tiling):
+    with as_on_a_gpu(), patch("kvrelay.engine.kernels.linear.splitk_tiling", tiling):
         relay = InProcessNodes(save(model, tmp_path), lora=[f"it={tmp_path}/it"], dtype="float16", **SMALL)
         assert all(error < 0.02 for error in logprob_errors(relay, models, [19, 3], 3).values())
 

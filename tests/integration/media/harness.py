@@ -2,7 +2,7 @@
 
 from contextlib import contextmanager
 
-from kvrelay.router.tokenizer.tokenizer import Tokenizer
+from kvrelay.router.tokenizer import Tokenizer
 from tests.support.cluster import eventually, generate_body
 from tests.support.in_process_nodes import InProcessNodes
 from tests.support.router_harness import RouterHarness
@@ -15,7 +15,7 @@ class MediaHarness:
         self.reference, self.router, self.nodes = reference, router, InProcessNodes(reference.folder, **settings)
         self.encoded = dict.fromkeys(["prefill", "decode"], 0)  # pieces
         for name in self.encoded:
-            encoding = getattr(self.nodes, name).rank.models.encoding
+            encoding = getattr(self.nodes, name).rank.models.media_encoder
             encoding.tower = self._counting(name, encoding.tower)
 
     def _counting(self, name, tower):
@@ -57,7 +57,7 @@ def router_for(folder, has_text=True, **flags):
     with RouterHarness(tokenizer, max_tokens=tokenizer.context_length, **flags).running() as router:
         yield router
         router.assert_idle()
-        eventually(lambda: router.service.media.held_bytes == 0)
+        eventually(lambda: router.processor.media.held_bytes == 0)
 
 
 def refusal(router, body, path="/generate", status=400):

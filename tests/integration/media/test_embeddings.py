@@ -12,7 +12,7 @@ from tests.support.media_files import fresh_image, to_base64
 
 
 def test_a_batch_that_meets_a_weight_update_is_computed_again_with_its_images(router):
-    node, state = router.node, np.ones(router.service.tokenizer.config.hidden_size, np.float32).tobytes()
+    node, state = router.node, np.ones(router.processor.tokenizer.config.hidden_size, np.float32).tobytes()
     updated = replace(
         router.dispatcher.registry.nodes["d"].report, status=NodeStatus(weights=WeightsVersion("ab", "new"))
     )

@@ -12,11 +12,11 @@ import torch
 from msgspec.structs import replace
 from transformers import AutoConfig
 
+from kvrelay.checkpoint.config import Shard
 from kvrelay.checkpoint.families import read_config, read_fields
 from kvrelay.checkpoint.saved_model import find_checkpoint
-from kvrelay.checkpoint.shard import Shard
 from kvrelay.engine.layers.parallel import TensorParallelGroup
-from kvrelay.engine.media.runner import load_media_encoder
+from kvrelay.engine.media_encoder import load_media_encoder
 from kvrelay.engine.sizing import choose_sizes
 from kvrelay.protocol.errors import OperatorError
 from kvrelay.protocol.sampling_params import MediaPiece, OutputOptions
@@ -24,7 +24,7 @@ from kvrelay.router.chat.template import ChatPrompt
 from kvrelay.router.media import images, worker
 from kvrelay.router.media.inputs import sentinel_for
 from kvrelay.router.media.jobs import read_processor_config
-from kvrelay.router.tokenizer.tokenizer import Tokenizer
+from kvrelay.router.tokenizer import Tokenizer
 from kvrelay.settings import NodeSettings
 from tests.integration.media.harness import NEW_TOKENS, MediaHarness, body_of
 from tests.support.adapters import digests, random_adapter

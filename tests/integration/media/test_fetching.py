@@ -100,9 +100,9 @@ def test_a_stalled_host_holds_up_nobody_else_and_is_given_up(hosts, monkeypatch)
     router, listed, _ = hosts
     stalled = body(f"http://{listed.place}/stalled")
     with router.abandon("/generate", stalled):
-        eventually(lambda: router.service.media.held_bytes == len(FILE))
+        eventually(lambda: router.processor.media.held_bytes == len(FILE))
         router.post("/generate", body(to_base64(FILE)))
-    eventually(lambda: router.service.media.held_bytes == 0)
+    eventually(lambda: router.processor.media.held_bytes == 0)
     monkeypatch.setattr(loader, "FETCH_SECONDS", 0.1)
     assert "did not arrive within" in refusal(router, stalled)
     monkeypatch.undo()

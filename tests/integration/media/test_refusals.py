@@ -107,7 +107,7 @@ def test_media_that_do_not_fit_their_request_are_refused(router, fields, words):
 
 def test_media_tags_that_are_typed_beside_media_stay_text(router):
     tokenizer, image, video = (
-        router.service.tokenizer,
+        router.processor.tokenizer,
         part("image_url", GOOD),
         {"type": "video_url", "video_url": {"frames": [GOOD]}},
     )
@@ -148,7 +148,7 @@ def test_a_text_model_refuses_media(tmp_path):
         for path in (CHAT, "/tokenize"):
             assert "image_url` is not for this model" in refusal(router, chat_body(part("image_url", GOOD)), path)
         router.post("/generate", body_of("a", image_data=[], video_data=None))
-        assert not any(process.child for process in router.service.media.workers.processes)
+        assert not any(process.child for process in router.processor.media.workers.processes)
 
 
 def test_no_file_is_read_from_the_routers_disk(router, tmp_path):

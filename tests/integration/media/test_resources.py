@@ -28,7 +28,7 @@ def test_a_worker_that_dies_or_runs_out_of_time_fails_only_its_own_request(vlm, 
     stuck += "w.decode = lambda job: time.sleep(99) if job.salt else real(job); w.serve_parent(w._answer)"
     monkeypatch.setattr(loader, "_WORKER_COMMAND", [sys.executable, "-c", stuck])
     with router_for(vlm.folder) as router, ThreadPoolExecutor(1) as threads:
-        children = lambda: [each.child for each in router.service.media.workers.processes if each.child]  # noqa: E731
+        children = lambda: [each.child for each in router.processor.media.workers.processes if each.child]  # noqa: E731
         bad = body_of("<image>", image_data=GOOD, cache_salt="stuck")
         killed = threads.submit(refusal, router, bad)
         eventually(children)
@@ -40,7 +40,7 @@ def test_a_worker_that_dies_or_runs_out_of_time_fails_only_its_own_request(vlm, 
 
 
 def test_a_missing_library_is_named_with_what_to_install(router, monkeypatch):
-    job = MediaJob(router.service.media.config, "video", "file", [0], [b"a video"], MediaSource(), "")
+    job = MediaJob(router.processor.media.config, "video", "file", [0], [b"a video"], MediaSource(), "")
     monkeypatch.setitem(sys.modules, "av", None)
     monkeypatch.delitem(sys.modules, "kvrelay.router.media.ffmpeg", raising=False)
     monkeypatch.delattr("kvrelay.router.media.ffmpeg", raising=False)
@@ -59,7 +59,7 @@ def test_a_missing_library_is_named_with_what_to_install(router, monkeypatch):
 def test_decoded_media_are_limited_in_size(router, monkeypatch, limit, status, words):
     monkeypatch.setattr(loader, limit, 30_000)
     assert words in refusal(router, body_of("<image><image>", image_data=[GOOD] * 2), status=status)
-    eventually(lambda: router.service.media.held_bytes == 0)
+    eventually(lambda: router.processor.media.held_bytes == 0)
     router.post("/generate", body_of("<image>", image_data=GOOD))
 
 
@@ -82,7 +82,7 @@ def test_refused_and_abandoned_requests_are_freed_without_the_garbage_collector(
 def test_logs_and_dumps_have_no_media_and_keep_none(vlm, tmp_path):
     with router_for(vlm.folder, dump_requests_folder=str(tmp_path)) as router:
         router.post("/generate", body_of("<image>", image_data=data_url(fresh_image(300, 300))))
-        eventually(lambda: router.service.media.held_bytes == 0)
+        eventually(lambda: router.processor.media.held_bytes == 0)
         [visit] = router.observers.dumps._gathered
         assert [piece.data for piece in visit.choices[0].sequence_options.media] == [b""] * 10
     [dump] = tmp_path.iterdir()

@@ -4,8 +4,8 @@ from contextlib import nullcontext
 
 import pytest
 
+from kvrelay.checkpoint.config import Shard
 from kvrelay.checkpoint.families import read_config
-from kvrelay.checkpoint.shard import Shard
 from kvrelay.protocol.errors import StartupError
 from tests.support.adapters import digests, random_adapter, submit
 from tests.support.families import DEEPSEEK_V3, GRANITE_HYBRID, random_generic, random_hybrid

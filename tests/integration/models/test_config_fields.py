@@ -19,8 +19,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from kvrelay.checkpoint import families
 from kvrelay.checkpoint.families import read_config, read_fields
-from kvrelay.checkpoint.saved_model import find_checkpoint
-from kvrelay.checkpoint.validate_model import find_and_validate
+from kvrelay.checkpoint.saved_model import find_and_validate, find_checkpoint
 from kvrelay.engine.layers.parallel import TensorParallelGroup
 from kvrelay.engine.model_runner import load_models
 from kvrelay.protocol.errors import CheckpointError, OperatorError, StartupError

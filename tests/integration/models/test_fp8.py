@@ -3,11 +3,10 @@
 import pytest
 import torch
 
+from kvrelay.checkpoint.config import Shard
 from kvrelay.checkpoint.saved_model import find_checkpoint
-from kvrelay.checkpoint.shard import Shard
 from kvrelay.engine.sizing import choose_sizes
-from kvrelay.engine.weights.loader import open_weight_loader
-from kvrelay.engine.weights.registry import WeightRegistry
+from kvrelay.engine.weights.loader import WeightRegistry, open_weight_loader
 from kvrelay.protocol.errors import CheckpointError, StartupError
 from kvrelay.settings import NodeSettings
 from tests.support.engine import errors, four_layers_of_the_8b, logits_by_step, reference_logits, steps_of_every_kind

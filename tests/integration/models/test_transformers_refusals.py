@@ -2,9 +2,9 @@
 
 import pytest
 
+from kvrelay.checkpoint.config import Shard
 from kvrelay.checkpoint.families import read_config, read_fields
-from kvrelay.checkpoint.shard import Shard
-from kvrelay.checkpoint.validate_model import find_and_validate
+from kvrelay.checkpoint.saved_model import find_and_validate
 from kvrelay.protocol.errors import CheckpointError, StartupError
 from kvrelay.settings import NodeSettings
 from tests.support.engine import load

@@ -3,8 +3,7 @@ import threading
 
 import pytest
 
-from kvrelay.protocol.messages import SequenceUpdate, SequenceUpdates
-from kvrelay.protocol.rpc import AbortByRid
+from kvrelay.protocol.messages import AbortByRid, SequenceUpdate, SequenceUpdates
 from tests.support.cluster import events, eventually
 from tests.support.router_harness import BODIES, WORD, reply_on, request_head
 

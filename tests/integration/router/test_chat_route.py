@@ -10,7 +10,7 @@ import pytest
 from kvrelay.protocol.errors import OperatorError
 from kvrelay.router.chat.template import ChatPrompt
 from kvrelay.router.chat.tool_call_parser import ToolCallParser
-from kvrelay.router.tokenizer.tokenizer import Tokenizer
+from kvrelay.router.tokenizer import Tokenizer
 from tests.support.chat import CITY, STRICT_TOOLS, TOOLS
 from tests.support.scripted_router import HELLO, PATH, ScriptedRouter, marked_tokenizer, written
 

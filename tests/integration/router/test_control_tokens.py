@@ -10,9 +10,8 @@ from transformers import AutoTokenizer
 
 from kvrelay.bench.shapes import write_tokenizer
 from kvrelay.protocol.errors import RequestError
-from kvrelay.router.chat.control_tokens import MAX_ESCAPES
-from kvrelay.router.chat.template import ChatPrompt
-from kvrelay.router.tokenizer.tokenizer import Tokenizer
+from kvrelay.router.chat.template import MAX_ESCAPES, ChatPrompt
+from kvrelay.router.tokenizer import Tokenizer
 from tests.support.scripted_router import ScriptedRouter
 
 SPECIAL = ["<|start|>", "<|end|>", "§"]

@@ -10,7 +10,7 @@ from transformers import AutoModelForSequenceClassification
 from kvrelay.bench.shapes import write_tokenizer
 from kvrelay.protocol.messages import SequenceUpdate, SequenceUpdates
 from kvrelay.protocol.sampling_params import AuxOutputs
-from kvrelay.router.tokenizer.tokenizer import Tokenizer
+from kvrelay.router.tokenizer import Tokenizer
 from tests.support.cluster import cluster
 from tests.support.config_fields import config_of, save_weights, write_config
 from tests.support.embedders import PROMPTED, write_embedder

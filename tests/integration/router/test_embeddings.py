@@ -116,5 +116,5 @@ def test_a_field_that_changes_the_answer_elsewhere_is_refused_by_name_unless_it_
     with router.sent(
         path, body | {name: neutral for name, (_, neutral) in fields.items()} | {"user": "a"}
     ) as connection:
-        answer(router, 1, 2 if is_logits else router.service.tokenizer.config.hidden_size)
+        answer(router, 1, 2 if is_logits else router.processor.tokenizer.config.hidden_size)
         assert connection.getresponse().status == 200

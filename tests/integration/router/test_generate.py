@@ -7,7 +7,7 @@ import pytest
 
 from chaos.live.models import TINY
 from kvrelay.protocol.sampling_params import OutputOptions
-from kvrelay.router.tokenizer.tokenizer import Tokenizer
+from kvrelay.router.tokenizer import Tokenizer
 from tests.support.cluster import events
 from tests.support.router_harness import WORD, RouterHarness, send_token
 

@@ -24,7 +24,7 @@ def test_models_and_embeddings_fit_the_openai_clients_types(router):
     """The client itself would let a missing or mistyped field pass."""
     [card] = router.call("/v1/models")[1]["data"]
     assert openai.types.Model.model_validate(card, strict=True).id == "tiny"
-    router.node.mode, state = "hold", np.ones(router.service.tokenizer.config.hidden_size, np.float32).tobytes()
+    router.node.mode, state = "hold", np.ones(router.processor.tokenizer.config.hidden_size, np.float32).tobytes()
     with router.sent(
         "/v1/embeddings", {"input": [[1, 2]], "model": "tiny", "dimensions": 4, "user": "a"}
     ) as connection:

@@ -13,15 +13,14 @@ import zmq
 
 from kvrelay.net import sockets
 from kvrelay.net import sockets as sockets_module
+from kvrelay.net.auth import NO_AUTH, ClusterAuth
 from kvrelay.net.events_config import KvEventsConfig
-from kvrelay.net.trust import NO_AUTH, ClusterAuth
 from kvrelay.node import kv_events as node_events
 from kvrelay.node.kv_events import KvEventPublisher
 from kvrelay.protocol.directory import EventsAddress
 from kvrelay.protocol.errors import OperatorError
-from kvrelay.protocol.events import CacheChange
-from kvrelay.protocol.page_keys import PageKeyChain, hashes
-from kvrelay.router import kv_events
+from kvrelay.protocol.pages import CacheChange, PageKeyChain, hashes
+from kvrelay.router import links
 from kvrelay.router.routing.roster import NodeRegistry
 from kvrelay.settings import TrustSettings
 from tests.support.cluster import eventually, free_port
@@ -54,7 +53,7 @@ def start_node(monkeypatch):
 class Router:
     def __init__(self, trust=TRUST):
         self.registry = NodeRegistry(SimpleNamespace(dial=id, hang_up=id, send=lambda *_: None))
-        self.subscriber = kv_events.KvEventSubscriber(self.registry, trust)
+        self.subscriber = links.KvEventSubscriber(self.registry, trust)
 
     def follow(self, name, node):
         address = EventsAddress(*(f"tcp://127.0.0.1:{port}" for port in node.ports))
@@ -124,7 +123,7 @@ def test_a_replay_that_is_never_answered_is_asked_for_again(start_node, monkeypa
                 )
                 router.follow("n", node)
                 eventually(lambda: asked)
-            for _ in range(kv_events.SILENT_TICKS + 1):
+            for _ in range(links.SILENT_TICKS + 1):
                 router.subscriber.tick()
             await router.learns("n", [keys(0)])
 
@@ -147,7 +146,7 @@ def test_a_feed_comes_back_after_a_batch_that_was_too_large(start_node, monkeypa
                 tell(node, "stored", keys(7))
             while feed.has_news():
                 feed.take_one()
-            for _ in range(kv_events.SILENT_TICKS + 1):
+            for _ in range(links.SILENT_TICKS + 1):
                 router.subscriber.tick()
             await router.learns("n", [keys(0), keys(7)])
 
@@ -261,7 +260,7 @@ def test_the_index_recovers_from_a_shortage_of_descriptors(start_node, monkeypat
             router.subscriber.tick()
             await router.learns("p", [keys(0)])
 
-    monkeypatch.setattr(kv_events, "new_socket", scarce)
+    monkeypatch.setattr(links, "new_socket", scarce)
     tell(node, "stored", keys(0))
     asyncio.run(run())
     assert next(failures, None) is None

@@ -19,7 +19,7 @@ from kvrelay.router.http.bodies import (
     MAX_VALUES,
     JsonLimitScanner,
 )
-from kvrelay.router.tokenizer.tokenizer import Tokenizer
+from kvrelay.router.tokenizer import Tokenizer
 from tests.support.cluster import eventually
 from tests.support.models import SMOLLM
 from tests.support.router_harness import BODIES, reply_on, request_head

@@ -7,7 +7,7 @@ import zmq
 from msgspec.structs import replace
 
 from kvrelay.net import sockets
-from kvrelay.net.trust import NO_AUTH
+from kvrelay.net.auth import NO_AUTH
 from kvrelay.protocol.envelopes import Envelopes
 from kvrelay.protocol.events import Disconnected
 from kvrelay.protocol.messages import Probe

@@ -105,6 +105,6 @@ def test_a_name_means_one_adapter_whichever_node_is_least_loaded(digests, meant)
         reports = [AdapterReport(1, {"a": LoraAdapter("/a", digest)}) for digest in by_load]
         nodes = [NodeView(record("d", "decode"), adapters=report) for report in reports]
         registry, ask = Mock(rankings={"words": nodes}, desired_state=DesiredState()), Mock()
-        service = Mock(model="tiny", tokenizer=Mock(digest="words"), dispatcher=Mock(registry=registry))
-        resolve_adapters(service, Mock(model="a", lora_path=""), [ask])
+        processor = Mock(model="tiny", tokenizer=Mock(digest="words"), dispatcher=Mock(registry=registry))
+        resolve_adapters(processor, Mock(model="a", lora_path=""), [ask])
         assert ask.adapter == meant

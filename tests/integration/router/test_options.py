@@ -10,7 +10,7 @@ from kvrelay.protocol.errors import OperatorError
 from kvrelay.protocol.messages import SequenceUpdate, SequenceUpdates
 from kvrelay.protocol.sampling_params import LogitsProcessorParams
 from kvrelay.router.generation.options import read_sampling_defaults
-from kvrelay.router.tokenizer.tokenizer import Tokenizer
+from kvrelay.router.tokenizer import Tokenizer
 from tests.support.cluster import events
 from tests.support.models import EOS, VOCAB
 from tests.support.router_harness import WORD, RouterHarness

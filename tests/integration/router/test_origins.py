@@ -8,8 +8,8 @@ from aiohttp.test_utils import make_mocked_request
 
 from kvrelay.bootstrap.server import BootstrapServer
 from kvrelay.bootstrap.store import MemoryStore
+from kvrelay.net.auth import NO_AUTH
 from kvrelay.net.http import check_host, parse_allowed_hosts, serving
-from kvrelay.net.trust import NO_AUTH
 from kvrelay.protocol.errors import OperatorError, RequestError
 from tests.support.background import in_background
 from tests.support.cluster import Client

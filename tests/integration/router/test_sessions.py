@@ -9,10 +9,9 @@ from tokenizers.processors import TemplateProcessing
 
 from kvrelay.decode_node import session_store
 from kvrelay.protocol.messages import SequenceUpdate, SequenceUpdates
-from kvrelay.protocol.rpc import SyncSession
-from kvrelay.protocol.sessions import Session
+from kvrelay.protocol.sessions import Session, SyncSession
 from kvrelay.router.generation import sessions
-from kvrelay.router.tokenizer.tokenizer import Tokenizer
+from kvrelay.router.tokenizer import Tokenizer
 from tests.support.router_harness import WORD, RouterHarness
 
 OUT = [WORD, 200]

@@ -18,14 +18,13 @@ from kvrelay.protocol.directory import Lease
 from kvrelay.protocol.errors import RequestError
 from kvrelay.protocol.events import Disconnected, Received
 from kvrelay.protocol.liveness import PROBE_SECONDS
-from kvrelay.protocol.messages import NodeReport, Probe
-from kvrelay.protocol.rpc import RpcMessage
+from kvrelay.protocol.messages import NodeReport, Probe, RpcMessage
 from kvrelay.protocol.sampling_params import SamplingParams
 from kvrelay.protocol.stats import Counters, PageCounts
 from kvrelay.router.generation import sessions
 from kvrelay.router.generation.session_replicas import SessionReplicas
 from kvrelay.router.generation.sessions import SessionManager, SessionParams
-from kvrelay.router.node_rpc import NodeRpcClient
+from kvrelay.router.links import NodeRpcClient
 from kvrelay.router.routing.roster import NodeRegistry
 from tests.support.fakes import record
 

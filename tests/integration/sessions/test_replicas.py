@@ -7,8 +7,7 @@ from msgspec.structs import replace
 
 from kvrelay.decode_node import session_store
 from kvrelay.protocol.events import Received, Send
-from kvrelay.protocol.rpc import ListReplicas, ReplicaList, SyncSession, SyncSessionReply
-from kvrelay.protocol.sessions import Session, SessionTurn
+from kvrelay.protocol.sessions import ListReplicas, ReplicaList, Session, SessionTurn, SyncSession, SyncSessionReply
 from kvrelay.router.generation import sessions
 from tests.integration.sessions.cluster import simulate, status_of
 

@@ -8,8 +8,8 @@ from statistics import median
 
 import numpy as np
 
+from kvrelay.node.cache_tiers import open_storage
 from kvrelay.settings import NodeSettings
-from kvrelay.storage.factory import open_storage
 from tests.support.mooncake_master import mooncake_master
 from tests.support.stored_pages import prefix
 

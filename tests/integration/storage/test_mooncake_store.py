@@ -10,10 +10,10 @@ import psutil
 import pytest
 
 from chaos.live.hosts import Network
+from kvrelay.node.cache_tiers import open_storage
 from kvrelay.protocol.errors import StartupError
 from kvrelay.settings import NodeSettings
 from kvrelay.storage.base import HEADER_BYTES, PageHeaders
-from kvrelay.storage.factory import open_storage
 from tests.support.cluster import eventually, frozen
 from tests.support.mooncake_master import Master, has_ended, mooncake_master
 from tests.support.stored_pages import PAGE_BYTES, page_of, prefix

@@ -7,7 +7,7 @@ import torch
 
 from kvrelay.protocol.events import PeerJoined, PeerLeft
 from kvrelay.protocol.sampling_params import SamplingParams
-from kvrelay.transfer.metadata import SLOT_BYTES
+from kvrelay.transfer.layout import SLOT_BYTES
 from tests.support.in_process_nodes import InProcessNodes
 from tests.support.models import fresh_prompt, greedy, random_model, save
 

@@ -11,8 +11,9 @@ import torch
 
 from kvrelay.engine.devices import explain_out_of_memory
 from kvrelay.protocol.errors import StartupError
+from kvrelay.transfer import backend as gpu_pool
 from kvrelay.transfer.backend import BackendOptions, TransferError
-from kvrelay.transfer.backends import backend_names, gpu_pool, mooncake, nics, nixl, open_backend
+from kvrelay.transfer.backends import backend_names, mooncake, nics, nixl, open_backend
 from tests.integration.transfer.peers import Peer
 from tests.support.hosts import private_network
 

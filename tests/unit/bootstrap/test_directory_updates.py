@@ -9,9 +9,9 @@ from kvrelay.bootstrap import client
 from kvrelay.bootstrap import server as listings
 from kvrelay.bootstrap.server import BootstrapServer, DirectoryChangeLog
 from kvrelay.bootstrap.store import MemoryStore
+from kvrelay.net.auth import NO_AUTH
 from kvrelay.net.http import serving
 from kvrelay.net.ports import bind
-from kvrelay.net.trust import NO_AUTH
 from kvrelay.protocol.desired_state import DesiredState
 from kvrelay.protocol.directory import Directory
 from tests.support.bootstrap import node

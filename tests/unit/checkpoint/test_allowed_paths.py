@@ -1,6 +1,6 @@
 import pytest
 
-from kvrelay.checkpoint.allowed_paths import allowed_destination, allowed_source
+from kvrelay.checkpoint.files import allowed_destination, allowed_source
 from kvrelay.protocol.errors import OperatorError
 
 

@@ -3,9 +3,8 @@ import json
 import pytest
 
 from kvrelay.bench.shapes import SHAPES
+from kvrelay.checkpoint.config import ExpertGroups, MoEConfig, Shard
 from kvrelay.checkpoint.families import read_config, read_fields
-from kvrelay.checkpoint.layer_configs import ExpertGroups, MoEConfig
-from kvrelay.checkpoint.shard import Shard
 from kvrelay.protocol.errors import CheckpointError, StartupError
 
 QWEN = SHAPES["qwen3-30b-a3b"]

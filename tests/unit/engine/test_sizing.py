@@ -1,8 +1,8 @@
 import pytest
 
 from kvrelay.bench.shapes import write_shape
+from kvrelay.checkpoint.config import Shard
 from kvrelay.checkpoint.families import read_config
-from kvrelay.checkpoint.shard import Shard
 from kvrelay.engine.sizing import choose_sizes, layers_per_band
 from kvrelay.protocol.errors import StartupError
 from kvrelay.settings import NodeSettings

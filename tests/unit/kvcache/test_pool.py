@@ -7,9 +7,9 @@ import pytest
 from kvrelay.bench.transfer import age_pool
 from kvrelay.kvcache.pool import PagePool
 from kvrelay.protocol.errors import LeakError
-from kvrelay.protocol.page_keys import PageKeyChain, digests, hashes, parents
+from kvrelay.protocol.pages import PageKeyChain, digests, hashes, parents
 from kvrelay.protocol.stats import PageCounts
-from kvrelay.transfer.ranges import group_runs
+from kvrelay.transfer.layout import group_runs
 from tests.support.fakes import cached, reserve
 
 

@@ -8,8 +8,8 @@ from contextlib import ExitStack
 import pytest
 import zmq
 
+from kvrelay.net.auth import NO_AUTH, ClusterAuth
 from kvrelay.net.sockets import MAX_MESSAGE_BYTES
-from kvrelay.net.trust import NO_AUTH, ClusterAuth
 from kvrelay.protocol.envelopes import Envelopes
 from kvrelay.protocol.errors import StartupError
 from kvrelay.protocol.events import Disconnected, Received

@@ -3,9 +3,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from kvrelay.node.rank_protocol import TaskConsensus
-from kvrelay.protocol.events import TaskOutcome
-from kvrelay.transfer.status import TaskProgress
+from kvrelay.node.interfaces import TaskConsensus
+from kvrelay.protocol.events import TaskOutcome, TaskProgress
 
 
 class Ranks:

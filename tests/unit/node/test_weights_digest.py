@@ -8,7 +8,7 @@ from random import Random
 import xxhash
 
 from kvrelay.checkpoint import files, saved_model
-from kvrelay.checkpoint.shard import Shard
+from kvrelay.checkpoint.config import Shard
 from kvrelay.node.rank_group import RankGroup, weights_digest
 
 

@@ -9,7 +9,6 @@ from msgspec.structs import replace
 from kvrelay.decode_node.session_store import DOUBT_SECONDS, MergeResult, SessionStore
 from kvrelay.protocol import sessions as tombstones
 from kvrelay.protocol.directory import Lease
-from kvrelay.protocol.rpc import SyncSession
 from kvrelay.protocol.sessions import (
     CLOSE_SECONDS,
     NO_SURVIVOR,
@@ -17,6 +16,7 @@ from kvrelay.protocol.sessions import (
     HistoryQuery,
     Session,
     SessionTurn,
+    SyncSession,
     TombstoneEvidence,
     TurnTree,
 )

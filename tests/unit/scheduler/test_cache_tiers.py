@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from kvrelay.protocol.events import TaskOutcome
-from kvrelay.protocol.page_keys import digests
+from kvrelay.protocol.pages import digests
 from kvrelay.protocol.sampling_params import SamplingParams
 from kvrelay.protocol.stats import MovingRate
 from kvrelay.scheduler.cache_tiers import TierConfig

@@ -4,8 +4,7 @@ from dataclasses import replace
 import pytest
 
 from kvrelay.protocol.sampling_params import SamplingParams
-from kvrelay.scheduler.limits import SpecConfig
-from kvrelay.scheduler.sequence import Sequence
+from kvrelay.scheduler.sequence import Sequence, SpecConfig
 from kvrelay.scheduler.spec_decode import ngram_propose
 from kvrelay.scheduler.step import StepResult
 from tests.support.fakes import PAGE, make_scheduler

@@ -12,10 +12,10 @@ from pathlib import Path
 
 import pytest
 
+from kvrelay.node.cache_tiers import open_storage
 from kvrelay.protocol.errors import StartupError
 from kvrelay.settings import GIB, NodeSettings
 from kvrelay.storage import base, disk
-from kvrelay.storage.factory import open_storage
 from tests.support.stored_pages import PAGE_BYTES, get, prefix, put
 
 A, B, C = prefix("a", 6), prefix("b", 6), prefix("c", 6)

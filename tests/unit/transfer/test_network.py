@@ -10,7 +10,7 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from kvrelay.net.library_sockets import reset_on_close
+from kvrelay.net.ports import reset_on_close
 from kvrelay.transfer.backend import TransferError, why_not_free
 from kvrelay.transfer.backends.beacon import Beacon, ExitDetector, Identity, Line
 from kvrelay.transfer.backends.local import this_host

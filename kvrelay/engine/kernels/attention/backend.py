@@ -8,12 +8,11 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from kvrelay.engine.batch import HostBatch, Ints
+from kvrelay.engine.batch import GraphSize, HostBatch, Ints, StepMetadata, TableCapacity
 from kvrelay.engine.devices import HOPPER, compute_capability_major
 from kvrelay.engine.kernels.attention.decode import SPLIT_COLUMNS, DecodeAttention
 from kvrelay.engine.kernels.attention.prefill import TILE_COLUMNS, prefill_attention, prefill_tiles
 from kvrelay.engine.layers.attention import AttentionBackend, AttentionShape
-from kvrelay.engine.metadata import GraphSize, StepMetadata, TableCapacity
 from kvrelay.engine.sizing import EngineSizes
 from kvrelay.protocol.errors import StartupError
 

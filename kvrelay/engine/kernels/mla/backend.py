@@ -10,7 +10,7 @@ import triton.language as tl
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kvrelay.engine.batch import HostBatch
+from kvrelay.engine.batch import GraphSize, HostBatch, StepMetadata, TableCapacity
 from kvrelay.engine.devices import HOPPER, compute_capability_major
 from kvrelay.engine.kernels.elementwise import FP8_MAX
 from kvrelay.engine.kernels.mla.decode import MLADecode
@@ -24,7 +24,6 @@ from kvrelay.engine.kernels.mla.prefill import (
 from kvrelay.engine.kernels.pdl import pdl_barrier, pdl_options
 from kvrelay.engine.layers.mla import MLABackend, MLAShape
 from kvrelay.engine.layers.norm import RMSNorm
-from kvrelay.engine.metadata import GraphSize, StepMetadata, TableCapacity
 from kvrelay.engine.sizing import EngineSizes
 from kvrelay.protocol.errors import StartupError
 

@@ -9,11 +9,10 @@ import triton.language as tl
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kvrelay.engine.batch import HostBatch, Ints, expand_counts
+from kvrelay.engine.batch import HostBatch, Ints, TableCapacity, expand_counts
 from kvrelay.engine.kernels.attention.online_softmax import cast_query
 from kvrelay.engine.kernels.pdl import pdl_barrier, pdl_options
 from kvrelay.engine.layers.mla import MLAShape
-from kvrelay.engine.metadata import TableCapacity
 
 _BMM_ROWS = 32  # per program
 _BMM_WEIGHTS = 8192  # per program; 16 of DeepSeek's heads then make 128 programs

@@ -18,7 +18,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from kvrelay.checkpoint.layer_configs import ExpertGroups, MambaConfig, MoEConfig
+from kvrelay.checkpoint.config import ExpertGroups, MambaConfig, MoEConfig
 from kvrelay.engine.batch import PageLayout
 from kvrelay.engine.kernels import elementwise
 from kvrelay.engine.kernels.attention.decode import DecodeAttention
@@ -31,11 +31,11 @@ from kvrelay.engine.kernels.moe_routing import ExpertQueues, route_tokens
 from kvrelay.engine.kernels.sampling import sample
 from kvrelay.engine.layers.attention import AttentionShape
 from kvrelay.engine.layers.fused_weight import FusedWeight, Projection
+from kvrelay.engine.layers.lora import LoRAWeights
 from kvrelay.engine.layers.mla import MLAShape
 from kvrelay.engine.layers.moe import MoEGate
 from kvrelay.engine.layers.norm import RMSNorm
 from kvrelay.engine.layers.ssm import DECODE_COLUMNS, PREFILL_COLUMNS, SsmParams
-from kvrelay.engine.lora.bank import LoRAWeights
 from kvrelay.engine.quantization import FP8, Fp8Tensor
 from kvrelay.transfer.backends.cuda_ipc import copy_ranges
 from tests.unit.engine.kernels.helpers import as_generation

@@ -10,7 +10,7 @@ import torch
 
 from kvrelay.engine import kernels
 from kvrelay.engine.kernels import pdl
-from kvrelay.engine.kernels.gemm.splitk import GATE_INTERLEAVE
+from kvrelay.engine.kernels.gemm import GATE_INTERLEAVE
 
 LONG_ON_A_CPU = () if torch.cuda.is_available() else pytest.mark.long  # the interpreter is slow
 

@@ -1,9 +1,8 @@
 import pytest
 import torch
 
-from kvrelay.engine.kernels.gemm import dispatch
-from kvrelay.engine.kernels.gemm.gated import GATED_GEMM_MIN_ROWS, gated_gemm
-from kvrelay.engine.kernels.gemm.splitk import TILE_ROWS, splitk_gemm
+from kvrelay.engine.kernels import linear
+from kvrelay.engine.kernels.gemm import GATED_GEMM_MIN_ROWS, TILE_ROWS, gated_gemm, splitk_gemm
 from kvrelay.engine.kernels.ops import TRITON_OPS
 from kvrelay.engine.layers import linear as linear_module
 from kvrelay.engine.layers.fused_weight import FusedWeight, Projection
@@ -100,4 +99,4 @@ def test_the_gated_gemm_allocates_only_its_result(device, dtype):
 def test_cublas_multiplies_fp8_into_any_dtype(rows, device, dtype):
     x, weight, bias, expected = operands(rows, 96, 64, True, device, dtype)
     assert values_of(x).itemsize == 1
-    assert_near(dispatch.cublas_gemm(x, weight, bias), expected)
+    assert_near(linear.cublas_gemm(x, weight, bias), expected)

@@ -4,7 +4,7 @@ import torch
 
 from kvrelay.engine.kernels.lora import LoRAMapping, fused_lora_gemm, group_tables, lora_expand, lora_shrink
 from kvrelay.engine.layers.linear import silu_and_mul
-from kvrelay.engine.lora.bank import LoRAWeights
+from kvrelay.engine.layers.lora import LoRAWeights
 from kvrelay.engine.quantization import Fp8Tensor, quantize
 from tests.unit.engine.kernels.helpers import interleaved
 

@@ -5,12 +5,11 @@ import pytest
 import torch
 from torch.nn import functional
 
-from kvrelay.checkpoint.layer_configs import MambaConfig
-from kvrelay.engine.batch import HostBatch
+from kvrelay.checkpoint.config import MambaConfig
+from kvrelay.engine.batch import GraphSize, HostBatch, MetadataPacker
 from kvrelay.engine.kernels.mamba import TritonSsm
 from kvrelay.engine.layers.norm import RMSNorm
 from kvrelay.engine.layers.ssm import SsmParams, TorchSsm, channel_columns
-from kvrelay.engine.metadata import GraphSize, MetadataPacker
 from kvrelay.protocol.sampling_params import SamplingParams
 from kvrelay.scheduler.step import Span
 from tests.unit.engine.kernels.helpers import LONG_ON_A_CPU

@@ -6,15 +6,14 @@ import numpy as np
 import pytest
 import torch
 
-from kvrelay.checkpoint.layer_configs import RopeConfig
-from kvrelay.engine.batch import HostBatch, PageLayout
+from kvrelay.checkpoint.config import RopeConfig
+from kvrelay.engine.batch import GraphSize, HostBatch, MetadataPacker, PageLayout
 from kvrelay.engine.devices import HOPPER
 from kvrelay.engine.kernels.mla import backend
 from kvrelay.engine.kernels.mla.backend import TritonMLA
 from kvrelay.engine.layers.mla import MLAShape, TorchMLA
 from kvrelay.engine.layers.norm import RMSNorm
 from kvrelay.engine.layers.rope import make_cos_sin_cache
-from kvrelay.engine.metadata import GraphSize, MetadataPacker
 from kvrelay.engine.quantization import FP8
 from kvrelay.protocol.errors import StartupError
 from kvrelay.protocol.sampling_params import SamplingParams

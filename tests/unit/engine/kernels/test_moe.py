@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from kvrelay.checkpoint.layer_configs import ExpertGroups, MoEConfig
+from kvrelay.checkpoint.config import ExpertGroups, MoEConfig
 from kvrelay.engine.devices import HOPPER
 from kvrelay.engine.kernels import moe_gemm
 from kvrelay.engine.kernels.moe_routing import route_tokens

@@ -4,18 +4,15 @@ import pytest
 import torch
 
 from chaos.live.models import TINY
-from kvrelay.checkpoint.config import ModelConfig
+from kvrelay.checkpoint.config import ExpertGroups, ModelConfig, MoEConfig, RopeConfig, Shard
 from kvrelay.checkpoint.files import weight_files
-from kvrelay.checkpoint.layer_configs import ExpertGroups, MoEConfig, RopeConfig
 from kvrelay.checkpoint.saved_model import Checkpoint
-from kvrelay.checkpoint.shard import Shard
 from kvrelay.engine.layers.factory import LayerFactory
 from kvrelay.engine.layers.moe_block import DEFAULT_MOE_NAMES, GRANITE_MOE_NAMES, moe_block
 from kvrelay.engine.layers.ops import TORCH_OPS
 from kvrelay.engine.layers.parallel import TensorParallelGroup
 from kvrelay.engine.sizing import choose_sizes
-from kvrelay.engine.weights.loader import open_weight_loader
-from kvrelay.engine.weights.registry import WeightRegistry
+from kvrelay.engine.weights.loader import WeightRegistry, open_weight_loader
 from kvrelay.settings import NodeSettings
 from tests.support.models import random_model
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from kvrelay.checkpoint.config import Shard
 from kvrelay.checkpoint.saved_model import find_checkpoint
-from kvrelay.checkpoint.shard import Shard
 from kvrelay.engine.weights.loaded import WeightBackup
 from kvrelay.protocol.errors import CheckpointError
 from tests.support.models import random_model, save

@@ -9,8 +9,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from kvrelay.checkpoint.config import Shard
 from kvrelay.checkpoint.saved_model import find_checkpoint
-from kvrelay.checkpoint.shard import Shard
 from kvrelay.engine.weights.loaded import TensorOffloader
 from kvrelay.protocol.errors import CheckpointError, CommandError
 from tests.support.engine import four_layers_of_the_8b
@@ -18,15 +18,7 @@ from tests.support.fake_cuda import as_on_a_gpu
 from tests.support.families import random_generic
 from tests.support.fp8 import FP8, FP8_FORMATS, rounded, save_in_fp8
 from tests.support.models import change_config, random_model, save
-from tests.support.weight_pairs import (
-    BIASED,
-    FAMILIES,
-    GENERIC,
-    LoadedEngine,
-    assembled,
-    loaded_weights,
-    old_and_new,
-)
+from tests.support.weight_pairs import BIASED, FAMILIES, GENERIC, LoadedEngine, assembled, loaded_weights, old_and_new
 
 UP = "model.layers.0.mlp.up_proj.weight"
 OURS = [family for family in FAMILIES if family not in (*GENERIC, "granite", "bamba")]  # interpreted, Mamba is slow
@@ -60,7 +52,7 @@ def test_a_model_becomes_another_by_its_state_dict_by_loading_and_by_saved_tenso
 
     assert sorted(ours.write(load_file(folder / "new/model.safetensors"))) == list(ours.weights.shapes)
     assert ours.outputs().equal(after)
-    if ours.models.encoding:
+    if ours.models.media_encoder:
         assert after.equal(LoadedEngine(folder / "new").outputs())
 
 
@@ -248,7 +240,7 @@ def test_interleaved_gates_are_written_in_place(tmp_path):
     with patch.dict(FAMILIES, wide=lambda _: random_model(**BIASED, intermediate_size=128, num_hidden_layers=1)):
         _, new = old_and_new("wide", tmp_path)
     tiling = patch(
-        "kvrelay.engine.kernels.gemm.dispatch.splitk_tiling", lambda x, max_splits: None if len(x) % 64 else (64, 1)
+        "kvrelay.engine.kernels.linear.splitk_tiling", lambda x, max_splits: None if len(x) % 64 else (64, 1)
     )
     with as_on_a_gpu(), tiling:
         ours = LoadedEngine(tmp_path / "old", dtype="float16")

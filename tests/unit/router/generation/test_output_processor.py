@@ -6,7 +6,7 @@ from kvrelay.protocol.messages import SequenceUpdate
 from kvrelay.protocol.sampling_params import SamplingParams
 from kvrelay.router.generation.options import GenerationInput, SamplingOptions
 from kvrelay.router.generation.output_processor import Choice
-from kvrelay.router.tokenizer.tokenizer import Tokenizer
+from kvrelay.router.tokenizer import Tokenizer
 from tests.support.chat import write_marked_tokenizer
 from tests.support.models import EOS, random_model, save
 

@@ -5,18 +5,30 @@ covers the one before, so it stands for the whole prefix. A salt and an adapter 
 piece of media begins also has that piece's digest hashed in, as its tokens are the same for all pieces.
 """
 
-from collections.abc import Iterable
+# MERGED: KV cache events, which a node publishes in the format of SGLang 1.0.
+
+from collections.abc import Iterable, Iterator, Sequence
 from copy import copy
+from dataclasses import dataclass
 from hashlib import sha256
+from itertools import pairwise
+from typing import Literal
 
 import numpy as np
+from msgspec import Struct
 from numpy.typing import NDArray
 
+from kvrelay.protocol.directory import NodeRecord
 from kvrelay.protocol.sampling_params import MediaPiece, SequenceOptions
 
-PageKeys = NDArray[np.int32]  # [pages, 10 + page size]
-
 _DIGEST, _PARENT, _TOKENS = slice(0, 8), slice(8, 10), slice(10, None)
+
+
+MAX_BATCH_PAGES = 4096  # which a router takes in within a millisecond
+END_OF_REPLAY = (-1).to_bytes(8, "big", signed=True)
+
+
+PageKeys = NDArray[np.int32]  # [pages, 10 + page size]
 
 
 class PageKeyChain:
@@ -91,3 +103,92 @@ def parents(keys: PageKeys) -> NDArray[np.int64]:
 
 def tokens_of(keys: PageKeys) -> NDArray[np.int32]:
     return keys[:, _TOKENS]
+
+
+Pages = NDArray[np.int32]
+Tier = Literal["GPU", "CPU_PINNED", "DISK", "EXTERNAL"]  # SGLang's names. The first is a node's pool, on a CPU too.
+NO_PAGES: Pages = np.empty(0, np.int32)
+
+
+class PageSet(Struct, frozen=True, array_like=True):
+    """Some of a sequence's pages: those in the KV pool, and those in the state pool."""
+
+    main: Pages
+    state: Pages = NO_PAGES
+
+    def size_on(self, node: NodeRecord) -> int:
+        """The size of these pages on that node, in bytes."""
+        return len(self.main) * node.page_bytes + len(self.state) * node.state_page_bytes
+
+    @staticmethod
+    def joined(sets: Sequence["PageSet"]) -> "PageSet":
+        return PageSet(np.concatenate([each.main for each in sets]), np.concatenate([each.state for each in sets]))
+
+
+@dataclass(frozen=True, slots=True)
+class CacheChange:
+    """Pages that have entered or left a cache tier. Removed keys need only a digest; `cleared` covers all tiers."""
+
+    kind: Literal["stored", "removed", "cleared"]
+    tier: Tier
+    keys: PageKeys
+
+
+class BlockStored(Struct, tag="BlockStored"):
+    block_hashes: list[int]  # each page continues the one before
+    parent_block_hash: int | None
+    token_ids: list[int]
+    block_size: int
+    lora_id: None
+    medium: Tier
+
+
+class BlockRemoved(Struct, tag="BlockRemoved"):
+    block_hashes: list[int]
+    medium: Tier
+
+
+class AllBlocksCleared(Struct, tag="AllBlocksCleared"):
+    pass
+
+
+KvEvent = BlockStored | BlockRemoved | AllBlocksCleared
+
+
+class KvEventBatch(Struct, array_like=True):
+    ts: float
+    events: list[KvEvent]
+    attn_dp_rank: int = 0
+
+
+def events_of(change: CacheChange, with_tokens: bool) -> Iterator[KvEvent]:
+    if change.kind == "cleared":
+        yield AllBlocksCleared()
+        return
+    for start in range(0, len(change.keys), MAX_BATCH_PAGES):
+        keys = change.keys[start : start + MAX_BATCH_PAGES]
+        own = hashes(keys)
+        if change.kind == "removed":
+            yield BlockRemoved(own.tolist(), change.tier)
+            continue
+        before, tokens = parents(keys), tokens_of(keys)
+        breaks = np.flatnonzero(before[1:] != own[:-1]) + 1  # a lower tier takes pages of many prefixes at once
+        for first, end in pairwise([0, *breaks.tolist(), len(keys)]):
+            ids = tokens[first:end].ravel().tolist() if with_tokens else []
+            yield BlockStored(
+                own[first:end].tolist(), int(before[first]) or None, ids, tokens.shape[1], None, change.tier
+            )
+
+
+def in_batches(events: list[KvEvent]) -> Iterator[list[KvEvent]]:
+    batch: list[KvEvent] = []
+    pages = 0
+    for event in events:
+        size = 1 if isinstance(event, AllBlocksCleared) else len(event.block_hashes)
+        if batch and pages + size > MAX_BATCH_PAGES:
+            yield batch
+            batch, pages = [], 0
+        batch.append(event)
+        pages += size
+    if batch:
+        yield batch

@@ -1,5 +1,7 @@
 """Authentication within a cluster: `--cluster-secret` gives a CURVE key pair, and a token for the bootstrap server."""
 
+# MERGED: Validates an API key for use in an HTTP header.
+
 import hashlib
 import hmac
 from dataclasses import dataclass, field
@@ -46,3 +48,12 @@ class ClusterAuth:
 
 
 NO_AUTH = ClusterAuth()
+
+
+def bearer_token(given: str | None, flag: str) -> str | None:
+    """The key without surrounding whitespace, such as the line break of a file. A router strips its own likewise."""
+    if not given:
+        return None
+    if not ((key := given.strip()) and key.isprintable()):
+        raise StartupError(f"{flag} takes one line of text")
+    return key

@@ -1,22 +1,85 @@
-"""The model's tokenizer: encodes text and chats to token ids within a length limit, and decodes them."""
+"""Text to token ids, and back."""
 
+# MERGED: Prompts other than text and chats: token ids, input embeddings, and fill-in-the-middle.
+# MERGED: The model's tokenizer: encodes text and chats to token ids within a length limit, and decodes them.
+# MERGED: The character offset of each token in a text, for `text_offset` and `echo` in completions.
+
+import hashlib
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
+import msgspec
+import numpy as np
 from tokenizers import Tokenizer as Backend
 from tokenizers.models import BPE
 from transformers import AutoTokenizer, TokenizersBackend
 
+from kvrelay.checkpoint.config import ModelConfig
 from kvrelay.checkpoint.families import read_config
 from kvrelay.checkpoint.files import NO_TOKENIZER, read_eos_ids, tokenizer_digest
-from kvrelay.protocol.errors import PromptTooLong, RequestError, StartupError
-from kvrelay.router.chat.control_tokens import ControlTokenEscaper, unescape
-from kvrelay.router.chat.template import ChatPrompt, ChatTemplate, MultimodalChatTemplate
-from kvrelay.router.tokenizer.detokenizer import IncrementalDetokenizer, TokenBytes, build_token_texts
-from kvrelay.router.tokenizer.prompts import TokenIdsPrompt
+from kvrelay.protocol.errors import MalformedRequest, PromptTooLong, RequestError, StartupError
+from kvrelay.protocol.sampling_params import MAX_MAGNITUDE
+from kvrelay.router.chat.template import ChatPrompt, ChatTemplate, ControlTokenEscaper, MultimodalChatTemplate, unescape
+from kvrelay.router.detokenizer import IncrementalDetokenizer, TokenBytes, build_token_texts
 
 _CHARACTERS_PER_TOKEN = 6  # an overestimate, so that an ordinary prompt is tokenized only once
 _CUT_TOKENS = 256  # far more than the extra tokens that cutting a text in mid-word can produce
+
+
+@dataclass(frozen=True, slots=True)
+class TokenIdsPrompt:
+    """A prompt of token ids, still as undecoded JSON: decoding a large batch all at once would stall every stream."""
+
+    json: msgspec.Raw
+    field: str  # its name in the request body, for errors
+
+    def __len__(self) -> int:
+        """The size of the JSON in characters."""
+        return len(self.json)
+
+    def decode(self, limit: int) -> list[int]:
+        text = bytes(self.json)
+        if (count := text.count(b",") + 1) > limit:
+            raise PromptTooLong(f"a prompt of {count} ids cannot fit the limit of {limit} tokens")
+        try:
+            return msgspec.json.decode(text, type=list[int], strict=b'"' in text)  # takes 2.0, but not "2"
+        except ValueError as error:
+            raise MalformedRequest(f"`{self.field}`: {error}") from None
+
+
+@dataclass(frozen=True, slots=True)
+class EmbedsPrompt:
+    """A prompt of input embeddings (`input_embeds`), still as undecoded JSON."""
+
+    json: msgspec.Raw
+    field: str  # its name in the request body, for errors
+
+    def __len__(self) -> int:
+        """The size of the JSON in characters."""
+        return len(self.json)
+
+    def decode(self, limit: int, config: ModelConfig) -> tuple[list[int], bytes]:
+        """Pseudo token ids beyond the vocabulary, and the float32 rows that they stand for.
+
+        The ids key the prefix cache, so each is a hash of all rows up to and including its own.
+        """
+        width, spare_ids = config.hidden_size, 2**31 - config.vocab_size
+        value = Annotated[float, msgspec.Meta(ge=-MAX_MAGNITUDE, le=MAX_MAGNITUDE)]
+        decoder = msgspec.json.Decoder(Annotated[list[value], msgspec.Meta(min_length=width, max_length=width)])
+        ids: list[int] = []
+        rows, so_far = bytearray(), hashlib.sha256()
+        try:
+            texts = msgspec.json.decode(self.json, type=list[msgspec.Raw])
+            if len(texts) > limit:
+                raise PromptTooLong(f"`{self.field}` has {len(texts)} rows, over the limit of {limit} tokens")
+            for text in texts:  # one at a time, as the parser holds the GIL
+                rows += (row := np.array(decoder.decode(text), "<f4").tobytes())
+                so_far.update(row)
+                ids.append(config.vocab_size + int.from_bytes(so_far.digest()[:8]) % spare_ids)
+        except ValueError as error:
+            raise MalformedRequest(f"row {len(ids)} of `{self.field}` needs {width} numbers: {error}") from None
+        return ids, bytes(rows)
 
 
 Prompt = str | ChatPrompt | TokenIdsPrompt

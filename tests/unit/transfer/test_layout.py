@@ -6,12 +6,19 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from kvrelay.checkpoint.shard import Shard
+from kvrelay.checkpoint.config import Shard
 from kvrelay.protocol.directory import Region
 from kvrelay.protocol.events import FirstTokens
 from kvrelay.protocol.sampling_params import MAX_CHOICES, OutputOptions
-from kvrelay.transfer.metadata import SLOT_BYTES, MetadataSlots, SlotHeader
-from kvrelay.transfer.ranges import HeadRoute, byte_ranges, group_runs, route_heads
+from kvrelay.transfer.layout import (
+    SLOT_BYTES,
+    HeadRoute,
+    MetadataSlots,
+    SlotHeader,
+    byte_ranges,
+    group_runs,
+    route_heads,
+)
 
 
 def heads(total, ranks):

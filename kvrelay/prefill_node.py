@@ -3,6 +3,8 @@
 Like the decode role it is pure: events and the time go in, and actions come out.
 """
 
+# MERGED: The prefill side of the KV hand-off. Pure: events and the time go in, actions come out.
+
 from collections import defaultdict
 from dataclasses import dataclass
 from itertools import count
@@ -14,11 +16,10 @@ from kvrelay.faults import NO_FAULTS, Faults
 from kvrelay.kvcache.pool import KvAllocation
 from kvrelay.protocol.directory import NodeRecord
 from kvrelay.protocol.events import (
-    NO_PAGES,
+    BOOTSTRAP_TIMEOUT,
     Disconnected,
     FirstTokens,
     NodeEvent,
-    PageSet,
     PeerJoined,
     PeerLeft,
     PushPages,
@@ -26,16 +27,16 @@ from kvrelay.protocol.events import (
     RoleAction,
     Send,
     TaskOutcome,
+    TransferStatus,
     WriteMetadata,
 )
 from kvrelay.protocol.liveness import SILENCE_SECONDS, SilenceDetector
 from kvrelay.protocol.messages import Cancel, Prefill, PromptOutputs, RoomClosed, RoomFailed
+from kvrelay.protocol.pages import NO_PAGES, PageSet
 from kvrelay.protocol.sampling_params import AuxOutputs
 from kvrelay.protocol.stats import QueueLengths
-from kvrelay.scheduler.limits import AdmissionState
 from kvrelay.scheduler.scheduler import OwnershipSnapshot, Scheduler
-from kvrelay.scheduler.sequence import Sequence
-from kvrelay.transfer.status import BOOTSTRAP_TIMEOUT, TransferStatus
+from kvrelay.scheduler.sequence import AdmissionState, Sequence
 
 WRITE_TIMEOUT = 60.0  # seconds for which pages that are computed may wait with no write to their peer ending
 

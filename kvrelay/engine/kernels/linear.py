@@ -7,8 +7,7 @@ from torch.nn import functional
 from kvrelay.checkpoint.config import Activation
 from kvrelay.engine.devices import HOPPER, compute_capability_major
 from kvrelay.engine.kernels.elementwise import act_and_mul, quantize
-from kvrelay.engine.kernels.gemm.gated import GATED_GEMM_MIN_ROWS, gated_gemm
-from kvrelay.engine.kernels.gemm.splitk import GATE_INTERLEAVE, TILE_ROWS, splitk_gemm
+from kvrelay.engine.kernels.gemm import GATE_INTERLEAVE, GATED_GEMM_MIN_ROWS, TILE_ROWS, gated_gemm, splitk_gemm
 from kvrelay.engine.layers.fused_weight import Projection
 from kvrelay.engine.layers.linear import Linear, RowParallelLinear
 from kvrelay.engine.quantization import Fp8Tensor, Matrix, values_of

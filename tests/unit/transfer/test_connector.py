@@ -10,14 +10,14 @@ import numpy as np
 import pytest
 import torch
 
-from kvrelay.checkpoint.shard import Shard
+from kvrelay.checkpoint.config import Shard
 from kvrelay.engine.kv_memory import CacheStore
-from kvrelay.protocol.events import FirstTokens, PageSet, PushPages, VerifyTransfer, WriteMetadata
+from kvrelay.protocol.events import FirstTokens, PushPages, VerifyTransfer, WriteMetadata
+from kvrelay.protocol.pages import PageSet
 from kvrelay.transfer.backend import BackendOptions, TransferError
 from kvrelay.transfer.backends.local import LocalBackend
-from kvrelay.transfer.metadata import SLOT_BYTES
-from kvrelay.transfer.sender import KvSender, publish_pool
-from kvrelay.transfer.verify import TransferVerifier
+from kvrelay.transfer.connector import KvSender, TransferVerifier, publish_pool
+from kvrelay.transfer.layout import SLOT_BYTES
 from tests.support.cluster import eventually
 from tests.support.fakes import record
 

@@ -8,8 +8,8 @@ from transformers import AutoTokenizer
 
 from chaos.live.models import TINY
 from kvrelay.checkpoint.files import find_model
-from kvrelay.router.tokenizer.offsets import echo_prompt
-from kvrelay.router.tokenizer.tokenizer import Tokenizer
+from kvrelay.router.openai.completions import echo_prompt
+from kvrelay.router.tokenizer import Tokenizer
 from tests.support.models import SMOLLM
 
 

@@ -1,1 +1,0 @@
-"""Multimodal encoders for images and audio."""

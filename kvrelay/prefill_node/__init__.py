@@ -1,1 +1,0 @@
-"""The prefill side of the KV hand-off. Pure: events and the time go in, actions come out."""
