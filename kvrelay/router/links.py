@@ -1,9 +1,4 @@
-"""The router's ZeroMQ connections to its nodes, driven by the event loop."""
-
-# MERGED: RPCs from a router to the nodes: admin commands, session operations, and aborts by request id.
-# MERGED: Routers and their workers have nothing in common but the nodes, so any state that they share goes through here.
-# MERGED: Subscribes to every node's KV-cache events and applies them to the router's prefix index.
-# MERGED: The work runs on the event loop in short time slices, so that it does not stall streams.
+"""The router's ZeroMQ connections to its nodes, driven by the event loop: messages, RPCs and KV-cache events."""
 
 import asyncio
 import logging
@@ -43,12 +38,19 @@ _QUEUED_BATCHES = 256  # Per node. Batches dropped beyond this limit leave a gap
 _TIME_SLICE_SECONDS = 0.001
 
 
+_Response = TypeVar("_Response", SyncSessionReply, ReplicaList, CommandResult)
+RpcBuilder = Callable[[int], RpcMessage | Command]
+_decode_batch = msgspec.msgpack.Decoder(KvEventBatch).decode
+
+
 def new_room() -> int:
     """Returns a random id for one attempt. Nodes hear from several routers, which must not pick the same one."""
     return secrets.randbits(63) + 1
 
 
 class NodeLinks:
+    """One connection to each node. Every listener gets every message and disconnect."""
+
     def __init__(self, trust: ClusterAuth) -> None:
         self.listeners: list[Callable[[Received | Disconnected], None]] = []
         self._trust, self._envelopes = trust, Envelopes(new_incarnation())
@@ -110,11 +112,12 @@ class NodeLinks:
             listener(event)
 
 
-_Response = TypeVar("_Response", SyncSessionReply, ReplicaList, CommandResult)
-RpcBuilder = Callable[[int], RpcMessage | Command]
-
-
 class NodeRpcClient:
+    """RPCs to the nodes: admin commands, session operations, and aborts by request id.
+
+    Routers and their workers have nothing in common but the nodes, so any state that they share goes through here.
+    """
+
     def __init__(
         self,
         registry: NodeRegistry,
@@ -215,9 +218,6 @@ class NodeRpcClient:
             call.set_result(answer)
 
 
-_decode = msgspec.msgpack.Decoder(KvEventBatch).decode
-
-
 class KvEventFeed:
     """One node's KV events. The stream starts with a replay; live batches queue in their socket during a replay."""
 
@@ -247,7 +247,7 @@ class KvEventFeed:
         self._silent_ticks = 0
         try:
             _, number, payload = frames
-            events = [] if number == END_OF_REPLAY else _decode(payload).events
+            events = [] if number == END_OF_REPLAY else _decode_batch(payload).events
         except (ValueError, RecursionError) as error:
             log.warning("dropped a malformed KV event: %r", str(error))
             return
@@ -319,6 +319,8 @@ class KvEventFeed:
 
 
 class KvEventSubscriber:
+    """Applies every node's KV-cache events to the prefix index, in time slices too short to stall streams."""
+
     def __init__(self, registry: NodeRegistry, trust: ClusterAuth) -> None:
         self._registry, self._trust = registry, trust
         self._feeds: dict[str, KvEventFeed] = {}
