@@ -3,8 +3,6 @@
 Like the decode role it is pure: events and the time go in, and actions come out.
 """
 
-# MERGED: The prefill side of the KV hand-off. Pure: events and the time go in, actions come out.
-
 from collections import defaultdict
 from dataclasses import dataclass
 from itertools import count

@@ -21,16 +21,6 @@ from kvrelay.protocol.stats import (
     TransferHistogram,
 )
 
-
-class AbortByRid(Struct, frozen=True, tag="Recall", array_like=True):
-    """Abort a client's request, or with None all of them. A node forwards this to the routers of its sequences."""
-
-    rid: str | None
-
-
-RpcMessage = AbortByRid | SyncSession | SyncSessionReply | ListReplicas | ReplicaList | RevalidateReplicas
-
-
 Room = Annotated[int, Meta(ge=1)]  # 0 marks an empty metadata slot
 RequestKey = Annotated[int, Meta(ge=0)]  # the same for all sequences of one API call; 0 if a sequence is on its own
 Tokens = Annotated[list[Count], Meta(min_length=1)]
@@ -72,6 +62,12 @@ class Abort(_Message, frozen=True, tag="Abort"):
     """Nobody wants this sequence any more."""
 
     room: Room
+
+
+class AbortByRid(_Message, frozen=True, tag="Recall"):
+    """Abort a client's request, or with None all of them. A node forwards this to the routers of its sequences."""
+
+    rid: str | None
 
 
 # Decode node to router
@@ -229,6 +225,7 @@ class NodeReport(_Message, frozen=True, tag="Report"):
     adapters_in_use: frozenset[str] = frozenset()  # digests
 
 
+RpcMessage = AbortByRid | SyncSession | SyncSessionReply | ListReplicas | ReplicaList | RevalidateReplicas
 ReportRequest = Probe | Drain | ChangeRole | Flush | NodeLock
 _SequenceMessage = (
     Submit | Abort | SequenceUpdates | Refused | Prefill | Cancel | PromptOutputs | RoomFailed | RoomClosed

@@ -1,11 +1,10 @@
-"""Page keys (block hashes): what identifies a page of KV in every cache tier, on every node, and in a router's index.
+"""KV pages between the parts: sets of pages, page keys (block hashes), and KV cache events in SGLang 1.0's format.
 
-A key is a row of int32: a SHA-256 digest, the first 8 bytes of the digest before it, and the page's tokens. Each digest
-covers the one before, so it stands for the whole prefix. A salt and an adapter come before the first. A page in which a
-piece of media begins also has that piece's digest hashed in, as its tokens are the same for all pieces.
+A key identifies a page of KV in every cache tier, on every node, and in a router's index. It is a row of int32: a
+SHA-256 digest, the first 8 bytes of the digest before it, and the page's tokens. Each digest covers the one before, so
+it stands for the whole prefix. A salt and an adapter come before the first. A page in which a piece of media begins
+also has that piece's digest hashed in, as its tokens are the same for all pieces.
 """
-
-# MERGED: KV cache events, which a node publishes in the format of SGLang 1.0.
 
 from collections.abc import Iterable, Iterator, Sequence
 from copy import copy
@@ -29,6 +28,26 @@ END_OF_REPLAY = (-1).to_bytes(8, "big", signed=True)
 
 
 PageKeys = NDArray[np.int32]  # [pages, 10 + page size]
+
+
+Pages = NDArray[np.int32]
+Tier = Literal["GPU", "CPU_PINNED", "DISK", "EXTERNAL"]  # SGLang's names. The first is a node's pool, on a CPU too.
+NO_PAGES: Pages = np.empty(0, np.int32)
+
+
+class PageSet(Struct, frozen=True, array_like=True):
+    """Some of a sequence's pages: those in the KV pool, and those in the state pool."""
+
+    main: Pages
+    state: Pages = NO_PAGES
+
+    def size_on(self, node: NodeRecord) -> int:
+        """The size of these pages on that node, in bytes."""
+        return len(self.main) * node.page_bytes + len(self.state) * node.state_page_bytes
+
+    @staticmethod
+    def joined(sets: Sequence["PageSet"]) -> "PageSet":
+        return PageSet(np.concatenate([each.main for each in sets]), np.concatenate([each.state for each in sets]))
 
 
 class PageKeyChain:
@@ -103,26 +122,6 @@ def parents(keys: PageKeys) -> NDArray[np.int64]:
 
 def tokens_of(keys: PageKeys) -> NDArray[np.int32]:
     return keys[:, _TOKENS]
-
-
-Pages = NDArray[np.int32]
-Tier = Literal["GPU", "CPU_PINNED", "DISK", "EXTERNAL"]  # SGLang's names. The first is a node's pool, on a CPU too.
-NO_PAGES: Pages = np.empty(0, np.int32)
-
-
-class PageSet(Struct, frozen=True, array_like=True):
-    """Some of a sequence's pages: those in the KV pool, and those in the state pool."""
-
-    main: Pages
-    state: Pages = NO_PAGES
-
-    def size_on(self, node: NodeRecord) -> int:
-        """The size of these pages on that node, in bytes."""
-        return len(self.main) * node.page_bytes + len(self.state) * node.state_page_bytes
-
-    @staticmethod
-    def joined(sets: Sequence["PageSet"]) -> "PageSet":
-        return PageSet(np.concatenate([each.main for each in sets]), np.concatenate([each.state for each in sets]))
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,11 +1,8 @@
-"""Sessions: a client's tree of turns, which is replicated on several decode nodes, and the tombstones of closed ones.
+"""Sessions: a client's tree of turns, which is replicated on several decode nodes, with its tombstones and RPCs.
 
 A turn never changes and its name is never used again, so a replica can lack a turn but cannot have a wrong one.
 Replicas merge in any order to the same result, so routers need not agree on who writes.
 """
-
-# MERGED: RPCs between routers and decode nodes: aborts by request id, and the replication of sessions.
-# MERGED: A reply repeats the `call` number of its request.
 
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterable
@@ -299,7 +296,7 @@ NodeTime = Annotated[float, Meta(ge=0, le=1e12)]  # on a node's monotonic clock
 
 
 class _Rpc(Struct, frozen=True, array_like=True):
-    pass
+    """A call from a router to a decode node, or its reply, which repeats the `call` number."""
 
 
 class SyncSession(_Rpc, frozen=True, tag="Share"):

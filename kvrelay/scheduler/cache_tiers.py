@@ -3,8 +3,6 @@
 The ranks make each copy as a task, beside the steps. Whatever goes wrong with one, its pages are simply a cache miss.
 """
 
-# MERGED: The host memory tier of the prefix cache: an LRU map from page digests to pages.
-
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -29,8 +27,21 @@ _WRITE_BACK_SHARE = 1 / 8  # of the pool, that is kept free or saved, so that fe
 _PUT_SHARE = 1 / 2  # of the host's pages, that may wait for storage. Beyond that, pages are not stored.
 
 
+WritePolicy = Literal["write_through", "selective", "write_back"]
+
+
+OnCopied = Callable[[int, float], None]  # is called with the number of pages that were copied, and the time
+
+
+@dataclass(frozen=True, slots=True)
+class TierConfig:
+    host_pages: int
+    policy: WritePolicy = "write_through"
+    storage: Tier | None = None
+
+
 class HostCache:
-    """Reference-counted pages. A page is free once it is neither cached nor pinned by a copy."""
+    """The host memory tier: an LRU map from digests to pages. A page is free once it is neither cached nor pinned."""
 
     def __init__(self, pages: int, pool: PagePool) -> None:
         self.pages, self._pool, self._allocator = pages, pool, PageAllocator(pages)
@@ -87,19 +98,6 @@ class HostCache:
             raise LeakError(
                 f"host pages have leaked: {len(self._entries)} are cached, {pinned} pinned, {unused} unused"
             )
-
-
-WritePolicy = Literal["write_through", "selective", "write_back"]
-
-
-OnCopied = Callable[[int, float], None]  # is called with the number of pages that were copied, and the time
-
-
-@dataclass(frozen=True, slots=True)
-class TierConfig:
-    host_pages: int
-    policy: WritePolicy = "write_through"
-    storage: Tier | None = None
 
 
 @dataclass(slots=True)

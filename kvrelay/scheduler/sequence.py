@@ -1,6 +1,4 @@
-"""A sequence: one generation as a node sees it, its order in the queues, and which of its rows are reported."""
-
-# MERGED: A node's scheduling limits, and the validation of a sequence against them.
+"""A sequence, which is one generation as a node sees it, and the limits by which a node admits or rejects it."""
 
 from dataclasses import dataclass, field, replace
 from typing import Protocol

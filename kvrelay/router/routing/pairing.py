@@ -1,6 +1,7 @@
-"""Pairing: the choice of a decode node and a prefill node for an attempt, and the load that it puts on them."""
+"""Pairing, and the circuit breaker: the choice of a decode node and a prefill node for an attempt.
 
-# MERGED: A circuit breaker for each pair of nodes, so that not every sequence has to find out that their hand-offs fail.
+A pair whose hand-offs keep failing is avoided for a while, so that not every sequence has to find that out for itself.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
