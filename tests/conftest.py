@@ -1,4 +1,4 @@
-"""MERGED: needs a docstring."""
+"""Fixtures and hooks for all tests."""
 
 import gc
 import json

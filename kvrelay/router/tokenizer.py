@@ -1,8 +1,4 @@
-"""Text to token ids, and back."""
-
-# MERGED: Prompts other than text and chats: token ids, input embeddings, and fill-in-the-middle.
-# MERGED: The model's tokenizer: encodes text and chats to token ids within a length limit, and decodes them.
-# MERGED: The character offset of each token in a text, for `text_offset` and `echo` in completions.
+"""The model's tokenizer, and the forms that a prompt can take: text, a chat, token ids or input embeddings."""
 
 import hashlib
 from dataclasses import dataclass

@@ -1,8 +1,4 @@
-"""The chat template: renders a conversation into the text of a prompt."""
-
-# MERGED: Escapes control tokens in a chat, so that a client's text is never tokenized as one (prompt injection).
-# MERGED: Before the template is rendered, a separator is inserted into each control token that the client has spelled out. Any
-# MERGED: control token that is intact in the rendered prompt therefore comes from the template.
+"""The chat template: renders a conversation into a prompt, with the client's control tokens escaped."""
 
 import inspect
 import re
@@ -26,28 +22,30 @@ from kvrelay.protocol.errors import RequestError, StartupError
 from kvrelay.router.chat.tool_call_parser import TOOL_CALL_FORMATS
 from kvrelay.router.media.inputs import MEDIA_TAGS, SENTINELS, Modality, sentinel_for
 
+_Json = dict[str, Any]
+
 THINK_START, THINK_END = "<think>", "</think>"  # the tags around a model's reasoning
+MAX_ESCAPES = 2**17  # in one chat
 
 _PROBE = "Is this shown?"
+_EMPTY_REASONING = re.compile(rf"{THINK_START}\s*+(?:{THINK_END}\s*+)?\Z")
 # How a media item is written if the template does not render it.
 _MEDIA_AS_TEXT = MEDIA_TAGS | {"audio": f"<|audio_bos|>{MEDIA_TAGS['audio']}<|audio_eos|>\n"}
-
-
-MAX_ESCAPES = 2**17  # in one chat
 
 # Digits pass unchanged through whatever a template does to a string, such as `tojson` or `upper`.
 _SEPARATOR = str(10**19 + secrets.randbelow(10**19))
 _ALIAS = f"<{secrets.token_hex(12)}:{{}}>"
+_REPLY_MARKERS = {
+    THINK_START,
+    THINK_END,
+    *(marker for each in TOOL_CALL_FORMATS.values() for marker in (each.opener, each.closer)),
+} - {"]"}
 _WIDE_CAPITAL = "\N{FULLWIDTH LATIN CAPITAL LETTER A}"
 _BETWEEN_BARS = re.compile(r"<[|\uff5c].+[|\uff5c]>")
 _WORD_AND_PUNCTUATION = re.compile(r"(?s)(?=.*\w)(?=.*[^\w\s])")
 # A template can complete these parts of a token, as when it writes a schema's key between angle brackets.
 _TOKEN_END = re.compile(r"[^\s<>\[\]]*+[>\]]")
 _TOKEN_START = re.compile(r"(?:[<\[]|\A[|/\uff5c])[^\s<>\[\]]*+\Z")
-
-
-_Json = dict[str, Any]
-_EMPTY_REASONING = re.compile(rf"{THINK_START}\s*+(?:{THINK_END}\s*+)?\Z")
 
 
 @dataclass(frozen=True, slots=True)
@@ -204,23 +202,14 @@ class MultimodalChatTemplate(ChatTemplate):
         return _text_part(_MEDIA_AS_TEXT[modality])
 
 
-def _text_part(text: str) -> _Json:
-    return {"type": "text", "text": text}
-
-
-_REPLY_MARKERS = {
-    THINK_START,
-    THINK_END,
-    *(marker for each in TOOL_CALL_FORMATS.values() for marker in (each.opener, each.closer)),
-} - {"]"}
-
-
-def unescape(text: str) -> str:
-    return text.replace(_SEPARATOR, "")
-
-
 class ControlTokenEscaper:
-    """Control tokens are the special tokens, and added tokens that are markup. Gemma's `<table>` is plain text."""
+    """Keeps a client's text in a chat from being tokenized as control tokens (prompt injection).
+
+    Before the template is rendered, a separator is inserted into each control token that the client has spelled out.
+    Any control token that is intact in the rendered prompt therefore comes from the template.
+
+    Control tokens are the special tokens, and added tokens that are markup. Gemma's `<table>` is plain text.
+    """
 
     def __init__(self, backend: Tokenizer, template: ChatTemplate) -> None:
         self._backend, self._added = backend, backend.get_added_tokens_decoder()
@@ -317,6 +306,14 @@ class ControlTokenEscaper:
             if model.token_to_id(name) == token_id and name != getattr(model, "unk_token", None):
                 real_ids[token_id] = [piece.id for character in name for piece in model.tokenize(character)]
         return aliased, real_ids
+
+
+def unescape(text: str) -> str:
+    return text.replace(_SEPARATOR, "")
+
+
+def _text_part(text: str) -> _Json:
+    return {"type": "text", "text": text}
 
 
 def _strings_in(values: list[Any]) -> list[str]:

@@ -1,6 +1,4 @@
-"""Places a prompt's media among its tokens, by expanding each media tag into placeholder tokens."""
-
-# MERGED: Loads a request's media within limits on time and memory: fetches URLs, and decodes files in worker processes.
+"""Loads a request's media: fetches URLs, decodes files in worker processes, and expands the prompt's placeholders."""
 
 import asyncio
 import os
