@@ -1,7 +1,7 @@
-"""Tensor parallelism: which slice of each dimension a rank holds."""
+"""The model config that routers and nodes share, and its parts: RoPE, FP8 quantization, MoE, Mamba-2, media encoders.
 
-# MERGED: The parts of a model's config: RoPE, FP8 quantization, MoE, Mamba-2 and the media encoders.
-# MERGED: The model config that routers and nodes share. A family that needs more fields subclasses it, in `families/`.
+`ModelConfig` comes last. A family that needs more fields subclasses it, in `families/`.
+"""
 
 import math
 from dataclasses import dataclass
@@ -19,9 +19,18 @@ _MAX_TP_SIZE = 8  # that a Mamba-2 state is sliced for
 _KEPT_ROWS = 2**14  # in a node's encoder cache
 _BATCH_POSITIONS = 2**14  # the most that a media encoder computes at once
 
+PositiveInt = Annotated[int, Meta(gt=0)]
+PositiveFloat = Annotated[float, Meta(gt=0)]
+
+# What a layer caches: KV for every token, KV for a sliding window, or one recurrent state for the whole sequence.
+LayerKind = Literal["full", "window", "recurrent"]
+Activation = Literal["silu", "gelu"]  # of an MLP's gate; the GELU is the tanh approximation
+
 
 @dataclass(frozen=True, slots=True)
 class Shard:
+    """A rank's place in tensor parallelism, which decides the slice of each dimension that it holds."""
+
     rank: int = 0
     tp_size: int = 1
 
@@ -34,10 +43,6 @@ class Shard:
         """With more ranks than KV heads, neighbouring ranks each hold a copy of the same head."""
         first = self.rank * total // self.tp_size
         return range(first, first + max(1, total // self.tp_size))
-
-
-PositiveInt = Annotated[int, Meta(gt=0)]
-PositiveFloat = Annotated[float, Meta(gt=0)]
 
 
 class RopeConfig(Struct, frozen=True):
@@ -370,11 +375,6 @@ class AudioEncoderConfig(_EncoderConfig, frozen=True, kw_only=True, tag="SoundEn
 
 
 MediaEncoderConfig = VisionEncoderConfig | AudioEncoderConfig
-
-
-# What a layer caches: KV for every token, KV for a sliding window, or one recurrent state for the whole sequence.
-LayerKind = Literal["full", "window", "recurrent"]
-Activation = Literal["silu", "gelu"]  # of an MLP's gate; the GELU is the tanh approximation
 
 
 class CacheShape(NamedTuple):

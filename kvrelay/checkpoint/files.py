@@ -1,6 +1,7 @@
-"""A checkpoint's files: finding the folder on disk or on the Hugging Face Hub, listing the weights and hashing them."""
+"""A checkpoint's files: finding them on disk or on the Hugging Face Hub, listing them and hashing them.
 
-# MERGED: Confines the paths in admin commands to the folder or the URL that a node's flag allows.
+A path that comes in an admin command is confined to the folder or the URL that a node's flag allows.
+"""
 
 import json
 import logging
@@ -25,16 +26,12 @@ T = TypeVar("T")
 
 NO_TOKENIZER = "none"  # the digest of a folder without one
 PLAIN_WEIGHTS = "model.safetensors", "model.safetensors.index.json"
+HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 _TEXT_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]  # in subfolders too, as 1_Pooling/config.json is
 _WEIGHT_FILES = ["model*.safetensors"]
 _BLOCK_BYTES, _READERS = 2**22, 32
-
 _WRAPPERS = re.compile(r"^((language_|text_)?model\.)*")
-
-
-HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-
 _PLAIN_PATH = re.compile(r"[\w-][\w.-]*(/[\w-][\w.-]*)*/?", re.ASCII)
 
 

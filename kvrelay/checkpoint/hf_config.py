@@ -1,7 +1,7 @@
-"""Helpers with which each family's reader turns the fields of a Hugging Face `config.json` into a `ModelConfig`."""
+"""Turns the fields of a Hugging Face `config.json` into a `ModelConfig`.
 
-# MERGED: The config of a model that has no code here, and runs on the `transformers` backend.
-# MERGED: A node may still refuse such a model while it loads.
+The readers in `families/` share these helpers. A model without a reader is read here, for the `transformers` backend.
+"""
 
 import dataclasses
 import json
@@ -14,6 +14,10 @@ import msgspec
 from kvrelay.checkpoint.config import LayerKind, ModelConfig, Shard, checked_rope, longest_context, read_fp8_config
 from kvrelay.protocol.errors import StartupError
 
+ConfigFields = dict[str, Any]
+ConfigReader = Callable[[ConfigFields], ModelConfig]  # raises a `ValueError` that names the unsupported field
+ConfigT = TypeVar("ConfigT", bound=ModelConfig)
+
 _KINDS: dict[str, LayerKind] = {"full_attention": "full", "sliding_attention": "window"}
 _MULTIPLIERS = "embedding_multiplier", "attention_multiplier", "residual_multiplier", "logits_scaling"
 # These mean the same in every family. Any other field of a `ModelConfig` is set only if the family's reader passes it.
@@ -21,40 +25,8 @@ _COMMON = {
     *("model_type", "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"),
     *("num_key_value_heads", "head_dim", "rms_norm_eps", "tie_word_embeddings", "dtype"),
 }
-_OTHER_HEADS = "ForTokenClassification", "ForQuestionAnswering"
-
-
-_REQUIRED = "vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "max_position_embeddings"
-_OPTIONAL = (
-    *("num_key_value_heads", "head_dim", "intermediate_size", "num_experts_per_tok"),
-    *("sliding_window", "layer_types", "attention_chunk_size", "id2label", "pad_token_id"),
-)
-_REFUSED = (
-    *("is_encoder_decoder", "add_cross_attention", "text_config", "quantization_config", "kv_lora_rank", "alibi"),
-    "attn_temperature_tuning",  # it goes by the length of the model's own cache, and only a long one would show that
-)
-# A checkpoint has no say in which code is run, or in what it returns.
-_IGNORED_PREFIXES = (
-    "_",
-    "attn_implementation",
-    "auto_map",
-    "experts_implementation",
-    "output_",
-    "return_dict",
-    "transformers_",
-)
-_NO_EFFECT_ON_OUTPUT = re.compile(
-    r"source|(torch_)?dtype|architectures|use_cache|initializer_range|id2label|label2id|problem_type|"
-    r"task_specific_params|(bos|eos|pad)_token_id|.*(dropout|pdrop).*"
-)
-_ROPE_TYPES = "default", "linear", "llama3", "yarn", "proportional", "dynamic", "longrope"
-_WHY = "it runs on the model code of `transformers`"
-
-
-ConfigFields = dict[str, Any]
-ConfigReader = Callable[[ConfigFields], ModelConfig]  # raises a `ValueError` that names the unsupported field
-ConfigT = TypeVar("ConfigT", bound=ModelConfig)
 _FAMILY_SPECIFIC = set(ModelConfig.__struct_fields__) - _COMMON
+_OTHER_HEADS = "ForTokenClassification", "ForQuestionAnswering"
 
 
 def with_defaults(saved: ConfigFields, **defaults: Any) -> ConfigFields:
@@ -145,7 +117,37 @@ def _head_fields(fields: ConfigFields) -> ConfigFields:
     return {"head": "classes", "labels": labels, "pad_token_id": fields.get("pad_token_id")}
 
 
+# All that follows is for the `transformers` backend.
+_REQUIRED = "vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "max_position_embeddings"
+_OPTIONAL = (
+    *("num_key_value_heads", "head_dim", "intermediate_size", "num_experts_per_tok"),
+    *("sliding_window", "layer_types", "attention_chunk_size", "id2label", "pad_token_id"),
+)
+_REFUSED = (
+    *("is_encoder_decoder", "add_cross_attention", "text_config", "quantization_config", "kv_lora_rank", "alibi"),
+    "attn_temperature_tuning",  # it goes by the length of the model's own cache, and only a long one would show that
+)
+# A checkpoint has no say in which code is run, or in what it returns.
+_IGNORED_PREFIXES = (
+    "_",
+    "attn_implementation",
+    "auto_map",
+    "experts_implementation",
+    "output_",
+    "return_dict",
+    "transformers_",
+)
+_NO_EFFECT_ON_OUTPUT = re.compile(
+    r"source|(torch_)?dtype|architectures|use_cache|initializer_range|id2label|label2id|problem_type|"
+    r"task_specific_params|(bos|eos|pad)_token_id|.*(dropout|pdrop).*"
+)
+_ROPE_TYPES = "default", "linear", "llama3", "yarn", "proportional", "dynamic", "longrope"
+_WHY = "it runs on the model code of `transformers`"
+
+
 class TransformersBackendConfig(ModelConfig, frozen=True, kw_only=True):
+    """The config of a model that runs on the code of `transformers`. A node may still refuse it while it loads."""
+
     source: str  # all fields, as JSON, for any may shape the KV
     num_experts_per_tok: int = 1
 

@@ -1,6 +1,4 @@
-"""A checkpoint that has been found and is ready to be loaded, and the digests that identify it."""
-
-# MERGED: Validates a node's settings against its model and its draft model, before any weights are loaded.
+"""Finds a checkpoint, identifies it by digests, and validates a node's settings against it before anything loads."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,8 +20,6 @@ from kvrelay.protocol.errors import CheckpointError, StartupError
 from kvrelay.settings import NodeSettings, flag_name
 
 DUMMY_DIGEST = "dummy"  # the digest of random weights
-
-
 CACHE_TIER_SETTINGS = "host_cache_tokens", "host_cache_ratio", "disk_cache", "mooncake_store"  # each turns a tier on
 _SPEC_DECODE_SETTINGS = "draft_model", "draft_lookup"
 

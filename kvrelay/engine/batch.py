@@ -1,6 +1,8 @@
-"""A step's batch: `HostBatch` has flat arrays and the slot mapping, and `ForwardBatch` a model's input tensors."""
+"""A step's batch, on its way from the scheduler's plan to a model's inputs.
 
-# MERGED: Per-step metadata: the builder that each kind of layer has, and the packing of all tables into one upload.
+`HostBatch` flattens the spans, and has the slot mapping. Each kind of layer has a `MetadataBuilder` that makes its
+tables from that. `MetadataPacker` uploads all tables in one copy, and gives the `ForwardBatch` that a model takes.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -21,7 +23,6 @@ from kvrelay.scheduler.step import StepPlan
 TEMPERATURE, TOP_P, LOG_MIN_P, TOP_K, KEY_LOW, KEY_HIGH, LOGITS_ROW = range(7)
 SAMPLING_COLUMNS = 7
 _GREEDY_BELOW, _UNIFORM_ABOVE = 1e-5, 1e9  # temperatures past these would overflow float32, and change nothing
-
 
 Ints = NDArray[np.int32]
 
@@ -114,33 +115,6 @@ def expand_counts(counts: Ints) -> tuple[Ints, Ints]:
     """For `counts[i]` items of each group `i`: each item's group, and its index within the group."""
     groups = np.arange(len(counts), dtype=np.int32).repeat(counts)
     return groups, np.arange(len(groups), dtype=np.int32) - (counts.cumsum(dtype=np.int32) - counts)[groups]
-
-
-def sampling_table(params: list[SamplingParams], positions: Ints) -> Ints:
-    """Sampling parameters as [len(params), SAMPLING_COLUMNS], with the random key for each position."""
-    rows = bytearray().join([_sampling_row(s.temperature, s.top_p, s.min_p, s.top_k) for s in params])
-    table = np.frombuffer(rows, np.int32).reshape(-1, SAMPLING_COLUMNS)
-    if any(s.temperature for s in params):
-        # The noise depends on the seed and the position alone, so it does not matter which node or step samples.
-        keys = _splitmix64(_splitmix64(np.array([s.seed for s in params], np.uint64)) + positions.astype(np.uint64))
-        table[:, KEY_LOW:LOGITS_ROW] = keys.view(np.int32).reshape(-1, 2)
-    return table
-
-
-@lru_cache(4096)
-def _sampling_row(temperature: float, top_p: float, min_p: float, top_k: int) -> bytes:
-    floats = np.array([min(temperature, _UNIFORM_ABOVE), top_p, min_p], np.float32)
-    floats[TEMPERATURE] *= floats[TEMPERATURE] >= _GREEDY_BELOW
-    with np.errstate(divide="ignore"):
-        floats[LOG_MIN_P] = np.log(floats[LOG_MIN_P])
-    return floats.tobytes() + np.array([top_k, 0, 0, 0], np.int32).tobytes()
-
-
-def _splitmix64(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    x = x + np.uint64(0x9E3779B97F4A7C15)
-    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return x ^ (x >> np.uint64(31))
 
 
 TableCapacity = dict[str, int]  # the most values that each table may have, by its name
@@ -283,3 +257,30 @@ class MetadataPacker:
 
 def _keyed(builder: MetadataBuilder | None, capacity: TableCapacity) -> dict[TableKey, int]:
     return {(builder, name): length for name, length in capacity.items()}
+
+
+def sampling_table(params: list[SamplingParams], positions: Ints) -> Ints:
+    """Sampling parameters as [len(params), SAMPLING_COLUMNS], with the random key for each position."""
+    rows = bytearray().join([_sampling_row(s.temperature, s.top_p, s.min_p, s.top_k) for s in params])
+    table = np.frombuffer(rows, np.int32).reshape(-1, SAMPLING_COLUMNS)
+    if any(s.temperature for s in params):
+        # The noise depends on the seed and the position alone, so it does not matter which node or step samples.
+        keys = _splitmix64(_splitmix64(np.array([s.seed for s in params], np.uint64)) + positions.astype(np.uint64))
+        table[:, KEY_LOW:LOGITS_ROW] = keys.view(np.int32).reshape(-1, 2)
+    return table
+
+
+@lru_cache(4096)
+def _sampling_row(temperature: float, top_p: float, min_p: float, top_k: int) -> bytes:
+    floats = np.array([min(temperature, _UNIFORM_ABOVE), top_p, min_p], np.float32)
+    floats[TEMPERATURE] *= floats[TEMPERATURE] >= _GREEDY_BELOW
+    with np.errstate(divide="ignore"):
+        floats[LOG_MIN_P] = np.log(floats[LOG_MIN_P])
+    return floats.tobytes() + np.array([top_k, 0, 0, 0], np.int32).tobytes()
+
+
+def _splitmix64(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    x = x + np.uint64(0x9E3779B97F4A7C15)
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return x ^ (x >> np.uint64(31))

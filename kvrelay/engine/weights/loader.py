@@ -1,13 +1,8 @@
-"""The weight registry: where each checkpoint tensor lies on a rank, recorded while the model is built.
+"""The weight loader: gives a model its shards of a checkpoint, and registers each so that it can be updated in place.
 
-Weights are fused, sharded, quantized and repacked as they load. The registry lets them be overwritten, read back and
-saved later, by their names in the checkpoint.
+A model must therefore compute with the tensors that it is given, or with views of them. Anything else that it makes
+from weights goes through `WeightLoader.derived`.
 """
-
-# MERGED: The weight loader: gives a model its shards of a checkpoint, and registers each so that it can be updated in place.
-# MERGED: A model must therefore compute with the tensors that it is given, or with views of them. Anything else that it makes
-# MERGED: from weights goes through `WeightLoader.derived`.
-# MERGED: Checks that a checkpoint whose config ties the output head to the embedding does not hold another head.
 
 import re
 from collections import defaultdict
@@ -39,12 +34,11 @@ from kvrelay.engine.sizing import EngineSizes
 from kvrelay.engine.weights.sources import Slices, TensorShape, WeightSource, open_weight_source
 from kvrelay.protocol.errors import CheckpointError
 
-_QUANTIZED_AT_ONCE = 2**24  # values; each takes about 12 bytes meanwhile
-
-
 _HEAD = "lm_head.weight"
 _EMBEDDING = re.compile(r"(.*\.)?(embed_tokens|embed_in|wte|word_embeddings)\.weight")
 _COMPARED_ROWS = 4096
+
+_QUANTIZED_AT_ONCE = 2**24  # values; each takes about 12 bytes meanwhile
 
 
 class WeightFormat(NamedTuple):
