@@ -1,8 +1,4 @@
-"""The bootstrap server's store of leases and the desired state: the interface, and the one in memory."""
-
-# MERGED: Keeps the desired state in a file, so that it outlasts a crash of every part of the cluster at once.
-# MERGED: Each version is appended as a line of JSON, and the highest that can be read counts. So a write that is cut short
-# MERGED: loses nothing, and the file is never renamed, which lets it be a memfd that `kvrelay up` holds.
+"""The bootstrap server's store of leases and the desired state: the interface, and the one in memory with its file."""
 
 import asyncio
 import fcntl
@@ -25,10 +21,6 @@ from kvrelay.protocol.errors import StartupError
 
 log = logging.getLogger(__name__)
 
-NEW_CLUSTER = DesiredState(version=1)
-_MAX_BYTES = 2**20  # beyond which the older lines are dropped
-_LINE_START = b'\n{"version":'
-
 LEASE_SECONDS = 5.0
 MAX_NODES = 10_000
 
@@ -37,76 +29,9 @@ MAX_DEPARTURES = 256
 _TICK_SECONDS = 0.5
 _STOP_SECONDS = 0.2  # for the clients that are between two polls
 
-
-class StateFile:
-    def __init__(self, path: Path) -> None:
-        """Raises `OSError` if the file cannot be written, has other contents, or is in use by another server."""
-        self.path = path
-        self._file = open(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), "r+b", buffering=0)  # noqa: SIM115
-        try:
-            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            self._file.close()
-            raise OSError("another bootstrap server uses it") from None
-        if not _LINE_START.startswith(self._file.read(len(_LINE_START))):
-            self._file.close()
-            raise OSError("it holds something else than a cluster's desired state")
-
-    def read(self) -> DesiredState:
-        self._file.seek(0)
-        versions = [DesiredState()]
-        for line in self._file.readall().split(b"\n"):
-            with suppress(ValueError):
-                versions.append(msgspec.json.decode(line, type=DesiredState))
-        return max(versions, key=lambda each: each.version)
-
-    def write(self, desired_state: DesiredState) -> None:
-        line, end = b"\n" + msgspec.json.encode(desired_state), self._file.seek(0, os.SEEK_END)
-        self._write_at(end, line)
-        if end > max(_MAX_BYTES, len(line)):  # the copy at the end stays whole until the one at the start is
-            self._write_at(0, line)
-            self._file.truncate(len(line))
-
-    def close(self) -> None:
-        self._file.close()
-
-    def _write_at(self, offset: int, line: bytes) -> None:
-        if os.pwrite(self._file.fileno(), line, offset) < len(line):
-            raise OSError("the disk is full")
-        os.fdatasync(self._file.fileno())
-
-
-def init_state_file(path: Path) -> None:
-    """Writes the state of a new cluster. With no state at all, nodes would wait for a client to restore one."""
-    with closing(StateFile(path)) as file:
-        file.write(NEW_CLUSTER)
-
-
-@contextmanager
-def open_state_file(path: str | None, port: int, token: str) -> Iterator[StateFile | None]:
-    """Opens `--state-file` or the default one. Only the default one is removed after an orderly stop."""
-    if path is not None:
-        try:
-            file: StateFile | None = StateFile(Path(path).expanduser())
-        except OSError as error:
-            raise StartupError(f"cannot use --state-file {path}: {error}") from error
-    else:
-        file = _open_default(port, token)
-    with closing(file) if file else nullcontext():
-        yield file
-        if file and path is None:
-            file.path.unlink(missing_ok=True)
-
-
-def _open_default(port: int, token: str) -> StateFile | None:
-    """Opens the default file, which depends on the port and the secret. A server that cannot have one still runs."""
-    try:
-        folder = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state") / "kvrelay"
-        folder.mkdir(0o700, parents=True, exist_ok=True)
-        return StateFile(folder / f"bootstrap-{port}-{sha256(token.encode()).hexdigest()[:12]}.jsonl")
-    except (OSError, RuntimeError) as error:  # the second is for a user without a home
-        log.warning("the desired state will be lost if all parts crash at once; give --state-file: %s", error)
-        return None
+NEW_CLUSTER = DesiredState(version=1)
+_MAX_BYTES = 2**20  # beyond which the older lines are dropped
+_LINE_START = b'\n{"version":'
 
 
 class StoreUnavailableError(Exception):
@@ -198,6 +123,50 @@ class LeaseStore(ABC):
         self._changed.clear()
 
 
+class StateFile:
+    """The desired state in a file, so that it outlasts a crash of every process of the cluster at once.
+
+    Each version is appended as a line of JSON, and the highest that can be read counts. So a write that is cut short
+    loses nothing, and the file is never renamed, which lets it be a memfd that `kvrelay up` holds.
+    """
+
+    def __init__(self, path: Path) -> None:
+        """Raises `OSError` if the file cannot be written, has other contents, or is in use by another server."""
+        self.path = path
+        self._file = open(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), "r+b", buffering=0)  # noqa: SIM115
+        try:
+            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            self._file.close()
+            raise OSError("another bootstrap server uses it") from None
+        if not _LINE_START.startswith(self._file.read(len(_LINE_START))):
+            self._file.close()
+            raise OSError("it holds something else than a cluster's desired state")
+
+    def read(self) -> DesiredState:
+        self._file.seek(0)
+        versions = [DesiredState()]
+        for line in self._file.readall().split(b"\n"):
+            with suppress(ValueError):
+                versions.append(msgspec.json.decode(line, type=DesiredState))
+        return max(versions, key=lambda each: each.version)
+
+    def write(self, desired_state: DesiredState) -> None:
+        line, end = b"\n" + msgspec.json.encode(desired_state), self._file.seek(0, os.SEEK_END)
+        self._write_at(end, line)
+        if end > max(_MAX_BYTES, len(line)):  # the copy at the end stays whole until the one at the start is
+            self._write_at(0, line)
+            self._file.truncate(len(line))
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _write_at(self, offset: int, line: bytes) -> None:
+        if os.pwrite(self._file.fileno(), line, offset) < len(line):
+            raise OSError("the disk is full")
+        os.fdatasync(self._file.fileno())
+
+
 class MemoryStore(LeaseStore):
     """Keeps leases in memory, and the desired state also in a file."""
 
@@ -259,3 +228,36 @@ class MemoryStore(LeaseStore):
         if self.records.pop(incarnation, None):
             del self._expiries[incarnation]
             self._note_change()
+
+
+def init_state_file(path: Path) -> None:
+    """Writes the state of a new cluster. With no state at all, nodes would wait for a client to restore one."""
+    with closing(StateFile(path)) as file:
+        file.write(NEW_CLUSTER)
+
+
+@contextmanager
+def open_state_file(path: str | None, port: int, token: str) -> Iterator[StateFile | None]:
+    """Opens `--state-file` or the default one. Only the default one is removed after an orderly stop."""
+    if path is not None:
+        try:
+            file: StateFile | None = StateFile(Path(path).expanduser())
+        except OSError as error:
+            raise StartupError(f"cannot use --state-file {path}: {error}") from error
+    else:
+        file = _open_default(port, token)
+    with closing(file) if file else nullcontext():
+        yield file
+        if file and path is None:
+            file.path.unlink(missing_ok=True)
+
+
+def _open_default(port: int, token: str) -> StateFile | None:
+    """Opens the default file, which depends on the port and the secret. A server that cannot have one still runs."""
+    try:
+        folder = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state") / "kvrelay"
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        return StateFile(folder / f"bootstrap-{port}-{sha256(token.encode()).hexdigest()[:12]}.jsonl")
+    except (OSError, RuntimeError) as error:  # the second is for a user without a home
+        log.warning("the desired state will be lost if all parts crash at once; give --state-file: %s", error)
+        return None

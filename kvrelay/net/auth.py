@@ -1,6 +1,4 @@
-"""Authentication within a cluster: `--cluster-secret` gives a CURVE key pair, and a token for the bootstrap server."""
-
-# MERGED: Validates an API key for use in an HTTP header.
+"""Credentials: the CURVE key pair and bootstrap token that `--cluster-secret` gives, and API keys for HTTP headers."""
 
 import hashlib
 import hmac

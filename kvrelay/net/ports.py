@@ -1,6 +1,4 @@
-"""Resolves this host's addresses, and binds and reserves its TCP ports."""
-
-# MERGED: Controls the TCP sockets that a native transfer library opens, where the library has no setting for them.
+"""This host's addresses and TCP ports, and options for the sockets that a native transfer library opens by itself."""
 
 import errno
 import os
@@ -18,7 +16,6 @@ from kvrelay.protocol.addresses import is_loopback, is_wildcard
 from kvrelay.protocol.errors import StartupError
 
 _LOCK_SECONDS = 5.0
-
 
 # Prefixes of the variables that would override the transport that kvrelay chooses for Mooncake's engine or store.
 MOONCAKE_TRANSPORT_VARIABLES = (

@@ -1,7 +1,5 @@
 """KV offloading on one rank: the host cache's memory, and copies between the pool, that memory and storage."""
 
-# MERGED: Opens the storage that the settings name.
-
 import logging
 import math
 import weakref
@@ -33,25 +31,6 @@ from kvrelay.transfer.layout import group_runs
 log = logging.getLogger(__name__)
 
 _THREAD_BY_KIND = {"load": "load", "save": "save", "count": "get", "get": "get", "put": "put", "clear": "put"}
-
-
-def open_storage(
-    settings: NodeSettings, identity: bytes, page_bytes: int, host: str, model: str = ""
-) -> Storage | None:
-    """The storage that the settings name, if any.
-
-    `identity` is everything but the key that determines a page's bytes: the weights, the fingerprint and this rank's
-    heads. `model` is the same for all versions of the weights, and says which pages a flush removes.
-    """
-    model = sha256(model.encode()).hexdigest()[:16]
-    if settings.disk_cache and settings.mooncake_store:
-        raise StartupError("give --disk-cache or --mooncake-store, not both")
-    if settings.disk_cache:
-        return DiskStorage(settings.disk_cache, int(settings.disk_cache_gib * GIB), model, identity, page_bytes)
-    if settings.mooncake_store:
-        return MooncakeStore(settings, model, identity, page_bytes, host)
-    return None
-
 
 PageFormat = list[object]  # everything that determines a page's bytes, apart from its key and the weights
 
@@ -198,6 +177,24 @@ def open_tiers(
     storage = open_storage(settings, _storage_identity(weights_digest, page_format), page_bytes(stores), address, model)
     config = TierConfig(pages, settings.cache_write_policy, storage.tier if storage else None)
     return config, TierCopier(stores, pages, storage, page_format, wake)
+
+
+def open_storage(
+    settings: NodeSettings, identity: bytes, page_bytes: int, host: str, model: str = ""
+) -> Storage | None:
+    """The storage that the settings name, if any.
+
+    `identity` is everything but the key that determines a page's bytes: the weights, the fingerprint and this rank's
+    heads. `model` is the same for all versions of the weights, and says which pages a flush removes.
+    """
+    model = sha256(model.encode()).hexdigest()[:16]
+    if settings.disk_cache and settings.mooncake_store:
+        raise StartupError("give --disk-cache or --mooncake-store, not both")
+    if settings.disk_cache:
+        return DiskStorage(settings.disk_cache, int(settings.disk_cache_gib * GIB), model, identity, page_bytes)
+    if settings.mooncake_store:
+        return MooncakeStore(settings, model, identity, page_bytes, host)
+    return None
 
 
 def _storage_identity(weights_digest: str, page_format: PageFormat) -> bytes:

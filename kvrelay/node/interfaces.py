@@ -1,6 +1,8 @@
-"""What a node's first rank, which alone decides, tells the others. Every rank carries out the same orders in turn."""
+"""The interfaces around the step loop, which a real node and the simulators each implement.
 
-# MERGED: The interfaces that the step loop depends on. A real node and the simulators each implement them.
+The loop runs on rank 0, which alone decides. It sends orders that every rank runs in turn, and learns the outcomes of
+their tasks by consensus.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
@@ -30,6 +32,48 @@ from kvrelay.protocol.stats import QueueLengths
 from kvrelay.scheduler.scheduler import OwnershipSnapshot
 from kvrelay.scheduler.sequence import Sequence
 from kvrelay.scheduler.step import InterStepOps, StepPlan, StepResult
+
+
+class Role(Protocol):
+    """A node's prefill or decode logic. Events and the time go in, and actions come out in `outbox`."""
+
+    outbox: list[RoleAction]
+    draining: bool
+    restart_reason: str | None  # why the node should be restarted
+
+    @property
+    def is_frozen(self) -> bool: ...
+    @property
+    def sequences(self) -> int: ...
+    @property
+    def queued_tokens(self) -> int: ...
+    @property
+    def partners(self) -> int: ...
+
+    def handle(self, event: NodeEvent, now: float) -> None: ...
+    def publish(self, advanced: list[Sequence], now: float) -> None: ...
+    def advance(self, now: float) -> None: ...
+    def has_sessions_to_hand_over(self, now: float) -> bool: ...
+    def pushes(self) -> list[PushPages]: ...
+    def queues(self) -> QueueLengths: ...
+    def ownership(self) -> OwnershipSnapshot: ...
+    def give_up(self) -> None: ...
+    def hand_all_back(self, reason: str, status: int) -> None: ...
+
+
+class StepFuture(Protocol):
+    """A step that was launched on the device."""
+
+    def done(self) -> bool: ...
+    def result(self) -> StepResult: ...
+
+
+class LoopOutputs(NamedTuple):
+    """Where the step loop sends messages, requests for grammar masks, and KV-cache events."""
+
+    send: Callable[[Send], None]
+    compute_mask: Callable[[ComputeMask], None]
+    publish: Callable[[list[CacheChange]], None]
 
 
 class LaunchStep(Struct, tag="Launch"):
@@ -62,8 +106,8 @@ AsyncOrder = WriteMetadata | VerifyTransfer | TierCopy | RunCommand | ConnectPee
 RankOrder = LaunchStep | LaunchInterStepOps | AsyncOrder | AgreeOnTasks | StopRanks
 
 # The only values that msgspec does not know are arrays of pages.
-encode = msgspec.msgpack.Encoder(enc_hook=np.ndarray.tobytes).encode
-decode = msgspec.msgpack.Decoder(RankOrder, dec_hook=lambda _, data: np.frombuffer(data, np.int32)).decode
+encode_order = msgspec.msgpack.Encoder(enc_hook=np.ndarray.tobytes).encode
+decode_order = msgspec.msgpack.Decoder(RankOrder, dec_hook=lambda _, data: np.frombuffer(data, np.int32)).decode
 
 
 class TaskConsensus:
@@ -111,40 +155,6 @@ class TaskConsensus:
         return status, over, not progress.may_still_land, self._rank if failed else 2**31 - 1, progress.pages
 
 
-class Role(Protocol):
-    """A node's prefill or decode logic. Events and the time go in, and actions come out in `outbox`."""
-
-    outbox: list[RoleAction]
-    draining: bool
-    restart_reason: str | None  # why the node should be restarted
-
-    @property
-    def is_frozen(self) -> bool: ...
-    @property
-    def sequences(self) -> int: ...
-    @property
-    def queued_tokens(self) -> int: ...
-    @property
-    def partners(self) -> int: ...
-
-    def handle(self, event: NodeEvent, now: float) -> None: ...
-    def publish(self, advanced: list[Sequence], now: float) -> None: ...
-    def advance(self, now: float) -> None: ...
-    def has_sessions_to_hand_over(self, now: float) -> bool: ...
-    def pushes(self) -> list[PushPages]: ...
-    def queues(self) -> QueueLengths: ...
-    def ownership(self) -> OwnershipSnapshot: ...
-    def give_up(self) -> None: ...
-    def hand_all_back(self, reason: str, status: int) -> None: ...
-
-
-class StepFuture(Protocol):
-    """A step that was launched on the device."""
-
-    def done(self) -> bool: ...
-    def result(self) -> StepResult: ...
-
-
 class RankExecutor(Protocol):
     """All tensor-parallel ranks of a node, as the step loop drives them."""
 
@@ -155,11 +165,3 @@ class RankExecutor(Protocol):
     def launch_inter_step_ops(self, inter_step_ops: InterStepOps) -> StepFuture: ...
     def execute(self, order: AsyncOrder) -> None: ...
     def agree_on_tasks(self) -> list[TaskOutcome]: ...
-
-
-class LoopOutputs(NamedTuple):
-    """Where the step loop sends messages, requests for grammar masks, and KV-cache events."""
-
-    send: Callable[[Send], None]
-    compute_mask: Callable[[ComputeMask], None]
-    publish: Callable[[list[CacheChange]], None]

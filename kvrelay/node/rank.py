@@ -42,7 +42,7 @@ from kvrelay.node.rank_group import RankGroup, check_ranks_match, fingerprint_of
 from kvrelay.protocol import commands
 from kvrelay.protocol.desired_state import MemoryTag
 from kvrelay.protocol.directory import RankAddress
-from kvrelay.protocol.errors import CommandError, StartupError
+from kvrelay.protocol.errors import CommandError, OperatorError, StartupError
 from kvrelay.protocol.events import PushPages, RunCommand, TaskOutcome, TierCopy, VerifyTransfer, WriteMetadata
 from kvrelay.protocol.sampling_params import LogitsProcessorParams, OutputOptions, SamplingParams, SequenceOptions
 from kvrelay.protocol.stats import Counters
@@ -95,16 +95,17 @@ class DeviceResources:
         return self._serving
 
     def execute(self, command: commands.SetReleasedMemory) -> bytes:
-        self.set_released(command.released)
+        self.set_released(command.released, CommandError)
         return b""
 
-    def set_released(self, released: frozenset[MemoryTag]) -> None:
+    def set_released(self, released: frozenset[MemoryTag], error_class: type[OperatorError]) -> None:
         """Releases what `released` names, and resumes the rest.
 
         All ranks call it together, with no step under way. After a failure it can be called again.
+        A lack of memory is raised as `error_class`.
         """
         self.group.run_on_all(lambda: self._release(released))
-        with explain_out_of_memory(self.sizes.device):
+        with explain_out_of_memory(self.sizes.device, error_class):
             self.group.run_on_all(lambda: self._resume(released))
             if not released:
                 self._start_serving()
@@ -204,7 +205,7 @@ class RankWorker:
         lora = LoraLoader(settings, models.model)
         self.reconciler.lora, self._counters = lora.load_initial(group), Counters()
         self.resources = resources = DeviceResources(models, sizes, self.limits, group, backend, faults, wake)
-        resources.set_released(frozenset())
+        resources.set_released(frozenset(), StartupError)
         self._tiers: TierConfig | None = None
         if (pages := host_cache_pages(settings, sizes.pages)) and resources.memory:
             self._tiers, resources.copier = open_tiers(

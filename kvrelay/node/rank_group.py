@@ -25,8 +25,7 @@ from kvrelay.checkpoint.saved_model import Checkpoint
 from kvrelay.engine.layers.parallel import TensorParallelGroup
 from kvrelay.engine.sizing import EngineSizes
 from kvrelay.net.ports import Rendezvous, bind, interface_with, keep_alive
-from kvrelay.node import interfaces
-from kvrelay.node.interfaces import RankOrder, StopRanks
+from kvrelay.node.interfaces import RankOrder, StopRanks, decode_order, encode_order
 from kvrelay.protocol.desired_state import WeightsVersion
 from kvrelay.protocol.directory import Fingerprint
 from kvrelay.protocol.errors import OperatorError, StartupError
@@ -140,7 +139,7 @@ class DistributedRankGroup(RankGroup):
 
     def send_order(self, order: RankOrder) -> None:
         self._stopping = isinstance(order, StopRanks)
-        data = interfaces.encode(order)
+        data = encode_order(order)
         for connection in self._connections.values():
             connection.send_bytes(data)
         if self._stopping:
@@ -157,7 +156,7 @@ class DistributedRankGroup(RankGroup):
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: self._connections[0].send_bytes(_DRAIN))
         threading.Thread(target=self._send_heartbeats, name="beat", daemon=True).start()
-        while not isinstance(order := interfaces.decode(self._connections[0].recv_bytes()), StopRanks):
+        while not isinstance(order := decode_order(self._connections[0].recv_bytes()), StopRanks):
             yield order
 
     def _accept(self, host: str) -> dict[int, Connection]:

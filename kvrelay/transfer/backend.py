@@ -1,9 +1,5 @@
 """The transfer backend interface. A backend moves bytes between registered memory, and knows no pages or rooms."""
 
-# MERGED: GPU memory for a KV pool, from the driver and not from torch's allocator.
-# MERGED: Under `expandable_segments` or `backend:cudaMallocAsync`, torch's memory cannot be shared by CUDA IPC or be registered
-# MERGED: for RDMA as one piece.
-
 from dataclasses import dataclass
 from typing import Literal, Protocol
 

@@ -1,7 +1,7 @@
-"""Which rank sends which KV heads to which, between nodes of any two tensor-parallel sizes."""
+"""Where a hand-off's bytes go: which rank sends which KV heads, the byte ranges of pages, and the metadata slot.
 
-# MERGED: Metadata slots. A hand-off writes its slot after all KV pages, and the decode node checks the slot first.
-# MERGED: The status of a hand-off, and the progress of a task on one rank.
+The slot is written after all KV pages, and is the first thing that the decode node checks.
+"""
 
 import struct
 from collections.abc import Sequence
@@ -17,15 +17,17 @@ from kvrelay.protocol.events import FirstTokens
 from kvrelay.protocol.pages import Pages
 from kvrelay.protocol.sampling_params import MAX_CHOICES, MAX_CHOSEN_IDS, MAX_TOP_LOGPROBS
 
+Runs = NDArray[np.int64]  # [runs, 3] of (first source page, first destination page, pages)
+Ranges = NDArray[np.int64]  # [ranges, 3] of (source address, destination address, bytes)
+
 # After the header come each choice's first token, each one's logprob, and then the rest of a row of logprobs, which
 # is the same for all choices.
 _HEADER = struct.Struct("<QiiQHH")
 _BODY_BYTES = 4 * (2 * MAX_CHOICES + 2 * MAX_TOP_LOGPROBS + MAX_CHOSEN_IDS)
 _DIGEST_BYTES = 8  # at the end. In a link test, the digest covers the test pattern and the rest of the slot.
 
-
-Runs = NDArray[np.int64]  # [runs, 3] of (first source page, first destination page, pages)
-Ranges = NDArray[np.int64]  # [ranges, 3] of (source address, destination address, bytes)
+# Whole cache lines, so that no two writers ever share one.
+SLOT_BYTES = -(-(_HEADER.size + _BODY_BYTES + _DIGEST_BYTES) // 64) * 64
 
 
 class HeadRoute(NamedTuple):
@@ -72,10 +74,6 @@ def byte_ranges(runs: Runs, sources: Sequence[Region], destinations: Sequence[Re
     page_bytes = np.array([source.page_bytes for source, _ in pairs], np.int64)
     ranges: Ranges = bases[:, None, :] + runs[None, :, :] * page_bytes[:, None, None]
     return ranges.reshape(-1, 3)
-
-
-# Whole cache lines, so that no two writers ever share one.
-SLOT_BYTES = -(-(_HEADER.size + _BODY_BYTES + _DIGEST_BYTES) // 64) * 64
 
 
 class SlotHeader(NamedTuple):

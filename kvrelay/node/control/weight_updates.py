@@ -45,7 +45,7 @@ from kvrelay.protocol.desired_state import WeightsVersion
 from kvrelay.protocol.errors import CommandError, OperatorError, blaming
 from kvrelay.settings import NodeSettings
 from kvrelay.weight_sync import broadcast, ipc
-from kvrelay.weight_sync.broadcast import parse_dtype
+from kvrelay.weight_sync.tensors import parse_dtype
 
 T = TypeVar("T")
 

@@ -9,7 +9,7 @@ from tests.support.models import fresh_prompt, greedy
 
 GARBLING = """
 from kvrelay.transfer.backends.local import LocalBackend
-from kvrelay.transfer.slot import SLOT_BYTES
+from kvrelay.transfer.layout import SLOT_BYTES
 
 class Garbling(LocalBackend):
     def connect(self, endpoint):

@@ -11,7 +11,6 @@ import torch
 
 from kvrelay.engine.devices import explain_out_of_memory
 from kvrelay.protocol.errors import StartupError
-from kvrelay.transfer import backend as gpu_pool
 from kvrelay.transfer.backend import BackendOptions, TransferError
 from kvrelay.transfer.backends import backend_names, mooncake, nics, nixl, open_backend
 from tests.integration.transfer.peers import Peer
@@ -215,7 +214,7 @@ def driver_blocks(monkeypatch):
         blocks.append(Mock(memory=torch.empty(size, dtype=torch.uint8), handle=b""))
         return blocks[-1]
 
-    monkeypatch.setattr(gpu_pool, "GpuBlock", allocate)
+    monkeypatch.setattr("kvrelay.transfer.backend.GpuBlock", allocate)
     monkeypatch.setattr("kvrelay.transfer.backends.cuda_ipc.copy_ranges", Mock())
     return blocks
 

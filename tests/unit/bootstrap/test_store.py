@@ -1,10 +1,9 @@
-"""MERGED: needs a docstring."""
+"""The store in memory, and its state file."""
 
 import asyncio
 
 import pytest
 
-from kvrelay.bootstrap import store as state_file
 from kvrelay.bootstrap.settings import EtcdSettings
 from kvrelay.bootstrap.store import LEASE_SECONDS, MemoryStore, StoreUnavailableError, open_state_file
 from kvrelay.protocol.desired_state import DesiredState
@@ -53,7 +52,7 @@ def test_a_server_runs_without_a_default_file_if_it_must(tmp_path, monkeypatch, 
 
 
 def test_a_named_file_stays_small_and_loses_nothing_to_a_write_that_was_cut_short(tmp_path, monkeypatch):
-    monkeypatch.setattr(state_file, "_MAX_BYTES", 500)
+    monkeypatch.setattr("kvrelay.bootstrap.store._MAX_BYTES", 500)
     for version in range(1, 20):
         with open_state_file(str(path := tmp_path / "state"), 1, "") as file:
             assert file.read().version == version - 1
