@@ -1,9 +1,8 @@
-"""Dense GEMM kernels."""
+"""The dense GEMM kernels for Hopper: split-K for small batches, and a fused gate-up GEMM for large ones.
 
-# MERGED: The split-K GEMM for small batches on Hopper, tiled to read the weight at full memory bandwidth.
-# MERGED: Unlike cuBLAS, it can fuse the MLP's activation, and can leave the reduction of its splits to the next kernel.
-# MERGED: The MLP's gate-up GEMM for large batches on Hopper, as a persistent kernel with the activation fused in.
-# MERGED: It multiplies about as fast as cuBLAS, and never writes the gate and up outputs to memory.
+Unlike cuBLAS, both can fuse the MLP's activation, and the split-K GEMM can leave the reduction of its splits to the
+next kernel. `linear.py` chooses between them and cuBLAS.
+"""
 
 from functools import cache
 

@@ -70,11 +70,11 @@ class TritonLoRA(LoRABackend):
         rows, spans, _ = size
         return [{}, {"slots": rows, "groups": table(rows), "last_slots": spans, "last_groups": table(spans)}]
 
-    def build(self, batch: HostBatch) -> StepMetadata:
-        if (last := self.span_slots(batch)) is None:
+    def build(self, host_batch: HostBatch) -> StepMetadata:
+        if (last := self.span_slots(host_batch)) is None:
             return StepMetadata({})
-        row_slots, last_groups = last[batch.row_spans], group_tables(last, self.bank.capacity.slots)
-        groups = last_groups if batch.only_single_tokens else group_tables(row_slots, self.bank.capacity.slots)
+        row_slots, last_groups = last[host_batch.row_spans], group_tables(last, self.bank.capacity.slots)
+        groups = last_groups if host_batch.only_single_tokens else group_tables(row_slots, self.bank.capacity.slots)
         return StepMetadata(
             {"slots": row_slots[:, 0], "groups": groups, "last_slots": last[:, 0], "last_groups": last_groups}
         )

@@ -54,8 +54,8 @@ class TritonSsm(SsmBackend):
     def capacities(self, size: GraphSize) -> list[TableCapacity]:
         return [{"decode": size.spans * DECODE_COLUMNS, "prefill": size.tiles * PREFILL_COLUMNS}]
 
-    def build(self, batch: HostBatch) -> StepMetadata:
-        return StepMetadata({"decode": decode_state_table(batch), "prefill": prefill_state_table(batch)})
+    def build(self, host_batch: HostBatch) -> StepMetadata:
+        return StepMetadata({"decode": decode_state_table(host_batch), "prefill": prefill_state_table(host_batch)})
 
     def bind(self, tables: dict[str, Tensor], pages: Tensor, eager_data: Any) -> None:
         self._decode_table = tables["decode"].view(-1, DECODE_COLUMNS)

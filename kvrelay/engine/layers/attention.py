@@ -42,8 +42,8 @@ class AttentionBackend(MetadataBuilder, ABC):
 class TorchAttention(AttentionBackend):
     """Attention by gather and SDPA. A step's indices and masks are computed once and shared by all layers."""
 
-    def build(self, batch: HostBatch) -> StepMetadata:
-        return StepMetadata({"slot_mapping": batch.slot_mapping(self.shape.page_layout)}, batch)
+    def build(self, host_batch: HostBatch) -> StepMetadata:
+        return StepMetadata({"slot_mapping": host_batch.slot_mapping(self.shape.page_layout)}, host_batch)
 
     def bind(self, tables: dict[str, Tensor], pages: Tensor, eager_data: Any) -> None:
         self.slot_mapping, self._batch, self._groups = tables["slot_mapping"].long(), eager_data, list[_SpanGroup]()

@@ -1,7 +1,5 @@
 """Builds one rank's layers from a checkpoint: column-parallel and row-parallel linear layers, norms and attention."""
 
-# MERGED: The layer factory that builds a model with slots for LoRA adapters.
-
 import re
 from collections.abc import Callable, Hashable
 from copy import copy
@@ -25,7 +23,7 @@ from kvrelay.engine.layers.rope import make_cos_sin_cache
 from kvrelay.engine.sizing import EngineSizes
 from kvrelay.engine.weights.loader import ShardSpec, WeightLoader
 
-# Only these modules get a step's rows in their order. Experts and media encoders do not.
+# The modules that LoRA can adapt. Only these get a step's rows in their order; experts and media encoders do not.
 _ADAPTABLE = re.compile(r"model\.layers\.\d+\.(self_attn\.[qkvo]|(mlp|feed_forward)\.(gate|up|down))_proj")
 _MAX_PROJECTIONS = 3  # fused into one linear layer
 

@@ -1,6 +1,7 @@
-"""One rank's shard of the LoRA weights, in slots that never move, so that CUDA graphs can point at them."""
+"""Multi-LoRA serving: the bank of adapter weights, the backend interface, and the torch backend.
 
-# MERGED: Linear layers with LoRA: the backend interface, and the torch backend.
+Each row of a step gets the low-rank update of its own adapter. `LoRALayerFactory` builds a model with these layers.
+"""
 
 from abc import ABC, abstractmethod
 from itertools import accumulate, pairwise
@@ -137,9 +138,9 @@ class LoRABackend(MetadataBuilder, ABC):
 class TorchLoRA(LoRABackend):
     """LoRA in torch: sorts the rows by adapter, and runs shrink and expand once for each adapter."""
 
-    def build(self, batch: HostBatch) -> StepMetadata:
-        slots = self.span_slots(batch)
-        return StepMetadata({}, None if slots is None else (slots[batch.row_spans], slots))
+    def build(self, host_batch: HostBatch) -> StepMetadata:
+        slots = self.span_slots(host_batch)
+        return StepMetadata({}, None if slots is None else (slots[host_batch.row_spans], slots))
 
     def bind(self, tables: dict[str, Tensor], pages: Tensor, eager_data: Any) -> None:
         self._groups = _group_by_slot(eager_data[0]) if eager_data else None

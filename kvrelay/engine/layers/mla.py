@@ -60,8 +60,8 @@ class _Span(NamedTuple):
 class TorchMLA(MLABackend):
     """MLA in the absorbed form, one span at a time."""
 
-    def build(self, batch: HostBatch) -> StepMetadata:
-        return StepMetadata({"slot_mapping": batch.slot_mapping(self.shape.page_layout)}, batch)
+    def build(self, host_batch: HostBatch) -> StepMetadata:
+        return StepMetadata({"slot_mapping": host_batch.slot_mapping(self.shape.page_layout)}, host_batch)
 
     def bind(self, tables: dict[str, Tensor], pages: Tensor, eager_data: Any) -> None:
         self._slot_mapping = tables["slot_mapping"].long()

@@ -55,8 +55,8 @@ class ExpertLoadCounter(MetadataBuilder):
     def capacities(self, size: GraphSize) -> list[TableCapacity]:
         return [{"rows": 1, "spans": 1}]
 
-    def build(self, batch: HostBatch) -> StepMetadata:
-        rows, spans = np.array([[len(batch.tokens)], [len(batch.spans)]], np.int32)
+    def build(self, host_batch: HostBatch) -> StepMetadata:
+        rows, spans = np.array([[len(host_batch.tokens)], [len(host_batch.spans)]], np.int32)
         return StepMetadata({"rows": rows, "spans": spans})
 
     def bind(self, tables: dict[str, Tensor], pages: Tensor, eager_data: Any) -> None:
@@ -65,10 +65,10 @@ class ExpertLoadCounter(MetadataBuilder):
     def keep_last_rows(self) -> None:
         self.real_rows = self._spans
 
-    def warm_up(self, most_rows: int) -> None:
+    def warm_up(self, max_rows: int) -> None:
         """Runs each power of two, because the kernels' tile sizes double with the number of rows."""
         self.real_rows = self.counts.new_zeros(1, dtype=torch.int32)
-        for power in range(most_rows.bit_length()):
+        for power in range(max_rows.bit_length()):
             self.run_padding(2**power)
 
 

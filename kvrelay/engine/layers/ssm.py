@@ -96,9 +96,12 @@ class TorchSsm(SsmBackend):
         super().__init__(shape)
         self._columns = channel_columns(shape)
 
-    def build(self, batch: HostBatch) -> StepMetadata:
+    def build(self, host_batch: HostBatch) -> StepMetadata:
         segments = []
-        for row, source, *checkpoints in (*decode_state_table(batch).tolist(), *prefill_state_table(batch).tolist()):
+        for row, source, *checkpoints in (
+            *decode_state_table(host_batch).tolist(),
+            *prefill_state_table(host_batch).tolist(),
+        ):
             for end, page in zip(checkpoints[::2], checkpoints[1::2], strict=True):
                 if end > row:
                     segments.append((slice(row, end), source, page))

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from kvrelay.checkpoint.lora import check_lora_flags, find_adapter, read_adapter
 from kvrelay.engine.layers.lora import LoRABackend
-from kvrelay.protocol.errors import CheckpointError, StartupError
+from kvrelay.protocol.errors import CheckpointError, OperatorError
 from kvrelay.settings import NodeSettings
 from tests.support.adapters import PROJECTIONS, random_adapter
 from tests.support.engine import load
@@ -138,7 +138,7 @@ def test_the_digest_follows_the_values_and_the_scale_and_nothing_else(world, rea
     ],
 )
 def test_a_mistake_in_the_flags_is_named(settings, complaint):
-    with pytest.raises(StartupError, match=complaint):
+    with pytest.raises(OperatorError, match=complaint):
         check_lora_flags(NodeSettings(**settings))
 
 
@@ -147,7 +147,7 @@ def test_folders_are_confined(folder, tmp_path):
     (root / "out").symlink_to(folder)
     assert find_adapter("it", str(tmp_path)) == find_adapter(str(folder), str(tmp_path)) == folder
     for path in ("out", "../it", str(folder)):
-        with pytest.raises(CheckpointError, match="not within"):
+        with pytest.raises(OperatorError, match="not within"):
             find_adapter(path, str(root))
-    with pytest.raises(StartupError, match="needs nodes that have --lora-root"):
+    with pytest.raises(OperatorError, match="needs nodes that have --lora-root"):
         find_adapter(str(folder), hub_only=True)

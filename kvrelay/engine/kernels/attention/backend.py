@@ -43,18 +43,19 @@ class TritonAttention(AttentionBackend):
         splits = self._decode.max_splits(size.spans) * SPLIT_COLUMNS.value
         return [{"slot_mapping": size.rows, "splits": splits, "tiles": size.tiles * TILE_COLUMNS.value}]
 
-    def build(self, batch: HostBatch) -> StepMetadata:
+    def build(self, host_batch: HostBatch) -> StepMetadata:
         tables = {
-            "slot_mapping": batch.slot_mapping(self.shape.page_layout),
-            "splits": self._decode.split_table(batch),
+            "slot_mapping": host_batch.slot_mapping(self.shape.page_layout),
+            "splits": self._decode.split_table(host_batch),
         }
-        if batch.only_single_tokens:
+        if host_batch.only_single_tokens:
             return StepMetadata(tables | {"tiles": _NO_TILES})
-        lengths = cudnn_lengths(batch, self.shape.window) * self._uses_cudnn
+        lengths = cudnn_lengths(host_batch, self.shape.window) * self._uses_cudnn
         cudnn_rows = [
-            slice(int(batch.first_rows[i]), int(batch.first_rows[i] + lengths[i])) for i in lengths.nonzero()[0]
+            slice(int(host_batch.first_rows[i]), int(host_batch.first_rows[i] + lengths[i]))
+            for i in lengths.nonzero()[0]
         ]
-        tiles = prefill_tiles(batch, self.shape.page_layout, skipped=lengths)
+        tiles = prefill_tiles(host_batch, self.shape.page_layout, skipped=lengths)
         return StepMetadata(tables | {"tiles": tiles}, eager_data=cudnn_rows or None)
 
     def bind(self, tables: dict[str, Tensor], pages: Tensor, eager_data: Any) -> None:
@@ -72,13 +73,13 @@ class TritonAttention(AttentionBackend):
             cudnn_attention(qkv[rows], out[rows], self.shape.scale)
         return out
 
-    def warm_up(self, most_rows: int) -> None:
+    def warm_up(self, max_rows: int) -> None:
         """Runs each length that cuDNN can get, because it builds a plan for each."""
         if not self._uses_cudnn:
             return
         heads, kv_heads, head_dim = self.shape.heads, self.shape.kv_heads, self.shape.head_dim
         like = torch.empty(0, dtype=self.sizes.precision.dtype, device=self.sizes.device)
-        for rows in range(CUDNN_MIN_LENGTH, min(most_rows, self.shape.window or most_rows) + 1, CUDNN_LENGTH_STEP):
+        for rows in range(CUDNN_MIN_LENGTH, min(max_rows, self.shape.window or max_rows) + 1, CUDNN_LENGTH_STEP):
             qkv = like.new_zeros(rows, heads + 2 * kv_heads, head_dim)
             cudnn_attention(qkv, like.new_empty(rows, heads, head_dim), self.shape.scale)
 

@@ -61,15 +61,15 @@ class TritonMLA(MLABackend):
     def capacities(self, size: GraphSize) -> list[TableCapacity]:
         return [{"slot_mapping": size.rows} | self._decode.capacity(size.rows)]
 
-    def build(self, batch: HostBatch) -> StepMetadata:
-        is_expanded = self._spans_to_expand(batch)
-        tables = self._decode.tables(batch, np.flatnonzero(~is_expanded[batch.row_spans]))
-        tables["slot_mapping"] = batch.slot_mapping(self.shape.page_layout)
+    def build(self, host_batch: HostBatch) -> StepMetadata:
+        is_expanded = self._spans_to_expand(host_batch)
+        tables = self._decode.tables(host_batch, np.flatnonzero(~is_expanded[host_batch.row_spans]))
+        tables["slot_mapping"] = host_batch.slot_mapping(self.shape.page_layout)
         if not is_expanded.any():
             return StepMetadata(tables)
         spans = np.flatnonzero(is_expanded)
         tables["context"], tables["tiles"], chunks = plan_context_chunks(
-            batch, spans, self.shape.page_layout, self._chunk_tokens, self._tiling.queries
+            host_batch, spans, self.shape.page_layout, self._chunk_tokens, self._tiling.queries
         )
         return StepMetadata(tables, chunks)
 
@@ -94,7 +94,7 @@ class TritonMLA(MLABackend):
             mla_prefill(self.shape, queries, kv_b_weight, cache, out, self._chunks, self._tiling)
         return out
 
-    def warm_up(self, most_rows: int) -> None:
+    def warm_up(self, max_rows: int) -> None:
         """Compiles the prefill kernel, which a step of padding never reaches."""
         shape, sizes = self.shape, self._sizes
         zeros = partial(torch.zeros, dtype=sizes.precision.dtype, device=sizes.device)
