@@ -31,8 +31,6 @@ from kvrelay.weight_sync import nccl_cumem
 from kvrelay.weight_sync.shared_memory import HostBlock, HostHandle, map_host
 from kvrelay.weight_sync.tensors import parse_dtype, tensor_bytes, tensor_spec
 
-__all__ = ["BroadcastGroup", "parse_dtype"]
-
 T = TypeVar("T")
 
 MAX_SPECS_BYTES = 32 * 2**20
