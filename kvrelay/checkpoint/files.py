@@ -18,7 +18,7 @@ import msgspec
 import xxhash
 
 from kvrelay.checkpoint.sharded_save import FILE_NAME_PATTERN, MANIFEST, SaveLocation, local_folder
-from kvrelay.protocol.errors import CheckpointError
+from kvrelay.protocol.errors import CheckpointError, CommandError
 
 log = logging.getLogger(__name__)
 
@@ -159,20 +159,20 @@ def resolve_within(path: str, root: str | None, flag: str) -> Path:
     except (OSError, ValueError, RuntimeError) as error:  # the last two: a NUL, and a loop of links
         raise CheckpointError(f"it is not a folder: {error}") from error
     if root and not resolved.is_relative_to(base):
-        raise CheckpointError(f"it is not within the node's {flag}")
+        raise CommandError(f"it is not within the node's {flag}")
     return resolved
 
 
 def allowed_destination(path: str, root: str | None, flag: str, is_local: bool) -> str:
     """The folder or URL to write to. Without `root`, only an operator on this host may name one."""
     if not (root or is_local):
-        raise CheckpointError(f"a folder or a URL needs nodes that have {flag}")
+        raise CommandError(f"a folder or a URL needs nodes that have {flag}")
     if root and is_url(root):
         if not _PLAIN_PATH.fullmatch(rest := path.removeprefix(base := f"{root.rstrip('/')}/")):
-            raise CheckpointError(f"it is not within the node's {flag}")
+            raise CommandError(f"it is not within the node's {flag}")
         return base + rest
     if root and is_url(path):
-        raise CheckpointError(f"it is not within the node's {flag}")
+        raise CommandError(f"it is not within the node's {flag}")
     return path if is_url(path) else str(resolve_within(path, root, flag))
 
 

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from kvrelay.checkpoint.config import ModelConfig
 from kvrelay.checkpoint.files import HUB_NAME, download, read_json, resolve_within, strip_model_prefix
 from kvrelay.protocol.desired_state import ADAPTER_NAME, MAX_ADAPTERS
-from kvrelay.protocol.errors import CheckpointError, StartupError, blaming
+from kvrelay.protocol.errors import CheckpointError, CommandError, StartupError, blaming
 from kvrelay.settings import NodeSettings
 
 ADAPTER_CONFIG_FILE = "adapter_config.json"
@@ -261,5 +261,7 @@ def find_adapter(path: str, root: str | None = None, hub_only: bool = False) -> 
     if os.path.isdir(folder := resolve_within(path, root, "--lora-root")) and not hub_only:
         return folder
     if not HUB_NAME.fullmatch(path):
-        raise StartupError("a folder needs nodes that have --lora-root" if hub_only else "it is not a folder")
+        if hub_only:
+            raise CommandError("a folder needs nodes that have --lora-root")
+        raise CheckpointError("it is not a folder")
     return download(path, [ADAPTER_CONFIG_FILE, ADAPTER_WEIGHTS_FILE], "it is no folder that may be read")
