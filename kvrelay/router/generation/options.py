@@ -19,9 +19,14 @@ from kvrelay.protocol.sampling_params import (
     Penalty,
     SamplingParams,
 )
-from kvrelay.router.grammar.structured_output import StructuredOutputOptions
+from kvrelay.router.grammar import lark
+from kvrelay.router.grammar.lark import Markers, SchemaInput
+from kvrelay.router.grammar.structured_output import ResponseFormat, constraint_to_grammar
 from kvrelay.router.media.loader import PromptMedia
 from kvrelay.router.tokenizer import EmbedsPrompt, Prompt, Tokenizer
+
+_CONSTRAINT_FIELDS = ("json_schema", "regex", "ebnf", "structural_tag", "response_format")
+
 
 MAX_STOPS = 64
 MAX_STOP_CHARACTERS = 1024
@@ -43,6 +48,40 @@ _UNSUPPORTED_SETTINGS: dict[str, object] = {
     **dict.fromkeys(["forced_bos_token_id", "forced_eos_token_id", "exponential_decay_length_penalty"]),
     **dict.fromkeys(["watermarking_config", "dola_layers", "max_time"]),
 }
+
+
+class StructuredOutputOptions(Struct, kw_only=True):
+    """The structured output options of every generating route. At most one may be set; an empty string is unset."""
+
+    json_schema: SchemaInput | None = None
+    regex: str | None = None
+    ebnf: str | None = None
+    structural_tag: str | dict[str, Any] | None = None
+    response_format: ResponseFormat | None = None
+
+    def constraint(self) -> str | None:
+        """The name of the one field that is set, if any."""
+        if not (self.regex or self.ebnf or self.response_format) and self.json_schema is self.structural_tag is None:
+            return None
+        given = [name for name in _CONSTRAINT_FIELDS if getattr(self, name) not in (None, "")]
+        if self.response_format and self.response_format.type == "text":
+            given.remove("response_format")
+        if len(given) > 1:
+            raise RequestError(f"only one of `{'` and `'.join(given)}` may be set")
+        return given[0] if given else None
+
+    def has_structural_tag(self) -> bool:
+        return bool(self.structural_tag or (self.response_format and self.response_format.type == "structural_tag"))
+
+    def constraint_size(self) -> int:
+        """The constraint's size in bytes of JSON, with which the time to translate it grows."""
+        return len(msgspec.json.encode([getattr(self, name) for name in _CONSTRAINT_FIELDS]))
+
+    def grammar(self, markers: Markers = lark.NO_MARKERS) -> Grammar | None:
+        """The constraint as a Lark grammar. A large one takes a tenth of a second, so call this on a thread."""
+        field = self.constraint()
+        return constraint_to_grammar(field, getattr(self, field), markers) if field else None
+
 
 Temperature = Annotated[float, Meta(ge=0)]
 TopP = Annotated[float, Meta(ge=0, le=1)]  # 0 is greedy

@@ -1,4 +1,4 @@
-"""Structured output (guided or constrained decoding): the request's options, and the grammar that each stands for.
+"""Structured output (guided or constrained decoding): the grammar that each kind of constraint stands for.
 
 A JSON schema, regex, EBNF grammar, structural tag or `response_format` becomes Lark here. Decode nodes compile that.
 """
@@ -8,15 +8,12 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from kvrelay.protocol.errors import RequestError
 from kvrelay.protocol.sampling_params import Grammar
 from kvrelay.router.grammar import lark
 from kvrelay.router.grammar.gbnf import gbnf_to_lark, is_gbnf
 from kvrelay.router.grammar.lark import Markers, SchemaInput
 
 MAX_STRUCTURES = 256
-
-_FIELDS = ("json_schema", "regex", "ebnf", "structural_tag", "response_format")
 _TAG_FIELDS = ("structures", "triggers", "format", "at_least_one")
 
 
@@ -44,55 +41,26 @@ class ResponseFormat(Struct):
         return "start: " + lark.json({"type": "object"} if schema is None else schema)
 
 
-class StructuredOutputOptions(Struct, kw_only=True):
-    """The structured output options of every generating route. At most one may be set; an empty string is unset."""
+def constraint_to_grammar(field: str, value: Any, markers: Markers) -> Grammar:
+    """Translates the value of a request's structured output field."""
+    with lark.as_request_error(field):
+        return Grammar(lark.within_limit(_to_lark(field, value, markers)), field)
 
-    json_schema: SchemaInput | None = None
-    regex: str | None = None
-    ebnf: str | None = None
-    structural_tag: str | dict[str, Any] | None = None
-    response_format: ResponseFormat | None = None
 
-    def constraint(self) -> str | None:
-        """The name of the one field that is set, if any."""
-        if not (self.regex or self.ebnf or self.response_format) and self.json_schema is self.structural_tag is None:
-            return None
-        given = [name for name in _FIELDS if getattr(self, name) not in (None, "")]
-        if self.response_format and self.response_format.type == "text":
-            given.remove("response_format")
-        if len(given) > 1:
-            raise RequestError(f"only one of `{'` and `'.join(given)}` may be set")
-        return given[0] if given else None
-
-    def has_structural_tag(self) -> bool:
-        return bool(self.structural_tag or (self.response_format and self.response_format.type == "structural_tag"))
-
-    def constraint_size(self) -> int:
-        """The constraint's size in bytes of JSON, with which the time to translate it grows."""
-        return len(msgspec.json.encode([getattr(self, name) for name in _FIELDS]))
-
-    def grammar(self, markers: Markers = lark.NO_MARKERS) -> Grammar | None:
-        """The constraint as a Lark grammar. A large one takes a tenth of a second, so call this on a thread."""
-        if (field := self.constraint()) is None:
-            return None
-        with lark.as_request_error(field):
-            return Grammar(lark.within_limit(self._to_lark(field, markers)), field)
-
-    def _to_lark(self, field: str, markers: Markers) -> str:
-        value = getattr(self, field)
-        if isinstance(value, str):
-            value = lark.within_limit(value)
-        match field:
-            case "json_schema":
-                return "start: " + lark.json(value)
-            case "regex":
-                return "start: " + lark.regex(value)
-            case "ebnf":
-                value = value.removeprefix("\N{BYTE ORDER MARK}")
-                return gbnf_to_lark(value) if is_gbnf(value) else lark.sanitize(value)
-            case "structural_tag":
-                return _structural_tag_to_lark(lark.as_object(value), markers)
-        return ResponseFormat.to_lark(value, markers)
+def _to_lark(field: str, value: Any, markers: Markers) -> str:
+    if isinstance(value, str):
+        value = lark.within_limit(value)
+    match field:
+        case "json_schema":
+            return "start: " + lark.json(value)
+        case "regex":
+            return "start: " + lark.regex(value)
+        case "ebnf":
+            value = value.removeprefix("\N{BYTE ORDER MARK}")
+            return gbnf_to_lark(value) if is_gbnf(value) else lark.sanitize(value)
+        case "structural_tag":
+            return _structural_tag_to_lark(lark.as_object(value), markers)
+    return ResponseFormat.to_lark(value, markers)
 
 
 _Delimiter = Annotated[str, Meta(max_length=1024)]

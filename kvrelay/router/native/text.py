@@ -20,8 +20,7 @@ from kvrelay.router.http.responses import HttpHandler, encode, json_response, na
 from kvrelay.router.http.shared_fields import cache_salts, max_model_len, resolve_model_name
 from kvrelay.router.media.inputs import NO_MEDIA
 from kvrelay.router.media.loader import PromptMedia
-from kvrelay.router.openai.chat import conversation_for_template
-from kvrelay.router.openai.chat_request import ChatRequest, parse_chat
+from kvrelay.router.openai.chat import ChatRequest, conversation_for_template, parse_chat
 from kvrelay.router.tokenizer import TokenIdsPrompt, Tokenizer
 
 MAX_CHARACTERS = 2**21  # of a request's texts, or of its ids as JSON

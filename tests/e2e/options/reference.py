@@ -10,7 +10,7 @@ from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWa
 from kvrelay.engine.batch import sampling_table
 from kvrelay.engine.sampling.reference import sample
 from kvrelay.protocol.sampling_params import SamplingParams
-from kvrelay.router.grammar.structured_output import StructuredOutputOptions
+from kvrelay.router.generation.options import StructuredOutputOptions
 from tests.support.models import EOS, VOCAB
 
 _WARPERS = {"top_k": TopKLogitsWarper, "top_p": TopPLogitsWarper, "min_p": MinPLogitsWarper}

@@ -1,4 +1,4 @@
-"""`python -m tests.integration.storage.speed FOLDER` measures both stores with one prefix of 8,192 tokens of the 8B shape."""
+"""`python -m tests.integration.storage.speed FOLDER` times both stores on 8,192 tokens of the 8B shape."""
 
 import os
 import sys

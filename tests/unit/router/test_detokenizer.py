@@ -6,7 +6,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models
 
 from kvrelay.bench.shapes import write_tokenizer
-from kvrelay.router.detokenizer import IncrementalDetokenizer, build_token_texts
+from kvrelay.router.tokenizer import IncrementalDetokenizer, build_token_texts
 
 
 @pytest.fixture(scope="module")

@@ -15,7 +15,7 @@ from kvrelay.node.grammar.worker import GrammarVocabulary, GrammarWorker
 from kvrelay.protocol.sampling_params import Grammar
 from kvrelay.router.chat.tool_call_parser import QWEN
 from kvrelay.router.chat.tool_choice import FunctionDefinition, ToolSelection, tool_call_grammar
-from kvrelay.router.grammar.structured_output import StructuredOutputOptions
+from kvrelay.router.generation.options import StructuredOutputOptions
 from kvrelay.router.http.bodies import convert
 
 THINK, END_THINK, EOS, END_OF_TURN, PLAIN_ADDED, SIZE = range(400, 406)

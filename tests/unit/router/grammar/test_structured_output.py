@@ -8,8 +8,8 @@ import pytest
 from llguidance import LLMatcher, LLTokenizer
 
 from kvrelay.protocol.errors import RequestError
+from kvrelay.router.generation.options import StructuredOutputOptions
 from kvrelay.router.grammar.lark import MAX_LINKS
-from kvrelay.router.grammar.structured_output import StructuredOutputOptions
 from kvrelay.router.http.bodies import convert
 
 BYTES = LLTokenizer("byte")

@@ -5,12 +5,12 @@ from itertools import count
 
 import pytest
 from msgspec.structs import replace
-from tests.support.routing import new_sequence, pairing_of, report
 
 from kvrelay.protocol.desired_state import NodeStatus
 from kvrelay.protocol.events import Received
 from kvrelay.protocol.messages import Refused
 from kvrelay.router.routing.dispatcher import Dispatcher
+from tests.support.routing import new_sequence, pairing_of, report
 
 
 def paused(nodes, waiting):

@@ -5,13 +5,13 @@ from types import SimpleNamespace
 
 import pytest
 from msgspec.structs import replace
-from tests.support.routing import names, new_sequence, pairing_of, report
 
 from kvrelay.protocol.desired_state import NodeStatus, WeightsVersion
 from kvrelay.protocol.errors import RequestError
 from kvrelay.router.routing.roster import NodeRegistry, NodeView
 from kvrelay.router.routing.routed_sequence import FailedPair
 from tests.support.fakes import record
+from tests.support.routing import names, new_sequence, pairing_of, report
 
 
 def test_a_burst_is_spread_over_all_nodes_and_the_load_returns_to_zero():

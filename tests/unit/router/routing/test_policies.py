@@ -3,7 +3,6 @@ from typing import get_args
 
 import msgspec
 import pytest
-from tests.support.routing import names, new_sequence, pairing_of, report
 
 from kvrelay.protocol.sampling_params import SamplingParams
 from kvrelay.protocol.stats import Counters, PageCounts, Speeds, TransferHistogram
@@ -12,6 +11,7 @@ from kvrelay.router.routing.pairing import Pairing
 from kvrelay.router.routing.routed_sequence import FailedPair, RoutedSequence
 from kvrelay.settings import PairingPolicy
 from tests.support.fakes import PAGE
+from tests.support.routing import names, new_sequence, pairing_of, report
 
 PROMPT = list(range(801))
 
